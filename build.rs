@@ -1,0 +1,36 @@
+//! Builds the agent and hands it to the binary to embed, so that lanescope installs as one file.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+fn main() {
+    for input in ["crates/agent", "crates/wire", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
+    let (target, folder) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join("agent"));
+
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.args([
+        "build",
+        "--locked",
+        "--package",
+        "lanescope-agent",
+        "--profile",
+        "agent",
+        "--target",
+        &target,
+    ]);
+    cargo.arg("--target-dir").arg(&folder).env("CARGO_BUILD_BUILD_DIR", &folder);
+    // Flags that are meant for the binary, such as a sanitizer's or clippy's, must not reach other programs.
+    for inherited in ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CLIPPY_ARGS"] {
+        cargo.env_remove(inherited);
+    }
+    assert!(cargo.status().expect("cargo runs").success(), "the agent failed to build");
+
+    let library = folder.join(target).join("agent/liblanescope_agent.so");
+    let bytes = std::fs::read(&library).expect("the agent was built");
+    println!("cargo::rustc-env=LANESCOPE_AGENT_PATH={}", library.display());
+    println!("cargo::rustc-env=LANESCOPE_AGENT_HASH={:08x}{:x}", crc32fast::hash(&bytes), bytes.len());
+}

@@ -1,0 +1,39 @@
+//! The agent's clock: the processor's counter where the kernel trusts it, else the monotonic clock.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lanescope_wire::time::{ClockPair, Nanos, Ticks, kernel_clock_source};
+
+use crate::arch;
+
+static USES_COUNTER: AtomicBool = AtomicBool::new(false);
+
+/// Called once, before the first reading.
+pub fn choose() {
+    USES_COUNTER.store(arch::COUNTER_CLOCK_SOURCE == Some(&kernel_clock_source()), Relaxed);
+}
+
+#[inline(always)]
+pub fn now() -> Ticks {
+    Ticks(if USES_COUNTER.load(Relaxed) { arch::read_counter() } else { monotonic() })
+}
+
+#[cold]
+fn monotonic() -> u64 {
+    Nanos::now().0 as u64
+}
+
+/// The tightest of a few tries, since any one may be cut by an interrupt.
+pub fn pair() -> ClockPair {
+    if !USES_COUNTER.load(Relaxed) {
+        let ticks = monotonic();
+        return ClockPair { ticks: Ticks(ticks), nanos: Nanos(ticks as i64) };
+    }
+    let attempt = |_| {
+        let before = arch::read_counter();
+        let nanos = Nanos::now();
+        let width = arch::read_counter().wrapping_sub(before);
+        (width, ClockPair { ticks: Ticks(before.wrapping_add(width / 2)), nanos })
+    };
+    (0..3).map(attempt).min().unwrap_or_default().1
+}

@@ -1,0 +1,181 @@
+//! Reads CUPTI's activity records. Their layouts grow with each version, but only at the end: every offset
+//! here is the same from CUDA 12.0 to 13.5.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::{LazyLock, Mutex};
+
+use lanescope_wire::record::{DeviceOp, KernelShape, Memory, Record, Site, SiteId, SiteKind, Text, Work};
+use lanescope_wire::time::Ticks;
+use rustc_hash::FxHashMap;
+
+use super::correlations::{self, IDS};
+use super::cupti::{COPY_KIND, DEVICE_KIND, FILL_KIND, KERNEL_KIND, PEER_COPY_KIND};
+use crate::shield::lock;
+use crate::{libraries, recorder};
+
+/// No field that is read lies beyond this.
+pub const PREFIX_BYTES: usize = 160;
+/// CUPTI sets this in the kind of a record that it has yet to complete.
+const INCOMPLETE: u32 = 1 << 31;
+
+/// A copy of the start of one record.
+#[derive(Clone, Copy)]
+pub struct Activity(pub [u8; PREFIX_BYTES]);
+
+impl Activity {
+    fn u32_at(&self, offset: usize) -> u32 {
+        u32::from_ne_bytes(std::array::from_fn(|index| self.0[offset + index]))
+    }
+
+    fn u64_at(&self, offset: usize) -> u64 {
+        u64::from_ne_bytes(std::array::from_fn(|index| self.0[offset + index]))
+    }
+
+    /// 0 where nothing has been written.
+    pub fn kind(&self) -> u32 {
+        self.u32_at(0) & !INCOMPLETE
+    }
+
+    fn is_op(&self) -> bool {
+        matches!(self.kind(), KERNEL_KIND | COPY_KIND | PEER_COPY_KIND | FILL_KIND)
+    }
+
+    fn start(&self) -> u64 {
+        self.u64_at(16)
+    }
+
+    fn end(&self) -> u64 {
+        self.u64_at(24)
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.u32_at(0) & INCOMPLETE == 0 && (!self.is_op() || self.start() != 0 && self.end() != 0)
+    }
+
+    /// # Safety
+    /// The record must come from CUPTI, which keeps the string at `offset` alive.
+    unsafe fn text_at(&self, offset: usize) -> &CStr {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (self.u64_at(offset) as *const c_char).as_ref().map_or(c"(unnamed)", |text| CStr::from_ptr(text))
+        }
+    }
+
+    /// The offsets of the device, stream, correlation and graph node.
+    fn common_offsets(&self) -> [usize; 4] {
+        match self.kind() {
+            KERNEL_KIND => [40, 48, 92, 144],
+            PEER_COPY_KIND => [32, 40, 60, 72],
+            _ => [32, 40, 44, 64],
+        }
+    }
+
+    unsafe fn work(&self) -> Option<Work> {
+        let triple = |offset: usize| [0, 4, 8].map(|step| self.u32_at(offset + step));
+        let bytes = self.u64_at(8);
+        Some(match self.kind() {
+            KERNEL_KIND => Work::Kernel {
+                // SAFETY: the caller's promise.
+                name: kernel_site(unsafe { self.text_at(104) })?,
+                shape: KernelShape {
+                    grid: triple(52),
+                    block: triple(64),
+                    registers: self.u32_at(4) >> 16,
+                    shared_bytes: self.u32_at(76).wrapping_add(self.u32_at(80)),
+                },
+            },
+            FILL_KIND => Work::Fill { bytes },
+            PEER_COPY_KIND => Work::Copy { bytes, from: Memory::Device, to: Memory::Peer },
+            _ => {
+                let (from, to) = ends_of_copy(self.0[4], self.0[5], self.0[6]);
+                Work::Copy { bytes, from, to }
+            }
+        })
+    }
+}
+
+/// The copy's kind says host or device; each end's memory kind says whether the host's was pinned.
+fn ends_of_copy(kind: u8, source: u8, destination: u8) -> (Memory, Memory) {
+    let host = |memory| if memory == 1 { Memory::Pageable } else { Memory::Pinned };
+    match kind {
+        1 | 3 => (host(source), Memory::Device),
+        2 | 4 => (Memory::Device, host(destination)),
+        5..=8 => (Memory::Device, Memory::Device),
+        9 => (host(source), host(destination)),
+        10 => (Memory::Device, Memory::Peer),
+        _ => (Memory::Unknown, Memory::Unknown),
+    }
+}
+
+/// Writes the records to the run, in order of time.
+///
+/// # Safety
+/// They must come from CUPTI.
+pub unsafe fn record(activities: &mut [Activity]) {
+    activities.sort_by_key(Activity::start);
+    let (mut untimed, mut reversed) = (0, 0);
+    for activity in activities {
+        if activity.kind() == DEVICE_KIND {
+            // SAFETY: the caller's promise.
+            let name = Text(unsafe { activity.text_at(136) }.to_bytes());
+            recorder::write_device_record(Record::DeviceName { device: activity.u32_at(112), name });
+        }
+        let [device, stream, correlation, graph_node] = activity.common_offsets();
+        let id = activity.u32_at(correlation);
+        let correlation = (activity.is_op() && id != 0).then(|| IDS.widen(id));
+        if !activity.is_op() || correlation.is_some_and(correlations::is_hidden) {
+            continue;
+        }
+        if !activity.is_complete() {
+            untimed += 1;
+        } else if activity.end() < activity.start() {
+            reversed += 1;
+        // SAFETY: the caller's promise.
+        } else if let Some(work) = unsafe { activity.work() } {
+            recorder::write_device_record(Record::DeviceOp(DeviceOp {
+                device: activity.u32_at(device),
+                stream: activity.u32_at(stream).into(),
+                start: Ticks(activity.start()),
+                ticks: activity.end() - activity.start(),
+                correlation,
+                graph_node: Some(activity.u64_at(graph_node)).filter(|node| *node != 0),
+                work,
+            }));
+        }
+    }
+    recorder::count_loss("device ops had not finished when CUDA recording ended", untimed);
+    recorder::count_loss("device ops ended before they started, and were dropped", reversed);
+}
+
+/// The C++ runtime's demangler is used if the program has it, so that names read exactly as in NVIDIA's and
+/// PyTorch's tools. What stays mangled is demangled by the reader.
+fn kernel_site(symbol: &CStr) -> Option<SiteId> {
+    type Demangle = unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
+    // SAFETY: the signature is the C++ ABI's.
+    static DEMANGLE: LazyLock<Option<Demangle>> =
+        LazyLock::new(|| unsafe { libraries::loaded("libstdc++.so")?.symbol(c"__cxa_demangle") });
+    static SITES: LazyLock<Mutex<FxHashMap<Box<CStr>, SiteId>>> = LazyLock::new(Mutex::default);
+    const MAX_REMEMBERED: usize = 4096;
+
+    let mut sites = lock(&SITES);
+    if let Some(site) = sites.get(symbol) {
+        return Some(*site);
+    }
+    // A name such as `f` would be read as a type.
+    let demangle = DEMANGLE.filter(|_| symbol.to_bytes().starts_with(b"_Z"));
+    // SAFETY: the result is null, or a C string that is the caller's to free.
+    let site = unsafe {
+        let null = std::ptr::null_mut();
+        let readable =
+            demangle.map_or(null, |demangle| demangle(symbol.as_ptr(), null, null.cast(), null.cast()));
+        let name = if readable.is_null() { symbol } else { CStr::from_ptr(readable) };
+        let site = recorder::define(Site::named(SiteKind::Kernel, name.to_bytes()));
+        libc::free(readable.cast());
+        site?
+    };
+    if sites.len() == MAX_REMEMBERED {
+        sites.clear();
+    }
+    sites.insert(symbol.into(), site);
+    Some(site)
+}

@@ -1,0 +1,61 @@
+//! CUPTI serves one client. When the program starts a profiler of its own, such as `torch.profiler`, the
+//! agent sees its first call to CUPTI coming, finishes up and gives way, so that profiler works as ever.
+
+use std::ffi::{CStr, c_void};
+
+use super::cupti::{NOT_INITIALIZED, Status};
+use super::{CONNECTION, Holder, OTHER_PROFILER_FIX, collector};
+use crate::libraries::{self, Library};
+use crate::{session, shield};
+
+fn give_way() {
+    if !Holder::Nobody.passes_to(Holder::Program)
+        && let Some(connection) = CONNECTION.get()
+        && Holder::Agent.passes_to(Holder::AgentStopping)
+    {
+        collector::stop();
+        connection.disable();
+        Holder::AgentStopping.passes_to(Holder::Program);
+        let reason = "CUDA calls and device work were not recorded after the program started its own profiler, \
+                      since CUPTI serves one client";
+        session::report(reason, OTHER_PROFILER_FIX);
+    }
+}
+
+/// Python loads its extensions, and so their CUPTI, outside the global scope.
+fn original(name: &CStr, wrapper: *const ()) -> Option<*mut c_void> {
+    let in_library =
+        |library: Library| library.address(name).filter(|address| address.cast_const().cast() != wrapper);
+    let agent = session::get().map(|session| &session.settings.agent);
+    in_library(Library::NEXT).or_else(|| in_library(libraries::loaded("libcupti")?)).or_else(|| {
+        let others = libraries::loaded_paths().into_iter().filter(|path| Some(path) != agent);
+        others.filter_map(|path| Library::if_loaded(&path)).find_map(in_library)
+    })
+}
+
+/// The calls with which a client takes CUPTI over. None has more than four arguments, all in registers.
+macro_rules! takeovers {
+    ($($name:ident $symbol:literal)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
+            shield::run((), give_way);
+            let Some(address) = shield::run(None, || original($symbol, $name as *const ())) else {
+                return NOT_INITIALIZED;
+            };
+            // SAFETY: the program's own call, passed on.
+            unsafe {
+                std::mem::transmute::<*mut c_void, unsafe extern "C" fn(usize, usize, usize, usize) -> Status>(address)(a, b, c, d)
+            }
+        }
+    )*};
+}
+
+takeovers! {
+    cuptiSubscribe c"cuptiSubscribe"
+    cuptiSubscribe_v2 c"cuptiSubscribe_v2"
+    cuptiActivityEnable c"cuptiActivityEnable"
+    cuptiActivityRegisterCallbacks c"cuptiActivityRegisterCallbacks"
+    cuptiActivityRegisterTimestampCallback c"cuptiActivityRegisterTimestampCallback"
+    cuptiActivitySetAttribute c"cuptiActivitySetAttribute"
+    cuptiFinalize c"cuptiFinalize"
+}

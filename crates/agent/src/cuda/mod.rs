@@ -1,0 +1,146 @@
+//! CUDA, through CUPTI: callbacks give the API calls and their Python lines, and activity records give the
+//! device's work. The driver starts all this from `cuInit`, through `CUDA_INJECTION64_PATH`.
+
+mod activity;
+mod buffers;
+mod calls;
+mod collector;
+mod correlations;
+mod cupti;
+mod handover;
+mod search;
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+
+use lanescope_wire::time::Nanos;
+
+pub use self::collector::collect_finished_work;
+use self::cupti::{Cupti, SUCCESS, Status};
+use crate::session::{self, Session};
+use crate::{clock, shield};
+
+const ACTIVITIES: [u32; 5] =
+    [cupti::KERNEL_KIND, cupti::COPY_KIND, cupti::PEER_COPY_KIND, cupti::FILL_KIND, cupti::DEVICE_KIND];
+
+/// Who has CUPTI, which serves one client.
+#[derive(Clone, Copy)]
+enum Holder {
+    Nobody,
+    AgentStarting,
+    Agent,
+    AgentStopping,
+    Program,
+}
+
+static HOLDER: AtomicU8 = AtomicU8::new(Holder::Nobody as u8);
+
+impl Holder {
+    fn is_current(self) -> bool {
+        HOLDER.load(SeqCst) == self as u8
+    }
+
+    fn passes_to(self, next: Self) -> bool {
+        HOLDER.compare_exchange(self as u8, next as u8, SeqCst, SeqCst).is_ok()
+    }
+}
+
+struct Connection {
+    cupti: Cupti,
+    subscriber: usize,
+}
+
+static CONNECTION: OnceLock<Connection> = OnceLock::new();
+
+struct Failure {
+    cause: String,
+    fix: &'static str,
+}
+
+const OTHER_PROFILER_FIX: &str =
+    "turn that profiler off to record CUDA, or pass --gpu off to leave the GPU to it";
+
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> c_int {
+    shield::run((), || {
+        let Some(session) = session::get().filter(|session| session.settings.options.gpu) else { return };
+        let outcome = if Holder::Nobody.passes_to(Holder::AgentStarting) {
+            let outcome = start(session);
+            Holder::AgentStarting.passes_to(if outcome.is_ok() { Holder::Agent } else { Holder::Program });
+            outcome
+        } else if Holder::Program.is_current() {
+            Err(Failure { cause: "the program's own profiler holds CUPTI".into(), fix: OTHER_PROFILER_FIX })
+        } else {
+            Ok(())
+        };
+        if let Err(Failure { cause, fix }) = outcome {
+            session::report(format!("CUDA calls and device work were not recorded: {cause}"), fix);
+        }
+    });
+    1
+}
+
+fn start(session: &Session) -> Result<(), Failure> {
+    const INSTALL: &str = "pip install nvidia-cuda-cupti (nvidia-cuda-cupti-cu12 for CUDA 12), \
+                           or set LANESCOPE_CUPTI to the path of libcupti.so";
+    let missing = || match std::env::var(search::OVERRIDE) {
+        Ok(path) if !path.is_empty() => format!("{} is {path}, which cannot be loaded", search::OVERRIDE),
+        _ => "CUPTI was not found".into(),
+    };
+    let library = search::find().ok_or_else(|| Failure { cause: missing(), fix: INSTALL })?;
+    let cupti = Cupti::load(library)
+        .map_err(|name| Failure { cause: format!("this CUPTI lacks {name:?}"), fix: INSTALL })?;
+
+    let mut subscriber = 0;
+    // SAFETY: the callback has CUPTI's signature.
+    check(&cupti, unsafe { (cupti.subscribe)(&mut subscriber, calls::on_callback, std::ptr::null_mut()) })?;
+    let connection = CONNECTION.get_or_init(|| Connection { cupti, subscriber });
+    connection.enable(session).inspect_err(|_| connection.disable())
+}
+
+fn check(cupti: &Cupti, status: Status) -> Result<(), Failure> {
+    match status {
+        SUCCESS => Ok(()),
+        cupti::ALREADY_SUBSCRIBED => {
+            Err(Failure { cause: "another profiler holds CUPTI".into(), fix: OTHER_PROFILER_FIX })
+        }
+        _ => Err(Failure {
+            cause: format!("CUPTI failed with {}", cupti.describe(status)),
+            fix: "use a CUPTI that supports this GPU and is no newer than the driver; LANESCOPE_CUPTI chooses one",
+        }),
+    }
+}
+
+/// CUPTI converts the device's times to this clock. It cannot be taken back, so once the program has CUPTI
+/// it reads as CUPTI's own would.
+extern "C" fn read_clock() -> u64 {
+    if Holder::Program.is_current() { Nanos::since_unix_epoch().0 as u64 } else { clock::now().0 }
+}
+
+impl Connection {
+    fn enable(&'static self, session: &Session) -> Result<(), Failure> {
+        let cupti = &self.cupti;
+        // SAFETY: the callbacks have CUPTI's signatures, and the clock is set before any activity is on.
+        unsafe {
+            check(cupti, (cupti.set_clock)(read_clock))?;
+            cupti.promise_zeroed_buffers(true);
+            check(cupti, (cupti.set_buffer_callbacks)(buffers::on_request, buffers::on_delivery))?;
+            ACTIVITIES.into_iter().try_for_each(|kind| check(cupti, (cupti.enable_activity)(kind)))?;
+        }
+        calls::enable(self, session.settings.options.api);
+        collector::start(cupti);
+        Ok(())
+    }
+
+    fn disable(&self) {
+        // SAFETY: undoes what `enable` and the subscription did.
+        unsafe {
+            for kind in ACTIVITIES {
+                (self.cupti.disable_activity)(kind);
+            }
+            (self.cupti.unsubscribe)(self.subscriber);
+        }
+        self.cupti.promise_zeroed_buffers(false);
+    }
+}

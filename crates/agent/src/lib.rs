@@ -1,0 +1,28 @@
+//! The library that records from inside the program, where `LD_PRELOAD` puts it.
+//!
+//! `recorder` moves events to the run; `process` follows the program through fork, exec and exit; and each
+//! of the other modules is a source of events. The program must not notice any of them: no panic leaves
+//! this library, and a source that cannot work switches itself off and leaves a note that says why.
+
+mod arch;
+mod clock;
+mod cuda;
+mod libraries;
+mod markers;
+mod process;
+mod python;
+mod recorder;
+mod session;
+mod shield;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = construct;
+
+extern "C" fn construct() {
+    shield::run((), || {
+        if let Some(session) = session::get() {
+            python::watch_for_start(session);
+        }
+    });
+}

@@ -1,0 +1,63 @@
+//! The table of functions behind `lanescope.h` and the Python package. It only ever grows at its end.
+
+use std::ffi::c_char;
+
+use lanescope_wire::record::{Marker, Text};
+
+use super::{Token, c_text};
+use crate::{recorder, session, shield};
+
+#[repr(C)]
+struct Api {
+    size: usize,
+    begin: unsafe extern "C" fn(*const c_char, usize, *const c_char, u32) -> Token,
+    end: extern "C" fn(Token),
+    mark: unsafe extern "C" fn(*const c_char, usize, *const c_char, u32),
+    counter: unsafe extern "C" fn(*const c_char, usize, f64, *const c_char),
+    set_paused: extern "C" fn(u32),
+}
+
+/// Null when nothing is being recorded.
+#[unsafe(no_mangle)]
+extern "C" fn lanescope_agent_api() -> Option<&'static Api> {
+    static API: Api = Api { size: size_of::<Api>(), begin, end, mark, counter, set_paused };
+    session::get().map(|_| &API)
+}
+
+/// A name comes with its length, because Python's may hold a NUL.
+unsafe fn name_of<'a>(name: *const c_char, len: usize) -> Text<'a> {
+    // SAFETY: the caller passes `len` readable bytes.
+    if name.is_null() {
+        Text::default()
+    } else {
+        Text(unsafe { std::slice::from_raw_parts(name.cast(), len) })
+    }
+}
+
+unsafe fn marker<'a>(name: *const c_char, len: usize, file: *const c_char, line: u32) -> Marker<'a> {
+    // SAFETY: the header's contract.
+    unsafe { Marker { name: name_of(name, len), file: c_text(file), line, ..Marker::default() } }
+}
+
+unsafe extern "C" fn begin(name: *const c_char, len: usize, file: *const c_char, line: u32) -> Token {
+    // SAFETY: the header's contract.
+    shield::run(Token::default(), || super::begin(unsafe { marker(name, len, file, line) }, false))
+}
+
+extern "C" fn end(token: Token) {
+    shield::run((), || super::end(token));
+}
+
+unsafe extern "C" fn mark(name: *const c_char, len: usize, file: *const c_char, line: u32) {
+    // SAFETY: the header's contract.
+    shield::run((), || super::mark(unsafe { marker(name, len, file, line) }));
+}
+
+unsafe extern "C" fn counter(name: *const c_char, len: usize, value: f64, unit: *const c_char) {
+    // SAFETY: the header's contract.
+    shield::run((), || unsafe { super::counter(name_of(name, len), value, c_text(unit)) });
+}
+
+extern "C" fn set_paused(paused: u32) {
+    shield::run((), || recorder::set_paused(paused != 0));
+}

@@ -1,0 +1,52 @@
+//! Regions, marks and counters that the program itself asks for, whichever API it uses.
+//!
+//! Their names travel inside their records. That takes no lock and no table, so it is safe in a signal
+//! handler, and a program that puts a step number in every name costs no memory.
+
+mod c_api;
+mod nvtx;
+mod nvtx_domains;
+mod nvtx_extensions;
+
+use lanescope_wire::record::{Marker, MarkerId, Record, StreamId, Text};
+
+pub use self::nvtx::PushedRange;
+use crate::recorder::{self, Thread};
+
+/// What the program holds between a region's begin and its end. 0 stands for one that was not recorded.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Token(u64);
+
+fn begin(marker: Marker, detached: bool) -> Token {
+    let id = if recorder::is_paused() { None } else { Thread::current().begin_marker(marker, detached) };
+    Token(id.map_or(0, |id| u64::from(id.stream.0) << 32 | u64::from(id.serial)))
+}
+
+fn end(Token(token): Token) {
+    if let stream @ 1.. = (token >> 32) as u32 {
+        Thread::current()
+            .write(Record::MarkerEnd(MarkerId { stream: StreamId(stream), serial: token as u32 }));
+    }
+}
+
+fn write_unless_paused(record: Record) {
+    if !recorder::is_paused() {
+        Thread::current().write(record);
+    }
+}
+
+fn mark(marker: Marker) {
+    write_unless_paused(Record::Mark(marker));
+}
+
+fn counter(name: Text, value: f64, unit: Text) {
+    write_unless_paused(Record::Counter { name, unit, value });
+}
+
+/// # Safety
+/// `text` must be null, or a C string that outlives the result.
+unsafe fn c_text<'a>(text: *const std::ffi::c_char) -> Text<'a> {
+    // SAFETY: the caller's promise.
+    if text.is_null() { Text::default() } else { Text(unsafe { std::ffi::CStr::from_ptr(text) }.to_bytes()) }
+}

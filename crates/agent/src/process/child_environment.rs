@@ -1,0 +1,103 @@
+//! The environment for a program that is about to start: the one asked for, with the agent's variables put
+//! back if they were cleared.
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+
+use lanescope_wire::environment::{PRELOAD, Variable};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::Strings;
+
+const MAX_VARIABLES: usize = 16;
+/// Enough for an ordinary environment. A larger one is mapped, which a `vfork` child leaves behind.
+const STACK_WORDS: usize = 1024;
+
+/// # Safety
+/// `list` must be null, or a null-terminated array of C strings that outlives the iterator.
+pub unsafe fn entries<'a>(list: Strings) -> impl Iterator<Item = &'a CStr> + Clone {
+    // SAFETY: the caller's promise; nothing is read past the null.
+    (0..).map_while(move |index| unsafe {
+        let entry = if list.is_null() { ptr::null() } else { *list.add(index) };
+        (!entry.is_null()).then(|| CStr::from_ptr(entry))
+    })
+}
+
+fn value_of<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
+    entry.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+}
+
+/// # Safety
+/// As for [`entries`].
+pub unsafe fn lookup<'a>(list: Strings, name: &str) -> Option<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    unsafe { entries(list) }.find_map(|entry| value_of(entry, name))
+}
+
+/// Calls `start` with the mended environment. Unless `preload`, the agent is taken out of it.
+///
+/// # Safety
+/// As for [`entries`].
+pub unsafe fn with_mended<T>(
+    variables: &[Variable],
+    list: Strings,
+    preload: bool,
+    start: impl FnOnce(Strings) -> T,
+) -> T {
+    let mut changes = [None; MAX_VARIABLES];
+    for (change, variable) in changes.iter_mut().zip(variables) {
+        // SAFETY: the caller's promise.
+        let present = unsafe { lookup(list, variable.name) };
+        let parts = match (preload, variable.name) {
+            (true, _) => variable.mend(present),
+            (false, PRELOAD) => present.and_then(|list| variable.remove_from(list)),
+            (false, _) => None,
+        };
+        *change = parts.map(|[a, b, c]| (variable.name, [variable.name.as_bytes(), b"=", a, b, c, b"\0"]));
+    }
+    let changes = changes.iter().flatten();
+    if changes.clone().next().is_none() {
+        return start(list);
+    }
+    // SAFETY: the caller's promise.
+    let kept = unsafe { entries(list) }
+        .filter(|entry| changes.clone().all(|(name, _)| value_of(entry, name).is_none()));
+    let pointers = kept.clone().count() + changes.clone().count() + 1;
+    let text_bytes: usize = changes.clone().flat_map(|(_, parts)| parts).map(|part| part.len()).sum();
+
+    with_scratch(pointers + text_bytes.div_ceil(size_of::<usize>()), |scratch| {
+        let Some(table) = scratch else { return start(list) };
+        // SAFETY: the scratch is zeroed, and holds the pointers and then the texts, as measured above.
+        unsafe {
+            let mut text = table.add(pointers).cast::<u8>();
+            let written = changes.clone().map(|(_, parts)| {
+                let entry = text.cast_const().cast();
+                for part in parts {
+                    text.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                    text = text.add(part.len());
+                }
+                entry
+            });
+            kept.map(CStr::as_ptr)
+                .chain(written)
+                .enumerate()
+                .for_each(|(index, entry)| table.add(index).write(entry));
+        }
+        start(table)
+    })
+}
+
+#[inline(never)]
+fn with_scratch<T>(words: usize, work: impl FnOnce(Option<*mut *const c_char>) -> T) -> T {
+    if words <= STACK_WORDS {
+        return work(Some([ptr::null(); STACK_WORDS].as_mut_ptr()));
+    }
+    let (bytes, protection) = (words * size_of::<usize>(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: a new mapping, which only `work` uses before it is undone.
+    unsafe {
+        let mapping = mm::mmap_anonymous(ptr::null_mut(), bytes, protection, MapFlags::PRIVATE).ok();
+        let result = work(mapping.map(|address| address.cast()));
+        let _ = mapping.map(|address| mm::munmap(address, bytes));
+        result
+    }
+}

@@ -1,0 +1,226 @@
+//! Every way to start a program. Each gets the agent's variables back, and a program that the agent cannot
+//! enter is reported.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+
+use lanescope_wire::executable;
+use lanescope_wire::note::MAX_TEXT_BYTES;
+use lanescope_wire::stack_text::{StackPath, StackText};
+use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+
+use super::child_environment::{entries, lookup, with_mended};
+use super::{Originals, Strings, before_leaving, originals, unsupported};
+use crate::session::{self, Session};
+use crate::{recorder, shield};
+
+fn own_environment() -> Strings {
+    unsafe extern "C" {
+        static environ: Strings;
+    }
+    // SAFETY: the C library's variable, read as its own exec functions read it.
+    unsafe { environ }
+}
+
+#[derive(Clone, Copy)]
+enum Program {
+    AtPath(*const c_char),
+    OnSearchPath(*const c_char),
+    InDescriptor(c_int),
+}
+
+impl Program {
+    unsafe fn path(self) -> Option<StackPath> {
+        // SAFETY: the program's own arguments, which the C library is about to read too.
+        unsafe {
+            let text =
+                |pointer: *const c_char| (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_bytes());
+            match self {
+                Self::AtPath(path) => Some(StackPath::of(&[text(path)?])),
+                Self::OnSearchPath(name) => {
+                    executable::search(text(name)?, lookup(own_environment(), "PATH"))
+                }
+                Self::InDescriptor(file) => Some(StackPath::formatted(format_args!("/proc/self/fd/{file}"))),
+            }
+        }
+    }
+}
+
+#[derive(PartialEq, Eq)]
+enum Effect {
+    ReplacesThisImage,
+    MakesAChild,
+}
+
+/// Returns whether the agent may be preloaded.
+#[inline(never)]
+unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> bool {
+    // SAFETY: the caller's promise.
+    let path = unsafe { program.path() };
+    // Shells and Python try every folder of the search path in turn, and most of those tries fail.
+    let Some(path) = path.as_ref().and_then(StackPath::as_c_str).filter(|path| executable::is_runnable(path))
+    else {
+        return true;
+    };
+    let obstacle = executable::obstacle(path, &session.agent);
+    if let Some(obstacle) = obstacle {
+        let parts = [path.to_bytes(), b" was not traced: ", obstacle.reason().as_bytes()];
+        session::report(StackText::<MAX_TEXT_BYTES>::of(&parts).as_bytes(), obstacle.fix());
+    }
+    if effect == Effect::ReplacesThisImage {
+        before_leaving(recorder::Image::save);
+    }
+    !obstacle.is_some_and(executable::Obstacle::forbids_preload)
+}
+
+unsafe fn start(
+    program: Program,
+    effect: Effect,
+    environment: Strings,
+    call: impl FnOnce(&Originals, Strings) -> c_int,
+) -> c_int {
+    let session = session::get();
+    let Some(originals) = originals() else { return unsupported() };
+    let Some(session) = session else { return call(originals, environment) };
+    // SAFETY: the program's own arguments.
+    unsafe {
+        let preload = shield::run(true, || prepare(session, program, effect));
+        with_mended(&session.variables, environment, preload, |environment| call(originals, environment))
+    }
+}
+
+/// Declares wrappers whose whole body passes the program's own arguments on.
+macro_rules! wrappers {
+    ($($(#[$attribute:meta])* $visibility:vis fn $name:ident($($parameter:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+        $(#[$attribute])*
+        $visibility unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
+            // SAFETY: the caller keeps the contract of the C function that this stands for.
+            unsafe { $body }
+        }
+    )*};
+}
+
+wrappers! {
+    fn by_path_with(path: *const c_char, arguments: Strings, environment: Strings) {
+        start(Program::AtPath(path), Effect::ReplacesThisImage, environment, |originals, environment| {
+            (originals.execve)(path, arguments, environment)
+        })
+    }
+
+    fn by_search_with(name: *const c_char, arguments: Strings, environment: Strings) {
+        start(Program::OnSearchPath(name), Effect::ReplacesThisImage, environment, |originals, environment| {
+            (originals.execvpe)(name, arguments, environment)
+        })
+    }
+
+    pub fn by_path(path: *const c_char, arguments: Strings) {
+        by_path_with(path, arguments, own_environment())
+    }
+
+    pub fn by_search(name: *const c_char, arguments: Strings) {
+        by_search_with(name, arguments, own_environment())
+    }
+
+    /// `execle`'s arguments: the environment comes after the null that ends the others.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub fn with_environment_last(path: *const c_char, arguments: Strings) {
+        by_path_with(path, arguments, (*arguments.add(entries(arguments).count() + 1)).cast())
+    }
+
+    #[unsafe(no_mangle)]
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) {
+        by_path_with(path, arguments, environment)
+    }
+
+    #[unsafe(no_mangle)]
+    fn execvpe(name: *const c_char, arguments: Strings, environment: Strings) {
+        by_search_with(name, arguments, environment)
+    }
+
+    #[unsafe(no_mangle)]
+    fn execv(path: *const c_char, arguments: Strings) {
+        by_path(path, arguments)
+    }
+
+    #[unsafe(no_mangle)]
+    fn execvp(name: *const c_char, arguments: Strings) {
+        by_search(name, arguments)
+    }
+
+    #[unsafe(no_mangle)]
+    fn fexecve(file: c_int, arguments: Strings, environment: Strings) {
+        start(Program::InDescriptor(file), Effect::ReplacesThisImage, environment, |originals, environment| {
+            (originals.fexecve)(file, arguments, environment)
+        })
+    }
+
+    #[unsafe(no_mangle)]
+    fn posix_spawn(
+        child: *mut pid_t,
+        path: *const c_char,
+        actions: *const posix_spawn_file_actions_t,
+        attributes: *const posix_spawnattr_t,
+        arguments: Strings,
+        environment: Strings,
+    ) {
+        start(Program::AtPath(path), Effect::MakesAChild, environment, |originals, environment| {
+            (originals.posix_spawn)(child, path, actions, attributes, arguments, environment)
+        })
+    }
+
+    #[unsafe(no_mangle)]
+    fn posix_spawnp(
+        child: *mut pid_t,
+        name: *const c_char,
+        actions: *const posix_spawn_file_actions_t,
+        attributes: *const posix_spawnattr_t,
+        arguments: Strings,
+        environment: Strings,
+    ) {
+        start(Program::OnSearchPath(name), Effect::MakesAChild, environment, |originals, environment| {
+            (originals.posix_spawnp)(child, name, actions, attributes, arguments, environment)
+        })
+    }
+}
+
+/// `system` and `popen` hand the process's own environment to the shell, out of the agent's reach. Where
+/// that lacks our variables, the command is prefixed with their exports.
+unsafe fn with_exports(command: *const c_char) -> Option<CString> {
+    let session = session::get().filter(|_| !command.is_null())?;
+    let mut script = Vec::new();
+    for variable in &session.variables {
+        // SAFETY: the process's own environment.
+        if let Some(parts) = variable.mend(unsafe { lookup(own_environment(), variable.name) }) {
+            let value = parts.concat();
+            let quoted = value.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..]);
+            script.extend([b"export ", variable.name.as_bytes(), b"='", &quoted, b"'; "].concat());
+        }
+    }
+    // SAFETY: the program's own argument.
+    let command = unsafe { CStr::from_ptr(command) };
+    CString::new([&script, command.to_bytes()].concat()).ok().filter(|_| !script.is_empty())
+}
+
+/// A raw pointer holds the prefixed command, so that a cancelled thread unwinds past nothing to drop.
+unsafe fn run_in_shell<T>(command: *const c_char, call: impl FnOnce(*const c_char) -> T) -> T {
+    // SAFETY: the program's own argument, and a string that is freed once, after its last use.
+    unsafe {
+        let prefixed = shield::run(None, || with_exports(command).map(CString::into_raw));
+        let result = call(prefixed.map_or(command, <*mut c_char>::cast_const));
+        shield::run((), || drop(prefixed.map(|prefixed| CString::from_raw(prefixed))));
+        result
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
+    let Some(originals) = originals() else { return unsupported() };
+    // SAFETY: the program's own call, passed on.
+    unsafe { run_in_shell(command, |command| (originals.system)(command)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut libc::FILE {
+    let Some(originals) = originals() else { return std::ptr::null_mut() };
+    // SAFETY: the program's own call, passed on.
+    unsafe { run_in_shell(command, |command| (originals.popen)(command, mode)) }
+}

@@ -1,0 +1,118 @@
+//! Follows the program through fork, exec and exit, by standing in front of the C library's functions.
+//!
+//! Most of these wrappers may run in a signal handler or a `vfork` child, so they use no heap. Those that
+//! are cancellation points let the unwinding through, and hold nothing that needs dropping.
+
+mod child_environment;
+pub mod exec;
+mod namespaces;
+mod wait;
+
+use std::ffi::{c_char, c_int, c_long, c_void};
+use std::sync::OnceLock;
+
+use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+
+use crate::libraries::{Library, functions};
+use crate::{cuda, python, recorder, session, shield};
+
+type Strings = *const *const c_char;
+type Exec = unsafe extern "C" fn(*const c_char, Strings, Strings) -> c_int;
+type Spawn = unsafe extern "C" fn(
+    *mut pid_t,
+    *const c_char,
+    *const posix_spawn_file_actions_t,
+    *const posix_spawnattr_t,
+    Strings,
+    Strings,
+) -> c_int;
+
+functions! {
+    /// The functions that the wrappers stand in front of.
+    struct Originals {
+        execve = c"execve": Exec;
+        execvpe = c"execvpe": Exec;
+        fexecve = c"fexecve": unsafe extern "C" fn(c_int, Strings, Strings) -> c_int;
+        posix_spawn = c"posix_spawn": Spawn;
+        posix_spawnp = c"posix_spawnp": Spawn;
+        system = c"system": unsafe extern "C-unwind" fn(*const c_char) -> c_int;
+        popen = c"popen": unsafe extern "C-unwind" fn(*const c_char, *const c_char) -> *mut libc::FILE;
+        wait4 = c"wait4": unsafe extern "C-unwind" fn(pid_t, *mut c_int, c_int, *mut libc::rusage) -> pid_t;
+        waitid = c"waitid": unsafe extern "C-unwind" fn(c_int, libc::id_t, *mut libc::siginfo_t, c_int) -> c_int;
+        unshare = c"unshare": unsafe extern "C" fn(c_int) -> c_int;
+        setns = c"setns": unsafe extern "C" fn(c_int, c_int) -> c_int;
+        exit = c"_exit": unsafe extern "C" fn(c_int) -> !;
+    }
+}
+
+fn originals() -> Option<&'static Originals> {
+    static ORIGINALS: OnceLock<Option<Originals>> = OnceLock::new();
+    ORIGINALS.get_or_init(|| Originals::load(Library::NEXT).ok()).as_ref()
+}
+
+/// Done at the start, because the loader's lock cannot be taken where the wrappers run.
+pub fn find_originals() {
+    originals();
+}
+
+/// What a wrapper returns if the C library lacks the original.
+fn unsupported() -> c_int {
+    shield::set_errno(libc::ENOSYS);
+    -1
+}
+
+pub fn pid() -> u32 {
+    rustix::process::getpid().as_raw_pid() as u32
+}
+
+pub fn follow() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn in_forked_child() {
+        shield::run((), || session::get().map_or((), recorder::restart_in_forked_child));
+    }
+    extern "C" fn after_all_other_handlers(status: c_int, _: *mut c_void) {
+        shield::run((), python::report_if_loaded_late);
+        finish(status);
+    }
+    // SAFETY: the handlers have the right types, and the agent is never unloaded.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(in_forked_child));
+        on_exit(after_all_other_handlers, std::ptr::null_mut());
+    }
+}
+
+/// Runs `work` on the image, once the devices have given up what they have finished.
+fn before_leaving(work: impl FnOnce(&recorder::Image)) {
+    shield::run((), || {
+        if let Some(image) = recorder::image().filter(|image| image.is_this_process()) {
+            cuda::collect_finished_work();
+            work(image);
+        }
+    });
+}
+
+fn finish(status: c_int) {
+    before_leaving(|image| image.finish(status as u8));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _exit(status: c_int) -> ! {
+    finish(status);
+    // SAFETY: either call ends the process.
+    unsafe {
+        if let Some(originals) = originals() {
+            (originals.exit)(status);
+        }
+        loop {
+            libc::syscall(libc::SYS_exit_group, c_long::from(status));
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _Exit(status: c_int) -> ! {
+    // SAFETY: the same function under C's name for it.
+    unsafe { _exit(status) }
+}

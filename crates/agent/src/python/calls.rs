@@ -1,0 +1,88 @@
+//! What happens at each Python call and return, whichever hook reports it.
+//!
+//! A code object carries its site in its extra data, so the common case is two loads and no lookup, and a
+//! new object at a freed one's address is never mistaken for it.
+
+use lanescope_wire::record::{Site, SiteId, SiteKind, Text};
+
+use super::api::Object;
+use super::layout::code_slot;
+use super::{Interpreter, field, qualified_names, stack};
+use crate::recorder::{self, Thread};
+use crate::shield;
+
+/// The stored value has the recorder's generation in its upper half, then this bit, then the site.
+const HIDDEN: usize = 1 << 31;
+
+#[inline(always)]
+unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
+    // SAFETY: the caller passes a code object, and holds the GIL.
+    unsafe { code_slot(code, interpreter.layout.code.extra, interpreter.site_slot) }
+}
+
+/// The site, if the value is from this process image and not hidden.
+#[inline(always)]
+fn site_in(stored: usize) -> Option<SiteId> {
+    (stored >> 31 == (recorder::generation() as usize) << 1).then_some(SiteId(stored as u32))
+}
+
+/// Needs a code object, and the GIL.
+#[inline(always)]
+pub unsafe fn enter(interpreter: &Interpreter, code: Object) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match site_in(stored(interpreter, code)) {
+            Some(_) if recorder::is_paused() => Thread::current().enter_hidden(),
+            Some(site) => Thread::current().enter(site),
+            None => enter_unknown(interpreter, code),
+        }
+    }
+}
+
+/// Needs a code object, and the GIL.
+#[inline(always)]
+pub unsafe fn exit(interpreter: &Interpreter, code: Object) {
+    // SAFETY: the caller's promise.
+    let site = site_in(unsafe { stored(interpreter, code) });
+    Thread::current().exit(site.unwrap_or(Thread::UNKNOWN_SITE));
+}
+
+#[cold]
+unsafe fn enter_unknown(interpreter: &Interpreter, code: Object) {
+    // SAFETY: the caller's promise.
+    match shield::run(None, || unsafe { define(interpreter, code) }) {
+        Some(site) => Thread::current().enter(site),
+        None => Thread::current().enter_hidden(),
+    }
+}
+
+unsafe fn define(interpreter: &Interpreter, code: Object) -> Option<SiteId> {
+    let Interpreter { api, layout, site_slot, .. } = interpreter;
+    // SAFETY: the caller passes a code object, and holds the GIL.
+    unsafe {
+        if stored(interpreter, code) & HIDDEN != 0 {
+            return None;
+        }
+        // Even in a pause: a module's names can be worked out only while its code object lives.
+        let derived_name = qualified_names::of(interpreter, code);
+        if recorder::is_paused() {
+            return None;
+        }
+        let file = layout.text(field(code, layout.code.file));
+        if stack::is_own_package(&file) {
+            (api.set_code_slot)(code, *site_slot, HIDDEN);
+            return None;
+        }
+        let name = derived_name.map_or_else(|| layout.text(field(code, layout.code.name)), Into::into);
+        let line = field::<i32>(code, layout.code.first_line).max(0) as u32;
+        let is_library = stack::owner_of(&file, &interpreter.standard_library) == stack::Owner::Library;
+        let site = recorder::define(Site {
+            file: Text(&file),
+            line,
+            is_library,
+            ..Site::named(SiteKind::PythonFunction, &name)
+        })?;
+        (api.set_code_slot)(code, *site_slot, (recorder::generation() as usize) << 32 | site.0 as usize);
+        Some(site)
+    }
+}

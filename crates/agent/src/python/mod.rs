@@ -1,0 +1,163 @@
+//! Python calls, on CPython 3.9 to 3.14, and the Python line behind any other event.
+//!
+//! The agent gets in through an audit hook, added before the interpreter starts. That needs no module and
+//! no search path, so it works under `-I` and `-S` and leaves `sitecustomize` alone.
+
+mod api;
+mod audit;
+mod autograd;
+mod calls;
+mod fork_warning;
+mod layout;
+mod monitoring;
+mod profile_slot;
+mod qualified_names;
+mod stack;
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lanescope_wire::record::{Site, SiteId, SiteKind, Text};
+
+use self::api::{Api, Object};
+use self::layout::Layout;
+use self::stack::{Line, Owner};
+use crate::libraries::{self, Library};
+use crate::recorder;
+use crate::session::{self, Session};
+
+const FIX: &str = "use CPython 3.9 to 3.14 with the GIL, or pass --python off";
+
+/// The running interpreter, once its layout has been checked.
+struct Interpreter {
+    api: &'static Api,
+    layout: &'static Layout,
+    /// The slot of a code object's extra data that holds its site.
+    site_slot: isize,
+    /// With a trailing slash.
+    standard_library: Vec<u8>,
+}
+
+static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
+static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
+
+fn version() -> Option<String> {
+    // SAFETY: the function takes nothing, returns a static C string, and may be called before the start.
+    unsafe {
+        let version: unsafe extern "C" fn() -> *const c_char = Library::GLOBAL.symbol(c"Py_GetVersion")?;
+        Some(CStr::from_ptr(version()).to_string_lossy().split(' ').next()?.to_owned())
+    }
+}
+
+fn report_untraced(session: &Session, reason: &str) {
+    if session.settings.options.python_calls {
+        session::report(format!("Python calls were not recorded: {reason}"), FIX);
+    }
+}
+
+pub fn watch_for_start(session: &'static Session) {
+    let Some(version) = version() else {
+        if Library::GLOBAL.address(c"pypy_main_startup").is_some() {
+            report_untraced(session, "PyPy is not supported");
+        }
+        return;
+    };
+    WAS_THERE_AT_START.store(true, Relaxed);
+    let is_free_threaded = Library::GLOBAL.address(c"_Py_MergeZeroLocalRefcount").is_some();
+    match (Layout::of(&version), Api::load(Library::GLOBAL)) {
+        _ if is_free_threaded => {
+            report_untraced(session, &format!("free-threaded Python {version} is not supported"))
+        }
+        (None, _) => report_untraced(session, &format!("Python {version} is not supported")),
+        (_, Err(name)) => report_untraced(session, &format!("this Python does not export {name:?}")),
+        (Some(layout), Ok(api)) => audit::install(session, api, layout),
+    }
+}
+
+/// An interpreter that the program opens by itself comes too late for the audit hook.
+pub fn report_if_loaded_late() {
+    if let Some(session) = session::get()
+        && session.settings.options.python_calls
+        && !WAS_THERE_AT_START.load(Relaxed)
+        && libraries::loaded_paths().iter().any(|path| libraries::has_name(path, "libpython"))
+    {
+        let reason = "Python calls were not recorded: the program loaded its interpreter with dlopen";
+        session::report(reason, "name that libpython in LD_PRELOAD, or pass --python off");
+    }
+}
+
+/// Called once, with the GIL, as soon as the interpreter can run code.
+unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static Layout) {
+    // SAFETY: the caller holds the GIL.
+    unsafe {
+        let site_slot = (api.request_code_slot)(None);
+        if site_slot < 0 || !layout.fits(api, site_slot) {
+            return report_untraced(session, "this build of Python lays out its objects in an unknown way");
+        }
+        let encodings = api.module(c"encodings").and_then(|module| api.attribute(module, c"__file__"));
+        let path =
+            encodings.filter(|path| api.is_text(*path)).map(|path| layout.text(path)).unwrap_or_default();
+        let standard_library =
+            memchr::memmem::rfind(&path, b"encodings/").map_or(&b"\0"[..], |end| &path[..end]).to_vec();
+        let interpreter =
+            INTERPRETER.get_or_init(|| Interpreter { api, layout, site_slot, standard_library });
+
+        let has_monitoring = layout.minor >= 12;
+        if has_monitoring {
+            fork_warning::hide_agent_thread(api);
+        }
+        if session.settings.options.python_calls {
+            qualified_names::prepare(interpreter);
+            let hooked = if has_monitoring {
+                monitoring::install(interpreter)
+            } else {
+                profile_slot::install(interpreter)
+            };
+            if let Err(reason) = hooked {
+                report_untraced(session, reason);
+            }
+        }
+    }
+}
+
+/// The innermost line of the user's own code on this thread, or else the innermost line of all.
+pub fn caller() -> Option<Line<'static>> {
+    stack::innermost(INTERPRETER.get()?)
+}
+
+/// The line to blame for a launch on this thread. On a thread that runs a backward pass for another, that
+/// is the other's line.
+pub fn origin() -> Option<SiteId> {
+    match stack::innermost(INTERPRETER.get()?) {
+        Some(line) if line.owner == Owner::User => define_line(&line),
+        other => autograd::backward_caller().or_else(|| define_line(&other?)),
+    }
+}
+
+fn define_line(line: &Line) -> Option<SiteId> {
+    let is_library = line.owner == Owner::Library;
+    recorder::define(Site {
+        file: Text(&line.file),
+        line: line.line,
+        is_library,
+        ..Site::named(SiteKind::Line, b"")
+    })
+}
+
+/// Reads a field of one of the interpreter's structures.
+///
+/// # Safety
+/// There must be a `T` at `offset` from `base`.
+#[inline(always)]
+unsafe fn field<T: Copy>(base: Object, offset: usize) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { base.byte_add(offset).cast::<T>().read() }
+}
+
+/// # Safety
+/// As for [`field`], and nothing else may be using the field.
+unsafe fn set_field<T>(base: Object, offset: usize, value: T) {
+    // SAFETY: the caller's promise.
+    unsafe { base.byte_add(offset).cast::<T>().write(value) }
+}

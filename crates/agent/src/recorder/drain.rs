@@ -1,0 +1,224 @@
+//! The thread that saves the pool: four times a second, and sooner when it fills.
+//!
+//! It lives only while some thread of the program is recording, so it never keeps a process alive. Where
+//! it cannot be started, whoever needs a save does it inline.
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use lanescope_wire::lane::Backlog;
+use lanescope_wire::pool::Pool;
+use lanescope_wire::saver::Saver;
+use rustix::io::Errno;
+use rustix::thread::futex;
+
+use super::Image;
+use crate::clock;
+use crate::shield::{self, lock};
+
+const PERIOD: Duration = Duration::from_millis(250);
+/// How long an exit or exec waits for the disk. What is still unsaved then is left for the salvager.
+const PATIENCE_WHEN_LEAVING: Duration = Duration::from_secs(10);
+
+pub struct Drain {
+    image: &'static Image,
+    pub pool: &'static Pool,
+    pool_path: Option<CString>,
+    saver: Mutex<Saver>,
+    crew: Mutex<Crew>,
+    /// The thread runs for as long as this is set.
+    running: AtomicBool,
+    thread_id: AtomicI32,
+    /// The last save failed.
+    stalled: AtomicBool,
+    /// Futexes: a save that starts after request number N ends by setting `served` to N or more.
+    requested: AtomicU32,
+    served: AtomicU32,
+}
+
+#[derive(Default)]
+struct Crew {
+    writers: usize,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drain {
+    pub fn new(
+        image: &'static Image,
+        pool: &'static Pool,
+        pool_path: Option<CString>,
+    ) -> Result<Self, Errno> {
+        Ok(Self {
+            image,
+            pool,
+            pool_path,
+            saver: Mutex::new(Saver::new()?),
+            crew: Mutex::default(),
+            running: AtomicBool::new(false),
+            thread_id: AtomicI32::new(0),
+            stalled: AtomicBool::new(false),
+            requested: AtomicU32::new(0),
+            served: AtomicU32::new(0),
+        })
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        if self.pool_path.is_some() { Backlog::InNamedPool } else { Backlog::InAnonymousPool }
+    }
+
+    pub fn has_thread(&self) -> bool {
+        self.running.load(Acquire)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.load(Relaxed)
+    }
+
+    pub fn add_writer(&'static self) {
+        let mut crew = lock(&self.crew);
+        crew.writers += 1;
+        self.start_thread(&mut crew);
+    }
+
+    pub fn remove_writer(&self) {
+        let mut crew = lock(&self.crew);
+        crew.writers -= 1;
+        if crew.writers == 0 {
+            self.stop_thread(&mut crew);
+        }
+    }
+
+    pub fn without_thread<T>(&'static self, work: impl FnOnce() -> T) -> T {
+        let mut crew = lock(&self.crew);
+        if shield::run(false, || self.stop_thread(&mut crew)) {
+            // A join returns a little before the kernel takes the thread out of its group.
+            let task = format!("/proc/self/task/{}", self.thread_id.load(Relaxed));
+            let deadline = Instant::now() + Duration::from_secs(1);
+            while rustix::fs::stat(&task).is_ok() && Instant::now() < deadline {
+                std::thread::yield_now();
+            }
+        }
+        let result = work();
+        shield::run((), || self.start_thread(&mut crew));
+        result
+    }
+
+    fn start_thread(&'static self, crew: &mut Crew) {
+        if crew.thread.is_none() && crew.writers > 0 {
+            self.running.store(true, Release);
+            crew.thread = shield::spawn("lanescope", || {
+                shield::run((), || self.serve());
+                self.running.store(false, Release);
+            });
+            self.running.fetch_and(crew.thread.is_some(), Release);
+        }
+    }
+
+    fn stop_thread(&self, crew: &mut Crew) -> bool {
+        self.running.store(false, Release);
+        self.request();
+        crew.thread.take().map(JoinHandle::join).is_some()
+    }
+
+    fn serve(&self) {
+        self.thread_id.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
+        let may_keep_lane_open = take_private_descriptor_table();
+        let mut lane = None;
+        loop {
+            if self.has_thread() {
+                wait(&self.requested, self.served.load(Relaxed), PERIOD);
+            }
+            let request = self.requested.load(SeqCst);
+            let is_last = !self.has_thread();
+            self.save(&mut lock(&self.saver), &mut lane);
+            lane.take_if(|_| !may_keep_lane_open);
+            self.served.store(request, Release);
+            wake(&self.served);
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    fn save(&self, saver: &mut Saver, lane: &mut Option<OwnedFd>) {
+        let mut attempt = || {
+            let lane = match lane {
+                Some(lane) => lane,
+                None => lane.insert(self.image.open_lane().inspect_err(|error| self.pool.set_error(*error))?),
+            };
+            let exiting = self.pool.has_exit();
+            let saved = saver.save(self.pool, lane.as_fd(), clock::pair);
+            let backlog = if exiting && saved.is_ok() { Backlog::None } else { self.backlog() };
+            saved.and(self.pool.status(backlog).write_to(lane.as_fd()))
+        };
+        self.stalled.store(attempt().is_err(), Relaxed);
+    }
+
+    fn request(&self) -> u32 {
+        let request = self.requested.fetch_add(1, SeqCst).wrapping_add(1);
+        wake(&self.requested);
+        request
+    }
+
+    /// Starts a save if the pool is filling up, and does not wait for it.
+    pub fn nudge(&self) {
+        let is_idle = || self.requested.load(Relaxed) == self.served.load(Relaxed);
+        if self.pool.needs_saving() && is_idle() && !self.is_stalled() {
+            self.request();
+        }
+    }
+
+    /// Waits until all that is published now has been saved, and says whether it was. An `interrupted`
+    /// caller is a signal handler, whose own thread may hold any of the agent's locks.
+    pub fn save_now(&self, interrupted: bool, patience: Duration) -> bool {
+        let (request, started) = (self.request(), Instant::now());
+        loop {
+            let served = self.served.load(Acquire);
+            if served.wrapping_sub(request) as i32 >= 0 {
+                return !self.is_stalled();
+            }
+            if !self.has_thread() {
+                let saver = if interrupted { self.saver.try_lock().ok() } else { Some(lock(&self.saver)) };
+                return saver.map(|mut saver| self.save(&mut saver, &mut None)).is_some()
+                    && !self.is_stalled();
+            }
+            if started.elapsed() > patience {
+                return false;
+            }
+            wait(&self.served, served, Duration::from_millis(20));
+        }
+    }
+
+    pub fn save_before_leaving(&self, interrupted: bool) -> bool {
+        self.save_now(interrupted, PATIENCE_WHEN_LEAVING)
+    }
+
+    pub fn finish(&self, exit: u8, interrupted: bool) {
+        self.pool.set_exit(exit);
+        if self.save_before_leaving(interrupted)
+            && let Some(path) = &self.pool_path
+        {
+            let _ = rustix::fs::unlink(path);
+        }
+    }
+}
+
+/// Gives this thread an empty descriptor table of its own. The program then cannot see or close the lane's
+/// descriptor, nor be handed its number. Needs Linux 5.9.
+fn take_private_descriptor_table() -> bool {
+    // SAFETY: with this flag the call closes descriptors only in the copy that it makes for this thread.
+    unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) == 0 }
+}
+
+fn wait(word: &AtomicU32, while_equal_to: u32, at_most: Duration) {
+    let _ = futex::wait(word, futex::Flags::PRIVATE, while_equal_to, at_most.try_into().ok().as_ref());
+}
+
+fn wake(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::PRIVATE, i32::MAX as u32);
+}

@@ -1,0 +1,176 @@
+//! One process image's part of the run: a lane file from the start, and a pool from the first event. So a
+//! shell or a utility that records nothing gets no pool and no thread.
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
+use lanescope_wire::lane::{self, Backlog, Identity, Status};
+use lanescope_wire::pool::{self, Mapping};
+use lanescope_wire::time::Nanos;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use super::Thread;
+use super::drain::Drain;
+use super::sites::Sites;
+use super::stream::Stream;
+use crate::session::{self, Session};
+use crate::{clock, process};
+
+pub struct Image {
+    session: &'static Session,
+    identity: Identity,
+    lane_path: CString,
+    /// Of the lane file before its first block.
+    lane_length: u64,
+    drain: OnceLock<Option<Drain>>,
+    pub(super) sites: Mutex<Sites>,
+    pub(super) devices: Mutex<Stream>,
+}
+
+impl Image {
+    pub(super) fn create(session: &'static Session, paused: bool) -> Option<Self> {
+        let mut identity = Identity { paused, ..session.identity.clone() };
+        if identity.pid != process::pid() {
+            identity.begin_now();
+            // The kernel's answer is wrong if the parent has already gone, as a daemon's does.
+            identity.parent_pid = super::image().map_or(identity.parent_pid, Self::pid);
+        }
+        identity.start = clock::pair();
+        identity.start_since_unix_epoch = Nanos::since_unix_epoch();
+
+        let folder = &session.settings.run_folder;
+        let lane_path = c_path(folder.join(format!("{}.{}", identity.file_stem(), lane::EXTENSION)));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = rustix::fs::open(&lane_path, flags, Mode::from(0o666))
+            .inspect_err(|error| complain(identity.pid, folder, *error))
+            .ok()?;
+        // If this fails, the empty file tells readers that a process is missing.
+        let head = identity.encode_file(Status { last_seen: identity.start.nanos, ..Status::default() });
+        lane::write_all_at(file.as_fd(), &head, 0).ok()?;
+        Some(Self {
+            session,
+            identity,
+            lane_path,
+            lane_length: head.len() as u64,
+            drain: OnceLock::new(),
+            sites: Mutex::default(),
+            devices: Mutex::new(Stream::NEW),
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.identity.pid
+    }
+
+    /// False in a `vfork` child, which shares this memory and must leave it alone.
+    pub fn is_this_process(&self) -> bool {
+        self.pid() == process::pid()
+    }
+
+    pub(super) fn existing_drain(&self) -> Option<&Drain> {
+        self.drain.get()?.as_ref()
+    }
+
+    pub(super) fn drain(&'static self) -> Option<&'static Drain> {
+        let open = || {
+            let report = |error: &Errno| {
+                let reason =
+                    format!("the process's events were not recorded: no buffer could be made ({error})");
+                session::report(
+                    reason,
+                    "allow the process more memory and open files, and write access to the run",
+                );
+            };
+            self.open_drain().inspect_err(report).ok()
+        };
+        self.drain.get_or_init(open).as_ref()
+    }
+
+    fn open_drain(&'static self) -> Result<Drain, Errno> {
+        let inode = rustix::fs::stat(&self.lane_path)?.st_ino;
+        let name = pool::file_name(self.identity.run_id, &self.identity.file_stem());
+        let folders = [Path::new(pool::SHARED_FOLDER), &self.session.settings.spare_pool_folder];
+        let named = folders.into_iter().find_map(|folder| {
+            let path = folder.join(&name);
+            let mapping = pool::check_room(folder).and_then(|()| Mapping::create(&path)).ok()?;
+            Some((mapping, Some(c_path(path))))
+        });
+        let (mapping, pool_path) = match named {
+            Some(named) => named,
+            None => (Mapping::anonymous()?, None),
+        };
+        let pool = mapping.start(&self.lane_path, inode, self.lane_length);
+        let drain = Drain::new(self, pool, pool_path)?;
+        self.write_status(pool.status(drain.backlog()));
+        Ok(drain)
+    }
+
+    pub(super) fn open_lane(&self) -> Result<OwnedFd, Errno> {
+        rustix::fs::open(&self.lane_path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
+    }
+
+    fn write_status(&self, status: Status) {
+        // If this fails the exit status reads as unknown, and no event is lost.
+        let _ = self.open_lane().and_then(|lane| status.write_to(lane.as_fd()));
+    }
+
+    /// Before an exec, which may fail: saves, and leaves the pool working.
+    pub fn save(&self) {
+        if let Some(drain) = self.existing_drain() {
+            drain.save_before_leaving(Thread::current().is_interrupted());
+        }
+    }
+
+    /// The process is about to exit.
+    pub fn finish(&self, exit: u8) {
+        match self.existing_drain() {
+            Some(drain) => drain.finish(exit, Thread::current().is_interrupted()),
+            None => self.write_status(Status {
+                length: self.lane_length,
+                last_seen: Nanos::now(),
+                exit: Some(exit),
+                backlog: Backlog::None,
+                ..Status::default()
+            }),
+        }
+    }
+
+    /// Runs `work` while the process has no thread of the recorder's.
+    pub fn without_thread<T>(&'static self, work: impl FnOnce() -> T) -> T {
+        match self.existing_drain() {
+            Some(drain) => drain.without_thread(work),
+            None => work(),
+        }
+    }
+
+    pub fn has_thread(&self) -> bool {
+        self.existing_drain().is_some_and(Drain::has_thread)
+    }
+
+    pub(super) fn disown(&self) {
+        if let Some(drain) = self.existing_drain() {
+            drain.pool.disown();
+        }
+    }
+}
+
+fn c_path(path: PathBuf) -> CString {
+    CString::new(path.into_os_string().into_vec()).unwrap_or_default()
+}
+
+/// The program's stderr is the last way to say anything, once the run is out of reach.
+fn complain(pid: u32, folder: &Path, error: Errno) {
+    // A daemon may outlive its run by months, and whoever removed the run wants no more of it.
+    if error != Errno::NOENT {
+        let folder = folder.display();
+        let message = format!(
+            "lanescope: process {pid} is not recorded: cannot write to {folder}: {error}\n  \
+             fix: record to a folder with room that this process may write, with -o\n"
+        );
+        let _ = rustix::io::write(std::io::stderr(), message.as_bytes());
+    }
+}

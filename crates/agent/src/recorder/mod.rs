@@ -1,0 +1,95 @@
+//! Carries events from their sources to the run. Sources need only the functions of this file and
+//! [`Thread`]; each does nothing when no recording is under way.
+
+mod drain;
+mod image;
+mod sites;
+mod stream;
+mod thread;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+
+use lanescope_wire::pool::Class;
+use lanescope_wire::record::{Record, Site, SiteId};
+
+pub use self::image::Image;
+use self::stream::Stream;
+pub use self::thread::Thread;
+use crate::session::Session;
+use crate::shield::lock;
+
+static IMAGE: AtomicPtr<Image> = AtomicPtr::new(std::ptr::null_mut());
+static PAUSED: AtomicBool = AtomicBool::new(false);
+static GENERATION: AtomicU32 = AtomicU32::new(1);
+
+pub fn start(session: &'static Session) {
+    PAUSED.store(session.settings.options.paused, Relaxed);
+    thread::watch_for_exits();
+    begin_image(session);
+}
+
+/// Leaves the parent's image behind without touching its locks, which another thread may have held.
+pub fn restart_in_forked_child(session: &'static Session) {
+    if let Some(parent) = image() {
+        parent.disown();
+    }
+    Thread::current().forget_streams();
+    GENERATION.fetch_add(1, Relaxed);
+    begin_image(session);
+}
+
+fn begin_image(session: &'static Session) {
+    let image = Image::create(session, is_paused()).map(Box::new);
+    IMAGE.store(image.map_or(std::ptr::null_mut(), Box::into_raw), Release);
+}
+
+pub fn image() -> Option<&'static Image> {
+    // SAFETY: the pointer is null or comes from a box that is never freed.
+    unsafe { IMAGE.load(Acquire).as_ref() }
+}
+
+/// Changes in a forked child, where the parent's site ids mean nothing. Never 0.
+#[inline(always)]
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+#[inline(always)]
+pub fn is_paused() -> bool {
+    PAUSED.load(Relaxed)
+}
+
+/// While paused, no span begins and no device work is kept. What began earlier still gets its end.
+pub fn set_paused(paused: bool) {
+    if PAUSED.swap(paused, Relaxed) != paused {
+        Thread::current().with_access(|access| {
+            // A stream of its own needs no lock, so this is safe in a signal handler.
+            let mut stream = Stream::NEW;
+            stream.write_record(
+                access,
+                Class::Definitions,
+                if paused { Record::Pause } else { Record::Resume },
+            );
+            stream.release(access);
+        });
+    }
+}
+
+/// The id of `site`, which is saved on first sight. Not for signal handlers.
+pub fn define(site: Site) -> Option<SiteId> {
+    Thread::current().with_access(|access| lock(&access.image.sites).define(access, site))?
+}
+
+/// Writes to the stream that all devices share. It is saved after the threads' streams, so a reader meets
+/// a launch before its ops. Not for signal handlers.
+pub fn write_device_record(record: Record) {
+    Thread::current()
+        .with_access(|access| lock(&access.image.devices).write_record(access, Class::Device, record));
+}
+
+pub fn count_loss(reason: &str, count: u64) {
+    if count > 0 {
+        Thread::current().write(Record::Loss { reason: reason.into(), count });
+    }
+}

@@ -1,0 +1,49 @@
+//! Gives each distinct site one id, in bounded memory.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use lanescope_wire::pool::Class;
+use lanescope_wire::record::{Record, Site, SiteId};
+use lanescope_wire::word::Head;
+use rustc_hash::FxHashMap;
+
+use super::stream::{Access, Stream};
+use crate::session::report_once;
+
+/// Past this many the table starts afresh, and a site that comes again gets a second id.
+const MAX_REMEMBERED: usize = 200_000;
+
+pub struct Sites {
+    /// Keyed by a 64-bit hash, so that no names are kept.
+    ids: FxHashMap<u64, SiteId>,
+    count: u32,
+    stream: Stream,
+}
+
+impl Default for Sites {
+    fn default() -> Self {
+        Self { ids: FxHashMap::default(), count: 0, stream: Stream::NEW }
+    }
+}
+
+impl Sites {
+    pub fn define(&mut self, access: &Access, site: Site) -> Option<SiteId> {
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(site);
+        if let Some(id) = self.ids.get(&key) {
+            return Some(*id);
+        }
+        if self.count == Head::MAX_ARGUMENT {
+            report_once!("functions after the first billion were not recorded", "record a shorter stretch");
+            return None;
+        }
+        let id = SiteId(self.count);
+        self.stream.write_record(access, Class::Definitions, Record::Site { id, site }).then(|| {
+            if self.ids.len() == MAX_REMEMBERED {
+                self.ids.clear();
+            }
+            self.ids.insert(key, id);
+            self.count += 1;
+            id
+        })
+    }
+}

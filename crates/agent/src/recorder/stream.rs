@@ -1,0 +1,138 @@
+//! A stream: one writer's events, in order, across as many chunks as they take.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use lanescope_wire::pool::{ChunkWriter, Claim, Class, Size};
+use lanescope_wire::record::{MarkerId, Record, StreamId};
+use lanescope_wire::time::Ticks;
+use lanescope_wire::word::{Head, Word};
+
+use super::Image;
+use super::drain::Drain;
+use crate::clock;
+
+/// The right to write, which [`Thread::with_access`](super::Thread::with_access) grants.
+pub struct Access {
+    pub image: &'static Image,
+    pub drain: &'static Drain,
+    /// This is a signal handler that interrupted the agent.
+    pub interrupted: bool,
+}
+
+/// All zeros is [`Stream::NEW`].
+pub struct Stream {
+    pub chunk: ChunkWriter,
+    position: u64,
+    /// 0 until first used.
+    id: u32,
+    markers: u32,
+    /// Events were dropped, and no [`Record::Gap`] says so yet.
+    has_gap: bool,
+}
+
+/// Room for a gap record and a wait, which may come before the event itself.
+const SLACK_WORDS: usize = 4;
+
+impl Stream {
+    pub const NEW: Self = Self { chunk: ChunkWriter::NONE, position: 0, id: 0, markers: 0, has_gap: false };
+
+    pub fn is_started(&self) -> bool {
+        self.id != 0
+    }
+
+    fn id(&mut self) -> StreamId {
+        // A forked child counts on, so its markers cannot be taken for those that it inherited.
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        if self.id == 0 {
+            self.id = NEXT.fetch_add(1, Relaxed);
+        }
+        StreamId(self.id)
+    }
+
+    pub fn next_marker(&mut self) -> MarkerId {
+        self.markers = self.markers.wrapping_add(1);
+        MarkerId { stream: self.id(), serial: self.markers }
+    }
+
+    pub fn write_head(&mut self, access: &Access, head: Head) {
+        self.write(access, Class::Thread, || 1, |chunk, now| chunk.write_head(head, now));
+    }
+
+    /// Returns false if the record was dropped, which is counted.
+    pub fn write_record(&mut self, access: &Access, class: Class, mut record: Record) -> bool {
+        let count = record.cut_to_limits();
+        if count > 0 {
+            self.write_record(
+                access,
+                class,
+                Record::Loss { reason: "names were cut for their length".into(), count },
+            );
+        }
+        let words = || 1 + record.encoded_len().div_ceil(size_of::<Word>());
+        self.write(access, class, words, |chunk, now| chunk.write_record(&record, now))
+    }
+
+    fn write(
+        &mut self,
+        access: &Access,
+        class: Class,
+        words: impl FnOnce() -> usize,
+        put: impl Fn(&mut ChunkWriter, Ticks) -> bool,
+    ) -> bool {
+        if put(&mut self.chunk, clock::now()) {
+            return true;
+        }
+        self.release(access);
+        let pool = access.drain.pool;
+        let Some((size, now)) = self.claim(access, class, words() + SLACK_WORDS) else {
+            pool.count_dropped(1);
+            self.has_gap = true;
+            return false;
+        };
+        if std::mem::take(&mut self.has_gap) {
+            self.chunk.write_record(&Record::Gap, now);
+        }
+        let written = put(&mut self.chunk, now);
+        if pool.is_crowded(size) {
+            self.release(access);
+        }
+        written
+    }
+
+    /// Waits for room for as long as saving works. Small chunks serve a stream until it proves busy.
+    fn claim(&mut self, access: &Access, class: Class, words: usize) -> Option<(Size, Ticks)> {
+        let Access { drain, interrupted, .. } = *access;
+        let sizes: &[Size] = if words > Size::Small.words() {
+            &[Size::Large]
+        } else if self.position >= Size::Small.words() as u64 && !drain.pool.is_crowded(Size::Large) {
+            &[Size::Large, Size::Small]
+        } else {
+            &[Size::Small]
+        };
+        if self.has_gap && drain.is_stalled() {
+            return None;
+        }
+        let tid = if class == Class::Thread { rustix::thread::gettid().as_raw_pid() as u32 } else { 0 };
+        loop {
+            let claim =
+                Claim { class, stream: self.id(), tid, position: self.position, clock: clock::pair() };
+            if let Some((size, chunk)) =
+                sizes.iter().find_map(|size| Some((*size, drain.pool.claim(*size, claim)?)))
+            {
+                self.chunk = chunk;
+                return Some((size, claim.clock.ticks));
+            }
+            if drain.is_stalled() || !drain.save_now(interrupted, Duration::MAX) {
+                return None;
+            }
+        }
+    }
+
+    pub fn release(&mut self, access: &Access) {
+        if self.chunk.holds_chunk() {
+            self.position += self.chunk.release();
+            access.drain.nudge();
+        }
+    }
+}

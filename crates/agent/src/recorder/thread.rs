@@ -1,0 +1,224 @@
+//! Each thread's end of the recorder, and the fast path.
+//!
+//! A thread has two streams. The second is for a signal handler that interrupts a write to the first, so
+//! neither write tears and neither waits for the other.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::c_void;
+use std::sync::OnceLock;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
+use lanescope_wire::pool::Class;
+use lanescope_wire::record::{Marker, MarkerId, Record, SiteId, Text};
+use lanescope_wire::word::Head;
+
+use super::image;
+use super::stream::{Access, Stream};
+use crate::markers::PushedRange;
+use crate::{arch, clock, shield};
+
+/// Lives in thread-local memory that starts as zeros.
+#[repr(C)]
+pub struct Thread {
+    /// How many streams are in use, and so the index of the first that is free.
+    busy: Cell<u8>,
+    is_writer: Cell<bool>,
+    /// Open calls that were not recorded, and that the stream has not been told of.
+    hidden_calls: Cell<u32>,
+    streams: [UnsafeCell<Stream>; 2],
+    /// Kept here since Rust's own thread-locals are gone before C++ destructors pop their last ranges.
+    #[expect(clippy::box_collection, reason = "zeros are a valid `None` only for a box")]
+    pub pushed_ranges: Cell<Option<Box<Vec<PushedRange>>>>,
+}
+
+const _: () = assert!(size_of::<Thread>() <= arch::THREAD_BLOCK_BYTES && align_of::<Thread>() <= 8);
+
+static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
+
+pub fn watch_for_exits() {
+    extern "C" fn on_thread_exit(_: *mut c_void) {
+        shield::run((), || Thread::current().close());
+    }
+    let mut key = 0;
+    // SAFETY: `key` is writable, and the destructor has the right type.
+    if unsafe { libc::pthread_key_create(&mut key, Some(on_thread_exit)) } == 0 {
+        let _ = EXIT_KEY.set(key);
+    }
+}
+
+impl Thread {
+    /// What an exit names when its function has no site. Readers match it only to a hidden call.
+    pub const UNKNOWN_SITE: SiteId = SiteId(Head::MAX_ARGUMENT);
+
+    #[inline(always)]
+    pub fn current() -> &'static Self {
+        // SAFETY: the block is large enough, zeros are a valid `Thread`, and the reference cannot leave
+        // this thread because `Thread` is not `Sync`.
+        unsafe { &*arch::thread_block().cast() }
+    }
+
+    /// Whether the caller is a signal handler that interrupted the recorder.
+    pub fn is_interrupted(&self) -> bool {
+        self.busy.get() > 0
+    }
+
+    /// A call begins. The caller has checked for a pause.
+    #[inline(always)]
+    pub fn enter(&self, site: SiteId) {
+        if self.hidden_calls.get() > 0 || !self.try_write(Head::enter(site)) {
+            self.write_slowly(Head::enter(site));
+        }
+    }
+
+    /// A call begins that needs more than its site.
+    pub fn enter_with(&self, record: Record) {
+        self.declare_hidden_calls();
+        self.write(record);
+    }
+
+    /// A call begins that is not to be recorded. Its exit must still come.
+    #[inline(always)]
+    pub fn enter_hidden(&self) {
+        self.hidden_calls.set(self.hidden_calls.get().wrapping_add(1));
+    }
+
+    #[inline(always)]
+    pub fn exit(&self, site: SiteId) {
+        match self.hidden_calls.get() {
+            0 if self.try_write(Head::exit(site)) => {}
+            0 => self.write_slowly(Head::exit(site)),
+            hidden => self.hidden_calls.set(hidden - 1),
+        }
+    }
+
+    /// No open call will be seen to return.
+    pub fn abandon_calls(&self) {
+        self.hidden_calls.set(0);
+        self.write(Record::Gap);
+    }
+
+    pub fn write(&self, record: Record) {
+        self.with_stream(|stream, access| stream.write_record(access, Class::Thread, record));
+    }
+
+    pub fn begin_marker(&self, marker: Marker, detached: bool) -> Option<MarkerId> {
+        self.with_stream(|stream, access| {
+            let id = stream.next_marker();
+            let record = Record::MarkerBegin { serial: id.serial, detached, marker };
+            stream.write_record(access, Class::Thread, record).then_some(id)
+        })?
+    }
+
+    #[inline(always)]
+    fn try_write(&self, head: Head) -> bool {
+        if self.is_interrupted() {
+            return false;
+        }
+        self.set_busy(1);
+        // SAFETY: `busy` keeps signal handlers off the first stream, and nothing here calls out.
+        let written = unsafe { (*self.streams[0].get()).chunk.try_write_head(head, clock::now()) };
+        self.set_busy(0);
+        written
+    }
+
+    #[cold]
+    fn write_slowly(&self, head: Head) {
+        shield::run((), || {
+            self.declare_hidden_calls();
+            self.with_stream(|stream, access| stream.write_head(access, head));
+        });
+    }
+
+    fn declare_hidden_calls(&self) {
+        if let count @ 1.. = self.hidden_calls.take() {
+            self.write(Record::HiddenCalls(count));
+        }
+    }
+
+    #[inline(always)]
+    fn set_busy(&self, busy: u8) {
+        compiler_fence(SeqCst);
+        self.busy.set(busy);
+        compiler_fence(SeqCst);
+    }
+
+    /// Makes the pool and the drain thread if need be, and runs `work` with a stream reserved.
+    pub(super) fn with_access<T>(&self, work: impl FnOnce(&Access) -> T) -> Option<T> {
+        struct Restore<'a>(&'a Thread, u8);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.set_busy(self.1);
+            }
+        }
+
+        let (image, busy) = (image()?, self.busy.get());
+        let interrupted = busy > 0;
+        let _restore = Restore(self, busy);
+        self.set_busy(busy.saturating_add(1));
+        let drain = if interrupted { image.existing_drain() } else { image.drain() }?;
+        if usize::from(busy) >= self.streams.len() {
+            drain.pool.count_dropped(1);
+            return None;
+        }
+        if !interrupted && !self.is_writer.replace(true) {
+            if let Some(key) = EXIT_KEY.get() {
+                // SAFETY: the key is ours. Any value but null has its destructor called.
+                unsafe { libc::pthread_setspecific(*key, std::ptr::from_ref(self).cast()) };
+            }
+            drain.add_writer();
+        }
+        Some(work(&Access { image, drain, interrupted }))
+    }
+
+    fn with_stream<T>(&self, work: impl FnOnce(&mut Stream, &Access) -> T) -> Option<T> {
+        self.with_access(|access| {
+            // SAFETY: `with_access` reserved this stream until it returns.
+            let stream = unsafe { &mut *self.streams[usize::from(access.interrupted)].get() };
+            if !stream.is_started() {
+                write_thread_name(stream, access);
+            }
+            work(stream, access)
+        })
+    }
+
+    fn close(&self) {
+        self.pushed_ranges.take();
+        if !self.is_writer.get() {
+            return;
+        }
+        self.with_access(|access| {
+            // Both streams are about to change, so handlers get neither.
+            self.set_busy(self.streams.len() as u8);
+            for stream in &self.streams {
+                // SAFETY: `busy` keeps signal handlers off both streams.
+                let mut stream = unsafe { stream.get().replace(Stream::NEW) };
+                if stream.is_started() {
+                    write_thread_name(&mut stream, access);
+                    stream.write_record(access, Class::Thread, Record::StreamEnd);
+                    stream.release(access);
+                }
+            }
+            self.is_writer.set(false);
+            access.drain.remove_writer();
+        });
+    }
+
+    /// In a forked child: the chunks are the parent's.
+    pub(super) fn forget_streams(&self) {
+        self.is_writer.set(false);
+        self.hidden_calls.set(0);
+        for stream in self.streams.iter().skip(self.busy.get().into()) {
+            // SAFETY: this stream is not in use, and the child has no other thread.
+            unsafe { stream.get().write(Stream::NEW) };
+        }
+    }
+}
+
+fn write_thread_name(stream: &mut Stream, access: &Access) {
+    let mut name = [0_u8; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    let name = Text(name.split(|byte| *byte == 0).next().unwrap_or_default());
+    let tid = rustix::thread::gettid().as_raw_pid() as u32;
+    stream.write_record(access, Class::Thread, Record::ThreadName { tid, name, chosen: false });
+}

@@ -1,0 +1,91 @@
+//! What a process knows of the recording that it is part of. Set up once per exec, and kept by fork.
+
+use std::ffi::CString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lanescope_wire::environment::{self, Variable};
+use lanescope_wire::lane::Identity;
+use lanescope_wire::note::{Fact, Note};
+use lanescope_wire::settings::{self, Settings};
+use lanescope_wire::time::Nanos;
+
+use crate::{clock, process, recorder, shield};
+
+pub struct Session {
+    pub settings: Settings,
+    pub agent: CString,
+    pub variables: Vec<Variable>,
+    /// As of the exec. A forked child derives its own from it.
+    pub identity: Identity,
+}
+
+static SESSION: OnceLock<Option<Session>> = OnceLock::new();
+
+/// `None` when nothing is being recorded. Other libraries' constructors run before the agent's and may call
+/// into it, so whoever comes first starts the session.
+pub fn get() -> Option<&'static Session> {
+    static STARTING: AtomicBool = AtomicBool::new(false);
+    // Not `get_or_init`: starting calls into the C library, which may call back in here.
+    if SESSION.get().is_none() && !STARTING.swap(true, Relaxed) {
+        shield::run((), start);
+    }
+    SESSION.get()?.as_ref()
+}
+
+fn start() {
+    process::find_originals();
+    let settings = std::env::var_os(settings::VARIABLE).and_then(|value| Settings::decode(&value));
+    if let Some(session) = SESSION.get_or_init(|| settings.and_then(Session::new)) {
+        shield::report_panics_as_losses();
+        clock::choose();
+        recorder::start(session);
+        process::follow();
+    }
+}
+
+impl Session {
+    fn new(settings: Settings) -> Option<Self> {
+        let mut command: Vec<_> = std::env::args_os().map(OsStringExt::into_vec).collect();
+        if command.is_empty() {
+            // The standard library learns the arguments in a constructor, which may not have run yet.
+            let words = std::fs::read("/proc/self/cmdline").unwrap_or_default();
+            let words = words.strip_suffix(b"\0").unwrap_or(&words);
+            command = words.split(|byte| *byte == 0).map(Vec::from).collect();
+        }
+        Some(Self {
+            agent: CString::new(settings.agent.as_os_str().as_bytes()).ok()?,
+            variables: environment::variables(&settings),
+            identity: Identity::of_this_process(settings.run_id, command),
+            settings,
+        })
+    }
+
+    /// Safe in a signal handler and in a `vfork` child.
+    pub fn note(&self, pid: u32, fact: Fact) {
+        let note = Note { host: &self.identity.host, pid, time: Nanos::now(), fact };
+        // A note that cannot be written leaves an empty file or a failed lane, and readers report either.
+        let _ = note.write_into(self.settings.run_folder.as_os_str().as_bytes());
+    }
+}
+
+/// Says that something is not being recorded, and what the user can do. The launcher prints it.
+pub fn report(reason: impl AsRef<[u8]>, fix: &str) {
+    if let Some(Some(session)) = SESSION.get() {
+        // In a `vfork` child this is the parent's pid, which is the one that the run knows.
+        let pid = recorder::image().map_or_else(process::pid, |image| image.pid());
+        session.note(pid, Fact::loss(reason.as_ref(), fix));
+    }
+}
+
+/// [`report`], for a loss that may happen again and again.
+macro_rules! report_once {
+    ($reason:expr, $fix:expr $(,)?) => {{
+        static ONCE: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+        if !ONCE.swap(true, std::sync::atomic::Ordering::Relaxed) {
+            $crate::session::report($reason, $fix);
+        }
+    }};
+}
+pub(crate) use report_once;

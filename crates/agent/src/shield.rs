@@ -1,0 +1,55 @@
+//! What stands between the agent and the program at each entry point.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use lanescope_wire::note::MAX_TEXT_BYTES;
+use lanescope_wire::stack_text::StackText;
+
+/// Runs `work` with the program's `errno` kept, and gives `fallback` if it panics.
+#[inline]
+pub fn run<T>(fallback: T, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the address is this thread's `errno`, valid for as long as the thread.
+    let (errno, before) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(fallback);
+    // SAFETY: as above.
+    unsafe { *errno = before };
+    result
+}
+
+pub fn set_errno(code: i32) {
+    // SAFETY: the address is this thread's `errno`.
+    unsafe { *libc::__errno_location() = code };
+}
+
+/// Sends the first panic to the run, and none to the program's stderr.
+pub fn report_panics_as_losses() {
+    static REPORTED: AtomicBool = AtomicBool::new(false);
+    std::panic::set_hook(Box::new(|panic| {
+        if !REPORTED.swap(true, Ordering::Relaxed) {
+            let reason = StackText::<MAX_TEXT_BYTES>::formatted(format_args!("the agent {panic}"));
+            crate::session::report(reason.as_bytes(), "this is a bug in lanescope; please report it");
+        }
+    }));
+}
+
+/// Locks even after a panic: carrying on loses less than stopping would.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<std::thread::JoinHandle<()>> {
+    // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
+    let before = unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        before
+    };
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work).ok();
+    // SAFETY: restores the mask that was just read.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    thread
+}

@@ -1,0 +1,268 @@
+//! Builds a [`Summary`], reading several processes at once.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use lanescope_trace::{Batch, OpKind, Process, Result, Site, SiteCache, SpanKind, Trace};
+
+use super::{Counter, DeviceUse, Function, Line, Marker, Named, Summary, Timing, Transfer};
+use crate::busy::BusyTime;
+use crate::tally::{Key, Sums, Tally};
+
+/// Each worker holds a decoder and a set of sums, so their number bounds the memory.
+const MAX_WORKERS: usize = 8;
+const OVERFLOW_NAME: &str = "(all further names)";
+
+pub fn summarize(trace: &Trace) -> Result<Summary> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let mut totals = Totals::default();
+        while let Some(process) = trace.processes().get(next.fetch_add(1, Relaxed)) {
+            totals.add_process(trace, process)?;
+        }
+        Ok(totals)
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let totals = std::thread::scope(|scope| {
+        let helpers: Vec<_> =
+            (1..cores.min(MAX_WORKERS).min(trace.processes().len())).map(|_| scope.spawn(work)).collect();
+        helpers.into_iter().try_fold(work()?, |mut totals: Totals, helper| {
+            totals.merge(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            Ok(totals)
+        })
+    })?;
+    Ok(totals.into_summary(trace))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Section {
+    Span(SpanKind),
+    Op(OpKind),
+    Line,
+}
+
+/// Only those parts of a site that tell the section's rows apart.
+#[derive(PartialEq, Eq, Hash)]
+struct Row(Section, Site);
+
+impl Row {
+    fn new(section: Section, site: &Site) -> Self {
+        Self(
+            section,
+            match section {
+                Section::Span(SpanKind::Marker) => {
+                    Site { domain: site.domain.clone(), ..Site::named(&site.name) }
+                }
+                Section::Span(SpanKind::Api) | Section::Op(_) => Site::named(&site.name),
+                Section::Span(_) => site.clone(),
+                Section::Line => Site { file: site.file.clone(), line: site.line, ..Site::default() },
+            },
+        )
+    }
+}
+
+impl Key for Row {
+    fn overflow(self) -> Self {
+        Self(
+            self.0,
+            Site {
+                file: (self.0 == Section::Line).then(|| OVERFLOW_NAME.into()),
+                ..Site::named(OVERFLOW_NAME)
+            },
+        )
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Times {
+    timing: Timing,
+    self_ns: i64,
+    bytes: u64,
+}
+
+impl Sums for Times {
+    #[inline]
+    fn merge(&mut self, other: Self) {
+        self.timing.count += other.timing.count;
+        self.timing.total_ns = self.timing.total_ns.saturating_add(other.timing.total_ns);
+        self.timing.max_ns = self.timing.max_ns.max(other.timing.max_ns);
+        self.self_ns = self.self_ns.saturating_add(other.self_ns);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
+/// A counter's name and unit.
+impl Key for (String, Option<String>) {
+    fn overflow(self) -> Self {
+        (OVERFLOW_NAME.into(), None)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Readings {
+    count: u64,
+    min: f64,
+    max: f64,
+    last: (i64, f64),
+}
+
+impl Sums for Readings {
+    fn merge(&mut self, other: Self) {
+        *self = if self.count == 0 {
+            other
+        } else {
+            Self {
+                count: self.count + other.count,
+                min: self.min.min(other.min),
+                max: self.max.max(other.max),
+                last: if other.last.0 >= self.last.0 { other.last } else { self.last },
+            }
+        };
+    }
+}
+
+#[derive(Default)]
+struct Totals {
+    times: Tally<Row, Times>,
+    counters: Tally<(String, Option<String>), Readings>,
+    /// Its counts, devices and losses. The other lists come from the tallies.
+    summary: Summary,
+}
+
+/// What is kept only while one process is read.
+#[derive(Default)]
+struct InProcess {
+    names: SiteCache<usize>,
+    lines: SiteCache<Option<usize>>,
+    devices: BTreeMap<Arc<str>, (Option<String>, u64, BusyTime)>,
+    paused_ns: i64,
+}
+
+impl Totals {
+    fn add_process(&mut self, trace: &Trace, process: &Process) -> Result<()> {
+        let (mut batches, mut state) = (trace.batches_of(process.id), InProcess::default());
+        while let Some(batch) = batches.advance()? {
+            self.add_batch(batch, &mut state);
+        }
+        self.summary.paused_ns = self.summary.paused_ns.max(state.paused_ns);
+        let used = state.devices.into_iter().filter(|(_, (_, ops, _))| *ops > 0);
+        self.summary.devices.extend(used.map(|(device, (name, ops, time))| DeviceUse {
+            process: process.id,
+            rank: process.rank,
+            device: device.to_string(),
+            name,
+            ops,
+            span_ns: time.span_ns(),
+            busy_ns: time.busy_ns(),
+        }));
+        Ok(())
+    }
+
+    fn add_batch(&mut self, batch: &mut Batch, state: &mut InProcess) {
+        let (sites, times) = (&batch.sites, &mut self.times);
+        for span in &batch.spans {
+            let index = state
+                .names
+                .get(sites, span.site, |site| times.index_of(Row::new(Section::Span(span.kind), site)));
+            let total_ns = if span.recursive { 0 } else { span.duration_ns() };
+            let timing = Timing { count: 1, total_ns, max_ns: span.duration_ns() };
+            times.add_at(index, Times { timing, self_ns: span.self_ns, bytes: 0 });
+        }
+        for op in &batch.device_ops {
+            let timing = Timing { count: 1, total_ns: op.duration_ns(), max_ns: op.duration_ns() };
+            let name =
+                state.names.get(sites, op.site, |site| times.index_of(Row::new(Section::Op(op.kind), site)));
+            let line = state.lines.get(sites, op.location, |site| {
+                site.file.is_some().then(|| times.index_of(Row::new(Section::Line, site)))
+            });
+            for index in [Some(name), line].into_iter().flatten() {
+                times.add_at(index, Times { timing, self_ns: 0, bytes: op.bytes.unwrap_or(0) });
+            }
+            if op.kind != OpKind::Barrier {
+                let (_, ops, time) = state.devices.entry(op.device.clone()).or_default();
+                *ops += 1;
+                time.add(op.start_ns, op.end_ns);
+            }
+        }
+        for device in batch.devices.drain(..) {
+            state.devices.entry(device.device).or_default().0 = Some(device.name);
+        }
+        for counter in batch.counters.drain(..) {
+            let value = counter.value;
+            self.counters.add(
+                (counter.name, counter.unit),
+                Readings { count: 1, min: value, max: value, last: (counter.time_ns, value) },
+            );
+        }
+        state.paused_ns += batch.pauses.iter().map(|pause| pause.end_ns - pause.start_ns).sum::<i64>();
+        self.summary.threads += batch.threads.len() as u64;
+        self.summary.spans += batch.spans.len() as u64;
+        self.summary.device_ops += batch.device_ops.len() as u64;
+        self.summary.losses.append(&mut batch.losses);
+    }
+
+    fn merge(&mut self, mut other: Self) {
+        self.times.merge(other.times);
+        self.counters.merge(other.counters);
+        let (mine, theirs) = (&mut self.summary, &mut other.summary);
+        mine.paused_ns = mine.paused_ns.max(theirs.paused_ns);
+        mine.threads += theirs.threads;
+        mine.spans += theirs.spans;
+        mine.device_ops += theirs.device_ops;
+        mine.devices.append(&mut theirs.devices);
+        mine.losses.append(&mut theirs.losses);
+    }
+
+    fn into_summary(self, trace: &Trace) -> Summary {
+        let mut summary = self.summary;
+        summary.duration_ns = trace.end_ns() - trace.start_ns();
+        summary.processes = trace.processes().to_vec();
+        summary.devices.sort_by_key(|device| device.process);
+        summary.losses.extend_from_slice(trace.known_losses());
+        summary.losses.sort();
+
+        let mut rows: Vec<_> = self.times.into_rows().collect();
+        rows.sort_by(|(Row(_, a), x), (Row(_, b), y)| {
+            (y.timing.total_ns, &a.name, &a.file, a.line).cmp(&(x.timing.total_ns, &b.name, &b.file, b.line))
+        });
+        for (Row(section, site), Times { timing, self_ns, bytes }) in rows {
+            let (name, file, line) = (site.name.into(), site.file.map(String::from), site.line);
+            match section {
+                Section::Span(SpanKind::Marker) => {
+                    summary.markers.push(Marker { name, domain: site.domain.map(String::from), timing })
+                }
+                Section::Span(SpanKind::Api) => summary.api_calls.push(Named { name, timing }),
+                Section::Span(kind) => {
+                    summary.functions.push(Function {
+                        kind: kind.name(),
+                        name,
+                        file,
+                        line,
+                        library: site.is_library,
+                        self_ns,
+                        timing,
+                    });
+                }
+                Section::Op(OpKind::Kernel) => summary.kernels.push(Named { name, timing }),
+                Section::Op(OpKind::Barrier) => {}
+                Section::Op(kind) => summary.copies.push(Transfer { kind: kind.name(), name, bytes, timing }),
+                Section::Line => summary.lines.push(Line { file: file.unwrap_or_default(), line, timing }),
+            }
+        }
+        summary.functions.sort_by_key(|function| Reverse(function.self_ns));
+
+        let counter = |((name, unit), Readings { count, min, max, last })| Counter {
+            name,
+            unit,
+            count,
+            min,
+            max,
+            last: last.1,
+        };
+        summary.counters = self.counters.into_rows().map(counter).collect();
+        summary.counters.sort_by(|a, b| (&a.name, &a.unit).cmp(&(&b.name, &b.unit)));
+        summary
+    }
+}

@@ -1,0 +1,107 @@
+//! Where the time went. These structures are `report --json`, so their fields only ever grow.
+
+mod collect;
+
+pub use collect::summarize;
+use lanescope_trace::{Loss, Process, ProcessId};
+use serde::Serialize;
+
+/// Every list but `processes` and `devices` has its largest entry first.
+#[derive(Debug, Default, Serialize)]
+pub struct Summary {
+    pub duration_ns: i64,
+    /// The most that any one process spent paused.
+    pub paused_ns: i64,
+    pub threads: u64,
+    pub spans: u64,
+    pub device_ops: u64,
+    pub processes: Vec<Process>,
+    pub devices: Vec<DeviceUse>,
+    /// By self time.
+    pub functions: Vec<Function>,
+    pub api_calls: Vec<Named>,
+    pub kernels: Vec<Named>,
+    /// Fills too.
+    pub copies: Vec<Transfer>,
+    /// Device time, by the line behind it.
+    pub lines: Vec<Line>,
+    pub markers: Vec<Marker>,
+    /// By name.
+    pub counters: Vec<Counter>,
+    pub losses: Vec<Loss>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DeviceUse {
+    pub process: ProcessId,
+    pub rank: Option<u32>,
+    pub device: String,
+    pub name: Option<String>,
+    pub ops: u64,
+    /// From the first op's start to the last one's end.
+    pub span_ns: i64,
+    pub busy_ns: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Timing {
+    pub count: u64,
+    /// A recursive function's time is counted once.
+    pub total_ns: i64,
+    pub max_ns: i64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Function {
+    pub kind: &'static str,
+    pub name: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// Part of the language or of an installed package, not the user's own code.
+    pub library: bool,
+    pub self_ns: i64,
+    #[serde(flatten)]
+    pub timing: Timing,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Named {
+    pub name: String,
+    #[serde(flatten)]
+    pub timing: Timing,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Transfer {
+    pub kind: &'static str,
+    pub name: String,
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub timing: Timing,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Line {
+    pub file: String,
+    pub line: Option<u32>,
+    #[serde(flatten)]
+    pub timing: Timing,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Marker {
+    pub name: String,
+    pub domain: Option<String>,
+    #[serde(flatten)]
+    pub timing: Timing,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Counter {
+    pub name: String,
+    pub unit: Option<String>,
+    pub count: u64,
+    pub min: f64,
+    pub max: f64,
+    pub last: f64,
+}

@@ -1,0 +1,114 @@
+//! Chrome's trace event JSON, an event to a line.
+
+use std::fmt;
+use std::io::Write;
+
+use anyhow::Result;
+use lanescope_trace::Counter;
+use serde_json::{Value, json};
+
+use crate::timeline::{Canvas, Pid, Slice, Track};
+
+/// Microseconds with three exact decimals, which a double would round.
+struct Micros(i64);
+
+impl fmt::Display for Micros {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let (sign, nanos) = (if self.0 < 0 { "-" } else { "" }, self.0.unsigned_abs());
+        write!(formatter, "{sign}{}.{:03}", nanos / 1000, nanos % 1000)
+    }
+}
+
+pub struct Writer<'a> {
+    out: &'a mut dyn Write,
+    separator: &'static str,
+    arrows: u64,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(out: &'a mut dyn Write) -> Result<Self> {
+        write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
+        Ok(Self { out, separator: "\n", arrows: 0 })
+    }
+
+    fn event(
+        &mut self,
+        phase: char,
+        Track { pid, tid }: Track,
+        name: &str,
+        rest: fmt::Arguments,
+    ) -> Result<()> {
+        let separator = std::mem::replace(&mut self.separator, ",\n");
+        write!(
+            self.out,
+            r#"{separator}{{"ph":"{phase}","pid":{pid},"tid":{tid},"name":{},{rest}}}"#,
+            Value::from(name)
+        )?;
+        Ok(())
+    }
+
+    fn name(&mut self, what: &str, track: Track, name: &str) -> Result<()> {
+        self.event('M', track, what, format_args!(r#""args":{}"#, json!({ "name": name })))
+    }
+}
+
+impl Canvas for Writer<'_> {
+    fn process(&mut self, pid: Pid, name: &str) -> Result<()> {
+        self.name("process_name", Track { pid, tid: pid }, name)
+    }
+
+    fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()> {
+        name.map_or(Ok(()), |name| self.name("thread_name", track, name))
+    }
+
+    fn track(&mut self, track: Track, name: &str, _: Option<Track>) -> Result<()> {
+        self.name("thread_name", track, name)
+    }
+
+    fn slice(&mut self, slice: Slice) -> Result<()> {
+        let Slice { track, category, sites, start_ns, end_ns, mut arguments, .. } = slice;
+        let location = &sites[slice.location];
+        arguments.extend(location.file.as_deref().map(|file| ("file".into(), file.into())));
+        arguments.extend(location.line.map(|line| ("line".into(), line.into())));
+        let (start, duration, arguments) =
+            (Micros(start_ns), Micros(end_ns - start_ns), Value::Object(arguments));
+        let rest = format_args!(r#""cat":"{category}","ts":{start},"dur":{duration},"args":{arguments}"#);
+        self.event('X', track, &sites[slice.site].name, rest)?;
+
+        if let Some((launcher, launch_ns)) = slice.launched_from {
+            self.arrows += 1;
+            let id = self.arrows;
+            self.event(
+                's',
+                launcher,
+                "launch",
+                format_args!(r#""cat":"launch","id":{id},"ts":{}"#, Micros(launch_ns)),
+            )?;
+            self.event(
+                'f',
+                track,
+                "launch",
+                format_args!(r#""cat":"launch","id":{id},"ts":{start},"bp":"e""#),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn counter(&mut self, pid: Pid, counter: &Counter) -> Result<()> {
+        // JSON has no number for these.
+        if !counter.value.is_finite() {
+            return Ok(());
+        }
+        let values = json!({ counter.unit.as_deref().unwrap_or("value"): counter.value });
+        self.event(
+            'C',
+            Track { pid, tid: pid },
+            &counter.name,
+            format_args!(r#""ts":{},"args":{values}"#, Micros(counter.time_ns)),
+        )
+    }
+
+    fn finish(self) -> Result<()> {
+        Ok(writeln!(self.out, "\n]}}")?)
+    }
+}

@@ -1,0 +1,69 @@
+//! Writes a trace in other tools' formats, a module to each. All of them stream, and all appear by rename.
+
+mod chrome;
+pub mod csv;
+mod destination;
+mod parquet;
+mod perfetto;
+mod timeline;
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use anyhow::Result;
+use lanescope_trace::table::{TABLES, Table};
+use lanescope_trace::{Batch, Trace};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Perfetto,
+    Chrome,
+    Parquet,
+    Csv,
+}
+
+/// Events that touch `window` are written whole.
+pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path: &Path) -> Result<()> {
+    match format {
+        Format::Perfetto => {
+            destination::file(path, |out| timeline::write(trace, window, perfetto::Writer::new(out)))
+        }
+        Format::Chrome => {
+            destination::file(path, |out| timeline::write(trace, window, chrome::Writer::new(out)?))
+        }
+        Format::Parquet => write_tables::<parquet::Writer>(trace, window, path),
+        Format::Csv => write_tables::<csv::Writer>(trace, window, path),
+    }
+}
+
+/// Writes one table to one file.
+trait TableWriter: Sized {
+    const EXTENSION: &str;
+
+    fn create(table: &'static Table, path: &Path) -> Result<Self>;
+    fn write(&mut self, batch: &Batch) -> Result<()>;
+    fn finish(self) -> Result<()>;
+}
+
+fn write_tables<W: TableWriter>(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<()> {
+    let names: Vec<_> = TABLES.iter().map(|table| format!("{}.{}", table.name, W::EXTENSION)).collect();
+    destination::folder(path, &names, |folder| {
+        let writers = TABLES.iter().zip(&names).map(|(table, name)| W::create(table, &folder.join(name)));
+        let mut writers = writers.collect::<Result<Vec<_>>>()?;
+        each_batch(trace, window, |batch| writers.iter_mut().try_for_each(|writer| writer.write(batch)))?;
+        writers.into_iter().try_for_each(W::finish)
+    })
+}
+
+fn each_batch(
+    trace: &Trace,
+    window: &RangeInclusive<i64>,
+    mut write: impl FnMut(&Batch) -> Result<()>,
+) -> Result<()> {
+    let mut batches = trace.batches();
+    while let Some(batch) = batches.advance()? {
+        batch.keep_within(window);
+        write(batch)?;
+    }
+    Ok(())
+}

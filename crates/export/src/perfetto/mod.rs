@@ -1,0 +1,195 @@
+//! Perfetto's protobuf format, a packet at a time. Perfetto sorts by time as it loads, so a slice's begin
+//! and end are written together.
+
+mod proto;
+
+use std::io::Write;
+
+use anyhow::Result;
+use lanescope_trace::{Counter, SiteCache};
+use rustc_hash::FxHashMap;
+use serde_json::Value;
+
+use self::proto::{
+    CounterDescriptor, DebugAnnotation, InternedData, InternedName, ProcessDescriptor, SourceLocation,
+    ThreadDescriptor, TracePacket, TrackDescriptor, TrackEvent,
+};
+use crate::timeline::{Canvas, Pid, Slice, Track};
+
+const PACKET_FIELD: u32 = 1;
+
+pub struct Writer<'a> {
+    out: &'a mut dyn Write,
+    buffer: Vec<u8>,
+    /// Counts interned strings and tracks alike. Small numbers take fewer bytes in every event.
+    last_id: u64,
+    /// A process's own track has the tid 0.
+    tracks: FxHashMap<Track, u64>,
+    counters: FxHashMap<(Pid, String), u64>,
+    names: SiteCache<u64>,
+    locations: SiteCache<Option<u64>>,
+    categories: FxHashMap<String, u64>,
+    argument_names: FxHashMap<String, u64>,
+}
+
+fn next(last_id: &mut u64) -> u64 {
+    *last_id += 1;
+    *last_id
+}
+
+fn intern(
+    name: &str,
+    known: &mut FxHashMap<String, u64>,
+    last_id: &mut u64,
+    fresh: &mut Vec<InternedName>,
+) -> u64 {
+    known.get(name).copied().unwrap_or_else(|| {
+        let iid = fresh.push_mut(InternedName { iid: next(last_id), name: name.into() }).iid;
+        *known.entry(name.into()).or_insert(iid)
+    })
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(out: &'a mut dyn Write) -> Self {
+        Self {
+            out,
+            buffer: Vec::new(),
+            last_id: 0,
+            tracks: FxHashMap::default(),
+            counters: FxHashMap::default(),
+            names: SiteCache::default(),
+            locations: SiteCache::default(),
+            categories: FxHashMap::default(),
+            argument_names: FxHashMap::default(),
+        }
+    }
+
+    fn write(&mut self, mut packet: TracePacket) -> Result<()> {
+        packet.trusted_packet_sequence_id = 1;
+        packet.sequence_flags |= if self.buffer.is_empty() { proto::STATE_CLEARED } else { 0 };
+        self.buffer.clear();
+        prost::encoding::message::encode(PACKET_FIELD, &packet, &mut self.buffer);
+        Ok(self.out.write_all(&self.buffer)?)
+    }
+
+    fn uuid(&mut self, track: Track) -> u64 {
+        *self.tracks.entry(track).or_insert_with(|| next(&mut self.last_id))
+    }
+
+    fn describe(&mut self, track: TrackDescriptor) -> Result<()> {
+        self.write(TracePacket { track_descriptor: Some(track), ..TracePacket::default() })
+    }
+
+    fn event(&mut self, time_ns: i64, event: TrackEvent, fresh: InternedData) -> Result<()> {
+        self.write(TracePacket {
+            timestamp: Some(time_ns.max(0) as u64),
+            sequence_flags: if event.name_iid.is_some() { proto::NEEDS_STATE } else { 0 },
+            track_event: Some(event),
+            interned_data: Some(fresh).filter(|fresh| *fresh != InternedData::default()),
+            ..TracePacket::default()
+        })
+    }
+}
+
+fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
+    let mut annotation = DebugAnnotation { name_iid, ..DebugAnnotation::default() };
+    match value {
+        Value::Bool(value) => annotation.bool_value = Some(value),
+        Value::Number(number) if number.is_i64() => annotation.int_value = number.as_i64(),
+        Value::Number(number) if number.is_u64() => annotation.uint_value = number.as_u64(),
+        Value::Number(number) => annotation.double_value = number.as_f64(),
+        Value::String(text) => annotation.string_value = Some(text),
+        other => annotation.string_value = Some(other.to_string()),
+    }
+    annotation
+}
+
+impl Canvas for Writer<'_> {
+    fn process(&mut self, pid: Pid, name: &str) -> Result<()> {
+        let process = Some(ProcessDescriptor { pid: pid as i32, process_name: name.into() });
+        let uuid = self.uuid(Track { pid, tid: 0 });
+        self.describe(TrackDescriptor { uuid, process, ..TrackDescriptor::default() })
+    }
+
+    fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()> {
+        let thread = Some(ThreadDescriptor {
+            pid: track.pid as i32,
+            tid: track.tid as i32,
+            thread_name: name.map(Into::into),
+        });
+        let uuid = self.uuid(track);
+        self.describe(TrackDescriptor { uuid, thread, ..TrackDescriptor::default() })
+    }
+
+    fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()> {
+        let (uuid, parent_uuid) =
+            (self.uuid(track), Some(self.uuid(under.unwrap_or(Track { tid: 0, ..track }))));
+        self.describe(TrackDescriptor {
+            uuid,
+            name: Some(name.into()),
+            parent_uuid,
+            ..TrackDescriptor::default()
+        })
+    }
+
+    fn slice(&mut self, slice: Slice) -> Result<()> {
+        let track_uuid = self.uuid(slice.track);
+        let (mut fresh, last_id) = (InternedData::default(), &mut self.last_id);
+        let name_iid = self.names.get(slice.sites, slice.site, |site| {
+            fresh.event_names.push_mut(InternedName { iid: next(last_id), name: site.name.to_string() }).iid
+        });
+        let source_location_iid = self.locations.get(slice.sites, slice.location, |site| {
+            let location = SourceLocation {
+                file_name: site.file.as_deref()?.into(),
+                line_number: site.line,
+                iid: next(last_id),
+            };
+            Some(fresh.source_locations.push_mut(location).iid)
+        });
+        let category_iid = intern(slice.category, &mut self.categories, last_id, &mut fresh.event_categories);
+        let annotations = slice.arguments.into_iter().map(|(name, value)| {
+            annotation(
+                intern(&name, &mut self.argument_names, last_id, &mut fresh.debug_annotation_names),
+                value,
+            )
+        });
+        let has_length = slice.end_ns > slice.start_ns;
+        let begin = TrackEvent {
+            kind: if has_length { proto::SLICE_BEGIN } else { proto::INSTANT },
+            track_uuid,
+            name_iid: Some(name_iid),
+            category_iid: Some(category_iid),
+            source_location_iid,
+            debug_annotations: annotations.collect(),
+            flow_id: slice.flow,
+            double_counter_value: None,
+        };
+        self.event(slice.start_ns, begin, fresh)?;
+        let end = TrackEvent { kind: proto::SLICE_END, track_uuid, ..TrackEvent::default() };
+        if has_length { self.event(slice.end_ns, end, InternedData::default()) } else { Ok(()) }
+    }
+
+    fn counter(&mut self, pid: Pid, counter: &Counter) -> Result<()> {
+        let device = counter.device.as_ref().map(|device| format!("device {device}: ")).unwrap_or_default();
+        let key = (pid, format!("{device}{}", counter.name));
+        if !self.counters.contains_key(&key) {
+            let track = TrackDescriptor {
+                uuid: next(&mut self.last_id),
+                name: Some(key.1.clone()),
+                parent_uuid: Some(self.uuid(Track { pid, tid: 0 })),
+                counter: Some(CounterDescriptor { unit_name: counter.unit.clone() }),
+                ..TrackDescriptor::default()
+            };
+            self.counters.insert(key.clone(), track.uuid);
+            self.describe(track)?;
+        }
+        let (track_uuid, double_counter_value) = (self.counters[&key], Some(counter.value));
+        let event =
+            TrackEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..TrackEvent::default() };
+        self.event(counter.time_ns, event, InternedData::default())
+    }
+
+    fn finish(self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! Lays a trace out as tracks and slices, once for all the formats that draw a timeline.
+
+mod packing;
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use anyhow::Result;
+use lanescope_trace::table::{Arguments, span_arguments};
+use lanescope_trace::{Batch, Counter, DeviceOp, Process, ProcessId, SiteRef, Sites, Span, SpanKind, Trace};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::packing::Packing;
+
+/// Above every real pid and tid, for the ids that have to be made up.
+const FIRST_SPARE_ID: u32 = 1 << 23;
+
+/// Unique in the export, which a real pid is not: an exec keeps it, and another host may have it too.
+pub type Pid = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Track {
+    pub pid: Pid,
+    /// A thread's own id, or a spare one.
+    pub tid: u32,
+}
+
+pub struct Slice<'a> {
+    pub track: Track,
+    pub category: &'static str,
+    pub sites: &'a Sites,
+    pub site: SiteRef,
+    pub location: SiteRef,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub arguments: Arguments,
+    /// Shared by a launch and its ops, and unique in the export.
+    pub flow: Option<u64>,
+    /// For an op whose launch is in the export: where and when that began.
+    pub launched_from: Option<(Track, i64)>,
+}
+
+/// A track is announced before its first slice. Only a thread's name may come later.
+pub trait Canvas {
+    fn process(&mut self, pid: Pid, name: &str) -> Result<()>;
+    fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()>;
+    /// A track that is no thread, but may belong under one.
+    fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()>;
+    fn slice(&mut self, slice: Slice) -> Result<()>;
+    fn counter(&mut self, pid: Pid, counter: &Counter) -> Result<()>;
+    fn finish(self) -> Result<()>;
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Group {
+    Markers { tid: u32 },
+    Ranges,
+    Stream { device: Arc<str>, stream: u64 },
+}
+
+struct Layout<'a, C> {
+    canvas: C,
+    window: &'a RangeInclusive<i64>,
+    /// Each process's real pid, and the one that it has in the export.
+    pids: Vec<(u32, Pid)>,
+    next_spare_id: u32,
+    /// The rest is for the process at hand.
+    process: ProcessId,
+    threads: FxHashSet<u32>,
+    groups: FxHashMap<Group, (Packing, Vec<Track>)>,
+}
+
+pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -> Result<()> {
+    let mut layout = Layout {
+        canvas,
+        window,
+        pids: Vec::new(),
+        next_spare_id: FIRST_SPARE_ID,
+        process: ProcessId::default(),
+        threads: FxHashSet::default(),
+        groups: FxHashMap::default(),
+    };
+    layout.add_processes(trace.processes())?;
+    crate::each_batch(trace, window, |batch| layout.add_batch(batch))?;
+    layout.canvas.finish()
+}
+
+impl<C: Canvas> Layout<'_, C> {
+    fn spare_id(&mut self) -> u32 {
+        self.next_spare_id += 1;
+        self.next_spare_id
+    }
+
+    fn add_processes(&mut self, processes: &[Process]) -> Result<()> {
+        let mut taken = FxHashSet::default();
+        for process in processes {
+            let pid = if taken.insert(process.pid) { process.pid } else { self.spare_id() };
+            self.pids.push((process.pid, pid));
+            let rank = process.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+            self.canvas.process(pid, &format!("{rank}{}", process.command))?;
+        }
+        Ok(())
+    }
+
+    fn pid(&self) -> Pid {
+        self.pids[self.process.0 as usize].1
+    }
+
+    fn add_batch(&mut self, batch: &Batch) -> Result<()> {
+        if batch.process != self.process {
+            self.process = batch.process;
+            self.threads.clear();
+            self.groups.clear();
+        }
+        batch.spans.iter().try_for_each(|span| self.add_span(batch, span))?;
+        batch.device_ops.iter().try_for_each(|op| self.add_op(batch, op))?;
+        batch.counters.iter().try_for_each(|counter| self.canvas.counter(self.pid(), counter))?;
+        batch.threads.iter().try_for_each(|thread| {
+            let track = self.thread(thread.tid)?;
+            self.canvas.thread(track, Some(&thread.name))
+        })
+    }
+
+    fn thread(&mut self, tid: u32) -> Result<Track> {
+        let (real_pid, pid) = self.pids[self.process.0 as usize];
+        let track = Track { pid, tid: if tid == real_pid { pid } else { tid } };
+        if self.threads.insert(tid) {
+            self.canvas.thread(track, None)?;
+        }
+        Ok(track)
+    }
+
+    fn place(&mut self, group: Group, start_ns: i64, end_ns: i64) -> Result<Track> {
+        let nests = !matches!(group, Group::Stream { .. });
+        let (packing, tracks) =
+            self.groups.entry(group.clone()).or_insert_with(|| (Packing::new(nests), Vec::new()));
+        if let Some(track) = tracks.get(packing.place(start_ns, end_ns) as usize) {
+            return Ok(*track);
+        }
+        let track = Track { pid: self.pid(), tid: self.spare_id() };
+        let (name, under) = match &group {
+            Group::Markers { tid } => (format!("markers of thread {tid}"), Some(self.thread(*tid)?)),
+            Group::Ranges => ("ranges".into(), None),
+            Group::Stream { device, stream } => (format!("device {device}, stream {stream}"), None),
+        };
+        self.canvas.track(track, &name, under)?;
+        self.groups.entry(group).and_modify(|(_, tracks)| tracks.push(track));
+        Ok(track)
+    }
+
+    fn flow(&self, correlation: Option<u64>) -> Option<u64> {
+        correlation.map(|correlation| (u64::from(self.process.0) + 1) << 40 ^ correlation)
+    }
+
+    fn add_span(&mut self, batch: &Batch, span: &Span) -> Result<()> {
+        let Span { site, location, start_ns, end_ns, .. } = *span;
+        let track = match span.kind {
+            SpanKind::Marker if span.detached => self.place(Group::Ranges, start_ns, end_ns),
+            SpanKind::Marker => self.place(Group::Markers { tid: span.tid }, start_ns, end_ns),
+            _ => self.thread(span.tid),
+        }?;
+        let mut arguments = span_arguments(batch, span).unwrap_or_default();
+        add(&mut arguments, "domain", batch.sites[site].domain.as_deref());
+        add(&mut arguments, "correlation", span.correlation());
+        add(&mut arguments, "unfinished", span.unfinished.then_some(true));
+        let (category, sites, flow) = (span.kind.name(), &batch.sites, self.flow(span.correlation()));
+        self.canvas.slice(Slice {
+            track,
+            category,
+            sites,
+            site,
+            location,
+            start_ns,
+            end_ns,
+            arguments,
+            flow,
+            launched_from: None,
+        })
+    }
+
+    fn add_op(&mut self, batch: &Batch, op: &DeviceOp) -> Result<()> {
+        let DeviceOp { site, location, start_ns, end_ns, .. } = *op;
+        let track =
+            self.place(Group::Stream { device: op.device.clone(), stream: op.stream }, start_ns, end_ns)?;
+        let mut arguments = Arguments::new();
+        let dimensions = |[x, y, z]: [u32; 3]| format!("{x}x{y}x{z}");
+        add(&mut arguments, "device", Some(&*op.device));
+        add(&mut arguments, "stream", Some(op.stream));
+        add(&mut arguments, "correlation", op.correlation);
+        add(&mut arguments, "bytes", op.bytes);
+        add(&mut arguments, "direction", op.direction);
+        add(&mut arguments, "grid", op.shape.map(|shape| dimensions(shape.grid)));
+        add(&mut arguments, "block", op.shape.map(|shape| dimensions(shape.block)));
+        add(&mut arguments, "registers", op.shape.map(|shape| shape.registers));
+        add(&mut arguments, "shared_bytes", op.shape.map(|shape| shape.shared_bytes));
+        add(&mut arguments, "graph_node", op.graph_node);
+        let launch = op.launch.filter(|launch| {
+            launch.has_span && self.window.contains(&launch.time_ns) && launch.time_ns <= start_ns
+        });
+        let launched_from =
+            launch.map(|launch| self.thread(launch.tid).map(|track| (track, launch.time_ns))).transpose()?;
+        let (category, sites, flow) = (op.kind.name(), &batch.sites, launch.and(self.flow(op.correlation)));
+        self.canvas.slice(Slice {
+            track,
+            category,
+            sites,
+            site,
+            location,
+            start_ns,
+            end_ns,
+            arguments,
+            flow,
+            launched_from,
+        })
+    }
+}
+
+fn add(arguments: &mut Arguments, name: &str, value: Option<impl Into<serde_json::Value>>) {
+    arguments.extend(value.map(|value| (name.to_owned(), value.into())));
+}

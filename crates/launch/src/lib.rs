@@ -1,0 +1,171 @@
+//! Starts a program under the agent, stands in for it towards signals, and salvages what the dead leave.
+//!
+//! The recording does not depend on the launcher: if this process is killed, the agents carry on.
+
+mod agent_file;
+mod error;
+mod inheritance;
+mod run_folder;
+pub mod salvage;
+mod supervisor;
+mod witness;
+
+use std::collections::HashSet;
+use std::ffi::{CString, OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use lanescope_wire::environment::{self, CUDA_INJECTION, NVTX_INJECTION, PRELOAD};
+use lanescope_wire::executable::{self, Obstacle};
+use lanescope_wire::note::Fact;
+use lanescope_wire::pool;
+use lanescope_wire::settings::{self, Options, Settings};
+
+pub use self::agent_file::Agent;
+pub use self::error::{Error, Result};
+use self::run_folder::RunFolder;
+use self::supervisor::Supervisor;
+
+/// Helpers such as multiprocessing's resource tracker end a moment after their parent.
+const GRACE_FOR_STRAGGLERS: Duration = Duration::from_millis(250);
+
+pub struct Recording<'a> {
+    pub agent: Agent,
+    /// The program and its arguments. Not empty.
+    pub command: &'a [OsString],
+    pub folder: &'a Path,
+    pub force: bool,
+    pub options: Options,
+}
+
+/// Something that the user should know, and what they can do about it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Warning {
+    pub message: String,
+    pub fix: String,
+}
+
+/// Runs the program to its end, and returns its status as a shell would. Warnings come while it runs.
+///
+/// The calling process must have one thread.
+pub fn record(recording: &Recording, warn: &mut dyn FnMut(Warning)) -> Result<u8> {
+    let program = find_program(&recording.command[0])?;
+    let agent = recording.agent.unpack()?;
+    let spare_pool_folder = spare_pool_folder();
+    let run = RunFolder::create(recording.folder, recording.force, recording.options, &spare_pool_folder)?;
+    let settings = Settings {
+        run_id: run.id,
+        options: recording.options,
+        agent,
+        spare_pool_folder,
+        run_folder: run.path.clone(),
+    };
+    salvage::sweep_other_runs(&settings.spare_pool_folder);
+    pool_warning().into_iter().for_each(&mut *warn);
+
+    let agent = CString::new(settings.agent.as_os_str().as_bytes()).unwrap_or_default();
+    let obstacle = executable::obstacle(&program, &agent);
+    let mut command = Command::new(&recording.command[0]);
+    command.args(&recording.command[1..]);
+    let taken = set_environment(&mut command, &settings, obstacle);
+
+    let mut root = run.describe_root(recording.command);
+    let supervisor = Supervisor::start(command).map_err(|cause| {
+        run.discard();
+        Error::cannot_start(&recording.command[0], cause)
+    })?;
+    root.pid = supervisor.pid();
+    if let Some(obstacle) = obstacle {
+        run.stand_in_for(&root);
+        let reason = [program.as_bytes(), b" was not traced: ", obstacle.reason().as_bytes()].concat();
+        run.note(&root, Fact::loss(&reason, obstacle.fix()));
+    }
+    for (variable, what) in taken {
+        let reason = format!("{what} not recorded: {variable} names another tool");
+        run.note(&root, Fact::loss(reason.as_bytes(), &format!("unset {variable}")));
+    }
+
+    let mut seen_notes = HashSet::new();
+    let status = supervisor.wait(|| {
+        run.new_warnings(&mut seen_notes).into_iter().for_each(&mut *warn);
+        salvage::salvage(&run.path);
+    });
+    run.note(&root, Fact::Exit(status));
+    let deadline = Instant::now() + GRACE_FOR_STRAGGLERS;
+    while salvage::salvage(&run.path).still_in_use > 0 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(status)
+}
+
+fn find_program(name: &OsStr) -> Result<CString> {
+    let path_variable = std::env::var_os("PATH");
+    let found = executable::search(name.as_bytes(), path_variable.as_deref().map(OsStr::as_bytes));
+    let path = found.and_then(|path| path.as_c_str().map(CString::from));
+    match path {
+        Some(path) if executable::is_runnable(&path) => Ok(path),
+        Some(_) if Path::new(name).exists() => {
+            Err(Error::cannot_start(name, std::io::ErrorKind::PermissionDenied.into()))
+        }
+        _ => Err(Error::not_found(name)),
+    }
+}
+
+/// Returns the variables that another tool holds, each with what is lost by that.
+fn set_environment(
+    command: &mut Command,
+    settings: &Settings,
+    obstacle: Option<Obstacle>,
+) -> Vec<(&'static str, &'static str)> {
+    // Inside another recording, that one's variables give way.
+    let outer_agent = std::env::var_os(settings::VARIABLE)
+        .and_then(|value| Settings::decode(&value))
+        .map(|outer| outer.agent);
+    let mut taken = Vec::new();
+    for variable in environment::variables(settings) {
+        let present = std::env::var_os(variable.name).filter(|value| {
+            variable.name != settings::VARIABLE && Some(Path::new(value)) != outer_agent.as_deref()
+        });
+        match variable.mend(present.as_deref().map(OsStr::as_bytes)) {
+            Some(_) if variable.name == PRELOAD && obstacle.is_some_and(Obstacle::forbids_preload) => {}
+            Some(parts) => _ = command.env(variable.name, OsString::from_vec(parts.concat())),
+            None if variable.name == CUDA_INJECTION => {
+                taken.push((variable.name, "CUDA calls and device work were"))
+            }
+            None if variable.name == NVTX_INJECTION => taken.push((variable.name, "NVTX markers were")),
+            None => {}
+        }
+    }
+    taken
+}
+
+fn spare_pool_folder() -> PathBuf {
+    let folder = std::env::temp_dir();
+    if folder.is_absolute() && folder.to_str().is_some_and(|path| !path.contains(':')) {
+        folder
+    } else {
+        "/tmp".into()
+    }
+}
+
+/// Set if pools will not be in `/dev/shm`.
+pub fn pool_warning() -> Option<Warning> {
+    let error = pool::check_room(Path::new(pool::SHARED_FOLDER)).err()?;
+    let (cause, fix) = match error {
+        rustix::io::Errno::FBIG => {
+            ("the file size limit is below a buffer's size".into(), "raise it with ulimit -f")
+        }
+        rustix::io::Errno::NOSPC => {
+            ("/dev/shm has under 140 MB free".into(), "enlarge /dev/shm (Docker: --shm-size=1g)")
+        }
+        other => (format!("/dev/shm cannot be used ({other})"), "mount a tmpfs there"),
+    };
+    let spare = spare_pool_folder();
+    let effect = match pool::check_room(&spare) {
+        Ok(()) => format!("buffers go to {}, which may be slower", spare.display()),
+        Err(_) => "buffers stay in memory, and a process that is killed loses up to its last second".into(),
+    };
+    Some(Warning { message: format!("{cause}, so {effect}"), fix: fix.into() })
+}

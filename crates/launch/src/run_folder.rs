@@ -1,0 +1,133 @@
+//! The launcher's part of a run: the folder, its manifest, and the facts that only a parent knows.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use lanescope_wire::FORMAT_VERSION;
+use lanescope_wire::lane::{self, Identity, Status, write_all_at};
+use lanescope_wire::manifest::{self, Manifest};
+use lanescope_wire::note::{self, Fact, Note};
+use lanescope_wire::settings::Options;
+use lanescope_wire::time::Nanos;
+
+use crate::{Error, Result, Warning};
+
+pub struct RunFolder {
+    pub path: PathBuf,
+    pub id: u64,
+    was_created: bool,
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own == extension)
+}
+
+fn is_part_of_a_run(path: &Path) -> bool {
+    path.ends_with(manifest::FILE_NAME)
+        || has_extension(path, lane::EXTENSION)
+        || has_extension(path, note::EXTENSION)
+}
+
+fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+}
+
+impl RunFolder {
+    /// With `force`, an old run's files are removed. No other file ever is.
+    pub fn create(given: &Path, force: bool, options: Options, spare_pool_folder: &Path) -> Result<Self> {
+        let unwritable = |cause| Error::Unwritable { path: given.into(), cause };
+        let was_created = !given.exists();
+        let path = fs::create_dir_all(given).and_then(|()| fs::canonicalize(given)).map_err(unwritable)?;
+        let entries = list(&path).map_err(unwritable)?;
+        let holds_run = crate::salvage::read_manifest(&path).is_some()
+            || entries.iter().any(|entry| has_extension(entry, lane::EXTENSION));
+        match (holds_run, force) {
+            (true, false) => return Err(Error::HoldsRun(given.into())),
+            (false, false) if !entries.is_empty() => return Err(Error::NotEmpty(given.into())),
+            (true, true) => {
+                crate::salvage::salvage(&path);
+                entries
+                    .iter()
+                    .filter(|entry| is_part_of_a_run(entry))
+                    .try_for_each(fs::remove_file)
+                    .map_err(unwritable)?;
+            }
+            (false, _) => {}
+        }
+
+        let run = Self { path, id: RandomState::new().hash_one(Nanos::since_unix_epoch().0), was_created };
+        let manifest = Manifest {
+            format: manifest::FORMAT_NAME.into(),
+            version: FORMAT_VERSION,
+            id: format!("{:016x}", run.id),
+            recorded_by: concat!("lanescope ", env!("CARGO_PKG_VERSION")).into(),
+            options: options.to_string(),
+            spare_pool_folder: spare_pool_folder.display().to_string(),
+        };
+        // Of two launchers that aim at one folder, this lets only one through.
+        let file =
+            File::create_new(run.path.join(manifest::FILE_NAME)).map_err(|cause| match cause.kind() {
+                io::ErrorKind::AlreadyExists if !force => Error::HoldsRun(given.into()),
+                _ => unwritable(cause),
+            })?;
+        let text = serde_json::to_string_pretty(&manifest).unwrap_or_default() + "\n";
+        write_all_at(file.as_fd(), text.as_bytes(), 0).map_err(|cause| {
+            run.discard();
+            unwritable(cause.into())
+        })?;
+        Ok(run)
+    }
+
+    /// For a run that never began.
+    pub fn discard(&self) {
+        let _ = fs::remove_file(self.path.join(manifest::FILE_NAME));
+        if self.was_created {
+            let _ = fs::remove_dir(&self.path);
+        }
+    }
+
+    /// The first program as the launcher sees it, just before its start. The pid is yet to be filled in.
+    pub fn describe_root(&self, command: &[OsString]) -> Identity {
+        let own = Identity::of_this_process(self.id, command.iter().map(|word| word.as_bytes().to_vec()));
+        Identity { parent_pid: own.pid, birth: 0, ..own }
+    }
+
+    /// Writes the lane of a program that has no agent to do it.
+    pub fn stand_in_for(&self, root: &Identity) {
+        let head = root.encode_file(Status { last_seen: root.start.nanos, ..Status::default() });
+        let file = File::create_new(self.path.join(format!("{}.{}", root.file_stem(), lane::EXTENSION)));
+        // Readers report an empty lane file.
+        let _ = file.map(|file| write_all_at(file.as_fd(), &head, 0));
+    }
+
+    pub fn note(&self, about: &Identity, fact: Fact) {
+        // Readers report an empty note.
+        let _ = Note { host: &about.host, pid: about.pid, time: Nanos::now(), fact }
+            .write_into(self.path.as_os_str().as_bytes());
+    }
+
+    /// The losses that agents have noted since the last call.
+    pub fn new_warnings(&self, seen: &mut HashSet<PathBuf>) -> Vec<Warning> {
+        let mut warnings = Vec::new();
+        for path in list(&self.path).unwrap_or_default() {
+            if has_extension(&path, note::EXTENSION)
+                && !seen.contains(&path)
+                && let Some(note) = Note::decode(&fs::read(&path).unwrap_or_default())
+            {
+                if let Fact::Loss { reason, fix } = note.fact {
+                    let [message, fix] =
+                        [reason, fix].map(|text| String::from_utf8_lossy(text.0).into_owned());
+                    warnings.push(Warning { message, fix });
+                }
+                seen.insert(path);
+            }
+        }
+        warnings
+    }
+}

@@ -1,0 +1,95 @@
+//! Saves the pools of dead processes to their runs, and removes them. Safe at any time, and from several
+//! processes at once: a pool is touched only under the lock that its owner held.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use lanescope_wire::manifest::{self, Manifest};
+use lanescope_wire::pool::{self, Mapping};
+use lanescope_wire::saver::Saver;
+use rustix::io::Errno;
+
+/// A pool whose run is not where it was may belong to one that was moved, and is kept this long for that.
+const KEEP_ORPHANS: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// What could not be salvaged is not an error: the lane file says so, and readers pass that on.
+#[derive(Default)]
+pub struct Outcome {
+    pub still_in_use: usize,
+}
+
+pub(crate) fn read_manifest(run: &Path) -> Option<Manifest> {
+    let path = Some(run.join(manifest::FILE_NAME)).filter(|path| path.is_file())?;
+    let manifest: Manifest =
+        serde_json::from_reader(io::BufReader::new(File::open(path).ok()?.take(1 << 20))).ok()?;
+    (manifest.format == manifest::FORMAT_NAME).then_some(manifest)
+}
+
+fn pools(spare_folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let shared = Path::new(pool::SHARED_FOLDER);
+    let folders = [Some(shared), Some(spare_folder).filter(|folder| *folder != shared)].into_iter().flatten();
+    let is_pool = |name: &str| name.starts_with(prefix) && name.ends_with(pool::FILE_SUFFIX);
+    let entries = folders.flat_map(fs::read_dir).flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().to_str().is_some_and(is_pool))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+/// Salvages the pools that the run in `folder` has left on this host.
+pub fn salvage(folder: &Path) -> Outcome {
+    let mut outcome = Outcome::default();
+    let Some((id, manifest)) =
+        read_manifest(folder).and_then(|manifest| Some((manifest.run_id()?, manifest)))
+    else {
+        return outcome;
+    };
+    for path in pools(Path::new(&manifest.spare_pool_folder), &pool::file_prefix(id)) {
+        match Mapping::open_abandoned(&path) {
+            Ok(Some(mapping)) => {
+                let (home, inode) = mapping.pool().home();
+                let lane = folder.join(home.file_name().unwrap_or_default());
+                // A copy of a run must not take the pool from the original. A run that was moved may.
+                if has_inode(&lane, inode) || !home.exists() {
+                    let _ = save(&mapping, &path, &lane);
+                }
+            }
+            Err(Errno::WOULDBLOCK) => outcome.still_in_use += 1,
+            _ => {}
+        }
+    }
+    outcome
+}
+
+/// Salvages what this user's earlier runs left, when their launchers were killed with them.
+pub fn sweep_other_runs(spare_folder: &Path) {
+    for path in pools(spare_folder, pool::FILE_PREFIX) {
+        if let Ok(Some(mapping)) = Mapping::open_abandoned(&path) {
+            let (home, inode) = mapping.pool().home();
+            let is_old = || {
+                path.metadata()
+                    .and_then(|file| file.modified())
+                    .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEEP_ORPHANS))
+            };
+            if has_inode(home, inode) {
+                let _ = save(&mapping, &path, home);
+            } else if is_old() {
+                let _ = fs::remove_file(&path);
+            }
+        }
+    }
+}
+
+fn has_inode(path: &Path, inode: u64) -> bool {
+    path.metadata().is_ok_and(|file| file.ino() == inode)
+}
+
+fn save(mapping: &Mapping, pool_path: &Path, lane: &Path) -> io::Result<()> {
+    let lane = File::options().write(true).open(lane)?;
+    Saver::new()?.salvage(mapping.pool(), lane.as_fd())?;
+    fs::remove_file(pool_path)
+}

@@ -1,0 +1,137 @@
+//! Waits for the program, and passes on the signals that were meant for it.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use crate::inheritance;
+use crate::witness::{self, Witness};
+
+/// Job control's signals are not among these: they stop and continue the launcher as they do the program.
+const PASSED_ON: [c_int; 9] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTERM,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+    libc::SIGABRT,
+    libc::SIGURG,
+];
+const CHORES_PERIOD: Duration = Duration::from_secs(1);
+/// Batch systems signal a job's processes one by one, so the witness may get its turn a little later.
+const WAIT_FOR_WITNESS: Duration = Duration::from_millis(10);
+
+pub struct Supervisor {
+    child: Child,
+    witness: Option<Witness>,
+    signals: Blocked,
+}
+
+/// The signals above and SIGCHLD, blocked until this is dropped. No disposition changes, so one that the
+/// launcher inherited as ignored, as under `nohup`, is ignored by the program too.
+struct Blocked(libc::sigset_t);
+
+fn passed_on() -> impl Iterator<Item = c_int> {
+    PASSED_ON.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+}
+
+impl Blocked {
+    fn new() -> Self {
+        // SAFETY: zeros are an empty set. Were SIGCHLD ignored, the program's status would be thrown away.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            passed_on().chain([libc::SIGCHLD]).for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+            libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            Self(set)
+        }
+    }
+
+    /// The signal, and who sent it.
+    fn next(&self, within: Duration) -> Option<(c_int, libc::pid_t)> {
+        let timeout = libc::timespec { tv_sec: within.as_secs() as _, tv_nsec: within.subsec_nanos().into() };
+        // SAFETY: zeros are a valid `siginfo_t`, which the kernel fills on success.
+        unsafe {
+            let mut info = std::mem::zeroed();
+            let signal = libc::sigtimedwait(&self.0, &mut info, &timeout);
+            (signal > 0).then(|| (signal, info.si_pid()))
+        }
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        // The signal that ended the program must not end the launcher too.
+        while self.next(Duration::ZERO).is_some() {}
+        inheritance::restore_signal_mask();
+    }
+}
+
+impl Supervisor {
+    pub fn start(mut command: Command) -> io::Result<Self> {
+        let signals = Blocked::new();
+        let restore = || {
+            inheritance::restore_all();
+            Ok(())
+        };
+        // SAFETY: `restore_all` is safe between fork and exec.
+        let (witness, child) = (Witness::start(), unsafe { command.pre_exec(restore) }.spawn()?);
+        Ok(Self { child, witness, signals })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Returns the exit status, or 128 plus the signal. `chores` is called now and then, and never takes
+    /// more than a small share of the time.
+    pub fn wait(mut self, mut chores: impl FnMut()) -> u8 {
+        let mut due = Instant::now() + CHORES_PERIOD;
+        loop {
+            match self.child.try_wait() {
+                Ok(Some(status)) => {
+                    return status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8;
+                }
+                Ok(None) => {}
+                Err(_) => return 1,
+            }
+            match self.signals.next(due.saturating_duration_since(Instant::now())) {
+                // A signal from the program to its parent is not sent back.
+                Some((signal, sender)) if signal != libc::SIGCHLD && sender != self.pid() as i32 => {
+                    self.pass_on(signal)
+                }
+                Some((signal, _)) if signal != libc::SIGCHLD => _ = self.went_to_group(signal),
+                _ => {}
+            }
+            let started = Instant::now();
+            if started >= due {
+                chores();
+                due = Instant::now() + CHORES_PERIOD.max(started.elapsed() * 50);
+            }
+        }
+    }
+
+    fn went_to_group(&mut self, signal: c_int) -> bool {
+        std::thread::sleep(WAIT_FOR_WITNESS);
+        let went_to_group = self.witness.as_mut().is_some_and(|witness| witness.also_got(signal));
+        // The witness has merged a quick repeat into the signal that it reported, so the launcher does too.
+        if went_to_group && signal < libc::SIGRTMIN() {
+            witness::take_pending(signal);
+        }
+        went_to_group
+    }
+
+    fn pass_on(&mut self, signal: c_int) {
+        let pid = self.pid() as libc::pid_t;
+        // SAFETY: the pid is this process's own child, not yet reaped.
+        unsafe {
+            if !self.went_to_group(signal) || libc::getpgid(pid) != libc::getpgrp() {
+                libc::kill(pid, signal);
+            }
+        }
+    }
+}

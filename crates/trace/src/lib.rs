@@ -1,0 +1,182 @@
+//! A trace as tables, whatever it came from. Nothing downstream of this crate knows a vendor or a format.
+//!
+//! Rows are never all in memory: a [`Trace`] is read process by process, in [`Batch`]es.
+
+mod error;
+mod model;
+mod run;
+mod sites;
+pub mod table;
+pub mod text;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub use self::error::{Error, Result};
+pub use self::model::*;
+pub use self::sites::{Site, SiteCache, SiteRef, Sites};
+
+/// Where a trace's rows come from: a run, or another tool's file.
+pub trait Source: Send + Sync + std::panic::RefUnwindSafe {
+    fn scan(&self, process: &Process, progress: Progress) -> Result<Box<dyn Scan>>;
+}
+
+/// One pass over one process.
+///
+/// A thread's calls come in the order in which they end, and a call starts strictly later than its caller.
+pub trait Scan: Send {
+    /// Fills `batch`, whose rows have been cleared. Returns false, having added nothing, at the end.
+    fn fill(&mut self, batch: &mut Batch) -> Result<bool>;
+}
+
+/// Bytes of input read so far, over all scans.
+#[derive(Clone, Default)]
+pub struct Progress(Arc<AtomicU64>);
+
+impl Progress {
+    pub fn advance(&self, bytes: u64) {
+        self.0.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// What is known of a trace without a scan.
+pub struct Contents {
+    /// In order of their start, and numbered from 0 in that order.
+    pub processes: Vec<Process>,
+    pub losses: Vec<Loss>,
+    pub size_bytes: u64,
+    pub source: Box<dyn Source>,
+}
+
+#[derive(Clone)]
+pub struct Trace {
+    contents: Arc<Contents>,
+    progress: Progress,
+    loss_reasons: Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl Trace {
+    pub fn new(contents: Contents) -> Self {
+        let trace = Self {
+            contents: Arc::new(contents),
+            progress: Progress::default(),
+            loss_reasons: Arc::default(),
+        };
+        trace.remember(trace.known_losses());
+        trace
+    }
+
+    fn remember(&self, losses: &[Loss]) {
+        self.loss_reasons
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(losses.iter().map(|loss| loss.reason.clone()));
+    }
+
+    /// Those of the known losses, and of the losses that any scan has met.
+    pub fn loss_reasons_so_far(&self) -> BTreeSet<String> {
+        self.loss_reasons.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Opens a run as it stands. Salvaging its pools first is the caller's job.
+    pub fn open_run(folder: &Path) -> Result<Self> {
+        run::open(folder).map(Self::new)
+    }
+
+    pub fn processes(&self) -> &[Process] {
+        &self.contents.processes
+    }
+
+    /// The losses that are known without a scan. Batches may bring more.
+    pub fn known_losses(&self) -> &[Loss] {
+        &self.contents.losses
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.contents.size_bytes
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    pub fn start_ns(&self) -> i64 {
+        self.processes().first().map_or(0, |process| process.start_ns)
+    }
+
+    pub fn end_ns(&self) -> i64 {
+        self.processes().iter().map(|process| process.end_ns).max().unwrap_or(0)
+    }
+
+    /// Every row of every table. The first batch holds the processes and the known losses, and reads nothing.
+    pub fn batches(&self) -> Batches {
+        let first = Batch {
+            processes: self.processes().to_vec(),
+            losses: self.known_losses().to_vec(),
+            ..Batch::default()
+        };
+        Batches {
+            trace: self.clone(),
+            left: 0..self.processes().len(),
+            scan: None,
+            first: Some(first),
+            batch: Batch::default(),
+        }
+    }
+
+    /// The rows that a scan of one process gives.
+    pub fn batches_of(&self, process: ProcessId) -> Batches {
+        let index = process.0 as usize;
+        Batches {
+            trace: self.clone(),
+            left: index..index + 1,
+            scan: None,
+            first: None,
+            batch: Batch::default(),
+        }
+    }
+}
+
+/// Like an iterator, but each batch lends its memory to the next.
+pub struct Batches {
+    trace: Trace,
+    left: std::ops::Range<usize>,
+    scan: Option<Box<dyn Scan>>,
+    first: Option<Batch>,
+    batch: Batch,
+}
+
+impl Batches {
+    pub fn advance(&mut self) -> Result<Option<&mut Batch>> {
+        if let Some(first) = self.first.take() {
+            self.batch = first;
+            return Ok(Some(&mut self.batch));
+        }
+        loop {
+            self.batch.clear_rows();
+            if let Some(scan) = &mut self.scan
+                && scan.fill(&mut self.batch)?
+            {
+                self.trace.remember(&self.batch.losses);
+                return Ok(Some(&mut self.batch));
+            }
+            self.scan = None;
+            let Some(process) = self.left.next().and_then(|index| self.trace.processes().get(index)) else {
+                return Ok(None);
+            };
+            (self.batch.process, self.batch.sites) = (process.id, Sites::default());
+            self.scan = Some(self.trace.contents.source.scan(process, self.trace.progress.clone())?);
+        }
+    }
+
+    /// What [`Self::advance`] last gave.
+    pub fn current(&self) -> &Batch {
+        &self.batch
+    }
+}

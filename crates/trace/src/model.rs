@@ -1,0 +1,239 @@
+//! The rows. Times are nanoseconds on one clock, and names are references into the batch's [`Sites`].
+
+use std::sync::Arc;
+
+pub use lanescope_wire::record::{KernelShape, Number};
+use serde::Serialize;
+
+use crate::{SiteRef, Sites};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct ProcessId(pub u32);
+
+/// One program in one process: an exec starts another, under the same pid.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Process {
+    #[serde(rename = "process")]
+    pub id: ProcessId,
+    pub host: String,
+    pub pid: u32,
+    pub parent: Option<ProcessId>,
+    pub rank: Option<u32>,
+    pub command: String,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// 128 plus the signal, for a process that one killed.
+    pub exit: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Thread {
+    pub tid: u32,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum SpanKind {
+    Python,
+    Native,
+    Marker,
+    Api,
+    Operator,
+}
+
+impl SpanKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Python => "python",
+            Self::Native => "native",
+            Self::Marker => "marker",
+            Self::Api => "api",
+            Self::Operator => "operator",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub tid: u32,
+    pub kind: SpanKind,
+    /// Gives the name.
+    pub site: SiteRef,
+    /// Gives the file and line: a function's own, or the user's line behind an API call.
+    pub location: SiteRef,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// A call's time less its callees', or a marker's less the markers within it. Pauses do not count.
+    pub self_ns: i64,
+    pub depth: u32,
+    pub detail: Detail,
+    pub unfinished: bool,
+    /// A call of the same function encloses this one, and so already counts its time.
+    pub recursive: bool,
+    /// A range that belongs to its process, not to the nesting of the thread that started it.
+    pub detached: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Detail {
+    None,
+    Correlation(u64),
+    Payload(Number),
+}
+
+impl Span {
+    pub fn duration_ns(&self) -> i64 {
+        self.end_ns - self.start_ns
+    }
+
+    pub fn correlation(&self) -> Option<u64> {
+        if let Detail::Correlation(correlation) = self.detail { Some(correlation) } else { None }
+    }
+
+    pub fn payload(&self) -> Option<Number> {
+        if let Detail::Payload(payload) = self.detail { Some(payload) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum OpKind {
+    Kernel,
+    Copy,
+    Fill,
+    Barrier,
+}
+
+impl OpKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::Copy => "copy",
+            Self::Fill => "fill",
+            Self::Barrier => "barrier",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceOp {
+    pub device: Arc<str>,
+    pub stream: u64,
+    pub kind: OpKind,
+    pub site: SiteRef,
+    /// The user's line behind the launch, or behind the capture for an op from a graph.
+    pub location: SiteRef,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub bytes: Option<u64>,
+    /// As in `HtoD`.
+    pub direction: Option<&'static str>,
+    pub shape: Option<KernelShape>,
+    pub correlation: Option<u64>,
+    pub launch: Option<Launch>,
+    pub graph_node: Option<u64>,
+}
+
+impl DeviceOp {
+    pub fn duration_ns(&self) -> i64 {
+        self.end_ns - self.start_ns
+    }
+}
+
+/// When and where the call that caused an op began.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Launch {
+    pub tid: u32,
+    pub time_ns: i64,
+    /// The call is among the spans.
+    pub has_span: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    pub device: Arc<str>,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub tid: u32,
+    pub time_ns: i64,
+    /// Function names from root to leaf, joined by `;`.
+    pub stack: Arc<str>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Counter {
+    pub device: Option<Arc<str>>,
+    pub name: String,
+    pub time_ns: i64,
+    pub value: f64,
+    pub unit: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pause {
+    pub start_ns: i64,
+    pub end_ns: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Loss {
+    pub process: Option<ProcessId>,
+    pub reason: String,
+    pub count: u64,
+    pub fix: Option<String>,
+}
+
+/// Some rows of one process. Only `processes` and `losses` may speak of others.
+#[derive(Default)]
+pub struct Batch {
+    pub process: ProcessId,
+    pub sites: Sites,
+    pub processes: Vec<Process>,
+    pub threads: Vec<Thread>,
+    pub spans: Vec<Span>,
+    pub devices: Vec<Device>,
+    pub device_ops: Vec<DeviceOp>,
+    pub samples: Vec<Sample>,
+    pub counters: Vec<Counter>,
+    pub pauses: Vec<Pause>,
+    pub losses: Vec<Loss>,
+}
+
+impl Batch {
+    pub(crate) fn clear_rows(&mut self) {
+        let Self {
+            process: _,
+            sites: _,
+            processes,
+            threads,
+            spans,
+            devices,
+            device_ops,
+            samples,
+            counters,
+            pauses,
+            losses,
+        } = self;
+        processes.clear();
+        threads.clear();
+        spans.clear();
+        devices.clear();
+        device_ops.clear();
+        samples.clear();
+        counters.clear();
+        pauses.clear();
+        losses.clear();
+    }
+
+    /// Keeps, whole, the events that touch the window.
+    pub fn keep_within(&mut self, window: &std::ops::RangeInclusive<i64>) {
+        let touches = |start_ns: i64, end_ns: i64| start_ns <= *window.end() && end_ns >= *window.start();
+        self.spans.retain(|span| touches(span.start_ns, span.end_ns));
+        self.device_ops.retain(|op| touches(op.start_ns, op.end_ns));
+        self.samples.retain(|sample| window.contains(&sample.time_ns));
+        self.counters.retain(|counter| window.contains(&counter.time_ns));
+        self.pauses.retain(|pause| touches(pause.start_ns, pause.end_ns));
+    }
+}

@@ -1,0 +1,195 @@
+//! A thread's open spans, and the rows that they become as they end.
+//!
+//! Calls nest, but markers need not: one begins inside `push_range` and ends inside `pop_range`. So each has
+//! its own stack, and a span's depth is the number of spans on both that began before it and outlast it.
+
+use lanescope_wire::record::MarkerId;
+
+use super::definitions::Definitions;
+use crate::{Detail, SiteRef, Span, SpanKind};
+
+/// A span that has begun.
+#[derive(Clone, Copy)]
+pub struct Open {
+    pub kind: SpanKind,
+    pub site: SiteRef,
+    pub location: SiteRef,
+    pub detail: Detail,
+    pub start_ns: i64,
+    inner_ns: i64,
+    /// Calls above this one that began in a pause.
+    hidden_above: u32,
+}
+
+impl Open {
+    #[inline(always)]
+    pub fn new(kind: SpanKind, site: SiteRef, start_ns: i64) -> Self {
+        Self { kind, site, location: site, detail: Detail::None, start_ns, inner_ns: 0, hidden_above: 0 }
+    }
+
+    /// The row, and how much of its time was recorded.
+    #[inline(always)]
+    pub fn close(self, tid: u32, end_ns: i64, depth: usize, definitions: &Definitions) -> (Span, i64) {
+        let Self { kind, site, location, detail, start_ns, inner_ns, .. } = self;
+        let end_ns = end_ns.max(start_ns);
+        let recorded_ns = definitions.recorded_ns(start_ns, end_ns);
+        let span = Span {
+            tid,
+            kind,
+            site,
+            location,
+            start_ns,
+            end_ns,
+            self_ns: (recorded_ns - inner_ns).max(0),
+            depth: depth as u32,
+            detail,
+            unfinished: false,
+            recursive: false,
+            detached: false,
+        };
+        (span, recorded_ns)
+    }
+}
+
+/// How many calls of each site are open on the thread that is being read.
+#[derive(Default)]
+pub struct OpenCounts(Vec<u32>);
+
+impl OpenCounts {
+    #[inline(always)]
+    fn of(&mut self, site: SiteRef) -> &mut u32 {
+        if site.index() >= self.0.len() {
+            self.0.resize(site.index() + 1, 0);
+        }
+        &mut self.0[site.index()]
+    }
+
+    /// Turns from one thread to another.
+    pub fn switch(&mut self, from: &ThreadState, to: &ThreadState) {
+        from.calls.iter().for_each(|call| *self.of(call.site) = 0);
+        to.calls.iter().for_each(|call| *self.of(call.site) += 1);
+    }
+}
+
+/// What closing a span needs, besides its thread.
+pub struct Output<'a> {
+    pub definitions: &'a Definitions,
+    pub counts: &'a mut OpenCounts,
+    pub spans: &'a mut Vec<Span>,
+}
+
+pub struct ThreadState {
+    pub tid: u32,
+    /// Words of the stream that have been read.
+    pub position: u64,
+    /// The time of the latest event.
+    pub now_ns: i64,
+    calls: Vec<Open>,
+    markers: Vec<(MarkerId, Open)>,
+}
+
+impl ThreadState {
+    pub fn new(tid: u32) -> Self {
+        Self { tid, position: 0, now_ns: i64::MIN, calls: Vec::new(), markers: Vec::new() }
+    }
+
+    /// No two events of a thread share a nanosecond, so their order shows in their times.
+    #[inline(always)]
+    pub fn advance_to(&mut self, time_ns: i64) -> i64 {
+        self.now_ns = time_ns.max(self.now_ns + 1);
+        self.now_ns
+    }
+
+    #[inline(always)]
+    pub fn enter(&mut self, call: Open, counts: &mut OpenCounts) {
+        *counts.of(call.site) += 1;
+        self.calls.push(call);
+    }
+
+    pub fn hide_calls(&mut self, count: u32) {
+        if let Some(top) = self.calls.last_mut() {
+            top.hidden_above = top.hidden_above.saturating_add(count);
+        }
+    }
+
+    /// Returns how many calls above the one that ends were never seen to end themselves. An exit with no
+    /// entry is from a call that began before the recording, the fork, or a gap.
+    #[inline(always)]
+    pub fn exit(&mut self, site: SiteRef, output: &mut Output) -> u64 {
+        match self.calls.last_mut() {
+            Some(top) if top.hidden_above > 0 => top.hidden_above -= 1,
+            Some(top) if top.site == site => self.close_call(self.now_ns, false, output),
+            Some(_) if site != SiteRef::UNKNOWN && *output.counts.of(site) > 0 => {
+                let skipped = self.calls.iter().rev().take_while(|call| call.site != site).count();
+                (0..=skipped).for_each(|index| self.close_call(self.now_ns, index < skipped, output));
+                return skipped as u64;
+            }
+            _ => {}
+        }
+        0
+    }
+
+    #[inline(always)]
+    fn close_call(&mut self, end_ns: i64, unfinished: bool, output: &mut Output) {
+        let Some(call) = self.calls.pop() else { return };
+        let markers = self.markers.partition_point(|(_, marker)| marker.start_ns < call.start_ns);
+        let (span, recorded_ns) =
+            call.close(self.tid, end_ns, self.calls.len() + markers, output.definitions);
+        if let Some(caller) = self.calls.last_mut() {
+            caller.inner_ns += recorded_ns;
+        }
+        let count = output.counts.of(call.site);
+        *count -= 1;
+        output.spans.push(Span { unfinished, recursive: *count > 0, ..span });
+    }
+
+    /// Ends every open call as unfinished.
+    pub fn abandon_calls(&mut self, end_ns: i64, output: &mut Output) {
+        while !self.calls.is_empty() {
+            self.close_call(end_ns.max(self.now_ns), true, output);
+        }
+    }
+
+    pub fn depth(&self) -> usize {
+        self.calls.len() + self.markers.len()
+    }
+
+    pub fn open_markers(&self) -> impl ExactSizeIterator<Item = &Open> {
+        self.markers.iter().map(|(_, marker)| marker)
+    }
+
+    pub fn begin_marker(&mut self, id: MarkerId, marker: Open) {
+        self.markers.push((id, marker));
+    }
+
+    pub fn end_marker(&mut self, id: MarkerId, end_ns: i64, definitions: &Definitions) -> Option<Span> {
+        let index = self.markers.iter().rposition(|(open, _)| *open == id)?;
+        let (_, marker) = self.markers.remove(index);
+        let (span, recorded_ns) =
+            marker.close(self.tid, end_ns, self.marker_depth(index, &marker), definitions);
+        if let Some((_, outer)) = self.markers[..index].last_mut() {
+            outer.inner_ns = outer.inner_ns.saturating_add(recorded_ns);
+        }
+        Some(span)
+    }
+
+    fn marker_depth(&self, index: usize, marker: &Open) -> usize {
+        index + self.calls.partition_point(|call| call.start_ns < marker.start_ns)
+    }
+
+    /// The thread is gone: ends its calls, and gives what its markers will be unless another thread ends them.
+    pub fn finish(&mut self, end_ns: i64, output: &mut Output) -> Vec<(MarkerId, Span)> {
+        let end_ns = end_ns.max(self.now_ns);
+        let markers = self.markers.clone();
+        let ids: Vec<_> = markers.iter().rev().map(|(id, _)| *id).collect();
+        let spans = ids
+            .into_iter()
+            .filter_map(|id| Some((id, self.end_marker(id, end_ns, output.definitions)?)))
+            .collect();
+        // They still enclose the calls that began after them.
+        self.markers = markers;
+        self.abandon_calls(end_ns, output);
+        self.markers.clear();
+        spans
+    }
+}

@@ -1,0 +1,100 @@
+//! Converts an image's ticks to the trace's nanoseconds, along straight lines between recorded pairs.
+
+use std::io;
+
+use lanescope_wire::time::{ClockPair, Ticks};
+
+use super::catalog::Image;
+use super::lane_file::Blocks;
+
+const MAX_PAIRS: usize = 1 << 16;
+/// Any time in a trace is within this of zero, so that sums and differences of times cannot overflow.
+pub const TIME_LIMIT: i64 = 1 << 60;
+
+pub struct Clock {
+    /// Rising in both units, and never empty.
+    pairs: Vec<ClockPair>,
+    offset_ns: i64,
+    /// The line last used: it holds for `len` ticks from `from`.
+    from: u64,
+    len: u64,
+    from_ns: i64,
+    /// Nanoseconds per tick, with 48 bits after the point.
+    slope: u64,
+}
+
+impl Clock {
+    /// Reads the pair of every block. Those that come close together are thinned, since their jitter would
+    /// show as a change of rate.
+    pub fn read(image: &Image) -> io::Result<Self> {
+        let mut blocks = Blocks::open(image)?;
+        let mut clock = Self::new(image.identity.start, image.offset_ns);
+        let mut spacing_ns = 100_000_000;
+        while let Some(header) = blocks.next_header()? {
+            clock.add(header.clock, spacing_ns);
+            if clock.pairs.len() == MAX_PAIRS {
+                clock.pairs = clock.pairs.iter().step_by(2).copied().collect();
+                spacing_ns = spacing_ns.saturating_mul(2);
+            }
+        }
+        Ok(clock)
+    }
+
+    fn new(start: ClockPair, offset_ns: i64) -> Self {
+        Self { pairs: vec![start], offset_ns, from: 0, len: 0, from_ns: 0, slope: 0 }
+    }
+
+    fn add(&mut self, pair: ClockPair, spacing_ns: i64) {
+        let is_plausible =
+            |last: &ClockPair| pair.ticks > last.ticks && (last.nanos.0..TIME_LIMIT).contains(&pair.nanos.0);
+        match &mut self.pairs[..] {
+            [.., last] if !is_plausible(last) => {}
+            [.., before, last] if last.nanos.0 - before.nanos.0 < spacing_ns => *last = pair,
+            _ => self.pairs.push(pair),
+        }
+    }
+
+    /// The time of the last block.
+    pub fn last_ns(&self) -> i64 {
+        self.pairs[self.pairs.len() - 1].nanos.0 + self.offset_ns
+    }
+
+    #[inline(always)]
+    pub fn nanos(&mut self, Ticks(ticks): Ticks) -> i64 {
+        if ticks.wrapping_sub(self.from) >= self.len {
+            self.choose_line(ticks);
+        }
+        let elapsed = (u128::from(ticks.saturating_sub(self.from)) * u128::from(self.slope)) >> 48;
+        self.from_ns + elapsed.min(TIME_LIMIT as u128) as i64
+    }
+
+    /// After the last pair the rate is that of the whole run. Before the first, time stands still.
+    #[cold]
+    fn choose_line(&mut self, ticks: u64) {
+        let index = self.pairs.partition_point(|pair| pair.ticks.0 <= ticks).saturating_sub(1);
+        let (from, next) = (self.pairs[index], self.pairs.get(index + 1));
+        let (a, b) = next.map_or((self.pairs[0], from), |next| (from, *next));
+        let slope = (((b.nanos.0 - a.nanos.0) as u128) << 48).checked_div((b.ticks.0 - a.ticks.0).into());
+        self.slope = slope.map_or(1 << 48, |slope| slope.try_into().unwrap_or(u64::MAX));
+        self.len = next.map_or(u64::MAX, |next| next.ticks.0) - from.ticks.0;
+        (self.from, self.from_ns) = (from.ticks.0, from.nanos.0 + self.offset_ns);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lanescope_wire::time::Nanos;
+
+    use super::*;
+
+    #[test]
+    fn follows_a_change_of_rate_and_ignores_a_pair_that_runs_backwards() {
+        let pair = |ticks, nanos| ClockPair { ticks: Ticks(ticks), nanos: Nanos(nanos) };
+        let mut clock = Clock::new(pair(1000, 0), 7);
+        for next in [pair(3000, 1000), pair(2000, 1500), pair(7000, 2000), pair(9000, 4000)] {
+            clock.add(next, 10);
+        }
+        let times = [0, 2000, 5000, 8000, 11_000, 3000].map(|ticks| clock.nanos(Ticks(ticks)) - 7);
+        assert_eq!(times, [0, 500, 1500, 3000, 5000, 1000]);
+    }
+}

@@ -1,0 +1,311 @@
+//! Turns one image's events into rows, a block to a batch.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use lanescope_wire::block::{BlockReader, Damaged, Events, Segment};
+use lanescope_wire::record::{self, Marker, MarkerId, Record, SiteId, StreamId};
+use lanescope_wire::word::Tag;
+use rustc_hash::FxHashMap;
+
+use super::calls::{Open, OpenCounts, Output, ThreadState};
+use super::catalog::Image;
+use super::clock::Clock;
+use super::definitions::Definitions;
+use super::devices::Devices;
+use super::lane_file::Blocks;
+use super::markers::{self, Markers};
+use super::{COPY_AGAIN, Losses};
+use crate::{
+    Batch, Counter, Detail, Device, Error, Launch, Process, Progress, Result, Scan, Sites, Span, SpanKind,
+    Thread, text,
+};
+
+pub struct Decoder {
+    path: std::path::PathBuf,
+    blocks: Blocks,
+    reader: BlockReader,
+    payload: Vec<u8>,
+    progress: Progress,
+    /// Until the first batch takes them.
+    sites: Option<Sites>,
+    /// `None` after the last batch.
+    state: Option<State>,
+}
+
+struct State {
+    process: Process,
+    clock: Clock,
+    definitions: Definitions,
+    /// The stream that is being read, and all the others.
+    stream: StreamId,
+    thread: ThreadState,
+    parked: FxHashMap<StreamId, ThreadState>,
+    counts: OpenCounts,
+    markers: Markers,
+    devices: Devices,
+    /// By tid, with whether the program chose the name. Ids are reused, which bounds the map.
+    thread_names: BTreeMap<u32, (bool, String)>,
+    never_returned: u64,
+    losses: Losses,
+}
+
+impl Decoder {
+    pub fn new(image: &Image, process: &Process, progress: Progress) -> Result<Self> {
+        let open = || -> io::Result<Self> {
+            let (mut sites, mut losses, mut clock) =
+                (Sites::default(), Losses::default(), Clock::read(image)?);
+            let definitions = Definitions::read(image, process, &mut clock, &mut sites, &mut losses)?;
+            progress.advance(image.first_block);
+            let state = State {
+                process: process.clone(),
+                clock,
+                definitions,
+                stream: StreamId(0),
+                thread: ThreadState::new(0),
+                parked: FxHashMap::default(),
+                counts: OpenCounts::default(),
+                markers: Markers::default(),
+                devices: Devices::default(),
+                thread_names: BTreeMap::new(),
+                never_returned: 0,
+                losses,
+            };
+            Ok(Self {
+                path: image.path.clone(),
+                blocks: Blocks::open(image)?,
+                reader: BlockReader::default(),
+                payload: Vec::new(),
+                progress,
+                sites: Some(sites),
+                state: Some(state),
+            })
+        };
+        open().map_err(Error::reading(&image.path))
+    }
+
+    /// Returns false if there was no block left.
+    fn read_block(&mut self, state: &mut State, batch: &mut Batch) -> io::Result<bool> {
+        let before = self.blocks.offset();
+        let header = self.blocks.next_header()?;
+        self.progress.advance(self.blocks.offset().saturating_sub(before));
+        if let Some(header) = header.filter(|header| !header.definitions) {
+            self.blocks.read_payload(&header, &mut self.payload)?;
+            let decoded =
+                self.reader.open(&header, &self.payload).and_then(|events| state.read_events(events, batch));
+            self.blocks.damaged += u64::from(decoded.is_err());
+        }
+        Ok(header.is_some())
+    }
+}
+
+impl Scan for Decoder {
+    fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
+        let Some(mut state) = self.state.take() else { return Ok(false) };
+        if let Some(sites) = self.sites.take() {
+            batch.sites = sites;
+        }
+        let threads = state.parked.values().chain([&state.thread]);
+        state.markers.forget_old_names(threads.flat_map(ThreadState::open_markers), &mut batch.sites);
+        if self.read_block(&mut state, batch).map_err(Error::reading(&self.path))? {
+            self.state = Some(state);
+        } else {
+            state.count_loss(
+                "damaged stretches of the lane file were skipped",
+                self.blocks.damaged,
+                COPY_AGAIN,
+            );
+            state.finish(batch);
+        }
+        Ok(true)
+    }
+}
+
+impl State {
+    fn count_loss(&mut self, reason: &str, count: u64, fix: &str) {
+        self.losses.add(Some(self.process.id), reason, count, fix);
+    }
+
+    fn with_output<T>(
+        &mut self,
+        batch: &mut Batch,
+        work: impl FnOnce(&mut ThreadState, &mut Output) -> T,
+    ) -> T {
+        work(
+            &mut self.thread,
+            &mut Output { definitions: &self.definitions, counts: &mut self.counts, spans: &mut batch.spans },
+        )
+    }
+
+    fn turn_to(&mut self, stream: StreamId, tid: u32) {
+        if stream != self.stream {
+            let next = self.parked.remove(&stream).unwrap_or_else(|| ThreadState::new(tid));
+            self.counts.switch(&self.thread, &next);
+            let previous =
+                (std::mem::replace(&mut self.stream, stream), std::mem::replace(&mut self.thread, next));
+            // A stream that has ended is back at position 0.
+            if previous.1.position > 0 || previous.1.depth() > 0 {
+                self.parked.insert(previous.0, previous.1);
+            }
+        }
+    }
+
+    fn read_events(&mut self, mut events: Events, batch: &mut Batch) -> std::result::Result<(), Damaged> {
+        while let Some(Segment { stream, tid, position, .. }) = events.next_segment()? {
+            self.turn_to(stream, tid);
+            if position != self.thread.position {
+                self.with_output(batch, |thread, output| thread.abandon_calls(thread.now_ns, output));
+                self.thread.position = position;
+            }
+            while let Some(event) = events.next_event()? {
+                self.thread.position = self.thread.position.wrapping_add(event.head.words() as u64);
+                let site = self.definitions.site(SiteId(event.head.argument()));
+                let time_ns = self.clock.nanos(event.ticks);
+                match event.head.tag() {
+                    Tag::Enter => {
+                        let start_ns = self.thread.advance_to(time_ns);
+                        self.thread.enter(Open::new(SpanKind::Python, site, start_ns), &mut self.counts);
+                    }
+                    Tag::Exit => {
+                        self.thread.advance_to(time_ns);
+                        self.never_returned +=
+                            self.with_output(batch, |thread, output| thread.exit(site, output));
+                    }
+                    Tag::Record => {
+                        self.read_record(Record::decode(event.record).ok_or(Damaged)?, time_ns, batch)
+                    }
+                    Tag::Wait => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn read_record(&mut self, record: Record, time_ns: i64, batch: &mut Batch) {
+        let previous_ns = self.thread.now_ns;
+        let now_ns = self.thread.advance_to(time_ns);
+        match record {
+            Record::Site { .. } | Record::Pause | Record::Resume => {}
+            Record::Loss { reason, count } => self.count_loss(&text::from_bytes(reason.0), count, ""),
+            Record::ThreadName { tid, name, chosen } => {
+                let known = self.thread_names.entry(tid).or_default();
+                if chosen || !known.0 {
+                    *known = (chosen, text::from_bytes(name.0));
+                }
+            }
+            Record::StreamEnd => self.finish_thread(now_ns, batch),
+            Record::HiddenCalls(count) => self.thread.hide_calls(count),
+            Record::Gap => {
+                self.thread.now_ns = previous_ns;
+                self.with_output(batch, |thread, output| thread.abandon_calls(previous_ns, output));
+            }
+            Record::ApiEnter { site, launch } => {
+                let mut call = Open::new(SpanKind::Api, self.definitions.site(site), now_ns);
+                call.location = self.definitions.location(launch.origin);
+                call.detail =
+                    launch.correlation.map_or(Detail::None, |correlation| Detail::Correlation(correlation.0));
+                self.thread.enter(call, &mut self.counts);
+                self.launch(launch, true);
+            }
+            Record::Launch(launch) => self.launch(launch, false),
+            Record::LaunchVoid(correlation) => self.devices.settle(correlation),
+            Record::MarkerBegin { serial, detached, marker } => {
+                self.begin_marker(MarkerId { stream: self.stream, serial }, detached, &marker, batch);
+            }
+            Record::MarkerEnd(id) => {
+                let owner = if id.stream == self.stream {
+                    Some(&mut self.thread)
+                } else {
+                    self.parked.get_mut(&id.stream)
+                };
+                let on_thread = owner.and_then(|thread| thread.end_marker(id, now_ns, &self.definitions));
+                batch.spans.extend(on_thread.or_else(|| self.markers.end(id, now_ns, &self.definitions)));
+            }
+            Record::Mark(marker) => {
+                let mark = self.markers.open(&marker, now_ns, &mut batch.sites);
+                batch
+                    .spans
+                    .push(mark.close(self.thread.tid, now_ns, self.thread.depth(), &self.definitions).0);
+            }
+            Record::Counter { name, unit, value } => batch.counters.push(Counter {
+                device: None,
+                name: text::from_bytes(name.0),
+                time_ns: now_ns,
+                value,
+                unit: text::unless_empty(unit.0),
+            }),
+            Record::DeviceName { device, name } => {
+                batch
+                    .devices
+                    .push(Device { device: self.devices.label(device), name: text::from_bytes(name.0) });
+            }
+            Record::DeviceOp(op) => {
+                batch.device_ops.push(self.devices.op(
+                    op,
+                    &mut self.clock,
+                    &self.definitions,
+                    &mut batch.sites,
+                ));
+            }
+            Record::GraphNode { node, origin } => {
+                self.devices.add_graph_node(node, self.definitions.site(origin))
+            }
+            Record::GraphNodeCopy { node, original } => self.devices.copy_graph_node(node, original),
+        }
+    }
+
+    fn launch(&mut self, record: record::Launch, has_span: bool) {
+        let launch = Launch { tid: self.thread.tid, time_ns: self.thread.now_ns, has_span };
+        self.devices.launch(record, launch, &self.definitions);
+    }
+
+    fn begin_marker(&mut self, id: MarkerId, detached: bool, marker: &Marker, batch: &mut Batch) {
+        let open = self.markers.open(marker, self.thread.now_ns, &mut batch.sites);
+        let depth = if detached { 0 } else { self.thread.depth() };
+        let until =
+            |end_ns| Span { detached, ..open.close(self.thread.tid, end_ns, depth, &self.definitions).0 };
+        if let Some(end_ns) = self.markers.take_early_end(id) {
+            batch.spans.push(until(end_ns));
+        } else if detached || self.thread.open_markers().len() >= markers::MAX_OPEN {
+            self.hold_marker(id, until(self.process.end_ns), batch);
+        } else {
+            self.thread.begin_marker(id, open);
+        }
+    }
+
+    fn hold_marker(&mut self, id: MarkerId, span: Span, batch: &mut Batch) {
+        if let Some(span) = self.markers.hold(id, span) {
+            batch.spans.push(span);
+            self.count_loss(
+                "markers read as unfinished, because too many were open at once",
+                1,
+                "end each range that begins",
+            );
+        }
+    }
+
+    fn finish_thread(&mut self, end_ns: i64, batch: &mut Batch) {
+        for (id, span) in self.with_output(batch, |thread, output| thread.finish(end_ns, output)) {
+            self.hold_marker(id, span, batch);
+        }
+        self.thread.position = 0;
+    }
+
+    fn finish(mut self, batch: &mut Batch) {
+        let mut streams: Vec<_> = self.parked.keys().copied().chain([self.stream]).collect();
+        streams.sort_by_key(|stream| stream.0);
+        for stream in streams {
+            self.turn_to(stream, 0);
+            self.finish_thread(self.process.end_ns, batch);
+        }
+        batch.spans.extend(self.markers.finish());
+        batch.pauses.extend(self.definitions.pauses());
+        let reason =
+            "calls were never seen to return, as when greenlets switch stacks; they end with their caller";
+        self.count_loss(reason, self.never_returned, "");
+        self.devices.finish(self.process.id, &mut self.losses);
+        batch.threads.extend(self.thread_names.into_iter().map(|(tid, (_, name))| Thread { tid, name }));
+        batch.losses = self.losses.into_rows();
+    }
+}

@@ -1,0 +1,134 @@
+//! What must be known before an image's events are read: its sites, and when it was paused.
+
+use std::io;
+
+use lanescope_wire::block::{BlockReader, Damaged, Events};
+use lanescope_wire::record::{self, Record, SiteId, SiteKind};
+
+use super::catalog::Image;
+use super::clock::Clock;
+use super::lane_file::Blocks;
+use super::{COPY_AGAIN, Losses};
+use crate::{Pause, Process, Site, SiteRef, Sites, text};
+
+/// Ids are handed out in order, so one further ahead than this is not to be allocated for.
+const MAX_ID_JUMP: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Definitions {
+    by_id: Vec<SiteRef>,
+    /// In order, each with the paused time before it.
+    pauses: Vec<(Pause, i64)>,
+}
+
+impl Definitions {
+    pub fn read(
+        image: &Image,
+        process: &Process,
+        clock: &mut Clock,
+        sites: &mut Sites,
+        losses: &mut Losses,
+    ) -> io::Result<Self> {
+        let mut this = Self::default();
+        let mut switches = Vec::from_iter(image.identity.paused.then_some((process.start_ns, true)));
+        let (mut blocks, mut reader, mut payload) =
+            (Blocks::open(image)?, BlockReader::default(), Vec::new());
+        let mut read_block = |mut events: Events, losses: &mut Losses| {
+            while events.next_segment()?.is_some() {
+                while let Some(event) = events.next_event()? {
+                    match Record::decode(event.record) {
+                        _ if event.record.is_empty() => {}
+                        Some(Record::Site { id, site }) => this.define(id, site, sites)?,
+                        Some(Record::Pause) => switches.push((clock.nanos(event.ticks), true)),
+                        Some(Record::Resume) => switches.push((clock.nanos(event.ticks), false)),
+                        Some(Record::Loss { reason, count }) => {
+                            losses.add(Some(process.id), &text::from_bytes(reason.0), count, "")
+                        }
+                        Some(_) => {}
+                        None => return Err(Damaged),
+                    }
+                }
+            }
+            Ok(())
+        };
+        while let Some(header) = blocks.next_header()? {
+            if header.definitions {
+                blocks.read_payload(&header, &mut payload)?;
+                if reader.open(&header, &payload).and_then(|events| read_block(events, losses)).is_err() {
+                    losses.add(
+                        Some(process.id),
+                        "blocks of names are damaged, so some names read as (unknown)",
+                        1,
+                        COPY_AGAIN,
+                    );
+                }
+            }
+        }
+        this.set_pauses(switches, process.end_ns);
+        Ok(this)
+    }
+
+    fn define(&mut self, SiteId(id): SiteId, site: record::Site, sites: &mut Sites) -> Result<(), Damaged> {
+        let index = id as usize;
+        if index > self.by_id.len() + MAX_ID_JUMP {
+            return Err(Damaged);
+        }
+        self.by_id.resize(self.by_id.len().max(index + 1), SiteRef::UNKNOWN);
+        let name = text::from_bytes(site.name.0);
+        self.by_id[index] = sites.add(Site {
+            name: if site.kind == SiteKind::Kernel {
+                lanescope_symbols::demangle(&name).into()
+            } else {
+                name.into()
+            },
+            file: text::unless_empty(site.file.0),
+            line: Some(site.line).filter(|line| *line > 0),
+            is_library: site.is_library,
+            ..Site::default()
+        });
+        Ok(())
+    }
+
+    fn set_pauses(&mut self, mut switches: Vec<(i64, bool)>, end_ns: i64) {
+        switches.sort_by_key(|(time_ns, _)| *time_ns);
+        switches.push((end_ns, false));
+        let (mut since, mut total) = (None, 0);
+        for (time_ns, paused) in switches {
+            if paused {
+                since.get_or_insert(time_ns);
+            } else if let Some(start_ns) = since.take() {
+                let end_ns = time_ns.max(start_ns);
+                self.pauses.push((Pause { start_ns, end_ns }, total));
+                total += end_ns - start_ns;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn site(&self, SiteId(id): SiteId) -> SiteRef {
+        self.by_id.get(id as usize).copied().unwrap_or(SiteRef::UNKNOWN)
+    }
+
+    pub fn location(&self, origin: Option<SiteId>) -> SiteRef {
+        origin.map_or(SiteRef::UNKNOWN, |id| self.site(id))
+    }
+
+    pub fn pauses(&self) -> impl Iterator<Item = Pause> {
+        self.pauses.iter().map(|(pause, _)| *pause)
+    }
+
+    /// The time between two moments, less what was paused.
+    #[inline(always)]
+    pub fn recorded_ns(&self, start_ns: i64, end_ns: i64) -> i64 {
+        if self.pauses.is_empty() {
+            end_ns - start_ns
+        } else {
+            end_ns - start_ns - self.paused_before(end_ns) + self.paused_before(start_ns)
+        }
+    }
+
+    fn paused_before(&self, time_ns: i64) -> i64 {
+        let started = &self.pauses[..self.pauses.partition_point(|(pause, _)| pause.start_ns < time_ns)];
+        started.last().map_or(0, |(pause, before)| before + time_ns.min(pause.end_ns) - pause.start_ns)
+    }
+}

@@ -1,0 +1,107 @@
+//! Decodes a run: the folder that `lanescope record` fills. Whatever is cut or damaged becomes a loss, and
+//! all the rest is read.
+
+mod calls;
+mod catalog;
+mod clock;
+mod decoder;
+mod definitions;
+mod devices;
+mod lane_file;
+mod markers;
+mod recent;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use lanescope_wire::manifest::{self, Manifest};
+use lanescope_wire::{FORMAT_VERSION, lane, note};
+
+use self::catalog::Image;
+use self::decoder::Decoder;
+use crate::{Contents, Error, Loss, Process, ProcessId, Progress, Result, Scan, Source};
+
+/// The images, by process id.
+struct Run(Vec<Image>);
+
+impl Source for Run {
+    fn scan(&self, process: &Process, progress: Progress) -> Result<Box<dyn Scan>> {
+        Ok(Box::new(Decoder::new(&self.0[process.id.0 as usize], process, progress)?))
+    }
+}
+
+pub fn open(folder: &Path) -> Result<Contents> {
+    if folder.is_file() {
+        return Err(Error::NotARun(folder.into()));
+    }
+    let entries =
+        std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<std::path::PathBuf> = entries.map_err(Error::reading(folder))?;
+    paths.retain(|path| path.is_file());
+    paths.sort();
+    let with_extension =
+        |extension| paths.iter().filter(move |path| path.extension().is_some_and(|it| it == extension));
+
+    let manifest = read_small(&folder.join(manifest::FILE_NAME), 1 << 20)
+        .and_then(|bytes| serde_json::from_slice::<Manifest>(&bytes).ok())
+        .filter(|manifest| manifest.format == manifest::FORMAT_NAME);
+    let mut losses = Losses::default();
+    match &manifest {
+        Some(Manifest { version, .. }) if *version > FORMAT_VERSION => {
+            return Err(Error::Newer { path: folder.into(), version: *version });
+        }
+        Some(_) => {}
+        None if with_extension(lane::EXTENSION).next().is_none() => {
+            return Err(Error::NotARun(folder.into()));
+        }
+        None => losses.add(
+            None,
+            "run.json is missing or damaged; the lane files were read without it",
+            1,
+            COPY_AGAIN,
+        ),
+    }
+
+    let run_id = manifest.and_then(|manifest| manifest.run_id());
+    let (mut processes, images) = catalog::read_lanes(with_extension(lane::EXTENSION), run_id, &mut losses)?;
+    catalog::apply_notes(with_extension(note::EXTENSION), &mut processes, &images, &mut losses);
+    catalog::check_completeness(&processes, &images, &mut losses);
+    let size_bytes = images.iter().map(|image| image.file_len).sum();
+    Ok(Contents { processes, losses: losses.into_rows(), size_bytes, source: Box::new(Run(images)) })
+}
+
+fn read_small(path: &Path, limit: usize) -> Option<Vec<u8>> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path).ok()?.take(limit as u64).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+const COPY_AGAIN: &str = "if this is a copy, copy the run again";
+
+/// Losses, summed by process and reason.
+#[derive(Default)]
+struct Losses(BTreeMap<(Option<ProcessId>, String), (u64, String)>);
+
+impl Losses {
+    /// An empty `fix` is none.
+    fn add(&mut self, process: Option<ProcessId>, reason: &str, count: u64, fix: &str) {
+        const MAX_REASONS: usize = 100_000;
+        if count > 0 {
+            let (reason, fix) =
+                if self.0.len() < MAX_REASONS { (reason, fix) } else { ("further losses", "") };
+            let (total, _) = self.0.entry((process, reason.into())).or_insert_with(|| (0, fix.into()));
+            *total = total.saturating_add(count);
+        }
+    }
+
+    fn into_rows(self) -> Vec<Loss> {
+        let row = |((process, reason), (count, fix)): (_, (u64, String))| Loss {
+            process,
+            reason,
+            count,
+            fix: (!fix.is_empty()).then_some(fix),
+        };
+        self.0.into_iter().map(row).collect()
+    }
+}

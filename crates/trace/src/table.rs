@@ -1,0 +1,198 @@
+//! The tables as users see them. SQL, CSV and Parquet all take their columns from here, so the three agree.
+//! Released columns keep their names, types and order; new ones go at the end.
+
+use std::borrow::Cow;
+
+use crate::{Batch, Number, ProcessId, Span};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cell<'a> {
+    Null,
+    Integer(i64),
+    Real(f64),
+    Text(Cow<'a, str>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    Integer,
+    Real,
+    Text,
+}
+
+pub struct Column {
+    pub name: &'static str,
+    pub kind: Type,
+    /// The value in a row of a batch.
+    pub cell: for<'a> fn(&'a Batch, usize) -> Cell<'a>,
+}
+
+pub struct Table {
+    pub name: &'static str,
+    pub columns: &'static [Column],
+    pub rows: fn(&Batch) -> usize,
+}
+
+impl Table {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        TABLES.iter().find(|table| table.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Whether any batch but the first can have rows.
+    pub fn needs_scan(&self) -> bool {
+        self.name != "processes"
+    }
+}
+
+macro_rules! cells_from {
+    ($($type:ty => |$value:ident| $cell:expr;)*) => {$(
+        impl<'a> From<$type> for Cell<'a> {
+            fn from($value: $type) -> Self {
+                $cell
+            }
+        }
+    )*};
+}
+
+cells_from! {
+    i64 => |value| Self::Integer(value);
+    u64 => |value| Self::Integer(value as i64);
+    u32 => |value| Self::Integer(value.into());
+    u8 => |value| Self::Integer(value.into());
+    bool => |value| Self::Integer(value.into());
+    ProcessId => |value| Self::Integer(value.0.into());
+    f64 => |value| Self::Real(value);
+    &'a str => |value| Self::Text(value.into());
+    String => |value| Self::Text(value.into());
+}
+
+impl<'a, T: Into<Cell<'a>>> From<Option<T>> for Cell<'a> {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}
+
+/// Each table is named after the batch's field that holds its rows.
+macro_rules! tables {
+    ($($table:ident |$batch:ident, $row:ident| { $($column:ident: $kind:ident = $value:expr,)* })*) => {
+        pub static TABLES: &[Table] = &[$(Table {
+            name: stringify!($table),
+            rows: |batch| batch.$table.len(),
+            columns: &[$(Column {
+                name: stringify!($column),
+                kind: Type::$kind,
+                cell: |$batch, index| {
+                    let $row = &$batch.$table[index];
+                    let _ = $row;
+                    $value.into()
+                },
+            },)*],
+        },)*];
+    };
+}
+
+tables! {
+    processes |batch, row| {
+        process: Integer = row.id,
+        host: Text = &*row.host,
+        pid: Integer = row.pid,
+        parent: Integer = row.parent,
+        rank: Integer = row.rank,
+        command: Text = &*row.command,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        exit: Integer = row.exit,
+    }
+    threads |batch, row| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        name: Text = &*row.name,
+    }
+    spans |batch, row| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        kind: Text = row.kind.name(),
+        name: Text = &*batch.sites[row.site].name,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        depth: Integer = row.depth,
+        file: Text = batch.sites[row.location].file.as_deref(),
+        line: Integer = batch.sites[row.location].line,
+        correlation: Integer = row.correlation(),
+        unfinished: Integer = row.unfinished,
+        self_ns: Integer = row.self_ns,
+        domain: Text = batch.sites[row.site].domain.as_deref(),
+        args: Text = span_arguments(batch, row).map(|arguments| serde_json::Value::Object(arguments).to_string()),
+    }
+    devices |batch, row| {
+        process: Integer = batch.process,
+        device: Text = &*row.device,
+        name: Text = &*row.name,
+    }
+    device_ops |batch, row| {
+        process: Integer = batch.process,
+        device: Text = &*row.device,
+        stream: Integer = row.stream,
+        kind: Text = row.kind.name(),
+        name: Text = &*batch.sites[row.site].name,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        bytes: Integer = row.bytes,
+        correlation: Integer = row.correlation,
+        file: Text = batch.sites[row.location].file.as_deref(),
+        line: Integer = batch.sites[row.location].line,
+        direction: Text = row.direction,
+        grid_x: Integer = row.shape.map(|shape| shape.grid[0]),
+        grid_y: Integer = row.shape.map(|shape| shape.grid[1]),
+        grid_z: Integer = row.shape.map(|shape| shape.grid[2]),
+        block_x: Integer = row.shape.map(|shape| shape.block[0]),
+        block_y: Integer = row.shape.map(|shape| shape.block[1]),
+        block_z: Integer = row.shape.map(|shape| shape.block[2]),
+        registers: Integer = row.shape.map(|shape| shape.registers),
+        shared_bytes: Integer = row.shape.map(|shape| shape.shared_bytes),
+        launch_tid: Integer = row.launch.map(|launch| launch.tid),
+        launch_ns: Integer = row.launch.map(|launch| launch.time_ns),
+        graph_node: Integer = row.graph_node,
+    }
+    samples |batch, row| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        time_ns: Integer = row.time_ns,
+        stack: Text = &*row.stack,
+    }
+    counters |batch, row| {
+        process: Integer = batch.process,
+        device: Text = row.device.as_deref(),
+        name: Text = &*row.name,
+        time_ns: Integer = row.time_ns,
+        value: Real = row.value,
+        unit: Text = row.unit.as_deref(),
+    }
+    pauses |batch, row| {
+        process: Integer = batch.process,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+    }
+    losses |batch, row| {
+        process: Integer = row.process,
+        reason: Text = &*row.reason,
+        count: Integer = row.count,
+        fix: Text = row.fix.as_deref(),
+    }
+}
+
+pub type Arguments = serde_json::Map<String, serde_json::Value>;
+
+/// What the program attached to a span, if anything.
+pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
+    let category =
+        batch.sites[span.site].category.as_deref().map(|category| ("category".to_owned(), category.into()));
+    let payload = span.payload().map(|payload| match payload {
+        Number::Signed(value) => value.into(),
+        Number::Unsigned(value) => value.into(),
+        Number::Real(value) => value.into(),
+    });
+    let arguments: Arguments =
+        category.into_iter().chain(payload.map(|value| ("payload".to_owned(), value))).collect();
+    (!arguments.is_empty()).then_some(arguments)
+}

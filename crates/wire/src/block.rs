@@ -1,0 +1,251 @@
+//! Blocks: the checksummed, compressed units that a lane file grows by. A block decodes alone.
+//!
+//! A block holds segments, each a run of events from one stream. Events are split into columns before
+//! compression: heads repeat as the program loops, while the low byte of a delta is close to noise.
+
+use std::io;
+
+use crate::bytes_at;
+use crate::record::StreamId;
+use crate::time::{ClockPair, Nanos, Ticks};
+use crate::word::{self, Head, Tag, Word};
+
+pub const MAGIC: [u8; 4] = *b"\xf5LSB";
+/// A block is closed once it holds this many words.
+const TARGET_WORDS: usize = 64 << 10;
+/// No column, and no compressed block, is larger. Readers check this before they allocate.
+pub const MAX_BYTES: usize = 4 << 20;
+const COMPRESSION_LEVEL: i32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockHeader {
+    /// Holds what must be known before any event is read: sites and pauses.
+    pub definitions: bool,
+    pub payload_len: u32,
+    payload_crc: u32,
+    pub clock: ClockPair,
+}
+
+impl BlockHeader {
+    pub const LEN: usize = 36;
+
+    fn encode(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[0..4].copy_from_slice(&MAGIC);
+        bytes[4..8].copy_from_slice(&u32::from(self.definitions).to_le_bytes());
+        bytes[8..12].copy_from_slice(&self.payload_len.to_le_bytes());
+        bytes[12..16].copy_from_slice(&self.payload_crc.to_le_bytes());
+        bytes[16..24].copy_from_slice(&self.clock.ticks.0.to_le_bytes());
+        bytes[24..32].copy_from_slice(&self.clock.nanos.0.to_le_bytes());
+        let crc = crc32fast::hash(&bytes[..32]);
+        bytes[32..].copy_from_slice(&crc.to_le_bytes());
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
+        let field = |offset| u32::from_le_bytes(bytes_at(bytes, offset));
+        let sound = bytes[..4] == MAGIC && field(32) == crc32fast::hash(&bytes[..32]);
+        (sound && field(8) as usize <= MAX_BYTES).then(|| Self {
+            definitions: field(4) == 1,
+            payload_len: field(8),
+            payload_crc: field(12),
+            clock: ClockPair {
+                ticks: Ticks(u64::from_le_bytes(bytes_at(bytes, 16))),
+                nanos: Nanos(i64::from_le_bytes(bytes_at(bytes, 24))),
+            },
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub stream: StreamId,
+    /// 0 for a stream that belongs to no thread.
+    pub tid: u32,
+    /// Words of the stream before this segment. A jump shows that a block is missing.
+    pub position: u64,
+    /// What the first delta counts from.
+    pub base: Ticks,
+}
+
+#[derive(Default)]
+struct Columns {
+    segments: Vec<u8>,
+    heads: Vec<u8>,
+    low_deltas: Vec<u8>,
+    high_deltas: Vec<u8>,
+    records: Vec<u8>,
+}
+
+impl Columns {
+    fn each(&mut self) -> [&mut Vec<u8>; 5] {
+        [&mut self.segments, &mut self.heads, &mut self.low_deltas, &mut self.high_deltas, &mut self.records]
+    }
+}
+
+pub struct BlockBuilder {
+    columns: Columns,
+    words: usize,
+    compressor: zstd::bulk::Compressor<'static>,
+    frame: Vec<u8>,
+    block: Vec<u8>,
+}
+
+impl BlockBuilder {
+    pub fn new() -> io::Result<Self> {
+        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        Ok(Self { columns: Columns::default(), words: 0, compressor, frame: Vec::new(), block: Vec::new() })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.words >= TARGET_WORDS
+    }
+
+    pub fn add(&mut self, segment: Segment, words: &[Word]) {
+        let Columns { segments, heads, low_deltas, high_deltas, records } = &mut self.columns;
+        let before = low_deltas.len();
+        for (word, record) in word::events(words) {
+            put_varint(heads, word.head.0.into());
+            low_deltas.push(word.delta as u8);
+            put_varint(high_deltas, (word.delta >> 8).into());
+            if !record.is_empty() {
+                records.extend_from_slice(&word::as_bytes(record)[..word.head.argument() as usize]);
+            }
+        }
+        let events = (low_deltas.len() - before) as u64;
+        for field in [segment.stream.0.into(), segment.tid.into(), segment.position, segment.base.0, events] {
+            put_varint(segments, field);
+        }
+        self.words += words.len();
+    }
+
+    /// Returns the block's bytes, and leaves the builder empty whatever happens.
+    pub fn finish(&mut self, definitions: bool, clock: ClockPair) -> io::Result<&[u8]> {
+        self.block.clear();
+        self.block.resize(BlockHeader::LEN, 0);
+        self.words = 0;
+        let mut outcome = Ok(0);
+        for column in self.columns.each() {
+            self.frame.clear();
+            if !column.is_empty() {
+                self.frame.reserve(zstd::compress_bound(column.len()));
+                outcome = outcome.and(self.compressor.compress_to_buffer(column, &mut self.frame));
+            }
+            put_varint(&mut self.block, column.len() as u64);
+            put_varint(&mut self.block, self.frame.len() as u64);
+            self.block.extend_from_slice(&self.frame);
+            column.clear();
+        }
+        outcome?;
+        let (header, payload) = self.block.split_at_mut(BlockHeader::LEN);
+        let (payload_len, payload_crc) = (payload.len() as u32, crc32fast::hash(payload));
+        header.copy_from_slice(&BlockHeader { definitions, payload_len, payload_crc, clock }.encode());
+        Ok(&self.block)
+    }
+}
+
+/// The block does not hold what its header or its own lengths say.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Damaged;
+
+#[derive(Default)]
+pub struct BlockReader {
+    columns: Columns,
+    decompressor: zstd::bulk::Decompressor<'static>,
+}
+
+impl BlockReader {
+    pub fn open(&mut self, header: &BlockHeader, mut payload: &[u8]) -> Result<Events<'_>, Damaged> {
+        if crc32fast::hash(payload) != header.payload_crc {
+            return Err(Damaged);
+        }
+        for column in self.columns.each() {
+            let len = take_varint(&mut payload)? as usize;
+            let frame_len = take_varint(&mut payload)? as usize;
+            let frame = payload.split_off(..frame_len).filter(|_| len <= MAX_BYTES).ok_or(Damaged)?;
+            column.clear();
+            column.reserve(len);
+            if len > 0 && self.decompressor.decompress_to_buffer(frame, column).ok() != Some(len) {
+                return Err(Damaged);
+            }
+        }
+        let Columns { segments, heads, low_deltas, high_deltas, records } = &self.columns;
+        Ok(Events { segments, heads, low_deltas, high_deltas, records, left: 0, ticks: 0 })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event<'a> {
+    pub head: Head,
+    pub ticks: Ticks,
+    /// Empty unless the head says that a record follows.
+    pub record: &'a [u8],
+}
+
+/// A cursor over one block: take a segment, then all of its events, then the next segment.
+pub struct Events<'a> {
+    segments: &'a [u8],
+    heads: &'a [u8],
+    low_deltas: &'a [u8],
+    high_deltas: &'a [u8],
+    records: &'a [u8],
+    left: u64,
+    ticks: u64,
+}
+
+impl<'a> Events<'a> {
+    pub fn next_segment(&mut self) -> Result<Option<Segment>, Damaged> {
+        if self.segments.is_empty() {
+            return Ok(None);
+        }
+        let mut field = || take_varint(&mut self.segments);
+        let segment = Segment {
+            stream: StreamId(field()? as u32),
+            tid: field()? as u32,
+            position: field()?,
+            base: Ticks(field()?),
+        };
+        self.left = field()?;
+        self.ticks = segment.base.0;
+        Ok(Some(segment))
+    }
+
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Result<Option<Event<'a>>, Damaged> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        self.left -= 1;
+        let head = Head(take_varint(&mut self.heads)? as u32);
+        let low = *self.low_deltas.split_off_first().ok_or(Damaged)?;
+        let delta = (take_varint(&mut self.high_deltas)? as u32) << 8 | u32::from(low);
+        self.ticks = self.ticks.wrapping_add(Word { head, delta }.elapsed());
+        let record = match head.tag() {
+            Tag::Record => self.records.split_off(..head.argument() as usize).ok_or(Damaged)?,
+            _ => &[],
+        };
+        Ok(Some(Event { head, ticks: Ticks(self.ticks), record }))
+    }
+}
+
+#[inline(always)]
+fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        bytes.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    bytes.push(value as u8);
+}
+
+#[inline(always)]
+fn take_varint(bytes: &mut &[u8]) -> Result<u64, Damaged> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = *bytes.split_off_first().ok_or(Damaged)?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok(value);
+        }
+    }
+    Err(Damaged)
+}

@@ -1,0 +1,83 @@
+//! The variables that put a program under the agent. The launcher sets them for the first program, and the
+//! agent restores them for any child that would start without them.
+
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use crate::settings::{self, Settings};
+
+pub const PRELOAD: &str = "LD_PRELOAD";
+pub const CUDA_INJECTION: &str = "CUDA_INJECTION64_PATH";
+pub const NVTX_INJECTION: &str = "NVTX_INJECTION64_PATH";
+
+pub struct Variable {
+    pub name: &'static str,
+    pub value: Vec<u8>,
+    /// A list that the user's own entries share, with colons between. Any other variable is theirs if set.
+    is_list: bool,
+}
+
+pub fn variables(settings: &Settings) -> Vec<Variable> {
+    let agent = settings.agent.as_os_str().as_bytes();
+    let variable = |name, value: &[u8], is_list| Variable { name, value: value.to_vec(), is_list };
+    let mut variables = vec![
+        variable(settings::VARIABLE, &settings.encode().into_vec(), false),
+        variable(PRELOAD, agent, true),
+        variable(NVTX_INJECTION, agent, false),
+        // GCC's AddressSanitizer aborts when any library is loaded ahead of it.
+        variable("ASAN_OPTIONS", b"verify_asan_link_order=0", true),
+    ];
+    if settings.options.gpu {
+        variables.push(variable(CUDA_INJECTION, agent, false));
+    }
+    variables
+}
+
+impl Variable {
+    /// The parts of the value to set, given the present one; `None` if that will do.
+    pub fn mend<'a>(&'a self, present: Option<&'a [u8]>) -> Option<[&'a [u8]; 3]> {
+        match present {
+            None | Some([]) => Some([&[], &[], &self.value]),
+            Some(list) if self.is_list && self.position_in(list).is_none() => Some([list, b":", &self.value]),
+            Some(_) => None,
+        }
+    }
+
+    /// The parts of `list` with our entry taken out; `None` if it is not in there.
+    pub fn remove_from<'a>(&self, list: &'a [u8]) -> Option<[&'a [u8]; 3]> {
+        let start = self.position_in(list)?;
+        let (before, after) = (&list[..start], &list[start + self.value.len()..]);
+        Some(match before.split_last() {
+            Some((_, before)) => [before, after, &[]],
+            None => [after.get(1..).unwrap_or_default(), &[], &[]],
+        })
+    }
+
+    fn position_in(&self, list: &[u8]) -> Option<usize> {
+        let mut start = 0;
+        for entry in list.split(|byte| b": ".contains(byte)) {
+            if entry == self.value {
+                return Some(start);
+            }
+            start += entry.len() + 1;
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_keep_the_users_entries() {
+        let preload = Variable { name: PRELOAD, value: b"/a.so".to_vec(), is_list: true };
+        let text = |parts: Option<[&[u8]; 3]>| parts.map(|parts| String::from_utf8(parts.concat()).unwrap());
+        assert_eq!(text(preload.mend(None)).unwrap(), "/a.so");
+        assert_eq!(text(preload.mend(Some(b"/b/a.so"))).unwrap(), "/b/a.so:/a.so");
+        assert_eq!(text(preload.mend(Some(b"x.so /a.so"))), None);
+        assert_eq!(text(preload.remove_from(b"x:/a.so:y")).unwrap(), "x:y");
+        assert_eq!(text(preload.remove_from(b"/a.so y")).unwrap(), "y");
+        assert_eq!(text(preload.remove_from(b"/a.so")).unwrap(), "");
+        assert_eq!(text(preload.remove_from(b"x")), None);
+    }
+}

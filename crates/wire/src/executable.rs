@@ -1,0 +1,122 @@
+//! Tells, before a program starts, whether the agent can be preloaded into it. Needs no heap.
+
+use std::ffi::CStr;
+
+use rustix::fs::{Access, FileType, Mode, OFlags};
+use rustix::process::{getgid, getuid};
+
+use crate::bytes_at;
+use crate::stack_text::StackPath;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    Static,
+    Privileged,
+    /// Built for another processor or C library.
+    Foreign,
+    /// After a change of user or root folder.
+    AgentOutOfReach,
+}
+
+impl Obstacle {
+    /// Completes "PROGRAM was not traced: ".
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Static => "it is linked statically, so no library can be preloaded into it",
+            Self::Privileged => "it is setuid or setgid, so the loader ignores preloaded libraries",
+            Self::Foreign => "it is built for another processor or C library",
+            Self::AgentOutOfReach => "it runs as a user, or under a root folder, that cannot read the agent",
+        }
+    }
+
+    pub fn fix(self) -> &'static str {
+        match self {
+            Self::Static => "link it dynamically (without -static)",
+            Self::Privileged | Self::AgentOutOfReach => {
+                "start `lanescope record` after the switch, not before it"
+            }
+            Self::Foreign => "use a 64-bit glibc build of it",
+        }
+    }
+
+    /// Whether the program's loader would complain of the agent, or die of it.
+    pub fn forbids_preload(self) -> bool {
+        matches!(self, Self::Foreign | Self::AgentOutOfReach)
+    }
+}
+
+/// The file that `execvp` would run.
+pub fn search(program: &[u8], path_variable: Option<&[u8]>) -> Option<StackPath> {
+    if program.contains(&b'/') {
+        return Some(StackPath::of(&[program]));
+    }
+    let folders = path_variable.unwrap_or(b"/bin:/usr/bin").split(|byte| *byte == b':');
+    folders
+        .map(|folder| StackPath::of(&[if folder.is_empty() { b"." } else { folder }, b"/", program]))
+        .find(|path| path.as_c_str().is_some_and(is_runnable))
+}
+
+pub fn is_runnable(path: &CStr) -> bool {
+    rustix::fs::stat(path).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file())
+        && rustix::fs::access(path, Access::EXEC_OK).is_ok()
+}
+
+/// What keeps `agent` out of the runnable file at `path`. A script is judged by its interpreter.
+pub fn obstacle(path: &CStr, agent: &CStr) -> Option<Obstacle> {
+    if rustix::fs::access(agent, Access::READ_OK).is_err() {
+        return Some(Obstacle::AgentOutOfReach);
+    }
+    let mut head = [0; 2048];
+    let len = read_head(path, &mut head);
+    if let Some(line) = head[..len].strip_prefix(b"#!") {
+        let interpreter = line.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
+        let interpreter = StackPath::of(&[interpreter]);
+        let interpreter = interpreter.as_c_str().filter(|path| is_runnable(path))?;
+        let len = read_head(interpreter, &mut head);
+        return binary_obstacle(interpreter, &head[..len]);
+    }
+    binary_obstacle(path, &head[..len])
+}
+
+fn read_head(path: &CStr, head: &mut [u8]) -> usize {
+    rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+        .and_then(|file| rustix::io::read(file, head))
+        .unwrap_or(0)
+}
+
+fn binary_obstacle(path: &CStr, head: &[u8]) -> Option<Obstacle> {
+    let stat = rustix::fs::stat(path).ok()?;
+    let mode = Mode::from_raw_mode(stat.st_mode);
+    if mode.contains(Mode::SUID) && stat.st_uid != getuid().as_raw()
+        || mode.contains(Mode::SGID) && stat.st_gid != getgid().as_raw()
+    {
+        return Some(Obstacle::Privileged);
+    }
+    // The loader has no loader of its own, but it does preload.
+    let file_name = path.to_bytes().rsplit(|byte| *byte == b'/').next()?;
+    elf_obstacle(head).filter(|_| !file_name.starts_with(b"ld-linux") && file_name != b"ld.so")
+}
+
+fn elf_obstacle(head: &[u8]) -> Option<Obstacle> {
+    const CLASS_64: u8 = 2;
+    const THIS_MACHINE: u16 = if cfg!(target_arch = "aarch64") { 183 } else { 62 };
+    const PT_INTERP: u32 = 3;
+    const PROGRAM_HEADER_LEN: usize = 56;
+
+    if head.len() < 64 || !head.starts_with(b"\x7fELF") {
+        return None;
+    }
+    if head[4] != CLASS_64 || u16::from_le_bytes(bytes_at(head, 18)) != THIS_MACHINE {
+        return Some(Obstacle::Foreign);
+    }
+    let offset = |bytes, at| u64::from_le_bytes(bytes_at(bytes, at)) as usize;
+    let count = usize::from(u16::from_le_bytes(bytes_at(head, 56)));
+    let table = head.get(offset(head, 32)..)?.get(..count * PROGRAM_HEADER_LEN)?;
+    let mut headers = table.chunks_exact(PROGRAM_HEADER_LEN);
+    let Some(interpreter) = headers.find(|header| u32::from_le_bytes(bytes_at(header, 0)) == PT_INTERP)
+    else {
+        return Some(Obstacle::Static);
+    };
+    let loader = head.get(offset(interpreter, 8)..)?.get(..offset(interpreter, 32))?;
+    loader.windows(7).any(|part| part == b"ld-musl").then_some(Obstacle::Foreign)
+}

@@ -1,0 +1,29 @@
+//! All that the recording side and the reading side share: records, the pool that holds them, the files
+//! that they are saved to, and the agent's settings. `docs/format.md` describes the bytes.
+//!
+//! Much of this runs inside other people's programs, at times in a signal handler or a `vfork` child. So
+//! system calls are made directly, which leaves `errno` alone and is no cancellation point.
+
+pub mod block;
+pub mod environment;
+pub mod executable;
+pub mod lane;
+pub mod manifest;
+pub mod note;
+pub mod pool;
+pub mod record;
+pub mod saver;
+pub mod settings;
+pub mod stack_text;
+pub mod time;
+pub mod word;
+
+/// The version of the run format. A reader opens every version up to its own.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// Reads the little-endian bytes of an integer at `offset`, which the caller knows to be in range.
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    let mut field = [0; N];
+    field.copy_from_slice(&bytes[offset..offset + N]);
+    field
+}

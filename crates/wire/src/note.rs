@@ -1,0 +1,67 @@
+//! Notes: small files for the rare facts that cannot go through a pool, because their writer has none, is
+//! another process, or is a `vfork` child. Writing one needs no heap and no lock.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::lane::write_all_at;
+use crate::record::Text;
+use crate::stack_text::StackPath;
+use crate::time::Nanos;
+
+pub const EXTENSION: &str = "note";
+pub const MAX_BYTES: usize = 2048;
+/// What a reason or a fix should stay under.
+pub const MAX_TEXT_BYTES: usize = 900;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note<'a> {
+    pub host: &'a str,
+    /// The process that the note is about.
+    pub pid: u32,
+    pub time: Nanos,
+    #[serde(borrow)]
+    pub fact: Fact<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fact<'a> {
+    /// As the process's parent saw it: the status, or 128 plus the signal.
+    Exit(u8),
+    /// Something was not recorded.
+    Loss {
+        #[serde(borrow)]
+        reason: Text<'a>,
+        fix: Text<'a>,
+    },
+}
+
+impl<'a> Fact<'a> {
+    pub fn loss(reason: &'a [u8], fix: &'a str) -> Self {
+        let cut = |text: &'a [u8]| Text(&text[..text.len().min(MAX_TEXT_BYTES)]);
+        Self::Loss { reason: cut(reason), fix: cut(fix.as_bytes()) }
+    }
+}
+
+impl<'a> Note<'a> {
+    pub fn write_into(&self, run_folder: &[u8]) -> Result<(), Errno> {
+        let mut bytes = [0; MAX_BYTES];
+        let len = postcard::to_slice(self, &mut bytes[4..]).map_err(|_| Errno::MSGSIZE)?.len();
+        let crc = crc32fast::hash(&bytes[4..4 + len]);
+        bytes[..4].copy_from_slice(&crc.to_le_bytes());
+
+        let mut path = StackPath::of(&[run_folder]);
+        path.push_formatted(format_args!("/{}-{}-{}.{EXTENSION}", self.host, self.pid, self.time.0));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = rustix::fs::open(path.as_c_str().ok_or(Errno::NAMETOOLONG)?, flags, Mode::from(0o666))?;
+        write_all_at(file.as_fd(), &bytes[..4 + len], 0)
+    }
+
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
+        let (crc, body) = bytes.split_first_chunk()?;
+        postcard::from_bytes(body).ok().filter(|_| crc32fast::hash(body) == u32::from_le_bytes(*crc))
+    }
+}

@@ -1,0 +1,164 @@
+//! The file behind a pool.
+//!
+//! The process holds a `flock` on it for as long as it lives. The mapping keeps that lock, so no descriptor
+//! stays open, and whoever can take the lock knows that the owner has died or called exec.
+
+use std::cell::UnsafeCell;
+use std::ffi::{CStr, OsStr};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix::fs::{self, FallocateFlags, FlockOperation, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::{POOL_BYTES, Pool};
+use crate::lane::check_file_size_limit;
+
+pub const SHARED_FOLDER: &str = "/dev/shm";
+pub const FILE_PREFIX: &str = "lanescope-";
+pub const FILE_SUFFIX: &str = ".pool";
+/// Programs need `/dev/shm` too (PyTorch's data loaders do), so pools keep out of a small or full one.
+const ROOM_LEFT_TO_THE_PROGRAM: u64 = 128 << 20;
+/// The last byte is the layout's version.
+const MAGIC: u64 = u64::from_le_bytes(*b"LSPOOL\0\x01");
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Which lane file a pool belongs to.
+#[repr(C)]
+pub(super) struct Home {
+    /// Stored last, so a pool with it is complete.
+    magic: AtomicU64,
+    inode: AtomicU64,
+    path: UnsafeCell<[u8; 4096]>,
+}
+
+pub fn file_prefix(run_id: u64) -> String {
+    format!("{FILE_PREFIX}{run_id:016x}-")
+}
+
+pub fn file_name(run_id: u64, lane_stem: &str) -> String {
+    format!("{}{lane_stem}{FILE_SUFFIX}", file_prefix(run_id))
+}
+
+/// Whether a pool may go into `folder`.
+pub fn check_room(folder: &Path) -> Result<(), Errno> {
+    check_file_size_limit(POOL_BYTES as u64)?;
+    fs::access(folder, fs::Access::WRITE_OK)?;
+    let space = fs::statvfs(folder)?;
+    let has_no_limit = space.f_blocks == 0;
+    let free = space.f_bavail.saturating_mul(space.f_frsize);
+    if has_no_limit || free >= POOL_BYTES as u64 + ROOM_LEFT_TO_THE_PROGRAM {
+        Ok(())
+    } else {
+        Err(Errno::NOSPC)
+    }
+}
+
+/// A pool in this process's memory, unmapped on drop.
+pub struct Mapping(NonNull<Pool>);
+
+impl Mapping {
+    /// A pool with every page allocated, so that a full disk cannot raise SIGBUS later.
+    pub fn create(path: &Path) -> Result<Self, Errno> {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        loop {
+            let file = fs::open(path, flags, Mode::from(0o600))?;
+            let locked = rustix::io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockExclusive));
+            if locked.is_ok() && fs::fstat(&file)?.st_nlink == 0 {
+                // A salvager came between the open and the lock, and took the file for abandoned.
+                continue;
+            }
+            let allocate = || fs::fallocate(&file, FallocateFlags::empty(), 0, POOL_BYTES as u64);
+            return locked
+                .and_then(|()| rustix::io::retry_on_intr(allocate))
+                .and_then(|()| Self::map(&file))
+                .inspect_err(|_| _ = fs::unlink(path));
+        }
+    }
+
+    pub fn anonymous() -> Result<Self, Errno> {
+        // SAFETY: a new mapping at an address of the kernel's choice.
+        Self::at(unsafe { mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE) }?)
+    }
+
+    /// Opens a pool of this user whose owner is gone, and keeps other salvagers out. A file that its owner
+    /// never finished making holds nothing, and gives `None`.
+    pub fn open_abandoned(path: &Path) -> Result<Option<Self>, Errno> {
+        let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = fs::open(path, flags, Mode::empty())?;
+        if fs::fstat(&file)?.st_uid != rustix::process::geteuid().as_raw() {
+            return Err(Errno::PERM);
+        }
+        fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+        let stat = fs::fstat(&file)?;
+        if stat.st_nlink == 0 {
+            return Err(Errno::NOENT);
+        }
+        let mut magic = [0; 8];
+        rustix::io::pread(&file, &mut magic, 0)?;
+        match u64::from_le_bytes(magic) {
+            0 => fs::unlink(path).map(|()| None),
+            MAGIC if stat.st_size as usize == POOL_BYTES => Self::map(&file).map(Some),
+            _ => Err(Errno::NOTSUP),
+        }
+    }
+
+    fn map(file: &OwnedFd) -> Result<Self, Errno> {
+        // SAFETY: a new mapping of a file of the pool's size.
+        Self::at(unsafe { mm::mmap(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::SHARED, file, 0) }?)
+    }
+
+    fn at(address: *mut std::ffi::c_void) -> Result<Self, Errno> {
+        NonNull::new(address.cast()).map(Self).ok_or(Errno::NOMEM)
+    }
+
+    pub fn pool(&self) -> &Pool {
+        // SAFETY: the mapping is page-aligned and large enough, and any bytes are a valid pool.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// Ties a new pool to its lane file, and keeps it for the rest of the process.
+    pub fn start(self, lane_path: &CStr, lane_inode: u64, lane_length: u64) -> &'static Pool {
+        // SAFETY: as in `pool`, and the mapping is never undone.
+        let pool = unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() };
+        // SAFETY: nothing else refers to the pool yet.
+        let room = unsafe { &mut *pool.home.path.get() };
+        room.iter_mut().zip(lane_path.to_bytes()).for_each(|(to, from)| *to = *from);
+        pool.home.inode.store(lane_inode, Relaxed);
+        pool.lane_length.store(lane_length, Relaxed);
+        pool.home.magic.store(MAGIC, Release);
+        pool
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: references to the pool borrow from this value.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), POOL_BYTES) };
+    }
+}
+
+impl Pool {
+    /// Where the lane file was when the pool was made, and its inode.
+    pub fn home(&self) -> (&Path, u64) {
+        // SAFETY: the path is written once, before the pool is shared.
+        let bytes = unsafe { &*self.home.path.get() };
+        let path = CStr::from_bytes_until_nul(bytes).unwrap_or_default();
+        (Path::new(OsStr::from_bytes(path.to_bytes())), self.home.inode.load(Acquire))
+    }
+
+    /// For a forked child: swaps in private, empty pages. That lets go of the parent's lock, and makes any
+    /// pointer that is left over harmless.
+    pub fn disown(&'static self) {
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the range is this pool's own, every byte of which is interior-mutable; zeros are valid.
+        let _ = unsafe {
+            mm::mmap_anonymous(ptr::from_ref(self).cast_mut().cast(), POOL_BYTES, READ_WRITE, flags)
+        };
+    }
+}

@@ -1,0 +1,277 @@
+//! The pool: one bounded piece of shared memory per process image, cut into chunks.
+//!
+//! A chunk goes round `FREE → CLAIMED → OWNED → FULL → FREE`. Its one writer makes the first three moves
+//! and the pool's one saver the last, so no chunk is ever taken from a writer that was merely slow. Every
+//! state is valid at any instruction, since the process may be killed there and the pool salvaged.
+
+mod file;
+mod writer;
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
+
+use rustix::io::Errno;
+
+pub use file::{FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, check_room, file_name, file_prefix};
+pub use writer::ChunkWriter;
+
+use crate::block::Segment;
+use crate::lane::{Backlog, Status};
+use crate::record::{MAX_LABEL_BYTES, MAX_NAME_BYTES, StreamId};
+use crate::time::{ClockPair, Nanos, Ticks};
+use crate::word::{self, Word};
+
+const SMALL_CHUNKS: usize = 1024;
+const LARGE_CHUNKS: usize = 72;
+const CHUNKS: usize = SMALL_CHUNKS + LARGE_CHUNKS;
+const SMALL_WORDS: usize = 256;
+/// Enough for the longest record.
+const LARGE_WORDS: usize = (MAX_NAME_BYTES + 4 * MAX_LABEL_BYTES) / size_of::<Word>();
+pub const POOL_BYTES: usize = size_of::<Pool>();
+
+const FREE: u8 = 0;
+const CLAIMED: u8 = 1;
+const OWNED: u8 = 2;
+const FULL: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    Small,
+    Large,
+}
+
+impl Size {
+    pub const fn words(self) -> usize {
+        match self {
+            Self::Small => SMALL_WORDS,
+            Self::Large => LARGE_WORDS,
+        }
+    }
+
+    fn indices(self) -> std::ops::Range<usize> {
+        match self {
+            Self::Small => 0..SMALL_CHUNKS,
+            Self::Large => SMALL_CHUNKS..CHUNKS,
+        }
+    }
+
+    fn of(index: usize) -> Self {
+        if index < SMALL_CHUNKS { Self::Small } else { Self::Large }
+    }
+}
+
+/// The order in which streams are saved. An event may refer to what an earlier class holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Definitions,
+    Thread,
+    Device,
+}
+
+/// Who is to write a chunk, and where in their stream it falls.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    pub class: Class,
+    pub stream: StreamId,
+    pub tid: u32,
+    pub position: u64,
+    pub clock: ClockPair,
+}
+
+/// A chunk's bookkeeping, on cache lines of its own.
+#[repr(C, align(128))]
+struct Slot {
+    /// Words published.
+    len: AtomicU32,
+    class: AtomicU32,
+    stream: AtomicU32,
+    tid: AtomicU32,
+    /// Orders claims.
+    ticket: AtomicU64,
+    position: AtomicU64,
+    ticks: AtomicU64,
+    nanos: AtomicI64,
+    /// Words that are in the lane file.
+    saved: AtomicU32,
+    /// What `saved` becomes once the file has grown past `staged_at`. This makes the store of the file's
+    /// length the one commit point of a block, so that nothing is ever saved twice.
+    staged: AtomicU32,
+    staged_at: AtomicU64,
+}
+
+/// All zeros is a valid, empty pool.
+#[repr(C)]
+pub struct Pool {
+    home: file::Home,
+    /// Bytes of the lane file that hold whole blocks.
+    pub(crate) lane_length: AtomicU64,
+    pub(crate) last_seen: AtomicI64,
+    pub(crate) last_salvaged: AtomicU64,
+    error: AtomicI32,
+    dropped: AtomicU64,
+    /// One more than the exit status, once there is one.
+    exit: AtomicU32,
+    next_ticket: AtomicU64,
+    owned: [AtomicU32; 2],
+    full: [AtomicU32; 2],
+    states: [AtomicU8; CHUNKS],
+    slots: [Slot; CHUNKS],
+    small: [UnsafeCell<[Word; SMALL_WORDS]>; SMALL_CHUNKS],
+    large: [UnsafeCell<[Word; LARGE_WORDS]>; LARGE_CHUNKS],
+}
+
+// SAFETY: a chunk's words are written by its one owner above `len`, and read by others only below it.
+unsafe impl Sync for Pool {}
+
+/// The published part of a chunk, as the saver found it.
+#[derive(Clone, Copy)]
+pub(crate) struct Published {
+    index: usize,
+    pub class: Class,
+    pub ticket: u64,
+    len: usize,
+    full: bool,
+}
+
+impl Pool {
+    /// Takes the lowest free chunk, which keeps the pages in use few. Lock-free, for signal handlers.
+    pub fn claim(&'static self, size: Size, claim: Claim) -> Option<ChunkWriter> {
+        let index = size.indices().find(|index| {
+            let state = &self.states[*index];
+            state.load(Relaxed) == FREE && state.compare_exchange(FREE, CLAIMED, Acquire, Relaxed).is_ok()
+        })?;
+        let slot = &self.slots[index];
+        for count in [&slot.len, &slot.saved, &slot.staged] {
+            count.store(0, Relaxed);
+        }
+        slot.class.store(claim.class as u32, Relaxed);
+        slot.stream.store(claim.stream.0, Relaxed);
+        slot.tid.store(claim.tid, Relaxed);
+        slot.position.store(claim.position, Relaxed);
+        slot.ticks.store(claim.clock.ticks.0, Relaxed);
+        slot.nanos.store(claim.clock.nanos.0, Relaxed);
+        slot.ticket.store(self.next_ticket.fetch_add(1, AcqRel), Relaxed);
+        self.owned[size as usize].fetch_add(1, Relaxed);
+        self.states[index].store(OWNED, Release);
+        Some(ChunkWriter::new(self, index, claim.clock.ticks))
+    }
+
+    fn release(&self, index: usize) {
+        let size = Size::of(index) as usize;
+        self.owned[size].fetch_sub(1, Relaxed);
+        self.full[size].fetch_add(1, Relaxed);
+        self.states[index].store(FULL, Release);
+    }
+
+    /// Whether writers hold so many chunks that further ones must give theirs back after each event. The
+    /// rest of the pool then serves any number of threads.
+    pub fn is_crowded(&self, size: Size) -> bool {
+        self.owned[size as usize].load(Relaxed) as usize > size.indices().len() * 3 / 4
+    }
+
+    pub fn needs_saving(&self) -> bool {
+        [Size::Small, Size::Large]
+            .into_iter()
+            .any(|size| self.full[size as usize].load(Relaxed) as usize >= size.indices().len() / 9)
+    }
+
+    pub fn count_dropped(&self, events: u64) {
+        self.dropped.fetch_add(events, Relaxed);
+    }
+
+    pub fn set_exit(&self, status: u8) {
+        self.exit.store(u32::from(status) + 1, Relaxed);
+    }
+
+    pub fn has_exit(&self) -> bool {
+        self.exit.load(Relaxed) > 0
+    }
+
+    pub fn set_error(&self, error: Errno) {
+        self.error.store(error.raw_os_error(), Relaxed);
+    }
+
+    pub fn status(&self, backlog: Backlog) -> Status {
+        Status {
+            length: self.lane_length.load(Relaxed),
+            last_seen: Nanos(self.last_seen.load(Relaxed)),
+            last_salvaged: Ticks(self.last_salvaged.load(Relaxed)),
+            dropped: self.dropped.load(Relaxed),
+            error: self.error.load(Relaxed),
+            exit: self.exit.load(Relaxed).checked_sub(1).map(|status| status as u8),
+            backlog,
+        }
+    }
+
+    fn words_of(&self, index: usize) -> *mut Word {
+        match index.checked_sub(SMALL_CHUNKS) {
+            None => self.small[index].get().cast(),
+            Some(index) => self.large[index].get().cast(),
+        }
+    }
+
+    /// The chunks of one class. Each stream's chunks form a prefix of it, with no holes: a chunk that was
+    /// claimed during the scan is left out, because its predecessor may have been passed over.
+    pub(crate) fn published(&self, class: Class) -> impl Iterator<Item = Published> {
+        let horizon = self.next_ticket.load(Acquire);
+        (0..CHUNKS).filter_map(move |index| {
+            let state = self.states[index].load(Acquire);
+            let slot = &self.slots[index];
+            if state < OWNED || slot.class.load(Relaxed) != class as u32 {
+                return None;
+            }
+            let ticket = slot.ticket.load(Relaxed);
+            let len = (slot.len.load(Acquire) as usize).min(Size::of(index).words());
+            (ticket < horizon).then_some(Published { index, class, ticket, len, full: state == FULL })
+        })
+    }
+
+    /// The words of a chunk that are not in the file yet.
+    pub(crate) fn unsaved(&self, chunk: &Published) -> Option<(Segment, &[Word])> {
+        let slot = &self.slots[chunk.index];
+        // SAFETY: the words below `len` were published, and stay as they are until the saver frees the chunk.
+        let words = unsafe { std::slice::from_raw_parts(self.words_of(chunk.index), chunk.len) };
+        let (saved, fresh) = words.split_at_checked(slot.saved.load(Relaxed) as usize)?;
+        (!fresh.is_empty()).then(|| {
+            let segment = Segment {
+                stream: StreamId(slot.stream.load(Relaxed)),
+                tid: slot.tid.load(Relaxed),
+                position: slot.position.load(Relaxed).wrapping_add(saved.len() as u64),
+                base: word::time_after(Ticks(slot.ticks.load(Relaxed)), saved),
+            };
+            (segment, fresh)
+        })
+    }
+
+    /// Declares that the next block will hold the chunk's published words.
+    pub(crate) fn stage(&self, chunk: &Published) {
+        let slot = &self.slots[chunk.index];
+        slot.staged_at.store(self.lane_length.load(Relaxed), Release);
+        slot.staged.store(chunk.len as u32, Release);
+    }
+
+    /// Keeps or undoes the staging, by whether its block was committed, and frees a chunk that is done.
+    pub(crate) fn settle(&self, chunk: &Published) {
+        let slot = &self.slots[chunk.index];
+        if slot.staged_at.load(Relaxed) < self.lane_length.load(Relaxed) {
+            slot.saved.store(slot.staged.load(Relaxed), Release);
+        } else {
+            slot.staged.store(slot.saved.load(Relaxed), Release);
+        }
+        if chunk.full && slot.saved.load(Relaxed) as usize == chunk.len {
+            self.full[Size::of(chunk.index) as usize].fetch_sub(1, Relaxed);
+            self.states[chunk.index].store(FREE, Release);
+        }
+    }
+
+    /// The newest pair that the process itself took.
+    pub(crate) fn newest_clock_pair(&self) -> ClockPair {
+        let complete = (0..CHUNKS).filter(|index| self.states[*index].load(Acquire) != CLAIMED);
+        let pair = |slot: &Slot| ClockPair {
+            ticks: Ticks(slot.ticks.load(Relaxed)),
+            nanos: Nanos(slot.nanos.load(Relaxed)),
+        };
+        complete.map(|index| pair(&self.slots[index])).max().unwrap_or_default()
+    }
+}

@@ -1,0 +1,251 @@
+//! Every event that is more than a call or a return.
+//!
+//! Records are encoded with postcard, which numbers variants and fields by position. So released variants
+//! never move or change: new ones go at the end.
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::time::Ticks;
+
+/// The longest name that is kept whole.
+pub const MAX_NAME_BYTES: usize = 64 << 10;
+/// The same for a path, domain or category.
+pub const MAX_LABEL_BYTES: usize = 4 << 10;
+
+/// Bytes from the program, which need not be UTF-8.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+pub struct Text<'a>(pub &'a [u8]);
+
+impl Serialize for Text<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0)
+    }
+}
+
+impl<'a> From<&'a str> for Text<'a> {
+    fn from(text: &'a str) -> Self {
+        Self(text.as_bytes())
+    }
+}
+
+/// Numbers a [`Site`] within one process image, from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SiteId(pub u32);
+
+/// Ties an API call to the device work that it caused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Correlation(pub u64);
+
+/// Numbers a stream, the events of one writer in order, within one process image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StreamId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MarkerId {
+    pub stream: StreamId,
+    pub serial: u32,
+}
+
+/// Something in the program's code that events refer to by number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Site<'a> {
+    pub kind: SiteKind,
+    #[serde(borrow)]
+    pub name: Text<'a>,
+    pub file: Text<'a>,
+    pub line: u32,
+    /// The file is part of Python or of an installed package, not the user's own.
+    pub is_library: bool,
+}
+
+impl<'a> Site<'a> {
+    pub fn named(kind: SiteKind, name: &'a [u8]) -> Self {
+        Self { kind, name: Text(name), file: Text::default(), line: 0, is_library: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum SiteKind {
+    PythonFunction,
+    ApiFunction,
+    Kernel,
+    /// A file and line with no name: where a launch came from.
+    Line,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Marker<'a> {
+    #[serde(borrow)]
+    pub name: Text<'a>,
+    pub domain: Text<'a>,
+    pub category: Text<'a>,
+    pub file: Text<'a>,
+    pub line: u32,
+    pub payload: Option<Number>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Number {
+    Signed(i64),
+    Unsigned(u64),
+    Real(f64),
+}
+
+/// An API call, seen as the cause of device work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    pub correlation: Option<Correlation>,
+    /// The user's line behind the call.
+    pub origin: Option<SiteId>,
+    pub yields: Yield,
+}
+
+/// How many device ops a call leads to, which tells a reader when some are missing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Yield {
+    Nothing,
+    One,
+    AtLeastOne,
+    Any,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceOp {
+    pub device: u32,
+    pub stream: u64,
+    pub start: Ticks,
+    pub ticks: u64,
+    pub correlation: Option<Correlation>,
+    /// The node that was replayed, for an op from a graph.
+    pub graph_node: Option<u64>,
+    pub work: Work,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Work {
+    Kernel { name: SiteId, shape: KernelShape },
+    Copy { bytes: u64, from: Memory, to: Memory },
+    Fill { bytes: u64 },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelShape {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Per thread.
+    pub registers: u32,
+    /// Per block, static and dynamic together.
+    pub shared_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Memory {
+    Unknown,
+    Pageable,
+    Pinned,
+    Device,
+    /// Another device's.
+    Peer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record<'a> {
+    /// Defines a site. Saved before any event that uses it.
+    Site {
+        id: SiteId,
+        #[serde(borrow)]
+        site: Site<'a>,
+    },
+    /// Recording stops, in every thread.
+    Pause,
+    Resume,
+    Loss {
+        reason: Text<'a>,
+        count: u64,
+    },
+    /// `chosen` names come from the program, and win over the operating system's.
+    ThreadName {
+        tid: u32,
+        name: Text<'a>,
+        chosen: bool,
+    },
+    /// The last event of its stream.
+    StreamEnd,
+    /// This many calls began during a pause and are still open. Their returns will come.
+    HiddenCalls(u32),
+    /// Events are missing here, so no open call will be seen to return.
+    Gap,
+    /// An API call begins. It ends with an ordinary exit.
+    ApiEnter {
+        site: SiteId,
+        launch: Launch,
+    },
+    /// A launch whose API call is not recorded.
+    Launch(Launch),
+    /// The launch failed or went into a graph, so it yields nothing after all.
+    LaunchVoid(Correlation),
+    /// A `detached` marker takes no part in its thread's nesting.
+    MarkerBegin {
+        serial: u32,
+        detached: bool,
+        marker: Marker<'a>,
+    },
+    MarkerEnd(MarkerId),
+    Mark(Marker<'a>),
+    Counter {
+        name: Text<'a>,
+        unit: Text<'a>,
+        value: f64,
+    },
+    DeviceName {
+        device: u32,
+        name: Text<'a>,
+    },
+    DeviceOp(DeviceOp),
+    /// The line that put a node into a graph.
+    GraphNode {
+        node: u64,
+        origin: SiteId,
+    },
+    GraphNodeCopy {
+        node: u64,
+        original: u64,
+    },
+}
+
+impl<'a> Record<'a> {
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+
+    /// Returns the length, or `None` if `room` is too short.
+    pub fn encode(&self, room: &mut [u8]) -> Option<usize> {
+        postcard::to_slice(self, room).ok().map(|used| used.len())
+    }
+
+    pub fn encoded_len(&self) -> usize {
+        postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default()).unwrap_or(usize::MAX)
+    }
+
+    /// Cuts each text to its limit, after which any record fits a large chunk. Returns how many were cut.
+    pub fn cut_to_limits(&mut self) -> u64 {
+        let (name, labels) = match self {
+            Self::Site { site, .. } => (&mut site.name, [Some(&mut site.file), None, None]),
+            Self::MarkerBegin { marker, .. } | Self::Mark(marker) => {
+                (&mut marker.name, [&mut marker.domain, &mut marker.category, &mut marker.file].map(Some))
+            }
+            Self::Counter { name, unit, .. } => (name, [Some(unit), None, None]),
+            Self::Loss { reason: name, .. }
+            | Self::ThreadName { name, .. }
+            | Self::DeviceName { name, .. } => (name, [None, None, None]),
+            _ => return 0,
+        };
+        let cut = |text: &mut Text, limit: usize| {
+            let whole = text.0;
+            text.0 = &whole[..whole.len().min(limit)];
+            u64::from(whole.len() > limit)
+        };
+        cut(name, MAX_NAME_BYTES)
+            + labels.into_iter().flatten().map(|text| cut(text, MAX_LABEL_BYTES)).sum::<u64>()
+    }
+}

@@ -1,0 +1,115 @@
+//! What the launcher tells the agent, through one environment variable that children inherit.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+pub const VARIABLE: &str = "LANESCOPE_RECORDING";
+
+/// Which calls into a GPU runtime become spans. Device work is recorded at every level.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ApiLevel {
+    Off,
+    /// The calls that launch, copy, allocate, compile or wait.
+    #[default]
+    Work,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub python_calls: bool,
+    pub api: ApiLevel,
+    pub gpu: bool,
+    pub paused: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { python_calls: true, api: ApiLevel::Work, gpu: true, paused: false }
+    }
+}
+
+/// Only what differs from the defaults, as words.
+impl fmt::Display for Options {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let words = [
+            (!self.python_calls, "python=off"),
+            (self.api == ApiLevel::Off, "api=off"),
+            (self.api == ApiLevel::All, "api=all"),
+            (!self.gpu, "gpu=off"),
+            (self.paused, "paused"),
+        ];
+        let set: Vec<_> = words.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect();
+        formatter.write_str(&set.join(","))
+    }
+}
+
+impl Options {
+    fn parse(words: &str) -> Option<Self> {
+        let mut options = Self::default();
+        for word in words.split_terminator(',') {
+            match word {
+                "python=off" => options.python_calls = false,
+                "api=off" => options.api = ApiLevel::Off,
+                "api=all" => options.api = ApiLevel::All,
+                "gpu=off" => options.gpu = false,
+                "paused" => options.paused = true,
+                _ => return None,
+            }
+        }
+        Some(options)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub run_id: u64,
+    pub options: Options,
+    /// The library itself. Like the next, it has no colon in it.
+    pub agent: PathBuf,
+    pub spare_pool_folder: PathBuf,
+    /// Absolute, since programs change folder.
+    pub run_folder: PathBuf,
+}
+
+impl Settings {
+    pub fn encode(&self) -> OsString {
+        let head = format!("{:016x}:{}", self.run_id, self.options);
+        let paths =
+            [&self.agent, &self.spare_pool_folder, &self.run_folder].map(|path| path.as_os_str().as_bytes());
+        OsString::from_vec([head.as_bytes(), paths[0], paths[1], paths[2]].join(&b':'))
+    }
+
+    pub fn decode(value: &OsStr) -> Option<Self> {
+        let mut fields = value.as_bytes().splitn(5, |byte| *byte == b':').map(OsStr::from_bytes);
+        Some(Self {
+            run_id: u64::from_str_radix(fields.next()?.to_str()?, 16).ok()?,
+            options: Options::parse(fields.next()?.to_str()?)?,
+            agent: fields.next()?.into(),
+            spare_pool_folder: fields.next()?.into(),
+            run_folder: fields.next()?.into(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_survive_the_environment() {
+        let changed = Options { python_calls: false, api: ApiLevel::All, gpu: false, paused: true };
+        for options in [Options::default(), changed] {
+            let settings = Settings {
+                run_id: 0xfeed,
+                options,
+                agent: "/cache/agent.so".into(),
+                spare_pool_folder: "/tmp".into(),
+                run_folder: OsStr::from_bytes(b"/runs/12:30 a,b\n\xff").into(),
+            };
+            assert_eq!(Settings::decode(&settings.encode()), Some(settings));
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The two units of time, and the pairs that tie one to the other.
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+/// A reading of the agent's clock: the processor's counter, or nanoseconds where that is not to be trusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticks(pub u64);
+
+/// Nanoseconds on `CLOCK_MONOTONIC`, unless a name says otherwise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Nanos(pub i64);
+
+impl Nanos {
+    pub fn now() -> Self {
+        Self::on(ClockId::Monotonic)
+    }
+
+    pub fn since_unix_epoch() -> Self {
+        Self::on(ClockId::Realtime)
+    }
+
+    fn on(clock: ClockId) -> Self {
+        let time = clock_gettime(clock);
+        Self(time.tv_sec * 1_000_000_000 + time.tv_nsec)
+    }
+}
+
+/// Both clocks at one moment. Readers interpolate between pairs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ClockPair {
+    pub ticks: Ticks,
+    pub nanos: Nanos,
+}
+
+/// As in `tsc`; empty if the kernel does not say.
+pub fn kernel_clock_source() -> String {
+    let name = std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    name.unwrap_or_default().trim().into()
+}

@@ -1,0 +1,217 @@
+"""Markers, through the agent's table of C functions.
+
+The agent knows this file by its name, and keeps its functions out of the trace.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# `typing` takes longer to import than this module may.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar, overload
+
+    Function = TypeVar("Function", bound=Callable[..., Any])
+else:
+
+    def overload(function):
+        return function
+
+
+def _connect() -> Any:
+    """The agent's functions, or None. They are called with the GIL held, so no thread switches."""
+    if "LANESCOPE_RECORDING" not in os.environ:
+        return None
+    import ctypes as c
+
+    class Api(c.Structure):
+        _fields_ = (
+            ("size", c.c_size_t),
+            ("begin", c.PYFUNCTYPE(c.c_uint64, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)),
+            ("end", c.PYFUNCTYPE(None, c.c_uint64)),
+            ("mark", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)),
+            ("counter", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_double, c.c_char_p)),
+            ("set_paused", c.PYFUNCTYPE(None, c.c_uint32)),
+        )
+
+    find = getattr(c.PyDLL(None), "lanescope_agent_api", None)
+    if find is None:
+        return None
+    find.restype = c.POINTER(Api)
+    api = find()
+    return api.contents if api else None
+
+
+_api = _connect()
+if _api is not None:
+    _begin, _end, _mark, _counter = _api.begin, _api.end, _api.mark, _api.counter
+
+
+def _encode(text: object) -> bytes:
+    """Takes anything: a call that works with no recording must work with one."""
+    try:
+        return str(text).encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        return str(text).encode("utf-8", "surrogatepass")
+
+
+def _describe(name: object, file: str, line: int | None) -> tuple[bytes, int, bytes, int]:
+    encoded = _encode(name)
+    return encoded, len(encoded), _encode(file), line or 0
+
+
+def is_recording() -> bool:
+    """Whether this process runs under `lanescope record`, paused or not."""
+    return _api is not None
+
+
+class Region:
+    """What `region` returns. It may be used again, also from several threads or tasks at once."""
+
+    __slots__ = ("_name", "_tokens")
+
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+        # By the frame that holds the `with`, which tells threads and tasks apart.
+        self._tokens: list[tuple[int, int]] = []
+
+    def __enter__(self) -> None:
+        if _api is not None:
+            frame = sys._getframe(1)
+            code = frame.f_code
+            name = code.co_name if self._name is None else self._name
+            token = _begin(*_describe(name, code.co_filename, frame.f_lineno))
+            self._tokens.append((id(frame), token))
+
+    def __exit__(self, *exception: object) -> None:
+        if self._tokens:
+            frame, tokens = id(sys._getframe(1)), self._tokens[::-1]
+            # An ExitStack enters and exits from different frames.
+            entry = next((entry for entry in tokens if entry[0] == frame), tokens[0])
+            self._tokens.remove(entry)
+            _end(entry[1])
+
+    def __call__(self, function: Function) -> Function:
+        return _decorate(function, self._name)
+
+
+def _decorate(function: Function, name: str | None) -> Function:
+    if _api is None:
+        return function
+    import functools
+    import inspect
+
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    marker = _describe(
+        getattr(function, "__qualname__", repr(function)) if name is None else name,
+        code.co_filename if code else "",
+        code.co_firstlineno if code else 0,
+    )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        token = _begin(*marker)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _end(token)
+
+    async def call_coroutine(*args: Any, **kwargs: Any) -> Any:
+        token = _begin(*marker)
+        try:
+            return await function(*args, **kwargs)
+        finally:
+            _end(token)
+
+    def call_generator(*args: Any, **kwargs: Any) -> Any:
+        token = _begin(*marker)
+        try:
+            return (yield from function(*args, **kwargs))
+        finally:
+            _end(token)
+
+    async def call_async_generator(*args: Any, **kwargs: Any) -> Any:
+        token = _begin(*marker)
+        try:
+            generator = function(*args, **kwargs)
+            step = generator.asend(None)
+            while True:
+                try:
+                    item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = generator.asend((yield item))
+                except GeneratorExit:
+                    await generator.aclose()
+                    raise
+                except BaseException as error:
+                    step = generator.athrow(error)
+        finally:
+            _end(token)
+
+    wrapper: Any = call
+    if isinstance(function, (staticmethod, classmethod)):
+        wrapper = type(function)(_decorate(function.__func__, name))
+    elif inspect.isclass(function):
+        wrapper = function
+    else:
+        if inspect.iscoroutinefunction(function):
+            wrapper = call_coroutine
+        elif inspect.isasyncgenfunction(function):
+            wrapper = call_async_generator
+        elif inspect.isgeneratorfunction(function):
+            wrapper = call_generator
+        functools.update_wrapper(wrapper, function)
+    decorated: Function = wrapper
+    return decorated
+
+
+_NO_REGION = Region(None)
+
+
+@overload
+def region(name: str | None = None) -> Region: ...
+@overload
+def region(name: Function) -> Function: ...
+def region(name: Any = None) -> Any:
+    """A named stretch of time: `with region("load"):`, `@region("load")` or plain `@region`.
+
+    With no name it takes the function's. Around a coroutine or a generator it lasts from the
+    first step to the last. With no recording, a decorated function is left as it is.
+    """
+    if callable(name):
+        return _decorate(name, None)
+    return _NO_REGION if _api is None else Region(name)
+
+
+def mark(name: str) -> None:
+    """A named moment."""
+    if _api is not None:
+        frame = sys._getframe(1)
+        _mark(*_describe(name, frame.f_code.co_filename, frame.f_lineno))
+
+
+def counter(name: str, value: float, unit: str = "") -> None:
+    """One reading of a named number. The value may be anything that `float` accepts."""
+    if _api is not None:
+        try:
+            number = float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = float("nan")
+        encoded = _encode(name)
+        _counter(encoded, len(encoded), number, _encode(unit))
+
+
+def pause() -> None:
+    """Stop recording, in every thread of this process. What has begun still gets its end."""
+    if _api is not None:
+        _api.set_paused(1)
+
+
+def resume() -> None:
+    """Record again, after `pause` or `lanescope record --paused`."""
+    if _api is not None:
+        _api.set_paused(0)

@@ -1,0 +1,153 @@
+//! `lanescope doctor`. It makes small real recordings, so what it says is what `record` will do.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+use lanescope_analysis::summary::{Summary, summarize};
+use lanescope_launch::Recording;
+use lanescope_wire::executable;
+use lanescope_wire::settings::Options;
+
+use crate::{AGENT, input, ui};
+
+const PYTHON_PROBE: &str = "def probe(): pass\nprobe()";
+/// Exits with 10 if there is no driver, and with 11 if the driver has no device to use.
+const CUDA_PROBE: &str = "
+import ctypes as c, sys
+try: cuda = c.CDLL('libcuda.so.1')
+except OSError: sys.exit(10)
+context, memory = c.c_void_p(), c.c_uint64()
+failed = (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0) or cuda.cuCtxSetCurrent(context)
+    or cuda.cuMemAlloc_v2(c.byref(memory), c.c_size_t(4096)) or cuda.cuMemsetD8_v2(memory, 0, c.c_size_t(4096))
+    or cuda.cuCtxSynchronize())
+sys.exit(11 if failed else 0)";
+
+enum Finding {
+    Works(String),
+    /// Not on this machine, which is no fault.
+    Absent(&'static str),
+    Limited {
+        cause: String,
+        fix: String,
+    },
+    /// Nothing can be recorded.
+    Broken(anyhow::Error),
+}
+
+impl Finding {
+    fn limited(cause: &str, fix: &str) -> Self {
+        Self::Limited { cause: cause.into(), fix: fix.into() }
+    }
+
+    /// For a probe that did not record what it should have.
+    fn from_losses(summary: &Summary) -> Self {
+        match summary.losses.first() {
+            Some(loss) => Self::limited(&loss.reason, loss.fix.as_deref().unwrap_or("see docs/recording.md")),
+            None => Self::limited("a test program ran, but was not recorded", "please report this"),
+        }
+    }
+}
+
+/// Fails only if nothing at all can be recorded.
+pub fn run() -> Result<u8> {
+    let checks: [(&str, fn() -> Result<Finding>); 5] = [
+        ("recording", recording),
+        ("buffers", buffers),
+        ("clock", clock),
+        ("Python", python),
+        ("CUDA", cuda),
+    ];
+    let mut out = std::io::stdout();
+    for (name, check) in checks {
+        let finding = check().unwrap_or_else(Finding::Broken);
+        let (verdict, text) = match &finding {
+            Finding::Works(text) => ("ok", text.clone()),
+            Finding::Absent(text) => ("absent", text.to_string()),
+            Finding::Limited { cause, fix } => ("limited", format!("{cause}\n  fix: {fix}")),
+            Finding::Broken(error) => ("broken", format!("{error:#}")),
+        };
+        let lines: Vec<_> = text.lines().map(|line| ui::printable(line.trim_start())).collect();
+        writeln!(out, "{name:<10} {verdict:<8} {}", lines.join(&format!("\n{:20}", "")))?;
+        if matches!(finding, Finding::Broken(_)) {
+            return Ok(1);
+        }
+    }
+    Ok(0)
+}
+
+pub fn find_python() -> Option<&'static str> {
+    let path = std::env::var_os("PATH");
+    ["python3", "python"]
+        .into_iter()
+        .find(|name| executable::search(name.as_bytes(), path.as_deref().map(OsStrExt::as_bytes)).is_some())
+}
+
+fn probe(command: &[&str], python_calls: bool) -> Result<(u8, Summary)> {
+    let folder = tempfile::tempdir()
+        .map_err(|cause| anyhow::anyhow!("{cause}\n  fix: point TMPDIR at a writable folder"))?;
+    let command: Vec<_> = command.iter().map(OsString::from).collect();
+    let options = Options { python_calls, ..Options::default() };
+    let recording =
+        Recording { agent: AGENT, command: &command, folder: folder.path(), force: false, options };
+    let status = lanescope_launch::record(&recording, &mut drop)?;
+    Ok((status, summarize(&input::open(folder.path())?)?))
+}
+
+fn recording() -> Result<Finding> {
+    let (_, summary) = probe(&["/bin/sh", "-c", ":"], true)?;
+    let works = !summary.processes.is_empty() && summary.losses.is_empty();
+    Ok(if works {
+        Finding::Works(format!("the agent loads from {}", AGENT.unpack()?.display()))
+    } else {
+        Finding::from_losses(&summary)
+    })
+}
+
+fn buffers() -> Result<Finding> {
+    Ok(match lanescope_launch::pool_warning() {
+        Some(warning) => Finding::limited(&warning.message, &warning.fix),
+        None => Finding::Works("in /dev/shm, so a killed program loses no host event".into()),
+    })
+}
+
+fn clock() -> Result<Finding> {
+    Ok(match lanescope_wire::time::kernel_clock_source().as_str() {
+        "tsc" => Finding::Works("the processor's time-stamp counter".into()),
+        other => Finding::limited(
+            &format!("the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"),
+            "where the processor has a stable counter, boot with clocksource=tsc",
+        ),
+    })
+}
+
+fn python() -> Result<Finding> {
+    let Some(python) = find_python() else { return Ok(Finding::Absent("no python3 on PATH")) };
+    let (_, summary) = probe(&[python, "-c", PYTHON_PROBE], true)?;
+    let works = summary.functions.iter().any(|function| function.name == "probe");
+    Ok(if works {
+        Finding::Works(format!("calls in {python} are recorded"))
+    } else {
+        Finding::from_losses(&summary)
+    })
+}
+
+/// Through Python, so that the CUPTI of its environment is found, as it would be for a real job.
+fn cuda() -> Result<Finding> {
+    let Some(python) = find_python() else {
+        return Ok(Finding::Absent("not checked, since the check needs Python"));
+    };
+    let (status, summary) = probe(&[python, "-c", CUDA_PROBE], false)?;
+    Ok(match (status, summary.devices.first()) {
+        (10, _) => Finding::Absent("no NVIDIA driver (libcuda.so.1)"),
+        (11, _) => Finding::limited(
+            "the NVIDIA driver has no device to use",
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+        ),
+        (_, Some(device)) => {
+            Finding::Works(format!("work on {} is recorded", device.name.as_deref().unwrap_or("device 0")))
+        }
+        _ => Finding::from_losses(&summary),
+    })
+}

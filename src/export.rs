@@ -1,0 +1,73 @@
+//! `lanescope export`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use clap::error::ErrorKind;
+
+use crate::{input, ui};
+
+/// Write a trace in another tool's format
+#[derive(clap::Args)]
+#[command(after_help = "Example: lanescope export run --format perfetto -o run.pftrace --from 1.5s --to 2s")]
+pub struct Arguments {
+    /// The folder of a run
+    trace: PathBuf,
+    #[arg(long, value_enum)]
+    format: Format,
+    /// The file or folder to write
+    #[arg(short, long, value_name = "PATH")]
+    output: PathBuf,
+    /// Leave out what ended before this time from the trace's start, such as 1.5s
+    #[arg(long, value_name = "TIME", value_parser = ui::units::parse_duration)]
+    from: Option<i64>,
+    /// Leave out what began after this time
+    #[arg(long, value_name = "TIME", value_parser = ui::units::parse_duration)]
+    to: Option<i64>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// One file for ui.perfetto.dev, with arrows from launches to kernels
+    Perfetto,
+    /// One file of Chrome's trace event JSON
+    Chrome,
+    /// A folder with a file for each table
+    Parquet,
+    /// The same, as CSV
+    Csv,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    if arguments.from.zip(arguments.to).is_some_and(|(from, to)| from > to) {
+        clap::Error::raw(ErrorKind::ValueValidation, "--from is later than --to\n  fix: swap them\n").exit();
+    }
+    let trace = input::open(&arguments.trace)?;
+    let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
+    let window = arguments.from.map_or(i64::MIN, at)..=arguments.to.map_or(i64::MAX, at);
+    if *window.start() > trace.end_ns() {
+        let length = ui::units::duration(trace.end_ns() - trace.start_ns());
+        ui::warn(&format!("the trace is {length} long, so --from leaves no events"), "give an earlier time");
+    }
+    let format = match arguments.format {
+        Format::Perfetto => lanescope_export::Format::Perfetto,
+        Format::Chrome => lanescope_export::Format::Chrome,
+        Format::Parquet => lanescope_export::Format::Parquet,
+        Format::Csv => lanescope_export::Format::Csv,
+    };
+    // Past `ulimit -f` a write should fail, not kill the process and leave the draft behind.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    ui::with_progress(&trace, || lanescope_export::export(&trace, format, &window, &arguments.output))
+        .map_err(|cause| {
+            if cause.is::<lanescope_trace::Error>() {
+                return cause;
+            }
+            anyhow!(
+                "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
+                arguments.output.display()
+            )
+        })?;
+    input::mention_losses(&trace, &arguments.trace);
+    Ok(())
+}

@@ -1,0 +1,29 @@
+//! Opens the trace that a reading verb was given.
+
+use std::path::Path;
+
+use anyhow::Result;
+use lanescope_launch::salvage::salvage;
+use lanescope_trace::Trace;
+
+use crate::ui;
+
+/// Whatever dead processes of the run left on this host is saved into it first.
+pub fn open(path: &Path) -> Result<Trace> {
+    salvage(path);
+    Ok(Trace::open_run(path)?)
+}
+
+/// For the verbs whose output does not list the losses. Call after reading, when the damage is known too.
+pub fn mention_losses(trace: &Trace, path: &Path) {
+    let reasons = trace.loss_reasons_so_far();
+    if let Some(first) = reasons.first() {
+        let more =
+            if reasons.len() > 1 { format!(" (and {} more)", reasons.len() - 1) } else { String::new() };
+        let run = ui::shell_word(path);
+        ui::warn(
+            &format!("the trace has losses: {first}{more}"),
+            &format!("see them all with: lanescope report {run}"),
+        );
+    }
+}

@@ -1,0 +1,56 @@
+//! The `lanescope` command. Each verb has a file, and does its work through the crates.
+
+mod demo;
+mod doctor;
+mod export;
+mod input;
+mod query;
+mod record;
+mod report;
+mod ui;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+use lanescope_launch::Agent;
+
+const AGENT: Agent =
+    Agent { bytes: include_bytes!(env!("LANESCOPE_AGENT_PATH")), hash: env!("LANESCOPE_AGENT_HASH") };
+
+/// One tracer for programs that span Python, native code and GPUs
+#[derive(Parser)]
+#[command(
+    name = "lanescope",
+    version,
+    max_term_width = 100,
+    after_help = "Start with: lanescope record python train.py"
+)]
+enum Verb {
+    Record(record::Arguments),
+    Report(report::Arguments),
+    Query(query::Arguments),
+    Export(export::Arguments),
+    Demo(demo::Arguments),
+    /// Check what works on this machine, and say how to fix what does not
+    Doctor,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Verb::parse() {
+        Verb::Record(arguments) => record::run(arguments),
+        Verb::Report(arguments) => report::run(arguments).map(|()| 0),
+        Verb::Query(arguments) => query::run(arguments).map(|()| 0),
+        Verb::Export(arguments) => export::run(arguments).map(|()| 0),
+        Verb::Demo(arguments) => demo::run(arguments),
+        Verb::Doctor => doctor::run(),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        // Whoever closed the pipe, such as `head`, has what they wanted.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return 0;
+        }
+        ui::say("error", &format!("{error:#}"));
+        error.downcast_ref::<lanescope_launch::Error>().map_or(1, lanescope_launch::Error::exit_status)
+    }))
+}

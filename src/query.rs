@@ -1,0 +1,172 @@
+//! `lanescope query`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use lanescope_analysis::sql;
+use lanescope_export::csv;
+use lanescope_trace::Trace;
+use lanescope_trace::table::{Cell, TABLES};
+use serde_json::Value;
+
+use crate::ui::table::{Field, Table};
+use crate::{input, ui};
+
+/// Columns are sized to this many rows, so that a long result needs no memory.
+const ROWS_PER_PAGE: usize = 1000;
+
+/// Run SQL over a trace's tables
+#[derive(clap::Args)]
+#[command(after_help = help())]
+pub struct Arguments {
+    /// The folder of a run
+    trace: PathBuf,
+    /// One SELECT statement, in SQLite's dialect
+    sql: String,
+    /// JSON is a list of objects
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Csv,
+    Json,
+}
+
+fn help() -> String {
+    let tables = TABLES.iter().map(|table| {
+        format!(
+            "  {}: {}\n",
+            table.name,
+            table.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ")
+        )
+    });
+    let example =
+        "lanescope query run 'SELECT name, sum(self_ns) FROM spans GROUP BY 1 ORDER BY 2 DESC LIMIT 5'";
+    format!("Tables:\n{}\nExample: {example}", tables.collect::<String>())
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let trace = input::open(&arguments.trace)?;
+    let out = BufWriter::new(io::stdout());
+    match arguments.format {
+        Format::Table => print(&trace, &arguments.sql, AsTable { out, table: Table::default() }),
+        Format::Csv => print(&trace, &arguments.sql, AsCsv(csv::Rows::new(out))),
+        Format::Json => print(&trace, &arguments.sql, AsJson { out, keys: Vec::new(), is_first: true }),
+    }?;
+    input::mention_losses(&trace, &arguments.trace);
+    Ok(())
+}
+
+type Out = BufWriter<io::Stdout>;
+
+trait Printer: sql::Sink<Error = anyhow::Error> {
+    fn finish(self) -> io::Result<()>;
+}
+
+fn print(trace: &Trace, sql: &str, mut printer: impl Printer) -> Result<()> {
+    ui::with_progress(trace, || sql::query(trace, sql, &mut printer))?;
+    Ok(printer.finish()?)
+}
+
+struct AsTable {
+    out: Out,
+    table: Table,
+}
+
+impl sql::Sink for AsTable {
+    type Error = anyhow::Error;
+
+    fn columns(&mut self, names: &[&str]) -> Result<()> {
+        self.table = Table::new(names);
+        Ok(())
+    }
+
+    fn row(&mut self, cells: &[Cell]) -> Result<()> {
+        self.table.push(cells.iter().map(|cell| match cell {
+            Cell::Null => Field::Blank,
+            Cell::Integer(value) => Field::Number(value.to_string()),
+            Cell::Real(value) => Field::Number(format!("{value:?}")),
+            Cell::Text(text) => Field::Text(text.to_string()),
+        }));
+        if self.table.len() == ROWS_PER_PAGE {
+            ui::end_progress();
+            self.out.write_all(self.table.take_text(None).as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+impl Printer for AsTable {
+    fn finish(mut self) -> io::Result<()> {
+        self.out.write_all(self.table.take_text(None).as_bytes())?;
+        self.out.flush()
+    }
+}
+
+struct AsCsv(csv::Rows<Out>);
+
+impl sql::Sink for AsCsv {
+    type Error = anyhow::Error;
+
+    fn columns(&mut self, names: &[&str]) -> Result<()> {
+        Ok(self.0.write(names.iter().map(|name| Cell::from(*name)))?)
+    }
+
+    fn row(&mut self, cells: &[Cell]) -> Result<()> {
+        ui::end_progress();
+        Ok(self.0.write(cells.iter().cloned())?)
+    }
+}
+
+impl Printer for AsCsv {
+    fn finish(mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+struct AsJson {
+    out: Out,
+    keys: Vec<Value>,
+    is_first: bool,
+}
+
+impl sql::Sink for AsJson {
+    type Error = anyhow::Error;
+
+    /// A name that repeats, as in a join, gets a number, since parsers keep only one of two equal keys.
+    fn columns(&mut self, names: &[&str]) -> Result<()> {
+        for name in names {
+            let mut candidates =
+                std::iter::once(name.to_string()).chain((1..).map(|number| format!("{name}:{number}")));
+            let key = candidates.find(|key| !self.keys.iter().any(|taken| taken == key));
+            self.keys.push(key.into());
+        }
+        Ok(())
+    }
+
+    fn row(&mut self, cells: &[Cell]) -> Result<()> {
+        ui::end_progress();
+        write!(self.out, "{}\n{{", if std::mem::take(&mut self.is_first) { '[' } else { ',' })?;
+        for (index, (key, cell)) in self.keys.iter().zip(cells).enumerate() {
+            let value = match cell {
+                Cell::Null => Value::Null,
+                Cell::Integer(value) => Value::from(*value),
+                Cell::Real(value) => Value::from(*value),
+                Cell::Text(text) => Value::from(&**text),
+            };
+            write!(self.out, "{}{key}:{value}", if index > 0 { "," } else { "" })?;
+        }
+        Ok(write!(self.out, "}}")?)
+    }
+}
+
+impl Printer for AsJson {
+    fn finish(mut self) -> io::Result<()> {
+        writeln!(self.out, "{}]", if self.is_first { "[" } else { "\n" })?;
+        self.out.flush()
+    }
+}

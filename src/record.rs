@@ -1,0 +1,134 @@
+//! `lanescope record`.
+
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use lanescope_launch::{Recording, Warning};
+use lanescope_wire::settings::{ApiLevel, Options};
+
+use crate::ui::summary::Extent;
+use crate::{AGENT, input, report, ui};
+
+/// Run a program, record it and its children, and show where the time went
+#[derive(clap::Args)]
+#[command(after_help = "Example: lanescope record -o run python train.py --epochs 1")]
+pub struct Arguments {
+    /// The folder for the run [default: lanescope-PROGRAM-DATE-TIME]
+    #[arg(short, long, value_name = "RUN")]
+    output: Option<PathBuf>,
+    /// Replace the run that the folder holds
+    #[arg(long)]
+    force: bool,
+    /// Print no summary; warnings still show
+    #[arg(short, long)]
+    quiet: bool,
+    /// What to record of Python
+    #[arg(long, value_enum, default_value_t = Python::Calls)]
+    python: Python,
+    /// Which calls into the GPU runtime become spans
+    #[arg(long, value_enum, default_value_t = Api::Work)]
+    api: Api,
+    /// Whether to trace the GPU at all; off leaves it to another profiler
+    #[arg(long, value_enum, default_value_t = Gpu::On)]
+    gpu: Gpu,
+    /// Record nothing until the program calls resume()
+    #[arg(long)]
+    paused: bool,
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Python {
+    /// Every call of a Python function
+    Calls,
+    /// No calls; device work still gets its Python line
+    Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Api {
+    /// Those that launch, copy, allocate, compile or wait
+    Work,
+    /// Every call
+    All,
+    /// None; device work is still recorded
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Gpu {
+    On,
+    Off,
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let options = Options {
+        python_calls: arguments.python == Python::Calls,
+        api: match arguments.api {
+            Api::Work => ApiLevel::Work,
+            Api::All => ApiLevel::All,
+            Api::Off => ApiLevel::Off,
+        },
+        gpu: arguments.gpu == Gpu::On,
+        paused: arguments.paused,
+    };
+    let folder = arguments.output.unwrap_or_else(|| fresh_folder(&arguments.command[0]));
+    let recording = Recording {
+        agent: AGENT,
+        command: &arguments.command,
+        folder: &folder,
+        force: arguments.force,
+        options,
+    };
+
+    let mut said = HashSet::new();
+    let mut warn_once = |Warning { message, fix }| {
+        if said.insert(message.clone()) {
+            ui::warn(&message, &fix);
+        }
+    };
+    let status = lanescope_launch::record(&recording, &mut warn_once)?;
+
+    // The status is the program's, whatever becomes of the summary.
+    let shown = input::open(&folder).and_then(|trace| {
+        if !arguments.quiet {
+            return report::print(&trace, &folder, Extent::OneScreen, &mut std::io::stderr().lock());
+        }
+        for loss in trace.known_losses() {
+            if said.insert(loss.reason.clone()) {
+                ui::warn(
+                    &ui::summary::loss_line(&loss.reason, loss.count),
+                    loss.fix.as_deref().unwrap_or_default(),
+                );
+            }
+        }
+        Ok(())
+    });
+    if let Err(error) = shown {
+        ui::say("warning", &format!("{error:#}"));
+    }
+    Ok(status)
+}
+
+/// A name in the working folder that is not taken.
+fn fresh_folder(program: &OsStr) -> PathBuf {
+    // SAFETY: zeros are a valid `tm`, which the call fills.
+    let time = unsafe {
+        let mut time: libc::tm = std::mem::zeroed();
+        libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut time);
+        time
+    };
+    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    let name = name.replace(|character: char| !character.is_ascii_alphanumeric() && character != '.', "_");
+    let (year, month) = (time.tm_year + 1900, time.tm_mon + 1);
+    let base = format!(
+        "lanescope-{name}-{year}{month:02}{:02}-{:02}{:02}{:02}",
+        time.tm_mday, time.tm_hour, time.tm_min, time.tm_sec
+    );
+    if Path::new(&base).exists() { format!("{base}-{}", std::process::id()).into() } else { base.into() }
+}

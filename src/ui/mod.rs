@@ -1,0 +1,88 @@
+//! Everything that is written for people. Names come from programs, so none reaches a terminal unescaped.
+
+pub mod summary;
+pub mod table;
+pub mod units;
+
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{LazyLock, mpsc};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use lanescope_trace::{Trace, text};
+
+/// Work that ends sooner shows no progress.
+const PROGRESS_PERIOD: Duration = Duration::from_millis(300);
+
+static BAR: LazyLock<ProgressBar> = LazyLock::new(|| {
+    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr()).with_style(style)
+});
+
+/// Spells out control characters, and those that turn the direction of text.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => shown.extend(character.escape_default()),
+            _ if character.is_control() => shown.extend(character.escape_default()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+pub fn shell_word(path: &Path) -> String {
+    printable(&text::command_line([path.as_os_str().as_bytes()]))
+}
+
+/// A closed stderr is no reason to fail.
+pub fn say(level: &str, message: &str) {
+    let lines: Vec<_> = message.lines().map(printable).collect();
+    let _ = io::stderr().write_all(format!("{level}: {}\n", lines.join("\n")).as_bytes());
+}
+
+/// It names lanescope, since it may appear amid a program's own output. An empty `fix` is none.
+pub fn warn(message: &str, fix: &str) {
+    let fix = if fix.is_empty() { String::new() } else { format!("\n  fix: {}", printable(fix)) };
+    say("lanescope: warning", &(printable(message) + &fix));
+}
+
+pub fn with_progress<T>(trace: &Trace, work: impl FnOnce() -> T) -> T {
+    if !io::stderr().is_terminal() {
+        return work();
+    }
+    let (working, done) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            // A join reads the trace more than once, and the bar then starts again.
+            let size = trace.size_bytes().max(1);
+            while done.recv_timeout(PROGRESS_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout)
+                && !BAR.is_finished()
+            {
+                BAR.update(|state| {
+                    state.set_len(size);
+                    state.set_pos(trace.progress().bytes() % size);
+                });
+            }
+            end_progress();
+        });
+        let _working = working;
+        work()
+    })
+}
+
+/// For work that has begun to print.
+pub fn end_progress() {
+    if !BAR.is_finished() {
+        BAR.finish_and_clear();
+    }
+}
+
+/// The terminal's width, or a roomy one for a file.
+fn width() -> usize {
+    terminal_size::terminal_size().map_or(120, |(width, _)| usize::from(width.0).max(60))
+}

@@ -1,0 +1,235 @@
+//! The report as text, whole or cut to one screen.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use lanescope_analysis::summary::{Function, Summary, Timing};
+
+use super::table::{Field, Table, cut};
+use super::units::{bytes, count, counted, duration, share};
+use super::{printable, width};
+
+/// What the tables of a one-screen summary share, headings and gaps included.
+const SCREEN_LINES: usize = 32;
+const MAX_SCREEN_ROWS: usize = 8;
+const MAX_SCREEN_LOSSES: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    OneScreen,
+    /// In each table.
+    Rows(usize),
+}
+
+struct Section {
+    headings: &'static [&'static str],
+    rows: Vec<Vec<Field>>,
+    total_rows: usize,
+}
+
+impl Section {
+    fn new<T>(
+        headings: &'static [&'static str],
+        items: &[T],
+        most: usize,
+        row: impl Fn(&T) -> Vec<Field>,
+    ) -> Self {
+        Self { headings, rows: items.iter().take(most).map(row).collect(), total_rows: items.len() }
+    }
+}
+
+pub fn render(summary: &Summary, run: &str, size_bytes: u64, extent: Extent) -> String {
+    let width = width();
+    let mut sections = sections(summary, extent);
+    sections.retain(|section| !section.rows.is_empty());
+    if extent == Extent::OneScreen {
+        while sections.iter().map(|section| section.rows.len() + 2).sum::<usize>() > SCREEN_LINES
+            && let Some(longest) = sections.iter_mut().max_by_key(|section| section.rows.len())
+        {
+            longest.rows.pop();
+        }
+    }
+
+    let mut text = if extent == Extent::OneScreen { "\n".to_owned() } else { String::new() };
+    text += &heading(summary, size_bytes, width);
+    for Section { headings, rows, total_rows } in sections {
+        let (mut table, hidden) = (Table::new(headings), total_rows - rows.len());
+        rows.into_iter().for_each(|row| table.push(row));
+        text += &format!("\n{}", table.take_text(Some(width)));
+        if hidden > 0 && extent != Extent::OneScreen {
+            text += &format!("(and {} more)\n", count(hidden as u64));
+        }
+    }
+    text += &format!("\n{}", losses(summary, extent));
+    if extent == Extent::OneScreen {
+        text += &format!("More:      lanescope report {run}\n");
+        text += &format!("Timeline:  lanescope export {run} --format perfetto -o trace.pftrace\n");
+    }
+    text
+}
+
+fn heading(summary: &Summary, size_bytes: u64, width: usize) -> String {
+    let Some(first) = summary.processes.first() else { return "No process was recorded.\n".into() };
+    let last = summary
+        .processes
+        .iter()
+        .rfind(|process| (&process.host, process.pid) == (&first.host, first.pid))
+        .unwrap_or(first);
+    let ending = last.exit.map_or("exit status unknown".into(), |status| format!("exit {status}"));
+    let paused = if summary.paused_ns > 0 {
+        format!(" ({} paused)", duration(summary.paused_ns))
+    } else {
+        String::new()
+    };
+    let outcome = format!(": {}{paused}, {ending}", duration(summary.duration_ns));
+    let mut counts = vec![
+        counted(summary.processes.len() as u64, "process", "processes"),
+        counted(summary.threads, "thread", "threads"),
+        counted(summary.spans, "span", "spans"),
+    ];
+    counts.extend((summary.device_ops > 0).then(|| counted(summary.device_ops, "device op", "device ops")));
+    let command = cut(printable(&first.command), width.saturating_sub(outcome.chars().count()));
+    format!("{command}{outcome}\n{}, {} on disk\n", counts.join(", "), bytes(size_bytes))
+}
+
+/// Relative to the working folder, or to the root of the installed packages.
+fn place(file: &str, line: Option<u32>, is_library: bool) -> String {
+    let here = std::env::current_dir().ok().filter(|folder| folder.parent().is_some());
+    let in_library = || {
+        let after_python = || file.rsplit_once("/lib/python")?.1.split_once('/');
+        file.rsplit_once("-packages/").or_else(after_python).map(|(_, rest)| rest).filter(|_| is_library)
+    };
+    let file = in_library().or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str()).unwrap_or(file);
+    line.map_or(file.into(), |line| format!("{file}:{line}"))
+}
+
+fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
+    let (is_brief, most) = match extent {
+        Extent::OneScreen => (true, MAX_SCREEN_ROWS),
+        Extent::Rows(rows) => (false, rows),
+    };
+    let (time, number) = (|nanos| Field::Number(duration(nanos)), |value| Field::Number(count(value)));
+    let timed = |timing: &Timing, rest: Vec<Field>| {
+        let mean_ns = timing.total_ns / timing.count.max(1) as i64;
+        [time(timing.total_ns), time(mean_ns), number(timing.count)]
+            .into_iter()
+            .chain(rest)
+            .collect::<Vec<_>>()
+    };
+    let function = |function: &&Function| {
+        let at = function
+            .file
+            .as_deref()
+            .map_or(Field::Blank, |file| Field::Text(place(file, function.line, function.library)));
+        vec![
+            time(function.timing.total_ns),
+            time(function.self_ns),
+            number(function.timing.count),
+            Field::Text(function.name.clone()),
+            at,
+        ]
+    };
+    let all: Vec<_> = summary.functions.iter().collect();
+    let mut own: Vec<_> = summary.functions.iter().filter(|function| !function.library).collect();
+    own.sort_by_key(|function| std::cmp::Reverse(function.timing.total_ns));
+    let only_in_full = if is_brief { 0 } else { most };
+
+    vec![
+        Section::new(
+            &["busy", "of", "ops", "Device, from its first op to its last"],
+            &summary.devices,
+            most,
+            |device| {
+                let rank = device.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+                let name = format!(
+                    "{rank}device {}: {}",
+                    device.device,
+                    device.name.as_deref().unwrap_or("unnamed")
+                );
+                vec![
+                    Field::Number(share(device.busy_ns, device.span_ns)),
+                    time(device.span_ns),
+                    number(device.ops),
+                    Field::Text(name),
+                ]
+            },
+        ),
+        Section::new(&["total", "mean", "ops", "Device time by line"], &summary.lines, most, |line| {
+            timed(
+                &line.timing,
+                vec![Field::Text(place(&line.file, line.line, line.file.contains("-packages/")))],
+            )
+        }),
+        Section::new(&["total", "mean", "count", "Kernels"], &summary.kernels, most, |kernel| {
+            let name = if is_brief { lanescope_symbols::shorten(&kernel.name) } else { kernel.name.clone() };
+            timed(&kernel.timing, vec![Field::Text(name)])
+        }),
+        Section::new(
+            &["total", "mean", "count", "bytes", "Copies and fills"],
+            &summary.copies,
+            if is_brief { 2 } else { most },
+            |copy| {
+                timed(&copy.timing, vec![Field::Number(bytes(copy.bytes)), Field::Text(copy.name.clone())])
+            },
+        ),
+        Section::new(&["total", "self", "calls", "Your functions", ""], &own, most, function),
+        Section::new(&["total", "self", "calls", "All functions, by self time", ""], &all, most, function),
+        Section::new(
+            &["total", "mean", "calls", "API calls"],
+            &summary.api_calls,
+            if is_brief { 2 } else { most },
+            |call| timed(&call.timing, vec![Field::Text(call.name.clone())]),
+        ),
+        Section::new(&["total", "mean", "count", "Markers"], &summary.markers, most, |marker| {
+            let domain = marker.domain.as_ref().map(|domain| format!("{domain}: ")).unwrap_or_default();
+            timed(&marker.timing, vec![Field::Text(domain + &marker.name)])
+        }),
+        Section::new(
+            &["min", "max", "last", "count", "Counters"],
+            &summary.counters,
+            only_in_full,
+            |counter| {
+                let unit = counter.unit.as_ref().map(|unit| format!(" ({unit})")).unwrap_or_default();
+                let values = [counter.min, counter.max, counter.last]
+                    .map(|value| Field::Number((value as f32).to_string()));
+                values
+                    .into_iter()
+                    .chain([number(counter.count), Field::Text(counter.name.clone() + &unit)])
+                    .collect()
+            },
+        ),
+        Section::new(&["time", "pid", "exit", "Processes"], &summary.processes, only_in_full, |process| {
+            let exit = process.exit.map_or(Field::Blank, |status| Field::Number(status.to_string()));
+            vec![
+                time(process.end_ns - process.start_ns),
+                Field::Number(process.pid.to_string()),
+                exit,
+                Field::Text(process.command.clone()),
+            ]
+        }),
+    ]
+}
+
+pub fn loss_line(reason: &str, times: u64) -> String {
+    if times > 1 { format!("{reason} (×{})", count(times)) } else { reason.into() }
+}
+
+/// Summed over the processes, and never cut short: each reason ends in what the user needs.
+fn losses(summary: &Summary, extent: Extent) -> String {
+    let mut by_reason = BTreeMap::new();
+    for loss in &summary.losses {
+        let (total, _) = by_reason.entry(&loss.reason).or_insert((0_u64, &loss.fix));
+        *total = total.saturating_add(loss.count);
+    }
+    if by_reason.is_empty() {
+        return "Losses:    none\n".into();
+    }
+    let most = if extent == Extent::OneScreen { MAX_SCREEN_LOSSES } else { usize::MAX };
+    let mut text = "Losses:\n".to_owned();
+    for (reason, (total, fix)) in by_reason.iter().take(most) {
+        text += &format!("  {}\n", printable(&loss_line(reason, *total)));
+        text.extend(fix.iter().map(|fix| format!("    fix: {}\n", printable(fix))));
+    }
+    text.extend((by_reason.len() > most).then(|| format!("  (and {} more)\n", by_reason.len() - most)));
+    text
+}
