@@ -19,7 +19,7 @@ pub enum Error {
          fix: upgrade lanescope",
         known = lanescope_wire::FORMAT_VERSION
     )]
-    Newer { path: PathBuf, version: u32 },
+    Newer { path: PathBuf, version: u64 },
 }
 
 impl Error {

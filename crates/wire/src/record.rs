@@ -182,7 +182,7 @@ pub enum Record<'a> {
     },
     /// A launch whose API call is not recorded.
     Launch(Launch),
-    /// The launch failed or went into a graph, so it yields nothing after all.
+    /// No further op will come of the launch: it failed, went into a graph, or had its op counted as lost.
     LaunchVoid(Correlation),
     /// A `detached` marker takes no part in its thread's nesting.
     MarkerBegin {

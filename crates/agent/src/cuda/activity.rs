@@ -126,10 +126,10 @@ pub unsafe fn record(activities: &mut [Activity]) {
         if !activity.is_op() || correlation.is_some_and(correlations::is_hidden) {
             continue;
         }
-        if !activity.is_complete() {
-            untimed += 1;
-        } else if activity.end() < activity.start() {
-            reversed += 1;
+        if !activity.is_complete() || activity.end() < activity.start() {
+            *(if activity.is_complete() { &mut reversed } else { &mut untimed }) += 1;
+            // It is counted here, and so not again as a launch with no op.
+            correlation.map(Record::LaunchVoid).map(recorder::write_device_record);
         // SAFETY: the caller's promise.
         } else if let Some(work) = unsafe { activity.work() } {
             recorder::write_device_record(Record::DeviceOp(DeviceOp {

@@ -151,8 +151,6 @@ fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
     }
     if yields != Yield::Nothing {
         correlations::note_recorded_launch();
-    }
-    if matches!(yields, Yield::One | Yield::AtLeastOne) {
         WAS_CAPTURED.set(false);
         memo |= Memo::PROMISED_OPS;
     }

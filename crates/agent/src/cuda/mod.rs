@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
 use lanescope_wire::time::Nanos;
 
-pub use self::collector::collect_finished_work;
+pub use self::collector::{collect_finished_work, stop};
 use self::cupti::{Cupti, SUCCESS, Status};
 use crate::session::{self, Session};
 use crate::{clock, shield};

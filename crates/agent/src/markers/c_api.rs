@@ -45,7 +45,7 @@ unsafe extern "C" fn begin(name: *const c_char, len: usize, file: *const c_char,
 }
 
 extern "C" fn end(token: Token) {
-    shield::run((), || super::end(token));
+    shield::run((), || super::end(token, false));
 }
 
 unsafe extern "C" fn mark(name: *const c_char, len: usize, file: *const c_char, line: u32) {

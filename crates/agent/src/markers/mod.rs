@@ -23,10 +23,12 @@ fn begin(marker: Marker, detached: bool) -> Token {
     Token(id.map_or(0, |id| u64::from(id.stream.0) << 32 | u64::from(id.serial)))
 }
 
-fn end(Token(token): Token) {
-    if let stream @ 1.. = (token >> 32) as u32 {
-        Thread::current()
-            .write(Record::MarkerEnd(MarkerId { stream: StreamId(stream), serial: token as u32 }));
+fn end(Token(token): Token, detached: bool) {
+    let id = MarkerId { stream: StreamId((token >> 32) as u32), serial: token as u32 };
+    // A region that moves to another thread leaves its own thread's nesting. Readers must know that from its
+    // beginning, since they may reach the end much later.
+    if id.stream.0 != 0 && !Thread::current().end_marker(id) && !detached {
+        recorder::write_ahead(Record::MarkerEnd(id));
     }
 }
 

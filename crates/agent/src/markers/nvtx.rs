@@ -159,7 +159,7 @@ unsafe extern "C" fn domain_start<T: Describes>(domain: DomainHandle, what: T) -
 }
 
 pub(super) extern "C" fn domain_end(_: DomainHandle, token: Token) {
-    shield::run((), || super::end(token));
+    shield::run((), || super::end(token, true));
 }
 
 unsafe extern "C" fn domain_push<T: Describes>(domain: DomainHandle, what: T) -> c_int {
@@ -173,7 +173,7 @@ pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
             recorder::count_loss("NVTX pops had no range to end", 1);
             return -1;
         };
-        super::end(range.token);
+        super::end(range.token, false);
         range.level
     })
 }

@@ -9,9 +9,9 @@ use lanescope_wire::stack_text::{StackPath, StackText};
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use super::child_environment::{entries, lookup, with_mended};
-use super::{Originals, Strings, before_leaving, originals, unsupported};
+use super::{Originals, Strings, originals, own_image, unsupported};
 use crate::session::{self, Session};
-use crate::{recorder, shield};
+use crate::{cuda, shield};
 
 fn own_environment() -> Strings {
     unsafe extern "C" {
@@ -66,8 +66,9 @@ unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> bool {
         let parts = [path.to_bytes(), b" was not traced: ", obstacle.reason().as_bytes()];
         session::report(StackText::<MAX_TEXT_BYTES>::of(&parts).as_bytes(), obstacle.fix());
     }
-    if effect == Effect::ReplacesThisImage {
-        before_leaving(recorder::Image::save);
+    if let Some(image) = own_image().filter(|_| effect == Effect::ReplacesThisImage) {
+        cuda::collect_finished_work();
+        image.save();
     }
     !obstacle.is_some_and(executable::Obstacle::forbids_preload)
 }

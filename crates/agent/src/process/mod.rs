@@ -83,18 +83,18 @@ pub fn follow() {
     }
 }
 
-/// Runs `work` on the image, once the devices have given up what they have finished.
-fn before_leaving(work: impl FnOnce(&recorder::Image)) {
-    shield::run((), || {
-        if let Some(image) = recorder::image().filter(|image| image.is_this_process()) {
-            cuda::collect_finished_work();
-            work(image);
-        }
-    });
+/// `None` in a `vfork` child, where the image in memory is the parent's.
+fn own_image() -> Option<&'static recorder::Image> {
+    recorder::image().filter(|image| image.is_this_process())
 }
 
 fn finish(status: c_int) {
-    before_leaving(|image| image.finish(status as u8));
+    shield::run((), || {
+        if let Some(image) = own_image() {
+            cuda::stop();
+            image.finish(status as u8);
+        }
+    });
 }
 
 #[unsafe(no_mangle)]

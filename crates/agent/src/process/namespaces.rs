@@ -2,11 +2,10 @@
 
 use std::ffi::c_int;
 
-use super::{originals, unsupported};
-use crate::recorder;
+use super::{originals, own_image, unsupported};
 
 fn single_threaded(call: impl FnOnce() -> c_int) -> c_int {
-    match recorder::image().filter(|image| image.is_this_process()) {
+    match own_image() {
         Some(image) => image.without_thread(call),
         None => call(),
     }

@@ -58,6 +58,7 @@ functions! {
         clear_error = c"PyErr_Clear": unsafe extern "C" fn();
         none = c"_Py_NoneStruct": usize;
         code_type = c"PyCode_Type": usize;
+        built_in_type = c"PyCFunction_Type": usize;
         text_type = c"PyUnicode_Type": usize;
         method_descriptor_type = c"PyMethodDescr_Type": usize;
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::api::{Allocator, Api, AuditHook, Object};
 use super::layout::Layout;
-use super::{INTERPRETER, autograd, profile_slot};
+use super::{INTERPRETER, autograd, profile_slot, stack};
 use crate::session::{Session, report_once};
 use crate::shield;
 
@@ -45,6 +45,7 @@ impl Watch {
             }
             match (event.to_bytes(), INTERPRETER.get()) {
                 (b"cpython._PySys_ClearAuditHooks", _) => keep_hook_entry(api),
+                (b"cpython.run_command", _) => stack::RUNS_COMMAND.store(true, Relaxed),
                 (b"import", Some(interpreter)) if self.session.settings.options.gpu => {
                     let name = api.items(arguments).next().filter(|name| api.is_text(*name));
                     if name.is_some_and(|name| self.layout.text(name).starts_with(b"torch.autograd"))

@@ -1,16 +1,17 @@
 //! The hook before 3.12: each thread's one profile function.
 //!
 //! The agent sets only the function, and leaves the object beside it to the program, so `sys.getprofile()`
-//! shows nothing of ours. When the program sets a profiler of its own on the main thread, the agent steps
-//! back in front and passes every event on. Python offers no moment to do that on another thread, so there
-//! the gap is reported.
+//! shows nothing of ours. When the program sets a profiler of its own, the agent steps back in front and
+//! passes every event on. After a profiler written in C, such as cProfile, Python offers a moment to do that
+//! only on the main thread, so on any other the gap is reported.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::api::Object;
+use super::api::{MethodDefinition, Object};
 use super::{INTERPRETER, Interpreter, calls, field, set_field};
 use crate::recorder::Thread;
 use crate::session::report_once;
@@ -20,11 +21,23 @@ type ProfileFunction = unsafe extern "C-unwind" fn(Object, Object, c_int, Object
 
 const CALL: c_int = 0;
 const RETURN: c_int = 3;
+const BUILT_IN_RETURN: c_int = 6;
+/// Where a built-in function keeps its `PyMethodDef`.
+const FUNCTION_DEFINITION: usize = 16;
+const TAKES_ONE_ARGUMENT: c_int = 8;
 
 thread_local! {
     /// The program's own profile function on this thread, and the object that it was set with.
     static CHAINED: Cell<Option<(ProfileFunction, Object)>> = const { Cell::new(None) };
+    static IS_IN_SETTER: Cell<bool> = const { Cell::new(false) };
+    /// The return of `sys.setprofile` is about to be reported only because the agent's function was set.
+    static HAS_EXTRA_RETURN: Cell<bool> = const { Cell::new(false) };
 }
+
+type Setter = unsafe extern "C-unwind" fn(Object, Object) -> Object;
+
+/// What `sys.setprofile` called before the agent wrapped it.
+static SETTER: OnceLock<Setter> = OnceLock::new();
 
 /// The thread that runs pending calls, in the process that started the interpreter.
 static FIRST_THREAD: AtomicUsize = AtomicUsize::new(0);
@@ -36,7 +49,7 @@ impl ThreadState<'_> {
     const INTERPRETER: usize = 16;
 
     fn function_offset(&self) -> usize {
-        if self.0.layout.minor == 9 { 56 } else { 64 }
+        if self.0.layout.minor == 11 { 64 } else { 56 }
     }
 
     unsafe fn profiler(&self) -> (Option<ProfileFunction>, Object) {
@@ -68,6 +81,7 @@ pub unsafe fn install(interpreter: &Interpreter) -> Result<(), &'static str> {
     unsafe {
         FIRST_THREAD.store(libc::pthread_self() as usize, Relaxed);
         ThreadState(interpreter, (api.this_thread_state)()).set_function(on_event);
+        wrap_setter(interpreter);
         let in_interpreter = api.this_thread_state as *const c_void;
         if !libraries::redirect_import(in_interpreter, c"pthread_setspecific", on_thread_value as *const ()) {
             report_once!("Python calls were recorded only on the main thread", "use Python 3.12 or later");
@@ -96,8 +110,44 @@ unsafe extern "C" fn on_thread_value(key: libc::pthread_key_t, value: *const c_v
     }
 }
 
+unsafe fn wrap_setter(Interpreter { api, .. }: &Interpreter) {
+    // SAFETY: the caller holds the GIL. A built-in's definition is read at each call, and is writable.
+    unsafe {
+        let setter = api.checked((api.system_object)(c"setprofile".as_ptr()));
+        if let Some(setter) = setter.filter(|setter| api.has_type(*setter, api.built_in_type))
+            && let definition = &mut *field::<*mut MethodDefinition>(setter, FUNCTION_DEFINITION)
+            && definition.flags == TAKES_ONE_ARGUMENT
+            && SETTER.set(std::mem::transmute::<*const (), Setter>(definition.function)).is_ok()
+        {
+            definition.function = set_profile as *const ();
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn set_profile(module: Object, profiler: Object) -> Object {
+    // SAFETY: this is installed only after both are set, and is called as the original would be.
+    unsafe {
+        let (interpreter, original) = INTERPRETER.get().zip(SETTER.get()).unwrap_unchecked();
+        let api = interpreter.api;
+        if (api.current_interpreter)() != (api.main_interpreter)() {
+            return original(module, profiler);
+        }
+        let before = ThreadState(interpreter, (api.this_thread_state)()).profiler().0;
+        IS_IN_SETTER.set(true);
+        let result = original(module, profiler);
+        IS_IN_SETTER.set(false);
+        step_back_in(null_mut());
+        HAS_EXTRA_RETURN
+            .set(before.is_some_and(|before| before as usize == on_event as ProfileFunction as usize));
+        result
+    }
+}
+
 /// The program is about to set or clear the profile function. Needs the GIL.
 pub unsafe fn on_takeover(interpreter: &Interpreter) {
+    if IS_IN_SETTER.get() {
+        return;
+    }
     // SAFETY: no preconditions; a pending call runs with the GIL, on the main thread, once the setter returns.
     let comes_back = unsafe {
         let is_main = libc::pthread_self() as usize == FIRST_THREAD.load(Relaxed)
@@ -115,7 +165,7 @@ pub unsafe fn on_takeover(interpreter: &Interpreter) {
 
 unsafe extern "C" fn step_back_in(_: *mut c_void) -> c_int {
     let Some(interpreter) = INTERPRETER.get() else { return 0 };
-    // SAFETY: a pending call holds the GIL, and the state is this thread's.
+    // SAFETY: the caller holds the GIL, and the state is this thread's.
     unsafe {
         let state = ThreadState(interpreter, (interpreter.api.this_thread_state)());
         let is_ours = |function: ProfileFunction| {
@@ -160,6 +210,7 @@ unsafe extern "C-unwind" fn on_chained_event(
     unsafe {
         on_event(object, frame, event, argument);
         match CHAINED.get() {
+            _ if HAS_EXTRA_RETURN.take() && event == BUILT_IN_RETURN => 0,
             Some((function, expected)) if expected == object => function(object, frame, event, argument),
             _ => 0,
         }

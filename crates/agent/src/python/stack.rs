@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::api::Object;
 use super::layout::Instruction;
@@ -25,10 +25,13 @@ pub struct Line<'a> {
 pub enum Owner {
     #[default]
     Library,
-    /// `<string>`: the user's under `python -c`, but more often made by a library.
+    /// `<string>` under `python -c`: the user's command, or code that a library made.
     Unclear,
     User,
 }
+
+/// The interpreter was started with `-c`.
+pub static RUNS_COMMAND: AtomicBool = AtomicBool::new(false);
 
 pub fn is_own_package(file: &[u8]) -> bool {
     file.ends_with(b"/lanescope/_markers.py")
@@ -39,7 +42,7 @@ pub fn owner_of(file: &[u8], standard_library: &[u8]) -> Owner {
         std::env::var_os("TORCHINDUCTOR_CACHE_DIR").map(OsStringExt::into_vec).filter(|path| !path.is_empty())
     });
     let contains = |part: &[u8]| memchr::memmem::find(file, part).is_some();
-    if file == b"<string>" {
+    if file == b"<string>" && RUNS_COMMAND.load(Relaxed) {
         Owner::Unclear
     } else if file.starts_with(b"<") {
         let typed_in: [&[u8]; 3] = [b"<stdin", b"<python-input", b"<ipython-input"];
@@ -133,7 +136,7 @@ mod tests {
             ("/home/ada/train.py", Owner::User),
             ("<stdin>", Owner::User),
             ("/usr/lib/python3.12-tools/run.py", Owner::User),
-            ("<string>", Owner::Unclear),
+            ("<string>", Owner::Library),
             ("<eval_with_key>.3", Owner::Library),
             ("<frozen runpy>", Owner::Library),
             ("/usr/lib/python3.12/threading.py", Owner::Library),

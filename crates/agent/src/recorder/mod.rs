@@ -63,17 +63,18 @@ pub fn is_paused() -> bool {
 /// While paused, no span begins and no device work is kept. What began earlier still gets its end.
 pub fn set_paused(paused: bool) {
     if PAUSED.swap(paused, Relaxed) != paused {
-        Thread::current().with_access(|access| {
-            // A stream of its own needs no lock, so this is safe in a signal handler.
-            let mut stream = Stream::NEW;
-            stream.write_record(
-                access,
-                Class::Definitions,
-                if paused { Record::Pause } else { Record::Resume },
-            );
-            stream.release(access);
-        });
+        write_ahead(if paused { Record::Pause } else { Record::Resume });
     }
+}
+
+/// Writes a record that readers see before any thread's events. It gets a stream of its own, which needs no
+/// lock, so this is safe in a signal handler.
+pub fn write_ahead(record: Record) {
+    Thread::current().with_access(|access| {
+        let mut stream = Stream::NEW;
+        stream.write_record(access, Class::Definitions, record);
+        stream.release(access);
+    });
 }
 
 /// The id of `site`, which is saved on first sight. Not for signal handlers.

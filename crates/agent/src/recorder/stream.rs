@@ -41,6 +41,10 @@ impl Stream {
         self.id != 0
     }
 
+    pub fn began(&self, marker: MarkerId) -> bool {
+        marker.stream.0 == self.id
+    }
+
     fn id(&mut self) -> StreamId {
         // A forked child counts on, so its markers cannot be taken for those that it inherited.
         static NEXT: AtomicU32 = AtomicU32::new(1);

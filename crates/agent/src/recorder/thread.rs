@@ -109,6 +109,15 @@ impl Thread {
         })?
     }
 
+    /// Returns whether the marker began on the same stream.
+    pub fn end_marker(&self, id: MarkerId) -> bool {
+        let end = |stream: &mut Stream, access: &Access| {
+            stream.write_record(access, Class::Thread, Record::MarkerEnd(id));
+            stream.began(id)
+        };
+        self.with_stream(end).unwrap_or(true)
+    }
+
     #[inline(always)]
     fn try_write(&self, head: Head) -> bool {
         if self.is_interrupted() {

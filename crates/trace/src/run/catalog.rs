@@ -45,7 +45,7 @@ impl Image {
             (0..TIME_LIMIT).contains(&identity.start.nanos.0) && identity.start_since_unix_epoch.0 >= 0
         };
         if preamble.version > FORMAT_VERSION && preamble.version <= u16::MAX.into() {
-            return Err(Error::Newer { path: path.into(), version: preamble.version });
+            return Err(Error::Newer { path: path.into(), version: preamble.version.into() });
         }
         Ok(identity.filter(is_plausible).map(|identity| Self {
             path: path.into(),

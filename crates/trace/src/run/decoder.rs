@@ -35,6 +35,8 @@ pub struct Decoder {
 
 struct State {
     process: Process,
+    /// By its own call, so the agent had the last word.
+    has_exited: bool,
     clock: Clock,
     definitions: Definitions,
     /// The stream that is being read, and all the others.
@@ -59,6 +61,7 @@ impl Decoder {
             progress.advance(image.first_block);
             let state = State {
                 process: process.clone(),
+ has_exited: image.status.is_some_and(|status| status.exit.is_some()),
                 clock,
                 definitions,
                 stream: StreamId(0),
@@ -262,10 +265,13 @@ impl State {
 
     fn begin_marker(&mut self, id: MarkerId, detached: bool, marker: &Marker, batch: &mut Batch) {
         let open = self.markers.open(marker, self.thread.now_ns, &mut batch.sites);
+        let known_end =
+            self.definitions.end_on_another_thread(id).or_else(|| self.markers.take_early_end(id));
+        let detached = detached || known_end.is_some();
         let depth = if detached { 0 } else { self.thread.depth() };
         let until =
             |end_ns| Span { detached, ..open.close(self.thread.tid, end_ns, depth, &self.definitions).0 };
-        if let Some(end_ns) = self.markers.take_early_end(id) {
+        if let Some(end_ns) = known_end {
             batch.spans.push(until(end_ns));
         } else if detached || self.thread.open_markers().len() >= markers::MAX_OPEN {
             self.hold_marker(id, until(self.process.end_ns), batch);
@@ -304,7 +310,7 @@ impl State {
         let reason =
             "calls were never seen to return, as when greenlets switch stacks; they end with their caller";
         self.count_loss(reason, self.never_returned, "");
-        self.devices.finish(self.process.id, &mut self.losses);
+        self.devices.finish(self.process.id, self.has_exited, &mut self.losses);
         batch.threads.extend(self.thread_names.into_iter().map(|(tid, (_, name))| Thread { tid, name }));
         batch.losses = self.losses.into_rows();
     }

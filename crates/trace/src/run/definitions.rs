@@ -1,13 +1,16 @@
-//! What must be known before an image's events are read: its sites, and when it was paused.
+//! What must be known before an image's events are read: its sites, its pauses, and the regions that
+//! changed thread.
 
 use std::io;
 
 use lanescope_wire::block::{BlockReader, Damaged, Events};
-use lanescope_wire::record::{self, Record, SiteId, SiteKind};
+use lanescope_wire::record::{self, MarkerId, Record, SiteId, SiteKind};
+use rustc_hash::FxHashMap;
 
 use super::catalog::Image;
 use super::clock::Clock;
 use super::lane_file::Blocks;
+use super::markers::MAX_OPEN;
 use super::{COPY_AGAIN, Losses};
 use crate::{Pause, Process, Site, SiteRef, Sites, text};
 
@@ -19,6 +22,8 @@ pub struct Definitions {
     by_id: Vec<SiteRef>,
     /// In order, each with the paused time before it.
     pauses: Vec<(Pause, i64)>,
+    /// When each region ended, of those that another thread ended than began them.
+    handed_over: FxHashMap<MarkerId, i64>,
 }
 
 impl Definitions {
@@ -43,6 +48,9 @@ impl Definitions {
                         Some(Record::Resume) => switches.push((clock.nanos(event.ticks), false)),
                         Some(Record::Loss { reason, count }) => {
                             losses.add(Some(process.id), &text::from_bytes(reason.0), count, "")
+                        }
+                        Some(Record::MarkerEnd(id)) if this.handed_over.len() < MAX_OPEN => {
+                            this.handed_over.insert(id, clock.nanos(event.ticks));
                         }
                         Some(_) => {}
                         None => return Err(Damaged),
@@ -111,6 +119,10 @@ impl Definitions {
 
     pub fn location(&self, origin: Option<SiteId>) -> SiteRef {
         origin.map_or(SiteRef::UNKNOWN, |id| self.site(id))
+    }
+
+    pub fn end_on_another_thread(&self, id: MarkerId) -> Option<i64> {
+        self.handed_over.get(&id).copied()
     }
 
     pub fn pauses(&self) -> impl Iterator<Item = Pause> {

@@ -16,14 +16,8 @@ use crate::{DeviceOp, Launch, OpKind, ProcessId, Site, SiteRef, Sites};
 struct Pending {
     launch: Launch,
     location: SiteRef,
-    /// What is still to come.
     yields: Yield,
-}
-
-impl Pending {
-    fn is_owed(&self) -> bool {
-        matches!(self.yields, Yield::One | Yield::AtLeastOne)
-    }
+    has_op: bool,
 }
 
 #[derive(Default)]
@@ -33,8 +27,8 @@ pub struct Devices {
     labels: FxHashMap<u32, Arc<str>>,
     /// The names of copies and fills.
     sites: FxHashMap<(&'static str, bool), SiteRef>,
-    /// Launches that promised an op, and have had none yet.
-    owed: u64,
+    /// Launches that have had no op yet: those that may rightly have none, and those that must have one.
+    unanswered: [u64; 2],
     ahead_of_launch: u64,
 }
 
@@ -42,8 +36,8 @@ impl Devices {
     pub fn launch(&mut self, record: record::Launch, launch: Launch, definitions: &Definitions) {
         if let Some(correlation) = record.correlation.filter(|_| record.yields != Yield::Nothing) {
             let pending =
-                Pending { launch, location: definitions.location(record.origin), yields: record.yields };
-            self.owed += u64::from(pending.is_owed());
+                Pending { launch, location: definitions.location(record.origin), yields: record.yields, has_op: false };
+            *self.unanswered(record.yields) += 1;
             self.pending.insert(correlation, pending);
         }
     }
@@ -54,7 +48,13 @@ impl Devices {
     }
 
     fn take(&mut self, correlation: Correlation) -> Option<Pending> {
-        self.pending.take(correlation).inspect(|pending| self.owed -= u64::from(pending.is_owed()))
+        let pending = self.pending.take(correlation)?;
+        *self.unanswered(pending.yields) -= u64::from(!pending.has_op);
+        Some(pending)
+    }
+
+    fn unanswered(&mut self, yields: Yield) -> &mut u64 {
+        &mut self.unanswered[usize::from(yields != Yield::Any)]
     }
 
     pub fn add_graph_node(&mut self, node: u64, location: SiteRef) {
@@ -81,7 +81,7 @@ impl Devices {
         let cause = op.correlation.and_then(|correlation| {
             let pending = self.take(correlation)?;
             if pending.yields != Yield::One {
-                self.pending.insert(correlation, Pending { yields: Yield::Any, ..pending });
+                self.pending.insert(correlation, Pending { has_op: true, ..pending });
             }
             Some(pending)
         });
@@ -121,10 +121,12 @@ impl Devices {
         }
     }
 
-    pub fn finish(&self, process: ProcessId, losses: &mut Losses) {
+    /// At an exit the agent counts the ops that are still running, so a copy with no op was an empty one.
+    pub fn finish(&self, process: ProcessId, has_exited: bool, losses: &mut Losses) {
+        let [maybe, surely] = self.unanswered;
         let reason =
             "launches have no device op: their work was not finished or not collected when recording ended";
-        losses.add(Some(process), reason, self.owed, "");
+        losses.add(Some(process), reason, if has_exited { surely } else { surely + maybe }, "");
         let reason =
             "device ops seem to start before their launch, as the driver's clock has drifted; they are kept";
         losses.add(Some(process), reason, self.ahead_of_launch, "");

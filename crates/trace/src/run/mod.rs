@@ -42,24 +42,18 @@ pub fn open(folder: &Path) -> Result<Contents> {
     let with_extension =
         |extension| paths.iter().filter(move |path| path.extension().is_some_and(|it| it == extension));
 
-    let manifest = read_small(&folder.join(manifest::FILE_NAME), 1 << 20)
-        .and_then(|bytes| serde_json::from_slice::<Manifest>(&bytes).ok())
-        .filter(|manifest| manifest.format == manifest::FORMAT_NAME);
+    let manifest = read_manifest(folder)?;
     let mut losses = Losses::default();
-    match &manifest {
-        Some(Manifest { version, .. }) if *version > FORMAT_VERSION => {
-            return Err(Error::Newer { path: folder.into(), version: *version });
-        }
-        Some(_) => {}
-        None if with_extension(lane::EXTENSION).next().is_none() => {
+    if manifest.is_none() {
+        if with_extension(lane::EXTENSION).next().is_none() {
             return Err(Error::NotARun(folder.into()));
         }
-        None => losses.add(
+        losses.add(
             None,
             "run.json is missing or damaged; the lane files were read without it",
             1,
             COPY_AGAIN,
-        ),
+        );
     }
 
     let run_id = manifest.and_then(|manifest| manifest.run_id());
@@ -70,10 +64,27 @@ pub fn open(folder: &Path) -> Result<Contents> {
     Ok(Contents { processes, losses: losses.into_rows(), size_bytes, source: Box::new(Run(images)) })
 }
 
+/// The version is checked first, since a newer manifest may have any shape.
+fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
+    let bytes = read_small(&folder.join(manifest::FILE_NAME), 1 << 20).unwrap_or_default();
+    let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    match json["version"].as_u64().filter(|_| json["format"] == manifest::FORMAT_NAME) {
+        Some(version) if version > FORMAT_VERSION.into() => {
+            Err(Error::Newer { path: folder.into(), version })
+        }
+        Some(_) => Ok(serde_json::from_value(json).ok()),
+        None => Ok(None),
+    }
+}
+
 fn read_small(path: &Path, limit: usize) -> Option<Vec<u8>> {
     use std::io::Read;
     let mut bytes = Vec::new();
-    std::fs::File::open(path).ok()?.take(limit as u64).read_to_end(&mut bytes).ok()?;
+    std::fs::File::open(Some(path).filter(|path| path.is_file())?)
+        .ok()?
+        .take(limit as u64)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Some(bytes)
 }
 

@@ -1,0 +1,72 @@
+"""CUDA, beside Nsight Systems and a CUPTI client that keeps nothing."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness import PROGRAMS, Contender, added, column, interleave, lanescope, ratios, show, wrote_at_least
+
+
+def is_available() -> bool:
+    return bool(shutil.which("nvcc") and shutil.which("nvidia-smi"))
+
+
+def compare(command: Sequence[str | Path], kernels: int, count: int) -> None:
+    toolkit = Path(shutil.which("nvcc") or "").resolve().parent.parent
+    folders = [toolkit, toolkit / "extras/CUPTI"]
+    flags = [
+        flag
+        for root in folders
+        for flag in (f"-I{root}/include", f"-L{root}/lib64", f"-Wl,-rpath,{root}/lib64")
+    ]
+    with tempfile.NamedTemporaryFile(suffix=".so") as floor:
+        subprocess.run(
+            ["g++", "-O2", "-shared", "-fPIC", PROGRAMS / "floor.cpp", *flags, "-lcupti", "-o", floor.name],
+            check=True,
+        )
+        contenders = {
+            "untraced": Contender(command),
+            "lanescope": lanescope(command, lambda report, _: bool(report["device_ops"] >= kernels)),
+            "floor": Contender(
+                ["env", f"CUDA_INJECTION64_PATH={floor.name}", *command],
+                lambda _, result: bool(result["records"] >= kernels),
+            ),
+        }
+        if nsys := shutil.which(os.environ.get("NSYS", "nsys")):
+            options = ["profile", "-t", "cuda,nvtx", "-s", "none", "--cpuctxsw=none", "-o", "run"]
+            contenders["nsys"] = Contender([nsys, *options, *command], wrote_at_least(kernels * 20))
+        rounds = interleave(contenders, count)
+
+    show("untraced", [ns / 1e3 for ns in column(rounds, "untraced", "ns")], "µs")
+    for name in list(contenders)[1:]:
+        show(f"{name} / untraced", ratios(column(rounds, name, "ns"), column(rounds, "untraced", "ns")))
+        if "mb" in rounds[0][name]:
+            show(f"{name}, peak memory added", added(rounds, name, "mb"), "MB")
+    for name in ("lanescope", "floor") if "nsys" in contenders else ():
+        show(
+            f"time added by {name} / by nsys", ratios(added(rounds, name, "ns"), added(rounds, "nsys", "ns"))
+        )
+    for name in contenders:
+        print(f"  each round of {name}, µs:", *(f"{ns / 1e3:.5g}" for ns in column(rounds, name, "ns")))
+
+
+def train(python: str, count: int) -> None:
+    print("A launch-bound training step")
+    compare([python, PROGRAMS / "train.py"], 40_000, count)
+
+
+def launch(_python: str, count: int) -> None:
+    print("A kernel launch")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            ["nvcc", "-O2", "-arch=native", PROGRAMS / "launch.cu", "-o", f"{folder}/launch"], check=True
+        )
+        compare([f"{folder}/launch"], 500_000, count)
+
+
+BENCHMARKS = {"train": train, "launch": launch}

@@ -1,0 +1,96 @@
+"""Python calls, beside viztracer."""
+
+from __future__ import annotations
+
+import subprocess
+
+from harness import (
+    PROGRAMS,
+    Contender,
+    Result,
+    added,
+    column,
+    interleave,
+    lanescope,
+    ratios,
+    show,
+    wrote_at_least,
+)
+
+
+def has_module(python: str, module: str) -> bool:
+    return subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode == 0
+
+
+def has_every_call(report: Result, result: Result) -> bool:
+    counts = [function["count"] for function in report["functions"] if function["name"] == "fib"]
+    return counts == [result["calls"]] if "calls" in result else bool(report["spans"] > 1_000_000)
+
+
+def contenders(python: str, program: str, *arguments: int) -> dict[str, Contender]:
+    command = [str(PROGRAMS / program), *map(str, arguments)]
+    all_of_them = {
+        "untraced": Contender([python, *command]),
+        "lanescope": lanescope([python, *command], has_every_call),
+    }
+    if has_module(python, "viztracer"):
+        viztracer = [python, "-m", "viztracer", "--ignore_c_function", "--", *command]
+        all_of_them["viztracer"] = Contender(viztracer, wrote_at_least(50_000_000))
+    return all_of_them
+
+
+def per_call(python: str, count: int) -> None:
+    print("Time added to a call")
+    rounds = interleave(contenders(python, "fib.py", 1_000_000, 5), count)
+    for key, clock in [("ns", "wall"), ("cpu_ns", "CPU of all threads")]:
+        for name in sorted(rounds[0].keys() - {"untraced"}):
+            show(f"{name}, {clock}", added(rounds, name, key), "ns")
+        if "viztracer" in rounds[0]:
+            show(
+                f"lanescope / viztracer, {clock}",
+                ratios(added(rounds, "lanescope", key), added(rounds, "viztracer", key)),
+            )
+
+
+def start_to_disk(python: str, count: int) -> None:
+    print("A million calls, from the start until the trace is on disk")
+    rounds = interleave(contenders(python, "fib.py", 1_000_000, 1), count)
+    for name in sorted(rounds[0].keys() - {"untraced"}):
+        show(f"{name}, time", column(rounds, name, "wall_s"), "s")
+        show(
+            f"{name}, on disk per call",
+            ratios(column(rounds, name, "disk_bytes"), column(rounds, name, "calls")),
+            "B",
+        )
+    if "viztracer" in rounds[0]:
+        show(
+            "lanescope / viztracer, time",
+            ratios(column(rounds, "lanescope", "wall_s"), column(rounds, "viztracer", "wall_s")),
+        )
+
+
+def memory(python: str, count: int) -> None:
+    print("Peak memory added to the program")
+    for millions in (1, 100):
+        runners = contenders(python, "fib.py", 1_000_000, millions)
+        rounds = interleave(runners, min(count, 3))
+        for name in sorted(rounds[0].keys() - {"untraced"}):
+            show(f"{name}, {millions} million calls", added(rounds, name, "mb"), "MB")
+
+
+def real_program(python: str, count: int) -> None:
+    if not has_module(python, "docutils"):
+        print("docutils is not installed, so its benchmark is left out")
+        return
+    print("docutils")
+    rounds = interleave(contenders(python, "render.py"), count)
+    for name in sorted(rounds[0].keys() - {"untraced"}):
+        show(f"{name} / untraced", ratios(column(rounds, name, "ns"), column(rounds, "untraced", "ns")))
+    show(
+        "lanescope, on disk per call",
+        ratios(column(rounds, "lanescope", "disk_bytes"), column(rounds, "lanescope", "spans")),
+        "B",
+    )
+
+
+BENCHMARKS = {"calls": per_call, "million": start_to_disk, "memory": memory, "docutils": real_program}

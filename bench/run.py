@@ -1,0 +1,39 @@
+#!/usr/bin/env python3
+"""Runs lanescope beside each peer that is installed. docs/performance.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+
+import cuda
+import python_calls
+
+
+def main() -> None:
+    benchmarks = {**python_calls.BENCHMARKS, **cuda.BENCHMARKS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(benchmarks)} (default: all)")
+    parser.add_argument("--python", default=sys.executable, help="the interpreter to trace, with its peers")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--cores", type=int, default=4, help="how many to pin everything to")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - benchmarks.keys():
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+
+    cores = sorted(os.sched_getaffinity(0))[-arguments.cores :]
+    os.sched_setaffinity(0, cores)
+    python = os.path.abspath(shutil.which(arguments.python) or arguments.python)
+    print(subprocess.check_output([python, "-V"], text=True).strip(), f"on {len(cores)} cores")
+    for name in arguments.names or benchmarks:
+        if name in cuda.BENCHMARKS and not cuda.is_available():
+            print(f"There is no NVIDIA GPU with nvcc, so {name} is left out")
+        else:
+            benchmarks[name](python, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+//! Whatever writers publish reaches the lane file once and in order, however saves fall and fail.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+
+use lanescope_wire::block::{BlockHeader, BlockReader};
+use lanescope_wire::lane::PREAMBLE_LEN;
+use lanescope_wire::pool::{ChunkWriter, Claim, Class, Mapping, Pool, Size};
+use lanescope_wire::record::{
+    MAX_LABEL_BYTES, MAX_NAME_BYTES, Marker, Number, Record, SiteId, StreamId, Text,
+};
+use lanescope_wire::saver::Saver;
+use lanescope_wire::time::{ClockPair, Ticks};
+use lanescope_wire::word::{Head, Tag};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+/// An event's time, head and record.
+type Event = (u64, u32, Vec<u8>);
+
+fn new_pool() -> &'static Pool {
+    Mapping::anonymous().unwrap().start(c"lane", 0, PREAMBLE_LEN as u64)
+}
+
+struct Writer {
+    pool: &'static Pool,
+    stream: u32,
+    chunk: ChunkWriter,
+    position: u64,
+    now: u64,
+    written: Vec<Event>,
+}
+
+impl Writer {
+    fn new(pool: &'static Pool, stream: u32) -> Self {
+        Self { pool, stream, chunk: ChunkWriter::NONE, position: 0, now: 0, written: Vec::new() }
+    }
+
+    fn put(&mut self, size: Size, write: impl Fn(&mut ChunkWriter, Ticks) -> bool) {
+        while !write(&mut self.chunk, Ticks(self.now)) {
+            self.position += self.chunk.release();
+            let clock = ClockPair { ticks: Ticks(self.now), ..ClockPair::default() };
+            let claim = Claim {
+                class: Class::Thread,
+                stream: StreamId(self.stream),
+                tid: 1,
+                position: self.position,
+                clock,
+            };
+            self.chunk = self.pool.claim(size, claim).unwrap_or(ChunkWriter::NONE);
+        }
+    }
+
+    fn call(&mut self, delay: u64, site: u32) {
+        self.now += delay;
+        self.put(Size::Small, |chunk, now| chunk.write_head(Head::enter(SiteId(site)), now));
+        self.written.push((self.now, Head::enter(SiteId(site)).0, Vec::new()));
+    }
+
+    fn record(&mut self, record: &Record) {
+        let mut bytes = vec![0; record.encoded_len()];
+        record.encode(&mut bytes).unwrap();
+        self.put(if bytes.len() < 1000 { Size::Small } else { Size::Large }, |chunk, now| {
+            chunk.write_record(record, now)
+        });
+        self.written.push((self.now, Head::new(Tag::Record, bytes.len() as u32).0, bytes));
+    }
+}
+
+/// Each stream's events. Checks that its segments follow each other with no gap and no overlap.
+fn read(lane: &File) -> BTreeMap<u32, Vec<Event>> {
+    let (mut streams, mut positions) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let (mut offset, mut header, mut reader) =
+        (PREAMBLE_LEN as u64, [0; BlockHeader::LEN], BlockReader::default());
+    while lane.read_exact_at(&mut header, offset).is_ok() {
+        let header = BlockHeader::decode(&header).unwrap();
+        let mut payload = vec![0; header.payload_len as usize];
+        lane.read_exact_at(&mut payload, offset + BlockHeader::LEN as u64).unwrap();
+        offset += (BlockHeader::LEN + payload.len()) as u64;
+        let mut events = reader.open(&header, &payload).unwrap();
+        while let Some(segment) = events.next_segment().unwrap() {
+            let position = positions.entry(segment.stream.0).or_insert(0);
+            assert_eq!(segment.position, *position);
+            while let Some(event) = events.next_event().unwrap() {
+                *position += event.head.words() as u64;
+                if event.head.tag() != Tag::Wait {
+                    streams.entry(segment.stream.0).or_default().push((
+                        event.ticks.0,
+                        event.head.0,
+                        event.record.to_vec(),
+                    ));
+                }
+            }
+        }
+    }
+    streams
+}
+
+fn expected(writers: impl IntoIterator<Item = Writer>) -> BTreeMap<u32, Vec<Event>> {
+    writers
+        .into_iter()
+        .filter(|writer| !writer.written.is_empty())
+        .map(|writer| (writer.stream, writer.written))
+        .collect()
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Calls { writer: usize, count: u32, delay: u64, site: u32 },
+    Mark { writer: usize, len: usize },
+    Save,
+    FailedSave,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let delay = prop_oneof![0..300_u64, (1_u64 << 32) - 2..(1 << 32) + 2, 0..1_u64 << 44];
+    prop_oneof![
+        (0..3_usize, 1..400_u32, delay, 0..=Head::MAX_ARGUMENT)
+            .prop_map(|(writer, count, delay, site)| Step::Calls { writer, count, delay, site }),
+        (0..3_usize, prop_oneof![0..40_usize, 0..MAX_NAME_BYTES])
+            .prop_map(|(writer, len)| Step::Mark { writer, len }),
+        Just(Step::Save),
+        Just(Step::FailedSave),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn saves_and_salvages_write_each_event_once(steps in prop::collection::vec(step(), 0..40)) {
+        let (pool, lane, full_disk) = (new_pool(), tempfile::tempfile().unwrap(), File::create("/dev/full").unwrap());
+        let (mut writers, mut saver) = ([1, 2, 3].map(|stream| Writer::new(pool, stream)), Saver::new().unwrap());
+        for step in steps {
+            match step {
+                Step::Calls { writer, count, delay, site } => (0..count).for_each(|_| writers[writer].call(delay, site)),
+                Step::Mark { writer, len } => writers[writer].record(&Record::Mark(Marker { name: Text(&vec![7; len]), ..Marker::default() })),
+                Step::Save => saver.save(pool, lane.as_fd(), ClockPair::default).unwrap(),
+                Step::FailedSave => _ = saver.save(pool, full_disk.as_fd(), ClockPair::default),
+            }
+        }
+        for _ in 0..2 {
+            Saver::new().unwrap().salvage(pool, lane.as_fd()).unwrap();
+        }
+        prop_assert!(read(&lane) == expected(writers));
+    }
+}
+
+#[test]
+fn writers_race_the_saver_through_many_turns_of_the_pool() {
+    let (pool, lane, mut saver) = (new_pool(), tempfile::tempfile().unwrap(), Saver::new().unwrap());
+    let threads = [1, 2, 3].map(|stream| {
+        std::thread::spawn(move || {
+            let mut writer = Writer::new(pool, stream);
+            (0..300_000).for_each(|site| writer.call(1, site));
+            writer
+        })
+    });
+    while !threads.iter().all(|thread| thread.is_finished()) {
+        saver.save(pool, lane.as_fd(), ClockPair::default).unwrap();
+    }
+    saver.salvage(pool, lane.as_fd()).unwrap();
+    assert!(read(&lane) == expected(threads.map(|thread| thread.join().unwrap())));
+}
+
+#[test]
+fn the_longest_record_fits_a_large_chunk() {
+    let long = Text(&[1; MAX_NAME_BYTES + MAX_LABEL_BYTES]);
+    let marker = Marker {
+        name: long,
+        domain: long,
+        category: long,
+        file: long,
+        line: u32::MAX,
+        payload: Some(Number::Unsigned(u64::MAX)),
+    };
+    let mut record = Record::MarkerBegin { serial: u32::MAX, detached: true, marker };
+    assert_eq!(record.cut_to_limits(), 4);
+    assert!(record.encoded_len() + 100 < Size::Large.words() * 8);
+}

@@ -1,0 +1,123 @@
+"""Drives the real binary. LANESCOPE names another than the release build."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+PROGRAMS = TESTS / "programs"
+LANESCOPE = os.environ.get("LANESCOPE", str(ROOT / "target/release/lanescope"))
+PYTHON = sys.executable
+VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+
+
+def interpreter(version):
+    path = ROOT / ".tools/python" / version / "bin/python"
+    assert path.exists(), f"Python {version} is missing: run scripts/setup"
+    return str(path)
+
+
+def environment(**changes):
+    return {**os.environ, "PYTHONPATH": str(ROOT / "python"), "PYTHONDONTWRITEBYTECODE": "1", **changes}
+
+
+def lanescope(*arguments, status=0, env=None, **options):
+    done = subprocess.run(
+        [LANESCOPE, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        errors="backslashreplace",
+        env=environment(**(env or {})),
+        **options,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def line_of(path, text):
+    (number,) = [number for number, line in enumerate(Path(path).read_text().splitlines(), 1) if text in line]
+    return number
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+class Run:
+    """A run's folder, with the output of its recording."""
+
+    def __init__(self, path, done=None):
+        self.path = Path(path)
+        self.stdout, self.stderr = (done.stdout, done.stderr) if done else ("", "")
+
+    def objects(self, sql):
+        return json.loads(lanescope("query", self.path, sql, "--format", "json").stdout)
+
+    def rows(self, sql):
+        return [tuple(row.values()) for row in self.objects(sql)]
+
+    def column(self, sql):
+        return [value for (value,) in self.rows(sql)]
+
+    def value(self, sql):
+        (value,) = self.column(sql)
+        return value
+
+    def counts(self, where="1"):
+        return dict(self.rows(f"SELECT name, count(*) FROM spans WHERE {where} GROUP BY name"))
+
+    def calls(self, name):
+        return self.value(f"SELECT count(*) FROM spans WHERE name = '{name}'")
+
+    def losses(self):
+        return self.column("SELECT reason FROM losses")
+
+    def report(self):
+        return json.loads(lanescope("report", self.path, "--json").stdout)
+
+    def pools(self):
+        run_id = json.loads((self.path / "run.json").read_text())["id"]
+        return list(Path("/dev/shm").glob(f"lanescope-{run_id}-*"))
+
+
+class Job:
+    """A recording in the background, in a process group of its own."""
+
+    def __init__(self, path, *command, env=None, **options):
+        self.run = Run(path)
+        self.process = subprocess.Popen(
+            [LANESCOPE, "record", "-q", "-o", path, *map(str, command)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            env=environment(**(env or {})),
+            **options,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.kill_group()
+
+    def read_line(self):
+        return self.process.stdout.readline().strip()
+
+    def kill_group(self):
+        """Returns what was printed and not yet read."""
+        os.killpg(self.process.pid, signal.SIGKILL)
+        # The pipe closes when the last of them is gone.
+        rest = self.process.stdout.read()
+        self.process.wait()
+        time.sleep(0.1)
+        return rest

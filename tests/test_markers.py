@@ -1,0 +1,146 @@
+"""The Python package, the C header and NVTX."""
+
+import subprocess
+import sysconfig
+
+import pytest
+from harness import PROGRAMS, PYTHON, environment, line_of
+
+MARKERS = "SELECT {} FROM spans WHERE kind = 'marker' ORDER BY start_ns"
+
+
+def test_the_python_package(record, python):
+    program = PROGRAMS / "markers.py"
+    run = record(python, program)
+    assert run.stdout == "True\n"
+    assert run.rows(MARKERS.format("name, line")) == [
+        ("block", line_of(program, '"block"')),
+        ("nul\0inside", line_of(program, "nul")),
+        ("bare", line_of(program, "def bare") - 1),
+        ("raises", line_of(program, '"raises"')),
+        ("generator", line_of(program, '"generator"')),
+        *[("coroutine", line_of(program, '"coroutine"')), ("shared", line_of(program, "with shared"))] * 2,
+        ("async generator", line_of(program, '"async generator"')),
+    ]
+    assert run.rows("SELECT DISTINCT file, unfinished FROM spans WHERE kind = 'marker'") == [
+        (str(program), 0)
+    ]
+    first_end, second_end = run.column("SELECT end_ns FROM spans WHERE name = 'shared' ORDER BY start_ns")
+    assert first_end < second_end
+    nested = f"SELECT depth FROM spans WHERE name IN ('main', 'block', 'leaf') AND file = '{program}' ORDER BY start_ns"
+    assert run.column(nested) == [1, 2, 3]
+    assert run.rows("SELECT name, value, unit FROM counters") == [("queue", 3.0, "items")]
+    assert run.counts("file LIKE '%/_markers.py'") == {}
+
+
+def test_depth_counts_the_enclosing_spans_of_all_kinds(record):
+    run = record(PYTHON, PROGRAMS / "markers.py")
+    enclosing = "SELECT count(*) FROM spans o WHERE o.tid = s.tid AND o.start_ns < s.start_ns AND o.end_ns >= s.end_ns"
+    depths = run.rows(f"SELECT depth, ({enclosing}) FROM spans s WHERE file = '{PROGRAMS}/markers.py'")
+    assert len(depths) > 20
+    assert all(depth == counted for depth, counted in depths)
+
+
+def test_the_python_package_with_no_recording(python):
+    assert subprocess.check_output([python, PROGRAMS / "markers.py"], env=environment()) == b"False\n"
+    script = (
+        "import sys, lanescope; assert lanescope.region('x')(len) is len; assert 'ctypes' not in sys.modules"
+    )
+    subprocess.run([python, "-c", script], env=environment(), check=True)
+
+
+@pytest.mark.parametrize(("options", "outside"), [([], 1), (["--paused"], 0)])
+def test_a_call_is_recorded_if_it_began_outside_a_pause(record, python, options, outside):
+    run = record(*options, python, PROGRAMS / "pauses.py")
+    calls = run.rows("SELECT name, depth FROM spans WHERE name IN ('descend', 'work') ORDER BY end_ns")[
+        outside:
+    ]
+    depths = [
+        ("work", 3),
+        ("descend", 2),
+        ("work", 2),
+        ("work", 2),
+        ("work", 2),
+        ("descend", 1),
+        ("work", 1),
+        ("descend", 0),
+    ]
+    assert calls == [(name, depth + outside) for name, depth in depths]
+    paused_ns = run.column("SELECT end_ns - start_ns FROM pauses ORDER BY start_ns")
+    assert len(paused_ns) == 2 - outside
+    ((total_ns, self_ns),) = run.rows(
+        "SELECT max(end_ns - start_ns), sum(self_ns) FROM spans WHERE name = 'descend'"
+    )
+    assert self_ns <= total_ns - paused_ns[-1] < total_ns - 3e8
+    assert run.losses() == []
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [("cc", ["-std=c99", "-pedantic", "-no-pie"]), ("c++", ["-std=c++11", "-pedantic", "-x", "c++"])],
+    ids=["c", "c++"],
+)
+def test_the_header(record, build, compiler, flags):
+    program, source = build("markers.c", *flags, compiler=compiler), PROGRAMS / "markers.c"
+    assert subprocess.check_output([program]) == b"0\n"
+    run = record(program)
+    assert run.stdout == "1\n"
+    expected = [
+        ("outer", 0, 0),
+        ("inner", 1, 0),
+        ("moment", 2, 0),
+        ("handed over", 0, 0),
+        ("never ended", 0, 1),
+    ]
+    assert run.rows(MARKERS.format("name, depth, unfinished, file, line")) == [
+        (*row, str(source), line_of(source, f'"{row[0]}"')) for row in expected
+    ]
+    assert run.value("SELECT end_ns - start_ns FROM spans WHERE name = 'moment'") == 0
+    assert run.rows("SELECT name, value, unit FROM counters") == [("queue", 2.5, "MB")]
+    assert run.losses() == []
+
+
+def test_the_header_can_be_compiled_away(record, build):
+    run = record(build("markers.c", "-DLANESCOPE_DISABLE"))
+    assert (run.stdout, run.counts()) == ("0\n", {})
+
+
+def test_a_signal_handler_may_interrupt_a_write(record, build):
+    run = record(build("signal_storm.c"))
+    counts = {marker["name"]: marker["count"] for marker in run.report()["markers"]}
+    assert counts == {"start": 1, "loop": 1_000_000, "handler": int(run.stdout)}
+    assert (run.value("SELECT sum(unfinished) FROM spans"), run.losses()) == (0, [])
+
+
+def test_names_without_end_are_all_kept(record, build):
+    run = record(build("unique_names.c"))
+    numbers = "SELECT count(*), sum(substr(name, 6)) FROM spans WHERE name LIKE 'step %'"
+    assert (run.rows(numbers), run.calls("all steps")) == ([(400_000, sum(range(400_000)))], 1)
+    markers = run.report()["markers"]
+    assert sum(marker["count"] for marker in markers) == 400_001 > len(markers)
+
+
+def test_nvtx_from_c(record, build):
+    run = record(build("nvtx_forms.c", "-isystem", sysconfig.get_path("purelib") + "/nvidia/cu13/include"))
+    assert run.stdout == "0 0 1 1 0 0 1\n"
+    assert run.rows(MARKERS.format("name, domain, depth, args, unfinished")) == [
+        ("first", None, 0, None, 0),
+        ("read", "io", 0, '{"category":"disk","payload":-5}', 0),
+        ("sécond", None, 2, None, 0),
+        ("moment", None, 0, '{"category":"7","payload":0.5}', 0),
+        ("across threads", None, 0, None, 0),
+    ]
+    assert run.column("SELECT name FROM threads ORDER BY name") == ["boss", "wörker"]
+    assert run.rows("SELECT reason, count FROM losses") == [("NVTX pops had no range to end", 1)]
+
+
+def test_nvtx_from_pypi(record):
+    program = PROGRAMS / "nvtx_client.py"
+    run = record(PYTHON, program)
+    assert run.rows(MARKERS.format("name, domain, args, file, line")) == [
+        ("step", None, None, str(program), line_of(program, '"step"')),
+        ("forward", "model", None, str(program), line_of(program, "    forward()")),
+        ("inside", None, '{"category":"debug","payload":3}', str(program), line_of(program, '"inside"')),
+        ("loose", "model", None, str(program), line_of(program, '"loose"')),
+    ]
+    assert (run.rows("SELECT name, value FROM counters"), run.losses()) == ([("loss", 0.25)], [])

@@ -1,0 +1,66 @@
+"""Each way to install gives a `lanescope` that runs the demo, far from the checkout. They install HEAD."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+pytestmark = pytest.mark.timeout(1200)
+# The installs share one build of the dependencies.
+ENVIRONMENT = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/packaging"), "PYTHONPATH": ""}
+
+
+def run(*command, cwd):
+    done = subprocess.run(
+        command, cwd=cwd, env={**ENVIRONMENT, "TMPDIR": str(cwd)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def assert_runs_demo(prefix):
+    assert "train step" in run(prefix / "bin/lanescope", "demo", cwd=prefix)
+
+
+def pip_install(source, prefix):
+    run(sys.executable, "-m", "venv", prefix, cwd=prefix)
+    run(prefix / "bin/pip", "install", source, cwd=prefix)
+    assert_runs_demo(prefix)
+    lanescope = prefix / "bin/lanescope"
+    run(
+        lanescope,
+        "record",
+        "-o",
+        "run",
+        prefix / "bin/python",
+        "-c",
+        "import lanescope; lanescope.mark('here')",
+        cwd=prefix,
+    )
+    assert (
+        run(lanescope, "query", "run", "SELECT name FROM spans WHERE kind = 'marker'", cwd=prefix)
+        == "name\nhere\n"
+    )
+    assert list(prefix.glob("lib/*/site-packages/lanescope/py.typed"))
+
+
+def test_cargo_install_from_git(tmp_path):
+    run("cargo", "install", "--git", ROOT.as_uri(), "--root", tmp_path, cwd=tmp_path)
+    assert_runs_demo(tmp_path)
+
+
+def test_pip_install_from_git(tmp_path):
+    pip_install(f"git+{ROOT.as_uri()}", tmp_path)
+
+
+def test_pip_install_of_a_wheel(tmp_path):
+    maturin = Path(sys.executable).with_name("maturin")
+    run(
+        maturin, "build", "--release", "--manifest-path", ROOT / "Cargo.toml", "--out", tmp_path, cwd=tmp_path
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "-py3-none-manylinux" in wheel.name
+    pip_install(wheel, tmp_path)
