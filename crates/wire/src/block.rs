@@ -5,6 +5,9 @@
 
 use std::io;
 
+use zstd::bulk::Compressor;
+use zstd::zstd_safe::{CParameter, ParamSwitch};
+
 use crate::bytes_at;
 use crate::record::StreamId;
 use crate::time::{ClockPair, Nanos, Ticks};
@@ -16,6 +19,7 @@ const TARGET_WORDS: usize = 64 << 10;
 /// No column, and no compressed block, is larger. Readers check this before they allocate.
 pub const MAX_BYTES: usize = 4 << 20;
 const COMPRESSION_LEVEL: i32 = 1;
+const NOISE_LEVEL: i32 = -10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockHeader {
@@ -78,23 +82,70 @@ struct Columns {
 }
 
 impl Columns {
+    const LOW_DELTAS: usize = 2;
+
     fn each(&mut self) -> [&mut Vec<u8>; 5] {
         [&mut self.segments, &mut self.heads, &mut self.low_deltas, &mut self.high_deltas, &mut self.records]
     }
 }
 
+const RUN_EVENTS: usize = 1024;
+
+/// The columns of a run of plain calls and returns, built in a tight loop. Nearly all events are these.
+struct Run {
+    heads: [u8; 4 * RUN_EVENTS],
+    heads_len: usize,
+    low_deltas: [u8; RUN_EVENTS],
+    high_deltas: [u8; RUN_EVENTS],
+}
+
+impl Run {
+    /// Takes events for as long as they have no record, a head of up to three bytes and a delta of one more
+    /// than the low one. Returns how many.
+    fn fill(&mut self, words: &[Word]) -> usize {
+        let (mut taken, mut heads_len) = (0, 0);
+        for ((word, low), high) in words.iter().zip(&mut self.low_deltas).zip(&mut self.high_deltas) {
+            let Word { head: Head(head), delta } = *word;
+            if head & 2 | head >> 21 | delta >> 15 != 0 {
+                break;
+            }
+            let (second, third) = (u32::from(head >= 1 << 7), u32::from(head >= 1 << 14));
+            let varint = head & 0x7f | second << 7 | (head << 1) & 0x7f00 | third << 15 | (head << 2) & 0x7f_0000;
+            self.heads[heads_len..heads_len + 4].copy_from_slice(&varint.to_le_bytes());
+            heads_len += (1 + second + third) as usize;
+            (*low, *high) = (delta as u8, (delta >> 8) as u8);
+            taken += 1;
+        }
+        self.heads_len = heads_len;
+        taken
+    }
+}
+
 pub struct BlockBuilder {
     columns: Columns,
+    run: Box<Run>,
     words: usize,
-    compressor: zstd::bulk::Compressor<'static>,
+    compressor: Compressor<'static>,
+    /// For noise, in which a search for repeats only wastes time: this one does little but Huffman coding.
+    noise_compressor: Compressor<'static>,
     frame: Vec<u8>,
     block: Vec<u8>,
 }
 
 impl BlockBuilder {
     pub fn new() -> io::Result<Self> {
-        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
-        Ok(Self { columns: Columns::default(), words: 0, compressor, frame: Vec::new(), block: Vec::new() })
+        let mut noise_compressor = Compressor::new(NOISE_LEVEL)?;
+        noise_compressor.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable))?;
+        let run = Run { heads: [0; _], heads_len: 0, low_deltas: [0; _], high_deltas: [0; _] };
+        Ok(Self {
+            columns: Columns::default(),
+            run: Box::new(run),
+            words: 0,
+            compressor: Compressor::new(COMPRESSION_LEVEL)?,
+            noise_compressor,
+            frame: Vec::new(),
+            block: Vec::new(),
+        })
     }
 
     pub fn is_full(&self) -> bool {
@@ -104,13 +155,22 @@ impl BlockBuilder {
     pub fn add(&mut self, segment: Segment, words: &[Word]) {
         let Columns { segments, heads, low_deltas, high_deltas, records } = &mut self.columns;
         let before = low_deltas.len();
-        for (word, record) in word::events(words) {
+        let (mut rest, run) = (words, &mut *self.run);
+        while !rest.is_empty() {
+            let taken = run.fill(rest);
+            heads.extend_from_slice(&run.heads[..run.heads_len]);
+            low_deltas.extend_from_slice(&run.low_deltas[..taken]);
+            high_deltas.extend_from_slice(&run.high_deltas[..taken]);
+            rest = &rest[taken..];
+            // What ended the run, which may be anything.
+            let Some((word, record)) = word::events(rest).next() else { break };
             put_varint(heads, word.head.0.into());
             low_deltas.push(word.delta as u8);
             put_varint(high_deltas, (word.delta >> 8).into());
             if !record.is_empty() {
                 records.extend_from_slice(&word::as_bytes(record)[..word.head.argument() as usize]);
             }
+            rest = &rest[1 + record.len()..];
         }
         let events = (low_deltas.len() - before) as u64;
         for field in [segment.stream.0.into(), segment.tid.into(), segment.position, segment.base.0, events] {
@@ -125,11 +185,12 @@ impl BlockBuilder {
         self.block.resize(BlockHeader::LEN, 0);
         self.words = 0;
         let mut outcome = Ok(0);
-        for column in self.columns.each() {
+        for (index, column) in self.columns.each().into_iter().enumerate() {
+            let compressor = if index == Columns::LOW_DELTAS { &mut self.noise_compressor } else { &mut self.compressor };
             self.frame.clear();
             if !column.is_empty() {
                 self.frame.reserve(zstd::compress_bound(column.len()));
-                outcome = outcome.and(self.compressor.compress_to_buffer(column, &mut self.frame));
+                outcome = outcome.and(compressor.compress_to_buffer(column, &mut self.frame));
             }
             put_varint(&mut self.block, column.len() as u64);
             put_varint(&mut self.block, self.frame.len() as u64);

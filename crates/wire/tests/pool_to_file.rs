@@ -115,9 +115,9 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let delay = prop_oneof![0..300_u64, (1_u64 << 32) - 2..(1 << 32) + 2, 0..1_u64 << 44];
+    let delay = prop_oneof![0..300_u64, 0..70_000_u64, (1_u64 << 32) - 2..(1 << 32) + 2, 0..1_u64 << 44];
     prop_oneof![
-        (0..3_usize, 1..400_u32, delay, 0..=Head::MAX_ARGUMENT)
+        (0..3_usize, 1..400_u32, delay, (0..30_u32, any::<u32>()).prop_map(|(bits, site)| site >> 2 >> bits))
             .prop_map(|(writer, count, delay, site)| Step::Calls { writer, count, delay, site }),
         (0..3_usize, prop_oneof![0..40_usize, 0..MAX_NAME_BYTES])
             .prop_map(|(writer, len)| Step::Mark { writer, len }),

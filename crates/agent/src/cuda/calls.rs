@@ -11,7 +11,7 @@ use super::correlations::{self, IDS};
 use super::cupti::{self, Call, Cupti, Resource, SUCCESS};
 use super::{CONNECTION, Connection};
 use crate::recorder::{self, Thread};
-use crate::{python, shield};
+use crate::{clock, python, shield};
 
 /// Well above the highest callback id of either domain.
 const MAX_CALLBACK_ID: u32 = 2048;
@@ -171,7 +171,7 @@ fn exit(function: &Function, id: u32, memo: Memo, failed: bool) {
     if memo.has(Memo::HAS_SPAN)
         && let Some(site) = function.site.get()
     {
-        Thread::current().exit(*site);
+        Thread::current().exit(*site, clock::now());
     }
     if memo.has(Memo::PROMISED_OPS) && (failed || WAS_CAPTURED.get()) {
         Thread::current().write(Record::LaunchVoid(IDS.widen(id)));

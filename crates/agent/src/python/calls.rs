@@ -4,12 +4,13 @@
 //! new object at a freed one's address is never mistaken for it.
 
 use lanescope_wire::record::{Site, SiteId, SiteKind, Text};
+use lanescope_wire::time::Ticks;
 
 use super::api::Object;
 use super::layout::code_slot;
 use super::{Interpreter, field, qualified_names, stack};
 use crate::recorder::{self, Thread};
-use crate::shield;
+use crate::{clock, shield};
 
 /// The stored value has the recorder's generation in its upper half, then this bit, then the site.
 const HIDDEN: usize = 1 << 31;
@@ -17,7 +18,7 @@ const HIDDEN: usize = 1 << 31;
 #[inline(always)]
 unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
     // SAFETY: the caller passes a code object, and holds the GIL.
-    unsafe { code_slot(code, interpreter.layout.code.extra, interpreter.site_slot) }
+    unsafe { code_slot(code, interpreter.code_extra, interpreter.site_slot) }
 }
 
 /// The site, if the value is from this process image and not hidden.
@@ -28,12 +29,12 @@ fn site_in(stored: usize) -> Option<SiteId> {
 
 /// Needs a code object, and the GIL.
 #[inline(always)]
-pub unsafe fn enter(interpreter: &Interpreter, code: Object) {
+pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) {
     // SAFETY: the caller's promise.
     unsafe {
         match site_in(stored(interpreter, code)) {
             Some(_) if recorder::is_paused() => Thread::current().enter_hidden(),
-            Some(site) => Thread::current().enter(site),
+            Some(site) => Thread::current().enter(site, now),
             None => enter_unknown(interpreter, code),
         }
     }
@@ -41,17 +42,17 @@ pub unsafe fn enter(interpreter: &Interpreter, code: Object) {
 
 /// Needs a code object, and the GIL.
 #[inline(always)]
-pub unsafe fn exit(interpreter: &Interpreter, code: Object) {
+pub unsafe fn exit(interpreter: &Interpreter, code: Object, now: Ticks) {
     // SAFETY: the caller's promise.
     let site = site_in(unsafe { stored(interpreter, code) });
-    Thread::current().exit(site.unwrap_or(Thread::UNKNOWN_SITE));
+    Thread::current().exit(site.unwrap_or(Thread::UNKNOWN_SITE), now);
 }
 
 #[cold]
 unsafe fn enter_unknown(interpreter: &Interpreter, code: Object) {
     // SAFETY: the caller's promise.
     match shield::run(None, || unsafe { define(interpreter, code) }) {
-        Some(site) => Thread::current().enter(site),
+        Some(site) => Thread::current().enter(site, clock::now()),
         None => Thread::current().enter_hidden(),
     }
 }

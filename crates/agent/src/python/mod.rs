@@ -35,6 +35,9 @@ struct Interpreter {
     layout: &'static Layout,
     /// The slot of a code object's extra data that holds its site.
     site_slot: isize,
+    /// Copies, which spare each call a load that the next would wait for.
+    code_extra: usize,
+    none: usize,
     /// With a trailing slash.
     standard_library: Vec<u8>,
 }
@@ -101,7 +104,7 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
         let standard_library =
             memchr::memmem::rfind(&path, b"encodings/").map_or(&b"\0"[..], |end| &path[..end]).to_vec();
         let interpreter =
-            INTERPRETER.get_or_init(|| Interpreter { api, layout, site_slot, standard_library });
+            INTERPRETER.get_or_init(|| Interpreter { api, layout, site_slot, code_extra: layout.code.extra, none: api.none, standard_library });
 
         let has_monitoring = layout.minor >= 12;
         if has_monitoring {

@@ -5,6 +5,7 @@ use std::ptr::{null, null_mut};
 
 use super::api::{Api, MethodDefinition, Object, TYPE_OFFSET};
 use super::{INTERPRETER, Interpreter, calls, field, set_field};
+use crate::clock;
 
 /// Debuggers, coverage, profilers and optimisers have 0, 1, 2 and 5; tools with no number tend to take 3.
 const TOOL_IDS: [c_int; 2] = [4, 3];
@@ -88,14 +89,16 @@ unsafe extern "C" fn on_event<const ENTERS: bool>(
     count: usize,
     _: Object,
 ) -> Object {
+    // First, so that the loads below overlap it.
+    let now = clock::now();
     // SAFETY: the hook is installed only after `INTERPRETER` is set, and is called with the GIL. `None` is
     // immortal in these versions, so it needs no new reference.
     unsafe {
         let interpreter = INTERPRETER.get().unwrap_unchecked();
         // The top bit of the count is a flag. A program can get hold of the callback and pass anything.
         if count << 1 != 0 && interpreter.api.has_type(*arguments, interpreter.api.code_type) {
-            if ENTERS { calls::enter(interpreter, *arguments) } else { calls::exit(interpreter, *arguments) }
+            if ENTERS { calls::enter(interpreter, *arguments, now) } else { calls::exit(interpreter, *arguments, now) }
         }
-        interpreter.api.none as Object
+        interpreter.none as Object
     }
 }

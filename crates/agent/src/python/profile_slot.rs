@@ -15,7 +15,7 @@ use super::api::{MethodDefinition, Object};
 use super::{INTERPRETER, Interpreter, calls, field, set_field};
 use crate::recorder::Thread;
 use crate::session::report_once;
-use crate::{libraries, process};
+use crate::{clock, libraries, process};
 
 type ProfileFunction = unsafe extern "C-unwind" fn(Object, Object, c_int, Object) -> c_int;
 
@@ -189,13 +189,14 @@ unsafe extern "C-unwind" fn on_event(_: Object, frame: Object, event: c_int, _: 
     if event != CALL && event != RETURN {
         return 0;
     }
+    let now = clock::now();
     // SAFETY: the hook is installed only after `INTERPRETER` is set, and is called with the GIL and a frame
     // object. In 3.11 that object only points to the frame proper.
     unsafe {
         let interpreter = INTERPRETER.get().unwrap_unchecked();
         let frame = if interpreter.layout.minor == 11 { field(frame, 24) } else { frame };
         let code = field(frame, interpreter.layout.frame.code);
-        if event == CALL { calls::enter(interpreter, code) } else { calls::exit(interpreter, code) }
+        if event == CALL { calls::enter(interpreter, code, now) } else { calls::exit(interpreter, code, now) }
     }
     0
 }

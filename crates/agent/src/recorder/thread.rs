@@ -10,12 +10,13 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use lanescope_wire::pool::Class;
 use lanescope_wire::record::{Marker, MarkerId, Record, SiteId, Text};
+use lanescope_wire::time::Ticks;
 use lanescope_wire::word::Head;
 
 use super::image;
 use super::stream::{Access, Stream};
 use crate::markers::PushedRange;
-use crate::{arch, clock, shield};
+use crate::{arch, shield};
 
 /// Lives in thread-local memory that starts as zeros.
 #[repr(C)]
@@ -64,8 +65,8 @@ impl Thread {
 
     /// A call begins. The caller has checked for a pause.
     #[inline(always)]
-    pub fn enter(&self, site: SiteId) {
-        if self.hidden_calls.get() > 0 || !self.try_write(Head::enter(site)) {
+    pub fn enter(&self, site: SiteId, now: Ticks) {
+        if self.hidden_calls.get() > 0 || !self.try_write(Head::enter(site), now) {
             self.write_slowly(Head::enter(site));
         }
     }
@@ -83,9 +84,9 @@ impl Thread {
     }
 
     #[inline(always)]
-    pub fn exit(&self, site: SiteId) {
+    pub fn exit(&self, site: SiteId, now: Ticks) {
         match self.hidden_calls.get() {
-            0 if self.try_write(Head::exit(site)) => {}
+            0 if self.try_write(Head::exit(site), now) => {}
             0 => self.write_slowly(Head::exit(site)),
             hidden => self.hidden_calls.set(hidden - 1),
         }
@@ -119,13 +120,13 @@ impl Thread {
     }
 
     #[inline(always)]
-    fn try_write(&self, head: Head) -> bool {
+    fn try_write(&self, head: Head, now: Ticks) -> bool {
         if self.is_interrupted() {
             return false;
         }
         self.set_busy(1);
         // SAFETY: `busy` keeps signal handlers off the first stream, and nothing here calls out.
-        let written = unsafe { (*self.streams[0].get()).chunk.try_write_head(head, clock::now()) };
+        let written = unsafe { (*self.streams[0].get()).chunk.try_write_head(head, now) };
         self.set_busy(0);
         written
     }
