@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 
 from harness import (
     PROGRAMS,
@@ -39,17 +42,46 @@ def contenders(python: str, program: str, *arguments: int) -> dict[str, Contende
     return all_of_them
 
 
+def floor(python: str, folder: str, command: Sequence[str | Path]) -> Contender:
+    include = subprocess.check_output(
+        [python, "-c", "import sysconfig as s; print(s.get_path('include'))"], text=True
+    )
+    subprocess.run(
+        [
+            "cc",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            f"-I{include.strip()}",
+            PROGRAMS / "floor.c",
+            "-o",
+            f"{folder}/floor.so",
+        ],
+        check=True,
+    )
+    start = "import floor, runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0])"
+    return Contender(
+        ["env", f"PYTHONPATH={folder}", python, "-c", start, *command[1:]],
+        lambda _, result: bool(result["events"] >= 2 * result["calls"]),
+    )
+
+
 def per_call(python: str, count: int) -> None:
     print("Time added to a call")
-    rounds = interleave(contenders(python, "fib.py", 1_000_000, 5), count)
-    for key, clock in [("ns", "wall"), ("cpu_ns", "CPU of all threads")]:
-        for name in sorted(rounds[0].keys() - {"untraced"}):
-            show(f"{name}, {clock}", added(rounds, name, key), "ns")
-        if "viztracer" in rounds[0]:
-            show(
-                f"lanescope / viztracer, {clock}",
-                ratios(added(rounds, "lanescope", key), added(rounds, "viztracer", key)),
-            )
+    runners = contenders(python, "fib.py", 50_000, 100)
+    with tempfile.TemporaryDirectory() as folder:
+        rounds = interleave({**runners, "floor": floor(python, folder, runners["untraced"].command)}, count)
+    # Other tenants of a machine only ever add time, so the least of all rounds is shown too.
+    least = {
+        name: min(column(rounds, name, "ns")) - min(column(rounds, "untraced", "ns")) for name in rounds[0]
+    }
+    for name in sorted(rounds[0].keys() - {"untraced"}):
+        show(f"{name} (least: {least[name]:.1f})", added(rounds, name, "ns"), "ns")
+    for ours, theirs in [("lanescope", "viztracer"), ("floor", "viztracer"), ("lanescope", "floor")]:
+        if theirs in least:
+            label = f"{ours} / {theirs} (of the least: {least[ours] / least[theirs]:.2f})"
+            show(label, ratios(added(rounds, ours, "ns"), added(rounds, theirs, "ns")))
+    show("lanescope, with its saving thread's CPU time", added(rounds, "lanescope", "cpu_ns"), "ns")
 
 
 def start_to_disk(python: str, count: int) -> None:

@@ -110,7 +110,8 @@ impl Run {
                 break;
             }
             let (second, third) = (u32::from(head >= 1 << 7), u32::from(head >= 1 << 14));
-            let varint = head & 0x7f | second << 7 | (head << 1) & 0x7f00 | third << 15 | (head << 2) & 0x7f_0000;
+            let varint =
+                head & 0x7f | second << 7 | (head << 1) & 0x7f00 | third << 15 | (head << 2) & 0x7f_0000;
             self.heads[heads_len..heads_len + 4].copy_from_slice(&varint.to_le_bytes());
             heads_len += (1 + second + third) as usize;
             (*low, *high) = (delta as u8, (delta >> 8) as u8);
@@ -186,7 +187,8 @@ impl BlockBuilder {
         self.words = 0;
         let mut outcome = Ok(0);
         for (index, column) in self.columns.each().into_iter().enumerate() {
-            let compressor = if index == Columns::LOW_DELTAS { &mut self.noise_compressor } else { &mut self.compressor };
+            let compressor =
+                if index == Columns::LOW_DELTAS { &mut self.noise_compressor } else { &mut self.compressor };
             self.frame.clear();
             if !column.is_empty() {
                 self.frame.reserve(zstd::compress_bound(column.len()));

@@ -103,8 +103,14 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             encodings.filter(|path| api.is_text(*path)).map(|path| layout.text(path)).unwrap_or_default();
         let standard_library =
             memchr::memmem::rfind(&path, b"encodings/").map_or(&b"\0"[..], |end| &path[..end]).to_vec();
-        let interpreter =
-            INTERPRETER.get_or_init(|| Interpreter { api, layout, site_slot, code_extra: layout.code.extra, none: api.none, standard_library });
+        let interpreter = INTERPRETER.get_or_init(|| Interpreter {
+            api,
+            layout,
+            site_slot,
+            code_extra: layout.code.extra,
+            none: api.none,
+            standard_library,
+        });
 
         let has_monitoring = layout.minor >= 12;
         if has_monitoring {

@@ -97,7 +97,11 @@ unsafe extern "C" fn on_event<const ENTERS: bool>(
         let interpreter = INTERPRETER.get().unwrap_unchecked();
         // The top bit of the count is a flag. A program can get hold of the callback and pass anything.
         if count << 1 != 0 && interpreter.api.has_type(*arguments, interpreter.api.code_type) {
-            if ENTERS { calls::enter(interpreter, *arguments, now) } else { calls::exit(interpreter, *arguments, now) }
+            if ENTERS {
+                calls::enter(interpreter, *arguments, now)
+            } else {
+                calls::exit(interpreter, *arguments, now)
+            }
         }
         interpreter.none as Object
     }

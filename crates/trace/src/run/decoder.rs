@@ -61,7 +61,7 @@ impl Decoder {
             progress.advance(image.first_block);
             let state = State {
                 process: process.clone(),
- has_exited: image.status.is_some_and(|status| status.exit.is_some()),
+                has_exited: image.status.is_some_and(|status| status.exit.is_some()),
                 clock,
                 definitions,
                 stream: StreamId(0),

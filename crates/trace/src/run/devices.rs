@@ -35,8 +35,12 @@ pub struct Devices {
 impl Devices {
     pub fn launch(&mut self, record: record::Launch, launch: Launch, definitions: &Definitions) {
         if let Some(correlation) = record.correlation.filter(|_| record.yields != Yield::Nothing) {
-            let pending =
-                Pending { launch, location: definitions.location(record.origin), yields: record.yields, has_op: false };
+            let pending = Pending {
+                launch,
+                location: definitions.location(record.origin),
+                yields: record.yields,
+                has_op: false,
+            };
             *self.unanswered(record.yields) += 1;
             self.pending.insert(correlation, pending);
         }
