@@ -51,8 +51,6 @@ def compare(command: Sequence[str | Path], kernels: int, count: int) -> None:
         show(
             f"time added by {name} / by nsys", ratios(added(rounds, name, "ns"), added(rounds, "nsys", "ns"))
         )
-    for name in contenders:
-        print(f"  each round of {name}, µs:", *(f"{ns / 1e3:.5g}" for ns in column(rounds, name, "ns")))
 
 
 def train(python: str, count: int) -> None:

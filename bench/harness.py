@@ -78,7 +78,7 @@ def show(label: str, values: Iterable[float], unit: str = "") -> None:
     sample, chance = list(values), random.Random(0)
     medians = sorted(statistics.median(chance.choices(sample, k=len(sample))) for _ in range(2000))
     low, middle, high = medians[100], statistics.median(sample), medians[-101]
-    print(f"  {label:<50}{middle:>9.4g} {unit:<3} [{low:.4g}, {high:.4g}]", flush=True)
+    print(f"  {label:<50}{middle:>9.5g} {unit:<3} [{low:.5g}, {high:.5g}]", flush=True)
 
 
 def added(rounds: list[Round], name: str, key: str) -> list[float]:

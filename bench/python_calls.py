@@ -88,6 +88,7 @@ def start_to_disk(python: str, count: int) -> None:
     print("A million calls, from the start until the trace is on disk")
     rounds = interleave(contenders(python, "fib.py", 1_000_000, 1), count)
     for name in sorted(rounds[0].keys() - {"untraced"}):
+        show(f"{name}, added to each of these first calls", added(rounds, name, "ns"), "ns")
         show(f"{name}, time", column(rounds, name, "wall_s"), "s")
         show(
             f"{name}, on disk per call",
@@ -98,6 +99,10 @@ def start_to_disk(python: str, count: int) -> None:
         show(
             "lanescope / viztracer, time",
             ratios(column(rounds, "lanescope", "wall_s"), column(rounds, "viztracer", "wall_s")),
+        )
+        show(
+            "lanescope / viztracer, added to each call",
+            ratios(added(rounds, "lanescope", "ns"), added(rounds, "viztracer", "ns")),
         )
 
 

@@ -37,6 +37,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let command: [OsString; 2] = [python.into(), home.join(FILES[0].0).into()];
     let recording = Recording {
         agent: AGENT,
+        hand_over_streams: false,
         command: &command,
         folder: &folder,
         force: false,

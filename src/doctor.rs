@@ -24,6 +24,8 @@ failed = (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0) o
     or cuda.cuCtxSynchronize())
 sys.exit(11 if failed else 0)";
 
+type Check = fn() -> Result<Finding>;
+
 enum Finding {
     Works(String),
     /// Not on this machine, which is no fault.
@@ -52,7 +54,7 @@ impl Finding {
 
 /// Fails only if nothing at all can be recorded.
 pub fn run() -> Result<u8> {
-    let checks: [(&str, fn() -> Result<Finding>); 5] = [
+    let checks: [(&str, Check); 5] = [
         ("recording", recording),
         ("buffers", buffers),
         ("clock", clock),
@@ -89,8 +91,14 @@ fn probe(command: &[&str], python_calls: bool) -> Result<(u8, Summary)> {
         .map_err(|cause| anyhow::anyhow!("{cause}\n  fix: point TMPDIR at a writable folder"))?;
     let command: Vec<_> = command.iter().map(OsString::from).collect();
     let options = Options { python_calls, ..Options::default() };
-    let recording =
-        Recording { agent: AGENT, command: &command, folder: folder.path(), force: false, options };
+    let recording = Recording {
+        agent: AGENT,
+        hand_over_streams: false,
+        command: &command,
+        folder: folder.path(),
+        force: false,
+        options,
+    };
     let status = lanescope_launch::record(&recording, &mut drop)?;
     Ok((status, summarize(&input::open(folder.path())?)?))
 }

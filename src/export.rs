@@ -1,8 +1,10 @@
 //! `lanescope export`.
 
+use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use clap::error::ErrorKind;
 
 use crate::{input, ui};
@@ -15,7 +17,7 @@ pub struct Arguments {
     trace: PathBuf,
     #[arg(long, value_enum)]
     format: Format,
-    /// The file or folder to write
+    /// The file or folder to write; - is stdout
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
     /// Leave out what ended before this time from the trace's start, such as 1.5s
@@ -43,6 +45,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
         clap::Error::raw(ErrorKind::ValueValidation, "--from is later than --to\n  fix: swap them\n").exit();
     }
     let trace = input::open(&arguments.trace)?;
+    let (run, output) =
+        (arguments.trace.canonicalize()?, arguments.output.canonicalize().unwrap_or_default());
+    if output.parent() == Some(&run) && lanescope_launch::is_part_of_a_run(&output) {
+        bail!("{} is part of the run\n  fix: choose another path with -o", output.display());
+    }
     let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
     let window = arguments.from.map_or(i64::MIN, at)..=arguments.to.map_or(i64::MAX, at);
     if *window.start() > trace.end_ns() {
@@ -55,19 +62,46 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Format::Parquet => lanescope_export::Format::Parquet,
         Format::Csv => lanescope_export::Format::Csv,
     };
-    // Past `ulimit -f` a write should fail, not kill the process and leave the draft behind.
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    ui::with_progress(&trace, || lanescope_export::export(&trace, format, &window, &arguments.output))
-        .map_err(|cause| {
-            if cause.is::<lanescope_trace::Error>() {
-                return cause;
-            }
-            anyhow!(
-                "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
-                arguments.output.display()
-            )
-        })?;
+    let export = || lanescope_export::export(&trace, format, &window, &arguments.output);
+    let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    match cleaning_up_on_signals(|| ui::with_progress(&trace, export)) {
+        Err(cause)
+            if cause.is::<lanescope_trace::Error>() || cause.downcast_ref().is_some_and(is_closed_pipe) =>
+        {
+            return Err(cause);
+        }
+        Err(cause) => bail!(
+            "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
+            arguments.output.display()
+        ),
+        Ok(()) => {}
+    }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())
+}
+
+/// Lets the export remove its draft before a signal ends the process. A second signal ends it at once.
+fn cleaning_up_on_signals<T>(export: impl FnOnce() -> T) -> T {
+    static RECEIVED: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn on_signal(signal: libc::c_int) {
+        RECEIVED.store(signal, Relaxed);
+        lanescope_export::cancel();
+        // SAFETY: allowed in a handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: the handler only stores to atomics.
+    unsafe {
+        // Past `ulimit -f` a write should fail, not kill.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+            if libc::signal(signal, on_signal as *const () as libc::sighandler_t) == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+        let outcome = export();
+        if let signal @ 1.. = RECEIVED.load(Relaxed) {
+            libc::raise(signal);
+        }
+        outcome
+    }
 }

@@ -23,6 +23,7 @@ pub struct Arguments {
     /// The folder of a run
     trace: PathBuf,
     /// One SELECT statement, in SQLite's dialect
+    #[arg(allow_hyphen_values = true)]
     sql: String,
     /// JSON is a list of objects
     #[arg(long, value_enum, default_value_t = Format::Table)]

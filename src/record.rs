@@ -80,6 +80,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let folder = arguments.output.unwrap_or_else(|| fresh_folder(&arguments.command[0]));
     let recording = Recording {
         agent: AGENT,
+        hand_over_streams: true,
         command: &arguments.command,
         folder: &folder,
         force: arguments.force,

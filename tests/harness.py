@@ -116,7 +116,6 @@ class Job:
     def kill_group(self):
         """Returns what was printed and not yet read."""
         os.killpg(self.process.pid, signal.SIGKILL)
-        # The pipe closes when the last of them is gone.
         rest = self.process.stdout.read()
         self.process.wait()
         time.sleep(0.1)

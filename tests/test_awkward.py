@@ -10,7 +10,8 @@ from harness import PROGRAMS, PYTHON, Job, Run, interpreter, lanescope
 
 AWKWARD = PROGRAMS / "awkward.py"
 BY_PROCESS = """
-SELECT count(*), exit FROM spans JOIN processes USING (process) WHERE name = 'work' GROUP BY process ORDER BY process
+SELECT count(*), exit FROM spans JOIN processes USING (process)
+WHERE name = 'work' GROUP BY process ORDER BY process
 """
 
 
@@ -37,7 +38,10 @@ def test_exact_counts(record, python, case, status, calls_and_exits):
 @pytest.mark.parametrize(("case", "status"), [("kill_self", 137), ("replace_self", 0)])
 def test_open_spans_are_kept_and_end_with_their_process(record, case, status):
     run = record(PYTHON, AWKWARD, case, status=status)
-    open_spans = "SELECT name, s.end_ns = p.end_ns FROM spans s JOIN processes p USING (process) WHERE unfinished ORDER BY depth"
+    open_spans = (
+        "SELECT name, s.end_ns = p.end_ns FROM spans s JOIN processes p USING (process) "
+        "WHERE unfinished ORDER BY depth"
+    )
     assert run.rows(open_spans) == [("<module>", 1), (case, 1)]
 
 
@@ -130,3 +134,24 @@ def test_a_user_namespace_can_be_entered(record):
 
 def test_a_program_that_records_nothing_gets_no_thread(record):
     assert record("grep", "Threads", "/proc/self/status").stdout == "Threads:\t1\n"
+
+
+@pytest.mark.parametrize(
+    ("case", "calls", "loss"),
+    [("raw_fork", 1_000_010, "raw clone"), ("fork_with_no_free_descriptor", 10, "could not reach the run")],
+)
+def test_a_child_that_cannot_be_recorded_is_reported_and_harms_no_other(record, case, calls, loss):
+    run = record(PYTHON, AWKWARD, case)
+    assert run.calls("work") == calls
+    assert [loss in reason for reason in run.losses()] == [True]
+
+
+def test_running_out_of_memory_aborts_nothing(record):
+    run = record(PYTHON, AWKWARD, "run_out_of_memory")
+    assert run.stdout == "survived\n"
+    assert run.calls("work") > 0
+
+
+def test_a_crash_handler_can_exec_on_its_small_stack(record, build):
+    run = record(build("exec_in_handler.c"))
+    assert (run.stdout, run.column("SELECT command FROM processes")) == ("handled\n", ["echo handled"])

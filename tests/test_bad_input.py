@@ -4,10 +4,11 @@ import json
 import random
 import resource
 import shutil
+import signal
 import subprocess
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, Run, environment, lanescope
+from harness import LANESCOPE, PROGRAMS, PYTHON, Run, environment, lanescope, wait_until
 
 AWKWARD = PROGRAMS / "awkward.py"
 
@@ -94,7 +95,10 @@ def test_a_disk_that_cannot_be_written_is_refused_before_the_start(tmp_path, pre
 
 
 def test_a_disk_that_fills_up_has_every_event_saved_or_counted(tmp_path, long_run):
-    script = f"mount -t tmpfs -o size=512k none small; lanescope record -qo small/run {PYTHON} {AWKWARD} many_calls"
+    script = (
+        "mount -t tmpfs -o size=512k none small; "
+        f"lanescope record -qo small/run {PYTHON} {AWKWARD} many_calls"
+    )
     done = with_own_mounts(f"{script}; cp -r small/run run", tmp_path)
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert "No space left on device" in done.stderr
@@ -119,7 +123,10 @@ def test_a_file_size_limit_raises_no_signal(record):
 
 
 def test_with_a_tiny_dev_shm_a_kill_still_loses_nothing(tmp_path):
-    script = f"mount -t tmpfs -o size=1m none /dev/shm; TMPDIR=$PWD lanescope record -qo run {PYTHON} {AWKWARD} kill_self"
+    script = (
+        "mount -t tmpfs -o size=1m none /dev/shm; TMPDIR=$PWD "
+        f"lanescope record -qo run {PYTHON} {AWKWARD} kill_self"
+    )
     done = with_own_mounts(script, tmp_path)
     assert done.returncode == 137
     assert f"buffers go to {tmp_path}" in done.stderr
@@ -130,7 +137,10 @@ def test_with_a_tiny_dev_shm_a_kill_still_loses_nothing(tmp_path):
 
 @pytest.mark.parametrize(("case", "calls", "losses"), [("replace_self", 3210, 0), ("kill_self", None, 1)])
 def test_with_no_place_for_a_pool_only_a_kill_loses_events(tmp_path, case, calls, losses):
-    script = f"mount -t tmpfs -o size=1m none /dev/shm; TMPDIR=/dev/shm lanescope record -qo run {PYTHON} {AWKWARD} {case}"
+    script = (
+        "mount -t tmpfs -o size=1m none /dev/shm; TMPDIR=/dev/shm "
+        f"lanescope record -qo run {PYTHON} {AWKWARD} {case}"
+    )
     assert "buffers stay in memory" in with_own_mounts(script, tmp_path).stderr
     run = Run(tmp_path / "run")
     assert ["buffer died with it" in reason for reason in run.losses()] == [True] * losses
@@ -170,6 +180,7 @@ def test_a_newer_run_asks_for_an_upgrade(copy, where):
             json.dumps({**json.loads(manifest.read_text()), "version": 2, "id": ["new", "shape"]})
         )
     else:
+        manifest.unlink()
         lane.write_bytes(lane.read_bytes()[:8] + b"\2" + lane.read_bytes()[9:])
     assert "run format 2, and this lanescope reads up to 1\n  fix: upgrade" in refused("report", copy.path)
 
@@ -217,6 +228,8 @@ def test_no_damage_goes_unmentioned_or_crashes_a_reader(replay, tmp_path):
         ("SELEC 1", "SQLite's"),
         ("SELECT * FROM span", "the tables are processes, threads, spans"),
         ("SELECT duration FROM spans", "spans has process, tid, kind"),
+        ('SELECT "nmae" FROM spans', "spans has process"),
+        ("SELECT sum(1 << 62) FROM spans", "use total()"),
         ("", "give one statement"),
         ("SELECT 1; SELECT 2", "give one statement"),
         ("DELETE FROM spans", "use SELECT"),
@@ -242,6 +255,7 @@ def test_a_failed_export_leaves_no_half_file_and_keeps_the_old_one(long_run, tmp
         ("parquet", "tables", "File too large"),
         ("csv", "mine", "thesis.tex"),
         ("perfetto", "mine", "is a folder"),
+        ("chrome", long_run.path / "run.json", "is part of the run"),
         ("perfetto", "absent/trace", "No such file"),
     ]:
         assert cause in refused("export", long_run.path, "--format", format, "-o", output, **limit)
@@ -251,6 +265,19 @@ def test_a_failed_export_leaves_no_half_file_and_keeps_the_old_one(long_run, tmp
 
 @pytest.mark.parametrize("format", ["table", "csv", "json"])
 def test_a_closed_pipe_is_no_error(long_run, format):
-    script = f"set -o pipefail; {LANESCOPE} query {long_run.path} 'SELECT * FROM spans' --format {format} | head -1"
+    script = (
+        f"set -o pipefail; {LANESCOPE} query {long_run.path} 'SELECT * FROM spans' "
+        f"--format {format} | head -1"
+    )
     done = subprocess.run(["bash", "-c", script], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("format", ["chrome", "csv"])
+def test_an_interrupted_export_leaves_nothing(long_run, tmp_path, format):
+    export = subprocess.Popen(
+        [LANESCOPE, "export", long_run.path, "--format", format, "-o", tmp_path / "out"]
+    )
+    wait_until(lambda: any(tmp_path.iterdir()))
+    export.terminate()
+    assert (export.wait(), list(tmp_path.iterdir())) == (-signal.SIGTERM, [])

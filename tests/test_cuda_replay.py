@@ -6,7 +6,7 @@ import sysconfig
 
 import one_of_each
 import pytest
-from harness import PROGRAMS, PYTHON, TESTS
+from harness import PYTHON, TESTS
 
 START_CUDA = (
     "import ctypes, os; ctypes.CDLL(os.environ['CUDA_INJECTION64_PATH']).InitializeInjection(); print('ran')"

@@ -21,21 +21,32 @@ def test_the_python_package(record, python):
         ("generator", line_of(program, '"generator"')),
         *[("coroutine", line_of(program, '"coroutine"')), ("shared", line_of(program, "with shared"))] * 2,
         ("async generator", line_of(program, '"async generator"')),
+        ("property", line_of(program, '"property"')),
+        ("cached", line_of(program, '"cached"')),
     ]
     assert run.rows("SELECT DISTINCT file, unfinished FROM spans WHERE kind = 'marker'") == [
         (str(program), 0)
     ]
     first_end, second_end = run.column("SELECT end_ns FROM spans WHERE name = 'shared' ORDER BY start_ns")
     assert first_end < second_end
-    nested = f"SELECT depth FROM spans WHERE name IN ('main', 'block', 'leaf') AND file = '{program}' ORDER BY start_ns"
+    nested = (
+        "SELECT depth FROM spans WHERE name IN ('main', 'block', 'leaf') "
+        f"AND file = '{program}' ORDER BY start_ns"
+    )
     assert run.column(nested) == [1, 2, 3]
-    assert run.rows("SELECT name, value, unit FROM counters") == [("queue", 3.0, "items")]
+    assert run.rows("SELECT name, value, unit FROM counters") == [
+        ("no number", None, None),
+        ("queue", 3.0, "items"),
+    ]
     assert run.counts("file LIKE '%/_markers.py'") == {}
 
 
 def test_depth_counts_the_enclosing_spans_of_all_kinds(record):
     run = record(PYTHON, PROGRAMS / "markers.py")
-    enclosing = "SELECT count(*) FROM spans o WHERE o.tid = s.tid AND o.start_ns < s.start_ns AND o.end_ns >= s.end_ns"
+    enclosing = (
+        "SELECT count(*) FROM spans o "
+        "WHERE o.tid = s.tid AND o.start_ns < s.start_ns AND o.end_ns >= s.end_ns"
+    )
     depths = run.rows(f"SELECT depth, ({enclosing}) FROM spans s WHERE file = '{PROGRAMS}/markers.py'")
     assert len(depths) > 20
     assert all(depth == counted for depth, counted in depths)
@@ -144,3 +155,16 @@ def test_nvtx_from_pypi(record):
         ("loose", "model", None, str(program), line_of(program, '"loose"')),
     ]
     assert (run.rows("SELECT name, value FROM counters"), run.losses()) == ([("loss", 0.25)], [])
+
+
+def test_a_recursive_region_counts_its_time_once(record):
+    run = record(PYTHON, "-c", "import lanescope\n@lanescope.region\ndef down(n): n and down(n - 1)\ndown(9)")
+    (marker,) = run.report()["markers"]
+    outermost_ns = run.value("SELECT end_ns - start_ns FROM spans WHERE kind = 'marker' AND NOT reentered")
+    assert (marker["count"], marker["total_ns"]) == (10, outermost_ns)
+
+
+def test_many_regions_that_end_oldest_first(record):
+    script = "import lanescope\nall = [lanescope.region('task') for _ in range(200_000)]\n"
+    run = record(PYTHON, "-c", script + "[r.__enter__() for r in all]; [r.__exit__() for r in all]")
+    assert run.rows("SELECT count(*), sum(unfinished) FROM spans WHERE name = 'task'") == [(200_000, 0)]

@@ -13,6 +13,11 @@ def untraced(*command, **options):
     return subprocess.check_output(command, text=True, env=environment(), **options)
 
 
+def libpython(version):
+    home = Path(untraced(interpreter(version), "-c", "import sys; print(sys.base_prefix)").strip())
+    return home, next(home.glob(f"lib/**/libpython{version}.so.1.0"))
+
+
 def test_every_call_is_recorded_once_under_its_qualified_name(record, python):
     run = record(python, CALLS)
     assert run.counts(f"file = '{CALLS}'") == {
@@ -46,7 +51,17 @@ def test_times_are_on_the_monotonic_clock(record):
     assert last - slack < end < after + slack
 
 
-@pytest.mark.parametrize("tool", ["profile", "set_profile", "set_profile_on_a_thread", "debug"])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        "profile",
+        "set_profile",
+        "set_profile_on_a_thread",
+        "debug",
+        "profile_under_an_audit_hook",
+        "take_monitoring_ids",
+    ],
+)
 def test_the_programs_own_tools_see_what_they_see_untraced(record, python, tool):
     run = record(python, PROGRAMS / "other_tools.py", tool)
     assert run.stdout == untraced(python, PROGRAMS / "other_tools.py", tool) != ""
@@ -110,13 +125,31 @@ def test_an_unsupported_interpreter_runs_with_a_message_and_keeps_its_markers(re
 
 
 def test_an_interpreter_opened_late_is_reported_and_the_fix_works(record, build):
-    home = Path(untraced(interpreter("3.12"), "-c", "import sys; print(sys.base_prefix)").strip())
-    library, program = next(home.glob("lib/**/libpython3.12.so.1.0")), build("embeds_python.c")
+    (home, library), program = libpython("3.12"), build("embeds_python.c")
     run = record(program, library, env={"PYTHONHOME": str(home)})
     assert (run.stdout, run.counts()) == ("ran\n", {})
     assert "name that libpython in LD_PRELOAD" in run.stderr
     run = record("env", f"LD_PRELOAD={library}", program, library, env={"PYTHONHOME": str(home)})
     assert (run.calls("work"), run.losses()) == (1, [])
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.12", "3.14"])
+def test_a_restarted_interpreter_is_reported(record, build, version):
+    home, library = libpython(version)
+    run = record(
+        "env",
+        f"LD_PRELOAD={library}",
+        build("embeds_python.c"),
+        library,
+        library,
+        env={"PYTHONHOME": str(home)},
+    )
+    assert (run.stdout, run.calls("work"), run.value("SELECT sum(unfinished) FROM spans")) == (
+        "ran\nran\n",
+        1,
+        0,
+    )
+    assert ["restarted its interpreter" in reason for reason in run.losses()] == [True]
 
 
 def test_python_off_records_no_calls(record, python_of_each_hook):

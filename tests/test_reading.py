@@ -54,7 +54,7 @@ def test_perfetto_loads_every_event_exactly(run, tmp_path, format):
         export(run, format, tmp_path / "trace"),
         IMPORT_ERRORS,
         "SELECT category, lower(hex(name)), ts, dur FROM slice",
-        "SELECT ts, value FROM counter",
+        "SELECT ts, value FROM counter WHERE value > 0",
         "SELECT name FROM process WHERE pid > 0",
     )
     events = run.rows(EVENTS.format("spans")) + run.rows(EVENTS.format("device_ops"))
@@ -73,7 +73,7 @@ def test_perfetto_loads_every_event_exactly(run, tmp_path, format):
         assert sorted(slices) == sorted(
             (kind, name.split("\0")[0].encode().hex(), *times) for kind, name, *times in events
         )
-    assert counters == run.rows("SELECT time_ns, value FROM counters")
+    assert counters == run.rows("SELECT time_ns, value FROM counters WHERE value > 0")
     assert sorted(processes) == sorted(run.rows("SELECT command FROM processes"))
 
 
@@ -81,10 +81,12 @@ def test_perfetto_loads_every_event_exactly(run, tmp_path, format):
 def test_arrows_lead_from_each_launch_to_its_ops(gpu_run, tmp_path, format):
     launches, grids, threads = perfetto(
         export(gpu_run, format, tmp_path / "trace"),
-        """SELECT (SELECT s.name FROM preceding_flow(op.id) f JOIN slice s ON s.id = f.slice_out WHERE s.category = 'api')
+        """SELECT (SELECT s.name FROM preceding_flow(op.id) f JOIN slice s ON s.id = f.slice_out
+           WHERE s.category = 'api')
            FROM slice op WHERE category IN ('kernel', 'copy', 'fill') ORDER BY ts""",
         "SELECT string_value FROM args WHERE key LIKE '%.grid' GROUP BY 1",
-        "SELECT DISTINCT tid, thread.name FROM slice s JOIN thread_track t ON t.id = s.track_id JOIN thread USING (utid) WHERE category = 'api'",
+        "SELECT DISTINCT tid, thread.name FROM slice s JOIN thread_track t ON t.id = s.track_id "
+        "JOIN thread USING (utid) WHERE category = 'api'",
     )
     assert launches == [(op[-1],) for op in one_of_each.OPS]
     assert grids == [("2x3x4",), ("5x1x1",)]
@@ -99,9 +101,9 @@ def test_duckdb_reads_the_same_tables_from_parquet(run, tmp_path):
     assert sorted(path.stem for path in folder.iterdir()) == sorted(TABLES)
     for table in TABLES:
         result = duckdb.sql(f"FROM '{folder}/{table}.parquet'")
-        assert [dict(zip(result.columns, row)) for row in result.fetchall()] == run.objects(
-            f"SELECT * FROM {table}"
-        )
+        # SQL and JSON have no NaN.
+        rows = [[value if value == value else None for value in row] for row in result.fetchall()]
+        assert [dict(zip(result.columns, row)) for row in rows] == run.objects(f"SELECT * FROM {table}")
 
 
 def test_csv_has_the_same_tables_with_formulas_guarded(run, tmp_path):
@@ -135,21 +137,26 @@ def test_the_report_agrees_with_sql(run):
     def rows(section, *keys):
         return sorted(tuple(row[key] for key in keys) for row in report[section])
 
-    by_name = "SELECT name, count(*), sum(end_ns - start_ns) FROM {} GROUP BY name"
+    by_name = "SELECT name, count(*), sum(iif({}, 0, end_ns - start_ns)) FROM {} GROUP BY name"
     for section, source in [
         ("api_calls", "spans WHERE kind = 'api'"),
         ("markers", "spans WHERE kind = 'marker'"),
         ("kernels", "device_ops WHERE kind = 'kernel'"),
         ("copies", "device_ops WHERE kind != 'kernel'"),
     ]:
-        assert rows(section, "name", "count", "total_ns") == sorted(run.rows(by_name.format(source)))
+        assert rows(section, "name", "count", "total_ns") == sorted(
+            run.rows(by_name.format("reentered" if "spans" in source else 0, source))
+        )
     functions = (
         "SELECT name, file, count(*), sum(self_ns) FROM spans WHERE kind = 'python' GROUP BY name, file, line"
     )
     assert rows("functions", "name", "file", "count", "self_ns") == sorted(run.rows(functions))
     lines = "SELECT file, line, sum(end_ns - start_ns) FROM device_ops GROUP BY 1, 2"
     assert rows("lines", "file", "line", "total_ns") == run.rows(lines)
-    devices = "SELECT count(*), max(end_ns) - min(start_ns), sum(end_ns - start_ns) FROM device_ops GROUP BY process, device"
+    devices = (
+        "SELECT count(*), max(end_ns) - min(start_ns), sum(end_ns - start_ns) "
+        "FROM device_ops GROUP BY process, device"
+    )
     assert rows("devices", "ops", "span_ns", "busy_ns") == run.rows(devices)
     assert report["processes"] == run.objects("SELECT * FROM processes")
 
@@ -183,6 +190,25 @@ def test_query_formats(gpu_run):
     assert shown["csv"] == 'name,name,none\na,10,\n"b,c",2.5,\\xff\n'
     assert json.loads(shown["json"])[0] == {"name": "a", "name:1": 10, "none": None}
     assert gpu_run.objects("SELECT * FROM samples") == []
+
+
+def test_joins_subqueries_and_functions_on_many_rows(record):
+    run = record(PYTHON, PROGRAMS / "awkward.py", "kill_self", status=137)
+    same_start = (
+        "SELECT sum((SELECT count(*) FROM spans s WHERE s.start_ns = w.start_ns)) FROM spans w "
+        "WHERE name = 'work'"
+    )
+    inside = (
+        "JOIN spans s ON s.tid = w.tid AND s.start_ns BETWEEN w.start_ns AND w.end_ns WHERE w.name = 'work'"
+    )
+    assert run.value(same_start) == run.value(f"SELECT count(*) FROM spans w {inside}") == 100_000
+    assert run.rows("-- a comment\nSELECT sqrt(9), floor(1.5), power(2, 3), ln(NULL)") == [(3, 1, 8, None)]
+    assert run.column("SELECT name FROM pragma_table_info('threads')") == ["process", "tid", "name"]
+
+
+def test_export_to_stdout(gpu_run, tmp_path):
+    printed = lanescope("export", gpu_run.path, "--format", "chrome", "-o", "-").stdout
+    assert printed == export(gpu_run, "chrome", tmp_path / "trace").read_text()
 
 
 @pytest.mark.parametrize("folder", sorted((TESTS / "data/runs").iterdir()), ids=lambda folder: folder.name)

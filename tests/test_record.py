@@ -74,6 +74,14 @@ def test_streams_pass_through_and_the_summary_keeps_off_stdout(tmp_path):
     assert f"lanescope report {tmp_path}/run" in done.stderr
 
 
+def test_a_closed_stdout_is_seen_while_the_program_runs(tmp_path):
+    with Job(tmp_path / "run", "sh", "-c", "exec >&-; read reply") as job:
+        assert job.process.stdout.read() == ""
+        job.process.stdin.write("bye\n")
+        job.process.stdin.close()
+        assert job.process.wait() == 0
+
+
 def test_options_after_the_program_are_the_programs(record):
     assert record("echo", "-o", "--force", "--", "-q").stdout == "-o --force -- -q\n"
 
@@ -106,7 +114,10 @@ def test_each_signal_arrives_once(tmp_path, send):
 
 
 def test_ctrl_c_at_a_terminal_arrives_once_and_the_summary_still_comes(tmp_path):
-    script = "import time\ntry: print('ready', flush=True); time.sleep(60)\nfinally: time.sleep(0.3); print('cleaned up')"
+    script = (
+        "import time\ntry: print('ready', flush=True); time.sleep(60)\n"
+        "finally: time.sleep(0.3); print('cleaned up')"
+    )
     pid, terminal = pty.fork()
     if not pid:
         os.execv(LANESCOPE, [LANESCOPE, "record", "-o", tmp_path / "run", PYTHON, "-c", script])

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from typing import Any, TypeVar, overload
 
     Function = TypeVar("Function", bound=Callable[..., Any])
-else:
-
-    def overload(function):
-        return function
 
 
 def _connect() -> Any:
@@ -76,7 +72,7 @@ class Region:
     def __init__(self, name: str | None) -> None:
         self._name = name
         # By the frame that holds the `with`, which tells threads and tasks apart.
-        self._tokens: list[tuple[int, int]] = []
+        self._tokens: dict[int, list[int]] = {}
 
     def __enter__(self) -> None:
         if _api is not None:
@@ -84,15 +80,17 @@ class Region:
             code = frame.f_code
             name = code.co_name if self._name is None else self._name
             token = _begin(*_describe(name, code.co_filename, frame.f_lineno))
-            self._tokens.append((id(frame), token))
+            self._tokens.setdefault(id(frame), []).append(token)
 
     def __exit__(self, *exception: object) -> None:
         if self._tokens:
-            frame, tokens = id(sys._getframe(1)), self._tokens[::-1]
-            # An ExitStack enters and exits from different frames.
-            entry = next((entry for entry in tokens if entry[0] == frame), tokens[0])
-            self._tokens.remove(entry)
-            _end(entry[1])
+            frame = id(sys._getframe(1))
+            if frame not in self._tokens:
+                # An ExitStack enters and exits from different frames.
+                frame = list(self._tokens)[-1]
+            _end(self._tokens[frame].pop())
+            if not self._tokens[frame]:
+                del self._tokens[frame]
 
     def __call__(self, function: Function) -> Function:
         return _decorate(function, self._name)
@@ -104,9 +102,48 @@ def _decorate(function: Function, name: str | None) -> Function:
     import functools
     import inspect
 
+    rebuilt: Any = function
+    if isinstance(function, (staticmethod, classmethod)):
+        rebuilt = type(function)(_decorate(function.__func__, name))
+    elif isinstance(function, property) and function.fget:
+        rebuilt = function.getter(_decorate(function.fget, name))
+    elif inspect.isfunction(function) or inspect.ismethod(function) or inspect.isbuiltin(function):
+        rebuilt = functools.update_wrapper(_wrap(function, name), function)
+    elif callable(function) and not inspect.isclass(function):
+        rebuilt = _Proxy(function, _wrap(function, name))
+    decorated: Function = rebuilt
+    return decorated
+
+
+class _Proxy:
+    """A callable object, such as a model or a cached function, that keeps its attributes."""
+
+    def __init__(self, target: Any, call: Callable[..., Any]) -> None:
+        vars(self).update(__wrapped__=target, _lanescope_call=call)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._lanescope_call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        import types
+
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return types.MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+
+def _wrap(function: Callable[..., Any], name: str | None) -> Callable[..., Any]:
+    """A function of the same kind, inside a region."""
+    import inspect
+
     code = getattr(inspect.unwrap(function), "__code__", None)
     marker = _describe(
-        getattr(function, "__qualname__", repr(function)) if name is None else name,
+        getattr(function, "__qualname__", type(function).__qualname__) if name is None else name,
         code.co_filename if code else "",
         code.co_firstlineno if code else 0,
     )
@@ -152,37 +189,31 @@ def _decorate(function: Function, name: str | None) -> Function:
         finally:
             _end(token)
 
-    wrapper: Any = call
-    if isinstance(function, (staticmethod, classmethod)):
-        wrapper = type(function)(_decorate(function.__func__, name))
-    elif inspect.isclass(function):
-        wrapper = function
-    else:
-        if inspect.iscoroutinefunction(function):
-            wrapper = call_coroutine
-        elif inspect.isasyncgenfunction(function):
-            wrapper = call_async_generator
-        elif inspect.isgeneratorfunction(function):
-            wrapper = call_generator
-        functools.update_wrapper(wrapper, function)
-    decorated: Function = wrapper
-    return decorated
+    if inspect.iscoroutinefunction(function):
+        return call_coroutine
+    if inspect.isasyncgenfunction(function):
+        return call_async_generator
+    return call_generator if inspect.isgeneratorfunction(function) else call
 
 
 _NO_REGION = Region(None)
 
 
-@overload
-def region(name: str | None = None) -> Region: ...
-@overload
-def region(name: Function) -> Function: ...
+if TYPE_CHECKING:
+
+    @overload
+    def region(name: str | None = None) -> Region: ...
+    @overload
+    def region(name: Function) -> Function: ...
+
+
 def region(name: Any = None) -> Any:
     """A named stretch of time: `with region("load"):`, `@region("load")` or plain `@region`.
 
     With no name it takes the function's. Around a coroutine or a generator it lasts from the
     first step to the last. With no recording, a decorated function is left as it is.
     """
-    if callable(name):
+    if callable(name) or isinstance(name, (property, classmethod, staticmethod)):
         return _decorate(name, None)
     return _NO_REGION if _api is None else Region(name)
 
@@ -199,7 +230,7 @@ def counter(name: str, value: float, unit: str = "") -> None:
     if _api is not None:
         try:
             number = float(value)
-        except (TypeError, ValueError, OverflowError):
+        except Exception:
             number = float("nan")
         encoded = _encode(name)
         _counter(encoded, len(encoded), number, _encode(unit))

@@ -6,7 +6,7 @@ use std::path::Path;
 use lanescope_analysis::summary::{Function, Summary, Timing};
 
 use super::table::{Field, Table, cut};
-use super::units::{bytes, count, counted, duration, share};
+use super::units::{bytes, count, counted, duration, reading, share};
 use super::{printable, width};
 
 /// What the tables of a one-screen summary share, headings and gaps included.
@@ -190,8 +190,8 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
             only_in_full,
             |counter| {
                 let unit = counter.unit.as_ref().map(|unit| format!(" ({unit})")).unwrap_or_default();
-                let values = [counter.min, counter.max, counter.last]
-                    .map(|value| Field::Number((value as f32).to_string()));
+                let values =
+                    [counter.min, counter.max, counter.last].map(|value| Field::Number(reading(value)));
                 values
                     .into_iter()
                     .chain([number(counter.count), Field::Text(counter.name.clone() + &unit)])

@@ -30,6 +30,11 @@ pub fn counted(number: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(number), if number == 1 { one } else { many })
 }
 
+/// A whole number exactly, and any other to the digits that a reader can use.
+pub fn reading(value: f64) -> String {
+    if value.fract() == 0.0 && value.abs() < 1e15 { value.to_string() } else { format!("{:?}", value as f32) }
+}
+
 pub fn share(part: i64, whole: i64) -> String {
     format!("{:.0}%", if whole > 0 { 100.0 * part as f64 / whole as f64 } else { 0.0 })
 }

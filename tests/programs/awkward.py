@@ -1,5 +1,6 @@
 """Programs that misbehave, each after a known number of calls of `work`: awkward.py CASE."""
 
+import contextlib
 import ctypes
 import os
 import resource
@@ -125,6 +126,38 @@ def enter_user_namespace():
     calls(10)
     print(ctypes.CDLL(None).unshare(0x10000000))
     calls(200)
+
+
+def raw_fork():
+    calls(10)
+    child = ctypes.PyDLL(None).syscall(57)
+    calls(1_000_000)
+    os.waitpid(child, 0) if child else os._exit(0)
+
+
+def fork_with_no_free_descriptor():
+    calls(10)
+    time.sleep(0.1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+    os.wait() if os.fork() else os._exit(0)
+
+
+def run_out_of_memory():
+    made = [type(work)(work.__code__.replace(co_firstlineno=line), {}) for line in range(1, 20_000)]
+    hoard, taken = [None] * 100_000, 0
+    resource.setrlimit(resource.RLIMIT_AS, (300 << 20, 300 << 20))
+    for size in (1 << 20, 1 << 14, 600):
+        with contextlib.suppress(MemoryError):
+            while True:
+                hoard[taken] = bytes(size)
+                taken += 1
+    try:
+        for function in made:
+            function()
+    except MemoryError:
+        pass
+    hoard = None
+    print("survived")
 
 
 def many_calls():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 
 import lanescope
@@ -39,6 +40,21 @@ async def waits(shared, seconds):
         await asyncio.sleep(seconds)
 
 
+class Model:
+    @lanescope.region("property")
+    @property
+    def size(self):
+        return 3
+
+    @lanescope.region("cached")
+    @functools.cache  # noqa: B019
+    def square(self, value):
+        return value * value
+
+    def __float__(self):
+        raise RuntimeError
+
+
 async def overlap():
     shared = lanescope.region("shared")
     await asyncio.gather(waits(shared, 0.01), waits(shared, 0.2))
@@ -59,6 +75,8 @@ def main():
         generator.send(next(generator))
     assert inspect.iscoroutinefunction(waits) and inspect.isgeneratorfunction(echo)
     asyncio.run(overlap())
+    assert (Model().size, Model().square(4), Model.square.cache_info().misses) == (3, 16, 1)
+    lanescope.counter("no number", Model())
     lanescope.counter("queue", 3, unit="items")
     print(lanescope.is_recording())
 

@@ -22,6 +22,19 @@ def profile():
     print([stats[0] for (_, _, name), stats in pstats.Stats(profiler).stats.items() if name == "work"])
 
 
+def profile_under_an_audit_hook():
+    sys.addaudithook(lambda event, _: len(event))
+    profile()
+
+
+def take_monitoring_ids():
+    for tool in (4, 3) if hasattr(sys, "monitoring") else ():
+        sys.monitoring.use_tool_id(tool, "mine")
+        assert sys.monitoring.get_events(tool) == 0
+    five_calls()
+    print("taken")
+
+
 def profile_on_a_thread():
     thread = threading.Thread(target=profile)
     thread.start()

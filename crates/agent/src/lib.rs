@@ -4,6 +4,7 @@
 //! of the other modules is a source of events. The program must not notice any of them: no panic leaves
 //! this library, and a source that cannot work switches itself off and leaves a note that says why.
 
+mod allocator;
 mod arch;
 mod clock;
 mod cuda;

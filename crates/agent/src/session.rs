@@ -63,19 +63,17 @@ impl Session {
     }
 
     /// Safe in a signal handler and in a `vfork` child.
-    pub fn note(&self, pid: u32, fact: Fact) {
+    pub fn note(&self, pid: u32, fact: Fact) -> Result<(), rustix::io::Errno> {
         let note = Note { host: &self.identity.host, pid, time: Nanos::now(), fact };
-        // A note that cannot be written leaves an empty file or a failed lane, and readers report either.
-        let _ = note.write_into(self.settings.run_folder.as_os_str().as_bytes());
+        note.write_into(self.settings.run_folder.as_os_str().as_bytes())
     }
 }
 
-/// Says that something is not being recorded, and what the user can do. The launcher prints it.
+/// Says that something is not being recorded, and what the user can do. The launcher prints it. With no
+/// image nothing of the process is being recorded, and that has been said.
 pub fn report(reason: impl AsRef<[u8]>, fix: &str) {
-    if let Some(Some(session)) = SESSION.get() {
-        // In a `vfork` child this is the parent's pid, which is the one that the run knows.
-        let pid = recorder::image().map_or_else(process::pid, |image| image.pid());
-        session.note(pid, Fact::loss(reason.as_ref(), fix));
+    if let Some(image) = recorder::image() {
+        image.note(Fact::loss(reason.as_ref(), fix));
     }
 }
 

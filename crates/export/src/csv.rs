@@ -26,6 +26,8 @@ impl<W: Write> Rows<W> {
             self.field.clear();
             match cell {
                 Cell::Null => {}
+                // As in SQL, where it is null.
+                Cell::Real(value) if value.is_nan() => {}
                 Cell::Integer(value) => write!(self.field, "{value}")?,
                 Cell::Real(value) => write!(self.field, "{value:?}")?,
                 Cell::Text(text) => {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -28,6 +29,9 @@ pub fn file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Re
         write(&mut out)?;
         Ok(out.flush()?)
     };
+    if [Path::new("-"), Path::new("/dev/stdout")].contains(&path) {
+        return fill(&File::from(std::io::stdout().as_fd().try_clone_to_owned()?));
+    }
     match fs::metadata(path) {
         Ok(old) if old.is_dir() => bail!("it is a folder, and this format is one file"),
         // A pipe or a device cannot be renamed over.
@@ -45,10 +49,10 @@ pub fn file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Re
 /// An old folder is replaced only if it holds nothing but files of these `names`.
 pub fn folder(path: &Path, names: &[String], write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let (target, parent) = resolve(path);
+    if path == Path::new("-") || target.exists() && !target.is_dir() {
+        bail!("it is not a folder, and this format is a folder of tables");
+    }
     if target.exists() {
-        if !target.is_dir() {
-            bail!("it is a file, and this format is a folder of tables");
-        }
         for entry in fs::read_dir(&target)? {
             let name = entry?.file_name();
             if !names.iter().any(|ours| name == **ours) {

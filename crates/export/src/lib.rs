@@ -9,8 +9,9 @@ mod timeline;
 
 use std::ops::RangeInclusive;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lanescope_trace::table::{TABLES, Table};
 use lanescope_trace::{Batch, Trace};
 
@@ -20,6 +21,13 @@ pub enum Format {
     Chrome,
     Parquet,
     Csv,
+}
+
+static CANCELLED: AtomicBool = AtomicBool::new(false);
+
+/// Makes exports fail at their next batch, which removes their drafts. Safe in a signal handler.
+pub fn cancel() {
+    CANCELLED.store(true, Relaxed);
 }
 
 /// Events that touch `window` are written whole.
@@ -62,6 +70,7 @@ fn each_batch(
 ) -> Result<()> {
     let mut batches = trace.batches();
     while let Some(batch) = batches.advance()? {
+        ensure!(!CANCELLED.load(Relaxed), "the export was interrupted");
         batch.keep_within(window);
         write(batch)?;
     }

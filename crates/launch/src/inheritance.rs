@@ -50,3 +50,20 @@ pub fn restore_all() {
     }
     restore_signal_mask();
 }
+
+/// Lets go of every inherited descriptor but stderr.
+pub fn let_go_of_streams() {
+    let names =
+        std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let open: Vec<libc::c_int> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") else { return };
+    // SAFETY: no value in this process owns a descriptor without the close-on-exec flag.
+    unsafe {
+        for file in open
+            .into_iter()
+            .filter(|file| *file != libc::STDERR_FILENO && libc::fcntl(*file, libc::F_GETFD) == 0)
+        {
+            libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&null), file);
+        }
+    }
+}

@@ -26,6 +26,7 @@ use lanescope_wire::settings::{self, Options, Settings};
 pub use self::agent_file::Agent;
 pub use self::error::{Error, Result};
 use self::run_folder::RunFolder;
+pub use self::run_folder::is_part_of_a_run;
 use self::supervisor::Supervisor;
 
 /// Helpers such as multiprocessing's resource tracker end a moment after their parent.
@@ -38,6 +39,8 @@ pub struct Recording<'a> {
     pub folder: &'a Path,
     pub force: bool,
     pub options: Options,
+    /// Leaves stdin and stdout to the program for good, so that their far ends see it close them.
+    pub hand_over_streams: bool,
 }
 
 /// Something that the user should know, and what they can do about it.
@@ -77,6 +80,9 @@ pub fn record(recording: &Recording, warn: &mut dyn FnMut(Warning)) -> Result<u8
         Error::cannot_start(&recording.command[0], cause)
     })?;
     root.pid = supervisor.pid();
+    if recording.hand_over_streams {
+        inheritance::let_go_of_streams();
+    }
     if let Some(obstacle) = obstacle {
         run.stand_in_for(&root);
         let reason = [program.as_bytes(), b" was not traced: ", obstacle.reason().as_bytes()].concat();
@@ -109,6 +115,7 @@ fn find_program(name: &OsStr) -> Result<CString> {
         Some(_) if Path::new(name).exists() => {
             Err(Error::cannot_start(name, std::io::ErrorKind::PermissionDenied.into()))
         }
+        None if name.as_bytes().contains(&b'/') && Path::new(name).exists() => Ok(CString::default()),
         _ => Err(Error::not_found(name)),
     }
 }

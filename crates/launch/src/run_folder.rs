@@ -28,7 +28,7 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|own| own == extension)
 }
 
-fn is_part_of_a_run(path: &Path) -> bool {
+pub fn is_part_of_a_run(path: &Path) -> bool {
     path.ends_with(manifest::FILE_NAME)
         || has_extension(path, lane::EXTENSION)
         || has_extension(path, note::EXTENSION)

@@ -4,7 +4,6 @@
 
 use std::ffi::{c_char, c_int};
 use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -67,8 +66,9 @@ fn testify(mut line: UnixStream) -> ! {
         // Under the launcher's name, `pkill lanescope` would look like a signal to the group.
         libc::prctl(libc::PR_SET_NAME, c"signal-witness".as_ptr());
         program_invocation_name.write_bytes(0, command_len);
-        (0..3).filter(|file| *file != line.as_raw_fd()).for_each(|file| _ = libc::close(file));
+        libc::close(libc::STDERR_FILENO);
     }
+    crate::inheritance::let_go_of_streams();
     let mut signal = [0];
     while line.read_exact(&mut signal).is_ok()
         && line.write_all(&[take_pending(signal[0].into()).into()]).is_ok()

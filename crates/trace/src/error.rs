@@ -11,7 +11,7 @@ pub enum Error {
     )]
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(
-        "{0} is not a run: it has no run.json and no .lane files\n  fix: give the folder that `lanescope record` made"
+        "{0} is not a run, which is a folder with run.json and .lane files\n  fix: give the folder that `lanescope record` made"
     )]
     NotARun(PathBuf),
     #[error(

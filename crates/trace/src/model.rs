@@ -68,7 +68,7 @@ pub struct Span {
     pub depth: u32,
     pub detail: Detail,
     pub unfinished: bool,
-    /// A call of the same function encloses this one, and so already counts its time.
+    /// A span of the same site encloses this one, and so already counts its time.
     pub recursive: bool,
     /// A range that belongs to its process, not to the nesting of the thread that started it.
     pub detached: bool,

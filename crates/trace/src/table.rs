@@ -123,6 +123,8 @@ tables! {
         self_ns: Integer = row.self_ns,
         domain: Text = batch.sites[row.site].domain.as_deref(),
         args: Text = span_arguments(batch, row).map(|arguments| serde_json::Value::Object(arguments).to_string()),
+        reentered: Integer = row.recursive,
+        detached: Integer = row.detached,
     }
     devices |batch, row| {
         process: Integer = batch.process,

@@ -46,6 +46,7 @@ impl Obstacle {
 }
 
 /// The file that `execvp` would run.
+#[inline(never)]
 pub fn search(program: &[u8], path_variable: Option<&[u8]>) -> Option<StackPath> {
     if program.contains(&b'/') {
         return Some(StackPath::of(&[program]));
@@ -62,11 +63,12 @@ pub fn is_runnable(path: &CStr) -> bool {
 }
 
 /// What keeps `agent` out of the runnable file at `path`. A script is judged by its interpreter.
+#[inline(never)]
 pub fn obstacle(path: &CStr, agent: &CStr) -> Option<Obstacle> {
     if rustix::fs::access(agent, Access::READ_OK).is_err() {
         return Some(Obstacle::AgentOutOfReach);
     }
-    let mut head = [0; 2048];
+    let mut head = [0; 1280];
     let len = read_head(path, &mut head);
     if let Some(line) = head[..len].strip_prefix(b"#!") {
         let interpreter = line.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;

@@ -145,6 +145,8 @@ pub struct Status {
     pub dropped: u64,
     /// Why, as an `errno`; 0 if no save has failed.
     pub error: i32,
+    /// Children and notes that could not reach the run, up to 255.
+    pub unreported: u8,
     pub exit: Option<u8>,
     pub backlog: Backlog,
 }
@@ -161,6 +163,7 @@ impl Status {
             self.exit.unwrap_or(0),
             self.backlog as u8,
         ]);
+        bytes[31] = self.unreported;
         bytes[32..40].copy_from_slice(&self.last_salvaged.0.to_le_bytes());
         let crc = crc32fast::hash(&bytes[..40]);
         bytes[40..].copy_from_slice(&crc.to_le_bytes());
@@ -174,6 +177,7 @@ impl Status {
             last_salvaged: Ticks(u64::from_le_bytes(bytes_at(bytes, 32))),
             dropped: u64::from_le_bytes(bytes_at(bytes, 16)),
             error: i32::from_le_bytes(bytes_at(bytes, 24)),
+            unreported: bytes[31],
             exit: (bytes[28] == 1).then_some(bytes[29]),
             backlog: match bytes[30] {
                 0 => Backlog::None,

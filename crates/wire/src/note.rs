@@ -47,6 +47,7 @@ impl<'a> Fact<'a> {
 }
 
 impl<'a> Note<'a> {
+    #[inline(never)]
     pub fn write_into(&self, run_folder: &[u8]) -> Result<(), Errno> {
         let mut bytes = [0; MAX_BYTES];
         let len = postcard::to_slice(self, &mut bytes[4..]).map_err(|_| Errno::MSGSIZE)?.len();

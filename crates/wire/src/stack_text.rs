@@ -10,7 +10,8 @@ pub struct StackText<const N: usize> {
     cut: bool,
 }
 
-pub type StackPath = StackText<4096>;
+/// Short of `PATH_MAX`, since a signal handler may have 16 KiB of stack in all.
+pub type StackPath = StackText<1024>;
 
 impl<const N: usize> StackText<N> {
     pub fn of(parts: &[&[u8]]) -> Self {

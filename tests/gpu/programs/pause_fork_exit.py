@@ -2,9 +2,8 @@
 
 import os
 
-import torch
-
 import lanescope
+import torch
 
 x = torch.ones(8, device="cuda")
 x.cos_()

@@ -146,7 +146,9 @@ fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
     let work = function.work.filter(|_| !is_inner);
     let yields = work.unwrap_or(Yield::Nothing);
     if recorder::is_paused() {
-        correlation.filter(|_| yields != Yield::Nothing).map(correlations::hide);
+        if let Some(correlation) = correlation.filter(|_| yields != Yield::Nothing) {
+            correlations::hide(correlation);
+        }
         return Memo(memo);
     }
     if yields != Yield::Nothing {

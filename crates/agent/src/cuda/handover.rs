@@ -27,9 +27,12 @@ fn original(name: &CStr, wrapper: *const ()) -> Option<*mut c_void> {
     let in_library =
         |library: Library| library.address(name).filter(|address| address.cast_const().cast() != wrapper);
     let agent = session::get().map(|session| &session.settings.agent);
-    in_library(Library::NEXT).or_else(|| in_library(libraries::loaded("libcupti")?)).or_else(|| {
-        let others = libraries::loaded_paths().into_iter().filter(|path| Some(path) != agent);
-        others.filter_map(|path| Library::if_loaded(&path)).find_map(in_library)
+    in_library(Library::NEXT).or_else(|| {
+        // If the agent had to open a copy of CUPTI, then the program's own came later.
+        let mut others: Vec<_> =
+            libraries::loaded_paths().into_iter().rev().filter(|path| Some(path) != agent).collect();
+        others.sort_by_key(|path| !libraries::has_name(path, "libcupti"));
+        others.iter().filter_map(|path| Library::if_loaded(path)).find_map(in_library)
     })
 }
 

@@ -26,10 +26,10 @@ extern "C" fn lanescope_agent_api() -> Option<&'static Api> {
 
 /// A name comes with its length, because Python's may hold a NUL.
 unsafe fn name_of<'a>(name: *const c_char, len: usize) -> Text<'a> {
-    // SAFETY: the caller passes `len` readable bytes.
     if name.is_null() {
         Text::default()
     } else {
+        // SAFETY: the caller passes `len` readable bytes.
         Text(unsafe { std::slice::from_raw_parts(name.cast(), len) })
     }
 }

@@ -185,8 +185,8 @@ unsafe extern "C" fn domain_name_category<T: Describes>(domain: DomainHandle, id
 
 /// The handle is the string itself. NVTX has no call that releases one.
 unsafe extern "C" fn register_string<T: Describes>(_: DomainHandle, text: T) -> *const Vec<u8> {
-    // SAFETY: NVTX's contract.
     shield::run(ptr::null(), || {
+        // SAFETY: NVTX's contract.
         Box::into_raw(Box::new(unsafe { text.event() }.message.into_owned())).cast_const()
     })
 }

@@ -9,9 +9,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Strings;
 
-const MAX_VARIABLES: usize = 16;
+const MAX_VARIABLES: usize = 10;
 /// Enough for an ordinary environment. A larger one is mapped, which a `vfork` child leaves behind.
-const STACK_WORDS: usize = 1024;
+const STACK_WORDS: usize = 384;
 
 /// # Safety
 /// `list` must be null, or a null-terminated array of C strings that outlives the iterator.
@@ -38,12 +38,14 @@ pub unsafe fn lookup<'a>(list: Strings, name: &str) -> Option<&'a [u8]> {
 ///
 /// # Safety
 /// As for [`entries`].
+#[inline(never)]
 pub unsafe fn with_mended<T>(
     variables: &[Variable],
     list: Strings,
     preload: bool,
     start: impl FnOnce(Strings) -> T,
 ) -> T {
+    debug_assert!(variables.len() <= MAX_VARIABLES);
     let mut changes = [None; MAX_VARIABLES];
     for (change, variable) in changes.iter_mut().zip(variables) {
         // SAFETY: the caller's promise.

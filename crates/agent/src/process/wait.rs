@@ -12,7 +12,8 @@ use crate::{session, shield};
 fn note_death(child: pid_t, signal: c_int) {
     shield::run((), || {
         if let Some(session) = session::get() {
-            session.note(child as u32, Fact::Exit((128 + signal) as u8));
+            // Without the note, the exit reads as unknown.
+            let _ = session.note(child as u32, Fact::Exit((128 + signal) as u8));
         }
     });
 }

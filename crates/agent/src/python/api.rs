@@ -35,6 +35,7 @@ functions! {
         add_audit_hook = c"PySys_AddAuditHook": unsafe extern "C" fn(AuditHook, *mut c_void) -> c_int;
         add_pending_call = c"Py_AddPendingCall":
             unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void) -> c_int;
+        at_exit = c"Py_AtExit": unsafe extern "C" fn(unsafe extern "C" fn()) -> c_int;
         is_initialized = c"Py_IsInitialized": unsafe extern "C" fn() -> c_int;
         this_thread_state = c"PyGILState_GetThisThreadState": unsafe extern "C" fn() -> Object;
         current_interpreter = c"PyInterpreterState_Get": unsafe extern "C" fn() -> Object;
@@ -53,12 +54,14 @@ functions! {
         dictionary_item = c"PyDict_GetItemString": unsafe extern "C" fn(Object, *const c_char) -> Object;
         tuple_item = c"PyTuple_GetItem": unsafe extern "C" fn(Object, isize) -> Object;
         as_long = c"PyLong_AsLong": unsafe extern "C" fn(Object) -> std::ffi::c_long;
+        as_size = c"PyNumber_AsSsize_t": unsafe extern "C" fn(Object, Object) -> isize;
         system_object = c"PySys_GetObject": unsafe extern "C" fn(*const c_char) -> Object;
         release = c"Py_DecRef": unsafe extern "C" fn(Object);
         clear_error = c"PyErr_Clear": unsafe extern "C" fn();
         none = c"_Py_NoneStruct": usize;
         code_type = c"PyCode_Type": usize;
         built_in_type = c"PyCFunction_Type": usize;
+        integer_type = c"PyLong_Type": usize;
         text_type = c"PyUnicode_Type": usize;
         method_descriptor_type = c"PyMethodDescr_Type": usize;
     }
@@ -88,6 +91,23 @@ impl Api {
     pub unsafe fn attribute(&self, object: Object, name: &CStr) -> Option<Object> {
         // SAFETY: the caller holds the GIL.
         unsafe { self.checked((self.get_attribute)(object, name.as_ptr())) }
+    }
+
+    /// The definition behind a built-in function that has these calling `flags`. It is read at each call, so
+    /// changing its function wraps the built-in for every caller.
+    pub unsafe fn definition_of(
+        &self,
+        function: Object,
+        flags: c_int,
+    ) -> Option<&'static mut MethodDefinition> {
+        const DEFINITION_OFFSET: usize = 16;
+        // SAFETY: a built-in points to its definition, which is static and writable.
+        unsafe {
+            let definition = self
+                .has_type(function, self.built_in_type)
+                .then(|| field::<*mut MethodDefinition>(function, DEFINITION_OFFSET));
+            definition?.as_mut().filter(|definition| definition.flags == flags)
+        }
     }
 
     pub unsafe fn items(&self, tuple: Object) -> impl Iterator<Item = Object> {

@@ -27,8 +27,8 @@ pub fn install(session: &'static Session, api: Api, layout: &'static Layout) {
 }
 
 unsafe extern "C" fn on_event(event: *const c_char, arguments: Object, _: *mut c_void) -> c_int {
-    // SAFETY: the interpreter passes a C string and a tuple, and holds the GIL.
     shield::run((), || {
+        // SAFETY: the interpreter passes a C string and a tuple, and holds the GIL.
         WATCH.get().map_or((), |watch| unsafe { watch.on_event(CStr::from_ptr(event), arguments) })
     });
     0
@@ -39,12 +39,25 @@ impl Watch {
         let (api, records_calls) = (&self.api, self.session.settings.options.python_calls);
         // SAFETY: the caller holds the GIL.
         unsafe {
+            if super::HAS_ENDED.load(Relaxed) {
+                if records_calls && (api.is_initialized)() != 0 {
+                    report_once!(
+                        "Python calls were not recorded after the program restarted its interpreter",
+                        "start each interpreter in a process of its own",
+                    );
+                }
+                return;
+            }
             if !self.has_started.load(Relaxed) && (api.is_initialized)() != 0 {
                 self.has_started.store(true, Relaxed);
                 super::attach(self.session, api, self.layout);
             }
             match (event.to_bytes(), INTERPRETER.get()) {
-                (b"cpython._PySys_ClearAuditHooks", _) => keep_hook_entry(api),
+                (b"cpython._PySys_ClearAuditHooks", _) => {
+                    keep_hook_entry(api);
+                    super::HAS_ENDED.store(true, Relaxed);
+                    (api.at_exit)(watch_for_restart);
+                }
                 (b"cpython.run_command", _) => stack::RUNS_COMMAND.store(true, Relaxed),
                 (b"import", Some(interpreter)) if self.session.settings.options.gpu => {
                     let name = api.items(arguments).next().filter(|name| api.is_text(*name));
@@ -68,6 +81,12 @@ impl Watch {
             }
         }
     }
+}
+
+/// Runs last in the interpreter's finalisation. A hook that is added then is kept for the next start.
+unsafe extern "C" fn watch_for_restart() {
+    // SAFETY: the function may be called while no interpreter runs.
+    WATCH.get().map(|watch| unsafe { (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) });
 }
 
 /// The interpreter is about to free its list of hooks. Our entry was allocated before options such as

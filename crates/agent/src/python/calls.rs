@@ -44,8 +44,10 @@ pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) {
 #[inline(always)]
 pub unsafe fn exit(interpreter: &Interpreter, code: Object, now: Ticks) {
     // SAFETY: the caller's promise.
-    let site = site_in(unsafe { stored(interpreter, code) });
-    Thread::current().exit(site.unwrap_or(Thread::UNKNOWN_SITE), now);
+    match site_in(unsafe { stored(interpreter, code) }) {
+        Some(site) => Thread::current().exit(site, now),
+        None => Thread::current().exit_unknown(),
+    }
 }
 
 #[cold]

@@ -43,6 +43,8 @@ struct Interpreter {
 }
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
+/// The first interpreter has been finalised, and nothing known of it holds for the next.
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
 
 fn version() -> Option<String> {

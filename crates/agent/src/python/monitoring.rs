@@ -2,46 +2,95 @@
 
 use std::ffi::{c_int, c_long};
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use super::api::{Api, MethodDefinition, Object, TYPE_OFFSET};
-use super::{INTERPRETER, Interpreter, calls, field, set_field};
-use crate::clock;
+use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
+use crate::recorder::Thread;
+use crate::{clock, session};
 
 /// Debuggers, coverage, profilers and optimisers have 0, 1, 2 and 5; tools with no number tend to take 3.
-const TOOL_IDS: [c_int; 2] = [4, 3];
+const TOOL_IDS: [c_int; 3] = [4, 3, 5];
+const NO_FREE_ID: &str = "other tools took the spare ids of sys.monitoring";
 /// Where a type says where its instances keep their vectorcall function.
 const TYPE_VECTORCALL_OFFSET: usize = 56;
 const TAKES_ARRAY: c_int = 0x80;
 
 type Vectorcall = unsafe extern "C" fn(Object, *const Object, usize, Object) -> Object;
 
+type TakeToolId = unsafe extern "C-unwind" fn(Object, *const Object, isize) -> Object;
+
+/// The agent's id, or -1.
+static TOOL: AtomicI32 = AtomicI32::new(-1);
+/// What `sys.monitoring.use_tool_id` called before the agent wrapped it.
+static TAKE_TOOL_ID: OnceLock<TakeToolId> = OnceLock::new();
+
 /// Needs the GIL.
 pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Result<(), &'static str> {
-    // SAFETY: the caller holds the GIL, and each format matches its arguments.
+    // SAFETY: the caller holds the GIL, and the flags say what the function's signature is.
     unsafe {
         let monitoring =
             api.checked((api.system_object)(c"monitoring".as_ptr())).ok_or("sys.monitoring is missing")?;
-        let take = |id: &c_int| {
-            let arguments = c"is".as_ptr();
-            api.checked((api.call_method)(
-                monitoring,
-                c"use_tool_id".as_ptr(),
-                arguments,
-                *id,
-                c"lanescope".as_ptr(),
-            ))
-            .is_some()
-        };
-        let tool =
-            TOOL_IDS.into_iter().find(take).ok_or("other tools hold the free ids of sys.monitoring")?;
-        register(api, monitoring, tool).ok_or("sys.monitoring refused the agent's callbacks")
+        let taker = api.attribute(monitoring, c"use_tool_id");
+        if let Some(definition) = taker.and_then(|taker| api.definition_of(taker, TAKES_ARRAY))
+            && TAKE_TOOL_ID.set(std::mem::transmute::<*const (), TakeToolId>(definition.function)).is_ok()
+        {
+            definition.function = take_tool_id as *const ();
+        }
+        start(api, monitoring, TOOL_IDS.into_iter()).ok_or(NO_FREE_ID)
     }
 }
 
-unsafe fn register(api: &Api, monitoring: Object, tool: c_int) -> Option<()> {
+unsafe fn start(api: &Api, monitoring: Object, mut ids: impl Iterator<Item = c_int>) -> Option<()> {
+    // SAFETY: the caller holds the GIL, and the format matches its arguments.
+    unsafe {
+        let (method, name) = (c"use_tool_id".as_ptr(), c"lanescope".as_ptr());
+        let tool = ids.find(|id| {
+            api.checked((api.call_method)(monitoring, method, c"is".as_ptr(), *id, name)).is_some()
+        })?;
+        TOOL.store(tool, Relaxed);
+        register(api, monitoring, tool, callable(api, on_event::<true>)?, callable(api, on_event::<false>)?)
+    }
+}
+
+/// If the program asks for the agent's id, the agent moves to another first.
+unsafe extern "C-unwind" fn take_tool_id(
+    monitoring: Object,
+    arguments: *const Object,
+    count: isize,
+) -> Object {
+    // SAFETY: this is installed only after both are set, and is called as the original would be.
+    unsafe {
+        let (Interpreter { api, none, .. }, original) =
+            INTERPRETER.get().zip(TAKE_TOOL_ID.get()).unwrap_unchecked();
+        let tool = TOOL.load(Relaxed);
+        let is_ours =
+            tool >= 0 && !HAS_ENDED.load(Relaxed) && (api.current_interpreter)() == (api.main_interpreter)();
+        if is_ours
+            && count > 0
+            && api.has_type(*arguments, api.integer_type)
+            && (api.as_size)(*arguments, null_mut()) == tool as isize
+        {
+            TOOL.store(-1, Relaxed);
+            register(api, monitoring, tool, *none as Object, *none as Object);
+            api.checked((api.call_method)(monitoring, c"free_tool_id".as_ptr(), c"i".as_ptr(), tool));
+            if start(api, monitoring, TOOL_IDS.into_iter().filter(|id| *id != tool)).is_none() {
+                Thread::current().abandon_calls();
+                session::report(
+                    format!("Python calls were recorded only until {NO_FREE_ID}"),
+                    "run with fewer tools",
+                );
+            }
+        }
+        original(monitoring, arguments, count)
+    }
+}
+
+/// With `None` for the callbacks, the events are turned off.
+unsafe fn register(api: &Api, monitoring: Object, tool: c_int, enter: Object, exit: Object) -> Option<()> {
     // SAFETY: the caller holds the GIL, and each format matches its arguments.
     unsafe {
-        let (enter, exit) = (callable(api, on_event::<true>)?, callable(api, on_event::<false>)?);
         let events = api.attribute(monitoring, c"events")?;
         let mut mask: c_long = 0;
         for (name, callback) in [
@@ -61,7 +110,7 @@ unsafe fn register(api: &Api, monitoring: Object, tool: c_int) -> Option<()> {
                 event,
                 callback,
             ))?;
-            mask |= event;
+            mask |= if callback.addr() == api.none { 0 } else { event };
         }
         api.checked((api.call_method)(monitoring, c"set_events".as_ptr(), c"il".as_ptr(), tool, mask))
             .map(drop)

@@ -11,8 +11,8 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::api::{MethodDefinition, Object};
-use super::{INTERPRETER, Interpreter, calls, field, set_field};
+use super::api::Object;
+use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
 use crate::recorder::Thread;
 use crate::session::report_once;
 use crate::{clock, libraries, process};
@@ -22,8 +22,6 @@ type ProfileFunction = unsafe extern "C-unwind" fn(Object, Object, c_int, Object
 const CALL: c_int = 0;
 const RETURN: c_int = 3;
 const BUILT_IN_RETURN: c_int = 6;
-/// Where a built-in function keeps its `PyMethodDef`.
-const FUNCTION_DEFINITION: usize = 16;
 const TAKES_ONE_ARGUMENT: c_int = 8;
 
 thread_local! {
@@ -97,6 +95,7 @@ unsafe extern "C" fn on_thread_value(key: libc::pthread_key_t, value: *const c_v
         let result = libc::pthread_setspecific(key, value);
         if let Some(interpreter) = INTERPRETER.get()
             && !value.is_null()
+            && !HAS_ENDED.load(Relaxed)
             && (interpreter.api.this_thread_state)().cast_const() == value
             && field::<Object>(value.cast_mut(), ThreadState::INTERPRETER)
                 == (interpreter.api.main_interpreter)()
@@ -111,12 +110,10 @@ unsafe extern "C" fn on_thread_value(key: libc::pthread_key_t, value: *const c_v
 }
 
 unsafe fn wrap_setter(Interpreter { api, .. }: &Interpreter) {
-    // SAFETY: the caller holds the GIL. A built-in's definition is read at each call, and is writable.
+    // SAFETY: the caller holds the GIL, and the flags say what the function's signature is.
     unsafe {
         let setter = api.checked((api.system_object)(c"setprofile".as_ptr()));
-        if let Some(setter) = setter.filter(|setter| api.has_type(*setter, api.built_in_type))
-            && let definition = &mut *field::<*mut MethodDefinition>(setter, FUNCTION_DEFINITION)
-            && definition.flags == TAKES_ONE_ARGUMENT
+        if let Some(definition) = setter.and_then(|setter| api.definition_of(setter, TAKES_ONE_ARGUMENT))
             && SETTER.set(std::mem::transmute::<*const (), Setter>(definition.function)).is_ok()
         {
             definition.function = set_profile as *const ();
@@ -129,14 +126,14 @@ unsafe extern "C-unwind" fn set_profile(module: Object, profiler: Object) -> Obj
     unsafe {
         let (interpreter, original) = INTERPRETER.get().zip(SETTER.get()).unwrap_unchecked();
         let api = interpreter.api;
-        if (api.current_interpreter)() != (api.main_interpreter)() {
+        if HAS_ENDED.load(Relaxed) || (api.current_interpreter)() != (api.main_interpreter)() {
             return original(module, profiler);
         }
         let before = ThreadState(interpreter, (api.this_thread_state)()).profiler().0;
         IS_IN_SETTER.set(true);
         let result = original(module, profiler);
         IS_IN_SETTER.set(false);
-        step_back_in(null_mut());
+        step_back_in(interpreter);
         HAS_EXTRA_RETURN
             .set(before.is_some_and(|before| before as usize == on_event as ProfileFunction as usize));
         result
@@ -152,7 +149,7 @@ pub unsafe fn on_takeover(interpreter: &Interpreter) {
     let comes_back = unsafe {
         let is_main = libc::pthread_self() as usize == FIRST_THREAD.load(Relaxed)
             || rustix::thread::gettid().as_raw_pid() as u32 == process::pid();
-        is_main && (interpreter.api.add_pending_call)(step_back_in, null_mut()) == 0
+        is_main && (interpreter.api.add_pending_call)(after_takeover, null_mut()) == 0
     };
     if !comes_back {
         Thread::current().abandon_calls();
@@ -163,8 +160,21 @@ pub unsafe fn on_takeover(interpreter: &Interpreter) {
     }
 }
 
-unsafe extern "C" fn step_back_in(_: *mut c_void) -> c_int {
-    let Some(interpreter) = INTERPRETER.get() else { return 0 };
+unsafe extern "C" fn after_takeover(_: *mut c_void) -> c_int {
+    let Some(interpreter @ Interpreter { api, .. }) = INTERPRETER.get() else { return 0 };
+    // SAFETY: a pending call holds the GIL, and the state is this thread's.
+    unsafe {
+        // Inside one of the program's own audit hooks the takeover is still to come.
+        if field::<c_int>((api.this_thread_state)(), ThreadState::IS_TRACING) == 0
+            || (api.add_pending_call)(after_takeover, null_mut()) != 0
+        {
+            step_back_in(interpreter);
+        }
+    }
+    0
+}
+
+unsafe fn step_back_in(interpreter: &Interpreter) {
     // SAFETY: the caller holds the GIL, and the state is this thread's.
     unsafe {
         let state = ThreadState(interpreter, (interpreter.api.this_thread_state)());
@@ -182,7 +192,6 @@ unsafe extern "C" fn step_back_in(_: *mut c_void) -> c_int {
             }
         }
     }
-    0
 }
 
 unsafe extern "C-unwind" fn on_event(_: Object, frame: Object, event: c_int, _: Object) -> c_int {

@@ -22,8 +22,8 @@ pub unsafe fn prepare(interpreter: &Interpreter) {
         // SAFETY: the slot holds null, or a box from `assign`.
         drop((!name.is_null()).then(|| unsafe { Box::from_raw(name.cast::<Vec<u8>>()) }));
     }
-    // SAFETY: the caller holds the GIL.
     if interpreter.layout.minor < 11
+        // SAFETY: the caller holds the GIL.
         && let slot @ 0.. = unsafe { (interpreter.api.request_code_slot)(Some(free_name)) }
     {
         let _ = SLOT.set(slot);

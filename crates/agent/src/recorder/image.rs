@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use lanescope_wire::lane::{self, Backlog, Identity, Status};
+use lanescope_wire::note::Fact;
 use lanescope_wire::pool::{self, Mapping};
+use lanescope_wire::stack_text::StackPath;
 use lanescope_wire::time::Nanos;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -32,12 +34,12 @@ pub struct Image {
 }
 
 impl Image {
-    pub(super) fn create(session: &'static Session, paused: bool) -> Option<Self> {
+    pub(super) fn create(session: &'static Session, parent: Option<&Self>, paused: bool) -> Option<Self> {
         let mut identity = Identity { paused, ..session.identity.clone() };
         if identity.pid != process::pid() {
             identity.begin_now();
             // The kernel's answer is wrong if the parent has already gone, as a daemon's does.
-            identity.parent_pid = super::image().map_or(identity.parent_pid, Self::pid);
+            identity.parent_pid = parent.map_or(identity.parent_pid, Self::pid);
         }
         identity.start = clock::pair();
         identity.start_since_unix_epoch = Nanos::since_unix_epoch();
@@ -46,7 +48,7 @@ impl Image {
         let lane_path = c_path(folder.join(format!("{}.{}", identity.file_stem(), lane::EXTENSION)));
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = rustix::fs::open(&lane_path, flags, Mode::from(0o666))
-            .inspect_err(|error| complain(identity.pid, folder, *error))
+            .inspect_err(|error| admit_unreported(parent, folder, *error))
             .ok()?;
         // If this fails, the empty file tells readers that a process is missing.
         let head = identity.encode_file(Status { last_seen: identity.start.nanos, ..Status::default() });
@@ -64,6 +66,13 @@ impl Image {
 
     pub fn pid(&self) -> u32 {
         self.identity.pid
+    }
+
+    /// Safe in a signal handler and in a `vfork` child.
+    pub fn note(&self, fact: Fact) {
+        if let Err(error) = self.session.note(self.pid(), fact) {
+            admit_unreported(Some(self), &self.session.settings.run_folder, error);
+        }
     }
 
     /// False in a `vfork` child, which shares this memory and must leave it alone.
@@ -162,15 +171,21 @@ fn c_path(path: PathBuf) -> CString {
     CString::new(path.into_os_string().into_vec()).unwrap_or_default()
 }
 
-/// The program's stderr is the last way to say anything, once the run is out of reach.
-fn complain(pid: u32, folder: &Path, error: Errno) {
+/// The run is out of reach, as after a change of user or root folder. A pool can still take a count there,
+/// and failing that, the program's stderr is the last way to say anything.
+fn admit_unreported(witness: Option<&Image>, folder: &Path, error: Errno) {
+    if let Some(drain) = witness.and_then(Image::existing_drain) {
+        return drain.pool.count_unreported();
+    }
     // A daemon may outlive its run by months, and whoever removed the run wants no more of it.
     if error != Errno::NOENT {
-        let folder = folder.display();
-        let message = format!(
-            "lanescope: process {pid} is not recorded: cannot write to {folder}: {error}\n  \
-             fix: record to a folder with room that this process may write, with -o\n"
-        );
+        let message = StackPath::formatted(format_args!(
+            "lanescope: part of process {} is not recorded: cannot write to {} (errno {})\n  \
+             fix: record to a folder with room that this process may write, with -o\n",
+            process::pid(),
+            folder.display(),
+            error.raw_os_error(),
+        ));
         let _ = rustix::io::write(std::io::stderr(), message.as_bytes());
     }
 }

@@ -2,17 +2,20 @@
 //! [`Thread`]; each does nothing when no recording is under way.
 
 mod drain;
+mod generation;
 mod image;
 mod sites;
 mod stream;
 mod thread;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
+use lanescope_wire::note::Fact;
 use lanescope_wire::pool::Class;
 use lanescope_wire::record::{Record, Site, SiteId};
 
+pub use self::generation::generation;
 pub use self::image::Image;
 use self::stream::Stream;
 pub use self::thread::Thread;
@@ -21,7 +24,6 @@ use crate::shield::lock;
 
 static IMAGE: AtomicPtr<Image> = AtomicPtr::new(std::ptr::null_mut());
 static PAUSED: AtomicBool = AtomicBool::new(false);
-static GENERATION: AtomicU32 = AtomicU32::new(1);
 
 pub fn start(session: &'static Session) {
     PAUSED.store(session.settings.options.paused, Relaxed);
@@ -31,28 +33,39 @@ pub fn start(session: &'static Session) {
 
 /// Leaves the parent's image behind without touching its locks, which another thread may have held.
 pub fn restart_in_forked_child(session: &'static Session) {
-    if let Some(parent) = image() {
-        parent.disown();
-    }
     Thread::current().forget_streams();
-    GENERATION.fetch_add(1, Relaxed);
     begin_image(session);
 }
 
 fn begin_image(session: &'static Session) {
-    let image = Image::create(session, is_paused()).map(Box::new);
+    let parent = take_image();
+    let image = Image::create(session, parent, is_paused()).map(Box::new);
+    parent.map(Image::disown);
+    generation::begin_next();
     IMAGE.store(image.map_or(std::ptr::null_mut(), Box::into_raw), Release);
 }
 
-pub fn image() -> Option<&'static Image> {
+fn take_image() -> Option<&'static Image> {
     // SAFETY: the pointer is null or comes from a box that is never freed.
-    unsafe { IMAGE.load(Acquire).as_ref() }
+    unsafe { IMAGE.swap(std::ptr::null_mut(), Acquire).as_ref() }
 }
 
-/// Changes in a forked child, where the parent's site ids mean nothing. Never 0.
-#[inline(always)]
-pub fn generation() -> u32 {
-    GENERATION.load(Relaxed)
+pub fn image() -> Option<&'static Image> {
+    // SAFETY: as above.
+    unsafe { IMAGE.load(Acquire).as_ref() }.filter(|_| !generation::is_stale())
+}
+
+/// The image, for a thread that has something to record. A child that was forked without handlers has
+/// none, and may not use the heap to make one.
+fn image_for_writing() -> Option<&'static Image> {
+    if generation::is_stale()
+        && let Some(parent) = take_image()
+    {
+        let reason = b"a child made by _Fork or a raw clone was not recorded before its exec";
+        parent.note(Fact::loss(reason, "start it with fork or posix_spawn"));
+        parent.disown();
+    }
+    image()
 }
 
 #[inline(always)]

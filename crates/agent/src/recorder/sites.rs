@@ -38,7 +38,7 @@ impl Sites {
         }
         let id = SiteId(self.count);
         self.stream.write_record(access, Class::Definitions, Record::Site { id, site }).then(|| {
-            if self.ids.len() == MAX_REMEMBERED {
+            if self.ids.len() == MAX_REMEMBERED || self.ids.try_reserve(1).is_err() {
                 self.ids.clear();
             }
             self.ids.insert(key, id);

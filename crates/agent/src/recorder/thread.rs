@@ -13,7 +13,7 @@ use lanescope_wire::record::{Marker, MarkerId, Record, SiteId, Text};
 use lanescope_wire::time::Ticks;
 use lanescope_wire::word::Head;
 
-use super::image;
+use super::image_for_writing;
 use super::stream::{Access, Stream};
 use crate::markers::PushedRange;
 use crate::{arch, shield};
@@ -48,9 +48,6 @@ pub fn watch_for_exits() {
 }
 
 impl Thread {
-    /// What an exit names when its function has no site. Readers match it only to a hidden call.
-    pub const UNKNOWN_SITE: SiteId = SiteId(Head::MAX_ARGUMENT);
-
     #[inline(always)]
     pub fn current() -> &'static Self {
         // SAFETY: the block is large enough, zeros are a valid `Thread`, and the reference cannot leave
@@ -88,6 +85,15 @@ impl Thread {
         match self.hidden_calls.get() {
             0 if self.try_write(Head::exit(site), now) => {}
             0 => self.write_slowly(Head::exit(site)),
+            hidden => self.hidden_calls.set(hidden - 1),
+        }
+    }
+
+    /// A call ends whose function has no site. Readers match that only to a hidden call.
+    #[cold]
+    pub fn exit_unknown(&self) {
+        match self.hidden_calls.get() {
+            0 => self.write_slowly(Head::exit(SiteId(Head::MAX_ARGUMENT))),
             hidden => self.hidden_calls.set(hidden - 1),
         }
     }
@@ -161,7 +167,7 @@ impl Thread {
             }
         }
 
-        let (image, busy) = (image()?, self.busy.get());
+        let (image, busy) = (image_for_writing()?, self.busy.get());
         let interrupted = busy > 0;
         let _restore = Restore(self, busy);
         self.set_busy(busy.saturating_add(1));

@@ -7,11 +7,13 @@ mod virtual_table;
 
 use lanescope_trace::table::{Cell, TABLES, Table};
 use lanescope_trace::{Trace, text};
+use rusqlite::config::DbConfig;
+use rusqlite::functions::FunctionFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode};
 
-use self::virtual_table::Usage;
+use self::virtual_table::{Needs, Usage};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run the query: {cause}\n  fix: {fix}")]
@@ -61,6 +63,9 @@ fn to_cell(value: ValueRef) -> Cell {
 fn connect(trace: &Trace, sql: &str) -> rusqlite::Result<Connection> {
     let mut connection = Connection::open_in_memory()?;
     connection.execute_batch("PRAGMA temp_store = FILE; PRAGMA temp.cache_size = -65536")?;
+    // Or a misspelt "column" would quietly be a string.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
+    add_math(&connection)?;
     let usage = Usage::default();
     virtual_table::register_all(&connection, trace, &usage)?;
     connection.authorizer(Some(allow_only_reads))?;
@@ -68,20 +73,40 @@ fn connect(trace: &Trace, sql: &str) -> rusqlite::Result<Connection> {
     let is_query = connection
         .prepare(sql)
         .map(|statement| statement.column_count() > 0 && statement.is_explain() == 0)?;
-    if is_query && count_scans(&connection, sql)? > 1 {
+    if is_query && scans_repeatedly(&connection, sql)? {
         connection.authorizer(None::<fn(AuthContext) -> Authorization>)?;
-        for (table, columns) in usage.take() {
-            // Unused columns stay, empty, so that the statement means the same.
-            let list = table.columns.iter().enumerate().map(|(index, column)| {
-                format!("{}\"{}\"", if columns >> index & 1 == 1 { "" } else { "NULL AS " }, column.name)
-            });
-            let (name, list) = (table.name, list.collect::<Vec<_>>().join(", "));
-            connection
-                .execute_batch(&format!("CREATE TEMP TABLE {name} AS SELECT {list} FROM main.{name}"))?;
-        }
+        copy_tables(&connection, &usage.take())?;
         connection.authorizer(Some(allow_only_reads))?;
     }
     Ok(connection)
+}
+
+fn copy_tables(connection: &Connection, tables: &[(&Table, Needs)]) -> rusqlite::Result<()> {
+    // SQLite makes an index for an equality by itself, and takes it to be selective. Next to a range that
+    // guess picks a quadratic plan, so there it gets only the indexes on times and correlations.
+    let has_range_join = tables.iter().any(|(_, needs)| needs.has_range_join);
+    for (Table { name, columns, .. }, needs) in tables {
+        let used: Vec<_> = (0..)
+            .zip(*columns)
+            .filter(|(bit, _)| needs.columns >> bit & 1 == 1)
+            .map(|(_, column)| column.name)
+            .collect();
+        // Unused columns stay, empty, so that the statement means the same.
+        let list = columns.iter().map(|column| {
+            format!("{}\"{}\"", if used.contains(&column.name) { "" } else { "NULL AS " }, column.name)
+        });
+        let list = list.collect::<Vec<_>>().join(", ");
+        connection.execute_batch(&format!("CREATE TEMP TABLE {name} AS SELECT {list} FROM main.{name}"))?;
+
+        let is_key = |column: &&str| ["start_ns", "launch_ns", "time_ns", "correlation"].contains(column);
+        let mut keys: Vec<_> =
+            used.iter().copied().filter(is_key).map(|column| format!("\"{column}\"")).collect();
+        keys.extend((used.contains(&"tid") && used.contains(&"start_ns")).then(|| "tid, start_ns".into()));
+        for (number, key) in keys.iter().enumerate() {
+            connection.execute_batch(&format!("CREATE INDEX temp.{name}_{number} ON {name} ({key})"))?;
+        }
+    }
+    connection.execute_batch(&format!("ANALYZE temp; PRAGMA automatic_index = {}", !has_range_join))
 }
 
 fn allow_only_reads(context: AuthContext) -> Authorization {
@@ -90,14 +115,34 @@ fn allow_only_reads(context: AuthContext) -> Authorization {
         | AuthAction::Read { .. }
         | AuthAction::Function { .. }
         | AuthAction::Recursive => Authorization::Allow,
+        AuthAction::Pragma { pragma_name: "table_info", .. } => Authorization::Allow,
         _ => Authorization::Deny,
     }
 }
 
-fn count_scans(connection: &Connection, sql: &str) -> rusqlite::Result<usize> {
-    let mut program = connection.prepare(&format!("EXPLAIN {sql}"))?;
-    let opcodes = program.query_map([], |row| row.get::<_, String>("opcode"))?;
-    Ok(opcodes.flatten().filter(|opcode| opcode == "VOpen").count())
+fn scans_repeatedly(connection: &Connection, sql: &str) -> rusqlite::Result<bool> {
+    let explain = |how: &str, column: &str| -> rusqlite::Result<Vec<String>> {
+        connection.prepare(&format!("{how} {sql}"))?.query_map([], |row| row.get(column))?.collect()
+    };
+    let scans = explain("EXPLAIN", "opcode")?.iter().filter(|opcode| *opcode == "VOpen").count();
+    let loops = |step: &String| step.starts_with("CORRELATED") || step.starts_with("RECURSIVE");
+    Ok(scans > 1 || explain("EXPLAIN QUERY PLAN", "detail")?.iter().any(loops))
+}
+
+/// The bundled SQLite is built without these.
+fn add_math(connection: &Connection) -> rusqlite::Result<()> {
+    let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC;
+    let names = ["sqrt", "floor", "ceil", "exp", "ln", "log2", "log10"];
+    for (name, function) in
+        names.into_iter().zip([f64::sqrt, f64::floor, f64::ceil, f64::exp, f64::ln, f64::log2, f64::log10])
+    {
+        connection.create_scalar_function(name, 1, flags, move |call| {
+            Ok(call.get::<Option<f64>>(0)?.map(function))
+        })?;
+    }
+    connection.create_scalar_function("power", 2, flags, |call| {
+        Ok(call.get::<Option<f64>>(0)?.zip(call.get(1)?).map(|(base, exponent)| base.powf(exponent)))
+    })
 }
 
 const EXAMPLE: &str = "give one statement, such as: SELECT name, count(*) FROM spans GROUP BY name";
@@ -114,6 +159,8 @@ fn explain(error: rusqlite::Error, sql: &str) -> Error {
         let mentioned = TABLES.iter().filter(|table| sql.to_lowercase().contains(table.name));
         let lists: Vec<_> = mentioned.map(|table| format!("{} has {}", table.name, names(table))).collect();
         if lists.is_empty() { EXAMPLE.into() } else { lists.join("\n       ") }
+    } else if cause.contains("integer overflow") {
+        "use total() in place of sum(), or subtract the trace's start from the times first".into()
     } else if error.sqlite_error_code() == Some(ErrorCode::DiskFull) {
         "sorts and joins spill to disk; point TMPDIR at one with room".into()
     } else if cause.contains("not authorized") || cause.contains("may not be modified") {

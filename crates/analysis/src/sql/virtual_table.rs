@@ -11,18 +11,26 @@ use rusqlite::types::Null;
 use rusqlite::vtab::{Context, Filters, IndexInfo, Module, VTab, VTabConnection, VTabCursor};
 use rusqlite::{Connection, Error, Result, ffi};
 
-/// Which columns the statements so far have needed: a bit for each, by table.
+/// What the statements so far have asked of a table.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// A bit for each.
+    pub columns: u64,
+    /// One of its columns is bounded by another row's, as in "the ops within each marker".
+    pub has_range_join: bool,
+}
+
 #[derive(Clone, Default)]
-pub struct Usage(Arc<Mutex<BTreeMap<&'static str, u64>>>);
+pub struct Usage(Arc<Mutex<BTreeMap<&'static str, Needs>>>);
 
 impl Usage {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, u64>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, Needs>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn take(&self) -> Vec<(&'static Table, u64)> {
+    pub fn take(&self) -> Vec<(&'static Table, Needs)> {
         let used = std::mem::take(&mut *self.lock());
-        used.into_iter().filter_map(|(name, columns)| Some((Table::named(name)?, columns))).collect()
+        used.into_iter().filter_map(|(name, needs)| Some((Table::named(name)?, needs))).collect()
     }
 }
 
@@ -80,7 +88,19 @@ unsafe impl VTab for TraceTable {
     }
 
     fn best_index(&self, plan: &mut IndexInfo) -> Result<bool> {
-        *self.binding.usage.lock().entry(self.binding.table.name).or_default() |= plan.col_used();
+        use rusqlite::vtab::IndexConstraintOp as Op;
+        let ranges = [
+            Op::SQLITE_INDEX_CONSTRAINT_GT,
+            Op::SQLITE_INDEX_CONSTRAINT_GE,
+            Op::SQLITE_INDEX_CONSTRAINT_LT,
+            Op::SQLITE_INDEX_CONSTRAINT_LE,
+        ];
+        let mut usage = self.binding.usage.lock();
+        let needs = usage.entry(self.binding.table.name).or_default();
+        needs.columns |= plan.col_used();
+        // A bound is unusable in a plan that has yet to read the row which it comes from.
+        needs.has_range_join |=
+            plan.constraints().any(|bound| !bound.is_usable() && ranges.contains(&bound.operator()));
         // Dear enough that SQLite makes this the outer loop wherever it can.
         plan.set_estimated_cost(1e12);
         Ok(true)

@@ -17,6 +17,8 @@ use self::proto::{
 use crate::timeline::{Canvas, Pid, Slice, Track};
 
 const PACKET_FIELD: u32 = 1;
+/// Past this many names the table starts afresh, and a name that comes again gets a second track.
+const MAX_COUNTERS: usize = 100_000;
 
 pub struct Writer<'a> {
     out: &'a mut dyn Write,
@@ -173,6 +175,9 @@ impl Canvas for Writer<'_> {
         let device = counter.device.as_ref().map(|device| format!("device {device}: ")).unwrap_or_default();
         let key = (pid, format!("{device}{}", counter.name));
         if !self.counters.contains_key(&key) {
+            if self.counters.len() == MAX_COUNTERS {
+                self.counters.clear();
+            }
             let track = TrackDescriptor {
                 uuid: next(&mut self.last_id),
                 name: Some(key.1.clone()),

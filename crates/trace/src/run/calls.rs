@@ -3,10 +3,15 @@
 //! Calls nest, but markers need not: one begins inside `push_range` and ends inside `pop_range`. So each has
 //! its own stack, and a span's depth is the number of spans on both that began before it and outlast it.
 
+use std::collections::VecDeque;
+
 use lanescope_wire::record::MarkerId;
 
 use super::definitions::Definitions;
 use crate::{Detail, SiteRef, Span, SpanKind};
+
+/// How far out a marker looks for one of its own name.
+const MAX_RECURSION_STRIDE: usize = 32;
 
 /// A span that has begun.
 #[derive(Clone, Copy)]
@@ -85,12 +90,13 @@ pub struct ThreadState {
     /// The time of the latest event.
     pub now_ns: i64,
     calls: Vec<Open>,
-    markers: Vec<(MarkerId, Open)>,
+    /// In order of their serials. Tasks end theirs oldest first, and calls newest first.
+    markers: VecDeque<(MarkerId, Open)>,
 }
 
 impl ThreadState {
     pub fn new(tid: u32) -> Self {
-        Self { tid, position: 0, now_ns: i64::MIN, calls: Vec::new(), markers: Vec::new() }
+        Self { tid, position: 0, now_ns: i64::MIN, calls: Vec::new(), markers: VecDeque::new() }
     }
 
     /// No two events of a thread share a nanosecond, so their order shows in their times.
@@ -159,18 +165,21 @@ impl ThreadState {
     }
 
     pub fn begin_marker(&mut self, id: MarkerId, marker: Open) {
-        self.markers.push((id, marker));
+        self.markers.push_back((id, marker));
     }
 
     pub fn end_marker(&mut self, id: MarkerId, end_ns: i64, definitions: &Definitions) -> Option<Span> {
-        let index = self.markers.iter().rposition(|(open, _)| *open == id)?;
-        let (_, marker) = self.markers.remove(index);
+        let oldest = self.markers.front()?.0.serial;
+        let age = |id: &MarkerId| id.serial.wrapping_sub(oldest);
+        let index = self.markers.binary_search_by_key(&age(&id), |(open, _)| age(open)).ok()?;
+        let (_, marker) = self.markers.remove(index)?;
         let (span, recorded_ns) =
             marker.close(self.tid, end_ns, self.marker_depth(index, &marker), definitions);
-        if let Some((_, outer)) = self.markers[..index].last_mut() {
+        if let Some((_, outer)) = self.markers.range_mut(..index).next_back() {
             outer.inner_ns = outer.inner_ns.saturating_add(recorded_ns);
         }
-        Some(span)
+        let mut outer = self.markers.range(..index).rev().take(MAX_RECURSION_STRIDE);
+        Some(Span { recursive: outer.any(|(_, outer)| outer.site == marker.site), ..span })
     }
 
     fn marker_depth(&self, index: usize, marker: &Open) -> usize {

@@ -30,8 +30,8 @@ pub struct Image {
 }
 
 impl Image {
-    /// `None` if the file's head is damaged.
-    fn read(path: &Path) -> Result<Option<Self>> {
+    /// `None` if the file's head is damaged. The manifest's version, which is checked already, outranks the file's.
+    fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
         let mut file = File::open(path).map_err(Error::reading(path))?;
         let mut bytes = [0; PREAMBLE_LEN];
         let Some(preamble) = file.read_exact(&mut bytes).ok().and_then(|()| Preamble::decode(&bytes)) else {
@@ -44,7 +44,7 @@ impl Image {
         let is_plausible = |identity: &Identity| {
             (0..TIME_LIMIT).contains(&identity.start.nanos.0) && identity.start_since_unix_epoch.0 >= 0
         };
-        if preamble.version > FORMAT_VERSION && preamble.version <= u16::MAX.into() {
+        if preamble.version > FORMAT_VERSION && !version_is_known {
             return Err(Error::Newer { path: path.into(), version: preamble.version.into() });
         }
         Ok(identity.filter(is_plausible).map(|identity| Self {
@@ -99,7 +99,7 @@ pub fn read_lanes<'a>(
 ) -> Result<(Vec<Process>, Vec<Image>)> {
     let mut images = Vec::new();
     for path in paths {
-        match Image::read(path)? {
+        match Image::read(path, run_id.is_some())? {
             Some(image) if run_id.is_none_or(|id| id == image.identity.run_id) => images.push(image),
             Some(_) => losses.add(
                 None,
@@ -228,6 +228,11 @@ pub fn check_completeness(processes: &[Process], images: &[Image], losses: &mut 
             continue;
         };
         add("bytes are missing from the end of the lane file", image.missing_bytes(), COPY_AGAIN);
+        add(
+            "children, or notes of a loss, could not reach the run, as after setuid or chroot or with no free descriptor",
+            status.unreported.into(),
+            "start `lanescope record` after the switch, or raise ulimit -n",
+        );
         match status.error {
             0 => add("events from deeply nested signal handlers were dropped", status.dropped, ""),
             error => add(

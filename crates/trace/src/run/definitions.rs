@@ -17,8 +17,12 @@ use crate::{Pause, Process, Site, SiteRef, Sites, text};
 /// Ids are handed out in order, so one further ahead than this is not to be allocated for.
 const MAX_ID_JUMP: usize = 1 << 20;
 
+const MAX_PAUSES: usize = 500_000;
+
 #[derive(Default)]
 pub struct Definitions {
+    /// Some pauses were left out, so it is not known whether the last one lasted.
+    is_cut_short: bool,
     by_id: Vec<SiteRef>,
     /// In order, each with the paused time before it.
     pauses: Vec<(Pause, i64)>,
@@ -44,6 +48,10 @@ impl Definitions {
                     match Record::decode(event.record) {
                         _ if event.record.is_empty() => {}
                         Some(Record::Site { id, site }) => this.define(id, site, sites)?,
+                        Some(Record::Pause | Record::Resume) if switches.len() == 2 * MAX_PAUSES => {
+                            losses.add(Some(process.id), "pauses and resumes after the first 500,000 are not listed, and count as self time", 1, "");
+                            this.is_cut_short = true;
+                        }
                         Some(Record::Pause) => switches.push((clock.nanos(event.ticks), true)),
                         Some(Record::Resume) => switches.push((clock.nanos(event.ticks), false)),
                         Some(Record::Loss { reason, count }) => {
@@ -99,7 +107,7 @@ impl Definitions {
 
     fn set_pauses(&mut self, mut switches: Vec<(i64, bool)>, end_ns: i64) {
         switches.sort_by_key(|(time_ns, _)| *time_ns);
-        switches.push((end_ns, false));
+        switches.extend((!self.is_cut_short).then_some((end_ns, false)));
         let (mut since, mut total) = (None, 0);
         for (time_ns, paused) in switches {
             if paused {

@@ -110,6 +110,7 @@ pub struct Pool {
     pub(crate) last_salvaged: AtomicU64,
     error: AtomicI32,
     dropped: AtomicU64,
+    unreported: AtomicU32,
     /// One more than the exit status, once there is one.
     exit: AtomicU32,
     next_ticket: AtomicU64,
@@ -180,6 +181,10 @@ impl Pool {
         self.dropped.fetch_add(events, Relaxed);
     }
 
+    pub fn count_unreported(&self) {
+        self.unreported.fetch_add(1, Relaxed);
+    }
+
     pub fn set_exit(&self, status: u8) {
         self.exit.store(u32::from(status) + 1, Relaxed);
     }
@@ -198,6 +203,7 @@ impl Pool {
             last_seen: Nanos(self.last_seen.load(Relaxed)),
             last_salvaged: Ticks(self.last_salvaged.load(Relaxed)),
             dropped: self.dropped.load(Relaxed),
+            unreported: self.unreported.load(Relaxed).try_into().unwrap_or(u8::MAX),
             error: self.error.load(Relaxed),
             exit: self.exit.load(Relaxed).checked_sub(1).map(|status| status as u8),
             backlog,
