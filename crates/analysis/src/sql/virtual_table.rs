@@ -98,9 +98,10 @@ unsafe impl VTab for TraceTable {
         let mut usage = self.binding.usage.lock();
         let needs = usage.entry(self.binding.table.name).or_default();
         needs.columns |= plan.col_used();
-        // A bound is unusable in a plan that has yet to read the row which it comes from.
-        needs.has_range_join |=
-            plan.constraints().any(|bound| !bound.is_usable() && ranges.contains(&bound.operator()));
+        // A bound that comes from another row has no value yet.
+        let is_literal = |index| matches!(plan.rhs_value(index), Ok(Some(_)));
+        needs.has_range_join |= (plan.constraints().enumerate())
+            .any(|(index, bound)| ranges.contains(&bound.operator()) && !is_literal(index));
         // Dear enough that SQLite makes this the outer loop wherever it can.
         plan.set_estimated_cost(1e12);
         Ok(true)
