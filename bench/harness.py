@@ -35,7 +35,7 @@ class Contender:
 
 
 def lanescope(command: Sequence[str | Path], recorded: Callable[[Result, Result], bool]) -> Contender:
-    """At its default options, summary included. `recorded` is given the report and the result."""
+    """Summary included. The command may start with options. `recorded` is given the report and the result."""
 
     def check(folder: Path, result: Result) -> bool:
         report = json.loads(subprocess.check_output([LANESCOPE, "report", "--json", folder / "run"]))

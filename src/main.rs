@@ -1,5 +1,6 @@
 //! The `lanescope` command. Each verb has a file, and does its work through the crates.
 
+mod compat;
 mod demo;
 mod doctor;
 mod export;
@@ -32,19 +33,25 @@ enum Verb {
     Query(query::Arguments),
     Export(export::Arguments),
     Demo(demo::Arguments),
+    Compat(compat::Arguments),
     /// Check what works on this machine, and say how to fix what does not
     Doctor,
 }
 
-fn main() -> ExitCode {
-    let outcome = match Verb::parse() {
+fn run_verb() -> anyhow::Result<u8> {
+    match Verb::parse() {
         Verb::Record(arguments) => record::run(arguments),
         Verb::Report(arguments) => report::run(arguments).map(|()| 0),
         Verb::Query(arguments) => query::run(arguments).map(|()| 0),
         Verb::Export(arguments) => export::run(arguments).map(|()| 0),
         Verb::Demo(arguments) => demo::run(arguments),
+        Verb::Compat(arguments) => compat::run(arguments).map(|()| 0),
         Verb::Doctor => doctor::run(),
-    };
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = compat::called_as().unwrap_or(run_verb)();
     ExitCode::from(outcome.unwrap_or_else(|error| {
         // Whoever closed the pipe, such as `head`, has what they wanted.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 use lanescope_launch::{Recording, Warning};
-use lanescope_wire::settings::{ApiLevel, Options};
+use lanescope_trace::Loss;
+use lanescope_wire::settings::{ApiLevel, Options, Runtimes};
 
 use crate::ui::summary::Extent;
 use crate::{AGENT, input, report, ui};
@@ -31,12 +32,18 @@ pub struct Arguments {
     /// Which calls into the GPU runtime become spans
     #[arg(long, value_enum, default_value_t = Api::Work)]
     api: Api,
+    /// Record the arguments, outputs and results of Level Zero and OpenCL calls
+    #[arg(long)]
+    args: bool,
     /// Whether to trace the GPU at all; off leaves it to another profiler
     #[arg(long, value_enum, default_value_t = Gpu::On)]
     gpu: Gpu,
     /// Record nothing until the program calls resume()
     #[arg(long)]
     paused: bool,
+    /// The time base of the run's timestamps
+    #[arg(long, value_enum, default_value_t = Clock::Monotonic)]
+    clock: Clock,
     /// The program and its arguments
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -66,6 +73,14 @@ enum Gpu {
     Off,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Clock {
+    /// CLOCK_MONOTONIC
+    Monotonic,
+    /// Since the Unix epoch
+    Wall,
+}
+
 pub fn run(arguments: Arguments) -> Result<u8> {
     let options = Options {
         python_calls: arguments.python == Python::Calls,
@@ -74,8 +89,11 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             Api::All => ApiLevel::All,
             Api::Off => ApiLevel::Off,
         },
-        gpu: arguments.gpu == Gpu::On,
+        arguments: arguments.args,
+        gpu: if arguments.gpu == Gpu::On { Runtimes::All } else { Runtimes::None },
         paused: arguments.paused,
+        wall_clock: arguments.clock == Clock::Wall,
+        ..Options::default()
     };
     let folder = arguments.output.unwrap_or_else(|| fresh_folder(&arguments.command[0]));
     let recording = Recording {
@@ -87,33 +105,42 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         options,
     };
 
-    let mut said = HashSet::new();
-    let mut warn_once = |Warning { message, fix }| {
-        if said.insert(message.clone()) {
-            ui::warn(&message, &fix);
-        }
-    };
-    let status = lanescope_launch::record(&recording, &mut warn_once)?;
+    let mut warnings = Warnings::default();
+    let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;
 
     // The status is the program's, whatever becomes of the summary.
     let shown = input::open(&folder).and_then(|trace| {
         if !arguments.quiet {
             return report::print(&trace, &folder, Extent::OneScreen, &mut std::io::stderr().lock());
         }
-        for loss in trace.known_losses() {
-            if said.insert(loss.reason.clone()) {
-                ui::warn(
-                    &ui::summary::loss_line(&loss.reason, loss.count),
-                    loss.fix.as_deref().unwrap_or_default(),
-                );
-            }
-        }
+        trace.known_losses().iter().for_each(|loss| warnings.say_loss(loss));
         Ok(())
     });
     if let Err(error) = shown {
         ui::say("warning", &format!("{error:#}"));
     }
     Ok(status)
+}
+
+/// Says each thing once, whether it is heard while the program runs or found in the run afterwards.
+#[derive(Default)]
+pub struct Warnings(HashSet<String>);
+
+impl Warnings {
+    pub fn say(&mut self, Warning { message, fix }: Warning) {
+        if self.0.insert(message.clone()) {
+            ui::warn(&message, &fix);
+        }
+    }
+
+    pub fn say_loss(&mut self, loss: &Loss) {
+        if self.0.insert(loss.reason.clone()) {
+            ui::warn(
+                &ui::summary::loss_line(&loss.reason, loss.count),
+                loss.fix.as_deref().unwrap_or_default(),
+            );
+        }
+    }
 }
 
 /// A name in the working folder that is not taken.

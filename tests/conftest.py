@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 from harness import PROGRAMS, PYTHON, ROOT, TESTS, VERSIONS, Run, interpreter, lanescope
+from level_zero import LOADERS, Simulator
 
 
 @pytest.fixture(scope="session")
@@ -31,11 +32,12 @@ def python_of_each_hook(request):
 def build(tmp_path_factory):
     """Compiles a C program of tests/programs."""
 
-    def build(source, *flags, compiler="cc", name=None):
+    def build(source, *flags, compiler="cc", name=None, libraries=()):
         output = tmp_path_factory.mktemp("build") / (name or source.split(".")[0])
         strict = ["-O1", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include"]
         subprocess.run(
-            [compiler, *strict, *flags, PROGRAMS / source, "-o", output, "-pthread", "-ldl"], check=True
+            [compiler, *strict, *flags, PROGRAMS / source, "-o", output, *libraries, "-pthread", "-ldl"],
+            check=True,
         )
         return output
 
@@ -52,3 +54,24 @@ def replay(record, build):
         return record(*options, python, PROGRAMS / "replay.py", library, capture, ending, status=status)
 
     return replay
+
+
+@pytest.fixture(params=LOADERS)
+def simulator(request, tmp_path):
+    return Simulator(request.param, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def ze_programs(build):
+    sources = {"work": "ze_work.c", "trouble": "ze_trouble.c", "gemm": ROOT / "examples/gemm/gemm.c"}
+    return {name: build(source, name=name, libraries=["-lze_loader"]) for name, source in sources.items()}
+
+
+@pytest.fixture(scope="session")
+def cl_work(build):
+    return build("cl_work.c", libraries=["-lOpenCL"])
+
+
+@pytest.fixture(scope="session")
+def cl_counter(build):
+    return build("cl_counter.c", "-shared", "-fPIC")

@@ -11,6 +11,7 @@ use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+pub use lanescope_trace::text::printable;
 use lanescope_trace::{Trace, text};
 
 /// Work that ends sooner shows no progress.
@@ -22,19 +23,6 @@ static BAR: LazyLock<ProgressBar> = LazyLock::new(|| {
     ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr()).with_style(style)
 });
 
-/// Spells out control characters, and those that turn the direction of text.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => shown.extend(character.escape_default()),
-            _ if character.is_control() => shown.extend(character.escape_default()),
-            _ => shown.push(character),
-        }
-    }
-    shown
-}
-
 pub fn shell_word(path: &Path) -> String {
     printable(&text::command_line([path.as_os_str().as_bytes()]))
 }
@@ -43,6 +31,10 @@ pub fn shell_word(path: &Path) -> String {
 pub fn say(level: &str, message: &str) {
     let lines: Vec<_> = message.lines().map(printable).collect();
     let _ = io::stderr().write_all(format!("{level}: {}\n", lines.join("\n")).as_bytes());
+}
+
+pub fn inform(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable(line));
 }
 
 /// It names lanescope, since it may appear amid a program's own output. An empty `fix` is none.

@@ -1,9 +1,7 @@
 """The checks that need an NVIDIA GPU, with nvcc and PyTorch. scripts/check-gpu runs them."""
 
-import ctypes
 import json
 import os
-import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -11,29 +9,13 @@ from pathlib import Path
 import one_of_each
 import pytest
 from harness import PYTHON, ROOT, Job, lanescope, line_of
+from machine import NEEDS_GPU, toolkit
 
 HERE = Path(__file__).resolve().parent
 PROGRAMS = HERE / "programs"
 TRAIN = ROOT / "bench/programs/train.py"
 
-
-def has_gpu():
-    try:
-        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        return False
-
-
-pytestmark = [
-    pytest.mark.skipif(
-        not (os.environ.get("LANESCOPE_REQUIRE_GPU") or has_gpu()), reason="needs an NVIDIA GPU"
-    ),
-    pytest.mark.timeout(400),
-]
-
-
-def toolkit():
-    return Path(shutil.which("nvcc")).resolve().parent.parent
+pytestmark = NEEDS_GPU
 
 
 def runtimes():

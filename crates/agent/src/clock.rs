@@ -23,6 +23,15 @@ fn monotonic() -> u64 {
     Nanos::now().0 as u64
 }
 
+/// What to add to a time on the raw clock, as of now.
+pub fn monotonic_less_raw_ns() -> i64 {
+    let attempt = |_| {
+        let (before, raw, after) = (Nanos::now().0, Nanos::raw().0, Nanos::now().0);
+        (after - before, before.midpoint(after) - raw)
+    };
+    (0..3).map(attempt).min().unwrap_or_default().1
+}
+
 /// The tightest of a few tries, since any one may be cut by an interrupt.
 pub fn pair() -> ClockPair {
     if !USES_COUNTER.load(Relaxed) {

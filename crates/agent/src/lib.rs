@@ -5,11 +5,17 @@
 //! this library, and a source that cannot work switches itself off and leaves a note that says why.
 
 mod allocator;
+mod api;
 mod arch;
 mod clock;
+mod collector;
+mod correlations;
 mod cuda;
+mod level_zero;
 mod libraries;
 mod markers;
+mod opencl;
+mod peek;
 mod process;
 mod python;
 mod recorder;
@@ -24,6 +30,7 @@ extern "C" fn construct() {
     shield::run((), || {
         if let Some(session) = session::get() {
             python::watch_for_start(session);
+            level_zero::look_for_loader();
         }
     });
 }

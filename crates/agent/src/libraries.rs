@@ -3,9 +3,10 @@
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 #[derive(Clone, Copy)]
-pub struct Library(*mut c_void);
+pub struct Library(pub *mut c_void);
 
 // SAFETY: a loader's handle may be used from any thread, and is never closed.
 unsafe impl Send for Library {}
@@ -30,6 +31,17 @@ impl Library {
         let path = CString::new(path.as_os_str().as_bytes()).ok()?;
         // SAFETY: the path is a C string.
         checked(unsafe { libc::dlopen(path.as_ptr(), flags) }).map(Self)
+    }
+
+    /// Not for [`Self::GLOBAL`] or [`Self::NEXT`].
+    pub fn has_name(self, prefix: &str) -> bool {
+        // A `link_map` starts with the load address and the path.
+        let mut map: *const [*const libc::c_char; 2] = std::ptr::null();
+        // SAFETY: the handle is open, and the request writes one pointer.
+        unsafe {
+            libc::dlinfo(self.0, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0
+                && has_name(Path::new(OsStr::from_bytes(CStr::from_ptr((*map)[1]).to_bytes())), prefix)
+        }
     }
 
     pub fn address(self, name: &CStr) -> Option<*mut c_void> {
@@ -91,12 +103,25 @@ fn find_object(mut visit: impl FnMut(&libc::dl_phdr_info) -> bool) {
 pub fn loaded_paths() -> Vec<PathBuf> {
     let mut paths = Vec::new();
     find_object(|object| {
-        // SAFETY: the loader names every object, the program itself with an empty string.
-        let name = unsafe { CStr::from_ptr(object.dlpi_name) }.to_bytes();
-        paths.extend((!name.is_empty()).then(|| PathBuf::from(OsStr::from_bytes(name))));
+        paths.extend(Some(Object(object).path().to_owned()).filter(|path| !path.as_os_str().is_empty()));
         false
     });
     paths
+}
+
+/// Calls `visit` with an address inside each loaded object whose file name starts with `prefix`, unless no
+/// object has been loaded since `loads` was last passed. It uses no heap.
+pub fn find_if_changed(prefix: &str, loads: &AtomicU64, mut visit: impl FnMut(*const c_void)) {
+    let mut is_first = true;
+    find_object(|object| {
+        if std::mem::take(&mut is_first) && loads.swap(object.dlpi_adds, Relaxed) == object.dlpi_adds {
+            return true;
+        }
+        if has_name(Object(object).path(), prefix) {
+            Object(object).segments(libc::PT_LOAD).take(1).for_each(|range| visit(range.start as *const _));
+        }
+        false
+    });
 }
 
 pub fn has_name(path: &Path, prefix: &str) -> bool {
@@ -106,6 +131,26 @@ pub fn has_name(path: &Path, prefix: &str) -> bool {
 /// The first loaded library whose file name starts with `prefix`.
 pub fn loaded(prefix: &str) -> Option<Library> {
     loaded_paths().iter().find(|path| has_name(path, prefix)).and_then(|path| Library::if_loaded(path))
+}
+
+/// Keeps the object that contains `address` from ever being unloaded.
+pub fn keep_loaded(address: *const c_void) {
+    // SAFETY: on success the name is a C string of the loader's.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(address, &mut found) != 0 {
+            checked(libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD));
+        }
+    }
+}
+
+/// [`loaded`], for as long as `work` runs, so that the program can still unload it.
+pub fn with_loaded<T>(prefix: &str, work: impl FnOnce(Library) -> T) -> Option<T> {
+    let library = loaded(prefix)?;
+    let result = work(library);
+    // SAFETY: gives back the reference that was just taken.
+    unsafe { libc::dlclose(library.0) };
+    Some(result)
 }
 
 /// Makes the one object that contains `address` call `replacement` where it imports `name`. Unlike an
@@ -132,6 +177,12 @@ pub unsafe fn redirect_import(address: *const c_void, name: &CStr, replacement: 
 struct Object<'a>(&'a libc::dl_phdr_info);
 
 impl Object<'_> {
+    /// Empty for the program itself.
+    fn path(&self) -> &Path {
+        // SAFETY: the loader names every object.
+        Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()))
+    }
+
     fn segments(&self, kind: u32) -> impl Iterator<Item = std::ops::Range<usize>> {
         // SAFETY: the loader's own copy of the program headers.
         let headers = unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };

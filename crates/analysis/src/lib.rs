@@ -1,6 +1,7 @@
 //! Answers from a trace: summaries and SQL. Each takes one pass over it, in bounded memory.
 
 mod busy;
+pub mod durations;
 pub mod sql;
 pub mod summary;
 mod tally;

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 /// Keys after this many share one row, so a program that puts a step number in its names can be summed up.
 const MAX_KEYS: usize = 200_000;
+pub const OVERFLOW_NAME: &str = "(all further names)";
 
 pub trait Key: Hash + Eq {
     /// The shared row that this key falls into once the tally is full.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::timeline::{Canvas, Pid, Slice, Track};
 
 /// Microseconds with three exact decimals, which a double would round.
-struct Micros(i64);
+pub struct Micros(pub i64);
 
 impl fmt::Display for Micros {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

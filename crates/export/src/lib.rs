@@ -6,6 +6,7 @@ mod destination;
 mod parquet;
 mod perfetto;
 mod timeline;
+pub mod ze_tracer;
 
 use std::ops::RangeInclusive;
 use std::path::Path;

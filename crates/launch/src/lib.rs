@@ -54,6 +54,15 @@ pub struct Warning {
 ///
 /// The calling process must have one thread.
 pub fn record(recording: &Recording, warn: &mut dyn FnMut(Warning)) -> Result<u8> {
+    record_with(recording, warn, || {})
+}
+
+/// Calls `started` once the program runs. It may start threads, which then take none of the program's signals.
+pub fn record_with(
+    recording: &Recording,
+    warn: &mut dyn FnMut(Warning),
+    started: impl FnOnce(),
+) -> Result<u8> {
     let program = find_program(&recording.command[0])?;
     let agent = recording.agent.unpack()?;
     let spare_pool_folder = spare_pool_folder();
@@ -92,6 +101,8 @@ pub fn record(recording: &Recording, warn: &mut dyn FnMut(Warning)) -> Result<u8
         let reason = format!("{what} not recorded: {variable} names another tool");
         run.note(&root, Fact::loss(reason.as_bytes(), &format!("unset {variable}")));
     }
+
+    started();
 
     let mut seen_notes = HashSet::new();
     let status = supervisor.wait(|| {

@@ -5,7 +5,9 @@ use std::borrow::Cow;
 /// The C++ name behind `symbol`, or `symbol` itself if it is not mangled or cannot be read.
 pub fn demangle(symbol: &str) -> Cow<'_, str> {
     let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
-    parsed.and_then(|symbol| symbol.demangle().ok()).map_or(symbol.into(), Cow::Owned)
+    let Some(name) = parsed.and_then(|symbol| symbol.demangle().ok()) else { return symbol.into() };
+    // SYCL names a kernel by the symbol of its type's name.
+    name.strip_prefix("typeinfo name for ").unwrap_or(&name).to_owned().into()
 }
 
 /// A C++ name without its return type, template arguments and parameters, for where room is short.
@@ -35,6 +37,7 @@ mod tests {
     #[test]
     fn only_mangled_names_change() {
         assert_eq!(demangle("_Z4tickPi"), "tick(int*)");
+        assert_eq!(demangle("_ZTSN4blas4GemmIfEE"), "blas::Gemm<float>");
         for name in ["f", "triton_poi_fused_0", "_Znot"] {
             assert_eq!(demangle(name), name);
         }

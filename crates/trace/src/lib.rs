@@ -2,6 +2,7 @@
 //!
 //! Rows are never all in memory: a [`Trace`] is read process by process, in [`Batch`]es.
 
+pub mod arguments;
 mod error;
 mod model;
 mod run;
@@ -16,6 +17,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 pub use self::error::{Error, Result};
 pub use self::model::*;
+pub use self::run::follow::{CallEvent, Follower};
 pub use self::sites::{Site, SiteCache, SiteRef, Sites};
 
 /// Where a trace's rows come from: a run, or another tool's file.
@@ -45,12 +47,20 @@ impl Progress {
     }
 }
 
+/// What to add to a time of the trace, to have it on each clock.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClockOffsets {
+    pub monotonic_ns: i64,
+    pub wall_ns: i64,
+}
+
 /// What is known of a trace without a scan.
 pub struct Contents {
     /// In order of their start, and numbered from 0 in that order.
     pub processes: Vec<Process>,
     pub losses: Vec<Loss>,
     pub size_bytes: u64,
+    pub clock_offsets: ClockOffsets,
     pub source: Box<dyn Source>,
 }
 
@@ -96,6 +106,11 @@ impl Trace {
     /// The losses that are known without a scan. Batches may bring more.
     pub fn known_losses(&self) -> &[Loss] {
         &self.contents.losses
+    }
+
+    /// For the host that started first.
+    pub fn clock_offsets(&self) -> ClockOffsets {
+        self.contents.clock_offsets
     }
 
     pub fn size_bytes(&self) -> u64 {

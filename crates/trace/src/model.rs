@@ -1,5 +1,6 @@
 //! The rows. Times are nanoseconds on one clock, and names are references into the batch's [`Sites`].
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 pub use lanescope_wire::record::{KernelShape, Number};
@@ -67,6 +68,8 @@ pub struct Span {
     pub self_ns: i64,
     pub depth: u32,
     pub detail: Detail,
+    /// Counts from 1 in the batch's `arguments`.
+    pub arguments: Option<NonZeroU32>,
     pub unfinished: bool,
     /// A span of the same site encloses this one, and so already counts its time.
     pub recursive: bool,
@@ -131,9 +134,47 @@ pub struct DeviceOp {
     pub correlation: Option<u64>,
     pub launch: Option<Launch>,
     pub graph_node: Option<u64>,
+    pub queued: Option<Queued>,
+}
+
+/// An op's way to the device, where the API shows it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Queued {
+    /// The API function that appended it.
+    pub call: SiteRef,
+    pub append_ns: i64,
+    pub submit_ns: i64,
+    pub simd_width: Option<u32>,
 }
 
 impl DeviceOp {
+    /// Append, submit, start and end. None is later than the next, as two clocks could make it.
+    pub fn stages_ns(&self) -> [i64; 4] {
+        let submit_ns = self.queued.map_or(self.start_ns, |queued| queued.submit_ns.min(self.start_ns));
+        [
+            self.queued.map_or(submit_ns, |queued| queued.append_ns.min(submit_ns)),
+            submit_ns,
+            self.start_ns,
+            self.end_ns,
+        ]
+    }
+
+    pub fn grid(&self) -> Option<[u32; 3]> {
+        self.shape.map(|shape| shape.grid).filter(|grid| *grid != [0; 3])
+    }
+
+    pub fn block(&self) -> Option<[u32; 3]> {
+        self.shape.map(|shape| shape.block).filter(|block| *block != [0; 3])
+    }
+
+    pub fn registers(&self) -> Option<u32> {
+        self.shape.map(|shape| shape.registers).filter(|registers| *registers > 0)
+    }
+
+    pub fn simd_width(&self) -> Option<u32> {
+        self.queued?.simd_width
+    }
+
     pub fn duration_ns(&self) -> i64 {
         self.end_ns - self.start_ns
     }
@@ -193,6 +234,8 @@ pub struct Batch {
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     pub spans: Vec<Span>,
+    /// Of calls, still in binary: see [`crate::arguments`].
+    pub arguments: Vec<Vec<u8>>,
     pub devices: Vec<Device>,
     pub device_ops: Vec<DeviceOp>,
     pub samples: Vec<Sample>,
@@ -209,6 +252,7 @@ impl Batch {
             processes,
             threads,
             spans,
+            arguments,
             devices,
             device_ops,
             samples,
@@ -219,6 +263,7 @@ impl Batch {
         processes.clear();
         threads.clear();
         spans.clear();
+        arguments.clear();
         devices.clear();
         device_ops.clear();
         samples.clear();

@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Site {
     pub name: Box<str>,
+    /// What the name was demangled from.
+    pub symbol: Option<Box<str>>,
     pub file: Option<Box<str>>,
     pub line: Option<u32>,
     /// The file is part of a language or of an installed package, not the user's own.

@@ -144,17 +144,21 @@ tables! {
         file: Text = batch.sites[row.location].file.as_deref(),
         line: Integer = batch.sites[row.location].line,
         direction: Text = row.direction,
-        grid_x: Integer = row.shape.map(|shape| shape.grid[0]),
-        grid_y: Integer = row.shape.map(|shape| shape.grid[1]),
-        grid_z: Integer = row.shape.map(|shape| shape.grid[2]),
-        block_x: Integer = row.shape.map(|shape| shape.block[0]),
-        block_y: Integer = row.shape.map(|shape| shape.block[1]),
-        block_z: Integer = row.shape.map(|shape| shape.block[2]),
-        registers: Integer = row.shape.map(|shape| shape.registers),
+        grid_x: Integer = row.grid().map(|sides| sides[0]),
+        grid_y: Integer = row.grid().map(|sides| sides[1]),
+        grid_z: Integer = row.grid().map(|sides| sides[2]),
+        block_x: Integer = row.block().map(|sides| sides[0]),
+        block_y: Integer = row.block().map(|sides| sides[1]),
+        block_z: Integer = row.block().map(|sides| sides[2]),
+        registers: Integer = row.registers(),
         shared_bytes: Integer = row.shape.map(|shape| shape.shared_bytes),
         launch_tid: Integer = row.launch.map(|launch| launch.tid),
         launch_ns: Integer = row.launch.map(|launch| launch.time_ns),
         graph_node: Integer = row.graph_node,
+        call: Text = row.queued.map(|queued| &*batch.sites[queued.call].name),
+        append_ns: Integer = row.queued.map(|queued| queued.append_ns),
+        submit_ns: Integer = row.queued.map(|queued| queued.submit_ns),
+        simd_width: Integer = row.simd_width(),
     }
     samples |batch, row| {
         process: Integer = batch.process,
@@ -187,6 +191,9 @@ pub type Arguments = serde_json::Map<String, serde_json::Value>;
 
 /// What the program attached to a span, if anything.
 pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
+    if let Some(number) = span.arguments {
+        return batch.arguments.get(number.get() as usize - 1).map(|bytes| crate::arguments::to_json(bytes));
+    }
     let category =
         batch.sites[span.site].category.as_deref().map(|category| ("category".to_owned(), category.into()));
     let payload = span.payload().map(|payload| match payload {

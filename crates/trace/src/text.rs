@@ -19,6 +19,19 @@ pub fn unless_empty<T: From<String>>(bytes: &[u8]) -> Option<T> {
     (!bytes.is_empty()).then(|| from_bytes(bytes).into())
 }
 
+/// Spells out control characters, and those that turn the direction of text.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => shown.extend(character.escape_default()),
+            _ if character.is_control() => shown.extend(character.escape_default()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
 /// Words as a shell would need them.
 pub fn command_line<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
     let is_plain = |character: char| character.is_alphanumeric() || "_-+=/.,:@%".contains(character);

@@ -3,7 +3,7 @@
 
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use crate::settings::{self, Settings};
+use crate::settings::{self, Runtimes, Settings};
 
 pub const PRELOAD: &str = "LD_PRELOAD";
 pub const CUDA_INJECTION: &str = "CUDA_INJECTION64_PATH";
@@ -26,8 +26,8 @@ pub fn variables(settings: &Settings) -> Vec<Variable> {
         // GCC's AddressSanitizer aborts when any library is loaded ahead of it.
         variable("ASAN_OPTIONS", b"verify_asan_link_order=0", true),
     ];
-    if settings.options.gpu {
-        variables.push(variable(CUDA_INJECTION, agent, false));
+    if settings.options.gpu == Runtimes::All {
+        variables.extend([variable(CUDA_INJECTION, agent, false), variable("OPENCL_LAYERS", agent, true)]);
     }
     variables
 }

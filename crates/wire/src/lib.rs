@@ -4,6 +4,7 @@
 //! Much of this runs inside other people's programs, at times in a signal handler or a `vfork` child. So
 //! system calls are made directly, which leaves `errno` alone and is no cancellation point.
 
+pub mod arguments;
 pub mod block;
 pub mod environment;
 pub mod executable;

@@ -20,6 +20,10 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    pub fn has_wall_clock(&self) -> bool {
+        self.options.split(',').any(|word| word == crate::settings::WALL_CLOCK)
+    }
+
     pub fn run_id(&self) -> Option<u64> {
         u64::from_str_radix(&self.id, 16).ok()
     }

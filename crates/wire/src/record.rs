@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::time::Ticks;
+use crate::time::{Nanos, Ticks};
 
 /// The longest name that is kept whole.
 pub const MAX_NAME_BYTES: usize = 64 << 10;
@@ -121,13 +121,42 @@ pub struct DeviceOp {
     pub work: Work,
 }
 
+/// An op that the agent timed by itself, from the call that put it in a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueuedOp {
+    pub device: u32,
+    pub stream: u64,
+    /// Of the call that submitted it.
+    pub correlation: Correlation,
+    pub command: Command,
+    pub start: Nanos,
+    pub append_to_submit_ns: i64,
+    pub submit_to_start_ns: i64,
+    pub duration_ns: u64,
+    /// This is one tile's share, and the op's last share is still to come.
+    pub has_more: bool,
+}
+
+/// What is known of an op once it is appended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Command {
+    /// The API function that appended it, and the user's line behind that call.
+    pub call: SiteId,
+    pub origin: Option<SiteId>,
+    /// 0 if unknown.
+    pub simd_width: u32,
+    pub work: Work,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
     Kernel { name: SiteId, shape: KernelShape },
     Copy { bytes: u64, from: Memory, to: Memory },
     Fill { bytes: u64 },
+    Barrier,
 }
 
+/// A grid, block or count of registers that is not known is zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelShape {
     pub grid: [u32; 3],
@@ -146,6 +175,8 @@ pub enum Memory {
     Device,
     /// Another device's.
     Peer,
+    /// Moves between the host and a device as it is used.
+    Shared,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -211,6 +242,31 @@ pub enum Record<'a> {
         node: u64,
         original: u64,
     },
+    /// [`Self::ApiEnter`], with a list of [`arguments`](crate::arguments).
+    ApiEnterWith {
+        site: SiteId,
+        launch: Launch,
+        arguments: Text<'a>,
+    },
+    /// The exit of such a call, with its outputs and its result.
+    ApiExitWith {
+        site: SiteId,
+        arguments: Text<'a>,
+    },
+    /// The launch leads to exactly this many ops.
+    LaunchCount {
+        correlation: Correlation,
+        count: u32,
+    },
+    /// One of a launch's ops will not come, and is counted in a loss.
+    OpLost(Correlation),
+    /// [`Self::DeviceName`], for a device that the tables call `label` and not by its number.
+    DeviceLabel {
+        device: u32,
+        label: Text<'a>,
+        name: Text<'a>,
+    },
+    QueuedOp(QueuedOp),
 }
 
 impl<'a> Record<'a> {
@@ -237,7 +293,8 @@ impl<'a> Record<'a> {
             Self::Counter { name, unit, .. } => (name, [Some(unit), None, None]),
             Self::Loss { reason: name, .. }
             | Self::ThreadName { name, .. }
-            | Self::DeviceName { name, .. } => (name, [None, None, None]),
+            | Self::DeviceName { name, .. }
+            | Self::DeviceLabel { name, .. } => (name, [None, None, None]),
             _ => return 0,
         };
         let cut = |text: &mut Text, limit: usize| {

@@ -17,17 +17,55 @@ pub enum ApiLevel {
     All,
 }
 
+/// Which GPU runtimes are traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtimes {
+    All,
+    LevelZero,
+    None,
+}
+
+/// Which work on Level Zero and OpenCL devices is timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Timing {
+    Off,
+    Ops,
+    /// A kernel that spans tiles is an op on each.
+    Tiles,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     pub python_calls: bool,
     pub api: ApiLevel,
-    pub gpu: bool,
+    pub arguments: bool,
+    pub gpu: Runtimes,
+    pub timing: Timing,
     pub paused: bool,
+    /// Level Zero and OpenCL are recorded only while [`CONDITION`] is set in the program's environment.
+    pub conditional: bool,
+    /// A reader follows the run, so events are saved sooner.
+    pub live: bool,
+    /// Readers give times since the Unix epoch.
+    pub wall_clock: bool,
 }
+
+pub(crate) const WALL_CLOCK: &str = "clock=wall";
+pub const CONDITION: &std::ffi::CStr = c"PTI_ENABLE_COLLECTION";
 
 impl Default for Options {
     fn default() -> Self {
-        Self { python_calls: true, api: ApiLevel::Work, gpu: true, paused: false }
+        Self {
+            python_calls: true,
+            api: ApiLevel::Work,
+            arguments: false,
+            gpu: Runtimes::All,
+            timing: Timing::Ops,
+            paused: false,
+            conditional: false,
+            live: false,
+            wall_clock: false,
+        }
     }
 }
 
@@ -38,8 +76,15 @@ impl fmt::Display for Options {
             (!self.python_calls, "python=off"),
             (self.api == ApiLevel::Off, "api=off"),
             (self.api == ApiLevel::All, "api=all"),
-            (!self.gpu, "gpu=off"),
+            (self.arguments, "args"),
+            (self.gpu == Runtimes::None, "gpu=off"),
+            (self.gpu == Runtimes::LevelZero, "gpu=level-zero"),
+            (self.timing == Timing::Off, "timing=off"),
+            (self.timing == Timing::Tiles, "timing=tiles"),
             (self.paused, "paused"),
+            (self.conditional, "conditional"),
+            (self.live, "live"),
+            (self.wall_clock, WALL_CLOCK),
         ];
         let set: Vec<_> = words.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect();
         formatter.write_str(&set.join(","))
@@ -54,7 +99,14 @@ impl Options {
                 "python=off" => options.python_calls = false,
                 "api=off" => options.api = ApiLevel::Off,
                 "api=all" => options.api = ApiLevel::All,
-                "gpu=off" => options.gpu = false,
+                "args" => options.arguments = true,
+                "gpu=off" => options.gpu = Runtimes::None,
+                "gpu=level-zero" => options.gpu = Runtimes::LevelZero,
+                "timing=off" => options.timing = Timing::Off,
+                "timing=tiles" => options.timing = Timing::Tiles,
+                "conditional" => options.conditional = true,
+                "live" => options.live = true,
+                WALL_CLOCK => options.wall_clock = true,
                 "paused" => options.paused = true,
                 _ => return None,
             }
@@ -100,7 +152,17 @@ mod tests {
 
     #[test]
     fn settings_survive_the_environment() {
-        let changed = Options { python_calls: false, api: ApiLevel::All, gpu: false, paused: true };
+        let changed = Options {
+            python_calls: false,
+            api: ApiLevel::All,
+            arguments: true,
+            gpu: Runtimes::LevelZero,
+            timing: Timing::Tiles,
+            paused: true,
+            conditional: true,
+            live: true,
+            wall_clock: true,
+        };
         for options in [Options::default(), changed] {
             let settings = Settings {
                 run_id: 0xfeed,

@@ -20,6 +20,11 @@ impl Nanos {
         Self::on(ClockId::Realtime)
     }
 
+    /// The clock that GPU drivers use, which NTP does not steer.
+    pub fn raw() -> Self {
+        Self::on(ClockId::MonotonicRaw)
+    }
+
     fn on(clock: ClockId) -> Self {
         let time = clock_gettime(clock);
         Self(time.tv_sec * 1_000_000_000 + time.tv_nsec)

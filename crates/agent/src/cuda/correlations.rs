@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use lanescope_wire::record::Correlation;
 
+use crate::correlations::Range;
 use crate::shield::lock;
 
 /// Ids have 32 bits, which a busy job uses up in hours. Each is read as the number nearest to recent ones.
-pub struct Widener(AtomicU64);
+pub struct Widener(AtomicU64, Range);
 
-pub static IDS: Widener = Widener(AtomicU64::new(0));
+pub static IDS: Widener = Widener(AtomicU64::new(0), Range::new());
 
 impl Widener {
     pub fn widen(&self, id: u32) -> Correlation {
@@ -23,7 +24,7 @@ impl Widener {
         if step > 1 << 20 {
             self.0.store(wide, Relaxed);
         }
-        Correlation(wide)
+        self.1.at(wide)
     }
 }
 
@@ -61,7 +62,7 @@ mod tests {
 
     #[test]
     fn ids_stay_unique_across_wraps_and_late_ops_keep_theirs() {
-        let ids = Widener(AtomicU64::new(0));
+        let ids = Widener(AtomicU64::new(0), Range::new());
         for wide in (5_000..3 << 32).step_by(100_000_007) {
             assert_eq!(ids.widen(wide as u32), Correlation(wide));
             assert_eq!(ids.widen((wide - 4_000) as u32), Correlation(wide - 4_000));

@@ -4,7 +4,8 @@
 use std::ffi::{CStr, c_void};
 
 use super::cupti::{NOT_INITIALIZED, Status};
-use super::{CONNECTION, Holder, OTHER_PROFILER_FIX, collector};
+use super::{CONNECTION, Holder, OTHER_PROFILER_FIX};
+use crate::collector::{self, Runtime};
 use crate::libraries::{self, Library};
 use crate::{session, shield};
 
@@ -13,7 +14,7 @@ fn give_way() {
         && let Some(connection) = CONNECTION.get()
         && Holder::Agent.passes_to(Holder::AgentStopping)
     {
-        collector::stop();
+        collector::stop(Runtime::Cuda);
         connection.disable();
         Holder::AgentStopping.passes_to(Holder::Program);
         let reason = "CUDA calls and device work were not recorded after the program started its own profiler, \

@@ -4,7 +4,6 @@
 mod activity;
 mod buffers;
 mod calls;
-mod collector;
 mod correlations;
 mod cupti;
 mod handover;
@@ -13,11 +12,13 @@ mod search;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::time::Duration;
 
+use lanescope_wire::settings::Runtimes;
 use lanescope_wire::time::Nanos;
 
-pub use self::collector::{collect_finished_work, stop};
 use self::cupti::{Cupti, SUCCESS, Status};
+use crate::collector::{self, Pass, Runtime};
 use crate::session::{self, Session};
 use crate::{clock, shield};
 
@@ -64,7 +65,10 @@ const OTHER_PROFILER_FIX: &str =
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> c_int {
     shield::run((), || {
-        let Some(session) = session::get().filter(|session| session.settings.options.gpu) else { return };
+        let Some(session) = session::get().filter(|session| session.settings.options.gpu == Runtimes::All)
+        else {
+            return;
+        };
         let outcome = if Holder::Nobody.passes_to(Holder::AgentStarting) {
             let outcome = start(session);
             Holder::AgentStarting.passes_to(if outcome.is_ok() { Holder::Agent } else { Holder::Program });
@@ -118,6 +122,22 @@ extern "C" fn read_clock() -> u64 {
     if Holder::Program.is_current() { Nanos::since_unix_epoch().0 as u64 } else { clock::now().0 }
 }
 
+fn collect(cupti: &Cupti, pass: Pass) {
+    // SAFETY: the buffer callbacks are registered.
+    let flush = |flags| unsafe { (cupti.flush)(flags) };
+    flush(0);
+    buffers::take_from_lent(cupti);
+    match pass {
+        Pass::Routine => {}
+        Pass::Requested => {
+            // It takes a second look to settle a record.
+            std::thread::sleep(Duration::from_millis(1));
+            buffers::take_from_lent(cupti);
+        }
+        Pass::Last => _ = flush(cupti::FORCED_FLUSH),
+    }
+}
+
 impl Connection {
     fn enable(&'static self, session: &Session) -> Result<(), Failure> {
         let cupti = &self.cupti;
@@ -129,7 +149,7 @@ impl Connection {
             ACTIVITIES.into_iter().try_for_each(|kind| check(cupti, (cupti.enable_activity)(kind)))?;
         }
         calls::enable(self, session.settings.options.api);
-        collector::start(cupti);
+        collector::start(Runtime::Cuda, move |pass| collect(cupti, pass));
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use crate::libraries::{Library, functions};
-use crate::{cuda, python, recorder, session, shield};
+use crate::{collector, level_zero, opencl, python, recorder, session, shield};
 
 type Strings = *const *const c_char;
 type Exec = unsafe extern "C" fn(*const c_char, Strings, Strings) -> c_int;
@@ -73,7 +73,11 @@ pub fn follow() {
         shield::run((), || session::get().map_or((), recorder::restart_in_forked_child));
     }
     extern "C" fn after_all_other_handlers(status: c_int, _: *mut c_void) {
-        shield::run((), python::report_if_loaded_late);
+        shield::run((), || {
+            python::report_if_loaded_late();
+            level_zero::report_if_untraced();
+            opencl::report_if_untraced();
+        });
         finish(status);
     }
     // SAFETY: the handlers have the right types, and the agent is never unloaded.
@@ -91,7 +95,7 @@ fn own_image() -> Option<&'static recorder::Image> {
 fn finish(status: c_int) {
     shield::run((), || {
         if let Some(image) = own_image() {
-            cuda::stop();
+            collector::stop_all();
             image.finish(status as u8);
         }
     });

@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use lanescope_wire::settings::Runtimes;
+
 use super::api::{Allocator, Api, AuditHook, Object};
 use super::layout::Layout;
 use super::{INTERPRETER, autograd, profile_slot, stack};
@@ -59,7 +61,7 @@ impl Watch {
                     (api.at_exit)(watch_for_restart);
                 }
                 (b"cpython.run_command", _) => stack::RUNS_COMMAND.store(true, Relaxed),
-                (b"import", Some(interpreter)) if self.session.settings.options.gpu => {
+                (b"import", Some(interpreter)) if self.session.settings.options.gpu != Runtimes::None => {
                     let name = api.items(arguments).next().filter(|name| api.is_text(*name));
                     if name.is_some_and(|name| self.layout.text(name).starts_with(b"torch.autograd"))
                         && (api.current_interpreter)() == (api.main_interpreter)()

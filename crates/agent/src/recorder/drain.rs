@@ -22,6 +22,7 @@ use crate::clock;
 use crate::shield::{self, lock};
 
 const PERIOD: Duration = Duration::from_millis(250);
+const PERIOD_WHEN_FOLLOWED: Duration = Duration::from_millis(40);
 /// How long an exit or exec waits for the disk. What is still unsaved then is left for the salvager.
 const PATIENCE_WHEN_LEAVING: Duration = Duration::from_secs(10);
 
@@ -129,9 +130,10 @@ impl Drain {
         self.thread_id.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
         let may_keep_lane_open = take_private_descriptor_table();
         let mut lane = None;
+        let period = if self.image.is_followed() { PERIOD_WHEN_FOLLOWED } else { PERIOD };
         loop {
             if self.has_thread() {
-                wait(&self.requested, self.served.load(Relaxed), PERIOD);
+                wait(&self.requested, self.served.load(Relaxed), period);
             }
             let request = self.requested.load(SeqCst);
             let is_last = !self.has_thread();

@@ -3,7 +3,8 @@
 //! The number lives in a page that the kernel wipes in every child. So even a fork that runs no handlers,
 //! such as `_Fork` or a raw `clone`, cannot write into its parent's pool.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 /// Holds the complement, so that a wiped page reads as a number that no image has.
 #[repr(align(4096))]
@@ -31,4 +32,34 @@ pub fn generation() -> u32 {
 /// True in a child that has not begun an image of its own.
 pub fn is_stale() -> bool {
     generation() == u32::MAX
+}
+
+/// A static that starts afresh in a forked child. The parent's value, with any lock in it, is left untouched.
+pub struct PerImage<T>(AtomicPtr<(u32, T)>);
+
+impl<T: Default + Sync + 'static> PerImage<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    fn if_current(pointer: *mut (u32, T)) -> Option<&'static T> {
+        // SAFETY: the pointer is null or comes from a box that is never freed.
+        unsafe { pointer.as_ref() }.filter(|(born, _)| *born == generation()).map(|(_, value)| value)
+    }
+
+    /// Safe in a signal handler.
+    pub fn existing(&self) -> Option<&'static T> {
+        Self::if_current(self.0.load(Acquire))
+    }
+
+    pub fn get(&self) -> &'static T {
+        loop {
+            let seen = self.0.load(Acquire);
+            if let Some(value) = Self::if_current(seen) {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            let _ = self.0.compare_exchange(seen, fresh, AcqRel, Acquire);
+        }
+    }
 }

@@ -68,6 +68,10 @@ impl Image {
         self.identity.pid
     }
 
+    pub(super) fn is_followed(&self) -> bool {
+        self.session.settings.options.live
+    }
+
     /// Safe in a signal handler and in a `vfork` child.
     pub fn note(&self, fact: Fact) {
         if let Err(error) = self.session.note(self.pid(), fact) {

@@ -74,6 +74,12 @@ impl Thread {
         self.write(record);
     }
 
+    /// A call ends that began with a record.
+    pub fn exit_with(&self, record: Record) {
+        self.hidden_calls.set(0);
+        self.write(record);
+    }
+
     /// A call begins that is not to be recorded. Its exit must still come.
     #[inline(always)]
     pub fn enter_hidden(&self) {

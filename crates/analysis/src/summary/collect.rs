@@ -9,11 +9,10 @@ use lanescope_trace::{Batch, OpKind, Process, Result, Site, SiteCache, SpanKind,
 
 use super::{Counter, DeviceUse, Function, Line, Marker, Named, Summary, Timing, Transfer};
 use crate::busy::BusyTime;
-use crate::tally::{Key, Sums, Tally};
+use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 
 /// Each worker holds a decoder and a set of sums, so their number bounds the memory.
 const MAX_WORKERS: usize = 8;
-const OVERFLOW_NAME: &str = "(all further names)";
 
 pub fn summarize(trace: &Trace) -> Result<Summary> {
     let next = AtomicUsize::new(0);

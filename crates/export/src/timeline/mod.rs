@@ -1,6 +1,6 @@
 //! Lays a trace out as tracks and slices, once for all the formats that draw a timeline.
 
-mod packing;
+pub mod packing;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::packing::Packing;
 
 /// Above every real pid and tid, for the ids that have to be made up.
-const FIRST_SPARE_ID: u32 = 1 << 23;
+pub const FIRST_SPARE_ID: u32 = 1 << 23;
 
 /// Unique in the export, which a real pid is not: an exec keeps it, and another host may have it too.
 pub type Pid = u32;
@@ -141,6 +141,10 @@ impl<C: Canvas> Layout<'_, C> {
         let (name, under) = match &group {
             Group::Markers { tid } => (format!("markers of thread {tid}"), Some(self.thread(*tid)?)),
             Group::Ranges => ("ranges".into(), None),
+            // A stream with a number this large is known by its address.
+            Group::Stream { device, stream } if *stream >> 16 > 0 => {
+                (format!("device {device}, queue {stream:#x}"), None)
+            }
             Group::Stream { device, stream } => (format!("device {device}, stream {stream}"), None),
         };
         self.canvas.track(track, &name, under)?;
@@ -189,9 +193,11 @@ impl<C: Canvas> Layout<'_, C> {
         add(&mut arguments, "correlation", op.correlation);
         add(&mut arguments, "bytes", op.bytes);
         add(&mut arguments, "direction", op.direction);
-        add(&mut arguments, "grid", op.shape.map(|shape| dimensions(shape.grid)));
-        add(&mut arguments, "block", op.shape.map(|shape| dimensions(shape.block)));
-        add(&mut arguments, "registers", op.shape.map(|shape| shape.registers));
+        add(&mut arguments, "grid", op.grid().map(dimensions));
+        add(&mut arguments, "block", op.block().map(dimensions));
+        add(&mut arguments, "registers", op.registers());
+        add(&mut arguments, "simd_width", op.simd_width());
+        add(&mut arguments, "call", op.queued.map(|queued| &*batch.sites[queued.call].name));
         add(&mut arguments, "shared_bytes", op.shape.map(|shape| shape.shared_bytes));
         add(&mut arguments, "graph_node", op.graph_node);
         let launch = op.launch.filter(|launch| {

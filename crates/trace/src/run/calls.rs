@@ -4,6 +4,7 @@
 //! its own stack, and a span's depth is the number of spans on both that began before it and outlast it.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU32;
 
 use lanescope_wire::record::MarkerId;
 
@@ -21,6 +22,8 @@ pub struct Open {
     pub location: SiteRef,
     pub detail: Detail,
     pub start_ns: i64,
+    /// They are on its thread's stack of arguments.
+    has_arguments: bool,
     inner_ns: i64,
     /// Calls above this one that began in a pause.
     hidden_above: u32,
@@ -29,7 +32,16 @@ pub struct Open {
 impl Open {
     #[inline(always)]
     pub fn new(kind: SpanKind, site: SiteRef, start_ns: i64) -> Self {
-        Self { kind, site, location: site, detail: Detail::None, start_ns, inner_ns: 0, hidden_above: 0 }
+        Self {
+            kind,
+            site,
+            location: site,
+            detail: Detail::None,
+            start_ns,
+            has_arguments: false,
+            inner_ns: 0,
+            hidden_above: 0,
+        }
     }
 
     /// The row, and how much of its time was recorded.
@@ -48,6 +60,7 @@ impl Open {
             self_ns: (recorded_ns - inner_ns).max(0),
             depth: depth as u32,
             detail,
+            arguments: None,
             unfinished: false,
             recursive: false,
             detached: false,
@@ -81,6 +94,7 @@ pub struct Output<'a> {
     pub definitions: &'a Definitions,
     pub counts: &'a mut OpenCounts,
     pub spans: &'a mut Vec<Span>,
+    pub arguments: &'a mut Vec<Vec<u8>>,
 }
 
 pub struct ThreadState {
@@ -90,13 +104,21 @@ pub struct ThreadState {
     /// The time of the latest event.
     pub now_ns: i64,
     calls: Vec<Open>,
+    arguments: Vec<Vec<u8>>,
     /// In order of their serials. Tasks end theirs oldest first, and calls newest first.
     markers: VecDeque<(MarkerId, Open)>,
 }
 
 impl ThreadState {
     pub fn new(tid: u32) -> Self {
-        Self { tid, position: 0, now_ns: i64::MIN, calls: Vec::new(), markers: VecDeque::new() }
+        Self {
+            tid,
+            position: 0,
+            now_ns: i64::MIN,
+            calls: Vec::new(),
+            arguments: Vec::new(),
+            markers: VecDeque::new(),
+        }
     }
 
     /// No two events of a thread share a nanosecond, so their order shows in their times.
@@ -110,6 +132,14 @@ impl ThreadState {
     pub fn enter(&mut self, call: Open, counts: &mut OpenCounts) {
         *counts.of(call.site) += 1;
         self.calls.push(call);
+    }
+
+    /// Adds to those of the innermost call, if that is of `site`.
+    pub fn add_arguments(&mut self, site: SiteRef, bytes: &[u8]) {
+        if let Some(call) = self.calls.last_mut().filter(|call| call.site == site) {
+            self.arguments.extend((!std::mem::replace(&mut call.has_arguments, true)).then(Vec::new));
+            self.arguments.last_mut().into_iter().for_each(|all| all.extend(bytes));
+        }
     }
 
     pub fn hide_calls(&mut self, count: u32) {
@@ -146,7 +176,11 @@ impl ThreadState {
         }
         let count = output.counts.of(call.site);
         *count -= 1;
-        output.spans.push(Span { unfinished, recursive: *count > 0, ..span });
+        let arguments = call.has_arguments.then(|| {
+            output.arguments.extend(self.arguments.pop());
+            NonZeroU32::new(output.arguments.len() as u32)
+        });
+        output.spans.push(Span { unfinished, recursive: *count > 0, arguments: arguments.flatten(), ..span });
     }
 
     /// Ends every open call as unfinished.

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::clock::{Clock, TIME_LIMIT};
 use super::{COPY_AGAIN, Losses, read_small};
-use crate::{Error, Process, ProcessId, Result, text};
+use crate::{ClockOffsets, Error, Process, ProcessId, Result, text};
 
 /// A process that died is known to have lived until its last save, and cannot have outlived that by more
 /// than this. Within that, its parent's word is taken.
@@ -31,7 +31,7 @@ pub struct Image {
 
 impl Image {
     /// `None` if the file's head is damaged. The manifest's version, which is checked already, outranks the file's.
-    fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
+    pub fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
         let mut file = File::open(path).map_err(Error::reading(path))?;
         let mut bytes = [0; PREAMBLE_LEN];
         let Some(preamble) = file.read_exact(&mut bytes).ok().and_then(|()| Preamble::decode(&bytes)) else {
@@ -72,6 +72,11 @@ impl Image {
         !self.has_blocks() && self.status.is_some_and(is_whole)
     }
 
+    /// When the monotonic clock read 0, since the Unix epoch.
+    pub fn boot_ns(&self) -> i64 {
+        (self.identity.start_since_unix_epoch.0 - self.identity.start.nanos.0).min(3 * TIME_LIMIT)
+    }
+
     fn start_ns(&self) -> i64 {
         self.identity.start.nanos.0 + self.offset_ns
     }
@@ -95,8 +100,9 @@ impl Image {
 pub fn read_lanes<'a>(
     paths: impl Iterator<Item = &'a PathBuf>,
     run_id: Option<u64>,
+    wall_clock: bool,
     losses: &mut Losses,
-) -> Result<(Vec<Process>, Vec<Image>)> {
+) -> Result<(Vec<Process>, Vec<Image>, ClockOffsets)> {
     let mut images = Vec::new();
     for path in paths {
         match Image::read(path, run_id.is_some())? {
@@ -119,7 +125,7 @@ pub fn read_lanes<'a>(
             ),
         }
     }
-    align_clocks(&mut images);
+    let offsets = align_clocks(&mut images, wall_clock);
     images.sort_by_key(Image::start_ns);
 
     let mut rows: Vec<(Process, Image)> = Vec::new();
@@ -154,21 +160,22 @@ pub fn read_lanes<'a>(
         latest.insert(key, rows.len());
         rows.push((process, image));
     }
-    Ok(rows.into_iter().unzip())
+    let (processes, images) = rows.into_iter().unzip();
+    Ok((processes, images, offsets))
 }
 
 /// The trace's clock is the monotonic clock of the host that started first. Others are set by the wall clock.
-fn align_clocks(images: &mut [Image]) {
+/// With `wall_clock`, all of it is then moved by one amount, so a step of the wall clock changes no duration.
+fn align_clocks(images: &mut [Image], wall_clock: bool) -> ClockOffsets {
     images.sort_by_key(|image| image.identity.start_since_unix_epoch);
     let mut boot_times = FxHashMap::default();
-    let mut first_boot_time = None;
+    let first_boot_ns = images.first().map_or(0, Image::boot_ns);
+    let shift_ns = if wall_clock { first_boot_ns } else { 0 };
     for image in images {
-        let identity = &image.identity;
-        let own = identity.start_since_unix_epoch.0 - identity.start.nanos.0;
-        let boot_time = *boot_times.entry(identity.boot_id.clone()).or_insert(own);
-        image.offset_ns =
-            boot_time.saturating_sub(*first_boot_time.get_or_insert(own)).clamp(-TIME_LIMIT, TIME_LIMIT);
+        let boot_ns = *boot_times.entry(image.identity.boot_id.clone()).or_insert(image.boot_ns());
+        image.offset_ns = (boot_ns - first_boot_ns).clamp(-TIME_LIMIT, TIME_LIMIT) + shift_ns;
     }
+    ClockOffsets { monotonic_ns: -shift_ns, wall_ns: first_boot_ns - shift_ns }
 }
 
 pub fn apply_notes<'a>(

@@ -2,13 +2,15 @@
 
 use std::io;
 
-use lanescope_wire::time::{ClockPair, Ticks};
+use lanescope_wire::time::{ClockPair, Nanos, Ticks};
 
 use super::catalog::Image;
 use super::lane_file::Blocks;
 
+const MIN_SPACING_NS: i64 = 100_000_000;
 const MAX_PAIRS: usize = 1 << 16;
-/// Any time in a trace is within this of zero, so that sums and differences of times cannot overflow.
+/// Each part of a time (a reading, an offset, an extrapolation) is within this of zero, or within three times
+/// this for the Unix epoch, so that sums and differences of times cannot overflow.
 pub const TIME_LIMIT: i64 = 1 << 60;
 
 pub struct Clock {
@@ -29,7 +31,7 @@ impl Clock {
     pub fn read(image: &Image) -> io::Result<Self> {
         let mut blocks = Blocks::open(image)?;
         let mut clock = Self::new(image.identity.start, image.offset_ns);
-        let mut spacing_ns = 100_000_000;
+        let mut spacing_ns = MIN_SPACING_NS;
         while let Some(header) = blocks.next_header()? {
             clock.add(header.clock, spacing_ns);
             if clock.pairs.len() == MAX_PAIRS {
@@ -40,8 +42,22 @@ impl Clock {
         Ok(clock)
     }
 
-    fn new(start: ClockPair, offset_ns: i64) -> Self {
+    pub fn new(start: ClockPair, offset_ns: i64) -> Self {
         Self { pairs: vec![start], offset_ns, from: 0, len: 0, from_ns: 0, slope: 0 }
+    }
+
+    /// For a reader that follows a run, and so meets the pairs one by one.
+    pub fn extend(&mut self, pair: ClockPair) {
+        if self.pairs.len() == MAX_PAIRS {
+            self.pairs.drain(1..MAX_PAIRS / 2);
+        }
+        self.add(pair, MIN_SPACING_NS);
+        self.len = 0;
+    }
+
+    /// A time that the agent took on the monotonic clock.
+    pub fn shift(&self, Nanos(nanos): Nanos) -> i64 {
+        nanos.clamp(0, TIME_LIMIT) + self.offset_ns
     }
 
     fn add(&mut self, pair: ClockPair, spacing_ns: i64) {
@@ -83,8 +99,6 @@ impl Clock {
 
 #[cfg(test)]
 mod tests {
-    use lanescope_wire::time::Nanos;
-
     use super::*;
 
     #[test]

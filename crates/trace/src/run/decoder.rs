@@ -136,7 +136,12 @@ impl State {
     ) -> T {
         work(
             &mut self.thread,
-            &mut Output { definitions: &self.definitions, counts: &mut self.counts, spans: &mut batch.spans },
+            &mut Output {
+                definitions: &self.definitions,
+                counts: &mut self.counts,
+                spans: &mut batch.spans,
+                arguments: &mut batch.arguments,
+            },
         )
     }
 
@@ -162,12 +167,12 @@ impl State {
             }
             while let Some(event) = events.next_event()? {
                 self.thread.position = self.thread.position.wrapping_add(event.head.words() as u64);
-                let site = self.definitions.site(SiteId(event.head.argument()));
+                let (site, kind) = self.definitions.function(SiteId(event.head.argument()));
                 let time_ns = self.clock.nanos(event.ticks);
                 match event.head.tag() {
                     Tag::Enter => {
                         let start_ns = self.thread.advance_to(time_ns);
-                        self.thread.enter(Open::new(SpanKind::Python, site, start_ns), &mut self.counts);
+                        self.thread.enter(Open::new(kind, site, start_ns), &mut self.counts);
                     }
                     Tag::Exit => {
                         self.thread.advance_to(time_ns);
@@ -203,13 +208,25 @@ impl State {
                 self.thread.now_ns = previous_ns;
                 self.with_output(batch, |thread, output| thread.abandon_calls(previous_ns, output));
             }
-            Record::ApiEnter { site, launch } => {
-                let mut call = Open::new(SpanKind::Api, self.definitions.site(site), now_ns);
-                call.location = self.definitions.location(launch.origin);
-                call.detail =
-                    launch.correlation.map_or(Detail::None, |correlation| Detail::Correlation(correlation.0));
-                self.thread.enter(call, &mut self.counts);
-                self.launch(launch, true);
+            Record::ApiEnter { site, launch } => self.enter_api(site, launch),
+            Record::ApiEnterWith { site, launch, arguments } => {
+                self.enter_api(site, launch);
+                self.thread.add_arguments(self.definitions.site(site), arguments.0);
+            }
+            Record::ApiExitWith { site, arguments } => {
+                let site = self.definitions.site(site);
+                self.thread.add_arguments(site, arguments.0);
+                self.never_returned += self.with_output(batch, |thread, output| thread.exit(site, output));
+            }
+            Record::LaunchCount { correlation, count } => self.devices.expect(correlation, count),
+            Record::OpLost(correlation) => _ = self.devices.answer(correlation, false),
+            Record::DeviceLabel { device, label, name } => {
+                let device = self.devices.set_label(device, &text::from_bytes(label.0));
+                batch.devices.push(Device { device, name: text::from_bytes(name.0) });
+            }
+            Record::QueuedOp(op) => {
+                let op = self.devices.queued_op(op, &self.clock, &self.definitions, &mut batch.sites);
+                batch.device_ops.push(op);
             }
             Record::Launch(launch) => self.launch(launch, false),
             Record::LaunchVoid(correlation) => self.devices.settle(correlation),
@@ -256,6 +273,15 @@ impl State {
             }
             Record::GraphNodeCopy { node, original } => self.devices.copy_graph_node(node, original),
         }
+    }
+
+    fn enter_api(&mut self, site: SiteId, launch: record::Launch) {
+        let mut call = Open::new(SpanKind::Api, self.definitions.site(site), self.thread.now_ns);
+        call.location = self.definitions.location(launch.origin);
+        call.detail =
+            launch.correlation.map_or(Detail::None, |correlation| Detail::Correlation(correlation.0));
+        self.thread.enter(call, &mut self.counts);
+        self.launch(launch, true);
     }
 
     fn launch(&mut self, record: record::Launch, has_span: bool) {

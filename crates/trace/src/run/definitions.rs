@@ -12,18 +12,20 @@ use super::clock::Clock;
 use super::lane_file::Blocks;
 use super::markers::MAX_OPEN;
 use super::{COPY_AGAIN, Losses};
-use crate::{Pause, Process, Site, SiteRef, Sites, text};
+use crate::{Pause, Process, Site, SiteRef, Sites, SpanKind, text};
 
 /// Ids are handed out in order, so one further ahead than this is not to be allocated for.
 const MAX_ID_JUMP: usize = 1 << 20;
 
+const UNKNOWN: (SiteRef, SpanKind) = (SiteRef::UNKNOWN, SpanKind::Python);
 const MAX_PAUSES: usize = 500_000;
 
 #[derive(Default)]
 pub struct Definitions {
     /// Some pauses were left out, so it is not known whether the last one lasted.
     is_cut_short: bool,
-    by_id: Vec<SiteRef>,
+    /// Each with the kind of span that a call of it is.
+    by_id: Vec<(SiteRef, SpanKind)>,
     /// In order, each with the paused time before it.
     pauses: Vec<(Pause, i64)>,
     /// When each region ended, of those that another thread ended than began them.
@@ -89,19 +91,20 @@ impl Definitions {
         if index > self.by_id.len() + MAX_ID_JUMP {
             return Err(Damaged);
         }
-        self.by_id.resize(self.by_id.len().max(index + 1), SiteRef::UNKNOWN);
+        self.by_id.resize(self.by_id.len().max(index + 1), UNKNOWN);
         let name = text::from_bytes(site.name.0);
-        self.by_id[index] = sites.add(Site {
-            name: if site.kind == SiteKind::Kernel {
-                lanescope_symbols::demangle(&name).into()
-            } else {
-                name.into()
-            },
+        let readable =
+            if site.kind == SiteKind::Kernel { lanescope_symbols::demangle(&name) } else { (&name).into() };
+        let added = sites.add(Site {
+            symbol: (readable != name).then(|| name[..].into()),
+            name: readable.into(),
             file: text::unless_empty(site.file.0),
             line: Some(site.line).filter(|line| *line > 0),
             is_library: site.is_library,
             ..Site::default()
         });
+        self.by_id[index] =
+            (added, if site.kind == SiteKind::ApiFunction { SpanKind::Api } else { SpanKind::Python });
         Ok(())
     }
 
@@ -121,8 +124,12 @@ impl Definitions {
     }
 
     #[inline(always)]
-    pub fn site(&self, SiteId(id): SiteId) -> SiteRef {
-        self.by_id.get(id as usize).copied().unwrap_or(SiteRef::UNKNOWN)
+    pub fn function(&self, SiteId(id): SiteId) -> (SiteRef, SpanKind) {
+        self.by_id.get(id as usize).copied().unwrap_or(UNKNOWN)
+    }
+
+    pub fn site(&self, id: SiteId) -> SiteRef {
+        self.function(id).0
     }
 
     pub fn location(&self, origin: Option<SiteId>) -> SiteRef {

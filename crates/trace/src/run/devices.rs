@@ -2,22 +2,23 @@
 
 use std::sync::Arc;
 
-use lanescope_wire::record::{self, Correlation, Memory, Work, Yield};
+use lanescope_wire::record::{self, Command, Correlation, Memory, QueuedOp, Work, Yield};
 use lanescope_wire::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::Losses;
-use super::clock::Clock;
+use super::clock::{Clock, TIME_LIMIT};
 use super::definitions::Definitions;
 use super::recent::Recent;
-use crate::{DeviceOp, Launch, OpKind, ProcessId, Site, SiteRef, Sites};
+use crate::{DeviceOp, Launch, OpKind, ProcessId, Queued, Site, SiteRef, Sites};
 
 #[derive(Clone, Copy)]
-struct Pending {
+pub struct Pending {
     launch: Launch,
     location: SiteRef,
     yields: Yield,
-    has_op: bool,
+    /// Ops that it has yet to give. A launch of no fixed number owes its first.
+    owed: u32,
 }
 
 #[derive(Default)]
@@ -39,11 +40,21 @@ impl Devices {
                 launch,
                 location: definitions.location(record.origin),
                 yields: record.yields,
-                has_op: false,
+                owed: 1,
             };
-            *self.unanswered(record.yields) += 1;
-            self.pending.insert(correlation, pending);
+            self.put(correlation, pending);
         }
+    }
+
+    pub fn expect(&mut self, correlation: Correlation, count: u32) {
+        if let Some(pending) = self.take(correlation).filter(|_| count > 0) {
+            self.put(correlation, Pending { yields: Yield::One, owed: count, ..pending });
+        }
+    }
+
+    fn put(&mut self, correlation: Correlation, pending: Pending) {
+        *self.unanswered(pending.yields) += u64::from(pending.owed);
+        self.pending.insert(correlation, pending);
     }
 
     /// Removes a launch, and its promise.
@@ -53,7 +64,7 @@ impl Devices {
 
     fn take(&mut self, correlation: Correlation) -> Option<Pending> {
         let pending = self.pending.take(correlation)?;
-        *self.unanswered(pending.yields) -= u64::from(!pending.has_op);
+        *self.unanswered(pending.yields) -= u64::from(pending.owed);
         Some(pending)
     }
 
@@ -71,8 +82,24 @@ impl Devices {
         }
     }
 
+    pub fn set_label(&mut self, device: u32, label: &str) -> Arc<str> {
+        self.labels.insert(device, label.into());
+        self.label(device)
+    }
+
     pub fn label(&mut self, device: u32) -> Arc<str> {
         self.labels.entry(device).or_insert_with(|| device.to_string().into()).clone()
+    }
+
+    /// The launch that an op came of. Unless the op `has_more` parts, the launch now owes one fewer.
+    pub fn answer(&mut self, correlation: Correlation, has_more: bool) -> Option<Pending> {
+        let pending = self.take(correlation)?;
+        match (pending.yields, pending.owed - u32::from(!has_more && pending.owed > 0)) {
+            (Yield::One, 0) => {}
+            (Yield::One, owed) => self.put(correlation, Pending { owed, ..pending }),
+            _ => self.put(correlation, Pending { owed: 0, ..pending }),
+        }
+        Some(pending)
     }
 
     pub fn op(
@@ -82,46 +109,88 @@ impl Devices {
         definitions: &Definitions,
         sites: &mut Sites,
     ) -> DeviceOp {
-        let cause = op.correlation.and_then(|correlation| {
-            let pending = self.take(correlation)?;
-            if pending.yields != Yield::One {
-                self.pending.insert(correlation, Pending { has_op: true, ..pending });
-            }
-            Some(pending)
-        });
+        let cause = op.correlation.and_then(|correlation| self.answer(correlation, false));
         let captured_at = op.graph_node.and_then(|node| self.graph_nodes.get(node));
         let start_ns = clock.nanos(op.start);
-        self.ahead_of_launch += u64::from(cause.is_some_and(|cause| start_ns < cause.launch.time_ns));
+        DeviceOp {
+            stream: op.stream,
+            location: captured_at.or(cause.map(|cause| cause.location)).unwrap_or(SiteRef::UNKNOWN),
+            end_ns: clock.nanos(Ticks(op.start.0.saturating_add(op.ticks))).max(start_ns),
+            correlation: op.correlation.map(|correlation| correlation.0),
+            graph_node: op.graph_node,
+            ..self.common(op.device, op.work, start_ns, cause, definitions, sites)
+        }
+    }
 
+    pub fn queued_op(
+        &mut self,
+        op: QueuedOp,
+        clock: &Clock,
+        definitions: &Definitions,
+        sites: &mut Sites,
+    ) -> DeviceOp {
+        let Command { call, origin, simd_width, work } = op.command;
+        let (cause, start_ns) = (self.answer(op.correlation, op.has_more), clock.shift(op.start));
+        let bounded = |ns: i64| ns.clamp(-TIME_LIMIT / 2, TIME_LIMIT / 2);
+        let submit_ns = start_ns - bounded(op.submit_to_start_ns);
+        DeviceOp {
+            stream: op.stream,
+            location: definitions.location(origin),
+            end_ns: start_ns + op.duration_ns.min(TIME_LIMIT as u64) as i64,
+            correlation: Some(op.correlation.0),
+            queued: Some(Queued {
+                call: definitions.site(call),
+                append_ns: submit_ns - bounded(op.append_to_submit_ns),
+                submit_ns,
+                simd_width: Some(simd_width).filter(|width| *width > 0),
+            }),
+            ..self.common(op.device, work, start_ns, cause, definitions, sites)
+        }
+    }
+
+    /// What both kinds of record give alike.
+    fn common(
+        &mut self,
+        device: u32,
+        work: Work,
+        start_ns: i64,
+        cause: Option<Pending>,
+        definitions: &Definitions,
+        sites: &mut Sites,
+    ) -> DeviceOp {
+        self.ahead_of_launch += u64::from(cause.is_some_and(|cause| start_ns < cause.launch.time_ns));
         let mut site_of = |key, name: &dyn Fn() -> String| {
             *self.sites.entry(key).or_insert_with(|| sites.add(Site::named(&name())))
         };
-        let (kind, site, bytes, direction, shape) = match op.work {
-            Work::Kernel { name, shape } => (OpKind::Kernel, definitions.site(name), None, None, Some(shape)),
-            Work::Fill { bytes } => {
-                (OpKind::Fill, site_of(("fill", false), &|| "fill".into()), Some(bytes), None, None)
+        let mut plain = |kind: OpKind| (kind, site_of((kind.name(), false), &|| kind.name().into()));
+        let ((kind, site), bytes, direction, shape) = match work {
+            Work::Kernel { name, shape } => {
+                ((OpKind::Kernel, definitions.site(name)), None, None, Some(shape))
             }
+            Work::Fill { bytes } => (plain(OpKind::Fill), Some(bytes), None, None),
+            Work::Barrier => (plain(OpKind::Barrier), None, None, None),
             Work::Copy { bytes, from, to } => {
                 let (direction, is_pageable) =
                     (direction(from, to), from == Memory::Pageable || to == Memory::Pageable);
                 let name = || format!("copy {direction}{}", if is_pageable { " (pageable)" } else { "" });
-                (OpKind::Copy, site_of((direction, is_pageable), &name), Some(bytes), Some(direction), None)
+                ((OpKind::Copy, site_of((direction, is_pageable), &name)), Some(bytes), Some(direction), None)
             }
         };
         DeviceOp {
-            device: self.label(op.device),
-            stream: op.stream,
+            device: self.label(device),
+            stream: 0,
             kind,
             site,
-            location: captured_at.or(cause.map(|cause| cause.location)).unwrap_or(SiteRef::UNKNOWN),
+            location: SiteRef::UNKNOWN,
             start_ns,
-            end_ns: clock.nanos(Ticks(op.start.0.saturating_add(op.ticks))).max(start_ns),
+            end_ns: start_ns,
             bytes,
             direction,
             shape,
-            correlation: op.correlation.map(|correlation| correlation.0),
+            correlation: None,
             launch: cause.map(|cause| cause.launch),
-            graph_node: op.graph_node,
+            graph_node: None,
+            queued: None,
         }
     }
 
@@ -138,13 +207,16 @@ impl Devices {
 }
 
 fn direction(from: Memory, to: Memory) -> &'static str {
-    use Memory::{Device, Pageable, Peer, Pinned, Unknown};
+    const NAMES: [[&str; 3]; 3] =
+        [["HtoH", "HtoD", "HtoS"], ["DtoH", "DtoD", "DtoS"], ["StoH", "StoD", "StoS"]];
+    let side = |memory| match memory {
+        Memory::Device => 1,
+        Memory::Shared => 2,
+        _ => 0,
+    };
     match (from, to) {
-        (Unknown, _) | (_, Unknown) => "unknown",
-        (Peer, _) | (_, Peer) => "PtoP",
-        (Device, Device) => "DtoD",
-        (Device, Pageable | Pinned) => "DtoH",
-        (Pageable | Pinned, Device) => "HtoD",
-        (Pageable | Pinned, Pageable | Pinned) => "HtoH",
+        (Memory::Unknown, _) | (_, Memory::Unknown) => "unknown",
+        (Memory::Peer, _) | (_, Memory::Peer) => "PtoP",
+        _ => NAMES[side(from)][side(to)],
     }
 }

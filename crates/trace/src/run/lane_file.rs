@@ -34,6 +34,12 @@ impl Blocks {
         })
     }
 
+    /// From `offset`, where an earlier walk ended, and only as far as the writer has vouched for.
+    pub fn resume(image: &Image, offset: u64) -> io::Result<Self> {
+        let blocks = Self::open(image)?;
+        Ok(Self { offset: offset.max(blocks.offset), len: blocks.committed.min(blocks.len), ..blocks })
+    }
+
     pub fn offset(&self) -> u64 {
         self.offset
     }

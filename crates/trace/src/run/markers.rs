@@ -38,6 +38,7 @@ impl Markers {
                 name: text::from_bytes(name.0).into(),
                 file: text::unless_empty(file.0),
                 line: Some(line).filter(|line| *line > 0),
+                symbol: None,
                 is_library: false,
                 domain: text::unless_empty(domain.0),
                 category: text::unless_empty(category.0),

@@ -7,6 +7,7 @@ mod clock;
 mod decoder;
 mod definitions;
 mod devices;
+pub mod follow;
 mod lane_file;
 mod markers;
 mod recent;
@@ -56,12 +57,20 @@ pub fn open(folder: &Path) -> Result<Contents> {
         );
     }
 
-    let run_id = manifest.and_then(|manifest| manifest.run_id());
-    let (mut processes, images) = catalog::read_lanes(with_extension(lane::EXTENSION), run_id, &mut losses)?;
+    let run_id = manifest.as_ref().and_then(Manifest::run_id);
+    let wall_clock = manifest.is_some_and(|manifest| manifest.has_wall_clock());
+    let (mut processes, images, clock_offsets) =
+        catalog::read_lanes(with_extension(lane::EXTENSION), run_id, wall_clock, &mut losses)?;
     catalog::apply_notes(with_extension(note::EXTENSION), &mut processes, &images, &mut losses);
     catalog::check_completeness(&processes, &images, &mut losses);
     let size_bytes = images.iter().map(|image| image.file_len).sum();
-    Ok(Contents { processes, losses: losses.into_rows(), size_bytes, source: Box::new(Run(images)) })
+    Ok(Contents {
+        processes,
+        losses: losses.into_rows(),
+        size_bytes,
+        clock_offsets,
+        source: Box::new(Run(images)),
+    })
 }
 
 /// The version is checked first, since a newer manifest may have any shape.

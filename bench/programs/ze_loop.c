@@ -1,0 +1,76 @@
+/* Times a cheap Level Zero call (`call`), the same between two reads of the clock and a store (`floor`), or a
+ * launch on an immediate list with a wait after every thousand (`launch`). */
+#include <level_zero/ze_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <x86intrin.h>
+
+enum { BATCH = 1000, BATCHES_PER_TRY = 20, TRIES = 25 };
+
+static void check(ze_result_t result) {
+    if (result != ZE_RESULT_SUCCESS) exit(1);
+}
+
+static double now_ns(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * 1e9 + time.tv_nsec;
+}
+
+static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
+
+int main(int argc, char **argv) {
+    uint32_t one = 1;
+    ze_driver_handle_t driver;
+    ze_device_handle_t device;
+    ze_context_handle_t context;
+    ze_module_handle_t module;
+    ze_kernel_handle_t kernel;
+    ze_command_list_handle_t list;
+    ze_event_pool_handle_t pool;
+    ze_event_handle_t done;
+    ze_module_desc_t code = {ZE_STRUCTURE_TYPE_MODULE_DESC, .inputSize = 4, .pInputModule = (uint8_t *)"code"};
+    ze_event_pool_desc_t events = {ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, NULL, ZE_EVENT_POOL_FLAG_HOST_VISIBLE, 1};
+    ze_command_queue_desc_t queue = {ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC};
+    check(zeInit(0));
+    check(zeDriverGet(&one, &driver));
+    check(zeDeviceGet(driver, &one, &device));
+    check(zeContextCreate(driver, &(ze_context_desc_t){ZE_STRUCTURE_TYPE_CONTEXT_DESC}, &context));
+    check(zeModuleCreate(context, device, &code, &module, NULL));
+    check(zeKernelCreate(module, &(ze_kernel_desc_t){ZE_STRUCTURE_TYPE_KERNEL_DESC, .pKernelName = "tick"}, &kernel));
+    check(zeKernelSetGroupSize(kernel, 1, 1, 1));
+    check(zeCommandListCreateImmediate(context, device, &queue, &list));
+    check(zeEventPoolCreate(context, &events, 0, NULL, &pool));
+    check(zeEventCreate(pool, &(ze_event_desc_t){ZE_STRUCTURE_TYPE_EVENT_DESC}, &done));
+
+    static volatile uint64_t words[BATCH];
+    double tries[TRIES], cpu_start = now_ns(CLOCK_PROCESS_CPUTIME_ID);
+    char mode = argv[argc - 1][0];
+    for (int try = 0; try < TRIES; try++) {
+        double start = now_ns(CLOCK_MONOTONIC);
+        for (int batch = 0; batch < BATCHES_PER_TRY; batch++) {
+            for (int i = 0; i < BATCH; i++) {
+                if (mode == 'l') {
+                    check(zeCommandListAppendLaunchKernel(list, kernel, &(ze_group_count_t){1, 1, 1}, NULL, 0, NULL));
+                } else if (mode == 'f') {
+                    uint64_t before = __rdtsc();
+                    check(zeKernelSetArgumentValue(kernel, 0, sizeof i, &i));
+                    words[i] = __rdtsc() - before;
+                } else {
+                    check(zeKernelSetArgumentValue(kernel, 0, sizeof i, &i));
+                }
+            }
+            if (mode == 'l') {
+                check(zeCommandListAppendSignalEvent(list, done));
+                check(zeEventHostSynchronize(done, UINT64_MAX));
+                check(zeEventHostReset(done));
+            }
+        }
+        tries[try] = (now_ns(CLOCK_MONOTONIC) - start) / (BATCH * BATCHES_PER_TRY);
+    }
+    int count = BATCH * BATCHES_PER_TRY * TRIES;
+    double cpu_ns = (now_ns(CLOCK_PROCESS_CPUTIME_ID) - cpu_start) / count;
+    qsort(tries, TRIES, sizeof *tries, by_value);
+    printf("{\"ns\": %g, \"cpu_ns\": %g, \"count\": %d}\n", tries[TRIES / 2], cpu_ns, count);
+}

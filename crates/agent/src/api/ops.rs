@@ -1,0 +1,65 @@
+//! What the hooks of both APIs write about devices and their ops.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use lanescope_wire::record::{Command, Correlation, Record, Site, SiteId, SiteKind, Text, Work};
+
+use super::Current;
+use crate::recorder::{self, Thread};
+use crate::session;
+
+/// Ops that await their times. More than this are not timed, so memory stays bounded.
+pub const MAX_PENDING: usize = 1 << 17;
+pub const TOO_MANY: &str = "device ops were not timed: 131,072 earlier ones still awaited their timestamps";
+pub const UNFINISHED: &str =
+    "device ops had not finished, or their timestamps never came, when recording ended";
+
+/// Returns the device's number in the run, which is above any of CUDA's.
+pub fn define_device(label: &str, name: &[u8]) -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1 << 10);
+    let device = NEXT.fetch_add(1, Relaxed);
+    recorder::write_device_record(Record::DeviceLabel { device, label: label.into(), name: Text(name) });
+    device
+}
+
+/// Takes a C string with or without its NUL.
+pub fn define_kernel(name: &[u8]) -> Option<SiteId> {
+    recorder::define(Site::named(
+        SiteKind::Kernel,
+        if until_nul(name).is_empty() { b"(unnamed)" } else { until_nul(name) },
+    ))
+}
+
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}
+
+/// Counts one op of a launch as lost. An op from a pause has no correlation, and is not missed.
+pub fn lose(correlation: Option<Correlation>, reason: &str) {
+    if let Some(correlation) = correlation {
+        recorder::write_device_record(Record::OpLost(correlation));
+        recorder::count_loss(reason, 1);
+    }
+}
+
+/// A function that the program looks up by name passes through no table.
+pub fn report_extension(name: &[u8]) {
+    let name = String::from_utf8_lossy(name);
+    session::report(
+        format!("the program looked up the extension {name}, whose calls and work are not recorded"),
+        "",
+    );
+}
+
+impl Current {
+    pub fn command(&self, work: Work, simd_width: u32) -> Command {
+        Command { call: self.site, origin: self.origin, simd_width, work }
+    }
+
+    /// Takes back the promise of an op: the call failed, or only added to a list.
+    pub fn void(&self) {
+        if let Some(correlation) = self.correlation {
+            Thread::current().write(Record::LaunchVoid(correlation));
+        }
+    }
+}

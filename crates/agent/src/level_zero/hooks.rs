@@ -1,0 +1,328 @@
+//! The calls that device timing must see, or change.
+
+use std::ffi::{c_char, c_void};
+use std::ptr::null;
+
+use lanescope_level_zero::*;
+use lanescope_wire::settings::{Options, Timing};
+
+use super::timing::{self, Amount, End, NewList, Request, Tracker, Waits};
+use super::{driver, ze};
+use crate::api::{self, Role, ops};
+use crate::session::report_once;
+use crate::{peek, shield};
+
+/// Hooks a function to do something `before` it, or `after` it has succeeded.
+macro_rules! watch {
+    ($($name:ident($($parameter:ident),*) $when:ident |$tracker:ident| $work:expr;)*) => {$(
+        driver::$name::set_hook(Role::Chatter, |$($parameter),*| {
+            watch!(@$when ze!($name($($parameter),*)), |$tracker: &mut Tracker| _ = $work)
+        });
+    )*};
+    (@before $call:expr, $work:expr) => {{
+        timing::with($work);
+        $call
+    }};
+    (@after $call:expr, $work:expr) => {{
+        let status = $call;
+        (status == ZE_RESULT_SUCCESS).then(|| timing::with($work));
+        status
+    }};
+}
+
+/// Hooks a function whose first parameter is a list, and whose last three are its event and its waits.
+macro_rules! appends {
+    ($($name:ident($($parameter:ident),*) => $request:expr;)*) => {$(
+        driver::$name::set_hook(Role::Append, |list, $($parameter,)* signal, count, waits| {
+            append(list, signal, Waits(count, waits), &|| $request, &|signal| {
+                ze!($name(list, $($parameter,)* signal, count, waits))
+            })
+        });
+    )*};
+}
+
+pub fn install(options: Options) {
+    watch_drivers();
+    if options.timing != Timing::Off {
+        watch_objects();
+        hook_event_pools();
+        hook_appends();
+        hook_submissions();
+    }
+}
+
+/// What the driver has just read or written.
+fn read<T: Copy + Default>(pointer: *const T) -> T {
+    peek::value(pointer).unwrap_or_default()
+}
+
+/// A loader that is newer than our tables matters only with a driver that is too.
+fn report_if_newer(driver: ze_driver_handle_t) {
+    let mut version = 0;
+    ze!(zeDriverGetApiVersion(driver, &mut version));
+    if version > ZE_API_VERSION_CURRENT {
+        let [theirs, ours] =
+            [version, ZE_API_VERSION_CURRENT].map(|it| format!("{}.{}", it >> 16, it & 0xffff));
+        let reason =
+            format!("the driver has Level Zero {theirs}, and functions newer than {ours} are not recorded");
+        report_once!(reason, "upgrade lanescope");
+    }
+}
+
+fn watch_drivers() {
+    watch! {
+        zeDeviceGet(driver, count, devices) after |tracker| {
+            report_if_newer(driver);
+            let found = peek::slice(devices, read(count) as usize).unwrap_or_default();
+            found.iter().for_each(|device| _ = tracker.devices.get(*device))
+        };
+        zeDriverGetExtensionFunctionAddress(driver, name, address) after |_tracker| wrap_extension(name, address);
+    }
+}
+
+/// An address that the program looks up passes through no table. Where it is the very function that a table
+/// leads to, the wrapper takes its place.
+fn wrap_extension(name: *const c_char, address: *mut *mut c_void) -> Option<()> {
+    let (name, found) = (peek::text(name, 200)?, peek::value(address).filter(|found| !found.is_null())?);
+    let gives_work = ["AppendLaunch", "AppendMemory", "AppendImage", "AppendCommandLists", "AppendGraph"];
+    match driver::function(name).filter(|(function, _)| function.below() == found.addr()) {
+        // SAFETY: the driver has just written there.
+        Some((_, wrapper)) => unsafe { *address = wrapper.cast_mut().cast() },
+        None if gives_work.iter().any(|word| memchr::memmem::find(name, word.as_bytes()).is_some()) => {
+            ops::report_extension(name);
+        }
+        None => {}
+    }
+    Some(())
+}
+
+fn watch_objects() {
+    watch! {
+        zeContextDestroy(context) before |tracker| tracker.remove_context(context);
+        zeCommandListCreate(context, device, descriptor, list) after |tracker| {
+            let ze_command_list_desc_t { commandQueueGroupOrdinal: ordinal, flags, .. } = read(descriptor);
+            let is_in_order = flags & ZE_COMMAND_LIST_FLAG_IN_ORDER != 0;
+            let made = NewList { context, device, ordinal, is_in_order, is_immediate: false };
+            tracker.add_list(read(list), made)
+        };
+        zeCommandListCreateImmediate(context, device, descriptor, list) after |tracker| {
+            let ze_command_queue_desc_t { ordinal, flags, .. } = read(descriptor);
+            let is_in_order = flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0;
+            let made = NewList { context, device, ordinal, is_in_order, is_immediate: true };
+            tracker.add_list(read(list), made)
+        };
+        zeCommandListCreateCloneExp(list, clone) after |tracker| tracker.clone_list(list, read(clone));
+        zeCommandListGetNextCommandIdExp(list, descriptor, id) after |tracker| tracker.make_mutable(list);
+        zeCommandListGetNextCommandIdWithKernelsExp(list, descriptor, count, kernels, id)
+            after |tracker| tracker.make_mutable(list);
+        zeCommandListBeginGraphCaptureExt(list, next) after |tracker| tracker.has_graphs = true;
+        zeCommandListBeginCaptureIntoGraphExt(list, graph, next) after |tracker| tracker.has_graphs = true;
+        zeCommandListAppendGraphExt(list, graph, next, signal, count, waits)
+            after |_tracker| timing::count_graph_replay();
+        zeCommandListReset(list) after |tracker| tracker.reset_list(list);
+
+        zeEventCreate(pool, descriptor, event) after |tracker| tracker.add_event(read(event), pool);
+        zeEventHostReset(event) before |tracker| tracker.save_event(event);
+        zeEventDestroy(event) before |tracker| tracker.remove_event(event);
+        zeEventPoolDestroy(pool) before |tracker| tracker.remove_pool(pool);
+
+        zeKernelCreate(module, descriptor, kernel) after |tracker| tracker.catalog.add_kernel(read(kernel));
+        zeKernelSetGroupSize(kernel, x, y, z) after |tracker| tracker.catalog.set_block(kernel, [x, y, z]);
+        zeKernelDestroy(kernel) before |tracker| tracker.catalog.remove_kernel(kernel);
+        zeImageCreate(context, device, descriptor, image) after |tracker| {
+            let descriptor = read(descriptor);
+            let pixel_bytes = pixel_bytes(descriptor.format.layout).unwrap_or(0);
+            tracker.catalog.images.insert(read(image), (pixel_bytes, descriptor.region()))
+        };
+        zeImageDestroy(image) before |tracker| tracker.catalog.images.remove(&image);
+
+        zeCommandQueueSynchronize(queue, timeout) after |tracker| tracker.collect_fronts();
+        zeCommandListHostSynchronize(list, timeout) after |tracker| tracker.collect_fronts();
+        zeEventHostSynchronize(event, timeout) after |tracker| tracker.collect_fronts();
+        zeFenceHostSynchronize(fence, timeout) after |tracker| tracker.collect_fronts();
+        zeDeviceSynchronize(device) after |tracker| tracker.collect_fronts();
+    }
+    // Forgotten first, as another thread may be given the same handle at once. Its events are kept until after.
+    driver::zeCommandListDestroy::set_hook(Role::Chatter, |list| {
+        let ticket = timing::with(|tracker| tracker.retire_list(list)).unwrap_or_default();
+        let status = ze!(zeCommandListDestroy(list));
+        timing::with(|tracker| tracker.settle_retired(ticket, list, status == ZE_RESULT_SUCCESS));
+        status
+    });
+}
+
+/// The flags that give a pool's events stamps that the host can read. `None` if it must stay as it is.
+fn flags_to_add(descriptor: &ze_event_pool_desc_t) -> Option<ze_event_pool_flags_t> {
+    let extension = |next: *const c_void| peek::value(next.cast::<ze_base_desc_t>());
+    let mut extensions =
+        std::iter::successors(extension(descriptor.pNext), |it| extension(it.pNext)).take(64);
+    if descriptor.flags & ZE_EVENT_POOL_FLAG_IPC != 0
+        || extensions.any(|it| it.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC)
+    {
+        return None;
+    }
+    let is_mapped = descriptor.flags & ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP != 0;
+    let stamps = if is_mapped { 0 } else { ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP };
+    Some((stamps | ZE_EVENT_POOL_FLAG_HOST_VISIBLE) & !descriptor.flags)
+}
+
+fn hook_event_pools() {
+    driver::zeEventPoolCreate::set_hook(Role::Chatter, |context, descriptor, count, devices, pool| {
+        let create = |descriptor| ze!(zeEventPoolCreate(context, descriptor, count, devices, pool));
+        let changed = timing::with(|tracker| {
+            let asked = peek::value(descriptor).filter(|_| tracker.devices.may_have_a_clock())?;
+            let added = flags_to_add(&asked)?;
+            Some((ze_event_pool_desc_t { flags: asked.flags | added, ..asked }, added))
+        });
+        match changed.flatten() {
+            Some((changed, added)) if create(&raw const changed) == ZE_RESULT_SUCCESS => {
+                timing::with(|tracker| tracker.add_pool(read(pool), context, added));
+                ZE_RESULT_SUCCESS
+            }
+            _ => create(descriptor),
+        }
+    });
+    watch! {
+        // SAFETY: the driver has just written there.
+        zeEventPoolGetFlags(pool, flags) after |tracker| unsafe { *flags &= !tracker.added_flags(pool) };
+    }
+}
+
+fn launch(kernel: ze_kernel_handle_t, groups: *const ze_group_count_t) -> Request {
+    let ze_group_count_t { groupCountX, groupCountY, groupCountZ } = read(groups);
+    Request::Kernel { kernel, grid: [groupCountX, groupCountY, groupCountZ], block: None }
+}
+
+fn copy(to: End, from: End, amount: Amount) -> Request {
+    Request::Copy { from, to, amount }
+}
+
+fn hook_appends() {
+    use Amount::{Bytes, Pixels, Region};
+    use End::{Image, InContext, Pointer};
+    appends! {
+        zeCommandListAppendLaunchKernel(kernel, groups) => launch(kernel, groups);
+        zeCommandListAppendLaunchCooperativeKernel(kernel, groups) => launch(kernel, groups);
+        zeCommandListAppendLaunchKernelWithParameters(kernel, groups, next) => launch(kernel, groups);
+        zeCommandListAppendLaunchKernelWithArguments(kernel, groups, size, values, next) => Request::Kernel {
+            kernel,
+            grid: [groups.groupCountX, groups.groupCountY, groups.groupCountZ],
+            block: Some([size.groupSizeX, size.groupSizeY, size.groupSizeZ]),
+        };
+        // The device reads these counts when it gets there. Several kernels share one event, and so one op.
+        zeCommandListAppendLaunchKernelIndirect(kernel, groups) => launch(kernel, null());
+        zeCommandListAppendLaunchMultipleKernelsIndirect(most, kernels, number, groups) =>
+            launch(read(kernels), null());
+
+        zeCommandListAppendMemoryCopy(to, from, size) => copy(Pointer(to), Pointer(from), Bytes(size));
+        zeCommandListAppendMemoryCopyWithParameters(to, from, size, next) =>
+            copy(Pointer(to), Pointer(from), Bytes(size));
+        zeCommandListAppendMemoryCopyFromContext(to, context, from, size) =>
+            copy(Pointer(to), InContext(context, from), Bytes(size));
+        zeCommandListAppendMemoryCopyRegion(to, to_region, to_row, to_slice, from, region, row, slice) =>
+            copy(Pointer(to), Pointer(from), Region(region));
+        zeCommandListAppendImageCopy(to, from) => copy(Image, Image, Pixels(from, null()));
+        zeCommandListAppendImageCopyRegion(to, from, to_region, region) =>
+            copy(Image, Image, Pixels(from, region));
+        zeCommandListAppendImageCopyToMemory(to, from, region) =>
+            copy(Pointer(to), Image, Pixels(from, region));
+        zeCommandListAppendImageCopyToMemoryExt(to, from, region, row, slice) =>
+            copy(Pointer(to), Image, Pixels(from, region));
+        zeCommandListAppendImageCopyFromMemory(to, from, region) =>
+            copy(Image, Pointer(from), Pixels(to, region));
+        zeCommandListAppendImageCopyFromMemoryExt(to, from, region, row, slice) =>
+            copy(Image, Pointer(from), Pixels(to, region));
+
+        zeCommandListAppendMemoryFill(to, pattern, pattern_size, size) => Request::Fill(size);
+        zeCommandListAppendMemoryFillWithParameters(to, pattern, pattern_size, size, next) =>
+            Request::Fill(size);
+        zeCommandListAppendBarrier() => Request::Barrier;
+        zeCommandListAppendMemoryRangesBarrier(ranges, sizes, starts) => Request::Barrier;
+    }
+    driver::zeCommandListAppendEventReset::set_hook(Role::Chatter, |list, event| {
+        if let Some(plan) = timing::with(|tracker| tracker.plan_reset(list, event)).flatten() {
+            plan.before(list, Waits::NONE);
+        }
+        ze!(zeCommandListAppendEventReset(list, event))
+    });
+}
+
+fn append(
+    list: ze_command_list_handle_t,
+    signal: ze_event_handle_t,
+    waits: Waits,
+    request: &dyn Fn() -> Request,
+    call: &dyn Fn(ze_event_handle_t) -> ze_result_t,
+) -> ze_result_t {
+    let Some(current) = api::current() else { return call(signal) };
+    let plan = timing::with(|tracker| {
+        let request = request();
+        let context = if matches!(request, Request::Copy { .. }) { tracker.context_of(list) } else { None };
+        let (work, simd_width) = tracker.catalog.describe(request, context)?;
+        Some(tracker.plan_op(list, signal, current, current.command(work, simd_width)))
+    });
+    let plan = plan.flatten().unwrap_or_default();
+    plan.before(list, waits);
+    let mut status = call(plan.own_event.unwrap_or(signal));
+    if status == ZE_RESULT_SUCCESS {
+        plan.after(list);
+        shield::run((), || plan.count_if_untimed(current));
+        return status;
+    }
+    timing::with(|tracker| tracker.cancel_op(list, &plan));
+    // In case it was our event that the driver refused. Other failures may come after the command has run.
+    let refusals = [ZE_RESULT_ERROR_INVALID_ARGUMENT, ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT];
+    if plan.own_event.is_some() && refusals.contains(&status) {
+        status = call(signal);
+    }
+    shield::run((), || match status {
+        ZE_RESULT_SUCCESS => ops::lose(current.correlation, timing::NO_SUPPLIES),
+        _ => current.void(),
+    });
+    status
+}
+
+/// Hooks a function whose first parameters are a queue or an immediate list, and the lists to run on it.
+macro_rules! submits {
+    ($($name:ident($($parameter:ident),*);)*) => {$(
+        driver::$name::set_hook(Role::Submit, |stream, count, lists, $($parameter),*| {
+            submit(stream.0, count, lists, &|count, lists| ze!($name(stream, count, lists, $($parameter),*)))
+        });
+    )*};
+}
+
+fn hook_submissions() {
+    submits! {
+        zeCommandQueueExecuteCommandLists(fence);
+        zeCommandListImmediateAppendCommandListsExp(signal, wait_count, waits);
+        zeCommandListImmediateAppendCommandListsWithParameters(next, signal, wait_count, waits);
+    }
+}
+
+fn submit(
+    stream: usize,
+    count: u32,
+    lists: *mut ze_command_list_handle_t,
+    call: &dyn Fn(u32, *mut ze_command_list_handle_t) -> ze_result_t,
+) -> ze_result_t {
+    let Some(current) = api::current() else { return call(count, lists) };
+    let execution = timing::with(|tracker| {
+        let is_captured = tracker.is_capturing(ze_command_list_handle_t(stream));
+        let handles = peek::slice(lists, count as usize).filter(|_| !is_captured)?;
+        Some(tracker.plan_execution(stream as u64, handles, current.correlation))
+    });
+    let Some(mut execution) = execution.flatten() else {
+        shield::run((), || current.void());
+        return call(count, lists);
+    };
+    let status = call(execution.lists.len() as u32, execution.lists.as_mut_ptr());
+    if status == ZE_RESULT_SUCCESS {
+        shield::run((), || execution.count_untimed(current.correlation));
+    } else {
+        timing::with(|tracker| {
+            tracker.cancel_execution(stream as u64, &execution);
+            current.void();
+        });
+    }
+    status
+}

@@ -1,0 +1,251 @@
+//! Times device work, by following the program's contexts, lists and events.
+//!
+//! All state is behind one lock, which is never held across a call that can block. Stamps are only ever
+//! polled: by the collector, after the program's own waits, and just before they would be lost.
+
+mod cell;
+mod clock;
+mod device;
+mod execution;
+mod list;
+mod pending;
+mod prologue;
+mod supplies;
+mod work;
+
+use std::cell::{Cell as Flag, RefCell};
+use std::rc::Rc;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use lanescope_level_zero::*;
+use lanescope_wire::settings::Timing;
+use rustc_hash::FxHashMap;
+
+use self::cell::{Cell, OVERWRITTEN, Place};
+use self::device::Devices;
+pub use self::execution::count_graph_replay;
+pub use self::list::NO_SUPPLIES;
+use self::list::{Engine, List};
+use self::pending::Pending;
+pub use self::prologue::Waits;
+use self::supplies::Supplies;
+use self::work::Catalog;
+pub use self::work::{Amount, End, Request};
+use super::ze;
+use crate::api::ops;
+use crate::collector::{self, Pass, Runtime};
+use crate::recorder::PerImage;
+use crate::{session, shield};
+
+/// How many unfinished ops of a stream a routine pass looks past.
+const ROUTINE_PATIENCE: usize = 1024;
+/// A write of the clock may trail the event that the program waited for.
+const GRACE: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+pub struct Tracker {
+    pub devices: Devices,
+    pub catalog: Catalog,
+    contexts: FxHashMap<ze_context_handle_t, Rc<RefCell<Supplies>>>,
+    pools: FxHashMap<ze_event_pool_handle_t, Pool>,
+    /// The program's events that have stamps.
+    events: FxHashMap<ze_event_handle_t, Event>,
+    lists: FxHashMap<ze_command_list_handle_t, List>,
+    retired: FxHashMap<u64, List>,
+    last_ticket: u64,
+    pending: Pending,
+    /// The program has begun to capture a graph, at some time.
+    pub has_graphs: bool,
+    /// The process is exiting, and the driver may go at any moment.
+    is_ending: bool,
+}
+
+// SAFETY: every `Rc` and pointer in it is reached only through the tracker.
+unsafe impl Send for Tracker {}
+
+struct Pool {
+    context: ze_context_handle_t,
+    added_flags: ze_event_pool_flags_t,
+}
+
+struct Event {
+    cell: Rc<Cell>,
+    pool: ze_event_pool_handle_t,
+    /// A copy engine resets it, and cannot save its stamps first.
+    is_reset_unseen: bool,
+}
+
+static TRACKER: PerImage<Mutex<Tracker>> = PerImage::new();
+
+/// `None` after a panic, and in a call that the driver makes from within one of the tracker's.
+pub fn with<T>(work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
+    thread_local!(static IS_INSIDE: Flag<bool> = const { Flag::new(false) });
+    if IS_INSIDE.replace(true) {
+        return None;
+    }
+    let result = shield::run(None, || Some(work(&mut shield::lock(TRACKER.get()))));
+    IS_INSIDE.set(false);
+    result
+}
+
+/// The loader is about to unload its drivers.
+pub fn finish() {
+    with(|tracker| {
+        if !tracker.is_ending {
+            tracker.collect_for_the_last_time(|_| true);
+        }
+        tracker.contexts.values().for_each(|supplies| supplies.borrow_mut().close(false));
+        *tracker = Tracker::default();
+    });
+}
+
+impl Tracker {
+    fn supplies(&mut self, context: ze_context_handle_t) -> Rc<RefCell<Supplies>> {
+        self.contexts.entry(context).or_insert_with(|| Rc::new(RefCell::new(Supplies::new(context)))).clone()
+    }
+
+    fn collect(&mut self, pass: Pass) {
+        self.is_ending |= pass == Pass::Last;
+        match pass {
+            Pass::Routine => self.pending.collect(ROUTINE_PATIENCE),
+            Pass::Requested => self.pending.collect(usize::MAX),
+            Pass::Last => self.collect_for_the_last_time(|_| true),
+        }
+    }
+
+    /// After a wait of the program's, so that a crash cannot take what it has seen finish.
+    pub fn collect_fronts(&mut self) {
+        if !self.pending.is_empty() {
+            self.pending.collect(1);
+        }
+    }
+
+    fn collect_for_the_last_time(&mut self, is_affected: impl Fn(&Cell) -> bool) {
+        self.pending.collect(usize::MAX);
+        if self.pending.cells().any(|cell| is_affected(cell)) {
+            std::thread::sleep(GRACE);
+            self.pending.collect(usize::MAX);
+            self.pending
+                .cells()
+                .filter(|cell| is_affected(cell))
+                .for_each(|cell| cell.abandon(ops::UNFINISHED, |_| true));
+            self.pending.collect(usize::MAX);
+        }
+    }
+
+    pub fn remove_context(&mut self, context: ze_context_handle_t) {
+        let Some(supplies) = self.contexts.remove(&context) else { return };
+        self.collect_for_the_last_time(|cell| Rc::ptr_eq(&cell.supplies, &supplies));
+        self.lists.retain(|_, list| !Rc::ptr_eq(&list.engine.supplies, &supplies));
+        self.events.retain(|_, event| !Rc::ptr_eq(&event.cell.supplies, &supplies));
+        supplies.borrow_mut().close(true);
+    }
+
+    pub fn add_list(&mut self, handle: ze_command_list_handle_t, made: NewList) {
+        let NewList { context, device, ordinal, is_in_order, is_immediate } = made;
+        let device = self.devices.get(device);
+        // The first sample of the clock comes before any work, so that times are interpolated.
+        device.has_clock();
+        let can_compute = device.can_compute(ordinal);
+        let engine = Engine { supplies: self.supplies(context), device, ordinal, can_compute, is_in_order };
+        let list = List {
+            engine,
+            is_immediate,
+            is_mutable: false,
+            steps: Vec::new(),
+            signalled: Default::default(),
+        };
+        self.lists.insert(handle, list);
+        self.pending.per_tile =
+            session::get().is_some_and(|session| session.settings.options.timing == Timing::Tiles);
+        collector::start(Runtime::LevelZero, |pass| _ = with(|tracker| tracker.collect(pass)));
+    }
+
+    pub fn context_of(&self, list: ze_command_list_handle_t) -> Option<ze_context_handle_t> {
+        self.lists.get(&list).map(|list| list.engine.supplies.borrow().context())
+    }
+
+    pub fn clone_list(&mut self, original: ze_command_list_handle_t, clone: ze_command_list_handle_t) {
+        if let Some(list) = self.lists.get(&original).cloned() {
+            self.lists.insert(clone, list);
+        }
+    }
+
+    pub fn make_mutable(&mut self, handle: ze_command_list_handle_t) {
+        self.lists.entry(handle).and_modify(|list| list.is_mutable = true);
+    }
+
+    pub fn reset_list(&mut self, handle: ze_command_list_handle_t) {
+        self.lists.entry(handle).and_modify(|list| (list.steps, list.signalled) = Default::default());
+    }
+
+    /// Sets the list aside while the driver destroys it, and returns a ticket for [`Self::settle_retired`].
+    pub fn retire_list(&mut self, handle: ze_command_list_handle_t) -> u64 {
+        self.last_ticket += 1;
+        self.retired.extend(self.lists.remove(&handle).map(|list| (self.last_ticket, list)));
+        self.last_ticket
+    }
+
+    pub fn settle_retired(&mut self, ticket: u64, handle: ze_command_list_handle_t, is_destroyed: bool) {
+        self.lists.extend(self.retired.remove(&ticket).filter(|_| !is_destroyed).map(|list| (handle, list)));
+    }
+
+    /// A list can join a capture by waiting for an event, so the driver is asked.
+    pub fn is_capturing(&self, list: ze_command_list_handle_t) -> bool {
+        self.has_graphs
+            && self.lists.contains_key(&list)
+            && ze!(zeCommandListIsGraphCaptureEnabledExt(list)) == ZE_RESULT_QUERY_TRUE
+    }
+
+    /// Notes a pool whose events have stamps.
+    pub fn add_pool(&mut self, pool: ze_event_pool_handle_t, context: ze_context_handle_t, added_flags: u32) {
+        self.pools.insert(pool, Pool { context, added_flags });
+    }
+
+    pub fn added_flags(&self, pool: ze_event_pool_handle_t) -> ze_event_pool_flags_t {
+        self.pools.get(&pool).map_or(0, |pool| pool.added_flags)
+    }
+
+    pub fn remove_pool(&mut self, pool: ze_event_pool_handle_t) {
+        if self.pools.remove(&pool).is_some() {
+            let left: Vec<_> =
+                self.events.iter().filter(|(_, event)| event.pool == pool).map(|(key, _)| *key).collect();
+            left.into_iter().for_each(|event| self.remove_event(event));
+        }
+    }
+
+    pub fn add_event(&mut self, handle: ze_event_handle_t, pool: ze_event_pool_handle_t) {
+        if let Some(context) = self.pools.get(&pool).map(|pool| pool.context) {
+            let cell = Cell::new(Place::ProgramsEvent(handle), &self.supplies(context));
+            self.events.insert(handle, Event { cell, pool, is_reset_unseen: false });
+        }
+    }
+
+    /// The host is about to reset the event.
+    pub fn save_event(&mut self, handle: ze_event_handle_t) {
+        if let Some(Event { cell, .. }) = self.events.get(&handle) {
+            cell.collect(self.pending.per_tile);
+            // An op that has not signalled the event yet will do so after the reset.
+            if cell.is_occupied() && ze!(zeEventQueryStatus(handle)) == ZE_RESULT_SUCCESS {
+                cell.collect(self.pending.per_tile);
+                cell.abandon(OVERWRITTEN, |op| op.refuge.is_none());
+            }
+        }
+    }
+
+    pub fn remove_event(&mut self, handle: ze_event_handle_t) {
+        if let Some(Event { cell, .. }) = self.events.remove(&handle) {
+            cell.collect(self.pending.per_tile);
+            cell.abandon(OVERWRITTEN, |op| op.refuge.is_none());
+        }
+    }
+}
+
+pub struct NewList {
+    pub context: ze_context_handle_t,
+    pub device: ze_device_handle_t,
+    pub ordinal: u32,
+    pub is_in_order: bool,
+    pub is_immediate: bool,
+}

@@ -1,0 +1,120 @@
+//! What the agent makes in one of the program's contexts: events, and host memory for stamps.
+//! All of it is reused, and destroyed just before the context.
+
+use std::ptr::{null, null_mut};
+
+use lanescope_level_zero::*;
+
+use crate::level_zero::ze;
+
+const EVENTS_PER_POOL: u32 = 1024;
+const SLOTS_PER_BLOCK: usize = 2048;
+
+/// Host memory that the device writes one op's stamps to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Slot(pub *mut ze_kernel_timestamp_result_t);
+
+impl Slot {
+    const UNWRITTEN: u64 = u64::MAX;
+
+    /// Of the start (0) or the end (1).
+    pub fn address_of(self, side: usize) -> *mut u64 {
+        self.0.cast::<u64>().wrapping_add(side)
+    }
+
+    /// The context must be alive.
+    pub fn read(self) -> Option<[u64; 2]> {
+        // SAFETY: the slot is in a block of its context. The end is read first, since it is written last.
+        let [end, start] = [1, 0].map(|side| unsafe { self.address_of(side).read_volatile() });
+        (start != Self::UNWRITTEN && end != Self::UNWRITTEN).then_some([start, end])
+    }
+}
+
+#[derive(Default)]
+pub struct Supplies {
+    context: ze_context_handle_t,
+    is_closed: bool,
+    pools: Vec<ze_event_pool_handle_t>,
+    events: Vec<ze_event_handle_t>,
+    free_events: Vec<ze_event_handle_t>,
+    blocks: Vec<Slot>,
+    free_slots: Vec<Slot>,
+}
+
+impl Supplies {
+    pub fn new(context: ze_context_handle_t) -> Self {
+        Self { context, ..Self::default() }
+    }
+
+    pub fn context(&self) -> ze_context_handle_t {
+        self.context
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub fn has_free_event(&self) -> bool {
+        !self.free_events.is_empty()
+    }
+
+    pub fn take_event(&mut self) -> Option<ze_event_handle_t> {
+        self.free_events.pop().or_else(|| self.create_event())
+    }
+
+    fn create_event(&mut self) -> Option<ze_event_handle_t> {
+        let (pool_index, index) =
+            (self.events.len() / EVENTS_PER_POOL as usize, self.events.len() as u32 % EVENTS_PER_POOL);
+        if pool_index == self.pools.len() {
+            let flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP;
+            let stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC;
+            let descriptor = ze_event_pool_desc_t { stype, pNext: null(), flags, count: EVENTS_PER_POOL };
+            let mut pool = ze_event_pool_handle_t::NULL;
+            let status = ze!(zeEventPoolCreate(self.context, &descriptor, 0, null_mut(), &mut pool));
+            self.pools.push((status == ZE_RESULT_SUCCESS).then_some(pool)?);
+        }
+        let (stype, scope) = (ZE_STRUCTURE_TYPE_EVENT_DESC, ZE_EVENT_SCOPE_FLAG_HOST);
+        let descriptor = ze_event_desc_t { stype, pNext: null(), index, signal: scope, wait: scope };
+        let mut event = ze_event_handle_t::NULL;
+        let status = ze!(zeEventCreate(self.pools[pool_index], &descriptor, &mut event));
+        (status == ZE_RESULT_SUCCESS).then(|| *self.events.push_mut(event))
+    }
+
+    pub fn give_back_event(&mut self, event: ze_event_handle_t) {
+        if !self.is_closed && ze!(zeEventHostReset(event)) == ZE_RESULT_SUCCESS {
+            self.free_events.push(event);
+        }
+    }
+
+    pub fn take_slot(&mut self) -> Option<Slot> {
+        if self.free_slots.is_empty() {
+            let descriptor = ze_host_mem_alloc_desc_t {
+                stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC,
+                ..Default::default()
+            };
+            let (bytes, mut block) =
+                (SLOTS_PER_BLOCK * size_of::<ze_kernel_timestamp_result_t>(), null_mut());
+            let status = ze!(zeMemAllocHost(self.context, &descriptor, bytes, 64, &mut block));
+            let first = *self.blocks.push_mut((status == ZE_RESULT_SUCCESS).then_some(Slot(block.cast()))?);
+            self.free_slots.extend((0..SLOTS_PER_BLOCK).map(|index| Slot(first.0.wrapping_add(index))));
+        }
+        let slot = self.free_slots.pop()?;
+        // SAFETY: the slot is in a block of this context, and nothing else is using it.
+        unsafe { slot.address_of(0).cast::<[u64; 2]>().write_volatile([Slot::UNWRITTEN; 2]) };
+        Some(slot)
+    }
+
+    pub fn give_back_slot(&mut self, slot: Slot) {
+        self.free_slots.push(slot);
+    }
+
+    /// With `destroy` false the driver is gone, and is not called.
+    pub fn close(&mut self, destroy: bool) {
+        let old = std::mem::replace(self, Self { is_closed: true, ..Self::default() });
+        if destroy {
+            old.events.iter().for_each(|event| _ = ze!(zeEventDestroy(*event)));
+            old.pools.iter().for_each(|pool| _ = ze!(zeEventPoolDestroy(*pool)));
+            old.blocks.iter().for_each(|block| _ = ze!(zeMemFree(old.context, block.0.cast())));
+        }
+    }
+}

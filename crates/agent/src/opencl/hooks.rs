@@ -1,0 +1,216 @@
+//! The calls that put work in a queue, and those that wait for it.
+
+use std::ffi::c_void;
+use std::sync::Mutex;
+
+use lanescope_wire::record::Memory::{Device, Pageable, Unknown};
+use lanescope_wire::record::{KernelShape, Memory, SiteId, Work};
+use lanescope_wire::settings::{Options, Timing};
+use lanescope_wire::time::Nanos;
+use rustc_hash::FxHashMap;
+
+use super::pending::{self, Op};
+use super::runtime::{self, Handle, Returned, SUCCESS, info, text_info};
+use super::{cl, queues};
+use crate::api::{self, Role, ops};
+use crate::peek;
+use crate::recorder::PerImage;
+use crate::shield::{self, lock};
+
+const QUEUE_DEVICE: u32 = 0x1091;
+const IMAGE_ELEMENT_SIZE: u32 = 0x1111;
+const KERNEL_FUNCTION_NAME: u32 = 0x1190;
+const KERNEL_LOCAL_MEM_SIZE: u32 = 0x11b2;
+const KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE: u32 = 0x11b3;
+const MAP_WRITE_INVALIDATE_REGION: u64 = 1 << 2;
+
+/// Each kernel's name, with its SIMD width on the device that it last ran on.
+static KERNELS: PerImage<Mutex<FxHashMap<Handle, (SiteId, Handle, u32)>>> = PerImage::new();
+
+/// Hooks a function whose first parameter is a queue, and whose last three are its waits and its event. A
+/// function that returns a pointer has one more, for its status. The work is described once the runtime has
+/// accepted the arguments.
+macro_rules! enqueues {
+    ($($name:ident($($parameter:ident),*) $(, $status:ident)? => $work:expr;)*) => {$(
+        runtime::$name::set_hook(Role::Append, |queue, $($parameter,)* count, waits, event $(, $status)?| {
+            enqueue(queue, event, &$work, &|event| cl!($name(queue, $($parameter,)* count, waits, event $(, $status)?)))
+        });
+    )*};
+}
+
+type Described = Option<(Work, u32)>;
+
+pub fn install(options: Options) {
+    runtime::clGetExtensionFunctionAddressForPlatform::set_hook(Role::Chatter, |platform, name| {
+        note_extension(name, cl!(clGetExtensionFunctionAddressForPlatform(platform, name)))
+    });
+    runtime::clGetExtensionFunctionAddress::set_hook(Role::Chatter, |name| {
+        note_extension(name, cl!(clGetExtensionFunctionAddress(name)))
+    });
+    if options.timing == Timing::Off {
+        return;
+    }
+    queues::install_hooks();
+    hook_enqueues();
+    runtime::clReleaseKernel::set_hook(Role::Chatter, |kernel| {
+        shield::run(None, || lock(KERNELS.existing()?).remove(&kernel));
+        cl!(clReleaseKernel(kernel))
+    });
+    // So that a crash cannot take what the program has seen finish, and no event keeps an object from going.
+    fn then_collect(status: i32) -> i32 {
+        shield::run((), || pending::collect(1));
+        status
+    }
+    runtime::clFinish::set_hook(Role::Chatter, |queue| then_collect(cl!(clFinish(queue))));
+    runtime::clWaitForEvents::set_hook(Role::Chatter, |count, events| {
+        then_collect(cl!(clWaitForEvents(count, events)))
+    });
+    runtime::clReleaseCommandQueue::set_hook(Role::Chatter, |queue| {
+        then_collect(cl!(clReleaseCommandQueue(queue)))
+    });
+}
+
+fn note_extension(name: *const std::ffi::c_char, address: *mut c_void) -> *mut c_void {
+    let name = || peek::text(name, 200).filter(|name| !address.is_null() && name.starts_with(b"clEnqueue"));
+    shield::run(None, || name().map(ops::report_extension));
+    address
+}
+
+fn copy(from: Memory, to: Memory, bytes: u64) -> Described {
+    Some((Work::Copy { bytes, from, to }, 0))
+}
+
+fn fill(bytes: u64) -> Described {
+    Some((Work::Fill { bytes }, 0))
+}
+
+fn volume(region: *const usize) -> u64 {
+    peek::slice(region, 3)
+        .map_or(0, |sides| sides.iter().fold(1, |volume, side| (*side as u64).saturating_mul(volume)))
+}
+
+fn pixels(image: Handle, region: *const usize) -> u64 {
+    let pixel_bytes =
+        info::<usize>(|size, room, out| cl!(clGetImageInfo(image, IMAGE_ELEMENT_SIZE, size, room, out)));
+    volume(region).saturating_mul(pixel_bytes.unwrap_or(0) as u64)
+}
+
+/// A map that discards the old contents moves nothing.
+fn map(flags: u64, bytes: u64) -> Described {
+    copy(Device, Memory::Pinned, if flags & MAP_WRITE_INVALIDATE_REGION == 0 { bytes } else { 0 })
+}
+
+/// Where the runtime picks the group size, the block is unknown and the grid counts work-items.
+fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> Described {
+    let fact = |name| {
+        info::<u64>(|size, room, out| cl!(clGetKernelWorkGroupInfo(kernel, device, name, size, room, out)))
+    };
+    let known = lock(KERNELS.get()).get(&kernel).copied().filter(|known| known.1 == device);
+    let (name, _, simd_width) = known.or_else(|| {
+        let name =
+            text_info(|size, room, out| cl!(clGetKernelInfo(kernel, KERNEL_FUNCTION_NAME, size, room, out)));
+        let simd_width = fact(KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).unwrap_or(0) as u32;
+        let facts = (ops::define_kernel(&name.unwrap_or_default())?, device, simd_width);
+        lock(KERNELS.get()).insert(kernel, facts);
+        Some(facts)
+    })?;
+    let side = |sizes: &[usize], axis: usize| sizes.get(axis).copied().unwrap_or(1);
+    let narrow = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
+    let shape = KernelShape {
+        grid: [0, 1, 2].map(|axis| narrow(side(global, axis).div_ceil(side(local, axis).max(1)))),
+        block: [0, 1, 2].map(|axis| if local.is_empty() { 0 } else { narrow(side(local, axis)) }),
+        registers: 0,
+        shared_bytes: fact(KERNEL_LOCAL_MEM_SIZE).unwrap_or(0) as u32,
+    };
+    Some((Work::Kernel { name, shape }, simd_width))
+}
+
+fn hook_enqueues() {
+    enqueues! {
+        clEnqueueNDRangeKernel(kernel, axes, offset, global, local) => |device| {
+            let [global, local] = [global, local].map(|sizes| peek::slice(sizes, axes as usize).unwrap_or_default());
+            launch(kernel, device, global, local)
+        };
+        clEnqueueTask(kernel) => |device| launch(kernel, device, &[1], &[1]);
+        clEnqueueNativeKernel(function, arguments, size, objects, list, places) => |_| {
+            Some((Work::Kernel { name: ops::define_kernel(b"(native kernel)")?, shape: KernelShape::default() }, 0))
+        };
+
+        clEnqueueReadBuffer(buffer, blocks, offset, size, host) => |_| copy(Device, Pageable, size as u64);
+        clEnqueueWriteBuffer(buffer, blocks, offset, size, host) => |_| copy(Pageable, Device, size as u64);
+        clEnqueueCopyBuffer(from, to, from_offset, to_offset, size) => |_| copy(Device, Device, size as u64);
+        clEnqueueReadBufferRect(buffer, blocks, origin, host_origin, region, row, slice, host_row, host_slice, host) =>
+            |_| copy(Device, Pageable, volume(region));
+        clEnqueueWriteBufferRect(buffer, blocks, origin, host_origin, region, row, slice, host_row, host_slice, host) =>
+            |_| copy(Pageable, Device, volume(region));
+        clEnqueueCopyBufferRect(from, to, from_origin, to_origin, region, from_row, from_slice, to_row, to_slice) =>
+            |_| copy(Device, Device, volume(region));
+        clEnqueueReadImage(image, blocks, origin, region, row, slice, host) => |_| copy(Device, Pageable, pixels(image, region));
+        clEnqueueWriteImage(image, blocks, origin, region, row, slice, host) => |_| copy(Pageable, Device, pixels(image, region));
+        clEnqueueCopyImage(from, to, from_origin, to_origin, region) => |_| copy(Device, Device, pixels(from, region));
+        clEnqueueCopyImageToBuffer(image, buffer, origin, region, offset) => |_| copy(Device, Device, pixels(image, region));
+        clEnqueueCopyBufferToImage(buffer, image, offset, origin, region) => |_| copy(Device, Device, pixels(image, region));
+        clEnqueueSVMMemcpy(blocks, to, from, size) => |_| copy(Unknown, Unknown, size as u64);
+
+        clEnqueueMapBuffer(buffer, blocks, flags, offset, size), status => |_| map(flags, size as u64);
+        clEnqueueMapImage(image, blocks, flags, origin, region, row, slice), status => |_| map(flags, pixels(image, region));
+        clEnqueueSVMMap(blocks, flags, pointer, size) => |_| map(flags, size as u64);
+        clEnqueueUnmapMemObject(object, pointer) => |_| copy(Memory::Pinned, Device, 0);
+        clEnqueueSVMUnmap(pointer) => |_| copy(Memory::Pinned, Device, 0);
+        clEnqueueMigrateMemObjects(objects, list, flags) => |_| copy(Unknown, Unknown, 0);
+        clEnqueueSVMMigrateMem(pointers, list, sizes, flags) => |_| copy(Unknown, Unknown, 0);
+
+        clEnqueueFillBuffer(buffer, pattern, pattern_size, offset, size) => |_| fill(size as u64);
+        clEnqueueFillImage(image, color, origin, region) => |_| fill(pixels(image, region));
+        clEnqueueSVMMemFill(pointer, pattern, pattern_size, size) => |_| fill(size as u64);
+        clEnqueueBarrierWithWaitList() => |_| Some((Work::Barrier, 0));
+    }
+}
+
+fn enqueue<R: Returned>(
+    queue: Handle,
+    programs_event: *mut Handle,
+    describe: &dyn Fn(Handle) -> Described,
+    call: &dyn Fn(*mut Handle) -> R,
+) -> R {
+    let Some((current, correlation)) =
+        api::current().and_then(|current| Some((current, current.correlation?)))
+    else {
+        return call(programs_event);
+    };
+    let mut event = Handle::NULL;
+    let began_ns = Nanos::now().0;
+    let result = call(if programs_event.is_null() { &mut event } else { programs_event });
+    let call_ns = [began_ns, Nanos::now().0];
+    shield::run((), || {
+        if !result.is_success() {
+            return current.void();
+        }
+        if !programs_event.is_null() {
+            event = peek::value(programs_event)
+                .filter(|event| cl!(clRetainEvent(*event)) == SUCCESS)
+                .unwrap_or_default();
+        }
+        let device = info(|size, room, out| cl!(clGetCommandQueueInfo(queue, QUEUE_DEVICE, size, room, out)));
+        match device.filter(|_| event != Handle::NULL).and_then(|device| Some((device, describe(device)?))) {
+            Some((device, (work, simd_width))) => {
+                pending::add(Op {
+                    event,
+                    queue,
+                    device,
+                    correlation,
+                    command: current.command(work, simd_width),
+                    call_ns,
+                });
+            }
+            None => {
+                ops::lose(
+                    Some(correlation),
+                    "device ops were not timed: the OpenCL runtime gave no event for them",
+                );
+                (event != Handle::NULL).then(|| cl!(clReleaseEvent(event)));
+            }
+        }
+    });
+    result
+}

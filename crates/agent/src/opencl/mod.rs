@@ -1,0 +1,21 @@
+//! OpenCL, as a layer that the ICD loader finds through `OPENCL_LAYERS`.
+
+mod hooks;
+mod layer;
+mod pending;
+mod queues;
+mod runtime;
+
+pub use self::layer::report_if_untraced;
+
+/// Calls the runtime, unseen by the trace. The arguments are the program's own, passed on, or else handles
+/// that the program or the agent still holds, and pointers to the caller's variables.
+macro_rules! cl {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: as the macro's documentation says.
+        $crate::opencl::runtime::$name::below().map_or($crate::opencl::runtime::Returned::MISSING, |function| unsafe {
+            function($($argument),*)
+        })
+    };
+}
+use cl;

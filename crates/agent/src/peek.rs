@@ -1,0 +1,105 @@
+//! Reads through the program's pointers, which may be null or wild.
+
+use std::cell::Cell;
+use std::ffi::c_char;
+use std::ops::Range;
+
+const PAGE_BYTES: usize = 4096;
+
+/// Has the kernel try the address: with an invalid `how`, this call reads the set and then changes nothing.
+/// Sandboxes that forbid `process_vm_readv` allow it.
+fn kernel_can_read(address: usize) -> bool {
+    let null = std::ptr::null_mut::<u64>();
+    // SAFETY: the kernel checks the pointer.
+    let result = unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, address & !7, null, size_of::<u64>()) };
+    result < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
+
+/// The calling thread's stack, from this frame up. Most descriptors are there, and that spares the system call.
+fn live_stack() -> Range<usize> {
+    thread_local!(static BOUNDS: Cell<Option<(usize, usize)>> = const { Cell::new(None) });
+    // SAFETY: the attributes are filled before they are read, and destroyed after.
+    let (low, high) = BOUNDS.get().unwrap_or_else(|| unsafe {
+        let (mut attributes, mut start, mut size) = (std::mem::zeroed(), std::ptr::null_mut(), 0);
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
+            libc::pthread_attr_getstack(&attributes, &mut start, &mut size);
+            libc::pthread_attr_destroy(&mut attributes);
+        }
+        BOUNDS.set(Some((start.addr(), start.addr() + size)));
+        (start.addr(), start.addr() + size)
+    });
+    let here = (&raw const low).addr();
+    // A coroutine runs on a stack of its own.
+    if (low..high).contains(&here) { here..high } else { 0..0 }
+}
+
+fn is_readable(start: usize, len: usize) -> bool {
+    let Some(end) = start.checked_add(len).filter(|_| start >= PAGE_BYTES) else { return false };
+    let stack = live_stack();
+    stack.start <= start && end <= stack.end
+        || (start & !(PAGE_BYTES - 1)..end).step_by(PAGE_BYTES).all(kernel_can_read)
+}
+
+/// `T` is a type of C's, for which any bytes are a value.
+pub fn value<T: Copy>(pointer: *const T) -> Option<T> {
+    // SAFETY: the memory is readable.
+    is_readable(pointer.addr(), size_of::<T>()).then(|| unsafe { pointer.read_unaligned() })
+}
+
+/// Borrows from the program, so it must not outlive the call that the program is in.
+pub fn slice<'a, T: Copy>(pointer: *const T, len: usize) -> Option<&'a [T]> {
+    let is_sound = pointer.is_aligned() && is_readable(pointer.addr(), len.checked_mul(size_of::<T>())?);
+    // SAFETY: the memory is readable and aligned.
+    is_sound.then(|| unsafe { std::slice::from_raw_parts(pointer, len) })
+}
+
+/// A C string, up to `limit` bytes or the end of readable memory. It borrows as [`slice`] does.
+pub fn text<'a>(pointer: *const c_char, limit: usize) -> Option<&'a [u8]> {
+    let start = pointer.cast::<u8>();
+    let mut len = 0;
+    while len < limit {
+        let next = start.wrapping_add(len);
+        let to_page_end = (PAGE_BYTES - next.addr() % PAGE_BYTES).min(limit - len);
+        if !is_readable(next.addr(), to_page_end) {
+            break;
+        }
+        // SAFETY: the memory is readable.
+        let found = unsafe { libc::strnlen(next.cast(), to_page_end) };
+        len += found;
+        if found < to_page_end {
+            // SAFETY: as above.
+            return Some(unsafe { std::slice::from_raw_parts(start, len) });
+        }
+    }
+    // SAFETY: as above.
+    (len > 0).then(|| unsafe { std::slice::from_raw_parts(start, len) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_stop_where_memory_does() {
+        // SAFETY: two fresh pages, of which the second is then closed.
+        let edge = unsafe {
+            let (protection, flags) =
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let edge =
+                libc::mmap(std::ptr::null_mut(), 2 * page, protection, flags, -1, 0).cast::<u8>().add(page);
+            libc::mprotect(edge.cast(), page, libc::PROT_NONE);
+            edge.sub(4).write_bytes(b'a', 4);
+            edge
+        };
+        assert_eq!(value(edge.wrapping_sub(4).cast::<u32>()), Some(0x6161_6161));
+        assert_eq!(value(edge.wrapping_sub(3).cast::<u32>()), None);
+        assert_eq!(text(edge.wrapping_sub(4).cast(), 100), Some(&b"aaaa"[..]));
+        assert_eq!(text(c"abc".as_ptr(), 2), Some(&b"ab"[..]));
+        assert_eq!(text(c"".as_ptr(), 2), Some(&b""[..]));
+        for wild in [0, 8, edge.addr(), 0xdead_beef_0000, usize::MAX - 2] {
+            assert_eq!((value(wild as *const u64), text(wild as *const _, 9)), (None, None));
+        }
+        assert_eq!(slice(&7_u64, usize::MAX / 4), None);
+    }
+}

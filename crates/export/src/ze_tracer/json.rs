@@ -1,0 +1,165 @@
+//! `zet_trace.PID.json`: a list of Chrome's trace events. Unlike the original's, the list is closed, ids are
+//! numbers with names, and slices that overlap get tracks of their own.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use lanescope_trace::{Batch, DeviceOp, Process, SpanKind, Trace};
+use rustc_hash::FxHashMap;
+use serde_json::{Value, json};
+
+use super::Layout;
+use crate::chrome::Micros;
+use crate::destination;
+use crate::timeline::FIRST_SPARE_ID;
+use crate::timeline::packing::Packing;
+
+const STAGES: [(&str, &str); 3] = [
+    ("Appended", "thread_state_runnable"),
+    ("Submitted", "cq_build_running"),
+    ("Execution", "thread_state_iowait"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceTracks {
+    ByQueue,
+    ByName,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct JsonContent {
+    pub calls: bool,
+    pub ops: Option<DeviceTracks>,
+    /// Each op is three slices, from its append on.
+    pub stages: bool,
+}
+
+struct Writer<'a> {
+    out: &'a mut dyn Write,
+    layout: &'a Layout,
+    content: JsonContent,
+    pid: u32,
+    origin_ns: i64,
+    tracks: FxHashMap<String, (Packing, Vec<u32>)>,
+    last_tid: u32,
+}
+
+impl Layout {
+    /// Writes a file into `folder` for each process that used the API, or else for the first, and returns them.
+    pub fn write_json(&self, trace: &Trace, content: JsonContent, folder: &Path) -> Result<Vec<PathBuf>> {
+        let mut pids = BTreeSet::new();
+        for process in trace.processes() {
+            let mut batches = trace.batches_of(process.id);
+            while let Some(batch) = batches.advance()?.filter(|_| !pids.contains(&process.pid)) {
+                let has_calls = batch.spans.iter().any(|span| span.kind == SpanKind::Api);
+                pids.extend((has_calls || !batch.device_ops.is_empty()).then_some(process.pid));
+            }
+        }
+        if pids.is_empty() {
+            pids.extend(trace.processes().first().map(|process| process.pid));
+        }
+        let write = |pid| {
+            let path = folder.join(format!("zet_trace.{pid}.json"));
+            let origin_ns = self.origin_ns(trace.start_ns());
+            destination::file(&path, |out| {
+                let (tracks, last_tid) = (FxHashMap::default(), FIRST_SPARE_ID);
+                Writer { out, layout: self, content, pid, origin_ns, tracks, last_tid }.write(trace)
+            })?;
+            Ok(path)
+        };
+        pids.into_iter().map(write).collect()
+    }
+}
+
+impl Writer<'_> {
+    fn write(&mut self, trace: &Trace) -> Result<()> {
+        let processes: Vec<&Process> = trace.processes().iter().filter(|it| it.pid == self.pid).collect();
+        let name = processes.last().map(|process| &process.command);
+        write!(
+            self.out,
+            "[\n{}",
+            json!({"ph": "M", "name": "process_name", "pid": self.pid, "args": {"name": name}})
+        )?;
+        let offsets = trace.clock_offsets();
+        let [monotonic, wall] =
+            [offsets.monotonic_ns, offsets.wall_ns].map(|ns| (trace.start_ns() + ns).to_string());
+        self.metadata("start_time", self.pid, json!({"CLOCK_MONOTONIC": monotonic, "CLOCK_REALTIME": wall}))?;
+        for process in processes {
+            let mut batches = trace.batches_of(process.id);
+            while let Some(batch) = batches.advance()? {
+                self.write_batch(batch)?;
+            }
+        }
+        Ok(writeln!(self.out, "\n]")?)
+    }
+
+    fn metadata(&mut self, name: &str, tid: u32, arguments: Value) -> Result<()> {
+        Ok(write!(
+            self.out,
+            ",\n{}",
+            json!({"ph": "M", "name": name, "pid": self.pid, "tid": tid, "args": arguments})
+        )?)
+    }
+
+    fn slice(
+        &mut self,
+        tid: u32,
+        name: &str,
+        [start_ns, end_ns]: [i64; 2],
+        id: Option<u64>,
+        more: &str,
+    ) -> Result<()> {
+        let (pid, name, id) = (self.pid, Value::from(name), id.unwrap_or(0));
+        let (start, duration) = (Micros(start_ns - self.origin_ns), Micros(end_ns - start_ns));
+        let rest = format_args!(r#""ts":{start},"dur":{duration}{more},"args":{{"id":"{id}"}}"#);
+        Ok(write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"name\":{name},{rest}}}")?)
+    }
+
+    fn write_batch(&mut self, batch: &Batch) -> Result<()> {
+        let JsonContent { calls, ops, .. } = self.content;
+        for span in batch.spans.iter().filter(|span| calls && span.kind == SpanKind::Api) {
+            self.slice(
+                span.tid,
+                &batch.sites[span.site].name,
+                [span.start_ns, span.end_ns],
+                span.correlation(),
+                "",
+            )?;
+        }
+        ops.map_or(Ok(()), |tracks| {
+            batch.device_ops.iter().try_for_each(|op| self.write_op(batch, op, tracks))
+        })
+    }
+
+    fn write_op(&mut self, batch: &Batch, op: &DeviceOp, tracks: DeviceTracks) -> Result<()> {
+        let (name, times) = (self.layout.op_name(batch, op), op.stages_ns());
+        let group = if tracks == DeviceTracks::ByName { name.clone() } else { self.layout.queue_name(op) };
+        let tid = self.place(group, if self.content.stages { times[0] } else { op.start_ns }, op.end_ns)?;
+        if !self.content.stages {
+            return self.slice(tid, &name, [op.start_ns, op.end_ns], op.correlation, "");
+        }
+        STAGES.iter().zip(times.array_windows()).try_for_each(|((stage, color), times)| {
+            self.slice(
+                tid,
+                &format!("{name} ({stage})"),
+                *times,
+                op.correlation,
+                &format!(r#","cname":"{color}""#),
+            )
+        })
+    }
+
+    fn place(&mut self, group: String, start_ns: i64, end_ns: i64) -> Result<u32> {
+        let (packing, tids) =
+            self.tracks.entry(group.clone()).or_insert_with(|| (Packing::new(false), Vec::new()));
+        if let Some(tid) = tids.get(packing.place(start_ns, end_ns) as usize) {
+            return Ok(*tid);
+        }
+        self.last_tid += 1;
+        tids.push(self.last_tid);
+        self.metadata("thread_name", self.last_tid, json!({ "name": group }))?;
+        Ok(self.last_tid)
+    }
+}

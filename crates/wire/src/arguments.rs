@@ -1,0 +1,64 @@
+//! A call's arguments, as a list of items that describes itself: a reader needs no table of any API.
+//!
+//! Each argument is a label and then a value. Like records, released items never move or change.
+
+use serde::{Deserialize, Serialize};
+
+use crate::record::Text;
+
+/// What one call's arguments, or its outputs, may take.
+pub const MAX_BYTES: usize = 4 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Item<'a> {
+    /// A label, with the name of a parameter or a field.
+    Label(Role, #[serde(borrow)] Text<'a>),
+    Unsigned(u64),
+    Signed(i64),
+    Real(f64),
+    Address(u64),
+    Text(Text<'a>),
+    Bytes(Text<'a>),
+    /// The name is empty for a code that the agent does not know.
+    Status {
+        code: i64,
+        name: Text<'a>,
+    },
+    /// The pointer led to no memory.
+    Unreadable,
+    /// Labels and values follow, up to an [`Self::End`].
+    Fields,
+    /// Values follow, up to an [`Self::End`].
+    List,
+    End,
+    /// Stands for what did not fit.
+    More,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// The parameter or field itself.
+    Own,
+    /// What it points to.
+    Target,
+    /// What an output's place held before the call.
+    Before,
+    /// What the call returned.
+    Result,
+}
+
+impl<'a> Item<'a> {
+    /// Returns the length, or `None` if `room` is too short.
+    pub fn encode(&self, room: &mut [u8]) -> Option<usize> {
+        postcard::to_slice(self, room).ok().map(|used| used.len())
+    }
+
+    /// Stops at the first bytes that are no item.
+    pub fn decode_all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let (item, rest) = postcard::take_from_bytes(bytes).ok()?;
+            bytes = rest;
+            Some(item)
+        })
+    }
+}

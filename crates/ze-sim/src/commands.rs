@@ -1,0 +1,179 @@
+//! What can be appended to a list.
+
+use std::ffi::c_void;
+
+use lanescope_level_zero::*;
+
+use crate::device::MAX_PATTERN_BYTES;
+use crate::engine::{Action, Area};
+use crate::list::{Events, List};
+use crate::memory::{Context, Image};
+use crate::module::{self, Kernel};
+use crate::{Result, array, at, implement, objects, require};
+
+fn launch(list: ze_command_list_handle_t, kernel: ze_kernel_handle_t, events: Events) -> Result {
+    let (list, kernel) = (List::get(list)?, objects::get::<Kernel>(kernel.0)?);
+    list.check_computes().and(require(kernel.is_in(&list.context), ZE_RESULT_ERROR_INVALID_ARGUMENT))?;
+    list.append(Action::Kernel { name: kernel.label.clone(), duration_ns: kernel.duration_ns }, events)
+}
+
+/// The box of this `extent` at `origin`, in memory that has these `pitches`.
+fn area(
+    context: &Context,
+    base: *const c_void,
+    origin: [usize; 3],
+    extent: [usize; 3],
+    pitches: [usize; 2],
+) -> Result<Area> {
+    let offset = |[x, y, z]: [usize; 3]| x + y * pitches[0] + z * pitches[1];
+    let end = offset(origin) + offset([extent[0], extent[1].saturating_sub(1), extent[2].saturating_sub(1)]);
+    Ok(Area {
+        start: base.expose_provenance() + offset(origin),
+        pitches,
+        _block: context.block_of(base, end)?,
+    })
+}
+
+fn linear(context: &Context, start: *const c_void, bytes: usize) -> Result<Area> {
+    area(context, start, [0; 3], [bytes, 1, 1], [0; 2])
+}
+
+fn copy(
+    list: &List,
+    to: *mut c_void,
+    (context, from): (&Context, *const c_void),
+    bytes: usize,
+    events: Events,
+) -> Result {
+    let (from, to) = (linear(context, from, bytes)?, linear(&list.context, to, bytes)?);
+    require(from.start.abs_diff(to.start) >= bytes, ZE_RESULT_ERROR_OVERLAPPING_REGIONS)?;
+    list.append(Action::Copy { from, to, extent: [bytes, 1, 1] }, events)
+}
+
+/// With its extent. A null region is the whole image.
+fn image_area(image: ze_image_handle_t, region: *const ze_image_region_t) -> Result<(Area, [usize; 3])> {
+    let image = objects::get::<Image>(image.0)?;
+    let (region, whole, pixel) = (at(region).copied().unwrap_or(image.whole), image.whole, image.pixel_bytes);
+    let [origin, size, limit] = [
+        [region.originX, region.originY, region.originZ],
+        [region.width, region.height.max(1), region.depth.max(1)],
+        [whole.width, whole.height, whole.depth],
+    ]
+    .map(|[x, y, z]| [x as usize * pixel, y as usize, z as usize]);
+    require((0..3).all(|axis| origin[axis] + size[axis] <= limit[axis]), ZE_RESULT_ERROR_INVALID_SIZE)?;
+    let pitches = [limit[0], limit[0] * limit[1]];
+    let start = image.block.start + origin[0] + origin[1] * pitches[0] + origin[2] * pitches[1];
+    Ok((Area { start, pitches, _block: Some(image.block.clone()) }, size))
+}
+
+/// Memory with no gaps between its rows.
+fn packed(list: &List, start: *const c_void, extent: [usize; 3]) -> Result<Area> {
+    area(&list.context, start, [0; 3], extent, [extent[0], extent[0] * extent[1]])
+}
+
+fn copy_images(
+    list: ze_command_list_handle_t,
+    to: (Area, [usize; 3]),
+    from: (Area, [usize; 3]),
+    events: Events,
+) -> Result {
+    require(to.1 == from.1, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    List::get(list)?.append(Action::Copy { from: from.0, to: to.0, extent: to.1 }, events)
+}
+
+implement! {
+    zeCommandListAppendLaunchKernel(list, kernel, groups, signal, count, waits) {
+        at(groups).and_then(|_| launch(list, kernel, Events(signal, count, waits)))
+    }
+    zeCommandListAppendLaunchCooperativeKernel(list, kernel, groups, signal, count, waits) {
+        at(groups).and_then(|_| launch(list, kernel, Events(signal, count, waits)))
+    }
+    zeCommandListAppendLaunchKernelIndirect(list, kernel, groups, signal, count, waits) {
+        at(groups).and_then(|_| launch(list, kernel, Events(signal, count, waits)))
+    }
+    zeCommandListAppendLaunchKernelWithParameters(list, kernel, groups, _, signal, count, waits) {
+        at(groups).and_then(|_| launch(list, kernel, Events(signal, count, waits)))
+    }
+    zeCommandListAppendLaunchKernelWithArguments(list, kernel, _, size, _, _, signal, count, waits) {
+        module::check_block([size.groupSizeX, size.groupSizeY, size.groupSizeZ])?;
+        launch(list, kernel, Events(signal, count, waits))
+    }
+
+    zeCommandListAppendMemoryCopy(list, to, from, bytes, signal, count, waits) {
+        let list = List::get(list)?;
+        copy(&list, to, (&list.context, from), bytes, Events(signal, count, waits))
+    }
+    zeCommandListAppendMemoryCopyFromContext(list, to, context, from, bytes, signal, count, waits) {
+        let (list, context) = (List::get(list)?, objects::get::<Context>(context.0)?);
+        copy(&list, to, (&context, from), bytes, Events(signal, count, waits))
+    }
+    zeCommandListAppendMemoryCopyRegion(list, to, to_region, to_row, to_slice, from, region, row, slice, signal, count, waits) {
+        let list = List::get(list)?;
+        let extent_of = |it: &ze_copy_region_t| [it.width, it.height, it.depth.max(1)].map(|side| side as usize);
+        let extent = extent_of(at(region)?);
+        require(extent == extent_of(at(to_region)?), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+        let within = |base, it: &ze_copy_region_t, pitches: [u32; 2]| {
+            let origin = [it.originX, it.originY, it.originZ].map(|side| side as usize);
+            area(&list.context, base, origin, extent, pitches.map(|pitch| pitch as usize))
+        };
+        let (from, to) = (within(from, at(region)?, [row, slice])?, within(to, at(to_region)?, [to_row, to_slice])?);
+        list.append(Action::Copy { from, to, extent }, Events(signal, count, waits))
+    }
+    zeCommandListAppendMemoryFill(list, to, pattern, pattern_bytes, bytes, signal, count, waits) {
+        let list = List::get(list)?;
+        require(pattern_bytes.is_power_of_two() && pattern_bytes <= MAX_PATTERN_BYTES, ZE_RESULT_ERROR_INVALID_SIZE)?;
+        let (to, pattern) = (linear(&list.context, to, bytes)?, array(pattern.cast::<u8>(), pattern_bytes)?.into());
+        list.append(Action::Fill { to, pattern, bytes }, Events(signal, count, waits))
+    }
+    zeCommandListAppendImageCopy(list, to, from, signal, count, waits) {
+        let whole = std::ptr::null();
+        copy_images(list, image_area(to, whole)?, image_area(from, whole)?, Events(signal, count, waits))
+    }
+    zeCommandListAppendImageCopyRegion(list, to, from, to_region, region, signal, count, waits) {
+        copy_images(list, image_area(to, to_region)?, image_area(from, region)?, Events(signal, count, waits))
+    }
+    zeCommandListAppendImageCopyToMemory(list, to, image, region, signal, count, waits) {
+        let (list, (from, extent)) = (List::get(list)?, image_area(image, region)?);
+        list.append(Action::Copy { from, to: packed(&list, to, extent)?, extent }, Events(signal, count, waits))
+    }
+    zeCommandListAppendImageCopyFromMemory(list, image, from, region, signal, count, waits) {
+        let (list, (to, extent)) = (List::get(list)?, image_area(image, region)?);
+        list.append(Action::Copy { from: packed(&list, from, extent)?, to, extent }, Events(signal, count, waits))
+    }
+    zeCommandListAppendMemoryPrefetch(list, start, bytes) { linear(&List::get(list)?.context, start, bytes).map(drop) }
+    zeCommandListAppendMemAdvise(list, _, start, bytes, _) { linear(&List::get(list)?.context, start, bytes).map(drop) }
+
+    zeCommandListAppendBarrier(list, signal, count, waits) { List::get(list)?.append(Action::Barrier, Events(signal, count, waits)) }
+    zeCommandListAppendMemoryRangesBarrier(list, _, _, _, signal, count, waits) {
+        List::get(list)?.append(Action::Barrier, Events(signal, count, waits))
+    }
+    zeCommandListAppendWaitOnEvents(list, count, waits) {
+        at(waits)?;
+        List::get(list)?.append(Action::Nothing, Events(ze_event_handle_t::NULL, count, waits))
+    }
+    zeCommandListAppendSignalEvent(list, event) {
+        let list = List::get(list)?;
+        list.event(event).and_then(|_| list.append(Action::Nothing, Events(event, 0, std::ptr::null_mut())))
+    }
+    zeCommandListAppendEventReset(list, event) {
+        let list = List::get(list)?;
+        let event = list.event(event)?;
+        require(!event.is_counter_based(), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+        list.append(Action::Reset(event.signal()), Events::NONE)
+    }
+    zeCommandListAppendWriteGlobalTimestamp(list, to, signal, count, waits) {
+        let list = List::get(list)?;
+        list.append(Action::WriteClock(linear(&list.context, to.cast(), size_of::<u64>())?), Events(signal, count, waits))
+    }
+    zeCommandListAppendQueryKernelTimestamps(list, number, events, to, offsets, signal, count, waits) {
+        let (list, bytes) = (List::get(list)?, size_of::<ze_kernel_timestamp_result_t>());
+        list.check_computes().and(at(to))?;
+        let pair = |(index, event): (usize, &ze_event_handle_t)| {
+            let event = list.event(*event)?;
+            let offset = if offsets.is_null() { index * bytes } else { *at(offsets.wrapping_add(index))? };
+            event.check_has_stamps().and(linear(&list.context, to.wrapping_byte_add(offset), bytes)).map(|to| (event.signal(), to))
+        };
+        let pairs = array(events, number as usize)?.iter().enumerate().map(pair).collect::<Result<_>>()?;
+        list.append(Action::WriteStamps(pairs), Events(signal, count, waits))
+    }
+}

@@ -1,0 +1,108 @@
+//! `ZE_SIM`: words such as `hertz=19200000,kernel.gemm=2000000`.
+
+use std::fs::File;
+use std::sync::LazyLock;
+
+use lanescope_level_zero::{ZE_API_VERSION_1_0, ZE_API_VERSION_CURRENT};
+use rustc_hash::FxHashMap;
+
+pub struct Settings {
+    pub devices: usize,
+    pub tiles: usize,
+    pub api_version: u32,
+    pub hertz: u64,
+    pub offset_ticks: u64,
+    pub drift_ppm: f64,
+    pub global_bits: u32,
+    pub kernel_bits: u32,
+    /// From a submit to the start on an idle queue. Below zero, work is stamped before its submit.
+    pub latency_ns: i64,
+    pub kernel_ns: i64,
+    pub kernel_ns_by_name: FxHashMap<String, i64>,
+    pub has_stamps: bool,
+    pub has_clock: bool,
+    /// The device is lost once this many ops have run.
+    pub lose_after: Option<u64>,
+    /// A kernel of this name never ends.
+    pub hang: Option<String>,
+    pub log: Option<File>,
+}
+
+static SETTINGS: LazyLock<Option<Settings>> = LazyLock::new(|| {
+    let parsed = Settings::parse(&std::env::var("ZE_SIM").unwrap_or_default());
+    parsed
+        .inspect_err(|word| eprintln!("ze-sim: cannot use {word:?} in ZE_SIM\n  fix: see docs/level-zero.md"))
+        .ok()
+});
+
+/// `zeInit` fails unless this holds, so nothing else meets bad settings.
+pub fn are_sound() -> bool {
+    SETTINGS.is_some()
+}
+
+pub fn get() -> &'static Settings {
+    static DEFAULT: LazyLock<Settings> = LazyLock::new(Settings::default);
+    SETTINGS.as_ref().unwrap_or_else(|| &DEFAULT)
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            devices: 1,
+            tiles: 0,
+            api_version: ZE_API_VERSION_CURRENT,
+            hertz: 12_000_048,
+            offset_ticks: 0,
+            drift_ppm: 0.0,
+            global_bits: 36,
+            kernel_bits: 32,
+            latency_ns: 5_000,
+            kernel_ns: 20_000,
+            kernel_ns_by_name: FxHashMap::default(),
+            has_stamps: true,
+            has_clock: true,
+            lose_after: None,
+            hang: None,
+            log: None,
+        }
+    }
+}
+
+impl Settings {
+    /// Gives the first bad word on failure.
+    fn parse(words: &str) -> Result<Self, String> {
+        let mut settings = Self::default();
+        words.split_terminator(',').try_for_each(|word| settings.set(word).ok_or(word))?;
+        Ok(settings)
+    }
+
+    fn set(&mut self, word: &str) -> Option<()> {
+        let (name, value) = word.split_once('=')?;
+        let bits = || value.parse().ok().filter(|bits| (1..=64).contains(bits));
+        let nanos = || value.parse().ok().filter(|ns| (0..1 << 50).contains(ns));
+        match (name, value) {
+            ("devices", _) => self.devices = value.parse().ok().filter(|count| *count <= 64)?,
+            ("tiles", _) => self.tiles = value.parse().ok().filter(|count| *count <= 16)?,
+            ("api", _) => {
+                self.api_version =
+                    ZE_API_VERSION_1_0 + u32::from(value.strip_prefix("1.")?.parse::<u16>().ok()?)
+            }
+            ("hertz", _) => {
+                self.hertz = value.parse().ok().filter(|hertz| (100_000..=1_000_000_000).contains(hertz))?
+            }
+            ("offset", _) => self.offset_ticks = value.parse().ok()?,
+            ("drift_ppm", _) => self.drift_ppm = value.parse().ok().filter(|ppm: &f64| ppm.abs() < 1e5)?,
+            ("global_bits", _) => self.global_bits = bits()?,
+            ("kernel_bits", _) => self.kernel_bits = bits()?,
+            ("latency", _) => self.latency_ns = value.parse::<i32>().ok()?.into(),
+            ("kernel", _) => self.kernel_ns = nanos()?,
+            ("fault", "no_stamps") => self.has_stamps = false,
+            ("fault", "no_clock") => self.has_clock = false,
+            ("lose_after", _) => self.lose_after = Some(value.parse().ok()?),
+            ("hang", _) => self.hang = Some(value.into()),
+            ("log", _) => self.log = Some(File::options().create(true).append(true).open(value).ok()?),
+            _ => _ = self.kernel_ns_by_name.insert(name.strip_prefix("kernel.")?.into(), nanos()?),
+        }
+        Some(())
+    }
+}

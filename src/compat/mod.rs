@@ -1,0 +1,63 @@
+//! `lanescope compat`, and the stand-ins for other tools' command lines. Each is a link to this binary.
+
+mod ze_tracer;
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Result, anyhow, bail};
+use lanescope_trace::text;
+
+/// Runs a command line, and returns its exit status.
+pub type Main = fn() -> Result<u8>;
+
+const STAND_INS: [(&str, Main); 1] = [("ze_tracer", ze_tracer::run)];
+
+/// Write stand-ins for other tools, and print the line that puts them on PATH
+#[derive(clap::Args)]
+#[command(after_help = "Example: eval \"$(lanescope compat ~/lanescope-compat)\"; ze_tracer -h -d ./app")]
+pub struct Arguments {
+    /// The folder for them
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+/// The stand-in that this process was started as, if any.
+pub fn called_as() -> Option<Main> {
+    let program = PathBuf::from(env::args_os().next()?);
+    STAND_INS
+        .iter()
+        .find(|(name, _)| program.file_name().is_some_and(|it| it == *name))
+        .map(|(_, main)| *main)
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let cannot = |cause| {
+        anyhow!("cannot write to {}: {cause}\n  fix: choose another folder", arguments.folder.display())
+    };
+    let (bin, binary) =
+        (std::path::absolute(arguments.folder.join("bin")).map_err(cannot)?, env::current_exe()?);
+    if bin.as_os_str().as_bytes().contains(&b':') {
+        bail!("{} cannot stand in PATH, as it has a colon\n  fix: choose another folder", bin.display());
+    }
+    fs::create_dir_all(&bin).map_err(cannot)?;
+    for (name, _) in STAND_INS {
+        let link = bin.join(name);
+        if is_ours(&link, &binary) {
+            fs::remove_file(&link).map_err(cannot)?;
+        } else if link.symlink_metadata().is_ok() {
+            bail!(
+                "{} exists, and is not a stand-in\n  fix: choose another folder, or remove it",
+                link.display()
+            );
+        }
+        std::os::unix::fs::symlink(&binary, link).map_err(cannot)?;
+    }
+    println!("export PATH={}:\"$PATH\"", text::command_line([bin.as_os_str().as_bytes()]));
+    Ok(())
+}
+
+fn is_ours(link: &Path, binary: &Path) -> bool {
+    fs::read_link(link).is_ok_and(|target| target.ends_with("lanescope") || target == binary)
+}

@@ -1,0 +1,250 @@
+//! Intel's ze_tracer, as a recording of Level Zero and some exports of it.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use clap::{ArgAction, Parser};
+use lanescope_export::ze_tracer::{DeviceTracks, JsonContent, Layout, Table};
+use lanescope_launch::Recording;
+use lanescope_trace::{Follower, Trace};
+use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
+
+use crate::record::{Clock, Warnings};
+use crate::{AGENT, input, ui};
+
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+
+/// Trace a Level Zero application. This is lanescope, standing in for Intel's ze_tracer.
+#[derive(Parser)]
+#[command(
+    name = "ze_tracer",
+    version = concat!("(lanescope) ", env!("CARGO_PKG_VERSION")),
+    override_usage = "ze_tracer [options] <application> <args>",
+    max_term_width = 100,
+    arg_required_else_help = true,
+    args_override_self = true,
+    disable_help_flag = true
+)]
+struct Arguments {
+    /// Log each API call as it begins and as it returns
+    #[arg(short, long)]
+    call_logging: bool,
+    /// Sum up the time in each API function
+    #[arg(short, long)]
+    host_timing: bool,
+    /// Sum up the device time of each kernel and transfer
+    #[arg(short, long)]
+    device_timing: bool,
+    /// The same, by SIMD width, group count and size, and bytes
+    #[arg(short = 'v', long)]
+    device_timing_verbose: bool,
+    /// Sum up the append, submit and execute intervals
+    #[arg(short = 's', long)]
+    kernel_submission: bool,
+    /// Log the four times of each device activity
+    #[arg(short = 't', long)]
+    device_timeline: bool,
+    /// Write the logs to this file, and not to stderr
+    #[arg(short, long, value_name = "filename")]
+    output: Option<PathBuf>,
+    /// Write API calls to zet_trace.<pid>.json
+    #[arg(long)]
+    chrome_call_logging: bool,
+    /// Write device activities there, by queue
+    #[arg(long, conflicts_with_all = ["chrome_device_stages", "chrome_kernel_timeline"])]
+    chrome_device_timeline: bool,
+    /// Write device activities there, by name
+    #[arg(long)]
+    chrome_kernel_timeline: bool,
+    /// Write device activities there, each in three stages
+    #[arg(long)]
+    chrome_device_stages: bool,
+    /// Add shapes and sizes to every name, and the fields of structures to the call log
+    #[arg(long)]
+    verbose: bool,
+    /// Demangle kernel names
+    #[arg(long)]
+    demangle: bool,
+    /// Show each tile's share of a kernel
+    #[arg(long)]
+    kernels_per_tile: bool,
+    /// Put the thread's id in the call log
+    #[arg(long)]
+    tid: bool,
+    /// Put the process's id in the call log and the timeline
+    #[arg(long)]
+    pid: bool,
+    /// Collect only while the application has PTI_ENABLE_COLLECTION set
+    #[arg(long)]
+    conditional_collection: bool,
+    /// The time base; monotonic times count from the start
+    #[arg(long, value_enum, default_value_t = Clock::Monotonic)]
+    clock: Clock,
+    /// Print this help
+    #[arg(long, action = ArgAction::Help)]
+    help: (),
+    #[arg(value_name = "application", required = true, trailing_var_arg = true, hide = true)]
+    command: Vec<OsString>,
+}
+
+type Log = BufWriter<Box<dyn Write + Send>>;
+
+impl Arguments {
+    fn tables(&self) -> impl Iterator<Item = Table> {
+        let tables = [
+            (self.host_timing, Table::HostTiming),
+            (self.device_timing || self.device_timing_verbose, Table::DeviceTiming),
+            (self.kernel_submission, Table::KernelSubmission),
+        ];
+        tables.into_iter().filter_map(|(is_wanted, table)| is_wanted.then_some(table))
+    }
+
+    fn json(&self) -> JsonContent {
+        let by_queue =
+            (self.chrome_device_timeline || self.chrome_device_stages).then_some(DeviceTracks::ByQueue);
+        let ops = if self.chrome_kernel_timeline { Some(DeviceTracks::ByName) } else { by_queue };
+        JsonContent { calls: self.chrome_call_logging, ops, stages: self.chrome_device_stages }
+    }
+
+    fn layout(&self) -> Layout {
+        Layout {
+            shapes: self.verbose || self.device_timing_verbose,
+            structures: self.verbose,
+            demangle: self.demangle,
+            per_tile: self.kernels_per_tile,
+            pid: self.pid,
+            tid: self.tid,
+            absolute_times: self.clock == Clock::Wall,
+        }
+    }
+
+    fn options(&self) -> Options {
+        let has_calls = self.call_logging || self.host_timing || self.chrome_call_logging;
+        let has_ops = self.device_timeline
+            || self.json().ops.is_some()
+            || self.tables().any(|table| table != Table::HostTiming);
+        Options {
+            python_calls: false,
+            api: if has_calls { ApiLevel::All } else { ApiLevel::Off },
+            arguments: self.call_logging,
+            gpu: Runtimes::LevelZero,
+            timing: match (has_ops, self.kernels_per_tile) {
+                (false, _) => Timing::Off,
+                (true, false) => Timing::Ops,
+                (true, true) => Timing::Tiles,
+            },
+            paused: false,
+            conditional: self.conditional_collection,
+            live: self.call_logging,
+            wall_clock: self.clock == Clock::Wall,
+        }
+    }
+
+    fn open_log(&self) -> Result<Log> {
+        let Some(path) = &self.output else { return Ok(BufWriter::new(Box::new(io::stderr()))) };
+        let file = File::create(path).map_err(|cause| {
+            anyhow!("cannot write {}: {cause}\n  fix: choose another path with -o", path.display())
+        })?;
+        Ok(BufWriter::new(Box::new(file)))
+    }
+}
+
+pub fn run() -> Result<u8> {
+    let arguments = Arguments::parse();
+    let (options, layout) = (arguments.options(), arguments.layout());
+    if options.api == ApiLevel::Off && options.timing == Timing::Off {
+        ui::warn("no option asks for any output", "add one, such as -h or -d");
+    }
+    let mut log = arguments.open_log()?;
+    let run = tempfile::Builder::new().prefix("lanescope-ze_tracer-").tempdir().map_err(|cause| {
+        anyhow!("cannot make a folder for the run: {cause}\n  fix: point TMPDIR at a writable folder")
+    })?;
+    let recording = Recording {
+        agent: AGENT,
+        hand_over_streams: true,
+        command: &arguments.command,
+        folder: run.path(),
+        force: false,
+        options,
+    };
+
+    let mut warnings = Warnings::default();
+    let (status, followed) = std::thread::scope(|scope| {
+        let ((running, stop), mut follower) = (mpsc::channel(), None);
+        let status = lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), || {
+            let (folder, log) = (run.path(), &mut log);
+            follower =
+                arguments.call_logging.then(|| scope.spawn(move || log_calls(folder, layout, stop, log)));
+        });
+        drop(running);
+        (
+            status,
+            follower.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+        )
+    });
+    let status = status?;
+
+    let written = input::open(run.path()).and_then(|trace| {
+        let written = write_results(&arguments, &trace, &mut log).and(followed.unwrap_or(Ok(())));
+        lanescope_analysis::summary::summarize(&trace)?
+            .losses
+            .iter()
+            .for_each(|loss| warnings.say_loss(loss));
+        written
+    });
+    let Err(error) = written else { return Ok(status) };
+    let kept = ui::shell_word(&run.keep());
+    ui::say(
+        "error",
+        &format!(
+            "cannot write the results: {error:#}\n  fix: the run is kept, so try: lanescope report {kept}"
+        ),
+    );
+    Ok(status.max(1))
+}
+
+/// Until the sender of `stop` is dropped, and the run has been read to its end.
+fn log_calls(folder: &Path, layout: Layout, stop: Receiver<()>, log: &mut Log) -> Result<()> {
+    let mut follower = Follower::new(folder)?;
+    loop {
+        let is_last = stop.recv_timeout(POLL_PERIOD) != Err(RecvTimeoutError::Timeout);
+        while let events = follower.poll()?
+            && let Some(start_ns) = follower.start_ns().filter(|_| !events.is_empty())
+        {
+            events
+                .iter()
+                .try_for_each(|event| log.write_all(layout.call_line(event, start_ns).as_bytes()))?;
+            log.flush()?;
+        }
+        if is_last {
+            return Ok(());
+        }
+    }
+}
+
+/// A failure of the log does not cost the JSON.
+fn write_results(arguments: &Arguments, trace: &Trace, log: &mut Log) -> Result<()> {
+    let (layout, json) = (arguments.layout(), arguments.json());
+    let mut write_log = || -> Result<()> {
+        if arguments.device_timeline {
+            layout.write_timeline(trace, log)?;
+        }
+        arguments.tables().try_for_each(|table| layout.write_table(trace, table, log))?;
+        Ok(log.flush()?)
+    };
+    let logged = write_log();
+    if let Some(path) = arguments.output.as_ref().filter(|_| logged.is_ok()) {
+        ui::inform(&format!("[INFO] Log was stored to {}", path.display()));
+    }
+    if json.calls || json.ops.is_some() {
+        for path in layout.write_json(trace, json, Path::new(""))? {
+            ui::inform(&format!("[INFO] Timeline was stored to {}", path.display()));
+        }
+    }
+    logged
+}

@@ -1,0 +1,28 @@
+"""Runs programs on ze-sim, behind a real loader."""
+
+import json
+from pathlib import Path
+
+from harness import LANESCOPE, ROOT
+
+SIMULATOR = Path(LANESCOPE).with_name("libze_sim.so")
+LOADERS = {"1.8": "", "1.33": str(ROOT / ".tools/level-zero/lib")}
+
+
+class Simulator:
+    def __init__(self, loader, folder):
+        self.loader, self.log = loader, folder / "truth.jsonl"
+
+    def environment(self, settings="", **more):
+        return {
+            "LD_LIBRARY_PATH": LOADERS[self.loader],
+            "ZE_ENABLE_ALT_DRIVERS": str(SIMULATOR),
+            "ZE_SIM": f"log={self.log},{settings}",
+            **more,
+        }
+
+    def take_truth(self):
+        """The ops that really ran since the last call."""
+        ops = [json.loads(line) for line in self.log.read_text().splitlines()]
+        self.log.unlink()
+        return ops

@@ -1,0 +1,51 @@
+"""Checks that hold on any OpenCL runtime."""
+
+import re
+import subprocess
+from collections import Counter
+
+from harness import environment
+
+ONE_QUEUE = [
+    ("copy HtoD (pageable)", 16384, None, None),
+    ("add", None, 64, 64),
+    ("add", None, 4096, None),
+    ("barrier", None, None, None),
+    ("fill", 16384, None, None),
+    ("copy DtoD", 64, None, None),
+    ("copy DtoH (pageable)", 128, None, None),
+]
+
+
+def own_durations(stderr):
+    return [int(ns) for ns in re.findall(r"^duration (\d+)", stderr, re.M)]
+
+
+def check_one_of_each(record, command, env):
+    untraced = subprocess.run(command, env=environment(**env), capture_output=True, text=True, check=True)
+    run = record(*command, env=env)
+    assert run.stdout == untraced.stdout
+    assert run.stdout.count("values 2 7, profiling -7") == 3
+    ops = run.objects("SELECT * FROM device_ops ORDER BY correlation")
+    assert [(op["name"], op["bytes"], op["grid_x"], op["block_x"]) for op in ops] == ONE_QUEUE * 4
+    assert [ops[21 + index]["end_ns"] - ops[21 + index]["start_ns"] for index in (0, 1, 5)] == own_durations(
+        run.stderr
+    )
+    ended_ns = int(re.search(r"ended (\d+)", run.stderr)[1])
+    for op in ops:
+        assert (
+            op["launch_ns"] <= op["append_ns"] <= op["submit_ns"] <= op["start_ns"] <= op["end_ns"] < ended_ns
+        )
+    assert run.losses() == []
+
+
+def check_client(record, counter, command, env):
+    """Returns the untraced and the traced output."""
+    untraced = subprocess.run(command, env=environment(**env), capture_output=True, text=True, check=True)
+    run = record(*command, env={**env, "LD_PRELOAD": f"{counter} {env.get('LD_PRELOAD', '')}".strip()})
+    ours = run.column("SELECT end_ns - start_ns FROM device_ops WHERE kind = 'kernel'")
+    assert len(ours) == run.stderr.count("launch\n") > 0
+    assert Counter(own_durations(run.stderr)) <= Counter(ours)
+    assert run.losses() == []
+    print(f"{len(ours)} kernels, {len(own_durations(run.stderr))} of them profiled by the program")
+    return untraced.stdout, run

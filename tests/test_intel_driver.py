@@ -1,0 +1,44 @@
+"""Intel's real Level Zero driver, which runs with no GPU but executes nothing and has no clock."""
+
+import json
+import subprocess
+
+import pytest
+from harness import PROGRAMS, PYTHON, ROOT, environment, line_of
+from level_zero import LOADERS
+
+NO_GPU = {"NEOReadDebugKeys": "1", "SetCommandStreamReceiver": "1", "ProductFamilyOverride": "tgllp"}
+NO_CLOCK = "device ops were not timed: the driver cannot read the device's clock"
+
+
+@pytest.fixture
+def traced(record, tmp_path):
+    def traced(loader, *command):
+        env = {**NO_GPU, "LD_LIBRARY_PATH": LOADERS[loader], "ONEAPI_DEVICE_SELECTOR": "level_zero:*"}
+        untraced = subprocess.check_output(command, env=environment(**env), cwd=tmp_path, text=True)
+        run = record("--api", "all", "--args", *command, env=env, cwd=tmp_path)
+        assert run.stdout == untraced
+        return run
+
+    return traced
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_c_program(traced, ze_programs, tmp_path, loader):
+    options = ["-spv_only", "-output_no_suffix", "-device", "tgllp", "-q"]
+    subprocess.run(["ocloc", "-file", ROOT / "examples/gemm/gemm.cl", *options], cwd=tmp_path, check=True)
+    run = traced(loader, ze_programs["gemm"], "gemm.spv")
+    # Loader 1.8 makes a zeInit of its own, to try the driver.
+    assert sum(run.counts("name != 'zeInit'").values()) == 38
+    assert run.column("SELECT DISTINCT args ->> 'result' FROM spans") == ["ZE_RESULT_SUCCESS"]
+    assert run.rows("SELECT reason, count FROM losses") == [(NO_CLOCK, 24)]
+
+
+def test_dpctl(traced):
+    program = PROGRAMS / "sycl_client.py"
+    run = traced("1.33", PYTHON, program)
+    fill = "SELECT line, args ->> 'size' FROM spans WHERE name = 'zeCommandListAppendMemoryFill'"
+    assert run.rows(fill) == [(line_of(program, "# the fill"), 4096)]
+    properties = json.loads(run.value("SELECT args FROM spans WHERE name = 'zeDeviceGetProperties' LIMIT 1"))
+    assert properties["*pDeviceProperties"]["name"].startswith("Intel")
+    assert run.rows("SELECT reason, count FROM losses") == [(NO_CLOCK, 3)]

@@ -1,0 +1,83 @@
+"""OpenCL on PoCL, with real clients."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from harness import PROGRAMS, PYTHON, line_of
+from opencl import check_client, check_one_of_each, own_durations
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.fixture(scope="module")
+def pocl(tmp_path_factory):
+    vendors = tmp_path_factory.mktemp("vendors")
+    (vendors / "pocl.icd").write_text(Path("/etc/OpenCL/vendors/pocl.icd").read_text())
+    return {"OCL_ICD_VENDORS": str(vendors), "POCL_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
+
+
+def test_one_of_each_on_queues_with_and_without_profiling(record, cl_work, pocl):
+    check_one_of_each(record, [cl_work, "Portable"], pocl)
+
+
+def test_arguments_and_results(record, cl_work, pocl):
+    run = record("--api", "all", "--args", cl_work, "Portable", env=pocl)
+
+    def of(name):
+        return [json.loads(text) for text in run.column(f"SELECT args FROM spans WHERE name = '{name}'")]
+
+    (created,), launched = of("clCreateKernel"), of("clEnqueueNDRangeKernel")[0]
+    assert (created["kernel_name"], created["result"]) == ("add", launched["kernel"])
+    assert (launched["*global_work_size"], launched["*local_work_size"]) == ([4096], [64])
+    assert [call["result"] for call in of("clEnqueueCopyBuffer")[:2]] == ["CL_SUCCESS", "CL_INVALID_VALUE"]
+    assert [call["properties"] for call in of("clCreateCommandQueue")] == [0, 2]
+    assert not {"clRetainEvent", "clGetEventInfo", "clGetKernelInfo"} & set(run.counts())
+
+
+@pytest.mark.parametrize(("ending", "status"), [("exit", 0), ("kill", 137)])
+def test_work_that_never_ends_is_counted(record, cl_work, pocl, ending, status):
+    run = record(cl_work, "Portable", ending, env=pocl, status=status)
+    assert (run.column("SELECT name FROM device_ops"), run.column("SELECT count FROM losses")) == (
+        ["add"],
+        [1],
+    )
+
+
+def test_clpeak(record, cl_counter, pocl):
+    untraced, run = check_client(record, cl_counter, ["clpeak", "--kernel-latency"], pocl)
+    assert len(own_durations(run.stderr)) >= 1000
+    assert re.sub(r"[\d.]+ us", "", run.stdout) == re.sub(r"[\d.]+ us", "", untraced)
+
+
+def test_clblast_checks_its_own_results(record, cl_counter, pocl):
+    untraced, run = check_client(record, cl_counter, ["clblast_test_xaxpy"], pocl)
+    assert run.stdout == untraced
+    assert set(re.findall(r"(\d+) test\(s\) failed", run.stdout)) == {"0"}
+
+
+@pytest.mark.parametrize("loaders", [[], ["both"]])
+def test_pyopencl_and_python_lines(record, pocl, loaders):
+    program = PROGRAMS / "cl_client.py"
+    run = record(PYTHON, program, *loaders, env=pocl)
+    result, *durations = map(int, run.stdout.split())
+    assert result == 2**20
+    assert run.column("SELECT end_ns - start_ns FROM device_ops WHERE name = 'twice'") == durations
+    assert run.rows("SELECT kind, file, line, count(*) FROM device_ops GROUP BY 1, 2, 3") == [
+        ("copy", str(program), line_of(program, "# the copy"), 1),
+        ("kernel", str(program), line_of(program, "# the launch"), 20),
+    ]
+    assert run.losses() == []
+
+
+def test_a_driver_that_is_reached_past_the_layer_is_reported(record):
+    run = record(PYTHON, "-c", "import ctypes; ctypes.CDLL('libpocl.so.2')")
+    assert ["does not load layers" in reason for reason in run.losses()] == [True]
+
+
+def test_opencl_and_level_zero_in_one_process(record, pocl, simulator):
+    script = "import runpy; [runpy.run_path(name) for name in ('ze_client.py', 'cl_client.py')]"
+    run = record(PYTHON, "-c", script, cwd=PROGRAMS, env=simulator.environment(**pocl))
+    sql = "SELECT device, count(*) FROM device_ops JOIN spans USING (correlation) GROUP BY 1"
+    assert (run.rows(sql), run.losses()) == ([("cl:0", 21), ("ze:0", 2)], [])
