@@ -134,6 +134,9 @@ static void counter_based(void) {
     List list = immediate_on(device, COMPUTE, QUEUE_IN_ORDER, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
     for (int i = 0; i < 40; i++) launch(list, i % 2 ? "odd" : "even", i % 2 ? stamped : plain, gate);
     launch(immediate(), "shared", shared, gate);
+    List idle = immediate_on(device, COMPUTE, QUEUE_IN_ORDER, ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS);
+    Event unhurried = event_with(visible | ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP, 1), unstamped = event_with(visible, 1);
+    for (int i = 0; i < 40; i++) launch(idle, "idle", i % 2 ? unhurried : unstamped, NULL);
     List again = regular(COMPUTE, LIST_IN_ORDER);
     launch(again, "repeated", plain, gate);
     OK(zeCommandListClose(again));
@@ -153,14 +156,16 @@ static void *work_on(void *on) {
     List list = immediate_on(on, COMPUTE, 0, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
     List copier = immediate_on(on, COPY, 0, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
     Event computed = event(), copied = event();
+    Event profiled = event_with(ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP, 0);
     void *a = on_device(256), *b = on_device(256);
     for (int i = 0; i < 100; i++) {
         launch(list, "tick", NULL, NULL);
         launch(list, "tock", computed, NULL);
-        OK(zeCommandListAppendMemoryCopy(copier, a, b, 256, copied, 1, &computed));
-        OK(zeEventHostSynchronize(copied, FOREVER));
+        Event last = i % 2 ? copied : profiled;
+        OK(zeCommandListAppendMemoryCopy(copier, a, b, 256, last, 1, &computed));
+        OK(zeEventHostSynchronize(last, FOREVER));
         OK(zeEventHostReset(computed));
-        OK(zeEventHostReset(copied));
+        OK(zeEventHostReset(last));
     }
     drain(copier);
     return NULL;

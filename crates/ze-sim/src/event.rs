@@ -138,6 +138,10 @@ implement! {
         let pool = Pool { context: objects::get(context.0)?, flags, is_counter_based: true, is_taken };
         out(event).map(|event| event.0 = Event::create(Arc::new(pool), 0))
     }
+    zeEventGetEventPool(event, pool) {
+        out(pool)?.0 = Arc::as_ptr(&objects::get::<Event>(event.0)?.pool).addr();
+        Ok(())
+    }
     zeEventDestroy(handle) {
         let event = objects::get::<Event>(handle.0)?;
         lock(&event.pool.is_taken)[event.index] = false;

@@ -6,7 +6,7 @@ use std::ptr::null;
 use lanescope_level_zero::*;
 use lanescope_wire::settings::{Options, Timing};
 
-use super::timing::{self, Amount, End, NewList, Request, Tracker, Waits};
+use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker, Waits};
 use super::{driver, ze};
 use crate::api::{self, Role, ops};
 use crate::session::report_once;
@@ -121,7 +121,10 @@ fn watch_objects() {
             after |_tracker| timing::count_graph_replay();
         zeCommandListReset(list) after |tracker| tracker.reset_list(list);
 
-        zeEventCreate(pool, descriptor, event) after |tracker| tracker.add_event(read(event), pool);
+        zeEventCreate(pool, descriptor, event) after |tracker| tracker.add_pooled_event(read(event), pool);
+        zeEventCounterBasedCreate(context, device, descriptor, event) after |tracker| {
+            tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags))
+        };
         zeEventHostReset(event) before |tracker| tracker.save_event(event);
         zeEventDestroy(event) before |tracker| tracker.remove_event(event);
         zeEventPoolDestroy(pool) before |tracker| tracker.remove_pool(pool);
@@ -151,35 +154,27 @@ fn watch_objects() {
     });
 }
 
-/// The flags that give a pool's events stamps that the host can read. `None` if it must stay as it is.
-fn flags_to_add(descriptor: &ze_event_pool_desc_t) -> Option<ze_event_pool_flags_t> {
-    let extension = |next: *const c_void| peek::value(next.cast::<ze_base_desc_t>());
-    let mut extensions =
-        std::iter::successors(extension(descriptor.pNext), |it| extension(it.pNext)).take(64);
-    if descriptor.flags & ZE_EVENT_POOL_FLAG_IPC != 0
-        || extensions.any(|it| it.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC)
-    {
-        return None;
-    }
-    let is_mapped = descriptor.flags & ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP != 0;
-    let stamps = if is_mapped { 0 } else { ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP };
-    Some((stamps | ZE_EVENT_POOL_FLAG_HOST_VISIBLE) & !descriptor.flags)
-}
-
 fn hook_event_pools() {
     driver::zeEventPoolCreate::set_hook(Role::Chatter, |context, descriptor, count, devices, pool| {
-        let create = |descriptor| ze!(zeEventPoolCreate(context, descriptor, count, devices, pool));
-        let changed = timing::with(|tracker| {
-            let asked = peek::value(descriptor).filter(|_| tracker.devices.may_have_a_clock())?;
-            let added = flags_to_add(&asked)?;
-            Some((ze_event_pool_desc_t { flags: asked.flags | added, ..asked }, added))
-        });
-        match changed.flatten() {
-            Some((changed, added)) if create(&raw const changed) == ZE_RESULT_SUCCESS => {
-                timing::with(|tracker| tracker.add_pool(read(pool), context, added));
-                ZE_RESULT_SUCCESS
+        let create = |descriptor, kind| {
+            let status = ze!(zeEventPoolCreate(context, descriptor, count, devices, pool));
+            if let (ZE_RESULT_SUCCESS, Some(kind)) = (status, kind) {
+                timing::with(|tracker| tracker.add_pool(read(pool), context, kind));
             }
-            _ => create(descriptor),
+            status
+        };
+        let (asked, kind, with_stamps) = timing::with(|tracker| {
+            let (asked, has_clock) = (read(descriptor), tracker.devices.may_have_a_clock());
+            let kind = Kind::of_pool(&asked);
+            // With no clock the stamps would be useless, and on such a driver their events never signal.
+            (asked, Some(kind), kind.with_stamps(asked.flags).filter(|_| has_clock && asked.count > 0))
+        })
+        .unwrap_or_default();
+        let changed =
+            with_stamps.map(|kind| ze_event_pool_desc_t { flags: asked.flags | kind.added_flags, ..asked });
+        match changed.map(|changed| create(&raw const changed, with_stamps)) {
+            Some(ZE_RESULT_SUCCESS) => ZE_RESULT_SUCCESS,
+            _ => create(descriptor, kind),
         }
     });
     watch! {
@@ -240,11 +235,19 @@ fn hook_appends() {
         zeCommandListAppendMemoryRangesBarrier(ranges, sizes, starts) => Request::Barrier;
     }
     driver::zeCommandListAppendEventReset::set_hook(Role::Chatter, |list, event| {
-        if let Some(plan) = timing::with(|tracker| tracker.plan_reset(list, event)).flatten() {
-            plan.before(list, Waits::NONE);
-        }
+        before_change(list, event, true);
         ze!(zeCommandListAppendEventReset(list, event))
     });
+    driver::zeCommandListAppendSignalEvent::set_hook(Role::Chatter, |list, event| {
+        before_change(list, event, false);
+        ze!(zeCommandListAppendSignalEvent(list, event))
+    });
+}
+
+fn before_change(list: ze_command_list_handle_t, event: ze_event_handle_t, is_reset: bool) {
+    if let Some(plan) = timing::with(|tracker| tracker.plan_change(list, event, is_reset)).flatten() {
+        plan.before(list, Waits::NONE);
+    }
 }
 
 fn append(
@@ -265,9 +268,8 @@ fn append(
     plan.before(list, waits);
     let mut status = call(plan.own_event.unwrap_or(signal));
     if status == ZE_RESULT_SUCCESS {
-        plan.after(list);
         shield::run((), || plan.count_if_untimed(current));
-        return status;
+        return plan.after(list, signal);
     }
     timing::with(|tracker| tracker.cancel_op(list, &plan));
     // In case it was our event that the driver refused. Other failures may come after the command has run.

@@ -38,6 +38,10 @@ pub struct Cell {
     pub supplies: Rc<RefCell<Supplies>>,
     /// The device may still write here, so it is not given back for reuse.
     is_spoiled: Flag<bool>,
+    /// The device will write here, perhaps after the last reader has gone.
+    will_be_written: Flag<bool>,
+    /// The event may show stamps that no op has claimed, until the host resets it.
+    pub is_stale: Flag<bool>,
     pub waiting: RefCell<VecDeque<Op>>,
     /// The stamps of the last op, and its start.
     last: Flag<Option<([u64; 2], i64)>>,
@@ -57,6 +61,8 @@ pub struct Op {
     pub refuge: Option<Refuge>,
     /// The one before, in case the submission that moved the op fails.
     pub earlier_refuge: Option<Refuge>,
+    /// The slot of a bracket around the op.
+    pub fallback: Option<Rc<Cell>>,
     /// Ran ahead of this op, and can be destroyed once this has ended.
     pub prologue: Option<Rc<Prologue>>,
 }
@@ -81,6 +87,8 @@ impl Cell {
             place,
             supplies: supplies.clone(),
             is_spoiled: Flag::new(false),
+            will_be_written: Flag::new(false),
+            is_stale: Flag::new(false),
             waiting: RefCell::new(VecDeque::with_capacity(1)),
             last: Flag::new(None),
         })
@@ -94,6 +102,14 @@ impl Cell {
     pub fn slot(supplies: &Rc<RefCell<Supplies>>) -> Option<Rc<Self>> {
         let slot = supplies.borrow_mut().take_slot()?;
         Some(Self::new(Place::Slot(slot), supplies))
+    }
+
+    pub fn as_slot(&self) -> Option<Slot> {
+        if let Place::Slot(slot) = self.place { Some(slot) } else { None }
+    }
+
+    pub fn reuse_only_once_written(&self) {
+        self.will_be_written.set(true);
     }
 
     pub fn spoil(&self) {
@@ -178,7 +194,7 @@ impl Cell {
         !shares.is_empty()
     }
 
-    fn lose(&self, op: &Op, reason: &str) {
+    pub fn lose(&self, op: &Op, reason: &str) {
         ops::lose(op.correlation, reason);
         self.spoil();
         op.refuge.iter().filter(|refuge| refuge.is_private).for_each(|refuge| refuge.slot.spoil());
@@ -213,7 +229,7 @@ impl Drop for Cell {
             _ if self.is_spoiled.get() => {}
             Place::ProgramsEvent(_) => {}
             Place::OwnEvent(event) => self.supplies.borrow_mut().give_back_event(event),
-            Place::Slot(slot) => self.supplies.borrow_mut().give_back_slot(slot),
+            Place::Slot(slot) => self.supplies.borrow_mut().give_back_slot(slot, self.will_be_written.get()),
         }
     }
 }
@@ -226,7 +242,7 @@ impl Op {
         correlation: Option<Correlation>,
         [append_ns, submit_ns]: [i64; 2],
     ) -> Self {
-        let (device, refuge, earlier_refuge, prologue) = (device.clone(), None, None, None);
+        let (device, (refuge, earlier_refuge, fallback, prologue)) = (device.clone(), Default::default());
         Self {
             serial: 0,
             command,
@@ -237,6 +253,7 @@ impl Op {
             submit_ns,
             refuge,
             earlier_refuge,
+            fallback,
             prologue,
         }
     }

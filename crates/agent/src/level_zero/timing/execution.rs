@@ -73,8 +73,8 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
     // The list itself saves what is in these, before it writes them.
     let mut saved = FxHashSet::default();
     let mut rescue = |home: &Rc<Cell>, from: &Cell, serial: u64| match Cell::slot(&list.engine.supplies) {
-        Some(slot) if list.engine.can_compute || matches!(from.place, Place::Slot(_)) => {
-            copies.extend(if let Place::Slot(to) = slot.place { Some((from.place, to)) } else { None });
+        Some(slot) if list.engine.can_compute || from.as_slot().is_some() => {
+            copies.extend(slot.as_slot().map(|to| (from.place, to)));
             rescues.push((home.clone(), serial, slot));
         }
         _ => home.abandon(OVERWRITTEN, |op| op.serial == serial),
@@ -101,7 +101,6 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
                 let occupant = event.waiting.borrow().iter().rfind(is_there).map(|op| op.serial);
                 occupant.into_iter().for_each(|serial| rescue(event, slot, serial));
             }
-            Step::Overwrite(event) => event.collect(per_tile),
             _ => {}
         }
     }
@@ -144,7 +143,11 @@ impl Submission {
                         .moved
                         .extend(event.move_occupant(Refuge { slot: slot.clone(), is_private: false }));
                 }
-                Step::Overwrite(event) => event.abandon(OVERWRITTEN, |op| op.refuge.is_none()),
+                Step::Overwrite(event) => pending.evict(event),
+                Step::Bypass(event) => {
+                    pending.evict(event);
+                    event.is_stale.set(true);
+                }
             }
         }
     }

@@ -3,9 +3,11 @@
 //! All state is behind one lock, which is never held across a call that can block. Stamps are only ever
 //! polled: by the collector, after the program's own waits, and just before they would be lost.
 
+mod append;
 mod cell;
 mod clock;
 mod device;
+mod events;
 mod execution;
 mod list;
 mod pending;
@@ -22,10 +24,12 @@ use lanescope_level_zero::*;
 use lanescope_wire::settings::Timing;
 use rustc_hash::FxHashMap;
 
-use self::cell::{Cell, OVERWRITTEN, Place};
+pub use self::append::NO_SUPPLIES;
+use self::cell::Cell;
 use self::device::Devices;
+use self::events::Event;
+pub use self::events::Kind;
 pub use self::execution::count_graph_replay;
-pub use self::list::NO_SUPPLIES;
 use self::list::{Engine, List};
 use self::pending::Pending;
 pub use self::prologue::Waits;
@@ -48,8 +52,7 @@ pub struct Tracker {
     pub devices: Devices,
     pub catalog: Catalog,
     contexts: FxHashMap<ze_context_handle_t, Rc<RefCell<Supplies>>>,
-    pools: FxHashMap<ze_event_pool_handle_t, Pool>,
-    /// The program's events that have stamps.
+    pools: FxHashMap<ze_event_pool_handle_t, (ze_context_handle_t, Kind)>,
     events: FxHashMap<ze_event_handle_t, Event>,
     lists: FxHashMap<ze_command_list_handle_t, List>,
     retired: FxHashMap<u64, List>,
@@ -63,18 +66,6 @@ pub struct Tracker {
 
 // SAFETY: every `Rc` and pointer in it is reached only through the tracker.
 unsafe impl Send for Tracker {}
-
-struct Pool {
-    context: ze_context_handle_t,
-    added_flags: ze_event_pool_flags_t,
-}
-
-struct Event {
-    cell: Rc<Cell>,
-    pool: ze_event_pool_handle_t,
-    /// A copy engine resets it, and cannot save its stamps first.
-    is_reset_unseen: bool,
-}
 
 static TRACKER: PerImage<Mutex<Tracker>> = PerImage::new();
 
@@ -196,49 +187,6 @@ impl Tracker {
         self.has_graphs
             && self.lists.contains_key(&list)
             && ze!(zeCommandListIsGraphCaptureEnabledExt(list)) == ZE_RESULT_QUERY_TRUE
-    }
-
-    /// Notes a pool whose events have stamps.
-    pub fn add_pool(&mut self, pool: ze_event_pool_handle_t, context: ze_context_handle_t, added_flags: u32) {
-        self.pools.insert(pool, Pool { context, added_flags });
-    }
-
-    pub fn added_flags(&self, pool: ze_event_pool_handle_t) -> ze_event_pool_flags_t {
-        self.pools.get(&pool).map_or(0, |pool| pool.added_flags)
-    }
-
-    pub fn remove_pool(&mut self, pool: ze_event_pool_handle_t) {
-        if self.pools.remove(&pool).is_some() {
-            let left: Vec<_> =
-                self.events.iter().filter(|(_, event)| event.pool == pool).map(|(key, _)| *key).collect();
-            left.into_iter().for_each(|event| self.remove_event(event));
-        }
-    }
-
-    pub fn add_event(&mut self, handle: ze_event_handle_t, pool: ze_event_pool_handle_t) {
-        if let Some(context) = self.pools.get(&pool).map(|pool| pool.context) {
-            let cell = Cell::new(Place::ProgramsEvent(handle), &self.supplies(context));
-            self.events.insert(handle, Event { cell, pool, is_reset_unseen: false });
-        }
-    }
-
-    /// The host is about to reset the event.
-    pub fn save_event(&mut self, handle: ze_event_handle_t) {
-        if let Some(Event { cell, .. }) = self.events.get(&handle) {
-            cell.collect(self.pending.per_tile);
-            // An op that has not signalled the event yet will do so after the reset.
-            if cell.is_occupied() && ze!(zeEventQueryStatus(handle)) == ZE_RESULT_SUCCESS {
-                cell.collect(self.pending.per_tile);
-                cell.abandon(OVERWRITTEN, |op| op.refuge.is_none());
-            }
-        }
-    }
-
-    pub fn remove_event(&mut self, handle: ze_event_handle_t) {
-        if let Some(Event { cell, .. }) = self.events.remove(&handle) {
-            cell.collect(self.pending.per_tile);
-            cell.abandon(OVERWRITTEN, |op| op.refuge.is_none());
-        }
     }
 }
 

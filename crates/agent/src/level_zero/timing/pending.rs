@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cell::{Cell, Op};
+use super::cell::{Cell, OVERWRITTEN, Op};
 use crate::api::ops::MAX_PENDING;
 
 type Queue = VecDeque<(u64, Rc<Cell>)>;
@@ -47,6 +47,18 @@ impl Pending {
         }
         cell.waiting.borrow_mut().retain(|op| op.serial != serial);
         Some(cell)
+    }
+
+    /// The cell is about to be overwritten, and nothing can save its stamps. An op that cannot be read now
+    /// turns to its fallback, or is lost.
+    pub fn evict(&mut self, cell: &Cell) {
+        cell.collect(self.per_tile);
+        let Some(mut op) = cell.waiting.borrow_mut().pop_back_if(|op| op.refuge.is_none()) else { return };
+        cell.is_stale.set(true);
+        match op.fallback.take() {
+            Some(slot) => _ = self.add(&slot, op),
+            None => cell.lose(&op, OVERWRITTEN),
+        }
     }
 
     pub fn undo_moves(&self, serials: &FxHashSet<u64>) {

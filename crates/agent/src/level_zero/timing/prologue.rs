@@ -11,7 +11,7 @@ use super::list::Engine;
 use super::supplies::{Slot, Supplies};
 use crate::level_zero::ze;
 
-const NO_EVENT: ze_event_handle_t = ze_event_handle_t::NULL;
+pub const NO_EVENT: ze_event_handle_t = ze_event_handle_t::NULL;
 
 /// The events that one of the program's commands waits for.
 #[derive(Clone, Copy)]

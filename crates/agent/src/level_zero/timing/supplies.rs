@@ -39,6 +39,8 @@ pub struct Supplies {
     free_events: Vec<ze_event_handle_t>,
     blocks: Vec<Slot>,
     free_slots: Vec<Slot>,
+    /// Free once the device has written them.
+    late_slots: Vec<Slot>,
 }
 
 impl Supplies {
@@ -88,6 +90,9 @@ impl Supplies {
 
     pub fn take_slot(&mut self) -> Option<Slot> {
         if self.free_slots.is_empty() {
+            self.free_slots.extend(self.late_slots.extract_if(.., |slot| slot.read().is_some()));
+        }
+        if self.free_slots.is_empty() {
             let descriptor = ze_host_mem_alloc_desc_t {
                 stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC,
                 ..Default::default()
@@ -104,8 +109,10 @@ impl Supplies {
         Some(slot)
     }
 
-    pub fn give_back_slot(&mut self, slot: Slot) {
-        self.free_slots.push(slot);
+    pub fn give_back_slot(&mut self, slot: Slot, will_be_written: bool) {
+        if !self.is_closed {
+            if will_be_written { &mut self.late_slots } else { &mut self.free_slots }.push(slot);
+        }
     }
 
     /// With `destroy` false the driver is gone, and is not called.
