@@ -210,7 +210,7 @@ def test_a_loader_that_is_opened_late_and_python_lines(record, simulator, how):
 
 def test_the_users_own_validation_still_works(record, simulator, ze_programs):
     env = simulator.environment(ZE_ENABLE_VALIDATION_LAYER="1", ZE_ENABLE_PARAMETER_VALIDATION="1")
-    program = "import ctypes; ze = ctypes.CDLL('libze_loader.so.1'); ze.zeInit(0); ze.zetMetricGet(None, None, None)"
+    program = "import ctypes; ze = ctypes.CDLL('libze_loader.so.1'); ze.zeInit(0); ze.zetMetricGet(0, 0, 0)"
     run = record("--api", "all", "--args", PYTHON, "-c", program, env=env)
     refusal = run.value("SELECT args ->> 'result' FROM spans WHERE name = 'zetMetricGet'")
     assert refusal == "ZE_RESULT_ERROR_INVALID_NULL_HANDLE"

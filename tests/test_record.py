@@ -8,6 +8,7 @@ import time
 
 import pytest
 from harness import LANESCOPE, PROGRAMS, PYTHON, Job, Run, lanescope, wait_until
+from level_zero import Simulator
 
 CHILDREN = PROGRAMS / "children.py"
 WAYS = (
@@ -162,6 +163,8 @@ def test_demo_and_doctor(tmp_path):
     assert len(done.stdout.splitlines()) < 45
     assert "Losses:    none" in done.stdout
     assert Run(tmp_path / "run").calls("train step") == 40
-    report = lanescope("doctor").stdout
+    report = lanescope("doctor", env=Simulator("1.33", tmp_path).environment()).stdout
+    assert "Level Zero ok       work on Simulated GPU" in report
+    assert "OpenCL     ok" in report
     assert "recording  ok" in report
     assert "Python     ok" in report

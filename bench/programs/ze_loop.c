@@ -1,12 +1,13 @@
 /* Times a cheap Level Zero call (`call`), the same between two reads of the clock and a store (`floor`), or a
- * launch on an immediate list with a wait after every thousand (`launch`). */
+ * launch on an immediate list with a wait after every thousand (`launch`). Other tenants of a machine only
+ * ever add time, so it prints the least of its tries. */
 #include <level_zero/ze_api.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <x86intrin.h>
 
-enum { BATCH = 1000, BATCHES_PER_TRY = 20, TRIES = 25 };
+enum { BATCH = 1000, BATCHES_PER_TRY = 20 };
 
 static void check(ze_result_t result) {
     if (result != ZE_RESULT_SUCCESS) exit(1);
@@ -17,8 +18,6 @@ static double now_ns(clockid_t clock) {
     clock_gettime(clock, &time);
     return time.tv_sec * 1e9 + time.tv_nsec;
 }
-
-static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 int main(int argc, char **argv) {
     uint32_t one = 1;
@@ -45,9 +44,10 @@ int main(int argc, char **argv) {
     check(zeEventCreate(pool, &(ze_event_desc_t){ZE_STRUCTURE_TYPE_EVENT_DESC}, &done));
 
     static volatile uint64_t words[BATCH];
-    double tries[TRIES], cpu_start = now_ns(CLOCK_PROCESS_CPUTIME_ID);
+    double least = 1e9, cpu_start = now_ns(CLOCK_PROCESS_CPUTIME_ID);
     char mode = argv[argc - 1][0];
-    for (int try = 0; try < TRIES; try++) {
+    int tries = mode == 'l' ? 50 : 500;
+    for (int try = 0; try < tries; try++) {
         double start = now_ns(CLOCK_MONOTONIC);
         for (int batch = 0; batch < BATCHES_PER_TRY; batch++) {
             for (int i = 0; i < BATCH; i++) {
@@ -67,10 +67,10 @@ int main(int argc, char **argv) {
                 check(zeEventHostReset(done));
             }
         }
-        tries[try] = (now_ns(CLOCK_MONOTONIC) - start) / (BATCH * BATCHES_PER_TRY);
+        double ns = (now_ns(CLOCK_MONOTONIC) - start) / (BATCH * BATCHES_PER_TRY);
+        least = ns < least ? ns : least;
     }
-    int count = BATCH * BATCHES_PER_TRY * TRIES;
+    int count = BATCH * BATCHES_PER_TRY * tries;
     double cpu_ns = (now_ns(CLOCK_PROCESS_CPUTIME_ID) - cpu_start) / count;
-    qsort(tries, TRIES, sizeof *tries, by_value);
-    printf("{\"ns\": %g, \"cpu_ns\": %g, \"count\": %d}\n", tries[TRIES / 2], cpu_ns, count);
+    printf("{\"ns\": %g, \"cpu_ns\": %g, \"count\": %d}\n", least, cpu_ns, count);
 }

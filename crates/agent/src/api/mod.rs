@@ -70,6 +70,7 @@ pub enum Open {
 /// A call's result as an item, and whether the call filled in its outputs.
 pub type Outcome = (Option<Item<'static>>, bool);
 
+#[inline(always)]
 fn site_in(stored: &AtomicU64) -> Option<SiteId> {
     let stored = stored.load(Relaxed);
     (stored >> 32 == recorder::generation().into()).then_some(SiteId(stored as u32))
@@ -125,20 +126,18 @@ impl Function {
         options.api == ApiLevel::All || options.api == ApiLevel::Work && self.role() != Role::Chatter
     }
 
-    #[inline(never)]
-    pub fn enter(&self, name: &str, inputs: &dyn Fn(&mut Arguments)) -> Open {
-        match site_in(&self.plain_site) {
-            Some(_) if recorder::is_paused() => Open::Nothing,
-            Some(site) => {
-                Thread::current().enter(site, clock::now());
-                Open::Span(site)
-            }
-            None => shield::run(None, || self.enter_slowly(name, inputs)).unwrap_or(Open::Nothing),
-        }
+    /// The site, if this call needs nothing more than an entry and an exit.
+    #[inline(always)]
+    pub fn plain_site(&self) -> Option<SiteId> {
+        site_in(&self.plain_site).filter(|_| !recorder::is_paused())
     }
 
     #[inline(never)]
-    fn enter_slowly(&self, name: &str, inputs: &dyn Fn(&mut Arguments)) -> Option<Open> {
+    pub fn enter(&self, name: &str, inputs: &dyn Fn(&mut Arguments)) -> Open {
+        shield::run(None, || self.try_enter(name, inputs)).unwrap_or(Open::Nothing)
+    }
+
+    fn try_enter(&self, name: &str, inputs: &dyn Fn(&mut Arguments)) -> Option<Open> {
         let (options, role) = (session::get()?.settings.options, self.role());
         let yields = match role {
             Role::Append => Yield::One,
@@ -252,19 +251,34 @@ macro_rules! wrap {
                 FUNCTION.set_hook(role, hook as usize);
             }
 
-            pub unsafe extern "C-unwind" fn wrapper($($parameter: $type),*) -> $result {
-                let open = FUNCTION.enter(stringify!($name), &move |out| {$(
-                    out.own(stringify!($parameter), $parameter);
-                    follow!(before out $parameter $($($target)*)?);
-                )*});
+            #[inline(always)]
+            fn pass_on($($parameter: $type),*) -> $result {
                 // SAFETY: the hook was set with its type, the wrapper stands only where there is a function
-                // below, and this is the program's own call, passed on.
-                let result = unsafe {
+                // below, and this is the program's own call.
+                unsafe {
                     match std::mem::transmute::<usize, Option<Hook>>(FUNCTION.hook()) {
                         Some(hook) => hook($($parameter),*),
                         None => below().unwrap_unchecked()($($parameter),*),
                     }
-                };
+                }
+            }
+
+            pub unsafe extern "C-unwind" fn wrapper($($parameter: $type),*) -> $result {
+                let Some(site) = FUNCTION.plain_site() else { return in_full($($parameter),*) };
+                let thread = $crate::recorder::Thread::current();
+                thread.enter(site, $crate::clock::now());
+                let result = pass_on($($parameter),*);
+                thread.exit(site, $crate::clock::now());
+                result
+            }
+
+            #[inline(never)]
+            fn in_full($($parameter: $type),*) -> $result {
+                let open = FUNCTION.enter(stringify!($name), &move |out| {$(
+                    out.own(stringify!($parameter), $parameter);
+                    follow!(before out $parameter $($($target)*)?);
+                )*});
+                let result = pass_on($($parameter),*);
                 open.exit(&move |out| {
                     let (item, has_outputs) = Returned::outcome(result, stringify!($result));
                     if has_outputs {

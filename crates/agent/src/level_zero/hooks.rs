@@ -16,7 +16,7 @@ use crate::{peek, shield};
 macro_rules! watch {
     ($($name:ident($($parameter:ident),*) $when:ident |$tracker:ident| $work:expr;)*) => {$(
         driver::$name::set_hook(Role::Chatter, |$($parameter),*| {
-            watch!(@$when ze!($name($($parameter),*)), |$tracker: &mut Tracker| _ = $work)
+            watch!(@$when ze!($name($($parameter),*)), |$tracker: &mut Tracker| { $work; })
         });
     )*};
     (@before $call:expr, $work:expr) => {{

@@ -152,7 +152,8 @@ impl Table {
             libraries::with_loaded(LOADER, |loader| {
                 wrap(&mut Self { next: slots, version, loader, options })
             })?;
-            Some(HAS_TABLES.store(true, Relaxed))
+            HAS_TABLES.store(true, Relaxed);
+            Some(())
         });
         result
     }

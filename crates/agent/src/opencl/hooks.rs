@@ -24,8 +24,10 @@ const KERNEL_LOCAL_MEM_SIZE: u32 = 0x11b2;
 const KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE: u32 = 0x11b3;
 const MAP_WRITE_INVALIDATE_REGION: u64 = 1 << 2;
 
-/// Each kernel's name, with its SIMD width on the device that it last ran on.
-static KERNELS: PerImage<Mutex<FxHashMap<Handle, (SiteId, Handle, u32)>>> = PerImage::new();
+/// A kernel's name, the device that it last ran on, and its SIMD width there.
+type Kernel = (SiteId, Handle, u32);
+
+static KERNELS: PerImage<Mutex<FxHashMap<Handle, Kernel>>> = PerImage::new();
 
 /// Hooks a function whose first parameter is a queue, and whose last three are its waits and its event. A
 /// function that returns a pointer has one more, for its status. The work is described once the runtime has

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use lanescope_wire::record::{Command, Correlation, QueuedOp, Record};
+use lanescope_wire::record::{Command, Correlation, QueuedOp, Record, Work};
 use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashMap;
 
@@ -176,7 +176,8 @@ impl Pending {
         for is_final in [false, true] {
             for (op, [queued, submit, start, end]) in finished {
                 let Some(device) = self.devices.get_mut(&op.device) else { continue };
-                // Some runtimes leave out the earlier stamps.
+                // Some runtimes leave out the earlier stamps, and NVIDIA's makes up those of a barrier.
+                let is_witness = (1..=*start).contains(queued) && op.command.work != Work::Barrier;
                 let queued = if (1..=*start).contains(queued) { *queued } else { *start };
                 let [least, most] = op.call_ns.map(|ns| ns - queued);
                 let offset_ns = match device.offset_ns {
@@ -184,7 +185,10 @@ impl Pending {
                     _ if (least - MAX_CREEP_NS..=most + MAX_CREEP_NS).contains(&raw_offset_ns) => {
                         raw_offset_ns.clamp(least, most)
                     }
-                    known => *device.offset_ns.insert(known.unwrap_or(least).clamp(least, most)),
+                    known if is_witness => {
+                        *device.offset_ns.insert(known.unwrap_or(least).clamp(least, most))
+                    }
+                    known => known.unwrap_or(least).max(least),
                 };
                 let submit = (*submit).clamp(queued, *start);
                 is_final.then(|| {

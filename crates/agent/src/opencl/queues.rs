@@ -103,13 +103,10 @@ fn queue_info(queue: Handle, name: u32, size: usize, room: *mut c_void, size_out
     let bits =
         info::<u64>(|size, room, out| cl!(clGetCommandQueueInfo(queue, QUEUE_PROPERTIES, size, room, out)));
     // SAFETY: the program passes the places for an answer.
+    let answer = |values: &[u64]| unsafe { runtime::answer(values, size, room, size_out) };
     match (cl!(clGetCommandQueueInfo(queue, name, 0, null_mut(), &mut len)), bits) {
-        (SUCCESS, Some(bits)) if name == QUEUE_PROPERTIES => unsafe {
-            runtime::answer(&[bits & !PROFILING], size, room, size_out)
-        },
-        (SUCCESS, _) if name == QUEUE_PROPERTIES_ARRAY => unsafe {
-            runtime::answer(&asked, size, room, size_out)
-        },
+        (SUCCESS, Some(bits)) if name == QUEUE_PROPERTIES => answer(&[bits & !PROFILING]),
+        (SUCCESS, _) if name == QUEUE_PROPERTIES_ARRAY => answer(&asked),
         _ => cl!(clGetCommandQueueInfo(queue, name, size, room, size_out)),
     }
 }

@@ -13,16 +13,10 @@ use lanescope_wire::settings::Options;
 use crate::{AGENT, input, ui};
 
 const PYTHON_PROBE: &str = "def probe(): pass\nprobe()";
-/// Exits with 10 if there is no driver, and with 11 if the driver has no device to use.
-const CUDA_PROBE: &str = "
-import ctypes as c, sys
-try: cuda = c.CDLL('libcuda.so.1')
-except OSError: sys.exit(10)
-context, memory = c.c_void_p(), c.c_uint64()
-failed = (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0) or cuda.cuCtxSetCurrent(context)
-    or cuda.cuMemAlloc_v2(c.byref(memory), c.c_size_t(4096)) or cuda.cuMemsetD8_v2(memory, 0, c.c_size_t(4096))
-    or cuda.cuCtxSynchronize())
-sys.exit(11 if failed else 0)";
+/// Each exits with 10 if its runtime is not installed, and with 11 if that has no device to use.
+const CUDA_PROBE: &str = include_str!("probe_cuda.py");
+const LEVEL_ZERO_PROBE: &str = include_str!("probe_level_zero.py");
+const OPENCL_PROBE: &str = include_str!("probe_opencl.py");
 
 type Check = fn() -> Result<Finding>;
 
@@ -54,12 +48,14 @@ impl Finding {
 
 /// Fails only if nothing at all can be recorded.
 pub fn run() -> Result<u8> {
-    let checks: [(&str, Check); 5] = [
+    let checks: [(&str, Check); 7] = [
         ("recording", recording),
         ("buffers", buffers),
         ("clock", clock),
         ("Python", python),
         ("CUDA", cuda),
+        ("Level Zero", level_zero),
+        ("OpenCL", opencl),
     ];
     let mut out = std::io::stdout();
     for (name, check) in checks {
@@ -141,18 +137,28 @@ fn python() -> Result<Finding> {
     })
 }
 
-/// Through Python, so that the CUPTI of its environment is found, as it would be for a real job.
 fn cuda() -> Result<Finding> {
+    device(CUDA_PROBE, "no NVIDIA driver (libcuda.so.1)", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+}
+
+fn level_zero() -> Result<Finding> {
+    let fix = "install the GPU's Level Zero driver, and check access to /dev/dri";
+    device(LEVEL_ZERO_PROBE, "no loader (libze_loader.so.1)", fix)
+}
+
+fn opencl() -> Result<Finding> {
+    device(OPENCL_PROBE, "no loader (libOpenCL.so.1)", "install a driver, and check /etc/OpenCL/vendors")
+}
+
+/// Through Python, so that the libraries of its environment are found, as they would be for a real job.
+fn device(script: &str, absence: &'static str, fix_for_no_device: &str) -> Result<Finding> {
     let Some(python) = find_python() else {
         return Ok(Finding::Absent("not checked, since the check needs Python"));
     };
-    let (status, summary) = probe(&[python, "-c", CUDA_PROBE], false)?;
+    let (status, summary) = probe(&[python, "-c", script], false)?;
     Ok(match (status, summary.devices.first()) {
-        (10, _) => Finding::Absent("no NVIDIA driver (libcuda.so.1)"),
-        (11, _) => Finding::limited(
-            "the NVIDIA driver has no device to use",
-            "check nvidia-smi and CUDA_VISIBLE_DEVICES",
-        ),
+        (10, _) => Finding::Absent(absence),
+        (11, _) => Finding::limited("the runtime has no device to use", fix_for_no_device),
         (_, Some(device)) => {
             Finding::Works(format!("work on {} is recorded", device.name.as_deref().unwrap_or("device 0")))
         }
