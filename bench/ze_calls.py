@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,4 +76,28 @@ def launch(_python: str, count: int) -> None:
         compare({"untraced": Contender(command), "lanescope": ours, **unitrace("-d", command, "tick")}, count)
 
 
-BENCHMARKS = {"ze-call": call, "ze-launch": launch}
+def hang(_python: str, count: int) -> None:
+    print("From a call that hangs until ze_tracer -c shows it")
+    with program() as loop:
+        folder = Path(loop).parent
+        subprocess.run([LANESCOPE, "compat", folder], check=True, capture_output=True)
+
+        def delay_ms(mode: str) -> float:
+            command = [f"{folder}/bin/ze_tracer", "-c", loop, mode]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+                assert job.stdout and job.stderr
+                tail = b""
+                while b"zeEventHostSynchronize" not in tail and (
+                    more := os.read(job.stderr.fileno(), 1 << 16)
+                ):
+                    tail = tail[-30:] + more
+                seen_ns = time.monotonic_ns()
+                job.terminate()
+                return (seen_ns - float(job.communicate()[0])) / 1e6
+
+        for mode, label in [("hang", "after a few calls"), ("busy-hang", "after a million")]:
+            delays = [delay_ms(mode) for _ in range(count)]
+            show(f"{label} (most: {max(delays):.0f})", delays, "ms")
+
+
+BENCHMARKS = {"ze-hang": hang, "ze-call": call, "ze-launch": launch}

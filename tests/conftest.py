@@ -63,7 +63,12 @@ def simulator(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def ze_programs(build):
-    sources = {"work": "ze_work.c", "trouble": "ze_trouble.c", "gemm": ROOT / "examples/gemm/gemm.c"}
+    sources = {
+        "work": "ze_work.c",
+        "trouble": "ze_trouble.c",
+        "random": "ze_random.c",
+        "gemm": ROOT / "examples/gemm/gemm.c",
+    }
     return {name: build(source, name=name, libraries=["-lze_loader"]) for name, source in sources.items()}
 
 

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, Job, environment, line_of
+from harness import PROGRAMS, PYTHON, ROOT, Job, environment, lanescope, line_of, perfetto
 from level_zero import LOADERS, SIMULATOR, Simulator
 
 TOLERANCE_NS = 2000
@@ -20,20 +20,20 @@ SCENARIOS = [
     "device_reset",
     "counter_based",
     "refused_calls",
+    "reset_ahead",
+    "many_resets",
 ]
 OPS = "SELECT * FROM device_ops ORDER BY stream, start_ns"
 AHEAD = "device ops seem to start before their launch"
 
 
-def assert_matches_truth(run, truth, untraced):
-    """The truth also has the barriers and copies that the tracer adds, which the untraced run tells apart."""
-    ops = run.objects(OPS)
+def identity(op):
+    name = op["name"].replace("_ZTSN4blas4AxpyE", "blas::Axpy") if op["kind"] == "kernel" else None
+    return op["kind"], name, op["bytes"], op["device"].removeprefix("ze:")
 
-    def identity(op):
-        name = op["name"].replace("_ZTSN4blas4AxpyE", "blas::Axpy") if op["kind"] == "kernel" else None
-        return op["kind"], name, op["bytes"], op["device"].removeprefix("ze:")
 
-    assert ops and Counter(map(identity, ops)) == Counter(map(identity, untraced))
+def assert_at_true_times(ops, truth):
+    assert ops
     unmatched = {}
     for true in truth:
         unmatched.setdefault((true["queue"], identity(true)), []).append(true)
@@ -55,7 +55,10 @@ def compare(record, simulator, ze_programs):
         untraced = simulator.take_truth()
         run = record(*options, *command, env=env)
         assert run.stdout == "done\n"
-        assert_matches_truth(run, simulator.take_truth(), untraced)
+        # The truth also has the barriers and copies that the tracer adds, and the untraced run has not.
+        ops = run.objects(OPS)
+        assert Counter(map(identity, ops)) == Counter(map(identity, untraced))
+        assert_at_true_times(ops, simulator.take_truth())
         return run
 
     return compare
@@ -85,6 +88,19 @@ def test_stamps_before_the_submit_are_kept_where_they_are(compare, scenario):
     run = compare(scenario, "latency=-10000,drift_ppm=50")
     assert run.value("SELECT count(*) FROM device_ops WHERE start_ns < submit_ns") > 0
     assert all(reason.startswith(AHEAD) for reason in run.losses())
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("simulator", ["1.33"], indirect=True)
+def test_random_programs_lose_only_what_is_counted_and_misplace_nothing(record, simulator, ze_programs, seed):
+    has_copy_engine = seed % 2
+    run = record(ze_programs["random"], seed, has_copy_engine, env=simulator.environment())
+    truth = [true for true in simulator.take_truth() if true["kind"] in ("kernel", "fill")]
+    ops = run.objects("SELECT * FROM device_ops WHERE kind IN ('kernel', 'fill')")
+    assert_at_true_times(ops, truth)
+    lost = run.rows("SELECT reason LIKE '%reset, reused or destroyed%', count FROM losses")
+    assert lost == ([(1, len(truth) - len(ops))] if len(truth) > len(ops) else [])
+    assert len(ops) == len(truth) or has_copy_engine
 
 
 def test_threads_queues_and_tiles_each_have_their_own_clock(compare):
@@ -273,7 +289,7 @@ def test_a_forked_child_times_its_own_work(record, simulator, ze_programs):
     )
 
 
-def test_the_wall_clock(record, simulator, ze_programs):
+def test_the_wall_clock(record, simulator, ze_programs, tmp_path):
     before_ns = time.time_ns()
     run = record("--clock", "wall", ze_programs["gemm"], env=simulator.environment())
     tables = "SELECT start_ns, end_ns FROM {0} UNION ALL ".format
@@ -282,6 +298,10 @@ def test_the_wall_clock(record, simulator, ze_programs):
         "SELECT append_ns, submit_ns FROM device_ops)"
     )
     assert before_ns < first_ns < last_ns < time.time_ns()
+
+    lanescope("export", run.path, "--format", "chrome", "-o", tmp_path / "trace")
+    base_ns = json.loads((tmp_path / "trace").read_text())["baseTimeNanoseconds"]
+    assert perfetto(tmp_path / "trace", "SELECT min(ts) FROM slice") == [[(first_ns - base_ns,)]]
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def test_arguments_and_results(record, cl_work, pocl):
     assert (launched["*global_work_size"], launched["*local_work_size"]) == ([4096], [64])
     assert [call["result"] for call in of("clEnqueueCopyBuffer")[:2]] == ["CL_SUCCESS", "CL_INVALID_VALUE"]
     assert [call["properties"] for call in of("clCreateCommandQueue")] == [0, 2]
+    assert of("clGetDeviceIDs")[0]["*devices"] == of("clCreateContext")[0]["*devices"]
     assert not {"clRetainEvent", "clGetEventInfo", "clGetKernelInfo"} & set(run.counts())
 
 
@@ -42,6 +43,20 @@ def test_work_that_never_ends_is_counted(record, cl_work, pocl, ending, status):
     assert (run.column("SELECT name FROM device_ops"), run.column("SELECT count FROM losses")) == (
         ["add"],
         [1],
+    )
+
+
+def test_work_in_an_exit_handler_and_a_barrier_with_no_event(record, cl_work, pocl):
+    run = record(cl_work, "Portable", "late", env=pocl)
+    assert run.column("SELECT bytes FROM device_ops") == [4, 4]
+    assert run.rows("SELECT reason LIKE '%clEnqueueBarrier%', count FROM losses") == [(1, 2)]
+
+
+def test_work_that_ends_behind_much_that_is_blocked_survives_a_kill(record, cl_work, pocl):
+    run = record(cl_work, "Portable", "blocked", env=pocl, status=137)
+    assert (run.column("SELECT bytes FROM device_ops"), run.column("SELECT count FROM losses")) == (
+        [4],
+        [1100],
     )
 
 

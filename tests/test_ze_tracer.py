@@ -181,6 +181,23 @@ def test_output(trace, tmp_path, option):
     assert log.startswith(">>>>") and "Device Timeline (queue" in log and "=== API Timing" in log
 
 
+def test_a_log_is_not_shared_nor_lost(ze_tracer, tmp_path):
+    (log := tmp_path / "log.txt").write_text("old")
+    subprocess.run([ze_tracer, "-h", "-o", log, "./nothing"], capture_output=True)
+    assert log.read_text() == "old"
+    inner = [ze_tracer, "-d", "-o", log, "true"]
+    subprocess.run([ze_tracer, "-h", "-o", log, *inner], capture_output=True, check=True)
+    (other,) = tmp_path.glob("log.*.txt")
+    assert log.read_text().startswith("\n=== API") and other.read_text().startswith("\n=== Device")
+
+
+def test_a_process_that_outlives_the_application_keeps_the_run(ze_tracer, tmp_path):
+    command = [ze_tracer, "-h", "sh", "-c", "sleep 2 >&- 2>&- & sleep 0.3"]
+    done = subprocess.run(command, env=environment(TMPDIR=str(tmp_path)), capture_output=True, text=True)
+    (run,) = tmp_path.glob("lanescope-*")
+    assert "still run" in done.stderr and str(run) in done.stderr
+
+
 def test_pid_and_tid(trace):
     log = trace(
         "-c", "-t", "--pid", "--tid", program=("work", "threads_and_tiles"), settings="devices=2"
@@ -264,6 +281,11 @@ def test_the_wall_clock(trace):
     log = trace("-c", "-t", "--clock", "wall").stderr
     times = re.findall(r"\[(\d+)\] ze", log) + [ns for line in re.findall(TIMELINE, log) for ns in line[2:]]
     assert len(times) == 78 + 96 and all(before_ns < int(ns) < time.time_ns() for ns in times)
+
+
+def test_json_keeps_its_precision_on_the_wall_clock(trace, tmp_path):
+    trace("--chrome-call-logging", "--clock", "wall", program=("work", "host_reset"))
+    assert max(each["ts"] for each in json_of(tmp_path)) < 60e6
 
 
 def test_a_crash_still_gives_the_tables_and_valid_json(trace, tmp_path):

@@ -1,6 +1,6 @@
 /* Times a cheap Level Zero call (`call`), the same between two reads of the clock and a store (`floor`), or a
  * launch on an immediate list with a wait after every thousand (`launch`). Other tenants of a machine only
- * ever add time, so it prints the least of its tries. */
+ * ever add time, so it prints the least of its tries. `hang` and `busy-hang` print the time, and hang. */
 #include <level_zero/ze_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,6 +46,12 @@ int main(int argc, char **argv) {
     static volatile uint64_t words[BATCH];
     double least = 1e9, cpu_start = now_ns(CLOCK_PROCESS_CPUTIME_ID);
     char mode = argv[argc - 1][0];
+    if (mode == 'h' || mode == 'b') {
+        for (int i = 0; mode == 'b' && i < 1000000; i++) zeEventQueryStatus(done);
+        printf("%.0f\n", now_ns(CLOCK_MONOTONIC));
+        fflush(stdout);
+        zeEventHostSynchronize(done, UINT64_MAX);
+    }
     int tries = mode == 'l' ? 50 : 500;
     for (int try = 0; try < tries; try++) {
         double start = now_ns(CLOCK_MONOTONIC);

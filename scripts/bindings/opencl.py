@@ -15,15 +15,21 @@ SCALARS = {"cl_int": "i32", "cl_uint": "u32", "cl_ulong": "u64", "cl_long": "i64
 LENGTHS = {
     r"event_wait_list": "num_events_in_wait_list",
     r"event_list": "num_events",
-    r"device_list": "num_devices",
+    r"device_list|devices": "num_devices",
+    r"mem_objects|mem_list": "num_mem_objects",
     r"\w+_work_(size|offset)": "work_dim",
     r"(\w+_)?(origin|region)": "3",
 }
+# Lists that a call fills. The parameter before each gives its room, and the one after how many there are.
+OUTPUT_LISTS = {"platforms", "devices", "out_devices", "kernels"}
 
 
 def target(parameter: Declaration, names: list[str]) -> str:
     if parameter.stars != 1 or parameter.base in ("void", "char"):
         return ""
+    if not parameter.is_const and parameter.name in OUTPUT_LISTS:
+        index = names.index(parameter.name)
+        return f" [output ({names[index - 1]}, {names[index + 1]})]"
     for pattern, length in LENGTHS.items():
         if re.fullmatch(pattern, parameter.name) and (length in names or length.isdigit()):
             return f" [input {length}]"

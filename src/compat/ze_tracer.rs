@@ -1,7 +1,7 @@
 //! Intel's ze_tracer, as a recording of Level Zero and some exports of it.
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -144,13 +144,40 @@ impl Arguments {
             wall_clock: self.clock == Clock::Wall,
         }
     }
+}
 
-    fn open_log(&self) -> Result<Log> {
-        let Some(path) = &self.output else { return Ok(BufWriter::new(Box::new(io::stderr()))) };
-        let file = File::create(path).map_err(|cause| {
-            anyhow!("cannot write {}: {cause}\n  fix: choose another path with -o", path.display())
-        })?;
-        Ok(BufWriter::new(Box::new(file)))
+/// The file that `-o` names. An old log stays whole until the program has started.
+struct LogFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl LogFile {
+    /// If another ze_tracer is writing it, as another rank would, this one's pid goes into the name.
+    fn open(asked: &Path) -> Result<Self> {
+        let open = |path: PathBuf| match File::options().create(true).append(true).open(&path) {
+            Ok(file) => Ok(Self { path, file }),
+            Err(cause) => {
+                Err(anyhow!("cannot write {}: {cause}\n  fix: choose another path with -o", path.display()))
+            }
+        };
+        let log = open(asked.into())?;
+        if log.is_device() || !matches!(log.file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Ok(log);
+        }
+        let own = asked.with_extension(std::process::id().to_string());
+        open(own.with_added_extension(asked.extension().unwrap_or_default()))
+    }
+
+    fn is_device(&self) -> bool {
+        self.path.starts_with("/dev") && !self.path.starts_with("/dev/shm")
+    }
+
+    fn clear(&self) {
+        if !self.is_device() {
+            // A pipe cannot be emptied, and need not be.
+            let _ = self.file.set_len(0);
+        }
     }
 }
 
@@ -160,7 +187,11 @@ pub fn run() -> Result<u8> {
     if options.api == ApiLevel::Off && options.timing == Timing::Off {
         ui::warn("no option asks for any output", "add one, such as -h or -d");
     }
-    let mut log = arguments.open_log()?;
+    let file = arguments.output.as_deref().map(LogFile::open).transpose()?;
+    let mut log: Log = BufWriter::new(match &file {
+        Some(log) => Box::new(log.file.try_clone()?),
+        None => Box::new(io::stderr()),
+    });
     let run = tempfile::Builder::new().prefix("lanescope-ze_tracer-").tempdir().map_err(|cause| {
         anyhow!("cannot make a folder for the run: {cause}\n  fix: point TMPDIR at a writable folder")
     })?;
@@ -177,6 +208,7 @@ pub fn run() -> Result<u8> {
     let (status, followed) = std::thread::scope(|scope| {
         let ((running, stop), mut follower) = (mpsc::channel(), None);
         let status = lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), || {
+            file.iter().for_each(LogFile::clear);
             let (folder, log) = (run.path(), &mut log);
             follower =
                 arguments.call_logging.then(|| scope.spawn(move || log_calls(folder, layout, stop, log)));
@@ -190,15 +222,25 @@ pub fn run() -> Result<u8> {
     let status = status?;
 
     let written = input::open(run.path()).and_then(|trace| {
-        let written = write_results(&arguments, &trace, &mut log).and(followed.unwrap_or(Ok(())));
+        let written =
+            write_results(&arguments, &trace, &mut log, file.as_ref()).and(followed.unwrap_or(Ok(())));
         lanescope_analysis::summary::summarize(&trace)?
             .losses
             .iter()
             .for_each(|loss| warnings.say_loss(loss));
-        written
+        written.map(|()| {
+            trace.processes().iter().any(|process| process.exit.is_none() && is_running(process.pid))
+        })
     });
-    let Err(error) = written else { return Ok(status) };
+    if matches!(written, Ok(false)) {
+        return Ok(status);
+    }
     let kept = ui::shell_word(&run.keep());
+    let Err(error) = written else {
+        let fix = format!("they go on recording; once they end, try: lanescope report {kept}");
+        ui::warn("some of the application's processes still run, so their later work is not shown", &fix);
+        return Ok(status);
+    };
     ui::say(
         "error",
         &format!(
@@ -206,6 +248,11 @@ pub fn run() -> Result<u8> {
         ),
     );
     Ok(status.max(1))
+}
+
+fn is_running(pid: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, state)| !state.starts_with('Z'))
 }
 
 /// Until the sender of `stop` is dropped, and the run has been read to its end.
@@ -228,7 +275,7 @@ fn log_calls(folder: &Path, layout: Layout, stop: Receiver<()>, log: &mut Log) -
 }
 
 /// A failure of the log does not cost the JSON.
-fn write_results(arguments: &Arguments, trace: &Trace, log: &mut Log) -> Result<()> {
+fn write_results(arguments: &Arguments, trace: &Trace, log: &mut Log, file: Option<&LogFile>) -> Result<()> {
     let (layout, json) = (arguments.layout(), arguments.json());
     let mut write_log = || -> Result<()> {
         if arguments.device_timeline {
@@ -238,7 +285,7 @@ fn write_results(arguments: &Arguments, trace: &Trace, log: &mut Log) -> Result<
         Ok(log.flush()?)
     };
     let logged = write_log();
-    if let Some(path) = arguments.output.as_ref().filter(|_| logged.is_ok()) {
+    if let Some(LogFile { path, .. }) = file.filter(|_| logged.is_ok()) {
         ui::inform(&format!("[INFO] Log was stored to {}", path.display()));
     }
     if json.calls || json.ops.is_some() {

@@ -2,10 +2,12 @@
  * of each command that it profiles. It uses the first platform whose name has the first argument in it. */
 #define CL_TARGET_OPENCL_VERSION 300
 #define CL_USE_DEPRECATED_OPENCL_1_2_APIS
+#define CL_USE_DEPRECATED_OPENCL_1_1_APIS
 #include <CL/cl.h>
 #include <assert.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -78,9 +80,33 @@ static void use(cl_command_queue queue) {
     OK(clReleaseCommandQueue(queue));
 }
 
+static void work_late(void) {
+    int value;
+    cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
+    OK(clEnqueueBarrier(queue));
+    OK(clEnqueueReadBuffer(queue, a, CL_TRUE, 0, sizeof value, &value, 0, NULL, NULL));
+}
+
+static void work_behind_blocked(void) {
+    int value;
+    cl_command_queue queue = clCreateCommandQueue(context, device, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, NULL);
+    cl_event never = clCreateUserEvent(context, NULL);
+    for (int i = 0; i < 1100; i++) OK(clEnqueueFillBuffer(queue, b, &i, sizeof i, 0, BYTES, 1, &never, NULL));
+    OK(clEnqueueReadBuffer(queue, a, CL_FALSE, 0, sizeof value, &value, 0, NULL, NULL));
+    OK(clFlush(queue));
+    usleep(1500000);
+    raise(SIGKILL);
+}
+
 int main(int argc, char **argv) {
     start(argv[1]);
     size_t global = COUNT;
+    if (argc > 2 && strcmp(argv[2], "late") == 0) {
+        atexit(work_late);
+        work_late();
+        return 0;
+    }
+    if (argc > 2 && strcmp(argv[2], "blocked") == 0) work_behind_blocked();
     if (argc > 2) {
         cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
         OK(clEnqueueNDRangeKernel(queue, add, 1, NULL, &global, NULL, 0, NULL, NULL));

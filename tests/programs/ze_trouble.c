@@ -7,7 +7,6 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
-#include <time.h>
 
 /* Runs until the device gives an error, and prints that. */
 static void ten_kernels(void) {

@@ -152,6 +152,40 @@ static void counter_based(void) {
     drain(list);
 }
 
+/* The host resets an event whose next user is already queued. */
+static void reset_ahead(void) {
+    List list = immediate();
+    Event own = event(), gate = event();
+    for (int i = 0; i < 20; i++) {
+        launch(list, "first", own, NULL);
+        launch(list, "second", own, gate);
+        OK(zeEventHostSynchronize(own, FOREVER));
+        OK(zeEventHostReset(own));
+        OK(zeEventHostSignal(gate));
+        OK(zeEventHostSynchronize(own, FOREVER));
+        OK(zeEventHostReset(own));
+        OK(zeEventHostReset(gate));
+    }
+}
+
+/* More resets than a list may have snapshots. */
+static void many_resets(void) {
+    List now = immediate(), later = regular(COMPUTE, 0);
+    Event gate = event(), events[] = {event(), event()};
+    for (int which = 0; which < 2; which++) {
+        for (int i = 0; i < 400; i++) {
+            launch(which ? later : now, "tick", events[which], gate);
+            OK(zeCommandListAppendEventReset(which ? later : now, events[which]));
+        }
+    }
+    OK(zeCommandListClose(later));
+    Queue on = queue(COMPUTE);
+    for (int run = 0; run < 2; run++) OK(zeCommandQueueExecuteCommandLists(on, 1, &later, NULL));
+    OK(zeEventHostSignal(gate));
+    OK(zeCommandQueueSynchronize(on, FOREVER));
+    drain(now);
+}
+
 static void *work_on(void *on) {
     List list = immediate_on(on, COMPUTE, 0, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
     List copier = immediate_on(on, COPY, 0, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
@@ -235,7 +269,8 @@ int main(int argc, char **argv) {
         {"back_to_back", back_to_back},   {"host_reset", host_reset},
         {"device_reset", device_reset},   {"counter_based", counter_based},
         {"refused_calls", refused_calls}, {"threads_and_tiles", threads_and_tiles},
-        {"newer_functions", newer_functions}, {NULL, NULL},
+        {"newer_functions", newer_functions}, {"reset_ahead", reset_ahead},
+        {"many_resets", many_resets},     {NULL, NULL},
     };
     return run_scenario(scenarios, argv[argc - 1]);
 }

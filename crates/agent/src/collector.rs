@@ -12,6 +12,7 @@ use crate::recorder::PerImage;
 use crate::{process, session, shield};
 
 const PERIOD: Duration = Duration::from_millis(100);
+const ROUNDS_PER_THOROUGH: u64 = 5;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
@@ -24,8 +25,8 @@ pub enum Runtime {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pass {
     Routine,
-    /// Must find all that has finished by now.
-    Requested,
+    /// Must find all that has finished by now, even behind much that has not.
+    Thorough,
     /// The same, and what is still running is counted as lost.
     Last,
 }
@@ -77,10 +78,12 @@ pub fn stop_all() {
 
 impl Collector {
     fn serve(&self, mut collect: impl FnMut(Pass)) {
-        loop {
+        for round in 1_u64.. {
             thread::park_timeout(PERIOD);
             let (request, is_last) = (self.requested.load(SeqCst), self.is_last.load(SeqCst));
-            let pass = if request == self.served.load(SeqCst) { Pass::Routine } else { Pass::Requested };
+            let is_routine =
+                request == self.served.load(SeqCst) && !round.is_multiple_of(ROUNDS_PER_THOROUGH);
+            let pass = if is_routine { Pass::Routine } else { Pass::Thorough };
             shield::run((), || collect(if is_last { Pass::Last } else { pass }));
             self.served.store(if is_last { u32::MAX } else { request }, SeqCst);
             if is_last {

@@ -23,12 +23,14 @@ pub struct Writer<'a> {
     out: &'a mut dyn Write,
     separator: &'static str,
     arrows: u64,
+    base_ns: i64,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(out: &'a mut dyn Write) -> Result<Self> {
-        write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
-        Ok(Self { out, separator: "\n", arrows: 0 })
+    /// Times count from `base_ns`, since viewers read them as doubles, which cannot hold the wall clock's.
+    pub fn new(out: &'a mut dyn Write, base_ns: i64) -> Result<Self> {
+        write!(out, r#"{{"displayTimeUnit":"ns","baseTimeNanoseconds":{base_ns},"traceEvents":["#)?;
+        Ok(Self { out, separator: "\n", arrows: 0, base_ns })
     }
 
     fn event(
@@ -71,18 +73,18 @@ impl Canvas for Writer<'_> {
         arguments.extend(location.file.as_deref().map(|file| ("file".into(), file.into())));
         arguments.extend(location.line.map(|line| ("line".into(), line.into())));
         let (start, duration, arguments) =
-            (Micros(start_ns), Micros(end_ns - start_ns), Value::Object(arguments));
+            (Micros(start_ns - self.base_ns), Micros(end_ns - start_ns), Value::Object(arguments));
         let rest = format_args!(r#""cat":"{category}","ts":{start},"dur":{duration},"args":{arguments}"#);
         self.event('X', track, &sites[slice.site].name, rest)?;
 
         if let Some((launcher, launch_ns)) = slice.launched_from {
             self.arrows += 1;
-            let id = self.arrows;
+            let (id, base_ns) = (self.arrows, self.base_ns);
             self.event(
                 's',
                 launcher,
                 "launch",
-                format_args!(r#""cat":"launch","id":{id},"ts":{}"#, Micros(launch_ns)),
+                format_args!(r#""cat":"launch","id":{id},"ts":{}"#, Micros(launch_ns - base_ns)),
             )?;
             self.event(
                 'f',
@@ -99,12 +101,13 @@ impl Canvas for Writer<'_> {
         if !counter.value.is_finite() {
             return Ok(());
         }
+        let time = Micros(counter.time_ns - self.base_ns);
         let values = json!({ counter.unit.as_deref().unwrap_or("value"): counter.value });
         self.event(
             'C',
             Track { pid, tid: pid },
             &counter.name,
-            format_args!(r#""ts":{},"args":{values}"#, Micros(counter.time_ns)),
+            format_args!(r#""ts":{},"args":{values}"#, time),
         )
     }
 

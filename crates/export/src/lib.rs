@@ -38,7 +38,8 @@ pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path:
             destination::file(path, |out| timeline::write(trace, window, perfetto::Writer::new(out)))
         }
         Format::Chrome => {
-            destination::file(path, |out| timeline::write(trace, window, chrome::Writer::new(out)?))
+            let base_ns = -trace.clock_offsets().monotonic_ns;
+            destination::file(path, |out| timeline::write(trace, window, chrome::Writer::new(out, base_ns)?))
         }
         Format::Parquet => write_tables::<parquet::Writer>(trace, window, path),
         Format::Csv => write_tables::<csv::Writer>(trace, window, path),

@@ -1,5 +1,6 @@
 //! Events, their pools, and fences.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use lanescope_level_zero::*;
@@ -44,6 +45,8 @@ pub struct Pool {
 pub struct Event {
     pool: Arc<Pool>,
     index: usize,
+    /// It was last appended to an in-order immediate list.
+    pub is_in_order: AtomicBool,
     /// A counter-based event takes a new one each time that it is submitted.
     signal: Mutex<Arc<Signal>>,
 }
@@ -57,7 +60,12 @@ impl Event {
     /// A counter-based event starts complete.
     fn create(pool: Arc<Pool>, index: usize) -> usize {
         let signal = Arc::new(Signal(Mutex::new(pool.is_counter_based.then(Signalled::default))));
-        objects::add(Arc::new(Self { pool, index, signal: Mutex::new(signal) }))
+        objects::add(Arc::new(Self {
+            pool,
+            index,
+            is_in_order: AtomicBool::new(false),
+            signal: Mutex::new(signal),
+        }))
     }
 
     pub fn signal(&self) -> Arc<Signal> {
@@ -87,7 +95,10 @@ impl Event {
 
     fn stamps(&self) -> Result<[u64; 2]> {
         self.check_has_stamps()?;
-        let stamps = self.signal().check()?.stamps;
+        // As Intel's driver does, it waits for an event that an in-order list will signal.
+        let patience_ns = if self.is_in_order.load(Relaxed) { 5_000_000_000 } else { 0 };
+        let signal = self.signal();
+        let stamps = signal.check().or_else(|_| clock::wait(patience_ns, || signal.check()))?.stamps;
         require(settings::get().has_stamps, ZE_RESULT_NOT_READY).map(|()| stamps)
     }
 }

@@ -1,5 +1,6 @@
 //! Queues and command lists, and the rules for using them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use lanescope_level_zero::*;
@@ -139,6 +140,8 @@ impl List {
 
     pub fn append(&self, action: Action, events: Events) -> Result {
         let command = self.command(action, events)?;
+        let is_in_order = self.is_in_order && self.queue.is_some();
+        command.signal.iter().for_each(|event| event.is_in_order.store(is_in_order, Relaxed));
         if let Some(queue) = &self.queue {
             return queue.engine.submit([command.into_task(clock::now_ns())]).and_then(|_| queue.settle());
         }

@@ -213,4 +213,11 @@ macro_rules! lengths {
     )*};
 }
 
+/// The room in a list, and where a call says how many items there are. If it is not asked to, only one is sure.
+impl Length for (u32, *mut u32) {
+    fn length(self) -> usize {
+        peek::value(self.1).unwrap_or(1).min(self.0) as usize
+    }
+}
+
 lengths!(i32, u32, u64, usize);

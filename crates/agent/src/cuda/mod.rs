@@ -129,7 +129,7 @@ fn collect(cupti: &Cupti, pass: Pass) {
     buffers::take_from_lent(cupti);
     match pass {
         Pass::Routine => {}
-        Pass::Requested => {
+        Pass::Thorough => {
             // It takes a second look to settle a record.
             std::thread::sleep(Duration::from_millis(1));
             buffers::take_from_lent(cupti);

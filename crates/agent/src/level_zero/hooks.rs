@@ -41,6 +41,16 @@ macro_rules! appends {
     )*};
 }
 
+/// The same, for a function that gives no op.
+macro_rules! signals {
+    ($($name:ident($($parameter:ident),*);)*) => {$(
+        driver::$name::set_hook(Role::Chatter, |list, $($parameter,)* signal, count, waits| {
+            before_change(list, signal, false, Waits(count, waits));
+            ze!($name(list, $($parameter,)* signal, count, waits))
+        });
+    )*};
+}
+
 pub fn install(options: Options) {
     watch_drivers();
     if options.timing != Timing::Off {
@@ -117,8 +127,6 @@ fn watch_objects() {
             after |tracker| tracker.make_mutable(list);
         zeCommandListBeginGraphCaptureExt(list, next) after |tracker| tracker.has_graphs = true;
         zeCommandListBeginCaptureIntoGraphExt(list, graph, next) after |tracker| tracker.has_graphs = true;
-        zeCommandListAppendGraphExt(list, graph, next, signal, count, waits)
-            after |_tracker| timing::count_graph_replay();
         zeCommandListReset(list) after |tracker| tracker.reset_list(list);
 
         zeEventCreate(pool, descriptor, event) after |tracker| tracker.add_pooled_event(read(event), pool);
@@ -126,6 +134,7 @@ fn watch_objects() {
             tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags))
         };
         zeEventHostReset(event) before |tracker| tracker.save_event(event);
+        zeEventHostSignal(event) before |tracker| tracker.note_host_signal(event);
         zeEventDestroy(event) before |tracker| tracker.remove_event(event);
         zeEventPoolDestroy(pool) before |tracker| tracker.remove_pool(pool);
 
@@ -235,18 +244,35 @@ fn hook_appends() {
         zeCommandListAppendMemoryRangesBarrier(ranges, sizes, starts) => Request::Barrier;
     }
     driver::zeCommandListAppendEventReset::set_hook(Role::Chatter, |list, event| {
-        before_change(list, event, true);
+        before_change(list, event, true, Waits::NONE);
         ze!(zeCommandListAppendEventReset(list, event))
     });
     driver::zeCommandListAppendSignalEvent::set_hook(Role::Chatter, |list, event| {
-        before_change(list, event, false);
+        before_change(list, event, false, Waits::NONE);
         ze!(zeCommandListAppendSignalEvent(list, event))
     });
+    signals! {
+        zeCommandListAppendWriteGlobalTimestamp(to);
+        zeCommandListAppendQueryKernelTimestamps(number, events, to, offsets);
+        zeCommandListAppendSignalExternalSemaphoreExt(number, semaphores, parameters);
+        zeCommandListAppendWaitExternalSemaphoreExt(number, semaphores, parameters);
+        zeCommandListAppendHostFunction(function, data, next);
+        zetCommandListAppendMetricQueryEnd(query);
+    }
+    driver::zeCommandListAppendGraphExt::set_hook(
+        Role::Chatter,
+        |list, graph, next, signal, count, waits| {
+            before_change(list, signal, false, Waits(count, waits));
+            let status = ze!(zeCommandListAppendGraphExt(list, graph, next, signal, count, waits));
+            shield::run(None, || (status == ZE_RESULT_SUCCESS).then(timing::count_graph_replay));
+            status
+        },
+    );
 }
 
-fn before_change(list: ze_command_list_handle_t, event: ze_event_handle_t, is_reset: bool) {
+fn before_change(list: ze_command_list_handle_t, event: ze_event_handle_t, is_reset: bool, waits: Waits) {
     if let Some(plan) = timing::with(|tracker| tracker.plan_change(list, event, is_reset)).flatten() {
-        plan.before(list, Waits::NONE);
+        plan.before(list, waits);
     }
 }
 
@@ -268,7 +294,7 @@ fn append(
     plan.before(list, waits);
     let mut status = call(plan.own_event.unwrap_or(signal));
     if status == ZE_RESULT_SUCCESS {
-        shield::run((), || plan.count_if_untimed(current));
+        timing::with(|tracker| tracker.confirm_op(list, &plan, current));
         return plan.after(list, signal);
     }
     timing::with(|tracker| tracker.cancel_op(list, &plan));
@@ -286,9 +312,12 @@ fn append(
 
 /// Hooks a function whose first parameters are a queue or an immediate list, and the lists to run on it.
 macro_rules! submits {
-    ($($name:ident($($parameter:ident),*);)*) => {$(
+    ($($name:ident($($parameter:ident),*) $(signals $event:ident)?;)*) => {$(
         driver::$name::set_hook(Role::Submit, |stream, count, lists, $($parameter),*| {
-            submit(stream.0, count, lists, &|count, lists| ze!($name(stream, count, lists, $($parameter),*)))
+            submit(stream.0, count, lists, &|count, lists| {
+                $(timing::with(|tracker| tracker.note_late_signal($event));)?
+                ze!($name(stream, count, lists, $($parameter),*))
+            })
         });
     )*};
 }
@@ -296,8 +325,8 @@ macro_rules! submits {
 fn hook_submissions() {
     submits! {
         zeCommandQueueExecuteCommandLists(fence);
-        zeCommandListImmediateAppendCommandListsExp(signal, wait_count, waits);
-        zeCommandListImmediateAppendCommandListsWithParameters(next, signal, wait_count, waits);
+        zeCommandListImmediateAppendCommandListsExp(signal, wait_count, waits) signals signal;
+        zeCommandListImmediateAppendCommandListsWithParameters(next, signal, wait_count, waits) signals signal;
     }
 }
 

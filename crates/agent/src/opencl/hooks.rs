@@ -58,17 +58,30 @@ pub fn install(options: Options) {
         shield::run(None, || lock(KERNELS.existing()?).remove(&kernel));
         cl!(clReleaseKernel(kernel))
     });
-    // So that a crash cannot take what the program has seen finish, and no event keeps an object from going.
-    fn then_collect(status: i32) -> i32 {
-        shield::run((), || pending::collect(1));
+    hook_waits();
+}
+
+/// So that a crash cannot take what the program has seen finish, and no event keeps an object from going.
+fn hook_waits() {
+    fn then_collect(queue: Handle, status: i32) -> i32 {
+        shield::run((), || pending::collect(Some(queue), 1));
         status
     }
-    runtime::clFinish::set_hook(Role::Chatter, |queue| then_collect(cl!(clFinish(queue))));
-    runtime::clWaitForEvents::set_hook(Role::Chatter, |count, events| {
-        then_collect(cl!(clWaitForEvents(count, events)))
-    });
+    runtime::clFinish::set_hook(Role::Chatter, |queue| then_collect(queue, cl!(clFinish(queue))));
     runtime::clReleaseCommandQueue::set_hook(Role::Chatter, |queue| {
-        then_collect(cl!(clReleaseCommandQueue(queue)))
+        then_collect(queue, cl!(clReleaseCommandQueue(queue)))
+    });
+    runtime::clWaitForEvents::set_hook(Role::Chatter, |count, events| {
+        let status = cl!(clWaitForEvents(count, events));
+        let events = shield::run(None, || peek::slice(events, count as usize).filter(|_| status == SUCCESS));
+        let mut queues: Vec<_> =
+            events.unwrap_or_default().iter().filter_map(|event| queues::of_event(*event)).collect();
+        queues.dedup();
+        queues.into_iter().fold(status, |status, queue| then_collect(queue, status))
+    });
+    runtime::clReleaseContext::set_hook(Role::Chatter, |context| {
+        shield::run((), || pending::collect_all_threads(1));
+        cl!(clReleaseContext(context))
     });
 }
 
@@ -167,6 +180,17 @@ fn hook_enqueues() {
         clEnqueueSVMMemFill(pointer, pattern, pattern_size, size) => |_| fill(size as u64);
         clEnqueueBarrierWithWaitList() => |_| Some((Work::Barrier, 0));
     }
+    runtime::clEnqueueBarrier::set_hook(Role::Append, |queue| {
+        let (current, status) = (api::current(), cl!(clEnqueueBarrier(queue)));
+        shield::run((), || match current {
+            Some(current) if status == SUCCESS => {
+                ops::lose(current.correlation, "barriers were not timed: clEnqueueBarrier gives no event")
+            }
+            Some(current) => current.void(),
+            None => {}
+        });
+        status
+    });
 }
 
 fn enqueue<R: Returned>(

@@ -64,8 +64,8 @@ pub fn add(op: Op) {
         let number = || ops::define_device(&label, ops::until_nul(&name.unwrap_or_default()));
         devices.entry(op.device).or_insert_with(|| Device { number: number(), offset_ns: None });
         collector::start(Runtime::OpenCl, |pass| match pass {
-            Pass::Routine => collect(ROUTINE_PATIENCE),
-            Pass::Requested => collect(usize::MAX),
+            Pass::Routine => collect(None, ROUTINE_PATIENCE),
+            Pass::Thorough => collect(None, usize::MAX),
             Pass::Last => finish(),
         });
     }
@@ -73,23 +73,28 @@ pub fn add(op: Op) {
     if pending.len == MAX_PENDING {
         drop(pending);
         op.lose(ops::TOO_MANY);
-        return collect(1);
+        return collect(None, 1);
     }
     pending.len += 1;
-    pending.queues.entry(op.queue).or_default().push_back(op);
-    if pending.len.is_multiple_of(CROWDED) {
+    let queue = op.queue;
+    pending.queues.entry(queue).or_default().push_back(op);
+    // Exit handlers may still enqueue, when the collector has gone.
+    if pending.len.is_multiple_of(CROWDED) || pending.is_ending {
         drop(pending);
-        collect(1);
+        collect(Some(queue), 1);
     }
 }
 
-/// Records finished ops, until `patience` of a queue have turned out not to be.
-pub fn collect(patience: usize) {
+/// Records the finished ops of one queue or of all, until `patience` of a queue have turned out not to be.
+pub fn collect(only: Option<Handle>, patience: usize) {
     let Some(pending) = PENDING.existing() else { return };
     let mut queues = {
         let mut pending = lock(pending);
         pending.threads_collecting += 1;
-        std::mem::take(&mut pending.queues)
+        match only {
+            Some(queue) => pending.queues.remove_entry(&queue).into_iter().collect(),
+            None => std::mem::take(&mut pending.queues),
+        }
     };
     let (mut gone, mut finished) = (0, Vec::new());
     for queue in queues.values_mut() {
@@ -115,18 +120,18 @@ pub fn collect(patience: usize) {
             *newer = older;
         }
         pending.len -= gone;
-        pending.threads_collecting -= 1;
     }
     finished.iter().for_each(|(op, _)| _ = cl!(clReleaseEvent(op.event)));
+    lock(pending).threads_collecting -= 1;
 }
 
-/// After a wait of the program's. What another thread has taken out is waited for, briefly.
+/// What another thread has taken out is waited for, briefly.
 pub fn collect_all_threads(patience: usize) {
     let deadline = Instant::now() + Duration::from_millis(100);
     while PENDING.existing().is_some_and(|it| lock(it).threads_collecting > 0) && Instant::now() < deadline {
         std::thread::yield_now();
     }
-    collect(patience);
+    collect(None, patience);
 }
 
 /// Counts what has not finished as lost. The second time, the runtime may be gone, and is not called.

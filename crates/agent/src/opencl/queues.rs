@@ -31,6 +31,10 @@ fn remember(queue: Handle, asked: Option<Vec<u64>>) -> Handle {
     queue
 }
 
+pub fn of_event(event: Handle) -> Option<Handle> {
+    info(|size, room, out| cl!(clGetEventInfo(event, EVENT_COMMAND_QUEUE, size, room, out)))
+}
+
 fn asked_of(queue: Handle) -> Option<Vec<u64>> {
     shield::run(None, || lock(CHANGED.existing()?).get(&queue).cloned())
 }
@@ -79,8 +83,7 @@ pub fn install_hooks() {
     );
     runtime::clGetCommandQueueInfo::set_hook(Role::Chatter, queue_info);
     runtime::clGetEventProfilingInfo::set_hook(Role::Chatter, |event, name, size, room, size_out| {
-        let queue = info(|size, room, out| cl!(clGetEventInfo(event, EVENT_COMMAND_QUEUE, size, room, out)));
-        match queue.and_then(asked_of) {
+        match of_event(event).and_then(asked_of) {
             Some(_) => PROFILING_INFO_NOT_AVAILABLE,
             None => cl!(clGetEventProfilingInfo(event, name, size, room, size_out)),
         }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use lanescope_wire::lane::Backlog;
 use lanescope_wire::pool::Pool;
 use lanescope_wire::saver::Saver;
+use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::thread::futex;
 
@@ -22,7 +23,8 @@ use crate::clock;
 use crate::shield::{self, lock};
 
 const PERIOD: Duration = Duration::from_millis(250);
-const PERIOD_WHEN_FOLLOWED: Duration = Duration::from_millis(40);
+const PERIOD_WHEN_FOLLOWED: Duration = Duration::from_millis(30);
+const PATIENCE_WITH_FOLLOWER: Duration = Duration::from_secs(1);
 /// How long an exit or exec waits for the disk. What is still unsaved then is left for the salvager.
 const PATIENCE_WHEN_LEAVING: Duration = Duration::from_secs(10);
 
@@ -153,6 +155,9 @@ impl Drain {
                 Some(lane) => lane,
                 None => lane.insert(self.image.open_lane().inspect_err(|error| self.pool.set_error(*error))?),
             };
+            if self.image.is_followed() {
+                wait_for_follower(lane);
+            }
             let exiting = self.pool.has_exit();
             let saved = saver.save(self.pool, lane.as_fd(), clock::pair);
             let backlog = if exiting && saved.is_ok() { Backlog::None } else { self.backlog() };
@@ -208,6 +213,18 @@ impl Drain {
             let _ = rustix::fs::unlink(path);
         }
     }
+}
+
+/// A follower locks the lane while it is behind. The program is then held to its pace, so that the last call
+/// before a hang does not wait behind a backlog.
+fn wait_for_follower(lane: &OwnedFd) {
+    let started = Instant::now();
+    while flock(lane, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK)
+        && started.elapsed() < PATIENCE_WITH_FOLLOWER
+    {
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
+    }
+    let _ = flock(lane, FlockOperation::Unlock);
 }
 
 /// Gives this thread an empty descriptor table of its own. The program then cannot see or close the lane's

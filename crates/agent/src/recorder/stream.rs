@@ -104,12 +104,16 @@ impl Stream {
         written
     }
 
-    /// Waits for room for as long as saving works. Small chunks serve a stream until it proves busy.
+    /// Waits for room for as long as saving works. Small chunks serve a stream until it proves busy, and
+    /// always in a run that is followed, where they keep the backlog short.
     fn claim(&mut self, access: &Access, class: Class, words: usize) -> Option<(Size, Ticks)> {
         let Access { drain, interrupted, .. } = *access;
         let sizes: &[Size] = if words > Size::Small.words() {
             &[Size::Large]
-        } else if self.position >= Size::Small.words() as u64 && !drain.pool.is_crowded(Size::Large) {
+        } else if self.position >= Size::Small.words() as u64
+            && !drain.pool.is_crowded(Size::Large)
+            && !access.image.is_followed()
+        {
             &[Size::Large, Size::Small]
         } else {
             &[Size::Small]

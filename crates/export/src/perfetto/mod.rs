@@ -98,8 +98,8 @@ fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
     match value {
         Value::Bool(value) => annotation.bool_value = Some(value),
         Value::Number(number) if number.is_i64() => annotation.int_value = number.as_i64(),
-        Value::Number(number) if number.is_u64() => annotation.uint_value = number.as_u64(),
-        Value::Number(number) => annotation.double_value = number.as_f64(),
+        // What is left of the integers would read as negative, and goes as text.
+        Value::Number(number) if number.is_f64() => annotation.double_value = number.as_f64(),
         Value::String(text) => annotation.string_value = Some(text),
         other => annotation.string_value = Some(other.to_string()),
     }

@@ -62,7 +62,6 @@ messages! {
     DebugAnnotation {
         "1" name_iid: [uint64] u64,
         "2" bool_value: [bool, optional] Option<bool>,
-        "3" uint_value: [uint64, optional] Option<u64>,
         "4" int_value: [int64, optional] Option<i64>,
         "5" double_value: [double, optional] Option<f64>,
         "6" string_value: [string, optional] Option<String>,

@@ -62,7 +62,8 @@ impl Layout {
         }
         let write = |pid| {
             let path = folder.join(format!("zet_trace.{pid}.json"));
-            let origin_ns = self.origin_ns(trace.start_ns());
+            // Viewers read times as doubles, which cannot hold the wall clock's. `start_time` has that.
+            let origin_ns = trace.start_ns();
             destination::file(&path, |out| {
                 let (tracks, last_tid) = (FxHashMap::default(), FIRST_SPARE_ID);
                 Writer { out, layout: self, content, pid, origin_ns, tracks, last_tid }.write(trace)

@@ -2,6 +2,7 @@
 //! call that never returns shows while it hangs.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,6 +47,8 @@ pub struct Follower {
 struct Lane {
     pid: u32,
     offset: u64,
+    /// Held while the follower is behind, which makes the writer wait.
+    lock: Option<File>,
     clock: Clock,
     names: FxHashMap<SiteId, Arc<str>>,
     open_calls: FxHashMap<StreamId, Vec<(SiteId, i64)>>,
@@ -110,6 +113,7 @@ impl Lane {
         Self {
             pid: image.identity.pid,
             offset: 0,
+            lock: None,
             clock,
             names: Default::default(),
             open_calls: Default::default(),
@@ -118,13 +122,18 @@ impl Lane {
 
     fn read(&mut self, image: &Image, reader: &mut BlockReader, out: &mut Vec<CallEvent>) -> io::Result<()> {
         let (mut blocks, mut payload) = (Blocks::resume(image, self.offset)?, Vec::new());
-        let limit = out.len() + MAX_EVENTS_PER_LANE;
-        while out.len() < limit
+        let before = out.len();
+        while out.len() - before < MAX_EVENTS_PER_LANE
             && let Some(header) = blocks.next_header()?
         {
             self.clock.extend(header.clock);
             blocks.read_payload(&header, &mut payload)?;
             let _ = reader.open(&header, &payload).and_then(|events| self.read_events(events, out));
+        }
+        if out.len() == before {
+            self.lock = None;
+        } else if self.lock.is_none() {
+            self.lock = File::open(&image.path).ok().filter(|file| file.try_lock().is_ok());
         }
         self.offset = blocks.offset();
         Ok(())

@@ -8,11 +8,12 @@ use lanescope_wire::record::Command;
 use lanescope_wire::time::Nanos;
 
 use super::Tracker;
-use super::cell::{Cell, Op, Place, Refuge};
+use super::cell::{Cell, Place};
 use super::events::Event;
 use super::list::{List, Step, UNKNOWN_LIST};
+use super::op::{Lookout, Op};
 use super::pending::Pending;
-use super::prologue::{NO_EVENT, Waits, append_barrier, append_copies};
+use super::prologue::{NO_EVENT, Waits, append_barrier, append_clock, append_copies};
 use super::supplies::Slot;
 use crate::api::{Current, ops};
 use crate::level_zero::ze;
@@ -20,6 +21,11 @@ use crate::level_zero::ze;
 pub const NO_SUPPLIES: &str = "device ops were not timed: the driver refused the event or memory for it";
 const NO_CLOCK: &str = "device ops were not timed: the driver cannot read the device's clock";
 const MUTABLE: &str = "device ops were not timed: they are in a command list that the program may rewrite";
+
+/// Each snapshot costs Intel's driver 64 KiB for as long as its list lasts. From the first of these numbers a
+/// list's ops are timed in ways that need none, and at the second there are no more.
+const MANY_SNAPSHOTS: u32 = 64;
+const MAX_SNAPSHOTS: u32 = 256;
 
 /// Where an op's stamps come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,8 +48,10 @@ impl Method {
             let is_free = signal == NO_EVENT && (can_save || list.is_immediate);
             return if is_free { Self::OwnEvent } else { Self::Bracket };
         };
-        let is_readable = kind.has_stamps && !cell.is_stale.get();
-        if is_readable && can_save && !kind.is_counter_based && !is_reset_unseen {
+        let is_readable = kind.has_stamps && !cell.is_stale.get() && !list.bypassed.contains(&signal);
+        // On an in-order immediate list, Intel's driver makes any event counter-based.
+        let is_renewed = kind.is_counter_based || list.is_immediate && list.engine.is_in_order;
+        if is_readable && can_save && !is_renewed && !is_reset_unseen && list.snapshots < MANY_SNAPSHOTS {
             Self::ProgramsEvent
         } else if list.is_immediate && !kind.is_profiled {
             Self::OwnEvent
@@ -70,12 +78,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn before(&self, list: ze_command_list_handle_t, waits @ Waits(count, events): Waits) {
-        if let Some(copy) = self.snapshot {
-            append_copies(list, &[copy], waits);
+    pub fn before(&self, list: ze_command_list_handle_t, waits: Waits) {
+        if let Some((place, slot)) = self.snapshot {
+            append_copies(list, &[place], slot, waits);
         }
         if let Some(slot) = self.bracket {
-            ze!(zeCommandListAppendWriteGlobalTimestamp(list, slot.address_of(0), NO_EVENT, count, events));
+            append_clock(list, slot, 0, waits);
         }
     }
 
@@ -83,7 +91,7 @@ impl Plan {
     pub fn after(&self, list: ze_command_list_handle_t, signal: ze_event_handle_t) -> ze_result_t {
         if let Some(slot) = self.bracket {
             (!self.is_in_order).then(|| append_barrier(list));
-            ze!(zeCommandListAppendWriteGlobalTimestamp(list, slot.address_of(1), NO_EVENT, 0, null_mut()));
+            append_clock(list, slot, 1, Waits::NONE);
         }
         match self.own_event.filter(|_| signal != NO_EVENT) {
             Some(_) if self.is_in_order => ze!(zeCommandListAppendSignalEvent(list, signal)),
@@ -91,9 +99,11 @@ impl Plan {
             None => ZE_RESULT_SUCCESS,
         }
     }
+}
 
-    pub fn count_if_untimed(&self, current: Current) {
-        self.untimed.inspect(|reason| ops::lose(current.correlation, reason));
+impl List {
+    fn can_snapshot(&self) -> bool {
+        self.engine.can_compute && !self.is_mutable && self.snapshots < MAX_SNAPSHOTS
     }
 }
 
@@ -108,11 +118,14 @@ fn save_stamps(
         cell.is_occupied().then_some(())?;
     }
     kind.has_stamps.then_some(())?;
-    let can_copy = list.engine.can_compute && !list.is_mutable && !kind.is_counter_based;
+    let has_fallback =
+        list.is_immediate && cell.waiting.borrow().back().is_some_and(|op| op.fallback.is_some());
+    let can_copy = list.can_snapshot() && !kind.is_counter_based && !has_fallback;
+    list.snapshots += u32::from(can_copy);
     let slot = can_copy.then(|| Cell::slot(&list.engine.supplies)).flatten();
     let copy = slot.as_ref().and_then(|slot| Some((cell.place, slot.as_slot()?)));
     match (slot, list.is_immediate) {
-        (Some(slot), true) => _ = cell.move_occupant(Refuge { slot, is_private: true }),
+        (Some(slot), true) => _ = cell.move_occupant(Lookout::private(slot)),
         (Some(slot), false) => list.steps.push(Step::Snapshot { event: cell.clone(), slot }),
         (None, true) => pending.evict(cell),
         (None, false) => list.steps.push(Step::Overwrite(cell.clone())),
@@ -166,6 +179,7 @@ impl Tracker {
             current.void();
             plan.steps_before = Some(list.steps.len());
             list.signalled.extend(event.filter(|_| bypassed.is_none()).map(|_| signal));
+            list.bypassed.extend(bypassed.map(|_| signal));
             list.steps.extend(bypassed.cloned().map(Step::Bypass));
             list.steps.push(cell.map_or_else(Step::Untimed, |cell| Step::Op { cell, command, append_ns }));
             return plan;
@@ -176,9 +190,16 @@ impl Tracker {
             Ok(cell) => {
                 let op = Op::new(command, &list.engine.device, stream, current.correlation, [append_ns; 2]);
                 plan.serial = Some(pending.add(&cell, Op { fallback, ..op }));
+                cell.is_in_append.set(true);
             }
         }
         plan
+    }
+
+    /// The append went through.
+    pub fn confirm_op(&self, handle: ze_command_list_handle_t, plan: &Plan, current: Current) {
+        plan.serial.inspect(|serial| self.pending.confirm(handle.0 as u64, *serial));
+        plan.untimed.inspect(|reason| ops::lose(current.correlation, reason));
     }
 
     /// The append failed. A bracket's slot is left to the write that is already in the list.
@@ -206,12 +227,15 @@ impl Tracker {
         }
         let (list, known) = (self.lists.get_mut(&handle)?, self.events.get_mut(&event)?);
         let is_in_use = list.signalled.remove(&event) || is_reset || list.is_immediate;
-        known.is_reset_unseen |= is_reset && !list.engine.can_compute;
+        known.is_reset_unseen |= is_reset && !list.can_snapshot();
         let snapshot = is_in_use.then(|| save_stamps(list, known, &mut self.pending)).flatten();
         match (is_reset, list.is_immediate) {
             (true, _) => {}
             (false, true) => known.cell.is_stale.set(true),
-            (false, false) => list.steps.push(Step::Bypass(known.cell.clone())),
+            (false, false) => {
+                list.bypassed.insert(event);
+                list.steps.push(Step::Bypass(known.cell.clone()));
+            }
         }
         Some(Plan { snapshot, ..Plan::default() })
     }

@@ -7,7 +7,6 @@ use lanescope_level_zero::*;
 
 use super::Tracker;
 use super::cell::{Cell, Place};
-use crate::level_zero::ze;
 use crate::peek;
 
 const STAMP_FLAGS: u32 = ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP | ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP;
@@ -22,6 +21,12 @@ pub struct Kind {
     /// It loses its stamps as soon as it is submitted again, so no command can save them.
     pub is_counter_based: bool,
     pub added_flags: ze_event_pool_flags_t,
+}
+
+pub struct Pool {
+    context: ze_context_handle_t,
+    kind: Kind,
+    live_events: usize,
 }
 
 pub struct Event {
@@ -62,15 +67,15 @@ impl Kind {
 
 impl Tracker {
     pub fn add_pool(&mut self, pool: ze_event_pool_handle_t, context: ze_context_handle_t, kind: Kind) {
-        self.pools.insert(pool, (context, kind));
+        self.pools.insert(pool, Pool { context, kind, live_events: 0 });
     }
 
     pub fn added_flags(&self, pool: ze_event_pool_handle_t) -> ze_event_pool_flags_t {
-        self.pools.get(&pool).map_or(0, |(_, kind)| kind.added_flags)
+        self.pools.get(&pool).map_or(0, |pool| pool.kind.added_flags)
     }
 
     pub fn remove_pool(&mut self, pool: ze_event_pool_handle_t) {
-        if self.pools.remove(&pool).is_some() {
+        if self.pools.remove(&pool).is_some_and(|pool| pool.live_events > 0) {
             let left: Vec<_> =
                 self.events.iter().filter(|(_, event)| event.pool == pool).map(|(key, _)| *key).collect();
             left.into_iter().for_each(|event| self.remove_event(event));
@@ -78,7 +83,9 @@ impl Tracker {
     }
 
     pub fn add_pooled_event(&mut self, handle: ze_event_handle_t, pool: ze_event_pool_handle_t) {
-        if let Some((context, kind)) = self.pools.get(&pool).copied() {
+        if let Some(known) = self.pools.get_mut(&pool) {
+            known.live_events += 1;
+            let Pool { context, kind, .. } = *known;
             self.add_event(handle, context, kind).pool = pool;
         }
     }
@@ -99,17 +106,33 @@ impl Tracker {
         if let Some(Event { cell, .. }) =
             self.events.get(&handle).filter(|event| !event.kind.is_counter_based)
         {
-            cell.collect(self.pending.per_tile);
-            // An op that has not signalled the event yet will do so after the reset.
-            if cell.is_occupied() && ze!(zeEventQueryStatus(handle)) == ZE_RESULT_SUCCESS {
+            if cell.collect_before_reset(self.pending.per_tile) {
                 self.pending.evict(cell);
             }
             cell.is_stale.set(false);
         }
     }
 
+    /// The host is about to signal the event, which may give it stamps.
+    pub fn note_host_signal(&mut self, handle: ze_event_handle_t) {
+        if let Some(Event { cell, .. }) = self.events.get(&handle) {
+            cell.collect(self.pending.per_tile);
+            cell.is_stale.set(true);
+        }
+    }
+
+    /// The event is about to be submitted, to be signalled after some lists.
+    pub fn note_late_signal(&mut self, handle: ze_event_handle_t) {
+        if let Some(Event { cell, .. }) = self.events.get(&handle) {
+            self.pending.evict(cell);
+            cell.is_stale.set(true);
+        }
+    }
+
     pub fn remove_event(&mut self, handle: ze_event_handle_t) {
-        if let Some(Event { cell, .. }) = self.events.remove(&handle) {
+        if let Some(Event { cell, pool, .. }) = self.events.remove(&handle) {
+            self.pools.entry(pool).and_modify(|pool| pool.live_events = pool.live_events.saturating_sub(1));
+            cell.collect_finally(self.pending.per_tile);
             self.pending.evict(&cell);
         }
     }

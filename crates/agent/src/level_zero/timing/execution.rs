@@ -8,10 +8,12 @@ use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashSet;
 
 use super::Tracker;
-use super::cell::{Cell, OVERWRITTEN, Op, Place, Refuge};
+use super::cell::{Cell, OVERWRITTEN, Place};
 use super::list::{List, Step, UNKNOWN_LIST};
+use super::op::{Lookout, Op};
 use super::pending::Pending;
 use super::prologue::Prologue;
+use super::supplies::Slot;
 use crate::api::ops;
 use crate::level_zero::ze;
 use crate::recorder::{self, Thread};
@@ -25,6 +27,8 @@ pub struct Execution {
     /// Ops of earlier submissions that were told to look elsewhere.
     moved: Vec<u64>,
     untimed: Vec<&'static str>,
+    /// The slots that show when the prologues have run.
+    prologues: Vec<Slot>,
 }
 
 impl Execution {
@@ -42,12 +46,13 @@ impl Tracker {
         correlation: Option<Correlation>,
     ) -> Execution {
         let (mut execution, submit_ns) = (Execution::default(), Nanos::now().0);
+        let submission = Submission { stream, correlation, submit_ns };
         for handle in handles {
             match self.lists.get(handle) {
                 Some(list) => {
                     let prologue = make_room(list, self.pending.per_tile, &mut execution);
                     execution.lists.extend(prologue.iter().map(|prologue| prologue.list));
-                    let submission = Submission { stream, correlation, submit_ns, prologue };
+                    execution.prologues.extend(prologue.iter().map(|prologue| prologue.marker()));
                     submission.add_ops(list, &mut self.pending, &mut execution);
                 }
                 None => execution.untimed.push(UNKNOWN_LIST),
@@ -64,56 +69,52 @@ impl Tracker {
     pub fn cancel_execution(&mut self, stream: u64, execution: &Execution) {
         execution.serials.iter().rev().for_each(|serial| _ = self.pending.remove(stream, *serial));
         self.pending.undo_moves(&execution.moved.iter().copied().collect());
+        execution.prologues.iter().for_each(|marker| marker.write([0; 2]));
     }
 }
 
 /// Frees every place that the list will write. Stamps that cannot be read yet are left to a prologue.
 fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<Rc<Prologue>> {
-    let (mut copies, mut rescues) = (Vec::new(), Vec::new());
+    // Each op that is in the way, with its cell and the place where it looks.
+    let mut in_the_way = Vec::new();
     // The list itself saves what is in these, before it writes them.
     let mut saved = FxHashSet::default();
-    let mut rescue = |home: &Rc<Cell>, from: &Cell, serial: u64| match Cell::slot(&list.engine.supplies) {
-        Some(slot) if list.engine.can_compute || from.as_slot().is_some() => {
-            copies.extend(slot.as_slot().map(|to| (from.place, to)));
-            rescues.push((home.clone(), serial, slot));
-        }
-        _ => home.abandon(OVERWRITTEN, |op| op.serial == serial),
-    };
     for step in &list.steps {
         match step {
             Step::Op { cell, .. } if saved.insert(Rc::as_ptr(cell)) => {
                 cell.collect(per_tile);
-                let occupant =
-                    cell.waiting.borrow().back().filter(|op| op.refuge.is_none()).map(|op| op.serial);
-                match (occupant, cell.place) {
-                    (Some(serial), _) => rescue(cell, cell, serial),
-                    (None, Place::OwnEvent(event)) if cell.waiting.borrow().is_empty() => {
+                match (cell.waiting.borrow().back(), cell.place) {
+                    (Some(op), place) if op.is_at_home() => in_the_way.push((cell, op.serial, place)),
+                    (None, Place::OwnEvent(event)) if !cell.is_stale.get() => {
                         _ = ze!(zeEventHostReset(event))
                     }
                     _ => {}
                 }
             }
             Step::Snapshot { event, slot } => {
-                saved.insert(Rc::as_ptr(event));
-                event.collect(per_tile);
+                if saved.insert(Rc::as_ptr(event)) {
+                    event.collect(per_tile);
+                }
                 let is_there =
-                    |op: &&Op| op.refuge.as_ref().is_some_and(|refuge| Rc::ptr_eq(&refuge.slot, slot));
-                let occupant = event.waiting.borrow().iter().rfind(is_there).map(|op| op.serial);
-                occupant.into_iter().for_each(|serial| rescue(event, slot, serial));
+                    |op: &&Op| op.lookout.refuge.as_ref().is_some_and(|refuge| Rc::ptr_eq(refuge, slot));
+                in_the_way.extend(
+                    event.waiting.borrow().iter().rfind(is_there).map(|op| (event, op.serial, slot.place)),
+                );
             }
             _ => {}
         }
     }
-    let prologue = (!copies.is_empty()).then(|| Prologue::new(&list.engine, &copies)).flatten();
-    for (home, serial, slot) in rescues {
-        if prologue.is_none() {
-            home.abandon(OVERWRITTEN, |op| op.serial == serial);
-        } else if let Some(op) = home.waiting.borrow_mut().iter_mut().rfind(|op| op.serial == serial) {
-            op.move_to(Refuge { slot, is_private: true });
+    in_the_way.sort_by_key(|(.., place)| place.as_event().is_none());
+    let places: Vec<_> = in_the_way.iter().map(|(.., place)| *place).collect();
+    let prologue = (!places.is_empty()).then(|| Prologue::new(&list.engine, &places)).flatten();
+    for (index, (cell, serial, _)) in in_the_way.into_iter().enumerate() {
+        let Some(prologue) = &prologue else {
+            cell.abandon(OVERWRITTEN, |op| op.serial == serial);
+            continue;
+        };
+        if let Some(op) = cell.waiting.borrow_mut().iter_mut().rfind(|op| op.serial == serial) {
+            op.move_to(Lookout::private(Cell::in_prologue(prologue, index)));
             execution.moved.push(serial);
-        } else {
-            // The op has been collected since, but the copy is still made.
-            slot.spoil();
         }
     }
     prologue
@@ -123,25 +124,33 @@ struct Submission {
     stream: u64,
     correlation: Option<Correlation>,
     submit_ns: i64,
-    prologue: Option<Rc<Prologue>>,
 }
 
 impl Submission {
-    fn add_ops(self, list: &List, pending: &mut Pending, execution: &mut Execution) {
+    fn add_ops(&self, list: &List, pending: &mut Pending, execution: &mut Execution) {
         for step in &list.steps {
             match step {
-                Step::Op { .. } if pending.is_full() => execution.untimed.push(ops::TOO_MANY),
+                Step::Op { cell, .. } if pending.is_full() => {
+                    cell.is_stale.set(true);
+                    execution.untimed.push(ops::TOO_MANY);
+                }
                 Step::Op { cell, command, append_ns } => {
                     let times = [*append_ns, self.submit_ns];
-                    let mut op = Op::new(*command, &list.engine.device, self.stream, self.correlation, times);
-                    op.prologue = self.prologue.clone();
+                    let op = Op::new(*command, &list.engine.device, self.stream, self.correlation, times);
                     execution.serials.push(pending.add(cell, op));
                 }
                 Step::Untimed(reason) => execution.untimed.push(reason),
+                Step::Snapshot { event, slot } if event.is_occupied() => {
+                    let (refuge, is_doubtful) = (Some(slot.clone()), slot.is_stale.take());
+                    execution.moved.extend(event.move_occupant(Lookout {
+                        refuge,
+                        is_private: false,
+                        is_doubtful,
+                    }));
+                }
+                // The slot may get stamps that are not the event's latest claimed ones.
                 Step::Snapshot { event, slot } => {
-                    execution
-                        .moved
-                        .extend(event.move_occupant(Refuge { slot: slot.clone(), is_private: false }));
+                    slot.is_stale.update(|is_stale| is_stale || event.is_stale.get())
                 }
                 Step::Overwrite(event) => pending.evict(event),
                 Step::Bypass(event) => {

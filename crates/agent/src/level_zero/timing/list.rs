@@ -33,6 +33,16 @@ pub struct List {
     pub steps: Vec<Step>,
     /// The program's events whose stamps the steps leave in place.
     pub signalled: FxHashSet<ze_event_handle_t>,
+    /// Those that a [`Step::Bypass`] signals.
+    pub bypassed: FxHashSet<ze_event_handle_t>,
+    pub snapshots: u32,
+}
+
+impl List {
+    pub fn new(engine: Engine, is_immediate: bool) -> Self {
+        let (is_mutable, steps, signalled, bypassed, snapshots) = Default::default();
+        Self { engine, is_immediate, is_mutable, steps, signalled, bypassed, snapshots }
+    }
 }
 
 #[derive(Clone)]

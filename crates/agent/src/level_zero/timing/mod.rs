@@ -10,6 +10,7 @@ mod device;
 mod events;
 mod execution;
 mod list;
+mod op;
 mod pending;
 mod prologue;
 mod supplies;
@@ -27,8 +28,8 @@ use rustc_hash::FxHashMap;
 pub use self::append::NO_SUPPLIES;
 use self::cell::Cell;
 use self::device::Devices;
-use self::events::Event;
 pub use self::events::Kind;
+use self::events::{Event, Pool};
 pub use self::execution::count_graph_replay;
 use self::list::{Engine, List};
 use self::pending::Pending;
@@ -52,7 +53,7 @@ pub struct Tracker {
     pub devices: Devices,
     pub catalog: Catalog,
     contexts: FxHashMap<ze_context_handle_t, Rc<RefCell<Supplies>>>,
-    pools: FxHashMap<ze_event_pool_handle_t, (ze_context_handle_t, Kind)>,
+    pools: FxHashMap<ze_event_pool_handle_t, Pool>,
     events: FxHashMap<ze_event_handle_t, Event>,
     lists: FxHashMap<ze_command_list_handle_t, List>,
     retired: FxHashMap<u64, List>,
@@ -100,9 +101,10 @@ impl Tracker {
         self.is_ending |= pass == Pass::Last;
         match pass {
             Pass::Routine => self.pending.collect(ROUTINE_PATIENCE),
-            Pass::Requested => self.pending.collect(usize::MAX),
-            Pass::Last => self.collect_for_the_last_time(|_| true),
+            Pass::Thorough => self.pending.collect(usize::MAX),
+            Pass::Last => return self.collect_for_the_last_time(|_| true),
         }
+        self.contexts.values().for_each(|supplies| supplies.borrow_mut().destroy_old_prologues());
     }
 
     /// After a wait of the program's, so that a crash cannot take what it has seen finish.
@@ -116,6 +118,11 @@ impl Tracker {
         self.pending.collect(usize::MAX);
         if self.pending.cells().any(|cell| is_affected(cell)) {
             std::thread::sleep(GRACE);
+            let per_tile = self.pending.per_tile;
+            self.pending
+                .cells()
+                .filter(|cell| is_affected(cell))
+                .for_each(|cell| cell.collect_finally(per_tile));
             self.pending.collect(usize::MAX);
             self.pending
                 .cells()
@@ -140,14 +147,7 @@ impl Tracker {
         device.has_clock();
         let can_compute = device.can_compute(ordinal);
         let engine = Engine { supplies: self.supplies(context), device, ordinal, can_compute, is_in_order };
-        let list = List {
-            engine,
-            is_immediate,
-            is_mutable: false,
-            steps: Vec::new(),
-            signalled: Default::default(),
-        };
-        self.lists.insert(handle, list);
+        self.lists.insert(handle, List::new(engine, is_immediate));
         self.pending.per_tile =
             session::get().is_some_and(|session| session.settings.options.timing == Timing::Tiles);
         collector::start(Runtime::LevelZero, |pass| _ = with(|tracker| tracker.collect(pass)));
@@ -168,7 +168,7 @@ impl Tracker {
     }
 
     pub fn reset_list(&mut self, handle: ze_command_list_handle_t) {
-        self.lists.entry(handle).and_modify(|list| (list.steps, list.signalled) = Default::default());
+        self.lists.entry(handle).and_modify(|list| *list = List::new(list.engine.clone(), list.is_immediate));
     }
 
     /// Sets the list aside while the driver destroys it, and returns a ticket for [`Self::settle_retired`].

@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cell::{Cell, OVERWRITTEN, Op};
+use super::cell::{Cell, OVERWRITTEN};
+use super::op::{Lookout, Op};
 use crate::api::ops::MAX_PENDING;
 
 type Queue = VecDeque<(u64, Rc<Cell>)>;
@@ -33,8 +34,15 @@ impl Pending {
         self.last_serial += 1;
         self.entries += 1;
         self.streams.entry(op.stream).or_default().push_back((self.last_serial, cell.clone()));
-        cell.waiting.borrow_mut().push_back(Op { serial: self.last_serial, ..op });
+        let lookout = Lookout { is_doubtful: cell.is_stale.take(), ..Lookout::default() };
+        cell.waiting.borrow_mut().push_back(Op { serial: self.last_serial, lookout, ..op });
         self.last_serial
+    }
+
+    /// The driver has taken the op.
+    pub fn confirm(&self, stream: u64, serial: u64) {
+        let entry = self.streams.get(&stream).and_then(|queue| queue.iter().rfind(|entry| entry.0 <= serial));
+        entry.inspect(|(_, cell)| cell.is_in_append.set(false));
     }
 
     /// Takes back an op that the driver refused.
@@ -42,10 +50,9 @@ impl Pending {
         let queue = self.streams.get_mut(&stream)?;
         let (_, cell) = queue.remove(queue.binary_search_by_key(&serial, |(serial, _)| *serial).ok()?)?;
         self.entries -= 1;
-        for op in cell.waiting.borrow().iter().filter(|op| op.serial == serial) {
-            op.prologue.iter().for_each(|prologue| prologue.is_over.set(true));
-        }
-        cell.waiting.borrow_mut().retain(|op| op.serial != serial);
+        let removed = cell.waiting.borrow_mut().pop_back_if(|op| op.serial == serial);
+        cell.is_stale.update(|is_stale| is_stale || removed.is_some_and(|op| op.lookout.is_doubtful));
+        cell.is_in_append.set(false);
         Some(cell)
     }
 
@@ -53,7 +60,7 @@ impl Pending {
     /// turns to its fallback, or is lost.
     pub fn evict(&mut self, cell: &Cell) {
         cell.collect(self.per_tile);
-        let Some(mut op) = cell.waiting.borrow_mut().pop_back_if(|op| op.refuge.is_none()) else { return };
+        let Some(mut op) = cell.waiting.borrow_mut().pop_back_if(|op| op.is_at_home()) else { return };
         cell.is_stale.set(true);
         match op.fallback.take() {
             Some(slot) => _ = self.add(&slot, op),
@@ -73,10 +80,10 @@ impl Pending {
         while kept.len() < patience
             && let Some((serial, cell)) = queue.front()
         {
-            if cell.holds(*serial) {
+            if cell.holds(*serial) && !cell.is_in_append.get() {
                 cell.collect(per_tile);
             }
-            match cell.holds(*serial) {
+            match cell.holds(*serial) || cell.is_in_append.get() {
                 true if patience == 1 => break,
                 true => kept.extend(queue.pop_front()),
                 false => _ = queue.pop_front(),

@@ -1,7 +1,8 @@
 //! What the agent makes in one of the program's contexts: events, and host memory for stamps.
-//! All of it is reused, and destroyed just before the context.
+//! Both are reused, and destroyed just before the context.
 
 use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
 
 use lanescope_level_zero::*;
 
@@ -9,6 +10,8 @@ use crate::level_zero::ze;
 
 const EVENTS_PER_POOL: u32 = 1024;
 const SLOTS_PER_BLOCK: usize = 2048;
+const MAX_PROLOGUES: usize = 2048;
+const LINGER: Duration = Duration::from_millis(2);
 
 /// Host memory that the device writes one op's stamps to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,6 +19,16 @@ pub struct Slot(pub *mut ze_kernel_timestamp_result_t);
 
 impl Slot {
     const UNWRITTEN: u64 = u64::MAX;
+
+    pub fn nth(self, index: usize) -> Self {
+        Self(self.0.wrapping_add(index))
+    }
+
+    /// The context must be alive, and the device must not be using the slot.
+    pub fn write(self, stamps: [u64; 2]) {
+        // SAFETY: the slot is in a block of its context.
+        unsafe { self.address_of(0).cast::<[u64; 2]>().write_volatile(stamps) };
+    }
 
     /// Of the start (0) or the end (1).
     pub fn address_of(self, side: usize) -> *mut u64 {
@@ -41,6 +54,23 @@ pub struct Supplies {
     free_slots: Vec<Slot>,
     /// Free once the device has written them.
     late_slots: Vec<Slot>,
+    /// How many are in use or retired.
+    prologues: usize,
+    retired: Vec<Retired>,
+}
+
+/// A prologue that no op needs any more.
+struct Retired {
+    list: ze_command_list_handle_t,
+    block: Slot,
+    seen_over: Option<Instant>,
+}
+
+impl Retired {
+    fn destroy(&self, context: ze_context_handle_t) {
+        (self.list != ze_command_list_handle_t::NULL).then(|| ze!(zeCommandListDestroy(self.list)));
+        ze!(zeMemFree(context, self.block.0.cast()));
+    }
 }
 
 impl Supplies {
@@ -93,20 +123,44 @@ impl Supplies {
             self.free_slots.extend(self.late_slots.extract_if(.., |slot| slot.read().is_some()));
         }
         if self.free_slots.is_empty() {
-            let descriptor = ze_host_mem_alloc_desc_t {
-                stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC,
-                ..Default::default()
-            };
-            let (bytes, mut block) =
-                (SLOTS_PER_BLOCK * size_of::<ze_kernel_timestamp_result_t>(), null_mut());
-            let status = ze!(zeMemAllocHost(self.context, &descriptor, bytes, 64, &mut block));
-            let first = *self.blocks.push_mut((status == ZE_RESULT_SUCCESS).then_some(Slot(block.cast()))?);
-            self.free_slots.extend((0..SLOTS_PER_BLOCK).map(|index| Slot(first.0.wrapping_add(index))));
+            let block = self.allocate(SLOTS_PER_BLOCK)?;
+            self.blocks.push(block);
+            self.free_slots.extend((0..SLOTS_PER_BLOCK).map(|index| block.nth(index)));
         }
-        let slot = self.free_slots.pop()?;
-        // SAFETY: the slot is in a block of this context, and nothing else is using it.
-        unsafe { slot.address_of(0).cast::<[u64; 2]>().write_volatile([Slot::UNWRITTEN; 2]) };
-        Some(slot)
+        self.free_slots.pop().inspect(|slot| slot.write([Slot::UNWRITTEN; 2]))
+    }
+
+    /// Returns the first.
+    fn allocate(&self, slots: usize) -> Option<Slot> {
+        let descriptor =
+            ze_host_mem_alloc_desc_t { stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, ..Default::default() };
+        let (bytes, mut block) = (slots * size_of::<ze_kernel_timestamp_result_t>(), null_mut());
+        let status = ze!(zeMemAllocHost(self.context, &descriptor, bytes, 64, &mut block));
+        (status == ZE_RESULT_SUCCESS).then_some(Slot(block.cast()))
+    }
+
+    /// Returns a block of slots for a new prologue, which must be retired in the end.
+    pub fn begin_prologue(&mut self, slots: usize) -> Option<Slot> {
+        self.destroy_old_prologues();
+        let block = (self.prologues < MAX_PROLOGUES).then(|| self.allocate(slots))??;
+        (0..slots).for_each(|index| block.nth(index).write([Slot::UNWRITTEN; 2]));
+        self.prologues += 1;
+        Some(block)
+    }
+
+    pub fn retire_prologue(&mut self, list: ze_command_list_handle_t, block: Slot) {
+        self.retired.extend((!self.is_closed).then_some(Retired { list, block, seen_over: None }));
+    }
+
+    /// A list is still running for a moment after its last write.
+    pub fn destroy_old_prologues(&mut self) {
+        let now = Instant::now();
+        let is_old =
+            |it: &mut Retired| it.block.read().is_some() && now - *it.seen_over.get_or_insert(now) > LINGER;
+        for retired in self.retired.extract_if(.., is_old) {
+            retired.destroy(self.context);
+            self.prologues -= 1;
+        }
     }
 
     pub fn give_back_slot(&mut self, slot: Slot, will_be_written: bool) {
@@ -119,6 +173,7 @@ impl Supplies {
     pub fn close(&mut self, destroy: bool) {
         let old = std::mem::replace(self, Self { is_closed: true, ..Self::default() });
         if destroy {
+            old.retired.iter().for_each(|retired| retired.destroy(old.context));
             old.events.iter().for_each(|event| _ = ze!(zeEventDestroy(*event)));
             old.pools.iter().for_each(|pool| _ = ze!(zeEventPoolDestroy(*pool)));
             old.blocks.iter().for_each(|block| _ = ze!(zeMemFree(old.context, block.0.cast())));

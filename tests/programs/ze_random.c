@@ -1,0 +1,136 @@
+/* A random but valid program: ze_random SEED WITH_COPY_ENGINE. Each submission waits for the one before, and an
+ * event is signalled only when it is reset. Every kernel has its own name, and every fill its own size. */
+#include "ze_common.h"
+
+enum { EVENTS = 4, IMMEDIATES = 4, RECORDED = 6, STEPS = 150 };
+enum state { UNTOUCHED = -1, RESET, SIGNALLED };
+
+struct recorded {
+    List list;
+    int ordinal, needs_reset[EVENTS];
+    enum state leaves[EVENTS];
+};
+
+static Event events[EVENTS], previous, gate;
+static enum state states[EVENTS];
+static int is_counter_based[EVENTS], has_copy_engine;
+static struct recorded recorded[RECORDED];
+static Queue queues[2];
+static void *memory;
+
+static int below(int limit) { return rand() % limit; }
+
+static void make_event(int i) {
+    is_counter_based[i] = below(4) == 0;
+    uint32_t stamps = below(3) == 0 ? ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP : 0;
+    events[i] = event_with(ZE_EVENT_POOL_FLAG_HOST_VISIBLE | stamps, is_counter_based[i]);
+    states[i] = RESET;
+}
+
+static void append_op(List list, int ordinal, Event signal) {
+    static int count;
+    char name[16];
+    sprintf(name, "k%d", ++count);
+    if (ordinal == COMPUTE) launch(list, name, signal, NULL);
+    else OK(zeCommandListAppendMemoryFill(list, memory, "a", 1, 100000 + count, signal, 0, NULL));
+}
+
+static void append_some(List list, int ordinal, int is_in_order, enum state *known, int *needs_reset) {
+    for (int left = 1 + below(4); left--;) {
+        int i = below(EVENTS), choice = below(10);
+        if (choice < 2 || (is_counter_based[i] && !is_in_order)) {
+            append_op(list, ordinal, NULL);
+            continue;
+        }
+        if (!is_counter_based[i] && (known[i] == SIGNALLED || (known[i] == UNTOUCHED && below(2)))) {
+            OK(zeCommandListAppendBarrier(list, NULL, 0, NULL));
+            OK(zeCommandListAppendEventReset(list, events[i]));
+            known[i] = RESET;
+            if (below(2)) continue;
+        }
+        if (!is_counter_based[i] && known[i] == UNTOUCHED) needs_reset[i] = 1;
+        known[i] = SIGNALLED;
+        if (choice == 2) OK(zeCommandListAppendSignalEvent(list, events[i]));
+        else if (choice == 3) OK(zeCommandListAppendWriteGlobalTimestamp(list, memory, events[i], 0, NULL));
+        else append_op(list, ordinal, events[i]);
+    }
+}
+
+static void append_wait(List list) {
+    if (previous) OK(zeCommandListAppendWaitOnEvents(list, 1, &previous));
+}
+
+static void append_signal(List list) { OK(zeCommandListAppendSignalEvent(list, previous = event())); }
+
+static void run_recorded(struct recorded *it) {
+    if (!it->list) {
+        int is_in_order = below(2);
+        it->ordinal = has_copy_engine && below(3) == 0;
+        it->list = regular(it->ordinal, is_in_order ? LIST_IN_ORDER : 0);
+        for (int i = 0; i < EVENTS; i++) it->needs_reset[i] = 0, it->leaves[i] = UNTOUCHED;
+        append_some(it->list, it->ordinal, is_in_order, it->leaves, it->needs_reset);
+        OK(zeCommandListClose(it->list));
+    }
+    for (int i = 0; i < EVENTS; i++) {
+        if (it->needs_reset[i] && states[i] != RESET) return;
+    }
+    List lists[] = {regular(it->ordinal, 0), it->list, regular(it->ordinal, 0)};
+    append_wait(lists[0]);
+    append_signal(lists[2]);
+    OK(zeCommandListClose(lists[0]));
+    OK(zeCommandListClose(lists[2]));
+    OK(zeCommandQueueExecuteCommandLists(queues[has_copy_engine ? it->ordinal : below(2)], 3, lists, NULL));
+    for (int i = 0; i < EVENTS; i++) states[i] = it->leaves[i] == UNTOUCHED ? states[i] : it->leaves[i];
+}
+
+static void wait_for_all(void) {
+    if (gate) OK(zeEventHostSignal(gate));
+    if (previous) OK(zeEventHostSynchronize(previous, FOREVER));
+    for (int i = 0; i < 2; i++) OK(zeCommandQueueSynchronize(queues[i], FOREVER));
+    gate = previous = NULL;
+}
+
+static void change_event(int i) {
+    wait_for_all();
+    if (below(6) == 0) {
+        for (struct recorded *it = recorded; it < recorded + RECORDED; it++) {
+            if (it->list) OK(zeCommandListDestroy(it->list));
+            it->list = NULL;
+        }
+        OK(zeEventDestroy(events[i]));
+        make_event(i);
+    } else if (!is_counter_based[i]) {
+        OK(zeEventHostReset(events[i]));
+        states[i] = RESET;
+    }
+}
+
+int main(int argc, char **argv) {
+    srand(atoi(argv[argc - 2]));
+    has_copy_engine = atoi(argv[argc - 1]);
+    start();
+    memory = on_device(1 << 20);
+    List immediates[IMMEDIATES];
+    for (int i = 0; i < IMMEDIATES; i++) {
+        uint32_t flags = i % 2 ? QUEUE_IN_ORDER : 0;
+        immediates[i] = immediate_on(device, has_copy_engine && i > 1, flags, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
+    }
+    queues[0] = queue(COMPUTE), queues[1] = queue(has_copy_engine);
+    for (int i = 0; i < EVENTS; i++) make_event(i);
+
+    for (int step = 0; step < STEPS; step++) {
+        int choice = below(20), i = below(IMMEDIATES);
+        /* The device is always held back while the host submits, so that every bracket is exact. */
+        if (!gate) previous = gate = event();
+        if (choice < 7) {
+            append_wait(immediates[i]);
+            append_some(immediates[i], has_copy_engine && i > 1, i % 2, states, NULL);
+            append_signal(immediates[i]);
+        } else if (choice < 16) {
+            run_recorded(&recorded[below(RECORDED)]);
+        } else {
+            change_event(below(EVENTS));
+        }
+    }
+    wait_for_all();
+}
