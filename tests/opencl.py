@@ -21,22 +21,24 @@ def own_durations(stderr):
     return [int(ns) for ns in re.findall(r"^duration (\d+)", stderr, re.M)]
 
 
-def check_one_of_each(record, command, env):
+def check_one_of_each(record, command, env, times_barriers=True):
     untraced = subprocess.run(command, env=environment(**env), capture_output=True, text=True, check=True)
     run = record(*command, env=env)
     assert run.stdout == untraced.stdout
     assert run.stdout.count("values 2 7, profiling -7") == 3
     ops = run.objects("SELECT * FROM device_ops ORDER BY correlation")
-    assert [(op["name"], op["bytes"], op["grid_x"], op["block_x"]) for op in ops] == ONE_QUEUE * 4
-    assert [ops[21 + index]["end_ns"] - ops[21 + index]["start_ns"] for index in (0, 1, 5)] == own_durations(
-        run.stderr
-    )
+    expected = [op for op in ONE_QUEUE if times_barriers or op[0] != "barrier"]
+    found = [(op["name"], op["bytes"], op["grid_x"], op["block_x"]) for op in ops]
+    assert found == expected * 4, found
+    profiled = [ops[3 * len(expected)], ops[3 * len(expected) + 1], ops[-2]]
+    assert [op["end_ns"] - op["start_ns"] for op in profiled] == own_durations(run.stderr)
     ended_ns = int(re.search(r"ended (\d+)", run.stderr)[1])
     for op in ops:
         assert (
             op["launch_ns"] <= op["append_ns"] <= op["submit_ns"] <= op["start_ns"] <= op["end_ns"] < ended_ns
         )
-    assert run.losses() == []
+    lost = run.rows("SELECT reason LIKE '%no sound times%', count FROM losses")
+    assert lost == ([] if times_barriers else [(1, 4)]), lost
 
 
 def check_client(record, counter, command, env):

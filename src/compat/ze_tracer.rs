@@ -17,7 +17,7 @@ use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
 use crate::record::{Clock, Warnings};
 use crate::{AGENT, input, ui};
 
-const POLL_PERIOD: Duration = Duration::from_millis(20);
+const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 /// Trace a Level Zero application. This is lanescope, standing in for Intel's ze_tracer.
 #[derive(Parser)]

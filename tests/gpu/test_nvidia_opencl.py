@@ -16,7 +16,7 @@ def nvidia(tmp_path):
 
 
 def test_one_of_each(record, cl_work, nvidia):
-    check_one_of_each(record, [cl_work, "NVIDIA"], nvidia)
+    check_one_of_each(record, [cl_work, "NVIDIA"], nvidia, times_barriers=False)
 
 
 def test_clpeak(record, cl_counter, nvidia):

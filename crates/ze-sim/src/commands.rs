@@ -107,22 +107,30 @@ implement! {
         let (list, context) = (List::get(list)?, objects::get::<Context>(context.0)?);
         copy(&list, to, (&context, from), bytes, Events(signal, count, waits))
     }
-    zeCommandListAppendMemoryCopyRegion(list, to, to_region, to_row, to_slice, from, region, row, slice, signal, count, waits) {
+    zeCommandListAppendMemoryCopyRegion(
+        list, to, to_region, to_row, to_slice, from, region, row, slice, signal, count, waits
+    ) {
         let list = List::get(list)?;
-        let extent_of = |it: &ze_copy_region_t| [it.width, it.height, it.depth.max(1)].map(|side| side as usize);
+        let extent_of =
+            |it: &ze_copy_region_t| [it.width, it.height, it.depth.max(1)].map(|side| side as usize);
         let extent = extent_of(at(region)?);
         require(extent == extent_of(at(to_region)?), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         let within = |base, it: &ze_copy_region_t, pitches: [u32; 2]| {
             let origin = [it.originX, it.originY, it.originZ].map(|side| side as usize);
             area(&list.context, base, origin, extent, pitches.map(|pitch| pitch as usize))
         };
-        let (from, to) = (within(from, at(region)?, [row, slice])?, within(to, at(to_region)?, [to_row, to_slice])?);
+        let (from, to) =
+            (within(from, at(region)?, [row, slice])?, within(to, at(to_region)?, [to_row, to_slice])?);
         list.append(Action::Copy { from, to, extent }, Events(signal, count, waits))
     }
     zeCommandListAppendMemoryFill(list, to, pattern, pattern_bytes, bytes, signal, count, waits) {
         let list = List::get(list)?;
-        require(pattern_bytes.is_power_of_two() && pattern_bytes <= MAX_PATTERN_BYTES, ZE_RESULT_ERROR_INVALID_SIZE)?;
-        let (to, pattern) = (linear(&list.context, to, bytes)?, array(pattern.cast::<u8>(), pattern_bytes)?.into());
+        require(
+            pattern_bytes.is_power_of_two() && pattern_bytes <= MAX_PATTERN_BYTES,
+            ZE_RESULT_ERROR_INVALID_SIZE,
+        )?;
+        let (to, pattern) =
+            (linear(&list.context, to, bytes)?, array(pattern.cast::<u8>(), pattern_bytes)?.into());
         list.append(Action::Fill { to, pattern, bytes }, Events(signal, count, waits))
     }
     zeCommandListAppendImageCopy(list, to, from, signal, count, waits) {
@@ -134,16 +142,28 @@ implement! {
     }
     zeCommandListAppendImageCopyToMemory(list, to, image, region, signal, count, waits) {
         let (list, (from, extent)) = (List::get(list)?, image_area(image, region)?);
-        list.append(Action::Copy { from, to: packed(&list, to, extent)?, extent }, Events(signal, count, waits))
+        list.append(
+            Action::Copy { from, to: packed(&list, to, extent)?, extent },
+            Events(signal, count, waits),
+        )
     }
     zeCommandListAppendImageCopyFromMemory(list, image, from, region, signal, count, waits) {
         let (list, (to, extent)) = (List::get(list)?, image_area(image, region)?);
-        list.append(Action::Copy { from: packed(&list, from, extent)?, to, extent }, Events(signal, count, waits))
+        list.append(
+            Action::Copy { from: packed(&list, from, extent)?, to, extent },
+            Events(signal, count, waits),
+        )
     }
-    zeCommandListAppendMemoryPrefetch(list, start, bytes) { linear(&List::get(list)?.context, start, bytes).map(drop) }
-    zeCommandListAppendMemAdvise(list, _, start, bytes, _) { linear(&List::get(list)?.context, start, bytes).map(drop) }
+    zeCommandListAppendMemoryPrefetch(list, start, bytes) {
+        linear(&List::get(list)?.context, start, bytes).map(drop)
+    }
+    zeCommandListAppendMemAdvise(list, _, start, bytes, _) {
+        linear(&List::get(list)?.context, start, bytes).map(drop)
+    }
 
-    zeCommandListAppendBarrier(list, signal, count, waits) { List::get(list)?.append(Action::Barrier, Events(signal, count, waits)) }
+    zeCommandListAppendBarrier(list, signal, count, waits) {
+        List::get(list)?.append(Action::Barrier, Events(signal, count, waits))
+    }
     zeCommandListAppendMemoryRangesBarrier(list, _, _, _, signal, count, waits) {
         List::get(list)?.append(Action::Barrier, Events(signal, count, waits))
     }
@@ -163,7 +183,10 @@ implement! {
     }
     zeCommandListAppendWriteGlobalTimestamp(list, to, signal, count, waits) {
         let list = List::get(list)?;
-        list.append(Action::WriteClock(linear(&list.context, to.cast(), size_of::<u64>())?), Events(signal, count, waits))
+        list.append(
+            Action::WriteClock(linear(&list.context, to.cast(), size_of::<u64>())?),
+            Events(signal, count, waits),
+        )
     }
     zeCommandListAppendQueryKernelTimestamps(list, number, events, to, offsets, signal, count, waits) {
         let (list, bytes) = (List::get(list)?, size_of::<ze_kernel_timestamp_result_t>());
@@ -171,7 +194,10 @@ implement! {
         let pair = |(index, event): (usize, &ze_event_handle_t)| {
             let event = list.event(*event)?;
             let offset = if offsets.is_null() { index * bytes } else { *at(offsets.wrapping_add(index))? };
-            event.check_has_stamps().and(linear(&list.context, to.wrapping_byte_add(offset), bytes)).map(|to| (event.signal(), to))
+            event
+                .check_has_stamps()
+                .and(linear(&list.context, to.wrapping_byte_add(offset), bytes))
+                .map(|to| (event.signal(), to))
         };
         let pairs = array(events, number as usize)?.iter().enumerate().map(pair).collect::<Result<_>>()?;
         list.append(Action::WriteStamps(pairs), Events(signal, count, waits))

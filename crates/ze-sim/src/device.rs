@@ -109,7 +109,8 @@ implement! {
     zeDeviceGetGlobalTimestamps(device, host, reading) {
         let (device, (now_ns, raw_ns)) = (objects::get::<Device>(device.0)?, clock::now_on_both());
         require(settings::get().has_clock, ZE_RESULT_ERROR_DEVICE_LOST).and(engine::check_not_lost())?;
-        (*out(host)?, *out(reading)?) = (raw_ns as u64, clock::ticks(device.number, now_ns, settings::get().global_bits));
+        (*out(host)?, *out(reading)?) =
+            (raw_ns as u64, clock::ticks(device.number, now_ns, settings::get().global_bits));
         Ok(())
     }
     zeDeviceGetProperties(handle, properties) {
@@ -152,7 +153,8 @@ implement! {
         })
     }
     zeDeviceGetModuleProperties(device, properties) {
-        let floats = ZE_DEVICE_FP_FLAG_DENORM | ZE_DEVICE_FP_FLAG_INF_NAN | ZE_DEVICE_FP_FLAG_ROUND_TO_NEAREST;
+        let floats =
+            ZE_DEVICE_FP_FLAG_DENORM | ZE_DEVICE_FP_FLAG_INF_NAN | ZE_DEVICE_FP_FLAG_ROUND_TO_NEAREST;
         describe!(device, out(properties)?, {
             spirvVersionSupported: ZE_API_VERSION_1_2,
             flags: ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_FP64,
@@ -194,9 +196,11 @@ implement! {
     }
     zeDeviceGetCommandQueueGroupProperties(device, count, groups) {
         objects::get::<Device>(device.0)?;
-        let computing = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE | ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS;
+        let computing = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE
+            | ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COOPERATIVE_KERNELS;
         enumerate(count, groups, QUEUES_PER_GROUP.len(), |index, group| {
-            group.flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY | if index as u32 == COMPUTE_GROUP { computing } else { 0 };
+            group.flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY
+                | if index as u32 == COMPUTE_GROUP { computing } else { 0 };
             (group.maxMemoryFillPatternSize, group.numQueues) = (MAX_PATTERN_BYTES, QUEUES_PER_GROUP[index]);
         })
     }

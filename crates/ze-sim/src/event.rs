@@ -122,29 +122,43 @@ fn set_from_host(event: ze_event_handle_t, state: Option<Signalled>) -> Result {
 
 implement! {
     zeEventPoolCreate(context, descriptor, _, _, pool) {
-        let (context, ze_event_pool_desc_t { flags, count, pNext: next, .. }) = (objects::get(context.0)?, *at(descriptor)?);
-        require(flags < ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP << 1, ZE_RESULT_ERROR_INVALID_ENUMERATION)?;
+        let (context, ze_event_pool_desc_t { flags, count, pNext: next, .. }) =
+            (objects::get(context.0)?, *at(descriptor)?);
+        require(
+            flags < ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP << 1,
+            ZE_RESULT_ERROR_INVALID_ENUMERATION,
+        )?;
         require(count > 0, ZE_RESULT_ERROR_INVALID_SIZE)?;
-        require((flags & (STAMP_FLAGS | ZE_EVENT_POOL_FLAG_IPC)).count_ones() <= 1, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+        require(
+            (flags & (STAMP_FLAGS | ZE_EVENT_POOL_FLAG_IPC)).count_ones() <= 1,
+            ZE_RESULT_ERROR_INVALID_ARGUMENT,
+        )?;
         let is_counter_based = at(next.cast::<ze_base_desc_t>())
             .is_ok_and(|extension| extension.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC);
         let is_taken = Mutex::new(vec![false; count as usize]);
-        out(pool).map(|pool| pool.0 = objects::add(Arc::new(Pool { context, flags, is_counter_based, is_taken })))
+        out(pool)
+            .map(|pool| pool.0 = objects::add(Arc::new(Pool { context, flags, is_counter_based, is_taken })))
     }
-    zeEventPoolDestroy(pool) { objects::remove_unless::<Pool>(pool.0, |pool| lock(&pool.is_taken).contains(&true)) }
+    zeEventPoolDestroy(pool) {
+        objects::remove_unless::<Pool>(pool.0, |pool| lock(&pool.is_taken).contains(&true))
+    }
     zeEventPoolGetFlags(pool, flags) {
         *out(flags)? = objects::get::<Pool>(pool.0)?.flags;
         Ok(())
     }
     zeEventCreate(pool, descriptor, event) {
-        let (pool, index, event) = (objects::get::<Pool>(pool.0)?, at(descriptor)?.index as usize, out(event)?);
+        let (pool, index, event) =
+            (objects::get::<Pool>(pool.0)?, at(descriptor)?.index as usize, out(event)?);
         let was_taken = lock(&pool.is_taken).get_mut(index).map(|is_taken| std::mem::replace(is_taken, true));
-        require(was_taken == Some(false), ZE_RESULT_ERROR_INVALID_ARGUMENT).map(|()| event.0 = Event::create(pool, index))
+        require(was_taken == Some(false), ZE_RESULT_ERROR_INVALID_ARGUMENT)
+            .map(|()| event.0 = Event::create(pool, index))
     }
     zeEventCounterBasedCreate(context, device, descriptor, event) {
         objects::get::<Device>(device.0)?;
-        let stamped = ZE_EVENT_COUNTER_BASED_FLAG_DEVICE_TIMESTAMP | ZE_EVENT_COUNTER_BASED_FLAG_HOST_TIMESTAMP;
-        let stamps = if at(descriptor)?.flags & stamped == 0 { 0 } else { ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP };
+        let stamped =
+            ZE_EVENT_COUNTER_BASED_FLAG_DEVICE_TIMESTAMP | ZE_EVENT_COUNTER_BASED_FLAG_HOST_TIMESTAMP;
+        let stamps =
+            if at(descriptor)?.flags & stamped == 0 { 0 } else { ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP };
         let (flags, is_taken) = (stamps | ZE_EVENT_POOL_FLAG_HOST_VISIBLE, Mutex::new(vec![true]));
         let pool = Pool { context: objects::get(context.0)?, flags, is_counter_based: true, is_taken };
         out(event).map(|event| event.0 = Event::create(Arc::new(pool), 0))
@@ -158,7 +172,9 @@ implement! {
         lock(&event.pool.is_taken)[event.index] = false;
         objects::remove::<Event>(handle.0)
     }
-    zeEventHostSignal(event) { set_from_host(event, Some(Signalled { time_ns: clock::now_ns(), stamps: [0; 2] })) }
+    zeEventHostSignal(event) {
+        set_from_host(event, Some(Signalled { time_ns: clock::now_ns(), stamps: [0; 2] }))
+    }
     zeEventHostReset(event) { set_from_host(event, None) }
     zeEventQueryStatus(event) { for_host(event)?.signal().check().map(drop) }
     zeEventHostSynchronize(event, timeout_ns) {
@@ -171,10 +187,16 @@ implement! {
     }
     zeEventQueryTimestampsExp(event, device, count, results) {
         let [start, end] = objects::get::<Event>(event.0)?.stamps()?;
-        let (tiles, mask) = (objects::get::<Device>(device.0)?.tiles.len().max(1), u64::MAX >> (64 - settings::get().kernel_bits));
+        let (tiles, mask) = (
+            objects::get::<Device>(device.0)?.tiles.len().max(1),
+            u64::MAX >> (64 - settings::get().kernel_bits),
+        );
         // The tiles start together, and the first is the last to end.
         enumerate(count, results, tiles, |tile, result| {
-            *result = stamp_result([start, start.wrapping_add((end.wrapping_sub(start) & mask) / (tile as u64 + 1)) & mask]);
+            *result = stamp_result([
+                start,
+                start.wrapping_add((end.wrapping_sub(start) & mask) / (tile as u64 + 1)) & mask,
+            ]);
         })
     }
 

@@ -170,12 +170,19 @@ implement! {
         Ok(())
     }
     zeCommandQueueDestroy(queue) { objects::remove::<Queue>(queue.0) }
-    zeCommandQueueSynchronize(queue, timeout_ns) { objects::get::<Queue>(queue.0)?.engine.synchronize(timeout_ns) }
+    zeCommandQueueSynchronize(queue, timeout_ns) {
+        objects::get::<Queue>(queue.0)?.engine.synchronize(timeout_ns)
+    }
     zeCommandQueueExecuteCommandLists(queue, count, lists, fence) {
         let (queue, fence) = (objects::get::<Queue>(queue.0)?, objects::optional::<Fence>(fence.0)?);
         let is_its_own = fence.as_ref().is_none_or(|fence| Arc::ptr_eq(&fence.queue, &queue));
         require(is_its_own, ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT)?;
-        let last = fence.map(|it| Task { action: Action::Nothing, waits: Vec::new(), signal: Some(it.signal.clone()), submit_ns: 0 });
+        let last = fence.map(|it| Task {
+            action: Action::Nothing,
+            waits: Vec::new(),
+            signal: Some(it.signal.clone()),
+            submit_ns: 0,
+        });
         queue.execute(array(lists, count as usize)?, None, last)
     }
 
@@ -190,8 +197,10 @@ implement! {
     zeCommandListCreateImmediate(context, device, descriptor, list) {
         let (queue, list) = (Queue::new(context, device, at(descriptor)?)?, out(list)?);
         let (context, device, engine) = (queue.context.clone(), queue.device.clone(), queue.engine.clone());
-        let (ordinal, is_in_order) = (queue.ordinal, at(descriptor)?.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0);
-        let made = List { context, device, ordinal, is_in_order, queue: Some(queue), contents: Mutex::default() };
+        let (ordinal, is_in_order) =
+            (queue.ordinal, at(descriptor)?.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0);
+        let made =
+            List { context, device, ordinal, is_in_order, queue: Some(queue), contents: Mutex::default() };
         list.0 = *engine.handle.get_or_init(|| objects::add(Arc::new(made)));
         Ok(())
     }
@@ -203,12 +212,16 @@ implement! {
     zeCommandListClose(list) { List::get(list).map(|list| lock(&list.contents).is_closed = true) }
     zeCommandListReset(list) {
         let list = List::get(list)?;
-        require(!list.is_running(), ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE).map(|()| *lock(&list.contents) = Contents::default())
+        require(!list.is_running(), ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)
+            .map(|()| *lock(&list.contents) = Contents::default())
     }
-    zeCommandListHostSynchronize(list, timeout_ns) { List::get(list)?.immediate_queue()?.engine.synchronize(timeout_ns) }
+    zeCommandListHostSynchronize(list, timeout_ns) {
+        List::get(list)?.immediate_queue()?.engine.synchronize(timeout_ns)
+    }
     zeCommandListImmediateAppendCommandListsExp(list, count, lists, signal, wait_count, waits) {
         let list = List::get(list)?;
-        let first = list.command(Action::Nothing, Events(ze_event_handle_t::NULL, wait_count, waits))?.into_task(0);
+        let first =
+            list.command(Action::Nothing, Events(ze_event_handle_t::NULL, wait_count, waits))?.into_task(0);
         let last = list.command(Action::Nothing, Events(signal, 0, waits))?.into_task(0);
         list.immediate_queue()?.execute(array(lists, count as usize)?, Some(first), Some(last))
     }

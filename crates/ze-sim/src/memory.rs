@@ -111,8 +111,12 @@ implement! {
     zeContextDestroy(context) { objects::remove::<Context>(context.0) }
     zeContextGetStatus(context) { objects::get::<Context>(context.0).and(engine::check_not_lost()) }
     zeContextSystemBarrier(context, _) { objects::get::<Context>(context.0).map(drop) }
-    zeContextMakeMemoryResident(context, _, pointer, bytes) { objects::get::<Context>(context.0)?.block_of(pointer, bytes).map(drop) }
-    zeContextEvictMemory(context, _, pointer, bytes) { objects::get::<Context>(context.0)?.block_of(pointer, bytes).map(drop) }
+    zeContextMakeMemoryResident(context, _, pointer, bytes) {
+        objects::get::<Context>(context.0)?.block_of(pointer, bytes).map(drop)
+    }
+    zeContextEvictMemory(context, _, pointer, bytes) {
+        objects::get::<Context>(context.0)?.block_of(pointer, bytes).map(drop)
+    }
 
     zeMemAllocHost(context, descriptor, bytes, alignment, pointer) {
         at(descriptor)?;
@@ -130,14 +134,16 @@ implement! {
     zeMemFreeExt(context, _, pointer) { free(context, pointer) }
     zeMemGetAllocProperties(context, pointer, properties, device) {
         require(!pointer.is_null(), ZE_RESULT_ERROR_INVALID_NULL_POINTER)?;
-        let found = objects::get::<Context>(context.0)?.find(pointer, |it| (it.kind, it.block.start, it.device));
+        let found =
+            objects::get::<Context>(context.0)?.find(pointer, |it| (it.kind, it.block.start, it.device));
         let ((kind, start, owner), properties) = (found.unwrap_or_default(), out(properties)?);
         (properties.type_, properties.id, properties.pageSize) = (kind, start as u64, 4096);
         out(device).into_iter().for_each(|device| *device = owner);
         Ok(())
     }
     zeMemGetAddressRange(context, pointer, start, bytes) {
-        let block = objects::get::<Context>(context.0)?.block_of(pointer, 0)?.ok_or(ZE_RESULT_ERROR_UNKNOWN)?;
+        let block =
+            objects::get::<Context>(context.0)?.block_of(pointer, 0)?.ok_or(ZE_RESULT_ERROR_UNKNOWN)?;
         out(start).into_iter().for_each(|start| *start = block.start as *mut c_void);
         out(bytes).into_iter().for_each(|bytes| *bytes = block.layout.size());
         Ok(())
@@ -146,9 +152,12 @@ implement! {
     zeImageCreate(context, device, descriptor, image) {
         objects::get::<Context>(context.0).and(objects::get::<Device>(device.0))?;
         let (descriptor, image) = (at(descriptor)?, out(image)?);
-        let pixel_bytes = pixel_bytes(descriptor.format.layout).ok_or(ZE_RESULT_ERROR_UNSUPPORTED_IMAGE_FORMAT)? as usize;
+        let pixel_bytes =
+            pixel_bytes(descriptor.format.layout).ok_or(ZE_RESULT_ERROR_UNSUPPORTED_IMAGE_FORMAT)? as usize;
         let whole = descriptor.region();
-        let bytes = [whole.width, whole.height, whole.depth].iter().fold(pixel_bytes, |bytes, side| bytes.saturating_mul(*side as usize));
+        let bytes = [whole.width, whole.height, whole.depth]
+            .iter()
+            .fold(pixel_bytes, |bytes, side| bytes.saturating_mul(*side as usize));
         image.0 = objects::add(Arc::new(Image { block: Block::new(bytes, 0)?, pixel_bytes, whole }));
         Ok(())
     }

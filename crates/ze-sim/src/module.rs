@@ -62,8 +62,12 @@ implement! {
         objects::get::<Module>(module.0)?;
         out(properties).map(|properties| properties.flags = 0)
     }
-    zeModuleGetNativeBinary(module, size, room) { give_bytes(size, room, &objects::get::<Module>(module.0)?.bytes) }
-    zeModuleGetKernelNames(module, count, _) { objects::get::<Module>(module.0).and(out(count)).map(|count| *count = 0) }
+    zeModuleGetNativeBinary(module, size, room) {
+        give_bytes(size, room, &objects::get::<Module>(module.0)?.bytes)
+    }
+    zeModuleGetKernelNames(module, count, _) {
+        objects::get::<Module>(module.0).and(out(count)).map(|count| *count = 0)
+    }
     zeModuleBuildLogGetString(log, size, room) {
         give_bytes(size, room.cast(), objects::get::<BuildLog>(log.0)?.0.as_bytes_with_nul())
     }
@@ -76,16 +80,20 @@ implement! {
         let (label, settings): (Arc<str>, _) = (name.to_string_lossy().into(), settings::get());
         let duration_ns = (settings.hang.as_deref() != Some(&label))
             .then(|| settings.kernel_ns_by_name.get(&*label).copied().unwrap_or(settings.kernel_ns));
-        kernel.0 = objects::add(Arc::new(Kernel { module, name, label, duration_ns, block: Mutex::new([1; 3]) }));
+        kernel.0 =
+            objects::add(Arc::new(Kernel { module, name, label, duration_ns, block: Mutex::new([1; 3]) }));
         Ok(())
     }
     zeKernelDestroy(kernel) { objects::remove::<Kernel>(kernel.0) }
-    zeKernelGetName(kernel, size, room) { give_bytes(size, room.cast(), objects::get::<Kernel>(kernel.0)?.name.as_bytes_with_nul()) }
+    zeKernelGetName(kernel, size, room) {
+        give_bytes(size, room.cast(), objects::get::<Kernel>(kernel.0)?.name.as_bytes_with_nul())
+    }
     zeKernelGetProperties(kernel, properties) {
         let properties = objects::get::<Kernel>(kernel.0).and(out(properties))?;
         let (maxSubgroupSize, maxNumSubgroups) = (SIMD_WIDTH, MAX_GROUP_SIZE / SIMD_WIDTH);
         let ze_kernel_properties_t { stype, pNext, .. } = *properties;
-        *properties = ze_kernel_properties_t { stype, pNext, maxSubgroupSize, maxNumSubgroups, ..Default::default() };
+        *properties =
+            ze_kernel_properties_t { stype, pNext, maxSubgroupSize, maxNumSubgroups, ..Default::default() };
         Ok(())
     }
     zeKernelSetGroupSize(kernel, x, y, z) {
@@ -95,7 +103,8 @@ implement! {
     zeKernelSuggestGroupSize(kernel, width, height, depth, x, y, z) {
         objects::get::<Kernel>(kernel.0)?;
         require(width > 0 && height > 0 && depth > 0, ZE_RESULT_ERROR_INVALID_GLOBAL_WIDTH_DIMENSION)?;
-        (*out(x)?, *out(y)?, *out(z)?) = ((1..=256).rfind(|size| width.is_multiple_of(*size)).unwrap_or(1), 1, 1);
+        (*out(x)?, *out(y)?, *out(z)?) =
+            ((1..=256).rfind(|size| width.is_multiple_of(*size)).unwrap_or(1), 1, 1);
         Ok(())
     }
     zeKernelSuggestMaxCooperativeGroupCount(kernel, count) {

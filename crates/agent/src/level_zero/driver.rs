@@ -32,7 +32,10 @@ macro_rules! wrap_tables {
                 // SAFETY: the loader passes this table, as long as it is at this version.
                 unsafe {
                     Table::fill(concat!(stringify!($getter), "\0"), version, slots, &|table| {
-                        $(table.slot($since, concat!(stringify!($name), "\0"), &$name::FUNCTION, $name::wrapper as *const ());)*
+                        $(
+                            let name = concat!(stringify!($name), "\0");
+                            table.slot($since, name, &$name::FUNCTION, $name::wrapper as *const ());
+                        )*
                     })
                 }
             })*
@@ -96,8 +99,9 @@ macro_rules! describe {
             const IS_SCALAR: bool = false;
 
             fn describe(&self, out: &mut Arguments) {
+                let start = std::ptr::from_ref(self).cast();
                 // SAFETY: the value was copied whole from the program's memory.
-                let bytes = unsafe { std::slice::from_raw_parts(std::ptr::from_ref(self).cast(), size_of::<Self>()) };
+                let bytes = unsafe { std::slice::from_raw_parts(start, size_of::<Self>()) };
                 out.push(Item::Bytes(Text(bytes)));
             }
         }

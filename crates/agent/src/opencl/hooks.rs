@@ -35,7 +35,9 @@ static KERNELS: PerImage<Mutex<FxHashMap<Handle, Kernel>>> = PerImage::new();
 macro_rules! enqueues {
     ($($name:ident($($parameter:ident),*) $(, $status:ident)? => $work:expr;)*) => {$(
         runtime::$name::set_hook(Role::Append, |queue, $($parameter,)* count, waits, event $(, $status)?| {
-            enqueue(queue, event, &$work, &|event| cl!($name(queue, $($parameter,)* count, waits, event $(, $status)?)))
+            enqueue(queue, event, &$work, &|event| {
+                cl!($name(queue, $($parameter,)* count, waits, event $(, $status)?))
+            })
         });
     )*};
 }
@@ -143,8 +145,8 @@ fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> 
 fn hook_enqueues() {
     enqueues! {
         clEnqueueNDRangeKernel(kernel, axes, offset, global, local) => |device| {
-            let [global, local] = [global, local].map(|sizes| peek::slice(sizes, axes as usize).unwrap_or_default());
-            launch(kernel, device, global, local)
+            let sizes = |list| peek::slice(list, axes as usize).unwrap_or_default();
+            launch(kernel, device, sizes(global), sizes(local))
         };
         clEnqueueTask(kernel) => |device| launch(kernel, device, &[1], &[1]);
         clEnqueueNativeKernel(function, arguments, size, objects, list, places) => |_| {
@@ -154,21 +156,27 @@ fn hook_enqueues() {
         clEnqueueReadBuffer(buffer, blocks, offset, size, host) => |_| copy(Device, Pageable, size as u64);
         clEnqueueWriteBuffer(buffer, blocks, offset, size, host) => |_| copy(Pageable, Device, size as u64);
         clEnqueueCopyBuffer(from, to, from_offset, to_offset, size) => |_| copy(Device, Device, size as u64);
-        clEnqueueReadBufferRect(buffer, blocks, origin, host_origin, region, row, slice, host_row, host_slice, host) =>
+        clEnqueueReadBufferRect(buffer, blocks, origin, start, region, row, slice, its_row, its_slice, host) =>
             |_| copy(Device, Pageable, volume(region));
-        clEnqueueWriteBufferRect(buffer, blocks, origin, host_origin, region, row, slice, host_row, host_slice, host) =>
+        clEnqueueWriteBufferRect(buffer, blocks, origin, start, region, row, slice, its_row, its_slice, host) =>
             |_| copy(Pageable, Device, volume(region));
         clEnqueueCopyBufferRect(from, to, from_origin, to_origin, region, from_row, from_slice, to_row, to_slice) =>
             |_| copy(Device, Device, volume(region));
-        clEnqueueReadImage(image, blocks, origin, region, row, slice, host) => |_| copy(Device, Pageable, pixels(image, region));
-        clEnqueueWriteImage(image, blocks, origin, region, row, slice, host) => |_| copy(Pageable, Device, pixels(image, region));
-        clEnqueueCopyImage(from, to, from_origin, to_origin, region) => |_| copy(Device, Device, pixels(from, region));
-        clEnqueueCopyImageToBuffer(image, buffer, origin, region, offset) => |_| copy(Device, Device, pixels(image, region));
-        clEnqueueCopyBufferToImage(buffer, image, offset, origin, region) => |_| copy(Device, Device, pixels(image, region));
+        clEnqueueReadImage(image, blocks, origin, region, row, slice, host) =>
+            |_| copy(Device, Pageable, pixels(image, region));
+        clEnqueueWriteImage(image, blocks, origin, region, row, slice, host) =>
+            |_| copy(Pageable, Device, pixels(image, region));
+        clEnqueueCopyImage(from, to, from_origin, to_origin, region) =>
+            |_| copy(Device, Device, pixels(from, region));
+        clEnqueueCopyImageToBuffer(image, buffer, origin, region, offset) =>
+            |_| copy(Device, Device, pixels(image, region));
+        clEnqueueCopyBufferToImage(buffer, image, offset, origin, region) =>
+            |_| copy(Device, Device, pixels(image, region));
         clEnqueueSVMMemcpy(blocks, to, from, size) => |_| copy(Unknown, Unknown, size as u64);
 
         clEnqueueMapBuffer(buffer, blocks, flags, offset, size), status => |_| map(flags, size as u64);
-        clEnqueueMapImage(image, blocks, flags, origin, region, row, slice), status => |_| map(flags, pixels(image, region));
+        clEnqueueMapImage(image, blocks, flags, origin, region, row, slice), status =>
+            |_| map(flags, pixels(image, region));
         clEnqueueSVMMap(blocks, flags, pointer, size) => |_| map(flags, size as u64);
         clEnqueueUnmapMemObject(object, pointer) => |_| copy(Memory::Pinned, Device, 0);
         clEnqueueSVMUnmap(pointer) => |_| copy(Memory::Pinned, Device, 0);

@@ -23,6 +23,8 @@ const EVENT_STATUS: u32 = 0x11d3;
 /// Queued, and then submit, start and end.
 const PROFILING_QUEUED: u32 = 0x1280;
 const MAX_CREEP_NS: i64 = 200_000;
+const MAX_BARRIER_ERROR_NS: i64 = 20_000;
+const UNSOUND: &str = "device ops were not timed: the OpenCL runtime gave no sound times for them";
 const ROUTINE_PATIENCE: usize = 1024;
 /// Launching threads lend a hand from this many, so that a fast one cannot outrun the collector.
 const CROWDED: usize = 4096;
@@ -165,7 +167,7 @@ impl Op {
                 [Some(queued), Some(submit), Some(start), Some(end)] if 0 < start && start <= end => {
                     Ok(Some([queued, submit, start, end]))
                 }
-                _ => Err("device ops were not timed: the OpenCL runtime gave no sound times for them"),
+                _ => Err(UNSOUND),
             },
             _ => Err("device ops were not timed: they failed, or their device was lost"),
         }
@@ -181,20 +183,27 @@ impl Pending {
         for is_final in [false, true] {
             for (op, [queued, submit, start, end]) in finished {
                 let Some(device) = self.devices.get_mut(&op.device) else { continue };
-                // Some runtimes leave out the earlier stamps, and NVIDIA's makes up those of a barrier.
-                let is_witness = (1..=*start).contains(queued) && op.command.work != Work::Barrier;
-                let queued = if (1..=*start).contains(queued) { *queued } else { *start };
+                // Some runtimes leave out the earlier stamps.
+                let (has_queued, is_barrier) =
+                    ((1..=*start).contains(queued), op.command.work == Work::Barrier);
+                let queued = if has_queued { *queued } else { *start };
                 let [least, most] = op.call_ns.map(|ns| ns - queued);
                 let offset_ns = match device.offset_ns {
                     // The raw clock's offset creeps as NTP steers the other.
                     _ if (least - MAX_CREEP_NS..=most + MAX_CREEP_NS).contains(&raw_offset_ns) => {
                         raw_offset_ns.clamp(least, most)
                     }
-                    known if is_witness => {
+                    known if has_queued && !is_barrier => {
                         *device.offset_ns.insert(known.unwrap_or(least).clamp(least, most))
                     }
                     known => known.unwrap_or(least).max(least),
                 };
+                // NVIDIA's gives a barrier none, or those of an event that it has reused.
+                let is_stale = device.offset_ns.is_some_and(|known| known < least - MAX_BARRIER_ERROR_NS);
+                if is_barrier && (is_stale || !has_queued) {
+                    is_final.then(|| ops::lose(Some(op.correlation), UNSOUND));
+                    continue;
+                }
                 let submit = (*submit).clamp(queued, *start);
                 is_final.then(|| {
                     recorder::write_device_record(Record::QueuedOp(QueuedOp {

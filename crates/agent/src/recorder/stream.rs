@@ -121,6 +121,9 @@ impl Stream {
         if self.has_gap && drain.is_stalled() {
             return None;
         }
+        if access.image.is_followed() && drain.pool.needs_saving() && !drain.is_stalled() {
+            drain.save_now(interrupted, Duration::MAX);
+        }
         let tid = if class == Class::Thread { rustix::thread::gettid().as_raw_pid() as u32 } else { 0 };
         loop {
             let claim =

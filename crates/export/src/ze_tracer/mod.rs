@@ -75,7 +75,8 @@ impl Layout {
                 let [append, submit, start, end] = op.stages_ns().map(|ns| ns - origin_ns);
                 writeln!(
                     out,
-                    "{}Device Timeline (queue: {}): {} [ns] = {append} (append) {submit} (submit) {start} (start) {end} (end)",
+                    "{}Device Timeline (queue: {}): {} [ns] = \
+                     {append} (append) {submit} (submit) {start} (start) {end} (end)",
                     self.pid_tag(trace.processes()[batch.process.0 as usize].pid),
                     self.queue_name(op),
                     text::printable(&self.op_name(batch, op)),

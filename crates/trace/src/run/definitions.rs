@@ -51,7 +51,9 @@ impl Definitions {
                         _ if event.record.is_empty() => {}
                         Some(Record::Site { id, site }) => this.define(id, site, sites)?,
                         Some(Record::Pause | Record::Resume) if switches.len() == 2 * MAX_PAUSES => {
-                            losses.add(Some(process.id), "pauses and resumes after the first 500,000 are not listed, and count as self time", 1, "");
+                            let reason = "pauses and resumes after the first 500,000 are not listed, \
+                                          and count as self time";
+                            losses.add(Some(process.id), reason, 1, "");
                             this.is_cut_short = true;
                         }
                         Some(Record::Pause) => switches.push((clock.nanos(event.ticks), true)),
