@@ -1,6 +1,7 @@
 """Each way to install gives a `lanescope` that runs the demo, far from the checkout. They install HEAD."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,15 @@ from harness import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 # The installs share one build of the dependencies.
-ENVIRONMENT = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/packaging"), "PYTHONPATH": ""}
+BUILD = ROOT / "target/packaging"
+ENVIRONMENT = {**os.environ, "CARGO_TARGET_DIR": str(BUILD), "PYTHONPATH": ""}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_our_crates():
+    """Cargo takes a git checkout for unchanging, and would reuse what it built of an earlier commit."""
+    for fingerprint in list(BUILD.glob("**/.fingerprint/lanescope-*")):
+        shutil.rmtree(fingerprint)
 
 
 def run(*command, cwd):
