@@ -4,14 +4,17 @@ use std::path::Path;
 
 use anyhow::Result;
 use lanescope_launch::salvage::salvage;
-use lanescope_trace::Trace;
+use lanescope_trace::{Error, Trace};
 
 use crate::ui;
 
 /// Whatever dead processes of the run left on this host is saved into it first.
 pub fn open(path: &Path) -> Result<Trace> {
     salvage(path);
-    Ok(Trace::open_run(path)?)
+    match Trace::open_run(path) {
+        Err(Error::NotARun(_)) => Ok(lanescope_import::open(path)?),
+        opened => Ok(opened?),
+    }
 }
 
 /// For the verbs whose output does not list the losses. Call after reading, when the damage is known too.

@@ -27,7 +27,8 @@ pub trait Source: Send + Sync + std::panic::RefUnwindSafe {
 
 /// One pass over one process.
 ///
-/// A thread's calls come in the order in which they end, and a call starts strictly later than its caller.
+/// A thread's calls come in the order in which they end, and a call starts strictly later than its caller
+/// unless it is `misnested`.
 pub trait Scan: Send {
     /// Fills `batch`, whose rows have been cleared. Returns false, having added nothing, at the end.
     fn fill(&mut self, batch: &mut Batch) -> Result<bool>;

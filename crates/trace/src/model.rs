@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 pub use lanescope_wire::record::{KernelShape, Number};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{SiteRef, Sites};
 
@@ -33,7 +33,7 @@ pub struct Thread {
     pub name: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum SpanKind {
     Python,
     Native,
@@ -75,6 +75,8 @@ pub struct Span {
     pub recursive: bool,
     /// A range that belongs to its process, not to the nesting of the thread that started it.
     pub detached: bool,
+    /// A call that starts with its caller, or half overlaps another. Only other tools' traces have these.
+    pub misnested: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,7 +100,7 @@ impl Span {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum OpKind {
     Kernel,
     Copy,

@@ -54,6 +54,7 @@ pub trait Canvas {
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Group {
     Markers { tid: u32 },
+    Misnested { tid: u32 },
     Ranges,
     Stream { device: Arc<str>, stream: u64 },
 }
@@ -92,7 +93,8 @@ impl<C: Canvas> Layout<'_, C> {
     }
 
     fn add_processes(&mut self, processes: &[Process]) -> Result<()> {
-        let mut taken = FxHashSet::default();
+        // To Perfetto, 0 is the idle task.
+        let mut taken = FxHashSet::from_iter([0]);
         for process in processes {
             let pid = if taken.insert(process.pid) { process.pid } else { self.spare_id() };
             self.pids.push((process.pid, pid));
@@ -123,7 +125,12 @@ impl<C: Canvas> Layout<'_, C> {
 
     fn thread(&mut self, tid: u32) -> Result<Track> {
         let (real_pid, pid) = self.pids[self.process.0 as usize];
-        let track = Track { pid, tid: if tid == real_pid { pid } else { tid } };
+        let shown = match tid {
+            _ if tid == real_pid => pid,
+            0 => FIRST_SPARE_ID,
+            _ => tid,
+        };
+        let track = Track { pid, tid: shown };
         if self.threads.insert(tid) {
             self.canvas.thread(track, None)?;
         }
@@ -140,6 +147,9 @@ impl<C: Canvas> Layout<'_, C> {
         let track = Track { pid: self.pid(), tid: self.spare_id() };
         let (name, under) = match &group {
             Group::Markers { tid } => (format!("markers of thread {tid}"), Some(self.thread(*tid)?)),
+            Group::Misnested { tid } => {
+                (format!("overlapping calls of thread {tid}"), Some(self.thread(*tid)?))
+            }
             Group::Ranges => ("ranges".into(), None),
             // A stream with a number this large is known by its address.
             Group::Stream { device, stream } if *stream >> 16 > 0 => {
@@ -161,6 +171,7 @@ impl<C: Canvas> Layout<'_, C> {
         let track = match span.kind {
             SpanKind::Marker if span.detached => self.place(Group::Ranges, start_ns, end_ns),
             SpanKind::Marker => self.place(Group::Markers { tid: span.tid }, start_ns, end_ns),
+            _ if span.misnested => self.place(Group::Misnested { tid: span.tid }, start_ns, end_ns),
             _ => self.thread(span.tid),
         }?;
         let mut arguments = span_arguments(batch, span).unwrap_or_default();

@@ -64,6 +64,7 @@ impl Open {
             unfinished: false,
             recursive: false,
             detached: false,
+            misnested: false,
         };
         (span, recorded_ns)
     }

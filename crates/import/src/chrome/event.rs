@@ -1,0 +1,122 @@
+//! One event as the file has it, and what its category means.
+
+use std::borrow::Cow;
+
+use lanescope_trace::{KernelShape, OpKind, SpanKind};
+use serde::Deserialize;
+
+use crate::json::Scalar;
+use crate::store::DIRECTIONS;
+
+type Field<'a> = Option<Scalar<'a>>;
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+pub struct Record<'a> {
+    pub ph: Scalar<'a>,
+    pub cat: Field<'a>,
+    pub name: Field<'a>,
+    pub pid: Field<'a>,
+    pub tid: Field<'a>,
+    pub ts: Field<'a>,
+    pub dur: Field<'a>,
+    #[serde(alias = "id2")]
+    pub id: Field<'a>,
+    pub args: Option<Arguments<'a>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(bound = "'de: 'a")]
+pub struct Arguments<'a> {
+    pub name: Field<'a>,
+    pub rank: Field<'a>,
+    pub correlation: Field<'a>,
+    pub device: Field<'a>,
+    pub stream: Field<'a>,
+    #[serde(rename = "sycl queue")]
+    pub sycl_queue: Field<'a>,
+    pub bytes: Field<'a>,
+    direction: Field<'a>,
+    grid: Field<'a>,
+    block: Field<'a>,
+    #[serde(alias = "registers per thread")]
+    registers: Field<'a>,
+    #[serde(alias = "shared memory")]
+    shared_bytes: Field<'a>,
+    pub file: Field<'a>,
+    pub line: Field<'a>,
+    pub domain: Field<'a>,
+    pub unfinished: Field<'a>,
+    #[serde(rename = "Call stack")]
+    pub call_stack: Field<'a>,
+    #[serde(rename = "External id")]
+    external_id: Field<'a>,
+    #[serde(rename = "Total Allocated")]
+    pub total_allocated: Field<'a>,
+    #[serde(rename = "Device Id")]
+    pub memory_device: Field<'a>,
+}
+
+pub fn text(field: Field<'_>) -> Cow<'_, str> {
+    field.map(Scalar::text).unwrap_or_default()
+}
+
+#[derive(Clone, Copy)]
+pub enum Meaning {
+    Span(SpanKind),
+    Op(OpKind),
+    /// Says again what other events say, or speaks of the profiler itself.
+    Redundant,
+}
+
+impl Arguments<'_> {
+    /// Also returns whether only Kineto writes such an event.
+    pub fn meaning(&self, category: &str) -> (Meaning, bool) {
+        use Meaning::{Op, Redundant, Span};
+        let is_on_device = self.device.or(self.stream).or(self.sycl_queue).is_some();
+        match category {
+            "cpu_op" | "Operator" => (Span(SpanKind::Operator), true),
+            "user_annotation" => (Span(SpanKind::Marker), true),
+            "python_function" => (Span(SpanKind::Python), true),
+            "cuda_runtime" | "cuda_driver" | "xpu_runtime" | "xpu_driver" => (Span(SpanKind::Api), true),
+            "Runtime" if self.correlation.is_some() => (Span(SpanKind::Api), true),
+            "Kernel" if is_on_device => (Op(OpKind::Kernel), true),
+            "gpu_memcpy" | "Memcpy" if is_on_device => (Op(OpKind::Copy), true),
+            "gpu_memset" | "Memset" if is_on_device => (Op(OpKind::Fill), true),
+            "cuda_sync" | "gpu_user_annotation" => (Redundant, true),
+            "kernel" if is_on_device => (Op(OpKind::Kernel), self.external_id.is_some()),
+            "copy" if is_on_device => (Op(OpKind::Copy), false),
+            "fill" if is_on_device => (Op(OpKind::Fill), false),
+            "barrier" if is_on_device => (Op(OpKind::Barrier), false),
+            "python" | "fee" | "FEE" => (Span(SpanKind::Python), false),
+            "native" => (Span(SpanKind::Native), false),
+            "api" => (Span(SpanKind::Api), false),
+            "operator" => (Span(SpanKind::Operator), false),
+            _ => (Span(SpanKind::Marker), false),
+        }
+    }
+
+    /// Kineto has it in the copy's name.
+    pub fn direction(&self, name: &str) -> u8 {
+        let (given, name) = (text(self.direction), name.replace('2', "to"));
+        let position = DIRECTIONS.iter().position(|direction| given == *direction);
+        let position = position.or_else(|| DIRECTIONS.iter().position(|direction| name.contains(direction)));
+        position.unwrap_or(DIRECTIONS.len() - 1) as u8
+    }
+
+    pub fn shape(&self) -> Option<KernelShape> {
+        let number = |field: Field| field.and_then(Scalar::parse).unwrap_or(0);
+        self.grid.or(self.block).or(self.shared_bytes).map(|_| KernelShape {
+            grid: dimensions(&text(self.grid)),
+            block: dimensions(&text(self.block)),
+            registers: number(self.registers),
+            shared_bytes: number(self.shared_bytes),
+        })
+    }
+}
+
+/// From `[8, 1, 1]` or `8x1x1`.
+fn dimensions(text: &str) -> [u32; 3] {
+    let mut numbers = text.split(|it: char| !it.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+    numbers.next().map_or([0; 3], |x| [x, numbers.next().unwrap_or(1), numbers.next().unwrap_or(1)])
+}

@@ -1,0 +1,51 @@
+//! Python frames, which other tools write as one string.
+
+use lanescope_trace::Site;
+
+/// Kineto cuts `sys.path` off the front of each file, so that only the name tells a library from the user's
+/// code. These are the ones that commonly lie between the user and a launch.
+#[rustfmt::skip]
+const LIBRARIES: &[&str] = &[
+    "accelerate", "aiter", "apex", "asyncio", "concurrent", "contextlib.py", "deepspeed", "diffusers", "einops",
+    "flash_attn", "functools.py", "importlib", "lightning", "megatron", "multiprocessing", "numpy", "peft",
+    "pytorch_lightning", "queue.py", "runpy.py", "sglang", "threading.py", "timm", "torch", "torchaudio",
+    "torchvision", "transformer_engine", "transformers", "triton", "vllm", "xformers",
+];
+
+pub fn site(name: &str, file: &str, line: Option<u32>) -> Site {
+    let is_library = file.starts_with('<')
+        || ["/site-packages/", "/dist-packages/", "/lib/python3"].iter().any(|part| file.contains(part))
+        || file.split('/').next().is_some_and(|top| LIBRARIES.contains(&top));
+    Site { file: Some(file.into()), line, is_library, ..Site::named(name) }
+}
+
+/// From Kineto's `file(line): name` or viztracer's `name (file:line)`.
+pub fn parse(text: &str) -> Option<Site> {
+    let kineto = || {
+        let (place, name) = text.split_once("): ")?;
+        let (file, line) = place.rsplit_once('(')?;
+        Some(site(name, file, Some(line.parse().ok()?)))
+    };
+    let viztracer = || {
+        let (name, place) = text.strip_suffix(')')?.split_once(" (")?;
+        let (file, line) = place.rsplit_once(':')?;
+        Some(site(name, file, Some(line.parse().ok()?)))
+    };
+    kineto().or_else(viztracer)
+}
+
+/// Of a stack that starts with its innermost frame: the first of the user's, or else the first.
+pub fn innermost(stack: &str) -> Option<Site> {
+    let frames = || stack.split(';').filter_map(parse);
+    frames().find(|frame| !frame.is_library).or_else(|| frames().next())
+}
+
+/// A built-in method's name holds its object's address, which would make each call a function of its own.
+pub fn without_address(name: &str) -> Site {
+    match name.rsplit_once(" at 0x") {
+        Some((start, _)) if name.starts_with('<') => {
+            Site { is_library: true, ..Site::named(&format!("{start}>")) }
+        }
+        _ => Site { is_library: name.starts_with('<'), ..Site::named(name) },
+    }
+}

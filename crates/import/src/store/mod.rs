@@ -1,0 +1,202 @@
+//! Turns events in any order into tables. One sort, by lane and time, nests the spans; a second, by
+//! correlation, joins each op to its launch.
+
+mod names;
+mod nesting;
+mod rows;
+mod source;
+mod spill;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io;
+
+use lanescope_trace::{ClockOffsets, Contents, Device, Loss, Process, ProcessId, Site, Thread};
+use serde::{Deserialize, Serialize};
+
+pub use self::names::Name;
+use self::names::Names;
+pub use self::rows::{DIRECTIONS, Event, OpFacts, SpanFacts, What};
+use self::rows::{Nesting, Row};
+use self::source::Writer;
+use self::spill::{Keyed, Sorter};
+
+/// A thread or a stream. Whose it is may be known only at the end of the file.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lane(u32);
+
+/// A process, with all that the file says of it. The store sets its id and its times.
+#[derive(Default)]
+pub struct Owner {
+    pub process: Process,
+    pub threads: Vec<Thread>,
+    pub devices: Vec<Device>,
+    pub lanes: Vec<Lane>,
+    /// Is added to every time.
+    pub base_ns: i64,
+}
+
+struct LaneFacts {
+    tid: u32,
+    start_ns: i64,
+    end_ns: i64,
+}
+
+#[derive(Default)]
+pub struct Store {
+    names: Names,
+    lanes: Vec<LaneFacts>,
+    owners: Vec<Owner>,
+    events: Sorter<(Lane, Event)>,
+    losses: BTreeMap<(String, &'static str), u64>,
+}
+
+impl Keyed for (Lane, Event) {
+    type Key = (Lane, i64, Reverse<i64>);
+
+    fn key(&self) -> Self::Key {
+        (self.0, self.1.start_ns, Reverse(self.1.end_ns))
+    }
+}
+
+/// An op, or a span that may have launched one.
+#[derive(Serialize, Deserialize)]
+struct Correlated {
+    process: u32,
+    correlation: u64,
+    row: Row,
+}
+
+impl Keyed for Correlated {
+    type Key = (u32, u64, bool, i64);
+
+    /// The outermost launch comes first.
+    fn key(&self) -> Self::Key {
+        (self.process, self.correlation, matches!(self.row.event.what, What::Op(_)), self.row.event.start_ns)
+    }
+}
+
+impl Store {
+    pub fn name(&mut self, site: Site) -> Name {
+        self.names.add(site)
+    }
+
+    /// Every lane that gets an event must be given to an owner.
+    pub fn add_lane(&mut self, tid: u32) -> Lane {
+        self.lanes.push(LaneFacts { tid, start_ns: i64::MAX, end_ns: i64::MIN });
+        Lane(self.lanes.len() as u32 - 1)
+    }
+
+    pub fn add_event(&mut self, lane: Lane, event: Event) -> io::Result<()> {
+        let facts = &mut self.lanes[lane.0 as usize];
+        (facts.start_ns, facts.end_ns) = (facts.start_ns.min(event.start_ns), facts.end_ns.max(event.end_ns));
+        self.events.push((lane, event))
+    }
+
+    /// Comes after its events. One that has none is left out.
+    pub fn add_owner(&mut self, mut owner: Owner) {
+        let lanes = owner.lanes.iter().map(|lane| &self.lanes[lane.0 as usize]);
+        let (start_ns, end_ns) = lanes.fold((i64::MAX, i64::MIN), |(start, end), lane| {
+            (start.min(lane.start_ns), end.max(lane.end_ns))
+        });
+        if start_ns <= end_ns {
+            (owner.process.start_ns, owner.process.end_ns) =
+                (start_ns + owner.base_ns, end_ns + owner.base_ns);
+            self.owners.push(owner);
+        }
+    }
+
+    /// An empty `fix` is none.
+    pub fn lose(&mut self, reason: String, count: u64, fix: &'static str) {
+        *self.losses.entry((reason, fix)).or_default() += count;
+    }
+
+    pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {
+        let Self { names, lanes, mut owners, events, mut losses } = self;
+        owners.sort_by_key(|owner| (owner.process.start_ns, owner.process.rank, owner.process.pid));
+        let mut homes: Vec<_> = lanes.iter().map(|lane| (0, lane.tid)).collect();
+        for (process, owner) in (0..).zip(&mut owners) {
+            owner.process.id = ProcessId(process);
+            owner.lanes.iter().for_each(|lane| homes[lane.0 as usize].0 = process);
+        }
+
+        let mut writer = Writer::new(owners.len());
+        let correlated = nest(events, &homes, &names, &mut writer)?;
+        link(correlated, &mut writer)?;
+
+        losses.insert(("names over 64 KiB were cut".into(), ""), names.cut);
+        losses.insert(
+            ("the trace has too many distinct names; later ones are (unknown)".into(), ""),
+            names.dropped,
+        );
+        let losses = losses.into_iter().filter(|(_, count)| *count > 0).map(|((reason, fix), count)| Loss {
+            process: None,
+            reason,
+            count,
+            fix: (!fix.is_empty()).then(|| fix.into()),
+        });
+        Ok(Contents {
+            processes: owners.iter().map(|owner| owner.process.clone()).collect(),
+            losses: losses.collect(),
+            size_bytes,
+            clock_offsets: ClockOffsets::default(),
+            source: Box::new(writer.finish(names, owners, size_bytes)?),
+        })
+    }
+}
+
+/// Writes all but the ops that have a correlation. `homes` has each lane's process and tid.
+fn nest(
+    events: Sorter<(Lane, Event)>,
+    homes: &[(u32, u32)],
+    names: &Names,
+    writer: &mut Writer,
+) -> io::Result<Sorter<Correlated>> {
+    let mut correlated = Sorter::default();
+    let (mut thread, mut current, mut process) = (nesting::Thread::default(), None, 0);
+    events.drain(|(lane, event)| {
+        if current.replace(lane) != Some(lane) {
+            std::mem::take(&mut thread)
+                .close_until(i64::MAX)
+                .try_for_each(|row| writer.push(process, row))?;
+        }
+        let tid;
+        (process, tid) = homes[lane.0 as usize];
+        thread.close_until(event.start_ns).try_for_each(|row| writer.push(process, row))?;
+        let nesting = Nesting { self_ns: event.end_ns - event.start_ns, ..Nesting::default() };
+        let alone = Row { tid, event, nesting };
+        match event.what {
+            What::Span(span) if !span.detached => {
+                let row = thread.open(tid, event, span, names);
+                span.correlation
+                    .map_or(Ok(()), |correlation| correlated.push(Correlated { process, correlation, row }))
+            }
+            What::Op(OpFacts { correlation: Some(correlation), .. }) => {
+                correlated.push(Correlated { process, correlation, row: alone })
+            }
+            _ => writer.push(process, alone),
+        }
+    })?;
+    thread.close_until(i64::MAX).try_for_each(|row| writer.push(process, row))?;
+    Ok(correlated)
+}
+
+fn link(correlated: Sorter<Correlated>, writer: &mut Writer) -> io::Result<()> {
+    let (mut current, mut launch) = (None, None);
+    correlated.drain(|Correlated { process, correlation, mut row }| {
+        if current.replace((process, correlation)) != Some((process, correlation)) {
+            launch = None;
+        }
+        match &mut row.event.what {
+            What::Span(span) => {
+                launch.get_or_insert(((row.tid, row.event.start_ns), span.location));
+                return Ok(());
+            }
+            What::Op(op) if let Some((call, location)) = launch => {
+                (op.launch, op.location) = (Some(call), op.location.or(location));
+            }
+            _ => {}
+        }
+        writer.push(process, row)
+    })
+}

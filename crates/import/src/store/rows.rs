@@ -1,0 +1,64 @@
+//! Events as they wait in the store, with numbers for their names.
+
+use lanescope_trace::{KernelShape, OpKind, SpanKind};
+use serde::{Deserialize, Serialize};
+
+use super::names::Name;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Event {
+    pub name: Name,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub what: What,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum What {
+    Span(SpanFacts),
+    Op(OpFacts),
+    Counter { device: Option<Name>, value: f64, unit: Option<Name> },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SpanFacts {
+    pub kind: SpanKind,
+    pub location: Option<Name>,
+    pub correlation: Option<u64>,
+    pub unfinished: bool,
+    pub detached: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct OpFacts {
+    pub kind: OpKind,
+    pub device: Name,
+    pub stream: u64,
+    pub location: Option<Name>,
+    pub correlation: Option<u64>,
+    pub bytes: Option<u64>,
+    /// An index into [`DIRECTIONS`].
+    pub direction: Option<u8>,
+    pub shape: Option<KernelShape>,
+    pub launch: Option<(u32, i64)>,
+}
+
+pub const DIRECTIONS: [&str; 11] =
+    ["HtoD", "DtoH", "DtoD", "HtoH", "PtoP", "HtoS", "StoH", "DtoS", "StoD", "StoS", "unknown"];
+
+/// What a span's neighbours on its thread say of it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Nesting {
+    pub self_ns: i64,
+    pub depth: u32,
+    pub recursive: bool,
+    pub misnested: bool,
+}
+
+/// An event that is ready to be read.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Row {
+    pub tid: u32,
+    pub event: Event,
+    pub nesting: Nesting,
+}

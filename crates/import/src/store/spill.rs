@@ -1,0 +1,138 @@
+//! Rows that need not fit in memory. The files have no name, so even a kill leaves nothing behind.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub const BLOCK_ROWS: usize = 1024;
+const RUN_ROWS: usize = 256 * BLOCK_ROWS;
+
+#[derive(Clone, Copy)]
+pub struct Block {
+    offset: u64,
+    len: usize,
+}
+
+#[derive(Default)]
+pub struct Spool {
+    file: Option<File>,
+    len: u64,
+}
+
+impl Spool {
+    pub fn write(&mut self, rows: &[impl Serialize]) -> io::Result<Block> {
+        let bytes = postcard::to_stdvec(rows).map_err(io::Error::other)?;
+        let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
+        let block = Block { offset: self.len, len: bytes.len() };
+        self.file.insert(file).write_all_at(&bytes, block.offset)?;
+        self.len += bytes.len() as u64;
+        Ok(block)
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, block: Block) -> io::Result<Vec<T>> {
+        let mut bytes = vec![0; block.len];
+        self.file.as_ref().ok_or(io::ErrorKind::NotFound)?.read_exact_at(&mut bytes, block.offset)?;
+        postcard::from_bytes(&bytes).map_err(io::Error::other)
+    }
+}
+
+pub trait Keyed: Serialize + DeserializeOwned {
+    type Key: Ord;
+    fn key(&self) -> Self::Key;
+}
+
+/// A stable external merge sort.
+pub struct Sorter<T> {
+    run_rows: usize,
+    pending: Vec<T>,
+    runs: Vec<Run<T>>,
+    spool: Spool,
+}
+
+struct Run<T> {
+    rows: std::vec::IntoIter<T>,
+    blocks: std::vec::IntoIter<Block>,
+}
+
+impl<T: Keyed> Run<T> {
+    fn next_key(&mut self, spool: &Spool) -> io::Result<Option<T::Key>> {
+        if self.rows.len() == 0
+            && let Some(block) = self.blocks.next()
+        {
+            self.rows = spool.read(block)?.into_iter();
+        }
+        Ok(self.rows.as_slice().first().map(T::key))
+    }
+}
+
+impl<T> Default for Sorter<T> {
+    fn default() -> Self {
+        Self { run_rows: RUN_ROWS, pending: Vec::new(), runs: Vec::new(), spool: Spool::default() }
+    }
+}
+
+impl<T: Keyed> Sorter<T> {
+    pub fn push(&mut self, row: T) -> io::Result<()> {
+        if self.pending.len() == self.run_rows {
+            self.pending.sort_by_key(T::key);
+            let blocks = self.pending.chunks(BLOCK_ROWS).map(|rows| self.spool.write(rows));
+            let blocks = blocks.collect::<io::Result<Vec<_>>>()?.into_iter();
+            self.runs.push(Run { rows: Default::default(), blocks });
+            self.pending.clear();
+        }
+        self.pending.push(row);
+        Ok(())
+    }
+
+    pub fn drain(mut self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
+        self.pending.sort_by_key(T::key);
+        self.runs.push(Run { rows: self.pending.into_iter(), blocks: Default::default() });
+        let mut heads = BinaryHeap::new();
+        for (index, run) in self.runs.iter_mut().enumerate() {
+            heads.extend(run.next_key(&self.spool)?.map(|key| Reverse((key, index))));
+        }
+        while let Some(Reverse((_, index))) = heads.pop() {
+            let run = &mut self.runs[index];
+            run.rows.next().map(&mut take).transpose()?;
+            heads.extend(run.next_key(&self.spool)?.map(|key| Reverse((key, index))));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    impl Keyed for (u8, u16) {
+        type Key = u8;
+        fn key(&self) -> u8 {
+            self.0
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn spilling_sorts_as_memory_does(mut rows in prop::collection::vec(any::<(u8, u16)>(), 0..5000), run_rows in 1..2500_usize) {
+            let mut sorter = Sorter { run_rows, ..Sorter::default() };
+            rows.iter().try_for_each(|row| sorter.push(*row))?;
+            let mut sorted = Vec::new();
+            sorter.drain(|row| {
+                sorted.push(row);
+                Ok(())
+            })?;
+            rows.sort_by_key(Keyed::key);
+            prop_assert_eq!(sorted, rows);
+        }
+    }
+}
