@@ -9,13 +9,18 @@ import sysconfig
 import time
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 PROGRAMS = TESTS / "programs"
 LANESCOPE = os.environ.get("LANESCOPE", str(ROOT / "target/release/lanescope"))
 PYTHON = sys.executable
 VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+PUBLIC_TRACES = ROOT.parent / "shared/traces"
 IMPORT_ERRORS = "SELECT name, value FROM stats WHERE value > 0 AND severity IN ('error', 'data_loss')"
+
+needs_public_traces = pytest.mark.skipif(not PUBLIC_TRACES.is_dir(), reason="needs ../shared/traces")
 
 
 def perfetto(trace, *queries):

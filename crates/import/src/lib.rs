@@ -2,16 +2,18 @@
 //! the `store`, which sorts, nests and links them in bounded memory.
 
 mod chrome;
+mod files;
 mod json;
+mod rocprof;
 mod store;
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
 use lanescope_trace::Trace;
 
+use self::files::{Format, Input};
 use self::store::Store;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -23,61 +25,70 @@ pub enum Error {
     Unreadable { path: PathBuf, cause: io::Error },
     #[error(
         "{0} is not a run, nor another trace that lanescope reads\n  \
-         fix: give the folder that `lanescope record` made, a PyTorch profiler or Chrome JSON file (gzipped or \
-         not), or a folder of such files"
+         fix: give the folder that `lanescope record` made, PyTorch profiler or Chrome JSON, rocprofv3's JSON \
+         or CSV, or a folder of such files"
     )]
     Unknown(PathBuf),
     #[error("cannot read {path}: {limit}\n  fix: the file is probably damaged; write or copy it again")]
     OverLimit { path: PathBuf, limit: json::Limit },
     #[error("cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space")]
+    Spill(io::Error),
+}
+
+/// An [`Error`] that does not know its file yet.
+#[derive(Debug, thiserror::Error)]
+enum Stop {
+    #[error(transparent)]
+    OverLimit(#[from] json::Limit),
+    #[error(transparent)]
     Spill(#[from] io::Error),
 }
 
-/// Opens a file, or a folder whose files each hold a rank.
+/// Until 2043, on the Unix epoch. Sums and differences of times and bases then fit.
+const MAX_TIME_NS: u64 = 1 << 61;
+const IS_CUT: &str = "is cut short or damaged; it was read up to there";
+const COPY_AGAIN: &str = "if this is a copy, copy it again";
+
+/// Opens a file, or a folder whose files belong to one job.
 pub fn open(path: &Path) -> Result<Trace> {
-    let files =
-        if path.is_dir() { json_files_in(path).map_err(unreadable(path))? } else { vec![path.into()] };
-    let (mut store, mut size_bytes, mut found_trace) = (Store::default(), 0, false);
-    for file in files {
-        let (input, file_len) = decompressed(&file).map_err(unreadable(&file))?;
-        if chrome::read(&file, input, &mut store)? {
-            (size_bytes, found_trace) = (size_bytes + file_len, true);
+    let inputs = files::list(path)?;
+    let results = inputs.iter().filter(|input| input.format == Format::RocprofJson);
+    let has_results: BTreeSet<_> = results.map(|input| rocprof::csv::prefix(&input.name)).collect();
+    let (mut store, mut csv_jobs) = (Store::default(), BTreeMap::new());
+    let (mut size_bytes, mut found_trace) = (0, false);
+    for input in &inputs {
+        let (content, prefix) = (input.content()?, rocprof::csv::prefix(&input.name));
+        let is_trace = match input.format {
+            Format::Chrome => chrome::read(&input.name, content, &mut store),
+            Format::RocprofJson => {
+                rocprof::json::read(&input.name, [content, input.content()?], &mut store).map(|()| true)
+            }
+            // The JSON beside it has the same records, and more of each.
+            Format::RocprofCsv { .. } if has_results.contains(prefix) => continue,
+            Format::RocprofCsv { delimiter, .. } => {
+                let job = csv_jobs.entry(prefix).or_default();
+                rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
+            }
+            Format::Unknown => Ok(false),
+        };
+        if is_trace.map_err(|stop| stop.in_file(input))? {
+            (size_bytes, found_trace) = (size_bytes + input.len, true);
         } else {
-            store.lose(format!("{} is no trace, and was left out", file_name(&file)), 1, "");
+            store.lose(format!("{} is no trace that lanescope reads, and was left out", input.name), 1, "");
         }
     }
     if !found_trace {
         return Err(Error::Unknown(path.into()));
     }
-    Ok(Trace::new(store.finish(size_bytes)?))
+    csv_jobs.into_iter().for_each(|(prefix, job)| job.finish(prefix, &mut store));
+    store.finish(size_bytes).map(Trace::new).map_err(Error::Spill)
 }
 
-fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::Unreadable { path: path.into(), cause }
-}
-
-fn file_name(path: &Path) -> String {
-    lanescope_trace::text::from_bytes(path.file_name().unwrap_or_default().as_encoded_bytes())
-}
-
-fn json_files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.retain(|file| {
-        file.is_file() && file_name(file).to_lowercase().trim_end_matches(".gz").ends_with(".json")
-    });
-    files.sort();
-    Ok(files)
-}
-
-/// The file's content and its size on disk. The first bytes decide, since names are often wrong.
-fn decompressed(path: &Path) -> io::Result<(Box<dyn BufRead>, u64)> {
-    const BUFFER_LEN: usize = 1 << 16;
-    const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
-    let file = File::open(path)?;
-    let file_len = file.metadata()?.len();
-    let mut input = BufReader::with_capacity(BUFFER_LEN, file);
-    if input.fill_buf()?.starts_with(GZIP_MAGIC) {
-        return Ok((Box::new(BufReader::with_capacity(BUFFER_LEN, MultiGzDecoder::new(input))), file_len));
+impl Stop {
+    fn in_file(self, input: &Input) -> Error {
+        match self {
+            Self::OverLimit(limit) => Error::OverLimit { path: input.path.clone(), limit },
+            Self::Spill(cause) => Error::Spill(cause),
+        }
     }
-    Ok((Box::new(input), file_len))
 }

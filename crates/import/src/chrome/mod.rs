@@ -7,104 +7,72 @@ mod owners;
 mod reader;
 
 use std::io::BufRead;
-use std::path::Path;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use self::owners::Header;
 use self::reader::Reader;
-use crate::json::{Limit, Scalar, Values};
+use crate::json::Values;
 use crate::store::Store;
-use crate::{Error, Result};
+use crate::{COPY_AGAIN, IS_CUT, Stop};
 
 /// Returns false, having added nothing, if this is no such trace.
-pub fn read(path: &Path, input: impl BufRead, store: &mut Store) -> Result<bool> {
-    let mut document = Document { path, values: Values::new(input), reader: Reader::new(store) };
-    let mut header = Header { file_name: crate::file_name(path), ..Header::default() };
-    let (mut has_events, mut is_closed) = (false, true);
-    if document.values.accept(b'[') {
-        // The format lets a bare array stay open.
-        document.read_events()?;
-        has_events = document.reader.has_events();
-    } else if document.values.accept(b'{') {
-        while document.values.peek().is_some_and(|next| next != b'}') {
-            has_events |= document.read_member(&mut header)?;
-        }
-        is_closed = document.values.accept(b'}');
+pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<bool, Stop> {
+    let (mut values, mut reader) = (Values::new(input), Reader::new(store));
+    let mut header = Header { file_name: file_name.into(), ..Header::default() };
+    let mut has_events = false;
+    if values.accept(b'[') {
+        read_events(&mut values, &mut reader)?;
+        has_events = reader.has_events();
+    } else {
+        values.members(|key, values| match key {
+            "traceEvents" if values.accept(b'[') => {
+                has_events = true;
+                read_events(values, &mut reader)
+            }
+            _ => read_header(key, values, &mut header),
+        })?;
     }
-    if !has_events {
-        return Ok(false);
+    if has_events {
+        reader.finish(header)?;
+        // Looking past the end also makes gzip check its sum.
+        let is_cut = values.peek().is_some() || values.is_cut();
+        store.lose(format!("{file_name} {IS_CUT}"), is_cut.into(), COPY_AGAIN);
     }
-    // Looking past the end also makes gzip check its sum.
-    let has_more = document.values.peek().is_some();
-    let is_cut = document.values.is_cut() || !is_closed;
-    let file_name = header.file_name.clone();
-    document.reader.finish(header)?;
-    if is_cut || has_more {
-        let what = if is_cut { "is cut short or damaged" } else { "goes on after the trace's end" };
-        store.lose(
-            format!("{file_name} {what}; it was read up to there"),
-            1,
-            "if this is a copy, copy it again",
-        );
-    }
-    Ok(true)
+    Ok(has_events)
 }
 
-struct Document<'a, R> {
-    path: &'a Path,
-    values: Values<R>,
-    reader: Reader<'a>,
+/// The format lets the array stay open.
+fn read_events(values: &mut Values<impl BufRead>, reader: &mut Reader) -> Result<(), Stop> {
+    while !values.accept(b']')
+        && let Some(text) = values.take()?
+    {
+        reader.add(text)?;
+    }
+    Ok(())
 }
 
-impl<R: BufRead> Document<'_, R> {
-    fn read_events(&mut self) -> Result<()> {
-        while !self.values.accept(b']')
-            && let Some(text) = self.values.take().map_err(over_limit(self.path))?
-        {
-            self.reader.add(text)?;
-        }
-        Ok(())
+fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header) -> Result<(), Stop> {
+    #[derive(Deserialize)]
+    struct Properties {
+        id: Value,
+        name: String,
     }
-
-    /// Returns whether it was the events.
-    fn read_member(&mut self, header: &mut Header) -> Result<bool> {
-        #[derive(Deserialize)]
-        struct Distributed<'a> {
-            #[serde(borrow)]
-            rank: Scalar<'a>,
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    match key {
+        "baseTimeNanoseconds" => {
+            header.base_ns = values.parse()?.and_then(|it| text(&it).parse().ok()).unwrap_or(0)
         }
-        #[derive(Deserialize)]
-        struct Properties<'a> {
-            #[serde(borrow)]
-            id: Scalar<'a>,
-            name: String,
+        "distributedInfo" => {
+            header.rank = values.parse()?.and_then(|it: Value| text(&it["rank"]).parse().ok())
         }
-
-        match self.value::<String>()?.as_deref() {
-            Some("traceEvents") if self.values.accept(b'[') => return self.read_events().map(|()| true),
-            Some("baseTimeNanoseconds") => {
-                header.base_ns = self.value()?.and_then(Scalar::parse).unwrap_or(0)
-            }
-            Some("distributedInfo") => {
-                header.rank = self.value::<Distributed>()?.and_then(|it| it.rank.parse())
-            }
-            Some("host_name") => header.host = self.value()?.unwrap_or_default(),
-            Some("deviceProperties") => {
-                let devices: Vec<Properties> = self.value()?.unwrap_or_default();
-                header.device_names = devices.into_iter().map(|it| (it.id.text().into(), it.name)).collect();
-            }
-            _ => self.values.skip().map_err(over_limit(self.path))?,
+        "host_name" => header.host = values.parse()?.unwrap_or_default(),
+        "deviceProperties" => {
+            let devices: Vec<Properties> = values.parse()?.unwrap_or_default();
+            header.device_names = devices.into_iter().map(|it| (text(&it.id), it.name)).collect();
         }
-        Ok(false)
+        _ => values.skip()?,
     }
-
-    fn value<'v, T: Deserialize<'v>>(&'v mut self) -> Result<Option<T>> {
-        let text = self.values.take().map_err(over_limit(self.path))?;
-        Ok(text.and_then(|text| serde_json::from_slice(text).ok()))
-    }
-}
-
-fn over_limit(path: &Path) -> impl FnOnce(Limit) -> Error {
-    move |limit| Error::OverLimit { path: path.into(), limit }
+    Ok(())
 }

@@ -9,11 +9,10 @@ use serde::Deserialize;
 use super::event::{Arguments, Meaning, Record, text};
 use super::frames;
 use super::owners::{Header, Owners, Track};
+use crate::MAX_TIME_NS;
 use crate::json::{self, Scalar};
 use crate::store::{Event, Lane, Name, OpFacts, SpanFacts, Store, What};
 
-/// Until 2043, on the Unix epoch. Sums and differences of times and bases then fit.
-const MAX_TIME_NS: u64 = 1 << 61;
 const MAX_BEGUN: usize = 1 << 18;
 
 /// What pairs a begin with its end.

@@ -6,11 +6,13 @@ mod scalar;
 
 use std::io::BufRead;
 
+use serde::de::DeserializeOwned;
+
 pub use self::mend::mended;
 pub use self::scalar::Scalar;
 
 const MAX_DEPTH: usize = 128;
-const MAX_VALUE_LEN: usize = 16 << 20;
+pub const MAX_VALUE_LEN: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Limit {
@@ -27,11 +29,7 @@ pub struct Values<R> {
 }
 
 impl<R: BufRead> Values<R> {
-    pub fn new(mut input: R) -> Self {
-        const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-        if input.fill_buf().is_ok_and(|bytes| bytes.starts_with(BYTE_ORDER_MARK)) {
-            input.consume(BYTE_ORDER_MARK.len());
-        }
+    pub fn new(input: R) -> Self {
         Self { input, value: Vec::new(), is_cut: false }
     }
 
@@ -68,6 +66,40 @@ impl<R: BufRead> Values<R> {
     /// Passes a value of any length.
     pub fn skip(&mut self) -> Result<(), Limit> {
         self.advance(false).map(drop)
+    }
+
+    /// The next value, if it is a `T`.
+    pub fn parse<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Limit> {
+        let parse = |text| serde_json::from_slice(text).or_else(|_| serde_json::from_str(&mended(text))).ok();
+        Ok(self.take()?.and_then(parse))
+    }
+
+    /// Goes through an object. `visit` must take or skip each member's value.
+    pub fn members<E: From<Limit>>(
+        &mut self,
+        mut visit: impl FnMut(&str, &mut Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.within(*b"{}", |values| values.parse::<String>()?.map_or(Ok(()), |key| visit(&key, values)))
+    }
+
+    /// Goes through an array. `visit` must take or skip each item.
+    pub fn items<E: From<Limit>>(&mut self, visit: impl FnMut(&mut Self) -> Result<(), E>) -> Result<(), E> {
+        self.within(*b"[]", visit)
+    }
+
+    fn within<E: From<Limit>>(
+        &mut self,
+        [open, close]: [u8; 2],
+        mut visit: impl FnMut(&mut Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if !self.accept(open) {
+            return Ok(self.skip()?);
+        }
+        while self.peek().is_some_and(|next| next != close) {
+            visit(self)?;
+        }
+        self.is_cut |= !self.accept(close);
+        Ok(())
     }
 
     fn advance(&mut self, keeps: bool) -> Result<bool, Limit> {

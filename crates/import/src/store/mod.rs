@@ -108,7 +108,9 @@ impl Store {
 
     /// An empty `fix` is none.
     pub fn lose(&mut self, reason: String, count: u64, fix: &'static str) {
-        *self.losses.entry((reason, fix)).or_default() += count;
+        if count > 0 {
+            *self.losses.entry((reason, fix)).or_default() += count;
+        }
     }
 
     pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {

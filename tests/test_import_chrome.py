@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import IMPORT_ERRORS, ROOT, TESTS, Run, lanescope, perfetto
+from harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
 
-PUBLIC = ROOT.parent / "shared/traces"
 BASE = 1_751_410_836_000_000_000
 SPANS = "SELECT tid, kind, name, start_ns, end_ns, depth, file, line, correlation FROM spans ORDER BY 4, 6, 3"
 OPS = (
@@ -163,7 +162,7 @@ def test_ranks_in_a_folder_and_in_one_file(trace, tmp_path):
         "SELECT rank, count(*), count(launch_ns) FROM device_ops JOIN processes USING (process) GROUP BY 1"
     )
     assert Run(tmp_path).rows(query) == [(0, 2, 1), (1, 2, 1)]
-    assert Run(tmp_path).losses() == ["settings.json is no trace, and was left out"]
+    assert Run(tmp_path).losses() == ["settings.json is no trace that lanescope reads, and was left out"]
     assert trace(document(merged)).rows(query) == [(0, 2, 1), (1, 2, 1)]
 
 
@@ -268,7 +267,7 @@ def test_a_trace_by_viztracer(tmp_path):
     assert rows == [("python", str(tmp_path / "job.py"), 1)] * 5
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs the public traces in ../shared/traces")
+@needs_public_traces
 @pytest.mark.parametrize(
     ("name", "devices"),
     {
@@ -283,13 +282,13 @@ def test_a_trace_by_viztracer(tmp_path):
     }.items(),
 )
 def test_public_traces_give_their_ops_span_and_idle_time(name, devices):
-    report = Run(PUBLIC / name).report()
+    report = Run(PUBLIC_TRACES / name).report()
     found = sorted(report["devices"], key=lambda it: it["rank"] or 0)
     assert [(it["ops"], it["span_ns"], it["span_ns"] - it["busy_ns"]) for it in found] == devices
     assert report["losses"] == []
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs the public traces in ../shared/traces")
+@needs_public_traces
 def test_a_public_trace_with_four_ranks_in_one_file():
-    devices = Run(PUBLIC / "four-ranks-collectives.json.gz").report()["devices"]
+    devices = Run(PUBLIC_TRACES / "four-ranks-collectives.json.gz").report()["devices"]
     assert sorted((it["rank"], it["ops"]) for it in devices) == [(rank, 21) for rank in range(4)]
