@@ -14,7 +14,7 @@ use crate::{input, ui};
 #[derive(clap::Args)]
 #[command(after_help = "Example: lanescope report run --top 50")]
 pub struct Arguments {
-    /// The folder of a run, or a trace by the PyTorch profiler, Chrome or rocprofv3
+    /// The folder of a run, or a trace by the PyTorch profiler, Chrome, Nsight Systems or rocprofv3
     trace: PathBuf,
     /// Print every row, as JSON
     #[arg(long)]

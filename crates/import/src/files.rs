@@ -1,15 +1,17 @@
 //! Finds a trace's files and their formats. The first bytes decide, since names are often wrong.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 use lanescope_trace::text;
+use tempfile::NamedTempFile;
 
 use crate::{Error, Result, rocprof};
 
 const BUFFER_LEN: usize = 1 << 16;
+const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
 const SNIFFED_LEN: u64 = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +23,7 @@ pub enum Format {
         header_at: u64,
         delimiter: u8,
     },
+    Sqlite,
     Unknown,
 }
 
@@ -51,7 +54,9 @@ fn candidates_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     paths.retain(|path| {
         let name = file_name(path).to_lowercase();
         let name = name.trim_end_matches(".gz");
-        path.is_file() && (name.ends_with(".json") || name.ends_with(".csv") && !name.ends_with("_stats.csv"))
+        path.is_file()
+            && [".json", ".csv", ".sqlite"].iter().any(|end| name.ends_with(end))
+            && !name.ends_with("_stats.csv")
     });
     paths.sort();
     Ok(paths)
@@ -79,6 +84,38 @@ impl Input {
         }
         Ok(content)
     }
+
+    /// For SQLite, which must seek.
+    pub fn unpacked(&self) -> Result<Unpacked<'_>> {
+        let mut start = [0; SQLITE_MAGIC.len()];
+        File::open(&self.path)
+            .and_then(|mut file| file.read_exact(&mut start))
+            .map_err(unreadable(&self.path))?;
+        if start == SQLITE_MAGIC {
+            return Ok(Unpacked::Itself(&self.path));
+        }
+        let (mut content, mut copy) = (self.content()?, NamedTempFile::new().map_err(Error::Spill)?);
+        // If it is cut, SQLite will say so.
+        while let Ok(bytes @ [_, ..]) = content.fill_buf() {
+            let len = copy.write(bytes).map_err(Error::Spill)?;
+            content.consume(len);
+        }
+        Ok(Unpacked::Copy(copy))
+    }
+}
+
+pub enum Unpacked<'a> {
+    Itself(&'a Path),
+    Copy(NamedTempFile),
+}
+
+impl Unpacked<'_> {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Itself(path) => path,
+            Self::Copy(file) => file.path(),
+        }
+    }
 }
 
 fn format_of(start: &[u8]) -> Format {
@@ -89,6 +126,7 @@ fn format_of(start: &[u8]) -> Format {
             Format::RocprofJson
         }
         [b'{' | b'[', ..] => Format::Chrome,
+        _ if start.starts_with(SQLITE_MAGIC) => Format::Sqlite,
         _ => rocprof::csv::find_header(start).map_or(Format::Unknown, |(at, delimiter)| Format::RocprofCsv {
             header_at: at as u64,
             delimiter,

@@ -3,7 +3,9 @@
 
 mod chrome;
 mod files;
+mod job;
 mod json;
+mod nsight;
 mod rocprof;
 mod store;
 
@@ -26,7 +28,7 @@ pub enum Error {
     #[error(
         "{0} is not a run, nor another trace that lanescope reads\n  \
          fix: give the folder that `lanescope record` made, PyTorch profiler or Chrome JSON, rocprofv3's JSON \
-         or CSV, or a folder of such files"
+         or CSV, the output of `nsys export --type sqlite`, or a folder of such files"
     )]
     Unknown(PathBuf),
     #[error("cannot read {path}: {limit}\n  fix: the file is probably damaged; write or copy it again")]
@@ -54,7 +56,7 @@ pub fn open(path: &Path) -> Result<Trace> {
     let inputs = files::list(path)?;
     let results = inputs.iter().filter(|input| input.format == Format::RocprofJson);
     let has_results: BTreeSet<_> = results.map(|input| rocprof::csv::prefix(&input.name)).collect();
-    let (mut store, mut csv_jobs) = (Store::default(), BTreeMap::new());
+    let (mut store, mut csv_jobs) = (Store::default(), BTreeMap::<_, job::Job>::new());
     let (mut size_bytes, mut found_trace) = (0, false);
     for input in &inputs {
         let (content, prefix) = (input.content()?, rocprof::csv::prefix(&input.name));
@@ -69,6 +71,7 @@ pub fn open(path: &Path) -> Result<Trace> {
                 let job = csv_jobs.entry(prefix).or_default();
                 rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
             }
+            Format::Sqlite => nsight::read(&input.name, input.unpacked()?.path(), &mut store),
             Format::Unknown => Ok(false),
         };
         if is_trace.map_err(|stop| stop.in_file(input))? {

@@ -6,7 +6,8 @@ use std::io::BufRead;
 use csv::{ByteRecord, ReaderBuilder};
 use lanescope_trace::{Site, text};
 
-use super::{Job, Record, Stamp, copying_agent, direction, shape};
+use super::{copying_agent, direction, shape};
+use crate::job::{Job, Record, Stamp};
 use crate::json::{Limit, MAX_VALUE_LEN};
 use crate::store::Store;
 use crate::{COPY_AGAIN, IS_CUT, Stop};
@@ -60,11 +61,11 @@ impl Row<'_> {
     }
 
     /// A spreadsheet writes a long number as `3.42331E+14`, or with a decimal comma.
-    fn time(&self, column: &str, is_rounded: &mut bool) -> Option<u64> {
+    fn time(&self, column: &str, is_rounded: &mut bool) -> Option<i64> {
         self.number(column).or_else(|| {
             let rounded: f64 = self.text(column)?.trim().replace(',', ".").parse().ok()?;
             *is_rounded = true;
-            (rounded >= 0.0).then_some(rounded as u64)
+            rounded.is_finite().then_some(rounded as i64)
         })
     }
 
@@ -139,7 +140,11 @@ fn record(row: &Row, job: &mut Job, store: &mut Store, is_rounded: &mut bool) ->
         let (tid, name) = (row.number("thread_id")?, store.name(Site::named(&row.text("function")?)));
         job.process.pid = row.number("process_id").unwrap_or(job.process.pid);
         let is_marker = row.text("domain")?.to_uppercase().starts_with("MARKER_CORE");
-        if is_marker { Record::Marker { tid, name, detached: false } } else { Record::Call { tid, name } }
+        if is_marker {
+            Record::Marker { tid, name, detached: false, unfinished: false }
+        } else {
+            Record::Call { tid, name }
+        }
     };
     Some((stamp, record))
 }

@@ -8,8 +8,9 @@ use lanescope_trace::{Site, text};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::{Job, Record, Stamp, copying_agent, direction, shape};
+use super::{copying_agent, direction, shape};
 use crate::Stop;
+use crate::job::{Job, Record, Stamp};
 use crate::json::Values;
 use crate::store::{Name, Store};
 
@@ -66,8 +67,8 @@ struct Entry {
     kind: usize,
     operation: usize,
     thread_id: u32,
-    start_timestamp: u64,
-    end_timestamp: u64,
+    start_timestamp: i64,
+    end_timestamp: i64,
     correlation_id: Correlation,
     stream_id: Option<Handle>,
     dispatch_info: Option<Dispatch>,
@@ -232,7 +233,7 @@ impl Tables {
             "marker_api" if let Some(name) = self.markers.get(&entry.correlation_id.internal) => {
                 let detached =
                     matches!(operation, "roctxProcessRangeA" | "roctxRangeStartA" | "roctxRangeStop");
-                Record::Marker { tid, name: *name, detached }
+                Record::Marker { tid, name: *name, detached, unfinished: false }
             }
             _ => Record::Call { tid, name: store.name(Site::named(operation)) },
         };

@@ -1,0 +1,126 @@
+//! One process of a vendor's profiler, whose records are calls, markers and ops that are already whole.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use lanescope_trace::{Device, KernelShape, OpKind, Process, Site, SpanKind, Thread};
+
+use crate::MAX_TIME_NS;
+use crate::store::{DIRECTIONS, Event, Lane, Name, OpFacts, Owner, SpanFacts, Store, What};
+
+const MAX_THREADS: usize = 1 << 18;
+
+/// What every record has.
+#[derive(Clone, Copy)]
+pub struct Stamp {
+    start_ns: i64,
+    end_ns: i64,
+    correlation: Option<u64>,
+}
+
+impl Stamp {
+    pub fn new(start_ns: i64, end_ns: i64, correlation: Option<u64>) -> Option<Self> {
+        let fits = |time_ns: i64| time_ns.unsigned_abs() <= MAX_TIME_NS;
+        (start_ns <= end_ns && fits(start_ns) && fits(end_ns)).then_some(Self {
+            start_ns,
+            end_ns,
+            correlation: correlation.filter(|id| *id > 0),
+        })
+    }
+}
+
+pub enum Record {
+    Call { tid: u32, name: Name },
+    Marker { tid: u32, name: Name, detached: bool, unfinished: bool },
+    Kernel { device: Name, stream: u64, name: Name, shape: KernelShape },
+    Copy { device: Name, stream: u64, direction: &'static str, bytes: Option<u64> },
+    Fill { device: Name, stream: u64, bytes: Option<u64> },
+}
+
+/// One process's records.
+#[derive(Default)]
+pub struct Job {
+    pub process: Process,
+    /// Is added to every time.
+    pub base_ns: i64,
+    pub thread_names: BTreeMap<u32, String>,
+    /// Of every device of the host; the used ones become rows.
+    pub product_names: BTreeMap<String, String>,
+    used_devices: BTreeMap<String, Name>,
+    /// By tid. All ops share one.
+    lanes: BTreeMap<Option<u32>, Lane>,
+    pub damaged: u64,
+}
+
+impl Job {
+    pub fn device(&mut self, label: &str, store: &mut Store) -> Name {
+        self.used_devices.get(label).copied().unwrap_or_else(|| {
+            let name = store.name(Site::named(label));
+            self.used_devices.extend(self.product_names.contains_key(label).then(|| (label.into(), name)));
+            name
+        })
+    }
+
+    /// `None` is a record that could not be read.
+    pub fn add(&mut self, record: Option<(Stamp, Record)>, store: &mut Store) -> io::Result<()> {
+        let Some((Stamp { start_ns, end_ns, correlation }, record)) =
+            record.filter(|_| self.lanes.len() < MAX_THREADS)
+        else {
+            self.damaged += 1;
+            return Ok(());
+        };
+        let span = |kind, correlation, detached, unfinished| {
+            What::Span(SpanFacts { kind, location: None, correlation, unfinished, detached })
+        };
+        let op = |kind, device, stream| OpFacts {
+            kind,
+            device,
+            stream,
+            location: None,
+            correlation,
+            bytes: None,
+            direction: None,
+            shape: None,
+            launch: None,
+        };
+        let (tid, name, what) = match record {
+            Record::Call { tid, name } => (Some(tid), name, span(SpanKind::Api, correlation, false, false)),
+            Record::Marker { tid, name, detached, unfinished } => {
+                (Some(tid), name, span(SpanKind::Marker, None, detached, unfinished))
+            }
+            Record::Kernel { device, stream, name, shape } => {
+                (None, name, What::Op(OpFacts { shape: Some(shape), ..op(OpKind::Kernel, device, stream) }))
+            }
+            Record::Copy { device, stream, direction, bytes } => {
+                let name = store.name(Site::named(&format!("Memcpy {direction}")));
+                let direction =
+                    DIRECTIONS.iter().position(|known| *known == direction).map(|index| index as u8);
+                (None, name, What::Op(OpFacts { bytes, direction, ..op(OpKind::Copy, device, stream) }))
+            }
+            Record::Fill { device, stream, bytes } => (
+                None,
+                store.name(Site::named("Memset")),
+                What::Op(OpFacts { bytes, ..op(OpKind::Fill, device, stream) }),
+            ),
+        };
+        let lane = *self.lanes.entry(tid).or_insert_with(|| store.add_lane(tid.unwrap_or(0)));
+        store.add_event(lane, Event { name, start_ns, end_ns, what })
+    }
+
+    pub fn finish(mut self, label: &str, store: &mut Store) {
+        store.lose(format!("{label}: records are damaged, and were skipped"), self.damaged, "");
+        if self.process.command.is_empty() {
+            self.process.command = label.into();
+        }
+        let devices =
+            self.product_names.into_iter().filter(|(device, _)| self.used_devices.contains_key(device));
+        let threads = self.thread_names.into_iter().filter(|(tid, _)| self.lanes.contains_key(&Some(*tid)));
+        store.add_owner(Owner {
+            process: self.process,
+            devices: devices.map(|(device, name)| Device { device: device.into(), name }).collect(),
+            threads: threads.map(|(tid, name)| Thread { tid, name }).collect(),
+            lanes: self.lanes.into_values().collect(),
+            base_ns: self.base_ns,
+        });
+    }
+}

@@ -1,0 +1,280 @@
+//! The SQLite export of Nsight Systems. Its times count from the session's start, which we add, so that the
+//! files of several ranks line up.
+
+mod database;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use lanescope_trace::{KernelShape, Site};
+
+use self::database::{Database, Row};
+use crate::job::{Job, Record, Stamp};
+use crate::store::{Name, Store};
+use crate::{COPY_AGAIN, IS_CUT, MAX_TIME_NS, Stop};
+
+const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
+const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
+const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
+/// Of CUDA's runtime and its driver alike.
+const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
+const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
+/// Tables that hold time which would otherwise pass for idle, with what to do about each.
+const UNREAD: [(&str, &str); 4] = [
+    ("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", "record with --cuda-graph-trace=node"),
+    ("MPI_COLLECTIVES_EVENTS", ""),
+    ("MPI_P2P_EVENTS", ""),
+    ("MPI_START_WAIT_EVENTS", ""),
+];
+const MAX_PROCESSES: usize = 1 << 16;
+const MAX_DOMAINS: usize = 1 << 12;
+
+/// `eventType` in `NVTX_EVENTS`.
+const MARK: u32 = 34;
+const PUSH_POP_RANGE: u32 = 59;
+const START_END_RANGE: u32 = 60;
+const DOMAIN_CREATE: u32 = 75;
+
+/// A host, a pid and a tid, of which the last two take 24 bits each.
+#[derive(Clone, Copy)]
+struct GlobalId(i64);
+
+impl GlobalId {
+    const MASK: i64 = (1 << 24) - 1;
+
+    fn of(row: &Row) -> Self {
+        Self(row.number("globalTid").or_else(|| row.number("globalPid")).unwrap_or(0))
+    }
+
+    fn process(self) -> i64 {
+        self.0 >> 24
+    }
+
+    fn tid(self) -> u32 {
+        (self.0 & Self::MASK) as u32
+    }
+}
+
+struct Reader<'a> {
+    database: &'a Database,
+    store: &'a mut Store,
+    /// What every job starts as.
+    host: String,
+    base_ns: i64,
+    product_names: BTreeMap<String, String>,
+    jobs: BTreeMap<i64, Job>,
+    last_ns: i64,
+    left_out: u64,
+}
+
+/// Returns false, having added nothing, if this is another database.
+pub fn read(file_name: &str, path: &Path, store: &mut Store) -> Result<bool, Stop> {
+    let Some(database) = Database::open(path).filter(|database| database.has("StringIds")) else {
+        return Ok(false);
+    };
+    let mut reader = Reader {
+        database: &database,
+        store,
+        host: String::new(),
+        base_ns: 0,
+        product_names: BTreeMap::new(),
+        jobs: BTreeMap::new(),
+        last_ns: i64::MIN,
+        left_out: 0,
+    };
+    reader.read_target()?;
+    reader.read_ops()?;
+    reader.read_calls()?;
+    reader.read_markers()?;
+    reader.read_names()?;
+
+    let Reader { jobs, left_out, .. } = reader;
+    jobs.into_values().for_each(|job| job.finish(file_name, store));
+    store.lose(format!("{file_name}: records of too many processes were skipped"), left_out, "");
+    for (table, fix) in UNREAD {
+        let mut count = 0;
+        database.each_row(table, |_| {
+            count += 1;
+            Ok(())
+        })?;
+        store.lose(format!("{file_name}: records of {table} are not read"), count, fix);
+    }
+    store.lose(format!("{file_name} {IS_CUT}"), database.is_damaged().into(), COPY_AGAIN);
+    Ok(true)
+}
+
+impl Reader<'_> {
+    fn read_target(&mut self) -> io::Result<()> {
+        self.database.each_row("TARGET_INFO_SESSION_START_TIME", |row| {
+            self.base_ns =
+                row.number::<u64>("utcEpochNs").filter(|it| *it <= MAX_TIME_NS).unwrap_or(0) as i64;
+            Ok(())
+        })?;
+        self.database.each_row("TARGET_INFO_SYSTEM_ENV", |row| {
+            if row.text("name").as_deref() == Some("Hostname") {
+                self.host = row.text("value").unwrap_or_default();
+            }
+            Ok(())
+        })?;
+        self.database.each_row("TARGET_INFO_GPU", |row| {
+            self.product_names.extend(row.number::<u8>("id").map(|id| id.to_string()).zip(row.text("name")));
+            Ok(())
+        })
+    }
+
+    /// Adds what `record` makes of the row, to the row's process.
+    fn add(
+        &mut self,
+        row: &Row,
+        end_ns: Option<i64>,
+        record: impl FnOnce(&mut Job, &mut Store) -> Option<Record>,
+    ) -> io::Result<()> {
+        let process = GlobalId::of(row).process();
+        if self.jobs.len() == MAX_PROCESSES && !self.jobs.contains_key(&process) {
+            self.left_out += 1;
+            return Ok(());
+        }
+        let job = self.jobs.entry(process).or_insert_with(|| {
+            let mut job = Job::default();
+            (job.process.pid, job.process.host) = ((process & GlobalId::MASK) as u32, self.host.clone());
+            (job.base_ns, job.product_names) = (self.base_ns, self.product_names.clone());
+            job
+        });
+        let stamp = row
+            .number("start")
+            .zip(end_ns)
+            .and_then(|(start, end)| Stamp::new(start, end, row.number("correlationId")));
+        self.last_ns = self.last_ns.max(stamp.and(end_ns).unwrap_or(i64::MIN));
+        let record = record(job, self.store);
+        job.add(stamp.zip(record), self.store)
+    }
+
+    fn read_ops(&mut self) -> io::Result<()> {
+        let database = self.database;
+        [KERNELS, COPIES, FILLS].into_iter().try_for_each(|table| {
+            database.each_row(table, |row| {
+                self.add(row, row.number("end"), |job, store| {
+                    let device = job.device(&row.number::<u32>("deviceId")?.to_string(), store);
+                    let (stream, bytes) = (row.number("streamId")?, row.number("bytes"));
+                    Some(match table {
+                        KERNELS => {
+                            let name = row.number("demangledName").or_else(|| row.number("shortName"));
+                            Record::Kernel {
+                                device,
+                                stream,
+                                name: name_of(name, database, store),
+                                shape: shape(row),
+                            }
+                        }
+                        COPIES => Record::Copy {
+                            device,
+                            stream,
+                            direction: direction(row.number("copyKind")),
+                            bytes,
+                        },
+                        _ => Record::Fill { device, stream, bytes },
+                    })
+                })
+            })
+        })
+    }
+
+    fn read_calls(&mut self) -> io::Result<()> {
+        let database = self.database;
+        [CUDA_CALLS].into_iter().chain(OTHER_CALLS).try_for_each(|table| {
+            database.each_row(table, |row| {
+                self.add(row, row.number("end"), |_, store| {
+                    Some(Record::Call {
+                        tid: GlobalId::of(row).tid(),
+                        name: name_of(row.number("nameId"), database, store),
+                    })
+                })
+            })
+        })
+    }
+
+    fn read_markers(&mut self) -> io::Result<()> {
+        let database = self.database;
+        let text = |row: &Row| row.text("text").or_else(|| database.string(row.number("textId")?));
+        let domain_of = |row: &Row| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
+        let mut domains = BTreeMap::<_, Box<str>>::new();
+        database.each_row("NVTX_EVENTS", |row| {
+            if row.number("eventType") == Some(DOMAIN_CREATE) && domains.len() < MAX_DOMAINS {
+                domains.extend(text(row).map(|name| (domain_of(row), name.into())));
+            }
+            self.last_ns =
+                self.last_ns.max(row.number("end").or_else(|| row.number("start")).unwrap_or(i64::MIN));
+            Ok(())
+        })?;
+        database.each_row("NVTX_EVENTS", |row| {
+            let kind = row.number("eventType").unwrap_or(PUSH_POP_RANGE);
+            let end_ns = match kind {
+                MARK => row.number("start"),
+                PUSH_POP_RANGE | START_END_RANGE => row.number("end"),
+                _ => return Ok(()),
+            };
+            self.add(row, end_ns.or(Some(self.last_ns)), |_, store| {
+                let domain = domains.get(&domain_of(row)).cloned();
+                let name =
+                    store.name(Site { domain, ..Site::named(without_ids(&text(row).unwrap_or_default())) });
+                let (detached, unfinished) = (kind == START_END_RANGE, end_ns.is_none());
+                Some(Record::Marker { tid: GlobalId::of(row).tid(), name, detached, unfinished })
+            })
+        })
+    }
+
+    fn read_names(&mut self) -> io::Result<()> {
+        ["PROCESSES", "MPI_RANKS", "ThreadNames"].into_iter().try_for_each(|table| {
+            self.database.each_row(table, |row| {
+                let id = GlobalId::of(row);
+                let Some(job) = self.jobs.get_mut(&id.process()) else { return Ok(()) };
+                match table {
+                    "PROCESSES" => job.process.command = row.text("name").unwrap_or_default(),
+                    "MPI_RANKS" => job.process.rank = row.number("rank"),
+                    _ => job.thread_names.extend(
+                        row.number("nameId").and_then(|name| Some((id.tid(), self.database.string(name)?))),
+                    ),
+                }
+                Ok(())
+            })
+        })
+    }
+}
+
+/// Without the version that CUPTI adds to a function's, as in `cudaMalloc_v3020`.
+fn name_of(id: Option<i64>, database: &Database, store: &mut Store) -> Name {
+    let name = id.and_then(|id| database.string(id)).unwrap_or_else(|| "(unknown)".into());
+    let is_version = |digits: &str| digits.len() >= 4 && digits.bytes().all(|digit| digit.is_ascii_digit());
+    let plain =
+        name.rsplit_once("_v").filter(|(start, digits)| start.starts_with("cuda") && is_version(digits));
+    store.name(Site::named(plain.map_or(&name, |(start, _)| start)))
+}
+
+/// PyTorch's `emit_nvtx` numbers every range, which would make each a marker of its own.
+fn without_ids(text: &str) -> &str {
+    let end = [", seq = ", ", op_id = "].iter().filter_map(|id| text.find(id)).min();
+    &text[..end.unwrap_or(text.len())]
+}
+
+fn shape(row: &Row) -> KernelShape {
+    let number = |column| row.number::<u32>(column).unwrap_or(0);
+    KernelShape {
+        grid: ["gridX", "gridY", "gridZ"].map(number),
+        block: ["blockX", "blockY", "blockZ"].map(number),
+        registers: number("registersPerThread"),
+        shared_bytes: number("staticSharedMemory").saturating_add(number("dynamicSharedMemory")),
+    }
+}
+
+/// By `ENUM_CUDA_MEMCPY_OPER`, where an array counts as device memory.
+fn direction(copy_kind: Option<u8>) -> &'static str {
+    match copy_kind {
+        Some(1 | 3 | 11) => "HtoD",
+        Some(2 | 4 | 12) => "DtoH",
+        Some(5..=8 | 13) => "DtoD",
+        Some(9) => "HtoH",
+        Some(10) => "PtoP",
+        _ => "unknown",
+    }
+}

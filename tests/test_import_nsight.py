@@ -1,0 +1,116 @@
+"""Reading the SQLite export of Nsight Systems."""
+
+import gzip
+import sqlite3
+
+import pytest
+from harness import Run, lanescope
+
+EPOCH = 1_779_630_014_975_716_426
+
+
+def global_id(pid, tid=0):
+    return 1 << 48 | pid << 24 | tid
+
+
+def write(path, **tables):
+    """A table is its columns and then its rows."""
+    database = sqlite3.connect(path)
+    for name, (columns, *rows) in tables.items():
+        database.execute(f"CREATE TABLE {name} ({columns})")
+        database.executemany(f"INSERT INTO {name} VALUES ({','.join('?' * len(rows[0]))})", rows)
+    database.commit()
+    database.close()
+    return Run(path)
+
+
+THREAD = global_id(5, 6)
+OP = "start, end, deviceId, streamId, correlationId, globalPid"
+TABLES = {
+    "StringIds": [
+        "id INTEGER PRIMARY KEY, value",
+        (1, "cudaLaunchKernel_v7000"),
+        (2, "add(int)"),
+        (3, "main"),
+    ],
+    "TARGET_INFO_SESSION_START_TIME": ["utcEpochNs", (EPOCH,)],
+    "TARGET_INFO_SYSTEM_ENV": ["name, value", ("Hostname", "node1"), ("CpuCores", "8")],
+    "TARGET_INFO_GPU": ["id, name", (0, "H100"), (1, "unused")],
+    "PROCESSES": ["globalPid, name", (global_id(5), "python3"), (global_id(1), "init")],
+    "ThreadNames": ["nameId, globalTid", (3, THREAD), (3, global_id(5, 99))],
+    "CUPTI_ACTIVITY_KIND_RUNTIME": ["start, end, globalTid, correlationId, nameId", (10, 20, THREAD, 7, 1)],
+    "CUPTI_ACTIVITY_KIND_KERNEL": [
+        f"{OP}, demangledName, gridX, staticSharedMemory, dynamicSharedMemory",
+        (30, 40, 0, 7, 7, global_id(5), 2, 64, 8, 16),
+        (31, 41, 0, 7, 7, global_id(8), 2, 64, 0, 0),
+    ],
+    "CUPTI_ACTIVITY_KIND_MEMCPY": [f"{OP}, bytes, copyKind", (50, 60, 0, 7, 8, global_id(5), 4, 2)],
+    "CUPTI_ACTIVITY_KIND_MEMSET": [f"{OP}, bytes", (70, 80, 0, 7, 9, global_id(5), 32)],
+    "NVTX_EVENTS": [
+        "start, end, eventType, text, textId, domainId, globalTid",
+        (-5, None, 59, None, 3, 0, THREAD),
+        (5, 25, 59, "aten::add, seq = 4, op_id = 9", None, 0, THREAD),
+        (6, 90, 60, "load", None, 1, THREAD),
+        (26, None, 34, "tick", None, 0, THREAD),
+        (1, None, 75, "io", None, 1, THREAD),
+    ],
+}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_export_fills_the_tables(tmp_path, pack):
+    run = write(tmp_path / "report.sqlite", **TABLES)
+    run.path.write_bytes(pack(run.path.read_bytes()))
+    assert run.rows("SELECT host, pid, command FROM processes") == [
+        ("node1", 5, "python3"),
+        ("node1", 8, "report.sqlite"),
+    ]
+    assert run.rows("SELECT * FROM threads") == [(0, 6, "main")]
+    assert run.rows("SELECT * FROM devices") == [(0, "0", "H100"), (1, "0", "H100")]
+    times = f"start_ns - {EPOCH} AS start, end_ns - {EPOCH} AS end"
+    assert run.rows(f"SELECT name, {times}, domain, unfinished, detached FROM spans ORDER BY 2") == [
+        ("main", -5, 90, None, 1, 0),
+        ("aten::add", 5, 25, None, 0, 0),
+        ("load", 6, 90, "io", 0, 1),
+        ("cudaLaunchKernel", 10, 20, None, 0, 0),
+        ("tick", 26, 26, None, 0, 0),
+    ]
+    assert run.rows(
+        f"SELECT process, name, {times}, launch_tid, bytes, shared_bytes FROM device_ops ORDER BY 3"
+    ) == [
+        (0, "add(int)", 30, 40, 6, None, 24),
+        (1, "add(int)", 31, 41, None, None, 0),
+        (0, "Memcpy DtoH", 50, 60, None, 4, None),
+        (0, "Memset", 70, 80, None, 32, None),
+    ]
+    assert run.losses() == []
+    assert [path.name for path in tmp_path.iterdir()] == ["report.sqlite"]
+
+
+def test_graphs_without_their_kernels_are_reported(tmp_path):
+    run = write(
+        tmp_path / "r.sqlite", **TABLES, CUPTI_ACTIVITY_KIND_GRAPH_TRACE=["start, end", (1, 2), (3, 4)]
+    )
+    assert run.rows("SELECT count, fix FROM losses") == [(2, "record with --cuda-graph-trace=node")]
+
+
+def test_a_cut_export_gives_what_it_holds(tmp_path):
+    calls = [(index, index + 1, THREAD, 1) for index in range(20_000)]
+    run = write(
+        tmp_path / "r.sqlite",
+        StringIds=TABLES["StringIds"],
+        CUPTI_ACTIVITY_KIND_RUNTIME=["start, end, globalTid, nameId", *calls],
+    )
+    run.path.write_bytes(run.path.read_bytes()[: run.path.stat().st_size // 2])
+    assert 9000 < run.calls("cudaLaunchKernel") < 11_000
+    assert any("cut short" in reason for reason in run.losses())
+
+
+def test_other_databases_are_refused_and_views_never_run(tmp_path):
+    run = write(tmp_path / "r.sqlite", songs=["title", ("one",)])
+    assert "nsys export" in lanescope("report", run.path, status=1).stderr
+    endless = "WITH RECURSIVE r(start) AS (SELECT 1 UNION ALL SELECT start + 1 FROM r) SELECT * FROM r"
+    sqlite3.connect(run.path).executescript(
+        f"CREATE TABLE StringIds (id, value); CREATE VIEW NVTX_EVENTS AS {endless}"
+    )
+    assert run.report()["spans"] == 0
