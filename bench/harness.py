@@ -45,6 +45,10 @@ def lanescope(command: Sequence[str | Path], recorded: Callable[[Result, Result]
     return Contender([LANESCOPE, "record", "-o", "run", *command], check)
 
 
+def has_module(python: str, module: str) -> bool:
+    return subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode == 0
+
+
 def wrote_at_least(size: int) -> Callable[[Path, Result], bool]:
     return lambda _folder, result: bool(result["disk_bytes"] >= size)
 

@@ -13,16 +13,13 @@ from harness import (
     Result,
     added,
     column,
+    has_module,
     interleave,
     lanescope,
     ratios,
     show,
     wrote_at_least,
 )
-
-
-def has_module(python: str, module: str) -> bool:
-    return subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode == 0
 
 
 def has_every_call(report: Result, result: Result) -> bool:
