@@ -184,6 +184,48 @@ def test_a_damaged_event_costs_only_itself(trace, damage):
     ]
 
 
+@pytest.mark.parametrize("lost", [b"}", b'"args": {}}'])
+def test_a_torn_line_costs_only_itself(trace, lost):
+    lines = document().split(b"\n")
+    lines[5] = lines[5].replace(lost + b",", b",")
+    run = trace(b"\n".join(lines))
+    assert (run.value("SELECT count(*) FROM spans"), run.column("SELECT count FROM losses")) == (4, [1])
+
+
+def test_a_tail_of_zeros_is_a_cut(trace):
+    run = trace(document().split(b"train.py")[0] + bytes(17 << 20))
+    assert run.value("SELECT count(*) FROM spans") == 3
+    assert any("cut short" in reason for reason in run.losses())
+
+
+def test_a_cut_rank_stays_on_the_clock_of_the_others(trace, tmp_path):
+    trace(document(), "whole.json")
+    trace(document().split(b"baseTime")[0], "cut.json")
+    assert Run(tmp_path).column("SELECT start_ns FROM spans WHERE name = 'step'") == [BASE + 10_000] * 2
+    assert Run(tmp_path).column("SELECT start_ns FROM processes") == [BASE + 10_000] * 2
+
+
+def test_what_a_folder_holds_twice_or_elsewhere_is_reported(trace, tmp_path):
+    trace(document(), "t.json")
+    trace(gzip.compress(document()), "t.json.gz")
+    trace(document(), "t.json.tmp")
+    (tmp_path / "node2").mkdir()
+    assert Run(tmp_path).value("SELECT count(*) FROM device_ops") == 2
+    assert Run(tmp_path).column("SELECT count FROM losses ORDER BY reason") == [1, 2]
+
+
+def test_an_end_with_a_name_ends_that_span(trace):
+    order = [("b", "A", 0), ("b", "B", 1), ("e", "A", 2), ("e", "B", 9)]
+    run = trace(
+        {"traceEvents": [dict(ph=ph, name=name, ts=ts, id=1) for ph, name, ts in order], "samples": [{}]}
+    )
+    assert run.rows("SELECT name, start_ns, end_ns FROM spans ORDER BY 1") == [
+        ("A", 0, 2000),
+        ("B", 1000, 9000),
+    ]
+    assert run.column("SELECT count FROM losses") == [1]
+
+
 def test_random_damage_never_crashes(trace):
     chance = random.Random(1)
     for _ in range(150):

@@ -134,6 +134,13 @@ def test_the_json_gives_the_same_and_is_not_counted_twice(tmp_path, records_firs
     assert Run(tmp_path).value("SELECT sum(bytes) FROM device_ops") == 64
 
 
+def test_a_cut_json_gives_way_to_the_csv_files(tmp_path):
+    (tmp_path / "out_results.json").write_text(json.dumps(results())[:200])
+    write_csv(tmp_path)
+    assert Run(tmp_path).rows(OPS) == EXPECTED[OPS]
+    assert Run(tmp_path).losses() == ["out_results.json is cut short, so the CSV files beside it were read"]
+
+
 def test_each_prefix_is_a_process(tmp_path):
     for prefix in ("100", "200"):
         write_csv(tmp_path, prefix=prefix)

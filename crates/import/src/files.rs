@@ -8,6 +8,7 @@ use flate2::bufread::MultiGzDecoder;
 use lanescope_trace::text;
 use tempfile::NamedTempFile;
 
+use crate::store::Store;
 use crate::{Error, Result, rocprof};
 
 const BUFFER_LEN: usize = 1 << 16;
@@ -34,9 +35,9 @@ pub struct Input {
     pub format: Format,
 }
 
-pub fn list(path: &Path) -> Result<Vec<Input>> {
+pub fn list(path: &Path, store: &mut Store) -> Result<Vec<Input>> {
     let paths =
-        if path.is_dir() { candidates_in(path).map_err(unreadable(path))? } else { vec![path.into()] };
+        if path.is_dir() { candidates_in(path, store).map_err(unreadable(path))? } else { vec![path.into()] };
     paths.into_iter().map(|path| Input::new(&path).map_err(unreadable(&path))).collect()
 }
 
@@ -48,16 +49,25 @@ fn file_name(path: &Path) -> String {
     text::from_bytes(path.file_name().unwrap_or_default().as_encoded_bytes())
 }
 
-/// rocprofv3's `*_stats.csv` only sum up the files beside them.
-fn candidates_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    paths.retain(|path| {
-        let name = file_name(path).to_lowercase();
-        let name = name.trim_end_matches(".gz");
-        path.is_file()
-            && [".json", ".csv", ".sqlite"].iter().any(|end| name.ends_with(end))
-            && !name.ends_with("_stats.csv")
-    });
+fn candidates_in(folder: &Path, store: &mut Store) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir()? {
+        let path = entry?.path();
+        let name = file_name(&path).to_lowercase();
+        let (is_packed, name) = (name.ends_with(".gz"), name.trim_end_matches(".gz"));
+        // rocprofv3's statistics only sum up the files beside them.
+        if name.starts_with('.') || name.ends_with("_stats.csv") {
+            continue;
+        }
+        if !path.is_file() || ![".json", ".csv", ".sqlite"].iter().any(|end| name.ends_with(end)) {
+            let reason = "subfolders, and files that are not .json, .csv or .sqlite, were not opened";
+            store.lose(reason.into(), 1, "if one is a trace, give its own path");
+        } else if is_packed && path.with_extension("").is_file() {
+            store.lose("gzipped files were left out for the unpacked ones beside them".into(), 1, "");
+        } else {
+            paths.push(path);
+        }
+    }
     paths.sort();
     Ok(paths)
 }

@@ -121,6 +121,7 @@ impl Job {
             threads: threads.map(|(tid, name)| Thread { tid, name }).collect(),
             lanes: self.lanes.into_values().collect(),
             base_ns: self.base_ns,
+            borrows_base: false,
         });
     }
 }

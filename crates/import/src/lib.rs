@@ -53,10 +53,9 @@ const COPY_AGAIN: &str = "if this is a copy, copy it again";
 
 /// Opens a file, or a folder whose files belong to one job.
 pub fn open(path: &Path) -> Result<Trace> {
-    let inputs = files::list(path)?;
-    let results = inputs.iter().filter(|input| input.format == Format::RocprofJson);
-    let has_results: BTreeSet<_> = results.map(|input| rocprof::csv::prefix(&input.name)).collect();
     let (mut store, mut csv_jobs) = (Store::default(), BTreeMap::<_, job::Job>::new());
+    let mut inputs = files::list(path, &mut store)?;
+    keep_one_of_each_rocprof_output(&mut inputs, &mut store);
     let (mut size_bytes, mut found_trace) = (0, false);
     for input in &inputs {
         let (content, prefix) = (input.content()?, rocprof::csv::prefix(&input.name));
@@ -65,8 +64,6 @@ pub fn open(path: &Path) -> Result<Trace> {
             Format::RocprofJson => {
                 rocprof::json::read(&input.name, [content, input.content()?], &mut store).map(|()| true)
             }
-            // The JSON beside it has the same records, and more of each.
-            Format::RocprofCsv { .. } if has_results.contains(prefix) => continue,
             Format::RocprofCsv { delimiter, .. } => {
                 let job = csv_jobs.entry(prefix).or_default();
                 rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
@@ -85,6 +82,21 @@ pub fn open(path: &Path) -> Result<Trace> {
     }
     csv_jobs.into_iter().for_each(|(prefix, job)| job.finish(prefix, &mut store));
     store.finish(size_bytes).map(Trace::new).map_err(Error::Spill)
+}
+
+/// A process's JSON has the same records as its CSV files, and more of each, unless it is cut.
+fn keep_one_of_each_rocprof_output(inputs: &mut Vec<Input>, store: &mut Store) {
+    let prefix = |input: &Input| rocprof::csv::prefix(&input.name).to_owned();
+    let is_csv = |input: &Input| matches!(input.format, Format::RocprofCsv { .. });
+    let with_csv: BTreeSet<_> = inputs.iter().filter(|input| is_csv(input)).map(prefix).collect();
+    let is_twin = |input: &Input| input.format == Format::RocprofJson && with_csv.contains(&prefix(input));
+    for cut in
+        inputs.extract_if(.., |input| is_twin(input) && input.content().is_ok_and(rocprof::json::is_cut))
+    {
+        store.lose(format!("{} is cut short, so the CSV files beside it were read", cut.name), 1, COPY_AGAIN);
+    }
+    let with_json: BTreeSet<_> = inputs.iter().filter(|input| is_twin(input)).map(prefix).collect();
+    inputs.retain(|input| !(is_csv(input) && with_json.contains(&prefix(input))));
 }
 
 impl Stop {

@@ -35,9 +35,9 @@ pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<b
         })?;
     }
     if has_events {
-        reader.finish(header)?;
         // Looking past the end also makes gzip check its sum.
         let is_cut = values.peek().is_some() || values.is_cut();
+        reader.finish(Header { is_cut, ..header })?;
         store.lose(format!("{file_name} {IS_CUT}"), is_cut.into(), COPY_AGAIN);
     }
     Ok(has_events)
@@ -62,11 +62,15 @@ fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
     match key {
         "baseTimeNanoseconds" => {
-            header.base_ns = values.parse()?.and_then(|it| text(&it).parse().ok()).unwrap_or(0)
+            header.base_ns = {
+                let base = values.parse()?.map(|it| text(&it)).unwrap_or_default();
+                base.parse().unwrap_or_else(|_| base.parse::<f64>().unwrap_or(0.0) as i64)
+            }
         }
         "distributedInfo" => {
             header.rank = values.parse()?.and_then(|it: Value| text(&it["rank"]).parse().ok())
         }
+        "samples" => header.samples = values.count_items()?,
         "host_name" => header.host = values.parse()?.unwrap_or_default(),
         "deviceProperties" => {
             let devices: Vec<Properties> = values.parse()?.unwrap_or_default();

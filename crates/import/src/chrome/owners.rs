@@ -18,6 +18,8 @@ const MAX_LABEL_LEN: usize = 4096;
 pub struct Header {
     pub file_name: String,
     pub base_ns: i64,
+    pub is_cut: bool,
+    pub samples: u64,
     pub rank: Option<u32>,
     pub host: String,
     pub device_names: BTreeMap<String, String>,
@@ -88,6 +90,10 @@ impl Owners {
     }
 
     pub fn finish(self, header: &Header, store: &mut Store) {
+        let borrows_base = self.is_kineto && header.is_cut && header.base_ns == 0;
+        let reason =
+            "may have lost its baseTimeNanoseconds in the cut; another file's stands in, if any has one";
+        store.lose(format!("{} {reason}", header.file_name), borrows_base.into(), "");
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (track, used) in &self.tracks {
             let key = if self.is_kineto {
@@ -135,6 +141,7 @@ impl Owners {
                 devices: devices.collect(),
                 lanes: tracks.iter().map(|(_, used)| used.lane).collect(),
                 base_ns: header.base_ns,
+                borrows_base,
             });
         }
     }

@@ -1,9 +1,11 @@
 //! Gives each event of a file to the store, and pairs those that come as a begin and an end.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::io;
 
 use lanescope_trace::{OpKind, Site, SpanKind};
+use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 
 use super::event::{Arguments, Meaning, Record, text};
@@ -14,6 +16,7 @@ use crate::json::{self, Scalar};
 use crate::store::{Event, Lane, Name, OpFacts, SpanFacts, Store, What};
 
 const MAX_BEGUN: usize = 1 << 18;
+const MAX_SEARCHED: usize = 256;
 
 /// What pairs a begin with its end.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -35,12 +38,14 @@ impl From<io::Error> for Skipped {
 }
 
 const DAMAGED: Skipped = Skipped::Because("events are damaged, and were skipped");
+const NOT_READ: &str = "samples, objects and other such events are not read";
 const NO_TIME: Skipped = Skipped::Because("events have no usable time, and were skipped");
 
 pub struct Reader<'a> {
     store: &'a mut Store,
     owners: Owners,
-    begun: BTreeMap<Pairing, Vec<(Lane, Event)>>,
+    /// With the hash of each one's name.
+    begun: BTreeMap<Pairing, Vec<(u64, Lane, Event)>>,
     begun_count: usize,
     last_ns: i64,
     has_events: bool,
@@ -121,15 +126,15 @@ impl<'a> Reader<'a> {
         // Any span may have an argument called `rank`, but only tools that merge Kineto's files mean ours.
         let is_ranked = self.owners.is_kineto || matches!(meaning, Meaning::Op(_));
         let rank = arguments.rank.filter(|_| is_ranked).and_then(Scalar::parse);
-        let track = Track { rank, pid, tid };
+        let (track, name_hash) = (Track { rank, pid, tid }, FxBuildHasher.hash_one(&name));
         match &*phase {
-            "E" | "e" | "F" => return self.end(&pairing, end_ns),
+            "E" | "e" | "F" => return self.end(&pairing, name_hash, end_ns),
             "C" => return self.add_counters(track, &name, start_ns, source),
             "i" | "I" if arguments.total_allocated.is_some() => {
                 return self.add_memory(track, &arguments, start_ns);
             }
             "X" | "B" | "b" | "S" | "i" | "I" | "n" | "R" => {}
-            _ => return Err(Skipped::Because("samples, objects and other such events are not read")),
+            _ => return Err(Skipped::Because(NOT_READ)),
         }
         let (lane, name, what) = match meaning {
             Meaning::Span(kind) => {
@@ -146,13 +151,18 @@ impl<'a> Reader<'a> {
             return Err(Skipped::Because("spans began while too many were open, and were skipped"));
         }
         self.begun_count += 1;
-        self.begun.entry(pairing).or_default().push((lane, event));
+        self.begun.entry(pairing).or_default().push((name_hash, lane, event));
         Ok(())
     }
 
-    fn end(&mut self, pairing: &Pairing, end_ns: i64) -> Result<(), Skipped> {
-        let begun = self.begun.get_mut(pairing).and_then(Vec::pop);
-        let (lane, event) = begun.ok_or(Skipped::Because("ends of spans have no begin, and were skipped"))?;
+    /// Ends the latest span of that name, or else the latest.
+    fn end(&mut self, pairing: &Pairing, name_hash: u64, end_ns: i64) -> Result<(), Skipped> {
+        let begun = self.begun.get_mut(pairing).map(|begun| {
+            let later = begun.iter().rev().take(MAX_SEARCHED).position(|(hash, ..)| *hash == name_hash);
+            begun.remove(begun.len() - 1 - later.unwrap_or(0))
+        });
+        let (_, lane, event) =
+            begun.ok_or(Skipped::Because("ends of spans have no begin, and were skipped"))?;
         self.begun_count -= 1;
         if self.begun[pairing].is_empty() {
             self.begun.remove(pairing);
@@ -265,7 +275,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn finish(mut self, mut header: Header) -> io::Result<()> {
-        for (lane, mut event) in self.begun.into_values().flatten() {
+        for (_, lane, mut event) in self.begun.into_values().flatten() {
             if let What::Span(span) = &mut event.what {
                 span.unfinished = true;
             }
@@ -275,6 +285,7 @@ impl<'a> Reader<'a> {
             header.base_ns = 0;
             self.skipped.insert("baseTimeNanoseconds is out of range, and was not added", 1);
         }
+        *self.skipped.entry(NOT_READ).or_default() += header.samples;
         for (reason, count) in self.skipped {
             self.store.lose(format!("{}: {reason}", header.file_name), count, "");
         }

@@ -87,6 +87,15 @@ impl<R: BufRead> Values<R> {
         self.within(*b"[]", visit)
     }
 
+    pub fn count_items(&mut self) -> Result<u64, Limit> {
+        let mut count = 0;
+        self.items(|values| {
+            count += 1;
+            values.skip()
+        })?;
+        Ok(count)
+    }
+
     fn within<E: From<Limit>>(
         &mut self,
         [open, close]: [u8; 2],
@@ -111,6 +120,10 @@ impl<R: BufRead> Values<R> {
             let len = found.unwrap_or(bytes.len());
             if keeps {
                 if self.value.len() + len > MAX_VALUE_LEN {
+                    // A crash can leave a file with a tail of zeros.
+                    if self.value.ends_with(&[0]) {
+                        break;
+                    }
                     return Err(Limit::Length);
                 }
                 self.value.extend_from_slice(&bytes[..len]);
@@ -142,6 +155,9 @@ struct ValueEnd {
     is_word: bool,
     has_begun: bool,
     depth: usize,
+    /// A bit for each depth: whether an object is open there.
+    objects: u128,
+    after_colon: bool,
     in_string: bool,
     after_backslash: bool,
 }
@@ -171,9 +187,17 @@ impl ValueEnd {
                 // A quote was lost. To go on would read the rest of the file inside out.
                 b'\n' if self.in_string => return Ok(Some(at + 1)),
                 b'{' | b'[' if self.depth == MAX_DEPTH => return Err(Limit::Depth),
-                b'{' | b'[' => self.depth += 1,
-                b'}' | b']' => self.depth -= 1,
+                // A brace was lost, and this is the next event.
+                b'{' if self.depth > 0 && self.objects & 1 == 1 && !self.after_colon => return Ok(Some(at)),
+                b'{' | b'[' => {
+                    (self.depth, self.objects) =
+                        (self.depth + 1, self.objects << 1 | u128::from(bytes[at] == b'{'))
+                }
+                b'}' | b']' => (self.depth, self.objects) = (self.depth - 1, self.objects >> 1),
                 _ => {}
+            }
+            if !bytes[at].is_ascii_whitespace() {
+                self.after_colon = bytes[at] == b':';
             }
             at += 1;
             if self.depth == 0 && !self.in_string {

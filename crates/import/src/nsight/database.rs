@@ -66,7 +66,7 @@ impl Database {
     ) -> io::Result<()> {
         let prepare = || self.unless_damaged(self.connection.prepare(&format!("SELECT * FROM {table}")));
         let Some(mut statement) = self.has(table).then(prepare).flatten() else { return Ok(()) };
-        let columns: Vec<_> = statement.column_names().into_iter().map(String::from).collect();
+        let columns: Vec<_> = statement.column_names().map(String::from).collect();
         let mut rows = statement.raw_query();
         while let Some(Some(row)) = self.unless_damaged(rows.next()) {
             visit(&Row { columns: &columns, row })?;

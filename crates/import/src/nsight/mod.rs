@@ -20,11 +20,16 @@ const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
 /// Of CUDA's runtime and its driver alike.
 const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
-/// Tables that hold time which would otherwise pass for idle, with what to do about each.
-const UNREAD: [(&str, &str); 4] = [
+/// Tables of events that we only count, with what to do about each.
+const UNREAD: [(&str, &str); 9] = [
     ("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", "record with --cuda-graph-trace=node"),
     ("MPI_COLLECTIVES_EVENTS", ""),
     ("MPI_P2P_EVENTS", ""),
+    ("MPI_OTHER_EVENTS", ""),
+    ("COMPOSITE_EVENTS", ""),
+    ("GPU_METRICS", ""),
+    ("GENERIC_EVENTS", ""),
+    ("CUDA_UM_GPU_PAGE_FAULT_EVENTS", ""),
     ("MPI_START_WAIT_EVENTS", ""),
 ];
 const MAX_PROCESSES: usize = 1 << 16;
@@ -35,6 +40,8 @@ const MARK: u32 = 34;
 const PUSH_POP_RANGE: u32 = 59;
 const START_END_RANGE: u32 = 60;
 const DOMAIN_CREATE: u32 = 75;
+/// These name a category, a thread, a domain, a device, a context or a stream.
+const NAMINGS: [u32; 7] = [33, 39, DOMAIN_CREATE, 76, 97, 98, 99];
 
 /// A host, a pid and a tid, of which the last two take 24 bits each.
 #[derive(Clone, Copy)]
@@ -66,6 +73,7 @@ struct Reader<'a> {
     jobs: BTreeMap<i64, Job>,
     last_ns: i64,
     left_out: u64,
+    unread_markers: u64,
 }
 
 /// Returns false, having added nothing, if this is another database.
@@ -82,6 +90,7 @@ pub fn read(file_name: &str, path: &Path, store: &mut Store) -> Result<bool, Sto
         jobs: BTreeMap::new(),
         last_ns: i64::MIN,
         left_out: 0,
+        unread_markers: 0,
     };
     reader.read_target()?;
     reader.read_ops()?;
@@ -89,9 +98,10 @@ pub fn read(file_name: &str, path: &Path, store: &mut Store) -> Result<bool, Sto
     reader.read_markers()?;
     reader.read_names()?;
 
-    let Reader { jobs, left_out, .. } = reader;
+    let Reader { jobs, left_out, unread_markers, .. } = reader;
     jobs.into_values().for_each(|job| job.finish(file_name, store));
     store.lose(format!("{file_name}: records of too many processes were skipped"), left_out, "");
+    store.lose(format!("{file_name}: NVTX events of other kinds are not read"), unread_markers, "");
     for (table, fix) in UNREAD {
         let mut count = 0;
         database.each_row(table, |_| {
@@ -212,7 +222,10 @@ impl Reader<'_> {
             let end_ns = match kind {
                 MARK => row.number("start"),
                 PUSH_POP_RANGE | START_END_RANGE => row.number("end"),
-                _ => return Ok(()),
+                _ => {
+                    self.unread_markers += u64::from(!NAMINGS.contains(&kind));
+                    return Ok(());
+                }
             };
             self.add(row, end_ns.or(Some(self.last_ns)), |_, store| {
                 let domain = domains.get(&domain_of(row)).cloned();

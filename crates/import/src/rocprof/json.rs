@@ -116,7 +116,7 @@ pub fn read<R: BufRead>(file_name: &str, [first, second]: [R; 2], store: &mut St
         processes.entry(process).or_default().read(key, values, store)
     })?;
     let is_cut = each_section(second, |process, key, values| match processes.get_mut(&process) {
-        Some(tables) if key == "buffer_records" => {
+        Some(tables) if key.ends_with("_records") => {
             values.members(|list, values| tables.read_records(file_name, list, values, store))
         }
         _ => Ok(values.skip()?),
@@ -124,6 +124,10 @@ pub fn read<R: BufRead>(file_name: &str, [first, second]: [R; 2], store: &mut St
     processes.into_values().for_each(|tables| tables.job.finish(file_name, store));
     store.lose(format!("{file_name} {}", crate::IS_CUT), is_cut.into(), crate::COPY_AGAIN);
     Ok(())
+}
+
+pub fn is_cut(input: impl BufRead) -> bool {
+    each_section(input, |_, _, values| Ok(values.skip()?)).unwrap_or(true)
 }
 
 /// Visits each member of each process. Returns whether the file is cut.
@@ -182,18 +186,14 @@ impl Tables {
         values: &mut Values<impl BufRead>,
         store: &mut Store,
     ) -> Result<(), Stop> {
-        let is_read = list.ends_with("_api") || matches!(list, "kernel_dispatch" | "memory_copy");
-        let mut unread = 0;
-        values.items::<Stop>(|values| {
-            if !is_read {
-                unread += 1;
-                return Ok(values.skip()?);
-            }
+        if !list.ends_with("_api") && !matches!(list, "kernel_dispatch" | "memory_copy") {
+            store.lose(format!("{file_name}: records of {list} are not read"), values.count_items()?, "");
+            return Ok(());
+        }
+        values.items(|values| {
             let record = values.parse()?.and_then(|entry| self.record(list, entry, store));
             Ok(self.job.add(record, store)?)
-        })?;
-        store.lose(format!("{file_name}: records of {list} are not read"), unread, "");
-        Ok(())
+        })
     }
 
     fn record(&mut self, list: &str, entry: Entry, store: &mut Store) -> Option<(Stamp, Record)> {

@@ -34,6 +34,8 @@ pub struct Owner {
     pub lanes: Vec<Lane>,
     /// Is added to every time.
     pub base_ns: i64,
+    /// A cut took its base, so another file's stands in.
+    pub borrows_base: bool,
 }
 
 struct LaneFacts {
@@ -115,6 +117,13 @@ impl Store {
 
     pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {
         let Self { names, lanes, mut owners, events, mut losses } = self;
+        let base_ns = owners.iter().map(|owner| owner.base_ns).max().unwrap_or(0);
+        for Owner { process, base_ns: own_base_ns, .. } in
+            owners.iter_mut().filter(|owner| owner.borrows_base)
+        {
+            (process.start_ns, process.end_ns, *own_base_ns) =
+                (process.start_ns + base_ns, process.end_ns + base_ns, base_ns);
+        }
         owners.sort_by_key(|owner| (owner.process.start_ns, owner.process.rank, owner.process.pid));
         let mut homes: Vec<_> = lanes.iter().map(|lane| (0, lane.tid)).collect();
         for (process, owner) in (0..).zip(&mut owners) {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub const BLOCK_ROWS: usize = 1024;
-const RUN_ROWS: usize = 256 * BLOCK_ROWS;
+const RUN_ROWS: usize = 128 * BLOCK_ROWS;
 
 #[derive(Clone, Copy)]
 pub struct Block {
@@ -79,7 +79,7 @@ impl<T> Default for Sorter<T> {
 impl<T: Keyed> Sorter<T> {
     pub fn push(&mut self, row: T) -> io::Result<()> {
         if self.pending.len() == self.run_rows {
-            self.pending.sort_by_key(T::key);
+            self.pending.sort_by_cached_key(T::key);
             let blocks = self.pending.chunks(BLOCK_ROWS).map(|rows| self.spool.write(rows));
             let blocks = blocks.collect::<io::Result<Vec<_>>>()?.into_iter();
             self.runs.push(Run { rows: Default::default(), blocks });
@@ -90,7 +90,7 @@ impl<T: Keyed> Sorter<T> {
     }
 
     pub fn drain(mut self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
-        self.pending.sort_by_key(T::key);
+        self.pending.sort_by_cached_key(T::key);
         self.runs.push(Run { rows: self.pending.into_iter(), blocks: Default::default() });
         let mut heads = BinaryHeap::new();
         for (index, run) in self.runs.iter_mut().enumerate() {
