@@ -69,7 +69,12 @@ def read_trace(python: str, count: int, megabytes: int, with_peer: bool) -> None
         )
 
 
-BENCHMARKS = {
-    "import": lambda python, count: read_trace(python, count, 100, has_module(python, "hta")),
-    "import-large": lambda python, count: read_trace(python, min(count, 3), 2000, False),
-}
+def beside_peer(python: str, count: int) -> None:
+    read_trace(python, count, 100, has_module(python, "hta"))
+
+
+def large(python: str, count: int) -> None:
+    read_trace(python, min(count, 3), 2000, False)
+
+
+BENCHMARKS = {"import": beside_peer, "import-large": large}
