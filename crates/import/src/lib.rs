@@ -48,7 +48,6 @@ enum Stop {
 
 /// Until 2043, on the Unix epoch. Sums and differences of times and bases then fit.
 const MAX_TIME_NS: u64 = 1 << 61;
-const IS_CUT: &str = "is cut short or damaged; it was read up to there";
 const COPY_AGAIN: &str = "if this is a copy, copy it again";
 
 /// Opens a file, or a folder whose files belong to one job.

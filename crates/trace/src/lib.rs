@@ -4,6 +4,7 @@
 
 pub mod arguments;
 mod error;
+mod losses;
 mod model;
 mod run;
 mod sites;
@@ -16,6 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub use self::error::{Error, Result};
+pub use self::losses::Losses;
 pub use self::model::*;
 pub use self::run::follow::{CallEvent, Follower};
 pub use self::sites::{Site, SiteCache, SiteRef, Sites};

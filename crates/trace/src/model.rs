@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-pub use lanescope_wire::record::{KernelShape, Number};
+pub use lanescope_wire::record::{KernelShape, MAX_NAME_BYTES, Number};
 use serde::{Deserialize, Serialize};
 
 use crate::{SiteRef, Sites};

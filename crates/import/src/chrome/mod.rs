@@ -13,9 +13,9 @@ use serde_json::Value;
 
 use self::owners::Header;
 use self::reader::Reader;
+use crate::Stop;
 use crate::json::Values;
 use crate::store::Store;
-use crate::{COPY_AGAIN, IS_CUT, Stop};
 
 /// Returns false, having added nothing, if this is no such trace.
 pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<bool, Stop> {
@@ -38,7 +38,7 @@ pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<b
         // Looking past the end also makes gzip check its sum.
         let is_cut = values.peek().is_some() || values.is_cut();
         reader.finish(Header { is_cut, ..header })?;
-        store.lose(format!("{file_name} {IS_CUT}"), is_cut.into(), COPY_AGAIN);
+        store.lose_rest_if(is_cut, file_name);
     }
     Ok(has_events)
 }

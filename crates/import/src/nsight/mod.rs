@@ -12,7 +12,7 @@ use lanescope_trace::{KernelShape, Site};
 use self::database::{Database, Row};
 use crate::job::{Job, Record, Stamp};
 use crate::store::{Name, Store};
-use crate::{COPY_AGAIN, IS_CUT, MAX_TIME_NS, Stop};
+use crate::{MAX_TIME_NS, Stop};
 
 const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
 const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
@@ -110,7 +110,7 @@ pub fn read(file_name: &str, path: &Path, store: &mut Store) -> Result<bool, Sto
         })?;
         store.lose(format!("{file_name}: records of {table} are not read"), count, fix);
     }
-    store.lose(format!("{file_name} {IS_CUT}"), database.is_damaged().into(), COPY_AGAIN);
+    store.lose_rest_if(database.is_damaged(), file_name);
     Ok(true)
 }
 

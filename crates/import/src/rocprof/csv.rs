@@ -7,10 +7,10 @@ use csv::{ByteRecord, ReaderBuilder};
 use lanescope_trace::{Site, text};
 
 use super::{copying_agent, direction, shape};
+use crate::Stop;
 use crate::job::{Job, Record, Stamp};
 use crate::json::{Limit, MAX_VALUE_LEN};
 use crate::store::Store;
-use crate::{COPY_AGAIN, IS_CUT, Stop};
 
 const STEMS: [&str; 9] = [
     "agent_info",
@@ -94,7 +94,7 @@ pub fn read(
             _ if reader.get_ref().limit() == 0 => return Err(Limit::Length.into()),
             Ok(true) => {}
             outcome => {
-                store.lose(format!("{file_name} {IS_CUT}"), outcome.is_err().into(), COPY_AGAIN);
+                store.lose_rest_if(outcome.is_err(), file_name);
                 let reason =
                     format!("{file_name}: times were rounded, as a spreadsheet does, so durations are wrong");
                 store.lose(reason, rounded, "give the file as rocprofv3 wrote it");

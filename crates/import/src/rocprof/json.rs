@@ -122,7 +122,7 @@ pub fn read<R: BufRead>(file_name: &str, [first, second]: [R; 2], store: &mut St
         _ => Ok(values.skip()?),
     })?;
     processes.into_values().for_each(|tables| tables.job.finish(file_name, store));
-    store.lose(format!("{file_name} {}", crate::IS_CUT), is_cut.into(), crate::COPY_AGAIN);
+    store.lose_rest_if(is_cut, file_name);
     Ok(())
 }
 

@@ -8,10 +8,9 @@ mod source;
 mod spill;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::io;
 
-use lanescope_trace::{ClockOffsets, Contents, Device, Loss, Process, ProcessId, Site, Thread};
+use lanescope_trace::{ClockOffsets, Contents, Device, Losses, Process, ProcessId, Site, Thread};
 use serde::{Deserialize, Serialize};
 
 pub use self::names::Name;
@@ -20,6 +19,7 @@ pub use self::rows::{DIRECTIONS, Event, OpFacts, SpanFacts, What};
 use self::rows::{Nesting, Row};
 use self::source::Writer;
 use self::spill::{Keyed, Sorter};
+use crate::COPY_AGAIN;
 
 /// A thread or a stream. Whose it is may be known only at the end of the file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ pub struct Store {
     lanes: Vec<LaneFacts>,
     owners: Vec<Owner>,
     events: Sorter<(Lane, Event)>,
-    losses: BTreeMap<(String, &'static str), u64>,
+    losses: Losses,
 }
 
 impl Keyed for (Lane, Event) {
@@ -102,27 +102,30 @@ impl Store {
             (start.min(lane.start_ns), end.max(lane.end_ns))
         });
         if start_ns <= end_ns {
-            (owner.process.start_ns, owner.process.end_ns) =
-                (start_ns + owner.base_ns, end_ns + owner.base_ns);
+            (owner.process.start_ns, owner.process.end_ns) = (start_ns, end_ns);
             self.owners.push(owner);
         }
     }
 
     /// An empty `fix` is none.
     pub fn lose(&mut self, reason: String, count: u64, fix: &'static str) {
-        if count > 0 {
-            *self.losses.entry((reason, fix)).or_default() += count;
-        }
+        self.losses.add(None, &reason, count, fix);
+    }
+
+    pub fn lose_rest_if(&mut self, is_cut: bool, file_name: &str) {
+        let reason = format!("{file_name} is cut short or damaged; it was read up to there");
+        self.lose(reason, is_cut.into(), COPY_AGAIN);
     }
 
     pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {
         let Self { names, lanes, mut owners, events, mut losses } = self;
         let base_ns = owners.iter().map(|owner| owner.base_ns).max().unwrap_or(0);
-        for Owner { process, base_ns: own_base_ns, .. } in
-            owners.iter_mut().filter(|owner| owner.borrows_base)
-        {
-            (process.start_ns, process.end_ns, *own_base_ns) =
-                (process.start_ns + base_ns, process.end_ns + base_ns, base_ns);
+        for owner in &mut owners {
+            if owner.borrows_base {
+                owner.base_ns = base_ns;
+            }
+            owner.process.start_ns += owner.base_ns;
+            owner.process.end_ns += owner.base_ns;
         }
         owners.sort_by_key(|owner| (owner.process.start_ns, owner.process.rank, owner.process.pid));
         let mut homes: Vec<_> = lanes.iter().map(|lane| (0, lane.tid)).collect();
@@ -135,20 +138,16 @@ impl Store {
         let correlated = nest(events, &homes, &names, &mut writer)?;
         link(correlated, &mut writer)?;
 
-        losses.insert(("names over 64 KiB were cut".into(), ""), names.cut);
-        losses.insert(
-            ("the trace has too many distinct names; later ones are (unknown)".into(), ""),
+        losses.add(None, "names over 64 KiB were cut", names.cut, "");
+        losses.add(
+            None,
+            "the trace has too many distinct names; later ones are (unknown)",
             names.dropped,
+            "",
         );
-        let losses = losses.into_iter().filter(|(_, count)| *count > 0).map(|((reason, fix), count)| Loss {
-            process: None,
-            reason,
-            count,
-            fix: (!fix.is_empty()).then(|| fix.into()),
-        });
         Ok(Contents {
             processes: owners.iter().map(|owner| owner.process.clone()).collect(),
-            losses: losses.collect(),
+            losses: losses.into_rows(),
             size_bytes,
             clock_offsets: ClockOffsets::default(),
             source: Box::new(writer.finish(names, owners, size_bytes)?),

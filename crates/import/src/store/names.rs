@@ -3,11 +3,10 @@
 use std::ops::Index;
 use std::sync::Arc;
 
-use lanescope_trace::Site;
+use lanescope_trace::{MAX_NAME_BYTES, Site};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-const MAX_NAME_LEN: usize = 64 << 10;
 const MAX_TOTAL_BYTES: usize = 96 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -30,8 +29,8 @@ impl Default for Names {
 
 impl Names {
     pub fn add(&mut self, mut site: Site) -> Name {
-        if site.name.len() > MAX_NAME_LEN {
-            site.name = site.name[..site.name.floor_char_boundary(MAX_NAME_LEN)].into();
+        if site.name.len() > MAX_NAME_BYTES {
+            site.name = site.name[..site.name.floor_char_boundary(MAX_NAME_BYTES)].into();
             self.cut += 1;
         }
         if let Some(name) = self.numbers.get(&site) {

@@ -12,7 +12,6 @@ mod lane_file;
 mod markers;
 mod recent;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use lanescope_wire::manifest::{self, Manifest};
@@ -20,7 +19,7 @@ use lanescope_wire::{FORMAT_VERSION, lane, note};
 
 use self::catalog::Image;
 use self::decoder::Decoder;
-use crate::{Contents, Error, Loss, Process, ProcessId, Progress, Result, Scan, Source};
+use crate::{Contents, Error, Losses, Process, Progress, Result, Scan, Source};
 
 /// The images, by process id.
 struct Run(Vec<Image>);
@@ -98,30 +97,3 @@ fn read_small(path: &Path, limit: usize) -> Option<Vec<u8>> {
 }
 
 const COPY_AGAIN: &str = "if this is a copy, copy the run again";
-
-/// Losses, summed by process and reason.
-#[derive(Default)]
-struct Losses(BTreeMap<(Option<ProcessId>, String), (u64, String)>);
-
-impl Losses {
-    /// An empty `fix` is none.
-    fn add(&mut self, process: Option<ProcessId>, reason: &str, count: u64, fix: &str) {
-        const MAX_REASONS: usize = 100_000;
-        if count > 0 {
-            let (reason, fix) =
-                if self.0.len() < MAX_REASONS { (reason, fix) } else { ("further losses", "") };
-            let (total, _) = self.0.entry((process, reason.into())).or_insert_with(|| (0, fix.into()));
-            *total = total.saturating_add(count);
-        }
-    }
-
-    fn into_rows(self) -> Vec<Loss> {
-        let row = |((process, reason), (count, fix)): (_, (u64, String))| Loss {
-            process,
-            reason,
-            count,
-            fix: (!fix.is_empty()).then_some(fix),
-        };
-        self.0.into_iter().map(row).collect()
-    }
-}
