@@ -5,11 +5,11 @@ mod names;
 mod nesting;
 mod rows;
 mod source;
-mod spill;
 
 use std::cmp::Reverse;
 use std::io;
 
+use lanescope_spill::{Keyed, Sorter};
 use lanescope_trace::{ClockOffsets, Contents, Device, Losses, Process, ProcessId, Site, Thread};
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,6 @@ use self::names::Names;
 pub use self::rows::{DIRECTIONS, Event, OpFacts, SpanFacts, What};
 use self::rows::{Nesting, Row};
 use self::source::Writer;
-use self::spill::{Keyed, Sorter};
 use crate::COPY_AGAIN;
 
 /// A thread or a stream. Whose it is may be known only at the end of the file.
@@ -49,11 +48,14 @@ pub struct Store {
     names: Names,
     lanes: Vec<LaneFacts>,
     owners: Vec<Owner>,
-    events: Sorter<(Lane, Event)>,
+    events: Sorter<OnLane>,
     losses: Losses,
 }
 
-impl Keyed for (Lane, Event) {
+#[derive(Serialize, Deserialize)]
+struct OnLane(Lane, Event);
+
+impl Keyed for OnLane {
     type Key = (Lane, i64, Reverse<i64>);
 
     fn key(&self) -> Self::Key {
@@ -92,7 +94,7 @@ impl Store {
     pub fn add_event(&mut self, lane: Lane, event: Event) -> io::Result<()> {
         let facts = &mut self.lanes[lane.0 as usize];
         (facts.start_ns, facts.end_ns) = (facts.start_ns.min(event.start_ns), facts.end_ns.max(event.end_ns));
-        self.events.push((lane, event))
+        self.events.push(OnLane(lane, event))
     }
 
     /// Comes after its events. One that has none is left out.
@@ -157,14 +159,14 @@ impl Store {
 
 /// Writes all but the ops that have a correlation. `homes` has each lane's process and tid.
 fn nest(
-    events: Sorter<(Lane, Event)>,
+    events: Sorter<OnLane>,
     homes: &[(u32, u32)],
     names: &Names,
     writer: &mut Writer,
 ) -> io::Result<Sorter<Correlated>> {
     let mut correlated = Sorter::default();
     let (mut thread, mut current, mut process) = (nesting::Thread::default(), None, 0);
-    events.drain(|(lane, event)| {
+    events.drain(|OnLane(lane, event)| {
         if current.replace(lane) != Some(lane) {
             std::mem::take(&mut thread)
                 .close_until(i64::MAX)

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use lanescope_spill::{BLOCK_ROWS, Block, Spool};
 use lanescope_trace::{
     Batch, Counter, Detail, DeviceOp, Error, Launch, Process, Progress, Result, Scan, SiteRef, Sites, Source,
     Span,
@@ -12,7 +13,6 @@ use rustc_hash::FxHashMap;
 use super::Owner;
 use super::names::{Name, Names};
 use super::rows::{DIRECTIONS, Event, Nesting, Row, What};
-use super::spill::{BLOCK_ROWS, Block, Spool};
 
 pub struct Writer {
     spool: Spool,

@@ -89,19 +89,43 @@ impl<T: Keyed> Sorter<T> {
         Ok(())
     }
 
-    pub fn drain(mut self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
+    pub fn into_sorted(mut self) -> io::Result<Sorted<T>> {
         self.pending.sort_by_cached_key(T::key);
         self.runs.push(Run { rows: self.pending.into_iter(), blocks: Default::default() });
         let mut heads = BinaryHeap::new();
         for (index, run) in self.runs.iter_mut().enumerate() {
             heads.extend(run.next_key(&self.spool)?.map(|key| Reverse((key, index))));
         }
-        while let Some(Reverse((_, index))) = heads.pop() {
-            let run = &mut self.runs[index];
-            run.rows.next().map(&mut take).transpose()?;
-            heads.extend(run.next_key(&self.spool)?.map(|key| Reverse((key, index))));
+        Ok(Sorted { runs: self.runs, heads, spool: self.spool })
+    }
+
+    pub fn drain(self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
+        let mut sorted = self.into_sorted()?;
+        while let Some(row) = sorted.pop()? {
+            take(row)?;
         }
         Ok(())
+    }
+}
+
+pub struct Sorted<T: Keyed> {
+    runs: Vec<Run<T>>,
+    heads: BinaryHeap<Reverse<(T::Key, usize)>>,
+    spool: Spool,
+}
+
+impl<T: Keyed> Sorted<T> {
+    /// Of the row that [`Self::pop`] will give.
+    pub fn next_key(&self) -> Option<&T::Key> {
+        self.heads.peek().map(|Reverse((key, _))| key)
+    }
+
+    pub fn pop(&mut self) -> io::Result<Option<T>> {
+        let Some(Reverse((_, index))) = self.heads.pop() else { return Ok(None) };
+        let run = &mut self.runs[index];
+        let row = run.rows.next();
+        self.heads.extend(run.next_key(&self.spool)?.map(|key| Reverse((key, index))));
+        Ok(row)
     }
 }
 
