@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use lanescope_launch::Recording;
 use lanescope_wire::settings::Options;
 
-use crate::ui::summary::Extent;
 use crate::{AGENT, doctor, input, report, ui};
 
 /// The program, and the package that it imports, which need not be installed.
@@ -45,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     };
     let status =
         lanescope_launch::record(&recording, &mut |warning| ui::warn(&warning.message, &warning.fix))?;
-    report::print(&input::open(&folder)?, &folder, Extent::OneScreen, &mut std::io::stdout().lock())?;
+    report::print_one_screen(&input::open(&folder)?, &folder, &mut std::io::stdout().lock())?;
     Ok(status)
 }
 

@@ -2,13 +2,16 @@
 
 mod compat;
 mod demo;
+mod diff;
 mod doctor;
 mod export;
 mod input;
 mod query;
 mod record;
+mod repeats;
 mod report;
 mod ui;
+mod why;
 
 use std::io;
 use std::process::ExitCode;
@@ -30,6 +33,8 @@ const AGENT: Agent =
 enum Verb {
     Record(record::Arguments),
     Report(report::Arguments),
+    Why(why::Arguments),
+    Diff(diff::Arguments),
     Query(query::Arguments),
     Export(export::Arguments),
     Demo(demo::Arguments),
@@ -42,6 +47,8 @@ fn run_verb() -> anyhow::Result<u8> {
     match Verb::parse() {
         Verb::Record(arguments) => record::run(arguments),
         Verb::Report(arguments) => report::run(arguments).map(|()| 0),
+        Verb::Why(arguments) => why::run(arguments).map(|()| 0),
+        Verb::Diff(arguments) => diff::run(arguments),
         Verb::Query(arguments) => query::run(arguments).map(|()| 0),
         Verb::Export(arguments) => export::run(arguments).map(|()| 0),
         Verb::Demo(arguments) => demo::run(arguments),

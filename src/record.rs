@@ -10,7 +10,6 @@ use lanescope_launch::{Recording, Warning};
 use lanescope_trace::Loss;
 use lanescope_wire::settings::{ApiLevel, Options, Runtimes};
 
-use crate::ui::summary::Extent;
 use crate::{AGENT, input, report, ui};
 
 /// Run a program, record it and its children, and show where the time went
@@ -111,7 +110,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     // The status is the program's, whatever becomes of the summary.
     let shown = input::open(&folder).and_then(|trace| {
         if !arguments.quiet {
-            return report::print(&trace, &folder, Extent::OneScreen, &mut std::io::stderr().lock());
+            return report::print_one_screen(&trace, &folder, &mut std::io::stderr().lock());
         }
         trace.known_losses().iter().for_each(|loss| warnings.say_loss(loss));
         Ok(())

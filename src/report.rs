@@ -1,10 +1,11 @@
 //! `lanescope report`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use lanescope_analysis::summary::{Summary, summarize};
+use lanescope_analysis::summarize_and_explain;
+use lanescope_analysis::summary::summarize;
 use lanescope_trace::Trace;
 
 use crate::ui::summary::Extent;
@@ -25,22 +26,18 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let trace = input::open(&arguments.trace)?;
-    let mut out = BufWriter::new(io::stdout().lock());
+    let (trace, run) = (input::open(&arguments.trace)?, ui::shell_word(&arguments.trace));
+    let summary = ui::with_progress(&trace, || summarize(&trace))?;
     if arguments.json {
-        serde_json::to_writer_pretty(&mut out, &read(&trace)?).map_err(io::Error::from)?;
-        writeln!(out)?;
-    } else {
-        print(&trace, &arguments.trace, Extent::Rows(arguments.top), &mut out)?;
+        return Ok(ui::print_json(&summary)?);
     }
-    Ok(out.flush()?)
+    let text = ui::summary::render(&summary, &run, trace.size_bytes(), Extent::Rows(arguments.top));
+    Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn read(trace: &Trace) -> Result<Summary> {
-    Ok(ui::with_progress(trace, || summarize(trace))?)
-}
-
-pub fn print(trace: &Trace, path: &Path, extent: Extent, out: &mut dyn Write) -> Result<()> {
-    let text = ui::summary::render(&read(trace)?, &ui::shell_word(path), trace.size_bytes(), extent);
-    Ok(out.write_all(text.as_bytes())?)
+/// What follows a recording.
+pub fn print_one_screen(trace: &Trace, path: &Path, out: &mut dyn Write) -> Result<()> {
+    let (summary, explanation) = ui::with_progress(trace, || summarize_and_explain(trace))?;
+    let text = ui::summary::render(&summary, &ui::shell_word(path), trace.size_bytes(), Extent::OneScreen);
+    Ok(write!(out, "{text}\n{}", ui::causes::brief(&explanation))?)
 }

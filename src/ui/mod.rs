@@ -1,5 +1,7 @@
 //! Everything that is written for people. Names come from programs, so none reaches a terminal unescaped.
 
+pub mod causes;
+pub mod changes;
 pub mod summary;
 pub mod table;
 pub mod units;
@@ -27,6 +29,23 @@ pub fn shell_word(path: &Path) -> String {
     printable(&text::command_line([path.as_os_str().as_bytes()]))
 }
 
+/// Relative to the root of the installed packages, or to the working folder.
+fn source_line(file: &str, line: Option<u32>) -> String {
+    let here = std::env::current_dir().ok().filter(|folder| folder.parent().is_some());
+    let after_python = || file.rsplit_once("/lib/python")?.1.split_once('/');
+    let installed = ["/site-packages/", "/dist-packages/"].iter().find_map(|root| file.rsplit_once(root));
+    let in_library = installed.or_else(after_python).map(|(_, rest)| rest);
+    let file = in_library.or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str()).unwrap_or(file);
+    line.map_or(file.into(), |line| format!("{file}:{line}"))
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
+}
+
 /// A closed stderr is no reason to fail.
 pub fn say(level: &str, message: &str) {
     let lines: Vec<_> = message.lines().map(printable).collect();
@@ -47,6 +66,7 @@ pub fn with_progress<T>(trace: &Trace, work: impl FnOnce() -> T) -> T {
     if !io::stderr().is_terminal() {
         return work();
     }
+    BAR.reset();
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {

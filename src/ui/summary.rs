@@ -1,16 +1,15 @@
 //! The report as text, whole or cut to one screen.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use lanescope_analysis::summary::{Function, Summary, Timing};
 
 use super::table::{Field, Table, cut};
 use super::units::{bytes, count, counted, duration, reading, share};
-use super::{printable, width};
+use super::{printable, source_line, width};
 
 /// What the tables of a one-screen summary share, headings and gaps included.
-const SCREEN_LINES: usize = 32;
+const SCREEN_LINES: usize = 26;
 const MAX_SCREEN_ROWS: usize = 8;
 const MAX_SCREEN_LOSSES: usize = 4;
 
@@ -62,7 +61,7 @@ pub fn render(summary: &Summary, run: &str, size_bytes: u64, extent: Extent) -> 
     }
     text += &format!("\n{}", losses(summary, extent));
     if extent == Extent::OneScreen {
-        text += &format!("More:      lanescope report {run}\n");
+        text += &format!("More:      lanescope report {run}, or lanescope why {run}\n");
         text += &format!("Timeline:  lanescope export {run} --format perfetto -o trace.pftrace\n");
     }
     text
@@ -92,17 +91,6 @@ fn heading(summary: &Summary, size_bytes: u64, width: usize) -> String {
     format!("{command}{outcome}\n{}, {} on disk\n", counts.join(", "), bytes(size_bytes))
 }
 
-/// Relative to the working folder, or to the root of the installed packages.
-fn place(file: &str, line: Option<u32>, is_library: bool) -> String {
-    let here = std::env::current_dir().ok().filter(|folder| folder.parent().is_some());
-    let in_library = || {
-        let after_python = || file.rsplit_once("/lib/python")?.1.split_once('/');
-        file.rsplit_once("-packages/").or_else(after_python).map(|(_, rest)| rest).filter(|_| is_library)
-    };
-    let file = in_library().or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str()).unwrap_or(file);
-    line.map_or(file.into(), |line| format!("{file}:{line}"))
-}
-
 fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
     let (is_brief, most) = match extent {
         Extent::OneScreen => (true, MAX_SCREEN_ROWS),
@@ -120,7 +108,7 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
         let at = function
             .file
             .as_deref()
-            .map_or(Field::Blank, |file| Field::Text(place(file, function.line, function.library)));
+            .map_or(Field::Blank, |file| Field::Text(source_line(file, function.line)));
         vec![
             time(function.timing.total_ns),
             time(function.self_ns),
@@ -155,10 +143,7 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
             },
         ),
         Section::new(&["total", "mean", "ops", "Device time by line"], &summary.lines, most, |line| {
-            timed(
-                &line.timing,
-                vec![Field::Text(place(&line.file, line.line, line.file.contains("-packages/")))],
-            )
+            timed(&line.timing, vec![Field::Text(source_line(&line.file, line.line))])
         }),
         Section::new(&["total", "mean", "count", "Kernels"], &summary.kernels, most, |kernel| {
             let name = if is_brief { lanescope_symbols::shorten(&kernel.name) } else { kernel.name.clone() };

@@ -1,7 +1,30 @@
-//! Answers from a trace: summaries and SQL. Each takes one pass over it, in bounded memory.
+//! Answers from a trace, each in bounded memory: summaries, idle causes, differences and SQL.
 
 mod busy;
+pub mod diff;
 pub mod durations;
+mod fold;
 pub mod sql;
+mod steps;
 pub mod summary;
 mod tally;
+pub mod why;
+
+use lanescope_trace::Trace;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Trace(#[from] lanescope_trace::Error),
+    #[error("cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space")]
+    Spill(std::io::Error),
+}
+
+/// Both, from one pass over the trace.
+pub fn summarize_and_explain(trace: &Trace) -> Result<(summary::Summary, why::Explanation)> {
+    let (findings, totals) =
+        fold::over_trace(trace, || (why::Findings::new(trace), summary::Totals::default()))?;
+    Ok((totals.into_summary(trace), findings.into_explanation(trace)?))
+}

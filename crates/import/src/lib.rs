@@ -83,6 +83,12 @@ pub fn open(path: &Path) -> Result<Trace> {
     store.finish(size_bytes).map(Trace::new).map_err(Error::Spill)
 }
 
+/// Whether two files are parts or forms of what rocprofv3 wrote for one process.
+pub fn are_one_output(a: &Path, b: &Path) -> bool {
+    let [a, b] = [a, b].map(|path| path.file_name().unwrap_or_default().to_string_lossy());
+    rocprof::csv::prefix(&a) == rocprof::csv::prefix(&b)
+}
+
 /// A process's JSON has the same records as its CSV files, and more of each, unless it is cut.
 fn keep_one_of_each_rocprof_output(inputs: &mut Vec<Input>, store: &mut Store) {
     let prefix = |input: &Input| rocprof::csv::prefix(&input.name).to_owned();

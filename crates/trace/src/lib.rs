@@ -6,6 +6,7 @@ pub mod arguments;
 mod error;
 mod losses;
 mod model;
+pub mod role;
 mod run;
 mod sites;
 pub mod table;

@@ -84,6 +84,8 @@ pub enum Detail {
     None,
     Correlation(u64),
     Payload(Number),
+    /// The user's line behind a call of a library function that loads data or compiles.
+    Caller(SiteRef),
 }
 
 impl Span {

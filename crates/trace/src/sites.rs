@@ -15,7 +15,9 @@ pub struct Site {
     pub line: Option<u32>,
     /// The file is part of a language or of an installed package, not the user's own.
     pub is_library: bool,
+    /// A marker's domain, or the group of ranks that a collective's kernel serves.
     pub domain: Option<Box<str>>,
+    /// A marker's category, or a collective's operation.
     pub category: Option<Box<str>>,
 }
 

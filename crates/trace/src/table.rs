@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use crate::{Batch, Number, ProcessId, Span};
+use crate::{Batch, Detail, Number, ProcessId, Site, Span};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cell<'a> {
@@ -193,6 +193,11 @@ pub type Arguments = serde_json::Map<String, serde_json::Value>;
 pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
     if let Some(number) = span.arguments {
         return batch.arguments.get(number.get() as usize - 1).map(|bytes| crate::arguments::to_json(bytes));
+    }
+    if let Detail::Caller(line) = span.detail {
+        let Site { file, line, .. } = &batch.sites[line];
+        let place = format!("{}:{}", file.as_deref()?, (*line)?);
+        return Some(Arguments::from_iter([("called_from".to_owned(), place.into())]));
     }
     let category =
         batch.sites[span.site].category.as_deref().map(|category| ("category".to_owned(), category.into()));

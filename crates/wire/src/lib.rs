@@ -8,6 +8,7 @@ pub mod arguments;
 pub mod block;
 pub mod environment;
 pub mod executable;
+pub mod landmarks;
 pub mod lane;
 pub mod manifest;
 pub mod note;

@@ -71,6 +71,8 @@ pub enum SiteKind {
     Kernel,
     /// A file and line with no name: where a launch came from.
     Line,
+    /// Work of the language's own, such as a garbage collection.
+    Runtime,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -267,6 +269,11 @@ pub enum Record<'a> {
         name: Text<'a>,
     },
     QueuedOp(QueuedOp),
+    /// A call begins, with the user's line behind it. It ends with an ordinary exit.
+    EnterFrom {
+        site: SiteId,
+        origin: Option<SiteId>,
+    },
 }
 
 impl<'a> Record<'a> {

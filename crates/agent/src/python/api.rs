@@ -56,6 +56,7 @@ functions! {
         as_long = c"PyLong_AsLong": unsafe extern "C" fn(Object) -> std::ffi::c_long;
         as_size = c"PyNumber_AsSsize_t": unsafe extern "C" fn(Object, Object) -> isize;
         system_object = c"PySys_GetObject": unsafe extern "C" fn(*const c_char) -> Object;
+        retain = c"Py_IncRef": unsafe extern "C" fn(Object);
         release = c"Py_DecRef": unsafe extern "C" fn(Object);
         clear_error = c"PyErr_Clear": unsafe extern "C" fn();
         none = c"_Py_NoneStruct": usize;

@@ -3,7 +3,8 @@
 //! A code object carries its site in its extra data, so the common case is two loads and no lookup, and a
 //! new object at a freed one's address is never mistaken for it.
 
-use lanescope_wire::record::{Site, SiteId, SiteKind, Text};
+use lanescope_wire::landmarks::Landmark;
+use lanescope_wire::record::{Record, Site, SiteId, SiteKind, Text};
 use lanescope_wire::time::Ticks;
 
 use super::api::Object;
@@ -12,8 +13,9 @@ use super::{Interpreter, field, qualified_names, stack};
 use crate::recorder::{self, Thread};
 use crate::{clock, shield};
 
-/// The stored value has the recorder's generation in its upper half, then this bit, then the site.
+/// The stored value has the recorder's generation in its upper half, then these two bits, then the site.
 const HIDDEN: usize = 1 << 31;
+const LANDMARK: usize = 1 << 30;
 
 #[inline(always)]
 unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
@@ -21,10 +23,11 @@ unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
     unsafe { code_slot(code, interpreter.code_extra, interpreter.site_slot) }
 }
 
-/// The site, if the value is from this process image and not hidden.
+/// The site, if the value is from this process image and has no bit from `LOWEST_FLAG` up.
 #[inline(always)]
-fn site_in(stored: usize) -> Option<SiteId> {
-    (stored >> 31 == (recorder::generation() as usize) << 1).then_some(SiteId(stored as u32))
+fn site_in<const LOWEST_FLAG: usize>(stored: usize) -> Option<SiteId> {
+    let is_plain = (stored ^ (recorder::generation() as usize) << 32) < LOWEST_FLAG;
+    is_plain.then_some(SiteId((stored % LANDMARK) as u32))
 }
 
 /// Needs a code object, and the GIL.
@@ -32,10 +35,10 @@ fn site_in(stored: usize) -> Option<SiteId> {
 pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) {
     // SAFETY: the caller's promise.
     unsafe {
-        match site_in(stored(interpreter, code)) {
+        match site_in::<LANDMARK>(stored(interpreter, code)) {
             Some(_) if recorder::is_paused() => Thread::current().enter_hidden(),
             Some(site) => Thread::current().enter(site, now),
-            None => enter_unknown(interpreter, code),
+            None => enter_slowly(interpreter, code),
         }
     }
 }
@@ -44,18 +47,27 @@ pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) {
 #[inline(always)]
 pub unsafe fn exit(interpreter: &Interpreter, code: Object, now: Ticks) {
     // SAFETY: the caller's promise.
-    match site_in(unsafe { stored(interpreter, code) }) {
+    match site_in::<HIDDEN>(unsafe { stored(interpreter, code) }) {
         Some(site) => Thread::current().exit(site, now),
         None => Thread::current().exit_unknown(),
     }
 }
 
 #[cold]
-unsafe fn enter_unknown(interpreter: &Interpreter, code: Object) {
+unsafe fn enter_slowly(interpreter: &Interpreter, code: Object) {
     // SAFETY: the caller's promise.
-    match shield::run(None, || unsafe { define(interpreter, code) }) {
-        Some(site) => Thread::current().enter(site, clock::now()),
-        None => Thread::current().enter_hidden(),
+    let entered = shield::run(None, || unsafe {
+        let known = site_in::<HIDDEN>(stored(interpreter, code)).filter(|_| !recorder::is_paused());
+        let site = known.or_else(|| define(interpreter, code))?;
+        if stored(interpreter, code) & LANDMARK == 0 {
+            Thread::current().enter(site, clock::now());
+        } else {
+            Thread::current().enter_with(Record::EnterFrom { site, origin: super::origin() });
+        }
+        Some(())
+    });
+    if entered.is_none() {
+        Thread::current().enter_hidden();
     }
 }
 
@@ -85,7 +97,12 @@ unsafe fn define(interpreter: &Interpreter, code: Object) -> Option<SiteId> {
             is_library,
             ..Site::named(SiteKind::PythonFunction, &name)
         })?;
-        (api.set_code_slot)(code, *site_slot, (recorder::generation() as usize) << 32 | site.0 as usize);
+        let flag = Landmark::of(&file, &name).map_or(0, |_| LANDMARK);
+        (api.set_code_slot)(
+            code,
+            *site_slot,
+            (recorder::generation() as usize) << 32 | flag | site.0 as usize,
+        );
         Some(site)
     }
 }

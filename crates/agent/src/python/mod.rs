@@ -8,6 +8,7 @@ mod audit;
 mod autograd;
 mod calls;
 mod fork_warning;
+mod garbage;
 mod layout;
 mod monitoring;
 mod profile_slot;
@@ -119,6 +120,12 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             fork_warning::hide_agent_thread(api);
         }
         if session.settings.options.python_calls {
+            if garbage::install(interpreter).is_none() {
+                session::report(
+                    "garbage collections were not recorded: this Python has no gc.callbacks",
+                    FIX,
+                );
+            }
             qualified_names::prepare(interpreter);
             let hooked = if has_monitoring {
                 monitoring::install(interpreter)

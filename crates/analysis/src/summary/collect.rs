@@ -1,38 +1,19 @@
-//! Builds a [`Summary`], reading several processes at once.
+//! Builds a [`Summary`].
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_trace::{Batch, OpKind, Process, Result, Site, SiteCache, SpanKind, Trace};
+use lanescope_trace::{Batch, OpKind, Process, Site, SiteCache, SpanKind, Trace};
 
 use super::{Counter, DeviceUse, Function, Line, Marker, Named, Summary, Timing, Transfer};
+use crate::Result;
 use crate::busy::BusyTime;
+use crate::fold::{self, Fold};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 
-/// Each worker holds a decoder and a set of sums, so their number bounds the memory.
-const MAX_WORKERS: usize = 8;
-
 pub fn summarize(trace: &Trace) -> Result<Summary> {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let mut totals = Totals::default();
-        while let Some(process) = trace.processes().get(next.fetch_add(1, Relaxed)) {
-            totals.add_process(trace, process)?;
-        }
-        Ok(totals)
-    };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let totals = std::thread::scope(|scope| {
-        let helpers: Vec<_> =
-            (1..cores.min(MAX_WORKERS).min(trace.processes().len())).map(|_| scope.spawn(work)).collect();
-        helpers.into_iter().try_fold(work()?, |mut totals: Totals, helper| {
-            totals.merge(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-            Ok(totals)
-        })
-    })?;
-    Ok(totals.into_summary(trace))
+    Ok(fold::over_trace(trace, Totals::default)?.into_summary(trace))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -123,28 +104,25 @@ impl Sums for Readings {
 }
 
 #[derive(Default)]
-struct Totals {
+pub struct Totals {
     times: Tally<Row, Times>,
     counters: Tally<(String, Option<String>), Readings>,
     /// Its counts, devices and losses. The other lists come from the tallies.
     summary: Summary,
 }
 
-/// What is kept only while one process is read.
 #[derive(Default)]
-struct InProcess {
+pub struct InProcess {
     names: SiteCache<usize>,
     lines: SiteCache<Option<usize>>,
     devices: BTreeMap<Arc<str>, (Option<String>, u64, BusyTime)>,
     paused_ns: i64,
 }
 
-impl Totals {
-    fn add_process(&mut self, trace: &Trace, process: &Process) -> Result<()> {
-        let (mut batches, mut state) = (trace.batches_of(process.id), InProcess::default());
-        while let Some(batch) = batches.advance()? {
-            self.add_batch(batch, &mut state);
-        }
+impl Fold for Totals {
+    type InProcess = InProcess;
+
+    fn end_process(&mut self, state: InProcess, process: &Process) -> Result<()> {
         self.summary.paused_ns = self.summary.paused_ns.max(state.paused_ns);
         let used = state.devices.into_iter().filter(|(_, (_, ops, _))| *ops > 0);
         self.summary.devices.extend(used.map(|(device, (name, ops, time))| DeviceUse {
@@ -159,7 +137,7 @@ impl Totals {
         Ok(())
     }
 
-    fn add_batch(&mut self, batch: &mut Batch, state: &mut InProcess) {
+    fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
         let (sites, times) = (&batch.sites, &mut self.times);
         for span in &batch.spans {
             let index = state
@@ -200,6 +178,7 @@ impl Totals {
         self.summary.spans += batch.spans.len() as u64;
         self.summary.device_ops += batch.device_ops.len() as u64;
         self.summary.losses.append(&mut batch.losses);
+        Ok(())
     }
 
     fn merge(&mut self, mut other: Self) {
@@ -213,8 +192,10 @@ impl Totals {
         mine.devices.append(&mut theirs.devices);
         mine.losses.append(&mut theirs.losses);
     }
+}
 
-    fn into_summary(self, trace: &Trace) -> Summary {
+impl Totals {
+    pub fn into_summary(self, trace: &Trace) -> Summary {
         let mut summary = self.summary;
         summary.duration_ns = trace.end_ns() - trace.start_ns();
         summary.processes = trace.processes().to_vec();

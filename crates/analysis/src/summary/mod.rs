@@ -2,6 +2,7 @@
 
 mod collect;
 
+pub(crate) use collect::Totals;
 pub use collect::summarize;
 use lanescope_trace::{Loss, Process, ProcessId};
 use serde::Serialize;

@@ -51,6 +51,10 @@ pub struct Arguments<'a> {
     pub call_stack: Field<'a>,
     #[serde(rename = "External id")]
     external_id: Field<'a>,
+    #[serde(rename = "Collective name")]
+    pub collective: Field<'a>,
+    #[serde(rename = "Process Group Name")]
+    pub process_group: Field<'a>,
     #[serde(rename = "Total Allocated")]
     pub total_allocated: Field<'a>,
     #[serde(rename = "Device Id")]

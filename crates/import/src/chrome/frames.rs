@@ -5,17 +5,27 @@ use lanescope_trace::Site;
 /// Kineto cuts `sys.path` off the front of each file, so that only the name tells a library from the user's
 /// code. These are the ones that commonly lie between the user and a launch.
 #[rustfmt::skip]
-const LIBRARIES: &[&str] = &[
-    "accelerate", "aiter", "apex", "asyncio", "concurrent", "contextlib.py", "deepspeed", "diffusers", "einops",
-    "flash_attn", "functools.py", "importlib", "lightning", "megatron", "multiprocessing", "numpy", "peft",
-    "pytorch_lightning", "queue.py", "runpy.py", "sglang", "threading.py", "timm", "torch", "torchaudio",
-    "torchvision", "transformer_engine", "transformers", "triton", "vllm", "xformers",
+const PACKAGES: &[&str] = &[
+    "PIL", "accelerate", "aiter", "apex", "datasets", "deepspeed", "diffusers", "einops", "flash_attn",
+    "lightning", "megatron", "numpy", "pandas", "peft", "pytorch_lightning", "sglang", "sympy", "timm", "torch",
+    "torchaudio", "torchvision", "tqdm", "transformer_engine", "transformers", "triton", "vllm", "xformers",
+];
+
+#[rustfmt::skip]
+const STANDARD_LIBRARY: &[&str] = &[
+    "abc.py", "asyncio", "collections", "concurrent", "contextlib.py", "copy.py", "dataclasses.py", "enum.py",
+    "functools.py", "importlib", "inspect.py", "json", "logging", "multiprocessing", "os.py", "pathlib.py",
+    "pickle.py", "queue.py", "random.py", "re", "runpy.py", "selectors.py", "socket.py", "subprocess.py",
+    "threading.py", "traceback.py", "typing.py", "warnings.py", "weakref.py",
 ];
 
 pub fn site(name: &str, file: &str, line: Option<u32>) -> Site {
     let is_library = file.starts_with('<')
         || ["/site-packages/", "/dist-packages/", "/lib/python3"].iter().any(|part| file.contains(part))
-        || file.split('/').next().is_some_and(|top| LIBRARIES.contains(&top));
+        || file
+            .split('/')
+            .next()
+            .is_some_and(|top| PACKAGES.contains(&top) || STANDARD_LIBRARY.contains(&top));
     Site { file: Some(file.into()), line, is_library, ..Site::named(name) }
 }
 

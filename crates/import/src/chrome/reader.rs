@@ -238,7 +238,12 @@ impl<'a> Reader<'a> {
         };
         let used = self.owners.use_of(track, self.store);
         used.device.get_or_insert_with(|| device.into());
-        (used.lane, self.store.name(Site::named(name)), What::Op(op))
+        let site = Site {
+            domain: arguments.process_group.map(|group| group.text().into()),
+            category: arguments.collective.map(|operation| operation.text().into()),
+            ..Site::named(name)
+        };
+        (used.lane, self.store.name(site), What::Op(op))
     }
 
     fn add_counter(&mut self, track: Track, name: &str, time_ns: i64, what: What) -> Result<(), Skipped> {

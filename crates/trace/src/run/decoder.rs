@@ -209,6 +209,17 @@ impl State {
                 self.with_output(batch, |thread, output| thread.abandon_calls(previous_ns, output));
             }
             Record::ApiEnter { site, launch } => self.enter_api(site, launch),
+            Record::EnterFrom { site, origin } => {
+                let ((site, kind), origin) =
+                    (self.definitions.function(site), self.definitions.location(origin));
+                let mut call = Open::new(kind, site, now_ns);
+                if kind == SpanKind::Python {
+                    call.detail = Detail::Caller(origin);
+                } else {
+                    call.location = origin;
+                }
+                self.thread.enter(call, &mut self.counts);
+            }
             Record::ApiEnterWith { site, launch, arguments } => {
                 self.enter_api(site, launch);
                 self.thread.add_arguments(self.definitions.site(site), arguments.0);

@@ -105,8 +105,12 @@ impl Definitions {
             is_library: site.is_library,
             ..Site::default()
         });
-        self.by_id[index] =
-            (added, if site.kind == SiteKind::ApiFunction { SpanKind::Api } else { SpanKind::Python });
+        let kind = match site.kind {
+            SiteKind::ApiFunction => SpanKind::Api,
+            SiteKind::Runtime => SpanKind::Native,
+            _ => SpanKind::Python,
+        };
+        self.by_id[index] = (added, kind);
         Ok(())
     }
 

@@ -1,0 +1,242 @@
+//! All that a comparison needs of one run: its sums, whole and over its steady steps.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use lanescope_trace::role::{Role, common_name, kernel_family, without_vendor};
+use lanescope_trace::{Batch, OpKind, Process, Site, SiteCache, SpanKind, Trace};
+
+use crate::Result;
+use crate::fold::{self, Fold};
+use crate::steps::{StepFinder, Steps};
+use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Section {
+    KernelFamily,
+    Kernel,
+    Copy,
+    Line,
+    Function,
+    ApiCall,
+    Marker,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Item {
+    pub section: Section,
+    pub name: Box<str>,
+    pub file: Option<Box<str>>,
+    pub line: Option<u32>,
+}
+
+impl Item {
+    fn named(section: Section, name: &str) -> Self {
+        Self { section, name: name.into(), file: None, line: None }
+    }
+
+    fn placed(section: Section, name: &str, site: &Site) -> Self {
+        Self { file: site.file.clone(), line: site.line, ..Self::named(section, name) }
+    }
+
+    fn of_span(kind: SpanKind, site: &Site) -> Self {
+        match kind {
+            SpanKind::Api => Self::named(Section::ApiCall, &site.name),
+            SpanKind::Marker | SpanKind::Operator if matches!(Role::of(kind, site), Role::Step(_)) => {
+                Self::named(Section::Marker, common_name(kind, site))
+            }
+            SpanKind::Marker => Self::named(Section::Marker, &site.name),
+            _ => Self::placed(Section::Function, &site.name, site),
+        }
+    }
+
+    /// Without what differs between vendors, checkouts and edits of a file.
+    pub fn loosened(&self) -> Self {
+        Self {
+            section: self.section,
+            name: match self.section {
+                Section::Kernel => lanescope_symbols::shorten(&self.name).into(),
+                Section::ApiCall => without_vendor(&self.name).into(),
+                _ => self.name.clone(),
+            },
+            file: self.file.as_deref().and_then(|file| file.rsplit('/').next()).map(Into::into),
+            line: self.line.filter(|_| self.section == Section::Line),
+        }
+    }
+}
+
+impl Key for Item {
+    fn overflow(self) -> Self {
+        Self::named(self.section, OVERFLOW_NAME)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Amount {
+    pub count: u64,
+    pub time_ns: i64,
+}
+
+impl Sums for Amount {
+    fn merge(&mut self, other: Self) {
+        (self.count, self.time_ns) = (self.count + other.count, self.time_ns.saturating_add(other.time_ns));
+    }
+}
+
+/// The sums over a stretch of a run, which holds `rounds` steps or is the whole run.
+pub struct Measured {
+    pub rounds: u64,
+    recorded_ns: i64,
+    pub items: Vec<(Item, Amount)>,
+}
+
+impl Measured {
+    pub fn time_ns(&self) -> f64 {
+        self.recorded_ns as f64 / self.rounds as f64
+    }
+
+    pub fn device_time_ns(&self) -> f64 {
+        let ops =
+            self.items.iter().filter(|(item, _)| matches!(item.section, Section::Kernel | Section::Copy));
+        ops.map(|(_, amount)| amount.time_ns as f64).sum::<f64>() / self.rounds as f64
+    }
+}
+
+pub struct Digest {
+    whole: Measured,
+    /// With what names the steps.
+    pub(super) per_step: Option<(String, Measured)>,
+    pub(super) devices: BTreeSet<String>,
+}
+
+impl Digest {
+    pub fn of(trace: &Trace) -> Result<Self> {
+        let (main_loop, mut whole) =
+            fold::over_trace(trace, || (MainLoop(None), Within::new(i64::MIN..=i64::MAX)))?;
+        let per_step = main_loop.0.and_then(|steps| Some((steps.steady()?, steps.name)));
+        let per_step = per_step.map(|((window, rounds), name)| -> Result<_> {
+            let sums = fold::over_trace(trace, || Within::new(window.clone()))?;
+            Ok((name, sums.into_measured(window.end() - window.start(), rounds)))
+        });
+        Ok(Self {
+            devices: std::mem::take(&mut whole.devices),
+            whole: whole.into_measured(trace.end_ns() - trace.start_ns(), 1),
+            per_step: per_step.transpose()?,
+        })
+    }
+
+    pub(super) fn measured(&self, per_step: bool) -> &Measured {
+        self.per_step.as_ref().filter(|_| per_step).map_or(&self.whole, |(_, measured)| measured)
+    }
+}
+
+/// The best steps of any process.
+struct MainLoop(Option<Steps>);
+
+impl Fold for MainLoop {
+    type InProcess = StepFinder;
+
+    fn add(&mut self, finder: &mut StepFinder, batch: &mut Batch) -> Result<()> {
+        finder.add(batch);
+        Ok(())
+    }
+
+    fn end_process(&mut self, finder: StepFinder, _: &Process) -> Result<()> {
+        self.merge(Self(finder.finish()));
+        Ok(())
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.0 =
+            self.0.take().into_iter().chain(other.0).max_by_key(|steps| (steps.merit(), steps.last_end_ns));
+    }
+}
+
+struct Within {
+    window: RangeInclusive<i64>,
+    items: Tally<Item, Amount>,
+    /// The most that any one process spent paused.
+    paused_ns: i64,
+    devices: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct InProcess {
+    spans: SiteCache<usize>,
+    kernels: SiteCache<[usize; 2]>,
+    lines: SiteCache<Option<usize>>,
+    paused_ns: i64,
+}
+
+impl Within {
+    fn new(window: RangeInclusive<i64>) -> Self {
+        Self { window, items: Tally::default(), paused_ns: 0, devices: BTreeSet::new() }
+    }
+
+    fn into_measured(self, length_ns: i64, rounds: u64) -> Measured {
+        let mut items: Vec<_> = self.items.into_rows().collect();
+        items.sort_by(|a, b| a.0.cmp(&b.0));
+        Measured { rounds, recorded_ns: length_ns - self.paused_ns, items }
+    }
+}
+
+impl Fold for Within {
+    type InProcess = InProcess;
+
+    fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
+        let (sites, items, (from_ns, to_ns)) =
+            (&batch.sites, &mut self.items, self.window.clone().into_inner());
+        let overlap_ns = |start_ns: i64, end_ns: i64| (end_ns.min(to_ns) - start_ns.max(from_ns)).max(0);
+        for span in batch.spans.iter().filter(|span| span.end_ns > from_ns && span.start_ns <= to_ns) {
+            let time_ns = match span.kind {
+                SpanKind::Marker | SpanKind::Api if span.recursive => 0,
+                SpanKind::Marker | SpanKind::Api => span.duration_ns(),
+                _ => span.self_ns,
+            };
+            let index =
+                state.spans.get(sites, span.site, |site| items.index_of(Item::of_span(span.kind, site)));
+            items.add_at(
+                index,
+                Amount { count: 1, time_ns: time_ns.min(overlap_ns(span.start_ns, span.end_ns)) },
+            );
+        }
+        for op in &batch.device_ops {
+            // The device may lag many steps behind the host.
+            if op.kind == OpKind::Barrier
+                || !self.window.contains(&op.launch.map_or(op.start_ns, |it| it.time_ns))
+            {
+                continue;
+            }
+            let amount = Amount { count: 1, time_ns: op.duration_ns() };
+            if op.kind == OpKind::Kernel {
+                let indices = state.kernels.get(sites, op.site, |site| {
+                    let family = Item::named(Section::KernelFamily, kernel_family(site));
+                    [Item::named(Section::Kernel, &site.name), family].map(|item| items.index_of(item))
+                });
+                indices.into_iter().for_each(|index| items.add_at(index, amount));
+            } else {
+                let name = format!("{} {}", op.kind.name(), op.direction.unwrap_or_default());
+                items.add(Item::named(Section::Copy, name.trim_end()), amount);
+            }
+            let line = state.lines.get(sites, op.location, |site| {
+                site.file.is_some().then(|| items.index_of(Item::placed(Section::Line, "", site)))
+            });
+            line.into_iter().for_each(|index| items.add_at(index, amount));
+        }
+        state.paused_ns +=
+            batch.pauses.iter().map(|pause| overlap_ns(pause.start_ns, pause.end_ns)).sum::<i64>();
+        self.devices.extend(batch.devices.iter().map(|device| device.name.clone()));
+        Ok(())
+    }
+
+    fn end_process(&mut self, state: InProcess, _: &Process) -> Result<()> {
+        self.paused_ns = self.paused_ns.max(state.paused_ns);
+        Ok(())
+    }
+
+    fn merge(&mut self, mut other: Self) {
+        self.items.merge(other.items);
+        self.paused_ns = self.paused_ns.max(other.paused_ns);
+        self.devices.append(&mut other.devices);
+    }
+}

@@ -1,0 +1,197 @@
+//! What changed between two sets of runs. These structures are `diff --json`, so their fields only ever grow.
+
+mod digest;
+mod noise;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+pub use self::digest::Digest;
+use self::digest::{Amount, Item, Measured, Section};
+
+/// Every list has its largest change first.
+#[derive(Debug, Serialize)]
+pub struct Difference {
+    pub before: Side,
+    pub after: Side,
+    /// Every time and count is that of one steady step. Otherwise it is that of a whole run.
+    pub per_step: bool,
+    /// The wall time, less pauses.
+    pub time: Change,
+    /// That of the whole run, start-up included.
+    pub run_time: Change,
+    /// The sum of the ops' times.
+    pub device_time: Change,
+    /// Kernels by what they do, which carries over between vendors.
+    pub kernel_families: Vec<ItemChange>,
+    pub kernels: Vec<ItemChange>,
+    /// Fills too.
+    pub copies: Vec<ItemChange>,
+    /// Device time, by the line behind it.
+    pub lines: Vec<ItemChange>,
+    /// Self time.
+    pub functions: Vec<ItemChange>,
+    pub api_calls: Vec<ItemChange>,
+    pub markers: Vec<ItemChange>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Side {
+    pub runs: usize,
+    /// Of its first run: what names the steps, and how many were measured.
+    pub step_name: Option<String>,
+    pub steps: Option<u64>,
+    pub devices: BTreeSet<String>,
+    /// What [`Difference::time`] comes from.
+    pub times_ns: Vec<i64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Change {
+    pub before_ns: i64,
+    pub after_ns: i64,
+    pub change_ns: i64,
+    pub change_percent: Option<f64>,
+    /// Chance alone gives a larger change, either way, in one comparison of twenty. Unknown without repeats.
+    pub noise_ns: Option<i64>,
+    pub noise_percent: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ItemChange {
+    pub name: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub status: Status,
+    pub before_count: f64,
+    pub after_count: f64,
+    #[serde(flatten)]
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Added,
+    Removed,
+    Kept,
+}
+
+impl Change {
+    fn between(before: &[f64], after: &[f64]) -> Self {
+        let (before_ns, after_ns) = (noise::typical(before), noise::typical(after));
+        let noise_ns = noise::of_difference(before, after);
+        let percent = |part: f64| (before_ns > 0.0).then(|| 100.0 * part / before_ns);
+        Self {
+            before_ns: before_ns.round() as i64,
+            after_ns: after_ns.round() as i64,
+            change_ns: after_ns.round() as i64 - before_ns.round() as i64,
+            change_percent: percent(after_ns - before_ns),
+            noise_ns: noise_ns.map(|noise_ns| noise_ns.round() as i64),
+            noise_percent: noise_ns.and_then(percent),
+        }
+    }
+
+    /// Also where the noise is unknown.
+    pub fn is_beyond_noise(&self) -> bool {
+        self.change_ns.saturating_abs() > self.noise_ns.unwrap_or(0)
+    }
+
+    pub fn is_slowdown_over(&self, percent: f64) -> bool {
+        self.change_ns > 0
+            && self.is_beyond_noise()
+            && self.change_percent.is_none_or(|change| change > percent)
+    }
+}
+
+/// Neither side may be empty.
+pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
+    let per_step = before.iter().chain(after).all(|digest| digest.per_step.is_some());
+    let runs =
+        [before, after].map(|side| side.iter().map(|digest| digest.measured(per_step)).collect::<Vec<_>>());
+    let change_of = |value: fn(&Measured) -> f64| {
+        let [before, after] =
+            runs.each_ref().map(|side| side.iter().map(|run| value(run)).collect::<Vec<_>>());
+        Change::between(&before, &after)
+    };
+    let side = |digests: &[Digest]| {
+        let steps = digests[0].per_step.as_ref();
+        Side {
+            runs: digests.len(),
+            step_name: steps.map(|(name, _)| name.clone()),
+            steps: steps.map(|(_, measured)| measured.rounds),
+            devices: digests.iter().flat_map(|digest| digest.devices.iter().cloned()).collect(),
+            times_ns: digests
+                .iter()
+                .map(|digest| digest.measured(per_step).time_ns().round() as i64)
+                .collect(),
+        }
+    };
+    Difference {
+        before: side(before),
+        after: side(after),
+        per_step,
+        time: change_of(Measured::time_ns),
+        run_time: {
+            let times =
+                |side: &[Digest]| side.iter().map(|it| it.measured(false).time_ns()).collect::<Vec<_>>();
+            Change::between(&times(before), &times(after))
+        },
+        device_time: change_of(Measured::device_time_ns),
+        kernel_families: changes(Section::KernelFamily, &runs),
+        kernels: changes(Section::Kernel, &runs),
+        copies: changes(Section::Copy, &runs),
+        lines: changes(Section::Line, &runs),
+        functions: changes(Section::Function, &runs),
+        api_calls: changes(Section::ApiCall, &runs),
+        markers: changes(Section::Marker, &runs),
+    }
+}
+
+/// An item's counts and times, by side and run.
+struct Row<'a> {
+    /// As the later side has it.
+    item: &'a Item,
+    counts: [Vec<f64>; 2],
+    times: [Vec<f64>; 2],
+}
+
+/// Items are matched as they are where both sides have them, and else by their loose identity.
+fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
+    let in_section = |(item, _): &&(Item, Amount)| item.section == section;
+    let [in_before, in_after]: [BTreeSet<_>; 2] = runs.each_ref().map(|side| {
+        side.iter().flat_map(|run| run.items.iter().filter(in_section)).map(|(item, _)| item).collect()
+    });
+    let mut rows = BTreeMap::new();
+    for (side, side_runs) in runs.iter().enumerate() {
+        for (index, run) in side_runs.iter().enumerate() {
+            for (item, amount) in run.items.iter().filter(in_section) {
+                let is_exact = in_before.contains(item) && in_after.contains(item);
+                let zeros = || runs.each_ref().map(|side| vec![0.0; side.len()]);
+                let row = rows.entry((is_exact, if is_exact { item.clone() } else { item.loosened() }));
+                let row = row.or_insert_with(|| Row { item, counts: zeros(), times: zeros() });
+                row.item = item;
+                row.counts[side][index] += amount.count as f64 / run.rounds as f64;
+                row.times[side][index] += amount.time_ns as f64 / run.rounds as f64;
+            }
+        }
+    }
+    let changes = rows.into_iter().map(|((_, key), Row { item, counts, times })| ItemChange {
+        name: if section == Section::Kernel { key.name } else { item.name.clone() }.into(),
+        file: item.file.as_deref().map(Into::into),
+        line: item.line,
+        status: match counts.each_ref().map(|counts| counts.iter().any(|count| *count > 0.0)) {
+            [false, _] => Status::Added,
+            [_, false] => Status::Removed,
+            _ => Status::Kept,
+        },
+        before_count: noise::typical(&counts[0]),
+        after_count: noise::typical(&counts[1]),
+        change: Change::between(&times[0], &times[1]),
+    });
+    let mut changes: Vec<_> = changes.collect();
+    changes.sort_by_key(|item| Reverse(item.change.change_ns.unsigned_abs()));
+    changes
+}

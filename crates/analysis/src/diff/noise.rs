@@ -1,0 +1,100 @@
+//! How much two sets of repeated measurements differ by chance. It is Yuen's test, which leaves out the
+//! fastest and the slowest fifth of each set, so that one disturbed run neither trips a gate nor blinds it.
+
+/// A set of measurements, without its extremes.
+struct Trimmed {
+    mean: f64,
+    kept: f64,
+    /// Of the whole set, with the extremes moved in to the nearest that is kept.
+    sum_of_squares: f64,
+}
+
+impl Trimmed {
+    fn of(values: &[f64]) -> Self {
+        let mean_of = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+        let mut sorted = values.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        let kept = &sorted[values.len() / 5..values.len() - values.len() / 5];
+        let moved_in: Vec<_> =
+            sorted.iter().map(|value| value.clamp(kept[0], kept[kept.len() - 1])).collect();
+        let centre = mean_of(&moved_in);
+        Self {
+            mean: mean_of(kept),
+            kept: kept.len() as f64,
+            sum_of_squares: moved_in.iter().map(|value| (value - centre).powi(2)).sum(),
+        }
+    }
+
+    fn variance_of_mean(&self) -> f64 {
+        self.sum_of_squares / (self.kept * (self.kept - 1.0))
+    }
+}
+
+pub fn typical(values: &[f64]) -> f64 {
+    Trimmed::of(values).mean
+}
+
+/// Half the width of the 95% interval for the difference of the two [`typical`] values. A set of one is taken
+/// to scatter as the other does.
+pub fn of_difference(before: &[f64], after: &[f64]) -> Option<f64> {
+    let (variance, freedom) = match [before, after].map(Trimmed::of) {
+        _ if before.len() == 1 && after.len() == 1 => return None,
+        [single, many] | [many, single] if single.kept == 1.0 => {
+            (many.variance_of_mean() * (many.kept + 1.0), many.kept - 1.0)
+        }
+        sets => {
+            let variance: f64 = sets.iter().map(Trimmed::variance_of_mean).sum();
+            let spread: f64 = sets.iter().map(|set| set.variance_of_mean().powi(2) / (set.kept - 1.0)).sum();
+            (variance, variance.powi(2) / spread)
+        }
+    };
+    Some(if variance > 0.0 { student(freedom) * variance.sqrt() } else { 0.0 })
+}
+
+/// The 97.5th percentile of Student's distribution, to within 2%.
+fn student(freedom: f64) -> f64 {
+    1.96 + 2.372 / freedom + 2.823 / freedom.powi(2) + 2.556 / freedom.powi(3) + 2.995 / freedom.powf(4.7)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::RngCore;
+    use proptest::test_runner::{RngAlgorithm, TestRng};
+
+    use super::*;
+
+    #[test]
+    fn percentiles_are_those_of_the_tables() {
+        for (freedom, listed) in
+            [(1.0, 12.706), (2.0, 4.303), (3.0, 3.182), (4.0, 2.776), (8.0, 2.306), (30.0, 2.042)]
+        {
+            assert!((student(freedom) / listed - 1.0).abs() < 0.02, "{freedom}");
+        }
+    }
+
+    /// Of 2,000 trials, with times that scatter by 3%.
+    fn slowdowns_seen(runs: [usize; 2], factor: f64, disturbance: f64) -> usize {
+        let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+        let mut normal =
+            || (0..12).map(|_| f64::from(random.next_u32()) / f64::from(u32::MAX)).sum::<f64>() - 6.0;
+        let mut is_seen = || {
+            let mut before: Vec<_> = (0..runs[0]).map(|_| 1.0 + 0.03 * normal()).collect();
+            let after: Vec<_> = (0..runs[1]).map(|_| factor + 0.03 * normal()).collect();
+            before[0] += disturbance;
+            typical(&after) - typical(&before) > of_difference(&before, &after).unwrap()
+        };
+        (0..2000).filter(|_| is_seen()).count()
+    }
+
+    #[test]
+    fn chance_is_rarely_taken_for_a_slowdown() {
+        for runs in [[2, 2], [3, 3], [5, 5], [5, 1], [1, 10], [10, 10]] {
+            assert!(slowdowns_seen(runs, 1.0, 0.0) < 90, "{runs:?}");
+        }
+    }
+
+    #[test]
+    fn one_disturbed_run_does_not_hide_a_slowdown() {
+        assert!(slowdowns_seen([5, 5], 1.2, 1.0) > 1950);
+    }
+}

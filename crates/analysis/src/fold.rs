@@ -1,0 +1,67 @@
+//! One pass over a trace, several processes at once, for any number of analyses.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use lanescope_trace::{Batch, Process, Trace};
+
+use crate::Result;
+
+/// Each worker holds a decoder and a fold, so their number bounds the memory.
+const MAX_WORKERS: usize = 8;
+
+pub trait Fold: Send {
+    /// What is kept only while one process is read.
+    type InProcess: Default;
+
+    fn add(&mut self, state: &mut Self::InProcess, batch: &mut Batch) -> Result<()>;
+    fn end_process(&mut self, state: Self::InProcess, process: &Process) -> Result<()>;
+    fn merge(&mut self, other: Self);
+}
+
+/// The second sees what the first leaves of each batch.
+impl<A: Fold, B: Fold> Fold for (A, B) {
+    type InProcess = (A::InProcess, B::InProcess);
+
+    fn add(&mut self, state: &mut Self::InProcess, batch: &mut Batch) -> Result<()> {
+        self.0.add(&mut state.0, batch)?;
+        self.1.add(&mut state.1, batch)
+    }
+
+    fn end_process(&mut self, state: Self::InProcess, process: &Process) -> Result<()> {
+        self.0.end_process(state.0, process)?;
+        self.1.end_process(state.1, process)
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.0.merge(other.0);
+        self.1.merge(other.1);
+    }
+}
+
+pub fn over_process<F: Fold>(trace: &Trace, process: &Process, fold: &mut F) -> Result<()> {
+    let (mut batches, mut state) = (trace.batches_of(process.id), F::InProcess::default());
+    while let Some(batch) = batches.advance()? {
+        fold.add(&mut state, batch)?;
+    }
+    fold.end_process(state, process)
+}
+
+pub fn over_trace<F: Fold>(trace: &Trace, new: impl Fn() -> F + Sync) -> Result<F> {
+    let next = AtomicUsize::new(0);
+    let work = || -> Result<F> {
+        let mut fold = new();
+        while let Some(process) = trace.processes().get(next.fetch_add(1, Relaxed)) {
+            over_process(trace, process, &mut fold)?;
+        }
+        Ok(fold)
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        let helpers: Vec<_> =
+            (1..cores.min(MAX_WORKERS).min(trace.processes().len())).map(|_| scope.spawn(work)).collect();
+        helpers.into_iter().try_fold(work()?, |mut fold, helper| {
+            fold.merge(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            Ok(fold)
+        })
+    })
+}

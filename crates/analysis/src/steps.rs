@@ -1,0 +1,87 @@
+//! Finds the steps of a process's main loop, from the markers or functions that name them.
+
+use std::ops::RangeInclusive;
+
+use lanescope_trace::role::{Role, StepSource, common_name};
+use lanescope_trace::{Batch, SiteCache, SpanKind};
+
+/// More kinds of step than this are not told apart.
+const MAX_SERIES: usize = 64;
+
+/// Spans of one name, one to a step.
+#[derive(Clone, Debug)]
+pub struct Steps {
+    pub name: String,
+    kind: SpanKind,
+    source: StepSource,
+    pub count: u64,
+    start_ns: i64,
+    pub first_end_ns: i64,
+    pub last_end_ns: i64,
+}
+
+impl Steps {
+    /// Whether a profiler began the trace in the middle of the loop.
+    pub fn is_past_start_up(&self) -> bool {
+        self.source == StepSource::Profiled
+    }
+
+    /// The steps after the first, which pays for start-up, and their number.
+    pub fn steady(&self) -> Option<(RangeInclusive<i64>, u64)> {
+        if self.is_past_start_up() {
+            return Some((self.start_ns..=self.last_end_ns, self.count));
+        }
+        (self.count > 1).then_some((self.first_end_ns..=self.last_end_ns, self.count - 1))
+    }
+
+    /// The greater is the likelier to be the main loop.
+    pub fn merit(&self) -> impl Ord + use<> {
+        (self.count > 1, self.source, self.count)
+    }
+}
+
+#[derive(Default)]
+pub struct StepFinder {
+    sites: SiteCache<Option<(usize, StepSource)>>,
+    series: Vec<Steps>,
+}
+
+impl StepFinder {
+    pub fn add(&mut self, batch: &Batch) {
+        for span in batch.spans.iter().filter(|span| !span.recursive && !span.unfinished) {
+            let step = self.sites.get(&batch.sites, span.site, |site| {
+                let Role::Step(source) = Role::of(span.kind, site) else { return None };
+                Some((index_of(&mut self.series, common_name(span.kind, site), source, span.kind)?, source))
+            });
+            let Some((index, source)) = step else { continue };
+            let steps = &mut self.series[index];
+            if span.end_ns < steps.first_end_ns {
+                (steps.source, steps.start_ns, steps.first_end_ns) = (source, span.start_ns, span.end_ns);
+            }
+            steps.last_end_ns = steps.last_end_ns.max(span.end_ns);
+            steps.count += 1;
+        }
+    }
+
+    pub fn finish(self) -> Option<Steps> {
+        self.series.into_iter().max_by_key(Steps::merit)
+    }
+}
+
+fn index_of(series: &mut Vec<Steps>, name: &str, source: StepSource, kind: SpanKind) -> Option<usize> {
+    series.iter().position(|steps| steps.name == name && steps.kind == kind).or_else(|| {
+        (series.len() < MAX_SERIES).then(|| {
+            let (start_ns, first_end_ns, last_end_ns) = (0, i64::MAX, i64::MIN);
+            series.push(Steps {
+                name: name.into(),
+                kind,
+                source,
+                count: 0,
+                start_ns,
+                first_end_ns,
+                last_end_ns,
+            });
+            series.len() - 1
+        })
+    })
+}

@@ -1,0 +1,71 @@
+//! The causes of idle time, and what to do about each.
+
+use serde::{Serialize, Serializer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cause {
+    DataLoading,
+    HostBusy,
+    BlockingSync,
+    LaunchBound,
+    Allocation,
+    Compilation,
+    GarbageCollection,
+    WaitingForStream,
+    WaitingForRank,
+    /// For another thread or process. Only a trace with no device has it.
+    Waiting,
+    StartUp,
+    Paused,
+    Unknown,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DataLoading => "data loading",
+            Self::HostBusy => "host busy",
+            Self::BlockingSync => "blocking sync",
+            Self::LaunchBound => "launch bound",
+            Self::Allocation => "allocation",
+            Self::Compilation => "compilation",
+            Self::GarbageCollection => "garbage collection",
+            Self::WaitingForStream => "waiting for stream",
+            Self::WaitingForRank => "waiting for rank",
+            Self::Waiting => "waiting",
+            Self::StartUp => "start-up",
+            Self::Paused => "paused",
+            Self::Unknown => "unknown",
+        }
+    }
+
+    /// Whether it belongs to the program's steady work.
+    pub fn is_steady(self) -> bool {
+        !matches!(self, Self::StartUp | Self::Paused)
+    }
+
+    #[rustfmt::skip]
+    pub(super) fn advice(self) -> &'static str {
+        match self {
+            Self::DataLoading => "Load in more worker processes (num_workers), or prepare the samples ahead of time.",
+            Self::HostBusy => "Make this code faster, or let it run beside other work.",
+            Self::BlockingSync => "Keep values on the device and read them less often, and copy with non_blocking=True.",
+            Self::LaunchBound => "Launch fewer, larger kernels: batch or fuse them, or replay them as a graph.",
+            Self::Allocation => "Allocate once and reuse the memory, and do not empty the allocator's cache in the loop.",
+            Self::Compilation => "Keep shapes fixed or mark them dynamic; TORCH_LOGS=recompiles says what changed.",
+            Self::GarbageCollection => "Call gc.freeze() after set-up, or raise gc.set_threshold(), so that less is walked.",
+            Self::WaitingForStream => "Check which events this stream waits for, and queue independent work beside it.",
+            Self::WaitingForRank => "Even out the work between the ranks, or overlap the collective with compute.",
+            Self::Waiting => "The time goes to the thread, process or socket that this code waits for.",
+            Self::StartUp => "This is paid once, so it matters only in short jobs.",
+            Self::Paused => "Nothing was recorded in this time.",
+            Self::Unknown => "Either the host's code is not in the trace, or something outside it held a queued op back.",
+        }
+    }
+}
+
+impl Serialize for Cause {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}

@@ -1,0 +1,114 @@
+//! Walks each device's ops in order of time, and finds the intervals in which none ran.
+
+use std::io;
+
+use lanescope_spill::{Keyed, Sorter};
+use serde::{Deserialize, Serialize};
+
+use super::gather::{Op, OpClass};
+use super::places::Name;
+use super::start_up::{StartUp, StartUpFinder};
+use crate::steps::Steps;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Gap {
+    /// Which of the process's [`Device`]s.
+    pub device: usize,
+    /// The op whose end begins the gap, and the one whose start ends it.
+    pub before: Op,
+    pub after: Op,
+}
+
+impl Gap {
+    pub fn start_ns(&self) -> i64 {
+        self.before.end_ns
+    }
+
+    pub fn end_ns(&self) -> i64 {
+        self.after.start_ns
+    }
+}
+
+impl Keyed for Gap {
+    type Key = i64;
+
+    fn key(&self) -> i64 {
+        self.start_ns()
+    }
+}
+
+pub struct Device {
+    pub name: Name,
+    pub ops: u64,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub idle_ns: i64,
+    pub communication_ns: i64,
+    pub unhidden_communication_ns: i64,
+    /// How many named steps fed it.
+    pub steps: Option<u64>,
+    pub start_up: Option<StartUp>,
+}
+
+/// The length of a union of intervals that come in order of their start.
+#[derive(Clone, Copy)]
+struct Union {
+    end_ns: i64,
+    total_ns: i64,
+}
+
+impl Union {
+    const EMPTY: Self = Self { end_ns: i64::MIN, total_ns: 0 };
+
+    fn add(&mut self, op: &Op) {
+        self.total_ns += (op.end_ns - op.start_ns.max(self.end_ns)).max(0);
+        self.end_ns = self.end_ns.max(op.end_ns);
+    }
+}
+
+/// `on_busy` hears of each op, with the time from which it alone keeps the device busy.
+pub fn find(
+    ops: Sorter<Op>,
+    steps: Option<&Steps>,
+    mut on_busy: impl FnMut(&Op, i64),
+) -> io::Result<(Vec<Device>, Sorter<Gap>)> {
+    let (mut ops, mut devices, mut gaps) = (ops.into_sorted()?, Vec::new(), Sorter::default());
+    while let Some(first) = ops.pop()? {
+        let (mut next, mut last_to_end) = (Some(first), Op { end_ns: first.start_ns, ..first });
+        let (mut count, mut idle_ns, mut start_up) = (0, 0, StartUpFinder::new(steps));
+        let [mut compute, mut communication, mut kernels] = [Union::EMPTY; 3];
+        while let Some(op) = next {
+            if op.start_ns > last_to_end.end_ns {
+                idle_ns += op.start_ns - last_to_end.end_ns;
+                gaps.push(Gap { device: devices.len(), before: last_to_end, after: op })?;
+            }
+            on_busy(&op, op.start_ns.max(last_to_end.end_ns));
+            start_up.add(&op, count, idle_ns);
+            match op.class {
+                OpClass::Compute => [&mut compute, &mut kernels].into_iter().for_each(|it| it.add(&op)),
+                OpClass::Communication => {
+                    [&mut communication, &mut kernels].into_iter().for_each(|it| it.add(&op))
+                }
+                _ => {}
+            }
+            count += 1;
+            if op.end_ns >= last_to_end.end_ns {
+                last_to_end = op;
+            }
+            let has_more = ops.next_key().is_some_and(|(device, ..)| *device == first.device);
+            next = if has_more { ops.pop()? } else { None };
+        }
+        devices.push(Device {
+            name: first.device,
+            ops: count,
+            start_ns: first.start_ns,
+            end_ns: last_to_end.end_ns,
+            idle_ns,
+            communication_ns: communication.total_ns,
+            unhidden_communication_ns: kernels.total_ns - compute.total_ns,
+            steps: start_up.steps().map(|steps| steps.count),
+            start_up: start_up.finish(count, idle_ns),
+        });
+    }
+    Ok((devices, gaps))
+}

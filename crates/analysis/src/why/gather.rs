@@ -1,0 +1,159 @@
+//! Takes from a process's batches what the causes depend on, and sorts it by time.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io;
+
+use lanescope_spill::{Keyed, Sorter};
+use lanescope_trace::role::{Role, StepSource, collective_series, common_name, is_communication};
+use lanescope_trace::{Batch, Detail, DeviceOp, OpKind, Pause, SiteCache, Sites, Span, SpanKind};
+use serde::{Deserialize, Serialize};
+
+use super::places::{Line, Name, Places, Spot};
+use super::ranks::Arrivals;
+use crate::steps::StepFinder;
+
+/// A span of a thread.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Frame {
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub tid: u32,
+    depth: u32,
+    pub kind: SpanKind,
+    pub role: Role,
+    pub spot: Spot,
+}
+
+impl Keyed for Frame {
+    type Key = (i64, Reverse<i64>, u32);
+
+    fn key(&self) -> Self::Key {
+        (self.start_ns, Reverse(self.end_ns), self.depth)
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Op {
+    pub device: Name,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub stream: u64,
+    pub spot: Spot,
+    /// The thread, and when its call began.
+    pub launch: Option<(u32, i64)>,
+    pub class: OpClass,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OpClass {
+    Compute,
+    Communication,
+    CopyToHost,
+    OtherTransfer,
+}
+
+impl Op {
+    /// Its start stands in for a launch that is not known.
+    pub fn launch_ns(&self) -> i64 {
+        self.launch.map_or(self.start_ns, |(_, time_ns)| time_ns)
+    }
+}
+
+impl Keyed for Op {
+    type Key = (Name, i64, i64);
+
+    fn key(&self) -> Self::Key {
+        (self.device, self.start_ns, self.launch_ns())
+    }
+}
+
+#[derive(Default)]
+pub struct Gathered {
+    pub places: Places,
+    pub frames: Sorter<Frame>,
+    pub ops: Sorter<Op>,
+    pub steps: StepFinder,
+    pub arrivals: Arrivals,
+    pub pauses: Vec<Pause>,
+    pub product_names: BTreeMap<Name, String>,
+    roles: SiteCache<Role>,
+    span_names: SiteCache<Name>,
+    /// With whether it communicates, and its series of collectives.
+    op_names: SiteCache<(Name, bool, Option<Name>)>,
+    lines: SiteCache<Option<Line>>,
+}
+
+/// The time of a shorter span goes to its caller.
+fn shortest_ns(kind: SpanKind, role: Role) -> i64 {
+    match role {
+        Role::Plain | Role::Wait | Role::Step(_) => 10_000,
+        // Reading a value that is on the host already takes less.
+        Role::Sync if kind != SpanKind::Api => 50_000,
+        // One that only starts the collective takes less.
+        Role::CollectiveCall => 1_000_000,
+        _ => 1,
+    }
+}
+
+impl Gathered {
+    pub fn add(&mut self, batch: &Batch) -> io::Result<()> {
+        self.steps.add(batch);
+        for span in batch.spans.iter().filter(|span| !span.detached) {
+            let role = self.roles.get(&batch.sites, span.site, |site| Role::of(span.kind, site));
+            if span.duration_ns() >= shortest_ns(span.kind, role) {
+                self.add_frame(span, role, &batch.sites)?;
+            }
+        }
+        let mut ops = batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier);
+        ops.try_for_each(|op| self.add_op(op, &batch.sites))?;
+        for device in &batch.devices {
+            self.product_names.insert(self.places.name(&device.device), device.name.clone());
+        }
+        self.pauses.extend(&batch.pauses);
+        Ok(())
+    }
+
+    fn add_frame(&mut self, span: &Span, role: Role, sites: &Sites) -> io::Result<()> {
+        let Span { start_ns, end_ns, tid, depth, kind, .. } = *span;
+        let location = if let Detail::Caller(caller) = span.detail { caller } else { span.location };
+        let spot = Spot {
+            name: self.span_names.get(sites, span.site, |site| self.places.name(common_name(kind, site))),
+            // A profiler's step has the line that ended the step before.
+            line: self
+                .lines
+                .get(sites, location, |site| self.places.line(site))
+                .filter(|_| !matches!(role, Role::Step(StepSource::FirstProfiled | StepSource::Profiled))),
+        };
+        if role == Role::Collective && !span.unfinished {
+            self.arrivals.add(None, spot.name, start_ns, end_ns);
+        }
+        self.frames.push(Frame { start_ns, end_ns, tid, depth, kind, role, spot })
+    }
+
+    fn add_op(&mut self, op: &DeviceOp, sites: &Sites) -> io::Result<()> {
+        let DeviceOp { start_ns, end_ns, stream, .. } = *op;
+        let (name, communicates, series) = self.op_names.get(sites, op.site, |site| {
+            let series = collective_series(site).map(|series| self.places.name(&series));
+            (self.places.name(&lanescope_symbols::shorten(&site.name)), is_communication(site), series)
+        });
+        let device = self.places.name(&op.device);
+        if let Some(series) = series {
+            self.arrivals.add(Some(device), series, start_ns, end_ns);
+        }
+        self.ops.push(Op {
+            device,
+            start_ns,
+            end_ns,
+            stream,
+            spot: Spot { name, line: self.lines.get(sites, op.location, |site| self.places.line(site)) },
+            launch: op.launch.map(|launch| (launch.tid, launch.time_ns)),
+            class: match op.kind {
+                OpKind::Kernel if communicates => OpClass::Communication,
+                OpKind::Kernel => OpClass::Compute,
+                _ if op.direction == Some("DtoH") => OpClass::CopyToHost,
+                _ => OpClass::OtherTransfer,
+            },
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Why each device was idle, and which rank the others waited for. These structures are `why --json`, so
+//! their fields only ever grow.
+//!
+//! For each process, `gather` sorts the ops and the spans that matter by time, `gaps` finds the idle intervals,
+//! and `sweep` walks both, with `threads` holding what the host was in and `rules` naming the cause.
+
+mod cause;
+mod findings;
+mod gaps;
+mod gather;
+mod ledger;
+mod places;
+mod ranks;
+mod rules;
+mod start_up;
+mod sweep;
+mod threads;
+
+use lanescope_trace::{Loss, ProcessId, Trace};
+use serde::Serialize;
+
+pub use self::cause::Cause;
+pub(crate) use self::findings::Findings;
+use crate::{Result, fold};
+
+pub fn explain(trace: &Trace) -> Result<Explanation> {
+    fold::over_trace(trace, || Findings::new(trace))?.into_explanation(trace)
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Explanation {
+    /// By rank, process and device.
+    pub devices: Vec<DeviceIdle>,
+    /// Those that took part in a collective.
+    pub ranks: Vec<Rank>,
+    pub straggler: Option<Straggler>,
+    /// Only for a trace with no device ops; the longest first.
+    pub hosts: Vec<HostTime>,
+    /// What could not be told, or had to be assumed.
+    pub notes: Vec<String>,
+    pub losses: Vec<Loss>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DeviceIdle {
+    pub process: ProcessId,
+    pub rank: Option<u32>,
+    pub device: String,
+    pub name: Option<String>,
+    pub ops: u64,
+    /// From the first op's start to the last one's end.
+    pub span_ns: i64,
+    pub idle_ns: i64,
+    /// What is left of those two without start-up and pauses.
+    pub steady_span_ns: i64,
+    pub steady_idle_ns: i64,
+    /// How many lie in the steady part, where markers or functions name them.
+    pub steps: Option<u64>,
+    /// Its steady part has too little idle time to be worth a look.
+    pub well_fed: bool,
+    /// The time in which collectives ran, and the part of it in which no other kernel did.
+    pub communication_ns: i64,
+    pub unhidden_communication_ns: i64,
+    /// The largest first. They sum to `idle_ns`.
+    pub causes: Vec<CauseTime>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CauseTime {
+    pub cause: Cause,
+    /// That of the first of `places`.
+    #[serde(flatten)]
+    pub place: Place,
+    pub idle_ns: i64,
+    pub advice: &'static str,
+    /// The largest few.
+    pub places: Vec<PlaceTime>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Place {
+    /// A function, marker, API call or kernel.
+    #[serde(rename = "where")]
+    pub name: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlaceTime {
+    #[serde(flatten)]
+    pub place: Place,
+    pub idle_ns: i64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct HostTime {
+    pub process: ProcessId,
+    pub rank: Option<u32>,
+    pub command: String,
+    pub span_ns: i64,
+    /// The largest first. Their `idle_ns` is wall time here, and sums to `span_ns`.
+    pub causes: Vec<CauseTime>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Rank {
+    pub rank: u32,
+    pub process: ProcessId,
+    /// Those that were matched with another rank's.
+    pub collectives: u64,
+    pub arrived_last: u64,
+    /// From this rank's arrival to the last rank's, or to its own end if that comes first, summed.
+    pub wait_ns: i64,
+    /// From the last arrival to this rank's end, summed.
+    pub transfer_ns: i64,
+    /// The others' `wait_ns` in the collectives to which this rank came last.
+    pub caused_wait_ns: i64,
+    pub unhidden_communication_ns: i64,
+}
+
+/// The rank that caused the most waiting.
+#[derive(Debug, Serialize)]
+pub struct Straggler {
+    pub rank: u32,
+    /// The time in which another rank was waiting for it.
+    pub late_ns: i64,
+    /// What it did in that time, the largest first.
+    pub doing: Vec<Activity>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Activity {
+    /// A cause of idle time, or `device work`.
+    pub activity: &'static str,
+    #[serde(flatten)]
+    pub place: Place,
+    pub time_ns: i64,
+}

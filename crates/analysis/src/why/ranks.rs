@@ -1,0 +1,176 @@
+//! Matches each collective across the ranks, and splits its time into waiting and transfer.
+//!
+//! The ranks of a group run its collectives in one order, so the n-th of a series on one rank is the n-th on
+//! the others. Where a trace holds more of them for some ranks, their times decide.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use lanescope_trace::{Process, ProcessId};
+
+use super::Rank;
+use super::gaps::Device;
+use super::places::{Name, Places};
+
+/// Over all ranks. Each takes 16 bytes.
+const MAX_KEPT: usize = 1 << 22;
+
+/// Starts and ends.
+type Times = Vec<(i64, i64)>;
+
+/// One process's collectives, by device and series. Those of the host have no device.
+#[derive(Default)]
+pub struct Arrivals {
+    series: BTreeMap<(Option<Name>, Name), Times>,
+    count: usize,
+}
+
+/// A device that takes part in collectives, or a process that has none such.
+pub struct Member {
+    pub process: ProcessId,
+    rank: Option<u32>,
+    pub device: Option<String>,
+    unhidden_ns: i64,
+    series: BTreeMap<String, Times>,
+    is_cut: bool,
+}
+
+impl Arrivals {
+    pub fn add(&mut self, device: Option<Name>, series: Name, start_ns: i64, end_ns: i64) {
+        self.count += 1;
+        if self.count <= MAX_KEPT {
+            self.series.entry((device, series)).or_default().push((start_ns, end_ns));
+        }
+    }
+
+    /// The process is one of `peers`, which share the memory.
+    pub fn into_members(
+        self,
+        process: &Process,
+        peers: usize,
+        devices: &[Device],
+        places: &Places,
+    ) -> Vec<Member> {
+        let has_device = self.series.keys().any(|(device, _)| device.is_some());
+        let most = (MAX_KEPT / peers / self.series.len().max(1)).max(1);
+        let mut members = BTreeMap::new();
+        for ((device, series), mut times) in self.series {
+            if device.is_none() && has_device {
+                continue;
+            }
+            let member = members.entry(device).or_insert_with(|| Member {
+                process: process.id,
+                rank: process.rank,
+                device: device.map(|device| places.text(device).into()),
+                unhidden_ns: devices
+                    .iter()
+                    .find(|it| Some(it.name) == device)
+                    .map_or(0, |it| it.unhidden_communication_ns),
+                series: BTreeMap::new(),
+                is_cut: self.count > MAX_KEPT,
+            });
+            member.is_cut |= times.len() > most;
+            times.sort_unstable();
+            member.series.insert(places.text(series).into(), times[..most.min(times.len())].into());
+        }
+        members.into_values().collect()
+    }
+}
+
+#[derive(Default)]
+pub struct Matching {
+    /// One for each member, in their order.
+    pub ranks: Vec<Rank>,
+    /// The same: when the others waited for it.
+    pub lateness: Vec<Times>,
+    pub notes: Vec<String>,
+    matched: u64,
+    unmatched: usize,
+    /// Those that ended on one rank before they began on another.
+    disjoint: u64,
+}
+
+impl Matching {
+    pub fn of(members: &mut [Member]) -> Self {
+        let mut this = Self::default();
+        if members.len() < 2 {
+            return this;
+        }
+        members.sort_by(|a, b| (a.rank, a.process, &a.device).cmp(&(b.rank, b.process, &b.device)));
+        let has_ranks =
+            members.iter().filter_map(|it| it.rank).collect::<BTreeSet<_>>().len() == members.len();
+        let mut series = BTreeMap::<_, Vec<_>>::new();
+        for (index, member) in members.iter().enumerate() {
+            this.ranks.push(Rank {
+                rank: member.rank.filter(|_| has_ranks).unwrap_or(index as u32),
+                process: member.process,
+                collectives: 0,
+                arrived_last: 0,
+                wait_ns: 0,
+                transfer_ns: 0,
+                caused_wait_ns: 0,
+                unhidden_communication_ns: member.unhidden_ns,
+            });
+            for (name, times) in &member.series {
+                series.entry(name).or_default().push((index, &times[..]));
+            }
+        }
+        this.lateness.resize(members.len(), Vec::new());
+        series.into_values().for_each(|parts| this.add_series(parts));
+
+        let unmatched = format!("{} ops of collectives have no match on the other ranks", this.unmatched);
+        let notes = [
+            (
+                !has_ranks,
+                "the trace does not give each device a rank of its own, so they are numbered in order",
+            ),
+            (this.unmatched > 0, &unmatched),
+            (
+                members.iter().any(|it| it.is_cut),
+                "there are too many collectives; only the first are matched",
+            ),
+            (
+                this.disjoint > this.matched / 2,
+                "most collectives end on one rank before they begin on another, so the ranks' clocks or \
+                 groups differ, and the waits are not to be trusted",
+            ),
+        ];
+        this.notes = notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.into()).collect();
+        this
+    }
+
+    /// Each part is a member, and its collectives that are not matched yet.
+    fn add_series(&mut self, mut parts: Vec<(usize, &[(i64, i64)])>) {
+        while parts.len() > 1
+            && let Some(fewest @ [(_, end_ns), ..]) =
+                parts.iter().map(|part| part.1).min_by_key(|it| it.len())
+        {
+            for (_, times) in &mut parts {
+                let distance = |index: usize| times[index].1.abs_diff(*end_ns);
+                let surplus = times.len() - fewest.len();
+                let skipped = (0..surplus).take_while(|index| distance(index + 1) < distance(*index)).count();
+                self.unmatched += skipped;
+                *times = &times[skipped..];
+            }
+            self.add_collective(parts.iter().map(|(member, times)| (*member, times[0].0, times[0].1)));
+            parts.iter_mut().for_each(|(_, times)| *times = &times[1..]);
+        }
+        self.unmatched += parts.iter().map(|(_, times)| times.len()).sum::<usize>();
+    }
+
+    fn add_collective(&mut self, parts: impl Iterator<Item = (usize, i64, i64)> + Clone) {
+        let Some((last, last_ns, _)) = parts.clone().max_by_key(|(_, start_ns, _)| *start_ns) else { return };
+        for (member, start_ns, end_ns) in parts.clone() {
+            // The root of a small broadcast is done before the last rank has come.
+            let wait_ns = last_ns.min(end_ns) - start_ns;
+            let rank = &mut self.ranks[member];
+            rank.collectives += 1;
+            rank.wait_ns = rank.wait_ns.saturating_add(wait_ns);
+            rank.transfer_ns = rank.transfer_ns.saturating_add((end_ns - last_ns).max(0));
+            self.ranks[last].caused_wait_ns = self.ranks[last].caused_wait_ns.saturating_add(wait_ns);
+            self.lateness[last].extend((wait_ns > 0).then_some((start_ns, start_ns + wait_ns)));
+        }
+        self.ranks[last].arrived_last += u64::from(parts.clone().any(|(_, start_ns, _)| start_ns < last_ns));
+        self.matched += 1;
+        self.disjoint += u64::from(parts.clone().any(|(.., end_ns)| end_ns < last_ns));
+    }
+}

@@ -1,0 +1,66 @@
+//! `lanescope diff`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use lanescope_analysis::diff::{Digest, compare};
+
+use crate::{input, repeats, ui};
+
+/// Show what changed between two traces, or two folders of repeated runs
+#[derive(clap::Args)]
+#[command(after_help = "Example: lanescope diff runs/main runs/branch --fail-over 3")]
+pub struct Arguments {
+    /// A run, another tool's trace, or a folder with one of those for each repeat
+    before: PathBuf,
+    /// The same, after the change
+    after: PathBuf,
+    /// Print every row, as JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with 1 if the time grew by more than both this and the noise
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    fail_over: Option<f64>,
+    /// Rows in each table
+    #[arg(long, value_name = "N", default_value_t = 8, conflicts_with = "json")]
+    top: usize,
+}
+
+fn parse_percent(text: &str) -> Result<f64, String> {
+    let percent =
+        text.trim_end_matches('%').parse().ok().filter(|percent| (0.0..f64::INFINITY).contains(percent));
+    percent.ok_or_else(|| "give a percentage of 0 or more, as in 3".into())
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let difference = compare(&digests(&arguments.before)?, &digests(&arguments.after)?);
+    let printed = if arguments.json {
+        ui::print_json(&difference)
+    } else {
+        io::stdout().write_all(ui::changes::render(&difference, arguments.top).as_bytes())
+    };
+    let Some(limit) = arguments.fail_over else { return Ok(printed.map(|()| 0)?) };
+    if difference.time.noise_ns.is_none() {
+        ui::warn(
+            "with one run a side the noise is unknown, so --fail-over goes by its percentage alone",
+            "give folders of repeated runs, five a side",
+        );
+    }
+    // A closed pipe must not open the gate.
+    if difference.time.is_slowdown_over(limit) {
+        ui::say("failed", &format!("{}, and the limit is {limit}%", ui::changes::verdict(&difference.time)));
+        return Ok(1);
+    }
+    Ok(printed.map(|()| 0)?)
+}
+
+fn digests(side: &Path) -> Result<Vec<Digest>> {
+    let mut digests = Vec::new();
+    repeats::each(side, |trace, path| {
+        digests.push(ui::with_progress(trace, || Digest::of(trace))?);
+        input::mention_losses(trace, path);
+        Ok(())
+    })?;
+    Ok(digests)
+}

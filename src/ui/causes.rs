@@ -1,0 +1,181 @@
+//! The causes of idle time as text, in full or as the end of a summary.
+
+use std::cmp::Reverse;
+
+use lanescope_analysis::why::{Cause, CauseTime, DeviceIdle, Explanation, HostTime, Place, Straggler};
+
+use super::table::{Field, Table, cut};
+use super::units::{count, counted, duration, share};
+use super::{printable, source_line, width};
+
+/// Rows under one part in this many of their whole are not worth a line.
+const NEGLIGIBLE_PARTS: i64 = 100;
+const PLACES_PER_CAUSE: usize = 3;
+
+#[derive(Clone, Copy)]
+struct Extent {
+    causes: usize,
+    places: usize,
+    advice: usize,
+}
+
+pub fn render(explanation: &Explanation, top: usize) -> String {
+    let extent = Extent { causes: top, places: PLACES_PER_CAUSE, advice: top };
+    let mut parts: Vec<_> = worst_devices(explanation).take(top).map(|it| device(it, extent)).collect();
+    let hosts = busiest_hosts(explanation);
+    parts.extend(hosts.iter().take(top).map(|it| host(it, extent)));
+    if let hidden @ 1.. = (explanation.devices.len() + hosts.len()).saturating_sub(top) {
+        parts.push(format!("(and {} more; --top or --json shows them)\n", count(hidden as u64)));
+    }
+    parts.extend((!explanation.ranks.is_empty()).then(|| ranks(explanation, top)));
+    parts.extend(explanation.notes.iter().map(|note| format!("Note: {}.\n", printable(note))));
+    if parts.is_empty() { "No process was recorded.\n".into() } else { parts.join("\n") }
+}
+
+/// The top causes for the device that was idle the most.
+pub fn brief(explanation: &Explanation) -> String {
+    let extent = Extent { causes: 3, places: 1, advice: 1 };
+    let worst = worst_devices(explanation).next().map(|it| device(it, extent));
+    let worst = worst.or_else(|| busiest_hosts(explanation).first().map(|it| host(it, extent)));
+    worst.into_iter().chain(straggler_line(explanation)).collect()
+}
+
+fn worst_devices(explanation: &Explanation) -> impl Iterator<Item = &DeviceIdle> {
+    let mut devices: Vec<_> = explanation.devices.iter().collect();
+    devices.sort_by_key(|device| Reverse(device.steady_idle_ns));
+    devices.into_iter()
+}
+
+/// A shell that starts the program has nothing to tell, so it is shown only if no process has.
+fn busiest_hosts(explanation: &Explanation) -> Vec<&HostTime> {
+    let tells = |host: &&HostTime| host.causes.iter().any(|it| it.cause != Cause::Unknown);
+    let hosts: Vec<_> = explanation.hosts.iter().filter(tells).collect();
+    if hosts.is_empty() { explanation.hosts.iter().take(1).collect() } else { hosts }
+}
+
+fn device(device: &DeviceIdle, extent: Extent) -> String {
+    let DeviceIdle { steady_span_ns, steady_idle_ns, .. } = *device;
+    let rank = device.rank.map(|rank| format!(" of rank {rank}")).unwrap_or_default();
+    let name = device.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+    let (steady, unsteady): (Vec<_>, Vec<_>) = device.causes.iter().partition(|it| it.cause.is_steady());
+    let steps = match device.steps {
+        Some(steps) => format!(" in {}", counted(steps, "step", "steps")),
+        None if unsteady.is_empty() => String::new(),
+        None => " of steady work".into(),
+    };
+    let verdict = if device.well_fed { "was well fed: idle" } else { "was idle" };
+    let mut text = printable(&format!(
+        "Device {}{rank}{name} {verdict} for {} of {}{steps}.",
+        device.device,
+        share(steady_idle_ns, steady_span_ns),
+        duration(steady_span_ns)
+    )) + "\n";
+    if !device.well_fed {
+        text += &causes("idle", &steady, steady_idle_ns, extent);
+    }
+    for CauseTime { cause, idle_ns, place, .. } in unsteady {
+        let line = match cause {
+            Cause::StartUp => {
+                format!("In start-up it was idle for {}, the most in {}.", duration(*idle_ns), phrase(place))
+            }
+            _ => format!("Recording was paused for {} more.", duration(*idle_ns)),
+        };
+        text += &(cut(printable(&line), width()) + "\n");
+    }
+    if device.communication_ns > 0 {
+        text += &format!(
+            "It ran collectives for {}, and compute did not hide {} of that ({}).\n",
+            duration(device.communication_ns),
+            duration(device.unhidden_communication_ns),
+            share(device.unhidden_communication_ns, device.communication_ns)
+        );
+    }
+    text
+}
+
+fn host(host: &HostTime, extent: Extent) -> String {
+    let line = format!("No device work. Where the {} of {} went:", duration(host.span_ns), host.command);
+    let all: Vec<_> = host.causes.iter().collect();
+    format!("{}\n{}", cut(printable(&line), width()), causes("time", &all, host.span_ns, extent))
+}
+
+fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -> String {
+    let matters = |time_ns: i64| time_ns >= whole_ns / NEGLIGIBLE_PARTS;
+    let shown = causes.iter().take(extent.causes).filter(|cause| matters(cause.idle_ns));
+    let mut table = Table::new(&["share", heading, "cause", "where", ""]);
+    let mut push = |cause: &str, time_ns, place: Option<&Place>| {
+        table.push([
+            Field::Number(share(time_ns, whole_ns)),
+            Field::Number(duration(time_ns)),
+            Field::Text(cause.into()),
+            place.map_or(Field::Blank, |place| Field::Text(place.name.clone())),
+            place.and_then(line_of).map_or(Field::Blank, Field::Text),
+        ]);
+    };
+    for cause in shown.clone() {
+        let places: Vec<_> =
+            cause.places.iter().take(extent.places).filter(|it| matters(it.idle_ns)).collect();
+        if places.len() > 1 {
+            push(cause.cause.name(), cause.idle_ns, None);
+            places.iter().for_each(|it| push("", it.idle_ns, Some(&it.place)));
+        } else {
+            push(cause.cause.name(), cause.idle_ns, Some(&cause.place));
+        }
+    }
+    let advice = shown.take(extent.advice).map(|it| format!("  {}: {}\n", it.cause.name(), it.advice));
+    table.take_text(Some(width())) + &advice.collect::<String>()
+}
+
+fn line_of(place: &Place) -> Option<String> {
+    place.file.as_deref().map(|file| source_line(file, place.line))
+}
+
+fn phrase(place: &Place) -> String {
+    line_of(place).map_or(place.name.clone(), |line| format!("{} at {line}", place.name))
+}
+
+fn ranks(explanation: &Explanation, top: usize) -> String {
+    let mut table = Table::new(&["rank", "collectives", "arrived last", "waiting", "transfer", "not hidden"]);
+    let mut shown: Vec<_> = explanation.ranks.iter().collect();
+    shown.sort_by_key(|rank| Reverse(rank.caused_wait_ns));
+    shown.truncate(top.max(8));
+    shown.sort_by_key(|rank| rank.rank);
+    for rank in &shown {
+        let counts = [rank.rank.into(), rank.collectives, rank.arrived_last].map(count);
+        let times = [rank.wait_ns, rank.transfer_ns, rank.unhidden_communication_ns].map(duration);
+        table.push(counts.into_iter().chain(times).map(Field::Number));
+    }
+    let mut text = table.take_text(Some(width()));
+    if let hidden @ 1.. = explanation.ranks.len() - shown.len() {
+        text += &format!("(and {} more, which caused less waiting)\n", count(hidden as u64));
+    }
+    if let Some((line, Straggler { late_ns, doing, .. })) =
+        straggler_line(explanation).zip(explanation.straggler.as_ref())
+    {
+        let mut table = Table::new(&["share", "time", "meanwhile", "where", ""]);
+        for it in doing.iter().take(top).filter(|it| it.time_ns >= late_ns / NEGLIGIBLE_PARTS) {
+            table.push([
+                Field::Number(share(it.time_ns, *late_ns)),
+                Field::Number(duration(it.time_ns)),
+                Field::Text(it.activity.into()),
+                Field::Text(it.place.name.clone()),
+                line_of(&it.place).map_or(Field::Blank, Field::Text),
+            ]);
+        }
+        text += &format!("\n{line}");
+        text.extend((table.len() > 1).then(|| table.take_text(Some(width()))));
+    }
+    text
+}
+
+fn straggler_line(explanation: &Explanation) -> Option<String> {
+    let straggler = explanation.straggler.as_ref()?;
+    let rank = explanation.ranks.iter().find(|rank| rank.rank == straggler.rank)?;
+    Some(format!(
+        "Rank {} arrived last in {} of {}, and kept others waiting for {}.\n",
+        rank.rank,
+        count(rank.arrived_last),
+        counted(rank.collectives, "collective", "collectives"),
+        duration(straggler.late_ns)
+    ))
+}

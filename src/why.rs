@@ -1,0 +1,35 @@
+//! `lanescope why`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use lanescope_analysis::why::explain;
+
+use crate::{input, ui};
+
+/// Say why each device was idle, and which rank the others waited for
+#[derive(clap::Args)]
+#[command(after_help = "Example: lanescope why run")]
+pub struct Arguments {
+    /// The folder of a run, or another tool's trace
+    trace: PathBuf,
+    /// Print every device and cause, as JSON
+    #[arg(long)]
+    json: bool,
+    /// How many causes, devices and processes to show
+    #[arg(long, value_name = "N", default_value_t = 5, conflicts_with = "json")]
+    top: usize,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let trace = input::open(&arguments.trace)?;
+    let explanation = ui::with_progress(&trace, || explain(&trace))?;
+    if arguments.json {
+        ui::print_json(&explanation)?;
+    } else {
+        io::stdout().write_all(ui::causes::render(&explanation, arguments.top).as_bytes())?;
+    }
+    input::mention_losses(&trace, &arguments.trace);
+    Ok(())
+}

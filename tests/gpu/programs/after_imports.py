@@ -1,0 +1,13 @@
+"""Runs a program under `record --paused` with PyTorch's imports left out, which keeps a recording small."""
+
+import runpy
+import sys
+
+import lanescope
+import torch
+
+# Inductor makes ten times the calls.
+torch.compiler.set_stance(force_backend="eager")
+torch.compile(lambda values: values + 1)(torch.ones(1))
+lanescope.resume()
+runpy.run_path(sys.argv[1])
