@@ -13,7 +13,7 @@ use crate::{input, ui};
 #[derive(clap::Args)]
 #[command(after_help = "Example: lanescope export run --format perfetto -o run.pftrace --from 1.5s --to 2s")]
 pub struct Arguments {
-    /// The folder of a run, or a trace by the PyTorch profiler, Chrome, Nsight Systems or rocprofv3
+    /// The folder of a run, or a trace by the PyTorch profiler, Chrome, Perfetto, Nsight Systems or rocprofv3
     trace: PathBuf,
     #[arg(long, value_enum)]
     format: Format,

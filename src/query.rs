@@ -20,7 +20,7 @@ const ROWS_PER_PAGE: usize = 1000;
 #[derive(clap::Args)]
 #[command(after_help = help())]
 pub struct Arguments {
-    /// The folder of a run, or a trace by the PyTorch profiler, Chrome, Nsight Systems or rocprofv3
+    /// The folder of a run, or a trace by the PyTorch profiler, Chrome, Perfetto, Nsight Systems or rocprofv3
     trace: PathBuf,
     /// One SELECT statement, in SQLite's dialect
     #[arg(allow_hyphen_values = true)]

@@ -1,9 +1,12 @@
-"""Reading rocprofv3's results JSON and CSV files."""
+"""Reading rocprofv3's database, results JSON, CSV files and Perfetto trace."""
 
 import gzip
 import json
 import random
+import sqlite3
+from contextlib import closing
 
+import pftrace
 import pytest
 from harness import PUBLIC_TRACES, Run, lanescope, needs_public_traces
 
@@ -113,6 +116,94 @@ def results():
     return {"rocprofiler-sdk-tool": [process]}
 
 
+def rocpd_tables(pid=9):
+    """Ids differ from the pids, tids and nodes that they stand for, as rocprof-sys has them."""
+    strings = ["HIP_RUNTIME_API_EXT", "hipLaunchKernel", "MARKER_CORE_RANGE_API", "roctxThreadRangeA"]
+    strings += ["MEMORY_COPY_HOST_TO_DEVICE", "roctxProcessRangeA"]
+    return {
+        "metadata": ["tag value", ["schema_version", "3"]],
+        "string": ["string", *([it] for it in strings)],
+        "info_node": ["hostname", ["node1"]],
+        "info_process": ["nid pid command environment", [1, pid, "./app", '{"PMI_RANK": "3"}']],
+        "info_thread": ["pid tid name", [1, 9, "main"]],
+        "info_agent": ["logical_index product_name", [0, "EPYC"], [1, "MI300X"]],
+        "info_kernel_symbol": [
+            "kernel_name display_name arch_vgpr_count",
+            ["_Z5scale", "scale(float*, int)", 8],
+        ],
+        "event": [
+            "category_id stack_id correlation_id extdata",
+            *([1, 2, 0, "{}"], [3, 1, 0, '{"message": "step, 1"}'], [None, 2, 0, "{}"], [None, 3, 0, "{}"]),
+        ],
+        "region": [
+            "pid tid start end name_id event_id",
+            [1, 1, T + 10, T + 20, 2, 1],
+            [1, 1, T, T + 90, 4, 2],
+        ],
+        "kernel_dispatch": [
+            "pid agent_id kernel_id queue_id stream_id start end workgroup_size_x grid_size_x event_id",
+            [1, 2, 1, 2, 4, T + 31, T + 47, 256, 24576, 3],
+        ],
+        "memory_copy": [
+            "pid start end name_id src_agent_id dst_agent_id size stream_id event_id",
+            [1, T + 50, T + 60, 5, 1, 2, 64, 4, 4],
+        ],
+        "track": ["pid tid", [1, 1]],
+        "sample": ["track_id timestamp event_id"],
+        "memory_allocate": ["size"],
+    }
+
+
+def write_rocpd(path, content=None, suffix="_0198_a", key="INTEGER PRIMARY KEY"):
+    with closing(sqlite3.connect(path)) as database, database:
+        for name, (header, *rows) in (content or rocpd_tables()).items():
+            table, columns = '"' + f"rocpd_{name}{suffix}".replace('"', '""') + '"', header.split()
+            database.execute(f"CREATE TABLE {table} (id {key}, {', '.join(map(json.dumps, columns))})")
+            numbered = [[number, *row] for number, row in enumerate(rows, 1)]
+            database.executemany(f"INSERT INTO {table} VALUES (?{', ?' * len(columns)})", numbered)
+    return path
+
+
+def write_pftrace(path):
+    def whole(start, end, uuid, name, category, **annotations):
+        begin = pftrace.event(T + start, pftrace.BEGIN, uuid, name, category, tid=9, **annotations)
+        return begin + pftrace.event(T + end, pftrace.END, uuid)
+
+    shape = {"workgroup_size": 256, "grid_size": 24576, "VGPR_Count": 8}
+    agents = {"src_agent": "Agent-0", "dst_agent": "Agent-1"}
+    packets = [
+        pftrace.process(1, pid=9)
+        + pftrace.track(2, "THREAD 1 (9)", 1)
+        + pftrace.track(3, 'STREAM [" 4 "] ', 1),
+        whole(10, 20, 2, "hipLaunchKernel", "hip_api", corr_id=2, kind=21),
+        whole(0, 90, 2, "step, 1", "marker_api", corr_id=1, kind=32, operation=1),
+        whole(
+            50,
+            60,
+            3,
+            "MEMORY_COPY_HOST_TO_DEVICE",
+            "memory_copy",
+            corr_id=3,
+            stream_ID=4,
+            copy_bytes=64,
+            **agents,
+        ),
+        whole(
+            31,
+            47,
+            3,
+            "scale(float*, int)",
+            "kernel_dispatch",
+            corr_id=2,
+            stream_ID=4,
+            agent="Agent-1",
+            **shape,
+        ),
+    ]
+    path.write_bytes(b"".join(packets))
+    return path
+
+
 def tables(path):
     return {query: Run(path).rows(query) for query in EXPECTED}
 
@@ -139,6 +230,98 @@ def test_a_cut_json_gives_way_to_the_csv_files(tmp_path):
     write_csv(tmp_path)
     assert Run(tmp_path).rows(OPS) == EXPECTED[OPS]
     assert Run(tmp_path).losses() == ["out_results.json is cut short, so the CSV files beside it were read"]
+
+
+@pytest.mark.parametrize("suffix", ["_0198_a", "", '"; DROP TABLE x; --'])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_database_gives_the_same(tmp_path, suffix, pack):
+    path = write_rocpd(tmp_path / "out_results.db", suffix=suffix)
+    path.write_bytes(pack(path.read_bytes()))
+    assert tables(tmp_path) == EXPECTED
+    assert Run(path).rows("SELECT host, rank, command FROM processes") == [("node1", 3, "./app")]
+    assert Run(path).rows("SELECT tid, name FROM threads") == [(9, "main")]
+    assert Run(path).value("SELECT sum(bytes) FROM device_ops") == 64
+
+
+def test_the_perfetto_trace_gives_the_same_but_for_the_devices_name(tmp_path):
+    write_pftrace(tmp_path / "out_results.pftrace")
+    assert tables(tmp_path) == {**EXPECTED, "SELECT device, name FROM devices": []}
+    assert Run(tmp_path).value("SELECT sum(bytes) FROM device_ops") == 64
+
+
+def test_no_format_is_counted_beside_a_fuller_one(tmp_path):
+    write_pftrace(tmp_path / "out_results.pftrace")
+    write_csv(tmp_path)
+    assert tables(tmp_path) == EXPECTED
+    database = write_rocpd(tmp_path / "out_results.db")
+    assert (tables(tmp_path), Run(tmp_path).value("SELECT rank FROM processes")) == (EXPECTED, 3)
+    (tmp_path / "out_results.json").write_text(json.dumps(results()))
+    assert tables(tmp_path) == EXPECTED
+
+    (tmp_path / "out_results.json").unlink()
+    database.write_bytes(database.read_bytes()[:-5000])
+    assert Run(tmp_path).rows(OPS) == EXPECTED[OPS]
+    assert Run(tmp_path).losses() == ["out_results.db is cut short, so the CSV files beside it were read"]
+
+
+def test_rocprof_sys_files_are_counted_once(tmp_path):
+    for name in ("perfetto-trace-0.proto", "perfetto-trace-1.proto", "merged.proto"):
+        write_pftrace(tmp_path / name)
+    write_rocpd(tmp_path / "rocpd-1.db")
+    assert Run(tmp_path).rows("SELECT process, count(*) FROM device_ops GROUP BY 1") == [(0, 2), (1, 2)]
+
+
+def test_several_processes_in_a_database_and_a_merged_one_beside_its_parts(tmp_path):
+    two = rocpd_tables(pid=20)
+    two["info_process"].append([1, 21, "child", "{}"])
+    two["region"].append([2, 1, T, T + 5, 2, 1])
+    for path in ("merged.db", "20_results.db"):
+        write_rocpd(tmp_path / path, two, suffix="_0198_b")
+    write_rocpd(tmp_path / "merged.db")
+    query = "SELECT pid, count(*) FROM spans JOIN processes USING (process) GROUP BY 1"
+    assert Run(tmp_path / "merged.db").rows(query) == Run(tmp_path).rows(query) == [(9, 2), (20, 2), (21, 1)]
+
+
+def test_marks_ranges_and_what_the_database_has_besides(tmp_path):
+    content = rocpd_tables()
+    content["metadata"][1][1] = "4.1"
+    content["region"][1:] = [[1, 1, T, T + 5, 6, 2], [1, 1, T, None, 2, 1]]
+    content["sample"] += [[1, T + 7, 2], [1, T + 8, None]]
+    content["memory_allocate"] += [[1], [2]]
+    run = Run(write_rocpd(tmp_path / "r.db", content))
+    assert run.rows("SELECT name, end_ns - start_ns, detached FROM spans ORDER BY start_ns") == [
+        ("step, 1", 5, 1),
+        ("step, 1", 0, 0),
+    ]
+    assert run.rows("SELECT reason, count FROM losses") == [
+        ("r.db has rocpd's schema 4.1, and was read as schema 3", 1),
+        ("r.db: records are damaged, and were skipped", 1),
+        ("r.db: records of memory_allocate are not read", 2),
+        ("r.db: samples of stacks and counters are not read", 1),
+    ]
+
+
+@pytest.mark.timeout(20)
+def test_a_database_with_no_keys_or_with_endless_views_is_read_in_time(tmp_path):
+    content, count = rocpd_tables(), 50_000
+    content["event"] += [[1, 9, 0, "{}"]] * count
+    content["region"][1:] = [[1, 1, n, n + 1, 2, count] for n in range(count)]
+    del content["memory_copy"], content["info_agent"]
+    path = write_rocpd(tmp_path / "r.db", content, suffix="", key="")
+    endless = "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT * FROM n"
+    with closing(sqlite3.connect(path)) as database:
+        for name in ("memory_copy", "info_agent"):
+            database.execute(f"CREATE VIEW rocpd_{name} AS {endless}")
+    assert Run(path).counts() == {"hipLaunchKernel": count}
+
+
+def test_a_cut_database_gives_what_it_holds(tmp_path):
+    content = rocpd_tables()
+    content["region"] = content.pop("region")[:1] + [[1, 1, n, n + 1, 2, 1] for n in range(20_000)]
+    path = write_rocpd(tmp_path / "r.db", content)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert 5000 < Run(path).calls("hipLaunchKernel") < 20_000
+    assert any("cut short" in reason for reason in Run(path).losses())
 
 
 def test_each_prefix_is_a_process(tmp_path):

@@ -49,22 +49,23 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn name(&mut self, what: &str, track: Track, name: &str) -> Result<()> {
-        self.event('M', track, what, format_args!(r#""args":{}"#, json!({ "name": name })))
+    fn name_track(&mut self, track: Track, name: &str) -> Result<()> {
+        self.event('M', track, "thread_name", format_args!(r#""args":{}"#, json!({ "name": name })))
     }
 }
 
 impl Canvas for Writer<'_> {
-    fn process(&mut self, pid: Pid, name: &str) -> Result<()> {
-        self.name("process_name", Track { pid, tid: pid }, name)
+    fn process(&mut self, pid: Pid, name: &str, origin: &str) -> Result<()> {
+        let arguments = json!({ "name": name, "origin": origin });
+        self.event('M', Track { pid, tid: pid }, "process_name", format_args!(r#""args":{arguments}"#))
     }
 
     fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()> {
-        name.map_or(Ok(()), |name| self.name("thread_name", track, name))
+        name.map_or(Ok(()), |name| self.name_track(track, name))
     }
 
     fn track(&mut self, track: Track, name: &str, _: Option<Track>) -> Result<()> {
-        self.name("thread_name", track, name)
+        self.name_track(track, name)
     }
 
     fn slice(&mut self, slice: Slice) -> Result<()> {
@@ -96,19 +97,14 @@ impl Canvas for Writer<'_> {
         Ok(())
     }
 
-    fn counter(&mut self, pid: Pid, counter: &Counter) -> Result<()> {
+    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()> {
         // JSON has no number for these.
         if !counter.value.is_finite() {
             return Ok(());
         }
         let time = Micros(counter.time_ns - self.base_ns);
         let values = json!({ counter.unit.as_deref().unwrap_or("value"): counter.value });
-        self.event(
-            'C',
-            Track { pid, tid: pid },
-            &counter.name,
-            format_args!(r#""ts":{},"args":{values}"#, time),
-        )
+        self.event('C', Track { pid, tid: pid }, name, format_args!(r#""ts":{},"args":{values}"#, time))
     }
 
     fn finish(self) -> Result<()> {

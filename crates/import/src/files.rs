@@ -9,7 +9,7 @@ use lanescope_trace::text;
 use tempfile::NamedTempFile;
 
 use crate::store::Store;
-use crate::{Error, Result, rocprof};
+use crate::{Error, Result, perfetto, rocprof};
 
 const BUFFER_LEN: usize = 1 << 16;
 const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
@@ -24,6 +24,7 @@ pub enum Format {
         header_at: u64,
         delimiter: u8,
     },
+    Perfetto,
     Sqlite,
     Unknown,
 }
@@ -59,8 +60,12 @@ fn candidates_in(folder: &Path, store: &mut Store) -> io::Result<Vec<PathBuf>> {
         if name.starts_with('.') || name.ends_with("_stats.csv") {
             continue;
         }
-        if !path.is_file() || ![".json", ".csv", ".sqlite"].iter().any(|end| name.ends_with(end)) {
-            let reason = "subfolders, and files that are not .json, .csv or .sqlite, were not opened";
+        let has_known_ending = [".json", ".csv", ".sqlite", ".db"].iter().any(|end| name.ends_with(end));
+        // Perfetto's writers agree on no ending.
+        let is_perfetto = || Input::new(&path).is_ok_and(|input| input.format == Format::Perfetto);
+        if !path.is_file() || !has_known_ending && !is_perfetto() {
+            let reason =
+                "subfolders, and files that are not .json, .csv, .sqlite, .db or Perfetto's, were not read";
             store.lose(reason.into(), 1, "if one is a trace, give its own path");
         } else if is_packed && path.with_extension("").is_file() {
             store.lose("gzipped files were left out for the unpacked ones beside them".into(), 1, "");
@@ -130,6 +135,7 @@ impl Unpacked<'_> {
 
 fn format_of(start: &[u8]) -> Format {
     match start.trim_ascii_start() {
+        _ if perfetto::is_start(start) => Format::Perfetto,
         [b'{', rest @ ..]
             if rest.split(|byte| *byte == b'"').nth(1) == Some(rocprof::json::ROOT_KEY.as_bytes()) =>
         {

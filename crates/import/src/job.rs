@@ -6,9 +6,10 @@ use std::io;
 use lanescope_trace::{Device, KernelShape, OpKind, Process, Site, SpanKind, Thread};
 
 use crate::MAX_TIME_NS;
-use crate::store::{DIRECTIONS, Event, Lane, Name, OpFacts, Owner, SpanFacts, Store, What};
+use crate::store::{Event, Lane, Name, OpFacts, Owner, SpanFacts, Store, What};
 
-const MAX_THREADS: usize = 1 << 18;
+/// Of all jobs together.
+const MAX_THREADS: usize = 1 << 19;
 
 /// What every record has.
 #[derive(Clone, Copy)]
@@ -50,6 +51,7 @@ pub struct Job {
     /// By tid. All ops share one.
     lanes: BTreeMap<Option<u32>, Lane>,
     pub damaged: u64,
+    without_lane: u64,
 }
 
 impl Job {
@@ -63,26 +65,14 @@ impl Job {
 
     /// `None` is a record that could not be read.
     pub fn add(&mut self, record: Option<(Stamp, Record)>, store: &mut Store) -> io::Result<()> {
-        let Some((Stamp { start_ns, end_ns, correlation }, record)) =
-            record.filter(|_| self.lanes.len() < MAX_THREADS)
-        else {
+        let Some((Stamp { start_ns, end_ns, correlation }, record)) = record else {
             self.damaged += 1;
             return Ok(());
         };
         let span = |kind, correlation, detached, unfinished| {
             What::Span(SpanFacts { kind, location: None, correlation, unfinished, detached })
         };
-        let op = |kind, device, stream| OpFacts {
-            kind,
-            device,
-            stream,
-            location: None,
-            correlation,
-            bytes: None,
-            direction: None,
-            shape: None,
-            launch: None,
-        };
+        let op = |kind, device, stream| OpFacts::new(kind, device, stream, correlation);
         let (tid, name, what) = match record {
             Record::Call { tid, name } => (Some(tid), name, span(SpanKind::Api, correlation, false, false)),
             Record::Marker { tid, name, detached, unfinished } => {
@@ -93,9 +83,11 @@ impl Job {
             }
             Record::Copy { device, stream, direction, bytes } => {
                 let name = store.name(Site::named(&format!("Memcpy {direction}")));
-                let direction =
-                    DIRECTIONS.iter().position(|known| *known == direction).map(|index| index as u8);
-                (None, name, What::Op(OpFacts { bytes, direction, ..op(OpKind::Copy, device, stream) }))
+                (
+                    None,
+                    name,
+                    What::Op(OpFacts { bytes, ..op(OpKind::Copy, device, stream).copying(direction) }),
+                )
             }
             Record::Fill { device, stream, bytes } => (
                 None,
@@ -103,12 +95,22 @@ impl Job {
                 What::Op(OpFacts { bytes, ..op(OpKind::Fill, device, stream) }),
             ),
         };
+        self.add_event(tid, Event { name, start_ns, end_ns, what }, store)
+    }
+
+    /// Only spans have a `tid`.
+    pub fn add_event(&mut self, tid: Option<u32>, event: Event, store: &mut Store) -> io::Result<()> {
+        if store.lane_count() >= MAX_THREADS && !self.lanes.contains_key(&tid) {
+            self.without_lane += 1;
+            return Ok(());
+        }
         let lane = *self.lanes.entry(tid).or_insert_with(|| store.add_lane(tid.unwrap_or(0)));
-        store.add_event(lane, Event { name, start_ns, end_ns, what })
+        store.add_event(lane, event)
     }
 
     pub fn finish(mut self, label: &str, store: &mut Store) {
         store.lose(format!("{label}: records are damaged, and were skipped"), self.damaged, "");
+        store.lose(format!("{label}: records of too many threads were skipped"), self.without_lane, "");
         if self.process.command.is_empty() {
             self.process.command = label.into();
         }

@@ -2,10 +2,13 @@
 //! the `store`, which sorts, nests and links them in bounded memory.
 
 mod chrome;
+mod database;
 mod files;
 mod job;
 mod json;
 mod nsight;
+mod own_export;
+mod perfetto;
 mod rocprof;
 mod store;
 
@@ -15,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use lanescope_trace::Trace;
 
+use self::database::Database;
 use self::files::{Format, Input};
 use self::store::Store;
 
@@ -27,8 +31,9 @@ pub enum Error {
     Unreadable { path: PathBuf, cause: io::Error },
     #[error(
         "{0} is not a run, nor another trace that lanescope reads\n  \
-         fix: give the folder that `lanescope record` made, PyTorch profiler or Chrome JSON, rocprofv3's JSON \
-         or CSV, the output of `nsys export --type sqlite`, or a folder of such files"
+         fix: give the folder that `lanescope record` made, PyTorch profiler or Chrome JSON, a Perfetto \
+         trace, rocprofv3's database, JSON or CSV, the output of `nsys export --type sqlite`, or a folder of \
+         such files"
     )]
     Unknown(PathBuf),
     #[error("cannot read {path}: {limit}\n  fix: the file is probably damaged; write or copy it again")]
@@ -48,16 +53,19 @@ enum Stop {
 
 /// Until 2043, on the Unix epoch. Sums and differences of times and bases then fit.
 const MAX_TIME_NS: u64 = 1 << 61;
+/// Linux's limit on pids and tids. Ids that are larger, or are words, get a number above it.
+const MAX_REAL_ID: u32 = 1 << 22;
 const COPY_AGAIN: &str = "if this is a copy, copy it again";
 
 /// Opens a file, or a folder whose files belong to one job.
 pub fn open(path: &Path) -> Result<Trace> {
     let (mut store, mut csv_jobs) = (Store::default(), BTreeMap::<_, job::Job>::new());
     let mut inputs = files::list(path, &mut store)?;
-    keep_one_of_each_rocprof_output(&mut inputs, &mut store);
+    rocprof::outputs::keep_one_of_each(&mut inputs, &mut store);
     let (mut size_bytes, mut found_trace) = (0, false);
+    let mut rocpd_suffixes = BTreeSet::new();
     for input in &inputs {
-        let (content, prefix) = (input.content()?, rocprof::csv::prefix(&input.name));
+        let (content, prefix) = (input.content()?, rocprof::outputs::prefix(&input.name));
         let is_trace = match input.format {
             Format::Chrome => chrome::read(&input.name, content, &mut store),
             Format::RocprofJson => {
@@ -67,7 +75,15 @@ pub fn open(path: &Path) -> Result<Trace> {
                 let job = csv_jobs.entry(prefix).or_default();
                 rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
             }
-            Format::Sqlite => nsight::read(&input.name, input.unpacked()?.path(), &mut store),
+            Format::Perfetto => perfetto::read(&input.name, content, &mut store).map(|()| true),
+            Format::Sqlite => match Database::open(input.unpacked()?.path()) {
+                Some(database) if rocprof::rocpd::is_one(&database) => {
+                    rocprof::rocpd::read(&input.name, &database, &mut rocpd_suffixes, &mut store)
+                        .map(|()| true)
+                }
+                Some(database) => nsight::read(&input.name, &database, &mut store),
+                None => Ok(false),
+            },
             Format::Unknown => Ok(false),
         };
         if is_trace.map_err(|stop| stop.in_file(input))? {
@@ -81,21 +97,6 @@ pub fn open(path: &Path) -> Result<Trace> {
     }
     csv_jobs.into_iter().for_each(|(prefix, job)| job.finish(prefix, &mut store));
     store.finish(size_bytes).map(Trace::new).map_err(Error::Spill)
-}
-
-/// A process's JSON has the same records as its CSV files, and more of each, unless it is cut.
-fn keep_one_of_each_rocprof_output(inputs: &mut Vec<Input>, store: &mut Store) {
-    let prefix = |input: &Input| rocprof::csv::prefix(&input.name).to_owned();
-    let is_csv = |input: &Input| matches!(input.format, Format::RocprofCsv { .. });
-    let with_csv: BTreeSet<_> = inputs.iter().filter(|input| is_csv(input)).map(prefix).collect();
-    let is_twin = |input: &Input| input.format == Format::RocprofJson && with_csv.contains(&prefix(input));
-    for cut in
-        inputs.extract_if(.., |input| is_twin(input) && input.content().is_ok_and(rocprof::json::is_cut))
-    {
-        store.lose(format!("{} is cut short, so the CSV files beside it were read", cut.name), 1, COPY_AGAIN);
-    }
-    let with_json: BTreeSet<_> = inputs.iter().filter(|input| is_twin(input)).map(prefix).collect();
-    inputs.retain(|input| !(is_csv(input) && with_json.contains(&prefix(input))));
 }
 
 impl Stop {

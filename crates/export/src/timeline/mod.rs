@@ -1,4 +1,5 @@
-//! Lays a trace out as tracks and slices, once for all the formats that draw a timeline.
+//! Lays a trace out as tracks and slices, once for all the formats that draw a timeline. The importers
+//! read the names of tracks and counters back, so `own_export` there must follow any change to them.
 
 pub mod packing;
 
@@ -42,12 +43,13 @@ pub struct Slice<'a> {
 
 /// A track is announced before its first slice. Only a thread's name may come later.
 pub trait Canvas {
-    fn process(&mut self, pid: Pid, name: &str) -> Result<()>;
+    /// `origin` has what the format has no place for: the real pid, the rank and the host.
+    fn process(&mut self, pid: Pid, name: &str, origin: &str) -> Result<()>;
     fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()>;
     /// A track that is no thread, but may belong under one.
     fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()>;
     fn slice(&mut self, slice: Slice) -> Result<()>;
-    fn counter(&mut self, pid: Pid, counter: &Counter) -> Result<()>;
+    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()>;
     fn finish(self) -> Result<()>;
 }
 
@@ -55,7 +57,7 @@ pub trait Canvas {
 enum Group {
     Markers { tid: u32 },
     Misnested { tid: u32 },
-    Ranges,
+    Ranges { tid: u32 },
     Stream { device: Arc<str>, stream: u64 },
 }
 
@@ -98,8 +100,9 @@ impl<C: Canvas> Layout<'_, C> {
         for process in processes {
             let pid = if taken.insert(process.pid) { process.pid } else { self.spare_id() };
             self.pids.push((process.pid, pid));
-            let rank = process.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
-            self.canvas.process(pid, &format!("{rank}{}", process.command))?;
+            let rank = |end| process.rank.map(|rank| format!("rank {rank}{end}")).unwrap_or_default();
+            let origin = format!("lanescope: pid {}, {}host {}", process.pid, rank(", "), process.host);
+            self.canvas.process(pid, &(rank(": ") + &process.command), &origin)?;
         }
         Ok(())
     }
@@ -116,7 +119,10 @@ impl<C: Canvas> Layout<'_, C> {
         }
         batch.spans.iter().try_for_each(|span| self.add_span(batch, span))?;
         batch.device_ops.iter().try_for_each(|op| self.add_op(batch, op))?;
-        batch.counters.iter().try_for_each(|counter| self.canvas.counter(self.pid(), counter))?;
+        batch.counters.iter().try_for_each(|counter| {
+            let device = counter.device.as_ref().map(|device| format!("device {device}: "));
+            self.canvas.counter(self.pid(), &(device.unwrap_or_default() + &counter.name), counter)
+        })?;
         batch.threads.iter().try_for_each(|thread| {
             let track = self.thread(thread.tid)?;
             self.canvas.thread(track, Some(&thread.name))
@@ -150,7 +156,7 @@ impl<C: Canvas> Layout<'_, C> {
             Group::Misnested { tid } => {
                 (format!("overlapping calls of thread {tid}"), Some(self.thread(*tid)?))
             }
-            Group::Ranges => ("ranges".into(), None),
+            Group::Ranges { tid } => (format!("ranges of thread {tid}"), None),
             // A stream with a number this large is known by its address.
             Group::Stream { device, stream } if *stream >> 16 > 0 => {
                 (format!("device {device}, queue {stream:#x}"), None)
@@ -169,7 +175,9 @@ impl<C: Canvas> Layout<'_, C> {
     fn add_span(&mut self, batch: &Batch, span: &Span) -> Result<()> {
         let Span { site, location, start_ns, end_ns, .. } = *span;
         let track = match span.kind {
-            SpanKind::Marker if span.detached => self.place(Group::Ranges, start_ns, end_ns),
+            SpanKind::Marker if span.detached => {
+                self.place(Group::Ranges { tid: span.tid }, start_ns, end_ns)
+            }
             SpanKind::Marker => self.place(Group::Markers { tid: span.tid }, start_ns, end_ns),
             _ if span.misnested => self.place(Group::Misnested { tid: span.tid }, start_ns, end_ns),
             _ => self.thread(span.tid),

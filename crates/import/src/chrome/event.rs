@@ -29,6 +29,7 @@ pub struct Record<'a> {
 #[serde(bound = "'de: 'a")]
 pub struct Arguments<'a> {
     pub name: Field<'a>,
+    pub origin: Field<'a>,
     pub rank: Field<'a>,
     pub correlation: Field<'a>,
     pub device: Field<'a>,
@@ -116,7 +117,7 @@ impl Arguments<'_> {
 }
 
 /// From `[8, 1, 1]` or `8x1x1`.
-fn dimensions(text: &str) -> [u32; 3] {
+pub fn dimensions(text: &str) -> [u32; 3] {
     let mut numbers = text.split(|it: char| !it.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
     numbers.next().map_or([0; 3], |x| [x, numbers.next().unwrap_or(1), numbers.next().unwrap_or(1)])
 }

@@ -11,6 +11,8 @@ use std::io::BufRead;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub use self::event::dimensions;
+pub use self::frames::site;
 use self::owners::Header;
 use self::reader::Reader;
 use crate::Stop;

@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use lanescope_trace::{Device, Process, Thread};
 use rustc_hash::FxHashMap;
 
+use crate::MAX_REAL_ID;
+use crate::own_export::Origin;
 use crate::store::{Lane, Owner, Store};
 
-/// Linux's limit. Ids that are larger, or are words, get a number above it.
-const MAX_REAL_ID: u32 = 1 << 22;
 const MAX_ENTRIES: usize = 1 << 18;
 const MAX_LABEL_LEN: usize = 4096;
 
@@ -45,6 +45,7 @@ pub struct Owners {
     made_up_ids: FxHashMap<String, u32>,
     tracks: BTreeMap<Track, Use>,
     process_names: FxHashMap<u32, String>,
+    pub origins: FxHashMap<u32, Origin>,
     thread_names: FxHashMap<(u32, u32), String>,
 }
 
@@ -68,7 +69,8 @@ impl Owners {
         })
     }
 
-    pub fn name_process(&mut self, pid: u32, name: &str) {
+    pub fn name_process(&mut self, pid: u32, name: &str, origin: &str) {
+        self.origins.extend(Origin::parse(label(origin)).map(|origin| (pid, origin)));
         self.process_names.insert(pid, label(name).into());
     }
 
@@ -129,14 +131,18 @@ impl Owners {
                 let name = header.device_names.get(device).filter(|name| !name.is_empty())?;
                 Some(Device { device: device.as_str().into(), name: name.clone() })
             });
+            let mut process = Process {
+                host: header.host.clone(),
+                pid: pid.unwrap_or(0),
+                rank,
+                command: command.unwrap_or(&header.file_name).clone(),
+                ..Process::default()
+            };
+            if let Some(origin) = self.origins.get(&process.pid) {
+                origin.restore(&mut process);
+            }
             store.add_owner(Owner {
-                process: Process {
-                    host: header.host.clone(),
-                    pid: pid.unwrap_or(0),
-                    rank,
-                    command: command.unwrap_or(&header.file_name).clone(),
-                    ..Process::default()
-                },
+                process,
                 threads: threads.collect(),
                 devices: devices.collect(),
                 lanes: tracks.iter().map(|(_, used)| used.lane).collect(),

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use super::event::{Arguments, Meaning, Record, text};
 use super::frames;
 use super::owners::{Header, Owners, Track};
-use crate::MAX_TIME_NS;
 use crate::json::{self, Scalar};
 use crate::store::{Event, Lane, Name, OpFacts, SpanFacts, Store, What};
+use crate::{MAX_TIME_NS, own_export};
 
 const MAX_BEGUN: usize = 1 << 18;
 const MAX_SEARCHED: usize = 256;
@@ -99,10 +99,15 @@ impl<'a> Reader<'a> {
         if self.owners.is_full() {
             return Err(Skipped::Because("events came after too many threads, and were skipped"));
         }
-        let (pid, tid) = (self.owners.id(&text(record.pid)), self.owners.id(&text(record.tid)));
+        let pid = self.owners.id(&text(record.pid));
+        let real_tid =
+            || Some(self.owners.origins.get(&pid)?.tid(record.pid?.parse()?, record.tid?.parse()?));
+        let tid = real_tid().unwrap_or_else(|| self.owners.id(&text(record.tid)));
         if phase == "M" {
             match &*name {
-                "process_name" => self.owners.name_process(pid, &text(arguments.name)),
+                "process_name" => {
+                    self.owners.name_process(pid, &text(arguments.name), &text(arguments.origin))
+                }
                 "thread_name" => self.owners.name_thread(pid, tid, &text(arguments.name)),
                 _ => {}
             }
@@ -189,16 +194,8 @@ impl<'a> Reader<'a> {
         arguments: &Arguments,
         mut detached: bool,
     ) -> (Lane, Name, What) {
-        // Our own export moves what does not nest onto tracks with such names.
-        match self.owners.thread_name(track.pid, track.tid) {
-            Some("ranges") if kind == SpanKind::Marker => (track.tid, detached) = (track.pid, true),
-            Some(thread)
-                if let Some(("markers" | "overlapping calls", tid)) = thread.split_once(" of thread ")
-                    && let Ok(tid) = tid.parse() =>
-            {
-                track.tid = tid;
-            }
-            _ => {}
+        if let Some(side) = self.owners.thread_name(track.pid, track.tid).and_then(own_export::side_track) {
+            (track.tid, detached) = (side.tid, detached || side.detached);
         }
         let site = match (kind, arguments.file) {
             (SpanKind::Python, None) => frames::parse(name).unwrap_or_else(|| frames::without_address(name)),
@@ -253,13 +250,16 @@ impl<'a> Reader<'a> {
             args: BTreeMap<String, Scalar<'a>>,
         }
         let Series { args } = serde_json::from_str(source).map_err(|_| DAMAGED)?;
+        let is_ours = self.owners.origins.contains_key(&track.pid);
+        let (device, name) = if is_ours { own_export::device_and_name(name) } else { (None, name) };
+        let device = device.map(|device| self.store.name(Site::named(device)));
         let outcomes = args.iter().map(|(series, value)| {
             let value = value.parse().ok_or(Skipped::Because("counters have values that are no numbers"))?;
             // One series is the counter itself, and its key can only be a unit.
             let is_alone = args.len() == 1;
             let unit = (is_alone && series != "value").then(|| self.store.name(Site::named(series)));
             let name = if is_alone { name.into() } else { format!("{name} {series}") };
-            self.add_counter(track, &name, time_ns, What::Counter { device: None, value, unit })
+            self.add_counter(track, &name, time_ns, What::Counter { device, value, unit })
         });
         outcomes.collect::<Vec<_>>().into_iter().collect()
     }

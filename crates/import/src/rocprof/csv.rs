@@ -12,25 +12,6 @@ use crate::job::{Job, Record, Stamp};
 use crate::json::{Limit, MAX_VALUE_LEN};
 use crate::store::Store;
 
-const STEMS: [&str; 9] = [
-    "agent_info",
-    "kernel_trace",
-    "memory_copy_trace",
-    "marker_api_trace",
-    "hip_api_trace",
-    "hsa_api_trace",
-    "rccl_api_trace",
-    "rocdecode_api_trace",
-    "rocjpeg_api_trace",
-];
-
-/// What the files of one process share: `out` of `out_kernel_trace.csv` and of `out_results.json`.
-pub fn prefix(file_name: &str) -> &str {
-    let lower = file_name.to_ascii_lowercase();
-    let stem = STEMS.iter().chain(&["results.json"]).find_map(|stem| lower.rfind(stem));
-    stem.map_or(file_name, |at| file_name[..at].trim_end_matches('_'))
-}
-
 /// The header's place and its delimiter, if the start of a file has one that we know.
 pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
     let mut at = 0;

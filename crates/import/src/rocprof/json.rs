@@ -8,7 +8,7 @@ use lanescope_trace::{Site, text};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::{copying_agent, direction, shape};
+use super::{copying_agent, direction, is_process_range, shape};
 use crate::Stop;
 use crate::job::{Job, Record, Stamp};
 use crate::json::Values;
@@ -231,8 +231,7 @@ impl Tables {
                 }
             }
             "marker_api" if let Some(name) = self.markers.get(&entry.correlation_id.internal) => {
-                let detached =
-                    matches!(operation, "roctxProcessRangeA" | "roctxRangeStartA" | "roctxRangeStop");
+                let detached = is_process_range(operation);
                 Record::Marker { tid, name: *name, detached, unfinished: false }
             }
             _ => Record::Call { tid, name: store.name(Site::named(operation)) },

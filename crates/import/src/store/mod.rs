@@ -85,6 +85,14 @@ impl Store {
         self.names.add(site)
     }
 
+    pub fn text(&self, name: Name) -> &str {
+        &self.names[name].name
+    }
+
+    pub fn lane_count(&self) -> usize {
+        self.lanes.len()
+    }
+
     /// Every lane that gets an event must be given to an owner.
     pub fn add_lane(&mut self, tid: u32) -> Lane {
         self.lanes.push(LaneFacts { tid, start_ns: i64::MAX, end_ns: i64::MIN });

@@ -46,6 +46,27 @@ pub struct OpFacts {
 pub const DIRECTIONS: [&str; 11] =
     ["HtoD", "DtoH", "DtoD", "HtoH", "PtoP", "HtoS", "StoH", "DtoS", "StoD", "StoS", "unknown"];
 
+impl OpFacts {
+    pub fn new(kind: OpKind, device: Name, stream: u64, correlation: Option<u64>) -> Self {
+        Self {
+            kind,
+            device,
+            stream,
+            location: None,
+            correlation,
+            bytes: None,
+            direction: None,
+            shape: None,
+            launch: None,
+        }
+    }
+
+    pub fn copying(self, direction: &str) -> Self {
+        let direction = DIRECTIONS.iter().position(|known| *known == direction).map(|index| index as u8);
+        Self { direction, ..self }
+    }
+}
+
 /// What a span's neighbours on its thread say of it.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Nesting {

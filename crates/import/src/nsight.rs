@@ -1,15 +1,12 @@
 //! The SQLite export of Nsight Systems. Its times count from the session's start, which we add, so that the
 //! files of several ranks line up.
 
-mod database;
-
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 
 use lanescope_trace::{KernelShape, Site};
 
-use self::database::{Database, Row};
+use crate::database::{Database, Lookup, Row};
 use crate::job::{Job, Record, Stamp};
 use crate::store::{Name, Store};
 use crate::{MAX_TIME_NS, Stop};
@@ -63,9 +60,10 @@ impl GlobalId {
     }
 }
 
-struct Reader<'a> {
+struct Reader<'a, 'b> {
     database: &'a Database,
-    store: &'a mut Store,
+    strings: &'b Lookup<'a>,
+    store: &'b mut Store,
     /// What every job starts as.
     host: String,
     base_ns: i64,
@@ -77,12 +75,14 @@ struct Reader<'a> {
 }
 
 /// Returns false, having added nothing, if this is another database.
-pub fn read(file_name: &str, path: &Path, store: &mut Store) -> Result<bool, Stop> {
-    let Some(database) = Database::open(path).filter(|database| database.has("StringIds")) else {
+pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<bool, Stop> {
+    if !database.has("StringIds") {
         return Ok(false);
-    };
+    }
+    let strings = database.lookup("StringIds");
     let mut reader = Reader {
-        database: &database,
+        database,
+        strings: &strings,
         store,
         host: String::new(),
         base_ns: 0,
@@ -103,18 +103,13 @@ pub fn read(file_name: &str, path: &Path, store: &mut Store) -> Result<bool, Sto
     store.lose(format!("{file_name}: records of too many processes were skipped"), left_out, "");
     store.lose(format!("{file_name}: NVTX events of other kinds are not read"), unread_markers, "");
     for (table, fix) in UNREAD {
-        let mut count = 0;
-        database.each_row(table, |_| {
-            count += 1;
-            Ok(())
-        })?;
-        store.lose(format!("{file_name}: records of {table} are not read"), count, fix);
+        store.lose(format!("{file_name}: records of {table} are not read"), database.count(table), fix);
     }
     store.lose_rest_if(database.is_damaged(), file_name);
     Ok(true)
 }
 
-impl Reader<'_> {
+impl Reader<'_, '_> {
     fn read_target(&mut self) -> io::Result<()> {
         self.database.each_row("TARGET_INFO_SESSION_START_TIME", |row| {
             self.base_ns =
@@ -161,7 +156,7 @@ impl Reader<'_> {
     }
 
     fn read_ops(&mut self) -> io::Result<()> {
-        let database = self.database;
+        let (database, strings) = (self.database, self.strings);
         [KERNELS, COPIES, FILLS].into_iter().try_for_each(|table| {
             database.each_row(table, |row| {
                 self.add(row, row.number("end"), |job, store| {
@@ -173,7 +168,7 @@ impl Reader<'_> {
                             Record::Kernel {
                                 device,
                                 stream,
-                                name: name_of(name, database, store),
+                                name: name_of(name, strings, store),
                                 shape: shape(row),
                             }
                         }
@@ -191,13 +186,13 @@ impl Reader<'_> {
     }
 
     fn read_calls(&mut self) -> io::Result<()> {
-        let database = self.database;
+        let (database, strings) = (self.database, self.strings);
         [CUDA_CALLS].into_iter().chain(OTHER_CALLS).try_for_each(|table| {
             database.each_row(table, |row| {
                 self.add(row, row.number("end"), |_, store| {
                     Some(Record::Call {
                         tid: GlobalId::of(row).tid(),
-                        name: name_of(row.number("nameId"), database, store),
+                        name: name_of(row.number("nameId"), strings, store),
                     })
                 })
             })
@@ -205,8 +200,8 @@ impl Reader<'_> {
     }
 
     fn read_markers(&mut self) -> io::Result<()> {
-        let database = self.database;
-        let text = |row: &Row| row.text("text").or_else(|| database.string(row.number("textId")?));
+        let (database, strings) = (self.database, self.strings);
+        let text = |row: &Row| row.text("text").or_else(|| strings.text(row.number("textId"), "value"));
         let domain_of = |row: &Row| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
         let mut domains = BTreeMap::<_, Box<str>>::new();
         database.each_row("NVTX_EVENTS", |row| {
@@ -246,7 +241,7 @@ impl Reader<'_> {
                     "PROCESSES" => job.process.command = row.text("name").unwrap_or_default(),
                     "MPI_RANKS" => job.process.rank = row.number("rank"),
                     _ => job.thread_names.extend(
-                        row.number("nameId").and_then(|name| Some((id.tid(), self.database.string(name)?))),
+                        self.strings.text(row.number("nameId"), "value").map(|name| (id.tid(), name)),
                     ),
                 }
                 Ok(())
@@ -256,8 +251,8 @@ impl Reader<'_> {
 }
 
 /// Without the version that CUPTI adds to a function's, as in `cudaMalloc_v3020`.
-fn name_of(id: Option<i64>, database: &Database, store: &mut Store) -> Name {
-    let name = id.and_then(|id| database.string(id)).unwrap_or_else(|| "(unknown)".into());
+fn name_of(id: Option<i64>, strings: &Lookup, store: &mut Store) -> Name {
+    let name = strings.text(id, "value").unwrap_or_else(|| "(unknown)".into());
     let is_version = |digits: &str| digits.len() >= 4 && digits.bytes().all(|digit| digit.is_ascii_digit());
     let plain =
         name.rsplit_once("_v").filter(|(start, digits)| start.starts_with("cuda") && is_version(digits));

@@ -1,22 +1,19 @@
 //! Perfetto's protobuf format, a packet at a time. Perfetto sorts by time as it loads, so a slice's begin
 //! and end are written together.
 
-mod proto;
-
 use std::io::Write;
 
 use anyhow::Result;
+use lanescope_perfetto::{
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, ProcessDescriptor,
+    SourceLocation, ThreadDescriptor, TracePacket, TrackDescriptor, TrackEvent,
+};
 use lanescope_trace::{Counter, SiteCache};
 use rustc_hash::FxHashMap;
 use serde_json::Value;
 
-use self::proto::{
-    CounterDescriptor, DebugAnnotation, InternedData, InternedName, ProcessDescriptor, SourceLocation,
-    ThreadDescriptor, TracePacket, TrackDescriptor, TrackEvent,
-};
 use crate::timeline::{Canvas, Pid, Slice, Track};
 
-const PACKET_FIELD: u32 = 1;
 /// Past this many names the table starts afresh, and a name that comes again gets a second track.
 const MAX_COUNTERS: usize = 100_000;
 
@@ -27,7 +24,8 @@ pub struct Writer<'a> {
     last_id: u64,
     /// A process's own track has the tid 0.
     tracks: FxHashMap<Track, u64>,
-    counters: FxHashMap<(Pid, String), u64>,
+    /// By name and unit.
+    counters: FxHashMap<(Pid, String, Option<String>), u64>,
     names: SiteCache<u64>,
     locations: SiteCache<Option<u64>>,
     categories: FxHashMap<String, u64>,
@@ -70,7 +68,7 @@ impl<'a> Writer<'a> {
         packet.trusted_packet_sequence_id = 1;
         packet.sequence_flags |= if self.buffer.is_empty() { proto::STATE_CLEARED } else { 0 };
         self.buffer.clear();
-        prost::encoding::message::encode(PACKET_FIELD, &packet, &mut self.buffer);
+        prost::encoding::message::encode(proto::PACKET_FIELD, &packet, &mut self.buffer);
         Ok(self.out.write_all(&self.buffer)?)
     }
 
@@ -79,7 +77,7 @@ impl<'a> Writer<'a> {
     }
 
     fn describe(&mut self, track: TrackDescriptor) -> Result<()> {
-        self.write(TracePacket { track_descriptor: Some(track), ..TracePacket::default() })
+        self.write(TracePacket { track_descriptor: Some(track.into()), ..TracePacket::default() })
     }
 
     fn event(&mut self, time_ns: i64, event: TrackEvent, fresh: InternedData) -> Result<()> {
@@ -100,24 +98,26 @@ fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
         Value::Number(number) if number.is_i64() => annotation.int_value = number.as_i64(),
         // What is left of the integers would read as negative, and goes as text.
         Value::Number(number) if number.is_f64() => annotation.double_value = number.as_f64(),
-        Value::String(text) => annotation.string_value = Some(text),
-        other => annotation.string_value = Some(other.to_string()),
+        Value::String(text) => annotation.string_value = Some(text.into()),
+        other => annotation.string_value = Some(other.to_string().into()),
     }
     annotation
 }
 
 impl Canvas for Writer<'_> {
-    fn process(&mut self, pid: Pid, name: &str) -> Result<()> {
-        let process = Some(ProcessDescriptor { pid: pid as i32, process_name: name.into() });
-        let uuid = self.uuid(Track { pid, tid: 0 });
-        self.describe(TrackDescriptor { uuid, process, ..TrackDescriptor::default() })
+    fn process(&mut self, pid: Pid, name: &str, origin: &str) -> Result<()> {
+        let process =
+            Some(ProcessDescriptor { pid: pid as i32, process_name: name.into(), cmdline: Vec::new() });
+        let (uuid, description) = (self.uuid(Track { pid, tid: 0 }), Some(origin.into()));
+        self.describe(TrackDescriptor { uuid, process, description, ..TrackDescriptor::default() })
     }
 
     fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()> {
         let thread = Some(ThreadDescriptor {
             pid: track.pid as i32,
-            tid: track.tid as i32,
+            tid: track.tid.into(),
             thread_name: name.map(Into::into),
+            ..ThreadDescriptor::default()
         });
         let uuid = self.uuid(track);
         self.describe(TrackDescriptor { uuid, thread, ..TrackDescriptor::default() })
@@ -135,10 +135,13 @@ impl Canvas for Writer<'_> {
     }
 
     fn slice(&mut self, slice: Slice) -> Result<()> {
-        let track_uuid = self.uuid(slice.track);
+        let track_uuid = Some(self.uuid(slice.track));
         let (mut fresh, last_id) = (InternedData::default(), &mut self.last_id);
         let name_iid = self.names.get(slice.sites, slice.site, |site| {
-            fresh.event_names.push_mut(InternedName { iid: next(last_id), name: site.name.to_string() }).iid
+            fresh
+                .event_names
+                .push_mut(InternedName { iid: next(last_id), name: site.name.as_bytes().into() })
+                .iid
         });
         let source_location_iid = self.locations.get(slice.sites, slice.location, |site| {
             let location = SourceLocation {
@@ -160,35 +163,37 @@ impl Canvas for Writer<'_> {
             kind: if has_length { proto::SLICE_BEGIN } else { proto::INSTANT },
             track_uuid,
             name_iid: Some(name_iid),
-            category_iid: Some(category_iid),
+            category_iids: vec![category_iid],
             source_location_iid,
             debug_annotations: annotations.collect(),
-            flow_id: slice.flow,
-            double_counter_value: None,
+            flow_ids: slice.flow.into_iter().collect(),
+            ..TrackEvent::default()
         };
         self.event(slice.start_ns, begin, fresh)?;
         let end = TrackEvent { kind: proto::SLICE_END, track_uuid, ..TrackEvent::default() };
         if has_length { self.event(slice.end_ns, end, InternedData::default()) } else { Ok(()) }
     }
 
-    fn counter(&mut self, pid: Pid, counter: &Counter) -> Result<()> {
-        let device = counter.device.as_ref().map(|device| format!("device {device}: ")).unwrap_or_default();
-        let key = (pid, format!("{device}{}", counter.name));
+    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()> {
+        let key = (pid, name.to_owned(), counter.unit.clone());
         if !self.counters.contains_key(&key) {
             if self.counters.len() == MAX_COUNTERS {
                 self.counters.clear();
             }
             let track = TrackDescriptor {
                 uuid: next(&mut self.last_id),
-                name: Some(key.1.clone()),
+                name: Some(name.into()),
                 parent_uuid: Some(self.uuid(Track { pid, tid: 0 })),
-                counter: Some(CounterDescriptor { unit_name: counter.unit.clone() }),
+                counter: Some(CounterDescriptor {
+                    unit_name: counter.unit.clone().map(Into::into),
+                    ..CounterDescriptor::default()
+                }),
                 ..TrackDescriptor::default()
             };
             self.counters.insert(key.clone(), track.uuid);
             self.describe(track)?;
         }
-        let (track_uuid, double_counter_value) = (self.counters[&key], Some(counter.value));
+        let (track_uuid, double_counter_value) = (Some(self.counters[&key]), Some(counter.value));
         let event =
             TrackEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..TrackEvent::default() };
         self.event(counter.time_ns, event, InternedData::default())

@@ -1,0 +1,39 @@
+//! Perfetto's track events. A slice's begin and end may come in any order and from different writers, and a
+//! track may be described after its events. So `reader` turns packets into edges, and `pairing` joins those
+//! once they are sorted by track and time, as Perfetto itself does.
+
+mod amd;
+mod clocks;
+mod edges;
+mod packets;
+mod pairing;
+mod reader;
+mod sequence;
+mod slice;
+mod tracks;
+
+use std::collections::BTreeMap;
+use std::io::BufRead;
+
+pub use self::packets::is_start;
+use self::reader::Reader;
+use crate::Stop;
+use crate::store::Store;
+
+/// Counts by reason.
+#[derive(Default)]
+struct Skipped(BTreeMap<&'static str, u64>);
+
+impl Skipped {
+    fn add(&mut self, reason: &'static str) {
+        *self.0.entry(reason).or_default() += 1;
+    }
+}
+
+pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<(), Stop> {
+    let mut reader = Reader::new(store);
+    let is_cut = packets::each(input, |packet| reader.add(packet))?;
+    reader.finish(file_name)?;
+    store.lose_rest_if(is_cut, file_name);
+    Ok(())
+}

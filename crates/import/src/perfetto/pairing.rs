@@ -1,0 +1,116 @@
+//! Joins each end to its begin, a track at a time, and gives the store the result.
+
+use std::io;
+
+use lanescope_spill::Sorter;
+use lanescope_trace::{Site, SpanKind};
+
+use super::Skipped;
+use super::edges::{Edge, Kind};
+use super::slice::Slice;
+use super::tracks::{Place, ThreadId, Track, Tracks};
+use crate::own_export;
+use crate::store::{Event, Name, Store, What};
+
+const MAX_OPEN: usize = 1 << 18;
+const MAX_SEARCHED: usize = 256;
+
+pub struct Pairing<'a> {
+    pub tracks: &'a mut Tracks,
+    pub store: &'a mut Store,
+    pub skipped: &'a mut Skipped,
+    /// Where the slices end that never did.
+    pub last_ns: i64,
+}
+
+struct Open {
+    slice: Slice,
+    name_hash: u64,
+    start_ns: i64,
+    writer: Option<ThreadId>,
+}
+
+impl Pairing<'_> {
+    pub fn run(mut self, edges: Sorter<Edge>) -> io::Result<()> {
+        self.tracks.find_gpus(self.store);
+        let (mut edges, mut open) = (edges.into_sorted()?, Vec::<Open>::new());
+        while let Some(Edge { track, time_ns, writer, kind }) = edges.pop()? {
+            match kind {
+                Kind::Begin { .. } if open.len() == MAX_OPEN => {
+                    self.skipped.add("slices began while too many were open, and were skipped");
+                }
+                Kind::Begin { slice, name_hash } => {
+                    open.push(Open { slice, name_hash, start_ns: time_ns, writer })
+                }
+                Kind::End { .. } if open.is_empty() => {
+                    self.skipped.add("ends of slices have no begin, and were skipped")
+                }
+                Kind::End { name_hash } => {
+                    // The latest of that name, or else the latest.
+                    let is_named = |open: &Open| name_hash.is_none_or(|hash| hash == open.name_hash);
+                    let later = open.iter().rev().take(MAX_SEARCHED).position(is_named);
+                    let Open { slice, start_ns, writer, .. } =
+                        open.remove(open.len() - 1 - later.unwrap_or(0));
+                    self.add_slice(track, writer, slice, (start_ns, time_ns))?;
+                }
+                Kind::Whole { slice, duration_ns } => {
+                    self.add_slice(track, writer, slice, (time_ns, time_ns + duration_ns))?
+                }
+                Kind::Value { name, value } => self.add_value(track, name, value, time_ns)?,
+            }
+            if edges.next_key().is_none_or(|(next, _)| *next != track) {
+                for Open { mut slice, start_ns, writer, .. } in open.drain(..) {
+                    let What::Span(span) = &mut slice.what else {
+                        self.skipped.add("device ops have no end, and were skipped");
+                        continue;
+                    };
+                    span.unfinished = true;
+                    self.add_slice(track, writer, slice, (start_ns, self.last_ns))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_slice(
+        &mut self,
+        track: Track,
+        writer: Option<ThreadId>,
+        slice: Slice,
+        (start_ns, end_ns): (i64, i64),
+    ) -> io::Result<()> {
+        let (Slice { name, mut what, amd }, place) = (slice, self.tracks.place(track, writer, self.store));
+        if let Some(gaps) = amd {
+            place.hints.fill(gaps, &mut what, self.store);
+        }
+        let mut tid = None;
+        if let What::Span(span) = &mut what {
+            let (thread, detached) = self.tracks.thread(track, &place, self.store);
+            (tid, span.detached) = (Some(thread), span.detached || detached && span.kind == SpanKind::Marker);
+        }
+        self.add(&place, tid, Event { name, start_ns, end_ns, what })
+    }
+
+    fn add_value(&mut self, track: Track, name: Option<Name>, value: f64, time_ns: i64) -> io::Result<()> {
+        let place = self.tracks.place(track, None, self.store);
+        let text = name.or(place.name).map_or("(unknown)", |name| self.store.text(name));
+        let (device, text) =
+            if self.tracks.is_ours { own_export::device_and_name(text) } else { (None, text) };
+        let name = match place.thread.filter(|_| name.is_none()) {
+            Some(tid) => Site::named(&format!("thread {tid}: {text}")),
+            None => Site::named(text),
+        };
+        let device = device.map(Site::named).map(|device| self.store.name(device));
+        let (value, unit) = place.scale.map_or((value, None), |scale| (value * scale.multiplier, scale.unit));
+        let (name, what) = (self.store.name(name), What::Counter { device, value, unit });
+        self.add(&place, None, Event { name, start_ns: time_ns, end_ns: time_ns, what })
+    }
+
+    fn add(&mut self, place: &Place, tid: Option<u32>, event: Event) -> io::Result<()> {
+        let Some(job) = self.tracks.job(place.pid) else {
+            self.skipped.add("events of too many processes were skipped");
+            return Ok(());
+        };
+        job.add_event(tid, event, self.store)
+    }
+}

@@ -1,0 +1,303 @@
+//! Follows each writer's state from packet to packet, and turns its events into edges.
+
+use std::hash::BuildHasher;
+use std::io;
+
+use lanescope_perfetto::{self as proto, LegacyEvent, ThreadDescriptor, TracePacket, TrackEvent};
+use lanescope_trace::Site;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::Skipped;
+use super::clocks::{MONOTONIC, TRACE_CLOCK, Time};
+use super::edges::{Edge, Edges, Kind};
+use super::pairing::Pairing;
+use super::sequence::Sequence;
+use super::slice::Resolved;
+use super::tracks::{ThreadId, Track, Tracks};
+use crate::store::Store;
+
+const MAX_SEQUENCES: usize = 1 << 17;
+/// Of all sequences together.
+const MAX_STATE_BYTES: usize = 96 << 20;
+const NO_TIME: &str = "events have no usable time, and were skipped";
+const NOT_READ: &str = "samples, objects and other such events are not read";
+
+pub struct Reader<'a> {
+    store: &'a mut Store,
+    sequences: FxHashMap<u32, Box<Sequence>>,
+    state_bytes: usize,
+    tracks: Tracks,
+    edges: Edges,
+    skipped: Skipped,
+    writer_gaps: u64,
+    lost_chunks: u64,
+}
+
+/// The kinds of packets that have events other than track events.
+fn unread(packet: &TracePacket) -> Option<&'static str> {
+    let samples =
+        [&packet.perf_sample, &packet.stack_sample, &packet.streaming_profile_packet, &packet.profile_packet];
+    let kinds: [(&[_], _); 5] = [
+        (&[&packet.ftrace_events], "packets of ftrace events are not read"),
+        (&[&packet.chrome_events], "packets of Chrome's metadata and older events are not read"),
+        (&[&packet.sys_stats, &packet.process_stats], "packets of system counters are not read"),
+        (&[&packet.gpu_counter_event, &packet.gpu_render_stage_event], "packets of GPU drivers are not read"),
+        (&samples, "packets of stack samples are not read"),
+    ];
+    kinds.iter().find(|(fields, _)| fields.iter().any(|field| field.is_some())).map(|(_, reason)| *reason)
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(store: &'a mut Store) -> Self {
+        Self {
+            store,
+            sequences: FxHashMap::default(),
+            state_bytes: 0,
+            tracks: Tracks::default(),
+            edges: Edges::default(),
+            skipped: Skipped::default(),
+            writer_gaps: 0,
+            lost_chunks: 0,
+        }
+    }
+
+    pub fn add(&mut self, packet: Option<TracePacket>) -> io::Result<()> {
+        let packet = match packet {
+            None => Err("packets are damaged, and were skipped"),
+            Some(packet) if packet.machine_id != 0 => Err("packets of other machines are not read"),
+            Some(packet) => Ok(packet),
+        };
+        let Ok(packet) = packet.inspect_err(|reason| self.skipped.add(reason)) else { return Ok(()) };
+        let id = packet.trusted_packet_sequence_id;
+        let known = self.sequences.remove(&id);
+        if self.sequences.len() == MAX_SEQUENCES {
+            self.skipped.add("packets of too many writers were skipped");
+            return Ok(());
+        }
+        // A writer's first packet has this flag too.
+        let has_gap = packet.previous_packet_dropped != 0;
+        self.writer_gaps += u64::from(has_gap && known.is_some() && !packet.first_packet_on_sequence);
+
+        let mut sequence = known.unwrap_or_default();
+        self.state_bytes -= sequence.bytes;
+        let is_cleared =
+            packet.incremental_state_cleared || packet.sequence_flags & proto::STATE_CLEARED != 0;
+        if is_cleared || has_gap {
+            *sequence = Sequence::default();
+            sequence.is_whole = is_cleared;
+        }
+        let outcome = self.add_to(&mut sequence, packet);
+        self.state_bytes += sequence.bytes;
+        self.sequences.insert(id, sequence);
+        outcome
+    }
+
+    fn add_to(&mut self, sequence: &mut Sequence, packet: TracePacket) -> io::Result<()> {
+        unread(&packet).into_iter().for_each(|reason| self.skipped.add(reason));
+        let id = packet.trusted_packet_sequence_id;
+        let has_room = self.state_bytes + sequence.bytes < MAX_STATE_BYTES;
+        if let Some(defaults) = packet.trace_packet_defaults {
+            let mut events = defaults.track_event_defaults.unwrap_or_default();
+            if !has_room {
+                events = proto::TrackEventDefaults { track_uuid: events.track_uuid, ..Default::default() };
+            }
+            sequence.clock = defaults.timestamp_clock_id;
+            sequence.set_defaults(events);
+        }
+        if let Some(data) = packet.interned_data.filter(|_| has_room) {
+            sequence.intern(data);
+        }
+        if let Some(snapshot) = &packet.clock_snapshot {
+            self.edges.clocks.add(id, snapshot);
+            return Ok(());
+        }
+        if let Some(stats) = &packet.trace_stats {
+            let lost = stats.buffer_stats.iter().flat_map(|it| [it.chunks_overwritten, it.chunks_discarded]);
+            // Each report counts from the start.
+            self.lost_chunks = self.lost_chunks.max(lost.fold(0, u64::saturating_add));
+        }
+        if let Some(track) = &packet.track_descriptor {
+            self.tracks.describe(track, self.store);
+        }
+        if let Some(process) = &packet.process_descriptor {
+            self.tracks.describe_process(process);
+        }
+        if let Some(thread) = &packet.thread_descriptor {
+            self.tracks.describe_thread(thread, None, self.store);
+        }
+        let thread =
+            packet.thread_descriptor.as_deref().or_else(|| packet.track_descriptor.as_ref()?.thread.as_ref());
+        if let Some(ThreadDescriptor { pid, tid, reference_timestamp_us, .. }) = thread {
+            (sequence.thread, sequence.last_us) =
+                (Some(ThreadId { pid: *pid, tid: *tid }), *reference_timestamp_us);
+        }
+        if packet.sequence_flags & proto::NEEDS_STATE != 0 && !sequence.is_whole {
+            if packet.track_event.is_some() {
+                self.skipped.add("events build on packets that the writer lost, and were skipped");
+            }
+            return Ok(());
+        }
+
+        let clock = packet.timestamp_clock_id.or(sequence.clock).unwrap_or(TRACE_CLOCK);
+        let time = packet.timestamp.and_then(|timestamp| self.edges.clocks.read(id, clock, timestamp));
+        let Some(event) = &packet.track_event else { return Ok(()) };
+        let legacy_us = event.timestamp_absolute_us.or_else(|| {
+            sequence.last_us = sequence.last_us.saturating_add(event.timestamp_delta_us?);
+            Some(sequence.last_us)
+        });
+        let Some(time) = legacy_us.map_or(time, |us| Time::new(MONOTONIC, us.saturating_mul(1000))) else {
+            self.skipped.add(NO_TIME);
+            return Ok(());
+        };
+        self.add_values(sequence, event, time, has_room)?;
+        if event.kind == proto::COUNTER { Ok(()) } else { self.add_event(id, sequence, event, time) }
+    }
+
+    /// A counter's own, and those that ride on any event.
+    fn add_values(
+        &mut self,
+        sequence: &mut Sequence,
+        event: &TrackEvent,
+        time: Time,
+        has_room: bool,
+    ) -> io::Result<()> {
+        fn tracks<'a>(own: &'a [u64], default: &'a [u64]) -> impl Iterator<Item = u64> {
+            if own.is_empty() { default } else { own }.iter().copied()
+        }
+        let defaults = &sequence.defaults;
+        let own = (event.kind == proto::COUNTER).then(|| {
+            let value = event.double_counter_value.unwrap_or(event.counter_value.unwrap_or(0) as f64);
+            (event.track_uuid.or(defaults.track_uuid).unwrap_or(0), value)
+        });
+        let integers = tracks(&event.extra_counter_track_uuids, &defaults.extra_counter_track_uuids)
+            .zip(event.extra_counter_values.iter().map(|value| *value as f64));
+        let reals =
+            tracks(&event.extra_double_counter_track_uuids, &defaults.extra_double_counter_track_uuids)
+                .zip(event.extra_double_counter_values.iter().copied());
+        for (uuid, mut value) in own.into_iter().chain(integers).chain(reals).collect::<Vec<_>>() {
+            if self.tracks.is_incremental(uuid) {
+                if !has_room {
+                    self.skipped.add("counters came after too many names, and were skipped");
+                    continue;
+                }
+                value = sequence.total(uuid, value);
+            }
+            self.edges
+                .add(time.clock, Edge::new(Track::Uuid(uuid), time, Kind::Value { name: None, value }))?;
+        }
+        Ok(())
+    }
+
+    fn add_event(&mut self, id: u32, sequence: &Sequence, event: &TrackEvent, time: Time) -> io::Result<()> {
+        let (resolved, legacy) = (Resolved::new(event, sequence), event.legacy_event.as_deref());
+        let phase = match event.kind {
+            proto::SLICE_BEGIN => b'B',
+            proto::SLICE_END => b'E',
+            proto::INSTANT => b'I',
+            _ => legacy.and_then(|legacy| u8::try_from(legacy.phase).ok()).unwrap_or(0),
+        };
+        let writer = self.writer(sequence, legacy);
+        let track = match legacy {
+            Some(legacy)
+                if b"benSF".contains(&phase)
+                    && let Some(track) = async_track(legacy, writer, &resolved) =>
+            {
+                track
+            }
+            Some(LegacyEvent { pid_override: Some(_), .. } | LegacyEvent { tid_override: Some(_), .. }) => {
+                Track::Thread(writer.unwrap_or_default())
+            }
+            _ => match event.track_uuid.or(sequence.defaults.track_uuid) {
+                Some(uuid) => Track::Uuid(uuid),
+                None => writer.map_or(Track::Uuid(0), Track::Thread),
+            },
+        };
+        let name_hash = FxBuildHasher.hash_one(resolved.name());
+        let kind = match phase {
+            b'B' | b'b' | b'S' => Kind::Begin { slice: resolved.slice(self.store), name_hash },
+            b'E' | b'e' | b'F' => Kind::End { name_hash: (!resolved.name().is_empty()).then_some(name_hash) },
+            b'I' | b'i' | b'n' | b'R' => Kind::Whole { slice: resolved.slice(self.store), duration_ns: 0 },
+            b'X' => match Time::new(time.clock, legacy.map_or(0, |it| it.duration_us).saturating_mul(1000)) {
+                Some(Time { ns: duration_ns @ 0.., .. }) => {
+                    Kind::Whole { slice: resolved.slice(self.store), duration_ns }
+                }
+                _ => {
+                    self.skipped.add(NO_TIME);
+                    return Ok(());
+                }
+            },
+            b'C' => return self.add_legacy_counter(track, &resolved, time),
+            // Arrows are made again from correlations, and names come from descriptors.
+            b's' | b't' | b'f' | b'M' => return Ok(()),
+            _ => {
+                self.skipped.add(NOT_READ);
+                return Ok(());
+            }
+        };
+        if resolved.has_lost_its_name() {
+            self.skipped
+                .add("events have a name that was never given, or one of too many, and are (unknown)");
+        }
+        let edge = Edge {
+            writer: writer.filter(|_| matches!(track, Track::Async { .. })),
+            ..Edge::new(track, time, kind)
+        };
+        let is_amds = matches!(kind, Kind::Begin { slice, .. } if slice.amd.is_some());
+        self.edges.add_from(id, time.clock, edge, is_amds || self.tracks.is_ours)
+    }
+
+    /// The thread that a legacy event speaks for.
+    fn writer(&self, sequence: &Sequence, legacy: Option<&LegacyEvent>) -> Option<ThreadId> {
+        let own =
+            sequence.defaults.track_uuid.and_then(|uuid| self.tracks.thread_id(uuid)).or(sequence.thread);
+        match legacy.map_or((None, None), |legacy| (legacy.pid_override, legacy.tid_override)) {
+            (None, None) => own,
+            (pid, tid) => {
+                let pid = pid.unwrap_or(own.unwrap_or_default().pid);
+                Some(ThreadId { pid, tid: tid.filter(|tid| *tid >= 0).unwrap_or(pid).into() })
+            }
+        }
+    }
+
+    /// Its annotations are its series.
+    fn add_legacy_counter(&mut self, track: Track, counter: &Resolved, time: Time) -> io::Result<()> {
+        let is_alone = counter.event.debug_annotations.len() == 1;
+        for (series, it) in counter.annotations() {
+            let integer = it.int_value.map(|value| value as f64).or(it.uint_value.map(|value| value as f64));
+            let Some(value) = it.double_value.or(integer) else {
+                self.skipped.add("counters have values that are no numbers");
+                continue;
+            };
+            let name = if is_alone { counter.name().into() } else { format!("{} {series}", counter.name()) };
+            let name = Some(self.store.name(Site::named(&name)));
+            self.edges.add(time.clock, Edge::new(track, time, Kind::Value { name, value }))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, file_name: &str) -> io::Result<()> {
+        let Self { store, mut tracks, edges, mut skipped, writer_gaps, lost_chunks, sequences, .. } = self;
+        drop(sequences);
+        let (edges, last_ns) = edges.finish(&mut skipped)?;
+        Pairing { tracks: &mut tracks, store, skipped: &mut skipped, last_ns }.run(edges)?;
+
+        let mut lose = |reason, count, fix| store.lose(format!("{file_name}: {reason}"), count, fix);
+        let larger_buffer = "record with a larger buffer";
+        lose("the writer lost packets in some places", writer_gaps, larger_buffer);
+        lose("the writer's buffer was full, and lost chunks of packets", lost_chunks, larger_buffer);
+        lose(
+            "tracks came after too many others, so their events have no thread or process",
+            tracks.dropped,
+            "",
+        );
+        skipped.0.into_iter().for_each(|(reason, count)| lose(reason, count, ""));
+        tracks.finish(file_name, store);
+        Ok(())
+    }
+}
+
+fn async_track(legacy: &LegacyEvent, writer: Option<ThreadId>, event: &Resolved) -> Option<Track> {
+    let pid = legacy.local_id.and(writer).map(|thread| thread.pid);
+    let scope_hash = FxBuildHasher.hash_one((&event.category, &legacy.id_scope));
+    Some(Track::Async { pid, id: legacy.local_id.or(legacy.unscoped_id).or(legacy.global_id)?, scope_hash })
+}
