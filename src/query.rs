@@ -1,11 +1,13 @@
 //! `lanescope query`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use lanescope_analysis::sql;
 use lanescope_export::csv;
+use lanescope_export::query_result::QueryResult;
 use lanescope_trace::Trace;
 use lanescope_trace::table::{Cell, TABLES};
 use serde_json::Value;
@@ -35,6 +37,7 @@ enum Format {
     Table,
     Csv,
     Json,
+    Parquet,
 }
 
 fn help() -> String {
@@ -51,12 +54,21 @@ fn help() -> String {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    if matches!(arguments.format, Format::Parquet) && io::stdout().is_terminal() {
+        let message = "Parquet is not text\n  fix: send it to a file, as in: > result.parquet\n";
+        clap::Error::raw(ErrorKind::ValueValidation, message).exit();
+    }
     let trace = input::open(&arguments.trace)?;
     let out = BufWriter::new(io::stdout());
     match arguments.format {
         Format::Table => print(&trace, &arguments.sql, AsTable { out, table: Table::default() }),
         Format::Csv => print(&trace, &arguments.sql, AsCsv(csv::Rows::new(out))),
         Format::Json => print(&trace, &arguments.sql, AsJson { out, keys: Vec::new(), is_first: true }),
+        Format::Parquet => print(
+            &trace,
+            &arguments.sql,
+            AsParquet { out, sql: &arguments.sql, result: QueryResult::default() },
+        ),
     }?;
     input::mention_losses(&trace, &arguments.trace);
     Ok(())
@@ -65,12 +77,23 @@ pub fn run(arguments: Arguments) -> Result<()> {
 type Out = BufWriter<io::Stdout>;
 
 trait Printer: sql::Sink<Error = anyhow::Error> {
-    fn finish(self) -> io::Result<()>;
+    fn finish(self) -> Result<()>;
 }
 
 fn print(trace: &Trace, sql: &str, mut printer: impl Printer) -> Result<()> {
     ui::with_progress(trace, || sql::query(trace, sql, &mut printer))?;
-    Ok(printer.finish()?)
+    printer.finish()
+}
+
+/// A name that repeats, as in a join, gets a number, since readers keep only one of two equal keys.
+fn distinct(names: &[&str]) -> Vec<String> {
+    let mut keys = Vec::new();
+    for name in names {
+        let mut candidates =
+            std::iter::once(name.to_string()).chain((1..).map(|number| format!("{name}:{number}")));
+        keys.extend(candidates.find(|key| !keys.contains(key)));
+    }
+    keys
 }
 
 struct AsTable {
@@ -102,9 +125,9 @@ impl sql::Sink for AsTable {
 }
 
 impl Printer for AsTable {
-    fn finish(mut self) -> io::Result<()> {
+    fn finish(mut self) -> Result<()> {
         self.out.write_all(self.table.take_text(None).as_bytes())?;
-        self.out.flush()
+        Ok(self.out.flush()?)
     }
 }
 
@@ -124,8 +147,8 @@ impl sql::Sink for AsCsv {
 }
 
 impl Printer for AsCsv {
-    fn finish(mut self) -> io::Result<()> {
-        self.0.flush()
+    fn finish(mut self) -> Result<()> {
+        Ok(self.0.flush()?)
     }
 }
 
@@ -138,14 +161,8 @@ struct AsJson {
 impl sql::Sink for AsJson {
     type Error = anyhow::Error;
 
-    /// A name that repeats, as in a join, gets a number, since parsers keep only one of two equal keys.
     fn columns(&mut self, names: &[&str]) -> Result<()> {
-        for name in names {
-            let mut candidates =
-                std::iter::once(name.to_string()).chain((1..).map(|number| format!("{name}:{number}")));
-            let key = candidates.find(|key| !self.keys.iter().any(|taken| taken == key));
-            self.keys.push(key.into());
-        }
+        self.keys = distinct(names).into_iter().map(Value::from).collect();
         Ok(())
     }
 
@@ -166,8 +183,33 @@ impl sql::Sink for AsJson {
 }
 
 impl Printer for AsJson {
-    fn finish(mut self) -> io::Result<()> {
+    fn finish(mut self) -> Result<()> {
         writeln!(self.out, "{}]", if self.is_first { "[" } else { "\n" })?;
-        self.out.flush()
+        Ok(self.out.flush()?)
+    }
+}
+
+struct AsParquet<'a> {
+    out: Out,
+    sql: &'a str,
+    result: QueryResult,
+}
+
+impl sql::Sink for AsParquet<'_> {
+    type Error = anyhow::Error;
+
+    fn columns(&mut self, names: &[&str]) -> Result<()> {
+        self.result = QueryResult::new(self.sql, distinct(names));
+        Ok(())
+    }
+
+    fn row(&mut self, cells: &[Cell]) -> Result<()> {
+        self.result.push(cells)
+    }
+}
+
+impl Printer for AsParquet<'_> {
+    fn finish(self) -> Result<()> {
+        self.result.write_parquet(self.out)
     }
 }

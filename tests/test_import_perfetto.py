@@ -1,4 +1,4 @@
-"""Reading Perfetto's track events. The packets are spelled with the field numbers of Perfetto's own protos."""
+"""Reading Perfetto's track events. Packets are spelled with the field numbers of Perfetto's protos."""
 
 import gzip
 import random
@@ -208,7 +208,8 @@ def test_rocprof_sys_with_and_without_annotations(trace):
         whole(10, 11, 4, "rocm_memory_copy", "MEMORY_COPY_HOST_TO_DEVICE", 11, dst_agent=5, bytes=64),
     )
     assert run.rows(
-        "SELECT name, device, stream, end_ns, correlation, launch_ns, bytes, grid_y FROM device_ops ORDER BY start_ns"
+        "SELECT name, device, stream, end_ns, correlation, launch_ns, bytes, grid_y FROM device_ops"
+        " ORDER BY start_ns"
     ) == [
         ("bare", "GPU 0", 2, 8, 10, 1, None, None),
         ("full", "GPU 0", 6, 9, 10, 1, None, 2),

@@ -5,6 +5,7 @@ pub mod csv;
 mod destination;
 mod parquet;
 mod perfetto;
+pub mod query_result;
 mod timeline;
 pub mod ze_tracer;
 

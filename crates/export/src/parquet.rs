@@ -1,17 +1,18 @@
 //! Parquet, a row group at a time.
 
 use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_trace::Batch;
 use lanescope_trace::table::{Cell, Table, Type};
-use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{ByteArray, ByteArrayType, DoubleType, Int64Type};
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::parser::parse_message_type;
+use parquet::schema::types::Type as Schema;
 use rustc_hash::FxHashMap;
 
 use crate::TableWriter;
@@ -31,60 +32,57 @@ struct Values {
     shared: FxHashMap<String, ByteArray>,
 }
 
-pub struct Writer {
-    table: &'static Table,
-    file: SerializedFileWriter<File>,
-    columns: Vec<Values>,
+pub struct Rows<W: Write + Send> {
+    file: SerializedFileWriter<W>,
+    columns: Vec<(Type, Values)>,
     rows: usize,
     text_bytes: usize,
 }
 
-impl TableWriter for Writer {
-    const EXTENSION: &str = "parquet";
-
-    fn create(table: &'static Table, path: &Path) -> Result<Self> {
+impl<W: Write + Send> Rows<W> {
+    pub fn new<'a>(out: W, name: &str, columns: impl Iterator<Item = (&'a str, Type)>) -> Result<Self> {
         let mut properties =
             WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
-        let mut fields = String::new();
-        for column in table.columns {
-            let name = column.name;
-            fields += &match column.kind {
-                Type::Integer => format!("optional int64 {name};"),
-                Type::Real => format!("optional double {name};"),
-                Type::Text => format!("optional binary {name} (STRING);"),
+        let (mut fields, mut values) = (Vec::new(), Vec::new());
+        for (name, kind) in columns {
+            let field = |physical| {
+                Schema::primitive_type_builder(name, physical).with_repetition(Repetition::OPTIONAL)
             };
-            if name.ends_with("_ns") {
+            let field = match kind {
+                Type::Integer => field(Physical::INT64),
+                Type::Real => field(Physical::DOUBLE),
+                Type::Text => field(Physical::BYTE_ARRAY).with_logical_type(Some(LogicalType::String)),
+            };
+            fields.push(Arc::new(field.build()?));
+            values.push((kind, Values::default()));
+            if name.ends_with("_ns") && kind == Type::Integer {
                 properties = properties
                     .set_column_dictionary_enabled(name.into(), false)
                     .set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
             }
         }
-        let schema = parse_message_type(&format!("message {} {{ {fields} }}", table.name))?;
-        let file =
-            SerializedFileWriter::new(File::create(path)?, Arc::new(schema), Arc::new(properties.build()))?;
-        let columns = table.columns.iter().map(|_| Values::default()).collect();
-        Ok(Self { table, file, columns, rows: 0, text_bytes: 0 })
+        let schema = Schema::group_type_builder(name).with_fields(fields).build()?;
+        let file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties.build()))?;
+        Ok(Self { file, columns: values, rows: 0, text_bytes: 0 })
     }
 
-    fn write(&mut self, batch: &Batch) -> Result<()> {
-        let rows = (self.table.rows)(batch);
-        for (column, values) in self.table.columns.iter().zip(&mut self.columns) {
-            for cell in (0..rows).map(|row| (column.cell)(batch, row)) {
-                values.levels.push((cell != Cell::Null).into());
-                match cell {
-                    Cell::Null => {}
-                    Cell::Integer(value) => values.integers.push(value),
-                    Cell::Real(value) => values.reals.push(value),
-                    Cell::Text(text) => {
-                        values.texts.push(values.shared.get(&*text).cloned().unwrap_or_else(|| {
-                            self.text_bytes += text.len();
-                            values.shared.entry(text.to_string()).or_insert(ByteArray::from(&*text)).clone()
-                        }))
-                    }
+    /// Each cell is null or of its column's type.
+    pub fn write<'a>(&mut self, cells: impl Iterator<Item = Cell<'a>>) -> Result<()> {
+        for (cell, (_, values)) in cells.zip(&mut self.columns) {
+            values.levels.push((cell != Cell::Null).into());
+            match cell {
+                Cell::Null => {}
+                Cell::Integer(value) => values.integers.push(value),
+                Cell::Real(value) => values.reals.push(value),
+                Cell::Text(text) => {
+                    values.texts.push(values.shared.get(&*text).cloned().unwrap_or_else(|| {
+                        self.text_bytes += text.len();
+                        values.shared.entry(text.to_string()).or_insert(ByteArray::from(&*text)).clone()
+                    }))
                 }
             }
         }
-        self.rows += rows;
+        self.rows += 1;
         if self.rows >= GROUP_ROWS || self.text_bytes >= GROUP_TEXT_BYTES {
             self.write_group()
         } else {
@@ -92,22 +90,19 @@ impl TableWriter for Writer {
         }
     }
 
-    fn finish(mut self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
         if self.rows > 0 {
             self.write_group()?;
         }
-        self.file.close()?;
-        Ok(())
+        Ok(self.file.into_inner()?.flush()?)
     }
-}
 
-impl Writer {
     fn write_group(&mut self) -> Result<()> {
         let mut group = self.file.next_row_group()?;
-        for (column, values) in self.table.columns.iter().zip(self.columns.iter_mut().map(std::mem::take)) {
+        for (kind, values) in self.columns.iter_mut().map(|(kind, values)| (*kind, std::mem::take(values))) {
             let Some(mut writer) = group.next_column()? else { break };
             let levels = Some(&values.levels[..]);
-            match column.kind {
+            match kind {
                 Type::Integer => writer.typed::<Int64Type>().write_batch(&values.integers, levels, None),
                 Type::Real => writer.typed::<DoubleType>().write_batch(&values.reals, levels, None),
                 Type::Text => writer.typed::<ByteArrayType>().write_batch(&values.texts, levels, None),
@@ -117,5 +112,29 @@ impl Writer {
         group.close()?;
         (self.rows, self.text_bytes) = (0, 0);
         Ok(())
+    }
+}
+
+pub struct Writer {
+    table: &'static Table,
+    rows: Rows<File>,
+}
+
+impl TableWriter for Writer {
+    const EXTENSION: &str = "parquet";
+
+    fn create(table: &'static Table, path: &Path) -> Result<Self> {
+        let columns = table.columns.iter().map(|column| (column.name, column.kind));
+        Ok(Self { table, rows: Rows::new(File::create(path)?, table.name, columns)? })
+    }
+
+    fn write(&mut self, batch: &Batch) -> Result<()> {
+        let Table { columns, rows, .. } = self.table;
+        (0..rows(batch))
+            .try_for_each(|row| self.rows.write(columns.iter().map(|column| (column.cell)(batch, row))))
+    }
+
+    fn finish(self) -> Result<()> {
+        self.rows.finish()
     }
 }
