@@ -5,8 +5,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_perfetto::{
-    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, ProcessDescriptor,
-    SourceLocation, ThreadDescriptor, TracePacket, TrackDescriptor, TrackEvent,
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LeanEvent, LeanPacket,
+    ProcessDescriptor, SourceLocation, ThreadDescriptor, TrackDescriptor,
 };
 use lanescope_trace::{Counter, SiteCache};
 use rustc_hash::FxHashMap;
@@ -64,7 +64,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn write(&mut self, mut packet: TracePacket) -> Result<()> {
+    fn write(&mut self, mut packet: LeanPacket) -> Result<()> {
         packet.trusted_packet_sequence_id = 1;
         packet.sequence_flags |= if self.buffer.is_empty() { proto::STATE_CLEARED } else { 0 };
         self.buffer.clear();
@@ -77,16 +77,16 @@ impl<'a> Writer<'a> {
     }
 
     fn describe(&mut self, track: TrackDescriptor) -> Result<()> {
-        self.write(TracePacket { track_descriptor: Some(track.into()), ..TracePacket::default() })
+        self.write(LeanPacket { track_descriptor: Some(track.into()), ..LeanPacket::default() })
     }
 
-    fn event(&mut self, time_ns: i64, event: TrackEvent, fresh: InternedData) -> Result<()> {
-        self.write(TracePacket {
+    fn event(&mut self, time_ns: i64, event: LeanEvent, fresh: InternedData) -> Result<()> {
+        self.write(LeanPacket {
             timestamp: Some(time_ns.max(0) as u64),
             sequence_flags: if event.name_iid.is_some() { proto::NEEDS_STATE } else { 0 },
             track_event: Some(event),
             interned_data: Some(fresh).filter(|fresh| *fresh != InternedData::default()),
-            ..TracePacket::default()
+            ..LeanPacket::default()
         })
     }
 }
@@ -135,7 +135,7 @@ impl Canvas for Writer<'_> {
     }
 
     fn slice(&mut self, slice: Slice) -> Result<()> {
-        let track_uuid = Some(self.uuid(slice.track));
+        let track_uuid = self.uuid(slice.track);
         let (mut fresh, last_id) = (InternedData::default(), &mut self.last_id);
         let name_iid = self.names.get(slice.sites, slice.site, |site| {
             fresh
@@ -159,18 +159,18 @@ impl Canvas for Writer<'_> {
             )
         });
         let has_length = slice.end_ns > slice.start_ns;
-        let begin = TrackEvent {
+        let begin = LeanEvent {
             kind: if has_length { proto::SLICE_BEGIN } else { proto::INSTANT },
             track_uuid,
             name_iid: Some(name_iid),
-            category_iids: vec![category_iid],
+            category_iid: Some(category_iid),
             source_location_iid,
             debug_annotations: annotations.collect(),
-            flow_ids: slice.flow.into_iter().collect(),
-            ..TrackEvent::default()
+            flow_id: slice.flow,
+            double_counter_value: None,
         };
         self.event(slice.start_ns, begin, fresh)?;
-        let end = TrackEvent { kind: proto::SLICE_END, track_uuid, ..TrackEvent::default() };
+        let end = LeanEvent { kind: proto::SLICE_END, track_uuid, ..LeanEvent::default() };
         if has_length { self.event(slice.end_ns, end, InternedData::default()) } else { Ok(()) }
     }
 
@@ -193,9 +193,9 @@ impl Canvas for Writer<'_> {
             self.counters.insert(key.clone(), track.uuid);
             self.describe(track)?;
         }
-        let (track_uuid, double_counter_value) = (Some(self.counters[&key]), Some(counter.value));
+        let (track_uuid, double_counter_value) = (self.counters[&key], Some(counter.value));
         let event =
-            TrackEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..TrackEvent::default() };
+            LeanEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..LeanEvent::default() };
         self.event(counter.time_ns, event, InternedData::default())
     }
 

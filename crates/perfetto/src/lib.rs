@@ -117,7 +117,7 @@ messages! {
     }
     TrackEvent {
         "1" timestamp_delta_us: [int64, optional] Option<i64>,
-        "3" category_iids: [uint64, repeated, packed = "false"] Vec<u64>,
+        "3" category_iids: [uint64, repeated] Vec<u64>,
         "4" debug_annotations: [message, repeated] Vec<DebugAnnotation>,
         "6" legacy_event: [message, optional, boxed] Option<Box<LegacyEvent>>,
         "9" kind: [int32] i32,
@@ -134,7 +134,7 @@ messages! {
         "44" double_counter_value: [double, optional] Option<f64>,
         "45" extra_double_counter_track_uuids: [uint64, repeated] Vec<u64>,
         "46" extra_double_counter_values: [double, repeated] Vec<f64>,
-        "47" flow_ids: [fixed64, repeated, packed = "false"] Vec<u64>,
+        "47" flow_ids: [fixed64, repeated] Vec<u64>,
     }
     LegacyEvent {
         "1" name_iid: [uint64, optional] Option<u64>,
@@ -172,5 +172,27 @@ messages! {
         "1" iid: [uint64] u64,
         "2" file_name: [bytes = "vec"] Text,
         "4" line_number: [uint32, optional] Option<u32>,
+    }
+}
+
+// A packet and an event with only what the export writes. Fields cost time even when they are empty.
+messages! {
+    LeanPacket {
+        "8" timestamp: [uint64, optional] Option<u64>,
+        "10" trusted_packet_sequence_id: [uint32] u32,
+        "11" track_event: [message, optional] Option<LeanEvent>,
+        "12" interned_data: [message, optional] Option<InternedData>,
+        "13" sequence_flags: [uint32] u32,
+        "60" track_descriptor: [message, optional, boxed] Option<Box<TrackDescriptor>>,
+    }
+    LeanEvent {
+        "3" category_iid: [uint64, optional] Option<u64>,
+        "4" debug_annotations: [message, repeated] Vec<DebugAnnotation>,
+        "9" kind: [int32] i32,
+        "10" name_iid: [uint64, optional] Option<u64>,
+        "11" track_uuid: [uint64] u64,
+        "34" source_location_iid: [uint64, optional] Option<u64>,
+        "44" double_counter_value: [double, optional] Option<f64>,
+        "47" flow_id: [fixed64, optional] Option<u64>,
     }
 }

@@ -60,12 +60,12 @@ fn count_fields(packet: &[u8]) -> usize {
 /// Visits each packet, or `None` for a damaged one. Returns whether the input is cut.
 pub fn each(
     input: impl BufRead,
-    mut visit: impl FnMut(Option<TracePacket>) -> io::Result<()>,
+    mut visit: impl FnMut(Option<&TracePacket>) -> io::Result<()>,
 ) -> Result<bool, Stop> {
     each_outermost(input, |packet| {
-        let Some(inner) = packet.as_ref().and_then(unpacked) else { return Ok(visit(packet)?) };
+        let Some(inner) = packet.and_then(unpacked) else { return Ok(visit(packet)?) };
         // No writer compresses twice, and each level would hold a buffer.
-        let is_plain = |packet: &TracePacket| {
+        let is_plain = |packet: &&TracePacket| {
             packet.compressed_packets.is_none() && packet.zstd_compressed_packets.is_none()
         };
         let is_cut = each_outermost(BufReader::new(inner?), |packet| Ok(visit(packet.filter(is_plain))?))?;
@@ -83,7 +83,7 @@ fn unpacked(packet: &TracePacket) -> Option<io::Result<Box<dyn Read + '_>>> {
 
 fn each_outermost(
     mut input: impl BufRead,
-    mut visit: impl FnMut(Option<TracePacket>) -> Result<(), Stop>,
+    mut visit: impl FnMut(Option<&TracePacket>) -> Result<(), Stop>,
 ) -> Result<bool, Stop> {
     let mut bytes = Vec::new();
     while !matches!(input.fill_buf(), Ok([])) {
@@ -99,7 +99,9 @@ fn each_outermost(
             return Ok(true);
         }
         let fits = bytes.len() <= MAX_FIELDS || count_fields(&bytes) <= MAX_FIELDS;
-        visit(fits.then(|| TracePacket::decode(&bytes[..]).ok()).flatten())?;
+        let mut packet = TracePacket::default();
+        let is_sound = fits && packet.merge(&bytes[..]).is_ok();
+        visit(is_sound.then_some(&packet))?;
     }
     Ok(false)
 }

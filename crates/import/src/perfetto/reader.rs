@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn add(&mut self, packet: Option<TracePacket>) -> io::Result<()> {
+    pub fn add(&mut self, packet: Option<&TracePacket>) -> io::Result<()> {
         let packet = match packet {
             None => Err("packets are damaged, and were skipped"),
             Some(packet) if packet.machine_id != 0 => Err("packets of other machines are not read"),
@@ -92,19 +92,19 @@ impl<'a> Reader<'a> {
         outcome
     }
 
-    fn add_to(&mut self, sequence: &mut Sequence, packet: TracePacket) -> io::Result<()> {
-        unread(&packet).into_iter().for_each(|reason| self.skipped.add(reason));
+    fn add_to(&mut self, sequence: &mut Sequence, packet: &TracePacket) -> io::Result<()> {
+        unread(packet).into_iter().for_each(|reason| self.skipped.add(reason));
         let id = packet.trusted_packet_sequence_id;
         let has_room = self.state_bytes + sequence.bytes < MAX_STATE_BYTES;
-        if let Some(defaults) = packet.trace_packet_defaults {
-            let mut events = defaults.track_event_defaults.unwrap_or_default();
+        if let Some(defaults) = &packet.trace_packet_defaults {
+            let mut events = defaults.track_event_defaults.clone().unwrap_or_default();
             if !has_room {
                 events = proto::TrackEventDefaults { track_uuid: events.track_uuid, ..Default::default() };
             }
             sequence.clock = defaults.timestamp_clock_id;
             sequence.set_defaults(events);
         }
-        if let Some(data) = packet.interned_data.filter(|_| has_room) {
+        if let Some(data) = packet.interned_data.as_ref().filter(|_| has_room) {
             sequence.intern(data);
         }
         if let Some(snapshot) = &packet.clock_snapshot {

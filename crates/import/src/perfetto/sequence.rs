@@ -35,17 +35,17 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn intern(&mut self, data: InternedData) {
+    pub fn intern(&mut self, data: &InternedData) {
         for (table, entries) in [
-            (Table::Categories, data.event_categories),
-            (Table::Names, data.event_names),
-            (Table::AnnotationNames, data.debug_annotation_names),
-            (Table::AnnotationValues, data.debug_annotation_string_values),
+            (Table::Categories, &data.event_categories),
+            (Table::Names, &data.event_names),
+            (Table::AnnotationNames, &data.debug_annotation_names),
+            (Table::AnnotationValues, &data.debug_annotation_string_values),
         ] {
             entries.iter().for_each(|entry| self.insert((table, entry.iid), &entry.name, None));
         }
-        for SourceLocation { iid, file_name, line_number } in data.source_locations {
-            self.insert((Table::Files, iid), &file_name, line_number);
+        for SourceLocation { iid, file_name, line_number } in &data.source_locations {
+            self.insert((Table::Files, *iid), file_name, *line_number);
         }
     }
 
