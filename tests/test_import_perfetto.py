@@ -140,12 +140,14 @@ def test_legacy_events(trace):
         packet({10: 2, 13: CLEARED, 44: {1: 7, 2: 8, 6: 100}}),
         legacy(1, "B", "outer") + legacy(1, "X", "whole", {3: 2}) + legacy(1, "b", "fetch", {6: 5}),
         legacy(3, "E", "outer") + legacy(1, "e", "fetch", {6: 5}) + legacy(1, "I", "elsewhere", {19: 9}),
+        packet({10: 2, 11: {1: 1, 11: 0, 23: "on no track", 6: {2: ord("R")}}}),
     )
     assert run.rows("SELECT name, tid, depth, detached FROM spans ORDER BY start_ns") == [
         ("outer", 8, 0, 0),
         ("whole", 8, 1, 0),
         ("fetch", 8, 0, 1),
         ("elsewhere", 9, 0, 0),
+        ("on no track", 8, 0, 0),
     ]
     assert_perfetto_agrees(run)
 

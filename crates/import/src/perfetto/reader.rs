@@ -197,21 +197,17 @@ impl<'a> Reader<'a> {
             _ => legacy.and_then(|legacy| u8::try_from(legacy.phase).ok()).unwrap_or(0),
         };
         let writer = self.writer(sequence, legacy);
-        let track = match legacy {
-            Some(legacy)
-                if b"benSF".contains(&phase)
-                    && let Some(track) = async_track(legacy, writer, &resolved) =>
-            {
-                track
-            }
-            Some(LegacyEvent { pid_override: Some(_), .. } | LegacyEvent { tid_override: Some(_), .. }) => {
-                Track::Thread(writer.unwrap_or_default())
-            }
-            _ => match event.track_uuid.or(sequence.defaults.track_uuid) {
-                Some(uuid) => Track::Uuid(uuid),
-                None => writer.map_or(Track::Uuid(0), Track::Thread),
-            },
-        };
+        let asynchronous = legacy.filter(|_| b"benSF".contains(&phase));
+        let track =
+            asynchronous.and_then(|legacy| async_track(legacy, writer, &resolved)).unwrap_or_else(|| {
+                // The uuid 0 is the global track, but a legacy event gives it to be on its writer's thread.
+                let names_thread = legacy.is_some_and(|it| it.pid_override.or(it.tid_override).is_some());
+                let may_be_on_thread = event.track_uuid.is_none() || event.kind == 0 || names_thread;
+                match (event.track_uuid.or(sequence.defaults.track_uuid).unwrap_or(0), writer) {
+                    (0, Some(thread)) if may_be_on_thread => Track::Thread(thread),
+                    (uuid, _) => Track::Uuid(uuid),
+                }
+            });
         let name_hash = FxBuildHasher.hash_one(resolved.name());
         let kind = match phase {
             b'B' | b'b' | b'S' => Kind::Begin { slice: resolved.slice(self.store), name_hash },
