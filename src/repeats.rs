@@ -61,9 +61,11 @@ fn open_if_trace(path: &Path) -> Result<Option<Trace>> {
 /// Two ranks, two processes that ran at once, or two files of one process's output.
 fn are_one_job(files: [(&Trace, &PathBuf); 2]) -> bool {
     let [(a, a_path), (b, b_path)] = files;
+    if lanescope_import::are_one_output(a_path, b_path) {
+        return true;
+    }
     let (Some(first), Some(second)) = (a.processes().first(), b.processes().first()) else { return false };
     match first.rank.zip(second.rank) {
-        _ if lanescope_import::are_one_output(a_path, b_path) => true,
         Some(_) => !a.processes().iter().any(|process| process.rank == second.rank),
         None => {
             first.pid != second.pid

@@ -96,6 +96,9 @@ class Run:
     def report(self):
         return json.loads(lanescope("report", self.path, "--json").stdout)
 
+    def why(self):
+        return json.loads(lanescope("why", self.path, "--json").stdout)
+
     def pools(self):
         run_id = json.loads((self.path / "run.json").read_text())["id"]
         return list(Path("/dev/shm").glob(f"lanescope-{run_id}-*"))

@@ -1,0 +1,13 @@
+"""`why` finds each planted fault in a fresh recording."""
+
+import pytest
+from faults import FAULTS, PROGRAMS, assert_explained
+from harness import PYTHON
+from machine import NEEDS_GPU
+
+pytestmark = NEEDS_GPU
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_planted_fault_comes_first(record, name):
+    assert_explained(record(PYTHON, PROGRAMS / f"{name}.py"), name)
