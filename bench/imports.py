@@ -46,15 +46,15 @@ def write_trace(path: Path, size: int) -> int:
 
 
 def read_trace(python: str, count: int, megabytes: int, with_peer: bool) -> None:
-    print(f"From a trace of {megabytes} MB to the device's idle time")
+    print(f"From a trace of {megabytes} MB to the device's idle time and its causes")
     with tempfile.TemporaryDirectory() as folder:
         kernels = write_trace(Path(folder) / "rank0.json", megabytes * 10**6)
 
         def is_exact(_folder: Path, result: Result) -> bool:
-            return bool(result["devices"][0]["busy_ns"] == kernels * KERNEL_US * 1000)
+            return bool(result["devices"][0]["idle_ns"] == (kernels - 1) * (PERIOD_US - KERNEL_US) * 1000)
 
         measure: list[str | Path] = [python, PROGRAMS / "measure.py"]
-        contenders = {"lanescope": Contender([*measure, LANESCOPE, "report", "--json", folder], is_exact)}
+        contenders = {"lanescope": Contender([*measure, LANESCOPE, "why", "--json", folder], is_exact)}
         if with_peer:
             command = [*measure, python, "-c", HTA, folder]
             contenders["HTA"] = Contender(command, lambda _folder, result: "idle_time(us)" in result)

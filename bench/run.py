@@ -10,13 +10,15 @@ import subprocess
 import sys
 
 import cuda
+import gate
 import imports
 import python_calls
 import ze_calls
 
 
 def main() -> None:
-    benchmarks = {**python_calls.BENCHMARKS, **ze_calls.BENCHMARKS, **cuda.BENCHMARKS, **imports.BENCHMARKS}
+    modules = [python_calls, ze_calls, cuda, imports, gate]
+    benchmarks = {name: run for module in modules for name, run in module.BENCHMARKS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(benchmarks)} (default: all)")
     parser.add_argument("--python", default=sys.executable, help="the interpreter to trace, with its peers")

@@ -98,8 +98,8 @@ def test_a_stream_whose_last_row_decides_a_type(trace):
     assert batches[-1]["note"][-1].as_py() == "last"
 
 
-def test_the_report(trace):
-    assert trace.report() == Run(RUN).report()
+def test_the_report_and_the_causes(trace):
+    assert (trace.report(), trace.why()) == (Run(RUN).report(), Run(RUN).why())
 
 
 def test_errors_have_the_commands_message(lanescope, trace, tmp_path, monkeypatch):

@@ -72,6 +72,8 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
     )) + "\n";
     if !device.well_fed {
         text += &causes("idle", &steady, steady_idle_ns, extent);
+    } else if extent.places > 1 && steady_idle_ns > 2 * (steady_span_ns / NEGLIGIBLE_PARTS) {
+        text += &causes("idle", &steady, steady_idle_ns, Extent { advice: 0, ..extent });
     }
     for CauseTime { cause, idle_ns, place, .. } in unsteady {
         let line = match cause {

@@ -84,7 +84,7 @@ pub enum Detail {
     None,
     Correlation(u64),
     Payload(Number),
-    /// The user's line behind a call of a library function that loads data or compiles.
+    /// The user's line behind a garbage collection, or a call of a library function that loads data or compiles.
     Caller(SiteRef),
 }
 

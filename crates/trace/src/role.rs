@@ -121,7 +121,7 @@ impl Role {
             }
             "gc" | "pythongc" | "gccollect" => Self::GarbageCollection,
             "atenitem" | "atenlocalscalardense" => Self::Sync,
-            "compile" | "torchcompile" | "recompile" | "compilation" => Self::Compilation,
+            "compile" | "dynamo" | "torchcompile" | "recompile" | "compilation" => Self::Compilation,
             "gloosend" | "gloorecv" | "gloorecvanysource" => Self::CollectiveCall,
             _ if name.starts_with("Optimizer.step#") => Self::Step(StepSource::Optimizer),
             _ if name.starts_with("gloo:") || name.starts_with("mpi:") => Self::Collective,

@@ -1,4 +1,4 @@
-"""Runs a program under `record --paused` with PyTorch's imports left out, which keeps a recording small."""
+"""Runs a program under `record --paused` without PyTorch's imports. That is how tests/data/faults is made."""
 
 import runpy
 import sys

@@ -141,6 +141,7 @@ impl OpenGap {
             }
             _ if is_host_slow || after.launch.is_none() => (busy(thread), None),
             Some(lead) => ((Cause::BlockingSync, lead.spot), Some(now_ns + lead.left_ns)),
+            None if after.class == OpClass::CopyToHost => ((Cause::BlockingSync, after.spot), None),
             None => ((Cause::LaunchBound, after.spot), None),
         }
     }

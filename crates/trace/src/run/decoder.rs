@@ -210,14 +210,9 @@ impl State {
             }
             Record::ApiEnter { site, launch } => self.enter_api(site, launch),
             Record::EnterFrom { site, origin } => {
-                let ((site, kind), origin) =
-                    (self.definitions.function(site), self.definitions.location(origin));
+                let (site, kind) = self.definitions.function(site);
                 let mut call = Open::new(kind, site, now_ns);
-                if kind == SpanKind::Python {
-                    call.detail = Detail::Caller(origin);
-                } else {
-                    call.location = origin;
-                }
+                call.detail = Detail::Caller(self.definitions.location(origin));
                 self.thread.enter(call, &mut self.counts);
             }
             Record::ApiEnterWith { site, launch, arguments } => {
