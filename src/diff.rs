@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use lanescope_analysis::diff::{Digest, compare};
 
 use crate::{input, repeats, ui};
@@ -34,7 +34,8 @@ fn parse_percent(text: &str) -> Result<f64, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let difference = compare(&digests(&arguments.before)?, &digests(&arguments.after)?);
+    let (before, after) = (digests(&arguments.before)?, digests(&arguments.after)?);
+    let difference = compare(&before, &after);
     let printed = if arguments.json {
         ui::print_json(&difference)
     } else {
@@ -47,7 +48,13 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             "give folders of repeated runs, five a side",
         );
     }
-    // A closed pipe must not open the gate.
+    // A closed pipe must not open the gate, and nor must a run that was quick because it crashed.
+    let mut failures = after.iter().filter_map(|digest| digest.exit).filter(|status| *status != 0);
+    if let Some(status) = failures.find(|status| before.iter().all(|digest| digest.exit != Some(*status))) {
+        bail!(
+            "the gate cannot judge a run that failed with status {status}\n  fix: mend the program, and record it again"
+        );
+    }
     if difference.time.is_slowdown_over(limit) {
         ui::say("failed", &format!("{}, and the limit is {limit}%", ui::changes::verdict(&difference.time)));
         return Ok(1);
@@ -56,11 +63,14 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 }
 
 fn digests(side: &Path) -> Result<Vec<Digest>> {
-    let mut digests = Vec::new();
-    repeats::each(side, |trace, path| {
-        digests.push(ui::with_progress(trace, || Digest::of(trace))?);
+    repeats::digest_each(side, |trace, path| {
+        let name = path.display();
+        ensure!(!trace.processes().is_empty(), "{name} holds no events\n  fix: record it again");
+        let digest = ui::with_progress(trace, || Digest::of(trace))?;
         input::mention_losses(trace, path);
-        Ok(())
-    })?;
-    Ok(digests)
+        if let Some(status @ 1..) = digest.exit {
+            ui::warn(&format!("the program in {name} ended with status {status}"), "");
+        }
+        Ok(digest)
+    })
 }

@@ -1,6 +1,7 @@
 //! Tells a folder of repeated runs from the folder of one job, which has a file for each rank.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -8,89 +9,84 @@ use lanescope_trace::Trace;
 
 use crate::{input, ui};
 
-/// Visits each repeat, and at least one.
-pub fn each(path: &Path, mut visit: impl FnMut(&Trace, &Path) -> Result<()>) -> Result<()> {
-    let is_run = |path: &Path| !matches!(Trace::open_run(path), Err(lanescope_trace::Error::NotARun(_)));
-    if is_run(path) || !path.is_dir() {
-        return visit(&input::open(path)?, path);
-    }
-    let mut entries = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    entries.retain(|entry| entry.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
-    entries.sort();
+/// An entry of the folder that is a trace.
+struct Part {
+    path: PathBuf,
+    ranks: BTreeSet<u32>,
+    pid: Option<u32>,
+    time_ns: Range<i64>,
+}
 
-    let (mut left_out, mut first, mut repeats) = (Vec::new(), None::<(Trace, &PathBuf)>, 0);
-    for entry in &entries {
-        let Some(trace) = open_if_trace(entry)? else {
-            left_out.push(entry);
-            continue;
-        };
-        repeats += 1;
-        match first.take() {
-            None if repeats == 1 => {
-                first = Some((trace, entry));
-                continue;
+/// What `digest` makes of each repeat. There is at least one.
+pub fn digest_each<T>(path: &Path, mut digest: impl FnMut(&Trace, &Path) -> Result<T>) -> Result<Vec<T>> {
+    let is_run = !matches!(Trace::open_run(path), Err(lanescope_trace::Error::NotARun(_)));
+    let (mut parts, mut left_out) = (Vec::new(), Vec::new());
+    for entry in if is_run || !path.is_dir() { Vec::new() } else { entries(path)? } {
+        match input::open(&entry) {
+            Err(error) if matches!(error.downcast_ref(), Some(lanescope_import::Error::Unknown(_))) => {
+                left_out.push(entry)
             }
-            Some((first, file))
-                if file.is_file() && entry.is_file() && are_one_job([(&first, file), (&trace, entry)]) =>
-            {
-                return visit(&open_job(path)?, path);
-            }
-            Some((first, entry)) => visit(&first, entry)?,
-            None => {}
+            opened => parts.push(Part::of(&opened?, entry)),
         }
-        visit(&trace, entry)?;
     }
-    match first {
-        Some((only, entry)) if entry.is_dir() => visit(&only, entry)?,
-        _ if repeats < 2 => return visit(&input::open(path)?, path),
-        _ => {}
+    if parts.is_empty() || are_one_job(&parts, path)? {
+        return Ok(vec![digest(&input::open(path)?, path)?]);
     }
     for entry in left_out {
         ui::warn(&format!("{} is no trace, and was left out", entry.display()), "");
     }
-    Ok(())
+    // Opened a second time, so that only one is in memory at once.
+    parts.iter().map(|part| digest(&input::open(&part.path)?, &part.path)).collect()
 }
 
-fn open_if_trace(path: &Path) -> Result<Option<Trace>> {
-    match input::open(path) {
-        Err(error) if matches!(error.downcast_ref(), Some(lanescope_import::Error::Unknown(_))) => Ok(None),
-        opened => opened.map(Some),
-    }
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut entries = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    entries.retain(|entry| entry.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
+    entries.sort();
+    Ok(entries)
 }
 
-/// Two ranks, two processes that ran at once, or two files of one process's output.
-fn are_one_job(files: [(&Trace, &PathBuf); 2]) -> bool {
-    let [(a, a_path), (b, b_path)] = files;
-    if lanescope_import::are_one_output(a_path, b_path) {
-        return true;
-    }
-    let (Some(first), Some(second)) = (a.processes().first(), b.processes().first()) else { return false };
-    match first.rank.zip(second.rank) {
-        Some(_) => !a.processes().iter().any(|process| process.rank == second.rank),
-        None => {
-            first.pid != second.pid
-                && a.start_ns() < b.end_ns()
-                && b.start_ns() < a.end_ns()
-                && !is_rebased(a)
+impl Part {
+    fn of(trace: &Trace, path: PathBuf) -> Self {
+        Self {
+            path,
+            ranks: trace.processes().iter().filter_map(|process| process.rank).collect(),
+            pid: trace.processes().first().map(|process| process.pid),
+            time_ns: trace.start_ns()..trace.end_ns(),
         }
     }
+
+    /// Some tools count from the start of each trace, so that all their traces only seem to.
+    fn ran_beside(&self, other: &Self) -> bool {
+        let Range { start, end } = self.time_ns;
+        self.pid != other.pid && start < other.time_ns.end && other.time_ns.start < end && start > end - start
+    }
 }
 
-/// Some tools count from the start of each trace, so that all their traces seem to run at once.
-fn is_rebased(trace: &Trace) -> bool {
-    trace.start_ns() <= trace.end_ns() - trace.start_ns()
-}
-
-fn open_job(folder: &Path) -> Result<Trace> {
-    let trace = input::open(folder)?;
-    let mut ranks = BTreeSet::new();
-    if let Some(twice) =
-        trace.processes().iter().filter_map(|process| process.rank).find(|rank| !ranks.insert(*rank))
-    {
+fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
+    let are_files = parts.iter().all(|part| part.path.is_file());
+    let neighbours = || parts.iter().zip(&parts[1..]);
+    let ranks: Vec<_> = parts.iter().flat_map(|part| &part.ranks).collect();
+    if neighbours().any(|(a, b)| a.ranks != b.ranks && !a.ranks.is_empty() && !b.ranks.is_empty()) {
+        if are_files && ranks.iter().collect::<BTreeSet<_>>().len() == ranks.len() {
+            return Ok(true);
+        }
         bail!(
-            "{} holds several ranks, and rank {twice} more than once\n  fix: give each repeat a subfolder",
+            "{} holds neither one job nor repeats of one: its entries have different ranks\n  \
+             fix: give each repeat a subfolder, with a file for each rank",
             folder.display()
         );
     }
-    Ok(trace)
+    let is_split = neighbours().any(|(a, b)| lanescope_import::are_one_output(&a.path, &b.path));
+    let ran_at_once = ranks.is_empty() && parts.len() > 1 && neighbours().all(|(a, b)| a.ran_beside(b));
+    if are_files && ran_at_once {
+        ui::warn(
+            &format!(
+                "the files in {} were recorded at the same time, and count as one run",
+                folder.display()
+            ),
+            "if they are repeats, give each a subfolder",
+        );
+    }
+    Ok(are_files && (is_split || ran_at_once))
 }

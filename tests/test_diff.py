@@ -133,3 +133,38 @@ def test_one_model_is_compared_between_vendors():
     assert (families["attention"], families["matrix multiplication"]) == ((4, 4), (26, 26))
     assert items(difference["api_calls"])["hipLaunchKernel"][0] == "kept"
     assert {row["status"] for row in difference["kernels"]} == {"added", "removed", "kept"}
+
+
+def test_a_step_lasts_until_the_device_has_done_it(tmp_path):
+    for side, kernel_us in [("a", 1000), ("b", 2000)]:
+        trace = Trace()
+        for step in range(5):
+            trace.marker("step", 20 * step, 20 * step + 20)
+            trace.kernel(10 + kernel_us * step, 10 + kernel_us * (step + 1), launch=20 * step + 5)
+        trace.write(tmp_path / side)
+    time = diff(tmp_path / "a", tmp_path / "b", "--fail-over", 3, status=1)["time"]
+    assert (time["before_ns"], time["after_ns"]) == (1_000_000, 2_000_000)
+
+
+def test_steps_of_another_kind_or_in_a_corner_of_the_run_are_not_compared(tmp_path):
+    marked = training(1000).write(tmp_path / "marked").path
+    stepping = Trace().function("train_step", 0, 1000).function("train_step", 1000, 2000)
+    assert diff(*[stepping.write(tmp_path / "function").path] * 2)["per_step"]
+    assert not diff(marked, tmp_path / "function")["per_step"]
+    assert not diff(*[stepping.function("work", 2000, 90_000).write(tmp_path / "corner").path] * 2)[
+        "per_step"
+    ]
+
+
+def test_a_crash_or_an_empty_trace_does_not_pass_the_gate(record, tmp_path):
+    whole = record(PYTHON, "-c", "import time; time.sleep(0.2)").path
+    crashed = record(PYTHON, "-c", "1 / 0", status=1).path
+    assert "ended with status 1" in lanescope("diff", whole, crashed).stderr
+    assert "failed with status 1" in lanescope("diff", whole, crashed, "--fail-over", 3, status=1).stderr
+    assert "no events" in lanescope("diff", whole, Trace().write(tmp_path / "empty").path, status=1).stderr
+
+
+def test_ranks_in_subfolders_are_not_taken_for_repeats(tmp_path):
+    for rank in range(2):
+        training(1000, rank=rank).write(tmp_path / f"rank{rank}/trace.json")
+    assert "different ranks" in lanescope("diff", tmp_path, tmp_path, status=1).stderr

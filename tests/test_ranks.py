@@ -94,3 +94,17 @@ def test_each_group_is_matched_by_itself(tmp_path):
 def test_what_is_in_doubt_is_said(tmp_path, second, note):
     (said,) = job(tmp_path, [stepping(0, range(3), 2000), second])["notes"]
     assert note in said
+
+
+def test_a_profilers_cycles_are_one_rank(tmp_path):
+    cycles = [
+        stepping(rank, steps, 2000 + 1000 * rank) for rank in range(2) for steps in [range(3), range(7, 9)]
+    ]
+    explanation = job(tmp_path, cycles)
+    assert columns(explanation, "rank", "collectives", "wait_ns") == [(0, 5, 5_000_000), (1, 5, 0)]
+    assert sum(it["time_ns"] for it in explanation["straggler"]["doing"]) == 5_000_000
+
+
+def test_a_guess_at_the_groups_is_noted(tmp_path):
+    (note,) = job(tmp_path, [stepping(rank, range(3), 2000) for rank in range(3)])["notes"]
+    assert "does not name the groups" in note

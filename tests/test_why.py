@@ -274,3 +274,23 @@ def test_collections_are_spans_with_the_line_behind_them(record, python):
 def test_the_callback_for_collections_takes_any_arguments(record, python):
     program = "import gc\nfor given in [(), (1, 2), ('start', 3), ('start', {}), ('stop', {})]: gc.callbacks[0](*given)"
     assert record(python, "-c", program).losses() == []
+
+
+def test_a_function_after_a_sync_is_named_even_in_a_short_step(explain):
+    trace = synced().function("sample", 6030, 6900).kernel(6920, 7000)
+    assert explain(trace)[0] == ("host busy", "sample", 870)
+
+
+def test_a_marker_that_only_mentions_a_loader_is_no_data_loading(explain):
+    assert explain(one_gap().marker("epoch(dataloader)", 50, 15_000))[0][0] == "host busy"
+
+
+def test_a_few_steps_at_the_end_do_not_make_all_before_them_start_up(explain):
+    trace = Trace().function("main", 0, 10**6)
+    for start in range(100, 200_100, 5000):
+        trace.kernel(start, start + 10)
+    for start in range(200_000, 200_300, 100):
+        trace.marker("Optimizer.step#SGD.step", start, start + 100).kernel(
+            start + 10, start + 99, name="update"
+        )
+    assert explain(trace)[0][0] == "host busy"

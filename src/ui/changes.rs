@@ -25,8 +25,8 @@ pub fn render(difference: &Difference, top: usize) -> String {
     if time.noise_ns.is_none() {
         text += "The noise is unknown with one run a side. Give folders of repeated runs to measure it.\n";
     }
-    if !per_step && before.steps.is_some() != after.steps.is_some() {
-        text += "Only one side names its steps, so whole runs are compared.\n";
+    if !per_step && before.steps.or(after.steps).is_some() {
+        text += "The runs do not all have the same steps, so whole runs are compared.\n";
     }
     for (title, items, whole) in [
         ("Kernels by family", &difference.kernel_families, device_time),

@@ -26,6 +26,12 @@ impl Steps {
         self.source == StepSource::Profiled
     }
 
+    /// Whether they are the main loop, given how much of all work they hold. A function or an optimizer may
+    /// also step in a corner of the program.
+    pub fn are_main_loop(&self, their_work: u64, all_work: u64) -> bool {
+        self.source >= StepSource::Marker || their_work >= all_work / 4
+    }
+
     /// The steps after the first, which pays for start-up, and their number.
     pub fn steady(&self) -> Option<(RangeInclusive<i64>, u64)> {
         if self.is_past_start_up() {

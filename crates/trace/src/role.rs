@@ -110,6 +110,7 @@ impl Role {
     }
 
     fn of_annotation(name: &str) -> Self {
+        const LOADING: [&str; 5] = ["dataload", "enumeratedataloader", "loaddata", "loadbatch", "nextbatch"];
         let letters: String =
             name.chars().filter(char::is_ascii_alphabetic).map(|it| it.to_ascii_lowercase()).collect();
         let has = |parts: &[&str]| parts.iter().any(|part| letters.contains(part));
@@ -126,7 +127,8 @@ impl Role {
             _ if name.starts_with("Optimizer.step#") => Self::Step(StepSource::Optimizer),
             _ if name.starts_with("gloo:") || name.starts_with("mpi:") => Self::Collective,
             _ if name.starts_with("c10d::") => Self::CollectiveCall,
-            _ if has(&["dataload", "loaddata", "loadbatch", "nextbatch"]) => Self::DataLoading,
+            _ if LOADING.iter().any(|start| letters.starts_with(start)) => Self::DataLoading,
+            _ if letters.ends_with("dataloading") || letters.ends_with("dataloadernext") => Self::DataLoading,
             _ if has(&[
                 "dynamotimed",
                 "framecompile",
@@ -168,11 +170,13 @@ pub fn is_communication(kernel: &Site) -> bool {
         || ["nccl", "rccl", "msccl", "oneccl"].iter().any(|start| name.starts_with(start))
 }
 
+pub const UNKNOWN_GROUP: &str = "(unknown group)";
+
 /// What the kernels of one collective have in common on all its ranks, and what orders them: the group and
 /// the operation. `None` for a message between two ranks.
 pub fn collective_series(kernel: &Site) -> Option<String> {
     let operation = kernel.category.as_deref().or(kernel.name.split('(').next())?;
-    let series = format!("{} {operation}", kernel.domain.as_deref().unwrap_or_default());
+    let series = format!("{} {operation}", kernel.domain.as_deref().unwrap_or(UNKNOWN_GROUP));
     (is_communication(kernel) && !matches!(operation, "send" | "recv")).then_some(series)
 }
 

@@ -107,21 +107,37 @@ pub struct Digest {
     /// With what names the steps.
     pub(super) per_step: Option<(String, Measured)>,
     pub(super) devices: BTreeSet<String>,
+    /// The program's status, where it is known.
+    pub exit: Option<u8>,
 }
 
 impl Digest {
     pub fn of(trace: &Trace) -> Result<Self> {
-        let (main_loop, mut whole) =
-            fold::over_trace(trace, || (MainLoop(None), Within::new(i64::MIN..=i64::MAX)))?;
-        let per_step = main_loop.0.and_then(|steps| Some((steps.steady()?, steps.name)));
-        let per_step = per_step.map(|((window, rounds), name)| -> Result<_> {
-            let sums = fold::over_trace(trace, || Within::new(window.clone()))?;
-            Ok((name, sums.into_measured(window.end() - window.start(), rounds)))
-        });
+        let (MainLoop(steps), mut whole) =
+            fold::over_trace(trace, || (MainLoop(None), Within::new(trace.start_ns() - 1..=trace.end_ns())))?;
+        let mut per_step = None;
+        if let Some(steps) = steps
+            && let Some((window, rounds)) = steps.steady()
+        {
+            let steady = fold::over_trace(trace, || Within::new(window.clone()))?;
+            let is_main_loop = match whole.ops {
+                0 => steps.are_main_loop(
+                    steady.recorded_ns() as u64,
+                    (whole.recorded_ns() - whole.import_ns).max(0) as u64,
+                ),
+                all_ops => steps.are_main_loop(steady.ops, all_ops),
+            };
+            per_step = is_main_loop.then(|| (steps.name, steady.into_measured(rounds)));
+        }
+        let root = trace.processes().first().map(|first| first.pid);
         Ok(Self {
             devices: std::mem::take(&mut whole.devices),
-            whole: whole.into_measured(trace.end_ns() - trace.start_ns(), 1),
-            per_step: per_step.transpose()?,
+            whole: Measured {
+                recorded_ns: trace.end_ns() - trace.start_ns() - whole.paused_ns,
+                ..whole.into_measured(1)
+            },
+            per_step,
+            exit: trace.processes().iter().rfind(|process| Some(process.pid) == root).and_then(|it| it.exit),
         })
     }
 
@@ -155,28 +171,41 @@ impl Fold for MainLoop {
 struct Within {
     window: RangeInclusive<i64>,
     items: Tally<Item, Amount>,
-    /// The most that any one process spent paused.
+    /// The most that any one process spent paused, and importing.
     paused_ns: i64,
+    import_ns: i64,
+    ops: u64,
+    /// When all was done that had been launched by the window's start, and by its end. The host may be many
+    /// steps ahead of the device.
+    done_ns: [i64; 2],
     devices: BTreeSet<String>,
 }
 
 #[derive(Default)]
 struct InProcess {
-    spans: SiteCache<usize>,
+    /// With whether it is an import.
+    spans: SiteCache<(usize, bool)>,
     kernels: SiteCache<[usize; 2]>,
     lines: SiteCache<Option<usize>>,
     paused_ns: i64,
+    import_ns: i64,
 }
 
 impl Within {
     fn new(window: RangeInclusive<i64>) -> Self {
-        Self { window, items: Tally::default(), paused_ns: 0, devices: BTreeSet::new() }
+        let (done_ns, devices) = ([*window.start(), *window.end()], BTreeSet::new());
+        Self { window, items: Tally::default(), paused_ns: 0, import_ns: 0, ops: 0, done_ns, devices }
     }
 
-    fn into_measured(self, length_ns: i64, rounds: u64) -> Measured {
+    fn recorded_ns(&self) -> i64 {
+        (self.done_ns[1] - self.done_ns[0] - self.paused_ns).max(0)
+    }
+
+    fn into_measured(self, rounds: u64) -> Measured {
+        let recorded_ns = self.recorded_ns();
         let mut items: Vec<_> = self.items.into_rows().collect();
         items.sort_by(|a, b| a.0.cmp(&b.0));
-        Measured { rounds, recorded_ns: length_ns - self.paused_ns, items }
+        Measured { rounds, recorded_ns, items }
     }
 }
 
@@ -193,20 +222,26 @@ impl Fold for Within {
                 SpanKind::Marker | SpanKind::Api => span.duration_ns(),
                 _ => span.self_ns,
             };
-            let index =
-                state.spans.get(sites, span.site, |site| items.index_of(Item::of_span(span.kind, site)));
+            let (index, is_import) = state.spans.get(sites, span.site, |site| {
+                (items.index_of(Item::of_span(span.kind, site)), Role::of(span.kind, site) == Role::Import)
+            });
+            state.import_ns += if is_import && !span.recursive { span.duration_ns() } else { 0 };
             items.add_at(
                 index,
                 Amount { count: 1, time_ns: time_ns.min(overlap_ns(span.start_ns, span.end_ns)) },
             );
         }
-        for op in &batch.device_ops {
-            // The device may lag many steps behind the host.
-            if op.kind == OpKind::Barrier
-                || !self.window.contains(&op.launch.map_or(op.start_ns, |it| it.time_ns))
+        for op in batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier) {
+            let launch_ns = op.launch.map_or(op.start_ns, |launch| launch.time_ns);
+            for (done_ns, _) in
+                self.done_ns.iter_mut().zip([from_ns, to_ns]).filter(|(_, by_ns)| launch_ns <= *by_ns)
             {
+                *done_ns = op.end_ns.max(*done_ns);
+            }
+            if !self.window.contains(&launch_ns) {
                 continue;
             }
+            self.ops += 1;
             let amount = Amount { count: 1, time_ns: op.duration_ns() };
             if op.kind == OpKind::Kernel {
                 let indices = state.kernels.get(sites, op.site, |site| {
@@ -231,12 +266,16 @@ impl Fold for Within {
 
     fn end_process(&mut self, state: InProcess, _: &Process) -> Result<()> {
         self.paused_ns = self.paused_ns.max(state.paused_ns);
+        self.import_ns = self.import_ns.max(state.import_ns);
         Ok(())
     }
 
     fn merge(&mut self, mut other: Self) {
         self.items.merge(other.items);
         self.paused_ns = self.paused_ns.max(other.paused_ns);
+        self.import_ns = self.import_ns.max(other.import_ns);
+        self.ops += other.ops;
+        self.done_ns = [0, 1].map(|end| self.done_ns[end].max(other.done_ns[end]));
         self.devices.append(&mut other.devices);
     }
 }

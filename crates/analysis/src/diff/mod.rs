@@ -108,7 +108,9 @@ impl Change {
 
 /// Neither side may be empty.
 pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
-    let per_step = before.iter().chain(after).all(|digest| digest.per_step.is_some());
+    let step_names: BTreeSet<_> =
+        before.iter().chain(after).map(|digest| digest.per_step.as_ref().map(|(name, _)| name)).collect();
+    let per_step = step_names.len() == 1 && !step_names.contains(&None);
     let runs =
         [before, after].map(|side| side.iter().map(|digest| digest.measured(per_step)).collect::<Vec<_>>());
     let change_of = |value: fn(&Measured) -> f64| {

@@ -48,11 +48,11 @@ impl Cause {
     pub(super) fn advice(self) -> &'static str {
         match self {
             Self::DataLoading => "Load in more worker processes (num_workers), or prepare the samples ahead of time.",
-            Self::HostBusy => "Make this code faster, or let it run beside other work.",
+            Self::HostBusy => "Speed up this code or what it waits for, or let it run beside other work.",
             Self::BlockingSync => "Keep values on the device and read them less often, and copy with non_blocking=True.",
             Self::LaunchBound => "Launch fewer, larger kernels: batch or fuse them, or replay them as a graph.",
             Self::Allocation => "Allocate once and reuse the memory, and do not empty the allocator's cache in the loop.",
-            Self::Compilation => "Keep shapes fixed or mark them dynamic; TORCH_LOGS=recompiles says what changed.",
+            Self::Compilation => "Compile and load kernels once, before the loop; keep shapes fixed, or mark them dynamic.",
             Self::GarbageCollection => "Call gc.freeze() after set-up, or raise gc.set_threshold(), so that less is walked.",
             Self::WaitingForStream => "Check which events this stream waits for, and queue independent work beside it.",
             Self::WaitingForRank => "Even out the work between the ranks, or overlap the collective with compute.",

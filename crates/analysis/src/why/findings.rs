@@ -12,8 +12,9 @@ use super::ledger::{Ledger, Windows};
 use super::places::Spot;
 use super::ranks::{Matching, Member};
 use super::sweep::Sweep;
-use super::{Activity, Cause, CauseTime, DeviceIdle, Explanation, HostTime, Straggler};
+use super::{Activity, Cause, CauseTime, DeviceIdle, Explanation, HostTime, Place, Straggler};
 use crate::fold::{self, Fold};
+use crate::tally::{Key, OVERFLOW_NAME, Tally};
 use crate::{Error, Result};
 
 /// A device that is idle for less of its steady time than one part in this many is well fed.
@@ -95,9 +96,13 @@ impl Findings {
         if let Some((index, rank)) = worst.filter(|(_, rank)| rank.caused_wait_ns > 0) {
             let windows = Windows::union_of(lateness.swap_remove(index));
             let late_ns = windows.total_before(i64::MAX);
-            let mut late = WhileLate { windows, device: members[index].device.take(), doing: Vec::new() };
-            fold::over_process(trace, &trace.processes()[rank.process.0 as usize], &mut late)?;
-            explanation.straggler = Some(Straggler { rank: rank.rank, late_ns, doing: late.doing });
+            let mut late =
+                WhileLate { windows, device: members[index].device.take(), doing: Tally::default() };
+            for process in &members[index].processes {
+                fold::over_process(trace, &trace.processes()[process.0 as usize], &mut late)?;
+            }
+            explanation.straggler =
+                Some(Straggler { rank: rank.rank, late_ns, doing: late.into_activities() });
         }
         Ok(Explanation { ranks, notes, ..explanation })
     }
@@ -134,7 +139,13 @@ struct WhileLate {
     windows: Windows,
     /// `None` if its collectives run on the host.
     device: Option<String>,
-    doing: Vec<Activity>,
+    doing: Tally<(&'static str, Place), i64>,
+}
+
+impl Key for (&'static str, Place) {
+    fn overflow(self) -> Self {
+        (self.0, Place { name: OVERFLOW_NAME.into(), file: None, line: None })
+    }
 }
 
 impl Fold for WhileLate {
@@ -149,8 +160,8 @@ impl Fold for WhileLate {
         self.explain(gathered, process).map_err(Error::Spill)
     }
 
-    fn merge(&mut self, mut other: Self) {
-        self.doing.append(&mut other.doing);
+    fn merge(&mut self, other: Self) {
+        self.doing.merge(other.doing);
     }
 }
 
@@ -173,12 +184,16 @@ impl WhileLate {
             places.into_iter().map(move |it| (cause.name(), it.place, it.idle_ns))
         });
         let busy = work.into_iter().map(|(spot, time_ns)| ("device work", places.place(spot), time_ns));
-        self.doing = idle
-            .chain(busy)
-            .map(|(activity, place, time_ns)| Activity { activity, place, time_ns })
-            .collect();
-        self.doing.sort_by(|a, b| (b.time_ns, &a.place).cmp(&(a.time_ns, &b.place)));
-        self.doing.truncate(MAX_ACTIVITIES);
+        idle.chain(busy).for_each(|(activity, place, time_ns)| self.doing.add((activity, place), time_ns));
         Ok(())
+    }
+
+    fn into_activities(self) -> Vec<Activity> {
+        let rows = self.doing.into_rows();
+        let mut doing: Vec<_> =
+            rows.map(|((activity, place), time_ns)| Activity { activity, place, time_ns }).collect();
+        doing.sort_by(|a, b| (b.time_ns, &a.place).cmp(&(a.time_ns, &b.place)));
+        doing.truncate(MAX_ACTIVITIES);
+        doing
     }
 }

@@ -106,7 +106,7 @@ pub fn find(
             idle_ns,
             communication_ns: communication.total_ns,
             unhidden_communication_ns: kernels.total_ns - compute.total_ns,
-            steps: start_up.steps().map(|steps| steps.count),
+            steps: start_up.steps(count).map(|steps| steps.count),
             start_up: start_up.finish(count, idle_ns),
         });
     }

@@ -77,7 +77,7 @@ pub struct CauseTime {
     pub places: Vec<PlaceTime>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
     /// A function, marker, API call or kernel.
     #[serde(rename = "where")]

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use lanescope_trace::role::UNKNOWN_GROUP;
 use lanescope_trace::{Process, ProcessId};
 
 use super::Rank;
@@ -26,7 +27,9 @@ pub struct Arrivals {
 
 /// A device that takes part in collectives, or a process that has none such.
 pub struct Member {
-    pub process: ProcessId,
+    /// Several, if a profiler wrote a file for each of its cycles.
+    pub processes: Vec<ProcessId>,
+    time_ns: (i64, i64),
     rank: Option<u32>,
     pub device: Option<String>,
     unhidden_ns: i64,
@@ -58,7 +61,8 @@ impl Arrivals {
                 continue;
             }
             let member = members.entry(device).or_insert_with(|| Member {
-                process: process.id,
+                processes: vec![process.id],
+                time_ns: (process.start_ns, process.end_ns),
                 rank: process.rank,
                 device: device.map(|device| places.text(device).into()),
                 unhidden_ns: devices
@@ -76,6 +80,24 @@ impl Arrivals {
     }
 }
 
+impl Member {
+    /// Takes over the collectives of `later`, if that is the same rank's device at a later time.
+    fn absorb(&mut self, later: &mut Self) -> bool {
+        let is_same = self.rank.is_some() && (self.rank, &self.device) == (later.rank, &later.device);
+        if !is_same || later.time_ns.0 < self.time_ns.1 {
+            return false;
+        }
+        self.processes.append(&mut later.processes);
+        self.time_ns.1 = later.time_ns.1;
+        self.unhidden_ns += later.unhidden_ns;
+        self.is_cut |= later.is_cut;
+        for (name, times) in std::mem::take(&mut later.series) {
+            self.series.entry(name).or_default().extend(times);
+        }
+        true
+    }
+}
+
 #[derive(Default)]
 pub struct Matching {
     /// One for each member, in their order.
@@ -90,19 +112,20 @@ pub struct Matching {
 }
 
 impl Matching {
-    pub fn of(members: &mut [Member]) -> Self {
+    pub fn of(members: &mut Vec<Member>) -> Self {
+        members.sort_by(|a, b| (a.rank, &a.device, a.time_ns).cmp(&(b.rank, &b.device, b.time_ns)));
+        members.dedup_by(|later, earlier| earlier.absorb(later));
         let mut this = Self::default();
         if members.len() < 2 {
             return this;
         }
-        members.sort_by(|a, b| (a.rank, a.process, &a.device).cmp(&(b.rank, b.process, &b.device)));
         let has_ranks =
             members.iter().filter_map(|it| it.rank).collect::<BTreeSet<_>>().len() == members.len();
         let mut series = BTreeMap::<_, Vec<_>>::new();
         for (index, member) in members.iter().enumerate() {
             this.ranks.push(Rank {
                 rank: member.rank.filter(|_| has_ranks).unwrap_or(index as u32),
-                process: member.process,
+                process: member.processes[0],
                 collectives: 0,
                 arrived_last: 0,
                 wait_ns: 0,
@@ -115,6 +138,8 @@ impl Matching {
             }
         }
         this.lateness.resize(members.len(), Vec::new());
+        let guesses_groups =
+            series.iter().any(|(name, parts)| name.starts_with(UNKNOWN_GROUP) && parts.len() > 2);
         series.into_values().for_each(|parts| this.add_series(parts));
 
         let unmatched = format!("{} ops of collectives have no match on the other ranks", this.unmatched);
@@ -123,6 +148,7 @@ impl Matching {
                 !has_ranks,
                 "the trace does not give each device a rank of its own, so they are numbered in order",
             ),
+            (guesses_groups, "the trace does not name the groups, so all ranks are taken for one"),
             (this.unmatched > 0, &unmatched),
             (
                 members.iter().any(|it| it.is_cut),

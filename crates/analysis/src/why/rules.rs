@@ -125,7 +125,11 @@ impl OpenGap {
             }
             let lost_ns = lead.map_or(0, |lead| lead.left_ns + (now_ns - sync.end_ns).max(0));
             let until_ns = sync.end_ns + lost_ns.clamp(MIN_AFTERMATH_NS, MAX_AFTERMATH_NS);
-            if now_ns < until_ns {
+            let function_ns = thread.and_then(|thread| thread.context()?.users_function_ns);
+            let is_own_work = function_ns.is_some_and(|(start_ns, end_ns)| {
+                start_ns >= sync.end_ns && end_ns.min(after.start_ns) - start_ns > MAX_LAUNCH_PERIOD_NS
+            });
+            if now_ns < until_ns && !is_own_work {
                 return ((Cause::BlockingSync, sync.spot), Some(until_ns));
             }
         }

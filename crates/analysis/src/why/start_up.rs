@@ -32,15 +32,15 @@ struct Recurrence {
 
 pub struct StartUpFinder<'a> {
     steps: Option<&'a Steps>,
-    /// A steady step launched an op, so the steps are this device's too.
-    has_stepped: bool,
+    /// Those that steady steps launched.
+    ops_in_steps: u64,
     through_first_step: Option<StartUp>,
     recurrences: FxHashMap<Spot, Recurrence>,
 }
 
 impl<'a> StartUpFinder<'a> {
     pub fn new(steps: Option<&'a Steps>) -> Self {
-        Self { steps, has_stepped: false, through_first_step: None, recurrences: FxHashMap::default() }
+        Self { steps, ops_in_steps: 0, through_first_step: None, recurrences: FxHashMap::default() }
     }
 
     /// With the device's ops and idle time before this one.
@@ -49,8 +49,8 @@ impl<'a> StartUpFinder<'a> {
         if self.steps.is_some_and(|steps| op.launch_ns() <= steps.first_end_ns) {
             self.through_first_step = Some(so_far);
         }
-        self.has_stepped |=
-            self.steps.and_then(Steps::steady).is_some_and(|(window, _)| window.contains(&op.launch_ns()));
+        let steady = self.steps.and_then(Steps::steady);
+        self.ops_in_steps += u64::from(steady.is_some_and(|(window, _)| window.contains(&op.launch_ns())));
         if let Some(recurrence) = self.recurrences.get_mut(&op.spot) {
             (recurrence.count, recurrence.last_index) = (recurrence.count + 1, index);
         } else if self.recurrences.len() < MAX_SPOTS {
@@ -59,12 +59,12 @@ impl<'a> StartUpFinder<'a> {
         }
     }
 
-    pub fn steps(&self) -> Option<&'a Steps> {
-        self.steps.filter(|_| self.has_stepped)
+    pub fn steps(&self, ops: u64) -> Option<&'a Steps> {
+        self.steps.filter(|steps| self.ops_in_steps > 0 && steps.are_main_loop(self.ops_in_steps, ops))
     }
 
     pub fn finish(self, ops: u64, idle_ns: i64) -> Option<StartUp> {
-        let (start_up, rounds) = match self.steps() {
+        let (start_up, rounds) = match self.steps(ops) {
             Some(steps) if steps.is_past_start_up() => return None,
             Some(steps) => (self.through_first_step?, steps.count),
             None => self.first_round(ops).filter(|(start_up, _)| start_up.idle_ns >= MIN_UNNAMED_IDLE_NS)?,

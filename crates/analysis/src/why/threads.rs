@@ -15,6 +15,8 @@ use super::places::{Name, Spot};
 /// Deeper frames count as their caller.
 const MAX_DEPTH: usize = 1 << 12;
 const MAX_OPEN: usize = 1 << 18;
+/// Where more frames than this outlast one below them, they keep what they inherited from it.
+const MAX_RENEWED: usize = 64;
 
 /// How well a frame tells the user where the host was, from the worst to the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +34,8 @@ pub struct Context {
     /// The clearest frame so far.
     pub spot: Spot,
     clarity: Clarity,
+    /// The start and end of the innermost function of the user's.
+    pub users_function_ns: Option<(i64, i64)>,
     /// The outermost operator, whose name users know better than that of an API call within it.
     operator: Option<Name>,
     /// The outermost frame that is a cause by itself.
@@ -103,6 +107,9 @@ impl Context {
             spot: clearer.map_or(own, |outer| outer.spot),
             clarity: clearer.map_or(clarity, |outer| outer.clarity),
             operator: outer.and_then(|outer| outer.operator).or(is_operator.then_some(frame.spot.name)),
+            users_function_ns: is_users_function
+                .then_some((frame.start_ns, frame.end_ns))
+                .or(outer.and_then(|outer| outer.users_function_ns)),
             activity,
             is_waiting: frame.role == Role::Wait || outer.is_some_and(|outer| outer.is_waiting),
         }
@@ -171,7 +178,8 @@ impl Threads {
             && let Some(index) = stack.iter().rposition(|open| open.frame.end_ns == end_ns)
         {
             stack.remove(index);
-            for index in index..stack.len() {
+            let is_few = stack.len() - index <= MAX_RENEWED;
+            for index in (index..stack.len()).take_while(|_| is_few) {
                 stack[index] = Context::new(stack[index].frame, stack[..index].last());
             }
         }
