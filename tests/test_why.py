@@ -272,7 +272,8 @@ def test_collections_are_spans_with_the_line_behind_them(record, python):
 
 
 def test_the_callback_for_collections_takes_any_arguments(record, python):
-    program = "import gc\nfor given in [(), (1, 2), ('start', 3), ('start', {}), ('stop', {})]: gc.callbacks[0](*given)"
+    calls = [(), (1, 2), ("start", 3), ("start", {}), ("stop", {})]
+    program = f"import gc\nfor given in {calls}: gc.callbacks[0](*given)"
     assert record(python, "-c", program).losses() == []
 
 

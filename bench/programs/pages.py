@@ -3,9 +3,8 @@
 import sys
 import time
 
-from docutils.core import publish_string
-
 import lanescope
+from docutils.core import publish_string
 
 PAGE = "".join(
     f"Part {number}\n=======\n\nSome *text*, and a list:\n\n- one\n- two\n\n" for number in range(60)

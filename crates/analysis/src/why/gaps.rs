@@ -20,11 +20,7 @@ pub struct Gap {
 }
 
 impl Gap {
-    pub fn start_ns(&self) -> i64 {
-        self.before.end_ns
-    }
-
-    pub fn end_ns(&self) -> i64 {
+    pub fn until_ns(&self) -> i64 {
         self.after.start_ns
     }
 }
@@ -33,7 +29,7 @@ impl Keyed for Gap {
     type Key = i64;
 
     fn key(&self) -> i64 {
-        self.start_ns()
+        self.before.end_ns
     }
 }
 

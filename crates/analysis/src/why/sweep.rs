@@ -83,11 +83,11 @@ impl<'a> Sweep<'a> {
                 open.extend(gaps.pop()?.map(OpenGap::new));
             }
             let (is_paused, change_ns) = self.move_to(now_ns)?;
-            let ends = open.iter().map(|open| open.gap.end_ns());
+            let ends = open.iter().map(|open| open.gap.until_ns());
             let limit_ns = ends.chain(gaps.next_key().copied()).fold(change_ns, i64::min);
             for open in &mut open {
                 let (device, mut from_ns) = (open.gap.device, now_ns);
-                let is_start_up = devices[device].start_up.is_some_and(|it| open.gap.end_ns() <= it.end_ns);
+                let is_start_up = devices[device].start_up.is_some_and(|it| open.gap.until_ns() <= it.end_ns);
                 while from_ns < limit_ns {
                     let (blame, until_ns) = open.blame(&self.threads, &mut leads[device], from_ns, limit_ns);
                     let blame = match blame {
@@ -100,7 +100,7 @@ impl<'a> Sweep<'a> {
                 }
             }
             now_ns = limit_ns;
-            open.retain(|open| open.gap.end_ns() > now_ns);
+            open.retain(|open| open.gap.until_ns() > now_ns);
         }
     }
 }
