@@ -25,6 +25,14 @@ pub struct Record<'a> {
     pub args: Option<Arguments<'a>>,
 }
 
+impl<'a> Record<'a> {
+    /// With its text, if that is valid.
+    pub fn parse(bytes: &'a [u8]) -> Option<(Self, &'a str)> {
+        let source = str::from_utf8(bytes).ok().filter(|source| source.starts_with('{'))?;
+        Some((serde_json::from_str(source).ok()?, source))
+    }
+}
+
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(bound = "'de: 'a")]
 pub struct Arguments<'a> {

@@ -2,6 +2,7 @@
 //! export. This file walks the document; the keys around `traceEvents` may come before or after it.
 
 mod event;
+mod events;
 mod frames;
 mod owners;
 mod reader;
@@ -25,13 +26,13 @@ pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<b
     let mut header = Header { file_name: file_name.into(), ..Header::default() };
     let mut has_events = false;
     if values.accept(b'[') {
-        read_events(&mut values, &mut reader)?;
+        events::read(&mut values, &mut reader)?;
         has_events = reader.has_events();
     } else {
         values.members(|key, values| match key {
             "traceEvents" if values.accept(b'[') => {
                 has_events = true;
-                read_events(values, &mut reader)
+                events::read(values, &mut reader)
             }
             _ => read_header(key, values, &mut header),
         })?;
@@ -43,16 +44,6 @@ pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<b
         store.lose_rest_if(is_cut, file_name);
     }
     Ok(has_events)
-}
-
-/// The format lets the array stay open.
-fn read_events(values: &mut Values<impl BufRead>, reader: &mut Reader) -> Result<(), Stop> {
-    while !values.accept(b']')
-        && let Some(text) = values.take()?
-    {
-        reader.add(text)?;
-    }
-    Ok(())
 }
 
 fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header) -> Result<(), Stop> {

@@ -69,11 +69,13 @@ impl<'a> Reader<'a> {
         self.has_events
     }
 
-    pub fn add(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let mut outcome = str::from_utf8(bytes).ok().and_then(|text| self.add_if_valid(text));
+    /// `parsed` is what [`Record::parse`] makes of `bytes`.
+    pub fn add(&mut self, bytes: &[u8], parsed: &Option<(Record, &str)>) -> io::Result<()> {
+        let mut outcome = self.add_if_valid(parsed);
         // Writers end an array with `{}`, to have something after the last comma.
         if outcome.is_none() && bytes.iter().filter(|byte| !byte.is_ascii_whitespace()).ne(b"{}") {
-            outcome = self.add_if_valid(&json::mended(bytes)).or(Some(Err(DAMAGED)));
+            outcome =
+                self.add_if_valid(&Record::parse(json::mended(bytes).as_bytes())).or(Some(Err(DAMAGED)));
         }
         match outcome {
             Some(Err(Skipped::Because(reason))) => *self.skipped.entry(reason).or_default() += 1,
@@ -83,10 +85,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn add_if_valid(&mut self, source: &str) -> Option<Result<(), Skipped>> {
-        let record = serde_json::from_str(Some(source).filter(|source| source.starts_with('{'))?).ok()?;
+    fn add_if_valid(&mut self, parsed: &Option<(Record, &str)>) -> Option<Result<(), Skipped>> {
+        let (record, source) = parsed.as_ref()?;
         self.has_events = true;
-        Some(self.add_record(&record, source))
+        Some(self.add_record(record, source))
     }
 
     fn add_record(&mut self, record: &Record, source: &str) -> Result<(), Skipped> {
