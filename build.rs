@@ -1,14 +1,38 @@
-//! Builds the agent and hands it to the binary to embed, so that lanescope installs as one file.
+//! Builds the agent and the ROCTx libraries, and hands them to the binary to embed, so that lanescope installs as one file.
 
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
+}
+
 fn main() {
+    build_agent();
+    build_roctx();
+}
+
+fn build_roctx() {
+    println!("cargo::rerun-if-changed=compat/roctx");
+    for (name, versions) in [
+        ("librocprofiler-sdk-roctx.so.1", None),
+        ("libroctx64.so.4", Some("-Wl,--version-script=compat/roctx/versions.map")),
+    ] {
+        let mut compiler = Command::new(cc::Build::new().get_compiler().path());
+        compiler.args(["-O2", "-s", "-shared", "-fPIC", "compat/roctx/roctx.c"]).args(versions);
+        compiler
+            .arg(format!("-Wl,-soname,{name}"))
+            .arg("-o")
+            .arg(PathBuf::from(variable("OUT_DIR")).join(name));
+        assert!(compiler.status().expect("the C compiler runs").success(), "{name} failed to build");
+    }
+}
+
+fn build_agent() {
     for input in ["crates/agent", "crates/level-zero", "crates/wire", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let (target, folder) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join("agent"));
 
     let mut cargo = Command::new(variable("CARGO"));

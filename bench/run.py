@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 
+import amd
 import cuda
 import gate
 import imports
@@ -17,7 +18,7 @@ import ze_calls
 
 
 def main() -> None:
-    modules = [python_calls, ze_calls, cuda, imports, gate]
+    modules = [python_calls, ze_calls, cuda, amd, imports, gate]
     benchmarks = {name: run for module in modules for name, run in module.BENCHMARKS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(benchmarks)} (default: all)")

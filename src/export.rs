@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use anyhow::{Result, bail};
 use clap::error::ErrorKind;
+use lanescope_export::rocprof::Document;
 
 use crate::{input, ui};
 
@@ -38,6 +39,14 @@ enum Format {
     Parquet,
     /// The same, as CSV
     Csv,
+    /// One SQLite file in the schema of AMD's rocprofv3
+    Rocpd,
+    /// A folder with rocprofv3's CSV files and statistics
+    RocprofCsv,
+    /// One file of rocprofv3's results JSON
+    RocprofJson,
+    /// One Perfetto file in rocprofv3's layout
+    RocprofPftrace,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -61,6 +70,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Format::Chrome => lanescope_export::Format::Chrome,
         Format::Parquet => lanescope_export::Format::Parquet,
         Format::Csv => lanescope_export::Format::Csv,
+        Format::Rocpd => lanescope_export::Format::Rocprof(Document::Rocpd),
+        Format::RocprofCsv => lanescope_export::Format::RocprofCsv,
+        Format::RocprofJson => lanescope_export::Format::Rocprof(Document::Json),
+        Format::RocprofPftrace => lanescope_export::Format::Rocprof(Document::Pftrace),
     };
     let export = || lanescope_export::export(&trace, format, &window, &arguments.output);
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
@@ -74,7 +87,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
             arguments.output.display()
         ),
-        Ok(()) => {}
+        Ok(0) => {}
+        Ok(left_out) => ui::warn(
+            &format!(
+                "this format has no place for {} calls, operators or counters",
+                ui::units::count(left_out)
+            ),
+            "perfetto, chrome, parquet and csv keep them",
+        ),
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

@@ -1,9 +1,11 @@
 import itertools
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import PROGRAMS, PYTHON, ROOT, TESTS, VERSIONS, Run, interpreter, lanescope
 from level_zero import LOADERS, Simulator
+from rocm import Rocprofv3, build_mocks
 
 
 @pytest.fixture(scope="session")
@@ -80,3 +82,28 @@ def cl_work(build):
 @pytest.fixture(scope="session")
 def cl_counter(build):
     return build("cl_counter.c", "-shared", "-fPIC")
+
+
+@pytest.fixture(scope="session")
+def pocl(tmp_path_factory):
+    vendors = tmp_path_factory.mktemp("vendors")
+    (vendors / "pocl.icd").write_text(Path("/etc/OpenCL/vendors/pocl.icd").read_text())
+    return {"OCL_ICD_VENDORS": str(vendors), "POCL_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
+
+
+@pytest.fixture(scope="session")
+def compat(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compat")
+    lanescope("compat", folder)
+    return folder
+
+
+@pytest.fixture
+def rocprofv3(compat, tmp_path):
+    return Rocprofv3(compat, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def mock_rocm(tmp_path_factory):
+    """Folders with a mock of HIP's runtime, by whether rocprofiler-sdk lies beside it."""
+    return build_mocks(tmp_path_factory.mktemp("rocm"))

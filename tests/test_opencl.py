@@ -2,20 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from harness import PROGRAMS, PYTHON, line_of
 from opencl import check_client, check_one_of_each, own_durations
 
 pytestmark = pytest.mark.timeout(300)
-
-
-@pytest.fixture(scope="module")
-def pocl(tmp_path_factory):
-    vendors = tmp_path_factory.mktemp("vendors")
-    (vendors / "pocl.icd").write_text(Path("/etc/OpenCL/vendors/pocl.icd").read_text())
-    return {"OCL_ICD_VENDORS": str(vendors), "POCL_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
 
 
 def test_one_of_each_on_queues_with_and_without_profiling(record, cl_work, pocl):

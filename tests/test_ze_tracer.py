@@ -337,7 +337,7 @@ def test_version_help_and_bad_command_lines(ze_tracer, tmp_path):
 
 def test_compat_replaces_only_its_own_links(ze_tracer, tmp_path):
     folder = os.path.dirname(os.path.dirname(ze_tracer))
-    assert lanescope("compat", folder).stdout == f"export PATH='{folder}/bin':\"$PATH\"\n"
+    assert lanescope("compat", folder).stdout.startswith(f"export PATH='{folder}/bin':\"$PATH\"\n")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/ze_tracer").write_text("the real one")
     assert "is not a stand-in" in lanescope("compat", tmp_path, status=1).stderr

@@ -47,6 +47,7 @@ class Trace:
     samples = _Table()
     counters = _Table()
     pauses = _Table()
+    allocations = _Table()
     losses = _Table()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -1,5 +1,8 @@
 //! `lanescope compat`, and the stand-ins for other tools' command lines. Each is a link to this binary.
 
+mod files;
+mod rocprofv3;
+mod scratch_run;
 mod ze_tracer;
 
 use std::os::unix::ffi::OsStrExt;
@@ -12,9 +15,9 @@ use lanescope_trace::text;
 /// Runs a command line, and returns its exit status.
 pub type Main = fn() -> Result<u8>;
 
-const STAND_INS: [(&str, Main); 1] = [("ze_tracer", ze_tracer::run)];
+const STAND_INS: [(&str, Main); 2] = [("rocprofv3", rocprofv3::run), ("ze_tracer", ze_tracer::run)];
 
-/// Write stand-ins for other tools, and print the line that puts them on PATH
+/// Write stand-ins for other tools, and print the lines that put them on the search paths
 #[derive(clap::Args)]
 #[command(after_help = "Example: eval \"$(lanescope compat ~/lanescope-compat)\"; ze_tracer -h -d ./app")]
 pub struct Arguments {
@@ -54,7 +57,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
         std::os::unix::fs::symlink(&binary, link).map_err(cannot)?;
     }
-    println!("export PATH={}:\"$PATH\"", text::command_line([bin.as_os_str().as_bytes()]));
+    files::write(&arguments.folder).map_err(cannot)?;
+    let quoted = |folder: &Path| text::command_line([folder.as_os_str().as_bytes()]);
+    println!("export PATH={}:\"$PATH\"", quoted(&bin));
+    for (subfolder, variables) in files::SEARCH_PATHS {
+        for name in variables {
+            // An empty entry would stand for the working folder.
+            println!("export {name}={}\"${{{name}:+:${name}}}\"", quoted(&bin.with_file_name(subfolder)));
+        }
+    }
     Ok(())
 }
 

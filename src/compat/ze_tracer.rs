@@ -14,8 +14,9 @@ use lanescope_launch::Recording;
 use lanescope_trace::{Follower, Trace};
 use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
 
+use super::scratch_run::ScratchRun;
 use crate::record::{Clock, Warnings};
-use crate::{AGENT, input, ui};
+use crate::{AGENT, ui};
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 
@@ -142,6 +143,7 @@ impl Arguments {
             conditional: self.conditional_collection,
             live: self.call_logging,
             wall_clock: self.clock == Clock::Wall,
+            symbols: false,
         }
     }
 }
@@ -192,14 +194,13 @@ pub fn run() -> Result<u8> {
         Some(log) => Box::new(log.file.try_clone()?),
         None => Box::new(io::stderr()),
     });
-    let run = tempfile::Builder::new().prefix("lanescope-ze_tracer-").tempdir().map_err(|cause| {
-        anyhow!("cannot make a folder for the run: {cause}\n  fix: point TMPDIR at a writable folder")
-    })?;
+    let run = ScratchRun::new("ze_tracer")?;
+    let folder = run.path();
     let recording = Recording {
         agent: AGENT,
         hand_over_streams: true,
         command: &arguments.command,
-        folder: run.path(),
+        folder: &folder,
         force: false,
         options,
     };
@@ -209,7 +210,7 @@ pub fn run() -> Result<u8> {
         let ((running, stop), mut follower) = (mpsc::channel(), None);
         let status = lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), || {
             file.iter().for_each(LogFile::clear);
-            let (folder, log) = (run.path(), &mut log);
+            let (folder, log) = (&folder, &mut log);
             follower =
                 arguments.call_logging.then(|| scope.spawn(move || log_calls(folder, layout, stop, log)));
         });
@@ -221,38 +222,9 @@ pub fn run() -> Result<u8> {
     });
     let status = status?;
 
-    let written = input::open(run.path()).and_then(|trace| {
-        let written =
-            write_results(&arguments, &trace, &mut log, file.as_ref()).and(followed.unwrap_or(Ok(())));
-        lanescope_analysis::summary::summarize(&trace)?
-            .losses
-            .iter()
-            .for_each(|loss| warnings.say_loss(loss));
-        written.map(|()| {
-            trace.processes().iter().any(|process| process.exit.is_none() && is_running(process.pid))
-        })
-    });
-    if matches!(written, Ok(false)) {
-        return Ok(status);
-    }
-    let kept = ui::shell_word(&run.keep());
-    let Err(error) = written else {
-        let fix = format!("they go on recording; once they end, try: lanescope report {kept}");
-        ui::warn("some of the application's processes still run, so their later work is not shown", &fix);
-        return Ok(status);
-    };
-    ui::say(
-        "error",
-        &format!(
-            "cannot write the results: {error:#}\n  fix: the run is kept, so try: lanescope report {kept}"
-        ),
-    );
-    Ok(status.max(1))
-}
-
-fn is_running(pid: u32) -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    status.rsplit_once(") ").is_some_and(|(_, state)| !state.starts_with('Z'))
+    Ok(run.finish(status, &mut warnings, |trace| {
+        write_results(&arguments, trace, &mut log, file.as_ref()).and(followed.unwrap_or(Ok(())))
+    }))
 }
 
 /// Until the sender of `stop` is dropped, and the run has been read to its end.

@@ -20,6 +20,7 @@ pub enum Runtime {
     Cuda,
     LevelZero,
     OpenCl,
+    Hip,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +41,7 @@ struct Collector {
     is_last: AtomicBool,
 }
 
-static COLLECTORS: PerImage<[Collector; 3]> = PerImage::new();
+static COLLECTORS: PerImage<[Collector; 4]> = PerImage::new();
 
 /// Does nothing if the runtime has had a collector in this process.
 pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
@@ -51,7 +52,7 @@ pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
     collector.thread.get_or_init(|| {
         // Registered now, it runs before the handlers that take the driver down.
         // SAFETY: the handler has the right type, and the agent is never unloaded.
-        unsafe { libc::atexit([at_exit::<0>, at_exit::<1>, at_exit::<2>][runtime as usize]) };
+        unsafe { libc::atexit([at_exit::<0>, at_exit::<1>, at_exit::<2>, at_exit::<3>][runtime as usize]) };
         let thread = shield::spawn("lanescope-gpu", move || collector.serve(collect));
         if thread.is_none() {
             let reason = "some device work was not recorded: the thread that collects it could not start";

@@ -7,18 +7,22 @@
 mod allocator;
 mod api;
 mod arch;
+mod arrivals;
 mod clock;
 mod collector;
 mod correlations;
 mod cuda;
+mod hip;
 mod level_zero;
 mod libraries;
 mod markers;
+mod objects;
 mod opencl;
 mod peek;
 mod process;
 mod python;
 mod recorder;
+mod runtime_names;
 mod session;
 mod shield;
 
@@ -30,7 +34,7 @@ extern "C" fn construct() {
     shield::run((), || {
         if let Some(session) = session::get() {
             python::watch_for_start(session);
-            level_zero::look_for_loader();
+            arrivals::look();
         }
     });
 }

@@ -1,5 +1,7 @@
 //! Outputs appear by rename, so a failed export leaves no half file and destroys no old one.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Write};
 use std::os::fd::AsFd;
@@ -46,26 +48,47 @@ pub fn file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Re
     }
 }
 
-/// An old folder is replaced only if it holds nothing but files of these `names`.
-pub fn folder(path: &Path, names: &[String], write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// For a writer that opens the file by itself.
+pub fn named_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if path == Path::new("-")
+        || path == Path::new("/dev/stdout")
+        || fs::metadata(path).is_ok_and(|old| !old.is_file())
+    {
+        let mut whole = tempfile::NamedTempFile::new()?;
+        write(whole.path())?;
+        return file(path, |out| Ok(std::io::copy(&mut whole, out).map(drop)?));
+    }
+    let (target, parent) = resolve(path);
+    let draft = draft(0o666).tempfile_in(parent)?;
+    write(draft.path())?;
+    draft.persist(target)?;
+    Ok(())
+}
+
+fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
+}
+
+/// An old folder is replaced only if each of its files `is_ours` by its name.
+pub fn folder(
+    path: &Path,
+    is_ours: impl Fn(&str) -> bool,
+    write: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let (target, parent) = resolve(path);
     if path == Path::new("-") || target.exists() && !target.is_dir() {
         bail!("it is not a folder, and this format is a folder of tables");
     }
-    if target.exists() {
-        for entry in fs::read_dir(&target)? {
-            let name = entry?.file_name();
-            if !names.iter().any(|ours| name == **ours) {
-                bail!("it holds {}, which is not part of an earlier export", name.display());
-            }
-        }
+    let old = if target.exists() { names_in(&target)? } else { BTreeSet::new() };
+    if let Some(name) = old.iter().find(|name| !name.to_str().is_some_and(&is_ours)) {
+        bail!("it holds {}, which is not part of an earlier export", name.display());
     }
     let draft = draft(0o777).tempdir_in(parent)?;
     write(draft.path())?;
-    if target.exists() {
-        names.iter().try_for_each(|name| fs::rename(draft.path().join(name), target.join(name)))?;
-    } else {
-        fs::rename(draft.path(), &target)?;
+    if !target.exists() {
+        return Ok(fs::rename(draft.path(), &target)?);
     }
-    Ok(())
+    let new = names_in(draft.path())?;
+    new.iter().try_for_each(|name| fs::rename(draft.path().join(name), target.join(name)))?;
+    Ok(old.difference(&new).try_for_each(|name| fs::remove_file(target.join(name)))?)
 }

@@ -6,6 +6,7 @@ mod destination;
 mod parquet;
 mod perfetto;
 pub mod query_result;
+pub mod rocprof;
 mod timeline;
 pub mod ze_tracer;
 
@@ -15,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, ensure};
 use lanescope_trace::table::{TABLES, Table};
-use lanescope_trace::{Batch, Trace};
+use lanescope_trace::{Batch, Batches, Trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -23,6 +24,8 @@ pub enum Format {
     Chrome,
     Parquet,
     Csv,
+    RocprofCsv,
+    Rocprof(rocprof::Document),
 }
 
 static CANCELLED: AtomicBool = AtomicBool::new(false);
@@ -32,9 +35,11 @@ pub fn cancel() {
     CANCELLED.store(true, Relaxed);
 }
 
-/// Events that touch `window` are written whole.
-pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path: &Path) -> Result<()> {
+/// Events that touch `window` are written whole. Returns how many the format has no place for.
+pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path: &Path) -> Result<u64> {
     match format {
+        Format::RocprofCsv => return rocprof::export(trace, None, window, path),
+        Format::Rocprof(document) => return rocprof::export(trace, Some(document), window, path),
         Format::Perfetto => {
             destination::file(path, |out| timeline::write(trace, window, perfetto::Writer::new(out)))
         }
@@ -45,6 +50,7 @@ pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path:
         Format::Parquet => write_tables::<parquet::Writer>(trace, window, path),
         Format::Csv => write_tables::<csv::Writer>(trace, window, path),
     }
+    .map(|()| 0)
 }
 
 /// Writes one table to one file.
@@ -58,20 +64,25 @@ trait TableWriter: Sized {
 
 fn write_tables<W: TableWriter>(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<()> {
     let names: Vec<_> = TABLES.iter().map(|table| format!("{}.{}", table.name, W::EXTENSION)).collect();
-    destination::folder(path, &names, |folder| {
-        let writers = TABLES.iter().zip(&names).map(|(table, name)| W::create(table, &folder.join(name)));
-        let mut writers = writers.collect::<Result<Vec<_>>>()?;
-        each_batch(trace, window, |batch| writers.iter_mut().try_for_each(|writer| writer.write(batch)))?;
-        writers.into_iter().try_for_each(W::finish)
-    })
+    destination::folder(
+        path,
+        |name| names.iter().any(|ours| ours == name),
+        |folder| {
+            let writers = TABLES.iter().zip(&names).map(|(table, name)| W::create(table, &folder.join(name)));
+            let mut writers = writers.collect::<Result<Vec<_>>>()?;
+            each_batch(trace.batches(), window, |batch| {
+                writers.iter_mut().try_for_each(|writer| writer.write(batch))
+            })?;
+            writers.into_iter().try_for_each(W::finish)
+        },
+    )
 }
 
 fn each_batch(
-    trace: &Trace,
+    mut batches: Batches,
     window: &RangeInclusive<i64>,
     mut write: impl FnMut(&Batch) -> Result<()>,
 ) -> Result<()> {
-    let mut batches = trace.batches();
     while let Some(batch) = batches.advance()? {
         ensure!(!CANCELLED.load(Relaxed), "the export was interrupted");
         batch.keep_within(window);

@@ -199,6 +199,20 @@ pub struct Device {
     pub name: String,
 }
 
+/// Memory that a runtime took, or gave back.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub tid: u32,
+    /// `None` for the host's memory, and where a free does not say.
+    pub device: Option<Arc<str>>,
+    pub is_free: bool,
+    pub address: u64,
+    pub bytes: u64,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub correlation: Option<u64>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub tid: u32,
@@ -242,6 +256,7 @@ pub struct Batch {
     pub arguments: Vec<Vec<u8>>,
     pub devices: Vec<Device>,
     pub device_ops: Vec<DeviceOp>,
+    pub allocations: Vec<Allocation>,
     pub samples: Vec<Sample>,
     pub counters: Vec<Counter>,
     pub pauses: Vec<Pause>,
@@ -259,6 +274,7 @@ impl Batch {
             arguments,
             devices,
             device_ops,
+            allocations,
             samples,
             counters,
             pauses,
@@ -270,6 +286,7 @@ impl Batch {
         arguments.clear();
         devices.clear();
         device_ops.clear();
+        allocations.clear();
         samples.clear();
         counters.clear();
         pauses.clear();
@@ -281,6 +298,7 @@ impl Batch {
         let touches = |start_ns: i64, end_ns: i64| start_ns <= *window.end() && end_ns >= *window.start();
         self.spans.retain(|span| touches(span.start_ns, span.end_ns));
         self.device_ops.retain(|op| touches(op.start_ns, op.end_ns));
+        self.allocations.retain(|allocation| touches(allocation.start_ns, allocation.end_ns));
         self.samples.retain(|sample| window.contains(&sample.time_ns));
         self.counters.retain(|counter| window.contains(&counter.time_ns));
         self.pauses.retain(|pause| touches(pause.start_ns, pause.end_ns));

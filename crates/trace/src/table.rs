@@ -185,6 +185,17 @@ tables! {
         count: Integer = row.count,
         fix: Text = row.fix.as_deref(),
     }
+    allocations |batch, row| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        device: Text = row.device.as_deref(),
+        kind: Text = if row.is_free { "free" } else { "allocate" },
+        address: Integer = row.address,
+        bytes: Integer = row.bytes,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        correlation: Integer = row.correlation,
+    }
 }
 
 pub type Arguments = serde_json::Map<String, serde_json::Value>;

@@ -45,6 +45,21 @@ pub fn command_line<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
     words.into_iter().map(from_bytes).map(quote).collect::<Vec<_>>().join(" ")
 }
 
+/// The words of a [`command_line`].
+pub fn words(command: &str) -> Vec<String> {
+    let (mut words, mut is_quoted, mut characters) = (vec![String::new()], false, command.chars());
+    while let Some(character) = characters.next() {
+        let last = words.len() - 1;
+        match character {
+            '\'' => is_quoted = !is_quoted,
+            '\\' if !is_quoted => words[last].extend(characters.next()),
+            ' ' if !is_quoted => words.push(String::new()),
+            _ => words[last].push(character),
+        }
+    }
+    words
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -52,6 +67,12 @@ mod tests {
     #[test]
     fn bad_bytes_are_spelled_out() {
         assert_eq!(from_bytes(b"caf\xc3\xa9 \xff\xc3"), r"café \xff\xc3");
+    }
+
+    #[test]
+    fn a_command_gives_its_words_back() {
+        let given = ["sh", "-c", r"echo 'a b' \n", ""];
+        assert_eq!(words(&command_line(given.map(str::as_bytes))), given);
     }
 
     #[test]

@@ -139,6 +139,19 @@ pub struct QueuedOp {
     pub has_more: bool,
 }
 
+/// Memory that a runtime took from a device or the host, or gave back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allocation {
+    pub tid: u32,
+    pub device: Option<u32>,
+    pub is_free: bool,
+    pub address: u64,
+    pub bytes: u64,
+    pub start: Nanos,
+    pub end: Nanos,
+    pub correlation: Option<Correlation>,
+}
+
 /// What is known of an op once it is appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
@@ -274,6 +287,9 @@ pub enum Record<'a> {
         site: SiteId,
         origin: Option<SiteId>,
     },
+    /// [`Self::DeviceOp`], whose ticks are nanoseconds on the monotonic clock.
+    DeviceOpInNanos(DeviceOp),
+    Allocation(Allocation),
 }
 
 impl<'a> Record<'a> {

@@ -48,6 +48,8 @@ pub struct Options {
     pub live: bool,
     /// Readers give times since the Unix epoch.
     pub wall_clock: bool,
+    /// CUDA's kernels keep their symbols, and it is the reader that demangles them.
+    pub symbols: bool,
 }
 
 pub(crate) const WALL_CLOCK: &str = "clock=wall";
@@ -65,6 +67,7 @@ impl Default for Options {
             conditional: false,
             live: false,
             wall_clock: false,
+            symbols: false,
         }
     }
 }
@@ -85,6 +88,7 @@ impl fmt::Display for Options {
             (self.conditional, "conditional"),
             (self.live, "live"),
             (self.wall_clock, WALL_CLOCK),
+            (self.symbols, "symbols"),
         ];
         let set: Vec<_> = words.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect();
         formatter.write_str(&set.join(","))
@@ -105,6 +109,7 @@ impl Options {
                 "timing=off" => options.timing = Timing::Off,
                 "timing=tiles" => options.timing = Timing::Tiles,
                 "conditional" => options.conditional = true,
+                "symbols" => options.symbols = true,
                 "live" => options.live = true,
                 WALL_CLOCK => options.wall_clock = true,
                 "paused" => options.paused = true,
@@ -162,6 +167,7 @@ mod tests {
             conditional: true,
             live: true,
             wall_clock: true,
+            symbols: true,
         };
         for options in [Options::default(), changed] {
             let settings = Settings {

@@ -20,6 +20,13 @@ impl Nanos {
         Self::on(ClockId::Realtime)
     }
 
+    /// How far `CLOCK_BOOTTIME`, which is AMD's clock, is ahead. Of a few tries the largest is the least delayed,
+    /// and with no suspension none is above 0.
+    pub fn suspended() -> Self {
+        let attempt = || Self::on(ClockId::Boottime).0 - Self::now().0;
+        Self(if attempt() > 0 { (0..3).map(|_| attempt()).fold(0, i64::max) } else { 0 })
+    }
+
     /// The clock that GPU drivers use, which NTP does not steer.
     pub fn raw() -> Self {
         Self::on(ClockId::MonotonicRaw)

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::correlations::{self, IDS};
 use super::cupti::{COPY_KIND, DEVICE_KIND, FILL_KIND, KERNEL_KIND, PEER_COPY_KIND};
 use crate::shield::lock;
-use crate::{libraries, recorder};
+use crate::{libraries, recorder, session};
 
 /// No field that is read lies beyond this.
 pub const PREFIX_BYTES: usize = 160;
@@ -162,7 +162,8 @@ fn kernel_site(symbol: &CStr) -> Option<SiteId> {
         return Some(*site);
     }
     // A name such as `f` would be read as a type.
-    let demangle = DEMANGLE.filter(|_| symbol.to_bytes().starts_with(b"_Z"));
+    let keeps_symbols = session::get().is_some_and(|session| session.settings.options.symbols);
+    let demangle = DEMANGLE.filter(|_| symbol.to_bytes().starts_with(b"_Z") && !keeps_symbols);
     // SAFETY: the result is null, or a C string that is the caller's to free.
     let site = unsafe {
         let null = std::ptr::null_mut();

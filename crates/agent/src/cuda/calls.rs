@@ -11,6 +11,7 @@ use super::correlations::{self, IDS};
 use super::cupti::{self, Call, Cupti, Resource, SUCCESS};
 use super::{CONNECTION, Connection};
 use crate::recorder::{self, Thread};
+use crate::runtime_names::work_of;
 use crate::{clock, python, shield};
 
 /// Well above the highest callback id of either domain.
@@ -42,29 +43,6 @@ thread_local! {
 fn plain_name(name: &str) -> &str {
     let name = name.trim_start_matches('_');
     name.split('_').next().unwrap_or(name)
-}
-
-/// By name, so that a function newer than this list is still sorted well.
-fn work_of(name: &str) -> Option<Yield> {
-    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-    if has(&["GraphLaunch", "MultiDevice"]) {
-        Some(Yield::AtLeastOne)
-    } else if has(&["GraphInstantiate", "GraphUpload", "GraphExecUpdate", "LaunchHostFunc"]) {
-        Some(Yield::Nothing)
-    } else if has(&["Graph", "Allocat", "Get", "Occupancy"]) && !has(&["Capture"]) || has(&["CaptureInfo"]) {
-        None
-    } else if has(&["Launch"]) {
-        Some(Yield::One)
-    } else if has(&["Memcpy", "Memset", "Prefetch"]) {
-        Some(Yield::Any)
-    } else {
-        let waits = has(&["Synchronize", "Wait"]);
-        let allocates = has(&["Malloc", "Alloc", "Free", "HostRegister", "HostUnregister"])
-            || has(&["MemCreate", "MemRelease", "MemMap", "MemUnmap"]);
-        let compiles =
-            has(&["ModuleLoad", "LibraryLoad", "LinkAdd", "LinkComplete", "BeginCapture", "EndCapture"]);
-        (waits || allocates || compiles).then_some(Yield::Nothing)
-    }
 }
 
 fn describe(cupti: &Cupti, domain: u32, id: u32, level: ApiLevel) -> Option<Function> {

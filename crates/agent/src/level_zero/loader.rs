@@ -8,7 +8,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use lanescope_level_zero::{ZE_RESULT_SUCCESS, has_slot, ze_api_version_t, ze_result_t};
 use lanescope_wire::settings::{Options, Runtimes};
@@ -17,10 +17,11 @@ use super::driver::{self, Getter};
 use super::{hooks, timing};
 use crate::api::Function;
 use crate::libraries::{self, Library};
+use crate::objects::Object;
 use crate::session::{self, Session};
 use crate::shield;
 
-const LOADER: &str = "libze_loader.so";
+pub const LOADER: &str = "libze_loader.so";
 const LAYER: &str = "libze_validation_layer.so";
 
 /// An address inside the loader.
@@ -34,25 +35,14 @@ static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 static HAS_DRIVER: AtomicBool = AtomicBool::new(false);
 static HAS_TABLES: AtomicBool = AtomicBool::new(false);
 
-/// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is
-/// the only notice of a `dlopen` that does not change how the `dlopen` searches.
-#[unsafe(no_mangle)]
-extern "C" fn __gmon_start__() {
-    shield::run((), look_for_loader);
-}
-
-/// This may run before the agent's constructor, and uses the heap only if it finds the loader.
-pub fn look_for_loader() {
-    static LOADS: AtomicU64 = AtomicU64::new(0);
-    libraries::find_if_changed(LOADER, &LOADS, |inside| {
-        INSIDE_LOADER.store(inside.cast_mut(), Relaxed);
-        // SAFETY: each replacement has its original's signature.
-        unsafe {
-            let _ = libraries::redirect_import(inside, c"dlsym", find_symbol as *const ())
-                && libraries::redirect_import(inside, c"dlclose", close_library as *const ())
-                && libraries::redirect_import(inside, c"getenv", read_variable as *const ());
-        }
-    });
+pub fn enter_loader(loader: &Object) {
+    INSIDE_LOADER.store(loader.some_address().cast_mut(), Relaxed);
+    // SAFETY: each replacement has its original's signature.
+    unsafe {
+        let _ = loader.redirect_import(c"dlsym", find_symbol as *const ())
+            && loader.redirect_import(c"dlclose", close_library as *const ())
+            && loader.redirect_import(c"getenv", read_variable as *const ());
+    }
 }
 
 fn tracing_session() -> Option<&'static Session> {

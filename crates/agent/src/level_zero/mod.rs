@@ -5,7 +5,7 @@ mod hooks;
 mod loader;
 mod timing;
 
-pub use self::loader::{look_for_loader, report_if_untraced};
+pub use self::loader::{LOADER, enter_loader, report_if_untraced};
 
 /// Calls the driver, unseen by the trace. The arguments are the program's own, passed on, or else handles
 /// that the driver gave and has not taken back, and pointers to the caller's variables.

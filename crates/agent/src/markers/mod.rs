@@ -7,10 +7,12 @@ mod c_api;
 mod nvtx;
 mod nvtx_domains;
 mod nvtx_extensions;
+pub mod roctx;
+mod stack;
 
 use lanescope_wire::record::{Marker, MarkerId, Record, StreamId, Text};
 
-pub use self::nvtx::PushedRange;
+pub use self::stack::PushedRange;
 use crate::recorder::{self, Thread};
 
 /// What the program holds between a region's begin and its end. 0 stands for one that was not recorded.

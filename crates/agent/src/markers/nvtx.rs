@@ -8,16 +8,9 @@ use std::ptr;
 use lanescope_wire::record::{Marker, Number, Record, Text};
 
 use super::nvtx_domains::{Domain, DomainHandle};
-use super::{Token, c_text};
+use super::{Token, c_text, stack};
 use crate::recorder::{self, Thread};
 use crate::{python, session, shield};
-
-/// One entry of a thread's stack. Each domain sees only its own.
-pub struct PushedRange {
-    domain: &'static Domain,
-    level: c_int,
-    token: Token,
-}
 
 /// `nvtxEventAttributes_t`.
 #[repr(C)]
@@ -126,26 +119,12 @@ unsafe fn record<T: Default>(
     })
 }
 
-pub(super) fn push_token(domain: DomainHandle, token: Token) -> c_int {
-    with_stack(domain, |stack, domain, top| {
-        let level = top.map_or(0, |top| stack[top].level + 1);
-        stack.push(PushedRange { domain, level, token });
-        level
-    })
+fn owner(domain: DomainHandle) -> stack::Owner {
+    ptr::from_ref(Domain::of(domain)).cast()
 }
 
-fn with_stack(
-    domain: DomainHandle,
-    work: impl FnOnce(&mut Vec<PushedRange>, &'static Domain, Option<usize>) -> c_int,
-) -> c_int {
-    shield::run(-1, || {
-        let (domain, thread) = (Domain::of(domain), Thread::current());
-        let mut stack = thread.pushed_ranges.take().unwrap_or_default();
-        let top = stack.iter().rposition(|range| ptr::eq(range.domain, domain));
-        let level = work(&mut stack, domain, top);
-        thread.pushed_ranges.set(Some(stack));
-        level
-    })
+pub(super) fn push_token(domain: DomainHandle, token: Token) -> c_int {
+    shield::run(-1, || stack::push(owner(domain), token))
 }
 
 unsafe extern "C" fn domain_mark<T: Describes>(domain: DomainHandle, what: T) {
@@ -168,14 +147,7 @@ unsafe extern "C" fn domain_push<T: Describes>(domain: DomainHandle, what: T) ->
 }
 
 pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
-    with_stack(domain, |stack, _, top| {
-        let Some(range) = top.map(|top| stack.remove(top)) else {
-            recorder::count_loss("NVTX pops had no range to end", 1);
-            return -1;
-        };
-        super::end(range.token, false);
-        range.level
-    })
+    shield::run(-1, || stack::pop(owner(domain), "NVTX pops had no range to end"))
 }
 
 unsafe extern "C" fn domain_name_category<T: Describes>(domain: DomainHandle, id: u32, name: T) {

@@ -33,8 +33,15 @@ pub enum Owner {
 /// The interpreter was started with `-c`.
 pub static RUNS_COMMAND: AtomicBool = AtomicBool::new(false);
 
+/// Whether the file only passes markers on.
 pub fn is_own_package(file: &[u8]) -> bool {
-    file.ends_with(b"/lanescope/_markers.py")
+    let files = [
+        "/lanescope/_markers.py",
+        "/roctx/__init__.py",
+        "/roctx/context_decorators.py",
+        "/roctx/libpyroctx.py",
+    ];
+    files.iter().any(|own| file.ends_with(own.as_bytes()))
 }
 
 pub fn owner_of(file: &[u8], standard_library: &[u8]) -> Owner {

@@ -84,7 +84,7 @@ pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -
         groups: FxHashMap::default(),
     };
     layout.add_processes(trace.processes())?;
-    crate::each_batch(trace, window, |batch| layout.add_batch(batch))?;
+    crate::each_batch(trace.batches(), window, |batch| layout.add_batch(batch))?;
     layout.canvas.finish()
 }
 

@@ -70,7 +70,7 @@ impl Layout {
     pub fn write_timeline(&self, trace: &Trace, out: &mut dyn Write) -> Result<()> {
         writeln!(out, "Device Timeline: start time [ns] = {}", trace.start_ns())?;
         let origin_ns = self.origin_ns(trace.start_ns());
-        crate::each_batch(trace, &(i64::MIN..=i64::MAX), |batch| {
+        crate::each_batch(trace.batches(), &(i64::MIN..=i64::MAX), |batch| {
             for op in &batch.device_ops {
                 let [append, submit, start, end] = op.stages_ns().map(|ns| ns - origin_ns);
                 writeln!(

@@ -5,6 +5,7 @@ use std::io;
 
 use lanescope_wire::block::{BlockReader, Damaged, Events, Segment};
 use lanescope_wire::record::{self, Marker, MarkerId, Record, SiteId, StreamId};
+use lanescope_wire::time::{Nanos, Ticks};
 use lanescope_wire::word::Tag;
 use rustc_hash::FxHashMap;
 
@@ -267,12 +268,17 @@ impl State {
                     .push(Device { device: self.devices.label(device), name: text::from_bytes(name.0) });
             }
             Record::DeviceOp(op) => {
-                batch.device_ops.push(self.devices.op(
-                    op,
-                    &mut self.clock,
-                    &self.definitions,
-                    &mut batch.sites,
-                ));
+                let times_ns =
+                    [0, op.ticks].map(|ticks| self.clock.nanos(Ticks(op.start.0.saturating_add(ticks))));
+                batch.device_ops.push(self.devices.op(op, times_ns, &self.definitions, &mut batch.sites));
+            }
+            Record::DeviceOpInNanos(op) => {
+                let times_ns =
+                    [0, op.ticks].map(|ns| self.clock.shift(Nanos(op.start.0.saturating_add(ns) as i64)));
+                batch.device_ops.push(self.devices.op(op, times_ns, &self.definitions, &mut batch.sites));
+            }
+            Record::Allocation(allocation) => {
+                batch.allocations.push(self.devices.allocation(allocation, &self.clock))
             }
             Record::GraphNode { node, origin } => {
                 self.devices.add_graph_node(node, self.definitions.site(origin))

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use lanescope_wire::record::{self, Command, Correlation, Memory, QueuedOp, Work, Yield};
-use lanescope_wire::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::Losses;
 use super::clock::{Clock, TIME_LIMIT};
 use super::definitions::Definitions;
 use super::recent::Recent;
-use crate::{DeviceOp, Launch, OpKind, ProcessId, Queued, Site, SiteRef, Sites};
+use crate::{Allocation, DeviceOp, Launch, OpKind, ProcessId, Queued, Site, SiteRef, Sites};
 
 #[derive(Clone, Copy)]
 pub struct Pending {
@@ -105,17 +104,16 @@ impl Devices {
     pub fn op(
         &mut self,
         op: record::DeviceOp,
-        clock: &mut Clock,
+        [start_ns, end_ns]: [i64; 2],
         definitions: &Definitions,
         sites: &mut Sites,
     ) -> DeviceOp {
         let cause = op.correlation.and_then(|correlation| self.answer(correlation, false));
         let captured_at = op.graph_node.and_then(|node| self.graph_nodes.get(node));
-        let start_ns = clock.nanos(op.start);
         DeviceOp {
             stream: op.stream,
             location: captured_at.or(cause.map(|cause| cause.location)).unwrap_or(SiteRef::UNKNOWN),
-            end_ns: clock.nanos(Ticks(op.start.0.saturating_add(op.ticks))).max(start_ns),
+            end_ns: end_ns.max(start_ns),
             correlation: op.correlation.map(|correlation| correlation.0),
             graph_node: op.graph_node,
             ..self.common(op.device, op.work, start_ns, cause, definitions, sites)
@@ -145,6 +143,20 @@ impl Devices {
                 simd_width: Some(simd_width).filter(|width| *width > 0),
             }),
             ..self.common(op.device, work, start_ns, cause, definitions, sites)
+        }
+    }
+
+    pub fn allocation(&mut self, allocation: record::Allocation, clock: &Clock) -> Allocation {
+        let record::Allocation { tid, device, is_free, address, bytes, start, end, correlation } = allocation;
+        Allocation {
+            tid,
+            device: device.map(|device| self.label(device)),
+            is_free,
+            address,
+            bytes,
+            start_ns: clock.shift(start),
+            end_ns: clock.shift(end.max(start)),
+            correlation: correlation.map(|correlation| correlation.0),
         }
     }
 

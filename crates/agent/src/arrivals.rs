@@ -1,0 +1,35 @@
+//! Notices the libraries that the agent must get into, as they are loaded.
+
+use std::sync::atomic::AtomicU64;
+
+use crate::markers::roctx;
+use crate::{hip, level_zero, objects, shield};
+
+/// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is
+/// the only notice of a `dlopen` that does not change how the `dlopen` searches.
+#[unsafe(no_mangle)]
+extern "C" fn __gmon_start__() {
+    unsafe extern "C" {
+        static environ: *const *const std::ffi::c_char;
+    }
+    // A library that needs no C library starts before it, when the settings cannot be read yet.
+    // SAFETY: only the C library's constructor sets this from null.
+    if !unsafe { environ }.is_null() {
+        shield::run((), look);
+    }
+}
+
+/// This may run before the agent's constructor, and uses the heap only if it finds something. An object is
+/// met again whenever another is loaded.
+pub fn look() {
+    static LOADS: AtomicU64 = AtomicU64::new(0);
+    objects::each_if_changed(&LOADS, |object| {
+        if object.has_name(level_zero::LOADER) {
+            level_zero::enter_loader(object);
+        } else if roctx::LIBRARIES.iter().any(|name| object.has_name(name)) {
+            roctx::take_over(object);
+        } else {
+            hip::enter_if_part(object);
+        }
+    });
+}

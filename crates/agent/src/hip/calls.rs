@@ -1,0 +1,112 @@
+//! HIP's calls, seen on the calling thread, where the Python stack can still be read.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+
+use lanescope_wire::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
+use lanescope_wire::settings::ApiLevel;
+
+use crate::recorder::{self, Thread};
+use crate::{clock, python, runtime_names};
+
+/// Well above the highest number of any function.
+const MAX_OPERATIONS: usize = 2048;
+
+/// How many streams are being captured. Their launches go into a graph, and give no op.
+static CAPTURES: AtomicI32 = AtomicI32::new(0);
+
+pub struct Function {
+    name: Box<[u8]>,
+    /// `None` for chatter.
+    work: Option<Yield>,
+    captures_change: i32,
+    /// The recorder's generation, and the function's site in it.
+    site: AtomicU64,
+}
+
+/// By number. Each route has its own numbers.
+pub struct Functions(OnceLock<Box<[OnceLock<Function>]>>);
+
+impl Functions {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn get(&self, operation: u32, name: impl FnOnce() -> Vec<u8>) -> Option<&Function> {
+        let slots = self.0.get_or_init(|| (0..MAX_OPERATIONS).map(|_| OnceLock::new()).collect());
+        Some(slots.get(operation as usize)?.get_or_init(|| {
+            let name = String::from_utf8_lossy(&name()).into_owned();
+            Function {
+                work: runtime_names::work_of(&name),
+                captures_change: i32::from(name.contains("BeginCapture"))
+                    - i32::from(name.contains("EndCapture")),
+                name: name.into_bytes().into(),
+                site: AtomicU64::new(0),
+            }
+        }))
+    }
+}
+
+/// What a call's exit needs to know of its entry: a set of flags, kept in a word of the runtime's.
+#[derive(Clone, Copy, Default)]
+pub struct Memo(pub u64);
+
+impl Memo {
+    const HAS_SPAN: u64 = 1;
+    const PROMISED_OPS: u64 = 2;
+}
+
+impl Function {
+    pub fn is_wanted(&self, level: ApiLevel) -> bool {
+        self.work.is_some() || level == ApiLevel::All
+    }
+
+    fn site(&self) -> Option<SiteId> {
+        let stored = self.site.load(Relaxed);
+        if stored >> 32 == recorder::generation().into() {
+            return Some(SiteId(stored as u32));
+        }
+        let site = recorder::define(Site::named(SiteKind::ApiFunction, &self.name))?;
+        self.site.store(u64::from(recorder::generation()) << 32 | u64::from(site.0), Relaxed);
+        Some(site)
+    }
+
+    /// An op is promised only if the exit will say whether the call failed.
+    pub fn enter(&self, correlation: Correlation, level: ApiLevel, tells_result: bool) -> Memo {
+        if recorder::is_paused() || !self.is_wanted(level) {
+            return Memo::default();
+        }
+        let yields = match self.work.unwrap_or(Yield::Nothing) {
+            Yield::Nothing => Yield::Nothing,
+            // One call may also start the runtime's own kernels, such as a fill before a cooperative launch.
+            Yield::One | Yield::AtLeastOne if tells_result && CAPTURES.load(Relaxed) <= 0 => {
+                Yield::AtLeastOne
+            }
+            _ => Yield::Any,
+        };
+        let origin = self.work.and_then(|_| python::origin());
+        let launch = Launch { correlation: Some(correlation), origin, yields };
+        let mut memo = if yields == Yield::Nothing { 0 } else { Memo::PROMISED_OPS };
+        if level == ApiLevel::Off {
+            Thread::current().write(Record::Launch(launch));
+        } else if let Some(site) = self.site() {
+            Thread::current().enter_with(Record::ApiEnter { site, launch });
+            memo |= Memo::HAS_SPAN;
+        }
+        Memo(memo)
+    }
+
+    pub fn exit(&self, correlation: Correlation, Memo(memo): Memo, has_failed: bool) {
+        if memo & Memo::HAS_SPAN != 0
+            && let Some(site) = self.site()
+        {
+            Thread::current().exit(site, clock::now());
+        }
+        if has_failed && memo & Memo::PROMISED_OPS != 0 {
+            Thread::current().write(Record::LaunchVoid(correlation));
+        }
+        if !has_failed && self.captures_change != 0 {
+            CAPTURES.fetch_add(self.captures_change, Relaxed);
+        }
+    }
+}

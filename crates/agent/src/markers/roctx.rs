@@ -1,0 +1,128 @@
+//! ROCTx. The agent's functions come before a linked library's, and take the place of those of a library that
+//! the program opens by itself.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use lanescope_wire::record::{Marker, Record, Text};
+use rustc_hash::FxHashMap;
+
+use super::{Token, c_text, stack};
+use crate::objects::Object;
+use crate::python;
+use crate::recorder::{self, PerImage, Thread};
+use crate::shield::{self, lock};
+
+pub const LIBRARIES: [&str; 2] = ["libroctx64", "librocprofiler-sdk-roctx"];
+const MAX_STARTED: usize = 1 << 20;
+
+static LAST_ID: AtomicU64 = AtomicU64::new(0);
+static STARTED: PerImage<Mutex<FxHashMap<u64, Token>>> = PerImage::new();
+
+fn owner() -> stack::Owner {
+    (&raw const LAST_ID).cast()
+}
+
+/// Makes `dlsym` find the agent's functions in `library`.
+pub fn take_over(library: &Object) {
+    let functions: [(&CStr, *const ()); 8] = [
+        (c"roctxMarkA", roctxMarkA as _),
+        (c"roctxRangePushA", roctxRangePushA as _),
+        (c"roctxRangePop", roctxRangePop as _),
+        (c"roctxRangeStartA", roctxRangeStartA as _),
+        (c"roctxRangeStop", roctxRangeStop as _),
+        (c"roctxProfilerPause", roctxProfilerPause as _),
+        (c"roctxProfilerResume", roctxProfilerResume as _),
+        (c"roctxNameOsThread", roctxNameOsThread as _),
+    ];
+    for (name, function) in functions {
+        // SAFETY: each has the signature that ROCTx gives its name.
+        if library.export(name).is_some() && !unsafe { library.redirect_export(name, function) } {
+            let reason = "ROCTx calls through dlsym were not recorded: their library could not be hooked";
+            return crate::session::report_once!(reason, "link the program to the library");
+        }
+    }
+}
+
+/// # Safety
+/// `message` must be null or a C string.
+#[inline(always)]
+unsafe fn describe<T: Default>(message: *const c_char, write: impl FnOnce(Marker) -> T) -> T {
+    if recorder::is_paused() {
+        return T::default();
+    }
+    recorder::count_loss("ROCTx messages were null, and are recorded as empty", message.is_null().into());
+    let caller = python::caller();
+    let (file, line) = caller.as_ref().map_or((&[][..], 0), |caller| (&caller.file, caller.line));
+    // SAFETY: the caller's promise.
+    write(Marker { name: unsafe { c_text(message) }, file: Text(file), line, ..Marker::default() })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn roctxMarkA(message: *const c_char) {
+    // SAFETY: ROCTx's contract.
+    shield::run((), || unsafe { describe(message, super::mark) });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
+    // SAFETY: ROCTx's contract.
+    shield::run(-1, || {
+        stack::push(owner(), unsafe { describe(message, |marker| super::begin(marker, false)) })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn roctxRangePop() -> c_int {
+    shield::run(-1, || stack::pop(owner(), "ROCTx pops had no range to end"))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn roctxRangeStartA(message: *const c_char) -> u64 {
+    let id = LAST_ID.fetch_add(1, Relaxed) + 1;
+    shield::run((), || {
+        // SAFETY: ROCTx's contract.
+        let token = unsafe { describe(message, |marker| super::begin(marker, true)) };
+        let mut started = lock(STARTED.get());
+        if started.len() < MAX_STARTED {
+            started.insert(id, token);
+        } else {
+            recorder::count_loss("ROCTx ranges stay unfinished, because a million others were open", 1);
+        }
+    });
+    id
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn roctxRangeStop(id: u64) {
+    shield::run((), || {
+        let token = lock(STARTED.get()).remove(&id);
+        match token {
+            Some(token) => super::end(token, true),
+            None => recorder::count_loss("ROCTx stops named no open range", 1),
+        }
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn roctxProfilerPause(_thread: u64) -> c_int {
+    shield::run((), || recorder::set_paused(true));
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn roctxProfilerResume(_thread: u64) -> c_int {
+    shield::run((), || recorder::set_paused(false));
+    0
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn roctxNameOsThread(name: *const c_char) -> c_int {
+    shield::run((), || {
+        let tid = rustix::thread::gettid().as_raw_pid() as u32;
+        // SAFETY: ROCTx's contract.
+        Thread::current().write(Record::ThreadName { tid, name: unsafe { c_text(name) }, chosen: true });
+    });
+    0
+}

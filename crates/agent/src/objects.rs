@@ -1,0 +1,189 @@
+//! The ELF objects that the process has loaded, read in place, so that no constructor of theirs is run early.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use libc::{Elf64_Phdr, Elf64_Sym};
+
+/// Tags of the dynamic section.
+const PLT_SIZE: usize = 2;
+const HASH: usize = 4;
+const STRINGS: usize = 5;
+const SYMBOLS: usize = 6;
+const RELOCATIONS: usize = 7;
+const RELOCATIONS_SIZE: usize = 8;
+const PLT_RELOCATIONS: usize = 23;
+const GNU_HASH: usize = 0x6fff_fef5;
+
+pub struct Object<'a>(&'a libc::dl_phdr_info);
+
+/// Calls `visit` for each loaded object until it returns true. It runs under the loader's lock.
+pub fn find(mut visit: impl FnMut(&Object) -> bool) {
+    type Visit<'a> = &'a mut dyn FnMut(&Object) -> bool;
+    unsafe extern "C" fn each(object: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid object, and the pointer given below.
+        unsafe { (*visit.cast::<Visit>())(&Object(&*object)).into() }
+    }
+    let mut visit: Visit = &mut visit;
+    // SAFETY: `visit` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
+}
+
+/// Visits every object, unless none has been loaded since `loads` was last passed.
+pub fn each_if_changed(loads: &AtomicU64, mut visit: impl FnMut(&Object)) {
+    let mut is_first = true;
+    find(|object| {
+        let is_unchanged =
+            std::mem::take(&mut is_first) && loads.swap(object.0.dlpi_adds, Relaxed) == object.0.dlpi_adds;
+        if !is_unchanged {
+            visit(object);
+        }
+        is_unchanged
+    });
+}
+
+impl Object<'_> {
+    /// Empty for the program itself.
+    pub fn path(&self) -> &Path {
+        // SAFETY: the loader names every object.
+        Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()))
+    }
+
+    pub fn has_name(&self, prefix: &str) -> bool {
+        crate::libraries::has_name(self.path(), prefix)
+    }
+
+    fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &Elf64_Phdr)> {
+        // SAFETY: the loader's own copy of the program headers.
+        let headers = unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
+        headers.iter().filter(move |header| header.p_type == kind).map(|header| {
+            let start = (self.0.dlpi_addr + header.p_vaddr) as usize;
+            (start..start + header.p_memsz as usize, header)
+        })
+    }
+
+    pub fn some_address(&self) -> *const c_void {
+        self.segments(libc::PT_LOAD).next().map_or(std::ptr::null(), |(range, _)| range.start as *const _)
+    }
+
+    pub fn contains(&self, address: *const c_void) -> bool {
+        self.segments(libc::PT_LOAD).any(|(range, _)| range.contains(&address.addr()))
+    }
+
+    /// Where it is an address, glibc has already added the load address.
+    fn dynamic(&self, tag: usize) -> Option<usize> {
+        let (section, _) = self.segments(libc::PT_DYNAMIC).next()?;
+        // SAFETY: the dynamic segment is an array of tags and values.
+        let entries =
+            unsafe { std::slice::from_raw_parts(section.start as *const [usize; 2], section.len() / 16) };
+        entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
+    }
+
+    /// Gives the symbol at an index of the object's own, if it has this name.
+    fn symbols_named(&self, name: &CStr) -> Option<impl Fn(usize) -> Option<*mut Elf64_Sym>> {
+        let (symbols, strings) = (self.dynamic(SYMBOLS)? as *mut Elf64_Sym, self.dynamic(STRINGS)?);
+        // SAFETY: the loader follows the same indices.
+        Some(move |index| unsafe {
+            let symbol = symbols.add(index);
+            (CStr::from_ptr((strings + (*symbol).st_name as usize) as *const _) == name).then_some(symbol)
+        })
+    }
+
+    /// The indices among which a definition of `name` must be.
+    fn candidates(&self, name: &CStr) -> Option<Range<usize>> {
+        // SAFETY: both kinds of hash table are read as the loader reads them.
+        unsafe {
+            let Some(table) = self.dynamic(GNU_HASH) else {
+                return Some(0..(self.dynamic(HASH)? as *const u32).add(1).read() as usize);
+            };
+            let [bucket_count, first, filter_words] =
+                (table as *const [u32; 3]).read().map(|word| word as usize);
+            let buckets = (table + 16 + 8 * filter_words) as *const u32;
+            let hash = name
+                .to_bytes()
+                .iter()
+                .fold(5381_u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
+            let start = Some(*buckets.add((hash as usize).checked_rem(bucket_count)?) as usize)
+                .filter(|it| *it >= first.max(1))?;
+            let last = (start..).find(|index| *buckets.add(bucket_count + index - first) & 1 != 0)?;
+            Some(start..last + 1)
+        }
+    }
+
+    fn definition(&self, name: &CStr) -> Option<*mut Elf64_Sym> {
+        // SAFETY: each is a symbol of the object's. An undefined one is in section 0.
+        self.candidates(name)?
+            .filter_map(self.symbols_named(name)?)
+            .find(|symbol| unsafe { (**symbol).st_shndx } != 0)
+    }
+
+    pub fn export(&self, name: &CStr) -> Option<*const ()> {
+        // SAFETY: as above.
+        self.definition(name)
+            .map(|symbol| self.0.dlpi_addr.wrapping_add(unsafe { (*symbol).st_value }) as *const ())
+    }
+
+    /// Makes later lookups of `name` in this object find `replacement`. Returns whether they will.
+    ///
+    /// # Safety
+    /// `replacement` must have the signature of the function that it replaces.
+    pub unsafe fn redirect_export(&self, name: &CStr, replacement: *const ()) -> bool {
+        let offset = replacement.addr().wrapping_sub(self.0.dlpi_addr as usize);
+        // SAFETY: the loader adds the load address to a symbol's value, and lets the sum wrap.
+        self.definition(name)
+            .is_some_and(|symbol| unsafe { self.store((&raw mut (*symbol).st_value).addr(), offset) })
+    }
+
+    /// Makes this object call `replacement` where it imports `name`. Returns whether there was such an import.
+    ///
+    /// # Safety
+    /// As for [`Self::redirect_export`].
+    pub unsafe fn redirect_import(&self, name: &CStr, replacement: *const ()) -> bool {
+        let Some(named) = self.symbols_named(name) else { return false };
+        let table = |(start, size)| {
+            // SAFETY: a table of relocations, each an offset, a symbol with a type, and an addend.
+            Some(unsafe {
+                std::slice::from_raw_parts(
+                    self.dynamic(start)? as *const [usize; 3],
+                    self.dynamic(size)? / 24,
+                )
+            })
+        };
+        let tables =
+            [(PLT_RELOCATIONS, PLT_SIZE), (RELOCATIONS, RELOCATIONS_SIZE)].into_iter().filter_map(table);
+        let imports = tables.flatten().filter(|[_, info, _]| info >> 32 != 0 && named(info >> 32).is_some());
+        let mut slots = imports.map(|[offset, ..]| self.0.dlpi_addr as usize + offset).peekable();
+        // SAFETY: the slots are the object's imports of `name`, and the caller vouches for the rest.
+        slots.peek().is_some() && slots.all(|slot| unsafe { self.store(slot, replacement.addr()) })
+    }
+
+    /// # Safety
+    /// `address` must be that of an aligned word of this object, which may take `value`.
+    unsafe fn store(&self, address: usize, value: usize) -> bool {
+        let (word, page_size) = (address as *mut usize, rustix::param::page_size());
+        let page_of = |address: usize| address & !(page_size - 1);
+        let Some((_, segment)) = self.segments(libc::PT_LOAD).find(|(range, _)| range.contains(&address))
+        else {
+            return false;
+        };
+        let is_read_only = segment.p_flags & libc::PF_W == 0
+            || self
+                .segments(libc::PT_GNU_RELRO)
+                .any(|(range, _)| (range.start..page_of(range.end)).contains(&address));
+        let usual = libc::PROT_READ | if segment.p_flags & libc::PF_X == 0 { 0 } else { libc::PROT_EXEC };
+        // SAFETY: only the protection of the word's own page changes, and it is put back.
+        unsafe {
+            let protect = |protection| {
+                !is_read_only || libc::mprotect(page_of(address) as *mut _, page_size, protection) == 0
+            };
+            word.read_volatile() == value
+                || protect(usual | libc::PROT_WRITE) && {
+                    word.write_volatile(value);
+                    protect(usual)
+                }
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! What a function of CUDA or HIP does, which name their functions alike.
+
+use lanescope_wire::record::Yield;
+
+/// `None` for chatter. By name, so that a function newer than this list is still sorted well.
+pub fn work_of(name: &str) -> Option<Yield> {
+    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    if has(&["GraphLaunch", "MultiDevice"]) {
+        Some(Yield::AtLeastOne)
+    } else if has(&["GraphInstantiate", "GraphUpload", "GraphExecUpdate", "LaunchHostFunc"]) {
+        Some(Yield::Nothing)
+    } else if has(&["Graph", "Allocat", "Get", "Occupancy"]) && !has(&["Capture"]) || has(&["CaptureInfo"]) {
+        None
+    } else if has(&["Launch"]) {
+        Some(Yield::One)
+    } else if has(&["Memcpy", "Memset", "Prefetch"]) {
+        Some(Yield::Any)
+    } else {
+        let waits = has(&["Synchronize", "Wait"]);
+        let allocates = has(&["Malloc", "Alloc", "Free", "HostRegister", "HostUnregister"])
+            || has(&["MemCreate", "MemRelease", "MemMap", "MemUnmap"]);
+        let compiles =
+            has(&["ModuleLoad", "LibraryLoad", "LinkAdd", "LinkComplete", "BeginCapture", "EndCapture"]);
+        (waits || allocates || compiles).then_some(Yield::Nothing)
+    }
+}

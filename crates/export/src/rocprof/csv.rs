@@ -1,0 +1,147 @@
+//! The CSV files. All text is quoted, and numbers are bare.
+
+use std::fmt::{self, Display};
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::agents::COLUMNS;
+use super::records::{Domain, Record, Stamp, What};
+use super::stats::{self, Stats, scientific};
+use super::subject::Subject;
+use crate::destination;
+
+/// Tells an export's files from rocprofv3's own, which a later export must not replace.
+pub const EXPORT_PREFIX: &str = "pid";
+
+pub fn is_file_name(name: &str) -> bool {
+    let is_table = ["_agent_info.csv", "_trace.csv", "_stats.csv"].iter().any(|end| name.ends_with(end));
+    is_table && name.starts_with(EXPORT_PREFIX)
+}
+
+struct Quoted<'a>(&'a str);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        // A spreadsheet would run such text as a formula.
+        let guard = if self.0.starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
+        match self.0.contains('"') {
+            true => write!(formatter, "\"{guard}{}\"", self.0.replace('"', "\"\"")),
+            false => write!(formatter, "\"{guard}{}\"", self.0),
+        }
+    }
+}
+
+/// `path_of` is given the end of each file's name. Returns the paths.
+pub fn write(subject: &Subject, with_stats: bool, path_of: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    let mut file = |stem: &str, columns: &str, rows: &dyn Fn(&mut dyn Write) -> Result<()>| {
+        destination::file(paths.push_mut(path_of(&format!("{stem}.csv"))), |out| {
+            writeln!(out, "\"{}\"", columns.split_whitespace().collect::<Vec<_>>().join("\",\""))?;
+            rows(out)
+        })
+    };
+    file("agent_info", &COLUMNS.join(" "), &|out| write_agents(subject, out))?;
+    const STATS: &str = "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
+    for domain in subject.domains() {
+        let stem = domain.words().stem;
+        file(&format!("{stem}_trace"), columns(domain), &|out| {
+            subject.each_record(&[domain], |record| Ok(write_record(subject, record, out)?))
+        })?;
+        if with_stats {
+            file(&format!("{stem}_stats"), STATS, &|out| write_stats(&subject.statistics.rows(domain), out))?;
+        }
+    }
+    let totals = stats::sorted(subject.domains().map(|it| (it.words().domain, subject.statistics.total(it))));
+    if with_stats && !totals.is_empty() {
+        file("domain_stats", STATS, &|out| write_stats(&totals, out))?;
+    }
+    Ok(paths)
+}
+
+fn columns(domain: Domain) -> &'static str {
+    match domain {
+        Domain::HipApi | Domain::Marker => {
+            "Domain Function Process_Id Thread_Id Correlation_Id Start_Timestamp End_Timestamp"
+        }
+        Domain::Kernel => {
+            "Kind Agent_Id Queue_Id Stream_Id Thread_Id Dispatch_Id Kernel_Id Kernel_Name Correlation_Id \
+             Start_Timestamp End_Timestamp LDS_Block_Size Scratch_Size VGPR_Count Accum_VGPR_Count SGPR_Count \
+             Workgroup_Size_X Workgroup_Size_Y Workgroup_Size_Z Grid_Size_X Grid_Size_Y Grid_Size_Z"
+        }
+        Domain::Copy => {
+            "Kind Direction Stream_Id Source_Agent_Id Destination_Agent_Id Correlation_Id Start_Timestamp \
+             End_Timestamp"
+        }
+        Domain::Allocation => {
+            "Kind Operation Agent_Id Allocation_Size Address Correlation_Id Start_Timestamp End_Timestamp"
+        }
+    }
+}
+
+fn write_record(subject: &Subject, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
+    let Stamp { tid, start_ns, end_ns, correlation } = record.stamp;
+    let (kind, name) = (Quoted(record.domain().kind_name()), Quoted(record.name));
+    let stamp = format_args!("{correlation},{start_ns},{end_ns}");
+    let agent = |node: usize| {
+        let (word, index) = subject.agents[node].label(subject.selection.agent_index);
+        format!("\"{word} {index}\"")
+    };
+    match record.what {
+        What::Call | What::Marker => writeln!(out, "{kind},{name},{},{tid},{stamp}", subject.process.pid),
+        What::Kernel(it) => {
+            let ([bx, by, bz], [gx, gy, gz], stream) = (it.block, it.grid, it.stream);
+            write!(
+                out,
+                "{kind},{},{stream},{stream},{tid},{},{},{name},",
+                agent(it.agent),
+                it.number,
+                it.kernel
+            )?;
+            writeln!(
+                out,
+                "{stamp},{},0,{},0,0,{bx},{by},{bz},{gx},{gy},{gz}",
+                it.lds_block_size(),
+                it.registers
+            )
+        }
+        What::Copy { stream, source, destination, .. } => {
+            writeln!(out, "{kind},{name},{stream},{},{},{stamp}", agent(source), agent(destination))
+        }
+        What::Allocation { agent: node, address, bytes } => {
+            writeln!(
+                out,
+                "{kind},{name},{},{bytes},\"{address:#018x}\",{stamp}",
+                node.map_or("\"\"".into(), agent)
+            )
+        }
+    }
+}
+
+fn write_agents(subject: &Subject, out: &mut dyn Write) -> Result<()> {
+    for agent in &subject.agents {
+        let field = |column| match agent.value(column) {
+            Value::String(text) => Quoted(&text).to_string(),
+            number => number.to_string(),
+        };
+        writeln!(out, "{}", COLUMNS.map(field).join(","))?;
+    }
+    Ok(())
+}
+
+fn write_stats(rows: &[(&str, Stats)], out: &mut dyn Write) -> Result<()> {
+    let whole = stats::total(rows.iter().map(|(_, stats)| stats));
+    let real = |value: f64| if value > 0.01 { format!("{value:.6}") } else { scientific(value, 8) };
+    for (name, stats @ Stats { count, total_ns, min_ns, max_ns, .. }) in rows {
+        let percent = match stats.percent_of(&whole) {
+            percent @ 1.0.. => format!("{percent:.2}"),
+            percent if percent > 0.01 => format!("{percent:.4}"),
+            percent => scientific(percent, 3),
+        };
+        let (name, mean, deviation) = (Quoted(name), real(stats.mean()), real(stats.variance().sqrt()));
+        writeln!(out, "{name},{count},{total_ns},{mean},{percent},{min_ns},{max_ns},{deviation}")?;
+    }
+    Ok(())
+}

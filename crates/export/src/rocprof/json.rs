@@ -1,0 +1,219 @@
+//! The results JSON. Each list of records is a pass of its own.
+
+use std::io::Write;
+
+use anyhow::Result;
+use lanescope_trace::text;
+use serde_json::{Value, json};
+
+use super::Feed;
+use super::names::{FURTHER, Kernel};
+use super::records::{Domain, KINDS, Record, Stamp, What};
+use super::stats::Stats;
+use super::subject::Subject;
+
+/// Of domains that are never recorded, but that readers look for.
+const EMPTY_LISTS: [&str; 7] = [
+    "hsa_api",
+    "rccl_api",
+    "scratch_memory",
+    "rocdecode_api",
+    "rocjpeg_api",
+    "pc_sample_host_trap",
+    "pc_sample_stochastic",
+];
+
+pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
+    write!(out, r#"{{"rocprofiler-sdk-tool":["#)?;
+    let mut separator = "";
+    feed(&mut |subject| {
+        write!(out, "{}", std::mem::replace(&mut separator, ","))?;
+        write_process(subject, out)
+    })?;
+    Ok(writeln!(out, "]}}")?)
+}
+
+fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
+    let (process, [start_ns, end_ns]) = (subject.process, subject.times_ns());
+    let metadata = json!({
+        "node": {
+            "id": 0, "hash": 0, "machine_id": "", "system_name": "Linux", "hostname": process.host, "release": "",
+            "version": "", "hardware_name": "", "domain_name": "",
+        },
+        "pid": process.pid, "init_time": start_ns, "fini_time": end_ns,
+        "command": text::words(&process.command), "config": subject.selection.config,
+    });
+    write!(out, "\n{{\"metadata\":{metadata},\n\"counters\":[],\"host_functions\":[],\"agents\":")?;
+    write_values(subject.agents.iter().map(|agent| agent.to_json()), out)?;
+    write!(out, ",\"code_objects\":[{}],\n\"kernel_symbols\":", code_object(subject))?;
+    write_values(kernel_symbols(subject), out)?;
+    write!(out, ",\"summary\":")?;
+    write_summary(subject, out)?;
+    write_strings(subject, out)?;
+    write!(out, r#","callback_records":{{"counter_collection":[]}},"buffer_records":{{"#)?;
+    for domain in Domain::ALL {
+        write!(out, "\n\"{}\":", domain.words().list)?;
+        write_records(subject, domain, out, write_record)?;
+        write!(out, ",")?;
+    }
+    Ok(write!(out, "{}}}}}", EMPTY_LISTS.map(|list| format!("\"{list}\":[]")).join(","))?)
+}
+
+fn write_values(values: impl IntoIterator<Item = Value>, out: &mut dyn Write) -> Result<()> {
+    write!(out, "[")?;
+    for (index, value) in values.into_iter().enumerate() {
+        writeln!(out, "{}{value}", if index > 0 { "," } else { "" })?;
+    }
+    Ok(write!(out, "]")?)
+}
+
+fn write_records(
+    subject: &Subject,
+    domain: Domain,
+    out: &mut dyn Write,
+    write_one: fn(&Record, &mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    write!(out, "[")?;
+    let mut separator = "\n";
+    if subject.domains().any(|present| present == domain) {
+        subject.each_record(&[domain], |record| {
+            out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
+            write_one(record, out)
+        })?;
+    }
+    Ok(write!(out, "]")?)
+}
+
+fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
+    let functions: Vec<_> =
+        std::iter::once(FURTHER).chain(subject.names.functions.iter().map(|(_, name)| &name[..])).collect();
+    let kind = |name: &str| {
+        let domain = Domain::ALL.into_iter().find(|domain| domain.kind_name() == name);
+        let operations =
+            domain.map(|domain| if domain == Domain::HipApi { &functions[..] } else { domain.operations() });
+        json!({"kind": name, "operations": operations.unwrap_or_default()})
+    };
+    let reordered = ["CODE_OBJECT", "SCRATCH_MEMORY", "KERNEL_DISPATCH", "MEMORY_COPY"];
+    let callback_kinds = [&KINDS[..10], &reordered, &KINDS[14..21], &KINDS[32..]].concat();
+    write!(out, r#","strings":{{"callback_records":"#)?;
+    write_values(callback_kinds.into_iter().map(kind), out)?;
+    write!(out, r#","buffer_records":"#)?;
+    write_values(KINDS.map(kind), out)?;
+    write!(out, r#","correlation_id":{{"external":"#)?;
+    write_values(subject.names.ranges.iter().map(|(key, value)| json!({"key": key, "value": value})), out)?;
+    write!(
+        out,
+        r#"}},"counters":{{"dimension_ids":[]}},"pc_sample_instructions":[],"pc_sample_comments":[],"#
+    )?;
+    write!(out, r#""att_filenames":[],"code_object_snapshot_filenames":[],"marker_api":"#)?;
+    write_records(subject, Domain::Marker, out, |record, out| {
+        Ok(write!(out, r#"{{"key":{},"value":{}}}"#, record.stamp.correlation, Value::from(record.name))?)
+    })?;
+    Ok(write!(out, "}}")?)
+}
+
+fn write_summary(subject: &Subject, out: &mut dyn Write) -> Result<()> {
+    let fields = |stats: &Stats| {
+        let Stats { count, total_ns, min_ns, max_ns, .. } = stats;
+        let [squares, mean, deviation, variance] =
+            [stats.sum_of_squares(), stats.mean(), stats.variance().sqrt(), stats.variance()]
+                .map(Value::from);
+        format!(
+            r#""count":{count},"sum":{total_ns},"sqr":{squares},"min":{min_ns},"max":{max_ns},"mean":{mean},"stddev":{deviation},"variance":{variance}"#
+        )
+    };
+    write!(out, "[")?;
+    for (index, domain) in subject.domains().enumerate() {
+        let (name, total) = (domain.words().domain, fields(&subject.statistics.total(domain)));
+        write!(
+            out,
+            r#"{}{{"domain":"{name}","stats":{{{total},"operations":["#,
+            if index > 0 { "," } else { "" }
+        )?;
+        for (index, (name, stats)) in subject.statistics.rows(domain).into_iter().enumerate() {
+            let separator = if index > 0 { "," } else { "" };
+            writeln!(out, r#"{separator}{{"key":{},"value":{{{}}}}}"#, Value::from(name), fields(&stats))?;
+        }
+        write!(out, "]}}}}")?;
+    }
+    Ok(write!(out, "]")?)
+}
+
+/// A trace does not say which file a kernel came from, so all are in this one.
+pub fn code_object(subject: &Subject) -> Value {
+    json!({
+        "size": 88, "code_object_id": 1, "agent_id": {"handle": subject.agents.len().min(2) - 1}, "uri": "",
+        "load_base": 0, "load_size": 0, "load_delta": 0, "storage_type": 2, "memory_base": 0, "memory_size": 0,
+    })
+}
+
+/// Each at the position of its id. The first is blank, unless some names did not fit.
+pub fn kernel_symbols(subject: &Subject) -> impl Iterator<Item = Value> {
+    let symbol = |id: usize, kernel: Option<&Kernel>| {
+        let blank = if subject.names.kernels.is_full() { FURTHER } else { "" };
+        let name = |of: fn(&Kernel) -> &String| kernel.map_or(blank, |kernel| of(kernel)).to_owned();
+        json!({
+            "size": 88, "kernel_id": id, "code_object_id": 1, "kernel_name": name(|it| &it.symbol),
+            "kernel_object": 0, "kernarg_segment_size": 0, "kernarg_segment_alignment": 0,
+            "group_segment_size": 0, "private_segment_size": 0, "sgpr_count": 0,
+            "arch_vgpr_count": kernel.map_or(0, |it| it.registers), "accum_vgpr_count": 0,
+            "kernel_code_entry_byte_offset": 0, "kernel_address": {"handle": 0},
+            "formatted_kernel_name": kernel.map_or(blank, |it| it.name(subject.selection.kernel_names)),
+            "demangled_kernel_name": name(|it| &it.demangled), "truncated_kernel_name": name(|it| &it.truncated),
+        })
+    };
+    std::iter::once(symbol(0, None))
+        .chain(subject.names.kernels.iter().map(move |(id, kernel)| symbol(id, Some(kernel))))
+}
+
+fn write_record(record: &Record, out: &mut dyn Write) -> Result<()> {
+    let (Stamp { tid, start_ns, end_ns, correlation }, operation) = (record.stamp, record.operation);
+    let (size, external, ancestor) = match record.what {
+        What::Kernel(dispatch) => (184, dispatch.region.unwrap_or(0), ""),
+        What::Copy { .. } => (96, 0, ""),
+        What::Call => (176, 0, r#","ancestor":0"#),
+        What::Marker => (64, 0, r#","ancestor":0"#),
+        What::Allocation { .. } => (88, 0, r#","ancestor":0"#),
+    };
+    write!(
+        out,
+        r#"{{"size":{size},"kind":{},"operation":{operation},"thread_id":{tid},"#,
+        record.domain().words().kind
+    )?;
+    write!(out, r#""correlation_id":{{"internal":{correlation},"external":{external}{ancestor}}},"#)?;
+    write!(out, r#""start_timestamp":{start_ns},"end_timestamp":{end_ns}"#)?;
+    let handle =
+        |out: &mut dyn Write, key: &str, handle: u64| write!(out, r#","{key}":{{"handle":{handle}}}"#);
+    match record.what {
+        What::Marker => {}
+        What::Call => write!(out, r#","args":[],"retval":"","stream_id":{{"handle":0}}"#)?,
+        What::Kernel(it) => {
+            let ([bx, by, bz], [gx, gy, gz]) = (it.block, it.grid);
+            handle(out, "stream_id", it.stream)?;
+            write!(
+                out,
+                r#","dispatch_info":{{"size":72,"kernel_id":{},"dispatch_id":{}"#,
+                it.kernel, it.number
+            )?;
+            handle(out, "agent_id", it.agent as u64)?;
+            handle(out, "queue_id", it.stream)?;
+            write!(out, r#","private_segment_size":0,"group_segment_size":{}"#, it.shared_bytes)?;
+            write!(
+                out,
+                r#","workgroup_size":{{"x":{bx},"y":{by},"z":{bz}}},"grid_size":{{"x":{gx},"y":{gy},"z":{gz}}}}}"#
+            )?;
+        }
+        What::Copy { stream, source, destination, bytes } => {
+            handle(out, "dst_agent_id", destination as u64)?;
+            handle(out, "src_agent_id", source as u64)?;
+            handle(out, "stream_id", stream)?;
+            write!(out, r#","bytes":{bytes}"#)?;
+        }
+        What::Allocation { agent, address, bytes } => {
+            handle(out, "agent_id", agent.unwrap_or(0) as u64)?;
+            handle(out, "stream_id", 0)?;
+            write!(out, r#","address":"{address:#018x}","allocation_size":{bytes}"#)?;
+        }
+    }
+    Ok(write!(out, "}}")?)
+}

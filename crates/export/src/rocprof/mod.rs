@@ -1,0 +1,82 @@
+//! rocprofv3's outputs, from any trace. A [`Subject`] gives one process as AMD's records, as often as a format
+//! needs them, so that no writer holds any.
+
+mod agents;
+mod csv;
+mod json;
+mod names;
+mod pftrace;
+mod records;
+mod renaming;
+mod rocpd;
+mod selection;
+mod stats;
+mod subject;
+pub mod summary;
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use anyhow::Result;
+use lanescope_trace::Trace;
+
+pub use self::agents::AgentIndex;
+pub use self::csv::write as write_csv;
+pub use self::records::Domain;
+pub use self::selection::{KernelNames, Period, Selection};
+pub use self::subject::Subject;
+use crate::destination;
+
+/// The formats that are one file, for any number of processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Document {
+    Json,
+    Pftrace,
+    Rocpd,
+}
+
+/// Hands each subject to a writer.
+type Feed<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&Subject) -> Result<()>) -> Result<()>;
+
+impl Document {
+    pub fn write(self, subject: &Subject, path: &Path) -> Result<()> {
+        self.write_all(&mut |add| add(subject), path)
+    }
+
+    fn write_all(self, feed: Feed, path: &Path) -> Result<()> {
+        match self {
+            Self::Json => destination::file(path, |out| json::write(feed, out)),
+            Self::Pftrace => destination::file(path, |out| pftrace::write(feed, out)),
+            Self::Rocpd => destination::named_file(path, |draft| rocpd::write(feed, draft)),
+        }
+    }
+}
+
+/// Writes a document, or with none a folder of CSV files. Returns how many rows AMD's formats have no place for.
+pub(crate) fn export(
+    trace: &Trace,
+    document: Option<Document>,
+    window: &RangeInclusive<i64>,
+    path: &Path,
+) -> Result<u64> {
+    let (selection, mut left_out) = (Selection { window: window.clone(), ..Selection::default() }, 0);
+    let mut feed = |add: &mut dyn FnMut(&Subject) -> Result<()>| {
+        Subject::each(trace, &selection, |subject| add(subject)).map(|count| left_out = count)
+    };
+    match document {
+        Some(document) => document.write_all(&mut feed, path)?,
+        None => destination::folder(path, csv::is_file_name, |folder| {
+            let mut taken = BTreeSet::new();
+            feed(&mut |subject| {
+                let (pid, number) = (subject.process.pid, subject.process.id.0);
+                let prefix = if taken.insert(pid) { pid.to_string() } else { format!("{pid}.{number}") };
+                csv::write(subject, true, |stem| {
+                    folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX))
+                })
+                .map(drop)
+            })
+        })?,
+    }
+    Ok(left_out)
+}

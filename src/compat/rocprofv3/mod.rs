@@ -1,0 +1,205 @@
+//! AMD's rocprofv3, as a recording of whichever vendor runs and some exports of it.
+
+mod arguments;
+mod jobs;
+mod outputs;
+mod placeholders;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use lanescope_export::rocprof::{AgentIndex, Domain, KernelNames, Period, Selection};
+use lanescope_launch::Recording;
+use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_wire::time::Nanos;
+use serde_json::json;
+
+use self::arguments::{Arguments, Format, LogLevel, usage_error};
+use self::outputs::Outputs;
+use super::files;
+use super::scratch_run::ScratchRun;
+use crate::record::Warnings;
+use crate::{AGENT, ui};
+
+pub fn run() -> Result<u8> {
+    let passes = passes().unwrap_or_else(|error| error.exit());
+    let inherited = ["PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"]
+        .map(|name| (name, env::var_os(name).unwrap_or_default()));
+    for (number, arguments) in (1..).zip(&passes) {
+        let is_one_of_many = passes.len() > 1;
+        if let status @ 1.. = run_pass(arguments, is_one_of_many.then_some(number), &inherited)? {
+            return Ok(status);
+        }
+    }
+    Ok(0)
+}
+
+/// One for each job, all checked before any runs. The command line's options outrank a job's.
+fn passes() -> Result<Vec<Arguments>, clap::Error> {
+    let words = || env::args_os().skip(1);
+    let arguments = Arguments::parse_words(words())?;
+    let Some(path) = &arguments.input else { return Ok(vec![arguments]) };
+    let in_file =
+        |problem: &str| usage_error(&format!("cannot use the job file {}: {problem}", path.display()));
+    let fix = "give JSON or YAML such as {\"jobs\": [{\"kernel_trace\": true}]}";
+    let jobs = jobs::read(path).map_err(|problem| in_file(&format!("{problem}\n  fix: {fix}")))?;
+    let parse = |job: Vec<OsString>| {
+        Arguments::parse_words(job.into_iter().chain(words()))
+            .map_err(|error| in_file(error.to_string().trim_start_matches("error: ").trim_end()))
+    };
+    jobs.into_iter().map(parse).collect()
+}
+
+fn run_pass(arguments: &Arguments, pass: Option<usize>, inherited: &[(&str, OsString); 3]) -> Result<u8> {
+    let mut outputs = Outputs::new(arguments, pass);
+    outputs.check_folder()?;
+    let (selection, run) = (selection(arguments, &outputs), ScratchRun::new("rocprofv3")?);
+    let compat = tempfile::Builder::new().prefix("lanescope-compat-").tempdir()?;
+    files::write(compat.path()).context("cannot unpack ROCTx among the temporary files")?;
+    set_environment(arguments, compat.path(), inherited);
+    say_what_differs(arguments, &selection);
+
+    let recording = Recording {
+        agent: AGENT,
+        // A later pass, or the summary, may still need them.
+        hand_over_streams: pass.is_none() && arguments.summary_output_file != "stdout",
+        command: &arguments.command,
+        folder: &run.path(),
+        force: false,
+        options: options(arguments, &selection),
+    };
+    let mut warnings = Warnings::default();
+    let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;
+    Ok(run.finish(status, &mut warnings, |trace| {
+        let found = outputs.write(trace, &selection)?;
+        if arguments.memory_allocation_trace == Some(true) && !found.contains(&Domain::Allocation) {
+            ui::warn(
+                "--memory-allocation-trace found nothing: only rocprofiler-sdk reports allocations",
+                "--hip-trace has the calls that allocate, on any GPU",
+            );
+        }
+        Ok(())
+    }))
+}
+
+/// Our ROCTx comes last on each path, so that an application that has AMD's keeps it.
+fn set_environment(
+    arguments: &Arguments,
+    compat: &Path,
+    [python, libraries, preload]: &[(&str, OsString); 3],
+) {
+    let set = |name: &str, parts: &[&OsStr]| {
+        let parts: Vec<_> = parts.iter().copied().filter(|part| !part.is_empty()).collect();
+        // SAFETY: this process has one thread between passes.
+        unsafe {
+            if parts.is_empty() {
+                env::remove_var(name)
+            } else {
+                env::set_var(name, parts.join(OsStr::new(":")))
+            }
+        }
+        if arguments.log_level == LogLevel::Env {
+            ui::inform(&format!("[rocprofv3] {name}={}", env::var_os(name).unwrap_or_default().display()));
+        }
+    };
+    set(python.0, &[&python.1, compat.join("python").as_os_str()]);
+    set(libraries.0, &[&libraries.1, compat.join("lib").as_os_str()]);
+    let asked = [env::var_os("ROCPROF_PRELOAD").unwrap_or_default(), arguments.preload.join(OsStr::new(":"))];
+    set(preload.0, &[&asked[0], &asked[1], &preload.1]);
+}
+
+fn say_what_differs(arguments: &Arguments, selection: &Selection) {
+    if selection.domains.is_empty() {
+        ui::warn("no option asks for any trace", "add one, such as --kernel-trace or --runtime-trace");
+    }
+    if [arguments.runtime_trace, arguments.sys_trace].contains(&Some(true)) {
+        ui::warn("HSA, RCCL, rocDecode, rocJPEG, HIP's compiler calls and scratch memory are not traced", "");
+    }
+    let buffer_options = [
+        ("--perfetto-buffer-size", arguments.perfetto_buffer_size.is_some()),
+        ("--perfetto-buffer-fill-policy", arguments.perfetto_buffer_fill_policy.is_some()),
+        ("--perfetto-shmem-size-hint", arguments.perfetto_shmem_size_hint.is_some()),
+    ];
+    for (option, _) in buffer_options.iter().filter(|(_, is_given)| *is_given) {
+        ui::warn(
+            &format!("{option} is not needed: the trace streams to disk, whole, through no such buffer"),
+            "",
+        );
+    }
+    let has_stats = |format: &Format| matches!(format, Format::Csv | Format::Json | Format::Rocpd);
+    if arguments.stats == Some(true) && !arguments.output_format.iter().any(has_stats) {
+        ui::warn("--stats has no place in pftrace", "add csv to --output-format, or use --summary");
+    }
+    if arguments.log_level == LogLevel::Config {
+        ui::inform(&format!("[rocprofv3] {}", selection.config));
+    }
+}
+
+fn options(arguments: &Arguments, selection: &Selection) -> Options {
+    let has = |domain| selection.domains.contains(&domain);
+    let has_ops = has(Domain::Kernel) || has(Domain::Copy) || has(Domain::Allocation);
+    Options {
+        python_calls: false,
+        api: if has(Domain::HipApi) { ApiLevel::All } else { ApiLevel::Off },
+        gpu: if has_ops || has(Domain::HipApi) { Runtimes::All } else { Runtimes::None },
+        timing: if has_ops { Timing::Ops } else { Timing::Off },
+        paused: arguments.selected_regions == Some(true),
+        symbols: true,
+        ..Options::default()
+    }
+}
+
+fn selection(arguments: &Arguments, outputs: &Outputs) -> Selection {
+    let (_, unit_ns) = arguments::unit(&arguments.collection_period_unit);
+    let period = |&(delay, length, repeats): &(f64, f64, u64)| {
+        let [delay_ns, length_ns] = [delay, length].map(|time| (time * unit_ns as f64) as i64);
+        Period { delay_ns, length_ns, repeats }
+    };
+    Selection {
+        domains: arguments.domains(),
+        periods: arguments.collection_period.iter().map(period).collect(),
+        include: arguments.kernel_include_regex.clone(),
+        exclude: arguments.kernel_exclude_regex.clone(),
+        iterations: arguments.kernel_iteration_range.concat(),
+        kernel_names: match (arguments.truncate_kernels, arguments.mangled_kernels) {
+            (Some(true), _) => KernelNames::Truncated,
+            (_, Some(true)) => KernelNames::Mangled,
+            _ => KernelNames::Demangled,
+        },
+        renames_kernels: arguments.kernel_rename == Some(true),
+        agent_index: if arguments.agent_index == "type-relative" {
+            AgentIndex::ByType
+        } else {
+            AgentIndex::Node
+        },
+        groups_by_queue: arguments.group_by_queue == Some(true),
+        shift_ns: Nanos::suspended().0,
+        config: config(arguments, outputs),
+        ..Selection::default()
+    }
+}
+
+fn config(arguments: &Arguments, Outputs { folder, prefix, .. }: &Outputs) -> serde_json::Value {
+    let is_on = |switch: Option<bool>| switch == Some(true);
+    let groups: Vec<_> = arguments.summary_groups.iter().map(ToString::to_string).collect();
+    let temporary = env::temp_dir().to_string_lossy().into_owned();
+    let mut config = json!({
+        "output_path": folder, "raw_output_path": folder, "output_file": prefix, "raw_output_file": prefix,
+        "tmp_directory": temporary, "raw_tmp_directory": temporary,
+        "perfetto_shmem_size_hint": 0, "perfetto_buffer_size": 0, "perfetto_buffer_fill_policy": "discard",
+        "perfetto_backend": "inprocess",
+        "stats": is_on(arguments.stats), "summary": is_on(arguments.summary),
+        "summary_per_domain": is_on(arguments.summary_per_domain), "summary_groups": groups,
+        "summary_unit": arguments.summary_units, "summary_file": arguments.summary_output_file,
+        "summary_output": is_on(arguments.summary) || is_on(arguments.summary_per_domain) || !groups.is_empty(),
+        "kernel_rename": is_on(arguments.kernel_rename), "group_by_queue": is_on(arguments.group_by_queue),
+    });
+    for format in Format::value_variants() {
+        let name = format.to_possible_value().map(|value| format!("{}_output", value.get_name()));
+        config[name.unwrap_or_default()] = arguments.output_format.contains(format).into();
+    }
+    config
+}

@@ -1,0 +1,199 @@
+//! Names and writes each process's files.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use lanescope_export::rocprof::summary::Tables;
+use lanescope_export::rocprof::{Document, Selection, Subject, write_csv};
+use lanescope_trace::Trace;
+
+use super::arguments::{self, Arguments, Format, LogLevel};
+use super::placeholders::Values;
+use crate::ui;
+
+/// Where one pass's files go, with the placeholders still in.
+pub struct Outputs<'a> {
+    arguments: &'a Arguments,
+    pub folder: String,
+    pub prefix: String,
+    started: SystemTime,
+    taken: BTreeSet<PathBuf>,
+}
+
+fn with_stem(prefix: &Path, stem: &str) -> PathBuf {
+    let mut path = prefix.as_os_str().to_owned();
+    path.push(format!("_{stem}"));
+    path.into()
+}
+
+impl Format {
+    fn document(self) -> Option<Document> {
+        match self {
+            Self::Json => Some(Document::Json),
+            Self::Pftrace => Some(Document::Pftrace),
+            Self::Rocpd => Some(Document::Rocpd),
+            Self::Csv | Self::Otf2 => None,
+        }
+    }
+
+    /// Of the file that every process has.
+    fn stem(self) -> &'static str {
+        match self {
+            Self::Csv => "agent_info.csv",
+            Self::Json => "results.json",
+            Self::Pftrace => "results.pftrace",
+            Self::Rocpd => "results.db",
+            Self::Otf2 => "results.otf2",
+        }
+    }
+}
+
+impl<'a> Outputs<'a> {
+    pub fn new(arguments: &'a Arguments, pass: Option<usize>) -> Self {
+        let given =
+            |option: &Option<String>, variable| option.clone().or_else(|| std::env::var(variable).ok());
+        let folder = given(&arguments.output_directory, "ROCPROF_OUTPUT_PATH").unwrap_or(".".into());
+        Self {
+            arguments,
+            folder: pass.map(|pass| format!("{folder}/pass_{pass}")).unwrap_or(folder),
+            prefix: given(&arguments.output_file, "ROCPROF_OUTPUT_FILE_NAME")
+                .unwrap_or("%hostname%/%pid%".into()),
+            started: SystemTime::now(),
+            taken: BTreeSet::new(),
+        }
+    }
+
+    /// Fails before the application has run, where it can tell.
+    pub fn check_folder(&self) -> Result<()> {
+        let known = self
+            .folder
+            .split('/')
+            .take_while(|part| !part.contains(['%', '{', '$']))
+            .collect::<Vec<_>>()
+            .join("/");
+        let known = if known.is_empty() { return Ok(()) } else { Path::new(&known) };
+        fs::create_dir_all(known).and_then(|()| tempfile::tempfile_in(known)).map(drop).map_err(|cause| {
+            anyhow::anyhow!(
+                "cannot write to {}: {cause}\n  fix: choose another folder with -d",
+                known.display()
+            )
+        })
+    }
+
+    pub fn write(
+        &mut self,
+        trace: &Trace,
+        selection: &Selection,
+    ) -> Result<BTreeSet<lanescope_export::rocprof::Domain>> {
+        let launch_time = self.started.duration_since(SystemTime::UNIX_EPOCH)?.as_secs() as libc::time_t;
+        let mut domains = BTreeSet::new();
+        Subject::each(trace, selection, |subject| {
+            domains.extend(subject.domains());
+            let prefix = self.claim(&Values::of(subject.process, trace, launch_time))?;
+            self.write_process(subject, selection, &prefix).with_context(|| format!("{}_*", prefix.display()))
+        })?;
+        Ok(domains)
+    }
+
+    fn expand(&self, values: &Values) -> PathBuf {
+        Path::new(&values.expand(&self.folder)).join(values.expand(&self.prefix))
+    }
+
+    /// An earlier run's files are replaced. Where another process of this job has the name, or will have, the
+    /// pid is added to it.
+    fn claim(&mut self, values: &Values) -> Result<PathBuf> {
+        let wanted = self.expand(values);
+        let folder = wanted.parent().unwrap_or(Path::new("."));
+        fs::create_dir_all(folder).with_context(|| folder.display().to_string())?;
+        // Other launchers, such as other ranks', choose their names in turn. Not every file system can lock.
+        let turn = File::open(folder)?;
+        let _ = turn.lock();
+
+        let mut first_rank = values.clone();
+        (first_rank.rank, first_rank.pid) = (Some(0), 0);
+        let is_first_ranks =
+            values.rank.is_some_and(|rank| rank > 0) && values.size > 1 && self.expand(&first_rank) == wanted;
+        let probe = |prefix: &Path| with_stem(prefix, self.arguments.output_format[0].stem());
+        let is_free = |prefix: &PathBuf| {
+            let written = fs::metadata(probe(prefix)).and_then(|file| file.modified());
+            !self.taken.contains(prefix) && !written.is_ok_and(|written| written >= self.started)
+        };
+        let with_pid = (1..).map(|count| match count {
+            1 => with_stem(&wanted, &values.pid.to_string()),
+            _ => with_stem(&wanted, &format!("{}.{count}", values.pid)),
+        });
+        let prefix = (!is_first_ranks)
+            .then(|| wanted.clone())
+            .into_iter()
+            .chain(with_pid)
+            .find(is_free)
+            .unwrap_or_default();
+        let claimed = File::options().create(true).append(true).open(probe(&prefix));
+        claimed
+            .and_then(|file| file.set_modified(SystemTime::now()))
+            .with_context(|| probe(&prefix).display().to_string())?;
+        self.taken.insert(prefix.clone());
+        Ok(prefix)
+    }
+
+    fn announce(&self, path: &Path) {
+        if self.arguments.log_level != LogLevel::Fatal {
+            ui::inform(&format!("[rocprofv3] Opened result file: {}", path.display()));
+        }
+    }
+
+    /// One format's failure does not cost the others.
+    fn write_process(&self, subject: &Subject, selection: &Selection, prefix: &Path) -> Result<()> {
+        let formats: BTreeSet<_> = self.arguments.output_format.iter().collect();
+        let outcomes = formats.into_iter().map(|format| -> Result<()> {
+            let paths = match (format.document(), with_stem(prefix, format.stem())) {
+                (Some(document), path) => document.write(subject, &path).map(|()| vec![path]),
+                (None, _) => {
+                    write_csv(subject, self.arguments.stats == Some(true), |stem| with_stem(prefix, stem))
+                }
+            };
+            paths.map(|paths| paths.iter().for_each(|path| self.announce(path)))
+        });
+        let outcomes: Vec<_> = outcomes.collect();
+        if self.arguments.output_config == Some(true) {
+            let config =
+                serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": selection.config}}]});
+            self.write_text(&with_stem(prefix, "config.json"), &format!("{config:#}\n"))?;
+        }
+        self.write_summary(subject, prefix)?;
+        outcomes.into_iter().collect()
+    }
+
+    fn write_text(&self, path: &Path, text: &str) -> Result<()> {
+        fs::write(path, text)?;
+        self.announce(path);
+        Ok(())
+    }
+
+    fn write_summary(&self, subject: &Subject, prefix: &Path) -> Result<()> {
+        let tables = Tables {
+            per_domain: self.arguments.summary_per_domain == Some(true),
+            groups: self.arguments.summary_groups.clone(),
+            overall: self.arguments.summary == Some(true),
+            unit: arguments::unit(&self.arguments.summary_units),
+        };
+        let text = tables.render(subject);
+        let indented = || {
+            text.lines()
+                .map(|line| if line.is_empty() { "\n".into() } else { format!("    {line}\n") })
+                .collect::<String>()
+        };
+        match &*self.arguments.summary_output_file {
+            _ if text.is_empty() => Ok(()),
+            "stderr" => Ok(io::stderr().write_all(indented().as_bytes())?),
+            "stdout" => Ok(io::stdout().write_all(indented().as_bytes())?),
+            name => {
+                self.write_text(&with_stem(prefix, &format!("{}.txt", name.trim_end_matches(".txt"))), &text)
+            }
+        }
+    }
+}

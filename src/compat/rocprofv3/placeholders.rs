@@ -1,0 +1,143 @@
+//! The placeholders in the names of files and folders, each spelled `%key%` or `{key}`.
+
+use std::env;
+use std::ffi::{CStr, CString};
+use std::sync::LazyLock;
+
+use lanescope_trace::{Process, Trace, text};
+use regex_lite::{Captures, Regex};
+
+/// A value may hold placeholders of its own, and even itself.
+const MAX_ROUNDS: usize = 8;
+const MAX_LEN: usize = 1 << 16;
+const SIZE_VARIABLES: [&str; 7] = [
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "MPI_NRANKS",
+    "MPI_LOCALNRANKS",
+    "MPI_SIZE",
+    "PMI_SIZE",
+    "SLURM_NTASKS",
+];
+const RANK_VARIABLES: [&str; 6] = [
+    "SLURM_PROCID",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "MPI_RANKID",
+    "MPI_LOCALRANKID",
+    "MPI_RANK",
+];
+
+static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
+    let variable = r"%(?:env|ENV)\{(\w+)\}%|\$(?:env|ENV)\{(\w+)\}|%q\{(\w+)\}";
+    let key = r"(?:%([a-z_]{3,}\d*)%|\{([a-z_]{3,}\d*)\})([-/_]*)";
+    Regex::new(&format!("{variable}|{key}|%([hpjrs])")).expect("the pattern is valid")
+});
+
+#[derive(Clone)]
+pub struct Values {
+    host: String,
+    pub pid: u32,
+    parent: u32,
+    siblings: usize,
+    pub rank: Option<u32>,
+    pub size: u32,
+    words: Vec<String>,
+    launch_time: libc::time_t,
+}
+
+fn first_number(variables: &[&str]) -> Option<u32> {
+    variables.iter().find_map(|name| env::var(name).ok()?.parse().ok())
+}
+
+impl Values {
+    pub fn of(process: &Process, trace: &Trace, launch_time: libc::time_t) -> Self {
+        let all = trace.processes();
+        let last_rank = all.iter().filter_map(|process| process.rank).max();
+        Self {
+            host: process.host.clone(),
+            pid: process.pid,
+            parent: process.parent.map_or(std::process::id(), |parent| all[parent.0 as usize].pid),
+            siblings: all.iter().filter(|other| other.parent == process.parent).count(),
+            rank: process.rank.or_else(|| first_number(&RANK_VARIABLES)),
+            size: first_number(&SIZE_VARIABLES).unwrap_or(last_rank.map_or(1, |rank| rank.saturating_add(1))),
+            words: text::words(&process.command),
+            launch_time,
+        }
+    }
+
+    pub fn expand(&self, pattern: &str) -> String {
+        let mut text = pattern.to_owned();
+        for _ in 0..MAX_ROUNDS {
+            if text.len() < MAX_LEN {
+                text = PLACEHOLDER.replace_all(&text, |found: &Captures| self.replace(found)).into_owned();
+            }
+        }
+        text
+    }
+
+    fn replace(&self, found: &Captures) -> String {
+        let first_of = |groups: &[usize]| groups.iter().find_map(|group| Some(found.get(*group)?.as_str()));
+        if let Some(name) = first_of(&[1, 2, 3]) {
+            return env::var(name)
+                .unwrap_or_default()
+                .trim_start_matches([' ', '/'])
+                .replace([' ', '/'], "_");
+        }
+        let (key, separators) =
+            (first_of(&[4, 5, 7]).unwrap_or_default(), first_of(&[6]).unwrap_or_default());
+        let index = key.strip_prefix("arg").and_then(|digits| digits.parse::<usize>().ok());
+        match index.map(|index| self.words.get(index)) {
+            Some(None) => String::new(),
+            Some(Some(word)) => in_file_name(word) + separators,
+            None => self.value(key).map_or(found[0].into(), |value| value + separators),
+        }
+    }
+
+    fn value(&self, key: &str) -> Option<String> {
+        let joined = |from: usize| {
+            self.words.iter().skip(from).map(|word| in_file_name(word)).collect::<Vec<_>>().join("_")
+        };
+        let tag = || {
+            self.words.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default().to_owned()
+        };
+        Some(match key {
+            "hostname" | "h" => self.host.clone(),
+            "pid" | "p" => self.pid.to_string(),
+            "ppid" => self.parent.to_string(),
+            // SAFETY: no preconditions. The application starts in this process's group and session.
+            "pgid" => unsafe { libc::getpgrp() }.to_string(),
+            // SAFETY: as above.
+            "psid" => unsafe { libc::getsid(0) }.to_string(),
+            "psize" => self.siblings.to_string(),
+            "cwd" => env::current_dir().ok()?.to_string_lossy().into(),
+            "job" | "j" => first_number(&["SLURM_JOB_ID"]).unwrap_or(0).to_string(),
+            "rank" | "r" => self.rank.unwrap_or(0).to_string(),
+            "size" | "s" => self.size.to_string(),
+            "nid" => self.rank.unwrap_or(self.pid).to_string(),
+            "tag" => tag(),
+            "argv" => joined(0),
+            "args" => joined(1),
+            "argt" => tag() + &joined(1),
+            "launch_date" => self.launched("ROCPROF_DATE_FORMAT", "%F")?,
+            "launch_time" => self.launched("ROCPROF_TIME_FORMAT", "%F_%H.%M")?,
+            _ => return None,
+        })
+    }
+
+    fn launched(&self, variable: &str, default: &str) -> Option<String> {
+        let (format, mut text) =
+            (CString::new(env::var(variable).unwrap_or(default.into())).ok()?, [0_u8; 256]);
+        // SAFETY: zeros are a valid `tm`, and the text's last byte stays a NUL.
+        unsafe {
+            let mut time: libc::tm = std::mem::zeroed();
+            libc::localtime_r(&self.launch_time, &mut time);
+            libc::strftime(text.as_mut_ptr().cast(), text.len() - 1, format.as_ptr(), &time);
+        }
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
+    }
+}
+
+fn in_file_name(argument: &str) -> String {
+    argument.replace('/', "_").trim_start_matches(['.', '_']).into()
+}

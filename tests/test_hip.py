@@ -1,0 +1,79 @@
+"""HIP, on AMD's real runtime with no GPU, and on mocks that are built on AMD's headers."""
+
+import subprocess
+
+import pytest
+from harness import PROGRAMS, PYTHON, ROOT, line_of
+
+RUNTIME = ROOT / ".tools/hip/lib"
+CLIENT = PROGRAMS / "hip_client.py"
+OPS = "SELECT device, stream, name, end_ns - start_ns, bytes, line FROM device_ops ORDER BY start_ns"
+KERNEL = "void blas::axpy<float>(float*)"
+
+
+@pytest.fixture(scope="module")
+def real_client(build):
+    return build("hip_calls.c", libraries=[f"-L{RUNTIME}", f"-Wl,-rpath,{RUNTIME}", "-lamdhip64"])
+
+
+@pytest.mark.parametrize(
+    ("level", "chatter"), [("work", {}), ("all", {"hipGetDeviceCount": 1, "hipGetLastError": 1})]
+)
+def test_calls_into_the_real_runtime(record, real_client, level, chatter):
+    run = record("--api", level, real_client)
+    assert run.stdout == subprocess.check_output([real_client], text=True)
+    assert run.counts("NOT unfinished") == {"hipMalloc": 100, "hipDeviceSynchronize": 1, **chatter}
+    assert run.losses() == []
+
+
+def test_the_real_runtime_opened_from_python_gives_lines(record):
+    program = f"import ctypes\nhip = ctypes.CDLL('{RUNTIME}/libamdhip64.so')\nhip.hipDeviceSynchronize()"
+    calls = "SELECT name, line FROM spans WHERE kind = 'api'"
+    assert record(PYTHON, "-c", program).rows(calls) == [("hipDeviceSynchronize", 3)]
+    assert record("--gpu", "off", PYTHON, "-c", program).rows(calls) == []
+
+
+@pytest.mark.parametrize("api", ["work", "off"])
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_each_op_has_its_launch_and_line(record, mock_rocm, has_sdk, api):
+    run = record("--api", api, PYTHON, CLIENT, mock_rocm[has_sdk])
+    copy, loop, last = (line_of(CLIENT, name) for name in ["hipMemcpyAsync", "hipLaunchKernel", "hipModule"])
+    assert run.rows(OPS) == [
+        ("2", 3, "copy HtoD", 2000, 4096, copy),
+        *[("2", 3, KERNEL, 5000, None, line) for line in [loop, loop, loop, last]],
+    ]
+    within_call = (
+        "JOIN spans s USING (correlation) WHERE o.start_ns BETWEEN s.start_ns - 2000 AND s.end_ns + 2000"
+    )
+    assert run.value(f"SELECT count(*) FROM device_ops o {within_call}") == (5 if api == "work" else 0)
+    assert run.value("SELECT count(*) FROM spans WHERE kind = 'api'") == (8 if api == "work" else 0)
+    assert run.losses() == []
+
+
+def test_the_sdk_adds_shapes_names_and_allocations(record, mock_rocm):
+    run = record(PYTHON, CLIENT, mock_rocm[True])
+    shapes = "SELECT DISTINCT grid_x, grid_y, block_x, registers, shared_bytes FROM device_ops WHERE grid_x"
+    assert run.rows(shapes) == [(10, 3, 64, 24, 600)]
+    assert run.rows("SELECT device, name FROM devices") == [("2", "AMD Mock")]
+    assert run.rows(
+        "SELECT a.kind, device, address, bytes, name FROM allocations a JOIN spans USING (correlation)"
+    ) == [
+        ("allocate", "2", 0x7F0000001000, 4096, "hipMalloc"),
+        ("free", None, 0x7F0000001000, 0, "hipFree"),
+    ]
+
+
+def test_an_older_sdk_leaves_the_work_to_the_runtimes_callback(record, mock_rocm):
+    run = record(PYTHON, CLIENT, mock_rocm[True], env={"MOCK_SDK_VERSION": "600"})
+    assert (len(run.rows(OPS)), run.rows("SELECT * FROM allocations")) == (5, [])
+
+
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_ops_survive_a_kill(record, mock_rocm, has_sdk):
+    assert len(record(PYTHON, CLIENT, mock_rocm[has_sdk], "kill", status=137).rows(OPS)) == 5
+
+
+def test_the_programs_own_profiler_gets_the_callback_and_that_is_said(record, mock_rocm):
+    run = record(PYTHON, CLIENT, mock_rocm[False], "profile")
+    assert run.stdout == "mine\n"
+    assert ["own profiler" in reason for reason in run.losses()] == [True]
