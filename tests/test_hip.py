@@ -77,3 +77,20 @@ def test_the_programs_own_profiler_gets_the_callback_and_that_is_said(record, mo
     run = record(PYTHON, CLIENT, mock_rocm[False], "profile")
     assert run.stdout == "mine\n"
     assert ["own profiler" in reason for reason in run.losses()] == [True]
+
+
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_a_child_that_is_forked_after_the_runtime_started_is_recorded(record, mock_rocm, has_sdk):
+    run = record(PYTHON, CLIENT, mock_rocm[has_sdk], "fork")
+    assert run.rows("SELECT process, device, count(*) FROM device_ops GROUP BY 1, 2") == [(1, "2", 5)]
+    assert run.losses() == []
+
+
+def test_sdk_1_0_is_not_asked_for_streams(record, mock_rocm):
+    run = record(PYTHON, CLIENT, mock_rocm[True], env={"MOCK_SDK_VERSION": "10000"})
+    assert run.column("SELECT DISTINCT stream FROM device_ops WHERE kind = 'kernel'") == [9]
+
+
+def test_a_tool_that_the_sdk_turns_away_is_named(record, mock_rocm):
+    run = record(PYTHON, CLIENT, mock_rocm[True], "own tool")
+    assert (run.stdout, ["too late" in reason for reason in run.losses()]) == ("16\n", [True])

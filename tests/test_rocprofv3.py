@@ -169,6 +169,7 @@ def test_only_what_is_asked_for_is_written(rocprofv3, on_mock, options, stems):
         (["-T"], ["axpy"] * 4),
         (["--kernel-rename"], ["solve"] * 3 + [KERNEL]),
         (["--kernel-include-regex", "ax.y", "--kernel-iteration-range", "[1, [3-4]]"], [KERNEL] * 3),
+        (["--kernel-exclude-regex", ""], [KERNEL] * 4),
         (["--kernel-include-regex", "gemm"], []),
         (["--kernel-exclude-regex", "blas::"], []),
     ],
@@ -344,6 +345,7 @@ def test_a_bad_job_file_runs_nothing(rocprofv3, tmp_path, text, complaint):
         "--hsa-trace",
         "--att",
         "--rocm-root /opt",
+        "--att-target-cu 0",
         "--output-format otf2",
         "--perfetto-backend system",
     ],
@@ -357,3 +359,19 @@ def test_mistakes_are_caught_before_the_application_runs(rocprofv3):
     assert "after --" in rocprofv3("--kernel-trace", status=2).stderr
     assert not rocprofv3("-d", "/proc/none", *marking("print(1)"), status=1).stdout
     rocprofv3("--kernel-trace", "--", "no-such-program", status=127)
+
+
+def test_a_rank_keeps_a_name_that_is_free_and_an_earlier_runs_files_go(rocprofv3):
+    env = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "ROCPROF_OUTPUT_FORMAT": "csv"}
+    for code in ["roctx.mark('a')", "pass"]:
+        rocprofv3("-d", "in", "-o", "/rank1", "--stats", *marking(code), env=env)
+    assert rocprofv3.files() == ["in/rank1_agent_info.csv"]
+
+
+def test_every_job_runs_and_the_last_failure_is_the_status(rocprofv3, tmp_path):
+    (tmp_path / "jobs").write_text("jobs: [{stats: false}, {hsa_finalize_trace: false}]")
+    assert rocprofv3("-i", "jobs", *marking("print(1); sys.exit(3)"), status=3).stdout == "1\n1\n"
+
+
+def test_calls_alone_lose_no_ops(on_mock):
+    assert "warning" not in on_mock("--hip-trace").stderr

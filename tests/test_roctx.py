@@ -95,3 +95,19 @@ def test_the_package_can_be_imported_only_by_those_who_ask(record, tmp_path):
         {PYTHON} -c 'import roctx' &&
         cc {PROGRAMS}/roctx_client.c -lroctx64 -o {tmp_path}/client && {tmp_path}/client"""
     assert untraced("sh", "-c", script) == RETURNED
+
+
+def test_short_and_long_forms_of_a_range_mix(record, build, compat):
+    program = build("roctx_mixed.c", f"-I{compat}/include", libraries=[compat / "lib/libroctx64.so"])
+    run = record(program, env={"LD_LIBRARY_PATH": str(compat / "lib")}, status=137)
+    kinds = "SELECT process, rtrim(name, ' 0123456789'), depth, unfinished, reentered, count(*) FROM spans"
+    assert run.rows(f"{kinds} GROUP BY 1, 2, 3, 4, 5") == [
+        (0, "inner", 3, 0, 0, 5000),
+        (0, "outer", 0, 1, 0, 1),
+        (0, "outer", 1, 1, 1, 1),
+        (0, "region", 1, 0, 0, 1),
+        (0, "step", 2, 0, 0, 5000),
+        (1, "inner", 0, 0, 0, 1),
+    ]
+    assert run.value("SELECT count(DISTINCT name) FROM spans") == 5003
+    assert (run.column("SELECT exit FROM processes"), run.losses()) == ([137, 0], [])

@@ -20,13 +20,18 @@ impl ScratchRun {
     }
 
     pub fn path(&self) -> PathBuf {
-        self.0.path().into()
+        self.beside("run")
+    }
+
+    /// A path that lasts as long as the run.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
     }
 
     /// Writes the results and says what was lost. The run is kept if that fails, or if it is still growing.
     /// Returns the status to exit with.
     pub fn finish(self, status: u8, warnings: &mut Warnings, write: impl FnOnce(&Trace) -> Result<()>) -> u8 {
-        let written = input::open(self.0.path()).and_then(|trace| {
+        let written = input::open(&self.path()).and_then(|trace| {
             let written = write(&trace);
             lanescope_analysis::summary::summarize(&trace)?
                 .losses
@@ -39,7 +44,7 @@ impl ScratchRun {
         if matches!(written, Ok(false)) {
             return status;
         }
-        let kept = ui::shell_word(&self.0.keep());
+        let kept = ui::shell_word(&self.0.keep().join("run"));
         let Err(error) = written else {
             let fix = format!("they go on recording; once they end, try: lanescope report {kept}");
             ui::warn("some of the application's processes still run, so their later work is not shown", &fix);

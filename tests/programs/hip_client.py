@@ -12,6 +12,8 @@ NOTHING, LAUNCH, FAILED_LAUNCH, COPY, ALLOCATE, FREE = range(6)
 hip = ctypes.CDLL(f"{sys.argv[1]}/libamdhip64.so")
 
 hip.mock_call(b"hipGetDevice", NOTHING)
+if "fork" in sys.argv and os.fork():
+    sys.exit(os.wait()[1])
 hip.mock_call(b"hipMalloc", ALLOCATE)
 hip.mock_call(b"hipMemcpyAsync", COPY)
 with lanescope.region("solve"):
@@ -29,3 +31,5 @@ if "kill" in sys.argv:
 if "profile" in sys.argv:
     hip.hipRegisterTracerCallback(own := ctypes.CFUNCTYPE(ctypes.c_int)(lambda: print("mine") or -1))
     hip.mock_call(b"hipDeviceSynchronize", NOTHING)
+if "own tool" in sys.argv:
+    print(ctypes.CDLL(f"{sys.argv[1]}/librocprofiler-sdk.so").rocprofiler_force_configure(None))

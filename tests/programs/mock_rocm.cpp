@@ -199,7 +199,7 @@ SdkCall mock_start() {
     const char *version = getenv("MOCK_SDK_VERSION");
     tool = rocprofiler_configure ? rocprofiler_configure(version ? atoi(version) : 10201, "", 0, &client) : nullptr;
     if (!tool || tool->size != sizeof *tool || tool->initialize(nullptr, tool->tool_data) || !is_started) return nullptr;
-    atexit([] { rocprofiler_flush_buffer({1}), tool->finalize(tool->tool_data); });
+    atexit([] { tool->finalize(tool->tool_data); });
     rocprofiler_callback_tracing_code_object_kernel_symbol_register_data_t symbol{};
     std::string name = std::string(KERNEL) + ".kd";
     symbol.size = sizeof symbol, symbol.kernel_id = 41, symbol.kernel_name = name.c_str(), symbol.arch_vgpr_count = 24;
@@ -207,6 +207,10 @@ SdkCall mock_start() {
     notify(ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER,
            ROCPROFILER_CALLBACK_PHASE_LOAD, &symbol, &memo);
     return call;
+}
+
+rocprofiler_status_t rocprofiler_force_configure(rocprofiler_configure_func_t) {
+    return ROCPROFILER_STATUS_ERROR_CONFIGURATION_LOCKED;
 }
 
 rocprofiler_status_t rocprofiler_create_context(rocprofiler_context_id_t *context) { return *context = {1}, OK; }

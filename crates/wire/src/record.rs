@@ -73,6 +73,8 @@ pub enum SiteKind {
     Line,
     /// Work of the language's own, such as a garbage collection.
     Runtime,
+    /// A pushed marker, which begins and ends as a call does but need not nest with calls.
+    Range,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

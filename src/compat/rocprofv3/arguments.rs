@@ -33,7 +33,7 @@ pub struct Arguments {
     /// The folder for the files [default: the working folder]
     #[arg(short = 'd', long, value_name = "DIR")]
     pub output_directory: Option<String>,
-    #[arg(short = 'f', long, value_enum, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "rocpd", action = ArgAction::Set)]
+    #[arg(short = 'f', long, value_enum, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "rocpd", env = "ROCPROF_OUTPUT_FORMAT", action = ArgAction::Set)]
     pub output_format: Vec<Format>,
     /// Also write the options, as _config.json
     #[arg(long)]
@@ -177,7 +177,7 @@ const UNITS: [(&str, i64); 6] = [
 const REFUSED: [(&str, &[&str]); 7] = [
     ("it does not trace that library or event", &[
         "hip-compiler-trace", "hsa-trace", "hsa-core-trace", "hsa-amd-trace", "hsa-image-trace",
-        "hsa-finalizer-trace", "scratch-memory-trace", "rccl-trace", "kokkos-trace", "rocdecode-trace",
+        "hsa-finalizer-trace", "hsa-finalize-trace", "scratch-memory-trace", "rccl-trace", "kokkos-trace", "rocdecode-trace",
         "rocjpeg-trace", "kfd-trace", "hip-graph-trace", "rocshmem-trace", "ompt-trace",
     ]),
     ("it does not collect hardware counters", &[
@@ -239,10 +239,13 @@ fn refusal(option: &str, reason: &str) -> clap::Error {
 }
 
 fn check_refused(matches: &ArgMatches) -> Result<(), clap::Error> {
+    const OTHER_SWITCHES: [&str; 3] = ["att", "att-serialize-all", "list-avail"];
     let is_off = |value: &String| ["n", "no", "f", "false", "off", "0"].contains(&&*value.to_lowercase());
     for (reason, options) in REFUSED {
         for name in options.iter().map(|option| long_name(option)) {
-            if matches.get_many(name).is_some_and(|mut values| !values.all(is_off)) {
+            let is_switch =
+                name.ends_with("-trace") || name.ends_with("-enabled") || OTHER_SWITCHES.contains(&name);
+            if matches.get_many(name).is_some_and(|mut values| !(is_switch && values.all(is_off))) {
                 return Err(refusal(&format!("--{name}"), reason));
             }
         }

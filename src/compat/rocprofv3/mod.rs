@@ -28,13 +28,15 @@ pub fn run() -> Result<u8> {
     let passes = passes().unwrap_or_else(|error| error.exit());
     let inherited = ["PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"]
         .map(|name| (name, env::var_os(name).unwrap_or_default()));
+    let mut last_failure = 0;
     for (number, arguments) in (1..).zip(&passes) {
-        let is_one_of_many = passes.len() > 1;
-        if let status @ 1.. = run_pass(arguments, is_one_of_many.then_some(number), &inherited)? {
-            return Ok(status);
+        match run_pass(arguments, (passes.len() > 1).then_some(number), &inherited)? {
+            0 => {}
+            killed @ 129.. => return Ok(killed),
+            failure => last_failure = failure,
         }
     }
-    Ok(0)
+    Ok(last_failure)
 }
 
 /// One for each job, all checked before any runs. The command line's options outrank a job's.
@@ -57,9 +59,8 @@ fn run_pass(arguments: &Arguments, pass: Option<usize>, inherited: &[(&str, OsSt
     let mut outputs = Outputs::new(arguments, pass);
     outputs.check_folder()?;
     let (selection, run) = (selection(arguments, &outputs), ScratchRun::new("rocprofv3")?);
-    let compat = tempfile::Builder::new().prefix("lanescope-compat-").tempdir()?;
-    files::write(compat.path()).context("cannot unpack ROCTx among the temporary files")?;
-    set_environment(arguments, compat.path(), inherited);
+    files::write(&run.beside("compat")).context("cannot unpack ROCTx among the temporary files")?;
+    set_environment(arguments, &run.beside("compat"), inherited);
     say_what_differs(arguments, &selection);
 
     let recording = Recording {
@@ -85,7 +86,7 @@ fn run_pass(arguments: &Arguments, pass: Option<usize>, inherited: &[(&str, OsSt
     }))
 }
 
-/// Our ROCTx comes last on each path, so that an application that has AMD's keeps it.
+/// Our ROCTx comes last in each variable. Where it still outranks AMD's, it serves in that one's place.
 fn set_environment(
     arguments: &Arguments,
     compat: &Path,
@@ -162,7 +163,7 @@ fn selection(arguments: &Arguments, outputs: &Outputs) -> Selection {
         domains: arguments.domains(),
         periods: arguments.collection_period.iter().map(period).collect(),
         include: arguments.kernel_include_regex.clone(),
-        exclude: arguments.kernel_exclude_regex.clone(),
+        exclude: arguments.kernel_exclude_regex.clone().filter(|pattern| !pattern.as_str().is_empty()),
         iterations: arguments.kernel_iteration_range.concat(),
         kernel_names: match (arguments.truncate_kernels, arguments.mangled_kernels) {
             (Some(true), _) => KernelNames::Truncated,
@@ -187,7 +188,7 @@ fn config(arguments: &Arguments, Outputs { folder, prefix, .. }: &Outputs) -> se
     let groups: Vec<_> = arguments.summary_groups.iter().map(ToString::to_string).collect();
     let temporary = env::temp_dir().to_string_lossy().into_owned();
     let mut config = json!({
-        "output_path": folder, "raw_output_path": folder, "output_file": prefix, "raw_output_file": prefix,
+        "raw_output_path": folder, "raw_output_file": prefix,
         "tmp_directory": temporary, "raw_tmp_directory": temporary,
         "perfetto_shmem_size_hint": 0, "perfetto_buffer_size": 0, "perfetto_buffer_fill_policy": "discard",
         "perfetto_backend": "inprocess",

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use lanescope_export::rocprof::summary::Tables;
-use lanescope_export::rocprof::{Document, Selection, Subject, write_csv};
+use lanescope_export::rocprof::{Document, Domain, Selection, Subject, write_csv};
 use lanescope_trace::Trace;
 
 use super::arguments::{self, Arguments, Format, LogLevel};
@@ -84,26 +84,31 @@ impl<'a> Outputs<'a> {
         })
     }
 
-    pub fn write(
-        &mut self,
-        trace: &Trace,
-        selection: &Selection,
-    ) -> Result<BTreeSet<lanescope_export::rocprof::Domain>> {
+    /// One process's failure does not cost the others their files. Returns the domains that had records.
+    pub fn write(&mut self, trace: &Trace, selection: &Selection) -> Result<BTreeSet<Domain>> {
         let launch_time = self.started.duration_since(SystemTime::UNIX_EPOCH)?.as_secs() as libc::time_t;
-        let mut domains = BTreeSet::new();
+        let (mut domains, mut failure) = (BTreeSet::new(), None);
         Subject::each(trace, selection, |subject| {
             domains.extend(subject.domains());
-            let prefix = self.claim(&Values::of(subject.process, trace, launch_time))?;
-            self.write_process(subject, selection, &prefix).with_context(|| format!("{}_*", prefix.display()))
+            let values = Values::of(subject.process, trace, launch_time);
+            let mut config = selection.config.clone();
+            config["output_path"] = values.expand(&self.folder).into();
+            config["output_file"] = values.expand(&self.prefix).into();
+            subject.config = config;
+            let written = self.claim(&values).and_then(|prefix| {
+                self.write_process(subject, &prefix).with_context(|| format!("{}_*", prefix.display()))
+            });
+            failure = failure.take().or(written.err());
+            Ok(())
         })?;
-        Ok(domains)
+        failure.map_or(Ok(domains), Err)
     }
 
     fn expand(&self, values: &Values) -> PathBuf {
-        Path::new(&values.expand(&self.folder)).join(values.expand(&self.prefix))
+        Path::new(&values.expand(&self.folder)).join(values.expand(&self.prefix).trim_start_matches('/'))
     }
 
-    /// An earlier run's files are replaced. Where another process of this job has the name, or will have, the
+    /// An earlier run's files are replaced. Where another process of this job has the name, the
     /// pid is added to it.
     fn claim(&mut self, values: &Values) -> Result<PathBuf> {
         let wanted = self.expand(values);
@@ -113,10 +118,6 @@ impl<'a> Outputs<'a> {
         let turn = File::open(folder)?;
         let _ = turn.lock();
 
-        let mut first_rank = values.clone();
-        (first_rank.rank, first_rank.pid) = (Some(0), 0);
-        let is_first_ranks =
-            values.rank.is_some_and(|rank| rank > 0) && values.size > 1 && self.expand(&first_rank) == wanted;
         let probe = |prefix: &Path| with_stem(prefix, self.arguments.output_format[0].stem());
         let is_free = |prefix: &PathBuf| {
             let written = fs::metadata(probe(prefix)).and_then(|file| file.modified());
@@ -126,12 +127,7 @@ impl<'a> Outputs<'a> {
             1 => with_stem(&wanted, &values.pid.to_string()),
             _ => with_stem(&wanted, &format!("{}.{count}", values.pid)),
         });
-        let prefix = (!is_first_ranks)
-            .then(|| wanted.clone())
-            .into_iter()
-            .chain(with_pid)
-            .find(is_free)
-            .unwrap_or_default();
+        let prefix = std::iter::once(wanted.clone()).chain(with_pid).find(is_free).unwrap_or_default();
         let claimed = File::options().create(true).append(true).open(probe(&prefix));
         claimed
             .and_then(|file| file.set_modified(SystemTime::now()))
@@ -147,7 +143,7 @@ impl<'a> Outputs<'a> {
     }
 
     /// One format's failure does not cost the others.
-    fn write_process(&self, subject: &Subject, selection: &Selection, prefix: &Path) -> Result<()> {
+    fn write_process(&self, subject: &Subject, prefix: &Path) -> Result<()> {
         let formats: BTreeSet<_> = self.arguments.output_format.iter().collect();
         let outcomes = formats.into_iter().map(|format| -> Result<()> {
             let paths = match (format.document(), with_stem(prefix, format.stem())) {
@@ -161,7 +157,7 @@ impl<'a> Outputs<'a> {
         let outcomes: Vec<_> = outcomes.collect();
         if self.arguments.output_config == Some(true) {
             let config =
-                serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": selection.config}}]});
+                serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": subject.config}}]});
             self.write_text(&with_stem(prefix, "config.json"), &format!("{config:#}\n"))?;
         }
         self.write_summary(subject, prefix)?;

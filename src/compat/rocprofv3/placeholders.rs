@@ -34,14 +34,13 @@ static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("{variable}|{key}|%([hpjrs])")).expect("the pattern is valid")
 });
 
-#[derive(Clone)]
 pub struct Values {
     host: String,
     pub pid: u32,
     parent: u32,
     siblings: usize,
-    pub rank: Option<u32>,
-    pub size: u32,
+    rank: Option<u32>,
+    size: u32,
     words: Vec<String>,
     launch_time: libc::time_t,
 }
@@ -79,7 +78,11 @@ impl Values {
     fn replace(&self, found: &Captures) -> String {
         let first_of = |groups: &[usize]| groups.iter().find_map(|group| Some(found.get(*group)?.as_str()));
         if let Some(name) = first_of(&[1, 2, 3]) {
+            // A run keeps no environment but the rank, so all else is the launcher's.
+            let rank = || self.rank.filter(|_| name == "RANK").map(|rank| rank.to_string());
             return env::var(name)
+                .ok()
+                .or_else(rank)
                 .unwrap_or_default()
                 .trim_start_matches([' ', '/'])
                 .replace([' ', '/'], "_");

@@ -71,17 +71,15 @@ impl Function {
         Some(site)
     }
 
-    /// An op is promised only if the exit will say whether the call failed.
-    pub fn enter(&self, correlation: Correlation, level: ApiLevel, tells_result: bool) -> Memo {
+    /// An op is promised only if ops are recorded, and the exit will say whether the call failed.
+    pub fn enter(&self, correlation: Correlation, level: ApiLevel, may_promise: bool) -> Memo {
         if recorder::is_paused() || !self.is_wanted(level) {
             return Memo::default();
         }
         let yields = match self.work.unwrap_or(Yield::Nothing) {
             Yield::Nothing => Yield::Nothing,
             // One call may also start the runtime's own kernels, such as a fill before a cooperative launch.
-            Yield::One | Yield::AtLeastOne if tells_result && CAPTURES.load(Relaxed) <= 0 => {
-                Yield::AtLeastOne
-            }
+            Yield::One | Yield::AtLeastOne if may_promise && CAPTURES.load(Relaxed) <= 0 => Yield::AtLeastOne,
             _ => Yield::Any,
         };
         let origin = self.work.and_then(|_| python::origin());

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use lanescope_wire::record::{self, Correlation, KernelShape, Memory, Record, SiteId, Work};
@@ -20,6 +20,7 @@ use super::{FIRST_DEVICE, Finished, IDS};
 use crate::api::ops;
 use crate::collector::{self, Runtime};
 use crate::objects::Object;
+use crate::recorder::PerImage;
 use crate::shield::{self, lock};
 use crate::{libraries, recorder, session};
 
@@ -30,6 +31,9 @@ const MAX_KERNELS: usize = 1 << 20;
 /// The external correlation of work from a pause. Any other is its stream's number and 1, or 0 with no stream.
 const HIDDEN: u64 = u64::MAX;
 
+/// Its node, and its product name.
+type Gpu = (u32, Box<[u8]>);
+
 struct Kernel {
     name: Box<[u8]>,
     registers: u32,
@@ -39,10 +43,13 @@ struct Kernel {
 
 static SDK: OnceLock<Sdk> = OnceLock::new();
 static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
+static KNOWS_STREAMS: AtomicBool = AtomicBool::new(false);
+static FORCE_CONFIGURE: AtomicPtr<()> = AtomicPtr::new(null_mut());
+/// Set if device work is recorded.
+static BUFFER: OnceLock<Id> = OnceLock::new();
 static FUNCTIONS: Functions = Functions::new();
 static KERNELS: LazyLock<Mutex<FxHashMap<Id, Kernel>>> = LazyLock::new(Mutex::default);
-/// The GPUs' nodes.
-static NODES: OnceLock<FxHashMap<Id, u32>> = OnceLock::new();
+static GPUS: OnceLock<FxHashMap<Id, Gpu>> = OnceLock::new();
 
 thread_local!(static STREAM: Cell<Option<Id>> = const { Cell::new(None) });
 
@@ -57,9 +64,17 @@ pub fn enter_register(register: &Object) {
 }
 
 pub fn enter(library: &Object) {
-    if super::options().is_some() {
-        // SAFETY: the replacement has the signature that the SDK gives the name.
-        unsafe { library.redirect_import(CONFIGURE, configure as *const ()) };
+    const FORCE: &CStr = c"rocprofiler_force_configure";
+    if super::options().is_none() {
+        return;
+    }
+    // SAFETY: each replacement has the signature that the SDK gives its name.
+    unsafe {
+        library.redirect_import(CONFIGURE, configure as *const ());
+        if let Some(original) = library.export(FORCE).filter(|it| *it != force_configure as *const ()) {
+            FORCE_CONFIGURE.store(original.cast_mut(), Relaxed);
+            library.redirect_export(FORCE, force_configure as *const ());
+        }
     }
 }
 
@@ -69,6 +84,8 @@ unsafe extern "C" fn configure(version: u32, _: *const c_char, _: u32, client: *
     if version / 10_000 != 1 {
         return null();
     }
+    // When asked for streams, 1.0 throws an exception into a program that uses a per-thread or legacy one.
+    KNOWS_STREAMS.store(version >= 10_100, Relaxed);
     // SAFETY: the SDK passes a client, whose name the tool sets.
     unsafe { (*client).name = c"lanescope".as_ptr() };
     &TOOL
@@ -103,7 +120,9 @@ fn start() -> Result<(), String> {
         check((sdk.trace_to_callback)(context, HIP_CALLS, null(), 0, on_call, null_mut()))?;
         if has_ops {
             check((sdk.trace_to_callback)(context, CODE_OBJECTS, null(), 0, on_code_object, null_mut()))?;
-            check((sdk.trace_to_callback)(context, HIP_STREAMS, null(), 0, on_stream, null_mut()))?;
+            if KNOWS_STREAMS.load(Relaxed) {
+                check((sdk.trace_to_callback)(context, HIP_STREAMS, null(), 0, on_stream, null_mut()))?;
+            }
             let requests = [COPY, DISPATCH, ALLOCATION_REQUEST];
             check((sdk.answer_requests)(context, requests.as_ptr(), requests.len(), on_request, null_mut()))?;
             let watermark = BUFFER_BYTES / 2;
@@ -121,12 +140,38 @@ fn start() -> Result<(), String> {
             }
         }
         check((sdk.start_context)(context))?;
-        if has_ops {
-            collector::start(Runtime::Hip, move |_| _ = (sdk.flush_buffer)(buffer));
-        }
+    }
+    if has_ops {
+        let _ = BUFFER.set(buffer);
     }
     IS_ACTIVE.store(true, Relaxed);
     Ok(())
+}
+
+/// Comes with each image's first call, since a parent may start the SDK and leave the work to forked children.
+fn begin_image() {
+    static HAS_BEGUN: PerImage<AtomicBool> = PerImage::new();
+    if HAS_BEGUN.get().load(Relaxed) || HAS_BEGUN.get().swap(true, Relaxed) {
+        return;
+    }
+    GPUS.get().into_iter().flatten().for_each(|(_, (node, product))| super::name_device(*node, product));
+    lock(&KERNELS).values_mut().for_each(|kernel| kernel.site = None);
+    if let Some((sdk, buffer)) = SDK.get().zip(BUFFER.get()) {
+        // SAFETY: the buffer is ours.
+        collector::start(Runtime::Hip, move |_| _ = unsafe { (sdk.flush_buffer)(*buffer) });
+    }
+}
+
+/// The SDK takes tools only until it has started, and the agent has made it start.
+unsafe extern "C" fn force_configure(tool: *const c_void) -> Status {
+    type Original = unsafe extern "C" fn(*const c_void) -> Status;
+    // SAFETY: this is installed only after the original is stored.
+    let status = unsafe { std::mem::transmute::<*mut (), Original>(FORCE_CONFIGURE.load(Relaxed))(tool) };
+    if status != SUCCESS && is_active() {
+        let reason = "the program's own tool came too late for rocprofiler-sdk, which lanescope had started";
+        shield::run((), || session::report(reason, "pass --gpu off to leave the GPU to that tool"));
+    }
+    status
 }
 
 /// # Safety
@@ -140,8 +185,7 @@ unsafe extern "C" fn on_agents(_: u32, agents: *const *const Agent, count: usize
     // SAFETY: the SDK passes `count` agents.
     shield::run((), || unsafe {
         let gpus = (0..count).map(|index| &**agents.add(index)).filter(|agent| agent.kind == GPU_AGENT);
-        let named = gpus.inspect(|gpu| super::name_device(gpu.node, bytes_of(gpu.product)));
-        let _ = NODES.set(named.map(|gpu| (gpu.id, gpu.node)).collect());
+        let _ = GPUS.set(gpus.map(|gpu| (gpu.id, (gpu.node, bytes_of(gpu.product).into()))).collect());
     });
     SUCCESS
 }
@@ -156,7 +200,8 @@ unsafe extern "C" fn on_call(event: Event, memo: *mut u64, _: *mut c_void) {
         })?;
         let correlation = IDS.at(event.correlation);
         if event.phase == ENTER_PHASE {
-            *memo = function.enter(correlation, super::options()?.api, true).0;
+            begin_image();
+            *memo = function.enter(correlation, super::options()?.api, BUFFER.get().is_some()).0;
         } else {
             let result = event.data.byte_add(event.data.cast::<usize>().read().checked_sub(RESULT_BYTES)?);
             function.exit(correlation, Memo(*memo), result.cast::<c_int>().read() != 0);
@@ -221,6 +266,7 @@ unsafe extern "C" fn on_records(
         // SAFETY: every record begins with its size.
         unsafe { (header.record.cast::<usize>().read() >= size_of::<T>()).then(|| &*header.record.cast()) }
     }
+    shield::run((), begin_image);
     // SAFETY: the SDK passes `count` headers, whose kinds say what their records are.
     shield::run((), || unsafe {
         let headers =
@@ -240,7 +286,7 @@ unsafe extern "C" fn on_records(
 }
 
 fn node_of(agent: Id) -> Option<u32> {
-    NODES.get()?.get(&agent).copied()
+    GPUS.get()?.get(&agent).map(|(node, _)| *node)
 }
 
 fn correlation(id: u64) -> Option<Correlation> {
@@ -277,7 +323,7 @@ fn record_copy(copy: &Copy) -> Option<()> {
         (Some(source), Some(destination)) if source != destination => (Memory::Device, Memory::Peer),
         _ => [source, destination].map(|node| node.map_or(Memory::Pinned, |_| Memory::Device)).into(),
     };
-    let any_gpu = || NODES.get()?.values().min().copied();
+    let any_gpu = || GPUS.get()?.values().map(|(node, _)| *node).min();
     record_op(&copy.start, source.or(destination).or_else(any_gpu)?, 0, || {
         Some(Work::Copy { bytes: copy.bytes, from, to })
     })

@@ -1,9 +1,11 @@
 //! Regions, marks and counters that the program itself asks for, whichever API it uses.
 //!
 //! Their names travel inside their records. That takes no lock and no table, so it is safe in a signal
-//! handler, and a program that puts a step number in every name costs no memory.
+//! handler, and a program that puts a step number in every name costs no memory. Only ROCTx's pushes take a
+//! shorter way, through `known_names`.
 
 mod c_api;
+mod known_names;
 mod nvtx;
 mod nvtx_domains;
 mod nvtx_extensions;

@@ -124,7 +124,7 @@ fn owner(domain: DomainHandle) -> stack::Owner {
 }
 
 pub(super) fn push_token(domain: DomainHandle, token: Token) -> c_int {
-    shield::run(-1, || stack::push(owner(domain), token))
+    stack::push(owner(domain), stack::Begun::Marker(token))
 }
 
 unsafe extern "C" fn domain_mark<T: Describes>(domain: DomainHandle, what: T) {
@@ -147,7 +147,7 @@ unsafe extern "C" fn domain_push<T: Describes>(domain: DomainHandle, what: T) ->
 }
 
 pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
-    shield::run(-1, || stack::pop(owner(domain), "NVTX pops had no range to end"))
+    stack::pop(owner(domain), "NVTX pops had no range to end")
 }
 
 unsafe extern "C" fn domain_name_category<T: Describes>(domain: DomainHandle, id: u32, name: T) {

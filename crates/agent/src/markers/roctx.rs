@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use lanescope_wire::record::{Marker, Record, Text};
 use rustc_hash::FxHashMap;
 
-use super::{Token, c_text, stack};
+use super::stack::{self, Begun};
+use super::{Token, c_text, known_names};
 use crate::objects::Object;
 use crate::python;
 use crate::recorder::{self, PerImage, Thread};
@@ -67,15 +68,31 @@ unsafe extern "C" fn roctxMarkA(message: *const c_char) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
+    // Under Python a range has its line too, which a known name cannot carry.
+    let is_plain = !message.is_null() && !recorder::is_paused() && !python::is_present();
     // SAFETY: ROCTx's contract.
-    shield::run(-1, || {
-        stack::push(owner(), unsafe { describe(message, |marker| super::begin(marker, false)) })
+    let begun = unsafe {
+        let site = if is_plain { known_names::recall(message) } else { None };
+        site.map_or_else(|| begin_slowly(message, is_plain), Begun::known)
+    };
+    stack::push(owner(), begun)
+}
+
+#[cold]
+unsafe fn begin_slowly(message: *const c_char, is_plain: bool) -> Begun {
+    // SAFETY: the caller passes null or a C string, and only the latter is plain.
+    shield::run(Begun::Marker(Token::default()), || unsafe {
+        let site = is_plain.then(|| known_names::learn(CStr::from_ptr(message))).flatten();
+        site.map_or_else(
+            || Begun::Marker(describe(message, |marker| super::begin(marker, false))),
+            Begun::known,
+        )
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn roctxRangePop() -> c_int {
-    shield::run(-1, || stack::pop(owner(), "ROCTx pops had no range to end"))
+    stack::pop(owner(), "ROCTx pops had no range to end")
 }
 
 #[unsafe(no_mangle)]

@@ -1,49 +1,73 @@
-//! Each thread's pushed ranges, for the APIs whose pops do not say which range they end.
+//! Each thread's pushed ranges, for the APIs whose pops do not say which range they end. Nothing here panics or
+//! changes `errno`, so the fast paths need no shield.
 
 use std::ffi::c_int;
 
+use lanescope_wire::record::SiteId;
+use lanescope_wire::word::Head;
+
 use super::Token;
 use crate::recorder::{self, Thread};
+use crate::shield;
 
 /// Each API and domain sees only its own ranges, and is known by an address of its own.
 pub type Owner = *const ();
 
+#[derive(Clone, Copy)]
+pub enum Begun {
+    Marker(Token),
+    /// A site means nothing to a forked child, which has another generation.
+    Known {
+        site: SiteId,
+        generation: u32,
+    },
+}
+
 pub struct PushedRange {
     owner: Owner,
     level: c_int,
-    token: Token,
+    begun: Begun,
 }
 
-/// `work` is also given where the owner's innermost range is.
-#[inline(always)]
-fn with_stack(owner: Owner, work: impl FnOnce(&mut Vec<PushedRange>, Option<usize>) -> c_int) -> c_int {
-    let thread = Thread::current();
-    let mut stack = thread.pushed_ranges.take().unwrap_or_default();
-    let top = stack.iter().rposition(|range| range.owner == owner);
-    let level = work(&mut stack, top);
-    thread.pushed_ranges.set(Some(stack));
-    level
+impl Begun {
+    #[inline(always)]
+    pub fn known(site: SiteId) -> Self {
+        Thread::current().write_head(Head::enter(site));
+        Self::Known { site, generation: recorder::generation() }
+    }
 }
 
 /// Returns the range's level, from 0.
-#[inline]
-pub fn push(owner: Owner, token: Token) -> c_int {
-    with_stack(owner, |stack, top| {
-        let level = top.map_or(0, |top| stack[top].level + 1);
-        stack.push(PushedRange { owner, level, token });
-        level
-    })
+#[inline(always)]
+pub fn push(owner: Owner, begun: Begun) -> c_int {
+    let ranges = &Thread::current().pushed_ranges;
+    let mut stack = ranges.take().unwrap_or_default();
+    if stack.len() == stack.capacity() {
+        shield::run((), || stack.reserve(1));
+    }
+    let level = stack.iter().rfind(|range| range.owner == owner).map_or(0, |top| top.level.wrapping_add(1));
+    stack.push(PushedRange { owner, level, begun });
+    ranges.set(Some(stack));
+    level
 }
 
 /// Ends the range, and returns its level. With none open, it counts a loss and returns -1.
-#[inline]
+#[inline(always)]
 pub fn pop(owner: Owner, loss: &str) -> c_int {
-    with_stack(owner, |stack, top| {
-        let Some(range) = top.map(|top| stack.remove(top)) else {
-            recorder::count_loss(loss, 1);
-            return -1;
-        };
-        super::end(range.token, false);
-        range.level
-    })
+    let thread = Thread::current();
+    let mut stack = thread.pushed_ranges.take();
+    let range = stack.as_mut().and_then(|stack| {
+        let top = stack.iter().rposition(|range| range.owner == owner)?;
+        if top + 1 == stack.len() { stack.pop() } else { Some(stack.remove(top)) }
+    });
+    thread.pushed_ranges.set(stack);
+    match range.as_ref().map(|range| range.begun) {
+        Some(Begun::Known { site, generation }) if generation == recorder::generation() => {
+            thread.write_head(Head::exit(site))
+        }
+        Some(Begun::Known { .. }) => {}
+        Some(Begun::Marker(token)) => shield::run((), || super::end(token, false)),
+        None => shield::run((), || recorder::count_loss(loss, 1)),
+    }
+    range.map_or(-1, |range| range.level)
 }

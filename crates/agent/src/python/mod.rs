@@ -139,6 +139,11 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
     }
 }
 
+#[inline(always)]
+pub fn is_present() -> bool {
+    INTERPRETER.get().is_some()
+}
+
 /// The innermost line of the user's own code on this thread, or else the innermost line of all.
 pub fn caller() -> Option<Line<'static>> {
     stack::innermost(INTERPRETER.get()?)

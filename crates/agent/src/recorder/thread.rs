@@ -110,6 +110,14 @@ impl Thread {
         self.write(Record::Gap);
     }
 
+    /// For what does not nest with calls, and so has no part in the count of hidden ones.
+    #[inline(always)]
+    pub fn write_head(&self, head: Head) {
+        if !self.try_write(head, crate::clock::now()) {
+            self.write_slowly(head);
+        }
+    }
+
     pub fn write(&self, record: Record) {
         self.with_stream(|stream, access| stream.write_record(access, Class::Thread, record));
     }

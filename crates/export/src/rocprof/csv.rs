@@ -36,6 +36,11 @@ impl Display for Quoted<'_> {
 
 /// `path_of` is given the end of each file's name. Returns the paths.
 pub fn write(subject: &Subject, with_stats: bool, path_of: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+    // An earlier run's files would pass for this one's.
+    let stems = Domain::ALL.map(|domain| domain.words().stem).into_iter().chain(["domain"]);
+    for name in stems.flat_map(|stem| ["trace", "stats"].map(|end| format!("{stem}_{end}.csv"))) {
+        let _ = std::fs::remove_file(path_of(&name));
+    }
     let mut paths = Vec::new();
     let mut file = |stem: &str, columns: &str, rows: &dyn Fn(&mut dyn Write) -> Result<()>| {
         destination::file(paths.push_mut(path_of(&format!("{stem}.csv"))), |out| {

@@ -41,7 +41,7 @@ fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
             "version": "", "hardware_name": "", "domain_name": "",
         },
         "pid": process.pid, "init_time": start_ns, "fini_time": end_ns,
-        "command": text::words(&process.command), "config": subject.selection.config,
+        "command": text::words(&process.command), "config": subject.config,
     });
     write!(out, "\n{{\"metadata\":{metadata},\n\"counters\":[],\"host_functions\":[],\"agents\":")?;
     write_values(subject.agents.iter().map(|agent| agent.to_json()), out)?;

@@ -40,7 +40,7 @@ pub struct Selection {
     pub groups_by_queue: bool,
     /// Is added to every time.
     pub shift_ns: i64,
-    /// What the files say of the options that they were made with.
+    /// What each subject's `config` starts as.
     pub config: serde_json::Value,
 }
 

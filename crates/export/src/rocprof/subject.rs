@@ -14,6 +14,8 @@ use super::stats::Statistics;
 pub struct Subject<'a> {
     trace: &'a Trace,
     pub process: &'a Process,
+    /// What the files say of the options that they were made with.
+    pub config: serde_json::Value,
     pub(super) selection: &'a Selection,
     pub(super) names: Names,
     pub(super) agents: Vec<Agent>,
@@ -27,19 +29,19 @@ impl<'a> Subject<'a> {
     pub fn each(
         trace: &'a Trace,
         selection: &'a Selection,
-        mut visit: impl FnMut(&Self) -> Result<()>,
+        mut visit: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<u64> {
         let (mut has_visited, mut left_out) = (false, 0);
         for process in trace.processes() {
-            let subject = Self::new(trace, process, selection)?;
+            let mut subject = Self::new(trace, process, selection)?;
             left_out += subject.names.left_out;
             if subject.domains().next().is_some() {
                 has_visited = true;
-                visit(&subject)?;
+                visit(&mut subject)?;
             }
         }
         let first = trace.processes().first().filter(|_| !has_visited);
-        first.map_or(Ok(()), |process| visit(&Self::new(trace, process, selection)?))?;
+        first.map_or(Ok(()), |process| visit(&mut Self::new(trace, process, selection)?))?;
         Ok(left_out)
     }
 
@@ -52,8 +54,16 @@ impl<'a> Subject<'a> {
         let agents = agents::list(&names.devices, &process.host);
         let nodes =
             agents.iter().filter_map(|agent| Some((agent.device.as_deref()?.into(), agent.node))).collect();
-        let subject =
-            Self { trace, process, selection, names, agents, nodes, statistics: Statistics::default() };
+        let subject = Self {
+            trace,
+            process,
+            config: selection.config.clone(),
+            selection,
+            names,
+            agents,
+            nodes,
+            statistics: Statistics::default(),
+        };
         let mut statistics = Statistics::default();
         subject.each_record(&selection.domains, |record| {
             statistics.add(record);

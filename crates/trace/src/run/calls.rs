@@ -6,13 +6,16 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
 
-use lanescope_wire::record::MarkerId;
+use lanescope_wire::record::{MarkerId, StreamId};
 
 use super::definitions::Definitions;
 use crate::{Detail, SiteRef, Span, SpanKind};
 
 /// How far out a marker looks for one of its own name.
 const MAX_RECURSION_STRIDE: usize = 32;
+
+/// In the id of a range that only its own thread can end.
+pub const NO_STREAM: StreamId = StreamId(0);
 
 /// A span that has begun.
 #[derive(Clone, Copy)]
@@ -108,6 +111,7 @@ pub struct ThreadState {
     arguments: Vec<Vec<u8>>,
     /// In order of their serials. Tasks end theirs oldest first, and calls newest first.
     markers: VecDeque<(MarkerId, Open)>,
+    last_serial: u32,
 }
 
 impl ThreadState {
@@ -119,6 +123,7 @@ impl ThreadState {
             calls: Vec::new(),
             arguments: Vec::new(),
             markers: VecDeque::new(),
+            last_serial: 0,
         }
     }
 
@@ -200,13 +205,28 @@ impl ThreadState {
     }
 
     pub fn begin_marker(&mut self, id: MarkerId, marker: Open) {
+        self.last_serial = id.serial;
         self.markers.push_back((id, marker));
+    }
+
+    /// A range that has no id. It shares the serial before it, which keeps the markers in order.
+    pub fn begin_range(&mut self, range: Open) {
+        self.markers.push_back((MarkerId { stream: NO_STREAM, serial: self.last_serial }, range));
+    }
+
+    pub fn end_range(&mut self, site: SiteRef, end_ns: i64, definitions: &Definitions) -> Option<Span> {
+        let index = self.markers.iter().rposition(|(id, _)| id.stream == NO_STREAM)?;
+        (self.markers[index].1.site == site).then(|| self.end_marker_at(index, end_ns, definitions))?
     }
 
     pub fn end_marker(&mut self, id: MarkerId, end_ns: i64, definitions: &Definitions) -> Option<Span> {
         let oldest = self.markers.front()?.0.serial;
         let age = |id: &MarkerId| id.serial.wrapping_sub(oldest);
-        let index = self.markers.binary_search_by_key(&age(&id), |(open, _)| age(open)).ok()?;
+        let index = self.markers.partition_point(|(open, _)| age(open) < age(&id));
+        (self.markers.get(index)?.0 == id).then(|| self.end_marker_at(index, end_ns, definitions))?
+    }
+
+    fn end_marker_at(&mut self, index: usize, end_ns: i64, definitions: &Definitions) -> Option<Span> {
         let (_, marker) = self.markers.remove(index)?;
         let (span, recorded_ns) =
             marker.close(self.tid, end_ns, self.marker_depth(index, &marker), definitions);
@@ -225,10 +245,11 @@ impl ThreadState {
     pub fn finish(&mut self, end_ns: i64, output: &mut Output) -> Vec<(MarkerId, Span)> {
         let end_ns = end_ns.max(self.now_ns);
         let markers = self.markers.clone();
-        let ids: Vec<_> = markers.iter().rev().map(|(id, _)| *id).collect();
-        let spans = ids
-            .into_iter()
-            .filter_map(|id| Some((id, self.end_marker(id, end_ns, output.definitions)?)))
+        let innermost_first = markers.iter().enumerate().rev();
+        let spans = innermost_first
+            .filter_map(|(index, (id, _))| {
+                Some((*id, self.end_marker_at(index, end_ns, output.definitions)?))
+            })
             .collect();
         // They still enclose the calls that began after them.
         self.markers = markers;

@@ -9,7 +9,7 @@ use lanescope_wire::time::{Nanos, Ticks};
 use lanescope_wire::word::Tag;
 use rustc_hash::FxHashMap;
 
-use super::calls::{Open, OpenCounts, Output, ThreadState};
+use super::calls::{NO_STREAM, Open, OpenCounts, Output, ThreadState};
 use super::catalog::Image;
 use super::clock::Clock;
 use super::definitions::Definitions;
@@ -18,8 +18,8 @@ use super::lane_file::Blocks;
 use super::markers::{self, Markers};
 use super::{COPY_AGAIN, Losses};
 use crate::{
-    Batch, Counter, Detail, Device, Error, Launch, Process, Progress, Result, Scan, Sites, Span, SpanKind,
-    Thread, text,
+    Batch, Counter, Detail, Device, Error, Launch, Process, Progress, Result, Scan, SiteRef, Sites, Span,
+    SpanKind, Thread, text,
 };
 
 pub struct Decoder {
@@ -171,6 +171,9 @@ impl State {
                 let (site, kind) = self.definitions.function(SiteId(event.head.argument()));
                 let time_ns = self.clock.nanos(event.ticks);
                 match event.head.tag() {
+                    tag @ (Tag::Enter | Tag::Exit) if kind == SpanKind::Marker => {
+                        self.read_range(tag == Tag::Enter, site, time_ns, batch)
+                    }
                     Tag::Enter => {
                         let start_ns = self.thread.advance_to(time_ns);
                         self.thread.enter(Open::new(kind, site, start_ns), &mut self.counts);
@@ -188,6 +191,17 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    fn read_range(&mut self, begins: bool, site: SiteRef, time_ns: i64, batch: &mut Batch) {
+        let now_ns = self.thread.advance_to(time_ns);
+        if !begins {
+            batch.spans.extend(self.thread.end_range(site, now_ns, &self.definitions));
+        } else if self.thread.open_markers().len() < markers::MAX_OPEN {
+            self.thread.begin_range(Open::new(SpanKind::Marker, site, now_ns));
+        } else {
+            self.count_loss("ranges were skipped, because too many were open at once", 1, "pop each range");
+        }
     }
 
     #[inline(never)]
@@ -331,7 +345,11 @@ impl State {
 
     fn finish_thread(&mut self, end_ns: i64, batch: &mut Batch) {
         for (id, span) in self.with_output(batch, |thread, output| thread.finish(end_ns, output)) {
-            self.hold_marker(id, span, batch);
+            if id.stream == NO_STREAM {
+                batch.spans.push(Span { unfinished: true, ..span });
+            } else {
+                self.hold_marker(id, span, batch);
+            }
         }
         self.thread.position = 0;
     }

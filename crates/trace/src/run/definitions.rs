@@ -107,6 +107,7 @@ impl Definitions {
         });
         let kind = match site.kind {
             SiteKind::ApiFunction => SpanKind::Api,
+            SiteKind::Range => SpanKind::Marker,
             SiteKind::Runtime => SpanKind::Native,
             _ => SpanKind::Python,
         };

@@ -140,7 +140,7 @@ impl<'a> Process<'a> {
         // Runs hold no environment, and this much of it tells readers the rank.
         let environment =
             process.rank.map_or(json!({}), |rank| json!({"RANK": rank.to_string()})).to_string();
-        let config = subject.selection.config.to_string();
+        let config = subject.config.to_string();
         database.insert(
             "info_process(id, nid, ppid, pid, init, fini, start, end, command, environment, extdata)",
             params![
