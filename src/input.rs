@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use lanescope_launch::salvage::salvage;
-use lanescope_trace::{Error, Trace};
+use lanescope_trace::{Error, Progress, Trace};
 
 use crate::ui;
 
@@ -12,9 +12,19 @@ use crate::ui;
 pub fn open(path: &Path) -> Result<Trace> {
     salvage(path);
     match Trace::open_run(path) {
-        Err(Error::NotARun(_)) => Ok(lanescope_import::open(path)?),
+        Err(Error::NotARun(_)) => import(path),
         opened => Ok(opened?),
     }
+}
+
+fn import(path: &Path) -> Result<Trace> {
+    let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let files =
+        entries.chain([path.into()]).filter_map(|path| path.metadata().ok()).filter(|it| it.is_file());
+    let progress = Progress::default();
+    Ok(ui::with_progress_of(&progress, files.map(|file| file.len()).sum(), || {
+        lanescope_import::open(path, &progress)
+    })?)
 }
 
 /// For the verbs whose output does not list the losses. Call after reading, when the damage is known too.

@@ -10,4 +10,5 @@ started = time.perf_counter_ns()
 output = subprocess.check_output(sys.argv[1:], text=True)
 ns = time.perf_counter_ns() - started
 mb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
-print(json.dumps({**json.loads(output[output.index("{") :]), "ns": ns, "mb": mb}))
+printed = json.loads(output[output.index("{") :]) if "{" in output else {}
+print(json.dumps({**printed, "ns": ns, "mb": mb}))

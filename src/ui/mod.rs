@@ -2,28 +2,18 @@
 
 pub mod causes;
 pub mod changes;
+mod progress;
 pub mod summary;
 pub mod table;
 pub mod units;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{LazyLock, mpsc};
-use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+pub use self::progress::{end_progress, with_progress, with_progress_of};
+use lanescope_trace::text;
 pub use lanescope_trace::text::printable;
-use lanescope_trace::{Trace, text};
-
-/// Work that ends sooner shows no progress.
-const PROGRESS_PERIOD: Duration = Duration::from_millis(300);
-
-static BAR: LazyLock<ProgressBar> = LazyLock::new(|| {
-    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%")
-        .unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr()).with_style(style)
-});
 
 pub fn shell_word(path: &Path) -> String {
     printable(&text::command_line([path.as_os_str().as_bytes()]))
@@ -60,38 +50,6 @@ pub fn inform(line: &str) {
 pub fn warn(message: &str, fix: &str) {
     let fix = if fix.is_empty() { String::new() } else { format!("\n  fix: {}", printable(fix)) };
     say("lanescope: warning", &(printable(message) + &fix));
-}
-
-pub fn with_progress<T>(trace: &Trace, work: impl FnOnce() -> T) -> T {
-    if !io::stderr().is_terminal() {
-        return work();
-    }
-    BAR.reset();
-    let (working, done) = mpsc::channel::<()>();
-    std::thread::scope(|scope| {
-        scope.spawn(move || {
-            // A join reads the trace more than once, and the bar then starts again.
-            let size = trace.size_bytes().max(1);
-            while done.recv_timeout(PROGRESS_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout)
-                && !BAR.is_finished()
-            {
-                BAR.update(|state| {
-                    state.set_len(size);
-                    state.set_pos(trace.progress().bytes() % size);
-                });
-            }
-            end_progress();
-        });
-        let _working = working;
-        work()
-    })
-}
-
-/// For work that has begun to print.
-pub fn end_progress() {
-    if !BAR.is_finished() {
-        BAR.finish_and_clear();
-    }
 }
 
 /// The terminal's width, or a roomy one for a file.

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
-use lanescope_trace::text;
+use lanescope_trace::{Progress, text};
 use tempfile::NamedTempFile;
 
 use crate::store::Store;
@@ -34,6 +34,7 @@ pub struct Input {
     pub name: String,
     pub len: u64,
     pub format: Format,
+    pub progress: Progress,
 }
 
 pub fn list(path: &Path, store: &mut Store) -> Result<Vec<Input>> {
@@ -81,18 +82,19 @@ impl Input {
     fn new(path: &Path) -> io::Result<Self> {
         let mut start = Vec::new();
         // What comes before any damage decides.
-        let _ = decompressed(path)?.take(SNIFFED_LEN).read_to_end(&mut start);
+        let _ = decompressed(path, Progress::default())?.take(SNIFFED_LEN).read_to_end(&mut start);
         Ok(Self {
             path: path.into(),
             name: file_name(path),
             len: path.metadata()?.len(),
             format: format_of(&start),
+            progress: Progress::default(),
         })
     }
 
     /// From where the format's own text begins.
     pub fn content(&self) -> Result<Box<dyn BufRead>> {
-        let mut content = decompressed(&self.path).map_err(unreadable(&self.path))?;
+        let mut content = decompressed(&self.path, self.progress.clone()).map_err(unreadable(&self.path))?;
         if let Format::RocprofCsv { header_at, .. } = self.format {
             io::copy(&mut content.by_ref().take(header_at), &mut io::sink())
                 .map_err(unreadable(&self.path))?;
@@ -150,11 +152,20 @@ fn format_of(start: &[u8]) -> Format {
     }
 }
 
+struct Counted(File, Progress);
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|len| self.1.advance(*len as u64))
+    }
+}
+
 /// Also without a byte order mark.
-fn decompressed(path: &Path) -> io::Result<Box<dyn BufRead>> {
+fn decompressed(path: &Path, progress: Progress) -> io::Result<Box<dyn BufRead>> {
     const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
     const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-    let mut content: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER_LEN, File::open(path)?));
+    let mut content: Box<dyn BufRead> =
+        Box::new(BufReader::with_capacity(BUFFER_LEN, Counted(File::open(path)?, progress)));
     if content.fill_buf()?.starts_with(GZIP_MAGIC) {
         content = Box::new(BufReader::with_capacity(BUFFER_LEN, MultiGzDecoder::new(content)));
     }

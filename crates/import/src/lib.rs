@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use lanescope_trace::Trace;
+use lanescope_trace::{Progress, Trace};
 
 use self::database::Database;
 use self::files::{Format, Input};
@@ -57,11 +57,12 @@ const MAX_TIME_NS: u64 = 1 << 61;
 const MAX_REAL_ID: u32 = 1 << 22;
 const COPY_AGAIN: &str = "if this is a copy, copy it again";
 
-/// Opens a file, or a folder whose files belong to one job.
-pub fn open(path: &Path) -> Result<Trace> {
+/// Opens a file, or a folder whose files belong to one job. `progress` counts the bytes as they lie on disk.
+pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
     let (mut store, mut csv_jobs) = (Store::default(), BTreeMap::<_, job::Job>::new());
     let mut inputs = files::list(path, &mut store)?;
     rocprof::outputs::keep_one_of_each(&mut inputs, &mut store);
+    inputs.iter_mut().for_each(|input| input.progress = progress.clone());
     let (mut size_bytes, mut found_trace) = (0, false);
     let mut rocpd_suffixes = BTreeSet::new();
     for input in &inputs {

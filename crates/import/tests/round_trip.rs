@@ -213,7 +213,7 @@ proptest! {
         let (path, expected) = (folder.path().join("trace"), lines(&trace));
         for format in [Format::Chrome, Format::Perfetto] {
             export(&trace, format, &(i64::MIN..=i64::MAX), &path).unwrap();
-            let found = lines(&lanescope_import::open(&path)?);
+            let found = lines(&lanescope_import::open(&path, &Default::default())?);
             let first_difference = found.iter().zip(&expected).find(|(found, expected)| found != expected);
             prop_assert_eq!((first_difference, found.len()), (None, expected.len()), "{:?}", format);
         }
