@@ -9,20 +9,24 @@ struct Trimmed {
     sum_of_squares: f64,
 }
 
+fn mean_of(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// Of the distances from the mean.
+fn sum_of_squares(values: &[f64]) -> f64 {
+    let mean = mean_of(values);
+    values.iter().map(|value| (value - mean).powi(2)).sum()
+}
+
 impl Trimmed {
     fn of(values: &[f64]) -> Self {
-        let mean_of = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
         let mut sorted = values.to_vec();
         sorted.sort_by(f64::total_cmp);
         let kept = &sorted[values.len() / 5..values.len() - values.len() / 5];
         let moved_in: Vec<_> =
             sorted.iter().map(|value| value.clamp(kept[0], kept[kept.len() - 1])).collect();
-        let centre = mean_of(&moved_in);
-        Self {
-            mean: mean_of(kept),
-            kept: kept.len() as f64,
-            sum_of_squares: moved_in.iter().map(|value| (value - centre).powi(2)).sum(),
-        }
+        Self { mean: mean_of(kept), kept: kept.len() as f64, sum_of_squares: sum_of_squares(&moved_in) }
     }
 
     fn variance_of_mean(&self) -> f64 {
@@ -37,12 +41,15 @@ pub fn typical(values: &[f64]) -> f64 {
 /// Half the width of the 95% interval for the difference of the two [`typical`] values. A set of one is taken
 /// to scatter as the other does.
 pub fn of_difference(before: &[f64], after: &[f64]) -> Option<f64> {
-    let (variance, freedom) = match [before, after].map(Trimmed::of) {
-        _ if before.len() == 1 && after.len() == 1 => return None,
-        [single, many] | [many, single] if single.kept == 1.0 => {
-            (many.variance_of_mean() * (many.kept + 1.0), many.kept - 1.0)
+    let (variance, freedom) = match (before, after) {
+        ([_], [_]) => return None,
+        // A single run is not trimmed, so it is held against the other side's whole scatter.
+        ([_], many) | (many, [_]) => {
+            let count = many.len() as f64;
+            (sum_of_squares(many) / (count - 1.0) * (1.0 + 1.0 / count), count - 1.0)
         }
-        sets => {
+        _ => {
+            let sets = [before, after].map(Trimmed::of);
             let variance: f64 = sets.iter().map(Trimmed::variance_of_mean).sum();
             let spread: f64 = sets.iter().map(|set| set.variance_of_mean().powi(2) / (set.kept - 1.0)).sum();
             (variance, variance.powi(2) / spread)
