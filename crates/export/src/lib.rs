@@ -3,6 +3,7 @@
 mod chrome;
 pub mod csv;
 mod destination;
+mod packets;
 mod parquet;
 mod perfetto;
 pub mod query_result;

@@ -5,21 +5,21 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_perfetto::{
-    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LeanEvent, LeanPacket,
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LeanEvent,
     ProcessDescriptor, SourceLocation, ThreadDescriptor, TrackDescriptor,
 };
 use lanescope_trace::{Counter, SiteCache};
 use rustc_hash::FxHashMap;
 use serde_json::Value;
 
+use crate::packets::Sequence;
 use crate::timeline::{Canvas, Pid, Slice, Track};
 
 /// Past this many names the table starts afresh, and a name that comes again gets a second track.
 const MAX_COUNTERS: usize = 100_000;
 
 pub struct Writer<'a> {
-    out: &'a mut dyn Write,
-    buffer: Vec<u8>,
+    sequence: Sequence<'a>,
     /// Counts interned strings and tracks alike. Small numbers take fewer bytes in every event.
     last_id: u64,
     /// A process's own track has the tid 0.
@@ -52,8 +52,7 @@ fn intern(
 impl<'a> Writer<'a> {
     pub fn new(out: &'a mut dyn Write) -> Self {
         Self {
-            out,
-            buffer: Vec::new(),
+            sequence: Sequence::new(out),
             last_id: 0,
             tracks: FxHashMap::default(),
             counters: FxHashMap::default(),
@@ -64,30 +63,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn write(&mut self, mut packet: LeanPacket) -> Result<()> {
-        packet.trusted_packet_sequence_id = 1;
-        packet.sequence_flags |= if self.buffer.is_empty() { proto::STATE_CLEARED } else { 0 };
-        self.buffer.clear();
-        prost::encoding::message::encode(proto::PACKET_FIELD, &packet, &mut self.buffer);
-        Ok(self.out.write_all(&self.buffer)?)
-    }
-
     fn uuid(&mut self, track: Track) -> u64 {
         *self.tracks.entry(track).or_insert_with(|| next(&mut self.last_id))
-    }
-
-    fn describe(&mut self, track: TrackDescriptor) -> Result<()> {
-        self.write(LeanPacket { track_descriptor: Some(track.into()), ..LeanPacket::default() })
-    }
-
-    fn event(&mut self, time_ns: i64, event: LeanEvent, fresh: InternedData) -> Result<()> {
-        self.write(LeanPacket {
-            timestamp: Some(time_ns.max(0) as u64),
-            sequence_flags: if event.name_iid.is_some() { proto::NEEDS_STATE } else { 0 },
-            track_event: Some(event),
-            interned_data: Some(fresh).filter(|fresh| *fresh != InternedData::default()),
-            ..LeanPacket::default()
-        })
     }
 }
 
@@ -109,7 +86,7 @@ impl Canvas for Writer<'_> {
         let process =
             Some(ProcessDescriptor { pid: pid as i32, process_name: name.into(), cmdline: Vec::new() });
         let (uuid, description) = (self.uuid(Track { pid, tid: 0 }), Some(origin.into()));
-        self.describe(TrackDescriptor { uuid, process, description, ..TrackDescriptor::default() })
+        self.sequence.describe(TrackDescriptor { uuid, process, description, ..TrackDescriptor::default() })
     }
 
     fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()> {
@@ -120,13 +97,13 @@ impl Canvas for Writer<'_> {
             ..ThreadDescriptor::default()
         });
         let uuid = self.uuid(track);
-        self.describe(TrackDescriptor { uuid, thread, ..TrackDescriptor::default() })
+        self.sequence.describe(TrackDescriptor { uuid, thread, ..TrackDescriptor::default() })
     }
 
     fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()> {
         let (uuid, parent_uuid) =
             (self.uuid(track), Some(self.uuid(under.unwrap_or(Track { tid: 0, ..track }))));
-        self.describe(TrackDescriptor {
+        self.sequence.describe(TrackDescriptor {
             uuid,
             name: Some(name.into()),
             parent_uuid,
@@ -169,9 +146,9 @@ impl Canvas for Writer<'_> {
             flow_id: slice.flow,
             double_counter_value: None,
         };
-        self.event(slice.start_ns, begin, fresh)?;
+        self.sequence.event(slice.start_ns, begin, fresh)?;
         let end = LeanEvent { kind: proto::SLICE_END, track_uuid, ..LeanEvent::default() };
-        if has_length { self.event(slice.end_ns, end, InternedData::default()) } else { Ok(()) }
+        if has_length { self.sequence.event(slice.end_ns, end, InternedData::default()) } else { Ok(()) }
     }
 
     fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()> {
@@ -191,12 +168,12 @@ impl Canvas for Writer<'_> {
                 ..TrackDescriptor::default()
             };
             self.counters.insert(key.clone(), track.uuid);
-            self.describe(track)?;
+            self.sequence.describe(track)?;
         }
         let (track_uuid, double_counter_value) = (self.counters[&key], Some(counter.value));
         let event =
             LeanEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..LeanEvent::default() };
-        self.event(counter.time_ns, event, InternedData::default())
+        self.sequence.event(counter.time_ns, event, InternedData::default())
     }
 
     fn finish(self) -> Result<()> {

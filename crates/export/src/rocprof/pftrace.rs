@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_perfetto::{
-    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LeanEvent, LeanPacket,
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LeanEvent,
     ProcessDescriptor, TrackDescriptor,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Feed;
 use super::records::{Record, Stamp, What};
 use super::subject::Subject;
+use crate::packets::Sequence;
 use crate::timeline::FIRST_SPARE_ID;
 use crate::timeline::packing::Packing;
 
@@ -37,8 +38,7 @@ enum Table {
 }
 
 struct Packets<'a> {
-    out: &'a mut dyn Write,
-    buffer: Vec<u8>,
+    sequence: Sequence<'a>,
     /// Counts tracks and interned strings alike.
     last_id: u64,
     interned: [FxHashMap<Box<str>, u64>; 3],
@@ -60,7 +60,7 @@ struct Process<'a, 'b> {
 
 pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
     let mut packets =
-        Packets { out, buffer: Vec::new(), last_id: 0, interned: Default::default(), interned_bytes: 0 };
+        Packets { sequence: Sequence::new(out), last_id: 0, interned: Default::default(), interned_bytes: 0 };
     let mut pids = FxHashSet::from_iter([0]);
     feed(&mut |subject| {
         let lanescope_trace::Process { id, pid, command, .. } = subject.process;
@@ -82,31 +82,12 @@ pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
 }
 
 impl Packets<'_> {
-    fn write(&mut self, mut packet: LeanPacket) -> Result<()> {
-        packet.trusted_packet_sequence_id = 1;
-        packet.sequence_flags |= if self.buffer.is_empty() { proto::STATE_CLEARED } else { 0 };
-        self.buffer.clear();
-        prost::encoding::message::encode(proto::PACKET_FIELD, &packet, &mut self.buffer);
-        Ok(self.out.write_all(&self.buffer)?)
-    }
-
     fn describe(&mut self, track: TrackDescriptor) -> Result<u64> {
         self.last_id += 1;
-        let track_descriptor = Some(Box::new(TrackDescriptor { uuid: self.last_id, ..track }));
-        self.write(LeanPacket { track_descriptor, ..LeanPacket::default() }).map(|()| self.last_id)
+        self.sequence.describe(TrackDescriptor { uuid: self.last_id, ..track }).map(|()| self.last_id)
     }
 
-    fn event(&mut self, time_ns: i64, event: LeanEvent, interned_data: Option<InternedData>) -> Result<()> {
-        self.write(LeanPacket {
-            timestamp: Some(time_ns.max(0) as u64),
-            sequence_flags: if event.name_iid.is_some() { proto::NEEDS_STATE } else { 0 },
-            track_event: Some(event),
-            interned_data,
-            ..LeanPacket::default()
-        })
-    }
-
-    fn intern(&mut self, table: Table, text: &str, fresh: &mut Option<InternedData>) -> u64 {
+    fn intern(&mut self, table: Table, text: &str, fresh: &mut InternedData) -> u64 {
         if let Some(id) = self.interned[table as usize].get(text) {
             return *id;
         }
@@ -116,8 +97,7 @@ impl Packets<'_> {
         }
         self.last_id += 1;
         self.interned[table as usize].insert(text.into(), self.last_id);
-        let InternedData { event_categories, event_names, debug_annotation_names, .. } =
-            fresh.get_or_insert_default();
+        let InternedData { event_categories, event_names, debug_annotation_names, .. } = fresh;
         [event_categories, event_names, debug_annotation_names][table as usize]
             .push(InternedName { iid: self.last_id, name: text.into() });
         self.last_id
@@ -181,10 +161,10 @@ impl Process<'_, '_> {
             self.counters.insert((what, node), uuid);
         }
         let (track_uuid, double_counter_value) = (self.counters[&(what, node)], Some(bytes as f64 / 1024.0));
-        self.packets.event(
+        self.packets.sequence.event(
             time_ns,
             LeanEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..LeanEvent::default() },
-            None,
+            InternedData::default(),
         )
     }
 
@@ -264,7 +244,7 @@ impl Process<'_, '_> {
                 by_stream(it.stream, Lane::Queue { agent: it.agent, queue: it.stream })
             }
         };
-        let (track_uuid, mut fresh) = (self.track(lane, stamp)?, None);
+        let (track_uuid, mut fresh) = (self.track(lane, stamp)?, InternedData::default());
         let keyed = |(key, fact)| DebugAnnotation {
             name_iid: self.packets.intern(Table::Keys, key, &mut fresh),
             ..fact
@@ -278,11 +258,11 @@ impl Process<'_, '_> {
             flow_id: Some((u64::from(self.subject.process.id.0) + 1) << 48 ^ correlation),
             ..LeanEvent::default()
         };
-        self.packets.event(start_ns, begin, fresh)?;
-        self.packets.event(
+        self.packets.sequence.event(start_ns, begin, fresh)?;
+        self.packets.sequence.event(
             end_ns,
             LeanEvent { kind: proto::SLICE_END, track_uuid, ..LeanEvent::default() },
-            None,
+            InternedData::default(),
         )
     }
 }
