@@ -139,7 +139,8 @@ def test_the_report_agrees_with_sql(run):
             run.rows(by_name.format("reentered" if "spans" in source else 0, source))
         )
     functions = (
-        "SELECT name, file, count(*), sum(self_ns) FROM spans WHERE kind = 'python' GROUP BY name, file, line"
+        "SELECT name, file, count(*), sum(self_ns) FROM spans WHERE kind IN ('python', 'native') "
+        "GROUP BY name, file, line"
     )
     assert rows("functions", "name", "file", "count", "self_ns") == sorted(run.rows(functions))
     lines = "SELECT file, line, sum(end_ns - start_ns) FROM device_ops GROUP BY 1, 2"
