@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, line_of
+from harness import PROGRAMS, PYTHON, ROOT, lanescope, line_of
 
 RUNTIME = ROOT / ".tools/hip/lib"
 CLIENT = PROGRAMS / "hip_client.py"
@@ -94,3 +94,8 @@ def test_sdk_1_0_is_not_asked_for_streams(record, mock_rocm):
 def test_a_tool_that_the_sdk_turns_away_is_named(record, mock_rocm):
     run = record(PYTHON, CLIENT, mock_rocm[True], "own tool")
     assert (run.stdout, ["too late" in reason for reason in run.losses()]) == ("16\n", [True])
+
+
+def test_the_doctor_finds_the_runtime_and_no_device():
+    report = lanescope("doctor", env={"LD_LIBRARY_PATH": str(RUNTIME), "HIP_VISIBLE_DEVICES": "-1"}).stdout
+    assert "HIP        limited  the runtime has no device" in report

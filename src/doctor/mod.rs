@@ -15,6 +15,7 @@ use crate::{AGENT, input, ui};
 const PYTHON_PROBE: &str = "def probe(): pass\nprobe()";
 /// Each exits with 10 if its runtime is not installed, and with 11 if that has no device to use.
 const CUDA_PROBE: &str = include_str!("probe_cuda.py");
+const HIP_PROBE: &str = include_str!("probe_hip.py");
 const LEVEL_ZERO_PROBE: &str = include_str!("probe_level_zero.py");
 const OPENCL_PROBE: &str = include_str!("probe_opencl.py");
 
@@ -48,12 +49,13 @@ impl Finding {
 
 /// Fails only if nothing at all can be recorded.
 pub fn run() -> Result<u8> {
-    let checks: [(&str, Check); 7] = [
+    let checks: [(&str, Check); 8] = [
         ("recording", recording),
         ("buffers", buffers),
         ("clock", clock),
         ("Python", python),
         ("CUDA", cuda),
+        ("HIP", hip),
         ("Level Zero", level_zero),
         ("OpenCL", opencl),
     ];
@@ -139,6 +141,14 @@ fn python() -> Result<Finding> {
 
 fn cuda() -> Result<Finding> {
     device(CUDA_PROBE, "no NVIDIA driver (libcuda.so.1)", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+}
+
+fn hip() -> Result<Finding> {
+    device(
+        HIP_PROBE,
+        "no runtime (libamdhip64.so)",
+        "check rocminfo, HIP_VISIBLE_DEVICES and access to /dev/kfd",
+    )
 }
 
 fn level_zero() -> Result<Finding> {
