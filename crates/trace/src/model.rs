@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+pub use lanescope_wire::lane::RANK_VARIABLES;
 pub use lanescope_wire::record::{KernelShape, MAX_NAME_BYTES, Number};
 use serde::{Deserialize, Serialize};
 

@@ -12,6 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::time::{ClockPair, Nanos, Ticks};
 use crate::{FORMAT_VERSION, bytes_at};
 
+/// The first of these that holds a number gives a process's rank.
+pub const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
 pub const EXTENSION: &str = "lane";
 const MAGIC: [u8; 8] = *b"LANESCOP";
 const STATUS_OFFSET: usize = 20;
@@ -53,12 +57,11 @@ impl Identity {
             room = left;
             command.push(word);
         }
-        let rank_variables = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
         let mut identity = Self {
             run_id,
             host: host_name(),
             boot_id: boot_id(),
-            rank: rank_variables.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()),
+            rank: RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()),
             command,
             ..Self::default()
         };

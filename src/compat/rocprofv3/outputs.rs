@@ -91,10 +91,8 @@ impl<'a> Outputs<'a> {
         Subject::each(trace, selection, |subject| {
             domains.extend(subject.domains());
             let values = Values::of(subject.process, trace, launch_time);
-            let mut config = selection.config.clone();
-            config["output_path"] = values.expand(&self.folder).into();
-            config["output_file"] = values.expand(&self.prefix).into();
-            subject.config = config;
+            subject.config["output_path"] = values.expand(&self.folder).into();
+            subject.config["output_file"] = values.expand(&self.prefix).into();
             let written = self.claim(&values).and_then(|prefix| {
                 self.write_process(subject, &prefix).with_context(|| format!("{}_*", prefix.display()))
             });

@@ -8,14 +8,14 @@ pub mod ops;
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use lanescope_wire::arguments::Item;
 use lanescope_wire::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
 use lanescope_wire::settings::{ApiLevel, CONDITION, Options};
 
 use self::arguments::Arguments;
-use crate::recorder::{self, Thread};
+use crate::recorder::{self, StoredSite, Thread};
 use crate::{clock, correlations, python, session, shield};
 
 /// What a function is to the trace.
@@ -37,10 +37,9 @@ pub struct Function {
     below: AtomicUsize,
     hook: AtomicUsize,
     role: AtomicU8,
-    /// The recorder's generation, and the function's site in it.
-    site: AtomicU64,
+    site: StoredSite,
     /// The same, but set only if a call needs nothing more than an entry and an exit.
-    plain_site: AtomicU64,
+    plain_site: StoredSite,
 }
 
 /// What a hook needs to know of the call that it is in.
@@ -70,24 +69,14 @@ pub enum Open {
 /// A call's result as an item, and whether the call filled in its outputs.
 pub type Outcome = (Option<Item<'static>>, bool);
 
-#[inline(always)]
-fn site_in(stored: &AtomicU64) -> Option<SiteId> {
-    let stored = stored.load(Relaxed);
-    (stored >> 32 == recorder::generation().into()).then_some(SiteId(stored as u32))
-}
-
-fn store_site(stored: &AtomicU64, site: SiteId) {
-    stored.store(u64::from(recorder::generation()) << 32 | u64::from(site.0), Relaxed);
-}
-
 impl Function {
     pub const fn new() -> Self {
         Self {
             below: AtomicUsize::new(0),
             hook: AtomicUsize::new(0),
             role: AtomicU8::new(Role::Chatter as u8),
-            site: AtomicU64::new(0),
-            plain_site: AtomicU64::new(0),
+            site: StoredSite::new(),
+            plain_site: StoredSite::new(),
         }
     }
 
@@ -129,7 +118,7 @@ impl Function {
     /// The site, if this call needs nothing more than an entry and an exit.
     #[inline(always)]
     pub fn plain_site(&self) -> Option<SiteId> {
-        site_in(&self.plain_site).filter(|_| !recorder::is_paused())
+        self.plain_site.get().filter(|_| !recorder::is_paused())
     }
 
     #[inline(never)]
@@ -149,11 +138,11 @@ impl Function {
         if !has_span && yields == Yield::Nothing {
             return None;
         }
-        let site = site_in(&self.site).or_else(|| {
+        let site = self.site.get().or_else(|| {
             let site = recorder::define(Site::named(SiteKind::ApiFunction, name.as_bytes()))?;
-            store_site(&self.site, site);
+            self.site.set(site);
             if role == Role::Chatter && !options.arguments && !options.conditional {
-                store_site(&self.plain_site, site);
+                self.plain_site.set(site);
             }
             Some(site)
         })?;

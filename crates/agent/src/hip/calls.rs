@@ -1,12 +1,12 @@
 //! HIP's calls, seen on the calling thread, where the Python stack can still be read.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use lanescope_wire::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
 use lanescope_wire::settings::ApiLevel;
 
-use crate::recorder::{self, Thread};
+use crate::recorder::{self, StoredSite, Thread};
 use crate::{clock, python, runtime_names};
 
 /// Well above the highest number of any function.
@@ -20,8 +20,7 @@ pub struct Function {
     /// `None` for chatter.
     work: Option<Yield>,
     captures_change: i32,
-    /// The recorder's generation, and the function's site in it.
-    site: AtomicU64,
+    site: StoredSite,
 }
 
 /// By number. Each route has its own numbers.
@@ -41,7 +40,7 @@ impl Functions {
                 captures_change: i32::from(name.contains("BeginCapture"))
                     - i32::from(name.contains("EndCapture")),
                 name: name.into_bytes().into(),
-                site: AtomicU64::new(0),
+                site: StoredSite::new(),
             }
         }))
     }
@@ -62,13 +61,10 @@ impl Function {
     }
 
     fn site(&self) -> Option<SiteId> {
-        let stored = self.site.load(Relaxed);
-        if stored >> 32 == recorder::generation().into() {
-            return Some(SiteId(stored as u32));
-        }
-        let site = recorder::define(Site::named(SiteKind::ApiFunction, &self.name))?;
-        self.site.store(u64::from(recorder::generation()) << 32 | u64::from(site.0), Relaxed);
-        Some(site)
+        self.site.get().or_else(|| {
+            recorder::define(Site::named(SiteKind::ApiFunction, &self.name))
+                .inspect(|site| self.site.set(*site))
+        })
     }
 
     /// An op is promised only if ops are recorded, and the exit will say whether the call failed.

@@ -10,6 +10,8 @@ pub type Object = *mut c_void;
 pub type AuditHook = unsafe extern "C" fn(*const c_char, Object, *mut c_void) -> c_int;
 
 pub const TYPE_OFFSET: usize = 8;
+/// `METH_FASTCALL`.
+pub const TAKES_ARRAY: c_int = 0x80;
 const TUPLE_LEN_OFFSET: usize = 16;
 
 /// `PyMemAllocatorEx`.

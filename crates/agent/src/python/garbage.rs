@@ -2,18 +2,15 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use lanescope_wire::landmarks::GARBAGE_COLLECTION;
-use lanescope_wire::record::{Record, Site, SiteId, SiteKind};
+use lanescope_wire::record::{Record, Site, SiteKind};
 
-use super::api::{Api, MethodDefinition, Object};
+use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY};
 use super::{INTERPRETER, Interpreter};
 use crate::libraries::{Library, functions};
-use crate::recorder::{self, Thread};
+use crate::recorder::{self, StoredSite, Thread};
 use crate::{clock, shield};
-
-const TAKES_ARRAY: c_int = 0x80;
 
 /// An entry of `PyImport_Inittab`.
 #[repr(C)]
@@ -31,8 +28,8 @@ functions! {
     }
 }
 
-/// The recorder's generation and the site of the collection under way, or 0. Collections never overlap.
-static UNDER_WAY: AtomicU64 = AtomicU64::new(0);
+/// Collections never overlap.
+static UNDER_WAY: StoredSite = StoredSite::new();
 
 /// Needs the GIL.
 pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Option<()> {
@@ -95,12 +92,10 @@ fn begin(generation: isize) -> Option<()> {
     let site =
         recorder::define(Site { is_library: true, ..Site::named(SiteKind::Runtime, name.as_bytes()) })?;
     Thread::current().enter_with(Record::EnterFrom { site, origin: super::origin() });
-    UNDER_WAY.store(u64::from(recorder::generation()) << 32 | u64::from(site.0), Relaxed);
+    UNDER_WAY.set(site);
     Some(())
 }
 
 fn end() -> Option<()> {
-    let under_way = UNDER_WAY.swap(0, Relaxed);
-    (under_way >> 32 == recorder::generation().into())
-        .then(|| Thread::current().exit(SiteId(under_way as u32), clock::now()))
+    UNDER_WAY.take().map(|site| Thread::current().exit(site, clock::now()))
 }

@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use super::api::{Api, MethodDefinition, Object, TYPE_OFFSET};
+use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TYPE_OFFSET};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
 use crate::recorder::Thread;
 use crate::{clock, session};
@@ -15,7 +15,6 @@ const TOOL_IDS: [c_int; 3] = [4, 3, 5];
 const NO_FREE_ID: &str = "other tools took the spare ids of sys.monitoring";
 /// Where a type says where its instances keep their vectorcall function.
 const TYPE_VECTORCALL_OFFSET: usize = 56;
-const TAKES_ARRAY: c_int = 0x80;
 
 type Vectorcall = unsafe extern "C" fn(Object, *const Object, usize, Object) -> Object;
 

@@ -4,7 +4,9 @@
 //! such as `_Fork` or a raw `clone`, cannot write into its parent's pool.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+
+use lanescope_wire::record::SiteId;
 
 /// Holds the complement, so that a wiped page reads as a number that no image has.
 #[repr(align(4096))]
@@ -32,6 +34,33 @@ pub fn generation() -> u32 {
 /// True in a child that has not begun an image of its own.
 pub fn is_stale() -> bool {
     generation() == u32::MAX
+}
+
+/// A site with the generation that defined it, so that a forked child finds none. It starts as zeros.
+pub struct StoredSite(AtomicU64);
+
+impl StoredSite {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    #[inline(always)]
+    fn if_current(stored: u64) -> Option<SiteId> {
+        (stored >> 32 == generation().into()).then_some(SiteId(stored as u32))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Option<SiteId> {
+        Self::if_current(self.0.load(Relaxed))
+    }
+
+    pub fn take(&self) -> Option<SiteId> {
+        Self::if_current(self.0.swap(0, Relaxed))
+    }
+
+    pub fn set(&self, site: SiteId) {
+        self.0.store(u64::from(generation()) << 32 | u64::from(site.0), Relaxed);
+    }
 }
 
 /// A static that starts afresh in a forked child. The parent's value, with any lock in it, is left untouched.

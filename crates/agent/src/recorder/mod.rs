@@ -15,7 +15,7 @@ use lanescope_wire::note::Fact;
 use lanescope_wire::pool::Class;
 use lanescope_wire::record::{Record, Site, SiteId};
 
-pub use self::generation::{PerImage, generation};
+pub use self::generation::{PerImage, StoredSite, generation};
 pub use self::image::Image;
 use self::stream::Stream;
 pub use self::thread::Thread;

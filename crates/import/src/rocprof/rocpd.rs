@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use lanescope_trace::{Process, Site};
+use lanescope_trace::{Process, RANK_VARIABLES, Site};
 use serde::Deserialize;
 
 use super::{copying_agent, direction, is_process_range, shape};
@@ -17,7 +17,6 @@ const PROCESSES: &str = "rocpd_info_process";
 /// With the `info` tables. Any other is counted.
 const READ: [&str; 9] =
     ["metadata", "string", "track", "event", "arg", "region", "sample", "kernel_dispatch", "memory_copy"];
-const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 const MAX_PROCESSES: usize = 1 << 16;
 const MAX_LABEL_LEN: usize = 4096;
 
