@@ -70,6 +70,11 @@ def train(python: str, count: int) -> None:
     compare([python, PROGRAMS / "train.py"], 40_000, count)
 
 
+def gpu_bound(python: str, count: int) -> None:
+    print("A GPU-bound training step")
+    compare([python, PROGRAMS / "gpu_bound.py"], 10_000, count)
+
+
 def launch(_python: str, count: int) -> None:
     print("A kernel launch")
     with tempfile.TemporaryDirectory() as folder:
@@ -87,17 +92,15 @@ def metrics(python: str, count: int) -> None:
         return any(kernel["metrics"] or kernel["withheld"] for kernel in report["kernel_metrics"])
 
     contenders = {
-        "untraced": Contender(command),
         "plain": lanescope(command, lambda report, _: bool(report["device_ops"] >= 10_000)),
         "sampled": lanescope(["--metrics=basic,power", *command], has_verdicts),
     }
     rounds = interleave(contenders, count)
     show("record", [ns / 1e3 for ns in column(rounds, "plain", "ns")], "µs")
-    show("record / untraced", ratios(column(rounds, "plain", "ns"), column(rounds, "untraced", "ns")))
     show("with --metrics / without", ratios(column(rounds, "sampled", "ns"), column(rounds, "plain", "ns")))
     show(
         "time added to the whole run", [it["sampled"]["wall_s"] - it["plain"]["wall_s"] for it in rounds], "s"
     )
 
 
-BENCHMARKS = {"train": train, "launch": launch, "cuda-metrics": metrics}
+BENCHMARKS = {"train": train, "gpu-bound": gpu_bound, "launch": launch, "cuda-metrics": metrics}

@@ -77,24 +77,27 @@ def calls(_python: str, count: int) -> None:
 def threads(_python: str, count: int) -> None:
     cores = min(len(os.sched_getaffinity(0)), 16)
     print("The same on many threads at once")
-    numbers = sorted({1, cores, 16})
+    numbers = sorted({1, max(1, cores // 2), cores, 16})
     with tempfile.TemporaryDirectory() as folder:
         loop, contenders = compile_c(PROGRAMS / "native_loop.c", Path(folder, "loop")), {}
         for number in numbers:
             command: list[str | Path] = [loop, str(number), "call"]
             contenders[f"{number} untraced"] = Contender(command)
-            contenders[str(number)] = lanescope(["--functions", "^measured$", *command], has_all)
+            contenders[f"{number} floor"] = Contender([loop, str(number), "floor"])
+            contenders[f"{number} lanescope"] = lanescope(["--functions", "^measured$", *command], has_all)
         rounds = interleave(contenders, count)
 
-    def added_on(number: int, key: str) -> list[float]:
+    def added_on(number: int, name: str, key: str) -> list[float]:
         # Threads that share a core wait for their turns, which the least of the tries leaves out.
         turns = max(1, number / cores) if key == "mean_ns" else 1
-        return [(it[str(number)][key] - it[f"{number} untraced"][key]) / turns for it in rounds]
+        return [(it[f"{number} {name}"][key] - it[f"{number} untraced"][key]) / turns for it in rounds]
 
     for number in numbers[1:]:
         for key, label in [("ns", "least"), ("mean_ns", "mean")]:
-            show(f"added to a call on each of {number}, {label}", added_on(number, key), "ns")
-            show(f"that / on one thread, {label}", ratios(added_on(number, key), added_on(1, key)))
+            show(f"added to a call on each of {number}, {label}", added_on(number, "lanescope", key), "ns")
+            for name in ["lanescope", "floor"]:
+                many, one = added_on(number, name, key), added_on(1, name, key)
+                show(f"{name} on {number} / on one thread, {label}", ratios(many, one))
 
 
 def real_program(_python: str, count: int) -> None:
