@@ -110,6 +110,13 @@ def test_threads_that_outrun_the_saver_help_it_and_lose_nothing(record, build):
     assert run.rows("SELECT count(*) FROM spans WHERE name = 'work' GROUP BY tid") == [(300_000,)] * 12
 
 
+@pytest.mark.parametrize("flags", [[], ["-fsanitize=address"], ["-fsanitize=thread"]])
+def test_threads_with_no_native_calls_help_too(record, build, flags):
+    run = record("setarch", "-R", build("crowd.c", "-O2", "-DREGIONS", *flags), env={"MALLOC_ARENA_MAX": "1"})
+    assert (run.stdout, run.stderr, run.losses()) == ("360000\n", "", [])
+    assert run.rows("SELECT count(*) FROM spans WHERE name = 'work' GROUP BY tid") == [(60_000,)] * 12
+
+
 def test_thread_sanitizer_sees_no_race_when_the_pool_fills(record, build):
     program = build("crowd.c", "-O2", "-pthread", "-fsanitize=thread", "-finstrument-functions")
     run = record("setarch", "-R", program)

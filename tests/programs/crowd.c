@@ -1,4 +1,5 @@
-/* More threads than the saver can keep up with, under a storm of signals whose handler makes calls too. */
+/* More threads than the saver can keep up with, under a storm of signals whose handler makes calls too.
+ * With REGIONS, each call is a region of lanescope.h. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -6,13 +7,28 @@
 #include <stdlib.h>
 #include <sys/time.h>
 
+#ifdef REGIONS
+#include "lanescope.h"
+enum { THREADS = 12, CALLS = 60000 };
+#else
+#define LANESCOPE_SCOPE(name)
 enum { THREADS = 12, CALLS = 300000 };
+#endif
 
 static atomic_int signals;
+static __thread volatile sig_atomic_t has_worked;
 
-__attribute__((noipa)) double work(double x) { return x + 0.5; }
+__attribute__((noipa)) double work(double x) {
+    LANESCOPE_SCOPE("work");
+    has_worked = 1;
+    return x + 0.5;
+}
 
-__attribute__((noipa)) void in_handler(void) { signals++; }
+__attribute__((noipa)) void in_handler(void) {
+    if (!has_worked) return;
+    LANESCOPE_SCOPE("in_handler");
+    signals++;
+}
 
 static void on_alarm(int number) { (void)number, in_handler(); }
 
@@ -22,6 +38,7 @@ static void *run(void *sum) {
         *(double *)sum = work(*(double *)sum);
         free(block);
     }
+    has_worked = 0;
     return NULL;
 }
 

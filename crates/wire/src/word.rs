@@ -20,6 +20,12 @@ pub enum Tag {
 }
 
 impl Head {
+    /// An entry or an exit. The union of several heads' bits is one only if they all are.
+    #[inline]
+    pub const fn is_call(self) -> bool {
+        self.0 & 2 == 0
+    }
+
     pub const MAX_ARGUMENT: u32 = u32::MAX >> 2;
 
     #[inline]
@@ -93,8 +99,19 @@ pub fn events(mut words: &[Word]) -> impl Iterator<Item = (Word, &[Word])> {
 }
 
 /// The time of the last of `words`, whose first delta counts from `base`.
-pub fn time_after(base: Ticks, words: &[Word]) -> Ticks {
-    Ticks(events(words).fold(base.0, |ticks, (word, _)| ticks.wrapping_add(word.elapsed())))
+pub fn time_after(Ticks(mut ticks): Ticks, mut words: &[Word]) -> Ticks {
+    while let Some((first, record)) = events(words).next() {
+        // A group of calls becomes vector code, where the walk must wait for each word to find the next.
+        let calls = words.first_chunk::<32>().filter(|group| {
+            first.head.is_call() && Head(group.iter().fold(0, |all, word| all | word.head.0)).is_call()
+        });
+        let (elapsed, len) = match calls {
+            Some(calls) => (calls.iter().map(|call| u64::from(call.delta)).sum(), calls.len()),
+            None => (first.elapsed(), 1 + record.len()),
+        };
+        (ticks, words) = (ticks.wrapping_add(elapsed), &words[len..]);
+    }
+    Ticks(ticks)
 }
 
 /// The words of an event that is an encoded record.

@@ -14,9 +14,9 @@ use lanescope_wire::pool::{ChunkWriter, Claim, Class, Mapping, Pool, Size};
 use lanescope_wire::record::{
     MAX_LABEL_BYTES, MAX_NAME_BYTES, Marker, Number, Record, SiteId, StreamId, Text,
 };
-use lanescope_wire::saver::{Helper, Saver, Store, Tail};
+use lanescope_wire::saver::{Saver, Store, Tail};
 use lanescope_wire::time::{ClockPair, Ticks};
-use lanescope_wire::word::{Head, Tag};
+use lanescope_wire::word::{self, Head, Tag, Word};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::io::Errno;
@@ -155,11 +155,22 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn saves_and_salvages_write_each_event_once(steps in prop::collection::vec(step(), 0..40), helpers in 0..3) {
+    fn the_time_after_words_is_the_sum_of_their_events(runs in prop::collection::vec((0..100_u32, any::<u32>(), 0..300_usize), 0..8)) {
+        let (mut words, mut sum) = (Vec::new(), 0);
+        for (calls, delta, len) in runs {
+            words.extend((0..calls).map(|site| Word { head: Head::exit(SiteId(site)), delta }));
+            // A record's own words may look like calls.
+            words.extend(word::of_record(&vec![4; len], delta));
+            words.push(Word { head: Head::new(Tag::Wait, 3), delta });
+            sum += u64::from(calls + 2) * u64::from(delta) + (3 << 32);
+        }
+        prop_assert_eq!(word::time_after(Ticks(5), &words), Ticks(5 + sum));
+    }
+
+    #[test]
+    fn saves_and_salvages_write_each_event_once(steps in prop::collection::vec(step(), 0..40)) {
         let (pool, lane, full_disk) = (new_pool(), tempfile::tempfile().unwrap(), File::create("/dev/full").unwrap());
         let (mut writers, mut saver) = ([1, 2, 3].map(|stream| Writer::new(pool, stream)), Saver::new().unwrap());
-        let workshop = saver.workshop.clone();
-        let _idle: Vec<_> = (0..helpers).map(|_| workshop.join()).collect();
         for step in steps {
             match step {
                 Step::Calls { writer, count, delay, site } => (0..count).for_each(|_| writers[writer].call(delay, site)),
@@ -204,18 +215,19 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
     }
 
     let (pool, lane, mut saver) = (new_pool(), tempfile::tempfile().unwrap(), Saver::new().unwrap());
-    let (mut writers, workshop) = ([1, 2, 3].map(|stream| Writer::new(pool, stream)), saver.workshop.clone());
-    let (helpers, is_over) = ([(); 7].map(|()| workshop.join()), AtomicBool::new(false));
-    let help = |helper: &Helper| {
+    let (mut writers, workshop) =
+        ([1, 2, 3, 4, 5].map(|stream| Writer::new(pool, stream)), saver.workshop.clone());
+    let is_over = AtomicBool::new(false);
+    let help = || {
         while !is_over.load(Relaxed) {
-            helper.build(pool);
+            workshop.help(pool);
             std::thread::yield_now();
         }
         ALLOCATIONS.get()
     };
     let mut noise = (1_u64..).map(|index| index.wrapping_pow(7).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32);
     let (outcomes, allocations) = std::thread::scope(|scope| {
-        let threads = helpers.each_ref().map(|helper| scope.spawn(|| (ALLOCATIONS.get(), help(helper))));
+        let threads = [(); 7].map(|()| scope.spawn(|| (ALLOCATIONS.get(), help())));
         let outcomes = [(); 4].map(|()| {
             for writer in &mut writers {
                 noise.by_ref().take(30_000).for_each(|bits| writer.call(bits >> 1, bits as u32 >> 2));
@@ -231,8 +243,35 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
         (outcomes, threads.map(|thread| thread.join().map(|(before, after)| after - before).unwrap()))
     });
     assert_eq!((outcomes, allocations), ([([Err(Errno::NOSPC), Ok(())], 0); 4], [0; 7]));
-    assert!(workshop.bell.load(Relaxed) >= 8);
+    assert!(workshop.bell.load(Relaxed) >= 4 && !workshop.wants_help());
     assert!(read(&lane) == expected(writers));
+}
+
+#[test]
+fn only_a_saver_that_is_behind_offers_blocks_and_one_to_each_stream() {
+    /// Takes all offers during the first write.
+    struct Helping<'a>(Tail<'a>, &'a dyn Fn() -> bool, Option<usize>);
+    impl Store for Helping<'_> {
+        fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
+            self.2.get_or_insert_with(|| (0..).take_while(|_| self.1()).count());
+            self.0.write(block, offset)
+        }
+    }
+
+    for (streams, chunks_each, offers) in [(3, 7, 0), (1, 30, 1), (3, 10, 3)] {
+        let (pool, lane, mut saver) = (new_pool(), tempfile::tempfile().unwrap(), Saver::new().unwrap());
+        let mut writers = Vec::from_iter((1..=streams).map(|stream| Writer::new(pool, stream)));
+        for writer in &mut writers {
+            (0..chunks_each).for_each(|_| {
+                writer.record(&Record::Mark(Marker { name: Text(&[7; MAX_NAME_BYTES]), ..Marker::default() }))
+            });
+        }
+        let workshop = saver.workshop.clone();
+        let mut store = Helping(Tail::whole(lane.as_fd()), &|| workshop.help(pool), None);
+        saver.save(pool, &mut store, ClockPair::default).unwrap();
+        assert_eq!(store.2, Some(offers));
+        assert!(read(&lane) == expected(writers));
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use lanescope_symbols::original;
@@ -62,7 +63,32 @@ impl ThreadCalls {
         result
     }
 
-    pub fn is_on_side_stack(&self) -> bool {
+    /// Runs `work` where no signal comes and there is stack to spare, unless the thread is ending or is the agent's.
+    pub fn try_on_side_stack(&self, mut work: impl FnMut()) {
+        if self.is_on_side_stack() {
+            work();
+        } else if !self.is_muted(Mute::InAgent) && !self.is_muted(Mute::ForGood) && self.make_side_stack() {
+            gates::on_side_stack(|| {
+                if self.adopt() {
+                    work();
+                }
+            });
+        }
+    }
+
+    /// The gate would make it too, but takes a failure for a lost call.
+    fn make_side_stack(&self) -> bool {
+        if self.side_stack.get().is_null() && gates::is_supported() {
+            let (protection, flags) = gates::SIDE_STACK_MAPPING;
+            // SAFETY: a new mapping, at an address of the kernel's choice.
+            let stack =
+                unsafe { mm::mmap_anonymous(ptr::null_mut(), gates::SIDE_STACK_BYTES, protection, flags) };
+            stack.into_iter().for_each(|stack| self.side_stack.set(stack));
+        }
+        !self.side_stack.get().is_null()
+    }
+
+    fn is_on_side_stack(&self) -> bool {
         let (local, side_stack) = (0_u8, self.side_stack.get());
         !side_stack.is_null()
             && (&raw const local).addr().wrapping_sub(side_stack.addr()) < gates::SIDE_STACK_BYTES
@@ -178,7 +204,7 @@ fn signal_stack(address: usize) -> Option<Range<usize>> {
     // SAFETY: zeros are a valid description, which the call fills.
     let stack = unsafe {
         let mut stack: libc::stack_t = std::mem::zeroed();
-        libc::sigaltstack(std::ptr::null(), &mut stack);
+        libc::sigaltstack(ptr::null(), &mut stack);
         stack
     };
     Some(stack.ss_sp.addr()..stack.ss_sp.addr() + stack.ss_size).filter(|stack| stack.contains(&address))

@@ -9,6 +9,7 @@ use std::mem::offset_of;
 
 use lanescope_wire::pool::ChunkWriter;
 use lanescope_wire::word::Tag;
+use rustix::mm::{MapFlags, ProtFlags};
 
 use super::calls::{self, Mute, ThreadCalls};
 use super::frames::{Frame, Frames, MAX_TAIL_CALLS};
@@ -18,6 +19,10 @@ use crate::recorder::{self, Thread, throttle};
 use crate::{clock, shield};
 
 pub const SIDE_STACK_BYTES: usize = 512 << 10;
+pub const SIDE_STACK_MAPPING: (ProtFlags, MapFlags) = (
+    ProtFlags::READ.union(ProtFlags::WRITE),
+    MapFlags::PRIVATE.union(MapFlags::NORESERVE).union(MapFlags::STACK),
+);
 /// x87, SSE, AVX, AVX-512 and APX, which end below this many bytes.
 const SAVED_STATE: (u32, usize) = (0x8_00e7, 4096);
 const CALLS: usize = offset_of!(Thread, native);
@@ -79,8 +84,8 @@ global_asm!(
     sigprocmask = const libc::SYS_rt_sigprocmask,
     set_mask = const libc::SIG_SETMASK,
     mmap = const libc::SYS_mmap,
-    protection = const libc::PROT_READ | libc::PROT_WRITE,
-    map_flags = const libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK,
+    protection = const SIDE_STACK_MAPPING.0.bits(),
+    map_flags = const SIDE_STACK_MAPPING.1.bits() | libc::MAP_ANONYMOUS as u32,
     throttled_sites = const throttle::SITES,
     throttled = sym throttle::THROTTLED,
     paused = sym recorder::PAUSED,

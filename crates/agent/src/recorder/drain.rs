@@ -1,8 +1,8 @@
 //! The thread that saves the pool: four times a second, and sooner when it fills.
 //!
 //! It lives only while some thread of the program is recording, so it never keeps a process alive. Where
-//! it cannot be started, whoever needs a save does it inline. Threads that make native calls faster than it can save
-//! them help it to compress.
+//! it cannot be started, whoever needs a save does it inline. Threads that record faster than it can save help it to
+//! compress.
 
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use lanescope_wire::lane::{Backlog, Status};
-use lanescope_wire::pool::Pool;
+use lanescope_wire::pool::{Pool, Size};
 use lanescope_wire::saver::Workshop;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
@@ -135,7 +135,7 @@ impl Drain {
         let period = if self.image.is_followed() { PERIOD_WHEN_FOLLOWED } else { PERIOD };
         lock(&self.keeper).look_around();
         loop {
-            if self.has_thread() {
+            if self.has_thread() && (self.is_stalled() || !self.pool.needs_saving()) {
                 wait(&self.requested, self.served.load(Relaxed), period);
             }
             let request = self.requested.load(SeqCst);
@@ -183,20 +183,43 @@ impl Drain {
         }
     }
 
+    /// For a writer between two chunks. Helping now costs less than standing still once the pool is full.
+    pub fn help_if_behind(&self) {
+        if !self.help() && self.pool.is_behind() && !self.is_stalled() {
+            // The saver may be waiting for this very core, and the pool can fill within one time slice.
+            std::thread::yield_now();
+        }
+    }
+
+    /// Builds a block if the saver has one on offer, and says whether it did.
+    fn help(&self) -> bool {
+        let mut has_helped = false;
+        // A child of `vfork` could be killed in the middle of a block.
+        if self.workshop.wants_help() && self.image.is_this_process() {
+            Thread::current().native.try_on_side_stack(|| has_helped = self.workshop.help(self.pool));
+        }
+        has_helped
+    }
+
     /// Waits until all that is published now has been saved, and says whether it was. An `interrupted`
     /// caller is a signal handler, whose own thread may hold any of the agent's locks.
     pub fn save_now(&self, interrupted: bool, patience: Duration) -> bool {
+        self.save_until(|| false, interrupted, patience)
+    }
+
+    /// Returns false if saving fails, so that there will be none.
+    pub fn wait_for_room(&self, size: Size, interrupted: bool) -> bool {
+        self.save_until(|| self.pool.has_free(size), interrupted, Duration::MAX)
+    }
+
+    fn save_until(&self, is_enough: impl Fn() -> bool, interrupted: bool, patience: Duration) -> bool {
         let (request, started) = (self.request(), Instant::now());
-        // The side stack has room and no signals. A child of `vfork` could be killed in the middle of a block.
-        let may_help = Thread::current().native.is_on_side_stack() && self.image.is_this_process();
-        let helper = may_help.then(|| self.workshop.join());
         loop {
             let rings = self.workshop.bell.load(SeqCst);
-            if self.served.load(Acquire).wrapping_sub(request) as i32 >= 0 {
+            if self.served.load(Acquire).wrapping_sub(request) as i32 >= 0 || is_enough() {
                 return !self.is_stalled();
             }
             if !self.has_thread() {
-                drop(helper);
                 let keeper = if interrupted { self.keeper.try_lock().ok() } else { Some(lock(&self.keeper)) };
                 return keeper.map(|mut keeper| self.save(&mut keeper, &mut None)).is_some()
                     && !self.is_stalled();
@@ -204,8 +227,9 @@ impl Drain {
             if started.elapsed() > patience {
                 return false;
             }
-            helper.iter().for_each(|helper| helper.build(self.pool));
-            wait(&self.workshop.bell, rings, Duration::from_millis(20));
+            if !self.help() {
+                wait(&self.workshop.bell, rings, Duration::from_millis(20));
+            }
         }
     }
 

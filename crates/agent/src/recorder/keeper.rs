@@ -58,8 +58,9 @@ impl Store for Lane<'_> {
         }
     }
 
-    fn note_saved(&mut self, segment: Segment, words: &[Word]) {
-        if let Some(stacks) = self.stacks {
+    fn note_saved<'a>(&mut self, saved: impl Iterator<Item = (Segment, &'a [Word])>) {
+        let Some(stacks) = self.stacks else { return };
+        for (segment, words) in saved {
             stacks.add(segment, words, |record, bytes, time| {
                 self.window.iter_mut().for_each(|window| window.note(segment, record, bytes, time))
             });

@@ -118,34 +118,36 @@ impl Stream {
     /// Waits for room for as long as saving works. Small chunks serve a stream until it proves busy, and
     /// always in a run that is followed, where they keep the backlog short.
     fn claim(&mut self, access: &Access, class: Class, words: usize) -> Option<(Size, Ticks)> {
-        let Access { drain, interrupted, .. } = *access;
-        let sizes: &[Size] = if words > Size::Small.words() {
-            &[Size::Large]
-        } else if self.position >= Size::Small.words() as u64
-            && !drain.pool.is_crowded(Size::Large)
-            && !access.image.is_followed()
-        {
-            &[Size::Large, Size::Small]
-        } else {
-            &[Size::Small]
-        };
+        let Access { image, drain, interrupted } = *access;
         if self.has_gap && drain.is_stalled() {
             return None;
         }
-        if access.image.is_followed() && drain.pool.needs_saving() && !drain.is_stalled() {
+        if image.is_followed() && drain.pool.needs_saving() && !drain.is_stalled() {
             drain.save_now(interrupted, Duration::MAX);
         }
+        drain.help_if_behind();
+        let fits_small = words <= Size::Small.words();
+        let is_busy = self.position >= Size::Small.words() as u64;
+        if !fits_small || is_busy && !drain.pool.is_crowded(Size::Large) && !image.is_followed() {
+            let large = self.claim_of_size(access, class, Size::Large);
+            if large.is_some() || !fits_small {
+                return large;
+            }
+        }
+        self.claim_of_size(access, class, Size::Small)
+    }
+
+    fn claim_of_size(&mut self, access: &Access, class: Class, size: Size) -> Option<(Size, Ticks)> {
+        let Access { drain, interrupted, .. } = *access;
         let tid = if class == Class::Thread { rustix::thread::gettid().as_raw_pid() as u32 } else { 0 };
         loop {
             let claim =
                 Claim { class, stream: self.id(), tid, position: self.position, clock: clock::pair() };
-            if let Some((size, chunk)) =
-                sizes.iter().find_map(|size| Some((*size, drain.pool.claim(*size, claim)?)))
-            {
+            if let Some(chunk) = drain.pool.claim(size, claim) {
                 self.chunk = chunk;
                 return Some((size, claim.clock.ticks));
             }
-            if drain.is_stalled() || !drain.save_now(interrupted, Duration::MAX) {
+            if drain.is_stalled() || !drain.wait_for_room(size, interrupted) {
                 return None;
             }
         }

@@ -58,7 +58,9 @@ impl BlockBuilder {
     pub fn add(&mut self, segment: Segment, words: &[Word]) {
         let (before, mut rest) = (self.columns.low_deltas.len(), words);
         while !rest.is_empty() {
-            rest = &rest[self.add_run(rest)..];
+            if rest[0].head.is_call() {
+                rest = &rest[self.add_run(rest)..];
+            }
             // What ended the run, which may be anything.
             let Some((word, record)) = word::events(rest).next() else { break };
             let Columns { heads, low_deltas, high_deltas, records, .. } = &mut self.columns;
@@ -83,7 +85,7 @@ impl BlockBuilder {
         let words = &words[..words.len().min(RUN_EVENTS)];
         let are_plain = |words: &[Word]| {
             let (heads, deltas) = words.iter().fold((0, 0), |all, it| (all.0 | it.head.0, all.1 | it.delta));
-            heads & 2 | heads >> 21 | deltas >> 15 == 0
+            Head(heads).is_call() && heads >> 21 | deltas >> 15 == 0
         };
         let grouped = 16 * words.as_chunks::<16>().0.iter().take_while(|it| are_plain(*it)).count();
         let taken = grouped + words[grouped..].chunks(1).take_while(|it| are_plain(it)).count();

@@ -183,9 +183,22 @@ impl Pool {
     }
 
     pub fn needs_saving(&self) -> bool {
+        self.has_full_share(9)
+    }
+
+    /// Whether chunks have gone on filling faster than they are saved.
+    pub fn is_behind(&self) -> bool {
+        self.has_full_share(3)
+    }
+
+    fn has_full_share(&self, one_in: usize) -> bool {
         [Size::Small, Size::Large]
             .into_iter()
-            .any(|size| self.full[size as usize].load(Relaxed) as usize >= size.indices().len() / 9)
+            .any(|size| self.full[size as usize].load(Relaxed) as usize >= size.indices().len() / one_in)
+    }
+
+    pub fn has_free(&self, size: Size) -> bool {
+        size.indices().any(|index| self.states[index].load(Relaxed) == FREE)
     }
 
     pub fn count_dropped(&self, events: u64) {
@@ -255,6 +268,10 @@ impl Pool {
         })
     }
 
+    pub(crate) fn stream_of(&self, chunk: &Published) -> StreamId {
+        StreamId(self.slots[chunk.index].stream.load(Relaxed))
+    }
+
     pub(crate) fn unsaved_words(&self, chunk: &Published) -> usize {
         chunk.len.saturating_sub(self.slots[chunk.index].saved.load(Relaxed) as usize)
     }
@@ -267,7 +284,7 @@ impl Pool {
         let (saved, fresh) = words.split_at_checked(slot.saved.load(Relaxed) as usize)?;
         (!fresh.is_empty()).then(|| {
             let segment = Segment {
-                stream: StreamId(slot.stream.load(Relaxed)),
+                stream: self.stream_of(chunk),
                 tid: slot.tid.load(Relaxed),
                 position: slot.position.load(Relaxed).wrapping_add(saved.len() as u64),
                 base: word::time_after(Ticks(slot.ticks.load(Relaxed)), saved),

@@ -172,8 +172,8 @@ impl Store for Watched<'_> {
         Tail::whole(self.1.as_fd()).write(block, offset)
     }
 
-    fn note_saved(&mut self, _: Segment, words: &[Word]) {
-        words.iter().for_each(|word| self.0.shadow(word).with(|_| ()));
+    fn note_saved<'a>(&mut self, saved: impl Iterator<Item = (Segment, &'a [Word])>) {
+        saved.flat_map(|(_, words)| words).for_each(|word| self.0.shadow(word).with(|_| ()));
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
-pub use self::workshop::{Helper, Workshop};
+pub use self::workshop::Workshop;
 use crate::block::Segment;
 use crate::lane::{Backlog, write_all_at};
 use crate::pool::{Pool, Published};
@@ -24,8 +24,8 @@ pub trait Store {
     /// A block is about to be written. The store may commit blocks of its own first.
     fn prepare(&mut self, _: &Pool, _: ClockPair) {}
 
-    /// Hears of each event once, after it has been committed.
-    fn note_saved(&mut self, _: Segment, _: &[Word]) {}
+    /// Hears of each event once, after it has been committed. Finding a segment takes time, so that is left to the store.
+    fn note_saved<'a>(&mut self, _: impl Iterator<Item = (Segment, &'a [Word])>) {}
 }
 
 /// A file that holds a lane from `start` on: the lane file itself, or its last [part](crate::parts).
@@ -99,11 +99,11 @@ impl Saver {
     ) -> Result<(), Errno> {
         let (mut next, mut outcome) = (0, Ok(()));
         while next < chunks.len() && outcome.is_ok() {
-            let used = self.workshop.start(chunks, &mut next, pool, clock);
+            let used = self.workshop.plan(chunks, &mut next, pool, clock);
             // Even after a failure each block is taken, so that no helper goes on reading the pool.
-            for mut bench in (0..used).filter_map(|index| self.workshop.bench(index)) {
+            for mut bench in (0..used).filter_map(|index| self.workshop.finish(index, chunks, pool)) {
                 let own = &chunks[bench.chunks.clone()];
-                let block = outcome.and(bench.take_block(chunks, pool));
+                let block = outcome.and(bench.take_block());
                 outcome = block.and_then(|block| append(block, own, clock, pool, store));
             }
         }
@@ -123,11 +123,9 @@ fn append(
         chunks.iter().filter(|chunk| pool.unsaved_words(chunk) > 0).for_each(|chunk| pool.stage(chunk));
         store.write(block, pool.lane_length()).map(|()| pool.commit(block.len() as u64))
     });
-    for chunk in chunks {
-        if let Some((segment, words)) = pool.unsaved(chunk).filter(|_| written.is_ok()) {
-            store.note_saved(segment, words);
-        }
-        pool.settle(chunk);
+    if written.is_ok() {
+        store.note_saved(chunks.iter().filter_map(|chunk| pool.unsaved(chunk)));
     }
+    chunks.iter().for_each(|chunk| pool.settle(chunk));
     written
 }

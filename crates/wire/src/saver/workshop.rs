@@ -1,5 +1,5 @@
-//! Where blocks are built. That takes most of a save's time, and only reads the pool. So threads that wait for room
-//! can each build one, while the saver alone writes and commits them, in order.
+//! Where blocks are built. That takes most of a save's time, and only reads the pool. So when the saver falls
+//! behind, the threads that outrun it each build one, while the saver alone writes and commits them, in order.
 //!
 //! A helper never waits for a lock, and once the workshop is made nobody calls an allocator.
 
@@ -13,18 +13,20 @@ use rustix::thread::futex;
 
 use crate::block::{BlockBuilder, TARGET_WORDS};
 use crate::pool::{CHUNKS, Class, Pool, Published};
+use crate::record::StreamId;
 use crate::time::ClockPair;
 
 const MAX_BENCHES: usize = 16;
 /// Smaller blocks compress worse.
-const MIN_SHARE_WORDS: usize = TARGET_WORDS / 4;
+const MIN_SHARE_WORDS: usize = TARGET_WORDS / 2;
 
 pub struct Workshop {
     /// Those of the save at hand, in the order in which they are saved.
     chunks: RwLock<Vec<Published>>,
     benches: Box<[OnceLock<Mutex<Bench>>]>,
-    helpers: AtomicUsize,
-    /// A futex that changes when there are blocks to build.
+    /// Blocks that are planned for helpers, and that nobody has begun.
+    offers: AtomicUsize,
+    /// A futex that changes when there are new offers.
     pub bell: AtomicU32,
 }
 
@@ -38,24 +40,12 @@ pub(super) struct Bench {
 enum State {
     /// Its chunks, if it has any, hold nothing new.
     Empty,
-    Planned(ClockPair),
+    /// The first block of a plan is the saver's own, and the others are offered.
+    Planned {
+        clock: ClockPair,
+        is_offered: bool,
+    },
     Built(Result<(), Errno>),
-}
-
-/// A thread counts as a helper for as long as this lives.
-pub struct Helper<'a>(&'a Workshop);
-
-impl Helper<'_> {
-    /// The saver waits for a block that has been begun, so nothing may hold the thread up: it must take no signals.
-    pub fn build(&self, pool: &Pool) {
-        self.0.build_what_is_free(pool);
-    }
-}
-
-impl Drop for Helper<'_> {
-    fn drop(&mut self) {
-        self.0.helpers.fetch_sub(1, Relaxed);
-    }
 }
 
 impl Workshop {
@@ -63,7 +53,7 @@ impl Workshop {
         let workshop = Self {
             chunks: RwLock::new(Vec::with_capacity(CHUNKS)),
             benches: (0..MAX_BENCHES).map(|_| OnceLock::new()).collect(),
-            helpers: AtomicUsize::new(0),
+            offers: AtomicUsize::new(0),
             bell: AtomicU32::new(0),
         };
         // Now, since a program may later have no memory to spare.
@@ -71,9 +61,23 @@ impl Workshop {
         Ok(workshop)
     }
 
-    pub fn join(&self) -> Helper<'_> {
-        self.helpers.fetch_add(1, Relaxed);
-        Helper(self)
+    pub fn wants_help(&self) -> bool {
+        self.offers.load(Relaxed) > 0
+    }
+
+    /// Builds one block, if any is to be had. The saver waits for a block that has been begun, so nothing may hold the
+    /// thread up: it must take no signals.
+    pub fn help(&self, pool: &Pool) -> bool {
+        let free = self.benches.iter().map_while(OnceLock::get).filter_map(|bench| bench.try_lock().ok());
+        for mut bench in free {
+            if let State::Planned { is_offered: true, .. } = bench.state
+                && let Ok(chunks) = self.chunks.try_read()
+            {
+                self.build(&mut bench, &chunks, pool);
+                return true;
+            }
+        }
+        false
     }
 
     pub fn ring(&self) {
@@ -94,7 +98,7 @@ impl Workshop {
     }
 
     /// For the saver. It is made if need be, unless there is no memory for it.
-    pub(super) fn bench(&self, index: usize) -> Option<MutexGuard<'_, Bench>> {
+    fn bench(&self, index: usize) -> Option<MutexGuard<'_, Bench>> {
         let place = self.benches.get(index)?;
         let bench = place.get().or_else(|| {
             let bench = Bench { builder: BlockBuilder::new().ok()?, chunks: 0..0, state: State::Empty };
@@ -103,41 +107,71 @@ impl Workshop {
         Some(bench?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Plans a block for each thread that is at hand, from the chunk `next` on, and joins in building them. Returns
-    /// how many benches it has used. The saver must then [take](Bench::take_block) each one's block.
-    pub(super) fn start(
+    /// Plans the next blocks, from the chunk `next` on: one, and if the saver is behind, one more for each stream that
+    /// waits to be saved. Returns how many benches it has used. The saver must then [finish](Self::finish) each one, and take its block.
+    pub(super) fn plan(
         &self,
         chunks: &[Published],
         next: &mut usize,
         pool: &Pool,
         clock: ClockPair,
     ) -> usize {
-        let threads = MAX_BENCHES.min(1 + self.helpers.load(Relaxed));
-        let words: usize = chunks[*next..].iter().map(|chunk| pool.unsaved_words(chunk)).sum();
-        let (share, mut used) = ((words / threads).clamp(MIN_SHARE_WORDS, TARGET_WORDS), 0);
-        while used < threads
+        let rest = &chunks[*next..];
+        let blocks = if pool.is_behind() { 1 + count_helpers(rest, pool) } else { 1 };
+        let words: usize = rest.iter().map(|chunk| pool.unsaved_words(chunk)).sum();
+        let (share, mut used) = ((words / blocks).clamp(MIN_SHARE_WORDS, TARGET_WORDS), 0);
+        while used < blocks
             && *next < chunks.len()
             && let Some(mut bench) = self.bench(used)
         {
-            bench.plan(chunks, *next, share, pool, clock);
+            let is_offered = used > 0;
+            if bench.choose_chunks(chunks, *next, share, pool) > 0 {
+                bench.state = State::Planned { clock, is_offered };
+                self.offers.fetch_add(is_offered.into(), Relaxed);
+            }
             (*next, used) = (bench.chunks.end, used + 1);
         }
         if used > 1 {
             self.ring();
-            self.build_what_is_free(pool);
         }
         used
     }
 
-    fn build_what_is_free(&self, pool: &Pool) {
-        for mut bench in self.benches.iter().map_while(OnceLock::get).filter_map(|it| it.try_lock().ok()) {
-            if let State::Planned(_) = bench.state
-                && let Ok(chunks) = self.chunks.try_read()
-            {
-                bench.build(&chunks, pool);
+    /// A planned bench with its block built, by the saver if nobody else has begun.
+    pub(super) fn finish(
+        &self,
+        index: usize,
+        chunks: &[Published],
+        pool: &Pool,
+    ) -> Option<MutexGuard<'_, Bench>> {
+        let mut bench = self.bench(index)?;
+        self.build(&mut bench, chunks, pool);
+        Some(bench)
+    }
+
+    fn build(&self, bench: &mut Bench, chunks: &[Published], pool: &Pool) {
+        if let State::Planned { clock, is_offered } = bench.state {
+            self.offers.fetch_sub(is_offered.into(), Relaxed);
+            let chunks = &chunks[bench.chunks.clone()];
+            for (segment, words) in chunks.iter().filter_map(|chunk| pool.unsaved(chunk)) {
+                bench.builder.add(segment, words);
             }
+            let built = bench.builder.finish(defines(&chunks[0]), clock);
+            bench.state = State::Built(built.map(drop).map_err(|_| Errno::NOMEM));
         }
     }
+}
+
+/// The streams that have something to save, as far as there are benches for them.
+fn count_helpers(chunks: &[Published], pool: &Pool) -> usize {
+    let (mut streams, mut count) = ([StreamId(0); MAX_BENCHES - 1], 0);
+    for chunk in chunks.iter().filter(|chunk| pool.unsaved_words(chunk) > 0) {
+        let stream = pool.stream_of(chunk);
+        if count < streams.len() && !streams[..count].contains(&stream) {
+            (streams[count], count) = (stream, count + 1);
+        }
+    }
+    count
 }
 
 fn defines(chunk: &Published) -> bool {
@@ -145,30 +179,19 @@ fn defines(chunk: &Published) -> bool {
 }
 
 impl Bench {
-    fn plan(&mut self, chunks: &[Published], first: usize, share: usize, pool: &Pool, clock: ClockPair) {
+    /// Returns how many words they hold.
+    fn choose_chunks(&mut self, chunks: &[Published], first: usize, share: usize, pool: &Pool) -> usize {
         let (mut words, mut end) = (0, first);
         while words < share && chunks.get(end).is_some_and(|chunk| defines(chunk) == defines(&chunks[first]))
         {
             (words, end) = (words + pool.unsaved_words(&chunks[end]), end + 1);
         }
-        (self.chunks, self.state) =
-            (first..end, if words == 0 { State::Empty } else { State::Planned(clock) });
+        self.chunks = first..end;
+        words
     }
 
-    fn build(&mut self, chunks: &[Published], pool: &Pool) {
-        if let State::Planned(clock) = self.state {
-            let chunks = &chunks[self.chunks.clone()];
-            for (segment, words) in chunks.iter().filter_map(|chunk| pool.unsaved(chunk)) {
-                self.builder.add(segment, words);
-            }
-            let built = self.builder.finish(defines(&chunks[0]), clock);
-            self.state = State::Built(built.map(drop).map_err(|_| Errno::NOMEM));
-        }
-    }
-
-    /// Builds it if nobody has. `None` if it would be empty.
-    pub fn take_block(&mut self, chunks: &[Published], pool: &Pool) -> Result<Option<&[u8]>, Errno> {
-        self.build(chunks, pool);
+    /// `None` if it would be empty.
+    pub fn take_block(&mut self) -> Result<Option<&[u8]>, Errno> {
         match std::mem::replace(&mut self.state, State::Empty) {
             State::Built(outcome) => outcome.map(|()| Some(self.builder.last_block())),
             _ => Ok(None),
