@@ -33,7 +33,7 @@ SPEEDUP = 25
 
 
 def compile_c(source: Path, output: Path, *flags: str) -> Path:
-    subprocess.run(["cc", "-O2", *flags, source, "-o", output, "-pthread", "-ldl"], check=True)
+    subprocess.run(["cc", "-O2", f"-I{ROOT}/include", *flags, source, "-o", output, "-pthread", "-ldl"], check=True)
     return output
 
 
@@ -76,28 +76,29 @@ def calls(_python: str, count: int) -> None:
 
 def threads(_python: str, count: int) -> None:
     cores = min(len(os.sched_getaffinity(0)), 16)
-    print("The same on many threads at once")
+    print("A native call, its floor and a region, on many threads at once")
     numbers = sorted({1, max(1, cores // 2), cores, 16})
     with tempfile.TemporaryDirectory() as folder:
         loop, contenders = compile_c(PROGRAMS / "native_loop.c", Path(folder, "loop")), {}
         for number in numbers:
-            command: list[str | Path] = [loop, str(number), "call"]
-            contenders[f"{number} untraced"] = Contender(command)
-            contenders[f"{number} floor"] = Contender([loop, str(number), "floor"])
-            contenders[f"{number} lanescope"] = lanescope(["--functions", "^measured$", *command], has_all)
+            start: list[str | Path] = [loop, str(number)]
+            contenders[f"{number} untraced"] = Contender([*start, "call"])
+            contenders[f"{number} call"] = lanescope(["--functions", "^measured$", *start, "call"], has_all)
+            contenders[f"{number} floor"] = Contender([*start, "floor"])
+            contenders[f"{number} region"] = lanescope([*start, "region"], has_all)
         rounds = interleave(contenders, count)
 
     def added_on(number: int, name: str, key: str) -> list[float]:
         # Threads that share a core wait for their turns, which the least of the tries leaves out.
-        turns = max(1, number / cores) if key == "mean_ns" else 1
+        turns = 1 if key == "ns" else max(1, number / cores)
         return [(it[f"{number} {name}"][key] - it[f"{number} untraced"][key]) / turns for it in rounds]
 
-    for number in numbers[1:]:
-        for key, label in [("ns", "least"), ("mean_ns", "mean")]:
-            show(f"added to a call on each of {number}, {label}", added_on(number, "lanescope", key), "ns")
-            for name in ["lanescope", "floor"]:
+    for name in ["call", "floor", "region"]:
+        show(f"{name}, added on one thread, mean", added_on(1, name, "mean_ns"), "ns")
+        for number in numbers[1:]:
+            for key, label in [("ns", "least"), ("mean_ns", "mean"), ("last_ns", "last thread")]:
                 many, one = added_on(number, name, key), added_on(1, name, key)
-                show(f"{name} on {number} / on one thread, {label}", ratios(many, one))
+                show(f"{name}, on {number} / on one, {label}", ratios(many, one))
 
 
 def real_program(_python: str, count: int) -> None:
@@ -151,7 +152,7 @@ def causal(_python: str, count: int) -> None:
     lines = TWO_THREADS.read_text().splitlines()
     with tempfile.TemporaryDirectory() as folder:
         # Debian's coz cannot read DWARF 5.
-        flags = ["-gdwarf-4", "-gno-variable-location-views", f"-I{ROOT}/include"]
+        flags = ["-gdwarf-4", "-gno-variable-location-views"]
         program = compile_c(TWO_THREADS, Path(folder, "two_threads"), *flags)
 
         def command(rounds: int, faster: str = "") -> list[str | Path]:
