@@ -117,6 +117,13 @@ def test_threads_with_no_native_calls_help_too(record, build, flags):
     assert run.rows("SELECT count(*) FROM spans WHERE name = 'work' GROUP BY tid") == [(60_000,)] * 12
 
 
+def test_sleepers_with_all_the_large_chunks_leave_a_busy_thread_whole_small_ones(record, build):
+    run = record(build("parked.c"))
+    assert (run.calls("work"), run.losses()) == (221_000, [])
+    # A chunk for each event would take several times as much.
+    assert sum(path.stat().st_size for path in run.path.iterdir()) < 221_000 * 8
+
+
 def test_thread_sanitizer_sees_no_race_when_the_pool_fills(record, build):
     program = build("crowd.c", "-O2", "-pthread", "-fsanitize=thread", "-finstrument-functions")
     run = record("setarch", "-R", program)

@@ -15,6 +15,10 @@ impl ThreadCalls {
         work()
     }
 
+    pub fn is_on_side_stack(&self) -> bool {
+        false
+    }
+
     pub fn try_on_side_stack(&self, _: impl FnMut()) {}
 
     pub fn end_round(&self) {}

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use lanescope_symbols::original;
 use lanescope_wire::word::Head;
@@ -79,16 +79,22 @@ impl ThreadCalls {
     /// The gate would make it too, but takes a failure for a lost call.
     fn make_side_stack(&self) -> bool {
         if self.side_stack.get().is_null() && gates::is_supported() {
-            let (protection, flags) = gates::SIDE_STACK_MAPPING;
-            // SAFETY: a new mapping, at an address of the kernel's choice.
-            let stack =
-                unsafe { mm::mmap_anonymous(ptr::null_mut(), gates::SIDE_STACK_BYTES, protection, flags) };
-            stack.into_iter().for_each(|stack| self.side_stack.set(stack));
+            let ((protection, flags), bytes) = (gates::SIDE_STACK_MAPPING, gates::SIDE_STACK_BYTES);
+            // SAFETY: the mapping is new, and is given back only if a signal handler has made another meanwhile.
+            // Only this thread reaches the cell.
+            unsafe {
+                let place = AtomicPtr::from_ptr(self.side_stack.as_ptr());
+                if let Ok(stack) = mm::mmap_anonymous(ptr::null_mut(), bytes, protection, flags)
+                    && place.compare_exchange(ptr::null_mut(), stack, Relaxed, Relaxed).is_err()
+                {
+                    let _ = mm::munmap(stack, bytes);
+                }
+            }
         }
         !self.side_stack.get().is_null()
     }
 
-    fn is_on_side_stack(&self) -> bool {
+    pub fn is_on_side_stack(&self) -> bool {
         let (local, side_stack) = (0_u8, self.side_stack.get());
         !side_stack.is_null()
             && (&raw const local).addr().wrapping_sub(side_stack.addr()) < gates::SIDE_STACK_BYTES

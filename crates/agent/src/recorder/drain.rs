@@ -193,10 +193,12 @@ impl Drain {
 
     /// Builds a block if the saver has one on offer, and says whether it did.
     fn help(&self) -> bool {
-        let mut has_helped = false;
+        let (native, mut has_helped) = (&Thread::current().native, false);
+        // A sample that falls on the side stack lacks the program's frames.
+        let may_switch = || native.is_on_side_stack() || self.image.settings().options.sample_hz == 0;
         // A child of `vfork` could be killed in the middle of a block.
-        if self.workshop.wants_help() && self.image.is_this_process() {
-            Thread::current().native.try_on_side_stack(|| has_helped = self.workshop.help(self.pool));
+        if self.workshop.wants_help() && may_switch() && self.image.is_this_process() {
+            native.try_on_side_stack(|| has_helped = self.workshop.help(self.pool));
         }
         has_helped
     }

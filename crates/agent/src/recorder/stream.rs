@@ -128,7 +128,7 @@ impl Stream {
         drain.help_if_behind();
         let fits_small = words <= Size::Small.words();
         let is_busy = self.position >= Size::Small.words() as u64;
-        if !fits_small || is_busy && !drain.pool.is_crowded(Size::Large) && !image.is_followed() {
+        if !fits_small || is_busy && drain.pool.can_spare(Size::Large) && !image.is_followed() {
             let large = self.claim_of_size(access, class, Size::Large);
             if large.is_some() || !fits_small {
                 return large;

@@ -52,6 +52,8 @@ pub enum Size {
 }
 
 impl Size {
+    const ALL: [Self; 2] = [Self::Small, Self::Large];
+
     pub const fn words(self) -> usize {
         match self {
             Self::Small => SMALL_WORDS,
@@ -64,6 +66,14 @@ impl Size {
             Self::Small => 0..SMALL_CHUNKS,
             Self::Large => SMALL_CHUNKS..CHUNKS,
         }
+    }
+
+    fn most_owned(self) -> usize {
+        self.indices().len() * 3 / 4
+    }
+
+    fn worth_saving(self) -> usize {
+        self.indices().len() / 9
     }
 
     fn of(index: usize) -> Self {
@@ -179,22 +189,32 @@ impl Pool {
     /// Whether writers hold so many chunks that further ones must give theirs back after each event. The
     /// rest of the pool then serves any number of threads.
     pub fn is_crowded(&self, size: Size) -> bool {
-        self.owned[size as usize].load(Relaxed) as usize > size.indices().len() * 3 / 4
+        self.owned(size) > size.most_owned()
+    }
+
+    /// Whether one more writer could keep its chunk.
+    pub fn can_spare(&self, size: Size) -> bool {
+        self.owned(size) < size.most_owned()
     }
 
     pub fn needs_saving(&self) -> bool {
-        self.has_full_share(9)
+        Size::ALL.into_iter().any(|size| self.full(size) >= size.worth_saving())
     }
 
-    /// Whether chunks have gone on filling faster than they are saved.
+    /// Whether chunks have gone on filling faster than they are saved: a third of those that no writer holds.
     pub fn is_behind(&self) -> bool {
-        self.has_full_share(3)
+        Size::ALL.into_iter().any(|size| {
+            let going_round = size.indices().len().saturating_sub(self.owned(size));
+            self.full(size) >= size.worth_saving().max(going_round / 3)
+        })
     }
 
-    fn has_full_share(&self, one_in: usize) -> bool {
-        [Size::Small, Size::Large]
-            .into_iter()
-            .any(|size| self.full[size as usize].load(Relaxed) as usize >= size.indices().len() / one_in)
+    fn owned(&self, size: Size) -> usize {
+        self.owned[size as usize].load(Relaxed) as usize
+    }
+
+    fn full(&self, size: Size) -> usize {
+        self.full[size as usize].load(Relaxed) as usize
     }
 
     pub fn has_free(&self, size: Size) -> bool {

@@ -150,8 +150,8 @@ impl Workshop {
     }
 
     fn build(&self, bench: &mut Bench, chunks: &[Published], pool: &Pool) {
-        if let State::Planned { clock, is_offered } = bench.state {
-            self.offers.fetch_sub(is_offered.into(), Relaxed);
+        if let State::Planned { clock, ref mut is_offered } = bench.state {
+            self.offers.fetch_sub(std::mem::take(is_offered).into(), Relaxed);
             let chunks = &chunks[bench.chunks.clone()];
             for (segment, words) in chunks.iter().filter_map(|chunk| pool.unsaved(chunk)) {
                 bench.builder.add(segment, words);
