@@ -89,14 +89,14 @@ def threads(_python: str, count: int) -> None:
         rounds = interleave(contenders, count)
 
     def added_on(number: int, name: str, key: str) -> list[float]:
-        # Threads that share a core wait for their turns, which the least of the tries leaves out.
-        turns = 1 if key == "ns" else max(1, number / cores)
+        # Threads that share a core wait for their turns.
+        turns = max(1, number / cores)
         return [(it[f"{number} {name}"][key] - it[f"{number} untraced"][key]) / turns for it in rounds]
 
     for name in ["call", "floor", "region"]:
         show(f"{name}, added on one thread, mean", added_on(1, name, "mean_ns"), "ns")
         for number in numbers[1:]:
-            for key, label in [("ns", "least"), ("mean_ns", "mean"), ("last_ns", "last thread")]:
+            for key, label in [("mean_ns", "mean"), ("last_ns", "last thread")]:
                 many, one = added_on(number, name, key), added_on(1, name, key)
                 show(f"{name}, on {number} / on one, {label}", ratios(many, one))
 
