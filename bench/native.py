@@ -33,7 +33,9 @@ SPEEDUP = 25
 
 
 def compile_c(source: Path, output: Path, *flags: str) -> Path:
-    subprocess.run(["cc", "-O2", f"-I{ROOT}/include", *flags, source, "-o", output, "-pthread", "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-O2", f"-I{ROOT}/include", *flags, source, "-o", output, "-pthread", "-ldl"], check=True
+    )
     return output
 
 
