@@ -14,6 +14,7 @@ class Mpi:
     def __init__(self, family, folder):
         self.family, self.folder = family, folder
         # Shared memory alone, so that no test opens a port on the network.
+        # Over TCP, MPICH 4.0 now and then hangs in MPI_Finalize, traced or not.
         self.env = {
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
             "OMPI_MCA_btl": "self,vader",
@@ -22,6 +23,8 @@ class Mpi:
             "OMPI_MCA_oob_tcp_if_include": "lo",
             "OMPI_MCA_mpi_yield_when_idle": "1",
             "UCX_TLS": "self,posix",
+            # By name, since a rank in another user namespace may not open its peer's /proc/PID/fd.
+            "UCX_POSIX_USE_PROC_LINK": "n",
             "MPI4PY_LIBMPI": LIBRARIES[family],
         }
         if family == "mpich":

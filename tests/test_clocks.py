@@ -49,22 +49,7 @@ def test_hosts_that_are_seconds_apart_line_up_within_the_stated_error(record, mp
 def test_a_time_namespace_is_a_clock_of_its_own(record, mpi):
     rank = [mpi.build("mpi_rounds.c"), 20]
     shifted = ["unshare", "--user", "--map-root-user", "--time", "--monotonic=5", "--fork", *rank]
-    run = record(
-        "--mpi",
-        *mpi.run(1),
-        *rank,
-        ":",
-        "-n",
-        1,
-        *shifted,
-        env={
-            **mpi.env,
-            "OMPI_MCA_btl": "self,tcp",
-            "OMPI_MCA_btl_tcp_if_include": "lo",
-            "UCX_TLS": "self,tcp",
-            "UCX_NET_DEVICES": "lo",
-        },
-    )
+    run = record("--mpi", *mpi.run(1), *rank, ":", "-n", 1, *shifted, env=mpi.env)
     assert_no_message_arrives_before_it_is_sent(run, 2, 20)
     ((offset_ns, error_ns),) = run.rows("SELECT offset_ns, error_ns FROM clocks")[1:]
     # The two share a wall clock, so the true offset is 0.
