@@ -211,13 +211,14 @@ def test_steering_says_what_is_in_its_way(tmp_path):
 def test_throttle_drops_tiny_functions_and_names_them(record, python):
     run = record("--throttle", python, PROGRAMS / "tiny_calls.py", 40)
     counts = run.counts("process = 0")
-    assert run.stdout == "832040\n"
-    assert 100_000 <= counts["tiny"] < 1_000_000 and 100_000 <= counts["fib"] < 1_000_000
+    assert run.stdout == "6765 2560000\n"
+    assert 100_000 <= counts["tiny"] < 1_000_000 and 100_000 <= counts["tree"] < 1_000_000
+    assert counts["fib"] == 21_891
     assert run.rows("SELECT count(*), max(depth) FROM spans WHERE name = 'rare' AND process = 0") == [(40, 2)]
     assert run.value("SELECT count(*) FROM spans WHERE unfinished AND process = 0") == 0
-    assert run.rows("SELECT depth FROM spans WHERE name = 'fib' AND NOT reentered") == [(2,)]
+    assert run.rows("SELECT depth FROM spans WHERE name = 'tree' AND NOT reentered") == [(2,)]
     assert [reason.split(" (")[0] for reason in run.losses()] == [
-        *(f"--throttle left out the later calls of {name}" for name in ["fib", "tiny"]),
+        *(f"--throttle left out the later calls of {name}" for name in ["tiny", "tree"]),
         "Python functions that --throttle had left out before a fork may be missing in the child",
     ]
 

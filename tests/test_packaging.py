@@ -23,6 +23,16 @@ ENVIRONMENT = {
     "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0",
     "CARGO_PROFILE_RELEASE_LTO": "off",
 }
+# A recording salvages every abandoned pool that it sees, and the tests that run beside these look at theirs.
+WITH_OWN_POOLS = [
+    "unshare",
+    "--map-root-user",
+    "--mount",
+    "sh",
+    "-c",
+    'mount -t tmpfs none /dev/shm && "$@"',
+    "sh",
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,7 +53,7 @@ def run(*command, cwd):
 
 
 def assert_runs_demo(prefix):
-    assert "train step" in run(prefix / "bin/lanescope", "demo", cwd=prefix)
+    assert "train step" in run(*WITH_OWN_POOLS, prefix / "bin/lanescope", "demo", cwd=prefix)
 
 
 def pip_install(source, prefix):
@@ -52,6 +62,7 @@ def pip_install(source, prefix):
     assert_runs_demo(prefix)
     lanescope = prefix / "bin/lanescope"
     run(
+        *WITH_OWN_POOLS,
         lanescope,
         "record",
         "-o",

@@ -11,6 +11,14 @@ def fib(n):
     return n if n < 2 else fib(n - 1) + fib(n - 2)
 
 
+def tree(depth):
+    """Shallow, since a call's time includes its callees': a deep one is no longer tiny on a busy machine."""
+    leaves = 0 if depth else 1
+    for _ in range(1600 if depth else 0):
+        leaves += tree(depth - 1)
+    return leaves
+
+
 def rare():
     tiny()
 
@@ -21,10 +29,10 @@ def main():
             tiny()
         rare()
         time.sleep(0.001)
-    return fib(30)
+    return fib(20), tree(2)
 
 
-print(main(), flush=True)
+print(*main(), flush=True)
 if os.fork() == 0:
     for _ in range(1000):
         rare()
