@@ -16,6 +16,7 @@ TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 PROGRAMS = TESTS / "programs"
 LANESCOPE = os.environ.get("LANESCOPE", str(ROOT / "target/release/lanescope"))
+SHELL_WITH_OWN_MOUNTS = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 PYTHON = sys.executable
 VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 PUBLIC_TRACES = ROOT.parent / "shared/traces"
@@ -61,7 +62,7 @@ def lanescope(*arguments, status=0, env=None, **options):
 def with_own_mounts(script, folder):
     """Runs a shell script in which `lanescope` is the binary, and mounts are private."""
     prelude = f'set -e; lanescope() {{ "{LANESCOPE}" "$@"; }}; mkdir -p small\n'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", prelude + script]
+    command = [*SHELL_WITH_OWN_MOUNTS, prelude + script]
     return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT
+from harness import ROOT, SHELL_WITH_OWN_MOUNTS
 
 pytestmark = pytest.mark.timeout(1200)
 # The installs share one build of the dependencies.
@@ -24,15 +24,7 @@ ENVIRONMENT = {
     "CARGO_PROFILE_RELEASE_LTO": "off",
 }
 # A recording salvages every abandoned pool that it sees, and the tests that run beside these look at theirs.
-WITH_OWN_POOLS = [
-    "unshare",
-    "--map-root-user",
-    "--mount",
-    "sh",
-    "-c",
-    'mount -t tmpfs none /dev/shm && "$@"',
-    "sh",
-]
+WITH_OWN_POOLS = [*SHELL_WITH_OWN_MOUNTS, 'mount -t tmpfs none /dev/shm && "$@"', "sh"]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,8 +13,10 @@ def fib(n):
 
 def tree(depth):
     """Shallow, since a call's time includes its callees': a deep one is no longer tiny on a busy machine."""
-    leaves = 0 if depth else 1
-    for _ in range(1600 if depth else 0):
+    if depth == 0:
+        return 1
+    leaves = 0
+    for _ in range(1600):
         leaves += tree(depth - 1)
     return leaves
 
