@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 use lanescope_launch::{Crew, Recording, Warning};
-use lanescope_trace::Loss;
+use lanescope_trace::{Loss, Severity};
 use lanescope_wire::settings::{ApiLevel, Options, Runtimes};
 
 use crate::devices::level_zero_switches;
@@ -169,7 +169,7 @@ impl Warnings {
     }
 
     pub fn say_loss(&mut self, loss: &Loss) {
-        if self.0.insert(loss.reason.clone()) {
+        if loss.severity() > Severity::Info && self.0.insert(loss.reason.clone()) {
             ui::warn(
                 &ui::summary::loss_line(&loss.reason, loss.count),
                 loss.fix.as_deref().unwrap_or_default(),

@@ -170,12 +170,12 @@ def test_a_newer_run_asks_for_an_upgrade(copy, where):
     manifest, (lane,) = copy.path / "run.json", copy.path.glob("*.lane")
     if where == "manifest":
         manifest.write_text(
-            json.dumps({**json.loads(manifest.read_text()), "version": 2, "id": ["new", "shape"]})
+            json.dumps({**json.loads(manifest.read_text()), "version": 3, "id": ["new", "shape"]})
         )
     else:
         manifest.unlink()
-        lane.write_bytes(lane.read_bytes()[:8] + b"\2" + lane.read_bytes()[9:])
-    assert "run format 2, and this lanescope reads up to 1\n  fix: upgrade" in refused("report", copy.path)
+        lane.write_bytes(lane.read_bytes()[:8] + b"\3" + lane.read_bytes()[9:])
+    assert "run format 3, and this lanescope reads up to 2\n  fix: upgrade" in refused("report", copy.path)
 
 
 def test_a_cut_run_gives_what_it_holds(copy):

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lanescope_analysis::summary::{Cost, Function, Summary};
-use lanescope_trace::{Part, RankSet, THROTTLED, parts};
+use lanescope_trace::{LossCode, Part, RankSet, parts};
 use lanescope_wire::settings::{THROTTLE_CALLS, THROTTLE_NS};
 
 use super::printable;
@@ -94,7 +94,7 @@ pub fn throttle_hint(summary: &Summary) -> Option<String> {
         summary.functions.iter().map(saved).sum::<u64>(),
         summary.functions.iter().max_by_key(|it| saved(it))?,
     );
-    let is_on = summary.losses.iter().any(|loss| loss.reason.starts_with(THROTTLED));
+    let is_on = summary.losses.iter().any(|loss| loss.code == LossCode::Throttled);
     (summary.spans >= MANY_SPANS && total > summary.spans / 2 && !is_on).then(|| {
         let part = share(total as i64, summary.spans as i64);
         printable(&format!(

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use lanescope_wire::loss::LossCode;
+
 use crate::recorder::PerImage;
 use crate::{process, session, shield};
 
@@ -56,7 +58,7 @@ pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
         let thread = shield::spawn("lanescope-gpu", move || collector.serve(collect));
         if thread.is_none() {
             let reason = "some device work was not recorded: the thread that collects it could not start";
-            session::report(reason, "raise the limit on threads (ulimit -u)");
+            session::report(LossCode::DeviceUnrecorded, reason, "raise the limit on threads (ulimit -u)");
         }
         thread.map(|thread| (thread.thread().clone(), process::pid()))
     });

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use lanescope_wire::filter::{self, Filter, Rule};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::stack_text::StackText;
 use rustc_hash::FxBuildHasher;
 
@@ -19,6 +20,7 @@ pub fn load(session: &Session) {
         match bytes.ok().and_then(|bytes| Filter::decode(&bytes)) {
             Some(filter) => _ = FILTER.set(filter),
             None => session::report(
+                LossCode::OptionIgnored,
                 "the filter could not be read, so all was recorded",
                 "leave the run's files in place",
             ),

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use lanescope_wire::code::pack;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::{
     self, KernelChoice, KernelCounts, KernelNames, Metric, MetricId, MetricSample, Request,
 };
@@ -28,7 +29,11 @@ pub fn request() -> Option<&'static Request> {
         let bytes = std::fs::read(session.settings.run_folder.join(metrics::FILE_NAME)).ok();
         let request = bytes.and_then(|bytes| Request::decode(&bytes));
         if request.is_none() {
-            session::report("the choice of metrics could not be read", "leave the run's files in place");
+            session::report(
+                LossCode::MetricsMissing,
+                "the choice of metrics could not be read",
+                "leave the run's files in place",
+            );
         }
         request
     };

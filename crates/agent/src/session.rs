@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lanescope_wire::environment::{self, Variable};
 use lanescope_wire::lane::Identity;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::note::{Fact, Note};
 use lanescope_wire::settings::{self, Settings};
 use lanescope_wire::time::Nanos;
@@ -79,18 +80,18 @@ impl Session {
 
 /// Says that something is not being recorded, and what the user can do. The launcher prints it. With no
 /// image nothing of the process is being recorded, and that has been said.
-pub fn report(reason: impl AsRef<[u8]>, fix: &str) {
+pub fn report(code: LossCode, reason: impl AsRef<[u8]>, fix: &str) {
     if let Some(image) = recorder::image() {
-        image.note(Fact::loss(reason.as_ref(), fix));
+        image.note(Fact::loss(code, reason.as_ref(), fix));
     }
 }
 
 /// [`report`], for a loss that may happen again and again.
 macro_rules! report_once {
-    ($reason:expr, $fix:expr $(,)?) => {{
+    ($code:expr, $reason:expr, $fix:expr $(,)?) => {{
         static ONCE: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
         if !ONCE.swap(true, std::sync::atomic::Ordering::Relaxed) {
-            $crate::session::report($reason, $fix);
+            $crate::session::report($code, $reason, $fix);
         }
     }};
 }

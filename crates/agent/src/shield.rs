@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::note::MAX_TEXT_BYTES;
 use lanescope_wire::stack_text::StackText;
 
@@ -33,7 +34,11 @@ pub fn report_panics_as_losses() {
     std::panic::set_hook(Box::new(|panic| {
         if !REPORTED.swap(true, Ordering::Relaxed) {
             let reason = StackText::<MAX_TEXT_BYTES>::formatted(format_args!("the agent {panic}"));
-            crate::session::report(reason.as_bytes(), "this is a bug in lanescope; please report it");
+            crate::session::report(
+                LossCode::InternalError,
+                reason.as_bytes(),
+                "this is a bug in lanescope; please report it",
+            );
         }
     }));
 }

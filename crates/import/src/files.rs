@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 use lanescope_otf2::{Anchor, Paths};
-use lanescope_trace::{Progress, text};
+use lanescope_trace::{LossCode, Progress, text};
 use tempfile::NamedTempFile;
 
 use crate::store::Store;
@@ -75,9 +75,19 @@ fn candidates_in(folder: &Path, store: &mut Store) -> io::Result<Vec<PathBuf>> {
         let is_perfetto = || Input::new(&path).is_ok_and(|input| input.format == Format::Perfetto);
         if !path.is_file() || !has_known_ending && !is_perfetto() {
             let reason = "subfolders, and files that are not .json, .csv, .sqlite, .db, .otf2 or Perfetto's, were not read";
-            store.lose(reason.into(), (!has_archive).into(), "if one is a trace, give its own path");
+            store.lose(
+                LossCode::NotRead,
+                reason.into(),
+                (!has_archive).into(),
+                "if one is a trace, give its own path",
+            );
         } else if is_packed && path.with_extension("").is_file() {
-            store.lose("gzipped files were left out for the unpacked ones beside them".into(), 1, "");
+            store.lose(
+                LossCode::Duplicate,
+                "gzipped files were left out for the unpacked ones beside them".into(),
+                1,
+                "",
+            );
         } else {
             paths.push(path);
         }

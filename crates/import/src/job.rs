@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use lanescope_trace::{Device, KernelShape, OpKind, Process, Site, SpanKind, Thread};
+use lanescope_trace::{Device, KernelShape, LossCode, OpKind, Process, Site, SpanKind, Thread};
 
 use crate::MAX_TIME_NS;
 use crate::store::{Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, Store, What};
@@ -39,7 +39,12 @@ impl<Id: Ord> Jobs<Id> {
 
     pub fn finish(self, file_name: &str, store: &mut Store) {
         self.all.into_values().for_each(|job| _ = job.finish(file_name, store));
-        store.lose(format!("{file_name}: records of too many processes were skipped"), self.left_out, "");
+        store.lose(
+            LossCode::ProcessMissing,
+            format!("{file_name}: records of too many processes were skipped"),
+            self.left_out,
+            "",
+        );
     }
 }
 
@@ -153,8 +158,18 @@ impl Job {
     }
 
     pub fn finish(mut self, label: &str, store: &mut Store) -> Option<OwnerId> {
-        store.lose(format!("{label}: records are damaged, and were skipped"), self.damaged, "");
-        store.lose(format!("{label}: records of too many threads were skipped"), self.without_lane, "");
+        store.lose(
+            LossCode::Damaged,
+            format!("{label}: records are damaged, and were skipped"),
+            self.damaged,
+            "",
+        );
+        store.lose(
+            LossCode::EventsDropped,
+            format!("{label}: records of too many threads were skipped"),
+            self.without_lane,
+            "",
+        );
         if self.process.command.is_empty() {
             self.process.command = label.into();
         }

@@ -21,7 +21,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use lanescope_trace::{Progress, Trace};
+use lanescope_trace::{LossCode, Progress, Trace};
 
 use self::database::Database;
 use self::files::{Format, Input};
@@ -98,7 +98,12 @@ pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
         if is_trace.map_err(|stop| stop.in_file(input))? {
             (size_bytes, found_trace) = (size_bytes + input.len, true);
         } else {
-            store.lose(format!("{} is no trace that lanescope reads, and was left out", input.name), 1, "");
+            store.lose(
+                LossCode::NotRead,
+                format!("{} is no trace that lanescope reads, and was left out", input.name),
+                1,
+                "",
+            );
         }
     }
     if !found_trace {

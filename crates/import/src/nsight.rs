@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use lanescope_trace::{KernelShape, Site};
+use lanescope_trace::{KernelShape, LossCode, Site};
 
 use crate::database::{Database, Lookup, Row};
 use crate::job::{Job, Jobs, Record, Stamp};
@@ -97,9 +97,19 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
 
     let Reader { jobs, unread_markers, .. } = reader;
     jobs.finish(file_name, store);
-    store.lose(format!("{file_name}: NVTX events of other kinds are not read"), unread_markers, "");
+    store.lose(
+        LossCode::NotRead,
+        format!("{file_name}: NVTX events of other kinds are not read"),
+        unread_markers,
+        "",
+    );
     for (table, fix) in UNREAD {
-        store.lose(format!("{file_name}: records of {table} are not read"), database.count(table), fix);
+        store.lose(
+            LossCode::NotRead,
+            format!("{file_name}: records of {table} are not read"),
+            database.count(table),
+            fix,
+        );
     }
     store.lose_rest_if(database.is_damaged(), file_name);
     Ok(true)

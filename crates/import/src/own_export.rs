@@ -1,6 +1,8 @@
 //! What our own timelines say in words, because neither Chrome's format nor Perfetto's has a field for it.
 
-use lanescope_trace::Process;
+use lanescope_trace::{LossCode, Process};
+
+use crate::slices::Reason;
 
 /// Stands for the tid 0, which Perfetto takes for the idle task.
 const TID_FOR_ZERO: u32 = 1 << 23;
@@ -50,7 +52,8 @@ pub fn side_track(name: &str) -> Option<SideTrack> {
     matches!(what, "markers" | "overlapping calls" | "ranges").then_some(side)
 }
 
-pub const SAMPLES_NOT_READ: &str = "slices that were drawn from samples are not read";
+pub const SAMPLES_NOT_READ: Reason =
+    Reason::new(LossCode::NotRead, "slices that were drawn from samples are not read");
 
 pub fn is_track_of_samples(name: &str) -> bool {
     name.starts_with("samples of thread ")

@@ -2,30 +2,46 @@
 
 use std::collections::BTreeMap;
 
+use lanescope_trace::LossCode;
+
 use crate::store::{Store, What};
 
 pub const MAX_OPEN: usize = 1 << 18;
 const MAX_SEARCHED: usize = 256;
-pub const NO_TIME: &str = "events have no usable time, and were skipped";
-pub const NOT_READ: &str = "samples, objects and other such events are not read";
+pub const NO_TIME: Reason = Reason::new(LossCode::BadTimes, "events have no usable time, and were skipped");
+pub const NOT_READ: Reason =
+    Reason::new(LossCode::NotRead, "samples, objects and other such events are not read");
+
+/// Why some events were skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reason {
+    code: LossCode,
+    text: &'static str,
+}
+
+impl Reason {
+    pub const fn new(code: LossCode, text: &'static str) -> Self {
+        Self { code, text }
+    }
+}
 
 /// Counts by reason.
 #[derive(Default)]
-pub struct Skipped(BTreeMap<&'static str, u64>);
+pub struct Skipped(BTreeMap<Reason, u64>);
 
 impl Skipped {
-    pub fn add(&mut self, reason: &'static str) {
+    pub fn add(&mut self, reason: Reason) {
         self.add_many(reason, 1);
     }
 
-    pub fn add_many(&mut self, reason: &'static str, count: u64) {
+    pub fn add_many(&mut self, reason: Reason, count: u64) {
         *self.0.entry(reason).or_default() += count;
     }
 
     pub fn finish(self, file_name: &str, store: &mut Store) {
-        self.0
-            .into_iter()
-            .for_each(|(reason, count)| store.lose(format!("{file_name}: {reason}"), count, ""));
+        self.0.into_iter().for_each(|(Reason { code, text }, count)| {
+            store.lose(code, format!("{file_name}: {text}"), count, "")
+        });
     }
 }
 
@@ -39,7 +55,7 @@ pub fn take_ended<T>(open: &mut Vec<T>, is_named: impl Fn(&T) -> bool) -> Option
 pub fn keep_unfinished(what: &mut What, skipped: &mut Skipped) -> bool {
     match what {
         What::Span(span) => span.unfinished = true,
-        _ => skipped.add("device ops have no end, and were skipped"),
+        _ => skipped.add(Reason::new(LossCode::DeviceOpsMissing, "device ops have no end, and were skipped")),
     }
     matches!(what, What::Span(_))
 }

@@ -27,6 +27,7 @@ use lanescope_wire::environment::{self, CUDA_INJECTION, NVTX_INJECTION, PRELOAD}
 use lanescope_wire::executable::{self, Obstacle};
 use lanescope_wire::filter::Filter;
 use lanescope_wire::lane::Identity;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::manifest::Manifest;
 use lanescope_wire::metrics::{self, Request};
 use lanescope_wire::note::Fact;
@@ -165,11 +166,11 @@ pub fn record_with(
     if let Some(obstacle) = obstacle.filter(|_| is_taken) {
         run.stand_in_for(&root);
         let reason = [program.as_bytes(), b" was not traced: ", obstacle.reason().as_bytes()].concat();
-        run.note(&root, Fact::loss(&reason, obstacle.fix()));
+        run.note(&root, Fact::loss(LossCode::ProcessUntraced, &reason, obstacle.fix()));
     }
     for (variable, what) in taken {
         let reason = format!("{what} not recorded: {variable} names another tool");
-        run.note(&root, Fact::loss(reason.as_bytes(), &format!("unset {variable}")));
+        run.note(&root, Fact::loss(LossCode::OptionIgnored, reason.as_bytes(), &format!("unset {variable}")));
     }
 
     started();
@@ -194,7 +195,10 @@ pub fn record_with(
     if options.metrics && is_taken && obstacle.is_none() && !run.has_file(metrics::HEARD_FILE_NAME) {
         let reason =
             b"no metrics or device faults were recorded: the program used no CUDA or Level Zero device";
-        run.note(&root, Fact::loss(reason, "`lanescope devices` lists those that have any"));
+        run.note(
+            &root,
+            Fact::loss(LossCode::MetricsMissing, reason, "`lanescope devices` lists those that have any"),
+        );
     }
     salvage::salvage_with_grace(&run.path, GRACE_FOR_STRAGGLERS);
     Ok(status)
@@ -209,7 +213,10 @@ fn note_no_match(run: &RunFolder, root: &Identity, program: &CStr) {
                    cannot be patched";
         (String::new(), fix)
     };
-    run.note(root, Fact::loss(format!("no native function matched{reason}").as_bytes(), fix));
+    run.note(
+        root,
+        Fact::loss(LossCode::NativeMissing, format!("no native function matched{reason}").as_bytes(), fix),
+    );
 }
 
 fn find_program(name: &OsStr) -> Result<CString> {

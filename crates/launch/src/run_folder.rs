@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use lanescope_wire::control::{self, Control};
 use lanescope_wire::filter::{self, Filter};
 use lanescope_wire::lane::{self, Identity, Status, write_all_at};
+use lanescope_wire::loss::Severity;
 use lanescope_wire::manifest::{self, Manifest};
 use lanescope_wire::metrics::{self, Request};
 use lanescope_wire::note::{self, Fact, Note};
@@ -173,7 +174,9 @@ impl RunFolder {
                 && !seen.contains(&path)
                 && let Some(note) = Note::decode(&fs::read(&path).unwrap_or_default())
             {
-                if let Fact::Loss { reason, fix } = note.fact {
+                if let Fact::Loss { code, reason, fix } = note.fact
+                    && code.severity() > Severity::Info
+                {
                     let [message, fix] =
                         [reason, fix].map(|text| String::from_utf8_lossy(text.0).into_owned());
                     warnings.push(Warning { message, fix });

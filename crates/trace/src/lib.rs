@@ -24,7 +24,7 @@ pub use lanescope_wire::shared_hash;
 
 pub use self::error::{Error, Result};
 pub use self::exchanges::*;
-pub use self::losses::Losses;
+pub use self::losses::{Answer, Loss, LossCode, Losses, Severity};
 pub use self::metrics::*;
 pub use self::model::*;
 pub use self::ranks::*;
@@ -102,7 +102,8 @@ impl Trace {
     }
 
     fn remember(&self, losses: &[Loss]) {
-        self.add_loss_reasons(losses.iter().map(|loss| loss.reason.clone()));
+        let worth_a_warning = losses.iter().filter(|loss| loss.severity() > Severity::Info);
+        self.add_loss_reasons(worth_a_warning.map(|loss| loss.reason.clone()));
     }
 
     /// For those that were met elsewhere, in a share of this trace.
@@ -110,7 +111,7 @@ impl Trace {
         self.loss_reasons.lock().unwrap_or_else(PoisonError::into_inner).extend(reasons);
     }
 
-    /// Those of the known losses, and of the losses that any scan has met.
+    /// The reasons of the warnings and errors that are known without a scan, or that any scan has met.
     pub fn loss_reasons_so_far(&self) -> BTreeSet<String> {
         self.loss_reasons.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

@@ -9,7 +9,7 @@ pub use lanescope_wire::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTE
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backlog, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric, Message, Sampled,
+    Backlog, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric, Loss, Message, Sampled,
     SiteRef, Sites, Stall, Standstill,
 };
 
@@ -331,24 +331,6 @@ impl std::fmt::Display for ParameterValue {
         }
     }
 }
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Loss {
-    pub process: Option<ProcessId>,
-    pub reason: String,
-    pub count: u64,
-    pub fix: Option<String>,
-}
-
-impl Loss {
-    /// The files are not as they were written.
-    pub fn is_damage(&self) -> bool {
-        self.fix.as_deref() == Some(crate::run::COPY_AGAIN)
-    }
-}
-
-/// How the reason of a throttled function's loss begins.
-pub const THROTTLED: &str = "--throttle left out the later calls of";
 
 /// Some rows of one process. Only `processes`, `clocks` and `losses` may speak of others.
 #[derive(Default)]

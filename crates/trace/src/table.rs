@@ -190,6 +190,8 @@ tables! {
         reason: Text = &*row.reason,
         count: Integer = row.count,
         fix: Text = row.fix.as_deref(),
+        code: Text = row.code.name(),
+        severity: Text = row.severity().name(),
     }
     allocations |batch, row| {
         process: Integer = batch.process,

@@ -16,6 +16,7 @@ pub mod files;
 pub mod filter;
 pub mod landmarks;
 pub mod lane;
+pub mod loss;
 pub mod manifest;
 pub mod metrics;
 pub mod mpi;
@@ -37,7 +38,7 @@ pub mod varint;
 pub mod word;
 
 /// The version of the run format. A reader opens every version up to its own.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The file in which readers keep how the hosts' clocks fit together.
 pub const CLOCKS_FILE: &str = "run.clocks";

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::lane::write_all_at;
+use crate::loss::LossCode;
 use crate::record::Text;
 use crate::stack_text::StackPath;
 use crate::time::Nanos;
@@ -31,18 +32,20 @@ pub struct Note<'a> {
 pub enum Fact<'a> {
     /// As the process's parent saw it: the status, or 128 plus the signal.
     Exit(u8),
-    /// Something was not recorded.
-    Loss {
+    /// A loss as version 1 wrote it, with no code.
+    UncodedLoss {
         #[serde(borrow)]
         reason: Text<'a>,
         fix: Text<'a>,
     },
+    /// Something was not recorded.
+    Loss { code: LossCode, reason: Text<'a>, fix: Text<'a> },
 }
 
 impl<'a> Fact<'a> {
-    pub fn loss(reason: &'a [u8], fix: &'a str) -> Self {
+    pub fn loss(code: LossCode, reason: &'a [u8], fix: &'a str) -> Self {
         let cut = |text: &'a [u8]| Text(&text[..text.len().min(MAX_TEXT_BYTES)]);
-        Self::Loss { reason: cut(reason), fix: cut(fix.as_bytes()) }
+        Self::Loss { code, reason: cut(reason), fix: cut(fix.as_bytes()) }
     }
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::code::{Module, ModuleId};
 use crate::collective::{Collective, Outcome};
 use crate::files::Request;
+use crate::loss::LossCode;
 use crate::metrics::{DeviceFault, KernelCounts, Metric, MetricId, MetricSample, Stalls};
 use crate::mpi::{CommunicatorId, Members, Transfer};
 use crate::time::{Nanos, Ticks};
@@ -242,7 +243,8 @@ pub enum Record<'a> {
     /// Recording stops, in every thread.
     Pause,
     Resume,
-    Loss {
+    /// A loss as version 1 wrote it, with no code.
+    UncodedLoss {
         reason: Text<'a>,
         count: u64,
     },
@@ -398,6 +400,12 @@ pub enum Record<'a> {
     Throttled(SiteId),
     /// What came before on this stream only restates the spans that were open at this time.
     Restated,
+    /// Something happened `count` times and was not recorded.
+    Loss {
+        code: LossCode,
+        reason: Text<'a>,
+        count: u64,
+    },
 }
 
 /// A frame of a Python thread, with the line that it has reached.

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Command, Correlation, Record, Site, SiteId, SiteKind, Text, Work};
 
 use super::Current;
@@ -38,7 +39,7 @@ pub fn until_nul(bytes: &[u8]) -> &[u8] {
 pub fn lose(correlation: Option<Correlation>, reason: &str) {
     if let Some(correlation) = correlation {
         recorder::write_shared_record(Record::OpLost(correlation));
-        recorder::count_loss(reason, 1);
+        recorder::count_loss(LossCode::DeviceOpsMissing, reason, 1);
     }
 }
 
@@ -46,6 +47,7 @@ pub fn lose(correlation: Option<Correlation>, reason: &str) {
 pub fn report_extension(name: &[u8]) {
     let name = String::from_utf8_lossy(name);
     session::report(
+        LossCode::ApiCallsMissing,
         format!("the program looked up the extension {name}, whose calls and work are not recorded"),
         "",
     );

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use lanescope_wire::causal::{Board, LocationId};
+use lanescope_wire::loss::LossCode;
 
 pub use self::waits::enter_new_objects;
 use crate::code::modules::{self, Modules};
@@ -37,6 +38,7 @@ pub fn open_board(session: &Session) {
         match Board::open(&Board::path_for(&session.settings.run_folder)) {
             Ok(board) => _ = BOARD.set(board),
             Err(error) => session::report(
+                LossCode::OptionIgnored,
                 format!("a process took no part in the experiments: their board cannot be opened: {error}"),
                 "run all of the program on one host, as one user",
             ),

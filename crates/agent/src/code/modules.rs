@@ -12,6 +12,7 @@ use std::sync::{LazyLock, Mutex, Once};
 
 use framehop::Unwinder as _;
 use lanescope_wire::code::{self, CodeAddress, ModuleId};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::Text;
 
 use super::unwind_tables::{self, UnwindTables, Unwinder};
@@ -170,6 +171,7 @@ impl Modules {
             }
             (None, Err(_)) => {
                 report_once!(
+                    LossCode::NamesMissing,
                     "code in libraries after the first 65,536 has no names",
                     "record a shorter stretch"
                 );

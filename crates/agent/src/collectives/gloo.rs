@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use lanescope_wire::collective::{Collective, Library, Outcome};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::mpi::{CommunicatorId, Operation};
 use lanescope_wire::record::Record;
 use rustc_hash::FxHashMap;
@@ -183,6 +184,7 @@ unsafe extern "C-unwind" fn collective<const INDEX: usize>(options: usize, b: us
     let call = Call::begin(layout.name, || {
         layout.read(options).or_else(|| {
             report_once!(
+                LossCode::CollectivesMissing,
                 "gloo's collectives were not matched: this PyTorch lays them out in an unknown way",
                 "please report this"
             );

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use lanescope_wire::collective::{Collective, Library, Outcome};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::mpi::{CommunicatorId, Operation};
 use lanescope_wire::record::Record;
 use lanescope_wire::settings::Runtimes;
@@ -301,7 +302,7 @@ fn each_function(visit: Visit) {
         }, call);
         // No argument is the same on the old ranks and the new.
         c"ncclCommGrow"(handle: Handle, size: c_int, unique: usize, rank: c_int, place: usize, config: usize) => {
-            shield::run((), || report_once!("the collectives of a communicator from ncclCommGrow are not matched between ranks", ""));
+            shield::run((), || report_once!(LossCode::CollectivesMissing, "the collectives of a communicator from ncclCommGrow are not matched between ranks", ""));
             call()
         };
         // The ranks that are left may not agree on how far the parent had come.
@@ -325,7 +326,11 @@ pub fn enter_library(library: &Object) {
         return;
     }
     if QUERIES[0].load(Relaxed) != 0 {
-        return report_once!("the collectives of a second NCCL were not recorded", "load only one");
+        return report_once!(
+            LossCode::CollectivesMissing,
+            "the collectives of a second NCCL were not recorded",
+            "load only one"
+        );
     }
     for (query, name) in QUERIES.iter().zip([c"ncclCommUserRank", c"ncclCommCount"]) {
         query.store(library.export(name).map_or(0, <*const ()>::addr), Relaxed);
@@ -337,6 +342,10 @@ pub fn enter_library(library: &Object) {
         unsafe { takeover.redirect(name, wrapper) };
     });
     if !takeover.finish() {
-        report_once!("NCCL calls are missing: the library could not be hooked", "please report this");
+        report_once!(
+            LossCode::CollectivesMissing,
+            "NCCL calls are missing: the library could not be hooked",
+            "please report this"
+        );
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
 use std::sync::{LazyLock, Mutex};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{
     Correlation, DeviceOp, KernelShape, Memory, Record, Site, SiteId, SiteKind, Text, Work,
 };
@@ -186,10 +187,15 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
         }
     }
     recorder::count_loss(
+        LossCode::DeviceOpsMissing,
         "device ops had not finished when CUDA recording ended, or CUPTI lacked device memory to time them",
         untimed,
     );
-    recorder::count_loss("device ops ended before they started, and were dropped", reversed);
+    recorder::count_loss(
+        LossCode::DeviceOpsMissing,
+        "device ops ended before they started, and were dropped",
+        reversed,
+    );
 }
 
 /// The C++ runtime's demangler is used if the program has it, so that names read exactly as in NVIDIA's and

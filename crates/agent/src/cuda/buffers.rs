@@ -9,6 +9,8 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashSet;
 
+use lanescope_wire::loss::LossCode;
+
 use super::CONNECTION;
 use super::activity::{self, Activity, PREFIX_BYTES};
 use super::cupti::{Cupti, Handle, NO_MORE_RECORDS, SUCCESS};
@@ -176,9 +178,17 @@ pub unsafe extern "C" fn on_delivery(context: Handle, stream: u32, start: *mut u
             }
             activity::record(taken);
             let is_unread = used > 0 && status != NO_MORE_RECORDS;
-            recorder::count_loss("CUPTI buffers could not be read to their end", is_unread.into());
+            recorder::count_loss(
+                LossCode::DeviceOpsMissing,
+                "CUPTI buffers could not be read to their end",
+                is_unread.into(),
+            );
             (cupti.dropped_records)(context, stream, &mut dropped);
-            recorder::count_loss("CUPTI dropped device records for lack of memory", dropped as u64);
+            recorder::count_loss(
+                LossCode::DeviceOpsMissing,
+                "CUPTI dropped device records for lack of memory",
+                dropped as u64,
+            );
             start.write_bytes(0, used.max(buffer.scanned).min(BUFFER_BYTES));
         }
         (buffer.scanned, buffer.waiting) = (0, Vec::new());

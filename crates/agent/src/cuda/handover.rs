@@ -4,6 +4,8 @@
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
+use lanescope_wire::loss::LossCode;
+
 use super::cupti::{NOT_INITIALIZED, Status};
 use super::metrics::dispatches;
 use super::{CONNECTION, Holder, OTHER_PROFILER_FIX};
@@ -39,7 +41,7 @@ fn give_way() {
         Holder::AgentStopping.passes_to(Holder::Program);
         let reason = "CUDA calls and device work were not recorded after the program started its own profiler, \
                       since CUPTI serves one client";
-        session::report(reason, OTHER_PROFILER_FIX);
+        session::report(LossCode::DeviceUnrecorded, reason, OTHER_PROFILER_FIX);
     }
 }
 

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use lanescope_nvidia::Problem;
 use lanescope_nvidia::search::{INSTALL, OTHER_CUPTI_FIX};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::Runtimes;
 use lanescope_wire::time::Nanos;
 
@@ -79,7 +80,11 @@ extern "C" fn InitializeInjection() -> c_int {
             Ok(())
         };
         if let Err(Problem { cause, fix }) = outcome {
-            session::report(format!("CUDA calls and device work were not recorded: {cause}"), &fix);
+            session::report(
+                LossCode::DeviceUnrecorded,
+                format!("CUDA calls and device work were not recorded: {cause}"),
+                &fix,
+            );
         }
     });
     1
@@ -118,6 +123,7 @@ fn on_fatal_error(status: Status) {
     HAS_FAILED.store(true, SeqCst);
     let cause = CONNECTION.get().map(|connection| connection.cupti.describe(status)).unwrap_or_default();
     session::report(
+        LossCode::DeviceUnrecorded,
         format!("CUDA calls and device work were recorded only until CUPTI failed with {cause}"),
         OTHER_CUPTI_FIX,
     );

@@ -4,6 +4,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use lanescope_wire::files::Request;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Record, SiteId, Text};
 
 use super::paths;
@@ -100,7 +101,7 @@ impl Function {
         let thread = Thread::current();
         let site = if thread.is_interrupted() { self.site.get() } else { self.site.of_api_function(name) };
         let Some(site) = site else {
-            recorder::count_loss("I/O calls in signal handlers were not recorded", 1);
+            recorder::count_loss(LossCode::IoMissing, "I/O calls in signal handlers were not recorded", 1);
             return None;
         };
         // A write to a standard stream is how signal handlers speak, and finding the line is not safe there.

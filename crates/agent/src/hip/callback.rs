@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Correlation, KernelShape, Memory, Work};
 use lanescope_wire::settings::Timing;
 
@@ -73,7 +74,11 @@ pub fn enter(runtime: &Object) {
             .iter()
             .all(|it| runtime.export(it).is_none());
     let Some((register, name_of)) = register.zip(runtime.export(c"hipApiName")).filter(|_| is_known) else {
-        return report_once!("HIP's runtime is of a version that cannot be hooked", "use ROCm 6 or 7");
+        return report_once!(
+            LossCode::DeviceUnrecorded,
+            "HIP's runtime is of a version that cannot be hooked",
+            "use ROCm 6 or 7"
+        );
     };
     NAME_OF.store(name_of.cast_mut(), Relaxed);
     REGISTER_CALLBACK.store(register.cast_mut(), Relaxed);
@@ -89,7 +94,9 @@ pub fn enter(runtime: &Object) {
 unsafe extern "C" fn register_for_another(callback: Option<Callback>) {
     if callback.is_some() && !sdk::is_active() {
         let reason = "HIP was recorded only until the program's own profiler took the runtime's callback";
-        shield::run((), || report_once!(reason, "turn that profiler off, or pass --gpu off"));
+        shield::run((), || {
+            report_once!(LossCode::DeviceUnrecorded, reason, "turn that profiler off, or pass --gpu off")
+        });
     }
     // SAFETY: this is installed only after the original is stored.
     unsafe {

@@ -6,6 +6,7 @@ mod calls;
 mod sdk;
 mod sdk_types;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Correlation, DeviceOp, Record, Work};
 use lanescope_wire::settings::{Options, Runtimes};
 use lanescope_wire::time::{Nanos, Ticks};
@@ -58,7 +59,11 @@ impl Finished {
         let Self { node, stream, boot_times_ns: [start_ns, end_ns], correlation } = self;
         if start_ns == 0 || end_ns < start_ns {
             correlation.map(Record::LaunchVoid).map(recorder::write_shared_record);
-            return recorder::count_loss("HIP ops had no sound times, and were dropped", 1);
+            return recorder::count_loss(
+                LossCode::DeviceOpsMissing,
+                "HIP ops had no sound times, and were dropped",
+                1,
+            );
         }
         recorder::write_shared_record(Record::DeviceOpInNanos(DeviceOp {
             device: FIRST_DEVICE.wrapping_add(node),

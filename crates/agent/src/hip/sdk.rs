@@ -10,6 +10,7 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{self, Correlation, KernelShape, Memory, Record, SiteId, Work};
 use lanescope_wire::settings::Timing;
 use rustc_hash::FxHashMap;
@@ -95,6 +96,7 @@ unsafe extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
     shield::run(-1, || {
         let Err(cause) = start() else { return 0 };
         session::report(
+            LossCode::DeviceOpsInexact,
             format!("HIP's allocations and kernel shapes were not recorded: rocprofiler-sdk {cause}"),
             "",
         );
@@ -177,7 +179,9 @@ unsafe extern "C" fn force_configure(tool: *const c_void) -> Status {
     let status = unsafe { std::mem::transmute::<*mut (), Original>(FORCE_CONFIGURE.load(Relaxed))(tool) };
     if status != SUCCESS && is_active() {
         let reason = "the program's own tool came too late for rocprofiler-sdk, which lanescope had started";
-        shield::run((), || session::report(reason, "pass --gpu off to leave the GPU to that tool"));
+        shield::run((), || {
+            session::report(LossCode::Other, reason, "pass --gpu off to leave the GPU to that tool")
+        });
     }
     status
 }
@@ -288,8 +292,12 @@ unsafe extern "C" fn on_records(
             }
             .is_none()
         });
-        recorder::count_loss("records of rocprofiler-sdk could not be read", unread.count() as u64);
-        recorder::count_loss("rocprofiler-sdk dropped records", dropped);
+        recorder::count_loss(
+            LossCode::DeviceOpsMissing,
+            "records of rocprofiler-sdk could not be read",
+            unread.count() as u64,
+        );
+        recorder::count_loss(LossCode::DeviceOpsMissing, "rocprofiler-sdk dropped records", dropped);
     });
 }
 

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::ptr::null;
 
 use lanescope_level_zero::*;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::{Options, Timing};
 
 use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker, Waits};
@@ -82,7 +83,7 @@ fn report_if_newer(driver: ze_driver_handle_t) {
             [version, ZE_API_VERSION_CURRENT].map(|it| format!("{}.{}", it >> 16, it & 0xffff));
         let reason =
             format!("the driver has Level Zero {theirs}, and functions newer than {ours} are not recorded");
-        report_once!(reason, "upgrade lanescope");
+        report_once!(LossCode::ApiCallsMissing, reason, "upgrade lanescope");
     }
 }
 

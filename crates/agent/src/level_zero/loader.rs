@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use lanescope_level_zero::{ZE_RESULT_SUCCESS, has_slot, ze_api_version_t, ze_result_t};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::{Options, Runtimes};
 
 use super::driver::{self, Getter};
@@ -188,13 +189,18 @@ pub fn report_if_untraced() {
     }
     if HAS_STARTED.load(Relaxed) && !HAS_DRIVER.load(Relaxed) {
         let reason = "Level Zero calls were not recorded: its loader found no driver, so they all failed";
-        session::report(reason, "install the GPU's Level Zero driver, or pass --gpu off");
+        session::report(
+            LossCode::DeviceUnrecorded,
+            reason,
+            "install the GPU's Level Zero driver, or pass --gpu off",
+        );
     } else if !HAS_DRIVER.load(Relaxed) && libraries::loaded_paths().iter().any(is_driver) {
         let reason = "Level Zero calls were not recorded: the program's loader could not be hooked";
-        session::report(reason, "name libze_loader.so.1 in LD_PRELOAD");
+        session::report(LossCode::DeviceUnrecorded, reason, "name libze_loader.so.1 in LD_PRELOAD");
     } else if HAS_DRIVER.load(Relaxed) {
         let reason = "Level Zero calls were not recorded: its loader failed before it set up any layer";
         session::report(
+            LossCode::DeviceUnrecorded,
             reason,
             "check that the driver works untraced, and that it suits the loader's version",
         );

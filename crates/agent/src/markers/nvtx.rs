@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Marker, Number, Record, Text};
 
 use super::nvtx_domains::{Domain, DomainHandle};
@@ -83,6 +84,7 @@ impl Describes for Full {
                 _ => {
                     let is_in_schema = attributes.payload_type as u32 == EXTENDED_PAYLOAD;
                     recorder::count_loss(
+                        LossCode::NamesMissing,
                         "NVTX events have their name in a binary schema, and are recorded with none",
                         is_in_schema.into(),
                     );

@@ -3,6 +3,7 @@
 
 use std::ffi::{c_char, c_int};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::Text;
 
 use super::nvtx::{self, by_id};
@@ -68,7 +69,13 @@ unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &Module) -> c_int 
 
 extern "C" fn skip() -> Token {
     if !recorder::is_paused() {
-        shield::run((), || recorder::count_loss("NVTX events with a binary schema were not recorded", 1));
+        shield::run((), || {
+            recorder::count_loss(
+                LossCode::MarkersMissing,
+                "NVTX events with a binary schema were not recorded",
+                1,
+            )
+        });
     }
     Token::default()
 }
@@ -92,6 +99,6 @@ extern "C" fn sample_integer(domain: DomainHandle, id: u64, value: i64) {
 extern "C" fn sample_real(domain: DomainHandle, id: u64, value: f64) {
     shield::run((), || match Domain::of(domain).counter_name(id) {
         Some(name) => super::counter(Text(name), value, Text::default()),
-        None => recorder::count_loss("NVTX samples named no registered counter", 1),
+        None => recorder::count_loss(LossCode::MarkersMissing, "NVTX samples named no registered counter", 1),
     });
 }

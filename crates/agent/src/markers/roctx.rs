@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Marker, Record, Text};
 use rustc_hash::FxHashMap;
 
@@ -41,7 +42,11 @@ pub fn take_over(library: &Object) {
         // SAFETY: each has the signature that ROCTx gives its name.
         if library.export(name).is_some() && !unsafe { library.redirect_export(name, function) } {
             let reason = "ROCTx calls through dlsym were not recorded: their library could not be hooked";
-            return crate::session::report_once!(reason, "link the program to the library");
+            return crate::session::report_once!(
+                LossCode::MarkersMissing,
+                reason,
+                "link the program to the library"
+            );
         }
     }
 }
@@ -53,7 +58,11 @@ unsafe fn describe<T: Default>(message: *const c_char, write: impl FnOnce(Marker
     if recorder::is_paused() {
         return T::default();
     }
-    recorder::count_loss("ROCTx messages were null, and are recorded as empty", message.is_null().into());
+    recorder::count_loss(
+        LossCode::NamesMissing,
+        "ROCTx messages were null, and are recorded as empty",
+        message.is_null().into(),
+    );
     let caller = python::caller();
     let (file, line) = caller.as_ref().map_or((&[][..], 0), |caller| (&caller.file, caller.line));
     // SAFETY: the caller's promise.
@@ -105,7 +114,11 @@ unsafe extern "C" fn roctxRangeStartA(message: *const c_char) -> u64 {
         if started.len() < MAX_STARTED {
             started.insert(id, token);
         } else {
-            recorder::count_loss("ROCTx ranges stay unfinished, because a million others were open", 1);
+            recorder::count_loss(
+                LossCode::SpansInexact,
+                "ROCTx ranges stay unfinished, because a million others were open",
+                1,
+            );
         }
     });
     id
@@ -117,7 +130,7 @@ extern "C" fn roctxRangeStop(id: u64) {
         let token = lock(STARTED.get()).remove(&id);
         match token {
             Some(token) => super::end(token, true),
-            None => recorder::count_loss("ROCTx stops named no open range", 1),
+            None => recorder::count_loss(LossCode::MarkersMissing, "ROCTx stops named no open range", 1),
         }
     });
 }

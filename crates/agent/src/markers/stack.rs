@@ -3,6 +3,7 @@
 
 use std::ffi::c_int;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::SiteId;
 use lanescope_wire::word::Head;
 
@@ -67,7 +68,7 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
         }
         Some(Begun::Known { .. }) => {}
         Some(Begun::Marker(token)) => shield::run((), || super::end(token, false)),
-        None => shield::run((), || recorder::count_loss(loss, 1)),
+        None => shield::run((), || recorder::count_loss(LossCode::MarkersMissing, loss, 1)),
     }
     range.map_or(-1, |range| range.level)
 }

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::mpi::{CommunicatorId, Members};
 use lanescope_wire::record::Record;
 use lanescope_wire::shared_hash;
@@ -63,6 +64,7 @@ impl Communicator {
     pub fn add(library: &Library, handle: Handle) -> Option<Arc<Self>> {
         let Some([world, own]) = library.predefined() else {
             report_once!(
+                LossCode::CollectivesMissing,
                 "MPI messages were not recorded: the program uses only sessions",
                 "call MPI_Init too"
             );
@@ -96,6 +98,7 @@ impl Communicator {
         if known.made.len() == MAX_COUNTED {
             known.made.clear();
             report_once!(
+                LossCode::CollectivesMissing,
                 "communicators after the first million may not match across ranks",
                 "reuse communicators"
             );

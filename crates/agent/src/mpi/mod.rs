@@ -12,6 +12,8 @@ use std::ffi::CString;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use lanescope_wire::loss::LossCode;
+
 use self::abi::{Family, Library};
 use crate::objects::{self, Object};
 use crate::session::{self, report_once};
@@ -41,8 +43,13 @@ pub fn enter_library(object: &Object) {
         has_another
     });
     match Family::of(object).and_then(|family| Library::load(object, family)) {
-        _ if has_another => report_once!("the calls of a second MPI library were not recorded", FIX),
+        _ if has_another => report_once!(
+            LossCode::CollectivesMissing,
+            "the calls of a second MPI library were not recorded",
+            FIX
+        ),
         None => report_once!(
+            LossCode::CollectivesMissing,
             format!("MPI calls were not recorded: {} has an unknown ABI", object.path().display()),
             FIX
         ),
@@ -63,6 +70,10 @@ fn redirect(library: &Object) {
         names.iter().for_each(|name| unsafe { takeover.redirect(name, wrapper) });
     });
     if !takeover.finish() {
-        report_once!("MPI calls are missing: the library could not be hooked", "please report this");
+        report_once!(
+            LossCode::CollectivesMissing,
+            "MPI calls are missing: the library could not be hooked",
+            "please report this"
+        );
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::mpi::Transfer;
 use lanescope_wire::record::Record;
 use lanescope_wire::time::Ticks;
@@ -71,7 +72,11 @@ fn posted_at(time: Ticks) -> Option<(u32, Ticks)> {
 pub fn add(handle: Handle, work: Work, start: Option<Ticks>) {
     let mut pending = lock(PENDING.get());
     if pending.count == MAX_PENDING {
-        return recorder::count_loss("MPI requests were not followed, because too many were pending", 1);
+        return recorder::count_loss(
+            LossCode::CollectivesMissing,
+            "MPI requests were not followed, because too many were pending",
+            1,
+        );
     }
     pending.count += 1;
     let request = Request {
@@ -134,7 +139,11 @@ pub fn abandon_all() {
 
 fn write_without_status(Request { work, posted, .. }: Request) {
     if posted.is_some() {
-        recorder::count_loss("MPI receives failed, or were never waited for", work.incoming.is_some().into());
+        recorder::count_loss(
+            LossCode::CollectivesMissing,
+            "MPI receives failed, or were never waited for",
+            work.incoming.is_some().into(),
+        );
         Work { incoming: None, ..work }.write(posted, None, false);
     }
 }

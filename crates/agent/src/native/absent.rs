@@ -1,5 +1,7 @@
 //! What stands in for this module on processors other than x86-64.
 
+use lanescope_wire::loss::LossCode;
+
 use crate::session::{self, report_once};
 
 pub enum Mute {
@@ -42,6 +44,10 @@ pub fn as_unpatched(instruction: usize, stack: usize) -> (usize, usize) {
 
 pub fn report_losses() {
     if session::get().is_some_and(|session| session.settings.options.functions) {
-        report_once!("no native function was patched: that works only on x86-64", "use --sample");
+        report_once!(
+            LossCode::NativeMissing,
+            "no native function was patched: that works only on x86-64",
+            "use --sample"
+        );
     }
 }

@@ -8,6 +8,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use lanescope_symbols::original;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::word::Head;
 use rustix::mm::{self, MprotectFlags};
 
@@ -255,6 +256,7 @@ pub extern "C" fn enter_slowly(entry: &mut Entry) -> bool {
         let stub = stubs::find_or_take(entry.return_address);
         if stub.is_none() {
             report_once!(
+                LossCode::SpansInexact,
                 "native calls from places after the first 98,304 end late, at their thread's next call or return",
                 "choose fewer functions",
             );
@@ -277,7 +279,7 @@ pub extern "C" fn exit_slowly(address: usize) {
                 calls.end_below(address);
                 let reason =
                     "native calls end early, where their thread left their stack, as a coroutine does";
-                recorder::count_loss(reason, 1);
+                recorder::count_loss(LossCode::SpansInexact, reason, 1);
             }
         }
         calls.end_while(|frame| frame.height == height);

@@ -20,6 +20,8 @@ pub use self::calls::{Mute, ThreadCalls};
 pub use self::modules::{look, prepare_in_forked_child};
 pub use self::standalone::begin_run_if_rewritten;
 pub use self::stubs::real_return_address;
+use lanescope_wire::loss::LossCode;
+
 use crate::recorder::{self, Thread};
 
 /// Calls for which there was no memory or no name.
@@ -37,7 +39,7 @@ pub fn as_unpatched(instruction: usize, stack: usize) -> (usize, usize) {
 /// The process is about to exit.
 pub fn report_losses() {
     let reason = "native calls were not recorded, for want of memory or in nested signal handlers";
-    recorder::count_loss(reason, UNRECORDED.swap(0, Relaxed));
+    recorder::count_loss(LossCode::NativeMissing, reason, UNRECORDED.swap(0, Relaxed));
     modules::report_unnoticed();
 }
 

@@ -8,6 +8,7 @@ use std::sync::{Mutex, OnceLock};
 
 use lanescope_patch::{Matcher, Obstacle, PLAN_TAG, Patch, Plan, Refusal, Verdict};
 use lanescope_symbols::Binary;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::selection::{self, Selection};
 use lanescope_wire::settings;
 use rustix::io::Errno;
@@ -54,7 +55,11 @@ pub fn look() {
         return;
     }
     if session::get().is_some() && !on_side_stack(|| meet_new_objects(Module::patch)) {
-        report_once!("no native function was patched: there is no memory, or no XSAVE", "use --sample");
+        report_once!(
+            LossCode::NativeMissing,
+            "no native function was patched: there is no memory, or no XSAVE",
+            "use --sample"
+        );
     }
 }
 
@@ -63,7 +68,11 @@ pub fn report_unnoticed() {
     if IS_WATCHING.load(Relaxed) {
         on_side_stack(|| meet_new_objects(Module::report_as_missed));
         if matcher().is_some() && objects::has_other_namespaces() {
-            session::report("libraries that dlmopen loaded were not patched", "load them with dlopen");
+            session::report(
+                LossCode::NativeMissing,
+                "libraries that dlmopen loaded were not patched",
+                "load them with dlopen",
+            );
         }
     }
 }
@@ -119,7 +128,11 @@ pub fn matcher() -> Option<&'static Matcher> {
         let bytes = std::fs::read(session.settings.run_folder.join(selection::FILE_NAME)).ok();
         let matcher = bytes.and_then(|bytes| Matcher::new(&Selection::decode(&bytes)?).ok());
         if matcher.is_none() {
-            session::report("the choice of functions could not be read", "leave the run's files in place");
+            session::report(
+                LossCode::NativeMissing,
+                "the choice of functions could not be read",
+                "leave the run's files in place",
+            );
         }
         matcher
     };
@@ -313,7 +326,11 @@ impl Module {
 
     fn refuse(&self, cause: &str, fix: &str) {
         note_match();
-        session::report(format!("{} was not patched: {cause}", self.path.display()), fix);
+        session::report(
+            LossCode::NativeMissing,
+            format!("{} was not patched: {cause}", self.path.display()),
+            fix,
+        );
     }
 }
 
@@ -329,6 +346,7 @@ fn report_left_out(path: &Path, left_out: &[(Vec<u8>, Obstacle)]) {
     let list = named.chain(more).collect::<Vec<_>>().join(", ");
     if !list.is_empty() {
         session::report(
+            LossCode::NativeMissing,
             format!("functions of {} were not patched: {list}", path.display()),
             "`lanescope instrument --list` gives each with its reason, and --sample sees them all",
         );

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Once;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::Runtimes;
 
 use super::runtime::{self, INVALID_VALUE, SUCCESS};
@@ -108,6 +109,7 @@ pub fn report_if_untraced() {
         && libraries::loaded_paths().iter().any(is_driver)
     {
         session::report(
+            LossCode::DeviceUnrecorded,
             "OpenCL calls and device work were not recorded: the program's libOpenCL does not load layers",
             "name one that does in LD_PRELOAD, such as the system's ocl-icd 2.3; the CUDA toolkit's does not",
         );

@@ -4,6 +4,7 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 
 use lanescope_wire::executable;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::note::MAX_TEXT_BYTES;
 use lanescope_wire::stack_text::{StackPath, StackText};
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
@@ -65,7 +66,11 @@ unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> bool {
     let obstacle = executable::obstacle(path, &session.agent);
     if let Some(obstacle) = obstacle {
         let parts = [path.to_bytes(), b" was not traced: ", obstacle.reason().as_bytes()];
-        session::report(StackText::<MAX_TEXT_BYTES>::of(&parts).as_bytes(), obstacle.fix());
+        session::report(
+            LossCode::ProcessUntraced,
+            StackText::<MAX_TEXT_BYTES>::of(&parts).as_bytes(),
+            obstacle.fix(),
+        );
     }
     if let Some(image) = own_image().filter(|_| effect == Effect::ReplacesThisImage) {
         collector::collect_finished_work();

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::Runtimes;
 
 use super::api::{Allocator, Api, AuditHook, Object};
@@ -44,6 +45,7 @@ impl Watch {
             if super::HAS_ENDED.load(Relaxed) {
                 if records_calls && (api.is_initialized)() != 0 {
                     report_once!(
+                        LossCode::PythonMissing,
                         "Python calls were not recorded after the program restarted its interpreter",
                         "start each interpreter in a process of its own",
                     );
@@ -82,6 +84,7 @@ impl Watch {
             if event == c"import" && records_calls && (api.current_interpreter)() != (api.main_interpreter)()
             {
                 report_once!(
+                    LossCode::PythonMissing,
                     "Python calls in subinterpreters were not recorded",
                     "use threads or processes to see them"
                 );

@@ -7,6 +7,7 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::SiteId;
 
 use super::api::{MethodDefinition, Object};
@@ -69,6 +70,7 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) {
             _ => {
                 let _ = ENGINE.set(None);
                 report_once!(
+                    LossCode::NamesMissing,
                     "backward kernels have no Python line: this version of PyTorch is not known",
                     "please report the version",
                 );

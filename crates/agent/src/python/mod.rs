@@ -24,6 +24,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Site, SiteId, SiteKind, Text};
 
 use lanescope_wire::settings::SCOREP_RUNNER;
@@ -67,10 +68,11 @@ fn version() -> Option<String> {
 
 fn report_untraced(session: &Session, reason: &str) {
     if session.settings.options.python_calls {
-        session::report(format!("Python calls were not recorded: {reason}"), FIX);
+        session::report(LossCode::PythonMissing, format!("Python calls were not recorded: {reason}"), FIX);
     }
     if session.settings.options.sample_hz > 0 && INTERPRETER.get().is_none() {
         session::report(
+            LossCode::SamplesMissing,
             format!("samples have no Python frames: {reason}"),
             "use CPython 3.9 to 3.14 with the GIL",
         );
@@ -104,7 +106,11 @@ pub fn report_if_loaded_late() {
         && libraries::loaded_paths().iter().any(|path| libraries::has_name(path, "libpython"))
     {
         let reason = "Python calls were not recorded: the program loaded its interpreter with dlopen";
-        session::report(reason, "name that libpython in LD_PRELOAD, or pass --python off");
+        session::report(
+            LossCode::PythonMissing,
+            reason,
+            "name that libpython in LD_PRELOAD, or pass --python off",
+        );
     }
 }
 
@@ -141,11 +147,16 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             qualified_names::prepare(interpreter);
         }
         if sampled::prepare(interpreter).is_none() && options.sample_hz > 0 {
-            session::report("samples have no Python frames: this build of Python is unknown", FIX);
+            session::report(
+                LossCode::SamplesMissing,
+                "samples have no Python frames: this build of Python is unknown",
+                FIX,
+            );
         }
         if options.python_calls {
             if !options.scorep_names && garbage::install(interpreter).is_none() {
                 session::report(
+                    LossCode::MarkersMissing,
                     "garbage collections were not recorded: this Python has no gc.callbacks",
                     FIX,
                 );

@@ -5,6 +5,8 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
+
 use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TYPE_OFFSET};
 use super::calls::Verdict;
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
@@ -87,6 +89,7 @@ unsafe extern "C-unwind" fn take_tool_id(
             if start(api, monitoring, TOOL_IDS.into_iter().filter(|id| *id != tool)).is_none() {
                 Thread::current().abandon_calls();
                 session::report(
+                    LossCode::PythonMissing,
                     format!("Python calls were recorded only until {NO_FREE_ID}"),
                     "run with fewer tools",
                 );

@@ -11,6 +11,8 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
+
 use super::api::Object;
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
 use crate::recorder::Thread;
@@ -87,7 +89,11 @@ pub unsafe fn install(interpreter: &Interpreter) {
         wrap_setter(interpreter);
         let in_interpreter = api.this_thread_state as *const c_void;
         if !libraries::redirect_import(in_interpreter, c"pthread_setspecific", on_thread_value as *const ()) {
-            report_once!("Python calls were recorded only on the main thread", "use Python 3.12 or later");
+            report_once!(
+                LossCode::PythonMissing,
+                "Python calls were recorded only on the main thread",
+                "use Python 3.12 or later"
+            );
         }
     }
 }
@@ -158,6 +164,7 @@ pub unsafe fn on_takeover(interpreter: &Interpreter) {
     if !comes_back {
         Thread::current().abandon_calls();
         report_once!(
+            LossCode::PythonMissing,
             "Python calls are missing on a thread where the program set its own profiler",
             "use Python 3.12 or later, where profilers do not displace each other",
         );

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use lanescope_wire::lane::{self, Backlog, Identity, Status};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::note::Fact;
 use lanescope_wire::pool::{self, Mapping};
 use lanescope_wire::settings::Settings;
@@ -108,6 +109,7 @@ impl Image {
                 let reason =
                     format!("the process's events were not recorded: no buffer could be made ({error})");
                 session::report(
+                    LossCode::EventsDropped,
                     reason,
                     "allow the process more memory and open files, and write access to the run",
                 );

@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use lanescope_wire::code::{Module, ModuleId};
 use lanescope_wire::control::Control;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::note::Fact;
 use lanescope_wire::pool::Class;
 use lanescope_wire::record::{Record, Site, SiteId, SiteKind, Text};
@@ -74,7 +75,7 @@ fn image_for_writing() -> Option<&'static Image> {
         && let Some(parent) = take_image()
     {
         let reason = b"a child made by _Fork or a raw clone was not recorded before its exec";
-        parent.note(Fact::loss(reason, "start it with fork or posix_spawn"));
+        parent.note(Fact::loss(LossCode::ProcessUntraced, reason, "start it with fork or posix_spawn"));
         parent.disown();
     }
     image()
@@ -162,8 +163,8 @@ pub fn write_shared_record(record: Record) {
         .with_access(|access| lock(&access.image.devices).write_record(access, Class::Device, record));
 }
 
-pub fn count_loss(reason: &str, count: u64) {
+pub fn count_loss(code: LossCode, reason: &str, count: u64) {
     if count > 0 {
-        Thread::current().write(Record::Loss { reason: reason.into(), count });
+        Thread::current().write(Record::Loss { code, reason: reason.into(), count });
     }
 }

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::pool::Class;
 use lanescope_wire::record::{Record, SiteId};
 use lanescope_wire::word::Head;
@@ -57,7 +58,11 @@ impl Sites {
         record: impl FnOnce(SiteId) -> Record<'a>,
     ) -> Option<SiteId> {
         if self.count == Head::MAX_ARGUMENT {
-            report_once!("functions after the first billion were not recorded", "record a shorter stretch");
+            report_once!(
+                LossCode::EventsDropped,
+                "functions after the first billion were not recorded",
+                "record a shorter stretch"
+            );
             return None;
         }
         let id = SiteId(self.count);

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::pool::{ChunkWriter, Claim, Class, Pool, Size};
 use lanescope_wire::record::{MarkerId, Record, StreamId};
 use lanescope_wire::time::Ticks;
@@ -70,7 +71,11 @@ impl Stream {
             self.write_record(
                 access,
                 class,
-                Record::Loss { reason: "names were cut for their length".into(), count },
+                Record::Loss {
+                    code: LossCode::NamesMissing,
+                    reason: "names were cut for their length".into(),
+                    count,
+                },
             );
         }
         let words = || 1 + record.encoded_len().div_ceil(size_of::<Word>());

@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Record, SiteId};
 use lanescope_wire::settings::{THROTTLE_CALLS, THROTTLE_NS};
 
@@ -33,8 +34,11 @@ pub fn forget_all() {
 
 pub fn inherited_loss() -> Option<Record<'static>> {
     let reason = "Python functions that --throttle had left out before a fork may be missing in the child";
-    (HAS_INHERITED.load(Relaxed) && python::is_present())
-        .then(|| Record::Loss { reason: reason.into(), count: 1 })
+    (HAS_INHERITED.load(Relaxed) && python::is_present()).then(|| Record::Loss {
+        code: LossCode::Throttled,
+        reason: reason.into(),
+        count: 1,
+    })
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::Record;
 use lanescope_wire::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 use rustix::time::{ClockId, clock_gettime};
@@ -34,7 +35,11 @@ impl Usage {
                     })
                 }
                 None => {
-                    report_once!("the process's memory was not recorded: /proc cannot be read", "mount /proc")
+                    report_once!(
+                        LossCode::MetricsMissing,
+                        "the process's memory was not recorded: /proc cannot be read",
+                        "mount /proc"
+                    )
                 }
             }
         }

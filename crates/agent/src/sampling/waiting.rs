@@ -3,6 +3,7 @@
 
 use std::io::ErrorKind;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::time::Nanos;
 
 use super::capture::{Batch, Capturer, Subject};
@@ -121,6 +122,7 @@ fn checked<T>(result: std::io::Result<T>, thread: &Watched) -> Option<T> {
         && thread.cpu_ns().is_some()
     {
         report_once!(
+            LossCode::SamplesMissing,
             format!("time off the CPU was not sampled: /proc does not say where a thread waits: {error}"),
             "mount /proc and do not change user within the recording, or pass --sample-time cpu",
         );

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use lanescope_wire::code;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Record, Sample, Site, SiteId, SiteKind, Text};
 use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashMap;
@@ -141,6 +142,10 @@ impl Writer {
 
 fn count_loss(reason: &str, count: u64) {
     if count > 0 {
-        recorder::write_shared_record(Record::Loss { reason: reason.into(), count });
+        recorder::write_shared_record(Record::Loss {
+            code: LossCode::SamplesMissing,
+            reason: reason.into(),
+            count,
+        });
     }
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
+use lanescope_wire::loss::LossCode;
+
 use super::ring::Ring;
 use super::signal::SIGNAL;
 use super::sources::{self, Timer};
@@ -81,6 +83,7 @@ impl Entry {
             match Timer::start(thread.tid, period) {
                 Ok(timer) => self.timer = Some(timer),
                 Err(error) if thread.cpu_ns().is_some() && thread.ending().is_none() => report_once!(
+                    LossCode::SamplesMissing,
                     format!("some threads were not sampled: they could not be given a timer: {error}"),
                     "raise the limit on pending signals (ulimit -i), and allow timer_create",
                 ),
@@ -120,6 +123,7 @@ impl Entry {
         let ticked_ns = self.thread.account.ticked_ns();
         if std::mem::replace(&mut self.ticked_ns, ticked_ns) == ticked_ns && self.blocks_signal() {
             report_once!(
+                LossCode::SamplesMissing,
                 "a thread was not sampled while it blocked signal 33 by a raw system call",
                 "block signals with pthread_sigmask, which leaves that one alone",
             );

@@ -19,6 +19,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use self::hooks::unwatched;
+use lanescope_wire::loss::LossCode;
+
 use self::keeper::Keeper;
 pub use self::ring::{COPIED_BYTES, Copy};
 pub use self::watched::Watched;
@@ -105,10 +107,14 @@ fn own() -> Option<&'static Ticks> {
 pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
     if crate::sanitizer::watches_threads() {
         let reason = "nothing was sampled: ThreadSanitizer would take the samples for races";
-        return session::report(reason, "build without -fsanitize=thread");
+        return session::report(LossCode::SamplesMissing, reason, "build without -fsanitize=thread");
     }
     if period.is_some() && !frames::CAN_UNWIND {
-        session::report("stacks were not sampled: that needs an x86-64 processor", "record without --sample");
+        session::report(
+            LossCode::SamplesMissing,
+            "stacks were not sampled: that needs an x86-64 processor",
+            "record without --sample",
+        );
     }
     let period = period.filter(|_| frames::CAN_UNWIND);
     let Some(by_tid) = ByTid::new() else { return report_no_room() };
@@ -140,6 +146,7 @@ pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
 
 fn report_no_room() {
     session::report_once!(
+        LossCode::SamplesMissing,
         "some threads were not sampled: there was no memory or no thread for it",
         "raise the limits on memory and threads (ulimit -v, ulimit -u)",
     );

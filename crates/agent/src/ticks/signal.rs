@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use libc::{siginfo_t, stack_t, ucontext_t};
 use memmap2::{MmapOptions, MmapRaw};
 
+use lanescope_wire::loss::LossCode;
+
 use super::{Tick, Ticks, Watched};
 use crate::arch::frames::{self, system_call};
 use crate::code::memory::OwnMemory;
@@ -62,6 +64,7 @@ pub fn install() {
         IS_INSTALLED.store(true, SeqCst);
     } else {
         crate::session::report(
+            LossCode::SamplesMissing,
             "stacks were not sampled: the C library is not glibc",
             "record without --sample",
         );

@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 
-use lanescope_trace::{Batch, Loss, Part, Process, ProcessId, Trace, parts, shared_hash};
+use lanescope_trace::{Batch, Loss, LossCode, Part, Process, ProcessId, Trace, parts, shared_hash};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::absences::{Standing, absences};
@@ -122,7 +122,8 @@ impl Endings {
     }
 
     pub fn absences(&self) -> Vec<Absence> {
-        let damage = self.losses.iter().chain(self.trace.known_losses()).filter(|loss| loss.is_damage());
+        let damage =
+            self.losses.iter().chain(self.trace.known_losses()).filter(|loss| loss.code == LossCode::Damaged);
         absences(&self.standings, &damage.map(|loss| loss.process).collect())
     }
 

@@ -23,6 +23,7 @@ pub struct LastState {
     pub absences: Vec<Absence>,
     /// The odd ones first: those that others wait for, and then the smallest.
     pub groups: Vec<Group>,
+    #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
 }
 

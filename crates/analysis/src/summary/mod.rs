@@ -35,6 +35,7 @@ pub struct Summary {
     pub markers: Vec<Marker>,
     /// By name.
     pub counters: Vec<Counter>,
+    #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
     pub samples: u64,
     /// By self time on the CPU.

@@ -42,6 +42,7 @@ pub struct Explanation {
     pub hosts: Vec<HostTime>,
     /// What could not be told, or had to be assumed.
     pub notes: Vec<String>,
+    #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
     /// For a job that hung or was killed.
     pub absences: Vec<Absence>,

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lanescope_trace::{Device, Process, Thread};
+use lanescope_trace::{Device, LossCode, Process, Thread};
 use rustc_hash::FxHashMap;
 
 use crate::MAX_REAL_ID;
@@ -95,7 +95,12 @@ impl Owners {
         let borrows_base = self.is_kineto && header.is_cut && header.base_ns == 0;
         let reason =
             "may have lost its baseTimeNanoseconds in the cut; another file's stands in, if any has one";
-        store.lose(format!("{} {reason}", header.file_name), borrows_base.into(), "");
+        store.lose(
+            LossCode::ClocksDisagree,
+            format!("{} {reason}", header.file_name),
+            borrows_base.into(),
+            "",
+        );
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (track, used) in &self.tracks {
             let key = if self.is_kineto {
@@ -113,6 +118,7 @@ impl Owners {
                 let reason =
                     "has launches of several processes and no ranks, so ops may have the wrong launch";
                 store.lose(
+                    LossCode::DeviceOpsInexact,
                     format!("{} {reason}", header.file_name),
                     1,
                     "give a folder with a file for each rank",

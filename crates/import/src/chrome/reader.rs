@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::io;
 
-use lanescope_trace::{OpKind, Site, SpanKind};
+use lanescope_trace::{LossCode, OpKind, Site, SpanKind};
 use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 
 use super::event::{Arguments, Meaning, Record, text};
 use super::owners::{Header, Owners, Track};
 use crate::json::{self, Scalar};
-use crate::slices::{self, MAX_OPEN, NOT_READ, Skipped};
+use crate::slices::{self, MAX_OPEN, NOT_READ, Reason, Skipped};
 use crate::store::{Event, Lane, Name, OpFacts, SpanFacts, Store, What};
 use crate::{MAX_TIME_NS, frames, own_export};
 
@@ -24,7 +24,7 @@ enum Pairing {
 
 /// Why an event gives no row.
 enum Skip {
-    Because(&'static str),
+    Because(Reason),
     Spill(io::Error),
 }
 
@@ -34,7 +34,7 @@ impl From<io::Error> for Skip {
     }
 }
 
-const DAMAGED: Skip = Skip::Because("events are damaged, and were skipped");
+const DAMAGED: Skip = Skip::Because(Reason::new(LossCode::Damaged, "events are damaged, and were skipped"));
 const NO_TIME: Skip = Skip::Because(slices::NO_TIME);
 
 pub struct Reader<'a> {
@@ -95,7 +95,10 @@ impl<'a> Reader<'a> {
             return Ok(());
         }
         if self.owners.is_full() {
-            return Err(Skip::Because("events came after too many threads, and were skipped"));
+            return Err(Skip::Because(Reason::new(
+                LossCode::EventsDropped,
+                "events came after too many threads, and were skipped",
+            )));
         }
         let pid = self.owners.id(&text(record.pid));
         let real_tid =
@@ -154,7 +157,10 @@ impl<'a> Reader<'a> {
             return Ok(self.store.add_event(lane, event)?);
         }
         if self.begun_count == MAX_OPEN {
-            return Err(Skip::Because("spans began while too many were open, and were skipped"));
+            return Err(Skip::Because(Reason::new(
+                LossCode::EventsDropped,
+                "spans began while too many were open, and were skipped",
+            )));
         }
         self.begun_count += 1;
         self.begun.entry(pairing).or_default().push((name_hash, lane, event));
@@ -163,7 +169,10 @@ impl<'a> Reader<'a> {
 
     fn end(&mut self, pairing: &Pairing, name_hash: u64, end_ns: i64) -> Result<(), Skip> {
         let begun = self.begun.get_mut(pairing).and_then(|it| slices::take_ended(it, |it| it.0 == name_hash));
-        let (_, lane, event) = begun.ok_or(Skip::Because("ends of spans have no begin, and were skipped"))?;
+        let (_, lane, event) = begun.ok_or(Skip::Because(Reason::new(
+            LossCode::SpansInexact,
+            "ends of spans have no begin, and were skipped",
+        )))?;
         self.begun_count -= 1;
         if self.begun[pairing].is_empty() {
             self.begun.remove(pairing);
@@ -259,7 +268,10 @@ impl<'a> Reader<'a> {
         let (device, name) = if is_ours { own_export::device_and_name(name) } else { (None, name) };
         let device = device.map(|device| self.store.name(Site::named(device)));
         let outcomes = args.iter().map(|(series, value)| {
-            let value = value.parse().ok_or(Skip::Because("counters have values that are no numbers"))?;
+            let value = value.parse().ok_or(Skip::Because(Reason::new(
+                LossCode::MarkersMissing,
+                "counters have values that are no numbers",
+            )))?;
             // One series is the counter itself, and its key can only be a unit.
             let is_alone = args.len() == 1;
             let unit = (is_alone && series != "value").then(|| self.store.name(Site::named(series)));
@@ -287,7 +299,10 @@ impl<'a> Reader<'a> {
         }
         if header.base_ns.unsigned_abs() > MAX_TIME_NS {
             header.base_ns = 0;
-            self.skipped.add("baseTimeNanoseconds is out of range, and was not added");
+            self.skipped.add(Reason::new(
+                LossCode::ClocksDisagree,
+                "baseTimeNanoseconds is out of range, and was not added",
+            ));
         }
         self.skipped.add_many(NOT_READ, header.samples);
         self.skipped.finish(&header.file_name, self.store);

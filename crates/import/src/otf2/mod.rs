@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use lanescope_otf2::meaning::{CREATOR, Fact};
 use lanescope_otf2::{Anchor, BadAnchor, Paths};
+use lanescope_trace::LossCode;
 use lanescope_trace::Progress;
 use rustc_hash::FxHashMap;
 
@@ -83,23 +84,30 @@ pub fn read(input: &Input, store: &mut Store) -> Result<()> {
         too_deep: 0,
     };
     reader.read_processes(&catalog, &input.name).map_err(Error::Spill)?;
-    for (count, reason, fix) in [
+    for (code, count, reason, fix) in [
         (
+            LossCode::Damaged,
             reader.damaged,
             "files of the archive are missing, cut short or damaged; the rest was read",
             COPY_AGAIN,
         ),
         (
+            LossCode::NotRead,
             reader.without_table,
             "events that no table holds, such as samples, locks and RMA, were left out",
             "",
         ),
-        (reader.unpaired, "events lack the one that should begin or end them", ""),
-        (reader.undefined, "events of communicators or metrics that are not defined were skipped", ""),
-        (reader.too_deep, "regions that lie too deep were skipped", ""),
-        (catalog.dropped, "definitions beyond 128 MiB of them were skipped", ""),
+        (LossCode::SpansInexact, reader.unpaired, "events lack the one that should begin or end them", ""),
+        (
+            LossCode::NotRead,
+            reader.undefined,
+            "events of communicators or metrics that are not defined were skipped",
+            "",
+        ),
+        (LossCode::EventsDropped, reader.too_deep, "regions that lie too deep were skipped", ""),
+        (LossCode::NamesMissing, catalog.dropped, "definitions beyond 128 MiB of them were skipped", ""),
     ] {
-        reader.store.lose(format!("{}: {reason}", input.name), count, fix);
+        reader.store.lose(code, format!("{}: {reason}", input.name), count, fix);
     }
     Ok(())
 }

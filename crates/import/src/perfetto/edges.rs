@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 
 use lanescope_spill::{Keyed, Sorter};
+use lanescope_trace::LossCode;
 use serde::{Deserialize, Serialize};
 
 use super::clocks::{Clocks, Time};
 use super::slice::Slice;
 use super::tracks::{ThreadId, Track};
-use crate::slices::Skipped;
+use crate::slices::{Reason, Skipped};
 use crate::store::Name;
 
 #[derive(Serialize, Deserialize)]
@@ -122,9 +123,10 @@ impl Edges {
             let time_ns = self.clocks.on_trace_clock(Time { clock, ns: edge.time_ns });
             let is_only_clock = *first_clock.get_or_insert(clock) == clock && is_alone;
             if time_ns.is_none() && !is_only_clock {
-                skipped.add(
+                skipped.add(Reason::new(
+                    LossCode::BadTimes,
                     "events are on a clock that no snapshot relates to the others, so their times may be off",
-                );
+                ));
             }
             self.place(Edge { time_ns: time_ns.unwrap_or(edge.time_ns), ..edge })
         })?;

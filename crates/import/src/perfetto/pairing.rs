@@ -3,13 +3,13 @@
 use std::io;
 
 use lanescope_spill::Sorter;
-use lanescope_trace::{Site, SpanKind};
+use lanescope_trace::{LossCode, Site, SpanKind};
 
 use super::edges::{Edge, Kind};
 use super::slice::Slice;
 use super::tracks::{Place, ThreadId, Track, Tracks};
 use crate::own_export;
-use crate::slices::{self, MAX_OPEN, Skipped};
+use crate::slices::{self, MAX_OPEN, Reason, Skipped};
 use crate::store::{Event, Name, Store, What};
 
 pub struct Pairing<'a> {
@@ -34,7 +34,10 @@ impl Pairing<'_> {
         while let Some(Edge { track, time_ns, writer, kind }) = edges.pop()? {
             match kind {
                 Kind::Begin { .. } if open.len() == MAX_OPEN => {
-                    self.skipped.add("slices began while too many were open, and were skipped");
+                    self.skipped.add(Reason::new(
+                        LossCode::EventsDropped,
+                        "slices began while too many were open, and were skipped",
+                    ));
                 }
                 Kind::Begin { slice, name_hash } => {
                     open.push(Open { slice, name_hash, start_ns: time_ns, writer })
@@ -44,7 +47,10 @@ impl Pairing<'_> {
                         name_hash.is_none_or(|hash| hash == it.name_hash)
                     }) {
                         Some(it) => self.add_slice(track, it.writer, it.slice, (it.start_ns, time_ns))?,
-                        None => self.skipped.add("ends of slices have no begin, and were skipped"),
+                        None => self.skipped.add(Reason::new(
+                            LossCode::SpansInexact,
+                            "ends of slices have no begin, and were skipped",
+                        )),
                     }
                 }
                 Kind::Whole { slice, duration_ns } => {
@@ -103,7 +109,8 @@ impl Pairing<'_> {
 
     fn add(&mut self, place: &Place, tid: Option<u32>, event: Event) -> io::Result<()> {
         let Some(job) = self.tracks.job(place.pid) else {
-            self.skipped.add("events of too many processes were skipped");
+            self.skipped
+                .add(Reason::new(LossCode::ProcessMissing, "events of too many processes were skipped"));
             return Ok(());
         };
         job.add_event(tid, event, self.store)

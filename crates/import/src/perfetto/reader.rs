@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::io;
 
 use lanescope_perfetto::{self as proto, LegacyEvent, ThreadDescriptor, TracePacket, TrackEvent};
+use lanescope_trace::LossCode;
 use lanescope_trace::Site;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -13,7 +14,7 @@ use super::pairing::Pairing;
 use super::sequence::Sequence;
 use super::slice::Resolved;
 use super::tracks::{ThreadId, Track, Tracks};
-use crate::slices::{NO_TIME, NOT_READ, Skipped};
+use crate::slices::{NO_TIME, NOT_READ, Reason, Skipped};
 use crate::store::Store;
 
 const MAX_SEQUENCES: usize = 1 << 17;
@@ -32,7 +33,7 @@ pub struct Reader<'a> {
 }
 
 /// The kinds of packets that have events other than track events.
-fn unread(packet: &TracePacket) -> Option<&'static str> {
+fn unread(packet: &TracePacket) -> Option<Reason> {
     let samples =
         [&packet.perf_sample, &packet.stack_sample, &packet.streaming_profile_packet, &packet.profile_packet];
     let kinds: [(&[_], _); 5] = [
@@ -42,7 +43,10 @@ fn unread(packet: &TracePacket) -> Option<&'static str> {
         (&[&packet.gpu_counter_event, &packet.gpu_render_stage_event], "packets of GPU drivers are not read"),
         (&samples, "packets of stack samples are not read"),
     ];
-    kinds.iter().find(|(fields, _)| fields.iter().any(|field| field.is_some())).map(|(_, reason)| *reason)
+    kinds
+        .iter()
+        .find(|(fields, _)| fields.iter().any(|field| field.is_some()))
+        .map(|(_, text)| Reason::new(LossCode::NotRead, text))
 }
 
 impl<'a> Reader<'a> {
@@ -65,11 +69,15 @@ impl<'a> Reader<'a> {
             Some(packet) if packet.machine_id != 0 => Err("packets of other machines are not read"),
             Some(packet) => Ok(packet),
         };
-        let Ok(packet) = packet.inspect_err(|reason| self.skipped.add(reason)) else { return Ok(()) };
+        let Ok(packet) = packet.inspect_err(|text| self.skipped.add(Reason::new(LossCode::Damaged, text)))
+        else {
+            return Ok(());
+        };
         let id = packet.trusted_packet_sequence_id;
         let known = self.sequences.remove(&id);
         if self.sequences.len() == MAX_SEQUENCES {
-            self.skipped.add("packets of too many writers were skipped");
+            self.skipped
+                .add(Reason::new(LossCode::EventsDropped, "packets of too many writers were skipped"));
             return Ok(());
         }
         // A writer's first packet has this flag too.
@@ -131,7 +139,10 @@ impl<'a> Reader<'a> {
         }
         if packet.sequence_flags & proto::NEEDS_STATE != 0 && !sequence.is_whole {
             if packet.track_event.is_some() {
-                self.skipped.add("events build on packets that the writer lost, and were skipped");
+                self.skipped.add(Reason::new(
+                    LossCode::WriterLostData,
+                    "events build on packets that the writer lost, and were skipped",
+                ));
             }
             return Ok(());
         }
@@ -175,7 +186,10 @@ impl<'a> Reader<'a> {
         for (uuid, mut value) in own.into_iter().chain(integers).chain(reals).collect::<Vec<_>>() {
             if self.tracks.is_incremental(uuid) {
                 if !has_room {
-                    self.skipped.add("counters came after too many names, and were skipped");
+                    self.skipped.add(Reason::new(
+                        LossCode::MarkersMissing,
+                        "counters came after too many names, and were skipped",
+                    ));
                     continue;
                 }
                 value = sequence.total(uuid, value);
@@ -231,8 +245,10 @@ impl<'a> Reader<'a> {
             }
         };
         if resolved.has_lost_its_name() {
-            self.skipped
-                .add("events have a name that was never given, or one of too many, and are (unknown)");
+            self.skipped.add(Reason::new(
+                LossCode::NamesMissing,
+                "events have a name that was never given, or one of too many, and are (unknown)",
+            ));
         }
         let edge = Edge {
             writer: writer.filter(|_| matches!(track, Track::Async { .. })),
@@ -261,7 +277,8 @@ impl<'a> Reader<'a> {
         for (series, it) in counter.annotations() {
             let integer = it.int_value.map(|value| value as f64).or(it.uint_value.map(|value| value as f64));
             let Some(value) = it.double_value.or(integer) else {
-                self.skipped.add("counters have values that are no numbers");
+                self.skipped
+                    .add(Reason::new(LossCode::MarkersMissing, "counters have values that are no numbers"));
                 continue;
             };
             let name = if is_alone { counter.name().into() } else { format!("{} {series}", counter.name()) };
@@ -277,11 +294,18 @@ impl<'a> Reader<'a> {
         let (edges, last_ns) = edges.finish(&mut skipped)?;
         Pairing { tracks: &mut tracks, store, skipped: &mut skipped, last_ns }.run(edges)?;
 
-        let mut lose = |reason, count, fix| store.lose(format!("{file_name}: {reason}"), count, fix);
+        let mut lose =
+            |code, reason, count, fix| store.lose(code, format!("{file_name}: {reason}"), count, fix);
         let larger_buffer = "record with a larger buffer";
-        lose("the writer lost packets in some places", writer_gaps, larger_buffer);
-        lose("the writer's buffer was full, and lost chunks of packets", lost_chunks, larger_buffer);
+        lose(LossCode::WriterLostData, "the writer lost packets in some places", writer_gaps, larger_buffer);
         lose(
+            LossCode::WriterLostData,
+            "the writer's buffer was full, and lost chunks of packets",
+            lost_chunks,
+            larger_buffer,
+        );
+        lose(
+            LossCode::NamesMissing,
             "tracks came after too many others, so their events have no thread or process",
             tracks.dropped,
             "",

@@ -4,7 +4,7 @@
 use std::io::BufRead;
 
 use csv::{ByteRecord, ReaderBuilder};
-use lanescope_trace::{Site, text};
+use lanescope_trace::{LossCode, Site, text};
 
 use super::{copying_agent, direction, shape};
 use crate::Stop;
@@ -79,7 +79,7 @@ pub fn read(
                 store.lose_rest_if(outcome.is_err(), file_name);
                 let reason =
                     format!("{file_name}: times were rounded, as a spreadsheet does, so durations are wrong");
-                store.lose(reason, rounded, "give the file as rocprofv3 wrote it");
+                store.lose(LossCode::BadTimes, reason, rounded, "give the file as rocprofv3 wrote it");
                 return Ok(());
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io::BufRead;
 
-use lanescope_trace::{Site, text};
+use lanescope_trace::{LossCode, Site, text};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
@@ -187,7 +187,12 @@ impl Tables {
         store: &mut Store,
     ) -> Result<(), Stop> {
         if !list.ends_with("_api") && !matches!(list, "kernel_dispatch" | "memory_copy") {
-            store.lose(format!("{file_name}: records of {list} are not read"), values.count_items()?, "");
+            store.lose(
+                LossCode::NotRead,
+                format!("{file_name}: records of {list} are not read"),
+                values.count_items()?,
+                "",
+            );
             return Ok(());
         }
         values.items(|values| {

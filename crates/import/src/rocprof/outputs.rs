@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use lanescope_trace::LossCode;
+
 use super::json;
 use crate::files::{Format, Input};
 use crate::store::Store;
@@ -94,7 +96,12 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
         let cut = files[..files.len() - 1].iter().take_while(|(_, index)| is_cut(&inputs[*index])).count();
         let (best @ (_, was_read), _) = files[cut];
         for (_, index) in &files[..cut] {
-            store.lose(format!("{} is cut short, so {was_read}", inputs[*index].name), 1, COPY_AGAIN);
+            store.lose(
+                LossCode::Damaged,
+                format!("{} is cut short, so {was_read}", inputs[*index].name),
+                1,
+                COPY_AGAIN,
+            );
         }
         files.iter().for_each(|(place, index)| is_kept[*index] &= *place == best);
     }

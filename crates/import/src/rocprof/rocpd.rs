@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use lanescope_trace::{Process, RANK_VARIABLES, Site};
+use lanescope_trace::{LossCode, Process, RANK_VARIABLES, Site};
 use serde::Deserialize;
 
 use super::{copying_agent, direction, is_process_range, shape};
@@ -40,7 +40,12 @@ pub fn read(
         reader.read()?;
         let Reader { jobs, unread, .. } = reader;
         jobs.finish(file_name, store);
-        store.lose(format!("{file_name}: samples of stacks and counters are not read"), unread, "");
+        store.lose(
+            LossCode::NotRead,
+            format!("{file_name}: samples of stacks and counters are not read"),
+            unread,
+            "",
+        );
         tables.count_the_rest(file_name, store)?;
     }
     store.lose_rest_if(database.is_damaged(), file_name);
@@ -164,6 +169,7 @@ impl<'a> Tables<'a> {
                 && (!self.suffix.is_empty() || suffixes(self.database).all(|it| it.is_empty() || !table.ends_with(it)))
             {
                 store.lose(
+                    LossCode::NotRead,
                     format!("{file_name}: records of {name} are not read"),
                     self.database.count(table),
                     "",
@@ -176,6 +182,7 @@ impl<'a> Tables<'a> {
             {
                 let reason = format!("{file_name} has rocpd's schema {version}, and was read as schema 3");
                 store.lose(
+                    LossCode::NotRead,
                     reason,
                     1,
                     "if records are missing, give the output of `rocpd convert -f pftrace`",

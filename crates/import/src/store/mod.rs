@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::io;
 
 use lanescope_spill::{Block, Keyed, Sorter, Spool};
-use lanescope_trace::{ClockOffsets, Contents, Device, Losses, Process, ProcessId, Site, Thread};
+use lanescope_trace::{ClockOffsets, Contents, Device, LossCode, Losses, Process, ProcessId, Site, Thread};
 use serde::{Deserialize, Serialize};
 
 pub use self::names::Name;
@@ -137,13 +137,13 @@ impl Store {
     }
 
     /// An empty `fix` is none.
-    pub fn lose(&mut self, reason: String, count: u64, fix: &'static str) {
-        self.losses.add(None, &reason, count, fix);
+    pub fn lose(&mut self, code: LossCode, reason: String, count: u64, fix: &'static str) {
+        self.losses.add(None, code, &reason, count, fix);
     }
 
     pub fn lose_rest_if(&mut self, is_cut: bool, file_name: &str) {
         let reason = format!("{file_name} is cut short or damaged; it was read up to there");
-        self.lose(reason, is_cut.into(), COPY_AGAIN);
+        self.lose(LossCode::Damaged, reason, is_cut.into(), COPY_AGAIN);
     }
 
     pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {
@@ -166,9 +166,10 @@ impl Store {
         let correlated = nest(events, &homes, &names, &mut writer)?;
         link(correlated, &mut writer)?;
 
-        losses.add(None, "names over 64 KiB were cut", names.cut, "");
+        losses.add(None, LossCode::NamesMissing, "names over 64 KiB were cut", names.cut, "");
         losses.add(
             None,
+            LossCode::NamesMissing,
             "the trace has too many distinct names; later ones are (unknown)",
             names.dropped,
             "",

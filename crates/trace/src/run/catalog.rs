@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::{Clock, Shift, TIME_LIMIT};
 use super::lane_file::Blocks;
+use super::version1;
 use super::{COPY_AGAIN, Losses, read_small};
-use crate::{Error, Process, ProcessId, Result, text};
+use crate::{Error, LossCode, Process, ProcessId, Result, text};
 
 /// A process that died is known to have lived until its last save, and cannot have outlived that by more
 /// than this. Within that, its parent's word is taken.
@@ -157,18 +158,20 @@ pub fn read_lanes<'a>(
             Some(image) if run_id.is_none_or(|id| id == image.identity.run_id) => images.push(image),
             Some(_) => losses.add(
                 None,
+                LossCode::NotRead,
                 "lane files of another run are in this folder, and were left out",
                 1,
                 "move them away",
             ),
             None if path.metadata().is_ok_and(|file| file.len() == 0) => {
                 let reason = "processes could not write their lane file, or were killed as they began";
-                losses.add(None, reason, 1, "check that the run's disk has room");
+                losses.add(None, LossCode::ProcessMissing, reason, 1, "check that the run's disk has room");
             }
             None => {
                 let name = path.file_name().unwrap_or_default().display();
                 losses.add(
                     None,
+                    LossCode::Damaged,
                     &format!("{name} has a damaged head, so its process is missing"),
                     1,
                     COPY_AGAIN,
@@ -235,6 +238,7 @@ pub fn apply_notes<'a>(
         let Some(note) = Note::decode(&bytes) else {
             losses.add(
                 None,
+                LossCode::Damaged,
                 "notes of an exit or a loss could not be written or read",
                 1,
                 "check that the run's disk has room",
@@ -252,9 +256,14 @@ pub fn apply_notes<'a>(
                 (process.exit, process.end_ns) = (Some(status), time_for(index).clamp(process.end_ns, limit));
             }
             (Fact::Exit(_), _) => {}
-            (Fact::Loss { reason, fix }, _) => {
+            (Fact::UncodedLoss { reason, fix }, _) => {
                 let process = subject.map(|index| processes[index].id);
-                losses.add(process, &text::from_bytes(reason.0), 1, &text::from_bytes(fix.0));
+                let reason = text::from_bytes(reason.0);
+                losses.add(process, version1::loss_code(&reason), &reason, 1, &text::from_bytes(fix.0));
+            }
+            (Fact::Loss { code, reason, fix }, _) => {
+                let process = subject.map(|index| processes[index].id);
+                losses.add(process, code, &text::from_bytes(reason.0), 1, &text::from_bytes(fix.0));
             }
         }
     }

@@ -5,7 +5,7 @@ use lanescope_wire::code::{CodeAddress, Module, ModuleId};
 use rustc_hash::FxHashMap;
 
 use super::names::{ModuleKey, ModuleNames, Names};
-use crate::{Losses, ProcessId, Site, SiteRef, Sites, text};
+use crate::{LossCode, Losses, ProcessId, Site, SiteRef, Sites, text};
 
 /// nvcc and hipcc make a function of this name for each kernel, which launches it.
 const LAUNCH_STUB: &str = "__device_stub__";
@@ -140,6 +140,7 @@ impl<'a> Code<'a> {
                 format!("addresses in {} have no names or lines: {obstacle}", text::from_bytes(&key.path));
             losses.add(
                 Some(process),
+                LossCode::NamesMissing,
                 &reason,
                 unnamed,
                 "read the run once where that file is as it was recorded",

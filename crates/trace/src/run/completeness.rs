@@ -10,15 +10,27 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::Image;
 use super::{COPY_AGAIN, Losses};
-use crate::{Process, RankSet};
+use crate::{LossCode, Process, RankSet};
 
 pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &mut Losses) {
     if folder.join(TRIMMED_FILE_NAME).exists() {
-        losses.add(None, "processes that had ended were dropped whole, as --keep or --max-size asks", 1, "");
+        losses.add(
+            None,
+            LossCode::Window,
+            "processes that had ended were dropped whole, as --keep or --max-size asks",
+            1,
+            "",
+        );
     }
     if !manifest.ranks.is_empty() && images.iter().all(|image| image.identity.rank.is_none()) {
         let reason = format!("no process had a rank among those of --ranks {}", manifest.ranks);
-        losses.add(None, &reason, 1, "pick ranks that the job has; they count from 0");
+        losses.add(
+            None,
+            LossCode::OptionIgnored,
+            &reason,
+            1,
+            "pick ranks that the job has; they count from 0",
+        );
     }
     // A launcher such as torchrun may itself be a rank, of a smaller job.
     let Some(size) = images.iter().filter_map(|image| image.identity.extras.ranks).max() else { return };
@@ -36,7 +48,13 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
             "the run has nothing of {} of {size}: never started, recorded elsewhere, or lost",
             missing.phrase()
         );
-        losses.add(None, &reason, 1, "see the job's output, and check that all hosts share the run's folder");
+        losses.add(
+            None,
+            LossCode::ProcessMissing,
+            &reason,
+            1,
+            "see the job's output, and check that all hosts share the run's folder",
+        );
     }
 }
 
@@ -47,29 +65,48 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
         last_images.insert((&image.identity.host, process.pid, image.identity.birth), process.id);
     }
     for (process, image) in processes.iter_mut().zip(images) {
-        let mut add = |reason: &str, count, fix: &str| losses.add(Some(process.id), reason, count, fix);
+        let mut add =
+            |code, reason: &str, count, fix: &str| losses.add(Some(process.id), code, reason, count, fix);
         if image.has_lost_all_parts() {
-            add("the process's events are missing with their folder, `window`", 1, COPY_AGAIN);
+            add(
+                LossCode::Damaged,
+                "the process's events are missing with their folder, `window`",
+                1,
+                COPY_AGAIN,
+            );
         } else if process.kept_from_ns.is_some() {
-            add("the oldest events were dropped, as --keep or --max-size asks", 1, "");
+            add(LossCode::Window, "the oldest events were dropped, as --keep or --max-size asks", 1, "");
         }
         let Some(status) = image.status else {
             add(
+                LossCode::Damaged,
                 "the lane file's status is damaged, so it is not known whether the file is whole",
                 1,
                 COPY_AGAIN,
             );
             continue;
         };
-        add("bytes are missing from the end of the lane file", image.missing_bytes(), COPY_AGAIN);
         add(
+            LossCode::Damaged,
+            "bytes are missing from the end of the lane file",
+            image.missing_bytes(),
+            COPY_AGAIN,
+        );
+        add(
+            LossCode::ProcessUntraced,
             "children, or notes of a loss, could not reach the run, as after setuid or chroot or with no free descriptor",
             status.unreported.into(),
             "start `lanescope record` after the switch, or raise ulimit -n",
         );
         match status.error {
-            0 => add("events from deeply nested signal handlers were dropped", status.dropped, ""),
+            0 => add(
+                LossCode::EventsDropped,
+                "events from deeply nested signal handlers were dropped",
+                status.dropped,
+                "",
+            ),
             error => add(
+                LossCode::EventsDropped,
                 &format!("events could not be written to the run: {}", io::Error::from_raw_os_error(error)),
                 status.dropped,
                 "record to a disk with room and no file size limit (-o), or record less (--python off, --paused)",
@@ -82,6 +119,7 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
             _ if !was_replaced && image.identity.is_running() => {
                 process.is_running = true;
                 add(
+                    LossCode::StillRunning,
                     "the process is still running, so its latest events are not here yet",
                     1,
                     "read the run again later",
@@ -90,6 +128,7 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
             // An exec saves first, so all is there but what other threads did at that very moment.
             _ if was_replaced && status.error == 0 => {}
             Backlog::InNamedPool => add(
+                LossCode::EventsDropped,
                 "the process ended without saving, and its buffer was not salvaged: up to its last second is missing",
                 1,
                 &format!(
@@ -98,6 +137,7 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
                 ),
             ),
             Backlog::InAnonymousPool => add(
+                LossCode::EventsDropped,
                 "the process ended without saving, and its buffer died with it: up to its last second is missing",
                 1,
                 "make 140 MB free in /dev/shm or TMPDIR, where a buffer outlives its process",

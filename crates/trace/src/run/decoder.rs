@@ -22,10 +22,11 @@ use super::markers::{self, Markers};
 use super::metrics::{self, Metrics};
 use super::names::Names;
 use super::samples::Samples;
+use super::version1;
 use super::{COPY_AGAIN, Losses};
 use crate::{
-    Batch, Counter, Detail, Device, Error, Launch, Parameter, ParameterValue, Process, Progress, Result,
-    Scan, Site, SiteRef, Sites, Span, SpanKind, Standstill, Thread, text,
+    Batch, Counter, Detail, Device, Error, Launch, LossCode, Parameter, ParameterValue, Process, Progress,
+    Result, Scan, Site, SiteRef, Sites, Span, SpanKind, Standstill, Thread, text,
 };
 
 pub struct Decoder {
@@ -135,12 +136,14 @@ impl Scan for Decoder {
             self.state = Some(state);
         } else {
             state.count_loss(
+                LossCode::Damaged,
                 "damaged stretches of the lane file were skipped",
                 self.blocks.damaged,
                 COPY_AGAIN,
             );
             let reason = "the window of this live run moved on as it was read, so its start is missing";
             state.count_loss(
+                LossCode::StillRunning,
                 reason,
                 self.blocks.vanished.min(1),
                 "read a copy that `lanescope snapshot` has made",
@@ -152,8 +155,8 @@ impl Scan for Decoder {
 }
 
 impl State {
-    fn count_loss(&mut self, reason: &str, count: u64, fix: &str) {
-        self.losses.add(Some(self.process.id), reason, count, fix);
+    fn count_loss(&mut self, code: LossCode, reason: &str, count: u64, fix: &str) {
+        self.losses.add(Some(self.process.id), code, reason, count, fix);
     }
 
     fn with_output<T>(
@@ -239,7 +242,12 @@ impl State {
         } else if self.thread.open_markers().len() < markers::MAX_OPEN {
             self.thread.begin_range(Open::new(SpanKind::Marker, site, now_ns));
         } else {
-            self.count_loss("ranges were skipped, because too many were open at once", 1, "pop each range");
+            self.count_loss(
+                LossCode::MarkersMissing,
+                "ranges were skipped, because too many were open at once",
+                1,
+                "pop each range",
+            );
         }
     }
 
@@ -276,7 +284,13 @@ impl State {
                     ));
                 }
             }
-            Record::Loss { reason, count } => self.count_loss(&text::from_bytes(reason.0), count, ""),
+            Record::Loss { code, reason, count } => {
+                self.count_loss(code, &text::from_bytes(reason.0), count, "")
+            }
+            Record::UncodedLoss { reason, count } => {
+                let reason = text::from_bytes(reason.0);
+                self.count_loss(version1::loss_code(&reason), &reason, count, "");
+            }
             Record::ThreadName { tid, name, chosen } => {
                 let known = self.thread_names.entry(tid).or_default();
                 if chosen || !known.0 {
@@ -478,6 +492,7 @@ impl State {
         if let Some(span) = self.markers.hold(id, span) {
             batch.spans.push(span);
             self.count_loss(
+                LossCode::SpansInexact,
                 "markers read as unfinished, because too many were open at once",
                 1,
                 "end each range that begins",
@@ -509,8 +524,13 @@ impl State {
         batch.pauses.extend(self.definitions.pauses());
         let reason =
             "calls were never seen to return, as when greenlets switch stacks; they end with their caller";
-        self.count_loss(reason, self.never_returned, "");
-        self.count_loss("values of metrics could not be read", self.metrics.unreadable, COPY_AGAIN);
+        self.count_loss(LossCode::SpansInexact, reason, self.never_returned, "");
+        self.count_loss(
+            LossCode::Damaged,
+            "values of metrics could not be read",
+            self.metrics.unreadable,
+            COPY_AGAIN,
+        );
         self.devices.finish(self.process.id, self.has_exited, &mut self.losses);
         batch.backlog = self.devices.backlog();
         self.collectives.finish(self.process.end_ns, &mut batch.collectives);

@@ -16,8 +16,8 @@ use super::code::Code;
 use super::lane_file::Blocks;
 use super::markers::MAX_OPEN;
 use super::names::Names;
-use super::{COPY_AGAIN, Losses};
-use crate::{Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, THROTTLED, text};
+use super::{COPY_AGAIN, Losses, version1};
+use crate::{LossCode, Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, text};
 
 /// Ids are handed out in order, so one further ahead than this is not to be allocated for.
 const MAX_ID_JUMP: usize = 1 << 20;
@@ -86,21 +86,31 @@ impl Definitions {
                 Record::Pause | Record::Resume if switches.len() == 2 * MAX_PAUSES => {
                     let reason = "pauses and resumes after the first 500,000 are not listed, \
                                           and count as self time";
-                    losses.add(Some(process.id), reason, 1, "");
+                    losses.add(Some(process.id), LossCode::SpansInexact, reason, 1, "");
                     this.is_cut_short = true;
                 }
                 Record::Pause => {
                     switches.push((clock.nanos(ticks).max(process.kept_from_ns.unwrap_or(i64::MIN)), true))
                 }
                 Record::Resume => switches.push((clock.nanos(ticks), false)),
-                Record::Loss { reason, count } => {
-                    losses.add(Some(process.id), &text::from_bytes(reason.0), count, "")
+                Record::Loss { code, reason, count } => {
+                    losses.add(Some(process.id), code, &text::from_bytes(reason.0), count, "")
+                }
+                Record::UncodedLoss { reason, count } => {
+                    let reason = text::from_bytes(reason.0);
+                    losses.add(Some(process.id), version1::loss_code(&reason), &reason, count, "")
                 }
                 Record::MarkerEnd(id) if this.handed_over.len() < MAX_OPEN => {
                     this.handed_over.insert(id, clock.nanos(ticks));
                 }
                 Record::Rewind { .. } if this.rewinds.count == MAX_PAUSES => {
-                    losses.add(Some(process.id), "rewinds after the first 500,000 dropped nothing", 1, "");
+                    losses.add(
+                        Some(process.id),
+                        LossCode::OptionIgnored,
+                        "rewinds after the first 500,000 dropped nothing",
+                        1,
+                        "",
+                    );
                 }
                 Record::Rewind { tid, from } => {
                     this.rewinds.add(Rewind { tid, start_ns: clock.nanos(from), end_ns: clock.nanos(ticks) })
@@ -112,7 +122,13 @@ impl Definitions {
                         .zip(*line)
                         .map(|(file, line)| format!(" ({file}:{line})"))
                         .unwrap_or_default();
-                    losses.add(Some(process.id), &format!("{THROTTLED} {name}{place}"), 1, "");
+                    losses.add(
+                        Some(process.id),
+                        LossCode::Throttled,
+                        &format!("--throttle left out the later calls of {name}{place}"),
+                        1,
+                        "",
+                    );
                 }
                 Record::Module { id, module } => code.add_module(id, module),
                 Record::CodeSite { id, kind, name, addresses } => {
@@ -124,7 +140,7 @@ impl Definitions {
             Ok(())
         })?;
         let reason = "blocks of names are damaged, so some names read as (unknown)";
-        losses.add(Some(process.id), reason, damaged, COPY_AGAIN);
+        losses.add(Some(process.id), LossCode::Damaged, reason, damaged, COPY_AGAIN);
         code.count_losses(process.id, losses);
         this.rewinds.sort();
         this.set_pauses(switches, process.end_ns);

@@ -10,7 +10,9 @@ use super::Losses;
 use super::clock::{Clock, TIME_LIMIT};
 use super::definitions::Definitions;
 use super::recent::Recent;
-use crate::{Allocation, Backlog, DeviceOp, Launch, OpKind, ProcessId, Queued, Site, SiteRef, Sites};
+use crate::{
+    Allocation, Backlog, DeviceOp, Launch, LossCode, OpKind, ProcessId, Queued, Site, SiteRef, Sites,
+};
 
 #[derive(Clone, Copy)]
 pub struct Pending {
@@ -259,10 +261,16 @@ impl Devices {
         let [maybe, surely] = self.unanswered;
         let reason =
             "launches have no device op: their work was not finished or not collected when recording ended";
-        losses.add(Some(process), reason, if has_exited { surely } else { surely + maybe }, "");
+        losses.add(
+            Some(process),
+            LossCode::DeviceOpsMissing,
+            reason,
+            if has_exited { surely } else { surely + maybe },
+            "",
+        );
         let reason =
             "device ops seem to start before their launch, as the driver's clock has drifted; they are kept";
-        losses.add(Some(process), reason, self.ahead_of_launch, "");
+        losses.add(Some(process), LossCode::DeviceOpsInexact, reason, self.ahead_of_launch, "");
     }
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::catalog::Image;
 use super::clock::{Shift, TIME_LIMIT};
 use super::{Losses, read_small, replace_file};
-use crate::{ClockOffsets, Fit, HostClock, ProcessId};
+use crate::{ClockOffsets, Fit, HostClock, LossCode, ProcessId};
 
 const MAX_FILE_BYTES: usize = 64 << 20;
 /// No clock that works is off by more.
@@ -77,7 +77,13 @@ pub fn rows(clocks: Vec<(String, HostClock)>, images: &[Image], losses: &mut Los
     }
     let reason = "collectives or messages seem to end before they begin on another host: no one offset and drift fits its clock";
     clocks.iter().for_each(|(_, clock)| {
-        losses.add(None, reason, clock.fit.violations, "keep a shorter stretch, with --keep")
+        losses.add(
+            None,
+            LossCode::ClocksDisagree,
+            reason,
+            clock.fit.violations,
+            "keep a shorter stretch, with --keep",
+        )
     });
     let row =
         |(boot_id, clock)| HostClock { processes: processes.remove(&boot_id).unwrap_or_default(), ..clock };

@@ -20,6 +20,7 @@ mod metrics;
 mod names;
 mod recent;
 mod samples;
+mod version1;
 
 use std::fs::File;
 use std::io;
@@ -35,7 +36,9 @@ use self::catalog::Image;
 use self::decoder::Decoder;
 use self::hosts::Fits;
 use self::names::Names;
-use crate::{ClockOffsets, Contents, Error, Fit, Losses, Process, ProcessId, Progress, Result, Scan, Source};
+use crate::{
+    ClockOffsets, Contents, Error, Fit, LossCode, Losses, Process, ProcessId, Progress, Result, Scan, Source,
+};
 
 /// Some or all of a run's processes, as they stood when it was opened.
 #[derive(Serialize, Deserialize)]
@@ -117,6 +120,7 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
         }
         losses.add(
             None,
+            LossCode::Damaged,
             "run.json is missing or damaged; the lane files were read without it",
             1,
             COPY_AGAIN,

@@ -9,6 +9,7 @@ use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWri
 use lanescope_nvidia::catalogue::Method;
 use lanescope_nvidia::ranges::KernelCounter;
 use lanescope_nvidia::{Metric, Problem};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::MetricId;
 use lanescope_wire::record::SiteId;
 use lanescope_wire::time::ClockPair;
@@ -156,9 +157,11 @@ fn begin(symbol: &CStr, call: &Call) -> Result<Option<Turn>, &'static str> {
 
 fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
     match turn {
-        Turn::Beside { loss, .. } => {
-            recorder::count_loss(loss?, u64::from(!failed && !calls::was_captured()))
-        }
+        Turn::Beside { loss, .. } => recorder::count_loss(
+            LossCode::MetricsMissing,
+            loss?,
+            u64::from(!failed && !calls::was_captured()),
+        ),
         Turn::Alone { mut devices, index, kernel, began } => {
             let (device, ended) = (devices.as_mut()?.get_mut(index)?, clock::pair());
             let counts = device.counter.as_mut()?.1.end().unwrap_or_else(|problem| {
@@ -175,7 +178,7 @@ fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
                     let values = with_ids(&device.ids, counts.values);
                     metrics::write_counts(device.number, kernel, Some(IDS.widen(id)), &values);
                 }
-                None => recorder::count_loss(UNCOUNTED, u64::from(!failed)),
+                None => recorder::count_loss(LossCode::MetricsMissing, UNCOUNTED, u64::from(!failed)),
             }
         }
     }

@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use lanescope_nvidia::catalogue::{Chip, Method};
 use lanescope_nvidia::profiler::Profiler;
 use lanescope_nvidia::{Metric, Problem, plan};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::MetricId;
 
 use super::cupti::{CONTEXT_CREATED, CONTEXT_ENDING, Handle, RESOURCE_DOMAIN, SUCCESS};
@@ -47,6 +48,7 @@ fn device_of(context: Handle) -> Option<u32> {
     };
     if status != Some(SUCCESS) {
         session::report_once!(
+            LossCode::MetricsMissing,
             "a CUDA context got no metrics: CUPTI cannot tell its device",
             "use a CUPTI as new as the driver; LANESCOPE_CUPTI chooses one",
         );
@@ -70,7 +72,7 @@ fn choose(chip: &Chip, device: u32, method: Method, names: &[&str]) -> Result<Ve
 }
 
 fn report(device: u32, outcome: &str, Problem { cause, fix }: Problem) {
-    session::report(format!("CUDA device {device} {outcome}: {cause}"), &fix);
+    session::report(LossCode::MetricsMissing, format!("CUDA device {device} {outcome}: {cause}"), &fix);
 }
 
 fn define(metric: &Metric) -> MetricId {

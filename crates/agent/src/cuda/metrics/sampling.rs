@@ -11,6 +11,7 @@ use lanescope_nvidia::Problem;
 use lanescope_nvidia::catalogue::Method;
 use lanescope_nvidia::nvml::{self, Sensors};
 use lanescope_nvidia::sampler::Sampler;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::{MetricId, Request};
 use lanescope_wire::time::{ClockPair, Nanos};
 
@@ -115,7 +116,11 @@ impl Source {
                 let now = Nanos::now();
                 let values: Vec<_> =
                     ids.iter().filter_map(|(id, it)| Some((*id, sensors.read(*it)?))).collect();
-                recorder::count_loss("readings of GPU sensors failed", (ids.len() - values.len()) as u64);
+                recorder::count_loss(
+                    LossCode::MetricsMissing,
+                    "readings of GPU sensors failed",
+                    (ids.len() - values.len()) as u64,
+                );
                 metrics::write_sample(*device, now, now, &values);
                 true
             }
@@ -177,7 +182,7 @@ impl Counters {
     fn count_gap(&mut self, until: Nanos) {
         if std::mem::take(&mut self.has_gap) {
             let missing = (until.0 - self.covered_until.0 + self.period_ns / 2) / self.period_ns;
-            recorder::count_loss(OVERFLOWED, missing.max(0) as u64);
+            recorder::count_loss(LossCode::MetricsMissing, OVERFLOWED, missing.max(0) as u64);
         }
     }
 }

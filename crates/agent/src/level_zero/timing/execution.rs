@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use lanescope_level_zero::*;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Correlation, Record};
 use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashSet;
@@ -164,5 +165,9 @@ impl Submission {
 
 /// A graph's ops carry no event that the agent could add.
 pub fn count_graph_replay() {
-    recorder::count_loss("Level Zero graphs were replayed, and their ops were not timed", 1);
+    recorder::count_loss(
+        LossCode::DeviceOpsMissing,
+        "Level Zero graphs were replayed, and their ops were not timed",
+        1,
+    );
 }

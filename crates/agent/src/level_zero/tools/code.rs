@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use lanescope_level_zero::*;
 use lanescope_symbols::{DeviceCode, Place};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Site, SiteId, SiteKind};
 use rustc_hash::FxHashMap;
 
@@ -90,6 +91,7 @@ fn learn(module: ze_module_handle_t) -> Option<(ze_device_handle_t, Option<Arc<D
         let fits = lock(CODE.get()).debug_bytes + bytes.len() <= MAX_DEBUG_BYTES;
         if !fits {
             report_once!(
+                LossCode::NamesMissing,
                 "some kernels have no source lines: their modules' debug info is over 256 MiB in all",
                 ""
             );

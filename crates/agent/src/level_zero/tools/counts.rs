@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lanescope_level_zero::*;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Correlation, SiteId};
 use rustc_hash::FxHashMap;
 
@@ -87,7 +88,7 @@ pub fn take_turn(stream: u64, kernels: &[Arc<Counted>]) {
 
 /// A kernel has gone to the driver with no queries around it after all.
 pub fn count_refusal() {
-    recorder::count_loss(REFUSED, 1);
+    recorder::count_loss(LossCode::MetricsMissing, REFUSED, 1);
 }
 
 impl Counts {
@@ -111,7 +112,11 @@ impl Counts {
         (if is_immediate { metrics::wants_dispatch(name) } else { metrics::wants_kernel(name) })
             .then_some(())?;
         let slot = is_changeable.then(|| self.supplies.get_mut(&key)?.take()).flatten();
-        recorder::count_loss(if is_changeable { REFUSED } else { UNCHANGEABLE }, slot.is_none().into());
+        recorder::count_loss(
+            LossCode::MetricsMissing,
+            if is_changeable { REFUSED } else { UNCHANGEABLE },
+            slot.is_none().into(),
+        );
         Some(Arc::new(Counted { slot: slot?, kernel, name: name.clone() }))
     }
 
@@ -159,7 +164,7 @@ impl Counts {
             }
             let is_wanted = metrics::wants_dispatch(&counted.name);
             match counted.slot.is_spoiled() {
-                true => recorder::count_loss(RERUN, is_wanted.into()),
+                true => recorder::count_loss(LossCode::MetricsMissing, RERUN, is_wanted.into()),
                 false => self.add_run(stream, counted.clone(), correlation, is_wanted),
             }
         }
@@ -167,7 +172,7 @@ impl Counts {
 
     fn abandon(&mut self, reason: &str, is_affected: impl Fn(&Run) -> bool) {
         let lost = self.running.values().flatten().filter(|run| is_affected(run) && run.is_wanted).count();
-        recorder::count_loss(reason, lost as u64);
+        recorder::count_loss(LossCode::MetricsMissing, reason, lost as u64);
         self.running.values_mut().for_each(|runs| runs.retain(|run| !is_affected(run)));
     }
 
@@ -178,7 +183,7 @@ impl Counts {
             {
                 let Ok(reading) = result else {
                     counted.slot.spoil();
-                    recorder::count_loss(UNREADABLE, is_wanted.into());
+                    recorder::count_loss(LossCode::MetricsMissing, UNREADABLE, is_wanted.into());
                     continue;
                 };
                 let (device, kernel, horizon) =
@@ -242,8 +247,8 @@ impl Held {
     fn record(&self) {
         match self.overlaps {
             _ if !self.is_wanted => {}
-            _ if self.reading.is_invalid => recorder::count_loss(INVALID, 1),
-            true => recorder::count_loss(OVERLAPPED, 1),
+            _ if self.reading.is_invalid => recorder::count_loss(LossCode::MetricsMissing, INVALID, 1),
+            true => recorder::count_loss(LossCode::MetricsMissing, OVERLAPPED, 1),
             false => metrics::write_counts(self.device, self.kernel, self.correlation, &self.reading.values),
         }
     }

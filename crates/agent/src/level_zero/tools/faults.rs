@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use lanescope_level_zero::zet::{self, DebugSession, Happening, Obstacle, Thread};
 use lanescope_level_zero::*;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::DeviceFault;
 use lanescope_wire::record::Record;
 use lanescope_wire::time::Nanos;
@@ -235,7 +236,7 @@ impl Watch {
     ) {
         self.rows += 1;
         if self.rows > MAX_ROWS {
-            return recorder::count_loss(UNLISTED, 1);
+            return recorder::count_loss(LossCode::MetricsMissing, UNLISTED, 1);
         }
         let reason = match access {
             Some((_, ZET_DEBUG_PAGE_FAULT_REASON_MAPPING_ERROR)) => "page fault: nothing is mapped there",
@@ -272,6 +273,7 @@ impl Watch {
                 (!thread.is_empty()).then(|| format!(", on {thread}")),
             ];
             session::report(
+                LossCode::DeviceFault,
                 parts.into_iter().flatten().collect::<String>(),
                 "its registers are in the table device_faults",
             );

@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex};
 
 use lanescope_level_zero::zet::{self, Activation, Api, Obstacle, Sampling};
 use lanescope_level_zero::*;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::Request;
 use rustc_hash::FxHashMap;
 
@@ -76,7 +77,11 @@ impl Target {
     }
 
     fn report(&self, what: &str, Obstacle { cause, fix }: Obstacle) {
-        session::report(format!("{what} not recorded on {}: {cause}", self.label), &fix);
+        session::report(
+            LossCode::MetricsMissing,
+            format!("{what} not recorded on {}: {cause}", self.label),
+            &fix,
+        );
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use lanescope_level_zero::zet::{MetricClock, Obstacle, Value};
 use lanescope_level_zero::*;
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::time::Nanos;
 
 use super::Target;
@@ -88,6 +89,6 @@ impl Timeline {
                 None => implausible += 1,
             }
         }
-        recorder::count_loss(IMPLAUSIBLE, implausible);
+        recorder::count_loss(LossCode::MetricsMissing, IMPLAUSIBLE, implausible);
     }
 }

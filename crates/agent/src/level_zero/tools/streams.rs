@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use lanescope_level_zero::ZET_METRIC_TYPE_IP;
 use lanescope_level_zero::zet::{self, Activation, Calculated, Obstacle, Streamer};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::time::Nanos;
 
 use super::Target;
@@ -81,7 +82,7 @@ impl Stream {
                 return false;
             }
         };
-        recorder::count_loss(OVERFLOW, calculated.has_dropped.into());
+        recorder::count_loss(LossCode::MetricsMissing, OVERFLOW, calculated.has_dropped.into());
         let reports =
             calculated.sets.iter().flat_map(|set| set.chunks_exact(self.chosen.metrics.len().max(1)));
         match &mut self.sink {

@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use lanescope_wire::block::Segment;
 use lanescope_wire::lane::{Identity, write_all_at};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::parts::{self, Part};
 use lanescope_wire::pool::Pool;
 use lanescope_wire::record::{Record, StreamId};
@@ -108,6 +109,7 @@ impl Window {
                 Some(trim::trim(self.settings, self.identity, Some(&self.part.path_in(&self.folder))));
             if trim::share(self.settings, self.identity).is_some_and(|share| self.archive_len > share / 2) {
                 report_once!(
+                    LossCode::OptionIgnored,
                     "the names of a process's functions fill its share of --max-size, so the run may pass that",
                     "allow more, or record fewer ranks or functions",
                 );

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use lanescope_wire::block::{BlockBuilder, MAX_SEGMENT_WORDS, Segment};
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Record, StreamId};
 use lanescope_wire::time::{ClockPair, Ticks};
 use lanescope_wire::word::{self, Head, Word};
@@ -50,7 +51,12 @@ pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Scri
     }
     if facts.is_partial {
         let reason = "some open markers, graph nodes or communicators from before the window are missing: there were too many";
-        add(FACTS_STREAM, 0, Ticks(0), Record::Loss { reason: reason.into(), count: 1 }.into());
+        add(
+            FACTS_STREAM,
+            0,
+            Ticks(0),
+            Record::Loss { code: LossCode::MarkersMissing, reason: reason.into(), count: 1 }.into(),
+        );
     }
     let mut markers: Vec<_> = facts.open_markers.iter().collect();
     markers.sort_by_key(|(id, _)| id.serial);
