@@ -142,6 +142,11 @@ impl Job {
         self.lane(tid, store).map_or(Ok(()), |lane| store.add_event(lane, event))
     }
 
+    /// Takes a row that one of our exports carried for this process, as JSON.
+    pub fn carry(&mut self, json: &str, store: &mut Store) -> io::Result<()> {
+        self.lane(None, store).map_or(Ok(()), |lane| store.carry(lane, json))
+    }
+
     /// The thread was there at that time, though no row says so.
     pub fn show_life(&mut self, tid: u32, time_ns: i64, store: &mut Store) {
         if let Some(lane) = self.lane(Some(tid), store) {

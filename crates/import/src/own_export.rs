@@ -1,6 +1,8 @@
 //! What our own timelines say in words, because neither Chrome's format nor Perfetto's has a field for it.
 
 use lanescope_trace::{LossCode, Process};
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use crate::slices::Reason;
 
@@ -63,4 +65,14 @@ pub fn is_track_of_samples(name: &str) -> bool {
 pub fn device_and_name(counter: &str) -> (Option<&str>, &str) {
     let parts = counter.strip_prefix("device ").and_then(|rest| rest.split_once(": "));
     parts.map_or((None, counter), |(device, name)| (Some(device), name))
+}
+
+/// The row that one of Chrome's events carries as its arguments.
+pub fn carried_record(event: &str) -> Option<&str> {
+    #[derive(Deserialize)]
+    struct Carrier<'a> {
+        #[serde(borrow)]
+        args: &'a RawValue,
+    }
+    serde_json::from_str::<Carrier>(event).ok().map(|carrier| carrier.args.get())
 }

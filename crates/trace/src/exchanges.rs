@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 pub use lanescope_wire::files::Request as FileRequest;
 pub use lanescope_wire::mpi::Operation;
+use serde::{Deserialize, Serialize};
 
 /// One process's view of an MPI communicator. It comes before the process's last batch ends.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Communicator {
     /// The same on all its ranks, and unique among a job's communicators but for `MPI_COMM_SELF`.
     pub name: Arc<str>,
@@ -17,7 +18,7 @@ pub struct Communicator {
 }
 
 /// One rank's part in a message or a collective. Its times lie within the calls that started and completed it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     /// The thread that started it.
     pub tid: u32,
@@ -36,7 +37,7 @@ pub struct Message {
 }
 
 /// The call that completed a non-blocking operation.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub tid: u32,
     pub start_ns: i64,
@@ -50,7 +51,7 @@ impl Message {
 }
 
 /// A POSIX I/O call. Its times lie within those of its span.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileOp {
     pub tid: u32,
     pub request: FileRequest,

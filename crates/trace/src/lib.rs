@@ -3,11 +3,13 @@
 //! Rows are never all in memory: a [`Trace`] is read process by process, in [`Batch`]es.
 
 pub mod arguments;
+pub mod carried;
 mod error;
 mod exchanges;
 mod losses;
 mod metrics;
 mod model;
+mod pauses;
 mod ranks;
 pub mod role;
 mod run;
@@ -27,6 +29,7 @@ pub use self::exchanges::*;
 pub use self::losses::{Answer, Loss, LossCode, Losses, Severity};
 pub use self::metrics::*;
 pub use self::model::*;
+pub use self::pauses::Pauses;
 pub use self::ranks::*;
 pub use self::run::Run;
 pub use self::run::follow::{CallEvent, Follower};

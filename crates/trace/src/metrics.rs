@@ -24,7 +24,7 @@ pub struct Sampled {
 }
 
 /// One metric's exact value for one dispatch.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KernelMetric {
     pub device: Arc<str>,
     /// Numbers the process's counted dispatches, from 1.
@@ -32,11 +32,17 @@ pub struct KernelMetric {
     pub kernel: SiteRef,
     pub correlation: Option<u64>,
     pub metric: Arc<Metric>,
+    #[serde(default = "not_a_number")]
     pub value: f64,
 }
 
+/// JSON has no number for a value that is not finite, so a carried row leaves it out.
+fn not_a_number() -> f64 {
+    f64::NAN
+}
+
 /// Samples that found a kernel's threads at one instruction, for one reason.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stall {
     pub device: Arc<str>,
     pub kernel: Option<SiteRef>,
@@ -46,7 +52,7 @@ pub struct Stall {
     pub count: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceFault {
     pub device: Arc<str>,
     pub time_ns: i64,

@@ -48,7 +48,7 @@ impl Process {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Thread {
     pub tid: u32,
     pub name: String,
@@ -224,14 +224,14 @@ pub struct Launch {
     pub has_span: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     pub device: Arc<str>,
     pub name: String,
 }
 
 /// Memory that a runtime took, or gave back.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Allocation {
     pub tid: u32,
     /// `None` for the host's memory, and where a free does not say.
@@ -281,14 +281,14 @@ pub struct Counter {
     pub sampled: Option<Sampled>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
     pub start_ns: i64,
     pub end_ns: i64,
 }
 
 /// A stretch of one thread whose calls, markers and parameters the program asked to have dropped.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rewind {
     pub tid: u32,
     pub start_ns: i64,

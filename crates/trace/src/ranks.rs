@@ -40,7 +40,7 @@ pub fn parts(processes: &[Process]) -> Vec<Part> {
 }
 
 /// One rank's part in a collective, or in a message of NCCL's.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collective {
     pub tid: u32,
     pub library: Library,
@@ -74,7 +74,7 @@ impl Collective {
 }
 
 /// A monotonic clock that some processes share, and how it was brought onto the trace's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostClock {
     pub host: String,
     #[serde(flatten)]
@@ -98,7 +98,7 @@ pub struct Fit {
 }
 
 /// The Python frames in which a thread stood still at the process's end.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standstill {
     pub tid: u32,
     /// When that was first seen.

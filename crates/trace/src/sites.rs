@@ -34,12 +34,16 @@ impl Site {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SiteRef(u32);
 
 impl SiteRef {
     /// Has no file and no line, and a name that says so.
     pub const UNKNOWN: Self = Self(0);
+
+    pub(crate) fn at(index: usize) -> Self {
+        Self(index as u32)
+    }
 
     pub fn index(self) -> usize {
         self.0 as usize

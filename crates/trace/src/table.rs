@@ -88,6 +88,17 @@ macro_rules! tables {
                 },
             },)*],
         },)*];
+
+        /// A value for each table. Whoever fills one in must decide for every table, also for one that is added later.
+        pub struct PerTable<T> {
+            $(pub $table: T,)*
+        }
+
+        impl<T> PerTable<T> {
+            pub fn iter(&self) -> impl Iterator<Item = (&'static Table, &T)> {
+                TABLES.iter().zip([$(&self.$table,)*])
+            }
+        }
     };
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::io;
 
-use lanescope_trace::{LossCode, OpKind, Site, SpanKind};
+use lanescope_trace::{LossCode, OpKind, Site, SpanKind, carried};
 use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 
@@ -101,6 +101,12 @@ impl<'a> Reader<'a> {
             )));
         }
         let pid = self.owners.id(&text(record.pid));
+        if category == carried::LABEL
+            && let Some(json) = own_export::carried_record(source)
+        {
+            let lane = self.owners.use_of(Track { rank: None, pid, tid: 0 }, self.store).lane;
+            return Ok(self.store.carry(lane, json)?);
+        }
         let real_tid =
             || Some(self.owners.origins.get(&pid)?.tid(record.pid?.parse()?, record.tid?.parse()?));
         let tid = real_tid().unwrap_or_else(|| self.owners.id(&text(record.tid)));

@@ -1,6 +1,7 @@
 //! Turns events in any order into tables. One sort, by lane and time, nests the spans; a second, by
 //! correlation, joins each op to its launch.
 
+mod carried;
 mod names;
 mod nesting;
 mod rows;
@@ -11,9 +12,12 @@ use std::cmp::Reverse;
 use std::io;
 
 use lanescope_spill::{Block, Keyed, Sorter, Spool};
-use lanescope_trace::{ClockOffsets, Contents, Device, LossCode, Losses, Process, ProcessId, Site, Thread};
+use lanescope_trace::{
+    ClockOffsets, Contents, Device, LossCode, Losses, Pause, Pauses, Process, ProcessId, Site, Thread,
+};
 use serde::{Deserialize, Serialize};
 
+use self::carried::{Carried, Restored};
 pub use self::names::Name;
 use self::names::Names;
 pub use self::rows::{DIRECTIONS, Event, MessageFacts, OpFacts, Setting, SpanFacts, What};
@@ -57,6 +61,7 @@ pub struct Store {
     owners: Vec<Owner>,
     events: Sorter<OnLane>,
     arguments: Spool,
+    carried: Carried,
     losses: Losses,
 }
 
@@ -103,13 +108,20 @@ impl Store {
 
     /// Every lane that gets an event must be given to an owner.
     pub fn add_lane(&mut self, tid: u32) -> Lane {
-        self.lanes.push(LaneFacts { tid, start_ns: i64::MAX, end_ns: i64::MIN });
-        Lane(self.lanes.len() as u32 - 1)
+        new_lane(&mut self.lanes, tid)
     }
 
     pub fn add_event(&mut self, lane: Lane, event: Event) -> io::Result<()> {
         self.widen(lane, event.start_ns, event.end_ns);
+        if let What::Pause = event.what {
+            self.carried.note_pause(lane, Pause { start_ns: event.start_ns, end_ns: event.end_ns });
+        }
         self.events.push(OnLane(lane, event))
+    }
+
+    /// Takes a [record](lanescope_trace::carried::Record) as JSON, for the process that the lane will be given to.
+    pub fn carry(&mut self, lane: Lane, json: &str) -> io::Result<()> {
+        self.carried.add(lane, json)
     }
 
     /// Has the lane's process last for at least this time.
@@ -126,9 +138,9 @@ impl Store {
     /// Comes after its events. One that has none is left out.
     pub fn add_owner(&mut self, mut owner: Owner) -> Option<OwnerId> {
         let lanes = owner.lanes.iter().map(|lane| &self.lanes[lane.0 as usize]);
-        let (start_ns, end_ns) = lanes.fold((i64::MAX, i64::MIN), |(start, end), lane| {
-            (start.min(lane.start_ns), end.max(lane.end_ns))
-        });
+        let lifetimes = lanes.map(|lane| [lane.start_ns, lane.end_ns]).chain(self.carried.lifetimes(&owner));
+        let [start_ns, end_ns] =
+            lifetimes.fold([i64::MAX, i64::MIN], |all, one| [all[0].min(one[0]), all[1].max(one[1])]);
         (start_ns <= end_ns).then(|| {
             (owner.process.start_ns, owner.process.end_ns) = (start_ns, end_ns);
             self.owners.push(owner);
@@ -147,7 +159,7 @@ impl Store {
     }
 
     pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {
-        let Self { names, lanes, mut owners, events, arguments, mut losses } = self;
+        let Self { names, mut lanes, mut owners, events, arguments, mut carried, mut losses } = self;
         let base_ns = owners.iter().map(|owner| owner.base_ns).max().unwrap_or(0);
         for owner in &mut owners {
             if owner.borrows_base {
@@ -156,14 +168,24 @@ impl Store {
             owner.process.start_ns += owner.base_ns;
             owner.process.end_ns += owner.base_ns;
         }
-        let owners = in_order(owners);
+        carried.describe(&mut owners, || new_lane(&mut lanes, 0))?;
+        losses.add(
+            None,
+            LossCode::Damaged,
+            "rows that an export carried are damaged, and were skipped",
+            carried.damaged,
+            COPY_AGAIN,
+        );
+        let mut owners = in_order(owners);
+        let Restored { pauses, losses: carried_losses, clocks, rows: carried_rows } =
+            carried.finish(&mut owners);
         let mut homes: Vec<_> = lanes.iter().map(|lane| (0, lane.tid)).collect();
         for owner in &owners {
             owner.lanes.iter().for_each(|lane| homes[lane.0 as usize].0 = owner.process.id.0);
         }
 
         let mut writer = Writer::new(owners.len());
-        let correlated = nest(events, &homes, &names, &mut writer)?;
+        let correlated = nest(events, &homes, &pauses, &names, &mut writer)?;
         link(correlated, &mut writer)?;
 
         losses.add(None, LossCode::NamesMissing, "names over 64 KiB were cut", names.cut, "");
@@ -176,13 +198,18 @@ impl Store {
         );
         Ok(Contents {
             processes: owners.iter().map(|owner| owner.process.clone()).collect(),
-            losses: losses.into_rows(),
+            losses: [carried_losses, losses.into_rows()].concat(),
             size_bytes,
             clock_offsets: ClockOffsets::default(),
-            clocks: Vec::new(),
-            source: Box::new(writer.finish(names, arguments, owners, size_bytes)?),
+            clocks,
+            source: carried_rows.after(writer.finish(names, arguments, owners, size_bytes)?),
         })
     }
+}
+
+fn new_lane(lanes: &mut Vec<LaneFacts>, tid: u32) -> Lane {
+    lanes.push(LaneFacts { tid, start_ns: i64::MAX, end_ns: i64::MIN });
+    Lane(lanes.len() as u32 - 1)
 }
 
 /// Sorts them by their start, and numbers their processes.
@@ -202,6 +229,7 @@ fn in_order(owners: Vec<Owner>) -> Vec<Owner> {
 fn nest(
     events: Sorter<OnLane>,
     homes: &[(u32, u32)],
+    pauses: &[Pauses],
     names: &Names,
     writer: &mut Writer,
 ) -> io::Result<Sorter<Correlated>> {
@@ -216,11 +244,12 @@ fn nest(
         let tid;
         (process, tid) = homes[lane.0 as usize];
         thread.close_until(event.start_ns).try_for_each(|row| writer.push(process, row))?;
-        let nesting = Nesting { self_ns: event.end_ns - event.start_ns, ..Nesting::default() };
+        let recorded_ns = pauses[process as usize].recorded_ns(event.start_ns, event.end_ns);
+        let nesting = Nesting { self_ns: recorded_ns, ..Nesting::default() };
         let alone = Row { tid, event, nesting };
         match event.what {
             What::Span(span) if !span.detached => {
-                let row = thread.open(tid, event, span, names);
+                let row = thread.open(tid, event, span, recorded_ns, names);
                 span.correlation
                     .map_or(Ok(()), |correlation| correlated.push(Correlated { process, correlation, row }))
             }

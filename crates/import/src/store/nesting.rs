@@ -28,9 +28,17 @@ pub struct Thread {
 
 impl Thread {
     /// Call [`Self::close_until`] with the span's start first. Returns the span with what is known so far.
-    pub fn open(&mut self, tid: u32, mut event: Event, mut span: SpanFacts, names: &Names) -> Row {
+    /// `duration_ns` leaves out the time in which recording was paused.
+    pub fn open(
+        &mut self,
+        tid: u32,
+        mut event: Event,
+        mut span: SpanFacts,
+        duration_ns: i64,
+        names: &Names,
+    ) -> Row {
         let Event { name, start_ns, end_ns, .. } = event;
-        let (is_marker, duration_ns) = (span.kind == SpanKind::Marker, end_ns - start_ns);
+        let is_marker = span.kind == SpanKind::Marker;
         let depth = self.open.partition_point(|open| open.row.event.end_ns >= end_ns);
         let enclosing = &mut self.open[..depth];
         if let Some(parent) = enclosing.iter_mut().rfind(|open| open.is_marker == is_marker) {
