@@ -122,7 +122,9 @@ impl<'a> Reader<'a> {
         }
 
         if self.owners.thread_name(pid, tid).is_some_and(own_export::is_track_of_samples) {
-            return Err(Skip::Because(own_export::SAMPLES_NOT_READ));
+            // They only draw the samples, which any but our oldest exports carry as rows too.
+            let are_carried = self.store.has_carried_rows();
+            return if are_carried { Ok(()) } else { Err(Skip::Because(own_export::SAMPLES_NOT_READ)) };
         }
         let (meaning, is_kineto) = arguments.meaning(&category);
         self.owners.is_kineto |= is_kineto;

@@ -20,7 +20,7 @@ pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
         let lower = String::from_utf8_lossy(line).to_lowercase();
         let has = |columns: &[&str]| columns.iter().any(|column| lower.contains(column));
         let is_trace = has(&["start_timestamp"]) && has(&["kernel_name", "function", "direction"]);
-        let is_known = is_trace && !has(&["counter_name"]) || has(&["logical_node_id"]);
+        let is_known = is_trace && !has(&["counter_name"]) || has(&["logical_node_id", "lanescope_record"]);
         let delimiter = line.iter().find(|byte| b",;\t".contains(byte)).filter(|_| is_known)?;
         Some((at - line.len(), *delimiter))
     })
@@ -88,6 +88,8 @@ pub fn read(
             columns = fields.iter().map(|name| text::from_bytes(name.trim_ascii()).to_lowercase()).collect();
         } else if let Some((node, name)) = row.text("logical_node_id").zip(row.text("product_name")) {
             job.product_names.insert(node, name);
+        } else if let Some(json) = row.text("lanescope_record") {
+            job.carry(&json, store)?;
         } else if !fields.as_slice().trim_ascii().is_empty() {
             let mut is_rounded = false;
             let record = (fields.len() == columns.len()).then(|| record(&row, job, store, &mut is_rounded));

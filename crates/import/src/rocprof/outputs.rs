@@ -10,8 +10,9 @@ use crate::files::{Format, Input};
 use crate::store::Store;
 use crate::{COPY_AGAIN, database};
 
-const STEMS: [&str; 9] = [
+const STEMS: [&str; 10] = [
     "agent_info",
+    "lanescope_notes",
     "kernel_trace",
     "memory_copy_trace",
     "marker_api_trace",

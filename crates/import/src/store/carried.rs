@@ -62,6 +62,7 @@ pub struct Carried {
     pending: Vec<String>,
     pending_holder: Option<Holder>,
     pending_bytes: usize,
+    pub has_records: bool,
     /// How many records could not be read.
     pub damaged: u64,
 }
@@ -90,6 +91,7 @@ impl Carried {
             self.damaged += 1;
             return Ok(());
         };
+        self.has_records = true;
         let holder = record.guest.map_or(Holder::Lane(lane), Holder::Guest);
         let share = self.shares.entry(holder).or_default();
         match record.row {

@@ -124,6 +124,10 @@ impl Store {
         self.carried.add(lane, json)
     }
 
+    pub fn has_carried_rows(&self) -> bool {
+        self.carried.has_records
+    }
+
     /// Has the lane's process last for at least this time.
     pub fn widen(&mut self, lane: Lane, start_ns: i64, end_ns: i64) {
         let facts = &mut self.lanes[lane.0 as usize];
