@@ -107,3 +107,45 @@ def test_a_launcher_with_a_rank_from_sbatch_hides_no_death(record):
     run = record(PYTHON, "-c", code, *range(6), env={"SLURM_PROCID": "0"})
     assert "Ranks:     0-5; rank 0 ended with exit 1 at" in lanescope("report", run.path).stdout
     assert "--ranks 9" in record("--ranks=9", PYTHON, "-c", SPAWN, 0).losses()[0]
+
+
+STARTERS = {
+    "Intel MPI": {"PMI_RANK": "{rank}", "PMI_SIZE": "3", "I_MPI_HYDRA_UUID": "0a1b"},
+    "Intel MPI in a Slurm step": {
+        **{"PMI_RANK": "{rank}", "PMI_SIZE": "3", "I_MPI_HYDRA_UUID": "0a1b"},
+        **{"SLURM_PROCID": "0", "SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "1"},
+    },
+    "PALS": {"PALS_RANKID": "{rank}", "PMIX_RANK": "{rank}", "PALS_APID": "0a1b"},
+    "Flux": {"FLUX_TASK_RANK": "{rank}", "FLUX_JOB_SIZE": "3", "FLUX_JOB_ID": "f2Ab"},
+    "PMIx": {"PMIX_RANK": "{rank}", "PMIX_NAMESPACE": "job.1"},
+    "unknown, with PMI": {"PMI_RANK": "{rank}", "PMI_SIZE": "3"},
+    "unknown, with torch's names": {"RANK": "{rank}", "WORLD_SIZE": "3"},
+}
+
+
+@pytest.mark.parametrize("variables", STARTERS.values(), ids=STARTERS)
+def test_the_ranks_of_any_starter_fill_one_run(tmp_path, variables):
+    def of_rank(rank):
+        return {name: value.format(rank=rank) for name, value in variables.items()}
+
+    said, statuses = finish([start(tmp_path / "run", of_rank(rank)) for rank in range(3)])
+    assert (statuses, said.count("Losses:")) == ([0] * 3, 1)
+    assert Run(tmp_path / "run").column(RANKS) == [0, 1, 2]
+
+
+def test_ranks_that_nothing_ties_together_are_told_of_job(tmp_path):
+    outcomes = [finish([start(tmp_path / "run", {"ALPS_APP_PE": str(rank)})]) for rank in range(2)]
+    assert [statuses for _, statuses in outcomes] == [[0], [1]]
+    assert "--job NAME" in outcomes[1][0]
+
+
+def test_a_recording_inside_another_takes_its_program_and_says_so(tmp_path, record):
+    code = "import os\ndef work(): print(os.environ.get('CUDA_INJECTION64_PATH'), os.environ['LD_PRELOAD'])\nwork()"
+    inner = [LANESCOPE, "record", "-q", "--gpu=off", "-o", tmp_path / "inner", PYTHON, "-c", code]
+    outer = record("env", f"XDG_CACHE_HOME={tmp_path}", *inner)
+    assert (outer.calls("work"), Run(tmp_path / "inner").calls("work")) == (0, 1)
+    ((code, reason),) = outer.rows("SELECT code, reason FROM losses")
+    assert (code, str(tmp_path / "inner") in reason) == ("recorded_elsewhere", True)
+    assert Run(tmp_path / "inner").losses() == []
+    injected, preloaded = outer.stdout.split()
+    assert (injected, preloaded.startswith(str(tmp_path)), ":" in preloaded) == ("None", True, False)

@@ -39,11 +39,17 @@ pub struct Crew {
     last_beat: Cell<Instant>,
 }
 
+/// Looks less and less often, because thousands of ranks may be asking one file server.
 fn wait_until(deadline: Instant, mut holds: impl FnMut() -> bool) -> bool {
-    while !holds() && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(10));
+    const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+    let started = Instant::now();
+    while !holds() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        std::thread::sleep((Duration::from_millis(10) + started.elapsed() / 8).min(LONGEST_PAUSE));
     }
-    holds()
+    true
 }
 
 impl Crew {
@@ -99,10 +105,10 @@ impl Crew {
             return Ok(true);
         }
         // A launcher that closes the round and then sees this one opens it again.
-        if !wait_until(Instant::now() + Duration::from_secs(1), || !self.folder.join(CLOSED).exists()) {
+        if !wait_until(Instant::now() + Duration::from_secs(1), || !self.has_file(CLOSED)) {
             return Ok(false);
         }
-        let is_settled = || self.folder.join(READY).exists() || !self.own_file(PRESENT).exists();
+        let is_settled = || self.has_file(READY) || !self.own_file(PRESENT).exists();
         if !wait_until(Instant::now() + PATIENCE_WITH_FIRST, is_settled) {
             return Err(io::Error::new(
                 io::ErrorKind::TimedOut,
@@ -119,6 +125,11 @@ impl Crew {
         fs::rename(draft, self.folder.join(READY))
     }
 
+    /// NFS remembers for up to a minute that a name was absent. Opening the folder makes it ask the server.
+    fn has_file(&self, name: &str) -> bool {
+        File::open(&self.folder).is_ok() && self.folder.join(name).exists()
+    }
+
     fn all_files(&self) -> impl Iterator<Item = PathBuf> {
         self.folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
     }
@@ -129,6 +140,11 @@ impl Crew {
 
     fn count(&self, state: &str) -> usize {
         self.files(state).count()
+    }
+
+    /// Stops listing the folder at the first launcher, so a large job's ranks do not each read all of it.
+    fn is_anyone_present(&self) -> bool {
+        self.files(PRESENT).next().is_some()
     }
 
     /// Whether this round is that of an earlier job with the same key.
@@ -156,7 +172,7 @@ impl Crew {
     }
 
     pub fn has_run(&self) -> bool {
-        self.folder.join(READY).exists()
+        self.has_file(READY)
     }
 
     /// [`Self::disband`], unless ranks are still to come. Those must find the run, or `--force` would have them replace it.
@@ -173,10 +189,10 @@ impl Crew {
         let _ = fs::rename(self.own_file(PRESENT), self.own_file(LEFT));
         wait_until(self.joined + SPREAD_OF_STARTS, || {
             let size = if self.job.size == 0 { usize::MAX } else { self.job.size as usize };
-            self.count(PRESENT) > 0 || !(1..size).contains(&self.count(LEFT))
+            self.is_anyone_present() || !(1..size).contains(&self.count(LEFT))
         });
-        while self.count(PRESENT) == 0 && File::create_new(self.folder.join(CLOSED)).is_ok() {
-            if self.count(PRESENT) == 0 {
+        while !self.is_anyone_present() && File::create_new(self.folder.join(CLOSED)).is_ok() {
+            if !self.is_anyone_present() {
                 return true;
             }
             let _ = fs::remove_file(self.folder.join(CLOSED));

@@ -12,7 +12,10 @@ pub enum Error {
     NotFound { program: String, fix: String },
     #[error("cannot run {program}: {cause}\n  fix: {fix}")]
     CannotStart { program: String, cause: io::Error, fix: &'static str },
-    #[error("{0} already holds a run\n  fix: choose another folder with -o, or replace the run with --force")]
+    #[error(
+        "{0} already holds a run\n  fix: choose another folder with -o, or replace the run with --force; \
+         if the ranks of one job are to share it, give them all the same --job NAME"
+    )]
     HoldsRun(PathBuf),
     #[error("{0} is not empty\n  fix: choose a new folder with -o, or record beside its files with --force")]
     NotEmpty(PathBuf),

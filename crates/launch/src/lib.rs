@@ -8,6 +8,8 @@ mod crew;
 mod error;
 mod inheritance;
 mod job;
+mod job_control;
+mod nesting;
 mod run_folder;
 pub mod salvage;
 mod sampling;
@@ -40,6 +42,7 @@ use lanescope_wire::trim;
 pub use self::agent_file::Agent;
 pub use self::crew::Crew;
 pub use self::error::{Error, Result};
+use self::nesting::OuterRecording;
 use self::run_folder::RunFolder;
 pub use self::run_folder::is_part_of_a_run;
 pub use self::sampling::sampling_warning;
@@ -149,7 +152,8 @@ pub fn record_with(
     let obstacle = executable::obstacle(&program, &agent);
     let mut command = Command::new(&recording.command[0]);
     command.args(&recording.command[1..]);
-    let taken = set_environment(&mut command, &settings, obstacle);
+    let outer = OuterRecording::of_this_process();
+    let taken = set_environment(&mut command, &settings, outer.as_ref(), obstacle);
 
     let mut root = run.describe_root(recording.command);
     let supervisor = Supervisor::start(command).map_err(|cause| {
@@ -159,6 +163,9 @@ pub fn record_with(
         Error::cannot_start(&recording.command[0], cause)
     })?;
     root.pid = supervisor.pid();
+    if let Some(outer) = outer {
+        outer.note_taken(&recording.command[0], &root, &run.path);
+    }
     if recording.hand_over_streams {
         inheritance::let_go_of_streams();
     }
@@ -237,17 +244,19 @@ fn find_program(name: &OsStr) -> Result<CString> {
 fn set_environment(
     command: &mut Command,
     settings: &Settings,
+    outer: Option<&OuterRecording>,
     obstacle: Option<Obstacle>,
 ) -> Vec<(&'static str, &'static str)> {
     // Inside another recording, that one's variables give way.
-    let outer_agent = std::env::var_os(settings::VARIABLE)
-        .and_then(|value| Settings::decode(&value))
-        .map(|outer| outer.agent);
+    let undone = outer.map(OuterRecording::variables_undone).unwrap_or_default();
+    for (name, rest) in &undone {
+        _ = if rest.is_empty() { command.env_remove(name) } else { command.env(name, rest) };
+    }
     let mut taken = Vec::new();
     for variable in environment::variables(settings) {
-        let present = std::env::var_os(variable.name).filter(|value| {
-            variable.name != settings::VARIABLE && Some(Path::new(value)) != outer_agent.as_deref()
-        });
+        let rest = undone.iter().find(|(name, _)| *name == variable.name).map(|(_, rest)| rest.clone());
+        let present =
+            rest.or_else(|| std::env::var_os(variable.name)).filter(|_| variable.name != settings::VARIABLE);
         match variable.mend(present.as_deref().map(OsStr::as_bytes)) {
             Some(_) if variable.name == PRELOAD && obstacle.is_some_and(Obstacle::forbids_preload) => {}
             Some(parts) => _ = command.env(variable.name, OsString::from_vec(parts.concat())),

@@ -6,10 +6,9 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use crate::inheritance;
 use crate::witness::{self, Witness};
+use crate::{inheritance, job_control};
 
-/// Job control's signals are not among these: they stop and continue the launcher as they do the program.
 const PASSED_ON: [c_int; 9] = [
     libc::SIGHUP,
     libc::SIGINT,
@@ -31,12 +30,12 @@ pub struct Supervisor {
     signals: Blocked,
 }
 
-/// The signals above and SIGCHLD, blocked until this is dropped. No disposition changes, so one that the
+/// The signals that are passed on, SIGCONT and SIGCHLD, blocked until this is dropped. No disposition changes, so one that the
 /// launcher inherited as ignored, as under `nohup`, is ignored by the program too.
 struct Blocked(libc::sigset_t);
 
 fn passed_on() -> impl Iterator<Item = c_int> {
-    PASSED_ON.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+    PASSED_ON.into_iter().chain(job_control::STOP_REQUESTS).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
 }
 
 impl Blocked {
@@ -44,7 +43,9 @@ impl Blocked {
         // SAFETY: zeros are an empty set. Were SIGCHLD ignored, the program's status would be thrown away.
         unsafe {
             let mut set = std::mem::zeroed();
-            passed_on().chain([libc::SIGCHLD]).for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+            passed_on()
+                .chain([libc::SIGCONT, libc::SIGCHLD])
+                .for_each(|signal| _ = libc::sigaddset(&mut set, signal));
             libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             Self(set)
@@ -99,13 +100,18 @@ impl Supervisor {
                 Ok(None) => {}
                 Err(_) => return 1,
             }
+            let program = self.pid() as libc::pid_t;
+            if let Some(witness) = &mut self.witness {
+                job_control::stop_with(program, witness);
+            }
+            let witness = self.witness.as_ref().map(Witness::pid);
             match self.signals.next(due.saturating_duration_since(Instant::now())) {
+                None | Some((libc::SIGCHLD, _)) => {}
+                Some((libc::SIGCONT, sender)) if Some(sender) == witness => {}
+                Some((libc::SIGCONT, _)) => job_control::continue_if_stopped(program),
                 // A signal from the program to its parent is not sent back.
-                Some((signal, sender)) if signal != libc::SIGCHLD && sender != self.pid() as i32 => {
-                    self.pass_on(signal)
-                }
-                Some((signal, _)) if signal != libc::SIGCHLD => _ = self.went_to_group(signal),
-                _ => {}
+                Some((signal, sender)) if sender == program => _ = self.went_to_group(signal),
+                Some((signal, _)) => self.pass_on(signal),
             }
             let started = Instant::now();
             if started >= due {
@@ -127,9 +133,14 @@ impl Supervisor {
 
     fn pass_on(&mut self, signal: c_int) {
         let pid = self.pid() as libc::pid_t;
+        let went_to_group = self.went_to_group(signal);
+        // SIGCONT cancels a request to stop that came before it.
+        if job_control::STOP_REQUESTS.contains(&signal) && job_control::is_continue_pending() {
+            return;
+        }
         // SAFETY: the pid is this process's own child, not yet reaped.
         unsafe {
-            if !self.went_to_group(signal) || libc::getpgid(pid) != libc::getpgrp() {
+            if !went_to_group || libc::getpgid(pid) != libc::getpgrp() {
                 libc::kill(pid, signal);
             }
         }

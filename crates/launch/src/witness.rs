@@ -1,11 +1,19 @@
 //! Tells a signal to the launcher alone, which must be passed on, from one to the whole process group, which
 //! the program has had already. The signal itself does not say. So an idle process sits in the group with
 //! signals blocked, and the launcher asks it whether it got the signal too.
+//!
+//! The same process keeps watch while the launcher is stopped, since someone may continue or kill the program
+//! by its own pid, and a stopped launcher would never notice.
 
 use std::ffi::{c_char, c_int};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
+
+/// A request that no signal's number can be mistaken for. The first is followed by the pid to watch, and the
+/// second ends the watch.
+const WATCH: u8 = 0;
+const WATCH_PERIOD: Duration = Duration::from_millis(20);
 
 pub struct Witness {
     pid: libc::pid_t,
@@ -25,6 +33,18 @@ impl Witness {
                 testify(far_end)
             }
             pid => Some(Self { pid, line }),
+        }
+    }
+
+    pub fn pid(&self) -> libc::pid_t {
+        self.pid
+    }
+
+    /// Calls `stop`, and has the launcher continued as soon as `program` is no longer stopped.
+    pub fn while_watching(&mut self, program: libc::pid_t, stop: impl FnOnce()) {
+        if self.line.write_all(&[&[WATCH][..], &program.to_ne_bytes()].concat()).is_ok() {
+            stop();
+            let _ = self.line.write_all(&[WATCH]);
         }
     }
 
@@ -69,10 +89,37 @@ fn testify(mut line: UnixStream) -> ! {
         libc::close(libc::STDERR_FILENO);
     }
     crate::inheritance::let_go_of_streams();
-    let mut signal = [0];
-    while line.read_exact(&mut signal).is_ok()
-        && line.write_all(&[take_pending(signal[0].into()).into()]).is_ok()
-    {}
+    while answer(&mut line).is_ok() {}
     // SAFETY: ends the copy without running the launcher's exit handlers.
     unsafe { libc::_exit(0) }
+}
+
+fn answer(line: &mut UnixStream) -> io::Result<()> {
+    let mut request = [0];
+    line.read_exact(&mut request)?;
+    match request {
+        [WATCH] => watch(line),
+        [signal] => line.write_all(&[take_pending(signal.into()).into()]),
+    }
+}
+
+/// Repeats SIGCONT until the launcher ends the watch, because the first may come before it has stopped.
+fn watch(line: &mut UnixStream) -> io::Result<()> {
+    let mut program = [0; size_of::<libc::pid_t>()];
+    line.read_exact(&mut program)?;
+    let program = libc::pid_t::from_ne_bytes(program);
+    let launcher = rustix::process::getppid();
+    line.set_read_timeout(Some(WATCH_PERIOD))?;
+    while line.read_exact(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+        if let Some(launcher) = launcher.filter(|_| !is_stopped(program)) {
+            rustix::process::kill_process(launcher, rustix::process::Signal::CONT)?;
+        }
+    }
+    line.set_read_timeout(None)
+}
+
+/// A stopped process that a debugger has attached to has the state `t`.
+fn is_stopped(pid: libc::pid_t) -> bool {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    matches!(stat.rsplit(|byte| *byte == b')').next(), Some([b' ', b'T' | b't', ..]))
 }

@@ -66,6 +66,11 @@ impl Variable {
         })
     }
 
+    /// The parts of what the `present` value was before [`Self::mend`]; `None` if it has nothing of ours.
+    pub fn undo<'a>(&self, present: &'a [u8]) -> Option<[&'a [u8]; 3]> {
+        if self.is_list { self.remove_from(present) } else { (present == self.value).then(Default::default) }
+    }
+
     fn position_in(&self, list: &[u8]) -> Option<usize> {
         let mut start = 0;
         for entry in list.split(|byte| b": ".contains(byte)) {

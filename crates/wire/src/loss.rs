@@ -138,6 +138,8 @@ loss_codes! {
     InternalError = "internal_error", Error doubts HostTime, DeviceTime, Ranks;
     /// A loss from a run of format version 1, or from a later lanescope, whose kind is not known.
     Other = "other", Warning;
+    /// A recording inside this one took a program, which is in that recording's run.
+    RecordedElsewhere = "recorded_elsewhere", Info;
 }
 
 impl LossCode {

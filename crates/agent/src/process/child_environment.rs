@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char};
 use std::ptr;
 
 use lanescope_wire::environment::{PRELOAD, Variable};
+use lanescope_wire::settings;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Strings;
@@ -46,6 +47,15 @@ pub unsafe fn with_mended<T>(
     start: impl FnOnce(Strings) -> T,
 ) -> T {
     debug_assert!(variables.len() <= MAX_VARIABLES);
+    // A recording inside this one has set the variables for its own agent, and a process can have only one.
+    let is_taken_over = |variable: &Variable| {
+        // SAFETY: the caller's promise.
+        let present = || unsafe { lookup(list, variable.name) }.unwrap_or_default();
+        variable.name == settings::VARIABLE && !present().is_empty() && present() != variable.value
+    };
+    if preload && variables.iter().any(is_taken_over) {
+        return start(list);
+    }
     let mut changes = [None; MAX_VARIABLES];
     for (change, variable) in changes.iter_mut().zip(variables) {
         // SAFETY: the caller's promise.
