@@ -79,8 +79,8 @@ def test_a_request_to_stop_the_launcher_stops_the_program(start):
 
 
 def test_a_program_that_declines_to_stop_keeps_its_job_running(start):
-    code = "import os, signal as s; s.pthread_sigmask(s.SIG_BLOCK, [s.SIGTSTP]); print(os.getpid(), flush=True)\n"
-    launcher, _ = start(code + "s.sigwait([s.SIGTSTP])")
+    code = "import os, signal as s; s.pthread_sigmask(s.SIG_BLOCK, [s.SIGTSTP])\n"
+    launcher, _ = start(code + "print(os.getpid(), flush=True); s.sigwait([s.SIGTSTP])")
     os.killpg(launcher.pid, signal.SIGTSTP)
     assert launcher.wait(30) == 0
 

@@ -140,7 +140,7 @@ def test_ranks_that_nothing_ties_together_are_told_of_job(tmp_path):
 
 
 def test_a_recording_inside_another_takes_its_program_and_says_so(tmp_path, record):
-    code = "import os\ndef work(): print(os.environ.get('CUDA_INJECTION64_PATH'), os.environ['LD_PRELOAD'])\nwork()"
+    code = "import os\ndef work(): print(*map(os.getenv, ['CUDA_INJECTION64_PATH', 'LD_PRELOAD']))\nwork()"
     inner = [LANESCOPE, "record", "-q", "--gpu=off", "-o", tmp_path / "inner", PYTHON, "-c", code]
     outer = record("env", f"XDG_CACHE_HOME={tmp_path}", *inner)
     assert (outer.calls("work"), Run(tmp_path / "inner").calls("work")) == (0, 1)

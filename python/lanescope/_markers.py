@@ -23,15 +23,20 @@ def _connect() -> Any:
         return None
     import ctypes as c
 
+    begin = c.PYFUNCTYPE(c.c_uint64, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)
+    parameter = c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_uint32, c.c_char_p, c.c_size_t)
+
     class Api(c.Structure):
         _fields_ = (
             ("size", c.c_size_t),
-            ("begin", c.PYFUNCTYPE(c.c_uint64, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)),
+            ("begin", begin),
             ("end", c.PYFUNCTYPE(None, c.c_uint64)),
             ("mark", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)),
             ("counter", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_double, c.c_char_p)),
             ("set_paused", c.PYFUNCTYPE(None, c.c_uint32)),
-            ("parameter", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_uint32, c.c_char_p, c.c_size_t)),
+            ("parameter", parameter),
+            ("begin_in_task", begin),
+            ("parameter_in_task", parameter),
         )
 
     find = getattr(c.PyDLL(None), "lanescope_agent_api", None)
@@ -39,6 +44,13 @@ def _connect() -> Any:
         return None
     find.restype = c.POINTER(Api)
     api = find()
+    if api and api.contents.size < c.sizeof(Api):
+        print(
+            "warning: markers are not recorded: the lanescope command is older than this package\n"
+            "  fix: record with the command that was installed with the package",
+            file=sys.stderr,
+        )
+        return None
     return api.contents if api else None
 
 
@@ -47,7 +59,7 @@ if _api is not None:
     from _operator import index
     from _struct import pack
 
-    _begin, _end, _mark, _counter = _api.begin, _api.end, _api.mark, _api.counter
+    _begin, _end, _mark, _counter = _api.begin_in_task, _api.end, _api.mark, _api.counter
 
 
 def _encode(text: object) -> bytes:
@@ -258,7 +270,7 @@ def parameter(name: str, value: object) -> None:
     """An argument of the innermost function or region. What is no 64-bit number is kept as text."""
     if _api is not None:
         encoded, (kind, data) = _encode(name), _typed(value)
-        _api.parameter(encoded, len(encoded), kind, data, len(data))
+        _api.parameter_in_task(encoded, len(encoded), kind, data, len(data))
 
 
 def pause() -> None:

@@ -41,6 +41,8 @@ def _connect() -> Any:
             ("mark", c.c_void_p),
             ("counter", c.c_void_p),
             ("set_paused", function(None, c.c_uint32)),
+            ("native_parameter", c.c_void_p),
+            ("begin_in_task", c.c_void_p),
             ("parameter", function(None, *text, c.c_uint32, *text)),
         ],
         "lanescope_agent_scorep_api": [

@@ -3,8 +3,11 @@
 //! Records are encoded with postcard, which numbers variants and fields by position. So released variants
 //! never move or change: new ones go at the end.
 
+mod tasks;
+
 use serde::{Deserialize, Serialize, Serializer};
 
+pub use self::tasks::{RunningTasks, TaskId};
 use crate::code::{Module, ModuleId};
 use crate::collective::{Collective, Outcome};
 use crate::files::Request;
@@ -406,6 +409,24 @@ pub enum Record<'a> {
         reason: Text<'a>,
         count: u64,
     },
+    /// [`Self::MarkerBegin`], for a region that belongs to the innermost of these tasks.
+    MarkerBeginInTask {
+        serial: u32,
+        marker: Marker<'a>,
+        tasks: RunningTasks<'a>,
+    },
+    /// [`Self::Parameter`], from the innermost of these tasks. The innermost call `is_resumable` if it is of a
+    /// coroutine or a generator.
+    ParameterInTask {
+        name: Text<'a>,
+        value: Value<'a>,
+        tasks: RunningTasks<'a>,
+        is_resumable: bool,
+    },
+    /// The thread has switched to this greenlet. The calls that were open are suspended, and their spans end.
+    GreenletSwitch(TaskId),
+    /// The calls that have begun since the last switch are no new ones, but those of the greenlet's stack.
+    CallsResumed,
 }
 
 /// A frame of a Python thread, with the line that it has reached.
@@ -455,10 +476,15 @@ impl<'a> Record<'a> {
     pub fn cut_to_limits(&mut self) -> u64 {
         let (name, labels) = match self {
             Self::Site { site, .. } => (&mut site.name, [Some(&mut site.file), None, None]),
-            Self::MarkerBegin { marker, .. } | Self::Mark(marker) => {
+            Self::MarkerBegin { marker, .. }
+            | Self::MarkerBeginInTask { marker, .. }
+            | Self::Mark(marker) => {
                 (&mut marker.name, [&mut marker.domain, &mut marker.category, &mut marker.file].map(Some))
             }
-            Self::Parameter { name, value: Value::Text(text) } => (text, [Some(name), None, None]),
+            Self::Parameter { name, value: Value::Text(text) }
+            | Self::ParameterInTask { name, value: Value::Text(text), .. } => {
+                (text, [Some(name), None, None])
+            }
             Self::DeviceFault(DeviceFault { registers, reason, thread, .. }) => {
                 (registers, [Some(reason), Some(thread), None])
             }
@@ -467,6 +493,7 @@ impl<'a> Record<'a> {
             }
             Self::Loss { reason: name, .. }
             | Self::Parameter { name, .. }
+            | Self::ParameterInTask { name, .. }
             | Self::CodeSite { name, .. }
             | Self::ThreadName { name, .. }
             | Self::DeviceName { name, .. }

@@ -14,11 +14,13 @@ pub mod roctx;
 mod scorep_api;
 mod stack;
 
-use lanescope_wire::record::{Marker, MarkerId, Record, StreamId, Text};
+use lanescope_wire::record::{Marker, MarkerId, Record, RunningTasks, StreamId, TaskId, Text};
 
+use self::stack::Begun;
 pub use self::stack::PushedRange;
 use crate::causal::{self, points};
 use crate::filter;
+use crate::python::tasks::Running;
 use crate::recorder::{self, Thread};
 
 /// What the program holds between a region's begin and its end. 0 stands for one that was not recorded.
@@ -31,15 +33,43 @@ fn is_kept(marker: &Marker) -> bool {
     filter::keeps_marker(b"user:", marker.name.0, marker.file.0)
 }
 
-fn begin(marker: Marker, detached: bool) -> Token {
-    if is_kept(&marker) { begin_unfiltered(marker, detached) } else { Token::default() }
+/// What a region is a part of.
+#[derive(Clone, Copy)]
+enum Scope<'a> {
+    Process,
+    Thread,
+    /// The innermost of these.
+    Task(RunningTasks<'a>),
 }
 
-fn begin_unfiltered(marker: Marker, detached: bool) -> Token {
+/// Calls `work` with the running Python task, or else the thread. It is not for signal handlers.
+fn in_current_task<T>(work: impl FnOnce(Scope) -> T) -> T {
+    let running = if recorder::is_paused() { None } else { Running::now() };
+    work(running.as_ref().map_or(Scope::Thread, |running| Scope::Task(running.tasks())))
+}
+
+fn begin(marker: Marker, scope: Scope) -> Token {
+    if is_kept(&marker) { begin_unfiltered(marker, scope) } else { Token::default() }
+}
+
+/// Begins a range that a pop will end.
+fn begin_pushed(marker: Marker) -> Begun {
+    in_current_task(|scope| Begun::Marker {
+        token: begin(marker, scope),
+        task: if let Scope::Task(tasks) = scope { tasks.innermost() } else { TaskId::THREAD },
+    })
+}
+
+fn begin_unfiltered(marker: Marker, scope: Scope) -> Token {
     if let Some(board) = causal::board() {
         return Token(points::arrive(board, marker.name.0).into());
     }
-    let id = if recorder::is_paused() { None } else { Thread::current().begin_marker(marker, detached) };
+    let record = |serial| match scope {
+        Scope::Process => Record::MarkerBegin { serial, detached: true, marker },
+        Scope::Thread => Record::MarkerBegin { serial, detached: false, marker },
+        Scope::Task(tasks) => Record::MarkerBeginInTask { serial, marker, tasks },
+    };
+    let id = if recorder::is_paused() { None } else { Thread::current().begin_marker(record) };
     Token(id.map_or(0, |id| u64::from(id.stream.0) << 32 | u64::from(id.serial)))
 }
 

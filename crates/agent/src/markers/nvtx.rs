@@ -9,7 +9,7 @@ use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Marker, Number, Record, Text};
 
 use super::nvtx_domains::{Domain, DomainHandle};
-use super::{Token, c_text, stack};
+use super::{Scope, Token, c_text, stack};
 use crate::recorder::{self, Thread};
 use crate::{python, session, shield};
 
@@ -135,8 +135,8 @@ fn owner(domain: DomainHandle) -> stack::Owner {
     ptr::from_ref(Domain::of(domain)).cast()
 }
 
-pub(super) fn push_token(domain: DomainHandle, token: Token) -> c_int {
-    stack::push(owner(domain), stack::Begun::Marker(token))
+pub(super) fn push_begun(domain: DomainHandle, begun: stack::Begun) -> c_int {
+    stack::push(owner(domain), begun)
 }
 
 unsafe extern "C" fn domain_mark<T: Describes>(domain: DomainHandle, what: T) {
@@ -146,7 +146,7 @@ unsafe extern "C" fn domain_mark<T: Describes>(domain: DomainHandle, what: T) {
 
 unsafe extern "C" fn domain_start<T: Describes>(domain: DomainHandle, what: T) -> Token {
     // SAFETY: NVTX's contract.
-    unsafe { record(domain, what, |marker| super::begin(marker, true)) }
+    unsafe { record(domain, what, |marker| super::begin(marker, Scope::Process)) }
 }
 
 pub(super) extern "C" fn domain_end(_: DomainHandle, token: Token) {
@@ -155,7 +155,7 @@ pub(super) extern "C" fn domain_end(_: DomainHandle, token: Token) {
 
 unsafe extern "C" fn domain_push<T: Describes>(domain: DomainHandle, what: T) -> c_int {
     // SAFETY: NVTX's contract.
-    push_token(domain, unsafe { record(domain, what, |marker| super::begin(marker, false)) })
+    push_begun(domain, unsafe { record(domain, what, super::begin_pushed) })
 }
 
 pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {

@@ -81,7 +81,8 @@ extern "C" fn skip() -> Token {
 }
 
 extern "C" fn skip_push(domain: DomainHandle) -> c_int {
-    nvtx::push_token(domain, skip())
+    skip();
+    nvtx::push_begun(domain, Default::default())
 }
 
 unsafe extern "C" fn register_counter(domain: DomainHandle, attributes: Option<&CounterAttributes>) -> u64 {

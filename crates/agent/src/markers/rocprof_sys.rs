@@ -7,8 +7,8 @@ use std::hash::BuildHasher;
 use lanescope_wire::record::{Marker, ROCPROF_SYS, Text};
 use rustc_hash::FxBuildHasher;
 
+use super::c_text;
 use super::stack::{self, Begun};
-use super::{Token, c_text};
 use crate::shield;
 
 fn marker(name: Text) -> Marker {
@@ -26,8 +26,7 @@ fn owner(name: Text) -> stack::Owner {
 unsafe extern "C" fn lanescope_rocprofsys_push(name: *const c_char) {
     // SAFETY: the caller's promise.
     let name = unsafe { c_text(name) };
-    let token = shield::run(Token::default(), || super::begin(marker(name), false));
-    stack::push(owner(name), Begun::Marker(token));
+    stack::push(owner(name), shield::run(Begun::default(), || super::begin_pushed(marker(name))));
 }
 
 #[unsafe(no_mangle)]

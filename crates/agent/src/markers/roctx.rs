@@ -10,7 +10,7 @@ use lanescope_wire::record::{Marker, Record, Text};
 use rustc_hash::FxHashMap;
 
 use super::stack::{self, Begun};
-use super::{Token, c_text, known_names};
+use super::{Scope, Token, c_text, known_names};
 use crate::objects::Object;
 use crate::python;
 use crate::recorder::{self, PerImage, Thread};
@@ -90,12 +90,9 @@ unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
 #[cold]
 unsafe fn begin_slowly(message: *const c_char, is_plain: bool) -> Begun {
     // SAFETY: the caller passes null or a C string, and only the latter is plain.
-    shield::run(Begun::Marker(Token::default()), || unsafe {
+    shield::run(Begun::default(), || unsafe {
         let site = is_plain.then(|| known_names::learn(CStr::from_ptr(message))).flatten();
-        site.map_or_else(
-            || Begun::Marker(describe(message, |marker| super::begin(marker, false))),
-            Begun::known,
-        )
+        site.map_or_else(|| describe(message, super::begin_pushed), Begun::known)
     })
 }
 
@@ -109,7 +106,7 @@ unsafe extern "C" fn roctxRangeStartA(message: *const c_char) -> u64 {
     let id = LAST_ID.fetch_add(1, Relaxed) + 1;
     shield::run((), || {
         // SAFETY: ROCTx's contract.
-        let token = unsafe { describe(message, |marker| super::begin(marker, true)) };
+        let token = unsafe { describe(message, |marker| super::begin(marker, Scope::Process)) };
         let mut started = lock(STARTED.get());
         if started.len() < MAX_STARTED {
             started.insert(id, token);

@@ -48,11 +48,12 @@ unsafe extern "C" fn begin(
     shield::run(Token::default(), || {
         let path = if given.file.0 == b"None" { given.file.0.into() } else { python::absolute(given.file.0) };
         let region = Marker { file: Text(&path), ..given };
+        let begin = |marker| super::in_current_task(|scope| super::begin_unfiltered(marker, scope));
         match kind {
-            Kind::Error => super::begin_unfiltered(Marker { domain: "error".into(), ..given }, false),
+            Kind::Error => begin(Marker { domain: "error".into(), ..given }),
             _ if !filter::keeps_marker(b"", region.name.0, &path) => Token::default(),
-            Kind::Phase => super::begin_unfiltered(Marker { category: PHASE.into(), ..region }, false),
-            Kind::Plain => super::begin_unfiltered(region, false),
+            Kind::Phase => begin(Marker { category: PHASE.into(), ..region }),
+            Kind::Plain => begin(region),
         }
     })
 }

@@ -4,10 +4,11 @@
 use std::ffi::c_int;
 
 use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::SiteId;
+use lanescope_wire::record::{SiteId, TaskId};
 use lanescope_wire::word::Head;
 
 use super::Token;
+use crate::python::tasks::Running;
 use crate::recorder::{self, Thread};
 use crate::shield;
 
@@ -16,7 +17,10 @@ pub type Owner = *const ();
 
 #[derive(Clone, Copy)]
 pub enum Begun {
-    Marker(Token),
+    Marker {
+        token: Token,
+        task: TaskId,
+    },
     /// A site means nothing to a forked child, which has another generation.
     Known {
         site: SiteId,
@@ -30,7 +34,18 @@ pub struct PushedRange {
     begun: Begun,
 }
 
+/// A range that is not recorded.
+impl Default for Begun {
+    fn default() -> Self {
+        Self::Marker { token: Token::default(), task: TaskId::THREAD }
+    }
+}
+
 impl Begun {
+    fn task(self) -> TaskId {
+        if let Self::Marker { task, .. } = self { task } else { TaskId::THREAD }
+    }
+
     #[inline(always)]
     pub fn known(site: SiteId) -> Self {
         Thread::current().write_head(Head::enter(site));
@@ -59,6 +74,8 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
     let mut stack = thread.pushed_ranges.take();
     let range = stack.as_mut().and_then(|stack| {
         let top = stack.iter().rposition(|range| range.owner == owner)?;
+        let is_in_task = stack[top].begun.task() != TaskId::THREAD;
+        let top = if is_in_task { last_of_current_task(stack, owner).unwrap_or(top) } else { top };
         if top + 1 == stack.len() { stack.pop() } else { Some(stack.remove(top)) }
     });
     thread.pushed_ranges.set(stack);
@@ -67,8 +84,16 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
             thread.write_head(Head::exit(site))
         }
         Some(Begun::Known { .. }) => {}
-        Some(Begun::Marker(token)) => shield::run((), || super::end(token, false)),
+        Some(Begun::Marker { token, .. }) => shield::run((), || super::end(token, false)),
         None => shield::run((), || recorder::count_loss(LossCode::MarkersMissing, loss, 1)),
     }
     range.map_or(-1, |range| range.level)
+}
+
+/// Tasks that take turns push and pop out of step with each other, and each means its own range.
+#[cold]
+fn last_of_current_task(stack: &[PushedRange], owner: Owner) -> Option<usize> {
+    let current = shield::run(None, || Some(Running::now()?.tasks().innermost()));
+    let current = current.filter(|task| *task != TaskId::THREAD)?;
+    stack.iter().rposition(|range| range.owner == owner && range.begun.task() == current)
 }

@@ -12,6 +12,8 @@ pub type AuditHook = unsafe extern "C" fn(*const c_char, Object, *mut c_void) ->
 pub const TYPE_OFFSET: usize = 8;
 /// `METH_FASTCALL`.
 pub const TAKES_ARRAY: c_int = 0x80;
+/// `METH_O`.
+pub const TAKES_ONE_ARGUMENT: c_int = 8;
 const TUPLE_LEN_OFFSET: usize = 16;
 
 /// `PyMemAllocatorEx`.
@@ -51,6 +53,8 @@ functions! {
         new_empty_code = c"PyCode_NewEmpty": unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> Object;
         address_to_line = c"PyCode_Addr2Line": unsafe extern "C" fn(Object, c_int) -> c_int;
         new_function = c"PyCFunction_NewEx": unsafe extern "C" fn(*const MethodDefinition, Object, Object) -> Object;
+        new_tuple = c"PyTuple_Pack": unsafe extern "C" fn(isize, ...) -> Object;
+        call = c"PyObject_CallFunctionObjArgs": unsafe extern "C-unwind" fn(Object, ...) -> Object;
         call_method = c"PyObject_CallMethod": unsafe extern "C" fn(Object, *const c_char, *const c_char, ...) -> Object;
         get_attribute = c"PyObject_GetAttrString": unsafe extern "C" fn(Object, *const c_char) -> Object;
         dictionary_item = c"PyDict_GetItemString": unsafe extern "C" fn(Object, *const c_char) -> Object;

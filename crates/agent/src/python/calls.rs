@@ -37,6 +37,15 @@ unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
     unsafe { code_slot(code, interpreter.code_extra, interpreter.site_slot) }
 }
 
+/// Whether the function's calls are left out, by a filter or because it only passes markers on.
+///
+/// # Safety
+/// `code` must be a code object, and the caller must hold the GIL.
+pub unsafe fn is_skipped(interpreter: &Interpreter, code: Object) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { stored(interpreter, code) == SKIPPED }
+}
+
 /// The site, if the value is from this process image and has no bit from `LOWEST_FLAG` up.
 #[inline(always)]
 fn site_in<const LOWEST_FLAG: usize>(stored: usize) -> Option<SiteId> {

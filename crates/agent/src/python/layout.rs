@@ -24,6 +24,7 @@ pub struct Code {
     /// The qualified name from 3.11, the bare one before.
     pub name: usize,
     pub first_line: usize,
+    pub flags: usize,
 }
 
 pub struct Frame {
@@ -51,17 +52,17 @@ const fn interpreter_frame(code: usize, previous: usize, bytecode: usize, owner:
 
 #[rustfmt::skip]
 static LAYOUTS: [Layout; 6] = [
-    Layout { minor: 9, code: Code { extra: 144, file: 104, name: 112, first_line: 40 },
+    Layout { minor: 9, code: Code { extra: 144, file: 104, name: 112, first_line: 40, flags: 36 },
              frame: frame_object(104, 1), path_to_top_frame: &[24] },
-    Layout { minor: 10, code: Code { extra: 144, file: 104, name: 112, first_line: 40 },
+    Layout { minor: 10, code: Code { extra: 144, file: 104, name: 112, first_line: 40, flags: 36 },
              frame: frame_object(96, 2), path_to_top_frame: &[24] },
-    Layout { minor: 11, code: Code { extra: 176, file: 112, name: 128, first_line: 72 },
+    Layout { minor: 11, code: Code { extra: 176, file: 112, name: 128, first_line: 72, flags: 48 },
              frame: interpreter_frame(32, 48, 184, 69), path_to_top_frame: &[56, 8] },
-    Layout { minor: 12, code: Code { extra: 184, file: 112, name: 128, first_line: 68 },
+    Layout { minor: 12, code: Code { extra: 184, file: 112, name: 128, first_line: 68, flags: 48 },
              frame: interpreter_frame(0, 8, 192, 70), path_to_top_frame: &[56, 0] },
-    Layout { minor: 13, code: Code { extra: 192, file: 112, name: 128, first_line: 68 },
+    Layout { minor: 13, code: Code { extra: 192, file: 112, name: 128, first_line: 68, flags: 48 },
              frame: interpreter_frame(0, 8, 200, 70), path_to_top_frame: &[72] },
-    Layout { minor: 14, code: Code { extra: 200, file: 112, name: 128, first_line: 68 },
+    Layout { minor: 14, code: Code { extra: 200, file: 112, name: 128, first_line: 68, flags: 48 },
              frame: interpreter_frame(0, 8, 208, 74), path_to_top_frame: &[72] },
 ];
 

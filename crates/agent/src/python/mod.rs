@@ -9,6 +9,7 @@ mod autograd;
 mod calls;
 mod fork_warning;
 mod garbage;
+mod greenlets;
 mod layout;
 mod line_table;
 mod monitoring;
@@ -19,6 +20,7 @@ pub mod sampled;
 mod stack;
 pub mod standstills;
 pub mod switch;
+pub mod tasks;
 
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
@@ -138,6 +140,7 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             has_scorep_names: options.scorep_names,
         });
 
+        greenlets::watch_for_import(api);
         if layout.minor >= 12 {
             fork_warning::hide_agent_thread(api);
         } else {

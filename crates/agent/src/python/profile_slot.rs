@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use lanescope_wire::loss::LossCode;
 
-use super::api::Object;
+use super::api::{Object, TAKES_ONE_ARGUMENT};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
 use crate::recorder::Thread;
 use crate::session::report_once;
@@ -24,7 +24,6 @@ type ProfileFunction = unsafe extern "C-unwind" fn(Object, Object, c_int, Object
 const CALL: c_int = 0;
 const RETURN: c_int = 3;
 const BUILT_IN_RETURN: c_int = 6;
-const TAKES_ONE_ARGUMENT: c_int = 8;
 
 thread_local! {
     /// The program's own profile function on this thread, and the object that it was set with.

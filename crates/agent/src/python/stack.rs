@@ -1,4 +1,4 @@
-//! Finds the user's line among the calling thread's own frames.
+//! Walks the calling thread's own frames, and finds the user's line among them.
 //!
 //! This works without the GIL, which torch releases around every operator: while a thread is in C code its
 //! frames stand still, and they keep their code objects alive.
@@ -103,35 +103,54 @@ unsafe fn cached_owner(interpreter: &Interpreter, code: Object) -> Owner {
     }
 }
 
-/// The innermost frame among those most worth blaming.
-pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
-    let Interpreter { api, layout, .. } = interpreter;
+/// A frame of the calling thread. It must not outlive the call that the program is in.
+#[derive(Clone, Copy)]
+pub struct OwnFrame {
+    pub address: Object,
+    pub code: Object,
+}
+
+/// The frames that run Python code, innermost first. The interpreter's own shims are left out.
+pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterator<Item = OwnFrame> {
     let non_null = |pointer: Object| Some(pointer).filter(|pointer| !pointer.is_null());
     // SAFETY: the frames are this thread's own. Other threads' states are freed once finalisation begins,
     // which is also when `is_initialized` turns false.
     unsafe {
-        let state = non_null((api.this_thread_state)()).filter(|_| (api.is_initialized)() != 0)?;
-        let top =
-            layout.path_to_top_frame.iter().try_fold(state, |base, offset| non_null(field(base, *offset)));
-        let mut best: Option<(Object, Object, Owner)> = None;
-        for frame in std::iter::successors(top, |frame| non_null(field(*frame, layout.frame.previous))) {
-            if layout.frame.owner.is_some_and(|owner| field::<u8>(frame, owner) >= 3) {
-                continue;
+        let state = non_null((api.this_thread_state)()).filter(|_| (api.is_initialized)() != 0);
+        let follow = |base, offset: &usize| non_null(field(base, *offset));
+        let top = state.and_then(|state| layout.path_to_top_frame.iter().try_fold(state, follow));
+        let addresses =
+            std::iter::successors(top, move |frame| non_null(field(*frame, layout.frame.previous)));
+        addresses.filter_map(move |address| {
+            if layout.frame.owner.is_some_and(|owner| field::<u8>(address, owner) >= 3) {
+                return None;
             }
             // From 3.14 the low bits of the reference are a tag.
-            let code = field::<Object>(frame, layout.frame.code).map_addr(|address| address & !3);
-            if code.is_null() || !api.has_type(code, api.code_type) {
-                continue;
-            }
-            let owner = cached_owner(interpreter, code);
-            if best.is_none_or(|(.., best)| owner > best) {
-                best = Some((frame, code, owner));
+            let code =
+                non_null(field::<Object>(address, layout.frame.code).map_addr(|address| address & !3))?;
+            let has_line =
+                api.has_type(code, api.code_type) && field::<i32>(code, layout.code.first_line) > 0;
+            has_line.then_some(OwnFrame { address, code })
+        })
+    }
+}
+
+/// The innermost frame among those most worth blaming.
+pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
+    let Interpreter { api, layout, .. } = interpreter;
+    // SAFETY: the frames are this thread's own, and keep their code objects alive.
+    unsafe {
+        let mut best: Option<(OwnFrame, Owner)> = None;
+        for frame in own_frames(interpreter) {
+            let owner = cached_owner(interpreter, frame.code);
+            if best.is_none_or(|(_, best)| owner > best) {
+                best = Some((frame, owner));
             }
             if owner == Owner::User {
                 break;
             }
         }
-        let (frame, code, owner) = best?;
+        let (OwnFrame { address: frame, code }, owner) = best?;
         let address = match layout.frame.instruction {
             Instruction::Index { offset, bytes } => field::<i32>(frame, offset) * bytes,
             Instruction::Pointer { offset, bytecode } => {

@@ -108,7 +108,7 @@ impl Stacks {
             Record::HiddenCalls(count) => {
                 stack.calls.last_mut().into_iter().for_each(|top| top.hidden_above += count)
             }
-            Record::Gap => stack.calls.clear(),
+            Record::Gap | Record::GreenletSwitch(_) => stack.calls.clear(),
             _ => {}
         }
     }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use lanescope_wire::pool::{ChunkWriter, Class};
-use lanescope_wire::record::{Marker, MarkerId, Record, SiteId, Text};
+use lanescope_wire::record::{MarkerId, Record, SiteId, Text};
 use lanescope_wire::time::Ticks;
 use lanescope_wire::word::Head;
 
@@ -101,7 +101,7 @@ impl Thread {
         self.write(record);
     }
 
-    /// A call ends that began with a record.
+    /// A call ends that began with a record, or all calls end.
     pub fn exit_with(&self, record: Record) {
         self.hidden_calls.set(0);
         self.write(record);
@@ -149,11 +149,11 @@ impl Thread {
         self.with_stream(|stream, access| stream.write_record(access, Class::Thread, record));
     }
 
-    pub fn begin_marker(&self, marker: Marker, detached: bool) -> Option<MarkerId> {
+    /// `record` makes the marker's first record, given its serial.
+    pub fn begin_marker<'a>(&self, record: impl FnOnce(u32) -> Record<'a>) -> Option<MarkerId> {
         self.with_stream(|stream, access| {
             let id = stream.next_marker();
-            let record = Record::MarkerBegin { serial: id.serial, detached, marker };
-            stream.write_record(access, Class::Thread, record).then_some(id)
+            stream.write_record(access, Class::Thread, record(id.serial)).then_some(id)
         })?
     }
 

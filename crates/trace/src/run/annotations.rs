@@ -15,9 +15,14 @@ const MAX_NAMES: usize = 64;
 /// No two spans of a thread begin at the same time.
 pub type SpanKey = (u32, i64);
 
-/// Arguments of spans that are still open, each a label and its value.
+/// Arguments of spans that are still open.
 #[derive(Default)]
-pub struct LateArguments(FxHashMap<SpanKey, Vec<[Vec<u8>; 2]>>);
+pub struct LateArguments {
+    /// Each argument is a label and its value.
+    by_span: FxHashMap<SpanKey, Vec<[Vec<u8>; 2]>>,
+    /// How many found no room.
+    pub left_out: u64,
+}
 
 pub fn item_of(value: Value) -> Item {
     match value {
@@ -31,21 +36,25 @@ pub fn item_of(value: Value) -> Item {
 impl LateArguments {
     /// A later value replaces an earlier one of the same name.
     pub fn set(&mut self, span: SpanKey, name: &[u8], value: Item) {
-        if self.0.len() < MAX_OPEN {
-            let (all, label) = (self.0.entry(span).or_default(), Item::Label(Role::Own, Text(name)).to_vec());
-            match all.iter().position(|[known, _]| *known == label) {
-                Some(place) => all[place][1] = value.to_vec(),
-                None => all.extend((all.len() < MAX_NAMES).then(|| [label, value.to_vec()])),
-            }
+        if self.by_span.len() >= 2 * MAX_OPEN && !self.by_span.contains_key(&span) {
+            self.left_out += 1;
+            return;
+        }
+        let arguments = self.by_span.entry(span).or_default();
+        let label = Item::Label(Role::Own, Text(name)).to_vec();
+        match arguments.iter().position(|[known, _]| *known == label) {
+            Some(place) => arguments[place][1] = value.to_vec(),
+            None if arguments.len() < MAX_NAMES => arguments.push([label, value.to_vec()]),
+            None => self.left_out += 1,
         }
     }
 
     pub fn attach(&mut self, batch: &mut Batch) {
-        if self.0.is_empty() {
+        if self.by_span.is_empty() {
             return;
         }
         for span in &mut batch.spans {
-            if let Some(late) = self.0.remove(&(span.tid, span.start_ns)) {
+            if let Some(late) = self.by_span.remove(&(span.tid, span.start_ns)) {
                 let earlier = span.arguments.map(|number| &batch.arguments[number.get() as usize - 1][..]);
                 batch.arguments.push([earlier.unwrap_or_default(), &late.as_flattened().concat()].concat());
                 span.arguments = NonZeroU32::new(batch.arguments.len() as u32);

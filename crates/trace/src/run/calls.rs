@@ -3,23 +3,17 @@
 //! Calls nest, but markers need not: one begins inside `push_range` and ends inside `pop_range`. So each has
 //! its own stack, and a span's depth is the number of spans on both that began before it and outlast it.
 
-use std::collections::VecDeque;
 use std::num::NonZeroU32;
 use std::ops::Range;
 
 use lanescope_wire::block::Events;
-use lanescope_wire::record::{MarkerId, SiteId, StreamId};
+use lanescope_wire::record::{MarkerId, RunningTasks, SiteId, TaskId};
 use lanescope_wire::word::Tag;
 
 use super::clock::Clock;
 use super::definitions::Definitions;
+use super::open_markers::{Ended, OpenMarkers};
 use crate::{Detail, SiteRef, Span, SpanKind};
-
-/// How far out a marker looks for one of its own name.
-const MAX_RECURSION_STRIDE: usize = 32;
-
-/// In the id of a range that only its own thread can end.
-pub const NO_STREAM: StreamId = StreamId(0);
 
 /// A span that has begun.
 #[derive(Clone, Copy)]
@@ -31,7 +25,10 @@ pub struct Open {
     pub start_ns: i64,
     /// They are on its thread's stack of arguments.
     has_arguments: bool,
-    inner_ns: i64,
+    /// The call began earlier, and its greenlet has been suspended since.
+    is_resumed: bool,
+    /// The recorded time of the spans that have ended directly within it.
+    pub inner_ns: i64,
     /// Calls above this one that began in a pause.
     hidden_above: u32,
 }
@@ -46,6 +43,7 @@ impl Open {
             detail: Detail::None,
             start_ns,
             has_arguments: false,
+            is_resumed: false,
             inner_ns: 0,
             hidden_above: 0,
         }
@@ -124,9 +122,7 @@ pub struct ThreadState {
     /// The sites and starts of native calls that have ended with their caller, and whose exits are still to come.
     ended_early: Vec<(SiteRef, i64)>,
     arguments: Vec<Vec<u8>>,
-    /// In order of their serials. Tasks end theirs oldest first, and calls newest first.
-    markers: VecDeque<(MarkerId, Open)>,
-    last_serial: u32,
+    pub markers: OpenMarkers,
 }
 
 impl ThreadState {
@@ -138,8 +134,7 @@ impl ThreadState {
             calls: Vec::new(),
             ended_early: Vec::new(),
             arguments: Vec::new(),
-            markers: VecDeque::new(),
-            last_serial: 0,
+            markers: OpenMarkers::default(),
         }
     }
 
@@ -171,10 +166,10 @@ impl ThreadState {
             return;
         }
         let Self { tid, mut now_ns, ref mut calls, ref markers, .. } = *self;
-        let (to_nanos, marker_depth) = (clock.along_line(), markers.len());
+        let (to_nanos, marker_depth) = (clock.along_line(), markers.depth());
         // A call that began later lies within every open marker, and outside every pause.
         let Range { start, end: plain_until_ns } = definitions.between_pauses(now_ns);
-        let plain_from_ns = markers.back().map_or(start, |(_, marker)| marker.start_ns.max(start));
+        let plain_from_ns = markers.last_start_ns().map_or(start, |marker_ns| marker_ns.max(start));
         let taken = events.take_plain(|head, ticks| {
             let (site, kind) = definitions.function(SiteId(head.argument()));
             let (Some(time_ns), Some(open)) = (to_nanos(ticks), counts.0.get_mut(site.index())) else {
@@ -260,7 +255,10 @@ impl ThreadState {
             return 0;
         }
         let owes_exit = |call: &Open| call.is_native_function() && !self.calls[index].is_native_function();
-        let unfinished: Vec<_> = inner.iter().rev().map(|call| !owes_exit(call)).collect();
+        // A resumed frame may be one that Python gives no exit, as it only passes on an exception that was
+        // thrown into it.
+        let unfinished: Vec<_> =
+            inner.iter().rev().map(|call| !owes_exit(call) && !call.is_resumed).collect();
         self.ended_early
             .extend(inner.iter().filter(|call| owes_exit(call)).map(|call| (call.site, call.start_ns)));
         unfinished
@@ -273,7 +271,7 @@ impl ThreadState {
     #[inline(always)]
     fn close_call(&mut self, end_ns: i64, unfinished: bool, output: &mut Output) {
         let Some(call) = self.calls.pop() else { return };
-        let markers = self.markers.partition_point(|(_, marker)| marker.start_ns < call.start_ns);
+        let markers = self.markers.depth_at(call.start_ns);
         let (span, recorded_ns) =
             call.close(self.tid, end_ns, self.calls.len() + markers, output.definitions);
         if let Some(caller) = self.calls.last_mut() {
@@ -296,18 +294,33 @@ impl ThreadState {
         }
     }
 
+    /// Ends the spans of the greenlet that is left. Returns how many are of native or API calls, which will not
+    /// be resumed.
+    pub fn switch_greenlet(&mut self, greenlet: TaskId, output: &mut Output) -> u64 {
+        let cut_short = self.calls.iter().filter(|call| call.kind != SpanKind::Python).count();
+        self.ended_early.clear();
+        while !self.calls.is_empty() {
+            self.close_call(self.now_ns, false, output);
+        }
+        self.markers.set_running(RunningTasks { greenlet, ..RunningTasks::default() }, self.now_ns);
+        cut_short as u64
+    }
+
+    pub fn mark_calls_resumed(&mut self) {
+        self.calls.iter_mut().for_each(|call| call.is_resumed = true);
+    }
+
     /// What the open spans did until now was dropped, so none of that is their own time.
     pub fn forget_past(&mut self, definitions: &Definitions) {
-        let stacks = [
-            &mut self.calls.iter_mut().rev() as &mut dyn Iterator<Item = &mut Open>,
-            &mut self.markers.iter_mut().rev().map(|(_, marker)| marker),
-        ];
-        for innermost_first in stacks {
-            innermost_first.fold(self.now_ns, |until_ns, open| {
+        let now_ns = self.now_ns;
+        let forget = |innermost_first: &mut dyn Iterator<Item = &mut Open>| {
+            innermost_first.fold(now_ns, |until_ns, open| {
                 open.inner_ns = definitions.recorded_ns(open.start_ns, until_ns);
                 open.start_ns
             });
-        }
+        };
+        forget(&mut self.calls.iter_mut().rev());
+        self.markers.for_each_stack(forget);
     }
 
     /// The start of the innermost call.
@@ -315,70 +328,50 @@ impl ThreadState {
         self.calls.last().map(|call| call.start_ns)
     }
 
-    /// The same, of calls and markers together.
-    pub fn span_start_ns(&self) -> Option<i64> {
-        self.call_start_ns().max(self.markers.back().map(|(_, marker)| marker.start_ns))
+    /// The start of the span that a parameter belongs to, which is the innermost one that is running.
+    ///
+    /// A call that `is_resumable` gets a new span at each resumption, so it would seem to lie within a region
+    /// that it began itself. It leaves the parameter to its task's region, if there is one.
+    pub fn parameter_holder_ns(&self, is_resumable: bool) -> Option<i64> {
+        let prefers_region = is_resumable || self.calls.last().is_some_and(|call| call.is_resumed);
+        let region_ns = self.markers.innermost_of_task_ns().filter(|_| prefers_region);
+        region_ns.or_else(|| self.call_start_ns().max(self.markers.innermost_running_ns()))
     }
 
     pub fn depth(&self) -> usize {
-        self.calls.len() + self.markers.len()
-    }
-
-    pub fn open_markers(&self) -> impl ExactSizeIterator<Item = &Open> {
-        self.markers.iter().map(|(_, marker)| marker)
-    }
-
-    pub fn begin_marker(&mut self, id: MarkerId, marker: Open) {
-        self.last_serial = id.serial;
-        self.markers.push_back((id, marker));
-    }
-
-    /// A range that has no id. It shares the serial before it, which keeps the markers in order.
-    pub fn begin_range(&mut self, range: Open) {
-        self.markers.push_back((MarkerId { stream: NO_STREAM, serial: self.last_serial }, range));
+        self.calls.len() + self.markers.depth()
     }
 
     pub fn end_range(&mut self, site: SiteRef, end_ns: i64, definitions: &Definitions) -> Option<Span> {
-        let index = self.markers.iter().rposition(|(id, _)| id.stream == NO_STREAM)?;
-        (self.markers[index].1.site == site).then(|| self.end_marker_at(index, end_ns, definitions))?
+        let ended = self.markers.end_range(site, recorded_until(end_ns, definitions))?;
+        Some(self.marker_row(&ended, end_ns, definitions))
     }
 
     pub fn end_marker(&mut self, id: MarkerId, end_ns: i64, definitions: &Definitions) -> Option<Span> {
-        let oldest = self.markers.front()?.0.serial;
-        let age = |id: &MarkerId| id.serial.wrapping_sub(oldest);
-        let index = self.markers.partition_point(|(open, _)| age(open) < age(&id));
-        (self.markers.get(index)?.0 == id).then(|| self.end_marker_at(index, end_ns, definitions))?
+        let ended = self.markers.end(id, recorded_until(end_ns, definitions))?;
+        Some(self.marker_row(&ended, end_ns, definitions))
     }
 
-    fn end_marker_at(&mut self, index: usize, end_ns: i64, definitions: &Definitions) -> Option<Span> {
-        let (_, marker) = self.markers.remove(index)?;
-        let (span, recorded_ns) =
-            marker.close(self.tid, end_ns, self.marker_depth(index, &marker), definitions);
-        if let Some((_, outer)) = self.markers.range_mut(..index).next_back() {
-            outer.inner_ns = outer.inner_ns.saturating_add(recorded_ns);
-        }
-        let mut outer = self.markers.range(..index).rev().take(MAX_RECURSION_STRIDE);
-        Some(Span { recursive: outer.any(|(_, outer)| outer.site == marker.site), ..span })
-    }
-
-    fn marker_depth(&self, index: usize, marker: &Open) -> usize {
-        index + self.calls.partition_point(|call| call.start_ns < marker.start_ns)
+    fn marker_row(&self, ended: &Ended, end_ns: i64, definitions: &Definitions) -> Span {
+        let calls = self.calls.partition_point(|call| call.start_ns < ended.marker.start_ns);
+        let depth = ended.depth.map_or(0, |markers| markers + calls);
+        let (span, _) = ended.marker.close(self.tid, end_ns, depth, definitions);
+        Span { recursive: ended.is_recursive, detached: ended.was_suspended, ..span }
     }
 
     /// The thread is gone: ends its calls, and gives what its markers will be unless another thread ends them.
     pub fn finish(&mut self, end_ns: i64, output: &mut Output) -> Vec<(MarkerId, Span)> {
         let end_ns = end_ns.max(self.now_ns);
-        let markers = self.markers.clone();
-        let innermost_first = markers.iter().enumerate().rev();
-        let spans = innermost_first
-            .filter_map(|(index, (id, _))| {
-                Some((*id, self.end_marker_at(index, end_ns, output.definitions)?))
-            })
-            .collect();
-        // They still enclose the calls that began after them.
-        self.markers = markers;
+        // A copy is ended, since the markers still enclose the calls that began after them.
+        let ended = self.markers.clone().end_all(recorded_until(end_ns, output.definitions));
+        let row = |ended: &Ended| (ended.id, self.marker_row(ended, end_ns, output.definitions));
+        let spans = ended.iter().map(row).collect();
         self.abandon_calls(end_ns, output);
-        self.markers.clear();
+        self.markers = OpenMarkers::default();
         spans
     }
+}
+
+fn recorded_until(end_ns: i64, definitions: &Definitions) -> impl Fn(&Open) -> i64 {
+    move |open| definitions.recorded_ns(open.start_ns, end_ns.max(open.start_ns))
 }

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::io;
 
 use lanescope_wire::block::{BlockReader, Damaged, Events, Segment};
-use lanescope_wire::record::{self, Marker, MarkerId, PythonLine, Record, SiteId, StreamId, Value, Yield};
+use lanescope_wire::record::{
+    self, Marker, MarkerId, PythonLine, Record, RunningTasks, SiteId, StreamId, Value, Yield,
+};
 use lanescope_wire::time::{Nanos, Ticks};
 use lanescope_wire::word::Tag;
 use rustc_hash::FxHashMap;
 
 use super::annotations::{self, LateArguments};
-use super::calls::{NO_STREAM, Open, OpenCounts, Output, ThreadState};
+use super::calls::{Open, OpenCounts, Output, ThreadState};
 use super::catalog::Image;
 use super::clock::Clock;
 use super::collectives::Collectives;
@@ -21,6 +23,7 @@ use super::lane_file::Blocks;
 use super::markers::{self, Markers};
 use super::metrics::{self, Metrics};
 use super::names::Names;
+use super::open_markers::NO_STREAM;
 use super::samples::Samples;
 use super::version1;
 use super::{COPY_AGAIN, Losses};
@@ -64,6 +67,8 @@ struct State {
     /// By tid, with whether the program chose the name. Ids are reused, which bounds the map.
     thread_names: BTreeMap<u32, (bool, String)>,
     never_returned: u64,
+    /// Native and API calls that were open when their thread switched greenlets.
+    cut_by_switch: u64,
     losses: Losses,
 }
 
@@ -93,6 +98,7 @@ impl Decoder {
                 late_arguments: LateArguments::default(),
                 thread_names: BTreeMap::new(),
                 never_returned: 0,
+                cut_by_switch: 0,
                 losses,
             };
             Ok(Self {
@@ -130,7 +136,7 @@ impl Scan for Decoder {
             batch.sites = sites;
         }
         let threads = state.parked.values().chain([&state.thread]);
-        state.markers.forget_old_names(threads.flat_map(ThreadState::open_markers), &mut batch.sites);
+        state.markers.forget_old_names(threads.flat_map(|thread| thread.markers.iter()), &mut batch.sites);
         if self.read_block(&mut state, batch).map_err(Error::reading(&self.path))? {
             state.annotate(batch);
             self.state = Some(state);
@@ -187,7 +193,7 @@ impl State {
             let previous =
                 (std::mem::replace(&mut self.stream, stream), std::mem::replace(&mut self.thread, next));
             // A stream that has ended is back at position 0.
-            if previous.1.position > 0 || previous.1.depth() > 0 {
+            if previous.1.position > 0 || previous.1.depth() > 0 || previous.1.markers.len() > 0 {
                 self.parked.insert(previous.0, previous.1);
             }
         }
@@ -239,8 +245,8 @@ impl State {
         let now_ns = self.thread.advance_to(time_ns);
         if !begins {
             batch.spans.extend(self.thread.end_range(site, now_ns, &self.definitions));
-        } else if self.thread.open_markers().len() < markers::MAX_OPEN {
-            self.thread.begin_range(Open::new(SpanKind::Marker, site, now_ns));
+        } else if self.thread.markers.len() < markers::MAX_OPEN {
+            self.thread.markers.begin_range(Open::new(SpanKind::Marker, site, now_ns));
         } else {
             self.count_loss(
                 LossCode::MarkersMissing,
@@ -336,8 +342,22 @@ impl State {
                 self.collectives.note_void(correlation.0, &mut batch.collectives);
             }
             Record::MarkerBegin { serial, detached, marker } => {
-                self.begin_marker(MarkerId { stream: self.stream, serial }, detached, &marker, batch);
+                self.begin_marker(MarkerId { stream: self.stream, serial }, detached, &marker, None, batch);
             }
+            Record::MarkerBeginInTask { serial, marker, tasks } => {
+                self.begin_marker(
+                    MarkerId { stream: self.stream, serial },
+                    false,
+                    &marker,
+                    Some(tasks),
+                    batch,
+                );
+            }
+            Record::GreenletSwitch(greenlet) => {
+                self.cut_by_switch +=
+                    self.with_output(batch, |thread, output| thread.switch_greenlet(greenlet, output));
+            }
+            Record::CallsResumed => self.thread.mark_calls_resumed(),
             Record::MarkerEnd(id) => {
                 let owner = if id.stream == self.stream {
                     Some(&mut self.thread)
@@ -399,7 +419,11 @@ impl State {
                 self.devices.add_graph_node(node, self.definitions.site(origin))
             }
             Record::GraphNodeCopy { node, original } => self.devices.copy_graph_node(node, original),
-            Record::Parameter { name, value } => self.add_parameter(name, value, batch),
+            Record::Parameter { name, value } => self.add_parameter(name, value, false, batch),
+            Record::ParameterInTask { name, value, tasks, is_resumable } => {
+                self.thread.markers.set_running(tasks, now_ns);
+                self.add_parameter(name, value, is_resumable, batch);
+            }
             Record::Communicator { id, rank, members, has_more } => {
                 self.exchanges.add_members(tid, members);
                 batch.communicators.extend((!has_more).then(|| self.exchanges.communicator(tid, id, rank)));
@@ -439,12 +463,12 @@ impl State {
         batch.device_ops.push(op);
     }
 
-    fn add_parameter(&mut self, name: record::Text, value: Value, batch: &mut Batch) {
+    fn add_parameter(&mut self, name: record::Text, value: Value, is_resumable: bool, batch: &mut Batch) {
         let ThreadState { tid, now_ns, .. } = self.thread;
         if self.definitions.rewinds.cover(tid, now_ns, now_ns) {
             return;
         }
-        if let Some(start_ns) = self.thread.span_start_ns() {
+        if let Some(start_ns) = self.thread.parameter_holder_ns(is_resumable) {
             self.late_arguments.set((tid, start_ns), name.0, annotations::item_of(value));
         }
         let value = match value {
@@ -471,21 +495,33 @@ impl State {
         }
     }
 
-    fn begin_marker(&mut self, id: MarkerId, detached: bool, marker: &Marker, batch: &mut Batch) {
+    fn begin_marker(
+        &mut self,
+        id: MarkerId,
+        is_detached: bool,
+        marker: &Marker,
+        tasks: Option<RunningTasks>,
+        batch: &mut Batch,
+    ) {
         let open = self.markers.open(marker, self.thread.now_ns, &mut batch.sites);
-        let known_end =
-            self.definitions.end_on_another_thread(id).or_else(|| self.markers.take_early_end(id));
-        let detached = detached || known_end.is_some();
-        let depth = if detached { 0 } else { self.thread.depth() };
-        let until =
-            |end_ns| Span { detached, ..open.close(self.thread.tid, end_ns, depth, &self.definitions).0 };
-        if let Some(end_ns) = known_end {
-            batch.spans.push(until(end_ns));
-        } else if detached || self.thread.open_markers().len() >= markers::MAX_OPEN {
-            self.hold_marker(id, until(self.process.end_ns), batch);
-        } else {
-            self.thread.begin_marker(id, open);
+        let known_end = self.markers.take_early_end(id);
+        let is_detached = is_detached || known_end.is_some() || self.definitions.is_handed_over(id);
+        if !is_detached && self.thread.markers.len() < markers::MAX_OPEN {
+            return self.thread.markers.begin(id, open, tasks);
         }
+        let end_ns = known_end.unwrap_or(self.process.end_ns);
+        let span = Span { detached: true, ..open.close(self.thread.tid, end_ns, 0, &self.definitions).0 };
+        if known_end.is_some() {
+            batch.spans.push(span);
+        } else {
+            self.hold_marker(id, span, batch);
+        }
+        self.count_loss(
+            LossCode::SpansInexact,
+            "markers read as detached, because too many were open on their thread",
+            (!is_detached).into(),
+            "end each region that begins",
+        );
     }
 
     fn hold_marker(&mut self, id: MarkerId, span: Span, batch: &mut Batch) {
@@ -523,8 +559,22 @@ impl State {
         batch.rewinds = self.definitions.rewinds.rows();
         batch.pauses.extend(self.definitions.pauses());
         let reason =
-            "calls were never seen to return, as when greenlets switch stacks; they end with their caller";
+            "calls were never seen to return, as after a switch of stacks; they end with their caller";
         self.count_loss(LossCode::SpansInexact, reason, self.never_returned, "");
+        let reason = "native calls end early, where their greenlet was suspended";
+        self.count_loss(LossCode::NativeMissing, reason, self.cut_by_switch, "");
+        self.count_loss(
+            LossCode::MarkersMissing,
+            "parameters and paths are not among their span's arguments, because it had too many",
+            self.late_arguments.left_out,
+            "read them from the `parameters` and `file_ops` tables",
+        );
+        let reason = "samples have their function's first line, because there were too many different lines";
+        self.count_loss(LossCode::NamesMissing, reason, self.samples.without_line, "");
+        let reason = "members of communicators were left out, because no job has so many";
+        self.count_loss(LossCode::Damaged, reason, self.exchanges.members_left_out, COPY_AGAIN);
+        let reason = "I/O calls have no row in `file_ops`, because their beginning is missing";
+        self.count_loss(LossCode::IoMissing, reason, self.exchanges.unmatched_results, "");
         self.count_loss(
             LossCode::Damaged,
             "values of metrics could not be read",

@@ -14,7 +14,6 @@ use super::catalog::Image;
 use super::clock::Clock;
 use super::code::Code;
 use super::lane_file::Blocks;
-use super::markers::MAX_OPEN;
 use super::names::Names;
 use super::{COPY_AGAIN, Losses, version1};
 use crate::{LossCode, Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, text};
@@ -24,6 +23,13 @@ const MAX_ID_JUMP: usize = 1 << 20;
 
 const UNKNOWN: (SiteRef, SpanKind) = (SiteRef::UNKNOWN, SpanKind::Python);
 const MAX_PAUSES: usize = 500_000;
+/// Each word covers 64 consecutive regions of one thread.
+const MAX_HANDED_OVER_WORDS: usize = 3_000_000;
+
+/// The key of the word that has a region's bit, and that bit.
+fn place_of(id: MarkerId) -> (MarkerId, u64) {
+    (MarkerId { serial: id.serial / u64::BITS, ..id }, 1 << (id.serial % u64::BITS))
+}
 
 #[derive(Default)]
 pub struct Definitions {
@@ -35,8 +41,8 @@ pub struct Definitions {
     frames: FxHashMap<SiteId, Box<[SiteRef]>>,
     /// In order, each with the paused time before it.
     pauses: Vec<(Pause, i64)>,
-    /// When each region ended, of those that another thread ended than began them.
-    handed_over: FxHashMap<MarkerId, i64>,
+    /// A bit for each region that another thread ended than began it: see [`place_of`].
+    handed_over: FxHashMap<MarkerId, u64>,
     pub rewinds: Rewinds,
 }
 
@@ -100,8 +106,16 @@ impl Definitions {
                     let reason = text::from_bytes(reason.0);
                     losses.add(Some(process.id), version1::loss_code(&reason), &reason, count, "")
                 }
-                Record::MarkerEnd(id) if this.handed_over.len() < MAX_OPEN => {
-                    this.handed_over.insert(id, clock.nanos(ticks));
+                Record::MarkerEnd(id) => {
+                    let (word, bit) = place_of(id);
+                    if this.handed_over.len() < MAX_HANDED_OVER_WORDS || this.handed_over.contains_key(&word)
+                    {
+                        *this.handed_over.entry(word).or_default() |= bit;
+                    } else {
+                        let reason =
+                            "regions that another thread ended read as nested, because there were too many";
+                        losses.add(Some(process.id), LossCode::SpansInexact, reason, 1, "");
+                    }
                 }
                 Record::Rewind { .. } if this.rewinds.count == MAX_PAUSES => {
                     losses.add(
@@ -236,8 +250,10 @@ impl Definitions {
         origin.map_or(SiteRef::UNKNOWN, |id| self.site(id))
     }
 
-    pub fn end_on_another_thread(&self, id: MarkerId) -> Option<i64> {
-        self.handed_over.get(&id).copied()
+    /// Whether another thread ended the region than began it.
+    pub fn is_handed_over(&self, id: MarkerId) -> bool {
+        let (word, bit) = place_of(id);
+        self.handed_over.get(&word).is_some_and(|word| word & bit != 0)
     }
 
     pub fn pauses(&self) -> impl Iterator<Item = Pause> {

@@ -21,6 +21,9 @@ pub struct Exchanges {
     /// Most messages are on the same communicator as the one before.
     last_name: Option<(CommunicatorId, Arc<str>)>,
     file_calls: Recent<SpanKey, FileOp>,
+    pub members_left_out: u64,
+    /// How many I/O calls ended whose beginning is not known.
+    pub unmatched_results: u64,
 }
 
 impl Exchanges {
@@ -31,7 +34,9 @@ impl Exchanges {
 
     pub fn add_members(&mut self, tid: u32, members: Members) {
         let all = self.members.entry(tid).or_default();
-        all.extend(members.ranks().take(MAX_MEMBERS - all.len()));
+        let mut ranks = members.ranks();
+        all.extend(ranks.by_ref().take(MAX_MEMBERS - all.len()));
+        self.members_left_out += u64::from(ranks.next().is_some());
     }
 
     pub fn communicator(&mut self, tid: u32, id: CommunicatorId, rank: u32) -> Communicator {
@@ -86,7 +91,9 @@ impl Exchanges {
         opened_path: Text,
         arguments: &mut LateArguments,
     ) -> Option<FileOp> {
-        let mut op = FileOp { end_ns, result, ..self.file_calls.take(call)? };
+        let begun = self.file_calls.take(call);
+        self.unmatched_results += u64::from(begun.is_none());
+        let mut op = FileOp { end_ns, result, ..begun? };
         op.descriptor = op.descriptor.or(result.ok().map(|descriptor| descriptor as u32));
         if !opened_path.0.is_empty() {
             op.path = text::from_bytes(opened_path.0).into();

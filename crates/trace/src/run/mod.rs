@@ -18,6 +18,7 @@ mod lane_file;
 mod markers;
 mod metrics;
 mod names;
+mod open_markers;
 mod recent;
 mod samples;
 mod version1;

@@ -28,6 +28,8 @@ pub struct Samples {
     stacks: FxHashMap<Box<[u8]>, Stack>,
     remembered_bytes: usize,
     python_lines: FxHashMap<(SiteRef, u32), SiteRef>,
+    /// How many samples had a line that found no room.
+    pub without_line: u64,
 }
 
 impl Samples {
@@ -68,7 +70,11 @@ impl Samples {
     }
 
     fn python_line(&mut self, function: SiteRef, line: u32, sites: &mut Sites) -> SiteRef {
-        if line == 0 || self.python_lines.len() == MAX_PYTHON_LINES {
+        if line == 0 {
+            return function;
+        }
+        if self.python_lines.len() == MAX_PYTHON_LINES && !self.python_lines.contains_key(&(function, line)) {
+            self.without_line += 1;
             return function;
         }
         let site = || sites.add(crate::Site { line: Some(line), ..sites[function].clone() });

@@ -78,7 +78,7 @@ impl Facts {
             Record::Pause | Record::Resume => {
                 return self.last_switch = self.last_switch.max(Some((time, record == Record::Pause)));
             }
-            Record::MarkerBegin { serial, .. } => {
+            Record::MarkerBegin { serial, .. } | Record::MarkerBeginInTask { serial, .. } => {
                 return self.begin_marker(MarkerId { stream: segment.stream, serial }, fact());
             }
             // The copy among the definitions comes too early.

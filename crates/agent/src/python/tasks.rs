@@ -1,0 +1,81 @@
+//! Finds the tasks that are running on the calling thread, from its frames alone. So it works alike for
+//! asyncio, trio and any other event loop, and costs nothing until the program begins a region.
+
+use lanescope_wire::record::{RunningTasks, TaskId, Text};
+
+use super::stack::{self, OwnFrame};
+use super::{INTERPRETER, Interpreter, calls, field, greenlets};
+
+/// Bits of `co_flags`.
+const GENERATOR: i32 = 0x20;
+const COROUTINE: i32 = 0x80;
+const ITERABLE_COROUTINE: i32 = 0x100;
+const ASYNC_GENERATOR: i32 = 0x200;
+const CAN_AWAIT: i32 = COROUTINE | ITERABLE_COROUTINE | ASYNC_GENERATOR;
+
+/// The owned form of [`RunningTasks`].
+pub struct Running {
+    greenlet: TaskId,
+    within: Vec<u8>,
+}
+
+impl Running {
+    /// `None` if no interpreter runs. It needs no GIL, but is not for signal handlers.
+    pub fn now() -> Option<Self> {
+        let interpreter = INTERPRETER.get()?;
+        let mut frames = stack::own_frames(interpreter).peekable();
+        let mut within = Vec::new();
+        while let Some(frame) = frames.next()
+            && within.len() < RunningTasks::MAX_WITHIN * size_of::<u64>()
+        {
+            if is_task(interpreter, frame, frames.peek().copied()) {
+                within.extend((frame.address.addr() as u64).to_le_bytes());
+            }
+        }
+        Some(Self { greenlet: greenlets::current(), within })
+    }
+
+    pub fn tasks(&self) -> RunningTasks<'_> {
+        RunningTasks { greenlet: self.greenlet, within: Text(&self.within) }
+    }
+}
+
+fn flags(interpreter: &Interpreter, frame: OwnFrame) -> i32 {
+    // SAFETY: a frame of the calling thread keeps its code object alive.
+    unsafe { field(frame.code, interpreter.layout.code.flags) }
+}
+
+/// Whether the frame can be suspended while its caller goes on with other work.
+///
+/// An awaited coroutine cannot, since whatever awaits it is suspended too. A generator can, unless it is the
+/// body of a context manager: a region that is open at its `yield` is meant to enclose the `with` block.
+fn is_task(interpreter: &Interpreter, frame: OwnFrame, caller: Option<OwnFrame>) -> bool {
+    let own_flags = flags(interpreter, frame);
+    if own_flags & (COROUTINE | ITERABLE_COROUTINE) != 0 {
+        caller.is_none_or(|caller| flags(interpreter, caller) & CAN_AWAIT == 0)
+    } else {
+        own_flags & (GENERATOR | ASYNC_GENERATOR) != 0
+            && !caller.is_some_and(|caller| is_context_manager_method(interpreter, caller))
+    }
+}
+
+fn is_context_manager_method(Interpreter { layout, .. }: &Interpreter, frame: OwnFrame) -> bool {
+    // SAFETY: a frame of the calling thread keeps its code object alive, and that has a `str` for a name.
+    let name = unsafe { layout.text(field(frame.code, layout.code.name)) };
+    ["__enter__", "__exit__", "__aenter__", "__aexit__"]
+        .iter()
+        .any(|method| name.ends_with(method.as_bytes()))
+}
+
+/// Whether the innermost recorded call is of a coroutine or a generator, whose span is only one resumption.
+///
+/// # Safety
+/// The caller must hold the GIL.
+pub unsafe fn is_in_resumable_call() -> bool {
+    INTERPRETER.get().is_some_and(|interpreter| {
+        // SAFETY: the caller holds the GIL, and the frame has a code object.
+        let is_recorded = |frame: &OwnFrame| !unsafe { calls::is_skipped(interpreter, frame.code) };
+        let innermost = stack::own_frames(interpreter).find(is_recorded);
+        innermost.is_some_and(|frame| flags(interpreter, frame) & (GENERATOR | CAN_AWAIT) != 0)
+    })
+}
