@@ -149,6 +149,7 @@ impl Drain {
             if is_last {
                 return;
             }
+            lock(&self.keeper).shrink_pool_if_idle();
         }
     }
 

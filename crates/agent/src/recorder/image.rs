@@ -180,6 +180,17 @@ impl Image {
         self.existing_drain().is_some_and(Drain::has_thread)
     }
 
+    /// For a forked child, of its parent's image.
+    ///
+    /// # Safety
+    /// The child's one thread must have forgotten its streams, and must not be in the middle of a write.
+    pub(super) unsafe fn unmap_pool(&self) {
+        if let Some(drain) = self.existing_drain() {
+            // SAFETY: the caller's promise, and nothing else leads to a parent's image.
+            unsafe { drain.pool.unmap() };
+        }
+    }
+
     pub(super) fn disown(&self) {
         if let Some(drain) = self.existing_drain() {
             drain.pool.disown();

@@ -24,6 +24,9 @@ use crate::python::standstills::Standstills;
 /// Each look costs a shared file system an open, from every process of the job.
 const CONTROL_PERIOD: Duration = Duration::from_millis(450);
 
+/// A pool in which no chunk has been claimed for this long gives its free chunks back.
+const IDLE: Duration = Duration::from_millis(200);
+
 pub struct Keeper {
     image: &'static Image,
     pool: &'static Pool,
@@ -35,6 +38,9 @@ pub struct Keeper {
     observations: Stream,
     standstills: Standstills,
     last_control: Option<Instant>,
+    /// The pool's count of claims, and when it was last seen to change.
+    claims: u64,
+    last_claim: Instant,
     pub answer: u8,
 }
 
@@ -87,6 +93,8 @@ impl Keeper {
             observations: Stream::NEW,
             standstills: Standstills::default(),
             last_control: None,
+            claims: 0,
+            last_claim: Instant::now(),
             answer: 0,
         })
     }
@@ -107,6 +115,15 @@ impl Keeper {
         });
         control
             .is_some_and(|control| std::mem::replace(&mut self.answer, control.answer()) != control.answer())
+    }
+
+    /// For the saver's own thread, after a save.
+    pub fn shrink_pool_if_idle(&mut self) {
+        if std::mem::replace(&mut self.claims, self.pool.claims()) != self.claims {
+            self.last_claim = Instant::now();
+        } else if self.last_claim.elapsed() >= IDLE {
+            self.pool.shrink();
+        }
     }
 
     pub fn save(&mut self, file: BorrowedFd) -> Result<(), Errno> {

@@ -53,7 +53,13 @@ fn begin_image(session: &'static Session) {
     let parent = take_image();
     Control::read(&session.settings.run_folder).map(|control| pauses::obey(&control, |_| true));
     let image = Image::create(session, parent, is_pause_on()).map(Box::new);
-    parent.map(Image::disown);
+    match parent {
+        // A signal handler has forked, and the write that it interrupted will go on.
+        Some(parent) if Thread::current().is_interrupted() => parent.disown(),
+        // SAFETY: only a forked child has a parent's image, and it has forgotten its streams.
+        Some(parent) => unsafe { parent.unmap_pool() },
+        None => {}
+    }
     generation::begin_next();
     IMAGE.store(image.map_or(std::ptr::null_mut(), Box::into_raw), Release);
 }

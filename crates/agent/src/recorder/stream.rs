@@ -34,6 +34,8 @@ pub struct Stream {
 
 /// Room for a gap record and a wait, which may come before the event itself.
 const SLACK_WORDS: usize = 4;
+/// A stream that has written this many words gets large chunks.
+const BUSY_WORDS: u64 = 8 * Size::Small.words() as u64;
 
 impl Stream {
     pub const NEW: Self = Self { chunk: ChunkWriter::NONE, position: 0, id: 0, markers: 0, has_gap: false };
@@ -132,13 +134,14 @@ impl Stream {
         }
         drain.help_if_behind();
         let fits_small = words <= Size::Small.words();
-        let is_busy = self.position >= Size::Small.words() as u64;
-        if !fits_small || is_busy && drain.pool.can_spare(Size::Large) && !image.is_followed() {
+        let is_busy = class != Class::Definitions && self.position >= BUSY_WORDS;
+        if !fits_small || is_busy && !image.is_followed() && drain.pool.make_room_for_writer(Size::Large) {
             let large = self.claim_of_size(access, class, Size::Large);
             if large.is_some() || !fits_small {
                 return large;
             }
         }
+        drain.pool.make_room_for_writer(Size::Small);
         self.claim_of_size(access, class, Size::Small)
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Deref;
 
-use memmap2::MmapMut;
+use memmap2::{Advice, MmapMut};
 
 pub struct Buffer {
     memory: MmapMut,
@@ -12,7 +12,10 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(capacity: usize) -> io::Result<Self> {
-        Ok(Self { memory: MmapMut::map_anon(capacity)?, len: 0 })
+        let memory = MmapMut::map_anon(capacity)?;
+        // A forked child makes buffers of its own, and its parent's would only take its address space.
+        memory.advise(Advice::DontFork)?;
+        Ok(Self { memory, len: 0 })
     }
 
     pub fn clear(&mut self) {

@@ -12,20 +12,17 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::fs::{self, FallocateFlags, FlockOperation, Mode, OFlags};
+use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::{POOL_BYTES, Pool};
-use crate::lane::check_file_size_limit;
 
 pub const SHARED_FOLDER: &str = "/dev/shm";
 pub const FILE_PREFIX: &str = "lanescope-";
 pub const FILE_SUFFIX: &str = ".pool";
-/// Programs need `/dev/shm` too (PyTorch's data loaders do), so pools keep out of a small or full one.
-const ROOM_LEFT_TO_THE_PROGRAM: u64 = 128 << 20;
 /// The last byte is the layout's version.
-const MAGIC: u64 = u64::from_le_bytes(*b"LSPOOL\0\x01");
+const MAGIC: u64 = u64::from_le_bytes(*b"LSPOOL\0\x02");
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Which lane file a pool belongs to.
@@ -34,13 +31,41 @@ pub(super) struct Home {
     /// Stored last, so a pool with it is complete.
     magic: AtomicU64,
     inode: AtomicU64,
-    path: UnsafeCell<[u8; 4096]>,
+    path: StoredPath<4096>,
+    /// The folder of the pool's own file, which is asked for room as the pool grows.
+    folder: StoredPath<512>,
+}
+
+impl Home {
+    /// `None` for a pool that has no file.
+    pub fn folder(&self) -> Option<&CStr> {
+        Some(self.folder.get()).filter(|folder| !folder.is_empty())
+    }
+}
+
+/// A path that is written once, before its pool is shared. One that does not fit reads as empty.
+#[repr(C)]
+struct StoredPath<const BYTES: usize>(UnsafeCell<[u8; BYTES]>);
+
+impl<const BYTES: usize> StoredPath<BYTES> {
+    /// # Safety
+    /// Nothing else may refer to the pool yet.
+    unsafe fn set(&self, path: &[u8]) {
+        // SAFETY: the caller's promise.
+        let room = unsafe { &mut *self.0.get() };
+        room.iter_mut().zip(path).for_each(|(to, from)| *to = *from);
+    }
+
+    fn get(&self) -> &CStr {
+        // SAFETY: the bytes no longer change once the pool is shared.
+        CStr::from_bytes_until_nul(unsafe { &*self.0.get() }).unwrap_or_default()
+    }
 }
 
 #[cfg(test)]
 impl Default for Home {
     fn default() -> Self {
-        Self { magic: 0.into(), inode: 0.into(), path: [0; _].into() }
+        Self { magic: 0.into(), inode: 0.into(), path: StoredPath([0; _].into()), folder: StoredPath([0; _].into()) }
     }
 }
 
@@ -65,25 +90,11 @@ pub fn lane_stem(run_id: u64, pool: &Path) -> Option<&str> {
     pool.file_name()?.to_str()?.strip_prefix(&file_prefix(run_id))?.strip_suffix(FILE_SUFFIX)
 }
 
-/// Whether a pool may go into `folder`.
-pub fn check_room(folder: &Path) -> Result<(), Errno> {
-    check_file_size_limit(POOL_BYTES as u64)?;
-    fs::access(folder, fs::Access::WRITE_OK)?;
-    let space = fs::statvfs(folder)?;
-    let has_no_limit = space.f_blocks == 0;
-    let free = space.f_bavail.saturating_mul(space.f_frsize);
-    if has_no_limit || free >= POOL_BYTES as u64 + ROOM_LEFT_TO_THE_PROGRAM {
-        Ok(())
-    } else {
-        Err(Errno::NOSPC)
-    }
-}
-
 /// A pool in this process's memory, unmapped on drop.
 pub struct Mapping(NonNull<Pool>);
 
 impl Mapping {
-    /// A pool with every page allocated, so that a full disk cannot raise SIGBUS later.
+    /// Makes a pool in a new, sparse file, of which only the base chunks take room.
     pub fn create(path: &Path) -> Result<Self, Errno> {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         loop {
@@ -93,17 +104,25 @@ impl Mapping {
                 // A salvager came between the open and the lock, and took the file for abandoned.
                 continue;
             }
-            let allocate = || fs::fallocate(&file, FallocateFlags::empty(), 0, POOL_BYTES as u64);
             return locked
-                .and_then(|()| rustix::io::retry_on_intr(allocate))
-                .and_then(|()| Self::map(&file))
+                .and_then(|()| fs::ftruncate(&file, POOL_BYTES as u64))
+                .and_then(|()| Self::map(&file)?.prepare(path.parent()))
                 .inspect_err(|_| _ = fs::unlink(path));
         }
     }
 
     pub fn anonymous() -> Result<Self, Errno> {
         // SAFETY: a new mapping at an address of the kernel's choice.
-        Self::at(unsafe { mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE) }?)
+        Self::at(unsafe { mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE) }?)?.prepare(None)
+    }
+
+    fn prepare(self, folder: Option<&Path>) -> Result<Self, Errno> {
+        // SAFETY: the advice changes no byte. Without it, the first touch could take a huge page.
+        let _ = unsafe { mm::madvise(self.0.as_ptr().cast(), POOL_BYTES, Advice::LinuxNoHugepage) };
+        self.pool().allocate_base()?;
+        // SAFETY: the pool is new.
+        unsafe { self.pool().home.folder.set(folder.unwrap_or(Path::new("")).as_os_str().as_bytes()) };
+        Ok(self)
     }
 
     /// Opens a pool of this user whose owner is gone, and keeps other salvagers out. A file that its owner
@@ -147,8 +166,7 @@ impl Mapping {
         // SAFETY: as in `pool`, and the mapping is never undone.
         let pool = unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() };
         // SAFETY: nothing else refers to the pool yet.
-        let room = unsafe { &mut *pool.home.path.get() };
-        room.iter_mut().zip(lane_path.to_bytes()).for_each(|(to, from)| *to = *from);
+        unsafe { pool.home.path.set(lane_path.to_bytes()) };
         pool.home.inode.store(lane_inode, Relaxed);
         pool.lane_length.store(lane_length, Relaxed);
         pool.home.magic.store(MAGIC, Release);
@@ -166,13 +184,18 @@ impl Drop for Mapping {
 impl Pool {
     /// Where the lane file was when the pool was made, and its inode.
     pub fn home(&self) -> (&Path, u64) {
-        // SAFETY: the path is written once, before the pool is shared.
-        let bytes = unsafe { &*self.home.path.get() };
-        let path = CStr::from_bytes_until_nul(bytes).unwrap_or_default();
-        (Path::new(OsStr::from_bytes(path.to_bytes())), self.home.inode.load(Acquire))
+        (Path::new(OsStr::from_bytes(self.home.path.get().to_bytes())), self.home.inode.load(Acquire))
     }
 
-    /// For a forked child: swaps in private, empty pages. That lets go of the parent's lock, and makes any
+    /// For a forked child: lets go of the parent's lock, and of the address space.
+    ///
+    /// # Safety
+    /// No reference to the pool, and no writer of one of its chunks, may be used afterwards.
+    pub unsafe fn unmap(&'static self) {
+        drop(Mapping(NonNull::from(self)));
+    }
+
+    /// For a forked child that may still use the pool: swaps in private, empty pages. That lets go of the parent's lock, and makes any
     /// pointer that is left over harmless.
     pub fn disown(&'static self) {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;

@@ -3,23 +3,29 @@
 //! A chunk goes round `FREE → CLAIMED → OWNED → FULL → FREE`. Its one writer makes the first three moves
 //! and the pool's one saver the last, so no chunk is ever taken from a writer that was merely slow. Every
 //! state is valid at any instruction, since the process may be killed there and the pool salvaged.
+//!
+//! A chunk that has no memory is `ABSENT`, as most are at first: see `growth`.
 
 mod file;
+mod growth;
 #[cfg(test)]
 mod model;
+mod pages;
+mod room;
 mod writer;
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 #[cfg(not(test))]
 use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::io::Errno;
 
 pub use file::{
-    FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, check_room, file_name, file_prefix, lane_stem,
+    FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, file_name, file_prefix, lane_stem,
     spare_folder,
 };
+pub use room::check_room;
 pub use writer::ChunkWriter;
 
 #[cfg(test)]
@@ -40,10 +46,11 @@ const LARGE_WORDS: usize = (MAX_NAME_BYTES + 4 * MAX_LABEL_BYTES) / size_of::<Wo
 pub const POOL_BYTES: usize = size_of::<Pool>();
 const _: () = assert!(CHUNKS <= block::MAX_SEGMENTS && LARGE_WORDS <= block::MAX_SEGMENT_WORDS);
 
-const FREE: u8 = 0;
-const CLAIMED: u8 = 1;
-const OWNED: u8 = 2;
-const FULL: u8 = 3;
+const ABSENT: u8 = 0;
+const FREE: u8 = 1;
+const CLAIMED: u8 = 2;
+const OWNED: u8 = 3;
+const FULL: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
@@ -66,10 +73,6 @@ impl Size {
             Self::Small => 0..SMALL_CHUNKS,
             Self::Large => SMALL_CHUNKS..CHUNKS,
         }
-    }
-
-    fn most_owned(self) -> usize {
-        self.indices().len() * 3 / 4
     }
 
     fn worth_saving(self) -> usize {
@@ -121,12 +124,21 @@ struct Slot {
     staged_at: AtomicU64,
 }
 
+/// The words of all chunks. They begin at a page, so that those of a large chunk share no page with another's.
+#[repr(C, align(4096))]
+struct Chunks {
+    small: [UnsafeCell<[Word; SMALL_WORDS]>; SMALL_CHUNKS],
+    large: [UnsafeCell<[Word; LARGE_WORDS]>; LARGE_CHUNKS],
+}
+
 /// All zeros is a valid, empty pool.
 #[repr(C)]
 pub struct Pool {
     home: file::Home,
     /// Bytes of the lane file that hold whole blocks.
     pub(crate) lane_length: AtomicU64,
+    /// The offset of the lane's last [part](crate::parts), or 0 while blocks go to the lane file itself.
+    last_part: AtomicU64,
     pub(crate) last_seen: AtomicI64,
     pub(crate) last_salvaged: AtomicU64,
     error: AtomicI32,
@@ -135,12 +147,13 @@ pub struct Pool {
     /// One more than the exit status, once there is one.
     exit: AtomicU32,
     next_ticket: AtomicU64,
+    /// For each size, how many chunks have memory, are held by writers, and wait to be saved.
+    present: [AtomicU32; 2],
     owned: [AtomicU32; 2],
     full: [AtomicU32; 2],
     states: [AtomicU8; CHUNKS],
     slots: [Slot; CHUNKS],
-    small: [UnsafeCell<[Word; SMALL_WORDS]>; SMALL_CHUNKS],
-    large: [UnsafeCell<[Word; LARGE_WORDS]>; LARGE_CHUNKS],
+    chunks: Chunks,
 }
 
 // SAFETY: a chunk's words are written by its one owner above `len`, and read by others only below it.
@@ -157,12 +170,16 @@ pub(crate) struct Published {
 }
 
 impl Pool {
-    /// Takes the lowest free chunk, which keeps the pages in use few. Lock-free, for signal handlers.
+    /// Takes the lowest free chunk, and grows the pool if there is none. Lock-free, for signal handlers.
     pub fn claim(&'static self, size: Size, claim: Claim) -> Option<ChunkWriter> {
-        let index = size.indices().find(|index| {
-            let state = &self.states[*index];
-            state.load(Relaxed) == FREE && state.compare_exchange(FREE, CLAIMED, Acquire, Relaxed).is_ok()
-        })?;
+        let index = loop {
+            if let Some(index) = size.indices().find(|index| self.take(*index, FREE)) {
+                break index;
+            }
+            if !self.grow(size) {
+                return None;
+            }
+        };
         let slot = &self.slots[index];
         for count in [&slot.len, &slot.saved, &slot.staged] {
             count.store(0, Relaxed);
@@ -174,7 +191,7 @@ impl Pool {
         slot.ticks.store(claim.clock.ticks.0, Relaxed);
         slot.nanos.store(claim.clock.nanos.0, Relaxed);
         slot.ticket.store(self.next_ticket.fetch_add(1, AcqRel), Relaxed);
-        self.owned[size as usize].fetch_add(1, Relaxed);
+        self.owned[size as usize].fetch_add(1, SeqCst);
         self.states[index].store(OWNED, Release);
         Some(ChunkWriter::new(self, index, claim.clock.ticks))
     }
@@ -186,15 +203,9 @@ impl Pool {
         self.states[index].store(FULL, Release);
     }
 
-    /// Whether writers hold so many chunks that further ones must give theirs back after each event. The
-    /// rest of the pool then serves any number of threads.
-    pub fn is_crowded(&self, size: Size) -> bool {
-        self.owned(size) > size.most_owned()
-    }
-
-    /// Whether one more writer could keep its chunk.
-    pub fn can_spare(&self, size: Size) -> bool {
-        self.owned(size) < size.most_owned()
+    /// How many chunks have been claimed so far.
+    pub fn claims(&self) -> u64 {
+        self.next_ticket.load(Relaxed)
     }
 
     pub fn needs_saving(&self) -> bool {
@@ -210,7 +221,7 @@ impl Pool {
     }
 
     fn owned(&self, size: Size) -> usize {
-        self.owned[size as usize].load(Relaxed) as usize
+        self.owned[size as usize].load(SeqCst) as usize
     }
 
     fn full(&self, size: Size) -> usize {
@@ -260,6 +271,16 @@ impl Pool {
         self.lane_length.load(Relaxed)
     }
 
+    /// The offset of the part that was begun last, or 0 if there is none.
+    pub fn last_part(&self) -> u64 {
+        self.last_part.load(Relaxed)
+    }
+
+    /// For the saver, once it has made the file of a part at the lane's end, and before it commits any of that.
+    pub fn begin_part(&self) {
+        self.last_part.store(self.lane_length(), Release);
+    }
+
     /// For the saver, once it has written this many bytes more.
     pub fn commit(&self, bytes: u64) {
         self.lane_length.store(self.lane_length() + bytes, Release);
@@ -267,8 +288,8 @@ impl Pool {
 
     fn words_of(&self, index: usize) -> *mut Word {
         match index.checked_sub(SMALL_CHUNKS) {
-            None => self.small[index].get().cast(),
-            Some(index) => self.large[index].get().cast(),
+            None => self.chunks.small[index].get().cast(),
+            Some(index) => self.chunks.large[index].get().cast(),
         }
     }
 
@@ -336,7 +357,7 @@ impl Pool {
 
     /// The newest pair that the process itself took.
     pub(crate) fn newest_clock_pair(&self) -> ClockPair {
-        let complete = (0..CHUNKS).filter(|index| self.states[*index].load(Acquire) != CLAIMED);
+        let complete = (0..CHUNKS).filter(|index| !matches!(self.states[*index].load(Acquire), ABSENT | CLAIMED));
         let pair = |slot: &Slot| ClockPair {
             ticks: Ticks(slot.ticks.load(Relaxed)),
             nanos: Nanos(slot.nanos.load(Relaxed)),

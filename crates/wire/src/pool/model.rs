@@ -91,6 +91,7 @@ impl World {
         let pool = Pool {
             home: Default::default(),
             lane_length: Default::default(),
+            last_part: Default::default(),
             last_seen: Default::default(),
             last_salvaged: Default::default(),
             error: Default::default(),
@@ -98,12 +99,12 @@ impl World {
             unreported: Default::default(),
             exit: Default::default(),
             next_ticket: Default::default(),
+            present: Default::default(),
             owned: Default::default(),
             full: Default::default(),
             states: Default::default(),
             slots: Default::default(),
-            small: std::array::from_fn(|_| [Word { head: Head(0), delta: 0 }; _].into()),
-            large: [],
+            chunks: Chunks { small: std::array::from_fn(|_| [Word { head: Head(0), delta: 0 }; _].into()), large: [] },
         };
         pool.commit(PREAMBLE_LEN as u64);
         Self { pool, shadows: Default::default(), acknowledged: RefCell::default() }
@@ -134,6 +135,15 @@ impl World {
     fn save(&self) {
         let lane = LANE.with(Rc::clone);
         with_saver(|saver| saver.save(&self.pool, &mut Watched(self, &lane), ClockPair::default));
+    }
+
+    /// Freed pages read as zeros, so an event that was in them would come out wrong.
+    fn shrink(&self) {
+        self.pool.shrink_with(|start, bytes| {
+            self.shadows.iter().flatten().for_each(|word| word.with_mut(|_| ()));
+            // SAFETY: the pool has claimed these chunks for this.
+            unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+        });
     }
 
     /// The lane must hold each stream's events once and in order, as far as they were acknowledged.
@@ -242,6 +252,18 @@ fn two_writers_race_for_the_chunks_that_the_saver_frees() {
 }
 
 #[test]
+fn a_writer_races_the_saver_that_gives_free_chunks_back() {
+    check(2, |world| {
+        world.write(9, &[1, 1]);
+        world.save();
+        let writer = spawn(move || world.write(1, &[2]));
+        world.shrink();
+        writer.join().unwrap();
+        world.salvage_and_check();
+    });
+}
+
+#[test]
 fn a_kill_of_the_process_or_of_its_salvager_before_any_store_loses_and_repeats_nothing() {
     let survives = |&steps: &usize| {
         WAS_KILLED.set(false);
@@ -250,6 +272,7 @@ fn a_kill_of_the_process_or_of_its_salvager_before_any_store_loses_and_repeats_n
             until_killed(|| {
                 world.write(8, &[2, 1]);
                 world.save();
+                world.shrink();
             });
             race(world, &[&[2, 1]]);
         });
