@@ -5,13 +5,12 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use lanescope_wire::loss::LossCode;
 
 use crate::recorder::PerImage;
-use crate::{process, session, shield};
+use crate::{process, session, shield, waits};
 
 const PERIOD: Duration = Duration::from_millis(100);
 const ROUNDS_PER_THOROUGH: u64 = 5;
@@ -36,8 +35,9 @@ pub enum Pass {
 
 #[derive(Default)]
 struct Collector {
-    /// With the process that has it, which a `vfork` child is not.
-    thread: OnceLock<Option<(Thread, u32)>>,
+    /// The process that has the thread, which a `vfork` child is not. `None` if it could not start.
+    pid: OnceLock<Option<u32>>,
+    /// A futex, on which the thread waits between rounds.
     requested: AtomicU32,
     served: AtomicU32,
     is_last: AtomicBool,
@@ -51,7 +51,7 @@ pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
         shield::run(None, || COLLECTORS.existing().map(|collectors| collectors[INDEX].stop()));
     }
     let collector = &COLLECTORS.get()[runtime as usize];
-    collector.thread.get_or_init(|| {
+    collector.pid.get_or_init(|| {
         // Registered now, it runs before the handlers that take the driver down.
         // SAFETY: the handler has the right type, and the agent is never unloaded.
         unsafe { libc::atexit([at_exit::<0>, at_exit::<1>, at_exit::<2>, at_exit::<3>][runtime as usize]) };
@@ -60,7 +60,7 @@ pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
             let reason = "some device work was not recorded: the thread that collects it could not start";
             session::report(LossCode::DeviceUnrecorded, reason, "raise the limit on threads (ulimit -u)");
         }
-        thread.map(|thread| (thread.thread().clone(), process::pid()))
+        thread.map(|_| process::pid())
     });
 }
 
@@ -82,7 +82,7 @@ pub fn stop_all() {
 impl Collector {
     fn serve(&self, mut collect: impl FnMut(Pass)) {
         for round in 1_u64.. {
-            thread::park_timeout(PERIOD);
+            waits::wait(&self.requested, self.served.load(SeqCst), PERIOD);
             let (request, is_last) = (self.requested.load(SeqCst), self.is_last.load(SeqCst));
             let is_routine =
                 request == self.served.load(SeqCst) && !round.is_multiple_of(ROUNDS_PER_THOROUGH);
@@ -96,10 +96,11 @@ impl Collector {
     }
 
     fn request(&self) {
-        let thread = self.thread.get().and_then(Option::as_ref);
-        let Some((thread, _)) = thread.filter(|(_, pid)| *pid == process::pid()) else { return };
+        if self.pid.get() != Some(&Some(process::pid())) {
+            return;
+        }
         let (request, started) = (self.requested.fetch_add(1, SeqCst) + 1, Instant::now());
-        thread.unpark();
+        waits::wake(&self.requested);
         while self.served.load(SeqCst) < request && started.elapsed() < PATIENCE {
             let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 200_000 });
         }

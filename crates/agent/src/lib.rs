@@ -38,6 +38,7 @@ mod sanitizer;
 mod session;
 mod shield;
 mod takeover;
+mod threads;
 mod ticks;
 mod waits;
 

@@ -19,9 +19,20 @@ pub fn kernel_can_read(address: usize) -> bool {
     result == -(libc::EINVAL as isize)
 }
 
+thread_local!(static BOUNDS: Cell<Option<(usize, usize)>> = const { Cell::new(None) });
+
+/// Tells [`thread_stack`] the size with which the calling thread was created, on x86-64. It then need not ask the C
+/// library, which would call `malloc` and so give the thread an arena of 64 MB.
+pub fn note_stack_size(bytes: usize) {
+    /// The thread's descriptor lies at the top of its stack, and takes less than this.
+    const DESCRIPTOR_BYTES: usize = 8 << 10;
+    // SAFETY: no preconditions.
+    let top = unsafe { libc::pthread_self() } as usize;
+    BOUNDS.set(Some((top - bytes.saturating_sub(DESCRIPTOR_BYTES).min(MAX_STACK_BYTES), top)));
+}
+
 /// The calling thread's stack, or nothing.
 pub fn thread_stack() -> Range<usize> {
-    thread_local!(static BOUNDS: Cell<Option<(usize, usize)>> = const { Cell::new(None) });
     // SAFETY: the attributes are filled before they are read, and destroyed after.
     let (low, high) = BOUNDS.get().unwrap_or_else(|| unsafe {
         let (mut attributes, mut start, mut size) = (std::mem::zeroed(), std::ptr::null_mut(), 0);

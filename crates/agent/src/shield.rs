@@ -11,6 +11,7 @@ use lanescope_wire::stack_text::StackText;
 
 use crate::native::Mute;
 use crate::recorder::Thread;
+use crate::threads::{self, JoinHandle};
 
 /// Runs `work` with the program's `errno` kept, and gives `fallback` if it panics.
 #[inline]
@@ -49,7 +50,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Starts a thread that takes none of the program's signals.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<std::thread::JoinHandle<()>> {
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<JoinHandle> {
     // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
     let before = unsafe {
         let (mut all, mut before) = std::mem::zeroed();
@@ -66,13 +67,13 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<std::th
             let _ = rustix::thread::set_name(&name);
             work();
         };
-        let thread = crate::ticks::unwatched(|| std::thread::Builder::new().spawn(begin));
+        let thread = crate::ticks::unwatched(|| threads::start(Box::new(begin)));
         let _ = rustix::thread::set_name(&own_name);
         thread
     });
     // SAFETY: restores the mask that was just read.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    thread.ok()
+    thread
 }
 
 /// The name that such a thread inherits. It may call the program's `malloc` before it has run any code of ours.

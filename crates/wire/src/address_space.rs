@@ -27,6 +27,7 @@ pub fn is_nearly_used_up() -> bool {
         Some(pages * rustix::param::page_size() as u64)
     };
     LIMITS.into_iter().any(|(resource, field)| {
-        tight_limit(resource).is_some_and(|limit| used_bytes(field).is_some_and(|used| used + LAST_BYTES > limit))
+        tight_limit(resource)
+            .is_some_and(|limit| used_bytes(field).is_some_and(|used| used + LAST_BYTES > limit))
     })
 }

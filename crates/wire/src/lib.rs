@@ -4,6 +4,7 @@
 //! Much of this runs inside other people's programs, at times in a signal handler or a `vfork` child. So
 //! system calls are made directly, which leaves `errno` alone and is no cancellation point.
 
+pub mod address_space;
 pub mod arguments;
 pub mod block;
 pub mod causal;
@@ -14,6 +15,7 @@ pub mod environment;
 pub mod executable;
 pub mod files;
 pub mod filter;
+pub mod folder;
 pub mod landmarks;
 pub mod lane;
 pub mod loss;

@@ -62,7 +62,15 @@ pub struct SharedMemory {
 
 impl SharedMemory {
     pub fn open() -> std::io::Result<Self> {
-        let (file, numbers) = (File::open("/proc/thread-self/mem")?, [usize::MAX; _]);
+        // The process's file stops working when its first thread ends. The thread's own is the second choice, because
+        // the parent of a process that has used it can spin in `wait` for milliseconds while the kernel forgets it.
+        let works =
+            |file: &File| file.read_exact_at(&mut [0], std::ptr::from_ref(file).addr() as u64).is_ok();
+        let file = File::open("/proc/self/mem")
+            .ok()
+            .filter(works)
+            .map_or_else(|| File::open("/proc/thread-self/mem"), Ok)?;
+        let numbers = [usize::MAX; _];
         Ok(Self { file, numbers, pages: vec![0; numbers.len() * PAGE_BYTES] })
     }
 

@@ -9,7 +9,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use lanescope_wire::lane::{Backlog, Status};
@@ -21,6 +20,7 @@ use rustix::io::Errno;
 use super::keeper::Keeper;
 use super::{Image, Thread};
 use crate::shield::{self, lock};
+use crate::threads::JoinHandle;
 use crate::waits::{self, wait, wake};
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -50,7 +50,7 @@ pub struct Drain {
 #[derive(Default)]
 struct Crew {
     writers: usize,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle>,
 }
 
 impl Drain {
@@ -133,7 +133,7 @@ impl Drain {
         let may_keep_lane_open = shield::take_private_descriptor_table();
         let mut lane = None;
         let period = if self.image.is_followed() { PERIOD_WHEN_FOLLOWED } else { PERIOD };
-        lock(&self.keeper).look_around();
+        lock(&self.keeper).obey_commands();
         loop {
             if self.has_thread() && (self.is_stalled() || !self.pool.needs_saving()) {
                 wait(&self.requested, self.served.load(Relaxed), period);

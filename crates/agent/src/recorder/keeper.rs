@@ -105,7 +105,14 @@ impl Keeper {
 
     /// For the saver's own thread, before a save. Returns whether there is a new answer.
     pub fn look_around(&mut self) -> bool {
-        self.standstills.look(|record| self.observations.try_write(self.pool, Class::Device, record));
+        if !self.pool.has_exit() {
+            self.standstills.look(|record| self.observations.try_write(self.pool, Class::Device, record));
+        }
+        self.obey_commands()
+    }
+
+    /// Returns whether there is a new answer.
+    pub fn obey_commands(&mut self) -> bool {
         if self.last_control.is_some_and(|time| time.elapsed() < CONTROL_PERIOD) {
             return false;
         }

@@ -4,6 +4,7 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use lanescope_wire::address_space;
 use lanescope_wire::code::CodeAddress;
 use lanescope_wire::time::Nanos;
 
@@ -68,9 +69,11 @@ pub struct Batch {
 
 impl Default for Batch {
     fn default() -> Self {
+        // Each thread has a batch. A smaller one is collected more often.
+        let shrinkage = if address_space::is_tight() { 8 } else { 1 };
         Self {
-            samples: Vec::with_capacity(2048),
-            frames: Vec::with_capacity(96 * MAX_DEPTH),
+            samples: Vec::with_capacity(2048 / shrinkage),
+            frames: Vec::with_capacity(96 * MAX_DEPTH / shrinkage),
             functions: Vec::with_capacity(MAX_DEPTH),
             text: Vec::with_capacity(96 << 10),
             dropped: 0,

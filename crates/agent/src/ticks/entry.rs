@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
+use lanescope_wire::address_space;
 use lanescope_wire::loss::LossCode;
 
 use super::ring::Ring;
@@ -73,7 +74,9 @@ impl Entry {
         let thread = self.thread.clone();
         if thread.origin == Origin::Agent || thread.ending().is_some() || !ticks.listener.wants(&thread) {
             self.disarm();
-        } else if thread.signal_stacks.is_none() {
+        } else if thread.signal_stacks.is_none()
+            || thread.attachment.get().is_none() && address_space::is_nearly_used_up()
+        {
             super::report_no_room();
         } else if self.timer.is_none() {
             if std::mem::take(&mut self.is_resting) {

@@ -11,7 +11,7 @@ use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 use super::watched::{Ending, Origin};
 use super::{Ticks, Watched};
 use crate::libraries::Library;
-use crate::shield;
+use crate::{peek, shield};
 
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 type Create = unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
@@ -33,6 +33,7 @@ struct Start {
     argument: *mut c_void,
     origin: Origin,
     number: u32,
+    stack_bytes: usize,
 }
 
 #[unsafe(no_mangle)]
@@ -48,8 +49,9 @@ unsafe extern "C" fn pthread_create(
     let find = || shield::run(None, || unsafe { Library::NEXT.symbol(c"pthread_create") });
     let known = ORIGINAL.get().copied().unwrap_or_else(find);
     let Some(create) = *ORIGINAL.get_or_init(|| known) else { return libc::EAGAIN };
-    let start =
-        super::own().and_then(|ticks| shield::run(None, || Some(Start::new(ticks, routine, argument))));
+    // SAFETY: the attributes are the program's own for this call.
+    let new_start = |ticks| Some(Start::new(ticks, routine, argument, unsafe { stack_bytes(attributes) }));
+    let start = super::own().and_then(|ticks| shield::run(None, || new_start(ticks)));
     // SAFETY: the program's own call. The box goes to the new thread, or is taken back if there is none.
     unsafe {
         let Some(start) = start else { return create(thread, attributes, routine, argument) };
@@ -61,8 +63,25 @@ unsafe extern "C" fn pthread_create(
     }
 }
 
+/// The size of the stack that a thread with these attributes gets.
+///
+/// # Safety
+/// They must be initialised, or null for the defaults.
+unsafe fn stack_bytes(attributes: *const pthread_attr_t) -> usize {
+    let (mut defaults, mut bytes) = (std::mem::MaybeUninit::uninit(), 0);
+    // SAFETY: the caller's promise. The defaults own no memory, so they need not be destroyed.
+    unsafe {
+        libc::pthread_attr_init(defaults.as_mut_ptr());
+        libc::pthread_attr_getstacksize(
+            if attributes.is_null() { defaults.as_ptr() } else { attributes },
+            &mut bytes,
+        );
+    }
+    bytes
+}
+
 impl Start {
-    fn new(ticks: &'static Ticks, routine: Routine, argument: *mut c_void) -> *mut Self {
+    fn new(ticks: &'static Ticks, routine: Routine, argument: *mut c_void, stack_bytes: usize) -> *mut Self {
         ticks.starting.fetch_add(1, SeqCst);
         let (origin, number) = if STARTS_AGENT_THREAD.get() {
             (Origin::Agent, 0)
@@ -70,7 +89,7 @@ impl Start {
             ticks.count_in();
             (Origin::Created(routine as usize), ticks.next_number())
         };
-        Box::into_raw(Box::new(Self { ticks, routine, argument, origin, number }))
+        Box::into_raw(Box::new(Self { ticks, routine, argument, origin, number, stack_bytes }))
     }
 
     fn cancel(self) {
@@ -85,7 +104,11 @@ impl Start {
 unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
     // SAFETY: the box that `pthread_create` made for this thread, and the program's own routine.
     unsafe {
-        let Start { ticks, routine, argument, origin, number } = *Box::from_raw(start.cast::<Start>());
+        let Start { ticks, routine, argument, origin, number, stack_bytes } =
+            *Box::from_raw(start.cast::<Start>());
+        if ticks.period.is_some() {
+            peek::note_stack_size(stack_bytes);
+        }
         shield::run((), || arrive(ticks, origin, number));
         routine(argument)
     }

@@ -3,16 +3,16 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use lanescope_wire::perf;
+use lanescope_wire::{folder, perf};
 use rustix::process::{Resource, getrlimit};
 
 use super::entry::Entry;
 use super::watched::Origin;
 use super::{Round, Ticks, Watched, signal, sources};
 use crate::shield::{self, lock};
+use crate::threads::JoinHandle;
 use crate::waits::{wait, wake};
 
 /// An exit may come from a signal handler whose thread holds a lock that the keeper needs.
@@ -25,7 +25,7 @@ const MIN_PENDING_SIGNALS: u64 = 4096;
 
 #[derive(Default)]
 pub struct Keeper {
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<JoinHandle>>,
     tid: AtomicU32,
     is_running: AtomicBool,
     is_last: AtomicBool,
@@ -170,8 +170,7 @@ impl Shift {
         {
             return;
         }
-        let names = std::fs::read_dir(FOLDER).into_iter().flatten().flatten();
-        let tids: Vec<u32> = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let tids: Vec<u32> = folder::names(FOLDER.as_ref()).filter_map(|name| name.parse().ok()).collect();
         let is_new = |tid: &u32| {
             starting.load(SeqCst) == 0 && !by_tid.contains(*tid) && sources::cpu_ns(*tid).is_some()
         };

@@ -117,7 +117,6 @@ pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
         );
     }
     let period = period.filter(|_| frames::CAN_UNWIND);
-    let Some(by_tid) = ByTid::new() else { return report_no_room() };
     if period.is_some() {
         modules::share();
         ring::Ring::forget_all();
@@ -126,7 +125,7 @@ pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
         listener,
         period,
         pid: process::pid(),
-        by_tid,
+        by_tid: ByTid::new(),
         arrivals: Mutex::default(),
         next_number: AtomicU32::new(0),
         starting: AtomicU32::new(0),

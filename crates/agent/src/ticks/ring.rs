@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use lanescope_wire::perf;
 use lanescope_wire::time::Nanos;
+use lanescope_wire::{address_space, perf};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::process::{Resource, getrlimit};
 
@@ -45,11 +45,12 @@ pub fn is_in_use() -> bool {
 }
 
 impl Ring {
-    /// Rings are locked memory, and the program is left half of what it may lock.
+    /// Rings are locked memory, and the program is left half of what it may lock. One that is short of address space gets none.
     pub fn open(tid: u32, period: Duration) -> Option<Self> {
         let most =
             getrlimit(Resource::Memlock).current.map_or(MAX_RINGS, |limit| limit / 2 / DATA_BYTES as u64);
         (period >= MIN_PERIOD && (RINGS.load(Relaxed) as u64) < most.min(MAX_RINGS)).then_some(())?;
+        (!address_space::is_tight()).then_some(())?;
         let event = perf::open_cpu_clock(tid, period, COPIED_BYTES as u32).ok()?;
         let ring = MmapOptions::new().len(PAGE_BYTES + DATA_BYTES).map_raw(&event).ok()?;
         RINGS.fetch_add(1, Relaxed);

@@ -5,10 +5,11 @@
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{LazyLock, OnceLock};
 
+use lanescope_wire::address_space;
 use libc::{siginfo_t, stack_t, ucontext_t};
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -26,7 +27,8 @@ pub const SIGNAL: c_int = 33;
 const FROM_PERF_EVENT: c_int = 1;
 
 /// Those of the program's handlers that ask for such a stack run on it too. The odd size marks it as ours.
-const SIGNAL_STACK_BYTES: usize = (512 << 10) - 48;
+static SIGNAL_STACK_BYTES: LazyLock<usize> =
+    LazyLock::new(|| if address_space::is_tight() { 128 << 10 } else { 512 << 10 } - 48);
 const WORK_STACK_BYTES: usize = 128 << 10;
 /// `AT_MINSIGSTKSZ`: the room that the kernel needs on a stack for one signal.
 const SIGNAL_FRAME_BYTES: c_ulong = 51;
@@ -134,7 +136,8 @@ pub struct Stacks(MmapRaw);
 
 impl Stacks {
     pub fn new() -> Option<Self> {
-        let len = (PAGE_BYTES + SIGNAL_STACK_BYTES + WORK_STACK_BYTES).next_multiple_of(PAGE_BYTES);
+        (!address_space::is_nearly_used_up()).then_some(())?;
+        let len = (PAGE_BYTES + *SIGNAL_STACK_BYTES + WORK_STACK_BYTES).next_multiple_of(PAGE_BYTES);
         let stacks = MmapRaw::from(MmapOptions::new().len(len).stack().no_reserve_swap().map_anon().ok()?);
         // SAFETY: the page is the mapping's own.
         unsafe { libc::mprotect(stacks.as_mut_ptr().cast(), PAGE_BYTES, libc::PROT_NONE) };
@@ -149,7 +152,7 @@ impl Stacks {
         stack_t {
             ss_sp: self.0.as_mut_ptr().wrapping_add(PAGE_BYTES).cast(),
             ss_flags: 0,
-            ss_size: SIGNAL_STACK_BYTES,
+            ss_size: *SIGNAL_STACK_BYTES,
         }
     }
 
@@ -159,7 +162,7 @@ impl Stacks {
         // SAFETY: the stack lives for as long as the thread.
         unsafe {
             exchange_stack(std::ptr::null(), &mut present);
-            if matches!(present.ss_size, 0 | SIGNAL_STACK_BYTES) {
+            if [0, *SIGNAL_STACK_BYTES].contains(&present.ss_size) {
                 exchange_stack(&self.for_signals(), std::ptr::null_mut());
             }
         }
@@ -185,7 +188,7 @@ unsafe extern "C" fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_in
             return result;
         };
         let (spared_size, spared_start) = &thread.spared_stack;
-        if result == 0 && old.as_ref().is_some_and(|old| old.ss_size == SIGNAL_STACK_BYTES) {
+        if result == 0 && old.as_ref().is_some_and(|old| old.ss_size == *SIGNAL_STACK_BYTES) {
             *old = match spared_size.load(Relaxed) as usize {
                 0 => NO_STACK,
                 ss_size => stack_t { ss_sp: spared_start.load(Relaxed), ss_size, ..*old },

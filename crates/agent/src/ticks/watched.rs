@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, OnceLock};
 
 use lanescope_wire::time::Nanos;
-use memmap2::{MmapOptions, MmapRaw};
 
 use super::ring::{Copy, Ring};
 use super::signal::Stacks;
@@ -17,6 +16,7 @@ use crate::shield::lock;
 
 /// The most that `kernel.pid_max` can be.
 const MAX_TID: usize = 1 << 22;
+const TIDS_PER_PAGE: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
@@ -130,19 +130,29 @@ impl Watched {
     }
 }
 
-/// Leads a signal handler to its thread without thread-locals. Only the pages that are used take memory.
-pub(super) struct ByTid(MmapRaw);
+type Slots = [AtomicPtr<Watched>; TIDS_PER_PAGE];
+
+/// Leads a signal handler to its thread without thread-locals. A page of the table is made when a tid first needs it.
+pub(super) struct ByTid(Box<[OnceLock<Box<Slots>>]>);
 
 impl ByTid {
-    pub fn new() -> Option<Self> {
-        let table = MmapOptions::new().len(MAX_TID * size_of::<usize>()).no_reserve_swap().map_anon().ok()?;
-        let _ = table.advise(memmap2::Advice::NoHugePage);
-        Some(Self(table.into()))
+    pub fn new() -> Self {
+        Self((0..MAX_TID / TIDS_PER_PAGE).map(|_| OnceLock::new()).collect())
+    }
+
+    fn page(&self, tid: u32) -> &OnceLock<Box<Slots>> {
+        &self.0[tid as usize % MAX_TID / TIDS_PER_PAGE]
+    }
+
+    /// Safe in a signal handler.
+    fn get(&self, tid: u32) -> *const Watched {
+        self.page(tid).get().map_or(std::ptr::null(), |page| page[tid as usize % TIDS_PER_PAGE].load(Acquire))
     }
 
     fn slot(&self, tid: u32) -> &AtomicPtr<Watched> {
-        // SAFETY: the slot is within the table, which began as zeros.
-        unsafe { &*self.0.as_ptr().cast::<AtomicPtr<Watched>>().add(tid as usize % MAX_TID) }
+        let page =
+            self.page(tid).get_or_init(|| Box::new([const { AtomicPtr::new(std::ptr::null_mut()) }; _]));
+        &page[tid as usize % TIDS_PER_PAGE]
     }
 
     pub fn insert(&self, thread: &Watched) {
@@ -156,16 +166,16 @@ impl ByTid {
     }
 
     pub fn contains(&self, tid: u32) -> bool {
-        !self.slot(tid).load(Relaxed).is_null()
+        !self.get(tid).is_null()
     }
 
     /// Whether a newer thread has taken its id.
     pub fn has_replaced(&self, thread: &Watched) -> bool {
-        !std::ptr::eq(self.slot(thread.tid).load(Relaxed), thread)
+        !std::ptr::eq(self.get(thread.tid), thread)
     }
 
     pub fn this_thread(&self) -> Option<&Watched> {
         // SAFETY: an entry lives for as long as its thread does.
-        unsafe { self.slot(rustix::thread::gettid().as_raw_pid() as u32).load(Acquire).as_ref() }
+        unsafe { self.get(rustix::thread::gettid().as_raw_pid() as u32).as_ref() }
     }
 }

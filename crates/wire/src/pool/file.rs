@@ -65,7 +65,12 @@ impl<const BYTES: usize> StoredPath<BYTES> {
 #[cfg(test)]
 impl Default for Home {
     fn default() -> Self {
-        Self { magic: 0.into(), inode: 0.into(), path: StoredPath([0; _].into()), folder: StoredPath([0; _].into()) }
+        Self {
+            magic: 0.into(),
+            inode: 0.into(),
+            path: StoredPath([0; _].into()),
+            folder: StoredPath([0; _].into()),
+        }
     }
 }
 
@@ -113,7 +118,8 @@ impl Mapping {
 
     pub fn anonymous() -> Result<Self, Errno> {
         // SAFETY: a new mapping at an address of the kernel's choice.
-        Self::at(unsafe { mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE) }?)?.prepare(None)
+        Self::at(unsafe { mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE) }?)?
+            .prepare(None)
     }
 
     fn prepare(self, folder: Option<&Path>) -> Result<Self, Errno> {

@@ -39,7 +39,9 @@ impl Pool {
     /// Gives a new pool its header and its base chunks.
     pub(super) fn allocate_base(&self) -> Result<(), Errno> {
         pages::allocate(std::ptr::from_ref(self).cast(), std::mem::offset_of!(Self, slots))?;
-        Size::ALL.into_iter().try_for_each(|size| (0..size.base_chunks()).try_for_each(|_| self.add_chunk(size)))
+        Size::ALL
+            .into_iter()
+            .try_for_each(|size| (0..size.base_chunks()).try_for_each(|_| self.add_chunk(size)))
     }
 
     fn present(&self, size: Size) -> usize {
@@ -59,7 +61,8 @@ impl Pool {
     /// Grows the pool until one more writer could keep its chunk, and returns whether that worked.
     pub fn make_room_for_writer(&self, size: Size) -> bool {
         while self.owned(size) >= most_kept(self.present(size)) {
-            let has_grown = if size == Size::Small { self.grow_for(size, Need::Thread) } else { self.grow(size) };
+            let has_grown =
+                if size == Size::Small { self.grow_for(size, Need::Thread) } else { self.grow(size) };
             if !has_grown {
                 return false;
             }

@@ -22,8 +22,7 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 use rustix::io::Errno;
 
 pub use file::{
-    FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, file_name, file_prefix, lane_stem,
-    spare_folder,
+    FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, file_name, file_prefix, lane_stem, spare_folder,
 };
 pub use room::check_room;
 pub use writer::ChunkWriter;
@@ -357,7 +356,8 @@ impl Pool {
 
     /// The newest pair that the process itself took.
     pub(crate) fn newest_clock_pair(&self) -> ClockPair {
-        let complete = (0..CHUNKS).filter(|index| !matches!(self.states[*index].load(Acquire), ABSENT | CLAIMED));
+        let complete =
+            (0..CHUNKS).filter(|index| !matches!(self.states[*index].load(Acquire), ABSENT | CLAIMED));
         let pair = |slot: &Slot| ClockPair {
             ticks: Ticks(slot.ticks.load(Relaxed)),
             nanos: Nanos(slot.nanos.load(Relaxed)),

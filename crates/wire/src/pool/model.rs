@@ -104,7 +104,10 @@ impl World {
             full: Default::default(),
             states: Default::default(),
             slots: Default::default(),
-            chunks: Chunks { small: std::array::from_fn(|_| [Word { head: Head(0), delta: 0 }; _].into()), large: [] },
+            chunks: Chunks {
+                small: std::array::from_fn(|_| [Word { head: Head(0), delta: 0 }; _].into()),
+                large: [],
+            },
         };
         pool.commit(PREAMBLE_LEN as u64);
         Self { pool, shadows: Default::default(), acknowledged: RefCell::default() }

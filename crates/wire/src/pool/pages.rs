@@ -13,7 +13,8 @@ use rustix::thread::futex::{self, WakeOp, WakeOpCmp};
 /// where an access of our own would raise SIGBUS. `MADV_POPULATE_WRITE` does the same, but only from Linux 5.14.
 pub fn allocate(start: *const u8, bytes: usize) -> Result<(), Errno> {
     let page_bytes = rustix::param::page_size();
-    let later_pages = ((start.addr() + 1).next_multiple_of(page_bytes)..start.addr() + bytes).step_by(page_bytes);
+    let later_pages =
+        ((start.addr() + 1).next_multiple_of(page_bytes)..start.addr() + bytes).step_by(page_bytes);
     let no_waiters = AtomicU32::new(0);
     for address in [start.addr()].into_iter().chain(later_pages) {
         // SAFETY: the word lies in the pool, all of which is interior-mutable, and only the kernel accesses it here.

@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuar
 use rustix::io::Errno;
 use rustix::thread::futex;
 
+use crate::address_space;
 use crate::block::{BlockBuilder, TARGET_WORDS};
 use crate::pool::{CHUNKS, Class, Pool, Published};
 use crate::record::StreamId;
@@ -97,10 +98,11 @@ impl Workshop {
         std::sync::RwLockWriteGuard::downgrade(chunks)
     }
 
-    /// For the saver. It is made if need be, unless there is no memory for it.
+    /// For the saver. It is made if need be, unless there is no memory for it, or only a helper needs it and the program is short of address space.
     fn bench(&self, index: usize) -> Option<MutexGuard<'_, Bench>> {
         let place = self.benches.get(index)?;
         let bench = place.get().or_else(|| {
+            (index == 0 || !address_space::is_tight()).then_some(())?;
             let bench = Bench { builder: BlockBuilder::new().ok()?, chunks: 0..0, state: State::Empty };
             Some(place.get_or_init(|| Mutex::new(bench)))
         });

@@ -6,7 +6,6 @@
 use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use lanescope_level_zero::zet::{self, DebugSession, Happening, Obstacle, Thread};
@@ -18,6 +17,7 @@ use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::{Target, code};
+use crate::threads::JoinHandle;
 use crate::{process, recorder, session, shield};
 
 /// How long one fault's events may lie apart, and how long the program's exit may wait.
@@ -65,7 +65,7 @@ const CAUSES: [(u32, &str); 4] =
 /// Dropping it records what has happened, and detaches.
 pub struct Watcher {
     is_ending: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle>,
 }
 
 fn obstacle(error: Option<zet::Error>) -> Obstacle {
