@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use lanescope_analysis::diff::{Difference, Digest, compare};
+use lanescope_analysis::diff::{Difference, Digest, Gate, compare};
 
 use crate::{input, repeats, ui};
 
@@ -36,7 +36,6 @@ fn parse_percent(text: &str) -> Result<f64, String> {
 pub struct Comparison {
     pub difference: Difference,
     pub first_repeats: [PathBuf; 2],
-    digests: [Vec<Digest>; 2],
 }
 
 impl Comparison {
@@ -48,34 +47,43 @@ impl Comparison {
             "a run whose oldest events were dropped can be compared only step by step\n  fix: mark each step with a region called `step`, or record without --keep and --max-size"
         );
         let first_repeats = [before_paths.swap_remove(0), after_paths.swap_remove(0)];
-        Ok(Self { difference, first_repeats, digests: [before, after] })
+        Ok(Self { difference, first_repeats })
     }
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Comparison { difference, digests: [before, after], .. } =
-        Comparison::of(&arguments.before, &arguments.after)?;
+    let Comparison { mut difference, .. } = Comparison::of(&arguments.before, &arguments.after)?;
+    let objection = ui::changes::objection(&difference);
+    let limit = arguments.fail_over.filter(|_| objection.is_none());
+    difference.gate = limit.map(|limit| Gate::judge(&difference.time, limit));
     let printed = if arguments.json {
         ui::print_json(&difference)
     } else {
         io::stdout().write_all(ui::changes::render(&difference, arguments.top).as_bytes())
     };
-    let Some(limit) = arguments.fail_over else { return Ok(printed.map(|()| 0)?) };
+    // A closed pipe must not open the gate, and nor must a run that was quick because it crashed.
+    if let Some(objection) = objection.filter(|_| arguments.fail_over.is_some()) {
+        bail!("the gate cannot judge: {objection}\n  fix: mend the program, and record it again");
+    }
+    let Some(gate) = &difference.gate else { return Ok(printed.map(|()| 0)?) };
+    let outcome =
+        format!("{}, and the limit is {}%", ui::changes::verdict(&difference.time), gate.limit_percent);
     if difference.time.noise_ns.is_none() {
         ui::warn(
             "with one run a side the noise is unknown, so --fail-over goes by its percentage alone",
             "give folders of repeated runs, five a side",
         );
     }
-    // A closed pipe must not open the gate, and nor must a run that was quick because it crashed.
-    let mut failures = after.iter().filter_map(|digest| digest.exit).filter(|status| *status != 0);
-    if let Some(status) = failures.find(|status| before.iter().all(|digest| digest.exit != Some(*status))) {
-        bail!(
-            "the gate cannot judge a run that failed with status {status}\n  fix: mend the program, and record it again"
+    if gate.too_noisy {
+        ui::warn(
+            &format!(
+                "the noise is too large to tell whether the time grew by more than the limit: {outcome}"
+            ),
+            "record more runs a side, in turn, or on a quieter machine",
         );
     }
-    if difference.time.is_slowdown_over(limit) {
-        ui::say("failed", &format!("{}, and the limit is {limit}%", ui::changes::verdict(&difference.time)));
+    if gate.failed {
+        ui::say("failed", &outcome);
         return Ok(1);
     }
     Ok(printed.map(|()| 0)?)
@@ -87,8 +95,10 @@ fn digests(side: &Path) -> Result<(Vec<PathBuf>, Vec<Digest>)> {
         ensure!(!trace.processes().is_empty(), "{name} holds no events\n  fix: record it again");
         let digest = ui::with_progress(trace, || Digest::of(trace))?;
         input::mention_losses(trace, path);
-        if let Some(status @ 1..) = digest.exit {
-            ui::warn(&format!("the program in {name} ended with status {status}"), "");
+        if let Some(failure) = digest.failures.first() {
+            let ending =
+                failure.exit.map_or("was killed".into(), |status| format!("ended with status {status}"));
+            ui::warn(&format!("the program in {name} {ending}"), "");
         }
         Ok((path.into(), digest))
     });

@@ -170,10 +170,7 @@ impl Warnings {
 
     pub fn say_loss(&mut self, loss: &Loss) {
         if loss.severity() > Severity::Info && self.0.insert(loss.reason.clone()) {
-            ui::warn(
-                &ui::summary::loss_line(&loss.reason, loss.count),
-                loss.fix.as_deref().unwrap_or_default(),
-            );
+            ui::warn(&ui::trust::loss_line(loss), loss.fix.as_deref().unwrap_or_default());
         }
     }
 }

@@ -89,7 +89,11 @@ fn compare(before: &Path, after: &Path) -> Result<(Vec<PathBuf>, serde_json::Val
     let mut json = serde_json::to_value(&difference)?;
     let lists = json.as_object_mut().into_iter().flatten().filter_map(|(_, value)| value.as_array_mut());
     lists.for_each(|list| list.truncate(MAX_CHANGES_SHOWN));
-    json["verdict"] = ui::changes::verdict(&difference.time).into();
+    json["verdict"] = match ui::changes::objection(&difference) {
+        Some(objection) => format!("not comparable, since {objection}"),
+        None => ui::changes::verdict(&difference.time),
+    }
+    .into();
     Ok((first_repeats.into(), json))
 }
 

@@ -78,6 +78,46 @@ def test_the_gate_trips_only_beyond_both_the_limit_and_the_noise(tmp_path, befor
     diff(*folders)
 
 
+@pytest.mark.parametrize(
+    ("after", "too_noisy"), [([1000, 1002, 998, 1000, 1001], False), ([1100, 1400, 800, 1300, 900], True)]
+)
+def test_the_gate_says_when_the_noise_is_too_large_to_tell(tmp_path, after, too_noisy):
+    folders = repeats(tmp_path / "a", [1000, 1002, 998, 1000, 1001]), repeats(tmp_path / "b", after)
+    done = lanescope("diff", *folders, "--fail-over", 3, "--json")
+    assert json.loads(done.stdout)["gate"] == {"limit_percent": 3, "failed": False, "too_noisy": too_noisy}
+    assert ("the noise is too large to tell" in done.stderr) == too_noisy
+    assert diff(*folders)["gate"] is None
+
+
+def test_a_step_that_was_imported_as_an_operator_is_compared_by_total_time(tmp_path):
+    for name, step_us, work_us in [("a", 1000, 900), ("b", 800, 500)]:
+        trace = Trace()
+        for step in range(1, 4):
+            trace.span("cpu_op", f"ProfilerStep#{step}", step * step_us, (step + 1) * step_us)
+            trace.span("cpu_op", "aten::mm", step * step_us + 10, step * step_us + 10 + work_us)
+        trace.write(tmp_path / f"{name}.json")
+    assert items(diff(tmp_path / "a.json", tmp_path / "b.json")["markers"]) == {
+        "ProfilerStep": ("kept", 1000, 800)
+    }
+
+
+@needs_public_traces
+def test_the_step_of_resnet_is_a_fifth_faster_with_workers():
+    difference = diff(*[PUBLIC_TRACES / f"resnet50-{workers}-workers.json.gz" for workers in (0, 4)])
+    (step,) = [row for row in difference["markers"] if row["name"] == "ProfilerStep"]
+    assert step["change_percent"] == pytest.approx(-20, abs=1)
+
+
+def test_self_time_from_start_up_is_not_charged_to_the_steps(tmp_path):
+    trace = Trace().function("main", 0, 54_000)
+    for start in range(50_000, 54_000, 1000):
+        trace.marker("step", start + 50, start + 1000).function(
+            "work", start + 100, start + 1000, "train.py(3)"
+        )
+    path = trace.write(tmp_path / "trace.json").path
+    assert items(diff(path, path)["functions"])["main"] == ("kept", 100, 100)
+
+
 def test_with_one_run_a_side_the_gate_says_that_it_knows_no_noise(tmp_path):
     folders = repeats(tmp_path / "a", [1000]), repeats(tmp_path / "b", [1100])
     done = lanescope("diff", *folders, "--fail-over", "3%", status=1)

@@ -69,6 +69,18 @@ def test_waiting_is_split_from_transfer_and_the_stragglers_time_is_explained(tmp
     assert explanation["notes"] == []
 
 
+def test_a_wait_in_two_collectives_at_once_counts_once(tmp_path):
+    """gloo has two worker threads, on which DDP's buckets overlap."""
+    early = Trace(0).marker("gloo:all_reduce", 1000, 9500, tid=8).marker("gloo:all_reduce", 2000, 9900, tid=9)
+    late = Trace(1).marker("gloo:all_reduce", 9000, 9500, tid=8).marker("gloo:all_reduce", 9100, 9900, tid=9)
+    explanation = job(tmp_path, [early, late])
+    assert columns(explanation, "wait_ns", "transfer_ns", "caused_wait_ns") == [
+        (8_100_000, 800_000, 0),
+        (0, 900_000, 8_100_000),
+    ]
+    assert explanation["straggler"]["late_ns"] == 8_100_000
+
+
 def test_communication_is_hidden_only_while_another_kernel_runs(tmp_path):
     (device,) = job(tmp_path, [stepping(0, range(2), 600)])["devices"]
     assert (device["communication_ns"], device["unhidden_communication_ns"]) == (16_800_000, 16_000_000)

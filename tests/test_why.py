@@ -295,3 +295,12 @@ def test_a_few_steps_at_the_end_do_not_make_all_before_them_start_up(explain):
             start + 10, start + 99, name="update"
         )
     assert explain(trace)[0][0] == "host busy"
+
+
+def test_an_op_that_waits_in_its_queue_before_the_loop_is_no_start_up(tmp_path):
+    trace = Trace().kernel(20, 25, name="prepare").kernel(50_000, 50_010, launch=40, name="resolve")
+    for number in range(40):
+        trace.kernel(50_100 + 200 * number, 50_299 + 200 * number, launch=50_050, name=f"layer {number % 2}")
+    (device,) = trace.write(tmp_path / "trace.json").why()["devices"]
+    assert causes(device)[0] == ("unknown", "resolve", 49_960)
+    assert not device["well_fed"] and device["steady_span_ns"] > 57_000_000

@@ -6,7 +6,7 @@ use lanescope_analysis::why::{Cause, CauseTime, DeviceIdle, Explanation, HostTim
 
 use super::table::{Field, Table, cut};
 use super::units::{count, counted, duration, share};
-use super::{last, printable, source_line, width};
+use super::{last, printable, source_line, trust, width};
 
 /// Rows under one part in this many of their whole are not worth a line.
 const NEGLIGIBLE_PARTS: i64 = 100;
@@ -21,8 +21,8 @@ struct Extent {
 
 pub fn render(explanation: &Explanation, top: usize) -> String {
     let extent = Extent { causes: top, places: PLACES_PER_CAUSE, advice: top };
-    let mut parts =
-        Vec::from_iter(Some(last::absences(&explanation.absences, top)).filter(|text| !text.is_empty()));
+    let ending = last::absences(&explanation.absences, top) + &trust::failures(&explanation.failures);
+    let mut parts = Vec::from_iter(Some(ending).filter(|text| !text.is_empty()));
     parts.extend(worst_devices(explanation).take(top).map(|it| device(it, extent)));
     let hosts = busiest_hosts(explanation);
     parts.extend(hosts.iter().take(top).map(|it| host(it, extent)));
@@ -79,6 +79,7 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
         share(steady_idle_ns, steady_span_ns),
         duration(steady_span_ns)
     )) + "\n";
+    text += &trust::doubts(&device.doubts);
     if !device.well_fed {
         text += &causes("idle", &steady, steady_idle_ns, extent);
     } else if extent.places > 1 && steady_idle_ns > 2 * (steady_span_ns / NEGLIGIBLE_PARTS) {
@@ -108,7 +109,8 @@ fn host(host: &HostTime, extent: Extent) -> String {
     let who = host.rank.map_or_else(|| host.command.clone(), |rank| format!("rank {rank}"));
     let line = format!("No device work. Where the {} of {who} went:", duration(host.span_ns));
     let all: Vec<_> = host.causes.iter().collect();
-    format!("{}\n{}", cut(printable(&line), width()), causes("time", &all, host.span_ns, extent))
+    let doubts = trust::doubts(&host.doubts);
+    format!("{}\n{doubts}{}", cut(printable(&line), width()), causes("time", &all, host.span_ns, extent))
 }
 
 fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -> String {
@@ -183,6 +185,8 @@ fn ranks(explanation: &Explanation, top: usize) -> String {
         }
         text += &format!("\n{line}");
         text.extend((table.len() > 1).then(|| table.take_text(Some(width()))));
+    } else {
+        text += &trust::doubts(&explanation.rank_doubts);
     }
     text
 }
@@ -196,5 +200,10 @@ fn straggler_line(explanation: &Explanation) -> Option<String> {
         0 => "was late with its messages".into(),
         times => format!("arrived last in {} of {collectives}", count(times)),
     };
-    Some(format!("Rank {} {how}, and kept others waiting for {}.\n", rank.rank, duration(straggler.late_ns)))
+    let doubts = trust::doubts(&explanation.rank_doubts);
+    Some(format!(
+        "Rank {} {how}, and kept others waiting for {}.\n{doubts}",
+        rank.rank,
+        duration(straggler.late_ns)
+    ))
 }

@@ -3,8 +3,8 @@
 use lanescope_analysis::diff::{Change, Difference, ItemChange, Side, Status};
 
 use super::table::{Field, Table};
-use super::units::{count, counted, duration};
-use super::{printable, source_line, width};
+use super::units::{count, counted, duration, share};
+use super::{capitalized, printable, source_line, trust, width};
 
 /// Changes under one part in this many of the whole time are not worth a row.
 const NEGLIGIBLE_PARTS: i64 = 1000;
@@ -14,8 +14,12 @@ pub fn render(difference: &Difference, top: usize) -> String {
     let mut text = side("Before:", before, *per_step) + &side("After: ", after, *per_step) + "\n";
     let total = |what: &str, change: &Change| {
         let [before, after] = [change.before_ns, change.after_ns].map(duration);
-        format!("{what}: {before} → {after}, {}\n", verdict(change))
+        format!(
+            "{what}: {before} → {after}, {}\n",
+            if difference.comparable { verdict(change) } else { "not comparable".into() }
+        )
     };
+    text.extend(objection(difference).map(|objection| format!("{}.\n", capitalized(&objection))));
     let unit = if *per_step { " per step" } else { "" };
     text += &total(&format!("Time{unit}"), time);
     if device_time.before_ns > 0 || device_time.after_ns > 0 {
@@ -49,7 +53,17 @@ fn side(label: &str, side: &Side, per_step: bool) -> String {
         steps.map(|(steps, name)| format!("{} by {name}", counted(steps, "steady step", "steady steps"))),
     );
     parts.extend(side.devices.iter().cloned());
-    printable(&format!("{label} {}", parts.join(", "))) + "\n"
+    printable(&format!("{label} {}", parts.join(", "))) + "\n" + &trust::doubts(&side.doubts)
+}
+
+/// Why the two sides cannot be compared, if they cannot.
+pub fn objection(Difference { before, after, .. }: &Difference) -> Option<String> {
+    let failures = [("after", after.failure_unlike(before)), ("before", before.failure_unlike(after))];
+    let (when, failure) = failures.into_iter().find_map(|(when, failure)| Some((when, failure?)))?;
+    Some(format!(
+        "a run {when} the change {}, so it may have done only a part of the work",
+        trust::ending(failure)
+    ))
 }
 
 /// As in "20.1% slower (noise ±1.3%)".
@@ -75,6 +89,10 @@ fn table(title: &str, items: &[ItemChange], least_ns: i64, top: usize) -> String
         let percent = match item.status {
             Status::Added => "added".into(),
             Status::Removed => "removed".into(),
+            // What is nearly gone is not rounded to gone.
+            Status::Kept if after_ns > 0 && change_percent.is_some_and(|percent| percent < -99.0) => {
+                format!("-{}", share(-change_ns, before_ns))
+            }
             Status::Kept => change_percent.map(|percent| format!("{percent:+.0}%")).unwrap_or_default(),
         };
         let [before, after] = [item.before_count, item.after_count].map(|times| {

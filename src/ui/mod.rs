@@ -8,6 +8,7 @@ pub mod last;
 mod progress;
 pub mod summary;
 pub mod table;
+pub mod trust;
 pub mod units;
 
 use std::io::{self, Write};

@@ -7,7 +7,7 @@ use lanescope_trace::RankSet;
 
 use super::table::{Field, Table, cut};
 use super::units::{bytes, count, counted, duration, reading, share};
-use super::{hardware, job, printable, source_line, width};
+use super::{hardware, job, printable, source_line, trust, width};
 
 /// What the tables of a one-screen summary share, headings and gaps included.
 const SCREEN_LINES: usize = 26;
@@ -52,6 +52,8 @@ pub fn render(summary: &Summary, run: &str, size_bytes: u64, extent: Extent) -> 
 
     let mut text = if extent == Extent::OneScreen { "\n".to_owned() } else { String::new() };
     text += &heading(summary, size_bytes, width);
+    text += &trust::failures(&summary.failures);
+    text += &trust::doubts(&summary.doubts);
     for Section { headings, rows, total_rows } in sections {
         let (mut table, hidden) = (Table::new(headings), total_rows - rows.len());
         rows.into_iter().for_each(|row| table.push(row));
@@ -223,29 +225,26 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
     ]
 }
 
-pub fn loss_line(reason: &str, times: u64) -> String {
-    if times > 1 { format!("{reason} (×{})", count(times)) } else { reason.into() }
-}
-
-/// Summed over the processes, and never cut short: each reason ends in what the user needs.
+/// Summed over the processes, the most severe first, and never cut short: each reason ends in what the user needs.
 fn losses(summary: &Summary, extent: Extent) -> String {
-    let mut by_reason = BTreeMap::new();
-    for loss in &summary.losses {
-        let (total, _, ranks) = by_reason.entry(&loss.reason).or_insert((0_u64, &loss.fix, Vec::new()));
-        ranks.extend(loss.process.and_then(|process| summary.processes.get(process.0 as usize)?.rank));
-        *total = total.saturating_add(loss.count);
-    }
-    if by_reason.is_empty() {
+    let losses = lanescope_analysis::trust::sum(&summary.losses);
+    if losses.is_empty() {
         return "Losses:    none\n".into();
+    }
+    let mut ranks_by_reason = BTreeMap::<_, Vec<_>>::new();
+    for loss in &summary.losses {
+        let rank = loss.process.and_then(|process| summary.processes.get(process.0 as usize)?.rank);
+        ranks_by_reason.entry(&loss.reason).or_default().extend(rank);
     }
     let most = if extent == Extent::OneScreen { MAX_SCREEN_LOSSES } else { usize::MAX };
     let mut text = "Losses:\n".to_owned();
-    for (reason, (total, fix, ranks)) in by_reason.iter().take(most) {
-        let ranks = Some(RankSet::from_iter(ranks.iter().copied())).filter(|ranks| !ranks.is_empty());
-        let ranks = ranks.map(|ranks| format!("{}: ", ranks.phrase())).unwrap_or_default();
-        text += &format!("  {ranks}{}\n", printable(&loss_line(reason, *total)));
-        text.extend(fix.iter().map(|fix| format!("    fix: {}\n", printable(fix))));
+    for loss in losses.iter().take(most) {
+        let ranks = RankSet::from_iter(ranks_by_reason[&loss.reason].iter().copied());
+        let ranks = if ranks.is_empty() { String::new() } else { format!("{}: ", ranks.phrase()) };
+        let kind = format!("{}: {}", loss.severity().name(), loss.code.name());
+        text += &format!("  {ranks}{} [{kind}]\n", printable(&trust::loss_line(loss)));
+        text.extend(loss.fix.iter().map(|fix| format!("    fix: {}\n", printable(fix))));
     }
-    text.extend((by_reason.len() > most).then(|| format!("  (and {} more)\n", by_reason.len() - most)));
+    text.extend((losses.len() > most).then(|| format!("  (and {} more)\n", losses.len() - most)));
     text
 }

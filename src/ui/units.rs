@@ -35,8 +35,14 @@ pub fn reading(value: f64) -> String {
     if value.fract() == 0.0 && value.abs() < 1e15 { value.to_string() } else { format!("{:?}", value as f32) }
 }
 
+/// A part that is nearly none or nearly all is not rounded to that.
 pub fn share(part: i64, whole: i64) -> String {
-    format!("{:.0}%", if whole > 0 { 100.0 * part as f64 / whole as f64 } else { 0.0 })
+    match if whole > 0 { 100.0 * part as f64 / whole as f64 } else { 0.0 } {
+        percent if part <= 0 || part >= whole || (1.0..=99.0).contains(&percent) => format!("{percent:.0}%"),
+        ..0.1 => "<0.1%".into(),
+        percent if percent > 99.9 => ">99.9%".into(),
+        percent => format!("{percent:.1}%"),
+    }
 }
 
 /// Nanoseconds, from text such as `1.5s`.
@@ -94,6 +100,12 @@ mod tests {
         let shown = [0, 999, 1_000, 9_996, 999_600, 12_340_000, 7_200_000_000_000].map(duration);
         assert_eq!(shown, ["0 ns", "999 ns", "1.00 µs", "10.0 µs", "1.00 ms", "12.3 ms", "7200 s"]);
         assert_eq!([0, 999, 1_234_567].map(count), ["0", "999", "1,234,567"]);
+    }
+
+    #[test]
+    fn only_none_is_0_percent_and_only_all_is_100() {
+        let shown = [0, 1, 40, 5_000, 9_960, 9_999, 10_000].map(|part| share(part, 10_000));
+        assert_eq!(shown, ["0%", "<0.1%", "0.4%", "50%", "99.6%", ">99.9%", "100%"]);
     }
 
     #[test]

@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 
-use lanescope_trace::{Batch, DeviceOp, Result, SpanKind, Trace};
+use lanescope_trace::{Batch, DeviceOp, SiteCache, SpanKind, Trace};
+use serde::{Deserialize, Serialize};
 
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+use crate::{Error, Result};
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Durations {
     pub count: u64,
     pub total_ns: i64,
@@ -35,27 +37,39 @@ impl Sums for Durations {
         self.appended_ns = self.appended_ns.saturating_add(other.appended_ns);
         self.submitted_ns = self.submitted_ns.saturating_add(other.submitted_ns);
     }
+
+    fn weight(&self) -> i64 {
+        self.total_ns
+    }
 }
 
 impl Key for String {
-    fn overflow(self) -> Self {
+    fn overflow(&self) -> Self {
         OVERFLOW_NAME.into()
     }
 }
 
-fn tally(trace: &Trace, mut add: impl FnMut(&Batch, &mut Tally<String, Durations>)) -> Result<Rows> {
-    let (mut batches, mut tally) = (trace.batches(), Tally::default());
+/// `add` may keep the tally's indices in the cache that it is given.
+fn tally(
+    trace: &Trace,
+    mut add: impl FnMut(&Batch, &mut Tally<String, Durations>, &mut SiteCache<usize>),
+) -> Result<Rows> {
+    let mut batches = trace.batches();
+    let mut tally = Tally::default();
+    let mut indices = SiteCache::default();
     while let Some(batch) = batches.advance()? {
-        add(batch, &mut tally);
+        add(batch, &mut tally, &mut indices);
+        if tally.make_room().map_err(Error::Spill)? {
+            indices = SiteCache::default();
+        }
     }
-    let mut rows: Rows = tally.into_rows().collect();
+    let mut rows = tally.into_rows().map_err(Error::Spill)?;
     rows.sort_by(|(a, of_a), (b, of_b)| (Reverse(of_a.total_ns), a).cmp(&(Reverse(of_b.total_ns), b)));
     Ok(rows)
 }
 
 pub fn of_api_calls(trace: &Trace) -> Result<Rows> {
-    let mut indices = lanescope_trace::SiteCache::default();
-    tally(trace, |batch, tally| {
+    tally(trace, |batch, tally, indices| {
         for span in batch.spans.iter().filter(|span| span.kind == SpanKind::Api) {
             let index = indices.get(&batch.sites, span.site, |site| tally.index_of(site.name.to_string()));
             tally.add_at(index, Durations::of(span.duration_ns()));
@@ -64,7 +78,7 @@ pub fn of_api_calls(trace: &Trace) -> Result<Rows> {
 }
 
 pub fn of_ops(trace: &Trace, name: impl Fn(&Batch, &DeviceOp) -> String) -> Result<Rows> {
-    tally(trace, |batch, tally| {
+    tally(trace, |batch, tally, _| {
         for op in &batch.device_ops {
             let [append_ns, submit_ns, start_ns, _] = op.stages_ns();
             let (appended_ns, submitted_ns) = (submit_ns - append_ns, start_ns - submit_ns);

@@ -7,12 +7,14 @@ pub mod clocks;
 pub mod diff;
 pub mod durations;
 pub mod fold;
+mod intervals;
 pub mod last;
 mod noise;
 pub mod sql;
 mod steps;
 pub mod summary;
-mod tally;
+pub mod tally;
+pub mod trust;
 pub mod why;
 
 use lanescope_trace::Trace;

@@ -5,9 +5,6 @@ use std::ops::RangeInclusive;
 use lanescope_trace::role::{Role, StepSource, common_name};
 use lanescope_trace::{Batch, SiteCache, SpanKind};
 
-/// More kinds of step than this are not told apart.
-const MAX_SERIES: usize = 64;
-
 /// Spans of one name, one to a step.
 #[derive(Clone, Debug)]
 pub struct Steps {
@@ -57,7 +54,7 @@ impl StepFinder {
         for span in batch.spans.iter().filter(|span| !span.recursive && !span.unfinished) {
             let step = self.sites.get(&batch.sites, span.site, |site| {
                 let Role::Step(source) = Role::of(span.kind, site) else { return None };
-                Some((index_of(&mut self.series, common_name(span.kind, site), source, span.kind)?, source))
+                Some((index_of(&mut self.series, common_name(span.kind, site), source, span.kind), source))
             });
             let Some((index, source)) = step else { continue };
             let steps = &mut self.series[index];
@@ -74,20 +71,29 @@ impl StepFinder {
     }
 }
 
-fn index_of(series: &mut Vec<Steps>, name: &str, source: StepSource, kind: SpanKind) -> Option<usize> {
-    series.iter().position(|steps| steps.name == name && steps.kind == kind).or_else(|| {
-        (series.len() < MAX_SERIES).then(|| {
-            let (start_ns, first_end_ns, last_end_ns) = (0, i64::MAX, i64::MIN);
-            series.push(Steps {
-                name: name.into(),
-                kind,
-                source,
-                count: 0,
-                start_ns,
-                first_end_ns,
-                last_end_ns,
-            });
-            series.len() - 1
-        })
+/// Names that differ only in their numbers are one series, so a program cannot make series without end.
+fn index_of(series: &mut Vec<Steps>, name: &str, source: StepSource, kind: SpanKind) -> usize {
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        name.chars().filter(char::is_ascii_alphabetic)
+    }
+    let is_same = |steps: &Steps| {
+        steps.kind == kind
+            && if kind == SpanKind::Python {
+                steps.name == name
+            } else {
+                letters(&steps.name).eq(letters(name))
+            }
+    };
+    series.iter().position(is_same).unwrap_or_else(|| {
+        series.push(Steps {
+            name: name.into(),
+            kind,
+            source,
+            count: 0,
+            start_ns: 0,
+            first_end_ns: i64::MAX,
+            last_end_ns: i64::MIN,
+        });
+        series.len() - 1
     })
 }

@@ -1,6 +1,7 @@
 //! Rows that need not fit in memory. The files have no name, so even a kill leaves nothing behind.
 
 mod lanes;
+mod list;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::lanes::{Lanes, SortedLanes};
+pub use self::list::{Cursor, List};
 
 pub const BLOCK_ROWS: usize = 1024;
 const RUN_ROWS: usize = 128 * BLOCK_ROWS;
@@ -84,20 +86,23 @@ pub struct Sorter<T> {
     run_rows: usize,
     pending: Vec<T>,
     runs: Vec<Run<T>>,
-    spool: Spool,
+    /// The sorter's own file comes first, and then those of the sorters that it has absorbed.
+    spools: Vec<Spool>,
 }
 
 struct Run<T> {
     rows: std::vec::IntoIter<T>,
     blocks: std::vec::IntoIter<Block>,
+    /// Which of the spools holds its blocks.
+    spool: usize,
 }
 
 impl<T: Keyed> Run<T> {
-    fn next_key(&mut self, spool: &Spool) -> io::Result<Option<T::Key>> {
+    fn next_key(&mut self, spools: &[Spool]) -> io::Result<Option<T::Key>> {
         if self.rows.len() == 0
             && let Some(block) = self.blocks.next()
         {
-            self.rows = spool.read(block)?.into_iter();
+            self.rows = spools[self.spool].read(block)?.into_iter();
         }
         Ok(self.rows.as_slice().first().map(T::key))
     }
@@ -105,21 +110,29 @@ impl<T: Keyed> Run<T> {
 
 impl<T> Default for Sorter<T> {
     fn default() -> Self {
-        Self { run_rows: RUN_ROWS, pending: Vec::new(), runs: Vec::new(), spool: Spool::default() }
+        Self { run_rows: RUN_ROWS, pending: Vec::new(), runs: Vec::new(), spools: vec![Spool::default()] }
     }
 }
 
 impl<T: Keyed> Sorter<T> {
     pub fn push(&mut self, row: T) -> io::Result<()> {
-        if self.pending.len() == self.run_rows {
+        if self.pending.len() >= self.run_rows {
             self.sort_pending();
-            let blocks = self.pending.chunks(BLOCK_ROWS).map(|rows| self.spool.write(rows));
+            let blocks = self.pending.chunks(BLOCK_ROWS).map(|rows| self.spools[0].write(rows));
             let blocks = blocks.collect::<io::Result<Vec<_>>>()?.into_iter();
-            self.runs.push(Run { rows: Default::default(), blocks });
+            self.runs.push(Run { rows: Default::default(), blocks, spool: 0 });
             self.pending.clear();
         }
         self.pending.push(row);
         Ok(())
+    }
+
+    /// Takes over the rows of another sorter, without copying those that it has written out.
+    pub fn absorb(&mut self, mut other: Self) {
+        let first = self.spools.len();
+        self.runs.extend(other.runs.into_iter().map(|run| Run { spool: first + run.spool, ..run }));
+        self.spools.append(&mut other.spools);
+        self.pending.append(&mut other.pending);
     }
 
     fn sort_pending(&mut self) {
@@ -130,12 +143,12 @@ impl<T: Keyed> Sorter<T> {
 
     pub fn into_sorted(mut self) -> io::Result<Sorted<T>> {
         self.sort_pending();
-        self.runs.push(Run { rows: self.pending.into_iter(), blocks: Default::default() });
+        self.runs.push(Run { rows: self.pending.into_iter(), blocks: Default::default(), spool: 0 });
         let mut heads = BinaryHeap::new();
         for (index, run) in self.runs.iter_mut().enumerate() {
-            heads.extend(run.next_key(&self.spool)?.map(|key| Reverse((key, index))));
+            heads.extend(run.next_key(&self.spools)?.map(|key| Reverse((key, index))));
         }
-        Ok(Sorted { runs: self.runs, heads, spool: self.spool })
+        Ok(Sorted { runs: self.runs, heads, spools: self.spools })
     }
 
     pub fn drain(self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
@@ -150,7 +163,7 @@ impl<T: Keyed> Sorter<T> {
 pub struct Sorted<T: Keyed> {
     runs: Vec<Run<T>>,
     heads: BinaryHeap<Reverse<(T::Key, usize)>>,
-    spool: Spool,
+    spools: Vec<Spool>,
 }
 
 impl<T: Keyed> Sorted<T> {
@@ -164,7 +177,7 @@ impl<T: Keyed> Sorted<T> {
         let run = &mut self.runs[head.0.1];
         let row = run.rows.next();
         // In place, since the same run mostly has the next row too.
-        match run.next_key(&self.spool)? {
+        match run.next_key(&self.spools)? {
             Some(key) => head.0.0 = key,
             None => _ = PeekMut::pop(head),
         }

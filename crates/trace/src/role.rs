@@ -167,7 +167,7 @@ pub fn common_name(kind: SpanKind, site: &Site) -> &str {
                 None => name,
             }
         }
-        Role::Step(_) => name.trim_end_matches(|it: char| !it.is_ascii_alphabetic()),
+        Role::Step(_) => name.trim_matches(|it: char| !it.is_ascii_alphabetic()),
         _ => name,
     }
 }

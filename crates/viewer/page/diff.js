@@ -6,6 +6,7 @@ import * as state from "./state.js";
 import { countColumn, placeColumn, table, timeColumn } from "./table.js";
 import { FUNCTION_KINDS, OP_KINDS } from "./tables.js";
 import { Timeline } from "./timeline.js";
+import { crash, doubts } from "./trust.js";
 import { counted, duration, shortName, shortPlace } from "./units.js";
 
 /** Each with its title, and the kinds of item that it has. */
@@ -90,11 +91,13 @@ export function diffView(sources, titles, difference) {
   const body = box("scrolls card");
   const { time, per_step, verdict } = difference;
   const sides = timelines.map((timeline, side) => {
-    const { runs } = difference[names[side]];
+    const { runs, failures, doubts: losses } = difference[names[side]];
     const about = `${titles[side]}${runs > 1 ? `, the first of ${counted(runs, "run")}` : ""}`;
     return box(
       "view",
       element("h2", { title: about }, side ? "After " : "Before ", faint(about)),
+      crash(failures),
+      doubts(losses),
       timeline.element,
       element("h3", {}, captions[side], "\u00a0"),
     );

@@ -4,6 +4,7 @@ import { colourOf } from "./colours.js";
 import { box, button, choice, element, faint, fill, latestOnly, link } from "./dom.js";
 import { mentions } from "./snapshot.js";
 import * as state from "./state.js";
+import { doubts } from "./trust.js";
 import { counted, duration, fullPlace, processName, share, shortName, shortPlace } from "./units.js";
 
 const LEVEL_HEIGHT = 19;
@@ -120,7 +121,7 @@ export function flameView(source, goTo) {
       about,
       element("b", {}, shortName(label)),
       faint(facts.filter(Boolean).join(" · ")),
-      hasLink && frame.parent && link("Show the longest on the timeline", go),
+      hasLink && frame.parent && label.kind !== "smaller" && link("Show the longest on the timeline", go),
     );
   };
 
@@ -234,5 +235,14 @@ export function flameView(source, goTo) {
     element("label", {}, own, " Hide libraries"),
     search,
   );
-  return { element: box("view padded", tools, about, box("scrolls", graph)), show };
+  return {
+    element: box(
+      "view padded",
+      tools,
+      doubts(/** @type {Loss[]} */ (overview.summary.doubts)),
+      about,
+      box("scrolls", graph),
+    ),
+    show,
+  };
 }

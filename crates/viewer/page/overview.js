@@ -5,6 +5,7 @@ import { box, element, faint, link } from "./dom.js";
 import * as state from "./state.js";
 import { table } from "./table.js";
 import { OP_KINDS, lists } from "./tables.js";
+import { alert, crash, doubts, lossText } from "./trust.js";
 import { count, counted, duration, fullPlace, moment, share, shortPlace } from "./units.js";
 
 const [MAX_CARDS, MAX_PLACES, MAX_ROWS, MAX_ALERTS] = [2, 3, 6, 4];
@@ -88,18 +89,12 @@ const rankList = (ranks) =>
   `${ranks.length > 1 ? "ranks" : "rank"} ${ranks.slice(0, 8).join(", ")}${ranks.length > 8 ? ` and ${ranks.length - 8} more` : ""}`;
 
 /** @param {Overview} overview @param {GoTo} goTo */
-function alerts({ summary, why, row_counts, undrawn, left_out, zero_ns, processes: drawn }, goTo) {
-  /** @param {string} title @param {Child[]} text */
-  const alert = (title, ...text) => element("p", { className: "alert" }, element("b", {}, title), " ", text);
+function alerts({ summary, why, losses, row_counts, undrawn, left_out, zero_ns, processes: drawn }, goTo) {
   /** A process that recorded nothing has no place to go to. @param {string} text @param {number} top @param {Interval} [range] */
   const about = (text, top, range) =>
     range || drawn.some((it) => it.process === top) ? link(text, () => goTo({ top, range })) : text;
-  /** The ranks of a job have the same ones. @type {Map<string, Fields>} */
-  const losses = new Map();
-  for (const loss of summary.losses) {
-    losses.set(loss.reason, { ...loss, count: loss.count + (losses.get(loss.reason)?.count ?? 0) });
-  }
   return [
+    crash(/** @type {Failure[]} */ (summary.failures)),
     why.absences
       .slice(0, MAX_ALERTS)
       .map(({ ranks, waiting_ranks, waited_ns, processes, place, collective }) => {
@@ -121,12 +116,13 @@ function alerts({ summary, why, row_counts, undrawn, left_out, zero_ns, processe
         faint(` ${fault.kernel ?? ""} ${shortPlace(fault)}`),
       );
     }),
-    [...losses.values()]
-      .slice(0, MAX_ALERTS)
-      .map(({ reason, count: times, fix, process }) =>
-        alert("Loss", about(`${reason} (${count(times)})`, process), fix && faint(` Fix: ${fix}`)),
-      ),
-    row_counts.losses > Math.min(losses.size, MAX_ALERTS) &&
+    losses.slice(0, MAX_ALERTS).map((loss) => {
+      const text = [about(lossText(loss), loss.process ?? -1), loss.fix && faint(` Fix: ${loss.fix}`)];
+      return loss.severity === "info"
+        ? element("p", { className: "faint" }, "Note: ", text)
+        : alert("Loss", text);
+    }),
+    row_counts.losses > Math.min(losses.length, MAX_ALERTS) &&
       alert(
         "Loss",
         link(`See all ${count(row_counts.losses)}`, () =>
@@ -167,7 +163,11 @@ function straggler({ why }, goTo) {
       placeLink(it, go),
     );
   });
-  return card(`Rank ${rank} kept the others waiting for ${duration(late_ns)}`, box("causes", rows));
+  return card(
+    `Rank ${rank} kept the others waiting for ${duration(late_ns)}`,
+    doubts(why.rank_doubts),
+    box("causes", rows),
+  );
 }
 
 /** The user's line is one place, under whichever name. @param {Fields} place */
@@ -187,7 +187,7 @@ const causeRow = (part, time, cause, ...places) => [
 
 /** @param {DeviceIdle} idle @param {GoTo} goTo */
 function device(
-  { device, rank, name, process, steady_span_ns, steady_idle_ns, steps, well_fed, causes },
+  { device, rank, name, process, steady_span_ns, steady_idle_ns, steps, well_fed, causes, doubts: losses },
   goTo,
 ) {
   const [busy, where] = [steady_span_ns - steady_idle_ns, { process, device }];
@@ -207,6 +207,7 @@ function device(
   const steady = causes.filter(({ cause }) => !UNSTEADY.includes(cause));
   return card(
     title,
+    doubts(losses),
     bar(steady, steady_span_ns, where, goTo, busyPart),
     steady_idle_ns > 0 && element("h3", {}, `Why it was idle for ${duration(steady_idle_ns)}`),
     causeList(causes, steady, steady_idle_ns, !well_fed, where, goTo),
@@ -214,7 +215,7 @@ function device(
 }
 
 /** @param {HostTime} time @param {GoTo} goTo */
-function host({ process, rank, command, span_ns, causes }, goTo) {
+function host({ process, rank, command, span_ns, causes, doubts: losses }, goTo) {
   const title = element(
     "span",
     { title: command },
@@ -222,6 +223,7 @@ function host({ process, rank, command, span_ns, causes }, goTo) {
   );
   return card(
     [title, faint("no device work")],
+    doubts(losses),
     bar(causes, span_ns, { process }, goTo),
     causeList(causes, causes, span_ns, true, { process }, goTo),
   );

@@ -132,7 +132,16 @@ export function lists(goTo, isBrief = false) {
         text("Exit", "exit"),
       ],
     },
-    losses: { title: "Losses", columns: [text("Reason", "reason", true), calls, text("Fix", "fix", true)] },
+    losses: {
+      title: "Losses",
+      columns: [
+        text("Reason", "reason", true),
+        calls,
+        text("Severity", "severity"),
+        text("Code", "code"),
+        text("Fix", "fix", true),
+      ],
+    },
   };
 }
 

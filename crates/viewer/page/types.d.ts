@@ -48,6 +48,22 @@ interface CauseTime extends Blamed {
   places: Blamed[];
 }
 
+interface Loss {
+  process: number | null;
+  code: string;
+  severity: "info" | "warning" | "error";
+  reason: string;
+  count: number;
+  fix: string | null;
+}
+
+interface Failure {
+  process: number;
+  rank: number | null;
+  command: string;
+  exit: number | null;
+}
+
 interface DeviceIdle {
   process: number;
   rank: number | null;
@@ -57,6 +73,7 @@ interface DeviceIdle {
   steady_idle_ns: number;
   steps: number | null;
   well_fed: boolean;
+  doubts: Loss[];
   causes: CauseTime[];
 }
 
@@ -65,6 +82,7 @@ interface HostTime {
   rank: number | null;
   command: string;
   span_ns: number;
+  doubts: Loss[];
   causes: CauseTime[];
 }
 
@@ -85,8 +103,11 @@ interface Overview {
     ranks: Fields[];
     straggler: { rank: number; late_ns: number; doing: Fields[] } | null;
     absences: Fields[];
+    rank_doubts: Loss[];
     notes: string[];
   };
+  /** One for each reason, the most severe first. */
+  losses: Loss[];
   /** How many devices or hosts `why` had, before it was cut. */
   explained: number;
   undrawn: number;

@@ -5,6 +5,7 @@
 
 pub mod cache;
 mod find;
+mod flames;
 mod index;
 mod overview;
 mod page;

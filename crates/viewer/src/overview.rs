@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use lanescope_analysis::summary::Summary;
+use lanescope_analysis::trust;
 use lanescope_analysis::why::{Cause, Explanation};
-use lanescope_trace::Trace;
+use lanescope_trace::{Loss, Trace};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -31,6 +32,8 @@ pub fn to_json(
         .sort_by_key(|host| (host.causes.iter().all(|it| it.cause == Cause::Unknown), host.rank.is_none()));
     why.hosts.truncate(MAX_EXPLAINED);
     why.losses.clear();
+    why.failures.clear();
+    let losses = trust::sum(&summary.losses);
 
     let (mut summary, mut row_counts) = (json!(summary), BTreeMap::new());
     for (name, list) in summary.as_object_mut().into_iter().flatten() {
@@ -51,6 +54,7 @@ pub fn to_json(
         "end_ns": lanes.iter().map(|lane| lane.end_ns).fold(trace.end_ns() - trace.start_ns(), i64::max),
         "summary": summary,
         "row_counts": row_counts,
+        "losses": Loss::serialize_list(&losses[..losses.len().min(MAX_ROWS)], serde_json::value::Serializer).ok(),
         "why": why,
         "explained": explained,
         "undrawn": undrawn,
@@ -80,7 +84,14 @@ fn describe(lane: &Lane) -> Value {
         Track::Thread { tid, part: ThreadPart::Spans } => (named("Thread", tid), None, None),
         Track::Thread { tid, part: ThreadPart::Overlapping } => (format!("Ranges of {tid}"), None, None),
         Track::Thread { tid, part: ThreadPart::Samples } => (named("Samples of", tid), None, None),
-        Track::FurtherThreads => ("Further threads".into(), None, None),
+        Track::FurtherThreads { part, .. } => {
+            let name = match part {
+                ThreadPart::Spans => "Further threads",
+                ThreadPart::Overlapping => "Ranges of further threads",
+                ThreadPart::Samples => "Samples of further threads",
+            };
+            (name.into(), None, None)
+        }
         Track::Counter { device: None, name, unit } => (name.to_string(), None, unit.as_ref()),
         Track::Counter { device: Some(device), name, unit } => {
             (format!("{name}, device {device}"), None, unit.as_ref())

@@ -9,7 +9,7 @@ macro_rules! modules {
 
 const MODULES: &[(&str, &str)] = &modules!(
     "colours" "details" "diff" "dom" "flame" "gestures" "lanes" "main" "overview" "paint" "range" "server" "snapshot" "sql"
-    "state" "table" "tables" "timeline" "timeline_view" "units"
+    "state" "table" "tables" "timeline" "timeline_view" "trust" "units"
 );
 
 /// No markup can load or send anything, should a name ever get in as such.

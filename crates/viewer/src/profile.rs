@@ -1,31 +1,26 @@
-//! Sums up a window of some lanes: by call path for flame graphs, and by label for a range's statistics.
+//! Walks the items of a lane within a window, and sums them by label for a range's statistics.
 
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::io;
 
-use lanescope_trace::ProcessId;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::index::{Index, Item, Label, LabelId, Lane, Reader, Row, Track};
-use crate::overview::legend;
+use crate::index::{Index, Item, LabelId, Lane, Reader, Row, Track};
 
-/// The time of further paths counts as their caller's own.
-const MAX_NODES: usize = 1 << 18;
-const MAX_NODES_SENT: usize = 20_000;
 const MAX_TOTALS_SENT: usize = 2000;
 
 /// Gives each item that touches the window, cut to it, with how many others enclose it, callers first.
-fn walk(
+pub fn walk(
     lane: &Lane,
     rows: &[Row],
     file: &Reader,
     from_ns: i64,
     to_ns: i64,
-    mut visit: impl FnMut(usize, LabelId, i64),
+    mut visit: impl FnMut(usize, LabelId, i64) -> io::Result<()>,
 ) -> io::Result<()> {
     let (from_ns, nests) = (from_ns.max(lane.kept_from_ns), is_nested(lane));
     let mut cursors: Vec<_> = rows.iter().map(|row| row.forwards(file)).collect();
@@ -44,7 +39,7 @@ fn walk(
         let (start_ns, row) = head.0.parts();
         let (end_ns, label) = items[row];
         while open_ends.pop_if(|open_ns| *open_ns < end_ns || *open_ns <= start_ns).is_some() {}
-        visit(open_ends.len(), label, end_ns.min(to_ns) - start_ns.max(from_ns));
+        visit(open_ends.len(), label, end_ns.min(to_ns) - start_ns.max(from_ns))?;
         if nests {
             open_ends.push(end_ns);
         }
@@ -72,122 +67,6 @@ impl Head {
 
 fn is_nested(lane: &Lane) -> bool {
     matches!(lane.track.kind(), "thread" | "samples")
-}
-
-struct Node {
-    /// It has a lower number.
-    parent: Option<u32>,
-    label: LabelId,
-    total_ns: i64,
-    count: u64,
-}
-
-impl Node {
-    fn key(&self) -> u64 {
-        u64::from(self.parent.unwrap_or(u32::MAX)) << 32 | u64::from(self.label.0)
-    }
-}
-
-#[derive(Default)]
-struct Tree {
-    nodes: Vec<Node>,
-    /// By [`Node::key`].
-    numbers: FxHashMap<u64, u32>,
-}
-
-impl Tree {
-    /// `None` if the path is new and the tree is full.
-    #[inline(always)]
-    fn add(&mut self, node: Node) -> Option<u32> {
-        if let Some(number) = self.numbers.get(&node.key()) {
-            let known = &mut self.nodes[*number as usize];
-            (known.total_ns, known.count) =
-                (known.total_ns.saturating_add(node.total_ns), known.count + node.count);
-            return Some(*number);
-        }
-        (self.nodes.len() < MAX_NODES || node.parent.is_none()).then(|| {
-            self.numbers.insert(node.key(), self.nodes.len() as u32);
-            self.nodes.push(node);
-            self.nodes.len() as u32 - 1
-        })
-    }
-
-    fn merge(&mut self, other: Self) {
-        let mut numbers: Vec<Option<u32>> = Vec::new();
-        for node in other.nodes {
-            let parent = node.parent.map(|parent| numbers[parent as usize]);
-            numbers.push(if parent == Some(None) {
-                None
-            } else {
-                self.add(Node { parent: parent.flatten(), ..node })
-            });
-        }
-    }
-
-    /// The largest nodes, each as its parent's place in the list or -1, its label, its time and its count.
-    fn largest(&self) -> Vec<(i64, LabelId, i64, u64)> {
-        let mut order: Vec<_> = (0..self.nodes.len()).collect();
-        order.sort_by_key(|number| Reverse(self.nodes[*number].total_ns));
-        order.truncate(MAX_NODES_SENT);
-        order.sort_unstable();
-        let (mut places, mut list) = (FxHashMap::default(), Vec::new());
-        for (number, node) in order.into_iter().map(|number| (number as u32, &self.nodes[number])) {
-            if let Some(parent) = node.parent.map_or(Some(-1), |parent| places.get(&parent).copied()) {
-                places.insert(number, list.len() as i64);
-                list.push((parent, node.label, node.total_ns, node.count));
-            }
-        }
-        list
-    }
-}
-
-#[derive(Default)]
-pub struct Flames {
-    calls: Tree,
-    samples: Tree,
-}
-
-impl Flames {
-    pub fn of(index: &Index, process: Option<ProcessId>, from_ns: i64, to_ns: i64) -> io::Result<Self> {
-        let mut flames = Self::default();
-        for lane in index.lanes().iter().filter(|lane| process.is_none_or(|it| it == lane.process)) {
-            flames.add(lane, &lane.rows(&index.file)?, &index.file, from_ns, to_ns)?;
-        }
-        Ok(flames)
-    }
-
-    pub fn add(
-        &mut self,
-        lane: &Lane,
-        rows: &[Row],
-        file: &Reader,
-        from_ns: i64,
-        to_ns: i64,
-    ) -> io::Result<()> {
-        let tree = match lane.track.kind() {
-            "thread" => &mut self.calls,
-            "samples" => &mut self.samples,
-            _ => return Ok(()),
-        };
-        let mut path = Vec::new();
-        walk(lane, rows, file, from_ns, to_ns, |depth, label, total_ns| {
-            if depth <= path.len() {
-                path.truncate(depth);
-                path.extend(tree.add(Node { parent: path.last().copied(), label, total_ns, count: 1 }));
-            }
-        })
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        self.calls.merge(other.calls);
-        self.samples.merge(other.samples);
-    }
-
-    pub fn to_json(&self, labels: &[Label]) -> io::Result<Vec<u8>> {
-        let (calls, samples) = (self.calls.largest(), self.samples.largest());
-        let labels = legend(labels, calls.iter().chain(&samples).map(|node| node.1))?;
-        Ok(serde_json::to_vec(&json!({"calls": calls, "samples": samples, "labels": labels}))?)
-    }
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -220,13 +99,14 @@ pub fn statistics(index: &Index, from_ns: i64, to_ns: i64) -> io::Result<Vec<u8>
                 if let Some(caller) = path.last() {
                     totals[*caller].self_ns = totals[*caller].self_ns.saturating_sub(time_ns);
                 }
-                let Some(total) = totals.get_mut(label as usize) else { return };
+                let Some(total) = totals.get_mut(label as usize) else { return Ok(()) };
                 total.total_ns = total.total_ns.saturating_add(if total.open == 0 { time_ns } else { 0 });
                 (total.self_ns, total.max_ns) =
                     (total.self_ns.saturating_add(time_ns), total.max_ns.max(time_ns));
                 (total.count, total.open, lane_ns) =
                     (total.count + 1, total.open + 1, lane_ns.saturating_add(time_ns));
                 path.push(label as usize);
+                Ok(())
             },
         )?;
         path.into_iter().for_each(|ended| totals[ended].open -= 1);

@@ -97,7 +97,11 @@ pub fn describe(index: &Index, found: Found) -> io::Result<Selection<'_>> {
                 stack = spans_around(index, thread, time_ns, time_ns + 1)?;
             }
         }
-        (Track::Thread { part: ThreadPart::Spans | ThreadPart::Samples, .. }, _) => {
+        (
+            Track::Thread { part: ThreadPart::Spans | ThreadPart::Samples, .. }
+            | Track::FurtherThreads { part: ThreadPart::Spans | ThreadPart::Samples, .. },
+            _,
+        ) => {
             stack = spans_around(index, found.lane, item.start_ns, item.end_ns)?;
             stack.retain(|outer| outer.level < level);
             let streams =

@@ -4,14 +4,17 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use lanescope_trace::role::{Role, common_name, kernel_family, without_vendor};
-use lanescope_trace::{Batch, DeviceOp, OpKind, Process, Site, SiteCache, SpanKind, Trace};
+use lanescope_trace::{Answer, Batch, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace};
+use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use super::self_time::SelfTimes;
 use crate::fold::{self, Fold};
 use crate::steps::{StepFinder, Steps};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+use crate::trust::{Failure, doubts, failures};
+use crate::{Error, Result};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Section {
     KernelFamily,
     Kernel,
@@ -22,7 +25,7 @@ pub enum Section {
     Marker,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Item {
     pub section: Section,
     pub name: Box<str>,
@@ -78,12 +81,12 @@ pub fn name_of_op(op: &DeviceOp, site: &Site) -> Box<str> {
 }
 
 impl Key for Item {
-    fn overflow(self) -> Self {
+    fn overflow(&self) -> Self {
         Self::named(self.section, OVERFLOW_NAME)
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Amount {
     pub count: u64,
     pub time_ns: i64,
@@ -92,6 +95,10 @@ pub struct Amount {
 impl Sums for Amount {
     fn merge(&mut self, other: Self) {
         (self.count, self.time_ns) = (self.count + other.count, self.time_ns.saturating_add(other.time_ns));
+    }
+
+    fn weight(&self) -> i64 {
+        self.time_ns
     }
 }
 
@@ -119,8 +126,9 @@ pub struct Digest {
     /// With what names the steps.
     pub(super) per_step: Option<(String, Measured)>,
     pub(super) devices: BTreeSet<String>,
-    /// The program's status, where it is known.
-    pub exit: Option<u8>,
+    pub failures: Vec<Failure>,
+    /// The losses that put its times in doubt.
+    pub(super) doubts: Vec<Loss>,
     /// Its oldest events were dropped, so only its steps can be compared.
     pub has_window: bool,
 }
@@ -143,18 +151,19 @@ impl Digest {
                 ),
                 all_ops => steps.are_main_loop(steady.ops, all_ops),
             };
-            per_step = is_main_loop.then(|| (steps.name, steady.into_measured(rounds)));
+            per_step = if is_main_loop { Some((steps.name, steady.into_measured(rounds)?)) } else { None };
         }
-        let root = trace.processes().first().map(|first| first.pid);
+        whole.losses.extend_from_slice(trace.known_losses());
         Ok(Self {
+            doubts: doubts(&whole.losses, &[Answer::HostTime, Answer::DeviceTime], None),
             devices: std::mem::take(&mut whole.devices),
             whole: Measured {
                 recorded_ns: trace.end_ns() - start_ns - whole.paused_ns,
-                ..whole.into_measured(1)
+                ..whole.into_measured(1)?
             },
             per_step,
             has_window: kept_from_ns.is_some(),
-            exit: trace.processes().iter().rfind(|process| Some(process.pid) == root).and_then(|it| it.exit),
+            failures: failures(trace),
         })
     }
 
@@ -196,33 +205,58 @@ struct Within {
     /// steps ahead of the device.
     done_ns: [i64; 2],
     devices: BTreeSet<String>,
+    losses: Vec<Loss>,
 }
 
 #[derive(Default)]
 struct InProcess {
-    /// With whether it is an import.
-    spans: SiteCache<(usize, bool)>,
-    kernels: SiteCache<[usize; 2]>,
-    lines: SiteCache<Option<usize>>,
+    rows: Rows,
+    self_times: SelfTimes,
     paused_ns: i64,
     import_ns: i64,
+}
+
+/// Where each site's time goes in the tally.
+#[derive(Default)]
+struct Rows {
+    spans: SiteCache<SpanRow>,
+    /// A kernel's own row, and its family's.
+    kernels: SiteCache<[usize; 2]>,
+    lines: SiteCache<Option<usize>>,
+}
+
+#[derive(Clone, Copy)]
+struct SpanRow {
+    index: usize,
+    /// Its section compares self time, and not total time.
+    is_function: bool,
+    is_import: bool,
 }
 
 impl Within {
     fn new(window: RangeInclusive<i64>) -> Self {
         let (done_ns, devices) = ([*window.start(), *window.end()], BTreeSet::new());
-        Self { window, items: Tally::default(), paused_ns: 0, import_ns: 0, ops: 0, done_ns, devices }
+        Self {
+            window,
+            items: Tally::default(),
+            paused_ns: 0,
+            import_ns: 0,
+            ops: 0,
+            done_ns,
+            devices,
+            losses: Vec::new(),
+        }
     }
 
     fn recorded_ns(&self) -> i64 {
         (self.done_ns[1] - self.done_ns[0] - self.paused_ns).max(0)
     }
 
-    fn into_measured(self, rounds: u64) -> Measured {
+    fn into_measured(self, rounds: u64) -> Result<Measured> {
         let recorded_ns = self.recorded_ns();
-        let mut items: Vec<_> = self.items.into_rows().collect();
+        let mut items = self.items.into_rows().map_err(Error::Spill)?;
         items.sort_by(|a, b| a.0.cmp(&b.0));
-        Measured { rounds, recorded_ns, items }
+        Ok(Measured { rounds, recorded_ns, items })
     }
 }
 
@@ -234,18 +268,21 @@ impl Fold for Within {
             (&batch.sites, &mut self.items, self.window.clone().into_inner());
         let overlap_ns = |start_ns: i64, end_ns: i64| (end_ns.min(to_ns) - start_ns.max(from_ns)).max(0);
         for span in batch.spans.iter().filter(|span| span.end_ns > from_ns && span.start_ns <= to_ns) {
-            let time_ns = match span.kind {
-                SpanKind::Marker | SpanKind::Api if span.recursive => 0,
-                SpanKind::Marker | SpanKind::Api => span.duration_ns(),
-                _ => span.self_ns,
-            };
-            let (index, is_import) = state.spans.get(sites, span.site, |site| {
-                (items.index_of(Item::of_span(span.kind, site)), Role::of(span.kind, site) == Role::Import)
+            let row = state.rows.spans.get(sites, span.site, |site| {
+                let item = Item::of_span(span.kind, site);
+                SpanRow {
+                    is_function: item.section == Section::Function,
+                    is_import: Role::of(span.kind, site) == Role::Import,
+                    index: items.index_of(item),
+                }
             });
-            state.import_ns += if is_import && !span.recursive { span.duration_ns() } else { 0 };
+            let within_ns = overlap_ns(span.start_ns, span.end_ns);
+            let self_ns = state.self_times.add(span, within_ns);
+            let total_ns = if span.recursive { 0 } else { within_ns };
+            state.import_ns += if row.is_import { total_ns } else { 0 };
             items.add_at(
-                index,
-                Amount { count: 1, time_ns: time_ns.min(overlap_ns(span.start_ns, span.end_ns)) },
+                row.index,
+                Amount { count: 1, time_ns: if row.is_function { self_ns } else { total_ns } },
             );
         }
         for op in batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier) {
@@ -261,7 +298,7 @@ impl Fold for Within {
             self.ops += 1;
             let amount = Amount { count: 1, time_ns: op.duration_ns() };
             if op.kind == OpKind::Kernel {
-                let indices = state.kernels.get(sites, op.site, |site| {
+                let indices = state.rows.kernels.get(sites, op.site, |site| {
                     let family = Item::named(Section::KernelFamily, kernel_family(site));
                     [Item::named(Section::Kernel, &site.name), family].map(|item| items.index_of(item))
                 });
@@ -269,7 +306,7 @@ impl Fold for Within {
             } else {
                 items.add(Item::named(Section::Copy, &name_of_op(op, &sites[op.site])), amount);
             }
-            let line = state.lines.get(sites, op.location, |site| {
+            let line = state.rows.lines.get(sites, op.location, |site| {
                 site.file.is_some().then(|| items.index_of(Item::placed(Section::Line, "", site)))
             });
             line.into_iter().for_each(|index| items.add_at(index, amount));
@@ -277,6 +314,10 @@ impl Fold for Within {
         state.paused_ns +=
             batch.pauses.iter().map(|pause| overlap_ns(pause.start_ns, pause.end_ns)).sum::<i64>();
         self.devices.extend(batch.devices.iter().map(|device| device.name.clone()));
+        self.losses.extend_from_slice(&batch.losses);
+        if self.items.make_room().map_err(Error::Spill)? {
+            state.rows = Rows::default();
+        }
         Ok(())
     }
 
@@ -292,6 +333,7 @@ impl Fold for Within {
         self.import_ns = self.import_ns.max(other.import_ns);
         self.ops += other.ops;
         self.done_ns = [0, 1].map(|end| self.done_ns[end].max(other.done_ns[end]));
+        self.losses.append(&mut other.losses);
         self.devices.append(&mut other.devices);
     }
 }

@@ -1,15 +1,18 @@
 //! What changed between two sets of runs. These structures are `diff --json`, so their fields only ever grow.
 
 mod digest;
+mod self_time;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::noise;
+use lanescope_trace::Loss;
 use serde::Serialize;
 
 use self::digest::{Amount, Item, Measured, Section};
 pub use self::digest::{Digest, name_of_op, name_of_span};
+use crate::noise;
+use crate::trust::{self, Failure};
 
 /// Every list has its largest change first.
 #[derive(Debug, Serialize)]
@@ -35,6 +38,29 @@ pub struct Difference {
     pub functions: Vec<ItemChange>,
     pub api_calls: Vec<ItemChange>,
     pub markers: Vec<ItemChange>,
+    /// False if the runs of one side failed as none of the other did. A run that crashed is quick, but not faster.
+    pub comparable: bool,
+    /// What `--fail-over` made of it.
+    pub gate: Option<Gate>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Gate {
+    pub limit_percent: f64,
+    /// The time grew by more than both the limit and the noise.
+    pub failed: bool,
+    /// It did not fail, but the noise is so large that a slowdown over the limit cannot be ruled out.
+    pub too_noisy: bool,
+}
+
+impl Gate {
+    pub fn judge(time: &Change, limit_percent: f64) -> Self {
+        let failed = time.change_ns > 0
+            && time.is_beyond_noise()
+            && time.change_percent.is_none_or(|change| change > limit_percent);
+        let worst_percent = time.change_percent.zip(time.noise_percent).map(|(change, noise)| change + noise);
+        Self { limit_percent, failed, too_noisy: !failed && worst_percent > Some(limit_percent) }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -46,6 +72,18 @@ pub struct Side {
     pub devices: BTreeSet<String>,
     /// What [`Difference::time`] comes from.
     pub times_ns: Vec<i64>,
+    /// The first process that failed, of each run in which one did.
+    pub failures: Vec<Failure>,
+    /// The losses that put its figures in doubt, summed over the runs.
+    #[serde(serialize_with = "Loss::serialize_list")]
+    pub doubts: Vec<Loss>,
+}
+
+impl Side {
+    /// A failure of this side whose status no failure of the other side has.
+    pub fn failure_unlike(&self, other: &Self) -> Option<&Failure> {
+        self.failures.iter().find(|own| other.failures.iter().all(|failure| failure.exit != own.exit))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -98,12 +136,6 @@ impl Change {
     pub fn is_beyond_noise(&self) -> bool {
         self.change_ns.saturating_abs() > self.noise_ns.unwrap_or(0)
     }
-
-    pub fn is_slowdown_over(&self, percent: f64) -> bool {
-        self.change_ns > 0
-            && self.is_beyond_noise()
-            && self.change_percent.is_none_or(|change| change > percent)
-    }
 }
 
 /// Neither side may be empty.
@@ -129,11 +161,19 @@ pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
                 .iter()
                 .map(|digest| digest.measured(per_step).time_ns().round() as i64)
                 .collect(),
+            failures: digests.iter().filter_map(|digest| digest.failures.first().cloned()).collect(),
+            doubts: trust::sum(digests.iter().flat_map(|digest| &digest.doubts)),
         }
     };
+    let [before_side, after_side] = [before, after].map(side);
     Difference {
-        before: side(before),
-        after: side(after),
+        comparable: after_side
+            .failure_unlike(&before_side)
+            .or(before_side.failure_unlike(&after_side))
+            .is_none(),
+        gate: None,
+        before: before_side,
+        after: after_side,
         per_step,
         time: change_of(Measured::time_ns),
         run_time: {

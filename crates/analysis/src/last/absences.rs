@@ -1,6 +1,7 @@
 //! Finds the ranks that others are waiting for: those that have not entered a collective in which another is held up.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use lanescope_trace::{Collective, Library, Process, ProcessId, RankSet};
 
@@ -38,6 +39,11 @@ impl Standing {
             .first_unfinished
             .iter()
             .chain((reached.latest.unfinished || may_wait).then_some(&reached.latest))
+    }
+
+    pub fn awaited_communicators(&self) -> impl Iterator<Item = &Arc<str>> {
+        let all = self.progress.by_communicator.iter();
+        all.filter(|(_, reached)| self.awaited(reached).next().is_some()).map(|(name, _)| name)
     }
 
     fn is_held_up(&self) -> bool {
@@ -110,11 +116,13 @@ fn on_communicator<'a>(
         let latest = members.get(&rank).map(|reached| &reached.latest);
         let next = latest.and_then(|it| it.sequence).map_or(0, |sequence| sequence.saturating_add(1));
         let Some((sequence, waiters)) = awaited.range(next..).next() else { continue };
-        let (from_ns, until_ns) = (
-            latest.map_or(i64::MIN, |it| it.start_ns),
-            first_of(waiters).map_or(i64::MAX, |it| it.1.start_ns),
-        );
-        if by_rank.get(&rank).is_none_or(|it| !it.progress.has_pause_between(from_ns, until_ns)) {
+        // A rank that paused after its latest collective may have entered this one unseen.
+        let paused_ns = match members.get(&rank) {
+            Some(reached) => reached.next_pause_ns,
+            None => by_rank.get(&rank).and_then(|standing| standing.progress.first_pause_ns),
+        };
+        let awaited_from_ns = first_of(waiters).map_or(i64::MAX, |(_, call)| call.start_ns);
+        if paused_ns.is_none_or(|paused_ns| paused_ns >= awaited_from_ns) {
             absent.entry(*sequence).or_default().push(rank);
         }
     }

@@ -1,5 +1,6 @@
 //! Builds a [`LastState`]. Processes are grouped as they are read, so ten thousand alike take the room of one.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 
 use lanescope_trace::{Batch, Loss, LossCode, Part, Process, ProcessId, Trace, parts, shared_hash};
@@ -12,12 +13,13 @@ use super::{Absence, Group, LastState, ThreadState};
 use crate::Result;
 use crate::fold::Fold;
 
-/// Over all processes.
+/// How many communicators are kept for all ranks together. One that was dropped is read again if a rank waits on it.
 const MAX_COMMUNICATORS: usize = 200_000;
 
 pub struct Endings {
     trace: Trace,
     parts: Vec<Part>,
+    communicators_each: usize,
     /// Those that an exec has replaced.
     replaced: FxHashSet<ProcessId>,
     /// By a hash of all that their processes have in common.
@@ -44,7 +46,7 @@ impl Fold for Endings {
         }
         let part = self.parts[process.id.0 as usize];
         let is_member = part == Part::Main || !progress.is_empty();
-        progress.keep_latest(MAX_COMMUNICATORS / self.parts.len());
+        progress.finish(self.communicators_each);
         if self.replaced.contains(&process.id) || !is_member && threads.is_empty() && streams.is_empty() {
             return Ok(());
         }
@@ -100,6 +102,7 @@ impl Endings {
         Self {
             trace: trace.clone(),
             parts: parts(trace.processes()),
+            communicators_each: MAX_COMMUNICATORS / trace.processes().len().max(1),
             replaced: earlier.filter(|process| process.exit.is_none()).map(|process| process.id).collect(),
             groups: FxHashMap::default(),
             standings: Vec::new(),
@@ -121,14 +124,36 @@ impl Endings {
         }
     }
 
-    pub fn absences(&self) -> Vec<Absence> {
-        let damage =
-            self.losses.iter().chain(self.trace.known_losses()).filter(|loss| loss.code == LossCode::Damaged);
-        absences(&self.standings, &damage.map(|loss| loss.process).collect())
+    /// Reads again the processes that have dropped communicators, for those on which some rank is waiting.
+    fn recall_awaited(&mut self) -> Result<()> {
+        let awaited: BTreeSet<_> =
+            self.standings.iter().flat_map(Standing::awaited_communicators).cloned().collect();
+        for Standing { process, progress, .. } in &mut self.standings {
+            if progress.has_dropped && awaited.iter().any(|name| !progress.by_communicator.contains_key(name))
+            {
+                let mut recalled = Progress::default();
+                let mut batches = self.trace.batches_of(process.id);
+                while let Some(batch) = batches.advance()? {
+                    batch.communicators.retain(|row| awaited.contains(&row.name));
+                    batch.collectives.retain(|row| awaited.contains(&row.communicator));
+                    recalled.add_all(batch);
+                }
+                recalled.finish(usize::MAX);
+                progress.by_communicator.append(&mut recalled.by_communicator);
+            }
+        }
+        Ok(())
     }
 
-    pub fn into_state(mut self) -> LastState {
-        let absences = self.absences();
+    pub fn absences(&mut self) -> Result<Vec<Absence>> {
+        self.recall_awaited()?;
+        let damage =
+            self.losses.iter().chain(self.trace.known_losses()).filter(|loss| loss.code == LossCode::Damaged);
+        Ok(absences(&self.standings, &damage.map(|loss| loss.process).collect()))
+    }
+
+    pub fn into_state(mut self) -> Result<LastState> {
+        let absences = self.absences()?;
         let absent: FxHashSet<_> = absences.iter().flat_map(|absence| &absence.processes).collect();
         let has_collectives = self.standings.iter().any(|it| !it.progress.is_empty());
         let workers = self.standings.iter().filter(|it| !has_collectives || !it.progress.is_empty());
@@ -162,6 +187,6 @@ impl Endings {
         });
         self.losses.extend_from_slice(self.trace.known_losses());
         self.losses.sort();
-        LastState { absences, groups, losses: self.losses }
+        Ok(LastState { absences, groups, losses: self.losses })
     }
 }

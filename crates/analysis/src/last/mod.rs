@@ -14,7 +14,7 @@ use crate::why::Place;
 use crate::{Result, fold};
 
 pub fn last_state(trace: &Trace) -> Result<LastState> {
-    Ok(fold::over_trace(trace, || Endings::new(trace))?.into_state())
+    fold::over_trace(trace, || Endings::new(trace))?.into_state()
 }
 
 #[derive(Debug, Serialize)]

@@ -9,17 +9,21 @@ use super::CollectiveCall;
 
 const MAX_COMMUNICATORS: usize = 4096;
 const MIN_COMMUNICATORS: usize = 16;
-const MAX_PAUSES: usize = 16;
 
 pub struct Reached {
     pub latest: Collective,
     pub first_unfinished: Option<Collective>,
+    /// The start of the first pause that ended after `latest` began.
+    pub next_pause_ns: Option<i64>,
 }
 
 #[derive(Default)]
 pub struct Progress {
     pub by_communicator: BTreeMap<Arc<str>, Reached>,
-    latest_pauses: Vec<Pause>,
+    /// Some communicators were left out of `by_communicator`, to save memory.
+    pub has_dropped: bool,
+    pub first_pause_ns: Option<i64>,
+    pauses: Vec<Pause>,
 }
 
 pub fn call(collective: &Collective) -> CollectiveCall {
@@ -55,18 +59,23 @@ fn making(communicator: &Communicator, time_ns: i64) -> Collective {
 }
 
 impl Progress {
+    /// Keeps only the communicators that were used last, if there are very many.
     pub fn add(&mut self, batch: &Batch) {
+        self.add_all(batch);
+        if self.by_communicator.len() > MAX_COMMUNICATORS {
+            self.keep_latest(MAX_COMMUNICATORS / 2);
+        }
+    }
+
+    pub fn add_all(&mut self, batch: &Batch) {
         let now_ns = batch.collectives.first().map_or(0, |row| row.start_ns);
         let made: Vec<_> = batch.communicators.iter().map(|it| making(it, now_ns)).collect();
         let matters = |row: &&Collective| row.member.is_none_or(|(_, size)| size > 1) || row.unfinished;
         for row in made.iter().chain(&batch.collectives).filter(matters) {
             if !self.by_communicator.contains_key(&row.communicator) {
-                if self.by_communicator.len() == MAX_COMMUNICATORS {
-                    self.keep_latest(MAX_COMMUNICATORS / 2);
-                }
                 self.by_communicator.insert(
                     row.communicator.clone(),
-                    Reached { latest: row.clone(), first_unfinished: None },
+                    Reached { latest: row.clone(), first_unfinished: None, next_pause_ns: None },
                 );
             }
             let Some(reached) = self.by_communicator.get_mut(&row.communicator) else { continue };
@@ -83,22 +92,29 @@ impl Progress {
                 reached.first_unfinished = Some(row.clone());
             }
         }
-        self.latest_pauses.extend(batch.pauses.iter().rev().take(MAX_PAUSES));
+        self.pauses.extend(&batch.pauses);
+    }
+
+    /// Ends the process, and keeps about `count` communicators.
+    pub fn finish(&mut self, count: usize) {
+        self.keep_latest(count);
+        let pauses = std::mem::take(&mut self.pauses);
+        self.first_pause_ns = pauses.first().map(|pause| pause.start_ns);
+        for reached in self.by_communicator.values_mut() {
+            let next = pauses.partition_point(|pause| pause.end_ns <= reached.latest.start_ns);
+            reached.next_pause_ns = pauses.get(next).map(|pause| pause.start_ns);
+        }
     }
 
     /// All that have not finished stay too.
-    pub fn keep_latest(&mut self, count: usize) {
+    fn keep_latest(&mut self, count: usize) {
         let mut starts: Vec<_> = self.by_communicator.values().map(|it| it.latest.start_ns).collect();
-        if let Some(surplus) = starts.len().checked_sub(count.max(MIN_COMMUNICATORS)) {
+        if let Some(surplus @ 1..) = starts.len().checked_sub(count.max(MIN_COMMUNICATORS)) {
+            self.has_dropped = true;
             let from_ns = *starts.select_nth_unstable(surplus).1;
             self.by_communicator
                 .retain(|_, it| it.latest.start_ns >= from_ns || it.first_unfinished.is_some());
         }
-    }
-
-    /// Whether it may have done things unseen between two times.
-    pub fn has_pause_between(&self, from_ns: i64, until_ns: i64) -> bool {
-        self.latest_pauses.iter().any(|pause| pause.end_ns > from_ns && pause.start_ns < until_ns)
     }
 
     pub fn is_empty(&self) -> bool {

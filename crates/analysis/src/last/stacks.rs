@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::{Frame, StreamState, ThreadState};
 use crate::why::Place;
 
-const MAX_FRAMES: usize = 100_000;
+/// Past this many streams, those that have been quiet for longest are left out.
 const MAX_STREAMS: usize = 10_000;
 /// An older sample says nothing of the end.
 const SAMPLE_AGE_NS: i64 = 1_000_000_000;
@@ -27,7 +27,6 @@ struct Seen {
 pub struct Stacks {
     threads: BTreeMap<u32, Seen>,
     last_ends: FxHashMap<u32, i64>,
-    frames: usize,
     streams: BTreeMap<(Arc<str>, u64), StreamState>,
     pub pending_launches: u64,
     pub oldest_launch: Option<Place>,
@@ -53,13 +52,12 @@ impl Stacks {
         }
         let open =
             batch.spans.iter().filter(|it| it.unfinished && !it.detached && it.end_ns >= process.end_ns);
-        for span in open.take(MAX_FRAMES - self.frames) {
+        for span in open {
             let frame = Frame {
                 start_ns: Some(span.start_ns),
                 ..frame(sites, span.kind.name(), span.site, span.location)
             };
             self.threads.entry(span.tid).or_default().spans.push(frame);
-            self.frames += 1;
         }
         for standstill in &batch.standstills {
             let frames = standstill
@@ -89,33 +87,36 @@ impl Stacks {
         self.add_ops(batch);
     }
 
-    fn stream(&mut self, op: &DeviceOp) -> Option<&mut StreamState> {
-        let key = (op.device.clone(), op.stream);
-        (self.streams.len() < MAX_STREAMS || self.streams.contains_key(&key)).then(|| {
-            self.streams.entry(key).or_insert_with(|| StreamState {
-                device: op.device.to_string(),
-                stream: op.stream,
-                pending: None,
-                launch_ns: None,
-                last_finished: None,
-                last_end_ns: None,
-            })
+    fn stream(&mut self, op: &DeviceOp) -> &mut StreamState {
+        self.streams.entry((op.device.clone(), op.stream)).or_insert_with(|| StreamState {
+            device: op.device.to_string(),
+            stream: op.stream,
+            pending: None,
+            launch_ns: None,
+            last_finished: None,
+            last_end_ns: None,
         })
     }
 
     fn add_ops(&mut self, batch: &Batch) {
+        if self.streams.len() > MAX_STREAMS {
+            let mut ends: Vec<_> = self.streams.values().map(|stream| stream.last_end_ns).collect();
+            let middle = ends.len() / 2;
+            let median_ns = *ends.select_nth_unstable(middle).1;
+            self.streams.retain(|_, stream| stream.last_end_ns > median_ns || stream.pending.is_some());
+        }
         for op in batch.device_ops.iter().rev() {
-            if let Some(stream) = self.stream(op).filter(|stream| stream.last_end_ns < Some(op.end_ns)) {
-                (stream.last_finished, stream.last_end_ns) =
-                    (Some(place(&batch.sites, op.site, op.location)), Some(op.end_ns));
+            let stream = self.stream(op);
+            if stream.last_end_ns < Some(op.end_ns) {
+                stream.last_finished = Some(place(&batch.sites, op.site, op.location));
+                stream.last_end_ns = Some(op.end_ns);
             }
         }
         let Some(backlog) = &batch.backlog else { return };
         for op in &backlog.ops {
-            if let Some(stream) = self.stream(op) {
-                (stream.pending, stream.launch_ns) =
-                    (Some(place(&batch.sites, op.site, op.location)), op.launch.map(|it| it.time_ns));
-            }
+            let stream = self.stream(op);
+            stream.pending = Some(place(&batch.sites, op.site, op.location));
+            stream.launch_ns = op.launch.map(|launch| launch.time_ns);
         }
         self.pending_launches = backlog.launches;
         self.oldest_launch = backlog

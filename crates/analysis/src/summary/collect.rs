@@ -2,19 +2,21 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 
-use lanescope_trace::{Batch, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace};
+use lanescope_trace::{Answer, Batch, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace};
 use serde::{Deserialize, Serialize};
 
 use super::cost::ShortSpans;
 use super::hardware::Hardware;
 use super::samples::SampledFunctions;
 use super::{Counter, DeviceUse, Function, Line, Marker, Named, Summary, Timing, Transfer};
-use crate::Result;
 use crate::busy::BusyTime;
 use crate::fold::{self, Fold};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+use crate::trust::{doubts, failures};
+use crate::{Error, Result};
 
 pub fn summarize(trace: &Trace) -> Result<Summary> {
     fold::over_trace(trace, Totals::default)?.into_summary(trace)
@@ -48,7 +50,7 @@ impl Row {
 }
 
 impl Key for Row {
-    fn overflow(self) -> Self {
+    fn overflow(&self) -> Self {
         Self(
             self.0,
             Site {
@@ -75,11 +77,15 @@ impl Sums for Times {
         self.self_ns = self.self_ns.saturating_add(other.self_ns);
         self.bytes = self.bytes.saturating_add(other.bytes);
     }
+
+    fn weight(&self) -> i64 {
+        self.timing.total_ns
+    }
 }
 
 /// A counter's name and unit.
 impl Key for (String, Option<String>) {
-    fn overflow(self) -> Self {
+    fn overflow(&self) -> Self {
         (OVERFLOW_NAME.into(), None)
     }
 }
@@ -104,6 +110,10 @@ impl Sums for Readings {
                 last: if other.last >= self.last { other.last } else { self.last },
             }
         };
+    }
+
+    fn weight(&self) -> i64 {
+        self.count as i64
     }
 }
 
@@ -145,15 +155,17 @@ impl Fold for Totals {
     fn end_process(&mut self, state: InProcess, process: &Process) -> Result<()> {
         self.summary.paused_ns = self.summary.paused_ns.max(state.paused_ns);
         let used = state.devices.into_iter().filter(|(_, (_, ops, _))| *ops > 0);
-        self.summary.devices.extend(used.map(|(device, (name, ops, time))| DeviceUse {
-            process: process.id,
-            rank: process.rank,
-            device: device.to_string(),
-            name,
-            ops,
-            span_ns: time.span_ns(),
-            busy_ns: time.busy_ns(),
-        }));
+        for (device, (name, ops, time)) in used {
+            self.summary.devices.push(DeviceUse {
+                process: process.id,
+                rank: process.rank,
+                device: device.to_string(),
+                name,
+                ops,
+                span_ns: time.span_ns(),
+                busy_ns: time.into_busy_ns().map_err(Error::Spill)?,
+            });
+        }
         Ok(())
     }
 
@@ -184,8 +196,8 @@ impl Fold for Totals {
                 time.add(op.start_ns, op.end_ns);
             }
         }
-        self.sampled.add(batch, &mut state.sampled);
-        self.hardware.add(batch);
+        self.sampled.add(batch, &mut state.sampled).map_err(Error::Spill)?;
+        self.hardware.add(batch).map_err(Error::Spill)?;
         for device in batch.devices.drain(..) {
             state.devices.entry(device.device).or_default().0 = Some(device.name);
         }
@@ -195,6 +207,11 @@ impl Fold for Totals {
                 (counter.name, counter.unit),
                 Readings { count: 1, min: value, max: value, last: (counter.time_ns, value) },
             );
+        }
+        self.counters.make_room().map_err(Error::Spill)?;
+        if self.times.make_room().map_err(Error::Spill)? {
+            state.names = SiteCache::default();
+            state.lines = SiteCache::default();
         }
         state.paused_ns += batch.pauses.iter().map(|pause| pause.end_ns - pause.start_ns).sum::<i64>();
         self.summary.threads += batch.threads.len() as u64;
@@ -227,7 +244,15 @@ impl Totals {
     pub fn of(trace: &Trace) -> Result<Self> {
         let mut totals = fold::over_trace(trace, Self::default)?;
         totals.hardware.share_out_samples(trace)?;
+        totals.settle().map_err(Error::Spill)?;
         Ok(totals)
+    }
+
+    fn settle(&mut self) -> io::Result<()> {
+        self.times.settle()?;
+        self.counters.settle()?;
+        self.sampled.settle()?;
+        self.hardware.settle()
     }
 
     pub fn into_summary(mut self, trace: &Trace) -> Result<Summary> {
@@ -242,9 +267,11 @@ impl Totals {
         summary.devices.sort_by_key(|device| device.process);
         summary.losses.extend_from_slice(trace.known_losses());
         summary.losses.sort();
-        summary.sampled_functions = self.sampled.into_rows();
+        summary.sampled_functions = self.sampled.into_rows().map_err(Error::Spill)?;
+        summary.doubts = doubts(&summary.losses, &[Answer::HostTime, Answer::DeviceTime], None);
+        summary.failures = failures(trace);
 
-        let mut rows: Vec<_> = self.times.into_rows().collect();
+        let mut rows = self.times.into_rows().map_err(Error::Spill)?;
         rows.sort_by(|(Row(one, a), x), (Row(other, b), y)| {
             (y.timing.total_ns, &a.name, &a.file, a.line, &a.domain, one).cmp(&(
                 x.timing.total_ns,
@@ -289,9 +316,10 @@ impl Totals {
             max,
             last: last.1,
         };
-        summary.counters = self.counters.into_rows().map(counter).collect();
+        summary.counters =
+            self.counters.into_rows().map_err(Error::Spill)?.into_iter().map(counter).collect();
         summary.counters.sort_by(|a, b| (&a.name, &a.unit).cmp(&(&b.name, &b.unit)));
-        self.hardware.complete(&mut summary);
+        self.hardware.complete(&mut summary).map_err(Error::Spill)?;
         Ok(summary)
     }
 }

@@ -1,6 +1,7 @@
 //! What the summary takes from devices' counters and debuggers.
 
 use std::cmp::Reverse;
+use std::io;
 
 use lanescope_trace::{Batch, ProcessId, Site, Summing, Trace};
 use serde::{Deserialize, Serialize};
@@ -50,14 +51,18 @@ pub struct Fault {
 }
 
 impl Key for (StallPlace, String) {
-    fn overflow(self) -> Self {
-        (StallPlace { kernel: Some(OVERFLOW_NAME.into()), ..StallPlace::default() }, self.1)
+    fn overflow(&self) -> Self {
+        (StallPlace { kernel: Some(OVERFLOW_NAME.into()), ..StallPlace::default() }, self.1.clone())
     }
 }
 
 impl Sums for u64 {
     fn merge(&mut self, other: Self) {
         *self = self.saturating_add(other);
+    }
+
+    fn weight(&self) -> i64 {
+        *self as i64
     }
 }
 
@@ -71,7 +76,7 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    pub fn add(&mut self, batch: &Batch) {
+    pub fn add(&mut self, batch: &Batch) -> io::Result<()> {
         self.kernels.add_counts(batch);
         let mut samples = batch.counters.iter().filter_map(|counter| counter.sampled.as_ref());
         if self.sampled.last() != Some(&batch.process)
@@ -101,6 +106,12 @@ impl Hardware {
                 thread: fault.thread.clone(),
             });
         }
+        self.stalls.make_room()?;
+        Ok(())
+    }
+
+    pub fn settle(&mut self) -> io::Result<()> {
+        self.stalls.settle()
     }
 
     pub fn merge(&mut self, mut other: Self) {
@@ -118,10 +129,10 @@ impl Hardware {
     }
 
     /// The summary has its kernels already.
-    pub fn complete(mut self, summary: &mut Summary) {
+    pub fn complete(mut self, summary: &mut Summary) -> io::Result<()> {
         summary.kernel_metrics = self.kernels.into_rows(&summary.kernels);
 
-        let mut stalls: Vec<_> = self.stalls.into_rows().collect();
+        let mut stalls = self.stalls.into_rows()?;
         stalls.sort_by(|(one, x), (other, y)| (&one.0, y, &one.1).cmp(&(&other.0, x, &other.1)));
         summary.stalls = Vec::from_iter(stalls.chunk_by(|one, next| one.0.0 == next.0.0).map(|rows| {
             StalledLine {
@@ -136,5 +147,6 @@ impl Hardware {
         summary.stalls.sort_by_key(|line| Reverse(line.samples));
         self.faults.sort_by_key(|fault| (fault.time_ns, fault.process));
         summary.device_faults = self.faults;
+        Ok(())
     }
 }

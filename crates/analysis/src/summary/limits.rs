@@ -16,7 +16,6 @@ const SATURATED: f64 = 80.0;
 const SPARSE: f64 = 35.0;
 /// A kernel that fills the device leans on a unit that is this busy, and twice as busy as the other kind.
 const LEANING: f64 = 35.0;
-const MAX_KERNELS: usize = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -72,15 +71,13 @@ struct Known {
     withheld: Option<Withheld>,
 }
 
+/// It grows with the kernels that the program has, and not with how long that runs.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Kernels(BTreeMap<String, Known>);
 
 impl Kernels {
-    fn known(&mut self, kernel: &str) -> Option<&mut Known> {
-        if !self.0.contains_key(kernel) && self.0.len() < MAX_KERNELS {
-            self.0.insert(kernel.into(), Known::default());
-        }
-        self.0.get_mut(kernel)
+    fn known(&mut self, kernel: &str) -> &mut Known {
+        self.0.entry(kernel.into()).or_default()
     }
 
     pub fn add_counts(&mut self, batch: &Batch) {
@@ -101,15 +98,16 @@ impl Kernels {
         total: f64,
         weight: f64,
     ) {
-        if let Some(known) = self.known(kernel) {
-            let sums =
-                known.values.entry((metric.name.clone(), evidence)).or_insert((metric.clone(), 0.0, 0.0));
-            (sums.1, sums.2) = (sums.1 + total, sums.2 + weight);
-        }
+        let sums = self.known(kernel).values.entry((metric.name.clone(), evidence)).or_insert((
+            metric.clone(),
+            0.0,
+            0.0,
+        ));
+        (sums.1, sums.2) = (sums.1 + total, sums.2 + weight);
     }
 
     pub fn withhold(&mut self, kernel: &str, reason: Withheld) {
-        self.known(kernel).map(|known| known.withheld.get_or_insert(reason));
+        self.known(kernel).withheld.get_or_insert(reason);
     }
 
     pub fn absorb(&mut self, other: Self) {

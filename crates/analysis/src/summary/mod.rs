@@ -13,6 +13,8 @@ use lanescope_trace::{HostClock, Loss, Process, ProcessId};
 pub use limits::{KernelMetrics, Limit, MetricValue, Withheld};
 use serde::{Deserialize, Serialize};
 
+use crate::trust::Failure;
+
 /// Every list but `processes` and `devices` has its largest entry first.
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {
@@ -49,6 +51,11 @@ pub struct Summary {
     pub clocks: Vec<HostClock>,
     /// `None` for another tool's trace.
     pub cost: Option<Cost>,
+    /// The losses that put the times and counts in doubt, summed over the processes.
+    #[serde(serialize_with = "Loss::serialize_list")]
+    pub doubts: Vec<Loss>,
+    /// The processes that crashed or failed, the earliest first.
+    pub failures: Vec<Failure>,
 }
 
 /// What recording added to the program's threads, as an estimate.

@@ -1,6 +1,7 @@
 //! Sums samples by function.
 
 use std::cmp::Reverse;
+use std::io;
 
 use lanescope_trace::{Batch, Site, SiteCache};
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 struct Function(Site);
 
 impl Key for Function {
-    fn overflow(self) -> Self {
+    fn overflow(&self) -> Self {
         Self(Site::named(OVERFLOW_NAME))
     }
 }
@@ -32,13 +33,17 @@ impl Sums for Weights {
         (self.total_ns, self.self_ns) =
             (add(self.total_ns, other.total_ns), add(self.self_ns, other.self_ns));
     }
+
+    fn weight(&self) -> i64 {
+        self.total_ns[0].saturating_add(self.total_ns[1])
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SampledFunctions(Tally<Function, Weights>);
 
 impl SampledFunctions {
-    pub fn add(&mut self, batch: &Batch, rows: &mut SiteCache<usize>) {
+    pub fn add(&mut self, batch: &Batch, rows: &mut SiteCache<usize>) -> io::Result<()> {
         let mut stack = Vec::new();
         for sample in &batch.samples {
             let row = |function: &_| {
@@ -55,13 +60,21 @@ impl SampledFunctions {
                 self.0.add_at(row, Weights { samples: 1, total_ns, self_ns });
             }
         }
+        if self.0.make_room()? {
+            *rows = SiteCache::default();
+        }
+        Ok(())
+    }
+
+    pub fn settle(&mut self) -> io::Result<()> {
+        self.0.settle()
     }
 
     pub fn merge(&mut self, other: Self) {
         self.0.merge(other.0);
     }
 
-    pub fn into_rows(self) -> Vec<SampledFunction> {
+    pub fn into_rows(self) -> io::Result<Vec<SampledFunction>> {
         let row = |(Function(site), Weights { samples, total_ns, self_ns })| SampledFunction {
             name: site.name.into(),
             file: site.file.map(String::from),
@@ -73,10 +86,10 @@ impl SampledFunctions {
             off_cpu_ns: total_ns[0],
             self_off_cpu_ns: self_ns[0],
         };
-        let mut rows: Vec<_> = self.0.into_rows().map(row).collect();
+        let mut rows: Vec<_> = self.0.into_rows()?.into_iter().map(row).collect();
         rows.sort_by_cached_key(|it| {
             (Reverse((it.self_cpu_ns, it.cpu_ns, it.off_cpu_ns)), it.name.clone(), it.file.clone())
         });
-        rows
+        Ok(rows)
     }
 }

@@ -1,8 +1,8 @@
 //! The causes of idle time, and what to do about each.
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Cause {
     DataLoading,
     HostBusy,
@@ -62,10 +62,9 @@ impl Cause {
             Self::Unknown => "Either the host's code is not in the trace, or something outside it held a queued op back.",
         }
     }
-}
 
-impl Serialize for Cause {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+    /// Writes the cause as users see it in JSON.
+    pub(super) fn serialize_name<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.name())
     }
 }

@@ -3,31 +3,29 @@
 use std::cmp::Reverse;
 use std::io;
 
-use lanescope_trace::{Batch, Process, Trace};
-use rustc_hash::FxHashMap;
+use lanescope_spill::Sorter;
+use lanescope_trace::{Answer, Batch, Process, Trace};
 
 use super::gaps::{self, Device};
 use super::gather::Gathered;
-use super::ledger::{Ledger, Windows};
+use super::ledger::Ledger;
 use super::observer::{BlameId, Observer, Piece};
-use super::places::Spot;
-use super::ranks::{Matching, Member};
+use super::ranks::{Arrival, Matching, Participant};
 use super::sweep::Sweep;
-use super::{Activity, Cause, CauseTime, DeviceIdle, Explanation, HostTime, Place, Straggler};
-use crate::fold::{self, Fold};
+use super::{Cause, CauseTime, DeviceIdle, Explanation, HostTime, straggler};
+use crate::fold::Fold;
 use crate::last::Endings;
-use crate::tally::{Key, OVERFLOW_NAME, Tally};
+use crate::trust::{doubts, failures};
 use crate::{Error, Result};
 
 /// A device that is idle for less of its steady time than one part in this many is well fed.
 const WELL_FED_PARTS: i64 = 10;
-const MAX_ACTIVITIES: usize = 10;
 
 pub struct Findings<O> {
-    /// How many processes may turn out to be ranks.
-    peers: usize,
+    trace: Trace,
     explanation: Explanation,
-    members: Vec<Member>,
+    participants: Vec<Participant>,
+    arrivals: Sorter<Arrival>,
     endings: Endings,
     observer: O,
 }
@@ -39,7 +37,13 @@ impl<O: Observer> Fold for Findings<O> {
         self.observer.add(seen, batch)?;
         self.explanation.losses.extend_from_slice(&batch.losses);
         self.endings.add(ending, batch)?;
-        gathered.add(batch).map_err(Error::Spill)
+        gathered.add(batch, self.trace.process(batch.process)).map_err(Error::Spill)?;
+        gathered
+            .arrivals
+            .rows
+            .iter()
+            .try_for_each(|arrival| self.arrivals.push(*arrival))
+            .map_err(Error::Spill)
     }
 
     fn end_process(
@@ -56,7 +60,8 @@ impl<O: Observer> Fold for Findings<O> {
         self.explanation.devices.append(&mut other.explanation.devices);
         self.explanation.hosts.append(&mut other.explanation.hosts);
         self.explanation.losses.append(&mut other.explanation.losses);
-        self.members.append(&mut other.members);
+        self.participants.append(&mut other.participants);
+        self.arrivals.absorb(other.arrivals);
         self.endings.merge(other.endings);
         self.observer.merge(other.observer);
     }
@@ -65,9 +70,10 @@ impl<O: Observer> Fold for Findings<O> {
 impl<O: Observer> Findings<O> {
     pub fn new(trace: &Trace, observer: O) -> Self {
         Self {
-            peers: trace.processes().len(),
+            trace: trace.clone(),
             explanation: Explanation::default(),
-            members: Vec::new(),
+            participants: Vec::new(),
+            arrivals: Sorter::default(),
             endings: Endings::new(trace),
             observer,
         }
@@ -76,16 +82,15 @@ impl<O: Observer> Findings<O> {
     fn explain(&mut self, gathered: Gathered, process: &Process, seen: &mut O::InProcess) -> io::Result<()> {
         let Gathered { places, frames, ops, steps, arrivals, pauses, mut product_names, .. } = gathered;
         let steps = steps.finish();
-        let (devices, gaps) = gaps::find(ops, steps.as_ref(), |_, _| {})?;
-        self.members.extend(arrivals.into_members(process, self.peers, &devices, &places));
+        let (devices, gaps) = gaps::find(ops, steps.as_ref(), |_, _| Ok(()))?;
+        self.participants.extend(arrivals.into_participants(process, &devices, &places));
         let sweep = Sweep::new(frames, &pauses, process)?;
-        let mut charge = |ledger: &mut Ledger, device, blame, start_ns, end_ns| {
-            ledger.charge(blame, start_ns, end_ns);
-            self.observer
-                .blame(seen, Piece { device, start_ns, end_ns, id: BlameId(blame), places: &places });
+        let mut charge = |ledger: &mut Ledger, device, blame, start_ns: i64, end_ns: i64| {
+            ledger.charge(blame, end_ns - start_ns)?;
+            self.observer.blame(seen, Piece { device, start_ns, end_ns, id: BlameId(blame), places: &places })
         };
         if devices.is_empty() {
-            let mut ledger = Ledger::new(None);
+            let mut ledger = Ledger::default();
             sweep.over_host(process, |blame, from_ns, to_ns| {
                 charge(&mut ledger, None, blame, from_ns, to_ns)
             })?;
@@ -94,46 +99,61 @@ impl<O: Observer> Findings<O> {
                 rank: process.rank,
                 command: process.command.clone(),
                 span_ns: process.end_ns - process.recorded_from_ns(),
-                causes: ledger.into_causes(&places),
+                causes: ledger.into_causes(&places)?,
+                doubts: Vec::new(),
             });
             return Ok(());
         }
-        let mut ledgers: Vec<_> = devices.iter().map(|_| Ledger::new(None)).collect();
+        let mut ledgers: Vec<_> = devices.iter().map(|_| Ledger::default()).collect();
         sweep.over_gaps(gaps, &devices, |device, blame, from_ns, to_ns| {
-            charge(&mut ledgers[device], Some(places.text(devices[device].name)), blame, from_ns, to_ns)
+            charge(
+                &mut ledgers[device],
+                Some(places.device_text(devices[device].name)),
+                blame,
+                from_ns,
+                to_ns,
+            )
         })?;
         for (device, ledger) in devices.iter().zip(ledgers) {
             self.explanation.devices.push(DeviceIdle {
-                device: places.text(device.name).into(),
+                device: places.device_text(device.name).into(),
                 name: product_names.remove(&device.name),
-                ..device_idle(process, device, ledger.into_causes(&places))
+                ..device_idle(process, device, ledger.into_causes(&places)?)
             });
         }
         Ok(())
     }
 
     pub fn into_explanation(self, trace: &Trace) -> Result<(Explanation, O)> {
-        let Self { mut explanation, mut members, endings, observer, .. } = self;
-        explanation.absences = endings.absences();
+        let Self { mut explanation, participants, arrivals, mut endings, observer, .. } = self;
+        explanation.absences = endings.absences()?;
         explanation.devices.sort_by_key(|it| (it.rank, it.process, it.device.len(), it.device.clone()));
         explanation.hosts.retain(|_| explanation.devices.is_empty());
         explanation.hosts.sort_by_key(|host| (Reverse(host.span_ns), host.process));
         explanation.losses.extend_from_slice(trace.known_losses());
         explanation.losses.sort();
 
-        let Matching { ranks, mut lateness, notes, .. } = Matching::of(&mut members, &explanation.absences);
-        let worst = ranks.iter().enumerate().max_by_key(|(_, rank)| rank.caused_wait_ns);
-        if let Some((index, rank)) = worst.filter(|(_, rank)| rank.caused_wait_ns > 0) {
-            let windows = Windows::union_of(lateness.swap_remove(index));
-            let late_ns = windows.total_before(i64::MAX);
-            let mut late =
-                WhileLate { windows, device: members[index].device.take(), doing: Tally::default() };
-            for process in &members[index].processes {
-                fold::over_process(trace, trace.process(*process), &mut late)?;
-            }
-            explanation.straggler =
-                Some(Straggler { rank: rank.rank, late_ns, doing: late.into_activities() });
+        for device in &mut explanation.devices {
+            device.doubts = doubts(&explanation.losses, &[Answer::DeviceTime], Some(device.process));
         }
+        for host in &mut explanation.hosts {
+            host.doubts =
+                doubts(&explanation.losses, &[Answer::HostTime, Answer::DeviceTime], Some(host.process));
+        }
+        explanation.failures = failures(trace);
+
+        let Matching { ranks, culprit, notes } =
+            Matching::of(participants, arrivals, &explanation.absences).map_err(Error::Spill)?;
+        if !ranks.is_empty() {
+            // Collectives that run on a device are timed by their kernels.
+            let answers: &[_] = if explanation.devices.is_empty() {
+                &[Answer::Ranks]
+            } else {
+                &[Answer::Ranks, Answer::DeviceTime]
+            };
+            explanation.rank_doubts = doubts(&explanation.losses, answers, None);
+        }
+        explanation.straggler = culprit.map(|culprit| straggler::explain(trace, culprit)).transpose()?;
         Ok((Explanation { ranks, notes, ..explanation }, observer))
     }
 }
@@ -161,70 +181,6 @@ fn device_idle(process: &Process, device: &Device, causes: Vec<CauseTime>) -> De
         communication_ns: device.communication_ns,
         unhidden_communication_ns: device.unhidden_communication_ns,
         causes,
-    }
-}
-
-/// A second pass over the straggler, which counts only the time in which others waited for it.
-struct WhileLate {
-    windows: Windows,
-    /// `None` if its collectives run on the host.
-    device: Option<String>,
-    doing: Tally<(&'static str, Place), i64>,
-}
-
-impl Key for (&'static str, Place) {
-    fn overflow(self) -> Self {
-        (self.0, Place { name: OVERFLOW_NAME.into(), file: None, line: None })
-    }
-}
-
-impl Fold for WhileLate {
-    type InProcess = Gathered;
-
-    fn add(&mut self, gathered: &mut Gathered, batch: &mut Batch) -> Result<()> {
-        batch.device_ops.retain(|op| self.device.as_deref() == Some(&op.device));
-        gathered.add(batch).map_err(Error::Spill)
-    }
-
-    fn end_process(&mut self, gathered: Gathered, process: &Process) -> Result<()> {
-        self.explain(gathered, process).map_err(Error::Spill)
-    }
-
-    fn merge(&mut self, other: Self) {
-        self.doing.merge(other.doing);
-    }
-}
-
-impl WhileLate {
-    fn explain(&mut self, gathered: Gathered, process: &Process) -> io::Result<()> {
-        let Gathered { places, frames, ops, steps, pauses, .. } = gathered;
-        let mut work = FxHashMap::<Spot, i64>::default();
-        let (devices, gaps) = gaps::find(ops, steps.finish().as_ref(), |op, from_ns| {
-            if let time_ns @ 1.. = self.windows.overlap_ns(from_ns, op.end_ns) {
-                *work.entry(op.spot).or_default() += time_ns;
-            }
-        })?;
-        let (sweep, mut ledger) = (Sweep::new(frames, &pauses, process)?, Ledger::new(Some(&self.windows)));
-        if devices.is_empty() {
-            sweep.over_host(process, |blame, from_ns, to_ns| ledger.charge(blame, from_ns, to_ns))?;
-        } else {
-            sweep
-                .over_gaps(gaps, &devices, |_, blame, from_ns, to_ns| ledger.charge(blame, from_ns, to_ns))?;
-        }
-        let idle = ledger.into_causes(&places).into_iter().flat_map(|CauseTime { cause, places, .. }| {
-            places.into_iter().map(move |it| (cause.name(), it.place, it.idle_ns))
-        });
-        let busy = work.into_iter().map(|(spot, time_ns)| ("device work", places.place(spot), time_ns));
-        idle.chain(busy).for_each(|(activity, place, time_ns)| self.doing.add((activity, place), time_ns));
-        Ok(())
-    }
-
-    fn into_activities(self) -> Vec<Activity> {
-        let rows = self.doing.into_rows();
-        let mut doing: Vec<_> =
-            rows.map(|((activity, place), time_ns)| Activity { activity, place, time_ns }).collect();
-        doing.sort_by(|a, b| (b.time_ns, &a.place).cmp(&(a.time_ns, &b.place)));
-        doing.truncate(MAX_ACTIVITIES);
-        doing
+        doubts: Vec::new(),
     }
 }

@@ -6,8 +6,9 @@ use lanescope_spill::{Keyed, Sorter};
 use serde::{Deserialize, Serialize};
 
 use super::gather::{Op, OpClass};
-use super::places::Name;
+use super::places::DeviceId;
 use super::start_up::{StartUp, StartUpFinder};
+use crate::intervals::Union;
 use crate::steps::Steps;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -34,7 +35,7 @@ impl Keyed for Gap {
 }
 
 pub struct Device {
-    pub name: Name,
+    pub name: DeviceId,
     pub ops: u64,
     pub start_ns: i64,
     pub end_ns: i64,
@@ -46,46 +47,28 @@ pub struct Device {
     pub start_up: Option<StartUp>,
 }
 
-/// The length of a union of intervals that come in order of their start.
-#[derive(Clone, Copy)]
-struct Union {
-    end_ns: i64,
-    total_ns: i64,
-}
-
-impl Union {
-    const EMPTY: Self = Self { end_ns: i64::MIN, total_ns: 0 };
-
-    fn add(&mut self, op: &Op) {
-        self.total_ns += (op.end_ns - op.start_ns.max(self.end_ns)).max(0);
-        self.end_ns = self.end_ns.max(op.end_ns);
-    }
-}
-
 /// `on_busy` hears of each op, with the time from which it alone keeps the device busy.
 pub fn find(
     ops: Sorter<Op>,
     steps: Option<&Steps>,
-    mut on_busy: impl FnMut(&Op, i64),
+    mut on_busy: impl FnMut(&Op, i64) -> io::Result<()>,
 ) -> io::Result<(Vec<Device>, Sorter<Gap>)> {
     let (mut ops, mut devices, mut gaps) = (ops.into_sorted()?, Vec::new(), Sorter::default());
     while let Some(first) = ops.pop()? {
         let (mut next, mut last_to_end) = (Some(first), Op { end_ns: first.start_ns, ..first });
         let (mut count, mut idle_ns, mut start_up) = (0, 0, StartUpFinder::new(steps));
-        let [mut compute, mut communication, mut kernels] = [Union::EMPTY; 3];
+        let [mut compute, mut communication, mut kernels] = [Union::default(); 3];
         while let Some(op) = next {
             if op.start_ns > last_to_end.end_ns {
                 idle_ns += op.start_ns - last_to_end.end_ns;
                 gaps.push(Gap { device: devices.len(), before: last_to_end, after: op })?;
             }
-            on_busy(&op, op.start_ns.max(last_to_end.end_ns));
+            on_busy(&op, op.start_ns.max(last_to_end.end_ns))?;
             start_up.add(&op, count, idle_ns);
-            match op.class {
-                OpClass::Compute => [&mut compute, &mut kernels].into_iter().for_each(|it| it.add(&op)),
-                OpClass::Communication => {
-                    [&mut communication, &mut kernels].into_iter().for_each(|it| it.add(&op))
-                }
-                _ => {}
+            if let OpClass::Compute | OpClass::Communication = op.class {
+                let own = if op.class == OpClass::Compute { &mut compute } else { &mut communication };
+                own.add(op.start_ns, op.end_ns);
+                kernels.add(op.start_ns, op.end_ns);
             }
             count += 1;
             if op.end_ns >= last_to_end.end_ns {

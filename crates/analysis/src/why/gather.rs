@@ -6,15 +6,15 @@ use std::io;
 
 use lanescope_spill::{Keyed, Sorter};
 use lanescope_trace::role::{Role, StepSource, collective_series, common_name, is_communication};
-use lanescope_trace::{Batch, Detail, DeviceOp, OpKind, Pause, SiteCache, Sites, Span, SpanKind};
+use lanescope_trace::{Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache, Sites, Span, SpanKind};
 use serde::{Deserialize, Serialize};
 
-use super::places::{Line, Name, Places, Spot};
-use super::ranks::Arrivals;
+use super::places::{DeviceId, Line, Name, Places, Spot};
+use super::ranks::{Arrivals, SeriesId};
 use crate::steps::StepFinder;
 
 /// A span of a thread.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -35,7 +35,7 @@ impl Keyed for Frame {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Op {
-    pub device: Name,
+    pub device: DeviceId,
     pub start_ns: i64,
     pub end_ns: i64,
     pub stream: u64,
@@ -61,7 +61,7 @@ impl Op {
 }
 
 impl Keyed for Op {
-    type Key = (Name, i64, i64);
+    type Key = (DeviceId, i64, i64);
 
     fn key(&self) -> Self::Key {
         (self.device, self.start_ns, self.launch_ns())
@@ -76,11 +76,11 @@ pub struct Gathered {
     pub steps: StepFinder,
     pub arrivals: Arrivals,
     pub pauses: Vec<Pause>,
-    pub product_names: BTreeMap<Name, String>,
+    pub product_names: BTreeMap<DeviceId, String>,
     roles: SiteCache<Role>,
     span_names: SiteCache<Name>,
     /// With whether it communicates, and its series of collectives.
-    op_names: SiteCache<(Name, bool, Option<Name>)>,
+    op_names: SiteCache<(Name, bool, Option<SeriesId>)>,
     lines: SiteCache<Option<Line>>,
 }
 
@@ -98,7 +98,8 @@ fn shortest_ns(kind: SpanKind, role: Role) -> i64 {
 }
 
 impl Gathered {
-    pub fn add(&mut self, batch: &Batch) -> io::Result<()> {
+    pub fn add(&mut self, batch: &Batch, process: &Process) -> io::Result<()> {
+        self.arrivals.begin(batch, process, &mut self.places);
         self.steps.add(batch);
         for span in batch.spans.iter().filter(|span| !span.detached) {
             let role = self.roles.get(&batch.sites, span.site, |site| Role::of(span.kind, site));
@@ -109,11 +110,10 @@ impl Gathered {
         let mut ops = batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier);
         ops.try_for_each(|op| self.add_op(op, &batch.sites))?;
         for device in &batch.devices {
-            self.product_names.insert(self.places.name(&device.device), device.name.clone());
+            self.product_names.insert(self.places.device(&device.device), device.name.clone());
         }
-        self.arrivals.add_messages(batch, &mut self.places);
         self.pauses.extend(&batch.pauses);
-        Ok(())
+        self.places.flush()
     }
 
     fn add_frame(&mut self, span: &Span, role: Role, sites: &Sites) -> io::Result<()> {
@@ -128,7 +128,13 @@ impl Gathered {
                 .filter(|_| !matches!(role, Role::Step(StepSource::FirstProfiled | StepSource::Profiled))),
         };
         if role == Role::Collective && !span.unfinished {
-            self.arrivals.add(None, spot.name, start_ns, end_ns);
+            let name = &sites[span.site].name;
+            self.arrivals.add_named(
+                SeriesId::named(name),
+                None,
+                name.starts_with("MPI_"),
+                [start_ns, end_ns],
+            );
         }
         self.frames.push(Frame { start_ns, end_ns, tid, depth, kind, role, spot })
     }
@@ -136,12 +142,12 @@ impl Gathered {
     fn add_op(&mut self, op: &DeviceOp, sites: &Sites) -> io::Result<()> {
         let DeviceOp { start_ns, end_ns, stream, .. } = *op;
         let (name, communicates, series) = self.op_names.get(sites, op.site, |site| {
-            let series = collective_series(site).map(|series| self.places.name(&series));
+            let series = collective_series(site).map(|series| SeriesId::named(&series));
             (self.places.name(&lanescope_symbols::shorten(&site.name)), is_communication(site), series)
         });
-        let device = self.places.name(&op.device);
+        let device = self.places.device(&op.device);
         if let Some(series) = series {
-            self.arrivals.add(Some(device), series, start_ns, end_ns);
+            self.arrivals.add_named(series, Some(device), false, [start_ns, end_ns]);
         }
         self.ops.push(Op {
             device,

@@ -9,14 +9,15 @@ mod findings;
 mod gaps;
 mod gather;
 mod ledger;
-mod messages;
 mod observer;
 mod places;
 mod ranks;
 mod rules;
 mod start_up;
+mod straggler;
 mod sweep;
 mod threads;
+mod windows;
 
 use lanescope_trace::{Loss, ProcessId, Trace};
 use serde::Serialize;
@@ -25,6 +26,7 @@ pub use self::cause::Cause;
 pub(crate) use self::findings::Findings;
 pub use self::observer::{BlameId, Observer, Piece};
 use crate::last::Absence;
+use crate::trust::Failure;
 use crate::{Result, fold};
 
 pub fn explain(trace: &Trace) -> Result<Explanation> {
@@ -46,6 +48,10 @@ pub struct Explanation {
     pub losses: Vec<Loss>,
     /// For a job that hung or was killed.
     pub absences: Vec<Absence>,
+    /// The losses that put `ranks` and `straggler` in doubt.
+    #[serde(serialize_with = "Loss::serialize_list")]
+    pub rank_doubts: Vec<Loss>,
+    pub failures: Vec<Failure>,
 }
 
 #[derive(Debug, Serialize)]
@@ -70,10 +76,14 @@ pub struct DeviceIdle {
     pub unhidden_communication_ns: i64,
     /// The largest first. They sum to `idle_ns`.
     pub causes: Vec<CauseTime>,
+    /// The losses that put these figures in doubt.
+    #[serde(serialize_with = "Loss::serialize_list")]
+    pub doubts: Vec<Loss>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct CauseTime {
+    #[serde(serialize_with = "Cause::serialize_name")]
     pub cause: Cause,
     /// That of the first of `places`.
     #[serde(flatten)]
@@ -108,18 +118,22 @@ pub struct HostTime {
     pub span_ns: i64,
     /// The largest first. Their `idle_ns` is wall time here, and sums to `span_ns`.
     pub causes: Vec<CauseTime>,
+    /// The losses that put in doubt these figures, or that there was no device work.
+    #[serde(serialize_with = "Loss::serialize_list")]
+    pub doubts: Vec<Loss>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Rank {
     pub rank: u32,
     pub process: ProcessId,
     /// Those that were matched with another rank's.
     pub collectives: u64,
     pub arrived_last: u64,
-    /// From this rank's arrival to the last rank's, or to its own end if that comes first, summed.
+    /// From this rank's arrival to the last rank's, or to its own end if that comes first. Time in
+    /// several collectives at once counts once, here and in the other figures.
     pub wait_ns: i64,
-    /// From the last arrival to this rank's end, summed.
+    /// The rest of the time that this rank spent in collectives.
     pub transfer_ns: i64,
     /// The others' `wait_ns` in the collectives to which this rank came last, and their `message_wait_ns` for it.
     pub caused_wait_ns: i64,

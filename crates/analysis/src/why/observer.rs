@@ -1,5 +1,7 @@
 //! Lets another fold hear when each piece of idle time was, where the explanation has only their sums.
 
+use std::io;
+
 use super::ledger::Blame;
 use super::places::Places;
 use super::{Cause, Place};
@@ -7,11 +9,13 @@ use crate::fold::Fold;
 
 pub trait Observer: Fold {
     /// Called between a process's last batch and its end. The pieces of one device come in order of time.
-    fn blame(&mut self, state: &mut Self::InProcess, piece: Piece);
+    fn blame(&mut self, state: &mut Self::InProcess, piece: Piece) -> io::Result<()>;
 }
 
 impl Observer for () {
-    fn blame(&mut self, (): &mut (), _: Piece) {}
+    fn blame(&mut self, (): &mut (), _: Piece) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Within one process, pieces with the same id have the same cause and place.
@@ -32,7 +36,7 @@ impl Piece<'_> {
         self.id.0.0
     }
 
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> io::Result<Place> {
         self.places.place(self.id.0.1)
     }
 

@@ -80,6 +80,11 @@ impl OpenGap {
         (blame, until_ns)
     }
 
+    /// Whether the next op is in its queue by now, and will lie there for longer than the device's own latency.
+    pub fn is_held_back(&self) -> bool {
+        self.queued_ns.is_some_and(|queued_ns| self.gap.after.start_ns - queued_ns > MAX_LATENCY_NS)
+    }
+
     fn decide(
         &mut self,
         threads: &Threads,
@@ -96,8 +101,7 @@ impl OpenGap {
         {
             self.queued_ns.get_or_insert(now_ns);
         }
-        let is_held_back =
-            self.queued_ns.is_some_and(|queued_ns| after.start_ns - queued_ns > MAX_LATENCY_NS);
+        let is_held_back = self.is_held_back();
         let on_device = |otherwise| match after.class {
             OpClass::Communication if is_held_back => (Cause::WaitingForRank, after.spot),
             _ if after.stream != before.stream => (Cause::WaitingForStream, after.spot),

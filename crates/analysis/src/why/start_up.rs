@@ -7,7 +7,6 @@ use super::gather::Op;
 use super::places::Spot;
 use crate::steps::Steps;
 
-const MAX_SPOTS: usize = 1 << 16;
 /// An op that runs fewer times is in no loop.
 const MIN_REPEATS: u64 = 3;
 /// How many steady steps' idle time start-up must exceed.
@@ -35,6 +34,7 @@ pub struct StartUpFinder<'a> {
     /// Those that steady steps launched.
     ops_in_steps: u64,
     through_first_step: Option<StartUp>,
+    /// It grows with the kernels and lines of the program, and not with how long that runs.
     recurrences: FxHashMap<Spot, Recurrence>,
 }
 
@@ -53,7 +53,7 @@ impl<'a> StartUpFinder<'a> {
         self.ops_in_steps += u64::from(steady.is_some_and(|(window, _)| window.contains(&op.launch_ns())));
         if let Some(recurrence) = self.recurrences.get_mut(&op.spot) {
             (recurrence.count, recurrence.last_index) = (recurrence.count + 1, index);
-        } else if self.recurrences.len() < MAX_SPOTS {
+        } else {
             let first = Recurrence { count: 1, first_index: index, last_index: index, until_first: so_far };
             self.recurrences.insert(op.spot, first);
         }

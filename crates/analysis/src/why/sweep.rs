@@ -47,16 +47,20 @@ impl<'a> Sweep<'a> {
     }
 
     /// Charges all of the process's time.
-    pub fn over_host(mut self, process: &Process, mut charge: impl FnMut(Blame, i64, i64)) -> io::Result<()> {
+    pub fn over_host(
+        mut self,
+        process: &Process,
+        mut charge: impl FnMut(Blame, i64, i64) -> io::Result<()>,
+    ) -> io::Result<()> {
         let from_ns = process.recorded_from_ns();
         let mut now_ns = self.frames.next_key().map_or(from_ns, |(start_ns, ..)| *start_ns);
         now_ns = self.pauses.first().map_or(now_ns, |pause| pause.start_ns.min(now_ns));
         now_ns = now_ns.clamp(from_ns, process.end_ns);
-        charge((Cause::StartUp, Name::BEFORE_FIRST_CALL.into()), from_ns, now_ns);
+        charge((Cause::StartUp, Name::BEFORE_FIRST_CALL.into()), from_ns, now_ns)?;
         while now_ns < process.end_ns {
             let (is_paused, change_ns) = self.move_to(now_ns)?;
             let until_ns = change_ns.min(process.end_ns);
-            charge(if is_paused { PAUSED } else { rules::blame_host(&self.threads) }, now_ns, until_ns);
+            charge(if is_paused { PAUSED } else { rules::blame_host(&self.threads) }, now_ns, until_ns)?;
             now_ns = until_ns;
         }
         Ok(())
@@ -67,7 +71,7 @@ impl<'a> Sweep<'a> {
         mut self,
         gaps: Sorter<Gap>,
         devices: &[Device],
-        mut charge: impl FnMut(usize, Blame, i64, i64),
+        mut charge: impl FnMut(usize, Blame, i64, i64) -> io::Result<()>,
     ) -> io::Result<()> {
         let (mut gaps, mut open, mut leads) = (gaps.into_sorted()?, Vec::new(), vec![None; devices.len()]);
         let mut now_ns = i64::MIN;
@@ -89,10 +93,17 @@ impl<'a> Sweep<'a> {
                     let (blame, until_ns) = open.blame(&self.threads, &mut leads[device], from_ns, limit_ns);
                     let blame = match blame {
                         _ if is_paused => PAUSED,
+                        // With no named steps, start-up is a guess from the host's slow first round. An op that the
+                        // host has queued, and that something else holds back, is no sign of that.
+                        (Cause::WaitingForStream | Cause::Unknown, _)
+                            if open.is_held_back() && devices[device].steps.is_none() =>
+                        {
+                            blame
+                        }
                         (_, spot) if is_start_up => (Cause::StartUp, spot),
                         _ => blame,
                     };
-                    charge(device, blame, from_ns, until_ns);
+                    charge(device, blame, from_ns, until_ns)?;
                     from_ns = until_ns;
                 }
             }

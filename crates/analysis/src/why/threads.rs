@@ -12,11 +12,8 @@ use super::gather::Frame;
 use super::ledger::Blame;
 use super::places::{Name, Spot};
 
-/// Deeper frames count as their caller.
-const MAX_DEPTH: usize = 1 << 12;
-const MAX_OPEN: usize = 1 << 18;
-/// Where more frames than this outlast one below them, they keep what they inherited from it.
-const MAX_RENEWED: usize = 64;
+/// Ending a frame may search its thread's stack, so only this many of the innermost frames are in it.
+const MAX_SEARCHED_DEPTH: usize = 1 << 12;
 
 /// How well a frame tells the user where the host was, from the worst to the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +25,7 @@ enum Clarity {
 }
 
 /// A frame, with what it inherits from those around it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Context {
     frame: Frame,
     /// The clearest frame so far.
@@ -54,6 +51,8 @@ pub struct Call {
 #[derive(Default)]
 pub struct Thread {
     stack: Vec<Context>,
+    /// The outer frames of a very deep stack. They move back to `stack` when that is empty.
+    buried: Vec<Context>,
     pub last_sync: Option<Call>,
     pub last_copy: Option<Call>,
     /// Of any kind.
@@ -63,6 +62,24 @@ pub struct Thread {
 impl Thread {
     pub fn context(&self) -> Option<&Context> {
         self.stack.last()
+    }
+
+    /// Ends the innermost frame that ends at this time. Markers need not nest with calls, so it may lie below
+    /// others, which then inherit afresh.
+    fn close(&mut self, end_ns: i64) {
+        let Some(index) = self.stack.iter().rposition(|open| open.frame.end_ns == end_ns) else { return };
+        self.stack.remove(index);
+        for index in index..self.stack.len() {
+            let outer = self.stack[..index].last().or(self.buried.last());
+            let renewed = Context::new(self.stack[index].frame, outer);
+            if std::mem::replace(&mut self.stack[index], renewed) == renewed {
+                break;
+            }
+        }
+        while self.stack.is_empty() && !self.buried.is_empty() {
+            let innermost = self.buried.drain(self.buried.len().saturating_sub(MAX_SEARCHED_DEPTH / 2)..);
+            self.stack.extend(innermost.filter(|open| open.frame.end_ns > end_ns));
+        }
     }
 }
 
@@ -140,8 +157,8 @@ impl Threads {
 
     pub fn open(&mut self, frame: Frame) {
         let thread = self.by_tid.entry(frame.tid).or_default();
-        if thread.stack.len() == MAX_DEPTH || self.ends.len() == MAX_OPEN {
-            return;
+        if thread.stack.len() == MAX_SEARCHED_DEPTH {
+            thread.buried.extend(thread.stack.drain(..MAX_SEARCHED_DEPTH / 2));
         }
         let context = Context::new(frame, thread.context());
         let Frame { start_ns, end_ns, .. } = frame;
@@ -170,18 +187,12 @@ impl Threads {
         self.ends.peek().map(|Reverse((end_ns, _))| *end_ns)
     }
 
-    /// Markers need not nest with calls, so a frame may end below others, which then inherit afresh.
     pub fn close_until(&mut self, time_ns: i64) {
         while self.next_end_ns().is_some_and(|end_ns| end_ns <= time_ns)
             && let Some(Reverse((end_ns, tid))) = self.ends.pop()
-            && let Some(Thread { stack, .. }) = self.by_tid.get_mut(&tid)
-            && let Some(index) = stack.iter().rposition(|open| open.frame.end_ns == end_ns)
+            && let Some(thread) = self.by_tid.get_mut(&tid)
         {
-            stack.remove(index);
-            let is_few = stack.len() - index <= MAX_RENEWED;
-            for index in (index..stack.len()).take_while(|_| is_few) {
-                stack[index] = Context::new(stack[index].frame, stack[..index].last());
-            }
+            thread.close(end_ns);
         }
         self.collection.take_if(|collection| collection.end_ns <= time_ns);
     }

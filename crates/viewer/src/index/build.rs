@@ -1,5 +1,6 @@
 //! Builds the index, with the summary and the causes: in one pass, or in two at once where there are cores to spare.
 
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io;
 
@@ -15,8 +16,8 @@ use super::file::Writer;
 use super::labels::Interner;
 use super::layout::{LaneId, Layout};
 use super::{Catalogue, Detail, Extra, Index, Item, Label, LabelId, Lane, MAX_TIME_NS, ThreadPart, Track};
+use crate::flames::Flames;
 use crate::overview;
-use crate::profile::Flames;
 
 const MAX_REMEMBERED_PAIRS: usize = 1 << 18;
 
@@ -37,12 +38,12 @@ impl Index {
                 Track::Device { device, .. } => (0, device.len()),
                 Track::Causes => (0, 0),
                 Track::Thread { tid, .. } => (1, usize::from(!is_main(*tid))),
-                Track::FurtherThreads | Track::Counter { .. } => (2, 0),
+                Track::FurtherThreads { .. } | Track::Counter { .. } => (2, 0),
             };
             (process.rank.is_none(), process.rank, process.id, place, lane.track.clone())
         });
         let overview = file.append(&overview::to_json(trace, summary, explanation, &lanes, undrawn));
-        let flames = file.append(&flames.to_json(&labels).map_err(Error::Output)?);
+        let flames = file.append(&flames.into_json(&labels).map_err(Error::Spill)?);
         let catalogue = Catalogue { fingerprint, labels, lanes, overview, flames };
         Ok(Self { file: file.finish(&catalogue).map_err(Error::Output)?, catalogue })
     }
@@ -159,7 +160,10 @@ impl InProcess {
                     item.extra = shared.keep(&Detail::of_span(batch, span));
                 }
                 let is_marker = span.kind == SpanKind::Marker;
-                if span.detached
+                if lane.is_none() && !span.detached {
+                    let level = span.depth as usize;
+                    self.layout.add_further(ThreadPart::Spans, span.tid, level, is_marker, item)?;
+                } else if span.detached
                     || !self.layout.nest(lane, span.depth as usize, is_marker, &item, &shared.file)
                 {
                     self.layout.add_overlapping(span.tid, item)?;
@@ -201,7 +205,7 @@ impl InProcess {
         Ok(())
     }
 
-    fn add_sample(&mut self, sample: &Sample, sites: &Sites, shared: &Shared) {
+    fn add_sample(&mut self, sample: &Sample, sites: &Sites, shared: &Shared) -> io::Result<()> {
         let label = |site: &Site| shared.labels.id(Label::new("sample", &site.name).at(site));
         let functions =
             sample.functions.iter().map(|function| self.sample_labels.get(sites, *function, label));
@@ -211,15 +215,25 @@ impl InProcess {
         let (lane, chart) =
             self.charts.entry(sample.tid).or_insert_with(|| (self.layout.lane(track), Chart::default()));
         let (lane, ended) = (*lane, chart.add(sample, &stack));
-        self.add_sampled(lane, ended, shared);
+        self.add_sampled(sample.tid, lane, ended, shared)
     }
 
-    fn add_sampled(&mut self, lane: Option<LaneId>, slices: Vec<chart::Slice<LabelId>>, shared: &Shared) {
+    fn add_sampled(
+        &mut self,
+        tid: u32,
+        lane: Option<LaneId>,
+        slices: Vec<chart::Slice<LabelId>>,
+        shared: &Shared,
+    ) -> io::Result<()> {
         for chart::Slice { function, depth, start_ns, end_ns } in slices {
-            let is_drawn =
-                self.layout.nest(lane, depth, false, &shared.item(start_ns, end_ns, function), &shared.file);
-            self.layout.undrawn += u64::from(!is_drawn);
+            let item = shared.item(start_ns, end_ns, function);
+            if lane.is_none() {
+                self.layout.add_further(ThreadPart::Samples, tid, depth, false, item)?;
+            } else if !self.layout.nest(lane, depth, false, &item, &shared.file) {
+                self.layout.undrawn += 1;
+            }
         }
+        Ok(())
     }
 
     fn add_blamed(&mut self, device: Option<Box<str>>, item: &Item, shared: &Shared) {
@@ -237,7 +251,9 @@ impl Fold for Builder<'_> {
             state.add_spans(batch, self.shared).map_err(Error::Spill)?;
             state.add_ops(batch, self.shared).map_err(Error::Spill)?;
             state.add_counters(batch, self.shared).map_err(Error::Spill)?;
-            batch.samples.iter().for_each(|sample| state.add_sample(sample, &batch.sites, self.shared));
+            for sample in &batch.samples {
+                state.add_sample(sample, &batch.sites, self.shared).map_err(Error::Spill)?;
+            }
         }
         state.thread_names.extend(batch.threads.iter().map(|thread| (thread.tid, thread.name.clone())));
         state.device_names.extend(batch.devices.iter().map(|it| ((*it.device).into(), it.name.clone())));
@@ -246,8 +262,8 @@ impl Fold for Builder<'_> {
 
     fn end_process(&mut self, mut state: InProcess, process: &Process) -> Result<()> {
         let Self { shared, .. } = *self;
-        for (lane, chart) in std::mem::take(&mut state.charts).into_values() {
-            state.add_sampled(lane, chart.finish(), shared);
+        for (tid, (lane, chart)) in std::mem::take(&mut state.charts) {
+            state.add_sampled(tid, lane, chart.finish(), shared).map_err(Error::Spill)?;
         }
         for (device, item) in std::mem::take(&mut state.blamed) {
             state.add_blamed(device, &item, shared);
@@ -285,20 +301,26 @@ impl Fold for Builder<'_> {
 }
 
 impl Observer for Builder<'_> {
-    fn blame(&mut self, state: &mut InProcess, piece: Piece) {
+    fn blame(&mut self, state: &mut InProcess, piece: Piece) -> io::Result<()> {
         if piece.start_ns >= piece.end_ns {
-            return;
+            return Ok(());
         }
-        let label = *state.blame_labels.entry(piece.id).or_insert_with(|| {
-            let place = piece.place();
-            self.shared.labels.id(Label {
-                file: place.file.map(Into::into),
-                line: place.line,
-                library: piece.is_in_library(),
-                cause: Some(piece.cause().name().into()),
-                ..Label::new("cause", &place.name)
-            })
-        });
+        if state.blame_labels.len() > MAX_REMEMBERED_PAIRS {
+            state.blame_labels.clear();
+        }
+        let label = match state.blame_labels.entry(piece.id) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                let place = piece.place()?;
+                *new.insert(self.shared.labels.id(Label {
+                    file: place.file.map(Into::into),
+                    line: place.line,
+                    library: piece.is_in_library(),
+                    cause: Some(piece.cause().name().into()),
+                    ..Label::new("cause", &place.name)
+                }))
+            }
+        };
         let item = self.shared.item(piece.start_ns, piece.end_ns, label);
         match state.blamed.iter_mut().find(|(device, _)| device.as_deref() == piece.device) {
             Some((_, last)) if (last.label, last.end_ns) == (label, item.start_ns) => {
@@ -310,5 +332,6 @@ impl Observer for Builder<'_> {
             }
             None => state.blamed.push((piece.device.map(Into::into), item)),
         }
+        Ok(())
     }
 }

@@ -7,7 +7,8 @@ use lanescope_trace::role::without_vendor;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-/// Past this, new names share a label for each kind.
+/// The memory for the names of one kind, past which further ones share a label. A program that invents markers
+/// without end so leaves room for its functions and kernels.
 const MAX_BYTES: usize = 64 << 20;
 const BYTES_PER_ENTRY: usize = 200;
 const FURTHER_NAMES: &str = "(further names)";
@@ -59,12 +60,16 @@ impl Label {
 }
 
 #[derive(Default)]
-pub struct Interner(Mutex<(FxHashMap<Label, LabelId>, usize)>);
+pub struct Interner(Mutex<(FxHashMap<Label, LabelId>, FxHashMap<Box<str>, usize>)>);
 
 impl Interner {
     pub fn id(&self, mut label: Label) -> LabelId {
-        let (ids, bytes) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if *bytes > MAX_BYTES && !ids.contains_key(&label) {
+        let (ids, bytes_by_kind) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(id) = ids.get(&label) {
+            return *id;
+        }
+        let bytes = bytes_by_kind.entry(label.kind.clone()).or_default();
+        if *bytes > MAX_BYTES {
             label = Label { cause: label.cause, ..Label::new(&label.kind, FURTHER_NAMES) };
         }
         let next = LabelId(ids.len() as u32);

@@ -39,8 +39,11 @@ pub enum Track {
         tid: u32,
         part: ThreadPart,
     },
-    /// All the threads that found no room for a lane.
-    FurtherThreads,
+    /// One of the lanes that the threads share which found no room for their own.
+    FurtherThreads {
+        part: ThreadPart,
+        number: usize,
+    },
     Counter {
         device: Option<Box<str>>,
         name: Box<str>,
@@ -62,9 +65,11 @@ impl Track {
             Self::Device { stream: None, .. } => "idle",
             Self::Device { .. } => "stream",
             Self::Causes => "causes",
-            Self::Thread { part: ThreadPart::Spans, .. } => "thread",
-            Self::Thread { part: ThreadPart::Samples, .. } => "samples",
-            Self::Thread { .. } | Self::FurtherThreads => "ranges",
+            Self::Thread { part, .. } | Self::FurtherThreads { part, .. } => match part {
+                ThreadPart::Spans => "thread",
+                ThreadPart::Samples => "samples",
+                ThreadPart::Overlapping => "ranges",
+            },
             Self::Counter { .. } => "counter",
         }
     }

@@ -13,9 +13,10 @@ use serde_json::json;
 use super::http::{Request, Response};
 use super::{Content, Side};
 use crate::find::{self, Goal};
+use crate::flames::Flames;
 use crate::index::{Index, MAX_TIME_NS};
 use crate::picture::{self, Window};
-use crate::profile::{self, Flames};
+use crate::profile;
 use crate::selection::{self, Found};
 use crate::sql;
 
@@ -168,7 +169,7 @@ pub fn answer(request: &Request, content: &Content, turns: &Turns) -> Answer {
             let (from_ns, to_ns) =
                 if asked.from.is_some() { asked.window()? } else { (-MAX_TIME_NS, MAX_TIME_NS) };
             let _turn = take_turn();
-            Ok(Response::json(Flames::of(index, asked.process, from_ns, to_ns)?.to_json(index.labels())?))
+            Ok(Response::json(Flames::of(index, asked.process, from_ns, to_ns)?.into_json(index.labels())?))
         }
         ("GET", "statistics") => {
             let ((from_ns, to_ns), _turn) = (asked.window()?, take_turn());

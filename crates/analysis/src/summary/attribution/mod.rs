@@ -22,8 +22,6 @@ const LEAST_SAMPLES: u64 = 3;
 const LEAST_COVERED: f64 = 1.0 / 3.0;
 /// Of a sample, ops may seem to overlap for so much, since their clock is not exact.
 const SLACK: f64 = 0.02;
-/// Kernels after so many get no estimate.
-const MAX_NAMES: usize = 100_000;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Event {
@@ -61,11 +59,11 @@ impl<T: ?Sized> Default for Numbers<T> {
 }
 
 impl<T: Eq + Hash + ?Sized> Numbers<T> {
-    fn of(&mut self, item: &T, own: impl FnOnce() -> Arc<T>) -> Option<usize> {
-        if !self.by_item.contains_key(item) && self.items.len() < MAX_NAMES {
+    fn of(&mut self, item: &T, own: impl FnOnce() -> Arc<T>) -> usize {
+        if !self.by_item.contains_key(item) {
             self.by_item.insert(self.items.push_mut(own()).clone(), self.items.len() - 1);
         }
-        self.by_item.get(item).copied()
+        self.by_item[item]
     }
 }
 
@@ -94,10 +92,9 @@ impl Fold for Kernels {
 
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
         for op in batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier) {
-            let Some(device) = state.devices.of(&op.device, || op.device.clone()) else { continue };
+            let device = state.devices.of(&op.device, || op.device.clone());
             let name = &*batch.sites[op.site].name;
-            let kernel =
-                (op.kind == OpKind::Kernel).then(|| state.kernels.of(name, || name.into())).flatten();
+            let kernel = (op.kind == OpKind::Kernel).then(|| state.kernels.of(name, || name.into()));
             if let Some(kernel) = kernel {
                 let (count, time_ns) = state.dispatches.entry((kernel, device)).or_default();
                 (*count, *time_ns) = (*count + 1, time_ns.saturating_add(op.duration_ns()));
@@ -113,10 +110,9 @@ impl Fold for Kernels {
                 .sampled
                 .as_ref()
                 .filter(|it| it.metric.summing != Summing::Never && it.duration_ns > 0);
-            if let Some((sampled, device)) = sampled.zip(counter.device.as_ref())
-                && let Some(device) = state.devices.of(device, || device.clone())
-                && let Some(metric) = state.metrics.of(&sampled.metric, || sampled.metric.clone())
-            {
+            if let Some((sampled, device)) = sampled.zip(counter.device.as_ref()) {
+                let device = state.devices.of(device, || device.clone());
+                let metric = state.metrics.of(&sampled.metric, || sampled.metric.clone());
                 state.longest_sample_ns = state.longest_sample_ns.max(sampled.duration_ns);
                 let (start_ns, what) = (counter.time_ns, What::Value { metric, value: counter.value });
                 let end_ns = start_ns.saturating_add(sampled.duration_ns);

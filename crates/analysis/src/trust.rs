@@ -1,0 +1,83 @@
+//! What stands beside an answer: the losses that put it in doubt, and the crashes that cut the program short.
+
+use std::collections::BTreeMap;
+
+use lanescope_trace::{Answer, Loss, Part, Process, ProcessId, Trace, parts};
+use serde::Serialize;
+
+/// The losses that put one of `answers` in doubt, summed over the processes. `losses` must be sorted.
+///
+/// With a `process`, the losses of the other processes do not count.
+pub fn doubts(losses: &[Loss], answers: &[Answer], process: Option<ProcessId>) -> Vec<Loss> {
+    let of = |process| {
+        let first = losses.partition_point(|loss| loss.process < process);
+        &losses[first..losses.partition_point(|loss| loss.process <= process)]
+    };
+    let candidates = if process.is_some() { [of(None), of(process)] } else { [losses, &[]] };
+    sum(candidates
+        .into_iter()
+        .flatten()
+        .filter(|loss| answers.iter().any(|answer| loss.code.doubts(*answer))))
+}
+
+/// One row for each reason, the most severe first. A row keeps its process only if no other has that loss.
+pub fn sum<'a>(losses: impl IntoIterator<Item = &'a Loss>) -> Vec<Loss> {
+    let mut sums = BTreeMap::new();
+    for loss in losses {
+        let key = (std::cmp::Reverse(loss.severity()), loss.code, &loss.reason);
+        let sum = sums.entry(key).or_insert_with(|| Loss { count: 0, ..loss.clone() });
+        sum.count = sum.count.saturating_add(loss.count);
+        sum.process = sum.process.filter(|_| sum.process == loss.process);
+    }
+    sums.into_values().collect()
+}
+
+/// A process that did not end well, so that the trace may hold only a part of the program's work.
+#[derive(Clone, Debug, Serialize)]
+pub struct Failure {
+    pub process: ProcessId,
+    pub rank: Option<u32>,
+    pub command: String,
+    /// Its status, or 128 plus the signal. `None` if it was killed together with everything that could have seen that.
+    pub exit: Option<u8>,
+    pub end_ns: i64,
+}
+
+/// The statuses of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+const CRASHES: [u8; 5] = [132, 134, 135, 136, 139];
+
+/// The program, or a rank of it, fails with any status but 0. A helper fails only by a crash, since programs kill
+/// their workers and run commands whose status is an answer. The earliest failure comes first.
+pub fn failures(trace: &Trace) -> Vec<Failure> {
+    let processes = trace.processes();
+    // An exec goes on under the same pid, so the last program of a process tells how it ended.
+    let identity = |process: &'_ Process| (process.host.clone(), process.pid, process.parent);
+    let last_programs: BTreeMap<_, _> =
+        processes.iter().map(|process| (identity(process), process)).collect();
+    let mut failed = BTreeMap::new();
+    for (process, part) in processes.iter().zip(parts(processes)) {
+        let last = if process.exit.is_some() { process } else { last_programs[&identity(process)] };
+        let is_main = part == Part::Main || process.parent.is_none();
+        let has_failed = match last.exit {
+            Some(status) => {
+                if is_main {
+                    status != 0
+                } else {
+                    CRASHES.contains(&status)
+                }
+            }
+            None => is_main && !last.is_running && trace.as_run().is_some(),
+        };
+        if has_failed {
+            failed.insert((last.end_ns, last.id), last);
+        }
+    }
+    let failure = |process: &Process| Failure {
+        process: process.id,
+        rank: process.rank,
+        command: process.command.clone(),
+        exit: process.exit,
+        end_ns: process.end_ns,
+    };
+    failed.into_values().map(failure).collect()
+}

@@ -1,0 +1,86 @@
+//! Groups the processes and devices that took part in collectives into the members of a job, one for each rank.
+
+use std::collections::BTreeSet;
+
+use lanescope_trace::ProcessId;
+use rustc_hash::FxHashMap;
+
+use super::arrivals::{Arrival, Evidence};
+use crate::why::places::DeviceId;
+
+/// A device of one process that took part in collectives, or a process that has no such device.
+pub struct Participant {
+    pub process: ProcessId,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub rank: Option<u32>,
+    pub device: Option<(DeviceId, String)>,
+    /// The kinds of its arrivals that count.
+    pub evidence: Vec<Evidence>,
+    pub unhidden_ns: i64,
+}
+
+pub struct Member {
+    /// Its own rank, or its place in the list where the members do not each have one.
+    pub rank: u32,
+    /// Several, if the job was started again, or a profiler wrote a file for each of its cycles.
+    pub processes: Vec<ProcessId>,
+    pub device: Option<String>,
+    pub unhidden_ns: i64,
+}
+
+/// Where the arrivals of one participant belong.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Seat {
+    /// The participant's place among its member's processes. Sequence numbers start afresh in each.
+    pub attempt: usize,
+    /// An index into [`Members::list`].
+    pub member: usize,
+}
+
+pub struct Members {
+    pub list: Vec<Member>,
+    pub has_own_ranks: bool,
+    seats: FxHashMap<(ProcessId, Option<DeviceId>), (Seat, Vec<Evidence>)>,
+}
+
+impl Participant {
+    fn identity(&self) -> (Option<u32>, Option<&str>) {
+        (self.rank, self.device.as_ref().map(|(_, label)| label.as_str()))
+    }
+
+    fn is_followed_by(&self, later: &Self) -> bool {
+        self.rank.is_some() && self.identity() == later.identity() && self.end_ns <= later.start_ns
+    }
+}
+
+impl Members {
+    pub fn of(mut participants: Vec<Participant>) -> Self {
+        participants
+            .sort_by(|one, other| (one.identity(), one.process).cmp(&(other.identity(), other.process)));
+        let groups: Vec<_> = participants.chunk_by(Participant::is_followed_by).collect();
+        let ranks: BTreeSet<_> = groups.iter().filter_map(|group| group[0].rank).collect();
+        let has_own_ranks = ranks.len() == groups.len();
+        let mut members = Self { list: Vec::new(), has_own_ranks, seats: FxHashMap::default() };
+        for (member, group) in groups.into_iter().enumerate() {
+            for (attempt, participant) in group.iter().enumerate() {
+                let key = (participant.process, participant.device.as_ref().map(|(name, _)| *name));
+                members.seats.insert(key, (Seat { attempt, member }, participant.evidence.clone()));
+            }
+            let (rank, device) = group[0].identity();
+            members.list.push(Member {
+                rank: rank.filter(|_| has_own_ranks).unwrap_or(member as u32),
+                processes: group.iter().map(|participant| participant.process).collect(),
+                device: device.map(String::from),
+                unhidden_ns: group.iter().map(|participant| participant.unhidden_ns).sum(),
+            });
+        }
+        members
+    }
+
+    /// `None` if the arrival is of a kind that does not count for its process.
+    pub fn seat_of(&self, arrival: &Arrival) -> Option<Seat> {
+        let (seat, evidence) = self.seats.get(&(arrival.process, arrival.device))?;
+        evidence.contains(&arrival.evidence).then_some(*seat)
+    }
+}

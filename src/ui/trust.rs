@@ -1,0 +1,44 @@
+//! Losses and crashes as text, for the lines that stand beside an answer.
+
+use lanescope_analysis::trust::Failure;
+use lanescope_trace::Loss;
+
+use super::printable;
+use super::units::count;
+
+/// Further doubts are only counted, so that they do not bury the answer.
+const MAX_DOUBTS_SHOWN: usize = 3;
+
+pub fn loss_line(loss: &Loss) -> String {
+    if loss.count > 1 { format!("{} (×{})", loss.reason, count(loss.count)) } else { loss.reason.clone() }
+}
+
+/// A line for each loss that puts the answer above it in doubt.
+pub fn doubts(doubts: &[Loss]) -> String {
+    let mut text = String::new();
+    for loss in doubts.iter().take(MAX_DOUBTS_SHOWN) {
+        text += &format!("In doubt: {}\n", printable(&loss_line(loss)));
+    }
+    if let hidden @ 1.. = doubts.len().saturating_sub(MAX_DOUBTS_SHOWN) {
+        text += &format!("  (and {hidden} more such losses)\n");
+    }
+    text
+}
+
+/// As in "failed with status 139".
+pub fn ending(failure: &Failure) -> String {
+    failure.exit.map_or("was killed".into(), |status| format!("failed with status {status}"))
+}
+
+/// Names the process that failed first, if any did.
+pub fn failures(failures: &[Failure]) -> String {
+    let Some((first, others)) = failures.split_first() else { return String::new() };
+    let who = match first.rank {
+        Some(rank) => format!("Rank {rank}"),
+        None if first.process.0 == 0 => "The program".into(),
+        None => printable(&first.command),
+    };
+    let others =
+        if others.is_empty() { String::new() } else { format!(" ({} more failed later)", others.len()) };
+    format!("{who} {}{others}, so the run may be cut short.\n", ending(first))
+}
