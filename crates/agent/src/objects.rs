@@ -15,6 +15,7 @@ const STRINGS: usize = 5;
 const SYMBOLS: usize = 6;
 const RELOCATIONS: usize = 7;
 const RELOCATIONS_SIZE: usize = 8;
+const STRINGS_SIZE: usize = 10;
 const PLT_RELOCATIONS: usize = 23;
 const GNU_HASH: usize = 0x6fff_fef5;
 
@@ -234,6 +235,26 @@ impl Object<'_> {
             .map(|symbol| self.0.dlpi_addr.wrapping_add(unsafe { (*symbol).st_value }) as *const ())
     }
 
+    /// Like [`Self::export`], but `None` once the agent has redirected the export.
+    pub fn own_export(&self, name: &CStr) -> Option<*const ()> {
+        self.export(name).filter(|address| self.contains(address.cast()))
+    }
+
+    /// The names of all its dynamic symbols, both those that it defines and those that it imports.
+    pub fn symbol_names(&self) -> impl Iterator<Item = &CStr> {
+        let strings = self.table(STRINGS).and_then(|start| self.rest_of_segment(start));
+        let strings = strings.and_then(|(bytes, _)| bytes.get(..self.dynamic(STRINGS_SIZE)?));
+        let names = strings.unwrap_or_default().split_inclusive(|byte| *byte == 0);
+        names.filter_map(|name| CStr::from_bytes_with_nul(name).ok())
+    }
+
+    /// Whether these bytes are anywhere among its code and constants.
+    pub fn has_text(&self, text: &[u8]) -> bool {
+        let constant = self.segments(libc::PT_LOAD).filter(|(_, header)| header.p_flags & libc::PF_W == 0);
+        let mut contents = constant.filter_map(|(range, _)| self.rest_of_segment(range.start));
+        contents.any(|(bytes, _)| memchr::memmem::find(bytes, text).is_some())
+    }
+
     /// Makes later lookups of `name` in this object find `replacement`. Returns whether they will.
     ///
     /// # Safety
@@ -299,7 +320,7 @@ impl Object<'_> {
 
     /// # Safety
     /// `address` must be that of an aligned word of this object, which may take `value`.
-    unsafe fn store(&self, address: usize, value: usize) -> bool {
+    pub unsafe fn store(&self, address: usize, value: usize) -> bool {
         let (word, page_size) = (address as *mut usize, rustix::param::page_size());
         let page_of = |address: usize| address & !(page_size - 1);
         let Some((_, segment)) = self.segments(libc::PT_LOAD).find(|(range, _)| range.contains(&address))
