@@ -140,6 +140,10 @@ loss_codes! {
     Other = "other", Warning;
     /// A recording inside this one took a program, which is in that recording's run.
     RecordedElsewhere = "recorded_elsewhere", Info;
+    /// Barriers in a device's queue have no times. They are no work, so no answer depends on them.
+    BarriersUntimed = "barriers_untimed", Info;
+    /// Another profiler could not start, because of the recording.
+    OtherToolRefused = "other_tool_refused", Warning;
 }
 
 impl LossCode {
