@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use anyhow::{Result, bail, ensure};
 use clap::error::ErrorKind;
-use lanescope_export::partitions;
 use lanescope_export::rocprof::Document;
+use lanescope_export::{LeftOut, partitions};
 
 use crate::cluster::{self, task::Work};
 use crate::{input, ui};
@@ -108,7 +108,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 .gather(&trace, &work, |reasons: Vec<String>| trace.add_loss_reasons(reasons))
                 .map_err(ClusterFailure)?)
         })
-        .map(|()| 0),
+        .map(|()| LeftOut::default()),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match cleaning_up_on_signals(export) {
@@ -123,14 +123,20 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
             arguments.output.display()
         ),
-        Ok(0) => {}
-        Ok(left_out) => ui::warn(
-            &format!("this format has no place for {} rows", ui::units::count(left_out)),
-            "parquet and csv keep them",
-        ),
+        Ok(left_out) => name_left_out("this format", &left_out, "parquet and perfetto keep every table"),
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())
+}
+
+/// Warns of each table that `what` has no place for, if there is any.
+pub fn name_left_out(what: &str, left_out: &LeftOut, fix: &str) {
+    let tables: Vec<_> =
+        left_out.iter().map(|(rows, count)| format!("{} of {rows}", ui::units::count(count))).collect();
+    if !tables.is_empty() {
+        let total = ui::units::counted(left_out.total(), "row", "rows");
+        ui::warn(&format!("{what} has no place for {total}: {}", tables.join(", ")), fix);
+    }
 }
 
 pub fn refuse_part_of_the_trace(trace: &Path, output: &Path) -> Result<()> {

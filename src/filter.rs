@@ -7,6 +7,9 @@ use anyhow::{Result, anyhow};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use lanescope_wire::filter::{Filter, Rule};
 
+use crate::text_file;
+
+const MAX_MEBIBYTES: u64 = 64;
 const GRAMMAR: &str = "write SCOREP_REGION_NAMES_BEGIN, then INCLUDE or EXCLUDE with patterns, then \
                        SCOREP_REGION_NAMES_END; or the same with FILE for REGION";
 
@@ -67,18 +70,17 @@ impl Arguments {
 
 pub fn read(path: &Path) -> Result<Filter> {
     let name = path.display();
-    let text = std::fs::read(path).map_err(|cause| {
+    let text = text_file::read(path, MAX_MEBIBYTES).map_err(|cause| {
         anyhow!("cannot read the filter {name}: {cause}\n  fix: check the path and its permissions")
     })?;
     parse(&text).map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}\n  fix: {GRAMMAR}"))
 }
 
 /// An error comes with its line.
-fn parse(text: &[u8]) -> Result<Filter, (usize, String)> {
+fn parse(text: &str) -> Result<Filter, (usize, String)> {
     let mut parser = Parser::default();
-    for (number, line) in (1..).zip(text.split(|byte| *byte == b'\n')) {
-        let words = words(line.strip_suffix(b"\r").unwrap_or(line));
-        words
+    for (number, line) in (1..).zip(text.lines()) {
+        words(line)
             .and_then(|words| words.into_iter().try_for_each(|word| parser.take(word)))
             .map_err(|it| (number, it))?;
     }
@@ -86,18 +88,22 @@ fn parse(text: &[u8]) -> Result<Filter, (usize, String)> {
 }
 
 /// Backslashes stay, since the patterns treat them alike.
-fn words(line: &[u8]) -> Result<Vec<CString>, String> {
-    let (mut words, mut bytes) = (vec![Vec::new()], line.iter().copied());
-    while let Some((byte, word)) = bytes.next().zip(words.last_mut()) {
-        match byte {
-            b'#' => break,
-            b' ' | b'\t' => words.push(Vec::new()),
-            b'\\' => word.extend([byte, bytes.next().ok_or("the line ends with a backslash")?]),
-            _ => word.push(byte),
+fn words(line: &str) -> Result<Vec<CString>, String> {
+    let mut words = vec![String::new()];
+    let mut characters = line.chars();
+    while let Some((character, word)) = characters.next().zip(words.last_mut()) {
+        match character {
+            '#' => break,
+            '\\' => word.extend([character, characters.next().ok_or("the line ends with a backslash")?]),
+            _ if character.is_whitespace() => words.push(String::new()),
+            _ => word.push(character),
         }
     }
-    let words = words.into_iter().filter(|word| !word.is_empty());
-    words.map(|word| CString::new(word).map_err(|_| "this is not text".into())).collect()
+    let checked = |word: String| {
+        text_file::check(&word)?;
+        CString::new(word).map_err(|_| "this is not text".into())
+    };
+    words.into_iter().filter(|word| !word.is_empty()).map(checked).collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -158,7 +164,7 @@ mod tests {
 
     #[test]
     fn rules_span_lines_and_blocks_accumulate() {
-        let text = b"SCOREP_REGION_NAMES_BEGIN EXCLUDE a\\ b\\#c # d\r\n\tMANGLED _Z* INCLUDE\n e SCOREP_REGION_NAMES_END\n\
+        let text = "SCOREP_REGION_NAMES_BEGIN EXCLUDE a\\ b\\#c # d\r\n\tMANGLED _Z* INCLUDE\n e SCOREP_REGION_NAMES_END\n\
                      SCOREP_FILE_NAMES_BEGIN SCOREP_FILE_NAMES_END SCOREP_REGION_NAMES_BEGIN EXCLUDE f";
         let rules = parse(text).unwrap().regions;
         let rules: Vec<_> =

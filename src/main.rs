@@ -22,6 +22,7 @@ mod repeats;
 mod report;
 mod sampling;
 mod steer;
+mod text_file;
 mod ui;
 mod view;
 mod why;

@@ -10,6 +10,7 @@ use lanescope_export::csv;
 use lanescope_export::query_result::QueryResult;
 use lanescope_trace::Trace;
 use lanescope_trace::table::{Cell, TABLES};
+use regex_lite::{Captures, Regex};
 use serde_json::Value;
 
 use crate::ui::table::{Field, Table};
@@ -53,7 +54,19 @@ fn help() -> String {
     format!("Tables:\n{}\nExample: {example}", tables.collect::<String>())
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+/// SQLite ends a `--` comment only at a line feed, so in a file with CR line ends, a comment would swallow the
+/// rest of the statement. A CR within quotes is part of a value, and stays.
+fn with_line_feeds(sql: &str) -> String {
+    let tokens = Regex::new(r#"(?s)'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|/\*.*?\*/|--[^\r\n]*(\r)?"#);
+    let end_comment = |token: &Captures| match token.get(1) {
+        Some(_) => token[0].replace('\r', "\n"),
+        None => token[0].to_owned(),
+    };
+    tokens.expect("the pattern is valid").replace_all(sql, end_comment).into_owned()
+}
+
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    arguments.sql = with_line_feeds(&arguments.sql);
     if matches!(arguments.format, Format::Parquet) && io::stdout().is_terminal() {
         let message = "Parquet is not text\n  fix: send it to a file, as in: > result.parquet\n";
         clap::Error::raw(ErrorKind::ValueValidation, message).exit();

@@ -110,7 +110,7 @@ def test_bytes_parameters_and_pauses(tmp_path):
     assert profile.at("io_bytes_read", "__main__:main") == [4, 0, 0]
     assert profile.at("time", "__main__:main", "size=-3", "mode=fast") == [9e-6, 0, 0]
     assert profile.at("time", "MEASUREMENT OFF") == [0, 5e-6, 0]
-    assert "no place for 2 rows" in profile.stderr
+    assert "no place for 4 rows: 2 of communicators, 2 of counters" in profile.stderr
 
 
 def test_a_parameter_in_a_loop_gives_siblings_and_only_so_many(tmp_path):

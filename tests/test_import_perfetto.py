@@ -236,7 +236,7 @@ def test_our_own_export_comes_back_whole(tmp_path, name):
     ]:
         query = f"SELECT host, pid, rank, command, {columns} FROM {table} s JOIN processes USING (process)"
         assert sorted(again.rows(query), key=repr) == sorted(run.rows(query), key=repr)
-    assert again.losses() == []
+    assert sorted(again.losses()) == sorted(run.losses())
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

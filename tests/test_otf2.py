@@ -34,7 +34,8 @@ def assert_keeps(run, folder, tables=tuple(KEPT)):
         query = f"SELECT {KEPT[table]} FROM {table}"
         expected = Counter(tuple(map(spelled_out, row)) for row in run.rows(query))
         assert Counter(Run(folder).rows(query)) == expected, table
-    assert Run(folder).losses() == []
+    carried = "SELECT code, reason, count FROM losses WHERE code != 'not_exported' ORDER BY 1, 2, 3"
+    assert Run(folder).rows(carried) == run.rows(carried)
     return archive
 
 

@@ -45,7 +45,7 @@ def test_perfetto_loads_every_event_exactly(run, tmp_path, format):
     errors, slices, counters, processes = perfetto(
         export(run, format, tmp_path / "trace"),
         IMPORT_ERRORS,
-        "SELECT category, lower(hex(name)), ts, dur FROM slice",
+        "SELECT category, lower(hex(name)), ts, dur FROM slice WHERE category != 'lanescope'",
         "SELECT ts, value FROM counter WHERE value > 0",
         "SELECT name FROM process WHERE pid > 0",
     )
@@ -57,7 +57,9 @@ def test_perfetto_loads_every_event_exactly(run, tmp_path, format):
     if format == "chrome":
         # Perfetto undoes only some of JSON's escapes, so the names are read with a JSON parser.
         names = [
-            e["name"] for e in json.loads((tmp_path / "trace").read_text())["traceEvents"] if e["ph"] == "X"
+            e["name"]
+            for e in json.loads((tmp_path / "trace").read_text())["traceEvents"]
+            if e["ph"] == "X" and e["cat"] != "lanescope"
         ]
         assert sorted(names) == sorted(name for _, name, *_ in events)
     else:

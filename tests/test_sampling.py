@@ -291,7 +291,7 @@ def test_timelines_draw_samples_as_a_flame_chart(split, tmp_path, format):
     for name, length in drawn:
         assert 0.8 * within(split, name) < length < 2 * within(split, name)
     assert Run(path).value("SELECT count(*) FROM spans") == 0
-    assert "drawn from samples" in Run(path).losses()[0]
+    assert Run(path).rows("SELECT * FROM samples") == split.rows("SELECT * FROM samples")
 
 
 @pytest.mark.parametrize(

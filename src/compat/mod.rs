@@ -6,6 +6,7 @@ mod rocprof_sys;
 mod rocprofv3;
 mod scorep;
 mod scratch_run;
+mod unknown_option;
 mod ze_tracer;
 
 use std::os::unix::ffi::OsStrExt;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use lanescope_launch::Crew;
-use lanescope_trace::{Process, Trace};
+use lanescope_trace::{Loss, Process, Trace};
 use lanescope_wire::processes::{self, Stat};
 use tempfile::TempDir;
 
@@ -60,20 +60,19 @@ impl ScratchRun {
         self.folder.join(name)
     }
 
-    /// Writes the results and says what was lost. The run is kept if that fails, or if it is still growing.
+    /// Writes the results, which are given the losses to repeat, and says what was lost.
+    /// The run is kept if that fails, or if it is still growing.
     /// Returns the status to exit with.
     pub fn finish(
         mut self,
         status: u8,
         warnings: &mut Warnings,
-        write: impl FnOnce(&Trace) -> Result<()>,
+        write: impl FnOnce(&Trace, &[Loss]) -> Result<()>,
     ) -> u8 {
         let written = input::open(&self.path()).and_then(|trace| {
-            let written = write(&trace);
-            lanescope_analysis::summary::summarize(&trace)?
-                .losses
-                .iter()
-                .for_each(|loss| warnings.say_loss(loss));
+            let losses = lanescope_analysis::summary::summarize(&trace)?.losses;
+            let written = write(&trace, &losses);
+            losses.iter().for_each(|loss| warnings.say_loss(loss));
             written.map(|()| trace.processes().iter().any(is_running))
         });
         if matches!(written, Ok(false)) {

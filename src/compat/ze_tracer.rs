@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::{ArgAction, Parser};
+use lanescope_export::notes;
 use lanescope_export::ze_tracer::{DeviceTracks, JsonContent, Layout, Table};
 use lanescope_launch::Recording;
-use lanescope_trace::{Follower, Trace};
+use lanescope_trace::{Follower, Loss, Trace};
 use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
 
 use super::scratch_run::ScratchRun;
+use super::unknown_option;
 use crate::record::{Clock, Warnings};
 use crate::{AGENT, ui};
 
@@ -185,7 +187,8 @@ impl LogFile {
 }
 
 pub fn run() -> Result<u8> {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::try_parse()
+        .unwrap_or_else(|error| unknown_option::refuse_by_name(error, "ze_tracer").exit());
     let (options, layout) = (arguments.options(), arguments.layout());
     if options.api == ApiLevel::Off && options.timing == Timing::Off {
         ui::warn("no option asks for any output", "add one, such as -h or -d");
@@ -217,8 +220,8 @@ pub fn run() -> Result<u8> {
     });
     let status = status?;
 
-    Ok(run.finish(status, &mut warnings, |trace| {
-        write_results(&arguments, trace, &mut log, file.as_ref()).and(followed.unwrap_or(Ok(())))
+    Ok(run.finish(status, &mut warnings, |trace, losses| {
+        write_results(&arguments, trace, losses, &mut log, file.as_ref()).and(followed.unwrap_or(Ok(())))
     }))
 }
 
@@ -242,13 +245,23 @@ fn log_calls(folder: &Path, layout: Layout, stop: Receiver<()>, log: &mut Log) -
 }
 
 /// A failure of the log does not cost the JSON.
-fn write_results(arguments: &Arguments, trace: &Trace, log: &mut Log, file: Option<&LogFile>) -> Result<()> {
+fn write_results(
+    arguments: &Arguments,
+    trace: &Trace,
+    losses: &[Loss],
+    log: &mut Log,
+    file: Option<&LogFile>,
+) -> Result<()> {
     let (layout, json) = (arguments.layout(), arguments.json());
     let mut write_log = || -> Result<()> {
         if arguments.device_timeline {
             layout.write_timeline(trace, log)?;
         }
         arguments.tables().try_for_each(|table| layout.write_table(trace, table, log))?;
+        // On stderr they follow anyway, as warnings.
+        if file.is_some() {
+            log.write_all(notes::loss_lines(losses).as_bytes())?;
+        }
         Ok(log.flush()?)
     };
     let logged = write_log();

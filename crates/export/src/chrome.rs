@@ -5,9 +5,10 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_trace::Counter;
+use lanescope_trace::carried::{LABEL, Record};
 use serde_json::{Value, json};
 
-use crate::timeline::{Canvas, Pid, Slice, Track};
+use crate::timeline::{Canvas, Drawing, Pid, Slice, Track};
 
 /// Microseconds with three exact decimals, which a double would round.
 pub struct Micros(pub i64);
@@ -17,6 +18,14 @@ impl fmt::Display for Micros {
         let (sign, nanos) = (if self.0 < 0 { "-" } else { "" }, self.0.unsigned_abs());
         write!(formatter, "{sign}{}.{:03}", nanos / 1000, nanos % 1000)
     }
+}
+
+/// A metadata event that carries a record. Viewers skip it, since they do not know its name.
+pub fn metadata_record(pid: Pid, record: &Record) -> String {
+    format!(
+        r#"{{"ph":"M","pid":{pid},"tid":{pid},"name":"lanescope_row","cat":"{LABEL}","args":{}}}"#,
+        record.to_json()
+    )
 }
 
 pub struct Writer<'a> {
@@ -97,14 +106,26 @@ impl Canvas for Writer<'_> {
         Ok(())
     }
 
-    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()> {
-        // JSON has no number for these.
+    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<bool> {
         if !counter.value.is_finite() {
-            return Ok(());
+            return Ok(false);
         }
         let time = Micros(counter.time_ns - self.base_ns);
         let values = json!({ counter.unit.as_deref().unwrap_or("value"): counter.value });
-        self.event('C', Track { pid, tid: pid }, name, format_args!(r#""ts":{},"args":{values}"#, time))
+        self.event('C', Track { pid, tid: pid }, name, format_args!(r#""ts":{},"args":{values}"#, time))?;
+        Ok(true)
+    }
+
+    fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()> {
+        let start = Micros(drawing.start_ns - self.base_ns);
+        let length = Micros(drawing.length_ns);
+        let rest = format_args!(r#""cat":"{LABEL}","ts":{start},"dur":{length},"args":{}"#, record.to_json());
+        self.event('X', track, drawing.name, rest)
+    }
+
+    fn store_record(&mut self, pid: Pid, record: &Record) -> Result<()> {
+        let separator = std::mem::replace(&mut self.separator, ",\n");
+        Ok(write!(self.out, "{separator}{}", metadata_record(pid, record))?)
     }
 
     fn finish(self) -> Result<()> {

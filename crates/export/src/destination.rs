@@ -26,11 +26,12 @@ fn draft(mode: u32) -> tempfile::Builder<'static, 'static> {
     builder
 }
 
-pub fn file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let fill = |file: &File| -> Result<()> {
+pub fn file<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    let fill = |file: &File| -> Result<T> {
         let mut out = BufWriter::with_capacity(1 << 20, file);
-        write(&mut out)?;
-        Ok(out.flush()?)
+        let outcome = write(&mut out)?;
+        out.flush()?;
+        Ok(outcome)
     };
     if [Path::new("-"), Path::new("/dev/stdout")].contains(&path) {
         return fill(&File::from(std::io::stdout().as_fd().try_clone_to_owned()?));
@@ -42,9 +43,9 @@ pub fn file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Re
         _ => {
             let (target, parent) = resolve(path);
             let draft = draft(0o666).tempfile_in(parent)?;
-            fill(draft.as_file())?;
+            let outcome = fill(draft.as_file())?;
             draft.persist(target)?;
-            Ok(())
+            Ok(outcome)
         }
     }
 }

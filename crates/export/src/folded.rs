@@ -6,14 +6,17 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use lanescope_otf2::meaning::Work;
-use lanescope_trace::{Pause, Process, Sample, Trace, text};
+use lanescope_trace::{Pauses, Process, Sample, Trace, text};
 use rustc_hash::FxHashMap;
 
+use crate::fates;
+use crate::left_out::{LeftOut, Rows};
 use crate::nested::{Listener, Row, Script};
 use crate::regions::Regions;
 
 /// Past this many bytes of stacks their lines are written. Readers add up the lines of one stack.
 const MAX_BYTES: usize = 64 << 20;
+/// Past this many paths of spans, their lines are made, and the tree of paths starts afresh.
 const MAX_NODES: usize = 1 << 20;
 
 struct Lines<'a> {
@@ -22,12 +25,19 @@ struct Lines<'a> {
     bytes: usize,
 }
 
-pub fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -> Result<()> {
+pub fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -> Result<LeftOut> {
     let mut lines = Lines { out, nanos: FxHashMap::default(), bytes: 0 };
+    let mut left_out = LeftOut::default();
     let mut has_samples = false;
-    crate::each_batch(trace.batches(), &crate::WHOLE, |batch| {
+    let mut span_count = 0;
+    let mut batches = trace.batches();
+    while let Some(batch) = batches.advance()? {
+        crate::check_cancelled()?;
         has_samples |= !batch.samples.is_empty();
-        for sample in batch.samples.iter().filter(|sample| window.contains(&sample.time_ns)) {
+        batch.keep_within(window);
+        left_out.add_tables(&fates::FOLDED, batch);
+        span_count += batch.spans.len() as u64;
+        for sample in &batch.samples {
             let stack = if sample.on_cpu {
                 sample.stack.to_string()
             } else {
@@ -35,12 +45,16 @@ pub fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -
             };
             lines.add(stack, sample.weight_ns)?;
         }
-        Ok(())
-    })?;
-    if !has_samples {
-        trace.processes().iter().try_for_each(|process| add_spans(trace, process, window, &mut lines))?;
     }
-    Ok(lines.flush()?)
+    if has_samples {
+        left_out.add(Rows::some("spans", "the stacks are those of the samples"), span_count);
+    } else {
+        for process in trace.processes() {
+            add_spans(trace, process, window, &mut lines, &mut left_out)?;
+        }
+    }
+    lines.flush()?;
+    Ok(left_out)
 }
 
 impl Lines<'_> {
@@ -66,18 +80,21 @@ fn add_spans(
     process: &Process,
     window: &RangeInclusive<i64>,
     lines: &mut Lines,
+    left_out: &mut LeftOut,
 ) -> Result<()> {
     let (mut script, mut regions, mut pauses) =
         (Script::<u32, ()>::default(), Regions::default(), Vec::new());
     crate::each_batch(trace.batches_of(process.id).with_dropped_time_as_pause(), window, |batch| {
         pauses.extend_from_slice(&batch.pauses);
+        let detached = batch.spans.iter().filter(|span| span.detached).count();
+        left_out.add(Rows::some("spans", "detached ranges, which are on no stack"), detached as u64);
         for span in batch.spans.iter().filter(|span| !span.detached) {
             let region = regions.of_site(&batch.sites, span.site, Work::Span(span.kind));
             script.push(&span.tid, crate::locations::row_of(span, region))?;
         }
         Ok(())
     })?;
-    pauses.sort_by_key(|pause| pause.start_ns);
+    let pauses = Pauses::new(pauses);
     let mut tree = Tree {
         lines,
         regions: &regions,
@@ -88,7 +105,8 @@ fn add_spans(
         now_ns: 0,
     };
     script.play(|player| player.play(&mut tree))?;
-    Ok(tree.flush()?)
+    tree.flush()?;
+    regions.check()
 }
 
 struct Node {
@@ -101,8 +119,7 @@ struct Node {
 struct Tree<'a, 'b> {
     lines: &'a mut Lines<'b>,
     regions: &'a Regions,
-    /// In order.
-    pauses: &'a [Pause],
+    pauses: &'a Pauses,
     nodes: Vec<Node>,
     children: FxHashMap<(Option<usize>, u32), usize>,
     open: Option<usize>,
@@ -113,11 +130,8 @@ impl Tree<'_, '_> {
     fn advance_to(&mut self, time_ns: i64) {
         let from_ns = std::mem::replace(&mut self.now_ns, time_ns);
         if let Some(open) = self.open {
-            let later = &self.pauses[self.pauses.partition_point(|pause| pause.end_ns <= from_ns)..];
-            let within = later.iter().take_while(|pause| pause.start_ns < time_ns);
-            let paused_ns: i64 =
-                within.map(|pause| pause.end_ns.min(time_ns) - pause.start_ns.max(from_ns)).sum();
-            self.nodes[open].self_ns = self.nodes[open].self_ns.saturating_add(time_ns - from_ns - paused_ns);
+            let self_ns = &mut self.nodes[open].self_ns;
+            *self_ns = self_ns.saturating_add(self.pauses.recorded_ns(from_ns, time_ns));
         }
     }
 
@@ -140,11 +154,9 @@ impl Tree<'_, '_> {
     /// Keeps only the path that is open.
     fn flush(&mut self) -> io::Result<()> {
         for (index, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.self_ns > 0) {
-            let path = self.path(Some(index)).into_iter();
-            self.lines.add(
-                Sample::join(path.map(|region| &*self.regions.all()[region as usize].site.name)),
-                node.self_ns,
-            )?;
+            let path: Vec<_> =
+                self.path(Some(index)).into_iter().map(|region| self.regions.get(region)).collect();
+            self.lines.add(Sample::join(path.iter().map(|region| &*region.site.name)), node.self_ns)?;
         }
         let open = self.path(self.open);
         self.nodes.clear();

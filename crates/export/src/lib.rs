@@ -1,13 +1,19 @@
 //! Writes a trace in other tools' formats, a module to each. All of them stream, and all appear by rename.
+//!
+//! No row is dropped in silence: `fates` says what each format does with each table, and [`LeftOut`] names the rest.
 
 mod call_tree;
 mod chrome;
 pub mod csv;
 pub mod cube;
 pub mod destination;
+mod fates;
 mod folded;
+mod interner;
+mod left_out;
 mod locations;
 mod nested;
+pub mod notes;
 pub mod otf2;
 mod packets;
 mod parquet;
@@ -28,6 +34,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::Result;
 use lanescope_trace::table::{TABLES, Table};
 use lanescope_trace::{Batch, Batches, Trace};
+
+pub use self::left_out::LeftOut;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -56,14 +64,16 @@ fn check_cancelled() -> io::Result<()> {
     if CANCELLED.load(Relaxed) { Err(io::Error::other("the export was interrupted")) } else { Ok(()) }
 }
 
-/// Events that touch `window` are written whole. Returns how many the format has no place for.
-pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path: &Path) -> Result<u64> {
+/// Events that touch `window` are written whole. Returns the rows that the format has no place for.
+pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    // The formats of tables are written from the list of tables itself, so they have a place for every row.
+    let with_every_row = |written: Result<()>| written.map(|()| LeftOut::default());
     match format {
-        Format::Otf2 => return otf2::export(trace, window, path),
-        Format::Cube => return cube::export(trace, window, path, &cube::Options::default()),
-        Format::Timemory => return timemory::export(trace, window, path),
-        Format::RocprofCsv => return rocprof::export(trace, None, window, path),
-        Format::Rocprof(document) => return rocprof::export(trace, Some(document), window, path),
+        Format::Otf2 => otf2::export(trace, window, path),
+        Format::Cube => cube::export(trace, window, path, &cube::Options::default()),
+        Format::Timemory => timemory::export(trace, window, path),
+        Format::RocprofCsv => rocprof::export(trace, None, window, path),
+        Format::Rocprof(document) => rocprof::export(trace, Some(document), window, path),
         Format::Perfetto => {
             destination::file(path, |out| timeline::write(trace, window, perfetto::Writer::new(out)))
         }
@@ -72,13 +82,14 @@ pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path:
             destination::file(path, |out| timeline::write(trace, window, chrome::Writer::new(out, base_ns)?))
         }
         Format::Folded => destination::file(path, |out| folded::write(trace, window, out)),
-        Format::Parquet if partitions::has_ranks(trace) => partitions::export(trace, path, |root, layout| {
-            partitions::write_processes(trace, window, root, layout)
-        }),
-        Format::Parquet => write_tables::<parquet::Writer>(trace, window, path),
-        Format::Csv => write_tables::<csv::Writer>(trace, window, path),
+        Format::Parquet if partitions::has_ranks(trace) => {
+            with_every_row(partitions::export(trace, path, |root, layout| {
+                partitions::write_processes(trace, window, root, layout)
+            }))
+        }
+        Format::Parquet => with_every_row(write_tables::<parquet::Writer>(trace, window, path)),
+        Format::Csv => with_every_row(write_tables::<csv::Writer>(trace, window, path)),
     }
-    .map(|()| 0)
 }
 
 /// Writes one table to one file.

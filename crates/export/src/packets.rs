@@ -86,6 +86,26 @@ impl<'a> Packets<'a> {
         self.describe(TrackDescriptor { name, parent_uuid, counter, ..TrackDescriptor::default() })
     }
 
+    /// Puts a [record](lanescope_trace::carried) into the description of a track with no events, which viewers do not show.
+    pub fn store_record(&mut self, process_track: u64, json: &str) -> Result<()> {
+        let description = Some([proto::RECORD_PREFIX, json.as_bytes()].concat());
+        self.describe(TrackDescriptor {
+            parent_uuid: Some(process_track),
+            description,
+            ..TrackDescriptor::default()
+        })
+        .map(drop)
+    }
+
+    /// Marks the end, so that a file that was cut between two packets does not pass for a shorter trace.
+    pub fn finish(mut self) -> Result<()> {
+        self.describe(TrackDescriptor {
+            description: Some(proto::END_MARK.into()),
+            ..TrackDescriptor::default()
+        })
+        .map(drop)
+    }
+
     pub fn end(&mut self, track_uuid: u64, time_ns: i64) -> Result<()> {
         let event = LeanEvent { kind: proto::SLICE_END, track_uuid, ..LeanEvent::default() };
         self.event(time_ns, event, InternedData::default())
@@ -121,4 +141,18 @@ pub fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
         other => annotation.string_value = Some(other.to_string().into()),
     }
     annotation
+}
+
+/// Like [`annotation`], but a reader can tell the value's type from it.
+pub fn exact_annotation(name_iid: u64, value: Value) -> DebugAnnotation {
+    let named = DebugAnnotation { name_iid, ..DebugAnnotation::default() };
+    match value {
+        Value::Number(number) if !number.is_i64() && number.is_u64() => {
+            DebugAnnotation { uint_value: number.as_u64(), ..named }
+        }
+        Value::Array(_) | Value::Object(_) => {
+            DebugAnnotation { legacy_json_value: Some(value.to_string().into()), ..named }
+        }
+        _ => annotation(name_iid, value),
+    }
 }

@@ -8,11 +8,12 @@ use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, InternedName, LeanEvent, ProcessDescriptor,
     SourceLocation, ThreadDescriptor, TrackDescriptor,
 };
+use lanescope_trace::carried::{LABEL, Record};
 use lanescope_trace::{Counter, SiteCache};
 use rustc_hash::FxHashMap;
 
-use crate::packets::{Packets, Table, annotation};
-use crate::timeline::{Canvas, Pid, Slice, Track};
+use crate::packets::{Packets, Table, annotation, exact_annotation};
+use crate::timeline::{Canvas, Drawing, Pid, Slice, Track};
 
 /// Past this many names the table starts afresh, and a name that comes again gets a second track.
 const MAX_COUNTERS: usize = 100_000;
@@ -113,7 +114,7 @@ impl Canvas for Writer<'_> {
         if has_length { self.packets.end(track_uuid, slice.end_ns) } else { Ok(()) }
     }
 
-    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()> {
+    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<bool> {
         let key = (pid, name.to_owned(), counter.unit.clone());
         if !self.counters.contains_key(&key) {
             if self.counters.len() == MAX_COUNTERS {
@@ -124,10 +125,35 @@ impl Canvas for Writer<'_> {
             let process = self.uuid(Track { pid, tid: 0 });
             self.counters.insert(key.clone(), self.packets.child_track(process, name, Some(descriptor))?);
         }
-        self.packets.value(self.counters[&key], counter.time_ns, counter.value)
+        self.packets.value(self.counters[&key], counter.time_ns, counter.value).map(|()| true)
+    }
+
+    fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()> {
+        let track_uuid = self.uuid(track);
+        let mut fresh = InternedData::default();
+        let mut intern = |table, text: &str| self.packets.intern(table, text, &mut fresh);
+        let fields = record.to_fields().into_iter();
+        let has_length = drawing.length_ns > 0;
+        let begin = LeanEvent {
+            kind: if has_length { proto::SLICE_BEGIN } else { proto::INSTANT },
+            track_uuid,
+            name_iid: Some(intern(Table::Names, drawing.name)),
+            category_iid: Some(intern(Table::Categories, LABEL)),
+            debug_annotations: fields
+                .map(|(key, value)| exact_annotation(intern(Table::Keys, &key), value))
+                .collect(),
+            ..LeanEvent::default()
+        };
+        self.packets.event(drawing.start_ns, begin, fresh)?;
+        if has_length { self.packets.end(track_uuid, drawing.start_ns + drawing.length_ns) } else { Ok(()) }
+    }
+
+    fn store_record(&mut self, pid: Pid, record: &Record) -> Result<()> {
+        let process = self.uuid(Track { pid, tid: 0 });
+        self.packets.store_record(process, &record.to_json())
     }
 
     fn finish(self) -> Result<()> {
-        Ok(())
+        self.packets.finish()
     }
 }

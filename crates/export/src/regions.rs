@@ -1,15 +1,16 @@
 //! Score-P's regions: each distinct name and place once, over all processes.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use lanescope_otf2::codes::{paradigm, role};
 use lanescope_otf2::meaning::Work;
 use lanescope_trace::{OpKind, Site, SiteCache, SiteRef, Sites, SpanKind};
-use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-const MAX_BYTES: usize = 64 << 20;
-const BYTES_PER_REGION: usize = 320;
+use crate::interner::Interner;
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Region {
     pub site: Arc<Site>,
     /// Of its first row. A function may come as a call and as a marker.
@@ -18,58 +19,61 @@ pub struct Region {
     pub is_library: bool,
 }
 
+impl Default for Region {
+    fn default() -> Self {
+        Self { site: Arc::default(), work: Work::Span(SpanKind::Marker), symbol: None, is_library: false }
+    }
+}
+
 #[derive(Default)]
 pub struct Regions {
     table: Table,
-    of_sites: SiteCache<(Work, (u32, bool))>,
-    /// Rows that had to share one name, because there were too many.
-    pub unnamed: u64,
+    /// The region of each site, with the work that it was asked for.
+    of_sites: SiteCache<(Work, u32)>,
 }
+
+type Table = Interner<(Arc<Site>, Option<OpKind>), Region>;
 
 impl Regions {
     #[inline]
     pub fn of_site(&mut self, sites: &Sites, site: SiteRef, work: Work) -> u32 {
-        match self.of_sites.get(sites, site, |site| (work, self.table.find(site, work))) {
-            (known_work, (number, true)) if known_work == work => number,
+        match self.of_sites.get(sites, site, |site| (work, number_in(&mut self.table, site, work))) {
+            (known_work, number) if known_work == work => number,
             _ => self.number(&sites[site], work),
         }
     }
 
     pub fn number(&mut self, site: &Site, work: Work) -> u32 {
-        let (number, is_named) = self.table.find(site, work);
-        self.unnamed += u64::from(!is_named);
-        number
+        number_in(&mut self.table, site, work)
     }
 
-    /// By number.
-    pub fn all(&self) -> &[Region] {
-        &self.table.regions
+    #[inline]
+    pub fn get(&self, number: u32) -> Cow<'_, Region> {
+        self.table.get(number)
+    }
+
+    /// In the order of their numbers.
+    pub fn iter(&self) -> impl Iterator<Item = Cow<'_, Region>> {
+        self.table.iter()
+    }
+
+    /// Fails if a name could not be kept. Call it after the last use.
+    pub fn check(&self) -> anyhow::Result<()> {
+        self.table.check()
     }
 }
 
-#[derive(Default)]
-struct Table {
-    regions: Vec<Region>,
-    numbers: FxHashMap<(Arc<Site>, Option<OpKind>), u32>,
-    bytes: usize,
-}
-
-impl Table {
-    /// The region's number, and whether it is the site's own.
-    fn find(&mut self, site: &Site, work: Work) -> (u32, bool) {
-        let key = |site: Site| (Arc::new(site), if let Work::Op(kind) = work { Some(kind) } else { None });
-        let own = key(Site { symbol: None, is_library: false, ..site.clone() });
-        let is_named = self.bytes < MAX_BYTES || self.numbers.contains_key(&own);
-        let key = if is_named { own } else { key(Site::named("(all further names)")) };
-        let number = self.numbers.entry(key).or_insert_with_key(|(shared, _)| {
-            let texts = [&site.symbol, &site.file, &site.domain, &site.category].into_iter().flatten();
-            self.bytes += BYTES_PER_REGION + texts.chain([&site.name]).map(|text| text.len()).sum::<usize>();
-            let symbol = site.symbol.clone().filter(|_| is_named);
-            self.regions.push(Region { site: shared.clone(), work, symbol, is_library: site.is_library });
-            self.regions.len() as u32 - 1
-        });
-        (*number, is_named)
-    }
+fn number_in(table: &mut Table, site: &Site, work: Work) -> u32 {
+    let shared = Arc::new(Site { symbol: None, is_library: false, ..site.clone() });
+    let op_kind = if let Work::Op(kind) = work { Some(kind) } else { None };
+    let texts = [&site.symbol, &site.file, &site.domain, &site.category].into_iter().flatten();
+    let text_bytes = texts.chain([&site.name]).map(|text| text.len()).sum();
+    table.number((shared, op_kind), text_bytes, |(shared, _)| Region {
+        site: shared.clone(),
+        work,
+        symbol: site.symbol.clone(),
+        is_library: site.is_library,
+    })
 }
 
 impl Region {

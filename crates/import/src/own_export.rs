@@ -1,5 +1,6 @@
 //! What our own timelines say in words, because neither Chrome's format nor Perfetto's has a field for it.
 
+use lanescope_trace::carried::{Record, Row};
 use lanescope_trace::{LossCode, Process};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -54,6 +55,7 @@ pub fn side_track(name: &str) -> Option<SideTrack> {
     matches!(what, "markers" | "overlapping calls" | "ranges").then_some(side)
 }
 
+/// For the exports of version 0.1, which drew samples and did not carry them.
 pub const SAMPLES_NOT_READ: Reason =
     Reason::new(LossCode::NotRead, "slices that were drawn from samples are not read");
 
@@ -75,4 +77,11 @@ pub fn carried_record(event: &str) -> Option<&str> {
         args: &'a RawValue,
     }
     serde_json::from_str::<Carrier>(event).ok().map(|carrier| carrier.args.get())
+}
+
+/// Whether the record is an allocation or a kernel's count. AMD's formats have lists of those too, which an export
+/// that carries them has only for AMD's readers.
+pub fn carries_what_amd_lists(json: &str) -> bool {
+    serde_json::from_str(json)
+        .is_ok_and(|record: Record| matches!(record.row, Row::Allocations(_) | Row::KernelMetrics(_)))
 }

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 /// How the anchor's name of its creator starts, in our archives.
 pub const CREATOR: &str = "lanescope";
+/// A location group's property whose name starts so holds a row that the format has no field for, as JSON. A number
+/// follows, since readers refuse two properties of one name.
+pub const RECORD_PREFIX: &str = "lanescope::row::";
 pub const RANK_PREFIX: &str = "MPI Rank ";
 pub const MASTER_THREAD: &str = "Master thread";
 pub const SELF_COMMUNICATOR: &str = "MPI_COMM_SELF";

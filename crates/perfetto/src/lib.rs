@@ -16,6 +16,11 @@ pub const SLICE_END: i32 = 2;
 pub const INSTANT: i32 = 3;
 pub const COUNTER: i32 = 4;
 
+/// In our own files, a track's description that starts so holds a row as JSON, for the process above the track.
+pub const RECORD_PREFIX: &[u8] = b"lanescope row: ";
+/// The description of the last track of a file that has such rows.
+pub const END_MARK: &[u8] = b"lanescope: end of the trace";
+
 pub type Text = Vec<u8>;
 
 /// Declares messages as `tag name: encoding Type`.
@@ -154,6 +159,7 @@ messages! {
         "4" int_value: [int64, optional] Option<i64>,
         "5" double_value: [double, optional] Option<f64>,
         "6" string_value: [bytes = "vec", optional] Option<Text>,
+        "9" legacy_json_value: [bytes = "vec", optional] Option<Text>,
         "10" name: [bytes = "vec", optional] Option<Text>,
         "17" string_value_iid: [uint64, optional] Option<u64>,
     }

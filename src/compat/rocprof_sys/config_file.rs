@@ -8,13 +8,16 @@ use serde_json::{Value, json};
 
 use super::catalog::{HONOURED, Kind, PREFIX, Setting};
 use super::settings::Settings;
+use crate::text_file;
+
+const MAX_MEBIBYTES: u64 = 16;
 
 /// The key at the root of AMD's JSON files.
 pub const PROJECT: &str = "rocprofiler-systems";
 
 /// The names, without their prefix, and the values.
 pub fn read(path: &Path) -> Result<Vec<(String, String)>> {
-    let parsed = std::fs::read_to_string(path).map_err(Into::into).and_then(|text| {
+    let parsed = text_file::read(path, MAX_MEBIBYTES).map_err(Into::into).and_then(|text| {
         match text.trim_start().chars().next() {
             Some('{') => from_json(&text),
             Some('<') => bail!("XML is not supported by lanescope's rocprof-sys"),
@@ -43,6 +46,7 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
         if line.is_empty() {
             continue;
         }
+        text_file::check(line).map_err(|problem| anyhow!("line {number}: {problem}"))?;
         let (name, value) = line.split_once('=').with_context(|| format!("line {number} has no ="))?;
         let (name, value) = (name.trim(), value.trim().trim_matches('"'));
         let value = match value.strip_prefix("$env:") {
@@ -51,7 +55,7 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
         };
         match name.strip_prefix("$env:") {
             Some(name) if name.starts_with(PREFIX) => settings.push((bare(name), value)),
-            Some(name) if name.is_empty() || line.contains('\0') => bail!("line {number} names no variable"),
+            Some(name) if name.is_empty() => bail!("line {number} names no variable"),
             // SAFETY: there is no other thread yet.
             Some(name) if std::env::var_os(name).is_none() => unsafe { std::env::set_var(name, value) },
             Some(_) => {}
@@ -67,11 +71,21 @@ fn from_json(text: &str) -> Result<Vec<(String, String)>> {
     let document: BTreeMap<String, Value> = serde_json::from_str(text)?;
     let settings =
         document.values().find_map(|root| root.get("metadata").unwrap_or(root)["settings"].as_object());
-    let values = settings.context("it has no settings")?.iter().filter_map(|(name, setting)| {
-        let value = setting.get("value")?;
-        Some((bare(name), value.as_str().map_or_else(|| value.to_string(), Into::into)))
-    });
-    Ok(values.collect())
+    let settings = settings.context("it has no settings")?;
+    // AMD's files have the version of their layout among the settings.
+    let values =
+        settings.iter().filter(|(name, _)| *name != "cereal_class_version").map(|(name, setting)| {
+            // AMD writes each setting as an object, and people write the bare value.
+            let value = if setting.is_object() { setting.get("value") } else { Some(setting) };
+            let value = match value.with_context(|| format!("{name} has no value"))? {
+                Value::String(text) => text.clone(),
+                Value::Null => String::new(),
+                other => other.to_string(),
+            };
+            text_file::check(&value).map_err(|problem| anyhow!("{name}: {problem}"))?;
+            Ok((bare(name), value))
+        });
+    values.collect()
 }
 
 /// Those that belong in a file.

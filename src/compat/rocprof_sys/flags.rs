@@ -9,6 +9,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use regex_lite::Regex;
 
 use super::settings::{Origin, Settings, parse_switch, refusal};
+use crate::compat::unknown_option;
 
 const COMMAND: &str = "COMMAND";
 
@@ -114,7 +115,8 @@ impl Tool {
         let mut seen = std::collections::BTreeSet::new();
         self.flags.retain(|flag| seen.insert(flag.long()));
 
-        let matches = self.command().get_matches_from(self.words());
+        let matches = self.command().try_get_matches_from(self.words());
+        let matches = matches.unwrap_or_else(|error| unknown_option::refuse_by_name(error, self.name).exit());
         let command = matches.try_get_many(COMMAND).ok().flatten().into_iter().flatten().cloned().collect();
         let mut line = CommandLine { matches, command, settings: Settings::default() };
         for (flag, reason) in refused {

@@ -1,11 +1,13 @@
 //! `metadata.json` and `functions.json`.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use lanescope_export::rocprof::sys::Labels;
 use lanescope_export::timemory;
 use lanescope_trace::Process;
+use serde::Serializer;
 use serde_json::{Value, json};
 
 use super::catalog::PREFIX;
@@ -21,9 +23,11 @@ pub struct Written {
 }
 
 /// Each label, with the hash that the profiles know it by.
-pub fn functions(labels: &Labels) -> Value {
-    let hashes: BTreeMap<_, _> = labels.all().map(|label| (label, [timemory::hash(label)])).collect();
-    json!({PROJECT: {"functions": hashes}})
+pub fn write_functions(labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    write!(out, r#"{{"{PROJECT}": {{"functions": "#)?;
+    let hashes = labels.all().map(|label| (label.clone(), [timemory::hash(&label)]));
+    serde_json::Serializer::pretty(&mut *out).collect_map(hashes)?;
+    writeln!(out, "}}}}")
 }
 
 /// Results are shared, so of the environment it has only the settings.

@@ -74,5 +74,5 @@ fn record(plan: &Plan, command: &[OsString], run: ScratchRun) -> Result<u8> {
     };
     let mut warnings = Warnings::default();
     let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;
-    Ok(run.finish(status, &mut warnings, |trace| outputs.write(trace)))
+    Ok(run.finish(status, &mut warnings, |trace, losses| outputs.write(trace, losses)))
 }

@@ -8,14 +8,17 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
 use lanescope_export::destination;
-use lanescope_export::rocprof::sys::{self, Labels};
+use lanescope_export::notes::{self, Notes};
+use lanescope_export::rocprof::sys::{Labels, Output};
 use lanescope_export::timemory::Profile;
-use lanescope_trace::{Process, Trace, text};
+use lanescope_trace::{Loss, Process, Trace, text};
 
+use super::config_file::PROJECT;
 use super::metadata::{self, Written};
 use super::plan::{Plan, is_collection};
 use super::settings::Settings;
 use crate::compat::placeholders::Values;
+use crate::export::name_left_out;
 use crate::ui;
 
 pub struct Outputs<'a> {
@@ -97,10 +100,13 @@ impl<'a> Outputs<'a> {
     }
 
     /// One process's failure does not cost the others their files.
-    pub fn write(&mut self, trace: &Trace) -> Result<()> {
-        let outcomes: Vec<_> =
-            self.chosen(trace)?.into_iter().map(|it| self.write_process(trace, it)).collect();
-        outcomes.into_iter().collect()
+    pub fn write(&mut self, trace: &Trace, losses: &[Loss]) -> Result<()> {
+        let chosen = self.chosen(trace)?;
+        let ids: BTreeSet<_> = chosen.iter().map(|process| process.id).collect();
+        let without_files = trace.processes().iter().filter(|process| !ids.contains(&process.id));
+        let mut guests = Notes::of_guests(trace, without_files)?;
+        let write = |process| self.write_process(trace, process, losses, std::mem::take(&mut guests));
+        chosen.into_iter().map(write).collect::<Vec<_>>().into_iter().collect()
     }
 
     /// Those that have events, or else the program itself. It comes first, and so has the first choice of names.
@@ -145,36 +151,37 @@ impl<'a> Outputs<'a> {
         Files { settings, prefix, suffix, written: Vec::new(), failure: None }
     }
 
-    fn write_process(&mut self, trace: &Trace, process: &Process) -> Result<()> {
+    fn write_process(
+        &mut self,
+        trace: &Trace,
+        process: &Process,
+        losses: &[Loss],
+        guests: Notes,
+    ) -> Result<()> {
         let Plan { settings, choice, tag, .. } = self.plan;
         let mut values = Values::of(process, trace.processes(), self.launch_time);
         values.tag = tag.clone().unwrap_or(values.tag);
-        let (mut files, mut labels, mut left_out) = (self.claim(&values), Labels::default(), 0);
+        let mut files = self.claim(&values);
+        let mut labels = Labels::default();
         if settings.is_on("PROFILE") {
-            let mut profile = Profile::new(self.plan.profile_options());
-            profile.add(trace, process, choice)?;
+            let profile = Profile::new(trace, &[process], losses, choice, self.plan.profile_options())?;
             self.write_profile(&profile, &mut files)?;
-            (labels, left_out) = (profile.labels, profile.left_out);
+            name_left_out("the profile", profile.left_out(), "the Perfetto trace has each of them");
+            labels = profile.into_labels();
         }
-        let name = values.expand(settings.text("PERFETTO_FILE"));
-        let writers = [
-            ("TRACE", "protobuf", "perfetto", &*name, sys::write_perfetto as fn(_, _, _, &mut _, &_) -> _),
-            ("USE_ROCPD", "database", "rocpd", "rocpd.db", sys::write_rocpd),
-        ];
-        for (_, form, key, name, write) in writers.into_iter().filter(|(setting, ..)| settings.is_on(setting))
-        {
-            files.add(form, key, name, |path| {
-                write(trace, process, choice, &mut labels, path).map(|count| left_out = left_out.max(count))
-            });
+        let output = Output::new(trace, process, choice, guests)?;
+        if settings.is_on("TRACE") {
+            let name = values.expand(settings.text("PERFETTO_FILE"));
+            files.add("protobuf", "perfetto", &name, |path| output.write_perfetto(&mut labels, path));
         }
-        if left_out + labels.unnamed() > 0 {
-            let count = ui::units::count(left_out + labels.unnamed());
-            let what = format!("{count} calls lie too deep or are too many, and have no entry of their own");
-            ui::warn(&what, "`lanescope record` keeps them apart");
+        if settings.is_on("USE_ROCPD") {
+            files.add("database", "rocpd", "rocpd.db", |path| output.write_rocpd(&mut labels, path));
         }
-        let functions = metadata::functions(&labels);
-        files.add_text("json", "functions", "functions.json", |out| writeln!(out, "{functions:#}"));
-        let about = metadata::document(settings, process, &values, &files.written);
+        files.add_text("json", "functions", "functions.json", |out| metadata::write_functions(&labels, out));
+        let mut about = metadata::document(settings, process, &values, &files.written);
+        let ours = &mut about[PROJECT]["metadata"]["lanescope"];
+        *ours = notes::troubles(trace, losses).unwrap_or_default();
+        ours["left_out"] = output.left_out().to_json();
         files.add_text("json", "metadata", "metadata.json", |out| writeln!(out, "{about:#}"));
         files.failure.map_or(Ok(()), Err)
     }

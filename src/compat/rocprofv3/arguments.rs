@@ -10,6 +10,8 @@ use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, V
 use lanescope_export::rocprof::Domain;
 use regex_lite::Regex;
 
+use crate::compat::unknown_option;
+
 /// Trace an application's GPU work and markers. This is lanescope, standing in for AMD's rocprofv3.
 #[derive(Clone, Parser)]
 #[command(
@@ -108,7 +110,7 @@ pub struct Arguments {
     pub kernel_iteration_range: Vec<Iterations>,
 
     /// Count these for each dispatch, on an NVIDIA or Intel GPU; each further --pmc is a pass of its own
-    #[arg(long, value_name = "NAME", num_args = 1.., help_heading = "Counters")]
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', help_heading = "Counters")]
     pub pmc: Vec<String>,
     /// List the counters of each GPU
     #[arg(short = 'L', long, help_heading = "Counters")]
@@ -137,6 +139,12 @@ pub struct Arguments {
     /// Always so: no handler is installed in the application
     #[arg(long, help_heading = "Advanced")]
     disable_signal_handlers: Option<bool>,
+    /// Always so: the files of every process are written before this command ends
+    #[arg(long, help_heading = "Advanced")]
+    process_sync: Option<bool>,
+    /// Always so: nothing is preloaded for markers.
+    #[arg(long, hide = true)]
+    suppress_marker_preload: Option<bool>,
     #[arg(long, hide = true, value_parser = ["inprocess"])]
     perfetto_backend: Option<String>,
     #[arg(long, hide = true)]
@@ -183,7 +191,7 @@ const UNITS: [(&str, i64); 6] = [
 
 /// Why each is refused, and its options, with a short form after a space.
 #[rustfmt::skip]
-const REFUSED: [(&str, &[&str]); 7] = [
+const REFUSED: [(&str, &[&str]); 8] = [
     ("it does not trace that library or event", &[
         "hip-compiler-trace", "hsa-trace", "hsa-core-trace", "hsa-amd-trace", "hsa-image-trace",
         "hsa-finalizer-trace", "hsa-finalize-trace", "scratch-memory-trace", "rccl-trace", "kokkos-trace", "rocdecode-trace",
@@ -200,8 +208,9 @@ const REFUSED: [(&str, &[&str]); 7] = [
         "att-shader-engine-mask", "att-gpu-index", "att-perfcounters", "att-perfcounter-ctrl", "att-activity",
         "att-serialize-all", "att-consecutive-kernels",
     ]),
-    ("it uses the ROCm that the application loads", &["rocm-root", "sdk-soversion", "sdk-version"]),
-    ("it records only an application that it starts", &["attach", "pid p", "attach-duration-msec"]),
+    ("it uses the ROCm that the application loads", &["rocm-root", "sdk-soversion", "sdk-version", "readlink", "realpath"]),
+    ("it records only an application that it starts", &["attach", "pid p", "attach-duration-msec", "attach-sync-output"]),
+    ("it serves the developers of AMD's tool", &["benchmark-mode", "echo"]),
     ("it writes files for every process that has records", &["minimum-output-data", "profile-mpi-ranks"]),
 ];
 
@@ -280,7 +289,9 @@ impl Arguments {
             Arg::new(name).long(name).short(short).num_args(0..).default_missing_value("yes").hide(true)
         });
         let command = Self::command().mut_args(switch).args(refused).no_binary_name(true);
-        let matches = command.try_get_matches_from(words)?;
+        let matches = command
+            .try_get_matches_from(words)
+            .map_err(|error| unknown_option::refuse_by_name(error, "rocprofv3"))?;
         check_refused(&matches)?;
         let pmc_lengths =
             matches.get_occurrences::<String>("pmc").into_iter().flatten().map(Iterator::count).collect();

@@ -1,40 +1,65 @@
 //! Job files. Each job is a set of options under their long names, with underscores for hyphens.
 
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::Path;
 
 use yaml_rust2::parser::Parser;
 use yaml_rust2::{Event, Yaml, YamlLoader};
 
-const MAX_BYTES: u64 = 1 << 20;
+use crate::{text_file, ui};
+
+const MAX_MEBIBYTES: u64 = 1;
 const MAX_DEPTH: usize = 128;
 
-/// Each job as the words of a command line. JSON is read as the YAML that it also is.
+/// Each job as the words of a command line.
 pub fn read(path: &Path) -> Result<Vec<Vec<OsString>>, String> {
-    let mut text = String::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text))
-        .map_err(|cause| cause.to_string())?;
-    if text.len() as u64 > MAX_BYTES {
-        return Err("it is over 1 MiB".into());
+    let text = text_file::read(path, MAX_MEBIBYTES).map_err(|cause| cause.to_string())?;
+    let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
+    let lines: Vec<_> = (1..).zip(lines).filter(|(_, line)| !line.is_empty()).collect();
+    for (number, line) in &lines {
+        text_file::check(line).map_err(|problem| format!("line {number}: {problem}"))?;
     }
-    let text = text.trim_start_matches('\u{feff}');
+    // A job in YAML may have a line of counters too.
+    let has_jobs = lines.iter().any(|(_, line)| line.contains("jobs"));
+    if has_jobs || lines.iter().all(|(_, line)| counters_in(line).is_none()) {
+        return read_jobs(&text);
+    }
     // AMD's text files hold nothing but counters, a pass to a line.
-    let passes = text.lines().filter_map(|line| line.split('#').next()?.strip_prefix("pmc:"));
-    let passes: Vec<_> =
-        passes.map(|names| names.split([' ', '\t', ',', ';']).filter(|name| !name.is_empty())).collect();
-    if !passes.is_empty() {
-        return Ok(vec![
-            passes.into_iter().flat_map(|names| ["--pmc"].into_iter().chain(names)).map(Into::into).collect(),
-        ]);
+    let mut words = Vec::new();
+    for (number, line) in lines {
+        match counters_in(line) {
+            Some(names) => words.extend(["--pmc"].into_iter().chain(names).map(OsString::from)),
+            None => ui::warn(
+                &format!("{}:{number} does not start with pmc:, and has no effect", path.display()),
+                "put a pass's counters on one line, and give other options in YAML or on the command line",
+            ),
+        }
     }
+    Ok(vec![words])
+}
+
+fn counters_in(line: &str) -> Option<impl Iterator<Item = &str>> {
+    let (_, names) = line.split_once(':').filter(|(key, _)| key.trim().eq_ignore_ascii_case("pmc"))?;
+    let is_separator = |character: char| character.is_whitespace() || [',', ';'].contains(&character);
+    Some(names.split(is_separator).filter(|name| !name.is_empty()))
+}
+
+/// JSON is read as the YAML that it also is.
+fn read_jobs(text: &str) -> Result<Vec<Vec<OsString>>, String> {
     let as_json = serde_json::from_str::<serde_json::Value>(text).map(|json| json.to_string());
     let text = as_json.as_deref().unwrap_or(text);
     check_size(text)?;
     let documents = YamlLoader::load_from_str(text).map_err(|cause| cause.to_string())?;
-    let jobs = documents.first().and_then(|root| root["jobs"].as_vec()).filter(|jobs| !jobs.is_empty());
-    jobs.ok_or("it has no list of jobs")?.iter().map(words_of).collect()
+    let mut all = Vec::new();
+    for root in documents.iter().filter(|root| !root.is_null()) {
+        let jobs = root["jobs"].as_vec().ok_or("it has no list of jobs")?;
+        let mut keys = root.as_hash().into_iter().flatten().filter_map(|(key, _)| key.as_str());
+        if let Some(key) = keys.find(|key| *key != "jobs") {
+            ui::warn(&format!("{key} is outside the list of jobs, and has no effect"), "put it in each job");
+        }
+        jobs.iter().try_for_each(|job| words_of(job).map(|words| all.push(words)))?;
+    }
+    if all.is_empty() { Err("it has no list of jobs".into()) } else { Ok(all) }
 }
 
 /// A few aliases can stand for a tree of any size, and the loader recurses.

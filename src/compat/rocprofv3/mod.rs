@@ -114,8 +114,8 @@ fn run_pass(arguments: &Arguments, pass: Option<String>, inherited: &[(&str, OsS
     };
     let mut warnings = Warnings::default();
     let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;
-    Ok(run.finish(status, &mut warnings, |trace| {
-        let found = outputs.write(trace, &selection)?;
+    Ok(run.finish(status, &mut warnings, |trace, losses| {
+        let found = outputs.write(trace, losses, &selection)?;
         if arguments.memory_allocation_trace == Some(true) && !found.contains(&Domain::Allocation) {
             ui::warn(
                 "--memory-allocation-trace found nothing: only rocprofiler-sdk reports allocations",

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use lanescope_export::notes::{self, Purpose};
 use lanescope_export::rocprof::summary::Tables;
-use lanescope_export::rocprof::{Document, Domain, Selection, Subject, write_csv, write_otf2};
-use lanescope_trace::Trace;
+use lanescope_export::rocprof::{Document, Domain, Extras, Selection, Subject, write_csv, write_otf2};
+use lanescope_trace::{Loss, Trace};
 
 use super::arguments::{self, Arguments, Format, LogLevel};
 use crate::compat::placeholders::Values;
+use crate::export::name_left_out;
 use crate::ui;
 
 /// Where one pass's files go, with the placeholders still in.
@@ -85,16 +87,22 @@ impl<'a> Outputs<'a> {
     }
 
     /// One process's failure does not cost the others their files. Returns the domains that had records.
-    pub fn write(&mut self, trace: &Trace, selection: &Selection) -> Result<BTreeSet<Domain>> {
+    pub fn write(
+        &mut self,
+        trace: &Trace,
+        losses: &[Loss],
+        selection: &Selection,
+    ) -> Result<BTreeSet<Domain>> {
         let launch_time = self.started.duration_since(SystemTime::UNIX_EPOCH)?.as_secs() as libc::time_t;
         let (mut domains, mut failure) = (BTreeSet::new(), None);
-        Subject::each(trace, selection, |subject| {
+        Subject::each(trace, selection, Purpose::StandIn, |subject| {
             domains.extend(subject.domains());
             let values = Values::of(subject.process, trace.processes(), launch_time);
             subject.config["output_path"] = values.expand(&self.folder).into();
             subject.config["output_file"] = values.expand(&self.prefix).into();
             let written = self.claim(&values).and_then(|prefix| {
-                self.write_process(subject, &prefix).with_context(|| format!("{}_*", prefix.display()))
+                self.write_process(subject, losses, &prefix)
+                    .with_context(|| format!("{}_*", prefix.display()))
             });
             failure = failure.take().or(written.err());
             Ok(())
@@ -141,23 +149,22 @@ impl<'a> Outputs<'a> {
     }
 
     /// One format's failure does not cost the others.
-    fn write_process(&self, subject: &Subject, prefix: &Path) -> Result<()> {
+    fn write_process(&self, subject: &Subject, losses: &[Loss], prefix: &Path) -> Result<()> {
         let formats: BTreeSet<_> = self.arguments.output_format.iter().collect();
         let outcomes = formats.into_iter().map(|format| -> Result<()> {
             let paths = match (format.document(), with_stem(prefix, format.stem())) {
                 (Some(document), path) => document.write(subject, &path).map(|()| vec![path]),
                 (None, path) if *format == Format::Otf2 => write_otf2(subject, &path).map(|left_out| {
-                    if left_out > 0 {
-                        let count = ui::units::count(left_out);
-                        ui::warn(
-                            &format!("OTF2 has no place for {count} records"),
-                            "json and rocpd keep them",
-                        );
-                    }
+                    name_left_out("OTF2", &left_out, "json and rocpd keep them");
                     vec![path]
                 }),
                 (None, _) => {
-                    write_csv(subject, self.arguments.stats == Some(true), |stem| with_stem(prefix, stem))
+                    // Of a folder's formats these two are read first, and they hold the notes too.
+                    let has_fuller = [Format::Json, Format::Rocpd]
+                        .iter()
+                        .any(|fuller| self.arguments.output_format.contains(fuller));
+                    let extras = Extras { stats: self.arguments.stats == Some(true), notes: !has_fuller };
+                    write_csv(subject, extras, |stem| with_stem(prefix, stem))
                 }
             };
             paths.map(|paths| paths.iter().for_each(|path| self.announce(path)))
@@ -168,7 +175,7 @@ impl<'a> Outputs<'a> {
                 serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": subject.config}}]});
             self.write_text(&with_stem(prefix, "config.json"), &format!("{config:#}\n"))?;
         }
-        self.write_summary(subject, prefix)?;
+        self.write_summary(subject, losses, prefix)?;
         outcomes.into_iter().collect()
     }
 
@@ -178,7 +185,7 @@ impl<'a> Outputs<'a> {
         Ok(())
     }
 
-    fn write_summary(&self, subject: &Subject, prefix: &Path) -> Result<()> {
+    fn write_summary(&self, subject: &Subject, losses: &[Loss], prefix: &Path) -> Result<()> {
         let tables = Tables {
             per_domain: self.arguments.summary_per_domain == Some(true),
             groups: self.arguments.summary_groups.clone(),
@@ -195,9 +202,10 @@ impl<'a> Outputs<'a> {
             _ if text.is_empty() => Ok(()),
             "stderr" => Ok(io::stderr().write_all(indented().as_bytes())?),
             "stdout" => Ok(io::stdout().write_all(indented().as_bytes())?),
-            name => {
-                self.write_text(&with_stem(prefix, &format!("{}.txt", name.trim_end_matches(".txt"))), &text)
-            }
+            name => self.write_text(
+                &with_stem(prefix, &format!("{}.txt", name.trim_end_matches(".txt"))),
+                &(text + &notes::loss_lines(losses)),
+            ),
         }
     }
 }

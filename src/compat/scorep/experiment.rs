@@ -11,6 +11,7 @@ use lanescope_trace::Trace;
 use lanescope_wire::time::Nanos;
 
 use super::settings::Settings;
+use crate::export::name_left_out;
 use crate::ui;
 
 /// Where a run with no configured name works.
@@ -91,8 +92,10 @@ impl<'a> Experiment<'a> {
         let options = cube::Options { max_depth: self.settings.max_depth, machine };
         let profile =
             self.settings.profile_name().map(|name| cube::write(trace, &folder.join(name), &options));
-        if let left_out @ 1.. = archive.transpose()?.unwrap_or(0) {
-            ui::warn(&format!("the trace has no place for {left_out} events"), "--keep-files keeps them");
+        if let Some(mut left_out) = archive.transpose()? {
+            // Score-P's own traces have a collective as its messages, and an open that failed as its region.
+            left_out.retain(|rows| !["collectives", "file_ops"].contains(&rows.table));
+            name_left_out("the trace", &left_out, "--keep-files keeps them");
         }
         profile.transpose().map(drop)
     }

@@ -111,7 +111,7 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
         run.keep();
         ui::say("scorep", &format!("the run is kept in {}", folder.display()));
     }
-    let status = run.finish(status, &mut warnings, |trace| {
+    let status = run.finish(status, &mut warnings, |trace, _| {
         write(trace)?;
         let done = experiment.as_ref().map(Experiment::finish).transpose()?;
         done.and_then(|done| progress(format!("the results are in {}", done.display())));

@@ -1,6 +1,7 @@
 //! `anchor.xml`: the metrics, the regions, the call tree and the system tree. Cube's own parser is no general
 //! one, so this keeps to the elements, the order and the escapes of Score-P's files.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 
@@ -35,6 +36,9 @@ fn elements(out: &mut impl Write, elements: &[(&str, &str)]) -> io::Result<()> {
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\n<cube version=\"4.4\">")?;
     writeln!(out, "<attr key=\"Creator\" value=\"lanescope {}\"/>", env!("CARGO_PKG_VERSION"))?;
+    if let Some(troubles) = &profile.troubles {
+        writeln!(out, "<attr key=\"lanescope::troubles\" value=\"{}\"/>", Escaped(&troubles.to_string()))?;
+    }
     writeln!(
         out,
         "<attr key=\"CUBE_CT_AGGR\" value=\"SUM\"/>\n<doc>\n<mirrors>\n</mirrors>\n</doc>\n<metrics>"
@@ -50,24 +54,33 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "</metric>")?;
     }
     writeln!(out, "</metrics>\n<program>")?;
-    write_regions(profile, out)?;
-    write_tree(profile, out)?;
+    let settings = used_settings(profile);
+    write_regions(profile, &settings, out)?;
+    write_tree(profile, &settings, out)?;
     writeln!(out, "</program>\n<system>")?;
     write_system(profile, out)?;
     writeln!(out, "<topologies>\n</topologies>\n</system>\n</cube>")
 }
 
+/// The numbers of the settings that have a node, in order.
+fn used_settings(profile: &Profile) -> Vec<u32> {
+    let labels = profile.tree.nodes.iter().map(|node| node.label);
+    let numbers =
+        labels.filter_map(|label| if let Label::Setting(number) = label { Some(number) } else { None });
+    BTreeSet::from_iter(numbers).into_iter().collect()
+}
+
 /// In the order in which [`write_regions`] gives them.
-fn region_id(profile: &Profile, label: Label) -> usize {
+fn region_id(settings: &[u32], label: Label) -> usize {
     match label {
         Label::Program => 0,
         Label::Collapse => 1,
-        Label::Setting(number) => 2 + number as usize,
-        Label::Region(number) => 2 + profile.settings.labels.len() + number as usize,
+        Label::Setting(number) => 2 + settings.partition_point(|earlier| *earlier < number),
+        Label::Region(number) => 2 + settings.len() + number as usize,
     }
 }
 
-fn write_regions(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+fn write_regions(profile: &Profile, settings: &[u32], out: &mut impl Write) -> io::Result<()> {
     let mut ids = 0..;
     let mut write = |site: &Site, symbol: &str, (paradigm, role)| {
         let (file, line) =
@@ -87,10 +100,10 @@ fn write_regions(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     for name in [&profile.program, "COLLAPSE"] {
         write(&Site::named(name), name, (paradigm::MEASUREMENT_SYSTEM, role::ARTIFICIAL))?;
     }
-    for label in &profile.settings.labels {
-        write(&Site::named(label), label, (paradigm::USER, role::ARTIFICIAL))?;
+    for label in settings.iter().map(|number| profile.sums.settings.label(*number)) {
+        write(&Site::named(&label), &label, (paradigm::USER, role::ARTIFICIAL))?;
     }
-    let mut regions = profile.regions.all().iter();
+    let mut regions = profile.sums.regions.iter();
     regions.try_for_each(|region| write(&region.site, region.canonical_name(), region.paradigm_and_role()))
 }
 
@@ -124,11 +137,11 @@ fn role_name(role: u8) -> &'static str {
     }
 }
 
-fn write_tree(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+fn write_tree(profile: &Profile, settings: &[u32], out: &mut impl Write) -> io::Result<()> {
     let mut open = 0;
     for (id, (node, depth)) in profile.tree.depth_first().enumerate() {
         (depth..open).try_for_each(|_| writeln!(out, "</cnode>"))?;
-        let region = region_id(profile, profile.tree.nodes[node as usize].label);
+        let region = region_id(settings, profile.tree.nodes[node as usize].label);
         writeln!(out, "<cnode id=\"{id}\" calleeId=\"{region}\">")?;
         open = depth + 1;
     }
@@ -139,7 +152,7 @@ fn write_system(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "<systemtreenode Id=\"0\">")?;
     elements(out, &[("name", &format!("machine {}", profile.machine)), ("class", "machine")])?;
     let (mut group_ids, mut location_ids) = (0.., 0..);
-    for (id, groups) in (1..).zip(profile.groups.chunk_by(|a, b| a.host == b.host)) {
+    for (id, groups) in (1..).zip(profile.sums.groups.chunk_by(|a, b| a.host == b.host)) {
         writeln!(out, "<systemtreenode Id=\"{id}\">")?;
         elements(out, &[("name", &format!("node {}", groups[0].host)), ("class", "node")])?;
         for (group, id) in groups.iter().zip(&mut group_ids) {

@@ -92,8 +92,8 @@ impl Matrix {
         // Readers expect visits and times for every node.
         let (mut has_row, mut entries, mut columns) =
             (vec![metric.unit != "bytes"; order.len()], Sorter::default(), 0);
-        for location in profile.groups.iter().flat_map(|group| &group.locations) {
-            for (node, cell) in profile.cells.read::<(u32, Cell)>(location.cells)? {
+        for location in profile.sums.groups.iter().flat_map(|group| &group.locations) {
+            for (node, cell) in profile.sums.cells.read::<(u32, Cell)>(location.cells)? {
                 let (position, bits) = (positions[node as usize], (metric.value)(&cell));
                 if bits != 0 {
                     has_row[position as usize] = true;

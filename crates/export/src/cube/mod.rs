@@ -10,16 +10,16 @@ use std::path::Path;
 use anyhow::Result;
 use lanescope_otf2::meaning::Work;
 use lanescope_spill::{Block, Spool};
-use lanescope_trace::{Batch, FileRequest, Process, Site, SpanKind, Trace};
+use lanescope_trace::{Batch, FileRequest, Loss, Pause, Pauses, Process, Site, SpanKind, Trace};
 
 use self::metrics::{METRICS, Matrix};
-use crate::call_tree::Tree;
 use crate::call_tree::measure::{Bytes, Measure, Note};
 use crate::call_tree::settings::Settings;
-use crate::destination;
+use crate::call_tree::{self, Tree};
 use crate::locations::{DEFAULT_MACHINE, Lane, Locations, row_of};
 use crate::nested::{Kind, Row, Script};
 use crate::regions::Regions;
+use crate::{LeftOut, destination, fates, notes};
 
 const TAR_BLOCK_LEN: u64 = 512;
 
@@ -37,8 +37,8 @@ impl Default for Options {
     }
 }
 
-/// Returns how many rows had no place.
-pub fn write(trace: &Trace, path: &Path, options: &Options) -> Result<u64> {
+/// Returns the rows that had no place.
+pub fn write(trace: &Trace, path: &Path, options: &Options) -> Result<LeftOut> {
     export(trace, &crate::WHOLE, path, options)
 }
 
@@ -47,19 +47,21 @@ pub(crate) fn export(
     window: &RangeInclusive<i64>,
     path: &Path,
     options: &Options,
-) -> Result<u64> {
-    let machine = options.machine.as_deref().unwrap_or(DEFAULT_MACHINE).into();
-    let program = trace.processes().first().map(Process::program_name).unwrap_or_default();
-    let mut profile = Profile { program, machine, ..Profile::default() };
+) -> Result<LeftOut> {
     destination::file(path, |out| {
-        trace
-            .processes()
-            .iter()
-            .try_for_each(|process| profile.add(trace, process, window, options.max_depth))?;
-        profile.groups.sort_by(|a, b| (&a.host, a.rank).cmp(&(&b.host, b.rank)));
-        Ok(profile.write(out)?)
-    })?;
-    Ok(profile.left_out + profile.regions.unnamed)
+        let (tree, mut sums) = call_tree::grow(|tree| Sums::of(trace, window, options.max_depth, tree))?;
+        sums.groups.sort_by(|a, b| (&a.host, a.rank).cmp(&(&b.host, b.rank)));
+        let profile = Profile {
+            program: trace.processes().first().map(Process::program_name).unwrap_or_default(),
+            machine: options.machine.as_deref().unwrap_or(DEFAULT_MACHINE).into(),
+            troubles: notes::troubles(trace, &sums.losses),
+            tree,
+            sums,
+        };
+        profile.write(out)?;
+        profile.sums.regions.check().and(profile.sums.settings.check())?;
+        Ok(profile.sums.left_out)
+    })
 }
 
 struct Group {
@@ -76,56 +78,107 @@ struct Location {
     cells: Block,
 }
 
-#[derive(Default)]
 struct Profile {
     program: String,
     machine: String,
-    regions: Regions,
-    settings: Settings,
+    /// The trace's losses and failed processes, if it has any.
+    troubles: Option<serde_json::Value>,
     tree: Tree,
-    groups: Vec<Group>,
-    cells: Spool,
-    left_out: u64,
+    sums: Sums,
 }
 
-impl Profile {
+/// What one measurement of the trace gives, beside the tree.
+#[derive(Default)]
+struct Sums {
+    regions: Regions,
+    settings: Settings,
+    groups: Vec<Group>,
+    cells: Spool,
+    losses: Vec<Loss>,
+    left_out: LeftOut,
+}
+
+impl Sums {
+    fn of(trace: &Trace, window: &RangeInclusive<i64>, max_depth: usize, tree: &mut Tree) -> Result<Self> {
+        let mut sums = Self { losses: trace.known_losses().to_vec(), ..Self::default() };
+        trace
+            .batches()
+            .advance()?
+            .into_iter()
+            .for_each(|first| sums.left_out.add_tables(&fates::CUBE, first));
+        trace.processes().iter().try_for_each(|process| sums.add(trace, process, window, max_depth, tree))?;
+        Ok(sums)
+    }
+
     fn add(
         &mut self,
         trace: &Trace,
         process: &Process,
         window: &RangeInclusive<i64>,
         max_depth: usize,
+        tree: &mut Tree,
     ) -> Result<()> {
         let (mut locations, mut script) = Locations::new(process);
         let master = locations.master();
+        let mut pauses = Vec::new();
         crate::each_batch(trace.batches_of(process.id).with_dropped_time_as_pause(), window, |batch| {
             locations.learn(batch);
-            Ok(self.add_rows(batch, &master, &mut script)?)
+            pauses.extend_from_slice(&batch.pauses);
+            self.losses.extend_from_slice(&batch.losses);
+            self.left_out.add_tables(&fates::CUBE, batch);
+            Ok(self.add_rows(batch, &mut script)?)
         })?;
+        self.add_pauses(&Pauses::new(pauses), &master, &mut script)?;
         let Some(process_times_ns) = locations.times_ns(&script) else { return Ok(()) };
         let (host, name, rank) = (process.host.clone(), locations.group_name(), locations.rank);
         let mut group = Group { host, name, rank, locations: Vec::new() };
-        let without_track = script.play(|player| {
-            let (track, mut measure) = (player.track, Measure::new(&mut self.tree, max_depth));
+        // Cube derives a node's own time from its children, so a pause is a child, and is not taken off.
+        let no_pauses = Pauses::default();
+        script.play(|player| {
+            let track = player.track;
+            let mut measure = Measure::new(tree, max_depth, &no_pauses);
             player.play(&mut measure)?;
             let is_master = track.lane == master && track.side == 0;
             let times_ns = if is_master { process_times_ns } else { [track.start_ns, track.end_ns] };
-            let (cells, too_deep) = measure.finish(times_ns, is_master);
-            self.left_out += too_deep;
-            let cells = self.cells.write(&Vec::from_iter(cells))?;
+            let cells = measure.finish(times_ns, is_master, &mut self.left_out)?;
             group.locations.push(Location {
                 name: locations.name(track),
                 is_stream: track.lane.device().is_some(),
-                cells,
+                cells: self.cells.write(&Vec::from_iter(cells))?,
             });
             Ok(())
         })?;
-        self.left_out += without_track;
         self.groups.push(group);
         Ok(())
     }
 
-    fn add_rows(&mut self, batch: &Batch, master: &Lane, script: &mut Script<Lane, Note>) -> io::Result<()> {
+    /// Puts each pause on the master thread, and on every other thread that lived through some of it.
+    fn add_pauses(
+        &mut self,
+        pauses: &Pauses,
+        master: &Lane,
+        script: &mut Script<Lane, Note>,
+    ) -> io::Result<()> {
+        let threads = script.tracks().iter().filter(|track| matches!(track.lane, Lane::Thread(_)));
+        let lifetimes = threads.map(|track| {
+            let lifetime = if track.lane == *master { crate::WHOLE } else { track.start_ns..=track.end_ns };
+            (track.lane.clone(), lifetime)
+        });
+        let lifetimes: Vec<_> = lifetimes.collect();
+        for Pause { start_ns, end_ns } in pauses.iter() {
+            let region = self.regions.number(&Site::named("MEASUREMENT OFF"), Work::Span(SpanKind::Marker));
+            for (lane, lifetime) in &lifetimes {
+                let start_ns = start_ns.max(*lifetime.start());
+                let end_ns = end_ns.min(*lifetime.end());
+                if start_ns <= end_ns {
+                    script.push(lane, Row::span(Kind::Marker, region, start_ns, end_ns))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_rows(&mut self, batch: &Batch, script: &mut Script<Lane, Note>) -> io::Result<()> {
         for span in &batch.spans {
             let region = self.regions.of_site(&batch.sites, span.site, Work::Span(span.kind));
             script.push(&Lane::Thread(span.tid), row_of(span, region))?;
@@ -134,16 +187,9 @@ impl Profile {
             let region = self.regions.of_site(&batch.sites, op.site, Work::Op(op.kind));
             script.push(&Lane::of_op(op), Row::span(Kind::Op, region, op.start_ns, op.end_ns))?;
         }
-        for pause in &batch.pauses {
-            let region = self.regions.number(&Site::named("MEASUREMENT OFF"), Work::Span(SpanKind::Marker));
-            script.push(master, Row::span(Kind::Marker, region, pause.start_ns, pause.end_ns))?;
-        }
         for parameter in &batch.parameters {
-            match self.settings.of(parameter) {
-                Some(it) => script
-                    .push(&Lane::Thread(parameter.tid), Row::point(parameter.time_ns, Note::Setting(it)))?,
-                None => self.left_out += 1,
-            }
+            let setting = Note::Setting(self.settings.of(parameter));
+            script.push(&Lane::Thread(parameter.tid), Row::point(parameter.time_ns, setting))?;
         }
         // As in Score-P, bytes count in the call that sends them, and in the one that completes their receipt.
         for message in batch.messages.iter().filter(|message| !message.cancelled) {
@@ -161,12 +207,11 @@ impl Profile {
             };
             script.push(&Lane::Thread(op.tid), Row::point(op.start_ns, Note::Bytes(bytes)))?;
         }
-        self.left_out +=
-            (batch.counters.len() + batch.samples.len() + batch.allocations.len() + batch.hardware_rows())
-                as u64;
         Ok(())
     }
+}
 
+impl Profile {
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         for (id, metric) in METRICS.iter().enumerate() {
             if let Some(matrix) = Matrix::of(metric, self)? {

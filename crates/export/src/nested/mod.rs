@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::stack::Stack;
 
-/// For each lane. Readers open a file for each track.
+/// For each lane. Rows that fit none of these share one more track, on which they are not nested.
 const MAX_SIDE_TRACKS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,6 +95,13 @@ pub struct Track<L> {
     pub end_ns: i64,
 }
 
+impl<L> Track<L> {
+    /// If not, its rows are played one after the other, whole, though they overlap in time.
+    pub fn is_nested(&self) -> bool {
+        self.side <= MAX_SIDE_TRACKS
+    }
+}
+
 /// Takes rows in any order, and is fastest if each lane's come about as they end.
 pub struct Script<L, N: Note> {
     tracks: Vec<Track<L>>,
@@ -139,6 +146,11 @@ impl<L: Clone + Eq + Hash, N: Note> Script<L, N> {
         self.rows.push(number, row)
     }
 
+    /// One for each lane, with the times of its rows so far.
+    pub fn tracks(&self) -> &[Track<L>] {
+        &self.tracks
+    }
+
     /// The first start and the last end, if there are rows.
     pub fn times_ns(&self) -> Option<[i64; 2]> {
         let start_ns = self.tracks.iter().map(|track| track.start_ns).min()?;
@@ -146,31 +158,47 @@ impl<L: Clone + Eq + Hash, N: Note> Script<L, N> {
         (start_ns <= end_ns).then_some([start_ns, end_ns])
     }
 
-    /// Calls `visit` for each lane, and then for each side track. Returns how many rows found no track.
-    pub fn play(self, mut visit: impl FnMut(Player<L, N>) -> io::Result<()>) -> io::Result<u64> {
-        let (mut script, mut left_out) = (self, 0);
+    /// Calls `visit` for each lane, and then for each side track.
+    pub fn play(self, mut visit: impl FnMut(Player<L, N>) -> io::Result<()>) -> io::Result<()> {
+        let mut script = self;
         // All rows fit their side tracks, so there are two rounds at most.
         while !script.tracks.is_empty() {
             let (mut rows, mut sides) = (script.rows.into_sorted()?, Self::default());
             for track in &script.tracks {
-                visit(Player { track, rows: &mut rows, sides: &mut sides, left_out: &mut left_out })?;
+                visit(Player { track, rows: &mut rows, sides: &mut sides })?;
             }
             script = sides;
         }
-        Ok(left_out)
+        Ok(())
     }
 }
 
-/// Must be played.
+/// Must be played or skipped.
 pub struct Player<'a, L, N: Note> {
     pub track: &'a Track<L>,
     rows: &'a mut SortedLanes<Row<N>>,
     sides: &'a mut Script<L, N>,
-    left_out: &'a mut u64,
 }
 
 impl<L: Clone + Eq + Hash, N: Note> Player<'_, L, N> {
+    /// Returns how many rows the track has.
+    pub fn skip(self) -> io::Result<u64> {
+        let mut count = 0;
+        self.rows.drain_lane(|_| {
+            count += 1;
+            Ok(())
+        })?;
+        Ok(count)
+    }
+
     pub fn play(self, listener: &mut impl Listener<N>) -> io::Result<()> {
+        if !self.track.is_nested() {
+            return self.rows.drain_lane(|row| {
+                crate::check_cancelled()?;
+                listener.enter(row.start_ns, &row, true)?;
+                listener.leave(row.end_ns(), &row, true)
+            });
+        }
         let mut stack = Stack::new(listener);
         // Each one's number, and the ends of its open rows.
         let mut sides: Vec<(usize, Vec<i64>)> = Vec::new();
@@ -183,15 +211,14 @@ impl<L: Clone + Eq + Hash, N: Note> Player<'_, L, N> {
                 while ends.pop_if(|end_ns| *end_ns <= row.start_ns).is_some() {}
                 ends.last().is_none_or(|end_ns| row.kind != Kind::Op && row.end_ns() <= *end_ns)
             };
-            let side = sides.iter_mut().position(has_room).unwrap_or(sides.len());
-            if side == MAX_SIDE_TRACKS {
-                *self.left_out += 1;
-                return Ok(());
-            }
+            let nested_sides = sides.len().min(MAX_SIDE_TRACKS);
+            let side = sides[..nested_sides].iter_mut().position(has_room).unwrap_or(nested_sides);
             if side == sides.len() {
                 sides.push((self.sides.add_track(self.track.lane.clone(), side + 1), Vec::new()));
             }
-            sides[side].1.push(row.end_ns());
+            if side < MAX_SIDE_TRACKS {
+                sides[side].1.push(row.end_ns());
+            }
             row.kind = Kind::Call;
             self.sides.push_on(sides[side].0, row)
         })?;
@@ -258,6 +285,12 @@ mod tests {
         assert_eq!(played(calls), ["a1()3", "b2()4 c5()6"]);
         let ops = [span(Op, 'a', 1, 9), span(Op, 'b', 2, 8), span(Op, 'c', 3, 4), span(Op, 'd', 9, 10)];
         assert_eq!(played(ops), ["a1()9 d9()10", "b2()8", "c3()4"]);
+    }
+
+    #[test]
+    fn rows_that_fit_no_side_track_are_still_played() {
+        let tracks = played((0..600).map(|start| span(Detached, 'r', start, start + 1000)));
+        assert_eq!((tracks.len(), tracks.concat().matches('r').count()), (MAX_SIDE_TRACKS + 2, 600));
     }
 
     #[test]

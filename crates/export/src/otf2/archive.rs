@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use lanescope_otf2::codes::region_flag;
-use lanescope_otf2::meaning::{CREATOR, Description, Fact};
+use lanescope_otf2::meaning::{CREATOR, Description, Fact, RECORD_PREFIX};
 use lanescope_otf2::{
     Anchor, Definition, DefinitionWriter, EventWriter, Paths, UNDEFINED, UNDEFINED_64, Value, Wide,
 };
@@ -39,6 +39,7 @@ pub enum Id {
     Place,
     File,
     Handle,
+    Record,
 }
 
 pub struct Archive {
@@ -204,6 +205,18 @@ impl Archive {
     pub fn group_property(&mut self, group: u32, fact: Fact, value: Value) {
         let (name, legacy) = self.property(fact, value);
         self.define(Definition::LocationGroupProperty { group, name, legacy, value: Some(value) });
+    }
+
+    /// Stores a [record](lanescope_trace::carried) for the process that is this location group.
+    pub fn store_record(&mut self, group: u32, json: &str) {
+        let name = format!("{RECORD_PREFIX}{}", self.next_id(Id::Record));
+        let [name, text] = [&name, json].map(|text| self.string(text));
+        self.define(Definition::LocationGroupProperty {
+            group,
+            name,
+            legacy: text,
+            value: Some(Value::Text(text)),
+        });
     }
 
     pub fn location_property(&mut self, location: u64, fact: Fact, value: Value) {

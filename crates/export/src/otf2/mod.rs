@@ -15,6 +15,7 @@ use std::path::Path;
 use anyhow::Result;
 use lanescope_otf2::codes::{group, node_domain, paradigm};
 use lanescope_otf2::{Definition, Paths, UNDEFINED};
+use lanescope_trace::carried::Row;
 use lanescope_trace::{Process, ProcessId, Trace};
 use rustc_hash::FxHashMap;
 
@@ -25,33 +26,47 @@ pub(crate) use self::location::{Note, Scribe};
 pub(crate) use self::mpi::Routes;
 use self::process::ProcessWriter;
 use self::rows::Rows;
-use crate::destination;
+use crate::left_out::{self, LeftOut};
 use crate::locations::{DEFAULT_MACHINE, Locations};
+use crate::notes::{Notes, Purpose};
+use crate::{destination, fates};
+
+/// Groups are defined after each so many regions, and a name that comes again gets a second group. So a group
+/// fits in a chunk.
+const REGIONS_PER_ROUND: u32 = 1 << 18;
+/// Readers open a file for each location, so rows that overlap without end cannot each get one.
+pub(crate) const TOO_MANY_AT_ONCE: &str = "over 512 overlap on one thread or stream";
 
 /// Writes the archive whose anchor is `anchor`, such as `DIR/traces.otf2`, in place of any earlier one of that
-/// name. `machine` names the root of the system tree. Returns how many rows had no place.
-pub fn write(trace: &Trace, anchor: &Path, machine: Option<&str>) -> Result<u64> {
-    write_within(trace, &crate::WHOLE, anchor, machine.unwrap_or(DEFAULT_MACHINE))
+/// name. `machine` names the root of the system tree. Returns the rows that had no place.
+pub fn write(trace: &Trace, anchor: &Path, machine: Option<&str>) -> Result<LeftOut> {
+    write_within(trace, &crate::WHOLE, anchor, machine.unwrap_or(DEFAULT_MACHINE), Purpose::StandIn)
 }
 
 /// `path` is the anchor, or the folder that is to hold it.
-pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<u64> {
+pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    let write = |anchor: &Path| write_within(trace, window, anchor, DEFAULT_MACHINE, Purpose::Export);
     if Paths::is_anchor(path) {
-        return write_within(trace, window, path, DEFAULT_MACHINE);
+        write(path)
+    } else {
+        destination::shared_folder(path, || write(&path.join("traces.otf2")))
     }
-    destination::shared_folder(path, || {
-        write_within(trace, window, &path.join("traces.otf2"), DEFAULT_MACHINE)
-    })
 }
 
-fn write_within(trace: &Trace, window: &RangeInclusive<i64>, anchor: &Path, machine: &str) -> Result<u64> {
+fn write_within(
+    trace: &Trace,
+    window: &RangeInclusive<i64>,
+    anchor: &Path,
+    machine: &str,
+    purpose: Purpose,
+) -> Result<LeftOut> {
     let (time_ns, wall_ns) = (trace.start_ns(), trace.clock_offsets().wall_ns);
     let start = Start { time_ns, date_ns: (wall_ns != 0).then(|| time_ns.saturating_add(wall_ns)) };
-    let mut left_out = 0;
+    let mut left_out = LeftOut::default();
     Archive::write(anchor, machine, start, |archive| {
-        let mut writer = Writer::new(archive, machine);
+        let mut writer = Writer::new(archive, machine, purpose);
         trace.processes().iter().try_for_each(|process| writer.add(trace, process, window))?;
-        writer.finish().map(|count| left_out = count)
+        writer.finish(trace).map(|rows| left_out = rows)
     })?;
     Ok(left_out)
 }
@@ -64,11 +79,14 @@ struct Writer<'a> {
     rows: Rows,
     files: Files,
     communicators: Communicators,
-    left_out: u64,
+    purpose: Purpose,
+    /// The notes of the processes that get no location group.
+    guests: Notes,
+    left_out: LeftOut,
 }
 
 impl<'a> Writer<'a> {
-    fn new(archive: &'a mut Archive, machine: &str) -> Self {
+    fn new(archive: &'a mut Archive, machine: &str, purpose: Purpose) -> Self {
         let machine = archive.node(machine, "machine", UNDEFINED);
         archive.define(Definition::SystemNodeDomain { node: machine, domain: node_domain::MACHINE });
         Self {
@@ -79,7 +97,9 @@ impl<'a> Writer<'a> {
             rows: Rows::default(),
             files: Files::default(),
             communicators: Communicators::default(),
-            left_out: 0,
+            purpose,
+            guests: Notes::default(),
+            left_out: LeftOut::default(),
         }
     }
 
@@ -94,37 +114,61 @@ impl<'a> Writer<'a> {
     fn add(&mut self, trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Result<()> {
         let ((mut locations, mut script), mut routes) = (Locations::new(process), Routes::default());
         let node = self.node(&process.host);
+        let mut notes = Notes::new(trace, process, window);
         crate::each_batch(trace.batches_of(process.id).with_dropped_time_as_pause(), window, |batch| {
             locations.learn(batch);
             batch.communicators.iter().for_each(|communicator| routes.learn(communicator));
             self.rows.add(batch, &locations.master(), self.archive, &mut script)?;
             batch.messages.iter().try_for_each(|message| routes.add(message, self.archive, &mut script))?;
             batch.file_ops.iter().try_for_each(|op| self.files.add(op, node, self.archive, &mut script))?;
-            self.left_out += (batch.samples.len() + batch.allocations.len() + batch.hardware_rows()) as u64;
+            notes.add_context(trace, batch);
+            self.left_out.add_tables(&fates::OTF2, batch);
+            let failed_opens = batch.file_ops.iter().filter(|op| op.descriptor.is_none()).count();
+            self.left_out.add(left_out::Rows::some("file_ops", "opens that failed"), failed_opens as u64);
             Ok(())
         })?;
         self.files.define_handles(self.archive);
+        notes.retain(|row| !matches!(row, Row::Pauses(_)));
         if let Some(times_ns) = locations.times_ns(&script) {
             let parent = process.parent.and_then(|parent| self.groups.get(&parent)).copied();
             let writer = ProcessWriter::new(self.archive, locations, times_ns, node, parent);
-            self.groups.insert(process.id, writer.group);
-            self.left_out += writer.write(script, &mut routes, &mut self.communicators)?;
+            let group = writer.group;
+            self.groups.insert(process.id, group);
+            writer.write(script, &mut routes, &mut self.communicators, &mut self.left_out)?;
+            notes.iter().for_each(|record| self.archive.store_record(group, &record.to_json()));
+        } else {
+            self.guests.host(process, notes, self.purpose);
         }
-        self.left_out += routes.left_out;
+        routes.count_left_out(&mut self.left_out);
         Ok(())
     }
 
-    /// Returns how many rows had no place.
-    fn finish(self) -> Result<u64> {
+    fn finish(mut self, trace: &Trace) -> Result<LeftOut> {
+        self.guests.add_whole_trace(trace);
+        if self.purpose == Purpose::Export {
+            self.guests.add_left_out(trace, &self.left_out);
+        }
+        if let Some(first_group) = self.groups.values().min() {
+            self.guests.iter().for_each(|record| self.archive.store_record(*first_group, &record.to_json()));
+        }
         self.communicators.define(self.archive, self.machine)?;
-        let mut groups = BTreeMap::<_, Vec<u64>>::new();
-        for (id, region) in (0..).zip(self.rows.regions.all()) {
-            self.archive.region(id, region, region.paradigm_and_role())?;
-            region.group().into_iter().for_each(|name| groups.entry(name).or_default().push(id.into()));
+        let mut groups = BTreeMap::<String, Vec<u64>>::new();
+        let define_groups = |archive: &mut Archive, groups: &mut BTreeMap<String, Vec<u64>>| {
+            for (name, members) in std::mem::take(groups) {
+                archive.group(&name, group::REGIONS, paradigm::USER, members);
+            }
+        };
+        for (id, region) in (0_u32..).zip(self.rows.regions.iter()) {
+            self.archive.region(id, &region, region.paradigm_and_role())?;
+            if let Some(name) = region.group() {
+                groups.entry(name.into()).or_default().push(id.into());
+            }
+            if (id + 1).is_multiple_of(REGIONS_PER_ROUND) {
+                define_groups(self.archive, &mut groups);
+            }
         }
-        for (name, members) in groups {
-            self.archive.group(name, group::REGIONS, paradigm::USER, members);
-        }
-        Ok(self.left_out + self.rows.regions.unnamed)
+        define_groups(self.archive, &mut groups);
+        self.rows.regions.check()?;
+        Ok(self.left_out)
     }
 }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::archive::Archive;
 use super::communicators::{Communicators, MAX_COMMUNICATORS, MAX_MEMBERS};
 use super::location::Note;
+use crate::left_out::{LeftOut, Rows};
 use crate::locations::Lane;
 use crate::nested::{Row, Script};
 
@@ -37,7 +38,9 @@ pub struct Routes {
     members: usize,
     requests: u64,
     /// Messages whose communicator or peer is not known.
-    pub left_out: u64,
+    left_out: u64,
+    /// The rows of communicators that were given, whether or not they fit.
+    learned: u64,
 }
 
 impl Routes {
@@ -50,10 +53,19 @@ impl Routes {
     }
 
     pub fn learn(&mut self, communicator: &Communicator) {
+        self.learned += 1;
         if let Some(number) = self.number(&communicator.name).filter(|_| self.members < MAX_MEMBERS) {
             self.members += communicator.members.len();
             self.known[number].members = Some(communicator.members.clone());
         }
+    }
+
+    /// Call it after the process has been written.
+    pub fn count_left_out(&self, left_out: &mut LeftOut) {
+        left_out.add(Rows::some("messages", "with no known peer or communicator"), self.left_out);
+        let defined = self.known.iter().filter(|known| known.id.is_some()).count() as u64;
+        left_out
+            .add(Rows::some("communicators", "beyond 131,072 of them"), self.learned.saturating_sub(defined));
     }
 
     /// Gives the communicators their ids. Returns the number of the process's job.

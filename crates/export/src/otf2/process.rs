@@ -14,6 +14,7 @@ use super::archive::Archive;
 use super::communicators::Communicators;
 use super::location::{Note, Scribe};
 use super::mpi::Routes;
+use crate::left_out::{LeftOut, Rows};
 use crate::locations::{Lane, Locations};
 use crate::nested::{Player, Script, Track};
 
@@ -65,22 +66,28 @@ impl<'a> ProcessWriter<'a> {
         }
     }
 
-    /// Returns how many rows found no location.
     pub fn write(
         mut self,
         script: Script<Lane, Note>,
         routes: &mut Routes,
         communicators: &mut Communicators,
-    ) -> Result<u64> {
+        left_out: &mut LeftOut,
+    ) -> Result<()> {
         let job = self.locations.rank.map(|rank| (routes.join(rank, self.times_ns, communicators), rank));
-        let left_out = script.play(|player| self.write_track(player, routes, communicators.next_id()))?;
+        script.play(|player| {
+            if player.track.is_nested() {
+                return self.write_track(player, routes, communicators.next_id());
+            }
+            let table = if player.track.lane.device().is_some() { "device_ops" } else { "spans" };
+            player.skip().map(|count| left_out.add(Rows::some(table, super::TOO_MANY_AT_ONCE), count))
+        })?;
         if let Some((job, rank)) = job {
             communicators.set_master(job, rank, self.threads[0]);
         }
         if self.threads.len() > 1 {
             communicators.add_threads(self.threads);
         }
-        Ok(left_out)
+        Ok(())
     }
 
     /// `threads` is the communicator of the process's threads.

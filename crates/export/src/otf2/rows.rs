@@ -69,7 +69,7 @@ impl Rows {
     fn span(&mut self, span: &Span, batch: &Batch, archive: &mut Archive) -> Row<Note> {
         let work = Work::Span(span.kind);
         let mut row = row_of(span, self.regions.of_site(&batch.sites, span.site, work));
-        let has_regions_kind = self.regions.all()[row.region as usize].work == work;
+        let has_regions_kind = self.regions.get(row.region).work == work;
         let is_ordinary = has_regions_kind
             && matches!(
                 span,

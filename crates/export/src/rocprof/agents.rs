@@ -69,6 +69,12 @@ impl Agent {
         if index == AgentIndex::Node { ("Agent", self.node) } else { (self.kind(), self.index_in_kind()) }
     }
 
+    /// What the tables call it, once a file that has its [label](Self::label) is read back.
+    pub fn label_when_read(&self, index: AgentIndex) -> String {
+        let (word, number) = self.label(index);
+        if index == AgentIndex::Node { number.to_string() } else { format!("{word} {number}") }
+    }
+
     /// Of one of the [`COLUMNS`]. A trace does not hold a device's sizes. They are 0, or 1 where AMD's readers
     /// tell a GPU by them.
     pub fn value(&self, column: &str) -> Value {

@@ -1,14 +1,16 @@
 //! A process's exact counts, kept from one pass to the next, since they may come long before or after their op.
 
+use std::cell::RefCell;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use lanescope_spill::{BLOCK_ROWS, Block, Keyed, Sorter, Spool};
 use lanescope_trace::{Batch, Metric};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-/// Later ones are counted as left out.
-const MAX_VALUES: usize = 4 << 20;
-
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Value {
     correlation: u64,
     dispatch: u64,
@@ -16,63 +18,163 @@ struct Value {
     value: f64,
 }
 
-/// A counter's id is its place among the `counters`, from 1.
+impl Keyed for Value {
+    type Key = u64;
+
+    fn key(&self) -> u64 {
+        self.correlation
+    }
+}
+
+/// [`BLOCK_ROWS`] values in the file, or fewer in the last page.
+struct Page {
+    block: Block,
+    last_correlation: u64,
+}
+
+/// One counter's value for one dispatch.
+pub struct Count<'a> {
+    /// The counter's place among the `counters`, from 1.
+    pub id: usize,
+    pub name: &'a str,
+    pub value: f64,
+}
+
+/// The values lie in a file, sorted by correlation, and are found by their position in it.
 #[derive(Default)]
 pub struct Counts {
     /// Each with the device that it was counted on.
     pub counters: Vec<(Arc<Metric>, Arc<str>)>,
-    values: Vec<Value>,
+    unsorted: Sorter<Value>,
+    spool: Spool,
+    pages: Vec<Page>,
+    /// The number and the values of the page that was read last. Ops come about in the order of their launches.
+    current: RefCell<Option<(usize, Vec<Value>)>>,
 }
 
 /// How far each launch of several dispatches has got in a pass.
 pub type Progress = FxHashMap<u64, usize>;
 
 impl Counts {
-    /// Returns how many were left out.
-    pub fn add(&mut self, batch: &Batch) -> u64 {
-        let before = self.values.len();
-        for row in batch.kernel_metrics.iter().take(MAX_VALUES - before) {
-            let known =
-                self.counters.iter().position(|it| it.0.name == row.metric.name && it.1 == row.device);
+    /// AMD's formats have no place for a count with no op, so that is only carried.
+    pub fn add(&mut self, batch: &Batch) -> io::Result<()> {
+        for row in &batch.kernel_metrics {
+            let is_same = |(metric, device): &(Arc<Metric>, Arc<str>)| {
+                metric.name == row.metric.name && *device == row.device
+            };
+            let known = self.counters.iter().position(is_same);
             self.counters.extend(known.is_none().then(|| (row.metric.clone(), row.device.clone())));
-            let (counter, dispatch, value) =
-                (known.map_or(self.counters.len(), |it| it + 1), row.dispatch, row.value);
-            self.values.extend(row.correlation.map(|correlation| Value {
-                correlation,
-                dispatch,
-                counter,
-                value,
-            }));
+            let counter = known.map_or(self.counters.len(), |position| position + 1);
+            if let Some(correlation) = row.correlation {
+                self.unsorted.push(Value {
+                    correlation,
+                    dispatch: row.dispatch,
+                    counter,
+                    value: row.value,
+                })?;
+            }
         }
-        (batch.kernel_metrics.len() - (self.values.len() - before)) as u64
+        Ok(())
     }
 
-    pub fn sort(&mut self) {
-        self.values.sort_by_key(|value| value.correlation);
+    pub fn sort(&mut self) -> io::Result<()> {
+        let mut sorted = std::mem::take(&mut self.unsorted).into_sorted()?;
+        loop {
+            let page = std::iter::from_fn(|| sorted.pop().transpose()).take(BLOCK_ROWS);
+            let page = page.collect::<io::Result<Vec<_>>>()?;
+            let Some(last) = page.last() else { return Ok(()) };
+            self.pages.push(Page { last_correlation: last.correlation, block: self.spool.write(&page)? });
+        }
+    }
+
+    /// `None` past the last page.
+    fn in_page<T>(&self, number: usize, read: impl FnOnce(&[Value]) -> T) -> io::Result<Option<T>> {
+        let Some(page) = self.pages.get(number) else { return Ok(None) };
+        let mut current = self.current.borrow_mut();
+        let (_, values) = match current.take().filter(|(held, _)| *held == number) {
+            Some(held) => current.insert(held),
+            None => current.insert((number, self.spool.read(page.block)?)),
+        };
+        Ok(Some(read(values)))
+    }
+
+    fn value(&self, position: usize) -> io::Result<Option<Value>> {
+        Ok(self
+            .in_page(position / BLOCK_ROWS, |values| values.get(position % BLOCK_ROWS).copied())?
+            .flatten())
+    }
+
+    fn first_of(&self, correlation: u64) -> io::Result<usize> {
+        let page = self.pages.partition_point(|page| page.last_correlation < correlation);
+        let within =
+            self.in_page(page, |values| values.partition_point(|value| value.correlation < correlation))?;
+        Ok(page * BLOCK_ROWS + within.unwrap_or(0))
     }
 
     /// Where the values of the launch's next dispatch are.
-    pub fn next_of(&self, correlation: u64, progress: &mut Progress) -> Range<usize> {
-        let first = || self.values.partition_point(|value| value.correlation < correlation);
-        let start = progress.get(&correlation).copied().unwrap_or_else(first);
-        let rest = &self.values[start..];
-        let end = start
-            + rest
-                .iter()
-                .take_while(|it| (it.correlation, it.dispatch) == (correlation, rest[0].dispatch))
-                .count();
-        if progress.contains_key(&correlation)
-            || self.values.get(end).is_some_and(|it| it.correlation == correlation)
-        {
+    pub fn next_of(&self, correlation: u64, progress: &mut Progress) -> io::Result<Range<usize>> {
+        let start =
+            progress.get(&correlation).map_or_else(|| self.first_of(correlation), |start| Ok(*start))?;
+        let dispatch_at = |position| -> io::Result<Option<u64>> {
+            let value = self.value(position)?.filter(|value| value.correlation == correlation);
+            Ok(value.map(|value| value.dispatch))
+        };
+        let dispatch = dispatch_at(start)?;
+        let mut end = start;
+        while dispatch.is_some() && dispatch_at(end)? == dispatch {
+            end += 1;
+        }
+        if progress.contains_key(&correlation) || dispatch_at(end)?.is_some() {
             progress.insert(correlation, end);
         }
-        start..end
+        Ok(start..end)
     }
 
-    /// Each counter's id, its name and its value.
-    pub fn at(&self, (start, end): (usize, usize)) -> impl Iterator<Item = (usize, &str, f64)> {
-        self.values[start..end]
-            .iter()
-            .map(|it| (it.counter, &*self.counters[it.counter - 1].0.name, it.value))
+    pub fn at(&self, (start, end): (usize, usize)) -> io::Result<Vec<Count<'_>>> {
+        let count = |Value { counter, value, .. }| Count {
+            id: counter,
+            name: &self.counters[counter - 1].0.name,
+            value,
+        };
+        (start..end)
+            .filter_map(|position| self.value(position).transpose())
+            .map(|value| value.map(count))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lanescope_trace::{KernelMetric, Role, SiteRef, Summing};
+
+    use super::*;
+
+    #[test]
+    fn each_dispatch_finds_its_values_across_pages() {
+        let metric = |name: &str| {
+            Arc::new(Metric { name: name.into(), unit: None, summing: Summing::Sum, role: Role::Other })
+        };
+        let metrics = ["a", "b", "c"].map(metric);
+        let row = |dispatch: u64, metric: &Arc<Metric>| KernelMetric {
+            device: "0".into(),
+            dispatch,
+            kernel: SiteRef::UNKNOWN,
+            // Each launch has two dispatches, and the launches come in reverse.
+            correlation: Some(1000 - dispatch / 2),
+            metric: metric.clone(),
+            value: dispatch as f64,
+        };
+        let rows = (0..2000).flat_map(|dispatch| metrics.iter().map(move |metric| row(dispatch, metric)));
+        let mut counts = Counts::default();
+        counts.add(&Batch { kernel_metrics: rows.collect(), ..Batch::default() }).unwrap();
+        counts.sort().unwrap();
+        let mut progress = Progress::default();
+        for dispatch in 0..2000 {
+            let range = counts.next_of(1000 - dispatch / 2, &mut progress).unwrap();
+            let found = counts.at((range.start, range.end)).unwrap();
+            let found: Vec<_> = found.iter().map(|count| (count.name, count.value)).collect();
+            assert_eq!(found, ["a", "b", "c"].map(|name| (name, dispatch as f64)));
+        }
+        assert!(counts.next_of(5000, &mut progress).unwrap().is_empty());
     }
 }

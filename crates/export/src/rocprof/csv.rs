@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::agents::COLUMNS;
+use super::counts::Count;
 use super::records::{Domain, Record, Stamp, What};
 use super::stats::{self, Stats, scientific};
 use super::subject::Subject;
@@ -16,8 +17,11 @@ use crate::destination;
 /// Tells an export's files from rocprofv3's own, which a later export must not replace.
 pub const EXPORT_PREFIX: &str = "pid";
 
+/// Holds the rows that AMD's files have no column for, such as losses.
+const NOTES_FILE: &str = "lanescope_notes.csv";
+
 pub fn is_file_name(name: &str) -> bool {
-    let is_table = ["_agent_info.csv", "_trace.csv", "_counter_collection.csv", "_stats.csv"]
+    let is_table = ["_agent_info.csv", "_trace.csv", "_counter_collection.csv", "_stats.csv", NOTES_FILE]
         .iter()
         .any(|end| name.ends_with(end));
     is_table && name.starts_with(EXPORT_PREFIX)
@@ -35,14 +39,24 @@ impl Display for Quoted<'_> {
     }
 }
 
+/// Which files are written beside those of the records.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub stats: bool,
+    /// The file of notes, if there is anything to note.
+    pub notes: bool,
+}
+
 /// `path_of` is given the end of each file's name. Returns the paths.
-pub fn write(subject: &Subject, with_stats: bool, path_of: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+pub fn write(subject: &Subject, extras: Extras, path_of: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
     // An earlier run's files would pass for this one's.
     let stems = Domain::ALL.map(|domain| domain.words().stem).into_iter().chain(["domain"]);
     for name in stems.flat_map(|stem| ["trace", "stats"].map(|end| format!("{stem}_{end}.csv"))) {
         let _ = std::fs::remove_file(path_of(&name));
     }
-    let _ = std::fs::remove_file(path_of("counter_collection.csv"));
+    for name in ["counter_collection.csv", NOTES_FILE] {
+        let _ = std::fs::remove_file(path_of(name));
+    }
     let mut paths = Vec::new();
     let mut file = |stem: &str, columns: &str, rows: &dyn Fn(&mut dyn Write) -> Result<()>| {
         destination::file(paths.push_mut(path_of(&format!("{stem}.csv"))), |out| {
@@ -57,7 +71,7 @@ pub fn write(subject: &Subject, with_stats: bool, path_of: impl Fn(&str) -> Path
         file(&format!("{stem}_trace"), columns(domain), &|out| {
             subject.each_record(&[domain], |record| Ok(write_record(subject, record, out)?))
         })?;
-        if with_stats {
+        if extras.stats {
             file(&format!("{stem}_stats"), STATS, &|out| write_stats(&subject.statistics.rows(domain), out))?;
         }
     }
@@ -67,8 +81,16 @@ pub fn write(subject: &Subject, with_stats: bool, path_of: impl Fn(&str) -> Path
         })?;
     }
     let totals = stats::sorted(subject.domains().map(|it| (it.words().domain, subject.statistics.total(it))));
-    if with_stats && !totals.is_empty() {
+    if extras.stats && !totals.is_empty() {
         file("domain_stats", STATS, &|out| write_stats(&totals, out))?;
+    }
+    if extras.notes && subject.needs_notes() {
+        file(NOTES_FILE.trim_end_matches(".csv"), "Process_Id Lanescope_Record", &|out| {
+            let pid = subject.process.pid;
+            subject.each_carried(subject.selection.agent_index, |json| {
+                Ok(writeln!(out, "{pid},{}", Quoted(json))?)
+            })
+        })?;
     }
     Ok(paths)
 }
@@ -83,7 +105,7 @@ fn write_counts(subject: &Subject, record: &Record, out: &mut dyn Write) -> std:
     };
     let ((word, index), [block, grid]) =
         (subject.agents[it.agent].label(subject.selection.agent_index), it.sizes());
-    for (_, counter, value) in subject.names.counts.at(it.counts) {
+    for Count { name: counter, value, .. } in subject.names.counts.at(it.counts)? {
         let value = if value >= 1.0 { format!("{value:.6}") } else { scientific(value, 8) };
         write!(
             out,

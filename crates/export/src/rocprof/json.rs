@@ -3,14 +3,15 @@
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_trace::{Metric, text};
+use lanescope_trace::{Metric, carried, text};
 use serde_json::{Value, json};
 
-use super::Feed;
-use super::names::{FURTHER, Kernel};
+use super::counts::Count;
+use super::names::Kernel;
 use super::records::{Dispatch, Domain, KINDS, Record, Stamp, What, typed};
 use super::stats::Stats;
 use super::subject::Subject;
+use super::{AgentIndex, Feed};
 
 /// Of domains that are never recorded, but that readers look for.
 const EMPTY_LISTS: [&str; 7] = [
@@ -43,7 +44,12 @@ fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         "pid": process.pid, "init_time": start_ns, "fini_time": end_ns,
         "command": text::words(&process.command), "config": subject.config,
     });
-    write!(out, "\n{{\"metadata\":{metadata},\n\"counters\":")?;
+    write!(out, "\n{{\"metadata\":{metadata},\n\"{}\":[", carried::LABEL)?;
+    let mut separator = "";
+    subject.each_carried(AgentIndex::Node, |json| {
+        Ok(write!(out, "{}{json}", std::mem::replace(&mut separator, ",\n"))?)
+    })?;
+    write!(out, "],\n\"counters\":")?;
     write_values(subject.counters().map(counter), out)?;
     write!(out, ",\"host_functions\":[],\"agents\":")?;
     write_values(subject.agents.iter().map(|agent| agent.to_json()), out)?;
@@ -78,9 +84,10 @@ fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         else {
             return Ok(());
         };
-        let values = subject.names.counts.at(it.counts);
-        let values: Vec<_> =
-            values.map(|(id, _, value)| json!({"counter_id": {"handle": id}, "value": value})).collect();
+        let values = subject.names.counts.at(it.counts)?.into_iter();
+        let values: Vec<_> = values
+            .map(|Count { id, value, .. }| json!({"counter_id": {"handle": id}, "value": value}))
+            .collect();
         if !values.is_empty() {
             write!(
                 out,
@@ -143,8 +150,9 @@ fn write_records(
 }
 
 fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
-    let functions: Vec<_> =
-        std::iter::once(FURTHER).chain(subject.names.functions.iter().map(|(_, name)| &name[..])).collect();
+    let functions: Vec<_> = subject.names.functions.iter().map(|(_, name)| name).collect();
+    // Operations count from 1.
+    let functions: Vec<_> = std::iter::once("").chain(functions.iter().map(|name| name.as_str())).collect();
     let kind = |name: &str| {
         let domain = Domain::ALL.into_iter().find(|domain| domain.kind_name() == name);
         let operations =
@@ -205,23 +213,21 @@ pub fn code_object(subject: &Subject) -> Value {
     })
 }
 
-/// Each at the position of its id. The first is blank, unless some names did not fit.
+/// Each at the position of its id. The first is blank.
 pub fn kernel_symbols(subject: &Subject) -> impl Iterator<Item = Value> {
-    let symbol = |id: usize, kernel: Option<&Kernel>| {
-        let blank = if subject.names.kernels.is_full() { FURTHER } else { "" };
-        let name = |of: fn(&Kernel) -> &String| kernel.map_or(blank, |kernel| of(kernel)).to_owned();
+    let symbol = |id: usize, kernel: &Kernel| {
         json!({
-            "size": 88, "kernel_id": id, "code_object_id": 1, "kernel_name": name(|it| &it.symbol),
+            "size": 88, "kernel_id": id, "code_object_id": 1, "kernel_name": kernel.symbol,
             "kernel_object": 0, "kernarg_segment_size": 0, "kernarg_segment_alignment": 0,
             "group_segment_size": 0, "private_segment_size": 0, "sgpr_count": 0,
-            "arch_vgpr_count": kernel.map_or(0, |it| it.registers), "accum_vgpr_count": 0,
+            "arch_vgpr_count": kernel.registers, "accum_vgpr_count": 0,
             "kernel_code_entry_byte_offset": 0, "kernel_address": {"handle": 0},
-            "formatted_kernel_name": kernel.map_or(blank, |it| it.name(subject.selection.kernel_names)),
-            "demangled_kernel_name": name(|it| &it.demangled), "truncated_kernel_name": name(|it| &it.truncated),
+            "formatted_kernel_name": kernel.name(subject.selection.kernel_names),
+            "demangled_kernel_name": kernel.demangled, "truncated_kernel_name": kernel.truncated,
         })
     };
-    std::iter::once(symbol(0, None))
-        .chain(subject.names.kernels.iter().map(move |(id, kernel)| symbol(id, Some(kernel))))
+    std::iter::once(symbol(0, &Kernel::default()))
+        .chain(subject.names.kernels.iter().map(move |(id, kernel)| symbol(id, &kernel)))
 }
 
 fn write_record(record: &Record, out: &mut dyn Write) -> Result<()> {

@@ -2,6 +2,7 @@
 //! needs them, so that no writer holds any.
 
 mod agents;
+mod allocated;
 mod counts;
 mod csv;
 mod json;
@@ -25,12 +26,13 @@ use anyhow::Result;
 use lanescope_trace::Trace;
 
 pub use self::agents::AgentIndex;
-pub use self::csv::write as write_csv;
+pub use self::csv::{Extras, write as write_csv};
 pub use self::otf2::write as write_otf2;
 pub use self::records::Domain;
 pub use self::selection::{KernelNames, Period, Selection};
 pub use self::subject::Subject;
-use crate::destination;
+use crate::notes::Purpose;
+use crate::{LeftOut, destination};
 
 /// The formats that are one file, for any number of processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,16 +59,17 @@ impl Document {
     }
 }
 
-/// Writes a document, or with none a folder of CSV files. Returns how many rows AMD's formats have no place for.
+/// Writes a document, or with none a folder of CSV files. Returns the rows that AMD's formats have no place for.
 pub(crate) fn export(
     trace: &Trace,
     document: Option<Document>,
     window: &RangeInclusive<i64>,
     path: &Path,
-) -> Result<u64> {
-    let (selection, mut left_out) = (Selection { window: window.clone(), ..Selection::default() }, 0);
+) -> Result<LeftOut> {
+    let selection = Selection { window: window.clone(), ..Selection::default() };
+    let mut left_out = LeftOut::default();
     let mut feed = |add: &mut dyn FnMut(&Subject) -> Result<()>| {
-        Subject::each(trace, &selection, |subject| add(subject)).map(|count| left_out = count)
+        Subject::each(trace, &selection, Purpose::Export, |subject| add(subject)).map(|rows| left_out = rows)
     };
     match document {
         Some(document) => document.write_all(&mut feed, path)?,
@@ -75,7 +78,7 @@ pub(crate) fn export(
             feed(&mut |subject| {
                 let (pid, number) = (subject.process.pid, subject.process.id.0);
                 let prefix = if taken.insert(pid) { pid.to_string() } else { format!("{pid}.{number}") };
-                csv::write(subject, true, |stem| {
+                csv::write(subject, Extras { stats: true, notes: true }, |stem| {
                     folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX))
                 })
                 .map(drop)

@@ -1,61 +1,56 @@
 //! The numbers that one process's functions, kernels, ranges, devices and streams have in AMD's files.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::hash::Hash;
+use std::io;
 use std::sync::Arc;
 
+use anyhow::Result;
 use lanescope_trace::{Batch, DeviceOp, OpKind, Site, SiteCache, Span, SpanKind};
-use rustc_hash::FxHashMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::counts::Counts;
 use super::selection::{KernelNames, Selection};
+use crate::interner::Interner;
 
-const MAX_BYTES: usize = 24 << 20;
-const BYTES_PER_ENTRY: usize = 256;
 /// A stream with a larger number is known by its address, and gets a small one above those.
 const MAX_STREAM: u64 = 1 << 16;
-pub const FURTHER: &str = "(all further names)";
 
-/// Counts from 1. What did not fit has the number 0.
-pub struct Numbering<T> {
-    numbers: FxHashMap<Arc<T>, usize>,
-    items: Vec<Arc<T>>,
-    bytes: usize,
-}
+/// Counts from 1, as AMD's ids do.
+pub struct Numbering<T>(Interner<Arc<T>, Arc<T>>);
 
 impl<T> Default for Numbering<T> {
     fn default() -> Self {
-        Self { numbers: FxHashMap::default(), items: Vec::new(), bytes: 0 }
+        Self(Interner::default())
     }
 }
 
-impl<T: Eq + Hash> Numbering<T> {
+impl<T: Default + Eq + Hash + Serialize + DeserializeOwned> Numbering<T> {
     fn add(&mut self, item: T, bytes: usize) {
-        if !self.is_full() && !self.numbers.contains_key(&item) {
-            self.bytes += bytes + BYTES_PER_ENTRY;
-            let item = self.items.push_mut(Arc::new(item)).clone();
-            self.numbers.insert(item, self.items.len());
-        }
+        self.0.number(Arc::new(item), bytes, Arc::clone);
     }
 
-    pub fn is_full(&self) -> bool {
-        self.bytes >= MAX_BYTES
-    }
-
+    /// 0 for one that was never added.
     pub fn number(&self, item: &T) -> usize {
-        self.numbers.get(item).copied().unwrap_or(0)
+        self.0.find(item).map_or(0, |number| number as usize + 1)
     }
 
-    pub fn get(&self, number: usize) -> Option<&T> {
-        self.items.get(number.checked_sub(1)?).map(Arc::as_ref)
+    pub fn get(&self, number: usize) -> Option<Cow<'_, Arc<T>>> {
+        Some(self.0.get(number.checked_sub(1)? as u32))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
-        (1..).zip(self.items.iter().map(Arc::as_ref))
+    pub fn iter(&self) -> impl Iterator<Item = (usize, Arc<T>)> {
+        (1..).zip(self.0.iter().map(Cow::into_owned))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Kernel {
     pub symbol: String,
     pub demangled: String,
@@ -94,8 +89,6 @@ pub struct Names {
     pub threads: BTreeMap<u32, String>,
     pub last_correlation: u64,
     pub counts: Counts,
-    /// Spans and counters of kinds that AMD's formats lack.
-    pub left_out: u64,
     seen: SiteCache<()>,
 }
 
@@ -104,16 +97,13 @@ pub fn is_pushed_range(span: &Span) -> bool {
 }
 
 impl Names {
-    pub fn add(&mut self, batch: &Batch, selection: &Selection) {
+    pub fn add(&mut self, batch: &Batch, selection: &Selection) -> io::Result<()> {
         let sites = &batch.sites;
         for span in &batch.spans {
             let numbering = match span.kind {
                 SpanKind::Api => &mut self.functions,
                 _ if selection.renames_kernels && is_pushed_range(span) => &mut self.ranges,
-                kind => {
-                    self.left_out += u64::from(kind != SpanKind::Marker);
-                    continue;
-                }
+                _ => continue,
             };
             if span.kind == SpanKind::Api {
                 self.seen.get(sites, span.site, |site| numbering.add(site.name.to_string(), site.name.len()));
@@ -146,10 +136,13 @@ impl Names {
         }
         self.devices.extend(batch.devices.iter().map(|device| (device.device.clone(), device.name.clone())));
         self.threads.extend(batch.threads.iter().map(|thread| (thread.tid, thread.name.clone())));
-        self.left_out += self.counts.add(batch);
-        self.left_out +=
-            (batch.counters.len() + batch.samples.len() + batch.stalls.len() + batch.device_faults.len())
-                as u64;
+        self.counts.add(batch)
+    }
+
+    /// Fails if a name could not be kept. Call it after each pass.
+    pub fn check(&self) -> Result<()> {
+        let Self { functions, kernels, ranges, large_streams, .. } = self;
+        functions.0.check().and(kernels.0.check()).and(ranges.0.check()).and(large_streams.0.check())
     }
 
     pub fn stream(&self, stream: u64) -> u64 {

@@ -10,10 +10,13 @@ use lanescope_otf2::meaning::{Fact, Work};
 use lanescope_trace::{OpKind, Site, SpanKind};
 use rustc_hash::FxHashMap;
 
+use super::AgentIndex;
 use super::records::{self, Record, Stamp, What};
 use super::subject::Subject;
+use crate::left_out::{LeftOut, Rows};
 use crate::nested::{Kind, Row, Script};
-use crate::otf2::{Archive, Note, Routes, Scribe, Start};
+use crate::notes::Notes;
+use crate::otf2::{Archive, Note, Routes, Scribe, Start, TOO_MANY_AT_ONCE};
 use crate::regions::Regions;
 
 /// What a thread had a device do.
@@ -31,9 +34,10 @@ struct Lane {
     task: Option<(Task, usize)>,
 }
 
-/// Returns how many records found no location or no name.
-pub fn write(subject: &Subject, anchor: &Path) -> Result<u64> {
-    let (start, mut left_out) = (Start { time_ns: subject.times_ns()[0], date_ns: None }, 0);
+/// Returns the records that found no location.
+pub fn write(subject: &Subject, anchor: &Path) -> Result<LeftOut> {
+    let start = Start { time_ns: subject.times_ns()[0], date_ns: None };
+    let mut left_out = LeftOut::default();
     Archive::write(anchor, &subject.process.host, start, |archive| {
         let (mut script, mut regions, mut roles) = (Script::default(), Regions::default(), Vec::new());
         script.add_lane(&Lane { tid: subject.process.pid, task: None });
@@ -41,19 +45,19 @@ pub fn write(subject: &Subject, anchor: &Path) -> Result<u64> {
             let Some((task, work, role)) = classify(record) else { return Ok(()) };
             let Stamp { tid, start_ns, end_ns, .. } = record.stamp;
             let region = regions.number(&Site::named(record.name), work);
-            roles.resize(regions.all().len(), role);
+            roles.extend((region as usize == roles.len()).then_some(role));
             let mut row =
                 Row::span(if task.is_some() { Kind::Op } else { Kind::Call }, region, start_ns, end_ns);
             let attributes = vec![archive.words(Fact::Category, record.domain().words().list)];
             row.note = Some(Box::new(Note { attributes, ..Note::default() }));
             Ok(script.push(&Lane { tid, task }, row)?)
         })?;
-        for ((id, region), role) in (0..).zip(regions.all()).zip(roles) {
+        for ((id, region), role) in (0..).zip(regions.iter()).zip(roles) {
             let is_marker = region.work == Work::Span(SpanKind::Marker);
-            archive.region(id, region, (if is_marker { paradigm::USER } else { paradigm::HIP }, role))?;
+            archive.region(id, &region, (if is_marker { paradigm::USER } else { paradigm::HIP }, role))?;
         }
-        left_out = regions.unnamed + write_locations(subject, script, archive)?;
-        Ok(())
+        regions.check()?;
+        write_locations(subject, script, archive, &mut left_out)
     })?;
     Ok(left_out)
 }
@@ -79,13 +83,22 @@ fn classify(record: &Record) -> Option<Class> {
     })
 }
 
-fn write_locations(subject: &Subject, script: Script<Lane, Note>, archive: &mut Archive) -> Result<u64> {
+fn write_locations(
+    subject: &Subject,
+    script: Script<Lane, Note>,
+    archive: &mut Archive,
+    left_out: &mut LeftOut,
+) -> Result<()> {
     let program = lanescope_trace::text::words(&subject.process.command).swap_remove(0);
     let node = archive.node(&program, &subject.process.host, UNDEFINED);
     let process = archive.location_group(&program, location_group::PROCESS, node, UNDEFINED);
     let mut agent_groups = FxHashMap::default();
-    Ok(script.play(|player| {
+    script.play(|player| {
         let Lane { tid, task } = player.track.lane;
+        if !player.track.is_nested() {
+            let table = if task.is_some() { "device_ops" } else { "spans" };
+            return player.skip().map(|count| left_out.add(Rows::some(table, TOO_MANY_AT_ONCE), count));
+        }
         let (name, kind, group) = match task {
             None => (format!("Thread {tid}"), location::THREAD, process),
             Some((task, number)) => {
@@ -106,5 +119,13 @@ fn write_locations(subject: &Subject, script: Script<Lane, Note>, archive: &mut 
         archive
             .location(&name, kind, group, |location| player.play(&mut Scribe { location, routes }))
             .map(drop)
-    })?)
+    })?;
+    let mut store = |json: &str| {
+        archive.store_record(process, json);
+        Ok(())
+    };
+    subject.each_carried(AgentIndex::Node, &mut store)?;
+    let mut dropped = Notes::default();
+    dropped.add_left_out(subject.trace, left_out);
+    dropped.iter().try_for_each(|record| store(&record.to_json()))
 }

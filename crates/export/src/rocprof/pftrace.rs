@@ -8,6 +8,8 @@ use lanescope_perfetto::{self as proto, CounterDescriptor, DebugAnnotation, Inte
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Feed;
+use super::allocated::Allocated;
+use super::counts::Count;
 use super::records::{Record, Stamp, What};
 use super::subject::Subject;
 use crate::locations::ThreadNumbers;
@@ -15,7 +17,6 @@ use crate::packets::{Packets, Table, annotation};
 use crate::timeline::FIRST_SPARE_ID;
 use crate::timeline::packing::Tracks;
 
-const MAX_LIVE_ALLOCATIONS: usize = 1 << 20;
 const BYTES_UNIT: i32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -36,9 +37,7 @@ struct Process<'a, 'b> {
     counters: FxHashMap<(&'static str, usize), u64>,
     /// The tracks of hardware counters, by id.
     counted: FxHashMap<usize, u64>,
-    /// The agent and size at each address, and each agent's sum.
-    live: FxHashMap<u64, (usize, u64)>,
-    allocated: FxHashMap<usize, u64>,
+    allocated: Allocated,
 }
 
 pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
@@ -55,11 +54,15 @@ pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
             thread_numbers: ThreadNumbers::new(subject.process.pid),
             counters: FxHashMap::default(),
             counted: FxHashMap::default(),
-            live: FxHashMap::default(),
-            allocated: FxHashMap::default(),
+            allocated: Allocated::default(),
         };
-        subject.each_record(&subject.selection.domains, |record| process.add(record))
-    })
+        let index = subject.selection.agent_index;
+        subject.each_carried(index, |json| process.packets.store_record(process.uuid, json))?;
+        subject.each_record(&subject.selection.domains, |record| process.add(record))?;
+        std::mem::take(&mut process.allocated)
+            .finish(|node, time_ns, bytes| process.count("ALLOCATE BYTES on", node, time_ns, bytes))
+    })?;
+    packets.finish()
 }
 
 impl Process<'_, '_> {
@@ -112,20 +115,6 @@ impl Process<'_, '_> {
             .try_for_each(|(time_ns, value)| self.packets.value(self.counted[&id], time_ns, value))
     }
 
-    fn add_allocation(&mut self, agent: Option<usize>, address: u64, bytes: u64, time_ns: i64) -> Result<()> {
-        let Some((node, bytes)) = agent.map(|node| (node, bytes)).or_else(|| self.live.remove(&address))
-        else {
-            return Ok(());
-        };
-        let total = self.allocated.entry(node).or_default();
-        *total = if agent.is_some() { total.saturating_add(bytes) } else { total.saturating_sub(bytes) };
-        let total = *total;
-        if agent.is_some() && self.live.len() < MAX_LIVE_ALLOCATIONS {
-            self.live.insert(address, (node, bytes));
-        }
-        self.count("ALLOCATE BYTES on", node, time_ns, total)
-    }
-
     fn add(&mut self, record: &Record) -> Result<()> {
         let (stamp @ Stamp { tid, start_ns, end_ns, correlation }, selection) =
             (record.stamp, self.subject.selection);
@@ -153,7 +142,7 @@ impl Process<'_, '_> {
             |stream, by_queue| if selection.groups_by_queue { by_queue } else { Lane::Stream(stream) };
         let lane = match record.what {
             What::Allocation { agent, address, bytes } => {
-                return self.add_allocation(agent, address, bytes, end_ns);
+                return Ok(self.allocated.add(stamp, agent, address, bytes)?);
             }
             What::Call | What::Marker => {
                 facts.extend([operation, number("ancestor_id", 0)]);
@@ -168,7 +157,7 @@ impl Process<'_, '_> {
                 by_stream(stream, Lane::Copies { agent: destination, tid })
             }
             What::Kernel(it) => {
-                for (id, name, value) in subject.names.counts.at(it.counts) {
+                for Count { id, name, value } in subject.names.counts.at(it.counts)? {
                     facts.push((
                         name,
                         DebugAnnotation { double_value: Some(value), ..DebugAnnotation::default() },

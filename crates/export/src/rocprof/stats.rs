@@ -1,18 +1,21 @@
 //! The statistics of a process's records, by domain and name.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::io;
 
+use lanescope_spill::{Keyed, Sorter};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-use super::names::FURTHER;
 use super::records::{Domain, Record};
 
-/// Of names, after which further ones share a row.
+/// The memory allowed for rows. Past it, the names with the least time are summed in one row of each domain.
 const MAX_BYTES: usize = 32 << 20;
+const OTHER_NAMES: &str = "(all other names)";
 const BYTES_PER_ROW: usize = 128;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Stats {
     pub count: u64,
     pub total_ns: i64,
@@ -67,25 +70,83 @@ pub fn sorted<K: Ord + Copy>(rows: impl IntoIterator<Item = (K, Stats)>) -> Vec<
     rows
 }
 
-#[derive(Default)]
+/// A name's statistics over some of its records.
+#[derive(Serialize, Deserialize)]
+struct Part {
+    domain: Domain,
+    name: Box<str>,
+    stats: Stats,
+}
+
+impl Keyed for Part {
+    type Key = (Domain, Box<str>);
+
+    fn key(&self) -> Self::Key {
+        (self.domain, self.name.clone())
+    }
+}
+
 pub struct Statistics {
     by_domain: BTreeMap<Domain, FxHashMap<Box<str>, Stats>>,
     bytes: usize,
+    max_bytes: usize,
+    spilled: Option<Sorter<Part>>,
+}
+
+impl Default for Statistics {
+    fn default() -> Self {
+        Self { by_domain: BTreeMap::new(), bytes: 0, max_bytes: MAX_BYTES, spilled: None }
+    }
 }
 
 impl Statistics {
-    pub fn add(&mut self, record: &Record) {
-        let (rows, stats) = (
-            self.by_domain.entry(record.domain()).or_default(),
-            Stats::of(record.stamp.end_ns - record.stamp.start_ns),
-        );
-        if let Some(row) = rows.get_mut(record.name) {
-            return row.merge(&stats);
+    pub fn add(&mut self, record: &Record) -> io::Result<()> {
+        self.merge(record.domain(), record.name, &Stats::of(record.stamp.end_ns - record.stamp.start_ns));
+        if self.bytes > self.max_bytes { self.spill() } else { Ok(()) }
+    }
+
+    fn merge(&mut self, domain: Domain, name: &str, stats: &Stats) {
+        let rows = self.by_domain.entry(domain).or_default();
+        if let Some(row) = rows.get_mut(name) {
+            return row.merge(stats);
         }
-        self.bytes += record.name.len() + BYTES_PER_ROW;
-        rows.entry(if self.bytes > MAX_BYTES { FURTHER } else { record.name }.into())
-            .or_default()
-            .merge(&stats);
+        self.bytes += name.len() + BYTES_PER_ROW;
+        rows.insert(name.into(), *stats);
+    }
+
+    fn spill(&mut self) -> io::Result<()> {
+        let spilled = self.spilled.get_or_insert_default();
+        self.bytes = 0;
+        for (domain, rows) in std::mem::take(&mut self.by_domain) {
+            rows.into_iter().try_for_each(|(name, stats)| spilled.push(Part { domain, name, stats }))?;
+        }
+        Ok(())
+    }
+
+    /// Call it after the last record.
+    pub fn finish(&mut self) -> io::Result<()> {
+        if self.spilled.is_none() {
+            return Ok(());
+        }
+        self.spill()?;
+        let mut parts = self.spilled.take().unwrap_or_default().into_sorted()?;
+        // The row with the least time is on top.
+        let mut kept = BinaryHeap::new();
+        while let Some(Part { domain, name, mut stats }) = parts.pop()? {
+            while parts.next_key().is_some_and(|next| (next.0, &next.1) == (domain, &name)) {
+                parts.pop()?.into_iter().for_each(|more| stats.merge(&more.stats));
+            }
+            self.merge(domain, &name, &stats);
+            kept.push(Reverse((stats.total_ns, domain, name)));
+            while self.bytes > self.max_bytes
+                && let Some(Reverse((_, domain, name))) = kept.pop()
+            {
+                let stats = self.by_domain.entry(domain).or_default().remove(&name).unwrap_or_default();
+                self.bytes -= name.len() + BYTES_PER_ROW;
+                self.merge(domain, OTHER_NAMES, &stats);
+            }
+        }
+        Ok(())
     }
 
     pub fn domains(&self) -> impl Iterator<Item = Domain> {
@@ -106,4 +167,30 @@ pub fn scientific(value: f64, decimals: usize) -> String {
     let text = format!("{value:.decimals$e}");
     let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
     format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::records::{Stamp, What};
+    use super::*;
+
+    #[test]
+    fn of_too_many_names_those_with_the_most_time_keep_their_rows() {
+        let mut statistics = Statistics { max_bytes: 4 * BYTES_PER_ROW, ..Statistics::default() };
+        let mut add = |name: &str, end_ns| {
+            let stamp = Stamp { tid: 1, start_ns: 0, end_ns, correlation: 0 };
+            statistics.add(&Record::new(name, 0, stamp, What::Marker)).unwrap();
+        };
+        for number in 0..100 {
+            add(&format!("request {number}"), 5);
+            add("often", 1);
+        }
+        add("late", 50);
+        statistics.finish().unwrap();
+        let rows = statistics
+            .rows(Domain::Marker)
+            .into_iter()
+            .map(|(name, stats)| (name, stats.count, stats.total_ns));
+        assert_eq!(rows.collect::<Vec<_>>(), [(OTHER_NAMES, 100, 500), ("often", 100, 100), ("late", 1, 50)]);
+    }
 }

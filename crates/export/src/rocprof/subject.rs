@@ -1,19 +1,25 @@
 //! One process as AMD's records.
 
 use anyhow::Result;
+use lanescope_trace::carried::{self, Row};
 use lanescope_trace::table::span_arguments;
 use lanescope_trace::{
     Allocation, Batch, DeviceOp, Metric, OpKind, Process, SiteCache, Span, SpanKind, Trace,
 };
 use rustc_hash::FxHashMap;
 
-use super::agents::{self, Agent};
+use super::agents::{self, Agent, AgentIndex};
 use super::counts;
-use super::names::{FURTHER, Kernel, Names, is_pushed_range};
+use super::names::{Kernel, Names, is_pushed_range};
 use super::records::{self, Dispatch, Domain, Record, Stamp, What};
 use super::renaming::Renaming;
 use super::selection::Selection;
 use super::stats::Statistics;
+use crate::fates::{self, Fates};
+use crate::left_out::{LeftOut, Rows};
+use crate::notes::{Notes, Purpose};
+
+pub(super) const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
 
 pub struct Subject<'a> {
     pub(super) trace: &'a Trace,
@@ -25,37 +31,69 @@ pub struct Subject<'a> {
     pub(super) agents: Vec<Agent>,
     nodes: FxHashMap<String, usize>,
     pub(super) statistics: Statistics,
+    pub(super) notes: Notes,
+    purpose: Purpose,
+    /// It has rows to carry beside its notes, which takes another pass.
+    has_carried_events: bool,
+    pub(super) left_out: LeftOut,
 }
 
 impl<'a> Subject<'a> {
-    /// Visits the processes that have records, or else the first, for its agents. Returns how many rows AMD's
-    /// formats have no place for.
+    /// Visits the processes that have records, or else the first, for its agents. The others are guests in the
+    /// notes of those. Returns the rows that AMD's formats have no place for.
     pub fn each(
         trace: &'a Trace,
         selection: &'a Selection,
+        purpose: Purpose,
         mut visit: impl FnMut(&mut Self) -> Result<()>,
-    ) -> Result<u64> {
-        let (mut has_visited, mut left_out) = (false, 0);
+    ) -> Result<LeftOut> {
+        let mut left_out = LeftOut::default();
+        let mut guests = Notes::default();
+        // A subject is visited only once the next one is found, so that the last can take in what comes after it.
+        let mut waiting: Option<Self> = None;
         for process in trace.processes() {
-            let mut subject = Self::new(trace, process, selection)?;
-            left_out += subject.names.left_out;
-            if subject.domains().next().is_some() {
-                has_visited = true;
-                visit(&mut subject)?;
+            let subject = Self::new(trace, process, selection, purpose)?;
+            left_out.merge(&subject.left_out);
+            let done = if waiting.is_none() || subject.is_worth_a_file() {
+                waiting.replace(subject)
+            } else {
+                Some(subject)
+            };
+            match done {
+                Some(mut done) if done.is_worth_a_file() => visit(done.with_whole_trace())?,
+                Some(done) => guests.host(done.process, done.notes, purpose),
+                None => {}
             }
         }
-        let first = trace.processes().first().filter(|_| !has_visited);
-        first.map_or(Ok(()), |process| visit(&mut Self::new(trace, process, selection)?))?;
+        if let Some(mut last) = waiting {
+            last.notes.append(guests);
+            if purpose == Purpose::Export {
+                last.notes.add_left_out(trace, &left_out);
+            }
+            visit(last.with_whole_trace())?;
+        }
         Ok(left_out)
     }
 
-    fn new(trace: &'a Trace, process: &'a Process, selection: &'a Selection) -> Result<Self> {
-        let subject = Self::without_statistics(trace, process, selection)?;
+    fn is_worth_a_file(&self) -> bool {
+        self.domains().next().is_some() || self.has_carried_events
+    }
+
+    fn with_whole_trace(&mut self) -> &mut Self {
+        self.notes.add_whole_trace(self.trace);
+        self
+    }
+
+    fn new(
+        trace: &'a Trace,
+        process: &'a Process,
+        selection: &'a Selection,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let subject = Self::without_statistics(trace, process, selection, purpose, &fates::ROCPROF)?;
         let mut statistics = Statistics::default();
-        subject.each_record(&selection.domains, |record| {
-            statistics.add(record);
-            Ok(())
-        })?;
+        subject.each_record(&selection.domains, |record| Ok(statistics.add(record)?))?;
+        statistics.finish()?;
         Ok(Self { statistics, ..subject })
     }
 
@@ -63,13 +101,25 @@ impl<'a> Subject<'a> {
         trace: &'a Trace,
         process: &'a Process,
         selection: &'a Selection,
+        purpose: Purpose,
+        fates: &Fates,
     ) -> Result<Self> {
         let mut names = Names::default();
+        let mut notes = Notes::new(trace, process, &selection.window);
+        let mut left_out = LeftOut::default();
+        let mut has_carried_events = false;
         crate::each_batch(trace.batches_of(process.id), &selection.window, |batch| {
-            names.add(batch, selection);
-            Ok(())
+            notes.add(trace, batch);
+            left_out.add_tables(fates, batch);
+            let functions =
+                batch.spans.iter().filter(|span| !matches!(span.kind, SpanKind::Api | SpanKind::Marker));
+            left_out.add(FUNCTIONS, functions.count() as u64);
+            let barriers = batch.device_ops.iter().filter(|op| op.kind == OpKind::Barrier);
+            left_out.add(Rows::some("device_ops", "barriers"), barriers.count() as u64);
+            has_carried_events |= purpose == Purpose::Export && carried::events_of(batch).next().is_some();
+            Ok(names.add(batch, selection)?)
         })?;
-        names.counts.sort();
+        names.counts.sort()?;
         let agents = agents::list(&names.devices, &process.host);
         let nodes =
             agents.iter().filter_map(|agent| Some((agent.device.as_deref()?.into(), agent.node))).collect();
@@ -82,6 +132,10 @@ impl<'a> Subject<'a> {
             agents,
             nodes,
             statistics: Statistics::default(),
+            notes,
+            purpose,
+            has_carried_events,
+            left_out,
         })
     }
 
@@ -107,8 +161,39 @@ impl<'a> Subject<'a> {
             .map(move |(id, (metric, device))| (id, &**metric, node(device)))
     }
 
-    pub(super) fn kernel_name(&self, number: usize) -> &str {
-        self.names.kernels.get(number).map_or(FURTHER, |kernel| kernel.name(self.selection.kernel_names))
+    /// Gives the JSON of each row that the format has no field for. `index` says how its reader names the agents.
+    pub(super) fn each_carried(
+        &self,
+        index: AgentIndex,
+        mut visit: impl FnMut(&str) -> Result<()>,
+    ) -> Result<()> {
+        let mut give = |mut record: carried::Record| {
+            record.row.times_mut().into_iter().for_each(|time_ns| *time_ns += self.selection.shift_ns);
+            if let Some(device) = record.row.device_mut().filter(|_| record.guest.is_none())
+                && let Some(node) = self.nodes.get(&**device)
+            {
+                *device = self.agents[*node].label_when_read(index).into();
+            }
+            visit(&record.to_json())
+        };
+        // The stand-ins' files name their devices in ways of their own.
+        let is_wanted = |record: &&carried::Record| {
+            self.purpose == Purpose::Export || !matches!(record.row, Row::Devices(_))
+        };
+        self.notes.iter().filter(is_wanted).cloned().try_for_each(&mut give)?;
+        if !self.has_carried_events {
+            return Ok(());
+        }
+        crate::each_batch(self.trace.batches_of(self.process.id), &self.selection.window, |batch| {
+            carried::events_of(batch).try_for_each(&mut give)
+        })
+    }
+
+    /// Whether there is reason for a file of notes, in a format that would need a file for them.
+    pub(super) fn needs_notes(&self) -> bool {
+        let has_gaps =
+            |record: &carried::Record| matches!(record.row, Row::Pauses(_) | Row::UnfinishedSpans(_));
+        self.purpose == Purpose::Export || self.notes.tells_of_trouble() || self.notes.iter().any(has_gaps)
     }
 
     /// Calls and markers come as they end. Each record is the same in every pass, whatever the `domains`.
@@ -135,9 +220,10 @@ impl<'a> Subject<'a> {
             batch.device_ops.iter().try_for_each(|op| pass.add_op(op, batch))?;
             batch.allocations.iter().try_for_each(|allocation| pass.add_allocation(allocation))
         })?;
-        pass.renaming
-            .take()
-            .map_or(Ok(()), |renaming| renaming.finish(|stamp, kernel| pass.give_kernel(stamp, kernel)))
+        if let Some(renaming) = pass.renaming.take() {
+            renaming.finish(|stamp, kernel| pass.give_kernel(stamp, kernel))?;
+        }
+        self.names.check()
     }
 }
 
@@ -241,7 +327,8 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
                     return Ok(());
                 }
                 let counts =
-                    op.correlation.map(|it| names.counts.next_of(it, &mut self.counted)).unwrap_or_default();
+                    op.correlation.map(|correlation| names.counts.next_of(correlation, &mut self.counted));
+                let counts = counts.transpose()?.unwrap_or_default();
                 // Where the runtime chose the block, the trace's grid is in work-items already.
                 let (shape, block) = (op.shape.unwrap_or_default(), op.block().unwrap_or([1; 3]));
                 let dispatch = Dispatch {
@@ -267,7 +354,9 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
     fn give_kernel(&mut self, stamp: Stamp, dispatch: Dispatch) -> Result<()> {
         let subject = self.subject;
         let region = dispatch.region.and_then(|number| subject.names.ranges.get(number));
-        let name = region.map_or(subject.kernel_name(dispatch.kernel), String::as_str);
+        let kernel = subject.names.kernels.get(dispatch.kernel).unwrap_or_default();
+        let name =
+            region.as_ref().map_or(kernel.name(subject.selection.kernel_names), |region| region.as_str());
         self.give(Record::new(name, records::DISPATCH_COMPLETE, stamp, What::Kernel(dispatch)))
     }
 

@@ -2,20 +2,25 @@
 //! read the names of tracks and counters back, so `own_export` there must follow any change to them.
 
 pub mod packing;
+mod rows;
 mod samples;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_trace::carried::{self, CarriedProcess, Record, Row};
 use lanescope_trace::table::{Arguments, span_arguments};
 use lanescope_trace::{
     Batch, Counter, DeviceOp, Process, ProcessId, Sample, SiteRef, Sites, Span, SpanKind, Trace,
 };
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::packing::Tracks;
+pub use self::rows::Drawing;
 use self::samples::Charts;
+use crate::fates;
+use crate::left_out::{LeftOut, Rows};
 
 /// Above every real pid and tid, for the ids that have to be made up.
 pub const FIRST_SPARE_ID: u32 = 1 << 23;
@@ -53,7 +58,12 @@ pub trait Canvas {
     /// A track that is no thread, but may belong under one.
     fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()>;
     fn slice(&mut self, slice: Slice) -> Result<()>;
-    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<()>;
+    /// Returns false if the format has no number for its value.
+    fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<bool>;
+    /// A row of another table, as an event whose arguments are the record's fields.
+    fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()>;
+    /// A row that only lanescope reads, where viewers do not show it.
+    fn store_record(&mut self, pid: Pid, record: &Record) -> Result<()>;
     fn finish(self) -> Result<()>;
 }
 
@@ -67,7 +77,11 @@ enum Group {
 
 struct Layout<'a, C> {
     canvas: C,
+    trace: &'a Trace,
     window: &'a RangeInclusive<i64>,
+    left_out: LeftOut,
+    /// The track on which a process's rows of a table are drawn.
+    table_tracks: FxHashMap<(Pid, &'static str), Track>,
     /// Each process's real pid, and the one that it has in the export.
     pids: Vec<(u32, Pid)>,
     next_spare_id: u32,
@@ -78,10 +92,13 @@ struct Layout<'a, C> {
     charts: Charts,
 }
 
-pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -> Result<()> {
+pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -> Result<LeftOut> {
     let mut layout = Layout {
         canvas,
+        trace,
         window,
+        left_out: LeftOut::default(),
+        table_tracks: FxHashMap::default(),
         pids: Vec::new(),
         next_spare_id: FIRST_SPARE_ID,
         process: ProcessId::default(),
@@ -91,8 +108,12 @@ pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -
     };
     layout.add_processes(trace.processes())?;
     crate::each_batch(trace.batches(), window, |batch| layout.add_batch(batch))?;
-    layout.charts.finish(&mut layout.canvas)?;
-    layout.canvas.finish()
+    std::mem::take(&mut layout.charts).finish(&mut layout.canvas)?;
+    for loss in layout.left_out.clone().to_losses() {
+        layout.add_record(Row::Losses(carried::CarriedLoss::new(&loss, trace)).into())?;
+    }
+    layout.canvas.finish()?;
+    Ok(layout.left_out)
 }
 
 impl<C: Canvas> Layout<'_, C> {
@@ -110,6 +131,9 @@ impl<C: Canvas> Layout<'_, C> {
             let rank = |end| process.rank.map(|rank| format!("rank {rank}{end}")).unwrap_or_default();
             let origin = format!("lanescope: pid {}, {}host {}", process.pid, rank(", "), process.host);
             self.canvas.process(pid, &(rank(": ") + &process.command), &origin)?;
+            if let Some(process) = CarriedProcess::new(process, self.trace, self.window) {
+                self.canvas.store_record(pid, &Row::Processes(process).into())?;
+            }
         }
         Ok(())
     }
@@ -130,12 +154,37 @@ impl<C: Canvas> Layout<'_, C> {
         batch.samples.iter().try_for_each(|sample| self.add_sample(batch, sample))?;
         batch.counters.iter().try_for_each(|counter| {
             let device = counter.device.as_ref().map(|device| format!("device {device}: "));
-            self.canvas.counter(self.pid(), &(device.unwrap_or_default() + &counter.name), counter)
+            let name = device.unwrap_or_default() + &counter.name;
+            let is_written = self.canvas.counter(self.pid(), &name, counter)?;
+            self.left_out.add(Rows::some("counters", "not finite"), (!is_written).into());
+            anyhow::Ok(())
         })?;
+        self.left_out.add_tables(&fates::TIMELINE, batch);
+        let mut records = carried::context_of(batch, self.trace).chain(carried::events_of(batch));
+        records.try_for_each(|record| self.add_record(record))?;
         batch.threads.iter().try_for_each(|thread| {
             let track = self.thread(thread.tid)?;
             self.canvas.thread(track, Some(&thread.name))
         })
+    }
+
+    fn add_record(&mut self, record: Record) -> Result<()> {
+        // A loss may come with the batch of another process, and one of the whole trace is shown with the first.
+        let owner = match &record.row {
+            Row::Losses(carried) => carried.loss.process.unwrap_or_default(),
+            _ => self.process,
+        };
+        let Some(&(_, pid)) = self.pids.get(owner.0 as usize) else { return Ok(()) };
+        let process_start_ns = self.trace.process(owner).start_ns.max(*self.window.start());
+        let Some(drawing) = Drawing::of(&record.row, process_start_ns) else {
+            return self.canvas.store_record(pid, &record);
+        };
+        if !self.table_tracks.contains_key(&(pid, drawing.table)) {
+            let track = Track { pid, tid: self.spare_id() };
+            self.canvas.track(track, drawing.table, None)?;
+            self.table_tracks.insert((pid, drawing.table), track);
+        }
+        self.canvas.draw_record(self.table_tracks[&(pid, drawing.table)], &drawing, &record)
     }
 
     fn thread(&mut self, tid: u32) -> Result<Track> {

@@ -42,12 +42,17 @@ impl Profile {
             write!(out, "{}\n\"{}\":", separator(index), metric.name)?;
             self.write_metric(metric, out)?;
         }
-        writeln!(out, "}}}}")
+        write!(out, "}}")?;
+        if let Some(troubles) = &self.troubles {
+            write!(out, ",\n\"lanescope\":{troubles}")?;
+        }
+        writeln!(out, "}}")
     }
 
     fn write_metric(&self, metric: &Metric, out: &mut dyn Write) -> io::Result<()> {
-        let (name, (unit, unit_value), ranks) = (metric.name, metric.unit(&self.options), self.ranks.len());
-        let threads = self.ranks.iter().map(|rank| rank.locations_of(metric).count()).max().unwrap_or(0);
+        let (name, (unit, unit_value), ranks) =
+            (metric.name, metric.unit(&self.options), self.sums.ranks.len());
+        let threads = self.sums.ranks.iter().map(|rank| rank.locations_of(metric).count()).max().unwrap_or(0);
         let (number, aliases) = metric.builtin.unwrap_or((-1, &[]));
         let ids: Vec<_> = aliases.iter().chain([&name]).collect();
         let head = json!({
@@ -58,7 +63,7 @@ impl Profile {
         });
         out.write_all(head.to_string().trim_end_matches('}').as_bytes())?;
         // Hatchet reads several threads only where there are ranks, for any of the file's metrics.
-        let is_alone = ranks == 1 && self.ranks[0].locations.iter().all(|location| location.thread == 0);
+        let is_alone = ranks == 1 && self.sums.ranks[0].locations.iter().all(|location| location.thread == 0);
         if self.options.has_list_layout {
             self.write_ranks("ranks", out, |number, rank, out| self.write_list(number, rank, metric, out))?;
         }
@@ -76,7 +81,7 @@ impl Profile {
         write: impl Fn(usize, &Rank, &mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
         write!(out, ",\n\"{key}\":[")?;
-        for (number, rank) in self.ranks.iter().enumerate() {
+        for (number, rank) in self.sums.ranks.iter().enumerate() {
             write!(out, "{}", separator(number))?;
             write(number, rank, out)?;
         }

@@ -9,21 +9,22 @@ use std::hash::BuildHasher;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_spill::{Block, Spool};
-use lanescope_trace::{Process, Trace};
+use lanescope_trace::{Loss, Pauses, Process, Trace};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::metrics::Source;
 pub use self::metrics::{METRICS, Metric, TIME_UNITS};
 use crate::call_tree::measure::{Cell, Measure};
-use crate::call_tree::{Label, Tree};
-use crate::destination;
+use crate::call_tree::{self, Label, Tree};
 use crate::locations::ThreadNumbers;
 use crate::rocprof::Selection;
 use crate::rocprof::sys::Choice;
-use crate::rocprof::sys::calls::{self, Labels, Lane};
+use crate::rocprof::sys::calls::{self, Gathered, Labels, Lane};
+use crate::{LeftOut, destination, fates, notes};
 
 /// The tree layout nests two levels for each call, and Python's reader gives up at about a thousand.
 pub const MAX_DEPTH: usize = 256;
@@ -76,12 +77,20 @@ struct Rank {
 
 pub struct Profile {
     options: Options,
-    pub labels: Labels,
     tree: Tree,
+    sums: Sums,
+    /// The trace's losses and failed processes, if it has any: as JSON, and as the last lines of a table.
+    troubles: Option<serde_json::Value>,
+    loss_lines: String,
+}
+
+/// What one measurement of the processes gives, beside the tree.
+#[derive(Default)]
+struct Sums {
+    labels: Labels,
     ranks: Vec<Rank>,
     cells: Spool,
-    /// Calls that lay too deep, or found no track.
-    pub left_out: u64,
+    left_out: LeftOut,
 }
 
 /// A node as one thread has it.
@@ -99,52 +108,59 @@ pub fn hash(label: &str) -> u64 {
     FxBuildHasher.hash_one(label).max(1)
 }
 
-/// One file with every metric that the trace has. Returns how many rows had no place.
-pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<u64> {
+/// One file with every metric that the trace has. Returns the rows that had no place.
+pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
     let selection = Selection { window: window.clone(), ..Selection::default() };
-    let (choice, mut profile) = (Choice { selection, ..Choice::default() }, Profile::new(Options::default()));
+    let choice = Choice { selection, ..Choice::default() };
     let mut processes = Vec::from_iter(trace.processes());
     processes.sort_by_key(|process| (process.rank.is_none(), process.rank));
     destination::file(path, |out| {
-        processes.iter().try_for_each(|process| profile.add(trace, process, &choice))?;
-        profile.ranks.retain(|rank| !rank.locations.is_empty());
+        let mut left_out = LeftOut::default();
+        let mut losses = Vec::new();
+        crate::each_batch(trace.batches(), window, |batch| {
+            left_out.add_tables(&fates::TIMEMORY, batch);
+            losses.extend_from_slice(&batch.losses);
+            Ok(())
+        })?;
+        let mut profile = Profile::new(trace, &processes, &losses, &choice, Options::default())?;
+        profile.sums.ranks.retain(|rank| !rank.locations.is_empty());
         let metrics = METRICS.iter().filter(|metric| profile.has(metric));
-        Ok(profile.write_json(&Vec::from_iter(metrics), out)?)
-    })?;
-    let mut without_place = 0;
-    crate::each_batch(trace.batches(), window, |batch| {
-        without_place += (batch.counters.len() + batch.allocations.len() + batch.hardware_rows()) as u64;
-        Ok(())
-    })?;
-    Ok(profile.left_out + profile.labels.unnamed() + without_place)
+        profile.write_json(&Vec::from_iter(metrics), out)?;
+        left_out.merge(profile.left_out());
+        Ok(left_out)
+    })
 }
 
-impl Profile {
-    pub fn new(options: Options) -> Self {
-        let (labels, tree, cells) = Default::default();
-        Self { options, labels, tree, ranks: Vec::new(), cells, left_out: 0 }
-    }
-
+impl Sums {
     /// As the next rank.
-    pub fn add(&mut self, trace: &Trace, process: &Process, choice: &Choice) -> Result<()> {
-        let script = calls::gather(trace, process, choice, &mut self.labels, true)?;
-        let (mut threads, mut locations) =
-            (ThreadNumbers::new(Lane::Thread(process.pid)), Vec::<Location>::new());
-        let without_track = script.play(|player| {
+    fn add(
+        &mut self,
+        trace: &Trace,
+        process: &Process,
+        choice: &Choice,
+        options: &Options,
+        tree: &mut Tree,
+    ) -> Result<()> {
+        let Gathered { script, pauses } = calls::gather(trace, process, choice, &mut self.labels, true)?;
+        let mut threads = ThreadNumbers::new(Lane::Thread(process.pid));
+        let mut locations = Vec::new();
+        // An op goes on through a pause, and a sample stands only for time that was recorded.
+        let no_pauses = Pauses::default();
+        script.play(|player| {
             let lane = &player.track.lane;
-            let thread = if self.options.collapses_threads { 0 } else { threads.of(lane.owner()) };
-            let mut measure = Measure::new(&mut self.tree, self.options.max_depth);
-            measure.is_flat = self.options.is_flat;
+            let thread = if options.collapses_threads { 0 } else { threads.of(lane.owner()) };
+            let pauses = if matches!(lane, Lane::Thread(_)) { &pauses } else { &no_pauses };
+            let mut measure = Measure::new(tree, options.max_depth, pauses);
+            measure.is_flat = options.is_flat;
             calls::play(player, &self.labels, |edge| {
                 match edge.is_enter {
                     true => measure.begin(edge.time_ns, edge.row.region, edge.is_first),
-                    false => measure.end(edge.time_ns, edge.row, edge.is_first),
+                    false => measure.end(edge.time_ns, edge.row, edge.is_first)?,
                 }
                 Ok(())
             })?;
-            let (mut cells, too_deep) = measure.finish([0; 2], false);
+            let mut cells = measure.finish([0; 2], false, &mut self.left_out)?;
             cells.remove(&Tree::ROOT);
-            self.left_out += too_deep;
             let sources: &[_] = match lane {
                 Lane::Samples { is_waiting: true, .. } => &[Source::Samples],
                 Lane::Samples { .. } => &[Source::Samples, Source::CpuSamples],
@@ -154,20 +170,52 @@ impl Profile {
                 .iter()
                 .try_for_each(|source| store(&mut self.cells, &mut locations, *source, thread, cells.clone()))
         })?;
-        self.left_out += without_track;
         locations.sort_by_key(|location| location.thread);
         self.ranks.push(Rank { pid: process.pid, locations });
         Ok(())
     }
+}
 
-    pub fn has(&self, metric: &Metric) -> bool {
-        self.ranks.iter().any(|rank| rank.locations_of(metric).next().is_some())
+impl Profile {
+    /// Each process is a rank. `losses` are those of the whole trace, which the files repeat.
+    pub fn new(
+        trace: &Trace,
+        processes: &[&Process],
+        losses: &[Loss],
+        choice: &Choice,
+        options: Options,
+    ) -> Result<Self> {
+        let (tree, sums) = call_tree::grow(|tree| {
+            let mut sums = Sums::default();
+            processes.iter().try_for_each(|process| sums.add(trace, process, choice, &options, tree))?;
+            Ok(sums)
+        })?;
+        Ok(Self {
+            options,
+            tree,
+            sums,
+            troubles: notes::troubles(trace, losses),
+            loss_lines: notes::loss_lines(losses),
+        })
     }
 
-    fn label(&self, node: u32) -> &str {
+    /// The calls that have no node of their own.
+    pub fn left_out(&self) -> &LeftOut {
+        &self.sums.left_out
+    }
+
+    pub fn into_labels(self) -> Labels {
+        self.sums.labels
+    }
+
+    pub fn has(&self, metric: &Metric) -> bool {
+        self.sums.ranks.iter().any(|rank| rank.locations_of(metric).next().is_some())
+    }
+
+    fn label(&self, node: u32) -> Arc<str> {
         match self.tree.nodes[node as usize].label {
-            Label::Region(number) => self.labels.label(number),
-            _ => TOO_DEEP,
+            Label::Region(number) => self.sums.labels.label(number),
+            _ => TOO_DEEP.into(),
         }
     }
 
@@ -179,7 +227,7 @@ impl Profile {
         mut visit: impl FnMut(Visit) -> io::Result<()>,
     ) -> io::Result<()> {
         for Location { thread, cells, .. } in rank.locations_of(metric) {
-            let mut cells = self.cells.read::<(u32, Cell)>(*cells)?;
+            let mut cells = self.sums.cells.read::<(u32, Cell)>(*cells)?;
             cells.sort_by_key(|(node, _)| *node);
             let total_ns =
                 cells.iter().fold(0_u64, |sum, (_, cell)| sum.saturating_add(cell.exclusive.sum_ns));
@@ -191,11 +239,11 @@ impl Profile {
                 |node, depth| children.remove(&node).into_iter().flatten().map(move |it| (it, depth));
             let mut stack: Vec<_> = below(Tree::ROOT, 0).collect();
             while let Some(((node, cell), depth)) = stack.pop() {
-                visit(Visit { thread: *thread, depth, label: self.label(node), cell, total_ns })?;
+                visit(Visit { thread: *thread, depth, label: &self.label(node), cell, total_ns })?;
                 stack.extend(below(node, depth + 1));
             }
         }
-        Ok(())
+        self.sums.labels.check().map_err(io::Error::other)
     }
 }
 

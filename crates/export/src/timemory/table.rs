@@ -15,7 +15,7 @@ impl Profile {
     pub fn write_table(&self, metric: &Metric, out: &mut dyn Write) -> io::Result<()> {
         let each_row = |take: &mut dyn FnMut([String; 12]) -> io::Result<()>| {
             let walk = |rank| self.walk(rank, metric, |visit| take(self.row(rank, metric, &visit)));
-            self.ranks.iter().try_for_each(walk)
+            self.sums.ranks.iter().try_for_each(walk)
         };
         let mut widths = HEADINGS.map(str::len);
         each_row(&mut |row| {
@@ -39,7 +39,7 @@ impl Profile {
             };
             writeln!(out, "{}", line(&field))
         })?;
-        writeln!(out, "{rule}")
+        write!(out, "{rule}\n{}", self.loss_lines)
     }
 
     fn row(&self, rank: &Rank, metric: &Metric, visit: &Visit) -> [String; 12] {

@@ -6,14 +6,16 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lanescope_trace::carried::Row;
 use lanescope_trace::{Batch, DeviceOp, Process, SpanKind, Trace};
 use serde_json::{Value, json};
 
 use super::Layout;
-use crate::chrome::Micros;
-use crate::destination;
+use crate::chrome::{Micros, metadata_record};
+use crate::notes::Notes;
 use crate::timeline::FIRST_SPARE_ID;
 use crate::timeline::packing::Tracks;
+use crate::{LeftOut, destination, fates};
 
 const STAGES: [(&str, &str); 3] = [
     ("Appended", "thread_state_runnable"),
@@ -59,13 +61,16 @@ impl Layout {
         if pids.is_empty() {
             pids.extend(trace.processes().first().map(|process| process.pid));
         }
+        let without_file = trace.processes().iter().filter(|process| !pids.contains(&process.pid));
+        let mut guests = Notes::of_guests(trace, without_file)?;
         let write = |pid| {
             let path = folder.join(format!("zet_trace.{pid}.json"));
             // Viewers read times as doubles, which cannot hold the wall clock's. `start_time` has that.
             let origin_ns = trace.start_ns();
             destination::file(&path, |out| {
                 let (tracks, last_tid) = (Tracks::default(), FIRST_SPARE_ID);
-                Writer { out, layout: self, content, pid, origin_ns, tracks, last_tid }.write(trace)
+                Writer { out, layout: self, content, pid, origin_ns, tracks, last_tid }
+                    .write(trace, std::mem::take(&mut guests))
             })?;
             Ok(path)
         };
@@ -74,7 +79,7 @@ impl Layout {
 }
 
 impl Writer<'_> {
-    fn write(&mut self, trace: &Trace) -> Result<()> {
+    fn write(&mut self, trace: &Trace, mut notes: Notes) -> Result<()> {
         let processes: Vec<&Process> = trace.processes().iter().filter(|it| it.pid == self.pid).collect();
         let name = processes.last().map(|process| &process.command);
         write!(
@@ -86,12 +91,19 @@ impl Writer<'_> {
         let [monotonic, wall] =
             [offsets.monotonic_ns, offsets.wall_ns].map(|ns| (trace.start_ns() + ns).to_string());
         self.metadata("start_time", self.pid, json!({"CLOCK_MONOTONIC": monotonic, "CLOCK_REALTIME": wall}))?;
+        notes.add_whole_trace(trace);
+        let mut left_out = LeftOut::default();
         for process in processes {
-            let mut batches = trace.batches_of(process.id);
-            while let Some(batch) = batches.advance()? {
-                self.write_batch(batch)?;
-            }
+            notes.append(Notes::new(trace, process, &crate::WHOLE));
+            crate::each_batch(trace.batches_of(process.id), &crate::WHOLE, |batch| {
+                notes.add(trace, batch);
+                left_out.add_tables(&fates::ZE_TRACER, batch);
+                self.write_batch(batch)
+            })?;
         }
+        notes.retain(|row| !matches!(row, Row::Devices(_)));
+        notes.iter().try_for_each(|record| write!(self.out, ",\n{}", metadata_record(self.pid, record)))?;
+        self.metadata("lanescope_left_out", self.pid, left_out.to_json())?;
         Ok(writeln!(self.out, "\n]")?)
     }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
-use lanescope_otf2::meaning::Fact;
+use lanescope_otf2::meaning::{Fact, RECORD_PREFIX};
 use lanescope_otf2::{Definition, Entry, Reader, UNDEFINED, Value};
 use lanescope_spill::{Block, Spool};
 use rustc_hash::FxHashMap;
@@ -194,6 +194,15 @@ impl Catalog {
 
     pub fn fact(&self, attribute: u32) -> Option<Fact> {
         self.facts.get(&attribute).copied()
+    }
+
+    /// The rows that one of our exports carried for the process that is this location group, as JSON.
+    pub fn records(&self, group: u32) -> impl Iterator<Item = Cow<'_, str>> {
+        let properties = self.properties.get(&(Table::LocationGroup, group.into())).into_iter().flatten();
+        properties.filter_map(|(name, value)| match value {
+            Value::Text(json) if self.text(*name)?.starts_with(RECORD_PREFIX) => self.text(*json),
+            _ => None,
+        })
     }
 
     pub fn properties(&self, table: Table, id: u64) -> Facts {

@@ -145,6 +145,9 @@ impl Reader<'_> {
         for (group, members) in process::members(catalog) {
             let mut process = Process::new(group, catalog, &self.ranks);
             members.into_iter().try_for_each(|member| self.read_location(member, &mut process, catalog))?;
+            for json in catalog.records(group) {
+                process.job.carry(&json, self.store)?;
+            }
             self.unpaired += process.requests.unpaired() + process.transfers.unpaired();
             process.job.parent = process.creator.and_then(|creator| owners.get(&creator)).copied();
             owners.extend(process.job.finish(label, self.store).map(|owner| (group, owner)));

@@ -14,7 +14,8 @@ use crate::store::{Event, Name, OpFacts, Setting, SpanFacts, What};
 const MAX_DEPTH: usize = 1 << 16;
 /// How far out a leave looks for its enter.
 const MAX_STRIDE: usize = 256;
-const MAX_ROWS_PER_CALL: usize = 16;
+/// How many rows may wait for the end of their call, over all open calls.
+const MAX_WAITING_ROWS: usize = 1 << 18;
 
 struct Frame {
     id: u32,
@@ -31,6 +32,7 @@ pub struct Stack {
     frames: Vec<Frame>,
     /// Open regions beyond the deepest frame.
     hidden: u64,
+    waiting_rows: usize,
 }
 
 impl Location<'_, '_> {
@@ -75,6 +77,7 @@ impl Location<'_, '_> {
         let Some(Frame { region, start_ns, facts, parameters, rows, .. }) = self.stack.frames.pop() else {
             return Ok(());
         };
+        self.stack.waiting_rows -= rows.len();
         rows.into_iter().try_for_each(|(name, start_ns, what)| self.add(name, start_ns, end_ns, what))?;
         if facts.get(Fact::Continued).is_some() {
             return Ok(());
@@ -130,9 +133,12 @@ impl Location<'_, '_> {
     /// Adds a row that starts with this event, and ends as [`Self::began_ns`] has one begin.
     pub fn add_from_now(&mut self, name: Name, what: What) -> io::Result<()> {
         match (self.facts.number(Fact::After), self.stack.frames.last_mut()) {
-            (None, Some(call))
-                if call.region.span == SpanKind::Api && call.rows.len() < MAX_ROWS_PER_CALL =>
-            {
+            (None, Some(call)) if call.region.span == SpanKind::Api => {
+                if self.stack.waiting_rows == MAX_WAITING_ROWS {
+                    self.reader.unpaired += 1;
+                    return self.add(name, self.now_ns, self.now_ns, what);
+                }
+                self.stack.waiting_rows += 1;
                 call.rows.push((name, self.now_ns, what));
                 Ok(())
             }

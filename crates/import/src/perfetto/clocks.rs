@@ -46,6 +46,8 @@ pub struct Clocks {
     offsets_ns: BTreeMap<(u32, i64), i64>,
     /// By sequence and id.
     private: BTreeMap<(u32, u32), Private>,
+    /// Readings of clocks that came after [`MAX_ENTRIES`] others.
+    pub ignored: u64,
 }
 
 fn nanos(timestamp: u64, unit_ns: u64) -> Option<i64> {
@@ -71,6 +73,8 @@ impl Clocks {
             if self.units_ns.len() < MAX_ENTRIES && self.offsets_ns.len() < MAX_ENTRIES {
                 self.units_ns.insert(time.clock, clock.unit_multiplier_ns);
                 self.offsets_ns.extend(trace_ns.map(|trace_ns| ((time.clock, time.ns), trace_ns - time.ns)));
+            } else {
+                self.ignored += 1;
             }
         }
         for (clock, time) in private {

@@ -117,6 +117,8 @@ impl Edges {
         for OnClock(clock, begin) in std::mem::take(&mut self.held).into_values() {
             self.add(clock, begin)?;
         }
+        let ignored = "readings of clocks came after too many others, so later times may be off";
+        skipped.add_many(Reason::new(LossCode::BadTimes, ignored), self.clocks.ignored);
         // A file that is all on one clock needs no snapshot.
         let (is_alone, mut first_clock) = (self.last_ns.is_none(), None);
         std::mem::take(&mut self.early).drain(|OnClock(clock, edge)| {

@@ -3,6 +3,7 @@
 //! once they are sorted by track and time, as Perfetto itself does.
 
 mod amd;
+mod carrier;
 mod clocks;
 mod edges;
 mod packets;
@@ -21,7 +22,7 @@ use crate::store::Store;
 
 pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<(), Stop> {
     let mut reader = Reader::new(store);
-    let is_cut = packets::each(input, |packet| reader.add(packet))?;
+    let is_cut = packets::each(input, |packet| reader.add(packet))? || reader.lacks_end();
     reader.finish(file_name)?;
     store.lose_rest_if(is_cut, file_name);
     Ok(())

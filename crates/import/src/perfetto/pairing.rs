@@ -78,7 +78,7 @@ impl Pairing<'_> {
     ) -> io::Result<()> {
         let (Slice { name, mut what, amd }, place) = (slice, self.tracks.place(track, writer, self.store));
         if place.name.is_some_and(|name| own_export::is_track_of_samples(self.store.text(name))) {
-            self.skipped.add(own_export::SAMPLES_NOT_READ);
+            self.skipped.add_many(own_export::SAMPLES_NOT_READ, (!self.store.has_carried_rows()).into());
             return Ok(());
         }
         if let Some(gaps) = amd {

@@ -8,6 +8,7 @@ use lanescope_trace::LossCode;
 use lanescope_trace::Site;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::carrier::Carrier;
 use super::clocks::{MONOTONIC, TRACE_CLOCK, Time};
 use super::edges::{Edge, Edges, Kind};
 use super::pairing::Pairing;
@@ -30,6 +31,7 @@ pub struct Reader<'a> {
     skipped: Skipped,
     writer_gaps: u64,
     lost_chunks: u64,
+    carrier: Carrier,
 }
 
 /// The kinds of packets that have events other than track events.
@@ -60,6 +62,7 @@ impl<'a> Reader<'a> {
             skipped: Skipped::default(),
             writer_gaps: 0,
             lost_chunks: 0,
+            carrier: Carrier::default(),
         }
     }
 
@@ -122,7 +125,9 @@ impl<'a> Reader<'a> {
             // Each report counts from the start.
             self.lost_chunks = self.lost_chunks.max(lost.fold(0, u64::saturating_add));
         }
-        if let Some(track) = &packet.track_descriptor {
+        if let Some(track) = &packet.track_descriptor
+            && !self.carrier.take_track(track, &mut self.tracks, self.store)?
+        {
             self.tracks.describe(track, self.store);
         }
         if let Some(process) = &packet.process_descriptor {
@@ -202,6 +207,9 @@ impl<'a> Reader<'a> {
 
     fn add_event(&mut self, id: u32, sequence: &Sequence, event: &TrackEvent, time: Time) -> io::Result<()> {
         let (resolved, legacy) = (Resolved::new(event, sequence), event.legacy_event.as_deref());
+        if self.tracks.is_ours && self.carrier.take_event(&resolved, &mut self.tracks, self.store)? {
+            return Ok(());
+        }
         let phase = match event.kind {
             proto::SLICE_BEGIN => b'B',
             proto::SLICE_END => b'E',
@@ -288,6 +296,11 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// Whether it is one of our own files, and lacks the mark that ends those.
+    pub fn lacks_end(&self) -> bool {
+        self.carrier.awaits_end
+    }
+
     pub fn finish(self, file_name: &str) -> io::Result<()> {
         let Self { store, mut tracks, edges, mut skipped, writer_gaps, lost_chunks, sequences, .. } = self;
         drop(sequences);
@@ -310,6 +323,8 @@ impl<'a> Reader<'a> {
             tracks.dropped,
             "",
         );
+        let too_deep = "tracks are nested deeper than 128, so their events have no thread or process";
+        lose(LossCode::NamesMissing, too_deep, tracks.count_too_deep(), "");
         skipped.finish(file_name, store);
         tracks.finish(file_name, store);
         Ok(())

@@ -1,6 +1,7 @@
 //! The tree of tracks, which says whose each event is.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 
 use lanescope_perfetto::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
 use lanescope_trace::{Site, text};
@@ -14,7 +15,7 @@ use crate::own_export::{self, Origin};
 use crate::store::{Name, Store};
 
 const MAX_TRACKS: usize = 1 << 19;
-const MAX_PROCESSES: usize = 1 << 14;
+const MAX_PROCESSES: usize = 1 << 17;
 const MAX_ANCESTORS: usize = 128;
 const MAX_LABEL_LEN: usize = 4096;
 /// Leaves room below the ids that the export makes up.
@@ -181,6 +182,27 @@ impl Tracks {
         }
     }
 
+    pub fn is_described(&self, uuid: u64) -> bool {
+        self.described.contains_key(&uuid)
+    }
+
+    /// Gives a carried row to the process that a track is, or lies under.
+    pub fn carry(&mut self, uuid: u64, json: &str, store: &mut Store) -> io::Result<()> {
+        let pid = self.owner(uuid).and_then(|owner| owner.pid).unwrap_or(0);
+        match self.job(pid) {
+            Some(job) => job.carry(json, store)?,
+            None => self.dropped += 1,
+        }
+        Ok(())
+    }
+
+    /// How many tracks lie so deep, or in such a loop, that the process above them cannot be found.
+    pub fn count_too_deep(&self) -> u64 {
+        let is_too_deep =
+            |uuid: &&u64| self.ancestors(**uuid).nth(MAX_ANCESTORS).is_some() && self.owner(**uuid).is_none();
+        self.described.keys().filter(is_too_deep).count() as u64
+    }
+
     pub fn is_incremental(&self, uuid: u64) -> bool {
         self.described.get(&uuid).and_then(|track| track.counter).is_some_and(|scale| scale.is_incremental)
     }
@@ -191,9 +213,12 @@ impl Tracks {
 
     /// The thread or process that a track is, or lies under.
     fn owner(&self, uuid: u64) -> Option<&Described> {
-        let ancestors =
-            std::iter::successors(self.described.get(&uuid), |it| self.described.get(&it.parent?));
-        ancestors.take(MAX_ANCESTORS).find(|track| track.pid.is_some())
+        self.ancestors(uuid).take(MAX_ANCESTORS).find(|track| track.pid.is_some())
+    }
+
+    /// Starts with the track itself.
+    fn ancestors(&self, uuid: u64) -> impl Iterator<Item = &Described> {
+        std::iter::successors(self.described.get(&uuid), |track| self.described.get(&track.parent?))
     }
 
     /// Call it once, when all tracks are described.
@@ -271,6 +296,7 @@ impl Tracks {
     fn made_up_id(&mut self, track: Track) -> Option<u32> {
         let count = self.made_up_ids.len();
         let has_room = count < MAX_MADE_UP_IDS || self.made_up_ids.contains_key(&track);
+        self.dropped += u64::from(!has_room);
         has_room.then(|| *self.made_up_ids.entry(track).or_insert(MAX_REAL_ID + 1 + count as u32))
     }
 

@@ -2,19 +2,22 @@
 //! read twice: for the tables, and then for the records.
 
 use std::collections::BTreeMap;
-use std::io::BufRead;
+use std::io::{self, BufRead};
 
-use lanescope_trace::{LossCode, Site, text};
+use lanescope_spill::{Keyed, Sorter};
+use lanescope_trace::{LossCode, Site, carried, text};
 use rustc_hash::FxHashMap;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::{copying_agent, direction, is_process_range, shape};
-use crate::Stop;
 use crate::job::{Job, Record, Stamp};
 use crate::json::Values;
 use crate::store::{Name, Store};
+use crate::{Stop, own_export};
 
 pub const ROOT_KEY: &str = "rocprofiler-sdk-tool";
+/// Of agents, and of kernels. Further rows are counted as damaged, since no real file has so many.
 const MAX_TABLE_ROWS: usize = 1 << 22;
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -107,7 +110,26 @@ struct Tables {
     /// Names and registers, by id.
     kernels: FxHashMap<u64, (Name, u32)>,
     kinds: Vec<Option<Kind>>,
-    markers: FxHashMap<u64, Name>,
+    /// There is a text for each marker, so the two are joined by a sort.
+    markers: Sorter<MarkerPart>,
+    /// One of our exports wrote it, and carries the tables that AMD's lists are not read into.
+    is_export: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+enum MarkerPart {
+    Text { correlation: u64, name: Name },
+    Record { correlation: u64, tid: u32, start_ns: i64, end_ns: i64, function: Name, detached: bool },
+}
+
+impl Keyed for MarkerPart {
+    type Key = u64;
+
+    /// The sort is stable, and all texts are read before any record.
+    fn key(&self) -> u64 {
+        let (Self::Text { correlation, .. } | Self::Record { correlation, .. }) = self;
+        *correlation
+    }
 }
 
 pub fn read<R: BufRead>(file_name: &str, [first, second]: [R; 2], store: &mut Store) -> Result<(), Stop> {
@@ -121,7 +143,10 @@ pub fn read<R: BufRead>(file_name: &str, [first, second]: [R; 2], store: &mut St
         }
         _ => Ok(values.skip()?),
     })?;
-    processes.into_values().for_each(|tables| _ = tables.job.finish(file_name, store));
+    for mut tables in processes.into_values() {
+        tables.join_markers(store)?;
+        tables.job.finish(file_name, store);
+    }
     store.lose_rest_if(is_cut, file_name);
     Ok(())
 }
@@ -165,13 +190,25 @@ impl Tables {
                 let name = store.name(Site::named(&symbol.formatted_kernel_name));
                 self.kernels.insert(symbol.kernel_id, (name, symbol.arch_vgpr_count));
             }),
+            carried::LABEL => values.items(|values| {
+                let json: Option<Box<RawValue>> = values.parse()?;
+                let json = json.as_ref().map_or("", |json| json.get());
+                self.is_export = self.is_export || own_export::carries_what_amd_lists(json);
+                Ok(self.job.carry(json, store)?)
+            }),
             "strings" => values.members(|key, values| match key {
                 "buffer_records" => {
                     self.kinds = values.parse()?.unwrap_or_default();
                     Ok(())
                 }
-                "marker_api" => each_row(values, &mut self.job.damaged, |text: MarkerText| {
-                    self.markers.insert(text.key, store.name(Site::named(&text.value)));
+                "marker_api" => values.items(|values| {
+                    let Some(MarkerText { key, value }) = values.parse()? else {
+                        self.job.damaged += 1;
+                        return Ok(());
+                    };
+                    Ok(self
+                        .markers
+                        .push(MarkerPart::Text { correlation: key, name: store.name(Site::named(&value)) })?)
                 }),
                 _ => Ok(values.skip()?),
             }),
@@ -186,6 +223,9 @@ impl Tables {
         values: &mut Values<impl BufRead>,
         store: &mut Store,
     ) -> Result<(), Stop> {
+        if self.is_export && matches!(list, "memory_allocation" | "counter_collection") {
+            return Ok(values.skip()?);
+        }
         if !list.ends_with("_api") && !matches!(list, "kernel_dispatch" | "memory_copy") {
             store.lose(
                 LossCode::NotRead,
@@ -195,18 +235,51 @@ impl Tables {
             );
             return Ok(());
         }
-        values.items(|values| {
-            let record = values.parse()?.and_then(|entry| self.record(list, entry, store));
-            Ok(self.job.add(record, store)?)
+        values.items(|values| match values.parse()? {
+            Some(entry) if list == "marker_api" => Ok(self.add_marker(entry, store)?),
+            entry => {
+                let record = entry.and_then(|entry| self.record(list, entry, store));
+                Ok(self.job.add(record, store)?)
+            }
+        })
+    }
+
+    fn add_marker(&mut self, entry: Entry, store: &mut Store) -> io::Result<()> {
+        let function = operation(&self.kinds, &entry);
+        self.markers.push(MarkerPart::Record {
+            correlation: entry.correlation_id.internal,
+            tid: entry.thread_id,
+            start_ns: entry.start_timestamp,
+            end_ns: entry.end_timestamp,
+            function: store.name(Site::named(function)),
+            detached: is_process_range(function),
+        })
+    }
+
+    /// A record with no text is a call, such as one that pauses the profiler.
+    fn join_markers(&mut self, store: &mut Store) -> io::Result<()> {
+        let mut latest_text = None;
+        std::mem::take(&mut self.markers).drain(|part| match part {
+            MarkerPart::Text { correlation, name } => {
+                latest_text = Some((correlation, name));
+                Ok(())
+            }
+            MarkerPart::Record { correlation, tid, start_ns, end_ns, function, detached } => {
+                let record = match latest_text {
+                    Some((key, name)) if key == correlation => {
+                        Record::Marker { tid, name, detached, unfinished: false }
+                    }
+                    _ => Record::Call { tid, name: function },
+                };
+                self.job.add(Stamp::new(start_ns, end_ns, Some(correlation)).zip(Some(record)), store)
+            }
         })
     }
 
     fn record(&mut self, list: &str, entry: Entry, store: &mut Store) -> Option<(Stamp, Record)> {
         let stamp =
             Stamp::new(entry.start_timestamp, entry.end_timestamp, Some(entry.correlation_id.internal))?;
-        let operation =
-            self.kinds.get(entry.kind).and_then(|kind| kind.as_ref()?.operations.get(entry.operation));
-        let (operation, tid) = (operation.map_or("(unknown)", String::as_str), entry.thread_id);
+        let (operation, tid) = (operation(&self.kinds, &entry), entry.thread_id);
         let mut device = |agent: Handle, store: &mut Store| {
             let label = self.agents.get(&agent.handle).map_or(agent.handle, |node| u64::from(*node));
             self.job.device(&label.to_string(), store)
@@ -235,14 +308,15 @@ impl Tables {
                     bytes: entry.bytes,
                 }
             }
-            "marker_api" if let Some(name) = self.markers.get(&entry.correlation_id.internal) => {
-                let detached = is_process_range(operation);
-                Record::Marker { tid, name: *name, detached, unfinished: false }
-            }
             _ => Record::Call { tid, name: store.name(Site::named(operation)) },
         };
         Some((stamp, record))
     }
+}
+
+fn operation<'a>(kinds: &'a [Option<Kind>], entry: &Entry) -> &'a str {
+    let operation = kinds.get(entry.kind).and_then(|kind| kind.as_ref()?.operations.get(entry.operation));
+    operation.map_or("(unknown)", String::as_str)
 }
 
 fn each_row<T: for<'a> Deserialize<'a>>(

@@ -8,10 +8,10 @@ use lanescope_trace::{LossCode, Process, RANK_VARIABLES, Site};
 use serde::Deserialize;
 
 use super::{copying_agent, direction, is_process_range, shape};
-use crate::Stop;
 use crate::database::{Database, Lookup, Row};
 use crate::job::{Job, Jobs, Record, Stamp};
 use crate::store::{Name, Store};
+use crate::{Stop, own_export};
 
 const PROCESSES: &str = "rocpd_info_process";
 /// With the `info` tables. Any other is counted.
@@ -36,9 +36,10 @@ pub fn read(
 ) -> Result<(), Stop> {
     for suffix in suffixes(database).filter(|suffix| suffix.is_empty() || seen.insert((*suffix).into())) {
         let tables = Tables::new(database, suffix);
-        let mut reader = Reader { tables: &tables, store, jobs: Jobs::default(), unread: 0 };
+        let mut reader =
+            Reader { tables: &tables, store, jobs: Jobs::default(), unread: 0, is_export: false };
         reader.read()?;
-        let Reader { jobs, unread, .. } = reader;
+        let Reader { jobs, unread, is_export, .. } = reader;
         jobs.finish(file_name, store);
         store.lose(
             LossCode::NotRead,
@@ -46,7 +47,7 @@ pub fn read(
             unread,
             "",
         );
-        tables.count_the_rest(file_name, store)?;
+        tables.count_the_rest(file_name, is_export, store)?;
     }
     store.lose_rest_if(database.is_damaged(), file_name);
     Ok(())
@@ -160,11 +161,12 @@ impl<'a> Tables<'a> {
         Some(job.device(&node.or_else(|| Some(id?.to_string()))?, store))
     }
 
-    fn count_the_rest(&self, file_name: &str, store: &mut Store) -> io::Result<()> {
+    fn count_the_rest(&self, file_name: &str, is_export: bool, store: &mut Store) -> io::Result<()> {
         for table in self.database.tables() {
             if let Some(name) = table.strip_prefix("rocpd_").and_then(|rest| rest.strip_suffix(self.suffix))
                 && !name.starts_with("info_")
                 && !READ.contains(&name)
+                && !(is_export && matches!(name, "memory_allocate" | "pmc_event"))
                 // Every name ends in the empty suffix.
                 && (!self.suffix.is_empty() || suffixes(self.database).all(|it| it.is_empty() || !table.ends_with(it)))
             {
@@ -199,11 +201,14 @@ struct Reader<'a, 'b> {
     /// By the id of the process's row.
     jobs: Jobs<Option<i64>>,
     unread: u64,
+    /// One of our exports wrote it, and carries the tables that AMD's are not read into.
+    is_export: bool,
 }
 
 impl Reader<'_, '_> {
     fn read(&mut self) -> io::Result<()> {
         let tables = self.tables;
+        tables.database.each_row(&format!("lanescope_rows{}", tables.suffix), |row| self.add_carried(row))?;
         tables.each_row("kernel_dispatch", |row| self.add_kernel(row))?;
         tables.each_row("memory_copy", |row| self.add_copy(row))?;
         tables.each_row("region", |row| self.add_region(row))?;
@@ -221,6 +226,13 @@ impl Reader<'_, '_> {
         let Some(job) = self.jobs.of_record(process, start) else { return Ok(()) };
         let record = record(job, self.store);
         job.add(stamp.zip(record), self.store)
+    }
+
+    fn add_carried(&mut self, row: &Row) -> io::Result<()> {
+        let (process, json) = (row.number("pid"), row.text("record").unwrap_or_default());
+        self.is_export = self.is_export || own_export::carries_what_amd_lists(&json);
+        let start = |job: &mut Job| job.process = self.tables.process(process);
+        self.jobs.of_record(process, start).map_or(Ok(()), |job| job.carry(&json, self.store))
     }
 
     fn add_kernel(&mut self, row: &Row) -> io::Result<()> {

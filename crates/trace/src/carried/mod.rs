@@ -6,6 +6,8 @@
 
 mod rows;
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -219,6 +221,19 @@ impl Row {
             | Self::Messages(_)
             | Self::FileOps(_)
             | Self::Clocks(_) => Vec::new(),
+        }
+    }
+
+    /// The label of the device that the row is about, for a format that numbers devices in its own way.
+    pub fn device_mut(&mut self) -> Option<&mut Arc<str>> {
+        match self {
+            Self::Devices(Device { device, .. })
+            | Self::KernelMetrics(KernelMetric { device, .. })
+            | Self::Stalls(Stall { device, .. })
+            | Self::DeviceFaults(DeviceFault { device, .. }) => Some(device),
+            Self::Allocations(allocation) => allocation.device.as_mut(),
+            Self::Collectives(collective) => collective.on_device.as_mut().map(|(device, ..)| device),
+            _ => None,
         }
     }
 

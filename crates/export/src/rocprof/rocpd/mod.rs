@@ -15,9 +15,10 @@ use rusqlite::{Connection, OptionalExtension, ToSql, params};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
 
+use super::counts::Count;
 use super::records::{Record, Stamp, What, typed};
 use super::subject::Subject;
-use super::{Feed, json};
+use super::{AgentIndex, Feed, json};
 
 /// Above every real pid and tid.
 const FIRST_SPARE_ID: i64 = 1 << 32;
@@ -61,7 +62,7 @@ pub fn write(feed: Feed, path: &Path) -> Result<()> {
                 process.add(record, record.domain().kind_name())
             })?;
             database.agents += subject.agents.len();
-            database.kernels += 1 + subject.names.kernels.iter().count();
+            database.kernels += 1 + subject.names.kernels.len();
             Ok(())
         })
     })
@@ -184,7 +185,15 @@ impl<'a> Process<'a> {
         this.add_agents()?;
         this.add_kernels()?;
         this.add_hardware_counters()?;
+        this.add_carried()?;
         Ok(this)
+    }
+
+    fn add_carried(&mut self) -> Result<()> {
+        let insert = format!("INSERT INTO lanescope_rows{}(pid, record) VALUES (?, ?)", self.database.suffix);
+        let mut insert = self.database.connection.prepare(&insert)?;
+        self.subject
+            .each_carried(AgentIndex::Node, |json| Ok(insert.execute(params![self.id, json]).map(drop)?))
     }
 
     fn agent(&self, node: usize) -> i64 {
@@ -223,7 +232,7 @@ impl<'a> Process<'a> {
             params![self.node, self.id, agent, "", 0, 0, 0, "MEMORY", json::code_object(self.subject).to_string()],
         )?;
         let symbols = (self.database.kernels as i64..).zip(json::kernel_symbols(self.subject));
-        for (id, symbol) in symbols.skip(usize::from(!self.subject.names.kernels.is_full())) {
+        for (id, symbol) in symbols.skip(1) {
             let [name, shown] = ["kernel_name", "formatted_kernel_name"].map(|key| symbol[key].as_str());
             let registers = symbol["arch_vgpr_count"].as_i64();
             self.database.insert(
@@ -328,7 +337,7 @@ impl<'a> Process<'a> {
             What::Kernel(it) => {
                 let (agent, kernel, stream) = (self.agent(it.agent), (self.database.kernels + it.kernel) as i64, self.stream(it.stream)?);
                 let ([bx, by, bz], [gx, gy, gz]) = (it.block, it.grid.map(u64::cast_signed));
-                for (counter, _, value) in self.subject.names.counts.at(it.counts) {
+                for Count { id: counter, value, .. } in self.subject.names.counts.at(it.counts)? {
                     self.database.insert("pmc_event(event_id, pmc_id, value)", params![event, self.counters[counter - 1], value])?;
                 }
                 let region = self.database.string(it.region.map_or("", |_| record.name))?;

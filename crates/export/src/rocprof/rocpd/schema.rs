@@ -61,6 +61,11 @@ pub fn statements(guid: &str) -> String {
         sql.extend(columns.split_whitespace().map(|column| format!(",\n  {}", definition(column, &suffix))));
         let _ = writeln!(sql, ");\nCREATE VIEW rocpd_{table} AS SELECT * FROM rocpd_{table}{suffix};");
     }
+    // Our own table, for the rows that AMD's have no place for. Its `pid` is the id of a process's row, as in theirs.
+    let _ = writeln!(
+        sql,
+        "CREATE TABLE lanescope_rows{suffix} (id INTEGER PRIMARY KEY, pid INTEGER, record TEXT);"
+    );
     sql + include_str!("views.sql")
 }
 

@@ -12,16 +12,13 @@ use crate::rocprof::Subject;
 use crate::rocprof::sys::calls::{self, Labels, Lane};
 use crate::rocprof::sys::{Choice, category, category_of, counters};
 
-/// Returns how many calls found no track.
-pub fn write(subject: &Subject, choice: &Choice, labels: &mut Labels, path: &Path) -> Result<u64> {
-    let mut left_out = 0;
+pub fn write(subject: &Subject, choice: &Choice, labels: &mut Labels, path: &Path) -> Result<()> {
     super::fill(path, |database| {
         let mut process = Process::begin(database, subject)?;
-        left_out = process.add_calls(choice, labels)?;
+        process.add_calls(choice, labels)?;
         choice.each_device_record(subject, |record| process.add(record, category_of(record.domain())))?;
         process.add_counters(choice)
-    })?;
-    Ok(left_out)
+    })
 }
 
 impl Process<'_> {
@@ -33,9 +30,9 @@ impl Process<'_> {
         )
     }
 
-    fn add_calls(&mut self, choice: &Choice, labels: &mut Labels) -> Result<u64> {
-        let script = calls::gather(self.subject.trace, self.subject.process, choice, labels, false)?;
-        Ok(script.play(|player| {
+    fn add_calls(&mut self, choice: &Choice, labels: &mut Labels) -> Result<()> {
+        let script = calls::gather(self.subject.trace, self.subject.process, choice, labels, false)?.script;
+        script.play(|player| {
             let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = player.track.lane else {
                 unreachable!("ops are not gathered")
             };
@@ -47,12 +44,13 @@ impl Process<'_> {
                 let event = self.plain_event(labels.category(edge.row.region), edge.correlation())?;
                 self.add_arguments(event, edge.arguments().as_ref())?;
                 let (thread, name) =
-                    (self.thread(tid)?, self.database.string(labels.label(edge.row.region))?);
+                    (self.thread(tid)?, self.database.string(&labels.label(edge.row.region))?);
                 let values =
                     params![self.node, self.id, thread, edge.row.start_ns, edge.row.end_ns(), name, event];
                 self.database.insert("region(nid, pid, tid, start, end, name_id, event_id)", values).map(drop)
             })
-        })?)
+        })?;
+        labels.check()
     }
 
     fn add_counters(&mut self, choice: &Choice) -> Result<()> {

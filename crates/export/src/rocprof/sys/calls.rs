@@ -4,16 +4,17 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
-use lanescope_otf2::meaning::Work;
 use lanescope_trace::table::{Arguments, span_arguments};
-use lanescope_trace::{Batch, OpKind, Process, Sample, Site, SiteCache, Sites, Span, SpanKind, Trace};
+use lanescope_trace::{
+    Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind, Trace,
+};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Verdict, category};
+use crate::interner::Interner;
 use crate::locations::row_of;
 use crate::nested::{Kind, Listener, Player, Row, Script};
-use crate::regions::Regions;
 
 /// Stands for the category of a call that hides its callees.
 const HIDING: &str = "";
@@ -40,32 +41,45 @@ pub struct Facts {
     arguments: Option<String>,
 }
 
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Label {
+    text: Arc<str>,
+    /// A position in [`category::ALL`]. It is `None` for [`HIDING`].
+    category: Option<usize>,
+}
+
 /// Numbers the pairs of a label and a category.
 #[derive(Default)]
-pub struct Labels(Regions);
+pub struct Labels(Interner<Label, Label>);
 
 impl Labels {
     pub(crate) fn number(&mut self, label: &str, category: &str) -> u32 {
-        let site = Site { category: Some(category.into()), ..Site::named(label) };
-        self.0.number(&site, Work::Span(SpanKind::Marker))
+        let category = category::ALL.iter().position(|known| *known == category);
+        self.0.number(Label { text: label.into(), category }, label.len(), Label::clone)
     }
 
-    pub(crate) fn label(&self, number: u32) -> &str {
-        &self.0.all()[number as usize].site.name
+    pub(crate) fn label(&self, number: u32) -> Arc<str> {
+        self.0.get(number).text.clone()
     }
 
-    pub(crate) fn category(&self, number: u32) -> &str {
-        self.0.all()[number as usize].site.category.as_deref().unwrap_or(category::HOST)
+    pub(crate) fn category(&self, number: u32) -> &'static str {
+        self.0.get(number).category.map_or(HIDING, |position| category::ALL[position])
     }
 
-    /// Some come more than once.
-    pub fn all(&self) -> impl Iterator<Item = &str> {
-        self.0.all().iter().map(|region| &*region.site.name).filter(|label| !label.is_empty())
+    /// Each text once, whatever its categories.
+    pub fn all(&self) -> impl Iterator<Item = Arc<str>> {
+        let is_first_of_its_text = |label: &Label| {
+            let mut earlier = (0..label.category.unwrap_or(0))
+                .map(|category| Label { category: Some(category), ..label.clone() });
+            !earlier.any(|namesake| self.0.find(&namesake).is_some())
+        };
+        let labels = self.0.iter().filter(move |label| !label.text.is_empty() && is_first_of_its_text(label));
+        labels.map(|label| label.text.clone())
     }
 
-    /// How many had to share one label, because there were too many.
-    pub fn unnamed(&self) -> u64 {
-        self.0.unnamed
+    /// Fails if a label could not be kept. Call it after the last use.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.check()
     }
 }
 
@@ -107,6 +121,12 @@ struct Gathering<'a> {
     sampled_until_ns: FxHashMap<u32, i64>,
 }
 
+pub struct Gathered {
+    pub script: Script<Lane, Facts>,
+    /// With the time that a flight recorder has dropped.
+    pub pauses: Pauses,
+}
+
 /// The main thread's lane is the first. A profile has a lane for each stream too.
 pub fn gather(
     trace: &Trace,
@@ -114,7 +134,7 @@ pub fn gather(
     choice: &Choice,
     labels: &mut Labels,
     is_for_profile: bool,
-) -> Result<Script<Lane, Facts>> {
+) -> Result<Gathered> {
     let mut gathering = Gathering {
         process,
         choice,
@@ -127,17 +147,23 @@ pub fn gather(
         sampled_until_ns: FxHashMap::default(),
     };
     gathering.script.add_lane(&Lane::Thread(process.pid));
-    crate::each_batch(trace.batches_of(process.id), &choice.selection.window, |batch| {
-        batch.spans.iter().try_for_each(|span| gathering.add_span(span, batch))?;
-        if choice.has(category::SAMPLING) {
-            batch.samples.iter().try_for_each(|sample| gathering.add_sample(sample, &batch.sites))?;
-        }
-        Ok(if is_for_profile { gathering.add_ops(batch) } else { Ok(()) }?)
-    })?;
+    let mut pauses = Vec::new();
+    crate::each_batch(
+        trace.batches_of(process.id).with_dropped_time_as_pause(),
+        &choice.selection.window,
+        |batch| {
+            pauses.extend_from_slice(&batch.pauses);
+            batch.spans.iter().try_for_each(|span| gathering.add_span(span, batch))?;
+            if choice.has(category::SAMPLING) {
+                batch.samples.iter().try_for_each(|sample| gathering.add_sample(sample, &batch.sites))?;
+            }
+            Ok(if is_for_profile { gathering.add_ops(batch) } else { Ok(()) }?)
+        },
+    )?;
     if choice.has_root && choice.has(category::HOST) {
         gathering.add_root()?;
     }
-    Ok(gathering.script)
+    Ok(Gathered { script: gathering.script, pauses: Pauses::new(pauses) })
 }
 
 fn category_of(kind: SpanKind, site: &Site) -> &'static str {
@@ -257,7 +283,7 @@ impl<F: FnMut(Edge) -> Result<()>> Hiding<'_, F> {
     fn pass_on(&mut self, edge: Edge) -> io::Result<()> {
         match self.labels.category(edge.row.region) {
             HIDING if edge.is_enter => self.hiding += 1,
-            HIDING => self.hiding -= 1,
+            HIDING => self.hiding = self.hiding.saturating_sub(1),
             category::PYTHON if self.hiding > 0 => {}
             _ => (self.hear)(edge).map_err(io::Error::other)?,
         }

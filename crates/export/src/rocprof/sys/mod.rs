@@ -12,8 +12,10 @@ use lanescope_trace::{Process, Site, SpanKind, Trace};
 
 pub use self::calls::Labels;
 use super::records::Record;
+use super::subject::FUNCTIONS;
 use super::{Domain, Selection, Subject, rocpd};
-use crate::destination;
+use crate::notes::{Notes, Purpose};
+use crate::{LeftOut, destination, fates};
 
 pub mod category {
     pub const HOST: &str = "host";
@@ -97,32 +99,40 @@ pub(super) fn category_of(domain: Domain) -> &'static str {
     }
 }
 
-/// Returns how many calls found no track. `labels` gains the file's.
-pub fn write_perfetto(
-    trace: &Trace,
-    process: &Process,
-    choice: &Choice,
-    labels: &mut Labels,
-    path: &Path,
-) -> Result<u64> {
-    let (subject, mut left_out) = (Subject::without_statistics(trace, process, &choice.selection)?, 0);
-    destination::file(path, |out| {
-        perfetto::write(&subject, choice, labels, out).map(|count| left_out = count)
-    })?;
-    Ok(left_out)
+/// One process, ready to be written.
+pub struct Output<'a> {
+    subject: Subject<'a>,
+    choice: &'a Choice,
 }
 
-/// Likewise.
-pub fn write_rocpd(
-    trace: &Trace,
-    process: &Process,
-    choice: &Choice,
-    labels: &mut Labels,
-    path: &Path,
-) -> Result<u64> {
-    let (subject, mut left_out) = (Subject::without_statistics(trace, process, &choice.selection)?, 0);
-    destination::named_file(path, |draft| {
-        rocpd::sys::write(&subject, choice, labels, draft).map(|count| left_out = count)
-    })?;
-    Ok(left_out)
+impl<'a> Output<'a> {
+    /// `guests` are the processes that get no files of their own.
+    pub fn new(trace: &'a Trace, process: &'a Process, choice: &'a Choice, guests: Notes) -> Result<Self> {
+        let mut subject = Subject::without_statistics(
+            trace,
+            process,
+            &choice.selection,
+            Purpose::StandIn,
+            &fates::ROCPROF_SYS,
+        )?;
+        subject.left_out.retain(|rows| rows != FUNCTIONS);
+        subject.notes.add_whole_trace(trace);
+        subject.notes.append(guests);
+        Ok(Self { subject, choice })
+    }
+
+    /// The rows that were recorded, and that rocprof-sys's files have no place for.
+    pub fn left_out(&self) -> &LeftOut {
+        &self.subject.left_out
+    }
+
+    /// `labels` gains the file's.
+    pub fn write_perfetto(&self, labels: &mut Labels, path: &Path) -> Result<()> {
+        destination::file(path, |out| perfetto::write(&self.subject, self.choice, labels, out))
+    }
+
+    /// `labels` gains the file's.
+    pub fn write_rocpd(&self, labels: &mut Labels, path: &Path) -> Result<()> {
+        destination::named_file(path, |draft| rocpd::sys::write(&self.subject, self.choice, labels, draft))
+    }
 }

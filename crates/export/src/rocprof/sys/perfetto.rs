@@ -16,8 +16,8 @@ use super::{Choice, category_of, counters};
 use crate::locations::ThreadNumbers;
 use crate::nested::Track;
 use crate::packets::{Packets, Table, annotation};
-use crate::rocprof::Subject;
-use crate::rocprof::records::{Record, Stamp, What};
+use crate::rocprof::records::{Record, What};
+use crate::rocprof::{AgentIndex, Subject};
 use crate::timeline::packing::Tracks;
 
 const STREAM_CATEGORY: &str = "rocm_hip_stream";
@@ -28,8 +28,8 @@ struct Writer<'a> {
     packets: Packets<'a>,
     uuid: u64,
     threads: ThreadNumbers<Lane>,
-    /// By name. Ops that overlap go to further tracks of the same name.
-    device_tracks: Tracks<String, u64>,
+    /// By name. Slices that overlap go to further tracks of the same name.
+    packed_tracks: Tracks<String, u64>,
 }
 
 struct Begin<'a> {
@@ -46,15 +46,21 @@ pub fn write<'a>(
     choice: &'a Choice,
     labels: &mut Labels,
     out: &'a mut dyn Write,
-) -> Result<u64> {
+) -> Result<()> {
     let (process, mut packets) = (subject.process, Packets::new(out));
     let uuid = packets.process_track(process.pid, &process.command)?;
+    subject.each_carried(AgentIndex::Node, |json| packets.store_record(uuid, json))?;
     let threads = ThreadNumbers::new(Lane::Thread(process.pid));
-    let mut writer = Writer { subject, choice, packets, uuid, threads, device_tracks: Tracks::default() };
-    let left_out = writer.add_calls(labels)?;
+    let mut writer = Writer { subject, choice, packets, uuid, threads, packed_tracks: Tracks::default() };
+    writer.add_calls(labels)?;
     choice.each_device_record(subject, |record| writer.add_op(record))?;
     writer.add_counters()?;
-    Ok(left_out)
+    writer.packets.finish()
+}
+
+fn side_track_name(lane: &Lane) -> String {
+    let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = lane else { unreachable!("ops are not gathered") };
+    format!("ranges of thread {tid}")
 }
 
 impl Writer<'_> {
@@ -75,7 +81,7 @@ impl Writer<'_> {
                 let parent_uuid = Some(self.uuid);
                 self.packets.describe(TrackDescriptor { thread, parent_uuid, ..TrackDescriptor::default() })
             }
-            (Lane::Thread(tid), _) => self.named_track(&format!("ranges of thread {tid}"), None),
+            (Lane::Thread(_), _) => self.named_track(&side_track_name(lane), None),
             (Lane::Samples { tid, .. }, _) => self.named_track(&format!("Thread {number} (S) {tid}"), None),
             (Lane::Stream { .. }, _) => unreachable!("ops are not gathered"),
         }
@@ -103,29 +109,39 @@ impl Writer<'_> {
         self.packets.event(time_ns, event, fresh)
     }
 
-    fn add_calls(&mut self, labels: &mut Labels) -> Result<u64> {
-        let script = calls::gather(self.subject.trace, self.subject.process, self.choice, labels, false)?;
-        Ok(script.play(|player| {
-            let track_uuid = self.thread_track(player.track).map_err(io::Error::other)?;
-            calls::play(player, labels, |edge| match edge.is_enter {
-                true => self.begin(Begin {
+    fn add_calls(&mut self, labels: &mut Labels) -> Result<()> {
+        let script =
+            calls::gather(self.subject.trace, self.subject.process, self.choice, labels, false)?.script;
+        script.play(|player| {
+            let track = player.track;
+            let mut track_uuid = self.thread_track(track).map_err(io::Error::other)?;
+            calls::play(player, labels, |edge| {
+                if !edge.is_enter {
+                    return self.packets.end(track_uuid, edge.time_ns);
+                }
+                if !track.is_nested() {
+                    track_uuid =
+                        self.free_track(side_track_name(&track.lane), edge.time_ns, edge.row.end_ns())?;
+                }
+                self.begin(Begin {
                     track_uuid,
                     time_ns: edge.time_ns,
                     category: labels.category(edge.row.region),
-                    name: labels.label(edge.row.region),
+                    name: &labels.label(edge.row.region),
                     correlation: edge.correlation(),
                     arguments: edge.arguments().unwrap_or_default(),
-                }),
-                false => self.packets.end(track_uuid, edge.time_ns),
+                })
             })
-        })?)
+        })?;
+        labels.check()
     }
 
-    fn device_track(&mut self, name: String, Stamp { start_ns, end_ns, .. }: Stamp) -> Result<u64> {
-        if let Some(uuid) = self.device_tracks.place(&name, false, start_ns, end_ns) {
+    /// A track of that name which has nothing else at that time.
+    fn free_track(&mut self, name: String, start_ns: i64, end_ns: i64) -> Result<u64> {
+        if let Some(uuid) = self.packed_tracks.place(&name, false, start_ns, end_ns) {
             return Ok(uuid);
         }
-        self.named_track(&name, None).map(|uuid| self.device_tracks.add(&name, uuid))
+        self.named_track(&name, None).map(|uuid| self.packed_tracks.add(&name, uuid))
     }
 
     fn add_op(&mut self, record @ Record { name, stamp, what, .. }: &Record) -> Result<()> {
@@ -156,7 +172,8 @@ impl Writer<'_> {
         let mut arguments = if let Value::Object(facts) = facts { facts } else { Arguments::new() };
         let shared = [("begin_ns", stamp.start_ns), ("end_ns", stamp.end_ns), ("stream_id", stream as i64)];
         arguments.extend(shared.map(|(key, value)| (key.into(), value.into())));
-        let (track_uuid, correlation) = (self.device_track(track, *stamp)?, Some(stamp.correlation));
+        let (track_uuid, correlation) =
+            (self.free_track(track, stamp.start_ns, stamp.end_ns)?, Some(stamp.correlation));
         self.begin(Begin { track_uuid, time_ns: stamp.start_ns, category, name, correlation, arguments })?;
         self.packets.end(track_uuid, stamp.end_ns)
     }

@@ -1,0 +1,209 @@
+//! What each format does with each table. A new table does not compile until it has a line in each list here.
+
+use lanescope_trace::table::PerTable;
+
+use self::Fate::{Carried, Native, NoPlace, Summed};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// The format has fields of its own for the rows. Its writer counts any row that still does not fit.
+    Native,
+    /// The rows are stored as [records](lanescope_trace::carried), which lanescope reads back.
+    Carried,
+    /// The format is a profile, and the rows only decide how its times are added up.
+    Summed,
+    /// The rows are left out, and the export names the table.
+    NoPlace,
+}
+
+pub type Fates = PerTable<Fate>;
+
+/// Perfetto's format and Chrome's.
+pub const TIMELINE: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: Carried,
+    device_ops: Native,
+    samples: Carried,
+    counters: Native,
+    pauses: Carried,
+    losses: Carried,
+    allocations: Carried,
+    parameters: Carried,
+    rewinds: Carried,
+    communicators: Carried,
+    messages: Carried,
+    file_ops: Carried,
+    kernel_metrics: Carried,
+    stalls: Carried,
+    device_faults: Carried,
+    collectives: Carried,
+    clocks: Carried,
+};
+
+/// OTF2 has room for text only in its definitions, which readers hold in memory, so it carries no large table.
+pub const OTF2: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: Carried,
+    device_ops: Native,
+    samples: NoPlace,
+    counters: Native,
+    pauses: Native,
+    losses: Carried,
+    allocations: NoPlace,
+    parameters: Native,
+    rewinds: Native,
+    communicators: Native,
+    messages: Native,
+    file_ops: Native,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: Carried,
+};
+
+/// rocprofv3's database, JSON, CSV files and Perfetto trace.
+pub const ROCPROF: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: Carried,
+    device_ops: Native,
+    samples: Carried,
+    counters: NoPlace,
+    pauses: Carried,
+    losses: Carried,
+    allocations: Carried,
+    parameters: Carried,
+    rewinds: Carried,
+    communicators: Carried,
+    messages: Carried,
+    file_ops: Carried,
+    kernel_metrics: Carried,
+    stalls: Carried,
+    device_faults: Carried,
+    collectives: Carried,
+    clocks: Carried,
+};
+
+/// rocprof-sys's Perfetto trace and database.
+pub const ROCPROF_SYS: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: Native,
+    device_ops: Native,
+    samples: Native,
+    counters: Native,
+    pauses: Carried,
+    losses: Carried,
+    allocations: Native,
+    parameters: Native,
+    rewinds: NoPlace,
+    communicators: NoPlace,
+    messages: NoPlace,
+    file_ops: NoPlace,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: Carried,
+};
+
+/// ze_tracer's JSON.
+pub const ZE_TRACER: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: NoPlace,
+    device_ops: Native,
+    samples: NoPlace,
+    counters: NoPlace,
+    pauses: Carried,
+    losses: Carried,
+    allocations: NoPlace,
+    parameters: NoPlace,
+    rewinds: NoPlace,
+    communicators: NoPlace,
+    messages: NoPlace,
+    file_ops: NoPlace,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: Carried,
+};
+
+pub const CUBE: Fates = PerTable {
+    processes: Native,
+    threads: Native,
+    spans: Summed,
+    devices: Native,
+    device_ops: Summed,
+    samples: NoPlace,
+    counters: NoPlace,
+    pauses: Summed,
+    losses: Native,
+    allocations: NoPlace,
+    parameters: Summed,
+    rewinds: NoPlace,
+    communicators: NoPlace,
+    messages: Summed,
+    file_ops: Summed,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: NoPlace,
+};
+
+pub const TIMEMORY: Fates = PerTable {
+    processes: Native,
+    threads: Native,
+    spans: Summed,
+    devices: Summed,
+    device_ops: Summed,
+    samples: Summed,
+    counters: NoPlace,
+    pauses: Summed,
+    losses: Native,
+    allocations: NoPlace,
+    parameters: NoPlace,
+    rewinds: NoPlace,
+    communicators: NoPlace,
+    messages: NoPlace,
+    file_ops: NoPlace,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: NoPlace,
+};
+
+/// Readers of folded stacks agree on no form for a comment, so not even the losses have a place.
+pub const FOLDED: Fates = PerTable {
+    processes: Summed,
+    threads: Summed,
+    spans: Summed,
+    devices: NoPlace,
+    device_ops: NoPlace,
+    samples: Summed,
+    counters: NoPlace,
+    pauses: Summed,
+    losses: NoPlace,
+    allocations: NoPlace,
+    parameters: NoPlace,
+    rewinds: NoPlace,
+    communicators: NoPlace,
+    messages: NoPlace,
+    file_ops: NoPlace,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: NoPlace,
+};

@@ -1,0 +1,48 @@
+//! How the rows of tables other than spans, ops and counters show on a timeline.
+
+use lanescope_trace::carried::Row;
+
+pub struct Drawing<'a> {
+    /// Names the track.
+    pub table: &'static str,
+    pub name: &'a str,
+    pub start_ns: i64,
+    /// Only a pause has a length. Other rows may overlap, so they are instants with their end as an argument.
+    pub length_ns: i64,
+}
+
+impl<'a> Drawing<'a> {
+    /// `None` for a row that has no time, or that shows in some other way. A loss is put at `process_start_ns`.
+    pub fn of(row: &'a Row, process_start_ns: i64) -> Option<Self> {
+        let instant = |table, name, start_ns| Some(Self { table, name, start_ns, length_ns: 0 });
+        match row {
+            Row::Pauses(pause) => Some(Self {
+                table: "pauses",
+                name: "recording paused",
+                start_ns: pause.start_ns,
+                length_ns: pause.end_ns - pause.start_ns,
+            }),
+            Row::Losses(carried) => instant("losses", &*carried.loss.reason, process_start_ns),
+            Row::Allocations(row) => {
+                instant("allocations", if row.is_free { "free" } else { "allocate" }, row.start_ns)
+            }
+            Row::Rewinds(row) => instant("rewinds", "rewind", row.start_ns),
+            Row::Messages(row) => instant("messages", row.operation.name(), row.start_ns),
+            Row::FileOps(row) => instant("file_ops", row.request.name(), row.start_ns),
+            Row::DeviceFaults(row) => instant("device_faults", &row.reason, row.time_ns),
+            Row::Collectives(row) => instant("collectives", row.operation.name(), row.start_ns),
+            Row::Processes(_)
+            | Row::Threads(_)
+            | Row::UnfinishedSpans(_)
+            | Row::Devices(_)
+            | Row::Samples(_)
+            | Row::Parameters(_)
+            | Row::Communicators(_)
+            | Row::KernelMetrics(_)
+            | Row::Stalls(_)
+            | Row::Clocks(_)
+            | Row::Standstills(_)
+            | Row::Backlog(_) => None,
+        }
+    }
+}
