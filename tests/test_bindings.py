@@ -15,6 +15,21 @@ CURRENT = ROOT / ".tools/level-zero-headers/usr/include/level_zero"
 CURRENT_HEADERS = [CURRENT / f"{api}_api.h" for api in ("ze", "zet", "zes", "zer")]
 
 
+def version_in(path):
+    return tuple(map(int, re.search(r"v\d+\.\d+-r(\d+)\.(\d+)\.(\d+)", path.read_text()).groups()))
+
+
+@pytest.fixture
+def covered():
+    """The folder of the newest headers whose every declaration the bindings must have.
+
+    Later headers than the bindings' own keep each layout and value, so those are always checked. But they declare more.
+    """
+    ours, installed = version_in(GENERATED / "each_aggregate.rs"), version_in(CURRENT / "ze_api.h")
+    assert installed >= ours, "remove .tools/level-zero-headers, and run scripts/setup"
+    return CURRENT if installed == ours else HEADERS[0].parent
+
+
 def printed_by(folder, compiler, name, source):
     (folder / name).write_text(source)
     subprocess.run([*compiler, folder / name, "-o", folder / "program"], check=True, capture_output=True)
@@ -44,9 +59,9 @@ def layout(name, size, alignment, fields):
     return found
 
 
-def test_level_zero_structures_in_rust_have_the_layouts_that_c_gives_them(tmp_path):
+def test_level_zero_structures_in_rust_have_the_layouts_that_c_gives_them(tmp_path, covered):
     bodies = dict(re.findall(r"(?:struct|union) (\w+) {(.*)}", (GENERATED / "each_aggregate.rs").read_text()))
-    missing = declared_aggregates(CURRENT_HEADERS) - set(bodies)
+    missing = declared_aggregates(covered.glob("ze*_api.h")) - set(bodies)
     assert all(name.endswith(("_params_t", "_callbacks_t")) for name in missing) and len(bodies) > 300
     bodies["ze_callbacks_t"], expressions = "", {}
     for name, body in bodies.items():
@@ -70,9 +85,9 @@ def zet(monkeypatch):
     return importlib.import_module("lanescope.zet")
 
 
-def test_zet_structures_in_python_have_the_layouts_that_c_gives_them(tmp_path, zet):
+def test_zet_structures_in_python_have_the_layouts_that_c_gives_them(tmp_path, zet, covered):
     kinds = {name: it for name, it in vars(zet).items() if name.endswith("_t") and name != "ze_callback_t"}
-    assert set(kinds) > declared_aggregates([CURRENT / "zet_api.h"])
+    assert set(kinds) > declared_aggregates([covered / "zet_api.h"])
     ours = {}
     for name, kind in kinds.items():
         fields = [
@@ -82,15 +97,17 @@ def test_zet_structures_in_python_have_the_layouts_that_c_gives_them(tmp_path, z
     assert_c_agrees(tmp_path, ours)
 
 
-def test_zet_constants_in_python_have_the_values_that_c_gives_them(tmp_path, zet):
+def test_zet_constants_in_python_have_the_values_that_c_gives_them(tmp_path, zet, covered):
     ours = {name: value for name, value in vars(zet).items() if isinstance(value, int)}
     for name in (name for name in zet.__all__ if name.endswith("_v")):
         prefix = name.replace("_flags_v", "_flag_v")[:-1].upper()
         ours |= {
             prefix + member.lstrip("_"): value for member, value in getattr(zet, name).__members__.items()
         }
-    declared = re.findall(r"^ +(ZE\w+) = ", (CURRENT / "zet_api.h").read_text(), re.M)
+    declared = re.findall(r"^ +(ZE\w+) = ", (covered / "zet_api.h").read_text(), re.M)
     assert set(ours) > {name for name in declared if not name.endswith("FORCE_UINT32")}
+    if covered != CURRENT:
+        ours = {name: value for name, value in ours.items() if "VERSION_CURRENT" not in name}
     assert_c_agrees(tmp_path, ours)
 
 
