@@ -94,7 +94,22 @@ def test_children_are_sampled_through_fork_and_exec(sample, program):
                     AND (stack GLOB '*;children;light*' OR stack GLOB '*;main;host*')
                     GROUP BY process ORDER BY process"""
     assert run.column(by_process) == [about(50), about(100), about(100)]
+    assert milliseconds(run, "stack GLOB '(inherited);children;light*'") == about(100)
     assert run.losses() == []
+
+
+@pytest.mark.parametrize("parent", ["with_multiprocessing", "with_fork"])
+def test_forked_workers_do_not_inherit_their_parents_frames(record, python_of_each_hook, parent):
+    run = record("--sample", python_of_each_hook, PROGRAMS / "forks.py", parent)
+    assert within(run, "worker", on_cpu=0) > 1200
+    assert run.value(f"SELECT count(*) FROM samples WHERE stack GLOB '*{parent};*worker*'") == 0
+    assert run.column(f"SELECT DISTINCT process FROM spans WHERE name = '{parent}'") == [0]
+
+
+def test_a_child_keeps_the_inherited_frame_whose_code_it_runs(record, python_of_each_hook):
+    run = record("--sample", python_of_each_hook, PROGRAMS / "forks.py", "as_daemon")
+    assert milliseconds(run, "process = 1 AND stack GLOB '(inherited);as_daemon;*'", on_cpu=0) > 100
+    assert milliseconds(run, "process = 1 AND stack GLOB 'worker;*'", on_cpu=0) > 300
 
 
 @pytest.mark.parametrize("flags", [[], ["-gdwarf-4", "-no-pie", "-Wl,--build-id=none"], ["-gz"]])

@@ -91,3 +91,8 @@ def test_a_gevent_server(record):
     run = record(PYTHON, "-c", GEVENT_SERVER)
     assert min(check_requests(run, 50).values()) >= 4e7
     assert run.value("SELECT count(DISTINCT depth) FROM spans WHERE name = 'application'") == 1
+
+
+def test_native_regions_that_end_out_of_turn_are_no_recursion(record, build):
+    run = record(build("event_loop.c"))
+    assert run.rows("SELECT reentered, self_ns = end_ns - start_ns FROM spans") == [(0, 1)] * 4

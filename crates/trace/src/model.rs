@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 pub use lanescope_wire::ranks::{RANK_VARIABLES, RankSet};
 pub use lanescope_wire::record::{KernelShape, MAX_NAME_BYTES, Number};
-pub use lanescope_wire::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTER};
+pub use lanescope_wire::sampling::{CPU_COUNTER, INHERITED_FRAME, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -100,7 +100,7 @@ pub struct Span {
     pub unfinished: bool,
     /// A span of the same site encloses this one, and so already counts its time.
     pub recursive: bool,
-    /// A range that belongs to its process, not to the nesting of the thread that started it.
+    /// A marker that is no part of its thread's nesting: it belongs to the process, or to a suspended task.
     pub detached: bool,
     /// A call that starts with its caller, or half overlaps another. Only other tools' traces have these.
     pub misnested: bool,
@@ -113,6 +113,8 @@ pub enum Detail {
     Payload(Number),
     /// The user's line behind a garbage collection, or a call of a library function that loads data or compiles.
     Caller(SiteRef),
+    /// The span is no new call, but goes on with one whose greenlet was suspended.
+    Resumed,
 }
 
 impl Span {

@@ -336,6 +336,7 @@ pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
         arguments.insert("called_from".into(), format!("{file}:{line}").into());
     }
     arguments.extend(batch.sites[span.site].category.as_deref().map(|it| ("category".into(), it.into())));
+    arguments.extend((span.detail == Detail::Resumed).then(|| ("resumed".into(), true.into())));
     let payload = span.payload().map(|payload| match payload {
         Number::Signed(value) => value.into(),
         Number::Unsigned(value) => value.into(),

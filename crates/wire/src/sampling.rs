@@ -13,6 +13,9 @@ pub const CPU_COUNTER: &str = "CPU use";
 pub const RESIDENT_COUNTER: &str = "resident memory";
 pub const VIRTUAL_COUNTER: &str = "virtual memory";
 
+/// The root of a forked child's stack, where the frame after it is a call that the parent made.
+pub const INHERITED_FRAME: &str = "(inherited)";
+
 /// A stretch of each process's life, from its start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Window {

@@ -30,6 +30,8 @@ pub enum Frame {
     Signal,
     /// The frames further out are missing.
     Cut,
+    /// The next frame inwards began in the parent process, as did those that are left out.
+    Inherited,
 }
 
 pub struct Subject {

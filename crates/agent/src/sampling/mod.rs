@@ -4,12 +4,13 @@
 //! the kernel copy it for the keeper. A thread that waits is never woken: the keeper reads its stack from outside.
 
 mod capture;
+mod inherited;
 mod usage;
 mod waiting;
 mod writer;
 
 use std::any::Any;
-use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use lanescope_wire::settings::Options;
 use lanescope_wire::time::Nanos;
 
 use self::capture::{Batch, Capturer, Subject};
+use self::inherited::Inherited;
 use self::usage::Usage;
 use self::waiting::{Wait, Waits};
 use self::writer::{Writer, Written};
@@ -38,6 +40,7 @@ const ENOUGH_SHALLOW: u32 = 20;
 struct Sampler {
     options: Options,
     start: Nanos,
+    inherited: Inherited,
     usage: Mutex<Usage>,
     work: Mutex<Option<Work>>,
 }
@@ -66,9 +69,22 @@ struct PerThread {
 
 /// In each process image.
 pub fn start(options: Options) {
+    // An exec starts afresh, so only a forked child finds this set.
+    static HAS_STARTED: AtomicBool = AtomicBool::new(false);
     if options.sample_hz > 0 || options.usage_hz > 0 {
-        let sampler =
-            Sampler { options, start: Nanos::now(), usage: Mutex::new(Usage::now()), work: Mutex::new(None) };
+        let is_forked = HAS_STARTED.swap(true, Relaxed);
+        let inherited = if is_forked && options.sample_hz > 0 {
+            Inherited::of_this_thread()
+        } else {
+            Inherited::default()
+        };
+        let sampler = Sampler {
+            options,
+            inherited,
+            start: Nanos::now(),
+            usage: Mutex::new(Usage::now()),
+            work: Mutex::new(None),
+        };
         ticks::start(Box::new(sampler), period(options.sample_hz));
     }
 }
@@ -165,7 +181,10 @@ impl Listener for Sampler {
     fn round(&self, threads: &[Arc<Watched>], round: Round) {
         if self.options.sample_hz > 0 {
             let mut work = lock(&self.work);
-            let work = work.get_or_insert_default();
+            let work = work.get_or_insert_with(|| Work {
+                writer: Writer::new(self.inherited.clone()),
+                ..Work::default()
+            });
             threads.iter().for_each(|thread| self.collect(thread, work, round));
             work.waits.end_round();
             work.writer.end_round();

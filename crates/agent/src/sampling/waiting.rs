@@ -105,7 +105,7 @@ impl Waits {
                 self.batch.samples.clear();
             }
             let mut found = None;
-            writer.read_batch(&mut self.batch, |stack, _, _| found = Some(stack));
+            writer.read_batch(thread.tid, &mut self.batch, |stack, _, _| found = Some(stack));
             if found.is_some() {
                 return found;
             }

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use lanescope_wire::code;
 use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Record, Sample, Site, SiteId, SiteKind, Text};
+use lanescope_wire::sampling::INHERITED_FRAME;
 use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::capture::{Batch, Frame, Function, KEY_EPOCH};
+use super::inherited::{Inherited, Kept};
 use crate::code::modules;
 use crate::ticks::{Round, Watched};
 use crate::{python, recorder};
@@ -40,6 +42,7 @@ pub struct Writer {
     /// The table before, which the batches that are being filled may still need.
     older_sites: FxHashMap<Frame, SiteId>,
     met_unknown_code: bool,
+    inherited: Inherited,
 }
 
 pub fn write_sample(tid: u32, stack: &Stack, time: Nanos, weight_ns: u64, on_cpu: bool) {
@@ -50,8 +53,12 @@ pub fn write_sample(tid: u32, stack: &Stack, time: Nanos, weight_ns: u64, on_cpu
 }
 
 impl Writer {
+    pub fn new(inherited: Inherited) -> Self {
+        Self { inherited, ..Self::default() }
+    }
+
     /// Empties the batch, and gives each sample's stack with its time and weight.
-    pub fn read_batch(&mut self, batch: &mut Batch, mut visit: impl FnMut(Stack, Nanos, u64)) {
+    pub fn read_batch(&mut self, tid: u32, batch: &mut Batch, mut visit: impl FnMut(Stack, Nanos, u64)) {
         for Function { key, name, file, line } in batch.functions.drain(..) {
             let (file, is_library) =
                 (Text(&batch.text[file.clone()]), python::sampled::is_library(&batch.text[file]));
@@ -60,7 +67,11 @@ impl Writer {
             self.sites.extend(recorder::define(site).map(|site| (Frame::Python(key), site)));
         }
         for taken in &batch.samples {
-            visit(self.stack(&batch.frames[taken.frames.clone()], taken.line), taken.time, taken.weight_ns);
+            visit(
+                self.stack(tid, &batch.frames[taken.frames.clone()], taken.line),
+                taken.time,
+                taken.weight_ns,
+            );
         }
         count_loss("samples were dropped, because they came faster than they could be saved", batch.dropped);
         count_loss("samples lack their frames beyond the innermost 1,024", batch.too_deep);
@@ -68,7 +79,7 @@ impl Writer {
     }
 
     pub fn write_batch(&mut self, thread: &Watched, written: &mut Written, batch: &mut Batch) {
-        self.read_batch(batch, |stack, time, weight_ns| {
+        self.read_batch(thread.tid, batch, |stack, time, weight_ns| {
             write_sample(thread.tid, written.last_running.insert(stack), time, weight_ns, true);
         });
     }
@@ -79,8 +90,10 @@ impl Writer {
         if let Some(ending) = thread.ending().filter(|_| is_wanted && !written.has_ended) {
             written.has_ended = true;
             let routine = || modules::with(|modules| modules.locate(thread.start_routine()?));
-            let stack =
-                written.last_running.take().or_else(|| Some(self.stack(&[Frame::Native(routine()?)], 0)));
+            let stack = written
+                .last_running
+                .take()
+                .or_else(|| Some(self.stack(thread.tid, &[Frame::Native(routine()?)], 0)));
             stack.inspect(|stack| write_sample(thread.tid, stack, ending.time, ending.cpu_ns, true));
             self.write_name(thread, written, Round::Flush);
         }
@@ -114,10 +127,13 @@ impl Writer {
         }
     }
 
-    fn stack(&mut self, frames: &[Frame], line: u32) -> Stack {
+    fn stack(&mut self, tid: u32, frames: &[Frame], line: u32) -> Stack {
+        let Kept { frames, begins_in_parent } = self.inherited.trim(tid, frames);
         let frames = if frames.is_empty() { &[Frame::Unknown] } else { frames };
         self.met_unknown_code |= frames.iter().any(|frame| matches!(frame, Frame::Unknown | Frame::Cut));
-        let sites: Vec<_> = frames.iter().rev().filter_map(|frame| self.site(*frame)).collect();
+        let outermost_first =
+            begins_in_parent.then_some(Frame::Inherited).into_iter().chain(frames.iter().rev().copied());
+        let sites: Vec<_> = outermost_first.filter_map(|frame| self.site(frame)).collect();
         Stack { frames: code::pack(&sites), line }
     }
 
@@ -135,6 +151,7 @@ impl Writer {
             Frame::Python(_) | Frame::Unknown => named("(unknown)"),
             Frame::Signal => named("(signal)"),
             Frame::Cut => named("(cut)"),
+            Frame::Inherited => named(INHERITED_FRAME),
         }?;
         Some(*self.sites.entry(frame).or_insert(site))
     }

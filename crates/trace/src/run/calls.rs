@@ -25,8 +25,6 @@ pub struct Open {
     pub start_ns: i64,
     /// They are on its thread's stack of arguments.
     has_arguments: bool,
-    /// The call began earlier, and its greenlet has been suspended since.
-    is_resumed: bool,
     /// The recorded time of the spans that have ended directly within it.
     pub inner_ns: i64,
     /// Calls above this one that began in a pause.
@@ -43,7 +41,6 @@ impl Open {
             detail: Detail::None,
             start_ns,
             has_arguments: false,
-            is_resumed: false,
             inner_ns: 0,
             hidden_above: 0,
         }
@@ -258,7 +255,7 @@ impl ThreadState {
         // A resumed frame may be one that Python gives no exit, as it only passes on an exception that was
         // thrown into it.
         let unfinished: Vec<_> =
-            inner.iter().rev().map(|call| !owes_exit(call) && !call.is_resumed).collect();
+            inner.iter().rev().map(|call| !owes_exit(call) && call.detail != Detail::Resumed).collect();
         self.ended_early
             .extend(inner.iter().filter(|call| owes_exit(call)).map(|call| (call.site, call.start_ns)));
         unfinished
@@ -307,7 +304,7 @@ impl ThreadState {
     }
 
     pub fn mark_calls_resumed(&mut self) {
-        self.calls.iter_mut().for_each(|call| call.is_resumed = true);
+        self.calls.iter_mut().for_each(|call| call.detail = Detail::Resumed);
     }
 
     /// What the open spans did until now was dropped, so none of that is their own time.
@@ -333,7 +330,8 @@ impl ThreadState {
     /// A call that `is_resumable` gets a new span at each resumption, so it would seem to lie within a region
     /// that it began itself. It leaves the parameter to its task's region, if there is one.
     pub fn parameter_holder_ns(&self, is_resumable: bool) -> Option<i64> {
-        let prefers_region = is_resumable || self.calls.last().is_some_and(|call| call.is_resumed);
+        let prefers_region =
+            is_resumable || self.calls.last().is_some_and(|call| call.detail == Detail::Resumed);
         let region_ns = self.markers.innermost_of_task_ns().filter(|_| prefers_region);
         region_ns.or_else(|| self.call_start_ns().max(self.markers.innermost_running_ns()))
     }

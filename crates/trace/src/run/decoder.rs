@@ -136,7 +136,9 @@ impl Scan for Decoder {
             batch.sites = sites;
         }
         let threads = state.parked.values().chain([&state.thread]);
-        state.markers.forget_old_names(threads.flat_map(|thread| thread.markers.iter()), &mut batch.sites);
+        state
+            .markers
+            .forget_old_names(threads.flat_map(|thread| thread.markers.sites_in_use()), &mut batch.sites);
         if self.read_block(&mut state, batch).map_err(Error::reading(&self.path))? {
             state.annotate(batch);
             self.state = Some(state);
@@ -504,7 +506,8 @@ impl State {
         batch: &mut Batch,
     ) {
         let open = self.markers.open(marker, self.thread.now_ns, &mut batch.sites);
-        let known_end = self.markers.take_early_end(id);
+        let known_end =
+            self.definitions.end_on_another_thread(id).or_else(|| self.markers.take_early_end(id));
         let is_detached = is_detached || known_end.is_some() || self.definitions.is_handed_over(id);
         if !is_detached && self.thread.markers.len() < markers::MAX_OPEN {
             return self.thread.markers.begin(id, open, tasks);

@@ -14,6 +14,7 @@ use super::catalog::Image;
 use super::clock::Clock;
 use super::code::Code;
 use super::lane_file::Blocks;
+use super::markers::MAX_OPEN;
 use super::names::Names;
 use super::{COPY_AGAIN, Losses, version1};
 use crate::{LossCode, Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, text};
@@ -41,7 +42,9 @@ pub struct Definitions {
     frames: FxHashMap<SiteId, Box<[SiteRef]>>,
     /// In order, each with the paused time before it.
     pauses: Vec<(Pause, i64)>,
-    /// A bit for each region that another thread ended than began it: see [`place_of`].
+    /// When each region ended, of the first that another thread ended than began them.
+    handed_over_ends: FxHashMap<MarkerId, i64>,
+    /// A bit for each further one, whose end is then taken from the other thread's events: see [`place_of`].
     handed_over: FxHashMap<MarkerId, u64>,
     pub rewinds: Rewinds,
 }
@@ -105,6 +108,9 @@ impl Definitions {
                 Record::UncodedLoss { reason, count } => {
                     let reason = text::from_bytes(reason.0);
                     losses.add(Some(process.id), version1::loss_code(&reason), &reason, count, "")
+                }
+                Record::MarkerEnd(id) if this.handed_over_ends.len() < MAX_OPEN => {
+                    this.handed_over_ends.insert(id, clock.nanos(ticks));
                 }
                 Record::MarkerEnd(id) => {
                     let (word, bit) = place_of(id);
@@ -250,7 +256,11 @@ impl Definitions {
         origin.map_or(SiteRef::UNKNOWN, |id| self.site(id))
     }
 
-    /// Whether another thread ended the region than began it.
+    pub fn end_on_another_thread(&self, id: MarkerId) -> Option<i64> {
+        self.handed_over_ends.get(&id).copied()
+    }
+
+    /// Whether another thread ended the region than began it, where the time of that was not kept.
     pub fn is_handed_over(&self, id: MarkerId) -> bool {
         let (word, bit) = place_of(id);
         self.handed_over.get(&word).is_some_and(|word| word & bit != 0)

@@ -52,11 +52,10 @@ impl Markers {
         open
     }
 
-    /// Call between batches. `on_threads` are the markers that threads hold open.
-    pub fn forget_old_names<'a>(&mut self, on_threads: impl Iterator<Item = &'a Open>, sites: &mut Sites) {
+    /// Call between batches. `on_threads` are the sites that threads still need.
+    pub fn forget_old_names(&mut self, on_threads: impl Iterator<Item = SiteRef>, sites: &mut Sites) {
         if self.name_bytes > MAX_NAME_BYTES {
-            let in_use: FxHashSet<_> =
-                on_threads.map(|open| open.site).chain(self.loose.values().map(|span| span.site)).collect();
+            let in_use: FxHashSet<_> = on_threads.chain(self.loose.values().map(|span| span.site)).collect();
             self.sites.extract_if(|_, site| !in_use.contains(site)).for_each(|(_, site)| sites.release(site));
             self.name_bytes = 0;
         }

@@ -7,11 +7,14 @@
 //! Nothing is recorded when a coroutine or a generator is suspended. That shows only when the thread next
 //! begins a region or sets a parameter, and the task is not among those that are running. The task's open
 //! markers are then detached, since other work lies within them.
+//!
+//! Native code has no tasks that the agent can see. But recursion never ends an outer region before an inner
+//! one, so once a site's regions have done that, they are known to be concurrent.
 
 use std::collections::VecDeque;
 
 use lanescope_wire::record::{MarkerId, RunningTasks, StreamId, TaskId};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::calls::Open;
 use crate::SiteRef;
@@ -21,6 +24,7 @@ pub const NO_STREAM: StreamId = StreamId(0);
 
 /// Up to this many markers of a stack are searched for a site. The rest are counted by site instead.
 const SEARCHED: usize = 32;
+const MAX_CONCURRENT_SITES: usize = 10_000;
 
 #[derive(Clone, Copy)]
 struct Entry {
@@ -68,6 +72,12 @@ impl Stack {
 
     fn last_start_ns(&self) -> Option<i64> {
         self.entries.back().map(|entry| entry.marker.start_ns)
+    }
+
+    /// Whether one of the markers that began next after this one has the same site.
+    fn has_inner_namesake(&self, marker: &Open) -> bool {
+        let later = self.entries.range(self.count_before(marker.start_ns)..);
+        later.take(SEARCHED).any(|entry| entry.marker.site == marker.site)
     }
 
     /// Whether a marker of the same site began before this one. It searches the shorter side of a long stack.
@@ -122,6 +132,8 @@ pub struct OpenMarkers {
     task_starts_ns: VecDeque<i64>,
     /// As last heard, innermost first.
     running: Vec<TaskId>,
+    /// The sites whose markers have ended out of turn.
+    concurrent: FxHashSet<SiteRef>,
 }
 
 impl OpenMarkers {
@@ -129,9 +141,11 @@ impl OpenMarkers {
         self.own.entries.len() + self.task_by_serial.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Open> {
+    /// The sites that must keep their meaning: those of open markers, and those known to be concurrent.
+    pub fn sites_in_use(&self) -> impl Iterator<Item = SiteRef> {
         let stacks = self.tasks.values().map(|task| &task.stack).chain([&self.own]);
-        stacks.flat_map(|stack| &stack.entries).map(|entry| &entry.marker)
+        let open = stacks.flat_map(|stack| &stack.entries).map(|entry| entry.marker.site);
+        open.chain(self.concurrent.iter().copied())
     }
 
     /// How many markers enclose a span that begins now.
@@ -240,15 +254,25 @@ impl OpenMarkers {
 
     fn end_at(&mut self, owner: TaskId, index: usize, recorded_ns: impl Fn(&Open) -> i64) -> Option<Ended> {
         let Entry { id, marker, .. } = self.stack_of_mut(owner)?.remove(index)?;
+        if self.stack_of(owner)?.has_inner_namesake(&marker) {
+            // Each site is learnt again at its next crossing, so the set can start afresh.
+            if self.concurrent.len() == MAX_CONCURRENT_SITES {
+                self.concurrent.clear();
+            }
+            self.concurrent.insert(marker.site);
+        }
+        let is_concurrent = self.concurrent.contains(&marker.site);
         let task = self.tasks.get(&owner);
         let was_suspended = task.is_some_and(|task| task.was_suspended_since(marker.start_ns));
         let outer = task.map_or(&[][..], |task| &task.outer);
         let mut stacks =
             [owner].into_iter().chain(outer.iter().copied()).filter_map(|task| self.stack_of(task));
-        let is_recursive = stacks.any(|stack| stack.has_outer_namesake(&marker));
+        let is_recursive = !is_concurrent && stacks.any(|stack| stack.has_outer_namesake(&marker));
         if let Some((task, index)) = self.parent(owner, marker.start_ns, was_suspended) {
             let parent = &mut self.stack_of_mut(task)?.entries[index].marker;
-            parent.inner_ns = parent.inner_ns.saturating_add(recorded_ns(&marker));
+            if !is_concurrent || parent.site != marker.site {
+                parent.inner_ns = parent.inner_ns.saturating_add(recorded_ns(&marker));
+            }
         }
         let has_depth = owner == TaskId::THREAD || take(&mut self.task_starts_ns, marker.start_ns);
         if self.tasks.get(&owner).is_some_and(|task| task.stack.entries.is_empty()) {
