@@ -61,6 +61,24 @@ fn copy(
     list.append(Action::Copy { from, to, extent: [bytes, 1, 1] }, events)
 }
 
+fn fill(
+    list: ze_command_list_handle_t,
+    to: *mut c_void,
+    pattern: &[u8],
+    bytes: usize,
+    events: Events,
+) -> Result {
+    let list = List::get(list)?;
+    require(
+        pattern.len().is_power_of_two() && pattern.len() <= MAX_PATTERN_BYTES,
+        ZE_RESULT_ERROR_INVALID_SIZE,
+    )?;
+    list.append(
+        Action::Fill { to: linear(&list.context, to, bytes)?, pattern: pattern.into(), bytes },
+        events,
+    )
+}
+
 /// With its extent. A null region is the whole image.
 fn image_area(image: ze_image_handle_t, region: *const ze_image_region_t) -> Result<(Area, [usize; 3])> {
     let image = objects::get::<Image>(image.0)?;
@@ -136,14 +154,10 @@ implement! {
         list.append(Action::Copy { from, to, extent }, Events(signal, count, waits))
     }
     zeCommandListAppendMemoryFill(list, to, pattern, pattern_bytes, bytes, signal, count, waits) {
-        let list = List::get(list)?;
-        require(
-            pattern_bytes.is_power_of_two() && pattern_bytes <= MAX_PATTERN_BYTES,
-            ZE_RESULT_ERROR_INVALID_SIZE,
-        )?;
-        let (to, pattern) =
-            (linear(&list.context, to, bytes)?, array(pattern.cast::<u8>(), pattern_bytes)?.into());
-        list.append(Action::Fill { to, pattern, bytes }, Events(signal, count, waits))
+        fill(list, to, array(pattern.cast(), pattern_bytes)?, bytes, Events(signal, count, waits))
+    }
+    zeCommandListAppendMemoryFillWithParameters(list, to, pattern, pattern_bytes, bytes, _, signal, count, waits) {
+        fill(list, to, array(pattern.cast(), pattern_bytes)?, bytes, Events(signal, count, waits))
     }
     zeCommandListAppendImageCopy(list, to, from, signal, count, waits) {
         let whole = std::ptr::null();

@@ -117,6 +117,7 @@ implement! {
         let names = [
             "ZE_experimental_event_pool_counter_based",
             "ZE_experimental_event_query_timestamps",
+            "ZE_experimental_record_replay_graph",
             ZET_API_TRACING_EXP_NAME,
             ZET_CONCURRENT_METRIC_GROUPS_EXP_NAME,
             ZET_EXPORT_METRICS_DATA_EXP_NAME,
@@ -137,7 +138,11 @@ implement! {
                 tables::zeCommandListImmediateAppendCommandListsExp::entry as *mut c_void
             }
             b"zexKernelGetBaseAddress" => module::zexKernelGetBaseAddress as *mut c_void,
-            _ => std::ptr::null_mut(),
+            b"zexCounterBasedEventCreate2" => tables::zeEventCounterBasedCreate::entry as *mut c_void,
+            b"zexCommandListAppendMemoryFillWithParameters" => {
+                tables::zeCommandListAppendMemoryFillWithParameters::entry as *mut c_void
+            }
+            other => crate::graph::experimental(other).unwrap_or_default(),
         };
         require(!at(address)?.is_null(), ZE_RESULT_ERROR_INVALID_ARGUMENT)
     }

@@ -14,6 +14,7 @@ mod device;
 mod engine;
 mod event;
 mod forks;
+mod graph;
 mod list;
 mod memory;
 mod metrics;

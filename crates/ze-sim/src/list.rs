@@ -8,6 +8,7 @@ use lanescope_level_zero::*;
 use crate::device::{COMPUTE_GROUP, Device, QUEUES_PER_GROUP};
 use crate::engine::{Action, Engine, Task};
 use crate::event::{Event, Fence};
+use crate::graph::Graph;
 use crate::memory::Context;
 use crate::{Result, array, at, clock, debug, implement, lock, objects, out, require};
 
@@ -27,6 +28,8 @@ pub struct List {
     /// An immediate list's own.
     queue: Option<Queue>,
     contents: Mutex<Contents>,
+    /// The graph that takes what is appended, in the place of the queue.
+    pub capture: Mutex<Option<Arc<Graph>>>,
 }
 
 #[derive(Default)]
@@ -38,7 +41,7 @@ struct Contents {
 }
 
 #[derive(Clone)]
-struct Command {
+pub struct Command {
     action: Action,
     waits: Vec<Arc<Event>>,
     signal: Option<Arc<Event>>,
@@ -146,7 +149,14 @@ impl List {
     }
 
     pub fn append(&self, action: Action, events: Events) -> Result {
-        let command = self.command(action, events)?;
+        self.append_command(self.command(action, events)?)
+    }
+
+    pub fn append_command(&self, command: Command) -> Result {
+        if let Some(graph) = &*lock(&self.capture) {
+            lock(&graph.commands).push(command);
+            return Ok(());
+        }
         let is_in_order = self.is_in_order && self.queue.is_some();
         command.signal.iter().for_each(|event| event.is_in_order.store(is_in_order, Relaxed));
         if let Some(queue) = &self.queue {
@@ -165,7 +175,7 @@ impl List {
         })
     }
 
-    fn immediate_queue(&self) -> Result<&Queue> {
+    pub fn immediate_queue(&self) -> Result<&Queue> {
         self.queue.as_ref().ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
     }
 }
@@ -198,7 +208,7 @@ implement! {
         let ze_command_list_desc_t { commandQueueGroupOrdinal: ordinal, flags, .. } = *at(descriptor)?;
         require((ordinal as usize) < QUEUES_PER_GROUP.len(), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         let is_in_order = flags & ZE_COMMAND_LIST_FLAG_IN_ORDER != 0;
-        let made = List { context, device, ordinal, is_in_order, queue: None, contents: Mutex::default() };
+        let made = List { context, device, ordinal, is_in_order, queue: None, contents: Mutex::default(), capture: Mutex::default() };
         out(list).map(|list| list.0 = objects::add(Arc::new(made)))
     }
     zeCommandListCreateImmediate(context, device, descriptor, list) {
@@ -207,7 +217,7 @@ implement! {
         let (ordinal, is_in_order) =
             (queue.ordinal, at(descriptor)?.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0);
         let made =
-            List { context, device, ordinal, is_in_order, queue: Some(queue), contents: Mutex::default() };
+            List { context, device, ordinal, is_in_order, queue: Some(queue), contents: Mutex::default(), capture: Mutex::default() };
         list.0 = *engine.handle.get_or_init(|| objects::add(Arc::new(made)));
         Ok(())
     }

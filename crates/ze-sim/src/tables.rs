@@ -7,7 +7,7 @@ use std::sync::{Once, OnceLock};
 
 use lanescope_level_zero::*;
 
-use crate::{Result, api_tracer, commands, debug, device, event, list, memory, metrics, module};
+use crate::{Result, api_tracer, commands, debug, device, event, graph, list, memory, metrics, module};
 
 /// Turns an implementation's outcome into what the function returns.
 trait Returned: Default {
@@ -36,6 +36,7 @@ unsafe fn fill(version: ze_api_version_t, slots: *mut usize, functions: &[(u32, 
             debug::access::register,
             device::register,
             event::register,
+            graph::register,
             list::register,
             memory::register,
             metrics::register,
