@@ -2,11 +2,12 @@
 
 import json
 import struct
+import subprocess
 import sysconfig
 
 import one_of_each
 import pytest
-from harness import PYTHON, TESTS
+from harness import PROGRAMS, PYTHON, TESTS
 
 START_CUDA = (
     "import ctypes, os; ctypes.CDLL(os.environ['CUDA_INJECTION64_PATH']).InitializeInjection(); print('ran')"
@@ -87,6 +88,15 @@ def test_cupti_is_handed_to_the_programs_own_profiler(replay, ending):
     assert (run.stdout, run.rows(one_of_each.SQL)) == ("0\n", one_of_each.OPS)
     assert "after the program started its own profiler" in run.stderr
     assert "own profiler holds CUPTI" in replay(ending="profiler_first").stderr
+
+
+def test_cupti_is_reset_for_a_profiler_on_its_second_interface(record, build):
+    cupti = build("replay_cupti.c", "-shared", "-fPIC", "-DSECOND_INTERFACE", name="libcupti.so.13")
+    driver = ["-shared", "-Wl,--no-as-needed", cupti, "-o", cupti.with_name("libcuda.so.1")]
+    subprocess.run(["cc", *driver], check=True)
+    run = record(PYTHON, PROGRAMS / "replay.py", cupti, TESTS / "data/cupti/cuda13.jsonl", "second_interface")
+    assert (run.stdout, run.rows(one_of_each.SQL)) == ("0 0\n", one_of_each.OPS)
+    assert ["its own profiler" in reason for reason in run.losses()] == [True]
 
 
 def test_a_missing_cupti_is_said_once_and_the_program_runs(record):

@@ -100,9 +100,39 @@ def test_sdk_1_0_is_not_asked_for_streams(record, mock_rocm):
     assert run.column("SELECT DISTINCT stream FROM device_ops WHERE kind = 'kernel'") == [9]
 
 
-def test_a_tool_that_the_sdk_turns_away_is_named(record, mock_rocm):
-    run = record(PYTHON, CLIENT, mock_rocm[True], "own tool")
-    assert (run.stdout, ["too late" in reason for reason in run.losses()]) == ("16\n", [True])
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_a_child_that_is_forked_after_the_work_exits_well_and_repeats_none_of_it(record, mock_rocm, has_sdk):
+    run = record(PYTHON, CLIENT, mock_rocm[has_sdk], "fork later")
+    assert (run.stdout, run.rows("SELECT process, count(*) FROM device_ops GROUP BY 1")) == ("0\n", [(0, 5)])
+    assert run.losses() == []
+
+
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_copies_have_their_direction_and_say_if_they_are_pageable(record, mock_rocm, has_sdk):
+    pageable, pinned, device, managed, other_device = 0x001, 0x101, 0x201, 0x301, 0x10201
+    copies = {
+        ("hipMemcpyAsync", device, pageable): "copy HtoD (pageable)",
+        ("hipMemcpyAsync", device, pinned): "copy HtoD",
+        ("hipMemcpyWithStream", pageable, device): "copy DtoH (pageable)",
+        ("hipMemcpyWithStream", pinned, device): "copy DtoH",
+        ("hipMemcpy2DAsync", device, device): "copy DtoD",
+        ("hipMemcpy3D", device, managed): "copy StoD",
+        ("hipMemcpyPeerAsync", other_device, device): "copy PtoP",
+    }
+    program = f"import ctypes; hip = ctypes.CDLL('{mock_rocm[has_sdk]}/libamdhip64.so')\n"
+    program += f"for name, to, source in {list(copies)}: hip.mock_call_with(name.encode(), 3, to, source)"
+    run = record("--api", "all", PYTHON, "-c", program)
+    assert run.column("SELECT name FROM device_ops ORDER BY start_ns") == list(copies.values())
+    assert set(run.counts("kind = 'api'")) == {name for name, _, _ in copies}
+
+
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_rccl_kernels_go_to_the_communicator_of_their_device_and_stream(record, build, mock_rocm, has_sdk):
+    rccl = build("mock_nccl.c", "-std=c2x", "-shared", "-fPIC", name="librccl.so.1")
+    run = record(PYTHON, PROGRAMS / "nccl_groups.py", rccl, mock_rocm[has_sdk] / "libamdhip64.so")
+    starts = run.column("SELECT start_ns FROM device_ops ORDER BY start_ns")
+    found = run.column("SELECT device_start_ns FROM collectives WHERE kind != 'create' ORDER BY start_ns")
+    assert [starts.index(start_ns) for start_ns in found] == [1, 0, 4, 3, 2, 6, 6, 6, 5, 8]
 
 
 def test_the_doctor_finds_the_runtime_and_no_device():

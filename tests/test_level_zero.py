@@ -22,6 +22,7 @@ SCENARIOS = [
     "refused_calls",
     "reset_ahead",
     "many_resets",
+    "sycl_events",
 ]
 OPS = "SELECT * FROM device_ops ORDER BY stream, start_ns"
 AHEAD = "device ops seem to start before their launch"
@@ -250,19 +251,62 @@ def test_two_drivers(record, simulator, ze_programs, tmp_path):
     assert (run.value("SELECT count(*) FROM device_ops"), run.losses()) == (65, [])
 
 
-def test_a_function_that_is_looked_up_is_traced_or_reported(record, simulator, ze_programs):
+def test_a_function_that_is_looked_up_is_traced(record, simulator, ze_programs):
     run = record(ze_programs["trouble"], "extension", env=simulator.environment())
-    found = (
-        run.column("SELECT name FROM device_ops"),
-        ["looked up the extension" in it for it in run.losses()],
+    assert (run.column("SELECT name FROM device_ops"), run.losses()) == (["tick"], [])
+
+
+def test_an_unknown_extension_is_counted_when_it_is_called_and_not_before(record, simulator, ze_programs):
+    assert record(ze_programs["trouble"], "only_look_up", env=simulator.environment()).losses() == []
+    run = record(ze_programs["trouble"], "unknown_extension", env=simulator.environment())
+    assert run.stdout == "xxx\ndone\n"
+    assert run.rows("SELECT reason LIKE 'calls of zexCommandListAppendMemoryFill%', count FROM losses") == [
+        (1, 2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("simulator", "scenario"),
+    [("1.8", "experimental_graph"), ("1.33", "experimental_graph"), ("1.33", "standard_graph")],
+    indirect=["simulator"],
+)
+def test_a_capture_is_left_alone_and_its_replays_are_counted(record, simulator, ze_programs, scenario):
+    run = record(ze_programs["trouble"], scenario, env=simulator.environment())
+    ops, truth = run.objects(OPS), simulator.take_truth()
+    assert [op["name"] for op in ops] == ["before", "between", "between", "between"]
+    assert_at_true_times(ops, truth)
+    assert [true["name"] for true in truth] == ["before", *["between", "captured", "captured"] * 3]
+    assert run.rows("SELECT reason LIKE '%graphs were replayed%', count FROM losses") == [(1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        ("zeDriverGet", []),
+        ("zeCommandListAppendLaunchKernelOfTheFuture", ["the function is unknown"]),
+        ("zeCommandListCreate", ["no loader that could be hooked"]),
+    ],
+)
+def test_a_strange_loader_is_reported_only_if_it_is_given_work(record, tmp_path, function, words):
+    names = ["zeDriverGet", "zeCommandListCreate", "zeCommandListAppendLaunchKernelOfTheFuture"]
+    source, loader = (
+        "".join(f"int {name}(void) {{ return 5; }}" for name in names),
+        tmp_path / "libze_loader.so.1",
     )
-    assert found == (([], [True]) if simulator.loader == "1.8" else (["tick"], []))
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", loader], input=source, text=True, check=True)
+    run = record(PYTHON, "-c", f"import ctypes; print(ctypes.CDLL('{loader}').{function}())")
+    assert run.stdout == "5\n"
+    assert [word in reason for word, reason in zip(words, run.losses(), strict=True)] == [True] * len(words)
 
 
-def test_sycl_through_dpctl(record, tmp_path):
+@pytest.mark.parametrize("uses_second_adapter", ["0", "1"])
+def test_sycl_through_dpctl(record, tmp_path, uses_second_adapter):
     program = PROGRAMS / "sycl_client.py"
+    variables = {"ONEAPI_DEVICE_SELECTOR": "level_zero:*", "SYCL_UR_USE_LEVEL_ZERO_V2": uses_second_adapter}
     simulator = Simulator("1.33", tmp_path)
-    run = record(PYTHON, program, env=simulator.environment(ONEAPI_DEVICE_SELECTOR="level_zero:*"))
+    run = record("--api", "all", PYTHON, program, env=simulator.environment(**variables))
+    assert (run.calls("zexCounterBasedEventCreate2") > 0) == (uses_second_adapter == "1")
+    assert_at_true_times(run.objects(OPS), simulator.take_truth())
     assert (run.stdout, run.losses()) == ("True\n", [])
     assert run.rows("SELECT name, bytes, line FROM device_ops ORDER BY start_ns") == [
         ("fill", 4096, line_of(program, "# the fill")),
@@ -310,7 +354,7 @@ def test_the_wall_clock(record, simulator, ze_programs, tmp_path):
         ("fault=no_stamps", "0", 0, {"timestamps never came": 9, "reset, reused or destroyed": 1}),
         ("fault=no_clock", "0", 0, {"cannot read the device's clock": 10}),
         ("lose_after=4", "0x70000001", 4, {"the device was lost": 6}),
-        ("api=1.99", "0", 10, {"functions newer than 1.17": 1}),
+        ("api=1.99", "0", 10, {}),
     ],
 )
 def test_a_faulty_driver(record, simulator, ze_programs, settings, printed, timed, reasons):
@@ -340,11 +384,11 @@ def test_a_kill_in_a_hang_keeps_what_finished(simulator, ze_programs, tmp_path):
     assert job.run.rows("SELECT reason LIKE 'launches have no device op%', count FROM losses") == [(1, 2)]
 
 
-def test_no_driver(record, simulator, ze_programs):
+def test_nothing_is_lost_where_there_is_no_driver(record, simulator, ze_programs):
     env = simulator.environment(ZE_ENABLE_ALT_DRIVERS="/nowhere/driver.so")
     run = record(ze_programs["gemm"], env=env, status=1)
     assert "from zeInit" in run.stderr
-    assert ["found no driver" in reason for reason in run.losses()] == [True]
+    assert run.losses() == []
 
 
 def test_a_program_that_never_calls_its_loader_has_no_losses(record, simulator, ze_programs):

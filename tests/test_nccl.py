@@ -1,5 +1,7 @@
 """NCCL with no GPU: against mock_nccl.c, and on a run from a real one."""
 
+import shutil
+
 import pytest
 from harness import PROGRAMS, PYTHON, TESTS, Run, line_of
 
@@ -27,6 +29,39 @@ def test_each_call_has_its_communicator_sequence_bytes_and_kernel(record, librar
     assert run.value("SELECT line FROM collectives WHERE kind = 'bcast'") == line_of(CLIENT, "ncclBcast")
     assert (run.calls("ncclBcast"), run.calls("ncclBroadcast"), run.calls("ncclGroupEnd")) == (1, 0, 1)
     assert (run.stdout, run.losses()) == ("4\n", [])
+
+
+def test_with_several_gpus_in_one_thread_each_rank_has_its_own_kernels(record, library, nvidia):
+    run = record(PYTHON, PROGRAMS / "nccl_groups.py", library, env=nvidia)
+    kernels = run.rows("SELECT device, start_ns, end_ns FROM device_ops ORDER BY start_ns")
+    assert [device for device, _, _ in kernels] == list("01" + "011" + "011" + "0")
+    (first_group, second_group, third_group) = kernels[:2], kernels[2:5], kernels[5:8]
+    both_of_the_third = ("1", third_group[1][1], third_group[2][2])
+    columns = "bytes, member, device, device_start_ns, device_end_ns"
+    assert run.rows(f"SELECT {columns} FROM collectives WHERE kind != 'create' ORDER BY start_ns") == [
+        (4, 0, *first_group[1]),
+        (4, 1, *first_group[0]),
+        (8, 0, *second_group[2]),
+        (8, 0, *second_group[1]),
+        (8, 1, *second_group[0]),
+        *[(12, 0, *both_of_the_third)] * 3,
+        (12, 1, *third_group[0]),
+        (100, 1, *kernels[8]),
+    ]
+    assert run.value("SELECT kind FROM collectives WHERE bytes = 100") == "alltoallv"
+    assert run.losses() == []
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_second_library_is_reported_only_if_it_moves_data(record, library, nvidia, tmp_path, is_used):
+    second = shutil.copy(library, tmp_path / "libnccl.so.3")
+    program = (
+        f"import ctypes as c; c.CDLL('{nvidia['LANESCOPE_CUPTI']}', c.RTLD_GLOBAL); c.CDLL('{library}')\n"
+    )
+    program += f"nccl = c.CDLL('{second}'); print({is_used} and nccl.ncclAllReduce(*[None] * 7))"
+    run = record(PYTHON, "-c", program, env=nvidia)
+    assert run.stdout == ("4\n" if is_used else "False\n")
+    assert ["second NCCL" in reason for reason in run.losses()] == [True] * is_used
 
 
 def test_a_scatter_with_a_configuration_and_a_shrink_in_any_order(record, library, nvidia):

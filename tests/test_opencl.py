@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from harness import PROGRAMS, PYTHON, line_of
@@ -41,7 +42,7 @@ def test_work_that_never_ends_is_counted(record, cl_work, pocl, ending, status):
 def test_work_in_an_exit_handler_and_a_barrier_with_no_event(record, cl_work, pocl):
     run = record(cl_work, "Portable", "late", env=pocl)
     assert run.column("SELECT bytes FROM device_ops") == [4, 4]
-    assert run.rows("SELECT reason LIKE '%clEnqueueBarrier%', count FROM losses") == [(1, 2)]
+    assert (run.rows("SELECT code, count FROM losses"), run.stderr) == ([("barriers_untimed", 2)], "")
 
 
 def test_work_that_ends_behind_much_that_is_blocked_survives_a_kill(record, cl_work, pocl):
@@ -78,9 +79,36 @@ def test_pyopencl_and_python_lines(record, pocl, loaders):
     assert run.losses() == []
 
 
-def test_a_driver_that_is_reached_past_the_layer_is_reported(record):
-    run = record(PYTHON, "-c", "import ctypes; ctypes.CDLL('libpocl.so.2')")
-    assert ["does not load layers" in reason for reason in run.losses()] == [True]
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_driver_with_no_loader_is_reported_only_if_it_is_called(record, is_called):
+    program = "import ctypes; driver = ctypes.CDLL('libpocl.so.2'); ctypes.CDLL('libOpenCL.so.1')\n"
+    run = record(
+        PYTHON, "-c", program + is_called * "driver.clGetExtensionFunctionAddress(b'clIcdGetPlatformIDsKHR')"
+    )
+    assert ["without a libOpenCL" in reason for reason in run.losses()] == [True] * is_called
+
+
+def test_a_loader_that_takes_no_layers(record, cl_work, pocl, tmp_path):
+    """It is ocl-icd, made to look for its layers in another variable."""
+    loader = Path("/usr/lib/x86_64-linux-gnu/libOpenCL.so.1").read_bytes()
+    (tmp_path / "libOpenCL.so.1").write_bytes(loader.replace(b"OPENCL_LAYERS", b"UNUSED_LAYERS"))
+    check_one_of_each(record, [cl_work, "Portable"], {**pocl, "LD_LIBRARY_PATH": str(tmp_path)})
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+def test_an_extension_is_counted_when_it_is_called_and_not_before(record, pocl, calls):
+    program = f"""
+import ctypes as c
+cl, platform = c.CDLL("libOpenCL.so.1"), c.c_void_p()
+cl.clGetPlatformIDs(1, c.byref(platform), None)
+cl.clGetExtensionFunctionAddressForPlatform.restype = c.CFUNCTYPE(c.c_int, *[c.c_void_p] * 6)
+enqueue = cl.clGetExtensionFunctionAddressForPlatform(platform, b"clEnqueueCommandBufferKHR")
+print(bool(enqueue), [enqueue(*[None] * 6) < 0 for _ in range({calls})])
+"""
+    run = record(PYTHON, "-c", program, env=pocl)
+    assert run.stdout == f"True {[True] * calls}\n"
+    lost = run.rows("SELECT reason LIKE 'calls of clEnqueueCommandBufferKHR%', count FROM losses")
+    assert lost == ([(1, calls)] if calls else [])
 
 
 def test_opencl_and_level_zero_in_one_process(record, pocl, simulator):

@@ -174,7 +174,7 @@ def test_triton_torch_compile_and_graphs(record, tmp_path):
         line_of(program, "a.exp()"): 5,
     }
     assert run.value("SELECT count(*) FROM device_ops WHERE launch_ns IS NULL OR start_ns < launch_ns") == 0
-    assert [reason for reason in run.losses() if "not traced" not in reason] == []
+    assert run.losses() == []
 
 
 def test_a_kill_in_mid_training_loses_under_a_second(tmp_path):

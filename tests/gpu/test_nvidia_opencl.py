@@ -26,7 +26,6 @@ def test_clpeak(record, cl_counter, nvidia):
     assert len(own_durations(run.stderr)) >= 1000
 
 
-def test_the_toolkits_loader_is_reported(record, cl_work, nvidia):
-    loader = toolkit() / "lib64/libOpenCL.so.1"
-    run = record(cl_work, "NVIDIA", env={**nvidia, "LD_PRELOAD": str(loader)})
-    assert ["does not load layers" in reason for reason in run.losses()] == [True]
+def test_the_toolkits_loader_which_takes_no_layers(record, cl_work, nvidia):
+    env = {**nvidia, "LD_PRELOAD": str(toolkit() / "lib64/libOpenCL.so.1")}
+    check_one_of_each(record, [cl_work, "NVIDIA"], env, times_barriers=False)

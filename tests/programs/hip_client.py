@@ -31,8 +31,11 @@ if "kill" in sys.argv:
 if "profile" in sys.argv:
     hip.hipRegisterTracerCallback(own := ctypes.CFUNCTYPE(ctypes.c_int)(lambda: print("mine") or -1))
     hip.mock_call(b"hipDeviceSynchronize", NOTHING)
-if "own tool" in sys.argv:
-    print(ctypes.CDLL(f"{sys.argv[1]}/librocprofiler-sdk.so").rocprofiler_force_configure(None))
+if "fork later" in sys.argv:
+    if os.fork():
+        print(os.wait()[1])
+    else:
+        hip.mock_call(b"hipDeviceSynchronize", NOTHING)
 if "failed capture" in sys.argv:
     hip.mock_call(b"hipStreamBeginCapture", NOTHING)
     hip.mock_call(b"hipLaunchByPtr", NOTHING)

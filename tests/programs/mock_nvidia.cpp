@@ -253,8 +253,11 @@ enum { LAUNCH = 307, BEGIN_CAPTURE = 539, END_CAPTURE = 497, GRAPH_LAUNCH = 514 
 
 uint32_t last_id;
 
-void call(uint32_t id, uint32_t device, const char *symbol, auto work) {
-    uint64_t memo, stream = 7;
+void call(uint32_t id, uint32_t device, const char *symbol, auto work, uintptr_t stream = 7) {
+    uint64_t memo;
+    // cuLaunchKernel's stream follows the function and seven sizes. The other calls begin with theirs.
+    uintptr_t parameters[8] = {};
+    parameters[id == LAUNCH ? 5 : 0] = stream;
     int result = 0;
     struct {
         int site;
@@ -262,7 +265,7 @@ void call(uint32_t id, uint32_t device, const char *symbol, auto work) {
         uint32_t context_id;
         uint64_t *memo;
         uint32_t correlation;
-    } data = {0, nullptr, &stream, &result, symbol, profilers + device, 1, &memo, __atomic_add_fetch(&last_id, 1, __ATOMIC_SEQ_CST)};
+    } data = {0, nullptr, parameters, &result, symbol, profilers + device, 1, &memo, __atomic_add_fetch(&last_id, 1, __ATOMIC_SEQ_CST)};
     replay_notify(1, id, &data);
     work(data.correlation);
     data.site = 1;
@@ -297,6 +300,9 @@ void mock_context(uint32_t device, bool is_made) {
 }
 void mock_launch(uint32_t device, const char *symbol, int us, int megabytes, int dram, int tensor) {
     call(LAUNCH, device, symbol, [&](uint32_t id) { run({device, 0, 0, megabytes * 1e6, double(dram), double(tensor)}, id, symbol, us * 1000ull); });
+}
+void mock_launch_into(uint32_t device, uintptr_t stream, const char *symbol, int us) {
+    call(LAUNCH, device, symbol, [&](uint32_t id) { run({device, 0, 0, 0, 0, 0}, id, symbol, us * 1000ull); }, stream);
 }
 void mock_capture(bool begins) {
     call(begins ? BEGIN_CAPTURE : END_CAPTURE, 0, nullptr, [&](uint32_t) { captures += begins ? 1 : -1; });

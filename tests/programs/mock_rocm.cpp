@@ -1,12 +1,15 @@
 // Mocks of HIP's runtime, rocprofiler-register and rocprofiler-sdk, one for each MOCK_ macro. They are built on
 // AMD's own headers, so every structure that reaches the agent has AMD's layout and every number AMD's value.
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
 #include <mutex>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include <hip/hip_runtime.h>
@@ -28,8 +31,35 @@ extern "C" {
 enum Work { NOTHING, LAUNCH, FAILED_LAUNCH, COPY, ALLOCATE, FREE };
 constexpr uint64_t KERNEL_NS = 5000, COPY_NS = 2000, BYTES = 4096, ADDRESS = 0x7f0000001000, NODE = 2;
 constexpr const char *KERNEL = "_ZN4blas4axpyIfEEvPT_";
-using SdkCall = void (*)(const char *name, Work work);
-extern "C" SdkCall mock_register();
+
+// An address says what memory it is: its hipMemoryType is in the second byte, and its device in the third.
+struct Ends {
+    uintptr_t to = hipMemoryTypeDevice << 8 | 1, from = hipMemoryTypeHost << 8 | 1;
+};
+// The runtime's table of functions, which the SDK fills.
+struct Table {
+    void (*call)(const char *name, Work work, Ends ends);
+};
+enum { REGISTERED, NO_TOOLS };
+extern "C" int rocprofiler_register_library_api_table(const char *, void *, uint32_t, Table **, uint64_t, void *);
+
+template <class Arguments> static void fill(Arguments &arguments, Ends ends) {
+    arguments.dst = reinterpret_cast<void *>(ends.to), arguments.src = reinterpret_cast<void *>(ends.from);
+}
+
+// The runtime and the SDK each have a union of arguments, with the same names in it.
+template <class Union> static void fill_arguments(Union &arguments, const char *name, Ends ends) {
+    if (!strcmp(name, "hipMemcpyAsync")) fill(arguments.hipMemcpyAsync, ends);
+    if (!strcmp(name, "hipMemcpyWithStream")) fill(arguments.hipMemcpyWithStream, ends);
+    if (!strcmp(name, "hipMemcpy2DAsync")) fill(arguments.hipMemcpy2DAsync, ends);
+    if (!strcmp(name, "hipMemcpyPeerAsync")) fill(arguments.hipMemcpyPeerAsync, ends);
+    if (!strcmp(name, "hipExtLaunchKernel")) arguments.hipExtLaunchKernel.stream = reinterpret_cast<hipStream_t>(ends.to);
+    if (!strcmp(name, "hipMemcpy3D")) {
+        static hipMemcpy3DParms parameters;
+        parameters.dstPtr.ptr = reinterpret_cast<void *>(ends.to), parameters.srcPtr.ptr = reinterpret_cast<void *>(ends.from);
+        arguments.hipMemcpy3D.p = &parameters;
+    }
+}
 
 [[maybe_unused]] static uint64_t now() {
     timespec time;
@@ -38,12 +68,14 @@ extern "C" SdkCall mock_register();
 }
 
 #ifdef MOCK_REGISTER
-// Like AMD's, it ends the program if it finds a tool and no SDK.
-SdkCall mock_register() {
-    if (!rocprofiler_configure && !dlsym(RTLD_DEFAULT, "rocprofiler_configure")) return nullptr;
-    void *sdk = dlopen("librocprofiler-sdk.so", RTLD_GLOBAL | RTLD_LAZY);
-    if (!sdk) abort();
-    return reinterpret_cast<SdkCall (*)()>(dlsym(sdk, "mock_start"))();
+// Like AMD's, it looks for a tool each time, and ends the program if it finds one and cannot load the SDK.
+int rocprofiler_register_library_api_table(const char *name, void *, uint32_t, Table **tables, uint64_t, void *) {
+    const bool has_tool = dlsym(RTLD_DEFAULT, "rocprofiler_configure") || rocprofiler_configure;
+    if (!has_tool && !getenv("ROCPROFILER_REGISTER_FORCE_LOAD")) return NO_TOOLS;
+    void *entry = dlsym(RTLD_DEFAULT, "rocprofiler_set_api_table");
+    if (!entry) entry = dlsym(dlopen("librocprofiler-sdk.so", RTLD_GLOBAL | RTLD_LAZY), "rocprofiler_set_api_table");
+    if (!entry) abort();
+    return reinterpret_cast<int (*)(const char *, Table *)>(entry)(name, *tables);
 }
 #endif
 
@@ -58,11 +90,39 @@ struct TraceData {
 
 static int (*tracer)(activity_domain_t, uint32_t, void *);
 
-static void report(Work work, uint64_t correlation) {
+static Table table;
+static int current_device;
+
+static int offer(const char *name) {
+    Table *tables[] = {&table};
+    return rocprofiler_register_library_api_table(name, nullptr, 0, tables, 1, nullptr);
+}
+
+// As any library with kernels does.
+__attribute__((constructor)) static void register_kernels() { offer("hip_compiler"); }
+
+// HSA loads its older kind of tool only if the register has found none of the newer kind.
+static void start_hsa() {
+    static const bool has_started = [] {
+        if (offer("hsa") == REGISTERED) return true;
+        void *library = getenv("HSA_TOOLS_LIB") ? dlopen(getenv("HSA_TOOLS_LIB"), RTLD_LAZY) : RTLD_DEFAULT;
+        if (void *on_load = dlsym(library, "OnLoad")) reinterpret_cast<void (*)()>(on_load)();
+        return true;
+    }();
+    (void)has_started;
+}
+
+// Only a copy of memory that the runtime does not know is sure to be called a read or a write.
+static uint32_t command_of(Ends ends) {
+    const auto is_pageable = [](uintptr_t address) { return (address >> 8 & 0xff) == hipMemoryTypeUnregistered; };
+    return is_pageable(ends.to) ? 0x11f3 : is_pageable(ends.from) ? 0x11f4 : 0x11f5;
+}
+
+static void report(Work work, uint64_t correlation, Ends ends) {
     const bool is_kernel = work == LAUNCH;
     activity_record_t record{};
     record.domain = ACTIVITY_DOMAIN_HIP_OPS;
-    record.kind = is_kernel ? 0x11f0 : 0x11f4;
+    record.kind = is_kernel ? 0x11f0 : command_of(ends);
     record.op = is_kernel ? 0 : 1;
     record.correlation_id = correlation;
     record.begin_ns = now();
@@ -81,16 +141,37 @@ void hipRegisterTracerCallback(decltype(tracer) function) { tracer = function; }
 const char *hipApiName(uint32_t id) { return hip_api_name(id); }
 hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *, int) { return hipSuccess; }
 
-void mock_call(const char *name, Work work) {
-    static const SdkCall sdk = mock_register();
+void mock_call_with(const char *name, Work work, uintptr_t to, uintptr_t from) {
+    static const int status = offer("hip");
+    (void)status;
+    if (strcmp(name, "hipRuntimeGetVersion")) start_hsa();
     const auto id = static_cast<hip_api_id_t>(hipApiIdByName(name));
     alignas(TraceData) char uninitialised[sizeof(TraceData)];
     auto &data = *static_cast<TraceData *>(memset(uninitialised, 0xa5, sizeof uninitialised));
     const bool is_traced = tracer && tracer(ACTIVITY_DOMAIN_HIP_API, id, &data) == 0;
-    if (is_traced && data.on_entry) data.on_entry(id, &data);
-    if (sdk) sdk(name, work);
-    if (tracer && (work == LAUNCH || work == COPY)) report(work, is_traced ? data.api_data.correlation_id : 0);
+    const uint64_t correlation = is_traced ? data.api_data.correlation_id : 0;
+    if (is_traced && data.on_entry) fill_arguments(data.api_data.args, name, {to, from}), data.on_entry(id, &data);
+    if (table.call) table.call(name, work, {to, from});
+    if (tracer && (work == LAUNCH || work == COPY)) report(work, correlation, {to, from});
     if (is_traced && data.on_exit) data.on_exit(id, &data);
+}
+
+void mock_call(const char *name, Work work) { mock_call_with(name, work, Ends{}.to, Ends{}.from); }
+
+// For mock_nccl.c.
+void mock_launch_into(uint32_t device, uintptr_t stream, const char *, int) {
+    current_device = device;
+    mock_call_with("hipExtLaunchKernel", LAUNCH, stream, 0);
+}
+
+hipError_t hipGetDevice(int *device) { return mock_call("hipGetDevice", NOTHING), *device = current_device, hipSuccess; }
+
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t *attributes, const void *pointer) {
+    mock_call("hipPointerGetAttributes", NOTHING);
+    const auto address = reinterpret_cast<uintptr_t>(pointer);
+    *attributes = {};
+    attributes->type = static_cast<hipMemoryType>(address >> 8 & 0xff), attributes->device = address >> 16 & 0xff;
+    return hipSuccess;
 }
 }
 #endif
@@ -130,10 +211,13 @@ static bool is_buffered[ROCPROFILER_BUFFER_TRACING_LAST], is_started;
 static bool is_requested[ROCPROFILER_EXTERNAL_CORRELATION_REQUEST_LAST];
 static rocprofiler_external_correlation_id_request_cb_t on_request;
 static rocprofiler_buffer_tracing_cb_t on_records;
-static rocprofiler_tool_configure_result_t *tool;
+static auto &tools = *new std::vector<rocprofiler_tool_configure_result_t *>;
+static bool is_initialized;
+// The memory of a queue's signal, which a forked child does not get.
+static volatile char *queue_signal;
 static std::mutex &buffer_lock = *new std::mutex;
 static auto &records = *new std::vector<rocprofiler_record_header_t *>;
-static uint64_t correlation;
+static uint64_t last_correlation, correlation;
 
 template <class Record> static void emit(Record record) {
     record.size = sizeof record;
@@ -158,6 +242,11 @@ static rocprofiler_user_data_t external(rocprofiler_external_correlation_id_requ
 static void perform(Work work) {
     const uint64_t thread = gettid(), start = now();
     if (work == LAUNCH) {
+        if (!queue_signal) {
+            void *page = mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            madvise(page, 4096, MADV_DONTFORK);
+            queue_signal = static_cast<char *>(page);
+        }
         rocprofiler_buffer_tracing_kernel_dispatch_record_t record{};
         record.kind = ROCPROFILER_BUFFER_TRACING_KERNEL_DISPATCH;
         record.correlation_id = {correlation, external(ROCPROFILER_EXTERNAL_CORRELATION_REQUEST_KERNEL_DISPATCH)};
@@ -183,43 +272,70 @@ static void perform(Work work) {
     }
 }
 
-static void call(const char *name, Work work) {
+static void call(const char *name, Work work, Ends ends) {
     const auto ENTER = ROCPROFILER_CALLBACK_PHASE_ENTER, EXIT = ROCPROFILER_CALLBACK_PHASE_EXIT;
     rocprofiler_user_data_t memo{}, other{};
     rocprofiler_callback_tracing_hip_api_data_t data;
     memset(static_cast<void *>(&data), 0xa5, sizeof data);
     data.size = sizeof data;
     StreamData stream{sizeof stream, {3}, {}};
-    correlation++;
+    fill_arguments(data.args, name, ends);
+    const uint64_t outer = std::exchange(correlation, ++last_correlation);
     notify(ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API, hipApiIdByName(name), ENTER, &data, &memo);
     notify(ROCPROFILER_CALLBACK_TRACING_HIP_STREAM, ROCPROFILER_HIP_STREAM_SET, ENTER, &stream, &other);
     perform(work);
     notify(ROCPROFILER_CALLBACK_TRACING_HIP_STREAM, ROCPROFILER_HIP_STREAM_SET, EXIT, &stream, &other);
     data.retval.hipError_t_retval = work == FAILED_LAUNCH ? hipErrorInvalidValue : hipSuccess;
     notify(ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API, hipApiIdByName(name), EXIT, &data, &memo);
+    correlation = outer;
+}
+
+static uint32_t version() { return getenv("MOCK_SDK_VERSION") ? atoi(getenv("MOCK_SDK_VERSION")) : 10201; }
+
+static void add_tool(rocprofiler_configure_func_t configure) {
+    rocprofiler_client_id_t client{sizeof client, nullptr, 1};
+    auto *tool = configure ? configure(version(), "", 0, &client) : nullptr;
+    if (tool && tool->size == sizeof *tool && tool->initialize(nullptr, tool->tool_data) == 0) tools.push_back(tool);
+}
+
+// Like AMD's, it looks for its tools once.
+static void initialize(rocprofiler_configure_func_t forced) {
+    if (is_initialized) return;
+    atexit([] {
+        if (getenv("MOCK_ENDS_LATE")) perform(LAUNCH);
+        if (queue_signal) (void)*queue_signal;
+        for (auto *tool : tools) tool->finalize(tool->tool_data);
+    });
+    const auto found = reinterpret_cast<rocprofiler_configure_func_t>(dlsym(RTLD_DEFAULT, "rocprofiler_configure"));
+    for (auto configure : std::set<rocprofiler_configure_func_t>{forced, rocprofiler_configure, found}) add_tool(configure);
+    is_initialized = true;
 }
 
 extern "C" {
-SdkCall mock_start() {
-    rocprofiler_client_id_t client{sizeof client, nullptr, 1};
-    const char *version = getenv("MOCK_SDK_VERSION");
-    tool = rocprofiler_configure ? rocprofiler_configure(version ? atoi(version) : 10201, "", 0, &client) : nullptr;
-    if (!tool || tool->size != sizeof *tool || tool->initialize(nullptr, tool->tool_data) || !is_started) return nullptr;
-    atexit([] {
-        if (getenv("MOCK_ENDS_LATE")) perform(LAUNCH);
-        tool->finalize(tool->tool_data);
-    });
+int rocprofiler_set_api_table(const char *name, Table *table) {
+    initialize(nullptr);
+    if (!strcmp(name, "hip") && is_started) table->call = call;
     rocprofiler_callback_tracing_code_object_kernel_symbol_register_data_t symbol{};
-    std::string name = std::string(KERNEL) + ".kd";
-    symbol.size = sizeof symbol, symbol.kernel_id = 41, symbol.kernel_name = name.c_str(), symbol.arch_vgpr_count = 24;
+    std::string kernel = std::string(KERNEL) + ".kd";
+    symbol.size = sizeof symbol, symbol.kernel_id = 41, symbol.kernel_name = kernel.c_str(), symbol.arch_vgpr_count = 24;
     rocprofiler_user_data_t memo{};
-    notify(ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER,
-           ROCPROFILER_CALLBACK_PHASE_LOAD, &symbol, &memo);
-    return call;
+    if (!strcmp(name, "hsa"))
+        notify(ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT, ROCPROFILER_CODE_OBJECT_DEVICE_KERNEL_SYMBOL_REGISTER,
+               ROCPROFILER_CALLBACK_PHASE_LOAD, &symbol, &memo);
+    return REGISTERED;
 }
 
-rocprofiler_status_t rocprofiler_force_configure(rocprofiler_configure_func_t) {
-    return ROCPROFILER_STATUS_ERROR_CONFIGURATION_LOCKED;
+int mock_get_version(uint32_t *major) __asm__("rocprofiler_get_version");
+int mock_get_version(uint32_t *major) { return *major = version() / 10000, 0; }
+
+rocprofiler_status_t rocprofiler_is_initialized(int *answer) { return *answer = is_initialized, OK; }
+
+// Only newer SDKs take a tool once they have started.
+rocprofiler_status_t rocprofiler_force_configure(rocprofiler_configure_func_t configure) {
+    if (is_initialized && !getenv("MOCK_SDK_TAKES_LATE_TOOLS")) return ROCPROFILER_STATUS_ERROR_CONFIGURATION_LOCKED;
+    if (is_initialized) add_tool(configure);
+    else setenv("ROCPROFILER_REGISTER_FORCE_LOAD", "1", 1), initialize(configure);
+    return OK;
 }
 
 rocprofiler_status_t rocprofiler_create_context(rocprofiler_context_id_t *context) { return *context = {1}, OK; }

@@ -78,6 +78,10 @@ if ending == "profiler_later":
     print(c.CDLL(None).cuptiSubscribe(c.byref(c.c_void_p()), 1, None))
 if ending == "profiler_by_dlsym":
     print(c.CDLL(sys.argv[1]).cuptiSubscribe(c.byref(c.c_void_p()), 1, None))
+if ending == "second_interface":
+    c.CDLL(os.path.join(os.path.dirname(sys.argv[1]), "libcuda.so.1"))
+    subscriber, profiler = c.c_void_p(), c.CDLL(sys.argv[1])
+    print(profiler.cuptiSubscribe_v2(c.byref(subscriber), 1, None, None), profiler.cuptiActivityEnable_v2())
 if ending == "fatal_error":
     cupti.replay_notify(STATE_DOMAIN, FATAL_ERROR, (c.c_uint64 * 2)(999))
 if ending == "_exit":

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_PARAMETER = 1, NO_MORE_RECORDS = 12, INVALID_KIND = 21, ALREADY_SUBSCRIBED = 39 };
+enum { INVALID_PARAMETER = 1, NO_MORE_RECORDS = 12, NOT_COMPATIBLE = 14, INVALID_KIND = 21, ALREADY_SUBSCRIBED = 39 };
 #define INCOMPLETE 0x80000000u
 
 static void (*subscriber)(void *, uint32_t, uint32_t, const void *);
@@ -31,6 +31,18 @@ int cuptiActivityRegisterTimestampCallback(void *callback) { return read_clock =
 int cuptiActivityRegisterCallbacks(void *on_request, void *on_delivery) {
     return request = on_request, deliver = on_delivery, 0;
 }
+/* As CUPTI 13.3 and 13.5 were seen to, it refuses the second interface after the first, until it is finalized. That
+ * is safe only in a callback at the exit of a CUDA call. */
+static int is_at_exit_of_call;
+int cuptiSubscribe_v2(void **handle, void *callback, void *data) { return cuptiSubscribe(handle, callback, data); }
+#ifdef SECOND_INTERFACE
+int cuptiActivityEnable_v2() { return request ? NOT_COMPATIBLE : 0; }
+#endif
+int cuptiFinalize(void) {
+    if (!is_at_exit_of_call) abort();
+    return subscriber = NULL, request = NULL, read_clock = NULL, 0;
+}
+
 __attribute__((weak)) int cuptiGetDeviceId(void *context, uint32_t *device) { return (void)context, *device = 0; }
 int cuptiGetGraphNodeId(uint64_t node, uint64_t *id) { return *id = node, 0; }
 int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) {
@@ -70,8 +82,17 @@ static void call(uint32_t domain, uint32_t id, int site, uint32_t correlation, i
         uint64_t *memo;
         uint32_t correlation;
     } data = {site, names[domain][id], NULL, &result, NULL, NULL, 1, &memos[domain][id], correlation};
+    is_at_exit_of_call = site;
     replay_notify(domain, id, &data);
+    is_at_exit_of_call = 0;
 }
+
+#ifdef SECOND_INTERFACE
+/* A library that links to this one, and has the name of the driver, finds this as its own. */
+enum { CONTEXT_GET_CURRENT = 304 };
+__attribute__((constructor)) static void name_the_call(void) { replay_name(1, CONTEXT_GET_CURRENT, "cuCtxGetCurrent"); }
+int cuCtxGetCurrent() { return call(1, CONTEXT_GET_CURRENT, 0, 0, 0), call(1, CONTEXT_GET_CURRENT, 1, 0, 0), 0; }
+#endif
 
 static void node(uint32_t id, uint64_t made, uint64_t original) {
     uint64_t graph[7] = {0, 0, made, original};

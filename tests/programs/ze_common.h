@@ -15,6 +15,7 @@
 #define FOREVER UINT64_MAX
 /* A function that is newer than the headers. */
 #define NEWER(name, ...) ((ze_result_t(*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, name))
+#define LOOKED_UP(name, ...) ((ze_result_t(*)(__VA_ARGS__))look_up(name))
 
 enum { COMPUTE, COPY };
 enum { QUEUE_IN_ORDER = 2, LIST_IN_ORDER = 8, POOL_MAPPED_TIMESTAMP = 8, COUNTER_BASED_POOL = 0x20014 };
@@ -33,6 +34,12 @@ static void expect(ze_result_t expected, ze_result_t result, const char *call, i
         fprintf(stderr, "line %d: %#x, not %#x, from %s\n", line, result, expected, call);
         exit(99);
     }
+}
+
+static void *look_up(const char *name) {
+    void *function;
+    OK(zeDriverGetExtensionFunctionAddress(driver, name, &function));
+    return function;
 }
 
 static void start(void) {

@@ -138,6 +138,46 @@ static void extension(void) {
     drain(now);
 }
 
+/* Two kernels are captured, and replayed three times among others. */
+static void graph(int is_experimental) {
+    List list = immediate_on(device, COMPUTE, QUEUE_IN_ORDER, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
+    void *captured, *executable;
+    launch(list, "before", NULL, NULL);
+    if (is_experimental) OK(LOOKED_UP("zeCommandListBeginGraphCaptureExp", List, void *)(list, NULL));
+    else OK(NEWER("zeCommandListBeginGraphCaptureExt", List, void *)(list, NULL));
+    launch(list, "captured", NULL, NULL);
+    launch(list, "captured", event(), NULL);
+    OK(LOOKED_UP("zeCommandListEndGraphCaptureExp", List, void **, void *)(list, &captured, NULL));
+    OK(LOOKED_UP("zeCommandListInstantiateGraphExp", void *, void **, void *)(captured, &executable, NULL));
+    ze_result_t (*replay)(List, void *, void *, Event, uint32_t, Event *) =
+        is_experimental ? look_up("zeCommandListAppendGraphExp") : dlsym(RTLD_DEFAULT, "zeCommandListAppendGraphExt");
+    for (int i = 0; i < 3; i++) {
+        launch(list, "between", NULL, NULL);
+        OK(replay(list, executable, NULL, NULL, 0, NULL));
+        drain(list);
+    }
+}
+static void standard_graph(void) { graph(0); }
+static void experimental_graph(void) { graph(1); }
+
+static void only_look_up(void) {
+    look_up("zeCommandListAppendGraphExp");
+    look_up("zexCommandListAppendMemoryFillWithParameters");
+}
+
+static void unknown_extension(void) {
+    ze_result_t (*fill)(List, void *, const void *, size_t, size_t, void *, Event, uint32_t, Event *) =
+        look_up("zexCommandListAppendMemoryFillWithParameters");
+    char filled[8] = "";
+    List list = immediate();
+    for (int i = 0; i < 2; i++) {
+        Event done = event();
+        OK(fill(list, filled, "x", 1, 3, NULL, done, 0, NULL));
+        OK(zeEventHostSynchronize(done, FOREVER));
+    }
+    puts(filled);
+}
+
 static void set_variable(void) { setenv("PTI_ENABLE_COLLECTION", "1", 1); }
 static void unset_variable(void) { unsetenv("PTI_ENABLE_COLLECTION"); }
 static void conditional(void) { in_stretches(set_variable, unset_variable); }
@@ -158,6 +198,8 @@ static void forks(void) {
 
 int main(int argc, char **argv) {
     const struct scenario scenarios[] = {
+        {"standard_graph", standard_graph}, {"experimental_graph", experimental_graph},
+        {"only_look_up", only_look_up}, {"unknown_extension", unknown_extension},
         {"ten_kernels", ten_kernels}, {"hang", hang},
         {"crash", crash},             {"leave_running", leave_running},
         {"forbidden", forbidden},     {"wild_pointers", wild_pointers},

@@ -152,6 +152,24 @@ static void counter_based(void) {
     drain(list);
 }
 
+/* As SYCL does: each launch signals a counter-based event from Intel's extension. The list is idle and the host
+ * is slow, so an op that was timed by writes of the clock around it would seem far too long. */
+static void sycl_events(void) {
+    enum { FOR_ANY_LIST_AND_THE_HOST = 7, TIMESTAMP = 16 };
+    List list = immediate_on(device, COMPUTE, QUEUE_IN_ORDER, ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS);
+    for (int i = 0; i < 20; i++) {
+        struct { uint32_t stype; void *next; uint32_t flags, signal, wait; } descriptor = {0x3001c};
+        descriptor.flags = FOR_ANY_LIST_AND_THE_HOST | (i % 2 ? TIMESTAMP : 0);
+        Event done;
+        OK(LOOKED_UP("zexCounterBasedEventCreate2", void *, void *, void *, Event *)(context, device, &descriptor, &done));
+        launch(list, "kernel", done, NULL);
+        OK(zeEventHostSynchronize(done, FOREVER));
+        ze_kernel_timestamp_result_t stamps;
+        if (i % 2) OK(zeEventQueryKernelTimestamp(done, &stamps));
+        OK(zeEventDestroy(done));
+    }
+}
+
 /* The host resets an event whose next user is already queued. */
 static void reset_ahead(void) {
     List list = immediate();
@@ -270,7 +288,8 @@ int main(int argc, char **argv) {
         {"device_reset", device_reset},   {"counter_based", counter_based},
         {"refused_calls", refused_calls}, {"threads_and_tiles", threads_and_tiles},
         {"newer_functions", newer_functions}, {"reset_ahead", reset_ahead},
-        {"many_resets", many_resets},     {NULL, NULL},
+        {"many_resets", many_resets},     {"sycl_events", sycl_events},
+        {NULL, NULL},
     };
     return run_scenario(scenarios, argv[argc - 1]);
 }

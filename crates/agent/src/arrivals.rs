@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use crate::markers::roctx;
-use crate::{causal, code, collectives, files, hip, level_zero, mpi, native, objects, shield, ticks};
+use crate::{causal, code, collectives, files, hip, level_zero, mpi, native, objects, opencl, shield, ticks};
 
 /// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is
 /// the only notice of a `dlopen` that does not change how the `dlopen` searches.
@@ -26,17 +26,19 @@ pub fn look() {
     ticks::flush_if_unloaded();
     code::modules::refresh_if_used();
     objects::each_if_changed(&LOADS, |object| {
-        if object.has_name(level_zero::LOADER) {
-            level_zero::enter_loader(object);
+        if object.has_name(level_zero::LIBRARIES) {
+            level_zero::enter_library(object);
         } else if roctx::LIBRARIES.iter().any(|name| object.has_name(name)) {
             roctx::take_over(object);
         } else if object.has_name(mpi::LIBRARY) {
             mpi::enter_library(object);
         } else {
             hip::enter_if_part(object);
+            opencl::enter_if_part(object);
             collectives::enter_if_library(object);
         }
     });
+    opencl::keep_loader_loaded();
     files::enter_new_objects();
     causal::enter_new_objects();
     native::look();

@@ -9,7 +9,7 @@ use crate::objects;
 #[derive(Clone, Copy)]
 pub struct Library(pub *mut c_void);
 
-// SAFETY: a loader's handle may be used from any thread, and is never closed.
+// SAFETY: a loader's handle may be used from any thread.
 unsafe impl Send for Library {}
 // SAFETY: as above.
 unsafe impl Sync for Library {}
@@ -22,6 +22,24 @@ impl Library {
 
     pub fn open(path: &Path) -> Option<Self> {
         Self::open_with(path, libc::RTLD_LAZY | libc::RTLD_LOCAL)
+    }
+
+    /// Fails unless every symbol that the library and its dependencies need is there.
+    pub fn open_fully_bound(path: &Path) -> Option<Self> {
+        Self::open_with(path, libc::RTLD_NOW | libc::RTLD_LOCAL)
+    }
+
+    pub fn open_globally(path: &Path) -> Option<Self> {
+        Self::open_with(path, libc::RTLD_LAZY | libc::RTLD_GLOBAL)
+    }
+
+    /// Gives back the reference that opening took.
+    ///
+    /// # Safety
+    /// If that was the last reference, nothing of the library may be used afterwards.
+    pub unsafe fn close(self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::dlclose(self.0) };
     }
 
     pub fn if_loaded(path: &Path) -> Option<Self> {
@@ -123,7 +141,7 @@ pub fn with_loaded<T>(prefix: &str, work: impl FnOnce(Library) -> T) -> Option<T
     let library = loaded(prefix)?;
     let result = work(library);
     // SAFETY: gives back the reference that was just taken.
-    unsafe { libc::dlclose(library.0) };
+    unsafe { library.close() };
     Some(result)
 }
 

@@ -47,13 +47,25 @@ pub struct Collective {
     pub origin: Option<SiteId>,
 }
 
+/// One rank of one communicator. A thread that drives several GPUs is several members of the same communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Member {
+    pub communicator: CommunicatorId,
+    pub rank: Option<u32>,
+}
+
+impl Member {
+    pub fn of(collective: &Collective) -> Self {
+        Self { communicator: collective.communicator, rank: collective.member.map(|(rank, _)| rank) }
+    }
+}
+
 /// How the call of a thread's collective returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Done,
     Failed,
-    /// It goes on by itself, in the device op that the thread launched last if there is one. So do the
-    /// thread's `Grouped` ones.
+    /// It goes on by itself, in the device ops that the call launched. So do the thread's `Grouped` ones.
     Started,
     /// It starts when its group ends.
     Grouped,

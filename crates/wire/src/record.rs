@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::tasks::{RunningTasks, TaskId};
 use crate::code::{Module, ModuleId};
-use crate::collective::{Collective, Outcome};
+use crate::collective::{Collective, Member, Outcome};
 use crate::files::Request;
 use crate::loss::LossCode;
 use crate::metrics::{DeviceFault, KernelCounts, Metric, MetricId, MetricSample, Stalls};
@@ -427,6 +427,11 @@ pub enum Record<'a> {
     GreenletSwitch(TaskId),
     /// The calls that have begun since the last switch are no new ones, but those of the greenlet's stack.
     CallsResumed,
+    /// The launch that the thread has just begun, inside a collective's call, is of a kernel that serves this member.
+    CollectiveKernel {
+        correlation: Correlation,
+        member: Member,
+    },
 }
 
 /// A frame of a Python thread, with the line that it has reached.

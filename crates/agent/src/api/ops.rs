@@ -7,7 +7,6 @@ use lanescope_wire::record::{Command, Correlation, Record, Site, SiteId, SiteKin
 
 use super::Current;
 use crate::recorder::{self, Thread};
-use crate::session;
 
 /// Ops that await their times. More than this are not timed, so memory stays bounded.
 pub const MAX_PENDING: usize = 1 << 17;
@@ -37,20 +36,28 @@ pub fn until_nul(bytes: &[u8]) -> &[u8] {
 
 /// Counts one op of a launch as lost. An op from a pause has no correlation, and is not missed.
 pub fn lose(correlation: Option<Correlation>, reason: &str) {
+    lose_as(LossCode::DeviceOpsMissing, correlation, reason);
+}
+
+/// Counts a barrier that has no times. It is no work, so no answer depends on it.
+pub fn lose_barrier(correlation: Option<Correlation>, reason: &str) {
+    lose_as(LossCode::BarriersUntimed, correlation, reason);
+}
+
+fn lose_as(code: LossCode, correlation: Option<Correlation>, reason: &str) {
     if let Some(correlation) = correlation {
         recorder::write_shared_record(Record::OpLost(correlation));
-        recorder::count_loss(LossCode::DeviceOpsMissing, reason, 1);
+        recorder::count_loss(code, reason, 1);
     }
 }
 
-/// A function that the program looks up by name passes through no table.
-pub fn report_extension(name: &[u8]) {
-    let name = String::from_utf8_lossy(name);
-    session::report(
-        LossCode::ApiCallsMissing,
-        format!("the program looked up the extension {name}, whose calls and work are not recorded"),
-        "",
-    );
+/// Counts a call of a function that gives a device work, and that the agent has no wrapper for.
+pub fn count_unknown_call(name: &str) {
+    if !recorder::is_paused() {
+        let reason =
+            format!("calls of {name} and their device work were not recorded: the function is unknown");
+        recorder::count_loss(LossCode::DeviceOpsMissing, &reason, 1);
+    }
 }
 
 impl Current {

@@ -1,6 +1,7 @@
 //! The collectives of NCCL and of gloo. Like MPI's, their functions are taken over as the library is loaded.
 
 mod gloo;
+mod kernels;
 mod nccl;
 
 use std::cell::Cell;
@@ -12,11 +13,17 @@ use lanescope_wire::mpi::CommunicatorId;
 use lanescope_wire::record::{Launch, Record, Site, SiteId, SiteKind, Text, Yield};
 use lanescope_wire::settings::ApiLevel;
 
+pub use self::kernels::{Destination, note_kernel};
 use crate::objects::Object;
 use crate::recorder::{self, Thread};
 use crate::{python, session, shield};
 
 thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is inside a call of one of these libraries.
+pub fn is_in_call() -> bool {
+    IS_INSIDE.get()
+}
 
 pub fn enter_if_library(object: &Object) {
     if nccl::LIBRARIES.iter().any(|name| object.has_name(name)) {

@@ -1,24 +1,25 @@
-//! NCCL, and RCCL, which has the same functions. A call only queues its work: the reader finds its kernel.
+//! NCCL, and RCCL, which has the same functions. A call only queues its work, and `kernels` says which kernels do it.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::collective::{Collective, Library, Outcome};
+use lanescope_wire::collective::{Collective, Library, Member, Outcome};
 use lanescope_wire::loss::LossCode;
 use lanescope_wire::mpi::{CommunicatorId, Operation};
 use lanescope_wire::record::Record;
 use lanescope_wire::settings::Runtimes;
 use rustc_hash::FxHashMap;
 
+use super::kernels::{self, Destination};
 use super::{Call, id_of};
 use crate::objects::Object;
 use crate::peek;
 use crate::recorder::{PerImage, Thread};
 use crate::session::{self, report_once};
 use crate::shield::{self, lock};
-use crate::takeover::Takeover;
+use crate::takeover::{Takeover, tripwire};
 
 pub const LIBRARIES: [&str; 2] = ["libnccl.so", "librccl.so"];
 const SUCCESS: c_int = 0;
@@ -39,6 +40,8 @@ struct UniqueId([u8; 128]);
 struct Communicator {
     id: CommunicatorId,
     member: Option<(u32, u32)>,
+    /// Known from its first use.
+    device: Option<u32>,
     sequence: u64,
     shrinks: u32,
 }
@@ -53,14 +56,15 @@ struct Known {
 }
 
 static KNOWN: PerImage<Mutex<Known>> = PerImage::new();
-/// `ncclCommUserRank` and `ncclCommCount`.
-static QUERIES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; _];
+static USER_RANK: AtomicUsize = AtomicUsize::new(0);
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+static DEVICE: AtomicUsize = AtomicUsize::new(0);
 
 thread_local!(static GROUP_DEPTH: Cell<u32> = const { Cell::new(0) });
 
 impl Communicator {
     fn new(id: CommunicatorId, member: Option<(u32, u32)>) -> Self {
-        Self { id, member, sequence: 0, shrinks: 0 }
+        Self { id, member, device: None, sequence: 0, shrinks: 0 }
     }
 
     fn collective(&self, operation: Operation) -> Collective {
@@ -108,18 +112,19 @@ impl Known {
             .entry(handle)
             .or_insert_with(|| Communicator::new(stranger.unwrap_or(CommunicatorId::SELF), None));
         // A stranger's handle may be a bad one, which is the library's to refuse.
-        if known.member.is_none() && stranger.is_none() && known.sequence == 0 {
-            known.member = ask(0, handle).zip(ask(1, handle));
+        if known.device.is_none() && stranger.is_none() && known.sequence == 0 {
+            known.member = known.member.or_else(|| ask(&USER_RANK, handle).zip(ask(&COUNT, handle)));
+            known.device = ask(&DEVICE, handle);
         }
         known
     }
 }
 
-fn ask(query: usize, handle: Handle) -> Option<u32> {
+fn ask(query: &AtomicUsize, handle: Handle) -> Option<u32> {
     let mut answer = 0;
     // SAFETY: the address is 0 or that of such a function, and the library has handed out the handle.
     unsafe {
-        let query = std::mem::transmute::<usize, Option<Query>>(QUERIES[query].load(Relaxed))?;
+        let query = std::mem::transmute::<usize, Option<Query>>(query.load(Relaxed))?;
         (query(handle, &mut answer) == SUCCESS).then_some(answer as u32)
     }
 }
@@ -133,30 +138,56 @@ fn outcome(result: c_int, at_once: Outcome) -> Outcome {
     }
 }
 
+/// How many items a call moves.
+#[derive(Clone, Copy)]
+enum Count {
+    /// So many in each block.
+    Each(usize),
+    /// As many for each rank as this array says.
+    ByRank(*const usize),
+}
+
 struct Transfer {
     operation: Operation,
     handle: Handle,
-    count: usize,
+    count: Count,
     datatype: c_int,
     peer: Option<c_int>,
+    stream: usize,
+}
+
+impl Transfer {
+    fn bytes(&self, member: Option<(u32, u32)>) -> Option<u64> {
+        let size = member.map(|(_, size)| size as usize);
+        let is_root = member.map(|(rank, _)| self.peer == Some(rank as c_int));
+        let items = match (self.count, self.operation) {
+            (Count::ByRank(counts), _) => {
+                peek::slice(counts, size?)?.iter().copied().fold(0, usize::saturating_add)
+            }
+            (Count::Each(count), Operation::ReduceScatter | Operation::Alltoall) => {
+                count.saturating_mul(size?)
+            }
+            (Count::Each(count), Operation::Scatter) if is_root? => count.saturating_mul(size?),
+            (Count::Each(count), _) => count,
+        };
+        Some((items as u64).saturating_mul(*TYPE_BYTES.get(self.datatype as usize)?))
+    }
 }
 
 fn transfer(name: &str, transfer: Transfer, original: impl FnOnce() -> c_int) -> c_int {
-    let Transfer { operation, handle, count, datatype, peer } = transfer;
     let call = Call::begin(name, || {
-        let collective = lock(KNOWN.get()).get(handle).next(operation);
-        let blocks = match operation {
-            Operation::ReduceScatter | Operation::Alltoall => collective.member.map(|(_, size)| size),
-            Operation::Scatter => {
-                collective.member.map(|(rank, size)| if peer == Some(rank as c_int) { size } else { 1 })
-            }
-            _ => Some(1),
-        };
-        let sizes = TYPE_BYTES.get(datatype as usize).zip(blocks);
-        let bytes = sizes.map(|(item, blocks)| (count as u64).saturating_mul(item * u64::from(blocks)));
-        Some(Collective { bytes, peer: peer.and_then(|peer| peer.try_into().ok()), ..collective })
+        let mut known = lock(KNOWN.get());
+        let communicator = known.get(transfer.handle);
+        let collective = communicator.next(transfer.operation);
+        let destination = Destination { device: communicator.device, stream: Some(transfer.stream) };
+        kernels::note_use(Member::of(&collective), destination);
+        let peer = transfer.peer.and_then(|peer| peer.try_into().ok());
+        Some(Collective { bytes: transfer.bytes(collective.member), peer, ..collective })
     });
     let result = original();
+    if call.is_outermost && GROUP_DEPTH.get() == 0 {
+        shield::run((), kernels::forget_uses);
+    }
     call.end(outcome(result, Outcome::Started));
     result
 }
@@ -212,6 +243,9 @@ fn end_group(name: &str, original: impl FnOnce() -> c_int) -> c_int {
     let result = original();
     shield::run((), || {
         lock(KNOWN.get()).settle();
+        if call.is_outermost {
+            kernels::forget_uses();
+        }
         if call.is_outermost && !crate::recorder::is_paused() {
             Thread::current()
                 .write(Record::CollectiveEnd { outcome: outcome(result, Outcome::Started), bytes: None });
@@ -243,7 +277,8 @@ macro_rules! transfers {
         wrappers! { $visit, name, call; $(
             $symbol ($($buffer: usize,)* count: usize, datatype: c_int, $($op: c_int,)? $($peer: c_int,)? handle: Handle, stream: usize $(, $config: usize)?) => {
                 let peer = None$(.or(Some($peer)))?;
-                transfer(name, Transfer { operation: Operation::$operation, handle, count, datatype, peer }, call)
+                let (operation, count) = (Operation::$operation, Count::Each(count));
+                transfer(name, Transfer { operation, handle, count, datatype, peer, stream }, call)
             };
         )*}
     };
@@ -273,6 +308,14 @@ fn each_function(visit: Visit) {
         c"ncclScatterConfig" Scatter(from to;; root) config;
     }
     wrappers! { visit, name, call;
+        // Only RCCL has this one.
+        c"ncclAllToAllv"(
+            from: usize, counts: usize, offsets: usize, to: usize, their_counts: usize, their_offsets: usize,
+            datatype: c_int, handle: Handle, stream: usize
+        ) => {
+            let (operation, count) = (Operation::Alltoallv, Count::ByRank(counts as *const usize));
+            transfer(name, Transfer { operation, handle, count, datatype, peer: None, stream }, call)
+        };
         c"ncclGroupStart"() => {
             GROUP_DEPTH.set(GROUP_DEPTH.get() + 1);
             call()
@@ -319,20 +362,35 @@ fn each_function(visit: Visit) {
     }
 }
 
-pub fn enter_library(library: &Object) {
-    // A function that has been redirected lies in the agent.
-    let is_new = library.export(c"ncclAllReduce").is_some_and(|function| library.contains(function.cast()));
-    if !is_new || !session::get().is_some_and(|session| session.settings.options.gpu == Runtimes::All) {
-        return;
-    }
-    if QUERIES[0].load(Relaxed) != 0 {
-        return report_once!(
+/// The wrappers can lead into one library only. Another matters if the program moves data with it.
+fn watch_second_library(library: &Object) {
+    let mut transfers = Vec::new();
+    each_function(&mut |name, _, _| transfers.push(name));
+    transfers.retain(|name| {
+        !name.to_bytes().starts_with(b"ncclComm") && !name.to_bytes().starts_with(b"ncclGroup")
+    });
+    let report = |_: &str| {
+        report_once!(
             LossCode::CollectivesMissing,
             "the collectives of a second NCCL were not recorded",
             "load only one"
-        );
+        )
+    };
+    // SAFETY: the transfers take only integers and pointers.
+    unsafe { tripwire::on_exports(library, transfers, report) };
+}
+
+pub fn enter_library(library: &Object) {
+    let is_new = library.own_export(c"ncclAllReduce").is_some();
+    if !is_new || !session::get().is_some_and(|session| session.settings.options.gpu == Runtimes::All) {
+        return;
     }
-    for (query, name) in QUERIES.iter().zip([c"ncclCommUserRank", c"ncclCommCount"]) {
+    if USER_RANK.load(Relaxed) != 0 {
+        return watch_second_library(library);
+    }
+    for (query, name) in
+        [(&USER_RANK, c"ncclCommUserRank"), (&COUNT, c"ncclCommCount"), (&DEVICE, c"ncclCommCuDevice")]
+    {
         query.store(library.export(name).map_or(0, <*const ()>::addr), Relaxed);
     }
     let mut takeover = Takeover::of(library);

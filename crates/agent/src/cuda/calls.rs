@@ -10,10 +10,11 @@ use lanescope_wire::settings::ApiLevel;
 use super::correlations::{self, IDS};
 use super::cupti::{self, Call, Cupti, MAX_CALLBACK_ID, Resource, SUCCESS};
 use super::metrics::{self, dispatches};
-use super::{CONNECTION, Connection};
+use super::{CONNECTION, Connection, handover};
+use crate::collectives::{self, Destination};
 use crate::recorder::{self, StoredSite, Thread};
 use crate::runtime_names::work_of;
-use crate::{clock, code, shield};
+use crate::{clock, code, peek, shield};
 
 struct Function {
     name: String,
@@ -94,10 +95,17 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
             };
         }
         let (functions, call) = (FUNCTIONS.get()?, data.cast::<Call>().as_ref()?);
+        if call.site != 0 && handover::finalize_if_wanted() {
+            return None;
+        }
         let function = functions.domains.get(domain as usize - 1)?.get(id as usize)?.as_ref();
         let memo = call.memo.cast::<Memo>().as_mut()?;
         if let Some(function) = function.filter(|_| call.site == 0) {
             *memo = enter(function, call.correlation, functions.level);
+            if memo.has(Memo::PROMISED_OPS) && collectives::is_in_call() && function.work == Some(Yield::One)
+            {
+                collectives::note_kernel(IDS.widen(call.correlation), || destination(function, call));
+            }
         }
         if domain == cupti::DRIVER_DOMAIN {
             dispatches::on_call(id, call);
@@ -107,6 +115,24 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
         }
         Some(())
     });
+}
+
+/// Where a kernel's launch sends it. The numbers count words, in CUPTI's structure of the function's parameters and
+/// in the launch's configuration.
+fn destination(function: &Function, call: &Call) -> Destination {
+    let word = |start: *const c_void, index| peek::value(start.cast::<usize>().wrapping_add(index));
+    let stream = match function.name.as_str() {
+        "cuLaunchKernel" => word(call.parameters, 5),
+        "cudaLaunchKernel" => word(call.parameters, 6),
+        "cuLaunchKernelEx" | "cudaLaunchKernelExC" => {
+            word(call.parameters, 0).and_then(|configuration| word(configuration as *const c_void, 4))
+        }
+        _ => None,
+    };
+    Destination {
+        device: CONNECTION.get().and_then(|connection| connection.cupti.device_of(call.context)),
+        stream,
+    }
 }
 
 /// Whether this thread's launch in progress went into a graph.

@@ -87,6 +87,7 @@ functions! {
         enable_callback = c"cuptiEnableCallback": unsafe extern "C" fn(u32, usize, u32, u32) -> Status;
         callback_name = c"cuptiGetCallbackName": unsafe extern "C" fn(u32, u32, *mut *const c_char) -> Status;
         graph_node_id = c"cuptiGetGraphNodeId": unsafe extern "C" fn(Handle, *mut u64) -> Status;
+        context_device = c"cuptiGetDeviceId": unsafe extern "C" fn(Handle, *mut u32) -> Status;
         set_clock = c"cuptiActivityRegisterTimestampCallback": unsafe extern "C" fn(extern "C" fn() -> u64) -> Status;
         set_attribute = c"cuptiActivitySetAttribute": unsafe extern "C" fn(c_int, *mut usize, *mut c_void) -> Status;
         set_buffer_callbacks = c"cuptiActivityRegisterCallbacks":
@@ -110,6 +111,13 @@ impl Cupti {
                 _ => format!("CUPTI error {status}"),
             }
         }
+    }
+
+    /// `context` must come from a callback of CUPTI's.
+    pub fn device_of(&self, context: Handle) -> Option<u32> {
+        let mut device = 0;
+        // SAFETY: CUPTI checks the context.
+        (unsafe { (self.context_device)(context, &mut device) } == SUCCESS).then_some(device)
     }
 
     pub fn promise_zeroed_buffers(&self, promise: bool) {

@@ -2,19 +2,24 @@
 //! agent sees its first call to CUPTI coming, finishes up and gives way, so that profiler works as ever.
 
 use std::ffi::{CStr, c_void};
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use lanescope_wire::loss::LossCode;
 
-use super::cupti::{NOT_INITIALIZED, Status};
+use super::cupti::{DRIVER_DOMAIN, Handle, MAX_CALLBACK_ID, NOT_INITIALIZED, SUCCESS, Status};
 use super::metrics::dispatches;
-use super::{CONNECTION, Holder, OTHER_PROFILER_FIX};
+use super::{CONNECTION, Connection, Holder, OTHER_PROFILER_FIX, calls};
 use crate::collector::{self, Runtime};
 use crate::libraries::{self, Library};
 use crate::{objects, session, shield};
 
 /// What the CUPTI that the agent holds exported, before [`guard`].
 static GUARDED: OnceLock<Vec<(&CStr, usize)>> = OnceLock::new();
+static WANTS_FINALIZING: AtomicBool = AtomicBool::new(false);
+/// Each thread that is finalizing CUPTI holds this for reading.
+static FINALIZED: RwLock<AtomicBool> = RwLock::new(AtomicBool::new(false));
 
 /// Some profilers, such as Proton and XLA's, look CUPTI's functions up in the library itself.
 pub fn guard(library: Library) {
@@ -38,6 +43,9 @@ fn give_way() {
         dispatches::release();
         collector::stop(Runtime::Cuda);
         connection.disable();
+        if !has_second_interface(connection) || !finalize(connection) {
+            connection.unsubscribe();
+        }
         Holder::AgentStopping.passes_to(Holder::Program);
         let reason = "CUDA calls and device work were not recorded after the program started its own profiler, \
                       since CUPTI serves one client";
@@ -45,13 +53,61 @@ fn give_way() {
     }
 }
 
+fn has_second_interface(connection: &Connection) -> bool {
+    connection.library.address(c"cuptiActivityEnable_v2").is_some()
+}
+
+/// Once the first interface has been used, CUPTI refuses the second, the `_v2` functions, until it is finalized.
+/// Other threads may be launching, so that is safe only in a callback at the exit of a CUDA call. This makes such
+/// a call, and returns whether CUPTI was finalized.
+fn finalize(connection: &Connection) -> bool {
+    const HARMLESS_CALL: &CStr = c"cuCtxGetCurrent";
+    let is_harmless_call =
+        |id: &u32| calls::name_of(&connection.cupti, DRIVER_DOMAIN, *id) == HARMLESS_CALL.to_str().ok();
+    let Some(id) = (0..MAX_CALLBACK_ID).find(is_harmless_call) else { return false };
+    connection.listen(DRIVER_DOMAIN, id);
+    WANTS_FINALIZING.store(true, SeqCst);
+    libraries::with_loaded("libcuda.so", |driver| {
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the type is that of cuda.h.
+        unsafe {
+            driver
+                .symbol::<unsafe extern "C" fn(*mut Handle) -> Status>(HARMLESS_CALL)
+                .map(|call| call(&mut context))
+        }
+    });
+    WANTS_FINALIZING.store(false, SeqCst);
+    // Another thread may have come first, and the profiler must not begin until that has finished.
+    *FINALIZED.write().unwrap_or_else(PoisonError::into_inner).get_mut()
+}
+
+/// Runs at the exit of each CUDA call that the agent listens to. Every thread that comes by while CUPTI is being
+/// finalized must join in, so that CUPTI can hold it back. Returns whether this one did.
+#[inline]
+pub fn finalize_if_wanted() -> bool {
+    #[cold]
+    fn join_in() -> Option<()> {
+        let finalized = FINALIZED.read().unwrap_or_else(PoisonError::into_inner);
+        let address = guarded(c"cuptiFinalize").filter(|_| WANTS_FINALIZING.load(SeqCst))?;
+        // SAFETY: this is CUPTI's own function, and the exit of a CUDA call.
+        let status =
+            unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> Status>(address)() };
+        finalized.fetch_or(status == SUCCESS, SeqCst);
+        Some(())
+    }
+    WANTS_FINALIZING.load(Relaxed) && join_in().is_some()
+}
+
+fn guarded(name: &CStr) -> Option<*mut c_void> {
+    GUARDED.get()?.iter().find(|(guarded, _)| *guarded == name).map(|(_, address)| *address as *mut c_void)
+}
+
 /// Python loads its extensions, and so their CUPTI, outside the global scope.
 fn original(name: &CStr, wrapper: *const ()) -> Option<*mut c_void> {
-    let guarded = || GUARDED.get()?.iter().find(|it| it.0 == name).map(|it| it.1 as *mut c_void);
     let in_library = |library: Library| {
         library
             .address(name)
-            .and_then(|it| if it.cast_const().cast() == wrapper { guarded() } else { Some(it) })
+            .and_then(|it| if it.cast_const().cast() == wrapper { guarded(name) } else { Some(it) })
     };
     let agent = session::get().map(|session| &session.settings.agent);
     in_library(Library::NEXT).or_else(|| {

@@ -99,7 +99,10 @@ fn start(session: &Session) -> Result<(), Problem> {
     // SAFETY: the callback has CUPTI's signature.
     check(&cupti, unsafe { (cupti.subscribe)(&mut subscriber, calls::on_callback, std::ptr::null_mut()) })?;
     let connection = CONNECTION.get_or_init(|| Connection { library, cupti, subscriber });
-    connection.enable(session).inspect(|()| handover::guard(library)).inspect_err(|_| connection.disable())
+    connection.enable(session).inspect(|()| handover::guard(library)).inspect_err(|_| {
+        connection.disable();
+        connection.unsubscribe();
+    })
 }
 
 fn check(cupti: &Cupti, status: Status) -> Result<(), Problem> {
@@ -174,14 +177,17 @@ impl Connection {
         unsafe { (self.cupti.enable_callback)(1, self.subscriber, domain, id) };
     }
 
+    /// Undoes what `enable` did.
     fn disable(&self) {
-        // SAFETY: undoes what `enable` and the subscription did.
-        unsafe {
-            for kind in ACTIVITIES {
-                (self.cupti.disable_activity)(kind);
-            }
-            (self.cupti.unsubscribe)(self.subscriber);
+        for kind in ACTIVITIES {
+            // SAFETY: the function takes any kind.
+            unsafe { (self.cupti.disable_activity)(kind) };
         }
         self.cupti.promise_zeroed_buffers(false);
+    }
+
+    fn unsubscribe(&self) {
+        // SAFETY: the subscriber is ours.
+        unsafe { (self.cupti.unsubscribe)(self.subscriber) };
     }
 }

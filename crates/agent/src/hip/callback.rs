@@ -9,6 +9,7 @@ use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Correlation, KernelShape, Memory, Work};
 use lanescope_wire::settings::Timing;
 
+use super::arguments::{self, Ends, Route};
 use super::calls::{Function, Functions, Memo};
 use super::{Finished, sdk};
 use crate::api::ops;
@@ -17,6 +18,7 @@ use crate::objects::Object;
 use crate::recorder::{self, PerImage};
 use crate::session::report_once;
 use crate::shield::{self, lock};
+use crate::takeover::tripwire;
 
 const REGISTER: &CStr = c"hipRegisterTracerCallback";
 const OPS_DOMAIN: u32 = 2;
@@ -36,8 +38,9 @@ type Phase = unsafe extern "C" fn(u32, *mut Call);
 #[repr(C)]
 struct Call {
     correlation: u64,
-    /// The phase, the arguments, and two words of AMD's tracer. The longest arguments hold the device properties.
-    unused: [u8; 1520],
+    phase: u64,
+    /// Filled only if there is an `on_entry`. The longest hold the device properties, and two words of AMD's tracer follow.
+    arguments: [usize; 189],
     memo: u64,
     on_entry: Option<Phase>,
     on_exit: Option<Phase>,
@@ -65,20 +68,19 @@ static NAME_OF: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 pub fn enter(runtime: &Object) {
     let ours = register_for_another as *const ();
     let register = runtime.export(REGISTER);
-    if register == Some(ours) || super::options().is_none() {
+    if register == Some(ours) {
         return;
     }
+    arguments::find_queries(runtime);
     // The layout of a call follows that of the device properties, which has its version in this name.
     let is_known = runtime.export(c"hipGetDevicePropertiesR0600").is_some()
         && [c"hipGetDevicePropertiesR0700", c"hipGetDevicePropertiesR0800"]
             .iter()
             .all(|it| runtime.export(it).is_none());
     let Some((register, name_of)) = register.zip(runtime.export(c"hipApiName")).filter(|_| is_known) else {
-        return report_once!(
-            LossCode::DeviceUnrecorded,
-            "HIP's runtime is of a version that cannot be hooked",
-            "use ROCm 6 or 7"
-        );
+        let first_work = [c"hipMalloc", c"hipLaunchKernel", c"hipModuleLaunchKernel"];
+        // SAFETY: these functions take only integers and pointers.
+        return unsafe { tripwire::on_exports(runtime, first_work, |_| report_unknown_version()) };
     };
     NAME_OF.store(name_of.cast_mut(), Relaxed);
     REGISTER_CALLBACK.store(register.cast_mut(), Relaxed);
@@ -87,6 +89,16 @@ pub fn enter(runtime: &Object) {
     unsafe {
         std::mem::transmute::<*const (), Register>(register)(Some(on_event));
         runtime.redirect_export(REGISTER, ours);
+    }
+}
+
+fn report_unknown_version() {
+    if !sdk::is_active() {
+        report_once!(
+            LossCode::DeviceUnrecorded,
+            "HIP calls and device work were not recorded: the runtime is of a version that cannot be hooked",
+            "use ROCm 6 or 7"
+        );
     }
 }
 
@@ -106,7 +118,7 @@ unsafe extern "C" fn register_for_another(callback: Option<Callback>) {
 
 fn function(operation: u32) -> Option<&'static Function> {
     // SAFETY: the function gives a static C string for any number.
-    FUNCTIONS.get(operation, || unsafe {
+    FUNCTIONS.get(operation, Route::Callback, || unsafe {
         let name_of =
             std::mem::transmute::<*mut (), unsafe extern "C" fn(u32) -> *const c_char>(NAME_OF.load(Relaxed));
         CStr::from_ptr(name_of(operation)).to_bytes().into()
@@ -124,11 +136,12 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
                     if recorder::is_paused() { Correlation(HIDDEN) } else { correlations::next() };
                 let (call, Memo(memo)) =
                     (data.cast::<Call>(), function.enter(correlation, options.api, false));
+                let read_arguments = function.arguments_to_read(Memo(memo)).map(|_| on_entry as Phase);
                 // SAFETY: the runtime passes a call, whose fields are the tracer's to fill.
                 unsafe {
                     (&raw mut (*call).correlation).write(correlation.0);
                     (&raw mut (*call).memo).write(memo);
-                    (&raw mut (*call).on_entry).write(None);
+                    (&raw mut (*call).on_entry).write(read_arguments);
                     (&raw mut (*call).on_exit).write(Some(on_exit));
                 }
                 Some(())
@@ -144,15 +157,36 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
     accepted.map_or(DECLINE, |()| ACCEPT)
 }
 
+unsafe extern "C" fn on_entry(operation: u32, call: *mut Call) {
+    // SAFETY: the call is the one that `on_event` filled, and the runtime has since filled its arguments.
+    shield::run(None, || unsafe {
+        let layout = function(operation)?.arguments_to_read(Memo((*call).memo))?;
+        layout.read(Correlation((*call).correlation), (&raw const (*call).arguments).cast());
+        Some(())
+    });
+}
+
 unsafe extern "C" fn on_exit(operation: u32, call: *mut Call) {
     // SAFETY: the call is the one that `on_event` filled.
     let (correlation, memo) = unsafe { (Correlation((*call).correlation), Memo((*call).memo)) };
     shield::run(None, || function(operation).map(|function| function.exit(correlation, memo, false)));
 }
 
+/// The runtime calls a copy a read or a write if its host memory is pageable, and also if that is pinned and a DMA
+/// engine does the work. So the command gives the direction at most.
+fn ends_of_command(command: u32) -> Ends {
+    const READS: [u32; 3] = [0x11f3, 0x11f6, 0x1201];
+    const WRITES: [u32; 3] = [0x11f4, 0x11f7, 0x1202];
+    match command {
+        _ if READS.contains(&command) => Ends { from: Memory::Device, to: Memory::Pinned },
+        _ if WRITES.contains(&command) => Ends { from: Memory::Pinned, to: Memory::Device },
+        _ => Ends { from: Memory::Unknown, to: Memory::Unknown },
+    }
+}
+
+/// # Safety
+/// `activity` must be a record that the runtime is passing to the callback.
 unsafe fn record(activity: &Activity) -> Option<()> {
-    const READS: [u32; 2] = [0x11f3, 0x1201];
-    const WRITES: [u32; 2] = [0x11f4, 0x1202];
     const FILL: u32 = 0x1207;
     static NAMED: PerImage<Mutex<BTreeSet<u32>>> = PerImage::new();
 
@@ -163,7 +197,7 @@ unsafe fn record(activity: &Activity) -> Option<()> {
     if lock(NAMED.get()).insert(node as u32) {
         super::name_device(node as u32, b"AMD GPU");
     }
-    let copy = |from, to| Work::Copy { bytes: detail as u64, from, to };
+    let correlation = (correlation > 0).then_some(Correlation(correlation));
     let work = match command {
         _ if operation == DISPATCH => {
             // SAFETY: a dispatch has its kernel's name, for as long as the callback runs.
@@ -171,11 +205,11 @@ unsafe fn record(activity: &Activity) -> Option<()> {
             Work::Kernel { name: ops::define_kernel(name.to_bytes())?, shape: KernelShape::default() }
         }
         FILL => Work::Fill { bytes: detail as u64 },
-        _ if READS.contains(&command) => copy(Memory::Device, Memory::Pinned),
-        _ if WRITES.contains(&command) => copy(Memory::Pinned, Memory::Device),
-        _ => copy(Memory::Unknown, Memory::Unknown),
+        _ => {
+            let Ends { from, to } = Ends::of_call(correlation).unwrap_or_else(|| ends_of_command(command));
+            Work::Copy { bytes: detail as u64, from, to }
+        }
     };
-    let correlation = (correlation > 0).then_some(Correlation(correlation));
     Finished { node: node as u32, stream: queue, boot_times_ns: times_ns, correlation }.record(work);
     Some(())
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use lanescope_wire::record::{Correlation, Launch, Record, Yield};
 use lanescope_wire::settings::ApiLevel;
 
+use super::arguments::{self, Layout, Route};
 use crate::recorder::{self, StoredSite, Thread};
 use crate::{clock, code, runtime_names};
 
@@ -20,6 +21,7 @@ pub struct Function {
     /// `None` for chatter.
     work: Option<Yield>,
     captures_change: i32,
+    layout: Option<Layout>,
     site: StoredSite,
 }
 
@@ -31,7 +33,7 @@ impl Functions {
         Self(OnceLock::new())
     }
 
-    pub fn get(&self, operation: u32, name: impl FnOnce() -> Vec<u8>) -> Option<&Function> {
+    pub fn get(&self, operation: u32, route: Route, name: impl FnOnce() -> Vec<u8>) -> Option<&Function> {
         let slots = self.0.get_or_init(|| (0..MAX_OPERATIONS).map(|_| OnceLock::new()).collect());
         Some(slots.get(operation as usize)?.get_or_init(|| {
             let name = String::from_utf8_lossy(&name()).into_owned();
@@ -39,6 +41,7 @@ impl Functions {
                 work: runtime_names::work_of(&name),
                 captures_change: i32::from(name.contains("BeginCapture"))
                     - i32::from(name.contains("EndCapture")),
+                layout: Layout::of(&name, route),
                 name,
                 site: StoredSite::new(),
             }
@@ -57,7 +60,7 @@ impl Memo {
 
 impl Function {
     pub fn is_wanted(&self, level: ApiLevel) -> bool {
-        self.work.is_some() || level == ApiLevel::All
+        self.work.is_some() || level == ApiLevel::All && !arguments::is_asking()
     }
 
     /// An op is promised only if ops are recorded, and the exit will say whether the call failed.
@@ -84,6 +87,11 @@ impl Function {
             memo |= Memo::HAS_SPAN;
         }
         Memo(memo)
+    }
+
+    /// How to read the arguments of a call that has just been entered, if they are needed.
+    pub fn arguments_to_read(&self, Memo(memo): Memo) -> Option<Layout> {
+        self.layout.filter(|layout| memo & Memo::PROMISED_OPS != 0 && layout.is_needed())
     }
 
     pub fn exit(&self, correlation: Correlation, Memo(memo): Memo, has_failed: bool) {

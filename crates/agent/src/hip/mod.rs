@@ -1,10 +1,13 @@
 //! HIP. Where rocprofiler-sdk 1.0 or later is installed, `sdk` hears of calls, kernels, copies and allocations.
 //! Anywhere else, `callback` hears of all but the last from the runtime itself. Both go through `calls`.
+//! `startup` chooses between the two.
 
+mod arguments;
 mod callback;
 mod calls;
 mod sdk;
 mod sdk_types;
+mod startup;
 
 use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Correlation, DeviceOp, Record, Work};
@@ -21,12 +24,17 @@ const FIRST_DEVICE: u32 = 1 << 20;
 static IDS: Range = Range::new();
 
 pub fn enter_if_part(object: &Object) {
-    if object.has_name("libamdhip64") {
-        callback::enter(object);
-    } else if object.has_name("librocprofiler-register") {
-        sdk::enter_register(object);
+    let enter = if object.has_name("libamdhip64") {
+        callback::enter
+    } else if object.has_name(startup::REGISTER) {
+        startup::enter_register
     } else if object.has_name(sdk::LIBRARY) {
-        sdk::enter(object);
+        startup::enter_sdk
+    } else {
+        return;
+    };
+    if options().is_some() {
+        enter(object);
     }
 }
 

@@ -1,13 +1,9 @@
 //! The agent as a tool of rocprofiler-sdk.
-//!
-//! A tool is known by exporting `rocprofiler_configure`, but librocprofiler-register aborts the program if it
-//! finds that name and no SDK. So the agent exports nothing, and fills the two libraries' weak imports of the
-//! name once it has seen that the SDK is there.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use lanescope_wire::loss::LossCode;
@@ -15,18 +11,17 @@ use lanescope_wire::record::{self, Correlation, KernelShape, Memory, Record, Sit
 use lanescope_wire::settings::Timing;
 use rustc_hash::FxHashMap;
 
+use super::arguments::{Ends, Route};
 use super::calls::{Functions, Memo};
 use super::sdk_types::*;
-use super::{FIRST_DEVICE, Finished, IDS};
+use super::{FIRST_DEVICE, Finished, IDS, startup};
 use crate::api::ops;
 use crate::collector::{self, Runtime};
-use crate::objects::Object;
 use crate::recorder::PerImage;
 use crate::shield::{self, lock};
 use crate::{libraries, recorder, session};
 
 pub const LIBRARY: &str = "librocprofiler-sdk.so";
-const CONFIGURE: &CStr = c"rocprofiler_configure";
 const BUFFER_BYTES: usize = 1 << 20;
 const MAX_KERNELS: usize = 1 << 20;
 /// The external correlation of work from a pause. Any other is its stream's number and 1, or 0 with no stream.
@@ -45,7 +40,8 @@ struct Kernel {
 static SDK: OnceLock<Sdk> = OnceLock::new();
 static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
 static KNOWS_STREAMS: AtomicBool = AtomicBool::new(false);
-static FORCE_CONFIGURE: AtomicPtr<()> = AtomicPtr::new(null_mut());
+/// This process, or the one that it was forked from, has given the GPU work.
+static HAS_USED_GPU: AtomicBool = AtomicBool::new(false);
 /// Set if device work is recorded.
 static BUFFER: OnceLock<Id> = OnceLock::new();
 static FUNCTIONS: Functions = Functions::new();
@@ -58,31 +54,18 @@ pub fn is_active() -> bool {
     IS_ACTIVE.load(Relaxed)
 }
 
-pub fn enter_register(register: &Object) {
-    if register.path().with_file_name(LIBRARY).exists() {
-        enter(register);
-    }
-}
-
-pub fn enter(library: &Object) {
-    const FORCE: &CStr = c"rocprofiler_force_configure";
-    if super::options().is_none() {
-        return;
-    }
-    // SAFETY: each replacement has the signature that the SDK gives its name.
-    unsafe {
-        library.redirect_import(CONFIGURE, configure as *const ());
-        if let Some(original) = library.export(FORCE).filter(|it| *it != force_configure as *const ()) {
-            FORCE_CONFIGURE.store(original.cast_mut(), Relaxed);
-            library.redirect_export(FORCE, force_configure as *const ());
-        }
-    }
-}
-
 /// Before version 1.0 the structures differ, and the runtime's own callback serves.
-unsafe extern "C" fn configure(version: u32, _: *const c_char, _: u32, client: *mut Client) -> *const Tool {
+///
+/// # Safety
+/// `client` must be writable, as the SDK's is.
+pub unsafe extern "C" fn configure(
+    version: u32,
+    _: *const c_char,
+    _: u32,
+    client: *mut Client,
+) -> *const Tool {
     static TOOL: Tool = Tool { size: size_of::<Tool>(), initialize, finalize, data: 0 };
-    if version / 10_000 != 1 {
+    if version / 10_000 != 1 || startup::runtime_began_without_sdk() {
         return null();
     }
     // When asked for streams, 1.0 throws an exception into a program that uses a per-thread or legacy one.
@@ -104,13 +87,14 @@ unsafe extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
     })
 }
 
-static HAS_BEGUN: PerImage<AtomicBool> = PerImage::new();
+static IS_COLLECTING: PerImage<AtomicBool> = PerImage::new();
 
 unsafe extern "C" fn finalize(_: *mut c_void) {
     shield::run((), || {
         collector::stop(Runtime::Hip);
         // The SDK has only now drained its queues, after the collector's last pass, and flushes nothing itself.
-        if let Some((sdk, buffer)) = SDK.get().zip(BUFFER.get()).filter(|_| HAS_BEGUN.get().load(Relaxed)) {
+        if let Some((sdk, buffer)) = SDK.get().zip(BUFFER.get()).filter(|_| IS_COLLECTING.get().load(Relaxed))
+        {
             // SAFETY: the buffer is ours.
             unsafe { (sdk.flush_buffer)(*buffer) };
         }
@@ -160,30 +144,25 @@ fn start() -> Result<(), String> {
 }
 
 /// Comes with each image's first call, since a parent may start the SDK and leave the work to forked children.
-fn begin_image() {
-    if HAS_BEGUN.get().load(Relaxed) || HAS_BEGUN.get().swap(true, Relaxed) {
-        return;
-    }
-    GPUS.get().into_iter().flatten().for_each(|(_, (node, product))| super::name_device(*node, product));
-    lock(&KERNELS).values_mut().for_each(|kernel| kernel.site = None);
-    if let Some((sdk, buffer)) = SDK.get().zip(BUFFER.get()) {
-        // SAFETY: the buffer is ours.
-        collector::start(Runtime::Hip, move |_| _ = unsafe { (sdk.flush_buffer)(*buffer) });
+fn name_devices() {
+    static HAS_NAMED: PerImage<AtomicBool> = PerImage::new();
+    if !HAS_NAMED.get().load(Relaxed) && !HAS_NAMED.get().swap(true, Relaxed) {
+        GPUS.get().into_iter().flatten().for_each(|(_, (node, product))| super::name_device(*node, product));
     }
 }
 
-/// The SDK takes tools only until it has started, and the agent has made it start.
-unsafe extern "C" fn force_configure(tool: *const c_void) -> Status {
-    type Original = unsafe extern "C" fn(*const c_void) -> Status;
-    // SAFETY: this is installed only after the original is stored.
-    let status = unsafe { std::mem::transmute::<*mut (), Original>(FORCE_CONFIGURE.load(Relaxed))(tool) };
-    if status != SUCCESS && is_active() {
-        let reason = "the program's own tool came too late for rocprofiler-sdk, which lanescope had started";
-        shield::run((), || {
-            session::report(LossCode::Other, reason, "pass --gpu off to leave the GPU to that tool")
-        });
+/// Comes with the first work for the GPU. A child that is forked after that must leave the buffer alone: it holds
+/// the parent's records, and the fork may have come in the middle of a flush.
+fn start_collecting() {
+    if !HAS_USED_GPU.load(Relaxed)
+        && !HAS_USED_GPU.swap(true, Relaxed)
+        && let Some((sdk, buffer)) = SDK.get().zip(BUFFER.get())
+    {
+        name_devices();
+        IS_COLLECTING.get().store(true, Relaxed);
+        // SAFETY: the buffer is ours.
+        collector::start(Runtime::Hip, move |_| _ = unsafe { (sdk.flush_buffer)(*buffer) });
     }
-    status
 }
 
 /// # Safety
@@ -205,15 +184,18 @@ unsafe extern "C" fn on_agents(_: u32, agents: *const *const Agent, count: usize
 unsafe extern "C" fn on_call(event: Event, memo: *mut u64, _: *mut c_void) {
     // SAFETY: the memo is the tool's own word for this call, and the data begins with its size.
     shield::run(None, || unsafe {
-        let function = FUNCTIONS.get(event.operation, || {
+        let function = FUNCTIONS.get(event.operation, Route::Sdk, || {
             let mut name = null();
             SDK.get().map(|sdk| (sdk.operation_name)(event.kind, event.operation, &mut name, null_mut()));
             bytes_of(name).into()
         })?;
         let correlation = IDS.at(event.correlation);
         if event.phase == ENTER_PHASE {
-            begin_image();
+            name_devices();
             *memo = function.enter(correlation, super::options()?.api, BUFFER.get().is_some()).0;
+            if let Some(layout) = function.arguments_to_read(Memo(*memo)) {
+                layout.read(correlation, event.data.cast::<usize>().add(1));
+            }
         } else {
             let result = event.data.byte_add(event.data.cast::<usize>().read().checked_sub(RESULT_BYTES)?);
             function.exit(correlation, Memo(*memo), result.cast::<c_int>().read() != 0);
@@ -259,6 +241,7 @@ unsafe extern "C" fn on_request(
     external: *mut u64,
     _: *mut c_void,
 ) -> c_int {
+    shield::run((), start_collecting);
     let stream = STREAM.get().map_or(0, |stream| stream.wrapping_add(1));
     // SAFETY: the SDK passes a word to fill.
     unsafe { *external = if recorder::is_paused() { HIDDEN } else { stream } };
@@ -278,7 +261,9 @@ unsafe extern "C" fn on_records(
         // SAFETY: every record begins with its size.
         unsafe { (header.record.cast::<usize>().read() >= size_of::<T>()).then(|| &*header.record.cast()) }
     }
-    shield::run((), begin_image);
+    if !IS_COLLECTING.get().load(Relaxed) {
+        return;
+    }
     // SAFETY: the SDK passes `count` headers, whose kinds say what their records are.
     shield::run((), || unsafe {
         let headers =
@@ -335,10 +320,17 @@ fn record_dispatch(dispatch: &Dispatch) -> Option<()> {
 
 fn record_copy(copy: &Copy) -> Option<()> {
     let (source, destination) = (node_of(copy.source), node_of(copy.destination));
-    let (from, to) = match (source, destination) {
-        (Some(source), Some(destination)) if source != destination => (Memory::Device, Memory::Peer),
-        _ => [source, destination].map(|node| node.map_or(Memory::Pinned, |_| Memory::Device)).into(),
+    let by_agents = || match (source, destination) {
+        (Some(source), Some(destination)) if source != destination => {
+            Ends { from: Memory::Device, to: Memory::Peer }
+        }
+        _ => {
+            let [from, to] =
+                [source, destination].map(|node| node.map_or(Memory::Pinned, |_| Memory::Device));
+            Ends { from, to }
+        }
     };
+    let Ends { from, to } = Ends::of_call(correlation(copy.start.correlation)).unwrap_or_else(by_agents);
     let any_gpu = || GPUS.get()?.values().map(|(node, _)| *node).min();
     record_op(&copy.start, source.or(destination).or_else(any_gpu)?, 0, || {
         Some(Work::Copy { bytes: copy.bytes, from, to })

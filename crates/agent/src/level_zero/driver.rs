@@ -49,6 +49,46 @@ macro_rules! wrap_tables {
 
 each_table!(wrap_tables);
 
+macro_rules! wrap_extensions {
+    ($($name:ident $parameters:tt;)*) => {
+        $(wrap!($name $parameters -> ze_result_t);)*
+
+        /// Like [`function`], for the functions that are in no table.
+        pub fn extension(name: &[u8]) -> Option<(&'static Function, *const ())> {
+            match str::from_utf8(name).ok()? {
+                $(stringify!($name) => Some((&$name::FUNCTION, $name::wrapper as *const ())),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+// Intel's extensions, by which SYCL makes its events and graphs. The descriptor of a counter-based event has the
+// layout and the flags of the standard one that followed it.
+wrap_extensions! {
+    zexCounterBasedEventCreate2(
+        hContext: ze_context_handle_t,
+        hDevice: ze_device_handle_t,
+        desc: *const ze_event_counter_based_desc_t [input],
+        phEvent: *mut ze_event_handle_t [output]
+    );
+    zeCommandListBeginGraphCaptureExp(hCommandList: ze_command_list_handle_t, pNext: *const c_void);
+    zeCommandListBeginCaptureIntoGraphExp(
+        hCommandList: ze_command_list_handle_t,
+        hGraph: ze_graph_handle_t,
+        pNext: *const c_void
+    );
+    zeCommandListIsGraphCaptureEnabledExp(hCommandList: ze_command_list_handle_t);
+    zeCommandListAppendGraphExp(
+        hCommandList: ze_command_list_handle_t,
+        hGraph: ze_executable_graph_handle_t,
+        pNext: *const c_void,
+        hSignalEvent: ze_event_handle_t,
+        numWaitEvents: u32,
+        phWaitEvents: *mut ze_event_handle_t [input numWaitEvents]
+    );
+}
+
 trait Returned {
     fn outcome(self, type_name: &str) -> Outcome;
 }

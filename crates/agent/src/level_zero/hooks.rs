@@ -1,16 +1,13 @@
 //! The calls that device timing must see, or change.
 
-use std::ffi::{c_char, c_void};
 use std::ptr::null;
 
 use lanescope_level_zero::*;
-use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::{Options, Timing};
 
 use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker, Waits};
-use super::{driver, tools, ze};
+use super::{driver, extensions, tools, ze};
 use crate::api::{self, Role, ops};
-use crate::session::report_once;
 use crate::{peek, shield};
 
 /// Hooks a function to do something `before` it, or `after` it has succeeded.
@@ -52,6 +49,20 @@ macro_rules! signals {
     )*};
 }
 
+/// Hooks functions that replay a graph. A replay inside a capture only adds to that capture's graph.
+macro_rules! replays {
+    ($($name:ident),*) => {$(
+        driver::$name::set_hook(Role::Chatter, |list, graph, next, signal, count, waits| {
+            before_change(list, signal, false, Waits(count, waits));
+            let status = ze!($name(list, graph, next, signal, count, waits));
+            if status == ZE_RESULT_SUCCESS {
+                timing::with(|tracker| (!tracker.is_capturing(list)).then(timing::count_graph_replay));
+            }
+            status
+        });
+    )*};
+}
+
 pub fn install(options: Options) {
     watch_drivers();
     if options.timing != Timing::Off {
@@ -74,45 +85,16 @@ fn read<T: Copy + Default>(pointer: *const T) -> T {
     peek::value(pointer).unwrap_or_default()
 }
 
-/// A loader that is newer than our tables matters only with a driver that is too.
-fn report_if_newer(driver: ze_driver_handle_t) {
-    let mut version = 0;
-    ze!(zeDriverGetApiVersion(driver, &mut version));
-    if version > ZE_API_VERSION_CURRENT {
-        let [theirs, ours] =
-            [version, ZE_API_VERSION_CURRENT].map(|it| format!("{}.{}", it >> 16, it & 0xffff));
-        let reason =
-            format!("the driver has Level Zero {theirs}, and functions newer than {ours} are not recorded");
-        report_once!(LossCode::ApiCallsMissing, reason, "upgrade lanescope");
-    }
-}
-
 fn watch_drivers() {
     watch! {
         zeDeviceGet(driver, count, devices) after |tracker| {
-            report_if_newer(driver);
             let found = peek::slice(devices, read(count) as usize).unwrap_or_default();
             tools::add_devices(driver, found);
             found.iter().for_each(|device| _ = tracker.devices.get(*device))
         };
-        zeDriverGetExtensionFunctionAddress(driver, name, address) after |_tracker| wrap_extension(name, address);
+        zeDriverGetExtensionFunctionAddress(driver, name, address)
+            after |_tracker| extensions::on_lookup(driver, name, address);
     }
-}
-
-/// An address that the program looks up passes through no table. Where it is the very function that a table
-/// leads to, the wrapper takes its place.
-fn wrap_extension(name: *const c_char, address: *mut *mut c_void) -> Option<()> {
-    let (name, found) = (peek::text(name, 200)?, peek::value(address).filter(|found| !found.is_null())?);
-    let gives_work = ["AppendLaunch", "AppendMemory", "AppendImage", "AppendCommandLists", "AppendGraph"];
-    match driver::function(name).filter(|(function, _)| function.below() == found.addr()) {
-        // SAFETY: the driver has just written there.
-        Some((_, wrapper)) => unsafe { *address = wrapper.cast_mut().cast() },
-        None if gives_work.iter().any(|word| memchr::memmem::find(name, word.as_bytes()).is_some()) => {
-            ops::report_extension(name);
-        }
-        None => {}
-    }
-    Some(())
 }
 
 fn watch_objects() {
@@ -134,14 +116,17 @@ fn watch_objects() {
         zeCommandListGetNextCommandIdExp(list, descriptor, id) after |tracker| tracker.make_mutable(list);
         zeCommandListGetNextCommandIdWithKernelsExp(list, descriptor, count, kernels, id)
             after |tracker| tracker.make_mutable(list);
-        zeCommandListBeginGraphCaptureExt(list, next) after |tracker| tracker.has_graphs = true;
-        zeCommandListBeginCaptureIntoGraphExt(list, graph, next) after |tracker| tracker.has_graphs = true;
+        zeCommandListBeginGraphCaptureExt(list, next) after |tracker| tracker.note_capture(list);
+        zeCommandListBeginGraphCaptureExp(list, next) after |tracker| tracker.note_capture(list);
+        zeCommandListBeginCaptureIntoGraphExt(list, graph, next) after |tracker| tracker.note_capture(list);
+        zeCommandListBeginCaptureIntoGraphExp(list, graph, next) after |tracker| tracker.note_capture(list);
         zeCommandListReset(list) after |tracker| tracker.reset_list(list);
 
         zeEventCreate(pool, descriptor, event) after |tracker| tracker.add_pooled_event(read(event), pool);
-        zeEventCounterBasedCreate(context, device, descriptor, event) after |tracker| {
-            tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags))
-        };
+        zeEventCounterBasedCreate(context, device, descriptor, event)
+            after |tracker| tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags));
+        zexCounterBasedEventCreate2(context, device, descriptor, event)
+            after |tracker| tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags));
         zeEventHostReset(event) before |tracker| tracker.save_event(event);
         zeEventHostSignal(event) before |tracker| tracker.note_host_signal(event);
         zeEventDestroy(event) before |tracker| tracker.remove_event(event);
@@ -271,15 +256,7 @@ fn hook_appends() {
         zeCommandListAppendHostFunction(function, data, next);
         zetCommandListAppendMetricQueryEnd(query);
     }
-    driver::zeCommandListAppendGraphExt::set_hook(
-        Role::Chatter,
-        |list, graph, next, signal, count, waits| {
-            before_change(list, signal, false, Waits(count, waits));
-            let status = ze!(zeCommandListAppendGraphExt(list, graph, next, signal, count, waits));
-            shield::run(None, || (status == ZE_RESULT_SUCCESS).then(timing::count_graph_replay));
-            status
-        },
-    );
+    replays!(zeCommandListAppendGraphExt, zeCommandListAppendGraphExp);
 }
 
 fn before_change(list: ze_command_list_handle_t, event: ze_event_handle_t, is_reset: bool, waits: Waits) {

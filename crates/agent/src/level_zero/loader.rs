@@ -15,14 +15,18 @@ use lanescope_wire::loss::LossCode;
 use lanescope_wire::settings::{Options, Runtimes};
 
 use super::driver::{self, Getter};
-use super::{hooks, timing};
+use super::{extensions, hooks, timing};
 use crate::api::Function;
 use crate::libraries::{self, Library};
 use crate::objects::Object;
-use crate::session::{self, Session};
+use crate::session::{self, Session, report_once};
 use crate::shield;
+use crate::takeover::tripwire;
 
-pub const LOADER: &str = "libze_loader.so";
+/// How the file names of the loader, its layers and its drivers begin.
+pub const LIBRARIES: &str = "libze_";
+/// A wheel may add a hash to this name.
+const LOADER: &str = "libze_loader";
 const LAYER: &str = "libze_validation_layer.so";
 
 /// An address inside the loader.
@@ -31,12 +35,25 @@ static INSIDE_LOADER: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 static REAL_LAYER: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 /// The agent's own handle, if it stands in for that layer.
 static STAND_IN: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-/// How far the loader got: it looked for drivers, found one and asked about layers, and had a table wrapped.
-static HAS_STARTED: AtomicBool = AtomicBool::new(false);
-static HAS_DRIVER: AtomicBool = AtomicBool::new(false);
+/// Whether the loader has had a table wrapped.
 static HAS_TABLES: AtomicBool = AtomicBool::new(false);
 
-pub fn enter_loader(loader: &Object) {
+pub fn enter_library(library: &Object) {
+    if library.has_name(LOADER) {
+        enter_loader(library);
+    }
+    if tracing_session().is_some() {
+        // Programs that only look for devices make no list, and lose nothing if the agent did not get in.
+        let list_makers = [c"zeCommandListCreate", c"zeCommandListCreateImmediate"];
+        // SAFETY: both functions take only pointers.
+        unsafe { tripwire::on_exports(library, list_makers, |_| report_if_untraced()) };
+    }
+}
+
+fn enter_loader(loader: &Object) {
+    if tracing_session().is_some() {
+        extensions::watch_newer_functions(loader);
+    }
     INSIDE_LOADER.store(loader.some_address().cast_mut(), Relaxed);
     // SAFETY: each replacement has its original's signature.
     unsafe {
@@ -46,18 +63,16 @@ pub fn enter_loader(loader: &Object) {
     }
 }
 
-fn tracing_session() -> Option<&'static Session> {
+pub fn tracing_session() -> Option<&'static Session> {
     session::get().filter(|session| session.settings.options.gpu != Runtimes::None)
 }
 
 unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
     // SAFETY: the loader's own call, passed on.
     let (name, value) = unsafe { (CStr::from_ptr(name), libc::getenv(name).cast_const()) };
-    HAS_STARTED.fetch_or(name == c"ZE_ENABLE_ALT_DRIVERS", Relaxed);
     if name != c"ZE_ENABLE_VALIDATION_LAYER" {
         return value;
     }
-    HAS_DRIVER.store(true, Relaxed);
     // SAFETY: the value is null or a C string, and the replacement has `dlopen`'s signature.
     let stands_in = shield::run(false, || unsafe {
         tracing_session().is_some()
@@ -167,7 +182,7 @@ fn c_name(name: &str) -> &CStr {
 }
 
 /// Whether the function launches, copies, allocates, compiles or waits.
-fn is_work(name: &str) -> bool {
+pub fn is_work(name: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     has(&["Append", "Execute", "Synchronize", "zeMemAlloc", "zeMemFree", "ModuleCreate", "DynamicLink"])
         || has(&[
@@ -180,29 +195,12 @@ fn is_work(name: &str) -> bool {
         ])
 }
 
-/// At exit: says why a program that tried to use Level Zero has no calls.
-pub fn report_if_untraced() {
-    let is_driver =
-        |path: &std::path::PathBuf| libraries::has_name(path, "libze_") && !libraries::has_name(path, LOADER);
-    if tracing_session().is_none() || HAS_TABLES.load(Relaxed) {
-        return;
-    }
-    if HAS_STARTED.load(Relaxed) && !HAS_DRIVER.load(Relaxed) {
-        let reason = "Level Zero calls were not recorded: its loader found no driver, so they all failed";
-        session::report(
+fn report_if_untraced() {
+    if !HAS_TABLES.load(Relaxed) {
+        report_once!(
             LossCode::DeviceUnrecorded,
-            reason,
-            "install the GPU's Level Zero driver, or pass --gpu off",
-        );
-    } else if !HAS_DRIVER.load(Relaxed) && libraries::loaded_paths().iter().any(is_driver) {
-        let reason = "Level Zero calls were not recorded: the program's loader could not be hooked";
-        session::report(LossCode::DeviceUnrecorded, reason, "name libze_loader.so.1 in LD_PRELOAD");
-    } else if HAS_DRIVER.load(Relaxed) {
-        let reason = "Level Zero calls were not recorded: its loader failed before it set up any layer";
-        session::report(
-            LossCode::DeviceUnrecorded,
-            reason,
-            "check that the driver works untraced, and that it suits the loader's version",
+            "Level Zero calls and device work were not recorded: they go through no loader that could be hooked",
+            "name the system's libze_loader.so.1 in LD_PRELOAD",
         );
     }
 }

@@ -1,13 +1,14 @@
 //! Level Zero. `loader` puts the wrappers of `driver` into the loader's tables, and `hooks` feeds `timing`.
-//! `tools` records metrics and faults.
+//! `extensions` does the same for functions that the program looks up by name. `tools` records metrics and faults.
 
 mod driver;
+mod extensions;
 mod hooks;
 mod loader;
 mod timing;
 mod tools;
 
-pub use self::loader::{LOADER, enter_loader, report_if_untraced};
+pub use self::loader::{LIBRARIES, enter_library};
 
 /// Calls the driver, unseen by the trace. The arguments are the program's own, passed on, or else handles
 /// that the driver gave and has not taken back, and pointers to the caller's variables.

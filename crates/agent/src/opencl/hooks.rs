@@ -16,6 +16,7 @@ use crate::api::{self, Role, ops};
 use crate::peek;
 use crate::recorder::PerImage;
 use crate::shield::{self, lock};
+use crate::takeover::tripwire;
 
 const QUEUE_DEVICE: u32 = 0x1091;
 const IMAGE_ELEMENT_SIZE: u32 = 0x1111;
@@ -46,10 +47,10 @@ type Described = Option<(Work, u32)>;
 
 pub fn install(options: Options) {
     runtime::clGetExtensionFunctionAddressForPlatform::set_hook(Role::Chatter, |platform, name| {
-        note_extension(name, cl!(clGetExtensionFunctionAddressForPlatform(platform, name)))
+        watch_extension(name, cl!(clGetExtensionFunctionAddressForPlatform(platform, name)))
     });
     runtime::clGetExtensionFunctionAddress::set_hook(Role::Chatter, |name| {
-        note_extension(name, cl!(clGetExtensionFunctionAddress(name)))
+        watch_extension(name, cl!(clGetExtensionFunctionAddress(name)))
     });
     if options.timing == Timing::Off {
         return;
@@ -87,10 +88,16 @@ fn hook_waits() {
     });
 }
 
-fn note_extension(name: *const std::ffi::c_char, address: *mut c_void) -> *mut c_void {
-    let name = || peek::text(name, 200).filter(|name| !address.is_null() && name.starts_with(b"clEnqueue"));
-    shield::run(None, || name().map(ops::report_extension));
-    address
+/// A function that the program looks up by name passes through no table, so its work can only be counted.
+fn watch_extension(name: *const std::ffi::c_char, address: *mut c_void) -> *mut c_void {
+    const NO_WORK: [&str; 4] = ["Acquire", "Release", "Advise", "Semaphore"];
+    let stand_in = shield::run(None, || {
+        let name = str::from_utf8(peek::text(name, 200).filter(|_| !address.is_null())?).ok()?;
+        let gives_work = name.starts_with("clEnqueue") && !NO_WORK.iter().any(|word| name.contains(word));
+        // SAFETY: OpenCL's enqueues take only integers and pointers.
+        gives_work.then(|| unsafe { tripwire::in_place_of(address.cast(), name, ops::count_unknown_call) })
+    });
+    stand_in.map_or(address, |stand_in| stand_in.cast_mut().cast())
 }
 
 fn copy(from: Memory, to: Memory, bytes: u64) -> Described {
@@ -191,9 +198,10 @@ fn hook_enqueues() {
     runtime::clEnqueueBarrier::set_hook(Role::Append, |queue| {
         let (current, status) = (api::current(), cl!(clEnqueueBarrier(queue)));
         shield::run((), || match current {
-            Some(current) if status == SUCCESS => {
-                ops::lose(current.correlation, "barriers were not timed: clEnqueueBarrier gives no event")
-            }
+            Some(current) if status == SUCCESS => ops::lose_barrier(
+                current.correlation,
+                "barriers were not timed: clEnqueueBarrier gives no event",
+            ),
             Some(current) => current.void(),
             None => {}
         });

@@ -1,12 +1,14 @@
-//! OpenCL, as a layer that the ICD loader finds through `OPENCL_LAYERS`.
+//! OpenCL, as a layer that the ICD loader finds through `OPENCL_LAYERS`. In a loader that takes no layers, the
+//! same wrappers stand in for the exports.
 
 mod hooks;
 mod layer;
+mod loaders;
 mod pending;
 mod queues;
 mod runtime;
 
-pub use self::layer::report_if_untraced;
+pub use self::loaders::{enter_if_part, keep_loader_loaded, report_if_untraced};
 
 /// Calls the runtime, unseen by the trace. The arguments are the program's own, passed on, or else handles
 /// that the program or the agent still holds, and pointers to the caller's variables.

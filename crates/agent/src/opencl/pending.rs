@@ -151,7 +151,12 @@ pub fn finish() {
 
 impl Op {
     fn lose(self, reason: &str) {
-        ops::lose(Some(self.correlation), reason);
+        let lose = if self.command.work == Work::Barrier && reason == UNSOUND {
+            ops::lose_barrier
+        } else {
+            ops::lose
+        };
+        lose(Some(self.correlation), reason);
         _ = cl!(clReleaseEvent(self.event));
     }
 
@@ -201,7 +206,7 @@ impl Pending {
                 // NVIDIA's gives a barrier none, or those of an event that it has reused.
                 let is_stale = device.offset_ns.is_some_and(|known| known < least - MAX_BARRIER_ERROR_NS);
                 if is_barrier && (is_stale || !has_queued) {
-                    is_final.then(|| ops::lose(Some(op.correlation), UNSOUND));
+                    is_final.then(|| ops::lose_barrier(Some(op.correlation), UNSOUND));
                     continue;
                 }
                 let submit = (*submit).clamp(queued, *start);

@@ -275,6 +275,9 @@ impl State {
             Record::CollectiveEnd { outcome, bytes } => {
                 self.collectives.end(tid, outcome, bytes, now_ns, &mut batch.collectives)
             }
+            Record::CollectiveKernel { correlation, member } => {
+                self.collectives.note_kernel(tid, correlation.0, member)
+            }
             Record::PendingOp(op) => {
                 self.devices.add_pending_op(op, now_ns, &self.definitions, &mut batch.sites)
             }

@@ -13,7 +13,7 @@ use lanescope_nvidia::{Metric, Problem, plan};
 use lanescope_wire::loss::LossCode;
 use lanescope_wire::metrics::MetricId;
 
-use super::cupti::{CONTEXT_CREATED, CONTEXT_ENDING, Handle, RESOURCE_DOMAIN, SUCCESS};
+use super::cupti::{CONTEXT_CREATED, CONTEXT_ENDING, Handle, RESOURCE_DOMAIN};
 use super::{CONNECTION, Connection};
 use crate::{metrics, session};
 
@@ -39,21 +39,15 @@ pub fn on_context(event: u32, context: Handle) -> Option<()> {
 }
 
 fn device_of(context: Handle) -> Option<u32> {
-    let library = CONNECTION.get()?.library;
-    let mut device = 0;
-    // SAFETY: the type is that of CUPTI's header, and the context comes from CUPTI.
-    let status = unsafe {
-        let query: Option<unsafe extern "C" fn(Handle, *mut u32) -> _> = library.symbol(c"cuptiGetDeviceId");
-        query.map(|query| query(context, &mut device))
-    };
-    if status != Some(SUCCESS) {
+    let device = CONNECTION.get()?.cupti.device_of(context);
+    if device.is_none() {
         session::report_once!(
             LossCode::MetricsMissing,
             "a CUDA context got no metrics: CUPTI cannot tell its device",
             "use a CUPTI as new as the driver; LANESCOPE_CUPTI chooses one",
         );
     }
-    (status == Some(SUCCESS)).then_some(device)
+    device
 }
 
 fn chip(device: u32) -> Result<Chip<'static>, Problem> {

@@ -145,6 +145,7 @@ impl Tracker {
     ) -> Plan {
         let stream = handle.0 as u64;
         if self.is_capturing(handle) {
+            self.note_late_signal(signal);
             current.void();
             return Plan::default();
         }
@@ -223,6 +224,7 @@ impl Tracker {
         is_reset: bool,
     ) -> Option<Plan> {
         if self.is_capturing(handle) {
+            self.note_late_signal(event);
             return None;
         }
         let (list, known) = (self.lists.get_mut(&handle)?, self.events.get_mut(&event)?);

@@ -121,7 +121,7 @@ impl Tracker {
         }
     }
 
-    /// The event is about to be submitted, to be signalled after some lists.
+    /// The event is about to be given to something that will signal it and is not timed: some lists, or a graph.
     pub fn note_late_signal(&mut self, handle: ze_event_handle_t) {
         if let Some(Event { cell, .. }) = self.events.get(&handle) {
             self.pending.evict(cell);

@@ -168,6 +168,6 @@ pub fn count_graph_replay() {
     recorder::count_loss(
         LossCode::DeviceOpsMissing,
         "Level Zero graphs were replayed, and their ops were not timed",
-        1,
+        u64::from(!recorder::is_paused()),
     );
 }

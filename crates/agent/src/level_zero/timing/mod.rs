@@ -67,7 +67,7 @@ pub struct Tracker {
     last_ticket: u64,
     pending: Pending,
     /// The program has begun to capture a graph, at some time.
-    pub has_graphs: bool,
+    has_graphs: bool,
     /// The process is exiting, and the driver may go at any moment.
     is_ending: bool,
 }
@@ -210,11 +210,19 @@ impl Tracker {
         self.lists.extend(self.retired.remove(&ticket).filter(|_| !is_destroyed).map(|list| (handle, list)));
     }
 
+    /// A list that the agent does not know has a handle of the driver's own, which means that the loader translates
+    /// handles. The agent's handles are then of no use to the driver's extensions.
+    pub fn note_capture(&mut self, list: ze_command_list_handle_t) {
+        self.has_graphs |= self.lists.contains_key(&list);
+    }
+
     /// A list can join a capture by waiting for an event, so the driver is asked.
     pub fn is_capturing(&self, list: ze_command_list_handle_t) -> bool {
+        const ZE_RESULT_QUERY_TRUE_EXP: ze_result_t = 0x7fff_0000;
         self.has_graphs
             && self.lists.contains_key(&list)
-            && ze!(zeCommandListIsGraphCaptureEnabledExt(list)) == ZE_RESULT_QUERY_TRUE
+            && (ze!(zeCommandListIsGraphCaptureEnabledExt(list)) == ZE_RESULT_QUERY_TRUE
+                || ze!(zeCommandListIsGraphCaptureEnabledExp(list)) == ZE_RESULT_QUERY_TRUE_EXP)
     }
 }
 

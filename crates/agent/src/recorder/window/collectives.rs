@@ -18,8 +18,8 @@ const MAX_KEPT: usize = 4096;
 #[derive(Default)]
 struct Calls {
     records: Vec<Fact>,
-    /// The last launch among them, until its op has finished.
-    launch: Option<(Correlation, Fact)>,
+    /// The last launch among them, with the records that say whose kernel it is, until its op has finished.
+    launch: Option<(Correlation, Vec<Fact>)>,
 }
 
 #[derive(Default)]
@@ -34,8 +34,10 @@ pub struct Collectives {
 
 impl Collectives {
     pub fn all(&self) -> impl Iterator<Item = &Fact> {
-        let in_calls =
-            self.in_calls.values().flat_map(|it| it.records.iter().chain(it.launch.as_ref().map(|it| &it.1)));
+        let in_calls = self
+            .in_calls
+            .values()
+            .flat_map(|calls| calls.records.iter().chain(calls.launch.iter().flat_map(|(_, launch)| launch)));
         self.last.values().flat_map(|(_, both)| both).chain(self.queued.values().flatten()).chain(in_calls)
     }
 
@@ -50,7 +52,7 @@ impl Collectives {
                 let Some(Calls { mut records, launch }) = self.in_calls.remove(&tid) else { return };
                 match launch.filter(|_| outcome == Outcome::Started && self.queued.len() < MAX_KEPT) {
                     Some((correlation, launch)) => {
-                        records.extend([launch, fact(record)]);
+                        records.extend(launch.into_iter().chain([fact(record)]));
                         self.queued.insert(correlation.0, records);
                     }
                     None => self.finish(records, &fact(record)),
@@ -62,7 +64,13 @@ impl Collectives {
                 if let Some((calls, correlation)) = self.in_calls.get_mut(&tid).zip(launch.correlation)
                     && launch.yields != Yield::Nothing
                 {
-                    calls.launch = Some((correlation, fact(&Record::Launch(launch))));
+                    calls.launch = Some((correlation, vec![fact(&Record::Launch(launch))]));
+                }
+            }
+            Record::CollectiveKernel { .. } => {
+                if let Some((_, launch)) = self.in_calls.get_mut(&tid).and_then(|calls| calls.launch.as_mut())
+                {
+                    launch.push(fact(record));
                 }
             }
             Record::DeviceOp(op) | Record::DeviceOpInNanos(op) => {

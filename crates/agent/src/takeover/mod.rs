@@ -1,6 +1,8 @@
 //! Puts the agent's wrappers in the place of a library's functions, for those who look them up later and for those
 //! who have already.
 
+pub mod tripwire;
+
 use std::ffi::{CStr, CString};
 
 use rustc_hash::FxHashMap;

@@ -1,0 +1,105 @@
+//! Stand-ins for functions that the agent cannot record, which tell it when the program calls one.
+//!
+//! Programs load many libraries, and look up many functions, that they never use. So a loss is reported when such
+//! a function is called, and not before.
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use super::Takeover;
+use crate::objects::Object;
+use crate::shield;
+
+/// Runs before each call of the function, and is given its name.
+pub type OnCall = fn(&str);
+
+struct Tripwire {
+    original: usize,
+    name: Box<str>,
+    on_call: OnCall,
+}
+
+/// Any function of integers and pointers can be called as this one. It ignores the arguments that it does not take.
+type Function = unsafe extern "C-unwind" fn(
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+) -> usize;
+
+macro_rules! stand_ins {
+    ($($index:literal)*) => { [$(stand_in::<$index> as Function),*] };
+}
+
+/// C has no closures, so each tripwire needs a function of its own.
+const STAND_INS: [Function; 64] = stand_ins!(
+    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+    32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63
+);
+
+static TRIPWIRES: [OnceLock<Tripwire>; STAND_INS.len()] = [const { OnceLock::new() }; _];
+
+macro_rules! define_stand_in {
+    ($($argument:ident)*) => {
+        unsafe extern "C-unwind" fn stand_in<const INDEX: usize>($($argument: usize),*) -> usize {
+            // SAFETY: this is the program's own call, passed on.
+            unsafe { trip(INDEX)($($argument),*) }
+        }
+    };
+}
+define_stand_in!(a b c d e f g h i j k l m n);
+
+/// Returns the function to call.
+#[inline(never)]
+fn trip(index: usize) -> Function {
+    let tripwire = TRIPWIRES[index].wait();
+    shield::run((), || (tripwire.on_call)(&tripwire.name));
+    // SAFETY: the address is that of a function, as the caller of `in_place_of` promised.
+    unsafe { std::mem::transmute::<usize, Function>(tripwire.original) }
+}
+
+/// Returns the function to give the program in the place of `original`. If no stand-in is left, that is `original`
+/// itself, and `on_call` runs at once, since a call could no longer be noticed.
+///
+/// # Safety
+/// `original` must take at most 14 arguments, and they and its result must be integers or pointers.
+pub unsafe fn in_place_of(original: *const (), name: &str, on_call: OnCall) -> *const () {
+    let new = || Tripwire { original: original.addr(), name: name.into(), on_call };
+    let is_its_own = |slot: &OnceLock<Tripwire>| {
+        let tripwire = slot.get_or_init(new);
+        tripwire.original == original.addr() && *tripwire.name == *name
+    };
+    match TRIPWIRES.iter().position(is_its_own) {
+        Some(index) => STAND_INS[index] as *const (),
+        None => {
+            on_call(name);
+            original
+        }
+    }
+}
+
+/// Puts a tripwire on each of these functions that the library exports. A second call changes nothing.
+///
+/// # Safety
+/// Each function must be one that [`in_place_of`] can take.
+pub unsafe fn on_exports<'a>(library: &Object, names: impl IntoIterator<Item = &'a CStr>, on_call: OnCall) {
+    let mut takeover = None;
+    for name in names {
+        if let Some(original) = library.own_export(name) {
+            let takeover = takeover.get_or_insert_with(|| Takeover::of(library));
+            // SAFETY: the caller's promise.
+            unsafe { takeover.redirect(name, in_place_of(original, &name.to_string_lossy(), on_call)) };
+        }
+    }
+    takeover.map(Takeover::finish);
+}
