@@ -1,6 +1,8 @@
 """`record --io`."""
 
+import errno
 import json
+import os
 import subprocess
 
 import pytest
@@ -39,8 +41,9 @@ def test_each_call_has_its_path_and_bytes(work):
 
 def test_a_reused_descriptor_has_its_new_path(work):
     run, folder = work
-    for name, size in [("by-stdio", 1), ("by-stdio-2", 2)]:
-        assert run.rows(OPS.format(folder / name)) == [("write", size, None, None)]
+    opened, closed = ("open", None, None, None), ("close", None, None, None)
+    assert run.rows(OPS.format(folder / "by-stdio")) == [opened, ("write", 1, None, None), closed]
+    assert run.rows(OPS.format(folder / "by-stdio-2")) == [opened, ("write", 2, None, None)]
     assert run.rows(OPS.format(folder / "kept")) == [("open", None, None, None), ("write", 5, None, None)]
 
 
@@ -64,3 +67,40 @@ def test_python_and_the_libraries_that_it_loads(record, tmp_path):
     assert run.rows(writes + "db'") == [((tmp_path / "db").stat().st_size, 2)]
     assert run.rows(writes + "text'") == [(3, 3)]
     assert record(PYTHON, "-c", "print(1)").value("SELECT count(*) FROM file_ops") == 0
+
+
+def bytes_by_name(run, kind, folder):
+    sums = run.rows(f"SELECT path, sum(bytes) FROM file_ops WHERE kind = '{kind}' AND bytes GROUP BY path")
+    return {"stdout" if "pipe:" in path else os.path.relpath(path, folder): count for path, count in sums}
+
+
+def sizes_by_name(run, folder):
+    return {"stdout": len(run.stdout)} | {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("flag", ["-D_FORTIFY_SOURCE=2", "-no-pie"])
+def test_stdio_counts_each_byte_once(record, build, tmp_path_factory, flag):
+    program, folder = build("stdio_work.c", flag), tmp_path_factory.mktemp("traced")
+    plain = subprocess.check_output(program, cwd=tmp_path_factory.mktemp("plain"), text=True)
+    run = record("--io", "--sample", program, cwd=folder)
+    assert (run.stdout, run.losses()) == (plain, [])
+    assert (folder / "left open").read_text() == "from a handler\nfrom a destructor\n"
+    sizes = sizes_by_name(run, folder)
+    assert bytes_by_name(run, "write", folder) == sizes
+    read = {name: sizes[name] for name in ["fwrite", "small", "wide", "reopened"]}
+    assert bytes_by_name(run, "read", folder) == read
+    failures = "SELECT path, kind, errno FROM file_ops WHERE errno ORDER BY start_ns"
+    assert run.rows(failures) == [("/dev/full", "write", errno.ENOSPC), ("missing", "open", errno.ENOENT)]
+
+
+@pytest.mark.parametrize(("source", "compiler"), [("streams.cpp", "c++"), ("streams.f90", "gfortran")])
+def test_the_streams_of_other_languages(record, build, tmp_path, source, compiler):
+    run = record("--io", build(source, compiler=compiler), cwd=tmp_path)
+    assert bytes_by_name(run, "write", tmp_path) == sizes_by_name(run, tmp_path)
+
+
+def test_python_does_not_warn_of_our_threads_after_a_library_is_unloaded(record):
+    reload = (
+        "import ctypes, _ctypes, os; _ctypes.dlclose(ctypes.CDLL('libanl.so.1')._handle); import sqlite3\n"
+    )
+    assert record("--io", PYTHON, "-c", reload + "os.fork() and os.wait()").stderr == ""

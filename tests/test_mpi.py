@@ -151,3 +151,11 @@ def test_a_launcher_for_each_rank_fills_one_run(mpi, tmp_path):
     refused = job()
     assert refused.returncode != 0 and "already holds a run" in refused.stderr
     assert len(sends(run)) == 30
+
+
+def test_one_sided_calls_and_mpi_io_are_spans(record, mpi, tmp_path):
+    run = record("--mpi", *mpi.run(2), mpi.build("mpi_windows.c"), tmp_path / "saved", env=mpi.env)
+    assert (list(memoryview((tmp_path / "saved").read_bytes()).cast("i")), run.losses()) == ([1, 0], [])
+    once = "Init Win_allocate Put Win_lock Rget_accumulate Wait Win_unlock File_open File_write_at_all"
+    expected = {f"MPI_{name}": 2 for name in [*once.split(), "File_close", "Win_free", "Finalize"]}
+    assert run.counts("name LIKE 'MPI%'") == {**expected, "MPI_Win_fence": 4}

@@ -95,6 +95,8 @@ def test_children_are_sampled_through_fork_and_exec(sample, program):
                     GROUP BY process ORDER BY process"""
     assert run.column(by_process) == [about(50), about(100), about(100)]
     assert milliseconds(run, "stack GLOB '(inherited);children;light*'") == about(100)
+    totals = {function["name"]: function["cpu_ns"] / MS for function in run.report()["sampled_functions"]}
+    assert (totals["children"], totals["main"]) == (about(50), about(150))
     assert run.losses() == []
 
 

@@ -84,6 +84,8 @@ def test_each_greenlet_has_its_own_stack(record, version):
     assert run.value(overlaps + " AND a.start_ns < b.end_ns AND b.start_ns < a.end_ns") == 0
     depths = f"SELECT DISTINCT name, depth {own} AND name IN ('busy', 'idle', 'main') ORDER BY 1"
     assert run.rows(depths) == [("busy", 0), ("idle", 0), ("main", 1)]
+    counts = {function["name"]: function["count"] for function in run.report()["functions"]}
+    assert (counts["busy"], counts["pause"], counts["main"]) == (4, 105, 1)
     assert run.rows(f"SELECT max(depth) < 6, sum(unfinished) {own}") == [(1, 0)]
 
 

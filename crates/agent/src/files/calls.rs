@@ -7,16 +7,16 @@ use lanescope_wire::files::Request;
 use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Record, SiteId, Text};
 
-use super::paths;
+use super::{paths, stdio};
 use crate::recorder::{self, StoredSite, Thread};
 use crate::{peek, python, shield};
 
 /// Every function takes integers and pointers alone, all in registers.
-pub type Arguments = [usize; 5];
-type Original = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -> isize;
+pub type Arguments = [usize; 6];
+type Original = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
 
 pub struct Function {
-    pub original: AtomicUsize,
+    original: AtomicUsize,
     site: StoredSite,
 }
 
@@ -26,10 +26,18 @@ pub enum Shape {
     /// The place of the path, which the flags follow.
     Open(usize),
     Create,
+    /// `fopen` or `freopen`.
+    OpenStream,
     Transfer {
         writes: bool,
         is_vector: bool,
         has_offset: bool,
+    },
+    /// The kernel copies from one descriptor to another. These are the places of the arguments.
+    Copy {
+        from: usize,
+        to: usize,
+        len: usize,
     },
     Seek,
     Sync,
@@ -45,15 +53,46 @@ impl Function {
         Self { original: AtomicUsize::new(0), site: StoredSite::new() }
     }
 
+    pub fn set_original(&self, address: usize) {
+        self.original.store(address, Relaxed);
+    }
+
     /// # Safety
     /// These must be the program's own arguments to the original.
+    pub unsafe fn call_original(&self, [a, b, c, d, e, f]: Arguments) -> isize {
+        // SAFETY: a wrapper is put in only once its original is known, which ignores what it does not take.
+        unsafe { std::mem::transmute::<usize, Original>(self.original.load(Relaxed))(a, b, c, d, e, f) }
+    }
+
+    /// Calls the original, and records that.
+    ///
+    /// # Safety
+    /// As for [`Self::call_original`].
     pub unsafe fn call(&self, name: &str, shape: Shape, arguments: Arguments) -> isize {
+        // SAFETY: the caller's promise.
+        let call = || unsafe { self.call_original(arguments) };
+        match shape {
+            // SAFETY: the caller's promise.
+            Shape::OpenStream => unsafe { stdio::open(self, name, arguments) },
+            Shape::Copy { from, to, len } => {
+                let on = |place: usize| [arguments[place], 0, arguments[len], 0, 0, 0];
+                self.record(name, Shape::READ, on(from), || self.record(name, Shape::WRITE, on(to), call))
+            }
+            _ => self.record(name, shape, arguments, call),
+        }
+    }
+
+    /// Records `call` as a system call of this shape, with these arguments.
+    pub fn record(
+        &self,
+        name: &str,
+        shape: Shape,
+        arguments: Arguments,
+        call: impl FnOnce() -> isize,
+    ) -> isize {
         let site = shield::run(None, || self.enter(name, shape, arguments));
         shape.forget_paths(arguments);
-        let [a, b, c, d, e] = arguments;
-        // SAFETY: a wrapper is put in only once its original is known, which ignores what it does not take.
-        let result =
-            unsafe { std::mem::transmute::<usize, Original>(self.original.load(Relaxed))(a, b, c, d, e) };
+        let result = call();
         // Again, since another thread may have looked meanwhile.
         shape.forget_paths(arguments);
         let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0) as u32;
@@ -71,7 +110,7 @@ impl Function {
 
     #[inline(never)]
     fn enter(&self, name: &str, shape: Shape, arguments: Arguments) -> Option<SiteId> {
-        let [first, second, third, fourth, _] = arguments;
+        let [first, second, third, fourth, ..] = arguments;
         let opens = matches!(shape, Shape::Open(_) | Shape::Create);
         let descriptor = (!opens).then_some(first as i32);
         if recorder::is_paused() || descriptor.is_some_and(paths::is_no_file) {
@@ -90,7 +129,7 @@ impl Function {
             Shape::Seek => (Request::Seek { offset: second as i64, whence: third as u8 }, 0),
             Shape::Sync => (Request::Sync, 0),
             Shape::Close => (Request::Close, 0),
-            Shape::Replace | Shape::CloseOthers => return None,
+            Shape::OpenStream | Shape::Copy { .. } | Shape::Replace | Shape::CloseOthers => return None,
         };
         recorder::image().filter(|image| image.is_this_process())?;
         let mut room = [0; paths::MAX_BYTES];
@@ -132,6 +171,9 @@ fn vector_bytes(vector: usize, count: i32) -> Option<u64> {
 }
 
 impl Shape {
+    pub const READ: Self = Self::Transfer { writes: false, is_vector: false, has_offset: false };
+    pub const WRITE: Self = Self::Transfer { writes: true, is_vector: false, has_offset: false };
+
     fn forget_paths(self, [first, second, ..]: Arguments) {
         match self {
             Self::Close => paths::forget(first as i32),

@@ -24,11 +24,11 @@ use super::sizes;
 use crate::recorder::{self, Thread};
 use crate::{clock, python, shield};
 
-const MAX_PARAMETERS: usize = 12;
+const MAX_PARAMETERS: usize = 13;
 
 #[rustfmt::skip]
 type Original = unsafe extern "C-unwind" fn(
-    usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize,
+    usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize,
 ) -> c_int;
 
 thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
@@ -105,11 +105,11 @@ impl<'a> Call<'a> {
             (!is_nested).then(|| self.enter(function, name))?
         });
         self.start = clock::now();
-        let [v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11] = self.values;
+        let [v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11, v12] = self.values;
         // SAFETY: the program's own call; the original ignores what it does not take.
         let result = unsafe {
             let original = std::mem::transmute::<usize, Original>(function.original.load(Relaxed));
-            original(v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11)
+            original(v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11, v12)
         };
         shield::run((), || {
             match result {

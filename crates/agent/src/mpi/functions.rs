@@ -48,7 +48,7 @@ parameters! {
     sendbuf sendcount sendcounts sdispls sendtype sendtypes dest sendtag
     recvbuf recvcount recvcounts rdispls recvtype recvtypes source recvtag
     op root comm newcomm freed count request status flag index outcount indices
-    a b c d e f g h i
+    a b c d e f g h i j k l m
 }
 
 pub type Visit<'a> = &'a mut dyn FnMut(&'static str, &'static Function, *const ());
@@ -132,6 +132,19 @@ pub fn each(visit: Visit) {
         Plain => Neighbor_allgatherv[] Ineighbor_allgatherv[i]: {a b c d e f g comm};
         Plain => Neighbor_alltoallv[] Neighbor_alltoallw[] Ineighbor_alltoallv[i] Ineighbor_alltoallw[i]:
             {a b c d e f g h comm};
+        // From here on a row lists as many parameters as its longest function has. The others ignore the rest.
+        Plain => Put[] Get[] Accumulate[] Get_accumulate[] Rput[] Rget[] Raccumulate[] Rget_accumulate[]:
+            {a b c d e f g h i j k l m};
+        Plain => Win_create[] Win_allocate[] Win_allocate_shared[]: {a b c d e f};
+        Plain => File_read[] File_read_all[] File_read_at[] File_read_at_all[] File_read_shared[] File_read_ordered[]
+            File_write[] File_write_all[] File_write_at[] File_write_at_all[] File_write_shared[] File_write_ordered[]
+            File_iread[] File_iread_all[] File_iread_at[] File_iread_at_all[] File_iread_shared[]
+            File_iwrite[] File_iwrite_all[] File_iwrite_at[] File_iwrite_at_all[] File_iwrite_shared[]
+            File_read_all_begin[] File_read_at_all_begin[] File_read_ordered_begin[]
+            File_write_all_begin[] File_write_at_all_begin[] File_write_ordered_begin[]: {a b c d e f};
+        Plain => Bcast_init[] Gather_init[] Gatherv_init[] Scatter_init[] Scatterv_init[] Allgather_init[]
+            Allgatherv_init[] Alltoall_init[] Alltoallv_init[] Alltoallw_init[] Reduce_init[] Allreduce_init[]
+            Scan_init[] Exscan_init[] Reduce_scatter_init[] Reduce_scatter_block_init[]: {a b c d e f g h i j k};
     }
     plain! { visit;
         Init => Init: {a b};
@@ -170,5 +183,14 @@ pub fn each(visit: Visit) {
         Create => Comm_create_group: {a b c newcomm};
         Create => Comm_create_from_group: {a b c d newcomm};
         Free => Comm_free Comm_disconnect: {freed};
+        // As above, these rows list as many parameters as their longest function has.
+        Plain => Fetch_and_op Compare_and_swap: {a b c d e f g};
+        Plain => Win_create_dynamic Win_free Win_fence Win_post Win_start Win_complete Win_wait Win_lock Win_unlock
+            Win_lock_all Win_unlock_all Win_flush Win_flush_all Win_flush_local Win_flush_local_all Win_sync:
+            {a b c d};
+        Plain => File_open File_close File_delete File_sync File_set_size File_preallocate File_set_view
+            File_read_all_end File_read_at_all_end File_read_ordered_end
+            File_write_all_end File_write_at_all_end File_write_ordered_end: {a b c d e f};
+        Plain => Barrier_init Psend_init Precv_init Pready Pready_range Pready_list Parrived: {a b c d e f g h i};
     }
 }

@@ -141,9 +141,8 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
         });
 
         greenlets::watch_for_import(api);
-        if layout.minor >= 12 {
-            fork_warning::hide_agent_thread(api);
-        } else {
+        hide_agent_threads();
+        if layout.minor < 12 {
             profile_slot::prepare();
         }
         if options.python_calls || options.sample_hz > 0 {
@@ -168,6 +167,13 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
                 session.identity.command.iter().any(|word| word.ends_with(SCOREP_RUNNER.as_bytes()));
             switch::set(!options.python_on_request && !is_runner);
         }
+    }
+}
+
+/// Keeps `os.fork` from warning of the agent's threads.
+pub fn hide_agent_threads() {
+    if let Some(interpreter) = INTERPRETER.get().filter(|interpreter| interpreter.layout.minor >= 12) {
+        fork_warning::hide_agent_thread(interpreter.api);
     }
 }
 

@@ -177,7 +177,8 @@ impl Fold for Totals {
                 .get(sites, span.site, |site| times.index_of(Row::new(Section::Span(span.kind), site)));
             self.short_spans.add(span);
             let total_ns = if span.recursive { 0 } else { span.duration_ns() };
-            let timing = Timing { count: 1, total_ns, max_ns: span.duration_ns() };
+            let count = u64::from(span.detail != lanescope_trace::Detail::Resumed);
+            let timing = Timing { count, total_ns, max_ns: span.duration_ns() };
             times.add_at(index, Times { timing, self_ns: span.self_ns, bytes: 0 });
         }
         for op in &batch.device_ops {

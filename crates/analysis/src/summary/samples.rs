@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::io;
 
-use lanescope_trace::{Batch, Site, SiteCache};
+use lanescope_trace::{Batch, INHERITED_FRAME, Sample, Site, SiteCache, SiteRef, Sites};
 use serde::{Deserialize, Serialize};
 
 use super::SampledFunction;
@@ -42,6 +42,17 @@ impl Sums for Weights {
 #[derive(Default, Serialize, Deserialize)]
 pub struct SampledFunctions(Tally<Function, Weights>);
 
+/// A forked child's stack without the call that it inherited, which the parent's samples already count. That
+/// call stays where it is the leaf.
+fn own_functions<'a>(sample: &'a Sample, sites: &Sites) -> &'a [SiteRef] {
+    match &*sample.functions {
+        [root, inherited @ ..] if &*sites[*root].name == INHERITED_FRAME => {
+            &inherited[usize::from(inherited.len() > 1)..]
+        }
+        functions => functions,
+    }
+}
+
 impl SampledFunctions {
     pub fn add(&mut self, batch: &Batch, rows: &mut SiteCache<usize>) -> io::Result<()> {
         let mut stack = Vec::new();
@@ -49,7 +60,7 @@ impl SampledFunctions {
             let row = |function: &_| {
                 rows.get(&batch.sites, *function, |site| self.0.index_of(Function(site.clone())))
             };
-            stack.extend(sample.functions.iter().map(row));
+            stack.extend(own_functions(sample, &batch.sites).iter().map(row));
             let leaf = stack.last().copied();
             // A recursive function is counted once.
             stack.sort_unstable();
