@@ -87,23 +87,22 @@ def test_a_disk_that_cannot_be_written_is_refused_before_the_start(tmp_path, pre
     assert "fix: choose a folder" in done.stderr
 
 
-def test_a_disk_that_fills_up_has_every_event_saved_or_counted(tmp_path, long_run):
+def test_a_disk_with_no_room_for_a_block_has_every_event_saved_or_counted(tmp_path, long_run):
     script = (
-        "mount -t tmpfs -o size=512k none small; "
-        f"lanescope record -qo small/run {PYTHON} {AWKWARD} many_calls"
+        f"mount -t tmpfs -o size=32k none small; lanescope record -qo small/run {PYTHON} {AWKWARD} many_calls"
     )
     done = with_own_mounts(f"{script}; cp -r small/run run", tmp_path)
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert "No space left on device" in done.stderr
     assert "fix: record to a disk with room" in done.stderr
     run = Run(tmp_path / "run")
-    saved, dropped = work_calls(run), run.value("SELECT count FROM losses WHERE reason LIKE '%No space%'")
-    assert saved > 10_000
-    assert 0 <= 2 * saved + dropped - 2 * 3_000_000 < 100
+    dropped = run.value("SELECT count FROM losses WHERE reason LIKE '%No space%'")
+    # The definitions of the functions are events too.
+    assert 0 <= 2 * run.report()["spans"] + dropped - 2 * long_run.report()["spans"] < 1000
     assert run.pools() == []
 
 
-def test_a_file_size_limit_raises_no_signal(record):
+def test_a_file_size_limit_raises_no_signal_and_loses_nothing(record):
     run = record(
         PYTHON,
         AWKWARD,
@@ -111,8 +110,7 @@ def test_a_file_size_limit_raises_no_signal(record):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
     )
     assert run.stdout == "done\n"
-    assert "File too large" in run.stderr
-    assert work_calls(run) > 10_000
+    assert (work_calls(run), run.losses()) == (3_000_000, [])
 
 
 def test_with_a_tiny_dev_shm_a_kill_still_loses_nothing(tmp_path):

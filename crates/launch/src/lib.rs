@@ -25,6 +25,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use lanescope_symbols::Binary;
+use lanescope_wire::disk::Reserve;
 use lanescope_wire::environment::{self, CUDA_INJECTION, NVTX_INJECTION, PRELOAD};
 use lanescope_wire::executable::{self, Obstacle};
 use lanescope_wire::filter::Filter;
@@ -141,6 +142,7 @@ pub fn record_with(
         run_id: run.id,
         options,
         ranks: recording.ranks.clone(),
+        reserve: Reserve::for_run_in(&run.path),
         agent,
         spare_pool_folder,
         run_folder: run.path.clone(),
@@ -191,7 +193,9 @@ pub fn record_with(
         }
         salvage::salvage_free_pools(&run.path);
         recording.crew.inspect(|crew| crew.show_life());
-        options.has_window().then(|| trim::trim(&settings, &root, None));
+        if options.has_window() {
+            trim::window::trim_if_due(&settings, &root, None, settings.reserve.measure(&run.path));
+        }
     });
     if is_taken {
         run.note(&root, Fact::Exit(status));
@@ -278,7 +282,7 @@ pub fn pool_warning() -> Option<Warning> {
             ("the file size limit is below a buffer's size".into(), "raise it with ulimit -f")
         }
         rustix::io::Errno::NOSPC => {
-            ("/dev/shm has under 140 MB free".into(), "enlarge /dev/shm (Docker: --shm-size=1g)")
+            ("/dev/shm has little room".into(), "enlarge /dev/shm (Docker: --shm-size=1g)")
         }
         other => (format!("/dev/shm cannot be used ({other})"), "mount a tmpfs there"),
     };

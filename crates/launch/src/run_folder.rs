@@ -15,9 +15,10 @@ use lanescope_wire::loss::Severity;
 use lanescope_wire::manifest::{self, Manifest};
 use lanescope_wire::metrics::{self, Request};
 use lanescope_wire::note::{self, Fact, Note};
+use lanescope_wire::parts::{self, Index, LaneParts};
 use lanescope_wire::selection::{self, Selection};
 use lanescope_wire::time::Nanos;
-use lanescope_wire::{CLOCKS_FILE, code, parts};
+use lanescope_wire::{CLOCKS_FILE, code, disk, roster, trim};
 
 use crate::{Error, Result, Warning};
 
@@ -42,19 +43,29 @@ pub fn is_part_of_a_run(path: &Path) -> bool {
         selection::MATCHED_FILE_NAME,
         code::NAMES_FILE,
         parts::TRIMMED_FILE_NAME,
+        disk::MARKER_FILE_NAME,
         CLOCKS_FILE,
     ];
+    let extensions = [lane::EXTENSION, note::EXTENSION, roster::EXTENSION, trim::PACE_EXTENSION];
+    // Browsers and editors end names in `.part` too, so those must also begin as a lane's does.
+    let is_of_lane = || {
+        let stem = path.file_name()?.to_str()?.rsplitn(3, '.').nth(2)?;
+        let is_number = |field: &str| field.parse::<u64>().is_ok();
+        Some(stem.rsplit('-').take(2).filter(|field| is_number(field)).count() == 2)
+    };
+    let has_any = |extensions: &[&str]| extensions.iter().any(|extension| has_extension(path, extension));
     names.iter().any(|name| path.ends_with(name))
-        || has_extension(path, lane::EXTENSION)
-        || has_extension(path, note::EXTENSION)
+        || has_any(&extensions)
+        || has_any(&[parts::EXTENSION, parts::SUMMARY_EXTENSION]) && is_of_lane() == Some(true)
 }
 
-fn remove_parts(run: &Path) -> io::Result<()> {
-    for folder in list(&run.join(parts::FOLDER)).unwrap_or_default() {
-        let parts = parts::list(&folder);
-        parts.iter().try_for_each(|part| fs::remove_file(part.path_in(&folder)))?;
-        if !parts.is_empty() {
-            let _ = fs::remove_dir(folder).and_then(|()| fs::remove_dir(run.join(parts::FOLDER)));
+fn remove_window(run: &Path) -> io::Result<()> {
+    let window = run.join(parts::FOLDER);
+    for folder in list(&window).unwrap_or_default() {
+        let lanes = Index::of_folders([folder.clone()]).0;
+        lanes.values().flat_map(LaneParts::paths).try_for_each(fs::remove_file)?;
+        if !lanes.is_empty() {
+            let _ = fs::remove_dir(folder).and_then(|()| fs::remove_dir(&window));
         }
     }
     Ok(())
@@ -82,7 +93,7 @@ impl RunFolder {
                     .iter()
                     .filter(|entry| is_part_of_a_run(entry))
                     .try_for_each(fs::remove_file)
-                    .and_then(|()| remove_parts(&path))
+                    .and_then(|()| remove_window(&path))
                     .map_err(unwritable)?;
             }
             (false, _) => {}
@@ -155,9 +166,10 @@ impl RunFolder {
     /// Writes the lane of a program that has no agent to do it.
     pub fn stand_in_for(&self, root: &Identity) {
         let head = root.encode_file(Status { last_seen: root.start.nanos, ..Status::default() });
-        let file = File::create_new(self.path.join(format!("{}.{}", root.file_stem(), lane::EXTENSION)));
+        let file = File::create_new(self.path.join(root.file_name()));
         // Readers report an empty lane file.
         let _ = file.map(|file| write_all_at(file.as_fd(), &head, 0));
+        roster::add(self.path.as_os_str().as_bytes(), &root.file_name());
     }
 
     pub fn note(&self, about: &Identity, fact: Fact) {
@@ -170,7 +182,9 @@ impl RunFolder {
     pub fn new_warnings(&self, seen: &mut HashSet<PathBuf>) -> Vec<Warning> {
         let mut warnings = Vec::new();
         for path in list(&self.path).unwrap_or_default() {
-            if has_extension(&path, note::EXTENSION)
+            if path.ends_with(disk::MARKER_FILE_NAME) && seen.insert(path.clone()) {
+                warnings.push(Warning { message: disk::LOSS_REASON.into(), fix: disk::LOSS_FIX.into() });
+            } else if has_extension(&path, note::EXTENSION)
                 && !seen.contains(&path)
                 && let Some(note) = Note::decode(&fs::read(&path).unwrap_or_default())
             {

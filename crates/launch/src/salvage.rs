@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use lanescope_wire::lane::{self, Head};
 use lanescope_wire::manifest::{self, Manifest};
+use lanescope_wire::parts::LaneParts;
 use lanescope_wire::pool::{self, Mapping};
+use lanescope_wire::processes;
 use lanescope_wire::saver::{Saver, Tail};
-use lanescope_wire::{parts, processes};
 use rustix::io::Errno;
 
 /// A pool whose run is not where it was may belong to one that was moved, and is kept this long for that.
@@ -126,16 +127,13 @@ fn has_inode(path: &Path, inode: u64) -> bool {
 fn save(mapping: &Mapping, pool_path: &Path, lane: &Path) -> io::Result<()> {
     let (pool, open) = (mapping.pool(), |path: &Path| File::options().write(true).open(path));
     let identity = Head::read(File::open(lane)?).and_then(|head| head.identity);
-    let (tail, start) = match identity.filter(|identity| identity.extras.has_parts) {
-        Some(identity) => {
-            let (folder, parts) = parts::of_lane(lane, identity.rank);
-            let last = parts
-                .iter()
-                .rfind(|part| part.offset <= pool.lane_length())
-                .ok_or(io::ErrorKind::NotFound)?;
-            (open(&last.path_in(&folder))?, last.offset)
-        }
-        None => (open(lane)?, 0),
+    let parts =
+        identity.map(|identity| LaneParts::new(lane.parent().unwrap_or(lane), &identity)).unwrap_or_default();
+    // The process may have died between making a part at the lane's end and saying so in its pool.
+    let (tail, start) = match (open(&parts.part_path(pool.lane_length())), pool.last_part()) {
+        (Ok(part), _) => (part, pool.lane_length()),
+        (Err(_), 0) => (open(lane)?, 0),
+        (Err(_), offset) => (open(&parts.part_path(offset))?, offset),
     };
     Saver::new()?.salvage(pool, open(lane)?.as_fd(), Tail { file: tail.as_fd(), start })?;
     fs::remove_file(pool_path)

@@ -49,7 +49,7 @@ pub struct Identity {
 pub struct Extras {
     /// How many ranks its job has.
     pub ranks: Option<u32>,
-    /// Its blocks are in [parts](crate::parts).
+    /// It was recorded with a window, so all of its blocks are in [parts](crate::parts).
     pub has_parts: bool,
 }
 
@@ -93,6 +93,10 @@ impl Identity {
     /// The file's name without its extension: unique in a run, even across hosts.
     pub fn file_stem(&self) -> String {
         format!("{}-{}-{}", self.host, self.pid, self.start.nanos.0)
+    }
+
+    pub fn file_name(&self) -> String {
+        format!("{}.{EXTENSION}", self.file_stem())
     }
 
     /// Whether the process is alive, as far as this host can tell.

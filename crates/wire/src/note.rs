@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::lane::write_all_at;
 use crate::loss::LossCode;
 use crate::record::Text;
-use crate::stack_text::StackPath;
+use crate::roster;
+use crate::stack_text::{StackPath, StackText};
 use crate::time::Nanos;
 
 pub const EXTENSION: &str = "note";
@@ -57,11 +58,18 @@ impl<'a> Note<'a> {
         let crc = crc32fast::hash(&bytes[4..4 + len]);
         bytes[..4].copy_from_slice(&crc.to_le_bytes());
 
-        let mut path = StackPath::of(&[run_folder]);
-        path.push_formatted(format_args!("/{}-{}-{}.{EXTENSION}", self.host, self.pid, self.time.0));
+        let name = self.file_name();
+        let path = StackPath::of(&[run_folder, b"/", name.as_bytes()]);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = rustix::fs::open(path.as_c_str().ok_or(Errno::NAMETOOLONG)?, flags, Mode::from(0o666))?;
-        write_all_at(file.as_fd(), &bytes[..4 + len], 0)
+        write_all_at(file.as_fd(), &bytes[..4 + len], 0)?;
+        drop(file);
+        roster::add(run_folder, str::from_utf8(name.as_bytes()).unwrap_or_default());
+        Ok(())
+    }
+
+    pub fn file_name(&self) -> StackText<128> {
+        StackText::formatted(format_args!("{}-{}-{}.{EXTENSION}", self.host, self.pid, self.time.0))
     }
 
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {

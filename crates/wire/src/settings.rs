@@ -5,6 +5,7 @@ use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
+use crate::disk::Reserve;
 use crate::ranks::RankSet;
 use crate::sampling::{ThreadChoice, Window};
 
@@ -236,6 +237,8 @@ pub struct Settings {
     pub options: Options,
     /// Processes of other ranks are left alone. `None` is all.
     pub ranks: Option<RankSet>,
+    /// What is left free of the run's disk.
+    pub reserve: Reserve,
     /// The library itself. Like the next, it has no colon in it.
     pub agent: PathBuf,
     pub spare_pool_folder: PathBuf,
@@ -249,6 +252,12 @@ pub fn asks_for_functions(encoded: &[u8]) -> bool {
     options.split(|byte| *byte == b',').any(|word| word == FUNCTIONS.as_bytes())
 }
 
+const QUOTA: &str = ",quota";
+
+fn parse_reserve(text: &str) -> Option<Reserve> {
+    Some(Reserve { bytes: text.trim_end_matches(QUOTA).parse().ok()?, has_quota: text.ends_with(QUOTA) })
+}
+
 impl Settings {
     pub fn takes(&self, rank: Option<u32>) -> bool {
         self.ranks.as_ref().zip(rank).is_none_or(|(ranks, rank)| ranks.contains(rank))
@@ -256,19 +265,21 @@ impl Settings {
 
     pub fn encode(&self) -> OsString {
         let ranks = self.ranks.as_ref().map(|ranks| format!("/{ranks}")).unwrap_or_default();
-        let head = format!("{:016x}{ranks}:{}", self.run_id, self.options);
+        let quota = if self.reserve.has_quota { QUOTA } else { "" };
+        let head = format!("{:016x}{ranks}:{}:{}{quota}", self.run_id, self.options, self.reserve.bytes);
         let paths =
             [&self.agent, &self.spare_pool_folder, &self.run_folder].map(|path| path.as_os_str().as_bytes());
         OsString::from_vec([head.as_bytes(), paths[0], paths[1], paths[2]].join(&b':'))
     }
 
     pub fn decode(value: &OsStr) -> Option<Self> {
-        let mut fields = value.as_bytes().splitn(5, |byte| *byte == b':').map(OsStr::from_bytes);
+        let mut fields = value.as_bytes().splitn(6, |byte| *byte == b':').map(OsStr::from_bytes);
         let mut run = fields.next()?.to_str()?.split('/');
         Some(Self {
             run_id: u64::from_str_radix(run.next()?, 16).ok()?,
             ranks: run.next().map(str::parse).transpose().ok()?,
             options: Options::parse(fields.next()?.to_str()?)?,
+            reserve: parse_reserve(fields.next()?.to_str()?)?,
             agent: fields.next()?.into(),
             spare_pool_folder: fields.next()?.into(),
             run_folder: fields.next()?.into(),
@@ -319,6 +330,7 @@ mod tests {
                 run_id: 0xfeed,
                 options,
                 ranks: options.mpi.then(|| RankSet::from_iter([0, 4, 5])),
+                reserve: Reserve { bytes: 7, has_quota: options.mpi },
                 agent: "/cache/agent.so".into(),
                 spare_pool_folder: "/tmp".into(),
                 run_folder: OsStr::from_bytes(b"/runs/12:30 a,b\n\xff").into(),

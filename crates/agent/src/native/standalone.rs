@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use lanescope_patch::PLAN_TAG;
+use lanescope_wire::disk::Reserve;
 use lanescope_wire::environment;
 use lanescope_wire::manifest::{self, Manifest};
 use lanescope_wire::settings::{Options, Runtimes, Settings};
@@ -36,8 +37,16 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
     let (wanted, spare_pool_folder) = (wanted_folder(), lanescope_wire::pool::spare_folder());
     let manifest = Manifest::new(options, &spare_pool_folder);
     let run_folder = create(&wanted, &manifest).inspect_err(|cause| complain(&wanted, cause)).ok()?;
-    let settings =
-        Settings { run_id: manifest.run_id()?, options, ranks: None, agent, spare_pool_folder, run_folder };
+    let reserve = Reserve::for_run_in(&run_folder);
+    let settings = Settings {
+        run_id: manifest.run_id()?,
+        options,
+        ranks: None,
+        reserve,
+        agent,
+        spare_pool_folder,
+        run_folder,
+    };
     if is_whole {
         set_environment(&settings);
     }

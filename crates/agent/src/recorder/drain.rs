@@ -134,8 +134,9 @@ impl Drain {
         let mut lane = None;
         let period = if self.image.is_followed() { PERIOD_WHEN_FOLLOWED } else { PERIOD };
         lock(&self.keeper).obey_commands();
+        let mut has_more_to_do = false;
         loop {
-            if self.has_thread() && (self.is_stalled() || !self.pool.needs_saving()) {
+            if self.has_thread() && !has_more_to_do && (self.is_stalled() || !self.pool.needs_saving()) {
                 wait(&self.requested, self.served.load(Relaxed), period);
             }
             let request = self.requested.load(SeqCst);
@@ -149,7 +150,7 @@ impl Drain {
             if is_last {
                 return;
             }
-            lock(&self.keeper).shrink_pool_if_idle();
+            has_more_to_do = !self.pool.has_exit() && lock(&self.keeper).give_back_room();
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
@@ -14,6 +14,7 @@ use lanescope_wire::pool::{self, Mapping};
 use lanescope_wire::settings::Settings;
 use lanescope_wire::stack_text::StackPath;
 use lanescope_wire::time::Nanos;
+use lanescope_wire::{roster, trim};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -48,7 +49,8 @@ impl Image {
         identity.start_since_unix_epoch = Nanos::since_unix_epoch();
 
         let folder = &session.settings.run_folder;
-        let lane_path = c_path(folder.join(format!("{}.{}", identity.file_stem(), lane::EXTENSION)));
+        keep_reserve_free(&session.settings, &identity);
+        let lane_path = c_path(folder.join(identity.file_name()));
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = rustix::fs::open(&lane_path, flags, Mode::from(0o666))
             .inspect_err(|error| admit_unreported(parent, folder, *error))
@@ -56,6 +58,8 @@ impl Image {
         // If this fails, the empty file tells readers that a process is missing.
         let head = identity.encode_file(Status { last_seen: identity.start.nanos, ..Status::default() });
         lane::write_all_at(file.as_fd(), &head, 0).ok()?;
+        drop(file);
+        roster::add(folder.as_os_str().as_bytes(), &identity.file_name());
         if identity.extras.has_parts {
             // If this fails, so does each save, which the status then says.
             let _ = window::create_first_part(folder, &identity, head.len() as u64);
@@ -195,6 +199,16 @@ impl Image {
         if let Some(drain) = self.existing_drain() {
             drain.pool.disown();
         }
+    }
+}
+
+/// A script can fill a disk with children, each of which is too short to have anything of its own to drop.
+fn keep_reserve_free(settings: &Settings, identity: &Identity) {
+    let room = settings.reserve.measure(&settings.run_folder);
+    match (room.shortfall(), identity.extras.has_parts) {
+        (0, _) => {}
+        (_, true) => _ = trim::window::trim_if_due(settings, identity, None, room),
+        (_, false) => _ = trim::ended::remove_oldest(&settings.run_folder, &identity.host, room, None),
     }
 }
 

@@ -14,6 +14,7 @@ use lanescope_wire::time::ClockPair;
 use lanescope_wire::word::Word;
 use rustix::io::Errno;
 
+use super::overflow::Overflow;
 use super::stacks::Stacks;
 use super::stream::Stream;
 use super::window::Window;
@@ -33,7 +34,7 @@ pub struct Keeper {
     saver: Saver,
     /// Only where something needs them.
     stacks: Option<Stacks>,
-    window: Option<Window>,
+    layout: Layout,
     definitions: Stream,
     observations: Stream,
     standstills: Standstills,
@@ -44,23 +45,29 @@ pub struct Keeper {
     pub answer: u8,
 }
 
+/// How a lane's blocks are laid out in files.
+enum Layout {
+    Plain(Box<Overflow>),
+    Window(Box<Window>),
+}
+
 struct Lane<'a> {
     file: Tail<'a>,
     stacks: &'a mut Option<Stacks>,
-    window: &'a mut Option<Window>,
+    layout: &'a mut Layout,
 }
 
 impl Store for Lane<'_> {
     fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
-        match self.window {
-            Some(window) => window.write(block, offset),
-            None => self.file.write(block, offset),
+        match self.layout {
+            Layout::Plain(overflow) => overflow.write(self.file, block, offset),
+            Layout::Window(window) => window.write(block, offset),
         }
     }
 
-    fn prepare(&mut self, pool: &Pool, clock: ClockPair) {
-        if let Some((window, stacks)) = self.window.as_mut().zip(self.stacks.as_ref()) {
-            window.before_block(stacks, pool, self.file, clock);
+    fn prepare(&mut self, clock: ClockPair) {
+        if let (Layout::Window(window), Some(stacks)) = (&mut *self.layout, &*self.stacks) {
+            window.before_block(stacks, self.file, clock);
         }
     }
 
@@ -68,7 +75,9 @@ impl Store for Lane<'_> {
         let Some(stacks) = self.stacks else { return };
         for (segment, words) in saved {
             stacks.add(segment, words, |record, bytes, time| {
-                self.window.iter_mut().for_each(|window| window.note(segment, record, bytes, time))
+                if let Layout::Window(window) = self.layout {
+                    window.history.note(segment, record, bytes, time);
+                }
             });
         }
     }
@@ -77,8 +86,10 @@ impl Store for Lane<'_> {
 impl Keeper {
     pub fn new(image: &'static Image, pool: &'static Pool) -> Result<Self, Errno> {
         let (settings, options) = (image.settings(), image.settings().options);
-        let window =
-            options.has_window().then(|| Window::new(settings, image.identity(), pool.lane_length()));
+        let layout = match options.has_window() {
+            true => Layout::Window(Box::new(Window::new(settings, image.identity(), pool))),
+            false => Layout::Plain(Box::new(Overflow::new(settings, image.identity(), pool))),
+        };
         let mut stacks = Stacks::default();
         stacks.durations = options.throttle.then(Default::default);
         let mut definitions = Stream::NEW;
@@ -88,7 +99,7 @@ impl Keeper {
             pool,
             saver: Saver::new()?,
             stacks: (options.throttle || options.has_window()).then_some(stacks),
-            window: window.transpose()?,
+            layout,
             definitions,
             observations: Stream::NEW,
             standstills: Standstills::default(),
@@ -124,8 +135,18 @@ impl Keeper {
             .is_some_and(|control| std::mem::replace(&mut self.answer, control.answer()) != control.answer())
     }
 
-    /// For the saver's own thread, after a save.
-    pub fn shrink_pool_if_idle(&mut self) {
+    /// For the saver's own thread, after a save: gives back memory and disk space that the program may need. Returns
+    /// whether there is more to give back at once.
+    pub fn give_back_room(&mut self) -> bool {
+        self.shrink_pool_if_idle();
+        match &mut self.layout {
+            Layout::Plain(overflow) => return overflow.between_saves(),
+            Layout::Window(window) => window.between_saves(),
+        }
+        false
+    }
+
+    fn shrink_pool_if_idle(&mut self) {
         if std::mem::replace(&mut self.claims, self.pool.claims()) != self.claims {
             self.last_claim = Instant::now();
         } else if self.last_claim.elapsed() >= IDLE {
@@ -134,9 +155,12 @@ impl Keeper {
     }
 
     pub fn save(&mut self, file: BorrowedFd) -> Result<(), Errno> {
-        let mut lane = Lane { file: Tail::whole(file), stacks: &mut self.stacks, window: &mut self.window };
+        let mut lane = Lane { file: Tail::whole(file), stacks: &mut self.stacks, layout: &mut self.layout };
         let saved = self.saver.save(self.pool, &mut lane, clock::pair);
-        self.window.iter_mut().for_each(Window::end_save);
+        match &mut self.layout {
+            Layout::Plain(overflow) => overflow.end_save(),
+            Layout::Window(window) => window.end_save(),
+        }
         if let Some(durations) = self.stacks.as_mut().and_then(|stacks| stacks.durations.as_mut())
             && !self.pool.has_exit()
         {

@@ -1,10 +1,13 @@
 //! Carries events from their sources to the run. Sources need only the functions of this file and
 //! [`Thread`]; each does nothing when no recording is under way.
 
+mod disk_watch;
 mod drain;
 mod generation;
 mod image;
 mod keeper;
+mod overflow;
+mod part_writer;
 mod pauses;
 mod sites;
 mod stacks;

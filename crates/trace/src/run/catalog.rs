@@ -1,5 +1,6 @@
 //! Works out a run's processes from the heads of its lane files and from its notes. No event is decoded.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,8 +8,8 @@ use std::path::{Path, PathBuf};
 use lanescope_wire::FORMAT_VERSION;
 use lanescope_wire::lane::{Backlog, Head, Identity, Status};
 use lanescope_wire::note::{self, Fact, Note};
-use lanescope_wire::parts::{self, Part};
-use rustc_hash::FxHashMap;
+use lanescope_wire::parts::{Index, LaneParts};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::clock::{Clock, Shift, TIME_LIMIT};
@@ -20,6 +21,8 @@ use crate::{Error, LossCode, Process, ProcessId, Result, text};
 /// A process that died is known to have lived until its last save, and cannot have outlived that by more
 /// than this. Within that, its parent's word is taken.
 const MAX_UNSEEN_NS: i64 = 1_000_000_000;
+
+const DUPLICATES: &str = "files are in the run twice, and were read once";
 
 /// One lane.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,6 +41,8 @@ pub struct Image {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Parts {
     pub lane_len: u64,
+    /// It stands for all blocks before its offset.
+    pub summary: Option<PartFile>,
     pub files: Vec<PartFile>,
 }
 
@@ -49,6 +54,8 @@ pub struct PartFile {
 }
 
 impl Image {
+    /// Reads the lane file alone, and [`find_parts`] must follow.
+    ///
     /// `None` if the file's head is damaged. The manifest's version, which is checked already, outranks the file's.
     pub fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
         let file = File::open(path).map_err(Error::reading(path))?;
@@ -60,30 +67,42 @@ impl Image {
             (0..TIME_LIMIT).contains(&identity.start.nanos.0) && identity.start_since_unix_epoch.0 >= 0
         };
         let Some(identity) = head.identity.filter(is_plausible) else { return Ok(None) };
-        let files = identity.extras.has_parts.then(|| {
-            let (folder, parts) = parts::of_lane(path, identity.rank);
-            let file = |part: &Part| {
-                let path = part.path_in(&folder);
-                Some(PartFile {
-                    len: path.metadata().ok().filter(|it| it.is_file())?.len(),
-                    path,
-                    offset: part.offset,
-                })
-            };
-            parts.iter().filter_map(file).collect::<Vec<_>>()
-        });
-        // Last, so that a live file is never shorter than its status says, and has the names of its closed parts.
-        let lane_len = file.metadata().map_err(Error::reading(path))?.len();
-        let end = |files: &Vec<PartFile>| files.last().map_or(head.len, |last| last.offset + last.len);
         Ok(Some(Self {
             path: path.into(),
             identity,
             status: head.status,
             first_block: head.len,
-            file_len: files.as_ref().map_or(lane_len, end),
-            parts: files.map(|files| Parts { lane_len, files }),
+            // After the head, so that a live file is never shorter than its status says.
+            file_len: file.metadata().map_err(Error::reading(path))?.len(),
+            parts: None,
             shift: Shift::default(),
         }))
+    }
+
+    fn set_parts(&mut self, found: &LaneParts) {
+        let file = |path: PathBuf, offset: u64| {
+            Some(PartFile { len: path.metadata().ok().filter(|it| it.is_file())?.len(), path, offset })
+        };
+        let summary = found.summary().and_then(|offset| file(found.summary_path(offset), offset));
+        let files: Vec<_> = found
+            .current_offsets()
+            .iter()
+            .filter_map(|offset| file(found.part_path(*offset), *offset))
+            .collect();
+        // Last, so that a live file has the names of its closed parts.
+        let lane_len = self.path.metadata().map_or(self.file_len, |file| file.len());
+        self.file_len = match (files.last(), &summary) {
+            (Some(last), _) => last.offset + last.len,
+            (None, Some(summary)) => summary.offset,
+            (None, None) if self.identity.extras.has_parts => self.first_block,
+            (None, None) => lane_len,
+        };
+        self.parts = Some(Parts { lane_len, summary, files });
+    }
+
+    /// Whether its oldest events were dropped to leave the disk's reserve free.
+    pub fn has_summary(&self) -> bool {
+        self.parts.as_ref().is_some_and(|parts| parts.summary.is_some())
     }
 
     pub fn missing_bytes(&self) -> u64 {
@@ -92,13 +111,15 @@ impl Image {
     }
 
     pub fn has_lost_all_parts(&self) -> bool {
-        self.parts.as_ref().is_some_and(|parts| parts.files.is_empty())
+        self.identity.extras.has_parts
+            && self.parts.as_ref().is_some_and(|parts| parts.files.is_empty())
             && self.status.is_some_and(|status| status.length > self.first_block)
     }
 
     pub fn size_bytes(&self) -> u64 {
-        let with_parts =
-            |parts: &Parts| parts.lane_len + parts.files.iter().map(|file| file.len).sum::<u64>();
+        let with_parts = |parts: &Parts| {
+            parts.lane_len + parts.files.iter().chain(&parts.summary).map(|file| file.len).sum::<u64>()
+        };
         self.parts.as_ref().map_or(self.file_len, with_parts)
     }
 
@@ -142,7 +163,32 @@ impl Image {
     }
 }
 
+/// Gives the images their parts. This comes after their heads are read, so that a live lane is never shorter than its
+/// status says.
+pub fn find_parts(run: &Path, images: &mut [Image]) {
+    let mut index = Index::of_run(run);
+    for image in images {
+        let found = index.take(&image.path, &image.identity);
+        if found.is_some() || image.identity.extras.has_parts {
+            image.set_parts(&found.unwrap_or_default());
+        }
+    }
+}
+
+/// A copy may hold a lane under two names, as in `x (1).lane`. The one that has come furthest is kept.
+fn drop_duplicates(images: &mut Vec<Image>, losses: &mut Losses) {
+    let before = images.len();
+    let progress =
+        |image: &Image| (image.file_len, image.status.map(|status| (status.length, status.last_seen)));
+    images.sort_by_cached_key(|image| {
+        (image.identity.file_name(), Reverse(progress(image)), image.path.as_os_str().len())
+    });
+    images.dedup_by_key(|image| image.identity.file_name());
+    losses.add(None, LossCode::Duplicate, DUPLICATES, (before - images.len()) as u64, "");
+}
+
 pub fn read_lanes<'a>(
+    run: &Path,
     paths: impl Iterator<Item = &'a PathBuf>,
     run_id: Option<u64>,
     losses: &mut Losses,
@@ -179,6 +225,8 @@ pub fn read_lanes<'a>(
             }
         }
     }
+    drop_duplicates(&mut images, losses);
+    find_parts(run, &mut images);
     Ok(images)
 }
 
@@ -223,12 +271,14 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
     Ok(rows.into_iter().unzip())
 }
 
+/// Returns the names that the notes were written under, which a copy may have changed.
 pub fn apply_notes<'a>(
     paths: impl Iterator<Item = &'a PathBuf>,
     processes: &mut [Process],
     images: &[Image],
     losses: &mut Losses,
-) {
+) -> FxHashSet<String> {
+    let mut names = FxHashSet::default();
     let mut by_pid: FxHashMap<(&str, u32), Vec<usize>> = FxHashMap::default();
     for (index, image) in images.iter().enumerate() {
         by_pid.entry((&image.identity.host, image.identity.pid)).or_default().push(index);
@@ -245,6 +295,10 @@ pub fn apply_notes<'a>(
             );
             continue;
         };
+        if !names.insert(text::from_bytes(note.file_name().as_bytes())) {
+            losses.add(None, LossCode::Duplicate, DUPLICATES, 1, "");
+            continue;
+        }
         let time_for = |index: usize| images[index].shift.of(note.time);
         let mut candidates = by_pid.get(&(note.host, note.pid)).into_iter().flatten().copied();
         let subject = candidates.rfind(|index| processes[*index].start_ns <= time_for(*index));
@@ -267,4 +321,5 @@ pub fn apply_notes<'a>(
             }
         }
     }
+    names
 }

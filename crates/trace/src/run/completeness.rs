@@ -1,16 +1,49 @@
 //! Says what a run lacks, as far as that shows without a scan.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use lanescope_wire::lane::Backlog;
+use lanescope_wire::lane::{self, Backlog};
 use lanescope_wire::manifest::Manifest;
 use lanescope_wire::parts::TRIMMED_FILE_NAME;
+use lanescope_wire::{disk, note, roster};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::Image;
 use super::{COPY_AGAIN, Losses};
-use crate::{LossCode, Process, RankSet};
+use crate::{LossCode, Process, RankSet, text};
+
+/// Reports the files that the run's rosters name and that are not among its `paths`, nor were `read` under another name.
+pub fn check_rosters(folder: &Path, paths: &[PathBuf], read: &FxHashSet<String>, losses: &mut Losses) {
+    let is_missing = |name: &str| !read.contains(name) && !folder.join(name).exists();
+    let mut missing = BTreeSet::new();
+    for path in paths.iter().filter(|path| path.extension().is_some_and(|it| it == roster::EXTENSION)) {
+        // A live run withdraws its roster before it removes a file, so a second reading no longer has that name.
+        let suspects = roster::read(path, is_missing);
+        missing.extend(
+            (!suspects.is_empty())
+                .then(|| roster::read(path, |name| suspects.contains(name)))
+                .into_iter()
+                .flatten(),
+        );
+    }
+    let kinds = [
+        (
+            lane::EXTENSION,
+            LossCode::ProcessMissing,
+            "lane files are missing from the run, and with them their processes",
+        ),
+        (note::EXTENSION, LossCode::Damaged, "notes of an exit or a loss are missing from the run"),
+    ];
+    for (extension, code, reason) in kinds {
+        let names: Vec<_> = missing.iter().filter(|name| name.ends_with(extension)).collect();
+        if let Some(first) = names.first() {
+            let reason = format!("{reason}, such as {}", text::from_bytes(first.as_bytes()));
+            losses.add(None, code, &reason, names.len() as u64, COPY_AGAIN);
+        }
+    }
+}
 
 pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &mut Losses) {
     if folder.join(TRIMMED_FILE_NAME).exists() {
@@ -21,6 +54,9 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
             1,
             "",
         );
+    }
+    if folder.join(disk::MARKER_FILE_NAME).exists() || images.iter().any(Image::has_summary) {
+        losses.add(None, LossCode::DiskReserve, disk::LOSS_REASON, 1, disk::LOSS_FIX);
     }
     if !manifest.ranks.is_empty() && images.iter().all(|image| image.identity.rank.is_none()) {
         let reason = format!("no process had a rank among those of --ranks {}", manifest.ranks);
@@ -74,7 +110,7 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
                 1,
                 COPY_AGAIN,
             );
-        } else if process.kept_from_ns.is_some() {
+        } else if process.kept_from_ns.is_some() && image.identity.extras.has_parts {
             add(LossCode::Window, "the oldest events were dropped, as --keep or --max-size asks", 1, "");
         }
         let Some(status) = image.status else {
@@ -140,7 +176,7 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
                 LossCode::EventsDropped,
                 "the process ended without saving, and its buffer died with it: up to its last second is missing",
                 1,
-                "make 140 MB free in /dev/shm or TMPDIR, where a buffer outlives its process",
+                "make room in /dev/shm or TMPDIR, where a buffer outlives its process",
             ),
         }
     }

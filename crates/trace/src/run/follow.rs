@@ -13,7 +13,7 @@ use lanescope_wire::record::{Record, SiteId, SiteKind, StreamId};
 use lanescope_wire::word::Tag;
 use rustc_hash::FxHashMap;
 
-use super::catalog::Image;
+use super::catalog::{self, Image};
 use super::clock::{Clock, Shift};
 use super::lane_file::Blocks;
 use super::read_manifest;
@@ -85,6 +85,7 @@ impl Follower {
                 images.extend(Image::read(&path, true)?.filter(|image| image.status.is_some()));
             }
         }
+        catalog::find_parts(&self.folder, &mut images);
         images.sort_by_key(|image| image.identity.start.nanos);
         let mut events = Vec::new();
         for image in &images {

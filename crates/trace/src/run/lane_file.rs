@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use lanescope_wire::block::{self, BlockHeader};
 use lanescope_wire::time::{ClockPair, Nanos};
 
-use super::catalog::Image;
+use super::catalog::{Image, PartFile};
 
-/// A stretch of one file. Its offsets are the lane's.
+/// A stretch of one file. Its offsets are the lane's, unless it is a prelude.
 struct Piece {
     file: File,
     /// What the file's first byte stands for.
@@ -26,10 +27,24 @@ struct Piece {
     /// The names in later blocks are in the parts too.
     until: Option<Nanos>,
     needs_restating: bool,
+    /// It stands for blocks that were dropped, and has no place among the lane's offsets.
+    is_prelude: bool,
 }
+
+/// This many files of a lane are open at once. An open file stays readable when a live process removes it.
+const MAX_OPEN_FILES: usize = 16;
 
 pub struct Blocks {
     pieces: VecDeque<Piece>,
+    /// The parts that are not open yet.
+    later_parts: VecDeque<PartFile>,
+    /// As in each piece, for the whole lane.
+    committed: u64,
+    is_cut: bool,
+    /// Where the last piece so far ends. `None` if the lane may begin anywhere, as it does under a window.
+    end: Option<u64>,
+    /// Where an earlier walk ended, if this one goes on from there.
+    resumed_at: Option<u64>,
     offset: u64,
     /// Where the earliest parts are gone: the time from which no event is missing.
     pub kept_from: Option<ClockPair>,
@@ -41,66 +56,110 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn open(image: &Image) -> io::Result<Self> {
-        let committed = image.status.map_or(image.file_len, |status| status.length);
-        let mut lane = Piece {
-            file: File::open(&image.path)?,
-            base: 0,
-            offset: image.first_block,
-            end: image.file_len,
-            committed,
-            is_cut: image.missing_bytes() > 0,
-            until: None,
-            needs_restating: false,
-        };
-        let mut this =
-            Self { pieces: VecDeque::new(), offset: lane.offset, kept_from: None, damaged: 0, vanished: 0 };
-        let Some(parts) = &image.parts else {
-            this.pieces.push_back(lane);
-            return Ok(this);
-        };
-        for part in &parts.files {
-            let file = match File::open(&part.path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    this.vanished += 1;
-                    continue;
-                }
-                opened => opened?,
-            };
-            let (base, end, before) = (part.offset, part.offset + part.len, this.pieces.back());
-            this.damaged += u64::from(before.is_some_and(|before| before.end < base));
-            let needs_restating = before.is_none() && base > image.first_block;
-            let is_cut = lane.is_cut && end == image.file_len;
-            this.pieces.push_back(Piece {
-                file,
-                base,
-                offset: base,
-                end,
-                committed,
-                is_cut,
-                until: None,
-                needs_restating,
-            });
-        }
-        for index in 1..this.pieces.len() {
-            this.pieces[index - 1].committed = committed.min(this.pieces[index].base);
-        }
-        if let Some(first) = this.pieces.front_mut().filter(|first| first.needs_restating) {
-            this.kept_from = first.find_header()?.map(|header| header.clock);
-            (first.offset, this.offset) = (first.base, first.base);
-            (lane.end, lane.committed, lane.is_cut) = (parts.lane_len, parts.lane_len, true);
-            lane.until = this.kept_from.map(|pair| pair.nanos);
-            this.pieces.push_front(lane);
-        }
-        Ok(this)
+        Self::open_from(image, None)
     }
 
     /// From `offset`, where an earlier walk ended, and only as far as the writer has vouched for.
     pub fn resume(image: &Image, offset: u64) -> io::Result<Self> {
-        let mut blocks = Self::open(image)?;
-        for piece in &mut blocks.pieces {
-            (piece.offset, piece.end) = (offset.max(piece.offset), piece.committed.min(piece.end));
-        }
+        let blocks = Self::open_from(image, Some(offset))?;
         Ok(Self { offset: offset.max(blocks.offset), ..blocks })
+    }
+
+    fn open_from(image: &Image, resumed_at: Option<u64>) -> io::Result<Self> {
+        let mut this = Self {
+            pieces: VecDeque::new(),
+            later_parts: image.parts.iter().flat_map(|parts| parts.files.clone()).collect(),
+            committed: image.status.map_or(image.file_len, |status| status.length),
+            is_cut: image.missing_bytes() > 0,
+            end: None,
+            resumed_at,
+            offset: image.first_block,
+            kept_from: None,
+            damaged: 0,
+            vanished: 0,
+        };
+        let lane_len = image.parts.as_ref().map_or(image.file_len, |parts| parts.lane_len);
+        if image.identity.extras.has_parts {
+            this.open_parts()?;
+            this.begin_at_oldest_part(image, lane_len)?;
+        } else if let Some(summary) = image.parts.as_ref().and_then(|parts| parts.summary.as_ref()) {
+            this.begin_with_summary(summary)?;
+        } else {
+            let file = File::open(&image.path)?;
+            let next_offset = this.later_parts.front().map(|part| part.offset);
+            // The process may have replaced these blocks by a summary since the run was opened.
+            let has_vanished = next_offset.is_some() && file.metadata()?.len() < lane_len;
+            this.vanished += u64::from(has_vanished);
+            if !has_vanished {
+                this.push(Piece::of(file, 0, image.first_block..lane_len));
+            }
+        }
+        this.open_parts()?;
+        Ok(this)
+    }
+
+    /// Under a window, the first part that is left restates what was open, and the lane file has the names before it.
+    fn begin_at_oldest_part(&mut self, image: &Image, lane_len: u64) -> io::Result<()> {
+        let Some(first) = self.pieces.front_mut().filter(|first| first.base > image.first_block) else {
+            return Ok(());
+        };
+        first.needs_restating = true;
+        self.offset = first.base;
+        self.kept_from = first.first_clock()?;
+        let names = Piece::of(File::open(&image.path)?, 0, image.first_block..lane_len);
+        let until = self.kept_from.map(|pair| pair.nanos);
+        self.push_prelude(Piece { is_cut: true, until, ..names });
+        Ok(())
+    }
+
+    fn begin_with_summary(&mut self, summary: &PartFile) -> io::Result<()> {
+        self.offset = summary.offset;
+        let Some(file) = self.open_unless_vanished(summary)? else { return Ok(()) };
+        let mut piece = Piece { needs_restating: true, ..Piece::of(file, 0, 0..summary.len) };
+        self.kept_from = piece.first_clock()?;
+        self.damaged += u64::from(summary.len == 0);
+        self.end = Some(summary.offset);
+        self.push_prelude(piece);
+        Ok(())
+    }
+
+    fn open_unless_vanished(&mut self, part: &PartFile) -> io::Result<Option<File>> {
+        match File::open(&part.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.vanished += 1;
+                self.end = None;
+                Ok(None)
+            }
+            opened => opened.map(Some),
+        }
+    }
+
+    fn open_parts(&mut self) -> io::Result<()> {
+        while self.pieces.len() < MAX_OPEN_FILES
+            && let Some(part) = self.later_parts.pop_front()
+        {
+            if let Some(file) = self.open_unless_vanished(&part)? {
+                self.push(Piece::of(file, part.offset, part.offset..part.offset + part.len));
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, mut piece: Piece) {
+        self.damaged += u64::from(self.end.replace(piece.end).is_some_and(|end| end < piece.base));
+        piece.committed = self.later_parts.front().map_or(u64::MAX, |next| next.offset).min(self.committed);
+        piece.is_cut = self.is_cut && self.later_parts.is_empty();
+        if let Some(offset) = self.resumed_at {
+            piece.offset = offset.max(piece.offset);
+            piece.end = piece.committed.min(piece.end);
+        }
+        self.pieces.push_back(piece);
+    }
+
+    fn push_prelude(&mut self, piece: Piece) {
+        if self.resumed_at.is_none_or(|offset| offset < self.offset) {
+            self.pieces.push_front(Piece { is_prelude: true, ..piece });
+        }
     }
 
     pub fn offset(&self) -> u64 {
@@ -111,11 +170,14 @@ impl Blocks {
     pub fn next_header(&mut self) -> io::Result<Option<BlockHeader>> {
         while let Some(piece) = self.pieces.front_mut() {
             let header = piece.next_header(&mut self.damaged)?;
-            self.offset = if piece.until.is_some() { self.offset } else { piece.offset };
+            self.offset = if piece.is_prelude { self.offset } else { piece.offset };
             match header.filter(|header| piece.until.is_none_or(|until| header.clock.nanos <= until)) {
                 Some(header) if header.restates && !piece.needs_restating => {}
                 Some(header) => return Ok(Some(header)),
-                None => _ = self.pieces.pop_front(),
+                None => {
+                    self.pieces.pop_front();
+                    self.open_parts()?;
+                }
             }
         }
         Ok(None)
@@ -129,6 +191,28 @@ impl Blocks {
 }
 
 impl Piece {
+    fn of(file: File, base: u64, blocks: Range<u64>) -> Self {
+        let Range { start: offset, end } = blocks;
+        Self {
+            file,
+            base,
+            offset,
+            end,
+            committed: end,
+            is_cut: false,
+            until: None,
+            needs_restating: false,
+            is_prelude: false,
+        }
+    }
+
+    fn first_clock(&mut self) -> io::Result<Option<ClockPair>> {
+        let unread = std::mem::replace(&mut self.offset, self.base);
+        let header = self.find_header()?;
+        self.offset = unread;
+        Ok(header.map(|header| header.clock))
+    }
+
     fn next_header(&mut self, damaged: &mut u64) -> io::Result<Option<BlockHeader>> {
         let expected = self.offset;
         let header = self.find_header()?;

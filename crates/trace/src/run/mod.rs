@@ -31,6 +31,7 @@ use std::path::{Path, PathBuf};
 use lanescope_wire::code::NAMES_FILE;
 use lanescope_wire::manifest::{self, Manifest};
 use lanescope_wire::{FORMAT_VERSION, lane, note};
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use self::catalog::Image;
@@ -129,14 +130,22 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
     }
 
     let manifest = manifest.unwrap_or_default();
-    let mut images = catalog::read_lanes(with_extension(lane::EXTENSION), manifest.run_id(), &mut losses)?;
+    let mut images =
+        catalog::read_lanes(folder, with_extension(lane::EXTENSION), manifest.run_id(), &mut losses)?;
     let lane_bytes = images.iter().map(|image| image.file_len).sum();
     let fits = fits.map(|fits| Fits { lane_bytes, fits }).inspect(|fits| fits.write(folder));
     let fits = fits.or_else(|| Fits::read(folder)).filter(|fits| fits.lane_bytes == lane_bytes);
     let (clock_offsets, clocks) =
         hosts::align(&mut images, manifest.has_wall_clock(), fits.as_ref().map_or(&[], |fits| &fits.fits));
+    let mut names_read: FxHashSet<_> = images.iter().map(|image| image.identity.file_name()).collect();
     let (mut processes, images) = catalog::processes(images)?;
-    catalog::apply_notes(with_extension(note::EXTENSION), &mut processes, &images, &mut losses);
+    names_read.extend(catalog::apply_notes(
+        with_extension(note::EXTENSION),
+        &mut processes,
+        &images,
+        &mut losses,
+    ));
+    completeness::check_rosters(folder, &paths, &names_read, &mut losses);
     completeness::check_lanes(&mut processes, &images, &mut losses);
     completeness::check_run(folder, &manifest, &images, &mut losses);
     let clocks = hosts::rows(clocks, &images, &mut losses);

@@ -6,6 +6,7 @@
 mod buffer;
 mod builder;
 mod compressor;
+mod decompressor;
 mod reader;
 
 pub use self::builder::{BlockBuilder, MAX_SEGMENT_WORDS};

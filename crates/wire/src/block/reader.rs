@@ -1,5 +1,6 @@
 //! Takes blocks apart, trusting none of their lengths.
 
+use super::decompressor::Decompressor;
 use super::{BlockHeader, Columns, MAX_BYTES, Segment};
 use crate::record::StreamId;
 use crate::time::Ticks;
@@ -13,7 +14,7 @@ pub struct Damaged;
 #[derive(Default)]
 pub struct BlockReader {
     columns: Columns<Vec<u8>>,
-    decompressor: zstd::bulk::Decompressor<'static>,
+    decompressor: Decompressor,
 }
 
 impl BlockReader {
@@ -26,8 +27,7 @@ impl BlockReader {
             let frame_len = take_varint(&mut payload)? as usize;
             let frame = payload.split_off(..frame_len).filter(|_| len <= MAX_BYTES).ok_or(Damaged)?;
             column.clear();
-            column.reserve(len);
-            if len > 0 && self.decompressor.decompress_to_buffer(frame, column).ok() != Some(len) {
+            if len > 0 && !self.decompressor.decompress(frame, len, column) {
                 return Err(Damaged);
             }
         }

@@ -22,7 +22,7 @@ pub trait Store {
     fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno>;
 
     /// A block is about to be written. The store may commit blocks of its own first.
-    fn prepare(&mut self, _: &Pool, _: ClockPair) {}
+    fn prepare(&mut self, _: ClockPair) {}
 
     /// Hears of each event once, after it has been committed. Finding a segment takes time, so that is left to the store.
     fn note_saved<'a>(&mut self, _: impl Iterator<Item = (Segment, &'a [Word])>) {}
@@ -119,7 +119,7 @@ fn append(
     store: &mut impl Store,
 ) -> Result<(), Errno> {
     let written = block.map_or(Ok(()), |block| {
-        store.prepare(pool, clock);
+        store.prepare(clock);
         chunks.iter().filter(|chunk| pool.unsaved_words(chunk) > 0).for_each(|chunk| pool.stage(chunk));
         store.write(block, pool.lane_length()).map(|()| pool.commit(block.len() as u64))
     });

@@ -63,7 +63,9 @@ pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Scri
     for (id, marker) in markers {
         add(id.stream.0, marker.tid, marker.time, Event::Record(marker.record[..].into()));
     }
-    for (StreamId(stream), stack) in &stacks.by_stream {
+    // The facts of an earlier restatement have streams too, if that has been read back.
+    let threads = stacks.by_stream.iter().filter(|(stream, _)| stream.0 & FACTS_STREAM == 0);
+    for (StreamId(stream), stack) in threads {
         for open in stack.calls.iter().chain(&stack.ranges) {
             let record = open.record.as_deref().map(|record| Event::Record(record.into()));
             add(*stream, stack.tid, open.start, record.unwrap_or(Event::Head(Head::enter(open.site))));

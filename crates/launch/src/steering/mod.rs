@@ -1,17 +1,17 @@
 //! Steers a live run from another shell, on any host that shares its folder.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+mod copy;
+
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use lanescope_wire::control::{self, Control};
+use lanescope_wire::control::Control;
 use lanescope_wire::lane::{self, Backlog, Head, Identity, Status};
-use lanescope_wire::manifest::{self, Manifest};
-use lanescope_wire::parts;
+use lanescope_wire::manifest::Manifest;
 
 use crate::salvage::{read_manifest, salvage, salvage_free_pools};
-use crate::{Error, Result, is_part_of_a_run};
+use crate::{Error, Result};
 
 /// Processes look for commands twice a second.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -45,7 +45,7 @@ pub fn snapshot(run: &Path, copy: &Path) -> Result<Answers> {
     let fill = || {
         let parent = std::path::absolute(copy)?.parent().map(PathBuf::from).unwrap_or_default();
         let draft = tempfile::Builder::new().prefix(".lanescope-snapshot-").tempdir_in(parent)?;
-        copy_run(run, manifest, draft.path())?;
+        self::copy::copy_run(run, manifest, draft.path())?;
         fs::set_permissions(draft.path(), run.metadata()?.permissions())?;
         fs::rename(draft.path(), copy)
     };
@@ -97,48 +97,4 @@ fn command(run: &Path, paused: Option<bool>) -> Result<Answers> {
         std::thread::sleep(Duration::from_millis(50));
         salvage_free_pools(run);
     }
-}
-
-fn copy_run(run: &Path, manifest: Manifest, copy: &Path) -> io::Result<()> {
-    for path in files(run).filter(|path| is_part_of_a_run(path)) {
-        let name = path.file_name().unwrap_or_default();
-        let copied = match name.to_str() {
-            Some(manifest::FILE_NAME | control::FILE_NAME) => Ok(()),
-            _ if is_lane(&path) => copy_lane(&path, copy),
-            _ => fs::copy(&path, copy.join(name)).map(drop),
-        };
-        // The window may move past a whole process meanwhile.
-        copied.or_else(|cause| if path.exists() { Err(cause) } else { Ok(()) })?;
-    }
-    Manifest { snapshot: true, ..manifest }.write_new(&copy.join(manifest::FILE_NAME))
-}
-
-fn copy_lane(lane: &Path, copy: &Path) -> io::Result<()> {
-    let target = copy.join(lane.file_name().unwrap_or_default());
-    // A status that is being written reads as damaged.
-    let Some((identity, mut status)) = Head::of(lane).or_else(|| Head::of(lane)) else {
-        return fs::copy(lane, target).map(drop);
-    };
-    let copy_start =
-        |file: File, bytes, target| io::copy(&mut file.take(bytes), &mut File::create_new(target)?);
-    if identity.extras.has_parts {
-        let (folder, parts) = parts::of_lane(lane, identity.rank);
-        // All are opened first, so that none can be removed from between two others.
-        let opened: Vec<_> =
-            parts.iter().filter_map(|part| Some((part, File::open(part.path_in(&folder)).ok()?))).collect();
-        let folder = parts::folder_of(copy, identity.rank);
-        fs::create_dir_all(&folder)?;
-        for (part, file) in opened.into_iter().filter(|(part, _)| part.offset < status.length) {
-            copy_start(file, status.length - part.offset, part.path_in(&folder))?;
-        }
-    }
-    copy_start(
-        File::open(lane)?,
-        if identity.extras.has_parts { u64::MAX } else { status.length },
-        target.clone(),
-    )?;
-    if may_be_alive(&identity, status) {
-        status.backlog = Backlog::None;
-    }
-    Ok(status.write_to(std::os::fd::AsFd::as_fd(&File::options().write(true).open(target)?))?)
 }

@@ -1,0 +1,78 @@
+//! Keeps an eye on the run's disk for one lane, without asking a shared file system at every block.
+
+use std::time::{Duration, Instant};
+
+use lanescope_wire::disk::Room;
+use lanescope_wire::settings::Settings;
+use rustix::io::Errno;
+
+const MIN_PERIOD: Duration = Duration::from_millis(200);
+const MAX_PERIOD: Duration = Duration::from_secs(10);
+/// The disk is looked at again before anyone who writes this fast could have reached the reserve.
+const FASTEST_BYTES_PER_MS: u64 = 10 << 20;
+/// The same for this many processes that write as fast as this one.
+const MOST_WRITERS: u64 = 1024;
+/// A quota that refuses a smaller lane than this was used up by others, and says nothing of what the lane may take.
+const MIN_QUOTA_BYTES: u64 = 1 << 20;
+
+pub struct DiskWatch {
+    settings: &'static Settings,
+    last: Option<Look>,
+    /// The size of the lane when a quota refused it. Network file systems tell of a quota in no other way.
+    quota_bytes: Option<u64>,
+}
+
+struct Look {
+    room: Room,
+    time: Instant,
+    lane_length: u64,
+}
+
+/// How far a lane has come.
+#[derive(Clone, Copy)]
+pub struct LaneSize {
+    /// All that was ever written to it.
+    pub length: u64,
+    /// What it takes of the disk now.
+    pub bytes: u64,
+}
+
+impl Look {
+    fn is_fresh(&self, lane_length: u64) -> bool {
+        let headroom = self.room.headroom();
+        let period = Duration::from_millis(headroom / FASTEST_BYTES_PER_MS).clamp(MIN_PERIOD, MAX_PERIOD);
+        lane_length - self.lane_length <= headroom / MOST_WRITERS && self.time.elapsed() < period
+    }
+}
+
+impl DiskWatch {
+    pub fn new(settings: &'static Settings) -> Self {
+        Self { settings, last: None, quota_bytes: None }
+    }
+
+    pub fn room(&mut self, lane: LaneSize) -> Room {
+        self.last.take_if(|look| !look.is_fresh(lane.length));
+        let look = self.last.get_or_insert_with(|| Look {
+            room: self.settings.reserve.measure(&self.settings.run_folder),
+            time: Instant::now(),
+            lane_length: lane.length,
+        });
+        let under_quota =
+            self.quota_bytes.map(|quota| Room { free: quota.saturating_sub(lane.bytes), reserve: quota / 2 });
+        under_quota.filter(|room| room.headroom() < look.room.headroom()).unwrap_or(look.room)
+    }
+
+    /// Files have been removed, so the last look is out of date.
+    pub fn forget(&mut self) {
+        self.last = None;
+    }
+
+    /// The room, if a write has failed with this `error` for want of it.
+    pub fn room_after_failure(&mut self, error: Errno, lane: LaneSize) -> Option<Room> {
+        self.forget();
+        if error == Errno::DQUOT && lane.bytes >= MIN_QUOTA_BYTES {
+            self.quota_bytes = Some(lane.bytes);
+        }
+        matches!(error, Errno::NOSPC | Errno::DQUOT).then_some(Room { free: 0, reserve: lane.bytes / 2 })
+    }
+}

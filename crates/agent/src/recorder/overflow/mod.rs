@@ -1,0 +1,181 @@
+//! Saves a lane that has no window, and turns it into a flight recorder when the disk's reserve is reached.
+//!
+//! Until then this costs nothing for each event: a long lane is only cut into parts. Once the disk is short, the oldest
+//! part is read back and replaced by a [`summary`] of what later events need from it.
+
+mod summary;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant, SystemTime};
+
+use lanescope_wire::disk::{MIN_PART_BYTES, Room};
+use lanescope_wire::lane::Identity;
+use lanescope_wire::parts::LaneParts;
+use lanescope_wire::pool::Pool;
+use lanescope_wire::saver::{Store, Tail};
+use lanescope_wire::settings::Settings;
+use lanescope_wire::trim::ended;
+use rustix::io::Errno;
+
+use self::summary::{Cut, Summariser};
+use super::disk_watch::{DiskWatch, LaneSize};
+use super::part_writer::PartWriter;
+
+/// While the disk is short, this many old bytes are read for each new one, so that dropping outruns writing.
+const READ_PER_WRITTEN: u64 = 8;
+/// Between two saves this much is read. It takes some tens of milliseconds, for which the pool has room.
+const READ_BETWEEN_SAVES: u64 = 2 << 20;
+const MAX_SWEEP_PAUSE: Duration = Duration::from_secs(60);
+
+pub struct Overflow {
+    settings: &'static Settings,
+    identity: &'static Identity,
+    pool: &'static Pool,
+    disk: DiskWatch,
+    parts: LaneParts,
+    /// `None` while blocks go to the lane file itself.
+    last_part: Option<PartWriter>,
+    /// When each file that is still there was closed, the oldest first.
+    closed_at: VecDeque<SystemTime>,
+    summary_bytes: u64,
+    /// The work in hand, on this lane or on that of a process that has ended.
+    summariser: Option<Summariser>,
+    /// When the processes that have ended were last found to have no part to drop.
+    fruitless_sweep: Option<Instant>,
+}
+
+impl Overflow {
+    pub fn new(settings: &'static Settings, identity: &'static Identity, pool: &'static Pool) -> Self {
+        Self {
+            settings,
+            identity,
+            pool,
+            disk: DiskWatch::new(settings),
+            parts: LaneParts::new(&settings.run_folder, identity),
+            last_part: None,
+            closed_at: VecDeque::new(),
+            summary_bytes: 0,
+            summariser: None,
+            fruitless_sweep: None,
+        }
+    }
+
+    fn size(&self) -> LaneSize {
+        let length = self.pool.lane_length();
+        LaneSize { length, bytes: self.summary_bytes + length - self.parts.summary().unwrap_or(0) }
+    }
+
+    fn last_file_bytes(&self) -> u64 {
+        self.pool.lane_length() - self.last_part.as_ref().map_or(0, |part| part.offset)
+    }
+
+    pub fn write(&mut self, mut lane: Tail, block: &[u8], offset: u64) -> Result<(), Errno> {
+        self.keep_reserve_free(READ_PER_WRITTEN * block.len() as u64);
+        loop {
+            let written = match &mut self.last_part {
+                Some(part) => part.write(block, offset),
+                None => lane.write(block, offset),
+            };
+            if !written.is_err_and(|error| self.make_room_after(error)) {
+                return written;
+            }
+        }
+    }
+
+    pub fn end_save(&mut self) {
+        self.last_part.iter_mut().for_each(PartWriter::close);
+    }
+
+    /// Gives room back even when there is nothing to save, since the program may be filling the disk. Returns whether
+    /// there is more to do.
+    pub fn between_saves(&mut self) -> bool {
+        self.keep_reserve_free(READ_BETWEEN_SAVES);
+        self.summariser.is_some()
+    }
+
+    /// Reads about `budget` bytes of old blocks at most.
+    fn keep_reserve_free(&mut self, mut budget: u64) {
+        while self.size().bytes >= MIN_PART_BYTES {
+            let room = self.disk.room(self.size());
+            // Each summary copies all names, which must not come to outweigh the events that it replaces.
+            if self.last_file_bytes() >= room.part_bytes(self.size().bytes).max(2 * self.summary_bytes) {
+                self.begin_part();
+            }
+            if self.summariser.is_none() && room.shortfall() > 0 {
+                self.summariser = self.choose_what_to_drop(room);
+            }
+            if !self.summarise(&mut budget) {
+                return;
+            }
+        }
+    }
+
+    /// The disk is full after all. Old events go at once so that the newest can be saved. Returns whether any went.
+    fn make_room_after(&mut self, error: Errno) -> bool {
+        let room = self.disk.room_after_failure(error, self.size());
+        let Some(room) = room.filter(|_| self.size().bytes >= MIN_PART_BYTES) else { return false };
+        if self.closed_at.is_empty() && self.last_file_bytes() > 0 {
+            self.begin_part();
+        }
+        if self.summariser.is_none() {
+            self.summariser = self.choose_what_to_drop(room);
+        }
+        self.summarise(&mut { u64::MAX })
+    }
+
+    /// If this fails the present file goes on, and a save says what is wrong with the disk.
+    fn begin_part(&mut self) {
+        if let Ok(part) = PartWriter::begin(&self.parts, self.pool, &[]) {
+            self.parts.offsets.push(part.offset);
+            self.closed_at.push_back(SystemTime::now());
+            self.last_part = Some(part);
+        }
+    }
+
+    fn choose_what_to_drop(&mut self, mut room: Room) -> Option<Summariser> {
+        let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: room.free == 0 };
+        let own_oldest = self.closed_at.front().copied().filter(|_| self.size().bytes > 2 * cut.keep_bytes);
+        let of_ended = self.sweep_ended_processes(room, own_oldest);
+        if !cut.is_forced {
+            self.disk.forget();
+            room = self.disk.room(self.size());
+        }
+        (room.shortfall() > 0).then_some(())?;
+        of_ended
+            .and_then(|parts| Summariser::new(parts, None, Cut { is_forced: false, ..cut }))
+            .or_else(|| Summariser::new(self.parts.clone(), Some(self.pool.lane_length()), cut))
+    }
+
+    /// Returns a lane of theirs that has a part to drop.
+    fn sweep_ended_processes(&mut self, room: Room, before: Option<SystemTime>) -> Option<LaneParts> {
+        // A shared file system can stay under the reserve for days, and must not be listed by every rank all that time.
+        let pause = Duration::from_millis(room.free >> 20).min(MAX_SWEEP_PAUSE);
+        if self.fruitless_sweep.is_some_and(|time| time.elapsed() < pause) {
+            return None;
+        }
+        let found = ended::remove_oldest(&self.settings.run_folder, &self.identity.host, room, before);
+        self.fruitless_sweep = found.is_none().then(Instant::now);
+        found
+    }
+
+    /// Returns whether a summary was finished, and so some room made.
+    fn summarise(&mut self, budget: &mut u64) -> bool {
+        let Some(mut summariser) = self.summariser.take() else { return false };
+        match summariser.read(budget) {
+            Ok(false) => self.summariser = Some(summariser),
+            Ok(true) => {
+                let Ok(replaced) = summariser.replace() else { return false };
+                if replaced.parts.stem == self.parts.stem {
+                    self.parts.summaries = replaced.parts.summaries;
+                    self.parts.offsets = self.parts.current_offsets().into();
+                    self.summary_bytes = replaced.summary_bytes;
+                    self.closed_at.pop_front();
+                }
+                self.disk.forget();
+                return true;
+            }
+            Err(_) => {}
+        }
+        false
+    }
+}

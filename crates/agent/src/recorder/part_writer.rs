@@ -1,0 +1,56 @@
+//! Writes the last [part](lanescope_wire::parts) of a lane, and begins the next.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use lanescope_wire::lane::write_all_at;
+use lanescope_wire::parts::LaneParts;
+use lanescope_wire::pool::Pool;
+use lanescope_wire::saver::{Store, Tail};
+use rustix::io::Errno;
+
+pub struct PartWriter {
+    pub path: PathBuf,
+    pub offset: u64,
+    /// Open during a save only. Closing it is what shows it to the other hosts of an NFS.
+    file: Option<File>,
+}
+
+fn errno(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+impl PartWriter {
+    /// Takes up a part that begins at the lane's end.
+    pub fn at_end(parts: &LaneParts, pool: &Pool) -> Self {
+        pool.begin_part();
+        Self { path: parts.part_path(pool.lane_length()), offset: pool.lane_length(), file: None }
+    }
+
+    /// Makes a part at the lane's end, and commits its `first_blocks`.
+    pub fn begin(parts: &LaneParts, pool: &Pool, first_blocks: &[u8]) -> io::Result<Self> {
+        let path = parts.part_path(pool.lane_length());
+        let file = File::create(&path)?;
+        write_all_at(file.as_fd(), first_blocks, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
+        let writer = Self { file: Some(file), ..Self::at_end(parts, pool) };
+        pool.commit(first_blocks.len() as u64);
+        Ok(writer)
+    }
+
+    pub fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
+        let file = match &self.file {
+            Some(file) => file,
+            None => {
+                let opened = File::options().write(true).create(true).truncate(false).open(&self.path);
+                self.file.insert(opened.map_err(errno)?)
+            }
+        };
+        Tail { file: file.as_fd(), start: self.offset }.write(block, offset)
+    }
+
+    pub fn close(&mut self) {
+        self.file = None;
+    }
+}

@@ -1,0 +1,98 @@
+//! Removes the oldest events of a run, for `--keep` and `--max-size` or to leave the disk's reserve free. The recording
+//! processes do this themselves, so no launcher is needed.
+//!
+//! Ages come from the file system's own times, which hold even where its clock is not this host's.
+
+pub mod ended;
+mod removal;
+pub mod window;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::lane::{self, Backlog, Head};
+use crate::parts::LaneParts;
+
+/// Of the empty files whose times say when a folder may next be swept.
+pub const PACE_EXTENSION: &str = "swept";
+const DISK_BLOCK_BYTES: u64 = 4096;
+
+struct File {
+    path: PathBuf,
+    bytes: u64,
+    written: SystemTime,
+}
+
+impl File {
+    fn at(path: PathBuf) -> Option<Self> {
+        let known = path.metadata().ok()?;
+        Some(Self {
+            path,
+            bytes: known.len().next_multiple_of(DISK_BLOCK_BYTES),
+            written: known.modified().ok()?,
+        })
+    }
+}
+
+/// The files of one process image.
+struct Lane {
+    file: File,
+    /// Its parts and summaries, the oldest first.
+    parts: Vec<File>,
+}
+
+#[derive(PartialEq)]
+enum Fate {
+    MayGoOn,
+    Succeeded,
+    Failed,
+}
+
+impl Lane {
+    fn of(run: &Path, parts: &LaneParts) -> Option<Self> {
+        let file = File::at(run.join(format!("{}.{}", parts.stem, lane::EXTENSION)))?;
+        Some(Self { file, parts: parts.paths().filter_map(File::at).collect() })
+    }
+
+    /// The file with its newest events.
+    fn last(&self) -> &File {
+        self.parts.last().unwrap_or(&self.file)
+    }
+
+    fn fate(&self) -> Fate {
+        let Some((identity, status)) = Head::of(&self.file.path) else { return Fate::MayGoOn };
+        match status.exit {
+            _ if status.backlog != Backlog::None || identity.is_running() => Fate::MayGoOn,
+            None if !identity.is_on_this_host() => Fate::MayGoOn,
+            Some(0) => Fate::Succeeded,
+            _ if self.parts.iter().all(|part| part.bytes == 0) => Fate::Succeeded,
+            _ => Fate::Failed,
+        }
+    }
+
+    fn total_bytes(&self) -> u64 {
+        self.file.bytes + self.parts.iter().map(|part| part.bytes).sum::<u64>()
+    }
+}
+
+/// Runs `sweep`, unless some process has run one under this `name` a moment ago.
+///
+/// A sweep looks at every process of a run, and every process may want one. So each is followed by a pause in
+/// proportion to its length, and a run with many processes spends no larger a share of its time on them.
+fn paced<T>(run: &Path, name: &str, sweep: impl FnOnce() -> T) -> Option<T> {
+    const PAUSE_PER_SWEEP: u32 = 10;
+    /// A time that is further ahead than this comes from a clock that is wrong.
+    const MAX_PAUSE: Duration = Duration::from_secs(60);
+    let path = run.join(format!("{name}.{PACE_EXTENSION}"));
+    let pause_left =
+        path.metadata().and_then(|file| file.modified()).map(|end| end.duration_since(SystemTime::now()));
+    if matches!(pause_left, Ok(Ok(left)) if left <= MAX_PAUSE) {
+        return None;
+    }
+    let started = Instant::now();
+    let result = sweep();
+    let end = SystemTime::now() + MAX_PAUSE.min(started.elapsed() * PAUSE_PER_SWEEP);
+    let _ = fs::File::create(path).and_then(|file| file.set_modified(end));
+    Some(result)
+}

@@ -1,0 +1,176 @@
+//! Under `--keep` and `--max-size`, removes the oldest [parts](crate::parts) of one rank's processes. Each of them does
+//! so as it begins a part. The launcher does too, for a script whose commands record nothing.
+
+use std::cmp::Reverse;
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use super::removal::Removal;
+use super::{Fate, File, Lane, paced};
+use crate::disk::{self, Room};
+use crate::folder;
+use crate::lane::Identity;
+use crate::parts::{self, Index};
+use crate::settings::Settings;
+
+/// This many of the processes that failed keep their last moments, however long ago those were.
+const MAX_FAILED: usize = 8;
+/// A process that has written within this time is taken to go on.
+const BUSY: Duration = Duration::from_secs(2);
+/// Into so many parts is a window cut, for each busy process.
+pub const PARTS_PER_WINDOW: u32 = 8;
+const MIN_PART_BYTES: u64 = 16 << 10;
+
+/// What a process learns from trimming.
+#[derive(Clone, Copy)]
+pub struct Trimmed {
+    /// How large its last part may grow.
+    pub part_bytes: u64,
+    /// What its own files took, before any were removed for their size.
+    pub own_bytes: u64,
+}
+
+impl Trimmed {
+    /// For a new process that has not counted the others of its rank.
+    pub fn assumed(settings: &Settings, member: &Identity) -> Self {
+        const ASSUMED_BUSY: usize = 8;
+        Self { part_bytes: part_bytes(share(settings, member), ASSUMED_BUSY), own_bytes: 0 }
+    }
+}
+
+pub fn keep(settings: &Settings) -> Option<Duration> {
+    Some(Duration::from_nanos(settings.options.keep_ns)).filter(|keep| !keep.is_zero())
+}
+
+/// What the processes of `member`'s rank may take together. Those with no rank count as one more.
+pub fn share(settings: &Settings, member: &Identity) -> Option<u64> {
+    let bytes = Some(settings.options.max_bytes).filter(|bytes| *bytes > 0)?;
+    let shares = match member.extras.ranks {
+        Some(size) => u64::from(settings.ranks.as_ref().map_or(size, |it| it.count_below(size))) + 1,
+        None => folder::names(&settings.run_folder.join(parts::FOLDER)).count() as u64,
+    };
+    Some(bytes / shares.max(1))
+}
+
+/// How much a rank's parts may grow between two trims.
+fn growth(share: u64) -> u64 {
+    share / u64::from(PARTS_PER_WINDOW)
+}
+
+fn part_bytes(share: Option<u64>, busy_processes: usize) -> u64 {
+    share.map_or(u64::MAX, |share| (growth(share) / busy_processes.max(1) as u64).max(MIN_PART_BYTES))
+}
+
+/// [`trim`], unless another process of the rank has done so a moment ago.
+pub fn trim_if_due(
+    settings: &Settings,
+    member: &Identity,
+    own: Option<&Path>,
+    room: Room,
+) -> Option<Trimmed> {
+    let folder = parts::folder_of(&settings.run_folder, member.rank);
+    paced(&settings.run_folder, folder.file_name()?.to_str()?, || trim(settings, member, own, room))
+}
+
+/// Trims the rank of `member`. `own` is the caller's last part, if it has one.
+pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Room) -> Trimmed {
+    let run = &settings.run_folder;
+    let index = Index::of_folders([parts::folder_of(run, member.rank)]);
+    let mut lanes: Vec<_> = index.0.values().filter_map(|parts| Lane::of(run, parts)).collect();
+    lanes.retain(|lane| !lane.parts.is_empty());
+    lanes.sort_by_key(|lane| Reverse(lane.last().written));
+    let now = lanes.first().map_or(SystemTime::UNIX_EPOCH, |lane| lane.last().written);
+    let is_older = |file: &File, age| now.duration_since(file.written).is_ok_and(|it| it > age);
+    let is_own = |lane: &Lane| Some(&*lane.last().path) == own;
+
+    let mut removal = Removal::new(run);
+    if let Some(keep) = keep(settings) {
+        let mut failed = 0;
+        lanes.retain_mut(|lane| {
+            if is_own(lane) {
+                // The window is sure to begin in a later part only once the next is out of it too.
+                let closed = &lane.parts[..lane.parts.len() - 1];
+                let expired = closed.iter().skip(1).take_while(|next| is_older(next, keep)).count();
+                lane.parts.drain(..expired).for_each(|file| _ = fs::remove_file(file.path));
+            }
+            let fate = if is_older(lane.last(), keep) { lane.fate() } else { Fate::MayGoOn };
+            failed += usize::from(fate == Fate::Failed);
+            let is_over = fate == Fate::Succeeded || fate == Fate::Failed && failed > MAX_FAILED;
+            is_over.then(|| removal.remove(lane)).is_none()
+        });
+    }
+    let share = share(settings, member);
+    // A part ends with the block that passes its size, so twice that is held free. The launcher must not count
+    // what has grown into that room since.
+    let limit = share.map_or(u64::MAX, |share| if own.is_some() { share - 2 * growth(share) } else { share });
+    let excess = lanes.iter().map(Lane::total_bytes).sum::<u64>().saturating_sub(limit);
+    let mut oldest = OldestFirst::new(&lanes);
+    let freed = oldest.remove(excess, 0, &mut removal);
+    if !removal.is_empty() {
+        let _ = fs::File::create(run.join(parts::TRIMMED_FILE_NAME));
+    }
+    if oldest.remove(room.shortfall().saturating_sub(freed), room.bytes_worth_keeping(), &mut removal) > 0 {
+        disk::mark_cramped(run);
+    }
+    removal.finish();
+
+    let is_busy = |lane: &&Lane| is_own(lane) || lane.last().bytes > 0 && !is_older(lane.last(), BUSY);
+    Trimmed {
+        part_bytes: part_bytes(share, lanes.iter().filter(is_busy).count()),
+        own_bytes: lanes.iter().find(|lane| is_own(lane)).map_or(0, Lane::total_bytes),
+    }
+}
+
+/// A part that could be removed.
+struct Candidate<'a> {
+    part: &'a File,
+    /// Set for a lane's last part, which goes only together with its lane file.
+    last_of: Option<&'a Lane>,
+}
+
+impl Candidate<'_> {
+    fn bytes(&self) -> u64 {
+        self.part.bytes + self.last_of.map_or(0, |lane| lane.file.bytes)
+    }
+}
+
+struct OldestFirst<'a> {
+    /// The oldest is last.
+    candidates: Vec<Candidate<'a>>,
+    /// The sum of their bytes.
+    bytes: u64,
+}
+
+impl<'a> OldestFirst<'a> {
+    fn new(lanes: &'a [Lane]) -> Self {
+        let candidates_of = |lane: &'a Lane| {
+            lane.parts
+                .iter()
+                .map(move |part| Candidate { part, last_of: std::ptr::eq(part, lane.last()).then_some(lane) })
+        };
+        let mut candidates: Vec<_> = lanes.iter().flat_map(candidates_of).collect();
+        candidates.sort_by_key(|candidate| candidate.part.written);
+        candidates.reverse();
+        Self { bytes: candidates.iter().map(Candidate::bytes).sum(), candidates }
+    }
+
+    /// Frees `wanted` bytes, but spares the newest `protected` bytes. Returns how many it has freed.
+    fn remove(&mut self, wanted: u64, protected: u64, removal: &mut Removal) -> u64 {
+        let mut freed = 0;
+        while freed < wanted
+            && let Some(oldest) = self.candidates.pop_if(|oldest| self.bytes - oldest.bytes() >= protected)
+        {
+            self.bytes -= oldest.bytes();
+            freed += match oldest.last_of {
+                None => fs::remove_file(&oldest.part.path).map_or(0, |()| oldest.bytes()),
+                Some(lane) if lane.fate() == Fate::MayGoOn => 0,
+                Some(lane) => {
+                    removal.remove(lane);
+                    oldest.bytes()
+                }
+            };
+        }
+        freed
+    }
+}
