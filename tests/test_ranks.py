@@ -1,7 +1,7 @@
 """Collectives, matched across ranks."""
 
 import pytest
-from harness import PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces
+from harness import PROGRAMS, PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, needs_public_traces
 from kineto import Trace
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
@@ -120,3 +120,11 @@ def test_a_profilers_cycles_are_one_rank(tmp_path):
 def test_a_guess_at_the_groups_is_noted(tmp_path):
     (note,) = job(tmp_path, [stepping(rank, range(3), 2000) for rank in range(3)])["notes"]
     assert "does not name the groups" in note
+
+
+@pytest.mark.parametrize("mpi", ["openmpi"], indirect=True)
+def test_a_pause_on_one_rank_pairs_nothing_wrongly(record, mpi):
+    explanation = record("--mpi", *mpi.run(2), PYTHON, PROGRAMS / "mpi_paused.py", env=mpi.env).why()
+    assert columns(explanation, "messages", "message_wait_ns") == [(0, 0), (0, 0)]
+    assert explanation["notes"] == ["17 sends and receives have no match"]
+    assert explanation["straggler"]["rank"] == 1 and explanation["ranks"][0]["wait_ns"] > 200_000_000

@@ -10,7 +10,7 @@ use lanescope_trace::{Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache
 use serde::{Deserialize, Serialize};
 
 use super::places::{DeviceId, Line, Name, Places, Spot};
-use super::ranks::{Arrivals, SeriesId};
+use super::ranks::{Arrivals, Evidence, SeriesId};
 use crate::steps::StepFinder;
 
 /// A span of a thread.
@@ -129,12 +129,8 @@ impl Gathered {
         };
         if role == Role::Collective && !span.unfinished {
             let name = &sites[span.site].name;
-            self.arrivals.add_named(
-                SeriesId::named(name),
-                None,
-                name.starts_with("MPI_"),
-                [start_ns, end_ns],
-            );
+            let evidence = if name.starts_with("MPI_") { Evidence::MpiCallName } else { Evidence::Name };
+            self.arrivals.add_named(SeriesId::named(name), None, evidence, [start_ns, end_ns]);
         }
         self.frames.push(Frame { start_ns, end_ns, tid, depth, kind, role, spot })
     }
@@ -147,7 +143,8 @@ impl Gathered {
         });
         let device = self.places.device(&op.device);
         if let Some(series) = series {
-            self.arrivals.add_named(series, Some(device), false, [start_ns, end_ns]);
+            let evidence = if op.graph_node.is_some() { Evidence::ReplayedKernel } else { Evidence::Name };
+            self.arrivals.add_named(series, Some(device), evidence, [start_ns, end_ns]);
         }
         self.ops.push(Op {
             device,

@@ -52,16 +52,24 @@ impl SeriesId {
 /// Where in the trace an arrival was seen.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Evidence {
-    /// A row of `collectives` that is not MPI's, or has a kernel.
+    /// A row of `collectives`.
     Collective,
-    MpiCollective,
-    /// A row of `messages` that is a collective.
+    /// A row of `messages` that is a collective, and that no row of `collectives` gives the times of.
     CollectiveMessage,
     Send,
     Receive,
     /// A span or a kernel, known by its name.
     Name,
     MpiCallName,
+    /// A kernel that a graph replayed. Only its capture is a row of `collectives`.
+    ReplayedKernel,
+}
+
+impl Evidence {
+    /// Whether it is matched by counting from the program's start.
+    pub fn is_message(self) -> bool {
+        matches!(self, Self::CollectiveMessage | Self::Send | Self::Receive)
+    }
 }
 
 /// One process's part in one collective or message.
@@ -94,6 +102,9 @@ pub struct Arrivals {
     process: ProcessId,
     /// The process's rank in MPI, if the trace has its communicators.
     mpi_rank: Option<u32>,
+    /// Its MPI collectives are rows of `collectives` too.
+    has_mpi_numbers: bool,
+    has_pauses: bool,
 }
 
 impl Arrivals {
@@ -102,17 +113,16 @@ impl Arrivals {
         self.rows.clear();
         self.process = batch.process;
         self.mpi_rank = self.mpi_rank.or(batch.communicators.first().map(|communicator| communicator.rank));
+        self.has_pauses |= !batch.pauses.is_empty();
         for row in &batch.collectives {
+            self.has_mpi_numbers |= row.library == Library::Mpi;
             let has_peers = row.operation != Operation::Create && row.member.is_none_or(|(_, size)| size > 1);
             if has_peers && let Some((sequence, (start_ns, end_ns))) = row.sequence.zip(row.active_ns()) {
                 self.rows.push(Arrival {
                     series: SeriesId::new(&row.communicator, Order::Numbered),
                     process: self.process,
                     device: row.on_device.as_ref().map(|(device, ..)| places.device(device)),
-                    evidence: match row.library {
-                        Library::Mpi => Evidence::MpiCollective,
-                        _ => Evidence::Collective,
-                    },
+                    evidence: Evidence::Collective,
                     position: sequence as i64,
                     start_ns,
                     end_ns,
@@ -124,8 +134,6 @@ impl Arrivals {
             self.rows.extend(self.of_message(message, rank));
         }
         self.seen.extend(self.rows.iter().map(|row| (row.device, row.evidence)));
-        // These are seen, but most runs have each as a row of `messages` too, which tells more.
-        self.rows.retain(|row| row.evidence != Evidence::MpiCollective || process.kept_from_ns.is_some());
     }
 
     fn of_message(&self, message: &Message, rank: Option<u32>) -> Option<Arrival> {
@@ -136,6 +144,10 @@ impl Arrivals {
             Operation::Free => return None,
             Operation::Send => (route(rank?, peer?), Evidence::Send),
             Operation::Receive => (route(peer?, rank?), Evidence::Receive),
+            // Numbers match a blocking collective whatever a pause or a window has left out.
+            _ if self.has_mpi_numbers && message.wait.is_none() && *operation != Operation::Create => {
+                return None;
+            }
             _ => {
                 (SeriesId::new((communicator, operation.name()), Order::Counted), Evidence::CollectiveMessage)
             }
@@ -156,13 +168,12 @@ impl Arrivals {
         &mut self,
         series: SeriesId,
         device: Option<DeviceId>,
-        is_mpi: bool,
+        evidence: Evidence,
         times_ns: [i64; 2],
     ) {
         let [start_ns, end_ns] = times_ns;
-        let evidence = if is_mpi { Evidence::MpiCallName } else { Evidence::Name };
         // Where the messages are known, the spans of their calls would count them again.
-        if !(is_mpi && self.mpi_rank.is_some()) {
+        if evidence != Evidence::MpiCallName || self.mpi_rank.is_none() {
             self.seen.insert((device, evidence));
             let process = self.process;
             self.rows.push(Arrival {
@@ -184,18 +195,14 @@ impl Arrivals {
         devices: &[Device],
         places: &Places,
     ) -> Vec<Participant> {
-        // MPI's messages are matched by counting them, which works only where the first are there.
-        let is_whole = process.kept_from_ns.is_none();
         let uses_devices = self.seen.iter().any(|(device, _)| device.is_some());
         let has_numbered_kernels =
             self.seen.iter().any(|(device, evidence)| device.is_some() && *evidence == Evidence::Collective);
         let counts = |(device, evidence): &(Option<DeviceId>, Evidence)| match evidence {
             _ if device.is_some() != uses_devices => false,
-            Evidence::Collective => true,
-            Evidence::MpiCollective => !is_whole,
-            Evidence::CollectiveMessage | Evidence::Send | Evidence::Receive => is_whole,
             Evidence::Name => !has_numbered_kernels,
             Evidence::MpiCallName => self.mpi_rank.is_none(),
+            _ => true,
         };
         let chosen: Vec<_> = self.seen.iter().copied().filter(counts).collect();
         let participant = |chosen: &[(Option<DeviceId>, Evidence)]| {
@@ -208,6 +215,8 @@ impl Arrivals {
                 rank: self.mpi_rank.or(process.rank),
                 device: device.map(|device| (device, places.device_text(device).into())),
                 evidence: chosen.iter().map(|(_, evidence)| *evidence).collect(),
+                has_window: process.kept_from_ns.is_some(),
+                has_pauses: self.has_pauses,
                 unhidden_ns: own.map_or(0, |device| device.unhidden_communication_ns),
             }
         };

@@ -168,6 +168,8 @@ impl<'a> Matcher<'a> {
     fn match_messages(&mut self, parts: &List<Part>, queues: &mut [&mut Queue]) -> io::Result<()> {
         while let [sends, receives] = queues
             && sends.len.min(receives.len) > 0
+            // If a pause has hidden one end, each later send would be paired with the wrong receive.
+            && (sends.len == receives.len || !self.members.has_pauses)
         {
             self.waits.add_message(sends.pop(parts)?, receives.pop(parts)?)?;
         }
@@ -202,6 +204,10 @@ impl<'a> Matcher<'a> {
             (
                 !self.members.has_own_ranks,
                 "the trace does not give each device a rank of its own, so they are numbered in order",
+            ),
+            (
+                self.members.lacks_first_messages,
+                "the oldest events were dropped, so sends, receives and non-blocking collectives are not matched",
             ),
             (self.guesses_groups, "the trace does not name the groups, so all ranks are taken for one"),
             (

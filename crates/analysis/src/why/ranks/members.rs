@@ -17,6 +17,9 @@ pub struct Participant {
     pub device: Option<(DeviceId, String)>,
     /// The kinds of its arrivals that count.
     pub evidence: Vec<Evidence>,
+    /// Its oldest events were dropped.
+    pub has_window: bool,
+    pub has_pauses: bool,
     pub unhidden_ns: i64,
 }
 
@@ -41,6 +44,9 @@ pub struct Seat {
 pub struct Members {
     pub list: Vec<Member>,
     pub has_own_ranks: bool,
+    /// Some member has messages, and has lost its first ones to a window. No member's can be matched then.
+    pub lacks_first_messages: bool,
+    pub has_pauses: bool,
     seats: FxHashMap<(ProcessId, Option<DeviceId>), (Seat, Vec<Evidence>)>,
 }
 
@@ -61,7 +67,15 @@ impl Members {
         let groups: Vec<_> = participants.chunk_by(Participant::is_followed_by).collect();
         let ranks: BTreeSet<_> = groups.iter().filter_map(|group| group[0].rank).collect();
         let has_own_ranks = ranks.len() == groups.len();
-        let mut members = Self { list: Vec::new(), has_own_ranks, seats: FxHashMap::default() };
+        let mut members = Self {
+            list: Vec::new(),
+            has_own_ranks,
+            lacks_first_messages: participants.iter().any(|participant| {
+                participant.has_window && participant.evidence.iter().any(|kind| kind.is_message())
+            }),
+            has_pauses: participants.iter().any(|participant| participant.has_pauses),
+            seats: FxHashMap::default(),
+        };
         for (member, group) in groups.into_iter().enumerate() {
             for (attempt, participant) in group.iter().enumerate() {
                 let key = (participant.process, participant.device.as_ref().map(|(name, _)| *name));
@@ -81,6 +95,7 @@ impl Members {
     /// `None` if the arrival is of a kind that does not count for its process.
     pub fn seat_of(&self, arrival: &Arrival) -> Option<Seat> {
         let (seat, evidence) = self.seats.get(&(arrival.process, arrival.device))?;
-        evidence.contains(&arrival.evidence).then_some(*seat)
+        let can_be_matched = !(self.lacks_first_messages && arrival.evidence.is_message());
+        (can_be_matched && evidence.contains(&arrival.evidence)).then_some(*seat)
     }
 }

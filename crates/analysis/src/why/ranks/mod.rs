@@ -14,7 +14,7 @@ use std::io;
 use lanescope_spill::Sorter;
 use lanescope_trace::ProcessId;
 
-pub use self::arrivals::{Arrival, Arrivals, SeriesId};
+pub use self::arrivals::{Arrival, Arrivals, Evidence, SeriesId};
 use self::matching::Matcher;
 use self::members::Members;
 pub use self::members::Participant;
