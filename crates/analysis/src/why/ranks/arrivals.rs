@@ -223,3 +223,21 @@ impl Arrivals {
         chosen.chunk_by(|one, next| one.0 == next.0).map(participant).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_from_a_graph_counts_beside_the_numbered_ones() {
+        let mut places = Places::default();
+        let device = Some(places.device("0"));
+        let mut arrivals = Arrivals::default();
+        arrivals.seen.insert((device, Evidence::Collective));
+        for evidence in [Evidence::Name, Evidence::ReplayedKernel] {
+            arrivals.add_named(SeriesId::named("ncclDevKernel_AllReduce"), device, evidence, [0, 1]);
+        }
+        let participants = arrivals.into_participants(&Process::default(), &[], &places);
+        assert!(participants[0].evidence == [Evidence::Collective, Evidence::ReplayedKernel]);
+    }
+}
