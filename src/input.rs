@@ -2,17 +2,43 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use lanescope_analysis::clocks;
+use lanescope_import::archive::Archive;
+use lanescope_launch::cache;
 use lanescope_launch::salvage::salvage;
 use lanescope_trace::{Error, Progress, Trace};
 
 use crate::ui;
 
 pub fn open(path: &Path) -> Result<Trace> {
-    fit_clocks(glance(path)?, path, |trace| {
+    match Archive::at(path) {
+        Some(archive) => open_archive(&archive, path),
+        None => with_fitted_clocks(glance(path)?, path),
+    }
+}
+
+fn with_fitted_clocks(trace: Trace, path: &Path) -> Result<Trace> {
+    fit_clocks(trace, path, |trace| {
         Ok(vec![ui::with_progress(trace, || clocks::find_ties(trace, trace.processes().len()))?])
     })
+}
+
+fn open_archive(archive: &Archive, path: &Path) -> Result<Trace> {
+    let cache = cache::on_disk("archives").next().context(
+        "there is no private folder to unpack the archive into\n  fix: set XDG_CACHE_HOME to a folder of your own",
+    )?;
+    let progress = Progress::default();
+    let size_bytes = lanescope_import::size_on_disk(path);
+    let unpacked = ui::with_progress_of(&progress, size_bytes, || archive.unpack(&cache, &progress))?;
+    let trace = match Trace::open_run(&unpacked.content) {
+        Err(Error::NotARun(_)) => import(&unpacked.content).map_err(|error| unpacked.explain(error))?,
+        opened => with_fitted_clocks(opened?, &unpacked.content)?,
+    };
+    let trace = trace.with_losses(&unpacked.losses);
+    // A run's files are read on each pass over it, so they stay locked in the cache until this process ends.
+    std::mem::forget(unpacked);
+    Ok(trace)
 }
 
 /// A run of several hosts is read once to fit their clocks, unless it has kept the fits.
@@ -29,18 +55,21 @@ pub fn fit_clocks(
 
 /// Whatever dead processes of the run left on this host is saved into it first.
 pub fn glance(path: &Path) -> Result<Trace> {
+    if path.exists() && !path.is_dir() {
+        return Ok(import(path)?);
+    }
     salvage(path);
     match Trace::open_run(path) {
-        Err(Error::NotARun(_)) => import(path),
+        Err(Error::NotARun(_)) => Ok(import(path)?),
         opened => Ok(opened?),
     }
 }
 
-fn import(path: &Path) -> Result<Trace> {
+fn import(path: &Path) -> lanescope_import::Result<Trace> {
     let progress = Progress::default();
-    Ok(ui::with_progress_of(&progress, lanescope_import::size_on_disk(path), || {
+    ui::with_progress_of(&progress, lanescope_import::size_on_disk(path), || {
         lanescope_import::open(path, &progress)
-    })?)
+    })
 }
 
 /// For the verbs whose output does not list the losses. Call after reading, when the damage is known too.

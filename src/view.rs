@@ -126,14 +126,7 @@ fn key_of(path: &Path) -> Result<Key> {
 }
 
 fn cache_folders() -> impl Iterator<Item = PathBuf> {
-    use lanescope_launch::cache::{folders, prepare};
-    // What is in memory does not suit a file of this size.
-    let in_memory: Vec<PathBuf> =
-        std::env::var_os("XDG_RUNTIME_DIR").map(Into::into).into_iter().chain(["/dev/shm".into()]).collect();
-    let on_disk = folders().filter(move |folder| !in_memory.iter().any(|it| folder.parent() == Some(it)));
-    on_disk
-        .filter_map(|folder| prepare(&folder).ok().map(|()| folder.join("views")))
-        .filter(|it| prepare(it).is_ok())
+    lanescope_launch::cache::on_disk("views")
 }
 
 /// A home folder's quota is often small, so each of the others is tried too.

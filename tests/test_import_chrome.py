@@ -110,6 +110,10 @@ def with_ids_as_strings(text):
     [
         gzip.compress,
         with_ids_as_strings,
+        lambda text: json.dumps(
+            json.loads(text, parse_int=lambda it: float(it) if len(it) < 9 else int(it))
+        ).encode(),
+        lambda text: text.replace(b"\n", b"\r"),
         lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
         lambda text: json.dumps(json.loads(text), indent=2, sort_keys=True).encode(),
         lambda text: text.replace(b'"bytes": 4', b'"bytes": 4, "bandwidth": inf, "path": "C:\\dir\t\xff"'),
@@ -233,6 +237,45 @@ def test_an_end_with_a_name_ends_that_span(trace):
     assert run.column("SELECT count FROM losses") == [1]
 
 
+def edges(*intervals, id=lambda index: 0):
+    """An async begin and end for each interval, one interval after the other."""
+    return [
+        dict(ph=phase, cat="Source", name="Source", id=id(index), pid=5, tid=5, ts=time)
+        for index, interval in enumerate(intervals)
+        for phase, time in zip("be", interval)
+    ]
+
+
+def marker_total(run):
+    (marker,) = run.report()["markers"]
+    return marker["total_ns"]
+
+
+@pytest.mark.parametrize("order", [list, reversed, lambda events: sorted(events, key=lambda it: it["ts"])])
+def test_async_spans_nest_within_their_id_and_run_beside_other_ids(trace, order):
+    intervals = (20, 80), (10, 90), (0, 100)
+    nested = trace(list(order(edges(*intervals))))
+    assert marker_total(nested) == 100_000
+    assert nested.column("SELECT self_ns FROM spans ORDER BY start_ns") == [20_000, 20_000, 60_000]
+    assert marker_total(trace(list(order(edges(*intervals, id=hex))))) == 240_000
+
+
+def test_spans_of_one_name_that_half_overlap_are_no_recursion(trace):
+    assert marker_total(trace([event("", "request", start, 10) for start in (0, 5)])) == 20_000
+
+
+def test_an_end_finds_its_begin_among_many_that_are_open(trace):
+    events = [dict(ph="b", name=f"n{index}", id=1, ts=index) for index in range(1000)]
+    events += [{**begin, "ph": "e", "ts": begin["ts"] + 5000} for begin in events]
+    assert trace(events).column("SELECT DISTINCT end_ns - start_ns FROM spans") == [5_000_000]
+
+
+def test_deep_recursion_keeps_its_self_times(trace):
+    depth = 20_000
+    run = trace([event("cpu_op", "f", level, 2 * (depth - level)) for level in range(depth)])
+    assert run.rows("SELECT max(depth), sum(self_ns) FROM spans") == [(depth - 1, 2000 * depth)]
+
+
 def test_random_damage_never_crashes(trace):
     chance = random.Random(1)
     for _ in range(150):
@@ -251,7 +294,7 @@ def test_limits_and_unknown_files(trace):
 
     assert "limit of 128" in refusal(b'[{"args":' + b"[" * 10_000)
     assert "limit of 16 MiB" in refusal([event("a", "x" * (17 << 20), 0, 1)])
-    for content in (b"", b"a,b\n1,2\n", {"rate": 3}, [1, 2]):
+    for content in (b"a,b\n1,2\n", {"rate": 3}, [1, 2]):
         assert "PyTorch profiler or Chrome JSON" in refusal(content)
     run = trace([event("a", "é" * 40_000, 0, 1)])
     assert (run.value("SELECT length(name) FROM spans"), run.losses()) == (

@@ -87,11 +87,47 @@ def test_an_export_fills_the_tables(tmp_path, pack):
     assert [path.name for path in tmp_path.iterdir()] == ["report.sqlite"]
 
 
-def test_graphs_without_their_kernels_are_reported(tmp_path):
-    run = write(
-        tmp_path / "r.sqlite", **TABLES, CUPTI_ACTIVITY_KIND_GRAPH_TRACE=["start, end", (1, 2), (3, 4)]
-    )
+def launches(*statuses):
+    """Of graphs, with the correlations from 20 on."""
+    rows = [(100 * (1 + n), 110 + 100 * n, THREAD, 20 + n, 4, status) for n, status in enumerate(statuses)]
+    return {
+        "StringIds": [
+            *TABLES["StringIds"],
+            (4, "cudaGraphLaunch_v10000"),
+            (5, "cudaDeviceSynchronize_v3020"),
+        ],
+        "CUPTI_ACTIVITY_KIND_RUNTIME": [
+            "start, end, globalTid, correlationId, nameId, returnValue",
+            *rows,
+            (900, 990, THREAD, 50, 5, 0),
+        ],
+    }
+
+
+def test_a_graph_that_was_timed_as_a_whole_is_one_op(tmp_path):
+    graphs = [f"{OP}, graphId", (120, 180, 0, 7, 20, global_id(5), 2), (220, 280, 0, 7, 21, global_id(5), 2)]
+    run = write(tmp_path / "r.sqlite", **launches(0, 0), CUPTI_ACTIVITY_KIND_GRAPH_TRACE=graphs)
+    assert run.rows("SELECT name, launch_ns FROM device_ops") == [
+        ("CUDA graph 2", 100),
+        ("CUDA graph 2", 200),
+    ]
     assert run.rows("SELECT count, fix FROM losses") == [(2, "record with --cuda-graph-trace=node")]
+
+
+def test_a_launch_with_no_op_is_a_loss_unless_it_failed(tmp_path):
+    run = write(tmp_path / "r.sqlite", **launches(0, 9, 0))
+    assert run.rows("SELECT code, count FROM losses") == [("device_ops_missing", 2)]
+
+
+def test_nsights_warnings_and_errors_are_kept_whatever_they_say(tmp_path):
+    routine = "No NVTX events collected. Does the process use NVTX?"
+    levels = [(1, "Events were dropped."), (2, "a"), (2, "a"), (3, "b"), (4, "c"), (2, routine)]
+    run = write(tmp_path / "r.sqlite", **TABLES, DIAGNOSTIC_EVENT=["severity, text", *levels])
+    assert run.rows("SELECT severity, substr(reason, 33), count FROM losses ORDER BY 1, 2") == [
+        ("error", "a", 2),
+        ("error", "b", 1),
+        ("info", routine, 1),
+    ]
 
 
 def test_a_cut_export_gives_what_it_holds(tmp_path):

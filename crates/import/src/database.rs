@@ -8,9 +8,11 @@ use std::path::Path;
 
 use lanescope_trace::text;
 use rusqlite::limits::Limit;
+use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags, Statement};
 
 use crate::json::MAX_VALUE_LEN;
+use crate::number;
 
 pub struct Database {
     connection: Connection,
@@ -24,12 +26,19 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
-    fn value(&self, column: &str) -> Option<rusqlite::types::ValueRef<'_>> {
+    fn value(&self, column: &str) -> Option<ValueRef<'_>> {
         self.row.get_ref(self.columns.iter().position(|name| name == column)?).ok()
     }
 
     pub fn number<T: TryFrom<i64>>(&self, column: &str) -> Option<T> {
-        self.value(column)?.as_i64().ok()?.try_into().ok()
+        let integer = match self.value(column)? {
+            ValueRef::Integer(integer) => integer,
+            // pandas writes a column of integers that has gaps as floats.
+            ValueRef::Real(real) if real.fract() == 0.0 => real as i64,
+            ValueRef::Text(text) => number::parse(str::from_utf8(text).ok()?)?,
+            _ => return None,
+        };
+        integer.try_into().ok()
     }
 
     pub fn text(&self, column: &str) -> Option<String> {

@@ -8,9 +8,8 @@ use lanescope_trace::{Device, KernelShape, LossCode, OpKind, Process, Site, Span
 use crate::MAX_TIME_NS;
 use crate::store::{Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, Store, What};
 
-/// Of all jobs together.
-const MAX_THREADS: usize = 1 << 19;
-const MAX_PROCESSES: usize = 1 << 16;
+/// The most processes that one database may have. The records of further ones are counted as lost.
+const MAX_PROCESSES: usize = 1 << 20;
 
 /// Those of one database, by its ids for them.
 #[derive(Default)]
@@ -89,6 +88,8 @@ pub struct Job {
     used_devices: BTreeMap<String, Name>,
     /// By tid. All ops share one.
     lanes: BTreeMap<Option<u32>, Lane>,
+    /// Launches that returned an error, and so rightly have no op.
+    pub failed_launches: u64,
     pub damaged: u64,
     without_lane: u64,
 }
@@ -142,6 +143,11 @@ impl Job {
         self.lane(tid, store).map_or(Ok(()), |lane| store.add_event(lane, event))
     }
 
+    /// For a detached span that nests with the others of its chain: see [`Store::add_chained`].
+    pub fn add_chained(&mut self, tid: u32, chain: u64, event: Event, store: &mut Store) -> io::Result<()> {
+        self.lane(Some(tid), store).map_or(Ok(()), |lane| store.add_chained(lane, chain, event))
+    }
+
     /// Takes a row that one of our exports carried for this process, as JSON.
     pub fn carry(&mut self, json: &str, store: &mut Store) -> io::Result<()> {
         self.lane(None, store).map_or(Ok(()), |lane| store.carry(lane, json))
@@ -155,7 +161,7 @@ impl Job {
     }
 
     fn lane(&mut self, tid: Option<u32>, store: &mut Store) -> Option<Lane> {
-        if store.lane_count() >= MAX_THREADS && !self.lanes.contains_key(&tid) {
+        if store.is_full_of_lanes() && !self.lanes.contains_key(&tid) {
             self.without_lane += 1;
             return None;
         }
@@ -190,6 +196,7 @@ impl Job {
             lanes: self.lanes.into_values().collect(),
             base_ns: self.base_ns,
             borrows_base: false,
+            failed_launches: self.failed_launches,
         })
     }
 }

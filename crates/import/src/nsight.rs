@@ -14,12 +14,13 @@ use crate::{MAX_TIME_NS, Stop};
 const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
 const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
 const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
+/// Nsight's default is to time each launch of a graph as a whole.
+const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
 /// Of CUDA's runtime and its driver alike.
 const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
 /// Tables of events that we only count, with what to do about each.
-const UNREAD: [(&str, &str); 9] = [
-    ("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", "record with --cuda-graph-trace=node"),
+const UNREAD: [(&str, &str); 8] = [
     ("MPI_COLLECTIVES_EVENTS", ""),
     ("MPI_P2P_EVENTS", ""),
     ("MPI_OTHER_EVENTS", ""),
@@ -29,7 +30,10 @@ const UNREAD: [(&str, &str); 9] = [
     ("CUDA_UM_GPU_PAGE_FAULT_EVENTS", ""),
     ("MPI_START_WAIT_EVENTS", ""),
 ];
-const MAX_DOMAINS: usize = 1 << 12;
+
+/// `severity` in `DIAGNOSTIC_EVENT`. The other levels only inform.
+const WARNING: u8 = 2;
+const ERROR: u8 = 3;
 
 /// `eventType` in `NVTX_EVENTS`.
 const MARK: u32 = 34;
@@ -111,8 +115,34 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
             fix,
         );
     }
+    let reason =
+        format!("{file_name}: graphs were timed as a whole, so each is one op, and its gaps count as busy");
+    store.lose(
+        LossCode::DeviceOpsInexact,
+        reason,
+        database.count(GRAPHS),
+        "record with --cuda-graph-trace=node",
+    );
+    report_diagnostics(file_name, database, store)?;
     store.lose_rest_if(database.is_damaged(), file_name);
     Ok(true)
+}
+
+/// Keeps Nsight's own warnings and errors, which are the only sign that it dropped events.
+fn report_diagnostics(file_name: &str, database: &Database, store: &mut Store) -> io::Result<()> {
+    database.each_row("DIAGNOSTIC_EVENT", |row| {
+        let Some(severity @ (WARNING | ERROR)) = row.number("severity") else { return Ok(()) };
+        let text = row.text("text").unwrap_or_default();
+        // Nsight says these of nearly every recording: of each API that a process did not use, and of its
+        // own view of the scheduler, which we do not read.
+        let is_routine = severity == WARNING
+            && (text.contains("Does the process use")
+                || text.starts_with("Scheduling information is absent"));
+        let code = if is_routine { LossCode::WriterRemark } else { LossCode::WriterLostData };
+        let text = text.trim_end().trim_end_matches('.');
+        store.lose(code, format!("{file_name}: Nsight Systems warns: {text}"), 1, "");
+        Ok(())
+    })
 }
 
 impl Reader<'_, '_> {
@@ -158,7 +188,7 @@ impl Reader<'_, '_> {
 
     fn read_ops(&mut self) -> io::Result<()> {
         let (database, strings) = (self.database, self.strings);
-        [KERNELS, COPIES, FILLS].into_iter().try_for_each(|table| {
+        [KERNELS, GRAPHS, COPIES, FILLS].into_iter().try_for_each(|table| {
             database.each_row(table, |row| {
                 self.add(row, row.number("end"), |job, store| {
                     let device = job.device(&row.number::<u32>("deviceId")?.to_string(), store);
@@ -172,6 +202,11 @@ impl Reader<'_, '_> {
                                 name: name_of(name, strings, store),
                                 shape: shape(row),
                             }
+                        }
+                        GRAPHS => {
+                            let name = format!("CUDA graph {}", row.number::<u64>("graphId").unwrap_or(0));
+                            let name = store.name(Site::named(&name));
+                            Record::Kernel { device, stream, name, shape: shape(row) }
                         }
                         COPIES => Record::Copy {
                             device,
@@ -190,11 +225,11 @@ impl Reader<'_, '_> {
         let (database, strings) = (self.database, self.strings);
         [CUDA_CALLS].into_iter().chain(OTHER_CALLS).try_for_each(|table| {
             database.each_row(table, |row| {
-                self.add(row, row.number("end"), |_, store| {
-                    Some(Record::Call {
-                        tid: GlobalId::of(row).tid(),
-                        name: name_of(row.number("nameId"), strings, store),
-                    })
+                self.add(row, row.number("end"), |job, store| {
+                    let name = name_of(row.number("nameId"), strings, store);
+                    let has_failed = row.number::<i64>("returnValue").is_some_and(|status| status != 0);
+                    job.failed_launches += u64::from(has_failed && store.is_launch(name));
+                    Some(Record::Call { tid: GlobalId::of(row).tid(), name })
                 })
             })
         })
@@ -204,10 +239,10 @@ impl Reader<'_, '_> {
         let (database, strings) = (self.database, self.strings);
         let text = |row: &Row| row.text("text").or_else(|| strings.text(row.number("textId"), "value"));
         let domain_of = |row: &Row| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
-        let mut domains = BTreeMap::<_, Box<str>>::new();
+        let mut domains = BTreeMap::<_, Name>::new();
         database.each_row("NVTX_EVENTS", |row| {
-            if row.number("eventType") == Some(DOMAIN_CREATE) && domains.len() < MAX_DOMAINS {
-                domains.extend(text(row).map(|name| (domain_of(row), name.into())));
+            if row.number("eventType") == Some(DOMAIN_CREATE) {
+                domains.extend(text(row).map(|name| (domain_of(row), self.store.name(Site::named(&name)))));
             }
             self.last_ns =
                 self.last_ns.max(row.number("end").or_else(|| row.number("start")).unwrap_or(i64::MIN));
@@ -224,7 +259,7 @@ impl Reader<'_, '_> {
                 }
             };
             self.add(row, end_ns.or(Some(self.last_ns)), |_, store| {
-                let domain = domains.get(&domain_of(row)).cloned();
+                let domain = domains.get(&domain_of(row)).map(|name| store.text(*name).into());
                 let name =
                     store.name(Site { domain, ..Site::named(without_ids(&text(row).unwrap_or_default())) });
                 let (detached, unfinished) = (kind == START_END_RANGE, end_ns.is_none());

@@ -6,8 +6,8 @@ use lanescope_trace::LossCode;
 
 use crate::store::{Store, What};
 
+/// The most slices that may be open at once on one track. Further ones are counted as lost.
 pub const MAX_OPEN: usize = 1 << 18;
-const MAX_SEARCHED: usize = 256;
 pub const NO_TIME: Reason = Reason::new(LossCode::BadTimes, "events have no usable time, and were skipped");
 pub const NOT_READ: Reason =
     Reason::new(LossCode::NotRead, "samples, objects and other such events are not read");
@@ -47,7 +47,7 @@ impl Skipped {
 
 /// The slice that an end belongs to: the latest of its name, or else the latest.
 pub fn take_ended<T>(open: &mut Vec<T>, is_named: impl Fn(&T) -> bool) -> Option<T> {
-    let later = open.iter().rev().take(MAX_SEARCHED).position(is_named).unwrap_or(0);
+    let later = open.iter().rev().position(is_named).unwrap_or(0);
     Some(open.remove(open.len().checked_sub(1 + later)?))
 }
 

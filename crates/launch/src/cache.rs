@@ -21,6 +21,16 @@ pub fn folders() -> impl Iterator<Item = PathBuf> {
         .filter(|path| path.is_absolute())
 }
 
+/// The subfolder `name` of each usable folder, for files that are too large to keep in memory.
+pub fn on_disk(name: &str) -> impl Iterator<Item = PathBuf> {
+    let in_memory: Vec<PathBuf> =
+        std::env::var_os("XDG_RUNTIME_DIR").map(Into::into).into_iter().chain(["/dev/shm".into()]).collect();
+    folders()
+        .filter(move |folder| !in_memory.iter().any(|it| folder.parent() == Some(it)))
+        .filter_map(move |folder| prepare(&folder).ok().map(|()| folder.join(name)))
+        .filter(|subfolder| prepare(subfolder).is_ok())
+}
+
 /// Makes it if it is missing, and refuses one that is not private.
 pub fn prepare(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;

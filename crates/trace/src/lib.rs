@@ -104,6 +104,14 @@ impl Trace {
         trace
     }
 
+    /// Adds losses that its opener knows of. Call it before the trace is cloned.
+    pub fn with_losses(mut self, losses: &[Loss]) -> Self {
+        self.remember(losses);
+        let contents = Arc::get_mut(&mut self.contents).expect("a trace that has no clones");
+        contents.losses.extend_from_slice(losses);
+        self
+    }
+
     fn remember(&self, losses: &[Loss]) {
         let worth_a_warning = losses.iter().filter(|loss| loss.severity() > Severity::Info);
         self.add_loss_reasons(worth_a_warning.map(|loss| loss.reason.clone()));

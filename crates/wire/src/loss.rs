@@ -144,6 +144,8 @@ loss_codes! {
     BarriersUntimed = "barriers_untimed", Info;
     /// Another profiler could not start, because of the recording.
     OtherToolRefused = "other_tool_refused", Warning;
+    /// The tool that wrote the trace made a routine remark, which suggests no loss.
+    WriterRemark = "writer_remark", Info;
 }
 
 impl LossCode {

@@ -6,9 +6,9 @@ use lanescope_trace::{KernelShape, OpKind, SpanKind};
 use serde::Deserialize;
 
 use crate::json::Scalar;
-use crate::store::DIRECTIONS;
+use crate::number;
 
-type Field<'a> = Option<Scalar<'a>>;
+pub type Field<'a> = Option<Scalar<'a>>;
 
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'a")]
@@ -22,6 +22,7 @@ pub struct Record<'a> {
     pub dur: Field<'a>,
     #[serde(alias = "id2")]
     pub id: Field<'a>,
+    pub scope: Field<'a>,
     pub args: Option<Arguments<'a>>,
 }
 
@@ -45,7 +46,9 @@ pub struct Arguments<'a> {
     #[serde(rename = "sycl queue")]
     pub sycl_queue: Field<'a>,
     pub bytes: Field<'a>,
-    direction: Field<'a>,
+    /// MTIA's word for a copy's bytes.
+    pub size: Field<'a>,
+    pub direction: Field<'a>,
     grid: Field<'a>,
     block: Field<'a>,
     #[serde(alias = "registers per thread")]
@@ -74,6 +77,10 @@ pub fn text(field: Field<'_>) -> Cow<'_, str> {
     field.map(Scalar::text).unwrap_or_default()
 }
 
+pub fn id(field: Field<'_>) -> Cow<'_, str> {
+    field.map(Scalar::id).unwrap_or_default()
+}
+
 #[derive(Clone, Copy)]
 pub enum Meaning {
     Span(SpanKind),
@@ -84,7 +91,7 @@ pub enum Meaning {
 
 impl Arguments<'_> {
     /// Also returns whether only Kineto writes such an event.
-    pub fn meaning(&self, category: &str) -> (Meaning, bool) {
+    pub fn meaning(&self, category: &str, name: &str) -> (Meaning, bool) {
         use Meaning::{Op, Redundant, Span};
         let is_on_device = self.device.or(self.stream).or(self.sycl_queue).is_some();
         match category {
@@ -92,12 +99,17 @@ impl Arguments<'_> {
             "user_annotation" => (Span(SpanKind::Marker), true),
             "python_function" => (Span(SpanKind::Python), true),
             "cuda_runtime" | "cuda_driver" | "xpu_runtime" | "xpu_driver" => (Span(SpanKind::Api), true),
+            "mtia_runtime" | "privateuse1_runtime" | "privateuse1_driver" => (Span(SpanKind::Api), true),
+            // Like `cuda_sync`, these say what a stream waited for, and are no work.
+            "mtia_ccp_events" if matches!(name, "event_record" | "event_wait") => (Redundant, true),
+            "mtia_ccp_events" if name == "dma_request" => (Op(OpKind::Copy), true),
+            "mtia_ccp_events" | "gpu_op" => (Op(OpKind::Kernel), true),
             "Runtime" if self.correlation.is_some() => (Span(SpanKind::Api), true),
-            "Kernel" if is_on_device => (Op(OpKind::Kernel), true),
-            "gpu_memcpy" | "Memcpy" if is_on_device => (Op(OpKind::Copy), true),
-            "gpu_memset" | "Memset" if is_on_device => (Op(OpKind::Fill), true),
+            "Kernel" => (Op(OpKind::Kernel), true),
+            "gpu_memcpy" | "Memcpy" => (Op(OpKind::Copy), true),
+            "gpu_memset" | "Memset" => (Op(OpKind::Fill), true),
             "cuda_sync" | "gpu_user_annotation" => (Redundant, true),
-            "kernel" if is_on_device => (Op(OpKind::Kernel), self.external_id.is_some()),
+            "kernel" => (Op(OpKind::Kernel), self.external_id.is_some()),
             "copy" if is_on_device => (Op(OpKind::Copy), false),
             "fill" if is_on_device => (Op(OpKind::Fill), false),
             "barrier" if is_on_device => (Op(OpKind::Barrier), false),
@@ -107,14 +119,6 @@ impl Arguments<'_> {
             "operator" => (Span(SpanKind::Operator), false),
             _ => (Span(SpanKind::Marker), false),
         }
-    }
-
-    /// Kineto has it in the copy's name.
-    pub fn direction(&self, name: &str) -> u8 {
-        let (given, name) = (text(self.direction), name.replace('2', "to"));
-        let position = DIRECTIONS.iter().position(|direction| given == *direction);
-        let position = position.or_else(|| DIRECTIONS.iter().position(|direction| name.contains(direction)));
-        position.unwrap_or(DIRECTIONS.len() - 1) as u8
     }
 
     pub fn shape(&self) -> Option<KernelShape> {
@@ -130,6 +134,6 @@ impl Arguments<'_> {
 
 /// From `[8, 1, 1]` or `8x1x1`.
 pub fn dimensions(text: &str) -> [u32; 3] {
-    let mut numbers = text.split(|it: char| !it.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+    let mut numbers = text.split(|it: char| !it.is_ascii_digit() && it != '.').filter_map(number::parse);
     numbers.next().map_or([0; 3], |x| [x, numbers.next().unwrap_or(1), numbers.next().unwrap_or(1)])
 }

@@ -1,9 +1,12 @@
-//! Chrome's trace event JSON, with the dialects of the PyTorch profiler (Kineto), viztracer and our own
-//! export. This file walks the document; the keys around `traceEvents` may come before or after it.
+//! Chrome's trace event JSON, as the PyTorch profiler (Kineto), viztracer, our own export and the tools in `dialect`
+//! write it. This file walks the document; the keys around `traceEvents` may come before or after it.
 
+mod dialect;
 mod event;
 mod events;
+mod labels;
 mod owners;
+mod pairs;
 mod reader;
 
 use std::io::BufRead;
@@ -14,34 +17,44 @@ use serde_json::Value;
 pub use self::event::dimensions;
 use self::owners::Header;
 use self::reader::Reader;
-use crate::Stop;
 use crate::json::Values;
 use crate::store::Store;
+use crate::{Stop, number};
 
-/// Returns false, having added nothing, if this is no such trace.
-pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<bool, Stop> {
-    let (mut values, mut reader) = (Values::new(input), Reader::new(store));
-    let mut header = Header { file_name: file_name.into(), ..Header::default() };
+/// Returns false, having added nothing, if this is no such trace. Both `inputs` are the same file, and the second is
+/// read only if metadata came after the events that it describes.
+pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Result<bool, Stop> {
+    let [input, again] = inputs;
+    let mut reader = Reader::new(store);
+    let Some(mut header) = read_document(input, &mut reader)? else { return Ok(false) };
+    if reader.restart_if_misread() {
+        header = read_document(again, &mut reader)?.unwrap_or(header);
+    }
+    let is_cut = header.is_cut;
+    reader.finish(Header { file_name: file_name.into(), ..header })?;
+    store.lose_rest_if(is_cut, file_name);
+    Ok(true)
+}
+
+/// Returns `None` if the document has no list of events.
+fn read_document(input: impl BufRead, reader: &mut Reader) -> Result<Option<Header>, Stop> {
+    let mut values = Values::new(input);
+    let mut header = Header::default();
     let mut has_events = false;
     if values.accept(b'[') {
-        events::read(&mut values, &mut reader)?;
+        events::read(&mut values, reader)?;
         has_events = reader.has_events();
     } else {
         values.members(|key, values| match key {
             "traceEvents" if values.accept(b'[') => {
                 has_events = true;
-                events::read(values, &mut reader)
+                events::read(values, reader)
             }
             _ => read_header(key, values, &mut header),
         })?;
     }
-    if has_events {
-        // Looking past the end also makes gzip check its sum.
-        let is_cut = values.peek().is_some() || values.is_cut();
-        reader.finish(Header { is_cut, ..header })?;
-        store.lose_rest_if(is_cut, file_name);
-    }
-    Ok(has_events)
+    // Looking past the end also makes gzip check its sum.
+    Ok(has_events.then(|| Header { is_cut: values.peek().is_some() || values.is_cut(), ..header }))
 }
 
 fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header) -> Result<(), Stop> {
@@ -55,17 +68,18 @@ fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header
         "baseTimeNanoseconds" => {
             header.base_ns = {
                 let base = values.parse()?.map(|it| text(&it)).unwrap_or_default();
-                base.parse().unwrap_or_else(|_| base.parse::<f64>().unwrap_or(0.0) as i64)
+                number::parse(&base).unwrap_or_else(|| base.parse::<f64>().unwrap_or(0.0) as i64)
             }
         }
         "distributedInfo" => {
-            header.rank = values.parse()?.and_then(|it: Value| text(&it["rank"]).parse().ok())
+            header.rank = values.parse()?.and_then(|it: Value| number::parse(&text(&it["rank"])))
         }
         "samples" => header.samples = values.count_items()?,
         "host_name" => header.host = values.parse()?.unwrap_or_default(),
         "deviceProperties" => {
             let devices: Vec<Properties> = values.parse()?.unwrap_or_default();
-            header.device_names = devices.into_iter().map(|it| (text(&it.id), it.name)).collect();
+            let label = |id: String| number::parse::<u32>(&id).map_or(id, |number| number.to_string());
+            header.device_names = devices.into_iter().map(|it| (label(text(&it.id)), it.name)).collect();
         }
         _ => values.skip()?,
     }

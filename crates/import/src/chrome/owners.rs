@@ -2,16 +2,13 @@
 //! device a pid of its own, and writes one process to a file, so there a rank is a process.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 
 use lanescope_trace::{Device, LossCode, Process, Thread};
-use rustc_hash::FxHashMap;
 
-use crate::MAX_REAL_ID;
-use crate::own_export::Origin;
+use super::dialect::Description;
+use super::labels::Labels;
 use crate::store::{Lane, Owner, Store};
-
-const MAX_ENTRIES: usize = 1 << 18;
-const MAX_LABEL_LEN: usize = 4096;
 
 /// What stands around the events.
 #[derive(Default)]
@@ -39,49 +36,16 @@ pub struct Use {
     pub device: Option<String>,
 }
 
+/// The tid of the track that holds the rows which our export carries for a pid. No thread has it.
+const CARRIER: u32 = u32::MAX;
+
 #[derive(Default)]
 pub struct Owners {
     pub is_kineto: bool,
-    made_up_ids: FxHashMap<String, u32>,
     tracks: BTreeMap<Track, Use>,
-    process_names: FxHashMap<u32, String>,
-    pub origins: FxHashMap<u32, Origin>,
-    thread_names: FxHashMap<(u32, u32), String>,
-}
-
-fn label(text: &str) -> &str {
-    &text[..text.floor_char_boundary(MAX_LABEL_LEN)]
 }
 
 impl Owners {
-    pub fn is_full(&self) -> bool {
-        self.made_up_ids.len() + self.tracks.len() + self.process_names.len() + self.thread_names.len()
-            > MAX_ENTRIES
-    }
-
-    pub fn id(&mut self, text: &str) -> u32 {
-        let text = if text.is_empty() { "0" } else { label(text) };
-        let known =
-            text.parse().ok().filter(|id| *id <= MAX_REAL_ID).or_else(|| self.made_up_ids.get(text).copied());
-        known.unwrap_or_else(|| {
-            let id = MAX_REAL_ID + 1 + self.made_up_ids.len() as u32;
-            *self.made_up_ids.entry(text.into()).or_insert(id)
-        })
-    }
-
-    pub fn name_process(&mut self, pid: u32, name: &str, origin: &str) {
-        self.origins.extend(Origin::parse(label(origin)).map(|origin| (pid, origin)));
-        self.process_names.insert(pid, label(name).into());
-    }
-
-    pub fn name_thread(&mut self, pid: u32, tid: u32, name: &str) {
-        self.thread_names.insert((pid, tid), label(name).into());
-    }
-
-    pub fn thread_name(&self, pid: u32, tid: u32) -> Option<&str> {
-        self.thread_names.get(&(pid, tid)).map(String::as_str)
-    }
-
     pub fn use_of(&mut self, track: Track, store: &mut Store) -> &mut Use {
         self.tracks.entry(track).or_insert_with(|| Use {
             lane: store.add_lane(track.tid),
@@ -91,7 +55,25 @@ impl Owners {
         })
     }
 
-    pub fn finish(self, header: &Header, store: &mut Store) {
+    /// Takes a row that one of our exports carried for the pid, as JSON.
+    pub fn carry(&mut self, pid: u32, json: &str, store: &mut Store) -> io::Result<()> {
+        let lane = self.use_of(Track { rank: None, pid, tid: CARRIER }, store).lane;
+        store.carry(lane, json)
+    }
+
+    /// Forgets all events, and keeps the carried rows.
+    pub fn with_only_carriers(mut self) -> Self {
+        self.tracks.retain(|track, _| track.tid == CARRIER);
+        Self { is_kineto: false, ..self }
+    }
+
+    pub fn finish(
+        self,
+        header: &Header,
+        labels: &Labels,
+        descriptions: &BTreeMap<u32, Description>,
+        store: &mut Store,
+    ) {
         let borrows_base = self.is_kineto && header.is_cut && header.base_ns == 0;
         let reason =
             "may have lost its baseTimeNanoseconds in the cut; another file's stands in, if any has one";
@@ -110,52 +92,56 @@ impl Owners {
             };
             groups.entry(key).or_default().push((track, used));
         }
-        let written_ids: FxHashMap<_, _> = self.made_up_ids.iter().map(|(text, id)| (*id, text)).collect();
         for ((rank, _), tracks) in groups {
-            let launchers: BTreeSet<_> =
-                tracks.iter().filter(|(_, it)| it.has_launches).map(|(it, _)| it.pid).collect();
-            if launchers.len() > 1 {
-                let reason =
-                    "has launches of several processes and no ranks, so ops may have the wrong launch";
-                store.lose(
-                    LossCode::DeviceOpsInexact,
-                    format!("{} {reason}", header.file_name),
-                    1,
-                    "give a folder with a file for each rank",
-                );
-            }
+            // MTIA puts some calls under the device's pid.
+            let device_pids: BTreeSet<_> =
+                tracks.iter().filter(|(_, used)| used.device.is_some()).map(|(track, _)| track.pid).collect();
+            let callers = tracks.iter().filter(|(_, used)| used.has_launches).map(|(track, _)| track.pid);
+            let launchers: BTreeSet<_> = callers.filter(|pid| !device_pids.contains(pid)).collect();
+            let reason = "has launches of several processes and no ranks, so ops may have the wrong launch";
+            store.lose(
+                LossCode::DeviceOpsInexact,
+                format!("{} {reason}", header.file_name),
+                (launchers.len() > 1).into(),
+                "give a folder with a file for each rank",
+            );
             let main = tracks.iter().max_by_key(|(_, used)| (used.has_launches, used.spans));
             let pid = main.filter(|(_, used)| used.spans > 0 || !self.is_kineto).map(|(track, _)| track.pid);
-            let command = pid.and_then(|pid| self.process_names.get(&pid).or(written_ids.get(&pid).copied()));
+            let description = pid.and_then(|pid| descriptions.get(&pid));
+
             let threads = tracks.iter().filter(|(_, used)| used.spans > 0).filter_map(|(track, _)| {
-                let name =
-                    self.thread_names.get(&(track.pid, track.tid)).or(written_ids.get(&track.tid).copied());
-                Some(Thread { tid: track.tid, name: name?.clone() })
+                let name = match description {
+                    Some(description) => {
+                        description.thread_names.get(&track.tid).filter(|it| !it.is_empty())?
+                    }
+                    None => labels.thread_name(track.pid, track.tid)?,
+                };
+                Some(Thread { tid: track.tid, name: name.into() })
             });
-            let devices: BTreeSet<_> = tracks.iter().flat_map(|(_, used)| &used.device).collect();
-            let devices = devices.into_iter().filter_map(|device| {
-                let name = header.device_names.get(device).filter(|name| !name.is_empty())?;
-                Some(Device { device: device.as_str().into(), name: name.clone() })
-            });
+            let used_devices: BTreeSet<_> = tracks.iter().flat_map(|(_, used)| &used.device).collect();
+            let devices = (header.device_names.iter())
+                .filter(|(device, name)| used_devices.contains(device) && !name.is_empty())
+                .chain(description.iter().flat_map(|description| &description.product_names))
+                .map(|(device, name)| Device { device: device.as_str().into(), name: name.clone() });
+            let command = pid.filter(|_| description.is_none()).and_then(|pid| labels.process_name(pid));
             let mut process = Process {
-                host: header.host.clone(),
+                host: description.map_or(&header.host, |description| &description.host).clone(),
                 pid: pid.unwrap_or(0),
-                rank,
-                command: command.unwrap_or(&header.file_name).clone(),
+                rank: rank.or(description.and_then(|description| description.rank)),
+                command: command.unwrap_or(&header.file_name).into(),
                 ..Process::default()
             };
-            if let Some(origin) = self.origins.get(&process.pid) {
+            if let Some(origin) = labels.origins.get(&process.pid) {
                 origin.restore(&mut process);
             }
             store.add_owner(Owner {
-                parent: None,
-                membership: None,
                 process,
                 threads: threads.collect(),
                 devices: devices.collect(),
                 lanes: tracks.iter().map(|(_, used)| used.lane).collect(),
                 base_ns: header.base_ns,
                 borrows_base,
+                ..Owner::default()
             });
         }
     }

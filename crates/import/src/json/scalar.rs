@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::number;
+
 #[derive(Clone, Copy, Deserialize)]
 pub struct Scalar<'a>(#[serde(borrow)] &'a RawValue);
 
@@ -17,30 +19,26 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    pub fn parse<T: std::str::FromStr>(self) -> Option<T> {
-        self.text().trim().parse().ok()
+    /// The text of an id. The number `5.0` gives `5`, while a string stays as it is.
+    pub fn id(self) -> Cow<'a, str> {
+        let raw = self.0.get();
+        let is_float = !raw.starts_with('"') && raw.bytes().any(|byte| !byte.is_ascii_digit());
+        let integer = is_float.then(|| number::parse::<i128>(raw)).flatten();
+        integer.map_or_else(|| self.text(), |integer| integer.to_string().into())
     }
 
-    /// Of microseconds. A double would round an epoch to a quarter of one.
+    pub fn parse<T: std::str::FromStr>(self) -> Option<T> {
+        number::parse(&self.text())
+    }
+
+    /// Of a time in microseconds.
     pub fn nanos(self) -> Option<i64> {
         micros_to_nanos(self.text().trim())
     }
 }
 
 fn micros_to_nanos(text: &str) -> Option<i64> {
-    let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
-    let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
-    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
-    let mut digits = whole.bytes().chain(fraction.bytes());
-    if whole.is_empty() || !digits.clone().all(|digit| digit.is_ascii_digit()) {
-        return None;
-    }
-    let Ok(kept) = usize::try_from(whole.len() as i64 + 3 + i64::from(exponent.parse::<i16>().ok()?)) else {
-        return Some(0);
-    };
-    let mut next_digit = || digits.next().map_or(0, |digit| i64::from(digit - b'0'));
-    let nanos = (0..kept).try_fold(0_i64, |nanos, _| nanos.checked_mul(10)?.checked_add(next_digit()))?;
-    Some(sign * nanos.checked_add((next_digit() >= 5).into())?)
+    number::scaled(text, 3)?.value.try_into().ok()
 }
 
 #[cfg(test)]

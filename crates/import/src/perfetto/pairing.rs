@@ -3,7 +3,7 @@
 use std::io;
 
 use lanescope_spill::Sorter;
-use lanescope_trace::{LossCode, Site, SpanKind};
+use lanescope_trace::{LossCode, Site, SpanKind, shared_hash};
 
 use super::edges::{Edge, Kind};
 use super::slice::Slice;
@@ -77,7 +77,7 @@ impl Pairing<'_> {
         (start_ns, end_ns): (i64, i64),
     ) -> io::Result<()> {
         let (Slice { name, mut what, amd }, place) = (slice, self.tracks.place(track, writer, self.store));
-        if place.name.is_some_and(|name| own_export::is_track_of_samples(self.store.text(name))) {
+        if place.name.is_some_and(|name| own_export::is_track_of_samples(&self.store.text(name))) {
             self.skipped.add_many(own_export::SAMPLES_NOT_READ, (!self.store.has_carried_rows()).into());
             return Ok(());
         }
@@ -89,14 +89,21 @@ impl Pairing<'_> {
             let (thread, detached) = self.tracks.thread(track, &place, self.store);
             (tid, span.detached) = (Some(thread), span.detached || detached && span.kind == SpanKind::Marker);
         }
-        self.add(&place, tid, Event { name, start_ns, end_ns, what })
+        let event = Event { name, start_ns, end_ns, what };
+        // The slices of an async track nest. Our own export packs unrelated ranges onto one track.
+        let is_chained =
+            matches!(what, What::Span(span) if span.detached) && !self.tracks.is_ours && amd.is_none();
+        match (tid.filter(|_| is_chained), self.tracks.job(place.pid)) {
+            (Some(tid), Some(job)) => job.add_chained(tid, shared_hash(track).max(1), event, self.store),
+            _ => self.add(&place, tid, event),
+        }
     }
 
     fn add_value(&mut self, track: Track, name: Option<Name>, value: f64, time_ns: i64) -> io::Result<()> {
         let place = self.tracks.place(track, None, self.store);
-        let text = name.or(place.name).map_or("(unknown)", |name| self.store.text(name));
+        let text = name.or(place.name).map_or("(unknown)".into(), |name| self.store.text(name));
         let (device, text) =
-            if self.tracks.is_ours { own_export::device_and_name(text) } else { (None, text) };
+            if self.tracks.is_ours { own_export::device_and_name(&text) } else { (None, &*text) };
         let name = match place.thread.filter(|_| name.is_none()) {
             Some(tid) => Site::named(&format!("thread {tid}: {text}")),
             None => Site::named(text),

@@ -224,7 +224,7 @@ impl Tracks {
     /// Call it once, when all tracks are described.
     pub fn find_gpus(&mut self, store: &Store) {
         let gpus = self.described.iter().filter_map(|(uuid, track)| {
-            Some((amd::gpu_of(store.text(track.name?))?, self.owner(*uuid)?.pid?))
+            Some((amd::gpu_of(&store.text(track.name?))?, self.owner(*uuid)?.pid?))
         });
         for (gpu, pid) in gpus.collect::<Vec<_>>() {
             self.member(pid).into_iter().for_each(|member| member.gpus.extend([gpu]));
@@ -249,7 +249,7 @@ impl Tracks {
         let pid = pid.or_else(only_pid).unwrap_or(0);
         let hints = self.members.get(&pid).map(|member| {
             let only_gpu = member.gpus.first().copied().filter(|_| member.gpus.len() == 1);
-            Hints::new(own.name.map_or("", |name| store.text(name)), member.uuid, only_gpu)
+            Hints::new(&own.name.map(|name| store.text(name)).unwrap_or_default(), member.uuid, only_gpu)
         });
         let (name, is_thread) = (own.name.filter(|_| own.pid.is_none()), own.tid.is_some());
         Place { pid, thread, name, scale: own.counter, hints: hints.unwrap_or_default(), is_thread }
@@ -259,6 +259,7 @@ impl Tracks {
     /// thread of its own, so that its name and its nesting stay.
     pub fn thread(&mut self, track: Track, place: &Place, store: &Store) -> (u32, bool) {
         let name = place.name.map(|name| store.text(name));
+        let name = name.as_deref();
         if let Some(side) = name.and_then(own_export::side_track) {
             return (side.tid, side.detached);
         }
@@ -303,7 +304,7 @@ impl Tracks {
     pub fn finish(mut self, file_name: &str, store: &mut Store) {
         for (thread, name) in std::mem::take(&mut self.thread_names) {
             let tid = self.tid(thread);
-            self.name_thread(thread.pid, tid, store.text(name));
+            self.name_thread(thread.pid, tid, &store.text(name));
         }
         for (pid, Member { mut job, origin, .. }) in self.members {
             job.process.pid = pid as u32;

@@ -1,23 +1,25 @@
 //! The CSV files, also as a spreadsheet saves them again. The columns tell what a file holds, and the front
 //! of its name whose it is.
 
+use std::borrow::Cow;
+use std::cell::Cell;
 use std::io::BufRead;
 
 use csv::{ByteRecord, ReaderBuilder};
 use lanescope_trace::{LossCode, Site, text};
 
 use super::{copying_agent, direction, shape};
-use crate::Stop;
 use crate::job::{Job, Record, Stamp};
 use crate::json::{Limit, MAX_VALUE_LEN};
 use crate::store::Store;
+use crate::{Stop, number};
 
 /// The header's place and its delimiter, if the start of a file has one that we know.
 pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
     let mut at = 0;
-    start.split_inclusive(|byte| *byte == b'\n').find_map(|line| {
+    start.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')).find_map(|line| {
         at += line.len();
-        let lower = String::from_utf8_lossy(line).to_lowercase();
+        let lower = String::from_utf8_lossy(line).to_lowercase().replace(' ', "_");
         let has = |columns: &[&str]| columns.iter().any(|column| lower.contains(column));
         let is_trace = has(&["start_timestamp"]) && has(&["kernel_name", "function", "direction"]);
         let is_known = is_trace && !has(&["counter_name"]) || has(&["logical_node_id", "lanescope_record"]);
@@ -26,9 +28,33 @@ pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
     })
 }
 
+fn column_name(cell: &[u8]) -> String {
+    text::from_bytes(cell).trim().to_lowercase().replace(' ', "_")
+}
+
 struct Row<'a> {
     columns: &'a [String],
     fields: &'a ByteRecord,
+    /// A cell that should hold an integer holds something else.
+    has_bad_number: Cell<bool>,
+    is_rounded: Cell<bool>,
+}
+
+/// Undoes what spreadsheets do to an integer: `1,024`, `1.024`, `1 024`, `1'024` and `1024,00`. These columns hold
+/// only integers, so groups of three digits are no fraction, unless their separator is the row's `decimal_mark`.
+fn plain_number(text: &str, decimal_mark: impl FnOnce() -> Option<char>) -> Cow<'_, str> {
+    let text = text.trim();
+    let Some(separator) = text.chars().find(|it| ",.' \u{a0}\u{202f}\u{2019}".contains(*it)) else {
+        return text.into();
+    };
+    let whole = text.split(|it| matches!(it, ',' | '.') && it != separator).next().unwrap_or_default();
+    let groups: Vec<_> = whole.split(separator).collect();
+    let is_grouped = groups[0].len() <= 3
+        && groups[1..]
+            .iter()
+            .all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()))
+        && decimal_mark() != Some(separator);
+    if is_grouped { text.replace(separator, "") } else { text.into() }.replace(',', ".").into()
 }
 
 impl Row<'_> {
@@ -39,16 +65,33 @@ impl Row<'_> {
     }
 
     fn number<T: std::str::FromStr>(&self, column: &str) -> Option<T> {
-        self.text(column)?.trim().parse().ok()
+        let text = self.text(column).filter(|text| !text.trim().is_empty())?;
+        let number = number::parse(&plain_number(&text, || self.decimal_mark()));
+        self.has_bad_number.update(|was| was || number.is_none());
+        number
+    }
+
+    /// A time is too long to have just one separator of thousands, so a mark that it has once is the decimal one.
+    fn decimal_mark(&self) -> Option<char> {
+        let time = self.text("start_timestamp")?;
+        ['.', ','].into_iter().find(|mark| time.matches(*mark).count() == 1)
+    }
+
+    /// Whether a spreadsheet's user added the row to sum up the others, or it is the header of an appended file.
+    fn is_no_record(&self) -> bool {
+        let cells = self.fields.iter().map(|cell| text::from_bytes(cell.trim_ascii()).to_lowercase());
+        let Some(first) = cells.into_iter().find(|cell| !cell.is_empty()) else { return true };
+        let is_label = ["total", "sum", "subtotal", "grand total", "average", "mean"]
+            .contains(&first.trim_end_matches([':', 's']));
+        is_label || self.columns.first() == Some(&first)
     }
 
     /// A spreadsheet writes a long number as `3.42331E+14`, or with a decimal comma.
-    fn time(&self, column: &str, is_rounded: &mut bool) -> Option<i64> {
-        self.number(column).or_else(|| {
-            let rounded: f64 = self.text(column)?.trim().replace(',', ".").parse().ok()?;
-            *is_rounded = true;
-            rounded.is_finite().then_some(rounded as i64)
-        })
+    fn time(&self, column: &str) -> Option<i64> {
+        let text = self.text(column)?;
+        let time = number::scaled(&plain_number(&text, || None), 0)?;
+        self.is_rounded.update(|was| was || text.contains(['e', 'E']));
+        time.value.try_into().ok()
     }
 
     fn size(&self, column: &str) -> [u32; 3] {
@@ -83,29 +126,47 @@ pub fn read(
                 return Ok(());
             }
         }
-        let row = Row { columns: &columns, fields: &fields };
+        let row = Row {
+            columns: &columns,
+            fields: &fields,
+            has_bad_number: false.into(),
+            is_rounded: false.into(),
+        };
         if columns.is_empty() {
-            columns = fields.iter().map(|name| text::from_bytes(name.trim_ascii()).to_lowercase()).collect();
+            columns = fields.iter().map(column_name).collect();
         } else if let Some((node, name)) = row.text("logical_node_id").zip(row.text("product_name")) {
-            job.product_names.insert(node, name);
+            job.product_names.insert(agent_label(&node), name);
         } else if let Some(json) = row.text("lanescope_record") {
             job.carry(&json, store)?;
-        } else if !fields.as_slice().trim_ascii().is_empty() {
-            let mut is_rounded = false;
-            let record = (fields.len() == columns.len()).then(|| record(&row, job, store, &mut is_rounded));
-            job.add(record.flatten(), store)?;
-            rounded += u64::from(is_rounded);
+        } else if !row.is_no_record() {
+            // A spreadsheet pads rows with empty cells.
+            let is_whole =
+                fields.len() >= columns.len() && fields.iter().skip(columns.len()).all(<[u8]>::is_empty);
+            let record = is_whole.then(|| record(&row, job, store)).flatten();
+            job.add(record.filter(|_| !row.has_bad_number.get()), store)?;
+            rounded += u64::from(row.is_rounded.get());
         }
     }
 }
 
-fn record(row: &Row, job: &mut Job, store: &mut Store, is_rounded: &mut bool) -> Option<(Stamp, Record)> {
-    let (start_ns, end_ns) =
-        (row.time("start_timestamp", is_rounded)?, row.time("end_timestamp", is_rounded)?);
+/// `1` for `Agent 1` or `1.0`.
+fn agent_label(cell: &str) -> String {
+    let cell = cell.trim();
+    let id = cell
+        .split_once(' ')
+        .filter(|(word, _)| word.eq_ignore_ascii_case("agent"))
+        .map_or(cell, |(_, id)| id);
+    number::parse::<u64>(&plain_number(id, || None)).map_or_else(|| id.into(), |number| number.to_string())
+}
+
+fn record(row: &Row, job: &mut Job, store: &mut Store) -> Option<(Stamp, Record)> {
+    let (start_ns, end_ns) = (row.time("start_timestamp")?, row.time("end_timestamp")?);
     let stamp = Stamp::new(start_ns, end_ns, row.number("correlation_id"))?;
     let stream = row.number("stream_id").or_else(|| row.number("queue_id")).unwrap_or(0);
-    let mut device =
-        |column, store: &mut Store| Some(job.device(row.text(column)?.trim_start_matches("Agent "), store));
+    let mut device = |column, store: &mut Store| {
+        let label = Some(agent_label(&row.text(column)?)).filter(|label| !label.is_empty())?;
+        Some(job.device(&label, store))
+    };
     let record = if let Some(name) = row.text("kernel_name") {
         let [registers, shared_bytes] =
             ["vgpr_count", "lds_block_size"].map(|it| row.number(it).unwrap_or(0));
@@ -117,13 +178,13 @@ fn record(row: &Row, job: &mut Job, store: &mut Store, is_rounded: &mut bool) ->
             shape,
         }
     } else if let Some(operation) = row.text("direction") {
-        let direction = direction(&operation);
+        let direction = direction(operation.trim());
         let device = device(copying_agent(direction, "source_agent_id", "destination_agent_id"), store)?;
         Record::Copy { device, stream, direction, bytes: None }
     } else {
         let (tid, name) = (row.number("thread_id")?, store.name(Site::named(&row.text("function")?)));
         job.process.pid = row.number("process_id").unwrap_or(job.process.pid);
-        let is_marker = row.text("domain")?.to_uppercase().starts_with("MARKER_CORE");
+        let is_marker = row.text("domain")?.trim().to_uppercase().starts_with("MARKER_CORE");
         if is_marker {
             Record::Marker { tid, name, detached: false, unfinished: false }
         } else {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use lanescope_trace::LossCode;
 
 use super::json;
-use crate::files::{Format, Input};
+use crate::files::{Format, Input, plain_name};
 use crate::store::Store;
 use crate::{COPY_AGAIN, database};
 
@@ -44,7 +44,7 @@ enum Writer<'a> {
 }
 
 fn writer(file_name: &str) -> Writer<'_> {
-    let name = file_name.trim_end_matches(".gz");
+    let name = plain_name(file_name);
     let between = |(start, end)| name.strip_prefix(start)?.strip_suffix(end);
     let suffix = [("rocpd", ".db"), ("perfetto-trace", ".proto")].into_iter().find_map(between);
     suffix.map_or(Writer::Rocprofv3 { prefix: prefix(file_name) }, |suffix| Writer::RocprofSys { suffix })
@@ -69,7 +69,7 @@ fn place_and_name(format: Format) -> Option<(u8, &'static str)> {
         Format::RocprofCsv { .. } => Some((2, "the CSV files beside it were read")),
         Format::Perfetto => Some((3, "the Perfetto trace beside it was read")),
         Format::Otf2 => Some((4, "the OTF2 archive beside it was read")),
-        Format::Chrome | Format::Unknown => None,
+        Format::Chrome | Format::XPlane | Format::Unknown => None,
     }
 }
 
@@ -90,7 +90,7 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
     }
     let has_parts = inputs.iter().any(|input| input.name.starts_with("perfetto-trace"));
     // rocprof-sys joins its ranks' files into one more.
-    let is_merged = |input: &Input| has_parts && input.name.trim_end_matches(".gz") == "merged.proto";
+    let is_merged = |input: &Input| has_parts && plain_name(&input.name) == "merged.proto";
     let mut is_kept: Vec<_> = inputs.iter().map(|input| !is_merged(input)).collect();
     for mut files in by_writer.into_values() {
         files.sort();

@@ -140,6 +140,11 @@ impl Carried {
             .flat_map(|share| &share.processes)
     }
 
+    /// Whether the owner comes from one of our exports, which says itself what it lacks.
+    pub fn has_process_of(&self, owner: &Owner) -> bool {
+        self.processes_of(&owner.lanes).next().is_some()
+    }
+
     /// The start and end of each process that was carried for the owner, on the clock of its events.
     pub fn lifetimes<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = [i64; 2]> {
         let processes = self.processes_of(&owner.lanes);

@@ -1,34 +1,49 @@
 //! Turns events in any order into tables. One sort, by lane and time, nests the spans; a second, by
 //! correlation, joins each op to its launch.
 
+mod assembly;
 mod carried;
+mod launches;
 mod names;
 mod nesting;
 mod rows;
 mod source;
 mod teams;
+mod times;
 
-use std::cmp::Reverse;
+use std::borrow::Cow;
 use std::io;
 
-use lanescope_spill::{Block, Keyed, Sorter, Spool};
+use lanescope_spill::{Block, Sorter, Spool};
 use lanescope_trace::{
-    ClockOffsets, Contents, Device, LossCode, Losses, Pause, Pauses, Process, ProcessId, Site, Thread,
+    ClockOffsets, Contents, Device, LossCode, Losses, Pause, Process, ProcessId, Site, Thread,
 };
 use serde::{Deserialize, Serialize};
 
+use self::assembly::{Assembly, Home};
 use self::carried::{Carried, Restored};
+use self::launches::Audit;
 pub use self::names::Name;
 use self::names::Names;
-pub use self::rows::{DIRECTIONS, Event, MessageFacts, OpFacts, Setting, SpanFacts, What};
-use self::rows::{Nesting, Row};
+use self::rows::OnLane;
+pub use self::rows::{Event, MessageFacts, OpFacts, Setting, SpanFacts, What};
 use self::source::Writer;
 pub use self::teams::{Membership, Team};
+use self::times::{Extent, Times, Untimed};
 use crate::COPY_AGAIN;
+
+/// The most threads and streams that a trace may have, which is as many as Linux can run at once.
+const MAX_LANES: usize = 1 << 22;
 
 /// A thread or a stream. Whose it is may be known only at the end of the file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lane(u32);
+
+impl Lane {
+    fn index(self) -> usize {
+        self.0 as usize
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct OwnerId(usize);
@@ -46,12 +61,13 @@ pub struct Owner {
     pub base_ns: i64,
     /// A cut took its base, so another file's stands in.
     pub borrows_base: bool,
+    /// Launches that returned an error, and so rightly have no op.
+    pub failed_launches: u64,
 }
 
 struct LaneFacts {
     tid: u32,
-    start_ns: i64,
-    end_ns: i64,
+    times: Times,
 }
 
 #[derive(Default)]
@@ -65,58 +81,42 @@ pub struct Store {
     losses: Losses,
 }
 
-#[derive(Serialize, Deserialize)]
-struct OnLane(Lane, Event);
-
-impl Keyed for OnLane {
-    type Key = (Lane, i64, Reverse<i64>);
-
-    fn key(&self) -> Self::Key {
-        (self.0, self.1.start_ns, Reverse(self.1.end_ns))
-    }
-}
-
-/// An op, or a span that may have launched one.
-#[derive(Serialize, Deserialize)]
-struct Correlated {
-    process: u32,
-    correlation: u64,
-    row: Row,
-}
-
-impl Keyed for Correlated {
-    type Key = (u32, u64, bool, i64);
-
-    /// The outermost launch comes first.
-    fn key(&self) -> Self::Key {
-        (self.process, self.correlation, matches!(self.row.event.what, What::Op(_)), self.row.event.start_ns)
-    }
-}
-
 impl Store {
     pub fn name(&mut self, site: Site) -> Name {
         self.names.add(site)
     }
 
-    pub fn text(&self, name: Name) -> &str {
-        &self.names[name].name
+    pub fn text(&self, name: Name) -> Cow<'_, str> {
+        self.names.text(name)
     }
 
-    pub fn lane_count(&self) -> usize {
-        self.lanes.len()
+    /// Whether an API call of this name starts a kernel or a graph.
+    pub fn is_launch(&self, name: Name) -> bool {
+        self.names.traits(name).call.is_launch()
     }
 
-    /// Every lane that gets an event must be given to an owner.
+    /// Whether readers must make no more lanes, and count the events that would need one as lost.
+    pub fn is_full_of_lanes(&self) -> bool {
+        self.lanes.len() >= MAX_LANES
+    }
+
+    /// The events of a lane that is never given to an owner are dropped.
     pub fn add_lane(&mut self, tid: u32) -> Lane {
         new_lane(&mut self.lanes, tid)
     }
 
     pub fn add_event(&mut self, lane: Lane, event: Event) -> io::Result<()> {
-        self.widen(lane, event.start_ns, event.end_ns);
+        self.add_chained(lane, 0, event)
+    }
+
+    /// Adds a detached span that nests with the others of its `chain`, such as the async spans that share an id.
+    /// Spans of different chains run beside each other. The chain 0 is none.
+    pub fn add_chained(&mut self, lane: Lane, chain: u64, event: Event) -> io::Result<()> {
+        self.lanes[lane.index()].times.add(&event, &self.names);
         if let What::Pause = event.what {
             self.carried.note_pause(lane, Pause { start_ns: event.start_ns, end_ns: event.end_ns });
         }
-        self.events.push(OnLane(lane, event))
+        self.events.push(OnLane { lane, chain, event })
     }
 
     /// Takes a [record](lanescope_trace::carried::Record) as JSON, for the process that the lane will be given to.
@@ -130,8 +130,8 @@ impl Store {
 
     /// Has the lane's process last for at least this time.
     pub fn widen(&mut self, lane: Lane, start_ns: i64, end_ns: i64) {
-        let facts = &mut self.lanes[lane.0 as usize];
-        (facts.start_ns, facts.end_ns) = (facts.start_ns.min(start_ns), facts.end_ns.max(end_ns));
+        let times = &mut self.lanes[lane.index()].times;
+        times.life = times.life.with(Extent { start_ns, end_ns });
     }
 
     /// Keeps a span's, in the form of [`lanescope_trace::arguments`].
@@ -140,16 +140,17 @@ impl Store {
     }
 
     /// Comes after its events. One that has none is left out.
-    pub fn add_owner(&mut self, mut owner: Owner) -> Option<OwnerId> {
-        let lanes = owner.lanes.iter().map(|lane| &self.lanes[lane.0 as usize]);
-        let lifetimes = lanes.map(|lane| [lane.start_ns, lane.end_ns]).chain(self.carried.lifetimes(&owner));
-        let [start_ns, end_ns] =
-            lifetimes.fold([i64::MAX, i64::MIN], |all, one| [all[0].min(one[0]), all[1].max(one[1])]);
-        (start_ns <= end_ns).then(|| {
-            (owner.process.start_ns, owner.process.end_ns) = (start_ns, end_ns);
+    pub fn add_owner(&mut self, owner: Owner) -> Option<OwnerId> {
+        (!self.lifetime(&owner).is_empty()).then(|| {
             self.owners.push(owner);
             OwnerId(self.owners.len() - 1)
         })
+    }
+
+    /// On the clock of the owner's events.
+    fn lifetime(&self, owner: &Owner) -> Extent {
+        let carried = self.carried.lifetimes(owner).map(|[start_ns, end_ns]| Extent { start_ns, end_ns });
+        carried.fold(Times::of(owner, &self.lanes).extent(), Extent::with)
     }
 
     /// An empty `fix` is none.
@@ -162,44 +163,55 @@ impl Store {
         self.lose(LossCode::Damaged, reason, is_cut.into(), COPY_AGAIN);
     }
 
-    pub fn finish(self, size_bytes: u64) -> io::Result<Contents> {
+    pub fn finish(mut self, size_bytes: u64) -> io::Result<Contents> {
+        let is_ours = |owner: &Owner| self.carried.has_process_of(owner);
+        let untimed =
+            times::drop_untimed(&mut self.events, &mut self.lanes, &self.owners, is_ours, &self.names)?;
+        self.set_lifetimes();
         let Self { names, mut lanes, mut owners, events, arguments, mut carried, mut losses } = self;
-        let base_ns = owners.iter().map(|owner| owner.base_ns).max().unwrap_or(0);
-        for owner in &mut owners {
-            if owner.borrows_base {
-                owner.base_ns = base_ns;
-            }
-            owner.process.start_ns += owner.base_ns;
-            owner.process.end_ns += owner.base_ns;
-        }
         carried.describe(&mut owners, || new_lane(&mut lanes, 0))?;
-        losses.add(
-            None,
-            LossCode::Damaged,
-            "rows that an export carried are damaged, and were skipped",
-            carried.damaged,
-            COPY_AGAIN,
-        );
-        let mut owners = in_order(owners);
+        let reason = "rows that an export carried are damaged, and were skipped";
+        losses.add(None, LossCode::Damaged, reason, carried.damaged, COPY_AGAIN);
+
+        let ids = number_by_start(&mut owners);
+        let mut audit = Audit::new(owners.len());
+        for (Untimed { host_events, ops, kernels }, id) in untimed.into_iter().zip(ids) {
+            let reason = "device ops have a time that is zero or impossible, and were left out";
+            losses.add(Some(id), LossCode::DeviceOpsMissing, reason, ops, "");
+            let reason =
+                "calls or other host events have a time that is zero or impossible, and were left out";
+            losses.add(Some(id), LossCode::BadTimes, reason, host_events, "");
+            audit.add_untimed_kernels(id.0, kernels);
+        }
+        let mut homes = vec![None; lanes.len()];
+        for owner in &owners {
+            let process = owner.process.id.0;
+            if carried.has_process_of(owner) {
+                audit.exempt(process);
+            }
+            for lane in &owner.lanes {
+                homes[lane.index()] = Some(Home { process, tid: lanes[lane.index()].tid });
+            }
+        }
         let Restored { pauses, losses: carried_losses, clocks, rows: carried_rows } =
             carried.finish(&mut owners);
-        let mut homes: Vec<_> = lanes.iter().map(|lane| (0, lane.tid)).collect();
-        for owner in &owners {
-            owner.lanes.iter().for_each(|lane| homes[lane.0 as usize].0 = owner.process.id.0);
-        }
 
         let mut writer = Writer::new(owners.len());
-        let correlated = nest(events, &homes, &pauses, &names, &mut writer)?;
-        link(correlated, &mut writer)?;
+        let assembly = Assembly {
+            homes: &homes,
+            pauses: &pauses,
+            names: &names,
+            writer: &mut writer,
+            audit: &mut audit,
+        };
+        let too_deep = assembly.run(events)?;
+        audit.report(&owners, &names, &mut losses)?;
+        names.check()?;
 
+        let reason =
+            format!("spans began within {} others, so their self times are too long", nesting::MAX_DEPTH);
+        losses.add(None, LossCode::SpansInexact, &reason, too_deep, "");
         losses.add(None, LossCode::NamesMissing, "names over 64 KiB were cut", names.cut, "");
-        losses.add(
-            None,
-            LossCode::NamesMissing,
-            "the trace has too many distinct names; later ones are (unknown)",
-            names.dropped,
-            "",
-        );
         Ok(Contents {
             processes: owners.iter().map(|owner| owner.process.clone()).collect(),
             losses: [carried_losses, losses.into_rows()].concat(),
@@ -209,80 +221,43 @@ impl Store {
             source: carried_rows.after(writer.finish(names, arguments, owners, size_bytes)?),
         })
     }
+
+    /// Gives each process its start and end, on the trace's clock.
+    fn set_lifetimes(&mut self) {
+        let lifetimes: Vec<_> = self.owners.iter().map(|owner| self.lifetime(owner)).collect();
+        // A process whose events were all left out must not stretch the trace either.
+        let first_ns = lifetimes.iter().map(|lifetime| lifetime.start_ns).min().filter(|it| *it < i64::MAX);
+        let moment = Extent { start_ns: first_ns.unwrap_or(0), end_ns: first_ns.unwrap_or(0) };
+        let latest_base_ns = self.owners.iter().map(|owner| owner.base_ns).max().unwrap_or(0);
+        for (owner, lifetime) in self.owners.iter_mut().zip(lifetimes) {
+            if owner.borrows_base {
+                owner.base_ns = latest_base_ns;
+            }
+            let lifetime = if lifetime.is_empty() { moment } else { lifetime };
+            owner.process.start_ns = lifetime.start_ns + owner.base_ns;
+            owner.process.end_ns = lifetime.end_ns + owner.base_ns;
+        }
+    }
 }
 
 fn new_lane(lanes: &mut Vec<LaneFacts>, tid: u32) -> Lane {
-    lanes.push(LaneFacts { tid, start_ns: i64::MAX, end_ns: i64::MIN });
+    lanes.push(LaneFacts { tid, times: Times::default() });
     Lane(lanes.len() as u32 - 1)
 }
 
-/// Sorts them by their start, and numbers their processes.
-fn in_order(owners: Vec<Owner>) -> Vec<Owner> {
-    let mut owners: Vec<_> = owners.into_iter().enumerate().collect();
-    owners.sort_by_key(|(_, owner)| (owner.process.start_ns, owner.process.rank, owner.process.pid));
+/// Sorts the owners by their start and numbers their processes. Returns the ids, in the owners' earlier order.
+fn number_by_start(owners: &mut [Owner]) -> Vec<ProcessId> {
+    let mut order: Vec<_> = (0..owners.len()).collect();
+    order.sort_by_key(|position| {
+        let process = &owners[*position].process;
+        (process.start_ns, process.rank, process.pid)
+    });
     let mut ids = vec![ProcessId::default(); owners.len()];
-    (0..).zip(&owners).for_each(|(id, (added, _))| ids[*added] = ProcessId(id));
-    let numbered = |(added, mut owner): (usize, Owner)| {
-        (owner.process.id, owner.process.parent) = (ids[added], owner.parent.map(|parent| ids[parent.0]));
-        owner
-    };
-    owners.into_iter().map(numbered).collect()
-}
-
-/// Writes all but the ops that have a correlation. `homes` has each lane's process and tid.
-fn nest(
-    events: Sorter<OnLane>,
-    homes: &[(u32, u32)],
-    pauses: &[Pauses],
-    names: &Names,
-    writer: &mut Writer,
-) -> io::Result<Sorter<Correlated>> {
-    let mut correlated = Sorter::default();
-    let (mut thread, mut current, mut process) = (nesting::Thread::default(), None, 0);
-    events.drain(|OnLane(lane, event)| {
-        if current.replace(lane) != Some(lane) {
-            std::mem::take(&mut thread)
-                .close_until(i64::MAX)
-                .try_for_each(|row| writer.push(process, row))?;
-        }
-        let tid;
-        (process, tid) = homes[lane.0 as usize];
-        thread.close_until(event.start_ns).try_for_each(|row| writer.push(process, row))?;
-        let recorded_ns = pauses[process as usize].recorded_ns(event.start_ns, event.end_ns);
-        let nesting = Nesting { self_ns: recorded_ns, ..Nesting::default() };
-        let alone = Row { tid, event, nesting };
-        match event.what {
-            What::Span(span) if !span.detached => {
-                let row = thread.open(tid, event, span, recorded_ns, names);
-                span.correlation
-                    .map_or(Ok(()), |correlation| correlated.push(Correlated { process, correlation, row }))
-            }
-            What::Op(OpFacts { correlation: Some(correlation), .. }) => {
-                correlated.push(Correlated { process, correlation, row: alone })
-            }
-            _ => writer.push(process, alone),
-        }
-    })?;
-    thread.close_until(i64::MAX).try_for_each(|row| writer.push(process, row))?;
-    Ok(correlated)
-}
-
-fn link(correlated: Sorter<Correlated>, writer: &mut Writer) -> io::Result<()> {
-    let (mut current, mut launch) = (None, None);
-    correlated.drain(|Correlated { process, correlation, mut row }| {
-        if current.replace((process, correlation)) != Some((process, correlation)) {
-            launch = None;
-        }
-        match &mut row.event.what {
-            What::Span(span) => {
-                launch.get_or_insert(((row.tid, row.event.start_ns), span.location));
-                return Ok(());
-            }
-            What::Op(op) if let Some((call, location)) = launch => {
-                (op.launch, op.location) = (Some(call), op.location.or(location));
-            }
-            _ => {}
-        }
-        writer.push(process, row)
-    })
+    (0..).zip(order).for_each(|(id, position)| ids[position] = ProcessId(id));
+    for (owner, id) in owners.iter_mut().zip(&ids) {
+        owner.process.id = *id;
+        owner.process.parent = owner.parent.map(|parent| ids[parent.0]);
+    }
+    owners.sort_by_key(|owner| owner.process.id);
+    ids
 }

@@ -1,10 +1,29 @@
 //! Events as they wait in the store, with numbers for their names.
 
-use lanescope_spill::Block;
+use std::cmp::Reverse;
+
+use lanescope_spill::{Block, Keyed};
 use lanescope_trace::{FileRequest, KernelShape, Number, OpKind, Operation, SpanKind};
 use serde::{Deserialize, Serialize};
 
+use super::Lane;
 use super::names::Name;
+
+#[derive(Serialize, Deserialize)]
+pub struct OnLane {
+    pub lane: Lane,
+    /// Async spans nest with those of the same chain, and with no others. It is 0 for all other events.
+    pub chain: u64,
+    pub event: Event,
+}
+
+impl Keyed for OnLane {
+    type Key = (Lane, u64, i64, Reverse<i64>);
+
+    fn key(&self) -> Self::Key {
+        (self.lane, self.chain, self.event.start_ns, Reverse(self.event.end_ns))
+    }
+}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Event {
@@ -34,6 +53,10 @@ pub enum What {
     },
     Pause,
     Rewind,
+    /// Says that the API call which is running at this time launched the ops with this correlation. It gives no row.
+    Link {
+        correlation: u64,
+    },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -79,6 +102,12 @@ pub struct SpanFacts {
     pub detached: bool,
 }
 
+impl SpanFacts {
+    pub fn new(kind: SpanKind) -> Self {
+        Self { kind, location: None, correlation: None, arguments: None, unfinished: false, detached: false }
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct OpFacts {
     pub kind: OpKind,
@@ -114,6 +143,26 @@ impl OpFacts {
     pub fn copying(self, direction: &str) -> Self {
         let direction = DIRECTIONS.iter().position(|known| *known == direction).map(|index| index as u8);
         Self { direction, ..self }
+    }
+
+    /// Finds the direction within any vendor's words, such as `Memcpy HtoD`, `MemcpyH2D` or `HOST_TO_DEVICE`.
+    pub fn copying_as(self, words: &str) -> Self {
+        // Level Zero's tools write M for the host's pageable memory.
+        const SHORT_FORMS: [(&str, &str); 9] = [
+            ("HOST_TO_", "Hto"),
+            ("DEVICE_TO_", "Dto"),
+            ("toHOST", "toH"),
+            ("toDEVICE", "toD"),
+            ("HostTo", "Hto"),
+            ("DeviceTo", "Dto"),
+            ("(M2", "(H2"),
+            ("2M)", "2H)"),
+            ("2", "to"),
+        ];
+        let find = |words: &str| DIRECTIONS.into_iter().find(|direction| words.contains(direction));
+        let shortened =
+            || SHORT_FORMS.iter().fold(words.to_owned(), |words, (long, short)| words.replace(long, short));
+        self.copying(find(words).or_else(|| find(&shortened())).unwrap_or("unknown"))
     }
 }
 

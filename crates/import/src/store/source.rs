@@ -1,5 +1,6 @@
 //! Keeps the finished rows by process, and gives them out in batches.
 
+use std::collections::hash_map::Entry;
 use std::io;
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -116,6 +117,7 @@ impl Scan for Reader {
         }
         let rows = block.map_or(Ok(Vec::new()), |block| self.tables.spool.read(block));
         rows.and_then(|rows| rows.into_iter().try_for_each(|row| self.add(row, batch)))
+            .and_then(|()| self.tables.names.check())
             .map_err(|cause| Error::Unreadable { path: std::env::temp_dir(), cause })?;
         self.next_block += 1;
         self.progress.advance(self.tables.input_per_block);
@@ -124,14 +126,16 @@ impl Scan for Reader {
 }
 
 impl Reader {
-    fn site(&mut self, name: Option<Name>, sites: &mut Sites) -> SiteRef {
-        name.map_or(SiteRef::UNKNOWN, |name| {
-            *self.sites.entry(name).or_insert_with(|| sites.add(self.tables.names[name].clone()))
+    fn site(&mut self, name: Option<Name>, sites: &mut Sites) -> io::Result<SiteRef> {
+        let Some(name) = name else { return Ok(SiteRef::UNKNOWN) };
+        Ok(match self.sites.entry(name) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(sites.add(self.tables.names.try_site(name)?.into_owned())),
         })
     }
 
     fn text<T: for<'a> From<&'a str>>(&self, name: Name) -> T {
-        T::from(&self.tables.names[name].name)
+        T::from(&self.tables.names.text(name))
     }
 
     fn add(&mut self, Row { tid, event, nesting }: Row, batch: &mut Batch) -> io::Result<()> {
@@ -142,8 +146,8 @@ impl Reader {
             What::Span(span) => batch.spans.push(Span {
                 tid,
                 kind: span.kind,
-                site: self.site(Some(name), &mut batch.sites),
-                location: self.site(span.location, &mut batch.sites),
+                site: self.site(Some(name), &mut batch.sites)?,
+                location: self.site(span.location, &mut batch.sites)?,
                 start_ns,
                 end_ns,
                 self_ns,
@@ -165,8 +169,8 @@ impl Reader {
                 device: self.text(op.device),
                 stream: op.stream,
                 kind: op.kind,
-                site: self.site(Some(name), &mut batch.sites),
-                location: self.site(op.location, &mut batch.sites),
+                site: self.site(Some(name), &mut batch.sites)?,
+                location: self.site(op.location, &mut batch.sites)?,
                 start_ns,
                 end_ns,
                 bytes: op.bytes,
@@ -222,6 +226,7 @@ impl Reader {
             }),
             What::Pause => batch.pauses.push(Pause { start_ns, end_ns }),
             What::Rewind => batch.rewinds.push(Rewind { tid, start_ns, end_ns }),
+            What::Link { .. } => {}
         }
         Ok(())
     }
