@@ -6,6 +6,7 @@ mod agent_file;
 pub mod cache;
 mod crew;
 mod error;
+mod helpers;
 mod inheritance;
 mod job;
 mod job_control;
@@ -36,6 +37,7 @@ use lanescope_wire::metrics::{self, Request};
 use lanescope_wire::note::Fact;
 use lanescope_wire::pool;
 use lanescope_wire::ranks::RankSet;
+use lanescope_wire::record::Text;
 use lanescope_wire::selection::{self, Selection};
 use lanescope_wire::settings::{self, Options, Settings};
 use lanescope_wire::trim;
@@ -174,8 +176,7 @@ pub fn record_with(
     let is_taken = settings.takes(root.rank);
     if let Some(obstacle) = obstacle.filter(|_| is_taken) {
         run.stand_in_for(&root);
-        let reason = [program.as_bytes(), b" was not traced: ", obstacle.reason().as_bytes()].concat();
-        run.note(&root, Fact::loss(LossCode::ProcessUntraced, &reason, obstacle.fix()));
+        run.note(&root, Fact::Helper { pid: root.pid, program: Text(program.as_bytes()), obstacle });
     }
     for (variable, what) in taken {
         let reason = format!("{what} not recorded: {variable} names another tool");
@@ -187,7 +188,9 @@ pub fn record_with(
     // Of a job's many launchers, one speaks for all.
     let speaks = recording.crew.is_none_or(|crew| crew.prepared_run.is_none());
     let mut seen_notes = HashSet::new();
+    let mut helpers = helpers::Helpers::new(&run, &root, &agent);
     let status = supervisor.wait(|| {
+        helpers.look();
         if speaks {
             run.new_warnings(&mut seen_notes).into_iter().for_each(&mut *warn);
         }
@@ -197,6 +200,7 @@ pub fn record_with(
             trim::window::trim_if_due(&settings, &root, None, settings.reserve.measure(&run.path));
         }
     });
+    helpers.look();
     if is_taken {
         run.note(&root, Fact::Exit(status));
     }

@@ -46,7 +46,8 @@ pub fn is_part_of_a_run(path: &Path) -> bool {
         disk::MARKER_FILE_NAME,
         CLOCKS_FILE,
     ];
-    let extensions = [lane::EXTENSION, note::EXTENSION, roster::EXTENSION, trim::PACE_EXTENSION];
+    let extensions =
+        [lane::EXTENSION, note::EXTENSION, note::HELPER_EXTENSION, roster::EXTENSION, trim::PACE_EXTENSION];
     // Browsers and editors end names in `.part` too, so those must also begin as a lane's does.
     let is_of_lane = || {
         let stem = path.file_name()?.to_str()?.rsplitn(3, '.').nth(2)?;

@@ -4,11 +4,12 @@ use std::ffi::CStr;
 
 use rustix::fs::{Access, FileType, Mode, OFlags};
 use rustix::process::{getgid, getuid};
+use serde::{Deserialize, Serialize};
 
 use crate::bytes_at;
 use crate::stack_text::StackPath;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Obstacle {
     Static,
     Privileged,

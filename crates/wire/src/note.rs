@@ -7,6 +7,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::executable::Obstacle;
 use crate::lane::write_all_at;
 use crate::loss::LossCode;
 use crate::record::Text;
@@ -15,6 +16,8 @@ use crate::stack_text::{StackPath, StackText};
 use crate::time::Nanos;
 
 pub const EXTENSION: &str = "note";
+/// The extension of a note of [`Fact::Helper`], which is for the launcher and not for readers.
+pub const HELPER_EXTENSION: &str = "helper";
 pub const MAX_BYTES: usize = 2048;
 /// What a reason or a fix should stay under.
 pub const MAX_TEXT_BYTES: usize = 900;
@@ -41,6 +44,8 @@ pub enum Fact<'a> {
     },
     /// Something was not recorded.
     Loss { code: LossCode, reason: Text<'a>, fix: Text<'a> },
+    /// The process started a program that the agent cannot enter. The launcher decides whether that is a loss.
+    Helper { pid: u32, program: Text<'a>, obstacle: Obstacle },
 }
 
 impl<'a> Fact<'a> {
@@ -64,12 +69,19 @@ impl<'a> Note<'a> {
         let file = rustix::fs::open(path.as_c_str().ok_or(Errno::NAMETOOLONG)?, flags, Mode::from(0o666))?;
         write_all_at(file.as_fd(), &bytes[..4 + len], 0)?;
         drop(file);
-        roster::add(run_folder, str::from_utf8(name.as_bytes()).unwrap_or_default());
+        if self.is_for_readers() {
+            roster::add(run_folder, str::from_utf8(name.as_bytes()).unwrap_or_default());
+        }
         Ok(())
     }
 
+    fn is_for_readers(&self) -> bool {
+        !matches!(self.fact, Fact::Helper { .. })
+    }
+
     pub fn file_name(&self) -> StackText<128> {
-        StackText::formatted(format_args!("{}-{}-{}.{EXTENSION}", self.host, self.pid, self.time.0))
+        let extension = if self.is_for_readers() { EXTENSION } else { HELPER_EXTENSION };
+        StackText::formatted(format_args!("{}-{}-{}.{extension}", self.host, self.pid, self.time.0))
     }
 
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {

@@ -1,5 +1,7 @@
 //! What `/proc` says of a process of this host.
 
+use std::time::Duration;
+
 use rustix::fs::{self, Mode, OFlags};
 
 /// The kernel's `PF_EXITING` and `PF_SIGNALED`: the thread is on its way out.
@@ -19,6 +21,8 @@ pub struct Stat {
     pub parent_pid: u32,
     /// The kernel's start time, which exec keeps and a reused pid does not.
     pub birth: u64,
+    /// What its own threads have used, in the program and in the kernel.
+    pub cpu_time: Duration,
     flags: u64,
 }
 
@@ -29,9 +33,14 @@ impl Stat {
         let mut fields = text.rsplit_once(") ")?.1.split(' ');
         let state = fields.next()?;
         let mut number = |skipped| fields.nth(skipped)?.parse::<u64>().ok();
-        let (parent_pid, flags, threads, birth) = (number(0)?, number(4)?, number(10)?, number(1)?);
+        let parent_pid = number(0)? as u32;
+        let flags = number(4)?;
+        let cpu_ticks = number(4)? + number(0)?;
+        let threads = number(4)?;
+        let birth = number(1)?;
+        let cpu_time = Duration::from_millis(cpu_ticks * 1000 / rustix::param::clock_ticks_per_second());
         // The state is the main thread's, which others may outlive.
-        (state != "Z" || threads > 1).then_some(Self { parent_pid: parent_pid as u32, birth, flags })
+        (state != "Z" || threads > 1).then_some(Self { parent_pid, birth, cpu_time, flags })
     }
 }
 

@@ -1,19 +1,19 @@
-//! Every way to start a program. Each gets the agent's variables back, and a program that the agent cannot
-//! enter is reported.
+//! Every way to start a program. Each gets the agent's variables back, and the launcher is told of a program
+//! that the agent cannot enter.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use lanescope_wire::executable;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::note::MAX_TEXT_BYTES;
-use lanescope_wire::stack_text::{StackPath, StackText};
+use lanescope_wire::executable::{self, Obstacle};
+use lanescope_wire::note::Fact;
+use lanescope_wire::record::Text;
+use lanescope_wire::stack_text::StackPath;
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use super::child_environment::{entries, lookup, with_mended};
 use super::{Originals, Strings, originals, own_image, unsupported};
 use crate::causal::delays::while_blocked;
 use crate::session::{self, Session};
-use crate::{collector, shield, ticks};
+use crate::{collector, recorder, shield, ticks};
 
 fn own_environment() -> Strings {
     unsafe extern "C" {
@@ -47,39 +47,58 @@ impl Program {
     }
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {
     ReplacesThisImage,
-    MakesAChild,
+    /// The child's pid will be stored here, unless this is null.
+    MakesAChild(*mut pid_t),
 }
 
-/// Returns whether the agent may be preloaded.
+/// The file that is about to be run. Shells and Python try every folder of the search path in turn, and most of
+/// those tries fail.
+fn runnable(path: &Option<StackPath>) -> Option<&CStr> {
+    path.as_ref()?.as_c_str().filter(|path| executable::is_runnable(path))
+}
+
+/// Returns what keeps the agent out of the program, if anything does.
+///
+/// # Safety
+/// `program` must hold the program's own argument.
 #[inline(never)]
-unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> bool {
+unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> Option<Obstacle> {
     // SAFETY: the caller's promise.
     let path = unsafe { program.path() };
-    // Shells and Python try every folder of the search path in turn, and most of those tries fail.
-    let Some(path) = path.as_ref().and_then(StackPath::as_c_str).filter(|path| executable::is_runnable(path))
-    else {
-        return true;
-    };
+    let path = runnable(&path)?;
     let obstacle = executable::obstacle(path, &session.agent);
-    if let Some(obstacle) = obstacle {
-        let parts = [path.to_bytes(), b" was not traced: ", obstacle.reason().as_bytes()];
-        session::report(
-            LossCode::ProcessUntraced,
-            StackText::<MAX_TEXT_BYTES>::of(&parts).as_bytes(),
-            obstacle.fix(),
-        );
+    if effect == Effect::ReplacesThisImage {
+        obstacle.inspect(|obstacle| note_helper(path, *obstacle, super::pid()));
+        if let Some(image) = own_image() {
+            collector::collect_finished_work();
+            ticks::flush();
+            image.save();
+        }
     }
-    if let Some(image) = own_image().filter(|_| effect == Effect::ReplacesThisImage) {
-        collector::collect_finished_work();
-        ticks::flush();
-        image.save();
-    }
-    !obstacle.is_some_and(executable::Obstacle::forbids_preload)
+    obstacle
 }
 
+fn note_helper(path: &CStr, obstacle: Obstacle, pid: u32) {
+    if let Some(image) = recorder::image() {
+        image.note(Fact::Helper { pid, program: Text(path.to_bytes()), obstacle });
+    }
+}
+
+/// # Safety
+/// `program` must hold the program's own argument, and `child` must be null or where the child's pid was stored.
+#[inline(never)]
+unsafe fn note_spawned_helper(program: Program, obstacle: Obstacle, child: *const pid_t) -> Option<()> {
+    // SAFETY: the caller's promise.
+    let (path, pid) = unsafe { (program.path(), child.as_ref()) };
+    note_helper(runnable(&path)?, obstacle, pid.map_or(0, |pid| *pid as u32));
+    Some(())
+}
+
+/// # Safety
+/// The arguments must be those of the program's own call.
 unsafe fn start(
     program: Program,
     effect: Effect,
@@ -91,8 +110,14 @@ unsafe fn start(
     let Some(session) = session else { return call(originals, environment) };
     // SAFETY: the program's own arguments.
     unsafe {
-        let preload = shield::run(true, || prepare(session, program, effect));
-        with_mended(&session.variables, environment, preload, |environment| call(originals, environment))
+        let obstacle = shield::run(None, || prepare(session, program, effect));
+        let preload = !obstacle.is_some_and(Obstacle::forbids_preload);
+        let result =
+            with_mended(&session.variables, environment, preload, |environment| call(originals, environment));
+        if let (0, Some(obstacle), Effect::MakesAChild(child)) = (result, obstacle, effect) {
+            shield::run(None, || note_spawned_helper(program, obstacle, child));
+        }
+        result
     }
 }
 
@@ -170,7 +195,7 @@ wrappers! {
         arguments: Strings,
         environment: Strings,
     ) {
-        start(Program::AtPath(path), Effect::MakesAChild, environment, |originals, environment| {
+        start(Program::AtPath(path), Effect::MakesAChild(child), environment, |originals, environment| {
             (originals.posix_spawn)(child, path, actions, attributes, arguments, environment)
         })
     }
@@ -184,7 +209,7 @@ wrappers! {
         arguments: Strings,
         environment: Strings,
     ) {
-        start(Program::OnSearchPath(name), Effect::MakesAChild, environment, |originals, environment| {
+        start(Program::OnSearchPath(name), Effect::MakesAChild(child), environment, |originals, environment| {
             (originals.posix_spawnp)(child, name, actions, attributes, arguments, environment)
         })
     }

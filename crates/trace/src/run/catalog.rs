@@ -309,7 +309,7 @@ pub fn apply_notes<'a>(
                     if images[index].has_blocks() { process.end_ns + MAX_UNSEEN_NS } else { i64::MAX };
                 (process.exit, process.end_ns) = (Some(status), time_for(index).clamp(process.end_ns, limit));
             }
-            (Fact::Exit(_), _) => {}
+            (Fact::Exit(_) | Fact::Helper { .. }, _) => {}
             (Fact::UncodedLoss { reason, fix }, _) => {
                 let process = subject.map(|index| processes[index].id);
                 let reason = text::from_bytes(reason.0);
