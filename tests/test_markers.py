@@ -168,3 +168,15 @@ def test_many_regions_that_end_oldest_first(record):
     script = "import lanescope\nall = [lanescope.region('task') for _ in range(200_000)]\n"
     run = record(PYTHON, "-c", script + "[r.__enter__() for r in all]; [r.__exit__() for r in all]")
     assert run.rows("SELECT count(*), sum(unfinished) FROM spans WHERE name = 'task'") == [(200_000, 0)]
+
+
+def test_parameters_that_a_span_has_no_room_for_are_counted(record):
+    run = record(PYTHON, "-c", "import lanescope\nfor n in range(70): lanescope.parameter(f'p{n}', n)")
+    assert run.value("SELECT count(*) FROM parameters") == 70
+    assert run.rows("SELECT code, count FROM losses") == [("markers_missing", 6)]
+
+
+def test_any_number_of_regions_may_change_thread(record, build):
+    run = record(build("handed_over.c"))
+    totals = "SELECT count(*), sum(detached), max(depth), sum(reentered), sum(unfinished) FROM spans"
+    assert (run.rows(totals), run.losses()) == ([(260_000, 260_000, 0, 0, 0)], [])

@@ -159,3 +159,10 @@ def test_one_sided_calls_and_mpi_io_are_spans(record, mpi, tmp_path):
     once = "Init Win_allocate Put Win_lock Rget_accumulate Wait Win_unlock File_open File_write_at_all"
     expected = {f"MPI_{name}": 2 for name in [*once.split(), "File_close", "Win_free", "Finalize"]}
     assert run.counts("name LIKE 'MPI%'") == {**expected, "MPI_Win_fence": 4}
+
+
+def test_a_library_that_is_linked_statically_is_reported(record, tmp_path):
+    source = "int PMPI_Comm_rank(void) { return 0; } int main(void) { return PMPI_Comm_rank(); }"
+    subprocess.run(["cc", "-xc", "-", "-o", tmp_path / "app"], input=source, text=True, check=True)
+    run = record("--mpi", tmp_path / "app", env={"PMI_RANK": "0", "PMI_SIZE": "1"})
+    assert run.losses() == ["MPI calls were not recorded: the library is linked into the program"]

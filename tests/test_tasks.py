@@ -98,3 +98,10 @@ def test_a_gevent_server(record):
 def test_native_regions_that_end_out_of_turn_are_no_recursion(record, build):
     run = record(build("event_loop.c"))
     assert run.rows("SELECT reentered, self_ns = end_ns - start_ns FROM spans") == [(0, 1)] * 4
+
+
+def test_a_greenlets_samples_have_only_its_own_frames(record):
+    run = record("--sample", "--python=off", PYTHON, PROGRAMS / "greenlets.py")
+    stacks = run.column("SELECT DISTINCT stack FROM samples WHERE stack LIKE '%busy%'")
+    assert {stack.split(";")[0] for stack in stacks} == {"busy"}
+    check_requests(run, 40)

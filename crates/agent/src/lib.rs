@@ -52,6 +52,7 @@ extern "C" fn construct() {
             sanitizer::hide_own_memory();
             python::watch_for_start(session);
             arrivals::look();
+            mpi::report_if_linked_statically(session);
             if session.settings.options.io {
                 files::start();
             }

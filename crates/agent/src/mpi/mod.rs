@@ -9,14 +9,16 @@ mod requests;
 mod sizes;
 
 use std::ffi::CString;
+use std::path::Path;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use lanescope_symbols::Binary;
 use lanescope_wire::loss::LossCode;
 
 use self::abi::{Family, Library};
 use crate::objects::{self, Object};
-use crate::session::{self, report_once};
+use crate::session::{self, Session, report_once};
 use crate::takeover::Takeover;
 
 /// How the file names of all of them begin.
@@ -57,6 +59,23 @@ pub fn enter_library(object: &Object) {
             HOOKED.store(Box::into_raw(Box::new(library)), Release);
             redirect(object);
         }
+    }
+}
+
+/// A library that is a part of the program has no exports to take over. Only a rank's symbols are searched.
+pub fn report_if_linked_statically(session: &Session) {
+    let has_own_library = || {
+        let program = Binary::open(Path::new("/proc/self/exe")).ok()?;
+        Some(program.functions().ok()?.iter().any(|function| function.name == b"PMPI_Comm_rank"))
+    };
+    let is_unhooked_rank =
+        session.settings.options.mpi && session.identity.rank.is_some() && library().is_none();
+    if is_unhooked_rank && has_own_library() == Some(true) {
+        session::report(
+            LossCode::CollectivesMissing,
+            "MPI calls were not recorded: the library is linked into the program",
+            "link MPI as a shared library",
+        );
     }
 }
 

@@ -59,6 +59,11 @@ pub fn current() -> TaskId {
     CURRENT.get()
 }
 
+/// An address in greenlet's code, once it is imported. Safe in a signal handler.
+pub fn code_address() -> Option<usize> {
+    GREENLET.get().map(|greenlet| greenlet.new as usize)
+}
+
 /// Has the agent told of each extension module as it is imported. The audit hook comes too early for that.
 ///
 /// # Safety

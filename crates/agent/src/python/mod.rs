@@ -9,7 +9,7 @@ mod autograd;
 mod calls;
 mod fork_warning;
 mod garbage;
-mod greenlets;
+pub mod greenlets;
 mod layout;
 mod line_table;
 mod monitoring;

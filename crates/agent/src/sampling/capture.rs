@@ -11,6 +11,7 @@ use lanescope_wire::time::Nanos;
 use crate::code::memory::Memory;
 use crate::code::modules::{self, Modules};
 use crate::code::walker::{self, Registers, Walker};
+use crate::python::greenlets;
 use crate::python::sampled::{self, MAX_DESCRIPTION_BYTES, PythonFrame, Sampled};
 
 /// Of native frames, and of Python's.
@@ -183,6 +184,8 @@ impl Capturer {
         let module_at = |address| modules.at(address).map(|loaded| loaded.code.start);
         let agent = module_at((super::start as *const ()).addr());
         let interpreter = python.and_then(|python| module_at(python.evaluator.start));
+        let greenlet = greenlets::code_address().and_then(module_at);
+        let first = batch.frames.len();
         let mut rest = &self.python[..];
         let mut add_python = |frames: &[PythonFrame], batch: &mut Batch| {
             for (python, frame) in python.into_iter().cycle().zip(frames) {
@@ -200,6 +203,10 @@ impl Capturer {
             };
             add_python(rest.split_off(..count).unwrap_or_default(), batch);
             let module = module_at(frame.address);
+            // A greenlet begins here. What lies beyond is left over from whichever greenlet started it.
+            if rest.is_empty() && greenlet.is_some() && module == greenlet && batch.frames.len() > first {
+                return;
+            }
             if frame.is_signal {
                 batch.frames.push(Frame::Signal);
             } else if module != agent && (rest.len() == self.python.len() || module != interpreter) {

@@ -74,25 +74,30 @@ impl Stack {
         self.entries.back().map(|entry| entry.marker.start_ns)
     }
 
-    /// Whether one of the markers that began next after this one has the same site.
-    fn has_inner_namesake(&self, marker: &Open) -> bool {
-        let later = self.entries.range(self.count_before(marker.start_ns)..);
-        later.take(SEARCHED).any(|entry| entry.marker.site == marker.site)
-    }
-
-    /// Whether a marker of the same site began before this one. It searches the shorter side of a long stack.
-    fn has_outer_namesake(&self, marker: &Open) -> bool {
-        let earlier = self.count_before(marker.start_ns);
+    /// Counts the markers of the same site on either side of one that is not in the stack. Only the shorter
+    /// side is searched, so a long stack is cheap to end from either end.
+    fn namesakes(&self, marker: &Open) -> Namesakes {
         let is_namesake = |entry: &&Entry| entry.marker.site == marker.site;
-        let is_among_first = |count: usize| self.entries.range(..count).any(|entry| is_namesake(&entry));
-        if earlier <= SEARCHED.max(self.entries.len() / 2) {
-            return is_among_first(earlier);
+        let uncounted =
+            self.entries.iter().take(SEARCHED).filter(is_namesake).filter(|entry| !entry.is_counted);
+        let all = uncounted.count() + self.counts.get(&marker.site).map_or(0, |count| *count as usize);
+        if all == 0 {
+            return Namesakes { outer: 0, inner: 0 };
         }
-        let counted_later =
-            self.entries.range(earlier..).filter(is_namesake).filter(|entry| entry.is_counted);
-        self.counts.get(&marker.site).is_some_and(|count| *count as usize > counted_later.count())
-            || is_among_first(SEARCHED)
+        let place = self.count_before(marker.start_ns);
+        let outer = if place <= self.entries.len() / 2 {
+            self.entries.range(..place).filter(is_namesake).count()
+        } else {
+            all - self.entries.range(place..).filter(is_namesake).count()
+        };
+        Namesakes { outer, inner: all - outer }
     }
+}
+
+/// How many open markers of a site began before and after some other.
+struct Namesakes {
+    outer: usize,
+    inner: usize,
 }
 
 /// A task that has open markers.
@@ -254,7 +259,8 @@ impl OpenMarkers {
 
     fn end_at(&mut self, owner: TaskId, index: usize, recorded_ns: impl Fn(&Open) -> i64) -> Option<Ended> {
         let Entry { id, marker, .. } = self.stack_of_mut(owner)?.remove(index)?;
-        if self.stack_of(owner)?.has_inner_namesake(&marker) {
+        let namesakes = self.stack_of(owner)?.namesakes(&marker);
+        if namesakes.inner > 0 {
             // Each site is learnt again at its next crossing, so the set can start afresh.
             if self.concurrent.len() == MAX_CONCURRENT_SITES {
                 self.concurrent.clear();
@@ -265,9 +271,9 @@ impl OpenMarkers {
         let task = self.tasks.get(&owner);
         let was_suspended = task.is_some_and(|task| task.was_suspended_since(marker.start_ns));
         let outer = task.map_or(&[][..], |task| &task.outer);
-        let mut stacks =
-            [owner].into_iter().chain(outer.iter().copied()).filter_map(|task| self.stack_of(task));
-        let is_recursive = !is_concurrent && stacks.any(|stack| stack.has_outer_namesake(&marker));
+        let mut outer_stacks = outer.iter().filter_map(|task| self.stack_of(*task));
+        let is_recursive = !is_concurrent
+            && (namesakes.outer > 0 || outer_stacks.any(|stack| stack.namesakes(&marker).outer > 0));
         if let Some((task, index)) = self.parent(owner, marker.start_ns, was_suspended) {
             let parent = &mut self.stack_of_mut(task)?.entries[index].marker;
             if !is_concurrent || parent.site != marker.site {
