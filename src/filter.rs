@@ -71,7 +71,9 @@ impl Arguments {
 pub fn read(path: &Path) -> Result<Filter> {
     let name = path.display();
     let text = text_file::read(path, MAX_MEBIBYTES).map_err(|cause| {
-        anyhow!("cannot read the filter {name}: {cause}\n  fix: check the path and its permissions")
+        anyhow!(
+            "cannot read the filter {name}: {cause}\n  fix: give the path of a text file that you may read"
+        )
     })?;
     parse(&text).map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}\n  fix: {GRAMMAR}"))
 }

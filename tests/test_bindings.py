@@ -23,7 +23,8 @@ def version_in(path):
 def covered():
     """The folder of the newest headers whose every declaration the bindings must have.
 
-    Later headers than the bindings' own keep each layout and value, so those are always checked. But they declare more.
+    Later headers than the bindings' own declare more. They keep each layout and value, which are
+    always checked.
     """
     ours, installed = version_in(GENERATED / "each_aggregate.rs"), version_in(CURRENT / "ze_api.h")
     assert installed >= ours, "remove .tools/level-zero-headers, and run scripts/setup"

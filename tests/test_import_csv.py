@@ -34,7 +34,16 @@ def write(path, rows=ROWS, number=str, **dialect):
         dict(rows=[*ROWS, ["Total", "", "", "", "", 39114977706293, 39114977716293, 128, 134400]]),
         dict(rows=[ROWS[0], HEADER.split(","), ROWS[1]]),
     ],
-    ids=["floats", "three decimals", "decimal commas", "thousands", "thousands with dots", "CR", "total", "two headers"],
+    ids=[
+        "floats",
+        "three decimals",
+        "decimal commas",
+        "thousands",
+        "thousands with dots",
+        "CR",
+        "total",
+        "two headers",
+    ],
 )
 def test_the_ops_stay_the_same(tmp_path, change):
     run = write(tmp_path, **change)

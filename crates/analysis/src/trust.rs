@@ -66,7 +66,7 @@ pub fn failures(trace: &Trace) -> Vec<Failure> {
                     CRASHES.contains(&status)
                 }
             }
-            None => is_main && !last.is_running && trace.as_run().is_some(),
+            None => is_main && last.has_vanished,
         };
         if has_failed {
             failed.insert((last.end_ns, last.id), last);

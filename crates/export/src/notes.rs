@@ -93,7 +93,7 @@ impl Notes {
     /// Whether a process failed or has losses.
     pub(crate) fn tells_of_trouble(&self) -> bool {
         self.0.iter().any(|record| match &record.row {
-            Row::Processes(process) => has_failed(process.exit),
+            Row::Processes(process) => has_failed(process.exit) || process.has_vanished,
             row => matches!(row, Row::Losses(_)),
         })
     }
@@ -110,7 +110,7 @@ fn has_failed(exit: Option<u8>) -> bool {
 /// The losses and the failed processes as JSON, for a profile, which has no room for records. It is `None` for
 /// a clean run.
 pub fn troubles(trace: &Trace, losses: &[Loss]) -> Option<Value> {
-    let failed = trace.processes().iter().filter(|process| has_failed(process.exit));
+    let failed = trace.processes().iter().filter(|process| has_failed(process.exit) || process.has_vanished);
     let failed: Vec<_> = failed
         .map(|Process { id, pid, rank, exit, .. }| json!({"process": id, "pid": pid, "rank": rank, "exit": exit}))
         .collect();

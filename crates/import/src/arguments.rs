@@ -13,9 +13,13 @@ pub struct Arguments(pub Vec<u8>);
 
 impl Arguments {
     pub fn from_json(object: &str) -> Option<Self> {
+        Some(Self::of_fields(&serde_json::from_str(object).ok()?))
+    }
+
+    pub fn of_fields(fields: &Map<String, Value>) -> Self {
         let mut arguments = Self::default();
-        arguments.add_fields(&serde_json::from_str(object).ok()?);
-        Some(arguments)
+        arguments.add_fields(fields);
+        arguments
     }
 
     /// A span that has too many keeps its first. Their rows are in `parameters` either way.

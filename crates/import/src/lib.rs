@@ -17,6 +17,7 @@ mod perfetto;
 mod rocprof;
 mod slices;
 mod store;
+mod tables;
 mod xla;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -95,6 +96,9 @@ pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
         let input = Input::open(path)?;
         let refusal = input.foreign.map_or_else(|| Error::unknown(path), |foreign| foreign.refuse(path));
         return read(|_| Ok(vec![input]), progress)?.ok_or(refusal);
+    }
+    if let Some(outcome) = tables::read(path, progress) {
+        return outcome;
     }
     if let Some(trace) = read(|store| folder::list(path, store), progress)? {
         return Ok(trace);

@@ -1,11 +1,18 @@
 //! What our own timelines say in words, because neither Chrome's format nor Perfetto's has a field for it.
 
-use lanescope_trace::carried::{Record, Row};
-use lanescope_trace::{LossCode, Process};
+use lanescope_trace::carried::{IN_LIBRARY, REENTERED, Record, Row, SELF_NS};
+use lanescope_trace::{Detail, LossCode, Process, Site, SiteRef, Span, SpanKind};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
+use crate::arguments::Arguments;
+use crate::frames;
 use crate::slices::Reason;
+
+/// Keys of [`lanescope_trace::table::span_arguments`].
+const CALLED_FROM: &str = "called_from";
+const RESUMED: &str = "resumed";
 
 /// Stands for the tid 0, which Perfetto takes for the idle task.
 const TID_FOR_ZERO: u32 = 1 << 23;
@@ -84,4 +91,59 @@ pub fn carried_record(event: &str) -> Option<&str> {
 pub fn carries_what_amd_lists(json: &str) -> bool {
     serde_json::from_str(json)
         .is_ok_and(|record: Record| matches!(record.row, Row::Allocations(_) | Row::KernelMetrics(_)))
+}
+
+/// Undoes [`lanescope_trace::table::span_arguments`]: moves what belongs to the span's site there, and returns the rest.
+pub fn restore_arguments(kind: SpanKind, mut fields: Map<String, Value>, site: &mut Site) -> Arguments {
+    // A timeline marks a library's function that has no file to tell by. A table does not, but there a native call
+    // with a caller's line is a garbage collection.
+    let is_collection = kind == SpanKind::Native && site.file.is_none() && fields.contains_key(CALLED_FROM);
+    site.is_library |= fields.remove(IN_LIBRARY).is_some() || is_collection;
+    if let Some(Value::String(category)) = fields.get("category") {
+        site.category = Some(category.as_str().into());
+        fields.remove("category");
+    }
+    Arguments::of_fields(&fields)
+}
+
+/// The arguments that a timeline gives a slice for the span's own columns.
+pub fn is_column(key: &str) -> bool {
+    ["domain", "correlation", "unfinished"].contains(&key)
+}
+
+/// The arguments of one of Chrome's events, but for those that stand for a span's own columns.
+pub fn chrome_arguments(event: &str) -> Map<String, Value> {
+    let mut fields: Map<_, _> =
+        carried_record(event).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+    fields.retain(|key, _| !is_column(key) && !["file", "line"].contains(&key.as_str()));
+    fields
+}
+
+/// Moves the arguments that stand for what the store cannot work out again back into the span's own fields.
+pub fn restore_span(span: &mut Span, arguments: &mut [Vec<u8>], intern: impl FnOnce(Site) -> SiteRef) {
+    let Some(bytes) = span.arguments.and_then(|number| arguments.get_mut(number.get() as usize - 1)) else {
+        return;
+    };
+    let is_there = |key: &str| memchr::memmem::find(bytes, key.as_bytes()).is_some();
+    if ![CALLED_FROM, RESUMED, REENTERED, SELF_NS].into_iter().any(is_there) {
+        return;
+    }
+    let mut fields = lanescope_trace::arguments::to_json(bytes);
+    let caller = || {
+        let (file, line) = fields.get(CALLED_FROM)?.as_str()?.rsplit_once(':')?;
+        Some(frames::site("", file, Some(line.parse().ok()?)))
+    };
+    if let Some(line) = caller().filter(|_| span.detail == Detail::None) {
+        span.detail = Detail::Caller(intern(line));
+        fields.remove(CALLED_FROM);
+    } else if span.detail == Detail::None && fields.get(RESUMED).is_some_and(|flag| flag == "true") {
+        span.detail = Detail::Resumed;
+        fields.remove(RESUMED);
+    }
+    if span.kind == SpanKind::Marker {
+        span.recursive |= fields.remove(REENTERED).is_some();
+        let self_ns = fields.remove(SELF_NS).and_then(|self_ns| self_ns.as_i64());
+        span.self_ns = self_ns.map_or(span.self_ns, |self_ns| self_ns.clamp(0, span.duration_ns()));
+    }
+    *bytes = Arguments::of_fields(&fields).0;
 }

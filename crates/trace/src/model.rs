@@ -35,6 +35,9 @@ pub struct Process {
     /// As far as the host that reads it can tell.
     #[serde(skip)]
     pub is_running: bool,
+    /// It was recorded, and ended with no exit status: it was killed together with all that could have seen one.
+    #[serde(skip)]
+    pub has_vanished: bool,
 }
 
 impl Process {

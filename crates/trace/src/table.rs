@@ -314,6 +314,7 @@ tables! {
         file: Text = batch.sites[row.location].file.as_deref(),
         line: Integer = batch.sites[row.location].line,
         unfinished: Integer = row.unfinished,
+        blocking: Integer = row.blocking,
     }
     clocks |batch, row| {
         host: Text = &*row.host,

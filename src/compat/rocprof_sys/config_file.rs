@@ -72,19 +72,20 @@ fn from_json(text: &str) -> Result<Vec<(String, String)>> {
     let settings =
         document.values().find_map(|root| root.get("metadata").unwrap_or(root)["settings"].as_object());
     let settings = settings.context("it has no settings")?;
-    // AMD's files have the version of their layout among the settings.
-    let values =
-        settings.iter().filter(|(name, _)| *name != "cereal_class_version").map(|(name, setting)| {
-            // AMD writes each setting as an object, and people write the bare value.
-            let value = if setting.is_object() { setting.get("value") } else { Some(setting) };
-            let value = match value.with_context(|| format!("{name} has no value"))? {
-                Value::String(text) => text.clone(),
-                Value::Null => String::new(),
-                other => other.to_string(),
-            };
-            text_file::check(&value).map_err(|problem| anyhow!("{name}: {problem}"))?;
-            Ok((bare(name), value))
-        });
+    // AMD's files have more than settings here, such as the command line.
+    let is_setting =
+        |name: &str, entry: &Value| name.to_uppercase().starts_with(PREFIX) || entry.get("value").is_some();
+    let values = settings.iter().filter(|(name, entry)| is_setting(name, entry)).map(|(name, setting)| {
+        // AMD writes each setting as an object, and people write the bare value.
+        let value = if setting.is_object() { setting.get("value") } else { Some(setting) };
+        let value = match value.with_context(|| format!("{name} has no value"))? {
+            Value::String(text) => text.clone(),
+            Value::Null => String::new(),
+            other => other.to_string(),
+        };
+        text_file::check(&value).map_err(|problem| anyhow!("{name}: {problem}"))?;
+        Ok((bare(name), value))
+    });
     values.collect()
 }
 

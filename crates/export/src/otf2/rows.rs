@@ -5,6 +5,7 @@ use std::io;
 use lanescope_otf2::codes::{measurement, metric, parameter, recorder, value_type};
 use lanescope_otf2::meaning::{Fact, Work};
 use lanescope_otf2::{Attributes, Definition, Event, Few, Reading, Value};
+use lanescope_trace::carried;
 use lanescope_trace::table::span_arguments;
 use lanescope_trace::{
     Batch, Counter, Detail, DeviceOp, Number, Parameter, ParameterValue, SiteCache, SiteRef, Span, SpanKind,
@@ -75,6 +76,7 @@ impl Rows {
                 span,
                 Span { detail: Detail::None, arguments: None, unfinished: false, detached: false, .. }
             )
+            && !(span.recursive && span.kind == SpanKind::Marker)
             && (span.location == span.site || span.location == SiteRef::UNKNOWN);
         if !is_ordinary {
             let mut attributes = Vec::from_iter(self.place(span.site, span.location, batch, archive));
@@ -187,11 +189,13 @@ fn note(attributes: Attributes) -> Option<Box<Note>> {
 
 /// As JSON, but for those that are written anyway: parameters as events, and a category with its region.
 fn arguments(span: &Span, batch: &Batch) -> Option<String> {
-    let has_others = match span.arguments {
-        Some(_) => span.kind == SpanKind::Api,
-        None => matches!(span.detail, Detail::Payload(_) | Detail::Caller(_)),
-    };
-    has_others
-        .then(|| span_arguments(batch, span))?
-        .map(|arguments| serde_json::Value::from(arguments).to_string())
+    let mut nesting = carried::marker_nesting(span).peekable();
+    let has_others = matches!(span.detail, Detail::Payload(_) | Detail::Caller(_) | Detail::Resumed)
+        || span.arguments.is_some() && span.kind == SpanKind::Api
+        || nesting.peek().is_some();
+    has_others.then(|| {
+        let mut arguments = span_arguments(batch, span).unwrap_or_default();
+        arguments.extend(nesting);
+        serde_json::Value::from(arguments).to_string()
+    })
 }

@@ -238,6 +238,9 @@ impl<C: Canvas> Layout<'_, C> {
             _ => self.thread(span.tid),
         }?;
         let mut arguments = span_arguments(batch, span).unwrap_or_default();
+        arguments.extend(carried::marker_nesting(span));
+        let is_fileless_library = batch.sites[site].is_library && batch.sites[site].file.is_none();
+        add(&mut arguments, carried::IN_LIBRARY, is_fileless_library.then_some(true));
         add(&mut arguments, "domain", batch.sites[site].domain.as_deref());
         add(&mut arguments, "correlation", span.correlation());
         add(&mut arguments, "unfinished", span.unfinished.then_some(true));

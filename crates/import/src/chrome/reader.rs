@@ -263,7 +263,7 @@ impl<'a> Reader<'a> {
                     track.tid = tid;
                     span.detached |= detached;
                 }
-                self.span(track, span, raw.name, &arguments)
+                self.span(track, span, raw, &arguments)?
             }
         };
         let [start_ns, end_ns] = times_ns;
@@ -287,14 +287,26 @@ impl<'a> Reader<'a> {
         Some(self.store.name(site))
     }
 
-    fn span(&mut self, track: Track, mut span: SpanFacts, name: &str, arguments: &Arguments) -> Placed {
-        let site = match (span.kind, arguments.file) {
+    fn span(
+        &mut self,
+        track: Track,
+        mut span: SpanFacts,
+        raw: &RawEvent,
+        arguments: &Arguments,
+    ) -> io::Result<Placed> {
+        let name = raw.name;
+        let mut site = match (span.kind, arguments.file) {
             (SpanKind::Python, None) => frames::parse(name).unwrap_or_else(|| frames::without_address(name)),
             (SpanKind::Python | SpanKind::Native, Some(file)) => {
                 frames::site(name, &file.text(), arguments.line.and_then(Scalar::parse))
             }
             _ => Site { domain: arguments.domain.map(|domain| domain.text().into()), ..Site::named(name) },
         };
+        if self.labels.origins.contains_key(&track.pid) {
+            let own =
+                own_export::restore_arguments(span.kind, own_export::chrome_arguments(raw.source), &mut site);
+            span.arguments = self.store.arguments(&own.0)?;
+        }
         let has_own_place = site.file.is_some();
         let name = self.store.name(site);
         span.location = if has_own_place { Some(name) } else { self.place(arguments) };
@@ -305,7 +317,7 @@ impl<'a> Reader<'a> {
         let used = self.use_of(track);
         used.spans += 1;
         used.has_launches |= span.correlation.is_some();
-        Placed { lane: used.lane, name, what: What::Span(span) }
+        Ok(Placed { lane: used.lane, name, what: What::Span(span) })
     }
 
     fn op(&mut self, track: Track, kind: OpKind, name: &str, arguments: &Arguments) -> Placed {

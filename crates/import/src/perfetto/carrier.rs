@@ -55,7 +55,7 @@ impl Carrier {
     }
 }
 
-fn value_of(annotation: &DebugAnnotation) -> Value {
+pub fn value_of(annotation: &DebugAnnotation) -> Value {
     let text = annotation.string_value.as_deref().map(|bytes| String::from_utf8_lossy(bytes).into());
     let nested = annotation.legacy_json_value.as_deref().and_then(|json| serde_json::from_slice(json).ok());
     text.or(nested)

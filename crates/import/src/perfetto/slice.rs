@@ -8,11 +8,12 @@ use lanescope_perfetto::{DebugAnnotation, Text, TrackEvent};
 use lanescope_trace::{KernelShape, Number, OpKind, ParameterValue, Site, SpanKind, text};
 use serde::{Deserialize, Serialize};
 
-use super::amd;
 use super::sequence::{Sequence, Table};
+use super::{amd, carrier};
 use crate::arguments::Arguments;
 use crate::chrome::dimensions;
 use crate::frames::site;
+use crate::own_export;
 use crate::store::{Name, OpFacts, SpanFacts, Store, What};
 
 /// All but its times and its track.
@@ -94,7 +95,7 @@ impl<'a> Resolved<'a> {
 
     /// `is_ours` if we wrote the file.
     pub fn slice(&self, is_ours: bool, store: &mut Store) -> io::Result<Slice> {
-        let mut slice = amd::slice(self, store).unwrap_or_else(|| self.plain_slice(store));
+        let mut slice = amd::slice(self, store).map_or_else(|| self.plain_slice(is_ours, store), Ok)?;
         if !is_ours {
             amd::add_details(self, &mut slice, store)?;
         }
@@ -114,41 +115,38 @@ impl<'a> Resolved<'a> {
         arguments
     }
 
-    fn plain_slice(&self, store: &mut Store) -> Slice {
+    fn plain_slice(&self, is_ours: bool, store: &mut Store) -> io::Result<Slice> {
         let (name, what) =
             match OpKind::named(&self.category).and_then(|kind| Some((kind, self.text("device")?))) {
                 Some((kind, device)) => self.op(kind, &device, store),
-                None => self.span(store),
+                None => self.span(is_ours, store)?,
             };
-        Slice { name, what, amd: None }
+        Ok(Slice { name, what, amd: None })
     }
 
-    fn span(&self, store: &mut Store) -> (Name, What) {
+    fn span(&self, is_ours: bool, store: &mut Store) -> io::Result<(Name, What)> {
         let kind = SpanKind::named(&self.category).unwrap_or(SpanKind::Marker);
         let is_function = matches!(kind, SpanKind::Python | SpanKind::Native);
-        let (name, location) = match is_function.then(|| self.placed(self.name())).flatten() {
-            Some(function) => {
-                let name = store.name(function);
-                (name, Some(name))
-            }
-            None => (
-                store.name(Site { domain: self.text("domain").map(Into::into), ..Site::named(self.name()) }),
-                self.placed("").map(|place| store.name(place)),
-            ),
+        let function = is_function.then(|| self.placed(self.name())).flatten();
+        let has_own_place = function.is_some();
+        let named = || Site { domain: self.text("domain").map(Into::into), ..Site::named(self.name()) };
+        let mut site = function.unwrap_or_else(named);
+        let mut arguments = None;
+        if is_ours {
+            let own = self.annotations().filter(|(key, _)| !own_export::is_column(key));
+            let fields = own.map(|(key, annotation)| (key.into(), carrier::value_of(annotation))).collect();
+            arguments = store.arguments(&own_export::restore_arguments(kind, fields, &mut site).0)?;
+        }
+        let name = store.name(site);
+        let span = SpanFacts {
+            kind,
+            location: if has_own_place { Some(name) } else { self.placed("").map(|place| store.name(place)) },
+            correlation: (kind == SpanKind::Api).then(|| self.value("correlation")).flatten(),
+            arguments,
+            unfinished: self.value("unfinished").unwrap_or(false),
+            detached: false,
         };
-        let correlation = (kind == SpanKind::Api).then(|| self.value("correlation")).flatten();
-        let unfinished = self.value("unfinished").unwrap_or(false);
-        (
-            name,
-            What::Span(SpanFacts {
-                kind,
-                location,
-                correlation,
-                arguments: None,
-                unfinished,
-                detached: false,
-            }),
-        )
+        Ok((name, What::Span(span)))
     }
 
     fn op(&self, kind: OpKind, device: &str, store: &mut Store) -> (Name, What) {

@@ -1,7 +1,7 @@
 //! Takes back the rows that one of our exports [carried](lanescope_trace::carried) beside its events.
 //!
 //! A reader gives each record with any lane of the process that it was stored with. The few that describe a
-//! process are applied to its owner. The others wait in a file, and follow the process's own batches.
+//! process are applied to its owner. The others wait in a file, and come before the process's own batches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,12 +11,12 @@ use lanescope_spill::{BLOCK_ROWS, Block, Spool};
 use lanescope_trace::carried::{CarriedLoss, CarriedProcess, Identity, Record, Row, SpanPlace};
 use lanescope_trace::{
     Batch, Device, Error, HostClock, Loss, Pause, Pauses, Process, Progress, Result, Scan, Site, SiteRef,
-    Source, Thread,
+    Sites, Source, Thread,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Lane, Owner, OwnerId};
-use crate::MAX_TIME_NS;
+use crate::{MAX_TIME_NS, own_export};
 
 /// A block of records is written once it has this much text.
 const BLOCK_BYTES: usize = 1 << 20;
@@ -36,7 +36,6 @@ enum Holder {
 struct Share {
     /// There are several where a format has one process for a pid, and an exec made more.
     processes: Vec<CarriedProcess>,
-    threads: Vec<Thread>,
     devices: Vec<Device>,
     /// The pauses that the format itself has. Like all its events, they count from the owner's `base_ns`.
     own_pauses: Vec<Pause>,
@@ -46,6 +45,9 @@ struct Share {
 /// What a scan of one process adds to its batches.
 #[derive(Default)]
 struct ProcessRows {
+    /// One of our exports wrote the process, so its spans' arguments may hold more than arguments.
+    is_ours: bool,
+    threads: Vec<Thread>,
     pauses: Vec<Pause>,
     unfinished: FxHashSet<SpanPlace>,
     /// Each is a list of records, as JSON.
@@ -78,7 +80,7 @@ pub struct Restored {
 
 fn parse(json: &str) -> Option<Record> {
     let mut record: Record = serde_json::from_str(json).ok()?;
-    let is_interval = !matches!(record.row, Row::Samples(_));
+    let is_interval = !matches!(record.row, Row::Samples(_) | Row::Backlog(_));
     let times = record.row.times_mut();
     let runs_backwards = is_interval && matches!(&times[..], [start_ns, end_ns, ..] if start_ns > end_ns);
     let is_sound = !runs_backwards && times.iter().all(|time_ns| time_ns.unsigned_abs() <= MAX_TIME_NS);
@@ -96,7 +98,7 @@ impl Carried {
         let share = self.shares.entry(holder).or_default();
         match record.row {
             Row::Processes(process) => share.processes.push(process),
-            Row::Threads(thread) => share.threads.push(thread),
+            Row::Threads(thread) => share.rows.threads.push(thread),
             Row::Devices(device) => share.devices.push(device),
             Row::Pauses(pause) => share.rows.pauses.push(pause),
             Row::UnfinishedSpans(place) => _ = share.rows.unfinished.insert(place),
@@ -176,6 +178,7 @@ impl Carried {
             process.host.clone_from(&carried.host);
             process.rank = carried.rank;
             process.exit = carried.exit;
+            process.has_vanished = carried.has_vanished;
             process.kept_from_ns = carried.kept_from_ns;
             if let Some(command) = &carried.command {
                 process.command.clone_from(command);
@@ -210,8 +213,10 @@ impl Carried {
                 .iter()
                 .filter_map(|lane| self.shares.remove(&Holder::Lane(*lane)))
                 .for_each(|more| share.merge(more));
-            replace_by_key(&mut owner.threads, share.threads, |thread| thread.tid);
-            replace_by_key(&mut owner.devices, share.devices, |device| device.device.clone());
+            share.rows.is_ours = !share.processes.is_empty();
+            remove_replaced(&mut owner.threads, &share.rows.threads, |thread| thread.tid);
+            remove_replaced(&mut owner.devices, &share.devices, |device| device.device.clone());
+            owner.devices.extend(share.devices);
             share.own_pauses.extend(share.rows.pauses.iter().map(|pause| Pause {
                 start_ns: pause.start_ns - owner.base_ns,
                 end_ns: pause.end_ns - owner.base_ns,
@@ -225,7 +230,8 @@ impl Carried {
 
 impl Share {
     fn merge(&mut self, more: Self) {
-        self.threads.extend(more.threads);
+        self.processes.extend(more.processes);
+        self.rows.threads.extend(more.rows.threads);
         self.devices.extend(more.devices);
         self.own_pauses.extend(more.own_pauses);
         self.rows.pauses.extend(more.rows.pauses);
@@ -235,10 +241,9 @@ impl Share {
 }
 
 /// A carried row takes the place of the one that the reader made of the same thread or device.
-fn replace_by_key<T, K: Ord>(rows: &mut Vec<T>, carried: Vec<T>, key: impl Fn(&T) -> K) {
+fn remove_replaced<T, K: Ord>(rows: &mut Vec<T>, carried: &[T], key: impl Fn(&T) -> K) {
     let replaced: BTreeSet<_> = carried.iter().map(&key).collect();
     rows.retain(|row| !replaced.contains(&key(row)));
-    rows.extend(carried);
 }
 
 pub struct CarriedRows {
@@ -247,8 +252,8 @@ pub struct CarriedRows {
 }
 
 impl CarriedRows {
-    /// A source that gives these rows after those of `events`.
-    pub fn after(self, events: impl Source + 'static) -> Box<dyn Source> {
+    /// A source that gives these rows together with those of `events`.
+    pub fn with(self, events: impl Source + 'static) -> Box<dyn Source> {
         Box::new(Combined { events, carried: Arc::new(self) })
     }
 }
@@ -264,7 +269,6 @@ impl<S: Source> Source for Combined<S> {
             events: Some(self.events.scan(process, progress)?),
             carried: self.carried.clone(),
             process: process.id.0 as usize,
-            has_given_pauses: false,
             next_block: 0,
             sites: FxHashMap::default(),
         }))
@@ -276,7 +280,6 @@ struct CombinedScan {
     events: Option<Box<dyn Scan>>,
     carried: Arc<CarriedRows>,
     process: usize,
-    has_given_pauses: bool,
     next_block: usize,
     sites: FxHashMap<Site, SiteRef>,
 }
@@ -284,31 +287,33 @@ struct CombinedScan {
 impl Scan for CombinedScan {
     fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
         let rows = &self.carried.by_process[self.process];
-        if let Some(events) = &mut self.events
-            && events.fill(batch)?
-        {
-            if !std::mem::replace(&mut self.has_given_pauses, true) {
-                batch.pauses.extend_from_slice(&rows.pauses);
-            }
-            if !rows.unfinished.is_empty() {
-                for span in &mut batch.spans {
-                    span.unfinished |= rows.unfinished.contains(&SpanPlace::from(&*span));
-                }
-            }
-            return Ok(true);
-        }
-        self.events = None;
-        let Some(block) = rows.blocks.get(self.next_block) else { return Ok(false) };
-        self.next_block += 1;
         if self.sites.len() > MAX_HELD_SITES {
             self.sites.drain().for_each(|(_, slot)| batch.sites.release(slot));
         }
-        let texts = self.carried.spool.read::<String>(*block);
-        let texts = texts.map_err(|cause| Error::Unreadable { path: std::env::temp_dir(), cause })?;
-        for record in texts.iter().filter_map(|json| parse(json)) {
-            record.add_to(batch, |site, sites| {
-                *self.sites.entry(site).or_insert_with_key(|site| sites.add(site.clone()))
-            });
+        let mut intern = |site, sites: &mut Sites| {
+            *self.sites.entry(site).or_insert_with_key(|site| sites.add(site.clone()))
+        };
+        // These come first, since analyses expect a communicator or a collective no later than the span of its call.
+        if let Some(block) = rows.blocks.get(self.next_block) {
+            self.next_block += 1;
+            let texts = self.carried.spool.read::<String>(*block);
+            let texts = texts.map_err(|cause| Error::Unreadable { path: std::env::temp_dir(), cause })?;
+            texts.iter().filter_map(|json| parse(json)).for_each(|record| record.add_to(batch, &mut intern));
+            return Ok(true);
+        }
+        let Some(events) = &mut self.events else { return Ok(false) };
+        if !events.fill(batch)? {
+            self.events = None;
+            // As in a run, these come last.
+            batch.threads.extend_from_slice(&rows.threads);
+            batch.pauses.extend_from_slice(&rows.pauses);
+            return Ok(!batch.threads.is_empty() || !batch.pauses.is_empty());
+        }
+        if rows.is_ours {
+            for span in &mut batch.spans {
+                span.unfinished |= rows.unfinished.contains(&SpanPlace::from(&*span));
+                own_export::restore_span(span, &mut batch.arguments, |line| intern(line, &mut batch.sites));
+            }
         }
         Ok(true)
     }

@@ -218,7 +218,7 @@ impl Store {
             size_bytes,
             clock_offsets: ClockOffsets::default(),
             clocks,
-            source: carried_rows.after(writer.finish(names, arguments, owners, size_bytes)?),
+            source: carried_rows.with(writer.finish(names, arguments, owners, size_bytes)?),
         })
     }
 

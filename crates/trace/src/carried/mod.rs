@@ -16,11 +16,17 @@ use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
 pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
 use crate::{
     Allocation, Batch, Collective, Communicator, Device, DeviceFault, FileOp, HostClock, KernelMetric,
-    Message, Pause, Rewind, Site, SiteRef, Sites, Stall, Standstill, Thread, Trace,
+    Message, Pause, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall, Standstill, Thread, Trace,
 };
 
 /// The category, key or tag under which a format holds records.
 pub const LABEL: &str = "lanescope";
+
+/// The argument of a function that is a library's, and has no file that would show it.
+pub const IN_LIBRARY: &str = "in_library";
+/// The keys of [`marker_nesting`].
+pub const REENTERED: &str = "reentered";
+pub const SELF_NS: &str = "self_ns";
 
 /// How many samples share one record, and with it one list of stacks and sites.
 const SAMPLES_PER_RECORD: usize = 512;
@@ -112,15 +118,25 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         .chain(parameters.iter().map(|parameter| Row::Parameters(parameter.into())))
         .chain(rewinds.iter().copied().map(Row::Rewinds))
         .chain(communicators.iter().cloned().map(Row::Communicators))
+        // Analyses expect a collective no later than its message.
+        .chain(collectives.iter().cloned().map(Row::Collectives))
         .chain(messages.iter().cloned().map(Row::Messages))
         .chain(file_ops.iter().cloned().map(Row::FileOps))
         .chain(kernel_metrics.iter().cloned().map(Row::KernelMetrics))
         .chain(stalls.iter().cloned().map(Row::Stalls))
         .chain(device_faults.iter().cloned().map(Row::DeviceFaults))
-        .chain(collectives.iter().cloned().map(Row::Collectives))
         .chain(standstills.iter().cloned().map(Row::Standstills))
         .chain(backlog.iter().map(|backlog| Row::Backlog(backlog.into())));
     rows.map(|row| Record::new(row, sites))
+}
+
+/// Further arguments for a marker. Markers nest by their task or their id, which their times alone do not tell a
+/// reader.
+pub fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
+    let is_marker = span.kind == SpanKind::Marker;
+    let reentered = (is_marker && span.recursive).then(|| (REENTERED.into(), true.into()));
+    let encloses_others = is_marker && span.detached && span.self_ns != span.duration_ns();
+    reentered.into_iter().chain(encloses_others.then(|| (SELF_NS.into(), span.self_ns.into())))
 }
 
 /// For a row that refers to no site.
@@ -260,7 +276,7 @@ impl Row {
             | Self::DeviceFaults(DeviceFault { time_ns, .. })
             | Self::Standstills(Standstill { time_ns, .. }) => vec![time_ns],
             Self::Samples(samples) => samples.times_mut().collect(),
-            Self::Backlog(backlog) => backlog.oldest.iter_mut().map(|(time_ns, _)| time_ns).collect(),
+            Self::Backlog(backlog) => backlog.times_mut().collect(),
             Self::Threads(_)
             | Self::Devices(_)
             | Self::Losses(_)

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backlog, Batch, DeviceOp, Loss, MAX_NAME_BYTES, OpKind, Parameter, ParameterValue, Process, Sample,
-    SiteRef, Span, Trace,
+    Backlog, Batch, DeviceOp, Launch, Loss, MAX_NAME_BYTES, Number, OpKind, Parameter, ParameterValue,
+    Process, Sample, SiteRef, Span, Trace,
 };
 
 /// Tells a process from all others. Its id would not do, since a folder may hold files of several traces.
@@ -40,6 +40,8 @@ pub struct CarriedProcess {
     pub start_ns: i64,
     pub end_ns: i64,
     pub exit: Option<u8>,
+    #[serde(default)]
+    pub has_vanished: bool,
     pub kept_from_ns: Option<i64>,
 }
 
@@ -48,17 +50,32 @@ impl CarriedProcess {
     pub fn new(process: &Process, trace: &Trace, window: &RangeInclusive<i64>) -> Option<Self> {
         let start_ns = process.start_ns.max(*window.start());
         let end_ns = process.end_ns.min(*window.end());
+        let parent = process.parent.map(|parent| Identity::of(trace.process(parent)));
+        let has_end = end_ns == process.end_ns;
+        let exit = process.exit.filter(|_| has_end);
+        let has_vanished = process.has_vanished && has_end;
         (start_ns <= end_ns).then(|| Self {
+            start_ns,
+            end_ns,
+            exit,
+            has_vanished,
+            ..Self::whole(process, parent)
+        })
+    }
+
+    pub fn whole(process: &Process, parent: Option<Identity>) -> Self {
+        Self {
             identity: Identity::of(process),
-            parent: process.parent.map(|parent| Identity::of(trace.process(parent))),
+            parent,
             host: process.host.clone(),
             rank: process.rank,
             command: Some(process.command.clone()).filter(|command| command.len() <= MAX_NAME_BYTES),
-            start_ns,
-            end_ns,
-            exit: process.exit.filter(|_| end_ns == process.end_ns),
+            start_ns: process.start_ns,
+            end_ns: process.end_ns,
+            exit: process.exit,
+            has_vanished: process.has_vanished,
             kept_from_ns: process.kept_from_ns,
-        })
+        }
     }
 }
 
@@ -109,14 +126,20 @@ impl From<&Parameter> for CarriedParameter {
 
 impl From<CarriedParameter> for Parameter {
     fn from(CarriedParameter { tid, time_ns, name, kind, value }: CarriedParameter) -> Self {
-        use crate::Number::{Real, Signed, Unsigned};
-        let number = match &*kind {
-            "int" => value.parse().ok().map(Signed),
-            "uint" => value.parse().ok().map(Unsigned),
-            "real" => value.parse().ok().map(Real),
+        Self { tid, time_ns, name, value: ParameterValue::parse(&kind, &value) }
+    }
+}
+
+impl ParameterValue {
+    /// From its [type's name](Self::type_name) and its text.
+    pub fn parse(kind: &str, text: &str) -> Self {
+        let number = match kind {
+            "int" => text.parse().ok().map(Number::Signed),
+            "uint" => text.parse().ok().map(Number::Unsigned),
+            "real" => text.parse().ok().map(Number::Real),
             _ => None,
         };
-        Self { tid, time_ns, name, value: number.map_or(ParameterValue::Text(value), ParameterValue::Number) }
+        number.map_or_else(|| Self::Text(text.into()), Self::Number)
     }
 }
 
@@ -183,7 +206,7 @@ impl CarriedSamples {
 pub struct CarriedBacklog {
     ops: Vec<PendingOp>,
     launches: u64,
-    pub(super) oldest: Option<(i64, SiteRef)>,
+    oldest: Option<(i64, SiteRef)>,
 }
 
 /// An op that never finished, and so has no times.
@@ -194,13 +217,17 @@ struct PendingOp {
     kind: OpKind,
     site: SiteRef,
     location: SiteRef,
+    launch_tid: Option<u32>,
+    launch_ns: Option<i64>,
 }
 
 impl From<&Backlog> for CarriedBacklog {
     fn from(backlog: &Backlog) -> Self {
         let pending = |op: &DeviceOp| {
-            let DeviceOp { stream, kind, site, location, .. } = *op;
-            PendingOp { device: op.device.clone(), stream, kind, site, location }
+            let DeviceOp { stream, kind, site, location, launch, .. } = *op;
+            let launch_tid = launch.map(|launch| launch.tid);
+            let launch_ns = launch.map(|launch| launch.time_ns);
+            PendingOp { device: op.device.clone(), stream, kind, site, location, launch_tid, launch_ns }
         };
         Self {
             ops: backlog.ops.iter().map(pending).collect(),
@@ -212,7 +239,7 @@ impl From<&Backlog> for CarriedBacklog {
 
 impl From<CarriedBacklog> for Backlog {
     fn from(CarriedBacklog { ops, launches, oldest }: CarriedBacklog) -> Self {
-        let op = |PendingOp { device, stream, kind, site, location }| DeviceOp {
+        let op = |PendingOp { device, stream, kind, site, location, launch_tid, launch_ns }| DeviceOp {
             device,
             stream,
             kind,
@@ -224,7 +251,7 @@ impl From<CarriedBacklog> for Backlog {
             direction: None,
             shape: None,
             correlation: None,
-            launch: None,
+            launch: launch_tid.zip(launch_ns).map(|(tid, time_ns)| Launch { tid, time_ns, has_span: false }),
             graph_node: None,
             queued: None,
         };
@@ -233,6 +260,11 @@ impl From<CarriedBacklog> for Backlog {
 }
 
 impl CarriedBacklog {
+    pub(super) fn times_mut(&mut self) -> impl Iterator<Item = &mut i64> {
+        let launches = self.ops.iter_mut().filter_map(|op| op.launch_ns.as_mut());
+        launches.chain(self.oldest.iter_mut().map(|(time_ns, _)| time_ns))
+    }
+
     pub(super) fn sites_mut(&mut self) -> impl Iterator<Item = &mut SiteRef> {
         let of_ops = self.ops.iter_mut().flat_map(|op| [&mut op.site, &mut op.location]);
         of_ops.chain(self.oldest.iter_mut().map(|(_, line)| line))

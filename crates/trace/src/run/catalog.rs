@@ -251,6 +251,7 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
             exit: image.status.and_then(|status| status.exit),
             kept_from_ns: image.kept_from_ns().map_err(Error::reading(&image.path))?,
             is_running: false,
+            has_vanished: false,
         };
         let key = (process.host.clone(), pid);
         if let Some(before_exec) =

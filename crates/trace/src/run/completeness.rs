@@ -101,6 +101,9 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
         last_images.insert((&image.identity.host, process.pid, image.identity.birth), process.id);
     }
     for (process, image) in processes.iter_mut().zip(images) {
+        let was_replaced =
+            last_images[&(&image.identity.host, process.pid, image.identity.birth)] != process.id;
+        process.has_vanished = process.exit.is_none() && !was_replaced;
         let mut add =
             |code, reason: &str, count, fix: &str| losses.add(Some(process.id), code, reason, count, fix);
         if image.has_lost_all_parts() {
@@ -148,12 +151,11 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
                 "record to a disk with room and no file size limit (-o), or record less (--python off, --paused)",
             ),
         }
-        let was_replaced =
-            last_images[&(&image.identity.host, process.pid, image.identity.birth)] != process.id;
         match status.backlog {
             Backlog::None => {}
             _ if !was_replaced && image.identity.is_running() => {
                 process.is_running = true;
+                process.has_vanished = false;
                 add(
                     LossCode::StillRunning,
                     "the process is still running, so its latest events are not here yet",
