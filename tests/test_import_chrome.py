@@ -276,6 +276,11 @@ def test_deep_recursion_keeps_its_self_times(trace):
     assert run.rows("SELECT max(depth), sum(self_ns) FROM spans") == [(depth - 1, 2000 * depth)]
 
 
+def test_the_kernels_events_are_a_loss_only_if_there_are_any(trace):
+    for text, losses in ("", 0), ("# tracer: nop", 1):
+        assert len(trace({"traceEvents": KINETO, "systemTraceEvents": text}).losses()) == losses
+
+
 def test_random_damage_never_crashes(trace):
     chance = random.Random(1)
     for _ in range(150):

@@ -7,7 +7,10 @@ import pytest
 from chrome_json import loss_counts
 from harness import Run
 
-HEADER = "Kind,Agent_Id,Stream_Id,Kernel_Name,Correlation_Id,Start_Timestamp,End_Timestamp,Workgroup_Size_X,Grid_Size_X"
+HEADER = (
+    "Kind,Agent_Id,Stream_Id,Kernel_Name,Correlation_Id,Start_Timestamp,End_Timestamp,"
+    "Workgroup_Size_X,Grid_Size_X"
+)
 ROWS = [
     ["KERNEL_DISPATCH", "Agent 1", 3, "axpy", 4, 19557488845487, 19557488850487, 64, 6400],
     ["KERNEL_DISPATCH", "Agent 1", 3, "axpy", 1005, 19557488860806, 19557488865806, 64, 128000],

@@ -156,6 +156,8 @@ def test_an_archive_that_grows_too_much_is_refused_before_it_is_written(file, ca
         ("profile.cubex", tarred({"0.data": b"x", "anchor.xml": b"<cube"}), "SCOREP_ENABLE_TRACING=true"),
         ("t.json", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("wall_clock.json", b'{"timemory": {}}', "ROCPROFSYS_TRACE"),
+        ("t.json", b"# my trace\n" + text(), "other text or keys around it"),
+        ("k.csv", b"Kernel_Name,Correlation_Id\nwork,1\n", "Start_Timestamp"),
         ("node-1.lane", b"\1", "one file of a run"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,4 +1,4 @@
-"""What another tool's trace lacks without saying so: the ops of some launches, and the times of some events."""
+"""What another tool's trace lacks without saying so: the ops of launches, and the times of events."""
 
 import pytest
 from chrome_json import call, device_totals, kernel, loss_counts, span, write

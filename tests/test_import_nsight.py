@@ -130,6 +130,14 @@ def test_nsights_warnings_and_errors_are_kept_whatever_they_say(tmp_path):
     ]
 
 
+def test_any_other_table_of_events_is_counted(tmp_path):
+    others = {"VULKAN_WORKLOAD": ["start, end", (1, 2), (3, 4)], "PROFILER_OVERHEAD": ["start, end", (1, 2)]}
+    run = write(tmp_path / "r.sqlite", **TABLES, **others)
+    assert run.rows("SELECT reason, count FROM losses") == [
+        ("r.sqlite: records of VULKAN_WORKLOAD are not read", 2)
+    ]
+
+
 def test_a_cut_export_gives_what_it_holds(tmp_path):
     calls = [(index, index + 1, THREAD, 1) for index in range(20_000)]
     run = write(

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 import pytest
-from harness import IMPORT_ERRORS, LANESCOPE, environment, lanescope, perfetto
+from harness import IMPORT_ERRORS, LANESCOPE, Run, environment, lanescope, perfetto
 from level_zero import Simulator
 
 COPY, BARRIER = "zeCommandListAppendMemoryCopy", "zeCommandListAppendBarrier"
@@ -222,6 +222,31 @@ def test_chrome_device_timeline(trace, simulator, tmp_path):
     assert (names_in(slices), {each["track"] for each in slices}) == (GEMM_OPS, {hex(truth[0]["queue"])})
     durations = [(true["end_ns"] - true["start_ns"]) / 1000 for true in truth]
     assert [each["dur"] for each in slices] == pytest.approx(durations, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--chrome-device-timeline"], ["--chrome-kernel-timeline", "--verbose"], ["--chrome-device-stages"]],
+)
+def test_the_json_reads_back_with_each_op_joined_to_its_call(trace, simulator, tmp_path, options):
+    trace("--chrome-call-logging", *options)
+    (path,) = tmp_path.glob("zet_trace.*.json")
+    run = Run(path)
+    assert run.rows("SELECT kind, name, count(launch_ns) FROM device_ops GROUP BY 1, 2") == [
+        ("barrier", BARRIER, 8),
+        ("copy", COPY, 12),
+        ("kernel", "GEMM", 4),
+    ]
+    busy_ns = sum(true["end_ns"] - true["start_ns"] for true in simulator.take_truth())
+    assert run.value("SELECT sum(end_ns - start_ns) FROM device_ops") == pytest.approx(busy_ns, abs=24 * 500)
+    assert run.rows("SELECT kind, count(*) FROM spans GROUP BY 1") == [("api", 39)]
+    assert run.value("SELECT count(*) FROM losses WHERE severity = 'error'") == 0
+
+
+def test_the_json_tells_tiles_apart_when_read_back(trace, tmp_path):
+    trace("--chrome-device-timeline", "--kernels-per-tile", settings="tiles=2")
+    devices = "SELECT DISTINCT device FROM device_ops WHERE name = 'GEMM' ORDER BY 1"
+    assert Run(next(tmp_path.glob("zet_trace.*.json"))).column(devices) == ["ze:0.0", "ze:0.1"]
 
 
 def test_chrome_kernel_timeline(trace, tmp_path):

@@ -9,6 +9,7 @@ use std::{fs, io};
 use lanescope_analysis::{clocks, diff, last};
 use lanescope_export::Format;
 use lanescope_export::rocprof::Document;
+use lanescope_import::archive::Archive;
 use lanescope_trace::table::TABLES;
 use lanescope_trace::{Error, Progress, SpanKind, Trace};
 use lanescope_viewer::Index;
@@ -76,8 +77,13 @@ fn unpack(case: &[u8], folder: &Path) {
 pub fn read(case: &[u8]) -> Option<u64> {
     let (folder, output) = (tempfile::tempdir().ok()?, tempfile::tempdir().ok()?);
     unpack(case, folder.path());
-    let trace = match Trace::open_run(folder.path()) {
-        Err(Error::NotARun(_)) => lanescope_import::open(folder.path(), &Progress::default()).ok()?,
+    let cache = tempfile::tempdir().ok()?;
+    let archive = folder.path().read_dir().ok()?.flatten().find_map(|entry| Archive::at(&entry.path()));
+    let unpacked =
+        archive.map(|archive| archive.unpack(cache.path(), &Progress::default())).transpose().ok()?;
+    let path = unpacked.as_ref().map_or(folder.path(), |unpacked| &unpacked.content);
+    let trace = match Trace::open_run(path) {
+        Err(Error::NotARun(_)) => lanescope_import::open(path, &Progress::default()).ok()?,
         opened => opened.ok()?,
     };
     let (mut batches, mut events) = (trace.batches(), 0);
@@ -105,7 +111,8 @@ pub fn read(case: &[u8]) -> Option<u64> {
     Some(events)
 }
 
-/// The kept runs, and a little of each in every format that can be imported. Each has its kind in front.
+/// The kept runs, and a little of each in every format that can be imported, and the files in `seeds/` for the
+/// formats that we do not write. Each has its kind in front.
 pub fn seeds() -> Vec<(String, Vec<u8>)> {
     let runs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/runs");
     let mut runs: Vec<_> =
@@ -132,5 +139,9 @@ pub fn seeds() -> Vec<(String, Vec<u8>)> {
             seeds.push((name.to_string(), pack(&folder.path().join(name)).expect("an export")));
         }
     }
+    let others = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").read_dir().expect("the seed files");
+    let mut others: Vec<_> = others.flatten().map(|entry| entry.path()).collect();
+    others.sort();
+    seeds.extend(others.iter().map(|path| ("other".into(), pack(path).expect("a seed file"))));
     seeds
 }

@@ -22,5 +22,5 @@ fn every_format_has_a_seed_with_events_and_no_mutant_panics() {
             read(&mutant);
         }
     }
-    assert!(events.len() == 8 && events.values().all(|count| *count > 20), "{events:?}");
+    assert!(events.len() == 9 && events.values().all(|count| *count > 20), "{events:?}");
 }

@@ -69,6 +69,11 @@ impl Database {
         self.tables.contains(table)
     }
 
+    pub fn has_column(&self, table: &str, column: &str) -> bool {
+        self.unless_damaged(self.columns(table))
+            .is_some_and(|columns| columns.iter().any(|name| name == column))
+    }
+
     pub fn tables(&self) -> impl Iterator<Item = &str> {
         self.tables.iter().map(String::as_str)
     }

@@ -19,16 +19,15 @@ const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
 /// Of CUDA's runtime and its driver alike.
 const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
-/// Tables of events that we only count, with what to do about each.
-const UNREAD: [(&str, &str); 8] = [
-    ("MPI_COLLECTIVES_EVENTS", ""),
-    ("MPI_P2P_EVENTS", ""),
-    ("MPI_OTHER_EVENTS", ""),
-    ("COMPOSITE_EVENTS", ""),
-    ("GPU_METRICS", ""),
-    ("GENERIC_EVENTS", ""),
-    ("CUDA_UM_GPU_PAGE_FAULT_EVENTS", ""),
-    ("MPI_START_WAIT_EVENTS", ""),
+/// Tables with times that hold no events of the program, or only repeat those that we read.
+const PASSED_OVER: [&str; 7] = [
+    "CUDA_GRAPH_EVENTS",
+    "CUDA_GRAPH_NODE_EVENTS",
+    "CUPTI_ACTIVITY_KIND_CUDA_EVENT",
+    "CUPTI_ACTIVITY_KIND_OVERHEAD",
+    "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION",
+    "DIAGNOSTIC_EVENT",
+    "PROFILER_OVERHEAD",
 ];
 
 /// `severity` in `DIAGNOSTIC_EVENT`. The other levels only inform.
@@ -107,12 +106,17 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
         unread_markers,
         "",
     );
-    for (table, fix) in UNREAD {
+    let known =
+        [&[KERNELS, GRAPHS, COPIES, FILLS, CUDA_CALLS, "NVTX_EVENTS"][..], &OTHER_CALLS, &PASSED_OVER]
+            .concat();
+    let has_events =
+        |table: &&str| ["start", "timestamp"].iter().any(|column| database.has_column(table, column));
+    for table in database.tables().filter(|table| !known.contains(table)).filter(has_events) {
         store.lose(
             LossCode::NotRead,
             format!("{file_name}: records of {table} are not read"),
             database.count(table),
-            fix,
+            "",
         );
     }
     let reason =

@@ -13,7 +13,11 @@ pub struct Scaled {
 
 /// Reads text such as `-12.5` or `1.7e+15`, and multiplies it by ten to the power of `shift`.
 #[inline]
-pub fn scaled(text: &str, shift: i64) -> Option<Scaled> {
+pub fn scaled(text: &str, shift: u32) -> Option<Scaled> {
+    // Most numbers are plain digits, and this path is several times as fast.
+    if let Ok(value) = text.parse::<i64>() {
+        return Some(Scaled { value: i128::from(value) * 10_i128.pow(shift), is_exact: true });
+    }
     let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
@@ -21,7 +25,8 @@ pub fn scaled(text: &str, shift: i64) -> Option<Scaled> {
     if whole.is_empty() || !digits.clone().all(|digit| digit.is_ascii_digit()) {
         return None;
     }
-    let Ok(kept) = usize::try_from(whole.len() as i64 + shift + i64::from(exponent.parse::<i16>().ok()?))
+    let Ok(kept) =
+        usize::try_from(whole.len() as i64 + i64::from(shift) + i64::from(exponent.parse::<i16>().ok()?))
     else {
         return Some(Scaled { value: 0, is_exact: digits.all(|digit| digit == b'0') });
     };

@@ -78,6 +78,10 @@ impl Layout {
     }
 }
 
+fn id_argument(correlation: Option<u64>) -> Value {
+    json!({ "id": correlation.unwrap_or(0).to_string() })
+}
+
 impl Writer<'_> {
     fn write(&mut self, trace: &Trace, mut notes: Notes) -> Result<()> {
         let processes: Vec<&Process> = trace.processes().iter().filter(|it| it.pid == self.pid).collect();
@@ -120,12 +124,12 @@ impl Writer<'_> {
         tid: u32,
         name: &str,
         [start_ns, end_ns]: [i64; 2],
-        id: Option<u64>,
+        arguments: Value,
         more: &str,
     ) -> Result<()> {
-        let (pid, name, id) = (self.pid, Value::from(name), id.unwrap_or(0));
+        let (pid, name) = (self.pid, Value::from(name));
         let (start, duration) = (Micros(start_ns - self.origin_ns), Micros(end_ns - start_ns));
-        let rest = format_args!(r#""ts":{start},"dur":{duration}{more},"args":{{"id":"{id}"}}"#);
+        let rest = format_args!(r#""ts":{start},"dur":{duration}{more},"args":{arguments}"#);
         Ok(write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"name\":{name},{rest}}}")?)
     }
 
@@ -136,7 +140,7 @@ impl Writer<'_> {
                 span.tid,
                 &batch.sites[span.site].name,
                 [span.start_ns, span.end_ns],
-                span.correlation(),
+                id_argument(span.correlation()),
                 "",
             )?;
         }
@@ -149,15 +153,18 @@ impl Writer<'_> {
         let (name, times) = (self.layout.op_name(batch, op), op.stages_ns());
         let group = if tracks == DeviceTracks::ByName { name.clone() } else { self.layout.queue_name(op) };
         let tid = self.place(group, if self.content.stages { times[0] } else { op.start_ns }, op.end_ns)?;
+        let mut arguments = id_argument(op.correlation);
+        // The original names no device, so the ops of several would be read back as one's.
+        arguments["device"] = Value::from(&*op.device);
         if !self.content.stages {
-            return self.slice(tid, &name, [op.start_ns, op.end_ns], op.correlation, "");
+            return self.slice(tid, &name, [op.start_ns, op.end_ns], arguments, "");
         }
         STAGES.iter().zip(times.array_windows()).try_for_each(|((stage, color), times)| {
             self.slice(
                 tid,
                 &format!("{name} ({stage})"),
                 *times,
-                op.correlation,
+                arguments.clone(),
                 &format!(r#","cname":"{color}""#),
             )
         })

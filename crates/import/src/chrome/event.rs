@@ -89,6 +89,9 @@ pub enum Meaning {
     Redundant,
 }
 
+/// These are known in any letter case, since to miss one would make a device look idle.
+const DEVICE_CATEGORIES: [&str; 5] = ["kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime", "cuda_driver"];
+
 impl Arguments<'_> {
     /// Also returns whether only Kineto writes such an event.
     pub fn meaning(&self, category: &str, name: &str) -> (Meaning, bool) {
@@ -108,7 +111,7 @@ impl Arguments<'_> {
             "Kernel" => (Op(OpKind::Kernel), true),
             "gpu_memcpy" | "Memcpy" => (Op(OpKind::Copy), true),
             "gpu_memset" | "Memset" => (Op(OpKind::Fill), true),
-            "cuda_sync" | "gpu_user_annotation" => (Redundant, true),
+            "cuda_sync" | "cuda_event" | "gpu_user_annotation" => (Redundant, true),
             "kernel" => (Op(OpKind::Kernel), self.external_id.is_some()),
             "copy" if is_on_device => (Op(OpKind::Copy), false),
             "fill" if is_on_device => (Op(OpKind::Fill), false),
@@ -117,8 +120,20 @@ impl Arguments<'_> {
             "native" => (Span(SpanKind::Native), false),
             "api" => (Span(SpanKind::Api), false),
             "operator" => (Span(SpanKind::Operator), false),
-            _ => (Span(SpanKind::Marker), false),
+            // Kineto's plug-ins for other devices choose their own categories.
+            _ if self.grid.is_some() && self.suggest_an_op() => (Op(OpKind::Kernel), true),
+            _ => {
+                let is_respelled =
+                    |known: &&str| *known != category && known.eq_ignore_ascii_case(category.trim());
+                let known = DEVICE_CATEGORIES.into_iter().find(is_respelled);
+                known.map_or((Span(SpanKind::Marker), false), |known| self.meaning(known, name))
+            }
         }
+    }
+
+    /// Whether these are the arguments that Kineto gives to every device op.
+    pub fn suggest_an_op(&self) -> bool {
+        self.correlation.is_some() && self.device.is_some() && self.stream.or(self.sycl_queue).is_some()
     }
 
     pub fn shape(&self) -> Option<KernelShape> {

@@ -75,6 +75,7 @@ fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header
             header.rank = values.parse()?.and_then(|it: Value| number::parse(&text(&it["rank"])))
         }
         "samples" => header.samples = values.count_items()?,
+        "systemTraceEvents" => header.has_system_events = values.skip_content()?,
         "host_name" => header.host = values.parse()?.unwrap_or_default(),
         "deviceProperties" => {
             let devices: Vec<Properties> = values.parse()?.unwrap_or_default();

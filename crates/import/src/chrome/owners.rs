@@ -17,6 +17,7 @@ pub struct Header {
     pub base_ns: i64,
     pub is_cut: bool,
     pub samples: u64,
+    pub has_system_events: bool,
     pub rank: Option<u32>,
     pub host: String,
     pub device_names: BTreeMap<String, String>,

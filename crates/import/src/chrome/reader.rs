@@ -40,6 +40,11 @@ const NO_ROOM: Skip = Skip::Because(Reason::new(
     "events came after too many threads, and were skipped",
 ));
 
+const UNKNOWN_OP: Reason = Reason::new(
+    LossCode::DeviceOpsMissing,
+    "events look like device ops but have a category that lanescope does not know, and were read as markers",
+);
+
 pub struct Reader<'a> {
     store: &'a mut Store,
     labels: Labels,
@@ -255,6 +260,9 @@ impl<'a> Reader<'a> {
             (Outcome::Repeat, _) | (_, Meaning::Redundant) => return Ok(()),
             (_, Meaning::Op(kind)) => self.op(track, kind, raw.name, &arguments),
             (_, Meaning::Span(kind)) => {
+                if kind == SpanKind::Marker && phase == "X" && arguments.suggest_an_op() {
+                    self.pass.skipped.add(UNKNOWN_OP);
+                }
                 let mut span = SpanFacts { detached: is_async, ..SpanFacts::new(kind) };
                 if is_async {
                     span.kind = SpanKind::Marker;
@@ -415,6 +423,9 @@ impl<'a> Reader<'a> {
             );
         }
         skipped.add_many(NOT_READ, header.samples);
+        let system_events =
+            Reason::new(LossCode::NotRead, "the kernel's events in systemTraceEvents are not read");
+        skipped.add_many(system_events, header.has_system_events.into());
         skipped.finish(&header.file_name, self.store);
         owners.finish(&header, &self.labels, &self.dialects.descriptions, self.store);
         Ok(())
@@ -442,9 +453,13 @@ fn usable_time(micros: Option<Scalar>) -> Option<i64> {
 }
 
 fn is_profilers_note(record: &Record, category: &str) -> bool {
-    match &*text(record.pid) {
-        "Traces" | "Spans" => category.is_empty() || category == "Trace",
-        "" => text(record.name) == "Record Window End",
+    match category {
+        "Trace" if text(record.name).starts_with("PyTorch Profiler") => true,
+        "" | "Trace" => match &*text(record.pid) {
+            "Traces" | "Spans" => true,
+            "" => text(record.name) == "Record Window End",
+            _ => false,
+        },
         _ => false,
     }
 }

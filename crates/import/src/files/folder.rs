@@ -62,7 +62,9 @@ pub fn list(folder: &Path, store: &mut Store) -> Result<Vec<Input>> {
             _ if has_archive => {}
             // Nsight's report usually lies beside its export.
             Some(input) if input.foreign.is_some() && path.with_extension("sqlite").is_file() => {}
-            Some(input) if input.foreign.is_some() => report_left_out(&input, store),
+            Some(input) if input.foreign.is_some_and(|foreign| foreign.is_profile) => {
+                report_left_out(&input, store)
+            }
             _ => store.lose(
                 LossCode::NotRead,
                 "subfolders, and files with neither the ending nor the start of a trace, were not read"

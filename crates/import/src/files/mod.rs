@@ -81,7 +81,7 @@ impl Input {
             Format::Chrome => {
                 [r#""traceEvents""#, r#""ph""#, r#""deviceProperties""#].into_iter().any(has_key)
             }
-            Format::Sqlite => foreign.is_none(),
+            Format::Sqlite => foreign.is_none_or(|foreign| !foreign.is_profile),
             _ => format != Format::Unknown,
         };
         Ok(Self {

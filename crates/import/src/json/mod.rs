@@ -25,12 +25,14 @@ pub enum Limit {
 pub struct Values<R> {
     input: R,
     value: Vec<u8>,
+    /// Of the value that was last taken or skipped.
+    value_len: u64,
     is_cut: bool,
 }
 
 impl<R: BufRead> Values<R> {
     pub fn new(input: R) -> Self {
-        Self { input, value: Vec::new(), is_cut: false }
+        Self { input, value: Vec::new(), value_len: 0, is_cut: false }
     }
 
     /// The input ended within a value, or could not be read to its end.
@@ -66,6 +68,11 @@ impl<R: BufRead> Values<R> {
     /// Passes a value of any length.
     pub fn skip(&mut self) -> Result<(), Limit> {
         self.advance(false).map(drop)
+    }
+
+    /// Passes a value, and returns whether it held more than `""`, `[]` or `null` does.
+    pub fn skip_content(&mut self) -> Result<bool, Limit> {
+        self.skip().map(|()| self.value_len > "null".len() as u64)
     }
 
     /// The next value, if it is a `T`.
@@ -113,6 +120,7 @@ impl<R: BufRead> Values<R> {
 
     fn advance(&mut self, keeps: bool) -> Result<bool, Limit> {
         self.value.clear();
+        self.value_len = 0;
         let Some(first) = self.peek() else { return Ok(false) };
         let mut end = ValueEnd { is_word: !matches!(first, b'{' | b'[' | b'"'), ..ValueEnd::default() };
         while let Some(bytes) = buffered(&mut self.input, &mut self.is_cut) {
@@ -129,6 +137,7 @@ impl<R: BufRead> Values<R> {
                 self.value.extend_from_slice(&bytes[..len]);
             }
             self.input.consume(len);
+            self.value_len += len as u64;
             if found.is_some() {
                 return Ok(true);
             }
@@ -171,41 +180,64 @@ impl ValueEnd {
                 (from..bytes.len()).find(|at| is_separator(bytes[*at]) || b"{}[]\"".contains(&bytes[*at]))
             );
         }
-        let mut at = 0;
+        let mut at = usize::from(std::mem::take(&mut self.after_backslash));
         while at < bytes.len() {
-            if std::mem::take(&mut self.after_backslash) {
+            if self.in_string {
+                at += plain_text_len(&bytes[at..]);
+                match bytes.get(at) {
+                    None => break,
+                    Some(b'"') => self.in_string = false,
+                    Some(b'\\') => at += 1,
+                    // A quote was lost. To go on would read the rest of the file inside out.
+                    Some(_) => return Ok(Some(at + 1)),
+                }
                 at += 1;
+                if self.depth == 0 && !self.in_string {
+                    return Ok(Some(at));
+                }
                 continue;
             }
-            if self.in_string {
-                let Some(offset) = memchr::memchr3(b'"', b'\\', b'\n', &bytes[at..]) else { break };
-                at += offset;
-            }
-            match bytes[at] {
-                b'"' => self.in_string = !self.in_string,
-                b'\\' if self.in_string => self.after_backslash = true,
-                // A quote was lost. To go on would read the rest of the file inside out.
-                b'\n' if self.in_string => return Ok(Some(at + 1)),
+            let byte = bytes[at];
+            match byte {
+                b'"' => self.in_string = true,
                 b'{' | b'[' if self.depth == MAX_DEPTH => return Err(Limit::Depth),
                 // A brace was lost, and this is the next event.
                 b'{' if self.depth > 0 && self.objects & 1 == 1 && !self.after_colon => return Ok(Some(at)),
                 b'{' | b'[' => {
-                    (self.depth, self.objects) =
-                        (self.depth + 1, self.objects << 1 | u128::from(bytes[at] == b'{'))
+                    self.depth += 1;
+                    self.objects = self.objects << 1 | u128::from(byte == b'{');
                 }
-                b'}' | b']' => (self.depth, self.objects) = (self.depth - 1, self.objects >> 1),
+                b'}' | b']' if self.depth == 1 => return Ok(Some(at + 1)),
+                b'}' | b']' => {
+                    self.depth -= 1;
+                    self.objects >>= 1;
+                }
                 _ => {}
             }
-            if !bytes[at].is_ascii_whitespace() {
-                self.after_colon = bytes[at] == b':';
+            if byte > b' ' {
+                self.after_colon = byte == b':';
             }
             at += 1;
-            if self.depth == 0 && !self.in_string {
-                return Ok(Some(at));
-            }
         }
+        // The buffer may end between a backslash and the byte that it escapes.
+        self.after_backslash = at > bytes.len();
         Ok(None)
     }
+}
+
+/// How many bytes of a string come before its first quote, backslash or newline. Most strings are keys of a few
+/// bytes, for which a plain loop is done before a vector search has started.
+fn plain_text_len(bytes: &[u8]) -> usize {
+    const SHORT_LEN: usize = 16;
+    let (head, tail) = bytes.split_at(bytes.len().min(SHORT_LEN));
+    let mut len = 0;
+    while len < head.len() {
+        if matches!(head[len], b'"' | b'\\' | b'\n') {
+            return len;
+        }
+        len += 1;
+    }
+    len + memchr::memchr3(b'"', b'\\', b'\n', tail).unwrap_or(tail.len())
 }
 
 #[cfg(test)]

@@ -22,9 +22,12 @@ impl<'a> Scalar<'a> {
     /// The text of an id. The number `5.0` gives `5`, while a string stays as it is.
     pub fn id(self) -> Cow<'a, str> {
         let raw = self.0.get();
-        let is_float = !raw.starts_with('"') && raw.bytes().any(|byte| !byte.is_ascii_digit());
+        if raw.starts_with('"') {
+            return self.text();
+        }
+        let is_float = raw.bytes().any(|byte| !byte.is_ascii_digit());
         let integer = is_float.then(|| number::parse::<i128>(raw)).flatten();
-        integer.map_or_else(|| self.text(), |integer| integer.to_string().into())
+        integer.map_or(raw.into(), |integer| integer.to_string().into())
     }
 
     pub fn parse<T: std::str::FromStr>(self) -> Option<T> {

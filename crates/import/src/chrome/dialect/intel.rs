@@ -111,14 +111,17 @@ pub fn is_api_call(name: &str) -> bool {
     ["ze", "zel", "zes", "zet", "zex", "cl", "ur", "pi", "MPI_"].into_iter().any(has_prefix)
 }
 
+#[derive(Default, Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Arguments<'a> {
+    id: Field<'a>,
+    /// Only our stand-in writes this. The original's JSON does not tell devices apart.
+    device: Field<'a>,
+}
+
 /// ze_tracer writes `7.2` for the second run of the op that was appended as 7, and `0` for none. A call that
 /// runs a whole list has all their ids, and is given none, so that each op is joined to its own append.
 pub fn id(event: &RawEvent) -> Option<u64> {
-    #[derive(Default, Deserialize)]
-    #[serde(bound = "'de: 'a")]
-    struct Arguments<'a> {
-        id: Field<'a>,
-    }
     let id = event.arguments::<Arguments>().id?.id();
     id.split('.').next().filter(|_| !id.contains(','))?.parse().ok().filter(|id| *id > 0)
 }
@@ -148,6 +151,7 @@ pub fn op<'a>(
     let (name, details) = split_details(name);
     let parent = store.text(device).into_owned();
     let device = match tile {
+        _ if let Some(named) = event.arguments::<Arguments>().device => store.name(Site::named(&named.id())),
         Some(tile) if !parent.contains('.') => store.name(Site::named(&format!("{parent}.{tile}"))),
         _ => device,
     };

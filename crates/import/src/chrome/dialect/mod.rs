@@ -110,8 +110,10 @@ pub struct RawEvent<'a> {
 
 impl Dialects {
     pub fn role(&mut self, pid: u32, tid: u32, labels: &mut Labels, store: &mut Store) -> Role {
-        let process_name = labels.process_name(pid).unwrap_or_default().to_owned();
-        let thread_name = labels.thread_name(pid, tid).unwrap_or_default().to_owned();
+        let tidy =
+            |name: Option<&str>| name.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+        let process_name = tidy(labels.process_name(pid));
+        let thread_name = tidy(labels.thread_name(pid, tid));
         let track = Track { pid, tid, process_name: &process_name, thread_name: &thread_name };
         if own_export::is_track_of_samples(&thread_name) {
             return Role::DrawnSamples;
