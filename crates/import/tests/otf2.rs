@@ -240,7 +240,7 @@ fn printed(anchor: &Path) -> String {
 fn with_archive(trace: &Trace, check: impl FnOnce(&Path, u64)) {
     let folder = tempfile::tempdir().unwrap();
     let anchor = folder.path().join("traces.otf2");
-    check(&anchor, otf2::write(trace, &anchor, Some("cluster")).unwrap());
+    check(&anchor, otf2::write(trace, &anchor, Some("cluster")).unwrap().total());
 }
 
 fn assert_reads_as(anchor: &Path, expected: &Trace) {
