@@ -366,6 +366,21 @@ def test_a_faulty_driver(record, simulator, ze_programs, settings, printed, time
     assert {words: count for words in reasons for reason, count in losses if words in reason} == reasons
 
 
+@pytest.mark.parametrize(("kernel_ms", "lost"), [(100, []), (800, [("device_ops_missing", 1)])])
+def test_a_kernel_that_outlasts_a_wrap_of_the_counter_is_reported(
+    record, ze_programs, tmp_path, kernel_ms, lost
+):
+    """The stamps wrap after 0.7 s. The last kernel waits for longer than that, but behind the others."""
+    env = Simulator("1.33", tmp_path).environment(
+        f"kernel_bits=23,kernel.first={kernel_ms}000000,kernel.filler=350000000"
+    )
+    run = record(ze_programs["trouble"], "long_queue", env=env)
+    assert (run.value("SELECT count(*) FROM device_ops"), run.rows("SELECT code, count FROM losses")) == (
+        4,
+        lost,
+    )
+
+
 def test_an_exit_does_not_wait_for_a_kernel_that_never_ends(record, simulator, ze_programs):
     run = record(ze_programs["trouble"], "leave_running", env=simulator.environment("hang=stuck"))
     assert run.column("SELECT name FROM device_ops") == ["before"]

@@ -160,6 +160,13 @@ static void graph(int is_experimental) {
 static void standard_graph(void) { graph(0); }
 static void experimental_graph(void) { graph(1); }
 
+static void long_queue(void) {
+    List list = immediate();
+    const char *names[] = {"first", "filler", "filler", "last"};
+    for (int i = 0; i < 4; i++) launch(list, names[i], NULL, NULL);
+    drain(list);
+}
+
 static void only_look_up(void) {
     look_up("zeCommandListAppendGraphExp");
     look_up("zexCommandListAppendMemoryFillWithParameters");
@@ -199,7 +206,7 @@ static void forks(void) {
 int main(int argc, char **argv) {
     const struct scenario scenarios[] = {
         {"standard_graph", standard_graph}, {"experimental_graph", experimental_graph},
-        {"only_look_up", only_look_up}, {"unknown_extension", unknown_extension},
+        {"long_queue", long_queue}, {"only_look_up", only_look_up}, {"unknown_extension", unknown_extension},
         {"ten_kernels", ten_kernels}, {"hang", hang},
         {"crash", crash},             {"leave_running", leave_running},
         {"forbidden", forbidden},     {"wild_pointers", wild_pointers},

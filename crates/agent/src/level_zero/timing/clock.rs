@@ -50,6 +50,11 @@ impl DeviceClock {
         }
     }
 
+    /// How long a kernel's stamps take to come round.
+    pub fn wrap_ns(&self) -> f64 {
+        (1_u64 << self.kernel_bits) as f64 * self.ns_per_tick
+    }
+
     fn latest(&self) -> Sample {
         self.samples[self.samples.len() - 1]
     }

@@ -26,6 +26,8 @@ pub struct Device {
     number: OnceCell<u32>,
     /// `None` if the driver cannot read it.
     clock: OnceCell<Option<RefCell<DeviceClock>>>,
+    /// When the last op of each recent stream ended.
+    stream_ends_ns: RefCell<FxHashMap<u64, i64>>,
 }
 
 #[derive(Default)]
@@ -77,8 +79,15 @@ impl Devices {
             || list_of(Default::default(), |count, tiles| ze!(zeDeviceGetSubDevices(handle, count, tiles)));
         let tiles = (handle == root).then(list).into_iter().flatten().enumerate();
         let tiles = tiles.map(|(index, tile)| self.add(tile, format!("{label}.{index}"), root)).collect();
-        let device =
-            Rc::new(Device { handle, root, label, tiles, number: OnceCell::new(), clock: OnceCell::new() });
+        let device = Rc::new(Device {
+            handle,
+            root,
+            label,
+            tiles,
+            number: OnceCell::new(),
+            clock: OnceCell::new(),
+            stream_ends_ns: RefCell::default(),
+        });
         self.all.insert(handle, device.clone());
         device
     }
@@ -108,6 +117,19 @@ impl Device {
 
     pub fn target(&self) -> Target {
         Target { handle: self.handle, root: self.root, number: self.number(), label: self.label.clone() }
+    }
+
+    /// Takes note of an op's times, and returns whether it could have begun a whole wrap of the counter earlier.
+    /// Its stamps would be the same if it had.
+    pub fn may_have_wrapped(&self, stream: u64, submit_ns: i64, [start_ns, end_ns]: [i64; 2]) -> bool {
+        const MAX_STREAMS: usize = 4096;
+        let mut ends_ns = self.stream_ends_ns.borrow_mut();
+        if ends_ns.len() == MAX_STREAMS {
+            ends_ns.clear();
+        }
+        let free_ns = ends_ns.insert(stream, end_ns).unwrap_or(submit_ns).max(submit_ns);
+        // An op that began at once has waited for exactly one wrap, so the clocks' error needs some room.
+        self.clock().is_some_and(|clock| (start_ns - free_ns) as f64 > 0.99 * clock.borrow().wrap_ns())
     }
 
     fn sample(&self) -> Option<(u64, i64)> {

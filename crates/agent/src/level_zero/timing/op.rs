@@ -2,12 +2,15 @@
 
 use std::rc::Rc;
 
+use lanescope_wire::loss::LossCode;
 use lanescope_wire::record::{Command, Correlation, QueuedOp, Record};
 use lanescope_wire::time::Nanos;
 
 use super::cell::Cell;
 use super::device::Device;
 use crate::recorder;
+
+const MAY_BE_CUT: &str = "device ops may be longer than they seem: they ended more than a wrap of the device's counter after they could begin";
 
 pub struct Op {
     /// Rises with each op of the process.
@@ -80,7 +83,9 @@ impl Op {
     }
 
     pub fn record(&self, device: &Device, [start_ns, end_ns]: [i64; 2], has_more: bool) {
+        let may_be_cut = device.may_have_wrapped(self.stream, self.submit_ns, [start_ns, end_ns]);
         if let Some(correlation) = self.correlation {
+            recorder::count_loss(LossCode::DeviceOpsMissing, MAY_BE_CUT, may_be_cut.into());
             recorder::write_shared_record(Record::QueuedOp(QueuedOp {
                 device: device.number(),
                 stream: self.stream,
