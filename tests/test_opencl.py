@@ -53,6 +53,12 @@ def test_work_that_ends_behind_much_that_is_blocked_survives_a_kill(record, cl_w
     )
 
 
+def test_a_copy_from_mapped_host_memory_is_not_pageable(record, cl_work, pocl):
+    run = record(cl_work, "Portable", "pinned", env=pocl)
+    copies = "SELECT name FROM device_ops WHERE bytes < 64 ORDER BY start_ns"
+    assert run.column(copies) == ["copy HtoD", "copy DtoH (pageable)"]
+
+
 def test_clpeak(record, cl_counter, pocl):
     untraced, run = check_client(record, cl_counter, ["clpeak", "--kernel-latency"], pocl)
     assert len(own_durations(run.stderr)) >= 1000

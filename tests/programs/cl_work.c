@@ -98,6 +98,16 @@ static void work_behind_blocked(void) {
     raise(SIGKILL);
 }
 
+static void copy_pinned(void) {
+    int pageable;
+    cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
+    cl_mem staging = clCreateBuffer(context, CL_MEM_ALLOC_HOST_PTR, 64, NULL, NULL);
+    char *pinned = clEnqueueMapBuffer(queue, staging, CL_TRUE, CL_MAP_WRITE, 0, 64, 0, NULL, NULL, NULL);
+    OK(clEnqueueWriteBuffer(queue, a, CL_TRUE, 0, 8, pinned + 16, 0, NULL, NULL));
+    OK(clEnqueueReadBuffer(queue, a, CL_TRUE, 0, sizeof pageable, &pageable, 0, NULL, NULL));
+    exit(0);
+}
+
 int main(int argc, char **argv) {
     start(argv[1]);
     size_t global = COUNT;
@@ -106,6 +116,7 @@ int main(int argc, char **argv) {
         work_late();
         return 0;
     }
+    if (argc > 2 && strcmp(argv[2], "pinned") == 0) copy_pinned();
     if (argc > 2 && strcmp(argv[2], "blocked") == 0) work_behind_blocked();
     if (argc > 2) {
         cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);

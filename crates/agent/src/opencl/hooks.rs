@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use lanescope_wire::record::Memory::{Device, Pageable, Unknown};
+use lanescope_wire::record::Memory::{Device, Unknown};
 use lanescope_wire::record::{KernelShape, Memory, SiteId, Work};
 use lanescope_wire::settings::{Options, Timing};
 use lanescope_wire::time::Nanos;
@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::pending::{self, Op};
 use super::runtime::{self, Handle, Returned, SUCCESS, info, text_info};
-use super::{cl, queues};
+use super::{cl, pinned, queues};
 use crate::api::{self, Role, ops};
 use crate::peek;
 use crate::recorder::PerImage;
@@ -160,19 +160,19 @@ fn hook_enqueues() {
             Some((Work::Kernel { name: ops::define_kernel(b"(native kernel)")?, shape: KernelShape::default() }, 0))
         };
 
-        clEnqueueReadBuffer(buffer, blocks, offset, size, host) => |_| copy(Device, Pageable, size as u64);
-        clEnqueueWriteBuffer(buffer, blocks, offset, size, host) => |_| copy(Pageable, Device, size as u64);
+        clEnqueueReadBuffer(buffer, blocks, offset, size, host) => |_| copy(Device, pinned::kind_of(host), size as u64);
+        clEnqueueWriteBuffer(buffer, blocks, offset, size, host) => |_| copy(pinned::kind_of(host), Device, size as u64);
         clEnqueueCopyBuffer(from, to, from_offset, to_offset, size) => |_| copy(Device, Device, size as u64);
         clEnqueueReadBufferRect(buffer, blocks, origin, start, region, row, slice, its_row, its_slice, host) =>
-            |_| copy(Device, Pageable, volume(region));
+            |_| copy(Device, pinned::kind_of(host), volume(region));
         clEnqueueWriteBufferRect(buffer, blocks, origin, start, region, row, slice, its_row, its_slice, host) =>
-            |_| copy(Pageable, Device, volume(region));
+            |_| copy(pinned::kind_of(host), Device, volume(region));
         clEnqueueCopyBufferRect(from, to, from_origin, to_origin, region, from_row, from_slice, to_row, to_slice) =>
             |_| copy(Device, Device, volume(region));
         clEnqueueReadImage(image, blocks, origin, region, row, slice, host) =>
-            |_| copy(Device, Pageable, pixels(image, region));
+            |_| copy(Device, pinned::kind_of(host), pixels(image, region));
         clEnqueueWriteImage(image, blocks, origin, region, row, slice, host) =>
-            |_| copy(Pageable, Device, pixels(image, region));
+            |_| copy(pinned::kind_of(host), Device, pixels(image, region));
         clEnqueueCopyImage(from, to, from_origin, to_origin, region) =>
             |_| copy(Device, Device, pixels(from, region));
         clEnqueueCopyImageToBuffer(image, buffer, origin, region, offset) =>
@@ -181,11 +181,13 @@ fn hook_enqueues() {
             |_| copy(Device, Device, pixels(image, region));
         clEnqueueSVMMemcpy(blocks, to, from, size) => |_| copy(Unknown, Unknown, size as u64);
 
-        clEnqueueMapBuffer(buffer, blocks, flags, offset, size), status => |_| map(flags, size as u64);
         clEnqueueMapImage(image, blocks, flags, origin, region, row, slice), status =>
             |_| map(flags, pixels(image, region));
         clEnqueueSVMMap(blocks, flags, pointer, size) => |_| map(flags, size as u64);
-        clEnqueueUnmapMemObject(object, pointer) => |_| copy(Memory::Pinned, Device, 0);
+        clEnqueueUnmapMemObject(object, pointer) => |_| {
+            pinned::note_unmap(pointer);
+            copy(Memory::Pinned, Device, 0)
+        };
         clEnqueueSVMUnmap(pointer) => |_| copy(Memory::Pinned, Device, 0);
         clEnqueueMigrateMemObjects(objects, list, flags) => |_| copy(Unknown, Unknown, 0);
         clEnqueueSVMMigrateMem(pointers, list, sizes, flags) => |_| copy(Unknown, Unknown, 0);
@@ -195,6 +197,18 @@ fn hook_enqueues() {
         clEnqueueSVMMemFill(pointer, pattern, pattern_size, size) => |_| fill(size as u64);
         clEnqueueBarrierWithWaitList() => |_| Some((Work::Barrier, 0));
     }
+    runtime::clEnqueueMapBuffer::set_hook(
+        Role::Append,
+        |queue, buffer, blocks, flags, offset, size, count, waits, event, status| {
+            let start = enqueue(queue, event, &|_| map(flags, size as u64), &|event| {
+                cl!(clEnqueueMapBuffer(
+                    queue, buffer, blocks, flags, offset, size, count, waits, event, status
+                ))
+            });
+            shield::run((), || pinned::note_map(buffer, start, size));
+            start
+        },
+    );
     runtime::clEnqueueBarrier::set_hook(Role::Append, |queue| {
         let (current, status) = (api::current(), cl!(clEnqueueBarrier(queue)));
         shield::run((), || match current {

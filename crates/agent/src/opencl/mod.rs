@@ -5,6 +5,7 @@ mod hooks;
 mod layer;
 mod loaders;
 mod pending;
+mod pinned;
 mod queues;
 mod runtime;
 
