@@ -87,10 +87,12 @@ impl<'a> Helpers<'a> {
 /// Whether the recorded command names the program, as `mpirun ./app` and `sh -c './app > log'` do.
 ///
 /// Beside a Python program, a static one is only a wrapper, as in `uv run train.py`, or a word in Python's arguments.
+/// The system's own static tools, such as `ldconfig`, are the job only if they are the command itself.
 fn is_the_job(command: &[Vec<u8>], program: &[u8], obstacle: Obstacle) -> bool {
     fn file_name(path: &[u8]) -> &[u8] {
         path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
     }
+    let is_system_tool = program.starts_with(b"/sbin/") || program.starts_with(b"/usr/sbin/");
     let program = file_name(program);
     let words = || {
         command.iter().flat_map(|word| word.split(|byte| b" \t\n;&|()<>'\"".contains(byte))).map(file_name)
@@ -98,7 +100,9 @@ fn is_the_job(command: &[Vec<u8>], program: &[u8], obstacle: Obstacle) -> bool {
     let is_python = |name: &[u8]| name.starts_with(b"python") || name.ends_with(b".py");
     let is_named =
         command.iter().any(|word| file_name(word) == program) || words().any(|name| name == program);
-    is_named && (obstacle != Obstacle::Static || is_python(program) || !words().any(is_python))
+    let is_bystander =
+        !is_python(program) && words().any(is_python) || is_system_tool && words().next() != Some(program);
+    is_named && !(obstacle == Obstacle::Static && is_bystander)
 }
 
 #[cfg(test)]
@@ -119,6 +123,7 @@ mod tests {
         assert!(is_job(&["sudo", "python3"], "/usr/bin/sudo", Obstacle::Privileged));
         assert!(!is_job(&["sh", "-c", "./apple"], "./app", Obstacle::Static));
         assert!(!is_job(&["python3", "-c", "run(['./app'])"], "./app", Obstacle::Static));
+        assert!(!is_job(&["sh", "-c", "ldconfig -p; ./app"], "/sbin/ldconfig", Obstacle::Static));
         assert!(!is_job(&["uv", "run", "train.py"], "/usr/bin/uv", Obstacle::Static));
     }
 }
