@@ -82,12 +82,19 @@ def test_a_fatal_error_of_cupti_is_told(replay):
     assert "only until CUPTI failed with CUPTI error 999" in replay(ending="fatal_error").stderr
 
 
-@pytest.mark.parametrize("ending", ["profiler_later", "profiler_by_dlsym"])
+@pytest.mark.parametrize("ending", ["profiler_later", "profiler_by_dlsym", "profiler_looks_up_early"])
 def test_cupti_is_handed_to_the_programs_own_profiler(replay, ending):
     run = replay(ending=ending)
     assert (run.stdout, run.rows(one_of_each.SQL)) == ("0\n", one_of_each.OPS)
     assert "after the program started its own profiler" in run.stderr
     assert "own profiler holds CUPTI" in replay(ending="profiler_first").stderr
+
+
+def test_cupti_is_handed_over_even_if_it_is_preloaded_ahead_of_the_agent(record, build):
+    cupti = build("replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.13")
+    command = [PYTHON, PROGRAMS / "replay.py", cupti, TESTS / "data/cupti/cuda13.jsonl", "profiler_later"]
+    run = record(*command, env={"LD_PRELOAD": str(cupti)})
+    assert (run.stdout, run.rows(one_of_each.SQL)) == ("0\n", one_of_each.OPS)
 
 
 def test_cupti_is_reset_for_a_profiler_on_its_second_interface(record, build):

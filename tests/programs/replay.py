@@ -26,6 +26,7 @@ def call_from(file, line, function, *arguments):
 
 for call in (event for event in events if "call" in event):
     cupti.replay_name(call["domain"], call["id"], call["call"].encode())
+early_subscribe = cupti.cuptiSubscribe if ending == "profiler_looks_up_early" else None
 if ending == "profiler_first":
     c.CDLL(None).cuptiSubscribe(c.byref(c.c_void_p()), 1, None)
 c.CDLL(os.environ["CUDA_INJECTION64_PATH"]).InitializeInjection()
@@ -78,6 +79,8 @@ if ending == "profiler_later":
     print(c.CDLL(None).cuptiSubscribe(c.byref(c.c_void_p()), 1, None))
 if ending == "profiler_by_dlsym":
     print(c.CDLL(sys.argv[1]).cuptiSubscribe(c.byref(c.c_void_p()), 1, None))
+if early_subscribe:
+    print(early_subscribe(c.byref(c.c_void_p()), 1, None))
 if ending == "second_interface":
     c.CDLL(os.path.join(os.path.dirname(sys.argv[1]), "libcuda.so.1"))
     subscriber, profiler = c.c_void_p(), c.CDLL(sys.argv[1])

@@ -3,7 +3,9 @@
 use std::sync::atomic::AtomicU64;
 
 use crate::markers::roctx;
-use crate::{causal, code, collectives, files, hip, level_zero, mpi, native, objects, opencl, shield, ticks};
+use crate::{
+    causal, code, collectives, cuda, files, hip, level_zero, mpi, native, objects, opencl, shield, ticks,
+};
 
 /// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is
 /// the only notice of a `dlopen` that does not change how the `dlopen` searches.
@@ -33,6 +35,7 @@ pub fn look() {
         } else if object.has_name(mpi::LIBRARY) {
             mpi::enter_library(object);
         } else {
+            cuda::enter_if_cupti(object);
             hip::enter_if_part(object);
             opencl::enter_if_part(object);
             collectives::enter_if_library(object);

@@ -95,11 +95,20 @@ macro_rules! functions {
         $visibility struct $name { $(pub $field: $type,)* }
 
         impl $name {
+            #[allow(dead_code)]
             pub fn load(library: $crate::libraries::Library) -> Result<Self, &'static std::ffi::CStr> {
+                Self::load_with(|name| library.address(name))
+            }
+
+            /// `lookup` must give the library's function of each name.
+            pub fn load_with(
+                lookup: impl Fn(&std::ffi::CStr) -> Option<*mut std::ffi::c_void>,
+            ) -> Result<Self, &'static std::ffi::CStr> {
                 Ok(Self { $($field: {
                     let names = [$($symbol),+];
+                    let address = names.into_iter().find_map(&lookup).ok_or(names[0])?;
                     // SAFETY: each type is written to match the library's header.
-                    names.iter().find_map(|name| unsafe { library.symbol(name) }).ok_or(names[0])?
+                    unsafe { std::mem::transmute::<*mut std::ffi::c_void, $type>(address) }
                 },)* })
             }
         }

@@ -2,9 +2,9 @@
 //! agent sees its first call to CUPTI coming, finishes up and gives way, so that profiler works as ever.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{OnceLock, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{PoisonError, RwLock};
 
 use lanescope_wire::loss::LossCode;
 
@@ -13,26 +13,57 @@ use super::metrics::dispatches;
 use super::{CONNECTION, Connection, Holder, OTHER_PROFILER_FIX, calls};
 use crate::collector::{self, Runtime};
 use crate::libraries::{self, Library};
-use crate::{objects, session, shield};
+use crate::objects::{self, Object};
+use crate::takeover::Takeover;
+use crate::{session, shield};
 
-/// What the CUPTI that the agent holds exported, before [`guard`].
-static GUARDED: OnceLock<Vec<(&CStr, usize)>> = OnceLock::new();
+/// What the guarded CUPTI exported before [`guard`], in the order of [`TAKEOVERS`]. It is 0 for what it lacks.
+static GUARDED: [AtomicUsize; TAKEOVERS.len()] = [const { AtomicUsize::new(0) }; _];
 static WANTS_FINALIZING: AtomicBool = AtomicBool::new(false);
 /// Each thread that is finalizing CUPTI holds this for reading.
 static FINALIZED: RwLock<AtomicBool> = RwLock::new(AtomicBool::new(false));
 
-/// Some profilers, such as Proton and XLA's, look CUPTI's functions up in the library itself.
-pub fn guard(library: Library) {
-    let own = TAKEOVERS.iter().filter_map(|(name, _)| Some((*name, library.address(name)?.addr())));
-    let originals = GUARDED.get_or_init(|| own.collect());
-    objects::find(|object| {
-        let is_cupti = originals.first().is_some_and(|(_, address)| object.contains(*address as _));
-        for (name, wrapper) in TAKEOVERS.iter().filter(|_| is_cupti) {
-            // SAFETY: the wrapper passes on whatever it is given.
-            unsafe { object.redirect_export(name, *wrapper as *const ()) };
-        }
-        is_cupti
+/// The agent's own exports are not enough. Some profilers, such as Proton and XLA's, look CUPTI's functions up in the
+/// library itself, perhaps before CUDA starts, and a CUPTI in `LD_PRELOAD` comes before the agent.
+///
+/// Only one copy is guarded: the first that is loaded, which is the one that the agent uses.
+pub fn guard(cupti: &Object) {
+    let (name, wrapper) = TAKEOVERS[0];
+    if cupti.own_export(name).is_none() {
+        return;
+    }
+    let mut has_guarded_another = false;
+    objects::find(|other| {
+        has_guarded_another = other.export(name) == Some(wrapper as _) && !other.contains(wrapper as _);
+        has_guarded_another
     });
+    if has_guarded_another {
+        return;
+    }
+    let mut takeover = Takeover::of(cupti);
+    for ((name, wrapper), original) in TAKEOVERS.iter().zip(&GUARDED) {
+        original.store(cupti.export(name).map_or(0, <*const ()>::addr), SeqCst);
+        // SAFETY: the wrapper passes on whatever it is given.
+        unsafe { takeover.redirect(name, *wrapper as *const ()) };
+    }
+    takeover.finish();
+}
+
+/// The same, for a CUPTI that the agent has opened, whatever its file is called.
+pub fn guard_opened(library: Library) {
+    let Some(address) = library.address(c"cuptiUnsubscribe") else { return };
+    objects::find(|object| object.contains(address).then(|| guard(object)).is_some());
+}
+
+/// The function of this name in `library`, and never the agent's wrapper of it.
+pub fn unguarded(library: Library, name: &CStr) -> Option<*mut c_void> {
+    let address = library.address(name)?;
+    match TAKEOVERS.iter().position(|(_, wrapper)| *wrapper as *mut c_void == address) {
+        Some(index) => {
+            Some(GUARDED[index].load(SeqCst) as *mut c_void).filter(|original| !original.is_null())
+        }
+        None => Some(address),
+    }
 }
 
 fn give_way() {
@@ -88,7 +119,8 @@ pub fn finalize_if_wanted() -> bool {
     #[cold]
     fn join_in() -> Option<()> {
         let finalized = FINALIZED.read().unwrap_or_else(PoisonError::into_inner);
-        let address = guarded(c"cuptiFinalize").filter(|_| WANTS_FINALIZING.load(SeqCst))?;
+        let address = unguarded(CONNECTION.get()?.library, c"cuptiFinalize")
+            .filter(|_| WANTS_FINALIZING.load(SeqCst))?;
         // SAFETY: this is CUPTI's own function, and the exit of a CUDA call.
         let status =
             unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> Status>(address)() };
@@ -98,17 +130,9 @@ pub fn finalize_if_wanted() -> bool {
     WANTS_FINALIZING.load(Relaxed) && join_in().is_some()
 }
 
-fn guarded(name: &CStr) -> Option<*mut c_void> {
-    GUARDED.get()?.iter().find(|(guarded, _)| *guarded == name).map(|(_, address)| *address as *mut c_void)
-}
-
 /// Python loads its extensions, and so their CUPTI, outside the global scope.
-fn original(name: &CStr, wrapper: *const ()) -> Option<*mut c_void> {
-    let in_library = |library: Library| {
-        library
-            .address(name)
-            .and_then(|it| if it.cast_const().cast() == wrapper { guarded(name) } else { Some(it) })
-    };
+fn original(name: &CStr) -> Option<*mut c_void> {
+    let in_library = |library| unguarded(library, name);
     let agent = session::get().map(|session| &session.settings.agent);
     in_library(Library::NEXT).or_else(|| {
         // If the agent had to open a copy of CUPTI, then the program's own came later.
@@ -119,21 +143,31 @@ fn original(name: &CStr, wrapper: *const ()) -> Option<*mut c_void> {
     })
 }
 
-type Takeover = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
+type Wrapper = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
 
 /// The calls with which a client takes CUPTI over. None has more than four arguments, all in registers.
 macro_rules! takeovers {
     ($($name:ident $symbol:literal)*) => {
-    const TAKEOVERS: &[(&CStr, Takeover)] = &[$(($symbol, $name)),*];
+    const TAKEOVERS: &[(&CStr, Wrapper)] = &[$(($symbol, $name::wrapper)),*];
     $(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
-            shield::run((), give_way);
-            let Some(address) = shield::run(None, || original($symbol, $name as *const ())) else {
-                return NOT_INITIALIZED;
-            };
-            // SAFETY: the program's own call, passed on.
-            unsafe { std::mem::transmute::<*mut c_void, Takeover>(address)(a, b, c, d) }
+        // The wrapper is apart from the export, whose address would be CUPTI's own if that came before the agent.
+        #[allow(non_snake_case)]
+        mod $name {
+            use super::*;
+
+            #[inline(never)]
+            pub unsafe extern "C" fn wrapper(a: usize, b: usize, c: usize, d: usize) -> Status {
+                shield::run((), give_way);
+                let Some(address) = shield::run(None, || original($symbol)) else { return NOT_INITIALIZED };
+                // SAFETY: the program's own call, passed on.
+                unsafe { std::mem::transmute::<*mut c_void, Wrapper>(address)(a, b, c, d) }
+            }
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
+                // SAFETY: as above.
+                unsafe { wrapper(a, b, c, d) }
+            }
         }
     )*};
 }

@@ -24,6 +24,7 @@ use lanescope_wire::time::Nanos;
 use self::cupti::{Cupti, SUCCESS, Status};
 use crate::collector::{self, Pass, Runtime};
 use crate::libraries::Library;
+use crate::objects::Object;
 use crate::session::{self, Session};
 use crate::{clock, shield};
 
@@ -63,13 +64,20 @@ static CONNECTION: OnceLock<Connection> = OnceLock::new();
 const OTHER_PROFILER_FIX: &str =
     "turn that profiler off to record CUDA, or pass --gpu off to leave the GPU to it";
 
+fn tracing_session() -> Option<&'static Session> {
+    session::get().filter(|session| session.settings.options.gpu == Runtimes::All)
+}
+
+pub fn enter_if_cupti(object: &Object) {
+    if object.has_name("libcupti") && tracing_session().is_some() {
+        handover::guard(object);
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> c_int {
     shield::run((), || {
-        let Some(session) = session::get().filter(|session| session.settings.options.gpu == Runtimes::All)
-        else {
-            return;
-        };
+        let Some(session) = tracing_session() else { return };
         let outcome = if Holder::Nobody.passes_to(Holder::AgentStarting) {
             let outcome = start(session);
             Holder::AgentStarting.passes_to(if outcome.is_ok() { Holder::Agent } else { Holder::Program });
@@ -92,14 +100,14 @@ extern "C" fn InitializeInjection() -> c_int {
 
 fn start(session: &Session) -> Result<(), Problem> {
     let library = search::cupti()?;
-    let cupti =
-        Cupti::load(library).map_err(|name| Problem::new(format!("this CUPTI lacks {name:?}"), INSTALL))?;
+    let cupti = Cupti::load_with(|name| handover::unguarded(library, name))
+        .map_err(|name| Problem::new(format!("this CUPTI lacks {name:?}"), INSTALL))?;
 
     let mut subscriber = 0;
     // SAFETY: the callback has CUPTI's signature.
     check(&cupti, unsafe { (cupti.subscribe)(&mut subscriber, calls::on_callback, std::ptr::null_mut()) })?;
     let connection = CONNECTION.get_or_init(|| Connection { library, cupti, subscriber });
-    connection.enable(session).inspect(|()| handover::guard(library)).inspect_err(|_| {
+    connection.enable(session).inspect(|()| handover::guard_opened(library)).inspect_err(|_| {
         connection.disable();
         connection.unsubscribe();
     })
