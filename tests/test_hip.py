@@ -22,7 +22,12 @@ def real_client(build):
 def test_calls_into_the_real_runtime(record, real_client, level, chatter):
     run = record("--api", level, real_client)
     assert run.stdout == subprocess.check_output([real_client], text=True)
-    assert run.counts("NOT unfinished") == {"hipMalloc": 100, "hipDeviceSynchronize": 1, **chatter}
+    assert run.counts("NOT unfinished") == {
+        "hipMalloc": 100,
+        "hipMemcpy": 1,
+        "hipDeviceSynchronize": 1,
+        **chatter,
+    }
     assert run.losses() == []
 
 

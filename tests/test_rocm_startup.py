@@ -34,7 +34,7 @@ def rocm(mock_rocm, tmp_path):
 
 @pytest.fixture
 def unharmed(record):
-    """Records a program that launches one kernel. Returns its output, and whether the SDK recorded the kernel."""
+    """Records a program that launches one kernel. Returns its output, and whether the SDK was used."""
 
     def unharmed(folder, program, **variables):
         command = [PYTHON, "-c", PRELUDE + program, folder]

@@ -14,6 +14,7 @@ from machine import NEEDS_GPU, toolkit
 HERE = Path(__file__).resolve().parent
 PROGRAMS = HERE / "programs"
 TRAIN = ROOT / "bench/programs/train.py"
+NEWER_CUPTIS = list(filter(None, os.environ.get("LANESCOPE_TEST_NEWER_CUPTIS", "").split(":")))
 
 pytestmark = NEEDS_GPU
 
@@ -213,14 +214,35 @@ def test_pauses_forks_and_a_sudden_exit(record):
     assert_whole(run)
 
 
-def test_the_programs_own_profiler_gets_its_kernels(record, profiled_kernels):
-    run = record(PYTHON, TRAIN, 10, "torch")
+@pytest.mark.parametrize("preloaded_cupti", ["", *NEWER_CUPTIS[-1:]])
+def test_the_programs_own_profiler_gets_its_kernels(record, profiled_kernels, preloaded_cupti):
+    run = record(PYTHON, TRAIN, 10, "torch", env={"LD_PRELOAD": preloaded_cupti})
     assert json.loads(run.stdout)["kernels"] == profiled_kernels
     (reason,) = run.losses()
     assert "after the program started its own profiler" in reason
     assert reason in run.stderr
     assert kernels_by_line(run)[line_of(TRAIN, ".square()")] == 2 * 20
     assert run.calls("step") == 30
+
+
+@pytest.mark.skipif(not NEWER_CUPTIS, reason="needs LANESCOPE_TEST_NEWER_CUPTIS, with CUPTI 13.3 or later")
+@pytest.mark.parametrize("cupti", NEWER_CUPTIS)
+def test_a_profiler_on_the_second_interface_gets_its_kernels(record, build, cupti):
+    run = record(build(PROGRAMS / "second_interface.c", "-std=gnu17", name="profiled"), cupti)
+    assert run.stdout == "10\n"
+    assert run.value("SELECT count(*) FROM device_ops") > 0
+    assert "after the program started its own profiler" in run.stderr
+
+
+@pytest.mark.parametrize("devices", ["0", ""])
+def test_a_program_that_only_looks_for_a_gpu_prints_no_warning(record, devices):
+    run = record(
+        PYTHON,
+        "-c",
+        "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)",
+        env={"CUDA_VISIBLE_DEVICES": devices},
+    )
+    assert (run.stderr, run.losses()) == ("", [])
 
 
 def test_doctor_finds_the_gpu():

@@ -37,6 +37,15 @@ def test_each_collective_has_its_communicator_sequence_bytes_and_kernel(record, 
         assert (straggler["rank"], straggler["doing"][0]["where"]) == (1, "dawdle")
 
 
+def test_the_communicators_of_a_group_each_have_their_own_kernel(record):
+    run = record(*torchrun(2, PYTHON), JOB.with_name("nccl_group.py"))
+    kernels = (
+        "SELECT c.bytes, o.name LIKE '%f16%', count(*) FROM collectives c JOIN device_ops o "
+        "ON (o.process, o.start_ns, o.end_ns) = (c.process, device_start_ns, device_end_ns) GROUP BY 1, 2"
+    )
+    assert (run.rows(kernels), run.losses()) == ([(2000, 1, 10), (4000, 0, 10)], [])
+
+
 @pytest.mark.parametrize("options", [[], ["--keep=500ms"]])
 def test_last_names_the_rank_that_a_kernel_waits_for(tmp_path, options):
     with Job(tmp_path / "run", *options, *torchrun(2, PYTHON), JOB, "hang") as job:

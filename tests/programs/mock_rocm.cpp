@@ -75,7 +75,7 @@ int rocprofiler_register_library_api_table(const char *name, void *, uint32_t, T
     void *entry = dlsym(RTLD_DEFAULT, "rocprofiler_set_api_table");
     if (!entry) entry = dlsym(dlopen("librocprofiler-sdk.so", RTLD_GLOBAL | RTLD_LAZY), "rocprofiler_set_api_table");
     if (!entry) abort();
-    return reinterpret_cast<int (*)(const char *, Table *)>(entry)(name, *tables);
+    return reinterpret_cast<int (*)(const char *, uint64_t, uint64_t, Table **, uint64_t)>(entry)(name, 0, 0, tables, 1);
 }
 #endif
 
@@ -95,7 +95,8 @@ static int current_device;
 
 static int offer(const char *name) {
     Table *tables[] = {&table};
-    return rocprofiler_register_library_api_table(name, nullptr, 0, tables, 1, nullptr);
+    uint64_t id;
+    return rocprofiler_register_library_api_table(name, nullptr, 0, tables, 1, &id);
 }
 
 // As any library with kernels does.
@@ -312,9 +313,9 @@ static void initialize(rocprofiler_configure_func_t forced) {
 }
 
 extern "C" {
-int rocprofiler_set_api_table(const char *name, Table *table) {
+int rocprofiler_set_api_table(const char *name, uint64_t, uint64_t, Table **tables, uint64_t) {
     initialize(nullptr);
-    if (!strcmp(name, "hip") && is_started) table->call = call;
+    if (!strcmp(name, "hip") && is_started) tables[0]->call = call;
     rocprofiler_callback_tracing_code_object_kernel_symbol_register_data_t symbol{};
     std::string kernel = std::string(KERNEL) + ".kd";
     symbol.size = sizeof symbol, symbol.kernel_id = 41, symbol.kernel_name = kernel.c_str(), symbol.arch_vgpr_count = 24;
