@@ -10,6 +10,7 @@ from harness import IMPORT_ERRORS, LANESCOPE, PROGRAMS, Run, lanescope, line_of,
 
 SOURCE = PROGRAMS / "sampled.c"
 MS = 1_000_000
+IN_FORKED_CHILD = "process = 1 AND stack GLOB 'Model.forward;spin*'"
 
 
 def milliseconds(run, where, on_cpu=1):
@@ -104,7 +105,7 @@ def test_children_are_sampled_through_fork_and_exec(sample, program):
 def test_forked_workers_do_not_inherit_their_parents_frames(record, python_of_each_hook, parent):
     run = record("--sample", python_of_each_hook, PROGRAMS / "forks.py", parent)
     assert within(run, "worker", on_cpu=0) > 1200
-    assert run.value(f"SELECT count(*) FROM samples WHERE stack GLOB '*{parent};*worker*'") == 0
+    assert milliseconds(run, f"process > 0 AND stack GLOB '*{parent};*worker;*'", on_cpu=0) == 0
     assert run.column(f"SELECT DISTINCT process FROM spans WHERE name = '{parent}'") == [0]
 
 
@@ -250,7 +251,8 @@ def test_python_frames_are_merged_with_native_ones(record, build, python):
     script, plugin = PROGRAMS / "sampled.py", build("sampled_plugin.c", "-shared", "-fPIC", "-DNAME=hot")
     run = record("--sample", "--python=off", python, script, plugin)
     assert run.stderr == "" or "a timer samples" in run.stderr
-    assert within(run, "<module>;main;Model.forward;spin") == about(300)
+    assert within(run, "<module>;main;Model.forward;spin") == about(150)
+    assert milliseconds(run, IN_FORKED_CHILD) == about(150)
     assert within(run, "main;Model.größe;spin") == about(50)
     assert within(run, "main;sort;*;*qsort*;*compare;spin") == about(150)
     assert within(run, "main;native;*;enter;hot") == about(100)
@@ -265,7 +267,8 @@ def test_python_frames_are_merged_with_native_ones(record, build, python):
 def test_python_calls_and_samples_go_together(record, build, python_of_each_hook):
     plugin = build("sampled_plugin.c", "-shared", "-fPIC", "-DNAME=hot")
     run = record("--sample", python_of_each_hook, PROGRAMS / "sampled.py", plugin)
-    assert (run.calls("Model.forward"), within(run, "main;Model.forward;spin")) == (2, about(300))
+    assert (run.calls("Model.forward"), within(run, "main;Model.forward;spin")) == (2, about(150))
+    assert milliseconds(run, IN_FORKED_CHILD) == about(150)
     assert within(run, "*lanescope*") == 0
 
 
