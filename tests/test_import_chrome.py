@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 
+import pftrace
 import pytest
 from harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
 
@@ -258,6 +259,17 @@ def test_async_spans_nest_within_their_id_and_run_beside_other_ids(trace, order)
     assert marker_total(nested) == 100_000
     assert nested.column("SELECT self_ns FROM spans ORDER BY start_ns") == [20_000, 20_000, 60_000]
     assert marker_total(trace(list(order(edges(*intervals, id=hex))))) == 240_000
+
+
+def test_async_spans_nest_within_their_track_in_a_perfetto_trace_too(trace):
+    def slices(*tracks):
+        packets = [pftrace.process(1, 7), *(pftrace.track(uuid, None, 1) for uuid in set(tracks))]
+        for level, uuid in enumerate(tracks):
+            packets += [pftrace.event(10 + level, pftrace.BEGIN, uuid, "Source")]
+            packets += [pftrace.event(110 - level, pftrace.END, uuid)]
+        return trace(b"".join(packets))
+
+    assert (marker_total(slices(2, 2)), marker_total(slices(2, 3))) == (100, 198)
 
 
 def test_spans_of_one_name_that_half_overlap_are_no_recursion(trace):

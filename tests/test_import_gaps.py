@@ -1,7 +1,9 @@
 """What another tool's trace lacks without saying so: the ops of launches, and the times of events."""
 
+import pftrace
 import pytest
 from chrome_json import call, device_totals, kernel, loss_counts, span, write
+from harness import Run
 
 EPOCH_US = 1_700_000_000_000_000
 
@@ -36,6 +38,15 @@ def test_launches_without_an_op_are_a_loss(trace, launch, served):
     missing = 10 - len(served)
     assert loss_counts(run) == [("device_ops_missing", missing)]
     assert f"{missing} of 10, such as {launch}" in run.losses()[0]
+
+
+def test_launches_without_an_op_are_a_loss_in_a_perfetto_trace_too(tmp_path):
+    packets = [pftrace.thread(1, 7, 7)]
+    for id in (1, 2):
+        packets += [pftrace.event(100 * id, pftrace.BEGIN, 1, "hipLaunchKernel", "api", correlation=id)]
+        packets += [pftrace.event(100 * id + 10, pftrace.END, 1)]
+    (tmp_path / "trace").write_bytes(b"".join(packets))
+    assert loss_counts(Run(tmp_path / "trace")) == [("device_ops_missing", 2)]
 
 
 def test_launches_are_counted_where_nothing_has_a_correlation(trace):

@@ -241,6 +241,15 @@ def test_the_json_reads_back_with_each_op_joined_to_its_call(trace, simulator, t
     assert run.value("SELECT sum(end_ns - start_ns) FROM device_ops") == pytest.approx(busy_ns, abs=24 * 500)
     assert run.rows("SELECT kind, count(*) FROM spans GROUP BY 1") == [("api", 39)]
     assert run.value("SELECT count(*) FROM losses WHERE severity = 'error'") == 0
+    assert run.value("SELECT min(spans.start_ns - processes.start_ns) FROM spans, processes") > 0
+    assert run.value("SELECT end_ns - start_ns FROM processes") < 60e9
+
+
+def test_the_json_of_calls_alone_reads_back_with_its_ops_missing(trace, tmp_path):
+    trace("--chrome-call-logging")
+    losses = Run(next(tmp_path.glob("zet_trace.*.json"))).rows("SELECT code, count FROM losses")
+    # The kernel is appended once, to a list that runs four times.
+    assert losses == [("device_ops_missing", 1)]
 
 
 def test_the_json_tells_tiles_apart_when_read_back(trace, tmp_path):

@@ -94,7 +94,11 @@ impl Writer<'_> {
         let offsets = trace.clock_offsets();
         let [monotonic, wall] =
             [offsets.monotonic_ns, offsets.wall_ns].map(|ns| (trace.start_ns() + ns).to_string());
-        self.metadata("start_time", self.pid, json!({"CLOCK_MONOTONIC": monotonic, "CLOCK_REALTIME": wall}))?;
+        // The base is on the trace's own clock, as are the notes below.
+        let base = self.origin_ns.to_string();
+        let clocks =
+            json!({"CLOCK_MONOTONIC": monotonic, "CLOCK_REALTIME": wall, "baseTimeNanoseconds": base});
+        self.metadata("start_time", self.pid, clocks)?;
         notes.add_whole_trace(trace);
         let mut left_out = LeftOut::default();
         for process in processes {

@@ -49,7 +49,7 @@ pub struct Reader<'a> {
     store: &'a mut Store,
     labels: Labels,
     dialects: Dialects,
-    /// The wall clock's time at zero, where the metadata gives it.
+    /// The time from which the events count, where the metadata gives it.
     start_ns: Option<i64>,
     is_second_pass: bool,
     pass: Pass,
@@ -407,10 +407,7 @@ impl<'a> Reader<'a> {
                 "baseTimeNanoseconds is out of range, and was not added",
             ));
         }
-        // The rows that our stand-in carries count from zero, as its events do.
-        if let Some(start_ns) = self.start_ns.filter(|_| !self.store.has_carried_rows()) {
-            header.base_ns = start_ns;
-        }
+        header.base_ns = self.start_ns.unwrap_or(header.base_ns);
         let is_xla = roles.values().any(|role| matches!(role, Role::Thread { dialect: Dialect::Xla, .. }));
         if is_xla && dialect::is_at_event_limit(complete_events) {
             let reason =

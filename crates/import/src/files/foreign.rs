@@ -4,7 +4,7 @@ use std::path::Path;
 
 use memchr::memmem;
 
-use self::Sign::{Contains, Ends, Named, Starts};
+use self::Sign::{Column, Contains, Ends, Named, Passes, Starts};
 use crate::{Error, Refusal, archive};
 
 pub struct Foreign {
@@ -22,6 +22,9 @@ enum Sign {
     Starts(&'static [u8]),
     /// The first few kilobytes hold this text.
     Contains(&'static str),
+    /// It is a CSV file or a SQLite database with this column.
+    Column(&'static str),
+    Passes(fn(&[u8]) -> bool),
     /// The file's name ends so.
     Ends(&'static str),
     Named(&'static str),
@@ -77,7 +80,7 @@ const FORMATS: &[Foreign] = &[
         "record with `lanescope record`, or with `nsys profile` and then `nsys export --type sqlite`",
         &[Ends(".nvvp"), Ends(".nvprof"), Contains("CREATE TABLE StringTable")]),
     profile("a table of `nsys stats`", "give the .sqlite file that nsys wrote beside it",
-        &[Contains("Total Time (ns),"), Contains("Start (ns),Duration (ns)")]),
+        &[Column("Total Time (ns)"), Column("Duration (ns)")]),
     profile("a recording of Linux perf",
         "read it with `perf report`, or record the program with `lanescope record --sample`",
         &[Starts(b"PERFILE2"), Named("perf.data")]),
@@ -97,15 +100,15 @@ const FORMATS: &[Foreign] = &[
         &[Contains(r#""timemory":"#), Named("wall_clock.txt")]),
     profile("a table of rocprof's statistics or counters, which has no timeline",
         "give the results.json, database or *_trace.csv of a recording with --kernel-trace or --hip-trace",
-        &[Ends("_stats.csv"), Ends(".stats.csv"), Contains("Counter_Name")]),
+        &[Ends("_stats.csv"), Ends(".stats.csv"), Column("Counter_Name")]),
     other("Chrome's trace JSON with other text or keys around it",
         "keep only the list of events, or the object that has it under traceEvents",
         &[Contains(r#""traceEvents""#), Contains(r#""ph":"#)]),
     other("a table of rocprofv3 that has no kernels, copies or calls with their times",
         "give a *_trace.csv that has Start_Timestamp, End_Timestamp, and Kernel_Name, Direction or Function",
-        &[Contains("Correlation_Id")]),
+        &[Column("Correlation_Id")]),
     profile("a database or table of rocprof v1", "give the results.json that rocprof wrote beside it",
-        &[Contains("BeginNs")]),
+        &[Column("BeginNs")]),
     profile("a database of AMD's rocmProfileData", "convert it with that project's rpd2tracing.py, and give the JSON",
         &[Ends(".rpd"), Contains(r#"CREATE TABLE "rocpd_op""#)]),
     profile("a text log of ze_tracer or unitrace",
@@ -128,7 +131,7 @@ const FORMATS: &[Foreign] = &[
         "for a timeline, give the file that the profiler's export_chrome_trace wrote",
         &[Ends(".pickle"), Ends(".pkl")]),
     profile("a list of folded stacks, which has totals and no timeline", GIVE_SOURCE,
-        &[Ends(".folded"), Ends(".collapsed")]),
+        &[Ends(".folded"), Ends(".collapsed"), Passes(is_folded)]),
     other("one table in Parquet", "give the folder that `lanescope export` wrote, or the run", &[Starts(b"PAR1")]),
     other("an HDF5 or Arrow file", "if Nsight Systems exported it, export with `--type sqlite` instead",
         &[Starts(b"\x89HDF"), Starts(b"ARROW1")]),
@@ -143,6 +146,8 @@ pub fn identify(file_name: &str, start: &[u8]) -> Option<&'static Foreign> {
     let is_shown = |sign: &Sign| match sign {
         Starts(bytes) => start.starts_with(bytes),
         Contains(text) => memmem::find(start, text.as_bytes()).is_some(),
+        Column(name) => memmem::find(header(start), name.as_bytes()).is_some(),
+        Passes(test) => test(start),
         Ends(ending) => file_name.ends_with(ending),
         Named(name) => file_name == *name,
     };
@@ -151,6 +156,23 @@ pub fn identify(file_name: &str, start: &[u8]) -> Option<&'static Foreign> {
         _ if is_plain_archive(&file_name, start) => Some(&NESTED_ARCHIVE),
         _ => FORMATS.iter().find(|format| format.signs.iter().any(is_shown)),
     }
+}
+
+/// The part of a table's file that names its columns.
+fn header(start: &[u8]) -> &[u8] {
+    if start.starts_with(super::SQLITE_MAGIC) {
+        return start;
+    }
+    let first_line = start.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
+    if first_line.contains(&b',') && !first_line.contains(&b'{') { first_line } else { &[] }
+}
+
+/// Whether the lines are like `main;work 12`.
+fn is_folded(start: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(start);
+    let whole_lines = text.rsplit_once('\n').map_or("", |(lines, _)| lines);
+    let has_count = |line: &str| line.rsplit_once(' ').is_some_and(|(_, count)| count.parse::<u64>().is_ok());
+    whole_lines.contains(';') && whole_lines.lines().all(has_count)
 }
 
 /// Whether the file is a zip or tar archive of a user's, and not a format that is built on one.

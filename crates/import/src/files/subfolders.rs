@@ -8,7 +8,7 @@ use lanescope_trace::LossCode;
 use super::foreign::Foreign;
 use super::{Input, file_name, folder};
 use crate::store::Store;
-use crate::{Error, Refusal, Result, rocprof};
+use crate::{Error, Refusal, Result, rocprof, tables};
 
 /// No profiler writes deeper than this below the folder that it is given.
 const MAX_DEPTH: usize = 5;
@@ -24,6 +24,7 @@ struct Holder {
 
 #[derive(Default)]
 struct Search {
+    /// Runs, and our exports of their tables.
     runs: Vec<PathBuf>,
     holders: Vec<Holder>,
     /// The first file in a format that we know and do not read.
@@ -44,8 +45,9 @@ impl Search {
         }
         let entries = folder::entries(folder).unwrap_or_default();
         self.seen_entries += entries.len();
-        if entries.iter().any(|path| path.extension().is_some_and(|it| it == lanescope_wire::lane::EXTENSION))
-        {
+        let is_lane =
+            |path: &PathBuf| path.extension().is_some_and(|it| it == lanescope_wire::lane::EXTENSION);
+        if entries.iter().any(is_lane) || tables::is_export(folder) {
             return self.runs.push(folder.into());
         }
         for input in entries.iter().filter_map(|path| Input::open(path).ok()) {

@@ -96,8 +96,8 @@ impl Keyed for Attempt {
 /// What is known of one process before its launches are gone through.
 #[derive(Clone, Copy, Default)]
 struct Facts {
-    /// One of our own exports, which carries its losses, is not judged.
-    is_exempt: bool,
+    /// It comes from one of our own exports, which carries its losses.
+    is_ours: bool,
     has_launches: bool,
     has_doubtful_launches: bool,
     has_graphs: bool,
@@ -125,8 +125,8 @@ impl Audit {
         Self { facts: vec![Facts::default(); processes], attempts: Sorter::default() }
     }
 
-    pub fn exempt(&mut self, process: u32) {
-        self.facts[process as usize].is_exempt = true;
+    pub fn mark_as_ours(&mut self, process: u32) {
+        self.facts[process as usize].is_ours = true;
     }
 
     pub fn add_untimed_kernels(&mut self, process: u32, count: u64) {
@@ -182,21 +182,26 @@ impl Audit {
 
     fn push(&mut self, process: u32, row: &Row, is_launch: bool, outcome: Outcome) -> io::Result<()> {
         let facts = &mut self.facts[process as usize];
-        if facts.is_exempt {
-            return Ok(());
-        }
         facts.has_launches |= is_launch;
         facts.has_doubtful_launches |= is_launch && outcome != Outcome::HasOp;
         let Event { name, start_ns, end_ns, .. } = row.event;
         self.attempts.push(Attempt { process, tid: row.tid, name, start_ns, end_ns, is_launch, outcome })
     }
 
-    pub fn report(self, owners: &[Owner], names: &Names, losses: &mut Losses) -> io::Result<()> {
+    /// Our exports are judged only where they have no op and no loss that says why, as when a stand-in was asked for
+    /// calls alone.
+    pub fn report(
+        self,
+        has_carried_losses: bool,
+        owners: &[Owner],
+        names: &Names,
+        losses: &mut Losses,
+    ) -> io::Result<()> {
         if !self.facts.iter().any(|facts| facts.has_doubtful_launches) {
             return Ok(());
         }
         // Some writers give a device a process of its own, and its kernels may then be anyone's.
-        let without_launches = self.facts.iter().filter(|facts| !facts.has_launches && !facts.is_exempt);
+        let without_launches = self.facts.iter().filter(|facts| !facts.has_launches);
         let is_all_elsewhere = without_launches.map(|facts| facts.kernels).sum::<u64>() > 0
             && self.facts.iter().all(|facts| !facts.has_launches || facts.kernels == 0);
         if is_all_elsewhere {
@@ -205,13 +210,16 @@ impl Audit {
         let mut attempts = self.attempts.into_sorted()?;
         while let Some(&(number, ..)) = attempts.next_key() {
             let owner = &owners[number as usize];
-            let mut tally = Tally::new(self.facts[number as usize], owner.process.end_ns - owner.base_ns);
+            let facts = self.facts[number as usize];
+            let mut tally = Tally::new(facts, owner.process.end_ns - owner.base_ns);
             while attempts.next_key().is_some_and(|(next, ..)| *next == number)
                 && let Some(attempt) = attempts.pop()?
             {
                 tally.add(attempt, names.traits(attempt.name).call);
             }
-            tally.report(owner, names, losses);
+            if !facts.is_ours || facts.last_op_end_ns.is_none() && !has_carried_losses {
+                tally.report(owner, names, losses);
+            }
         }
         Ok(())
     }

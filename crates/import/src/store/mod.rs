@@ -187,7 +187,7 @@ impl Store {
         for owner in &owners {
             let process = owner.process.id.0;
             if carried.has_process_of(owner) {
-                audit.exempt(process);
+                audit.mark_as_ours(process);
             }
             for lane in &owner.lanes {
                 homes[lane.index()] = Some(Home { process, tid: lanes[lane.index()].tid });
@@ -205,7 +205,7 @@ impl Store {
             audit: &mut audit,
         };
         let too_deep = assembly.run(events)?;
-        audit.report(&owners, &names, &mut losses)?;
+        audit.report(!carried_losses.is_empty(), &owners, &names, &mut losses)?;
         names.check()?;
 
         let reason =

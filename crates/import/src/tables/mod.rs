@@ -77,6 +77,10 @@ struct Reader {
     members: BTreeMap<u32, Member>,
 }
 
+pub fn is_export(folder: &Path) -> bool {
+    Form::of(folder).is_some()
+}
+
 /// `None` if the path is no such folder.
 pub fn read(folder: &Path, progress: &Progress) -> Option<Result<Trace>> {
     let form = Form::of(folder)?;

@@ -77,11 +77,14 @@ pub fn launch_link(category: &str) -> Option<u64> {
     ids.split('_').next()?.parse().ok()
 }
 
-/// If this metadata is ze_tracer's `start_time`, returns the wall clock's time at its zero, or else 0.
+/// If this metadata is ze_tracer's `start_time`, returns the time from which the events count.
 pub fn ze_tracer_start_ns(event: &RawEvent) -> Option<i64> {
     #[derive(Default, Deserialize)]
     #[serde(bound = "'de: 'a")]
     struct Clocks<'a> {
+        /// Only our stand-in writes this.
+        #[serde(rename = "baseTimeNanoseconds")]
+        base: Field<'a>,
         #[serde(rename = "CLOCK_REALTIME")]
         wall: Field<'a>,
         #[serde(rename = "QueryPerformanceCounter")]
@@ -91,7 +94,14 @@ pub fn ze_tracer_start_ns(event: &RawEvent) -> Option<i64> {
     }
     let clocks: Clocks = event.arguments();
     clocks.wall.or(clocks.on_windows).or(clocks.start_time)?;
-    Some(clocks.wall.and_then(|wall| wall.parse::<u64>()).filter(|it| *it <= MAX_TIME_NS).unwrap_or(0) as i64)
+    Some(
+        clocks
+            .base
+            .or(clocks.wall)
+            .and_then(|time| time.parse::<u64>())
+            .filter(|it| *it <= MAX_TIME_NS)
+            .unwrap_or(0) as i64,
+    )
 }
 
 pub(super) fn ze_tracer_role(track: &Track, store: &mut Store) -> Role {
