@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use super::removal::Removal;
-use super::{Fate, File, Lane, paced};
+use super::{DISK_BLOCK_BYTES, Fate, File, Lane, paced};
 use crate::disk::{self, Room};
 use crate::folder;
 use crate::lane::Identity;
@@ -133,13 +133,18 @@ impl Candidate<'_> {
     fn bytes(&self) -> u64 {
         self.part.bytes + self.last_of.map_or(0, |lane| lane.file.bytes)
     }
+
+    /// Leaves out names, and the disk block that even a part with no events of its own takes.
+    fn event_bytes(&self) -> u64 {
+        self.part.bytes.saturating_sub(DISK_BLOCK_BYTES)
+    }
 }
 
 struct OldestFirst<'a> {
     /// The oldest is last.
     candidates: Vec<Candidate<'a>>,
-    /// The sum of their bytes.
-    bytes: u64,
+    /// The sum over all of them.
+    event_bytes: u64,
 }
 
 impl<'a> OldestFirst<'a> {
@@ -152,16 +157,17 @@ impl<'a> OldestFirst<'a> {
         let mut candidates: Vec<_> = lanes.iter().flat_map(candidates_of).collect();
         candidates.sort_by_key(|candidate| candidate.part.written);
         candidates.reverse();
-        Self { bytes: candidates.iter().map(Candidate::bytes).sum(), candidates }
+        Self { event_bytes: candidates.iter().map(Candidate::event_bytes).sum(), candidates }
     }
 
     /// Frees `wanted` bytes, but spares the newest `protected` bytes. Returns how many it has freed.
     fn remove(&mut self, wanted: u64, protected: u64, removal: &mut Removal) -> u64 {
         let mut freed = 0;
         while freed < wanted
-            && let Some(oldest) = self.candidates.pop_if(|oldest| self.bytes - oldest.bytes() >= protected)
+            && let Some(oldest) =
+                self.candidates.pop_if(|oldest| self.event_bytes - oldest.event_bytes() >= protected)
         {
-            self.bytes -= oldest.bytes();
+            self.event_bytes -= oldest.event_bytes();
             freed += match oldest.last_of {
                 None => fs::remove_file(&oldest.part.path).map_or(0, |()| oldest.bytes()),
                 Some(lane) if lane.fate() == Fate::MayGoOn => 0,
