@@ -35,6 +35,7 @@ def start(python: str, count: int) -> None:
     for label, command, processes in [
         ("record -q true", ["true"], 1),
         ("each child of a script", script, CHILDREN),
+        ("each fork of Python", [python, str(PROGRAMS / "forks.py"), str(CHILDREN)], CHILDREN),
     ]:
         ours = quietly(python, command, {"processes": processes})
         rounds = interleave({"untraced": Contender(measured(python, *command)), "lanescope": ours}, 3 * count)

@@ -67,3 +67,5 @@ def test_a_lane_is_missed_after_the_window_has_dropped_others_and_the_launcher_w
     assert loss_codes(job.run) == ["window"]
     max(job.run.path.glob("*.lane")).unlink()
     assert sorted(loss_codes(job.run)) == ["process_missing", "window"]
+    (job.run.path / "run.trimmed").unlink()
+    assert sorted(loss_codes(job.run)) == ["damaged", "process_missing"]

@@ -159,9 +159,12 @@ def test_max_size_holds_at_full_rate(tmp_path):
 
 def test_a_missing_or_damaged_part_is_a_loss(tmp_path):
     with Job(tmp_path / "run", "--max-size=4MB", PYTHON, LONG, 100_000) as job:
-        wait_until(lambda: len(list(job.run.path.glob("window/*/*"))) > 3)
+        wait_until(lambda: len(list(job.run.path.glob("window/*/*.part"))) > 3)
         finish(job)
-    parts = sorted(job.run.path.glob("window/*/*"), key=lambda part: int(part.suffixes[-2][1:]))
+    parts = sorted(job.run.path.glob("window/*/*.part"), key=lambda part: int(part.suffixes[-2][1:]))
+    oldest = parts[0].rename(tmp_path / "aside")
+    assert job.run.losses() == ["the oldest part that the window had kept is missing"]
+    oldest.rename(parts[0])
     parts[1].unlink()
     assert "damaged stretches of the lane file were skipped" in job.run.losses()
     shutil.rmtree(job.run.path / "window")

@@ -20,7 +20,6 @@ static void *work(void *unused) {
 int main(void) {
     pthread_t threads[THREADS];
     pthread_barrier_init(&all_started, NULL, THREADS);
-    lanescope_end(lanescope_begin("start"));
     for (int index = 0; index < THREADS; index++)
         if (pthread_create(&threads[index], NULL, work, NULL)) return 1;
     for (int index = 0; index < THREADS; index++) pthread_join(threads[index], NULL);

@@ -5,11 +5,13 @@ use std::ffi::c_void;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lanescope_wire::address_space;
 use libc::{pthread_attr_t, pthread_t};
 
 use crate::libraries::Library;
+use crate::recorder::{self, Image};
 use crate::shield;
 
 /// Some of the threads call into drivers, whose needs are not known.
@@ -56,6 +58,20 @@ pub fn start(work: Work) -> Option<JoinHandle> {
             drop(Box::from_raw(work));
         }
         (result == 0).then(|| JoinHandle(thread))
+    }
+}
+
+/// For a program that is about to start a thread, which may be the first to record and so start the saver.
+///
+/// Starting a thread calls `malloc`, unless glibc has kept the stack of one that has ended. So where the new thread must
+/// not get an arena for the agent's sake, a stack of the right size is left ready.
+pub fn leave_stack_ready() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.swap(true, Relaxed)
+        && address_space::is_tight()
+        && !recorder::image().is_none_or(Image::has_thread)
+    {
+        shield::spawn("lanescope", || {}).map(JoinHandle::join);
     }
 }
 

@@ -3,6 +3,7 @@
 //!
 //! - Under `--keep` and `--max-size`, all blocks are in parts, in the folder of the process's rank. Each part but the
 //!   first begins by restating what was open, and the lane file holds the names that earlier parts defined.
+//!   An empty summary marks where the parts that were not removed begin.
 //! - Otherwise the lane file has the first blocks, and any parts lie beside it. Nothing is restated unless the disk runs
 //!   short. The oldest blocks are then replaced by a *summary*: their names, and what was open at their end.
 
@@ -59,6 +60,11 @@ impl LaneParts {
     /// The offsets of the parts that no summary has replaced.
     pub fn current_offsets(&self) -> &[u64] {
         &self.offsets[self.offsets.partition_point(|offset| Some(*offset) < self.summary())..]
+    }
+
+    /// Without a window: where the oldest file with events ends, unless that is the last.
+    pub fn end_of_oldest(&self) -> Option<u64> {
+        self.current_offsets().get(usize::from(self.summary().is_some())).copied()
     }
 
     /// All files, the oldest first.

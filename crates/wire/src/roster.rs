@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use crate::lane::{self, check_file_size_limit};
 use crate::stack_text::{StackPath, StackText};
-use crate::{folder, note};
+use crate::{disk, folder, note, parts};
 
 pub const EXTENSION: &str = "roster";
 /// Others may append between the check of the limit on file sizes and the write, whose passing raises a signal.
@@ -25,6 +25,11 @@ const MARGIN_BYTES: u64 = 4096;
 pub fn host_of(name: &str) -> Option<&str> {
     let (stem, extension) = name.rsplit_once('.')?;
     stem.rsplitn(3, '-').nth(2).filter(|_| [lane::EXTENSION, note::EXTENSION].contains(&extension))
+}
+
+/// Whether this is one of the files that say that whole processes were dropped, and that a copy must not lack either.
+fn is_marker(name: &str) -> bool {
+    [parts::TRIMMED_FILE_NAME, disk::MARKER_FILE_NAME].contains(&name)
 }
 
 fn open(run: &[u8], host: &str) -> Result<OwnedFd, Errno> {
@@ -56,7 +61,7 @@ pub fn rewrite(run: &Path, host: &str) {
     withdraw(run, host);
     // It is opened before the listing. If another process removes a listed file, it then withdraws this very roster.
     let Ok(roster) = open(run.as_os_str().as_bytes(), host) else { return };
-    let names = folder::names(run).filter(|name| host_of(name) == Some(host));
+    let names = folder::names(run).filter(|name| host_of(name) == Some(host) || is_marker(name));
     let _ = append(&roster, names.flat_map(|name| ["\n".into(), name]).collect::<String>().as_bytes());
 }
 
@@ -65,5 +70,5 @@ pub fn read(path: &Path, is_wanted: impl Fn(&str) -> bool) -> BTreeSet<String> {
     let lines =
         File::open(path).into_iter().flat_map(|file| BufReader::new(file).split(b'\n')).map_while(Result::ok);
     let names = lines.filter_map(|line| String::from_utf8(line.trim_ascii().into()).ok());
-    names.filter(|name| host_of(name).is_some() && is_wanted(name)).collect()
+    names.filter(|name| (host_of(name).is_some() || is_marker(name)) && is_wanted(name)).collect()
 }

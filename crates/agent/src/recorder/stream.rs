@@ -6,7 +6,7 @@ use std::time::Duration;
 use lanescope_wire::loss::LossCode;
 use lanescope_wire::pool::{ChunkWriter, Claim, Class, Pool, Size};
 use lanescope_wire::record::{MarkerId, Record, StreamId};
-use lanescope_wire::time::Ticks;
+use lanescope_wire::time::{Nanos, Ticks};
 use lanescope_wire::word::{Head, Word};
 
 use super::Image;
@@ -30,15 +30,45 @@ pub struct Stream {
     markers: u32,
     /// Events were dropped, and no [`Record::Gap`] says so yet.
     has_gap: bool,
+    pace: Pace,
 }
 
 /// Room for a gap record and a wait, which may come before the event itself.
 const SLACK_WORDS: usize = 4;
-/// A stream that has written this many words gets large chunks.
-const BUSY_WORDS: u64 = 8 * Size::Small.words() as u64;
+
+/// Tells a busy stream, which gets large chunks, from one that would only leave them mostly empty.
+struct Pace {
+    /// The stream's position and the time when the present stretch began. Both wrap.
+    position: u32,
+    time_ms: u32,
+    is_busy: bool,
+}
+
+impl Pace {
+    /// A stream is busy if its last stretch of this many words came at this rate or faster.
+    const STRETCH_WORDS: u32 = 2048;
+    const BUSY_WORDS_PER_MS: u32 = 100;
+
+    fn is_busy_at(&mut self, position: u64) -> bool {
+        let words = (position as u32).wrapping_sub(self.position);
+        if position == 0 || words >= Self::STRETCH_WORDS {
+            let time_ms = (Nanos::now().0 / 1_000_000) as u32;
+            let is_busy = time_ms.wrapping_sub(self.time_ms) < words / Self::BUSY_WORDS_PER_MS;
+            *self = Self { position: position as u32, time_ms, is_busy };
+        }
+        self.is_busy
+    }
+}
 
 impl Stream {
-    pub const NEW: Self = Self { chunk: ChunkWriter::NONE, position: 0, id: 0, markers: 0, has_gap: false };
+    pub const NEW: Self = Self {
+        chunk: ChunkWriter::NONE,
+        position: 0,
+        id: 0,
+        markers: 0,
+        has_gap: false,
+        pace: Pace { position: 0, time_ms: 0, is_busy: false },
+    };
 
     pub fn is_started(&self) -> bool {
         self.id != 0
@@ -134,7 +164,7 @@ impl Stream {
         }
         drain.help_if_behind();
         let fits_small = words <= Size::Small.words();
-        let is_busy = class != Class::Definitions && self.position >= BUSY_WORDS;
+        let is_busy = class != Class::Definitions && self.pace.is_busy_at(self.position);
         if !fits_small || is_busy && !image.is_followed() && drain.pool.make_room_for_writer(Size::Large) {
             let large = self.claim_of_size(access, class, Size::Large);
             if large.is_some() || !fits_small {

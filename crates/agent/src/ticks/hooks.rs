@@ -11,7 +11,7 @@ use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 use super::watched::{Ending, Origin};
 use super::{Ticks, Watched};
 use crate::libraries::Library;
-use crate::{peek, shield};
+use crate::{peek, shield, threads};
 
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 type Create = unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
@@ -49,6 +49,9 @@ unsafe extern "C" fn pthread_create(
     let find = || shield::run(None, || unsafe { Library::NEXT.symbol(c"pthread_create") });
     let known = ORIGINAL.get().copied().unwrap_or_else(find);
     let Some(create) = *ORIGINAL.get_or_init(|| known) else { return libc::EAGAIN };
+    if !STARTS_AGENT_THREAD.get() {
+        shield::run((), threads::leave_stack_ready);
+    }
     // SAFETY: the attributes are the program's own for this call.
     let new_start = |ticks| Some(Start::new(ticks, routine, argument, unsafe { stack_bytes(attributes) }));
     let start = super::own().and_then(|ticks| shield::run(None, || new_start(ticks)));

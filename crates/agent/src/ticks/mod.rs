@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use self::hooks::unwatched;
+use lanescope_wire::address_space;
 use lanescope_wire::loss::LossCode;
 
 use self::keeper::Keeper;
@@ -29,7 +30,7 @@ use crate::arch::frames;
 use crate::code::memory::OwnMemory;
 use crate::code::modules;
 use crate::code::walker::Registers;
-use crate::recorder::PerImage;
+use crate::recorder::{self, PerImage};
 use crate::{objects, process, session, shield};
 
 /// All but [`Self::tick`] run on the keeper, whose descriptors the program cannot see.
@@ -139,6 +140,10 @@ pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
     // Only now, when the process has had a second thread, is the C library's own handler in place.
     if period.is_some() && own().is_some() {
         signal::install();
+    }
+    if address_space::is_tight() {
+        // Otherwise the keeper would start the saver, and get an arena of glibc's for that.
+        recorder::prepare();
     }
     ticks.keeper.wake();
 }

@@ -28,6 +28,7 @@ const DUPLICATES: &str = "files are in the run twice, and were read once";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Image {
     pub path: PathBuf,
+    pub version: u32,
     pub identity: Identity,
     /// `None` if damaged.
     pub status: Option<Status>,
@@ -69,6 +70,7 @@ impl Image {
         let Some(identity) = head.identity.filter(is_plausible) else { return Ok(None) };
         Ok(Some(Self {
             path: path.into(),
+            version: head.version,
             identity,
             status: head.status,
             first_block: head.len,
@@ -102,7 +104,16 @@ impl Image {
 
     /// Whether its oldest events were dropped to leave the disk's reserve free.
     pub fn has_summary(&self) -> bool {
-        self.parts.as_ref().is_some_and(|parts| parts.summary.is_some())
+        !self.identity.extras.has_parts && self.parts.as_ref().is_some_and(|parts| parts.summary.is_some())
+    }
+
+    /// Whether the first part that its window had kept is gone. Version 1 did not say which that is.
+    pub fn has_lost_first_part(&self) -> bool {
+        let has_lost = |parts: &Parts| {
+            let expected = parts.summary.as_ref().map_or(self.first_block, |summary| summary.offset);
+            parts.files.first().is_some_and(|first| first.offset > expected)
+        };
+        self.version > 1 && self.identity.extras.has_parts && self.parts.as_ref().is_some_and(has_lost)
     }
 
     pub fn missing_bytes(&self) -> u64 {

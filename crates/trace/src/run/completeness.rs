@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use lanescope_wire::lane::{self, Backlog};
 use lanescope_wire::manifest::Manifest;
 use lanescope_wire::parts::TRIMMED_FILE_NAME;
-use lanescope_wire::{disk, note, roster};
+use lanescope_wire::{disk, roster};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::Image;
@@ -28,16 +28,15 @@ pub fn check_rosters(folder: &Path, paths: &[PathBuf], read: &FxHashSet<String>,
                 .flatten(),
         );
     }
-    let kinds = [
+    let (lanes, others): (Vec<_>, Vec<_>) = missing.iter().partition(|name| name.ends_with(lane::EXTENSION));
+    for (names, code, reason) in [
         (
-            lane::EXTENSION,
+            lanes,
             LossCode::ProcessMissing,
             "lane files are missing from the run, and with them their processes",
         ),
-        (note::EXTENSION, LossCode::Damaged, "notes of an exit or a loss are missing from the run"),
-    ];
-    for (extension, code, reason) in kinds {
-        let names: Vec<_> = missing.iter().filter(|name| name.ends_with(extension)).collect();
+        (others, LossCode::Damaged, "files that tell of an exit or a loss are missing from the run"),
+    ] {
         if let Some(first) = names.first() {
             let reason = format!("{reason}, such as {}", text::from_bytes(first.as_bytes()));
             losses.add(None, code, &reason, names.len() as u64, COPY_AGAIN);
@@ -113,6 +112,8 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
                 1,
                 COPY_AGAIN,
             );
+        } else if image.has_lost_first_part() && !image.identity.is_running() {
+            add(LossCode::Damaged, "the oldest part that the window had kept is missing", 1, COPY_AGAIN);
         } else if process.kept_from_ns.is_some() && image.identity.extras.has_parts {
             add(LossCode::Window, "the oldest events were dropped, as --keep or --max-size asks", 1, "");
         }

@@ -11,6 +11,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use crate::disk::Room;
 use crate::lane::{self, Backlog, Head};
 use crate::parts::LaneParts;
 
@@ -38,8 +39,15 @@ impl File {
 /// The files of one process image.
 struct Lane {
     file: File,
-    /// Its parts and summaries, the oldest first.
-    parts: Vec<File>,
+    names: LaneParts,
+    /// The oldest first.
+    parts: Vec<Part>,
+    summary_bytes: u64,
+}
+
+struct Part {
+    file: File,
+    offset: u64,
 }
 
 #[derive(PartialEq)]
@@ -50,14 +58,17 @@ enum Fate {
 }
 
 impl Lane {
-    fn of(run: &Path, parts: &LaneParts) -> Option<Self> {
-        let file = File::at(run.join(format!("{}.{}", parts.stem, lane::EXTENSION)))?;
-        Some(Self { file, parts: parts.paths().filter_map(File::at).collect() })
+    fn of(run: &Path, names: LaneParts) -> Option<Self> {
+        let file = File::at(run.join(format!("{}.{}", names.stem, lane::EXTENSION)))?;
+        let part = |offset: &u64| Some(Part { file: File::at(names.part_path(*offset))?, offset: *offset });
+        let parts = names.offsets.iter().filter_map(part).collect();
+        let summary = names.summary().and_then(|offset| File::at(names.summary_path(offset)));
+        Some(Self { file, parts, summary_bytes: summary.map_or(0, |file| file.bytes), names })
     }
 
     /// The file with its newest events.
     fn last(&self) -> &File {
-        self.parts.last().unwrap_or(&self.file)
+        self.parts.last().map_or(&self.file, |part| &part.file)
     }
 
     fn fate(&self) -> Fate {
@@ -66,13 +77,20 @@ impl Lane {
             _ if status.backlog != Backlog::None || identity.is_running() => Fate::MayGoOn,
             None if !identity.is_on_this_host() => Fate::MayGoOn,
             Some(0) => Fate::Succeeded,
-            _ if self.parts.iter().all(|part| part.bytes == 0) => Fate::Succeeded,
+            _ if self.parts.iter().all(|part| part.file.bytes == 0) => Fate::Succeeded,
             _ => Fate::Failed,
         }
     }
 
+    /// For a window, whose next part restates all that is needed. An empty summary says that the part is gone on purpose.
+    fn remove_closed_part(&self, index: usize) -> std::io::Result<()> {
+        let _ = fs::File::create(self.names.summary_path(self.parts[index + 1].offset));
+        let _ = fs::remove_file(self.names.summary_path(self.parts[index].offset));
+        fs::remove_file(&self.parts[index].file.path)
+    }
+
     fn total_bytes(&self) -> u64 {
-        self.file.bytes + self.parts.iter().map(|part| part.bytes).sum::<u64>()
+        self.file.bytes + self.summary_bytes + self.parts.iter().map(|part| part.file.bytes).sum::<u64>()
     }
 }
 
@@ -80,14 +98,17 @@ impl Lane {
 ///
 /// A sweep looks at every process of a run, and every process may want one. So each is followed by a pause in
 /// proportion to its length, and a run with many processes spends no larger a share of its time on them.
-fn paced<T>(run: &Path, name: &str, sweep: impl FnOnce() -> T) -> Option<T> {
+fn paced<T>(run: &Path, name: &str, room: Room, sweep: impl FnOnce() -> T) -> Option<T> {
     const PAUSE_PER_SWEEP: u32 = 10;
     /// A time that is further ahead than this comes from a clock that is wrong.
     const MAX_PAUSE: Duration = Duration::from_secs(60);
+    /// With less than this free there is no time for a pause. Sweeps are short then, since they leave few processes.
+    const URGENT_BYTES: u64 = 8 << 20;
     let path = run.join(format!("{name}.{PACE_EXTENSION}"));
     let pause_left =
         path.metadata().and_then(|file| file.modified()).map(|end| end.duration_since(SystemTime::now()));
-    if matches!(pause_left, Ok(Ok(left)) if left <= MAX_PAUSE) {
+    let is_urgent = room.free < URGENT_BYTES.min(room.reserve / 4 * 3);
+    if !is_urgent && matches!(pause_left, Ok(Ok(left)) if left <= MAX_PAUSE) {
         return None;
     }
     let started = Instant::now();

@@ -27,7 +27,10 @@ impl<'a> Removal<'a> {
             roster::withdraw(self.run, &identity.host);
         }
         self.killed.extend(status.exit.is_none().then(|| format!("{}-{}", identity.host, identity.pid)));
-        [&lane.file].into_iter().chain(&lane.parts).for_each(|file| _ = fs::remove_file(&file.path));
+        // Parts may have been replaced by a summary since the lane's files were listed.
+        let summaries = lane.parts.iter().map(|part| lane.names.summary_path(part.offset));
+        let paths = [lane.file.path.clone()].into_iter().chain(lane.names.paths()).chain(summaries);
+        paths.for_each(|path| _ = fs::remove_file(path));
     }
 
     pub fn is_empty(&self) -> bool {

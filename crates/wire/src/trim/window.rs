@@ -70,14 +70,14 @@ pub fn trim_if_due(
     room: Room,
 ) -> Option<Trimmed> {
     let folder = parts::folder_of(&settings.run_folder, member.rank);
-    paced(&settings.run_folder, folder.file_name()?.to_str()?, || trim(settings, member, own, room))
+    paced(&settings.run_folder, folder.file_name()?.to_str()?, room, || trim(settings, member, own, room))
 }
 
 /// Trims the rank of `member`. `own` is the caller's last part, if it has one.
 pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Room) -> Trimmed {
     let run = &settings.run_folder;
     let index = Index::of_folders([parts::folder_of(run, member.rank)]);
-    let mut lanes: Vec<_> = index.0.values().filter_map(|parts| Lane::of(run, parts)).collect();
+    let mut lanes: Vec<_> = index.0.into_values().filter_map(|parts| Lane::of(run, parts)).collect();
     lanes.retain(|lane| !lane.parts.is_empty());
     lanes.sort_by_key(|lane| Reverse(lane.last().written));
     let now = lanes.first().map_or(SystemTime::UNIX_EPOCH, |lane| lane.last().written);
@@ -91,8 +91,9 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
             if is_own(lane) {
                 // The window is sure to begin in a later part only once the next is out of it too.
                 let closed = &lane.parts[..lane.parts.len() - 1];
-                let expired = closed.iter().skip(1).take_while(|next| is_older(next, keep)).count();
-                lane.parts.drain(..expired).for_each(|file| _ = fs::remove_file(file.path));
+                let expired = closed.iter().skip(1).take_while(|next| is_older(&next.file, keep)).count();
+                (0..expired).for_each(|index| _ = lane.remove_closed_part(index));
+                lane.parts.drain(..expired);
             }
             let fate = if is_older(lane.last(), keep) { lane.fate() } else { Fate::MayGoOn };
             failed += usize::from(fate == Fate::Failed);
@@ -122,21 +123,33 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
     }
 }
 
-/// A part that could be removed.
+/// A part that could be removed. A lane's last part goes only together with its lane file.
 struct Candidate<'a> {
-    part: &'a File,
-    /// Set for a lane's last part, which goes only together with its lane file.
-    last_of: Option<&'a Lane>,
+    lane: &'a Lane,
+    index: usize,
 }
 
 impl Candidate<'_> {
-    fn bytes(&self) -> u64 {
-        self.part.bytes + self.last_of.map_or(0, |lane| lane.file.bytes)
+    fn file(&self) -> &File {
+        &self.lane.parts[self.index].file
     }
 
-    /// Leaves out names, and the disk block that even a part with no events of its own takes.
+    /// Returns how many bytes that has freed.
+    fn remove(&self, removal: &mut Removal) -> u64 {
+        if self.index + 1 < self.lane.parts.len() {
+            self.lane.remove_closed_part(self.index).map_or(0, |()| self.file().bytes)
+        } else if self.lane.fate() == Fate::MayGoOn {
+            0
+        } else {
+            removal.remove(self.lane);
+            self.file().bytes + self.lane.file.bytes
+        }
+    }
+
+    /// Leaves out names, and the disk block that even a part which only restates takes. A process that has recorded
+    /// nothing counts as one block.
     fn event_bytes(&self) -> u64 {
-        self.part.bytes.saturating_sub(DISK_BLOCK_BYTES)
+        self.file().bytes.abs_diff(DISK_BLOCK_BYTES)
     }
 }
 
@@ -149,13 +162,10 @@ struct OldestFirst<'a> {
 
 impl<'a> OldestFirst<'a> {
     fn new(lanes: &'a [Lane]) -> Self {
-        let candidates_of = |lane: &'a Lane| {
-            lane.parts
-                .iter()
-                .map(move |part| Candidate { part, last_of: std::ptr::eq(part, lane.last()).then_some(lane) })
-        };
+        let candidates_of =
+            |lane: &'a Lane| (0..lane.parts.len()).map(move |index| Candidate { lane, index });
         let mut candidates: Vec<_> = lanes.iter().flat_map(candidates_of).collect();
-        candidates.sort_by_key(|candidate| candidate.part.written);
+        candidates.sort_by_key(|candidate| candidate.file().written);
         candidates.reverse();
         Self { event_bytes: candidates.iter().map(Candidate::event_bytes).sum(), candidates }
     }
@@ -168,14 +178,7 @@ impl<'a> OldestFirst<'a> {
                 self.candidates.pop_if(|oldest| self.event_bytes - oldest.event_bytes() >= protected)
         {
             self.event_bytes -= oldest.event_bytes();
-            freed += match oldest.last_of {
-                None => fs::remove_file(&oldest.part.path).map_or(0, |()| oldest.bytes()),
-                Some(lane) if lane.fate() == Fate::MayGoOn => 0,
-                Some(lane) => {
-                    removal.remove(lane);
-                    oldest.bytes()
-                }
-            };
+            freed += oldest.remove(removal);
         }
         freed
     }

@@ -93,7 +93,7 @@ impl Summariser {
     /// `None` if the lane has nothing to drop, or another process is at work on it. `lane_length` is given for a live lane.
     pub fn new(parts: LaneParts, lane_length: Option<u64>, cut: Cut) -> Option<Self> {
         let lane_path = parts.folder.join(format!("{}.{}", parts.stem, lane::EXTENSION));
-        let end_offset = *parts.current_offsets().get(usize::from(parts.summary().is_some()))?;
+        let end_offset = parts.end_of_oldest()?;
         let head = Head::read(File::open(&lane_path).ok()?)?;
         let (path, unread) = match parts.summary() {
             Some(offset) => (parts.part_path(offset), 0..end_offset - offset),
