@@ -60,6 +60,15 @@ def test_many_busy_processes_share_the_room(tmp_path):
 
 
 @pytest.mark.parametrize("options", ["", "--keep=1h"])
+def test_more_processes_than_the_disk_has_room_for_do_not_take_the_last_of_it(tmp_path, options):
+    script = f"""mount -t tmpfs -o size=2m none small; cd small
+        lanescope record -qo run {options} sh -c 'for _ in $(seq 20); do {PROGRAM} 20 & done; wait'"""
+    done = with_own_mounts(script, tmp_path)
+    assert done.returncode == 0 and "warning" in done.stderr
+    assert min(map(int, done.stdout.split())) > 50_000
+
+
+@pytest.mark.parametrize("options", ["", "--keep=1h"])
 def test_a_script_of_short_commands_leaves_the_reserve_free(tmp_path, options):
     script = "for _ in $(seq 400); do /bin/true; done; head -c 300000 /dev/zero >result && /bin/echo last"
     run = record_on_small_disk(tmp_path, f"{options} sh -c '{script}'", size="1m")

@@ -1,5 +1,6 @@
 """`--keep`, `--max-size`, `--throttle`, and steering from another shell."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -121,6 +122,15 @@ def test_a_script_whose_commands_record_nothing_stays_within_its_size(tmp_path):
         wait_until(lambda: len(list(job.run.path.glob("*.lane"))) <= 1e6 / 4096)
 
 
+def test_the_parts_of_many_children_are_found_with_few_listings(record):
+    run = record("--keep=1h", "sh", "-c", "for _ in $(seq 200); do /bin/true; done")
+    libc, opened_or_closed, event_bytes = ctypes.CDLL(None), 0x30, 16
+    with open(libc.inotify_init1(os.O_NONBLOCK), "rb", buffering=0) as events:
+        assert libc.inotify_add_watch(events.fileno(), bytes(run.path / "window"), opened_or_closed) > 0
+        assert run.value("SELECT count(*) FROM processes") > 200
+        assert 0 < len(events.read()) // event_bytes < 50
+
+
 def test_a_pause_holds_on_to_the_window(tmp_path):
     with Job(tmp_path / "run", "--keep=500ms", PYTHON, LONG, 1) as job:
         time.sleep(1)
@@ -141,6 +151,7 @@ def test_resume_reaches_a_process_whose_threads_come_and_go(build, tmp_path):
 def test_runs_with_a_window_are_compared_only_by_their_steps(record):
     code = "import time\ndef work(): time.sleep(0.01)\nfor _ in range(180): work()"
     run = record("--keep=500ms", PYTHON, "-c", code)
+    assert (run.stderr, run.losses()) == ("", [DROPPED])
     assert "only step by step" in lanescope("diff", run.path, run.path, status=1).stderr
 
 

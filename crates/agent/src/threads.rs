@@ -71,7 +71,7 @@ pub fn leave_stack_ready() {
         && address_space::is_tight()
         && !recorder::image().is_none_or(Image::has_thread)
     {
-        shield::spawn("lanescope", || {}).map(JoinHandle::join);
+        let _ = shield::spawn("lanescope", || {}).map(JoinHandle::join);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lanescope_wire::disk::Room;
+use lanescope_wire::disk::{MIN_PART_BYTES, Room};
 use lanescope_wire::settings::Settings;
 use rustix::io::Errno;
 
@@ -20,6 +20,8 @@ pub struct DiskWatch {
     last: Option<Look>,
     /// The size of the lane when a quota refused it. Network file systems tell of a quota in no other way.
     quota_bytes: Option<u64>,
+    /// The most that the lane has taken of the disk.
+    peak_bytes: u64,
 }
 
 struct Look {
@@ -47,7 +49,7 @@ impl Look {
 
 impl DiskWatch {
     pub fn new(settings: &'static Settings) -> Self {
-        Self { settings, last: None, quota_bytes: None }
+        Self { settings, last: None, quota_bytes: None, peak_bytes: 0 }
     }
 
     pub fn room(&mut self, lane: LaneSize) -> Room {
@@ -60,6 +62,19 @@ impl DiskWatch {
         let under_quota =
             self.quota_bytes.map(|quota| Room { free: quota.saturating_sub(lane.bytes), reserve: quota / 2 });
         under_quota.filter(|room| room.headroom() < look.room.headroom()).unwrap_or(look.room)
+    }
+
+    /// Fails if writing a block would take the last of the disk, as when there are so many processes that not even the
+    /// newest block of each fits. A lane may always take back room that it has given up.
+    pub fn admit(&mut self, block: &[u8], lane: LaneSize) -> Result<(), Errno> {
+        const MIN_FREE_BLOCKS: u64 = 8;
+        let (bytes, room) = (lane.bytes + block.len() as u64, self.room(lane));
+        let is_last_room = room.shortfall() > 0 && room.free < MIN_FREE_BLOCKS * block.len() as u64;
+        if is_last_room && bytes > self.peak_bytes.max(MIN_PART_BYTES / 2) {
+            return Err(Errno::NOSPC);
+        }
+        self.peak_bytes = self.peak_bytes.max(bytes);
+        Ok(())
     }
 
     /// Files have been removed, so the last look is out of date.

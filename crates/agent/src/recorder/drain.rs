@@ -158,7 +158,7 @@ impl Drain {
         let mut attempt = || {
             let lane = match lane {
                 Some(lane) => lane,
-                None => lane.insert(self.image.open_lane().inspect_err(|error| self.pool.set_error(*error))?),
+                None => lane.insert(self.image.open_lane()?),
             };
             if self.image.is_followed() {
                 wait_for_follower(lane);
@@ -168,7 +168,7 @@ impl Drain {
             let backlog = if exiting && saved.is_ok() { Backlog::None } else { self.backlog() };
             saved.and(Status { answer: keeper.answer, ..self.pool.status(backlog) }.write_to(lane.as_fd()))
         };
-        self.stalled.store(attempt().is_err(), Relaxed);
+        self.stalled.store(attempt().inspect_err(|error| self.pool.set_error(*error)).is_err(), Relaxed);
     }
 
     fn request(&self) -> u32 {

@@ -94,7 +94,9 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
 }
 
 /// Reports what each lane file's status says is not in it.
-pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Losses) {
+pub fn check_lanes(folder: &Path, processes: &mut [Process], images: &[Image], losses: &mut Losses) {
+    // It is then not known whether a window or the disk's reserve has dropped a process's events.
+    let is_cramped = folder.join(disk::MARKER_FILE_NAME).exists();
     let mut last_images = FxHashMap::default();
     for (process, image) in processes.iter().zip(images) {
         last_images.insert((&image.identity.host, process.pid, image.identity.birth), process.id);
@@ -114,7 +116,7 @@ pub fn check_lanes(processes: &mut [Process], images: &[Image], losses: &mut Los
             );
         } else if image.has_lost_first_part() && !image.identity.is_running() {
             add(LossCode::Damaged, "the oldest part that the window had kept is missing", 1, COPY_AGAIN);
-        } else if process.kept_from_ns.is_some() && image.identity.extras.has_parts {
+        } else if process.kept_from_ns.is_some() && image.identity.extras.has_parts && !is_cramped {
             add(LossCode::Window, "the oldest events were dropped, as --keep or --max-size asks", 1, "");
         }
         let Some(status) = image.status else {

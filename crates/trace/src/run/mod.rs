@@ -146,7 +146,7 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
         &mut losses,
     ));
     completeness::check_rosters(folder, &paths, &names_read, &mut losses);
-    completeness::check_lanes(&mut processes, &images, &mut losses);
+    completeness::check_lanes(folder, &mut processes, &images, &mut losses);
     completeness::check_run(folder, &manifest, &images, &mut losses);
     let clocks = hosts::rows(clocks, &images, &mut losses);
     let names = names::update(folder, &images);

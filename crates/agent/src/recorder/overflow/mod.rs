@@ -70,13 +70,14 @@ impl Overflow {
     }
 
     pub fn write(&mut self, mut lane: Tail, block: &[u8], offset: u64) -> Result<(), Errno> {
-        self.keep_reserve_free(READ_PER_WRITTEN * block.len() as u64);
+        let coming_bytes = block.len() as u64;
+        self.keep_reserve_free(coming_bytes, READ_PER_WRITTEN * coming_bytes);
         loop {
-            let written = match &mut self.last_part {
+            let written = self.disk.admit(block, self.size()).and_then(|()| match &mut self.last_part {
                 Some(part) => part.write(block, offset),
                 None => lane.write(block, offset),
-            };
-            if !written.is_err_and(|error| self.make_room_after(error)) {
+            });
+            if !written.is_err_and(|error| self.make_room_after(error, coming_bytes)) {
                 return written;
             }
         }
@@ -89,20 +90,25 @@ impl Overflow {
     /// Gives room back even when there is nothing to save, since the program may be filling the disk. Returns whether
     /// there is more to do.
     pub fn between_saves(&mut self) -> bool {
-        self.keep_reserve_free(READ_BETWEEN_SAVES);
+        self.keep_reserve_free(0, READ_BETWEEN_SAVES);
         self.summariser.is_some()
     }
 
-    /// Reads about `budget` bytes of old blocks at most.
-    fn keep_reserve_free(&mut self, mut budget: u64) {
+    /// Reads about `budget` bytes of old blocks at most. A block of `coming_bytes` is about to be written.
+    fn keep_reserve_free(&mut self, coming_bytes: u64, mut budget: u64) {
         while self.size().bytes >= MIN_PART_BYTES {
             let room = self.disk.room(self.size());
             // Each summary copies all names, which must not come to outweigh the events that it replaces.
-            if self.last_file_bytes() >= room.part_bytes(self.size().bytes).max(2 * self.summary_bytes) {
+            let is_full =
+                self.last_file_bytes() >= room.part_bytes(self.size().bytes).max(2 * self.summary_bytes);
+            let is_only_way = self.closed_at.is_empty()
+                && room.shortfall() > room.free
+                && coming_bytes >= room.bytes_worth_keeping();
+            if is_full || is_only_way && self.last_file_bytes() > 0 {
                 self.begin_part();
             }
             if self.summariser.is_none() && room.shortfall() > 0 {
-                self.summariser = self.choose_what_to_drop(room);
+                self.summariser = self.choose_what_to_drop(room, coming_bytes);
             }
             if !self.summarise(&mut budget) {
                 return;
@@ -111,14 +117,14 @@ impl Overflow {
     }
 
     /// The disk is full after all. Old events go at once so that the newest can be saved. Returns whether any went.
-    fn make_room_after(&mut self, error: Errno) -> bool {
+    fn make_room_after(&mut self, error: Errno, coming_bytes: u64) -> bool {
         let room = self.disk.room_after_failure(error, self.size());
         let Some(room) = room.filter(|_| self.size().bytes >= MIN_PART_BYTES) else { return false };
         if self.closed_at.is_empty() && self.last_file_bytes() > 0 {
             self.begin_part();
         }
         if self.summariser.is_none() {
-            self.summariser = self.choose_what_to_drop(room);
+            self.summariser = self.choose_what_to_drop(room, coming_bytes);
         }
         self.summarise(&mut { u64::MAX })
     }
@@ -132,7 +138,7 @@ impl Overflow {
         }
     }
 
-    fn choose_what_to_drop(&mut self, mut room: Room) -> Option<Summariser> {
+    fn choose_what_to_drop(&mut self, mut room: Room, coming_bytes: u64) -> Option<Summariser> {
         let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: room.free == 0 };
         let own_oldest = self.closed_at.front().copied().filter(|_| self.size().bytes > 2 * cut.keep_bytes);
         let of_ended = self.sweep_ended_processes(room, own_oldest);
@@ -141,9 +147,9 @@ impl Overflow {
             room = self.disk.room(self.size());
         }
         (room.shortfall() > 0).then_some(())?;
-        of_ended
-            .and_then(|parts| Summariser::new(parts, None, Cut { is_forced: false, ..cut }))
-            .or_else(|| Summariser::new(self.parts.clone(), Some(self.pool.lane_length()), cut))
+        of_ended.and_then(|parts| Summariser::new(parts, None, Cut { is_forced: false, ..cut })).or_else(
+            || Summariser::new(self.parts.clone(), Some(self.pool.lane_length() + coming_bytes), cut),
+        )
     }
 
     /// Returns a lane of theirs that has a part to drop.

@@ -11,12 +11,13 @@ use std::os::unix::fs::FileExt;
 
 use lanescope_wire::block::{BlockHeader, BlockReader, Damaged};
 use lanescope_wire::lane::{self, Head, write_all_at};
-use lanescope_wire::parts::LaneParts;
+use lanescope_wire::parts::{LaneParts, SUMMARY_EXTENSION};
 use lanescope_wire::record::Record;
 use lanescope_wire::time::ClockPair;
 use lanescope_wire::word::{self, Tag, Word};
 use lanescope_wire::{address_space, disk};
 
+use crate::process;
 use crate::recorder::stacks::Stacks;
 use crate::recorder::window::History;
 
@@ -90,7 +91,8 @@ pub struct Replaced {
 }
 
 impl Summariser {
-    /// `None` if the lane has nothing to drop, or another process is at work on it. `lane_length` is given for a live lane.
+    /// `None` if the lane has nothing to drop, or another process is at work on it. `lane_length` is given for a live
+    /// lane, and counts a block that is about to be written.
     pub fn new(parts: LaneParts, lane_length: Option<u64>, cut: Cut) -> Option<Self> {
         let lane_path = parts.folder.join(format!("{}.{}", parts.stem, lane::EXTENSION));
         let end_offset = parts.end_of_oldest()?;
@@ -183,28 +185,23 @@ impl Summariser {
             self.oldest.bytes(self.carried.clone())?,
         ];
         let summary = summary.concat();
-        let is_written = self.write(&summary).is_ok();
-        let is_recycled = !is_written && self.write_over_oldest_part(&summary).is_ok();
-        self.remove_old_files(is_recycled);
+        let is_written = write_summary(&self.parts, self.end_offset, &summary).is_ok()
+            || self.write_over_oldest_part(&summary).is_ok();
+        if self.parts.summary().is_none() {
+            let _ = self.oldest.file.set_len(self.first_block);
+        }
+        // A file keeps its room for as long as it is open.
+        drop(self.oldest);
+        let offsets = self.parts.offsets.iter().copied().filter(|offset| *offset < self.end_offset).collect();
+        LaneParts { offsets, ..self.parts.clone() }.paths().for_each(|path| _ = fs::remove_file(path));
         disk::mark_cramped(&self.parts.folder);
         // On a full disk the old files had to go first. If the room is gone again, the lane reads as damaged for want of
         // its names, but its later parts can still be dropped in turn.
-        if !is_written && !is_recycled && self.write(&summary).is_err() {
+        if !is_written && write_summary(&self.parts, self.end_offset, &summary).is_err() {
             File::create(self.parts.summary_path(self.end_offset))?;
         }
         self.parts.summaries = vec![self.end_offset];
         Ok(Replaced { parts: self.parts, summary_bytes: summary.len() as u64 })
-    }
-
-    fn write(&self, summary: &[u8]) -> io::Result<()> {
-        let draft = self
-            .parts
-            .summary_path(self.end_offset)
-            .with_extension(format!("draft{}.summary", crate::process::pid()));
-        write_all_at(File::create(&draft)?.as_fd(), summary, 0)
-            .map_err(io::Error::from)
-            .and_then(|()| fs::rename(&draft, self.parts.summary_path(self.end_offset)))
-            .inspect_err(|_| _ = fs::remove_file(&draft))
     }
 
     /// Needs no free room, which on a full disk another writer may take the moment that there is any.
@@ -214,14 +211,13 @@ impl Summariser {
         self.oldest.file.set_len(summary.len() as u64)?;
         fs::rename(self.parts.part_path(offset), self.parts.summary_path(self.end_offset))
     }
+}
 
-    fn remove_old_files(&self, is_recycled: bool) {
-        // A file that is open keeps its room even when it has no name, so it is cut. The lane file keeps its head.
-        if !is_recycled {
-            let _ =
-                self.oldest.file.set_len(if self.parts.summary().is_some() { 0 } else { self.first_block });
-        }
-        let offsets = self.parts.offsets.iter().copied().filter(|offset| *offset < self.end_offset).collect();
-        LaneParts { offsets, ..self.parts.clone() }.paths().for_each(|path| _ = fs::remove_file(path));
-    }
+/// The summary appears whole, by a rename.
+fn write_summary(parts: &LaneParts, offset: u64, summary: &[u8]) -> io::Result<()> {
+    let draft = parts.folder.join(format!("{}.draft{}.{SUMMARY_EXTENSION}", parts.stem, process::pid()));
+    write_all_at(File::create(&draft)?.as_fd(), summary, 0)
+        .map_err(io::Error::from)
+        .and_then(|()| fs::rename(&draft, parts.summary_path(offset)))
+        .inspect_err(|_| _ = fs::remove_file(&draft))
 }

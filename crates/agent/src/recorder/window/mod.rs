@@ -76,11 +76,16 @@ impl Window {
     }
 
     pub fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
-        self.part.write(block, offset).or_else(|error| {
+        self.try_write(block, offset).or_else(|error| {
             let room = self.disk.room_after_failure(error, self.size()).ok_or(error)?;
             self.trim(room);
-            self.part.write(block, offset)
+            self.try_write(block, offset)
         })
+    }
+
+    fn try_write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
+        self.disk.admit(block, self.size())?;
+        self.part.write(block, offset)
     }
 
     /// A process that is paused or has nothing new to save begins no part, and so keeps what led up to that.
