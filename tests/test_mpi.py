@@ -1,6 +1,7 @@
 """`record --mpi`, on Debian's Open MPI and MPICH."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
@@ -151,6 +152,13 @@ def test_a_launcher_for_each_rank_fills_one_run(mpi, tmp_path):
     refused = job()
     assert refused.returncode != 0 and "already holds a run" in refused.stderr
     assert len(sends(run)) == 30
+
+
+def test_jobs_of_different_sizes_in_one_run_are_matched_apart(record, mpi):
+    jobs = [shlex.join(map(str, [*mpi.run(size), mpi.build("mpi_one_late.c")])) for size in (2, 3)]
+    ranks = record("--mpi", "sh", "-c", " && ".join(jobs), env=mpi.env).why()["ranks"]
+    assert [rank["collectives"] for rank in ranks] == [6, 6, 3]
+    assert ranks[0]["caused_wait_ns"] > 0.8 * sum(rank["wait_ns"] for rank in ranks)
 
 
 def test_one_sided_calls_and_mpi_io_are_spans(record, mpi, tmp_path):

@@ -89,6 +89,7 @@ impl<'a> Matcher<'a> {
             if let Some(seat) = self.members.seat_of(&arrival) {
                 let side = match series.order {
                     Order::Numbered => seat,
+                    Order::Counted if evidence == Evidence::CollectiveMessage => seat,
                     Order::Counted | Order::CountedWithoutGroup => Seat { attempt: 0, ..seat },
                     Order::Messages => {
                         Seat { attempt: 0, member: usize::from(evidence == Evidence::Receive) }

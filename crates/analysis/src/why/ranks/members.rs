@@ -35,7 +35,7 @@ pub struct Member {
 /// Where the arrivals of one participant belong.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seat {
-    /// The participant's place among its member's processes. Sequence numbers start afresh in each.
+    /// Which of the run's jobs, or of a profiler's cycles, it took part in. Sequence numbers start afresh in each.
     pub attempt: usize,
     /// An index into [`Members::list`].
     pub member: usize,
@@ -58,6 +58,12 @@ impl Participant {
     fn is_followed_by(&self, later: &Self) -> bool {
         self.rank.is_some() && self.identity() == later.identity() && self.end_ns <= later.start_ns
     }
+
+    /// The place among `others` of the one that ran beside it for longest, or else nearest to it in time.
+    fn contemporary_among(&self, others: &[Self]) -> usize {
+        let overlap_ns = |other: &Self| self.end_ns.min(other.end_ns) - self.start_ns.max(other.start_ns);
+        (0..others.len()).max_by_key(|place| overlap_ns(&others[*place])).unwrap_or(0)
+    }
 }
 
 impl Members {
@@ -76,8 +82,12 @@ impl Members {
             has_pauses: participants.iter().any(|participant| participant.has_pauses),
             seats: FxHashMap::default(),
         };
+        let all_attempts = groups.iter().copied().max_by_key(|group| group.len()).unwrap_or_default();
         for (member, group) in groups.into_iter().enumerate() {
-            for (attempt, participant) in group.iter().enumerate() {
+            for (place, participant) in group.iter().enumerate() {
+                // A script may run jobs of several sizes, so a high rank's first job need not be the run's first.
+                let is_in_all = group.len() == all_attempts.len();
+                let attempt = if is_in_all { place } else { participant.contemporary_among(all_attempts) };
                 let key = (participant.process, participant.device.as_ref().map(|(name, _)| *name));
                 members.seats.insert(key, (Seat { attempt, member }, participant.evidence.clone()));
             }
