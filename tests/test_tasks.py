@@ -69,6 +69,15 @@ def test_a_region_that_a_generator_ends_before_it_yields_is_nested_as_any_other(
     assert run.rows(f"SELECT sum(self_ns), sum(detached) {markers}") == [(epoch_ns, 0)]
 
 
+@pytest.mark.parametrize("case", ["train", "train_plainly"])
+def test_a_region_around_a_yield_encloses_the_loops_body(record, case):
+    run = record(PYTHON, TASKS, case)
+    markers = "FROM spans WHERE kind = 'marker'"
+    steps_ns = run.value(f"SELECT sum(end_ns - start_ns) {markers} AND name = 'step'")
+    assert run.rows(f"SELECT count(*), sum(self_ns), sum(detached) {markers}") == [(6, steps_ns, 0)]
+    assert "step;forward" in lanescope("export", run.path, "--format=folded", "-o-").stdout
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_each_greenlet_has_its_own_stack(record, version):
     command = [interpreter(version), PROGRAMS / "greenlets.py"]
@@ -86,6 +95,8 @@ def test_each_greenlet_has_its_own_stack(record, version):
     assert run.rows(depths) == [("busy", 0), ("idle", 0), ("main", 1)]
     counts = {function["name"]: function["count"] for function in run.report()["functions"]}
     assert (counts["busy"], counts["pause"], counts["main"]) == (4, 105, 1)
+    changes = json.loads(lanescope("diff", run.path, run.path, "--json").stdout)["functions"]
+    assert [change["after_count"] for change in changes if change["name"] == "busy"] == [4]
     assert run.rows(f"SELECT max(depth) < 6, sum(unfinished) {own}") == [(1, 0)]
 
 

@@ -136,7 +136,29 @@ def epoch():
                 time.sleep(0.001)
 
 
-if sys.argv[1] == "recurse":
+def steps():
+    for number in range(3):
+        with lanescope.region("step"):
+            yield number
+
+
+async def train():
+    for _ in steps():
+        with lanescope.region("forward"):
+            time.sleep(0.001)
+
+
+def train_plainly():
+    for _ in steps():
+        with lanescope.region("forward"):
+            time.sleep(0.001)
+
+
+if sys.argv[1] == "train":
+    asyncio.run(train())
+elif sys.argv[1] == "train_plainly":
+    train_plainly()
+elif sys.argv[1] == "recurse":
     asyncio.run(recurse())
 elif sys.argv[1] == "epoch":
     epoch()

@@ -29,7 +29,8 @@ impl Running {
             && within.len() < RunningTasks::MAX_WITHIN * size_of::<u64>()
         {
             if is_task(interpreter, frame, frames.peek().copied()) {
-                within.extend((frame.address.addr() as u64).to_le_bytes());
+                let is_generator = flags(interpreter, frame) & CAN_AWAIT == 0;
+                within.extend(TaskId::of_frame(frame.address.addr(), is_generator).0.to_le_bytes());
             }
         }
         Some(Self { greenlet: greenlets::current(), within })

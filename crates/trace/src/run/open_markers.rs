@@ -6,7 +6,8 @@
 //!
 //! Nothing is recorded when a coroutine or a generator is suspended. That shows only when the thread next
 //! begins a region or sets a parameter, and the task is not among those that are running. The task's open
-//! markers are then detached, since other work lies within them.
+//! markers are then detached, since other work lies within them. The exception is a generator that has yielded
+//! to a loop: a region around its `yield` is meant to enclose the loop's body, so it counts as still running.
 //!
 //! Native code has no tasks that the agent can see. But recursion never ends an outer region before an inner
 //! one, so once a site's regions have done that, they are known to be concurrent.
@@ -135,8 +136,10 @@ pub struct OpenMarkers {
     task_by_serial: FxHashMap<u32, TaskId>,
     /// The starts of the tasks' markers, in order, less those whose greenlet has been suspended.
     task_starts_ns: VecDeque<i64>,
-    /// As last heard, innermost first.
+    /// As last heard, innermost first. It begins with any generators that have yielded to `current`.
     running: Vec<TaskId>,
+    /// The innermost task that is really on the stack.
+    current: TaskId,
     /// The sites whose markers have ended out of turn.
     concurrent: FxHashSet<SiteRef>,
 }
@@ -181,7 +184,7 @@ impl OpenMarkers {
 
     /// The start of the innermost marker of the innermost running task.
     pub fn innermost_of_task_ns(&self) -> Option<i64> {
-        self.stack_of(self.running.first().copied().unwrap_or(TaskId::THREAD))?.last_start_ns()
+        self.stack_of(self.current)?.last_start_ns()
     }
 
     /// The start of the innermost marker of the thread and all its running tasks.
@@ -192,6 +195,10 @@ impl OpenMarkers {
 
     /// Notes which tasks are running, and so that all the others are suspended.
     pub fn set_running(&mut self, running: RunningTasks, now_ns: i64) {
+        self.current = running.innermost();
+        if self.has_only_yielded_to(running) {
+            return;
+        }
         for id in running.innermost_first() {
             self.tasks.get_mut(&id).into_iter().for_each(|task| task.last_running_ns = Some(now_ns));
         }
@@ -209,6 +216,12 @@ impl OpenMarkers {
         self.running.extend(running.innermost_first());
     }
 
+    /// Whether `running` is what was last heard, less any generators at its inner end.
+    fn has_only_yielded_to(&self, running: RunningTasks) -> bool {
+        let has_yielded = |task: &TaskId| task.is_generator() && *task != running.innermost();
+        self.running.iter().copied().skip_while(has_yielded).eq(running.innermost_first())
+    }
+
     /// `running` is `None` where the agent did not look, and the marker is then the thread's own.
     pub fn begin(&mut self, id: MarkerId, marker: Open, running: Option<RunningTasks>) {
         self.last_serial = id.serial;
@@ -220,7 +233,7 @@ impl OpenMarkers {
         let task = self.tasks.entry(owner).or_default();
         task.stack.push(id, marker);
         task.outer.clear();
-        task.outer.extend(&self.running[1..]);
+        task.outer.extend(self.running.iter().filter(|other| **other != owner));
         self.task_by_serial.insert(id.serial, owner);
         self.task_starts_ns.push_back(marker.start_ns);
     }
