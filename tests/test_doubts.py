@@ -99,6 +99,17 @@ def test_a_helper_fails_only_by_a_crash(record):
     assert [failure["exit"] for failure in run.report()["failures"]] == [134]
 
 
+@pytest.mark.parametrize("ending", ["raise MemoryError", "os.kill(os.getpid(), 9)"])
+def test_a_script_that_goes_on_after_its_command_has_failed_is_not_faster(record, ending):
+    def job(last_statement):
+        code = f"import os, time; time.sleep(0.2); {last_statement}"
+        return record("sh", "-c", f"{PYTHON} -c '{code}'; /bin/false; true").path
+
+    whole, failed = job("time.sleep(0.1)"), job(ending)
+    assert "not comparable" in lanescope("diff", whole, failed, "--fail-over=3", status=1).stdout
+    assert json.loads(lanescope("diff", failed, failed, "--json").stdout)["after"]["failures"] == []
+
+
 def test_a_crashed_run_is_not_faster(record, crashed, page, tmp_path):
     whole = record(PYTHON, "-c", "import time; time.sleep(0.3)")
     for sides, when in [((whole.path, crashed.path), "after"), ((crashed.path, whole.path), "before")]:

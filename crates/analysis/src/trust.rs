@@ -1,6 +1,6 @@
 //! What stands beside an answer: the losses that put it in doubt, and the crashes that cut the program short.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use lanescope_trace::{Answer, Loss, Part, Process, ProcessId, Trace, parts};
 use serde::Serialize;
@@ -43,6 +43,18 @@ pub struct Failure {
     pub end_ns: i64,
 }
 
+impl Failure {
+    fn of(process: &Process) -> Self {
+        Self {
+            process: process.id,
+            rank: process.rank,
+            command: process.command.clone(),
+            exit: process.exit,
+            end_ns: process.end_ns,
+        }
+    }
+}
+
 /// The statuses of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
 const CRASHES: [u8; 5] = [132, 134, 135, 136, 139];
 
@@ -72,12 +84,47 @@ pub fn failures(trace: &Trace) -> Vec<Failure> {
             failed.insert((last.end_ns, last.id), last);
         }
     }
-    let failure = |process: &Process| Failure {
-        process: process.id,
-        rank: process.rank,
-        command: process.command.clone(),
-        exit: process.exit,
-        end_ns: process.end_ns,
-    };
-    failed.into_values().map(failure).collect()
+    failed.into_values().map(Failure::of).collect()
+}
+
+/// The statuses of SIGHUP, SIGINT, SIGPIPE and SIGTERM, by which programs end the helpers that they are done with.
+const DISMISSALS: [u8; 4] = [129, 130, 141, 143];
+
+/// The processes of a run that ended with a status other than 0.
+///
+/// A job script goes on after its main command has raised an exception or run out of memory. One run does not tell
+/// that from a command whose status is an answer, or from a worker that is always killed. A second run does.
+pub struct BadEndings {
+    /// Each program's name, with a status that it ended with.
+    all: BTreeSet<(String, u8)>,
+    /// Those that ran for a quarter of the run or more, and so may have been doing its work.
+    lasting: Vec<Failure>,
+}
+
+impl BadEndings {
+    pub fn of(trace: &Trace) -> Self {
+        let has_bad_status = |process: &&Process| {
+            process.exit.is_some_and(|status| status != 0 && !DISMISSALS.contains(&status))
+        };
+        let ended = trace.processes().iter().filter(has_bad_status);
+        let least_ns = (trace.end_ns() - trace.start_ns()) / 4;
+        let lasting = ended.clone().filter(|process| process.end_ns - process.start_ns >= least_ns);
+        Self {
+            all: ended.filter_map(|process| Some((program_name(&process.command), process.exit?))).collect(),
+            lasting: lasting.map(Failure::of).collect(),
+        }
+    }
+
+    /// A lasting process that ended as the same program did in none of the `others`.
+    pub fn unlike<'a>(&self, others: impl Iterator<Item = &'a Self> + Clone) -> Option<&Failure> {
+        self.lasting.iter().find(|failure| {
+            let ending = (program_name(&failure.command), failure.exit.unwrap_or_default());
+            others.clone().all(|other| !other.all.contains(&ending))
+        })
+    }
+}
+
+fn program_name(command: &str) -> String {
+    let path = command.split(' ').next().unwrap_or_default();
+    path.rsplit('/').next().unwrap_or_default().into()
 }

@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use lanescope_trace::role::{Role, common_name, kernel_family, without_vendor};
-use lanescope_trace::{Answer, Batch, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace};
+use lanescope_trace::{
+    Answer, Batch, Detail, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace,
+};
 use serde::{Deserialize, Serialize};
 
 use super::self_time::SelfTimes;
 use crate::fold::{self, Fold};
 use crate::steps::{StepFinder, Steps};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
-use crate::trust::{Failure, doubts, failures};
+use crate::trust::{BadEndings, Failure, doubts, failures};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -127,6 +129,7 @@ pub struct Digest {
     pub(super) per_step: Option<(String, Measured)>,
     pub(super) devices: BTreeSet<String>,
     pub failures: Vec<Failure>,
+    pub(super) bad_endings: BadEndings,
     /// The losses that put its times in doubt.
     pub(super) doubts: Vec<Loss>,
     /// Its oldest events were dropped, so only its steps can be compared.
@@ -164,6 +167,7 @@ impl Digest {
             per_step,
             has_window: kept_from_ns.is_some(),
             failures: failures(trace),
+            bad_endings: BadEndings::of(trace),
         })
     }
 
@@ -280,10 +284,9 @@ impl Fold for Within {
             let self_ns = state.self_times.add(span, within_ns);
             let total_ns = if span.recursive { 0 } else { within_ns };
             state.import_ns += if row.is_import { total_ns } else { 0 };
-            items.add_at(
-                row.index,
-                Amount { count: 1, time_ns: if row.is_function { self_ns } else { total_ns } },
-            );
+            let count = u64::from(span.detail != Detail::Resumed);
+            let time_ns = if row.is_function { self_ns } else { total_ns };
+            items.add_at(row.index, Amount { count, time_ns });
         }
         for op in batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier) {
             let launch_ns = op.launch.map_or(op.start_ns, |launch| launch.time_ns);

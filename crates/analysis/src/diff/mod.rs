@@ -150,7 +150,11 @@ pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
             runs.each_ref().map(|side| side.iter().map(|run| value(run)).collect::<Vec<_>>());
         Change::between(&before, &after)
     };
-    let side = |digests: &[Digest]| {
+    let side = |digests: &[Digest], others: &[Digest]| {
+        let first_failure = |digest: &Digest| {
+            let other_endings = others.iter().map(|other| &other.bad_endings);
+            digest.failures.first().or_else(|| digest.bad_endings.unlike(other_endings)).cloned()
+        };
         let steps = digests[0].per_step.as_ref();
         Side {
             runs: digests.len(),
@@ -161,11 +165,12 @@ pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
                 .iter()
                 .map(|digest| digest.measured(per_step).time_ns().round() as i64)
                 .collect(),
-            failures: digests.iter().filter_map(|digest| digest.failures.first().cloned()).collect(),
+            failures: digests.iter().filter_map(first_failure).collect(),
             doubts: trust::sum(digests.iter().flat_map(|digest| &digest.doubts)),
         }
     };
-    let [before_side, after_side] = [before, after].map(side);
+    let before_side = side(before, after);
+    let after_side = side(after, before);
     Difference {
         comparable: after_side
             .failure_unlike(&before_side)
@@ -224,7 +229,8 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
         name: if section == Section::Kernel { key.name } else { item.name.clone() }.into(),
         file: item.file.as_deref().map(Into::into),
         line: item.line,
-        status: match counts.each_ref().map(|counts| counts.iter().any(|count| *count > 0.0)) {
+        // A greenlet's call that began before the steps has time in them, but no count.
+        status: match [0, 1].map(|side| counts[side].iter().chain(&times[side]).any(|amount| *amount > 0.0)) {
             [false, _] => Status::Added,
             [_, false] => Status::Removed,
             _ => Status::Kept,
