@@ -89,6 +89,8 @@ def test_stdio_counts_each_byte_once(record, build, tmp_path_factory, flag):
     assert bytes_by_name(run, "write", folder) == sizes
     read = {name: sizes[name] for name in ["fwrite", "small", "wide", "reopened"]}
     assert bytes_by_name(run, "read", folder) == read
+    calls = {call["name"]: call["count"] for call in run.report()["api_calls"]}
+    assert calls["copy_file_range"] == 1
     failures = "SELECT path, kind, errno FROM file_ops WHERE errno ORDER BY start_ns"
     assert run.rows(failures) == [("/dev/full", "write", errno.ENOSPC), ("missing", "open", errno.ENOENT)]
 

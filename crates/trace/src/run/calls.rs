@@ -307,6 +307,15 @@ impl ThreadState {
         self.calls.iter_mut().for_each(|call| call.detail = Detail::Resumed);
     }
 
+    /// Makes the innermost call a part of its caller's, if they are of one function.
+    pub fn join_call_to_caller(&mut self) {
+        if let [.., caller, call] = &mut self.calls[..]
+            && caller.site == call.site
+        {
+            call.detail = Detail::Resumed;
+        }
+    }
+
     /// What the open spans did until now was dropped, so none of that is their own time.
     pub fn forget_past(&mut self, definitions: &Definitions) {
         let now_ns = self.now_ns;

@@ -28,8 +28,8 @@ use super::samples::Samples;
 use super::version1;
 use super::{COPY_AGAIN, Losses};
 use crate::{
-    Batch, Counter, Detail, Device, Error, Launch, LossCode, Parameter, ParameterValue, Process, Progress,
-    Result, Scan, Site, SiteRef, Sites, Span, SpanKind, Standstill, Thread, text,
+    Batch, Counter, Detail, Device, Error, FileRequest, Launch, LossCode, Parameter, ParameterValue, Process,
+    Progress, Result, Scan, Site, SiteRef, Sites, Span, SpanKind, Standstill, Thread, text,
 };
 
 pub struct Decoder {
@@ -439,6 +439,10 @@ impl State {
             }
             Record::FileCall { site, origin, request, descriptor, path } => {
                 self.enter_api(site, record::Launch { correlation: None, origin, yields: Yield::Nothing });
+                // One call of `sendfile` or its kin is recorded as a write within a read.
+                if matches!(request, FileRequest::Write { .. }) && self.exchanges.is_reading_file(call) {
+                    self.thread.join_call_to_caller();
+                }
                 self.exchanges.begin_file_call(
                     (tid, now_ns),
                     request,

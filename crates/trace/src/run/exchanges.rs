@@ -83,6 +83,10 @@ impl Exchanges {
         self.file_calls.insert(call, op);
     }
 
+    pub fn is_reading_file(&self, call: SpanKey) -> bool {
+        self.file_calls.peek(call).is_some_and(|op| matches!(op.request, FileRequest::Read { .. }))
+    }
+
     pub fn end_file_call(
         &mut self,
         call: SpanKey,

@@ -32,6 +32,10 @@ impl<K: Hash + Eq + Copy, V> Recent<K, V> {
         self.young.remove(&key).or(old)
     }
 
+    pub fn peek(&self, key: K) -> Option<&V> {
+        self.young.get(&key).or_else(|| self.old.get(&key))
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &V> {
         self.young.values().chain(self.old.values())
     }
