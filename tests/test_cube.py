@@ -113,7 +113,7 @@ def test_bytes_parameters_and_pauses(tmp_path):
     assert "no place for 4 rows: 2 of communicators, 2 of counters" in profile.stderr
 
 
-def test_a_parameter_in_a_loop_gives_siblings_and_only_so_many(tmp_path):
+def test_a_parameter_in_a_loop_gives_siblings_for_the_values_with_the_most_time(tmp_path):
     with otf2.writer.open(str(tmp_path / "loop"), timer_resolution=10**9) as archive:
         define = archive.definitions
         events = archive.event_writer("main", group=define.location_group("p", system_tree_parent=None))
@@ -127,6 +127,8 @@ def test_a_parameter_in_a_loop_gives_siblings_and_only_so_many(tmp_path):
         events.leave(4000, main)
     profile = Profile(tmp_path / "loop", tmp_path)
     assert sum(profile.at("visits", "main", "step=500", "work")) == 1
+    # The last value holds until main ends.
+    assert sum(profile.at("visits", "main", "step=1099", "work")) == 1
     assert sum(profile.at("visits", "main", "work")) == 76
     assert "no place for 76 rows" in profile.stderr
 

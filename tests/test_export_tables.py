@@ -12,10 +12,9 @@ from level_zero import Simulator
 WHOLE = ["perfetto", "chrome", "parquet", "csv"]
 READ_BACK = [*WHOLE, "otf2", "rocpd", "rocprof-json", "rocprof-csv", "rocprof-pftrace"]
 RUNS = ["v1", "v1-amd", "v1-metrics", "v1-mpi", "v1-nccl"]
-TABLES = "processes threads spans devices device_ops samples counters pauses allocations parameters".split()
-TABLES += (
-    "rewinds communicators messages file_ops kernel_metrics stalls device_faults collectives clocks".split()
-)
+TABLES = ["processes", "threads", "spans", "devices", "device_ops", "samples", "counters", "pauses"]
+TABLES += ["allocations", "parameters", "rewinds", "communicators", "messages", "file_ops", "kernel_metrics"]
+TABLES += ["stalls", "device_faults", "collectives", "clocks"]
 # The others are slices and counters, whose columns the tests of each format compare.
 ROW_FOR_ROW = [table for table in TABLES if table not in ("spans", "device_ops", "counters")]
 COUNTS = "SELECT " + ", ".join(f"(SELECT count(*) FROM {table}) AS {table}" for table in TABLES)
@@ -142,6 +141,7 @@ def test_tables_that_a_spreadsheet_changed_or_that_are_missing_are_losses(tmp_pa
     damage = Run(tmp_path).column("SELECT reason FROM losses WHERE code = 'damaged' ORDER BY 1")
     assert [reason.split(".")[0] for reason in damage] == ["collectives", "messages"]
     assert Run(tmp_path).value("SELECT count(*) FROM messages") == len(rest)
+    assert "is one table of an export" in lanescope("report", tmp_path / "spans.csv", status=1).stderr
 
 
 def test_profiles_tell_of_troubles_and_give_a_pause_to_no_function(troubled, tmp_path):
@@ -169,8 +169,9 @@ def test_profiles_tell_of_troubles_and_give_a_pause_to_no_function(troubled, tmp
 
 
 def test_ranges_beyond_the_side_tracks_count_in_profiles_and_are_named_in_otf2(tmp_path):
-    ranges = [{"ph": phase, "name": "request", "cat": "c", "id": number, "ts": number + shift, "pid": 1, "tid": 1}
-              for number in range(1, 601) for phase, shift in [("b", 0), ("e", 1000)]]  # fmt: skip
+    request = {"name": "request", "cat": "c", "pid": 1, "tid": 1}
+    ranges = [{**request, "ph": "b", "id": number, "ts": number} for number in range(1, 601)]
+    ranges += [{**request, "ph": "e", "id": number, "ts": number + 1000} for number in range(1, 601)]
     (tmp_path / "trace.json").write_text(json.dumps(ranges))
     run = Run(tmp_path / "trace.json")
     assert export(run, "timemory", tmp_path / "profile.json") == ""
@@ -239,3 +240,24 @@ def test_ranges_that_nest_by_their_id_keep_their_totals(tmp_path, format):
     export(Run(tmp_path / "trace.json"), format, tmp_path / "out")
     rows = Run(tmp_path / "out").rows("SELECT self_ns, reentered, args FROM spans ORDER BY start_ns")
     assert rows == [(80_000, 0, None), (20_000, 1, None), (30_000, 0, None)]
+
+
+def test_names_beyond_the_memory_for_them_are_kept(tmp_path):
+    names = [f"{number}{'k' * 60_000}" for number in range(450)]
+    kernel = {"ph": "X", "cat": "kernel", "pid": 1, "dur": 1, "args": {"device": 0, "stream": 7}}
+    events = [{**kernel, "name": name, "ts": 2 * number + 1} for number, name in enumerate(names)]
+    (tmp_path / "trace.json").write_text(json.dumps(events))
+    for format in ("otf2", "rocprof-pftrace"):
+        assert export(Run(tmp_path / "trace.json"), format, tmp_path / format) == ""
+        found = Run(tmp_path / format).rows(
+            "SELECT rtrim(name, 'k'), length(name) FROM device_ops ORDER BY start_ns"
+        )
+        assert found == [(name.rstrip("k"), len(name)) for name in names]
+
+
+def test_rocprof_syss_database_gives_back_its_samples_and_counters(rocprof_sys):
+    rocprof_sys("sample", "--use-rocpd", "--host", "--", PYTHON, "-S", "-c", "sum(range(5_000_000))")
+    database = Run(rocprof_sys.out / "rocpd.db")
+    (counts,) = database.objects(COUNTS)
+    assert counts["samples"] > 0 and counts["counters"] > 0
+    assert database.column("SELECT reason FROM losses WHERE code = 'not_read'") == []

@@ -1,4 +1,4 @@
-"""Files and options as users type them: in any editor's encoding, and for a later release of the original tool."""
+"""Files as any editor saves them, and options from later releases of the original tools."""
 
 import subprocess
 

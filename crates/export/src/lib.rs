@@ -9,7 +9,6 @@ pub mod cube;
 pub mod destination;
 mod fates;
 mod folded;
-mod interner;
 mod left_out;
 mod locations;
 mod nested;

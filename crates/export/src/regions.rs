@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use lanescope_otf2::codes::{paradigm, role};
 use lanescope_otf2::meaning::Work;
+use lanescope_spill::Interner;
 use lanescope_trace::{OpKind, Site, SiteCache, SiteRef, Sites, SpanKind};
 use serde::{Deserialize, Serialize};
-
-use crate::interner::Interner;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Region {
@@ -59,7 +58,7 @@ impl Regions {
 
     /// Fails if a name could not be kept. Call it after the last use.
     pub fn check(&self) -> anyhow::Result<()> {
-        self.table.check()
+        Ok(self.table.check()?)
     }
 }
 

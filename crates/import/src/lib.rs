@@ -92,13 +92,13 @@ const COPY_AGAIN: &str = "if this is a copy, copy it again";
 
 /// Opens a file, or a folder whose files belong to one job. `progress` counts the bytes as they lie on disk.
 pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
+    if let Some(outcome) = tables::read(path, progress) {
+        return outcome;
+    }
     if !path.is_dir() {
         let input = Input::open(path)?;
         let refusal = input.foreign.map_or_else(|| Error::unknown(path), |foreign| foreign.refuse(path));
         return read(|_| Ok(vec![input]), progress)?.ok_or(refusal);
-    }
-    if let Some(outcome) = tables::read(path, progress) {
-        return outcome;
     }
     if let Some(trace) = read(|store| folder::list(path, store), progress)? {
         return Ok(trace);

@@ -1,6 +1,9 @@
 //! What our own timelines say in words, because neither Chrome's format nor Perfetto's has a field for it.
 
-use lanescope_trace::carried::{IN_LIBRARY, REENTERED, Record, Row, SELF_NS};
+use std::collections::BTreeSet;
+
+use lanescope_trace::carried::{IN_LIBRARY, REENTERED, SELF_NS};
+use lanescope_trace::table::Table;
 use lanescope_trace::{Detail, LossCode, Process, Site, SiteRef, Span, SpanKind};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -86,11 +89,33 @@ pub fn carried_record(event: &str) -> Option<&str> {
     serde_json::from_str::<Carrier>(event).ok().map(|carrier| carrier.args.get())
 }
 
-/// Whether the record is an allocation or a kernel's count. AMD's formats have lists of those too, which an export
-/// that carries them has only for AMD's readers.
-pub fn carries_what_amd_lists(json: &str) -> bool {
-    serde_json::from_str(json)
-        .is_ok_and(|record: Record| matches!(record.row, Row::Allocations(_) | Row::KernelMetrics(_)))
+/// The names of the tables that one of our files has carried rows of. AMD's formats have lists of their own for
+/// some, which we do not read, and which are then no loss.
+#[derive(Default)]
+pub struct CarriedTables(BTreeSet<String>);
+
+impl CarriedTables {
+    pub fn note(&mut self, json: &str) {
+        #[derive(Deserialize)]
+        struct Tagged {
+            table: String,
+        }
+        // There are only so many tables, whatever a damaged file says.
+        let known =
+            |tagged: &Tagged| Table::named(&tagged.table).is_some_and(|table| table.name == tagged.table);
+        self.0.extend(serde_json::from_str(json).ok().filter(known).map(|tagged| tagged.table));
+    }
+
+    /// Whether the rows of one of AMD's lists or tables have come as carried ones.
+    pub fn cover(&self, list: &str) -> bool {
+        let tables: &[&str] = match list {
+            "memory_allocation" | "memory_allocate" => &["allocations"],
+            "counter_collection" | "pmc_event" => &["kernel_metrics", "counters"],
+            "sample" => &["samples", "counters"],
+            _ => &[],
+        };
+        tables.iter().any(|table| self.0.contains(*table))
+    }
 }
 
 /// Undoes [`lanescope_trace::table::span_arguments`]: moves what belongs to the span's site there, and returns the rest.

@@ -261,7 +261,8 @@ fn every_row_comes_back() {
 #[test]
 fn what_has_no_place_is_counted_and_leaves_no_half() {
     with_archive(&trace(8, true), |anchor, left_out| {
-        assert_eq!(left_out, 2 * 6);
+        // Each of the six ranks has two messages with no route, and one process has an open that failed.
+        assert_eq!(left_out, 2 * 6 + 1);
         assert_reads_as(anchor, &trace(8, false));
     });
 }

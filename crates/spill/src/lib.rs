@@ -1,5 +1,6 @@
 //! Rows that need not fit in memory. The files have no name, so even a kill leaves nothing behind.
 
+mod interner;
 mod lanes;
 mod list;
 
@@ -13,6 +14,7 @@ use std::os::unix::fs::FileExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::interner::Interner;
 pub use self::lanes::{Lanes, SortedLanes};
 pub use self::list::{Cursor, List};
 

@@ -37,7 +37,7 @@ pub struct KernelMetric {
 }
 
 /// JSON has no number for a value that is not finite, so a carried row leaves it out.
-fn not_a_number() -> f64 {
+pub(crate) fn not_a_number() -> f64 {
     f64::NAN
 }
 

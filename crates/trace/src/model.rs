@@ -276,13 +276,15 @@ impl Sample {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
     pub device: Option<Arc<str>>,
     pub name: String,
     pub time_ns: i64,
+    #[serde(default = "crate::metrics::not_a_number")]
     pub value: f64,
     pub unit: Option<String>,
+    #[serde(skip)]
     pub sampled: Option<Sampled>,
 }
 

@@ -1,12 +1,9 @@
 //! The distinct values of parameters. Each value that is set is a node of the tree.
 
-use std::borrow::Cow;
-
 use anyhow::Result;
+use lanescope_spill::Interner;
 use lanescope_trace::Parameter;
 use serde::{Deserialize, Serialize};
-
-use crate::interner::Interner;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Setting {
@@ -32,11 +29,11 @@ impl Settings {
     }
 
     /// As in `size=8`.
-    pub fn label(&self, number: u32) -> Cow<'_, String> {
-        self.labels.get(number)
+    pub fn label(&self, number: u32) -> String {
+        self.labels.get(number).into_owned()
     }
 
     pub fn check(&self) -> Result<()> {
-        self.labels.check().and(self.parameters.check())
+        Ok(self.labels.check().and(self.parameters.check())?)
     }
 }

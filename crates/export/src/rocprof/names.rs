@@ -7,13 +7,13 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_spill::Interner;
 use lanescope_trace::{Batch, DeviceOp, OpKind, Site, SiteCache, Span, SpanKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::counts::Counts;
 use super::selection::{KernelNames, Selection};
-use crate::interner::Interner;
 
 /// A stream with a larger number is known by its address, and gets a small one above those.
 const MAX_STREAM: u64 = 1 << 16;
@@ -46,7 +46,7 @@ impl<T: Default + Eq + Hash + Serialize + DeserializeOwned> Numbering<T> {
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.0.count()
     }
 }
 
@@ -142,7 +142,7 @@ impl Names {
     /// Fails if a name could not be kept. Call it after each pass.
     pub fn check(&self) -> Result<()> {
         let Self { functions, kernels, ranges, large_streams, .. } = self;
-        functions.0.check().and(kernels.0.check()).and(ranges.0.check()).and(large_streams.0.check())
+        Ok(functions.0.check().and(kernels.0.check()).and(ranges.0.check()).and(large_streams.0.check())?)
     }
 
     pub fn stream(&self, stream: u64) -> u64 {

@@ -124,7 +124,7 @@ fn write_locations(
         archive.store_record(process, json);
         Ok(())
     };
-    subject.each_carried(AgentIndex::Node, &mut store)?;
+    subject.each_note(AgentIndex::Node, &mut store)?;
     let mut dropped = Notes::default();
     dropped.add_left_out(subject.trace, left_out);
     dropped.iter().try_for_each(|record| store(&record.to_json()))

@@ -21,6 +21,31 @@ use crate::notes::{Notes, Purpose};
 
 pub(super) const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
 
+/// Which events are carried beside the notes. A stand-in carries only what its files hold anyway, in tables that
+/// lanescope does not read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Carrying {
+    /// All tables but counters.
+    pub everything: bool,
+    pub allocations: bool,
+    pub samples: bool,
+    pub counters: bool,
+}
+
+impl Carrying {
+    fn records_of(self, batch: &Batch) -> impl Iterator<Item = carried::Record> {
+        let is_wanted = move |record: &carried::Record| match record.row {
+            _ if self.everything => true,
+            Row::Allocations(_) => self.allocations,
+            Row::Samples(_) => self.samples,
+            Row::KernelMetrics(_) => true,
+            _ => false,
+        };
+        let counters = batch.counters.iter().filter(move |_| self.counters).cloned().map(Row::Counters);
+        carried::events_of(batch).filter(is_wanted).chain(counters.map(Into::into))
+    }
+}
+
 pub struct Subject<'a> {
     pub(super) trace: &'a Trace,
     pub process: &'a Process,
@@ -33,6 +58,7 @@ pub struct Subject<'a> {
     pub(super) statistics: Statistics,
     pub(super) notes: Notes,
     purpose: Purpose,
+    carrying: Carrying,
     /// It has rows to carry beside its notes, which takes another pass.
     has_carried_events: bool,
     pub(super) left_out: LeftOut,
@@ -76,7 +102,7 @@ impl<'a> Subject<'a> {
     }
 
     fn is_worth_a_file(&self) -> bool {
-        self.domains().next().is_some() || self.has_carried_events
+        self.domains().next().is_some() || self.purpose == Purpose::Export && self.has_carried_events
     }
 
     fn with_whole_trace(&mut self) -> &mut Self {
@@ -90,7 +116,13 @@ impl<'a> Subject<'a> {
         selection: &'a Selection,
         purpose: Purpose,
     ) -> Result<Self> {
-        let subject = Self::without_statistics(trace, process, selection, purpose, &fates::ROCPROF)?;
+        let carrying = Carrying {
+            everything: purpose == Purpose::Export,
+            allocations: selection.domains.contains(&Domain::Allocation) && selection.periods.is_empty(),
+            ..Carrying::default()
+        };
+        let subject =
+            Self::without_statistics(trace, process, selection, purpose, carrying, &fates::ROCPROF)?;
         let mut statistics = Statistics::default();
         subject.each_record(&selection.domains, |record| Ok(statistics.add(record)?))?;
         statistics.finish()?;
@@ -102,6 +134,7 @@ impl<'a> Subject<'a> {
         process: &'a Process,
         selection: &'a Selection,
         purpose: Purpose,
+        carrying: Carrying,
         fates: &Fates,
     ) -> Result<Self> {
         let mut names = Names::default();
@@ -116,7 +149,7 @@ impl<'a> Subject<'a> {
             left_out.add(FUNCTIONS, functions.count() as u64);
             let barriers = batch.device_ops.iter().filter(|op| op.kind == OpKind::Barrier);
             left_out.add(Rows::some("device_ops", "barriers"), barriers.count() as u64);
-            has_carried_events |= purpose == Purpose::Export && carried::events_of(batch).next().is_some();
+            has_carried_events = has_carried_events || carrying.records_of(batch).next().is_some();
             Ok(names.add(batch, selection)?)
         })?;
         names.counts.sort()?;
@@ -134,6 +167,7 @@ impl<'a> Subject<'a> {
             statistics: Statistics::default(),
             notes,
             purpose,
+            carrying,
             has_carried_events,
             left_out,
         })
@@ -161,32 +195,42 @@ impl<'a> Subject<'a> {
             .map(move |(id, (metric, device))| (id, &**metric, node(device)))
     }
 
-    /// Gives the JSON of each row that the format has no field for. `index` says how its reader names the agents.
+    /// Gives the JSON of each note. `index` says how the format's reader names the agents.
+    pub(super) fn each_note(
+        &self,
+        index: AgentIndex,
+        mut visit: impl FnMut(&str) -> Result<()>,
+    ) -> Result<()> {
+        // The stand-ins' files name their devices in ways of their own.
+        let is_wanted = |record: &&carried::Record| {
+            self.purpose == Purpose::Export || !matches!(record.row, Row::Devices(_))
+        };
+        self.notes.iter().filter(is_wanted).try_for_each(|record| visit(&self.json_of(record.clone(), index)))
+    }
+
+    /// The same, and then of each row that is carried.
     pub(super) fn each_carried(
         &self,
         index: AgentIndex,
         mut visit: impl FnMut(&str) -> Result<()>,
     ) -> Result<()> {
-        let mut give = |mut record: carried::Record| {
-            record.row.times_mut().into_iter().for_each(|time_ns| *time_ns += self.selection.shift_ns);
-            if let Some(device) = record.row.device_mut().filter(|_| record.guest.is_none())
-                && let Some(node) = self.nodes.get(&**device)
-            {
-                *device = self.agents[*node].label_when_read(index).into();
-            }
-            visit(&record.to_json())
-        };
-        // The stand-ins' files name their devices in ways of their own.
-        let is_wanted = |record: &&carried::Record| {
-            self.purpose == Purpose::Export || !matches!(record.row, Row::Devices(_))
-        };
-        self.notes.iter().filter(is_wanted).cloned().try_for_each(&mut give)?;
+        self.each_note(index, &mut visit)?;
         if !self.has_carried_events {
             return Ok(());
         }
         crate::each_batch(self.trace.batches_of(self.process.id), &self.selection.window, |batch| {
-            carried::events_of(batch).try_for_each(&mut give)
+            self.carrying.records_of(batch).try_for_each(|record| visit(&self.json_of(record, index)))
         })
+    }
+
+    fn json_of(&self, mut record: carried::Record, index: AgentIndex) -> String {
+        record.row.times_mut().into_iter().for_each(|time_ns| *time_ns += self.selection.shift_ns);
+        if let Some(device) = record.row.device_mut().filter(|_| record.guest.is_none())
+            && let Some(node) = self.nodes.get(&**device)
+        {
+            *device = self.agents[*node].label_when_read(index).into();
+        }
+        record.to_json()
     }
 
     /// Whether there is reason for a file of notes, in a format that would need a file for them.

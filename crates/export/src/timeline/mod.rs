@@ -238,7 +238,9 @@ impl<C: Canvas> Layout<'_, C> {
             _ => self.thread(span.tid),
         }?;
         let mut arguments = span_arguments(batch, span).unwrap_or_default();
-        arguments.extend(carried::marker_nesting(span));
+        if span.kind == SpanKind::Marker {
+            arguments.extend(carried::marker_nesting(span));
+        }
         let is_fileless_library = batch.sites[site].is_library && batch.sites[site].file.is_none();
         add(&mut arguments, carried::IN_LIBRARY, is_fileless_library.then_some(true));
         add(&mut arguments, "domain", batch.sites[site].domain.as_deref());
@@ -308,5 +310,7 @@ impl<C: Canvas> Layout<'_, C> {
 }
 
 fn add(arguments: &mut Arguments, name: &str, value: Option<impl Into<serde_json::Value>>) {
-    arguments.extend(value.map(|value| (name.to_owned(), value.into())));
+    if let Some(value) = value {
+        arguments.insert(name.to_owned(), value.into());
+    }
 }

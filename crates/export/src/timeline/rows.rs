@@ -36,6 +36,7 @@ impl<'a> Drawing<'a> {
             | Row::UnfinishedSpans(_)
             | Row::Devices(_)
             | Row::Samples(_)
+            | Row::Counters(_)
             | Row::Parameters(_)
             | Row::Communicators(_)
             | Row::KernelMetrics(_)

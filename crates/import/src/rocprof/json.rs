@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{copying_agent, direction, is_process_range, shape};
+use crate::Stop;
 use crate::job::{Job, Record, Stamp};
 use crate::json::Values;
+use crate::own_export::CarriedTables;
 use crate::store::{Name, Store};
-use crate::{Stop, own_export};
 
 pub const ROOT_KEY: &str = "rocprofiler-sdk-tool";
 /// Of agents, and of kernels. Further rows are counted as damaged, since no real file has so many.
@@ -112,8 +113,7 @@ struct Tables {
     kinds: Vec<Option<Kind>>,
     /// There is a text for each marker, so the two are joined by a sort.
     markers: Sorter<MarkerPart>,
-    /// One of our exports wrote it, and carries the tables that AMD's lists are not read into.
-    is_export: bool,
+    carried: CarriedTables,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -193,7 +193,7 @@ impl Tables {
             carried::LABEL => values.items(|values| {
                 let json: Option<Box<RawValue>> = values.parse()?;
                 let json = json.as_ref().map_or("", |json| json.get());
-                self.is_export = self.is_export || own_export::carries_what_amd_lists(json);
+                self.carried.note(json);
                 Ok(self.job.carry(json, store)?)
             }),
             "strings" => values.members(|key, values| match key {
@@ -223,7 +223,7 @@ impl Tables {
         values: &mut Values<impl BufRead>,
         store: &mut Store,
     ) -> Result<(), Stop> {
-        if self.is_export && matches!(list, "memory_allocation" | "counter_collection") {
+        if self.carried.cover(list) {
             return Ok(values.skip()?);
         }
         if !list.ends_with("_api") && !matches!(list, "kernel_dispatch" | "memory_copy") {

@@ -8,10 +8,11 @@ use lanescope_trace::{LossCode, Process, RANK_VARIABLES, Site};
 use serde::Deserialize;
 
 use super::{copying_agent, direction, is_process_range, shape};
+use crate::Stop;
 use crate::database::{Database, Lookup, Row};
 use crate::job::{Job, Jobs, Record, Stamp};
+use crate::own_export::CarriedTables;
 use crate::store::{Name, Store};
-use crate::{Stop, own_export};
 
 const PROCESSES: &str = "rocpd_info_process";
 /// With the `info` tables. Any other is counted.
@@ -36,18 +37,23 @@ pub fn read(
 ) -> Result<(), Stop> {
     for suffix in suffixes(database).filter(|suffix| suffix.is_empty() || seen.insert((*suffix).into())) {
         let tables = Tables::new(database, suffix);
-        let mut reader =
-            Reader { tables: &tables, store, jobs: Jobs::default(), unread: 0, is_export: false };
+        let mut reader = Reader {
+            tables: &tables,
+            store,
+            jobs: Jobs::default(),
+            unread: 0,
+            carried: CarriedTables::default(),
+        };
         reader.read()?;
-        let Reader { jobs, unread, is_export, .. } = reader;
+        let Reader { jobs, unread, carried, .. } = reader;
         jobs.finish(file_name, store);
         store.lose(
             LossCode::NotRead,
             format!("{file_name}: samples of stacks and counters are not read"),
-            unread,
+            if carried.cover("sample") { 0 } else { unread },
             "",
         );
-        tables.count_the_rest(file_name, is_export, store)?;
+        tables.count_the_rest(file_name, &carried, store)?;
     }
     store.lose_rest_if(database.is_damaged(), file_name);
     Ok(())
@@ -161,12 +167,12 @@ impl<'a> Tables<'a> {
         Some(job.device(&node.or_else(|| Some(id?.to_string()))?, store))
     }
 
-    fn count_the_rest(&self, file_name: &str, is_export: bool, store: &mut Store) -> io::Result<()> {
+    fn count_the_rest(&self, file_name: &str, carried: &CarriedTables, store: &mut Store) -> io::Result<()> {
         for table in self.database.tables() {
             if let Some(name) = table.strip_prefix("rocpd_").and_then(|rest| rest.strip_suffix(self.suffix))
                 && !name.starts_with("info_")
                 && !READ.contains(&name)
-                && !(is_export && matches!(name, "memory_allocate" | "pmc_event"))
+                && !carried.cover(name)
                 // Every name ends in the empty suffix.
                 && (!self.suffix.is_empty() || suffixes(self.database).all(|it| it.is_empty() || !table.ends_with(it)))
             {
@@ -201,8 +207,7 @@ struct Reader<'a, 'b> {
     /// By the id of the process's row.
     jobs: Jobs<Option<i64>>,
     unread: u64,
-    /// One of our exports wrote it, and carries the tables that AMD's are not read into.
-    is_export: bool,
+    carried: CarriedTables,
 }
 
 impl Reader<'_, '_> {
@@ -230,7 +235,7 @@ impl Reader<'_, '_> {
 
     fn add_carried(&mut self, row: &Row) -> io::Result<()> {
         let (process, json) = (row.number("pid"), row.text("record").unwrap_or_default());
-        self.is_export = self.is_export || own_export::carries_what_amd_lists(&json);
+        self.carried.note(&json);
         let start = |job: &mut Job| job.process = self.tables.process(process);
         self.jobs.of_record(process, start).map_or(Ok(()), |job| job.carry(&json, self.store))
     }

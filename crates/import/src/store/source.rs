@@ -1,6 +1,5 @@
 //! Keeps the finished rows by process, and gives them out in batches.
 
-use std::collections::hash_map::Entry;
 use std::io;
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -126,12 +125,9 @@ impl Scan for Reader {
 }
 
 impl Reader {
-    fn site(&mut self, name: Option<Name>, sites: &mut Sites) -> io::Result<SiteRef> {
-        let Some(name) = name else { return Ok(SiteRef::UNKNOWN) };
-        Ok(match self.sites.entry(name) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(new) => *new.insert(sites.add(self.tables.names.try_site(name)?.into_owned())),
-        })
+    fn site(&mut self, name: Option<Name>, sites: &mut Sites) -> SiteRef {
+        let Some(name) = name else { return SiteRef::UNKNOWN };
+        *self.sites.entry(name).or_insert_with(|| sites.add(self.tables.names.site(name)))
     }
 
     fn text<T: for<'a> From<&'a str>>(&self, name: Name) -> T {
@@ -146,8 +142,8 @@ impl Reader {
             What::Span(span) => batch.spans.push(Span {
                 tid,
                 kind: span.kind,
-                site: self.site(Some(name), &mut batch.sites)?,
-                location: self.site(span.location, &mut batch.sites)?,
+                site: self.site(Some(name), &mut batch.sites),
+                location: self.site(span.location, &mut batch.sites),
                 start_ns,
                 end_ns,
                 self_ns,
@@ -169,8 +165,8 @@ impl Reader {
                 device: self.text(op.device),
                 stream: op.stream,
                 kind: op.kind,
-                site: self.site(Some(name), &mut batch.sites)?,
-                location: self.site(op.location, &mut batch.sites)?,
+                site: self.site(Some(name), &mut batch.sites),
+                location: self.site(op.location, &mut batch.sites),
                 start_ns,
                 end_ns,
                 bytes: op.bytes,

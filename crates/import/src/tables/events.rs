@@ -11,9 +11,13 @@ use super::rows::{interval, place};
 use crate::own_export;
 use crate::store::{Event, OpFacts, SpanFacts, Store, What};
 
-type OnThread = io::Result<Option<(Option<u32>, Event)>>;
+pub struct Placed {
+    /// Only a span has a thread.
+    pub tid: Option<u32>,
+    pub event: Event,
+}
 
-pub fn span(fields: &Fields, store: &mut Store) -> OnThread {
+pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
     let kind = SpanKind::named(fields.text_or_empty("kind"));
     let (Some(kind), Some(tid), Some([start_ns, end_ns])) = (kind, fields.number("tid"), interval(fields))
     else {
@@ -41,10 +45,10 @@ pub fn span(fields: &Fields, store: &mut Store) -> OnThread {
         detached: fields.is_true("detached"),
         ..SpanFacts::new(kind)
     };
-    Ok(Some((Some(tid), Event { name, start_ns, end_ns, what: What::Span(span) })))
+    Ok(Some(Placed { tid: Some(tid), event: Event { name, start_ns, end_ns, what: What::Span(span) } }))
 }
 
-pub fn op(fields: &Fields, store: &mut Store) -> OnThread {
+pub fn op(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
     let kind = OpKind::named(fields.text_or_empty("kind"));
     let (Some(kind), Some(stream), Some([start_ns, end_ns])) =
         (kind, fields.bits("stream"), interval(fields))
@@ -68,14 +72,14 @@ pub fn op(fields: &Fields, store: &mut Store) -> OnThread {
     };
     let name = store.name(Site::named(fields.text_or_empty("name")));
     let what = What::Op(op.copying(fields.text_or_empty("direction")));
-    Ok(Some((None, Event { name, start_ns, end_ns, what })))
+    Ok(Some(Placed { tid: None, event: Event { name, start_ns, end_ns, what } }))
 }
 
-pub fn counter(fields: &Fields, store: &mut Store) -> OnThread {
+pub fn counter(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
     let Some(time_ns) = fields.time("time_ns") else { return Ok(None) };
     let [device, unit] =
         ["device", "unit"].map(|column| fields.text(column).map(|text| store.name(Site::named(text))));
     let name = store.name(Site::named(fields.text_or_empty("name")));
     let what = What::Counter { device, value: fields.real("value"), unit };
-    Ok(Some((None, Event { name, start_ns: time_ns, end_ns: time_ns, what })))
+    Ok(Some(Placed { tid: None, event: Event { name, start_ns: time_ns, end_ns: time_ns, what } }))
 }

@@ -14,10 +14,11 @@ use lanescope_trace::carried::{CarriedLoss, CarriedProcess, Identity, Record, Ro
 use lanescope_trace::table::{PerTable, Table};
 use lanescope_trace::{Loss, LossCode, Process, ProcessId, Progress, Sites, Trace};
 
+use self::events::Placed;
 use self::files::{Fields, Form};
 use crate::job::Job;
-use crate::store::{Event, Store};
-use crate::{Error, Result};
+use crate::store::Store;
+use crate::{Error, Refusal, Result};
 
 /// What a table's row becomes. Each function gives `None` for a row that makes no sense.
 #[derive(Clone, Copy)]
@@ -25,8 +26,7 @@ enum Reading {
     /// It is read before all others, which refer to it.
     Process,
     Loss,
-    /// With the thread that it belongs to, if it belongs to one.
-    Event(fn(&Fields, &mut Store) -> io::Result<Option<(Option<u32>, Event)>>),
+    Event(fn(&Fields, &mut Store) -> io::Result<Option<Placed>>),
     Record(fn(&Fields, &mut Sites) -> Option<Row>),
 }
 
@@ -81,9 +81,19 @@ pub fn is_export(folder: &Path) -> bool {
     Form::of(folder).is_some()
 }
 
-/// `None` if the path is no such folder.
+/// One table makes no trace without the others.
+fn refuse_single_table(path: &Path) -> Option<Error> {
+    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let name = Form::of(folder)?.file_name(Table::named(path.file_stem()?.to_str()?)?);
+    path.ends_with(name).then(|| {
+        let fix = format!("give the folder that holds all its tables, {}", folder.display());
+        Error::Unknown(Refusal { path: path.into(), what: "is one table of an export".into(), fix })
+    })
+}
+
+/// `None` if the path is no such folder, nor a part of one.
 pub fn read(folder: &Path, progress: &Progress) -> Option<Result<Trace>> {
-    let form = Form::of(folder)?;
+    let Some(form) = Form::of(folder) else { return refuse_single_table(folder).map(Err) };
     let mut reader = Reader { store: Store::default(), members: BTreeMap::new() };
     // Analyses expect a collective no later than its message.
     let mut readings: Vec<_> = READINGS.iter().collect();
@@ -134,7 +144,7 @@ impl Reader {
             }
             Reading::Event(read) => {
                 let member = owner.and_then(|owner| self.members.get_mut(&owner));
-                let Some((member, (tid, event))) = member.zip(read(fields, &mut self.store)?) else {
+                let Some((member, Placed { tid, event })) = member.zip(read(fields, &mut self.store)?) else {
                     return Ok(false);
                 };
                 return member.job.add_event(tid, event, &mut self.store).map(|()| true);

@@ -15,8 +15,9 @@ use serde_json::{Map, Value};
 use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
 pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
 use crate::{
-    Allocation, Batch, Collective, Communicator, Device, DeviceFault, FileOp, HostClock, KernelMetric,
-    Message, Pause, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall, Standstill, Thread, Trace,
+    Allocation, Batch, Collective, Communicator, Counter, Device, DeviceFault, FileOp, HostClock,
+    KernelMetric, Message, Pause, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall, Standstill, Thread,
+    Trace,
 };
 
 /// The category, key or tag under which a format holds records.
@@ -52,6 +53,7 @@ pub enum Row {
     UnfinishedSpans(SpanPlace),
     Devices(Device),
     Samples(CarriedSamples),
+    Counters(Counter),
     Pauses(Pause),
     Losses(CarriedLoss),
     Allocations(Allocation),
@@ -184,6 +186,7 @@ impl Record {
             Row::Threads(thread) => batch.threads.push(thread),
             Row::Devices(device) => batch.devices.push(device),
             Row::Samples(samples) => samples.add_to(batch),
+            Row::Counters(counter) => batch.counters.push(counter),
             Row::Pauses(pause) => batch.pauses.push(pause),
             Row::Allocations(allocation) => batch.allocations.push(allocation),
             Row::Parameters(parameter) => batch.parameters.push(parameter.into()),
@@ -228,6 +231,7 @@ impl Row {
             | Self::Threads(_)
             | Self::UnfinishedSpans(_)
             | Self::Devices(_)
+            | Self::Counters(_)
             | Self::Pauses(_)
             | Self::Losses(_)
             | Self::Allocations(_)
@@ -272,7 +276,8 @@ impl Row {
                 let on_device = on_device.iter_mut().flat_map(|(_, start_ns, end_ns)| [start_ns, end_ns]);
                 [start_ns, end_ns].into_iter().chain(on_device).collect()
             }
-            Self::Parameters(CarriedParameter { time_ns, .. })
+            Self::Counters(Counter { time_ns, .. })
+            | Self::Parameters(CarriedParameter { time_ns, .. })
             | Self::DeviceFaults(DeviceFault { time_ns, .. })
             | Self::Standstills(Standstill { time_ns, .. }) => vec![time_ns],
             Self::Samples(samples) => samples.times_mut().collect(),

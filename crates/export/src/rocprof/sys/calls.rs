@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_spill::Interner;
 use lanescope_trace::table::{Arguments, span_arguments};
 use lanescope_trace::{
     Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind, Trace,
@@ -12,7 +13,6 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Verdict, category};
-use crate::interner::Interner;
 use crate::locations::row_of;
 use crate::nested::{Kind, Listener, Player, Row, Script};
 
@@ -79,7 +79,7 @@ impl Labels {
 
     /// Fails if a label could not be kept. Call it after the last use.
     pub(crate) fn check(&self) -> Result<()> {
-        self.0.check()
+        Ok(self.0.check()?)
     }
 }
 

@@ -12,7 +12,7 @@ use lanescope_trace::{Process, Site, SpanKind, Trace};
 
 pub use self::calls::Labels;
 use super::records::Record;
-use super::subject::FUNCTIONS;
+use super::subject::{Carrying, FUNCTIONS};
 use super::{Domain, Selection, Subject, rocpd};
 use crate::notes::{Notes, Purpose};
 use crate::{LeftOut, destination, fates};
@@ -108,11 +108,18 @@ pub struct Output<'a> {
 impl<'a> Output<'a> {
     /// `guests` are the processes that get no files of their own.
     pub fn new(trace: &'a Trace, process: &'a Process, choice: &'a Choice, guests: Notes) -> Result<Self> {
+        let carrying = Carrying {
+            everything: false,
+            allocations: choice.has(category::ALLOCATION) && choice.selection.periods.is_empty(),
+            samples: choice.has(category::SAMPLING),
+            counters: choice.has(category::PROCESS_SAMPLING),
+        };
         let mut subject = Subject::without_statistics(
             trace,
             process,
             &choice.selection,
             Purpose::StandIn,
+            carrying,
             &fates::ROCPROF_SYS,
         )?;
         subject.left_out.retain(|rows| rows != FUNCTIONS);

@@ -49,7 +49,7 @@ pub fn write<'a>(
 ) -> Result<()> {
     let (process, mut packets) = (subject.process, Packets::new(out));
     let uuid = packets.process_track(process.pid, &process.command)?;
-    subject.each_carried(AgentIndex::Node, |json| packets.store_record(uuid, json))?;
+    subject.each_note(AgentIndex::Node, |json| packets.store_record(uuid, json))?;
     let threads = ThreadNumbers::new(Lane::Thread(process.pid));
     let mut writer = Writer { subject, choice, packets, uuid, threads, packed_tracks: Tracks::default() };
     writer.add_calls(labels)?;

@@ -2,17 +2,20 @@
 //! temporary database, so the bound on memory costs time and never a name.
 
 use std::borrow::{Borrow, Cow};
-use std::cell::OnceCell;
+use std::error::Error;
 use std::hash::Hash;
+use std::io;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use anyhow::{Result, bail};
 use rusqlite::{Connection, OptionalExtension, params};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The memory allowed for the entries that are held.
-const MAX_HELD_BYTES: usize = 24 << 20;
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// The memory allowed for the entries that are held, unless the caller chooses.
+const USUAL_HELD_BYTES: usize = 24 << 20;
 /// What an entry costs in memory, beside its text.
 const BYTES_PER_ENTRY: usize = 256;
 
@@ -25,19 +28,30 @@ pub struct Interner<K, V> {
     held: Vec<V>,
     free_bytes: usize,
     len: u32,
-    spilled: Option<Connection>,
-    failure: OnceCell<String>,
+    spilled: Option<Mutex<Connection>>,
+    failure: OnceLock<String>,
 }
 
 impl<K, V> Default for Interner<K, V> {
     fn default() -> Self {
+        Self::holding(USUAL_HELD_BYTES)
+    }
+}
+
+fn locked(database: &Mutex<Connection>) -> MutexGuard<'_, Connection> {
+    database.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<K, V> Interner<K, V> {
+    /// Keeps about so many bytes in memory.
+    pub fn holding(bytes: usize) -> Self {
         Self {
             numbers: FxHashMap::default(),
             held: Vec::new(),
-            free_bytes: MAX_HELD_BYTES,
+            free_bytes: bytes,
             len: 0,
             spilled: None,
-            failure: OnceCell::new(),
+            failure: OnceLock::new(),
         }
     }
 }
@@ -45,9 +59,11 @@ impl<K, V> Default for Interner<K, V> {
 impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned> Interner<K, V> {
     /// `value` is asked only for a new key. `text_bytes` is the length of the text that the two hold.
     pub fn number(&mut self, key: K, text_bytes: usize, value: impl FnOnce(&K) -> V) -> u32 {
-        if let Some(number) = self.find(&key) {
-            return number;
-        }
+        self.find(&key).unwrap_or_else(|| self.add(key, text_bytes, value))
+    }
+
+    /// For a key that [`Self::find`] did not find.
+    pub fn add(&mut self, key: K, text_bytes: usize, value: impl FnOnce(&K) -> V) -> u32 {
         let number = self.len;
         self.len += 1;
         let value = value(&key);
@@ -69,14 +85,14 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
                 // With no name, SQLite keeps the database in a temporary file that it removes by itself.
                 let database = Connection::open("")?;
                 database.execute_batch(
-                    "PRAGMA journal_mode = OFF;
+                    "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16384;
                      CREATE TABLE entries (number INTEGER PRIMARY KEY, key BLOB UNIQUE, value TEXT); BEGIN",
                 )?;
-                self.spilled.insert(database)
+                self.spilled.insert(Mutex::new(database))
             }
         };
         let row = params![number, postcard::to_stdvec(key)?, serde_json::to_string(value)?];
-        Ok(database.prepare_cached("INSERT INTO entries VALUES (?, ?, ?)")?.execute(row).map(drop)?)
+        Ok(locked(database).prepare_cached("INSERT INTO entries VALUES (?, ?, ?)")?.execute(row).map(drop)?)
     }
 
     pub fn find<Q: Eq + Hash + Serialize + ?Sized>(&self, key: &Q) -> Option<u32>
@@ -87,7 +103,10 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
             let mut statement = database.prepare_cached("SELECT number FROM entries WHERE key = ?")?;
             Ok(statement.query_row([postcard::to_stdvec(key)?], |row| row.get(0)).optional()?)
         };
-        self.numbers.get(key).copied().or_else(|| self.unless_failed(look_up(self.spilled.as_ref()?))?)
+        self.numbers
+            .get(key)
+            .copied()
+            .or_else(|| self.unless_failed(look_up(&locked(self.spilled.as_ref()?)))?)
     }
 
     #[inline]
@@ -100,7 +119,7 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
 
     #[cold]
     fn get_spilled(&self, number: u32) -> Result<V> {
-        let Some(database) = &self.spilled else { bail!("there is no name {number}") };
+        let database = locked(self.spilled.as_ref().ok_or("no name has that number")?);
         let mut statement = database.prepare_cached("SELECT value FROM entries WHERE number = ?")?;
         Ok(serde_json::from_str(&statement.query_row([number], |row| row.get::<_, String>(0))?)?)
     }
@@ -110,7 +129,7 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
         (0..self.len).map(|number| self.get(number))
     }
 
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.len as usize
     }
 
@@ -118,9 +137,11 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
         outcome.inspect_err(|cause| _ = self.failure.set(cause.to_string())).ok()
     }
 
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self) -> io::Result<()> {
         match self.failure.get() {
-            Some(cause) => bail!("its names do not fit in a temporary file in TMPDIR: {cause}"),
+            Some(cause) => {
+                Err(io::Error::other(format!("names could not be kept in a temporary file: {cause}")))
+            }
             None => Ok(()),
         }
     }
@@ -132,7 +153,7 @@ mod tests {
 
     #[test]
     fn names_beyond_the_memory_keep_their_numbers_and_their_text() {
-        let mut interner = Interner::<String, String> { free_bytes: 1000, ..Interner::default() };
+        let mut interner = Interner::<String, String>::holding(1000);
         let names: Vec<_> = (0..50).map(|number| format!("name {number}")).collect();
         for (number, name) in (0..).zip(&names).chain((0..).zip(&names)) {
             assert_eq!(interner.number(name.clone(), name.len(), String::clone), number);
