@@ -49,6 +49,12 @@ def test_self_time_leaves_out_only_the_regions_of_the_same_task(record, python_o
     assert "request;request" not in lanescope("export", run.path, "--format=folded", "-o-").stdout
 
 
+def test_an_eager_task_is_no_part_of_the_one_that_makes_it(record):
+    run = record(PYTHON, TASKS, "fan_out")
+    lengths_ns = check_requests(run, 7)
+    assert run.value("SELECT self_ns FROM spans WHERE args ->> 'id' = 0") == lengths_ns[0]
+
+
 def test_true_recursion_counts_once(record, python):
     run = record(python, TASKS, "recurse")
     outermost = "SELECT rtrim(name, ' 0123456789'), count(*), sum(NOT reentered) FROM spans"

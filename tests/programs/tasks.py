@@ -154,7 +154,18 @@ def train_plainly():
             time.sleep(0.001)
 
 
-if sys.argv[1] == "train":
+async def fan_out(number):
+    """Each request makes two more, which begin before it has been suspended."""
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    with lanescope.region("request"):
+        children = [2 * number + 1, 2 * number + 2] if number < 3 else []
+        await asyncio.gather(*map(fan_out, children), asyncio.sleep(0.01))
+        lanescope.parameter("id", number)
+
+
+if sys.argv[1] == "fan_out":
+    asyncio.run(fan_out(0))
+elif sys.argv[1] == "train":
     asyncio.run(train())
 elif sys.argv[1] == "train_plainly":
     train_plainly()

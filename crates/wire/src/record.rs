@@ -7,7 +7,7 @@ mod tasks;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-pub use self::tasks::{RunningTasks, TaskId};
+pub use self::tasks::{RunningTasks, TaskId, TaskKind};
 use crate::code::{Module, ModuleId};
 use crate::collective::{Collective, Member, Outcome};
 use crate::files::Request;

@@ -1,7 +1,7 @@
 //! Finds the tasks that are running on the calling thread, from its frames alone. So it works alike for
 //! asyncio, trio and any other event loop, and costs nothing until the program begins a region.
 
-use lanescope_wire::record::{RunningTasks, TaskId, Text};
+use lanescope_wire::record::{RunningTasks, TaskId, TaskKind, Text};
 
 use super::stack::{self, OwnFrame};
 use super::{INTERPRETER, Interpreter, calls, field, greenlets};
@@ -29,8 +29,12 @@ impl Running {
             && within.len() < RunningTasks::MAX_WITHIN * size_of::<u64>()
         {
             if is_task(interpreter, frame, frames.peek().copied()) {
-                let is_generator = flags(interpreter, frame) & CAN_AWAIT == 0;
-                within.extend(TaskId::of_frame(frame.address.addr(), is_generator).0.to_le_bytes());
+                let kind = match flags(interpreter, frame) & CAN_AWAIT {
+                    0 => TaskKind::Generator,
+                    ASYNC_GENERATOR => TaskKind::AsyncGenerator,
+                    _ => TaskKind::Coroutine,
+                };
+                within.extend(TaskId::of_frame(frame.address.addr(), kind).0.to_le_bytes());
             }
         }
         Some(Self { greenlet: greenlets::current(), within })

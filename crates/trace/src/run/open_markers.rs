@@ -14,7 +14,7 @@
 
 use std::collections::VecDeque;
 
-use lanescope_wire::record::{MarkerId, RunningTasks, StreamId, TaskId};
+use lanescope_wire::record::{MarkerId, RunningTasks, StreamId, TaskId, TaskKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::calls::Open;
@@ -218,7 +218,7 @@ impl OpenMarkers {
 
     /// Whether `running` is what was last heard, less any generators at its inner end.
     fn has_only_yielded_to(&self, running: RunningTasks) -> bool {
-        let has_yielded = |task: &TaskId| task.is_generator() && *task != running.innermost();
+        let has_yielded = |task: &TaskId| task.is(TaskKind::Generator) && *task != running.innermost();
         self.running.iter().copied().skip_while(has_yielded).eq(running.innermost_first())
     }
 
@@ -283,7 +283,8 @@ impl OpenMarkers {
         let is_concurrent = self.concurrent.contains(&marker.site);
         let task = self.tasks.get(&owner);
         let was_suspended = task.is_some_and(|task| task.was_suspended_since(marker.start_ns));
-        let outer = task.map_or(&[][..], |task| &task.outer);
+        // An eager task begins on the stack of the task that makes it, but is no part of that one.
+        let outer = task.filter(|_| !owner.is(TaskKind::Coroutine)).map_or(&[][..], |task| &task.outer);
         let mut outer_stacks = outer.iter().filter_map(|task| self.stack_of(*task));
         let is_recursive = !is_concurrent
             && (namesakes.outer > 0 || outer_stacks.any(|stack| stack.namesakes(&marker).outer > 0));
@@ -306,6 +307,8 @@ impl OpenMarkers {
         let task = self.tasks.get(&owner);
         // A marker from native code is the thread's own, even within a task's region.
         let around = task.map_or(&self.running, |task| &task.outer);
+        let has_left_its_maker = was_suspended && owner.is(TaskKind::Coroutine);
+        let around = if has_left_its_maker { &[][..] } else { around };
         let candidates = [owner].into_iter().chain(around.iter().copied()).filter_map(|id| {
             let stack = self.stack_of(id)?;
             let index = stack.count_before(start_ns).checked_sub(1)?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::Text;
 
 /// The address of a greenlet, or of the frame of a generator or of a task's outermost coroutine. It tells the
-/// task from all others that are alive. The lowest bit, which no such address has, marks a plain generator.
+/// task from all others that are alive. The lowest two bits, which no such address has, hold its [`TaskKind`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TaskId(pub u64);
 
@@ -14,14 +14,23 @@ impl TaskId {
     /// The thread's own stack, which is also its main greenlet.
     pub const THREAD: Self = Self(0);
 
-    pub fn of_frame(address: usize, is_generator: bool) -> Self {
-        Self(address as u64 | u64::from(is_generator))
+    pub fn of_frame(address: usize, kind: TaskKind) -> Self {
+        Self(address as u64 | kind as u64)
     }
 
-    /// Whether it is a generator that cannot await, and so yields only to the code that iterates over it.
-    pub fn is_generator(self) -> bool {
-        self.0 & 1 != 0
+    pub fn is(self, kind: TaskKind) -> bool {
+        self.0 & 0b11 == kind as u64
     }
+}
+
+/// What a task is, if it is not a thread or a greenlet.
+#[derive(Clone, Copy)]
+pub enum TaskKind {
+    /// It cannot await, and so yields only to the code that iterates over it.
+    Generator = 1,
+    AsyncGenerator = 2,
+    /// An event loop's task.
+    Coroutine = 3,
 }
 
 /// The tasks that are on a thread's stack at one moment. All its others are suspended.
