@@ -112,6 +112,15 @@ def test_perfetto_shows_losses_pauses_and_collectives(troubled, tmp_path, format
     ]
 
 
+@pytest.mark.parametrize("version", [47, 52])
+def test_hidden_rows_add_no_tracks_for_amds_reader_to_trip_over(tmp_path, version):
+    export(Run(TESTS / "data/runs/v1-amd"), "rocprof-pftrace", tmp_path / "out")
+    nameless = "SELECT id FROM track WHERE name IS NULL AND id NOT IN (SELECT track_id FROM slice) "
+    nameless += "AND id NOT IN (SELECT id FROM process_track)"
+    children = "SELECT id FROM track WHERE name IS NULL AND parent_id IS NOT NULL"
+    assert perfetto(tmp_path / "out", IMPORT_ERRORS, nameless, children, version=version) == [[], [], []]
+
+
 def test_a_perfetto_export_that_is_cut_between_packets_is_known_for_cut(tmp_path):
     export(Run(TESTS / "data/faults/garbage"), "perfetto", tmp_path / "out")
     whole = (tmp_path / "out").read_bytes()

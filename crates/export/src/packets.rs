@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_perfetto::{
-    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LeanEvent, LeanPacket,
-    ProcessDescriptor, TrackDescriptor,
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LanescopeNote, LeanEvent,
+    LeanPacket, ProcessDescriptor, TrackDescriptor,
 };
 use rustc_hash::FxHashMap;
 use serde_json::Value;
@@ -86,24 +86,18 @@ impl<'a> Packets<'a> {
         self.describe(TrackDescriptor { name, parent_uuid, counter, ..TrackDescriptor::default() })
     }
 
-    /// Puts a [record](lanescope_trace::carried) into the description of a track with no events, which viewers do not show.
-    pub fn store_record(&mut self, process_track: u64, json: &str) -> Result<()> {
-        let description = Some([proto::RECORD_PREFIX, json.as_bytes()].concat());
-        self.describe(TrackDescriptor {
-            parent_uuid: Some(process_track),
-            description,
-            ..TrackDescriptor::default()
-        })
-        .map(drop)
+    fn write_note(&mut self, note: LanescopeNote) -> Result<()> {
+        self.write(LeanPacket { lanescope_note: Some(Box::new(note)), ..LeanPacket::default() })
+    }
+
+    /// Puts a [record](lanescope_trace::carried) into a packet that other readers skip.
+    pub fn store_record(&mut self, process_track_uuid: u64, json: &str) -> Result<()> {
+        self.write_note(LanescopeNote { process_track_uuid, row_json: json.into(), is_end_of_trace: false })
     }
 
     /// Marks the end, so that a file that was cut between two packets does not pass for a shorter trace.
     pub fn finish(mut self) -> Result<()> {
-        self.describe(TrackDescriptor {
-            description: Some(proto::END_MARK.into()),
-            ..TrackDescriptor::default()
-        })
-        .map(drop)
+        self.write_note(LanescopeNote { is_end_of_trace: true, ..LanescopeNote::default() })
     }
 
     pub fn end(&mut self, track_uuid: u64, time_ns: i64) -> Result<()> {

@@ -16,11 +16,6 @@ pub const SLICE_END: i32 = 2;
 pub const INSTANT: i32 = 3;
 pub const COUNTER: i32 = 4;
 
-/// In our own files, a track's description that starts so holds a row as JSON, for the process above the track.
-pub const RECORD_PREFIX: &[u8] = b"lanescope row: ";
-/// The description of the last track of a file that has such rows.
-pub const END_MARK: &[u8] = b"lanescope: end of the trace";
-
 pub type Text = Vec<u8>;
 
 /// Declares messages as `tag name: encoding Type`.
@@ -63,6 +58,13 @@ messages! {
         "98" machine_id: [uint32] u32,
         "133" zstd_compressed_packets: [bytes = "vec", optional] Option<Vec<u8>>,
         "135" stack_sample: [message, optional] Option<Unread>,
+        "50017" lanescope_note: [message, optional, boxed] Option<Box<LanescopeNote>>,
+    }
+    // Our own addition to the format. Its field's number is far beyond Perfetto's, whose readers skip it.
+    LanescopeNote {
+        "1" process_track_uuid: [uint64] u64,
+        "2" row_json: [bytes = "vec"] Text,
+        "3" is_end_of_trace: [bool] bool,
     }
     Unread {}
     TracePacketDefaults {
@@ -190,6 +192,7 @@ messages! {
         "12" interned_data: [message, optional] Option<InternedData>,
         "13" sequence_flags: [uint32] u32,
         "60" track_descriptor: [message, optional, boxed] Option<Box<TrackDescriptor>>,
+        "50017" lanescope_note: [message, optional, boxed] Option<Box<LanescopeNote>>,
     }
     LeanEvent {
         "3" category_iid: [uint64, optional] Option<u64>,

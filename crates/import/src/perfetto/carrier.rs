@@ -1,9 +1,9 @@
-//! Finds the rows that our own files carry: in the descriptions of empty tracks, and in the annotations of the
+//! Finds the rows that our own files carry: in packets of our own, and in the annotations of the
 //! events that draw them.
 
 use std::io;
 
-use lanescope_perfetto::{DebugAnnotation, END_MARK, RECORD_PREFIX, TrackDescriptor};
+use lanescope_perfetto::{DebugAnnotation, LanescopeNote};
 use lanescope_trace::carried::LABEL;
 use rustc_hash::FxHashSet;
 use serde_json::{Map, Value};
@@ -21,20 +21,17 @@ pub struct Carrier {
 }
 
 impl Carrier {
-    /// Returns false for any other track.
-    pub fn take_track(
+    pub fn take_note(
         &mut self,
-        track: &TrackDescriptor,
+        note: &LanescopeNote,
         tracks: &mut Tracks,
         store: &mut Store,
-    ) -> io::Result<bool> {
-        let description = track.description.as_deref().unwrap_or_default();
-        let Some(json) = description.strip_prefix(RECORD_PREFIX) else {
-            self.awaits_end &= description != END_MARK;
-            return Ok(description == END_MARK);
-        };
-        self.awaits_end = true;
-        tracks.carry(track.parent_uuid.unwrap_or(0), &String::from_utf8_lossy(json), store).map(|()| true)
+    ) -> io::Result<()> {
+        self.awaits_end = !note.is_end_of_trace;
+        if note.is_end_of_trace {
+            return Ok(());
+        }
+        tracks.carry(note.process_track_uuid, &String::from_utf8_lossy(&note.row_json), store)
     }
 
     /// Returns false for any other event.

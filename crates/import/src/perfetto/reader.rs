@@ -125,9 +125,10 @@ impl<'a> Reader<'a> {
             // Each report counts from the start.
             self.lost_chunks = self.lost_chunks.max(lost.fold(0, u64::saturating_add));
         }
-        if let Some(track) = &packet.track_descriptor
-            && !self.carrier.take_track(track, &mut self.tracks, self.store)?
-        {
+        if let Some(note) = &packet.lanescope_note {
+            self.carrier.take_note(note, &mut self.tracks, self.store)?;
+        }
+        if let Some(track) = &packet.track_descriptor {
             self.tracks.describe(track, self.store);
         }
         if let Some(process) = &packet.process_descriptor {
