@@ -160,7 +160,7 @@ def test_another_tools_process_may_have_the_name_of_a_section_of_rocprofs(tmp_pa
 def test_an_op_of_an_unknown_category_is_read_if_it_has_a_grid_and_else_reported(tmp_path):
     op = dict(device=0, stream=1, correlation=1)
     events = [span("a", 1, 1, cat="npu_task", **op, grid=[2, 1, 1]), span("b", 3, 1, cat="npu_task", **op)]
-    run = write(tmp_path / "trace.json", [*events, span("c", 5, 1, cat=" KERNEL")])
+    run = write(tmp_path / "trace.json", [*events, span("c", 5, 1, cat=" \uff2bERNEL.")])
     assert run.column("SELECT name FROM device_ops ORDER BY 1") == ["a", "c"]
     assert loss_counts(run) == [("device_ops_missing", 1)]
 

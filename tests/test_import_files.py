@@ -159,6 +159,7 @@ def test_an_archive_that_grows_too_much_is_refused_before_it_is_written(file, ca
         ("t.json", b"# my trace\n" + text(), "other text or keys around it"),
         ("k.csv", b"Kernel_Name,Correlation_Id\nwork,1\n", "Start_Timestamp"),
         ("given", b"main 3\nmain;work 12\n", "folded stacks"),
+        ("t.json", b'// mine\n{"traceEvents": [], "kernel_name": 1, "start_timestamp": 2}', "other text"),
         ("node-1.lane", b"\1", "one file of a run"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

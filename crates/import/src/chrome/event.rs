@@ -89,8 +89,17 @@ pub enum Meaning {
     Redundant,
 }
 
-/// These are known in any letter case, since to miss one would make a device look idle.
-const DEVICE_CATEGORIES: [&str; 5] = ["kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime", "cuda_driver"];
+/// These are also known in another letter case or with stray punctuation, since to take one for a marker would
+/// change the device's idle time or a call's self time.
+const RESPELLABLE: [&str; 8] =
+    ["api", "cpu_op", "cuda_driver", "cuda_runtime", "gpu_memcpy", "gpu_memset", "kernel", "operator"];
+
+/// The lower-case ASCII form of a letter, also of a full-width one.
+fn plain_letter(letter: char) -> char {
+    const FULL_WIDTH_OFFSET: u32 = 0xfee0;
+    let narrow = ('\u{ff01}'..='\u{ff5e}').contains(&letter).then(|| u32::from(letter) - FULL_WIDTH_OFFSET);
+    narrow.and_then(char::from_u32).unwrap_or(letter).to_ascii_lowercase()
+}
 
 impl Arguments<'_> {
     /// Also returns whether only Kineto writes such an event.
@@ -123,9 +132,10 @@ impl Arguments<'_> {
             // Kineto's plug-ins for other devices choose their own categories.
             _ if self.grid.is_some() && self.suggest_an_op() => (Op(OpKind::Kernel), true),
             _ => {
+                let word = category.trim_matches(|it: char| !it.is_alphanumeric());
                 let is_respelled =
-                    |known: &&str| *known != category && known.eq_ignore_ascii_case(category.trim());
-                let known = DEVICE_CATEGORIES.into_iter().find(is_respelled);
+                    |known: &&str| *known != category && word.chars().map(plain_letter).eq(known.chars());
+                let known = RESPELLABLE.into_iter().find(is_respelled);
                 known.map_or((Span(SpanKind::Marker), false), |known| self.meaning(known, name))
             }
         }

@@ -19,17 +19,19 @@ pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
     let mut at = 0;
     start.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')).find_map(|line| {
         at += line.len();
-        let lower = String::from_utf8_lossy(line).to_lowercase().replace(' ', "_");
-        let has = |columns: &[&str]| columns.iter().any(|column| lower.contains(column));
+        let delimiter = *line.iter().find(|byte| b",;\t".contains(byte)).unwrap_or(&b',');
+        let cells: Vec<_> = line.split(|byte| *byte == delimiter).map(column_name).collect();
+        let has = |columns: &[&str]| cells.iter().any(|cell| columns.contains(&cell.as_str()));
         let is_trace = has(&["start_timestamp"]) && has(&["kernel_name", "function", "direction"]);
         let is_known = is_trace && !has(&["counter_name"]) || has(&["logical_node_id", "lanescope_record"]);
-        let delimiter = line.iter().find(|byte| b",;\t".contains(byte)).filter(|_| is_known)?;
-        Some((at - line.len(), *delimiter))
+        is_known.then_some((at - line.len(), delimiter))
     })
 }
 
+/// Without quotes, in lower case, and with underscores for spaces.
 fn column_name(cell: &[u8]) -> String {
-    text::from_bytes(cell).trim().to_lowercase().replace(' ', "_")
+    let cell = text::from_bytes(cell).to_lowercase();
+    cell.trim_matches(|it: char| !it.is_alphanumeric()).replace(char::is_whitespace, "_")
 }
 
 struct Row<'a> {
@@ -153,7 +155,7 @@ pub fn read(
 fn agent_label(cell: &str) -> String {
     let cell = cell.trim();
     let id = cell
-        .split_once(' ')
+        .split_once(char::is_whitespace)
         .filter(|(word, _)| word.eq_ignore_ascii_case("agent"))
         .map_or(cell, |(_, id)| id);
     number::parse::<u64>(&plain_number(id, || None)).map_or_else(|| id.into(), |number| number.to_string())
