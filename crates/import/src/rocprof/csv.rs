@@ -60,13 +60,25 @@ fn plain_number(text: &str, decimal_mark: impl FnOnce() -> Option<char>) -> Cow<
 }
 
 impl Row<'_> {
+    fn cell(&self, column: &str) -> Option<&[u8]> {
+        self.fields.get(self.columns.iter().position(|name| name == column)?)
+    }
+
+    /// The cell's number if it is plain digits, as rocprofv3 writes it.
+    fn as_written<T: std::str::FromStr>(&self, column: &str) -> Option<T> {
+        str::from_utf8(self.cell(column)?).ok()?.parse().ok()
+    }
+
     fn text(&self, column: &str) -> Option<String> {
-        let index = self.columns.iter().position(|name| name == column)?;
-        let field = text::from_bytes(self.fields.get(index)?);
+        let field = text::from_bytes(self.cell(column)?);
         Some(field.strip_prefix('\'').filter(|it| text::is_formula(it)).map(Into::into).unwrap_or(field))
     }
 
     fn number<T: std::str::FromStr>(&self, column: &str) -> Option<T> {
+        self.as_written(column).or_else(|| self.respelled_number(column))
+    }
+
+    fn respelled_number<T: std::str::FromStr>(&self, column: &str) -> Option<T> {
         let text = self.text(column).filter(|text| !text.trim().is_empty())?;
         let number = number::parse(&plain_number(&text, || self.decimal_mark()));
         self.has_bad_number.update(|was| was || number.is_none());
@@ -81,15 +93,21 @@ impl Row<'_> {
 
     /// Whether a spreadsheet's user added the row to sum up the others, or it is the header of an appended file.
     fn is_no_record(&self) -> bool {
-        let cells = self.fields.iter().map(|cell| text::from_bytes(cell.trim_ascii()).to_lowercase());
-        let Some(first) = cells.into_iter().find(|cell| !cell.is_empty()) else { return true };
-        let is_label = ["total", "sum", "subtotal", "grand total", "average", "mean"]
-            .contains(&first.trim_end_matches([':', 's']));
-        is_label || self.columns.first() == Some(&first)
+        const LABELS: [&str; 7] = ["total", "totals", "sum", "subtotal", "grand total", "average", "mean"];
+        let Some(first) = self.fields.iter().map(<[u8]>::trim_ascii).find(|cell| !cell.is_empty()) else {
+            return true;
+        };
+        let first = first.strip_suffix(b":").unwrap_or(first);
+        let header = self.columns.first().map(String::as_str);
+        LABELS.into_iter().chain(header).any(|label| first.eq_ignore_ascii_case(label.as_bytes()))
+    }
+
+    fn time(&self, column: &str) -> Option<i64> {
+        self.as_written(column).or_else(|| self.respelled_time(column))
     }
 
     /// A spreadsheet writes a long number as `3.42331E+14`, or with a decimal comma.
-    fn time(&self, column: &str) -> Option<i64> {
+    fn respelled_time(&self, column: &str) -> Option<i64> {
         let text = self.text(column)?;
         let time = number::scaled(&plain_number(&text, || None), 0)?;
         self.is_rounded.update(|was| was || text.contains(['e', 'E']));
