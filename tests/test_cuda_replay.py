@@ -82,7 +82,16 @@ def test_a_fatal_error_of_cupti_is_told(replay):
     assert "only until CUPTI failed with CUPTI error 999" in replay(ending="fatal_error").stderr
 
 
-@pytest.mark.parametrize("ending", ["profiler_later", "profiler_by_dlsym", "profiler_looks_up_early"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "profiler_later",
+        "profiler_by_dlsym",
+        "profiler_looks_up_early",
+        "profiler_reads_clock",
+        "profiler_with_own_copy",
+    ],
+)
 def test_cupti_is_handed_to_the_programs_own_profiler(replay, ending):
     run = replay(ending=ending)
     assert (run.stdout, run.rows(one_of_each.SQL)) == ("0\n", one_of_each.OPS)

@@ -225,6 +225,17 @@ def test_the_programs_own_profiler_gets_its_kernels(record, profiled_kernels, pr
     assert run.calls("step") == 30
 
 
+@pytest.mark.parametrize("preloaded_cupti", ["", *NEWER_CUPTIS[-1:]])
+def test_jax_profiler_gets_its_kernels(record, tmp_path, preloaded_cupti):
+    env = {"LD_PRELOAD": preloaded_cupti, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    lengths_us = json.loads(record(PYTHON, PROGRAMS / "jax_profiled.py", tmp_path, env=env).stdout)
+    assert [0.1 < length_us < 1000 for length_us in lengths_us] == [True] * 5
+
+
+def test_proton_gets_its_kernels(record, tmp_path):
+    assert record(PYTHON, PROGRAMS / "proton_profiled.py", tmp_path / "profile").stdout == "5\n"
+
+
 @pytest.mark.skipif(not NEWER_CUPTIS, reason="needs LANESCOPE_TEST_NEWER_CUPTIS, with CUPTI 13.3 or later")
 @pytest.mark.parametrize("cupti", NEWER_CUPTIS)
 def test_a_profiler_on_the_second_interface_gets_its_kernels(record, build, cupti):

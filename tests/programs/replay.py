@@ -6,6 +6,7 @@ Each call is made from the line of `job.py` whose number is its correlation id, 
 import ctypes as c
 import json
 import os
+import shutil
 import struct
 import sys
 import time
@@ -79,6 +80,14 @@ if ending == "profiler_later":
     print(c.CDLL(None).cuptiSubscribe(c.byref(c.c_void_p()), 1, None))
 if ending == "profiler_by_dlsym":
     print(c.CDLL(sys.argv[1]).cuptiSubscribe(c.byref(c.c_void_p()), 1, None))
+if ending == "profiler_reads_clock":
+    now_ns = c.c_uint64()
+    cupti.cuptiGetTimestamp(c.byref(now_ns))
+    print(abs(now_ns.value - time.time_ns()) // 10**11)
+if ending == "profiler_with_own_copy":
+    print(
+        c.CDLL(shutil.copy(sys.argv[1], sys.argv[1] + ".copy")).cuptiSubscribe(c.byref(c.c_void_p()), 1, None)
+    )
 if early_subscribe:
     print(early_subscribe(c.byref(c.c_void_p()), 1, None))
 if ending == "second_interface":

@@ -1,6 +1,7 @@
 /* A stand-in for libcupti that replay.py feeds with what the real one said on a GPU. It behaves as the real
  * one does on a busy GPU: it keeps its buffer until a forced flush, and flags the records not yet complete. */
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,7 +17,11 @@ static uint8_t wanted[8][2048], enabled[64], *buffer;
 static size_t sizes[64], capacity, used;
 
 int cuptiSubscribe(void **handle, void *callback, void *data) {
-    if (subscriber) return ALREADY_SUBSCRIBED;
+    /* As with CUPTI 13.0, the driver keeps to the first copy that has subscribed. The variable says which. */
+    char own[32];
+    snprintf(own, sizeof own, "%p", (void *)&subscriber);
+    setenv("REPLAY_FIRST_COPY", own, 0);
+    if (subscriber || strcmp(getenv("REPLAY_FIRST_COPY"), own)) return ALREADY_SUBSCRIBED;
     subscriber = callback;
     *handle = data;
     return 0;
@@ -38,6 +43,7 @@ int cuptiSubscribe_v2(void **handle, void *callback, void *data) { return cuptiS
 #ifdef SECOND_INTERFACE
 int cuptiActivityEnable_v2() { return request ? NOT_COMPATIBLE : 0; }
 #endif
+int cuptiGetTimestamp(uint64_t *time) { return *time = read_clock(), 0; }
 int cuptiFinalize(void) {
     if (!is_at_exit_of_call) abort();
     return subscriber = NULL, request = NULL, read_clock = NULL, 0;

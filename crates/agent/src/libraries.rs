@@ -108,7 +108,7 @@ macro_rules! functions {
                     let names = [$($symbol),+];
                     let address = names.into_iter().find_map(&lookup).ok_or(names[0])?;
                     // SAFETY: each type is written to match the library's header.
-                    unsafe { std::mem::transmute::<*mut std::ffi::c_void, $type>(address) }
+                    unsafe { std::mem::transmute_copy::<*mut std::ffi::c_void, $type>(&address) }
                 },)* })
             }
         }

@@ -61,7 +61,8 @@ impl<'a> Helpers<'a> {
             }
             let matters = is_named || *past_runs + taken.unwrap_or_default() >= SIGNIFICANT;
             // Of several launchers on a host, only the one that removes the note reports it.
-            if (matters || taken.is_none()) && fs::remove_file(&path).is_ok() && matters {
+            let is_removed = (matters || taken.is_none()) && fs::remove_file(&path).is_ok();
+            if is_removed && matters {
                 let reason = [program, b" was not traced: ", obstacle.reason().as_bytes()].concat();
                 let fact = Fact::loss(LossCode::ProcessUntraced, &reason, obstacle.fix());
                 // Readers report an empty note.

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{PoisonError, RwLock};
 
 use lanescope_wire::loss::LossCode;
@@ -13,12 +13,10 @@ use super::metrics::dispatches;
 use super::{CONNECTION, Connection, Holder, OTHER_PROFILER_FIX, calls};
 use crate::collector::{self, Runtime};
 use crate::libraries::{self, Library};
-use crate::objects::{self, Object};
-use crate::takeover::Takeover;
+use crate::objects::Object;
+use crate::takeover::tripwire;
 use crate::{session, shield};
 
-/// What the guarded CUPTI exported before [`guard`], in the order of [`TAKEOVERS`]. It is 0 for what it lacks.
-static GUARDED: [AtomicUsize; TAKEOVERS.len()] = [const { AtomicUsize::new(0) }; _];
 static WANTS_FINALIZING: AtomicBool = AtomicBool::new(false);
 /// Each thread that is finalizing CUPTI holds this for reading.
 static FINALIZED: RwLock<AtomicBool> = RwLock::new(AtomicBool::new(false));
@@ -26,44 +24,15 @@ static FINALIZED: RwLock<AtomicBool> = RwLock::new(AtomicBool::new(false));
 /// The agent's own exports are not enough. Some profilers, such as Proton and XLA's, look CUPTI's functions up in the
 /// library itself, perhaps before CUDA starts, and a CUPTI in `LD_PRELOAD` comes before the agent.
 ///
-/// Only one copy is guarded: the first that is loaded, which is the one that the agent uses.
+/// Every copy is guarded, since Proton brings its own and the driver serves only one.
 pub fn guard(cupti: &Object) {
-    let (name, wrapper) = TAKEOVERS[0];
-    if cupti.own_export(name).is_none() {
-        return;
-    }
-    let mut has_guarded_another = false;
-    objects::find(|other| {
-        has_guarded_another = other.export(name) == Some(wrapper as _) && !other.contains(wrapper as _);
-        has_guarded_another
-    });
-    if has_guarded_another {
-        return;
-    }
-    let mut takeover = Takeover::of(cupti);
-    for ((name, wrapper), original) in TAKEOVERS.iter().zip(&GUARDED) {
-        original.store(cupti.export(name).map_or(0, <*const ()>::addr), SeqCst);
-        // SAFETY: the wrapper passes on whatever it is given.
-        unsafe { takeover.redirect(name, *wrapper as *const ()) };
-    }
-    takeover.finish();
+    // SAFETY: these functions take only integers and pointers.
+    unsafe { tripwire::on_exports(cupti, TAKEOVERS.iter().copied(), |_| give_way()) };
 }
 
-/// The same, for a CUPTI that the agent has opened, whatever its file is called.
-pub fn guard_opened(library: Library) {
-    let Some(address) = library.address(c"cuptiUnsubscribe") else { return };
-    objects::find(|object| object.contains(address).then(|| guard(object)).is_some());
-}
-
-/// The function of this name in `library`, and never the agent's wrapper of it.
+/// The function of this name in `library`, and never the agent's stand-in for it.
 pub fn unguarded(library: Library, name: &CStr) -> Option<*mut c_void> {
-    let address = library.address(name)?;
-    match TAKEOVERS.iter().position(|(_, wrapper)| *wrapper as *mut c_void == address) {
-        Some(index) => {
-            Some(GUARDED[index].load(SeqCst) as *mut c_void).filter(|original| !original.is_null())
-        }
-        None => Some(address),
-    }
+    library.address(name).map(|address| tripwire::original_of(address.cast()).cast_mut().cast())
 }
 
 fn give_way() {
@@ -74,7 +43,7 @@ fn give_way() {
         dispatches::release();
         collector::stop(Runtime::Cuda);
         connection.disable();
-        if !has_second_interface(connection) || !finalize(connection) {
+        if !can_be_finalized(connection) || !finalize(connection) {
             connection.unsubscribe();
         }
         Holder::AgentStopping.passes_to(Holder::Program);
@@ -84,11 +53,22 @@ fn give_way() {
     }
 }
 
-fn has_second_interface(connection: &Connection) -> bool {
-    connection.library.address(c"cuptiActivityEnable_v2").is_some()
+/// Before CUDA 12.6, a CUPTI that starts again after being finalized can crash a program that uses graphs.
+fn can_be_finalized(connection: &Connection) -> bool {
+    const VERSION_OF_CUDA_12_6: u32 = 24;
+    let mut version = VERSION_OF_CUDA_12_6;
+    // SAFETY: the type is that of CUPTI's header.
+    unsafe {
+        let get_version =
+            connection.library.symbol::<unsafe extern "C" fn(*mut u32) -> Status>(c"cuptiGetVersion");
+        get_version.map(|get_version| get_version(&mut version));
+    }
+    version >= VERSION_OF_CUDA_12_6
 }
 
-/// Once the first interface has been used, CUPTI refuses the second, the `_v2` functions, until it is finalized.
+/// Until CUPTI is finalized, it converts the device's times by readings of the agent's clock, and it refuses its
+/// second interface, the `_v2` functions, because the agent has used the first.
+///
 /// Other threads may be launching, so that is safe only in a callback at the exit of a CUDA call. This makes such
 /// a call, and returns whether CUPTI was finalized.
 fn finalize(connection: &Connection) -> bool {
@@ -143,35 +123,37 @@ fn original(name: &CStr) -> Option<*mut c_void> {
     })
 }
 
-type Wrapper = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
+type Takeover = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
+
+/// Gives way, and returns the function that the program's call would have reached. `found` remembers that.
+fn give_way_and_find(name: &CStr, found: &AtomicPtr<c_void>) -> Option<*mut c_void> {
+    give_way();
+    if found.load(Relaxed).is_null() {
+        let address = original(name)?;
+        libraries::keep_loaded(address);
+        found.store(address, Relaxed);
+    }
+    Some(found.load(Relaxed))
+}
 
 /// The calls with which a client takes CUPTI over. None has more than four arguments, all in registers.
 macro_rules! takeovers {
     ($($name:ident $symbol:literal)*) => {
-    const TAKEOVERS: &[(&CStr, Wrapper)] = &[$(($symbol, $name::wrapper)),*];
+    const TAKEOVERS: &[&CStr] = &[$($symbol),*];
     $(
-        // The wrapper is apart from the export, whose address would be CUPTI's own if that came before the agent.
-        #[allow(non_snake_case)]
-        mod $name {
-            use super::*;
-
-            #[inline(never)]
-            pub unsafe extern "C" fn wrapper(a: usize, b: usize, c: usize, d: usize) -> Status {
-                shield::run((), give_way);
-                let Some(address) = shield::run(None, || original($symbol)) else { return NOT_INITIALIZED };
-                // SAFETY: the program's own call, passed on.
-                unsafe { std::mem::transmute::<*mut c_void, Wrapper>(address)(a, b, c, d) }
-            }
-
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
-                // SAFETY: as above.
-                unsafe { wrapper(a, b, c, d) }
-            }
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
+            static FOUND: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+            let Some(address) = shield::run(None, || give_way_and_find($symbol, &FOUND)) else {
+                return NOT_INITIALIZED;
+            };
+            // SAFETY: the program's own call, passed on.
+            unsafe { std::mem::transmute::<*mut c_void, Takeover>(address)(a, b, c, d) }
         }
     )*};
 }
 
+// XLA's profiler reads the clock before anything else, and while the agent has CUPTI that is the agent's clock.
 takeovers! {
     cuptiSubscribe c"cuptiSubscribe"
     cuptiSubscribe_v2 c"cuptiSubscribe_v2"
@@ -180,5 +162,6 @@ takeovers! {
     cuptiActivityRegisterTimestampCallback c"cuptiActivityRegisterTimestampCallback"
     cuptiActivitySetAttribute c"cuptiActivitySetAttribute"
     cuptiActivitySetAttribute_v2 c"cuptiActivitySetAttribute_v2"
+    cuptiGetTimestamp c"cuptiGetTimestamp"
     cuptiFinalize c"cuptiFinalize"
 }

@@ -4,6 +4,7 @@
 mod activity;
 mod buffers;
 mod calls;
+mod copies;
 mod correlations;
 mod cupti;
 mod handover;
@@ -24,7 +25,7 @@ use lanescope_wire::time::Nanos;
 use self::cupti::{Cupti, SUCCESS, Status};
 use crate::collector::{self, Pass, Runtime};
 use crate::libraries::Library;
-use crate::objects::Object;
+use crate::objects::{self, Object};
 use crate::session::{self, Session};
 use crate::{clock, shield};
 
@@ -70,6 +71,7 @@ fn tracing_session() -> Option<&'static Session> {
 
 pub fn enter_if_cupti(object: &Object) {
     if object.has_name("libcupti") && tracing_session().is_some() {
+        copies::forward_if_other(object);
         handover::guard(object);
     }
 }
@@ -107,10 +109,21 @@ fn start(session: &Session) -> Result<(), Problem> {
     // SAFETY: the callback has CUPTI's signature.
     check(&cupti, unsafe { (cupti.subscribe)(&mut subscriber, calls::on_callback, std::ptr::null_mut()) })?;
     let connection = CONNECTION.get_or_init(|| Connection { library, cupti, subscriber });
-    connection.enable(session).inspect(|()| handover::guard_opened(library)).inspect_err(|_| {
+    connection.enable(session).inspect(|()| guard_all(connection)).inspect_err(|_| {
         connection.disable();
         connection.unsubscribe();
     })
+}
+
+/// The agent's copy of CUPTI may go by any name, and others may have been loaded already.
+fn guard_all(connection: &Connection) {
+    objects::find(|object| {
+        if object.contains(connection.cupti.flush as *const _) {
+            handover::guard(object);
+        }
+        enter_if_cupti(object);
+        false
+    });
 }
 
 fn check(cupti: &Cupti, status: Status) -> Result<(), Problem> {

@@ -1,7 +1,7 @@
-//! Stand-ins for functions that the agent cannot record, which tell it when the program calls one.
+//! Stand-ins that tell the agent when the program calls a function, and then pass the call on.
 //!
-//! Programs load many libraries, and look up many functions, that they never use. So a loss is reported when such
-//! a function is called, and not before.
+//! Programs load many libraries, and look up many functions, that they never use. So what cannot be recorded is
+//! reported by a tripwire when it is called, and not before.
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
@@ -13,44 +13,33 @@ use crate::shield;
 /// Runs before each call of the function, and is given its name.
 pub type OnCall = fn(&str);
 
+const MAX_TRIPWIRES: usize = 96;
+
 struct Tripwire {
     original: usize,
     name: Box<str>,
     on_call: OnCall,
 }
 
-/// Any function of integers and pointers can be called as this one. It ignores the arguments that it does not take.
-type Function = unsafe extern "C-unwind" fn(
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-    usize,
-) -> usize;
-
 macro_rules! stand_ins {
     ($($index:literal)*) => { [$(stand_in::<$index> as Function),*] };
 }
 
 /// C has no closures, so each tripwire needs a function of its own.
-const STAND_INS: [Function; 64] = stand_ins!(
+static STAND_INS: [Function; MAX_TRIPWIRES] = stand_ins!(
     0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
     32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63
+    64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79 80 81 82 83 84 85 86 87 88 89 90 91 92 93 94 95
 );
 
-static TRIPWIRES: [OnceLock<Tripwire>; STAND_INS.len()] = [const { OnceLock::new() }; _];
+static TRIPWIRES: [OnceLock<Tripwire>; MAX_TRIPWIRES] = [const { OnceLock::new() }; _];
 
 macro_rules! define_stand_in {
     ($($argument:ident)*) => {
+        /// Any function of integers and pointers can be called as this one. It ignores the arguments that it
+        /// does not take.
+        type Function = unsafe extern "C-unwind" fn($($argument: usize),*) -> usize;
+
         unsafe extern "C-unwind" fn stand_in<const INDEX: usize>($($argument: usize),*) -> usize {
             // SAFETY: this is the program's own call, passed on.
             unsafe { trip(INDEX)($($argument),*) }
@@ -86,6 +75,12 @@ pub unsafe fn in_place_of(original: *const (), name: &str, on_call: OnCall) -> *
             original
         }
     }
+}
+
+/// The function behind a stand-in. Any other address is returned as it is.
+pub fn original_of(address: *const ()) -> *const () {
+    let index = STAND_INS.iter().position(|stand_in| *stand_in as *const () == address);
+    index.and_then(|index| TRIPWIRES[index].get()).map_or(address, |tripwire| tripwire.original as *const ())
 }
 
 /// Puts a tripwire on each of these functions that the library exports. A second call changes nothing.
