@@ -86,6 +86,29 @@ def test_a_crashed_run_stays_crashed_and_a_pause_stays_a_pause(troubled, tmp_pat
     assert_troubles_show(Run(tmp_path / "out"))
 
 
+@pytest.mark.parametrize("phases", ["X", "BE"])
+@pytest.mark.parametrize("format", [*WHOLE, "otf2"])
+def test_calls_with_the_same_times_keep_their_nesting(tmp_path, format, phases):
+    call = {"cat": "cpu_op", "pid": 1, "tid": 1, "ts": 10, "dur": 5}
+    events = [{**call, "ph": phases[0], "name": name} for name in ("outer", "middle", "inner")]
+    events += [{**call, "ph": "E", "ts": 15}] * 3 if phases == "BE" else []
+    (tmp_path / "trace.json").write_text(json.dumps(events))
+    export(Run(tmp_path / "trace.json"), format, tmp_path / "out")
+    found = Run(tmp_path / "out").rows("SELECT name, self_ns FROM spans ORDER BY depth")
+    assert found == [("outer", 0), ("middle", 0), ("inner", 5000)]
+
+
+@pytest.mark.parametrize("format", [*WHOLE, "otf2"])
+def test_a_kernel_keeps_its_collective_and_process_group(tmp_path, format):
+    arguments = {"device": 0, "stream": 7, "Collective name": "allreduce", "Process Group Name": "3"}
+    kernel = {"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": 10, "dur": 5}
+    (tmp_path / "trace.json").write_text(json.dumps([{**kernel, "args": arguments}]))
+    export(Run(tmp_path / "trace.json"), format, tmp_path / "out")
+    assert Run(tmp_path / "out").rows("SELECT collective, process_group FROM device_ops") == [
+        ("allreduce", "3")
+    ]
+
+
 @pytest.mark.parametrize("format", WHOLE)
 def test_why_gives_the_runs_own_answer(tmp_path, format):
     run, job = Run(TESTS / "data/faults/garbage"), Run(TESTS / "data/runs/v1-mpi")

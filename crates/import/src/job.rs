@@ -110,7 +110,7 @@ impl Job {
             return Ok(());
         };
         let span = |kind, correlation, detached, unfinished| {
-            What::Span(SpanFacts { kind, location: None, correlation, arguments: None, unfinished, detached })
+            What::Span(SpanFacts { correlation, unfinished, detached, ..SpanFacts::new(kind) })
         };
         let op = |kind, device, stream| OpFacts::new(kind, device, stream, correlation);
         let (tid, name, what) = match record {

@@ -171,6 +171,8 @@ tables! {
         append_ns: Integer = row.queued.map(|queued| queued.append_ns),
         submit_ns: Integer = row.queued.map(|queued| queued.submit_ns),
         simd_width: Integer = row.simd_width(),
+        collective: Text = batch.sites[row.site].category.as_deref(),
+        process_group: Text = batch.sites[row.site].domain.as_deref(),
     }
     samples |batch, row| {
         process: Integer = batch.process,

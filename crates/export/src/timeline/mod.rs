@@ -288,6 +288,8 @@ impl<C: Canvas> Layout<'_, C> {
         add(&mut arguments, "call", op.queued.map(|queued| &*batch.sites[queued.call].name));
         add(&mut arguments, "shared_bytes", op.shape.map(|shape| shape.shared_bytes));
         add(&mut arguments, "graph_node", op.graph_node);
+        add(&mut arguments, carried::COLLECTIVE, batch.sites[site].category.as_deref());
+        add(&mut arguments, carried::PROCESS_GROUP, batch.sites[site].domain.as_deref());
         let launch = op.launch.filter(|launch| {
             launch.has_span && self.window.contains(&launch.time_ns) && launch.time_ns <= start_ns
         });

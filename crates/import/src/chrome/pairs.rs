@@ -87,7 +87,9 @@ fn position(open: &[Begin], end: &Edge) -> Option<usize> {
 }
 
 impl Begin {
-    fn close(self, end_ns: i64, store: &mut Store) -> io::Result<()> {
+    /// `depth` is the number of open spans that began before it.
+    fn close(mut self, depth: usize, end_ns: i64, store: &mut Store) -> io::Result<()> {
+        self.event.what.rank_in_ties(depth as u32);
         store.add_chained(self.lane, self.edge.key.chain(), Event { end_ns, ..self.event })
     }
 }
@@ -117,7 +119,7 @@ impl Pairs {
             self.open.remove(&end.key);
         }
         self.open_count -= 1;
-        begin.close(end.time_ns, store)
+        begin.close(at, end.time_ns, store)
     }
 
     fn start_sorting(&mut self) -> io::Result<()> {
@@ -138,14 +140,14 @@ impl Pairs {
                 Leftover::Begin(_) if open.len() == MAX_OPEN => skipped.add(TOO_DEEP),
                 Leftover::Begin(begin) => open.push(begin),
                 Leftover::End(end) => match position(&open, &end) {
-                    Some(at) => open.remove(at).close(end.time_ns, store)?,
+                    Some(at) => open.remove(at).close(at, end.time_ns, store)?,
                     None => skipped.add(NO_BEGIN),
                 },
             }
             if leftovers.next_key().is_none_or(|(next, _)| *next != key) {
-                for mut begin in open.drain(..) {
+                for (depth, mut begin) in open.drain(..).enumerate() {
                     if slices::keep_unfinished(&mut begin.event.what, skipped) {
-                        begin.close(last_ns, store)?;
+                        begin.close(depth, last_ns, store)?;
                     }
                 }
             }

@@ -314,6 +314,8 @@ impl<'a> Reader<'a> {
             let own =
                 own_export::restore_arguments(span.kind, own_export::chrome_arguments(raw.source), &mut site);
             span.arguments = self.store.arguments(&own.0)?;
+            // We write a call before its caller, unlike other tools.
+            span.tie_rank = !(self.use_of(track).spans as u32);
         }
         let has_own_place = site.file.is_some();
         let name = self.store.name(site);

@@ -100,12 +100,13 @@ impl Location<'_, '_> {
         let arguments =
             facts.text(Fact::Arguments, self.catalog).and_then(|json| Arguments::from_json(&json));
         let span = SpanFacts {
-            kind: kind.unwrap_or(region.span),
             location,
             correlation,
             arguments: self.reader.store.arguments(&arguments.unwrap_or(parameters).0)?,
             unfinished: unfinished || facts.get(Fact::Unfinished).is_some(),
             detached: facts.get(Fact::Detached).is_some(),
+            tie_rank: self.stack.frames.len() as u32,
+            ..SpanFacts::new(kind.unwrap_or(region.span))
         };
         self.add(region.name, start_ns, end_ns, What::Span(span))
     }

@@ -96,14 +96,7 @@ pub fn add_details(event: &Resolved, slice: &mut Slice, store: &mut Store) -> io
 }
 
 fn span(event: &Resolved, category: &str, correlation: Option<u64>) -> SpanFacts {
-    let call = SpanFacts {
-        kind: SpanKind::Api,
-        location: None,
-        correlation,
-        arguments: None,
-        unfinished: false,
-        detached: false,
-    };
+    let call = SpanFacts { correlation, ..SpanFacts::new(SpanKind::Api) };
     let kind = event.value("kind");
     if category != "marker_api" || matches!(kind, Some(MARKER_CONTROL | MARKER_NAME)) {
         return call;

@@ -39,7 +39,8 @@ impl Pairing<'_> {
                         "slices began while too many were open, and were skipped",
                     ));
                 }
-                Kind::Begin { slice, name_hash } => {
+                Kind::Begin { mut slice, name_hash } => {
+                    slice.what.rank_in_ties(open.len() as u32);
                     open.push(Open { slice, name_hash, start_ns: time_ns, writer })
                 }
                 Kind::End { name_hash } => {

@@ -32,6 +32,7 @@ pub struct Reader<'a> {
     writer_gaps: u64,
     lost_chunks: u64,
     carrier: Carrier,
+    own_slices: u32,
 }
 
 /// The kinds of packets that have events other than track events.
@@ -63,6 +64,7 @@ impl<'a> Reader<'a> {
             writer_gaps: 0,
             lost_chunks: 0,
             carrier: Carrier::default(),
+            own_slices: 0,
         }
     }
 
@@ -230,7 +232,7 @@ impl<'a> Reader<'a> {
                 }
             });
         let (name_hash, is_ours) = (FxBuildHasher.hash_one(resolved.name()), self.tracks.is_ours);
-        let kind = match phase {
+        let mut kind = match phase {
             b'B' | b'b' | b'S' => Kind::Begin { slice: resolved.slice(is_ours, self.store)?, name_hash },
             b'E' | b'e' | b'F' => Kind::End { name_hash: (!resolved.name().is_empty()).then_some(name_hash) },
             b'I' | b'i' | b'n' | b'R' => {
@@ -253,6 +255,13 @@ impl<'a> Reader<'a> {
                 return Ok(());
             }
         };
+        if let Kind::Begin { slice, .. } = &mut kind
+            && is_ours
+        {
+            // We write a call before its caller.
+            self.own_slices = self.own_slices.wrapping_add(1);
+            slice.what.rank_in_ties(!self.own_slices);
+        }
         if resolved.has_lost_its_name() {
             self.skipped.add(Reason::new(
                 LossCode::NamesMissing,

@@ -5,7 +5,7 @@ use std::io;
 use std::str::FromStr;
 
 use lanescope_perfetto::{DebugAnnotation, Text, TrackEvent};
-use lanescope_trace::{KernelShape, Number, OpKind, ParameterValue, Site, SpanKind, text};
+use lanescope_trace::{KernelShape, Number, OpKind, ParameterValue, Site, SpanKind, carried, text};
 use serde::{Deserialize, Serialize};
 
 use super::sequence::{Sequence, Table};
@@ -139,12 +139,11 @@ impl<'a> Resolved<'a> {
         }
         let name = store.name(site);
         let span = SpanFacts {
-            kind,
             location: if has_own_place { Some(name) } else { self.placed("").map(|place| store.name(place)) },
             correlation: (kind == SpanKind::Api).then(|| self.value("correlation")).flatten(),
             arguments,
             unfinished: self.value("unfinished").unwrap_or(false),
-            detached: false,
+            ..SpanFacts::new(kind)
         };
         Ok((name, What::Span(span)))
     }
@@ -164,9 +163,11 @@ impl<'a> Resolved<'a> {
             shape,
             ..OpFacts::new(kind, device, stream, self.value("correlation"))
         };
-        (
-            store.name(Site::named(self.name())),
-            What::Op(op.copying(&self.text("direction").unwrap_or_default())),
-        )
+        let site = Site {
+            domain: self.text(carried::PROCESS_GROUP).map(Into::into),
+            category: self.text(carried::COLLECTIVE).map(Into::into),
+            ..Site::named(self.name())
+        };
+        (store.name(site), What::Op(op.copying(&self.text("direction").unwrap_or_default())))
     }
 }

@@ -18,10 +18,11 @@ pub struct OnLane {
 }
 
 impl Keyed for OnLane {
-    type Key = (Lane, u64, i64, Reverse<i64>);
+    type Key = (Lane, u64, i64, Reverse<i64>, u32);
 
     fn key(&self) -> Self::Key {
-        (self.lane, self.chain, self.event.start_ns, Reverse(self.event.end_ns))
+        let tie_rank = if let What::Span(span) = &self.event.what { span.tie_rank } else { 0 };
+        (self.lane, self.chain, self.event.start_ns, Reverse(self.event.end_ns), tie_rank)
     }
 }
 
@@ -57,6 +58,15 @@ pub enum What {
     Link {
         correlation: u64,
     },
+}
+
+impl What {
+    /// Sets a span's [`SpanFacts::tie_rank`].
+    pub fn rank_in_ties(&mut self, rank: u32) {
+        if let Self::Span(span) = self {
+            span.tie_rank = rank;
+        }
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -100,11 +110,22 @@ pub struct SpanFacts {
     pub arguments: Option<Block>,
     pub unfinished: bool,
     pub detached: bool,
+    /// Of two spans with the same start and end, the one with the lower rank encloses the other. With equal ranks,
+    /// the one that was added first does.
+    pub tie_rank: u32,
 }
 
 impl SpanFacts {
     pub fn new(kind: SpanKind) -> Self {
-        Self { kind, location: None, correlation: None, arguments: None, unfinished: false, detached: false }
+        Self {
+            kind,
+            location: None,
+            correlation: None,
+            arguments: None,
+            unfinished: false,
+            detached: false,
+            tie_rank: 0,
+        }
     }
 }
 

@@ -29,6 +29,8 @@ pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
     let has_own_place = own_place.is_some();
     let mut site =
         Site { domain: fields.text("domain").map(Into::into), ..own_place.unwrap_or(Site::named(name)) };
+    // Python's built-in functions have no file.
+    site.is_library |= kind == SpanKind::Python && !has_own_place && name.starts_with('<');
     let mut arguments: Arguments =
         fields.text("args").and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     if kind == SpanKind::Marker {
@@ -43,6 +45,7 @@ pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
         arguments,
         unfinished: fields.is_true("unfinished"),
         detached: fields.is_true("detached"),
+        tie_rank: fields.number("depth").unwrap_or(0),
         ..SpanFacts::new(kind)
     };
     Ok(Some(Placed { tid: Some(tid), event: Event { name, start_ns, end_ns, what: What::Span(span) } }))
@@ -70,7 +73,11 @@ pub fn op(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
         launch: fields.number("launch_tid").zip(fields.time("launch_ns")),
         ..OpFacts::new(kind, device, stream, fields.bits("correlation"))
     };
-    let name = store.name(Site::named(fields.text_or_empty("name")));
+    let name = store.name(Site {
+        domain: fields.text("process_group").map(Into::into),
+        category: fields.text("collective").map(Into::into),
+        ..Site::named(fields.text_or_empty("name"))
+    });
     let what = What::Op(op.copying(fields.text_or_empty("direction")));
     Ok(Some(Placed { tid: None, event: Event { name, start_ns, end_ns, what } }))
 }

@@ -25,6 +25,9 @@ pub const LABEL: &str = "lanescope";
 
 /// The argument of a function that is a library's, and has no file that would show it.
 pub const IN_LIBRARY: &str = "in_library";
+/// The arguments of a kernel that takes part in a collective, named as the PyTorch profiler names them.
+pub const COLLECTIVE: &str = "Collective name";
+pub const PROCESS_GROUP: &str = "Process Group Name";
 /// The keys of [`marker_nesting`].
 pub const REENTERED: &str = "reentered";
 pub const SELF_NS: &str = "self_ns";
