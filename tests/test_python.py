@@ -124,6 +124,11 @@ def test_an_unsupported_interpreter_runs_with_a_message_and_keeps_its_markers(re
     assert len(run.losses()) == 1
 
 
+def test_an_interpreter_that_is_opened_and_never_started_is_no_loss(record, build):
+    run = record(build("embeds_python.c", "-DONLY_OPENS"), libpython("3.12")[1])
+    assert (run.stderr, run.losses()) == ("", [])
+
+
 def test_an_interpreter_opened_late_is_reported_and_the_fix_works(record, build):
     (home, library), program = libpython("3.12"), build("embeds_python.c")
     run = record(program, library, env={"PYTHONHOME": str(home)})

@@ -4,7 +4,8 @@ use std::sync::atomic::AtomicU64;
 
 use crate::markers::roctx;
 use crate::{
-    causal, code, collectives, cuda, files, hip, level_zero, mpi, native, objects, opencl, shield, ticks,
+    causal, code, collectives, cuda, files, hip, level_zero, mpi, native, objects, opencl, python, shield,
+    ticks,
 };
 
 /// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is
@@ -35,6 +36,7 @@ pub fn look() {
         } else if object.has_name(mpi::LIBRARY) {
             mpi::enter_library(object);
         } else {
+            python::watch_if_loaded_late(object);
             cuda::enter_if_cupti(object);
             hip::enter_if_part(object);
             opencl::enter_if_part(object);

@@ -17,7 +17,7 @@ use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 pub use self::child_environment::entries as environment_entries;
 use crate::libraries::{Library, functions};
 use crate::recorder::Thread;
-use crate::{causal, collector, native, opencl, python, recorder, sampling, session, shield, ticks};
+use crate::{causal, collector, native, opencl, recorder, sampling, session, shield, ticks};
 
 type Strings = *const *const c_char;
 type Exec = unsafe extern "C" fn(*const c_char, Strings, Strings) -> c_int;
@@ -83,7 +83,6 @@ pub fn follow() {
     }
     extern "C" fn after_all_other_handlers(status: c_int, _: *mut c_void) {
         shield::run((), || {
-            python::report_if_loaded_late();
             opencl::report_if_untraced();
             native::report_losses();
         });

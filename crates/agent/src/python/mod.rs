@@ -35,9 +35,10 @@ use self::api::{Api, Object};
 use self::layout::Layout;
 pub use self::names::absolute;
 use self::stack::{Line, Owner};
-use crate::libraries::{self, Library};
-use crate::recorder;
+use crate::libraries::Library;
 use crate::session::{self, Session};
+use crate::takeover::tripwire;
+use crate::{objects, recorder};
 
 const FIX: &str = "use CPython 3.9 to 3.14 with the GIL, or pass --python off";
 
@@ -59,6 +60,8 @@ static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 /// The first interpreter has been finalised, and nothing known of it holds for the next.
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
+/// Like the one above, this is false until the agent has looked.
+static WAS_ABSENT_AT_START: AtomicBool = AtomicBool::new(false);
 
 fn version() -> Option<String> {
     // SAFETY: the function takes nothing, returns a static C string, and may be called before the start.
@@ -83,6 +86,7 @@ fn report_untraced(session: &Session, reason: &str) {
 
 pub fn watch_for_start(session: &'static Session) {
     let Some(version) = version() else {
+        WAS_ABSENT_AT_START.store(true, Relaxed);
         if Library::GLOBAL.address(c"pypy_main_startup").is_some() {
             report_untraced(session, "PyPy is not supported");
         }
@@ -101,18 +105,31 @@ pub fn watch_for_start(session: &'static Session) {
 }
 
 /// An interpreter that the program opens by itself comes too late for the audit hook.
-pub fn report_if_loaded_late() {
-    if let Some(session) = session::get()
-        && session.settings.options.python_calls
-        && !WAS_THERE_AT_START.load(Relaxed)
-        && libraries::loaded_paths().iter().any(|path| libraries::has_name(path, "libpython"))
-    {
-        let reason = "Python calls were not recorded: the program loaded its interpreter with dlopen";
-        session::report(
+/// That is a loss only if the program goes on to start it.
+pub fn watch_if_loaded_late(library: &objects::Object) {
+    let report = |_: &str| {
+        session::report_once!(
             LossCode::PythonMissing,
-            reason,
+            "Python calls were not recorded: the program loaded its interpreter with dlopen",
             "name that libpython in LD_PRELOAD, or pass --python off",
-        );
+        )
+    };
+    if WAS_ABSENT_AT_START.load(Relaxed)
+        && library.has_name("libpython")
+        && session::get().is_some_and(|session| session.settings.options.python_calls)
+    {
+        // `Py_InitializeFromConfig` returns a structure, which no tripwire can. But its callers make a configuration.
+        let starts = [
+            c"Py_Initialize",
+            c"Py_InitializeEx",
+            c"Py_Main",
+            c"Py_BytesMain",
+            c"PyConfig_InitPythonConfig",
+            c"PyConfig_InitIsolatedConfig",
+            c"PyInitConfig_Create",
+        ];
+        // SAFETY: these functions take and return only integers and pointers.
+        unsafe { tripwire::on_exports(library, starts, report) };
     }
 }
 
