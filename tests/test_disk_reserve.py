@@ -98,6 +98,40 @@ def test_the_newest_events_survive_a_program_that_takes_the_last_byte(tmp_path):
     assert (loss_codes(run), run.calls("step 79"), run.calls("epoch")) == ({"disk_reserve"}, 1, 1)
 
 
+@pytest.mark.parametrize("size", ["2g", "16g"])
+def test_a_slow_program_loses_nothing_while_others_have_filled_the_disk(tmp_path, size):
+    script = f"""mount -t tmpfs -o size={size} none small; cd small
+        lanescope record -qo run {PROGRAM} 10 idle_on_full_disk more; cp -r run .."""
+    done = with_own_mounts(script, tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    run = Run(tmp_path / "run")
+    assert (run.losses(), run.calls("tiny")) == ([], 20 * CALLS)
+
+
+@pytest.fixture(scope="module")
+def changing_saver(build):
+    return build("changing_saver.c")
+
+
+@pytest.mark.parametrize(("mode", "steps"), [("threads", 1600), ("unshare", 1600), ("unshare", 1602)])
+def test_dropping_goes_on_when_another_thread_saves_and_spares_the_programs_files(
+    tmp_path, changing_saver, mode, steps
+):
+    run = record_on_small_disk(tmp_path, f"{changing_saver} {mode} {steps}", size="8m")
+    assert (loss_codes(run), run.calls(f"step {steps - 1}")) == ({"disk_reserve"}, 1)
+    assert int(run.stdout) > 2 * MIB
+
+
+def test_a_run_that_is_moved_after_its_first_part_loses_nothing(tmp_path, changing_saver):
+    script = f"""mount -t tmpfs -o size=64m none small; cd small
+        lanescope record -qo run {changing_saver} move 3000; lanescope report moved; cp -r moved .."""
+    done = with_own_mounts(script, tmp_path)
+    assert done.returncode == 0, done.stderr
+    run = Run(tmp_path / "moved")
+    assert list(run.path.glob("*.part"))
+    assert (run.losses(), run.value("SELECT count(*) FROM spans WHERE name LIKE 'step %'")) == ([], 3000)
+
+
 def test_a_long_run_that_fits_is_whole_and_each_of_its_files_is_missed(tmp_path):
     script = f"""mount -t tmpfs -o size=8m none small; cd small
         lanescope record -qo run {PROGRAM} 30; lanescope snapshot run -o ../run"""

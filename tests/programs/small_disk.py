@@ -1,5 +1,6 @@
 """small_disk.py STEPS [COMMAND...]: runs numbered steps, then each command. Prints the least free space."""
 
+import ctypes
 import os
 import random
 import signal
@@ -11,6 +12,7 @@ import time
 import lanescope
 
 CALLS = 5000
+MS_REMOUNT = 32
 # Times compress well on a steady machine, so noise gives each step a known size.
 NOISE_BYTES = 24_000
 chance = random.Random(1)
@@ -42,6 +44,21 @@ def fill(size):
         return file.write(bytes(size))
 
 
+def resize_disk(size):
+    assert ctypes.CDLL(None).mount(b"none", b".", b"tmpfs", MS_REMOUNT, b"size=%d" % size) == 0
+
+
+def idle_on_full_disk():
+    """Shrinking the disk to what it holds is as if somebody else had filled it."""
+    time.sleep(0.6)
+    space = os.statvfs(".")
+    resize_disk((space.f_blocks - space.f_bavail) * space.f_frsize)
+    for _ in range(10):
+        lanescope.mark(chance.randbytes(1000).hex())
+        time.sleep(0.1)
+    resize_disk(space.f_blocks * space.f_frsize)
+
+
 def obey(command, count):
     if command == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -54,6 +71,8 @@ def obey(command, count):
             assert fill(size) == size
     if command == "take_all":
         fill(free_bytes())
+    if command == "idle_on_full_disk":
+        idle_on_full_disk()
     if command == "more":
         steps(range(count, 2 * count))
     if command == "echo":

@@ -99,9 +99,10 @@ impl Room {
     }
 
     /// How much of its newest events a process keeps whatever the shortfall. When it is the program or another user
-    /// that fills the disk, dropping a trace that is tiny beside what is still free would help nobody.
+    /// that fills the disk, dropping a trace that is tiny beside what is still free, or beside the reserve that it
+    /// is meant to restore, would help nobody.
     pub fn bytes_worth_keeping(self) -> u64 {
-        (self.free / 64).clamp(MIN_PART_BYTES / 2, 256 << 20)
+        (self.free / 64).max(self.reserve / 1024).clamp(MIN_PART_BYTES / 2, 256 << 20)
     }
 
     /// The size at which a lane that takes `lane_bytes` should begin a new part, since events are dropped a part at a time.

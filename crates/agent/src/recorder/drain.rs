@@ -18,6 +18,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use super::keeper::Keeper;
+use super::part_writer::OpenPart;
 use super::{Image, Thread};
 use crate::shield::{self, lock};
 use crate::threads::JoinHandle;
@@ -40,7 +41,7 @@ pub struct Drain {
     /// The thread runs for as long as this is set.
     running: AtomicBool,
     thread_id: AtomicI32,
-    /// The last save failed.
+    /// An urgent save has failed, and none has worked since.
     stalled: AtomicBool,
     /// A futex. A save that starts after request number N ends by setting `served` to N or more.
     requested: AtomicU32,
@@ -51,6 +52,14 @@ pub struct Drain {
 struct Crew {
     writers: usize,
     thread: Option<JoinHandle>,
+}
+
+/// The files that one thread keeps open between its saves. The keeper must hold none, because the saver's thread has a
+/// descriptor table of its own: on any other thread the same numbers stand for the program's files.
+#[derive(Default)]
+struct OpenFiles {
+    lane: Option<OwnedFd>,
+    part: Option<OpenPart>,
 }
 
 impl Drain {
@@ -130,8 +139,8 @@ impl Drain {
 
     fn serve(&self) {
         self.thread_id.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
-        let may_keep_lane_open = shield::take_private_descriptor_table();
-        let mut lane = None;
+        let may_keep_files_open = shield::take_private_descriptor_table();
+        let mut files = OpenFiles::default();
         let period = if self.image.is_followed() { PERIOD_WHEN_FOLLOWED } else { PERIOD };
         lock(&self.keeper).obey_commands();
         let mut has_more_to_do = false;
@@ -142,19 +151,24 @@ impl Drain {
             let request = self.requested.load(SeqCst);
             let is_last = !self.has_thread();
             let has_answer = lock(&self.keeper).look_around();
-            self.save(&mut lock(&self.keeper), &mut lane);
+            let is_awaited = has_answer || is_last || request != self.served.load(Relaxed);
+            let is_urgent = is_awaited || self.pool.needs_saving() || self.is_stalled();
+            self.save(&mut lock(&self.keeper), &mut files, is_urgent);
             // Other hosts of an NFS see the answer once the file is closed.
-            lane.take_if(|_| has_answer || !may_keep_lane_open);
+            files.lane.take_if(|_| has_answer || !may_keep_files_open);
+            files.part.take_if(|_| !may_keep_files_open);
             self.served.store(request, Release);
             self.workshop.ring();
             if is_last {
                 return;
             }
-            has_more_to_do = !self.pool.has_exit() && lock(&self.keeper).give_back_room();
+            has_more_to_do = !self.pool.has_exit() && lock(&self.keeper).give_back_room(&mut files.part);
+            files.part.take_if(|_| !may_keep_files_open);
         }
     }
 
-    fn save(&self, keeper: &mut Keeper, lane: &mut Option<OwnedFd>) {
+    /// If a save that is not urgent fails, its events wait in the pool, and writers go on as before.
+    fn save(&self, keeper: &mut Keeper, OpenFiles { lane, part }: &mut OpenFiles, is_urgent: bool) {
         let mut attempt = || {
             let lane = match lane {
                 Some(lane) => lane,
@@ -164,11 +178,12 @@ impl Drain {
                 wait_for_follower(lane);
             }
             let exiting = self.pool.has_exit();
-            let saved = keeper.save(lane.as_fd());
+            let saved = keeper.save(lane.as_fd(), part, is_urgent);
             let backlog = if exiting && saved.is_ok() { Backlog::None } else { self.backlog() };
             saved.and(Status { answer: keeper.answer, ..self.pool.status(backlog) }.write_to(lane.as_fd()))
         };
-        self.stalled.store(attempt().inspect_err(|error| self.pool.set_error(*error)).is_err(), Relaxed);
+        let has_failed = attempt().inspect_err(|error| self.pool.set_error(*error)).is_err();
+        self.stalled.store(has_failed && is_urgent, Relaxed);
     }
 
     fn request(&self) -> u32 {
@@ -225,7 +240,9 @@ impl Drain {
             }
             if !self.has_thread() {
                 let keeper = if interrupted { self.keeper.try_lock().ok() } else { Some(lock(&self.keeper)) };
-                return keeper.map(|mut keeper| self.save(&mut keeper, &mut None)).is_some()
+                return keeper
+                    .map(|mut keeper| self.save(&mut keeper, &mut OpenFiles::default(), true))
+                    .is_some()
                     && !self.is_stalled();
             }
             if started.elapsed() > patience {

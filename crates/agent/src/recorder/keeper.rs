@@ -15,6 +15,7 @@ use lanescope_wire::word::Word;
 use rustix::io::Errno;
 
 use super::overflow::Overflow;
+use super::part_writer::OpenPart;
 use super::stacks::Stacks;
 use super::stream::Stream;
 use super::window::Window;
@@ -51,16 +52,42 @@ enum Layout {
     Window(Box<Window>),
 }
 
+impl Layout {
+    fn begin_turn(&mut self, kept: Option<OpenPart>) {
+        if let Self::Plain(overflow) = self {
+            overflow.begin_turn(kept);
+        }
+    }
+
+    /// A window keeps no part open: one that can no longer begin parts must not grow without end.
+    fn end_turn(&mut self) -> Option<OpenPart> {
+        match self {
+            Self::Plain(overflow) => return overflow.end_turn(),
+            Self::Window(window) => window.end_save(),
+        }
+        None
+    }
+
+    fn between_saves(&mut self) -> bool {
+        match self {
+            Self::Plain(overflow) => return overflow.between_saves(),
+            Self::Window(window) => window.between_saves(),
+        }
+        false
+    }
+}
+
 struct Lane<'a> {
     file: Tail<'a>,
     stacks: &'a mut Option<Stacks>,
     layout: &'a mut Layout,
+    is_urgent: bool,
 }
 
 impl Store for Lane<'_> {
     fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
         match self.layout {
-            Layout::Plain(overflow) => overflow.write(self.file, block, offset),
+            Layout::Plain(overflow) => overflow.write(self.file, block, offset, self.is_urgent),
             Layout::Window(window) => window.write(block, offset),
         }
     }
@@ -137,13 +164,12 @@ impl Keeper {
 
     /// For the saver's own thread, after a save: gives back memory and disk space that the program may need. Returns
     /// whether there is more to give back at once.
-    pub fn give_back_room(&mut self) -> bool {
+    pub fn give_back_room(&mut self, part: &mut Option<OpenPart>) -> bool {
         self.shrink_pool_if_idle();
-        match &mut self.layout {
-            Layout::Plain(overflow) => return overflow.between_saves(),
-            Layout::Window(window) => window.between_saves(),
-        }
-        false
+        self.layout.begin_turn(part.take());
+        let has_more = self.layout.between_saves();
+        *part = self.layout.end_turn();
+        has_more
     }
 
     fn shrink_pool_if_idle(&mut self) {
@@ -154,13 +180,17 @@ impl Keeper {
         }
     }
 
-    pub fn save(&mut self, file: BorrowedFd) -> Result<(), Errno> {
-        let mut lane = Lane { file: Tail::whole(file), stacks: &mut self.stacks, layout: &mut self.layout };
+    pub fn save(
+        &mut self,
+        file: BorrowedFd,
+        part: &mut Option<OpenPart>,
+        is_urgent: bool,
+    ) -> Result<(), Errno> {
+        self.layout.begin_turn(part.take());
+        let mut lane =
+            Lane { file: Tail::whole(file), stacks: &mut self.stacks, layout: &mut self.layout, is_urgent };
         let saved = self.saver.save(self.pool, &mut lane, clock::pair);
-        match &mut self.layout {
-            Layout::Plain(overflow) => overflow.end_save(),
-            Layout::Window(window) => window.end_save(),
-        }
+        *part = self.layout.end_turn().inspect(OpenPart::publish);
         if let Some(durations) = self.stacks.as_mut().and_then(|stacks| stacks.durations.as_mut())
             && !self.pool.has_exit()
         {

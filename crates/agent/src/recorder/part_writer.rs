@@ -14,8 +14,22 @@ use rustix::io::Errno;
 pub struct PartWriter {
     pub path: PathBuf,
     pub offset: u64,
-    /// Open during a save only. Closing it is what shows it to the other hosts of an NFS.
+    /// Open during a save only, since the next may be another thread's, with another descriptor table.
     file: Option<File>,
+}
+
+/// A part that a thread keeps open between its saves. Writing can then go on when the part can no longer be opened,
+/// as after `setuid` or `chroot`, or once the run has been moved.
+pub struct OpenPart {
+    offset: u64,
+    file: File,
+}
+
+impl OpenPart {
+    /// Shows what has been written to the other hosts of an NFS, which happens whenever a descriptor is closed.
+    pub fn publish(&self) {
+        drop(self.file.try_clone());
+    }
 }
 
 fn errno(error: io::Error) -> Errno {
@@ -50,7 +64,13 @@ impl PartWriter {
         Tail { file: file.as_fd(), start: self.offset }.write(block, offset)
     }
 
-    pub fn close(&mut self) {
-        self.file = None;
+    /// Closes the file, unless the caller keeps it.
+    pub fn take_file(&mut self) -> Option<OpenPart> {
+        self.file.take().map(|file| OpenPart { offset: self.offset, file })
+    }
+
+    /// Uses a file that this thread has kept, if it is still the last part.
+    pub fn reuse_file(&mut self, kept: Option<OpenPart>) {
+        self.file = kept.filter(|kept| kept.offset == self.offset).map(|kept| kept.file);
     }
 }

@@ -3,6 +3,7 @@
 //! Until then this costs nothing for each event: a long lane is only cut into parts. Once the disk is short, the oldest
 //! part is read back and replaced by a [`summary`] of what later events need from it.
 
+mod claim;
 mod summary;
 
 use std::collections::VecDeque;
@@ -19,7 +20,7 @@ use rustix::io::Errno;
 
 use self::summary::{Cut, Summariser};
 use super::disk_watch::{DiskWatch, LaneSize};
-use super::part_writer::PartWriter;
+use super::part_writer::{OpenPart, PartWriter};
 
 /// While the disk is short, this many old bytes are read for each new one, so that dropping outruns writing.
 const READ_PER_WRITTEN: u64 = 8;
@@ -69,7 +70,8 @@ impl Overflow {
         self.pool.lane_length() - self.last_part.as_ref().map_or(0, |part| part.offset)
     }
 
-    pub fn write(&mut self, mut lane: Tail, block: &[u8], offset: u64) -> Result<(), Errno> {
+    /// If the disk is full, old events go only for a save that `is_urgent`. The disk may soon have room again.
+    pub fn write(&mut self, mut lane: Tail, block: &[u8], offset: u64, is_urgent: bool) -> Result<(), Errno> {
         let coming_bytes = block.len() as u64;
         self.keep_reserve_free(coming_bytes, READ_PER_WRITTEN * coming_bytes);
         loop {
@@ -77,14 +79,22 @@ impl Overflow {
                 Some(part) => part.write(block, offset),
                 None => lane.write(block, offset),
             });
-            if !written.is_err_and(|error| self.make_room_after(error, coming_bytes)) {
+            if !written.is_err_and(|error| is_urgent && self.make_room_after(error, coming_bytes)) {
                 return written;
             }
         }
     }
 
-    pub fn end_save(&mut self) {
-        self.last_part.iter_mut().for_each(PartWriter::close);
+    /// Comes before [`Self::write`] and [`Self::between_saves`], with what the same thread had from [`Self::end_turn`].
+    pub fn begin_turn(&mut self, kept: Option<OpenPart>) {
+        if let Some(part) = &mut self.last_part {
+            part.reuse_file(kept);
+        }
+    }
+
+    /// Hands over the only descriptor that is open. Its number would mean another file to the next thread.
+    pub fn end_turn(&mut self) -> Option<OpenPart> {
+        self.last_part.as_mut()?.take_file()
     }
 
     /// Gives room back even when there is nothing to save, since the program may be filling the disk. Returns whether
@@ -108,7 +118,8 @@ impl Overflow {
                 self.begin_part();
             }
             if self.summariser.is_none() && room.shortfall() > 0 {
-                self.summariser = self.choose_what_to_drop(room, coming_bytes);
+                let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: false };
+                self.summariser = self.choose_what_to_drop(room, cut, coming_bytes);
             }
             if !self.summarise(&mut budget) {
                 return;
@@ -124,7 +135,8 @@ impl Overflow {
             self.begin_part();
         }
         if self.summariser.is_none() {
-            self.summariser = self.choose_what_to_drop(room, coming_bytes);
+            let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: true };
+            self.summariser = self.choose_what_to_drop(room, cut, coming_bytes);
         }
         self.summarise(&mut { u64::MAX })
     }
@@ -138,8 +150,7 @@ impl Overflow {
         }
     }
 
-    fn choose_what_to_drop(&mut self, mut room: Room, coming_bytes: u64) -> Option<Summariser> {
-        let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: room.free == 0 };
+    fn choose_what_to_drop(&mut self, mut room: Room, cut: Cut, coming_bytes: u64) -> Option<Summariser> {
         let own_oldest = self.closed_at.front().copied().filter(|_| self.size().bytes > 2 * cut.keep_bytes);
         let of_ended = self.sweep_ended_processes(room, own_oldest);
         if !cut.is_forced {

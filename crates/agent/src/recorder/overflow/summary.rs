@@ -1,13 +1,15 @@
 //! Replaces the oldest file of a lane by a summary: the names that it defined, and the spans and facts that were still
 //! open at its end, all as ordinary blocks. An earlier summary is read first, as if it were the lane's beginning.
 //!
-//! The work needs only the files, so it can be done a little at a time, and for a process that has ended.
+//! The work needs only the files, so it can be done a little at a time, and for a process that has ended. No file stays
+//! open between two steps, since the next may be taken by a thread that has another descriptor table.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use lanescope_wire::block::{BlockHeader, BlockReader, Damaged};
 use lanescope_wire::lane::{self, Head, write_all_at};
@@ -17,6 +19,7 @@ use lanescope_wire::time::ClockPair;
 use lanescope_wire::word::{self, Tag, Word};
 use lanescope_wire::{address_space, disk};
 
+use super::claim::Claim;
 use crate::process;
 use crate::recorder::stacks::Stacks;
 use crate::recorder::window::History;
@@ -35,16 +38,26 @@ pub struct Cut {
 
 /// A stretch of a file that holds whole blocks.
 struct Blocks {
-    file: File,
+    path: PathBuf,
     unread: Range<u64>,
 }
 
 impl Blocks {
+    /// Fails if the blocks are no longer there.
+    fn open(&self) -> io::Result<File> {
+        let file = File::options().read(true).write(true).open(&self.path)?;
+        if file.metadata()?.len() < self.unread.end {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(file)
+        }
+    }
+
     /// The header at `offset` and the end of its block. `None` at the end, and at damage.
-    fn header_at(&self, offset: u64) -> io::Result<Option<(BlockHeader, u64)>> {
+    fn header_at(&self, file: &File, offset: u64) -> io::Result<Option<(BlockHeader, u64)>> {
         let mut bytes = [0; BlockHeader::LEN];
         if offset + BlockHeader::LEN as u64 <= self.unread.end {
-            self.file.read_exact_at(&mut bytes, offset)?;
+            file.read_exact_at(&mut bytes, offset)?;
         }
         let with_end =
             |header: BlockHeader| (header, offset + BlockHeader::LEN as u64 + u64::from(header.payload_len));
@@ -52,20 +65,20 @@ impl Blocks {
     }
 
     /// Where the blocks that may be dropped end, if the last `spared_bytes` must stay.
-    fn end_of_dropped(&self, spared_bytes: u64, drops_first: bool) -> io::Result<u64> {
+    fn end_of_dropped(&self, file: &File, spared_bytes: u64, drops_first: bool) -> io::Result<u64> {
         let mut offset = if spared_bytes == 0 { self.unread.end } else { self.unread.start };
-        while let Some((_, end)) = self.header_at(offset)?
+        while let Some((_, end)) = self.header_at(file, offset)?
             && (end + spared_bytes <= self.unread.end || drops_first && offset == self.unread.start)
         {
             offset = end;
         }
         Ok(offset)
     }
+}
 
-    fn bytes(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
-    }
+fn read_range(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
 }
 
 pub struct Summariser {
@@ -73,6 +86,8 @@ pub struct Summariser {
     first_block: u64,
     earlier_summary: Option<Blocks>,
     oldest: Blocks,
+    /// Keeps other processes off the oldest file of a lane that has ended.
+    claim: Option<Claim>,
     /// The blocks at the end of the oldest file that are copied whole.
     carried: Range<u64>,
     /// The lane's offset at which the next file begins.
@@ -105,21 +120,20 @@ impl Summariser {
         let spared_bytes = cut.keep_bytes.saturating_sub(newer_bytes);
         (spared_bytes <= MAX_CARRIED_BYTES && !address_space::is_nearly_used_up()).then_some(())?;
 
-        let file = File::options().read(true).write(true).open(path).ok()?;
+        let mut oldest = Blocks { path, unread };
+        let file = oldest.open().ok()?;
         // A follower locks a lane file too, so a live lane's own process does not ask.
-        let is_taken = lane_length.is_none() && matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        (!is_taken && file.metadata().ok()?.len() >= unread.end).then_some(())?;
-        let mut oldest = Blocks { file, unread };
-        let carried = oldest.end_of_dropped(spared_bytes, cut.is_forced).ok()?..oldest.unread.end;
+        let claim = if lane_length.is_none() { Some(Claim::of(&file)?) } else { None };
+        let carried = oldest.end_of_dropped(&file, spared_bytes, cut.is_forced).ok()?..oldest.unread.end;
         (carried.start > oldest.unread.start && carried.end - carried.start <= 2 * MAX_CARRIED_BYTES)
             .then_some(())?;
         oldest.unread.end = carried.start;
 
-        let open_summary = |offset| {
-            let file = File::open(parts.summary_path(offset))?;
-            io::Result::Ok(Blocks { unread: 0..file.metadata()?.len(), file })
+        let summary_blocks = |offset| {
+            let path = parts.summary_path(offset);
+            io::Result::Ok(Blocks { unread: 0..path.metadata()?.len(), path })
         };
-        let earlier_summary = parts.summary().map(open_summary).transpose().ok()?;
+        let earlier_summary = parts.summary().map(summary_blocks).transpose().ok()?;
         let identity = head.identity?;
         Some(Self {
             // A summary restates a pause that lasts.
@@ -129,6 +143,7 @@ impl Summariser {
             first_block: head.len,
             earlier_summary,
             oldest,
+            claim,
             carried,
             end_offset,
             reader: BlockReader::default(),
@@ -138,16 +153,22 @@ impl Summariser {
 
     /// Reads blocks, and takes their bytes from `budget` until that is used up. Returns whether all have been read.
     pub fn read(&mut self, budget: &mut u64) -> io::Result<bool> {
+        while *budget > 0 && self.read_present_file(budget)? {
+            if self.earlier_summary.take().is_none() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The same, for the earlier summary until that has been read, and then for the oldest file.
+    fn read_present_file(&mut self, budget: &mut u64) -> io::Result<bool> {
+        let file = self.earlier_summary.as_ref().unwrap_or(&self.oldest).open()?;
         while *budget > 0 {
             let blocks = self.earlier_summary.as_mut().unwrap_or(&mut self.oldest);
-            let Some((header, end)) = blocks.header_at(blocks.unread.start)? else {
-                match self.earlier_summary.take() {
-                    Some(_) => continue,
-                    None => return Ok(true),
-                }
-            };
+            let Some((header, end)) = blocks.header_at(&file, blocks.unread.start)? else { return Ok(true) };
             let start = std::mem::replace(&mut blocks.unread.start, end);
-            let payload = blocks.bytes(start + BlockHeader::LEN as u64..end)?;
+            let payload = read_range(&file, start + BlockHeader::LEN as u64..end)?;
             *budget = budget.saturating_sub(end - start);
             self.clock = self.clock.max(header.clock);
             // A reader would have skipped a damaged block too.
@@ -179,19 +200,25 @@ impl Summariser {
 
     /// Writes the summary, and removes the files that it stands for.
     pub fn replace(mut self) -> io::Result<Replaced> {
+        let file = self.oldest.open()?;
         let summary = [
             self.history.name_blocks(self.clock)?,
             self.history.restating_blocks(&self.stacks, self.clock)?,
-            self.oldest.bytes(self.carried.clone())?,
+            read_range(&file, self.carried.clone())?,
         ];
         let summary = summary.concat();
         let is_written = write_summary(&self.parts, self.end_offset, &summary).is_ok()
-            || self.write_over_oldest_part(&summary).is_ok();
+            || self.write_over_oldest_part(&file, &summary).is_ok();
         if self.parts.summary().is_none() {
-            let _ = self.oldest.file.set_len(self.first_block);
+            // Cutting the lane file frees no inode, and its names must not go unless there is a file to take them.
+            if !is_written {
+                File::create(draft_path(&self.parts))?;
+            }
+            let _ = file.set_len(self.first_block);
         }
         // A file keeps its room for as long as it is open.
-        drop(self.oldest);
+        drop(file);
+        drop(self.claim);
         let offsets = self.parts.offsets.iter().copied().filter(|offset| *offset < self.end_offset).collect();
         LaneParts { offsets, ..self.parts.clone() }.paths().for_each(|path| _ = fs::remove_file(path));
         disk::mark_cramped(&self.parts.folder);
@@ -205,17 +232,21 @@ impl Summariser {
     }
 
     /// Needs no free room, which on a full disk another writer may take the moment that there is any.
-    fn write_over_oldest_part(&self, summary: &[u8]) -> io::Result<()> {
+    fn write_over_oldest_part(&self, file: &File, summary: &[u8]) -> io::Result<()> {
         let offset = self.parts.summary().ok_or(io::ErrorKind::NotFound)?;
-        write_all_at(self.oldest.file.as_fd(), summary, 0)?;
-        self.oldest.file.set_len(summary.len() as u64)?;
+        write_all_at(file.as_fd(), summary, 0)?;
+        file.set_len(summary.len() as u64)?;
         fs::rename(self.parts.part_path(offset), self.parts.summary_path(self.end_offset))
     }
 }
 
+fn draft_path(parts: &LaneParts) -> PathBuf {
+    parts.folder.join(format!("{}.draft{}.{SUMMARY_EXTENSION}", parts.stem, process::pid()))
+}
+
 /// The summary appears whole, by a rename.
 fn write_summary(parts: &LaneParts, offset: u64, summary: &[u8]) -> io::Result<()> {
-    let draft = parts.folder.join(format!("{}.draft{}.{SUMMARY_EXTENSION}", parts.stem, process::pid()));
+    let draft = draft_path(parts);
     write_all_at(File::create(&draft)?.as_fd(), summary, 0)
         .map_err(io::Error::from)
         .and_then(|()| fs::rename(&draft, parts.summary_path(offset)))

@@ -113,7 +113,7 @@ impl Window {
     }
 
     pub fn end_save(&mut self) {
-        self.part.close();
+        drop(self.part.take_file());
     }
 
     /// Gives room back even when there is nothing to save, since the program may be filling the disk.
