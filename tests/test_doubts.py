@@ -60,7 +60,7 @@ def test_the_losses_of_version_1_get_their_codes():
 
 
 def test_a_doubt_stands_beside_each_answer(damaged, page, tmp_path):
-    doubt = f"In doubt: {CUT} (×2,000)"
+    doubt = f"In doubt: {CUT} (\N{MULTIPLICATION SIGN}2,000)"
     assert re.search(rf"^Device 0 .*\n{re.escape(doubt)}\n", lanescope("why", damaged.path).stdout, re.M)
     assert doubt in lanescope("report", damaged.path).stdout.splitlines()[2:4]
     assert doubt in lanescope("diff", WHOLE, damaged.path).stdout.splitlines()[2]

@@ -89,10 +89,12 @@ def test_calls_that_rightly_have_no_op_are_no_loss(trace, more):
     assert trace(steps("cudaLaunchKernel", range(10)) + more).losses() == []
 
 
-def test_a_trace_that_lacks_most_calls_may_lack_those_of_a_capture(trace):
+def test_a_trace_that_was_thinned_of_both_calls_and_ops_has_a_loss(trace):
     events = [*steps("cudaGraphLaunch", {0}, 1), call("cudaLaunchKernel", 900, 2)]
     assert loss_counts(trace(events)) == [("device_ops_missing", 1)]
-    assert trace(events + [kernel(2000 + id, 1, id) for id in (3, 4)]).losses() == []
+    assert loss_counts(trace(events + [kernel(2000 + id, 1, id) for id in (3, 4)])) == [
+        ("device_ops_missing", 1)
+    ]
 
 
 @pytest.mark.parametrize(

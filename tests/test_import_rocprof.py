@@ -378,4 +378,6 @@ def test_public_traces_give_their_ops_span_idle_time_and_calls(name, figures):
         device["span_ns"] - device["busy_ns"],
         report["spans"],
     ) == figures
-    assert report["losses"] == []
+    # The CSV files hold a thin sample of their recording, so few of the 181 launches have their kernel.
+    expected = [("device_ops_missing", 178)] if name == "rocprofv3-csv" else []
+    assert [(loss["code"], loss["count"]) for loss in report["losses"]] == expected

@@ -120,9 +120,8 @@ impl Assembly<'_> {
                 }
                 self.writer.push(process, row)?;
             }
-            match call {
-                Some(call) => self.audit.add_correlated(process, &call, is_launch, has_op)?,
-                None => self.audit.add_ops_without_call(process),
+            if let Some(call) = call {
+                self.audit.add_correlated(process, &call, is_launch, has_op)?;
             }
         }
         Ok(())

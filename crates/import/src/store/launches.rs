@@ -100,11 +100,6 @@ struct Facts {
     is_ours: bool,
     has_launches: bool,
     has_doubtful_launches: bool,
-    has_graphs: bool,
-    /// How many correlations have both a call and an op.
-    joined: u64,
-    /// How many have only an op, counted from the first that has both. Earlier ones were launched before the trace.
-    without_call: u64,
     kernels: u64,
     /// Kernels that have no correlation or no time. Any of them may belong to a launch that seems to have no op.
     unclaimed_kernels: u64,
@@ -145,7 +140,6 @@ impl Audit {
     /// Takes every API call. One that has a correlation comes again, through [`Self::add_correlated`].
     pub fn add_call(&mut self, process: u32, row: &Row, call: Call, has_correlation: bool) -> io::Result<()> {
         let facts = &mut self.facts[process as usize];
-        facts.has_graphs |= call == Call::LaunchGraph;
         match call {
             Call::Drain => facts.last_drain_ns = facts.last_drain_ns.max(Some(row.event.start_ns)),
             _ if call.is_launch() && !has_correlation => {
@@ -167,17 +161,10 @@ impl Audit {
     ) -> io::Result<()> {
         if has_op {
             let facts = &mut self.facts[process as usize];
-            facts.joined += 1;
             facts.last_served_ns = facts.last_served_ns.max(Some(row.event.start_ns));
             return self.push(process, row, is_launch, Outcome::HasOp);
         }
         if is_launch { self.push(process, row, true, Outcome::NoOp) } else { Ok(()) }
-    }
-
-    /// Takes a correlation that has ops and no call. Correlations come in rising order.
-    pub fn add_ops_without_call(&mut self, process: u32) {
-        let facts = &mut self.facts[process as usize];
-        facts.without_call += u64::from(facts.joined > 0);
     }
 
     fn push(&mut self, process: u32, row: &Row, is_launch: bool, outcome: Outcome) -> io::Result<()> {
@@ -304,10 +291,6 @@ impl Tally {
     fn report(mut self, owner: &Owner, names: &Names, losses: &mut Losses) {
         std::mem::take(&mut self.open).values().for_each(|attempt| self.count(attempt));
         let Counts { served, without_op, unknown, example: Some(example) } = self.counts else { return };
-        // A trace that lacks most calls may also lack those that begin and end a capture.
-        if self.facts.has_graphs && self.facts.without_call > self.facts.joined {
-            return;
-        }
         // Each of these is a lower bound, and the second needs no correlations.
         let by_correlation = without_op.saturating_sub(self.facts.unclaimed_kernels);
         let by_number = (without_op + unknown).saturating_sub(self.facts.kernels.saturating_sub(served));

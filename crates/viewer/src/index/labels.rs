@@ -60,11 +60,17 @@ impl Label {
 }
 
 #[derive(Default)]
-pub struct Interner(Mutex<(FxHashMap<Label, LabelId>, FxHashMap<Box<str>, usize>)>);
+pub struct Interner(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    ids: FxHashMap<Label, LabelId>,
+    bytes_by_kind: FxHashMap<Box<str>, usize>,
+}
 
 impl Interner {
     pub fn id(&self, mut label: Label) -> LabelId {
-        let (ids, bytes_by_kind) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Known { ids, bytes_by_kind } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(id) = ids.get(&label) {
             return *id;
         }
@@ -81,7 +87,7 @@ impl Interner {
 
     /// By id.
     pub fn into_labels(self) -> Vec<Label> {
-        let mut labels = Vec::from_iter(self.0.into_inner().unwrap_or_else(PoisonError::into_inner).0);
+        let mut labels = Vec::from_iter(self.0.into_inner().unwrap_or_else(PoisonError::into_inner).ids);
         labels.sort_unstable_by_key(|(_, id)| *id);
         labels.into_iter().map(|(label, _)| label).collect()
     }
