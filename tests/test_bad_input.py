@@ -120,6 +120,7 @@ def test_a_disk_with_no_room_for_a_block_has_every_event_saved_or_counted(tmp_pa
     assert run.pools() == []
 
 
+@pytest.mark.usefixtures("long_run")  # It has unpacked the agent, which is larger than the limit.
 def test_a_file_size_limit_raises_no_signal_and_loses_nothing(record):
     run = record(
         PYTHON,
@@ -129,6 +130,18 @@ def test_a_file_size_limit_raises_no_signal_and_loses_nothing(record):
     )
     assert run.stdout == "done\n"
     assert (work_calls(run), run.losses()) == (3_000_000, [])
+
+
+@pytest.mark.usefixtures("long_run")
+def test_a_tiny_file_size_limit_is_not_met_with_a_flood_of_files(record):
+    run = record(
+        PYTHON,
+        AWKWARD,
+        "many_calls",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert run.stdout == "done\n" and list(run.path.rglob("*.part")) == []
+    assert run.value("SELECT count FROM losses WHERE reason LIKE '%File too large%'") > 1_000_000
 
 
 def test_with_a_tiny_dev_shm_a_kill_still_loses_nothing(tmp_path):

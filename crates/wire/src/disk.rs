@@ -16,6 +16,10 @@ pub const LOSS_FIX: &str = "record to a larger disk (-o), or record less (--thro
 /// A lane is not cut into smaller parts than this.
 pub const MIN_PART_BYTES: u64 = 32 << 10;
 
+/// A lane is not cut to fit a lower `ulimit -f` than this. A busy process would make hundreds of thousands of files
+/// an hour, and take the inodes that the program needs. What does not fit is dropped and counted.
+const MIN_FILE_SIZE_LIMIT: u64 = 1 << 20;
+
 /// What a recording leaves free. It is fixed as the recording begins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reserve {
@@ -112,7 +116,8 @@ impl Room {
     pub fn part_bytes(self, lane_bytes: u64) -> u64 {
         let share = lane_bytes.max(self.headroom()) / 16;
         // A part ends with the block that passes its size, which must still fit under `ulimit -f`.
-        let allowed = getrlimit(Resource::Fsize).current.map_or(u64::MAX, |limit| limit / 2);
+        let limit = getrlimit(Resource::Fsize).current.filter(|limit| *limit >= MIN_FILE_SIZE_LIMIT);
+        let allowed = limit.map_or(u64::MAX, |limit| limit / 2);
         share.min(allowed).clamp(MIN_PART_BYTES, (lane_bytes / 4).clamp(64 << 20, 1 << 30))
     }
 }
