@@ -37,6 +37,12 @@ def test_each_collective_has_its_communicator_sequence_bytes_and_kernel(record, 
         assert (straggler["rank"], straggler["doing"][0]["where"]) == (1, "dawdle")
 
 
+def test_the_straggler_is_found_in_the_replays_of_a_graph(record):
+    explanation = record(*torchrun(2, PYTHON), JOB.with_name("nccl_graph.py")).why()
+    assert [rank["collectives"] for rank in explanation["ranks"]] == [12, 12]
+    assert explanation["straggler"]["rank"] == 1 and explanation["straggler"]["late_ns"] > 1_500_000_000
+
+
 def test_the_communicators_of_a_group_each_have_their_own_kernel(record):
     run = record(*torchrun(2, PYTHON), JOB.with_name("nccl_group.py"))
     kernels = (

@@ -55,7 +55,7 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
         };
         match name.strip_prefix("$env:") {
             Some(name) if name.starts_with(PREFIX) => settings.push((bare(name), value)),
-            Some(name) if name.is_empty() => bail!("line {number} names no variable"),
+            Some("") => bail!("line {number} names no variable"),
             // SAFETY: there is no other thread yet.
             Some(name) if std::env::var_os(name).is_none() => unsafe { std::env::set_var(name, value) },
             Some(_) => {}
