@@ -1,21 +1,31 @@
 //! Opens the trace that a reading verb was given.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lanescope_analysis::clocks;
-use lanescope_import::archive::Archive;
+use lanescope_import::archive::{Archive, Unpacked};
 use lanescope_launch::cache;
 use lanescope_launch::salvage::salvage;
 use lanescope_trace::{Error, Progress, Trace};
 
 use crate::ui;
 
+/// The path may lead into an archive, as `repeats.zip/1.json` does.
 pub fn open(path: &Path) -> Result<Trace> {
-    match Archive::at(path) {
-        Some(archive) => open_archive(&archive, path),
-        None => with_fitted_clocks(glance(path)?, path),
-    }
+    let Some(Member { path, archive }) = Member::at(path)? else {
+        return with_fitted_clocks(glance(path)?, path);
+    };
+    let trace = match Trace::open_run(&path) {
+        Err(Error::NotARun(_)) => import(&path).map_err(|error| archive.explain(error))?,
+        opened => with_fitted_clocks(opened?, &path)?,
+    };
+    Ok(trace.with_losses(&archive.losses))
+}
+
+/// Where the files of `path` lie: in the cache if it is an archive or leads into one, and otherwise at `path`.
+pub fn on_disk(path: &Path) -> Result<PathBuf> {
+    Ok(Member::at(path)?.map_or_else(|| path.into(), |member| member.path))
 }
 
 fn with_fitted_clocks(trace: Trace, path: &Path) -> Result<Trace> {
@@ -24,21 +34,32 @@ fn with_fitted_clocks(trace: Trace, path: &Path) -> Result<Trace> {
     })
 }
 
-fn open_archive(archive: &Archive, path: &Path) -> Result<Trace> {
-    let cache = cache::on_disk("archives").next().context(
-        "there is no private folder to unpack the archive into\n  fix: set XDG_CACHE_HOME to a folder of your own",
-    )?;
-    let progress = Progress::default();
-    let size_bytes = lanescope_import::size_on_disk(path);
-    let unpacked = ui::with_progress_of(&progress, size_bytes, || archive.unpack(&cache, &progress))?;
-    let trace = match Trace::open_run(&unpacked.content) {
-        Err(Error::NotARun(_)) => import(&unpacked.content).map_err(|error| unpacked.explain(error))?,
-        opened => with_fitted_clocks(opened?, &unpacked.content)?,
-    };
-    let trace = trace.with_losses(&unpacked.losses);
-    // A run's files are read on each pass over it, so they stay locked in the cache until this process ends.
-    std::mem::forget(unpacked);
-    Ok(trace)
+/// What an archive holds, or a part of that, in the cache.
+struct Member {
+    path: PathBuf,
+    archive: &'static Unpacked,
+}
+
+impl Member {
+    /// Returns `None` unless the path is an archive or leads into one.
+    fn at(path: &Path) -> Result<Option<Self>> {
+        let Some((outer, archive)) = path.ancestors().find_map(|outer| Some((outer, Archive::at(outer)?)))
+        else {
+            return Ok(None);
+        };
+        let cache = cache::on_disk("archives").next().context(
+            "there is no private folder to unpack the archive into\n  fix: set XDG_CACHE_HOME to a folder of your own",
+        )?;
+        let progress = Progress::default();
+        let size_bytes = lanescope_import::size_on_disk(outer);
+        let unpacked = ui::with_progress_of(&progress, size_bytes, || archive.unpack(&cache, &progress))?;
+        // A run's files are read on each pass over it, so they stay locked in the cache until this process ends.
+        let archive = Box::leak(Box::new(unpacked));
+        let mut member = archive.content.clone();
+        member.extend(path.strip_prefix(outer)?);
+        ensure!(member.exists(), "{} is not in the archive\n  fix: give {}", path.display(), outer.display());
+        Ok(Some(Self { path: member, archive }))
+    }
 }
 
 /// A run of several hosts is read once to fit their clocks, unless it has kept the fits.

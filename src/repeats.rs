@@ -12,6 +12,10 @@ use crate::{input, ui};
 /// An entry of the folder that is a trace.
 struct Part {
     path: PathBuf,
+    /// Differs from `path` within an archive.
+    on_disk: PathBuf,
+    /// Is empty if the trace does not name it.
+    host: String,
     ranks: BTreeSet<u32>,
     pid: Option<u32>,
     time_ns: Range<i64>,
@@ -19,14 +23,16 @@ struct Part {
 
 /// What `digest` makes of each repeat. There is at least one.
 pub fn digest_each<T>(path: &Path, mut digest: impl FnMut(&Trace, &Path) -> Result<T>) -> Result<Vec<T>> {
-    let is_run = !matches!(Trace::open_run(path), Err(lanescope_trace::Error::NotARun(_)));
+    let folder = input::on_disk(path)?;
+    let is_run = !matches!(Trace::open_run(&folder), Err(lanescope_trace::Error::NotARun(_)));
     let (mut parts, mut left_out) = (Vec::new(), Vec::new());
-    for entry in if is_run || !path.is_dir() { Vec::new() } else { entries(path)? } {
+    for on_disk in if is_run || !folder.is_dir() { Vec::new() } else { lanescope_import::entries(&folder)? } {
+        let entry = path.join(on_disk.strip_prefix(&folder)?);
         match input::open(&entry) {
             Err(error) if matches!(error.downcast_ref(), Some(lanescope_import::Error::Unknown(_))) => {
                 left_out.push(entry)
             }
-            opened => parts.push(Part::of(&opened?, entry)),
+            opened => parts.push(Part::of(&opened?, entry, on_disk)),
         }
     }
     if parts.is_empty() || are_one_job(&parts, path)? {
@@ -39,21 +45,23 @@ pub fn digest_each<T>(path: &Path, mut digest: impl FnMut(&Trace, &Path) -> Resu
     parts.iter().map(|part| digest(&input::open(&part.path)?, &part.path)).collect()
 }
 
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut entries = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    entries.retain(|entry| entry.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
-    entries.sort();
-    Ok(entries)
-}
-
 impl Part {
-    fn of(trace: &Trace, path: PathBuf) -> Self {
+    fn of(trace: &Trace, path: PathBuf, on_disk: PathBuf) -> Self {
         Self {
             path,
+            on_disk,
+            host: trace.processes().first().map(|process| process.host.clone()).unwrap_or_default(),
             ranks: trace.processes().iter().filter_map(|process| process.rank).collect(),
             pid: trace.processes().first().map(|process| process.pid),
             time_ns: trace.start_ns()..trace.end_ns(),
         }
+    }
+
+    /// Whether this can be the folder that rocprofv3 makes for each host, and names after it.
+    fn may_be_host_folder(&self) -> bool {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        let is_named_for_host = self.host.is_empty() || name.split('.').next() == self.host.split('.').next();
+        is_named_for_host && lanescope_import::is_host_folder(&self.on_disk)
     }
 
     /// Some tools count from the start of each trace, so that all their traces only seem to.
@@ -65,11 +73,21 @@ impl Part {
 
 fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
     if let [only] = parts
-        && lanescope_import::is_anchor(&only.path)
+        && lanescope_import::is_anchor(&only.on_disk)
     {
         return Ok(true);
     }
-    let are_files = parts.iter().all(|part| part.path.is_file());
+    if parts.len() > 1 && parts.iter().all(Part::may_be_host_folder) {
+        // CSV files name no host, and the clocks of two hosts cannot show whether they ran at once.
+        if parts.iter().any(|part| part.host.is_empty()) {
+            ui::warn(
+                &format!("the subfolders of {} were taken for the hosts of one run", folder.display()),
+                "if they are repeats, keep the folder that rocprofv3 made for the host within each",
+            );
+        }
+        return Ok(true);
+    }
+    let are_files = parts.iter().all(|part| part.on_disk.is_file());
     let neighbours = || parts.iter().zip(&parts[1..]);
     let ranks: Vec<_> = parts.iter().flat_map(|part| &part.ranks).collect();
     if neighbours().any(|(a, b)| a.ranks != b.ranks && !a.ranks.is_empty() && !b.ranks.is_empty()) {

@@ -208,3 +208,25 @@ def test_ranks_in_subfolders_are_not_taken_for_repeats(tmp_path):
     for rank in range(2):
         training(1000, rank=rank).write(tmp_path / f"rank{rank}/trace.json")
     assert "different ranks" in lanescope("diff", tmp_path, tmp_path, status=1).stderr
+
+
+def runs_of(side):
+    return lanescope("diff", side, side).stdout.splitlines()[0]
+
+
+@pytest.mark.parametrize("format", ["zip", "gztar"])
+def test_an_archive_of_repeats_is_read_as_its_folder(tmp_path, format):
+    folder = repeats(tmp_path / "repeats", [1000, 1010, 990])
+    archive = shutil.make_archive(tmp_path / "packed", format, tmp_path, "repeats")
+    assert runs_of(archive).startswith("Before: 3 runs")
+    assert lanescope("diff", archive, folder).stdout == lanescope("diff", folder, folder).stdout
+
+
+@pytest.mark.parametrize(("folders", "runs"), [(["n1", "n2"], "1 run"), (["a/n1", "b/n1"], "2 runs")])
+def test_the_host_folders_of_one_rocprofv3_job_are_no_repeats(tmp_path, folders, runs):
+    for pid, folder in enumerate(folders, 100):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / f"{pid}_kernel_trace.csv").write_text(
+            f"Kind,Agent_Id,Kernel_Name,Start_Timestamp,End_Timestamp\nKERNEL_DISPATCH,1,axpy,{pid}000,{pid}500\n"
+        )
+    assert runs_of(tmp_path).startswith(f"Before: {runs}")

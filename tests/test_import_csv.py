@@ -35,6 +35,7 @@ def write(path, rows=ROWS, number=str, **dialect):
         dict(number=lambda value: f"{value:,}".replace(",", "."), delimiter=";"),
         dict(lineterminator="\r"),
         dict(rows=[*ROWS, ["Total", "", "", "", "", 39114977706293, 39114977716293, 128, 134400]]),
+        dict(rows=[*ROWS, ["", 2, 6, "Total", 1009, 39114977706293, 39114977716293, 128, 134400]]),
         dict(rows=[ROWS[0], HEADER.split(","), ROWS[1]]),
     ],
     ids=[
@@ -45,6 +46,7 @@ def write(path, rows=ROWS, number=str, **dialect):
         "thousands with dots",
         "CR",
         "total",
+        "total among the names",
         "two headers",
     ],
 )
@@ -54,8 +56,28 @@ def test_the_ops_stay_the_same(tmp_path, change):
 
 
 @pytest.mark.parametrize(
-    "row", [["Summe", "", "", "", "", 10, 20, 1, 1], [*ROWS[1][:4], "#REF!", *ROWS[1][5:]]]
+    "row",
+    [
+        ["Summe", "", "", "", "", 10, 20, 1, 1],
+        ["Summe", 2, 6, "", 9, 10, 20, 1, 1],
+        ["", 2, 6, "", 9, 10, 20, 1, 1],
+        [first + second for first, second in zip(*ROWS)],
+        [*ROWS[1][:4], "#REF!", *ROWS[1][5:]],
+    ],
 )
 def test_a_row_that_is_no_kernel_is_a_loss(tmp_path, row):
     run = write(tmp_path, [ROWS[0], row])
     assert (len(run.rows(OPS)), loss_counts(run)) == (1, [("damaged", 1)])
+
+
+def test_a_kernel_may_be_called_sum(tmp_path):
+    path = tmp_path / "out_kernel_trace.csv"
+    path.write_text(
+        "Kernel_Name,Kind,Agent_Id,Start_Timestamp,End_Timestamp\n"
+        "sum,KERNEL_DISPATCH,1,100,150\nmean,KERNEL_DISPATCH,1,200,250\nTotal,,2,300,400\n"
+    )
+    run = Run(path)
+    assert (run.column("SELECT name FROM device_ops ORDER BY start_ns"), run.losses()) == (
+        ["sum", "mean"],
+        [],
+    )

@@ -179,6 +179,16 @@ def test_a_pipe_is_refused():
     assert "is a pipe" in done.stderr
 
 
+def test_the_files_that_macos_adds_to_a_run_or_an_export_are_no_damage(tmp_path):
+    run = shutil.copytree(KEPT_RUN, tmp_path / "run")
+    ranked = write(tmp_path / "t.json", [span("a", 1, 1)], distributedInfo={"rank": 0})
+    lanescope("export", ranked.path, "--format", "parquet", "-o", tmp_path / "tables")
+    for path in list(tmp_path.glob("*/**/*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+    assert Run(run).losses() == Run(KEPT_RUN).losses()
+    assert (Run(tmp_path / "tables").column(NAMES), Run(tmp_path / "tables").losses()) == (["a"], [])
+
+
 def test_the_parent_of_a_run_names_the_run(tmp_path):
     shutil.copytree(KEPT_RUN, tmp_path / "parent/first")
     assert f"holds a run\n  fix: give {tmp_path}/parent/first\n" in refusal(tmp_path / "parent")
@@ -210,6 +220,14 @@ def test_the_hosts_of_a_rocprofv3_job_are_read_together_and_other_subfolders_are
         file(rows, f"tries/{host}/out_kernel_trace.csv")
     assert Run(tmp_path / "job").column("SELECT process FROM device_ops ORDER BY 1") == [0, 1]
     assert f"give one of {tmp_path}/tries/node1, {tmp_path}/tries/node2" in refusal(tmp_path / "tries")
+
+
+@pytest.mark.parametrize(("twin", "code"), [("a", "duplicate"), ("b", "not_read")])
+def test_a_compressed_twin_is_a_duplicate_only_if_it_has_the_same_content(tmp_path, twin, code):
+    (tmp_path / "t.json").write_bytes(text("a"))
+    (tmp_path / "t.json.gz").write_bytes(gzip.compress(text(twin)))
+    run = Run(tmp_path)
+    assert (run.column(NAMES), loss_counts(run)) == (["a"], [(code, 1)])
 
 
 def test_a_copy_of_a_file_counts_once(file, tmp_path):

@@ -31,6 +31,8 @@ def steps(launch, served, count=10, start=1000):
         ("cuLaunchKernelEx", {7, 8, 9}),
         ("hipExtModuleLaunchKernel", set(range(9))),
         ("urEnqueueKernelLaunch", set()),
+        ("musaLaunchKernel", {0, 9}),
+        ("hipLaunchByPtr", {0, 9}),
     ],
 )
 def test_launches_without_an_op_are_a_loss(trace, launch, served):
@@ -112,6 +114,13 @@ def test_an_op_with_a_false_time_is_a_loss_and_stretches_nothing(trace, start, d
     run = trace([*steps("cudaLaunchKernel", {0, 2}, 3, EPOCH_US), kernel(start, duration, 2)])
     assert device_totals(run) == [(2, 2_900_000, 1_100_000)]
     assert run.rows("SELECT start_ns, end_ns - start_ns FROM processes") == [(EPOCH_US * 1000, 2_970_000)]
+    assert loss_counts(run) == [("device_ops_missing", 1)]
+
+
+@pytest.mark.parametrize("duration", [900, 5_001_930])
+def test_an_op_at_zero_is_a_loss_where_the_clock_started_seconds_before_the_first_launch(trace, duration):
+    run = trace([*steps("cudaLaunchKernel", {0, 2}, 3, 5_000_000), kernel(0, duration, 2)])
+    assert device_totals(run) == [(2, 2_900_000, 1_100_000)]
     assert loss_counts(run) == [("device_ops_missing", 1)]
 
 

@@ -31,6 +31,9 @@ use self::database::Database;
 use self::files::{Format, Input, folder, subfolders};
 use self::store::Store;
 
+pub use self::files::folder::entries;
+pub use self::files::subfolders::is_host_folder;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why nothing can be read. Damage is not among these: it becomes a loss, and reading goes on.

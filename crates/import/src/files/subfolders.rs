@@ -70,6 +70,13 @@ pub fn only_run(root: &Path) -> Option<PathBuf> {
     search.runs.pop().filter(|_| search.runs.is_empty() && search.holders.is_empty())
 }
 
+/// Whether the folder holds files as rocprofv3 writes them for one host of a job.
+pub fn is_host_folder(folder: &Path) -> bool {
+    let mut search = Search::default();
+    search.visit(folder, 1);
+    !is_dated(folder) && matches!(&search.holders[..], [only] if only.is_host_of_job && only.path == folder)
+}
+
 /// The files of the one recording below `root`, or of the newest if they are in dated folders.
 pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
     let search = Search::below(root);

@@ -94,12 +94,38 @@ impl Row<'_> {
     /// Whether a spreadsheet's user added the row to sum up the others, or it is the header of an appended file.
     fn is_no_record(&self) -> bool {
         const LABELS: [&str; 7] = ["total", "totals", "sum", "subtotal", "grand total", "average", "mean"];
-        let Some(first) = self.fields.iter().map(<[u8]>::trim_ascii).find(|cell| !cell.is_empty()) else {
-            return true;
+        let is_label = |cell: &[u8]| {
+            let cell = cell.strip_suffix(b":").unwrap_or(cell);
+            LABELS.into_iter().any(|label| cell.eq_ignore_ascii_case(label.as_bytes()))
         };
-        let first = first.strip_suffix(b":").unwrap_or(first);
-        let header = self.columns.first().map(String::as_str);
-        LABELS.into_iter().chain(header).any(|label| first.eq_ignore_ascii_case(label.as_bytes()))
+        let mut cells = self.fields.iter().map(<[u8]>::trim_ascii).filter(|cell| !cell.is_empty()).peekable();
+        let Some(&first) = cells.peek() else { return true };
+        if self.columns.first().is_some_and(|header| first.eq_ignore_ascii_case(header.as_bytes())) {
+            return true;
+        }
+        match self.has_kind() {
+            Some(false) => cells.any(is_label),
+            // A kernel or a marker may itself be called `sum`, and its column may have been moved to the front.
+            Some(true) if self.name().is_some_and(|name| name.trim_ascii() == first) => false,
+            _ => is_label(first),
+        }
+    }
+
+    /// Whether the row has a kind such as `KERNEL_DISPATCH`, as every record does. `None` if the file lacks the column.
+    fn has_kind(&self) -> Option<bool> {
+        const FIRST_WORDS: [&str; 7] = ["kernel", "memory", "marker", "hip", "hsa", "roc", "rccl"];
+        let kind = self.cell("kind").or_else(|| self.cell("domain"))?.trim_ascii();
+        let starts_with = |word: &str| {
+            kind.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word.as_bytes()))
+        };
+        // pandas sums a column of text by joining its cells.
+        let is_joined =
+            kind.get(..6).is_some_and(|start| kind.windows(start.len()).skip(1).any(|part| part == start));
+        Some(!is_joined && (kind.contains(&b'_') || FIRST_WORDS.into_iter().any(starts_with)))
+    }
+
+    fn name(&self) -> Option<&[u8]> {
+        self.cell("kernel_name").or_else(|| self.cell("function"))
     }
 
     fn time(&self, column: &str) -> Option<i64> {
@@ -180,6 +206,10 @@ fn agent_label(cell: &str) -> String {
 }
 
 fn record(row: &Row, job: &mut Job, store: &mut Store) -> Option<(Stamp, Record)> {
+    // A row of sums has numbers wherever a record does, and may have any label or none.
+    if row.has_kind() == Some(false) || row.has_kind().is_none() && row.name().is_some_and(<[u8]>::is_empty) {
+        return None;
+    }
     let (start_ns, end_ns) = (row.time("start_timestamp")?, row.time("end_timestamp")?);
     let stamp = Stamp::new(start_ns, end_ns, row.number("correlation_id"))?;
     let stream = row.number("stream_id").or_else(|| row.number("queue_id")).unwrap_or(0);

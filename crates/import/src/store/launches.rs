@@ -38,8 +38,8 @@ impl Call {
     }
 
     pub fn of(site: &Site) -> Self {
-        /// How the launches of Level Zero, OpenCL, SYCL's runtimes and MTIA begin.
-        const LAUNCHES: [&str; 7] = [
+        /// How the launches of Level Zero, OpenCL, SYCL's runtimes and MTIA begin, and the older ones of CUDA and HIP.
+        const LAUNCHES: [&str; 10] = [
             "zeCommandListAppendLaunch",
             "clEnqueueNDRangeKernel",
             "clEnqueueTask",
@@ -47,18 +47,22 @@ impl Call {
             "urEnqueueCooperativeKernelLaunch",
             "piEnqueueKernelLaunch",
             "runFunction",
+            "cudaLaunch_",
+            "cuLaunchGrid",
+            "hipLaunchByPtr",
         ];
         let name = &*site.name;
         let starts = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
         let has = |part| name.contains(part);
         match () {
             _ if starts(&LAUNCHES) => Self::LaunchKernel,
-            _ if !starts(&["cu", "hip", "ze", "cl", "ur"]) => Self::Other,
+            // Many other vendors' runtimes copy CUDA's names under a prefix of their own.
             _ if has("LaunchKernel") || has("LaunchCooperativeKernel") => Self::LaunchKernel,
             _ if has("GraphLaunch") => Self::LaunchGraph,
-            _ if has("LaunchMultiKernel") || name == "cudaLaunch" => Self::LaunchKernel,
+            _ if has("LaunchMultiKernel") || matches!(name, "cudaLaunch" | "cuLaunch") => Self::LaunchKernel,
             _ if has("StreamBeginCapture") => Self::BeginCapture,
             _ if has("StreamEndCapture") => Self::EndCapture,
+            _ if !starts(&["cu", "hip", "ze", "cl", "ur"]) => Self::Other,
             _ if !has("Event") && Role::of(SpanKind::Api, site) == Role::Sync => Self::Drain,
             _ => Self::Other,
         }

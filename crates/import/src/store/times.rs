@@ -77,6 +77,7 @@ pub struct Times {
     /// The least [`zero_tolerance_ns`] of the events that start at zero.
     zero_tolerance_ns: Option<i64>,
     has_launches: bool,
+    has_host_event_at_zero: bool,
     /// What is known of the lane in other ways, and is never in doubt.
     pub life: Extent,
 }
@@ -105,6 +106,7 @@ impl Times {
             _ if event.start_ns == 0 => {
                 let tolerance_ns = zero_tolerance_ns(event);
                 self.zero_tolerance_ns = Some(self.zero_tolerance_ns.unwrap_or(i64::MAX).min(tolerance_ns));
+                self.has_host_event_at_zero |= !matches!(event.what, What::Op(_));
                 &mut self.from_zero
             }
             What::Op(_) => &mut self.ops,
@@ -124,6 +126,7 @@ impl Times {
             from_zero: self.from_zero.with(other.from_zero),
             zero_tolerance_ns: self.zero_tolerance_ns.into_iter().chain(other.zero_tolerance_ns).min(),
             has_launches: self.has_launches || other.has_launches,
+            has_host_event_at_zero: self.has_host_event_at_zero || other.has_host_event_at_zero,
             life: self.life.with(other.life),
         }
     }
@@ -138,6 +141,12 @@ impl Times {
 
     fn timed(&self) -> Extent {
         self.host.with(self.ops)
+    }
+
+    /// Whether there are ops at zero that no call can have launched, since all else starts seconds later.
+    fn has_unlaunched_ops_at_zero(&self) -> bool {
+        let has_only_ops_at_zero = !self.from_zero.is_empty() && !self.has_host_event_at_zero;
+        has_only_ops_at_zero && self.has_launches && self.timed().start_ns > SECOND_NS
     }
 
     /// Where the process's ops can lie, if its host shows that.
@@ -228,6 +237,7 @@ pub fn drop_untimed(
         let timed = if times.timed().is_empty() { earliest } else { times.timed() };
         let is_suspect = times.extent().len_ns() >> ERA_BITS > 0
             || times.zero_tolerance_ns.is_some_and(|tolerance_ns| timed.start_ns > tolerance_ns)
+            || times.has_unlaunched_ops_at_zero()
             || times.room_for_ops().is_some_and(|room| !room.covers(times.ops));
         if is_suspect && !timed.is_empty() && !is_trusted(owner) {
             suspects.extend(owner.lanes.iter().map(|lane| (*lane, position)));
@@ -267,7 +277,8 @@ pub fn drop_untimed(
             if is_unfinished(&row.event) {
                 row.event.end_ns = row.event.end_ns.min(window.timed.end_ns).max(row.event.start_ns);
             }
-            if !window.believes(&row.event) {
+            let is_unlaunched = row.event.start_ns == 0 && times[*position].has_unlaunched_ops_at_zero();
+            if is_unlaunched || !window.believes(&row.event) {
                 untimed[*position].count(&row.event);
                 return Ok(());
             }

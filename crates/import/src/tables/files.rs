@@ -133,9 +133,7 @@ fn files_at(path: PathBuf, levels: u32) -> Vec<PathBuf> {
         return vec![path];
     }
     let Some(levels) = levels.checked_sub(1) else { return Vec::new() };
-    let mut entries: Vec<_> =
-        path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    entries.sort();
+    let entries = crate::entries(&path).unwrap_or_default();
     entries.into_iter().flat_map(|entry| files_at(entry, levels)).collect()
 }
 

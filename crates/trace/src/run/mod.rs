@@ -109,7 +109,10 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
     let entries =
         std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = entries.map_err(Error::reading(folder))?;
-    paths.retain(|path| path.is_file());
+    // macOS keeps a file's attributes in a file named `._NAME`, in archives and on disks of other systems.
+    let is_attributes =
+        |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"));
+    paths.retain(|path| path.is_file() && !is_attributes(path));
     paths.sort();
     let with_extension =
         |extension| paths.iter().filter(move |path| path.extension().is_some_and(|it| it == extension));
