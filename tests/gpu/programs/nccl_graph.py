@@ -1,4 +1,4 @@
-"""Two ranks that share a GPU. Rank 0 is late to one eager collective, and rank 1 to ten replays of a graph."""
+"""Two ranks on one GPU. Rank 0 is late to one eager collective, and rank 1 to ten replays of a graph."""
 
 import os
 import time
