@@ -97,7 +97,7 @@ const DISMISSALS: [u8; 4] = [129, 130, 141, 143];
 pub struct BadEndings {
     /// Each program's name, with a status that it ended with.
     all: BTreeSet<(String, u8)>,
-    /// Those that ran for a quarter of the run or more, and so may have been doing its work.
+    /// The failed processes that ran for a quarter of the run or more, and so may have been doing its work.
     lasting: Vec<Failure>,
 }
 

@@ -24,7 +24,7 @@ pub enum Purpose {
 pub struct Notes(Vec<Record>);
 
 impl Notes {
-    /// Those that are known without a scan.
+    /// Begins with the notes that are known without a scan: the process's own row, and its known losses.
     pub(crate) fn new(trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Self {
         let own = CarriedProcess::new(process, trace, window).map(Row::Processes);
         let mut notes = Self(own.into_iter().map(Record::from).collect());

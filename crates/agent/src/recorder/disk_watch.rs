@@ -10,7 +10,7 @@ const MIN_PERIOD: Duration = Duration::from_millis(200);
 const MAX_PERIOD: Duration = Duration::from_secs(10);
 /// The disk is looked at again before anyone who writes this fast could have reached the reserve.
 const FASTEST_BYTES_PER_MS: u64 = 10 << 20;
-/// The same for this many processes that write as fast as this one.
+/// The disk is also looked at again before this many processes, each as fast as this one, could have reached it.
 const MOST_WRITERS: u64 = 1024;
 /// A quota that refuses a smaller lane than this was used up by others, and says nothing of what the lane may take.
 const MIN_QUOTA_BYTES: u64 = 1 << 20;

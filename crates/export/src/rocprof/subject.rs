@@ -208,7 +208,7 @@ impl<'a> Subject<'a> {
         self.notes.iter().filter(is_wanted).try_for_each(|record| visit(&self.json_of(record.clone(), index)))
     }
 
-    /// The same, and then of each row that is carried.
+    /// Gives the JSON of each note, and then of each row that the format carries as a record.
     pub(super) fn each_carried(
         &self,
         index: AgentIndex,

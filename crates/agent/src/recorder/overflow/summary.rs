@@ -161,7 +161,8 @@ impl Summariser {
         Ok(false)
     }
 
-    /// The same, for the earlier summary until that has been read, and then for the oldest file.
+    /// Replays about `budget` bytes of the earlier summary, or of the oldest file once the summary has been read.
+    /// Returns whether it reached the end of that file.
     fn read_present_file(&mut self, budget: &mut u64) -> io::Result<bool> {
         let file = self.earlier_summary.as_ref().unwrap_or(&self.oldest).open()?;
         while *budget > 0 {
