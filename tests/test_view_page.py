@@ -133,7 +133,7 @@ def test_the_wheel_a_drag_and_the_keys_move_the_timeline(page, view, tmp_path):
         before = in_url(page, "window")
         for act in keys:
             page.keyboard.press(act) if isinstance(act, str) else act()
-        page.wait_for_function("(old) => !location.hash.includes(old)", arg=f"window={before[0]}_{before[1]}")
+        expect(page).not_to_have_url(re.compile(f"window={before[0]}_{before[1]}"))
         return [(new > old) - (new < old) for new, old in zip(in_url(page, "window"), before)]
 
     assert [change(key) for key in "wsda"] == [[1, -1], [-1, 1], [1, 1], [-1, -1]]
@@ -199,7 +199,7 @@ def test_two_traces_lie_side_by_side(page, view, tmp_path):
     expect(page.locator("tr", has_text="relu")).to_contain_text("removed")
     page.locator("canvas").first.hover()
     page.mouse.wheel(0, -300)
-    page.wait_for_function("location.hash.includes('after=')")
+    expect(page).to_have_url(re.compile("#.*after="))
     start, end = in_url(page, "before")
     assert in_url(page, "after") == pytest.approx([start, end], abs=2) and end - start < 600_000
     press(page, "gemm")
