@@ -18,17 +18,34 @@ fn build_stand_ins() {
         println!("cargo::rerun-if-changed={input}");
     }
     for (name, source, flag) in [
-        ("librocprofiler-sdk-roctx.so.1", "compat/roctx/roctx.c", None),
-        ("libroctx64.so.4", "compat/roctx/roctx.c", Some("-Wl,--version-script=compat/roctx/versions.map")),
-        ("librocprof-sys-user.so.1", "compat/rocprof-sys/user.c", Some("-ldl")),
+        (
+            "librocprofiler-sdk-roctx.so.1",
+            "compat/roctx/roctx.c",
+            None,
+        ),
+        (
+            "libroctx64.so.4",
+            "compat/roctx/roctx.c",
+            Some("-Wl,--version-script=compat/roctx/versions.map"),
+        ),
+        (
+            "librocprof-sys-user.so.1",
+            "compat/rocprof-sys/user.c",
+            Some("-ldl"),
+        ),
     ] {
         let mut compiler = Command::new(cc::Build::new().get_compiler().path());
-        compiler.args(["-O2", "-s", "-shared", "-fPIC", source]).args(flag);
+        compiler
+            .args(["-O2", "-s", "-shared", "-fPIC", source])
+            .args(flag);
         compiler
             .arg(format!("-Wl,-soname,{name}"))
             .arg("-o")
             .arg(PathBuf::from(variable("OUT_DIR")).join(name));
-        assert!(compiler.status().expect("the C compiler runs").success(), "{name} failed to build");
+        assert!(
+            compiler.status().expect("the C compiler runs").success(),
+            "{name} failed to build"
+        );
     }
 }
 
@@ -47,7 +64,8 @@ fn build_agent() {
     }
     let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
     // The agent is the same for every profile, so the scripts let their builds share one.
-    let folder = env::var_os("LANESCOPE_AGENT_BUILD").map_or_else(|| out.join("agent"), PathBuf::from);
+    let folder =
+        env::var_os("LANESCOPE_AGENT_BUILD").map_or_else(|| out.join("agent"), PathBuf::from);
 
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args([
@@ -60,19 +78,47 @@ fn build_agent() {
         "--target",
         &target,
     ]);
-    cargo.arg("--target-dir").arg(&folder).env("CARGO_BUILD_BUILD_DIR", &folder);
+    cargo
+        .arg("--target-dir")
+        .arg(&folder)
+        .env("CARGO_BUILD_BUILD_DIR", &folder);
     // Flags that are meant for the binary, such as a sanitizer's or clippy's, must not reach other programs.
-    for inherited in ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CLIPPY_ARGS"] {
+    for inherited in [
+        "CARGO_ENCODED_RUSTFLAGS",
+        "RUSTFLAGS",
+        "RUSTC_WORKSPACE_WRAPPER",
+        "CLIPPY_ARGS",
+    ] {
         cargo.env_remove(inherited);
     }
     // For zstd, which unpacks debug sections; see the agent's `allocator`.
     let renames = ["malloc", "calloc", "free"].map(|name| format!("-D{name}=__libc_{name}"));
-    cargo.env("CFLAGS", format!("{} {}", env::var("CFLAGS").unwrap_or_default(), renames.join(" ")));
-    assert!(cargo.status().expect("cargo runs").success(), "the agent failed to build");
+    cargo.env(
+        "CFLAGS",
+        format!(
+            "{} {}",
+            env::var("CFLAGS").unwrap_or_default(),
+            renames.join(" ")
+        ),
+    );
+    assert!(
+        cargo.status().expect("cargo runs").success(),
+        "the agent failed to build"
+    );
 
     let built = folder.join(target).join("agent/liblanescope_agent.so");
-    let (bytes, library) = (std::fs::read(built).expect("the agent was built"), out.join("agent.so"));
+    let (bytes, library) = (
+        std::fs::read(built).expect("the agent was built"),
+        out.join("agent.so"),
+    );
     std::fs::write(&library, &bytes).expect("OUT_DIR is writable");
-    println!("cargo::rustc-env=LANESCOPE_AGENT_PATH={}", library.display());
-    println!("cargo::rustc-env=LANESCOPE_AGENT_HASH={:08x}{:x}", crc32fast::hash(&bytes), bytes.len());
+    println!(
+        "cargo::rustc-env=LANESCOPE_AGENT_PATH={}",
+        library.display()
+    );
+    println!(
+        "cargo::rustc-env=LANESCOPE_AGENT_HASH={:08x}{:x}",
+        crc32fast::hash(&bytes),
+        bytes.len()
+    );
 }

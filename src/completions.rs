@@ -18,8 +18,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     // The generator would offer hidden verbs too, and panics on a closed pipe.
     let (all, mut script) = (crate::Verb::command(), Vec::new());
     let verbs = all.get_subcommands().filter(|verb| !verb.is_hide_set());
-    let mut shown =
-        clap::Command::new("lanescope").version(env!("CARGO_PKG_VERSION")).subcommands(verbs.cloned());
+    let mut shown = clap::Command::new("lanescope")
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommands(verbs.cloned());
     clap_complete::generate(arguments.shell, &mut shown, "lanescope", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }

@@ -13,8 +13,14 @@ use crate::{AGENT, doctor, input, report, ui};
 /// The program, and the package that it imports, which need not be installed.
 const FILES: [(&str, &str); 3] = [
     ("demo.py", include_str!("../examples/demo.py")),
-    ("lanescope/__init__.py", include_str!("../python/lanescope/__init__.py")),
-    ("lanescope/_markers.py", include_str!("../python/lanescope/_markers.py")),
+    (
+        "lanescope/__init__.py",
+        include_str!("../python/lanescope/__init__.py"),
+    ),
+    (
+        "lanescope/_markers.py",
+        include_str!("../python/lanescope/_markers.py"),
+    ),
 ];
 
 /// Record a small bundled program and show the result; needs Python, but no GPU
@@ -36,16 +42,26 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let folder = arguments.output.unwrap_or_else(|| home.join("run"));
     let command: [OsString; 2] = [python.into(), home.join(FILES[0].0).into()];
     let recording = Recording::new(AGENT, &command, &folder, Options::default());
-    let status =
-        lanescope_launch::record(&recording, &mut |warning| ui::warn(&warning.message, &warning.fix))?;
-    report::print_one_screen(&input::open(&folder)?, &folder, &mut std::io::stdout().lock())?;
+    let status = lanescope_launch::record(&recording, &mut |warning| {
+        ui::warn(&warning.message, &warning.fix)
+    })?;
+    report::print_one_screen(
+        &input::open(&folder)?,
+        &folder,
+        &mut std::io::stdout().lock(),
+    )?;
     Ok(status)
 }
 
 /// The folder stays, since the run names the files in it.
 fn unpack() -> std::io::Result<PathBuf> {
-    let home = tempfile::Builder::new().prefix("lanescope-demo-").tempdir()?.keep();
+    let home = tempfile::Builder::new()
+        .prefix("lanescope-demo-")
+        .tempdir()?
+        .keep();
     fs::create_dir(home.join("lanescope"))?;
-    FILES.iter().try_for_each(|(name, text)| fs::write(home.join(name), text))?;
+    FILES
+        .iter()
+        .try_for_each(|(name, text)| fs::write(home.join(name), text))?;
     Ok(home)
 }

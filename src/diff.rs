@@ -28,8 +28,11 @@ pub struct Arguments {
 }
 
 fn parse_percent(text: &str) -> Result<f64, String> {
-    let percent =
-        text.trim_end_matches('%').parse().ok().filter(|percent| (0.0..f64::INFINITY).contains(percent));
+    let percent = text
+        .trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|percent| (0.0..f64::INFINITY).contains(percent));
     percent.ok_or_else(|| "give a percentage of 0 or more, as in 3".into())
 }
 
@@ -40,14 +43,18 @@ pub struct Comparison {
 
 impl Comparison {
     pub fn of(before: &Path, after: &Path) -> Result<Self> {
-        let ((mut before_paths, before), (mut after_paths, after)) = (digests(before)?, digests(after)?);
+        let ((mut before_paths, before), (mut after_paths, after)) =
+            (digests(before)?, digests(after)?);
         let difference = compare(&before, &after);
         ensure!(
             difference.per_step || !before.iter().chain(&after).any(|digest| digest.has_window),
             "a run whose oldest events were dropped can be compared only step by step\n  fix: mark each step with a region called `step`, or record without --keep and --max-size"
         );
         let first_repeats = [before_paths.swap_remove(0), after_paths.swap_remove(0)];
-        Ok(Self { difference, first_repeats })
+        Ok(Self {
+            difference,
+            first_repeats,
+        })
     }
 }
 
@@ -65,9 +72,14 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     if let Some(objection) = objection.filter(|_| arguments.fail_over.is_some()) {
         bail!("the gate cannot judge: {objection}\n  fix: mend the program, and record it again");
     }
-    let Some(gate) = &difference.gate else { return Ok(printed.map(|()| 0)?) };
-    let outcome =
-        format!("{}, and the limit is {}%", ui::changes::verdict(&difference.time), gate.limit_percent);
+    let Some(gate) = &difference.gate else {
+        return Ok(printed.map(|()| 0)?);
+    };
+    let outcome = format!(
+        "{}, and the limit is {}%",
+        ui::changes::verdict(&difference.time),
+        gate.limit_percent
+    );
     if difference.time.noise_ns.is_none() {
         ui::warn(
             "with one run a side the noise is unknown, so --fail-over goes by its percentage alone",
@@ -92,12 +104,16 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 fn digests(side: &Path) -> Result<(Vec<PathBuf>, Vec<Digest>)> {
     let repeats = repeats::digest_each(side, |trace, path| {
         let name = path.display();
-        ensure!(!trace.processes().is_empty(), "{name} holds no events\n  fix: record it again");
+        ensure!(
+            !trace.processes().is_empty(),
+            "{name} holds no events\n  fix: record it again"
+        );
         let digest = ui::with_progress(trace, || Digest::of(trace))?;
         input::mention_losses(trace, path);
         if let Some(failure) = digest.failures.first() {
-            let ending =
-                failure.exit.map_or("was killed".into(), |status| format!("ended with status {status}"));
+            let ending = failure.exit.map_or("was killed".into(), |status| {
+                format!("ended with status {status}")
+            });
             ui::warn(&format!("the program in {name} {ending}"), "");
         }
         Ok((path.into(), digest))

@@ -14,7 +14,9 @@ use crate::{input, ui};
 
 /// Write a trace in another tool's format
 #[derive(clap::Args)]
-#[command(after_help = "Example: lanescope export run --format perfetto -o run.pftrace --from 1.5s --to 2s")]
+#[command(
+    after_help = "Example: lanescope export run --format perfetto -o run.pftrace --from 1.5s --to 2s"
+)]
 pub struct Arguments {
     /// The folder of a run, or another tool's trace
     trace: PathBuf,
@@ -67,22 +69,35 @@ enum Format {
 struct ClusterFailure(anyhow::Error);
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    if arguments.from.zip(arguments.to).is_some_and(|(from, to)| from > to) {
-        clap::Error::raw(ErrorKind::ValueValidation, "--from is later than --to\n  fix: swap them\n").exit();
+    if arguments
+        .from
+        .zip(arguments.to)
+        .is_some_and(|(from, to)| from > to)
+    {
+        clap::Error::raw(
+            ErrorKind::ValueValidation,
+            "--from is later than --to\n  fix: swap them\n",
+        )
+        .exit();
     }
     let cluster = arguments.cluster.into_cluster();
     if cluster.is_some() && !matches!(arguments.format, Format::Parquet) {
         let message = "only parquet is written on a cluster\n  fix: leave out --scheduler\n";
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
     }
-    let trace =
-        cluster.as_ref().map_or_else(|| input::open(&arguments.trace), |it| it.open(&arguments.trace))?;
+    let trace = cluster.as_ref().map_or_else(
+        || input::open(&arguments.trace),
+        |it| it.open(&arguments.trace),
+    )?;
     refuse_part_of_the_trace(&arguments.trace, &arguments.output)?;
     let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
     let window = arguments.from.map_or(i64::MIN, at)..=arguments.to.map_or(i64::MAX, at);
     if *window.start() > trace.end_ns() {
         let length = ui::units::duration(trace.end_ns() - trace.start_ns());
-        ui::warn(&format!("the trace is {length} long, so --from leaves no events"), "give an earlier time");
+        ui::warn(
+            &format!("the trace is {length} long, so --from leaves no events"),
+            "give an earlier time",
+        );
     }
     let format = match arguments.format {
         Format::Perfetto => lanescope_export::Format::Perfetto,
@@ -99,13 +114,19 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Format::RocprofPftrace => lanescope_export::Format::Rocprof(Document::Pftrace),
     };
     let export = || match &cluster {
-        None => {
-            ui::with_progress(&trace, || lanescope_export::export(&trace, format, &window, &arguments.output))
-        }
+        None => ui::with_progress(&trace, || {
+            lanescope_export::export(&trace, format, &window, &arguments.output)
+        }),
         Some(cluster) => partitions::export(&trace, &arguments.output, |folder, layout| {
-            let work = Work::Parquet { folder: folder.into(), layout, window: window.clone() };
+            let work = Work::Parquet {
+                folder: folder.into(),
+                layout,
+                window: window.clone(),
+            };
             Ok(cluster
-                .gather(&trace, &work, |reasons: Vec<String>| trace.add_loss_reasons(reasons))
+                .gather(&trace, &work, |reasons: Vec<String>| {
+                    trace.add_loss_reasons(reasons)
+                })
                 .map_err(ClusterFailure)?)
         })
         .map(|()| LeftOut::default()),
@@ -123,7 +144,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
             arguments.output.display()
         ),
-        Ok(left_out) => name_left_out("this format", &left_out, "parquet and perfetto keep every table"),
+        Ok(left_out) => name_left_out(
+            "this format",
+            &left_out,
+            "parquet and perfetto keep every table",
+        ),
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())
@@ -131,18 +156,28 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// Warns of each table that `what` has no place for, if there is any.
 pub fn name_left_out(what: &str, left_out: &LeftOut, fix: &str) {
-    let tables: Vec<_> =
-        left_out.iter().map(|(rows, count)| format!("{} of {rows}", ui::units::count(count))).collect();
+    let tables: Vec<_> = left_out
+        .iter()
+        .map(|(rows, count)| format!("{} of {rows}", ui::units::count(count)))
+        .collect();
     if !tables.is_empty() {
         let total = ui::units::counted(left_out.total(), "row", "rows");
-        ui::warn(&format!("{what} has no place for {total}: {}", tables.join(", ")), fix);
+        ui::warn(
+            &format!("{what} has no place for {total}: {}", tables.join(", ")),
+            fix,
+        );
     }
 }
 
 pub fn refuse_part_of_the_trace(trace: &Path, output: &Path) -> Result<()> {
-    let (Ok(trace), Ok(output)) = (trace.canonicalize(), output.canonicalize()) else { return Ok(()) };
+    let (Ok(trace), Ok(output)) = (trace.canonicalize(), output.canonicalize()) else {
+        return Ok(());
+    };
     if output.parent() == Some(&trace) && lanescope_launch::is_part_of_a_run(&output) {
-        bail!("{} is part of the run\n  fix: choose another path for the output", output.display());
+        bail!(
+            "{} is part of the run\n  fix: choose another path for the output",
+            output.display()
+        );
     }
     ensure!(
         output != trace || trace.is_dir(),

@@ -44,14 +44,31 @@ impl Args for Arguments {
 
 impl FromArgMatches for Arguments {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let Given { filter, include, exclude } = Given::from_arg_matches(matches)?;
+        let Given {
+            filter,
+            include,
+            exclude,
+        } = Given::from_arg_matches(matches)?;
         let mut rules = Vec::new();
         for (flag, patterns) in [("include", include), ("exclude", exclude)] {
-            let rule = |pattern| Rule { includes: flag == "include", pattern, is_mangled: false };
-            rules.extend(matches.indices_of(flag).into_iter().flatten().zip(patterns.into_iter().map(rule)));
+            let rule = |pattern| Rule {
+                includes: flag == "include",
+                pattern,
+                is_mangled: false,
+            };
+            rules.extend(
+                matches
+                    .indices_of(flag)
+                    .into_iter()
+                    .flatten()
+                    .zip(patterns.into_iter().map(rule)),
+            );
         }
         rules.sort_by_key(|(place, _)| *place);
-        Ok(Self { file: filter, patterns: rules.into_iter().map(|(_, rule)| rule).collect() })
+        Ok(Self {
+            file: filter,
+            patterns: rules.into_iter().map(|(_, rule)| rule).collect(),
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -63,7 +80,12 @@ impl Arguments {
     pub fn into_filter(self) -> Result<Filter> {
         Ok(Filter {
             patterns: self.patterns,
-            ..self.file.as_deref().map(read).transpose()?.unwrap_or_default()
+            ..self
+                .file
+                .as_deref()
+                .map(read)
+                .transpose()?
+                .unwrap_or_default()
         })
     }
 }
@@ -96,7 +118,10 @@ fn words(line: &str) -> Result<Vec<CString>, String> {
     while let Some((character, word)) = characters.next().zip(words.last_mut()) {
         match character {
             '#' => break,
-            '\\' => word.extend([character, characters.next().ok_or("the line ends with a backslash")?]),
+            '\\' => word.extend([
+                character,
+                characters.next().ok_or("the line ends with a backslash")?,
+            ]),
             _ if character.is_whitespace() => words.push(String::new()),
             _ => word.push(character),
         }
@@ -105,7 +130,11 @@ fn words(line: &str) -> Result<Vec<CString>, String> {
         text_file::check(&word)?;
         CString::new(word).map_err(|_| "this is not text".into())
     };
-    words.into_iter().filter(|word| !word.is_empty()).map(checked).collect()
+    words
+        .into_iter()
+        .filter(|word| !word.is_empty())
+        .map(checked)
+        .collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,8 +164,12 @@ impl Parser {
             (_, Some(_), _) if bound("_BEGIN").is_some() => {
                 return Err(format!("{text} is inside another block"));
             }
-            (_, Some(_), _) if bound("_END") == self.block => (self.block, self.includes) = (None, None),
-            _ if bound("_END").is_some() => return Err(format!("{text} ends a block that has not begun")),
+            (_, Some(_), _) if bound("_END") == self.block => {
+                (self.block, self.includes) = (None, None)
+            }
+            _ if bound("_END").is_some() => {
+                return Err(format!("{text} ends a block that has not begun"));
+            }
             (_, None, _) => return Err(format!("{text} is outside any block")),
             ("INCLUDE" | "EXCLUDE", ..) => {
                 (self.includes, self.is_mangled) = (Some(text == "INCLUDE"), false)
@@ -147,8 +180,11 @@ impl Parser {
             }
             ("MANGLED" | "DEMANGLED", ..) => self.is_mangled = text == "MANGLED",
             (_, Some(block), Some(includes)) => {
-                let rules =
-                    if block == Block::Files { &mut self.filter.files } else { &mut self.filter.regions };
+                let rules = if block == Block::Files {
+                    &mut self.filter.files
+                } else {
+                    &mut self.filter.regions
+                };
                 rules.push(Rule {
                     includes,
                     is_mangled: self.is_mangled && block == Block::Regions,
@@ -169,11 +205,18 @@ mod tests {
         let text = "SCOREP_REGION_NAMES_BEGIN EXCLUDE a\\ b\\#c # d\r\n\tMANGLED _Z* INCLUDE\n e SCOREP_REGION_NAMES_END\n\
                      SCOREP_FILE_NAMES_BEGIN SCOREP_FILE_NAMES_END SCOREP_REGION_NAMES_BEGIN EXCLUDE f";
         let rules = parse(text).unwrap().regions;
-        let rules: Vec<_> =
-            rules.iter().map(|it| (it.includes, it.pattern.to_str().unwrap(), it.is_mangled)).collect();
+        let rules: Vec<_> = rules
+            .iter()
+            .map(|it| (it.includes, it.pattern.to_str().unwrap(), it.is_mangled))
+            .collect();
         assert_eq!(
             rules,
-            [(false, r"a\ b\#c", false), (false, "_Z*", true), (true, "e", false), (false, "f", false)]
+            [
+                (false, r"a\ b\#c", false),
+                (false, "_Z*", true),
+                (true, "e", false),
+                (false, "f", false)
+            ]
         );
     }
 }

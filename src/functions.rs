@@ -16,21 +16,41 @@ pub struct Arguments {
     #[arg(long, value_name = "REGEX", value_parser = pattern, requires = "functions")]
     functions_in: Vec<String>,
     /// Leave out the native functions with fewer instructions
-    #[arg(long, value_name = "N", default_value_t = 0, requires = "functions", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        requires = "functions",
+        hide_default_value = true
+    )]
     min_instructions: u32,
 }
 
 /// For clap: a text that is a regular expression.
 pub fn pattern(text: &str) -> Result<String, BadPattern> {
-    let functions = Patterns { only: vec![text.into()], ..Patterns::default() };
-    Matcher::new(&Selection { functions, ..Selection::default() }).map(|_| text.into())
+    let functions = Patterns {
+        only: vec![text.into()],
+        ..Patterns::default()
+    };
+    Matcher::new(&Selection {
+        functions,
+        ..Selection::default()
+    })
+    .map(|_| text.into())
 }
 
 impl Arguments {
     pub fn into_selection(self) -> Option<Selection> {
         (!self.functions.is_empty()).then(|| Selection {
-            functions: Patterns { only: self.functions, always: Vec::new(), never: self.skip_functions },
-            modules: Patterns { only: self.functions_in, ..Patterns::default() },
+            functions: Patterns {
+                only: self.functions,
+                always: Vec::new(),
+                never: self.skip_functions,
+            },
+            modules: Patterns {
+                only: self.functions_in,
+                ..Patterns::default()
+            },
             min_instructions: self.min_instructions,
             min_bytes: 0,
         })

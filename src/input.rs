@@ -30,7 +30,9 @@ pub fn on_disk(path: &Path) -> Result<PathBuf> {
 
 fn with_fitted_clocks(trace: Trace, path: &Path) -> Result<Trace> {
     fit_clocks(trace, path, |trace| {
-        Ok(vec![ui::with_progress(trace, || clocks::find_ties(trace, trace.processes().len()))?])
+        Ok(vec![ui::with_progress(trace, || {
+            clocks::find_ties(trace, trace.processes().len())
+        })?])
     })
 }
 
@@ -43,7 +45,9 @@ struct Member {
 impl Member {
     /// Returns `None` unless the path is an archive or leads into one.
     fn at(path: &Path) -> Result<Option<Self>> {
-        let Some((outer, archive)) = path.ancestors().find_map(|outer| Some((outer, Archive::at(outer)?)))
+        let Some((outer, archive)) = path
+            .ancestors()
+            .find_map(|outer| Some((outer, Archive::at(outer)?)))
         else {
             return Ok(None);
         };
@@ -52,13 +56,22 @@ impl Member {
         )?;
         let progress = Progress::default();
         let size_bytes = lanescope_import::size_on_disk(outer);
-        let unpacked = ui::with_progress_of(&progress, size_bytes, || archive.unpack(&cache, &progress))?;
+        let unpacked =
+            ui::with_progress_of(&progress, size_bytes, || archive.unpack(&cache, &progress))?;
         // A run's files are read on each pass over it, so they stay locked in the cache until this process ends.
         let archive = Box::leak(Box::new(unpacked));
         let mut member = archive.content.clone();
         member.extend(path.strip_prefix(outer)?);
-        ensure!(member.exists(), "{} is not in the archive\n  fix: give {}", path.display(), outer.display());
-        Ok(Some(Self { path: member, archive }))
+        ensure!(
+            member.exists(),
+            "{} is not in the archive\n  fix: give {}",
+            path.display(),
+            outer.display()
+        );
+        Ok(Some(Self {
+            path: member,
+            archive,
+        }))
     }
 }
 
@@ -71,7 +84,10 @@ pub fn fit_clocks(
     if !clocks::needs_fits(&trace) {
         return Ok(trace);
     }
-    Ok(Trace::open_run_with(path, clocks::fit(&trace, find_ties(&trace)?))?)
+    Ok(Trace::open_run_with(
+        path,
+        clocks::fit(&trace, find_ties(&trace)?),
+    )?)
 }
 
 /// Whatever dead processes of the run left on this host is saved into it first.
@@ -97,8 +113,11 @@ fn import(path: &Path) -> lanescope_import::Result<Trace> {
 pub fn mention_losses(trace: &Trace, path: &Path) {
     let reasons = trace.loss_reasons_so_far();
     if let Some(first) = reasons.first() {
-        let more =
-            if reasons.len() > 1 { format!(" (and {} more)", reasons.len() - 1) } else { String::new() };
+        let more = if reasons.len() > 1 {
+            format!(" (and {} more)", reasons.len() - 1)
+        } else {
+            String::new()
+        };
         let run = ui::shell_word(path);
         ui::warn(
             &format!("the trace has losses: {first}{more}"),

@@ -18,10 +18,18 @@ use crate::{AGENT, functions, ui};
 
 /// Write a copy of a program or library that records its own functions
 #[derive(clap::Args)]
-#[command(after_help = "Example: lanescope instrument -o app.inst --functions '^solver::' app; ./app.inst")]
+#[command(
+    after_help = "Example: lanescope instrument -o app.inst --functions '^solver::' app; ./app.inst"
+)]
 pub struct Arguments {
     /// The rewritten file. The agent goes into the folder lanescope.libs beside it
-    #[arg(short, long, value_name = "OUT", required_unless_present = "list", requires = "functions")]
+    #[arg(
+        short,
+        long,
+        value_name = "OUT",
+        required_unless_present = "list",
+        requires = "functions"
+    )]
     output: Option<PathBuf>,
     #[command(flatten)]
     functions: functions::Arguments,
@@ -69,40 +77,81 @@ pub fn run(arguments: Arguments) -> Result<()> {
     } else if arguments.list {
         io::stdout().write_all(listing(&instrumentation.functions).as_bytes())?;
     }
-    let Some(output) = arguments.output else { return Ok(()) };
+    let Some(output) = arguments.output else {
+        return Ok(());
+    };
     instrumentation.write(&output)?;
-    let is_lost = |function: &&Function| function.patch.as_ref().is_err_and(|obstacle| obstacle.is_loss());
-    let patched = instrumentation.functions.iter().filter(|function| function.patched).count();
+    let is_lost = |function: &&Function| {
+        function
+            .patch
+            .as_ref()
+            .is_err_and(|obstacle| obstacle.is_loss())
+    };
+    let patched = instrumentation
+        .functions
+        .iter()
+        .filter(|function| function.patched)
+        .count();
     ui::inform(&format!(
         "Wrote {} with {} patched. Each run goes to $LANESCOPE_OUTPUT, or else to ./lanescope-PROGRAM-PID.",
         output.display(),
         ui::units::counted(patched as u64, "function", "functions"),
     ));
-    if let Some(first) = instrumentation.functions.iter().find(is_lost).filter(|_| !arguments.list) {
+    if let Some(first) = instrumentation
+        .functions
+        .iter()
+        .find(is_lost)
+        .filter(|_| !arguments.list)
+    {
         let count = ui::units::counted(
             instrumentation.functions.iter().filter(is_lost).count() as u64,
             "function",
             "functions",
         );
         let reason = first.reason.as_deref().unwrap_or_default();
-        ui::warn(&format!("{count} left out, such as {}: {reason}", first.name), "see them all with --list");
+        ui::warn(
+            &format!("{count} left out, such as {}: {reason}", first.name),
+            "see them all with --list",
+        );
     }
     Ok(())
 }
 
 fn listing(functions: &[Function]) -> String {
     let mut table = Table::new(&["address", "bytes", "instructions", "function", "verdict"]);
-    for Function { name, address, bytes, instructions, reason, .. } in functions {
-        let numbers =
-            [format!("{address:x}"), bytes.to_string(), instructions.to_string()].map(Field::Number);
-        let verdict = reason.as_ref().map_or("patched".into(), |reason| format!("left out: {reason}"));
-        table.push(numbers.into_iter().chain([Field::Text(name.clone()), Field::Text(verdict)]));
+    for Function {
+        name,
+        address,
+        bytes,
+        instructions,
+        reason,
+        ..
+    } in functions
+    {
+        let numbers = [
+            format!("{address:x}"),
+            bytes.to_string(),
+            instructions.to_string(),
+        ]
+        .map(Field::Number);
+        let verdict = reason
+            .as_ref()
+            .map_or("patched".into(), |reason| format!("left out: {reason}"));
+        table.push(
+            numbers
+                .into_iter()
+                .chain([Field::Text(name.clone()), Field::Text(verdict)]),
+        );
     }
     table.take_text(io::stdout().is_terminal().then(ui::width))
 }
 
 fn refused(path: &Path, refusal: &Refusal) -> anyhow::Error {
-    anyhow!("cannot patch {}: {refusal}\n  fix: {}", path.display(), refusal.fix())
+    anyhow!(
+        "cannot patch {}: {refusal}\n  fix: {}",
+        path.display(),
+        refusal.fix()
+    )
 }
 
 impl Instrumentation {
@@ -130,7 +179,11 @@ impl Instrumentation {
                     patch: verdict.patch,
                 }
             });
-            Ok(Self { path: path.into(), functions: functions.collect(), binary })
+            Ok(Self {
+                path: path.into(),
+                functions: functions.collect(),
+                binary,
+            })
         };
         plan().map_err(|refusal| refused(path, &refusal))
     }
@@ -153,31 +206,49 @@ impl Instrumentation {
     /// Also puts the agent beside it.
     pub fn write(&self, output: &Path) -> Result<()> {
         let (input, old) = (self.path.metadata()?, output.metadata().ok());
-        if old.as_ref().is_some_and(|old| (old.dev(), old.ino()) == (input.dev(), input.ino())) {
+        if old
+            .as_ref()
+            .is_some_and(|old| (old.dev(), old.ino()) == (input.dev(), input.ino()))
+        {
             bail!(
                 "{} is the input, which is never changed\n  fix: choose another name with -o",
                 output.display()
             );
         }
         if old.is_some_and(|old| !old.is_file()) {
-            bail!("{} is not a file\n  fix: choose another name with -o", output.display());
+            bail!(
+                "{} is not a file\n  fix: choose another name with -o",
+                output.display()
+            );
         }
-        let plan = Plan(self.functions.iter().filter_map(|function| function.patch.clone().ok()).collect());
-        let rewritten =
-            rewrite::rewrite(&self.binary, &plan).map_err(|refusal| refused(&self.path, &refusal))?;
+        let plan = Plan(
+            self.functions
+                .iter()
+                .filter_map(|function| function.patch.clone().ok())
+                .collect(),
+        );
+        let rewritten = rewrite::rewrite(&self.binary, &plan)
+            .map_err(|refusal| refused(&self.path, &refusal))?;
         let write = || {
             let output = fs::canonicalize(output).or_else(|_| std::path::absolute(output))?;
             let agents = output.with_file_name(AGENT_FOLDER);
-            fs::create_dir(&agents).or_else(|cause| if agents.is_dir() { Ok(()) } else { Err(cause) })?;
+            fs::create_dir(&agents)
+                .or_else(|cause| if agents.is_dir() { Ok(()) } else { Err(cause) })?;
             replace(&agents.join(AGENT_NAME), 0o644, &[(0, AGENT.bytes)])?;
             replace(
                 &output,
                 input.mode() & 0o777,
-                &[(0, &rewritten.head), (rewritten.tail_offset, &rewritten.tail)],
+                &[
+                    (0, &rewritten.head),
+                    (rewritten.tail_offset, &rewritten.tail),
+                ],
             )
         };
         write().map_err(|cause| {
-            anyhow!("cannot write {}: {cause}\n  fix: choose another place with -o", output.display())
+            anyhow!(
+                "cannot write {}: {cause}\n  fix: choose another place with -o",
+                output.display()
+            )
         })
     }
 }
@@ -189,6 +260,8 @@ fn replace(path: &Path, mode: u32, parts: &[(u64, &[u8])]) -> io::Result<()> {
         .prefix(".lanescope-")
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(folder)?;
-    parts.iter().try_for_each(|(offset, bytes)| draft.as_file().write_all_at(bytes, *offset))?;
+    parts
+        .iter()
+        .try_for_each(|(offset, bytes)| draft.as_file().write_all_at(bytes, *offset))?;
     Ok(draft.persist(path).map(drop)?)
 }

@@ -28,7 +28,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if arguments.json {
         ui::print_json(&state)?;
     } else {
-        io::stdout().write_all(ui::last::render(&state, trace.start_ns(), arguments.top).as_bytes())?;
+        io::stdout()
+            .write_all(ui::last::render(&state, trace.start_ns(), arguments.top).as_bytes())?;
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

@@ -30,16 +30,25 @@ pub struct Arguments {
 }
 
 fn parse_keep(text: &str) -> Result<i64, String> {
-    Some(parse_duration(text)?).filter(|nanos| *nanos >= MIN_KEEP_NS).ok_or("give 500ms or more".into())
+    Some(parse_duration(text)?)
+        .filter(|nanos| *nanos >= MIN_KEEP_NS)
+        .ok_or("give 500ms or more".into())
 }
 
 fn parse_size(text: &str) -> Result<u64, String> {
-    Some(parse_bytes(text)?).filter(|bytes| *bytes >= MIN_BYTES).ok_or("give 1MB or more".into())
+    Some(parse_bytes(text)?)
+        .filter(|bytes| *bytes >= MIN_BYTES)
+        .ok_or("give 1MB or more".into())
 }
 
 impl Arguments {
     pub fn apply(&self, options: Options) -> Options {
         let (keep_ns, max_bytes) = (self.keep.unwrap_or(0) as u64, self.max_size.unwrap_or(0));
-        Options { keep_ns, max_bytes, throttle: self.throttle, ..options }
+        Options {
+            keep_ns,
+            max_bytes,
+            throttle: self.throttle,
+            ..options
+        }
     }
 }

@@ -33,8 +33,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use lanescope_launch::Agent;
 
-static AGENT: Agent =
-    Agent { bytes: include_bytes!(env!("LANESCOPE_AGENT_PATH")), hash: env!("LANESCOPE_AGENT_HASH") };
+static AGENT: Agent = Agent {
+    bytes: include_bytes!(env!("LANESCOPE_AGENT_PATH")),
+    hash: env!("LANESCOPE_AGENT_HASH"),
+};
 
 /// One tracer for programs that span Python, native code and GPUs
 #[derive(Parser)]
@@ -101,10 +103,15 @@ fn main() -> ExitCode {
     let outcome = compat::called_as().unwrap_or(run_verb)();
     ExitCode::from(outcome.unwrap_or_else(|error| {
         // Whoever closed the pipe, such as `head`, has what they wanted.
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
             return 0;
         }
         ui::say("error", &format!("{error:#}"));
-        error.downcast_ref::<lanescope_launch::Error>().map_or(1, lanescope_launch::Error::exit_status)
+        error
+            .downcast_ref::<lanescope_launch::Error>()
+            .map_or(1, lanescope_launch::Error::exit_status)
     }))
 }

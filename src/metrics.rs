@@ -37,13 +37,26 @@ impl Arguments {
     pub fn into_request(self) -> Result<Request, clap::Error> {
         let (sampled, per_kernel) = match self.metrics_per_kernel {
             Some(names) if names.is_empty() && self.metrics.is_empty() => {
-                let message = "--metrics-per-kernel needs names: write --metrics-per-kernel=GROUP\n";
-                return Err(clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message));
+                let message =
+                    "--metrics-per-kernel needs names: write --metrics-per-kernel=GROUP\n";
+                return Err(clap::Error::raw(
+                    clap::error::ErrorKind::MissingRequiredArgument,
+                    message,
+                ));
             }
             Some(names) if names.is_empty() => (Vec::new(), self.metrics),
             names => (self.metrics, names.unwrap_or_default()),
         };
-        let kernels = KernelChoice { include: self.metrics_kernels, ..KernelChoice::default() };
-        Ok(Request { sampled, hz: self.metrics_rate, per_kernel, kernels, faults: self.device_faults })
+        let kernels = KernelChoice {
+            include: self.metrics_kernels,
+            ..KernelChoice::default()
+        };
+        Ok(Request {
+            sampled,
+            hz: self.metrics_rate,
+            per_kernel,
+            kernels,
+            faults: self.device_faults,
+        })
     }
 }

@@ -46,12 +46,19 @@ fn help() -> String {
         format!(
             "  {}: {}\n",
             table.name,
-            table.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ")
+            table
+                .columns
+                .iter()
+                .map(|column| column.name)
+                .collect::<Vec<_>>()
+                .join(", ")
         )
     });
-    let example =
-        "lanescope query run 'SELECT name, sum(self_ns) FROM spans GROUP BY 1 ORDER BY 2 DESC LIMIT 5'";
-    format!("Tables:\n{}\nExample: {example}", tables.collect::<String>())
+    let example = "lanescope query run 'SELECT name, sum(self_ns) FROM spans GROUP BY 1 ORDER BY 2 DESC LIMIT 5'";
+    format!(
+        "Tables:\n{}\nExample: {example}",
+        tables.collect::<String>()
+    )
 }
 
 /// SQLite ends a `--` comment only at a line feed, so in a file with CR line ends, a comment would swallow the
@@ -62,7 +69,10 @@ fn with_line_feeds(sql: &str) -> String {
         Some(_) => token[0].replace('\r', "\n"),
         None => token[0].to_owned(),
     };
-    tokens.expect("the pattern is valid").replace_all(sql, end_comment).into_owned()
+    tokens
+        .expect("the pattern is valid")
+        .replace_all(sql, end_comment)
+        .into_owned()
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
@@ -74,13 +84,32 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let trace = input::open(&arguments.trace)?;
     let out = BufWriter::new(io::stdout());
     match arguments.format {
-        Format::Table => print(&trace, &arguments.sql, AsTable { out, table: Table::default() }),
+        Format::Table => print(
+            &trace,
+            &arguments.sql,
+            AsTable {
+                out,
+                table: Table::default(),
+            },
+        ),
         Format::Csv => print(&trace, &arguments.sql, AsCsv(csv::Rows::new(out))),
-        Format::Json => print(&trace, &arguments.sql, AsJson { out, keys: Vec::new(), is_first: true }),
+        Format::Json => print(
+            &trace,
+            &arguments.sql,
+            AsJson {
+                out,
+                keys: Vec::new(),
+                is_first: true,
+            },
+        ),
         Format::Parquet => print(
             &trace,
             &arguments.sql,
-            AsParquet { out, sql: &arguments.sql, result: QueryResult::default() },
+            AsParquet {
+                out,
+                sql: &arguments.sql,
+                result: QueryResult::default(),
+            },
         ),
     }?;
     input::mention_losses(&trace, &arguments.trace);
@@ -181,7 +210,15 @@ impl sql::Sink for AsJson {
 
     fn row(&mut self, cells: &[Cell]) -> Result<()> {
         ui::end_progress();
-        write!(self.out, "{}\n{{", if std::mem::take(&mut self.is_first) { '[' } else { ',' })?;
+        write!(
+            self.out,
+            "{}\n{{",
+            if std::mem::take(&mut self.is_first) {
+                '['
+            } else {
+                ','
+            }
+        )?;
         for (index, (key, cell)) in self.keys.iter().zip(cells).enumerate() {
             let value = match cell {
                 Cell::Null => Value::Null,
@@ -189,7 +226,11 @@ impl sql::Sink for AsJson {
                 Cell::Real(value) => Value::from(*value),
                 Cell::Text(text) => Value::from(&**text),
             };
-            write!(self.out, "{}{key}:{value}", if index > 0 { "," } else { "" })?;
+            write!(
+                self.out,
+                "{}{key}:{value}",
+                if index > 0 { "," } else { "" }
+            )?;
         }
         Ok(write!(self.out, "}}")?)
     }

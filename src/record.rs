@@ -106,21 +106,34 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             Api::Off => ApiLevel::Off,
         },
         arguments: arguments.args,
-        gpu: if arguments.gpu == Gpu::On { Runtimes::All } else { Runtimes::None },
+        gpu: if arguments.gpu == Gpu::On {
+            Runtimes::All
+        } else {
+            Runtimes::None
+        },
         mpi: arguments.mpi,
         io: arguments.io,
         paused: arguments.paused,
         wall_clock: arguments.clock == Clock::Wall,
         ..arguments.long_job.apply(arguments.sampling.options())
     };
-    let metrics = arguments.metrics.into_request().unwrap_or_else(|error| error.exit());
+    let metrics = arguments
+        .metrics
+        .into_request()
+        .unwrap_or_else(|error| error.exit());
     let options = level_zero_switches::choose(&metrics, options);
     let filter = arguments.filter.into_filter()?;
     let crew = Crew::meet(
-        arguments.output.as_deref().unwrap_or(Path::new("lanescope")),
+        arguments
+            .output
+            .as_deref()
+            .unwrap_or(Path::new("lanescope")),
         arguments.long_job.job.as_deref(),
     )?;
-    let folder = crew.as_ref().and_then(|crew| crew.prepared_run.clone()).or(arguments.output);
+    let folder = crew
+        .as_ref()
+        .and_then(|crew| crew.prepared_run.clone())
+        .or(arguments.output);
     let folder = folder.unwrap_or_else(|| fresh_folder(&arguments.command[0]));
     let recording = Recording {
         hand_over_streams: true,
@@ -145,11 +158,16 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 
     // The status is the program's, whatever becomes of the summary.
     let shown = if arguments.quiet {
-        input::glance(&folder)
-            .map(|trace| trace.known_losses().iter().for_each(|loss| warnings.say_loss(loss)))
+        input::glance(&folder).map(|trace| {
+            trace
+                .known_losses()
+                .iter()
+                .for_each(|loss| warnings.say_loss(loss))
+        })
     } else {
-        input::open(&folder)
-            .and_then(|trace| report::print_one_screen(&trace, &folder, &mut std::io::stderr().lock()))
+        input::open(&folder).and_then(|trace| {
+            report::print_one_screen(&trace, &folder, &mut std::io::stderr().lock())
+        })
     };
     if let Err(error) = shown {
         ui::say("warning", &format!("{error:#}"));
@@ -170,16 +188,29 @@ impl Warnings {
 
     pub fn say_loss(&mut self, loss: &Loss) {
         if loss.severity() > Severity::Info && self.0.insert(loss.reason.clone()) {
-            ui::warn(&ui::trust::loss_line(loss), loss.fix.as_deref().unwrap_or_default());
+            ui::warn(
+                &ui::trust::loss_line(loss),
+                loss.fix.as_deref().unwrap_or_default(),
+            );
         }
     }
 }
 
 /// A name in the working folder that is not taken.
 fn fresh_folder(program: &OsStr) -> PathBuf {
-    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
-    let name = name.replace(|character: char| !character.is_ascii_alphanumeric() && character != '.', "_");
+    let name = Path::new(program)
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    let name = name.replace(
+        |character: char| !character.is_ascii_alphanumeric() && character != '.',
+        "_",
+    );
     let [year, month, day, hour, minute, second] = ui::units::local_time();
     let base = format!("lanescope-{name}-{year}{month:02}{day:02}-{hour:02}{minute:02}{second:02}");
-    if Path::new(&base).exists() { format!("{base}-{}", std::process::id()).into() } else { base.into() }
+    if Path::new(&base).exists() {
+        format!("{base}-{}", std::process::id()).into()
+    } else {
+        base.into()
+    }
 }

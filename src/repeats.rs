@@ -22,14 +22,29 @@ struct Part {
 }
 
 /// What `digest` makes of each repeat. There is at least one.
-pub fn digest_each<T>(path: &Path, mut digest: impl FnMut(&Trace, &Path) -> Result<T>) -> Result<Vec<T>> {
+pub fn digest_each<T>(
+    path: &Path,
+    mut digest: impl FnMut(&Trace, &Path) -> Result<T>,
+) -> Result<Vec<T>> {
     let folder = input::on_disk(path)?;
-    let is_run = !matches!(Trace::open_run(&folder), Err(lanescope_trace::Error::NotARun(_)));
+    let is_run = !matches!(
+        Trace::open_run(&folder),
+        Err(lanescope_trace::Error::NotARun(_))
+    );
     let (mut parts, mut left_out) = (Vec::new(), Vec::new());
-    for on_disk in if is_run || !folder.is_dir() { Vec::new() } else { lanescope_import::entries(&folder)? } {
+    for on_disk in if is_run || !folder.is_dir() {
+        Vec::new()
+    } else {
+        lanescope_import::entries(&folder)?
+    } {
         let entry = path.join(on_disk.strip_prefix(&folder)?);
         match input::open(&entry) {
-            Err(error) if matches!(error.downcast_ref(), Some(lanescope_import::Error::Unknown(_))) => {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(lanescope_import::Error::Unknown(_))
+                ) =>
+            {
                 left_out.push(entry)
             }
             opened => parts.push(Part::of(&opened?, entry, on_disk)),
@@ -39,10 +54,16 @@ pub fn digest_each<T>(path: &Path, mut digest: impl FnMut(&Trace, &Path) -> Resu
         return Ok(vec![digest(&input::open(path)?, path)?]);
     }
     for entry in left_out {
-        ui::warn(&format!("{} is no trace, and was left out", entry.display()), "");
+        ui::warn(
+            &format!("{} is no trace, and was left out", entry.display()),
+            "",
+        );
     }
     // Opened a second time, so that only one is in memory at once.
-    parts.iter().map(|part| digest(&input::open(&part.path)?, &part.path)).collect()
+    parts
+        .iter()
+        .map(|part| digest(&input::open(&part.path)?, &part.path))
+        .collect()
 }
 
 impl Part {
@@ -50,8 +71,16 @@ impl Part {
         Self {
             path,
             on_disk,
-            host: trace.processes().first().map(|process| process.host.clone()).unwrap_or_default(),
-            ranks: trace.processes().iter().filter_map(|process| process.rank).collect(),
+            host: trace
+                .processes()
+                .first()
+                .map(|process| process.host.clone())
+                .unwrap_or_default(),
+            ranks: trace
+                .processes()
+                .iter()
+                .filter_map(|process| process.rank)
+                .collect(),
             pid: trace.processes().first().map(|process| process.pid),
             time_ns: trace.start_ns()..trace.end_ns(),
         }
@@ -60,14 +89,18 @@ impl Part {
     /// Whether this can be the folder that rocprofv3 makes for each host, and names after it.
     fn may_be_host_folder(&self) -> bool {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
-        let is_named_for_host = self.host.is_empty() || name.split('.').next() == self.host.split('.').next();
+        let is_named_for_host =
+            self.host.is_empty() || name.split('.').next() == self.host.split('.').next();
         is_named_for_host && lanescope_import::is_host_folder(&self.on_disk)
     }
 
     /// Some tools count from the start of each trace, so that all their traces only seem to.
     fn ran_beside(&self, other: &Self) -> bool {
         let Range { start, end } = self.time_ns;
-        self.pid != other.pid && start < other.time_ns.end && other.time_ns.start < end && start > end - start
+        self.pid != other.pid
+            && start < other.time_ns.end
+            && other.time_ns.start < end
+            && start > end - start
     }
 }
 
@@ -81,7 +114,10 @@ fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
         // CSV files name no host, and the clocks of two hosts cannot show whether they ran at once.
         if parts.iter().any(|part| part.host.is_empty()) {
             ui::warn(
-                &format!("the subfolders of {} were taken for the hosts of one run", folder.display()),
+                &format!(
+                    "the subfolders of {} were taken for the hosts of one run",
+                    folder.display()
+                ),
                 "if they are repeats, keep the folder that rocprofv3 made for the host within each",
             );
         }
@@ -101,7 +137,8 @@ fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
         );
     }
     let is_split = neighbours().any(|(a, b)| lanescope_import::are_one_output(&a.path, &b.path));
-    let ran_at_once = ranks.is_empty() && parts.len() > 1 && neighbours().all(|(a, b)| a.ran_beside(b));
+    let ran_at_once =
+        ranks.is_empty() && parts.len() > 1 && neighbours().all(|(a, b)| a.ran_beside(b));
     if are_files && ran_at_once {
         ui::warn(
             &format!(

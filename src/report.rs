@@ -44,13 +44,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
         (trace.clone(), totals.into_summary(&trace)?)
     } else {
         let trace = input::open(&arguments.trace)?;
-        (trace.clone(), ui::with_progress(&trace, || summarize(&trace))?)
+        (
+            trace.clone(),
+            ui::with_progress(&trace, || summarize(&trace))?,
+        )
     };
     let run = ui::shell_word(&arguments.trace);
     if arguments.json {
         return Ok(ui::print_json(&summary)?);
     }
-    let text = ui::summary::render(&summary, &run, trace.size_bytes(), Extent::Rows(arguments.top));
+    let text = ui::summary::render(
+        &summary,
+        &run,
+        trace.size_bytes(),
+        Extent::Rows(arguments.top),
+    );
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
@@ -60,12 +68,24 @@ fn write_page(path: &Path, page: &Path) -> Result<()> {
     let built = tempfile::tempfile()
         .map_err(Error::Output)
         .and_then(|file| ui::with_progress(&trace, || Index::build(&trace, file, 0)));
-    let index =
-        built.map_err(|error| if let Error::Output(cause) = error { Error::Spill(cause) } else { error })?;
-    let title = std::path::absolute(path)?.file_name().unwrap_or(path.as_os_str()).display().to_string();
+    let index = built.map_err(|error| {
+        if let Error::Output(cause) = error {
+            Error::Spill(cause)
+        } else {
+            error
+        }
+    })?;
+    let title = std::path::absolute(path)?
+        .file_name()
+        .unwrap_or(path.as_os_str())
+        .display()
+        .to_string();
     let html = lanescope_viewer::report::render(&index, &title)?;
     destination::file(page, |out| Ok(out.write_all(html.as_bytes())?)).map_err(|cause| {
-        anyhow!("cannot write {}: {cause}\n  fix: choose another path, on a disk with room", page.display())
+        anyhow!(
+            "cannot write {}: {cause}\n  fix: choose another path, on a disk with room",
+            page.display()
+        )
     })?;
     input::mention_losses(&trace, path);
     Ok(())
@@ -74,6 +94,11 @@ fn write_page(path: &Path, page: &Path) -> Result<()> {
 /// What follows a recording.
 pub fn print_one_screen(trace: &Trace, path: &Path, out: &mut dyn Write) -> Result<()> {
     let (summary, explanation) = ui::with_progress(trace, || summarize_and_explain(trace))?;
-    let text = ui::summary::render(&summary, &ui::shell_word(path), trace.size_bytes(), Extent::OneScreen);
+    let text = ui::summary::render(
+        &summary,
+        &ui::shell_word(path),
+        trace.size_bytes(),
+        Extent::OneScreen,
+    );
     Ok(write!(out, "{text}\n{}", ui::causes::brief(&explanation))?)
 }

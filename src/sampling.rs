@@ -40,7 +40,9 @@ enum Time {
 }
 
 fn parse_length(text: &str) -> Result<i64, String> {
-    Some(parse_duration(text)?).filter(|nanos| *nanos > 0).ok_or_else(|| "give a time above 0".into())
+    Some(parse_duration(text)?)
+        .filter(|nanos| *nanos > 0)
+        .ok_or_else(|| "give a time above 0".into())
 }
 
 impl Arguments {
@@ -55,7 +57,10 @@ impl Arguments {
                 duration_ns: nanos(self.sample_duration),
             },
             sample_threads: self.sample_threads.unwrap_or_default(),
-            usage_hz: self.usage.or(self.sample.map(|_| DEFAULT_USAGE_HZ)).unwrap_or(0),
+            usage_hz: self
+                .usage
+                .or(self.sample.map(|_| DEFAULT_USAGE_HZ))
+                .unwrap_or(0),
             ..Options::default()
         }
     }

@@ -29,20 +29,28 @@ pub struct Snapshot {
 pub fn switch(Switch { run }: Switch, paused: bool) -> Result<u8> {
     let answers = steering::set_paused(&run, paused)?;
     let processes = counted(answers.obeyed as u64, "process", "processes");
-    ui::inform(&format!("Recording is {} in {processes}.", if paused { "paused" } else { "on" }));
+    ui::inform(&format!(
+        "Recording is {} in {processes}.",
+        if paused { "paused" } else { "on" }
+    ));
     mention_silent(&answers);
     Ok((answers.obeyed == 0 && !answers.silent.is_empty()).into())
 }
 
 pub fn snapshot(Snapshot { run, output }: Snapshot) -> Result<()> {
-    let name: PathBuf =
-        if run.file_name().is_some() { run.components().collect() } else { run.canonicalize()? };
+    let name: PathBuf = if run.file_name().is_some() {
+        run.components().collect()
+    } else {
+        run.canonicalize()?
+    };
     let numbered = |number: u32| {
         let mut path = name.clone().into_os_string();
         path.push(format!("-snapshot-{number}"));
         PathBuf::from(path)
     };
-    let copy = output.or_else(|| (1..).map(numbered).find(|path| !path.exists())).unwrap_or_default();
+    let copy = output
+        .or_else(|| (1..).map(numbered).find(|path| !path.exists()))
+        .unwrap_or_default();
     mention_silent(&steering::snapshot(&run, &copy)?);
     println!("{}", copy.display());
     Ok(())
@@ -57,7 +65,10 @@ fn mention_silent(Answers { silent, .. }: &Answers) {
         format!("of {}", ranks.phrase())
     };
     ui::warn(
-        &format!("{} did not answer, {which}", counted(silent.len() as u64, "process", "processes")),
+        &format!(
+            "{} did not answer, {which}",
+            counted(silent.len() as u64, "process", "processes")
+        ),
         "see whether the job is stopped or dead; a process that goes on obeys then",
     );
 }

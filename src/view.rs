@@ -46,14 +46,22 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    for path in [&arguments.trace].into_iter().chain(&arguments.after).chain(&arguments.source) {
+    for path in [&arguments.trace]
+        .into_iter()
+        .chain(&arguments.after)
+        .chain(&arguments.source)
+    {
         path.metadata().map_err(|cause| {
-            anyhow!("cannot read {}: {cause}\n  fix: check the path and its permissions", path.display())
+            anyhow!(
+                "cannot read {}: {cause}\n  fix: check the path and its permissions",
+                path.display()
+            )
         })?;
     }
     // Under the root lies every file.
-    let working_folder =
-        std::env::current_dir().ok().filter(|it| arguments.source.is_empty() && it.parent().is_some());
+    let working_folder = std::env::current_dir()
+        .ok()
+        .filter(|it| arguments.source.is_empty() && it.parent().is_some());
     let sources = Sources::under(arguments.source.iter().cloned().chain(working_folder))?;
     let port = arguments.port.unwrap_or(0);
     let server = Server::bind(port).map_err(|cause| {
@@ -64,7 +72,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         None => (vec![arguments.trace.clone()], None),
         Some(after) => compare(&arguments.trace, after).map(|(paths, json)| (paths, Some(json)))?,
     };
-    let sides = paths.into_iter().map(|path| side(path, arguments.reindex)).collect::<Result<_>>()?;
+    let sides = paths
+        .into_iter()
+        .map(|path| side(path, arguments.reindex))
+        .collect::<Result<_>>()?;
     writeln!(io::stdout(), "{}", server.url())?;
     let port = server.port();
     ui::inform(&format!(
@@ -85,9 +96,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// Returns the first repeat of each side, and what changed.
 fn compare(before: &Path, after: &Path) -> Result<(Vec<PathBuf>, serde_json::Value)> {
-    let diff::Comparison { difference, first_repeats, .. } = diff::Comparison::of(before, after)?;
+    let diff::Comparison {
+        difference,
+        first_repeats,
+        ..
+    } = diff::Comparison::of(before, after)?;
     let mut json = serde_json::to_value(&difference)?;
-    let lists = json.as_object_mut().into_iter().flatten().filter_map(|(_, value)| value.as_array_mut());
+    let lists = json
+        .as_object_mut()
+        .into_iter()
+        .flatten()
+        .filter_map(|(_, value)| value.as_array_mut());
     lists.for_each(|list| list.truncate(MAX_CHANGES_SHOWN));
     json["verdict"] = match ui::changes::objection(&difference) {
         Some(objection) => format!("not comparable, since {objection}"),
@@ -100,7 +119,10 @@ fn compare(before: &Path, after: &Path) -> Result<(Vec<PathBuf>, serde_json::Val
 fn side(path: PathBuf, reindex: bool) -> Result<Side> {
     salvage(&path);
     let (key, trace) = (key_of(&path)?, OnceLock::new());
-    let index = match cache_folders().filter(|_| !reindex).find_map(|folder| cache::load(&folder, &key)) {
+    let index = match cache_folders()
+        .filter(|_| !reindex)
+        .find_map(|folder| cache::load(&folder, &key))
+    {
         Some(index) => index,
         None => {
             let opened = input::open(&path)?;
@@ -109,10 +131,18 @@ fn side(path: PathBuf, reindex: bool) -> Result<Side> {
     };
     let title = path.display().to_string();
     let open = move || {
-        ensure!(key_of(&path)? == key, "the trace has changed\n  fix: start `lanescope view` again");
+        ensure!(
+            key_of(&path)? == key,
+            "the trace has changed\n  fix: start `lanescope view` again"
+        );
         input::open(&path)
     };
-    Ok(Side { title, index, trace, open: Box::new(open) })
+    Ok(Side {
+        title,
+        index,
+        trace,
+        open: Box::new(open),
+    })
 }
 
 fn key_of(path: &Path) -> Result<Key> {
@@ -139,39 +169,58 @@ fn build_index(trace: &Trace, key: &Key) -> Result<Index> {
             continue;
         }
         match ui::with_progress(trace, || cache::build(&folder, key, trace)) {
-            Err(Error::Output(cause)) => {
-                ui::warn(&format!("cannot keep the index in {}: {cause}", folder.display()), "")
-            }
+            Err(Error::Output(cause)) => ui::warn(
+                &format!("cannot keep the index in {}: {cause}", folder.display()),
+                "",
+            ),
             built => return Ok(built?),
         }
         tried.push(folder);
     }
-    Err(anyhow!("no folder can take the index\n  fix: set XDG_CACHE_HOME to one of your own, with room"))
+    Err(anyhow!(
+        "no folder can take the index\n  fix: set XDG_CACHE_HOME to one of your own, with room"
+    ))
 }
 
 /// As in `ada@node17`.
 fn own_address() -> String {
-    std::env::var("USER").map(|user| user + "@").unwrap_or_default() + &lanescope_wire::lane::host_name()
+    std::env::var("USER")
+        .map(|user| user + "@")
+        .unwrap_or_default()
+        + &lanescope_wire::lane::host_name()
 }
 
 /// With no display, xdg-open would start a text browser in this terminal.
 fn open_browser(url: &str) {
     let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let chosen = std::env::var("BROWSER").ok().filter(|it| !it.is_empty());
-    let Some(program) =
-        chosen.or_else(|| ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(is_set).then(|| "xdg-open".into()))
-    else {
+    let Some(program) = chosen.or_else(|| {
+        ["DISPLAY", "WAYLAND_DISPLAY"]
+            .iter()
+            .any(is_set)
+            .then(|| "xdg-open".into())
+    }) else {
         return;
     };
     let mut command = Command::new(&program);
-    command.arg(url).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .arg(url)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     std::thread::spawn(move || {
-        let started = command.status().context("it did not start").and_then(|status| {
-            ensure!(status.success(), "it ended with {status}");
-            Ok(())
-        });
+        let started = command
+            .status()
+            .context("it did not start")
+            .and_then(|status| {
+                ensure!(status.success(), "it ended with {status}");
+                Ok(())
+            });
         if let Err(cause) = started {
-            ui::warn(&format!("cannot open the page with {program}: {cause:#}"), "open the URL above");
+            ui::warn(
+                &format!("cannot open the page with {program}: {cause:#}"),
+                "open the URL above",
+            );
         }
     });
 }

@@ -19,7 +19,10 @@ const IDENTITY_CHECKSUM: std::ops::Range<usize> = 16..20;
 const STATUS: std::ops::Range<usize> = 20..60;
 
 pub fn unseal(file: &[u8]) -> Vec<u8> {
-    let identity_len = file.get(IDENTITY_LEN).and_then(|it| it.try_into().ok()).map_or(0, u32::from_le_bytes);
+    let identity_len = file
+        .get(IDENTITY_LEN)
+        .and_then(|it| it.try_into().ok())
+        .map_or(0, u32::from_le_bytes);
     let (head, mut rest) = file.split_at(file.len().min(PREAMBLE_LEN + identity_len as usize));
     let (mut plain, mut reader) = (head.to_vec(), BlockReader::default());
     let mut add = |kind: u8, fields: postcard::Result<Vec<u8>>, tail: &[u8]| {
@@ -30,21 +33,34 @@ pub fn unseal(file: &[u8]) -> Vec<u8> {
         && let Some((payload, after)) = after.split_at_checked(header.payload_len as usize)
         && let Ok(mut events) = reader.open(&header, payload)
     {
-        while let Ok(Some(Segment { stream, tid, base, .. })) = events.next_segment() {
+        while let Ok(Some(Segment {
+            stream, tid, base, ..
+        })) = events.next_segment()
+        {
             add(SEGMENT, postcard::to_stdvec(&(stream.0, tid, base.0)), &[]);
             let (mut before, mut words) = (base.0, 0);
             while let Ok(Some(event)) = events.next_event() {
                 let delta = event.ticks.0.wrapping_sub(before) as u32;
-                words = if event.head.tag() == Tag::Record { 0 } else { words + 1 };
+                words = if event.head.tag() == Tag::Record {
+                    0
+                } else {
+                    words + 1
+                };
                 match words {
                     0 => add(RECORD, postcard::to_stdvec(&delta), event.record),
-                    1..=MAX_WORDS_KEPT => add(WORD, postcard::to_stdvec(&(event.head.0, delta)), &[]),
+                    1..=MAX_WORDS_KEPT => {
+                        add(WORD, postcard::to_stdvec(&(event.head.0, delta)), &[])
+                    }
                     _ => continue,
                 }
                 before = event.ticks.0;
             }
         }
-        add(BLOCK_END, postcard::to_stdvec(&(header.definitions, header.restates, header.clock)), &[]);
+        add(
+            BLOCK_END,
+            postcard::to_stdvec(&(header.definitions, header.restates, header.clock)),
+            &[],
+        );
         rest = after;
     }
     plain
@@ -61,29 +77,57 @@ pub fn seal(plain: &[u8]) -> Vec<u8> {
     file[IDENTITY_CHECKSUM].copy_from_slice(&checksum.to_le_bytes());
 
     let mut positions = std::collections::BTreeMap::<u32, u64>::new();
-    let (mut segment, mut words) =
-        (Segment { stream: StreamId(1), tid: 1, position: 0, base: Ticks(0) }, Vec::new());
+    let (mut segment, mut words) = (
+        Segment {
+            stream: StreamId(1),
+            tid: 1,
+            position: 0,
+            base: Ticks(0),
+        },
+        Vec::new(),
+    );
     for (kind, fields) in pieces.filter_map(<[u8]>::split_first) {
         if matches!(*kind, SEGMENT | BLOCK_END) && !words.is_empty() {
             let position = positions.entry(segment.stream.0).or_default();
             if builder.is_full() || words.len() > MAX_SEGMENT_WORDS {
                 break;
             }
-            builder.add(Segment { position: *position, ..segment }, &words);
+            builder.add(
+                Segment {
+                    position: *position,
+                    ..segment
+                },
+                &words,
+            );
             *position += words.drain(..).len() as u64;
         }
         let _ = match *kind {
             SEGMENT => postcard::from_bytes(fields).map(|(stream, tid, base)| {
-                segment = Segment { stream: StreamId(stream), tid, position: 0, base: Ticks(base) }
+                segment = Segment {
+                    stream: StreamId(stream),
+                    tid,
+                    position: 0,
+                    base: Ticks(base),
+                }
             }),
             WORD => postcard::from_bytes(fields).map(|(head, delta)| {
-                words.extend(Some(Word { head: Head(head), delta }).filter(|it| it.head.tag() != Tag::Record))
+                words.extend(
+                    Some(Word {
+                        head: Head(head),
+                        delta,
+                    })
+                    .filter(|it| it.head.tag() != Tag::Record),
+                )
             }),
-            BLOCK_END => {
-                postcard::from_bytes::<(_, _, ClockPair)>(fields).map(|(definitions, restates, clock)| {
-                    file.extend(builder.finish_as(definitions, restates, clock).unwrap_or_default())
-                })
-            }
+            BLOCK_END => postcard::from_bytes::<(_, _, ClockPair)>(fields).map(
+                |(definitions, restates, clock)| {
+                    file.extend(
+                        builder
+                            .finish_as(definitions, restates, clock)
+                            .unwrap_or_default(),
+                    )
+                },
+            ),
             _ => postcard::take_from_bytes(fields)
                 .map(|(delta, record)| words.extend(word::of_record(record, delta))),
         };

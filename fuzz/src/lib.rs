@@ -41,21 +41,41 @@ fn split<'a>(bytes: &'a [u8], mark: &'static [u8]) -> impl Iterator<Item = &'a [
 }
 
 fn is_lane(path: &Path) -> bool {
-    path.extension().is_some_and(|it| it == lanescope_wire::lane::EXTENSION)
+    path.extension()
+        .is_some_and(|it| it == lanescope_wire::lane::EXTENSION)
 }
 
 /// Of a file or a folder.
 pub fn pack(path: &Path) -> io::Result<Vec<u8>> {
-    let (root, mut pending, mut case) =
-        (if path.is_dir() { path } else { path.parent().unwrap_or(path) }, vec![path.to_owned()], Vec::new());
+    let (root, mut pending, mut case) = (
+        if path.is_dir() {
+            path
+        } else {
+            path.parent().unwrap_or(path)
+        },
+        vec![path.to_owned()],
+        Vec::new(),
+    );
     while let Some(path) = pending.pop() {
         if path.is_dir() {
             pending.extend(path.read_dir()?.flatten().map(|entry| entry.path()));
             pending.sort();
         } else {
             let (name, bytes) = (path.strip_prefix(root).unwrap_or(&path), fs::read(&path)?);
-            let bytes = if is_lane(name) { lane::unseal(&bytes) } else { bytes };
-            case.extend([FILE_MARK, name.as_os_str().as_encoded_bytes(), b"\n", &bytes].concat());
+            let bytes = if is_lane(name) {
+                lane::unseal(&bytes)
+            } else {
+                bytes
+            };
+            case.extend(
+                [
+                    FILE_MARK,
+                    name.as_os_str().as_encoded_bytes(),
+                    b"\n",
+                    &bytes,
+                ]
+                .concat(),
+            );
         }
     }
     Ok(case)
@@ -65,10 +85,20 @@ fn unpack(case: &[u8], folder: &Path) {
     for file in split(case, FILE_MARK).skip(1) {
         let (name, bytes) = file.split_at(memchr::memchr(b'\n', file).map_or(0, |end| end + 1));
         let name = Path::new(str::from_utf8(name).unwrap_or_default().trim_end());
-        if name.components().all(|part| matches!(part, Component::Normal(_))) {
+        if name
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
+        {
             let path = folder.join(name);
             let _ = path.parent().map(fs::create_dir_all);
-            let _ = fs::write(path, if is_lane(name) { lane::seal(bytes) } else { bytes.into() });
+            let _ = fs::write(
+                path,
+                if is_lane(name) {
+                    lane::seal(bytes)
+                } else {
+                    bytes.into()
+                },
+            );
         }
     }
 }
@@ -78,10 +108,19 @@ pub fn read(case: &[u8]) -> Option<u64> {
     let (folder, output) = (tempfile::tempdir().ok()?, tempfile::tempdir().ok()?);
     unpack(case, folder.path());
     let cache = tempfile::tempdir().ok()?;
-    let archive = folder.path().read_dir().ok()?.flatten().find_map(|entry| Archive::at(&entry.path()));
-    let unpacked =
-        archive.map(|archive| archive.unpack(cache.path(), &Progress::default())).transpose().ok()?;
-    let path = unpacked.as_ref().map_or(folder.path(), |unpacked| &unpacked.content);
+    let archive = folder
+        .path()
+        .read_dir()
+        .ok()?
+        .flatten()
+        .find_map(|entry| Archive::at(&entry.path()));
+    let unpacked = archive
+        .map(|archive| archive.unpack(cache.path(), &Progress::default()))
+        .transpose()
+        .ok()?;
+    let path = unpacked
+        .as_ref()
+        .map_or(folder.path(), |unpacked| &unpacked.content);
     let trace = match Trace::open_run(path) {
         Err(Error::NotARun(_)) => lanescope_import::open(path, &Progress::default()).ok()?,
         opened => opened.ok()?,
@@ -89,7 +128,9 @@ pub fn read(case: &[u8]) -> Option<u64> {
     let (mut batches, mut events) = (trace.batches(), 0);
     while let Some(batch) = batches.advance().ok()? {
         events += (batch.spans.len() + batch.device_ops.len()) as u64;
-        for (table, column) in TABLES.iter().flat_map(|table| table.columns.iter().map(move |it| (table, it)))
+        for (table, column) in TABLES
+            .iter()
+            .flat_map(|table| table.columns.iter().map(move |it| (table, it)))
         {
             (0..(table.rows)(batch)).for_each(|row| _ = (column.cell)(batch, row));
         }
@@ -97,7 +138,12 @@ pub fn read(case: &[u8]) -> Option<u64> {
     // One reader to a case, which keeps it quick.
     match FORMATS.get(case.len() % (FORMATS.len() + 6)) {
         Some((format, name)) => {
-            _ = lanescope_export::export(&trace, *format, &(i64::MIN..=i64::MAX), &output.path().join(name))
+            _ = lanescope_export::export(
+                &trace,
+                *format,
+                &(i64::MIN..=i64::MAX),
+                &output.path().join(name),
+            )
         }
         None if case.len().is_multiple_of(3) => {
             let _ = last::last_state(&trace);
@@ -115,8 +161,12 @@ pub fn read(case: &[u8]) -> Option<u64> {
 /// formats that we do not write. Each has its kind in front.
 pub fn seeds() -> Vec<(String, Vec<u8>)> {
     let runs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/runs");
-    let mut runs: Vec<_> =
-        runs.read_dir().expect("the kept runs").flatten().map(|entry| entry.path()).collect();
+    let mut runs: Vec<_> = runs
+        .read_dir()
+        .expect("the kept runs")
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     runs.sort();
     let mut seeds = Vec::new();
     for run in runs {
@@ -126,7 +176,11 @@ pub fn seeds() -> Vec<(String, Vec<u8>)> {
         while let Some(batch) = batches.advance().expect("a kept run") {
             starts.extend(batch.device_ops.iter().map(|op| op.start_ns));
             starts.extend(
-                batch.spans.iter().filter(|span| span.kind != SpanKind::Python).map(|span| span.start_ns),
+                batch
+                    .spans
+                    .iter()
+                    .filter(|span| span.kind != SpanKind::Python)
+                    .map(|span| span.start_ns),
             );
         }
         starts.sort_unstable();
@@ -135,13 +189,24 @@ pub fn seeds() -> Vec<(String, Vec<u8>)> {
             ..=middle.get(MAX_SEED_EVENTS).map_or(i64::MAX, |it| *it);
         for (format, name) in &FORMATS[..IMPORTED_FORMATS] {
             let folder = tempfile::tempdir().expect("a temporary folder");
-            lanescope_export::export(&trace, *format, &window, &folder.path().join(name)).expect("an export");
-            seeds.push((name.to_string(), pack(&folder.path().join(name)).expect("an export")));
+            lanescope_export::export(&trace, *format, &window, &folder.path().join(name))
+                .expect("an export");
+            seeds.push((
+                name.to_string(),
+                pack(&folder.path().join(name)).expect("an export"),
+            ));
         }
     }
-    let others = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").read_dir().expect("the seed files");
+    let others = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("seeds")
+        .read_dir()
+        .expect("the seed files");
     let mut others: Vec<_> = others.flatten().map(|entry| entry.path()).collect();
     others.sort();
-    seeds.extend(others.iter().map(|path| ("other".into(), pack(path).expect("a seed file"))));
+    seeds.extend(
+        others
+            .iter()
+            .map(|path| ("other".into(), pack(path).expect("a seed file"))),
+    );
     seeds
 }

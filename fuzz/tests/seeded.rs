@@ -5,8 +5,14 @@ use std::collections::BTreeMap;
 use lanescope_fuzz::{read, seeds};
 
 const MUTANTS_PER_SEED: usize = 4;
-const ODD: [&[u8]; 6] =
-    [b"\0", b"-", b"99999999999999999", b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", b"\xff\x7f", b"[{"];
+const ODD: [&[u8]; 6] = [
+    b"\0",
+    b"-",
+    b"99999999999999999",
+    b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01",
+    b"\xff\x7f",
+    b"[{",
+];
 
 #[test]
 fn every_format_has_a_seed_with_events_and_no_mutant_panics() {
@@ -22,5 +28,8 @@ fn every_format_has_a_seed_with_events_and_no_mutant_panics() {
             read(&mutant);
         }
     }
-    assert!(events.len() == 9 && events.values().all(|count| *count > 20), "{events:?}");
+    assert!(
+        events.len() == 9 && events.values().all(|count| *count > 20),
+        "{events:?}"
+    );
 }

@@ -60,7 +60,11 @@ impl<'a> Conductor<'a> {
             board,
             settings,
             locations: Locations::new(board, settings)?,
-            wanted_points: settings.points.iter().map(|it| Regex::new(it)).collect::<Result<_, _>>()?,
+            wanted_points: settings
+                .points
+                .iter()
+                .map(|it| Regex::new(it))
+                .collect::<Result<_, _>>()?,
             points: Vec::new(),
             cycle: settings.cycle(),
             turns: HashMap::new(),
@@ -72,13 +76,18 @@ impl<'a> Conductor<'a> {
 
     /// By location, over all runs so far.
     pub fn sampled_ns(&self) -> Vec<u64> {
-        self.board.sampled_ns[..self.locations.all.len()].iter().map(load).collect()
+        self.board.sampled_ns[..self.locations.all.len()]
+            .iter()
+            .map(load)
+            .collect()
     }
 
     /// Runs the program, and returns its status.
     pub fn run_once(&mut self, recording: &Recording, warnings: &mut Warnings) -> Result<u8> {
         let whole_run = self.settings.end_to_end.then(|| self.choose(false));
-        whole_run.flatten().inspect(|(location, speedup_percent)| self.begin(*location, *speedup_percent));
+        whole_run
+            .flatten()
+            .inspect(|(location, speedup_percent)| self.begin(*location, *speedup_percent));
         let is_over = AtomicBool::new(false);
         let conduct = || match whole_run {
             Some(choice) => self.time_whole_run(choice, &is_over),
@@ -87,12 +96,17 @@ impl<'a> Conductor<'a> {
         std::thread::scope(|scope| {
             let mut thread = None;
             let started = || thread = Some(scope.spawn(conduct));
-            let status =
-                lanescope_launch::record_with(recording, &mut |warning| warnings.say(warning), started);
+            let status = lanescope_launch::record_with(
+                recording,
+                &mut |warning| warnings.say(warning),
+                started,
+            );
             is_over.store(true, Relaxed);
             if let Some(thread) = thread {
                 thread.thread().unpark();
-                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             }
             Ok(status?)
         })
@@ -101,7 +115,10 @@ impl<'a> Conductor<'a> {
     /// Runs experiments for as long as the program does. Each begins and ends at a visit.
     fn conduct(&mut self, is_over: &AtomicBool) {
         let start = Instant::now();
-        let (delay, duration) = (self.settings.delay, self.settings.duration.unwrap_or(Duration::MAX));
+        let (delay, duration) = (
+            self.settings.delay,
+            self.settings.duration.unwrap_or(Duration::MAX),
+        );
         self.wait(is_over, PAUSE, |_| start.elapsed() >= delay);
         while start.elapsed() < delay.saturating_add(duration) && self.try_one(is_over).is_some() {}
         self.board.begin_experiment(LocationId(0), 0);
@@ -138,19 +155,27 @@ impl<'a> Conductor<'a> {
     fn choose(&mut self, recent: bool) -> Option<(usize, u8)> {
         let now = self.sampled_ns();
         let before = std::mem::replace(&mut self.sampled_ns, now.clone());
-        let weight = |location: usize| now[location] - before.get(location).filter(|_| recent).unwrap_or(&0);
+        let weight =
+            |location: usize| now[location] - before.get(location).filter(|_| recent).unwrap_or(&0);
         // A location that has begun its cycle counts as having had no more than half of it, so that it gets through.
         let claim = |location: &usize| {
             let turns = self.turns.get(location).copied().unwrap_or(0);
             weight(*location)
-                / (turns / self.cycle.len() * 2 + 2 - usize::from(turns % self.cycle.len() > 0)) as u64
+                / (turns / self.cycle.len() * 2 + 2 - usize::from(turns % self.cycle.len() > 0))
+                    as u64
         };
-        let location = (1..now.len()).filter(|location| weight(*location) > 0).max_by_key(claim)?;
-        Some((location, self.cycle[self.turns.get(&location).unwrap_or(&0) % self.cycle.len()]))
+        let location = (1..now.len())
+            .filter(|location| weight(*location) > 0)
+            .max_by_key(claim)?;
+        Some((
+            location,
+            self.cycle[self.turns.get(&location).unwrap_or(&0) % self.cycle.len()],
+        ))
     }
 
     fn begin(&mut self, location: usize, speedup_percent: u8) {
-        self.board.begin_experiment(LocationId(location as u16), speedup_percent);
+        self.board
+            .begin_experiment(LocationId(location as u16), speedup_percent);
         self.open_ns.1 = Nanos::now().0;
     }
 
@@ -177,7 +202,10 @@ impl<'a> Conductor<'a> {
                 open_ns: last.open_ns - first.open_ns,
             }
         });
-        let whole_run = Progress { visits: 1, ..Progress::default() };
+        let whole_run = Progress {
+            visits: 1,
+            ..Progress::default()
+        };
         *self.turns.entry(location).or_default() += 1;
         self.experiments.push(Experiment {
             location,
@@ -185,14 +213,23 @@ impl<'a> Conductor<'a> {
             start_ns: first.time.0 as u64,
             elapsed_ns: (last.time.0 - first.time.0) as u64,
             delay_ns: last.delay_ns - first.delay_ns,
-            progress: if self.settings.end_to_end { vec![whole_run] } else { progress.collect() },
+            progress: if self.settings.end_to_end {
+                vec![whole_run]
+            } else {
+                progress.collect()
+            },
             sampled_ns,
         });
     }
 
     /// A point that is not wanted shows none.
     fn progress(&self) -> impl Iterator<Item = Progress> {
-        let points = self.board.points.values().zip(&self.points).zip(&self.open_ns.0);
+        let points = self
+            .board
+            .points
+            .values()
+            .zip(&self.points)
+            .zip(&self.open_ns.0);
         points.map(|((point, name), open_ns)| {
             let [visits, departures, arrivals] =
                 [&point.visits, &point.departures, &point.arrivals].map(|it| load(&it.count));
@@ -208,7 +245,9 @@ impl<'a> Conductor<'a> {
     }
 
     pub fn visits(&self) -> u64 {
-        self.progress().map(|progress| progress.visits + progress.departures).sum()
+        self.progress()
+            .map(|progress| progress.visits + progress.departures)
+            .sum()
     }
 
     fn read(&self) -> Reading {
@@ -223,12 +262,19 @@ impl<'a> Conductor<'a> {
 
     fn await_visit(&mut self, is_over: &AtomicBool) -> Option<()> {
         let (start, visits) = (Instant::now(), self.visits());
-        self.wait(is_over, SHORT_PAUSE, |this| this.visits() > visits || start.elapsed() > EAGERNESS)?;
+        self.wait(is_over, SHORT_PAUSE, |this| {
+            this.visits() > visits || start.elapsed() > EAGERNESS
+        })?;
         self.wait(is_over, PAUSE, |this| this.visits() > visits)
     }
 
     /// `None` if the program ends first.
-    fn wait(&mut self, is_over: &AtomicBool, pause: Duration, is_done: impl Fn(&Self) -> bool) -> Option<()> {
+    fn wait(
+        &mut self,
+        is_over: &AtomicBool,
+        pause: Duration,
+        is_done: impl Fn(&Self) -> bool,
+    ) -> Option<()> {
         loop {
             self.look();
             if is_done(self) {
@@ -244,15 +290,19 @@ impl<'a> Conductor<'a> {
     fn look(&mut self) {
         while let Some(name) = self.board.points.name(self.points.len()) {
             let name = lanescope_trace::text::from_bytes(&name);
-            let is_wanted =
-                self.wanted_points.is_empty() || self.wanted_points.iter().any(|it| it.is_match(&name));
+            let is_wanted = self.wanted_points.is_empty()
+                || self.wanted_points.iter().any(|it| it.is_match(&name));
             self.points.push(is_wanted.then_some(name));
             self.open_ns.0.push(0.0);
         }
         let clock_ns = Nanos::now().0 - self.board.delay().nanos() as i64;
         let passed_ns = (clock_ns - std::mem::replace(&mut self.open_ns.1, clock_ns)) as f64;
         let open: Vec<_> = self.progress().map(|progress| progress.open).collect();
-        self.open_ns.0.iter_mut().zip(open).for_each(|(total, open)| *total += passed_ns * open as f64);
+        self.open_ns
+            .0
+            .iter_mut()
+            .zip(open)
+            .for_each(|(total, open)| *total += passed_ns * open as f64);
         self.locations.answer();
     }
 }

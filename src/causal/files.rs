@@ -32,7 +32,10 @@ fn cannot_write(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
 }
 
 fn draft_beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     fs::create_dir_all(folder)?;
     tempfile::Builder::new()
         .prefix(".lanescope-")
@@ -53,10 +56,16 @@ pub fn replace(path: &Path, text: &str) -> Result<()> {
 impl Files {
     /// `stem` gets the two extensions. Whatever would stop the writing shows now, before the program runs.
     pub fn open(stem: &Path, reset: bool) -> Result<Self> {
-        let files =
-            Self { json: stem.with_added_extension("json"), coz: stem.with_added_extension("coz"), reset };
+        let files = Self {
+            json: stem.with_added_extension("json"),
+            coz: stem.with_added_extension("coz"),
+            reset,
+        };
         draft_beside(stem).map_err(|cause| cannot_write(&files.json, cause))?;
-        files.old_text(&files.coz).and(files.old_document()).map(|_| files)
+        files
+            .old_text(&files.coz)
+            .and(files.old_document())
+            .map(|_| files)
     }
 
     fn old_text(&self, path: &Path) -> Result<Option<String>> {
@@ -84,18 +93,28 @@ impl Files {
             .into_iter()
             .for_each(|it| it.push(record(profile)));
         replace(&self.json, &serde_json::to_string_pretty(&document)?)?;
-        replace(&self.coz, &(self.old_text(&self.coz)?.unwrap_or_default() + &coz_text(profile)?))
+        replace(
+            &self.coz,
+            &(self.old_text(&self.coz)?.unwrap_or_default() + &coz_text(profile)?),
+        )
     }
 }
 
 /// Each location in scope that has any, with how many.
 fn samples(profile: &Profile) -> impl Iterator<Item = (&Location, u64)> {
-    let counts = profile.locations.iter().skip(1).map(|(location, ns)| (location, ns.div_ceil(PERIOD_NS)));
+    let counts = profile
+        .locations
+        .iter()
+        .skip(1)
+        .map(|(location, ns)| (location, ns.div_ceil(PERIOD_NS)));
     counts.filter(|(_, count)| *count > 0)
 }
 
 fn selected_samples(experiment: &Experiment) -> u64 {
-    experiment.sampled_ns.get(&experiment.location).map_or(0, |ns| ns.div_ceil(PERIOD_NS))
+    experiment
+        .sampled_ns
+        .get(&experiment.location)
+        .map_or(0, |ns| ns.div_ceil(PERIOD_NS))
 }
 
 fn points<'a>(
@@ -122,41 +141,47 @@ fn info(location: &Location) -> Value {
 }
 
 fn record(profile: &Profile) -> Value {
-    let experiments = profile.experiments.iter().enumerate().map(|(index, experiment)| {
-        let (location, speedup) =
-            (&profile.locations[experiment.location].0, u64::from(experiment.speedup_percent));
-        let points = points(profile, experiment).map(|(name, progress)| {
+    let experiments = profile
+        .experiments
+        .iter()
+        .enumerate()
+        .map(|(index, experiment)| {
+            let (location, speedup) = (
+                &profile.locations[experiment.location].0,
+                u64::from(experiment.speedup_percent),
+            );
+            let points = points(profile, experiment).map(|(name, progress)| {
+                json!({
+                    "hash": BuildHasherDefault::<DefaultHasher>::new().hash_one(name),
+                    "name": name,
+                    "delta": progress.visits + progress.departures,
+                    "arrival": progress.arrivals,
+                    "departure": progress.departures,
+                })
+            });
             json!({
-                "hash": BuildHasherDefault::<DefaultHasher>::new().hash_one(name),
-                "name": name,
-                "delta": progress.visits + progress.departures,
-                "arrival": progress.arrivals,
-                "departure": progress.departures,
+                "index": index + 1,
+                "virtual_speedup": speedup,
+                "sampling_period": PERIOD_NS,
+                "start_time": experiment.start_ns,
+                "end_time": experiment.start_ns + experiment.elapsed_ns,
+                "experiment_time": experiment.elapsed_ns,
+                "batch_size": 1,
+                "duration": experiment.duration_ns(),
+                "scaling_factor": 1,
+                "selected": selected_samples(experiment),
+                "sample_delay": PERIOD_NS * speedup / 100,
+                "delay_scaling": speedup as f64 / 100.0,
+                "total_delay": experiment.delay_ns,
+                "global_delay": experiment.delay_ns,
+                "selection": {
+                    "address": location.address,
+                    "symbol_address": if location.is_line { 0 } else { location.address.max(1) },
+                    "info": info(location),
+                },
+                "progress_points": Vec::from_iter(points),
             })
         });
-        json!({
-            "index": index + 1,
-            "virtual_speedup": speedup,
-            "sampling_period": PERIOD_NS,
-            "start_time": experiment.start_ns,
-            "end_time": experiment.start_ns + experiment.elapsed_ns,
-            "experiment_time": experiment.elapsed_ns,
-            "batch_size": 1,
-            "duration": experiment.duration_ns(),
-            "scaling_factor": 1,
-            "selected": selected_samples(experiment),
-            "sample_delay": PERIOD_NS * speedup / 100,
-            "delay_scaling": speedup as f64 / 100.0,
-            "total_delay": experiment.delay_ns,
-            "global_delay": experiment.delay_ns,
-            "selection": {
-                "address": location.address,
-                "symbol_address": if location.is_line { 0 } else { location.address.max(1) },
-                "info": info(location),
-            },
-            "progress_points": Vec::from_iter(points),
-        })
-    });
     let samples = samples(profile).map(|(location, count)| {
         let binary = json!({"name": location.binary, "symbol": location.symbol});
         json!({"count": count, "location": location.name(), "info": info(location), "dlinfo": binary})
@@ -182,9 +207,23 @@ fn coz_text(profile: &Profile) -> Result<String> {
             experiment.duration_ns(),
             selected_samples(experiment),
         )?;
-        for (name, Progress { visits, arrivals, departures, open, .. }) in points(profile, experiment) {
+        for (
+            name,
+            Progress {
+                visits,
+                arrivals,
+                departures,
+                open,
+                ..
+            },
+        ) in points(profile, experiment)
+        {
             let name = field(name);
-            writeln!(text, "throughput-point\tname={name}\tdelta={}", visits + departures)?;
+            writeln!(
+                text,
+                "throughput-point\tname={name}\tdelta={}",
+                visits + departures
+            )?;
             if *departures > 0 {
                 writeln!(
                     text,
@@ -195,7 +234,11 @@ fn coz_text(profile: &Profile) -> Result<String> {
     }
     writeln!(text, "runtime\ttime={}", profile.runtime.as_nanos())?;
     samples(profile).try_for_each(|(it, count)| {
-        writeln!(text, "samples\tlocation={}\tcount={count}", field(&it.name()))
+        writeln!(
+            text,
+            "samples\tlocation={}\tcount={count}",
+            field(&it.name())
+        )
     })?;
     Ok(text)
 }

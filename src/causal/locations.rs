@@ -32,7 +32,9 @@ impl Location {
     }
 
     pub fn name(&self) -> String {
-        self.place().filter(|_| self.is_line).unwrap_or_else(|| self.function.clone())
+        self.place()
+            .filter(|_| self.is_line)
+            .unwrap_or_else(|| self.function.clone())
     }
 }
 
@@ -43,16 +45,26 @@ struct Patterns {
 
 impl Patterns {
     fn new(Scope { only, never }: &Scope) -> Result<Self> {
-        let compile =
-            |patterns: &[String]| patterns.iter().map(|it| Regex::new(it)).collect::<Result<_, _>>();
-        Ok(Self { only: compile(only)?, never: compile(never)? })
+        let compile = |patterns: &[String]| {
+            patterns
+                .iter()
+                .map(|it| Regex::new(it))
+                .collect::<Result<_, _>>()
+        };
+        Ok(Self {
+            only: compile(only)?,
+            never: compile(never)?,
+        })
     }
 
     /// `by_default` decides where there are no patterns to match.
     fn take(&self, names: &[impl AsRef<str>], by_default: bool) -> bool {
         let matches = |regex: &Regex| names.iter().any(|name| regex.is_match(name.as_ref()));
-        (if self.only.is_empty() { by_default } else { self.only.iter().any(matches) })
-            && !self.never.iter().any(matches)
+        (if self.only.is_empty() {
+            by_default
+        } else {
+            self.only.iter().any(matches)
+        }) && !self.never.iter().any(matches)
     }
 }
 
@@ -93,23 +105,31 @@ impl Locations {
     pub fn answer(&mut self) {
         while let Some(path) = self.board.modules.name(self.modules.len()) {
             let module = self.open(OsString::from_vec(path).into());
-            self.board
-                .modules
-                .get(self.modules.len())
-                .inspect(|it| it.is_out_of_scope.store(module.symbolizer.is_none(), Relaxed));
+            self.board.modules.get(self.modules.len()).inspect(|it| {
+                it.is_out_of_scope
+                    .store(module.symbolizer.is_none(), Relaxed)
+            });
             self.modules.push(module);
         }
-        while let Some(block) =
-            self.board.request(self.answered).filter(|it| it.place().0 < self.modules.len())
+        while let Some(block) = self
+            .board
+            .request(self.answered)
+            .filter(|it| it.place().0 < self.modules.len())
         {
             let (module, start) = block.place();
             let mut last = (Vec::new(), LocationId(0));
             block.resolve((0..BLOCK_BYTES).map(|offset| {
                 let address = u64::from(start) + u64::from(offset);
-                let frames =
-                    self.modules[module].symbolizer.as_ref().map(|it| it.frames(address)).unwrap_or_default();
+                let frames = self.modules[module]
+                    .symbolizer
+                    .as_ref()
+                    .map(|it| it.frames(address))
+                    .unwrap_or_default();
                 if frames != last.0 {
-                    last = (frames.clone(), self.find(module, address, &frames).unwrap_or_default());
+                    last = (
+                        frames.clone(),
+                        self.find(module, address, &frames).unwrap_or_default(),
+                    );
                 }
                 last.1
             }));
@@ -119,12 +139,17 @@ impl Locations {
 
     fn open(&self, path: PathBuf) -> Module {
         let name = path.to_string_lossy().into_owned();
-        let is_wanted =
-            self.binaries.take(&[&name], !is_library(&name)) && !name.contains("liblanescope-agent");
+        let is_wanted = self.binaries.take(&[&name], !is_library(&name))
+            && !name.contains("liblanescope-agent");
         // It is needed until the profile ends, and the command with it.
-        let binary =
-            is_wanted.then(|| Binary::open(&path).ok()).flatten().map(|it| &*Box::leak(Box::new(it)));
-        Module { path: name, symbolizer: binary.and_then(|binary| Symbolizer::new(binary).ok()) }
+        let binary = is_wanted
+            .then(|| Binary::open(&path).ok())
+            .flatten()
+            .map(|it| &*Box::leak(Box::new(it)));
+        Module {
+            path: name,
+            symbolizer: binary.and_then(|binary| Symbolizer::new(binary).ok()),
+        }
     }
 
     /// The innermost of the frames that is in scope.
@@ -132,16 +157,19 @@ impl Locations {
         let binary = &self.modules[module].path;
         let is_in_scope = |frame: &&Frame| {
             let file = frame.place.as_ref().map(|place| &place.file);
-            self.sources
-                .take(file.as_slice(), is_library(binary) || !file.is_some_and(|file| is_library(file)))
-                && frame
-                    .function
-                    .as_ref()
-                    .is_some_and(|it| self.functions.take(&lanescope_symbols::spellings(it), true))
+            self.sources.take(
+                file.as_slice(),
+                is_library(binary) || !file.is_some_and(|file| is_library(file)),
+            ) && frame
+                .function
+                .as_ref()
+                .is_some_and(|it| self.functions.take(&lanescope_symbols::spellings(it), true))
         };
         let frame = frames.iter().find(is_in_scope)?;
-        let line =
-            frame.place.as_ref().filter(|it| self.granularity == Granularity::Line && it.line.is_some());
+        let line = frame
+            .place
+            .as_ref()
+            .filter(|it| self.granularity == Granularity::Line && it.line.is_some());
         let (place, symbol) = (line.or(frame.definition.as_ref()), frame.function.clone()?);
         let location = Location {
             binary: binary.clone(),
@@ -158,7 +186,8 @@ impl Locations {
             format!("{} {:?}", location.function, location.file)
         };
         if !self.ids.contains_key(&key) && self.all.len() < MAX_LOCATIONS {
-            self.ids.insert(key.clone(), LocationId(self.all.len() as u16));
+            self.ids
+                .insert(key.clone(), LocationId(self.all.len() as u16));
             self.all.push(location);
         }
         self.ids.get(&key).copied()

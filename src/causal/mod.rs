@@ -44,7 +44,12 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value_t = Granularity::Line)]
     by: Granularity,
     /// The speedups to try, in percent
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "50,100,25,75")]
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "50,100,25,75"
+    )]
     #[arg(value_parser = clap::value_parser!(u8).range(0..=100))]
     speedups: Vec<u8>,
     /// Measure whole runs, and no progress points
@@ -104,9 +109,16 @@ pub struct Settings {
 impl Settings {
     /// Each location goes through these speedups in turn.
     pub fn cycle(&self) -> Vec<u8> {
-        let speedups: Vec<_> = self.speedups.iter().copied().filter(|speedup| *speedup > 0).collect();
-        let cycle: Vec<_> =
-            speedups.chunks(2).flat_map(|two| [&two[..1], &[0], &two[1..]].concat()).collect();
+        let speedups: Vec<_> = self
+            .speedups
+            .iter()
+            .copied()
+            .filter(|speedup| *speedup > 0)
+            .collect();
+        let cycle: Vec<_> = speedups
+            .chunks(2)
+            .flat_map(|two| [&two[..1], &[0], &two[1..]].concat())
+            .collect();
         if cycle.is_empty() { vec![0] } else { cycle }
     }
 }
@@ -127,13 +139,20 @@ pub struct Profile {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let only = |only| Scope { only, never: Vec::new() };
+    let only = |only| Scope {
+        only,
+        never: Vec::new(),
+    };
     let settings = Settings {
         command: arguments.command,
         granularity: arguments.by,
         speedups: arguments.speedups,
         end_to_end: arguments.end_to_end,
-        runs: arguments.runs.unwrap_or(if arguments.end_to_end { END_TO_END_RUNS } else { 1 }),
+        runs: arguments.runs.unwrap_or(if arguments.end_to_end {
+            END_TO_END_RUNS
+        } else {
+            1
+        }),
         points: arguments.progress,
         binaries: only(arguments.binaries),
         sources: only(arguments.sources),
@@ -154,7 +173,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         Ok(()) => {
             let summary = Summary::of(&profile);
             files.add(&profile)?;
-            files::replace(&arguments.output.join("summary.json"), &serde_json::to_string_pretty(&summary)?)?;
+            files::replace(
+                &arguments.output.join("summary.json"),
+                &serde_json::to_string_pretty(&summary)?,
+            )?;
             std::io::stdout().write_all(summary.text(&arguments.output).as_bytes())?;
         }
     }
@@ -163,11 +185,14 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 
 /// The calling process must have one thread.
 pub fn profile(settings: &Settings) -> Result<Profile> {
-    let scratch = tempfile::Builder::new().prefix("lanescope-causal-").tempdir();
-    let scratch =
-        scratch.map_err(|cause| anyhow!("cannot make a scratch folder: {cause}\n  fix: set TMPDIR"))?;
+    let scratch = tempfile::Builder::new()
+        .prefix("lanescope-causal-")
+        .tempdir();
+    let scratch = scratch
+        .map_err(|cause| anyhow!("cannot make a scratch folder: {cause}\n  fix: set TMPDIR"))?;
     let folder = scratch.path().join("run");
-    let board = Board::create(&Board::path_for(&folder)).context("cannot share memory with the program")?;
+    let board =
+        Board::create(&Board::path_for(&folder)).context("cannot share memory with the program")?;
     let options = Options {
         causal: true,
         python_calls: false,
@@ -184,13 +209,19 @@ pub fn profile(settings: &Settings) -> Result<Profile> {
     let (mut conductor, mut warnings, mut status) =
         (Conductor::new(board, settings)?, Warnings::default(), 0);
     for _ in 0..settings.runs {
-        let recording =
-            Recording { force: true, ..Recording::new(AGENT, &settings.command, &folder, options) };
+        let recording = Recording {
+            force: true,
+            ..Recording::new(AGENT, &settings.command, &folder, options)
+        };
         let kept = conductor.experiments.len();
         status = conductor.run_once(&recording, &mut warnings)?;
         if status != 0 {
             // A run that failed took its time for another reason.
-            conductor.experiments.truncate(if settings.end_to_end { kept } else { usize::MAX });
+            conductor.experiments.truncate(if settings.end_to_end {
+                kept
+            } else {
+                usize::MAX
+            });
             break;
         }
     }
@@ -200,11 +231,16 @@ pub fn profile(settings: &Settings) -> Result<Profile> {
             "keep step numbers out of their names",
         );
     }
-    let [running_ns, starved_ns] = board.scheduled_ns.each_ref().map(|it| it.load(Relaxed) as f64);
+    let [running_ns, starved_ns] = board
+        .scheduled_ns
+        .each_ref()
+        .map(|it| it.load(Relaxed) as f64);
     if starved_ns > MAX_STARVED_SHARE * (running_ns + starved_ns) {
         let share = ui::units::share(starved_ns as i64, (running_ns + starved_ns) as i64);
         ui::warn(
-            &format!("threads waited for a core for {share} of their time, which skews the predictions"),
+            &format!(
+                "threads waited for a core for {share} of their time, which skews the predictions"
+            ),
             "give each thread a core of its own, on a machine that is otherwise idle",
         );
     }
@@ -214,8 +250,18 @@ pub fn profile(settings: &Settings) -> Result<Profile> {
         start_ns,
         runtime: start.elapsed(),
         has_progress: settings.end_to_end || conductor.visits() > 0,
-        locations: conductor.locations.all.iter().cloned().zip(conductor.sampled_ns()).collect(),
-        points: if settings.end_to_end { vec![Some("end to end".into())] } else { conductor.points },
+        locations: conductor
+            .locations
+            .all
+            .iter()
+            .cloned()
+            .zip(conductor.sampled_ns())
+            .collect(),
+        points: if settings.end_to_end {
+            vec![Some("end to end".into())]
+        } else {
+            conductor.points
+        },
         experiments: conductor.experiments,
     })
 }
@@ -235,7 +281,12 @@ impl Profile {
                  range or COZ_PROGRESS; or measure whole runs with --end-to-end"
             );
         }
-        if self.locations.iter().skip(1).all(|(_, sampled_ns)| *sampled_ns == 0) {
+        if self
+            .locations
+            .iter()
+            .skip(1)
+            .all(|(_, sampled_ns)| *sampled_ns == 0)
+        {
             bail!(
                 "no sample fell in code that is in scope\n  fix: build the program with symbols (-g), or widen \
                  --functions, --sources or --binaries"

@@ -44,7 +44,11 @@ struct Location {
 
 impl Summary {
     pub fn of(profile: &Profile) -> Self {
-        let total_ns: u64 = profile.locations.iter().map(|(_, sampled_ns)| sampled_ns).sum();
+        let total_ns: u64 = profile
+            .locations
+            .iter()
+            .map(|(_, sampled_ns)| sampled_ns)
+            .sum();
         let describe = |prediction: Prediction| {
             let (location, sampled_ns) = &profile.locations[prediction.location];
             Location {
@@ -62,15 +66,26 @@ impl Summary {
         };
         let mut points = Vec::new();
         for measure in [Measure::Period, Measure::Latency] {
-            for (index, name) in
-                profile.points.iter().enumerate().filter_map(|(index, it)| Some((index, it.clone()?)))
+            for (index, name) in profile
+                .points
+                .iter()
+                .enumerate()
+                .filter_map(|(index, it)| Some((index, it.clone()?)))
             {
-                let predictions = causal::predict(&profile.experiments, index, measure, profile.end_to_end);
+                let predictions =
+                    causal::predict(&profile.experiments, index, measure, profile.end_to_end);
                 let locations: Vec<_> = predictions.into_iter().map(describe).collect();
-                points.extend((!locations.is_empty()).then_some(Point { name, measure, locations }));
+                points.extend((!locations.is_empty()).then_some(Point {
+                    name,
+                    measure,
+                    locations,
+                }));
             }
         }
-        Self { experiments: profile.experiments.len(), points }
+        Self {
+            experiments: profile.experiments.len(),
+            points,
+        }
     }
 
     /// `folder` is where the rest can be found.
@@ -81,15 +96,21 @@ impl Summary {
                 (other.locations[0].baseline_ns / point.locations[0].baseline_ns - 1.0).abs() < 0.05
             };
             point.measure == Measure::Latency
-                && self
-                    .points
-                    .iter()
-                    .any(|it| it.measure == Measure::Period && it.name == point.name && is_alike(it))
+                && self.points.iter().any(|it| {
+                    it.measure == Measure::Period && it.name == point.name && is_alike(it)
+                })
         };
-        let tables: String =
-            self.points.iter().filter(|point| !is_repeat(point)).take(MAX_TABLES).map(Point::text).collect();
-        let (count, folder) =
-            (units::counted(self.experiments as u64, "experiment", "experiments"), folder.display());
+        let tables: String = self
+            .points
+            .iter()
+            .filter(|point| !is_repeat(point))
+            .take(MAX_TABLES)
+            .map(Point::text)
+            .collect();
+        let (count, folder) = (
+            units::counted(self.experiments as u64, "experiment", "experiments"),
+            folder.display(),
+        );
         match self.points.is_empty() {
             true => format!(
                 "{count} in {folder}: too few to compare. Run for longer, or more often with --runs.\n"
@@ -103,28 +124,60 @@ impl Summary {
 
 impl Point {
     fn text(&self) -> String {
-        let speedups: BTreeSet<_> =
-            self.locations.iter().flat_map(|it| &it.gains).map(|it| it.speedup_percent).collect();
-        let headings: Vec<_> = speedups.iter().map(|speedup| format!("if {speedup}% less")).collect();
-        let headings = ["CPU"].into_iter().chain(headings.iter().map(String::as_str)).chain(["Code", ""]);
+        let speedups: BTreeSet<_> = self
+            .locations
+            .iter()
+            .flat_map(|it| &it.gains)
+            .map(|it| it.speedup_percent)
+            .collect();
+        let headings: Vec<_> = speedups
+            .iter()
+            .map(|speedup| format!("if {speedup}% less"))
+            .collect();
+        let headings = ["CPU"]
+            .into_iter()
+            .chain(headings.iter().map(String::as_str))
+            .chain(["Code", ""]);
         let mut table = Table::new(&Vec::from_iter(headings));
         for location in self.locations.iter().take(MAX_ROWS) {
-            let gain =
-                |speedup: &u8| location.gains.iter().find(|it| it.speedup_percent == *speedup).map(show);
+            let gain = |speedup: &u8| {
+                location
+                    .gains
+                    .iter()
+                    .find(|it| it.speedup_percent == *speedup)
+                    .map(show)
+            };
             let numbers = [format!("{:.0}%", location.cpu_percent)]
                 .into_iter()
                 .chain(speedups.iter().map(|it| gain(it).unwrap_or_default()));
-            let place =
-                location.file.as_ref().zip(location.line).map(|(file, line)| format!("{file}:{line}"));
-            let texts = [lanescope_symbols::shorten(&location.function), place.unwrap_or_default()];
+            let place = location
+                .file
+                .as_ref()
+                .zip(location.line)
+                .map(|(file, line)| format!("{file}:{line}"));
+            let texts = [
+                lanescope_symbols::shorten(&location.function),
+                place.unwrap_or_default(),
+            ];
             table.push(numbers.map(Field::Number).chain(texts.map(Field::Text)));
         }
-        let (name, now) = (ui::printable(&self.name), units::duration(self.locations[0].baseline_ns as i64));
+        let (name, now) = (
+            ui::printable(&self.name),
+            units::duration(self.locations[0].baseline_ns as i64),
+        );
         let title = match self.measure {
-            Measure::Period => format!("Time saved for each \"{name}\", of {now}, if the code took less"),
-            Measure::Latency => format!("Time saved within a \"{name}\", of {now}, if the code took less"),
+            Measure::Period => {
+                format!("Time saved for each \"{name}\", of {now}, if the code took less")
+            }
+            Measure::Latency => {
+                format!("Time saved within a \"{name}\", of {now}, if the code took less")
+            }
         };
-        format!("\n{title}\n{}{}\n", table.take_text(Some(ui::width())), self.verdict())
+        format!(
+            "\n{title}\n{}{}\n",
+            table.take_text(Some(ui::width())),
+            self.verdict()
+        )
     }
 
     fn verdict(&self) -> String {
@@ -136,7 +189,11 @@ impl Point {
             .filter(|gain| gain.is_clear())
             .map(|gain| gain.gain_percent)
             .fold(0.0, f64::max);
-        match best.gains.iter().find(|gain| gain.is_clear() && gain.gain_percent >= 0.9 * most) {
+        match best
+            .gains
+            .iter()
+            .find(|gain| gain.is_clear() && gain.gain_percent >= 0.9 * most)
+        {
             Some(gain) => format!(
                 "Worth optimising: {}. {}% less time there saves {}.",
                 ui::printable(&best.name),
@@ -149,6 +206,8 @@ impl Point {
 }
 
 fn show(gain: &Gain) -> String {
-    let margin = gain.margin_percent.map_or("?".into(), |margin| format!("{margin:.1}"));
+    let margin = gain
+        .margin_percent
+        .map_or("?".into(), |margin| format!("{margin:.1}"));
     format!("{:.1}% ± {margin}", gain.gain_percent)
 }

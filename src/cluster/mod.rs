@@ -59,13 +59,22 @@ impl Cluster {
         salvage(&path);
         let trace = match Trace::open_run(&path) {
             Err(Error::NotARun(_)) => {
-                bail!("{} is not a run\n  fix: read another tool's trace without --scheduler", path.display())
+                bail!(
+                    "{} is not a run\n  fix: read another tool's trace without --scheduler",
+                    path.display()
+                )
             }
             opened => opened?,
         };
         input::fit_clocks(trace, &path, |trace| {
             let mut ties = Vec::new();
-            self.gather(trace, &Work::Ties { processes: trace.processes().len() }, |share| ties.push(share))?;
+            self.gather(
+                trace,
+                &Work::Ties {
+                    processes: trace.processes().len(),
+                },
+                |share| ties.push(share),
+            )?;
             Ok(ties)
         })
     }
@@ -77,8 +86,11 @@ impl Cluster {
         work: &Work,
         mut take: impl FnMut(T),
     ) -> Result<()> {
-        let run = trace.as_run().context("only a run can be read on a cluster")?;
-        let (python, shares, mut complaints) = (python(), shares(run, trace), tempfile::tempfile()?);
+        let run = trace
+            .as_run()
+            .context("only a run can be read on a cluster")?;
+        let (python, shares, mut complaints) =
+            (python(), shares(run, trace), tempfile::tempfile()?);
         let mut tasks = tempfile::tempfile()?;
         for share in &shares {
             let task = Task::encode(work, run.share(share)?)?;
@@ -98,7 +110,12 @@ impl Cluster {
         let gathered = ui::with_progress(trace, || {
             shares.iter().try_for_each(|share| {
                 take(postcard::from_bytes(&read_result(&mut results)?)?);
-                trace.progress().advance(share.iter().map(|process| run.size_bytes_of(process.id)).sum());
+                trace.progress().advance(
+                    share
+                        .iter()
+                        .map(|process| run.size_bytes_of(process.id))
+                        .sum(),
+                );
                 anyhow::Ok(())
             })
         });
@@ -117,7 +134,9 @@ impl Cluster {
 fn read_result(results: &mut impl Read) -> io::Result<Vec<u8>> {
     let (mut length, mut bytes) = ([0; 8], Vec::new());
     results.read_exact(&mut length)?;
-    results.take(u64::from_le_bytes(length)).read_to_end(&mut bytes)?;
+    results
+        .take(u64::from_le_bytes(length))
+        .read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
@@ -137,7 +156,10 @@ fn python() -> PathBuf {
         .ok()
         .map(|program| program.with_file_name("python3"))
         .filter(|path| path.exists());
-    std::env::var_os("LANESCOPE_PYTHON").map(PathBuf::from).or(beside).unwrap_or("python3".into())
+    std::env::var_os("LANESCOPE_PYTHON")
+        .map(PathBuf::from)
+        .or(beside)
+        .unwrap_or("python3".into())
 }
 
 fn no_dask(python: &Path, cause: &str) -> anyhow::Error {

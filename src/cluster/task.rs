@@ -37,7 +37,13 @@ pub struct Task {
 
 impl Task {
     pub fn encode(work: &Work, share: Vec<u8>) -> Result<Vec<u8>> {
-        Ok(postcard::to_stdvec(&(BUILD, Self { work: work.clone(), share }))?)
+        Ok(postcard::to_stdvec(&(
+            BUILD,
+            Self {
+                work: work.clone(),
+                share,
+            },
+        ))?)
     }
 }
 
@@ -47,13 +53,20 @@ pub fn run() -> Result<()> {
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes)?;
     let (build, task) = postcard::take_from_bytes::<&str>(&bytes).context("stdin holds no task")?;
-    ensure!(build == BUILD, "it has lanescope {BUILD}, and the task is from {build}");
+    ensure!(
+        build == BUILD,
+        "it has lanescope {BUILD}, and the task is from {build}"
+    );
     let Task { work, share } = postcard::from_bytes(task)?;
     let trace = Trace::open_share(&share).context("the task names no processes")?;
     let result = match work {
         Work::Ties { processes } => postcard::to_stdvec(&clocks::find_ties(&trace, processes)?),
         Work::Totals => postcard::to_stdvec(&Totals::of(&trace)?),
-        Work::Parquet { folder, layout, window } => {
+        Work::Parquet {
+            folder,
+            layout,
+            window,
+        } => {
             partitions::write_processes(&trace, &window, &folder, layout)?;
             postcard::to_stdvec(&trace.loss_reasons_so_far())
         }

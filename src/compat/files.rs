@@ -9,7 +9,10 @@ pub const USER_LIBRARY: &str = "lib/librocprof-sys-user.so.1";
 
 macro_rules! python_file {
     ($path:literal) => {
-        (concat!("python/", $path), include_bytes!(concat!("../../compat/python/", $path)))
+        (
+            concat!("python/", $path),
+            include_bytes!(concat!("../../compat/python/", $path)),
+        )
     };
 }
 
@@ -18,14 +21,23 @@ const FILES: &[(&str, &[u8])] = &[
         "lib/librocprofiler-sdk-roctx.so.1",
         include_bytes!(concat!(env!("OUT_DIR"), "/librocprofiler-sdk-roctx.so.1")),
     ),
-    ("lib/libroctx64.so.4", include_bytes!(concat!(env!("OUT_DIR"), "/libroctx64.so.4"))),
+    (
+        "lib/libroctx64.so.4",
+        include_bytes!(concat!(env!("OUT_DIR"), "/libroctx64.so.4")),
+    ),
     ("include/rocprofiler-sdk-roctx/roctx.h", HEADER),
     ("include/roctracer/roctx.h", HEADER),
-    (USER_LIBRARY, include_bytes!(concat!(env!("OUT_DIR"), "/librocprof-sys-user.so.1"))),
+    (
+        USER_LIBRARY,
+        include_bytes!(concat!(env!("OUT_DIR"), "/librocprof-sys-user.so.1")),
+    ),
     ("include/rocprofiler-systems/user.h", USER_HEADER),
     ("include/rocprofiler-systems/types.h", USER_HEADER),
     ("include/rocprofiler-systems/categories.h", USER_HEADER),
-    ("include/rocprofiler-systems/causal.h", include_bytes!("../../compat/rocprof-sys/causal.h")),
+    (
+        "include/rocprofiler-systems/causal.h",
+        include_bytes!("../../compat/rocprof-sys/causal.h"),
+    ),
     python_file!("rocprofsys/__init__.py"),
     python_file!("rocprofsys/__main__.py"),
     python_file!("rocprofsys/_agent.py"),
@@ -52,22 +64,33 @@ const FILES: &[(&str, &[u8])] = &[
 ];
 
 /// Each subfolder, and the variables that search it.
-pub const SEARCH_PATHS: [(&str, &[&str]); 3] =
-    [("python", &["PYTHONPATH"]), ("lib", &["LD_LIBRARY_PATH", "LIBRARY_PATH"]), ("include", &["CPATH"])];
+pub const SEARCH_PATHS: [(&str, &[&str]); 3] = [
+    ("python", &["PYTHONPATH"]),
+    ("lib", &["LD_LIBRARY_PATH", "LIBRARY_PATH"]),
+    ("include", &["CPATH"]),
+];
 
 /// Says that the files beside it are ours to replace.
 const STAMP: &str = ".lanescope-compat";
 
 /// Each file appears by rename, since a running program may have the old one mapped.
 pub fn write(folder: &Path) -> io::Result<()> {
-    let links = FILES
+    let links = FILES.iter().filter_map(|(name, _)| {
+        Some((
+            name.split_inclusive(".so").next().filter(|it| it != name)?,
+            *name,
+        ))
+    });
+    let mut names = FILES
         .iter()
-        .filter_map(|(name, _)| Some((name.split_inclusive(".so").next().filter(|it| it != name)?, *name)));
-    let mut names = FILES.iter().map(|(name, _)| *name).chain(links.clone().map(|(link, _)| link));
+        .map(|(name, _)| *name)
+        .chain(links.clone().map(|(link, _)| link));
     if !folder.join(STAMP).exists()
         && let Some(taken) = names.find(|name| folder.join(name).symlink_metadata().is_ok())
     {
-        return Err(io::Error::other(format!("{taken} exists, and is not a stand-in")));
+        return Err(io::Error::other(format!(
+            "{taken} exists, and is not a stand-in"
+        )));
     }
     fs::create_dir_all(folder)?;
     fs::write(folder.join(STAMP), "")?;

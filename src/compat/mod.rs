@@ -34,7 +34,9 @@ const STAND_INS: [(&str, Main); 9] = [
 
 /// Write stand-ins for other tools, and print the lines that put them on the search paths
 #[derive(clap::Args)]
-#[command(after_help = "Example: eval \"$(lanescope compat ~/lanescope-compat)\"; ze_tracer -h -d ./app")]
+#[command(
+    after_help = "Example: eval \"$(lanescope compat ~/lanescope-compat)\"; ze_tracer -h -d ./app"
+)]
 pub struct Arguments {
     /// The folder for them
     #[arg(value_name = "DIR")]
@@ -52,16 +54,27 @@ pub fn called_as() -> Option<Main> {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let cannot = |cause| {
-        anyhow!("cannot write to {}: {cause}\n  fix: choose another folder", arguments.folder.display())
+        anyhow!(
+            "cannot write to {}: {cause}\n  fix: choose another folder",
+            arguments.folder.display()
+        )
     };
-    let (bin, binary) =
-        (std::path::absolute(arguments.folder.join("bin")).map_err(cannot)?, env::current_exe()?);
+    let (bin, binary) = (
+        std::path::absolute(arguments.folder.join("bin")).map_err(cannot)?,
+        env::current_exe()?,
+    );
     if bin.as_os_str().as_bytes().contains(&b':') {
-        bail!("{} cannot stand in PATH, as it has a colon\n  fix: choose another folder", bin.display());
+        bail!(
+            "{} cannot stand in PATH, as it has a colon\n  fix: choose another folder",
+            bin.display()
+        );
     }
     for (name, _) in STAND_INS {
         let link = arguments.folder.join(name);
-        link.parent().map(fs::create_dir_all).transpose().map_err(cannot)?;
+        link.parent()
+            .map(fs::create_dir_all)
+            .transpose()
+            .map_err(cannot)?;
         if is_ours(&link, &binary) {
             fs::remove_file(&link).map_err(cannot)?;
         } else if link.symlink_metadata().is_ok() {
@@ -78,7 +91,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     for (subfolder, variables) in files::SEARCH_PATHS {
         for name in variables {
             // An empty entry would stand for the working folder.
-            println!("export {name}={}\"${{{name}:+:${name}}}\"", quoted(&bin.with_file_name(subfolder)));
+            println!(
+                "export {name}={}\"${{{name}:+:${name}}}\"",
+                quoted(&bin.with_file_name(subfolder))
+            );
         }
     }
     Ok(())

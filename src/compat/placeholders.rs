@@ -11,7 +11,12 @@ use regex_lite::{Captures, Regex};
 const MAX_ROUNDS: usize = 8;
 const MAX_LEN: usize = 1 << 16;
 /// What AMD's tools read, for where `ranks` finds nothing.
-const RANK_VARIABLES: [&str; 4] = ["MV2_COMM_WORLD_RANK", "MPI_RANKID", "MPI_LOCALRANKID", "MPI_RANK"];
+const RANK_VARIABLES: [&str; 4] = [
+    "MV2_COMM_WORLD_RANK",
+    "MPI_RANKID",
+    "MPI_LOCALRANKID",
+    "MPI_RANK",
+];
 const SIZE_VARIABLES: [&str; 7] = [
     "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_SIZE",
@@ -42,7 +47,9 @@ pub struct Values {
 }
 
 fn first_number(variables: &[&str]) -> Option<u32> {
-    variables.iter().find_map(|name| env::var(name).ok()?.parse().ok())
+    variables
+        .iter()
+        .find_map(|name| env::var(name).ok()?.parse().ok())
 }
 
 impl Values {
@@ -50,7 +57,16 @@ impl Values {
     pub fn of_command(command: &[OsString], launch_time: libc::time_t) -> Self {
         let host = lanescope_wire::lane::host_name();
         let command = text::command_line(command.iter().map(|word| word.as_encoded_bytes()));
-        Self::of(&Process { host, pid: std::process::id(), command, ..Process::default() }, &[], launch_time)
+        Self::of(
+            &Process {
+                host,
+                pid: std::process::id(),
+                command,
+                ..Process::default()
+            },
+            &[],
+            launch_time,
+        )
     }
 
     /// `all` are the trace's processes.
@@ -62,9 +78,17 @@ impl Values {
             tag: process.program_name(),
             host: process.host.clone(),
             pid: process.pid,
-            parent: process.parent.map_or(std::process::id(), |parent| all[parent.0 as usize].pid),
-            siblings: all.iter().filter(|other| other.parent == process.parent).count(),
-            rank: process.rank.or(rank).or_else(|| first_number(&RANK_VARIABLES)),
+            parent: process
+                .parent
+                .map_or(std::process::id(), |parent| all[parent.0 as usize].pid),
+            siblings: all
+                .iter()
+                .filter(|other| other.parent == process.parent)
+                .count(),
+            rank: process
+                .rank
+                .or(rank)
+                .or_else(|| first_number(&RANK_VARIABLES)),
             size: size.unwrap_or(last_rank.map_or(1, |rank| rank.saturating_add(1))),
             words: text::words(&process.command),
             launch_time,
@@ -75,17 +99,27 @@ impl Values {
         let mut text = pattern.to_owned();
         for _ in 0..MAX_ROUNDS {
             if text.len() < MAX_LEN {
-                text = PLACEHOLDER.replace_all(&text, |found: &Captures| self.replace(found)).into_owned();
+                text = PLACEHOLDER
+                    .replace_all(&text, |found: &Captures| self.replace(found))
+                    .into_owned();
             }
         }
         text
     }
 
     fn replace(&self, found: &Captures) -> String {
-        let first_of = |groups: &[usize]| groups.iter().find_map(|group| Some(found.get(*group)?.as_str()));
+        let first_of = |groups: &[usize]| {
+            groups
+                .iter()
+                .find_map(|group| Some(found.get(*group)?.as_str()))
+        };
         if let Some(name) = first_of(&[1, 2, 3]) {
             // A run keeps no environment but the rank, so all else is the launcher's.
-            let rank = || self.rank.filter(|_| name == "RANK").map(|rank| rank.to_string());
+            let rank = || {
+                self.rank
+                    .filter(|_| name == "RANK")
+                    .map(|rank| rank.to_string())
+            };
             return env::var(name)
                 .ok()
                 .or_else(rank)
@@ -93,19 +127,30 @@ impl Values {
                 .trim_start_matches([' ', '/'])
                 .replace([' ', '/'], "_");
         }
-        let (key, separators) =
-            (first_of(&[4, 5, 7]).unwrap_or_default(), first_of(&[6]).unwrap_or_default());
-        let index = key.strip_prefix("arg").and_then(|digits| digits.parse::<usize>().ok());
+        let (key, separators) = (
+            first_of(&[4, 5, 7]).unwrap_or_default(),
+            first_of(&[6]).unwrap_or_default(),
+        );
+        let index = key
+            .strip_prefix("arg")
+            .and_then(|digits| digits.parse::<usize>().ok());
         match index.map(|index| self.words.get(index)) {
             Some(None) => String::new(),
             Some(Some(word)) => in_file_name(word) + separators,
-            None => self.value(key).map_or(found[0].into(), |value| value + separators),
+            None => self
+                .value(key)
+                .map_or(found[0].into(), |value| value + separators),
         }
     }
 
     fn value(&self, key: &str) -> Option<String> {
         let joined = |from: usize| {
-            self.words.iter().skip(from).map(|word| in_file_name(word)).collect::<Vec<_>>().join("_")
+            self.words
+                .iter()
+                .skip(from)
+                .map(|word| in_file_name(word))
+                .collect::<Vec<_>>()
+                .join("_")
         };
         Some(match key {
             "hostname" | "h" => self.host.clone(),
@@ -142,12 +187,25 @@ impl Values {
         unsafe {
             let mut time: libc::tm = std::mem::zeroed();
             libc::localtime_r(&self.launch_time, &mut time);
-            libc::strftime(text.as_mut_ptr().cast(), text.len() - 1, format.as_ptr(), &time);
+            libc::strftime(
+                text.as_mut_ptr().cast(),
+                text.len() - 1,
+                format.as_ptr(),
+                &time,
+            );
         }
-        Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
+        Some(
+            CStr::from_bytes_until_nul(&text)
+                .ok()?
+                .to_string_lossy()
+                .into(),
+        )
     }
 }
 
 fn in_file_name(argument: &str) -> String {
-    argument.replace('/', "_").trim_start_matches(['.', '_']).into()
+    argument
+        .replace('/', "_")
+        .trim_start_matches(['.', '_'])
+        .into()
 }

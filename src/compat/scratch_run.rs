@@ -20,7 +20,9 @@ pub struct ScratchRun {
 
 impl ScratchRun {
     pub fn new(tool: &str) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix(&format!("lanescope-{tool}-")).tempdir();
+        let folder = tempfile::Builder::new()
+            .prefix(&format!("lanescope-{tool}-"))
+            .tempdir();
         folder.map(Self::owning).map_err(|cause| {
             anyhow!("cannot make a folder for the run: {cause}\n  fix: point TMPDIR at a writable folder")
         })
@@ -29,21 +31,36 @@ impl ScratchRun {
     /// On the disk that the results go to, where it outlives a job that is killed.
     pub fn next_to(results: &Path) -> Result<Self> {
         let prefix = results.with_added_extension("run-");
-        let (folder, name) = (prefix.parent().unwrap_or(results), prefix.file_name().unwrap_or_default());
-        tempfile::Builder::new().prefix(name).tempdir_in(folder).map(Self::owning).map_err(|cause| {
-            anyhow!(
-                "cannot write to {}: {cause}\n  fix: choose another place for the results",
-                folder.display()
-            )
-        })
+        let (folder, name) = (
+            prefix.parent().unwrap_or(results),
+            prefix.file_name().unwrap_or_default(),
+        );
+        tempfile::Builder::new()
+            .prefix(name)
+            .tempdir_in(folder)
+            .map(Self::owning)
+            .map_err(|cause| {
+                anyhow!(
+                    "cannot write to {}: {cause}\n  fix: choose another place for the results",
+                    folder.display()
+                )
+            })
     }
 
     pub fn shared(crew: &Crew) -> Self {
-        Self { folder: crew.folder.clone(), owner: None, is_kept: false }
+        Self {
+            folder: crew.folder.clone(),
+            owner: None,
+            is_kept: false,
+        }
     }
 
     fn owning(folder: TempDir) -> Self {
-        Self { folder: folder.path().into(), owner: Some(folder), is_kept: false }
+        Self {
+            folder: folder.path().into(),
+            owner: Some(folder),
+            is_kept: false,
+        }
     }
 
     pub fn keep(&mut self) {
@@ -85,17 +102,27 @@ impl ScratchRun {
         let kept = ui::shell_word(&self.path());
         let Err(error) = written else {
             let fix = format!("they go on recording; once they end, try: lanescope report {kept}");
-            ui::warn("some of the application's processes still run, so their later work is not shown", &fix);
+            ui::warn(
+                "some of the application's processes still run, so their later work is not shown",
+                &fix,
+            );
             return status;
         };
         let fix = format!("the run is kept, so try: lanescope report {kept}");
-        ui::say("error", &format!("cannot write the results: {error:#}\n  fix: {fix}"));
+        ui::say(
+            "error",
+            &format!("cannot write the results: {error:#}\n  fix: {fix}"),
+        );
         status.max(1)
     }
 }
 
 /// [`Process::is_running`] leaves out one that has recorded nothing yet.
-fn is_running(Process { host, pid, exit, .. }: &Process) -> bool {
+fn is_running(
+    Process {
+        host, pid, exit, ..
+    }: &Process,
+) -> bool {
     exit.is_none()
         && *host == lanescope_wire::lane::host_name()
         && !processes::is_dying(*pid)

@@ -5,7 +5,10 @@ use clap::error::{ContextKind, ErrorKind};
 
 /// Leaves any other error as it is.
 pub fn refuse_by_name(error: clap::Error, tool: &str) -> clap::Error {
-    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let word = error
+        .get(ContextKind::InvalidArg)
+        .map(ToString::to_string)
+        .unwrap_or_default();
     if error.kind() != ErrorKind::UnknownArgument || !word.starts_with('-') {
         return error;
     }

@@ -91,7 +91,12 @@ struct Arguments {
     /// Print this help
     #[arg(long, action = ArgAction::Help)]
     help: (),
-    #[arg(value_name = "application", required = true, trailing_var_arg = true, hide = true)]
+    #[arg(
+        value_name = "application",
+        required = true,
+        trailing_var_arg = true,
+        hide = true
+    )]
     command: Vec<OsString>,
 }
 
@@ -101,17 +106,30 @@ impl Arguments {
     fn tables(&self) -> impl Iterator<Item = Table> {
         let tables = [
             (self.host_timing, Table::HostTiming),
-            (self.device_timing || self.device_timing_verbose, Table::DeviceTiming),
+            (
+                self.device_timing || self.device_timing_verbose,
+                Table::DeviceTiming,
+            ),
             (self.kernel_submission, Table::KernelSubmission),
         ];
-        tables.into_iter().filter_map(|(is_wanted, table)| is_wanted.then_some(table))
+        tables
+            .into_iter()
+            .filter_map(|(is_wanted, table)| is_wanted.then_some(table))
     }
 
     fn json(&self) -> JsonContent {
-        let by_queue =
-            (self.chrome_device_timeline || self.chrome_device_stages).then_some(DeviceTracks::ByQueue);
-        let ops = if self.chrome_kernel_timeline { Some(DeviceTracks::ByName) } else { by_queue };
-        JsonContent { calls: self.chrome_call_logging, ops, stages: self.chrome_device_stages }
+        let by_queue = (self.chrome_device_timeline || self.chrome_device_stages)
+            .then_some(DeviceTracks::ByQueue);
+        let ops = if self.chrome_kernel_timeline {
+            Some(DeviceTracks::ByName)
+        } else {
+            by_queue
+        };
+        JsonContent {
+            calls: self.chrome_call_logging,
+            ops,
+            stages: self.chrome_device_stages,
+        }
     }
 
     fn layout(&self) -> Layout {
@@ -133,7 +151,11 @@ impl Arguments {
             || self.tables().any(|table| table != Table::HostTiming);
         Options {
             python_calls: false,
-            api: if has_calls { ApiLevel::All } else { ApiLevel::Off },
+            api: if has_calls {
+                ApiLevel::All
+            } else {
+                ApiLevel::Off
+            },
             arguments: self.call_logging,
             gpu: Runtimes::LevelZero,
             timing: match (has_ops, self.kernels_per_tile) {
@@ -162,9 +184,10 @@ impl LogFile {
     fn open(asked: &Path) -> Result<Self> {
         let open = |path: PathBuf| match File::options().create(true).append(true).open(&path) {
             Ok(file) => Ok(Self { path, file }),
-            Err(cause) => {
-                Err(anyhow!("cannot write {}: {cause}\n  fix: choose another path with -o", path.display()))
-            }
+            Err(cause) => Err(anyhow!(
+                "cannot write {}: {cause}\n  fix: choose another path with -o",
+                path.display()
+            )),
         };
         let log = open(asked.into())?;
         if log.is_device() || !matches!(log.file.try_lock(), Err(TryLockError::WouldBlock)) {
@@ -200,28 +223,37 @@ pub fn run() -> Result<u8> {
     });
     let run = ScratchRun::new("ze_tracer")?;
     let folder = run.path();
-    let recording =
-        Recording { hand_over_streams: true, ..Recording::new(AGENT, &arguments.command, &folder, options) };
+    let recording = Recording {
+        hand_over_streams: true,
+        ..Recording::new(AGENT, &arguments.command, &folder, options)
+    };
 
     let mut warnings = Warnings::default();
     let (status, followed) = std::thread::scope(|scope| {
         let ((running, stop), mut follower) = (mpsc::channel(), None);
-        let status = lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), || {
-            file.iter().for_each(LogFile::clear);
-            let (folder, log) = (&folder, &mut log);
-            follower =
-                arguments.call_logging.then(|| scope.spawn(move || log_calls(folder, layout, stop, log)));
-        });
+        let status =
+            lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), || {
+                file.iter().for_each(LogFile::clear);
+                let (folder, log) = (&folder, &mut log);
+                follower = arguments
+                    .call_logging
+                    .then(|| scope.spawn(move || log_calls(folder, layout, stop, log)));
+            });
         drop(running);
         (
             status,
-            follower.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            follower.map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            }),
         )
     });
     let status = status?;
 
     Ok(run.finish(status, &mut warnings, |trace, losses| {
-        write_results(&arguments, trace, losses, &mut log, file.as_ref()).and(followed.unwrap_or(Ok(())))
+        write_results(&arguments, trace, losses, &mut log, file.as_ref())
+            .and(followed.unwrap_or(Ok(())))
     }))
 }
 
@@ -233,9 +265,9 @@ fn log_calls(folder: &Path, layout: Layout, stop: Receiver<()>, log: &mut Log) -
         while let events = follower.poll()?
             && let Some(start_ns) = follower.start_ns().filter(|_| !events.is_empty())
         {
-            events
-                .iter()
-                .try_for_each(|event| log.write_all(layout.call_line(event, start_ns).as_bytes()))?;
+            events.iter().try_for_each(|event| {
+                log.write_all(layout.call_line(event, start_ns).as_bytes())
+            })?;
             log.flush()?;
         }
         if is_last {
@@ -257,7 +289,9 @@ fn write_results(
         if arguments.device_timeline {
             layout.write_timeline(trace, log)?;
         }
-        arguments.tables().try_for_each(|table| layout.write_table(trace, table, log))?;
+        arguments
+            .tables()
+            .try_for_each(|table| layout.write_table(trace, table, log))?;
         // On stderr they follow anyway, as warnings.
         if file.is_some() {
             log.write_all(notes::loss_lines(losses).as_bytes())?;

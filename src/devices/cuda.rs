@@ -19,7 +19,12 @@ fn open(path: &Path) -> Option<impl Fn(&CStr) -> Option<*mut c_void> + use<>> {
     // SAFETY: only NVIDIA's libraries are opened, and a symbol is read as a bare address.
     unsafe {
         let library = std::mem::ManuallyDrop::new(Library::new(path).ok()?);
-        Some(move |name: &CStr| library.get::<*mut c_void>(name).ok().map(|address| *address))
+        Some(move |name: &CStr| {
+            library
+                .get::<*mut c_void>(name)
+                .ok()
+                .map(|address| *address)
+        })
     }
 }
 
@@ -33,11 +38,19 @@ fn python() -> PathBuf {
 }
 
 pub fn devices() -> Result<Vec<Device>, Problem> {
-    let Some(library) = open(Path::new("libcuda.so.1")) else { return Ok(Vec::new()) };
-    let broken = |cause: String| Problem { cause, fix: "check the driver with nvidia-smi".into() };
+    let Some(library) = open(Path::new("libcuda.so.1")) else {
+        return Ok(Vec::new());
+    };
+    let broken = |cause: String| Problem {
+        cause,
+        fix: "check the driver with nvidia-smi".into(),
+    };
     // SAFETY: the library is the driver.
-    let driver = unsafe { Driver::open(&library) }.ok_or_else(|| broken("lacks a function".into()))?;
-    let count = driver.start().map_err(|error| broken(format!("starting it fails with error {error}")))?;
+    let driver =
+        unsafe { Driver::open(&library) }.ok_or_else(|| broken("lacks a function".into()))?;
+    let count = driver
+        .start()
+        .map_err(|error| broken(format!("starting it fails with error {error}")))?;
     if count == 0 {
         return Ok(Vec::new());
     }
@@ -48,7 +61,10 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
 
     let describe = |device| {
         let mut groups = Vec::new();
-        let chip = profiler.as_ref().map_err(Clone::clone).and_then(|it| Chip::of_device(it, device));
+        let chip = profiler
+            .as_ref()
+            .map_err(Clone::clone)
+            .and_then(|it| Chip::of_device(it, device));
         let counters = chip.and_then(|chip| add_counters(chip, &mut groups));
         // SAFETY: the library is NVML.
         let sensors = unsafe { Sensors::open(&|name| nvml.as_ref()?(name), &driver, device) };
@@ -59,7 +75,10 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
             name: driver.name(device).unwrap_or_default(),
             memory_bytes: driver.memory_bytes(device),
             groups,
-            problem: counters.and(sensors).err().map(|nvidia::Problem { cause, fix }| Problem { cause, fix }),
+            problem: counters
+                .and(sensors)
+                .err()
+                .map(|nvidia::Problem { cause, fix }| Problem { cause, fix }),
         }
     };
     Ok((0..count).map(describe).collect())
@@ -70,21 +89,38 @@ fn add_counters(mut chip: Chip, groups: &mut Vec<Group>) -> Result<(), nvidia::P
     let readable = chip.check_counters();
     let methods = [Method::Sampled, Method::PerKernel];
     for preset in &PRESETS {
-        let chosen = methods.map(|it| plan::choose(&chip, it, &[preset.name]).unwrap_or_default().metrics);
+        let chosen = methods.map(|it| {
+            plan::choose(&chip, it, &[preset.name])
+                .unwrap_or_default()
+                .metrics
+        });
         groups.extend(by_use(preset.name, preset.description, chosen));
     }
     let all = methods.map(|method| {
-        let Ok(catalogue) = chip.catalogue(method) else { return Vec::new() };
-        catalogue.names().iter().filter_map(|name| catalogue.find(name)).collect()
+        let Ok(catalogue) = chip.catalogue(method) else {
+            return Vec::new();
+        };
+        catalogue
+            .names()
+            .iter()
+            .filter_map(|name| catalogue.find(name))
+            .collect()
     });
-    groups.extend(by_use("(single)", "Counters to be asked for by their own names", all));
+    groups.extend(by_use(
+        "(single)",
+        "Counters to be asked for by their own names",
+        all,
+    ));
     readable
 }
 
 /// One group if its metrics are the same in time and per kernel, and otherwise one for each use.
 fn by_use(name: &str, description: &str, lists: [Vec<nvidia::Metric>; 2]) -> Vec<Group> {
-    let [sampled, counted] =
-        lists.map(|list| list.into_iter().map(|it| (it.name.clone(), it)).collect::<BTreeMap<_, _>>());
+    let [sampled, counted] = lists.map(|list| {
+        list.into_iter()
+            .map(|it| (it.name.clone(), it))
+            .collect::<BTreeMap<_, _>>()
+    });
     let uses = match sampled.keys().eq(counted.keys()) {
         true => vec![(true, true, sampled)],
         false => vec![(true, false, sampled), (false, true, counted)],
@@ -97,7 +133,10 @@ fn by_use(name: &str, description: &str, lists: [Vec<nvidia::Metric>; 2]) -> Vec
         per_kernel,
         metrics: metrics.into_values().map(listed).collect(),
     };
-    uses.into_iter().map(group).filter(|group| !group.metrics.is_empty()).collect()
+    uses.into_iter()
+        .map(group)
+        .filter(|group| !group.metrics.is_empty())
+        .collect()
 }
 
 fn sensor_group(sensors: &Sensors) -> Group {
@@ -107,10 +146,25 @@ fn sensor_group(sensors: &Sensors) -> Group {
         domain: None,
         sampled: true,
         per_kernel: false,
-        metrics: sensors.metrics().into_iter().map(|(_, metric)| listed(metric)).collect(),
+        metrics: sensors
+            .metrics()
+            .into_iter()
+            .map(|(_, metric)| listed(metric))
+            .collect(),
     }
 }
 
-fn listed(nvidia::Metric { name, unit, description, .. }: nvidia::Metric) -> Metric {
-    Metric { name, unit: Some(unit).filter(|unit| !unit.is_empty()), description }
+fn listed(
+    nvidia::Metric {
+        name,
+        unit,
+        description,
+        ..
+    }: nvidia::Metric,
+) -> Metric {
+    Metric {
+        name,
+        unit: Some(unit).filter(|unit| !unit.is_empty()),
+        description,
+    }
 }

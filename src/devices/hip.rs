@@ -9,17 +9,26 @@ use super::{Device, Problem};
 const NO_DEVICE: c_int = 100;
 
 pub fn devices() -> Result<Vec<Device>, Problem> {
-    let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"];
+    let names = [
+        "libamdhip64.so.7",
+        "libamdhip64.so.6",
+        "libamdhip64.so",
+        "/opt/rocm/lib/libamdhip64.so",
+    ];
     // SAFETY: the library is AMD's runtime, which stays loaded, and each type is that of hip_runtime_api.h.
     unsafe {
         let Some(library) = names.into_iter().find_map(|name| Library::new(name).ok()) else {
             return Ok(Vec::new());
         };
         let library = std::mem::ManuallyDrop::new(library);
-        let broken = |cause: String| Problem { cause, fix: "check the installation with rocminfo".into() };
+        let broken = |cause: String| Problem {
+            cause,
+            fix: "check the installation with rocminfo".into(),
+        };
         let lacks = |error: libloading::Error| broken(format!("lacks a function: {error}"));
-        let count_of =
-            library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(c"hipGetDeviceCount").map_err(lacks)?;
+        let count_of = library
+            .get::<unsafe extern "C" fn(*mut c_int) -> c_int>(c"hipGetDeviceCount")
+            .map_err(lacks)?;
         let name_of = library
             .get::<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>(c"hipDeviceGetName")
             .map_err(lacks)?;
@@ -30,7 +39,11 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         let mut count = 0;
         match count_of(&mut count) {
             0 | NO_DEVICE => {}
-            error => return Err(broken(format!("counting its devices fails with error {error}"))),
+            error => {
+                return Err(broken(format!(
+                    "counting its devices fails with error {error}"
+                )));
+            }
         }
         let device = |index| {
             let (mut name, mut bytes) = ([0; 256], 0);

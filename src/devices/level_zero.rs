@@ -12,7 +12,9 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         // SAFETY: the process has one thread.
         unsafe { std::env::set_var(ZE_METRICS, "1") };
     }
-    let Ok(api) = Api::open() else { return Ok(Vec::new()) };
+    let Ok(api) = Api::open() else {
+        return Ok(Vec::new());
+    };
     let list = || -> zet::Result<_> {
         let (mut all, mut roots) = (Vec::new(), 0);
         for driver in api.drivers()? {
@@ -31,28 +33,46 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         Err(error) if error.status() == Some(ZE_RESULT_ERROR_UNINITIALIZED) => Ok(Vec::new()),
         listed => listed.map_err(|error| Problem {
             cause: error.to_string(),
-            fix: "check that you may open /dev/dri/renderD*, and that the driver suits the loader".into(),
+            fix: "check that you may open /dev/dri/renderD*, and that the driver suits the loader"
+                .into(),
         }),
     }
 }
 
 fn describe(device: &zet::Device, label: String) -> zet::Result<Device> {
-    let groups =
-        device.enabled_metric_groups().and_then(|it| merged(&it).map_err(|error| Obstacle::behind(&error)));
+    let groups = device
+        .enabled_metric_groups()
+        .and_then(|it| merged(&it).map_err(|error| Obstacle::behind(&error)));
     let (groups, problem) = match groups {
         Ok(groups) => (groups, None),
         Err(Obstacle { cause, fix }) => (Vec::new(), Some(Problem { cause, fix })),
     };
     let memory_bytes = device.memory_bytes().ok().filter(|bytes| *bytes > 0);
-    Ok(Device { backend: "level-zero", device: label, name: device.name()?, memory_bytes, groups, problem })
+    Ok(Device {
+        backend: "level-zero",
+        device: label,
+        name: device.name()?,
+        memory_bytes,
+        groups,
+        problem,
+    })
 }
 
 /// A driver lists a group once for each way of collecting it.
 fn merged(groups: &[MetricGroup]) -> zet::Result<Vec<Group>> {
     let mut merged = Vec::<Group>::new();
     for group in groups {
-        let zet::GroupProperties { name, description, sampling, domain, .. } = group.properties()?;
-        let index = merged.iter().position(|other| other.name == name).unwrap_or(merged.len());
+        let zet::GroupProperties {
+            name,
+            description,
+            sampling,
+            domain,
+            ..
+        } = group.properties()?;
+        let index = merged
+            .iter()
+            .position(|other| other.name == name)
+            .unwrap_or(merged.len());
         if index == merged.len() {
             merged.push(Group {
                 name,
@@ -67,9 +87,17 @@ fn merged(groups: &[MetricGroup]) -> zet::Result<Vec<Group>> {
         entry.sampled |= sampling.contains(&Sampling::Time);
         entry.per_kernel |= sampling.contains(&Sampling::Event);
         for metric in group.metrics()? {
-            let zet::MetricProperties { name, description, unit, kind, .. } = metric.properties()?;
+            let zet::MetricProperties {
+                name,
+                description,
+                unit,
+                kind,
+                ..
+            } = metric.properties()?;
             // A report's time is its row's, and no metric of the run.
-            if kind != ZET_METRIC_TYPE_TIMESTAMP && entry.metrics.iter().all(|other| other.name != name) {
+            if kind != ZET_METRIC_TYPE_TIMESTAMP
+                && entry.metrics.iter().all(|other| other.name != name)
+            {
                 entry.metrics.push(Metric {
                     name,
                     unit: Some(unit).filter(|unit| !unit.is_empty()),

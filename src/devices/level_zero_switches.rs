@@ -25,14 +25,26 @@ struct Census {
 pub fn print_census() {
     // SAFETY: the signal ends this process, if the driver hangs.
     unsafe { libc::alarm(PATIENCE_SECONDS) };
-    let drivers = Api::open().and_then(|api| api.drivers()).unwrap_or_default();
-    let devices: Vec<_> = drivers.iter().flat_map(zet::Driver::devices).flatten().collect();
+    let drivers = Api::open()
+        .and_then(|api| api.drivers())
+        .unwrap_or_default();
+    let devices: Vec<_> = drivers
+        .iter()
+        .flat_map(zet::Driver::devices)
+        .flatten()
+        .collect();
     // Intel's driver 22.43 crashes at this question if it has no GPU.
     let may_debug = std::env::var_os(ZE_DEBUGGING).is_some();
     let census = Census {
         devices: devices.len(),
-        with_metrics: devices.iter().filter(|device| device.enabled_metric_groups().is_ok()).count(),
-        attachable: devices.iter().filter(|device| may_debug && device.can_attach() == Ok(true)).count(),
+        with_metrics: devices
+            .iter()
+            .filter(|device| device.enabled_metric_groups().is_ok())
+            .count(),
+        attachable: devices
+            .iter()
+            .filter(|device| may_debug && device.can_attach() == Ok(true))
+            .count(),
     };
     println!("\n{}", serde_json::json!(census));
 }
@@ -40,11 +52,15 @@ pub fn print_census() {
 fn census(variables: &[&str]) -> Census {
     let ask = || {
         let mut command = Command::new(std::env::current_exe().ok()?);
-        command.args(["devices", "--try-level-zero"]).env_remove(ZE_DEBUGGING);
+        command
+            .args(["devices", "--try-level-zero"])
+            .env_remove(ZE_DEBUGGING);
         command.envs(variables.iter().map(|name| (name, "1")));
         let output = command.stdin(Stdio::null()).output().ok()?;
         // A driver may print too.
-        String::from_utf8_lossy(&output.stdout).lines().find_map(|line| serde_json::from_str(line).ok())
+        String::from_utf8_lossy(&output.stdout)
+            .lines()
+            .find_map(|line| serde_json::from_str(line).ok())
     };
     ask().unwrap_or_default()
 }
@@ -64,13 +80,26 @@ pub fn choose(request: &Request, options: Options) -> Options {
         return options;
     }
     let plain = census(&[]);
-    let ze_metrics = !(request.sampled.is_empty() && request.per_kernel.is_empty()) && suits_metrics(&plain);
+    let ze_metrics =
+        !(request.sampled.is_empty() && request.per_kernel.is_empty()) && suits_metrics(&plain);
     let can_debug = || {
-        let switched = census(if ze_metrics { &[ZE_DEBUGGING, ZE_METRICS] } else { &[ZE_DEBUGGING] });
+        let switched = census(if ze_metrics {
+            &[ZE_DEBUGGING, ZE_METRICS]
+        } else {
+            &[ZE_DEBUGGING]
+        });
         switched.devices == plain.devices && switched.attachable > 0
     };
     // The program may bring a loader of its own, and then only its user can know.
     let ze_debugging = request.faults
-        && if plain.devices > 0 { can_debug() } else { std::env::var_os(ZE_DEBUGGING).is_some() };
-    Options { ze_metrics, ze_debugging, ..options }
+        && if plain.devices > 0 {
+            can_debug()
+        } else {
+            std::env::var_os(ZE_DEBUGGING).is_some()
+        };
+    Options {
+        ze_metrics,
+        ze_debugging,
+        ..options
+    }
 }

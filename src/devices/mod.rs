@@ -80,7 +80,8 @@ const PROBES: [(&str, Probe); 4] = [
 /// Warns of each runtime that does not work.
 pub fn all() -> Vec<Device> {
     let probe = |(name, probe): (&str, Probe)| {
-        probe().inspect_err(|it| ui::warn(&format!("{name} is installed, but {}", it.cause), &it.fix))
+        probe()
+            .inspect_err(|it| ui::warn(&format!("{name} is installed, but {}", it.cause), &it.fix))
     };
     PROBES.into_iter().flat_map(probe).flatten().collect()
 }
@@ -94,14 +95,29 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if arguments.json {
         return Ok(ui::print_json(&serde_json::json!({"devices": devices}))?);
     }
-    let blocks: Vec<_> = devices.iter().map(|device| describe(device, arguments.metrics.as_ref())).collect();
-    let text = if blocks.is_empty() { "No device was found.\n".into() } else { blocks.join("\n") };
+    let blocks: Vec<_> = devices
+        .iter()
+        .map(|device| describe(device, arguments.metrics.as_ref()))
+        .collect();
+    let text = if blocks.is_empty() {
+        "No device was found.\n".into()
+    } else {
+        blocks.join("\n")
+    };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
-    let memory = device.memory_bytes.map(|bytes| format!(", {}", units::bytes(bytes))).unwrap_or_default();
-    let mut text = format!("{} {}: {}{memory}\n", device.backend, device.device, ui::printable(&device.name));
+    let memory = device
+        .memory_bytes
+        .map(|bytes| format!(", {}", units::bytes(bytes)))
+        .unwrap_or_default();
+    let mut text = format!(
+        "{} {}: {}{memory}\n",
+        device.backend,
+        device.device,
+        ui::printable(&device.name)
+    );
     let mut table = match wanted {
         Some(_) => Table::new(&["  group", "metric", "unit", ""]),
         None => Table::new(&["  group", "use", "metrics"]),
@@ -115,21 +131,30 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
                     .iter()
                     .filter(|it| wanted.is_match(&group.name) || wanted.is_match(&it.name))
                 {
-                    let Metric { name: own, unit, description } = metric;
+                    let Metric {
+                        name: own,
+                        unit,
+                        description,
+                    } = metric;
                     table.push(
                         [&name, own, &unit.clone().unwrap_or_default(), description]
                             .map(|it| Field::Text(it.clone())),
                     );
                 }
             }
-            None => table.push([name, uses(group).into(), in_brief(&group.metrics)].map(Field::Text)),
+            None => {
+                table.push([name, uses(group).into(), in_brief(&group.metrics)].map(Field::Text))
+            }
         }
     }
     if table.len() > 1 {
         text += &table.take_text(io::stdout().is_terminal().then(ui::width));
     }
     text.extend(
-        device.problem.iter().map(|it| format!("  {}\n  fix: {}\n", ui::printable(&it.cause), it.fix)),
+        device
+            .problem
+            .iter()
+            .map(|it| format!("  {}\n  fix: {}\n", ui::printable(&it.cause), it.fix)),
     );
     text
 }
@@ -145,11 +170,20 @@ fn uses(group: &Group) -> &'static str {
 
 fn in_brief(metrics: &[Metric]) -> String {
     const MOST: usize = 40;
-    let with_unit =
-        |it: &Metric| it.unit.as_ref().map_or(it.name.clone(), |unit| format!("{} ({unit})", it.name));
+    let with_unit = |it: &Metric| {
+        it.unit
+            .as_ref()
+            .map_or(it.name.clone(), |unit| format!("{} ({unit})", it.name))
+    };
     let more = metrics
         .len()
         .checked_sub(MOST + 1)
         .map(|rest| format!("and {} more, for --metrics to show", rest + 1));
-    metrics.iter().take(MOST).map(with_unit).chain(more).collect::<Vec<_>>().join(", ")
+    metrics
+        .iter()
+        .take(MOST)
+        .map(with_unit)
+        .chain(more)
+        .collect::<Vec<_>>()
+        .join(", ")
 }

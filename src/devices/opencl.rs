@@ -35,7 +35,9 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
             cause: format!("lacks a function: {error}"),
             fix: "install ocl-icd or Khronos's loader".into(),
         };
-        let platforms = library.get::<Platforms>(c"clGetPlatformIDs").map_err(lacks)?;
+        let platforms = library
+            .get::<Platforms>(c"clGetPlatformIDs")
+            .map_err(lacks)?;
         let devices = library.get::<Devices>(c"clGetDeviceIDs").map_err(lacks)?;
         let info = library.get::<Info>(c"clGetDeviceInfo").map_err(lacks)?;
 
@@ -45,14 +47,27 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
             .flat_map(|it| handles(|room, list, count| devices(it, ALL_TYPES, room, list, count)));
         let describe = |(index, handle): (usize, Handle)| {
             let (mut name, mut bytes) = ([0_u8; 1024], 0_u64);
-            info(handle, NAME, name.len(), name.as_mut_ptr().cast(), null_mut());
-            let has_memory =
-                info(handle, MEMORY_BYTES, size_of::<u64>(), (&raw mut bytes).cast(), null_mut()) == 0;
+            info(
+                handle,
+                NAME,
+                name.len(),
+                name.as_mut_ptr().cast(),
+                null_mut(),
+            );
+            let has_memory = info(
+                handle,
+                MEMORY_BYTES,
+                size_of::<u64>(),
+                (&raw mut bytes).cast(),
+                null_mut(),
+            ) == 0;
             Device {
                 backend: "opencl",
                 device: index.to_string(),
-                name: String::from_utf8_lossy(name.split(|byte| *byte == 0).next().unwrap_or_default())
-                    .into(),
+                name: String::from_utf8_lossy(
+                    name.split(|byte| *byte == 0).next().unwrap_or_default(),
+                )
+                .into(),
                 memory_bytes: has_memory.then_some(bytes),
                 groups: Vec::new(),
                 problem: None,

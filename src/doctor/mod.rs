@@ -37,14 +37,23 @@ enum Finding {
 
 impl Finding {
     fn limited(cause: &str, fix: &str) -> Self {
-        Self::Limited { cause: cause.into(), fix: fix.into() }
+        Self::Limited {
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 
     /// For a probe that did not record what it should have.
     fn from_losses(summary: &Summary) -> Self {
         match summary.losses.first() {
-            Some(loss) => Self::limited(&loss.reason, loss.fix.as_deref().unwrap_or("see docs/recording.md")),
-            None => Self::limited("a test program ran, but was not recorded", "please report this"),
+            Some(loss) => Self::limited(
+                &loss.reason,
+                loss.fix.as_deref().unwrap_or("see docs/recording.md"),
+            ),
+            None => Self::limited(
+                "a test program ran, but was not recorded",
+                "please report this",
+            ),
         }
     }
 }
@@ -71,8 +80,15 @@ pub fn run() -> Result<u8> {
             Finding::Limited { cause, fix } => ("limited", format!("{cause}\n  fix: {fix}")),
             Finding::Broken(error) => ("broken", format!("{error:#}")),
         };
-        let lines: Vec<_> = text.lines().map(|line| ui::printable(line.trim_start())).collect();
-        writeln!(out, "{name:<10} {verdict:<8} {}", lines.join(&format!("\n{:20}", "")))?;
+        let lines: Vec<_> = text
+            .lines()
+            .map(|line| ui::printable(line.trim_start()))
+            .collect();
+        writeln!(
+            out,
+            "{name:<10} {verdict:<8} {}",
+            lines.join(&format!("\n{:20}", ""))
+        )?;
         if matches!(finding, Finding::Broken(_)) {
             return Ok(1);
         }
@@ -82,9 +98,9 @@ pub fn run() -> Result<u8> {
 
 pub fn find_python() -> Option<&'static str> {
     let path = std::env::var_os("PATH");
-    ["python3", "python"]
-        .into_iter()
-        .find(|name| executable::search(name.as_bytes(), path.as_deref().map(OsStrExt::as_bytes)).is_some())
+    ["python3", "python"].into_iter().find(|name| {
+        executable::search(name.as_bytes(), path.as_deref().map(OsStrExt::as_bytes)).is_some()
+    })
 }
 
 fn probe(command: &[&str], options: Options) -> Result<(u8, Summary)> {
@@ -100,7 +116,10 @@ fn recording() -> Result<Finding> {
     let (_, summary) = probe(&["/bin/sh", "-c", ":"], Options::default())?;
     let works = !summary.processes.is_empty() && summary.losses.is_empty();
     Ok(if works {
-        Finding::Works(format!("the agent loads from {}", AGENT.unpack()?.display()))
+        Finding::Works(format!(
+            "the agent loads from {}",
+            AGENT.unpack()?.display()
+        ))
     } else {
         Finding::from_losses(&summary)
     })
@@ -117,14 +136,19 @@ fn clock() -> Result<Finding> {
     Ok(match lanescope_wire::time::kernel_clock_source().as_str() {
         "tsc" => Finding::Works("the processor's time-stamp counter".into()),
         other => Finding::limited(
-            &format!("the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"),
+            &format!(
+                "the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"
+            ),
             "where the processor has a stable counter, boot with clocksource=tsc",
         ),
     })
 }
 
 fn sampling() -> Result<Finding> {
-    let options = Options { sample_hz: DEFAULT_HZ, ..Options::default() };
+    let options = Options {
+        sample_hz: DEFAULT_HZ,
+        ..Options::default()
+    };
     let (_, summary) = probe(&["/bin/sh", "-c", SAMPLING_PROBE], options)?;
     Ok(match lanescope_launch::sampling_warning(DEFAULT_HZ) {
         _ if summary.samples == 0 || !summary.losses.is_empty() => Finding::from_losses(&summary),
@@ -134,9 +158,14 @@ fn sampling() -> Result<Finding> {
 }
 
 fn python() -> Result<Finding> {
-    let Some(python) = find_python() else { return Ok(Finding::Absent("no python3 on PATH")) };
+    let Some(python) = find_python() else {
+        return Ok(Finding::Absent("no python3 on PATH"));
+    };
     let (_, summary) = probe(&[python, "-c", PYTHON_PROBE], Options::default())?;
-    let works = summary.functions.iter().any(|function| function.name == "probe");
+    let works = summary
+        .functions
+        .iter()
+        .any(|function| function.name == "probe");
     Ok(if works {
         Finding::Works(format!("calls in {python} are recorded"))
     } else {
@@ -145,7 +174,11 @@ fn python() -> Result<Finding> {
 }
 
 fn cuda() -> Result<Finding> {
-    device(CUDA_PROBE, "no NVIDIA driver (libcuda.so.1)", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    device(
+        CUDA_PROBE,
+        "no NVIDIA driver (libcuda.so.1)",
+        "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    )
 }
 
 fn hip() -> Result<Finding> {
@@ -162,7 +195,11 @@ fn level_zero() -> Result<Finding> {
 }
 
 fn opencl() -> Result<Finding> {
-    device(OPENCL_PROBE, "no loader (libOpenCL.so.1)", "install a driver, and check /etc/OpenCL/vendors")
+    device(
+        OPENCL_PROBE,
+        "no loader (libOpenCL.so.1)",
+        "install a driver, and check /etc/OpenCL/vendors",
+    )
 }
 
 /// Through Python, so that the libraries of its environment are found, as they would be for a real job.
@@ -170,14 +207,20 @@ fn device(script: &str, absence: &'static str, fix_for_no_device: &str) -> Resul
     let Some(python) = find_python() else {
         return Ok(Finding::Absent("not checked, since the check needs Python"));
     };
-    let (status, summary) =
-        probe(&[python, "-c", script], Options { python_calls: false, ..Options::default() })?;
+    let (status, summary) = probe(
+        &[python, "-c", script],
+        Options {
+            python_calls: false,
+            ..Options::default()
+        },
+    )?;
     Ok(match (status, summary.devices.first()) {
         (10, _) => Finding::Absent(absence),
         (11, _) => Finding::limited("the runtime has no device to use", fix_for_no_device),
-        (_, Some(device)) => {
-            Finding::Works(format!("work on {} is recorded", device.name.as_deref().unwrap_or("device 0")))
-        }
+        (_, Some(device)) => Finding::Works(format!(
+            "work on {} is recorded",
+            device.name.as_deref().unwrap_or("device 0")
+        )),
         _ => Finding::from_losses(&summary),
     })
 }

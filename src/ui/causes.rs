@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 
-use lanescope_analysis::why::{Cause, CauseTime, DeviceIdle, Explanation, HostTime, Place, Straggler};
+use lanescope_analysis::why::{
+    Cause, CauseTime, DeviceIdle, Explanation, HostTime, Place, Straggler,
+};
 
 use super::table::{Field, Table, cut};
 use super::units::{count, counted, duration, share};
@@ -20,25 +22,56 @@ struct Extent {
 }
 
 pub fn render(explanation: &Explanation, top: usize) -> String {
-    let extent = Extent { causes: top, places: PLACES_PER_CAUSE, advice: top };
-    let ending = last::absences(&explanation.absences, top) + &trust::failures(&explanation.failures);
+    let extent = Extent {
+        causes: top,
+        places: PLACES_PER_CAUSE,
+        advice: top,
+    };
+    let ending =
+        last::absences(&explanation.absences, top) + &trust::failures(&explanation.failures);
     let mut parts = Vec::from_iter(Some(ending).filter(|text| !text.is_empty()));
-    parts.extend(worst_devices(explanation).take(top).map(|it| device(it, extent)));
+    parts.extend(
+        worst_devices(explanation)
+            .take(top)
+            .map(|it| device(it, extent)),
+    );
     let hosts = busiest_hosts(explanation);
     parts.extend(hosts.iter().take(top).map(|it| host(it, extent)));
     if let hidden @ 1.. = (explanation.devices.len() + hosts.len()).saturating_sub(top) {
-        parts.push(format!("(and {} more; --top or --json shows them)\n", count(hidden as u64)));
+        parts.push(format!(
+            "(and {} more; --top or --json shows them)\n",
+            count(hidden as u64)
+        ));
     }
     parts.extend((!explanation.ranks.is_empty()).then(|| ranks(explanation, top)));
-    parts.extend(explanation.notes.iter().map(|note| format!("Note: {}.\n", printable(note))));
-    if parts.is_empty() { "No process was recorded.\n".into() } else { parts.join("\n") }
+    parts.extend(
+        explanation
+            .notes
+            .iter()
+            .map(|note| format!("Note: {}.\n", printable(note))),
+    );
+    if parts.is_empty() {
+        "No process was recorded.\n".into()
+    } else {
+        parts.join("\n")
+    }
 }
 
 /// The top causes for the device that was idle the most.
 pub fn brief(explanation: &Explanation) -> String {
-    let extent = Extent { causes: 3, places: 1, advice: 1 };
-    let worst = worst_devices(explanation).next().map(|it| device(it, extent));
-    let worst = worst.or_else(|| busiest_hosts(explanation).first().map(|it| host(it, extent)));
+    let extent = Extent {
+        causes: 3,
+        places: 1,
+        advice: 1,
+    };
+    let worst = worst_devices(explanation)
+        .next()
+        .map(|it| device(it, extent));
+    let worst = worst.or_else(|| {
+        busiest_hosts(explanation)
+            .first()
+            .map(|it| host(it, extent))
+    });
     worst
         .into_iter()
         .chain(straggler_line(explanation))
@@ -57,22 +90,45 @@ fn busiest_hosts(explanation: &Explanation) -> Vec<&HostTime> {
     let tells = |host: &&HostTime| host.causes.iter().any(|it| it.cause != Cause::Unknown);
     let mut hosts: Vec<_> = explanation.hosts.iter().filter(tells).collect();
     // A job's ranks tell more than the launcher that waits for them.
-    let straggler = explanation.straggler.as_ref().map(|straggler| straggler.rank);
+    let straggler = explanation
+        .straggler
+        .as_ref()
+        .map(|straggler| straggler.rank);
     hosts.sort_by_key(|host| (host.rank.is_none(), host.rank != straggler));
-    if hosts.is_empty() { explanation.hosts.iter().take(1).collect() } else { hosts }
+    if hosts.is_empty() {
+        explanation.hosts.iter().take(1).collect()
+    } else {
+        hosts
+    }
 }
 
 fn device(device: &DeviceIdle, extent: Extent) -> String {
-    let DeviceIdle { steady_span_ns, steady_idle_ns, .. } = *device;
-    let rank = device.rank.map(|rank| format!(" of rank {rank}")).unwrap_or_default();
-    let name = device.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    let (steady, unsteady): (Vec<_>, Vec<_>) = device.causes.iter().partition(|it| it.cause.is_steady());
+    let DeviceIdle {
+        steady_span_ns,
+        steady_idle_ns,
+        ..
+    } = *device;
+    let rank = device
+        .rank
+        .map(|rank| format!(" of rank {rank}"))
+        .unwrap_or_default();
+    let name = device
+        .name
+        .as_ref()
+        .map(|name| format!(" ({name})"))
+        .unwrap_or_default();
+    let (steady, unsteady): (Vec<_>, Vec<_>) =
+        device.causes.iter().partition(|it| it.cause.is_steady());
     let steps = match device.steps {
         Some(steps) => format!(" in {}", counted(steps, "step", "steps")),
         None if unsteady.is_empty() => String::new(),
         None => " of steady work".into(),
     };
-    let verdict = if device.well_fed { "was well fed: idle" } else { "was idle" };
+    let verdict = if device.well_fed {
+        "was well fed: idle"
+    } else {
+        "was idle"
+    };
     let mut text = printable(&format!(
         "Device {}{rank}{name} {verdict} for {} of {}{steps}.",
         device.device,
@@ -83,12 +139,30 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
     if !device.well_fed {
         text += &causes("idle", &steady, steady_idle_ns, extent);
     } else if extent.places > 1 && steady_idle_ns > 2 * (steady_span_ns / NEGLIGIBLE_PARTS) {
-        text += &causes("idle", &steady, steady_idle_ns, Extent { advice: 0, ..extent });
+        text += &causes(
+            "idle",
+            &steady,
+            steady_idle_ns,
+            Extent {
+                advice: 0,
+                ..extent
+            },
+        );
     }
-    for CauseTime { cause, idle_ns, place, .. } in unsteady {
+    for CauseTime {
+        cause,
+        idle_ns,
+        place,
+        ..
+    } in unsteady
+    {
         let line = match cause {
             Cause::StartUp => {
-                format!("In start-up it was idle for {}, the most in {}.", duration(*idle_ns), phrase(place))
+                format!(
+                    "In start-up it was idle for {}, the most in {}.",
+                    duration(*idle_ns),
+                    phrase(place)
+                )
             }
             _ => format!("Recording was paused for {} more.", duration(*idle_ns)),
         };
@@ -106,16 +180,28 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
 }
 
 fn host(host: &HostTime, extent: Extent) -> String {
-    let who = host.rank.map_or_else(|| host.command.clone(), |rank| format!("rank {rank}"));
-    let line = format!("No device work. Where the {} of {who} went:", duration(host.span_ns));
+    let who = host
+        .rank
+        .map_or_else(|| host.command.clone(), |rank| format!("rank {rank}"));
+    let line = format!(
+        "No device work. Where the {} of {who} went:",
+        duration(host.span_ns)
+    );
     let all: Vec<_> = host.causes.iter().collect();
     let doubts = trust::doubts(&host.doubts);
-    format!("{}\n{doubts}{}", cut(printable(&line), width()), causes("time", &all, host.span_ns, extent))
+    format!(
+        "{}\n{doubts}{}",
+        cut(printable(&line), width()),
+        causes("time", &all, host.span_ns, extent)
+    )
 }
 
 fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -> String {
     let matters = |time_ns: i64| time_ns >= whole_ns / NEGLIGIBLE_PARTS;
-    let shown = causes.iter().take(extent.causes).filter(|cause| matters(cause.idle_ns));
+    let shown = causes
+        .iter()
+        .take(extent.causes)
+        .filter(|cause| matters(cause.idle_ns));
     let mut table = Table::new(&["share", heading, "cause", "where", ""]);
     let mut push = |cause: &str, time_ns, place: Option<&Place>| {
         table.push([
@@ -127,32 +213,54 @@ fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -
         ]);
     };
     for cause in shown.clone() {
-        let places: Vec<_> =
-            cause.places.iter().take(extent.places).filter(|it| matters(it.idle_ns)).collect();
+        let places: Vec<_> = cause
+            .places
+            .iter()
+            .take(extent.places)
+            .filter(|it| matters(it.idle_ns))
+            .collect();
         if places.len() > 1 {
             push(cause.cause.name(), cause.idle_ns, None);
-            places.iter().for_each(|it| push("", it.idle_ns, Some(&it.place)));
+            places
+                .iter()
+                .for_each(|it| push("", it.idle_ns, Some(&it.place)));
         } else {
             push(cause.cause.name(), cause.idle_ns, Some(&cause.place));
         }
     }
-    let advice = shown.take(extent.advice).map(|it| format!("  {}: {}\n", it.cause.name(), it.advice));
+    let advice = shown
+        .take(extent.advice)
+        .map(|it| format!("  {}: {}\n", it.cause.name(), it.advice));
     table.take_text(Some(width())) + &advice.collect::<String>()
 }
 
 pub fn line_of(place: &Place) -> Option<String> {
-    place.file.as_deref().map(|file| source_line(file, place.line))
+    place
+        .file
+        .as_deref()
+        .map(|file| source_line(file, place.line))
 }
 
 pub fn phrase(place: &Place) -> String {
-    line_of(place).map_or(place.name.clone(), |line| format!("{} at {line}", place.name))
+    line_of(place).map_or(place.name.clone(), |line| {
+        format!("{} at {line}", place.name)
+    })
 }
 
 fn ranks(explanation: &Explanation, top: usize) -> String {
     let has_messages = explanation.ranks.iter().any(|rank| rank.messages > 0);
-    let last: &[_] = if has_messages { &["messages", "waiting for them"] } else { &["not hidden"] };
-    let mut table =
-        Table::new(&[&["rank", "collectives", "arrived last", "waiting", "transfer"], last].concat());
+    let last: &[_] = if has_messages {
+        &["messages", "waiting for them"]
+    } else {
+        &["not hidden"]
+    };
+    let mut table = Table::new(
+        &[
+            &["rank", "collectives", "arrived last", "waiting", "transfer"],
+            last,
+        ]
+        .concat(),
+    );
     let mut shown: Vec<_> = explanation.ranks.iter().collect();
     shown.sort_by_key(|rank| Reverse(rank.caused_wait_ns));
     shown.truncate(top.max(8));
@@ -164,17 +272,30 @@ fn ranks(explanation: &Explanation, top: usize) -> String {
             true => vec![count(rank.messages), duration(rank.message_wait_ns)],
             false => vec![duration(rank.unhidden_communication_ns)],
         };
-        table.push(counts.into_iter().chain(times).chain(last).map(Field::Number));
+        table.push(
+            counts
+                .into_iter()
+                .chain(times)
+                .chain(last)
+                .map(Field::Number),
+        );
     }
     let mut text = table.take_text(Some(width()));
     if let hidden @ 1.. = explanation.ranks.len() - shown.len() {
-        text += &format!("(and {} more, which caused less waiting)\n", count(hidden as u64));
+        text += &format!(
+            "(and {} more, which caused less waiting)\n",
+            count(hidden as u64)
+        );
     }
     if let Some((line, Straggler { late_ns, doing, .. })) =
         straggler_line(explanation).zip(explanation.straggler.as_ref())
     {
         let mut table = Table::new(&["share", "time", "meanwhile", "where", ""]);
-        for it in doing.iter().take(top).filter(|it| it.time_ns >= late_ns / NEGLIGIBLE_PARTS) {
+        for it in doing
+            .iter()
+            .take(top)
+            .filter(|it| it.time_ns >= late_ns / NEGLIGIBLE_PARTS)
+        {
             table.push([
                 Field::Number(share(it.time_ns, *late_ns)),
                 Field::Number(duration(it.time_ns)),
@@ -193,7 +314,10 @@ fn ranks(explanation: &Explanation, top: usize) -> String {
 
 fn straggler_line(explanation: &Explanation) -> Option<String> {
     let straggler = explanation.straggler.as_ref()?;
-    let rank = explanation.ranks.iter().find(|rank| rank.rank == straggler.rank)?;
+    let rank = explanation
+        .ranks
+        .iter()
+        .find(|rank| rank.rank == straggler.rank)?;
     let collectives = counted(rank.collectives, "collective", "collectives");
     let how = match rank.arrived_last {
         0 if rank.messages == 0 => "was late".into(),

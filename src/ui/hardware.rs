@@ -1,15 +1,27 @@
 //! The report's rows for devices' metrics, stalls and faults.
 
-use lanescope_analysis::summary::{Fault, KernelMetrics, Limit, MetricValue, StalledLine, Withheld};
+use lanescope_analysis::summary::{
+    Fault, KernelMetrics, Limit, MetricValue, StalledLine, Withheld,
+};
 
 use super::source_line;
 use super::table::Field;
 use super::units::{bytes, count, reading, share};
 
-pub const LIMITS: &[&str] =
-    &["bandwidth", "compute", "occupancy", "DRAM each", "limit", "Kernels, by what limits them"];
-pub const VALUES: &[&str] =
-    &["mean", "unit", "metric", "Kernels' metrics, for one dispatch (~ is an estimate)"];
+pub const LIMITS: &[&str] = &[
+    "bandwidth",
+    "compute",
+    "occupancy",
+    "DRAM each",
+    "limit",
+    "Kernels, by what limits them",
+];
+pub const VALUES: &[&str] = &[
+    "mean",
+    "unit",
+    "metric",
+    "Kernels' metrics, for one dispatch (~ is an estimate)",
+];
 pub const STALLS: &[&str] = &["samples", "mostly", "Stalls", ""];
 pub const FAULTS: &[&str] = &["Device faults", "address", "kernel", "", "thread"];
 
@@ -19,9 +31,15 @@ fn text(text: Option<&str>) -> Field {
 
 pub fn limit(kernel: &KernelMetrics) -> Vec<Field> {
     let mark = if kernel.estimate { "~" } else { "" };
-    let percents = [kernel.bandwidth_percent, kernel.compute_percent, kernel.occupancy_percent];
+    let percents = [
+        kernel.bandwidth_percent,
+        kernel.compute_percent,
+        kernel.occupancy_percent,
+    ];
     let figures = percents.map(|it| it.map(|percent| format!("{percent:.0}%")));
-    let figures = figures.into_iter().chain([kernel.memory_bytes.map(|it| bytes(it as u64))]);
+    let figures = figures
+        .into_iter()
+        .chain([kernel.memory_bytes.map(|it| bytes(it as u64))]);
     let verdict = match (kernel.withheld, kernel.limit) {
         (Some(Withheld::Short), _) => "withheld: too short",
         (Some(Withheld::Overlapping), _) => "withheld: overlaps other work",
@@ -31,16 +49,37 @@ pub fn limit(kernel: &KernelMetrics) -> Vec<Field> {
         (_, Some(Limit::Occupancy)) => "occupancy-bound",
         (_, None) => "not clear",
     };
-    let verdict = if kernel.estimate { format!("{verdict} (estimate)") } else { verdict.into() };
-    let figures =
-        figures.map(|figure| figure.map_or(Field::Blank, |figure| Field::Number(format!("{mark}{figure}"))));
-    figures.chain([verdict, lanescope_symbols::shorten(&kernel.name)].map(Field::Text)).collect()
+    let verdict = if kernel.estimate {
+        format!("{verdict} (estimate)")
+    } else {
+        verdict.into()
+    };
+    let figures = figures.map(|figure| {
+        figure.map_or(Field::Blank, |figure| {
+            Field::Number(format!("{mark}{figure}"))
+        })
+    });
+    figures
+        .chain([verdict, lanescope_symbols::shorten(&kernel.name)].map(Field::Text))
+        .collect()
 }
 
 pub fn value(
-    (kernel, MetricValue { name, unit, value, estimate }): &(&KernelMetrics, &MetricValue),
+    (
+        kernel,
+        MetricValue {
+            name,
+            unit,
+            value,
+            estimate,
+        },
+    ): &(&KernelMetrics, &MetricValue),
 ) -> Vec<Field> {
-    let value = Field::Number(format!("{}{}", if *estimate { "~" } else { "" }, reading(*value)));
+    let value = Field::Number(format!(
+        "{}{}",
+        if *estimate { "~" } else { "" },
+        reading(*value)
+    ));
     vec![
         value,
         text(unit.as_deref()),
@@ -49,12 +88,33 @@ pub fn value(
     ]
 }
 
-pub fn stall(StalledLine { place, samples, reasons }: &StalledLine) -> Vec<Field> {
-    let mostly =
-        reasons.first().map(|it| format!("{} {}", share(it.samples as i64, *samples as i64), it.reason));
-    let line = place.file.as_deref().map(|file| source_line(file, place.line));
-    let texts = [mostly, place.kernel.as_deref().map(lanescope_symbols::shorten), line];
-    [Field::Number(count(*samples))].into_iter().chain(texts.map(|it| text(it.as_deref()))).collect()
+pub fn stall(
+    StalledLine {
+        place,
+        samples,
+        reasons,
+    }: &StalledLine,
+) -> Vec<Field> {
+    let mostly = reasons.first().map(|it| {
+        format!(
+            "{} {}",
+            share(it.samples as i64, *samples as i64),
+            it.reason
+        )
+    });
+    let line = place
+        .file
+        .as_deref()
+        .map(|file| source_line(file, place.line));
+    let texts = [
+        mostly,
+        place.kernel.as_deref().map(lanescope_symbols::shorten),
+        line,
+    ];
+    [Field::Number(count(*samples))]
+        .into_iter()
+        .chain(texts.map(|it| text(it.as_deref())))
+        .collect()
 }
 
 pub fn fault(fault: &Fault) -> Vec<Field> {
@@ -62,7 +122,10 @@ pub fn fault(fault: &Fault) -> Vec<Field> {
         Some(format!("device {}: {}", fault.device, fault.reason)),
         fault.address.map(|address| format!("{address:#x}")),
         fault.kernel.as_deref().map(lanescope_symbols::shorten),
-        fault.file.as_deref().map(|file| source_line(file, fault.line)),
+        fault
+            .file
+            .as_deref()
+            .map(|file| source_line(file, fault.line)),
         fault.thread.clone(),
     ];
     texts.map(|it| text(it.as_deref())).into()

@@ -19,16 +19,27 @@ pub fn lines(summary: &Summary) -> String {
         ("Window:", window(summary)),
         ("Cost:", cost(summary)),
     ];
-    lines.into_iter().filter_map(|(label, text)| Some(format!("{label:11}{}\n", printable(&text?)))).collect()
+    lines
+        .into_iter()
+        .filter_map(|(label, text)| Some(format!("{label:11}{}\n", printable(&text?))))
+        .collect()
 }
 
 fn ranks(summary: &Summary) -> Option<String> {
-    let mains =
-        summary.processes.iter().zip(parts(&summary.processes)).filter(|(_, part)| *part == Part::Main);
+    let mains = summary
+        .processes
+        .iter()
+        .zip(parts(&summary.processes))
+        .filter(|(_, part)| *part == Part::Main);
     let last_of_rank: BTreeMap<_, _> = mains.filter_map(|(it, _)| Some((it.rank?, it))).collect();
     let mut failures = BTreeMap::<_, (i64, Vec<u32>)>::new();
-    for (rank, process) in last_of_rank.iter().filter(|(_, it)| it.exit != Some(0) && !it.is_running) {
-        let (first_ns, ranks) = failures.entry(process.exit).or_insert((process.end_ns, Vec::new()));
+    for (rank, process) in last_of_rank
+        .iter()
+        .filter(|(_, it)| it.exit != Some(0) && !it.is_running)
+    {
+        let (first_ns, ranks) = failures
+            .entry(process.exit)
+            .or_insert((process.end_ns, Vec::new()));
         *first_ns = process.end_ns.min(*first_ns);
         ranks.push(*rank);
     }
@@ -36,8 +47,14 @@ fn ranks(summary: &Summary) -> Option<String> {
     failures.sort_by_key(|(_, (first_ns, _))| *first_ns);
     let start_ns = summary.processes.first()?.start_ns;
     let failures = failures.into_iter().map(|(exit, (first_ns, ranks))| {
-        let how = exit.map_or("last seen".into(), |status| format!("ended with exit {status}"));
-        format!("; {} {how} at {}", RankSet::from_iter(ranks).phrase(), duration(first_ns - start_ns))
+        let how = exit.map_or("last seen".into(), |status| {
+            format!("ended with exit {status}")
+        });
+        format!(
+            "; {} {how} at {}",
+            RankSet::from_iter(ranks).phrase(),
+            duration(first_ns - start_ns)
+        )
     });
     let all: RankSet = last_of_rank.keys().copied().collect();
     (last_of_rank.len() > 1).then(|| format!("{all}{}", failures.collect::<String>()))
@@ -46,31 +63,52 @@ fn ranks(summary: &Summary) -> Option<String> {
 fn clocks(summary: &Summary) -> Option<String> {
     let (first, others) = summary.clocks.split_first()?;
     let error = others.iter().filter_map(|clock| clock.fit.error_ns).max();
-    let unbounded = others.iter().filter(|clock| clock.fit.error_ns.is_none()).count() as u64;
+    let unbounded = others
+        .iter()
+        .filter(|clock| clock.fit.error_ns.is_none())
+        .count() as u64;
     let hosts = |number| counted(number, "host", "hosts");
     let parts = [
         error.map(|it| {
-            format!("{} within {} of {}", hosts(others.len() as u64 - unbounded), duration(it), first.host)
+            format!(
+                "{} within {} of {}",
+                hosts(others.len() as u64 - unbounded),
+                duration(it),
+                first.host
+            )
         }),
         (unbounded > 0).then(|| {
-            format!("{} with no bound on the error, for want of collectives or messages", hosts(unbounded))
+            format!(
+                "{} with no bound on the error, for want of collectives or messages",
+                hosts(unbounded)
+            )
         }),
     ];
     Some(parts.into_iter().flatten().collect::<Vec<_>>().join("; "))
 }
 
 fn window(summary: &Summary) -> Option<String> {
-    let from_ns = summary.processes.iter().filter_map(|process| process.kept_from_ns).max()?;
+    let from_ns = summary
+        .processes
+        .iter()
+        .filter_map(|process| process.kept_from_ns)
+        .max()?;
     let dropped_ns = from_ns - summary.processes.first()?.start_ns;
-    Some(format!("nothing is missing from the last {}", duration(summary.duration_ns - dropped_ns)))
+    Some(format!(
+        "nothing is missing from the last {}",
+        duration(summary.duration_ns - dropped_ns)
+    ))
 }
 
 fn cost(summary: &Summary) -> Option<String> {
     /// A span this many times its cost is a tenth off.
     const TRUSTED_COSTS: i64 = 10;
     let Cost { span_ns, total_ns } = *summary.cost.as_ref().filter(|cost| cost.total_ns > 0)?;
-    let each =
-        format!(", and {} a span; trust those over {}", duration(span_ns), duration(TRUSTED_COSTS * span_ns));
+    let each = format!(
+        ", and {} a span; trust those over {}",
+        duration(span_ns),
+        duration(TRUSTED_COSTS * span_ns)
+    );
     Some(format!(
         "recording added roughly {}{}",
         duration(total_ns),
@@ -80,12 +118,21 @@ fn cost(summary: &Summary) -> Option<String> {
 
 /// If `--throttle` would leave out most of a large run.
 pub fn throttle_hint(summary: &Summary) -> Option<String> {
-    let ranks =
-        summary.processes.iter().filter_map(|it| it.rank).collect::<RankSet>().count_below(u32::MAX).max(1);
+    let ranks = summary
+        .processes
+        .iter()
+        .filter_map(|it| it.rank)
+        .collect::<RankSet>()
+        .count_below(u32::MAX)
+        .max(1);
     let saved = |function: &Function| {
-        let is_tiny = function.timing.total_ns / (function.timing.count.max(1) as i64) < THROTTLE_NS.into();
+        let is_tiny =
+            function.timing.total_ns / (function.timing.count.max(1) as i64) < THROTTLE_NS.into();
         if is_tiny {
-            function.timing.count.saturating_sub(u64::from(THROTTLE_CALLS) * u64::from(ranks))
+            function
+                .timing
+                .count
+                .saturating_sub(u64::from(THROTTLE_CALLS) * u64::from(ranks))
         } else {
             0
         }
@@ -94,7 +141,10 @@ pub fn throttle_hint(summary: &Summary) -> Option<String> {
         summary.functions.iter().map(saved).sum::<u64>(),
         summary.functions.iter().max_by_key(|it| saved(it))?,
     );
-    let is_on = summary.losses.iter().any(|loss| loss.code == LossCode::Throttled);
+    let is_on = summary
+        .losses
+        .iter()
+        .any(|loss| loss.code == LossCode::Throttled);
     (summary.spans >= MANY_SPANS && total > summary.spans / 2 && !is_on).then(|| {
         let part = share(total as i64, summary.spans as i64);
         printable(&format!(

@@ -1,6 +1,8 @@
 //! Where a job stood at its end, as text.
 
-use lanescope_analysis::last::{Absence, CollectiveCall, Group, LastState, StreamState, ThreadState};
+use lanescope_analysis::last::{
+    Absence, CollectiveCall, Group, LastState, StreamState, ThreadState,
+};
 use lanescope_analysis::why::Place;
 use lanescope_trace::RankSet;
 
@@ -10,15 +12,26 @@ use super::units::{bytes, count, counted, duration};
 use super::{capitalized, printable, width};
 
 pub fn render(state: &LastState, start_ns: i64, top: usize) -> String {
-    let mut parts = Vec::from_iter(Some(absences(&state.absences, top)).filter(|text| !text.is_empty()));
-    parts.extend(state.groups.iter().take(top).map(|it| group(it, start_ns, top)));
+    let mut parts =
+        Vec::from_iter(Some(absences(&state.absences, top)).filter(|text| !text.is_empty()));
+    parts.extend(
+        state
+            .groups
+            .iter()
+            .take(top)
+            .map(|it| group(it, start_ns, top)),
+    );
     if let hidden @ 1.. = state.groups.len().saturating_sub(top) {
         parts.push(format!(
             "(and {}; --top or --json shows them)\n",
             counted(hidden as u64, "more group", "more groups")
         ));
     }
-    if parts.is_empty() { "No process was recorded.\n".into() } else { parts.join("\n") }
+    if parts.is_empty() {
+        "No process was recorded.\n".into()
+    } else {
+        parts.join("\n")
+    }
 }
 
 pub fn absences(absences: &[Absence], top: usize) -> String {
@@ -40,16 +53,26 @@ pub fn absences(absences: &[Absence], top: usize) -> String {
                 "{} waited for {waited} in {what}. The trace lacks {absent}, where the cause must lie.",
                 capitalized(&waiting)
             ),
-            false => format!("{} {verb} {what}, where {waiting} waited for {waited}.", capitalized(&absent)),
+            false => format!(
+                "{} {verb} {what}, where {waiting} waited for {waited}.",
+                capitalized(&absent)
+            ),
         };
-        [first].into_iter().chain(place).map(|line| printable(&line) + "\n").collect::<String>()
+        [first]
+            .into_iter()
+            .chain(place)
+            .map(|line| printable(&line) + "\n")
+            .collect::<String>()
     };
     absences.iter().take(top).map(absence).collect()
 }
 
 fn collective(call: &CollectiveCall) -> String {
-    let size =
-        call.bytes.filter(|size| *size > 0).map(|size| format!(" ({})", bytes(size))).unwrap_or_default();
+    let size = call
+        .bytes
+        .filter(|size| *size > 0)
+        .map(|size| format!(" ({})", bytes(size)))
+        .unwrap_or_default();
     match call.sequence {
         Some(0) => format!("the making of {}", call.communicator),
         Some(sequence) => format!("{} #{sequence}{size} on {}", call.kind, call.communicator),
@@ -63,7 +86,11 @@ fn group(group: &Group, start_ns: i64, top: usize) -> String {
         (1, 0) => "Process".into(),
         (processes, 0) => format!("{} processes", count(processes as u64)),
         (processes, number) if processes == number => capitalized(&ranks.phrase()),
-        (processes, _) => format!("{} processes of {}", count(processes as u64), ranks.phrase()),
+        (processes, _) => format!(
+            "{} processes of {}",
+            count(processes as u64),
+            ranks.phrase()
+        ),
     };
     let time = duration(group.end_ns - start_ns);
     let fate = match group.exit {
@@ -72,10 +99,17 @@ fn group(group: &Group, start_ns: i64, top: usize) -> String {
         Some(status) => format!("exit {status} at {time}"),
         None => format!("last seen at {time}"),
     };
-    let such_as = if group.processes.len() > 1 { "such as " } else { "" };
+    let such_as = if group.processes.len() > 1 {
+        "such as "
+    } else {
+        ""
+    };
     let mut lines = vec![
         format!("{who}, {fate}"),
-        format!("  {such_as}{} on {}: {}", group.pid, group.host, group.command),
+        format!(
+            "  {such_as}{} on {}: {}",
+            group.pid, group.host, group.command
+        ),
     ];
     let unfinished = |call: &CollectiveCall| {
         format!(
@@ -85,43 +119,98 @@ fn group(group: &Group, start_ns: i64, top: usize) -> String {
         )
     };
     lines.extend(group.collectives.iter().take(top).map(unfinished));
-    lines.extend(group.threads.iter().take(top).flat_map(|it| thread(it, group.end_ns, top)));
-    lines.extend(group.streams.iter().take(top).map(|it| stream(it, group.end_ns)));
+    lines.extend(
+        group
+            .threads
+            .iter()
+            .take(top)
+            .flat_map(|it| thread(it, group.end_ns, top)),
+    );
+    lines.extend(
+        group
+            .streams
+            .iter()
+            .take(top)
+            .map(|it| stream(it, group.end_ns)),
+    );
     if let Some(oldest) = &group.oldest_launch {
-        let from = line_of(oldest).map(|line| format!(", the oldest from {line}")).unwrap_or_default();
+        let from = line_of(oldest)
+            .map(|line| format!(", the oldest from {line}"))
+            .unwrap_or_default();
         lines.push(format!(
             "  {} had not finished{from}",
             counted(group.pending_launches, "launch", "launches")
         ));
     }
-    if let hidden @ 1.. = group.threads.len().saturating_sub(top) + group.streams.len().saturating_sub(top) {
-        lines.push(format!("  (and {} more threads and streams)", count(hidden as u64)));
+    if let hidden @ 1.. =
+        group.threads.len().saturating_sub(top) + group.streams.len().saturating_sub(top)
+    {
+        lines.push(format!(
+            "  (and {} more threads and streams)",
+            count(hidden as u64)
+        ));
     }
-    lines.iter().map(|line| cut(printable(line), width()) + "\n").collect()
+    lines
+        .iter()
+        .map(|line| cut(printable(line), width()) + "\n")
+        .collect()
 }
 
 fn thread(thread: &ThreadState, end_ns: i64, top: usize) -> Vec<String> {
-    let name = thread.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    let still = thread.since_ns.map(|since_ns| end_ns - since_ns).filter(|still_ns| *still_ns > 0);
-    let still = still.map(|still_ns| format!(", for {}", duration(still_ns))).unwrap_or_default();
+    let name = thread
+        .name
+        .as_ref()
+        .map(|name| format!(" ({name})"))
+        .unwrap_or_default();
+    let still = thread
+        .since_ns
+        .map(|since_ns| end_ns - since_ns)
+        .filter(|still_ns| *still_ns > 0);
+    let still = still
+        .map(|still_ns| format!(", for {}", duration(still_ns)))
+        .unwrap_or_default();
     let mut lines = vec![format!("  thread {}{name}{still} in", thread.tid)];
-    lines.extend(thread.telling_frames().take(top).map(|frame| match line_of(&frame.place) {
-        Some(line) if !frame.reached => format!("    {} (begins at {line})", frame.place.name),
-        _ => format!("    {}", phrase(&frame.place)),
-    }));
+    lines.extend(
+        thread
+            .telling_frames()
+            .take(top)
+            .map(|frame| match line_of(&frame.place) {
+                Some(line) if !frame.reached => {
+                    format!("    {} (begins at {line})", frame.place.name)
+                }
+                _ => format!("    {}", phrase(&frame.place)),
+            }),
+    );
     lines
 }
 
 fn stream(stream: &StreamState, end_ns: i64) -> String {
-    let short =
-        |place: &Place| phrase(&Place { name: lanescope_symbols::shorten(&place.name), ..place.clone() });
+    let short = |place: &Place| {
+        phrase(&Place {
+            name: lanescope_symbols::shorten(&place.name),
+            ..place.clone()
+        })
+    };
     let before = |time_ns: Option<i64>, verb| {
-        time_ns.map(|it| format!(", {verb} {} before", duration((end_ns - it).max(0)))).unwrap_or_default()
+        time_ns
+            .map(|it| format!(", {verb} {} before", duration((end_ns - it).max(0))))
+            .unwrap_or_default()
     };
     let state = match (&stream.pending, &stream.last_finished) {
-        (Some(op), _) => format!("held up by {}{}", short(op), before(stream.launch_ns, "launched")),
-        (None, Some(op)) => format!("last ran {}{}", short(op), before(stream.last_end_ns, "ended")),
+        (Some(op), _) => format!(
+            "held up by {}{}",
+            short(op),
+            before(stream.launch_ns, "launched")
+        ),
+        (None, Some(op)) => format!(
+            "last ran {}{}",
+            short(op),
+            before(stream.last_end_ns, "ended")
+        ),
         (None, None) => "ran nothing".into(),
     };
-    format!("  device {}, stream {}: {state}", stream.device, stream.stream)
+    format!(
+        "  device {}, stream {}: {state}",
+        stream.device, stream.stream
+    )
 }

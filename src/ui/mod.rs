@@ -25,17 +25,28 @@ pub fn shell_word(path: &Path) -> String {
 
 /// Relative to the root of the installed packages, or to the working folder.
 fn source_line(file: &str, line: Option<u32>) -> String {
-    let here = std::env::current_dir().ok().filter(|folder| folder.parent().is_some());
+    let here = std::env::current_dir()
+        .ok()
+        .filter(|folder| folder.parent().is_some());
     let after_python = || file.rsplit_once("/lib/python")?.1.split_once('/');
-    let installed = ["/site-packages/", "/dist-packages/"].iter().find_map(|root| file.rsplit_once(root));
+    let installed = ["/site-packages/", "/dist-packages/"]
+        .iter()
+        .find_map(|root| file.rsplit_once(root));
     let in_library = installed.or_else(after_python).map(|(_, rest)| rest);
-    let file = in_library.or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str()).unwrap_or(file);
+    let file = in_library
+        .or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str())
+        .unwrap_or(file);
     line.map_or(file.into(), |line| format!("{file}:{line}"))
 }
 
 fn capitalized(text: &str) -> String {
     let mut characters = text.chars();
-    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
+    characters
+        .next()
+        .into_iter()
+        .flat_map(char::to_uppercase)
+        .chain(characters)
+        .collect()
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
@@ -57,7 +68,11 @@ pub fn inform(line: &str) {
 
 /// It names lanescope, since it may appear amid a program's own output. An empty `fix` is none.
 pub fn warn(message: &str, fix: &str) {
-    let fix = if fix.is_empty() { String::new() } else { format!("\n  fix: {}", printable(fix)) };
+    let fix = if fix.is_empty() {
+        String::new()
+    } else {
+        format!("\n  fix: {}", printable(fix))
+    };
     say("lanescope: warning", &(printable(message) + &fix));
 }
 

@@ -25,8 +25,10 @@ pub fn with_progress_of<T>(progress: &Progress, size_bytes: u64, work: impl FnOn
     }
     let style = ProgressStyle::with_template("reading {wide_bar} {percent}%")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
-    *current() =
-        Some(ProgressBar::with_draw_target(Some(size_bytes), ProgressDrawTarget::stderr()).with_style(style));
+    *current() = Some(
+        ProgressBar::with_draw_target(Some(size_bytes), ProgressDrawTarget::stderr())
+            .with_style(style),
+    );
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {

@@ -30,7 +30,11 @@ impl Table {
             widths: vec![0; headings.len()],
             is_numeric: vec![false; headings.len()],
         };
-        table.push(headings.iter().map(|heading| Field::Text(heading.to_string())));
+        table.push(
+            headings
+                .iter()
+                .map(|heading| Field::Text(heading.to_string())),
+        );
         table
     }
 
@@ -66,7 +70,11 @@ impl Table {
                 .min(width);
         }
         while width.is_some_and(|width| {
-            widths.iter().map(|column| column + GAP.len()).sum::<usize>() > width + GAP.len()
+            widths
+                .iter()
+                .map(|column| column + GAP.len())
+                .sum::<usize>()
+                > width + GAP.len()
         }) && let Some(widest) = (0..widths.len())
             .filter(|column| !self.is_numeric[*column] && widths[*column] > 8)
             .max_by_key(|column| widths[*column])
@@ -74,12 +82,21 @@ impl Table {
             widths[widest] -= 1;
         }
         let lines = self.rows.drain(..).map(|row| {
-            let fields =
-                row.into_iter().zip(&widths).zip(&self.is_numeric).map(|((text, room), is_numeric)| {
-                    let text = if width.is_some() { cut(text, *room) } else { text };
+            let fields = row.into_iter().zip(&widths).zip(&self.is_numeric).map(
+                |((text, room), is_numeric)| {
+                    let text = if width.is_some() {
+                        cut(text, *room)
+                    } else {
+                        text
+                    };
                     let padding = " ".repeat(room.saturating_sub(text.width()));
-                    if *is_numeric { padding + &text } else { text + &padding }
-                });
+                    if *is_numeric {
+                        padding + &text
+                    } else {
+                        text + &padding
+                    }
+                },
+            );
             fields.collect::<Vec<_>>().join(GAP).trim_end().to_owned() + "\n"
         });
         lines.collect()
@@ -91,7 +108,9 @@ pub fn cut(text: String, room: usize) -> String {
     fn within(characters: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
         characters
             .take_while(|character| {
-                room.checked_sub(character.width().unwrap_or(0)).map(|left| room = left).is_some()
+                room.checked_sub(character.width().unwrap_or(0))
+                    .map(|left| room = left)
+                    .is_some()
             })
             .collect()
     }
@@ -99,9 +118,14 @@ pub fn cut(text: String, room: usize) -> String {
         return text;
     }
     let head_room = room.saturating_sub(1) / 3;
-    let (head, tail) =
-        (within(text.chars(), head_room), within(text.chars().rev(), room.saturating_sub(1) - head_room));
-    head.into_iter().chain(['…']).chain(tail.into_iter().rev()).collect()
+    let (head, tail) = (
+        within(text.chars(), head_room),
+        within(text.chars().rev(), room.saturating_sub(1) - head_room),
+    );
+    head.into_iter()
+        .chain(['…'])
+        .chain(tail.into_iter().rev())
+        .collect()
 }
 
 #[cfg(test)]
@@ -112,7 +136,13 @@ mod tests {
     fn rows_line_up_fit_and_carry_no_control_characters() {
         let mut table = Table::new(&["calls", "name"]);
         table.push([Field::Number("7".into()), Field::Text("a\n\x1b[2J".into())]);
-        table.push([Field::Number("1,000".into()), Field::Text("/a/very/long/path/漢字.py".into())]);
-        assert_eq!(table.take_text(Some(20)), "calls  name\n    7  a\\n\\u{1b}[2J\n1,000  /a/v…/漢字.py\n");
+        table.push([
+            Field::Number("1,000".into()),
+            Field::Text("/a/very/long/path/漢字.py".into()),
+        ]);
+        assert_eq!(
+            table.take_text(Some(20)),
+            "calls  name\n    7  a\\n\\u{1b}[2J\n1,000  /a/v…/漢字.py\n"
+        );
     }
 }

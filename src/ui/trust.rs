@@ -10,7 +10,11 @@ use super::units::count;
 const MAX_DOUBTS_SHOWN: usize = 3;
 
 pub fn loss_line(loss: &Loss) -> String {
-    if loss.count > 1 { format!("{} (×{})", loss.reason, count(loss.count)) } else { loss.reason.clone() }
+    if loss.count > 1 {
+        format!("{} (×{})", loss.reason, count(loss.count))
+    } else {
+        loss.reason.clone()
+    }
 }
 
 /// A line for each loss that puts the answer above it in doubt.
@@ -27,18 +31,28 @@ pub fn doubts(doubts: &[Loss]) -> String {
 
 /// As in "failed with status 139".
 pub fn ending(failure: &Failure) -> String {
-    failure.exit.map_or("was killed".into(), |status| format!("failed with status {status}"))
+    failure.exit.map_or("was killed".into(), |status| {
+        format!("failed with status {status}")
+    })
 }
 
 /// Names the process that failed first, if any did.
 pub fn failures(failures: &[Failure]) -> String {
-    let Some((first, others)) = failures.split_first() else { return String::new() };
+    let Some((first, others)) = failures.split_first() else {
+        return String::new();
+    };
     let who = match first.rank {
         Some(rank) => format!("Rank {rank}"),
         None if first.process.0 == 0 => "The program".into(),
         None => printable(&first.command),
     };
-    let others =
-        if others.is_empty() { String::new() } else { format!(" ({} more failed later)", others.len()) };
-    format!("{who} {}{others}, so the run may be cut short.\n", ending(first))
+    let others = if others.is_empty() {
+        String::new()
+    } else {
+        format!(" ({} more failed later)", others.len())
+    };
+    format!(
+        "{who} {}{others}, so the run may be cut short.\n",
+        ending(first)
+    )
 }

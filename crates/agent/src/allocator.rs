@@ -35,7 +35,12 @@ impl Reserve {
     fn take(&self, bytes: usize) -> Option<*mut u8> {
         static USED: AtomicUsize = AtomicUsize::new(0);
         let advance = |used: usize| used.checked_add(bytes).filter(|end| *end <= RESERVE_BYTES);
-        Some(self.0.get().cast::<u8>().wrapping_add(USED.fetch_update(Relaxed, Relaxed, advance).ok()?))
+        Some(
+            self.0
+                .get()
+                .cast::<u8>()
+                .wrapping_add(USED.fetch_update(Relaxed, Relaxed, advance).ok()?),
+        )
     }
 
     fn overlaps(&self, start: *mut u8, bytes: usize) -> bool {
@@ -53,12 +58,22 @@ unsafe impl dlmalloc::Allocator for Pages {
         let bytes = bytes.next_multiple_of(PAGE_BYTES);
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice.
-        let mapped = unsafe { mm::mmap_anonymous(null_mut(), bytes, protection, MapFlags::PRIVATE) };
-        let start = mapped.ok().map(<*mut _>::cast).or_else(|| RESERVE.take(bytes));
+        let mapped =
+            unsafe { mm::mmap_anonymous(null_mut(), bytes, protection, MapFlags::PRIVATE) };
+        let start = mapped
+            .ok()
+            .map(<*mut _>::cast)
+            .or_else(|| RESERVE.take(bytes));
         (start.unwrap_or_default(), bytes, 0)
     }
 
-    fn remap(&self, _start: *mut u8, _old_bytes: usize, _new_bytes: usize, _can_move: bool) -> *mut u8 {
+    fn remap(
+        &self,
+        _start: *mut u8,
+        _old_bytes: usize,
+        _new_bytes: usize,
+        _can_move: bool,
+    ) -> *mut u8 {
         null_mut()
     }
 
@@ -102,8 +117,11 @@ impl Heap {
     fn allocate(&self, bytes: usize, alignment: usize) -> Option<*mut u8> {
         let mut blocks = self.blocks.try_lock().ok()?;
         let is_any_freed = !self.freed_meanwhile.load(Relaxed).is_null();
-        let mut freed =
-            if is_any_freed { self.freed_meanwhile.swap(null_mut(), Acquire) } else { null_mut() };
+        let mut freed = if is_any_freed {
+            self.freed_meanwhile.swap(null_mut(), Acquire)
+        } else {
+            null_mut()
+        };
         // SAFETY: the list holds blocks of this heap that nobody uses, and the alignment is a layout's.
         unsafe {
             while !freed.is_null() {
@@ -121,11 +139,13 @@ impl Heap {
             // SAFETY: the caller's promise.
             return unsafe { blocks.c_free(block) };
         }
-        let _ = self.freed_meanwhile.fetch_update(Release, Relaxed, |first| {
-            // SAFETY: the caller's promise. A heap aligns every block for an address.
-            unsafe { block.cast::<*mut u8>().write(first) };
-            Some(block)
-        });
+        let _ = self
+            .freed_meanwhile
+            .fetch_update(Release, Relaxed, |first| {
+                // SAFETY: the caller's promise. A heap aligns every block for an address.
+                unsafe { block.cast::<*mut u8>().write(first) };
+                Some(block)
+            });
     }
 }
 
@@ -143,10 +163,13 @@ fn owner_offset(layout: Layout) -> usize {
 unsafe impl GlobalAlloc for Heaps {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let bytes = owner_offset(layout) + 1;
-        let from_heap = |(index, heap): (usize, &Heap)| Some((index, heap.allocate(bytes, layout.align())?));
+        let from_heap =
+            |(index, heap): (usize, &Heap)| Some((index, heap.allocate(bytes, layout.align())?));
         let (owner, block) = match self.0.iter().enumerate().find_map(from_heap) {
             Some(found) => found,
-            None if layout.align() <= PAGE_BYTES => (HEAPS, dlmalloc::Allocator::alloc(&Pages, bytes).0),
+            None if layout.align() <= PAGE_BYTES => {
+                (HEAPS, dlmalloc::Allocator::alloc(&Pages, bytes).0)
+            }
             None => return null_mut(),
         };
         if !block.is_null() {
@@ -159,7 +182,10 @@ unsafe impl GlobalAlloc for Heaps {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's promise that `alloc` gave this block for this layout.
         unsafe {
-            match self.0.get(usize::from(block.add(owner_offset(layout)).read())) {
+            match self
+                .0
+                .get(usize::from(block.add(owner_offset(layout)).read()))
+            {
                 Some(heap) => heap.free(block),
                 None => _ = dlmalloc::Allocator::free(&Pages, block, owner_offset(layout) + 1),
             }
@@ -178,7 +204,11 @@ mod tests {
         // SAFETY: each block is freed once, with its layout.
         unsafe {
             let first = heaps.alloc(layout);
-            let in_use: Vec<_> = heaps.0.iter().map(|heap| heap.blocks.lock().unwrap()).collect();
+            let in_use: Vec<_> = heaps
+                .0
+                .iter()
+                .map(|heap| heap.blocks.lock().unwrap())
+                .collect();
             let second = heaps.alloc(layout);
             assert!(!second.is_null() && second != first && second.addr().is_multiple_of(64));
             second.write_bytes(7, layout.size());

@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicU64;
 
 use crate::markers::roctx;
 use crate::{
-    causal, code, collectives, cuda, files, hip, level_zero, mpi, native, objects, opencl, python, shield,
-    ticks,
+    causal, code, collectives, cuda, files, hip, level_zero, mpi, native, objects, opencl, python,
+    shield, ticks,
 };
 
 /// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is

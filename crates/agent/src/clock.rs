@@ -10,12 +10,19 @@ pub static USES_COUNTER: AtomicBool = AtomicBool::new(false);
 
 /// Called once, before the first reading.
 pub fn choose() {
-    USES_COUNTER.store(arch::COUNTER_CLOCK_SOURCE == Some(&kernel_clock_source()), Relaxed);
+    USES_COUNTER.store(
+        arch::COUNTER_CLOCK_SOURCE == Some(&kernel_clock_source()),
+        Relaxed,
+    );
 }
 
 #[inline(always)]
 pub fn now() -> Ticks {
-    Ticks(if USES_COUNTER.load(Relaxed) { arch::read_counter() } else { monotonic() })
+    Ticks(if USES_COUNTER.load(Relaxed) {
+        arch::read_counter()
+    } else {
+        monotonic()
+    })
 }
 
 #[cold]
@@ -33,20 +40,30 @@ pub fn monotonic_less_raw_ns() -> i64 {
 }
 
 pub fn ns_per_tick(from: ClockPair, to: ClockPair) -> f64 {
-    (to.nanos.0 - from.nanos.0).max(1) as f64 / to.ticks.0.saturating_sub(from.ticks.0).max(1) as f64
+    (to.nanos.0 - from.nanos.0).max(1) as f64
+        / to.ticks.0.saturating_sub(from.ticks.0).max(1) as f64
 }
 
 /// The tightest of a few tries, since any one may be cut by an interrupt.
 pub fn pair() -> ClockPair {
     if !USES_COUNTER.load(Relaxed) {
         let ticks = monotonic();
-        return ClockPair { ticks: Ticks(ticks), nanos: Nanos(ticks as i64) };
+        return ClockPair {
+            ticks: Ticks(ticks),
+            nanos: Nanos(ticks as i64),
+        };
     }
     let attempt = |_| {
         let before = arch::read_counter();
         let nanos = Nanos::now();
         let width = arch::read_counter().wrapping_sub(before);
-        (width, ClockPair { ticks: Ticks(before.wrapping_add(width / 2)), nanos })
+        (
+            width,
+            ClockPair {
+                ticks: Ticks(before.wrapping_add(width / 2)),
+                nanos,
+            },
+        )
     };
     (0..3).map(attempt).min().unwrap_or_default().1
 }

@@ -48,17 +48,28 @@ static COLLECTORS: PerImage<[Collector; 4]> = PerImage::new();
 /// Does nothing if the runtime has had a collector in this process.
 pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
     extern "C" fn at_exit<const INDEX: usize>() {
-        shield::run(None, || COLLECTORS.existing().map(|collectors| collectors[INDEX].stop()));
+        shield::run(None, || {
+            COLLECTORS
+                .existing()
+                .map(|collectors| collectors[INDEX].stop())
+        });
     }
     let collector = &COLLECTORS.get()[runtime as usize];
     collector.pid.get_or_init(|| {
         // Registered now, it runs before the handlers that take the driver down.
         // SAFETY: the handler has the right type, and the agent is never unloaded.
-        unsafe { libc::atexit([at_exit::<0>, at_exit::<1>, at_exit::<2>, at_exit::<3>][runtime as usize]) };
+        unsafe {
+            libc::atexit([at_exit::<0>, at_exit::<1>, at_exit::<2>, at_exit::<3>][runtime as usize])
+        };
         let thread = shield::spawn("lanescope-gpu", move || collector.serve(collect));
         if thread.is_none() {
-            let reason = "some device work was not recorded: the thread that collects it could not start";
-            session::report(LossCode::DeviceUnrecorded, reason, "raise the limit on threads (ulimit -u)");
+            let reason =
+                "some device work was not recorded: the thread that collects it could not start";
+            session::report(
+                LossCode::DeviceUnrecorded,
+                reason,
+                "raise the limit on threads (ulimit -u)",
+            );
         }
         thread.map(|_| process::pid())
     });
@@ -66,7 +77,11 @@ pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
 
 /// Records all the work that any device has finished by now.
 pub fn collect_finished_work() {
-    COLLECTORS.existing().into_iter().flatten().for_each(Collector::request);
+    COLLECTORS
+        .existing()
+        .into_iter()
+        .flatten()
+        .for_each(Collector::request);
 }
 
 pub fn stop(runtime: Runtime) {
@@ -76,7 +91,11 @@ pub fn stop(runtime: Runtime) {
 }
 
 pub fn stop_all() {
-    COLLECTORS.existing().into_iter().flatten().for_each(Collector::stop);
+    COLLECTORS
+        .existing()
+        .into_iter()
+        .flatten()
+        .for_each(Collector::stop);
 }
 
 impl Collector {
@@ -86,9 +105,14 @@ impl Collector {
             let (request, is_last) = (self.requested.load(SeqCst), self.is_last.load(SeqCst));
             let is_routine =
                 request == self.served.load(SeqCst) && !round.is_multiple_of(ROUNDS_PER_THOROUGH);
-            let pass = if is_routine { Pass::Routine } else { Pass::Thorough };
+            let pass = if is_routine {
+                Pass::Routine
+            } else {
+                Pass::Thorough
+            };
             shield::run((), || collect(if is_last { Pass::Last } else { pass }));
-            self.served.store(if is_last { u32::MAX } else { request }, SeqCst);
+            self.served
+                .store(if is_last { u32::MAX } else { request }, SeqCst);
             if is_last {
                 return;
             }
@@ -102,7 +126,10 @@ impl Collector {
         let (request, started) = (self.requested.fetch_add(1, SeqCst) + 1, Instant::now());
         waits::wake(&self.requested);
         while self.served.load(SeqCst) < request && started.elapsed() < PATIENCE {
-            let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 200_000 });
+            let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+                tv_sec: 0,
+                tv_nsec: 200_000,
+            });
         }
     }
 

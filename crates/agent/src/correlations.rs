@@ -17,7 +17,11 @@ impl Range {
 
     pub fn at(&self, id: u64) -> Correlation {
         static TAKEN: AtomicU64 = AtomicU64::new(0);
-        Correlation(id + self.0.get_or_init(|| TAKEN.fetch_add(1, Relaxed) << RANGE_BITS))
+        Correlation(
+            id + self
+                .0
+                .get_or_init(|| TAKEN.fetch_add(1, Relaxed) << RANGE_BITS),
+        )
     }
 }
 

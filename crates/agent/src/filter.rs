@@ -36,7 +36,9 @@ pub fn is_set() -> bool {
 fn with_c_text<T: Default>(parts: &[&[u8]], work: impl FnOnce(&CStr) -> T) -> T {
     match StackText::<512>::of(parts).as_c_str() {
         Some(text) => work(text),
-        None => CString::new(parts.concat()).map(|text| work(&text)).unwrap_or_default(),
+        None => CString::new(parts.concat())
+            .map(|text| work(&text))
+            .unwrap_or_default(),
     }
 }
 
@@ -45,11 +47,20 @@ fn last_match(rules: &[Rule], parts: &[&[u8]]) -> Option<usize> {
     last_match_among(rules, parts, |_| true)
 }
 
-fn last_match_among(rules: &[Rule], parts: &[&[u8]], applies: impl Fn(&Rule) -> bool) -> Option<usize> {
+fn last_match_among(
+    rules: &[Rule],
+    parts: &[&[u8]],
+    applies: impl Fn(&Rule) -> bool,
+) -> Option<usize> {
     // SAFETY: both are C strings.
-    let matches =
-        |rule: &Rule, text: &CStr| unsafe { libc::fnmatch(rule.pattern.as_ptr(), text.as_ptr(), 0) == 0 };
-    with_c_text(parts, |text| rules.iter().rposition(|rule| applies(rule) && matches(rule, text)))
+    let matches = |rule: &Rule, text: &CStr| unsafe {
+        libc::fnmatch(rule.pattern.as_ptr(), text.as_ptr(), 0) == 0
+    };
+    with_c_text(parts, |text| {
+        rules
+            .iter()
+            .rposition(|rule| applies(rule) && matches(rule, text))
+    })
 }
 
 /// A text in parts.
@@ -76,16 +87,27 @@ fn keeps(
     };
     let by_alias = |rules| last_match(rules, alias).filter(|_| !alias.is_empty());
     let verdict = |rules: &[Rule], place: Option<usize>| place.map(|place| rules[place].includes);
-    let Filter { files, regions, patterns } = filter;
+    let Filter {
+        files,
+        regions,
+        patterns,
+    } = filter;
     let wants_only_some = is_function && patterns.first().is_some_and(|rule| rule.includes);
     verdict(files, by_file(files)).unwrap_or(true)
         && verdict(regions, by_name(regions)).unwrap_or(true)
-        && verdict(patterns, by_name(patterns).max(by_alias(patterns)).max(by_file(patterns)))
-            .unwrap_or(!wants_only_some)
+        && verdict(
+            patterns,
+            by_name(patterns)
+                .max(by_alias(patterns))
+                .max(by_file(patterns)),
+        )
+        .unwrap_or(!wants_only_some)
 }
 
 pub fn keeps_function(names: &[Name], alias: Name, file: &[u8]) -> bool {
-    FILTER.get().is_none_or(|filter| keeps(filter, names, alias, file, None, true))
+    FILTER
+        .get()
+        .is_none_or(|filter| keeps(filter, names, alias, file, None, true))
 }
 
 /// Its file is not known yet.
@@ -93,9 +115,16 @@ pub fn keeps_native(symbol: &[u8]) -> bool {
     FILTER.get().is_none_or(|filter| {
         let text = String::from_utf8_lossy(symbol);
         let spellings = lanescope_symbols::spellings(&text);
-        let [whole, bare] =
-            [spellings.first(), spellings.last()].map(|name| name.map_or(symbol, |it| it.as_bytes()));
-        keeps(filter, &[&[whole], &[bare]], &[symbol], &[], Some(&[symbol]), true)
+        let [whole, bare] = [spellings.first(), spellings.last()]
+            .map(|name| name.map_or(symbol, |it| it.as_bytes()));
+        keeps(
+            filter,
+            &[&[whole], &[bare]],
+            &[symbol],
+            &[],
+            Some(&[symbol]),
+            true,
+        )
     })
 }
 

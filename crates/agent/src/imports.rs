@@ -20,7 +20,11 @@ pub struct Redirector {
 
 impl Redirector {
     pub const fn new() -> Self {
-        Self { redirections: OnceLock::new(), loads: AtomicU64::new(0), entered: Mutex::new(None) }
+        Self {
+            redirections: OnceLock::new(),
+            loads: AtomicU64::new(0),
+            entered: Mutex::new(None),
+        }
     }
 
     /// Only the first call counts.
@@ -30,14 +34,18 @@ impl Redirector {
     }
 
     pub fn enter_new_objects(&self) {
-        let Some(redirections) = self.redirections.get() else { return };
+        let Some(redirections) = self.redirections.get() else {
+            return;
+        };
         objects::each_if_changed(&self.loads, |object| {
             let key = (object.some_address().addr(), object.unloads());
             if lock(&self.entered).get_or_insert_default().insert(key)
                 && !object.contains(Self::new as *const _)
             {
                 // SAFETY: as `Redirections` demands.
-                unsafe { object.redirect_imports(|name| redirections.get(name.to_bytes()).copied()) };
+                unsafe {
+                    object.redirect_imports(|name| redirections.get(name.to_bytes()).copied())
+                };
             }
         });
     }

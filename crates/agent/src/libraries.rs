@@ -59,7 +59,10 @@ impl Library {
         // SAFETY: the handle is open, and the request writes one pointer.
         unsafe {
             libc::dlinfo(self.0, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0
-                && has_name(Path::new(OsStr::from_bytes(CStr::from_ptr((*map)[1]).to_bytes())), prefix)
+                && has_name(
+                    Path::new(OsStr::from_bytes(CStr::from_ptr((*map)[1]).to_bytes())),
+                    prefix,
+                )
         }
     }
 
@@ -73,7 +76,8 @@ impl Library {
     pub unsafe fn symbol<T: Copy>(self, name: &CStr) -> Option<T> {
         const { assert!(size_of::<T>() == size_of::<*mut c_void>()) };
         // SAFETY: the caller's promise.
-        self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
+        self.address(name)
+            .map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 }
 
@@ -126,12 +130,16 @@ pub fn loaded_paths() -> Vec<PathBuf> {
 }
 
 pub fn has_name(path: &Path, prefix: &str) -> bool {
-    path.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+    path.file_name()
+        .is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
 }
 
 /// The first loaded library whose file name starts with `prefix`.
 pub fn loaded(prefix: &str) -> Option<Library> {
-    loaded_paths().iter().find(|path| has_name(path, prefix)).and_then(|path| Library::if_loaded(path))
+    loaded_paths()
+        .iter()
+        .find(|path| has_name(path, prefix))
+        .and_then(|path| Library::if_loaded(path))
 }
 
 /// Keeps the object that contains `address` from ever being unloaded.
@@ -140,7 +148,10 @@ pub fn keep_loaded(address: *const c_void) {
     unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
         if libc::dladdr(address, &mut found) != 0 {
-            checked(libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD));
+            checked(libc::dlopen(
+                found.dli_fname,
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+            ));
         }
     }
 }
@@ -163,7 +174,8 @@ pub unsafe fn redirect_import(address: *const c_void, name: &CStr, replacement: 
     let mut redirected = false;
     objects::find(|object| {
         // SAFETY: the caller's promise.
-        redirected = object.contains(address) && unsafe { object.redirect_import(name, replacement) };
+        redirected =
+            object.contains(address) && unsafe { object.redirect_import(name, replacement) };
         object.contains(address)
     });
     redirected

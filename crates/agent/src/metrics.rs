@@ -56,7 +56,11 @@ pub fn define(metric: Metric) -> MetricId {
 }
 
 pub fn write_sample(device: u32, start: Nanos, end: Nanos, values: &[(MetricId, f64)]) {
-    for values in values.chunks(MAX_VALUES).map(pack).filter(|_| recorder::was_recording(start, end)) {
+    for values in values
+        .chunks(MAX_VALUES)
+        .map(pack)
+        .filter(|_| recorder::was_recording(start, end))
+    {
         recorder::write_shared_record(Record::MetricSample(MetricSample {
             device,
             start,
@@ -73,7 +77,12 @@ pub fn write_counts(
     values: &[(MetricId, f64)],
 ) {
     for values in values.chunks(MAX_VALUES).map(pack) {
-        let counts = KernelCounts { device, kernel, correlation, values: Text(&values) };
+        let counts = KernelCounts {
+            device,
+            kernel,
+            correlation,
+            values: Text(&values),
+        };
         recorder::write_shared_record(Record::KernelCounts(counts));
     }
 }
@@ -98,12 +107,14 @@ fn with_choice(kernel: &str, decide: impl FnOnce(&KernelChoice, &mut u64) -> boo
     /// Whether each is wanted by its name, and how often it has been dispatched.
     type Kernels = FxHashMap<Box<str>, (bool, u64)>;
     static KERNELS: PerImage<Mutex<Kernels>> = PerImage::new();
-    let Some(Request { kernels: choice, .. }) = request().filter(|request| !request.per_kernel.is_empty())
+    let Some(Request {
+        kernels: choice, ..
+    }) = request().filter(|request| !request.per_kernel.is_empty())
     else {
         return false;
     };
-    let [include, exclude] =
-        PATTERNS.get_or_init(|| [&choice.include, &choice.exclude].map(|it| Regex::new(it.as_ref()?).ok()));
+    let [include, exclude] = PATTERNS
+        .get_or_init(|| [&choice.include, &choice.exclude].map(|it| Regex::new(it.as_ref()?).ok()));
     let mut kernels = lock(KERNELS.get());
     if kernels.len() == MAX_COUNTED_KERNELS {
         kernels.clear();
@@ -112,10 +123,15 @@ fn with_choice(kernel: &str, decide: impl FnOnce(&KernelChoice, &mut u64) -> boo
         let name = match choice.names {
             KernelNames::Demangled => lanescope_symbols::demangle(kernel).to_string(),
             KernelNames::Mangled => kernel.into(),
-            KernelNames::Truncated => lanescope_symbols::truncate(&lanescope_symbols::demangle(kernel)),
+            KernelNames::Truncated => {
+                lanescope_symbols::truncate(&lanescope_symbols::demangle(kernel))
+            }
         };
         let matches = |regex: &Regex| regex.is_match(&name);
-        (include.as_ref().is_none_or(matches) && !exclude.as_ref().is_some_and(matches), 0)
+        (
+            include.as_ref().is_none_or(matches) && !exclude.as_ref().is_some_and(matches),
+            0,
+        )
     });
     *is_wanted && decide(choice, count)
 }

@@ -31,7 +31,11 @@ struct Import<'a> {
 /// Calls `visit` for each loaded object until it returns true. It runs under the loader's lock.
 pub fn find(mut visit: impl FnMut(&Object) -> bool) {
     type Visit<'a> = &'a mut dyn FnMut(&Object) -> bool;
-    unsafe extern "C" fn each(object: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+    unsafe extern "C" fn each(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
         // SAFETY: the loader passes a valid object, and the pointer given below.
         unsafe { (*visit.cast::<Visit>())(&Object(&*object)).into() }
     }
@@ -71,8 +75,8 @@ pub struct Redirection {
 pub fn each_if_changed(loads: &AtomicU64, mut visit: impl FnMut(&Object)) {
     let mut is_first = true;
     find(|object| {
-        let is_unchanged =
-            std::mem::take(&mut is_first) && loads.swap(object.0.dlpi_adds, Relaxed) == object.0.dlpi_adds;
+        let is_unchanged = std::mem::take(&mut is_first)
+            && loads.swap(object.0.dlpi_adds, Relaxed) == object.0.dlpi_adds;
         if !is_unchanged {
             visit(object);
         }
@@ -84,7 +88,9 @@ impl Object<'_> {
     /// Empty for the program itself.
     pub fn path(&self) -> &Path {
         // SAFETY: the loader names every object.
-        Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()))
+        Path::new(OsStr::from_bytes(
+            unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes(),
+        ))
     }
 
     /// How many objects the process has loaded so far.
@@ -103,11 +109,15 @@ impl Object<'_> {
 
     fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &Elf64_Phdr)> {
         // SAFETY: the loader's own copy of the program headers.
-        let headers = unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
-        headers.iter().filter(move |header| header.p_type == kind).map(|header| {
-            let start = (self.0.dlpi_addr + header.p_vaddr) as usize;
-            (start..start + header.p_memsz as usize, header)
-        })
+        let headers =
+            unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
+        headers
+            .iter()
+            .filter(move |header| header.p_type == kind)
+            .map(|header| {
+                let start = (self.0.dlpi_addr + header.p_vaddr) as usize;
+                (start..start + header.p_memsz as usize, header)
+            })
     }
 
     /// What is added to the addresses of its file.
@@ -118,7 +128,9 @@ impl Object<'_> {
     /// From its first byte to its last.
     pub fn extent(&self) -> Range<usize> {
         let ranges = self.segments(libc::PT_LOAD).map(|(range, _)| range);
-        ranges.reduce(|first, last| first.start..last.end).unwrap_or_default()
+        ranges
+            .reduce(|first, last| first.start..last.end)
+            .unwrap_or_default()
     }
 
     pub fn code_segments(&self) -> impl Iterator<Item = Range<usize>> {
@@ -129,7 +141,8 @@ impl Object<'_> {
 
     /// From its first executable byte to its last.
     pub fn code(&self) -> Option<Range<usize>> {
-        self.code_segments().reduce(|first, last| first.start..last.end)
+        self.code_segments()
+            .reduce(|first, last| first.start..last.end)
     }
 
     pub fn is_writable(&self, address: usize) -> bool {
@@ -139,15 +152,20 @@ impl Object<'_> {
 
     /// The address of `.eh_frame_hdr`.
     pub fn unwind_index(&self) -> Option<usize> {
-        self.segments(libc::PT_GNU_EH_FRAME).next().map(|(range, _)| range.start)
+        self.segments(libc::PT_GNU_EH_FRAME)
+            .next()
+            .map(|(range, _)| range.start)
     }
 
     /// What was loaded from `address` to the end of its segment, and where the file has that.
     pub fn rest_of_segment(&self, address: usize) -> Option<(&[u8], u64)> {
-        let (range, header) = self.segments(libc::PT_LOAD).find(|(range, _)| range.contains(&address))?;
+        let (range, header) = self
+            .segments(libc::PT_LOAD)
+            .find(|(range, _)| range.contains(&address))?;
         let skipped = address - range.start;
-        let len =
-            (header.p_filesz as usize).checked_sub(skipped).filter(|_| header.p_flags & libc::PF_R != 0)?;
+        let len = (header.p_filesz as usize)
+            .checked_sub(skipped)
+            .filter(|_| header.p_flags & libc::PF_R != 0)?;
         // SAFETY: the segment is readable, and the loader's lock keeps it so.
         Some((
             unsafe { std::slice::from_raw_parts(address as *const u8, len) },
@@ -166,11 +184,14 @@ impl Object<'_> {
     }
 
     pub fn some_address(&self) -> *const c_void {
-        self.segments(libc::PT_LOAD).next().map_or(std::ptr::null(), |(range, _)| range.start as *const _)
+        self.segments(libc::PT_LOAD)
+            .next()
+            .map_or(std::ptr::null(), |(range, _)| range.start as *const _)
     }
 
     pub fn contains(&self, address: *const c_void) -> bool {
-        self.segments(libc::PT_LOAD).any(|(range, _)| range.contains(&address.addr()))
+        self.segments(libc::PT_LOAD)
+            .any(|(range, _)| range.contains(&address.addr()))
     }
 
     /// glibc has added the load address already, unless the section is read-only, as the vDSO's is.
@@ -186,9 +207,14 @@ impl Object<'_> {
     pub fn dynamic(&self, tag: usize) -> Option<usize> {
         let (section, _) = self.segments(libc::PT_DYNAMIC).next()?;
         // SAFETY: the dynamic segment is an array of tags and values.
-        let entries =
-            unsafe { std::slice::from_raw_parts(section.start as *const [usize; 2], section.len() / 16) };
-        entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
+        let entries = unsafe {
+            std::slice::from_raw_parts(section.start as *const [usize; 2], section.len() / 16)
+        };
+        entries
+            .iter()
+            .take_while(|entry| entry[0] != 0)
+            .find(|entry| entry[0] == tag)
+            .map(|entry| entry[1])
     }
 
     /// Gives the symbol at an index of the object's own, if it has this name.
@@ -197,7 +223,8 @@ impl Object<'_> {
         // SAFETY: the loader follows the same indices.
         Some(move |index| unsafe {
             let symbol = symbols.add(index);
-            (CStr::from_ptr((strings + (*symbol).st_name as usize) as *const _) == name).then_some(symbol)
+            (CStr::from_ptr((strings + (*symbol).st_name as usize) as *const _) == name)
+                .then_some(symbol)
         })
     }
 
@@ -211,13 +238,13 @@ impl Object<'_> {
             let [bucket_count, first, filter_words] =
                 (table as *const [u32; 3]).read().map(|word| word as usize);
             let buckets = (table + 16 + 8 * filter_words) as *const u32;
-            let hash = name
-                .to_bytes()
-                .iter()
-                .fold(5381_u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
+            let hash = name.to_bytes().iter().fold(5381_u32, |hash, byte| {
+                hash.wrapping_mul(33).wrapping_add((*byte).into())
+            });
             let start = Some(*buckets.add((hash as usize).checked_rem(bucket_count)?) as usize)
                 .filter(|it| *it >= first.max(1))?;
-            let last = (start..).find(|index| *buckets.add(bucket_count + index - first) & 1 != 0)?;
+            let last =
+                (start..).find(|index| *buckets.add(bucket_count + index - first) & 1 != 0)?;
             Some(start..last + 1)
         }
     }
@@ -237,20 +264,27 @@ impl Object<'_> {
 
     /// Like [`Self::export`], but `None` once the agent has redirected the export.
     pub fn own_export(&self, name: &CStr) -> Option<*const ()> {
-        self.export(name).filter(|address| self.contains(address.cast()))
+        self.export(name)
+            .filter(|address| self.contains(address.cast()))
     }
 
     /// The names of all its dynamic symbols, both those that it defines and those that it imports.
     pub fn symbol_names(&self) -> impl Iterator<Item = &CStr> {
-        let strings = self.table(STRINGS).and_then(|start| self.rest_of_segment(start));
+        let strings = self
+            .table(STRINGS)
+            .and_then(|start| self.rest_of_segment(start));
         let strings = strings.and_then(|(bytes, _)| bytes.get(..self.dynamic(STRINGS_SIZE)?));
-        let names = strings.unwrap_or_default().split_inclusive(|byte| *byte == 0);
+        let names = strings
+            .unwrap_or_default()
+            .split_inclusive(|byte| *byte == 0);
         names.filter_map(|name| CStr::from_bytes_with_nul(name).ok())
     }
 
     /// Whether these bytes are anywhere among its code and constants.
     pub fn has_text(&self, text: &[u8]) -> bool {
-        let constant = self.segments(libc::PT_LOAD).filter(|(_, header)| header.p_flags & libc::PF_W == 0);
+        let constant = self
+            .segments(libc::PT_LOAD)
+            .filter(|(_, header)| header.p_flags & libc::PF_W == 0);
         let mut contents = constant.filter_map(|(range, _)| self.rest_of_segment(range.start));
         contents.any(|(bytes, _)| memchr::memmem::find(bytes, text).is_some())
     }
@@ -262,8 +296,9 @@ impl Object<'_> {
     pub unsafe fn redirect_export(&self, name: &CStr, replacement: *const ()) -> bool {
         let offset = replacement.addr().wrapping_sub(self.0.dlpi_addr as usize);
         // SAFETY: the loader adds the load address to a symbol's value, and lets the sum wrap.
-        self.definition(name)
-            .is_some_and(|symbol| unsafe { self.store((&raw mut (*symbol).st_value).addr(), offset) })
+        self.definition(name).is_some_and(|symbol| unsafe {
+            self.store((&raw mut (*symbol).st_value).addr(), offset)
+        })
     }
 
     /// Makes this object call `replacement` where it imports `name`. Returns whether there was such an import.
@@ -271,9 +306,13 @@ impl Object<'_> {
     /// # Safety
     /// As for [`Self::redirect_export`].
     pub unsafe fn redirect_import(&self, name: &CStr, replacement: *const ()) -> bool {
-        let mut slots = self.imports().filter(|import| import.name == name).peekable();
+        let mut slots = self
+            .imports()
+            .filter(|import| import.name == name)
+            .peekable();
         // SAFETY: the slots are the object's imports of `name`, and the caller vouches for the rest.
-        slots.peek().is_some() && slots.all(|import| unsafe { self.store(import.slot, replacement.addr()) })
+        slots.peek().is_some()
+            && slots.all(|import| unsafe { self.store(import.slot, replacement.addr()) })
     }
 
     /// The same for many names, in one pass. A pointer in the object's data that leads elsewhere by now stays.
@@ -281,10 +320,18 @@ impl Object<'_> {
     /// # Safety
     /// As for [`Self::redirect_export`].
     pub unsafe fn redirect_imports(&self, redirection: impl Fn(&CStr) -> Option<Redirection>) {
-        for Import { name, slot, is_call } in self.imports() {
+        for Import {
+            name,
+            slot,
+            is_call,
+        } in self.imports()
+        {
             // SAFETY: the slot is a word of the object's, and the caller vouches for the rest.
             unsafe {
-                if let Some(Redirection { original, replacement }) = redirection(name)
+                if let Some(Redirection {
+                    original,
+                    replacement,
+                }) = redirection(name)
                     && (is_call || (slot as *const usize).read_unaligned() == original)
                 {
                     self.store(slot, replacement);
@@ -299,23 +346,40 @@ impl Object<'_> {
 
     fn imports(&self) -> impl Iterator<Item = Import<'_>> {
         let table = move |(start, size)| {
-            let (symbols, strings) = (self.table(SYMBOLS)? as *const Elf64_Sym, self.table(STRINGS)?);
+            let (symbols, strings) = (
+                self.table(SYMBOLS)? as *const Elf64_Sym,
+                self.table(STRINGS)?,
+            );
             // SAFETY: a table of relocations, each an offset, a symbol with a type, and an addend.
             let relocations = unsafe {
-                std::slice::from_raw_parts(self.table(start)? as *const [usize; 3], self.dynamic(size)? / 24)
+                std::slice::from_raw_parts(
+                    self.table(start)? as *const [usize; 3],
+                    self.dynamic(size)? / 24,
+                )
             };
-            Some(relocations.iter().filter(|[_, info, _]| info >> 32 != 0).map(move |[offset, info, _]| {
-                Import {
-                    // SAFETY: the loader follows the same indices.
-                    name: unsafe {
-                        CStr::from_ptr((strings + (*symbols.add(info >> 32)).st_name as usize) as *const _)
-                    },
-                    slot: self.0.dlpi_addr as usize + offset,
-                    is_call: start == PLT_RELOCATIONS,
-                }
-            }))
+            Some(
+                relocations
+                    .iter()
+                    .filter(|[_, info, _]| info >> 32 != 0)
+                    .map(move |[offset, info, _]| {
+                        Import {
+                            // SAFETY: the loader follows the same indices.
+                            name: unsafe {
+                                CStr::from_ptr(
+                                    (strings + (*symbols.add(info >> 32)).st_name as usize)
+                                        as *const _,
+                                )
+                            },
+                            slot: self.0.dlpi_addr as usize + offset,
+                            is_call: start == PLT_RELOCATIONS,
+                        }
+                    }),
+            )
         };
-        [(PLT_RELOCATIONS, PLT_SIZE), (RELOCATIONS, RELOCATIONS_SIZE)].into_iter().filter_map(table).flatten()
+        [(PLT_RELOCATIONS, PLT_SIZE), (RELOCATIONS, RELOCATIONS_SIZE)]
+            .into_iter()
+            .filter_map(table)
+            .flatten()
     }
 
     /// # Safety
@@ -323,7 +387,9 @@ impl Object<'_> {
     pub unsafe fn store(&self, address: usize, value: usize) -> bool {
         let (word, page_size) = (address as *mut usize, rustix::param::page_size());
         let page_of = |address: usize| address & !(page_size - 1);
-        let Some((_, segment)) = self.segments(libc::PT_LOAD).find(|(range, _)| range.contains(&address))
+        let Some((_, segment)) = self
+            .segments(libc::PT_LOAD)
+            .find(|(range, _)| range.contains(&address))
         else {
             return false;
         };
@@ -331,11 +397,17 @@ impl Object<'_> {
             || self
                 .segments(libc::PT_GNU_RELRO)
                 .any(|(range, _)| (range.start..page_of(range.end)).contains(&address));
-        let usual = libc::PROT_READ | if segment.p_flags & libc::PF_X == 0 { 0 } else { libc::PROT_EXEC };
+        let usual = libc::PROT_READ
+            | if segment.p_flags & libc::PF_X == 0 {
+                0
+            } else {
+                libc::PROT_EXEC
+            };
         // SAFETY: only the protection of the word's own page changes, and it is put back.
         unsafe {
             let protect = |protection| {
-                !is_read_only || libc::mprotect(page_of(address) as *mut _, page_size, protection) == 0
+                !is_read_only
+                    || libc::mprotect(page_of(address) as *mut _, page_size, protection) == 0
             };
             word.read_volatile() == value
                 || protect(usual | libc::PROT_WRITE) && {

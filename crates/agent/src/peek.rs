@@ -14,8 +14,12 @@ const MAX_STACK_BYTES: usize = 256 << 20;
 /// Sandboxes that forbid `process_vm_readv` allow it.
 pub fn kernel_can_read(address: usize) -> bool {
     // SAFETY: the kernel checks the pointer.
-    let result =
-        unsafe { system_call(libc::SYS_rt_sigprocmask, [usize::MAX, address & !7, 0, size_of::<u64>()]) };
+    let result = unsafe {
+        system_call(
+            libc::SYS_rt_sigprocmask,
+            [usize::MAX, address & !7, 0, size_of::<u64>()],
+        )
+    };
     result == -(libc::EINVAL as isize)
 }
 
@@ -28,7 +32,10 @@ pub fn note_stack_size(bytes: usize) {
     const DESCRIPTOR_BYTES: usize = 8 << 10;
     // SAFETY: no preconditions.
     let top = unsafe { libc::pthread_self() } as usize;
-    BOUNDS.set(Some((top - bytes.saturating_sub(DESCRIPTOR_BYTES).min(MAX_STACK_BYTES), top)));
+    BOUNDS.set(Some((
+        top - bytes.saturating_sub(DESCRIPTOR_BYTES).min(MAX_STACK_BYTES),
+        top,
+    )));
 }
 
 /// The calling thread's stack, or nothing.
@@ -40,7 +47,10 @@ pub fn thread_stack() -> Range<usize> {
             libc::pthread_attr_getstack(&attributes, &mut start, &mut size);
             libc::pthread_attr_destroy(&mut attributes);
         }
-        let bounds = (start.addr() + size.saturating_sub(MAX_STACK_BYTES), start.addr() + size);
+        let bounds = (
+            start.addr() + size.saturating_sub(MAX_STACK_BYTES),
+            start.addr() + size,
+        );
         BOUNDS.set(Some(bounds));
         bounds
     });
@@ -52,14 +62,22 @@ fn live_stack() -> Range<usize> {
     let stack = thread_stack();
     let here = (&raw const stack).addr();
     // A coroutine runs on a stack of its own.
-    if stack.contains(&here) { here..stack.end } else { 0..0 }
+    if stack.contains(&here) {
+        here..stack.end
+    } else {
+        0..0
+    }
 }
 
 fn is_readable(start: usize, len: usize) -> bool {
-    let Some(end) = start.checked_add(len).filter(|_| start >= PAGE_BYTES) else { return false };
+    let Some(end) = start.checked_add(len).filter(|_| start >= PAGE_BYTES) else {
+        return false;
+    };
     let stack = live_stack();
     stack.start <= start && end <= stack.end
-        || (start & !(PAGE_BYTES - 1)..end).step_by(PAGE_BYTES).all(kernel_can_read)
+        || (start & !(PAGE_BYTES - 1)..end)
+            .step_by(PAGE_BYTES)
+            .all(kernel_can_read)
 }
 
 /// `T` is a type of C's, for which any bytes are a value.
@@ -70,7 +88,8 @@ pub fn value<T: Copy>(pointer: *const T) -> Option<T> {
 
 /// Borrows from the program, so it must not outlive the call that the program is in.
 pub fn slice<'a, T: Copy>(pointer: *const T, len: usize) -> Option<&'a [T]> {
-    let is_sound = pointer.is_aligned() && is_readable(pointer.addr(), len.checked_mul(size_of::<T>())?);
+    let is_sound =
+        pointer.is_aligned() && is_readable(pointer.addr(), len.checked_mul(size_of::<T>())?);
     // SAFETY: the memory is readable and aligned.
     is_sound.then(|| unsafe { std::slice::from_raw_parts(pointer, len) })
 }
@@ -105,11 +124,14 @@ mod tests {
     fn reads_stop_where_memory_does() {
         // SAFETY: two fresh pages, of which the second is then closed.
         let edge = unsafe {
-            let (protection, flags) =
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+            let (protection, flags) = (
+                libc::PROT_READ | libc::PROT_WRITE,
+                libc::MAP_PRIVATE | libc::MAP_ANON,
+            );
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let edge =
-                libc::mmap(std::ptr::null_mut(), 2 * page, protection, flags, -1, 0).cast::<u8>().add(page);
+            let edge = libc::mmap(std::ptr::null_mut(), 2 * page, protection, flags, -1, 0)
+                .cast::<u8>()
+                .add(page);
             libc::mprotect(edge.cast(), page, libc::PROT_NONE);
             edge.sub(4).write_bytes(b'a', 4);
             edge
@@ -120,7 +142,10 @@ mod tests {
         assert_eq!(text(c"abc".as_ptr(), 2), Some(&b"ab"[..]));
         assert_eq!(text(c"".as_ptr(), 2), Some(&b""[..]));
         for wild in [0, 8, edge.addr(), 0xdead_beef_0000, usize::MAX - 2] {
-            assert_eq!((value(wild as *const u64), text(wild as *const _, 9)), (None, None));
+            assert_eq!(
+                (value(wild as *const u64), text(wild as *const _, 9)),
+                (None, None)
+            );
         }
         assert_eq!(slice(&7_u64, usize::MAX / 4), None);
     }

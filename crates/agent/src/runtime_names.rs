@@ -7,7 +7,12 @@ pub fn work_of(name: &str) -> Option<Yield> {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     if has(&["GraphLaunch", "MultiDevice"]) {
         Some(Yield::AtLeastOne)
-    } else if has(&["GraphInstantiate", "GraphUpload", "GraphExecUpdate", "LaunchHostFunc"]) {
+    } else if has(&[
+        "GraphInstantiate",
+        "GraphUpload",
+        "GraphExecUpdate",
+        "LaunchHostFunc",
+    ]) {
         Some(Yield::Nothing)
     } else if has(&["Graph", "Allocat", "Get", "Occupancy"]) && !has(&["Capture", "Recapture"])
         || has(&["CaptureInfo"])
@@ -21,9 +26,14 @@ pub fn work_of(name: &str) -> Option<Yield> {
         let waits = has(&["Synchronize", "Wait"]);
         let allocates = has(&["Malloc", "Alloc", "Free", "HostRegister", "HostUnregister"])
             || has(&["MemCreate", "MemRelease", "MemMap", "MemUnmap"]);
-        let compiles =
-            has(&["ModuleLoad", "LibraryLoad", "LinkAdd", "LinkComplete", "BeginCapture", "EndCapture"])
-                || has(&["BeginRecapture"]);
+        let compiles = has(&[
+            "ModuleLoad",
+            "LibraryLoad",
+            "LinkAdd",
+            "LinkComplete",
+            "BeginCapture",
+            "EndCapture",
+        ]) || has(&["BeginRecapture"]);
         (waits || allocates || compiles).then_some(Yield::Nothing)
     }
 }

@@ -8,19 +8,27 @@ use crate::libraries::{self, Library};
 use crate::objects;
 
 pub fn watches_threads() -> bool {
-    static IS_THERE: LazyLock<bool> = LazyLock::new(|| objects::first_export(c"__tsan_init").is_some());
+    static IS_THERE: LazyLock<bool> =
+        LazyLock::new(|| objects::first_export(c"__tsan_init").is_some());
     *IS_THERE
 }
 
 /// It sees the agent's memory only through the C library's functions, which it stands in for.
 pub fn hide_own_memory() {
-    let Some(libc) = watches_threads().then(|| Library::if_loaded(Path::new("libc.so.6"))).flatten() else {
+    let Some(libc) = watches_threads()
+        .then(|| Library::if_loaded(Path::new("libc.so.6")))
+        .flatten()
+    else {
         return;
     };
-    for name in [c"memcpy", c"memmove", c"memset", c"memcmp", c"bcmp", c"strlen"] {
+    for name in [
+        c"memcpy", c"memmove", c"memset", c"memcmp", c"bcmp", c"strlen",
+    ] {
         if let Some(own) = libc.address(name) {
             // SAFETY: it is the same function.
-            unsafe { libraries::redirect_import(hide_own_memory as *const c_void, name, own.cast()) };
+            unsafe {
+                libraries::redirect_import(hide_own_memory as *const c_void, name, own.cast())
+            };
         }
     }
 }

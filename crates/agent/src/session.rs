@@ -73,7 +73,12 @@ impl Session {
 
     /// Safe in a signal handler and in a `vfork` child.
     pub fn note(&self, pid: u32, fact: Fact) -> Result<(), rustix::io::Errno> {
-        let note = Note { host: &self.identity.host, pid, time: Nanos::now(), fact };
+        let note = Note {
+            host: &self.identity.host,
+            pid,
+            time: Nanos::now(),
+            fact,
+        };
         note.write_into(self.settings.run_folder.as_os_str().as_bytes())
     }
 }

@@ -59,8 +59,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<JoinHan
         before
     };
     let thread = Thread::current().native.while_muted(|| {
-        let (own_name, name) =
-            (rustix::thread::name().unwrap_or_default(), CString::new(name).unwrap_or_default());
+        let (own_name, name) = (
+            rustix::thread::name().unwrap_or_default(),
+            CString::new(name).unwrap_or_default(),
+        );
         let _ = rustix::thread::set_name(BEING_SPAWNED);
         let begin = move || {
             Thread::current().native.set_muted(Mute::ForGood, true);
@@ -90,5 +92,12 @@ pub fn is_being_spawned() -> bool {
 /// descriptors, nor be handed their numbers. Needs Linux 5.9.
 pub fn take_private_descriptor_table() -> bool {
     // SAFETY: with this flag the call closes descriptors only in the copy that it makes for this thread.
-    unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) == 0 }
+    unsafe {
+        libc::syscall(
+            libc::SYS_close_range,
+            0,
+            u32::MAX,
+            libc::CLOSE_RANGE_UNSHARE,
+        ) == 0
+    }
 }

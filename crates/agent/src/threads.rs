@@ -44,7 +44,11 @@ pub fn start(work: Work) -> Option<JoinHandle> {
         shield::run((), unsafe { *Box::from_raw(work.cast::<Work>()) });
         null_mut()
     }
-    let stack_bytes = if address_space::is_tight() { STACK_BYTES_WHEN_TIGHT } else { STACK_BYTES };
+    let stack_bytes = if address_space::is_tight() {
+        STACK_BYTES_WHEN_TIGHT
+    } else {
+        STACK_BYTES
+    };
     let work = Box::into_raw(Box::new(work));
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), 0);
     let attributes = attributes.as_mut_ptr();

@@ -6,7 +6,12 @@ use std::time::{Duration, Instant};
 use rustix::thread::futex;
 
 pub fn wait(word: &AtomicU32, while_equal_to: u32, at_most: Duration) {
-    let _ = futex::wait(word, futex::Flags::PRIVATE, while_equal_to, at_most.try_into().ok().as_ref());
+    let _ = futex::wait(
+        word,
+        futex::Flags::PRIVATE,
+        while_equal_to,
+        at_most.try_into().ok().as_ref(),
+    );
 }
 
 pub fn wake(word: &AtomicU32) {

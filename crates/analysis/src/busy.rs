@@ -37,14 +37,20 @@ impl BusyTime {
         if start_ns >= end_ns {
             return;
         }
-        if self.recent.back().is_none_or(|(_, last_ns)| *last_ns < start_ns) {
+        if self
+            .recent
+            .back()
+            .is_none_or(|(_, last_ns)| *last_ns < start_ns)
+        {
             self.recent.push_back((start_ns, end_ns));
         } else {
             let first = self.recent.partition_point(|(_, end)| *end < start_ns);
-            let touched =
-                self.recent.drain(first..self.recent.partition_point(|(start, _)| *start <= end_ns));
-            let union =
-                touched.fold((start_ns, end_ns), |(from, to), (start, end)| (from.min(start), to.max(end)));
+            let touched = self
+                .recent
+                .drain(first..self.recent.partition_point(|(start, _)| *start <= end_ns));
+            let union = touched.fold((start_ns, end_ns), |(from, to), (start, end)| {
+                (from.min(start), to.max(end))
+            });
             self.recent.insert(first, union);
         }
         if self.recent.len() > MAX_RECENT

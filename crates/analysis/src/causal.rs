@@ -46,7 +46,10 @@ impl Experiment {
     fn cost_ns(&self, point: usize, measure: Measure) -> Option<f64> {
         let progress = self.progress.get(point)?;
         let (total_ns, count) = match measure {
-            Measure::Period => (self.duration_ns() as f64, progress.visits + progress.departures),
+            Measure::Period => (
+                self.duration_ns() as f64,
+                progress.visits + progress.departures,
+            ),
             Measure::Latency => (progress.open_ns, progress.departures),
         };
         (count > 0).then(|| total_ns / count as f64)
@@ -111,44 +114,75 @@ pub fn predict(
     measure: Measure,
     share_baselines: bool,
 ) -> Vec<Prediction> {
-    let baselines: Vec<_> = experiments.iter().filter(|it| it.speedup_percent == 0).collect();
-    let costs =
-        |some: &[&Experiment]| Vec::from_iter(some.iter().filter_map(|it| it.cost_ns(point, measure)));
+    let baselines: Vec<_> = experiments
+        .iter()
+        .filter(|it| it.speedup_percent == 0)
+        .collect();
+    let costs = |some: &[&Experiment]| {
+        Vec::from_iter(some.iter().filter_map(|it| it.cost_ns(point, measure)))
+    };
     let of_location = |location: usize| {
-        let own: Vec<_> =
-            baselines.iter().copied().filter(|it| share_baselines || it.location == location).collect();
+        let own: Vec<_> = baselines
+            .iter()
+            .copied()
+            .filter(|it| share_baselines || it.location == location)
+            .collect();
         let before = Some(costs(&own)).filter(|costs| !costs.is_empty())?;
         let baseline_ns = Some(noise::typical(&before)).filter(|ns| *ns > 0.0)?;
-        let phase_share =
-            Some(rate(&baselines, location) / rate(&own, location)).filter(|it| *it < PHASED).unwrap_or(1.0);
+        let phase_share = Some(rate(&baselines, location) / rate(&own, location))
+            .filter(|it| *it < PHASED)
+            .unwrap_or(1.0);
         let percent = |ns: f64| 100.0 * phase_share * ns / baseline_ns;
 
         let mut by_speedup = BTreeMap::<u8, Vec<_>>::new();
-        for experiment in experiments.iter().filter(|it| it.location == location && it.speedup_percent > 0) {
-            by_speedup.entry(experiment.speedup_percent).or_default().push(experiment);
+        for experiment in experiments
+            .iter()
+            .filter(|it| it.location == location && it.speedup_percent > 0)
+        {
+            by_speedup
+                .entry(experiment.speedup_percent)
+                .or_default()
+                .push(experiment);
         }
-        let gains = by_speedup.into_iter().filter_map(|(speedup_percent, experiments)| {
-            let after = Some(costs(&experiments)).filter(|costs| !costs.is_empty())?;
-            Some(Gain {
-                speedup_percent,
-                gain_percent: percent(baseline_ns - noise::typical(&after)),
-                margin_percent: noise::of_difference(&before, &after).map(percent),
-                experiments: after.len(),
-            })
-        });
-        Some(Prediction { location, baseline_ns, phase_share, gains: gains.collect() })
+        let gains = by_speedup
+            .into_iter()
+            .filter_map(|(speedup_percent, experiments)| {
+                let after = Some(costs(&experiments)).filter(|costs| !costs.is_empty())?;
+                Some(Gain {
+                    speedup_percent,
+                    gain_percent: percent(baseline_ns - noise::typical(&after)),
+                    margin_percent: noise::of_difference(&before, &after).map(percent),
+                    experiments: after.len(),
+                })
+            });
+        Some(Prediction {
+            location,
+            baseline_ns,
+            phase_share,
+            gains: gains.collect(),
+        })
     };
-    let locations: BTreeSet<_> = experiments.iter().map(|experiment| experiment.location).collect();
-    let mut predictions: Vec<_> =
-        locations.into_iter().filter_map(of_location).filter(|it| !it.gains.is_empty()).collect();
-    let promise = |prediction: &Prediction| prediction.best().map_or(f64::NEG_INFINITY, Gain::floor);
+    let locations: BTreeSet<_> = experiments
+        .iter()
+        .map(|experiment| experiment.location)
+        .collect();
+    let mut predictions: Vec<_> = locations
+        .into_iter()
+        .filter_map(of_location)
+        .filter(|it| !it.gains.is_empty())
+        .collect();
+    let promise =
+        |prediction: &Prediction| prediction.best().map_or(f64::NEG_INFINITY, Gain::floor);
     predictions.sort_by(|one, other| promise(other).total_cmp(&promise(one)));
     predictions
 }
 
 /// The location's CPU time for each nanosecond of the experiments.
 fn rate(experiments: &[&Experiment], location: usize) -> f64 {
-    let sampled_ns: u64 = experiments.iter().filter_map(|it| it.sampled_ns.get(&location)).sum();
+    let sampled_ns: u64 = experiments
+        .iter()
+        .filter_map(|it| it.sampled_ns.get(&location))
+        .sum();
     sampled_ns as f64 / experiments.iter().map(|it| it.elapsed_ns).sum::<u64>() as f64
 }
 
@@ -157,20 +191,36 @@ mod tests {
     use super::*;
 
     /// Ten visits, with the code that was running.
-    fn experiment(location: usize, speedup_percent: u8, period_ns: u64, running: &[usize]) -> Experiment {
+    fn experiment(
+        location: usize,
+        speedup_percent: u8,
+        period_ns: u64,
+        running: &[usize],
+    ) -> Experiment {
         let delay_ns = u64::from(speedup_percent) * 100;
         Experiment {
             location,
             speedup_percent,
             elapsed_ns: 10 * period_ns + delay_ns,
             delay_ns,
-            progress: vec![Progress { visits: 10, ..Progress::default() }],
-            sampled_ns: running.iter().map(|location| (*location, 10 * period_ns)).collect(),
+            progress: vec![Progress {
+                visits: 10,
+                ..Progress::default()
+            }],
+            sampled_ns: running
+                .iter()
+                .map(|location| (*location, 10 * period_ns))
+                .collect(),
             ..Experiment::default()
         }
     }
 
-    fn jittered(location: usize, speedup_percent: u8, period_ns: u64, running: &[usize]) -> [Experiment; 3] {
+    fn jittered(
+        location: usize,
+        speedup_percent: u8,
+        period_ns: u64,
+        running: &[usize],
+    ) -> [Experiment; 3] {
         [period_ns - 10, period_ns, period_ns + 10]
             .map(|it| experiment(location, speedup_percent, it, running))
     }
@@ -178,11 +228,17 @@ mod tests {
     #[test]
     fn only_the_code_that_limits_progress_gains() {
         let cells = [(1, 0, 1000), (1, 50, 1000), (2, 0, 1000), (2, 50, 600)];
-        let experiments =
-            cells.map(|(location, speedup, period)| jittered(location, speedup, period, &[1, 2])).concat();
+        let experiments = cells
+            .map(|(location, speedup, period)| jittered(location, speedup, period, &[1, 2]))
+            .concat();
         let predictions = predict(&experiments, 0, Measure::Period, false);
-        let found =
-            predictions.iter().map(|it| (it.location, it.gains[0].gain_percent, it.gains[0].is_clear()));
+        let found = predictions.iter().map(|it| {
+            (
+                it.location,
+                it.gains[0].gain_percent,
+                it.gains[0].is_clear(),
+            )
+        });
         assert_eq!(Vec::from_iter(found), [(2, 40.0, true), (1, 0.0, false)]);
         // Student's 2.776 for four degrees of freedom, times a standard error of 8.16 ns.
         assert!((predictions[0].gains[0].margin_percent.unwrap() - 2.27).abs() < 0.05);
@@ -195,14 +251,20 @@ mod tests {
             .map(|(location, speedup, period)| jittered(location, speedup, period, &[location]))
             .concat();
         let best = &predict(&experiments, 0, Measure::Period, false)[0];
-        assert_eq!((best.location, best.phase_share, best.gains[0].gain_percent), (1, 0.25, 12.5));
+        assert_eq!(
+            (best.location, best.phase_share, best.gains[0].gain_percent),
+            (1, 0.25, 12.5)
+        );
     }
 
     #[test]
     fn two_experiments_prove_nothing() {
         let experiments = [experiment(1, 0, 1000, &[1]), experiment(1, 50, 500, &[1])];
         let gain = predict(&experiments, 0, Measure::Period, false)[0].gains[0];
-        assert_eq!((gain.gain_percent, gain.margin_percent, gain.is_clear()), (50.0, None, false));
+        assert_eq!(
+            (gain.gain_percent, gain.margin_percent, gain.is_clear()),
+            (50.0, None, false)
+        );
         assert!(predict(&experiments, 0, Measure::Latency, false).is_empty());
     }
 }

@@ -20,7 +20,10 @@ pub struct Chart<F> {
 
 impl<F> Default for Chart<F> {
     fn default() -> Self {
-        Self { open: Vec::new(), end_ns: i64::MIN }
+        Self {
+            open: Vec::new(),
+            end_ns: i64::MIN,
+        }
     }
 }
 
@@ -30,15 +33,23 @@ impl<F: Copy + PartialEq> Chart<F> {
         if sample.time_ns <= self.end_ns {
             return Vec::new();
         }
-        let (start_ns, kept) = if sample.time_ns.saturating_sub(self.end_ns) <= MAX_STRETCH * sample.weight_ns
-        {
-            (self.end_ns, self.open.iter().zip(stack).take_while(|((open, _), next)| open == *next).count())
-        } else {
-            (sample.time_ns - sample.weight_ns, 0)
-        };
+        let (start_ns, kept) =
+            if sample.time_ns.saturating_sub(self.end_ns) <= MAX_STRETCH * sample.weight_ns {
+                (
+                    self.end_ns,
+                    self.open
+                        .iter()
+                        .zip(stack)
+                        .take_while(|((open, _), next)| open == *next)
+                        .count(),
+                )
+            } else {
+                (sample.time_ns - sample.weight_ns, 0)
+            };
         let ended = self.close(kept);
         // A callee starts strictly later than its caller, which is how viewers tell them apart.
-        self.open.extend(stack.iter().copied().zip(start_ns..).skip(kept));
+        self.open
+            .extend(stack.iter().copied().zip(start_ns..).skip(kept));
         self.end_ns = sample.time_ns;
         ended
     }
@@ -49,7 +60,15 @@ impl<F: Copy + PartialEq> Chart<F> {
 
     fn close(&mut self, kept: usize) -> Vec<Slice<F>> {
         let (end_ns, ended) = (self.end_ns, self.open.drain(kept..).enumerate().rev());
-        let slice = |(index, (function, start_ns))| Slice { function, depth: kept + index, start_ns, end_ns };
-        ended.map(slice).filter(|slice| slice.start_ns < end_ns).collect()
+        let slice = |(index, (function, start_ns))| Slice {
+            function,
+            depth: kept + index,
+            start_ns,
+            end_ns,
+        };
+        ended
+            .map(slice)
+            .filter(|slice| slice.start_ns < end_ns)
+            .collect()
     }
 }

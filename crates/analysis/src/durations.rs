@@ -24,13 +24,23 @@ pub type Rows = Vec<(String, Durations)>;
 
 impl Durations {
     fn of(ns: i64) -> Self {
-        Self { count: 1, total_ns: ns, min_ns: ns, max_ns: ns, ..Self::default() }
+        Self {
+            count: 1,
+            total_ns: ns,
+            min_ns: ns,
+            max_ns: ns,
+            ..Self::default()
+        }
     }
 }
 
 impl Sums for Durations {
     fn merge(&mut self, other: Self) {
-        self.min_ns = if self.count == 0 { other.min_ns } else { self.min_ns.min(other.min_ns) };
+        self.min_ns = if self.count == 0 {
+            other.min_ns
+        } else {
+            self.min_ns.min(other.min_ns)
+        };
         self.max_ns = self.max_ns.max(other.max_ns);
         self.count += other.count;
         self.total_ns = self.total_ns.saturating_add(other.total_ns);
@@ -64,14 +74,18 @@ fn tally(
         }
     }
     let mut rows = tally.into_rows().map_err(Error::Spill)?;
-    rows.sort_by(|(a, of_a), (b, of_b)| (Reverse(of_a.total_ns), a).cmp(&(Reverse(of_b.total_ns), b)));
+    rows.sort_by(|(a, of_a), (b, of_b)| {
+        (Reverse(of_a.total_ns), a).cmp(&(Reverse(of_b.total_ns), b))
+    });
     Ok(rows)
 }
 
 pub fn of_api_calls(trace: &Trace) -> Result<Rows> {
     tally(trace, |batch, tally, indices| {
         for span in batch.spans.iter().filter(|span| span.kind == SpanKind::Api) {
-            let index = indices.get(&batch.sites, span.site, |site| tally.index_of(site.name.to_string()));
+            let index = indices.get(&batch.sites, span.site, |site| {
+                tally.index_of(site.name.to_string())
+            });
             tally.add_at(index, Durations::of(span.duration_ns()));
         }
     })
@@ -84,7 +98,11 @@ pub fn of_ops(trace: &Trace, name: impl Fn(&Batch, &DeviceOp) -> String) -> Resu
             let (appended_ns, submitted_ns) = (submit_ns - append_ns, start_ns - submit_ns);
             tally.add(
                 name(batch, op),
-                Durations { appended_ns, submitted_ns, ..Durations::of(op.duration_ns()) },
+                Durations {
+                    appended_ns,
+                    submitted_ns,
+                    ..Durations::of(op.duration_ns())
+                },
             );
         }
     })

@@ -61,7 +61,9 @@ pub fn over_process<F: Fold>(trace: &Trace, process: &Process, fold: &mut F) -> 
 }
 
 pub fn over_trace<F: Fold>(trace: &Trace, new: impl Fn() -> F + Sync) -> Result<F> {
-    let folds = in_parallel(trace, MAX_WORKERS, &new, |fold, process| over_process(trace, process, fold))?;
+    let folds = in_parallel(trace, MAX_WORKERS, &new, |fold, process| {
+        over_process(trace, process, fold)
+    })?;
     let merge = |mut fold: F, other| {
         fold.merge(other);
         fold
@@ -94,10 +96,13 @@ pub fn in_parallel<S: Send, E: Send>(
         Ok(state)
     };
     std::thread::scope(|scope| {
-        let helpers: Vec<_> =
-            (1..cores().min(max_workers).min(trace.processes().len())).map(|_| scope.spawn(worker)).collect();
-        let joined =
-            helpers.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let helpers: Vec<_> = (1..cores().min(max_workers).min(trace.processes().len()))
+            .map(|_| scope.spawn(worker))
+            .collect();
+        let joined = helpers.into_iter().map(|it| {
+            it.join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
         [worker()].into_iter().chain(joined).collect()
     })
 }

@@ -26,7 +26,10 @@ pub struct Union {
 
 impl Default for Union {
     fn default() -> Self {
-        Self { end_ns: i64::MIN, total_ns: 0 }
+        Self {
+            end_ns: i64::MIN,
+            total_ns: 0,
+        }
     }
 }
 

@@ -25,7 +25,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Trace(#[from] lanescope_trace::Error),
-    #[error("cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space")]
+    #[error(
+        "cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space"
+    )]
     Spill(std::io::Error),
     /// Of a fold that writes as it goes.
     #[error(transparent)]
@@ -42,8 +44,9 @@ pub fn observe<O: why::Observer>(
     trace: &Trace,
     new: impl Fn() -> O + Sync,
 ) -> Result<(summary::Summary, why::Explanation, O)> {
-    let (findings, totals) =
-        fold::over_trace(trace, || (why::Findings::new(trace, new()), summary::Totals::default()))?;
+    let (findings, totals) = fold::over_trace(trace, || {
+        (why::Findings::new(trace, new()), summary::Totals::default())
+    })?;
     let (explanation, observer) = findings.into_explanation(trace)?;
     Ok((totals.into_summary(trace)?, explanation, observer))
 }

@@ -24,9 +24,15 @@ impl Trimmed {
         let mut sorted = values.to_vec();
         sorted.sort_by(f64::total_cmp);
         let kept = &sorted[values.len() / 5..values.len() - values.len() / 5];
-        let moved_in: Vec<_> =
-            sorted.iter().map(|value| value.clamp(kept[0], kept[kept.len() - 1])).collect();
-        Self { mean: mean_of(kept), kept: kept.len() as f64, sum_of_squares: sum_of_squares(&moved_in) }
+        let moved_in: Vec<_> = sorted
+            .iter()
+            .map(|value| value.clamp(kept[0], kept[kept.len() - 1]))
+            .collect();
+        Self {
+            mean: mean_of(kept),
+            kept: kept.len() as f64,
+            sum_of_squares: sum_of_squares(&moved_in),
+        }
     }
 
     fn variance_of_mean(&self) -> f64 {
@@ -46,21 +52,34 @@ pub fn of_difference(before: &[f64], after: &[f64]) -> Option<f64> {
         // A single run is not trimmed, so it is held against the other side's whole scatter.
         ([_], many) | (many, [_]) => {
             let count = many.len() as f64;
-            (sum_of_squares(many) / (count - 1.0) * (1.0 + 1.0 / count), count - 1.0)
+            (
+                sum_of_squares(many) / (count - 1.0) * (1.0 + 1.0 / count),
+                count - 1.0,
+            )
         }
         _ => {
             let sets = [before, after].map(Trimmed::of);
             let variance: f64 = sets.iter().map(Trimmed::variance_of_mean).sum();
-            let spread: f64 = sets.iter().map(|set| set.variance_of_mean().powi(2) / (set.kept - 1.0)).sum();
+            let spread: f64 = sets
+                .iter()
+                .map(|set| set.variance_of_mean().powi(2) / (set.kept - 1.0))
+                .sum();
             (variance, variance.powi(2) / spread)
         }
     };
-    Some(if variance > 0.0 { student(freedom) * variance.sqrt() } else { 0.0 })
+    Some(if variance > 0.0 {
+        student(freedom) * variance.sqrt()
+    } else {
+        0.0
+    })
 }
 
 /// The 97.5th percentile of Student's distribution, to within 2%.
 fn student(freedom: f64) -> f64 {
-    1.96 + 2.372 / freedom + 2.823 / freedom.powi(2) + 2.556 / freedom.powi(3) + 2.995 / freedom.powf(4.7)
+    1.96 + 2.372 / freedom
+        + 2.823 / freedom.powi(2)
+        + 2.556 / freedom.powi(3)
+        + 2.995 / freedom.powf(4.7)
 }
 
 #[cfg(test)]
@@ -72,9 +91,14 @@ mod tests {
 
     #[test]
     fn percentiles_are_those_of_the_tables() {
-        for (freedom, listed) in
-            [(1.0, 12.706), (2.0, 4.303), (3.0, 3.182), (4.0, 2.776), (8.0, 2.306), (30.0, 2.042)]
-        {
+        for (freedom, listed) in [
+            (1.0, 12.706),
+            (2.0, 4.303),
+            (3.0, 3.182),
+            (4.0, 2.776),
+            (8.0, 2.306),
+            (30.0, 2.042),
+        ] {
             assert!((student(freedom) / listed - 1.0).abs() < 0.02, "{freedom}");
         }
     }
@@ -82,8 +106,12 @@ mod tests {
     /// Of 2,000 trials, with times that scatter by 3%.
     fn slowdowns_seen(runs: [usize; 2], factor: f64, disturbance: f64) -> usize {
         let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-        let mut normal =
-            || (0..12).map(|_| f64::from(random.next_u32()) / f64::from(u32::MAX)).sum::<f64>() - 6.0;
+        let mut normal = || {
+            (0..12)
+                .map(|_| f64::from(random.next_u32()) / f64::from(u32::MAX))
+                .sum::<f64>()
+                - 6.0
+        };
         let mut is_seen = || {
             let mut before: Vec<_> = (0..runs[0]).map(|_| 1.0 + 0.03 * normal()).collect();
             let after: Vec<_> = (0..runs[1]).map(|_| factor + 0.03 * normal()).collect();

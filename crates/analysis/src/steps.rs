@@ -51,15 +51,32 @@ pub struct StepFinder {
 
 impl StepFinder {
     pub fn add(&mut self, batch: &Batch) {
-        for span in batch.spans.iter().filter(|span| !span.recursive && !span.unfinished) {
+        for span in batch
+            .spans
+            .iter()
+            .filter(|span| !span.recursive && !span.unfinished)
+        {
             let step = self.sites.get(&batch.sites, span.site, |site| {
-                let Role::Step(source) = Role::of(span.kind, site) else { return None };
-                Some((index_of(&mut self.series, common_name(span.kind, site), source, span.kind), source))
+                let Role::Step(source) = Role::of(span.kind, site) else {
+                    return None;
+                };
+                Some((
+                    index_of(
+                        &mut self.series,
+                        common_name(span.kind, site),
+                        source,
+                        span.kind,
+                    ),
+                    source,
+                ))
             });
-            let Some((index, source)) = step else { continue };
+            let Some((index, source)) = step else {
+                continue;
+            };
             let steps = &mut self.series[index];
             if span.end_ns < steps.first_end_ns {
-                (steps.source, steps.start_ns, steps.first_end_ns) = (source, span.start_ns, span.end_ns);
+                (steps.source, steps.start_ns, steps.first_end_ns) =
+                    (source, span.start_ns, span.end_ns);
             }
             steps.last_end_ns = steps.last_end_ns.max(span.end_ns);
             steps.count += 1;

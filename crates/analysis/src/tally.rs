@@ -58,7 +58,11 @@ pub struct Tally<K, V> {
 
 impl<K, V> Default for Tally<K, V> {
     fn default() -> Self {
-        Self { indices: FxHashMap::default(), sums: Vec::new(), spilled: None }
+        Self {
+            indices: FxHashMap::default(),
+            sums: Vec::new(),
+            spilled: None,
+        }
     }
 }
 
@@ -96,18 +100,28 @@ impl<K: Key, V: Sums> Tally<K, V> {
     fn take_rows(&mut self) -> impl Iterator<Item = (K, V)> + use<K, V> {
         let mut sums = std::mem::take(&mut self.sums);
         let indices = std::mem::take(&mut self.indices);
-        indices.into_iter().map(move |(key, index)| (key, std::mem::take(&mut sums[index])))
+        indices
+            .into_iter()
+            .map(move |(key, index)| (key, std::mem::take(&mut sums[index])))
     }
 
     #[cold]
     fn spill(&mut self) -> io::Result<()> {
         let mut rows = self.take_rows();
         let spilled = self.spilled.get_or_insert_default();
-        rows.try_for_each(|(key, sums)| spilled.push(Partial { hash: shared_hash(&key), key, sums }))
+        rows.try_for_each(|(key, sums)| {
+            spilled.push(Partial {
+                hash: shared_hash(&key),
+                key,
+                sums,
+            })
+        })
     }
 
     pub fn merge(&mut self, mut other: Self) {
-        other.take_rows().for_each(|(key, sums)| self.add(key, sums));
+        other
+            .take_rows()
+            .for_each(|(key, sums)| self.add(key, sums));
         if let Some(spilled) = other.spilled {
             self.spilled.get_or_insert_default().absorb(spilled);
         }
@@ -116,7 +130,10 @@ impl<K: Key, V: Sums> Tally<K, V> {
     /// Reads back what was spilled, so that all that is kept is in memory.
     pub fn settle(&mut self) -> io::Result<()> {
         if self.spilled.is_some() {
-            std::mem::take(self).into_rows()?.into_iter().for_each(|(key, sums)| self.add(key, sums));
+            std::mem::take(self)
+                .into_rows()?
+                .into_iter()
+                .for_each(|(key, sums)| self.add(key, sums));
         }
         Ok(())
     }
@@ -136,15 +153,18 @@ impl<K: Key, V: Sums> Tally<K, V> {
                 None => alike.push((key, sums)),
             }
             if parts.next_key() != Some(&hash) {
-                alike
-                    .drain(..)
-                    .for_each(|(key, sums)| kinds.entry(key.overflow()).or_default().add(key, sums));
+                alike.drain(..).for_each(|(key, sums)| {
+                    kinds.entry(key.overflow()).or_default().add(key, sums)
+                });
             }
         }
         // A settled tally that was merged into this one may have brought an overflow row, which this sums up.
         for (overflow, mut largest) in kinds {
             largest.trim();
-            largest.rows.into_iter().for_each(|(key, sums)| self.add(key, sums));
+            largest
+                .rows
+                .into_iter()
+                .for_each(|(key, sums)| self.add(key, sums));
             if let Some(rest) = largest.rest {
                 self.add(overflow, rest);
             }
@@ -161,7 +181,10 @@ struct Largest<K, V> {
 
 impl<K, V> Default for Largest<K, V> {
     fn default() -> Self {
-        Self { rows: Vec::new(), rest: None }
+        Self {
+            rows: Vec::new(),
+            rest: None,
+        }
     }
 }
 
@@ -175,9 +198,12 @@ impl<K, V: Sums> Largest<K, V> {
 
     fn trim(&mut self) {
         if self.rows.len() > MAX_KEYS {
-            self.rows.select_nth_unstable_by_key(MAX_KEYS, |(_, sums)| Reverse(sums.weight()));
+            self.rows
+                .select_nth_unstable_by_key(MAX_KEYS, |(_, sums)| Reverse(sums.weight()));
             let rest = self.rest.get_or_insert_default();
-            self.rows.drain(MAX_KEYS..).for_each(|(_, sums)| rest.merge(sums));
+            self.rows
+                .drain(MAX_KEYS..)
+                .for_each(|(_, sums)| rest.merge(sums));
         }
     }
 }
@@ -218,7 +244,10 @@ mod tests {
         tally.merge(other);
         let rows: FxHashMap<_, _> = tally.into_rows().unwrap().into_iter().collect();
         assert_eq!(rows[&2], 300);
-        assert_eq!(rows[&3], 1, "a flood of one kind does not crowd out another");
+        assert_eq!(
+            rows[&3], 1,
+            "a flood of one kind does not crowd out another"
+        );
         assert_eq!(rows.len(), MAX_KEYS + 2);
         assert_eq!(rows.values().sum::<i64>(), 5 * i64::from(flood) + 301);
     }

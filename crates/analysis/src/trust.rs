@@ -13,7 +13,11 @@ pub fn doubts(losses: &[Loss], answers: &[Answer], process: Option<ProcessId>) -
         let first = losses.partition_point(|loss| loss.process < process);
         &losses[first..losses.partition_point(|loss| loss.process <= process)]
     };
-    let candidates = if process.is_some() { [of(None), of(process)] } else { [losses, &[]] };
+    let candidates = if process.is_some() {
+        [of(None), of(process)]
+    } else {
+        [losses, &[]]
+    };
     sum(candidates
         .into_iter()
         .flatten()
@@ -25,7 +29,10 @@ pub fn sum<'a>(losses: impl IntoIterator<Item = &'a Loss>) -> Vec<Loss> {
     let mut sums = BTreeMap::new();
     for loss in losses {
         let key = (std::cmp::Reverse(loss.severity()), loss.code, &loss.reason);
-        let sum = sums.entry(key).or_insert_with(|| Loss { count: 0, ..loss.clone() });
+        let sum = sums.entry(key).or_insert_with(|| Loss {
+            count: 0,
+            ..loss.clone()
+        });
         sum.count = sum.count.saturating_add(loss.count);
         sum.process = sum.process.filter(|_| sum.process == loss.process);
     }
@@ -64,11 +71,17 @@ pub fn failures(trace: &Trace) -> Vec<Failure> {
     let processes = trace.processes();
     // An exec goes on under the same pid, so the last program of a process tells how it ended.
     let identity = |process: &'_ Process| (process.host.clone(), process.pid, process.parent);
-    let last_programs: BTreeMap<_, _> =
-        processes.iter().map(|process| (identity(process), process)).collect();
+    let last_programs: BTreeMap<_, _> = processes
+        .iter()
+        .map(|process| (identity(process), process))
+        .collect();
     let mut failed = BTreeMap::new();
     for (process, part) in processes.iter().zip(parts(processes)) {
-        let last = if process.exit.is_some() { process } else { last_programs[&identity(process)] };
+        let last = if process.exit.is_some() {
+            process
+        } else {
+            last_programs[&identity(process)]
+        };
         let is_main = part == Part::Main || process.parent.is_none();
         let has_failed = match last.exit {
             Some(status) => {
@@ -104,13 +117,19 @@ pub struct BadEndings {
 impl BadEndings {
     pub fn of(trace: &Trace) -> Self {
         let has_bad_status = |process: &&Process| {
-            process.exit.is_some_and(|status| status != 0 && !DISMISSALS.contains(&status))
+            process
+                .exit
+                .is_some_and(|status| status != 0 && !DISMISSALS.contains(&status))
         };
         let ended = trace.processes().iter().filter(has_bad_status);
         let least_ns = (trace.end_ns() - trace.start_ns()) / 4;
-        let lasting = ended.clone().filter(|process| process.end_ns - process.start_ns >= least_ns);
+        let lasting = ended
+            .clone()
+            .filter(|process| process.end_ns - process.start_ns >= least_ns);
         Self {
-            all: ended.filter_map(|process| Some((program_name(&process.command), process.exit?))).collect(),
+            all: ended
+                .filter_map(|process| Some((program_name(&process.command), process.exit?)))
+                .collect(),
             lasting: lasting.map(Failure::of).collect(),
         }
     }
@@ -118,7 +137,10 @@ impl BadEndings {
     /// A lasting process that ended as the same program did in none of the `others`.
     pub fn unlike<'a>(&self, others: impl Iterator<Item = &'a Self> + Clone) -> Option<&Failure> {
         self.lasting.iter().find(|failure| {
-            let ending = (program_name(&failure.command), failure.exit.unwrap_or_default());
+            let ending = (
+                program_name(&failure.command),
+                failure.exit.unwrap_or_default(),
+            );
             others.clone().all(|other| !other.all.contains(&ending))
         })
     }

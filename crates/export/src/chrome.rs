@@ -38,8 +38,16 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     /// Times count from `base_ns`, since viewers read them as doubles, which cannot hold the wall clock's.
     pub fn new(out: &'a mut dyn Write, base_ns: i64) -> Result<Self> {
-        write!(out, r#"{{"displayTimeUnit":"ns","baseTimeNanoseconds":{base_ns},"traceEvents":["#)?;
-        Ok(Self { out, separator: "\n", arrows: 0, base_ns })
+        write!(
+            out,
+            r#"{{"displayTimeUnit":"ns","baseTimeNanoseconds":{base_ns},"traceEvents":["#
+        )?;
+        Ok(Self {
+            out,
+            separator: "\n",
+            arrows: 0,
+            base_ns,
+        })
     }
 
     fn event(
@@ -59,14 +67,24 @@ impl<'a> Writer<'a> {
     }
 
     fn name_track(&mut self, track: Track, name: &str) -> Result<()> {
-        self.event('M', track, "thread_name", format_args!(r#""args":{}"#, json!({ "name": name })))
+        self.event(
+            'M',
+            track,
+            "thread_name",
+            format_args!(r#""args":{}"#, json!({ "name": name })),
+        )
     }
 }
 
 impl Canvas for Writer<'_> {
     fn process(&mut self, pid: Pid, name: &str, origin: &str) -> Result<()> {
         let arguments = json!({ "name": name, "origin": origin });
-        self.event('M', Track { pid, tid: pid }, "process_name", format_args!(r#""args":{arguments}"#))
+        self.event(
+            'M',
+            Track { pid, tid: pid },
+            "process_name",
+            format_args!(r#""args":{arguments}"#),
+        )
     }
 
     fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()> {
@@ -78,13 +96,30 @@ impl Canvas for Writer<'_> {
     }
 
     fn slice(&mut self, slice: Slice) -> Result<()> {
-        let Slice { track, category, sites, start_ns, end_ns, mut arguments, .. } = slice;
+        let Slice {
+            track,
+            category,
+            sites,
+            start_ns,
+            end_ns,
+            mut arguments,
+            ..
+        } = slice;
         let location = &sites[slice.location];
-        arguments.extend(location.file.as_deref().map(|file| ("file".into(), file.into())));
+        arguments.extend(
+            location
+                .file
+                .as_deref()
+                .map(|file| ("file".into(), file.into())),
+        );
         arguments.extend(location.line.map(|line| ("line".into(), line.into())));
-        let (start, duration, arguments) =
-            (Micros(start_ns - self.base_ns), Micros(end_ns - start_ns), Value::Object(arguments));
-        let rest = format_args!(r#""cat":"{category}","ts":{start},"dur":{duration},"args":{arguments}"#);
+        let (start, duration, arguments) = (
+            Micros(start_ns - self.base_ns),
+            Micros(end_ns - start_ns),
+            Value::Object(arguments),
+        );
+        let rest =
+            format_args!(r#""cat":"{category}","ts":{start},"dur":{duration},"args":{arguments}"#);
         self.event('X', track, &sites[slice.site].name, rest)?;
 
         if let Some((launcher, launch_ns)) = slice.launched_from {
@@ -94,7 +129,10 @@ impl Canvas for Writer<'_> {
                 's',
                 launcher,
                 "launch",
-                format_args!(r#""cat":"launch","id":{id},"ts":{}"#, Micros(launch_ns - base_ns)),
+                format_args!(
+                    r#""cat":"launch","id":{id},"ts":{}"#,
+                    Micros(launch_ns - base_ns)
+                ),
             )?;
             self.event(
                 'f',
@@ -112,20 +150,32 @@ impl Canvas for Writer<'_> {
         }
         let time = Micros(counter.time_ns - self.base_ns);
         let values = json!({ counter.unit.as_deref().unwrap_or("value"): counter.value });
-        self.event('C', Track { pid, tid: pid }, name, format_args!(r#""ts":{},"args":{values}"#, time))?;
+        self.event(
+            'C',
+            Track { pid, tid: pid },
+            name,
+            format_args!(r#""ts":{},"args":{values}"#, time),
+        )?;
         Ok(true)
     }
 
     fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()> {
         let start = Micros(drawing.start_ns - self.base_ns);
         let length = Micros(drawing.length_ns);
-        let rest = format_args!(r#""cat":"{LABEL}","ts":{start},"dur":{length},"args":{}"#, record.to_json());
+        let rest = format_args!(
+            r#""cat":"{LABEL}","ts":{start},"dur":{length},"args":{}"#,
+            record.to_json()
+        );
         self.event('X', track, drawing.name, rest)
     }
 
     fn store_record(&mut self, pid: Pid, record: &Record) -> Result<()> {
         let separator = std::mem::replace(&mut self.separator, ",\n");
-        Ok(write!(self.out, "{separator}{}", metadata_record(pid, record))?)
+        Ok(write!(
+            self.out,
+            "{separator}{}",
+            metadata_record(pid, record)
+        )?)
     }
 
     fn finish(self) -> Result<()> {

@@ -17,7 +17,10 @@ pub struct Rows<W: Write> {
 
 impl<W: Write> Rows<W> {
     pub fn new(out: W) -> Self {
-        Self { csv: csv::Writer::from_writer(out), field: Vec::new() }
+        Self {
+            csv: csv::Writer::from_writer(out),
+            field: Vec::new(),
+        }
     }
 
     /// Text that a spreadsheet would run as a formula gets an apostrophe in front.
@@ -31,7 +34,8 @@ impl<W: Write> Rows<W> {
                 Cell::Integer(value) => write!(self.field, "{value}")?,
                 Cell::Real(value) => write!(self.field, "{value:?}")?,
                 Cell::Text(text) => {
-                    self.field.extend(lanescope_trace::text::is_formula(&text).then_some(b'\''));
+                    self.field
+                        .extend(lanescope_trace::text::is_formula(&text).then_some(b'\''));
                     self.field.extend(text.as_bytes());
                 }
             }
@@ -69,7 +73,12 @@ impl TableWriter for Writer {
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
         for row in 0..(self.table.rows)(batch) {
-            self.rows.write(self.table.columns.iter().map(|column| (column.cell)(batch, row)))?;
+            self.rows.write(
+                self.table
+                    .columns
+                    .iter()
+                    .map(|column| (column.cell)(batch, row)),
+            )?;
         }
         Ok(())
     }

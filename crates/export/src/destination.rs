@@ -14,15 +14,20 @@ use lanescope_otf2::{FILE_START, Paths};
 /// The target behind any symbolic link, and the folder that holds it.
 fn resolve(path: &Path) -> (PathBuf, PathBuf) {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let parent =
-        target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).into();
+    let parent = target
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
+        .into();
     (target, parent)
 }
 
 /// The umask then applies, as for any new file.
 fn draft(mode: u32) -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".lanescope-export-").permissions(Permissions::from_mode(mode));
+    builder
+        .prefix(".lanescope-export-")
+        .permissions(Permissions::from_mode(mode));
     builder
 }
 
@@ -68,7 +73,9 @@ pub fn named_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Resul
 }
 
 fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.file_name()))
+        .collect()
 }
 
 /// An old folder is replaced only if each of its files `is_ours` by its name.
@@ -81,11 +88,19 @@ pub fn folder(
     if path == Path::new("-") || target.exists() && !target.is_dir() {
         bail!("it is not a folder, and this format is a folder of tables");
     }
-    let old = if target.exists() { names_in(&target)? } else { BTreeSet::new() };
-    if let Some(name) =
-        old.iter().find(|name| !name.to_str().is_some_and(&is_ours) || !is_file_or_table(&target.join(name)))
+    let old = if target.exists() {
+        names_in(&target)?
+    } else {
+        BTreeSet::new()
+    };
+    if let Some(name) = old
+        .iter()
+        .find(|name| !name.to_str().is_some_and(&is_ours) || !is_file_or_table(&target.join(name)))
     {
-        bail!("it holds {}, which is not part of an earlier export", name.display());
+        bail!(
+            "it holds {}, which is not part of an earlier export",
+            name.display()
+        );
     }
     let draft = draft(0o777).tempdir_in(parent)?;
     write(draft.path())?;
@@ -96,10 +111,14 @@ pub fn folder(
     // The old ones go with the draft, unless they must be put back.
     let replaced = tempfile::tempdir_in(draft.path())?;
     let move_all = |names: &BTreeSet<OsString>, from: &Path, to: &Path| {
-        names.iter().map(|name| fs::rename(from.join(name), to.join(name))).fold(Ok(()), std::io::Result::and)
+        names
+            .iter()
+            .map(|name| fs::rename(from.join(name), to.join(name)))
+            .fold(Ok(()), std::io::Result::and)
     };
     let moved = move_all(&old, &target, replaced.path()).and_then(|()| {
-        move_all(&new, draft.path(), &target).inspect_err(|_| _ = move_all(&new, &target, draft.path()))
+        move_all(&new, draft.path(), &target)
+            .inspect_err(|_| _ = move_all(&new, &target, draft.path()))
     });
     Ok(moved.inspect_err(|_| _ = move_all(&old, replaced.path(), &target))?)
 }
@@ -107,7 +126,8 @@ pub fn folder(
 /// A folder must hold nothing but the [partitions](crate::partitions) of a table.
 fn is_file_or_table(path: &Path) -> bool {
     let is_ours = |name: &OsString| {
-        name.to_str().is_some_and(crate::partitions::is_own_name) && is_file_or_table(&path.join(name))
+        name.to_str().is_some_and(crate::partitions::is_own_name)
+            && is_file_or_table(&path.join(name))
     };
     !path.is_dir() || names_in(path).is_ok_and(|names| names.iter().all(is_ours))
 }
@@ -126,11 +146,18 @@ pub fn shared_folder<T>(path: &Path, write: impl FnOnce() -> Result<T>) -> Resul
 
 /// An OTF2 archive's two files and its folder. They replace only those of an earlier archive.
 pub fn archive(anchor: &Path, write: impl FnOnce(Paths) -> Result<()>) -> Result<()> {
-    ensure!(Paths::is_anchor(anchor), "the name of an archive must end in .{}", Paths::EXTENSION);
+    ensure!(
+        Paths::is_anchor(anchor),
+        "the name of an archive must end in .{}",
+        Paths::EXTENSION
+    );
     let (anchor, parent) = resolve(anchor);
     let target = Paths::of(&anchor);
     if let Some(foreign) = foreign_file(&target)? {
-        bail!("{} is in the way, and is not part of an earlier archive", foreign.display());
+        bail!(
+            "{} is in the way, and is not part of an earlier archive",
+            foreign.display()
+        );
     }
     let draft = draft(0o777).tempdir_in(parent)?;
     let new = || Paths::of(&draft.path().join("new.otf2"));
@@ -144,10 +171,15 @@ pub fn archive(anchor: &Path, write: impl FnOnce(Paths) -> Result<()>) -> Result
 }
 
 fn foreign_file(paths: &Paths) -> Result<Option<PathBuf>> {
-    for path in [&paths.anchor, &paths.definitions].into_iter().filter(|path| path.exists()) {
+    for path in [&paths.anchor, &paths.definitions]
+        .into_iter()
+        .filter(|path| path.exists())
+    {
         let mut start = Vec::new();
         if path.is_file() {
-            File::open(path)?.take(FILE_START.len() as u64).read_to_end(&mut start)?;
+            File::open(path)?
+                .take(FILE_START.len() as u64)
+                .read_to_end(&mut start)?;
         }
         // An empty one only holds the name.
         if !path.is_file() || !FILE_START.starts_with(&start) {

@@ -26,7 +26,11 @@ struct Lines<'a> {
 }
 
 pub fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -> Result<LeftOut> {
-    let mut lines = Lines { out, nanos: FxHashMap::default(), bytes: 0 };
+    let mut lines = Lines {
+        out,
+        nanos: FxHashMap::default(),
+        bytes: 0,
+    };
     let mut left_out = LeftOut::default();
     let mut has_samples = false;
     let mut span_count = 0;
@@ -47,7 +51,10 @@ pub fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -
         }
     }
     if has_samples {
-        left_out.add(Rows::some("spans", "the stacks are those of the samples"), span_count);
+        left_out.add(
+            Rows::some("spans", "the stacks are those of the samples"),
+            span_count,
+        );
     } else {
         for process in trace.processes() {
             add_spans(trace, process, window, &mut lines, &mut left_out)?;
@@ -64,14 +71,20 @@ impl Lines<'_> {
             0
         });
         *sum = sum.saturating_add(nanos);
-        if self.bytes > MAX_BYTES { self.flush() } else { Ok(()) }
+        if self.bytes > MAX_BYTES {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {
         let mut lines: Vec<_> = self.nanos.drain().filter(|(_, nanos)| *nanos > 0).collect();
         lines.sort_unstable();
         self.bytes = 0;
-        lines.iter().try_for_each(|(stack, nanos)| writeln!(self.out, "{} {nanos}", text::printable(stack)))
+        lines
+            .iter()
+            .try_for_each(|(stack, nanos)| writeln!(self.out, "{} {nanos}", text::printable(stack)))
     }
 }
 
@@ -84,16 +97,23 @@ fn add_spans(
 ) -> Result<()> {
     let (mut script, mut regions, mut pauses) =
         (Script::<u32, ()>::default(), Regions::default(), Vec::new());
-    crate::each_batch(trace.batches_of(process.id).with_dropped_time_as_pause(), window, |batch| {
-        pauses.extend_from_slice(&batch.pauses);
-        let detached = batch.spans.iter().filter(|span| span.detached).count();
-        left_out.add(Rows::some("spans", "detached ranges, which are on no stack"), detached as u64);
-        for span in batch.spans.iter().filter(|span| !span.detached) {
-            let region = regions.of_site(&batch.sites, span.site, Work::Span(span.kind));
-            script.push(&span.tid, crate::locations::row_of(span, region))?;
-        }
-        Ok(())
-    })?;
+    crate::each_batch(
+        trace.batches_of(process.id).with_dropped_time_as_pause(),
+        window,
+        |batch| {
+            pauses.extend_from_slice(&batch.pauses);
+            let detached = batch.spans.iter().filter(|span| span.detached).count();
+            left_out.add(
+                Rows::some("spans", "detached ranges, which are on no stack"),
+                detached as u64,
+            );
+            for span in batch.spans.iter().filter(|span| !span.detached) {
+                let region = regions.of_site(&batch.sites, span.site, Work::Span(span.kind));
+                script.push(&span.tid, crate::locations::row_of(span, region))?;
+            }
+            Ok(())
+        },
+    )?;
     let pauses = Pauses::new(pauses);
     let mut tree = Tree {
         lines,
@@ -138,7 +158,11 @@ impl Tree<'_, '_> {
     fn descend(&mut self, region: u32) {
         let parent = self.open;
         self.open = Some(*self.children.entry((parent, region)).or_insert_with(|| {
-            self.nodes.push(Node { parent, region, self_ns: 0 });
+            self.nodes.push(Node {
+                parent,
+                region,
+                self_ns: 0,
+            });
             self.nodes.len() - 1
         }));
     }
@@ -153,10 +177,21 @@ impl Tree<'_, '_> {
 
     /// Keeps only the path that is open.
     fn flush(&mut self) -> io::Result<()> {
-        for (index, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.self_ns > 0) {
-            let path: Vec<_> =
-                self.path(Some(index)).into_iter().map(|region| self.regions.get(region)).collect();
-            self.lines.add(Sample::join(path.iter().map(|region| &*region.site.name)), node.self_ns)?;
+        for (index, node) in self
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(_, node)| node.self_ns > 0)
+        {
+            let path: Vec<_> = self
+                .path(Some(index))
+                .into_iter()
+                .map(|region| self.regions.get(region))
+                .collect();
+            self.lines.add(
+                Sample::join(path.iter().map(|region| &*region.site.name)),
+                node.self_ns,
+            )?;
         }
         let open = self.path(self.open);
         self.nodes.clear();
@@ -171,7 +206,11 @@ impl Listener<()> for Tree<'_, '_> {
     fn enter(&mut self, time_ns: i64, row: &Row<()>, _: bool) -> io::Result<()> {
         self.advance_to(time_ns);
         self.descend(row.region);
-        if self.nodes.len().is_multiple_of(MAX_NODES) { self.flush() } else { Ok(()) }
+        if self.nodes.len().is_multiple_of(MAX_NODES) {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     fn leave(&mut self, time_ns: i64, _: &Row<()>, _: bool) -> io::Result<()> {

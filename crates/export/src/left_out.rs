@@ -17,14 +17,18 @@ pub struct Rows {
 
 impl Rows {
     pub const fn some(table: &'static str, which: &'static str) -> Self {
-        Self { table, which: Some(which) }
+        Self {
+            table,
+            which: Some(which),
+        }
     }
 }
 
 impl fmt::Display for Rows {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(self.table)?;
-        self.which.map_or(Ok(()), |which| write!(formatter, " ({which})"))
+        self.which
+            .map_or(Ok(()), |which| write!(formatter, " ({which})"))
     }
 }
 
@@ -41,7 +45,13 @@ impl LeftOut {
     /// Counts the batch's rows of the tables that the format has no place for.
     pub(crate) fn add_tables(&mut self, fates: &Fates, batch: &Batch) {
         for (table, _) in fates.iter().filter(|(_, fate)| **fate == Fate::NoPlace) {
-            self.add(Rows { table: table.name, which: None }, (table.rows)(batch) as u64);
+            self.add(
+                Rows {
+                    table: table.name,
+                    which: None,
+                },
+                (table.rows)(batch) as u64,
+            );
         }
     }
 
@@ -74,6 +84,8 @@ impl LeftOut {
 
     /// An object with each count under the name of its rows.
     pub fn to_json(&self) -> serde_json::Value {
-        self.iter().map(|(rows, count)| (rows.to_string(), count)).collect()
+        self.iter()
+            .map(|(rows, count)| (rows.to_string(), count))
+            .collect()
     }
 }

@@ -60,11 +60,20 @@ pub fn cancel() {
 }
 
 fn check_cancelled() -> io::Result<()> {
-    if CANCELLED.load(Relaxed) { Err(io::Error::other("the export was interrupted")) } else { Ok(()) }
+    if CANCELLED.load(Relaxed) {
+        Err(io::Error::other("the export was interrupted"))
+    } else {
+        Ok(())
+    }
 }
 
 /// Events that touch `window` are written whole. Returns the rows that the format has no place for.
-pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+pub fn export(
+    trace: &Trace,
+    format: Format,
+    window: &RangeInclusive<i64>,
+    path: &Path,
+) -> Result<LeftOut> {
     // The formats of tables are written from the list of tables itself, so they have a place for every row.
     let with_every_row = |written: Result<()>| written.map(|()| LeftOut::default());
     match format {
@@ -73,12 +82,14 @@ pub fn export(trace: &Trace, format: Format, window: &RangeInclusive<i64>, path:
         Format::Timemory => timemory::export(trace, window, path),
         Format::RocprofCsv => rocprof::export(trace, None, window, path),
         Format::Rocprof(document) => rocprof::export(trace, Some(document), window, path),
-        Format::Perfetto => {
-            destination::file(path, |out| timeline::write(trace, window, perfetto::Writer::new(out)))
-        }
+        Format::Perfetto => destination::file(path, |out| {
+            timeline::write(trace, window, perfetto::Writer::new(out))
+        }),
         Format::Chrome => {
             let base_ns = -trace.clock_offsets().monotonic_ns;
-            destination::file(path, |out| timeline::write(trace, window, chrome::Writer::new(out, base_ns)?))
+            destination::file(path, |out| {
+                timeline::write(trace, window, chrome::Writer::new(out, base_ns)?)
+            })
         }
         Format::Folded => destination::file(path, |out| folded::write(trace, window, out)),
         Format::Parquet if partitions::has_ranks(trace) => {
@@ -101,16 +112,30 @@ trait TableWriter: Sized {
 }
 
 fn is_table_file<W: TableWriter>(name: &str) -> bool {
-    TABLES.iter().any(|table| name == format!("{}.{}", table.name, W::EXTENSION))
+    TABLES
+        .iter()
+        .any(|table| name == format!("{}.{}", table.name, W::EXTENSION))
 }
 
-fn write_tables<W: TableWriter>(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<()> {
-    let names: Vec<_> = TABLES.iter().map(|table| format!("{}.{}", table.name, W::EXTENSION)).collect();
+fn write_tables<W: TableWriter>(
+    trace: &Trace,
+    window: &RangeInclusive<i64>,
+    path: &Path,
+) -> Result<()> {
+    let names: Vec<_> = TABLES
+        .iter()
+        .map(|table| format!("{}.{}", table.name, W::EXTENSION))
+        .collect();
     destination::folder(path, is_table_file::<W>, |folder| {
-        let writers = TABLES.iter().zip(&names).map(|(table, name)| W::create(table, &folder.join(name)));
+        let writers = TABLES
+            .iter()
+            .zip(&names)
+            .map(|(table, name)| W::create(table, &folder.join(name)));
         let mut writers = writers.collect::<Result<Vec<_>>>()?;
         each_batch(trace.batches(), window, |batch| {
-            writers.iter_mut().try_for_each(|writer| writer.write(batch))
+            writers
+                .iter_mut()
+                .try_for_each(|writer| writer.write(batch))
         })?;
         writers.into_iter().try_for_each(W::finish)
     })

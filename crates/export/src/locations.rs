@@ -18,7 +18,10 @@ pub enum Lane {
 
 impl Lane {
     pub fn of_op(op: &DeviceOp) -> Self {
-        Self::Stream { device: op.device.clone(), stream: op.stream }
+        Self::Stream {
+            device: op.device.clone(),
+            stream: op.stream,
+        }
     }
 
     pub fn device(&self) -> Option<&Arc<str>> {
@@ -88,23 +91,42 @@ impl<'a> Locations<'a> {
     }
 
     pub fn learn(&mut self, batch: &Batch) {
-        self.rank = self.rank.or(batch.communicators.first().map(|communicator| communicator.rank));
-        self.thread_names.extend(batch.threads.iter().map(|thread| (thread.tid, thread.name.clone())));
-        self.product_names
-            .extend(batch.devices.iter().map(|device| (device.device.clone(), device.name.clone())));
+        self.rank = self.rank.or(batch
+            .communicators
+            .first()
+            .map(|communicator| communicator.rank));
+        self.thread_names.extend(
+            batch
+                .threads
+                .iter()
+                .map(|thread| (thread.tid, thread.name.clone())),
+        );
+        self.product_names.extend(
+            batch
+                .devices
+                .iter()
+                .map(|device| (device.device.clone(), device.name.clone())),
+        );
     }
 
     /// The process's start and end, widened to cover its rows. `None` for one that is not worth writing.
     pub fn times_ns<N: Note>(&self, script: &Script<Lane, N>) -> Option<[i64; 2]> {
-        let Process { id, start_ns, end_ns, .. } = *self.process;
+        let Process {
+            id,
+            start_ns,
+            end_ns,
+            ..
+        } = *self.process;
         match script.times_ns() {
             Some([first_ns, last_ns]) => Some([start_ns.min(first_ns), end_ns.max(last_ns)]),
-            None => (id == ProcessId(0) || self.rank.is_some()).then_some([start_ns, end_ns.max(start_ns)]),
+            None => (id == ProcessId(0) || self.rank.is_some())
+                .then_some([start_ns, end_ns.max(start_ns)]),
         }
     }
 
     pub fn group_name(&self) -> String {
-        self.rank.map_or("Process".into(), |rank| format!("{RANK_PREFIX}{rank}"))
+        self.rank
+            .map_or("Process".into(), |rank| format!("{RANK_PREFIX}{rank}"))
     }
 
     pub fn name(&mut self, track: &Track<Lane>) -> String {
@@ -118,9 +140,15 @@ impl<'a> Locations<'a> {
                 format!("Device {device}, queue {stream:#x}")
             }
             Lane::Stream { device, stream } => format!("Device {device}, stream {stream}"),
-            Lane::Counters { device: Some(device) } => format!("Device {device}, counters"),
+            Lane::Counters {
+                device: Some(device),
+            } => format!("Device {device}, counters"),
             Lane::Counters { device: None } => "Counters".into(),
         };
-        if track.side == 0 { name } else { format!("{name}, overlap {}", track.side) }
+        if track.side == 0 {
+            name
+        } else {
+            format!("{name}, overlap {}", track.side)
+        }
     }
 }

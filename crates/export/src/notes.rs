@@ -28,13 +28,19 @@ impl Notes {
     pub(crate) fn new(trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Self {
         let own = CarriedProcess::new(process, trace, window).map(Row::Processes);
         let mut notes = Self(own.into_iter().map(Record::from).collect());
-        let losses = trace.known_losses().iter().filter(|loss| loss.process == Some(process.id));
+        let losses = trace
+            .known_losses()
+            .iter()
+            .filter(|loss| loss.process == Some(process.id));
         notes.add_losses(trace, losses.cloned());
         notes
     }
 
     /// For the stand-ins: the processes that get no file, as guests, if they failed or have losses.
-    pub fn of_guests<'a>(trace: &Trace, processes: impl IntoIterator<Item = &'a Process>) -> Result<Self> {
+    pub fn of_guests<'a>(
+        trace: &Trace,
+        processes: impl IntoIterator<Item = &'a Process>,
+    ) -> Result<Self> {
         let mut all = Self::default();
         for process in processes {
             let mut notes = Self::new(trace, process, &crate::WHOLE);
@@ -50,7 +56,8 @@ impl Notes {
     pub(crate) fn add(&mut self, trace: &Trace, batch: &Batch) {
         self.add_context(trace, batch);
         let unfinished = batch.spans.iter().filter(|span| span.unfinished);
-        self.0.extend(unfinished.map(|span| Record::from(Row::UnfinishedSpans(span.into()))));
+        self.0
+            .extend(unfinished.map(|span| Record::from(Row::UnfinishedSpans(span.into()))));
     }
 
     /// For a format that marks unfinished spans by itself.
@@ -60,8 +67,20 @@ impl Notes {
 
     /// Adds what belongs to no one process. Each file of a job gets it, since a file may be read by itself.
     pub(crate) fn add_whole_trace(&mut self, trace: &Trace) {
-        self.add_losses(trace, trace.known_losses().iter().filter(|loss| loss.process.is_none()).cloned());
-        self.0.extend(trace.clocks().iter().map(|clock| Record::from(Row::Clocks(clock.clone()))));
+        self.add_losses(
+            trace,
+            trace
+                .known_losses()
+                .iter()
+                .filter(|loss| loss.process.is_none())
+                .cloned(),
+        );
+        self.0.extend(
+            trace
+                .clocks()
+                .iter()
+                .map(|clock| Record::from(Row::Clocks(clock.clone()))),
+        );
     }
 
     pub(crate) fn add_left_out(&mut self, trace: &Trace, left_out: &LeftOut) {
@@ -69,7 +88,8 @@ impl Notes {
     }
 
     fn add_losses(&mut self, trace: &Trace, losses: impl Iterator<Item = Loss>) {
-        self.0.extend(losses.map(|loss| Record::from(Row::Losses(CarriedLoss::new(&loss, trace)))));
+        self.0
+            .extend(losses.map(|loss| Record::from(Row::Losses(CarriedLoss::new(&loss, trace)))));
     }
 
     /// Takes in the notes of a process that has no events in the format.
@@ -110,9 +130,20 @@ fn has_failed(exit: Option<u8>) -> bool {
 /// The losses and the failed processes as JSON, for a profile, which has no room for records. It is `None` for
 /// a clean run.
 pub fn troubles(trace: &Trace, losses: &[Loss]) -> Option<Value> {
-    let failed = trace.processes().iter().filter(|process| has_failed(process.exit) || process.has_vanished);
+    let failed = trace
+        .processes()
+        .iter()
+        .filter(|process| has_failed(process.exit) || process.has_vanished);
     let failed: Vec<_> = failed
-        .map(|Process { id, pid, rank, exit, .. }| json!({"process": id, "pid": pid, "rank": rank, "exit": exit}))
+        .map(
+            |Process {
+                 id,
+                 pid,
+                 rank,
+                 exit,
+                 ..
+             }| json!({"process": id, "pid": pid, "rank": rank, "exit": exit}),
+        )
         .collect();
     if losses.is_empty() && failed.is_empty() {
         return None;
@@ -123,8 +154,21 @@ pub fn troubles(trace: &Trace, losses: &[Loss]) -> Option<Value> {
 
 /// A line for each loss that is worth a warning, to end a text file with. It is empty for a clean run.
 pub fn loss_lines(losses: &[Loss]) -> String {
-    let line = |Loss { code, count, reason, .. }: &Loss| {
-        format!("[lanescope] loss {} ({count}): {}\n", code.name(), text::printable(reason))
+    let line = |Loss {
+                    code,
+                    count,
+                    reason,
+                    ..
+                }: &Loss| {
+        format!(
+            "[lanescope] loss {} ({count}): {}\n",
+            code.name(),
+            text::printable(reason)
+        )
     };
-    losses.iter().filter(|loss| loss.severity() > Severity::Info).map(line).collect()
+    losses
+        .iter()
+        .filter(|loss| loss.severity() > Severity::Info)
+        .map(line)
+        .collect()
 }

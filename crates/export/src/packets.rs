@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_perfetto::{
-    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LanescopeNote, LeanEvent,
-    LeanPacket, ProcessDescriptor, TrackDescriptor,
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, InternedName, LanescopeNote,
+    LeanEvent, LeanPacket, ProcessDescriptor, TrackDescriptor,
 };
 use rustc_hash::FxHashMap;
 use serde_json::Value;
@@ -30,7 +30,13 @@ pub struct Packets<'a> {
 
 impl<'a> Packets<'a> {
     pub fn new(out: &'a mut dyn Write) -> Self {
-        Self { out, buffer: Vec::new(), last_id: 0, interned: Default::default(), interned_bytes: 0 }
+        Self {
+            out,
+            buffer: Vec::new(),
+            last_id: 0,
+            interned: Default::default(),
+            interned_bytes: 0,
+        }
     }
 
     /// For tracks and interned strings alike. Small numbers take fewer bytes in every event.
@@ -49,15 +55,28 @@ impl<'a> Packets<'a> {
         }
         let iid = self.next_id();
         self.interned[table as usize].insert(text.into(), iid);
-        let InternedData { event_categories, event_names, debug_annotation_names, .. } = fresh;
-        [event_categories, event_names, debug_annotation_names][table as usize]
-            .push(InternedName { iid, name: text.into() });
+        let InternedData {
+            event_categories,
+            event_names,
+            debug_annotation_names,
+            ..
+        } = fresh;
+        [event_categories, event_names, debug_annotation_names][table as usize].push(
+            InternedName {
+                iid,
+                name: text.into(),
+            },
+        );
         iid
     }
 
     fn write(&mut self, mut packet: LeanPacket) -> Result<()> {
         packet.trusted_packet_sequence_id = 1;
-        packet.sequence_flags |= if self.buffer.is_empty() { proto::STATE_CLEARED } else { 0 };
+        packet.sequence_flags |= if self.buffer.is_empty() {
+            proto::STATE_CLEARED
+        } else {
+            0
+        };
         self.buffer.clear();
         prost::encoding::message::encode(proto::PACKET_FIELD, &packet, &mut self.buffer);
         Ok(self.out.write_all(&self.buffer)?)
@@ -65,15 +84,29 @@ impl<'a> Packets<'a> {
 
     /// Returns the track's uuid, which is a new one unless it has its own.
     pub fn describe(&mut self, track: TrackDescriptor) -> Result<u64> {
-        let uuid = if track.uuid == 0 { self.next_id() } else { track.uuid };
+        let uuid = if track.uuid == 0 {
+            self.next_id()
+        } else {
+            track.uuid
+        };
         let track_descriptor = Some(Box::new(TrackDescriptor { uuid, ..track }));
-        self.write(LeanPacket { track_descriptor, ..LeanPacket::default() }).map(|()| uuid)
+        self.write(LeanPacket {
+            track_descriptor,
+            ..LeanPacket::default()
+        })
+        .map(|()| uuid)
     }
 
     pub fn process_track(&mut self, pid: u32, name: &str) -> Result<u64> {
-        let process =
-            Some(ProcessDescriptor { pid: pid as i32, process_name: name.into(), cmdline: Vec::new() });
-        self.describe(TrackDescriptor { process, ..TrackDescriptor::default() })
+        let process = Some(ProcessDescriptor {
+            pid: pid as i32,
+            process_name: name.into(),
+            cmdline: Vec::new(),
+        });
+        self.describe(TrackDescriptor {
+            process,
+            ..TrackDescriptor::default()
+        })
     }
 
     pub fn child_track(
@@ -83,32 +116,55 @@ impl<'a> Packets<'a> {
         counter: Option<CounterDescriptor>,
     ) -> Result<u64> {
         let (name, parent_uuid) = (Some(name.into()), Some(parent));
-        self.describe(TrackDescriptor { name, parent_uuid, counter, ..TrackDescriptor::default() })
+        self.describe(TrackDescriptor {
+            name,
+            parent_uuid,
+            counter,
+            ..TrackDescriptor::default()
+        })
     }
 
     fn write_note(&mut self, note: LanescopeNote) -> Result<()> {
-        self.write(LeanPacket { lanescope_note: Some(Box::new(note)), ..LeanPacket::default() })
+        self.write(LeanPacket {
+            lanescope_note: Some(Box::new(note)),
+            ..LeanPacket::default()
+        })
     }
 
     /// Puts a [record](lanescope_trace::carried) into a packet that other readers skip.
     pub fn store_record(&mut self, process_track_uuid: u64, json: &str) -> Result<()> {
-        self.write_note(LanescopeNote { process_track_uuid, row_json: json.into(), is_end_of_trace: false })
+        self.write_note(LanescopeNote {
+            process_track_uuid,
+            row_json: json.into(),
+            is_end_of_trace: false,
+        })
     }
 
     /// Marks the end, so that a file that was cut between two packets does not pass for a shorter trace.
     pub fn finish(mut self) -> Result<()> {
-        self.write_note(LanescopeNote { is_end_of_trace: true, ..LanescopeNote::default() })
+        self.write_note(LanescopeNote {
+            is_end_of_trace: true,
+            ..LanescopeNote::default()
+        })
     }
 
     pub fn end(&mut self, track_uuid: u64, time_ns: i64) -> Result<()> {
-        let event = LeanEvent { kind: proto::SLICE_END, track_uuid, ..LeanEvent::default() };
+        let event = LeanEvent {
+            kind: proto::SLICE_END,
+            track_uuid,
+            ..LeanEvent::default()
+        };
         self.event(time_ns, event, InternedData::default())
     }
 
     pub fn value(&mut self, track_uuid: u64, time_ns: i64, value: f64) -> Result<()> {
         let double_counter_value = Some(value);
-        let event =
-            LeanEvent { kind: proto::COUNTER, track_uuid, double_counter_value, ..LeanEvent::default() };
+        let event = LeanEvent {
+            kind: proto::COUNTER,
+            track_uuid,
+            double_counter_value,
+            ..LeanEvent::default()
+        };
         self.event(time_ns, event, InternedData::default())
     }
 
@@ -116,7 +172,11 @@ impl<'a> Packets<'a> {
     pub fn event(&mut self, time_ns: i64, event: LeanEvent, fresh: InternedData) -> Result<()> {
         self.write(LeanPacket {
             timestamp: Some(time_ns.max(0) as u64),
-            sequence_flags: if event.name_iid.is_some() { proto::NEEDS_STATE } else { 0 },
+            sequence_flags: if event.name_iid.is_some() {
+                proto::NEEDS_STATE
+            } else {
+                0
+            },
             track_event: Some(event),
             interned_data: Some(fresh).filter(|fresh| *fresh != InternedData::default()),
             ..LeanPacket::default()
@@ -125,7 +185,10 @@ impl<'a> Packets<'a> {
 }
 
 pub fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
-    let mut annotation = DebugAnnotation { name_iid, ..DebugAnnotation::default() };
+    let mut annotation = DebugAnnotation {
+        name_iid,
+        ..DebugAnnotation::default()
+    };
     match value {
         Value::Bool(value) => annotation.bool_value = Some(value),
         Value::Number(number) if number.is_i64() => annotation.int_value = number.as_i64(),
@@ -139,14 +202,19 @@ pub fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
 
 /// Like [`annotation`], but a reader can tell the value's type from it.
 pub fn exact_annotation(name_iid: u64, value: Value) -> DebugAnnotation {
-    let named = DebugAnnotation { name_iid, ..DebugAnnotation::default() };
+    let named = DebugAnnotation {
+        name_iid,
+        ..DebugAnnotation::default()
+    };
     match value {
-        Value::Number(number) if !number.is_i64() && number.is_u64() => {
-            DebugAnnotation { uint_value: number.as_u64(), ..named }
-        }
-        Value::Array(_) | Value::Object(_) => {
-            DebugAnnotation { legacy_json_value: Some(value.to_string().into()), ..named }
-        }
+        Value::Number(number) if !number.is_i64() && number.is_u64() => DebugAnnotation {
+            uint_value: number.as_u64(),
+            ..named
+        },
+        Value::Array(_) | Value::Object(_) => DebugAnnotation {
+            legacy_json_value: Some(value.to_string().into()),
+            ..named
+        },
         _ => annotation(name_iid, value),
     }
 }

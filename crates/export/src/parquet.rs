@@ -40,7 +40,11 @@ pub struct Rows<W: Write + Send> {
 }
 
 impl<W: Write + Send> Rows<W> {
-    pub fn new<'a>(out: W, name: &str, columns: impl Iterator<Item = (&'a str, Type)>) -> Result<Self> {
+    pub fn new<'a>(
+        out: W,
+        name: &str,
+        columns: impl Iterator<Item = (&'a str, Type)>,
+    ) -> Result<Self> {
         let mut properties =
             WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
         let (mut fields, mut values) = (Vec::new(), Vec::new());
@@ -51,7 +55,9 @@ impl<W: Write + Send> Rows<W> {
             let field = match kind {
                 Type::Integer => field(Physical::INT64),
                 Type::Real => field(Physical::DOUBLE),
-                Type::Text => field(Physical::BYTE_ARRAY).with_logical_type(Some(LogicalType::String)),
+                Type::Text => {
+                    field(Physical::BYTE_ARRAY).with_logical_type(Some(LogicalType::String))
+                }
             };
             fields.push(Arc::new(field.build()?));
             values.push((kind, Values::default()));
@@ -61,9 +67,16 @@ impl<W: Write + Send> Rows<W> {
                     .set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
             }
         }
-        let schema = Schema::group_type_builder(name).with_fields(fields).build()?;
+        let schema = Schema::group_type_builder(name)
+            .with_fields(fields)
+            .build()?;
         let file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties.build()))?;
-        Ok(Self { file, columns: values, rows: 0, text_bytes: 0 })
+        Ok(Self {
+            file,
+            columns: values,
+            rows: 0,
+            text_bytes: 0,
+        })
     }
 
     /// Each cell is null or of its column's type.
@@ -75,10 +88,16 @@ impl<W: Write + Send> Rows<W> {
                 Cell::Integer(value) => values.integers.push(value),
                 Cell::Real(value) => values.reals.push(value),
                 Cell::Text(text) => {
-                    values.texts.push(values.shared.get(&*text).cloned().unwrap_or_else(|| {
-                        self.text_bytes += text.len();
-                        values.shared.entry(text.to_string()).or_insert(ByteArray::from(&*text)).clone()
-                    }))
+                    values
+                        .texts
+                        .push(values.shared.get(&*text).cloned().unwrap_or_else(|| {
+                            self.text_bytes += text.len();
+                            values
+                                .shared
+                                .entry(text.to_string())
+                                .or_insert(ByteArray::from(&*text))
+                                .clone()
+                        }))
                 }
             }
         }
@@ -99,13 +118,29 @@ impl<W: Write + Send> Rows<W> {
 
     fn write_group(&mut self) -> Result<()> {
         let mut group = self.file.next_row_group()?;
-        for (kind, values) in self.columns.iter_mut().map(|(kind, values)| (*kind, std::mem::take(values))) {
-            let Some(mut writer) = group.next_column()? else { break };
+        for (kind, values) in self
+            .columns
+            .iter_mut()
+            .map(|(kind, values)| (*kind, std::mem::take(values)))
+        {
+            let Some(mut writer) = group.next_column()? else {
+                break;
+            };
             let levels = Some(&values.levels[..]);
             match kind {
-                Type::Integer => writer.typed::<Int64Type>().write_batch(&values.integers, levels, None),
-                Type::Real => writer.typed::<DoubleType>().write_batch(&values.reals, levels, None),
-                Type::Text => writer.typed::<ByteArrayType>().write_batch(&values.texts, levels, None),
+                Type::Integer => {
+                    writer
+                        .typed::<Int64Type>()
+                        .write_batch(&values.integers, levels, None)
+                }
+                Type::Real => writer
+                    .typed::<DoubleType>()
+                    .write_batch(&values.reals, levels, None),
+                Type::Text => {
+                    writer
+                        .typed::<ByteArrayType>()
+                        .write_batch(&values.texts, levels, None)
+                }
             }?;
             writer.close()?;
         }
@@ -124,14 +159,22 @@ impl TableWriter for Writer {
     const EXTENSION: &str = "parquet";
 
     fn create(table: &'static Table, path: &Path) -> Result<Self> {
-        let columns = table.columns.iter().map(|column| (column.name, column.kind));
-        Ok(Self { table, rows: Rows::new(File::create(path)?, table.name, columns)? })
+        let columns = table
+            .columns
+            .iter()
+            .map(|column| (column.name, column.kind));
+        Ok(Self {
+            table,
+            rows: Rows::new(File::create(path)?, table.name, columns)?,
+        })
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
         let Table { columns, rows, .. } = self.table;
-        (0..rows(batch))
-            .try_for_each(|row| self.rows.write(columns.iter().map(|column| (column.cell)(batch, row))))
+        (0..rows(batch)).try_for_each(|row| {
+            self.rows
+                .write(columns.iter().map(|column| (column.cell)(batch, row)))
+        })
     }
 
     fn finish(self) -> Result<()> {

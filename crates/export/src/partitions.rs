@@ -44,17 +44,35 @@ impl Layout {
 pub(crate) fn is_own_name(name: &str) -> bool {
     let is_number = |text: &str| text.parse::<u32>().is_ok();
     name == "run.parquet"
-        || name.strip_prefix("rank=").is_some_and(|rank| rank == NO_RANK || is_number(rank))
-        || name.strip_prefix("process-").and_then(|it| it.strip_suffix(".parquet")).is_some_and(is_number)
+        || name
+            .strip_prefix("rank=")
+            .is_some_and(|rank| rank == NO_RANK || is_number(rank))
+        || name
+            .strip_prefix("process-")
+            .and_then(|it| it.strip_suffix(".parquet"))
+            .is_some_and(is_number)
 }
 
 pub fn has_ranks(trace: &Trace) -> bool {
-    trace.processes().iter().any(|process| process.rank.is_some())
+    trace
+        .processes()
+        .iter()
+        .any(|process| process.rank.is_some())
 }
 
 /// `fill` is to have [`write_processes`] called for all of the trace's processes.
-pub fn export(trace: &Trace, path: &Path, fill: impl FnOnce(&Path, Layout) -> Result<()>) -> Result<()> {
-    let layout = Layout { first_rank: trace.processes().iter().filter_map(|process| process.rank).min() };
+pub fn export(
+    trace: &Trace,
+    path: &Path,
+    fill: impl FnOnce(&Path, Layout) -> Result<()>,
+) -> Result<()> {
+    let layout = Layout {
+        first_rank: trace
+            .processes()
+            .iter()
+            .filter_map(|process| process.rank)
+            .min(),
+    };
     destination::folder(path, crate::is_table_file::<Writer>, |root| {
         fs::create_dir(root.join(DRAFTS))?;
         fill(&std::path::absolute(root)?, layout)?;
@@ -64,7 +82,9 @@ pub fn export(trace: &Trace, path: &Path, fill: impl FnOnce(&Path, Layout) -> Re
             let folder = layout.folder(root, table, layout.first_rank);
             // An empty table still has its columns.
             if (table.rows)(&first) > 0
-                || !root.join(format!("{}.{}", table.name, Writer::EXTENSION)).exists()
+                || !root
+                    .join(format!("{}.{}", table.name, Writer::EXTENSION))
+                    .exists()
             {
                 fs::create_dir_all(&folder)?;
                 let mut writer = Writer::create(table, &folder.join("run.parquet"))?;
@@ -82,8 +102,13 @@ pub fn write_processes(
     root: &Path,
     layout: Layout,
 ) -> Result<()> {
-    in_parallel(trace, MAX_THREADS, || (), |(), process| write_process(trace, process, window, root, layout))
-        .map(drop)
+    in_parallel(
+        trace,
+        MAX_THREADS,
+        || (),
+        |(), process| write_process(trace, process, window, root, layout),
+    )
+    .map(drop)
 }
 
 fn write_process(
@@ -96,7 +121,11 @@ fn write_process(
     let drafts = tempfile::tempdir_in(root.join(DRAFTS))?;
     let mut writers: Vec<Option<Writer>> = TABLES.iter().map(|_| None).collect();
     each_batch(trace.batches_of(process.id), window, |batch: &Batch| {
-        for (table, slot) in TABLES.iter().zip(&mut writers).filter(|(table, _)| (table.rows)(batch) > 0) {
+        for (table, slot) in TABLES
+            .iter()
+            .zip(&mut writers)
+            .filter(|(table, _)| (table.rows)(batch) > 0)
+        {
             match slot {
                 Some(writer) => writer,
                 None => slot.insert(Writer::create(table, &drafts.path().join(table.name))?),
@@ -105,11 +134,18 @@ fn write_process(
         }
         Ok(())
     })?;
-    for (table, writer) in TABLES.iter().zip(writers).filter_map(|(table, writer)| Some((table, writer?))) {
+    for (table, writer) in TABLES
+        .iter()
+        .zip(writers)
+        .filter_map(|(table, writer)| Some((table, writer?)))
+    {
         writer.finish()?;
         let folder = layout.folder(root, table, process.rank);
         fs::create_dir_all(&folder)?;
-        fs::rename(drafts.path().join(table.name), folder.join(format!("process-{}.parquet", process.id.0)))?;
+        fs::rename(
+            drafts.path().join(table.name),
+            folder.join(format!("process-{}.parquet", process.id.0)),
+        )?;
     }
     Ok(())
 }

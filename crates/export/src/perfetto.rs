@@ -40,17 +40,28 @@ impl<'a> Writer<'a> {
     }
 
     fn uuid(&mut self, track: Track) -> u64 {
-        *self.tracks.entry(track).or_insert_with(|| self.packets.next_id())
+        *self
+            .tracks
+            .entry(track)
+            .or_insert_with(|| self.packets.next_id())
     }
 }
 
 impl Canvas for Writer<'_> {
     fn process(&mut self, pid: Pid, name: &str, origin: &str) -> Result<()> {
-        let process =
-            Some(ProcessDescriptor { pid: pid as i32, process_name: name.into(), cmdline: Vec::new() });
+        let process = Some(ProcessDescriptor {
+            pid: pid as i32,
+            process_name: name.into(),
+            cmdline: Vec::new(),
+        });
         let (uuid, description) = (self.uuid(Track { pid, tid: 0 }), Some(origin.into()));
         self.packets
-            .describe(TrackDescriptor { uuid, process, description, ..TrackDescriptor::default() })
+            .describe(TrackDescriptor {
+                uuid,
+                process,
+                description,
+                ..TrackDescriptor::default()
+            })
             .map(drop)
     }
 
@@ -62,12 +73,20 @@ impl Canvas for Writer<'_> {
             ..ThreadDescriptor::default()
         });
         let uuid = self.uuid(track);
-        self.packets.describe(TrackDescriptor { uuid, thread, ..TrackDescriptor::default() }).map(drop)
+        self.packets
+            .describe(TrackDescriptor {
+                uuid,
+                thread,
+                ..TrackDescriptor::default()
+            })
+            .map(drop)
     }
 
     fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()> {
-        let (uuid, parent_uuid) =
-            (self.uuid(track), Some(self.uuid(under.unwrap_or(Track { tid: 0, ..track }))));
+        let (uuid, parent_uuid) = (
+            self.uuid(track),
+            Some(self.uuid(under.unwrap_or(Track { tid: 0, ..track }))),
+        );
         self.packets
             .describe(TrackDescriptor {
                 uuid,
@@ -84,7 +103,10 @@ impl Canvas for Writer<'_> {
         let name_iid = self.names.get(slice.sites, slice.site, |site| {
             fresh
                 .event_names
-                .push_mut(InternedName { iid: packets.next_id(), name: site.name.as_bytes().into() })
+                .push_mut(InternedName {
+                    iid: packets.next_id(),
+                    name: site.name.as_bytes().into(),
+                })
                 .iid
         });
         let source_location_iid = self.locations.get(slice.sites, slice.location, |site| {
@@ -97,11 +119,15 @@ impl Canvas for Writer<'_> {
         });
         let category_iid = packets.intern(Table::Categories, slice.category, &mut fresh);
         let arguments = slice.arguments.into_iter();
-        let annotations =
-            arguments.map(|(name, value)| annotation(packets.intern(Table::Keys, &name, &mut fresh), value));
+        let annotations = arguments
+            .map(|(name, value)| annotation(packets.intern(Table::Keys, &name, &mut fresh), value));
         let has_length = slice.end_ns > slice.start_ns;
         let begin = LeanEvent {
-            kind: if has_length { proto::SLICE_BEGIN } else { proto::INSTANT },
+            kind: if has_length {
+                proto::SLICE_BEGIN
+            } else {
+                proto::INSTANT
+            },
             track_uuid,
             name_iid: Some(name_iid),
             category_iid: Some(category_iid),
@@ -111,7 +137,11 @@ impl Canvas for Writer<'_> {
             double_counter_value: None,
         };
         self.packets.event(slice.start_ns, begin, fresh)?;
-        if has_length { self.packets.end(track_uuid, slice.end_ns) } else { Ok(()) }
+        if has_length {
+            self.packets.end(track_uuid, slice.end_ns)
+        } else {
+            Ok(())
+        }
     }
 
     fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<bool> {
@@ -121,11 +151,19 @@ impl Canvas for Writer<'_> {
                 self.counters.clear();
             }
             let unit_name = counter.unit.clone().map(Into::into);
-            let descriptor = CounterDescriptor { unit_name, ..CounterDescriptor::default() };
+            let descriptor = CounterDescriptor {
+                unit_name,
+                ..CounterDescriptor::default()
+            };
             let process = self.uuid(Track { pid, tid: 0 });
-            self.counters.insert(key.clone(), self.packets.child_track(process, name, Some(descriptor))?);
+            self.counters.insert(
+                key.clone(),
+                self.packets.child_track(process, name, Some(descriptor))?,
+            );
         }
-        self.packets.value(self.counters[&key], counter.time_ns, counter.value).map(|()| true)
+        self.packets
+            .value(self.counters[&key], counter.time_ns, counter.value)
+            .map(|()| true)
     }
 
     fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()> {
@@ -135,7 +173,11 @@ impl Canvas for Writer<'_> {
         let fields = record.to_fields().into_iter();
         let has_length = drawing.length_ns > 0;
         let begin = LeanEvent {
-            kind: if has_length { proto::SLICE_BEGIN } else { proto::INSTANT },
+            kind: if has_length {
+                proto::SLICE_BEGIN
+            } else {
+                proto::INSTANT
+            },
             track_uuid,
             name_iid: Some(intern(Table::Names, drawing.name)),
             category_iid: Some(intern(Table::Categories, LABEL)),
@@ -145,7 +187,12 @@ impl Canvas for Writer<'_> {
             ..LeanEvent::default()
         };
         self.packets.event(drawing.start_ns, begin, fresh)?;
-        if has_length { self.packets.end(track_uuid, drawing.start_ns + drawing.length_ns) } else { Ok(()) }
+        if has_length {
+            self.packets
+                .end(track_uuid, drawing.start_ns + drawing.length_ns)
+        } else {
+            Ok(())
+        }
     }
 
     fn store_record(&mut self, pid: Pid, record: &Record) -> Result<()> {

@@ -36,7 +36,11 @@ impl QueryResult {
     pub fn new(sql: &str, names: Vec<String>) -> Self {
         let mut types = declared_types(sql).unwrap_or_default();
         types.resize(names.len(), Type::Integer);
-        Self { names, types, ..Self::default() }
+        Self {
+            names,
+            types,
+            ..Self::default()
+        }
     }
 
     pub fn push(&mut self, cells: &[Cell]) -> Result<()> {
@@ -45,24 +49,45 @@ impl QueryResult {
             (kept, *kind) = match cell {
                 Cell::Null => (Kept::Null, *kind),
                 Cell::Integer(value) => (Kept::Integer(*value), *kind),
-                Cell::Real(value) => {
-                    (Kept::Real(*value), if *kind == Type::Text { Type::Text } else { Type::Real })
-                }
+                Cell::Real(value) => (
+                    Kept::Real(*value),
+                    if *kind == Type::Text {
+                        Type::Text
+                    } else {
+                        Type::Real
+                    },
+                ),
                 Cell::Text(text) => (Kept::Text(text), Type::Text),
             };
             postcard::to_io(&kept, &mut self.pending)?;
         }
         if self.pending.len() >= BLOCK_BYTES {
-            self.blocks.push(self.spool.write(&zstd::bulk::compress(&self.pending, 1)?).map_err(no_room)?);
+            self.blocks.push(
+                self.spool
+                    .write(&zstd::bulk::compress(&self.pending, 1)?)
+                    .map_err(no_room)?,
+            );
             self.pending.clear();
         }
         Ok(())
     }
 
     pub fn write_parquet(self, out: impl Write + Send) -> Result<()> {
-        let Self { names, types, pending, spool, blocks } = self;
-        let mut rows = Rows::new(out, "result", names.iter().map(String::as_str).zip(types.iter().copied()))?;
-        let spilled = blocks.into_iter().map(|block| zstd::decode_all(&spool.read::<u8>(block)?[..]));
+        let Self {
+            names,
+            types,
+            pending,
+            spool,
+            blocks,
+        } = self;
+        let mut rows = Rows::new(
+            out,
+            "result",
+            names.iter().map(String::as_str).zip(types.iter().copied()),
+        )?;
+        let spilled = blocks
+            .into_iter()
+            .map(|block| zstd::decode_all(&spool.read::<u8>(block)?[..]));
         for block in spilled.chain([Ok(pending)]) {
             let block = block?;
             let (mut rest, mut cells) = (&block[..], Vec::new());

@@ -20,7 +20,12 @@ pub struct Region {
 
 impl Default for Region {
     fn default() -> Self {
-        Self { site: Arc::default(), work: Work::Span(SpanKind::Marker), symbol: None, is_library: false }
+        Self {
+            site: Arc::default(),
+            work: Work::Span(SpanKind::Marker),
+            symbol: None,
+            is_library: false,
+        }
     }
 }
 
@@ -36,7 +41,9 @@ type Table = Interner<(Arc<Site>, Option<OpKind>), Region>;
 impl Regions {
     #[inline]
     pub fn of_site(&mut self, sites: &Sites, site: SiteRef, work: Work) -> u32 {
-        match self.of_sites.get(sites, site, |site| (work, number_in(&mut self.table, site, work))) {
+        match self.of_sites.get(sites, site, |site| {
+            (work, number_in(&mut self.table, site, work))
+        }) {
             (known_work, number) if known_work == work => number,
             _ => self.number(&sites[site], work),
         }
@@ -63,9 +70,19 @@ impl Regions {
 }
 
 fn number_in(table: &mut Table, site: &Site, work: Work) -> u32 {
-    let shared = Arc::new(Site { symbol: None, is_library: false, ..site.clone() });
-    let op_kind = if let Work::Op(kind) = work { Some(kind) } else { None };
-    let texts = [&site.symbol, &site.file, &site.domain, &site.category].into_iter().flatten();
+    let shared = Arc::new(Site {
+        symbol: None,
+        is_library: false,
+        ..site.clone()
+    });
+    let op_kind = if let Work::Op(kind) = work {
+        Some(kind)
+    } else {
+        None
+    };
+    let texts = [&site.symbol, &site.file, &site.domain, &site.category]
+        .into_iter()
+        .flatten();
     let text_bytes = texts.chain([&site.name]).map(|text| text.len()).sum();
     table.number((shared, op_kind), text_bytes, |(shared, _)| Region {
         site: shared.clone(),
@@ -103,7 +120,10 @@ impl Region {
 /// Parts of the names of MPI's functions, in lower case. The first row that matches decides.
 const MPI_ROLES: &[(u8, &[&str])] = &[
     (role::BARRIER, &["barrier"]),
-    (role::ALL_TO_ALL, &["allgather", "allreduce", "alltoall", "reduce_scatter"]),
+    (
+        role::ALL_TO_ALL,
+        &["allgather", "allreduce", "alltoall", "reduce_scatter"],
+    ),
     (role::ONE_TO_ALL, &["bcast", "scatter"]),
     (role::ALL_TO_ONE, &["gather", "reduce"]),
     (role::OTHER_COLLECTIVE, &["scan"]),
@@ -118,18 +138,25 @@ const IO_ROLES: &[(u8, &[&str])] = &[
 
 fn of_api_function(name: &str) -> (u8, u8) {
     let role_in = |table: &[(u8, &[&str])], name: &str| {
-        table.iter().find(|(_, parts)| parts.iter().any(|part| name.contains(part))).map(|(role, _)| *role)
+        table
+            .iter()
+            .find(|(_, parts)| parts.iter().any(|part| name.contains(part)))
+            .map(|(role, _)| *role)
     };
     if name.starts_with("MPI_") {
-        return (paradigm::MPI, role_in(MPI_ROLES, &name.to_lowercase()).unwrap_or(role::FUNCTION));
+        return (
+            paradigm::MPI,
+            role_in(MPI_ROLES, &name.to_lowercase()).unwrap_or(role::FUNCTION),
+        );
     }
     match name.find(char::is_uppercase).map(|at| &name[..at]) {
         Some("cu" | "cuda") => (paradigm::CUDA, role::WRAPPER),
         Some("hip") => (paradigm::HIP, role::WRAPPER),
         Some("cl") => (paradigm::OPENCL, role::WRAPPER),
-        None if !name.contains("thread") => {
-            (paradigm::NONE, role_in(IO_ROLES, name).unwrap_or(role::WRAPPER))
-        }
+        None if !name.contains("thread") => (
+            paradigm::NONE,
+            role_in(IO_ROLES, name).unwrap_or(role::WRAPPER),
+        ),
         _ => (paradigm::NONE, role::WRAPPER),
     }
 }

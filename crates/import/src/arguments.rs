@@ -36,7 +36,11 @@ impl Arguments {
     }
 
     fn add(&mut self, item: Item) {
-        let text_len = if let Item::Label(_, text) | Item::Text(text) = item { text.0.len() } else { 0 };
+        let text_len = if let Item::Label(_, text) | Item::Text(text) = item {
+            text.0.len()
+        } else {
+            0
+        };
         let at = self.0.len();
         self.0.resize(at + ITEM_OVERHEAD + text_len, 0);
         let len = item.encode(&mut self.0[at..]).unwrap_or(0);
@@ -54,7 +58,10 @@ impl Arguments {
         match value {
             Value::String(text) => self.add(Item::Text(Text(text.as_bytes()))),
             Value::Number(number) => {
-                let integer = number.as_u64().map(Item::Unsigned).or(number.as_i64().map(Item::Signed));
+                let integer = number
+                    .as_u64()
+                    .map(Item::Unsigned)
+                    .or(number.as_i64().map(Item::Signed));
                 self.add(integer.unwrap_or(Item::Real(number.as_f64().unwrap_or(f64::NAN))));
             }
             Value::Array(values) => {
@@ -67,7 +74,9 @@ impl Arguments {
                 self.add_fields(fields);
                 self.add(Item::End);
             }
-            Value::Null | Value::Bool(_) => self.add(Item::Text(Text(value.to_string().as_bytes()))),
+            Value::Null | Value::Bool(_) => {
+                self.add(Item::Text(Text(value.to_string().as_bytes())))
+            }
         }
     }
 }

@@ -27,7 +27,9 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     fn value(&self, column: &str) -> Option<ValueRef<'_>> {
-        self.row.get_ref(self.columns.iter().position(|name| name == column)?).ok()
+        self.row
+            .get_ref(self.columns.iter().position(|name| name == column)?)
+            .ok()
     }
 
     pub fn number<T: TryFrom<i64>>(&self, column: &str) -> Option<T> {
@@ -48,12 +50,24 @@ impl Row<'_> {
 
 impl Database {
     pub fn open(path: &Path) -> Option<Self> {
-        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok()?;
-        connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_VALUE_LEN as i32).ok()?;
+        let connection =
+            Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok()?;
+        connection
+            .set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_VALUE_LEN as i32)
+            .ok()?;
         // The first lets a file be read that is shorter than its header says.
-        connection.execute_batch("PRAGMA writable_schema = ON; PRAGMA trusted_schema = OFF").ok()?;
-        let database = Self { connection, tables: BTreeSet::new(), is_damaged: Cell::new(false) };
-        Some(Self { tables: database.list_tables().ok()?, ..database })
+        connection
+            .execute_batch("PRAGMA writable_schema = ON; PRAGMA trusted_schema = OFF")
+            .ok()?;
+        let database = Self {
+            connection,
+            tables: BTreeSet::new(),
+            is_damaged: Cell::new(false),
+        };
+        Some(Self {
+            tables: database.list_tables().ok()?,
+            ..database
+        })
     }
 
     pub fn is_damaged(&self) -> bool {
@@ -62,7 +76,9 @@ impl Database {
 
     fn unless_damaged<T>(&self, outcome: rusqlite::Result<T>) -> Option<T> {
         let is_damage = |error: &rusqlite::Error| *error != rusqlite::Error::QueryReturnedNoRows;
-        outcome.inspect_err(|error| self.is_damaged.update(|was| was || is_damage(error))).ok()
+        outcome
+            .inspect_err(|error| self.is_damaged.update(|was| was || is_damage(error)))
+            .ok()
     }
 
     pub fn has(&self, table: &str) -> bool {
@@ -82,34 +98,57 @@ impl Database {
         let mut names = self
             .connection
             .prepare("SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0")?;
-        Ok(names.query_map([], |row| row.get(0))?.map_while(|name| self.unless_damaged(name)).collect())
+        Ok(names
+            .query_map([], |row| row.get(0))?
+            .map_while(|name| self.unless_damaged(name))
+            .collect())
     }
 
     fn select(&self, table: &str, condition: &str) -> Option<(Statement<'_>, Vec<String>)> {
-        let prepare = || self.connection.prepare(&format!("SELECT * FROM {} {condition}", quoted(table)));
+        let prepare = || {
+            self.connection
+                .prepare(&format!("SELECT * FROM {} {condition}", quoted(table)))
+        };
         let statement = self.unless_damaged(self.has(table).then(prepare)?)?;
         Some((statement, self.unless_damaged(self.columns(table))?))
     }
 
     /// Not from the statement, which panics on a name that is not UTF-8.
     fn columns(&self, table: &str) -> rusqlite::Result<Vec<String>> {
-        let mut columns = self.connection.prepare(&format!("PRAGMA table_xinfo({})", quoted(table)))?;
-        columns.query_map([], |row| Ok(text::from_bytes(row.get_ref("name")?.as_bytes()?)))?.collect()
+        let mut columns = self
+            .connection
+            .prepare(&format!("PRAGMA table_xinfo({})", quoted(table)))?;
+        columns
+            .query_map([], |row| {
+                Ok(text::from_bytes(row.get_ref("name")?.as_bytes()?))
+            })?
+            .collect()
     }
 
     /// A table that is absent has no rows.
-    pub fn each_row(&self, table: &str, mut visit: impl FnMut(&Row) -> io::Result<()>) -> io::Result<()> {
-        let Some((mut statement, columns)) = self.select(table, "") else { return Ok(()) };
+    pub fn each_row(
+        &self,
+        table: &str,
+        mut visit: impl FnMut(&Row) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let Some((mut statement, columns)) = self.select(table, "") else {
+            return Ok(());
+        };
         let mut rows = statement.raw_query();
         while let Some(Some(row)) = self.unless_damaged(rows.next()) {
-            visit(&Row { columns: &columns, row })?;
+            visit(&Row {
+                columns: &columns,
+                row,
+            })?;
         }
         Ok(())
     }
 
     /// Of the rows that can be read.
     pub fn count(&self, table: &str) -> u64 {
-        let Some((mut statement, _)) = self.select(table, "") else { return 0 };
+        let Some((mut statement, _)) = self.select(table, "") else {
+            return 0;
+        };
         let mut rows = statement.raw_query();
         std::iter::from_fn(|| self.unless_damaged(rows.next())?.map(drop)).count() as u64
     }
@@ -130,7 +169,10 @@ impl Database {
             );
             self.unless_damaged(self.connection.execute_batch(&copy));
         }
-        Lookup { database: self, query: RefCell::new(self.select(table, BY_ID)) }
+        Lookup {
+            database: self,
+            query: RefCell::new(self.select(table, BY_ID)),
+        }
     }
 }
 
@@ -145,7 +187,8 @@ impl Lookup<'_> {
     pub fn find<T>(&self, id: Option<i64>, read: impl FnOnce(&Row) -> Option<T>) -> Option<T> {
         let mut query = self.query.borrow_mut();
         let (statement, columns) = query.as_mut()?;
-        self.database.unless_damaged(statement.query_row([id?], |row| Ok(read(&Row { columns, row }))))?
+        self.database
+            .unless_damaged(statement.query_row([id?], |row| Ok(read(&Row { columns, row }))))?
     }
 
     pub fn text(&self, id: Option<i64>, column: &str) -> Option<String> {
@@ -160,7 +203,9 @@ fn quoted(name: &str) -> String {
 /// Whether a file is shorter than its header says.
 pub fn is_cut(mut content: impl Read) -> bool {
     let mut header = [0; 32];
-    let rest = content.read_exact(&mut header).and_then(|()| io::copy(&mut content, &mut io::sink()));
+    let rest = content
+        .read_exact(&mut header)
+        .and_then(|()| io::copy(&mut content, &mut io::sink()));
     let page_len = match u16::from_be_bytes([header[16], header[17]]) {
         1 => 1 << 16,
         len => u64::from(len),

@@ -22,15 +22,26 @@ const STANDARD_LIBRARY: &[&str] = &[
 /// Whether the path alone shows that the file is Python's own or a package's.
 pub fn is_installed(file: &str) -> bool {
     file.starts_with('<')
-        || ["/site-packages/", "/dist-packages/", "/lib/python", "/lib64/python"]
-            .iter()
-            .any(|part| file.contains(part))
+        || [
+            "/site-packages/",
+            "/dist-packages/",
+            "/lib/python",
+            "/lib64/python",
+        ]
+        .iter()
+        .any(|part| file.contains(part))
 }
 
 pub fn site(name: &str, file: &str, line: Option<u32>) -> Site {
     let top = file.split('/').next().unwrap_or_default();
-    let is_library = is_installed(file) || PACKAGES.contains(&top) || STANDARD_LIBRARY.contains(&top);
-    Site { file: Some(file.into()), line, is_library, ..Site::named(name) }
+    let is_library =
+        is_installed(file) || PACKAGES.contains(&top) || STANDARD_LIBRARY.contains(&top);
+    Site {
+        file: Some(file.into()),
+        line,
+        is_library,
+        ..Site::named(name)
+    }
 }
 
 /// From Kineto's `file(line): name` or viztracer's `name (file:line)`.
@@ -51,15 +62,21 @@ pub fn parse(text: &str) -> Option<Site> {
 /// Of a stack that starts with its innermost frame: the first of the user's, or else the first.
 pub fn innermost(stack: &str) -> Option<Site> {
     let frames = || stack.split(';').filter_map(parse);
-    frames().find(|frame| !frame.is_library).or_else(|| frames().next())
+    frames()
+        .find(|frame| !frame.is_library)
+        .or_else(|| frames().next())
 }
 
 /// A built-in method's name holds its object's address, which would make each call a function of its own.
 pub fn without_address(name: &str) -> Site {
     match name.rsplit_once(" at 0x") {
-        Some((start, _)) if name.starts_with('<') => {
-            Site { is_library: true, ..Site::named(&format!("{start}>")) }
-        }
-        _ => Site { is_library: name.starts_with('<'), ..Site::named(name) },
+        Some((start, _)) if name.starts_with('<') => Site {
+            is_library: true,
+            ..Site::named(&format!("{start}>"))
+        },
+        _ => Site {
+            is_library: name.starts_with('<'),
+            ..Site::named(name)
+        },
     }
 }

@@ -6,7 +6,9 @@ use std::io;
 use lanescope_trace::{Device, KernelShape, LossCode, OpKind, Process, Site, SpanKind, Thread};
 
 use crate::MAX_TIME_NS;
-use crate::store::{Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, Store, What};
+use crate::store::{
+    Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, Store, What,
+};
 
 /// The most processes that one database may have. The records of further ones are counted as lost.
 const MAX_PROCESSES: usize = 1 << 20;
@@ -37,7 +39,9 @@ impl<Id: Ord> Jobs<Id> {
     }
 
     pub fn finish(self, file_name: &str, store: &mut Store) {
-        self.all.into_values().for_each(|job| _ = job.finish(file_name, store));
+        self.all
+            .into_values()
+            .for_each(|job| _ = job.finish(file_name, store));
         store.lose(
             LossCode::ProcessMissing,
             format!("{file_name}: records of too many processes were skipped"),
@@ -67,11 +71,33 @@ impl Stamp {
 }
 
 pub enum Record {
-    Call { tid: u32, name: Name },
-    Marker { tid: u32, name: Name, detached: bool, unfinished: bool },
-    Kernel { device: Name, stream: u64, name: Name, shape: KernelShape },
-    Copy { device: Name, stream: u64, direction: &'static str, bytes: Option<u64> },
-    Fill { device: Name, stream: u64, bytes: Option<u64> },
+    Call {
+        tid: u32,
+        name: Name,
+    },
+    Marker {
+        tid: u32,
+        name: Name,
+        detached: bool,
+        unfinished: bool,
+    },
+    Kernel {
+        device: Name,
+        stream: u64,
+        name: Name,
+        shape: KernelShape,
+    },
+    Copy {
+        device: Name,
+        stream: u64,
+        direction: &'static str,
+        bytes: Option<u64>,
+    },
+    Fill {
+        device: Name,
+        stream: u64,
+        bytes: Option<u64>,
+    },
 }
 
 /// One process's records.
@@ -98,59 +124,135 @@ impl Job {
     pub fn device(&mut self, label: &str, store: &mut Store) -> Name {
         self.used_devices.get(label).copied().unwrap_or_else(|| {
             let name = store.name(Site::named(label));
-            self.used_devices.extend(self.product_names.contains_key(label).then(|| (label.into(), name)));
+            self.used_devices.extend(
+                self.product_names
+                    .contains_key(label)
+                    .then(|| (label.into(), name)),
+            );
             name
         })
     }
 
     /// `None` is a record that could not be read.
     pub fn add(&mut self, record: Option<(Stamp, Record)>, store: &mut Store) -> io::Result<()> {
-        let Some((Stamp { start_ns, end_ns, correlation }, record)) = record else {
+        let Some((
+            Stamp {
+                start_ns,
+                end_ns,
+                correlation,
+            },
+            record,
+        )) = record
+        else {
             self.damaged += 1;
             return Ok(());
         };
         let span = |kind, correlation, detached, unfinished| {
-            What::Span(SpanFacts { correlation, unfinished, detached, ..SpanFacts::new(kind) })
+            What::Span(SpanFacts {
+                correlation,
+                unfinished,
+                detached,
+                ..SpanFacts::new(kind)
+            })
         };
         let op = |kind, device, stream| OpFacts::new(kind, device, stream, correlation);
         let (tid, name, what) = match record {
-            Record::Call { tid, name } => (Some(tid), name, span(SpanKind::Api, correlation, false, false)),
-            Record::Marker { tid, name, detached, unfinished } => {
-                (Some(tid), name, span(SpanKind::Marker, None, detached, unfinished))
-            }
-            Record::Kernel { device, stream, name, shape } => {
-                (None, name, What::Op(OpFacts { shape: Some(shape), ..op(OpKind::Kernel, device, stream) }))
-            }
-            Record::Copy { device, stream, direction, bytes } => {
+            Record::Call { tid, name } => (
+                Some(tid),
+                name,
+                span(SpanKind::Api, correlation, false, false),
+            ),
+            Record::Marker {
+                tid,
+                name,
+                detached,
+                unfinished,
+            } => (
+                Some(tid),
+                name,
+                span(SpanKind::Marker, None, detached, unfinished),
+            ),
+            Record::Kernel {
+                device,
+                stream,
+                name,
+                shape,
+            } => (
+                None,
+                name,
+                What::Op(OpFacts {
+                    shape: Some(shape),
+                    ..op(OpKind::Kernel, device, stream)
+                }),
+            ),
+            Record::Copy {
+                device,
+                stream,
+                direction,
+                bytes,
+            } => {
                 let name = store.name(Site::named(&format!("Memcpy {direction}")));
                 (
                     None,
                     name,
-                    What::Op(OpFacts { bytes, ..op(OpKind::Copy, device, stream).copying(direction) }),
+                    What::Op(OpFacts {
+                        bytes,
+                        ..op(OpKind::Copy, device, stream).copying(direction)
+                    }),
                 )
             }
-            Record::Fill { device, stream, bytes } => (
+            Record::Fill {
+                device,
+                stream,
+                bytes,
+            } => (
                 None,
                 store.name(Site::named("Memset")),
-                What::Op(OpFacts { bytes, ..op(OpKind::Fill, device, stream) }),
+                What::Op(OpFacts {
+                    bytes,
+                    ..op(OpKind::Fill, device, stream)
+                }),
             ),
         };
-        self.add_event(tid, Event { name, start_ns, end_ns, what }, store)
+        self.add_event(
+            tid,
+            Event {
+                name,
+                start_ns,
+                end_ns,
+                what,
+            },
+            store,
+        )
     }
 
     /// Ops have no `tid`.
-    pub fn add_event(&mut self, tid: Option<u32>, event: Event, store: &mut Store) -> io::Result<()> {
-        self.lane(tid, store).map_or(Ok(()), |lane| store.add_event(lane, event))
+    pub fn add_event(
+        &mut self,
+        tid: Option<u32>,
+        event: Event,
+        store: &mut Store,
+    ) -> io::Result<()> {
+        self.lane(tid, store)
+            .map_or(Ok(()), |lane| store.add_event(lane, event))
     }
 
     /// For a detached span that nests with the others of its chain: see [`Store::add_chained`].
-    pub fn add_chained(&mut self, tid: u32, chain: u64, event: Event, store: &mut Store) -> io::Result<()> {
-        self.lane(Some(tid), store).map_or(Ok(()), |lane| store.add_chained(lane, chain, event))
+    pub fn add_chained(
+        &mut self,
+        tid: u32,
+        chain: u64,
+        event: Event,
+        store: &mut Store,
+    ) -> io::Result<()> {
+        self.lane(Some(tid), store)
+            .map_or(Ok(()), |lane| store.add_chained(lane, chain, event))
     }
 
     /// Takes a row that one of our exports carried for this process, as JSON.
     pub fn carry(&mut self, json: &str, store: &mut Store) -> io::Result<()> {
-        self.lane(None, store).map_or(Ok(()), |lane| store.carry(lane, json))
+        self.lane(None, store)
+            .map_or(Ok(()), |lane| store.carry(lane, json))
     }
 
     /// The thread was there at that time, though no row says so.
@@ -165,7 +267,12 @@ impl Job {
             self.without_lane += 1;
             return None;
         }
-        Some(*self.lanes.entry(tid).or_insert_with(|| store.add_lane(tid.unwrap_or(0))))
+        Some(
+            *self
+                .lanes
+                .entry(tid)
+                .or_insert_with(|| store.add_lane(tid.unwrap_or(0))),
+        )
     }
 
     pub fn finish(mut self, label: &str, store: &mut Store) -> Option<OwnerId> {
@@ -184,14 +291,24 @@ impl Job {
         if self.process.command.is_empty() {
             self.process.command = label.into();
         }
-        let devices =
-            self.product_names.into_iter().filter(|(device, _)| self.used_devices.contains_key(device));
-        let threads = self.thread_names.into_iter().filter(|(tid, _)| self.lanes.contains_key(&Some(*tid)));
+        let devices = self
+            .product_names
+            .into_iter()
+            .filter(|(device, _)| self.used_devices.contains_key(device));
+        let threads = self
+            .thread_names
+            .into_iter()
+            .filter(|(tid, _)| self.lanes.contains_key(&Some(*tid)));
         store.add_owner(Owner {
             process: self.process,
             parent: self.parent,
             membership: self.membership,
-            devices: devices.map(|(device, name)| Device { device: device.into(), name }).collect(),
+            devices: devices
+                .map(|(device, name)| Device {
+                    device: device.into(),
+                    name,
+                })
+                .collect(),
             threads: threads.map(|(tid, name)| Thread { tid, name }).collect(),
             lanes: self.lanes.into_values().collect(),
             base_ns: self.base_ns,

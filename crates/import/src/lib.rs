@@ -47,12 +47,23 @@ pub enum Error {
     #[error("{} {}\n  fix: {}", .0.path.display(), .0.what, .0.fix)]
     Unknown(Refusal),
     #[error("cannot unpack {path}: {problem}")]
-    Archive { path: PathBuf, problem: archive::Problem },
-    #[error("cannot read {path}: {limit}\n  fix: the file is probably damaged; write or copy it again")]
+    Archive {
+        path: PathBuf,
+        problem: archive::Problem,
+    },
+    #[error(
+        "cannot read {path}: {limit}\n  fix: the file is probably damaged; write or copy it again"
+    )]
     OverLimit { path: PathBuf, limit: json::Limit },
     #[error("cannot read {path}: this OTF2 archive {what}\n  fix: {fix}")]
-    Otf2 { path: PathBuf, what: &'static str, fix: &'static str },
-    #[error("cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space")]
+    Otf2 {
+        path: PathBuf,
+        what: &'static str,
+        fix: &'static str,
+    },
+    #[error(
+        "cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space"
+    )]
     Spill(io::Error),
 }
 
@@ -100,7 +111,9 @@ pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
     }
     if !path.is_dir() {
         let input = Input::open(path)?;
-        let refusal = input.foreign.map_or_else(|| Error::unknown(path), |foreign| foreign.refuse(path));
+        let refusal = input
+            .foreign
+            .map_or_else(|| Error::unknown(path), |foreign| foreign.refuse(path));
         return read(|_| Ok(vec![input]), progress)?.ok_or(refusal);
     }
     if let Some(trace) = read(|store| folder::list(path, store), progress)? {
@@ -110,10 +123,15 @@ pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
 }
 
 /// Reads the files that `list` gives as one job. Returns `None` if none of them is a trace.
-fn read(list: impl FnOnce(&mut Store) -> Result<Vec<Input>>, progress: &Progress) -> Result<Option<Trace>> {
+fn read(
+    list: impl FnOnce(&mut Store) -> Result<Vec<Input>>,
+    progress: &Progress,
+) -> Result<Option<Trace>> {
     let mut store = Store::default();
     let mut inputs = list(&mut store)?;
-    inputs.iter_mut().for_each(|input| input.progress = progress.clone());
+    inputs
+        .iter_mut()
+        .for_each(|input| input.progress = progress.clone());
     let mut csv_jobs = BTreeMap::<_, job::Job>::new();
     let mut rocpd_suffixes = BTreeSet::new();
     let mut size_bytes = None;
@@ -122,10 +140,13 @@ fn read(list: impl FnOnce(&mut Store) -> Result<Vec<Input>>, progress: &Progress
         let is_trace = match input.format {
             Format::Chrome => chrome::read(&input.name, [content, input.content()?], &mut store),
             Format::RocprofJson => {
-                rocprof::json::read(&input.name, [content, input.content()?], &mut store).map(|()| true)
+                rocprof::json::read(&input.name, [content, input.content()?], &mut store)
+                    .map(|()| true)
             }
             Format::RocprofCsv { delimiter, .. } => {
-                let job = csv_jobs.entry(rocprof::outputs::prefix(&input.name)).or_default();
+                let job = csv_jobs
+                    .entry(rocprof::outputs::prefix(&input.name))
+                    .or_default();
                 rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
             }
             Format::Perfetto => perfetto::read(&input.name, content, &mut store).map(|()| true),
@@ -139,7 +160,8 @@ fn read(list: impl FnOnce(&mut Store) -> Result<Vec<Input>>, progress: &Progress
             },
             Format::Otf2 => Ok(otf2::read(input, &mut store).map(|()| true)?),
             Format::XPlane => {
-                xla::xplane::read(&input.name, [content, input.content()?], &mut store).map(|()| true)
+                xla::xplane::read(&input.name, [content, input.content()?], &mut store)
+                    .map(|()| true)
             }
             Format::Unknown => Ok(false),
         };
@@ -149,13 +171,27 @@ fn read(list: impl FnOnce(&mut Store) -> Result<Vec<Input>>, progress: &Progress
             folder::report_left_out(input, &mut store);
         }
     }
-    csv_jobs.into_iter().for_each(|(prefix, job)| _ = job.finish(prefix, &mut store));
-    size_bytes.map(|size_bytes| store.finish(size_bytes).map(Trace::new).map_err(Error::Spill)).transpose()
+    csv_jobs
+        .into_iter()
+        .for_each(|(prefix, job)| _ = job.finish(prefix, &mut store));
+    size_bytes
+        .map(|size_bytes| {
+            store
+                .finish(size_bytes)
+                .map(Trace::new)
+                .map_err(Error::Spill)
+        })
+        .transpose()
 }
 
 /// A file, or a folder and its entries, with what belongs to an OTF2 anchor or a database among them.
 pub fn paths_of(path: &Path) -> BTreeSet<PathBuf> {
-    let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let entries = path
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     let log = PathBuf::from(OsString::from_iter([path.as_os_str(), "-wal".as_ref()]));
     entries
         .chain([path.into(), log])
@@ -187,7 +223,10 @@ pub fn are_one_output(a: &Path, b: &Path) -> bool {
 impl Stop {
     fn in_file(self, input: &Input) -> Error {
         match self {
-            Self::OverLimit(limit) => Error::OverLimit { path: input.path.clone(), limit },
+            Self::OverLimit(limit) => Error::OverLimit {
+                path: input.path.clone(),
+                limit,
+            },
             Self::Spill(cause) => Error::Spill(cause),
         }
     }

@@ -50,7 +50,11 @@ impl GlobalId {
     const MASK: i64 = (1 << 24) - 1;
 
     fn of(row: &Row) -> Self {
-        Self(row.number("globalTid").or_else(|| row.number("globalPid")).unwrap_or(0))
+        Self(
+            row.number("globalTid")
+                .or_else(|| row.number("globalPid"))
+                .unwrap_or(0),
+        )
     }
 
     fn process(self) -> i64 {
@@ -98,7 +102,11 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
     reader.read_markers()?;
     reader.read_names()?;
 
-    let Reader { jobs, unread_markers, .. } = reader;
+    let Reader {
+        jobs,
+        unread_markers,
+        ..
+    } = reader;
     jobs.finish(file_name, store);
     store.lose(
         LossCode::NotRead,
@@ -106,12 +114,22 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
         unread_markers,
         "",
     );
-    let known =
-        [&[KERNELS, GRAPHS, COPIES, FILLS, CUDA_CALLS, "NVTX_EVENTS"][..], &OTHER_CALLS, &PASSED_OVER]
-            .concat();
-    let has_events =
-        |table: &&str| ["start", "timestamp"].iter().any(|column| database.has_column(table, column));
-    for table in database.tables().filter(|table| !known.contains(table)).filter(has_events) {
+    let known = [
+        &[KERNELS, GRAPHS, COPIES, FILLS, CUDA_CALLS, "NVTX_EVENTS"][..],
+        &OTHER_CALLS,
+        &PASSED_OVER,
+    ]
+    .concat();
+    let has_events = |table: &&str| {
+        ["start", "timestamp"]
+            .iter()
+            .any(|column| database.has_column(table, column))
+    };
+    for table in database
+        .tables()
+        .filter(|table| !known.contains(table))
+        .filter(has_events)
+    {
         store.lose(
             LossCode::NotRead,
             format!("{file_name}: records of {table} are not read"),
@@ -119,8 +137,9 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
             "",
         );
     }
-    let reason =
-        format!("{file_name}: graphs were timed as a whole, so each is one op, and its gaps count as busy");
+    let reason = format!(
+        "{file_name}: graphs were timed as a whole, so each is one op, and its gaps count as busy"
+    );
     store.lose(
         LossCode::DeviceOpsInexact,
         reason,
@@ -135,27 +154,41 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
 /// Keeps Nsight's own warnings and errors, which are the only sign that it dropped events.
 fn report_diagnostics(file_name: &str, database: &Database, store: &mut Store) -> io::Result<()> {
     database.each_row("DIAGNOSTIC_EVENT", |row| {
-        let Some(severity @ (WARNING | ERROR)) = row.number("severity") else { return Ok(()) };
+        let Some(severity @ (WARNING | ERROR)) = row.number("severity") else {
+            return Ok(());
+        };
         let text = row.text("text").unwrap_or_default();
         // Nsight says these of nearly every recording: of each API that a process did not use, and of its
         // own view of the scheduler, which we do not read.
         let is_routine = severity == WARNING
             && (text.contains("Does the process use")
                 || text.starts_with("Scheduling information is absent"));
-        let code = if is_routine { LossCode::WriterRemark } else { LossCode::WriterLostData };
+        let code = if is_routine {
+            LossCode::WriterRemark
+        } else {
+            LossCode::WriterLostData
+        };
         let text = text.trim_end().trim_end_matches('.');
-        store.lose(code, format!("{file_name}: Nsight Systems warns: {text}"), 1, "");
+        store.lose(
+            code,
+            format!("{file_name}: Nsight Systems warns: {text}"),
+            1,
+            "",
+        );
         Ok(())
     })
 }
 
 impl Reader<'_, '_> {
     fn read_target(&mut self) -> io::Result<()> {
-        self.database.each_row("TARGET_INFO_SESSION_START_TIME", |row| {
-            self.base_ns =
-                row.number::<u64>("utcEpochNs").filter(|it| *it <= MAX_TIME_NS).unwrap_or(0) as i64;
-            Ok(())
-        })?;
+        self.database
+            .each_row("TARGET_INFO_SESSION_START_TIME", |row| {
+                self.base_ns = row
+                    .number::<u64>("utcEpochNs")
+                    .filter(|it| *it <= MAX_TIME_NS)
+                    .unwrap_or(0) as i64;
+                Ok(())
+            })?;
         self.database.each_row("TARGET_INFO_SYSTEM_ENV", |row| {
             if row.text("name").as_deref() == Some("Hostname") {
                 self.host = row.text("value").unwrap_or_default();
@@ -163,7 +196,11 @@ impl Reader<'_, '_> {
             Ok(())
         })?;
         self.database.each_row("TARGET_INFO_GPU", |row| {
-            self.product_names.extend(row.number::<u8>("id").map(|id| id.to_string()).zip(row.text("name")));
+            self.product_names.extend(
+                row.number::<u8>("id")
+                    .map(|id| id.to_string())
+                    .zip(row.text("name")),
+            );
             Ok(())
         })
     }
@@ -177,10 +214,13 @@ impl Reader<'_, '_> {
     ) -> io::Result<()> {
         let process = GlobalId::of(row).process();
         let start = |job: &mut Job| {
-            (job.process.pid, job.process.host) = ((process & GlobalId::MASK) as u32, self.host.clone());
+            (job.process.pid, job.process.host) =
+                ((process & GlobalId::MASK) as u32, self.host.clone());
             (job.base_ns, job.product_names) = (self.base_ns, self.product_names.clone());
         };
-        let Some(job) = self.jobs.of_record(process, start) else { return Ok(()) };
+        let Some(job) = self.jobs.of_record(process, start) else {
+            return Ok(());
+        };
         let stamp = row
             .number("start")
             .zip(end_ns)
@@ -192,64 +232,96 @@ impl Reader<'_, '_> {
 
     fn read_ops(&mut self) -> io::Result<()> {
         let (database, strings) = (self.database, self.strings);
-        [KERNELS, GRAPHS, COPIES, FILLS].into_iter().try_for_each(|table| {
-            database.each_row(table, |row| {
-                self.add(row, row.number("end"), |job, store| {
-                    let device = job.device(&row.number::<u32>("deviceId")?.to_string(), store);
-                    let (stream, bytes) = (row.number("streamId")?, row.number("bytes"));
-                    Some(match table {
-                        KERNELS => {
-                            let name = row.number("demangledName").or_else(|| row.number("shortName"));
-                            Record::Kernel {
+        [KERNELS, GRAPHS, COPIES, FILLS]
+            .into_iter()
+            .try_for_each(|table| {
+                database.each_row(table, |row| {
+                    self.add(row, row.number("end"), |job, store| {
+                        let device = job.device(&row.number::<u32>("deviceId")?.to_string(), store);
+                        let (stream, bytes) = (row.number("streamId")?, row.number("bytes"));
+                        Some(match table {
+                            KERNELS => {
+                                let name = row
+                                    .number("demangledName")
+                                    .or_else(|| row.number("shortName"));
+                                Record::Kernel {
+                                    device,
+                                    stream,
+                                    name: name_of(name, strings, store),
+                                    shape: shape(row),
+                                }
+                            }
+                            GRAPHS => {
+                                let name = format!(
+                                    "CUDA graph {}",
+                                    row.number::<u64>("graphId").unwrap_or(0)
+                                );
+                                let name = store.name(Site::named(&name));
+                                Record::Kernel {
+                                    device,
+                                    stream,
+                                    name,
+                                    shape: shape(row),
+                                }
+                            }
+                            COPIES => Record::Copy {
                                 device,
                                 stream,
-                                name: name_of(name, strings, store),
-                                shape: shape(row),
-                            }
-                        }
-                        GRAPHS => {
-                            let name = format!("CUDA graph {}", row.number::<u64>("graphId").unwrap_or(0));
-                            let name = store.name(Site::named(&name));
-                            Record::Kernel { device, stream, name, shape: shape(row) }
-                        }
-                        COPIES => Record::Copy {
-                            device,
-                            stream,
-                            direction: direction(row.number("copyKind")),
-                            bytes,
-                        },
-                        _ => Record::Fill { device, stream, bytes },
+                                direction: direction(row.number("copyKind")),
+                                bytes,
+                            },
+                            _ => Record::Fill {
+                                device,
+                                stream,
+                                bytes,
+                            },
+                        })
                     })
                 })
             })
-        })
     }
 
     fn read_calls(&mut self) -> io::Result<()> {
         let (database, strings) = (self.database, self.strings);
-        [CUDA_CALLS].into_iter().chain(OTHER_CALLS).try_for_each(|table| {
-            database.each_row(table, |row| {
-                self.add(row, row.number("end"), |job, store| {
-                    let name = name_of(row.number("nameId"), strings, store);
-                    let has_failed = row.number::<i64>("returnValue").is_some_and(|status| status != 0);
-                    job.failed_launches += u64::from(has_failed && store.is_launch(name));
-                    Some(Record::Call { tid: GlobalId::of(row).tid(), name })
+        [CUDA_CALLS]
+            .into_iter()
+            .chain(OTHER_CALLS)
+            .try_for_each(|table| {
+                database.each_row(table, |row| {
+                    self.add(row, row.number("end"), |job, store| {
+                        let name = name_of(row.number("nameId"), strings, store);
+                        let has_failed = row
+                            .number::<i64>("returnValue")
+                            .is_some_and(|status| status != 0);
+                        job.failed_launches += u64::from(has_failed && store.is_launch(name));
+                        Some(Record::Call {
+                            tid: GlobalId::of(row).tid(),
+                            name,
+                        })
+                    })
                 })
             })
-        })
     }
 
     fn read_markers(&mut self) -> io::Result<()> {
         let (database, strings) = (self.database, self.strings);
-        let text = |row: &Row| row.text("text").or_else(|| strings.text(row.number("textId"), "value"));
+        let text = |row: &Row| {
+            row.text("text")
+                .or_else(|| strings.text(row.number("textId"), "value"))
+        };
         let domain_of = |row: &Row| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
         let mut domains = BTreeMap::<_, Name>::new();
         database.each_row("NVTX_EVENTS", |row| {
             if row.number("eventType") == Some(DOMAIN_CREATE) {
-                domains.extend(text(row).map(|name| (domain_of(row), self.store.name(Site::named(&name)))));
+                domains.extend(
+                    text(row).map(|name| (domain_of(row), self.store.name(Site::named(&name)))),
+                );
             }
-            self.last_ns =
-                self.last_ns.max(row.number("end").or_else(|| row.number("start")).unwrap_or(i64::MIN));
+            self.last_ns = self.last_ns.max(
+                row.number("end")
+                    .or_else(|| row.number("start"))
+                    .unwrap_or(i64::MIN),
+            );
             Ok(())
         })?;
         database.each_row("NVTX_EVENTS", |row| {
@@ -263,45 +335,67 @@ impl Reader<'_, '_> {
                 }
             };
             self.add(row, end_ns.or(Some(self.last_ns)), |_, store| {
-                let domain = domains.get(&domain_of(row)).map(|name| store.text(*name).into());
-                let name =
-                    store.name(Site { domain, ..Site::named(without_ids(&text(row).unwrap_or_default())) });
+                let domain = domains
+                    .get(&domain_of(row))
+                    .map(|name| store.text(*name).into());
+                let name = store.name(Site {
+                    domain,
+                    ..Site::named(without_ids(&text(row).unwrap_or_default()))
+                });
                 let (detached, unfinished) = (kind == START_END_RANGE, end_ns.is_none());
-                Some(Record::Marker { tid: GlobalId::of(row).tid(), name, detached, unfinished })
+                Some(Record::Marker {
+                    tid: GlobalId::of(row).tid(),
+                    name,
+                    detached,
+                    unfinished,
+                })
             })
         })
     }
 
     fn read_names(&mut self) -> io::Result<()> {
-        ["PROCESSES", "MPI_RANKS", "ThreadNames"].into_iter().try_for_each(|table| {
-            self.database.each_row(table, |row| {
-                let id = GlobalId::of(row);
-                let Some(job) = self.jobs.existing(&id.process()) else { return Ok(()) };
-                match table {
-                    "PROCESSES" => job.process.command = row.text("name").unwrap_or_default(),
-                    "MPI_RANKS" => job.process.rank = row.number("rank"),
-                    _ => job.thread_names.extend(
-                        self.strings.text(row.number("nameId"), "value").map(|name| (id.tid(), name)),
-                    ),
-                }
-                Ok(())
+        ["PROCESSES", "MPI_RANKS", "ThreadNames"]
+            .into_iter()
+            .try_for_each(|table| {
+                self.database.each_row(table, |row| {
+                    let id = GlobalId::of(row);
+                    let Some(job) = self.jobs.existing(&id.process()) else {
+                        return Ok(());
+                    };
+                    match table {
+                        "PROCESSES" => job.process.command = row.text("name").unwrap_or_default(),
+                        "MPI_RANKS" => job.process.rank = row.number("rank"),
+                        _ => job.thread_names.extend(
+                            self.strings
+                                .text(row.number("nameId"), "value")
+                                .map(|name| (id.tid(), name)),
+                        ),
+                    }
+                    Ok(())
+                })
             })
-        })
     }
 }
 
 /// Without the version that CUPTI adds to a function's, as in `cudaMalloc_v3020`.
 fn name_of(id: Option<i64>, strings: &Lookup, store: &mut Store) -> Name {
-    let name = strings.text(id, "value").unwrap_or_else(|| "(unknown)".into());
-    let is_version = |digits: &str| digits.len() >= 4 && digits.bytes().all(|digit| digit.is_ascii_digit());
-    let plain =
-        name.rsplit_once("_v").filter(|(start, digits)| start.starts_with("cuda") && is_version(digits));
+    let name = strings
+        .text(id, "value")
+        .unwrap_or_else(|| "(unknown)".into());
+    let is_version =
+        |digits: &str| digits.len() >= 4 && digits.bytes().all(|digit| digit.is_ascii_digit());
+    let plain = name
+        .rsplit_once("_v")
+        .filter(|(start, digits)| start.starts_with("cuda") && is_version(digits));
     store.name(Site::named(plain.map_or(&name, |(start, _)| start)))
 }
 
 /// PyTorch's `emit_nvtx` numbers every range, which would make each a marker of its own.
 fn without_ids(text: &str) -> &str {
-    let end = [", seq = ", ", op_id = "].iter().filter_map(|id| text.find(id)).min();
+    let end = [", seq = ", ", op_id = "]
+        .iter()
+        .filter_map(|id| text.find(id))
+        .min();
     &text[..end.unwrap_or(text.len())]
 }
 

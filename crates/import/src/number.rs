@@ -16,7 +16,10 @@ pub struct Scaled {
 pub fn scaled(text: &str, shift: u32) -> Option<Scaled> {
     // Most numbers are plain digits, and this path is several times as fast.
     if let Ok(value) = text.parse::<i64>() {
-        return Some(Scaled { value: i128::from(value) * 10_i128.pow(shift), is_exact: true });
+        return Some(Scaled {
+            value: i128::from(value) * 10_i128.pow(shift),
+            is_exact: true,
+        });
     }
     let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
@@ -25,13 +28,18 @@ pub fn scaled(text: &str, shift: u32) -> Option<Scaled> {
     if whole.is_empty() || !digits.clone().all(|digit| digit.is_ascii_digit()) {
         return None;
     }
-    let Ok(kept) =
-        usize::try_from(whole.len() as i64 + i64::from(shift) + i64::from(exponent.parse::<i16>().ok()?))
-    else {
-        return Some(Scaled { value: 0, is_exact: digits.all(|digit| digit == b'0') });
+    let Ok(kept) = usize::try_from(
+        whole.len() as i64 + i64::from(shift) + i64::from(exponent.parse::<i16>().ok()?),
+    ) else {
+        return Some(Scaled {
+            value: 0,
+            is_exact: digits.all(|digit| digit == b'0'),
+        });
     };
     let mut next_digit = || digits.next().map_or(0, |digit| u64::from(digit - b'0'));
-    let value = (0..kept).try_fold(0_u64, |value, _| value.checked_mul(10)?.checked_add(next_digit()))?;
+    let value = (0..kept).try_fold(0_u64, |value, _| {
+        value.checked_mul(10)?.checked_add(next_digit())
+    })?;
     let first_dropped = next_digit();
     Some(Scaled {
         value: sign * (i128::from(value) + i128::from(first_dropped >= 5)),
@@ -42,7 +50,14 @@ pub fn scaled(text: &str, shift: u32) -> Option<Scaled> {
 /// Parses a number. An integer may be written as `5.0` or `5e0`, as pandas does in a column that has gaps.
 pub fn parse<T: FromStr>(text: &str) -> Option<T> {
     let text = text.trim();
-    text.parse().ok().or_else(|| scaled(text, 0).filter(|it| it.is_exact)?.value.to_string().parse().ok())
+    text.parse().ok().or_else(|| {
+        scaled(text, 0)
+            .filter(|it| it.is_exact)?
+            .value
+            .to_string()
+            .parse()
+            .ok()
+    })
 }
 
 #[cfg(test)]

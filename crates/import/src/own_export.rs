@@ -30,9 +30,15 @@ pub struct Origin {
 impl Origin {
     /// From `lanescope: pid 12, rank 3, host node1`.
     pub fn parse(text: &str) -> Option<Self> {
-        let (numbers, host) = text.strip_prefix("lanescope: pid ")?.split_once(", host ")?;
+        let (numbers, host) = text
+            .strip_prefix("lanescope: pid ")?
+            .split_once(", host ")?;
         let (pid, rank) = numbers.split_once(", rank ").unwrap_or((numbers, ""));
-        Some(Self { pid: pid.parse().ok()?, rank: rank.parse().ok(), host: host.into() })
+        Some(Self {
+            pid: pid.parse().ok()?,
+            rank: rank.parse().ok(),
+            host: host.into(),
+        })
     }
 
     pub fn tid(&self, written_pid: u32, written_tid: u32) -> u32 {
@@ -45,8 +51,9 @@ impl Origin {
 
     pub fn restore(&self, process: &mut Process) {
         (process.pid, process.rank, process.host) = (self.pid, self.rank, self.host.clone());
-        if let Some(command) =
-            self.rank.and_then(|rank| process.command.strip_prefix(&format!("rank {rank}: ")))
+        if let Some(command) = self
+            .rank
+            .and_then(|rank| process.command.strip_prefix(&format!("rank {rank}: ")))
         {
             process.command = command.into();
         }
@@ -61,13 +68,18 @@ pub struct SideTrack {
 
 pub fn side_track(name: &str) -> Option<SideTrack> {
     let (what, tid) = name.split_once(" of thread ")?;
-    let side = SideTrack { tid: tid.parse().ok()?, detached: what == "ranges" };
+    let side = SideTrack {
+        tid: tid.parse().ok()?,
+        detached: what == "ranges",
+    };
     matches!(what, "markers" | "overlapping calls" | "ranges").then_some(side)
 }
 
 /// For the exports of version 0.1, which drew samples and did not carry them.
-pub const SAMPLES_NOT_READ: Reason =
-    Reason::new(LossCode::NotRead, "slices that were drawn from samples are not read");
+pub const SAMPLES_NOT_READ: Reason = Reason::new(
+    LossCode::NotRead,
+    "slices that were drawn from samples are not read",
+);
 
 pub fn is_track_of_samples(name: &str) -> bool {
     name.starts_with("samples of thread ")
@@ -75,7 +87,9 @@ pub fn is_track_of_samples(name: &str) -> bool {
 
 /// Of a counter, as in `device 0: power`.
 pub fn device_and_name(counter: &str) -> (Option<&str>, &str) {
-    let parts = counter.strip_prefix("device ").and_then(|rest| rest.split_once(": "));
+    let parts = counter
+        .strip_prefix("device ")
+        .and_then(|rest| rest.split_once(": "));
     parts.map_or((None, counter), |(device, name)| (Some(device), name))
 }
 
@@ -86,7 +100,9 @@ pub fn carried_record(event: &str) -> Option<&str> {
         #[serde(borrow)]
         args: &'a RawValue,
     }
-    serde_json::from_str::<Carrier>(event).ok().map(|carrier| carrier.args.get())
+    serde_json::from_str::<Carrier>(event)
+        .ok()
+        .map(|carrier| carrier.args.get())
 }
 
 /// The names of the tables that one of our files has carried rows of. AMD's formats have lists of their own for
@@ -101,9 +117,15 @@ impl CarriedTables {
             table: String,
         }
         // There are only so many tables, whatever a damaged file says.
-        let known =
-            |tagged: &Tagged| Table::named(&tagged.table).is_some_and(|table| table.name == tagged.table);
-        self.0.extend(serde_json::from_str(json).ok().filter(known).map(|tagged| tagged.table));
+        let known = |tagged: &Tagged| {
+            Table::named(&tagged.table).is_some_and(|table| table.name == tagged.table)
+        };
+        self.0.extend(
+            serde_json::from_str(json)
+                .ok()
+                .filter(known)
+                .map(|tagged| tagged.table),
+        );
     }
 
     /// Whether the rows of one of AMD's lists or tables have come as carried ones.
@@ -119,10 +141,15 @@ impl CarriedTables {
 }
 
 /// Undoes [`lanescope_trace::table::span_arguments`]: moves what belongs to the span's site there, and returns the rest.
-pub fn restore_arguments(kind: SpanKind, mut fields: Map<String, Value>, site: &mut Site) -> Arguments {
+pub fn restore_arguments(
+    kind: SpanKind,
+    mut fields: Map<String, Value>,
+    site: &mut Site,
+) -> Arguments {
     // A timeline marks a library's function that has no file to tell by. A table does not, but there a native call
     // with a caller's line is a garbage collection.
-    let is_collection = kind == SpanKind::Native && site.file.is_none() && fields.contains_key(CALLED_FROM);
+    let is_collection =
+        kind == SpanKind::Native && site.file.is_none() && fields.contains_key(CALLED_FROM);
     site.is_library |= fields.remove(IN_LIBRARY).is_some() || is_collection;
     if let Some(Value::String(category)) = fields.get("category") {
         site.category = Some(category.as_str().into());
@@ -138,19 +165,30 @@ pub fn is_column(key: &str) -> bool {
 
 /// The arguments of one of Chrome's events, but for those that stand for a span's own columns.
 pub fn chrome_arguments(event: &str) -> Map<String, Value> {
-    let mut fields: Map<_, _> =
-        carried_record(event).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+    let mut fields: Map<_, _> = carried_record(event)
+        .and_then(|json| serde_json::from_str(json).ok())
+        .unwrap_or_default();
     fields.retain(|key, _| !is_column(key) && !["file", "line"].contains(&key.as_str()));
     fields
 }
 
 /// Moves the arguments that stand for what the store cannot work out again back into the span's own fields.
-pub fn restore_span(span: &mut Span, arguments: &mut [Vec<u8>], intern: impl FnOnce(Site) -> SiteRef) {
-    let Some(bytes) = span.arguments.and_then(|number| arguments.get_mut(number.get() as usize - 1)) else {
+pub fn restore_span(
+    span: &mut Span,
+    arguments: &mut [Vec<u8>],
+    intern: impl FnOnce(Site) -> SiteRef,
+) {
+    let Some(bytes) = span
+        .arguments
+        .and_then(|number| arguments.get_mut(number.get() as usize - 1))
+    else {
         return;
     };
     let is_there = |key: &str| memchr::memmem::find(bytes, key.as_bytes()).is_some();
-    if ![CALLED_FROM, RESUMED, REENTERED, SELF_NS].into_iter().any(is_there) {
+    if ![CALLED_FROM, RESUMED, REENTERED, SELF_NS]
+        .into_iter()
+        .any(is_there)
+    {
         return;
     }
     let mut fields = lanescope_trace::arguments::to_json(bytes);
@@ -161,7 +199,8 @@ pub fn restore_span(span: &mut Span, arguments: &mut [Vec<u8>], intern: impl FnO
     if let Some(line) = caller().filter(|_| span.detail == Detail::None) {
         span.detail = Detail::Caller(intern(line));
         fields.remove(CALLED_FROM);
-    } else if span.detail == Detail::None && fields.get(RESUMED).is_some_and(|flag| flag == "true") {
+    } else if span.detail == Detail::None && fields.get(RESUMED).is_some_and(|flag| flag == "true")
+    {
         span.detail = Detail::Resumed;
         fields.remove(RESUMED);
     }

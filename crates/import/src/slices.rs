@@ -8,9 +8,14 @@ use crate::store::{Store, What};
 
 /// The most slices that may be open at once on one track. Further ones are counted as lost.
 pub const MAX_OPEN: usize = 1 << 18;
-pub const NO_TIME: Reason = Reason::new(LossCode::BadTimes, "events have no usable time, and were skipped");
-pub const NOT_READ: Reason =
-    Reason::new(LossCode::NotRead, "samples, objects and other such events are not read");
+pub const NO_TIME: Reason = Reason::new(
+    LossCode::BadTimes,
+    "events have no usable time, and were skipped",
+);
+pub const NOT_READ: Reason = Reason::new(
+    LossCode::NotRead,
+    "samples, objects and other such events are not read",
+);
 
 /// Why some events were skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,9 +44,11 @@ impl Skipped {
     }
 
     pub fn finish(self, file_name: &str, store: &mut Store) {
-        self.0.into_iter().for_each(|(Reason { code, text }, count)| {
-            store.lose(code, format!("{file_name}: {text}"), count, "")
-        });
+        self.0
+            .into_iter()
+            .for_each(|(Reason { code, text }, count)| {
+                store.lose(code, format!("{file_name}: {text}"), count, "")
+            });
     }
 }
 
@@ -55,7 +62,10 @@ pub fn take_ended<T>(open: &mut Vec<T>, is_named: impl Fn(&T) -> bool) -> Option
 pub fn keep_unfinished(what: &mut What, skipped: &mut Skipped) -> bool {
     match what {
         What::Span(span) => span.unfinished = true,
-        _ => skipped.add(Reason::new(LossCode::DeviceOpsMissing, "device ops have no end, and were skipped")),
+        _ => skipped.add(Reason::new(
+            LossCode::DeviceOpsMissing,
+            "device ops have no end, and were skipped",
+        )),
     }
     matches!(what, What::Span(_))
 }

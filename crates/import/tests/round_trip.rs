@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use lanescope_export::{Format, export};
 use lanescope_trace::table::Table;
 use lanescope_trace::{
-    Batch, ClockOffsets, Contents, Counter, Detail, DeviceOp, KernelShape, OpKind, Process, ProcessId,
-    Progress, Scan, Site, SiteRef, Source, Span, SpanKind, Thread, Trace,
+    Batch, ClockOffsets, Contents, Counter, Detail, DeviceOp, KernelShape, OpKind, Process,
+    ProcessId, Progress, Scan, Site, SiteRef, Source, Span, SpanKind, Thread, Trace,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -20,7 +20,10 @@ const NAMES: &[&str] = &["", "step", "ranges", "a \"b\"\n\\ é\0", "device 0: po
 const COLUMNS: [(&str, &str); 5] = [
     ("processes", "host pid rank command"),
     ("threads", "tid name"),
-    ("spans", "tid kind name start_ns end_ns file line correlation unfinished domain detached"),
+    (
+        "spans",
+        "tid kind name start_ns end_ns file line correlation unfinished domain detached",
+    ),
     (
         "device_ops",
         "device stream kind name start_ns end_ns bytes correlation file line direction grid_x grid_y grid_z \
@@ -40,27 +43,51 @@ struct Common {
 
 #[derive(Clone, Debug)]
 enum Row {
-    Span { tid: u32, kind: SpanKind, unfinished: bool, detached: bool },
-    Op { device: &'static str, stream: u64, kind: OpKind, size: u32 },
-    Counter { device: Option<&'static str>, value: f64, unit: Option<&'static str> },
+    Span {
+        tid: u32,
+        kind: SpanKind,
+        unfinished: bool,
+        detached: bool,
+    },
+    Op {
+        device: &'static str,
+        stream: u64,
+        kind: OpKind,
+        size: u32,
+    },
+    Counter {
+        device: Option<&'static str>,
+        value: f64,
+        unit: Option<&'static str>,
+    },
 }
 
 type Rows = Vec<(Common, Row)>;
 
 fn rows() -> impl Strategy<Value = Rows> {
     let large = || select(&[0, 1, 2, 1 << 40, u64::MAX][..]);
-    let common = (select(NAMES), 1..4_u32, 0..30_i64, 0..8_i64, option::of(large())).prop_map(
-        |(name, line, start, length, correlation)| Common {
+    let common = (
+        select(NAMES),
+        1..4_u32,
+        0..30_i64,
+        0..8_i64,
+        option::of(large()),
+    )
+        .prop_map(|(name, line, start, length, correlation)| Common {
             name,
             line,
             start_ns: EPOCH_NS + start,
             end_ns: EPOCH_NS + start + length,
             correlation,
-        },
-    );
+        });
     let devices = || select(&["0", "1.1", "GPU 0"][..]);
-    let spans =
-        &[SpanKind::Python, SpanKind::Native, SpanKind::Marker, SpanKind::Api, SpanKind::Operator][..];
+    let spans = &[
+        SpanKind::Python,
+        SpanKind::Native,
+        SpanKind::Marker,
+        SpanKind::Api,
+        SpanKind::Operator,
+    ][..];
     let ops = &[OpKind::Kernel, OpKind::Copy, OpKind::Fill, OpKind::Barrier][..];
     let row = prop_oneof![
         4 => (select(IDS), select(spans), any::<[bool; 2]>()).prop_map(|(tid, kind, [unfinished, detached])| {
@@ -87,9 +114,14 @@ fn trace(processes: Vec<(u32, Option<u32>, Rows)>) -> Trace {
         processes: (0..).zip(&processes).map(process).collect(),
         losses: Vec::new(),
         size_bytes: 0,
-        clock_offsets: ClockOffsets { monotonic_ns: -EPOCH_NS, wall_ns: 0 },
+        clock_offsets: ClockOffsets {
+            monotonic_ns: -EPOCH_NS,
+            wall_ns: 0,
+        },
         clocks: Vec::new(),
-        source: Box::new(Drawn(processes.into_iter().map(|(.., rows)| rows).collect())),
+        source: Box::new(Drawn(
+            processes.into_iter().map(|(.., rows)| rows).collect(),
+        )),
     })
 }
 
@@ -106,21 +138,47 @@ struct OneBatch(Rows);
 impl Scan for OneBatch {
     fn fill(&mut self, batch: &mut Batch) -> lanescope_trace::Result<bool> {
         let has_rows = !self.0.is_empty();
-        self.0.drain(..).for_each(|(common, row)| add(common, row, batch));
-        batch.spans.sort_by_key(|span| (span.end_ns, Reverse(span.start_ns)));
+        self.0
+            .drain(..)
+            .for_each(|(common, row)| add(common, row, batch));
+        batch
+            .spans
+            .sort_by_key(|span| (span.end_ns, Reverse(span.start_ns)));
         Ok(has_rows)
     }
 }
 
-fn add(Common { name, line, start_ns, end_ns, correlation }: Common, row: Row, batch: &mut Batch) {
-    let placed = Site { file: Some("train.py".into()), line: Some(line), ..Site::named(name) };
+fn add(
+    Common {
+        name,
+        line,
+        start_ns,
+        end_ns,
+        correlation,
+    }: Common,
+    row: Row,
+    batch: &mut Batch,
+) {
+    let placed = Site {
+        file: Some("train.py".into()),
+        line: Some(line),
+        ..Site::named(name)
+    };
     let (placed, plain) = (batch.sites.add(placed), batch.sites.add(Site::named(name)));
     match row {
-        Row::Span { tid, kind, unfinished, detached } => {
+        Row::Span {
+            tid,
+            kind,
+            unfinished,
+            detached,
+        } => {
             let (site, location) = match kind {
                 SpanKind::Python | SpanKind::Native => (placed, placed),
                 SpanKind::Marker if line == 1 => (
-                    batch.sites.add(Site { domain: Some("io".into()), ..Site::named(name) }),
+                    batch.sites.add(Site {
+                        domain: Some("io".into()),
+                        ..Site::named(name)
+                    }),
                     SiteRef::UNKNOWN,
                 ),
                 _ => (plain, placed),
@@ -128,10 +186,14 @@ fn add(Common { name, line, start_ns, end_ns, correlation }: Common, row: Row, b
             let clashes = |other: &Span| {
                 let (this, that) = ((start_ns, end_ns), (other.start_ns, other.end_ns));
                 let (first, second) = (this.min(that), this.max(that));
-                other.tid == tid && (first.0 == second.0 || second.0 < first.1 && first.1 < second.1)
+                other.tid == tid
+                    && (first.0 == second.0 || second.0 < first.1 && first.1 < second.1)
             };
             if batch.threads.iter().all(|thread| thread.tid != tid) {
-                batch.threads.push(Thread { tid, name: format!("worker {tid}") });
+                batch.threads.push(Thread {
+                    tid,
+                    name: format!("worker {tid}"),
+                });
             }
             batch.spans.push(Span {
                 tid,
@@ -152,7 +214,12 @@ fn add(Common { name, line, start_ns, end_ns, correlation }: Common, row: Row, b
                 misnested: kind != SpanKind::Marker && batch.spans.iter().any(clashes),
             });
         }
-        Row::Op { device, stream, kind, size } => batch.device_ops.push(DeviceOp {
+        Row::Op {
+            device,
+            stream,
+            kind,
+            size,
+        } => batch.device_ops.push(DeviceOp {
             device: device.into(),
             stream,
             kind,
@@ -173,7 +240,11 @@ fn add(Common { name, line, start_ns, end_ns, correlation }: Common, row: Row, b
             graph_node: None,
             queued: None,
         }),
-        Row::Counter { device, value, unit } => batch.counters.push(Counter {
+        Row::Counter {
+            device,
+            value,
+            unit,
+        } => batch.counters.push(Counter {
             device: device.map(Into::into),
             name: format!("load of {name}"),
             time_ns: start_ns,
@@ -196,10 +267,20 @@ fn lines(trace: &Trace) -> Vec<String> {
         };
         for (name, kept) in COLUMNS {
             let table = Table::named(name).unwrap();
-            let columns =
-                || table.columns.iter().filter(|column| kept.split(' ').any(|it| it == column.name));
-            let cells = |row| columns().map(|column| (column.cell)(batch, row)).collect::<Vec<_>>();
-            lines.extend((0..(table.rows)(batch)).map(|row| format!("{owner} {name} {:?}", cells(row))));
+            let columns = || {
+                table
+                    .columns
+                    .iter()
+                    .filter(|column| kept.split(' ').any(|it| it == column.name))
+            };
+            let cells = |row| {
+                columns()
+                    .map(|column| (column.cell)(batch, row))
+                    .collect::<Vec<_>>()
+            };
+            lines.extend(
+                (0..(table.rows)(batch)).map(|row| format!("{owner} {name} {:?}", cells(row))),
+            );
         }
     }
     lines.sort();

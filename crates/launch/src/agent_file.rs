@@ -33,7 +33,10 @@ impl Agent {
             return Err(io::Error::other("its path cannot stand in LD_PRELOAD"));
         }
         cache::prepare(folder)?;
-        if rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+        if rustix::fs::statvfs(folder)?
+            .f_flag
+            .contains(StatVfsMountFlags::NOEXEC)
+        {
             return Err(io::Error::other("it is mounted noexec"));
         }
         let path = folder.join(format!("liblanescope-agent-{}.so", self.hash));

@@ -11,20 +11,31 @@ fn user() -> u32 {
 
 /// The home folder comes first, since a cluster's other nodes see it too.
 pub fn folders() -> impl Iterator<Item = PathBuf> {
-    let own =
-        [("XDG_CACHE_HOME", "lanescope"), ("HOME", ".cache/lanescope"), ("XDG_RUNTIME_DIR", "lanescope")];
+    let own = [
+        ("XDG_CACHE_HOME", "lanescope"),
+        ("HOME", ".cache/lanescope"),
+        ("XDG_RUNTIME_DIR", "lanescope"),
+    ];
     let own = own
         .into_iter()
         .filter_map(|(variable, name)| Some(Path::new(&std::env::var_os(variable)?).join(name)));
-    let shared = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
+    let shared = [
+        std::env::temp_dir(),
+        "/tmp".into(),
+        "/var/tmp".into(),
+        "/dev/shm".into(),
+    ];
     own.chain(shared.map(|folder| folder.join(format!("lanescope-cache-{}", user()))))
         .filter(|path| path.is_absolute())
 }
 
 /// The subfolder `name` of each usable folder, for files that are too large to keep in memory.
 pub fn on_disk(name: &str) -> impl Iterator<Item = PathBuf> {
-    let in_memory: Vec<PathBuf> =
-        std::env::var_os("XDG_RUNTIME_DIR").map(Into::into).into_iter().chain(["/dev/shm".into()]).collect();
+    let in_memory: Vec<PathBuf> = std::env::var_os("XDG_RUNTIME_DIR")
+        .map(Into::into)
+        .into_iter()
+        .chain(["/dev/shm".into()])
+        .collect();
     folders()
         .filter(move |folder| !in_memory.iter().any(|it| folder.parent() == Some(it)))
         .filter_map(move |folder| prepare(&folder).ok().map(|()| folder.join(name)))
@@ -33,7 +44,10 @@ pub fn on_disk(name: &str) -> impl Iterator<Item = PathBuf> {
 
 /// Makes it if it is missing, and refuses one that is not private.
 pub fn prepare(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
     let metadata = fs::symlink_metadata(folder)?;
     if !metadata.is_dir() || metadata.uid() != user() || metadata.mode() & 0o022 != 0 {
         return Err(io::Error::other("others could change what is in it"));

@@ -56,10 +56,22 @@ impl Crew {
     /// Meets the launchers that aim at the same `target`, in a folder beside it. `None` outside a job of
     /// several ranks, unless it has a `name`.
     pub fn meet(target: &Path, name: Option<&str>) -> Result<Option<Self>> {
-        let Some(job) = name.map(Job::named).or_else(Job::of_this_process) else { return Ok(None) };
-        let unwritable = |cause| Error::Unwritable { path: target.into(), cause };
-        let target: PathBuf = std::path::absolute(target).map_err(unwritable)?.components().collect();
-        target.parent().map(fs::create_dir_all).transpose().map_err(unwritable)?;
+        let Some(job) = name.map(Job::named).or_else(Job::of_this_process) else {
+            return Ok(None);
+        };
+        let unwritable = |cause| Error::Unwritable {
+            path: target.into(),
+            cause,
+        };
+        let target: PathBuf = std::path::absolute(target)
+            .map_err(unwritable)?
+            .components()
+            .collect();
+        target
+            .parent()
+            .map(fs::create_dir_all)
+            .transpose()
+            .map_err(unwritable)?;
         let stem = target.with_added_extension(format!("job-{:016x}", job.key));
         let mut crew = Self {
             folder: PathBuf::new(),
@@ -78,9 +90,14 @@ impl Crew {
                 Ok(false) => round += 1,
                 // The first launcher has given up, and this one will find out why.
                 Err(cause)
-                    if cause.kind() == io::ErrorKind::NotFound && stem.parent().is_some_and(Path::is_dir) => {
+                    if cause.kind() == io::ErrorKind::NotFound
+                        && stem.parent().is_some_and(Path::is_dir) => {}
+                Err(cause) => {
+                    return Err(Error::Unwritable {
+                        path: folder(round),
+                        cause,
+                    });
                 }
-                Err(cause) => return Err(Error::Unwritable { path: folder(round), cause }),
             }
         }
     }
@@ -105,7 +122,9 @@ impl Crew {
             return Ok(true);
         }
         // A launcher that closes the round and then sees this one opens it again.
-        if !wait_until(Instant::now() + Duration::from_secs(1), || !self.has_file(CLOSED)) {
+        if !wait_until(Instant::now() + Duration::from_secs(1), || {
+            !self.has_file(CLOSED)
+        }) {
             return Ok(false);
         }
         let is_settled = || self.has_file(READY) || !self.own_file(PRESENT).exists();
@@ -131,11 +150,17 @@ impl Crew {
     }
 
     fn all_files(&self) -> impl Iterator<Item = PathBuf> {
-        self.folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+        self.folder
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
     }
 
     fn files(&self, state: &str) -> impl Iterator<Item = PathBuf> {
-        self.all_files().filter(move |path| crate::run_folder::has_extension(path, state))
+        self.all_files()
+            .filter(move |path| crate::run_folder::has_extension(path, state))
     }
 
     fn count(&self, state: &str) -> usize {
@@ -149,7 +174,8 @@ impl Crew {
 
     /// Whether this round is that of an earlier job with the same key.
     fn was_killed(&self) -> bool {
-        let is_dead = |path: PathBuf| match Head::of(&path).filter(|(launcher, _)| launcher.is_on_this_host())
+        let is_dead = |path: PathBuf| match Head::of(&path)
+            .filter(|(launcher, _)| launcher.is_on_this_host())
         {
             Some((launcher, _)) => !launcher.is_running() && path.exists(),
             None => path
@@ -188,7 +214,11 @@ impl Crew {
     pub fn leave(&self) -> bool {
         let _ = fs::rename(self.own_file(PRESENT), self.own_file(LEFT));
         wait_until(self.joined + SPREAD_OF_STARTS, || {
-            let size = if self.job.size == 0 { usize::MAX } else { self.job.size as usize };
+            let size = if self.job.size == 0 {
+                usize::MAX
+            } else {
+                self.job.size as usize
+            };
             self.is_anyone_present() || !(1..size).contains(&self.count(LEFT))
         });
         while !self.is_anyone_present() && File::create_new(self.folder.join(CLOSED)).is_ok() {

@@ -11,13 +11,19 @@ pub enum Error {
     #[error("cannot run {program}: no such program\n  fix: {fix}")]
     NotFound { program: String, fix: String },
     #[error("cannot run {program}: {cause}\n  fix: {fix}")]
-    CannotStart { program: String, cause: io::Error, fix: &'static str },
+    CannotStart {
+        program: String,
+        cause: io::Error,
+        fix: &'static str,
+    },
     #[error(
         "{0} already holds a run\n  fix: choose another folder with -o, or replace the run with --force; \
          if the ranks of one job are to share it, give them all the same --job NAME"
     )]
     HoldsRun(PathBuf),
-    #[error("{0} is not empty\n  fix: choose a new folder with -o, or record beside its files with --force")]
+    #[error(
+        "{0} is not empty\n  fix: choose a new folder with -o, or record beside its files with --force"
+    )]
     NotEmpty(PathBuf),
     #[error(
         "cannot record to {path}: {cause}\n  fix: choose a folder that you can write, on a disk with room, with -o"
@@ -58,7 +64,11 @@ impl Error {
             }
             _ => "make it an executable file (chmod +x), or name its interpreter first",
         };
-        Self::CannotStart { program: program.display().to_string(), cause, fix }
+        Self::CannotStart {
+            program: program.display().to_string(),
+            cause,
+            fix,
+        }
     }
 
     /// As a shell would give it.

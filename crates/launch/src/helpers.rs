@@ -35,16 +35,35 @@ pub struct Helpers<'a> {
 
 impl<'a> Helpers<'a> {
     pub fn new(run: &'a RunFolder, root: &'a Identity, agent: &'a CStr) -> Self {
-        Self { run, root, agent, past_runs: HashMap::new(), running: HashMap::new() }
+        Self {
+            run,
+            root,
+            agent,
+            past_runs: HashMap::new(),
+            running: HashMap::new(),
+        }
     }
 
     /// Goes through the helper notes that are in the run now.
     pub fn look(&mut self) {
-        let paths = fs::read_dir(&self.run.path).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = fs::read_dir(&self.run.path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
         for path in paths.filter(|path| has_extension(path, note::HELPER_EXTENSION)) {
             let bytes = fs::read(&path).unwrap_or_default();
-            let Some(note @ Note { fact: Fact::Helper { pid, program: Text(program), obstacle }, .. }) =
-                Note::decode(&bytes)
+            let Some(
+                note @ Note {
+                    fact:
+                        Fact::Helper {
+                            pid,
+                            program: Text(program),
+                            obstacle,
+                        },
+                    ..
+                },
+            ) = Note::decode(&bytes)
             else {
                 continue;
             };
@@ -76,12 +95,19 @@ impl<'a> Helpers<'a> {
         let stat = Stat::of(pid)?;
         if obstacle != Obstacle::Static {
             // Whatever it starts is not traced either, as under `sudo`.
-            return Some(Duration::from_nanos((Nanos::now().0 - started.0).max(0) as u64));
+            return Some(Duration::from_nanos(
+                (Nanos::now().0 - started.0).max(0) as u64
+            ));
         }
         // What a static program starts, or replaces itself with, is traced. So only its own work counts.
         let executable = CString::new(format!("/proc/{pid}/exe")).ok()?;
-        let is_still_static = executable::obstacle(&executable, self.agent) == Some(Obstacle::Static);
-        Some(if is_still_static { stat.cpu_time } else { Duration::ZERO })
+        let is_still_static =
+            executable::obstacle(&executable, self.agent) == Some(Obstacle::Static);
+        Some(if is_still_static {
+            stat.cpu_time
+        } else {
+            Duration::ZERO
+        })
     }
 }
 
@@ -96,13 +122,16 @@ fn is_the_job(command: &[Vec<u8>], program: &[u8], obstacle: Obstacle) -> bool {
     let is_system_tool = program.starts_with(b"/sbin/") || program.starts_with(b"/usr/sbin/");
     let program = file_name(program);
     let words = || {
-        command.iter().flat_map(|word| word.split(|byte| b" \t\n;&|()<>'\"".contains(byte))).map(file_name)
+        command
+            .iter()
+            .flat_map(|word| word.split(|byte| b" \t\n;&|()<>'\"".contains(byte)))
+            .map(file_name)
     };
     let is_python = |name: &[u8]| name.starts_with(b"python") || name.ends_with(b".py");
-    let is_named =
-        command.iter().any(|word| file_name(word) == program) || words().any(|name| name == program);
-    let is_bystander =
-        !is_python(program) && words().any(is_python) || is_system_tool && words().next() != Some(program);
+    let is_named = command.iter().any(|word| file_name(word) == program)
+        || words().any(|name| name == program);
+    let is_bystander = !is_python(program) && words().any(is_python)
+        || is_system_tool && words().next() != Some(program);
     is_named && !(obstacle == Obstacle::Static && is_bystander)
 }
 
@@ -113,18 +142,53 @@ mod tests {
     #[test]
     fn the_job_is_what_the_command_names_unless_that_only_wraps_python() {
         let is_job = |command: &[&str], program: &str, obstacle| {
-            let command: Vec<_> = command.iter().map(|word| word.as_bytes().to_vec()).collect();
+            let command: Vec<_> = command
+                .iter()
+                .map(|word| word.as_bytes().to_vec())
+                .collect();
             is_the_job(&command, program.as_bytes(), obstacle)
         };
-        assert!(is_job(&["mpirun", "-n", "2", "./app"], "/home/me/app", Obstacle::Static));
+        assert!(is_job(
+            &["mpirun", "-n", "2", "./app"],
+            "/home/me/app",
+            Obstacle::Static
+        ));
         assert!(is_job(&["./my app"], "./my app", Obstacle::Static));
-        assert!(is_job(&["sh", "-c", "cd /home/me&&'./app'>log"], "./app", Obstacle::Static));
-        assert!(is_job(&["python3", "train.py"], "/opt/python3", Obstacle::Foreign));
-        assert!(is_job(&["python3", "train.py"], "/opt/python3", Obstacle::Static));
-        assert!(is_job(&["sudo", "python3"], "/usr/bin/sudo", Obstacle::Privileged));
+        assert!(is_job(
+            &["sh", "-c", "cd /home/me&&'./app'>log"],
+            "./app",
+            Obstacle::Static
+        ));
+        assert!(is_job(
+            &["python3", "train.py"],
+            "/opt/python3",
+            Obstacle::Foreign
+        ));
+        assert!(is_job(
+            &["python3", "train.py"],
+            "/opt/python3",
+            Obstacle::Static
+        ));
+        assert!(is_job(
+            &["sudo", "python3"],
+            "/usr/bin/sudo",
+            Obstacle::Privileged
+        ));
         assert!(!is_job(&["sh", "-c", "./apple"], "./app", Obstacle::Static));
-        assert!(!is_job(&["python3", "-c", "run(['./app'])"], "./app", Obstacle::Static));
-        assert!(!is_job(&["sh", "-c", "ldconfig -p; ./app"], "/sbin/ldconfig", Obstacle::Static));
-        assert!(!is_job(&["uv", "run", "train.py"], "/usr/bin/uv", Obstacle::Static));
+        assert!(!is_job(
+            &["python3", "-c", "run(['./app'])"],
+            "./app",
+            Obstacle::Static
+        ));
+        assert!(!is_job(
+            &["sh", "-c", "ldconfig -p; ./app"],
+            "/sbin/ldconfig",
+            Obstacle::Static
+        ));
+        assert!(!is_job(
+            &["uv", "run", "train.py"],
+            "/usr/bin/uv",
+            Obstacle::Static
+        ));
     }
 }

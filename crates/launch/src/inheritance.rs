@@ -25,7 +25,11 @@ extern "C" fn observe() {
         });
         let mut blocked = std::mem::zeroed();
         libc::sigprocmask(libc::SIG_BLOCK, std::ptr::null(), &mut blocked);
-        Inheritance { ignored, closed: [0, 1, 2].map(|file| libc::fcntl(file, libc::F_GETFD) < 0), blocked }
+        Inheritance {
+            ignored,
+            closed: [0, 1, 2].map(|file| libc::fcntl(file, libc::F_GETFD) < 0),
+            blocked,
+        }
     });
 }
 
@@ -38,13 +42,25 @@ pub fn restore_signal_mask() {
 
 /// For the child, between fork and exec.
 pub fn restore_all() {
-    let Some(inherited) = INHERITED.get() else { return };
+    let Some(inherited) = INHERITED.get() else {
+        return;
+    };
     // SAFETY: each call is safe after a fork, and the child is about to exec.
     unsafe {
         for (signal, is_ignored) in inherited.ignored {
-            libc::signal(signal, if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL });
+            libc::signal(
+                signal,
+                if is_ignored {
+                    libc::SIG_IGN
+                } else {
+                    libc::SIG_DFL
+                },
+            );
         }
-        for (file, _) in (0..).zip(inherited.closed).filter(|(_, is_closed)| *is_closed) {
+        for (file, _) in (0..)
+            .zip(inherited.closed)
+            .filter(|(_, is_closed)| *is_closed)
+        {
             libc::close(file);
         }
     }
@@ -53,10 +69,21 @@ pub fn restore_all() {
 
 /// Lets go of every inherited descriptor but stderr.
 pub fn let_go_of_streams() {
-    let names =
-        std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let open: Vec<libc::c_int> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-    let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") else { return };
+    let names = std::fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name());
+    let open: Vec<libc::c_int> = names
+        .filter_map(|name| name.to_str()?.parse().ok())
+        .collect();
+    let Ok(null) = std::fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+    else {
+        return;
+    };
     // SAFETY: no value in this process owns a descriptor without the close-on-exec flag.
     unsafe {
         for file in open

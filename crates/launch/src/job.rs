@@ -30,17 +30,42 @@ struct Starter {
 const STARTERS: [Starter; 7] = [
     Starter {
         place: ranks::TORCH,
-        job_names: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE"],
+        job_names: &[
+            "MASTER_ADDR",
+            "MASTER_PORT",
+            "TORCHELASTIC_RUN_ID",
+            "SLURM_JOB_ID",
+            "PMIX_NAMESPACE",
+        ],
     },
     Starter {
         place: ranks::OPEN_MPI,
-        job_names: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"],
+        job_names: &[
+            "PMIX_NAMESPACE",
+            "OMPI_MCA_ess_base_jobid",
+            "OMPI_MCA_orte_precondition_transports",
+        ],
     },
-    Starter { place: ranks::PMI, job_names: &["I_MPI_HYDRA_UUID", "PALS_APID"] },
-    Starter { place: ranks::PALS, job_names: &["PALS_APID"] },
-    Starter { place: ranks::FLUX, job_names: &["FLUX_JOB_ID"] },
-    Starter { place: ranks::SLURM, job_names: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"] },
-    Starter { place: ranks::PMIX, job_names: &["PMIX_NAMESPACE"] },
+    Starter {
+        place: ranks::PMI,
+        job_names: &["I_MPI_HYDRA_UUID", "PALS_APID"],
+    },
+    Starter {
+        place: ranks::PALS,
+        job_names: &["PALS_APID"],
+    },
+    Starter {
+        place: ranks::FLUX,
+        job_names: &["FLUX_JOB_ID"],
+    },
+    Starter {
+        place: ranks::SLURM,
+        job_names: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
+    },
+    Starter {
+        place: ranks::PMIX,
+        job_names: &["PMIX_NAMESPACE"],
+    },
 ];
 
 impl Starter {
@@ -56,7 +81,11 @@ impl Starter {
         }
         // torchrun has a default address, so the next job may well have the same names.
         let is_unique = self.place != ranks::TORCH;
-        let size = if is_unique { self.place.size().unwrap_or(0) } else { self.place.size()? };
+        let size = if is_unique {
+            self.place.size().unwrap_or(0)
+        } else {
+            self.place.size()?
+        };
         Some(Job::of_rank(rank, size, &names, is_unique))
     }
 }
@@ -64,8 +93,17 @@ impl Starter {
 impl Job {
     /// For launchers that no variable ties together.
     pub fn named(name: &str) -> Self {
-        let member = format!("{}-{}", lanescope_wire::lane::host_name(), std::process::id());
-        Self { key: lanescope_wire::shared_hash(name), member, size: 0, is_unique: false }
+        let member = format!(
+            "{}-{}",
+            lanescope_wire::lane::host_name(),
+            std::process::id()
+        );
+        Self {
+            key: lanescope_wire::shared_hash(name),
+            member,
+            size: 0,
+            is_unique: false,
+        }
     }
 
     /// `None` if the process is no rank, or its job's only one.
@@ -75,13 +113,22 @@ impl Job {
             let (rank, size) = ranks::of_this_process();
             Some(Self::of_rank(rank?, size?, &[], false))
         };
-        STARTERS.iter().find_map(Starter::job).or_else(of_unknown_starter).filter(|job| job.size != 1)
+        STARTERS
+            .iter()
+            .find_map(Starter::job)
+            .or_else(of_unknown_starter)
+            .filter(|job| job.size != 1)
     }
 
     fn of_rank(rank: u32, size: u32, names: &[OsString], is_unique: bool) -> Self {
         let mut hasher = DefaultHasher::new();
         (names, size).hash(&mut hasher);
-        Self { key: hasher.finish(), member: format!("rank-{rank}"), size, is_unique }
+        Self {
+            key: hasher.finish(),
+            member: format!("rank-{rank}"),
+            size,
+            is_unique,
+        }
     }
 }
 
@@ -91,7 +138,9 @@ fn hydra_address() -> Option<OsString> {
     std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of).find_map(|pid| {
         let command = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         let mut words = command.split(|byte| *byte == 0);
-        words.next().filter(|program| program.ends_with(b"hydra_pmi_proxy"))?;
+        words
+            .next()
+            .filter(|program| program.ends_with(b"hydra_pmi_proxy"))?;
         words
             .skip_while(|word| !matches!(*word, b"--control-port" | b"--upstream-port"))
             .nth(1)

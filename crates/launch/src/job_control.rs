@@ -18,7 +18,9 @@ pub const STOP_REQUESTS: [c_int; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTT
 /// The signal that has stopped the launcher's child, if it is stopped now.
 fn stopping_signal(program: libc::pid_t) -> Option<c_int> {
     let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    rustix::process::waitid(WaitId::Pid(Pid::from_raw(program)?), options).ok()??.stopping_signal()
+    rustix::process::waitid(WaitId::Pid(Pid::from_raw(program)?), options)
+        .ok()??
+        .stopping_signal()
 }
 
 /// Whether the launcher has been told to continue and has not acted on that yet.
@@ -32,14 +34,20 @@ pub fn is_continue_pending() -> bool {
 
 /// If the program is stopped, stops the launcher by the same signal, and returns once either is continued.
 pub fn stop_with(program: libc::pid_t, witness: &mut Witness) {
-    let Some(signal) = stopping_signal(program).filter(|_| !is_continue_pending()) else { return };
+    let Some(signal) = stopping_signal(program).filter(|_| !is_continue_pending()) else {
+        return;
+    };
     // An interactive shell moves to a process group of its own and takes the terminal along.
-    let terminal = File::open("/dev/tty").ok().filter(|terminal| foreground_group(terminal) == program);
+    let terminal = File::open("/dev/tty")
+        .ok()
+        .filter(|terminal| foreground_group(terminal) == program);
     witness.while_watching(program, || stop_by(signal));
     // SAFETY: these calls take only numbers. SIGTTOU is blocked, so the last cannot stop the launcher.
     unsafe {
         // `fg` has given the terminal to the launcher's group, which is the only one that the shell knows.
-        if let Some(terminal) = terminal.filter(|terminal| foreground_group(terminal) == libc::getpgrp()) {
+        if let Some(terminal) =
+            terminal.filter(|terminal| foreground_group(terminal) == libc::getpgrp())
+        {
             libc::tcsetpgrp(terminal.as_raw_fd(), program);
         }
     }
@@ -50,7 +58,14 @@ pub fn continue_if_stopped(program: libc::pid_t) {
     if stopping_signal(program).is_some() {
         // SAFETY: the pid is the launcher's own child, not yet reaped.
         unsafe {
-            libc::kill(if libc::getpgid(program) == program { -program } else { program }, libc::SIGCONT)
+            libc::kill(
+                if libc::getpgid(program) == program {
+                    -program
+                } else {
+                    program
+                },
+                libc::SIGCONT,
+            )
         };
     }
 }

@@ -95,7 +95,11 @@ impl<'a> Recording<'a> {
             return RunFolder::join(path);
         }
         let manifest = Manifest {
-            ranks: self.ranks.as_ref().map(RankSet::to_string).unwrap_or_default(),
+            ranks: self
+                .ranks
+                .as_ref()
+                .map(RankSet::to_string)
+                .unwrap_or_default(),
             shared: self.crew.is_some(),
             ..Manifest::new(options, spare_pool_folder)
         };
@@ -105,7 +109,10 @@ impl<'a> Recording<'a> {
             .and_then(|()| run.save_selection(self.functions.as_ref()))
             .and_then(|()| self.crew.map_or(Ok(()), |crew| crew.announce(&run.path)))
             .inspect_err(|_| run.discard())
-            .map_err(|cause| Error::Unwritable { path: self.folder.into(), cause })?;
+            .map_err(|cause| Error::Unwritable {
+                path: self.folder.into(),
+                cause,
+            })?;
         Ok(run)
     }
 }
@@ -150,7 +157,10 @@ pub fn record_with(
         run_folder: run.path.clone(),
     };
     salvage::sweep_other_runs(&settings.spare_pool_folder);
-    pool_warning().into_iter().chain(sampling_warning(options.sample_hz)).for_each(&mut *warn);
+    pool_warning()
+        .into_iter()
+        .chain(sampling_warning(options.sample_hz))
+        .for_each(&mut *warn);
 
     let agent = CString::new(settings.agent.as_os_str().as_bytes()).unwrap_or_default();
     let obstacle = executable::obstacle(&program, &agent);
@@ -176,23 +186,41 @@ pub fn record_with(
     let is_taken = settings.takes(root.rank);
     if let Some(obstacle) = obstacle.filter(|_| is_taken) {
         run.stand_in_for(&root);
-        run.note(&root, Fact::Helper { pid: root.pid, program: Text(program.as_bytes()), obstacle });
+        run.note(
+            &root,
+            Fact::Helper {
+                pid: root.pid,
+                program: Text(program.as_bytes()),
+                obstacle,
+            },
+        );
     }
     for (variable, what) in taken {
         let reason = format!("{what} not recorded: {variable} names another tool");
-        run.note(&root, Fact::loss(LossCode::OptionIgnored, reason.as_bytes(), &format!("unset {variable}")));
+        run.note(
+            &root,
+            Fact::loss(
+                LossCode::OptionIgnored,
+                reason.as_bytes(),
+                &format!("unset {variable}"),
+            ),
+        );
     }
 
     started();
 
     // Of a job's many launchers, one speaks for all.
-    let speaks = recording.crew.is_none_or(|crew| crew.prepared_run.is_none());
+    let speaks = recording
+        .crew
+        .is_none_or(|crew| crew.prepared_run.is_none());
     let mut seen_notes = HashSet::new();
     let mut helpers = helpers::Helpers::new(&run, &root, &agent);
     let status = supervisor.wait(|| {
         helpers.look();
         if speaks {
-            run.new_warnings(&mut seen_notes).into_iter().for_each(&mut *warn);
+            run.new_warnings(&mut seen_notes)
+                .into_iter()
+                .for_each(&mut *warn);
         }
         salvage::salvage_free_pools(&run.path);
         recording.crew.inspect(|crew| crew.show_life());
@@ -204,15 +232,24 @@ pub fn record_with(
     if is_taken {
         run.note(&root, Fact::Exit(status));
     }
-    if options.functions && is_taken && obstacle.is_none() && !run.has_file(selection::MATCHED_FILE_NAME) {
+    if options.functions
+        && is_taken
+        && obstacle.is_none()
+        && !run.has_file(selection::MATCHED_FILE_NAME)
+    {
         note_no_match(&run, &root, &program);
     }
-    if options.metrics && is_taken && obstacle.is_none() && !run.has_file(metrics::HEARD_FILE_NAME) {
+    if options.metrics && is_taken && obstacle.is_none() && !run.has_file(metrics::HEARD_FILE_NAME)
+    {
         let reason =
             b"no metrics or device faults were recorded: the program used no CUDA or Level Zero device";
         run.note(
             &root,
-            Fact::loss(LossCode::MetricsMissing, reason, "`lanescope devices` lists those that have any"),
+            Fact::loss(
+                LossCode::MetricsMissing,
+                reason,
+                "`lanescope devices` lists those that have any",
+            ),
         );
     }
     salvage::salvage_with_grace(&run.path, GRACE_FOR_STRAGGLERS);
@@ -222,7 +259,10 @@ pub fn record_with(
 fn note_no_match(run: &RunFolder, root: &Identity, program: &CStr) {
     let path = Path::new(OsStr::from_bytes(program.to_bytes()));
     let (reason, fix) = if Binary::open(path).is_ok_and(|binary| binary.is_stripped()) {
-        (format!(", and {} is stripped", path.display()), "build it with symbols, or install its debug file")
+        (
+            format!(", and {} is stripped", path.display()),
+            "build it with symbols, or install its debug file",
+        )
     } else {
         let fix = "see the names with `lanescope instrument --list PROGRAM`; inlined functions and the C library's \
                    cannot be patched";
@@ -230,20 +270,30 @@ fn note_no_match(run: &RunFolder, root: &Identity, program: &CStr) {
     };
     run.note(
         root,
-        Fact::loss(LossCode::NativeMissing, format!("no native function matched{reason}").as_bytes(), fix),
+        Fact::loss(
+            LossCode::NativeMissing,
+            format!("no native function matched{reason}").as_bytes(),
+            fix,
+        ),
     );
 }
 
 fn find_program(name: &OsStr) -> Result<CString> {
     let path_variable = std::env::var_os("PATH");
-    let found = executable::search(name.as_bytes(), path_variable.as_deref().map(OsStr::as_bytes));
+    let found = executable::search(
+        name.as_bytes(),
+        path_variable.as_deref().map(OsStr::as_bytes),
+    );
     let path = found.and_then(|path| path.as_c_str().map(CString::from));
     match path {
         Some(path) if executable::is_runnable(&path) => Ok(path),
-        Some(_) if Path::new(name).exists() => {
-            Err(Error::cannot_start(name, std::io::ErrorKind::PermissionDenied.into()))
+        Some(_) if Path::new(name).exists() => Err(Error::cannot_start(
+            name,
+            std::io::ErrorKind::PermissionDenied.into(),
+        )),
+        None if name.as_bytes().contains(&b'/') && Path::new(name).exists() => {
+            Ok(CString::default())
         }
-        None if name.as_bytes().contains(&b'/') && Path::new(name).exists() => Ok(CString::default()),
         _ => Err(Error::not_found(name)),
     }
 }
@@ -256,22 +306,35 @@ fn set_environment(
     obstacle: Option<Obstacle>,
 ) -> Vec<(&'static str, &'static str)> {
     // Inside another recording, that one's variables give way.
-    let undone = outer.map(OuterRecording::variables_undone).unwrap_or_default();
+    let undone = outer
+        .map(OuterRecording::variables_undone)
+        .unwrap_or_default();
     for (name, rest) in &undone {
-        _ = if rest.is_empty() { command.env_remove(name) } else { command.env(name, rest) };
+        _ = if rest.is_empty() {
+            command.env_remove(name)
+        } else {
+            command.env(name, rest)
+        };
     }
     let mut taken = Vec::new();
     for variable in environment::variables(settings) {
-        let rest = undone.iter().find(|(name, _)| *name == variable.name).map(|(_, rest)| rest.clone());
-        let present =
-            rest.or_else(|| std::env::var_os(variable.name)).filter(|_| variable.name != settings::VARIABLE);
+        let rest = undone
+            .iter()
+            .find(|(name, _)| *name == variable.name)
+            .map(|(_, rest)| rest.clone());
+        let present = rest
+            .or_else(|| std::env::var_os(variable.name))
+            .filter(|_| variable.name != settings::VARIABLE);
         match variable.mend(present.as_deref().map(OsStr::as_bytes)) {
-            Some(_) if variable.name == PRELOAD && obstacle.is_some_and(Obstacle::forbids_preload) => {}
+            Some(_)
+                if variable.name == PRELOAD && obstacle.is_some_and(Obstacle::forbids_preload) => {}
             Some(parts) => _ = command.env(variable.name, OsString::from_vec(parts.concat())),
             None if variable.name == CUDA_INJECTION => {
                 taken.push((variable.name, "CUDA calls and device work were"))
             }
-            None if variable.name == NVTX_INJECTION => taken.push((variable.name, "NVTX markers were")),
+            None if variable.name == NVTX_INJECTION => {
+                taken.push((variable.name, "NVTX markers were"))
+            }
             None => {}
         }
     }
@@ -282,18 +345,29 @@ fn set_environment(
 pub fn pool_warning() -> Option<Warning> {
     let error = pool::check_room(Path::new(pool::SHARED_FOLDER)).err()?;
     let (cause, fix) = match error {
-        rustix::io::Errno::FBIG => {
-            ("the file size limit is below a buffer's size".into(), "raise it with ulimit -f")
-        }
-        rustix::io::Errno::NOSPC => {
-            ("/dev/shm has little room".into(), "enlarge /dev/shm (Docker: --shm-size=1g)")
-        }
-        other => (format!("/dev/shm cannot be used ({other})"), "mount a tmpfs there"),
+        rustix::io::Errno::FBIG => (
+            "the file size limit is below a buffer's size".into(),
+            "raise it with ulimit -f",
+        ),
+        rustix::io::Errno::NOSPC => (
+            "/dev/shm has little room".into(),
+            "enlarge /dev/shm (Docker: --shm-size=1g)",
+        ),
+        other => (
+            format!("/dev/shm cannot be used ({other})"),
+            "mount a tmpfs there",
+        ),
     };
     let spare = pool::spare_folder();
     let effect = match pool::check_room(&spare) {
         Ok(()) => format!("buffers go to {}, which may be slower", spare.display()),
-        Err(_) => "buffers stay in memory, and a process that is killed loses up to its last second".into(),
+        Err(_) => {
+            "buffers stay in memory, and a process that is killed loses up to its last second"
+                .into()
+        }
     };
-    Some(Warning { message: format!("{cause}, so {effect}"), fix: fix.into() })
+    Some(Warning {
+        message: format!("{cause}, so {effect}"),
+        fix: fix.into(),
+    })
 }

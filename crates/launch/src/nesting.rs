@@ -27,7 +27,10 @@ impl OuterRecording {
             let rest = variable.undo(present.as_bytes())?;
             Some((variable.name, OsString::from_vec(rest.concat())))
         };
-        environment::variables(&self.0).into_iter().filter_map(undo).collect()
+        environment::variables(&self.0)
+            .into_iter()
+            .filter_map(undo)
+            .collect()
     }
 
     /// Tells the outer run that the program described by `root` is recorded in `inner_run` instead.
@@ -44,8 +47,13 @@ impl OuterRecording {
                 "read that run, or record only once",
             );
             // Readers report an empty note.
-            let _ = Note { host: &root.host, pid: root.parent_pid, time: Nanos::now(), fact }
-                .write_into(self.0.run_folder.as_os_str().as_bytes());
+            let _ = Note {
+                host: &root.host,
+                pid: root.parent_pid,
+                time: Nanos::now(),
+                fact,
+            }
+            .write_into(self.0.run_folder.as_os_str().as_bytes());
         }
     }
 }

@@ -46,15 +46,30 @@ pub fn is_part_of_a_run(path: &Path) -> bool {
         disk::MARKER_FILE_NAME,
         CLOCKS_FILE,
     ];
-    let extensions =
-        [lane::EXTENSION, note::EXTENSION, note::HELPER_EXTENSION, roster::EXTENSION, trim::PACE_EXTENSION];
+    let extensions = [
+        lane::EXTENSION,
+        note::EXTENSION,
+        note::HELPER_EXTENSION,
+        roster::EXTENSION,
+        trim::PACE_EXTENSION,
+    ];
     // Browsers and editors end names in `.part` too, so those must also begin as a lane's does.
     let is_of_lane = || {
         let stem = path.file_name()?.to_str()?.rsplitn(3, '.').nth(2)?;
         let is_number = |field: &str| field.parse::<u64>().is_ok();
-        Some(stem.rsplit('-').take(2).filter(|field| is_number(field)).count() == 2)
+        Some(
+            stem.rsplit('-')
+                .take(2)
+                .filter(|field| is_number(field))
+                .count()
+                == 2,
+        )
     };
-    let has_any = |extensions: &[&str]| extensions.iter().any(|extension| has_extension(path, extension));
+    let has_any = |extensions: &[&str]| {
+        extensions
+            .iter()
+            .any(|extension| has_extension(path, extension))
+    };
     names.iter().any(|name| path.ends_with(name))
         || has_any(&extensions)
         || has_any(&[parts::EXTENSION, parts::SUMMARY_EXTENSION]) && is_of_lane() == Some(true)
@@ -64,7 +79,10 @@ fn remove_window(run: &Path) -> io::Result<()> {
     let window = run.join(parts::FOLDER);
     for folder in list(&window).unwrap_or_default() {
         let lanes = Index::of_folders([folder.clone()]).0;
-        lanes.values().flat_map(LaneParts::paths).try_for_each(fs::remove_file)?;
+        lanes
+            .values()
+            .flat_map(LaneParts::paths)
+            .try_for_each(fs::remove_file)?;
         if !lanes.is_empty() {
             let _ = fs::remove_dir(folder).and_then(|()| fs::remove_dir(&window));
         }
@@ -73,18 +91,27 @@ fn remove_window(run: &Path) -> io::Result<()> {
 }
 
 fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.path()))
+        .collect()
 }
 
 impl RunFolder {
     /// With `force`, an old run's files are removed. No other file ever is.
     pub fn create(given: &Path, force: bool, manifest: &Manifest) -> Result<Self> {
-        let unwritable = |cause| Error::Unwritable { path: given.into(), cause };
+        let unwritable = |cause| Error::Unwritable {
+            path: given.into(),
+            cause,
+        };
         let was_created = !given.exists();
-        let path = fs::create_dir_all(given).and_then(|()| fs::canonicalize(given)).map_err(unwritable)?;
+        let path = fs::create_dir_all(given)
+            .and_then(|()| fs::canonicalize(given))
+            .map_err(unwritable)?;
         let entries = list(&path).map_err(unwritable)?;
         let holds_run = crate::salvage::read_manifest(&path).is_some()
-            || entries.iter().any(|entry| has_extension(entry, lane::EXTENSION));
+            || entries
+                .iter()
+                .any(|entry| has_extension(entry, lane::EXTENSION));
         match (holds_run, force) {
             (true, false) => return Err(Error::HoldsRun(given.into())),
             (false, false) if !entries.is_empty() => return Err(Error::NotEmpty(given.into())),
@@ -100,15 +127,21 @@ impl RunFolder {
             (false, _) => {}
         }
 
-        let run = Self { path, id: manifest.run_id().unwrap_or_default(), was_created };
-        manifest.write_new(&run.path.join(manifest::FILE_NAME)).map_err(|cause| match cause.kind() {
-            io::ErrorKind::AlreadyExists if !force => Error::HoldsRun(given.into()),
-            io::ErrorKind::AlreadyExists => unwritable(cause),
-            _ => {
-                run.discard();
-                unwritable(cause)
-            }
-        })?;
+        let run = Self {
+            path,
+            id: manifest.run_id().unwrap_or_default(),
+            was_created,
+        };
+        manifest
+            .write_new(&run.path.join(manifest::FILE_NAME))
+            .map_err(|cause| match cause.kind() {
+                io::ErrorKind::AlreadyExists if !force => Error::HoldsRun(given.into()),
+                io::ErrorKind::AlreadyExists => unwritable(cause),
+                _ => {
+                    run.discard();
+                    unwritable(cause)
+                }
+            })?;
         // Without it the run can still be recorded.
         let _ = Control::default().write(&run.path);
         Ok(run)
@@ -120,18 +153,26 @@ impl RunFolder {
         let cause = || io::Error::other("the run that another rank began is not there");
         Ok(Self {
             path: path.into(),
-            id: id.ok_or_else(|| Error::Unwritable { path: path.into(), cause: cause() })?,
+            id: id.ok_or_else(|| Error::Unwritable {
+                path: path.into(),
+                cause: cause(),
+            })?,
             was_created: false,
         })
     }
 
     pub fn save_filter(&self, filter: &Filter) -> io::Result<()> {
-        if filter.is_empty() { Ok(()) } else { fs::write(self.path.join(filter::FILE_NAME), filter.encode()) }
+        if filter.is_empty() {
+            Ok(())
+        } else {
+            fs::write(self.path.join(filter::FILE_NAME), filter.encode())
+        }
     }
 
     pub fn save_selection(&self, selection: Option<&Selection>) -> io::Result<()> {
-        selection
-            .map_or(Ok(()), |selection| fs::write(self.path.join(selection::FILE_NAME), selection.encode()))
+        selection.map_or(Ok(()), |selection| {
+            fs::write(self.path.join(selection::FILE_NAME), selection.encode())
+        })
     }
 
     pub fn save_request(&self, request: &Request) -> io::Result<()> {
@@ -160,13 +201,21 @@ impl RunFolder {
 
     /// The first program as the launcher sees it, just before its start. The pid is yet to be filled in.
     pub fn describe_root(&self, command: &[OsString]) -> Identity {
-        let own = Identity::of_this_process(self.id, command.iter().map(|word| word.as_bytes().to_vec()));
-        Identity { parent_pid: own.pid, birth: 0, ..own }
+        let own =
+            Identity::of_this_process(self.id, command.iter().map(|word| word.as_bytes().to_vec()));
+        Identity {
+            parent_pid: own.pid,
+            birth: 0,
+            ..own
+        }
     }
 
     /// Writes the lane of a program that has no agent to do it.
     pub fn stand_in_for(&self, root: &Identity) {
-        let head = root.encode_file(Status { last_seen: root.start.nanos, ..Status::default() });
+        let head = root.encode_file(Status {
+            last_seen: root.start.nanos,
+            ..Status::default()
+        });
         let file = File::create_new(self.path.join(root.file_name()));
         // Readers report an empty lane file.
         let _ = file.map(|file| write_all_at(file.as_fd(), &head, 0));
@@ -175,8 +224,13 @@ impl RunFolder {
 
     pub fn note(&self, about: &Identity, fact: Fact) {
         // Readers report an empty note.
-        let _ = Note { host: &about.host, pid: about.pid, time: Nanos::now(), fact }
-            .write_into(self.path.as_os_str().as_bytes());
+        let _ = Note {
+            host: &about.host,
+            pid: about.pid,
+            time: Nanos::now(),
+            fact,
+        }
+        .write_into(self.path.as_os_str().as_bytes());
     }
 
     /// The losses that agents have noted since the last call.
@@ -184,7 +238,10 @@ impl RunFolder {
         let mut warnings = Vec::new();
         for path in list(&self.path).unwrap_or_default() {
             if path.ends_with(disk::MARKER_FILE_NAME) && seen.insert(path.clone()) {
-                warnings.push(Warning { message: disk::LOSS_REASON.into(), fix: disk::LOSS_FIX.into() });
+                warnings.push(Warning {
+                    message: disk::LOSS_REASON.into(),
+                    fix: disk::LOSS_FIX.into(),
+                });
             } else if has_extension(&path, note::EXTENSION)
                 && !seen.contains(&path)
                 && let Some(note) = Note::decode(&fs::read(&path).unwrap_or_default())

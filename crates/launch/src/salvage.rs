@@ -34,7 +34,12 @@ pub(crate) fn read_manifest(run: &Path) -> Option<Manifest> {
 
 fn pools(spare_folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let shared = Path::new(pool::SHARED_FOLDER);
-    let folders = [Some(shared), Some(spare_folder).filter(|folder| *folder != shared)].into_iter().flatten();
+    let folders = [
+        Some(shared),
+        Some(spare_folder).filter(|folder| *folder != shared),
+    ]
+    .into_iter()
+    .flatten();
     let is_pool = |name: &str| name.starts_with(prefix) && name.ends_with(pool::FILE_SUFFIX);
     let entries = folders.flat_map(fs::read_dir).flatten().flatten();
     entries
@@ -52,7 +57,8 @@ pub fn salvage(folder: &Path) {
 /// The same, but that even a process that still runs has `grace` to end.
 pub(crate) fn salvage_with_grace(folder: &Path, grace: Duration) {
     let start = Instant::now();
-    let is_awaited = |lane: &PathBuf| start.elapsed() < grace || start.elapsed() < patience_with(lane);
+    let is_awaited =
+        |lane: &PathBuf| start.elapsed() < grace || start.elapsed() < patience_with(lane);
     while salvage_free_pools(folder).iter().any(is_awaited) {
         std::thread::sleep(POLL);
     }
@@ -60,7 +66,10 @@ pub(crate) fn salvage_with_grace(folder: &Path, grace: Duration) {
 
 /// How long to wait for the lock on the pool of this lane file.
 fn patience_with(lane: &Path) -> Duration {
-    let Some(owner) = File::open(lane).ok().and_then(|file| Head::read(file)?.identity) else {
+    let Some(owner) = File::open(lane)
+        .ok()
+        .and_then(|file| Head::read(file)?.identity)
+    else {
         return Duration::ZERO;
     };
     // In this order, so that a process which ends in between is not taken for one that runs on.
@@ -81,7 +90,10 @@ pub(crate) fn salvage_free_pools(folder: &Path) -> Vec<PathBuf> {
     else {
         return locked;
     };
-    for path in pools(Path::new(&manifest.spare_pool_folder), &pool::file_prefix(id)) {
+    for path in pools(
+        Path::new(&manifest.spare_pool_folder),
+        &pool::file_prefix(id),
+    ) {
         match Mapping::open_abandoned(&path) {
             Ok(Some(mapping)) => {
                 let (home, inode) = mapping.pool().home();
@@ -125,16 +137,26 @@ fn has_inode(path: &Path, inode: u64) -> bool {
 }
 
 fn save(mapping: &Mapping, pool_path: &Path, lane: &Path) -> io::Result<()> {
-    let (pool, open) = (mapping.pool(), |path: &Path| File::options().write(true).open(path));
+    let (pool, open) = (mapping.pool(), |path: &Path| {
+        File::options().write(true).open(path)
+    });
     let identity = Head::read(File::open(lane)?).and_then(|head| head.identity);
-    let parts =
-        identity.map(|identity| LaneParts::new(lane.parent().unwrap_or(lane), &identity)).unwrap_or_default();
+    let parts = identity
+        .map(|identity| LaneParts::new(lane.parent().unwrap_or(lane), &identity))
+        .unwrap_or_default();
     // The process may have died between making a part at the lane's end and saying so in its pool.
     let (tail, start) = match (open(&parts.part_path(pool.lane_length())), pool.last_part()) {
         (Ok(part), _) => (part, pool.lane_length()),
         (Err(_), 0) => (open(lane)?, 0),
         (Err(_), offset) => (open(&parts.part_path(offset))?, offset),
     };
-    Saver::new()?.salvage(pool, open(lane)?.as_fd(), Tail { file: tail.as_fd(), start })?;
+    Saver::new()?.salvage(
+        pool,
+        open(lane)?.as_fd(),
+        Tail {
+            file: tail.as_fd(),
+            start,
+        },
+    )?;
     fs::remove_file(pool_path)
 }

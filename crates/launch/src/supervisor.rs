@@ -35,7 +35,10 @@ pub struct Supervisor {
 struct Blocked(libc::sigset_t);
 
 fn passed_on() -> impl Iterator<Item = c_int> {
-    PASSED_ON.into_iter().chain(job_control::STOP_REQUESTS).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+    PASSED_ON
+        .into_iter()
+        .chain(job_control::STOP_REQUESTS)
+        .chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
 }
 
 impl Blocked {
@@ -54,7 +57,10 @@ impl Blocked {
 
     /// The signal, and who sent it.
     fn next(&self, within: Duration) -> Option<(c_int, libc::pid_t)> {
-        let timeout = libc::timespec { tv_sec: within.as_secs() as _, tv_nsec: within.subsec_nanos().into() };
+        let timeout = libc::timespec {
+            tv_sec: within.as_secs() as _,
+            tv_nsec: within.subsec_nanos().into(),
+        };
         // SAFETY: zeros are a valid `siginfo_t`, which the kernel fills on success.
         unsafe {
             let mut info = std::mem::zeroed();
@@ -80,8 +86,15 @@ impl Supervisor {
             Ok(())
         };
         // SAFETY: `restore_all` is safe between fork and exec.
-        let (witness, child) = (Witness::start(), unsafe { command.pre_exec(restore) }.spawn()?);
-        Ok(Self { child, witness, signals })
+        let (witness, child) = (
+            Witness::start(),
+            unsafe { command.pre_exec(restore) }.spawn()?,
+        );
+        Ok(Self {
+            child,
+            witness,
+            signals,
+        })
     }
 
     pub fn pid(&self) -> u32 {
@@ -95,7 +108,10 @@ impl Supervisor {
         loop {
             match self.child.try_wait() {
                 Ok(Some(status)) => {
-                    return status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8;
+                    return status
+                        .code()
+                        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+                        as u8;
                 }
                 Ok(None) => {}
                 Err(_) => return 1,
@@ -105,7 +121,10 @@ impl Supervisor {
                 job_control::stop_with(program, witness);
             }
             let witness = self.witness.as_ref().map(Witness::pid);
-            match self.signals.next(due.saturating_duration_since(Instant::now())) {
+            match self
+                .signals
+                .next(due.saturating_duration_since(Instant::now()))
+            {
                 None | Some((libc::SIGCHLD, _)) => {}
                 Some((libc::SIGCONT, sender)) if Some(sender) == witness => {}
                 Some((libc::SIGCONT, _)) => job_control::continue_if_stopped(program),
@@ -123,7 +142,10 @@ impl Supervisor {
 
     fn went_to_group(&mut self, signal: c_int) -> bool {
         std::thread::sleep(WAIT_FOR_WITNESS);
-        let went_to_group = self.witness.as_mut().is_some_and(|witness| witness.also_got(signal));
+        let went_to_group = self
+            .witness
+            .as_mut()
+            .is_some_and(|witness| witness.also_got(signal));
         // The witness has merged a quick repeat into the signal that it reported, so the launcher does too.
         if went_to_group && signal < libc::SIGRTMIN() {
             witness::take_pending(signal);

@@ -42,7 +42,11 @@ impl Witness {
 
     /// Calls `stop`, and has the launcher continued as soon as `program` is no longer stopped.
     pub fn while_watching(&mut self, program: libc::pid_t, stop: impl FnOnce()) {
-        if self.line.write_all(&[&[WATCH][..], &program.to_ne_bytes()].concat()).is_ok() {
+        if self
+            .line
+            .write_all(&[&[WATCH][..], &program.to_ne_bytes()].concat())
+            .is_ok()
+        {
             stop();
             let _ = self.line.write_all(&[WATCH]);
         }
@@ -50,7 +54,10 @@ impl Witness {
 
     pub fn also_got(&mut self, signal: c_int) -> bool {
         let mut answer = [0];
-        self.line.write_all(&[signal as u8]).and_then(|()| self.line.read_exact(&mut answer)).is_ok()
+        self.line
+            .write_all(&[signal as u8])
+            .and_then(|()| self.line.read_exact(&mut answer))
+            .is_ok()
             && answer == [1]
     }
 }
@@ -110,7 +117,10 @@ fn watch(line: &mut UnixStream) -> io::Result<()> {
     let program = libc::pid_t::from_ne_bytes(program);
     let launcher = rustix::process::getppid();
     line.set_read_timeout(Some(WATCH_PERIOD))?;
-    while line.read_exact(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+    while line
+        .read_exact(&mut [0])
+        .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    {
         if let Some(launcher) = launcher.filter(|_| !is_stopped(program)) {
             rustix::process::kill_process(launcher, rustix::process::Signal::CONT)?;
         }
@@ -121,5 +131,8 @@ fn watch(line: &mut UnixStream) -> io::Result<()> {
 /// A stopped process that a debugger has attached to has the state `t`.
 fn is_stopped(pid: libc::pid_t) -> bool {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    matches!(stat.rsplit(|byte| *byte == b')').next(), Some([b' ', b'T' | b't', ..]))
+    matches!(
+        stat.rsplit(|byte| *byte == b')').next(),
+        Some([b' ', b'T' | b't', ..])
+    )
 }

@@ -94,6 +94,11 @@ impl ze_image_desc_t {
             ZE_IMAGE_TYPE_3D => (self.height, self.depth),
             _ => (1, 1),
         };
-        ze_image_region_t { width: self.width as u32, height, depth, ..Default::default() }
+        ze_image_region_t {
+            width: self.width as u32,
+            height,
+            depth,
+            ..Default::default()
+        }
     }
 }

@@ -33,30 +33,60 @@ impl<'a> Chip<'a> {
     pub fn of_device(profiler: &'a Profiler, device: u32) -> Result<Self, Problem> {
         let device = device as usize;
         // SAFETY: the name that comes back is a C string.
-        let name = unsafe { text(profiler.call(ChipName { device, ..<_>::default() })?.name) };
-        Ok(Self { profiler, device, name: CString::new(name).unwrap_or_default(), availability: None })
+        let name = unsafe {
+            text(
+                profiler
+                    .call(ChipName {
+                        device,
+                        ..<_>::default()
+                    })?
+                    .name,
+            )
+        };
+        Ok(Self {
+            profiler,
+            device,
+            name: CString::new(name).unwrap_or_default(),
+            availability: None,
+        })
     }
 
     /// Asks the device which counters it can sample now, which fails if they are busy or forbidden.
     pub fn check_counters(&mut self) -> Result<(), Problem> {
-        let query = Availability { device: self.device, ..<_>::default() };
+        let query = Availability {
+            device: self.device,
+            ..<_>::default()
+        };
         // SAFETY: the first call gives the size that the second fills.
         unsafe {
             let query = self.profiler.call(query)?;
             let mut image = Image::new(query.bytes);
-            self.profiler.call(Availability { image: image.start_mut(), ..query })?;
+            self.profiler.call(Availability {
+                image: image.start_mut(),
+                ..query
+            })?;
             self.availability = Some(image);
         }
         Ok(())
     }
 
     pub fn catalogue(&self, method: Method) -> Result<Catalogue<'a>, Problem> {
-        let availability = self.availability.as_ref().filter(|_| method == Method::Sampled);
+        let availability = self
+            .availability
+            .as_ref()
+            .filter(|_| method == Method::Sampled);
         let availability = availability.map_or(std::ptr::null(), Image::start);
-        let open =
-            HostOpen { method: method as c_int, chip: self.name.as_ptr(), availability, ..<_>::default() };
+        let open = HostOpen {
+            method: method as c_int,
+            chip: self.name.as_ptr(),
+            availability,
+            ..<_>::default()
+        };
         // SAFETY: the name and the image are CUPTI's own.
-        Ok(Catalogue { profiler: self.profiler, host: unsafe { self.profiler.call(open) }?.host })
+        Ok(Catalogue {
+            profiler: self.profiler,
+            host: unsafe { self.profiler.call(open) }?.host,
+        })
     }
 }
 
@@ -71,8 +101,13 @@ impl Catalogue<'_> {
         let of_kind = |(kind, suffix): (c_int, &'static str)| {
             // SAFETY: the host is open, and lists `count` C strings.
             let bases = unsafe {
-                let list = self.profiler.call(BaseMetrics { host: self.host, kind, ..<_>::default() });
-                list.map(|list| texts(list.names, list.count)).unwrap_or_default()
+                let list = self.profiler.call(BaseMetrics {
+                    host: self.host,
+                    kind,
+                    ..<_>::default()
+                });
+                list.map(|list| texts(list.names, list.count))
+                    .unwrap_or_default()
             };
             bases.into_iter().map(move |base| base + suffix)
         };
@@ -82,20 +117,38 @@ impl Catalogue<'_> {
     /// Every full name with the same base as this one.
     pub fn siblings(&self, name: &str) -> Vec<String> {
         let (base, _) = split(name);
-        let (Some(Properties { kind, .. }), Ok(name)) = (self.properties(base), CString::new(base)) else {
+        let (Some(Properties { kind, .. }), Ok(name)) = (self.properties(base), CString::new(base))
+        else {
             return Vec::new();
         };
-        let query = SubMetrics { host: self.host, kind, name: name.as_ptr(), ..<_>::default() };
+        let query = SubMetrics {
+            host: self.host,
+            kind,
+            name: name.as_ptr(),
+            ..<_>::default()
+        };
         // SAFETY: the host is open, and lists `count` C strings.
-        let suffixes = unsafe { self.profiler.call(query).map(|list| texts(list.suffixes, list.count)) };
-        suffixes.iter().flatten().map(|suffix| format!("{base}{suffix}")).collect()
+        let suffixes = unsafe {
+            self.profiler
+                .call(query)
+                .map(|list| texts(list.suffixes, list.count))
+        };
+        suffixes
+            .iter()
+            .flatten()
+            .map(|suffix| format!("{base}{suffix}"))
+            .collect()
     }
 
     /// A bare base gets its usual suffix.
     pub fn find(&self, name: &str) -> Option<Metric> {
         let properties = self.properties(name)?;
         let (_, suffix) = split(name);
-        let usual = if suffix.is_empty() { USUAL_SUFFIXES.get(properties.kind as usize)? } else { &"" };
+        let usual = if suffix.is_empty() {
+            USUAL_SUFFIXES.get(properties.kind as usize)?
+        } else {
+            &""
+        };
         let name = format!("{name}{usual}");
         let properties = self.properties(&name)?;
         // SAFETY: both are null, or C strings that last as long as the host.
@@ -122,7 +175,13 @@ impl Catalogue<'_> {
         let name = CString::new(name).ok()?;
         // SAFETY: the host is open.
         unsafe {
-            self.profiler.call(Properties { host: self.host, name: name.as_ptr(), ..<_>::default() }).ok()
+            self.profiler
+                .call(Properties {
+                    host: self.host,
+                    name: name.as_ptr(),
+                    ..<_>::default()
+                })
+                .ok()
         }
     }
 }
@@ -130,17 +189,28 @@ impl Catalogue<'_> {
 impl Drop for Catalogue<'_> {
     fn drop(&mut self) {
         // SAFETY: the host is open, and not used again.
-        let _ = unsafe { self.profiler.call(HostClose { host: self.host, ..<_>::default() }) };
+        let _ = unsafe {
+            self.profiler.call(HostClose {
+                host: self.host,
+                ..<_>::default()
+            })
+        };
     }
 }
 
 /// The base and the suffix. A base may have dots too, as in `TPC.TriageCompute.sm__cycles_active`.
 pub(crate) fn split(name: &str) -> (&str, &str) {
     let unit_end = name.find("__").unwrap_or(0);
-    name.split_at(name[unit_end..].find('.').map_or(name.len(), |dot| unit_end + dot))
+    name.split_at(
+        name[unit_end..]
+            .find('.')
+            .map_or(name.len(), |dot| unit_end + dot),
+    )
 }
 
 unsafe fn texts(list: *const *const c_char, count: usize) -> Vec<String> {
     // SAFETY: the caller has `count` C strings there.
-    (0..count).map(|index| unsafe { text(*list.add(index)) }).collect()
+    (0..count)
+        .map(|index| unsafe { text(*list.add(index)) })
+        .collect()
 }

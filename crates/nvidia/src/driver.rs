@@ -73,6 +73,15 @@ impl Driver {
 fn ask(query: TextQuery, device: u32) -> Option<CString> {
     let mut text = [0_u8; 256];
     // SAFETY: it writes no more than the length that it is given.
-    let status = unsafe { query(text.as_mut_ptr().cast(), text.len() as c_int, device as c_int) };
-    CStr::from_bytes_until_nul(&text).ok().filter(|_| status == 0).map(CString::from)
+    let status = unsafe {
+        query(
+            text.as_mut_ptr().cast(),
+            text.len() as c_int,
+            device as c_int,
+        )
+    };
+    CStr::from_bytes_until_nul(&text)
+        .ok()
+        .filter(|_| status == 0)
+        .map(CString::from)
 }

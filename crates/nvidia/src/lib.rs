@@ -25,7 +25,10 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: cause.into(), fix: fix.into() }
+        Self {
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 }
 
@@ -41,7 +44,12 @@ pub struct Metric {
 impl Metric {
     pub fn definition(&self) -> metrics::Metric<'_> {
         let (name, unit) = (Text(self.name.as_bytes()), Text(self.unit.as_bytes()));
-        metrics::Metric { name, unit, summing: self.summing, role: self.role }
+        metrics::Metric {
+            name,
+            unit,
+            summing: self.summing,
+            role: self.role,
+        }
     }
 }
 
@@ -60,5 +68,10 @@ unsafe fn function<T: Copy>(lookup: Lookup, name: &CStr) -> Option<T> {
 /// `start` must be null or a C string.
 unsafe fn text(start: *const c_char) -> String {
     // SAFETY: the caller's promise.
-    unsafe { start.as_ref().map(|start| CStr::from_ptr(start).to_string_lossy().into()).unwrap_or_default() }
+    unsafe {
+        start
+            .as_ref()
+            .map(|start| CStr::from_ptr(start).to_string_lossy().into())
+            .unwrap_or_default()
+    }
 }

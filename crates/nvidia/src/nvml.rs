@@ -47,14 +47,33 @@ type Reading = fn(&Sensors) -> Option<f64>;
 /// The name, the unit and what it means.
 const SENSORS: [(&str, &str, &str, Reading); 7] = [
     ("power", "W", "What the board draws", Sensors::watts),
-    ("sm_clock", "MHz", "The clock of the SMs", |it| it.indexed(it.clock, SM_CLOCK)),
-    ("memory_clock", "MHz", "The clock of the memory", |it| it.indexed(it.clock, MEMORY_CLOCK)),
-    ("temperature", "°C", "The temperature of the die", |it| it.indexed(it.temperature, DIE)),
-    ("memory_used", "bytes", "Memory that all processes hold", Sensors::used_bytes),
-    ("gpu_use", "percent", "The share of recent time in which a kernel ran", |it| it.usage(0)),
-    ("memory_use", "percent", "The share of recent time in which memory was read or written", |it| {
-        it.usage(1)
+    ("sm_clock", "MHz", "The clock of the SMs", |it| {
+        it.indexed(it.clock, SM_CLOCK)
     }),
+    ("memory_clock", "MHz", "The clock of the memory", |it| {
+        it.indexed(it.clock, MEMORY_CLOCK)
+    }),
+    ("temperature", "°C", "The temperature of the die", |it| {
+        it.indexed(it.temperature, DIE)
+    }),
+    (
+        "memory_used",
+        "bytes",
+        "Memory that all processes hold",
+        Sensors::used_bytes,
+    ),
+    (
+        "gpu_use",
+        "percent",
+        "The share of recent time in which a kernel ran",
+        |it| it.usage(0),
+    ),
+    (
+        "memory_use",
+        "percent",
+        "The share of recent time in which memory was read or written",
+        |it| it.usage(1),
+    ),
 ];
 
 pub struct Sensors {
@@ -99,11 +118,17 @@ impl Sensors {
             )
         })?;
         let bus_id = driver.bus_id(device).unwrap_or_default();
-        let broken =
-            |cause| Problem::new(cause, "check that nvidia-smi -q shows this GPU's power and clocks");
+        let broken = |cause| {
+            Problem::new(
+                cause,
+                "check that nvidia-smi -q shows this GPU's power and clocks",
+            )
+        };
         // SAFETY: the first takes no pointer, and the second writes one handle.
         match unsafe { (start(), find(bus_id.as_ptr(), &mut sensors.device)) } {
-            (0, 0) if sensors.metrics().is_empty() => Err(broken("NVML can read none of its sensors".into())),
+            (0, 0) if sensors.metrics().is_empty() => {
+                Err(broken("NVML can read none of its sensors".into()))
+            }
             (0, 0) => Ok(sensors),
             (0, error) | (error, _) => Err(broken(format!("NVML failed with error {error}"))),
         }
@@ -113,7 +138,16 @@ impl Sensors {
     pub fn metrics(&self) -> Vec<(usize, Metric)> {
         let describe = |(index, (name, unit, description, _)): (usize, (&str, &str, &str, _))| {
             let [name, unit, description] = [name, unit, description].map(String::from);
-            (index, Metric { name, unit, description, summing: Summing::Never, role: Role::Other })
+            (
+                index,
+                Metric {
+                    name,
+                    unit,
+                    description,
+                    summing: Summing::Never,
+                    role: Role::Other,
+                },
+            )
         };
         SENSORS
             .into_iter()
@@ -129,7 +163,10 @@ impl Sensors {
 
     /// The older query gives the mean of the last second.
     fn watts(&self) -> Option<f64> {
-        let mut field = Field { id: POWER_NOW, ..Field::default() };
+        let mut field = Field {
+            id: POWER_NOW,
+            ..Field::default()
+        };
         // SAFETY: each fills what it is given.
         let is_read = unsafe {
             (self.fields)(self.device, 1, &mut field) == 0 && field.status == 0
@@ -145,7 +182,10 @@ impl Sensors {
     }
 
     fn used_bytes(&self) -> Option<f64> {
-        let mut memory = Memory { version: size_of::<Memory>() as c_uint | 2 << 24, ..Memory::default() };
+        let mut memory = Memory {
+            version: size_of::<Memory>() as c_uint | 2 << 24,
+            ..Memory::default()
+        };
         // SAFETY: the structure says its version.
         (unsafe { (self.memory)(self.device, &mut memory) } == 0).then_some(memory.used as f64)
     }

@@ -19,12 +19,20 @@ pub struct Choice {
 
 /// `names` are presets or metrics. Samples allow one pass, and the earlier names get it.
 pub fn choose(chip: &Chip, method: Method, names: &[&str]) -> Result<Choice, Problem> {
-    let mut chooser =
-        Chooser { chip, method, catalogue: chip.catalogue(method)?, choice: Choice::default(), passes: 1 };
+    let mut chooser = Chooser {
+        chip,
+        method,
+        catalogue: chip.catalogue(method)?,
+        choice: Choice::default(),
+        passes: 1,
+    };
     let mut extras = Vec::new();
     for name in names {
         if let Some(preset) = PRESETS.iter().find(|preset| preset.name == *name) {
-            preset.quantities.iter().for_each(|quantity| chooser.add_quantity(preset.name, quantity));
+            preset
+                .quantities
+                .iter()
+                .for_each(|quantity| chooser.add_quantity(preset.name, quantity));
             extras.extend(preset.extras);
         } else if let Some(metric) = chooser.catalogue.find(name) {
             chooser.add_or_refuse(&[metric]);
@@ -48,13 +56,20 @@ struct Chooser<'a> {
 
 impl Chooser<'_> {
     fn forms_of(&self, quantity: &Quantity) -> Vec<Metric> {
-        quantity.names(self.method).iter().filter_map(|name| self.catalogue.find(name)).collect()
+        quantity
+            .names(self.method)
+            .iter()
+            .filter_map(|name| self.catalogue.find(name))
+            .collect()
     }
 
     fn add_quantity(&mut self, preset: &str, quantity: &Quantity) {
         match self.forms_of(quantity).as_slice() {
             [] => {
-                let cause = format!("it lacks {}, a part of {preset}", quantity.names(Method::PerKernel)[0]);
+                let cause = format!(
+                    "it lacks {}, a part of {preset}",
+                    quantity.names(Method::PerKernel)[0]
+                );
                 let fix = match (self.method, quantity.role) {
                     (Method::Sampled, Role::MemoryBytes) => {
                         "use CUPTI 12.9 or later, or pass --metrics-per-kernel"
@@ -68,16 +83,28 @@ impl Chooser<'_> {
     }
 
     fn passes_with(&self, metric: &Metric) -> Result<usize, Problem> {
-        Plan::new(self.chip, self.method, self.choice.metrics.iter().chain([metric]))?.passes()
+        Plan::new(
+            self.chip,
+            self.method,
+            self.choice.metrics.iter().chain([metric]),
+        )?
+        .passes()
     }
 
     /// Whether one of these forms of a quantity has been taken, now or before.
     fn add_for_free(&mut self, forms: &[Metric]) -> bool {
-        if self.choice.metrics.iter().any(|taken| forms.iter().any(|form| form.name == taken.name)) {
+        if self
+            .choice
+            .metrics
+            .iter()
+            .any(|taken| forms.iter().any(|form| form.name == taken.name))
+        {
             return true;
         }
-        let fitting =
-            forms.iter().find(|form| self.passes_with(form).is_ok_and(|passes| passes <= self.passes));
+        let fitting = forms.iter().find(|form| {
+            self.passes_with(form)
+                .is_ok_and(|passes| passes <= self.passes)
+        });
         self.choice.metrics.extend(fitting.cloned());
         fitting.is_some()
     }
@@ -93,7 +120,11 @@ impl Chooser<'_> {
                 return self.choice.metrics.push(forms[0].clone());
             }
             Ok(passes) => {
-                let company = if self.choice.metrics.is_empty() { "" } else { " with the metrics before it" };
+                let company = if self.choice.metrics.is_empty() {
+                    ""
+                } else {
+                    " with the metrics before it"
+                };
                 Problem::new(
                     format!("{name} needs {passes} passes{company}, and sampling has one"),
                     "ask for fewer metrics in each run, or use --metrics-per-kernel, which replays kernels",
@@ -108,17 +139,29 @@ impl Chooser<'_> {
     }
 
     fn refuse_unknown(&mut self, name: &str) {
-        let is_known_to = |method| self.chip.catalogue(method).is_ok_and(|other| other.find(name).is_some());
+        let is_known_to = |method| {
+            self.chip
+                .catalogue(method)
+                .is_ok_and(|other| other.find(name).is_some())
+        };
         let refusal = match self.method {
-            Method::Sampled if is_known_to(Method::PerKernel) => {
-                Problem::new(format!("{name} cannot be sampled in time"), "give it to --metrics-per-kernel")
-            }
+            Method::Sampled if is_known_to(Method::PerKernel) => Problem::new(
+                format!("{name} cannot be sampled in time"),
+                "give it to --metrics-per-kernel",
+            ),
             Method::PerKernel if name == nvml::GROUP || is_known_to(Method::Sampled) => {
-                Problem::new(format!("{name} cannot be counted for each kernel"), "give it to --metrics")
+                Problem::new(
+                    format!("{name} cannot be counted for each kernel"),
+                    "give it to --metrics",
+                )
             }
             _ => {
                 let near = self.near_matches(name).join(", ");
-                let question = if near.is_empty() { near } else { format!("did you mean {near}? ") };
+                let question = if near.is_empty() {
+                    near
+                } else {
+                    format!("did you mean {near}? ")
+                };
                 let fix = format!("{question}lanescope devices --metrics lists them all");
                 Problem::new(format!("it has no preset or metric named {name}"), fix)
             }
@@ -133,11 +176,20 @@ impl Chooser<'_> {
             let (base, suffix) = split(name);
             known = self.catalogue.names();
             let bases = known.iter().map(|known| split(known).0);
-            let groups = PRESETS.iter().map(|preset| preset.name).chain([nvml::GROUP]);
+            let groups = PRESETS
+                .iter()
+                .map(|preset| preset.name)
+                .chain([nvml::GROUP]);
             let near = near_matches(base, groups.filter(|_| suffix.is_empty()).chain(bases));
-            return near.into_iter().map(|base| format!("{base}{suffix}")).collect();
+            return near
+                .into_iter()
+                .map(|base| format!("{base}{suffix}"))
+                .collect();
         }
-        near_matches(name, known.iter().map(String::as_str)).into_iter().map(String::from).collect()
+        near_matches(name, known.iter().map(String::as_str))
+            .into_iter()
+            .map(String::from)
+            .collect()
     }
 }
 
@@ -158,8 +210,10 @@ impl<'a> Plan<'a> {
         // Metrics cannot be taken out of a host again, so each plan has its own.
         let catalogue = chip.catalogue(method)?;
         let (profiler, host) = (catalogue.profiler, catalogue.host);
-        let texts: Vec<_> =
-            metrics.into_iter().map(|it| CString::new(&*it.name).unwrap_or_default()).collect();
+        let texts: Vec<_> = metrics
+            .into_iter()
+            .map(|it| CString::new(&*it.name).unwrap_or_default())
+            .collect();
         let names: Vec<_> = texts.iter().map(|text| text.as_ptr()).collect();
         // SAFETY: the host is open, and each pointer has the length that is given with it.
         let config = unsafe {
@@ -169,7 +223,14 @@ impl<'a> Plan<'a> {
                 count: names.len(),
                 ..<_>::default()
             })?;
-            let mut config = Image::new(profiler.call(ConfigSize { host, ..<_>::default() })?.bytes);
+            let mut config = Image::new(
+                profiler
+                    .call(ConfigSize {
+                        host,
+                        ..<_>::default()
+                    })?
+                    .bytes,
+            );
             profiler.call(Config {
                 host,
                 bytes: config.bytes,
@@ -178,11 +239,20 @@ impl<'a> Plan<'a> {
             })?;
             config
         };
-        Ok(Self { catalogue, _texts: texts, names, config })
+        Ok(Self {
+            catalogue,
+            _texts: texts,
+            names,
+            config,
+        })
     }
 
     fn passes(&self) -> Result<usize, Problem> {
-        let query = Passes { bytes: self.config.bytes, config: self.config.start(), ..<_>::default() };
+        let query = Passes {
+            bytes: self.config.bytes,
+            config: self.config.start(),
+            ..<_>::default()
+        };
         // SAFETY: CUPTI made the configuration.
         Ok(unsafe { self.catalogue.profiler.call(query) }?.passes)
     }

@@ -29,15 +29,24 @@ const ISSUED: Quantity = quantity(Role::Compute, &["sm__inst_executed"]);
 const TENSOR: Quantity = quantity(Role::Compute, &["sm__pipe_tensor_cycles_active"]);
 const DOUBLE: Quantity = quantity(
     Role::Compute,
-    &["sm__pipe_fp64_cycles_active", "TPC.TriageCompute.sm__pipe_fp64_cycles_active"],
+    &[
+        "sm__pipe_fp64_cycles_active",
+        "TPC.TriageCompute.sm__pipe_fp64_cycles_active",
+    ],
 );
 const SPECIAL: Quantity = quantity(Role::Compute, &["sm__inst_executed_pipe_xu"]);
 const WARPS: Quantity = quantity(Role::Occupancy, &["sm__warps_active"]);
 const DRAM: Quantity = quantity(Role::Bandwidth, &["dram__throughput"]);
 const L2: Quantity = quantity(Role::Bandwidth, &["lts__t_sectors"]);
 const L1: Quantity = quantity(Role::Bandwidth, &["l1tex__data_pipe_lsu_wavefronts"]);
-const READ: Quantity = quantity(Role::MemoryBytes, &["dram__bytes_read", "dram__bytes_op_read"]);
-const WRITTEN: Quantity = quantity(Role::MemoryBytes, &["dram__bytes_write", "dram__bytes_op_write"]);
+const READ: Quantity = quantity(
+    Role::MemoryBytes,
+    &["dram__bytes_read", "dram__bytes_op_read"],
+);
+const WRITTEN: Quantity = quantity(
+    Role::MemoryBytes,
+    &["dram__bytes_write", "dram__bytes_op_write"],
+);
 
 pub const PRESETS: [Preset; 5] = [
     Preset {
@@ -46,9 +55,24 @@ pub const PRESETS: [Preset; 5] = [
         quantities: &[READ, WRITTEN, DRAM, ACTIVE, TENSOR, ISSUED, WARPS],
         extras: &[L2, DOUBLE, L1, SPECIAL],
     },
-    Preset { name: "sm", description: "SM activity and issue", quantities: &[ACTIVE, ISSUED], extras: &[] },
-    Preset { name: "occupancy", description: "Resident warps", quantities: &[WARPS], extras: &[] },
-    Preset { name: "tensor", description: "Use of the tensor pipe", quantities: &[TENSOR], extras: &[] },
+    Preset {
+        name: "sm",
+        description: "SM activity and issue",
+        quantities: &[ACTIVE, ISSUED],
+        extras: &[],
+    },
+    Preset {
+        name: "occupancy",
+        description: "Resident warps",
+        quantities: &[WARPS],
+        extras: &[],
+    },
+    Preset {
+        name: "tensor",
+        description: "Use of the tensor pipe",
+        quantities: &[TENSOR],
+        extras: &[],
+    },
     Preset {
         name: "dram",
         description: "DRAM throughput and bytes",
@@ -60,14 +84,32 @@ pub const PRESETS: [Preset; 5] = [
 impl Quantity {
     /// The best first. NVIDIA makes the `_realtime` counters for sampling, and more of them fit a pass.
     pub(crate) fn names(&self, method: Method) -> Vec<String> {
-        let suffix = if self.role == Role::MemoryBytes { ".sum" } else { SHARE_OF_PEAK };
-        let forms = if method == Method::Sampled { ["_realtime", ""] } else { ["", "_realtime"] };
-        self.bases.iter().flat_map(|base| forms.map(|form| format!("{base}{form}{suffix}"))).collect()
+        let suffix = if self.role == Role::MemoryBytes {
+            ".sum"
+        } else {
+            SHARE_OF_PEAK
+        };
+        let forms = if method == Method::Sampled {
+            ["_realtime", ""]
+        } else {
+            ["", "_realtime"]
+        };
+        self.bases
+            .iter()
+            .flat_map(|base| forms.map(|form| format!("{base}{form}{suffix}")))
+            .collect()
     }
 }
 
 pub(crate) fn role_of(name: &str) -> Role {
-    let mut quantities = PRESETS.iter().flat_map(|preset| preset.quantities.iter().chain(preset.extras));
-    let found = quantities.find(|quantity| quantity.names(Method::Sampled).iter().any(|known| known == name));
+    let mut quantities = PRESETS
+        .iter()
+        .flat_map(|preset| preset.quantities.iter().chain(preset.extras));
+    let found = quantities.find(|quantity| {
+        quantity
+            .names(Method::Sampled)
+            .iter()
+            .any(|known| known == name)
+    });
     found.map_or(Role::Other, |quantity| quantity.role)
 }

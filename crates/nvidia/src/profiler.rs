@@ -26,7 +26,10 @@ impl Profiler {
     pub unsafe fn open(lookup: Lookup) -> Result<Self, Problem> {
         let lacks = |name: &CStr| {
             Problem::new(
-                format!("this CUPTI lacks {}, which came with CUDA 12.6", name.to_string_lossy()),
+                format!(
+                    "this CUPTI lacks {}, which came with CUDA 12.6",
+                    name.to_string_lossy()
+                ),
                 format!(
                     "use CUDA 12.6 or later, or name its libcupti.so in LANESCOPE_CUPTI; {SENSORS_STILL_WORK}"
                 ),
@@ -34,7 +37,9 @@ impl Profiler {
         };
         // SAFETY: the types are those of CUPTI's headers.
         unsafe {
-            let functions = FUNCTIONS.iter().map(|name| function(lookup, name).ok_or_else(|| lacks(name)));
+            let functions = FUNCTIONS
+                .iter()
+                .map(|name| function(lookup, name).ok_or_else(|| lacks(name)));
             let name = c"cuptiGetResultString";
             let profiler = Self {
                 functions: functions.collect::<Result<_, _>>()?,
@@ -65,14 +70,28 @@ impl Profiler {
             }
             let mut name = std::ptr::null();
             let is_named = (self.result_name)(status, &mut name) == 0;
-            let name = if is_named { text(name) } else { format!("CUPTI error {status}") };
-            Err(Error { status, name, function: FUNCTIONS[P::INDEX] })
+            let name = if is_named {
+                text(name)
+            } else {
+                format!("CUPTI error {status}")
+            };
+            Err(Error {
+                status,
+                name,
+                function: FUNCTIONS[P::INDEX],
+            })
         }
     }
 }
 
 impl From<Error> for Problem {
-    fn from(Error { status, name, function }: Error) -> Self {
+    fn from(
+        Error {
+            status,
+            name,
+            function,
+        }: Error,
+    ) -> Self {
         match status {
             35 => Self::new(
                 "the driver lets only administrators read its counters",
@@ -83,7 +102,9 @@ impl From<Error> for Problem {
             ),
             40 => Self::new(
                 "the hypervisor lets this virtual GPU read no counters",
-                format!("have its administrator enable profiling for this vGPU; {SENSORS_STILL_WORK}"),
+                format!(
+                    "have its administrator enable profiling for this vGPU; {SENSORS_STILL_WORK}"
+                ),
             ),
             26 => Self::new(
                 "its counters are busy: another process, rank or profiler is reading them",
@@ -110,7 +131,10 @@ pub(crate) struct Image {
 
 impl Image {
     pub fn new(bytes: usize) -> Self {
-        Self { words: vec![0; bytes.div_ceil(8)], bytes }
+        Self {
+            words: vec![0; bytes.div_ceil(8)],
+            bytes,
+        }
     }
 
     pub fn start(&self) -> *const u8 {

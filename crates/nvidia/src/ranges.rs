@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 
 use crate::catalogue::{Chip, Method};
 use crate::parameters::{
-    Handle, RangeCount, RangesClear, RangesClose, RangesConfigure, RangesDecode, RangesImageSize, RangesOpen,
-    RangesStart, RangesStop,
+    Handle, RangeCount, RangesClear, RangesClose, RangesConfigure, RangesDecode, RangesImageSize,
+    RangesOpen, RangesStart, RangesStop,
 };
 use crate::plan::Plan;
 use crate::profiler::{Image, Profiler};
@@ -43,15 +43,37 @@ unsafe impl Sync for KernelCounter<'_> {}
 impl<'a> KernelCounter<'a> {
     /// # Safety
     /// `context` must be a CUDA context on this chip, which outlives the counter.
-    pub unsafe fn open(chip: &Chip<'a>, context: *mut c_void, metrics: &[Metric]) -> Result<Self, Problem> {
+    pub unsafe fn open(
+        chip: &Chip<'a>,
+        context: *mut c_void,
+        metrics: &[Metric],
+    ) -> Result<Self, Problem> {
         let (profiler, wanted) = (chip.profiler, metrics.len());
-        let duration_at = metrics.iter().position(|metric| metric.name == DURATION).unwrap_or(wanted);
-        let duration = chip.catalogue(Method::PerKernel)?.find(DURATION).filter(|_| duration_at == wanted);
+        let duration_at = metrics
+            .iter()
+            .position(|metric| metric.name == DURATION)
+            .unwrap_or(wanted);
+        let duration = chip
+            .catalogue(Method::PerKernel)?
+            .find(DURATION)
+            .filter(|_| duration_at == wanted);
         let plan = Plan::new(chip, Method::PerKernel, metrics.iter().chain(&duration))?;
         // SAFETY: the caller's promise, and the names have the length given with them.
         unsafe {
-            let ranges = profiler.call(RangesOpen { context, ..<_>::default() })?.ranges;
-            let mut counter = Self { profiler, plan, wanted, duration_at, ranges, image: Image::default() };
+            let ranges = profiler
+                .call(RangesOpen {
+                    context,
+                    ..<_>::default()
+                })?
+                .ranges;
+            let mut counter = Self {
+                profiler,
+                plan,
+                wanted,
+                duration_at,
+                ranges,
+                image: Image::default(),
+            };
             let size = profiler.call(RangesImageSize {
                 ranges,
                 names: counter.plan.names.as_ptr(),
@@ -70,7 +92,12 @@ impl<'a> KernelCounter<'a> {
         let (ranges, bytes, image) = (self.ranges, self.image.bytes, self.image.start_mut());
         // SAFETY: the profiler is open, and both images last as long as it does.
         unsafe {
-            self.profiler.call(RangesClear { ranges, bytes, image, ..<_>::default() })?;
+            self.profiler.call(RangesClear {
+                ranges,
+                bytes,
+                image,
+                ..<_>::default()
+            })?;
             self.profiler.call(RangesConfigure {
                 ranges,
                 config_bytes: self.plan.config.bytes,
@@ -85,7 +112,10 @@ impl<'a> KernelCounter<'a> {
                 level: 1,
                 ..<_>::default()
             })?;
-            self.profiler.call(RangesStart { ranges, ..<_>::default() })?;
+            self.profiler.call(RangesStart {
+                ranges,
+                ..<_>::default()
+            })?;
         }
         Ok(())
     }
@@ -95,9 +125,29 @@ impl<'a> KernelCounter<'a> {
         let (ranges, bytes, image) = (self.ranges, self.image.bytes, self.image.start());
         // SAFETY: the profiler is open, and decodes into the image that `begin` gave it.
         let mut values = unsafe {
-            let is_whole = self.profiler.call(RangesStop { ranges, ..<_>::default() })?.has_all_passes != 0;
-            let dropped = self.profiler.call(RangesDecode { ranges, ..<_>::default() })?.dropped;
-            let count = self.profiler.call(RangeCount { image, bytes, ..<_>::default() })?.count;
+            let is_whole = self
+                .profiler
+                .call(RangesStop {
+                    ranges,
+                    ..<_>::default()
+                })?
+                .has_all_passes
+                != 0;
+            let dropped = self
+                .profiler
+                .call(RangesDecode {
+                    ranges,
+                    ..<_>::default()
+                })?
+                .dropped;
+            let count = self
+                .profiler
+                .call(RangeCount {
+                    image,
+                    bytes,
+                    ..<_>::default()
+                })?
+                .count;
             if !is_whole || dropped != 0 || count != 1 {
                 return Ok(None);
             }
@@ -105,13 +155,21 @@ impl<'a> KernelCounter<'a> {
         };
         let duration_ns = values.get(self.duration_at).copied().unwrap_or_default();
         values.truncate(self.wanted);
-        Ok(Some(Counts { values, duration_ns }))
+        Ok(Some(Counts {
+            values,
+            duration_ns,
+        }))
     }
 }
 
 impl Drop for KernelCounter<'_> {
     fn drop(&mut self) {
         // SAFETY: it is open, and not used again.
-        let _ = unsafe { self.profiler.call(RangesClose { ranges: self.ranges, ..<_>::default() }) };
+        let _ = unsafe {
+            self.profiler.call(RangesClose {
+                ranges: self.ranges,
+                ..<_>::default()
+            })
+        };
     }
 }

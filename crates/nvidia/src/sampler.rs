@@ -58,15 +58,21 @@ unsafe impl Send for Sampler<'_> {}
 impl<'a> Sampler<'a> {
     /// There is room for some seconds' samples, up to a limit.
     pub fn start(chip: &Chip<'a>, metrics: &[Metric], hz: u32) -> Result<Self, Problem> {
-        let counts_cycles = chip.name.to_bytes().starts_with(b"TU") || chip.name.to_bytes() == b"GA100";
-        let (trigger, per_second) =
-            if counts_cycles { (BY_CYCLES, USUAL_CYCLES_PER_SECOND) } else { (BY_TIME, 1_000_000_000) };
+        let counts_cycles =
+            chip.name.to_bytes().starts_with(b"TU") || chip.name.to_bytes() == b"GA100";
+        let (trigger, per_second) = if counts_cycles {
+            (BY_CYCLES, USUAL_CYCLES_PER_SECOND)
+        } else {
+            (BY_TIME, 1_000_000_000)
+        };
         let mut sampler = Self {
             profiler: chip.profiler,
             device: chip.device,
             plan: Plan::new(chip, Method::Sampled, metrics)?,
             trigger: (trigger, per_second / u64::from(hz.max(1))),
-            room: hz.saturating_mul(SECONDS_OF_ROOM).clamp(MIN_SAMPLES, MAX_SAMPLES),
+            room: hz
+                .saturating_mul(SECONDS_OF_ROOM)
+                .clamp(MIN_SAMPLES, MAX_SAMPLES),
             sampler: std::ptr::null_mut(),
             image: Image::default(),
             is_running: false,
@@ -81,7 +87,12 @@ impl<'a> Sampler<'a> {
         let (trigger, interval) = self.trigger;
         // SAFETY: the sampler is open from the first call on, and each pointer has the length given with it.
         unsafe {
-            let sampler = profiler.call(SamplerOpen { device: self.device, ..<_>::default() })?.sampler;
+            let sampler = profiler
+                .call(SamplerOpen {
+                    device: self.device,
+                    ..<_>::default()
+                })?
+                .sampler;
             self.sampler = sampler;
             profiler.call(SamplerConfigure {
                 sampler,
@@ -93,11 +104,19 @@ impl<'a> Sampler<'a> {
                 ..<_>::default()
             })?;
             let (names, count, samples) = (names.as_ptr(), names.len(), self.room);
-            let size =
-                profiler.call(SamplerImageSize { sampler, names, count, samples, ..<_>::default() })?;
+            let size = profiler.call(SamplerImageSize {
+                sampler,
+                names,
+                count,
+                samples,
+                ..<_>::default()
+            })?;
             self.image = Image::new(size.bytes);
             self.clear()?;
-            self.profiler.call(SamplerStart { sampler, ..<_>::default() })?;
+            self.profiler.call(SamplerStart {
+                sampler,
+                ..<_>::default()
+            })?;
         }
         (self.is_running, self.awaits_first) = (true, true);
         Ok(())
@@ -106,7 +125,16 @@ impl<'a> Sampler<'a> {
     fn clear(&mut self) -> Result<(), Error> {
         let (sampler, bytes, image) = (self.sampler, self.image.bytes, self.image.start_mut());
         // SAFETY: the image has the size that this sampler asked for.
-        unsafe { self.profiler.call(SamplerClear { sampler, bytes, image, ..<_>::default() }).map(drop) }
+        unsafe {
+            self.profiler
+                .call(SamplerClear {
+                    sampler,
+                    bytes,
+                    image,
+                    ..<_>::default()
+                })
+                .map(drop)
+        }
     }
 
     /// The samples that have gathered since the last take.
@@ -114,20 +142,43 @@ impl<'a> Sampler<'a> {
         let (sampler, bytes, image) = (self.sampler, self.image.bytes, self.image.start_mut());
         // SAFETY: the image is this sampler's, and only indexes below its count are read.
         unsafe {
-            let decoded = match self.profiler.call(SamplerDecode { sampler, image, bytes, ..<_>::default() })
-            {
+            let decoded = match self.profiler.call(SamplerDecode {
+                sampler,
+                image,
+                bytes,
+                ..<_>::default()
+            }) {
                 Ok(decoded) if decoded.overflow == 0 => decoded,
                 Err(error) if error.status != OUT_OF_MEMORY => return Err(error.into()),
                 _ => return self.recover(),
             };
             // CUPTI throws away what does not fit the image.
-            let mut batch = Batch { samples: Vec::new(), overflowed: decoded.stop_reason == IMAGE_IS_FULL };
-            let count = self.profiler.call(SampleCount { image, bytes, ..<_>::default() })?.complete;
+            let mut batch = Batch {
+                samples: Vec::new(),
+                overflowed: decoded.stop_reason == IMAGE_IS_FULL,
+            };
+            let count = self
+                .profiler
+                .call(SampleCount {
+                    image,
+                    bytes,
+                    ..<_>::default()
+                })?
+                .complete;
             for index in 0..count {
-                let SampleTimes { start, end, .. } =
-                    self.profiler.call(SampleTimes { sampler, image, bytes, index, ..<_>::default() })?;
+                let SampleTimes { start, end, .. } = self.profiler.call(SampleTimes {
+                    sampler,
+                    image,
+                    bytes,
+                    index,
+                    ..<_>::default()
+                })?;
                 let start = (!std::mem::take(&mut self.awaits_first)).then_some(start);
-                batch.samples.push(Sample { start, end, values: self.plan.evaluate(&self.image, index)? });
+                batch.samples.push(Sample {
+                    start,
+                    end,
+                    values: self.plan.evaluate(&self.image, index)?,
+                });
             }
             if count > 0 {
                 self.clear()?;
@@ -142,14 +193,22 @@ impl<'a> Sampler<'a> {
             self.close();
             self.open()?;
         }
-        Ok(Batch { samples: Vec::new(), overflowed: true })
+        Ok(Batch {
+            samples: Vec::new(),
+            overflowed: true,
+        })
     }
 
     /// What it has sampled can still be taken.
     pub fn stop(&mut self) {
         if std::mem::take(&mut self.is_running) {
             // SAFETY: a running sampler is open.
-            let _ = unsafe { self.profiler.call(SamplerStop { sampler: self.sampler, ..<_>::default() }) };
+            let _ = unsafe {
+                self.profiler.call(SamplerStop {
+                    sampler: self.sampler,
+                    ..<_>::default()
+                })
+            };
         }
     }
 
@@ -158,7 +217,12 @@ impl<'a> Sampler<'a> {
         let sampler = std::mem::take(&mut self.sampler);
         if !sampler.is_null() {
             // SAFETY: it is open, and not used again.
-            let _ = unsafe { self.profiler.call(SamplerClose { sampler, ..<_>::default() }) };
+            let _ = unsafe {
+                self.profiler.call(SamplerClose {
+                    sampler,
+                    ..<_>::default()
+                })
+            };
         }
     }
 }

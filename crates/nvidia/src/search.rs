@@ -28,8 +28,11 @@ pub fn find_cupti<T>(
     let (near, far) = (folders_near(loaded, program), toolkit_folders());
     let found = majors(loaded, driver).into_iter().find_map(|major| {
         let name = format!("libcupti.so.{major}");
-        let within = |folders: &[PathBuf]| folders.iter().find_map(|folder| open(&folder.join(&name)));
-        within(&near).or_else(|| open(Path::new(&name))).or_else(|| within(&far))
+        let within =
+            |folders: &[PathBuf]| folders.iter().find_map(|folder| open(&folder.join(&name)));
+        within(&near)
+            .or_else(|| open(Path::new(&name)))
+            .or_else(|| within(&far))
     });
     found.ok_or_else(|| Problem::new("CUPTI was not found", INSTALL))
 }
@@ -37,20 +40,41 @@ pub fn find_cupti<T>(
 /// The loaded runtime's version first, and none that is newer than the driver.
 fn majors(loaded: &[PathBuf], driver: Option<&Driver>) -> Vec<u32> {
     let newest = driver.and_then(Driver::major_version).unwrap_or(u32::MAX);
-    let mut majors: Vec<_> = KNOWN_MAJORS.into_iter().filter(|major| *major <= newest).collect();
-    majors.sort_by_key(|major| !loaded.iter().any(|path| has_name(path, &format!("libcudart.so.{major}"))));
+    let mut majors: Vec<_> = KNOWN_MAJORS
+        .into_iter()
+        .filter(|major| *major <= newest)
+        .collect();
+    majors.sort_by_key(|major| {
+        !loaded
+            .iter()
+            .any(|path| has_name(path, &format!("libcudart.so.{major}")))
+    });
     majors
 }
 
 /// Beside the runtime, and in the Python environment.
 fn folders_near(loaded: &[PathBuf], program: &Path) -> Vec<PathBuf> {
-    let runtimes = loaded.iter().filter(|path| has_name(path, "libcudart")).filter_map(|path| path.parent());
-    let beside = ["", "../../cuda_cupti/lib", "../extras/CUPTI/lib64", "../../../extras/CUPTI/lib64"];
-    let mut folders: Vec<_> = runtimes.flat_map(|folder| beside.map(|path| folder.join(path))).collect();
+    let runtimes = loaded
+        .iter()
+        .filter(|path| has_name(path, "libcudart"))
+        .filter_map(|path| path.parent());
+    let beside = [
+        "",
+        "../../cuda_cupti/lib",
+        "../extras/CUPTI/lib64",
+        "../../../extras/CUPTI/lib64",
+    ];
+    let mut folders: Vec<_> = runtimes
+        .flat_map(|folder| beside.map(|path| folder.join(path)))
+        .collect();
 
-    let is_packages = |folder: &&Path| folder.ends_with("site-packages") || folder.ends_with("dist-packages");
-    let mut packages: Vec<_> =
-        loaded.iter().filter_map(|path| path.ancestors().find(is_packages)).map(PathBuf::from).collect();
+    let is_packages =
+        |folder: &&Path| folder.ends_with("site-packages") || folder.ends_with("dist-packages");
+    let mut packages: Vec<_> = loaded
+        .iter()
+        .filter_map(|path| path.ancestors().find(is_packages))
+        .map(PathBuf::from)
+        .collect();
     let environment_libraries = program.ancestors().nth(2).map(|prefix| prefix.join("lib"));
     packages.extend(
         environment_libraries
@@ -59,11 +83,9 @@ fn folders_near(loaded: &[PathBuf], program: &Path) -> Vec<PathBuf> {
             .map(|lib| lib.join("site-packages")),
     );
     packages.dedup();
-    folders.extend(
-        packages
-            .iter()
-            .flat_map(|folder| ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"].map(|path| folder.join(path))),
-    );
+    folders.extend(packages.iter().flat_map(|folder| {
+        ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"].map(|path| folder.join(path))
+    }));
     folders
 }
 
@@ -72,17 +94,25 @@ fn toolkit_folders() -> Vec<PathBuf> {
         .into_iter()
         .filter_map(std::env::var_os)
         .map(PathBuf::from);
-    let roots = named.chain(children(Path::new("/usr/local"), "cuda")).chain([PathBuf::from("/opt/cuda")]);
-    roots.flat_map(|root| ["lib64", "lib", "extras/CUPTI/lib64"].map(|path| root.join(path))).collect()
+    let roots = named
+        .chain(children(Path::new("/usr/local"), "cuda"))
+        .chain([PathBuf::from("/opt/cuda")]);
+    roots
+        .flat_map(|root| ["lib64", "lib", "extras/CUPTI/lib64"].map(|path| root.join(path)))
+        .collect()
 }
 
 fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).filter(|path| has_name(path, prefix)).collect();
+    let mut paths: Vec<_> = entries
+        .map(|entry| entry.path())
+        .filter(|path| has_name(path, prefix))
+        .collect();
     paths.sort();
     paths
 }
 
 fn has_name(path: &Path, prefix: &str) -> bool {
-    path.file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+    path.file_name()
+        .is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
 }

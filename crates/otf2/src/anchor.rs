@@ -38,9 +38,14 @@ impl Anchor {
 
     /// `identifier` tells this archive from others.
     pub fn to_bytes(&self, identifier: u64) -> Vec<u8> {
-        let (description, properties, snapshots_and_thumbnails, end) = ([0], [0; 4], [0; 8], [2, 1, 0]);
+        let (description, properties, snapshots_and_thumbnails, end) =
+            ([0], [0; 4], [0; 8], [2, 1, 0]);
         let mut out = [START, &VERSIONS].concat();
-        (Fixed(self.event_chunk_len as u64), Fixed(self.definition_chunk_len as u64)).put(&mut out);
+        (
+            Fixed(self.event_chunk_len as u64),
+            Fixed(self.definition_chunk_len as u64),
+        )
+            .put(&mut out);
         out.extend([PLAIN_FILES, UNCOMPRESSED]);
         (Fixed(self.locations), Fixed(self.definitions)).put(&mut out);
         self.machine.put(&mut out);
@@ -66,14 +71,23 @@ impl Anchor {
     fn take(bytes: &[u8]) -> Option<(Self, (u8, u8))> {
         let bytes = &mut bytes.strip_prefix(START)?.get(VERSIONS.len()..)?;
         let mut chunk_len = || {
-            Fixed::take(bytes).filter(|len| (1..=MAX_CHUNK_LEN).contains(&len.0)).map(|len| len.0 as usize)
+            Fixed::take(bytes)
+                .filter(|len| (1..=MAX_CHUNK_LEN).contains(&len.0))
+                .map(|len| len.0 as usize)
         };
         let (event_chunk_len, definition_chunk_len) = (chunk_len()?, chunk_len()?);
         let storage = Field::take(bytes)?;
         let (Fixed(locations), Fixed(definitions)) = Field::take(bytes)?;
         let (machine, creator) = Field::take(bytes).unwrap_or_default();
         Some((
-            Self { event_chunk_len, definition_chunk_len, locations, definitions, machine, creator },
+            Self {
+                event_chunk_len,
+                definition_chunk_len,
+                locations,
+                definitions,
+                machine,
+                creator,
+            },
             storage,
         ))
     }
@@ -98,7 +112,8 @@ impl Paths {
     }
 
     pub fn is_anchor(path: &Path) -> bool {
-        path.extension().is_some_and(|extension| extension == Self::EXTENSION)
+        path.extension()
+            .is_some_and(|extension| extension == Self::EXTENSION)
     }
 
     pub fn events(&self, location: u64) -> PathBuf {
@@ -112,6 +127,9 @@ impl Paths {
     /// The location that a file of the [`Self::folder`] belongs to.
     pub fn location_of(file_name: &str) -> Option<u64> {
         let (number, extension) = file_name.split_once('.')?;
-        number.parse().ok().filter(|_| matches!(extension, "evt" | "def" | "snap"))
+        number
+            .parse()
+            .ok()
+            .filter(|_| matches!(extension, "evt" | "def" | "snap"))
     }
 }

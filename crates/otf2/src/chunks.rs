@@ -24,7 +24,13 @@ struct Chunks<W> {
 
 impl<W: Write> Chunks<W> {
     fn new(out: W, chunk_len: usize) -> Self {
-        Self { out, chunk_len, chunk: vec![0; HEADER_LEN], events_before: 0, events: 0 }
+        Self {
+            out,
+            chunk_len,
+            chunk: vec![0; HEADER_LEN],
+            events_before: 0,
+            events: 0,
+        }
     }
 
     #[inline(always)]
@@ -39,7 +45,11 @@ impl<W: Write> Chunks<W> {
         self.chunk.resize(self.chunk_len, END_OF_CHUNK);
         self.flush()?;
         self.chunk.extend(opening.iter().chain(&rest));
-        if self.overflows() { Err(io::Error::other("a record is too large for OTF2")) } else { Ok(()) }
+        if self.overflows() {
+            Err(io::Error::other("a record is too large for OTF2"))
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -64,14 +74,21 @@ pub struct DefinitionWriter<W> {
 
 impl<W: Write> DefinitionWriter<W> {
     pub fn new(out: W, chunk_len: usize) -> Self {
-        Self { chunks: Chunks::new(out, chunk_len), count: 0 }
+        Self {
+            chunks: Chunks::new(out, chunk_len),
+            count: 0,
+        }
     }
 
     pub fn write(&mut self, definition: &impl Record) -> io::Result<()> {
         let len = self.chunks.chunk.len();
         definition.put(&mut self.chunks.chunk);
         self.count += 1;
-        if self.chunks.overflows() { self.chunks.carry_over(len, &[]) } else { Ok(()) }
+        if self.chunks.overflows() {
+            self.chunks.carry_over(len, &[])
+        } else {
+            Ok(())
+        }
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -97,12 +114,20 @@ pub struct EventWriter<W> {
 
 impl<W: Write> EventWriter<W> {
     pub fn new(out: W, chunk_len: usize) -> Self {
-        Self { chunks: Chunks::new(out, chunk_len), time: None }
+        Self {
+            chunks: Chunks::new(out, chunk_len),
+            time: None,
+        }
     }
 
     /// Times must not go back.
     #[inline(always)]
-    pub fn write(&mut self, time: u64, attributes: &[(u32, Value)], event: &Event) -> io::Result<()> {
+    pub fn write(
+        &mut self,
+        time: u64,
+        attributes: &[(u32, Value)],
+        event: &Event,
+    ) -> io::Result<()> {
         let (len, chunk) = (self.chunks.chunk.len(), &mut self.chunks.chunk);
         let has_timestamp = self.time.replace(time) != Some(time);
         if has_timestamp {
@@ -114,7 +139,11 @@ impl<W: Write> EventWriter<W> {
         event.put(chunk);
         if self.chunks.overflows() {
             // Every chunk starts with a time.
-            let opening = if has_timestamp { &[][..] } else { &timestamp(time) };
+            let opening = if has_timestamp {
+                &[][..]
+            } else {
+                &timestamp(time)
+            };
             self.chunks.carry_over(len, opening)?;
         }
         self.chunks.events += 1;
@@ -167,7 +196,10 @@ pub struct Reader<R, I> {
 
 impl<I: Read> Reader<Event, I> {
     pub fn of_events(input: I, chunk_len: usize) -> Self {
-        Self { has_times: true, ..Self::of_definitions(input, chunk_len) }
+        Self {
+            has_times: true,
+            ..Self::of_definitions(input, chunk_len)
+        }
     }
 }
 
@@ -187,9 +219,14 @@ impl<R: Record, I: Read> Reader<R, I> {
     /// Returns where its records start.
     fn read_chunk(&mut self) -> Option<usize> {
         self.chunk.clear();
-        let read = self.input.by_ref().take(self.chunk_len as u64).read_to_end(&mut self.chunk);
+        let read = self
+            .input
+            .by_ref()
+            .take(self.chunk_len as u64)
+            .read_to_end(&mut self.chunk);
         self.has_ended = read.is_err() || self.chunk.is_empty();
-        (self.chunk.starts_with(&FILE_START) && self.chunk.len() >= HEADER_LEN).then_some(HEADER_LEN)
+        (self.chunk.starts_with(&FILE_START) && self.chunk.len() >= HEADER_LEN)
+            .then_some(HEADER_LEN)
     }
 
     fn take_entry(&self, code: u8, bytes: &mut &[u8]) -> Option<Entry<R>> {
@@ -220,11 +257,15 @@ impl<R: Record, I: Read> Iterator for Reader<R, I> {
             let (code, mut rest) = match &self.chunk[position..] {
                 rest if rest.starts_with(&END_OF_FILE) => break,
                 // The library leaves room for one more record, at its largest, and fills that with zeros.
-                rest @ [END_OF_CHUNK, ..] if rest.iter().all(|byte| *byte == END_OF_CHUNK) => continue,
+                rest @ [END_OF_CHUNK, ..] if rest.iter().all(|byte| *byte == END_OF_CHUNK) => {
+                    continue;
+                }
                 [] | [..TIMESTAMP, ..] => return Some(self.damage()),
                 [code, rest @ ..] => (*code, rest),
             };
-            let Some(entry) = self.take_entry(code, &mut rest) else { return Some(self.damage()) };
+            let Some(entry) = self.take_entry(code, &mut rest) else {
+                return Some(self.damage());
+            };
             self.position = Some(self.chunk.len() - rest.len());
             return Some(entry);
         }
@@ -243,8 +284,11 @@ mod tests {
     fn file() -> Vec<u8> {
         let mut bytes = Vec::new();
         let mut writer = EventWriter::new(&mut bytes, CHUNK_LEN);
-        (0..100)
-            .for_each(|region| writer.write(u64::from(region / 3), &[], &Event::Enter { region }).unwrap());
+        (0..100).for_each(|region| {
+            writer
+                .write(u64::from(region / 3), &[], &Event::Enter { region })
+                .unwrap()
+        });
         assert_eq!(writer.finish().unwrap(), 100);
         bytes
     }

@@ -34,7 +34,11 @@ fn take_packed(bytes: &mut &[u8], max_len: u8) -> Option<u64> {
         ALL_BITS => Some(u64::MAX),
         len if len <= max_len => {
             let digits = bytes.split_off(..usize::from(len))?;
-            Some(digits.iter().rfold(0, |value, digit| value << 8 | u64::from(*digit)))
+            Some(
+                digits
+                    .iter()
+                    .rfold(0, |value, digit| value << 8 | u64::from(*digit)),
+            )
         }
         _ => None,
     }
@@ -53,7 +57,11 @@ impl Field for u8 {
 impl Field for u32 {
     #[inline(always)]
     fn put(&self, out: &mut Vec<u8>) {
-        if *self == Self::MAX { out.push(ALL_BITS) } else { put_packed((*self).into(), out) }
+        if *self == Self::MAX {
+            out.push(ALL_BITS)
+        } else {
+            put_packed((*self).into(), out)
+        }
     }
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
@@ -63,7 +71,11 @@ impl Field for u32 {
 
 impl Field for u64 {
     fn put(&self, out: &mut Vec<u8>) {
-        if *self == Self::MAX { out.push(ALL_BITS) } else { put_packed(*self, out) }
+        if *self == Self::MAX {
+            out.push(ALL_BITS)
+        } else {
+            put_packed(*self, out)
+        }
     }
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
@@ -130,7 +142,11 @@ impl<T: Field> Field for Option<T> {
     }
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
-        if bytes.is_empty() { Some(None) } else { T::take(bytes).map(Some) }
+        if bytes.is_empty() {
+            Some(None)
+        } else {
+            T::take(bytes).map(Some)
+        }
     }
 }
 

@@ -76,11 +76,24 @@ facts! {
 impl Fact {
     const OF_SHAPE: [Self; 8] = {
         use Fact::*;
-        [GridX, GridY, GridZ, BlockX, BlockY, BlockZ, Registers, SharedBytes]
+        [
+            GridX,
+            GridY,
+            GridZ,
+            BlockX,
+            BlockY,
+            BlockZ,
+            Registers,
+            SharedBytes,
+        ]
     };
 
     pub fn of_shape(shape: KernelShape) -> impl Iterator<Item = (Self, u32)> {
-        let numbers = shape.grid.into_iter().chain(shape.block).chain([shape.registers, shape.shared_bytes]);
+        let numbers = shape
+            .grid
+            .into_iter()
+            .chain(shape.block)
+            .chain([shape.registers, shape.shared_bytes]);
         Self::OF_SHAPE.into_iter().zip(numbers)
     }
 
@@ -153,17 +166,32 @@ impl OpenFlags {
     /// Linux's flags, by the format's bits.
     const CREATION: [i32; 8] = {
         use libc::*;
-        [O_CREAT, O_TRUNC, O_DIRECTORY, O_EXCL, O_NOCTTY, O_NOFOLLOW, O_PATH, O_TMPFILE]
+        [
+            O_CREAT,
+            O_TRUNC,
+            O_DIRECTORY,
+            O_EXCL,
+            O_NOCTTY,
+            O_NOFOLLOW,
+            O_PATH,
+            O_TMPFILE,
+        ]
     };
     const STATUS: [i32; 8] = {
         use libc::*;
-        [O_CLOEXEC, O_APPEND, O_NONBLOCK, O_ASYNC, O_SYNC, O_DSYNC, O_DIRECT, O_NOATIME]
+        [
+            O_CLOEXEC, O_APPEND, O_NONBLOCK, O_ASYNC, O_SYNC, O_DSYNC, O_DIRECT, O_NOATIME,
+        ]
     };
 
     pub fn from_linux(flags: u32) -> Self {
         let flags = flags.cast_signed();
         let bits = |table: [i32; 8]| {
-            (0..).zip(table).filter(|(_, flag)| flags & flag == *flag).map(|(bit, _)| 1 << bit).sum()
+            (0..)
+                .zip(table)
+                .filter(|(_, flag)| flags & flag == *flag)
+                .map(|(bit, _)| 1 << bit)
+                .sum()
         };
         Self {
             mode: (flags & libc::O_ACCMODE) as u8,
@@ -174,10 +202,16 @@ impl OpenFlags {
 
     pub fn to_linux(self) -> u32 {
         let flags = |table: [i32; 8], bits: u32| {
-            (0..).zip(table).filter(|(bit, _)| bits >> bit & 1 == 1).fold(0, |all, (_, flag)| all | flag)
+            (0..)
+                .zip(table)
+                .filter(|(bit, _)| bits >> bit & 1 == 1)
+                .fold(0, |all, (_, flag)| all | flag)
         };
         // The modes beyond, to execute and to search, write nothing.
-        let mode = Some(i32::from(self.mode)).filter(|mode| *mode <= libc::O_RDWR).unwrap_or(libc::O_RDONLY);
-        (mode | flags(Self::CREATION, self.creation) | flags(Self::STATUS, self.status)).cast_unsigned()
+        let mode = Some(i32::from(self.mode))
+            .filter(|mode| *mode <= libc::O_RDWR)
+            .unwrap_or(libc::O_RDONLY);
+        (mode | flags(Self::CREATION, self.creation) | flags(Self::STATUS, self.status))
+            .cast_unsigned()
     }
 }

@@ -21,7 +21,10 @@ pub fn of(pattern: &str) -> Option<Vec<String>> {
     while let Some(character) = rest.next() {
         match character {
             '[' => break,
-            '\\' if rest.next().is_some_and(|it| it.is_alphanumeric() && !"bBdDsSwW".contains(it)) => {
+            '\\' if rest
+                .next()
+                .is_some_and(|it| it.is_alphanumeric() && !"bBdDsSwW".contains(it)) =>
+            {
                 return None;
             }
             '(' => depth += 1,
@@ -34,7 +37,9 @@ pub fn of(pattern: &str) -> Option<Vec<String>> {
         plain.push(if is_kept { character } else { ' ' });
     }
     let longest = |alternative: &str| {
-        let words = alternative.split(' ').filter(|word| !IMPLIED.contains(word));
+        let words = alternative
+            .split(' ')
+            .filter(|word| !IMPLIED.contains(word));
         words.max_by_key(|word| word.len()).map(String::from)
     };
     plain.split('|').map(longest).collect()
@@ -59,7 +64,11 @@ mod tests {
             ("operator new", ""),
             ("std::basic_string", ""),
         ] {
-            assert_eq!(super::of(pattern).unwrap_or_default().join(" "), expected, "{pattern}");
+            assert_eq!(
+                super::of(pattern).unwrap_or_default().join(" "),
+                expected,
+                "{pattern}"
+            );
         }
     }
 }

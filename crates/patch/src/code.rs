@@ -18,11 +18,21 @@ pub struct Code<'a> {
 
 impl<'a> Code<'a> {
     pub fn new(elf: &Elf<'a>) -> object::Result<Self> {
-        let segments = elf.segments().map(|segment| Ok((segment.address(), segment.data()?)));
-        let mut code = Self { segments: segments.collect::<object::Result<_>>()?, sections: Vec::new() };
-        let text = elf.sections().filter(|section| section.kind() == SectionKind::Text);
-        let text = text.map(|section| section.address()..section.address().saturating_add(section.size()));
-        code.sections = text.filter(|range| code.bytes(range.clone()).is_some()).collect();
+        let segments = elf
+            .segments()
+            .map(|segment| Ok((segment.address(), segment.data()?)));
+        let mut code = Self {
+            segments: segments.collect::<object::Result<_>>()?,
+            sections: Vec::new(),
+        };
+        let text = elf
+            .sections()
+            .filter(|section| section.kind() == SectionKind::Text);
+        let text =
+            text.map(|section| section.address()..section.address().saturating_add(section.size()));
+        code.sections = text
+            .filter(|range| code.bytes(range.clone()).is_some())
+            .collect();
         code.sections.sort_by_key(|range| range.start);
         Ok(code)
     }
@@ -30,28 +40,42 @@ impl<'a> Code<'a> {
     /// To the end of the segment, which may hold data too.
     pub fn bytes_from(&self, address: u64) -> &'a [u8] {
         let within = |(start, bytes): &(u64, &'a [u8])| {
-            bytes.get(address.checked_sub(*start)? as usize..).filter(|rest| !rest.is_empty())
+            bytes
+                .get(address.checked_sub(*start)? as usize..)
+                .filter(|rest| !rest.is_empty())
         };
         self.segments.iter().find_map(within).unwrap_or_default()
     }
 
     pub fn bytes(&self, range: Range<u64>) -> Option<&'a [u8]> {
-        self.bytes_from(range.start).get(..range.end.checked_sub(range.start)? as usize)
+        self.bytes_from(range.start)
+            .get(..range.end.checked_sub(range.start)? as usize)
     }
 
     pub fn section_of(&self, address: u64) -> Option<&Range<u64>> {
-        self.sections.iter().find(|section| section.contains(&address))
+        self.sections
+            .iter()
+            .find(|section| section.contains(&address))
     }
 
     pub fn decoder(&self, range: Range<u64>) -> Decoder<'a> {
-        Decoder::with_ip(64, self.bytes(range.clone()).unwrap_or_default(), range.start, DecoderOptions::NONE)
+        Decoder::with_ip(
+            64,
+            self.bytes(range.clone()).unwrap_or_default(),
+            range.start,
+            DecoderOptions::NONE,
+        )
     }
 
     /// The filler that follows code which ends at `end`.
     pub fn padding_after(&self, end: u64) -> Range<u64> {
         let limit = self.section_of(end).map_or(end, |section| section.end);
         let decoder = self.decoder(end..limit.min(end.next_multiple_of(MAX_ALIGNMENT)));
-        end..decoder.into_iter().take_while(is_filler).last().map_or(end, |last| last.next_ip())
+        end..decoder
+            .into_iter()
+            .take_while(is_filler)
+            .last()
+            .map_or(end, |last| last.next_ip())
     }
 }
 
@@ -62,7 +86,10 @@ pub fn is_filler(instruction: &Instruction) -> bool {
 /// Whether the instruction after this one is reached from elsewhere, if at all.
 pub fn is_dead_end(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
-    matches!(instruction.flow_control(), Return | UnconditionalBranch | IndirectBranch | Exception)
+    matches!(
+        instruction.flow_control(),
+        Return | UnconditionalBranch | IndirectBranch | Exception
+    )
 }
 
 pub fn is_call(instruction: &Instruction) -> bool {

@@ -24,7 +24,12 @@ impl Function<'_> {
     }
 
     /// The instructions that must move if `room` bytes are overwritten.
-    fn displaced(&self, room: u64, code: &Code, survey: &Survey) -> Result<&[Instruction], Obstacle> {
+    fn displaced(
+        &self,
+        room: u64,
+        code: &Code,
+        survey: &Survey,
+    ) -> Result<&[Instruction], Obstacle> {
         let (all, start) = (self.instructions, self.start());
         let mut count = all.partition_point(|it| it.ip() < start + room);
         let last = &all[count - 1];
@@ -35,7 +40,10 @@ impl Function<'_> {
         let leads_back = |it: &Instruction, end: u64| {
             !is_call(it) && branch_target(it).is_some_and(|target| (start..end).contains(&target))
         };
-        while let Some(index) = all[count..].iter().rposition(|it| leads_back(it, all[count - 1].next_ip())) {
+        while let Some(index) = all[count..]
+            .iter()
+            .rposition(|it| leads_back(it, all[count - 1].next_ip()))
+        {
             if !self.may_move_loops {
                 return Err(Obstacle::EnteredEarly);
             }
@@ -46,25 +54,62 @@ impl Function<'_> {
         // Nothing may return into moved code, since no unwind table covers it.
         let returns_into_it = displaced[..count - 1].iter().any(is_call)
             || is_call(&displaced[count - 1]) && end < start + room;
-        let is_entered = (start + 1..end.max(start + room)).any(|address| survey.is_target(address));
+        let is_entered =
+            (start + 1..end.max(start + room)).any(|address| survey.is_target(address));
         if returns_into_it || is_entered || end - start > MAX_MOVED_BYTES {
             // Where the function's own bytes are too few, what is entered is the next one.
-            return Err(if end < start + room { Obstacle::TooShort } else { Obstacle::EnteredEarly });
+            return Err(if end < start + room {
+                Obstacle::TooShort
+            } else {
+                Obstacle::EnteredEarly
+            });
         }
         Ok(displaced)
     }
 
     /// Bytes that it takes count as targets from then on, so that no other patch takes them.
-    pub fn patch(&self, code: &Code, survey: &mut Survey, may_spring: bool) -> Result<Patch, Obstacle> {
-        let (start, room) = (self.start(), if may_spring { SHORT_JUMP_BYTES } else { JUMP_BYTES as u64 });
+    pub fn patch(
+        &self,
+        code: &Code,
+        survey: &mut Survey,
+        may_spring: bool,
+    ) -> Result<Patch, Obstacle> {
+        let (start, room) = (
+            self.start(),
+            if may_spring {
+                SHORT_JUMP_BYTES
+            } else {
+                JUMP_BYTES as u64
+            },
+        );
         let displaced = self.displaced(room, code, survey)?;
-        let Moved { bytes: moved, references, .. } = Moved::new(displaced, code)?;
+        let Moved {
+            bytes: moved,
+            references,
+            ..
+        } = Moved::new(displaced, code)?;
         let end = displaced[displaced.len() - 1].next_ip().max(start + room);
-        let springboard = may_spring.then(|| find_springboard(start, code, survey)).transpose()?;
-        let spring = springboard.iter().flat_map(|it| it.address..it.address + JUMP_BYTES as u64);
-        (start..start + room).chain(spring).for_each(|address| _ = survey.mark(address));
-        let original = code.bytes(start..end).ok_or(Obstacle::Undecodable)?.to_vec();
-        Ok(Patch { symbol: self.symbol.to_vec(), address: start, original, springboard, moved, references })
+        let springboard = may_spring
+            .then(|| find_springboard(start, code, survey))
+            .transpose()?;
+        let spring = springboard
+            .iter()
+            .flat_map(|it| it.address..it.address + JUMP_BYTES as u64);
+        (start..start + room)
+            .chain(spring)
+            .for_each(|address| _ = survey.mark(address));
+        let original = code
+            .bytes(start..end)
+            .ok_or(Obstacle::Undecodable)?
+            .to_vec();
+        Ok(Patch {
+            symbol: self.symbol.to_vec(),
+            address: start,
+            original,
+            springboard,
+            moved,
+            references,
+        })
     }
 }
 
@@ -73,14 +118,24 @@ fn find_springboard(entry: u64, code: &Code, survey: &Survey) -> Result<Springbo
     let reach = from.saturating_add_signed(i8::MIN.into())..from + 128;
     let nearby = &survey.dead_ends[survey.dead_ends.partition_point(|end| *end < reach.start)..];
     // Padding is taken from its end, and a function that begins with a `nop` is none.
-    let mut spare = nearby.iter().take_while(|end| reach.contains(end)).filter_map(|end| {
-        let padding = code.padding_after(*end);
-        let is_taken = |it: &u64| survey.is_target(*it) || (entry..from).contains(it);
-        let free_end = padding.clone().find(is_taken).unwrap_or(padding.end);
-        free_end.checked_sub(JUMP_BYTES as u64).filter(|address| *address >= padding.start)
-    });
-    let address = spare.find(|address| reach.contains(address)).ok_or(Obstacle::TooShort)?;
-    let original = *code.bytes_from(address).first_chunk().ok_or(Obstacle::TooShort)?;
+    let mut spare = nearby
+        .iter()
+        .take_while(|end| reach.contains(end))
+        .filter_map(|end| {
+            let padding = code.padding_after(*end);
+            let is_taken = |it: &u64| survey.is_target(*it) || (entry..from).contains(it);
+            let free_end = padding.clone().find(is_taken).unwrap_or(padding.end);
+            free_end
+                .checked_sub(JUMP_BYTES as u64)
+                .filter(|address| *address >= padding.start)
+        });
+    let address = spare
+        .find(|address| reach.contains(address))
+        .ok_or(Obstacle::TooShort)?;
+    let original = *code
+        .bytes_from(address)
+        .first_chunk()
+        .ok_or(Obstacle::TooShort)?;
     Ok(Springboard { address, original })
 }
 
@@ -122,7 +177,9 @@ impl Moved {
     fn add(&mut self, instruction: &Instruction, code: &Code) -> Result<(), Obstacle> {
         match (instruction.flow_control(), branch_target(instruction)) {
             (FlowControl::UnconditionalBranch, Some(target)) => self.add_jump(&[0xe9], target),
-            (FlowControl::ConditionalBranch, Some(target)) if instruction.is_jcc_short_or_near() => {
+            (FlowControl::ConditionalBranch, Some(target))
+                if instruction.is_jcc_short_or_near() =>
+            {
                 // The library numbers conditions as the processor does, but from 1.
                 let condition = instruction.condition_code() as u8 - ConditionCode::o as u8;
                 self.add_jump(&[0x0f, 0x80 | condition], target);
@@ -132,7 +189,8 @@ impl Moved {
                 self.add_relative(&[0xe9], target);
             }
             (FlowControl::IndirectCall, _) if instruction.is_call_near_indirect() => {
-                if [instruction.memory_base(), instruction.op0_register()].contains(&Register::RSP) {
+                if [instruction.memory_base(), instruction.op0_register()].contains(&Register::RSP)
+                {
                     return Err(Obstacle::Immovable);
                 }
                 self.push_address(instruction.next_ip());
@@ -150,7 +208,8 @@ impl Moved {
 
     fn copy(&mut self, instruction: &Instruction, code: &Code) -> Result<(), Obstacle> {
         let (range, start) = (instruction.ip()..instruction.next_ip(), self.bytes.len());
-        self.bytes.extend(code.bytes(range.clone()).ok_or(Obstacle::Undecodable)?);
+        self.bytes
+            .extend(code.bytes(range.clone()).ok_or(Obstacle::Undecodable)?);
         if instruction.memory_base() == Register::EIP {
             return Err(Obstacle::Immovable);
         }
@@ -169,7 +228,11 @@ impl Moved {
     fn add_relative(&mut self, opcode: &[u8], target: u64) {
         self.bytes.extend(opcode.iter().chain(&[0; 4]));
         let from = self.bytes.len() as u16;
-        self.references.push(Reference { offset: from - 4, from, target });
+        self.references.push(Reference {
+            offset: from - 4,
+            from,
+            target,
+        });
     }
 
     fn add_jump(&mut self, opcode: &[u8], target: u64) {

@@ -28,10 +28,14 @@ impl<'a> UnwindTables<'a> {
     pub fn new(elf: &Elf<'a>) -> Self {
         let section = |name| {
             let section = elf.section_by_name(name);
-            section.and_then(|it| Some((it.address(), it.data().ok()?))).unwrap_or_default()
+            section
+                .and_then(|it| Some((it.address(), it.data().ok()?)))
+                .unwrap_or_default()
         };
         let (frames, index) = (section(".eh_frame"), section(".eh_frame_hdr"));
-        let bases = BaseAddresses::default().set_eh_frame(frames.0).set_eh_frame_hdr(index.0);
+        let bases = BaseAddresses::default()
+            .set_eh_frame(frames.0)
+            .set_eh_frame_hdr(index.0);
         Self {
             frames: EhFrame::new(frames.1, LittleEndian),
             index: EhFrameHdr::new(index.1, LittleEndian).parse(&bases, 8).ok(),
@@ -42,7 +46,9 @@ impl<'a> UnwindTables<'a> {
 
     fn entry(&self, address: u64) -> Option<FrameDescriptionEntry<Bytes<'a>>> {
         let table = self.index.as_ref()?.table()?;
-        table.fde_for_address(&self.frames, &self.bases, address, EhFrame::cie_from_offset).ok()
+        table
+            .fde_for_address(&self.frames, &self.bases, address, EhFrame::cie_from_offset)
+            .ok()
     }
 
     pub fn end_of(&self, address: u64) -> Option<u64> {
@@ -52,13 +58,17 @@ impl<'a> UnwindTables<'a> {
     /// Each place holds up to its address.
     fn places(&mut self, start: u64) -> Option<Vec<(u64, Option<Place>)>> {
         let entry = self.entry(start)?;
-        let mut rows = entry.rows(&self.frames, &self.bases, &mut self.context).ok()?;
+        let mut rows = entry
+            .rows(&self.frames, &self.bases, &mut self.context)
+            .ok()?;
         let mut places = Vec::new();
         while let Some(row) = rows.next_row().ok()? {
             let place = match (row.cfa(), row.register(X86_64::RA)) {
-                (CfaRule::RegisterAndOffset { register, offset }, Some(RegisterRule::Offset(below))) => {
-                    general_register(*register).map(|register| (register, offset.wrapping_add(below)))
-                }
+                (
+                    CfaRule::RegisterAndOffset { register, offset },
+                    Some(RegisterRule::Offset(below)),
+                ) => general_register(*register)
+                    .map(|register| (register, offset.wrapping_add(below))),
                 // A function that realigns its stack keeps a copy above its frame pointer.
                 (CfaRule::Expression(_), _) => Some((Register::RBP, 8)),
                 _ => None,
@@ -71,17 +81,31 @@ impl<'a> UnwindTables<'a> {
     /// A patched function returns through a stub, so it must have a return address and must leave it alone.
     pub fn check(&mut self, instructions: &[Instruction]) -> Result<(), Obstacle> {
         let start = instructions.first().ok_or(Obstacle::NoSize)?.ip();
-        let places = self.places(start).unwrap_or_else(|| guess_places(instructions));
-        if places.first().is_none_or(|(_, place)| *place != Some(AT_ENTRY)) {
+        let places = self
+            .places(start)
+            .unwrap_or_else(|| guess_places(instructions));
+        if places
+            .first()
+            .is_none_or(|(_, place)| *place != Some(AT_ENTRY))
+        {
             return Err(Obstacle::NoFunction);
         }
-        if touches_any(instructions, &places) { Err(Obstacle::UsesReturnAddress) } else { Ok(()) }
+        if touches_any(instructions, &places) {
+            Err(Obstacle::UsesReturnAddress)
+        } else {
+            Ok(())
+        }
     }
 
     /// Also for a part of a function, which does not begin with the return address on top.
     pub fn uses_return_address(&mut self, instructions: &[Instruction]) -> bool {
         instructions.first().is_some_and(|first| {
-            touches_any(instructions, &self.places(first.ip()).unwrap_or_else(|| guess_places(instructions)))
+            touches_any(
+                instructions,
+                &self
+                    .places(first.ip())
+                    .unwrap_or_else(|| guess_places(instructions)),
+            )
         })
     }
 }
@@ -89,13 +113,16 @@ impl<'a> UnwindTables<'a> {
 fn touches_any(instructions: &[Instruction], places: &[(u64, Option<Place>)]) -> bool {
     instructions.iter().any(|instruction| {
         let row = places.get(places.partition_point(|(end, _)| *end <= instruction.ip()));
-        row.and_then(|(_, place)| *place).is_some_and(|place| touches(instruction, place))
+        row.and_then(|(_, place)| *place)
+            .is_some_and(|place| touches(instruction, place))
     })
 }
 
 fn general_register(dwarf: gimli::Register) -> Option<Register> {
     use Register::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
-    let by_number = [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15];
+    let by_number = [
+        RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15,
+    ];
     by_number.get(usize::from(dwarf.0)).copied()
 }
 
@@ -127,7 +154,10 @@ fn guess_places(instructions: &[Instruction]) -> Vec<(u64, Option<Place>)> {
 
 fn touches(instruction: &Instruction, place: Place) -> bool {
     let has_memory_operand = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
-    let operand = (instruction.memory_base(), instruction.memory_displacement64() as i64);
+    let operand = (
+        instruction.memory_base(),
+        instruction.memory_displacement64() as i64,
+    );
     match instruction.mnemonic() {
         Mnemonic::Pop => place == AT_ENTRY,
         Mnemonic::Lea | Mnemonic::Nop => false,

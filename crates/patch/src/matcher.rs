@@ -29,21 +29,37 @@ struct Compiled {
 }
 
 impl Compiled {
-    fn new(Patterns { only, always, never }: &Patterns) -> Result<Self, BadPattern> {
+    fn new(
+        Patterns {
+            only,
+            always,
+            never,
+        }: &Patterns,
+    ) -> Result<Self, BadPattern> {
         let compile = |pattern: &String| {
-            Regex::new(pattern).map_err(|cause| BadPattern { pattern: pattern.clone(), cause })
+            Regex::new(pattern).map_err(|cause| BadPattern {
+                pattern: pattern.clone(),
+                cause,
+            })
         };
         let each = |patterns: &[String]| patterns.iter().map(compile).collect::<Result<_, _>>();
-        Ok(Self { only: each(only)?, always: each(always)?, never: each(never)? })
+        Ok(Self {
+            only: each(only)?,
+            always: each(always)?,
+            never: each(never)?,
+        })
     }
 
     /// A symbol or a name that is pasted whole matches too, whatever it means as a pattern.
     fn judge(&self, symbol: &str, names: &[impl AsRef<str>]) -> Wanted {
         let matches = |regex: &Regex| {
             regex.as_str() == symbol
-                || names.iter().any(|name| regex.as_str() == name.as_ref() || regex.is_match(name.as_ref()))
+                || names
+                    .iter()
+                    .any(|name| regex.as_str() == name.as_ref() || regex.is_match(name.as_ref()))
         };
-        if !self.only.is_empty() && !self.only.iter().any(matches) || self.never.iter().any(matches) {
+        if !self.only.is_empty() && !self.only.iter().any(matches) || self.never.iter().any(matches)
+        {
             Wanted::No
         } else if self.always.iter().any(matches) {
             Wanted::Always
@@ -64,11 +80,18 @@ pub struct Matcher {
 
 impl Matcher {
     pub fn new(selection: &Selection) -> Result<Self, BadPattern> {
-        let clues: Option<Vec<_>> = selection.functions.only.iter().map(|it| crate::clues::of(it)).collect();
+        let clues: Option<Vec<_>> = selection
+            .functions
+            .only
+            .iter()
+            .map(|it| crate::clues::of(it))
+            .collect();
         Ok(Self {
             functions: Compiled::new(&selection.functions)?,
             modules: Compiled::new(&selection.modules)?,
-            clues: clues.filter(|clues| !clues.is_empty()).map(|clues| clues.concat()),
+            clues: clues
+                .filter(|clues| !clues.is_empty())
+                .map(|clues| clues.concat()),
             min_instructions: selection.min_instructions as usize,
             min_bytes: selection.min_bytes.into(),
         })
@@ -94,6 +117,7 @@ impl Matcher {
         if self.clues.as_ref().is_some_and(is_ruled_out) && !symbol.starts_with("_R") {
             return Wanted::No;
         }
-        self.functions.judge(&symbol, &lanescope_symbols::spellings(&symbol))
+        self.functions
+            .judge(&symbol, &lanescope_symbols::spellings(&symbol))
     }
 }

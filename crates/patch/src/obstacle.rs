@@ -78,6 +78,9 @@ pub enum Obstacle {
 impl Obstacle {
     /// Whether calls that the user asked for go unrecorded.
     pub fn is_loss(self) -> bool {
-        !matches!(self, Self::BelowLimit | Self::NoFunction | Self::Sanitizer | Self::HasHooks)
+        !matches!(
+            self,
+            Self::BelowLimit | Self::NoFunction | Self::Sanitizer | Self::HasHooks
+        )
     }
 }

@@ -61,8 +61,16 @@ const STACK_WALKERS: [(&str, &[u8]); 7] = [
 ];
 
 /// Parts of the symbols of a sanitizer's runtime, which may be linked into the program.
-const SANITIZERS: [&str; 8] =
-    ["__sanitizer", "__intercept", "__asan", "__lsan", "__msan", "__tsan", "__ubsan", "__hwasan"];
+const SANITIZERS: [&str; 8] = [
+    "__sanitizer",
+    "__intercept",
+    "__asan",
+    "__lsan",
+    "__msan",
+    "__tsan",
+    "__ubsan",
+    "__hwasan",
+];
 
 pub struct Verdict<'a> {
     pub symbol: Symbol<'a>,
@@ -72,7 +80,9 @@ pub struct Verdict<'a> {
 
 pub fn is_c_runtime(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes();
-    C_RUNTIME.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    C_RUNTIME
+        .iter()
+        .any(|prefix| name.starts_with(prefix.as_bytes()))
 }
 
 pub(crate) fn check_kind(elf: &Elf, path: &Path) -> Result<(), Refusal> {
@@ -99,14 +109,19 @@ pub fn judge<'a>(
     let module = matcher.judge_module(path);
     let choose = |aliases: &[Symbol<'a>]| {
         let size = aliases.iter().map(|symbol| symbol.size).max()?;
-        aliases.iter().filter(|_| module != Wanted::No).find_map(|symbol| {
-            let wanted = matcher.judge_function(symbol.name);
-            (wanted != Wanted::No && keeps(symbol.name))
-                .then_some((Symbol { size, ..*symbol }, wanted.max(module)))
-        })
+        aliases
+            .iter()
+            .filter(|_| module != Wanted::No)
+            .find_map(|symbol| {
+                let wanted = matcher.judge_function(symbol.name);
+                (wanted != Wanted::No && keeps(symbol.name))
+                    .then_some((Symbol { size, ..*symbol }, wanted.max(module)))
+            })
     };
-    let chosen: Vec<_> =
-        symbols.chunk_by(|one, next| one.address == next.address).filter_map(choose).collect();
+    let chosen: Vec<_> = symbols
+        .chunk_by(|one, next| one.address == next.address)
+        .filter_map(choose)
+        .collect();
     if chosen.is_empty() {
         return Ok(Vec::new());
     }
@@ -115,14 +130,18 @@ pub fn judge<'a>(
         return Err(Refusal::WalksItsStack(runtime));
     }
 
-    let imports = |name| elf.dynamic_symbols().any(|it| it.is_undefined() && it.name() == Ok(name));
+    let imports = |name| {
+        elf.dynamic_symbols()
+            .any(|it| it.is_undefined() && it.name() == Ok(name))
+    };
     if ["mcount", "_mcount", "__fentry__"].into_iter().any(imports) {
         return Err(Refusal::Profiled);
     }
 
     let (code, mut tables) = (Code::new(&elf)?, UnwindTables::new(&elf));
     let is_sanitizers = |symbol: &&Symbol| {
-        str::from_utf8(symbol.name).is_ok_and(|name| SANITIZERS.iter().any(|part| name.contains(part)))
+        str::from_utf8(symbol.name)
+            .is_ok_and(|name| SANITIZERS.iter().any(|part| name.contains(part)))
     };
     let has_sanitizer = holds(b"__sanitizer_set_report_path");
     let mut planner = Planner {
@@ -139,12 +158,16 @@ pub fn judge<'a>(
         matcher,
         instructions: Vec::new(),
     };
-    let mut verdicts: Vec<_> =
-        chosen.iter().map(|(symbol, wanted)| planner.judge(*symbol, *wanted, false)).collect();
+    let mut verdicts: Vec<_> = chosen
+        .iter()
+        .map(|(symbol, wanted)| planner.judge(*symbol, *wanted, false))
+        .collect();
     // Only now is it known which padding the functions beside it do not need.
     for (verdict, (symbol, wanted)) in verdicts.iter_mut().zip(chosen) {
-        if matches!(verdict.patch, Err(Obstacle::TooShort | Obstacle::EnteredEarly | Obstacle::Immovable))
-            && let Ok(patch) = planner.judge(symbol, wanted, true).patch
+        if matches!(
+            verdict.patch,
+            Err(Obstacle::TooShort | Obstacle::EnteredEarly | Obstacle::Immovable)
+        ) && let Ok(patch) = planner.judge(symbol, wanted, true).patch
         {
             verdict.patch = Ok(patch);
         }
@@ -166,14 +189,26 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn judge<'a>(&mut self, mut symbol: Symbol<'a>, wanted: Wanted, may_spring: bool) -> Verdict<'a> {
+    fn judge<'a>(
+        &mut self,
+        mut symbol: Symbol<'a>,
+        wanted: Wanted,
+        may_spring: bool,
+    ) -> Verdict<'a> {
         if symbol.size == 0 {
-            symbol.size = self.tables.end_of(symbol.address).map_or(0, |end| end - symbol.address);
+            symbol.size = self
+                .tables
+                .end_of(symbol.address)
+                .map_or(0, |end| end - symbol.address);
         }
         let end = symbol.address.saturating_add(symbol.size);
-        let end = self.code.section_of(symbol.address).map_or(symbol.address, |section| section.end.min(end));
+        let end = self
+            .code
+            .section_of(symbol.address)
+            .map_or(symbol.address, |section| section.end.min(end));
         self.instructions.clear();
-        self.instructions.extend(self.code.decoder(symbol.address..end));
+        self.instructions
+            .extend(self.code.decoder(symbol.address..end));
         let patch = self.check(symbol, wanted).and_then(|()| {
             let function = Function {
                 symbol: symbol.name,
@@ -182,13 +217,21 @@ impl Planner<'_> {
             };
             function.patch(&self.code, &mut self.survey, may_spring)
         });
-        Verdict { symbol, instructions: self.instructions.len(), patch }
+        Verdict {
+            symbol,
+            instructions: self.instructions.len(),
+            patch,
+        }
     }
 
     fn check(&mut self, symbol: Symbol, wanted: Wanted) -> Result<(), Obstacle> {
-        let is_small =
-            self.instructions.len() < self.matcher.min_instructions || symbol.size < self.matcher.min_bytes;
-        let is_cold_part = symbol.name.split(|byte| *byte == b'.').skip(1).any(|suffix| suffix == b"cold");
+        let is_small = self.instructions.len() < self.matcher.min_instructions
+            || symbol.size < self.matcher.min_bytes;
+        let is_cold_part = symbol
+            .name
+            .split(|byte| *byte == b'.')
+            .skip(1)
+            .any(|suffix| suffix == b"cold");
         if is_cold_part || START_UP_CODE.contains(&symbol.name) {
             Err(Obstacle::NoFunction)
         } else if self.sanitizers.binary_search(&symbol.address).is_ok() {
@@ -199,12 +242,18 @@ impl Planner<'_> {
             Err(Obstacle::Undecodable)
         } else {
             // The hooks are given the return address.
-            self.tables.check(&self.instructions).map_err(|obstacle| match obstacle {
-                Obstacle::UsesReturnAddress if self.has_hooks => Obstacle::HasHooks,
-                other => other,
-            })?;
+            self.tables
+                .check(&self.instructions)
+                .map_err(|obstacle| match obstacle {
+                    Obstacle::UsesReturnAddress if self.has_hooks => Obstacle::HasHooks,
+                    other => other,
+                })?;
             let passes_it = self.survey.pass_return_address.contains(&symbol.address);
-            if passes_it { Err(Obstacle::PassesReturnAddress) } else { Ok(()) }
+            if passes_it {
+                Err(Obstacle::PassesReturnAddress)
+            } else {
+                Ok(())
+            }
         }
     }
 }

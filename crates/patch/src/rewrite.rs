@@ -43,17 +43,32 @@ struct Dynamic {
 impl Dynamic {
     fn read(elf: &Elf) -> Result<Self, Refusal> {
         let headers = elf.elf_program_headers();
-        let section = headers.iter().find_map(|header| header.dynamic(LITTLE, elf.data()).transpose());
-        let entries = section.ok_or(Refusal::Static)??.iter().map(|it| (it.d_tag(LITTLE), it.d_val(LITTLE)));
-        let mut this =
-            Self { entries: entries.take_while(|it| it.0 != elf::DT_NULL).collect(), strings: Vec::new() };
-        let (start, len) =
-            this.get(elf::DT_STRTAB).zip(this.get(elf::DT_STRSZ)).ok_or(damaged("no strings"))?;
-        this.strings =
-            Code::new(elf)?.bytes(start..start.saturating_add(len)).ok_or(damaged("cut strings"))?.into();
+        let section = headers
+            .iter()
+            .find_map(|header| header.dynamic(LITTLE, elf.data()).transpose());
+        let entries = section
+            .ok_or(Refusal::Static)??
+            .iter()
+            .map(|it| (it.d_tag(LITTLE), it.d_val(LITTLE)));
+        let mut this = Self {
+            entries: entries.take_while(|it| it.0 != elf::DT_NULL).collect(),
+            strings: Vec::new(),
+        };
+        let (start, len) = this
+            .get(elf::DT_STRTAB)
+            .zip(this.get(elf::DT_STRSZ))
+            .ok_or(damaged("no strings"))?;
+        this.strings = Code::new(elf)?
+            .bytes(start..start.saturating_add(len))
+            .ok_or(damaged("cut strings"))?
+            .into();
 
-        let loader = headers.iter().find_map(|header| header.interpreter(LITTLE, elf.data()).ok().flatten());
-        let is_program = this.get(elf::DT_FLAGS_1).is_some_and(|flags| flags & u64::from(elf::DF_1_PIE) != 0);
+        let loader = headers
+            .iter()
+            .find_map(|header| header.interpreter(LITTLE, elf.data()).ok().flatten());
+        let is_program = this
+            .get(elf::DT_FLAGS_1)
+            .is_some_and(|flags| flags & u64::from(elf::DF_1_PIE) != 0);
         if this.get(PLAN_TAG as i64).is_some() {
             Err(Refusal::Instrumented)
         } else if is_program && loader.is_none() {
@@ -66,7 +81,10 @@ impl Dynamic {
     }
 
     fn get(&self, tag: i64) -> Option<u64> {
-        self.entries.iter().find(|entry| entry.0 == tag).map(|entry| entry.1)
+        self.entries
+            .iter()
+            .find(|entry| entry.0 == tag)
+            .map(|entry| entry.1)
     }
 
     fn set(&mut self, tag: i64, value: u64) {
@@ -88,15 +106,27 @@ impl Dynamic {
 
     fn need_agent(&mut self) {
         // Ahead of the C library, whose functions the agent wraps, but behind a sanitizer, which must be first.
-        let is_libc =
-            |(tag, name): &Entry| *tag == elf::DT_NEEDED && self.string(*name).starts_with(b"libc.so");
-        let place = self.entries.iter().position(is_libc).unwrap_or(self.entries.len());
+        let is_libc = |(tag, name): &Entry| {
+            *tag == elf::DT_NEEDED && self.string(*name).starts_with(b"libc.so")
+        };
+        let place = self
+            .entries
+            .iter()
+            .position(is_libc)
+            .unwrap_or(self.entries.len());
         let name = self.add_string(AGENT_NAME.as_bytes());
         self.entries.insert(place, (elf::DT_NEEDED, name));
 
         // To add a RUNPATH would switch off every RPATH that applies now.
-        let tag = if self.get(elf::DT_RUNPATH).is_some() { elf::DT_RUNPATH } else { elf::DT_RPATH };
-        let own = self.get(tag).map(|path| self.string(path)).filter(|path| !path.is_empty());
+        let tag = if self.get(elf::DT_RUNPATH).is_some() {
+            elf::DT_RUNPATH
+        } else {
+            elf::DT_RPATH
+        };
+        let own = self
+            .get(tag)
+            .map(|path| self.string(path))
+            .filter(|path| !path.is_empty());
         let ours = format!("$ORIGIN/{AGENT_FOLDER}");
         let path = Vec::from_iter(own.into_iter().chain([ours.as_bytes()])).join(&b':');
         let path = self.add_string(&path);
@@ -115,10 +145,21 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
     let elf = binary.elf()?;
     let mut dynamic = Dynamic::read(&elf)?;
     let mut headers = elf.elf_program_headers().to_vec();
-    let loads = || headers.iter().filter(|header| header.p_type(LITTLE) == elf::PT_LOAD);
-    let base = loads().next().map(|first| first.p_vaddr(LITTLE).wrapping_sub(first.p_offset(LITTLE)));
-    let end = loads().map(|it| it.p_vaddr(LITTLE).saturating_add(it.p_memsz(LITTLE))).max();
-    let span = end.zip(base).and_then(|(end, base)| end.checked_sub(base)).filter(|span| *span < 1 << 47);
+    let loads = || {
+        headers
+            .iter()
+            .filter(|header| header.p_type(LITTLE) == elf::PT_LOAD)
+    };
+    let base = loads()
+        .next()
+        .map(|first| first.p_vaddr(LITTLE).wrapping_sub(first.p_offset(LITTLE)));
+    let end = loads()
+        .map(|it| it.p_vaddr(LITTLE).saturating_add(it.p_memsz(LITTLE)))
+        .max();
+    let span = end
+        .zip(base)
+        .and_then(|(end, base)| end.checked_sub(base))
+        .filter(|span| *span < 1 << 47);
     let (base, span) = base.zip(span).ok_or(damaged("impossible segments"))?;
     // Before 5.18, Linux takes the program headers to lie as far into memory as they do into the file.
     let tail_offset = span.max(binary.bytes().len() as u64).next_multiple_of(PAGE);
@@ -135,17 +176,31 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
     ]
     .map(|len| {
         next += len as u64;
-        Part { offset: next - len as u64, address: base + next - len as u64, len: len as u64 }
+        Part {
+            offset: next - len as u64,
+            address: base + next - len as u64,
+            len: len as u64,
+        }
     });
     let old_strings = dynamic.get(elf::DT_STRTAB);
     dynamic.set(elf::DT_STRTAB, of_strings.address);
     dynamic.set(elf::DT_STRSZ, of_strings.len);
     dynamic.set(PLAN_TAG as i64, of_plan.address);
 
-    let last_load = headers.iter().rposition(|header| header.p_type(LITTLE) == elf::PT_LOAD).unwrap_or(0);
+    let last_load = headers
+        .iter()
+        .rposition(|header| header.p_type(LITTLE) == elf::PT_LOAD)
+        .unwrap_or(0);
     let mut load = headers[last_load];
-    (load.p_flags, load.p_align) = (U32::new(LITTLE, elf::PF_R | elf::PF_W), U64::new(LITTLE, PAGE));
-    Part { len: next - tail_offset, ..of_headers }.place_segment(&mut load);
+    (load.p_flags, load.p_align) = (
+        U32::new(LITTLE, elf::PF_R | elf::PF_W),
+        U64::new(LITTLE, PAGE),
+    );
+    Part {
+        len: next - tail_offset,
+        ..of_headers
+    }
+    .place_segment(&mut load);
     headers.insert(last_load + 1, load);
     for header in &mut headers {
         match header.p_type(LITTLE) {
@@ -156,14 +211,19 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
     }
 
     let mut head = binary.bytes().to_vec();
-    let (file, _) =
-        pod::from_bytes_mut::<FileHeader64<Endianness>>(&mut head).map_err(|()| damaged("header"))?;
+    let (file, _) = pod::from_bytes_mut::<FileHeader64<Endianness>>(&mut head)
+        .map_err(|()| damaged("header"))?;
     file.e_phoff.set(LITTLE, tail_offset);
-    file.e_phnum.set(LITTLE, u16::try_from(headers.len()).map_err(|_| damaged("too many segments"))?);
+    file.e_phnum.set(
+        LITTLE,
+        u16::try_from(headers.len()).map_err(|_| damaged("too many segments"))?,
+    );
     let table = file.e_shoff.get(LITTLE) as usize;
     let table = head.get_mut(table..).unwrap_or_default();
-    let sections =
-        pod::slice_from_bytes_mut::<SectionHeader64<Endianness>>(table, elf.elf_section_table().len());
+    let sections = pod::slice_from_bytes_mut::<SectionHeader64<Endianness>>(
+        table,
+        elf.elf_section_table().len(),
+    );
     for section in sections.map_err(|()| damaged("sections"))?.0 {
         match section.sh_type(LITTLE) {
             elf::SHT_DYNAMIC => of_entries.place_section(section),
@@ -176,11 +236,23 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
 
     let entries = dynamic.entries.iter().chain(&[(elf::DT_NULL, 0)]);
     let entries: Vec<_> = entries
-        .map(|(tag, value)| Dyn64 { d_tag: I64::new(LITTLE, *tag), d_val: U64::new(LITTLE, *value) })
+        .map(|(tag, value)| Dyn64 {
+            d_tag: I64::new(LITTLE, *tag),
+            d_val: U64::new(LITTLE, *value),
+        })
         .collect();
-    let tail =
-        [pod::bytes_of_slice(&headers), pod::bytes_of_slice(&entries), &dynamic.strings, &plan].concat();
-    Ok(Rewritten { head, tail_offset, tail })
+    let tail = [
+        pod::bytes_of_slice(&headers),
+        pod::bytes_of_slice(&entries),
+        &dynamic.strings,
+        &plan,
+    ]
+    .concat();
+    Ok(Rewritten {
+        head,
+        tail_offset,
+        tail,
+    })
 }
 
 /// Of the new segment.

@@ -28,7 +28,10 @@ pub struct Survey {
 impl Survey {
     pub fn new(elf: &Elf, code: &Code, symbols: &[Symbol], tables: &mut UnwindTables) -> Self {
         let bits = |section: &Range<u64>| {
-            (section.clone(), vec![0; (section.end - section.start).div_ceil(64) as usize])
+            (
+                section.clone(),
+                vec![0; (section.end - section.start).div_ceil(64) as usize],
+            )
         };
         let mut survey = Self {
             targets: code.sections.iter().map(bits).collect(),
@@ -38,7 +41,9 @@ impl Survey {
         };
         survey.read_relocations(elf);
         for section in &code.sections {
-            let within = symbols.iter().filter(|symbol| section.contains(&symbol.address));
+            let within = symbols
+                .iter()
+                .filter(|symbol| section.contains(&symbol.address));
             let mut symbols = within.peekable();
             let mut done = section.start;
             while let Some(symbol) = symbols.next() {
@@ -56,15 +61,21 @@ impl Survey {
     }
 
     pub fn is_target(&self, address: u64) -> bool {
-        self.targets.iter().find(|(section, _)| section.contains(&address)).is_some_and(|(section, bits)| {
-            let offset = address - section.start;
-            bits[offset as usize / 64] >> (offset % 64) & 1 != 0
-        })
+        self.targets
+            .iter()
+            .find(|(section, _)| section.contains(&address))
+            .is_some_and(|(section, bits)| {
+                let offset = address - section.start;
+                bits[offset as usize / 64] >> (offset % 64) & 1 != 0
+            })
     }
 
     /// Returns whether the address is in code.
     pub fn mark(&mut self, address: u64) -> bool {
-        let section = self.targets.iter_mut().find(|(section, _)| section.contains(&address));
+        let section = self
+            .targets
+            .iter_mut()
+            .find(|(section, _)| section.contains(&address));
         section
             .map(|(section, bits)| {
                 let offset = address - section.start;
@@ -78,12 +89,18 @@ impl Survey {
         for (slot, relocation) in elf.dynamic_relocations().into_iter().flatten() {
             match relocation.target() {
                 RelocationTarget::Symbol(index) => {
-                    let Some(symbol) = imports.as_ref().and_then(|it| it.symbol_by_index(index).ok()) else {
+                    let Some(symbol) = imports
+                        .as_ref()
+                        .and_then(|it| it.symbol_by_index(index).ok())
+                    else {
                         continue;
                     };
-                    let uses_caller = symbol.name_bytes().is_ok_and(|name| USE_THEIR_CALLER.contains(&name));
+                    let uses_caller = symbol
+                        .name_bytes()
+                        .is_ok_and(|name| USE_THEIR_CALLER.contains(&name));
                     self.pass_return_address.extend(uses_caller.then_some(slot));
-                    self.tail_calls.extend(symbol.is_definition().then(|| (slot, symbol.address())));
+                    self.tail_calls
+                        .extend(symbol.is_definition().then(|| (slot, symbol.address())));
                 }
                 _ => _ = self.mark(relocation.addend() as u64),
             }
@@ -103,11 +120,13 @@ impl Survey {
                 if is_call || leaves {
                     self.mark(target);
                 }
-                self.tail_calls.extend((leaves && !is_call).then_some((start, target)));
+                self.tail_calls
+                    .extend((leaves && !is_call).then_some((start, target)));
             } else if instruction.flow_control() == FlowControl::IndirectBranch
                 && instruction.is_ip_rel_memory_operand()
             {
-                self.tail_calls.push((start, instruction.ip_rel_memory_address()));
+                self.tail_calls
+                    .push((start, instruction.ip_rel_memory_address()));
             } else if is_function {
                 has_switch |= instruction.flow_control() == FlowControl::IndirectBranch;
                 if matches!(instruction.memory_base(), Register::RIP | Register::None) {
@@ -119,32 +138,58 @@ impl Survey {
                 start = instruction.next_ip();
             }
         }
-        self.dead_ends
-            .extend((is_function && is_dead_end(&instruction) && !range.is_empty()).then_some(range.end));
-        tables.into_iter().filter(|_| has_switch).for_each(|table| self.mark_table(code, table, &range));
+        self.dead_ends.extend(
+            (is_function && is_dead_end(&instruction) && !range.is_empty()).then_some(range.end),
+        );
+        tables
+            .into_iter()
+            .filter(|_| has_switch)
+            .for_each(|table| self.mark_table(code, table, &range));
     }
 
     /// Reads what may be a switch's table, both as offsets and as addresses, for as long as it leads into code.
     fn mark_table(&mut self, code: &Code, table: u64, function: &Range<u64>) {
         let bytes = code.bytes_from(table);
-        let offsets =
-            bytes.as_chunks().0.iter().map(|it| table.wrapping_add_signed(i32::from_le_bytes(*it).into()));
+        let offsets = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|it| table.wrapping_add_signed(i32::from_le_bytes(*it).into()));
         let addresses = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it));
         let is_code = |target: &u64| code.section_of(*target).is_some();
-        let entries = offsets.take_while(is_code).chain(addresses.take_while(is_code));
-        entries.take(MAX_TABLE_ENTRIES).filter(|it| function.contains(it)).for_each(|it| _ = self.mark(it));
+        let entries = offsets
+            .take_while(is_code)
+            .chain(addresses.take_while(is_code));
+        entries
+            .take(MAX_TABLE_ENTRIES)
+            .filter(|it| function.contains(it))
+            .for_each(|it| _ = self.mark(it));
     }
 
-    fn find_users_of_return_address(&mut self, code: &Code, symbols: &[Symbol], tables: &mut UnwindTables) {
+    fn find_users_of_return_address(
+        &mut self,
+        code: &Code,
+        symbols: &[Symbol],
+        tables: &mut UnwindTables,
+    ) {
         let called: FxHashSet<_> = self.tail_calls.iter().map(|(_, to)| *to).collect();
         let mut users = FxHashSet::default();
-        for symbol in symbols.iter().filter(|symbol| called.contains(&symbol.address)) {
-            let instructions =
-                Vec::from_iter(code.decoder(symbol.address..symbol.address.saturating_add(symbol.size)));
-            users.extend(tables.uses_return_address(&instructions).then_some(symbol.address));
+        for symbol in symbols
+            .iter()
+            .filter(|symbol| called.contains(&symbol.address))
+        {
+            let instructions = Vec::from_iter(
+                code.decoder(symbol.address..symbol.address.saturating_add(symbol.size)),
+            );
+            users.extend(
+                tables
+                    .uses_return_address(&instructions)
+                    .then_some(symbol.address),
+            );
         }
         let callers = self.tail_calls.iter().filter(|(_, to)| users.contains(to));
-        self.pass_return_address.extend(callers.map(|(from, _)| *from));
+        self.pass_return_address
+            .extend(callers.map(|(from, _)| *from));
     }
 
     fn follow_tail_calls(&mut self) {

@@ -59,7 +59,8 @@ impl<K, V> Interner<K, V> {
 impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned> Interner<K, V> {
     /// `value` is asked only for a new key. `text_bytes` is the length of the text that the two hold.
     pub fn number(&mut self, key: K, text_bytes: usize, value: impl FnOnce(&K) -> V) -> u32 {
-        self.find(&key).unwrap_or_else(|| self.add(key, text_bytes, value))
+        self.find(&key)
+            .unwrap_or_else(|| self.add(key, text_bytes, value))
     }
 
     /// For a key that [`Self::find`] did not find.
@@ -91,8 +92,15 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
                 self.spilled.insert(Mutex::new(database))
             }
         };
-        let row = params![number, postcard::to_stdvec(key)?, serde_json::to_string(value)?];
-        Ok(locked(database).prepare_cached("INSERT INTO entries VALUES (?, ?, ?)")?.execute(row).map(drop)?)
+        let row = params![
+            number,
+            postcard::to_stdvec(key)?,
+            serde_json::to_string(value)?
+        ];
+        Ok(locked(database)
+            .prepare_cached("INSERT INTO entries VALUES (?, ?, ?)")?
+            .execute(row)
+            .map(drop)?)
     }
 
     pub fn find<Q: Eq + Hash + Serialize + ?Sized>(&self, key: &Q) -> Option<u32>
@@ -100,8 +108,11 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
         K: Borrow<Q>,
     {
         let look_up = |database: &Connection| -> Result<Option<u32>> {
-            let mut statement = database.prepare_cached("SELECT number FROM entries WHERE key = ?")?;
-            Ok(statement.query_row([postcard::to_stdvec(key)?], |row| row.get(0)).optional()?)
+            let mut statement =
+                database.prepare_cached("SELECT number FROM entries WHERE key = ?")?;
+            Ok(statement
+                .query_row([postcard::to_stdvec(key)?], |row| row.get(0))
+                .optional()?)
         };
         self.numbers
             .get(key)
@@ -113,15 +124,21 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
     pub fn get(&self, number: u32) -> Cow<'_, V> {
         match self.held.get(number as usize) {
             Some(value) => Cow::Borrowed(value),
-            None => Cow::Owned(self.unless_failed(self.get_spilled(number)).unwrap_or_default()),
+            None => Cow::Owned(
+                self.unless_failed(self.get_spilled(number))
+                    .unwrap_or_default(),
+            ),
         }
     }
 
     #[cold]
     fn get_spilled(&self, number: u32) -> Result<V> {
         let database = locked(self.spilled.as_ref().ok_or("no name has that number")?);
-        let mut statement = database.prepare_cached("SELECT value FROM entries WHERE number = ?")?;
-        Ok(serde_json::from_str(&statement.query_row([number], |row| row.get::<_, String>(0))?)?)
+        let mut statement =
+            database.prepare_cached("SELECT value FROM entries WHERE number = ?")?;
+        Ok(serde_json::from_str(
+            &statement.query_row([number], |row| row.get::<_, String>(0))?,
+        )?)
     }
 
     /// In the order of their numbers.
@@ -134,14 +151,16 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
     }
 
     fn unless_failed<T>(&self, outcome: Result<T>) -> Option<T> {
-        outcome.inspect_err(|cause| _ = self.failure.set(cause.to_string())).ok()
+        outcome
+            .inspect_err(|cause| _ = self.failure.set(cause.to_string()))
+            .ok()
     }
 
     pub fn check(&self) -> io::Result<()> {
         match self.failure.get() {
-            Some(cause) => {
-                Err(io::Error::other(format!("names could not be kept in a temporary file: {cause}")))
-            }
+            Some(cause) => Err(io::Error::other(format!(
+                "names could not be kept in a temporary file: {cause}"
+            ))),
             None => Ok(()),
         }
     }
@@ -156,11 +175,20 @@ mod tests {
         let mut interner = Interner::<String, String>::holding(1000);
         let names: Vec<_> = (0..50).map(|number| format!("name {number}")).collect();
         for (number, name) in (0..).zip(&names).chain((0..).zip(&names)) {
-            assert_eq!(interner.number(name.clone(), name.len(), String::clone), number);
+            assert_eq!(
+                interner.number(name.clone(), name.len(), String::clone),
+                number
+            );
         }
         assert!(interner.held.len() < 10);
-        assert_eq!(interner.iter().map(Cow::into_owned).collect::<Vec<_>>(), names);
-        assert_eq!((interner.find("name 49"), interner.find("name 50")), (Some(49), None));
+        assert_eq!(
+            interner.iter().map(Cow::into_owned).collect::<Vec<_>>(),
+            names
+        );
+        assert_eq!(
+            (interner.find("name 49"), interner.find("name 50")),
+            (Some(49), None)
+        );
         interner.check().unwrap();
     }
 }

@@ -56,7 +56,9 @@ impl<T: Keyed + Send + 'static> Writer<T> {
 
     fn finish(self) -> io::Result<Written> {
         drop(self.blocks);
-        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        self.thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
@@ -83,7 +85,11 @@ impl<T: Keyed> Default for Lanes<T> {
 impl<T: Keyed + Send + 'static> Lanes<T> {
     /// Returns its number, from 0.
     pub fn add_lane(&mut self) -> usize {
-        self.lanes.push(Lane { pending: Vec::new(), blocks: Vec::new(), last_key: None });
+        self.lanes.push(Lane {
+            pending: Vec::new(),
+            blocks: Vec::new(),
+            last_key: None,
+        });
         self.lanes.len() - 1
     }
 
@@ -106,7 +112,9 @@ impl<T: Keyed + Send + 'static> Lanes<T> {
 
     fn flush(&mut self, number: usize) -> io::Result<()> {
         let lane = &mut self.lanes[number];
-        let Some(last_key) = lane.pending.iter().map(T::key).max() else { return Ok(()) };
+        let Some(last_key) = lane.pending.iter().map(T::key).max() else {
+            return Ok(());
+        };
         let rows = std::mem::take(&mut lane.pending);
         lane.last_key = Some(last_key);
         self.pending_rows -= rows.len();
@@ -120,8 +128,14 @@ impl<T: Keyed + Send + 'static> Lanes<T> {
     }
 
     pub fn into_sorted(mut self) -> io::Result<SortedLanes<T>> {
-        let (spool, written) = self.writer.map(Writer::finish).transpose()?.unwrap_or_default();
-        written.into_iter().for_each(|(lane, block)| self.lanes[lane].blocks.push(block));
+        let (spool, written) = self
+            .writer
+            .map(Writer::finish)
+            .transpose()?
+            .unwrap_or_default();
+        written
+            .into_iter()
+            .for_each(|(lane, block)| self.lanes[lane].blocks.push(block));
         Ok(SortedLanes {
             lanes: self.lanes.into_iter().enumerate(),
             spool,
@@ -139,13 +153,27 @@ pub struct SortedLanes<T: Keyed> {
 impl<T: Keyed + Send> SortedLanes<T> {
     /// Gives the rows of the next lane.
     pub fn drain_lane(&mut self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
-        let Some((number, Lane { mut pending, blocks, .. })) = self.lanes.next() else { return Ok(()) };
+        let Some((
+            number,
+            Lane {
+                mut pending,
+                blocks,
+                ..
+            },
+        )) = self.lanes.next()
+        else {
+            return Ok(());
+        };
         pending.sort_by_key(T::key);
         let (spool, stragglers) = (&self.spool, &mut self.stragglers);
         thread::scope(|scope| {
             let (sender, received) = sync_channel(BLOCKS_IN_FLIGHT);
             let has_blocks = !blocks.is_empty();
-            let read = move || blocks.into_iter().all(|block| sender.send(spool.read(block)).is_ok());
+            let read = move || {
+                blocks
+                    .into_iter()
+                    .all(|block| sender.send(spool.read(block)).is_ok())
+            };
             if has_blocks {
                 thread::Builder::new().spawn_scoped(scope, read)?;
             } else {
@@ -154,7 +182,9 @@ impl<T: Keyed + Send> SortedLanes<T> {
             for rows in received.into_iter().chain([Ok(pending)]) {
                 for row in rows? {
                     // Each straggler precedes some row of the run, so none is left at the end.
-                    while stragglers.next_key().is_some_and(|(lane, key)| *lane == number && *key < row.key())
+                    while stragglers
+                        .next_key()
+                        .is_some_and(|(lane, key)| *lane == number && *key < row.key())
                         && let Some(Straggler(_, straggler)) = stragglers.pop()?
                     {
                         take(straggler)?;

@@ -62,10 +62,14 @@ impl postcard::ser_flavors::Flavor for Bytes {
 
 impl Spool {
     pub fn write(&mut self, rows: &[impl Serialize]) -> io::Result<Block> {
-        let bytes = postcard::serialize_with_flavor(rows, Bytes(Vec::with_capacity(size_of_val(rows) / 2)))
-            .map_err(io::Error::other)?;
+        let bytes =
+            postcard::serialize_with_flavor(rows, Bytes(Vec::with_capacity(size_of_val(rows) / 2)))
+                .map_err(io::Error::other)?;
         let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
-        let block = Block { offset: self.len, len: bytes.len() };
+        let block = Block {
+            offset: self.len,
+            len: bytes.len(),
+        };
         self.file.insert(file).write_all_at(&bytes, block.offset)?;
         self.len += bytes.len() as u64;
         Ok(block)
@@ -73,7 +77,10 @@ impl Spool {
 
     pub fn read<T: DeserializeOwned>(&self, block: Block) -> io::Result<Vec<T>> {
         let mut bytes = vec![0; block.len];
-        self.file.as_ref().ok_or(io::ErrorKind::NotFound)?.read_exact_at(&mut bytes, block.offset)?;
+        self.file
+            .as_ref()
+            .ok_or(io::ErrorKind::NotFound)?
+            .read_exact_at(&mut bytes, block.offset)?;
         postcard::from_bytes(&bytes).map_err(io::Error::other)
     }
 }
@@ -112,7 +119,12 @@ impl<T: Keyed> Run<T> {
 
 impl<T> Default for Sorter<T> {
     fn default() -> Self {
-        Self { run_rows: RUN_ROWS, pending: Vec::new(), runs: Vec::new(), spools: vec![Spool::default()] }
+        Self {
+            run_rows: RUN_ROWS,
+            pending: Vec::new(),
+            runs: Vec::new(),
+            spools: vec![Spool::default()],
+        }
     }
 }
 
@@ -120,9 +132,16 @@ impl<T: Keyed> Sorter<T> {
     pub fn push(&mut self, row: T) -> io::Result<()> {
         if self.pending.len() >= self.run_rows {
             self.sort_pending();
-            let blocks = self.pending.chunks(BLOCK_ROWS).map(|rows| self.spools[0].write(rows));
+            let blocks = self
+                .pending
+                .chunks(BLOCK_ROWS)
+                .map(|rows| self.spools[0].write(rows));
             let blocks = blocks.collect::<io::Result<Vec<_>>>()?.into_iter();
-            self.runs.push(Run { rows: Default::default(), blocks, spool: 0 });
+            self.runs.push(Run {
+                rows: Default::default(),
+                blocks,
+                spool: 0,
+            });
             self.pending.clear();
         }
         self.pending.push(row);
@@ -132,7 +151,10 @@ impl<T: Keyed> Sorter<T> {
     /// Takes over the rows of another sorter, without copying those that it has written out.
     pub fn absorb(&mut self, mut other: Self) {
         let first = self.spools.len();
-        self.runs.extend(other.runs.into_iter().map(|run| Run { spool: first + run.spool, ..run }));
+        self.runs.extend(other.runs.into_iter().map(|run| Run {
+            spool: first + run.spool,
+            ..run
+        }));
         self.spools.append(&mut other.spools);
         self.pending.append(&mut other.pending);
     }
@@ -145,12 +167,20 @@ impl<T: Keyed> Sorter<T> {
 
     pub fn into_sorted(mut self) -> io::Result<Sorted<T>> {
         self.sort_pending();
-        self.runs.push(Run { rows: self.pending.into_iter(), blocks: Default::default(), spool: 0 });
+        self.runs.push(Run {
+            rows: self.pending.into_iter(),
+            blocks: Default::default(),
+            spool: 0,
+        });
         let mut heads = BinaryHeap::new();
         for (index, run) in self.runs.iter_mut().enumerate() {
             heads.extend(run.next_key(&self.spools)?.map(|key| Reverse((key, index))));
         }
-        Ok(Sorted { runs: self.runs, heads, spools: self.spools })
+        Ok(Sorted {
+            runs: self.runs,
+            heads,
+            spools: self.spools,
+        })
     }
 
     pub fn drain(self, mut take: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
@@ -175,7 +205,9 @@ impl<T: Keyed> Sorted<T> {
     }
 
     pub fn pop(&mut self) -> io::Result<Option<T>> {
-        let Some(mut head) = self.heads.peek_mut() else { return Ok(None) };
+        let Some(mut head) = self.heads.peek_mut() else {
+            return Ok(None);
+        };
         let run = &mut self.runs[head.0.1];
         let row = run.rows.next();
         // In place, since the same run mostly has the next row too.

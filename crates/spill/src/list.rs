@@ -22,7 +22,12 @@ pub struct List<T> {
 
 impl<T> Default for List<T> {
     fn default() -> Self {
-        Self { resident: Vec::new(), blocks: Vec::new(), tail: Vec::new(), spool: Spool::default() }
+        Self {
+            resident: Vec::new(),
+            blocks: Vec::new(),
+            tail: Vec::new(),
+            spool: Spool::default(),
+        }
     }
 }
 
@@ -65,7 +70,10 @@ pub struct Cursor<T> {
 
 impl<T> Default for Cursor<T> {
     fn default() -> Self {
-        Self { block: None, rows: Vec::new() }
+        Self {
+            block: None,
+            rows: Vec::new(),
+        }
     }
 }
 
@@ -73,7 +81,9 @@ impl<T: DeserializeOwned> Cursor<T> {
     /// Panics if the index is past the list's end.
     #[inline]
     pub fn get<'a>(&'a mut self, list: &'a List<T>, index: usize) -> io::Result<&'a T> {
-        let Some(index) = index.checked_sub(RESIDENT_ROWS) else { return Ok(&list.resident[index]) };
+        let Some(index) = index.checked_sub(RESIDENT_ROWS) else {
+            return Ok(&list.resident[index]);
+        };
         let number = index / BLOCK_ROWS;
         let Some(block) = list.blocks.get(number) else {
             return Ok(&list.tail[index - list.blocks.len() * BLOCK_ROWS]);

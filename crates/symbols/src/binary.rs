@@ -65,8 +65,14 @@ impl Binary {
         let bytes = map(path)?;
         let (debug_path, debug_file) = find_debug_file(path, &Elf::parse(&bytes[..])?).unzip();
         let debug_elf = Elf::parse(&debug_file.as_ref().unwrap_or(&bytes)[..])?;
-        let shared_debug_file = find_shared_debug_file(debug_path.as_deref().unwrap_or(path), &debug_elf);
-        Ok(Self { bytes, debug_file, shared_debug_file, inflated: Default::default() })
+        let shared_debug_file =
+            find_shared_debug_file(debug_path.as_deref().unwrap_or(path), &debug_elf);
+        Ok(Self {
+            bytes,
+            debug_file,
+            shared_debug_file,
+            inflated: Default::default(),
+        })
     }
 
     /// The library that this machine's kernel lends to every process.
@@ -75,7 +81,8 @@ impl Binary {
         let image = unsafe {
             let start = libc::getauxval(libc::AT_SYSINFO_EHDR) as *const libc::Elf64_Ehdr;
             let header = start.as_ref().ok_or(Error::NotElf)?;
-            let len = header.e_shoff as usize + usize::from(header.e_shnum) * usize::from(header.e_shentsize);
+            let len = header.e_shoff as usize
+                + usize::from(header.e_shnum) * usize::from(header.e_shentsize);
             std::slice::from_raw_parts(start.cast(), len)
         };
         Self::from_bytes(image)
@@ -87,7 +94,12 @@ impl Binary {
         let mut bytes = memmap2::MmapMut::map_anon(image.len())?;
         bytes.copy_from_slice(image);
         let bytes = bytes.make_read_only()?;
-        Ok(Self { bytes, debug_file: None, shared_debug_file: None, inflated: Default::default() })
+        Ok(Self {
+            bytes,
+            debug_file: None,
+            shared_debug_file: None,
+            inflated: Default::default(),
+        })
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
@@ -108,25 +120,43 @@ impl Binary {
 
     /// The file that has the symbol table and the DWARF: the debug file, or else the binary itself.
     pub fn debug_elf(&self) -> Result<Elf<'_>, Error> {
-        Ok(Elf::parse(&self.debug_file.as_ref().unwrap_or(&self.bytes)[..])?)
+        Ok(Elf::parse(
+            &self.debug_file.as_ref().unwrap_or(&self.bytes)[..],
+        )?)
     }
 
     /// Whether only the exported functions have names.
     pub fn is_stripped(&self) -> bool {
-        [self.elf(), self.debug_elf()].iter().flatten().all(|elf| elf.symbol_table().is_none())
+        [self.elf(), self.debug_elf()]
+            .iter()
+            .flatten()
+            .all(|elf| elf.symbol_table().is_none())
     }
 
     /// In order of address. Of several names for one function, the one that its author would know comes first.
     pub fn functions(&self) -> Result<Vec<Symbol<'_>>, Error> {
         let (own, debug) = (self.elf()?, self.debug_elf()?);
-        let table = if debug.symbol_table().is_some() { &debug } else { &own };
-        let defined = table.symbols().chain(own.dynamic_symbols()).filter(|symbol| {
-            symbol.kind() == SymbolKind::Text && symbol.section_index().is_some() && symbol.address() != 0
-        });
+        let table = if debug.symbol_table().is_some() {
+            &debug
+        } else {
+            &own
+        };
+        let defined = table
+            .symbols()
+            .chain(own.dynamic_symbols())
+            .filter(|symbol| {
+                symbol.kind() == SymbolKind::Text
+                    && symbol.section_index().is_some()
+                    && symbol.address() != 0
+            });
         let mut symbols: Vec<_> = defined
             .filter_map(|symbol| {
                 // A table may add the version to a name.
-                let name = symbol.name_bytes().ok()?.split(|byte| *byte == b'@').next()?;
+                let name = symbol
+                    .name_bytes()
+                    .ok()?
+                    .split(|byte| *byte == b'@')
+                    .next()?;
                 Some(Symbol {
                     address: symbol.address(),
                     size: symbol.size(),
@@ -137,7 +167,13 @@ impl Binary {
             .collect();
         let underscores = |name: &[u8]| name.iter().take_while(|byte| **byte == b'_').count();
         symbols.sort_unstable_by_key(|it| {
-            (it.address, underscores(it.name), !it.is_global, it.name.len(), it.name)
+            (
+                it.address,
+                underscores(it.name),
+                !it.is_global,
+                it.name.len(),
+                it.name,
+            )
         });
         symbols.dedup_by_key(|it| (it.address, it.name));
         Ok(symbols)
@@ -156,19 +192,30 @@ fn has_build_id(bytes: &[u8], id: &[u8]) -> bool {
 
 fn find_shared_debug_file(path: &Path, elf: &Elf) -> Option<Mmap> {
     let (name, id) = elf.gnu_debugaltlink().ok()??;
-    let by_name = path.canonicalize().ok()?.with_file_name(std::ffi::OsStr::from_bytes(name));
+    let by_name = path
+        .canonicalize()
+        .ok()?
+        .with_file_name(std::ffi::OsStr::from_bytes(name));
     let places = [Some(by_name), path_by_build_id(id)].into_iter().flatten();
-    places.filter_map(|other| map(&other).ok()).find(|bytes| has_build_id(bytes, id))
+    places
+        .filter_map(|other| map(&other).ok())
+        .find(|bytes| has_build_id(bytes, id))
 }
 
 /// By build id, and then by the name that `.gnu_debuglink` gives, in the places where gdb looks.
 fn find_debug_file(path: &Path, elf: &Elf) -> Option<(PathBuf, Mmap)> {
     let build_id = elf.build_id().ok().flatten();
     let by_id = build_id.and_then(path_by_build_id);
-    let (link, path) = (elf.gnu_debuglink().ok().flatten(), path.canonicalize().ok()?);
+    let (link, path) = (
+        elf.gnu_debuglink().ok().flatten(),
+        path.canonicalize().ok()?,
+    );
     let folder = path.parent()?;
-    let folders =
-        [folder.into(), folder.join(".debug"), Path::new(DEBUG_ROOT).join(folder.strip_prefix("/").ok()?)];
+    let folders = [
+        folder.into(),
+        folder.join(".debug"),
+        Path::new(DEBUG_ROOT).join(folder.strip_prefix("/").ok()?),
+    ];
     let by_link = folders
         .into_iter()
         .filter_map(|folder: PathBuf| Some(folder.join(std::ffi::OsStr::from_bytes(link?.0))));

@@ -30,20 +30,31 @@ fn entries(container: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
     let mut rest = container.get(COUNT_OFFSET..)?;
     let entry = |rest: &mut _| {
         let [name, elf, other] = [take_word(rest)?, take_word(rest)?, take_word(rest)?];
-        let (name, elf) = (rest.split_off(..name.next_multiple_of(4))?, rest.split_off(..elf)?);
+        let (name, elf) = (
+            rest.split_off(..name.next_multiple_of(4))?,
+            rest.split_off(..elf)?,
+        );
         rest.split_off(..other)?;
         Some((name.split(|byte| *byte == 0).next()?, elf))
     };
-    (0..take_word(&mut rest)?).map(|_| entry(&mut rest)).collect()
+    (0..take_word(&mut rest)?)
+        .map(|_| entry(&mut rest))
+        .collect()
 }
 
 impl DeviceCode {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        let mut code = Self { binaries: Vec::new(), kernels: Vec::new() };
+        let mut code = Self {
+            binaries: Vec::new(),
+            kernels: Vec::new(),
+        };
         if !bytes.starts_with(CONTAINER_MAGIC) {
             return code.add(None, bytes).map(|()| code);
         }
-        for (name, elf) in entries(bytes).ok_or(Error::NotElf)?.into_iter().filter(|(_, elf)| !elf.is_empty())
+        for (name, elf) in entries(bytes)
+            .ok_or(Error::NotElf)?
+            .into_iter()
+            .filter(|(_, elf)| !elf.is_empty())
         {
             code.add(Some(name), elf)?;
         }
@@ -64,7 +75,11 @@ impl DeviceCode {
             Some((name, text)) if functions.iter().all(|it| it.name != name) => {
                 self.kernels.push(kernel(name, text.address(), text.size()));
             }
-            _ => self.kernels.extend(functions.iter().map(|it| kernel(it.name, it.address, it.size))),
+            _ => self.kernels.extend(
+                functions
+                    .iter()
+                    .map(|it| kernel(it.name, it.address, it.size)),
+            ),
         }
         self.binaries.push(file);
         Ok(())
@@ -79,10 +94,18 @@ impl DeviceCode {
     pub fn places(&self, kernel: &DeviceKernel, offsets: &[u64]) -> Vec<Option<Place>> {
         let symbolizer = Symbolizer::new(&self.binaries[kernel.binary]).ok();
         let place = |offset: &u64| {
-            let frames = symbolizer.as_ref()?.frames(kernel.address.wrapping_add(*offset));
-            let places: Vec<_> =
-                frames.into_iter().filter_map(|it| it.place.filter(|it| it.line.is_some())).collect();
-            places.iter().find(|place| !is_library(&place.file)).or(places.first()).cloned()
+            let frames = symbolizer
+                .as_ref()?
+                .frames(kernel.address.wrapping_add(*offset));
+            let places: Vec<_> = frames
+                .into_iter()
+                .filter_map(|it| it.place.filter(|it| it.line.is_some()))
+                .collect();
+            places
+                .iter()
+                .find(|place| !is_library(&place.file))
+                .or(places.first())
+                .cloned()
         };
         offsets.iter().map(place).collect()
     }

@@ -3,7 +3,9 @@
 use std::io::Read;
 use std::sync::OnceLock;
 
-use gimli::{BaseAddresses, Dwarf, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, SectionId, UnwindSection};
+use gimli::{
+    BaseAddresses, Dwarf, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, SectionId, UnwindSection,
+};
 use object::{CompressedData, CompressionFormat, Object, ObjectSection};
 
 use crate::{Binary, Elf, Error};
@@ -40,21 +42,30 @@ pub fn load(binary: &Binary) -> Result<Dwarf<Reader<'_>>, Error> {
 
 /// Where the function that holds `address` begins, by `.eh_frame_hdr` and `.eh_frame`, each with its address.
 pub fn function_start(index: (u64, &[u8]), frames: (u64, &[u8]), address: u64) -> Option<u64> {
-    let bases = BaseAddresses::default().set_eh_frame_hdr(index.0).set_eh_frame(frames.0);
-    let index = EhFrameHdr::new(index.1, LittleEndian).parse(&bases, 8).ok()?;
+    let bases = BaseAddresses::default()
+        .set_eh_frame_hdr(index.0)
+        .set_eh_frame(frames.0);
+    let index = EhFrameHdr::new(index.1, LittleEndian)
+        .parse(&bases, 8)
+        .ok()?;
     let frames = EhFrame::new(frames.1, LittleEndian);
-    let entry = index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset);
+    let entry = index
+        .table()?
+        .fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset);
     entry.ok().map(|entry| entry.initial_address())
 }
 
 fn section<'a>(elf: &Elf<'a>, id: SectionId, inflated: &'a Inflated) -> Reader<'a> {
-    let bytes = NEEDED.iter().position(|needed| *needed == id).and_then(|index| {
-        let section = elf.section_by_name(id.name())?.compressed_data().ok()?;
-        Some(match section.format {
-            CompressionFormat::None => section.data,
-            _ => &inflated.0[index].get_or_init(|| inflate(section).unwrap_or_default())[..],
-        })
-    });
+    let bytes = NEEDED
+        .iter()
+        .position(|needed| *needed == id)
+        .and_then(|index| {
+            let section = elf.section_by_name(id.name())?.compressed_data().ok()?;
+            Some(match section.format {
+                CompressionFormat::None => section.data,
+                _ => &inflated.0[index].get_or_init(|| inflate(section).unwrap_or_default())[..],
+            })
+        });
     EndianSlice::new(bytes.unwrap_or_default(), LittleEndian)
 }
 
@@ -65,6 +76,9 @@ fn inflate(section: CompressedData) -> Option<Vec<u8>> {
         _ => return None,
     };
     let mut bytes = Vec::new();
-    decoder.take(section.uncompressed_size).read_to_end(&mut bytes).ok()?;
+    decoder
+        .take(section.uncompressed_size)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Some(bytes)
 }

@@ -4,8 +4,12 @@ use std::borrow::Cow;
 
 /// The C++, Rust or gfortran name behind `symbol`, or `symbol` itself if it is not mangled or cannot be read.
 pub fn demangle(symbol: &str) -> Cow<'_, str> {
-    let in_module = symbol.strip_prefix("__").and_then(|rest| rest.split_once("_MOD_"));
-    if let Some((module, name)) = in_module.filter(|(module, _)| !module.contains(char::is_uppercase)) {
+    let in_module = symbol
+        .strip_prefix("__")
+        .and_then(|rest| rest.split_once("_MOD_"));
+    if let Some((module, name)) =
+        in_module.filter(|(module, _)| !module.contains(char::is_uppercase))
+    {
         return format!("{module}::{name}").into();
     }
     // Rust's older scheme is C++'s with a hash at the end.
@@ -20,18 +24,35 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
     if is_rust && let Ok(name) = rustc_demangle::try_demangle(symbol) {
         return format!("{name:#}").into();
     }
-    let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
-    let Some(name) = parsed.and_then(|symbol| symbol.demangle().ok()) else { return symbol.into() };
+    let parsed = symbol
+        .starts_with("_Z")
+        .then(|| cpp_demangle::Symbol::new(symbol).ok())
+        .flatten();
+    let Some(name) = parsed.and_then(|symbol| symbol.demangle().ok()) else {
+        return symbol.into();
+    };
     // SYCL names a kernel by the symbol of its type's name.
-    name.strip_prefix("typeinfo name for ").unwrap_or(&name).to_owned().into()
+    name.strip_prefix("typeinfo name for ")
+        .unwrap_or(&name)
+        .to_owned()
+        .into()
 }
 
 /// A symbol without what a compiler has added for its copy of a whole function. A part that was split off keeps
 /// its suffix, since the rest calls it.
 pub fn original(symbol: &str) -> &str {
-    const COPIES: [&str; 5] = [".isra.", ".constprop.", ".lto_priv.", ".llvm.", ".localalias"];
-    let end =
-        COPIES.iter().filter_map(|suffix| symbol.find(suffix)).min().filter(|_| !symbol.contains(".part."));
+    const COPIES: [&str; 5] = [
+        ".isra.",
+        ".constprop.",
+        ".lto_priv.",
+        ".llvm.",
+        ".localalias",
+    ];
+    let end = COPIES
+        .iter()
+        .filter_map(|suffix| symbol.find(suffix))
+        .min()
+        .filter(|_| !symbol.contains(".part."));
     &symbol[..end.unwrap_or(symbol.len())]
 }
 
@@ -39,9 +60,13 @@ pub fn original(symbol: &str) -> &str {
 /// suffix of a compiler's copy.
 pub fn spellings(symbol: &str) -> Vec<Cow<'_, str>> {
     let (whole, plain) = (demangle(symbol), symbol.split('.').next().unwrap_or(symbol));
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type();
     let bare = match whole.contains('(') {
-        true => cpp_demangle::Symbol::new(plain).ok().and_then(|it| it.demangle_with_options(&options).ok()),
+        true => cpp_demangle::Symbol::new(plain)
+            .ok()
+            .and_then(|it| it.demangle_with_options(&options).ok()),
         false => (plain != symbol).then(|| demangle(plain).into_owned()),
     };
     [whole].into_iter().chain(bare.map(Cow::from)).collect()
@@ -62,7 +87,9 @@ pub fn shorten(name: &str) -> String {
     });
     let outermost: String = outermost.collect();
     match outermost.split_whitespace().next_back() {
-        Some(last) if name.ends_with(')') && !name.contains(" (") || name.starts_with("void ") => last.into(),
+        Some(last) if name.ends_with(')') && !name.contains(" (") || name.starts_with("void ") => {
+            last.into()
+        }
         _ => name,
     }
 }
@@ -80,7 +107,10 @@ mod tests {
     fn only_mangled_names_change() {
         assert_eq!(demangle("_Z4tickPi"), "tick(int*)");
         assert_eq!(demangle("_ZTSN4blas4GemmIfEE"), "blas::Gemm<float>");
-        assert_eq!(demangle("_ZN4demo5solve17h0123456789abcdefE.llvm.12"), "demo::solve");
+        assert_eq!(
+            demangle("_ZN4demo5solve17h0123456789abcdefE.llvm.12"),
+            "demo::solve"
+        );
         assert_eq!(demangle("_RNvCs1234_4demo5solve"), "demo::solve");
         assert_eq!(demangle("__solver_MOD_relax"), "solver::relax");
         for name in ["f", "triton_poi_fused_0", "_Znot"] {
@@ -90,11 +120,23 @@ mod tests {
 
     #[test]
     fn a_function_may_be_written_without_its_parameters() {
-        assert_eq!(spellings("_ZNK2ns4Grid4stepEi"), ["ns::Grid::step(int) const", "ns::Grid::step"]);
+        assert_eq!(
+            spellings("_ZNK2ns4Grid4stepEi"),
+            ["ns::Grid::step(int) const", "ns::Grid::step"]
+        );
         assert_eq!(spellings("_Z3addIiET_S0_.isra.0")[1], "add<int>");
-        assert_eq!(spellings("solve.constprop.0"), ["solve.constprop.0", "solve"]);
-        assert_eq!(spellings("_ZN4demo5solve17h0123456789abcdefE"), ["demo::solve"]);
-        assert_eq!(["f.isra.0", "f.constprop.0.part.0"].map(original), ["f", "f.constprop.0.part.0"]);
+        assert_eq!(
+            spellings("solve.constprop.0"),
+            ["solve.constprop.0", "solve"]
+        );
+        assert_eq!(
+            spellings("_ZN4demo5solve17h0123456789abcdefE"),
+            ["demo::solve"]
+        );
+        assert_eq!(
+            ["f.isra.0", "f.constprop.0.part.0"].map(original),
+            ["f", "f.constprop.0.part.0"]
+        );
     }
 
     #[test]

@@ -72,13 +72,19 @@ mod tests {
 
     #[test]
     fn only_what_others_installed_is_a_library() {
-        for path in
-            ["/lib/x86_64-linux-gnu/libm.so.6", "/env/lib/libze_loader.so.1", "/env/include/sycl/queue.hpp"]
-        {
+        for path in [
+            "/lib/x86_64-linux-gnu/libm.so.6",
+            "/env/lib/libze_loader.so.1",
+            "/env/include/sycl/queue.hpp",
+        ] {
             assert!(is_library(path), "{path}");
         }
-        for path in ["/home/ada/lib/libsolver.so", "/home/ada/include/grid.h", "/usr/local/bin/app", "main.c"]
-        {
+        for path in [
+            "/home/ada/lib/libsolver.so",
+            "/home/ada/include/grid.h",
+            "/usr/local/bin/app",
+            "main.c",
+        ] {
             assert!(!is_library(path), "{path}");
         }
     }

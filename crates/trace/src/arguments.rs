@@ -39,8 +39,14 @@ pub fn decode(bytes: &[u8]) -> Vec<Argument> {
 
 fn fields<'a>(items: &mut impl Iterator<Item = Item<'a>>, depth: usize) -> Vec<Argument> {
     let next = || {
-        let Item::Label(role, name) = items.next()? else { return None };
-        Some(Argument { role, name: text::from_bytes(name.0), value: value(items, depth)? })
+        let Item::Label(role, name) = items.next()? else {
+            return None;
+        };
+        Some(Argument {
+            role,
+            name: text::from_bytes(name.0),
+            value: value(items, depth)?,
+        })
     };
     std::iter::from_fn(next).collect()
 }
@@ -53,8 +59,13 @@ fn value<'a>(items: &mut impl Iterator<Item = Item<'a>>, depth: usize) -> Option
             .map_or_else(|| Value::Word(number.to_string()), Value::Number),
         Item::Address(address) => Value::Address(address),
         Item::Text(bytes) => Value::Text(text::from_bytes(bytes.0)),
-        Item::Bytes(bytes) => Value::Word(bytes.0.iter().map(|byte| format!("{byte:02x}")).collect()),
-        Item::Status { code, name } => Value::Status { code, name: text::from_bytes(name.0) },
+        Item::Bytes(bytes) => {
+            Value::Word(bytes.0.iter().map(|byte| format!("{byte:02x}")).collect())
+        }
+        Item::Status { code, name } => Value::Status {
+            code,
+            name: text::from_bytes(name.0),
+        },
         Item::Unreadable => Value::Word("(unreadable)".into()),
         Item::More => Value::Word("...".into()),
         Item::Fields => Value::Fields(fields(items, depth + 1)),

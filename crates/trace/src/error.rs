@@ -9,7 +9,10 @@ pub enum Error {
     #[error(
         "cannot read {path}: {cause}\n  fix: give the folder that `lanescope record` made, and check its permissions"
     )]
-    Unreadable { path: PathBuf, cause: std::io::Error },
+    Unreadable {
+        path: PathBuf,
+        cause: std::io::Error,
+    },
     #[error(
         "{0} is not a run, which is a folder with run.json and .lane files\n  fix: give the folder that `lanescope record` made"
     )]
@@ -24,6 +27,9 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn reading(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
-        move |cause| Self::Unreadable { path: path.into(), cause }
+        move |cause| Self::Unreadable {
+            path: path.into(),
+            cause,
+        }
     }
 }

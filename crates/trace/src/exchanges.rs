@@ -66,9 +66,12 @@ pub struct FileOp {
 
 impl FileOp {
     pub fn bytes(&self) -> Option<u64> {
-        self.result
-            .ok()
-            .filter(|_| matches!(self.request, FileRequest::Read { .. } | FileRequest::Write { .. }))
+        self.result.ok().filter(|_| {
+            matches!(
+                self.request,
+                FileRequest::Read { .. } | FileRequest::Write { .. }
+            )
+        })
     }
 
     pub fn offset(&self) -> Option<i64> {

@@ -113,18 +113,26 @@ impl Trace {
     }
 
     fn remember(&self, losses: &[Loss]) {
-        let worth_a_warning = losses.iter().filter(|loss| loss.severity() > Severity::Info);
+        let worth_a_warning = losses
+            .iter()
+            .filter(|loss| loss.severity() > Severity::Info);
         self.add_loss_reasons(worth_a_warning.map(|loss| loss.reason.clone()));
     }
 
     /// For those that were met elsewhere, in a share of this trace.
     pub fn add_loss_reasons(&self, reasons: impl IntoIterator<Item = String>) {
-        self.loss_reasons.lock().unwrap_or_else(PoisonError::into_inner).extend(reasons);
+        self.loss_reasons
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(reasons);
     }
 
     /// The reasons of the warnings and errors that are known without a scan, or that any scan has met.
     pub fn loss_reasons_so_far(&self) -> BTreeSet<String> {
-        self.loss_reasons.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.loss_reasons
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     /// Opens a run as it stands, and keeps in it the names of any native code that has none yet. Salvaging its
@@ -180,15 +188,24 @@ impl Trace {
 
     /// For a pass beside another, so that only one of them counts.
     pub fn without_progress(&self) -> Self {
-        Self { progress: Progress::default(), ..self.clone() }
+        Self {
+            progress: Progress::default(),
+            ..self.clone()
+        }
     }
 
     pub fn start_ns(&self) -> i64 {
-        self.processes().first().map_or(0, |process| process.start_ns)
+        self.processes()
+            .first()
+            .map_or(0, |process| process.start_ns)
     }
 
     pub fn end_ns(&self) -> i64 {
-        self.processes().iter().map(|process| process.end_ns).max().unwrap_or(0)
+        self.processes()
+            .iter()
+            .map(|process| process.end_ns)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Every row of every table. The first batch holds the processes and the known losses, and reads nothing.
@@ -252,19 +269,35 @@ impl Batches {
                 return Ok(Some(&mut self.batch));
             }
             self.scan = None;
-            let Some(process) = self.left.next().and_then(|index| self.trace.processes().get(index)) else {
+            let Some(process) = self
+                .left
+                .next()
+                .and_then(|index| self.trace.processes().get(index))
+            else {
                 return Ok(None);
             };
-            let dropped = Pause { start_ns: process.start_ns, end_ns: process.recorded_from_ns() };
-            self.dropped = (self.pauses_for_dropped && process.kept_from_ns.is_some()).then_some(dropped);
+            let dropped = Pause {
+                start_ns: process.start_ns,
+                end_ns: process.recorded_from_ns(),
+            };
+            self.dropped =
+                (self.pauses_for_dropped && process.kept_from_ns.is_some()).then_some(dropped);
             (self.batch.process, self.batch.sites) = (process.id, Sites::default());
-            self.scan = Some(self.trace.contents.source.scan(process, self.trace.progress.clone())?);
+            self.scan = Some(
+                self.trace
+                    .contents
+                    .source
+                    .scan(process, self.trace.progress.clone())?,
+            );
         }
     }
 
     /// For profiles, in which what a window has dropped must not count as the own time of the spans that were open.
     pub fn with_dropped_time_as_pause(self) -> Self {
-        Self { pauses_for_dropped: true, ..self }
+        Self {
+            pauses_for_dropped: true,
+            ..self
+        }
     }
 
     /// What [`Self::advance`] last gave.

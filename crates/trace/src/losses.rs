@@ -27,7 +27,10 @@ impl Loss {
     }
 
     /// Writes losses as users see them in JSON, where each has its severity beside its code.
-    pub fn serialize_list<S: Serializer>(losses: &[Self], serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize_list<S: Serializer>(
+        losses: &[Self],
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(losses.iter().map(WithSeverity))
     }
 }
@@ -36,7 +39,13 @@ struct WithSeverity<'a>(&'a Loss);
 
 impl Serialize for WithSeverity<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Loss { process, reason, count, fix, code } = self.0;
+        let Loss {
+            process,
+            reason,
+            count,
+            fix,
+            code,
+        } = self.0;
         let mut row = serializer.serialize_struct("Loss", 6)?;
         row.serialize_field("process", process)?;
         row.serialize_field("reason", reason)?;
@@ -54,13 +63,26 @@ pub struct Losses(BTreeMap<(Option<ProcessId>, String, LossCode), (u64, String)>
 
 impl Losses {
     /// Adds nothing if `count` is 0. An empty `fix` means that there is none.
-    pub fn add(&mut self, process: Option<ProcessId>, code: LossCode, reason: &str, count: u64, fix: &str) {
+    pub fn add(
+        &mut self,
+        process: Option<ProcessId>,
+        code: LossCode,
+        reason: &str,
+        count: u64,
+        fix: &str,
+    ) {
         /// Past this many reasons, further losses keep their code and count, and share one reason.
         const MAX_REASONS: usize = 100_000;
         if count > 0 {
-            let (reason, fix) =
-                if self.0.len() < MAX_REASONS { (reason, fix) } else { ("further losses", "") };
-            let (total, _) = self.0.entry((process, reason.into(), code)).or_insert_with(|| (0, fix.into()));
+            let (reason, fix) = if self.0.len() < MAX_REASONS {
+                (reason, fix)
+            } else {
+                ("further losses", "")
+            };
+            let (total, _) = self
+                .0
+                .entry((process, reason.into(), code))
+                .or_insert_with(|| (0, fix.into()));
             *total = total.saturating_add(count);
         }
     }

@@ -5,15 +5,19 @@ use std::sync::Arc;
 
 pub use lanescope_wire::ranks::{RANK_VARIABLES, RankSet};
 pub use lanescope_wire::record::{KernelShape, MAX_NAME_BYTES, Number};
-pub use lanescope_wire::sampling::{CPU_COUNTER, INHERITED_FRAME, RESIDENT_COUNTER, VIRTUAL_COUNTER};
+pub use lanescope_wire::sampling::{
+    CPU_COUNTER, INHERITED_FRAME, RESIDENT_COUNTER, VIRTUAL_COUNTER,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backlog, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric, Loss, Message, Sampled,
-    SiteRef, Sites, Stall, Standstill,
+    Backlog, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric, Loss, Message,
+    Sampled, SiteRef, Sites, Stall, Standstill,
 };
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct ProcessId(pub u32);
 
 /// One program in one process: an exec starts another, under the same pid.
@@ -43,11 +47,17 @@ pub struct Process {
 impl Process {
     /// Without its folder.
     pub fn program_name(&self) -> String {
-        crate::text::words(&self.command)[0].rsplit('/').next().unwrap_or_default().into()
+        crate::text::words(&self.command)[0]
+            .rsplit('/')
+            .next()
+            .unwrap_or_default()
+            .into()
     }
 
     pub fn recorded_from_ns(&self) -> i64 {
-        self.kept_from_ns.map_or(self.start_ns, |from_ns| from_ns.max(self.start_ns).min(self.end_ns))
+        self.kept_from_ns.map_or(self.start_ns, |from_ns| {
+            from_ns.max(self.start_ns).min(self.end_ns)
+        })
     }
 }
 
@@ -68,9 +78,15 @@ pub enum SpanKind {
 
 impl SpanKind {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Python, Self::Native, Self::Marker, Self::Api, Self::Operator]
-            .into_iter()
-            .find(|it| it.name() == name)
+        [
+            Self::Python,
+            Self::Native,
+            Self::Marker,
+            Self::Api,
+            Self::Operator,
+        ]
+        .into_iter()
+        .find(|it| it.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -126,11 +142,19 @@ impl Span {
     }
 
     pub fn correlation(&self) -> Option<u64> {
-        if let Detail::Correlation(correlation) = self.detail { Some(correlation) } else { None }
+        if let Detail::Correlation(correlation) = self.detail {
+            Some(correlation)
+        } else {
+            None
+        }
     }
 
     pub fn payload(&self) -> Option<Number> {
-        if let Detail::Payload(payload) = self.detail { Some(payload) } else { None }
+        if let Detail::Payload(payload) = self.detail {
+            Some(payload)
+        } else {
+            None
+        }
     }
 }
 
@@ -144,7 +168,9 @@ pub enum OpKind {
 
 impl OpKind {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Kernel, Self::Copy, Self::Fill, Self::Barrier].into_iter().find(|it| it.name() == name)
+        [Self::Kernel, Self::Copy, Self::Fill, Self::Barrier]
+            .into_iter()
+            .find(|it| it.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -190,9 +216,12 @@ pub struct Queued {
 impl DeviceOp {
     /// Append, submit, start and end. None is later than the next, as two clocks could make it.
     pub fn stages_ns(&self) -> [i64; 4] {
-        let submit_ns = self.queued.map_or(self.start_ns, |queued| queued.submit_ns.min(self.start_ns));
+        let submit_ns = self
+            .queued
+            .map_or(self.start_ns, |queued| queued.submit_ns.min(self.start_ns));
         [
-            self.queued.map_or(submit_ns, |queued| queued.append_ns.min(submit_ns)),
+            self.queued
+                .map_or(submit_ns, |queued| queued.append_ns.min(submit_ns)),
             submit_ns,
             self.start_ns,
             self.end_ns,
@@ -200,15 +229,21 @@ impl DeviceOp {
     }
 
     pub fn grid(&self) -> Option<[u32; 3]> {
-        self.shape.map(|shape| shape.grid).filter(|grid| *grid != [0; 3])
+        self.shape
+            .map(|shape| shape.grid)
+            .filter(|grid| *grid != [0; 3])
     }
 
     pub fn block(&self) -> Option<[u32; 3]> {
-        self.shape.map(|shape| shape.block).filter(|block| *block != [0; 3])
+        self.shape
+            .map(|shape| shape.block)
+            .filter(|block| *block != [0; 3])
     }
 
     pub fn registers(&self) -> Option<u32> {
-        self.shape.map(|shape| shape.registers).filter(|registers| *registers > 0)
+        self.shape
+            .map(|shape| shape.registers)
+            .filter(|registers| *registers > 0)
     }
 
     pub fn simd_width(&self) -> Option<u32> {
@@ -272,7 +307,10 @@ impl Sample {
 
     /// A `;` within a name becomes a `,`.
     pub fn join<'a>(names: impl Iterator<Item = &'a str>) -> String {
-        names.map(|name| name.replace(';', ",")).collect::<Vec<_>>().join(";")
+        names
+            .map(|name| name.replace(';', ","))
+            .collect::<Vec<_>>()
+            .join(";")
     }
 }
 
@@ -432,19 +470,33 @@ impl Batch {
 
     /// Keeps, whole, the events that touch the window.
     pub fn keep_within(&mut self, window: &std::ops::RangeInclusive<i64>) {
-        let touches = |start_ns: i64, end_ns: i64| start_ns <= *window.end() && end_ns >= *window.start();
-        self.spans.retain(|span| touches(span.start_ns, span.end_ns));
+        let touches =
+            |start_ns: i64, end_ns: i64| start_ns <= *window.end() && end_ns >= *window.start();
+        self.spans
+            .retain(|span| touches(span.start_ns, span.end_ns));
         self.device_ops.retain(|op| touches(op.start_ns, op.end_ns));
-        self.allocations.retain(|allocation| touches(allocation.start_ns, allocation.end_ns));
-        self.samples.retain(|sample| window.contains(&sample.time_ns));
-        self.counters.retain(|counter| window.contains(&counter.time_ns));
-        self.pauses.retain(|pause| touches(pause.start_ns, pause.end_ns));
-        self.parameters.retain(|parameter| window.contains(&parameter.time_ns));
-        self.rewinds.retain(|rewind| touches(rewind.start_ns, rewind.end_ns));
-        self.messages.retain(|message| touches(message.start_ns, message.end_ns));
-        self.collectives
-            .retain(|it| touches(it.start_ns, it.active_ns().map_or(it.end_ns, |(_, end_ns)| end_ns)));
+        self.allocations
+            .retain(|allocation| touches(allocation.start_ns, allocation.end_ns));
+        self.samples
+            .retain(|sample| window.contains(&sample.time_ns));
+        self.counters
+            .retain(|counter| window.contains(&counter.time_ns));
+        self.pauses
+            .retain(|pause| touches(pause.start_ns, pause.end_ns));
+        self.parameters
+            .retain(|parameter| window.contains(&parameter.time_ns));
+        self.rewinds
+            .retain(|rewind| touches(rewind.start_ns, rewind.end_ns));
+        self.messages
+            .retain(|message| touches(message.start_ns, message.end_ns));
+        self.collectives.retain(|it| {
+            touches(
+                it.start_ns,
+                it.active_ns().map_or(it.end_ns, |(_, end_ns)| end_ns),
+            )
+        });
         self.file_ops.retain(|op| touches(op.start_ns, op.end_ns));
-        self.device_faults.retain(|fault| window.contains(&fault.time_ns));
+        self.device_faults
+            .retain(|fault| window.contains(&fault.time_ns));
     }
 }

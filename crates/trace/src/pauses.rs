@@ -23,7 +23,10 @@ impl Pauses {
                 }
                 last => {
                     let paused_before_ns = last.map_or(0, |last| last.paused_until(pause.start_ns));
-                    entries.push(Entry { pause, paused_before_ns });
+                    entries.push(Entry {
+                        pause,
+                        paused_before_ns,
+                    });
                 }
             }
         }
@@ -44,8 +47,12 @@ impl Pauses {
     }
 
     fn paused_until(&self, time_ns: i64) -> i64 {
-        let started = &self.0[..self.0.partition_point(|entry| entry.pause.start_ns < time_ns)];
-        started.last().map_or(0, |entry| entry.paused_until(time_ns))
+        let started = &self.0[..self
+            .0
+            .partition_point(|entry| entry.pause.start_ns < time_ns)];
+        started
+            .last()
+            .map_or(0, |entry| entry.paused_until(time_ns))
     }
 }
 
@@ -62,7 +69,8 @@ mod tests {
 
     #[test]
     fn time_that_two_pauses_share_is_taken_off_once() {
-        let pauses = [(40, 50), (10, 20), (15, 30)].map(|(start_ns, end_ns)| Pause { start_ns, end_ns });
+        let pauses =
+            [(40, 50), (10, 20), (15, 30)].map(|(start_ns, end_ns)| Pause { start_ns, end_ns });
         let pauses = Pauses::new(pauses.into());
         assert_eq!(pauses.recorded_ns(0, 100), 70);
         assert_eq!(pauses.recorded_ns(25, 45), 10);

@@ -19,7 +19,9 @@ pub enum Part {
 
 /// By id. The processes must be all of a trace's.
 pub fn parts(processes: &[Process]) -> Vec<Part> {
-    let (mut parts, index) = (vec![Part::Helper; processes.len()], |id: ProcessId| id.0 as usize);
+    let (mut parts, index) = (vec![Part::Helper; processes.len()], |id: ProcessId| {
+        id.0 as usize
+    });
     let parent = |process: &Process| process.parent.and_then(|id| processes.get(index(id)));
     for process in processes.iter().rev() {
         if let Some(parent) = parent(process)
@@ -30,8 +32,8 @@ pub fn parts(processes: &[Process]) -> Vec<Part> {
         }
     }
     for process in processes {
-        let is_first =
-            parent(process).is_none_or(|it| parts[index(it.id)] == Part::Launcher && process.rank.is_some());
+        let is_first = parent(process)
+            .is_none_or(|it| parts[index(it.id)] == Part::Launcher && process.rank.is_some());
         if is_first && parts[index(process.id)] == Part::Helper {
             parts[index(process.id)] = Part::Main;
         }
@@ -68,8 +70,13 @@ pub struct Collective {
 impl Collective {
     /// From this rank's arrival until its part was done, where both are known.
     pub fn active_ns(&self) -> Option<(i64, i64)> {
-        let on_device = self.on_device.as_ref().map(|(_, start_ns, end_ns)| (*start_ns, *end_ns));
-        on_device.or(self.blocking.then_some((self.start_ns, self.end_ns))).filter(|_| !self.unfinished)
+        let on_device = self
+            .on_device
+            .as_ref()
+            .map(|(_, start_ns, end_ns)| (*start_ns, *end_ns));
+        on_device
+            .or(self.blocking.then_some((self.start_ns, self.end_ns)))
+            .filter(|_| !self.unfinished)
     }
 }
 

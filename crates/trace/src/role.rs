@@ -77,21 +77,37 @@ const MPI_COLLECTIVES: &[&str] = &[
 ];
 
 /// How the names of the other MPI calls that wait for a rank begin.
-const MPI_WAITS: &[&str] =
-    &["Comm_dup", "Comm_split", "Finalize", "Mprobe", "Neighbor", "Probe", "Recv", "Send", "Ssend", "Wait"];
+const MPI_WAITS: &[&str] = &[
+    "Comm_dup",
+    "Comm_split",
+    "Finalize",
+    "Mprobe",
+    "Neighbor",
+    "Probe",
+    "Recv",
+    "Send",
+    "Ssend",
+    "Wait",
+];
 
 impl Role {
     pub fn of(kind: SpanKind, site: &Site) -> Self {
         let name = &*site.name;
         match (kind, name.strip_prefix("MPI_")) {
             (_, Some(call)) if MPI_COLLECTIVES.contains(&call) => Self::Collective,
-            (_, Some(call)) if MPI_WAITS.iter().any(|start| call.starts_with(start)) => Self::CollectiveCall,
+            (_, Some(call)) if MPI_WAITS.iter().any(|start| call.starts_with(start)) => {
+                Self::CollectiveCall
+            }
             (_, Some("Init" | "Init_thread")) => Self::Import,
             (_, Some(_)) => Self::Plain,
             _ if name.starts_with(GARBAGE_COLLECTION) => Self::GarbageCollection,
             (SpanKind::Python, _) => Self::of_python(site),
             (SpanKind::Native, _) => Self::Plain,
-            (SpanKind::Api, _) if ["gloo::", "nccl"].iter().any(|start| name.starts_with(start)) => {
+            (SpanKind::Api, _)
+                if ["gloo::", "nccl"]
+                    .iter()
+                    .any(|start| name.starts_with(start)) =>
+            {
                 Self::CollectiveCall
             }
             (SpanKind::Api, _) => API_FUNCTIONS
@@ -103,13 +119,22 @@ impl Role {
     }
 
     fn of_python(site: &Site) -> Self {
-        let (file, name) = (site.file.as_deref().unwrap_or_default().as_bytes(), &*site.name);
-        let known =
-            PYTHON_FUNCTIONS.iter().find(|(_, path, names)| is_one_of(file, name.as_bytes(), path, names));
-        match (Landmark::of(file, name.as_bytes()), name.rsplit(['.', ':']).next()) {
+        let (file, name) = (
+            site.file.as_deref().unwrap_or_default().as_bytes(),
+            &*site.name,
+        );
+        let known = PYTHON_FUNCTIONS
+            .iter()
+            .find(|(_, path, names)| is_one_of(file, name.as_bytes(), path, names));
+        match (
+            Landmark::of(file, name.as_bytes()),
+            name.rsplit(['.', ':']).next(),
+        ) {
             (Some(Landmark::DataLoading(_)), _) => Self::DataLoading,
             (Some(Landmark::Compilation(_)), _) => Self::Compilation,
-            _ if name == "Optimizer.profile_hook_step.<locals>.wrapper" => Self::Step(StepSource::Optimizer),
+            _ if name == "Optimizer.profile_hook_step.<locals>.wrapper" => {
+                Self::Step(StepSource::Optimizer)
+            }
             _ if name == "<built-in function collect>" => Self::GarbageCollection,
             (_, Some("step" | "train_step" | "training_step")) if !site.is_library => {
                 Self::Step(StepSource::Function)
@@ -119,9 +144,18 @@ impl Role {
     }
 
     fn of_annotation(name: &str) -> Self {
-        const LOADING: [&str; 5] = ["dataload", "enumeratedataloader", "loaddata", "loadbatch", "nextbatch"];
-        let letters: String =
-            name.chars().filter(char::is_ascii_alphabetic).map(|it| it.to_ascii_lowercase()).collect();
+        const LOADING: [&str; 5] = [
+            "dataload",
+            "enumeratedataloader",
+            "loaddata",
+            "loadbatch",
+            "nextbatch",
+        ];
+        let letters: String = name
+            .chars()
+            .filter(char::is_ascii_alphabetic)
+            .map(|it| it.to_ascii_lowercase())
+            .collect();
         let has = |parts: &[&str]| parts.iter().any(|part| letters.contains(part));
         match &*letters {
             "profilerstep" if name.ends_with("#0") => Self::Step(StepSource::FirstProfiled),
@@ -131,13 +165,17 @@ impl Role {
             }
             "gc" | "pythongc" | "gccollect" => Self::GarbageCollection,
             "atenitem" | "atenlocalscalardense" => Self::Sync,
-            "compile" | "dynamo" | "torchcompile" | "recompile" | "compilation" => Self::Compilation,
+            "compile" | "dynamo" | "torchcompile" | "recompile" | "compilation" => {
+                Self::Compilation
+            }
             "gloosend" | "gloorecv" | "gloorecvanysource" => Self::CollectiveCall,
             _ if name.starts_with("Optimizer.step#") => Self::Step(StepSource::Optimizer),
             _ if name.starts_with("gloo:") || name.starts_with("mpi:") => Self::Collective,
             _ if name.starts_with("c10d::") => Self::CollectiveCall,
             _ if LOADING.iter().any(|start| letters.starts_with(start)) => Self::DataLoading,
-            _ if letters.ends_with("dataloading") || letters.ends_with("dataloadernext") => Self::DataLoading,
+            _ if letters.ends_with("dataloading") || letters.ends_with("dataloadernext") => {
+                Self::DataLoading
+            }
             _ if has(&[
                 "dynamotimed",
                 "framecompile",
@@ -162,7 +200,10 @@ pub fn common_name(kind: SpanKind, site: &Site) -> &str {
         Role::Step(StepSource::Optimizer) => "Optimizer.step",
         Role::DataLoading if name.starts_with("enumerate(DataLoader)") => "enumerate(DataLoader)",
         _ if kind == SpanKind::Python => {
-            match Landmark::of(site.file.as_deref().unwrap_or_default().as_bytes(), name.as_bytes()) {
+            match Landmark::of(
+                site.file.as_deref().unwrap_or_default().as_bytes(),
+                name.as_bytes(),
+            ) {
                 Some(Landmark::DataLoading(name) | Landmark::Compilation(name)) => name,
                 None => name,
             }
@@ -176,7 +217,9 @@ pub fn common_name(kind: SpanKind, site: &Site) -> &str {
 pub fn is_communication(kernel: &Site) -> bool {
     let name = kernel.name.trim_start_matches("void ");
     kernel.category.is_some()
-        || ["nccl", "rccl", "msccl", "oneccl"].iter().any(|start| name.starts_with(start))
+        || ["nccl", "rccl", "msccl", "oneccl"]
+            .iter()
+            .any(|start| name.starts_with(start))
 }
 
 pub const UNKNOWN_GROUP: &str = "(unknown group)";
@@ -184,8 +227,14 @@ pub const UNKNOWN_GROUP: &str = "(unknown group)";
 /// What the kernels of one collective have in common on all its ranks, and what orders them: the group and
 /// the operation. `None` for a message between two ranks.
 pub fn collective_series(kernel: &Site) -> Option<String> {
-    let operation = kernel.category.as_deref().or(kernel.name.split('(').next())?;
-    let series = format!("{} {operation}", kernel.domain.as_deref().unwrap_or(UNKNOWN_GROUP));
+    let operation = kernel
+        .category
+        .as_deref()
+        .or(kernel.name.split('(').next())?;
+    let series = format!(
+        "{} {operation}",
+        kernel.domain.as_deref().unwrap_or(UNKNOWN_GROUP)
+    );
     (is_communication(kernel) && !matches!(operation, "send" | "recv")).then_some(series)
 }
 
@@ -201,13 +250,22 @@ pub fn kernel_family(kernel: &Site) -> &'static str {
         ("reduction", &["reduce", "softmax", "_red_"]),
     ];
     let name = kernel.name.to_lowercase();
-    let family = FAMILIES.iter().find(|(_, parts)| parts.iter().any(|part| name.contains(part)));
-    if is_communication(kernel) { "communication" } else { family.map_or("other", |(family, _)| family) }
+    let family = FAMILIES
+        .iter()
+        .find(|(_, parts)| parts.iter().any(|part| name.contains(part)));
+    if is_communication(kernel) {
+        "communication"
+    } else {
+        family.map_or("other", |(family, _)| family)
+    }
 }
 
 /// HIP's functions are CUDA's under another prefix.
 pub fn without_vendor(call: &str) -> &str {
-    ["cuda", "hip"].iter().find_map(|prefix| call.strip_prefix(prefix)).unwrap_or(call)
+    ["cuda", "hip"]
+        .iter()
+        .find_map(|prefix| call.strip_prefix(prefix))
+        .unwrap_or(call)
 }
 
 #[cfg(test)]
@@ -217,26 +275,44 @@ mod tests {
     #[test]
     fn each_runtime_has_its_own_words_for_the_same_things() {
         for (role, names) in [
-            (Role::Sync, "cudaStreamSynchronize hipEventSynchronize zeEventHostSynchronize clFinish"),
-            (Role::Allocation, "cudaFreeHost cuMemCreate hipMalloc zeMemAllocDevice clCreateBuffer"),
-            (Role::Compilation, "cuModuleLoadData hipGraphInstantiate zeModuleCreate clBuildProgram"),
-            (Role::Copy, "cudaMemcpy hipMemcpyWithStream zeCommandListAppendMemoryCopy clEnqueueReadBuffer"),
+            (
+                Role::Sync,
+                "cudaStreamSynchronize hipEventSynchronize zeEventHostSynchronize clFinish",
+            ),
+            (
+                Role::Allocation,
+                "cudaFreeHost cuMemCreate hipMalloc zeMemAllocDevice clCreateBuffer",
+            ),
+            (
+                Role::Compilation,
+                "cuModuleLoadData hipGraphInstantiate zeModuleCreate clBuildProgram",
+            ),
+            (
+                Role::Copy,
+                "cudaMemcpy hipMemcpyWithStream zeCommandListAppendMemoryCopy clEnqueueReadBuffer",
+            ),
             (Role::Collective, "MPI_Allreduce"),
             (
                 Role::Plain,
                 "cudaStreamWaitEvent cudaGraphAddMemcpyNode zeMemGetAllocProperties MPI_Iallreduce",
             ),
         ] {
-            names
-                .split(' ')
-                .for_each(|name| assert_eq!(Role::of(SpanKind::Api, &Site::named(name)), role, "{name}"));
+            names.split(' ').for_each(|name| {
+                assert_eq!(Role::of(SpanKind::Api, &Site::named(name)), role, "{name}")
+            });
         }
     }
 
     #[test]
     fn running_compiled_code_is_not_compiling_it() {
         let role = |name| Role::of(SpanKind::Marker, &Site::named(name));
-        assert_eq!(role("_compile.compile_inner (dynamo_timed)"), Role::Compilation);
-        assert_eq!(["Torch-Compiled Region: 0/1", "CompiledFunction"].map(role), [Role::Plain; 2]);
+        assert_eq!(
+            role("_compile.compile_inner (dynamo_timed)"),
+            Role::Compilation
+        );
+        assert_eq!(
+            ["Torch-Compiled Region: 0/1", "CompiledFunction"].map(role),
+            [Role::Plain; 2]
+        );
     }
 }

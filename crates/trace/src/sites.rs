@@ -30,7 +30,10 @@ impl Site {
     pub const ROCPROF_SYS: &str = lanescope_wire::record::ROCPROF_SYS;
 
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), ..Self::default() }
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
     }
 }
 
@@ -59,7 +62,11 @@ pub struct Sites {
 
 impl Default for Sites {
     fn default() -> Self {
-        let mut sites = Self { sites: Vec::new(), serials: Vec::new(), free: Vec::new() };
+        let mut sites = Self {
+            sites: Vec::new(),
+            serials: Vec::new(),
+            free: Vec::new(),
+        };
         sites.add(Site::named("(unknown)"));
         sites
     }
@@ -73,7 +80,8 @@ impl Sites {
             self.serials.push(0);
             SiteRef(self.sites.len() as u32 - 1)
         });
-        (self.sites[slot.index()], self.serials[slot.index()]) = (site, NEXT_SERIAL.fetch_add(1, Relaxed));
+        (self.sites[slot.index()], self.serials[slot.index()]) =
+            (site, NEXT_SERIAL.fetch_add(1, Relaxed));
         slot
     }
 
@@ -108,7 +116,9 @@ impl<T: Copy> SiteCache<T> {
             Some(Some((known, value))) if *known == serial => *value,
             _ => {
                 self.0.resize(self.0.len().max(slot.index() + 1), None);
-                self.0[slot.index()].insert((serial, derive(&sites[slot]))).1
+                self.0[slot.index()]
+                    .insert((serial, derive(&sites[slot])))
+                    .1
             }
         }
     }

@@ -35,7 +35,9 @@ pub struct Table {
 
 impl Table {
     pub fn named(name: &str) -> Option<&'static Self> {
-        TABLES.iter().find(|table| table.name.eq_ignore_ascii_case(name))
+        TABLES
+            .iter()
+            .find(|table| table.name.eq_ignore_ascii_case(name))
     }
 
     /// Whether any batch but the first can have rows.
@@ -334,11 +336,20 @@ pub type Arguments = serde_json::Map<String, serde_json::Value>;
 pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
     let mut arguments = Arguments::new();
     if let Detail::Caller(line) = span.detail
-        && let Site { file: Some(file), line: Some(line), .. } = &batch.sites[line]
+        && let Site {
+            file: Some(file),
+            line: Some(line),
+            ..
+        } = &batch.sites[line]
     {
         arguments.insert("called_from".into(), format!("{file}:{line}").into());
     }
-    arguments.extend(batch.sites[span.site].category.as_deref().map(|it| ("category".into(), it.into())));
+    arguments.extend(
+        batch.sites[span.site]
+            .category
+            .as_deref()
+            .map(|it| ("category".into(), it.into())),
+    );
     arguments.extend((span.detail == Detail::Resumed).then(|| ("resumed".into(), true.into())));
     let payload = span.payload().map(|payload| match payload {
         Number::Signed(value) => value.into(),
@@ -346,7 +357,12 @@ pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
         Number::Real(value) => value.into(),
     });
     arguments.extend(payload.map(|value| ("payload".into(), value)));
-    let own = span.arguments.and_then(|number| batch.arguments.get(number.get() as usize - 1));
-    arguments.extend(own.into_iter().flat_map(|bytes| crate::arguments::to_json(bytes)));
+    let own = span
+        .arguments
+        .and_then(|number| batch.arguments.get(number.get() as usize - 1));
+    arguments.extend(
+        own.into_iter()
+            .flat_map(|bytes| crate::arguments::to_json(bytes)),
+    );
     (!arguments.is_empty()).then_some(arguments)
 }

@@ -24,7 +24,9 @@ pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
-            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => shown.extend(character.escape_default()),
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                shown.extend(character.escape_default())
+            }
             _ if character.is_control() => shown.extend(character.escape_default()),
             _ => shown.push(character),
         }
@@ -34,7 +36,8 @@ pub fn printable(text: &str) -> String {
 
 /// Words as a shell would need them.
 pub fn command_line<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
-    let is_plain = |character: char| character.is_alphanumeric() || "_-+=/.,:@%".contains(character);
+    let is_plain =
+        |character: char| character.is_alphanumeric() || "_-+=/.,:@%".contains(character);
     let quote = |word: String| {
         if !word.is_empty() && word.chars().all(is_plain) {
             word
@@ -42,7 +45,12 @@ pub fn command_line<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
             format!("'{}'", word.replace('\'', r"'\''"))
         }
     };
-    words.into_iter().map(from_bytes).map(quote).collect::<Vec<_>>().join(" ")
+    words
+        .into_iter()
+        .map(from_bytes)
+        .map(quote)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// The words of a [`command_line`].
@@ -82,6 +90,9 @@ mod tests {
 
     #[test]
     fn commands_can_be_pasted_into_a_shell() {
-        assert_eq!(command_line([&b"sh"[..], b"-c", b"echo 'a'", b""]), r"sh -c 'echo '\''a'\''' ''");
+        assert_eq!(
+            command_line([&b"sh"[..], b"-c", b"echo 'a'", b""]),
+            r"sh -c 'echo '\''a'\''' ''"
+        );
     }
 }

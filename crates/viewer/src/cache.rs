@@ -43,16 +43,23 @@ impl Key {
 
 fn add_files(path: &Path, depth: usize, files: &mut Vec<(PathBuf, u64, [i64; 4])>) {
     match path.metadata() {
-        Ok(it) if it.is_file() => {
-            files.push((path.into(), it.len(), [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()]))
-        }
+        Ok(it) if it.is_file() => files.push((
+            path.into(),
+            it.len(),
+            [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()],
+        )),
         Ok(_) if depth > 0 => entries(path).for_each(|entry| add_files(&entry, depth - 1, files)),
         _ => {}
     }
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+    folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 pub fn load(folder: &Path, key: &Key) -> Option<Index> {
@@ -68,12 +75,18 @@ pub fn build(folder: &Path, key: &Key, trace: &Trace) -> Result<Index> {
     make_room(folder);
     let draft = tempfile::NamedTempFile::new_in(folder).map_err(Error::Output)?;
     let _ = draft.as_file().try_lock();
-    let index = Index::build(trace, draft.as_file().try_clone().map_err(Error::Output)?, key.fingerprint)?;
+    let index = Index::build(
+        trace,
+        draft.as_file().try_clone().map_err(Error::Output)?,
+        key.fingerprint,
+    )?;
     // A live run can end without a change to its files.
     if !trace.processes().iter().any(|process| process.is_running) {
         // Or a power cut could leave zeros, which read as events.
         draft.as_file().sync_data().map_err(Error::Output)?;
-        draft.persist(path).map_err(|failure| Error::Output(failure.error))?;
+        draft
+            .persist(path)
+            .map_err(|failure| Error::Output(failure.error))?;
     }
     Ok(index)
 }
@@ -81,7 +94,11 @@ pub fn build(folder: &Path, key: &Key, trace: &Trace) -> Result<Index> {
 fn make_room(folder: &Path) {
     let files = entries(folder).filter_map(|path| {
         let metadata = path.metadata().ok()?;
-        Some((metadata.modified().ok()?.elapsed().unwrap_or_default(), metadata.len(), path))
+        Some((
+            metadata.modified().ok()?.elapsed().unwrap_or_default(),
+            metadata.len(),
+            path,
+        ))
     });
     let (mut files, mut kept_bytes) = (Vec::from_iter(files), 0);
     files.sort();
@@ -90,7 +107,8 @@ fn make_room(folder: &Path) {
             kept_bytes += bytes;
             kept_bytes <= MAX_BYTES
         } else {
-            age < TIME_TO_LOCK || File::open(&path).is_ok_and(|draft| draft.try_lock_shared().is_err())
+            age < TIME_TO_LOCK
+                || File::open(&path).is_ok_and(|draft| draft.try_lock_shared().is_err())
         };
         if !is_wanted {
             let _ = fs::remove_file(path);

@@ -36,8 +36,10 @@ struct Path {
 impl Path {
     /// Mixes with the finalizer of SplitMix64, since this runs once for each span.
     fn id(self) -> PathId {
-        let mut bits =
-            self.caller.0.wrapping_add((u64::from(self.label.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let mut bits = self
+            .caller
+            .0
+            .wrapping_add((u64::from(self.label.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         PathId(bits ^ bits >> 31)
@@ -46,7 +48,11 @@ impl Path {
 
 impl Key for Path {
     fn overflow(&self) -> Self {
-        Self { caller: PathId::ROOT, label: LabelId(u32::MAX), depth: u32::MAX }
+        Self {
+            caller: PathId::ROOT,
+            label: LabelId(u32::MAX),
+            depth: u32::MAX,
+        }
     }
 }
 
@@ -87,7 +93,12 @@ impl Tree {
         rows.retain(|(path, _)| *path != path.overflow());
         // A caller takes at least as long as its callee, so it comes first.
         rows.sort_unstable_by_key(|(path, times)| {
-            (Reverse(times.total_ns), path.depth, path.label, path.caller.0)
+            (
+                Reverse(times.total_ns),
+                path.depth,
+                path.label,
+                path.caller.0,
+            )
         });
         rows.truncate(MAX_PATHS_SENT);
         rows.sort_by_key(|(path, _)| path.depth);
@@ -129,9 +140,18 @@ pub struct Flames {
 }
 
 impl Flames {
-    pub fn of(index: &Index, process: Option<ProcessId>, from_ns: i64, to_ns: i64) -> io::Result<Self> {
+    pub fn of(
+        index: &Index,
+        process: Option<ProcessId>,
+        from_ns: i64,
+        to_ns: i64,
+    ) -> io::Result<Self> {
         let mut flames = Self::default();
-        for lane in index.lanes().iter().filter(|lane| process.is_none_or(|id| id == lane.process)) {
+        for lane in index
+            .lanes()
+            .iter()
+            .filter(|lane| process.is_none_or(|id| id == lane.process))
+        {
             flames.add(lane, &lane.rows(&index.file)?, &index.file, from_ns, to_ns)?;
         }
         Ok(flames)
@@ -151,18 +171,41 @@ impl Flames {
             _ => return Ok(()),
         };
         let mut stack = Vec::<Open>::new();
-        walk(lane, rows, file, from_ns, to_ns, |depth, label, total_ns| {
-            stack.drain(depth..).for_each(|ended| tree.paths.add(ended.path, ended.times));
-            let (caller, callees_ns) = match stack.last_mut() {
-                Some(open) => (open.id, &mut open.times.callees_ns),
-                None => (PathId::ROOT, &mut tree.total_ns),
-            };
-            *callees_ns = callees_ns.saturating_add(total_ns);
-            let path = Path { caller, label, depth: depth as u32 };
-            stack.push(Open { path, id: path.id(), times: Times { total_ns, callees_ns: 0, count: 1 } });
-            tree.paths.make_room().map(drop)
-        })?;
-        stack.into_iter().for_each(|ended| tree.paths.add(ended.path, ended.times));
+        walk(
+            lane,
+            rows,
+            file,
+            from_ns,
+            to_ns,
+            |depth, label, total_ns| {
+                stack
+                    .drain(depth..)
+                    .for_each(|ended| tree.paths.add(ended.path, ended.times));
+                let (caller, callees_ns) = match stack.last_mut() {
+                    Some(open) => (open.id, &mut open.times.callees_ns),
+                    None => (PathId::ROOT, &mut tree.total_ns),
+                };
+                *callees_ns = callees_ns.saturating_add(total_ns);
+                let path = Path {
+                    caller,
+                    label,
+                    depth: depth as u32,
+                };
+                stack.push(Open {
+                    path,
+                    id: path.id(),
+                    times: Times {
+                        total_ns,
+                        callees_ns: 0,
+                        count: 1,
+                    },
+                });
+                tree.paths.make_room().map(drop)
+            },
+        )?;
+        stack
+            .into_iter()
+            .for_each(|ended| tree.paths.add(ended.path, ended.times));
         Ok(())
     }
 
@@ -175,11 +218,18 @@ impl Flames {
         let smaller = LabelId(labels.len() as u32);
         let calls = self.calls.into_largest(smaller)?;
         let samples = self.samples.into_largest(smaller)?;
-        let used =
-            calls.iter().chain(&samples).map(|(_, label, ..)| *label).filter(|label| *label != smaller);
+        let used = calls
+            .iter()
+            .chain(&samples)
+            .map(|(_, label, ..)| *label)
+            .filter(|label| *label != smaller);
         let mut legend = json!(legend(labels, used)?);
-        legend[smaller.0.to_string()] =
-            json!(Label { library: true, ..Label::new("smaller", "(smaller calls)") });
-        Ok(serde_json::to_vec(&json!({"calls": calls, "samples": samples, "labels": legend}))?)
+        legend[smaller.0.to_string()] = json!(Label {
+            library: true,
+            ..Label::new("smaller", "(smaller calls)")
+        });
+        Ok(serde_json::to_vec(
+            &json!({"calls": calls, "samples": samples, "labels": legend}),
+        )?)
     }
 }

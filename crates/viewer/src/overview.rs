@@ -25,11 +25,16 @@ pub fn to_json(
     undrawn: u64,
 ) -> Vec<u8> {
     let explained = why.devices.len() + why.hosts.len();
-    why.devices.sort_by_key(|device| Reverse(device.steady_idle_ns));
+    why.devices
+        .sort_by_key(|device| Reverse(device.steady_idle_ns));
     why.devices.truncate(MAX_EXPLAINED);
     // A launcher or a shell tells less than the program that it waits for.
-    why.hosts
-        .sort_by_key(|host| (host.causes.iter().all(|it| it.cause == Cause::Unknown), host.rank.is_none()));
+    why.hosts.sort_by_key(|host| {
+        (
+            host.causes.iter().all(|it| it.cause == Cause::Unknown),
+            host.rank.is_none(),
+        )
+    });
     why.hosts.truncate(MAX_EXPLAINED);
     why.losses.clear();
     why.failures.clear();
@@ -40,7 +45,10 @@ pub fn to_json(
         if let Value::Array(rows) = list {
             row_counts.insert(name.clone(), rows.len());
             rows.truncate(MAX_ROWS);
-            for row in rows.iter_mut().filter(|row| name == "kernels" || row["kind"] == "native") {
+            for row in rows
+                .iter_mut()
+                .filter(|row| name == "kernels" || row["kind"] == "native")
+            {
                 if let Some(short) = row["name"].as_str().and_then(shortened) {
                     row["short"] = short.into();
                 }
@@ -68,7 +76,10 @@ fn describe(lane: &Lane) -> Value {
     let named = |what: &str, tid: &u32| match lane.name.as_deref().unwrap_or_default() {
         "" => format!("{what} {tid}"),
         // PyTorch's profiler has the number in the name.
-        name => format!("{what} {tid} {}", name.trim_start_matches(&format!("thread {tid} "))),
+        name => format!(
+            "{what} {tid} {}",
+            name.trim_start_matches(&format!("thread {tid} "))
+        ),
     };
     let (name, device, unit) = match &lane.track {
         Track::Device { device, stream } => {
@@ -81,9 +92,18 @@ fn describe(lane: &Lane) -> Value {
             (name, Some(device), None)
         }
         Track::Causes => ("Time by cause".into(), None, None),
-        Track::Thread { tid, part: ThreadPart::Spans } => (named("Thread", tid), None, None),
-        Track::Thread { tid, part: ThreadPart::Overlapping } => (format!("Ranges of {tid}"), None, None),
-        Track::Thread { tid, part: ThreadPart::Samples } => (named("Samples of", tid), None, None),
+        Track::Thread {
+            tid,
+            part: ThreadPart::Spans,
+        } => (named("Thread", tid), None, None),
+        Track::Thread {
+            tid,
+            part: ThreadPart::Overlapping,
+        } => (format!("Ranges of {tid}"), None, None),
+        Track::Thread {
+            tid,
+            part: ThreadPart::Samples,
+        } => (named("Samples of", tid), None, None),
         Track::FurtherThreads { part, .. } => {
             let name = match part {
                 ThreadPart::Spans => "Further threads",
@@ -92,12 +112,23 @@ fn describe(lane: &Lane) -> Value {
             };
             (name.into(), None, None)
         }
-        Track::Counter { device: None, name, unit } => (name.to_string(), None, unit.as_ref()),
-        Track::Counter { device: Some(device), name, unit } => {
-            (format!("{name}, device {device}"), None, unit.as_ref())
-        }
+        Track::Counter {
+            device: None,
+            name,
+            unit,
+        } => (name.to_string(), None, unit.as_ref()),
+        Track::Counter {
+            device: Some(device),
+            name,
+            unit,
+        } => (format!("{name}, device {device}"), None, unit.as_ref()),
     };
-    let Lane { process, levels, readings, .. } = lane;
+    let Lane {
+        process,
+        levels,
+        readings,
+        ..
+    } = lane;
     json!({"process": process, "kind": lane.track.kind(), "name": name, "levels": levels, "device": device, "unit": unit, "readings": readings})
 }
 
@@ -123,7 +154,10 @@ pub fn legend(labels: &[Label], ids: impl IntoIterator<Item = LabelId>) -> io::R
         let label = labels.get(id as usize).ok_or(io::ErrorKind::InvalidData)?;
         legend.entry(id).or_insert_with(|| {
             let is_compiled = matches!(&*label.kind, "kernel" | "native" | "sample");
-            Shown { label, short: shortened(&label.name).filter(|_| is_compiled) }
+            Shown {
+                label,
+                short: shortened(&label.name).filter(|_| is_compiled),
+            }
         });
     }
     Ok(legend)

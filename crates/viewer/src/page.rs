@@ -21,16 +21,24 @@ pub fn render(snapshot: Option<&str>) -> String {
     // A module in a data URL has no folder for its imports to be relative to.
     let imports = MODULES.iter().map(|(name, source)| {
         let source = source.replace("from \"./", "from \"lanescope/");
-        let url =
-            format!("data:text/javascript;charset=utf-8,{}", utf8_percent_encode(&source, UNSAFE_IN_URL));
+        let url = format!(
+            "data:text/javascript;charset=utf-8,{}",
+            utf8_percent_encode(&source, UNSAFE_IN_URL)
+        );
         (format!("lanescope/{name}.js"), url.into())
     });
     // In JSON a `<` can only be within a string, where its escape means the same and cannot end the element.
     let inert = |json: &str| json.replace('<', "\\u003c");
     format!(
         include_str!("../page/index.html"),
-        policy =
-            format_args!("{POLICY}; connect-src {}", if snapshot.is_some() { "'none'" } else { "'self'" }),
+        policy = format_args!(
+            "{POLICY}; connect-src {}",
+            if snapshot.is_some() {
+                "'none'"
+            } else {
+                "'self'"
+            }
+        ),
         style = include_str!("../page/style.css"),
         imports = inert(&json!({"imports": Map::from_iter(imports)}).to_string()),
         snapshot = inert(snapshot.unwrap_or("null")),

@@ -24,10 +24,15 @@ pub struct Window {
 impl Window {
     /// Steps are a power of two, and begin at its multiples, so that a picture does not shimmer as it is panned.
     pub fn covering(from_ns: i64, to_ns: i64, pixels: u32) -> Self {
-        let step_ns =
-            ((to_ns - from_ns).max(1) as u64).div_ceil(pixels.max(1).into()).next_power_of_two() as i64;
+        let step_ns = ((to_ns - from_ns).max(1) as u64)
+            .div_ceil(pixels.max(1).into())
+            .next_power_of_two() as i64;
         let from_ns = from_ns - from_ns.rem_euclid(step_ns);
-        Self { from_ns, step_ns, steps: (to_ns - from_ns) / step_ns + 1 }
+        Self {
+            from_ns,
+            step_ns,
+            steps: (to_ns - from_ns) / step_ns + 1,
+        }
     }
 
     fn to_ns(self) -> i64 {
@@ -35,7 +40,8 @@ impl Window {
     }
 
     fn step_of(self, time_ns: i64) -> usize {
-        ((time_ns - self.from_ns).max(0) >> self.step_ns.trailing_zeros()).min(self.steps - 1) as usize
+        ((time_ns - self.from_ns).max(0) >> self.step_ns.trailing_zeros()).min(self.steps - 1)
+            as usize
     }
 }
 
@@ -61,7 +67,9 @@ struct Strip {
 
 impl Picture<'_> {
     pub fn renumber(&mut self, lane: impl Fn(usize) -> usize) {
-        self.rows.iter_mut().for_each(|strip| strip.lane = lane(strip.lane));
+        self.rows
+            .iter_mut()
+            .for_each(|strip| strip.lane = lane(strip.lane));
     }
 }
 
@@ -74,27 +82,54 @@ struct Bin {
 }
 
 /// `wanted` has lanes, each with its levels.
-pub fn draw<'a>(index: &'a Index, wanted: &[(usize, Range<u32>)], window: Window) -> io::Result<Picture<'a>> {
+pub fn draw<'a>(
+    index: &'a Index,
+    wanted: &[(usize, Range<u32>)],
+    window: Window,
+) -> io::Result<Picture<'a>> {
     let mut strips = Vec::new();
     for (lane, levels) in wanted {
-        for row in index.lanes()[*lane].rows(&index.file)?.iter().filter(|row| levels.contains(&row.level)) {
+        for row in index.lanes()[*lane]
+            .rows(&index.file)?
+            .iter()
+            .filter(|row| levels.contains(&row.level))
+        {
             if row.whole.touches(window.from_ns, window.to_ns()) {
-                strips.push(Strip { lane: *lane, ..draw_row(row, &index.file, window)? });
+                strips.push(Strip {
+                    lane: *lane,
+                    ..draw_row(row, &index.file, window)?
+                });
             }
         }
     }
-    let labels =
-        strips.iter().flat_map(|it| it.slices.iter().map(|it| it.2).chain(it.crowds.iter().map(|it| it.2)));
-    Ok(Picture { window, labels: index.legend(labels)?, rows: strips })
+    let labels = strips.iter().flat_map(|it| {
+        it.slices
+            .iter()
+            .map(|it| it.2)
+            .chain(it.crowds.iter().map(|it| it.2))
+    });
+    Ok(Picture {
+        window,
+        labels: index.legend(labels)?,
+        rows: strips,
+    })
 }
 
 fn draw_row(row: &Row, file: &Reader, window: Window) -> io::Result<Strip> {
-    let (mut strip, mut cursor) = (Strip { level: row.level, ..Strip::default() }, row.forwards(file));
+    let (mut strip, mut cursor) = (
+        Strip {
+            level: row.level,
+            ..Strip::default()
+        },
+        row.forwards(file),
+    );
     let mut bins = vec![Bin::default(); window.steps as usize];
     // Returns whether it is in the window, and too wide for a crowd.
     let take = |group: &Group, bins: &mut [Bin]| {
-        let (is_seen, is_wide) =
-            (group.touches(window.from_ns, window.to_ns()), group.end_ns - group.start_ns >= window.step_ns);
+        let (is_seen, is_wide) = (
+            group.touches(window.from_ns, window.to_ns()),
+            group.end_ns - group.start_ns >= window.step_ns,
+        );
         if is_seen && !is_wide {
             add(group, bins, window);
         }
@@ -103,12 +138,24 @@ fn draw_row(row: &Row, file: &Reader, window: Window) -> io::Result<Strip> {
     while let Some(item) = cursor.next(|group| take(group, &mut bins))? {
         match item.as_group() {
             group if !take(&group, &mut bins) => {}
-            group @ Group { readings: Some(_), .. } => add(&group, &mut bins, window),
-            _ => strip.slices.push((item.start_ns - window.from_ns, item.duration_ns(), item.label)),
+            group @ Group {
+                readings: Some(_), ..
+            } => add(&group, &mut bins, window),
+            _ => strip.slices.push((
+                item.start_ns - window.from_ns,
+                item.duration_ns(),
+                item.label,
+            )),
         }
     }
     let density = |bin: &Bin| (bin.busy_ns * DENSITIES + window.step_ns / 2) / window.step_ns;
-    let look = |bin: &Bin| (bin.readings, bin.longest.map(|(_, label)| (label, density(bin).min(DENSITIES))));
+    let look = |bin: &Bin| {
+        (
+            bin.readings,
+            bin.longest
+                .map(|(_, label)| (label, density(bin).min(DENSITIES))),
+        )
+    };
     let mut first = 0;
     for run in bins.chunk_by(|bin, next| look(bin) == look(next)) {
         match look(&run[0]) {
@@ -124,8 +171,10 @@ fn draw_row(row: &Row, file: &Reader, window: Window) -> io::Result<Strip> {
 /// Its time is shared out evenly among the steps that it touches.
 #[inline]
 fn add(group: &Group, bins: &mut [Bin], window: Window) {
-    let (first, last) =
-        (window.step_of(group.start_ns), window.step_of((group.end_ns - 1).max(group.start_ns)));
+    let (first, last) = (
+        window.step_of(group.start_ns),
+        window.step_of((group.end_ns - 1).max(group.start_ns)),
+    );
     for (step, bin) in (first as i64..).zip(&mut bins[first..=last]) {
         if let Some((low, high)) = group.readings {
             let (least, greatest) = bin.readings.unwrap_or((low, high));
@@ -134,8 +183,8 @@ fn add(group: &Group, bins: &mut [Bin], window: Window) {
         }
         let from_ns = window.from_ns + step * window.step_ns;
         let within_ns = group.end_ns.min(from_ns + window.step_ns) - group.start_ns.max(from_ns);
-        bin.busy_ns +=
-            (group.busy_ns as f64 * within_ns as f64 / (group.end_ns - group.start_ns).max(1) as f64) as i64;
+        bin.busy_ns += (group.busy_ns as f64 * within_ns as f64
+            / (group.end_ns - group.start_ns).max(1) as f64) as i64;
         bin.longest = bin.longest.max(Some((group.longest_ns, group.label)));
     }
 }

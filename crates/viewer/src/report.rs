@@ -17,7 +17,10 @@ pub fn render(index: &Index, title: &str) -> io::Result<String> {
     let mut overview: Value = serde_json::from_slice(&index.overview()?)?;
     let [from_ns, to_ns] = ["start_ns", "end_ns"].map(|name| overview[name].as_i64().unwrap_or(0));
     let kept = choose_lanes(index, &overview["why"]);
-    let deeper: u32 = kept.iter().map(|lane| index.lanes()[*lane].levels.saturating_sub(MAX_LEVELS)).sum();
+    let deeper: u32 = kept
+        .iter()
+        .map(|lane| index.lanes()[*lane].levels.saturating_sub(MAX_LEVELS))
+        .sum();
     overview["left_out"] = json!({"lanes": index.lanes().len() - kept.len(), "levels": deeper});
     let lanes = kept.iter().map(|lane| {
         let mut json = overview["lanes"][lane].take();
@@ -34,11 +37,15 @@ pub fn render(index: &Index, title: &str) -> io::Result<String> {
     // As fine as fits in a ticket.
     let (mut pixels, mut picture) = (MIN_PIXELS, draw(MIN_PIXELS)?);
     while pixels < MAX_PIXELS
-        && let Some(finer) = Some(draw(2 * pixels)?).filter(|finer| finer.len() <= MAX_PICTURE_BYTES)
+        && let Some(finer) =
+            Some(draw(2 * pixels)?).filter(|finer| finer.len() <= MAX_PICTURE_BYTES)
     {
         (pixels, picture) = (2 * pixels, finer);
     }
-    let (title, flames) = (json!(title), String::from_utf8_lossy(&index.flames()?).into_owned());
+    let (title, flames) = (
+        json!(title),
+        String::from_utf8_lossy(&index.flames()?).into_owned(),
+    );
     Ok(page::render(Some(&format!(
         r#"{{"title":{title},"overview":{overview},"flames":{flames},"picture":{picture}}}"#
     ))))
@@ -48,11 +55,17 @@ pub fn render(index: &Index, title: &str) -> io::Result<String> {
 fn choose_lanes(index: &Index, why: &Value) -> Vec<usize> {
     let list = |name| why[name].as_array().into_iter().flatten();
     let straggler = list("ranks").filter(|it| it["rank"] == why["straggler"]["rank"]);
-    let named: Vec<_> =
-        straggler.chain(list("devices")).chain(list("hosts")).map(|it| &it["process"]).collect();
+    let named: Vec<_> = straggler
+        .chain(list("devices"))
+        .chain(list("hosts"))
+        .map(|it| &it["process"])
+        .collect();
     let mut lanes: Vec<_> = (0..index.lanes().len()).collect();
     lanes.sort_by_cached_key(|lane| {
-        named.iter().position(|process| **process == index.lanes()[*lane].process.0).unwrap_or(usize::MAX)
+        named
+            .iter()
+            .position(|process| **process == index.lanes()[*lane].process.0)
+            .unwrap_or(usize::MAX)
     });
     lanes.truncate(MAX_LANES);
     lanes.sort_unstable();

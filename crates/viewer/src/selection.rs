@@ -29,7 +29,17 @@ impl Found {
 
 impl Serialize for Found {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { lane, level, item: Item { start_ns, end_ns, label, .. } } = *self;
+        let Self {
+            lane,
+            level,
+            item:
+                Item {
+                    start_ns,
+                    end_ns,
+                    label,
+                    ..
+                },
+        } = *self;
         serde_json::json!({"lane": lane, "level": level, "start_ns": start_ns, "end_ns": end_ns, "label": label})
             .serialize(serializer)
     }
@@ -61,21 +71,27 @@ pub fn pick(
     let (from_ns, to_ns, mut best) = (time_ns - reach_ns, time_ns + reach_ns, None::<Item>);
     // One that can be seen under the pointer; else the longest near it, which gave its crowd the colour.
     let merit = |item: &Item| {
-        let is_hit = (item.start_ns..=item.end_ns).contains(&time_ns) && item.duration_ns() >= reach_ns / 2;
+        let is_hit =
+            (item.start_ns..=item.end_ns).contains(&time_ns) && item.duration_ns() >= reach_ns / 2;
         if is_hit {
             (2, item.start_ns)
         } else {
             (i64::from(item.duration_ns() < reach_ns), item.duration_ns())
         }
     };
-    for row in index.lanes()[lane].rows(&index.file)?.iter().filter(|row| row.level == level) {
+    for row in index.lanes()[lane]
+        .rows(&index.file)?
+        .iter()
+        .filter(|row| row.level == level)
+    {
         let mut cursor = row.forwards(&index.file);
         while let Some(item) = cursor.next(|group| {
             let may_win = group.touches(time_ns, time_ns)
                 || best.is_none_or(|best| merit(&best) < (1, group.longest_ns));
             may_win && group.touches(from_ns, to_ns)
         })? {
-            if item.as_group().touches(from_ns, to_ns) && best.is_none_or(|best| merit(&item) > merit(&best))
+            if item.as_group().touches(from_ns, to_ns)
+                && best.is_none_or(|best| merit(&item) > merit(&best))
             {
                 best = Some(item);
             }
@@ -85,39 +101,73 @@ pub fn pick(
 }
 
 pub fn describe(index: &Index, found: Found) -> io::Result<Selection<'_>> {
-    let (Found { item, level, .. }, lane, detail) =
-        (found, &index.lanes()[found.lane], index.detail(&found.item)?);
-    let siblings = || index.lanes().iter().enumerate().filter(|(_, other)| other.process == lane.process);
+    let (Found { item, level, .. }, lane, detail) = (
+        found,
+        &index.lanes()[found.lane],
+        index.detail(&found.item)?,
+    );
+    let siblings = || {
+        index
+            .lanes()
+            .iter()
+            .enumerate()
+            .filter(|(_, other)| other.process == lane.process)
+    };
     let (mut stack, mut ops) = (Vec::new(), Vec::new());
     match (&lane.track, detail.launch) {
         (Track::Device { .. }, Some((tid, time_ns))) => {
-            if let Some((thread, _)) =
-                siblings().find(|(_, it)| it.track == Track::Thread { tid, part: ThreadPart::Spans })
-            {
+            if let Some((thread, _)) = siblings().find(|(_, it)| {
+                it.track
+                    == Track::Thread {
+                        tid,
+                        part: ThreadPart::Spans,
+                    }
+            }) {
                 stack = spans_around(index, thread, time_ns, time_ns + 1)?;
             }
         }
         (
-            Track::Thread { part: ThreadPart::Spans | ThreadPart::Samples, .. }
-            | Track::FurtherThreads { part: ThreadPart::Spans | ThreadPart::Samples, .. },
+            Track::Thread {
+                part: ThreadPart::Spans | ThreadPart::Samples,
+                ..
+            }
+            | Track::FurtherThreads {
+                part: ThreadPart::Spans | ThreadPart::Samples,
+                ..
+            },
             _,
         ) => {
             stack = spans_around(index, found.lane, item.start_ns, item.end_ns)?;
             stack.retain(|outer| outer.level < level);
-            let streams =
-                siblings().filter(|(_, it)| matches!(it.track, Track::Device { stream: Some(_), .. }));
-            for (stream, correlation) in streams.filter_map(|stream| Some((stream, detail.correlation?))) {
+            let streams = siblings().filter(|(_, it)| {
+                matches!(
+                    it.track,
+                    Track::Device {
+                        stream: Some(_),
+                        ..
+                    }
+                )
+            });
+            for (stream, correlation) in
+                streams.filter_map(|stream| Some((stream, detail.correlation?)))
+            {
                 add_launched(index, stream, item.start_ns, correlation, &mut ops)?;
             }
             ops.sort_by_key(Found::position);
             ops.truncate(MAX_OPS_SHOWN);
         }
         (Track::Device { stream: None, .. } | Track::Causes, _) => {
-            let name = |item: &Item| index.labels().get(item.label.0 as usize).map(|label| &label.name);
+            let name = |item: &Item| {
+                index
+                    .labels()
+                    .get(item.label.0 as usize)
+                    .map(|label| &label.name)
+            };
             let middle_ns = item.start_ns.midpoint(item.end_ns);
             // The thread that is in the place to blame, or else the first that is in any.
-            for (thread, _) in
-                siblings().filter(|(_, it)| it.track.kind() == "thread").take(MAX_THREADS_TRIED)
+            for (thread, _) in siblings()
+                .filter(|(_, it)| it.track.kind() == "thread")
+                .take(MAX_THREADS_TRIED)
             {
                 let around = spans_around(index, thread, middle_ns, middle_ns + 1)?;
                 let is_blamed = around.iter().any(|span| name(&span.item) == name(&item));
@@ -144,10 +194,20 @@ pub fn describe(index: &Index, found: Found) -> io::Result<Selection<'_>> {
     Ok(Selection {
         item: found,
         unfinished: detail.unfinished,
-        reading: if let Extra::Reading(value) = item.extra { Some(value) } else { None },
+        reading: if let Extra::Reading(value) = item.extra {
+            Some(value)
+        } else {
+            None
+        },
         arguments: detail.arguments(),
         launch_ns: detail.launch.map(|(_, time_ns)| time_ns),
-        labels: index.legend(stack.iter().chain(&ops).chain([&found]).map(|it| it.item.label))?,
+        labels: index.legend(
+            stack
+                .iter()
+                .chain(&ops)
+                .chain([&found])
+                .map(|it| it.item.label),
+        )?,
         stack,
         ops,
     })
@@ -176,9 +236,15 @@ fn add_launched(
     for row in lane.rows(&index.file)? {
         let mut cursor = row.forwards(&index.file);
         for _ in 0..MAX_OPS_TRIED {
-            let Some(item) = cursor.next_within(from_ns, MAX_TIME_NS)? else { break };
+            let Some(item) = cursor.next_within(from_ns, MAX_TIME_NS)? else {
+                break;
+            };
             if index.detail(&item)?.correlation == Some(correlation) {
-                ops.push(Found { lane: number, level: row.level, item });
+                ops.push(Found {
+                    lane: number,
+                    level: row.level,
+                    item,
+                });
             }
         }
     }

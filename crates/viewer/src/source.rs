@@ -28,36 +28,62 @@ pub struct Excerpt {
 
 impl Sources {
     pub fn under(folders: impl IntoIterator<Item = PathBuf>) -> io::Result<Self> {
-        Ok(Self { folders: folders.into_iter().map(std::fs::canonicalize).collect::<io::Result<_>>()? })
+        Ok(Self {
+            folders: folders
+                .into_iter()
+                .map(std::fs::canonicalize)
+                .collect::<io::Result<_>>()?,
+        })
     }
 
     /// A link counts as its target.
     fn allow(&self, path: &Path) -> Option<PathBuf> {
-        let is_allowed =
-            |path: &PathBuf| self.folders.iter().any(|folder| path.starts_with(folder)) && path.is_file();
+        let is_allowed = |path: &PathBuf| {
+            self.folders.iter().any(|folder| path.starts_with(folder)) && path.is_file()
+        };
         path.canonicalize().ok().filter(is_allowed)
     }
 
     /// The user's own code may have run in another folder, so the ends of its path are tried too, the longest first.
     fn locate(&self, file: &Path, is_library: bool) -> Option<PathBuf> {
-        let names: Vec<_> = file.components().filter(|it| matches!(it, Component::Normal(_))).collect();
-        let ends =
-            (0..names.len()).map(|skipped| PathBuf::from_iter(&names[skipped..])).take_while(|_| !is_library);
+        let names: Vec<_> = file
+            .components()
+            .filter(|it| matches!(it, Component::Normal(_)))
+            .collect();
+        let ends = (0..names.len())
+            .map(|skipped| PathBuf::from_iter(&names[skipped..]))
+            .take_while(|_| !is_library);
         let moved = ends.flat_map(|end| self.folders.iter().map(move |folder| folder.join(&end)));
         // A file that is here, but not allowed, is not the one of the same name that is.
-        self.allow(file).or_else(|| moved.take_while(|_| !file.exists()).find_map(|path| self.allow(&path)))
+        self.allow(file).or_else(|| {
+            moved
+                .take_while(|_| !file.exists())
+                .find_map(|path| self.allow(&path))
+        })
     }
 
     pub(crate) fn excerpt(&self, label: &Label) -> Option<Excerpt> {
-        let (path, mut bytes) = (self.locate(Path::new(label.file.as_deref()?), label.library)?, Vec::new());
-        File::open(&path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+        let (path, mut bytes) = (
+            self.locate(Path::new(label.file.as_deref()?), label.library)?,
+            Vec::new(),
+        );
+        File::open(&path)
+            .ok()?
+            .take(MAX_FILE_BYTES)
+            .read_to_end(&mut bytes)
+            .ok()?;
         let skipped = (label.line? as usize).saturating_sub(LINES_AROUND + 1);
-        let lines = bytes.split_inclusive(|byte| *byte == b'\n').skip(skipped).take(2 * LINES_AROUND + 1);
+        let lines = bytes
+            .split_inclusive(|byte| *byte == b'\n')
+            .skip(skipped)
+            .take(2 * LINES_AROUND + 1);
         Some(Excerpt {
             path: path.display().to_string(),
             first_line: skipped + 1,
             lines: lines
-                .map(|line| text::from_bytes(line[..line.len().min(MAX_LINE_BYTES)].trim_ascii_end()))
+                .map(|line| {
+                    text::from_bytes(line[..line.len().min(MAX_LINE_BYTES)].trim_ascii_end())
+                })
                 .collect(),
         })
     }

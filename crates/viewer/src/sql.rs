@@ -50,7 +50,10 @@ impl Runner {
         let halt = move || newest.load(Relaxed) != own || started.elapsed() > time;
         match sql::query_until(trace, sql, Arc::new(halt), &mut answer) {
             Ok(()) => Ok(answer),
-            Err(Stop::Enough) => Ok(Answer { is_cut: true, ..answer }),
+            Err(Stop::Enough) => Ok(Answer {
+                is_cut: true,
+                ..answer
+            }),
             Err(Stop::Failed(error)) => Err(error),
         }
     }
@@ -65,8 +68,14 @@ impl sql::Sink for Answer {
     }
 
     fn row(&mut self, cells: &[Cell]) -> Result<(), Stop> {
-        let size =
-            |cell: &Cell| size_of::<Value>() + if let Cell::Text(text) = cell { text.len() } else { 0 };
+        let size = |cell: &Cell| {
+            size_of::<Value>()
+                + if let Cell::Text(text) = cell {
+                    text.len()
+                } else {
+                    0
+                }
+        };
         self.bytes += cells.iter().map(size).sum::<usize>();
         if self.rows.len() == MAX_ROWS || self.bytes > MAX_BYTES {
             return Err(Stop::Enough);

@@ -13,17 +13,25 @@ const LAST_BYTES: u64 = 8 << 20;
 const LIMITS: [(Resource, usize); 2] = [(Resource::As, 0), (Resource::Data, 5)];
 
 fn tight_limit(resource: Resource) -> Option<u64> {
-    getrlimit(resource).current.filter(|bytes| *bytes < TIGHT_BYTES)
+    getrlimit(resource)
+        .current
+        .filter(|bytes| *bytes < TIGHT_BYTES)
 }
 
 /// Whether the agent should do without mappings that only make it faster.
 pub fn is_tight() -> bool {
-    LIMITS.into_iter().any(|(resource, _)| tight_limit(resource).is_some())
+    LIMITS
+        .into_iter()
+        .any(|(resource, _)| tight_limit(resource).is_some())
 }
 
 pub fn is_nearly_used_up() -> bool {
     let used_bytes = |field: usize| {
-        let pages: u64 = read_proc("/proc/self/statm")?.split(' ').nth(field)?.parse().ok()?;
+        let pages: u64 = read_proc("/proc/self/statm")?
+            .split(' ')
+            .nth(field)?
+            .parse()
+            .ok()?;
         Some(pages * rustix::param::page_size() as u64)
     };
     LIMITS.into_iter().any(|(resource, field)| {

@@ -52,15 +52,24 @@ pub struct Table<T, const N: usize> {
 impl<T, const N: usize> Table<T, N> {
     pub fn find_or_add(&self, name: &[u8]) -> Option<usize> {
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(name) | 1;
-        let found =
-            self.entries.iter().enumerate().find_map(|(index, it)| Some((index, it, claim(&it.hash, hash)?)));
+        let found = self
+            .entries
+            .iter()
+            .enumerate()
+            .find_map(|(index, it)| Some((index, it, claim(&it.hash, hash)?)));
         let Some((index, entry, is_new)) = found else {
             self.has_overflowed.store(true, Relaxed);
             return None;
         };
         if is_new {
-            entry.name.iter().zip(name).for_each(|(own, byte)| own.store(*byte, Relaxed));
-            entry.len.store(name.len().min(entry.name.len()) as u32 + 1, Release);
+            entry
+                .name
+                .iter()
+                .zip(name)
+                .for_each(|(own, byte)| own.store(*byte, Relaxed));
+            entry
+                .len
+                .store(name.len().min(entry.name.len()) as u32 + 1, Release);
         }
         Some(index)
     }
@@ -70,13 +79,23 @@ impl<T, const N: usize> Table<T, N> {
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
-        self.entries.iter().take_while(|entry| entry.len.load(Acquire) > 0).map(|entry| &entry.value)
+        self.entries
+            .iter()
+            .take_while(|entry| entry.len.load(Acquire) > 0)
+            .map(|entry| &entry.value)
     }
 
     pub fn name(&self, index: usize) -> Option<Vec<u8>> {
         let entry = self.entries.get(index)?;
         let len = entry.len.load(Acquire).checked_sub(1)?;
-        Some(entry.name.iter().take(len as usize).map(|byte| byte.load(Relaxed)).collect())
+        Some(
+            entry
+                .name
+                .iter()
+                .take(len as usize)
+                .map(|byte| byte.load(Relaxed))
+                .collect(),
+        )
     }
 }
 
@@ -114,7 +133,10 @@ impl Block {
     }
 
     pub fn resolve(&self, locations: impl Iterator<Item = LocationId>) {
-        self.locations.iter().zip(locations).for_each(|(own, location)| own.store(location.0, Relaxed));
+        self.locations
+            .iter()
+            .zip(locations)
+            .for_each(|(own, location)| own.store(location.0, Relaxed));
         self.is_resolved.store(true, Release);
     }
 }
@@ -189,7 +211,10 @@ impl Board {
 
     /// Every thread's debt is forgiven.
     pub fn begin_experiment(&self, location: LocationId, speedup_percent: u8) {
-        self.experiment.store(u32::from(location.0) << 8 | u32::from(speedup_percent), Relaxed);
+        self.experiment.store(
+            u32::from(location.0) << 8 | u32::from(speedup_percent),
+            Relaxed,
+        );
         let _ = self.delay.fetch_update(AcqRel, Acquire, |delay| {
             Some(Delay(delay).at_start().0.wrapping_add(1 << DELAY_BITS))
         });
@@ -207,7 +232,8 @@ impl Board {
 
     /// Has no effect once another experiment has begun.
     pub fn raise_delay(&self, to: Delay) {
-        let raise = |delay| (Delay(delay).at_start() == to.at_start() && delay < to.0).then_some(to.0);
+        let raise =
+            |delay| (Delay(delay).at_start() == to.at_start() && delay < to.0).then_some(to.0);
         let _ = self.delay.fetch_update(AcqRel, Acquire, raise);
     }
 
@@ -224,11 +250,14 @@ impl Board {
                 .store(index as u32 + 1, Release);
         }
         let block = Some(&self.blocks[index]).filter(|block| block.is_resolved.load(Acquire))?;
-        Some(LocationId(block.locations[(address % BLOCK_BYTES) as usize].load(Relaxed)))
+        Some(LocationId(
+            block.locations[(address % BLOCK_BYTES) as usize].load(Relaxed),
+        ))
     }
 
     /// The block that was asked for as this one in order, if there has been one.
     pub fn request(&self, number: usize) -> Option<&Block> {
-        self.blocks.get(self.requests.get(number)?.load(Acquire).checked_sub(1)? as usize)
+        self.blocks
+            .get(self.requests.get(number)?.load(Acquire).checked_sub(1)? as usize)
     }
 }

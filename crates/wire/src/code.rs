@@ -35,8 +35,14 @@ pub struct CodeAddress {
 
 /// A file's size and time of change.
 pub fn stamp(path: &std::path::Path) -> Vec<u8> {
-    let numbers = path.metadata().map(|file| [file.size() as i64, file.mtime(), file.mtime_nsec()]);
-    numbers.iter().flatten().flat_map(|number| number.to_le_bytes()).collect()
+    let numbers = path
+        .metadata()
+        .map(|file| [file.size() as i64, file.mtime(), file.mtime_nsec()]);
+    numbers
+        .iter()
+        .flatten()
+        .flat_map(|number| number.to_le_bytes())
+        .collect()
 }
 
 /// Records borrow, so a list travels in one as bytes.

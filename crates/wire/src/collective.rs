@@ -56,7 +56,10 @@ pub struct Member {
 
 impl Member {
     pub fn of(collective: &Collective) -> Self {
-        Self { communicator: collective.communicator, rank: collective.member.map(|(rank, _)| rank) }
+        Self {
+            communicator: collective.communicator,
+            rank: collective.member.map(|(rank, _)| rank),
+        }
     }
 }
 

@@ -34,18 +34,33 @@ impl Control {
     pub fn read(run: &Path) -> Option<Self> {
         let path = StackPath::of(&[run.as_os_str().as_bytes(), b"/", FILE_NAME.as_bytes()]);
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let (file, mut bytes) = (rustix::fs::open(path.as_c_str()?, flags, Mode::empty()).ok()?, [0; LEN]);
+        let (file, mut bytes) = (
+            rustix::fs::open(path.as_c_str()?, flags, Mode::empty()).ok()?,
+            [0; LEN],
+        );
         rustix::io::read(file, &mut bytes).ok()?;
         let [serial, switched_at, paused, crc] =
             [0, 4, 8, 12].map(|at| u32::from_le_bytes(bytes_at(&bytes, at)));
-        (crc == crc32fast::hash(&bytes[..12])).then_some(Self { serial, switched_at, paused: paused == 1 })
+        (crc == crc32fast::hash(&bytes[..12])).then_some(Self {
+            serial,
+            switched_at,
+            paused: paused == 1,
+        })
     }
 
     /// In place, because an NFS client checks a file's contents at each open, but may remember its name.
     pub fn write(&self, run: &Path) -> Result<(), Errno> {
         let fields = [self.serial, self.switched_at, self.paused.into()].map(u32::to_le_bytes);
-        let bytes = [fields.as_flattened(), &crc32fast::hash(fields.as_flattened()).to_le_bytes()].concat();
+        let bytes = [
+            fields.as_flattened(),
+            &crc32fast::hash(fields.as_flattened()).to_le_bytes(),
+        ]
+        .concat();
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
-        write_all_at(rustix::fs::open(run.join(FILE_NAME), flags, Mode::from(0o666))?.as_fd(), &bytes, 0)
+        write_all_at(
+            rustix::fs::open(run.join(FILE_NAME), flags, Mode::from(0o666))?.as_fd(),
+            &bytes,
+            0,
+        )
     }
 }

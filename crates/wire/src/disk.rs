@@ -9,9 +9,9 @@ use rustix::process::{Resource, getegid, geteuid, getrlimit};
 
 /// An empty file in the run, once events have been dropped for the reserve's sake.
 pub const MARKER_FILE_NAME: &str = "run.cramped";
-pub const LOSS_REASON: &str =
-    "the run's disk is nearly full, so the oldest events were dropped to leave room for the program";
-pub const LOSS_FIX: &str = "record to a larger disk (-o), or record less (--throttle, --python off, --keep)";
+pub const LOSS_REASON: &str = "the run's disk is nearly full, so the oldest events were dropped to leave room for the program";
+pub const LOSS_FIX: &str =
+    "record to a larger disk (-o), or record less (--throttle, --python off, --keep)";
 
 /// A lane is not cut into smaller parts than this.
 pub const MIN_PART_BYTES: u64 = 32 << 10;
@@ -31,15 +31,25 @@ pub struct Reserve {
 impl Reserve {
     pub fn for_run_in(folder: &Path) -> Self {
         let quota_left = quota_left(folder);
-        let bytes = |space: Space| reserve_bytes(space.total, space.free.min(quota_left.unwrap_or(u64::MAX)));
-        Self { bytes: Space::of(folder).map_or(0, bytes), has_quota: quota_left.is_some() }
+        let bytes = |space: Space| {
+            reserve_bytes(space.total, space.free.min(quota_left.unwrap_or(u64::MAX)))
+        };
+        Self {
+            bytes: Space::of(folder).map_or(0, bytes),
+            has_quota: quota_left.is_some(),
+        }
     }
 
     /// Asks the file system how much is free now.
     pub fn measure(self, folder: &Path) -> Room {
-        let limits =
-            [Space::of(folder).map(|space| space.free), self.has_quota.then(|| quota_left(folder)).flatten()];
-        Room { free: limits.into_iter().flatten().min().unwrap_or(u64::MAX), reserve: self.bytes }
+        let limits = [
+            Space::of(folder).map(|space| space.free),
+            self.has_quota.then(|| quota_left(folder)).flatten(),
+        ];
+        Room {
+            free: limits.into_iter().flatten().min().unwrap_or(u64::MAX),
+            reserve: self.bytes,
+        }
     }
 }
 
@@ -57,9 +67,14 @@ struct Space {
 impl Space {
     /// `None` if the file system does not say. One that has a quota for the folder gives the quota's figures.
     fn of(folder: &Path) -> Option<Self> {
-        let space = rustix::fs::statvfs(folder).ok().filter(|space| space.f_blocks > 0)?;
+        let space = rustix::fs::statvfs(folder)
+            .ok()
+            .filter(|space| space.f_blocks > 0)?;
         let bytes = |blocks: u64| blocks.saturating_mul(space.f_frsize);
-        Some(Self { total: bytes(space.f_blocks), free: bytes(space.f_bavail) })
+        Some(Self {
+            total: bytes(space.f_blocks),
+            free: bytes(space.f_bavail),
+        })
     }
 }
 
@@ -74,14 +89,29 @@ fn quota_left(folder: &Path) -> Option<u64> {
         let quota = unsafe {
             let mut quota: libc::dqblk = std::mem::zeroed();
             let command = libc::QCMD(libc::Q_GETQUOTA, kind);
-            (libc::syscall(libc::SYS_quotactl_fd, folder.as_raw_fd(), command, id, &raw mut quota) == 0)
+            (libc::syscall(
+                libc::SYS_quotactl_fd,
+                folder.as_raw_fd(),
+                command,
+                id,
+                &raw mut quota,
+            ) == 0)
                 .then_some(quota)?
         };
-        let limit =
-            [quota.dqb_bsoftlimit, quota.dqb_bhardlimit].into_iter().filter(|limit| *limit > 0).min()?;
-        Some(limit.saturating_mul(LIMIT_UNIT_BYTES).saturating_sub(quota.dqb_curspace))
+        let limit = [quota.dqb_bsoftlimit, quota.dqb_bhardlimit]
+            .into_iter()
+            .filter(|limit| *limit > 0)
+            .min()?;
+        Some(
+            limit
+                .saturating_mul(LIMIT_UNIT_BYTES)
+                .saturating_sub(quota.dqb_curspace),
+        )
     };
-    [(USER, geteuid().as_raw()), (GROUP, getegid().as_raw())].into_iter().filter_map(left).min()
+    [(USER, geteuid().as_raw()), (GROUP, getegid().as_raw())]
+        .into_iter()
+        .filter_map(left)
+        .min()
 }
 
 /// The disk at one moment.
@@ -106,7 +136,9 @@ impl Room {
     /// that fills the disk, dropping a trace that is tiny beside what is still free, or beside the reserve that it
     /// is meant to restore, would help nobody.
     pub fn bytes_worth_keeping(self) -> u64 {
-        (self.free / 64).max(self.reserve / 1024).clamp(MIN_PART_BYTES / 2, 256 << 20)
+        (self.free / 64)
+            .max(self.reserve / 1024)
+            .clamp(MIN_PART_BYTES / 2, 256 << 20)
     }
 
     /// The size at which a lane that takes `lane_bytes` should begin a new part, since events are dropped a part at a time.
@@ -116,9 +148,13 @@ impl Room {
     pub fn part_bytes(self, lane_bytes: u64) -> u64 {
         let share = lane_bytes.max(self.headroom()) / 16;
         // A part ends with the block that passes its size, which must still fit under `ulimit -f`.
-        let limit = getrlimit(Resource::Fsize).current.filter(|limit| *limit >= MIN_FILE_SIZE_LIMIT);
+        let limit = getrlimit(Resource::Fsize)
+            .current
+            .filter(|limit| *limit >= MIN_FILE_SIZE_LIMIT);
         let allowed = limit.map_or(u64::MAX, |limit| limit / 2);
-        share.min(allowed).clamp(MIN_PART_BYTES, (lane_bytes / 4).clamp(64 << 20, 1 << 30))
+        share
+            .min(allowed)
+            .clamp(MIN_PART_BYTES, (lane_bytes / 4).clamp(64 << 20, 1 << 30))
     }
 }
 
@@ -149,10 +185,17 @@ mod tests {
         for (free, most_parts) in [(4 * MIB, 40), (10 * GIB, 40), (200 * GIB, 130)] {
             let (reserve, mut lane_bytes, mut parts) = (free / 2, 0, 0);
             while lane_bytes < free - reserve {
-                lane_bytes += Room { free: free - lane_bytes, reserve }.part_bytes(lane_bytes);
+                lane_bytes += Room {
+                    free: free - lane_bytes,
+                    reserve,
+                }
+                .part_bytes(lane_bytes);
                 parts += 1;
             }
-            assert!((16..most_parts).contains(&parts), "{parts} parts on {free} bytes");
+            assert!(
+                (16..most_parts).contains(&parts),
+                "{parts} parts on {free} bytes"
+            );
         }
     }
 }

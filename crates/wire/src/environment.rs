@@ -20,7 +20,11 @@ pub struct Variable {
 
 /// The loader splits [`PRELOAD`] at spaces and colons, and expands what begins with a dollar.
 pub fn can_be_preloaded(path: &std::path::Path) -> bool {
-    !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte))
+    !path
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .any(|byte| b" :$".contains(byte))
 }
 
 pub fn variables(settings: &Settings) -> Vec<Variable> {
@@ -28,7 +32,11 @@ pub fn variables(settings: &Settings) -> Vec<Variable> {
         return Vec::new();
     }
     let agent = settings.agent.as_os_str().as_bytes();
-    let variable = |name, value: &[u8], is_list| Variable { name, value: value.to_vec(), is_list };
+    let variable = |name, value: &[u8], is_list| Variable {
+        name,
+        value: value.to_vec(),
+        is_list,
+    };
     let mut variables = vec![
         variable(settings::VARIABLE, &settings.encode().into_vec(), false),
         variable(PRELOAD, agent, true),
@@ -37,11 +45,20 @@ pub fn variables(settings: &Settings) -> Vec<Variable> {
         variable("ASAN_OPTIONS", b"verify_asan_link_order=0", true),
     ];
     if settings.options.gpu == Runtimes::All {
-        variables.extend([variable(CUDA_INJECTION, agent, false), variable("OPENCL_LAYERS", agent, true)]);
+        variables.extend([
+            variable(CUDA_INJECTION, agent, false),
+            variable("OPENCL_LAYERS", agent, true),
+        ]);
     }
-    let switches = [(ZE_METRICS, settings.options.ze_metrics), (ZE_DEBUGGING, settings.options.ze_debugging)];
+    let switches = [
+        (ZE_METRICS, settings.options.ze_metrics),
+        (ZE_DEBUGGING, settings.options.ze_debugging),
+    ];
     variables.extend(
-        switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| variable(name, b"1", false)),
+        switches
+            .into_iter()
+            .filter(|(_, is_on)| *is_on)
+            .map(|(name, _)| variable(name, b"1", false)),
     );
     variables
 }
@@ -51,7 +68,9 @@ impl Variable {
     pub fn mend<'a>(&'a self, present: Option<&'a [u8]>) -> Option<[&'a [u8]; 3]> {
         match present {
             None | Some([]) => Some([&[], &[], &self.value]),
-            Some(list) if self.is_list && self.position_in(list).is_none() => Some([list, b":", &self.value]),
+            Some(list) if self.is_list && self.position_in(list).is_none() => {
+                Some([list, b":", &self.value])
+            }
             Some(_) => None,
         }
     }
@@ -68,7 +87,11 @@ impl Variable {
 
     /// The parts of what the `present` value was before [`Self::mend`]; `None` if it has nothing of ours.
     pub fn undo<'a>(&self, present: &'a [u8]) -> Option<[&'a [u8]; 3]> {
-        if self.is_list { self.remove_from(present) } else { (present == self.value).then(Default::default) }
+        if self.is_list {
+            self.remove_from(present)
+        } else {
+            (present == self.value).then(Default::default)
+        }
     }
 
     fn position_in(&self, list: &[u8]) -> Option<usize> {
@@ -89,10 +112,19 @@ mod tests {
 
     #[test]
     fn lists_keep_the_users_entries() {
-        let preload = Variable { name: PRELOAD, value: b"/a.so".to_vec(), is_list: true };
-        let text = |parts: Option<[&[u8]; 3]>| parts.map(|parts| String::from_utf8(parts.concat()).unwrap());
+        let preload = Variable {
+            name: PRELOAD,
+            value: b"/a.so".to_vec(),
+            is_list: true,
+        };
+        let text = |parts: Option<[&[u8]; 3]>| {
+            parts.map(|parts| String::from_utf8(parts.concat()).unwrap())
+        };
         assert_eq!(text(preload.mend(None)).unwrap(), "/a.so");
-        assert_eq!(text(preload.mend(Some(b"/b/a.so"))).unwrap(), "/b/a.so:/a.so");
+        assert_eq!(
+            text(preload.mend(Some(b"/b/a.so"))).unwrap(),
+            "/b/a.so:/a.so"
+        );
         assert_eq!(text(preload.mend(Some(b"x.so /a.so"))), None);
         assert_eq!(text(preload.remove_from(b"x:/a.so:y")).unwrap(), "x:y");
         assert_eq!(text(preload.remove_from(b"/a.so y")).unwrap(), "y");

@@ -26,7 +26,9 @@ impl Obstacle {
             Self::Static => "it is linked statically, so no library can be preloaded into it",
             Self::Privileged => "it is setuid or setgid, so the loader ignores preloaded libraries",
             Self::Foreign => "it is built for another processor or C library",
-            Self::AgentOutOfReach => "it runs as a user, or under a root folder, that cannot read the agent",
+            Self::AgentOutOfReach => {
+                "it runs as a user, or under a root folder, that cannot read the agent"
+            }
         }
     }
 
@@ -52,9 +54,13 @@ pub fn search(program: &[u8], path_variable: Option<&[u8]>) -> Option<StackPath>
     if program.contains(&b'/') {
         return Some(StackPath::of(&[program]));
     }
-    let folders = path_variable.unwrap_or(b"/bin:/usr/bin").split(|byte| *byte == b':');
+    let folders = path_variable
+        .unwrap_or(b"/bin:/usr/bin")
+        .split(|byte| *byte == b':');
     folders
-        .map(|folder| StackPath::of(&[if folder.is_empty() { b"." } else { folder }, b"/", program]))
+        .map(|folder| {
+            StackPath::of(&[if folder.is_empty() { b"." } else { folder }, b"/", program])
+        })
         .find(|path| path.as_c_str().is_some_and(is_runnable))
 }
 
@@ -72,7 +78,10 @@ pub fn obstacle(path: &CStr, agent: &CStr) -> Option<Obstacle> {
     let mut head = [0; 1280];
     let len = read_head(path, &mut head);
     if let Some(line) = head[..len].strip_prefix(b"#!") {
-        let interpreter = line.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
+        let interpreter = line
+            .trim_ascii_start()
+            .split(u8::is_ascii_whitespace)
+            .next()?;
         let interpreter = StackPath::of(&[interpreter]);
         let interpreter = interpreter.as_c_str().filter(|path| is_runnable(path))?;
         let len = read_head(interpreter, &mut head);
@@ -102,7 +111,11 @@ fn binary_obstacle(path: &CStr, head: &[u8]) -> Option<Obstacle> {
 
 fn elf_obstacle(head: &[u8]) -> Option<Obstacle> {
     const CLASS_64: u8 = 2;
-    const THIS_MACHINE: u16 = if cfg!(target_arch = "aarch64") { 183 } else { 62 };
+    const THIS_MACHINE: u16 = if cfg!(target_arch = "aarch64") {
+        183
+    } else {
+        62
+    };
     const PT_INTERP: u32 = 3;
     const PROGRAM_HEADER_LEN: usize = 56;
 
@@ -114,12 +127,20 @@ fn elf_obstacle(head: &[u8]) -> Option<Obstacle> {
     }
     let offset = |bytes, at| u64::from_le_bytes(bytes_at(bytes, at)) as usize;
     let count = usize::from(u16::from_le_bytes(bytes_at(head, 56)));
-    let table = head.get(offset(head, 32)..)?.get(..count * PROGRAM_HEADER_LEN)?;
+    let table = head
+        .get(offset(head, 32)..)?
+        .get(..count * PROGRAM_HEADER_LEN)?;
     let mut headers = table.chunks_exact(PROGRAM_HEADER_LEN);
-    let Some(interpreter) = headers.find(|header| u32::from_le_bytes(bytes_at(header, 0)) == PT_INTERP)
+    let Some(interpreter) =
+        headers.find(|header| u32::from_le_bytes(bytes_at(header, 0)) == PT_INTERP)
     else {
         return Some(Obstacle::Static);
     };
-    let loader = head.get(offset(interpreter, 8)..)?.get(..offset(interpreter, 32))?;
-    loader.windows(7).any(|part| part == b"ld-musl").then_some(Obstacle::Foreign)
+    let loader = head
+        .get(offset(interpreter, 8)..)?
+        .get(..offset(interpreter, 32))?;
+    loader
+        .windows(7)
+        .any(|part| part == b"ld-musl")
+        .then_some(Obstacle::Foreign)
 }

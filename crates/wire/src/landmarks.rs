@@ -31,14 +31,19 @@ pub const GARBAGE_COLLECTION: &str = "garbage collection";
 
 impl Landmark {
     pub fn of(file: &[u8], name: &[u8]) -> Option<Self> {
-        let found = LANDMARKS.iter().find(|(_, path, names)| is_one_of(file, name, path, names));
+        let found = LANDMARKS
+            .iter()
+            .find(|(_, path, names)| is_one_of(file, name, path, names));
         found.map(|(landmark, ..)| *landmark)
     }
 }
 
 /// Whether `file` is `path` in some folder, and `name`, qualified, bare or Score-P's, is among `names`.
 pub fn is_one_of(file: &[u8], name: &[u8], path: &str, names: &[&str]) -> bool {
-    let bare = name.rsplit(|byte| b".:".contains(byte)).next().unwrap_or(name);
+    let bare = name
+        .rsplit(|byte| b".:".contains(byte))
+        .next()
+        .unwrap_or(name);
     matches!(file.strip_suffix(path.as_bytes()), Some([] | [.., b'/']))
         && names.iter().any(|name| name.as_bytes() == bare)
 }

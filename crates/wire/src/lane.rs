@@ -71,7 +71,10 @@ impl Identity {
             run_id,
             host: host_name(),
             rank,
-            extras: Extras { ranks, has_parts: false },
+            extras: Extras {
+                ranks,
+                has_parts: false,
+            },
             command,
             ..Self::default()
         };
@@ -86,7 +89,10 @@ impl Identity {
         self.birth = Stat::of("self").map_or(0, |stat| stat.birth);
         self.boot_id = boot_id();
         let nanos = Nanos::now();
-        self.start = ClockPair { ticks: Ticks(nanos.0 as u64), nanos };
+        self.start = ClockPair {
+            ticks: Ticks(nanos.0 as u64),
+            nanos,
+        };
         self.start_since_unix_epoch = Nanos::since_unix_epoch();
     }
 
@@ -112,8 +118,12 @@ impl Identity {
     pub fn encode_file(&self, mut status: Status) -> Vec<u8> {
         let identity = postcard::to_stdvec(&(self, self.extras)).unwrap_or_default();
         status.length = (PREAMBLE_LEN + identity.len()) as u64;
-        let fields =
-            [FORMAT_VERSION, identity.len() as u32, crc32fast::hash(&identity)].map(u32::to_le_bytes);
+        let fields = [
+            FORMAT_VERSION,
+            identity.len() as u32,
+            crc32fast::hash(&identity),
+        ]
+        .map(u32::to_le_bytes);
         [&MAGIC, fields.as_flattened(), &status.encode(), &identity].concat()
     }
 }
@@ -121,14 +131,20 @@ impl Identity {
 /// The host's name, made safe for a file name.
 pub fn host_name() -> String {
     let safe = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    rustix::system::uname().nodename().to_string_lossy().replace(|c| !safe(c), "_")
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .replace(|c| !safe(c), "_")
 }
 
 fn boot_id() -> String {
-    let id = read_proc("/proc/sys/kernel/random/boot_id").map_or_else(host_name, |id| id.trim().to_owned());
+    let id = read_proc("/proc/sys/kernel/random/boot_id")
+        .map_or_else(host_name, |id| id.trim().to_owned());
     let offsets = read_proc("/proc/self/timens_offsets").unwrap_or_default();
     match offsets.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, seconds, nanos, ..] if (seconds, nanos) != ("0", "0") => format!("{id} {seconds} {nanos}"),
+        [_, seconds, nanos, ..] if (seconds, nanos) != ("0", "0") => {
+            format!("{id} {seconds} {nanos}")
+        }
         _ => id,
     }
 }
@@ -218,13 +234,24 @@ impl Head {
     /// `None` unless the file starts as a lane file does.
     pub fn read(mut file: impl Read) -> Option<Self> {
         let mut preamble = [0; PREAMBLE_LEN];
-        file.read_exact(&mut preamble).ok().filter(|()| preamble.starts_with(&MAGIC))?;
+        file.read_exact(&mut preamble)
+            .ok()
+            .filter(|()| preamble.starts_with(&MAGIC))?;
         let field = |offset| u32::from_le_bytes(bytes_at(&preamble, offset));
-        let mut bytes = vec![0; Some(field(12) as usize).filter(|len| *len <= MAX_IDENTITY_LEN).unwrap_or(0)];
+        let mut bytes = vec![
+            0;
+            Some(field(12) as usize)
+                .filter(|len| *len <= MAX_IDENTITY_LEN)
+                .unwrap_or(0)
+        ];
         let is_sound = file.read_exact(&mut bytes).is_ok() && crc32fast::hash(&bytes) == field(16);
-        let identity = postcard::take_from_bytes(&bytes).ok().filter(|_| is_sound).map(|(identity, rest)| {
-            Identity { extras: postcard::from_bytes(rest).unwrap_or_default(), ..identity }
-        });
+        let identity = postcard::take_from_bytes(&bytes)
+            .ok()
+            .filter(|_| is_sound)
+            .map(|(identity, rest)| Identity {
+                extras: postcard::from_bytes(rest).unwrap_or_default(),
+                ..identity
+            });
         Some(Self {
             version: field(8),
             status: Status::decode(&preamble[STATUS_OFFSET..]),

@@ -49,7 +49,10 @@ pub const CLOCKS_FILE: &str = "run.clocks";
 
 /// The same in every process of one build.
 pub fn shared_hash(value: impl std::hash::Hash) -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new(), value)
+    std::hash::BuildHasher::hash_one(
+        &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new(),
+        value,
+    )
 }
 
 /// Reads the little-endian bytes of an integer at `offset`, which the caller knows to be in range.

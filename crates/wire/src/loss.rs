@@ -151,7 +151,11 @@ loss_codes! {
 impl LossCode {
     /// The code with this name, or [`Self::Other`] if this version of lanescope has none.
     pub fn named(name: &str) -> Self {
-        Self::ALL.iter().copied().find(|code| code.name() == name).unwrap_or(Self::Other)
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|code| code.name() == name)
+            .unwrap_or(Self::Other)
     }
 }
 

@@ -44,7 +44,10 @@ impl Manifest {
         Self {
             format: FORMAT_NAME.into(),
             version: crate::FORMAT_VERSION,
-            id: format!("{:016x}", RandomState::new().hash_one(Nanos::since_unix_epoch().0)),
+            id: format!(
+                "{:016x}",
+                RandomState::new().hash_one(Nanos::since_unix_epoch().0)
+            ),
             recorded_by: concat!("lanescope ", env!("CARGO_PKG_VERSION")).into(),
             options: options.to_string(),
             spare_pool_folder: spare_pool_folder.display().to_string(),
@@ -54,13 +57,18 @@ impl Manifest {
 
     /// Of two writers that aim at one path, this lets only one through.
     pub fn write_new(&self, path: &Path) -> io::Result<()> {
-        let (file, text) = (File::create_new(path)?, serde_json::to_string_pretty(self)? + "\n");
+        let (file, text) = (
+            File::create_new(path)?,
+            serde_json::to_string_pretty(self)? + "\n",
+        );
         Ok(write_all_at(file.as_fd(), text.as_bytes(), 0)
             .inspect_err(|_| drop(std::fs::remove_file(path)))?)
     }
 
     pub fn has_wall_clock(&self) -> bool {
-        self.options.split(',').any(|word| word == crate::settings::WALL_CLOCK)
+        self.options
+            .split(',')
+            .any(|word| word == crate::settings::WALL_CLOCK)
     }
 
     pub fn run_id(&self) -> Option<u64> {

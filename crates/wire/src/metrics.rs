@@ -156,13 +156,20 @@ pub fn near_matches<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str
     let name = name.to_lowercase();
     let likeness = |candidate: &str| {
         let candidate = candidate.to_lowercase();
-        strsim::normalized_damerau_levenshtein(&name, &candidate) + f64::from(candidate.contains(&name)) / 2.0
+        strsim::normalized_damerau_levenshtein(&name, &candidate)
+            + f64::from(candidate.contains(&name)) / 2.0
     };
-    let mut near: Vec<_> =
-        candidates.into_iter().map(|it| (likeness(it), it)).filter(|it| it.0 >= 0.5).collect();
+    let mut near: Vec<_> = candidates
+        .into_iter()
+        .map(|it| (likeness(it), it))
+        .filter(|it| it.0 >= 0.5)
+        .collect();
     near.sort_by(|one, other| other.0.total_cmp(&one.0).then(one.1.cmp(other.1)));
     near.dedup();
-    near.into_iter().take(MAX_NEAR_MATCHES).map(|(_, candidate)| candidate).collect()
+    near.into_iter()
+        .take(MAX_NEAR_MATCHES)
+        .map(|(_, candidate)| candidate)
+        .collect()
 }
 
 #[cfg(test)]
@@ -170,7 +177,10 @@ mod tests {
     #[test]
     fn near_matches_forgive_case_slips_and_missing_parts() {
         let groups = ["ComputeBasic", "ComputeExtended", "EuStallSampling", "dram"];
-        assert_eq!(super::near_matches("computebasci", groups)[0], "ComputeBasic");
+        assert_eq!(
+            super::near_matches("computebasci", groups)[0],
+            "ComputeBasic"
+        );
         assert_eq!(super::near_matches("stall", groups), ["EuStallSampling"]);
         assert!(super::near_matches("zzz", groups).is_empty());
     }

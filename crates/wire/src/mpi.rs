@@ -36,14 +36,24 @@ impl Members {
         std::iter::from_fn(move || {
             let step = |pair: &[u32]| pair[1].wrapping_sub(pair[0]) as i32;
             let (first, stride) = (*ranks.first()?, ranks.get(..2).map_or(0, step));
-            let count = 1 + ranks.windows(2).take_while(|pair| step(pair) == stride).count();
+            let count = 1 + ranks
+                .windows(2)
+                .take_while(|pair| step(pair) == stride)
+                .count();
             ranks = &ranks[count..];
-            Some(Self { first, stride, count: count as u32 })
+            Some(Self {
+                first,
+                stride,
+                count: count as u32,
+            })
         })
     }
 
     pub fn ranks(self) -> impl Iterator<Item = u32> {
-        (0..self.count).map(move |index| self.first.wrapping_add(index.wrapping_mul(self.stride as u32)))
+        (0..self.count).map(move |index| {
+            self.first
+                .wrapping_add(index.wrapping_mul(self.stride as u32))
+        })
     }
 }
 
@@ -143,6 +153,11 @@ mod tests {
     fn members_survive_as_runs() {
         let ranks = [0, 1, 2, 3, 8, 6, 4, 9];
         assert_eq!(Members::runs_of(&ranks).count(), 3);
-        assert_eq!(Members::runs_of(&ranks).flat_map(Members::ranks).collect::<Vec<_>>(), ranks);
+        assert_eq!(
+            Members::runs_of(&ranks)
+                .flat_map(Members::ranks)
+                .collect::<Vec<_>>(),
+            ranks
+        );
     }
 }

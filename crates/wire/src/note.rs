@@ -43,15 +43,27 @@ pub enum Fact<'a> {
         fix: Text<'a>,
     },
     /// Something was not recorded.
-    Loss { code: LossCode, reason: Text<'a>, fix: Text<'a> },
+    Loss {
+        code: LossCode,
+        reason: Text<'a>,
+        fix: Text<'a>,
+    },
     /// The process started a program that the agent cannot enter. The launcher decides whether that is a loss.
-    Helper { pid: u32, program: Text<'a>, obstacle: Obstacle },
+    Helper {
+        pid: u32,
+        program: Text<'a>,
+        obstacle: Obstacle,
+    },
 }
 
 impl<'a> Fact<'a> {
     pub fn loss(code: LossCode, reason: &'a [u8], fix: &'a str) -> Self {
         let cut = |text: &'a [u8]| Text(&text[..text.len().min(MAX_TEXT_BYTES)]);
-        Self::Loss { code, reason: cut(reason), fix: cut(fix.as_bytes()) }
+        Self::Loss {
+            code,
+            reason: cut(reason),
+            fix: cut(fix.as_bytes()),
+        }
     }
 }
 
@@ -59,18 +71,27 @@ impl<'a> Note<'a> {
     #[inline(never)]
     pub fn write_into(&self, run_folder: &[u8]) -> Result<(), Errno> {
         let mut bytes = [0; MAX_BYTES];
-        let len = postcard::to_slice(self, &mut bytes[4..]).map_err(|_| Errno::MSGSIZE)?.len();
+        let len = postcard::to_slice(self, &mut bytes[4..])
+            .map_err(|_| Errno::MSGSIZE)?
+            .len();
         let crc = crc32fast::hash(&bytes[4..4 + len]);
         bytes[..4].copy_from_slice(&crc.to_le_bytes());
 
         let name = self.file_name();
         let path = StackPath::of(&[run_folder, b"/", name.as_bytes()]);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = rustix::fs::open(path.as_c_str().ok_or(Errno::NAMETOOLONG)?, flags, Mode::from(0o666))?;
+        let file = rustix::fs::open(
+            path.as_c_str().ok_or(Errno::NAMETOOLONG)?,
+            flags,
+            Mode::from(0o666),
+        )?;
         write_all_at(file.as_fd(), &bytes[..4 + len], 0)?;
         drop(file);
         if self.is_for_readers() {
-            roster::add(run_folder, str::from_utf8(name.as_bytes()).unwrap_or_default());
+            roster::add(
+                run_folder,
+                str::from_utf8(name.as_bytes()).unwrap_or_default(),
+            );
         }
         Ok(())
     }
@@ -80,12 +101,21 @@ impl<'a> Note<'a> {
     }
 
     pub fn file_name(&self) -> StackText<128> {
-        let extension = if self.is_for_readers() { EXTENSION } else { HELPER_EXTENSION };
-        StackText::formatted(format_args!("{}-{}-{}.{extension}", self.host, self.pid, self.time.0))
+        let extension = if self.is_for_readers() {
+            EXTENSION
+        } else {
+            HELPER_EXTENSION
+        };
+        StackText::formatted(format_args!(
+            "{}-{}-{}.{extension}",
+            self.host, self.pid, self.time.0
+        ))
     }
 
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let (crc, body) = bytes.split_first_chunk()?;
-        postcard::from_bytes(body).ok().filter(|_| crc32fast::hash(body) == u32::from_le_bytes(*crc))
+        postcard::from_bytes(body)
+            .ok()
+            .filter(|_| crc32fast::hash(body) == u32::from_le_bytes(*crc))
     }
 }

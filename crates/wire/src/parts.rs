@@ -23,7 +23,8 @@ pub const SUMMARY_EXTENSION: &str = "summary";
 
 /// A rank's processes share a folder, so that none has to list the whole job's.
 pub fn folder_of(run: &Path, rank: Option<u32>) -> PathBuf {
-    run.join(FOLDER).join(rank.map_or("no-rank".into(), |rank| format!("rank-{rank}")))
+    run.join(FOLDER)
+        .join(rank.map_or("no-rank".into(), |rank| format!("rank-{rank}")))
 }
 
 /// The parts and summaries of one lane.
@@ -41,16 +42,26 @@ pub struct LaneParts {
 impl LaneParts {
     /// For a lane that has no parts yet.
     pub fn new(run: &Path, identity: &Identity) -> Self {
-        let folder = if identity.extras.has_parts { folder_of(run, identity.rank) } else { run.into() };
-        Self { folder, stem: identity.file_stem(), ..Self::default() }
+        let folder = if identity.extras.has_parts {
+            folder_of(run, identity.rank)
+        } else {
+            run.into()
+        };
+        Self {
+            folder,
+            stem: identity.file_stem(),
+            ..Self::default()
+        }
     }
 
     pub fn part_path(&self, offset: u64) -> PathBuf {
-        self.folder.join(format!("{}.{offset}.{EXTENSION}", self.stem))
+        self.folder
+            .join(format!("{}.{offset}.{EXTENSION}", self.stem))
     }
 
     pub fn summary_path(&self, offset: u64) -> PathBuf {
-        self.folder.join(format!("{}.{offset}.{SUMMARY_EXTENSION}", self.stem))
+        self.folder
+            .join(format!("{}.{offset}.{SUMMARY_EXTENSION}", self.stem))
     }
 
     pub fn summary(&self) -> Option<u64> {
@@ -59,29 +70,42 @@ impl LaneParts {
 
     /// The offsets of the parts that no summary has replaced.
     pub fn current_offsets(&self) -> &[u64] {
-        &self.offsets[self.offsets.partition_point(|offset| Some(*offset) < self.summary())..]
+        &self.offsets[self
+            .offsets
+            .partition_point(|offset| Some(*offset) < self.summary())..]
     }
 
     /// Without a window: where the oldest file with events ends, unless that is the last.
     pub fn end_of_oldest(&self) -> Option<u64> {
-        self.current_offsets().get(usize::from(self.summary().is_some())).copied()
+        self.current_offsets()
+            .get(usize::from(self.summary().is_some()))
+            .copied()
     }
 
     /// All files, the oldest first.
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        let summaries = self.summaries.iter().map(|offset| self.summary_path(*offset));
+        let summaries = self
+            .summaries
+            .iter()
+            .map(|offset| self.summary_path(*offset));
         summaries.chain(self.offsets.iter().map(|offset| self.part_path(*offset)))
     }
 }
 
 /// The parts of many lanes by their stems, from one listing of each folder.
 #[derive(Default)]
-pub struct Index(pub HashMap<String, LaneParts, std::hash::BuildHasherDefault<std::hash::DefaultHasher>>);
+pub struct Index(
+    pub HashMap<String, LaneParts, std::hash::BuildHasherDefault<std::hash::DefaultHasher>>,
+);
 
 impl Index {
     pub fn of_run(run: &Path) -> Self {
         let window = run.join(FOLDER);
-        Self::of_folders(folder::names(&window).map(|rank| window.join(rank)).chain([run.into()]))
+        Self::of_folders(
+            folder::names(&window)
+                .map(|rank| window.join(rank))
+                .chain([run.into()]),
+        )
     }
 
     pub fn of_folders(folders: impl IntoIterator<Item = PathBuf>) -> Self {
@@ -98,22 +122,33 @@ impl Index {
 
     /// Does nothing for the name of any other kind of file.
     fn add(&mut self, folder: &Path, name: &str) -> Option<()> {
-        let (rest, extension) =
-            name.rsplit_once('.').filter(|(_, it)| [EXTENSION, SUMMARY_EXTENSION].contains(it))?;
+        let (rest, extension) = name
+            .rsplit_once('.')
+            .filter(|(_, it)| [EXTENSION, SUMMARY_EXTENSION].contains(it))?;
         let (stem, offset) = rest.rsplit_once('.')?;
         let offset = offset.parse().ok().filter(|offset| *offset < 1 << 62)?;
-        let new = || LaneParts { folder: folder.into(), stem: stem.into(), ..LaneParts::default() };
+        let new = || LaneParts {
+            folder: folder.into(),
+            stem: stem.into(),
+            ..LaneParts::default()
+        };
         let lane = self.0.entry(stem.into()).or_insert_with(new);
         // A copy may hold a folder twice, as in `rank-0 (1)`. The one with the shorter name is the original.
         if folder.as_os_str().len() < lane.folder.as_os_str().len() {
             *lane = new();
         }
-        let offsets = if extension == EXTENSION { &mut lane.offsets } else { &mut lane.summaries };
+        let offsets = if extension == EXTENSION {
+            &mut lane.offsets
+        } else {
+            &mut lane.summaries
+        };
         (lane.folder == folder).then(|| offsets.push(offset))
     }
 
     /// Takes out the parts of the lane at `path`, which a copy may have renamed.
     pub fn take(&mut self, path: &Path, identity: &Identity) -> Option<LaneParts> {
-        self.0.remove(&identity.file_stem()).or_else(|| self.0.remove(path.file_stem()?.to_str()?))
+        self.0
+            .remove(&identity.file_stem())
+            .or_else(|| self.0.remove(path.file_stem()?.to_str()?))
     }
 }

@@ -9,7 +9,9 @@ use rustix::time::{ClockId, clock_getres};
 
 /// How often the kernel looks at a running thread, and so the shortest period of a timer on its CPU time.
 pub fn kernel_tick() -> Duration {
-    clock_getres(ClockId::MonotonicCoarse).try_into().unwrap_or_default()
+    clock_getres(ClockId::MonotonicCoarse)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// It overflows after each `period` that the thread has run, if the thread is in user code then. That needs no
@@ -26,9 +28,10 @@ pub fn open_cpu_clock(tid: u32, period: Duration, stack_bytes: u32) -> io::Resul
     attributes.set_exclude_kernel(1);
     attributes.set_exclude_hv(1);
     if stack_bytes > 0 {
-        attributes.sample_type =
-            (bindings::PERF_SAMPLE_TIME | bindings::PERF_SAMPLE_REGS_USER | bindings::PERF_SAMPLE_STACK_USER)
-                .into();
+        attributes.sample_type = (bindings::PERF_SAMPLE_TIME
+            | bindings::PERF_SAMPLE_REGS_USER
+            | bindings::PERF_SAMPLE_STACK_USER)
+            .into();
         (attributes.sample_regs_user, attributes.sample_stack_user) = (0b111 << 6, stack_bytes);
         attributes.clockid = libc::CLOCK_MONOTONIC;
         attributes.set_use_clockid(1);
@@ -38,7 +41,13 @@ pub fn open_cpu_clock(tid: u32, period: Duration, stack_bytes: u32) -> io::Resul
     }
     // SAFETY: the attributes are valid, and the descriptor is new.
     unsafe {
-        match perf_event_open(&mut attributes, tid as _, -1, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) {
+        match perf_event_open(
+            &mut attributes,
+            tid as _,
+            -1,
+            -1,
+            bindings::PERF_FLAG_FD_CLOEXEC.into(),
+        ) {
             ..0 => Err(io::Error::last_os_error()),
             descriptor => Ok(OwnedFd::from_raw_fd(descriptor)),
         }
@@ -61,11 +70,16 @@ pub fn obstacle() -> Option<io::Error> {
                 libc::syscall(libc::SYS_exit_group, code.unwrap_or(0));
             }
             child
-                if child > 0 && libc::syscall(libc::SYS_wait4, child, &mut status, libc::__WCLONE, 0) > 0 => {
-            }
+                if child > 0
+                    && libc::syscall(libc::SYS_wait4, child, &mut status, libc::__WCLONE, 0)
+                        > 0 => {}
             _ => return Some(io::Error::last_os_error()),
         }
-        let code = if libc::WIFEXITED(status) { libc::WEXITSTATUS(status) } else { libc::EPERM };
+        let code = if libc::WIFEXITED(status) {
+            libc::WEXITSTATUS(status)
+        } else {
+            libc::EPERM
+        };
         (code != 0).then(|| io::Error::from_raw_os_error(code))
     }
 }

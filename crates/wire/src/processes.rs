@@ -38,9 +38,15 @@ impl Stat {
         let cpu_ticks = number(4)? + number(0)?;
         let threads = number(4)?;
         let birth = number(1)?;
-        let cpu_time = Duration::from_millis(cpu_ticks * 1000 / rustix::param::clock_ticks_per_second());
+        let cpu_time =
+            Duration::from_millis(cpu_ticks * 1000 / rustix::param::clock_ticks_per_second());
         // The state is the main thread's, which others may outlive.
-        (state != "Z" || threads > 1).then_some(Self { parent_pid, birth, cpu_time, flags })
+        (state != "Z" || threads > 1).then_some(Self {
+            parent_pid,
+            birth,
+            cpu_time,
+            flags,
+        })
     }
 }
 
@@ -60,6 +66,9 @@ fn awaits_kill(thread: &str) -> bool {
     let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
     String::from_utf8_lossy(&status)
         .lines()
-        .filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")))
+        .filter_map(|line| {
+            line.strip_prefix("SigPnd:")
+                .or(line.strip_prefix("ShdPnd:"))
+        })
         .any(|set| u64::from_str_radix(set.trim(), 16).is_ok_and(|set| set & SIGKILL != 0))
 }

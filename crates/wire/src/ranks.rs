@@ -12,16 +12,42 @@ pub struct Convention {
     size: Option<&'static str>,
 }
 
-pub const TORCH: Convention = Convention { rank: "RANK", size: Some("WORLD_SIZE") };
-pub const OPEN_MPI: Convention =
-    Convention { rank: "OMPI_COMM_WORLD_RANK", size: Some("OMPI_COMM_WORLD_SIZE") };
-pub const PMIX: Convention = Convention { rank: "PMIX_RANK", size: None };
-pub const PMI: Convention = Convention { rank: "PMI_RANK", size: Some("PMI_SIZE") };
-pub const PALS: Convention = Convention { rank: "PALS_RANKID", size: None };
-pub const FLUX: Convention = Convention { rank: "FLUX_TASK_RANK", size: Some("FLUX_JOB_SIZE") };
-const MVAPICH: Convention = Convention { rank: "MV2_COMM_WORLD_RANK", size: Some("MV2_COMM_WORLD_SIZE") };
-const ALPS: Convention = Convention { rank: "ALPS_APP_PE", size: None };
-pub const SLURM: Convention = Convention { rank: "SLURM_PROCID", size: Some("SLURM_STEP_NUM_TASKS") };
+pub const TORCH: Convention = Convention {
+    rank: "RANK",
+    size: Some("WORLD_SIZE"),
+};
+pub const OPEN_MPI: Convention = Convention {
+    rank: "OMPI_COMM_WORLD_RANK",
+    size: Some("OMPI_COMM_WORLD_SIZE"),
+};
+pub const PMIX: Convention = Convention {
+    rank: "PMIX_RANK",
+    size: None,
+};
+pub const PMI: Convention = Convention {
+    rank: "PMI_RANK",
+    size: Some("PMI_SIZE"),
+};
+pub const PALS: Convention = Convention {
+    rank: "PALS_RANKID",
+    size: None,
+};
+pub const FLUX: Convention = Convention {
+    rank: "FLUX_TASK_RANK",
+    size: Some("FLUX_JOB_SIZE"),
+};
+const MVAPICH: Convention = Convention {
+    rank: "MV2_COMM_WORLD_RANK",
+    size: Some("MV2_COMM_WORLD_SIZE"),
+};
+const ALPS: Convention = Convention {
+    rank: "ALPS_APP_PE",
+    size: None,
+};
+pub const SLURM: Convention = Convention {
+    rank: "SLURM_PROCID",
+    size: Some("SLURM_STEP_NUM_TASKS"),
+};
 
 /// Each comes before those that may have started it.
 const CONVENTIONS: [Convention; 9] = [TORCH, OPEN_MPI, PMIX, PMI, PALS, FLUX, MVAPICH, ALPS, SLURM];
@@ -54,13 +80,19 @@ fn number_in(variable: &str) -> Option<u32> {
 
 /// The calling process's rank, and how many its job has.
 pub fn of_this_process() -> (Option<u32>, Option<u32>) {
-    let Some(first) = CONVENTIONS.into_iter().find(|convention| convention.rank().is_some()) else {
+    let Some(first) = CONVENTIONS
+        .into_iter()
+        .find(|convention| convention.rank().is_some())
+    else {
         return (None, None);
     };
     // PMIx gives no size, but the launcher that offers it may do so in variables of its own.
     let size_beside_pmix = || {
         let agrees = |other: &Convention| first == PMIX && other.rank() == first.rank();
-        [PMI, FLUX, SLURM].into_iter().filter(agrees).find_map(Convention::size)
+        [PMI, FLUX, SLURM]
+            .into_iter()
+            .filter(agrees)
+            .find_map(Convention::size)
     };
     (first.rank(), first.size().or_else(size_beside_pmix))
 }
@@ -92,7 +124,13 @@ impl RankSet {
     pub fn count_below(&self, size: u32) -> u32 {
         self.0
             .iter()
-            .map(|range| range.end().saturating_add(1).min(size).saturating_sub(*range.start()))
+            .map(|range| {
+                range
+                    .end()
+                    .saturating_add(1)
+                    .min(size)
+                    .saturating_sub(*range.start())
+            })
             .sum()
     }
 
@@ -102,7 +140,14 @@ impl RankSet {
 
     /// As in `rank 3` and `ranks 0-2,5`.
     pub fn phrase(&self) -> String {
-        format!("rank{} {self}", if self.count_below(u32::MAX) == 1 { "" } else { "s" })
+        format!(
+            "rank{} {self}",
+            if self.count_below(u32::MAX) == 1 {
+                ""
+            } else {
+                "s"
+            }
+        )
     }
 }
 
@@ -118,10 +163,13 @@ impl FromStr for RankSet {
     fn from_str(text: &str) -> Result<Self, String> {
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
-            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+                .filter(|range| !range.is_empty())
         };
         let ranges: Option<_> = text.split(',').map(range).collect();
-        ranges.map(Self::of_ranges).ok_or_else(|| "give ranks and rising ranges, as in 0,8-15".into())
+        ranges
+            .map(Self::of_ranges)
+            .ok_or_else(|| "give ranks and rising ranges, as in 0,8-15".into())
     }
 }
 

@@ -74,7 +74,13 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     pub fn named(kind: SiteKind, name: &'a [u8]) -> Self {
-        Self { kind, name: Text(name), file: Text::default(), line: 0, is_library: false }
+        Self {
+            kind,
+            name: Text(name),
+            file: Text::default(),
+            line: 0,
+            is_library: false,
+        }
     }
 }
 
@@ -206,9 +212,18 @@ pub struct Command {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
-    Kernel { name: SiteId, shape: KernelShape },
-    Copy { bytes: u64, from: Memory, to: Memory },
-    Fill { bytes: u64 },
+    Kernel {
+        name: SiteId,
+        shape: KernelShape,
+    },
+    Copy {
+        bytes: u64,
+        from: Memory,
+        to: Memory,
+    },
+    Fill {
+        bytes: u64,
+    },
     Barrier,
 }
 
@@ -474,7 +489,8 @@ impl<'a> Record<'a> {
     }
 
     pub fn encoded_len(&self) -> usize {
-        postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default()).unwrap_or(usize::MAX)
+        postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default())
+            .unwrap_or(usize::MAX)
     }
 
     /// Cuts each text to its limit, after which any record fits a large chunk. Returns how many were cut.
@@ -483,19 +499,30 @@ impl<'a> Record<'a> {
             Self::Site { site, .. } => (&mut site.name, [Some(&mut site.file), None, None]),
             Self::MarkerBegin { marker, .. }
             | Self::MarkerBeginInTask { marker, .. }
-            | Self::Mark(marker) => {
-                (&mut marker.name, [&mut marker.domain, &mut marker.category, &mut marker.file].map(Some))
+            | Self::Mark(marker) => (
+                &mut marker.name,
+                [&mut marker.domain, &mut marker.category, &mut marker.file].map(Some),
+            ),
+            Self::Parameter {
+                name,
+                value: Value::Text(text),
             }
-            Self::Parameter { name, value: Value::Text(text) }
-            | Self::ParameterInTask { name, value: Value::Text(text), .. } => {
-                (text, [Some(name), None, None])
-            }
-            Self::DeviceFault(DeviceFault { registers, reason, thread, .. }) => {
-                (registers, [Some(reason), Some(thread), None])
-            }
-            Self::Counter { name, unit, .. } | Self::Metric { metric: Metric { name, unit, .. }, .. } => {
-                (name, [Some(unit), None, None])
-            }
+            | Self::ParameterInTask {
+                name,
+                value: Value::Text(text),
+                ..
+            } => (text, [Some(name), None, None]),
+            Self::DeviceFault(DeviceFault {
+                registers,
+                reason,
+                thread,
+                ..
+            }) => (registers, [Some(reason), Some(thread), None]),
+            Self::Counter { name, unit, .. }
+            | Self::Metric {
+                metric: Metric { name, unit, .. },
+                ..
+            } => (name, [Some(unit), None, None]),
             Self::Loss { reason: name, .. }
             | Self::Parameter { name, .. }
             | Self::ParameterInTask { name, .. }
@@ -511,6 +538,10 @@ impl<'a> Record<'a> {
             u64::from(whole.len() > limit)
         };
         cut(name, MAX_NAME_BYTES)
-            + labels.into_iter().flatten().map(|text| cut(text, MAX_LABEL_BYTES)).sum::<u64>()
+            + labels
+                .into_iter()
+                .flatten()
+                .map(|text| cut(text, MAX_LABEL_BYTES))
+                .sum::<u64>()
     }
 }

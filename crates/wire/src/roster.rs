@@ -24,7 +24,9 @@ const MARGIN_BYTES: u64 = 4096;
 /// The host of the lane file or note with this name, which is `HOST-PID-NS.EXTENSION`. `None` for any other name.
 pub fn host_of(name: &str) -> Option<&str> {
     let (stem, extension) = name.rsplit_once('.')?;
-    stem.rsplitn(3, '-').nth(2).filter(|_| [lane::EXTENSION, note::EXTENSION].contains(&extension))
+    stem.rsplitn(3, '-')
+        .nth(2)
+        .filter(|_| [lane::EXTENSION, note::EXTENSION].contains(&extension))
 }
 
 /// Whether this is one of the files that say that whole processes were dropped, and that a copy must not lack either.
@@ -35,12 +37,18 @@ fn is_marker(name: &str) -> bool {
 fn open(run: &[u8], host: &str) -> Result<OwnedFd, Errno> {
     let path = StackPath::of(&[run, b"/", host.as_bytes(), b".", EXTENSION.as_bytes()]);
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
-    rustix::fs::open(path.as_c_str().ok_or(Errno::NAMETOOLONG)?, flags, Mode::from(0o666))
+    rustix::fs::open(
+        path.as_c_str().ok_or(Errno::NAMETOOLONG)?,
+        flags,
+        Mode::from(0o666),
+    )
 }
 
 /// Each name comes after a line break of its own, so one that a full disk has cut spoils no other.
 fn append(roster: &OwnedFd, lines: &[u8]) -> Result<(), Errno> {
-    check_file_size_limit(rustix::fs::fstat(roster)?.st_size as u64 + lines.len() as u64 + MARGIN_BYTES)?;
+    check_file_size_limit(
+        rustix::fs::fstat(roster)?.st_size as u64 + lines.len() as u64 + MARGIN_BYTES,
+    )?;
     rustix::io::write(roster, lines).map(drop)
 }
 
@@ -60,15 +68,27 @@ pub fn withdraw(run: &Path, host: &str) {
 pub fn rewrite(run: &Path, host: &str) {
     withdraw(run, host);
     // It is opened before the listing. If another process removes a listed file, it then withdraws this very roster.
-    let Ok(roster) = open(run.as_os_str().as_bytes(), host) else { return };
+    let Ok(roster) = open(run.as_os_str().as_bytes(), host) else {
+        return;
+    };
     let names = folder::names(run).filter(|name| host_of(name) == Some(host) || is_marker(name));
-    let _ = append(&roster, names.flat_map(|name| ["\n".into(), name]).collect::<String>().as_bytes());
+    let _ = append(
+        &roster,
+        names
+            .flat_map(|name| ["\n".into(), name])
+            .collect::<String>()
+            .as_bytes(),
+    );
 }
 
 /// The names in the roster at `path` for which `is_wanted` holds.
 pub fn read(path: &Path, is_wanted: impl Fn(&str) -> bool) -> BTreeSet<String> {
-    let lines =
-        File::open(path).into_iter().flat_map(|file| BufReader::new(file).split(b'\n')).map_while(Result::ok);
+    let lines = File::open(path)
+        .into_iter()
+        .flat_map(|file| BufReader::new(file).split(b'\n'))
+        .map_while(Result::ok);
     let names = lines.filter_map(|line| String::from_utf8(line.trim_ascii().into()).ok());
-    names.filter(|name| (host_of(name).is_some() || is_marker(name)) && is_wanted(name)).collect()
+    names
+        .filter(|name| (host_of(name).is_some() || is_marker(name)) && is_wanted(name))
+        .collect()
 }

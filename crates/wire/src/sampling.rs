@@ -35,7 +35,10 @@ impl Window {
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (delay, duration) = text.split_once('+')?;
-        Some(Self { delay_ns: delay.parse().ok()?, duration_ns: duration.parse().ok()? })
+        Some(Self {
+            delay_ns: delay.parse().ok()?,
+            duration_ns: duration.parse().ok()?,
+        })
     }
 }
 
@@ -64,12 +67,18 @@ impl std::str::FromStr for ThreadChoice {
     fn from_str(list: &str) -> Result<Self, Self::Err> {
         let bits_of = |item: &str| {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
-            let (first, last) = (first.trim().parse::<u32>().ok()?, last.trim().parse::<u32>().ok()?);
+            let (first, last) = (
+                first.trim().parse::<u32>().ok()?,
+                last.trim().parse::<u32>().ok()?,
+            );
             (first <= last && last < u128::BITS)
                 .then(|| (first..=last).fold(0, |bits, number| bits | 1 << number))
         };
-        let bits = list.split(',').try_fold(0_u128, |bits, item| Some(bits | bits_of(item)?));
-        bits.map(Self).ok_or("give thread numbers from 0 to 127, as in 0,2-5")
+        let bits = list
+            .split(',')
+            .try_fold(0_u128, |bits, item| Some(bits | bits_of(item)?));
+        bits.map(Self)
+            .ok_or("give thread numbers from 0 to 127, as in 0,2-5")
     }
 }
 
@@ -80,7 +89,10 @@ mod tests {
     #[test]
     fn threads_are_chosen_by_number_and_range() {
         let choice: ThreadChoice = "0,2-3,127".parse().unwrap();
-        assert_eq!(Vec::from_iter((0..300).filter(|number| choice.contains(*number))), [0, 2, 3, 127]);
+        assert_eq!(
+            Vec::from_iter((0..300).filter(|number| choice.contains(*number))),
+            [0, 2, 3, 127]
+        );
         assert!(ThreadChoice::ALL.contains(300));
         for list in ["", "3-2", "128", "-1", "a", "1,"] {
             assert!(list.parse::<ThreadChoice>().is_err(), "{list}");

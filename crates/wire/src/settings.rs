@@ -167,15 +167,28 @@ impl fmt::Display for Options {
             (self.ze_debugging, "ze-debugging"),
             (self.sample_hz > 0, &format!("sample={}", self.sample_hz)),
             (!self.sample_off_cpu, "off-cpu=off"),
-            (self.sample_window != Window::default(), &format!("sample-window={}", self.sample_window)),
-            (self.sample_threads != ThreadChoice::ALL, &format!("threads={:x}", self.sample_threads.0)),
+            (
+                self.sample_window != Window::default(),
+                &format!("sample-window={}", self.sample_window),
+            ),
+            (
+                self.sample_threads != ThreadChoice::ALL,
+                &format!("threads={:x}", self.sample_threads.0),
+            ),
             (self.usage_hz > 0, &format!("usage={}", self.usage_hz)),
-            (self.usage_window != Window::default(), &format!("usage-window={}", self.usage_window)),
+            (
+                self.usage_window != Window::default(),
+                &format!("usage-window={}", self.usage_window),
+            ),
             (self.keep_ns > 0, &format!("keep={}", self.keep_ns)),
             (self.max_bytes > 0, &format!("max-size={}", self.max_bytes)),
             (self.throttle, "throttle"),
         ];
-        let set: Vec<_> = words.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect();
+        let set: Vec<_> = words
+            .iter()
+            .filter(|(set, _)| *set)
+            .map(|(_, word)| *word)
+            .collect();
         formatter.write_str(&set.join(","))
     }
 }
@@ -218,7 +231,9 @@ impl Options {
                 _ => match word.split_once('=')? {
                     ("sample", hz) => options.sample_hz = hz.parse().ok()?,
                     ("sample-window", window) => options.sample_window = Window::parse(window)?,
-                    ("threads", bits) => options.sample_threads.0 = u128::from_str_radix(bits, 16).ok()?,
+                    ("threads", bits) => {
+                        options.sample_threads.0 = u128::from_str_radix(bits, 16).ok()?
+                    }
                     ("keep", nanos) => options.keep_ns = nanos.parse().ok()?,
                     ("max-size", bytes) => options.max_bytes = bytes.parse().ok()?,
                     ("usage", hz) => options.usage_hz = hz.parse().ok()?,
@@ -248,32 +263,53 @@ pub struct Settings {
 
 /// Reads one option from encoded [`Settings`], without the heap.
 pub fn asks_for_functions(encoded: &[u8]) -> bool {
-    let options = encoded.split(|byte| *byte == b':').nth(1).unwrap_or_default();
-    options.split(|byte| *byte == b',').any(|word| word == FUNCTIONS.as_bytes())
+    let options = encoded
+        .split(|byte| *byte == b':')
+        .nth(1)
+        .unwrap_or_default();
+    options
+        .split(|byte| *byte == b',')
+        .any(|word| word == FUNCTIONS.as_bytes())
 }
 
 const QUOTA: &str = ",quota";
 
 fn parse_reserve(text: &str) -> Option<Reserve> {
-    Some(Reserve { bytes: text.trim_end_matches(QUOTA).parse().ok()?, has_quota: text.ends_with(QUOTA) })
+    Some(Reserve {
+        bytes: text.trim_end_matches(QUOTA).parse().ok()?,
+        has_quota: text.ends_with(QUOTA),
+    })
 }
 
 impl Settings {
     pub fn takes(&self, rank: Option<u32>) -> bool {
-        self.ranks.as_ref().zip(rank).is_none_or(|(ranks, rank)| ranks.contains(rank))
+        self.ranks
+            .as_ref()
+            .zip(rank)
+            .is_none_or(|(ranks, rank)| ranks.contains(rank))
     }
 
     pub fn encode(&self) -> OsString {
-        let ranks = self.ranks.as_ref().map(|ranks| format!("/{ranks}")).unwrap_or_default();
+        let ranks = self
+            .ranks
+            .as_ref()
+            .map(|ranks| format!("/{ranks}"))
+            .unwrap_or_default();
         let quota = if self.reserve.has_quota { QUOTA } else { "" };
-        let head = format!("{:016x}{ranks}:{}:{}{quota}", self.run_id, self.options, self.reserve.bytes);
-        let paths =
-            [&self.agent, &self.spare_pool_folder, &self.run_folder].map(|path| path.as_os_str().as_bytes());
+        let head = format!(
+            "{:016x}{ranks}:{}:{}{quota}",
+            self.run_id, self.options, self.reserve.bytes
+        );
+        let paths = [&self.agent, &self.spare_pool_folder, &self.run_folder]
+            .map(|path| path.as_os_str().as_bytes());
         OsString::from_vec([head.as_bytes(), paths[0], paths[1], paths[2]].join(&b':'))
     }
 
     pub fn decode(value: &OsStr) -> Option<Self> {
-        let mut fields = value.as_bytes().splitn(6, |byte| *byte == b':').map(OsStr::from_bytes);
+        let mut fields = value
+            .as_bytes()
+            .splitn(6, |byte| *byte == b':')
+            .map(OsStr::from_bytes);
         let mut run = fields.next()?.to_str()?.split('/');
         Some(Self {
             run_id: u64::from_str_radix(run.next()?, 16).ok()?,
@@ -317,10 +353,16 @@ mod tests {
             ze_debugging: true,
             sample_hz: 250,
             sample_off_cpu: false,
-            sample_window: Window { delay_ns: 1, duration_ns: 2 },
+            sample_window: Window {
+                delay_ns: 1,
+                duration_ns: 2,
+            },
             sample_threads: "0,100".parse().unwrap(),
             usage_hz: 20,
-            usage_window: Window { delay_ns: 3, duration_ns: 0 },
+            usage_window: Window {
+                delay_ns: 3,
+                duration_ns: 0,
+            },
             keep_ns: 5,
             max_bytes: 6,
             throttle: true,
@@ -330,7 +372,10 @@ mod tests {
                 run_id: 0xfeed,
                 options,
                 ranks: options.mpi.then(|| RankSet::from_iter([0, 4, 5])),
-                reserve: Reserve { bytes: 7, has_quota: options.mpi },
+                reserve: Reserve {
+                    bytes: 7,
+                    has_quota: options.mpi,
+                },
                 agent: "/cache/agent.so".into(),
                 spare_pool_folder: "/tmp".into(),
                 run_folder: OsStr::from_bytes(b"/runs/12:30 a,b\n\xff").into(),

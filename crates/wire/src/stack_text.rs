@@ -15,7 +15,11 @@ pub type StackPath = StackText<1024>;
 
 impl<const N: usize> StackText<N> {
     pub fn of(parts: &[&[u8]]) -> Self {
-        let mut text = Self { bytes: [0; N], len: 0, cut: false };
+        let mut text = Self {
+            bytes: [0; N],
+            len: 0,
+            cut: false,
+        };
         parts.iter().for_each(|part| text.push(part));
         text
     }
@@ -43,7 +47,9 @@ impl<const N: usize> StackText<N> {
 
     /// `None` if anything was cut, since a cut path names another file.
     pub fn as_c_str(&self) -> Option<&CStr> {
-        CStr::from_bytes_until_nul(&self.bytes).ok().filter(|_| !self.cut)
+        CStr::from_bytes_until_nul(&self.bytes)
+            .ok()
+            .filter(|_| !self.cut)
     }
 }
 

@@ -24,7 +24,11 @@ impl Nanos {
     /// and with no suspension none is above 0.
     pub fn suspended() -> Self {
         let attempt = || Self::on(ClockId::Boottime).0 - Self::now().0;
-        Self(if attempt() > 0 { (0..3).map(|_| attempt()).fold(0, i64::max) } else { 0 })
+        Self(if attempt() > 0 {
+            (0..3).map(|_| attempt()).fold(0, i64::max)
+        } else {
+            0
+        })
     }
 
     /// The clock that GPU drivers use, which NTP does not steer.
@@ -47,6 +51,7 @@ pub struct ClockPair {
 
 /// As in `tsc`; empty if the kernel does not say.
 pub fn kernel_clock_source() -> String {
-    let name = std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    let name =
+        std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
     name.unwrap_or_default().trim().into()
 }

@@ -103,10 +103,14 @@ pub fn time_after(Ticks(mut ticks): Ticks, mut words: &[Word]) -> Ticks {
     while let Some((first, record)) = events(words).next() {
         // A group of calls becomes vector code, where the walk must wait for each word to find the next.
         let calls = words.first_chunk::<32>().filter(|group| {
-            first.head.is_call() && Head(group.iter().fold(0, |all, word| all | word.head.0)).is_call()
+            first.head.is_call()
+                && Head(group.iter().fold(0, |all, word| all | word.head.0)).is_call()
         });
         let (elapsed, len) = match calls {
-            Some(calls) => (calls.iter().map(|call| u64::from(call.delta)).sum(), calls.len()),
+            Some(calls) => (
+                calls.iter().map(|call| u64::from(call.delta)).sum(),
+                calls.len(),
+            ),
             None => (first.elapsed(), 1 + record.len()),
         };
         (ticks, words) = (ticks.wrapping_add(elapsed), &words[len..]);
@@ -119,9 +123,17 @@ pub fn of_record(record: &[u8], delta: u32) -> impl Iterator<Item = Word> {
     let words = record.chunks(size_of::<Word>()).map(|chunk| {
         let mut halves = [[0; 4]; 2];
         halves.as_flattened_mut()[..chunk.len()].copy_from_slice(chunk);
-        Word { head: Head(u32::from_ne_bytes(halves[0])), delta: u32::from_ne_bytes(halves[1]) }
+        Word {
+            head: Head(u32::from_ne_bytes(halves[0])),
+            delta: u32::from_ne_bytes(halves[1]),
+        }
     });
-    [Word { head: Head::new(Tag::Record, record.len() as u32), delta }].into_iter().chain(words)
+    [Word {
+        head: Head::new(Tag::Record, record.len() as u32),
+        delta,
+    }]
+    .into_iter()
+    .chain(words)
 }
 
 pub fn as_bytes(words: &[Word]) -> &[u8] {

@@ -46,7 +46,9 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 fn new_pool() -> &'static Pool {
-    Mapping::anonymous().unwrap().start(c"lane", 0, PREAMBLE_LEN as u64)
+    Mapping::anonymous()
+        .unwrap()
+        .start(c"lane", 0, PREAMBLE_LEN as u64)
 }
 
 struct Writer {
@@ -60,13 +62,23 @@ struct Writer {
 
 impl Writer {
     fn new(pool: &'static Pool, stream: u32) -> Self {
-        Self { pool, stream, chunk: ChunkWriter::NONE, position: 0, now: 0, written: Vec::new() }
+        Self {
+            pool,
+            stream,
+            chunk: ChunkWriter::NONE,
+            position: 0,
+            now: 0,
+            written: Vec::new(),
+        }
     }
 
     fn put(&mut self, size: Size, write: impl Fn(&mut ChunkWriter, Ticks) -> bool) {
         while !write(&mut self.chunk, Ticks(self.now)) {
             self.position += self.chunk.release();
-            let clock = ClockPair { ticks: Ticks(self.now), ..ClockPair::default() };
+            let clock = ClockPair {
+                ticks: Ticks(self.now),
+                ..ClockPair::default()
+            };
             let claim = Claim {
                 class: Class::Thread,
                 stream: StreamId(self.stream),
@@ -80,29 +92,45 @@ impl Writer {
 
     fn call(&mut self, delay: u64, site: u32) {
         self.now += delay;
-        self.put(Size::Small, |chunk, now| chunk.write_head(Head::enter(SiteId(site)), now));
-        self.written.push((self.now, Head::enter(SiteId(site)).0, Vec::new()));
+        self.put(Size::Small, |chunk, now| {
+            chunk.write_head(Head::enter(SiteId(site)), now)
+        });
+        self.written
+            .push((self.now, Head::enter(SiteId(site)).0, Vec::new()));
     }
 
     fn record(&mut self, record: &Record) {
         let mut bytes = vec![0; record.encoded_len()];
         record.encode(&mut bytes).unwrap();
-        self.put(if bytes.len() < 1000 { Size::Small } else { Size::Large }, |chunk, now| {
-            chunk.write_record(record, now)
-        });
-        self.written.push((self.now, Head::new(Tag::Record, bytes.len() as u32).0, bytes));
+        self.put(
+            if bytes.len() < 1000 {
+                Size::Small
+            } else {
+                Size::Large
+            },
+            |chunk, now| chunk.write_record(record, now),
+        );
+        self.written.push((
+            self.now,
+            Head::new(Tag::Record, bytes.len() as u32).0,
+            bytes,
+        ));
     }
 }
 
 /// Each stream's events. Checks that its segments follow each other with no gap and no overlap.
 fn read(lane: &File) -> BTreeMap<u32, Vec<Event>> {
     let (mut streams, mut positions) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-    let (mut offset, mut header, mut reader) =
-        (PREAMBLE_LEN as u64, [0; BlockHeader::LEN], BlockReader::default());
+    let (mut offset, mut header, mut reader) = (
+        PREAMBLE_LEN as u64,
+        [0; BlockHeader::LEN],
+        BlockReader::default(),
+    );
     while lane.read_exact_at(&mut header, offset).is_ok() {
         let header = BlockHeader::decode(&header).unwrap();
         let mut payload = vec![0; header.payload_len as usize];
-        lane.read_exact_at(&mut payload, offset + BlockHeader::LEN as u64).unwrap();
+        lane.read_exact_at(&mut payload, offset + BlockHeader::LEN as u64)
+            .unwrap();
         offset += (BlockHeader::LEN + payload.len()) as u64;
         let mut events = reader.open(&header, &payload).unwrap();
         while let Some(segment) = events.next_segment().unwrap() {
@@ -133,17 +161,40 @@ fn expected(writers: impl IntoIterator<Item = Writer>) -> BTreeMap<u32, Vec<Even
 
 #[derive(Clone, Debug)]
 enum Step {
-    Calls { writer: usize, count: u32, delay: u64, site: u32 },
-    Mark { writer: usize, len: usize },
+    Calls {
+        writer: usize,
+        count: u32,
+        delay: u64,
+        site: u32,
+    },
+    Mark {
+        writer: usize,
+        len: usize,
+    },
     Save,
     FailedSave,
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let delay = prop_oneof![0..300_u64, 0..70_000_u64, (1_u64 << 32) - 2..(1 << 32) + 2, 0..1_u64 << 44];
+    let delay = prop_oneof![
+        0..300_u64,
+        0..70_000_u64,
+        (1_u64 << 32) - 2..(1 << 32) + 2,
+        0..1_u64 << 44
+    ];
     prop_oneof![
-        (0..3_usize, 1..400_u32, delay, (0..30_u32, any::<u32>()).prop_map(|(bits, site)| site >> 2 >> bits))
-            .prop_map(|(writer, count, delay, site)| Step::Calls { writer, count, delay, site }),
+        (
+            0..3_usize,
+            1..400_u32,
+            delay,
+            (0..30_u32, any::<u32>()).prop_map(|(bits, site)| site >> 2 >> bits)
+        )
+            .prop_map(|(writer, count, delay, site)| Step::Calls {
+                writer,
+                count,
+                delay,
+                site
+            }),
         (0..3_usize, prop_oneof![0..40_usize, 0..MAX_NAME_BYTES])
             .prop_map(|(writer, len)| Step::Mark { writer, len }),
         Just(Step::Save),
@@ -188,7 +239,11 @@ proptest! {
 
 #[test]
 fn writers_race_the_saver_through_many_turns_of_the_pool() {
-    let (pool, lane, mut saver) = (new_pool(), tempfile::tempfile().unwrap(), Saver::new().unwrap());
+    let (pool, lane, mut saver) = (
+        new_pool(),
+        tempfile::tempfile().unwrap(),
+        Saver::new().unwrap(),
+    );
     let threads = [1, 2, 3].map(|stream| {
         std::thread::spawn(move || {
             let mut writer = Writer::new(pool, stream);
@@ -197,26 +252,41 @@ fn writers_race_the_saver_through_many_turns_of_the_pool() {
         })
     });
     while !threads.iter().all(|thread| thread.is_finished()) {
-        saver.save(pool, &mut Tail::whole(lane.as_fd()), ClockPair::default).unwrap();
+        saver
+            .save(pool, &mut Tail::whole(lane.as_fd()), ClockPair::default)
+            .unwrap();
     }
-    saver.salvage(pool, lane.as_fd(), Tail::whole(lane.as_fd())).unwrap();
+    saver
+        .salvage(pool, lane.as_fd(), Tail::whole(lane.as_fd()))
+        .unwrap();
     assert!(read(&lane) == expected(threads.map(|thread| thread.join().unwrap())));
 }
 
 #[test]
-fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_disk_comes_and_goes() {
+fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_disk_comes_and_goes()
+{
     /// Fails its third write, by when there are blocks on further benches.
     struct Flaky<'a>(Tail<'a>, usize);
     impl Store for Flaky<'_> {
         fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
             self.1 += 1;
-            if self.1 == 3 { Err(Errno::NOSPC) } else { self.0.write(block, offset) }
+            if self.1 == 3 {
+                Err(Errno::NOSPC)
+            } else {
+                self.0.write(block, offset)
+            }
         }
     }
 
-    let (pool, lane, mut saver) = (new_pool(), tempfile::tempfile().unwrap(), Saver::new().unwrap());
-    let (mut writers, workshop) =
-        ([1, 2, 3, 4, 5].map(|stream| Writer::new(pool, stream)), saver.workshop.clone());
+    let (pool, lane, mut saver) = (
+        new_pool(),
+        tempfile::tempfile().unwrap(),
+        Saver::new().unwrap(),
+    );
+    let (mut writers, workshop) = (
+        [1, 2, 3, 4, 5].map(|stream| Writer::new(pool, stream)),
+        saver.workshop.clone(),
+    );
     let is_over = AtomicBool::new(false);
     let help = || {
         while !is_over.load(Relaxed) {
@@ -225,24 +295,44 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
         }
         ALLOCATIONS.get()
     };
-    let mut noise = (1_u64..).map(|index| index.wrapping_pow(7).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32);
+    let mut noise =
+        (1_u64..).map(|index| index.wrapping_pow(7).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32);
     let (outcomes, allocations) = std::thread::scope(|scope| {
         let threads = [(); 7].map(|()| scope.spawn(|| (ALLOCATIONS.get(), help())));
         let outcomes = [(); 4].map(|()| {
             for writer in &mut writers {
-                noise.by_ref().take(30_000).for_each(|bits| writer.call(bits >> 1, bits as u32 >> 2));
-                let name: Vec<_> = noise.by_ref().take(MAX_NAME_BYTES).map(|bits| bits as u8).collect();
+                noise
+                    .by_ref()
+                    .take(30_000)
+                    .for_each(|bits| writer.call(bits >> 1, bits as u32 >> 2));
+                let name: Vec<_> = noise
+                    .by_ref()
+                    .take(MAX_NAME_BYTES)
+                    .map(|bits| bits as u8)
+                    .collect();
                 (0..3).for_each(|_| {
-                    writer.record(&Record::Mark(Marker { name: Text(&name), ..Marker::default() }))
+                    writer.record(&Record::Mark(Marker {
+                        name: Text(&name),
+                        ..Marker::default()
+                    }))
                 });
             }
             let (mut store, before) = (Flaky(Tail::whole(lane.as_fd()), 0), ALLOCATIONS.get());
-            ([(); 2].map(|()| saver.save(pool, &mut store, ClockPair::default)), ALLOCATIONS.get() - before)
+            (
+                [(); 2].map(|()| saver.save(pool, &mut store, ClockPair::default)),
+                ALLOCATIONS.get() - before,
+            )
         });
         is_over.store(true, Relaxed);
-        (outcomes, threads.map(|thread| thread.join().map(|(before, after)| after - before).unwrap()))
+        (
+            outcomes,
+            threads.map(|thread| thread.join().map(|(before, after)| after - before).unwrap()),
+        )
     });
-    assert_eq!((outcomes, allocations), ([([Err(Errno::NOSPC), Ok(())], 0); 4], [0; 7]));
+    assert_eq!(
+        (outcomes, allocations),
+        ([([Err(Errno::NOSPC), Ok(())], 0); 4], [0; 7])
+    );
     assert!(workshop.bell.load(Relaxed) >= 4 && !workshop.wants_help());
     assert!(read(&lane) == expected(writers));
 }
@@ -253,17 +343,25 @@ fn only_a_saver_that_is_behind_offers_blocks_and_one_to_each_stream() {
     struct Helping<'a>(Tail<'a>, &'a dyn Fn() -> bool, Option<usize>);
     impl Store for Helping<'_> {
         fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
-            self.2.get_or_insert_with(|| (0..).take_while(|_| self.1()).count());
+            self.2
+                .get_or_insert_with(|| (0..).take_while(|_| self.1()).count());
             self.0.write(block, offset)
         }
     }
 
     for (streams, chunks_each, offers) in [(3, 7, 0), (1, 30, 1), (3, 10, 3)] {
-        let (pool, lane, mut saver) = (new_pool(), tempfile::tempfile().unwrap(), Saver::new().unwrap());
+        let (pool, lane, mut saver) = (
+            new_pool(),
+            tempfile::tempfile().unwrap(),
+            Saver::new().unwrap(),
+        );
         let mut writers = Vec::from_iter((1..=streams).map(|stream| Writer::new(pool, stream)));
         for writer in &mut writers {
             (0..chunks_each).for_each(|_| {
-                writer.record(&Record::Mark(Marker { name: Text(&[7; MAX_NAME_BYTES]), ..Marker::default() }))
+                writer.record(&Record::Mark(Marker {
+                    name: Text(&[7; MAX_NAME_BYTES]),
+                    ..Marker::default()
+                }))
             });
         }
         let workshop = saver.workshop.clone();
@@ -285,7 +383,11 @@ fn the_longest_record_fits_a_large_chunk() {
         line: u32::MAX,
         payload: Some(Number::Unsigned(u64::MAX)),
     };
-    let mut record = Record::MarkerBegin { serial: u32::MAX, detached: true, marker };
+    let mut record = Record::MarkerBegin {
+        serial: u32::MAX,
+        detached: true,
+        marker,
+    };
     assert_eq!(record.cut_to_limits(), 4);
     assert!(record.encoded_len() + 100 < Size::Large.words() * 8);
 }

@@ -39,14 +39,21 @@ impl Tracer {
         IS_IN_CALLBACK.set(true);
         // SAFETY: a function's structure of parameters is a pointer to each argument, in order.
         unsafe {
-            callback(arguments.as_ptr().cast_mut().cast(), result, self.user_data as *mut c_void, data)
+            callback(
+                arguments.as_ptr().cast_mut().cast(),
+                result,
+                self.user_data as *mut c_void,
+                data,
+            )
         };
         IS_IN_CALLBACK.set(false);
     }
 
     fn get_disabled(handle: zet_tracer_exp_handle_t) -> Result<Arc<Self>> {
         let tracer = objects::get::<Self>(handle.0)?;
-        let is_enabled = lock(&ENABLED).iter().any(|enabled| Arc::ptr_eq(enabled, &tracer));
+        let is_enabled = lock(&ENABLED)
+            .iter()
+            .any(|enabled| Arc::ptr_eq(enabled, &tracer));
         require(!is_enabled, ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE).map(|()| tracer)
     }
 }
@@ -77,7 +84,11 @@ impl Call {
     }
 }
 
-fn set_callbacks(tracer: zet_tracer_exp_handle_t, side: usize, table: *const ze_callbacks_t) -> Result {
+fn set_callbacks(
+    tracer: zet_tracer_exp_handle_t,
+    side: usize,
+    table: *const ze_callbacks_t,
+) -> Result {
     lock(&Tracer::get_disabled(tracer)?.callbacks)[side] = *at(table)?;
     Ok(())
 }

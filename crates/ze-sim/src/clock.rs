@@ -35,9 +35,13 @@ pub fn now_on_both() -> (i64, i64) {
 pub fn ticks(device: usize, time_ns: i64, bits: u32) -> u64 {
     static START_NS: LazyLock<i64> = LazyLock::new(now_ns);
     let settings = settings::get();
-    let elapsed =
-        (time_ns - *START_NS) as f64 * 1e-9 * settings.hertz as f64 * (1.0 + settings.drift_ppm * 1e-6);
-    let start = settings.offset_ticks.wrapping_add(device as u64 * TICKS_BETWEEN_DEVICES);
+    let elapsed = (time_ns - *START_NS) as f64
+        * 1e-9
+        * settings.hertz as f64
+        * (1.0 + settings.drift_ppm * 1e-6);
+    let start = settings
+        .offset_ticks
+        .wrapping_add(device as u64 * TICKS_BETWEEN_DEVICES);
     start.wrapping_add_signed(elapsed.floor() as i64) & u64::MAX >> (64 - bits)
 }
 

@@ -35,42 +35,74 @@ impl Code {
     pub fn load(file: Vec<u8>) -> Self {
         let (mut image, mut functions) = (Vec::new(), Vec::new());
         if let Ok(elf) = object::File::parse(&*file) {
-            for section in elf.sections().filter(|section| section.kind() == SectionKind::Text) {
-                let is_free = (image.len() as u64..MAX_SECTION_ADDRESS).contains(&section.address());
-                let start = if is_free { section.address() } else { image.len().next_multiple_of(64) as u64 };
+            for section in elf
+                .sections()
+                .filter(|section| section.kind() == SectionKind::Text)
+            {
+                let is_free =
+                    (image.len() as u64..MAX_SECTION_ADDRESS).contains(&section.address());
+                let start = if is_free {
+                    section.address()
+                } else {
+                    image.len().next_multiple_of(64) as u64
+                };
                 image.resize(start as usize, 0);
                 image.extend(section.data().unwrap_or_default());
-                let inside = elf.symbols().filter(|symbol| symbol.section_index() == Some(section.index()));
-                functions.extend(inside.filter(|symbol| symbol.kind() == SymbolKind::Text).filter_map(
-                    |symbol| {
-                        let start = symbol.address().checked_sub(section.address())?.checked_add(start)?;
-                        let end =
-                            start.checked_add(symbol.size()).filter(|end| *end <= image.len() as u64)?;
-                        Some((std::ffi::CString::new(symbol.name_bytes().ok()?).ok()?, start..end))
-                    },
-                ));
+                let inside = elf
+                    .symbols()
+                    .filter(|symbol| symbol.section_index() == Some(section.index()));
+                functions.extend(
+                    inside
+                        .filter(|symbol| symbol.kind() == SymbolKind::Text)
+                        .filter_map(|symbol| {
+                            let start = symbol
+                                .address()
+                                .checked_sub(section.address())?
+                                .checked_add(start)?;
+                            let end = start
+                                .checked_add(symbol.size())
+                                .filter(|end| *end <= image.len() as u64)?;
+                            Some((
+                                std::ffi::CString::new(symbol.name_bytes().ok()?).ok()?,
+                                start..end,
+                            ))
+                        }),
+                );
             }
         }
         static USED: AtomicU64 = AtomicU64::new(0);
         let invented_from = (image.len() as u64).next_multiple_of(INVENTED_BYTES);
-        let bytes = (invented_from + INVENTED_BYTES * MAX_INVENTED).next_multiple_of(MODULE_ALIGNMENT);
-        let start = INSTRUCTION_BASE + MODULE_ALIGNMENT + USED.fetch_add(bytes, Relaxed) % (HEAP_BYTES / 2);
+        let bytes =
+            (invented_from + INVENTED_BYTES * MAX_INVENTED).next_multiple_of(MODULE_ALIGNMENT);
+        let start =
+            INSTRUCTION_BASE + MODULE_ALIGNMENT + USED.fetch_add(bytes, Relaxed) % (HEAP_BYTES / 2);
         let (image, invented) = (Mutex::new(image), Mutex::default());
-        Self { file, addresses: start..start + bytes, image, functions, invented_from, invented }
+        Self {
+            file,
+            addresses: start..start + bytes,
+            image,
+            functions,
+            invented_from,
+            invented,
+        }
     }
 
     pub fn addresses_of(&self, kernel: &std::ffi::CStr) -> Range<u64> {
         let known = self.functions.iter().find(|(name, _)| **name == *kernel);
-        let Range { start, end } = known.map_or_else(|| self.invent(kernel.to_bytes()), |it| it.1.clone());
+        let Range { start, end } =
+            known.map_or_else(|| self.invent(kernel.to_bytes()), |it| it.1.clone());
         self.addresses.start + start..self.addresses.start + end
     }
 
     fn invent(&self, name: &[u8]) -> Range<u64> {
         let mut names = lock(&self.invented);
-        let index = names.iter().position(|known| **known == *name).unwrap_or_else(|| {
-            names.push(name.into());
-            names.len() - 1
-        });
+        let index = names
+            .iter()
+            .position(|known| **known == *name)
+            .unwrap_or_else(|| {
+                names.push(name.into());
+                names.len() - 1
+            });
         let start = self.invented_from + index as u64 % MAX_INVENTED * INVENTED_BYTES;
         start..start + INVENTED_BYTES
     }
@@ -89,13 +121,24 @@ impl Code {
 
     /// The older form of Intel's compiler: seven words that end with the count, and then each kernel's name and file.
     fn container(&self) -> Vec<u8> {
-        let words = |words: &[usize]| words.iter().flat_map(|word| (*word as u32).to_le_bytes()).collect();
-        let mut parts: Vec<Vec<u8>> =
-            vec![CONTAINER_MAGIC.into(), words(&[0, 0, 0, 0, 0, self.functions.len()])];
+        let words = |words: &[usize]| {
+            words
+                .iter()
+                .flat_map(|word| (*word as u32).to_le_bytes())
+                .collect()
+        };
+        let mut parts: Vec<Vec<u8>> = vec![
+            CONTAINER_MAGIC.into(),
+            words(&[0, 0, 0, 0, 0, self.functions.len()]),
+        ];
         for (name, _) in &self.functions {
             let mut name = name.as_bytes_with_nul().to_vec();
             name.resize(name.len().next_multiple_of(4), 0);
-            parts.extend([words(&[name.len(), self.file.len(), 0]), name, self.file.clone()]);
+            parts.extend([
+                words(&[name.len(), self.file.len(), 0]),
+                name,
+                self.file.clone(),
+            ]);
         }
         parts.concat()
     }

@@ -21,11 +21,25 @@ fn launch(
     events: Events,
 ) -> Result {
     let (list, kernel) = (List::get(list)?, objects::get::<Kernel>(kernel.0)?);
-    list.check_computes().and(require(kernel.is_in(&list.context), ZE_RESULT_ERROR_INVALID_ARGUMENT))?;
+    list.check_computes().and(require(
+        kernel.is_in(&list.context),
+        ZE_RESULT_ERROR_INVALID_ARGUMENT,
+    ))?;
     let grid = [groups.groupCountX, groups.groupCountY, groups.groupCountZ];
-    let [groups, group_size] = [grid, block.unwrap_or(*lock(&kernel.block))]
-        .map(|sides| sides.into_iter().map(u64::from).fold(1, u64::saturating_mul));
-    list.append(Action::Kernel(Launch { program: kernel.program.clone(), groups, group_size }), events)
+    let [groups, group_size] = [grid, block.unwrap_or(*lock(&kernel.block))].map(|sides| {
+        sides
+            .into_iter()
+            .map(u64::from)
+            .fold(1, u64::saturating_mul)
+    });
+    list.append(
+        Action::Kernel(Launch {
+            program: kernel.program.clone(),
+            groups,
+            group_size,
+        }),
+        events,
+    )
 }
 
 /// The box of this `extent` at `origin`, in memory that has these `pitches`.
@@ -37,7 +51,12 @@ fn area(
     pitches: [usize; 2],
 ) -> Result<Area> {
     let offset = |[x, y, z]: [usize; 3]| x + y * pitches[0] + z * pitches[1];
-    let end = offset(origin) + offset([extent[0], extent[1].saturating_sub(1), extent[2].saturating_sub(1)]);
+    let end = offset(origin)
+        + offset([
+            extent[0],
+            extent[1].saturating_sub(1),
+            extent[2].saturating_sub(1),
+        ]);
     Ok(Area {
         start: base.expose_provenance() + offset(origin),
         pitches,
@@ -56,9 +75,22 @@ fn copy(
     bytes: usize,
     events: Events,
 ) -> Result {
-    let (from, to) = (linear(context, from, bytes)?, linear(&list.context, to, bytes)?);
-    require(from.start.abs_diff(to.start) >= bytes, ZE_RESULT_ERROR_OVERLAPPING_REGIONS)?;
-    list.append(Action::Copy { from, to, extent: [bytes, 1, 1] }, events)
+    let (from, to) = (
+        linear(context, from, bytes)?,
+        linear(&list.context, to, bytes)?,
+    );
+    require(
+        from.start.abs_diff(to.start) >= bytes,
+        ZE_RESULT_ERROR_OVERLAPPING_REGIONS,
+    )?;
+    list.append(
+        Action::Copy {
+            from,
+            to,
+            extent: [bytes, 1, 1],
+        },
+        events,
+    )
 }
 
 fn fill(
@@ -74,30 +106,57 @@ fn fill(
         ZE_RESULT_ERROR_INVALID_SIZE,
     )?;
     list.append(
-        Action::Fill { to: linear(&list.context, to, bytes)?, pattern: pattern.into(), bytes },
+        Action::Fill {
+            to: linear(&list.context, to, bytes)?,
+            pattern: pattern.into(),
+            bytes,
+        },
         events,
     )
 }
 
 /// With its extent. A null region is the whole image.
-fn image_area(image: ze_image_handle_t, region: *const ze_image_region_t) -> Result<(Area, [usize; 3])> {
+fn image_area(
+    image: ze_image_handle_t,
+    region: *const ze_image_region_t,
+) -> Result<(Area, [usize; 3])> {
     let image = objects::get::<Image>(image.0)?;
-    let (region, whole, pixel) = (at(region).copied().unwrap_or(image.whole), image.whole, image.pixel_bytes);
+    let (region, whole, pixel) = (
+        at(region).copied().unwrap_or(image.whole),
+        image.whole,
+        image.pixel_bytes,
+    );
     let [origin, size, limit] = [
         [region.originX, region.originY, region.originZ],
         [region.width, region.height.max(1), region.depth.max(1)],
         [whole.width, whole.height, whole.depth],
     ]
     .map(|[x, y, z]| [x as usize * pixel, y as usize, z as usize]);
-    require((0..3).all(|axis| origin[axis] + size[axis] <= limit[axis]), ZE_RESULT_ERROR_INVALID_SIZE)?;
+    require(
+        (0..3).all(|axis| origin[axis] + size[axis] <= limit[axis]),
+        ZE_RESULT_ERROR_INVALID_SIZE,
+    )?;
     let pitches = [limit[0], limit[0] * limit[1]];
     let start = image.block.start + origin[0] + origin[1] * pitches[0] + origin[2] * pitches[1];
-    Ok((Area { start, pitches, _block: Some(image.block.clone()) }, size))
+    Ok((
+        Area {
+            start,
+            pitches,
+            _block: Some(image.block.clone()),
+        },
+        size,
+    ))
 }
 
 /// Memory with no gaps between its rows.
 fn packed(list: &List, start: *const c_void, extent: [usize; 3]) -> Result<Area> {
-    area(&list.context, start, [0; 3], extent, [extent[0], extent[0] * extent[1]])
+    area(
+        &list.context,
+        start,
+        [0; 3],
+        extent,
+        [extent[0], extent[0] * extent[1]],
+    )
 }
 
 fn copy_images(
@@ -107,7 +166,14 @@ fn copy_images(
     events: Events,
 ) -> Result {
     require(to.1 == from.1, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
-    List::get(list)?.append(Action::Copy { from: from.0, to: to.0, extent: to.1 }, events)
+    List::get(list)?.append(
+        Action::Copy {
+            from: from.0,
+            to: to.0,
+            extent: to.1,
+        },
+        events,
+    )
 }
 
 implement! {

@@ -7,7 +7,8 @@ use std::sync::{Arc, LazyLock};
 use lanescope_level_zero::*;
 
 use crate::{
-    at, clock, engine, enumerate, implement, metrics, module, objects, out, require, settings, tables, text,
+    at, clock, engine, enumerate, implement, metrics, module, objects, out, require, settings,
+    tables, text,
 };
 
 /// The queue groups: one that does everything, and one that only copies.
@@ -73,7 +74,9 @@ static DRIVER: LazyLock<usize> = LazyLock::new(|| {
         }))
     };
     clock::ticks(0, clock::now_ns(), 64);
-    objects::add(Arc::new(Driver { devices: (0..settings.devices).map(add_device).collect() }))
+    objects::add(Arc::new(Driver {
+        devices: (0..settings.devices).map(add_device).collect(),
+    }))
 });
 
 pub fn name<const N: usize>(text: &str) -> [c_char; N] {

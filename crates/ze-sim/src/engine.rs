@@ -88,10 +88,24 @@ pub struct Engine {
 impl Engine {
     pub fn new(device: Arc<Device>) -> Result<Arc<Self>> {
         let (handle, thread, tasks, submitted, finished) = Default::default();
-        let engine = Arc::new(Self { device, handle, thread, tasks, submitted, finished });
+        let engine = Arc::new(Self {
+            device,
+            handle,
+            thread,
+            tasks,
+            submitted,
+            finished,
+        });
         let weak = Arc::downgrade(&engine);
-        let started = thread::Builder::new().name("ze-sim".into()).spawn(move || serve(&weak));
-        let _ = engine.thread.set(started.or(Err(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY))?.thread().clone());
+        let started = thread::Builder::new()
+            .name("ze-sim".into())
+            .spawn(move || serve(&weak));
+        let _ = engine.thread.set(
+            started
+                .or(Err(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY))?
+                .thread()
+                .clone(),
+        );
         Ok(engine)
     }
 
@@ -122,20 +136,30 @@ impl Engine {
     }
 
     /// Lets an action's time pass, and counts what it does. Returns when it ran.
-    fn spend(&self, action: &Action, mut ready_ns: i64, queries: &mut OpenQueries) -> Result<Range<i64>> {
+    fn spend(
+        &self,
+        action: &Action,
+        mut ready_ns: i64,
+        queries: &mut OpenQueries,
+    ) -> Result<Range<i64>> {
         match action {
             Action::BeginQuery(query) => queries.begin(query, ready_ns),
             Action::EndQuery(query) => queries.end(query, ready_ns),
             Action::Kernel(launch) => {
-                let allowed_ns = debug::wait_for_module(&self.device, launch.program.module_address);
+                let allowed_ns =
+                    debug::wait_for_module(&self.device, launch.program.module_address);
                 ready_ns = ready_ns.max(allowed_ns.unwrap_or(ready_ns));
             }
             _ => {}
         }
         let duration_ns = action.as_op().map_or(0, |(_, _, duration_ns)| duration_ns);
-        let work = action.load().map(|load| work::begin(&self.device, ready_ns, duration_ns, load));
-        let mut time =
-            work.as_ref().map_or_else(|| ready_ns..ready_ns + duration_ns, |work| work.time.clone());
+        let work = action
+            .load()
+            .map(|load| work::begin(&self.device, ready_ns, duration_ns, load));
+        let mut time = work.as_ref().map_or_else(
+            || ready_ns..ready_ns + duration_ns,
+            |work| work.time.clone(),
+        );
         while let left_ns @ 1.. = time.end - clock::now_ns() {
             thread::sleep(Duration::from_nanos(left_ns as u64));
         }
@@ -149,7 +173,12 @@ impl Engine {
     /// Returns the task's end.
     fn run(
         &self,
-        Task { action, waits, signal, submit_ns }: Task,
+        Task {
+            action,
+            waits,
+            signal,
+            submit_ns,
+        }: Task,
         free_ns: i64,
         queries: &mut OpenQueries,
     ) -> Result<i64> {
@@ -158,11 +187,24 @@ impl Engine {
         for wait in waits {
             start_ns = start_ns.max(clock::wait(u64::MAX, || wait.check())?.time_ns);
         }
-        let action = if queries.skip_work() && action.as_op().is_some() { Action::Nothing } else { action };
-        let (op, Range { start: start_ns, end: end_ns }) =
-            (action.as_op(), self.spend(&action, start_ns, queries)?);
+        let action = if queries.skip_work() && action.as_op().is_some() {
+            Action::Nothing
+        } else {
+            action
+        };
+        let (
+            op,
+            Range {
+                start: start_ns,
+                end: end_ns,
+            },
+        ) = (action.as_op(), self.spend(&action, start_ns, queries)?);
         static OPS: AtomicU64 = AtomicU64::new(0);
-        if op.is_some() && settings.lose_after.is_some_and(|most| OPS.fetch_add(1, Relaxed) >= most) {
+        if op.is_some()
+            && settings
+                .lose_after
+                .is_some_and(|most| OPS.fetch_add(1, Relaxed) >= most)
+        {
             IS_LOST.store(true, Relaxed);
         }
         check_not_lost()?;
@@ -172,14 +214,21 @@ impl Engine {
                 "kind": kind, "name": name, "bytes": action.bytes(), "device": device, "queue": queue,
                 "submit_ns": submit_ns, "start_ns": start_ns, "end_ns": end_ns,
             });
-            log.write_all(format!("{line}\n").as_bytes()).or(Err(ZE_RESULT_ERROR_UNKNOWN))?;
+            log.write_all(format!("{line}\n").as_bytes())
+                .or(Err(ZE_RESULT_ERROR_UNKNOWN))?;
         }
         action.take_effect(|| self.device.ticks(start_ns));
         // A program that waits for the signal may destroy the list at once.
         self.finished.fetch_add(1, Release);
-        let stamps =
-            || [start_ns, end_ns].map(|ns| clock::ticks(self.device.number, ns, settings.kernel_bits));
-        signal.inspect(|signal| signal.set(Some(Signalled { time_ns: end_ns, stamps: stamps() })));
+        let stamps = || {
+            [start_ns, end_ns].map(|ns| clock::ticks(self.device.number, ns, settings.kernel_bits))
+        };
+        signal.inspect(|signal| {
+            signal.set(Some(Signalled {
+                time_ns: end_ns,
+                stamps: stamps(),
+            }))
+        });
         Ok(end_ns)
     }
 }
@@ -200,7 +249,11 @@ fn serve(engine: &Weak<Engine>) {
             free_ns = end_ns;
         }
         drop(engine);
-        if idle_polls > POLLS_BEFORE_SLEEP { thread::park() } else { thread::park_timeout(POLL_PERIOD) }
+        if idle_polls > POLLS_BEFORE_SLEEP {
+            thread::park()
+        } else {
+            thread::park_timeout(POLL_PERIOD)
+        }
     }
 }
 
@@ -223,9 +276,18 @@ impl Action {
         let bytes = self.bytes().unwrap_or(0) as u64;
         match self {
             Self::Kernel(launch) => Some(Load::Kernel(launch.clone())),
-            Self::Copy { .. } => Some(Load::Transfer { read: bytes, written: bytes }),
-            Self::Fill { .. } => Some(Load::Transfer { read: 0, written: bytes }),
-            Self::Marker { source, value } => Some(Load::Marker { source: *source, value: *value }),
+            Self::Copy { .. } => Some(Load::Transfer {
+                read: bytes,
+                written: bytes,
+            }),
+            Self::Fill { .. } => Some(Load::Transfer {
+                read: 0,
+                written: bytes,
+            }),
+            Self::Marker { source, value } => Some(Load::Marker {
+                source: *source,
+                value: *value,
+            }),
             _ => None,
         }
     }
@@ -234,9 +296,11 @@ impl Action {
     fn as_op(&self) -> Option<(&'static str, Option<&str>, i64)> {
         let transfer_ns = TRANSFER_NS + (self.bytes().unwrap_or(0) / BYTES_PER_NS) as i64;
         match self {
-            Self::Kernel(Launch { program, .. }) => {
-                Some(("kernel", Some(&program.label), program.duration_ns.unwrap_or(i64::MAX)))
-            }
+            Self::Kernel(Launch { program, .. }) => Some((
+                "kernel",
+                Some(&program.label),
+                program.duration_ns.unwrap_or(i64::MAX),
+            )),
             Self::Copy { .. } => Some(("copy", None, transfer_ns)),
             Self::Fill { .. } => Some(("fill", None, transfer_ns)),
             Self::Barrier => Some(("barrier", None, BARRIER_NS)),
@@ -248,11 +312,17 @@ impl Action {
         // SAFETY: each area was checked against its block, or else is memory that the program vouches for.
         unsafe {
             match self {
-                Self::Copy { from, to, extent: [bytes, rows, slices] } => {
-                    for (row, slice) in (0..*slices).flat_map(|slice| (0..*rows).map(move |row| (row, slice)))
+                Self::Copy {
+                    from,
+                    to,
+                    extent: [bytes, rows, slices],
+                } => {
+                    for (row, slice) in
+                        (0..*slices).flat_map(|slice| (0..*rows).map(move |row| (row, slice)))
                     {
-                        let address =
-                            |area: &Area| area.start + row * area.pitches[0] + slice * area.pitches[1];
+                        let address = |area: &Area| {
+                            area.start + row * area.pitches[0] + slice * area.pitches[1]
+                        };
                         (address(to) as *mut u8).copy_from(address(from) as *const u8, *bytes);
                     }
                 }
@@ -268,7 +338,8 @@ impl Action {
                 Self::WriteStamps(pairs) if settings::get().has_stamps => {
                     for (signal, to) in pairs {
                         let stamps = signal.check().unwrap_or_default().stamps;
-                        (to.start as *mut ze_kernel_timestamp_result_t).write_unaligned(stamp_result(stamps));
+                        (to.start as *mut ze_kernel_timestamp_result_t)
+                            .write_unaligned(stamp_result(stamps));
                     }
                 }
                 _ => {}

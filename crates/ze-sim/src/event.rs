@@ -8,9 +8,12 @@ use lanescope_level_zero::*;
 use crate::device::Device;
 use crate::list::Queue;
 use crate::memory::Context;
-use crate::{Result, at, clock, engine, enumerate, implement, lock, objects, out, require, settings};
+use crate::{
+    Result, at, clock, engine, enumerate, implement, lock, objects, out, require, settings,
+};
 
-const STAMP_FLAGS: u32 = ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP | ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP;
+const STAMP_FLAGS: u32 =
+    ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP | ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP;
 
 /// When something was signalled, and the stamps of the command that did it.
 #[derive(Clone, Copy, Default)]
@@ -30,7 +33,11 @@ impl Signal {
 
     pub fn check(&self) -> Result<Signalled> {
         let state = *lock(&self.0);
-        state.ok_or_else(|| engine::check_not_lost().err().unwrap_or(ZE_RESULT_NOT_READY))
+        state.ok_or_else(|| {
+            engine::check_not_lost()
+                .err()
+                .unwrap_or(ZE_RESULT_NOT_READY)
+        })
     }
 }
 
@@ -59,7 +66,9 @@ pub struct Fence {
 impl Event {
     /// A counter-based event starts complete.
     fn create(pool: Arc<Pool>, index: usize) -> usize {
-        let signal = Arc::new(Signal(Mutex::new(pool.is_counter_based.then(Signalled::default))));
+        let signal = Arc::new(Signal(Mutex::new(
+            pool.is_counter_based.then(Signalled::default),
+        )));
         objects::add(Arc::new(Self {
             pool,
             index,
@@ -90,22 +99,38 @@ impl Event {
     }
 
     pub fn check_has_stamps(&self) -> Result {
-        require(self.pool.flags & STAMP_FLAGS != 0, ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT)
+        require(
+            self.pool.flags & STAMP_FLAGS != 0,
+            ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT,
+        )
     }
 
     fn stamps(&self) -> Result<[u64; 2]> {
         self.check_has_stamps()?;
         // As Intel's driver does, it waits for an event that an in-order list will signal.
-        let patience_ns = if self.is_in_order.load(Relaxed) { 5_000_000_000 } else { 0 };
+        let patience_ns = if self.is_in_order.load(Relaxed) {
+            5_000_000_000
+        } else {
+            0
+        };
         let signal = self.signal();
-        let stamps = signal.check().or_else(|_| clock::wait(patience_ns, || signal.check()))?.stamps;
+        let stamps = signal
+            .check()
+            .or_else(|_| clock::wait(patience_ns, || signal.check()))?
+            .stamps;
         require(settings::get().has_stamps, ZE_RESULT_NOT_READY).map(|()| stamps)
     }
 }
 
 pub fn stamp_result([start, end]: [u64; 2]) -> ze_kernel_timestamp_result_t {
-    let data = ze_kernel_timestamp_data_t { kernelStart: start, kernelEnd: end };
-    ze_kernel_timestamp_result_t { global: data, context: data }
+    let data = ze_kernel_timestamp_data_t {
+        kernelStart: start,
+        kernelEnd: end,
+    };
+    ze_kernel_timestamp_result_t {
+        global: data,
+        context: data,
+    }
 }
 
 pub fn for_host(event: ze_event_handle_t) -> Result<Arc<Event>> {
@@ -116,8 +141,11 @@ pub fn for_host(event: ze_event_handle_t) -> Result<Arc<Event>> {
 
 fn set_from_host(event: ze_event_handle_t, state: Option<Signalled>) -> Result {
     let event = objects::get::<Event>(event.0)?;
-    require(!event.is_counter_based(), ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)
-        .map(|()| event.signal().set(state))
+    require(
+        !event.is_counter_based(),
+        ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+    )
+    .map(|()| event.signal().set(state))
 }
 
 implement! {

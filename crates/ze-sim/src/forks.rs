@@ -13,7 +13,11 @@ static CONSTRUCTOR: extern "C" fn() = watch;
 
 extern "C" fn watch() {
     extern "C" fn take() {
-        HELD.set(Some(Box::new((lock(&debug::WORLD), lock(&work::LEDGER), objects::LIVE.write()))));
+        HELD.set(Some(Box::new((
+            lock(&debug::WORLD),
+            lock(&work::LEDGER),
+            objects::LIVE.write(),
+        ))));
     }
     extern "C" fn release() {
         HELD.take();

@@ -62,8 +62,12 @@ pub fn experimental(name: &[u8]) -> Option<*mut c_void> {
     Some(match name {
         b"zeGraphCreateExp" => create as _,
         b"zeGraphDestroyExp" => tables::zeGraphDestroyExt::entry as _,
-        b"zeCommandListBeginGraphCaptureExp" => tables::zeCommandListBeginGraphCaptureExt::entry as _,
-        b"zeCommandListBeginCaptureIntoGraphExp" => tables::zeCommandListBeginCaptureIntoGraphExt::entry as _,
+        b"zeCommandListBeginGraphCaptureExp" => {
+            tables::zeCommandListBeginGraphCaptureExt::entry as _
+        }
+        b"zeCommandListBeginCaptureIntoGraphExp" => {
+            tables::zeCommandListBeginCaptureIntoGraphExt::entry as _
+        }
         b"zeCommandListIsGraphCaptureEnabledExp" => is_capturing as _,
         b"zeCommandListEndGraphCaptureExp" => end_capture as _,
         b"zeCommandListInstantiateGraphExp" => instantiate as _,

@@ -60,14 +60,27 @@ fn text<'a>(pointer: *const std::ffi::c_char) -> Result<&'a std::ffi::CStr> {
 
 fn array<'a, T>(pointer: *const T, len: usize) -> Result<&'a [T]> {
     // SAFETY: as above.
-    if len == 0 { Ok(&[]) } else { at(pointer).map(|_| unsafe { std::slice::from_raw_parts(pointer, len) }) }
+    if len == 0 {
+        Ok(&[])
+    } else {
+        at(pointer).map(|_| unsafe { std::slice::from_raw_parts(pointer, len) })
+    }
 }
 
 /// The idiom of one call for the count and one for the items.
-fn enumerate<T>(count: *mut u32, items: *mut T, available: usize, fill: impl Fn(usize, &mut T)) -> Result {
+fn enumerate<T>(
+    count: *mut u32,
+    items: *mut T,
+    available: usize,
+    fill: impl Fn(usize, &mut T),
+) -> Result {
     let count = out(count)?;
     let is_question = *count == 0 || items.is_null();
-    *count = if is_question { available as u32 } else { (*count).min(available as u32) };
+    *count = if is_question {
+        available as u32
+    } else {
+        (*count).min(available as u32)
+    };
     (0..*count as usize)
         .filter(|_| !is_question)
         .try_for_each(|index| out(items.wrapping_add(index)).map(|item| fill(index, item)))
@@ -77,7 +90,11 @@ fn enumerate<T>(count: *mut u32, items: *mut T, available: usize, fill: impl Fn(
 fn give_bytes(size: *mut usize, room: *mut u8, bytes: &[u8]) -> Result {
     let size = out(size)?;
     let is_question = *size == 0 || room.is_null();
-    *size = if is_question { bytes.len() } else { bytes.len().min(*size) };
+    *size = if is_question {
+        bytes.len()
+    } else {
+        bytes.len().min(*size)
+    };
     if !is_question {
         // SAFETY: as for `at`.
         unsafe { room.copy_from(bytes.as_ptr(), *size) };
@@ -86,5 +103,7 @@ fn give_bytes(size: *mut usize, room: *mut u8, bytes: &[u8]) -> Result {
 }
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

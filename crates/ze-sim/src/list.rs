@@ -57,7 +57,12 @@ impl Events {
 impl Command {
     fn into_task(self, submit_ns: i64) -> Task {
         let waits = self.waits.iter().map(|event| event.signal()).collect();
-        Task { action: self.action, waits, signal: self.signal.map(|event| event.next_signal()), submit_ns }
+        Task {
+            action: self.action,
+            waits,
+            signal: self.signal.map(|event| event.next_signal()),
+            submit_ns,
+        }
     }
 }
 
@@ -68,20 +73,42 @@ impl Queue {
         descriptor: &ze_command_queue_desc_t,
     ) -> Result<Self> {
         let (context, device) = (objects::get(context.0)?, objects::get::<Device>(device.0)?);
-        let ze_command_queue_desc_t { ordinal, index, mode, .. } = *descriptor;
-        require(mode <= ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS, ZE_RESULT_ERROR_INVALID_ENUMERATION)?;
+        let ze_command_queue_desc_t {
+            ordinal,
+            index,
+            mode,
+            ..
+        } = *descriptor;
         require(
-            QUEUES_PER_GROUP.get(ordinal as usize).is_some_and(|count| index < *count),
+            mode <= ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
+            ZE_RESULT_ERROR_INVALID_ENUMERATION,
+        )?;
+        require(
+            QUEUES_PER_GROUP
+                .get(ordinal as usize)
+                .is_some_and(|count| index < *count),
             ZE_RESULT_ERROR_INVALID_ARGUMENT,
         )?;
-        let (is_synchronous, engine) =
-            (mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS, Engine::new(device.clone())?);
+        let (is_synchronous, engine) = (
+            mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS,
+            Engine::new(device.clone())?,
+        );
         debug::queue_made(&device);
-        Ok(Self { context, device, ordinal, is_synchronous, engine })
+        Ok(Self {
+            context,
+            device,
+            ordinal,
+            is_synchronous,
+            engine,
+        })
     }
 
     fn settle(&self) -> Result {
-        if self.is_synchronous { self.engine.synchronize(u64::MAX) } else { Ok(()) }
+        if self.is_synchronous {
+            self.engine.synchronize(u64::MAX)
+        } else {
+            Ok(())
+        }
     }
 
     /// Either every list is submitted, between `first` and `last`, or none is.
@@ -92,24 +119,32 @@ impl Queue {
         last: Option<Task>,
     ) -> Result {
         require(!handles.is_empty(), ZE_RESULT_ERROR_INVALID_SIZE)?;
-        let lists =
-            handles.iter().map(|handle| objects::get::<List>(handle.0)).collect::<Result<Vec<_>>>()?;
+        let lists = handles
+            .iter()
+            .map(|handle| objects::get::<List>(handle.0))
+            .collect::<Result<Vec<_>>>()?;
         for list in &lists {
             require(
                 list.queue.is_none() && list.ordinal == self.ordinal,
                 ZE_RESULT_ERROR_INVALID_COMMAND_LIST_TYPE,
             )?;
-            let is_here =
-                Arc::ptr_eq(&list.context, &self.context) && Arc::ptr_eq(&list.device, &self.device);
-            require(is_here && lock(&list.contents).is_closed, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+            let is_here = Arc::ptr_eq(&list.context, &self.context)
+                && Arc::ptr_eq(&list.device, &self.device);
+            require(
+                is_here && lock(&list.contents).is_closed,
+                ZE_RESULT_ERROR_INVALID_ARGUMENT,
+            )?;
         }
         let submit_ns = clock::now_ns();
         self.engine.submit(first)?;
         for list in lists {
             let mut contents = lock(&list.contents);
-            let number = self
-                .engine
-                .submit(contents.commands.iter().map(|command| command.clone().into_task(submit_ns)))?;
+            let number = self.engine.submit(
+                contents
+                    .commands
+                    .iter()
+                    .map(|command| command.clone().into_task(submit_ns)),
+            )?;
             contents.last_run = Some((self.engine.clone(), number));
         }
         self.engine.submit(last).and_then(|_| self.settle())
@@ -128,23 +163,40 @@ impl List {
     }
 
     pub fn check_computes(&self) -> Result {
-        require(self.ordinal == COMPUTE_GROUP, ZE_RESULT_ERROR_INVALID_COMMAND_LIST_TYPE)
+        require(
+            self.ordinal == COMPUTE_GROUP,
+            ZE_RESULT_ERROR_INVALID_COMMAND_LIST_TYPE,
+        )
     }
 
     pub fn event(&self, handle: ze_event_handle_t) -> Result<Arc<Event>> {
         let event = objects::get::<Event>(handle.0)?;
-        require(event.is_in(&self.context), ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT).map(|()| event)
+        require(
+            event.is_in(&self.context),
+            ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT,
+        )
+        .map(|()| event)
     }
 
     fn command(&self, action: Action, Events(signal, count, waits): Events) -> Result<Command> {
-        let signal = (signal != ze_event_handle_t::NULL).then(|| self.event(signal)).transpose()?;
-        let needs_order = signal.as_ref().is_some_and(|event| event.is_counter_based());
-        require(self.is_in_order || !needs_order, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+        let signal = (signal != ze_event_handle_t::NULL)
+            .then(|| self.event(signal))
+            .transpose()?;
+        let needs_order = signal
+            .as_ref()
+            .is_some_and(|event| event.is_counter_based());
+        require(
+            self.is_in_order || !needs_order,
+            ZE_RESULT_ERROR_INVALID_ARGUMENT,
+        )?;
         let waits = array(waits, count as usize).or(Err(ZE_RESULT_ERROR_INVALID_SIZE))?;
         Ok(Command {
             action,
             signal,
-            waits: waits.iter().map(|event| self.event(*event)).collect::<Result<_>>()?,
+            waits: waits
+                .iter()
+                .map(|event| self.event(*event))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -158,9 +210,15 @@ impl List {
             return Ok(());
         }
         let is_in_order = self.is_in_order && self.queue.is_some();
-        command.signal.iter().for_each(|event| event.is_in_order.store(is_in_order, Relaxed));
+        command
+            .signal
+            .iter()
+            .for_each(|event| event.is_in_order.store(is_in_order, Relaxed));
         if let Some(queue) = &self.queue {
-            return queue.engine.submit([command.into_task(clock::now_ns())]).and_then(|_| queue.settle());
+            return queue
+                .engine
+                .submit([command.into_task(clock::now_ns())])
+                .and_then(|_| queue.settle());
         }
         let mut contents = lock(&self.contents);
         require(!contents.is_closed, ZE_RESULT_ERROR_INVALID_ARGUMENT)

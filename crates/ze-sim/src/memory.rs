@@ -36,13 +36,20 @@ pub struct Image {
 
 impl Block {
     fn new(bytes: usize, alignment: usize) -> Result<Arc<Self>> {
-        require((1..=MAX_ALLOCATION_BYTES).contains(&(bytes as u64)), ZE_RESULT_ERROR_UNSUPPORTED_SIZE)?;
-        require(alignment == 0 || alignment.is_power_of_two(), ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)?;
+        require(
+            (1..=MAX_ALLOCATION_BYTES).contains(&(bytes as u64)),
+            ZE_RESULT_ERROR_UNSUPPORTED_SIZE,
+        )?;
+        require(
+            alignment == 0 || alignment.is_power_of_two(),
+            ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT,
+        )?;
         let layout = Layout::from_size_align(bytes, alignment.max(64))
             .or(Err(ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT))?;
         // SAFETY: the size is not zero.
         let start = unsafe { std::alloc::alloc_zeroed(layout) }.expose_provenance();
-        require(start != 0, ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY).map(|()| Arc::new(Self { start, layout }))
+        require(start != 0, ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)
+            .map(|()| Arc::new(Self { start, layout }))
     }
 
     fn end(&self) -> usize {
@@ -69,7 +76,9 @@ impl Context {
         require(!pointer.is_null(), ZE_RESULT_ERROR_INVALID_NULL_POINTER)?;
         let block = self.find(pointer, |allocation| allocation.block.clone());
         require(
-            block.as_ref().is_none_or(|block| bytes <= block.end() - pointer.addr()),
+            block
+                .as_ref()
+                .is_none_or(|block| bytes <= block.end() - pointer.addr()),
             ZE_RESULT_ERROR_INVALID_SIZE,
         )?;
         Ok(block)
@@ -86,7 +95,14 @@ fn allocate(
     objects::optional::<Device>(device.0)?;
     let block = Block::new(bytes, alignment)?;
     *pointer = block.start as *mut c_void;
-    lock(&context.allocations).insert(block.start, Allocation { block, kind, device });
+    lock(&context.allocations).insert(
+        block.start,
+        Allocation {
+            block,
+            kind,
+            device,
+        },
+    );
     Ok(())
 }
 
@@ -102,7 +118,10 @@ fn create_context(
 fn free(context: ze_context_handle_t, pointer: *mut c_void) -> Result {
     let context = objects::get::<Context>(context.0)?;
     require(!pointer.is_null(), ZE_RESULT_ERROR_INVALID_NULL_POINTER)?;
-    lock(&context.allocations).remove(&pointer.addr()).map(drop).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
+    lock(&context.allocations)
+        .remove(&pointer.addr())
+        .map(drop)
+        .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
 }
 
 implement! {

@@ -12,7 +12,9 @@ use crate::code::Code;
 use crate::device::{Device, MAX_GROUP_SIZE};
 use crate::memory::Context;
 use crate::settings::{self, Profile, Trap};
-use crate::{array, at, debug, enumerate, give_bytes, implement, lock, objects, out, require, text};
+use crate::{
+    array, at, debug, enumerate, give_bytes, implement, lock, objects, out, require, text,
+};
 
 pub const SIMD_WIDTH: u32 = 32;
 
@@ -50,7 +52,9 @@ impl Kernel {
 }
 
 pub fn check_block(block: [u32; 3]) -> crate::Result {
-    let total = block.iter().try_fold(1_u32, |total, side| total.checked_mul(*side));
+    let total = block
+        .iter()
+        .try_fold(1_u32, |total, side| total.checked_mul(*side));
     require(
         total.is_some_and(|total| (1..=MAX_GROUP_SIZE).contains(&total)),
         ZE_RESULT_ERROR_INVALID_GROUP_SIZE_DIMENSION,
@@ -58,17 +62,28 @@ pub fn check_block(block: [u32; 3]) -> crate::Result {
 }
 
 fn profile_flags(options: &str) -> crate::Result<zet_profile_flags_t> {
-    let Some((_, rest)) = options.split_once("-zet-profile-flags") else { return Ok(0) };
+    let Some((_, rest)) = options.split_once("-zet-profile-flags") else {
+        return Ok(0);
+    };
     let word = rest.split_whitespace().next().unwrap_or_default();
     let flags = u32::from_str_radix(word.trim_start_matches("0x"), 16).ok();
     let known = ZET_PROFILE_FLAG_REGISTER_REALLOCATION | ZET_PROFILE_FLAG_FREE_REGISTER_INFO;
-    flags.filter(|flags| flags & !known == 0).ok_or(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE)
+    flags
+        .filter(|flags| flags & !known == 0)
+        .ok_or(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE)
 }
 
 /// Intel's extension, by which tools match stall samples to kernels.
-pub extern "C" fn zexKernelGetBaseAddress(kernel: ze_kernel_handle_t, address: *mut u64) -> ze_result_t {
-    let give = |kernel: Arc<Kernel>| out(address).map(|address| *address = kernel.program.code.start);
-    objects::get(kernel.0).and_then(give).err().unwrap_or(ZE_RESULT_SUCCESS)
+pub extern "C" fn zexKernelGetBaseAddress(
+    kernel: ze_kernel_handle_t,
+    address: *mut u64,
+) -> ze_result_t {
+    let give =
+        |kernel: Arc<Kernel>| out(address).map(|address| *address = kernel.program.code.start);
+    objects::get(kernel.0)
+        .and_then(give)
+        .err()
+        .unwrap_or(ZE_RESULT_SUCCESS)
 }
 
 implement! {

@@ -14,14 +14,22 @@ pub static LIVE: LazyLock<RwLock<FxHashMap<usize, Arc<dyn Any + Send + Sync>>>> 
 /// The handle is the object's address, so handles are reused as a real driver's are.
 pub fn add<T: Any + Send + Sync>(object: Arc<T>) -> usize {
     let handle = Arc::as_ptr(&object).addr();
-    LIVE.write().unwrap_or_else(PoisonError::into_inner).insert(handle, object);
+    LIVE.write()
+        .unwrap_or_else(PoisonError::into_inner)
+        .insert(handle, object);
     handle
 }
 
 pub fn get<T: Any + Send + Sync>(handle: usize) -> Result<Arc<T>> {
     require(handle != 0, ZE_RESULT_ERROR_INVALID_NULL_HANDLE)?;
-    let object = LIVE.read().unwrap_or_else(PoisonError::into_inner).get(&handle).cloned();
-    object.and_then(|object| object.downcast().ok()).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
+    let object = LIVE
+        .read()
+        .unwrap_or_else(PoisonError::into_inner)
+        .get(&handle)
+        .cloned();
+    object
+        .and_then(|object| object.downcast().ok())
+        .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
 }
 
 /// For a handle that may be null.
@@ -42,9 +50,14 @@ pub fn remove<T: Any + Send + Sync>(handle: usize) -> Result {
     remove_unless(handle, |_: &Arc<T>| false)
 }
 
-pub fn remove_unless<T: Any + Send + Sync>(handle: usize, is_in_use: impl FnOnce(&Arc<T>) -> bool) -> Result {
+pub fn remove_unless<T: Any + Send + Sync>(
+    handle: usize,
+    is_in_use: impl FnOnce(&Arc<T>) -> bool,
+) -> Result {
     let object = get::<T>(handle)?;
     require(!is_in_use(&object), ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)?;
-    LIVE.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
+    LIVE.write()
+        .unwrap_or_else(PoisonError::into_inner)
+        .remove(&handle);
     Ok(())
 }

@@ -74,7 +74,9 @@ pub struct Settings {
 static SETTINGS: LazyLock<Option<Settings>> = LazyLock::new(|| {
     let parsed = Settings::parse(&std::env::var("ZE_SIM").unwrap_or_default());
     parsed
-        .inspect_err(|word| eprintln!("ze-sim: cannot use {word:?} in ZE_SIM\n  fix: see docs/level-zero.md"))
+        .inspect_err(|word| {
+            eprintln!("ze-sim: cannot use {word:?} in ZE_SIM\n  fix: see docs/level-zero.md")
+        })
         .ok()
 });
 
@@ -126,7 +128,9 @@ impl Settings {
     pub fn profile(&self, kernel: &str) -> Profile {
         let value = |name: &str, default| {
             let own = self.profile_values.get(&format!("{name}.{kernel}"));
-            own.or(self.profile_values.get(name)).copied().unwrap_or(default)
+            own.or(self.profile_values.get(name))
+                .copied()
+                .unwrap_or(default)
         };
         Profile {
             active: value("active", 60),
@@ -140,7 +144,9 @@ impl Settings {
     /// Gives the first bad word on failure.
     fn parse(words: &str) -> Result<Self, String> {
         let mut settings = Self::default();
-        words.split_terminator(',').try_for_each(|word| settings.set(word).ok_or(word))?;
+        words
+            .split_terminator(',')
+            .try_for_each(|word| settings.set(word).ok_or(word))?;
         Ok(settings)
     }
 
@@ -156,10 +162,15 @@ impl Settings {
                     ZE_API_VERSION_1_0 + u32::from(value.strip_prefix("1.")?.parse::<u16>().ok()?)
             }
             ("hertz", _) => {
-                self.hertz = value.parse().ok().filter(|hertz| (100_000..=1_000_000_000).contains(hertz))?
+                self.hertz = value
+                    .parse()
+                    .ok()
+                    .filter(|hertz| (100_000..=1_000_000_000).contains(hertz))?
             }
             ("offset", _) => self.offset_ticks = value.parse().ok()?,
-            ("drift_ppm", _) => self.drift_ppm = value.parse().ok().filter(|ppm: &f64| ppm.abs() < 1e5)?,
+            ("drift_ppm", _) => {
+                self.drift_ppm = value.parse().ok().filter(|ppm: &f64| ppm.abs() < 1e5)?
+            }
             ("global_bits", _) => self.global_bits = bits()?,
             ("kernel_bits", _) => self.kernel_bits = bits()?,
             ("metric_bits", _) => self.metric_bits = Some(bits()?),
@@ -169,7 +180,9 @@ impl Settings {
             ("fault", "no_clock") => self.has_clock = false,
             ("lose_after", _) => self.lose_after = Some(value.parse().ok()?),
             ("hang", _) => self.hang = Some(value.into()),
-            ("log", _) => self.log = Some(File::options().create(true).append(true).open(value).ok()?),
+            ("log", _) => {
+                self.log = Some(File::options().create(true).append(true).open(value).ok()?)
+            }
             ("fault", "no_metrics") => self.tools_fault = Some(ToolsFault::NoMetrics),
             ("fault", "no_permission") => self.tools_fault = Some(ToolsFault::NoPermission),
             ("fault", "busy") => self.tools_fault = Some(ToolsFault::Busy),
@@ -177,7 +190,10 @@ impl Settings {
             ("fault", "empty_read") => self.tools_fault = Some(ToolsFault::EmptyRead),
             ("fault", "no_debugger") => self.has_debugger = false,
             ("buffer", _) => {
-                self.buffer_reports = value.parse().ok().filter(|count| (1..=1 << 20).contains(count))?
+                self.buffer_reports = value
+                    .parse()
+                    .ok()
+                    .filter(|count| (1..=1 << 20).contains(count))?
             }
             ("debug_info", "elf" | "ctni") => self.wraps_debug_info = value == "ctni",
             ("page_fault", _) => _ = self.traps.insert(value.into(), Trap::PageFault),
@@ -191,11 +207,15 @@ impl Settings {
                     "active" | "stall" | "occupancy" => 100,
                     "read" | "write" => 1 << 32,
                     _ => {
-                        self.kernel_ns_by_name.insert(name.strip_prefix("kernel.")?.into(), nanos()?);
+                        self.kernel_ns_by_name
+                            .insert(name.strip_prefix("kernel.")?.into(), nanos()?);
                         return Some(());
                     }
                 };
-                self.profile_values.insert(name.into(), value.parse().ok().filter(|value| *value <= most)?);
+                self.profile_values.insert(
+                    name.into(),
+                    value.parse().ok().filter(|value| *value <= most)?,
+                );
             }
         }
         Some(())

@@ -7,7 +7,9 @@ use std::sync::{Once, OnceLock};
 
 use lanescope_level_zero::*;
 
-use crate::{Result, api_tracer, commands, debug, device, event, graph, list, memory, metrics, module};
+use crate::{
+    Result, api_tracer, commands, debug, device, event, graph, list, memory, metrics, module,
+};
 
 /// Turns an implementation's outcome into what the function returns.
 trait Returned: Default {
@@ -26,7 +28,11 @@ impl Returned for ze_context_handle_t {}
 impl Returned for ze_device_handle_t {}
 
 /// Writes only the slots that the loader's table has.
-unsafe fn fill(version: ze_api_version_t, slots: *mut usize, functions: &[(u32, *const ())]) -> ze_result_t {
+unsafe fn fill(
+    version: ze_api_version_t,
+    slots: *mut usize,
+    functions: &[(u32, *const ())],
+) -> ze_result_t {
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| {
         let modules = [
@@ -52,8 +58,10 @@ unsafe fn fill(version: ze_api_version_t, slots: *mut usize, functions: &[(u32, 
     if slots.is_null() {
         return ZE_RESULT_ERROR_INVALID_NULL_POINTER;
     }
-    for (index, (_, function)) in
-        functions.iter().enumerate().filter(|(_, (since, _))| has_slot(version, *since))
+    for (index, (_, function)) in functions
+        .iter()
+        .enumerate()
+        .filter(|(_, (since, _))| has_slot(version, *since))
     {
         // SAFETY: the table has this slot at this version.
         unsafe { *slots.add(index) = function.addr() };

@@ -39,14 +39,26 @@ pub struct Ledger {
     pub streams: Vec<Stream>,
 }
 
-pub static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { work: Vec::new(), streams: Vec::new() });
+pub static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
+    work: Vec::new(),
+    streams: Vec::new(),
+});
 
 /// Enters work, at the first time from `ready_ns` that has not been sampled.
 pub fn begin(device: &Device, ready_ns: i64, duration_ns: i64, load: Load) -> Work {
     let mut ledger = lock(&LEDGER);
-    let sampled = ledger.streams.iter().filter(|stream| stream.device.overlaps(device));
-    let start_ns = sampled.map(|stream| stream.sampled_ns).fold(ready_ns, i64::max);
-    let work = Work { units: device.units(), time: start_ns..start_ns.saturating_add(duration_ns), load };
+    let sampled = ledger
+        .streams
+        .iter()
+        .filter(|stream| stream.device.overlaps(device));
+    let start_ns = sampled
+        .map(|stream| stream.sampled_ns)
+        .fold(ready_ns, i64::max);
+    let work = Work {
+        units: device.units(),
+        time: start_ns..start_ns.saturating_add(duration_ns),
+        load,
+    };
     if ledger.streams.is_empty() {
         ledger.forget_before(clock::now_ns());
     }
@@ -62,7 +74,11 @@ impl Ledger {
 
 impl Work {
     pub fn launch(&self) -> Option<&Launch> {
-        if let Load::Kernel(launch) = &self.load { Some(launch) } else { None }
+        if let Load::Kernel(launch) = &self.load {
+            Some(launch)
+        } else {
+            None
+        }
     }
 
     /// The part of `total` that is done at this time, at an even pace.
@@ -83,8 +99,13 @@ impl Work {
         let (units, place) = (self.units.len() as u64, (unit - self.units.start) as u64);
         let mut add = |counter: usize, total: u64| {
             let share = total / units + u64::from(place < total % units);
-            let before = if during.start <= self.time.start { 0 } else { self.done_at(during.start, share) };
-            counts[counter] = counts[counter].wrapping_add(self.done_at(during.end, share) - before);
+            let before = if during.start <= self.time.start {
+                0
+            } else {
+                self.done_at(during.start, share)
+            };
+            counts[counter] =
+                counts[counter].wrapping_add(self.done_at(during.end, share) - before);
         };
         match &self.load {
             Load::Marker { .. } => {}
@@ -92,13 +113,24 @@ impl Work {
                 add(counter::READ, *read);
                 add(counter::WRITTEN, *written);
             }
-            Load::Kernel(Launch { program, groups, group_size }) => {
+            Load::Kernel(Launch {
+                program,
+                groups,
+                group_size,
+            }) => {
                 let (profile, items) = (&program.profile, groups.saturating_mul(*group_size));
                 add(counter::READ, items.saturating_mul(profile.read_bytes));
-                add(counter::WRITTEN, items.saturating_mul(profile.written_bytes));
+                add(
+                    counter::WRITTEN,
+                    items.saturating_mul(profile.written_bytes),
+                );
                 add(counter::GROUPS, *groups);
-                add(counter::THREADS, groups.saturating_mul(group_size.div_ceil(SIMD_WIDTH.into())));
-                let running_ns = (self.time.end.min(during.end) - self.time.start.max(during.start)).max(0);
+                add(
+                    counter::THREADS,
+                    groups.saturating_mul(group_size.div_ceil(SIMD_WIDTH.into())),
+                );
+                let running_ns =
+                    (self.time.end.min(during.end) - self.time.start.max(during.start)).max(0);
                 counts[counter::ACTIVE] += running_ns as u64 * profile.active;
                 counts[counter::STALLED] += running_ns as u64 * profile.stalled;
                 counts[counter::OCCUPIED] += running_ns as u64 * profile.occupancy;
@@ -110,7 +142,10 @@ impl Work {
     pub fn address_at(&self, time_ns: i64) -> Option<u64> {
         let code = &self.launch()?.program.code;
         let first = code.start.next_multiple_of(8);
-        let last = self.done_at(time_ns.min(self.time.end - 1), code.end.saturating_sub(first));
+        let last = self.done_at(
+            time_ns.min(self.time.end - 1),
+            code.end.saturating_sub(first),
+        );
         Some(first + (last & !7))
     }
 }

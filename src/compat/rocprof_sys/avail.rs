@@ -17,15 +17,30 @@ use crate::ui;
 use crate::ui::table::{Field, Table};
 
 const FLAGS: &[Flag] = &[
-    flag("settings S print-settings", Switch, "", "List the settings; that is the default"),
-    flag("components C print-components", Switch, "", "List the metrics of the profiles"),
+    flag(
+        "settings S print-settings",
+        Switch,
+        "",
+        "List the settings; that is the default",
+    ),
+    flag(
+        "components C print-components",
+        Switch,
+        "",
+        "List the metrics of the profiles",
+    ),
     flag(
         "hw-counters H print-hw-counters",
         Switch,
         "",
         "List the hardware counters, of which there are none",
     ),
-    flag("all a", Switch, "", "List all of those, with their descriptions"),
+    flag(
+        "all a",
+        Switch,
+        "",
+        "List all of those, with their descriptions",
+    ),
     flag("filter r", Many("REGEX"), "", "Keep the rows that match"),
     flag("ignore-case i", Switch, "", "In either case"),
     flag("alphabetical", Switch, "", "Sort the rows"),
@@ -35,8 +50,18 @@ const FLAGS: &[Flag] = &[
     flag("csv", Switch, "", "Write CSV"),
     flag("csv-separator", One("CHARACTER"), "", "In place of a comma"),
     flag("output O", One("FILE"), "", "Write the lists to a file"),
-    flag("generate-config G", Optional("FILE"), "", "Write a file of settings [default: rocprof-sys-config]"),
-    flag("config-format F", SomeOf(&["txt", "json", "xml"]), "", "Its forms, unless its name says"),
+    flag(
+        "generate-config G",
+        Optional("FILE"),
+        "",
+        "Write a file of settings [default: rocprof-sys-config]",
+    ),
+    flag(
+        "config-format F",
+        SomeOf(&["txt", "json", "xml"]),
+        "",
+        "Its forms, unless its name says",
+    ),
     flag("force", Switch, "", "Replace that file"),
     // All that is listed is available, and nothing is held back as advanced.
     flag("available A", Switch, "", ""),
@@ -47,8 +72,14 @@ const FLAGS: &[Flag] = &[
 ];
 
 const REFUSED: &[(&str, &str)] = &[
-    ("the settings have no categories here", "list-categories, category-filter R, categories c"),
-    ("docs/rocprof-sys.md has the placeholders", "list-keys, expand-keys, tag t"),
+    (
+        "the settings have no categories here",
+        "list-categories, category-filter R, categories c",
+    ),
+    (
+        "docs/rocprof-sys.md has the placeholders",
+        "list-keys, expand-keys, tag t",
+    ),
     (
         "the tables have one form",
         "highlight p hl, string s, value v, filename f, column-width w, max-total-width W",
@@ -60,16 +91,29 @@ type List = Vec<Vec<String>>;
 
 pub fn run() -> Result<u8> {
     let about = "List what can be set and measured.";
-    let tool = Tool { name: "rocprof-sys-avail", about, operands: "", flags: FLAGS.into(), refused: REFUSED };
+    let tool = Tool {
+        name: "rocprof-sys-avail",
+        about,
+        operands: "",
+        flags: FLAGS.into(),
+        refused: REFUSED,
+    };
     let line = super::or_refuse(tool.parse());
-    let (settings, filters) =
-        (super::or_refuse(Settings::default().complete()), super::or_refuse(filters(&line)));
-    let is_kept = |text: &str| filters.is_empty() || filters.iter().any(|filter| filter.is_match(text));
+    let (settings, filters) = (
+        super::or_refuse(Settings::default().complete()),
+        super::or_refuse(filters(&line)),
+    );
+    let is_kept =
+        |text: &str| filters.is_empty() || filters.iter().any(|filter| filter.is_match(text));
     if line.has("generate-config") {
-        let chosen: Vec<_> =
-            config_file::storable().filter(|it| is_kept(&format!("{PREFIX}{}", it.name))).collect();
+        let chosen: Vec<_> = config_file::storable()
+            .filter(|it| is_kept(&format!("{PREFIX}{}", it.name)))
+            .collect();
         let paths = super::or_refuse(config_paths(&line));
-        return paths.iter().try_for_each(|path| generate(&line, &settings, &chosen, path)).map(|()| 0);
+        return paths
+            .iter()
+            .try_for_each(|path| generate(&line, &settings, &chosen, path))
+            .map(|()| 0);
     }
     let separator = super::or_refuse(separator(&line));
     let texts = lists(&line, &settings).into_iter().map(|mut list| {
@@ -81,13 +125,19 @@ pub fn run() -> Result<u8> {
         list.extend(rows);
         render(&line, separator, list)
     });
-    let (text, path) = (Vec::from_iter(texts).join("\n"), Path::new(line.value("output").unwrap_or("-")));
+    let (text, path) = (
+        Vec::from_iter(texts).join("\n"),
+        Path::new(line.value("output").unwrap_or("-")),
+    );
     destination::file(path, |out| Ok(out.write_all(text.as_bytes())?)).map(|()| 0)
 }
 
 fn filters(line: &CommandLine) -> Result<Vec<Regex>> {
-    let build =
-        |it: Regex| Ok(RegexBuilder::new(it.as_str()).case_insensitive(line.is_on("ignore-case")).build()?);
+    let build = |it: Regex| {
+        Ok(RegexBuilder::new(it.as_str())
+            .case_insensitive(line.is_on("ignore-case"))
+            .build()?)
+    };
     line.patterns("filter")?.into_iter().map(build).collect()
 }
 
@@ -109,14 +159,33 @@ fn lists(line: &CommandLine, settings: &Settings) -> Vec<List> {
     };
     let mut lists = Vec::new();
     if wants("components") {
-        let rows = METRICS.iter().map(|metric| row(metric.name, &["true"], metric.description));
-        lists.push([row("COMPONENT", &["AVAILABLE"], "DESCRIPTION")].into_iter().chain(rows).collect());
+        let rows = METRICS
+            .iter()
+            .map(|metric| row(metric.name, &["true"], metric.description));
+        lists.push(
+            [row("COMPONENT", &["AVAILABLE"], "DESCRIPTION")]
+                .into_iter()
+                .chain(rows)
+                .collect(),
+        );
     }
     if wants("settings") || !wants("components") && !wants("hw-counters") {
-        let rows = HONOURED.iter().map(|&Setting { name, kind, about, .. }| {
-            row(&format!("{PREFIX}{name}"), &[settings.text(name), config_file::type_name(kind)], about)
-        });
-        let headings = row("ENVIRONMENT VARIABLE", &["VALUE", "DATA TYPE"], "DESCRIPTION");
+        let rows = HONOURED.iter().map(
+            |&Setting {
+                 name, kind, about, ..
+             }| {
+                row(
+                    &format!("{PREFIX}{name}"),
+                    &[settings.text(name), config_file::type_name(kind)],
+                    about,
+                )
+            },
+        );
+        let headings = row(
+            "ENVIRONMENT VARIABLE",
+            &["VALUE", "DATA TYPE"],
+            "DESCRIPTION",
+        );
         lists.push([headings].into_iter().chain(rows).collect());
     }
     if wants("hw-counters") {
@@ -140,34 +209,68 @@ fn render(line: &CommandLine, separator: char, mut list: List) -> String {
     if line.is_on("markdown") {
         list.insert(1, vec!["---".into(); list[0].len()]);
         let fields = |row: &Vec<String>| {
-            Vec::from_iter(row.iter().map(|text| ui::printable(text).replace('|', "\\|")))
+            Vec::from_iter(
+                row.iter()
+                    .map(|text| ui::printable(text).replace('|', "\\|")),
+            )
         };
-        return list.iter().map(|row| format!("| {} |\n", fields(row).join(" | "))).collect();
+        return list
+            .iter()
+            .map(|row| format!("| {} |\n", fields(row).join(" | ")))
+            .collect();
     }
     let mut table = Table::new(&Vec::from_iter(list[0].iter().map(String::as_str)));
-    list.into_iter().skip(1).for_each(|row| table.push(row.into_iter().map(Field::Text)));
+    list.into_iter()
+        .skip(1)
+        .for_each(|row| table.push(row.into_iter().map(Field::Text)));
     table.take_text(None)
 }
 
 fn config_paths(line: &CommandLine) -> Result<Vec<PathBuf>> {
-    let given = Path::new(line.value("generate-config").unwrap_or("rocprof-sys-config"));
-    let own =
-        given.extension().and_then(|it| it.to_str()).filter(|it| ["cfg", "txt", "json", "xml"].contains(it));
-    let stem = if own.is_some() { given.with_extension("") } else { given.into() };
-    let mut endings: Vec<_> =
-        line.values("config-format").into_iter().map(|it| if it == "txt" { "cfg" } else { it }).collect();
+    let given = Path::new(
+        line.value("generate-config")
+            .unwrap_or("rocprof-sys-config"),
+    );
+    let own = given
+        .extension()
+        .and_then(|it| it.to_str())
+        .filter(|it| ["cfg", "txt", "json", "xml"].contains(it));
+    let stem = if own.is_some() {
+        given.with_extension("")
+    } else {
+        given.into()
+    };
+    let mut endings: Vec<_> = line
+        .values("config-format")
+        .into_iter()
+        .map(|it| if it == "txt" { "cfg" } else { it })
+        .collect();
     if endings.is_empty() {
         endings.push(own.unwrap_or("cfg"));
     }
     if endings.contains(&"xml") {
-        return Err(refusal("--config-format xml", "files of settings are text or JSON"));
+        return Err(refusal(
+            "--config-format xml",
+            "files of settings are text or JSON",
+        ));
     }
-    Ok(endings.into_iter().map(|ending| stem.with_added_extension(ending)).collect())
+    Ok(endings
+        .into_iter()
+        .map(|ending| stem.with_added_extension(ending))
+        .collect())
 }
 
-fn generate(line: &CommandLine, settings: &Settings, chosen: &[&Setting], path: &Path) -> Result<()> {
+fn generate(
+    line: &CommandLine,
+    settings: &Settings,
+    chosen: &[&Setting],
+    path: &Path,
+) -> Result<()> {
     if path.exists() && !line.is_on("force") {
-        bail!("{} exists\n  fix: add --force to replace it", path.display());
+        bail!(
+            "{} exists\n  fix: add --force to replace it",
+            path.display()
+        );
     }
     let text = match path.extension().is_some_and(|ending| ending == "json") {
         true => format!(

@@ -116,7 +116,10 @@ pub const NO_COUNTERS: &str =
 
 /// By the reason. Each may be off or empty, or have AMD's default, which follows `=`.
 pub const REFUSED: &[(&str, &str)] = &[
-    (NO_COUNTERS, "PAPI_EVENTS ROCM_EVENTS SAMPLING_OVERFLOW NETWORK_INTERFACE"),
+    (
+        NO_COUNTERS,
+        "PAPI_EVENTS ROCM_EVENTS SAMPLING_OVERFLOW NETWORK_INTERFACE",
+    ),
     (
         "this stand-in reads no sensors; `lanescope record --metrics power` reads a GPU's",
         "USE_AMD_SMI=true SAMPLING_GPUS=all SAMPLING_CPUS CPU_FREQ_ENABLED",
@@ -129,16 +132,34 @@ pub const REFUSED: &[(&str, &str)] = &[
     ),
     ("lanescope measures no coverage", "USE_CODE_COVERAGE"),
     ("only rocprof-sys-causal runs experiments", "USE_CAUSAL"),
-    ("each process has files of its own", "PERFETTO_COMBINE_TRACES COLLAPSE_PROCESSES NODE_COUNT"),
-    ("the trace is a file, with no daemon", "PERFETTO_BACKEND=inprocess PERFETTO_BACKEND_SYSTEM"),
-    ("periods go by the wall clock", "TRACE_PERIOD_CLOCK_ID=CLOCK_REALTIME"),
-    ("`lanescope diff` compares runs", "DIFF_OUTPUT INPUT_PATH INPUT_PREFIX"),
+    (
+        "each process has files of its own",
+        "PERFETTO_COMBINE_TRACES COLLAPSE_PROCESSES NODE_COUNT",
+    ),
+    (
+        "the trace is a file, with no daemon",
+        "PERFETTO_BACKEND=inprocess PERFETTO_BACKEND_SYSTEM",
+    ),
+    (
+        "periods go by the wall clock",
+        "TRACE_PERIOD_CLOCK_ID=CLOCK_REALTIME",
+    ),
+    (
+        "`lanescope diff` compares runs",
+        "DIFF_OUTPUT INPUT_PATH INPUT_PREFIX",
+    ),
     (
         "the profiles have one form",
         "TIMELINE_PROFILE SCIENTIFIC TIMING_SCIENTIFIC PRECISION WIDTH TIMING_WIDTH",
     ),
-    ("every call is recorded, on whichever CPU", "INSTRUMENTATION_INTERVAL=1 ENABLED=true CPU_AFFINITY"),
-    ("a choice of regions is not supported", "SELECTED_REGIONS TRACE_REGION"),
+    (
+        "every call is recorded, on whichever CPU",
+        "INSTRUMENTATION_INTERVAL=1 ENABLED=true CPU_AFFINITY",
+    ),
+    (
+        "a choice of regions is not supported",
+        "SELECTED_REGIONS TRACE_REGION",
+    ),
 ];
 
 /// They tune machinery that lanescope does not have, or matter only beside a setting that is refused. A name that
@@ -166,5 +187,7 @@ pub fn refused() -> impl Iterator<Item = (&'static str, &'static str, &'static s
 }
 
 pub fn is_without_effect(name: &str) -> bool {
-    WITHOUT_EFFECT.split(' ').any(|it| it == name || it.ends_with('_') && name.starts_with(it))
+    WITHOUT_EFFECT
+        .split(' ')
+        .any(|it| it == name || it.ends_with('_') && name.starts_with(it))
 }

@@ -21,38 +21,111 @@ const USUAL_STEP: usize = 5;
 const MAIN: &str = "%MAIN%";
 
 const FLAGS: &[Flag] = &[
-    flag("mode m", OneOf(&["function", "func", "line"]), "CAUSAL_MODE", "What an experiment speeds up"),
+    flag(
+        "mode m",
+        OneOf(&["function", "func", "line"]),
+        "CAUSAL_MODE",
+        "What an experiment speeds up",
+    ),
     flag(
         "speedups s",
         Many("LIST"),
         "CAUSAL_FIXED_SPEEDUP",
         "In percent, as in 0,10,20-50:10; a run for each list",
     ),
-    flag("iterations n", One("N"), "", "How often to go through all runs"),
+    flag(
+        "iterations n",
+        One("N"),
+        "",
+        "How often to go through all runs",
+    ),
     flag(
         "end-to-end e",
         Switch,
         "CAUSAL_END_TO_END",
         "Each run is one experiment, and needs no progress point",
     ),
-    flag("wait w", One("SECONDS"), "CAUSAL_DELAY", "Before each run's first experiment"),
-    flag("duration d", One("SECONDS"), "CAUSAL_DURATION", "From then to its last"),
-    flag("output-name o", One("NAME"), "CAUSAL_FILE", "The name of the results [default: experiments]"),
-    flag("reset r", Switch, "CAUSAL_FILE_RESET", "Replace the results, and do not add to them"),
-    flag("no-defaults", Switch, "", "Name the results by date and pid, as other files are"),
-    flag("binary-scope B", Many("REGEX"), "", "The programs and libraries to experiment on; runs for each"),
-    flag("source-scope S", Many("REGEX"), "", "The same for FILE or FILE:LINE"),
-    flag("function-scope F", Many("REGEX"), "", "The same for functions"),
-    flag("binary-exclude BE", Many("REGEX"), "", "The programs and libraries to leave alone; runs for each"),
-    flag("source-exclude SE", Many("REGEX"), "", "The same for FILE or FILE:LINE"),
-    flag("function-exclude FE", Many("REGEX"), "", "The same for functions"),
+    flag(
+        "wait w",
+        One("SECONDS"),
+        "CAUSAL_DELAY",
+        "Before each run's first experiment",
+    ),
+    flag(
+        "duration d",
+        One("SECONDS"),
+        "CAUSAL_DURATION",
+        "From then to its last",
+    ),
+    flag(
+        "output-name o",
+        One("NAME"),
+        "CAUSAL_FILE",
+        "The name of the results [default: experiments]",
+    ),
+    flag(
+        "reset r",
+        Switch,
+        "CAUSAL_FILE_RESET",
+        "Replace the results, and do not add to them",
+    ),
+    flag(
+        "no-defaults",
+        Switch,
+        "",
+        "Name the results by date and pid, as other files are",
+    ),
+    flag(
+        "binary-scope B",
+        Many("REGEX"),
+        "",
+        "The programs and libraries to experiment on; runs for each",
+    ),
+    flag(
+        "source-scope S",
+        Many("REGEX"),
+        "",
+        "The same for FILE or FILE:LINE",
+    ),
+    flag(
+        "function-scope F",
+        Many("REGEX"),
+        "",
+        "The same for functions",
+    ),
+    flag(
+        "binary-exclude BE",
+        Many("REGEX"),
+        "",
+        "The programs and libraries to leave alone; runs for each",
+    ),
+    flag(
+        "source-exclude SE",
+        Many("REGEX"),
+        "",
+        "The same for FILE or FILE:LINE",
+    ),
+    flag(
+        "function-exclude FE",
+        Many("REGEX"),
+        "",
+        "The same for functions",
+    ),
     // The sampler takes perf where it may, and else a timer.
-    flag("backend b", OneOf(&["auto", "perf", "timer"]), "CAUSAL_BACKEND", ""),
+    flag(
+        "backend b",
+        OneOf(&["auto", "perf", "timer"]),
+        "CAUSAL_BACKEND",
+        "",
+    ),
     // Every process under a launcher takes part anyway.
     flag("launcher l", One("REGEX"), "", ""),
 ];
 
-const REFUSED: &[(&str, &str)] = &[("no file of settings lies between the runs", "generate-configs g")];
+const REFUSED: &[(&str, &str)] = &[(
+    "no file of settings lies between the runs",
+    "generate-configs g",
+)];
 
 pub fn run() -> Result<u8> {
     let tool = Tool {
@@ -64,16 +137,24 @@ pub fn run() -> Result<u8> {
     };
     let line = super::or_refuse(tool.parse());
     let settings = super::or_refuse(settings(&line));
-    let combinations = combinations(&line, &settings).into_iter().map(|it| profile_settings(&line, &it));
+    let combinations = combinations(&line, &settings)
+        .into_iter()
+        .map(|it| profile_settings(&line, &it));
     let profiles: Vec<_> = super::or_refuse(combinations.collect());
 
     let values = Values::of_command(&line.command, outputs::now());
-    let number = values.rank.filter(|_| values.size > 1).or(settings.is_on("USE_PID").then_some(values.pid));
-    let name =
-        values.expand(settings.text("CAUSAL_FILE")) + &number.map(|it| format!("-{it}")).unwrap_or_default();
+    let number = values
+        .rank
+        .filter(|_| values.size > 1)
+        .or(settings.is_on("USE_PID").then_some(values.pid));
+    let name = values.expand(settings.text("CAUSAL_FILE"))
+        + &number.map(|it| format!("-{it}")).unwrap_or_default();
     let stem = outputs::with_name(&outputs::prefix(&settings, &values, "causal"), &name);
-    let (_user_library, mut resets, mut status) =
-        (super::scratch_run()?, settings.is_on("CAUSAL_FILE_RESET"), 0);
+    let (_user_library, mut resets, mut status) = (
+        super::scratch_run()?,
+        settings.is_on("CAUSAL_FILE_RESET"),
+        0,
+    );
     for wanted in &profiles {
         let (files, mut profile) = (Files::open(&stem, resets)?, causal::profile(wanted)?);
         if wanted.end_to_end {
@@ -87,9 +168,9 @@ pub fn run() -> Result<u8> {
             resets = false;
             let summary = Summary::of(&profile).text(stem.parent().unwrap_or(Path::new(".")));
             let _ = std::io::stderr().write_all(summary.as_bytes());
-            ["json", "coz"]
-                .iter()
-                .for_each(|ending| outputs::announce(&settings, &stem.with_added_extension(ending)));
+            ["json", "coz"].iter().for_each(|ending| {
+                outputs::announce(&settings, &stem.with_added_extension(ending))
+            });
         }
         if profile.status != 0 {
             return Ok(profile.status);
@@ -102,37 +183,53 @@ fn settings(line: &CommandLine) -> Result<Settings> {
     line.require_command()?;
     let mut given = line.settings.clone();
     // They only say what this command is for.
-    ["MODE", "USE_CAUSAL"].iter().for_each(|name| given.set(name, "", Origin::Environment));
+    ["MODE", "USE_CAUSAL"]
+        .iter()
+        .for_each(|name| given.set(name, "", Origin::Environment));
     let mut settings = given.complete()?;
     if !line.is_on("no-defaults") {
-        ["TIME_OUTPUT", "USE_PID"].iter().for_each(|name| settings.set_default(name, "false"));
+        ["TIME_OUTPUT", "USE_PID"]
+            .iter()
+            .for_each(|name| settings.set_default(name, "false"));
     }
     Ok(settings)
 }
 
 fn combinations(line: &CommandLine, settings: &Settings) -> Vec<Settings> {
-    let options =
-        FLAGS.iter().map(Flag::long).filter(|name| name.ends_with("-scope") || name.ends_with("-exclude"));
-    options.filter(|option| line.has(option)).fold(vec![settings.clone()], |so_far, option| {
-        let name = format!("CAUSAL_{}", option.to_uppercase().replace('-', "_"));
-        let with = |pattern| {
-            let mut all = so_far.clone();
-            all.iter_mut().for_each(|it| it.set(&name, pattern, Origin::Option(format!("--{option}"))));
-            all
-        };
-        line.values(option).into_iter().flat_map(with).collect()
-    })
+    let options = FLAGS
+        .iter()
+        .map(Flag::long)
+        .filter(|name| name.ends_with("-scope") || name.ends_with("-exclude"));
+    options
+        .filter(|option| line.has(option))
+        .fold(vec![settings.clone()], |so_far, option| {
+            let name = format!("CAUSAL_{}", option.to_uppercase().replace('-', "_"));
+            let with = |pattern| {
+                let mut all = so_far.clone();
+                all.iter_mut()
+                    .for_each(|it| it.set(&name, pattern, Origin::Option(format!("--{option}"))));
+                all
+            };
+            line.values(option).into_iter().flat_map(with).collect()
+        })
 }
 
 fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<causal::Settings> {
     let scope = |what| -> Result<_> {
-        let [only, never] =
-            ["SCOPE", "EXCLUDE"].map(|how| patterns(line, settings, &format!("CAUSAL_{what}_{how}")));
-        Ok(Scope { only: only?, never: never? })
+        let [only, never] = ["SCOPE", "EXCLUDE"]
+            .map(|how| patterns(line, settings, &format!("CAUSAL_{what}_{how}")));
+        Ok(Scope {
+            only: only?,
+            never: never?,
+        })
     };
     let speedups = speedups(&settings.list("CAUSAL_FIXED_SPEEDUP"));
-    let speedups = speedups
-        .ok_or_else(|| settings.invalid("CAUSAL_FIXED_SPEEDUP", "give percentages, as in 0,10,20-50:10"))?;
+    let speedups = speedups.ok_or_else(|| {
+        settings.invalid(
+            "CAUSAL_FIXED_SPEEDUP",
+            "give percentages, as in 0,10,20-50:10",
+        )
+    })?;
     let mut wanted = causal::Settings {
         command: line.command.clone(),
         granularity: if settings.text("CAUSAL_MODE") == "line" {
@@ -140,7 +237,11 @@ fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<causal::S
         } else {
             Granularity::Function
         },
-        speedups: if speedups.is_empty() { USUAL_SPEEDUPS.into() } else { speedups },
+        speedups: if speedups.is_empty() {
+            USUAL_SPEEDUPS.into()
+        } else {
+            speedups
+        },
         end_to_end: settings.is_on("CAUSAL_END_TO_END"),
         runs: 0,
         points: Vec::new(),
@@ -148,12 +249,16 @@ fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<causal::S
         sources: scope("SOURCE")?,
         functions: scope("FUNCTION")?,
         delay: Duration::from_nanos(settings.nanos("CAUSAL_DELAY")),
-        duration: Some(settings.nanos("CAUSAL_DURATION")).filter(|ns| *ns > 0).map(Duration::from_nanos),
+        duration: Some(settings.nanos("CAUSAL_DURATION"))
+            .filter(|ns| *ns > 0)
+            .map(Duration::from_nanos),
     };
     let iterations = line.count("iterations")?.unwrap_or(1).max(1);
     wanted.runs = match wanted.end_to_end {
         // The first run only shows where the time goes.
-        true => iterations.saturating_mul(wanted.cycle().len() as u32).saturating_add(1),
+        true => iterations
+            .saturating_mul(wanted.cycle().len() as u32)
+            .saturating_add(1),
         false => iterations.saturating_mul(line.values("speedups").len().max(1) as u32),
     };
     Ok(wanted)
@@ -161,25 +266,38 @@ fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<causal::S
 
 /// By itself, the main program stands for the default scope, which has the program's own libraries too.
 fn patterns(line: &CommandLine, settings: &Settings, name: &str) -> Result<Vec<String>> {
-    let program = Path::new(&line.command[0]).file_name().unwrap_or_default().to_string_lossy();
-    let text = Some(settings.text(name)).filter(|text| *text != MAIN).unwrap_or_default();
+    let program = Path::new(&line.command[0])
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    let text = Some(settings.text(name))
+        .filter(|text| *text != MAIN)
+        .unwrap_or_default();
     let checked = |pattern: &str| {
         let pattern = pattern.replace(MAIN, &format!("(^|/){}$", regex_lite::escape(&program)));
-        let problem = |cause| settings.invalid(name, &format!("give a regular expression ({cause})"));
+        let problem =
+            |cause| settings.invalid(name, &format!("give a regular expression ({cause})"));
         Regex::new(&pattern).map_err(problem).map(|_| pattern)
     };
-    text.split(['\t', ';', '"', '\'']).map(str::trim).filter(|it| !it.is_empty()).map(checked).collect()
+    text.split(['\t', ';', '"', '\''])
+        .map(str::trim)
+        .filter(|it| !it.is_empty())
+        .map(checked)
+        .collect()
 }
 
 /// From numbers, and ranges that may have a step.
 fn speedups(items: &[&str]) -> Option<Vec<u8>> {
     let mut all = Vec::new();
     for item in items {
-        let (range, step) =
-            item.split_once(':').map_or((*item, Some(USUAL_STEP)), |(it, step)| (it, step.parse().ok()));
+        let (range, step) = item
+            .split_once(':')
+            .map_or((*item, Some(USUAL_STEP)), |(it, step)| {
+                (it, step.parse().ok())
+            });
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let range =
-            Some(first.parse().ok()?..=last.parse().ok()?).filter(|it| !it.is_empty() && *it.end() <= 100)?;
+        let range = Some(first.parse().ok()?..=last.parse().ok()?)
+            .filter(|it| !it.is_empty() && *it.end() <= 100)?;
         for speedup in range.step_by(step.filter(|step| *step > 0)?) {
             all.extend((!all.contains(&speedup)).then_some(speedup));
         }
@@ -193,7 +311,10 @@ mod tests {
 
     #[test]
     fn speedups_are_numbers_and_ranges() {
-        assert_eq!(speedups(&["0", "10-20", "20-40:10"]), Some(vec![0, 10, 15, 20, 30, 40]));
+        assert_eq!(
+            speedups(&["0", "10-20", "20-40:10"]),
+            Some(vec![0, 10, 15, 20, 30, 40])
+        );
         for item in ["101", "20-10", "1-2:0", "fast", "-5"] {
             assert_eq!(speedups(&[item]), None, "{item}");
         }

@@ -17,13 +17,13 @@ pub const PROJECT: &str = "rocprofiler-systems";
 
 /// The names, without their prefix, and the values.
 pub fn read(path: &Path) -> Result<Vec<(String, String)>> {
-    let parsed = text_file::read(path, MAX_MEBIBYTES).map_err(Into::into).and_then(|text| {
-        match text.trim_start().chars().next() {
+    let parsed = text_file::read(path, MAX_MEBIBYTES)
+        .map_err(Into::into)
+        .and_then(|text| match text.trim_start().chars().next() {
             Some('{') => from_json(&text),
             Some('<') => bail!("XML is not supported by lanescope's rocprof-sys"),
             _ => from_text(&text),
-        }
-    });
+        });
     parsed.map_err(|cause| {
         anyhow!(
             "cannot read the settings in {}: {cause:#}\n  fix: rocprof-sys-avail -G writes such a file",
@@ -34,7 +34,8 @@ pub fn read(path: &Path) -> Result<Vec<(String, String)>> {
 
 fn bare(name: &str) -> String {
     let name = name.to_uppercase();
-    name.strip_prefix(PREFIX).map_or_else(|| name.clone(), Into::into)
+    name.strip_prefix(PREFIX)
+        .map_or_else(|| name.clone(), Into::into)
 }
 
 /// Lines of `NAME = value`. A name that begins with `$` is a variable for later lines, and `$env:NAME` is the
@@ -47,17 +48,24 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
             continue;
         }
         text_file::check(line).map_err(|problem| anyhow!("line {number}: {problem}"))?;
-        let (name, value) = line.split_once('=').with_context(|| format!("line {number} has no ="))?;
+        let (name, value) = line
+            .split_once('=')
+            .with_context(|| format!("line {number} has no ="))?;
         let (name, value) = (name.trim(), value.trim().trim_matches('"'));
         let value = match value.strip_prefix("$env:") {
             Some(variable) => std::env::var(variable).unwrap_or_default(),
-            None => variables.get(&value.to_uppercase()).map_or(value, |it| it).into(),
+            None => variables
+                .get(&value.to_uppercase())
+                .map_or(value, |it| it)
+                .into(),
         };
         match name.strip_prefix("$env:") {
             Some(name) if name.starts_with(PREFIX) => settings.push((bare(name), value)),
             Some("") => bail!("line {number} names no variable"),
             // SAFETY: there is no other thread yet.
-            Some(name) if std::env::var_os(name).is_none() => unsafe { std::env::set_var(name, value) },
+            Some(name) if std::env::var_os(name).is_none() => unsafe {
+                std::env::set_var(name, value)
+            },
             Some(_) => {}
             None if name.starts_with('$') => _ = variables.insert(name.to_uppercase(), value),
             None => settings.push((bare(name), value)),
@@ -69,29 +77,40 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
 /// The root's key has changed with AMD's releases, and `metadata.json` will do too.
 fn from_json(text: &str) -> Result<Vec<(String, String)>> {
     let document: BTreeMap<String, Value> = serde_json::from_str(text)?;
-    let settings =
-        document.values().find_map(|root| root.get("metadata").unwrap_or(root)["settings"].as_object());
+    let settings = document
+        .values()
+        .find_map(|root| root.get("metadata").unwrap_or(root)["settings"].as_object());
     let settings = settings.context("it has no settings")?;
     // AMD's files have more than settings here, such as the command line.
-    let is_setting =
-        |name: &str, entry: &Value| name.to_uppercase().starts_with(PREFIX) || entry.get("value").is_some();
-    let values = settings.iter().filter(|(name, entry)| is_setting(name, entry)).map(|(name, setting)| {
-        // AMD writes each setting as an object, and people write the bare value.
-        let value = if setting.is_object() { setting.get("value") } else { Some(setting) };
-        let value = match value.with_context(|| format!("{name} has no value"))? {
-            Value::String(text) => text.clone(),
-            Value::Null => String::new(),
-            other => other.to_string(),
-        };
-        text_file::check(&value).map_err(|problem| anyhow!("{name}: {problem}"))?;
-        Ok((bare(name), value))
-    });
+    let is_setting = |name: &str, entry: &Value| {
+        name.to_uppercase().starts_with(PREFIX) || entry.get("value").is_some()
+    };
+    let values = settings
+        .iter()
+        .filter(|(name, entry)| is_setting(name, entry))
+        .map(|(name, setting)| {
+            // AMD writes each setting as an object, and people write the bare value.
+            let value = if setting.is_object() {
+                setting.get("value")
+            } else {
+                Some(setting)
+            };
+            let value = match value.with_context(|| format!("{name} has no value"))? {
+                Value::String(text) => text.clone(),
+                Value::Null => String::new(),
+                other => other.to_string(),
+            };
+            text_file::check(&value).map_err(|problem| anyhow!("{name}: {problem}"))?;
+            Ok((bare(name), value))
+        });
     values.collect()
 }
 
 /// Those that belong in a file.
 pub fn storable() -> impl Iterator<Item = &'static Setting> {
-    HONOURED.iter().filter(|setting| setting.name != "CONFIG_FILE")
+    HONOURED
+        .iter()
+        .filter(|setting| setting.name != "CONFIG_FILE")
 }
 
 pub fn type_name(kind: Kind) -> &'static str {
@@ -103,19 +122,23 @@ pub fn type_name(kind: Kind) -> &'static str {
 }
 
 pub fn to_json<'a>(settings: &Settings, chosen: impl Iterator<Item = &'a Setting>) -> Value {
-    let entries = chosen.map(|&Setting { name, kind, about, .. }| {
-        let value: Value = match kind {
-            Kind::Switch => settings.is_on(name).into(),
-            Kind::Number => settings.number(name).into(),
-            Kind::Text | Kind::OneOf(_) => settings.text(name).into(),
-        };
-        let variable = format!("{PREFIX}{name}");
-        let entry = json!({
-            "name": name.to_lowercase(), "environ": variable, "description": about,
-            "data_type": type_name(kind), "value": value,
-        });
-        (variable, entry)
-    });
+    let entries = chosen.map(
+        |&Setting {
+             name, kind, about, ..
+         }| {
+            let value: Value = match kind {
+                Kind::Switch => settings.is_on(name).into(),
+                Kind::Number => settings.number(name).into(),
+                Kind::Text | Kind::OneOf(_) => settings.text(name).into(),
+            };
+            let variable = format!("{PREFIX}{name}");
+            let entry = json!({
+                "name": name.to_lowercase(), "environ": variable, "description": about,
+                "data_type": type_name(kind), "value": value,
+            });
+            (variable, entry)
+        },
+    );
     Value::Object(entries.collect())
 }
 
@@ -126,7 +149,11 @@ pub fn to_text<'a>(
 ) -> String {
     let line = |Setting { name, about, .. }: &Setting| {
         let assignment = format!("{PREFIX}{name:<28} = {}", settings.text(name));
-        let comment = if describes { format!("\n# {about}\n") } else { String::new() };
+        let comment = if describes {
+            format!("\n# {about}\n")
+        } else {
+            String::new()
+        };
         format!("{comment}{}\n", assignment.trim_end())
     };
     chosen.map(line).collect()
@@ -138,10 +165,15 @@ mod tests {
 
     #[test]
     fn text_has_comments_variables_and_any_case() {
-        let text =
-            "# top\n$On = yes\nrocprofsys_trace = $ON # why\n\nROCPROFSYS_CAUSAL_SOURCE_SCOPE = \"a.c$\"\n";
+        let text = "# top\n$On = yes\nrocprofsys_trace = $ON # why\n\nROCPROFSYS_CAUSAL_SOURCE_SCOPE = \"a.c$\"\n";
         let expected = [("TRACE", "yes"), ("CAUSAL_SOURCE_SCOPE", "a.c$")];
-        assert_eq!(from_text(text).unwrap(), expected.map(|(name, value)| (name.into(), value.into())));
-        assert_eq!(from_text("\nTRACE").unwrap_err().to_string(), "line 2 has no =");
+        assert_eq!(
+            from_text(text).unwrap(),
+            expected.map(|(name, value)| (name.into(), value.into()))
+        );
+        assert_eq!(
+            from_text("\nTRACE").unwrap_err().to_string(),
+            "line 2 has no ="
+        );
     }
 }

@@ -38,13 +38,28 @@ pub struct Flag {
     pub help: &'static str,
 }
 
-pub const fn flag(names: &'static str, takes: Takes, sets: &'static str, help: &'static str) -> Flag {
-    Flag { names, takes, sets, help }
+pub const fn flag(
+    names: &'static str,
+    takes: Takes,
+    sets: &'static str,
+    help: &'static str,
+) -> Flag {
+    Flag {
+        names,
+        takes,
+        sets,
+        help,
+    }
 }
 
 pub const GENERAL: &[Flag] = &[
     flag("config c", Takes::Any("FILE"), "", "Files of settings"),
-    flag("verbose v", Takes::Optional("LEVEL"), "VERBOSE", "Below 0, the files are not announced"),
+    flag(
+        "verbose v",
+        Takes::Optional("LEVEL"),
+        "VERBOSE",
+        "Below 0, the files are not announced",
+    ),
     flag("debug", Takes::Switch, "DEBUG", ""),
     flag("monochrome", Takes::Switch, "MONOCHROME", ""),
 ];
@@ -74,32 +89,53 @@ impl Flag {
 
     /// Its short option of two letters, which clap cannot know.
     fn pair(&self) -> Option<&'static str> {
-        self.names.split(' ').find(|name| name.len() == 2 && name.bytes().all(|it| it.is_ascii_uppercase()))
+        self.names
+            .split(' ')
+            .find(|name| name.len() == 2 && name.bytes().all(|it| it.is_ascii_uppercase()))
     }
 
     fn argument(&self) -> Arg {
-        let help = self.pair().map_or(self.help.into(), |pair| format!("{} [short: -{pair}]", self.help));
-        let named = Arg::new(self.long()).long(self.long()).help(help).hide(self.help.is_empty());
-        let named = self.names.split(' ').skip(1).fold(named, |named, name| match name.parse::<char>() {
-            Ok(letter) => named.short(letter),
-            Err(_) => named.alias(name),
+        let help = self.pair().map_or(self.help.into(), |pair| {
+            format!("{} [short: -{pair}]", self.help)
         });
-        let switch = |text: &str| parse_switch(text).map(|it| it.to_string()).ok_or("give yes or no");
-        let (single, list) = (named.clone().allow_negative_numbers(true), named.action(ArgAction::Append));
+        let named = Arg::new(self.long())
+            .long(self.long())
+            .help(help)
+            .hide(self.help.is_empty());
+        let named =
+            self.names
+                .split(' ')
+                .skip(1)
+                .fold(named, |named, name| match name.parse::<char>() {
+                    Ok(letter) => named.short(letter),
+                    Err(_) => named.alias(name),
+                });
+        let switch = |text: &str| {
+            parse_switch(text)
+                .map(|it| it.to_string())
+                .ok_or("give yes or no")
+        };
+        let (single, list) = (
+            named.clone().allow_negative_numbers(true),
+            named.action(ArgAction::Append),
+        );
         match self.takes {
-            Takes::Switch => {
-                single.num_args(0..=1).default_missing_value("true").value_name("BOOL").value_parser(switch)
-            }
+            Takes::Switch => single
+                .num_args(0..=1)
+                .default_missing_value("true")
+                .value_name("BOOL")
+                .value_parser(switch),
             Takes::One(name) => single.value_name(name),
             Takes::Optional(name) => single.num_args(0..=1).value_name(name),
             Takes::Many(name) => list.num_args(1..).value_name(name),
             Takes::Any(name) => list.num_args(0..).value_name(name),
-            Takes::OneOf(choices) => {
-                single.value_name("WHICH").value_parser(PossibleValuesParser::new(choices))
-            }
-            Takes::SomeOf(choices) => {
-                list.num_args(0..).value_name("WHICH").value_parser(PossibleValuesParser::new(choices))
-            }
+            Takes::OneOf(choices) => single
+                .value_name("WHICH")
+                .value_parser(PossibleValuesParser::new(choices)),
+            Takes::SomeOf(choices) => list
+                .num_args(0..)
+                .value_name("WHICH")
+                .value_parser(PossibleValuesParser::new(choices)),
         }
     }
 }
@@ -108,7 +144,9 @@ impl Tool {
     /// Prints the help and exits, if that is asked for or an option is unknown.
     pub fn parse(mut self) -> Result<CommandLine> {
         let refused = self.refused.iter().flat_map(|(reason, options)| {
-            options.split(", ").map(|names| (flag(names, Takes::Any("VALUE"), "", ""), *reason))
+            options
+                .split(", ")
+                .map(|names| (flag(names, Takes::Any("VALUE"), "", ""), *reason))
         });
         let refused: Vec<_> = refused.collect();
         self.flags.extend(refused.iter().map(|(flag, _)| flag));
@@ -116,18 +154,38 @@ impl Tool {
         self.flags.retain(|flag| seen.insert(flag.long()));
 
         let matches = self.command().try_get_matches_from(self.words());
-        let matches = matches.unwrap_or_else(|error| unknown_option::refuse_by_name(error, self.name).exit());
-        let command = matches.try_get_many(COMMAND).ok().flatten().into_iter().flatten().cloned().collect();
-        let mut line = CommandLine { matches, command, settings: Settings::default() };
+        let matches =
+            matches.unwrap_or_else(|error| unknown_option::refuse_by_name(error, self.name).exit());
+        let command = matches
+            .try_get_many(COMMAND)
+            .ok()
+            .flatten()
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect();
+        let mut line = CommandLine {
+            matches,
+            command,
+            settings: Settings::default(),
+        };
         for (flag, reason) in refused {
-            let is_off = matches!(line.values(flag.long())[..], [only] if parse_switch(only) == Some(false));
+            let is_off =
+                matches!(line.values(flag.long())[..], [only] if parse_switch(only) == Some(false));
             if line.has(flag.long()) && !is_off {
                 return Err(refusal(&format!("--{}", flag.long()), reason));
             }
         }
-        for flag in self.flags.iter().filter(|flag| line.has(flag.long())).collect::<Vec<_>>() {
+        for flag in self
+            .flags
+            .iter()
+            .filter(|flag| line.has(flag.long()))
+            .collect::<Vec<_>>()
+        {
             let value = line.values(flag.long()).join(" ");
-            flag.sets.split_terminator(' ').for_each(|name| line.set(flag.long(), name, &value));
+            flag.sets
+                .split_terminator(' ')
+                .for_each(|name| line.set(flag.long(), name, &value));
         }
         if line.has("config") {
             line.set("config", "CONFIG_FILE", &line.values("config").join(":"));
@@ -142,7 +200,10 @@ impl Tool {
         });
         let dashes = if operands.is_some() { " -- " } else { "" };
         Command::new(self.name)
-            .about(format!("{} This is lanescope, standing in for AMD's {}.", self.about, self.name))
+            .about(format!(
+                "{} This is lanescope, standing in for AMD's {}.",
+                self.about, self.name
+            ))
             .version(concat!("(lanescope) ", env!("CARGO_PKG_VERSION")))
             .override_usage(format!("{} [options]{dashes}{}", self.name, self.operands))
             .after_help("rocprof-sys-avail -S -d lists the ROCPROFSYS_* settings.")
@@ -156,13 +217,19 @@ impl Tool {
         let mut words: Vec<_> = std::env::args_os().skip(1).collect();
         // With no options, the program needs no dashes before it.
         if !self.operands.is_empty()
-            && words.first().is_some_and(|it| !it.as_encoded_bytes().starts_with(b"-"))
+            && words
+                .first()
+                .is_some_and(|it| !it.as_encoded_bytes().starts_with(b"-"))
         {
             words.insert(0, "--".into());
         }
         for word in words.iter_mut().take_while(|word| *word != "--") {
             let pair = word.to_str().and_then(|word| word.strip_prefix('-'));
-            if let Some(flag) = self.flags.iter().find(|flag| pair.is_some() && flag.pair() == pair) {
+            if let Some(flag) = self
+                .flags
+                .iter()
+                .find(|flag| pair.is_some() && flag.pair() == pair)
+            {
                 *word = format!("--{}", flag.long()).into();
             }
         }
@@ -214,7 +281,8 @@ impl CommandLine {
 
     /// On behalf of an option.
     pub fn set(&mut self, option: &str, name: &str, value: &str) {
-        self.settings.set(name, value, Origin::Option(format!("--{option}")));
+        self.settings
+            .set(name, value, Origin::Option(format!("--{option}")));
     }
 
     pub fn require_command(&self) -> Result<()> {

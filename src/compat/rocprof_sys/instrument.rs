@@ -25,24 +25,99 @@ const STYLES: &[&str] = &["functions", "functions+", "modules", "pair", "pair+"]
 const LISTS: [&str; 3] = ["available", "instrumented", "excluded"];
 
 const FLAGS: &[Flag] = &[
-    flag("output o", Optional("FILE"), "", "Write a rewritten copy, and run nothing [default: PROGRAM.inst]"),
-    flag("mode M", OneOf(&["trace", "sampling", "coverage"]), "", "sampling patches nothing"),
-    flag("command c", One("WORDS"), "", "The program and its arguments, in place of those after --"),
-    flag("function-include I", Many("REGEX"), "", "Take these functions, however small"),
-    flag("function-exclude E", Many("REGEX"), "", "Leave out these functions"),
-    flag("function-restrict R", Many("REGEX"), "", "Take only these functions, however small"),
-    flag("module-include MI", Many("REGEX"), "", "Take all functions of these programs and libraries"),
+    flag(
+        "output o",
+        Optional("FILE"),
+        "",
+        "Write a rewritten copy, and run nothing [default: PROGRAM.inst]",
+    ),
+    flag(
+        "mode M",
+        OneOf(&["trace", "sampling", "coverage"]),
+        "",
+        "sampling patches nothing",
+    ),
+    flag(
+        "command c",
+        One("WORDS"),
+        "",
+        "The program and its arguments, in place of those after --",
+    ),
+    flag(
+        "function-include I",
+        Many("REGEX"),
+        "",
+        "Take these functions, however small",
+    ),
+    flag(
+        "function-exclude E",
+        Many("REGEX"),
+        "",
+        "Leave out these functions",
+    ),
+    flag(
+        "function-restrict R",
+        Many("REGEX"),
+        "",
+        "Take only these functions, however small",
+    ),
+    flag(
+        "module-include MI",
+        Many("REGEX"),
+        "",
+        "Take all functions of these programs and libraries",
+    ),
     flag("module-exclude ME", Many("REGEX"), "", "Leave those out"),
     flag("module-restrict MR", Many("REGEX"), "", "Take only those"),
-    flag("min-instructions i", One("N"), "", "Leave out functions with fewer [default: 1024]"),
-    flag("min-address-range r", One("BYTES"), "", "Leave out smaller functions [default: 4096]"),
-    flag("env", Many("NAME=VALUE"), "", "Set variables for the program"),
-    flag("simulate", Switch, "", "Write the lists of functions, and do no more"),
-    flag("print-available", OneOf(STYLES), "", "Print all the program's functions"),
-    flag("print-instrumented", OneOf(STYLES), "", "Print those that are patched"),
+    flag(
+        "min-instructions i",
+        One("N"),
+        "",
+        "Leave out functions with fewer [default: 1024]",
+    ),
+    flag(
+        "min-address-range r",
+        One("BYTES"),
+        "",
+        "Leave out smaller functions [default: 4096]",
+    ),
+    flag(
+        "env",
+        Many("NAME=VALUE"),
+        "",
+        "Set variables for the program",
+    ),
+    flag(
+        "simulate",
+        Switch,
+        "",
+        "Write the lists of functions, and do no more",
+    ),
+    flag(
+        "print-available",
+        OneOf(STYLES),
+        "",
+        "Print all the program's functions",
+    ),
+    flag(
+        "print-instrumented",
+        OneOf(STYLES),
+        "",
+        "Print those that are patched",
+    ),
     flag("print-excluded", OneOf(STYLES), "", "Print the others"),
-    flag("print-format", SomeOf(&["txt", "json"]), "", "Write those lists as files"),
-    flag("print-dir", One("DIR"), "", "Their folder [default: instrumentation, among the outputs]"),
+    flag(
+        "print-format",
+        SomeOf(&["txt", "json"]),
+        "",
+        "Write those lists as files",
+    ),
+    flag(
+        "print-dir",
+        One("DIR"),
+        "",
+        "Their folder [default: instrumentation, among the outputs]",
+    ),
     flag("config C", Any("FILE"), "", "Files of settings"),
     // What these ask for is always so, or steers Dyninst alone.
     flag("error e", Switch, "", ""),
@@ -66,7 +141,10 @@ const REFUSED: &[(&str, &str)] = &[
          internal-function-include, internal-module-include, internal-library-deps, internal-library-append, \
          internal-library-remove",
     ),
-    ("a function that a jump cannot patch safely is left out", "traps, allow-overlapping, print-overlapping"),
+    (
+        "a function that a jump cannot patch safely is left out",
+        "traps, allow-overlapping, print-overlapping",
+    ),
     ("a label is the function's name", "label"),
     (
         "there is no Dyninst, and no library but the agent",
@@ -86,23 +164,49 @@ pub fn run() -> Result<u8> {
     let mut line = super::or_refuse(tool.parse());
     let plan = super::or_refuse(plan(&mut line));
     let is_steered = |option: &str| {
-        option.starts_with("function-") || option.starts_with("module-") || option.starts_with("min-")
+        option.starts_with("function-")
+            || option.starts_with("module-")
+            || option.starts_with("min-")
     };
     if !line.has("output")
-        && !FLAGS.iter().map(Flag::long).any(|option| is_steered(option) && line.has(option))
+        && !FLAGS
+            .iter()
+            .map(Flag::long)
+            .any(|option| is_steered(option) && line.has(option))
     {
         warn_if_all_are_small(&line, &plan);
     }
     let (writes_copy, only_lists) = (line.has("output"), line.is_on("simulate"));
-    if writes_copy || writes_lists(&line) || LISTS.iter().any(|list| line.has(&format!("print-{list}"))) {
+    if writes_copy
+        || writes_lists(&line)
+        || LISTS.iter().any(|list| line.has(&format!("print-{list}")))
+    {
         let program = super::find_file(&line.command[0], "program")?;
-        let chosen = plan.functions.as_ref().map(|it| Instrumentation::plan(&program, it)).transpose()?;
-        list(&line, &plan.settings, &program, chosen.as_ref().map_or(&[], |it| &it.functions))?;
+        let chosen = plan
+            .functions
+            .as_ref()
+            .map(|it| Instrumentation::plan(&program, it))
+            .transpose()?;
+        list(
+            &line,
+            &plan.settings,
+            &program,
+            chosen.as_ref().map_or(&[], |it| &it.functions),
+        )?;
         if let Some(chosen) = chosen.filter(|_| writes_copy && !only_lists) {
-            write_copy(&chosen, &line.value("output").map_or_else(|| usual_copy(&program), Into::into))?;
+            write_copy(
+                &chosen,
+                &line
+                    .value("output")
+                    .map_or_else(|| usual_copy(&program), Into::into),
+            )?;
         }
     }
-    if writes_copy || only_lists { Ok(0) } else { super::record(&plan, &line.command, super::scratch_run()?) }
+    if writes_copy || only_lists {
+        Ok(0)
+    } else {
+        super::record(&plan, &line.command, super::scratch_run()?)
+    }
 }
 
 /// AMD's limits leave out every function of most small programs, and a library's that they take would hide that.
@@ -112,9 +216,14 @@ fn warn_if_all_are_small(line: &CommandLine, plan: &Plan) {
         && Instrumentation::plan(&program, selection)
             .is_ok_and(|chosen| !chosen.functions.iter().any(|it| it.patched))
     {
-        let what =
-            format!("{} has no function that is large enough to be patched by default", program.display());
-        ui::warn(&what, "lower --min-instructions, or name functions with --function-include");
+        let what = format!(
+            "{} has no function that is large enough to be patched by default",
+            program.display()
+        );
+        ui::warn(
+            &what,
+            "lower --min-instructions, or name functions with --function-include",
+        );
     }
 }
 
@@ -128,40 +237,67 @@ fn plan(line: &mut CommandLine) -> Result<Plan> {
         return Err(refusal("--mode coverage", "lanescope measures no coverage"));
     }
     if line.has("output") && (mode != "trace" || line.has("env")) {
-        let what = if line.has("env") { "--env with --output" } else { "--mode sampling with --output" };
-        return Err(refusal(what, "a rewritten file holds no settings, so give them to rocprof-sys-run"));
+        let what = if line.has("env") {
+            "--env with --output"
+        } else {
+            "--mode sampling with --output"
+        };
+        return Err(refusal(
+            what,
+            "a rewritten file holds no settings, so give them to rocprof-sys-run",
+        ));
     }
     if line.has("mode") {
         line.set("mode", "MODE", &mode);
     }
     for assignment in line.values("env") {
-        let pair = assignment.split_once('=').filter(|(name, _)| !name.is_empty());
+        let pair = assignment
+            .split_once('=')
+            .filter(|(name, _)| !name.is_empty());
         let (name, value) =
             pair.ok_or_else(|| anyhow!("--env {assignment} is not valid\n  fix: give NAME=VALUE"))?;
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(name, value) };
     }
     let functions = (mode == "trace").then(|| selection(line)).transpose()?;
-    Ok(Plan { functions, ..Plan::new(line.settings.clone().complete()?)? })
+    Ok(Plan {
+        functions,
+        ..Plan::new(line.settings.clone().complete()?)?
+    })
 }
 
 fn selection(line: &CommandLine) -> Result<Selection> {
     let patterns = |what: &str| -> Result<Patterns> {
         let given = |how| -> Result<Vec<String>> {
-            Ok(line.patterns(&format!("{what}-{how}"))?.iter().map(ToString::to_string).collect())
+            Ok(line
+                .patterns(&format!("{what}-{how}"))?
+                .iter()
+                .map(ToString::to_string)
+                .collect())
         };
         let only = given("restrict")?;
-        Ok(Patterns { always: [given("include")?, only.clone()].concat(), only, never: given("exclude")? })
+        Ok(Patterns {
+            always: [given("include")?, only.clone()].concat(),
+            only,
+            never: given("exclude")?,
+        })
     };
     let mut modules = patterns("module")?;
     modules.never.push("librocprof-sys".into());
     // Either limit lifts the other's default.
-    let (min_instructions, min_bytes) =
-        match (line.count("min-instructions")?, line.count("min-address-range")?) {
-            (None, None) => (MIN_INSTRUCTIONS, MIN_BYTES),
-            (instructions, bytes) => (instructions.unwrap_or(0), bytes.unwrap_or(0)),
-        };
-    Ok(Selection { functions: patterns("function")?, modules, min_instructions, min_bytes })
+    let (min_instructions, min_bytes) = match (
+        line.count("min-instructions")?,
+        line.count("min-address-range")?,
+    ) {
+        (None, None) => (MIN_INSTRUCTIONS, MIN_BYTES),
+        (instructions, bytes) => (instructions.unwrap_or(0), bytes.unwrap_or(0)),
+    };
+    Ok(Selection {
+        functions: patterns("function")?,
+        modules,
+        min_instructions,
+        min_bytes,
+    })
 }
 
 /// In the working folder. A library must keep its name, so it gets a folder of its own.
@@ -180,7 +316,11 @@ fn write_copy(chosen: &Instrumentation, path: &Path) -> Result<()> {
         .transpose()
         .with_context(|| format!("cannot write {}", path.display()))?;
     chosen.write(path)?;
-    let patched = chosen.functions.iter().filter(|function| function.patched).count();
+    let patched = chosen
+        .functions
+        .iter()
+        .filter(|function| function.patched)
+        .count();
     let count = ui::units::counted(patched as u64, "function", "functions");
     ui::inform(&format!(
         "[rocprof-sys] The instrumented executable image is stored in '{}', with {count}",
@@ -202,16 +342,28 @@ fn writes_lists(line: &CommandLine) -> bool {
 /// A function, with the reason why it is left out.
 type Entry<'a> = (&'a Function, Option<&'a str>);
 
-fn list(line: &CommandLine, settings: &Settings, program: &Path, chosen: &[Function]) -> Result<()> {
+fn list(
+    line: &CommandLine,
+    settings: &Settings,
+    program: &Path,
+    chosen: &[Function],
+) -> Result<()> {
     let needs_all = writes_lists(line) || line.has("print-available") || line.has("print-excluded");
-    let all = needs_all.then(|| Instrumentation::plan(program, &Selection::default())).transpose()?;
-    let reason_for =
-        |function: &Function| match chosen.binary_search_by_key(&function.address, |it| it.address) {
-            Ok(at) => chosen[at].reason.as_deref(),
-            Err(_) => Some("the patterns do not take it"),
-        };
-    let entries: Vec<Entry> =
-        all.as_ref().map_or(chosen, |all| &all.functions).iter().map(|it| (it, reason_for(it))).collect();
+    let all = needs_all
+        .then(|| Instrumentation::plan(program, &Selection::default()))
+        .transpose()?;
+    let reason_for = |function: &Function| match chosen
+        .binary_search_by_key(&function.address, |it| it.address)
+    {
+        Ok(at) => chosen[at].reason.as_deref(),
+        Err(_) => Some("the patterns do not take it"),
+    };
+    let entries: Vec<Entry> = all
+        .as_ref()
+        .map_or(chosen, |all| &all.functions)
+        .iter()
+        .map(|it| (it, reason_for(it)))
+        .collect();
     let module = program.file_name().unwrap_or_default().to_string_lossy();
     for name in LISTS {
         let is_listed =
@@ -231,7 +383,12 @@ fn list(line: &CommandLine, settings: &Settings, program: &Path, chosen: &[Funct
 fn lines(list: &str, style: &str, module: &str, entries: &[Entry]) -> String {
     let line = |(function, reason): &Entry| {
         let (name, reason) = match style.ends_with('+') {
-            true => (&*function.name, reason.map(|reason| format!(" {reason}")).unwrap_or_default()),
+            true => (
+                &*function.name,
+                reason
+                    .map(|reason| format!(" {reason}"))
+                    .unwrap_or_default(),
+            ),
             false => (without_parameters(&function.name), String::new()),
         };
         let entry = format!("[{name}][{}]{reason}", function.instructions);
@@ -244,7 +401,10 @@ fn lines(list: &str, style: &str, module: &str, entries: &[Entry]) -> String {
     };
     let has_heading = style.starts_with("functions") && !entries.is_empty();
     let heading = has_heading.then(|| format!("\n[{list}] {}:\n", ui::printable(module)));
-    heading.into_iter().chain(BTreeSet::from_iter(entries.iter().map(line))).collect()
+    heading
+        .into_iter()
+        .chain(BTreeSet::from_iter(entries.iter().map(line)))
+        .collect()
 }
 
 fn write_list(
@@ -254,9 +414,16 @@ fn write_list(
     module: &str,
     entries: &[Entry],
 ) -> Result<()> {
-    let usual =
-        || outputs::prefix(settings, &Values::of_command(&line.command, outputs::now()), "instrumentation");
-    let prefix = line.value("print-dir").map_or_else(usual, |folder| Path::new(folder).join(""));
+    let usual = || {
+        outputs::prefix(
+            settings,
+            &Values::of_command(&line.command, outputs::now()),
+            "instrumentation",
+        )
+    };
+    let prefix = line
+        .value("print-dir")
+        .map_or_else(usual, |folder| Path::new(folder).join(""));
     let formats = Some(line.values("print-format")).filter(|given| !given.is_empty());
     for format in formats.unwrap_or(vec!["txt", "json"]) {
         let object = |(function, reason): &Entry| {
@@ -267,7 +434,10 @@ fn write_list(
             })
         };
         let text = match format {
-            "json" => format!("{:#}\n", json!({PROJECT: {name: Vec::from_iter(entries.iter().map(object))}})),
+            "json" => format!(
+                "{:#}\n",
+                json!({PROJECT: {name: Vec::from_iter(entries.iter().map(object))}})
+            ),
             _ => lines(name, "pair+", module, entries),
         };
         let path = outputs::with_name(&prefix, &format!("{name}.{format}"));

@@ -25,23 +25,38 @@ pub struct Written {
 /// Each label, with the hash that the profiles know it by.
 pub fn write_functions(labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     write!(out, r#"{{"{PROJECT}": {{"functions": "#)?;
-    let hashes = labels.all().map(|label| (label.clone(), [timemory::hash(&label)]));
+    let hashes = labels
+        .all()
+        .map(|label| (label.clone(), [timemory::hash(&label)]));
     serde_json::Serializer::pretty(&mut *out).collect_map(hashes)?;
     writeln!(out, "}}}}")
 }
 
 /// Results are shared, so of the environment it has only the settings.
-pub fn document(settings: &Settings, process: &Process, values: &Values, written: &[Written]) -> Value {
+pub fn document(
+    settings: &Settings,
+    process: &Process,
+    values: &Values,
+    written: &[Written],
+) -> Value {
     let mut output = BTreeMap::<_, Vec<_>>::new();
     for Written { form, key, path } in written {
-        output.entry(form).or_default().push(json!({"key": key, "value": [path.to_string_lossy()]}));
+        output
+            .entry(form)
+            .or_default()
+            .push(json!({"key": key, "value": [path.to_string_lossy()]}));
     }
     let environment = std::env::vars_os().filter_map(|(name, value)| {
         Some(json!({"key": name.to_str().filter(|it| it.starts_with(PREFIX))?, "value": value.to_string_lossy()}))
     });
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let first =
-        |key| processors.lines().find(|line| line.starts_with(key))?.split_once(": ").map(|(_, it)| it);
+    let first = |key| {
+        processors
+            .lines()
+            .find(|line| line.starts_with(key))?
+            .split_once(": ")
+            .map(|(_, it)| it)
+    };
     let info = json!({
         "LANESCOPE_VERSION": env!("CARGO_PKG_VERSION"),
         "COMMAND_LINE": process.command, "HOSTNAME": process.host, "PID": process.pid, "PWD": values.expand("%cwd%"),

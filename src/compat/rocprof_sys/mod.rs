@@ -39,9 +39,15 @@ fn or_refuse<T>(outcome: Result<T>) -> T {
 /// Here, or else on `PATH`.
 fn find_file(name: &OsStr, what: &str) -> Result<PathBuf> {
     let folders = env::var_os("PATH").unwrap_or_default();
-    let mut paths = std::iter::once(name.into()).chain(env::split_paths(&folders).map(|it| it.join(name)));
+    let mut paths =
+        std::iter::once(name.into()).chain(env::split_paths(&folders).map(|it| it.join(name)));
     let found = paths.find(|path: &PathBuf| path.is_file());
-    found.with_context(|| format!("there is no {what} {}\n  fix: give its path", name.display()))
+    found.with_context(|| {
+        format!(
+            "there is no {what} {}\n  fix: give its path",
+            name.display()
+        )
+    })
 }
 
 /// A scratch run, with the user API's library and the Python package beside it and within the program's reach.
@@ -50,16 +56,21 @@ fn scratch_run() -> Result<ScratchRun> {
     let compat = run.beside("compat");
     files::write(&compat).context("cannot unpack the user API among the temporary files")?;
     // The library is preloaded, since a program may name the folder of AMD's, whose calls would lead nowhere.
-    for (name, ours) in
-        [("LD_PRELOAD", files::USER_LIBRARY), ("LD_LIBRARY_PATH", "lib"), ("PYTHONPATH", "python")]
-    {
+    for (name, ours) in [
+        ("LD_PRELOAD", files::USER_LIBRARY),
+        ("LD_LIBRARY_PATH", "lib"),
+        ("PYTHONPATH", "python"),
+    ] {
         append_to(name, &compat.join(ours));
     }
     Ok(run)
 }
 
 fn append_to(variable: &str, path: &Path) {
-    let parts = env::var_os(variable).filter(|value| !value.is_empty()).into_iter().chain([path.into()]);
+    let parts = env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .into_iter()
+        .chain([path.into()]);
     // SAFETY: there is no other thread yet.
     unsafe { env::set_var(variable, Vec::from_iter(parts).join(OsStr::new(":"))) };
 }
@@ -74,5 +85,7 @@ fn record(plan: &Plan, command: &[OsString], run: ScratchRun) -> Result<u8> {
     };
     let mut warnings = Warnings::default();
     let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;
-    Ok(run.finish(status, &mut warnings, |trace, losses| outputs.write(trace, losses)))
+    Ok(run.finish(status, &mut warnings, |trace, losses| {
+        outputs.write(trace, losses)
+    }))
 }

@@ -39,15 +39,26 @@ struct Files<'a> {
 }
 
 pub fn now() -> libc::time_t {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as libc::time_t
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs() as libc::time_t
 }
 
 /// `PATH[/TIME][/SUBFOLDER]/PREFIX`, to which a file's name is added as text.
 pub fn prefix(settings: &Settings, values: &Values, subfolder: &str) -> PathBuf {
-    let time = values.launch_time_as(settings.text("TIME_FORMAT")).unwrap_or_default();
+    let time = values
+        .launch_time_as(settings.text("TIME_FORMAT"))
+        .unwrap_or_default();
     let expand = |name| values.expand(&settings.text(name).replace("%launch_time%", &time));
-    let dated = if settings.is_on("TIME_OUTPUT") { &time } else { "" };
-    let folder = Path::new(&expand("OUTPUT_PATH")).join(dated).join(subfolder);
+    let dated = if settings.is_on("TIME_OUTPUT") {
+        &time
+    } else {
+        ""
+    };
+    let folder = Path::new(&expand("OUTPUT_PATH"))
+        .join(dated)
+        .join(subfolder);
     folder.join(expand("OUTPUT_PREFIX").trim_start_matches('/'))
 }
 
@@ -64,7 +75,10 @@ pub fn announce(settings: &Settings, path: &Path) {
 }
 
 pub fn write_text(settings: &Settings, path: &Path, text: &str) -> Result<()> {
-    let made = path.parent().map_or(Ok(()), fs::create_dir_all).map_err(Into::into);
+    let made = path
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .map_err(Into::into);
     made.and_then(|()| destination::file(path, |out| Ok(out.write_all(text.as_bytes())?)))
         .with_context(|| format!("cannot write {}", path.display()))?;
     announce(settings, path);
@@ -75,7 +89,10 @@ pub fn write_text(settings: &Settings, path: &Path, text: &str) -> Result<()> {
 fn has_events(trace: &Trace, process: &Process) -> Result<bool> {
     let mut batches = trace.batches_of(process.id);
     while let Some(batch) = batches.advance()? {
-        let has_calls = batch.spans.iter().any(|span| !is_collection(&batch.sites[span.site]));
+        let has_calls = batch
+            .spans
+            .iter()
+            .any(|span| !is_collection(&batch.sites[span.site]));
         if has_calls || !batch.device_ops.is_empty() || !batch.samples.is_empty() {
             return Ok(true);
         }
@@ -87,8 +104,9 @@ impl<'a> Outputs<'a> {
     /// Fails before the program has run, where it can tell that the files cannot be written.
     pub fn new(plan: &'a Plan) -> Result<Self> {
         let parts = Path::new(plan.settings.text("OUTPUT_PATH")).components();
-        let known: PathBuf =
-            parts.take_while(|it| !it.as_os_str().to_string_lossy().contains(['%', '{', '$'])).collect();
+        let known: PathBuf = parts
+            .take_while(|it| !it.as_os_str().to_string_lossy().contains(['%', '{', '$']))
+            .collect();
         let known = Path::new(".").join(known);
         fs::create_dir_all(&known).and_then(|()| tempfile::tempfile_in(&known)).map_err(|cause| {
             anyhow!(
@@ -96,17 +114,30 @@ impl<'a> Outputs<'a> {
                 known.display()
             )
         })?;
-        Ok(Self { plan, launch_time: now(), taken: BTreeSet::new() })
+        Ok(Self {
+            plan,
+            launch_time: now(),
+            taken: BTreeSet::new(),
+        })
     }
 
     /// One process's failure does not cost the others their files.
     pub fn write(&mut self, trace: &Trace, losses: &[Loss]) -> Result<()> {
         let chosen = self.chosen(trace)?;
         let ids: BTreeSet<_> = chosen.iter().map(|process| process.id).collect();
-        let without_files = trace.processes().iter().filter(|process| !ids.contains(&process.id));
+        let without_files = trace
+            .processes()
+            .iter()
+            .filter(|process| !ids.contains(&process.id));
         let mut guests = Notes::of_guests(trace, without_files)?;
-        let write = |process| self.write_process(trace, process, losses, std::mem::take(&mut guests));
-        chosen.into_iter().map(write).collect::<Vec<_>>().into_iter().collect()
+        let write =
+            |process| self.write_process(trace, process, losses, std::mem::take(&mut guests));
+        chosen
+            .into_iter()
+            .map(write)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect()
     }
 
     /// Those that have events, or else the program itself. It comes first, and so has the first choice of names.
@@ -126,18 +157,31 @@ impl<'a> Outputs<'a> {
             return Ok(Vec::new());
         };
         // A wrapper's exec keeps the pid.
-        let program = *wanted.iter().rfind(|process| process.pid == first.pid).unwrap_or(first);
+        let program = *wanted
+            .iter()
+            .rfind(|process| process.pid == first.pid)
+            .unwrap_or(first);
         let mut chosen = Vec::new();
-        for process in [program].into_iter().chain(wanted.into_iter().filter(|it| it.id != program.id)) {
+        for process in [program]
+            .into_iter()
+            .chain(wanted.into_iter().filter(|it| it.id != program.id))
+        {
             chosen.extend(has_events(trace, process)?.then_some(process));
         }
-        Ok(if chosen.is_empty() { vec![program] } else { chosen })
+        Ok(if chosen.is_empty() {
+            vec![program]
+        } else {
+            chosen
+        })
     }
 
     /// An earlier run's files are replaced. Where another process of this job has the names, the pid is added.
     fn claim(&mut self, values: &Values) -> Files<'a> {
         let settings = &self.plan.settings;
-        let (prefix, rank) = (prefix(settings, values, ""), values.rank.filter(|_| values.size > 1));
+        let (prefix, rank) = (
+            prefix(settings, values, ""),
+            values.rank.filter(|_| values.size > 1),
+        );
         let wanted = match settings.is_on("USE_PID") || rank.is_some() {
             true => format!("-{}", values.rank.unwrap_or(values.pid)),
             false => String::new(),
@@ -147,8 +191,16 @@ impl<'a> Outputs<'a> {
             _ => format!("{wanted}-{}.{count}", values.pid),
         });
         let mut suffixes = std::iter::once(wanted.clone()).chain(further);
-        let suffix = suffixes.find(|it| self.taken.insert((prefix.clone(), it.clone()))).unwrap_or_default();
-        Files { settings, prefix, suffix, written: Vec::new(), failure: None }
+        let suffix = suffixes
+            .find(|it| self.taken.insert((prefix.clone(), it.clone())))
+            .unwrap_or_default();
+        Files {
+            settings,
+            prefix,
+            suffix,
+            written: Vec::new(),
+            failure: None,
+        }
     }
 
     fn write_process(
@@ -158,40 +210,70 @@ impl<'a> Outputs<'a> {
         losses: &[Loss],
         guests: Notes,
     ) -> Result<()> {
-        let Plan { settings, choice, tag, .. } = self.plan;
+        let Plan {
+            settings,
+            choice,
+            tag,
+            ..
+        } = self.plan;
         let mut values = Values::of(process, trace.processes(), self.launch_time);
         values.tag = tag.clone().unwrap_or(values.tag);
         let mut files = self.claim(&values);
         let mut labels = Labels::default();
         if settings.is_on("PROFILE") {
-            let profile = Profile::new(trace, &[process], losses, choice, self.plan.profile_options())?;
+            let profile = Profile::new(
+                trace,
+                &[process],
+                losses,
+                choice,
+                self.plan.profile_options(),
+            )?;
             self.write_profile(&profile, &mut files)?;
-            name_left_out("the profile", profile.left_out(), "the Perfetto trace has each of them");
+            name_left_out(
+                "the profile",
+                profile.left_out(),
+                "the Perfetto trace has each of them",
+            );
             labels = profile.into_labels();
         }
         let output = Output::new(trace, process, choice, guests)?;
         if settings.is_on("TRACE") {
             let name = values.expand(settings.text("PERFETTO_FILE"));
-            files.add("protobuf", "perfetto", &name, |path| output.write_perfetto(&mut labels, path));
+            files.add("protobuf", "perfetto", &name, |path| {
+                output.write_perfetto(&mut labels, path)
+            });
         }
         if settings.is_on("USE_ROCPD") {
-            files.add("database", "rocpd", "rocpd.db", |path| output.write_rocpd(&mut labels, path));
+            files.add("database", "rocpd", "rocpd.db", |path| {
+                output.write_rocpd(&mut labels, path)
+            });
         }
-        files.add_text("json", "functions", "functions.json", |out| metadata::write_functions(&labels, out));
+        files.add_text("json", "functions", "functions.json", |out| {
+            metadata::write_functions(&labels, out)
+        });
         let mut about = metadata::document(settings, process, &values, &files.written);
         let ours = &mut about[PROJECT]["metadata"]["lanescope"];
         *ours = notes::troubles(trace, losses).unwrap_or_default();
         ours["left_out"] = output.left_out().to_json();
-        files.add_text("json", "metadata", "metadata.json", |out| writeln!(out, "{about:#}"));
+        files.add_text("json", "metadata", "metadata.json", |out| {
+            writeln!(out, "{about:#}")
+        });
         files.failure.map_or(Ok(()), Err)
     }
 
     fn write_profile(&self, profile: &Profile, files: &mut Files) -> io::Result<()> {
         let is_on = |name| self.plan.settings.is_on(name);
-        for metric in self.plan.metrics.iter().filter(|metric| profile.has(metric)) {
+        for metric in self
+            .plan
+            .metrics
+            .iter()
+            .filter(|metric| profile.has(metric))
+        {
             let name = metric.name;
             if is_on("FILE_OUTPUT") && is_on("TEXT_OUTPUT") {
-                files.add_text("text", name, &format!("{name}.txt"), |out| profile.write_table(metric, out));
+                files.add_text("text", name, &format!("{name}.txt"), |out| {
+                    profile.write_table(metric, out)
+                });
             }
             if is_on("FILE_OUTPUT") && (is_on("JSON_OUTPUT") || is_on("TREE_OUTPUT")) {
                 files.add_text("json", name, &format!("{name}.json"), |out| {
@@ -218,11 +300,24 @@ impl Files<'_> {
         name: &str,
         write: impl FnOnce(&Path) -> Result<()>,
     ) {
-        let dot = name.rfind('.').filter(|at| !name[*at..].contains('/')).unwrap_or(name.len());
-        let prefix = if name.starts_with('/') { Path::new("") } else { &self.prefix };
+        let dot = name
+            .rfind('.')
+            .filter(|at| !name[*at..].contains('/'))
+            .unwrap_or(name.len());
+        let prefix = if name.starts_with('/') {
+            Path::new("")
+        } else {
+            &self.prefix
+        };
         let path = with_name(prefix, &[&name[..dot], &self.suffix, &name[dot..]].concat());
-        let made = path.parent().map_or(Ok(()), fs::create_dir_all).map_err(Into::into);
-        match made.and_then(|()| write(&path)).with_context(|| path.display().to_string()) {
+        let made = path
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .map_err(Into::into);
+        match made
+            .and_then(|()| write(&path))
+            .with_context(|| path.display().to_string())
+        {
             Ok(()) => {
                 announce(self.settings, &path);
                 self.written.push(Written { form, key, path });
@@ -238,6 +333,8 @@ impl Files<'_> {
         name: &str,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) {
-        self.add(form, key, name, |path| destination::file(path, |out| Ok(write(out)?)));
+        self.add(form, key, name, |path| {
+            destination::file(path, |out| Ok(write(out)?))
+        });
     }
 }

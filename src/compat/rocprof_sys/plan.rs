@@ -60,23 +60,43 @@ impl Plan {
             places_python: false,
         };
         let (options, metrics) = (options(&settings, &choice.categories)?, metrics(&settings)?);
-        Ok(Self { settings, options, functions: None, choice, metrics, programs: None, tag: None })
+        Ok(Self {
+            settings,
+            options,
+            functions: None,
+            choice,
+            metrics,
+            programs: None,
+            tag: None,
+        })
     }
 
     pub fn profile_options(&self) -> timemory::Options {
         let settings = &self.settings;
-        let unit = TIME_UNITS.into_iter().find(|(name, _)| *name == settings.text("TIMING_UNITS"));
+        let unit = TIME_UNITS
+            .into_iter()
+            .find(|(name, _)| *name == settings.text("TIMING_UNITS"));
         let usual = timemory::Options::default();
-        let at_least_zero = |name| Some(settings.number(name)).filter(|it| *it >= 0.0).map(|it| it as usize);
+        let at_least_zero = |name| {
+            Some(settings.number(name))
+                .filter(|it| *it >= 0.0)
+                .map(|it| it as usize)
+        };
         timemory::Options {
-            max_depth: at_least_zero("MAX_DEPTH").unwrap_or(usual.max_depth).clamp(1, timemory::MAX_DEPTH),
+            max_depth: at_least_zero("MAX_DEPTH")
+                .unwrap_or(usual.max_depth)
+                .clamp(1, timemory::MAX_DEPTH),
             is_flat: settings.is_on("FLAT_PROFILE"),
             collapses_threads: settings.is_on("COLLAPSE_THREADS"),
             has_list_layout: settings.is_on("JSON_OUTPUT"),
             has_tree_layout: settings.is_on("TREE_OUTPUT"),
             time_unit: unit.unwrap_or(usual.time_unit),
-            precision: at_least_zero("TIMING_PRECISION").unwrap_or(usual.precision).min(20),
-            max_width: at_least_zero("MAX_WIDTH").unwrap_or(usual.max_width).clamp(16, 1 << 15),
+            precision: at_least_zero("TIMING_PRECISION")
+                .unwrap_or(usual.precision)
+                .min(20),
+            max_width: at_least_zero("MAX_WIDTH")
+                .unwrap_or(usual.max_width)
+                .clamp(16, 1 << 15),
         }
     }
 }
@@ -96,7 +116,9 @@ pub fn is_collection(site: &Site) -> bool {
 }
 
 pub fn without_parameters(name: &str) -> &str {
-    let Some(close) = name.rfind(')').filter(|at| !name[*at..].contains("::")) else { return name };
+    let Some(close) = name.rfind(')').filter(|at| !name[*at..].contains("::")) else {
+        return name;
+    };
     let mut depth = 0;
     let is_opening = |(_, character): &(usize, char)| {
         depth += i32::from(*character == ')') - i32::from(*character == '(');
@@ -111,30 +133,60 @@ pub fn without_parameters(name: &str) -> &str {
 
 fn periods(settings: &Settings) -> Result<Vec<Period>> {
     let period = |delay: f64, duration: f64, repeats| {
-        let length_ns = if duration > 0.0 { (duration * 1e9) as i64 } else { i64::MAX };
-        Period { delay_ns: (delay.max(0.0) * 1e9) as i64, length_ns, repeats }
+        let length_ns = if duration > 0.0 {
+            (duration * 1e9) as i64
+        } else {
+            i64::MAX
+        };
+        Period {
+            delay_ns: (delay.max(0.0) * 1e9) as i64,
+            length_ns,
+            repeats,
+        }
     };
     let parse = |text: &str| {
-        let seconds = |text: &str| text.parse().ok().filter(|it| (0.0..f64::INFINITY).contains(it));
+        let seconds = |text: &str| {
+            text.parse()
+                .ok()
+                .filter(|it| (0.0..f64::INFINITY).contains(it))
+        };
         match text.split(':').collect::<Vec<_>>()[..] {
             [delay, duration] => Some(period(seconds(delay)?, seconds(duration)?, 1)),
-            [delay, duration, repeats] | [delay, duration, repeats, "0" | "realtime" | "CLOCK_REALTIME"] => {
-                Some(period(seconds(delay)?, seconds(duration)?, repeats.parse().ok()?))
-            }
+            [delay, duration, repeats]
+            | [
+                delay,
+                duration,
+                repeats,
+                "0" | "realtime" | "CLOCK_REALTIME",
+            ] => Some(period(
+                seconds(delay)?,
+                seconds(duration)?,
+                repeats.parse().ok()?,
+            )),
             _ => None,
         }
     };
     let [delay, duration] = ["TRACE_DELAY", "TRACE_DURATION"].map(|name| settings.number(name));
     let first = (delay > 0.0 || duration > 0.0).then(|| Some(period(delay, duration, 1)));
-    let all: Option<_> =
-        first.into_iter().chain(settings.list("TRACE_PERIODS").into_iter().map(parse)).collect();
+    let all: Option<_> = first
+        .into_iter()
+        .chain(settings.list("TRACE_PERIODS").into_iter().map(parse))
+        .collect();
     all.ok_or_else(|| {
-        settings.invalid("TRACE_PERIODS", "give seconds on the wall clock, as in 1:0.5 or 1:0.5:3")
+        settings.invalid(
+            "TRACE_PERIODS",
+            "give seconds on the wall clock, as in 1:0.5 or 1:0.5:3",
+        )
     })
 }
 
 fn categories(settings: &Settings) -> Result<Vec<&'static str>> {
-    let of_domains = |name| DOMAINS.iter().find(|(domain, _)| *domain == name).map(|(_, category)| *category);
+    let of_domains = |name| {
+        DOMAINS
+            .iter()
+            .find(|(domain, _)| *domain == name)
+            .map(|(_, category)| *category)
+    };
     let mut traced = Vec::new();
     for name in settings.list("ROCM_DOMAINS") {
         let what = format!("{name} in {}", settings.describe("ROCM_DOMAINS"));
@@ -145,49 +197,75 @@ fn categories(settings: &Settings) -> Result<Vec<&'static str>> {
         }
     }
     let named = |setting| {
-        Vec::from_iter(
-            settings
-                .list(setting)
-                .into_iter()
-                .map(|it| if it == "sampling" { category::SAMPLING } else { it }),
-        )
+        Vec::from_iter(settings.list(setting).into_iter().map(|it| {
+            if it == "sampling" {
+                category::SAMPLING
+            } else {
+                it
+            }
+        }))
     };
     let (only, without) = (named("ENABLE_CATEGORIES"), named("DISABLE_CATEGORIES"));
     if let Some(name) = only.iter().find(|name| !category::ALL.contains(name)) {
         let what = format!("{name} in {}", settings.describe("ENABLE_CATEGORIES"));
-        return Err(refusal(&what, &format!("the categories are {}", category::ALL.join(", "))));
+        return Err(refusal(
+            &what,
+            &format!("the categories are {}", category::ALL.join(", ")),
+        ));
     }
     let is_on = |name: &&str| match *name {
         category::MPI => settings.is_on("USE_MPIP"),
         category::MARKER if !settings.is_on("USE_ROCTX") => false,
         _ => !name.starts_with("rocm_") || settings.is_on("USE_ROCM") && traced.contains(name),
     };
-    let is_chosen = |name: &&str| (only.is_empty() || only.contains(name)) && !without.contains(name);
-    Ok(category::ALL.into_iter().filter(is_on).filter(is_chosen).collect())
+    let is_chosen =
+        |name: &&str| (only.is_empty() || only.contains(name)) && !without.contains(name);
+    Ok(category::ALL
+        .into_iter()
+        .filter(is_on)
+        .filter(is_chosen)
+        .collect())
 }
 
 fn metrics(settings: &Settings) -> Result<Vec<&'static Metric>> {
     let chosen = settings.list("TIMEMORY_COMPONENTS");
-    if let Some(name) = chosen.iter().find(|name| !METRICS.iter().any(|metric| metric.name == **name)) {
+    if let Some(name) = chosen
+        .iter()
+        .find(|name| !METRICS.iter().any(|metric| metric.name == **name))
+    {
         let what = format!("{name} in {}", settings.describe("TIMEMORY_COMPONENTS"));
         return Err(refusal(&what, "calls have a wall_clock and a trip_count"));
     }
-    Ok(METRICS.iter().filter(|metric| metric.is_sampled() || chosen.contains(&metric.name)).collect())
+    Ok(METRICS
+        .iter()
+        .filter(|metric| metric.is_sampled() || chosen.contains(&metric.name))
+        .collect())
 }
 
 /// The setting that holds for the one sampler, which serves both of AMD's clocks.
 fn of_sampler(settings: &Settings, ending: &str) -> Result<String> {
-    let is_set =
-        |name: &String| if ending == "TIDS" { settings.is_given(name) } else { settings.number(name) > 0.0 };
+    let is_set = |name: &String| {
+        if ending == "TIDS" {
+            settings.is_given(name)
+        } else {
+            settings.number(name) > 0.0
+        }
+    };
     let is_used = |clock: &&str| {
         settings.is_on(&format!("SAMPLING_{clock}"))
             || *clock == "CPUTIME" && !settings.is_on("SAMPLING_REALTIME")
     };
-    let own =
-        ["REALTIME", "CPUTIME"].into_iter().filter(is_used).map(|clock| format!("SAMPLING_{clock}_{ending}"));
+    let own = ["REALTIME", "CPUTIME"]
+        .into_iter()
+        .filter(is_used)
+        .map(|clock| format!("SAMPLING_{clock}_{ending}"));
     match &own.filter(is_set).collect::<Vec<_>>()[..] {
         [real, cpu] if settings.text(real) != settings.text(cpu) => {
-            let what = format!("{} beside {}", settings.describe(real), settings.describe(cpu));
+            let what = format!(
+                "{} beside {}",
+                settings.describe(real),
+                settings.describe(cpu)
+            );
             Err(refusal(&what, "one sampler serves both clocks"))
         }
         [first, ..] => Ok(first.clone()),
@@ -206,8 +284,16 @@ fn options(settings: &Settings, categories: &[&str]) -> Result<Options> {
     let mut options = Options {
         python_calls: has(category::PYTHON),
         python_on_request: true,
-        api: if has(category::API) { ApiLevel::All } else { ApiLevel::Off },
-        gpu: if has_ops || has(category::API) { Runtimes::All } else { Runtimes::None },
+        api: if has(category::API) {
+            ApiLevel::All
+        } else {
+            ApiLevel::Off
+        },
+        gpu: if has_ops || has(category::API) {
+            Runtimes::All
+        } else {
+            Runtimes::None
+        },
         timing: if has_ops { Timing::Ops } else { Timing::Off },
         mpi: has(category::MPI),
         paused: !settings.is_on("INIT_ENABLED"),
@@ -218,12 +304,16 @@ fn options(settings: &Settings, categories: &[&str]) -> Result<Options> {
     if settings.is_on("USE_SAMPLING") && has(category::SAMPLING) {
         options.sample_hz = rate(settings, &of_sampler(settings, "FREQ")?, MAX_HZ)?;
         options.sample_off_cpu = settings.is_on("SAMPLING_REALTIME");
-        options.sample_window =
-            Window { delay_ns: settings.nanos(&of_sampler(settings, "DELAY")?), duration_ns };
+        options.sample_window = Window {
+            delay_ns: settings.nanos(&of_sampler(settings, "DELAY")?),
+            duration_ns,
+        };
         let threads = of_sampler(settings, "TIDS")?;
         options.sample_threads = match &*settings.list(&threads).join(",") {
             "" | "all" => ThreadChoice::ALL,
-            list => list.parse().map_err(|fix| settings.invalid(&threads, fix))?,
+            list => list
+                .parse()
+                .map_err(|fix| settings.invalid(&threads, fix))?,
         };
     }
     if settings.is_on("USE_PROCESS_SAMPLING") && has(category::PROCESS_SAMPLING) {
@@ -253,7 +343,10 @@ mod tests {
             ("a::f(int, void (*)(int)) const", "a::f"),
             ("(anonymous namespace)::f()", "(anonymous namespace)::f"),
             ("(anonymous namespace)::f", "(anonymous namespace)::f"),
-            ("f(int)::{lambda()#1}::operator()() const", "f(int)::{lambda()#1}::operator()"),
+            (
+                "f(int)::{lambda()#1}::operator()() const",
+                "f(int)::{lambda()#1}::operator()",
+            ),
         ] {
             assert_eq!(super::without_parameters(name), label);
         }

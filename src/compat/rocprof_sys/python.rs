@@ -15,25 +15,77 @@ use super::plan::{self, Plan};
 use super::settings::refusal;
 
 const FLAGS: &[Flag] = &[
-    flag("builtin b", Switch, "", "Record only within @profile and `with profile:`"),
-    flag("setup s", One("FILE"), "", "A script to run first, unrecorded"),
+    flag(
+        "builtin b",
+        Switch,
+        "",
+        "Record only within @profile and `with profile:`",
+    ),
+    flag(
+        "setup s",
+        One("FILE"),
+        "",
+        "A script to run first, unrecorded",
+    ),
     flag("config c", One("FILE"), "", "A file of settings"),
-    flag("label", SomeOf(&["file", "line", "args"]), "", "What a label has besides the function"),
-    flag("full-filepath F", Switch, "", "A label has the file's whole path"),
-    flag("annotate-trace a", Switch, "", "A slice has its file and line as arguments"),
-    flag("function-include I", Many("REGEX"), "", "Keep these functions, whatever else excludes them"),
-    flag("function-exclude E", Many("REGEX"), "", "Leave out these functions, and all that they call"),
-    flag("function-restrict R", Many("REGEX"), "", "Keep only these functions"),
-    flag("module-include MI", Many("REGEX"), "", "Keep the functions of these files"),
+    flag(
+        "label",
+        SomeOf(&["file", "line", "args"]),
+        "",
+        "What a label has besides the function",
+    ),
+    flag(
+        "full-filepath F",
+        Switch,
+        "",
+        "A label has the file's whole path",
+    ),
+    flag(
+        "annotate-trace a",
+        Switch,
+        "",
+        "A slice has its file and line as arguments",
+    ),
+    flag(
+        "function-include I",
+        Many("REGEX"),
+        "",
+        "Keep these functions, whatever else excludes them",
+    ),
+    flag(
+        "function-exclude E",
+        Many("REGEX"),
+        "",
+        "Leave out these functions, and all that they call",
+    ),
+    flag(
+        "function-restrict R",
+        Many("REGEX"),
+        "",
+        "Keep only these functions",
+    ),
+    flag(
+        "module-include MI",
+        Many("REGEX"),
+        "",
+        "Keep the functions of these files",
+    ),
     flag("module-exclude ME", Many("REGEX"), "", "Leave those out"),
     flag("module-restrict MR", Many("REGEX"), "", "Keep only those"),
-    flag("verbosity v", One("LEVEL"), "VERBOSE", "Below 0, the files are not announced"),
+    flag(
+        "verbosity v",
+        One("LEVEL"),
+        "VERBOSE",
+        "Below 0, the files are not announced",
+    ),
     // The words of the interpreter's own command line, from `python -m rocprofsys`.
     flag("interpreter", Many("WORD"), "", ""),
 ];
 
-const REFUSED: &[(&str, &str)] =
-    &[("calls of C functions are not recorded; `lanescope record --functions` has them", "trace-c")];
+const REFUSED: &[(&str, &str)] = &[(
+    "calls of C functions are not recorded; `lanescope record --functions` has them",
+    "trace-c",
+)];
 
 /// What is left out unless other patterns are given: lambdas, comprehensions, and some of the library's plumbing.
 const USUAL_FUNCTIONS: &str = "^<.*>$";
@@ -68,28 +120,51 @@ pub fn run() -> Result<u8> {
         plan(&line).and_then(|plan| Ok((plan, super::find_file(&line.command[0], "script")?))),
     );
     let setup = super::or_refuse(
-        line.value("setup").map(|name| super::find_file(name.as_ref(), "script")).transpose(),
+        line.value("setup")
+            .map(|name| super::find_file(name.as_ref(), "script"))
+            .transpose(),
     );
     let run = super::scratch_run()?;
 
-    let mut command: Vec<OsString> = line.values("interpreter").into_iter().map(Into::into).collect();
+    let mut command: Vec<OsString> = line
+        .values("interpreter")
+        .into_iter()
+        .map(Into::into)
+        .collect();
     if command.is_empty() {
         command.push(std::env::var_os("PYTHON_EXECUTABLE").unwrap_or("python3".into()));
     }
     let start = if line.is_on("builtin") { "off" } else { "on" };
-    let runner =
-        [run.beside("compat/python/rocprofsys/_script.py"), start.into(), setup.unwrap_or_default(), script];
-    command.extend(runner.into_iter().map(Into::into).chain(line.command[1..].iter().cloned()));
+    let runner = [
+        run.beside("compat/python/rocprofsys/_script.py"),
+        start.into(),
+        setup.unwrap_or_default(),
+        script,
+    ];
+    command.extend(
+        runner
+            .into_iter()
+            .map(Into::into)
+            .chain(line.command[1..].iter().cloned()),
+    );
     super::record(&plan, &command, run)
 }
 
 fn plan(line: &CommandLine) -> Result<Plan> {
     line.require_command()?;
     if line.values("label").contains(&"args") {
-        return Err(refusal("--label args", "the values of arguments are not recorded"));
+        return Err(refusal(
+            "--label args",
+            "the values of arguments are not recorded",
+        ));
     }
-    let (rules, mut plan) = (Rules::of(line)?, Plan::new(line.settings.clone().complete()?)?);
-    plan.tag = Path::new(&line.command[0]).file_stem().map(|stem| stem.to_string_lossy().into());
+    let (rules, mut plan) = (
+        Rules::of(line)?,
+        Plan::new(line.settings.clone().complete()?)?,
+    );
+    plan.tag = Path::new(&line.command[0])
+        .file_stem()
+        .map(|stem| stem.to_string_lossy().into());
     plan.choice.judge = Box::new(move |kind, site| plan::judge(kind, site, &rules));
     (plan.choice.has_root, plan.choice.places_python) = (false, line.is_on("annotate-trace"));
     Ok(plan)
@@ -103,8 +178,14 @@ impl Patterns {
     fn of(line: &CommandLine, what: &str, default: Self) -> Result<Self> {
         let [include, exclude, restrict] =
             ["include", "exclude", "restrict"].map(|it| line.patterns(&format!("{what}-{it}")));
-        let exclude = Some(exclude?).filter(|given| !given.is_empty()).unwrap_or(default.exclude);
-        Ok(Self { include: include?, exclude, restrict: restrict? })
+        let exclude = Some(exclude?)
+            .filter(|given| !given.is_empty())
+            .unwrap_or(default.exclude);
+        Ok(Self {
+            include: include?,
+            exclude,
+            restrict: restrict?,
+        })
     }
 
     /// `None` if they say nothing of it.
@@ -120,16 +201,27 @@ impl Patterns {
 
 impl Default for Rules {
     fn default() -> Self {
-        let [functions, modules] =
-            [USUAL_FUNCTIONS, USUAL_MODULES].map(|it| Patterns { exclude: usual(it), ..Patterns::default() });
-        Self { functions, modules, shows_file: false, shows_line: false, shows_folder: false }
+        let [functions, modules] = [USUAL_FUNCTIONS, USUAL_MODULES].map(|it| Patterns {
+            exclude: usual(it),
+            ..Patterns::default()
+        });
+        Self {
+            functions,
+            modules,
+            shows_file: false,
+            shows_line: false,
+            shows_folder: false,
+        }
     }
 }
 
 impl Rules {
     fn of(line: &CommandLine) -> Result<Self> {
-        let (usual, label, shows_folder) =
-            (Self::default(), line.values("label"), line.is_on("full-filepath"));
+        let (usual, label, shows_folder) = (
+            Self::default(),
+            line.values("label"),
+            line.is_on("full-filepath"),
+        );
         Ok(Self {
             functions: Patterns::of(line, "function", usual.functions)?,
             modules: Patterns::of(line, "module", usual.modules)?,
@@ -146,14 +238,27 @@ impl Rules {
             Some(false) if self.functions.restrict.is_empty() && !name.starts_with('<') => {
                 Verdict::HiddenWithCallees
             }
-            verdict if verdict.or_else(|| self.modules.keeps(path)) == Some(false) => Verdict::Hidden,
+            verdict if verdict.or_else(|| self.modules.keeps(path)) == Some(false) => {
+                Verdict::Hidden
+            }
             _ => Verdict::Renamed(self.label(name, path, site.line)),
         }
     }
 
     fn label(&self, name: &str, path: &str, line: Option<u32>) -> String {
-        let line = line.filter(|_| self.shows_line).map(|line| format!(":{line}")).unwrap_or_default();
-        let file = if self.shows_folder { path } else { path.rsplit('/').next().unwrap_or(path) };
-        if self.shows_file { format!("[{name}][{file}{line}]") } else { format!("{name}{line}") }
+        let line = line
+            .filter(|_| self.shows_line)
+            .map(|line| format!(":{line}"))
+            .unwrap_or_default();
+        let file = if self.shows_folder {
+            path
+        } else {
+            path.rsplit('/').next().unwrap_or(path)
+        };
+        if self.shows_file {
+            format!("[{name}][{file}{line}]")
+        } else {
+            format!("{name}{line}")
+        }
     }
 }

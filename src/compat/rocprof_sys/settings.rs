@@ -37,7 +37,10 @@ pub fn refusal(what: &str, reason: &str) -> Error {
 
 impl Settings {
     pub fn set(&mut self, name: &str, value: &str, origin: Origin) {
-        let name = RENAMED.iter().find(|(old, _)| *old == name).map_or(name, |(_, new)| new);
+        let name = RENAMED
+            .iter()
+            .find(|(old, _)| *old == name)
+            .map_or(name, |(_, new)| new);
         self.0.insert(name.into(), (value.trim().into(), origin));
     }
 
@@ -63,7 +66,10 @@ impl Settings {
             }
         }
         from_files.0.extend(all.0);
-        from_files.0.iter().try_for_each(|(name, (value, origin))| from_files.check(name, value, origin))?;
+        from_files
+            .0
+            .iter()
+            .try_for_each(|(name, (value, origin))| from_files.check(name, value, origin))?;
         Ok(from_files.with_defaults_that_depend())
     }
 
@@ -76,15 +82,22 @@ impl Settings {
                 .map(Into::into)
                 .collect();
         }
-        let usual =
-            env::home_dir().map(|home| [".rocprof-sys.cfg", ".rocprof-sys.json"].map(|it| home.join(it)));
-        usual.into_iter().flatten().filter(|path| path.is_file()).collect()
+        let usual = env::home_dir()
+            .map(|home| [".rocprof-sys.cfg", ".rocprof-sys.json"].map(|it| home.join(it)));
+        usual
+            .into_iter()
+            .flatten()
+            .filter(|path| path.is_file())
+            .collect()
     }
 
     fn with_defaults_that_depend(mut self) -> Self {
         self.set_default("TRACE", &(!self.is_on("PROFILE")).to_string());
         self.set_default("PROFILE", &(!self.is_on("TRACE")).to_string());
-        self.set_default("USE_SAMPLING", &(self.text("MODE") == "sampling").to_string());
+        self.set_default(
+            "USE_SAMPLING",
+            &(self.text("MODE") == "sampling").to_string(),
+        );
         self
     }
 
@@ -94,7 +107,9 @@ impl Settings {
                 _ if value.is_empty() => return Ok(()),
                 Kind::Switch if parse_switch(value).is_none() => "ON or OFF".into(),
                 Kind::Number if !value.parse().is_ok_and(f64::is_finite) => "a number".into(),
-                Kind::OneOf(choices) if !choices.contains(&value) => format!("one of {}", choices.join(", ")),
+                Kind::OneOf(choices) if !choices.contains(&value) => {
+                    format!("one of {}", choices.join(", "))
+                }
                 _ => return Ok(()),
             };
             return Err(self.invalid(name, &format!("give {wanted}")));
@@ -105,14 +120,18 @@ impl Settings {
                 _ if ["", "none", "-1"].contains(&value) => {}
                 (Some(false), _) if name != "ENABLED" => {}
                 (Some(true), Some(true)) if name == "ENABLED" => {}
-                (Some(true), _) if usual == "true" && !is_asked => {
-                    ui::warn(&format!("{} has no effect: {reason}", self.describe(name)), "")
-                }
+                (Some(true), _) if usual == "true" && !is_asked => ui::warn(
+                    &format!("{} has no effect: {reason}", self.describe(name)),
+                    "",
+                ),
                 _ if value == usual && !(is_asked && ["true", "all"].contains(&usual)) => {}
                 _ => return Err(refusal(&self.describe(name), reason)),
             }
         } else if !catalog::is_without_effect(name) {
-            let (what, fix) = (self.describe(name), "rocprof-sys-avail -S lists the settings");
+            let (what, fix) = (
+                self.describe(name),
+                "rocprof-sys-avail -S lists the settings",
+            );
             if matches!(origin, Origin::File(_)) && self.is_on("STRICT_CONFIG") {
                 bail!("{what} is not a setting\n  fix: {fix}; or set {PREFIX}STRICT_CONFIG=OFF");
             }
@@ -125,14 +144,19 @@ impl Settings {
     pub fn describe(&self, name: &str) -> String {
         match self.0.get(name) {
             Some((_, Origin::Option(option))) => option.clone(),
-            Some((value, Origin::File(path))) => format!("{PREFIX}{name}={value} in {}", path.display()),
+            Some((value, Origin::File(path))) => {
+                format!("{PREFIX}{name}={value} in {}", path.display())
+            }
             Some((value, Origin::Environment)) => format!("{PREFIX}{name}={value}"),
             None => format!("{PREFIX}{name}"),
         }
     }
 
     pub fn invalid(&self, name: &str, fix: &str) -> Error {
-        anyhow!("the value of {} is not valid\n  fix: {fix}", self.describe(name))
+        anyhow!(
+            "the value of {} is not valid\n  fix: {fix}",
+            self.describe(name)
+        )
     }
 
     /// An empty value stands for the default.
@@ -142,8 +166,14 @@ impl Settings {
 
     /// For a setting that is honoured.
     pub fn text(&self, name: &str) -> &str {
-        let default = catalog::honoured(name).expect("the setting is in the catalog").default;
-        self.0.get(name).map(|(value, _)| &**value).filter(|value| !value.is_empty()).unwrap_or(default)
+        let default = catalog::honoured(name)
+            .expect("the setting is in the catalog")
+            .default;
+        self.0
+            .get(name)
+            .map(|(value, _)| &**value)
+            .filter(|value| !value.is_empty())
+            .unwrap_or(default)
     }
 
     pub fn is_on(&self, name: &str) -> bool {
@@ -160,6 +190,9 @@ impl Settings {
     }
 
     pub fn list(&self, name: &str) -> Vec<&str> {
-        self.text(name).split([',', ';', ' ', '\t']).filter(|item| !item.is_empty()).collect()
+        self.text(name)
+            .split([',', ';', ' ', '\t'])
+            .filter(|item| !item.is_empty())
+            .collect()
     }
 }

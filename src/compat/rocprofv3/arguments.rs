@@ -85,7 +85,12 @@ pub struct Arguments {
     #[arg(long, value_name = "REGEX", num_args = 1.., value_parser = whole_name, help_heading = "Statistics")]
     pub summary_groups: Vec<Regex>,
     /// stderr, stdout, or NAME for _NAME.txt
-    #[arg(long, value_name = "NAME", default_value = "stderr", help_heading = "Statistics")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        default_value = "stderr",
+        help_heading = "Statistics"
+    )]
     pub summary_output_file: String,
     #[arg(short = 'u', long, value_parser = ["sec", "msec", "usec", "nsec"], default_value = "nsec", help_heading = "Statistics")]
     pub summary_units: String,
@@ -219,7 +224,10 @@ fn long_name(option: &'static str) -> &'static str {
 }
 
 pub fn unit(name: &str) -> (&'static str, i64) {
-    UNITS.into_iter().find(|(known, _)| *known == name).unwrap_or(UNITS[UNITS.len() - 1])
+    UNITS
+        .into_iter()
+        .find(|(known, _)| *known == name)
+        .unwrap_or(UNITS[UNITS.len() - 1])
 }
 
 fn whole_name(pattern: &str) -> Result<Regex, regex_lite::Error> {
@@ -227,7 +235,11 @@ fn whole_name(pattern: &str) -> Result<Regex, regex_lite::Error> {
 }
 
 fn period(text: &str) -> Result<(f64, f64, u64), &'static str> {
-    let time = |text: &str| text.parse().ok().filter(|time| (0.0..f64::INFINITY).contains(time));
+    let time = |text: &str| {
+        text.parse()
+            .ok()
+            .filter(|time| (0.0..f64::INFINITY).contains(time))
+    };
     let parsed = match text.split(':').collect::<Vec<_>>()[..] {
         [delay, length, repeats] => time(delay).zip(time(length)).zip(repeats.parse().ok()),
         _ => None,
@@ -238,11 +250,16 @@ fn period(text: &str) -> Result<(f64, f64, u64), &'static str> {
 }
 
 fn iterations(text: &str) -> Result<Iterations, &'static str> {
-    let ranges = text.split([',', '[', ']', ' ']).filter(|part| !part.is_empty()).map(|part| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
-    });
-    ranges.collect::<Option<_>>().ok_or("give numbers and ranges, as in [1, 5-8]")
+    let ranges = text
+        .split([',', '[', ']', ' '])
+        .filter(|part| !part.is_empty())
+        .map(|part| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
+        });
+    ranges
+        .collect::<Option<_>>()
+        .ok_or("give numbers and ranges, as in [1, 5-8]")
 }
 
 pub fn usage_error(message: &str) -> clap::Error {
@@ -257,12 +274,17 @@ fn refusal(option: &str, reason: &str) -> clap::Error {
 
 fn check_refused(matches: &ArgMatches) -> Result<(), clap::Error> {
     const OTHER_SWITCHES: [&str; 2] = ["att", "att-serialize-all"];
-    let is_off = |value: &String| ["n", "no", "f", "false", "off", "0"].contains(&&*value.to_lowercase());
+    let is_off =
+        |value: &String| ["n", "no", "f", "false", "off", "0"].contains(&&*value.to_lowercase());
     for (reason, options) in REFUSED {
         for name in options.iter().map(|option| long_name(option)) {
-            let is_switch =
-                name.ends_with("-trace") || name.ends_with("-enabled") || OTHER_SWITCHES.contains(&name);
-            if matches.get_many(name).is_some_and(|mut values| !(is_switch && values.all(is_off))) {
+            let is_switch = name.ends_with("-trace")
+                || name.ends_with("-enabled")
+                || OTHER_SWITCHES.contains(&name);
+            if matches
+                .get_many(name)
+                .is_some_and(|mut values| !(is_switch && values.all(is_off)))
+            {
                 return Err(refusal(&format!("--{name}"), reason));
             }
         }
@@ -273,29 +295,50 @@ fn check_refused(matches: &ArgMatches) -> Result<(), clap::Error> {
 impl Arguments {
     /// `words` do not begin with the program's name.
     pub fn parse_words(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
-        let switch =
-            |option: Arg| match option.get_value_parser().type_id() == clap::value_parser!(bool).type_id() {
-                true => option
-                    .num_args(0..=1)
+        let switch = |option: Arg| match option.get_value_parser().type_id()
+            == clap::value_parser!(bool).type_id()
+        {
+            true => option
+                .num_args(0..=1)
+                .default_missing_value("yes")
+                .value_parser(BoolishValueParser::new())
+                .value_name("BOOL")
+                .hide_possible_values(true),
+            false => option,
+        };
+        let refused = REFUSED
+            .iter()
+            .flat_map(|(_, options)| *options)
+            .map(|option| {
+                let (name, short) = (
+                    long_name(option),
+                    option.split_once(' ').and_then(|(_, it)| it.chars().next()),
+                );
+                Arg::new(name)
+                    .long(name)
+                    .short(short)
+                    .num_args(0..)
                     .default_missing_value("yes")
-                    .value_parser(BoolishValueParser::new())
-                    .value_name("BOOL")
-                    .hide_possible_values(true),
-                false => option,
-            };
-        let refused = REFUSED.iter().flat_map(|(_, options)| *options).map(|option| {
-            let (name, short) =
-                (long_name(option), option.split_once(' ').and_then(|(_, it)| it.chars().next()));
-            Arg::new(name).long(name).short(short).num_args(0..).default_missing_value("yes").hide(true)
-        });
-        let command = Self::command().mut_args(switch).args(refused).no_binary_name(true);
+                    .hide(true)
+            });
+        let command = Self::command()
+            .mut_args(switch)
+            .args(refused)
+            .no_binary_name(true);
         let matches = command
             .try_get_matches_from(words)
             .map_err(|error| unknown_option::refuse_by_name(error, "rocprofv3"))?;
         check_refused(&matches)?;
-        let pmc_lengths =
-            matches.get_occurrences::<String>("pmc").into_iter().flatten().map(Iterator::count).collect();
-        let arguments = Self { pmc_lengths, ..Self::from_arg_matches(&matches)? };
+        let pmc_lengths = matches
+            .get_occurrences::<String>("pmc")
+            .into_iter()
+            .flatten()
+            .map(Iterator::count)
+            .collect();
+        let arguments = Self {
+            pmc_lengths,
+            ..Self::from_arg_matches(&matches)?
+        };
         if arguments.command.is_empty() && arguments.list_avail != Some(true) {
             return Err(usage_error(
                 "no application was given\n  fix: name it after --, as in: rocprofv3 --kernel-trace -- ./app",
@@ -307,8 +350,15 @@ impl Arguments {
     /// One for each `--pmc`.
     pub fn into_passes(self) -> Vec<Self> {
         let mut names = self.pmc.iter().cloned();
-        let pass = |length: &usize| Self { pmc: names.by_ref().take(*length).collect(), ..self.clone() };
-        if self.pmc.is_empty() { vec![self] } else { self.pmc_lengths.iter().map(pass).collect() }
+        let pass = |length: &usize| Self {
+            pmc: names.by_ref().take(*length).collect(),
+            ..self.clone()
+        };
+        if self.pmc.is_empty() {
+            vec![self]
+        } else {
+            self.pmc_lengths.iter().map(pass).collect()
+        }
     }
 
     pub fn domains(&self) -> Vec<Domain> {
@@ -320,6 +370,9 @@ impl Arguments {
             Domain::Copy => self.memory_copy_trace,
             Domain::Allocation => self.memory_allocation_trace,
         };
-        Domain::ALL.into_iter().filter(|domain| is_wanted(domain).unwrap_or(in_group)).collect()
+        Domain::ALL
+            .into_iter()
+            .filter(|domain| is_wanted(domain).unwrap_or(in_group))
+            .collect()
     }
 }

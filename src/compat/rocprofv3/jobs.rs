@@ -14,8 +14,13 @@ const MAX_DEPTH: usize = 128;
 /// Each job as the words of a command line.
 pub fn read(path: &Path) -> Result<Vec<Vec<OsString>>, String> {
     let text = text_file::read(path, MAX_MEBIBYTES).map_err(|cause| cause.to_string())?;
-    let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
-    let lines: Vec<_> = (1..).zip(lines).filter(|(_, line)| !line.is_empty()).collect();
+    let lines = text
+        .lines()
+        .map(|line| line.split('#').next().unwrap_or_default().trim());
+    let lines: Vec<_> = (1..)
+        .zip(lines)
+        .filter(|(_, line)| !line.is_empty())
+        .collect();
     for (number, line) in &lines {
         text_file::check(line).map_err(|problem| format!("line {number}: {problem}"))?;
     }
@@ -30,7 +35,10 @@ pub fn read(path: &Path) -> Result<Vec<Vec<OsString>>, String> {
         match counters_in(line) {
             Some(names) => words.extend(["--pmc"].into_iter().chain(names).map(OsString::from)),
             None => ui::warn(
-                &format!("{}:{number} does not start with pmc:, and has no effect", path.display()),
+                &format!(
+                    "{}:{number} does not start with pmc:, and has no effect",
+                    path.display()
+                ),
                 "put a pass's counters on one line, and give other options in YAML or on the command line",
             ),
         }
@@ -39,8 +47,11 @@ pub fn read(path: &Path) -> Result<Vec<Vec<OsString>>, String> {
 }
 
 fn counters_in(line: &str) -> Option<impl Iterator<Item = &str>> {
-    let (_, names) = line.split_once(':').filter(|(key, _)| key.trim().eq_ignore_ascii_case("pmc"))?;
-    let is_separator = |character: char| character.is_whitespace() || [',', ';'].contains(&character);
+    let (_, names) = line
+        .split_once(':')
+        .filter(|(key, _)| key.trim().eq_ignore_ascii_case("pmc"))?;
+    let is_separator =
+        |character: char| character.is_whitespace() || [',', ';'].contains(&character);
     Some(names.split(is_separator).filter(|name| !name.is_empty()))
 }
 
@@ -53,13 +64,25 @@ fn read_jobs(text: &str) -> Result<Vec<Vec<OsString>>, String> {
     let mut all = Vec::new();
     for root in documents.iter().filter(|root| !root.is_null()) {
         let jobs = root["jobs"].as_vec().ok_or("it has no list of jobs")?;
-        let mut keys = root.as_hash().into_iter().flatten().filter_map(|(key, _)| key.as_str());
+        let mut keys = root
+            .as_hash()
+            .into_iter()
+            .flatten()
+            .filter_map(|(key, _)| key.as_str());
         if let Some(key) = keys.find(|key| *key != "jobs") {
-            ui::warn(&format!("{key} is outside the list of jobs, and has no effect"), "put it in each job");
+            ui::warn(
+                &format!("{key} is outside the list of jobs, and has no effect"),
+                "put it in each job",
+            );
         }
-        jobs.iter().try_for_each(|job| words_of(job).map(|words| all.push(words)))?;
+        jobs.iter()
+            .try_for_each(|job| words_of(job).map(|words| all.push(words)))?;
     }
-    if all.is_empty() { Err("it has no list of jobs".into()) } else { Ok(all) }
+    if all.is_empty() {
+        Err("it has no list of jobs".into())
+    } else {
+        Ok(all)
+    }
 }
 
 /// A few aliases can stand for a tree of any size, and the loader recurses.
@@ -75,7 +98,9 @@ fn check_size(text: &str) -> Result<(), String> {
             _ => {}
         }
     }
-    Err(format!("it is nested deeper than {MAX_DEPTH}, or has over {MAX_ALIASES} aliases"))
+    Err(format!(
+        "it is nested deeper than {MAX_DEPTH}, or has over {MAX_ALIASES} aliases"
+    ))
 }
 
 fn words_of(job: &Yaml) -> Result<Vec<OsString>, String> {
@@ -87,7 +112,9 @@ fn words_of(job: &Yaml) -> Result<Vec<OsString>, String> {
             Yaml::String(text) | Yaml::Real(text) => Ok(text.clone()),
             Yaml::Integer(number) => Ok(number.to_string()),
             Yaml::Boolean(flag) => Ok(flag.to_string()),
-            _ => Err(format!("{key} has a value that is no text, number or switch")),
+            _ => Err(format!(
+                "{key} has a value that is no text, number or switch"
+            )),
         };
         match value {
             Yaml::Null => {}

@@ -30,14 +30,21 @@ use crate::{AGENT, ui};
 
 pub fn run() -> Result<u8> {
     let passes = passes().unwrap_or_else(|error| error.exit());
-    if passes.iter().any(|(_, arguments)| arguments.list_avail == Some(true)) {
+    if passes
+        .iter()
+        .any(|(_, arguments)| arguments.list_avail == Some(true))
+    {
         return list_counters().map(|()| 0);
     }
     let inherited = ["PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"]
         .map(|name| (name, env::var_os(name).unwrap_or_default()));
     let mut last_failure = 0;
     for (number, (word, arguments)) in (1..).zip(&passes) {
-        match run_pass(arguments, (passes.len() > 1).then(|| format!("{word}_{number}")), &inherited)? {
+        match run_pass(
+            arguments,
+            (passes.len() > 1).then(|| format!("{word}_{number}")),
+            &inherited,
+        )? {
             0 => {}
             killed @ 129.. => return Ok(killed),
             failure => last_failure = failure,
@@ -51,11 +58,23 @@ fn list_counters() -> Result<()> {
     let mut out = std::io::stdout().lock();
     let devices = crate::devices::all();
     for device in devices.iter().filter(|device| device.backend != "opencl") {
-        writeln!(out, "GPU : {}\nName : {}\n", device.device, ui::printable(&device.name))?;
-        device.problem.iter().for_each(|problem| ui::warn(&problem.cause, &problem.fix));
+        writeln!(
+            out,
+            "GPU : {}\nName : {}\n",
+            device.device,
+            ui::printable(&device.name)
+        )?;
+        device
+            .problem
+            .iter()
+            .for_each(|problem| ui::warn(&problem.cause, &problem.fix));
         let mut listed = HashSet::new();
         for group in device.groups.iter().filter(|group| group.per_kernel) {
-            for metric in group.metrics.iter().filter(|metric| listed.insert(&metric.name)) {
+            for metric in group
+                .metrics
+                .iter()
+                .filter(|metric| listed.insert(&metric.name))
+            {
                 writeln!(
                     out,
                     "Counter_Name        :\t{}\nDescription         :\t{}",
@@ -75,7 +94,11 @@ fn list_counters() -> Result<()> {
 /// line's options outrank a job's.
 fn passes() -> Result<Vec<(&'static str, Arguments)>, clap::Error> {
     let named = |job: Arguments| {
-        let word = if job.pmc_lengths.len() > 1 { "pmc" } else { "pass" };
+        let word = if job.pmc_lengths.len() > 1 {
+            "pmc"
+        } else {
+            "pass"
+        };
         job.into_passes().into_iter().map(move |pass| (word, pass))
     };
     Ok(jobs()?.into_iter().flat_map(named).collect())
@@ -84,9 +107,15 @@ fn passes() -> Result<Vec<(&'static str, Arguments)>, clap::Error> {
 fn jobs() -> Result<Vec<Arguments>, clap::Error> {
     let words = || env::args_os().skip(1);
     let arguments = Arguments::parse_words(words())?;
-    let Some(path) = &arguments.input else { return Ok(vec![arguments]) };
-    let in_file =
-        |problem: &str| usage_error(&format!("cannot use the job file {}: {problem}", path.display()));
+    let Some(path) = &arguments.input else {
+        return Ok(vec![arguments]);
+    };
+    let in_file = |problem: &str| {
+        usage_error(&format!(
+            "cannot use the job file {}: {problem}",
+            path.display()
+        ))
+    };
     let fix = "give JSON or YAML such as {\"jobs\": [{\"kernel_trace\": true}]}";
     let jobs = jobs::read(path).map_err(|problem| in_file(&format!("{problem}\n  fix: {fix}")))?;
     let parse = |job: Vec<OsString>| {
@@ -96,10 +125,17 @@ fn jobs() -> Result<Vec<Arguments>, clap::Error> {
     jobs.into_iter().map(parse).collect()
 }
 
-fn run_pass(arguments: &Arguments, pass: Option<String>, inherited: &[(&str, OsString); 3]) -> Result<u8> {
+fn run_pass(
+    arguments: &Arguments,
+    pass: Option<String>,
+    inherited: &[(&str, OsString); 3],
+) -> Result<u8> {
     let mut outputs = Outputs::new(arguments, pass.as_deref());
     outputs.check_folder()?;
-    let (selection, run) = (selection(arguments, &outputs), ScratchRun::new("rocprofv3")?);
+    let (selection, run) = (
+        selection(arguments, &outputs),
+        ScratchRun::new("rocprofv3")?,
+    );
     files::write(&run.beside("compat")).context("cannot unpack ROCTx among the temporary files")?;
     set_environment(arguments, &run.beside("compat"), inherited);
     say_what_differs(arguments, &selection);
@@ -133,7 +169,11 @@ fn set_environment(
     [python, libraries, preload]: &[(&str, OsString); 3],
 ) {
     let set = |name: &str, parts: &[&OsStr]| {
-        let parts: Vec<_> = parts.iter().copied().filter(|part| !part.is_empty()).collect();
+        let parts: Vec<_> = parts
+            .iter()
+            .copied()
+            .filter(|part| !part.is_empty())
+            .collect();
         // SAFETY: this process has one thread between passes.
         unsafe {
             if parts.is_empty() {
@@ -143,18 +183,27 @@ fn set_environment(
             }
         }
         if arguments.log_level == LogLevel::Env {
-            ui::inform(&format!("[rocprofv3] {name}={}", env::var_os(name).unwrap_or_default().display()));
+            ui::inform(&format!(
+                "[rocprofv3] {name}={}",
+                env::var_os(name).unwrap_or_default().display()
+            ));
         }
     };
     set(python.0, &[&python.1, compat.join("python").as_os_str()]);
     set(libraries.0, &[&libraries.1, compat.join("lib").as_os_str()]);
-    let asked = [env::var_os("ROCPROF_PRELOAD").unwrap_or_default(), arguments.preload.join(OsStr::new(":"))];
+    let asked = [
+        env::var_os("ROCPROF_PRELOAD").unwrap_or_default(),
+        arguments.preload.join(OsStr::new(":")),
+    ];
     set(preload.0, &[&asked[0], &asked[1], &preload.1]);
 }
 
 fn say_what_differs(arguments: &Arguments, selection: &Selection) {
     if selection.domains.is_empty() {
-        ui::warn("no option asks for any trace", "add one, such as --kernel-trace or --runtime-trace");
+        ui::warn(
+            "no option asks for any trace",
+            "add one, such as --kernel-trace or --runtime-trace",
+        );
     }
     if [arguments.runtime_trace, arguments.sys_trace].contains(&Some(true)) {
         ui::warn(
@@ -163,19 +212,33 @@ fn say_what_differs(arguments: &Arguments, selection: &Selection) {
         );
     }
     let buffer_options = [
-        ("--perfetto-buffer-size", arguments.perfetto_buffer_size.is_some()),
-        ("--perfetto-buffer-fill-policy", arguments.perfetto_buffer_fill_policy.is_some()),
-        ("--perfetto-shmem-size-hint", arguments.perfetto_shmem_size_hint.is_some()),
+        (
+            "--perfetto-buffer-size",
+            arguments.perfetto_buffer_size.is_some(),
+        ),
+        (
+            "--perfetto-buffer-fill-policy",
+            arguments.perfetto_buffer_fill_policy.is_some(),
+        ),
+        (
+            "--perfetto-shmem-size-hint",
+            arguments.perfetto_shmem_size_hint.is_some(),
+        ),
     ];
     for (option, _) in buffer_options.iter().filter(|(_, is_given)| *is_given) {
         ui::warn(
-            &format!("{option} is not needed: the trace streams to disk, whole, through no such buffer"),
+            &format!(
+                "{option} is not needed: the trace streams to disk, whole, through no such buffer"
+            ),
             "",
         );
     }
     let has_stats = |format: &Format| matches!(format, Format::Csv | Format::Json | Format::Rocpd);
     if arguments.stats == Some(true) && !arguments.output_format.iter().any(has_stats) {
-        ui::warn("--stats has no place in pftrace or otf2", "add csv to --output-format, or use --summary");
+        ui::warn(
+            "--stats has no place in pftrace or otf2",
+            "add csv to --output-format, or use --summary",
+        );
     }
     if arguments.log_level == LogLevel::Config {
         ui::inform(&format!("[rocprofv3] {}", selection.config));
@@ -183,7 +246,12 @@ fn say_what_differs(arguments: &Arguments, selection: &Selection) {
 }
 
 fn request(arguments: &Arguments, selection: &Selection) -> Request {
-    let pattern = |regex: &Option<Regex>| regex.as_ref().map(Regex::to_string).filter(|it| !it.is_empty());
+    let pattern = |regex: &Option<Regex>| {
+        regex
+            .as_ref()
+            .map(Regex::to_string)
+            .filter(|it| !it.is_empty())
+    };
     let kernels = KernelChoice {
         names: selection.kernel_names,
         include: pattern(&arguments.kernel_include_regex),
@@ -195,7 +263,11 @@ fn request(arguments: &Arguments, selection: &Selection) -> Request {
             .map(|it| (*it.start(), *it.end()))
             .collect(),
     };
-    Request { per_kernel: arguments.pmc.clone(), kernels, ..Request::default() }
+    Request {
+        per_kernel: arguments.pmc.clone(),
+        kernels,
+        ..Request::default()
+    }
 }
 
 fn options(arguments: &Arguments, selection: &Selection) -> Options {
@@ -203,8 +275,16 @@ fn options(arguments: &Arguments, selection: &Selection) -> Options {
     let has_ops = has(Domain::Kernel) || has(Domain::Copy) || has(Domain::Allocation);
     Options {
         python_calls: false,
-        api: if has(Domain::HipApi) { ApiLevel::All } else { ApiLevel::Off },
-        gpu: if has_ops || has(Domain::HipApi) { Runtimes::All } else { Runtimes::None },
+        api: if has(Domain::HipApi) {
+            ApiLevel::All
+        } else {
+            ApiLevel::Off
+        },
+        gpu: if has_ops || has(Domain::HipApi) {
+            Runtimes::All
+        } else {
+            Runtimes::None
+        },
         timing: if has_ops { Timing::Ops } else { Timing::Off },
         paused: arguments.selected_regions == Some(true),
         symbols: true,
@@ -216,13 +296,20 @@ fn selection(arguments: &Arguments, outputs: &Outputs) -> Selection {
     let (_, unit_ns) = arguments::unit(&arguments.collection_period_unit);
     let period = |&(delay, length, repeats): &(f64, f64, u64)| {
         let [delay_ns, length_ns] = [delay, length].map(|time| (time * unit_ns as f64) as i64);
-        Period { delay_ns, length_ns, repeats }
+        Period {
+            delay_ns,
+            length_ns,
+            repeats,
+        }
     };
     Selection {
         domains: arguments.domains(),
         periods: arguments.collection_period.iter().map(period).collect(),
         include: arguments.kernel_include_regex.clone(),
-        exclude: arguments.kernel_exclude_regex.clone().filter(|pattern| !pattern.as_str().is_empty()),
+        exclude: arguments
+            .kernel_exclude_regex
+            .clone()
+            .filter(|pattern| !pattern.as_str().is_empty()),
         iterations: arguments.kernel_iteration_range.concat(),
         kernel_names: match (arguments.truncate_kernels, arguments.mangled_kernels) {
             (Some(true), _) => KernelNames::Truncated,
@@ -244,7 +331,11 @@ fn selection(arguments: &Arguments, outputs: &Outputs) -> Selection {
 
 fn config(arguments: &Arguments, Outputs { folder, prefix, .. }: &Outputs) -> serde_json::Value {
     let is_on = |switch: Option<bool>| switch == Some(true);
-    let groups: Vec<_> = arguments.summary_groups.iter().map(ToString::to_string).collect();
+    let groups: Vec<_> = arguments
+        .summary_groups
+        .iter()
+        .map(ToString::to_string)
+        .collect();
     let temporary = env::temp_dir().to_string_lossy().into_owned();
     let mut config = json!({
         "raw_output_path": folder, "raw_output_file": prefix,
@@ -258,7 +349,9 @@ fn config(arguments: &Arguments, Outputs { folder, prefix, .. }: &Outputs) -> se
         "kernel_rename": is_on(arguments.kernel_rename), "group_by_queue": is_on(arguments.group_by_queue),
     });
     for format in Format::value_variants() {
-        let name = format.to_possible_value().map(|value| format!("{}_output", value.get_name()));
+        let name = format
+            .to_possible_value()
+            .map(|value| format!("{}_output", value.get_name()));
         config[name.unwrap_or_default()] = arguments.output_format.contains(format).into();
     }
     config

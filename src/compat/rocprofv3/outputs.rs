@@ -9,7 +9,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use lanescope_export::notes::{self, Purpose};
 use lanescope_export::rocprof::summary::Tables;
-use lanescope_export::rocprof::{Document, Domain, Extras, Selection, Subject, write_csv, write_otf2};
+use lanescope_export::rocprof::{
+    Document, Domain, Extras, Selection, Subject, write_csv, write_otf2,
+};
 use lanescope_trace::{Loss, Trace};
 
 use super::arguments::{self, Arguments, Format, LogLevel};
@@ -56,12 +58,16 @@ impl Format {
 
 impl<'a> Outputs<'a> {
     pub fn new(arguments: &'a Arguments, pass: Option<&str>) -> Self {
-        let given =
-            |option: &Option<String>, variable| option.clone().or_else(|| std::env::var(variable).ok());
-        let folder = given(&arguments.output_directory, "ROCPROF_OUTPUT_PATH").unwrap_or(".".into());
+        let given = |option: &Option<String>, variable| {
+            option.clone().or_else(|| std::env::var(variable).ok())
+        };
+        let folder =
+            given(&arguments.output_directory, "ROCPROF_OUTPUT_PATH").unwrap_or(".".into());
         Self {
             arguments,
-            folder: pass.map(|pass| format!("{folder}/{pass}")).unwrap_or(folder),
+            folder: pass
+                .map(|pass| format!("{folder}/{pass}"))
+                .unwrap_or(folder),
             prefix: given(&arguments.output_file, "ROCPROF_OUTPUT_FILE_NAME")
                 .unwrap_or("%hostname%/%pid%".into()),
             started: SystemTime::now(),
@@ -77,13 +83,20 @@ impl<'a> Outputs<'a> {
             .take_while(|part| !part.contains(['%', '{', '$']))
             .collect::<Vec<_>>()
             .join("/");
-        let known = if known.is_empty() { return Ok(()) } else { Path::new(&known) };
-        fs::create_dir_all(known).and_then(|()| tempfile::tempfile_in(known)).map(drop).map_err(|cause| {
-            anyhow::anyhow!(
-                "cannot write to {}: {cause}\n  fix: choose another folder with -d",
-                known.display()
-            )
-        })
+        let known = if known.is_empty() {
+            return Ok(());
+        } else {
+            Path::new(&known)
+        };
+        fs::create_dir_all(known)
+            .and_then(|()| tempfile::tempfile_in(known))
+            .map(drop)
+            .map_err(|cause| {
+                anyhow::anyhow!(
+                    "cannot write to {}: {cause}\n  fix: choose another folder with -d",
+                    known.display()
+                )
+            })
     }
 
     /// One process's failure does not cost the others their files. Returns the domains that had records.
@@ -93,7 +106,10 @@ impl<'a> Outputs<'a> {
         losses: &[Loss],
         selection: &Selection,
     ) -> Result<BTreeSet<Domain>> {
-        let launch_time = self.started.duration_since(SystemTime::UNIX_EPOCH)?.as_secs() as libc::time_t;
+        let launch_time = self
+            .started
+            .duration_since(SystemTime::UNIX_EPOCH)?
+            .as_secs() as libc::time_t;
         let (mut domains, mut failure) = (BTreeSet::new(), None);
         Subject::each(trace, selection, Purpose::StandIn, |subject| {
             domains.extend(subject.domains());
@@ -111,7 +127,8 @@ impl<'a> Outputs<'a> {
     }
 
     fn expand(&self, values: &Values) -> PathBuf {
-        Path::new(&values.expand(&self.folder)).join(values.expand(&self.prefix).trim_start_matches('/'))
+        Path::new(&values.expand(&self.folder))
+            .join(values.expand(&self.prefix).trim_start_matches('/'))
     }
 
     /// An earlier run's files are replaced. Where another process of this job has the name, the
@@ -133,8 +150,14 @@ impl<'a> Outputs<'a> {
             1 => with_stem(&wanted, &values.pid.to_string()),
             _ => with_stem(&wanted, &format!("{}.{count}", values.pid)),
         });
-        let prefix = std::iter::once(wanted.clone()).chain(with_pid).find(is_free).unwrap_or_default();
-        let claimed = File::options().create(true).append(true).open(probe(&prefix));
+        let prefix = std::iter::once(wanted.clone())
+            .chain(with_pid)
+            .find(is_free)
+            .unwrap_or_default();
+        let claimed = File::options()
+            .create(true)
+            .append(true)
+            .open(probe(&prefix));
         claimed
             .and_then(|file| file.set_modified(SystemTime::now()))
             .with_context(|| probe(&prefix).display().to_string())?;
@@ -144,7 +167,10 @@ impl<'a> Outputs<'a> {
 
     fn announce(&self, path: &Path) {
         if self.arguments.log_level != LogLevel::Fatal {
-            ui::inform(&format!("[rocprofv3] Opened result file: {}", path.display()));
+            ui::inform(&format!(
+                "[rocprofv3] Opened result file: {}",
+                path.display()
+            ));
         }
     }
 
@@ -154,16 +180,21 @@ impl<'a> Outputs<'a> {
         let outcomes = formats.into_iter().map(|format| -> Result<()> {
             let paths = match (format.document(), with_stem(prefix, format.stem())) {
                 (Some(document), path) => document.write(subject, &path).map(|()| vec![path]),
-                (None, path) if *format == Format::Otf2 => write_otf2(subject, &path).map(|left_out| {
-                    name_left_out("OTF2", &left_out, "json and rocpd keep them");
-                    vec![path]
-                }),
+                (None, path) if *format == Format::Otf2 => {
+                    write_otf2(subject, &path).map(|left_out| {
+                        name_left_out("OTF2", &left_out, "json and rocpd keep them");
+                        vec![path]
+                    })
+                }
                 (None, _) => {
                     // Of a folder's formats these two are read first, and they hold the notes too.
                     let has_fuller = [Format::Json, Format::Rocpd]
                         .iter()
                         .any(|fuller| self.arguments.output_format.contains(fuller));
-                    let extras = Extras { stats: self.arguments.stats == Some(true), notes: !has_fuller };
+                    let extras = Extras {
+                        stats: self.arguments.stats == Some(true),
+                        notes: !has_fuller,
+                    };
                     write_csv(subject, extras, |stem| with_stem(prefix, stem))
                 }
             };
@@ -171,8 +202,7 @@ impl<'a> Outputs<'a> {
         });
         let outcomes: Vec<_> = outcomes.collect();
         if self.arguments.output_config == Some(true) {
-            let config =
-                serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": subject.config}}]});
+            let config = serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": subject.config}}]});
             self.write_text(&with_stem(prefix, "config.json"), &format!("{config:#}\n"))?;
         }
         self.write_summary(subject, losses, prefix)?;
@@ -195,7 +225,13 @@ impl<'a> Outputs<'a> {
         let text = tables.render(subject);
         let indented = || {
             text.lines()
-                .map(|line| if line.is_empty() { "\n".into() } else { format!("    {line}\n") })
+                .map(|line| {
+                    if line.is_empty() {
+                        "\n".into()
+                    } else {
+                        format!("    {line}\n")
+                    }
+                })
                 .collect::<String>()
         };
         match &*self.arguments.summary_output_file {

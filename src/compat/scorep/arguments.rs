@@ -73,26 +73,34 @@ impl Arguments {
             return Ok(());
         }
         let word = word.to_string_lossy();
-        let (name, value) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
+        let (name, value) = word
+            .split_once('=')
+            .map_or((&*word, None), |(name, value)| (name, Some(value)));
         let adapter = name.strip_prefix("--").unwrap_or_default();
-        let (adapter, is_wanted) =
-            adapter.strip_prefix("no").map_or((adapter, true), |adapter| (adapter, false));
-        let mut not_recorded =
-            || self.warnings.push(format!("{word} has no effect: those events are not recorded"));
+        let (adapter, is_wanted) = adapter
+            .strip_prefix("no")
+            .map_or((adapter, true), |adapter| (adapter, false));
+        let mut not_recorded = || {
+            self.warnings.push(format!(
+                "{word} has no effect: those events are not recorded"
+            ))
+        };
         match (name, value) {
             ("--help", None) => self.help = true,
             ("--noinstrumenter" | "--nopython", None) => self.starts_off = true,
             ("--keep-files", None) => self.keeps_files = true,
             ("--verbose" | "-v", None) => self.verbose = true,
-            ("--instrumenter-type", Some(kind @ ("cProfile" | "profile" | "cTrace" | "trace" | "dummy"))) => {
-                self.is_dummy = kind == "dummy"
-            }
+            (
+                "--instrumenter-type",
+                Some(kind @ ("cProfile" | "profile" | "cTrace" | "trace" | "dummy")),
+            ) => self.is_dummy = kind == "dummy",
             ("--instrumenter-type", Some(kind)) => bail!(
                 "RuntimeError: {kind:?} is no instrumenter type\n  fix: use cProfile, profile, cTrace, trace or dummy"
             ),
             ("--mpi", None) => {
                 self.mpi = true;
-                self.warnings.push("--mpi is deprecated; use --mpp=mpi".into());
+                self.warnings
+                    .push("--mpi is deprecated; use --mpp=mpi".into());
             }
             ("--mpp", Some(kind @ ("none" | "mpi"))) => self.mpi = kind == "mpi",
             ("--io", Some(kind @ ("none" | "posix" | "runtime:posix" | "linktime:posix"))) => {

@@ -26,13 +26,23 @@ pub struct Experiment<'a> {
 
 fn stamp() -> String {
     let [year, month, day, hour, minute, _] = ui::units::local_time();
-    format!("{year}{month:02}{day:02}_{hour:02}{minute:02}_{}", Nanos::now().0)
+    format!(
+        "{year}{month:02}{day:02}_{hour:02}{minute:02}_{}",
+        Nanos::now().0
+    )
 }
 
 pub fn path(settings: &Settings) -> Result<PathBuf> {
-    let path = std::path::absolute(settings.path("EXPERIMENT_DIRECTORY").unwrap_or(WORKING_NAME.into()))?;
+    let path = std::path::absolute(
+        settings
+            .path("EXPERIMENT_DIRECTORY")
+            .unwrap_or(WORKING_NAME.into()),
+    )?;
     if !path.parent().is_some_and(Path::is_dir) || path.file_name().is_none() {
-        bail!("cannot make {}: its parent is no directory\n  fix: make that first", path.display());
+        bail!(
+            "cannot make {}: its parent is no directory\n  fix: make that first",
+            path.display()
+        );
     }
     Ok(path.components().collect())
 }
@@ -41,13 +51,18 @@ impl<'a> Experiment<'a> {
     /// `run` is where the events are until the outputs are written.
     pub fn create(settings: &'a Settings, path: &Path, run: &Path) -> Result<Self> {
         const FIX: &str = "name another with SCOREP_EXPERIMENT_DIRECTORY";
-        let (name, is_named) = (path.display(), settings.path("EXPERIMENT_DIRECTORY").is_some());
+        let (name, is_named) = (
+            path.display(),
+            settings.path("EXPERIMENT_DIRECTORY").is_some(),
+        );
         let aside = match path.symlink_metadata() {
             Err(_) => None,
             Ok(_) if !path.is_dir() => bail!("{name} exists, and is no directory\n  fix: {FIX}"),
             Ok(_) if !is_named => Some(path.with_file_name(format!("scorep-failed-{}", stamp()))),
             Ok(_) if !settings.is_on("OVERWRITE_EXPERIMENT_DIRECTORY") => {
-                bail!("{name} exists, and SCOREP_OVERWRITE_EXPERIMENT_DIRECTORY is false\n  fix: {FIX}")
+                bail!(
+                    "{name} exists, and SCOREP_OVERWRITE_EXPERIMENT_DIRECTORY is false\n  fix: {FIX}"
+                )
             }
             Ok(_) if std::env::current_dir()?.starts_with(path.canonicalize()?) => {
                 bail!("{name} holds the working directory, and cannot be moved aside\n  fix: {FIX}")
@@ -61,14 +76,21 @@ impl<'a> Experiment<'a> {
         let make = || -> io::Result<()> {
             // It may lie in the directory that is about to move.
             let filter = settings.path("FILTERING_FILE").map(fs::read).transpose()?;
-            aside.map(|aside: PathBuf| fs::rename(path, aside)).transpose()?;
+            aside
+                .map(|aside: PathBuf| fs::rename(path, aside))
+                .transpose()?;
             fs::create_dir(path)?;
             fs::write(path.join("MANIFEST.md"), manifest(settings, run))?;
             fs::write(
                 path.join("scorep.cfg"),
-                settings.assignments().map(|line| line + "\n").collect::<String>(),
+                settings
+                    .assignments()
+                    .map(|line| line + "\n")
+                    .collect::<String>(),
             )?;
-            filter.map_or(Ok(()), |filter| fs::write(path.join("scorep.filter"), filter))
+            filter.map_or(Ok(()), |filter| {
+                fs::write(path.join("scorep.filter"), filter)
+            })
         };
         make().map_err(|cause| anyhow!("cannot make {name}: {cause}\n  fix: {FIX}"))?;
         Self::open(settings, path)
@@ -76,12 +98,18 @@ impl<'a> Experiment<'a> {
 
     pub fn open(settings: &'a Settings, path: &Path) -> Result<Self> {
         let folder = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { settings, folder, first_path: path.into() })
+        Ok(Self {
+            settings,
+            folder,
+            first_path: path.into(),
+        })
     }
 
     fn present_path(&self) -> PathBuf {
         let link = fs::read_link(format!("/proc/self/fd/{}", self.folder.as_raw_fd()));
-        link.ok().filter(|path| path.is_dir()).unwrap_or_else(|| self.first_path.clone())
+        link.ok()
+            .filter(|path| path.is_dir())
+            .unwrap_or_else(|| self.first_path.clone())
     }
 
     /// One output's failure does not cost the other.
@@ -89,9 +117,14 @@ impl<'a> Experiment<'a> {
         let (folder, machine) = (self.present_path(), self.settings.text("MACHINE_NAME"));
         let archive = (self.settings.is_on("ENABLE_TRACING"))
             .then(|| otf2::write(trace, &folder.join("traces.otf2"), machine.as_deref()));
-        let options = cube::Options { max_depth: self.settings.max_depth, machine };
-        let profile =
-            self.settings.profile_name().map(|name| cube::write(trace, &folder.join(name), &options));
+        let options = cube::Options {
+            max_depth: self.settings.max_depth,
+            machine,
+        };
+        let profile = self
+            .settings
+            .profile_name()
+            .map(|name| cube::write(trace, &folder.join(name), &options));
         if let Some(mut left_out) = archive.transpose()? {
             // Score-P's own traces have a collective as its messages, and an open that failed as its region.
             left_out.retain(|rows| !["collectives", "file_ops"].contains(&rows.table));
@@ -115,15 +148,34 @@ impl<'a> Experiment<'a> {
 fn manifest(settings: &Settings, run: &Path) -> String {
     let traces = settings.is_on("ENABLE_TRACING");
     let files = [
-        (Some("scorep.cfg".to_owned()), "the settings of this measurement"),
-        (settings.path("FILTERING_FILE").map(|_| "scorep.filter".into()), "a copy of the filter"),
+        (
+            Some("scorep.cfg".to_owned()),
+            "the settings of this measurement",
+        ),
+        (
+            settings
+                .path("FILTERING_FILE")
+                .map(|_| "scorep.filter".into()),
+            "a copy of the filter",
+        ),
         (settings.profile_name(), "the call-path profile, in CUBE4"),
-        (traces.then(|| "traces.otf2".into()), "the OTF2 trace; this is the file to open"),
-        (traces.then(|| "traces.def".into()), "its global definitions"),
-        (traces.then(|| "traces/".into()), "the events and definitions of each location"),
+        (
+            traces.then(|| "traces.otf2".into()),
+            "the OTF2 trace; this is the file to open",
+        ),
+        (
+            traces.then(|| "traces.def".into()),
+            "its global definitions",
+        ),
+        (
+            traces.then(|| "traces/".into()),
+            "the events and definitions of each location",
+        ),
     ];
-    let list: String =
-        files.into_iter().filter_map(|(name, what)| Some(format!("- `{}`: {what}\n", name?))).collect();
+    let list: String = files
+        .into_iter()
+        .filter_map(|(name, what)| Some(format!("- `{}`: {what}\n", name?)))
+        .collect();
     format!(
         "# Experiment directory\n\nlanescope writes these files in Score-P's formats:\n\n{list}\n\
          The profile and the trace are written when the program ends. If the launcher is killed first, the events \

@@ -16,12 +16,19 @@ pub struct Requests {
 impl Requests {
     pub fn listen() -> io::Result<Self> {
         let name = format!("lanescope-scorep-{}-{}", std::process::id(), Nanos::now().0);
-        Ok(Self { listener: UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?, name })
+        Ok(Self {
+            listener: UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?,
+            name,
+        })
     }
 
     /// Calls `write` for each request, until [`Self::stop`].
     pub fn serve(&self, write: impl Fn()) {
-        self.listener.incoming().map_while(Result::ok).filter(is_own_user).for_each(|_connection| write());
+        self.listener
+            .incoming()
+            .map_while(Result::ok)
+            .filter(is_own_user)
+            .for_each(|_connection| write());
     }
 
     pub fn stop(&self) {
@@ -31,12 +38,24 @@ impl Requests {
 }
 
 fn is_own_user(connection: &UnixStream) -> bool {
-    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+    let (mut peer, mut len) = (
+        libc::ucred {
+            pid: 0,
+            uid: 0,
+            gid: 0,
+        },
+        size_of::<libc::ucred>() as u32,
+    );
     // SAFETY: the option fills in this structure.
     unsafe {
         let peer_place = (&raw mut peer).cast();
-        libc::getsockopt(connection.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer_place, &mut len)
-            == 0
+        libc::getsockopt(
+            connection.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            peer_place,
+            &mut len,
+        ) == 0
             && peer.uid == libc::geteuid()
     }
 }

@@ -29,12 +29,15 @@ const VARIABLE: &str = "LANESCOPE_SCOREP";
 pub fn run() -> Result<u8> {
     let mut words = std::env::args_os().skip(1);
     let count = words.next().and_then(|count| count.to_str()?.parse().ok());
-    let runner =
-        words.by_ref().take(count.context("this is not to be run by itself\n  fix: python -m scorep")?);
-    Ok(launch(runner.collect(), Arguments::parse(words)).unwrap_or_else(|error| {
-        ui::say("scorep", &format!("{error:#}"));
-        1
-    }))
+    let runner = words
+        .by_ref()
+        .take(count.context("this is not to be run by itself\n  fix: python -m scorep")?);
+    Ok(
+        launch(runner.collect(), Arguments::parse(words)).unwrap_or_else(|error| {
+            ui::say("scorep", &format!("{error:#}"));
+            1
+        }),
+    )
 }
 
 fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8> {
@@ -45,8 +48,12 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
     }
     check_files(&arguments)?;
     let settings = Settings::read(arguments.io)?;
-    let filter =
-        settings.path("FILTERING_FILE").as_deref().map(filter::read).transpose()?.unwrap_or_default();
+    let filter = settings
+        .path("FILTERING_FILE")
+        .as_deref()
+        .map(filter::read)
+        .transpose()?
+        .unwrap_or_default();
     let (path, options) = (experiment::path(&settings)?, options(&arguments, &settings));
     arguments
         .warnings
@@ -62,24 +69,35 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
     }
 
     let crew = Crew::meet(&path, None)?;
-    let mut run =
-        crew.as_ref().map_or_else(|| ScratchRun::next_to(&path), |crew| Ok(ScratchRun::shared(crew)))?;
-    let has_directory =
-        ["ENABLE_PROFILING", "ENABLE_TRACING", "FORCE_CFG_FILES"].iter().any(|it| settings.is_on(it));
-    let experiment = has_directory.then(|| match crew.as_ref().and_then(|crew| crew.prepared_run.as_ref()) {
-        Some(_) => Experiment::open(&settings, &path),
-        None => Experiment::create(&settings, &path, &run.path()),
-    });
+    let mut run = crew.as_ref().map_or_else(
+        || ScratchRun::next_to(&path),
+        |crew| Ok(ScratchRun::shared(crew)),
+    )?;
+    let has_directory = ["ENABLE_PROFILING", "ENABLE_TRACING", "FORCE_CFG_FILES"]
+        .iter()
+        .any(|it| settings.is_on(it));
+    let experiment =
+        has_directory.then(
+            || match crew.as_ref().and_then(|crew| crew.prepared_run.as_ref()) {
+                Some(_) => Experiment::open(&settings, &path),
+                None => Experiment::create(&settings, &path, &run.path()),
+            },
+        );
     let (experiment, requests) = (experiment.transpose()?, Requests::listen()?);
-    let mut value =
-        OsString::from(format!("{}:{}:", if arguments.is_dummy { "dummy" } else { "real" }, requests.name));
+    let mut value = OsString::from(format!(
+        "{}:{}:",
+        if arguments.is_dummy { "dummy" } else { "real" },
+        requests.name
+    ));
     value.push(&path);
     // SAFETY: there is no other thread yet.
     unsafe { std::env::set_var(VARIABLE, value) };
 
     let start = if arguments.starts_off { "off" } else { "on" };
     command.extend(
-        [start.into(), arguments.instrumenter_file, arguments.form].into_iter().chain(arguments.program),
+        [start.into(), arguments.instrumenter_file, arguments.form]
+            .into_iter()
+            .chain(arguments.program),
     );
     let (folder, verbose) = (run.path(), settings.is_on("VERBOSE"));
     let recording = Recording {
@@ -90,16 +108,24 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
     };
     let progress = |line: String| verbose.then(|| writeln!(std::io::stdout(), "[Score-P] {line}"));
     progress(format!("recording into {}", path.display()));
-    let write = |trace: &_| experiment.as_ref().map_or(Ok(()), |experiment| experiment.write(trace));
+    let write = |trace: &_| {
+        experiment
+            .as_ref()
+            .map_or(Ok(()), |experiment| experiment.write(trace))
+    };
     let write_now = || {
         if let Err(error) = input::open(&folder).and_then(|trace| write(&trace)) {
-            ui::warn(&format!("force_finalize could not write the results: {error:#}"), "");
+            ui::warn(
+                &format!("force_finalize could not write the results: {error:#}"),
+                "",
+            );
         }
     };
     let mut warnings = Warnings::default();
     let status = std::thread::scope(|scope| {
         let serve = || _ = scope.spawn(|| requests.serve(write_now));
-        let status = lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), serve);
+        let status =
+            lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), serve);
         requests.stop();
         status
     })?;
@@ -109,7 +135,10 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
     }
     if arguments.keeps_files {
         run.keep();
-        ui::say("scorep", &format!("the run is kept in {}", folder.display()));
+        ui::say(
+            "scorep",
+            &format!("the run is kept in {}", folder.display()),
+        );
     }
     let status = run.finish(status, &mut warnings, |trace, _| {
         write(trace)?;
@@ -123,13 +152,25 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
 
 /// Before any directory is moved aside.
 fn check_files(arguments: &Arguments) -> Result<()> {
-    let Some(program) = arguments.program.first() else { bail!("Did not find a script to run") };
+    let Some(program) = arguments.program.first() else {
+        bail!("Did not find a script to run")
+    };
     let script = Some(program).filter(|_| arguments.form.is_empty());
-    for path in script.into_iter().chain([&arguments.instrumenter_file]).map(Path::new) {
+    for path in script
+        .into_iter()
+        .chain([&arguments.instrumenter_file])
+        .map(Path::new)
+    {
         // A pipe can be read only once.
-        if !path.as_os_str().is_empty() && path.metadata().map_or(true, |it| it.is_file() || it.is_dir()) {
+        if !path.as_os_str().is_empty()
+            && path
+                .metadata()
+                .map_or(true, |it| it.is_file() || it.is_dir())
+        {
             let read = std::fs::File::open(path).and_then(|mut file| file.read(&mut [0]));
-            read.map_err(|cause| anyhow::anyhow!("Cannot run file '{}' because: {cause}", path.display()))?;
+            read.map_err(|cause| {
+                anyhow::anyhow!("Cannot run file '{}' because: {cause}", path.display())
+            })?;
         }
     }
     Ok(())
@@ -142,7 +183,11 @@ fn options(arguments: &Arguments, settings: &Settings) -> Options {
         scorep_names: true,
         mpi: arguments.mpi,
         io: settings.is_on("IO_POSIX"),
-        gpu: if arguments.gpu == Some(false) { Runtimes::None } else { Runtimes::All },
+        gpu: if arguments.gpu == Some(false) {
+            Runtimes::None
+        } else {
+            Runtimes::All
+        },
         ..Options::default()
     }
 }

@@ -35,11 +35,25 @@ impl Settings {
     /// `io` is what the options say, which holds unless the variable is set.
     pub fn read(io: bool) -> Result<Self> {
         let values = VARIABLES.map(|(name, default)| {
-            let default = if name == "SCOREP_IO_POSIX" && io { "true" } else { default };
-            (name, std::env::var_os(name).filter(|value| !value.is_empty()).unwrap_or(default.into()))
+            let default = if name == "SCOREP_IO_POSIX" && io {
+                "true"
+            } else {
+                default
+            };
+            (
+                name,
+                std::env::var_os(name)
+                    .filter(|value| !value.is_empty())
+                    .unwrap_or(default.into()),
+            )
         });
-        let mut this = Self { values: values.into(), max_depth: 0 };
-        let depth = this.text("PROFILING_MAX_CALLPATH_DEPTH").unwrap_or_default();
+        let mut this = Self {
+            values: values.into(),
+            max_depth: 0,
+        };
+        let depth = this
+            .text("PROFILING_MAX_CALLPATH_DEPTH")
+            .unwrap_or_default();
         this.max_depth = depth.trim().parse().map_err(|_| {
             anyhow!(
                 "SCOREP_PROFILING_MAX_CALLPATH_DEPTH is {depth:?}\n  fix: set it to a number, such as 100"
@@ -50,7 +64,10 @@ impl Settings {
 
     /// Names go without their `SCOREP_`. An empty value is none.
     pub fn path(&self, name: &str) -> Option<PathBuf> {
-        self.values.get(&*format!("SCOREP_{name}")).filter(|value| !value.is_empty()).map(PathBuf::from)
+        self.values
+            .get(&*format!("SCOREP_{name}"))
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
@@ -59,7 +76,8 @@ impl Settings {
 
     pub fn is_on(&self, name: &str) -> bool {
         let value = self.text(name).unwrap_or_default().to_lowercase();
-        matches!(&*value, "true" | "yes" | "on") || value.parse::<i64>().is_ok_and(|number| number != 0)
+        matches!(&*value, "true" | "yes" | "on")
+            || value.parse::<i64>().is_ok_and(|number| number != 0)
     }
 
     pub fn profile_name(&self) -> Option<String> {
@@ -69,8 +87,9 @@ impl Settings {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let format =
-            self.text("PROFILING_FORMAT").filter(|it| !["cube4", "default"].contains(&&*it.to_lowercase()));
+        let format = self
+            .text("PROFILING_FORMAT")
+            .filter(|it| !["cube4", "default"].contains(&&*it.to_lowercase()));
         let unwinding = "SCOREP_ENABLE_UNWINDING has no effect: calling contexts are not recorded";
         [
             format.map(|format| {
@@ -84,8 +103,8 @@ impl Settings {
 
     /// As a shell can source them.
     pub fn assignments(&self) -> impl Iterator<Item = String> {
-        self.values
-            .iter()
-            .map(|(name, value)| format!("{name}={}", text::command_line([value.as_encoded_bytes()])))
+        self.values.iter().map(|(name, value)| {
+            format!("{name}={}", text::command_line([value.as_encoded_bytes()]))
+        })
     }
 }

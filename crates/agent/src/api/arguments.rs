@@ -39,7 +39,12 @@ pub trait Length {
 
 impl Arguments {
     pub fn new() -> Self {
-        Self { bytes: [0; _], len: 0, limit: MAX_BYTES - RESERVED_BYTES, is_full: false }
+        Self {
+            bytes: [0; _],
+            len: 0,
+            limit: MAX_BYTES - RESERVED_BYTES,
+            is_full: false,
+        }
     }
 
     pub fn as_text(&self) -> Text<'_> {
@@ -47,7 +52,11 @@ impl Arguments {
     }
 
     pub fn push(&mut self, item: Item) {
-        match self.bytes.get_mut(self.len..self.limit).and_then(|room| item.encode(room)) {
+        match self
+            .bytes
+            .get_mut(self.len..self.limit)
+            .and_then(|room| item.encode(room))
+        {
             Some(len) => self.len += len,
             None => self.is_full = true,
         }
@@ -83,15 +92,20 @@ impl Arguments {
         self.argument(Role::Result, "result", &|out| out.push(value));
     }
 
-    fn follow<T: Describe>(&mut self, role: Role, name: &str, pointer: *const T, length: Option<usize>) {
+    fn follow<T: Describe>(
+        &mut self,
+        role: Role,
+        name: &str,
+        pointer: *const T,
+        length: Option<usize>,
+    ) {
         if pointer.is_null() || length == Some(0) {
             return;
         }
         self.argument(role, name, &|out| {
             let described = match length {
-                Some(length) => {
-                    peek::slice(pointer, length.min(MAX_ELEMENTS)).map(|head| out.list(head, length))
-                }
+                Some(length) => peek::slice(pointer, length.min(MAX_ELEMENTS))
+                    .map(|head| out.list(head, length)),
                 None => peek::value(pointer).map(|value| value.describe(out)),
             };
             described.unwrap_or_else(|| out.push(Item::Unreadable));
@@ -119,7 +133,9 @@ impl Arguments {
     fn text(&mut self, pointer: *const c_char) {
         match peek::text(pointer, MAX_TEXT_BYTES + 1) {
             Some(text) if text.len() > MAX_TEXT_BYTES => {
-                self.push(Item::Text(Text(&[&text[..MAX_TEXT_BYTES], b"..."].concat())));
+                self.push(Item::Text(Text(
+                    &[&text[..MAX_TEXT_BYTES], b"..."].concat(),
+                )));
             }
             Some(text) => self.push(Item::Text(Text(text))),
             None => self.push(Item::Address(pointer.addr() as u64)),
@@ -128,7 +144,9 @@ impl Arguments {
 
     fn list<T: Describe>(&mut self, head: &[T], length: usize) {
         self.push(Item::List);
-        head.iter().take(MAX_ELEMENTS).for_each(|value| value.describe(self));
+        head.iter()
+            .take(MAX_ELEMENTS)
+            .for_each(|value| value.describe(self));
         if length > MAX_ELEMENTS {
             self.push(Item::More);
         }
@@ -170,7 +188,11 @@ impl Describe for i8 {
     }
 
     fn describe_array(values: &[Self], out: &mut Arguments) {
-        let text: Vec<_> = values.iter().map(|byte| *byte as u8).take_while(|byte| *byte != 0).collect();
+        let text: Vec<_> = values
+            .iter()
+            .map(|byte| *byte as u8)
+            .take_while(|byte| *byte != 0)
+            .collect();
         out.push(Item::Text(Text(&text)));
     }
 }

@@ -108,11 +108,16 @@ impl Function {
         if is_work && self.role() == Role::Chatter {
             self.role.store(Role::Work as u8, Relaxed);
         }
-        if self.hook() != 0 || self.has_span(options) { wrapper } else { below }
+        if self.hook() != 0 || self.has_span(options) {
+            wrapper
+        } else {
+            below
+        }
     }
 
     fn has_span(&self, options: Options) -> bool {
-        options.api == ApiLevel::All || options.api == ApiLevel::Work && self.role() != Role::Chatter
+        options.api == ApiLevel::All
+            || options.api == ApiLevel::Work && self.role() != Role::Chatter
     }
 
     /// The site, if this call needs nothing more than an entry and an exit.
@@ -146,13 +151,25 @@ impl Function {
             }
             Some(site)
         })?;
-        let origin = if role == Role::Chatter { None } else { code::launch_origin() };
+        let origin = if role == Role::Chatter {
+            None
+        } else {
+            code::launch_origin()
+        };
         let correlation = (is_recorded && yields != Yield::Nothing).then(correlations::next);
         if yields != Yield::Nothing {
             // Even in a pause: a list that is filled now may run later.
-            CURRENT.set(Some(Current { correlation, site, origin }));
+            CURRENT.set(Some(Current {
+                correlation,
+                site,
+                origin,
+            }));
         }
-        let launch = Launch { correlation, origin, yields };
+        let launch = Launch {
+            correlation,
+            origin,
+            yields,
+        };
         if !has_span {
             correlation.inspect(|_| Thread::current().write(Record::Launch(launch)));
             None
@@ -171,7 +188,11 @@ impl Function {
 fn enter_with_arguments(site: SiteId, launch: Launch, inputs: &dyn Fn(&mut Arguments)) {
     let mut arguments = Arguments::new();
     inputs(&mut arguments);
-    Thread::current().enter_with(Record::ApiEnterWith { site, launch, arguments: arguments.as_text() });
+    Thread::current().enter_with(Record::ApiEnterWith {
+        site,
+        launch,
+        arguments: arguments.as_text(),
+    });
 }
 
 fn is_condition_met() -> bool {
@@ -189,7 +210,10 @@ impl Open {
         fn with_arguments(site: SiteId, outputs: &dyn Fn(&mut Arguments)) {
             let mut arguments = Arguments::new();
             outputs(&mut arguments);
-            Thread::current().exit_with(Record::ApiExitWith { site, arguments: arguments.as_text() });
+            Thread::current().exit_with(Record::ApiExitWith {
+                site,
+                arguments: arguments.as_text(),
+            });
         }
         match self {
             Self::Nothing => {}

@@ -10,7 +10,8 @@ use crate::recorder::{self, Thread};
 
 /// Ops that await their times. More than this are not timed, so memory stays bounded.
 pub const MAX_PENDING: usize = 1 << 17;
-pub const TOO_MANY: &str = "device ops were not timed: 131,072 earlier ones still awaited their timestamps";
+pub const TOO_MANY: &str =
+    "device ops were not timed: 131,072 earlier ones still awaited their timestamps";
 pub const UNFINISHED: &str =
     "device ops had not finished, or their timestamps never came, when recording ended";
 
@@ -18,7 +19,11 @@ pub const UNFINISHED: &str =
 pub fn define_device(label: &str, name: &[u8]) -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1 << 10);
     let device = NEXT.fetch_add(1, Relaxed);
-    recorder::write_shared_record(Record::DeviceLabel { device, label: label.into(), name: Text(name) });
+    recorder::write_shared_record(Record::DeviceLabel {
+        device,
+        label: label.into(),
+        name: Text(name),
+    });
     device
 }
 
@@ -26,7 +31,11 @@ pub fn define_device(label: &str, name: &[u8]) -> u32 {
 pub fn define_kernel(name: &[u8]) -> Option<SiteId> {
     recorder::define(Site::named(
         SiteKind::Kernel,
-        if until_nul(name).is_empty() { b"(unnamed)" } else { until_nul(name) },
+        if until_nul(name).is_empty() {
+            b"(unnamed)"
+        } else {
+            until_nul(name)
+        },
     ))
 }
 
@@ -54,15 +63,21 @@ fn lose_as(code: LossCode, correlation: Option<Correlation>, reason: &str) {
 /// Counts a call of a function that gives a device work, and that the agent has no wrapper for.
 pub fn count_unknown_call(name: &str) {
     if !recorder::is_paused() {
-        let reason =
-            format!("calls of {name} and their device work were not recorded: the function is unknown");
+        let reason = format!(
+            "calls of {name} and their device work were not recorded: the function is unknown"
+        );
         recorder::count_loss(LossCode::DeviceOpsMissing, &reason, 1);
     }
 }
 
 impl Current {
     pub fn command(&self, work: Work, simd_width: u32) -> Command {
-        Command { call: self.site, origin: self.origin, simd_width, work }
+        Command {
+            call: self.site,
+            origin: self.origin,
+            simd_width,
+            work,
+        }
     }
 
     /// Takes back the promise of an op: the call failed, or only added to a list.

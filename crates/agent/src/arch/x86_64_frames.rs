@@ -73,5 +73,7 @@ pub fn frame_bytes(prologue: &[u8]) -> usize {
         [0xc3 | 0xe8, ..] => Some(0),
         _ => None,
     });
-    reserved.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0)
+    reserved
+        .and_then(|bytes| bytes.try_into().ok())
+        .unwrap_or(0)
 }

@@ -57,12 +57,16 @@ pub fn count_sample(board: &Board, location: Option<LocationId>, cpu_ns: u64) {
     account.sampled_ns.set(account.sampled_ns.get() + cpu_ns);
     account.location.set(location.unwrap_or_default());
     location
-        .map_or(&board.unresolved_ns, |it| &board.sampled_ns[usize::from(it.0)])
+        .map_or(&board.unresolved_ns, |it| {
+            &board.sampled_ns[usize::from(it.0)]
+        })
         .fetch_add(cpu_ns, Relaxed);
     let (due, (selected, speedup_percent)) = (board.delay(), board.experiment());
     if location == Some(selected) {
         // Threads that run the selected code at once cancel each other's debts.
-        account.settled.set(Delay(settled_as_of(due).0 + cpu_ns * u64::from(speedup_percent) / 100));
+        account.settled.set(Delay(
+            settled_as_of(due).0 + cpu_ns * u64::from(speedup_percent) / 100,
+        ));
         board.raise_delay(account.settled.get());
     }
     pay();
@@ -71,12 +75,19 @@ pub fn count_sample(board: &Board, location: Option<LocationId>, cpu_ns: u64) {
 /// Uses no heap and leaves `errno` alone. What it oversleeps is to its credit.
 #[inline]
 pub fn pay() {
-    let Some(due) = board().map(Board::delay) else { return };
+    let Some(due) = board().map(Board::delay) else {
+        return;
+    };
     let account = account();
     if settled_as_of(due) < due && !account.is_paying.replace(true) {
-        let (start, owed) = (Nanos::now(), Duration::from_nanos(due.0 - settled_as_of(due).0));
+        let (start, owed) = (
+            Nanos::now(),
+            Duration::from_nanos(due.0 - settled_as_of(due).0),
+        );
         let _ = owed.try_into().map(|owed| rustix::thread::nanosleep(&owed));
-        account.settled.set(Delay(settled_as_of(due).0 + (Nanos::now().0 - start.0) as u64));
+        account.settled.set(Delay(
+            settled_as_of(due).0 + (Nanos::now().0 - start.0) as u64,
+        ));
         account.is_paying.set(false);
     }
 }
@@ -90,8 +101,13 @@ pub fn before_blocking() -> Delay {
 /// For a thread that another has woken, and not a timeout.
 pub fn after_waking(blocked_at: Delay) {
     if let Some(due) = board().map(Board::delay) {
-        let spared =
-            due.0 - if blocked_at.at_start() == due.at_start() { blocked_at } else { due.at_start() }.0;
+        let spared = due.0
+            - if blocked_at.at_start() == due.at_start() {
+                blocked_at
+            } else {
+                due.at_start()
+            }
+            .0;
         account().settled.set(Delay(settled_as_of(due).0 + spared));
     }
 }

@@ -39,7 +39,9 @@ pub fn open_board(session: &Session) {
             Ok(board) => _ = BOARD.set(board),
             Err(error) => session::report(
                 LossCode::OptionIgnored,
-                format!("a process took no part in the experiments: their board cannot be opened: {error}"),
+                format!(
+                    "a process took no part in the experiments: their board cannot be opened: {error}"
+                ),
                 "run all of the program on one host, as one user",
             ),
         }
@@ -70,10 +72,20 @@ impl Experimenter {
         let Some((loaded, place)) = modules.at(address).zip(modules.locate(address)) else {
             return ControlFlow::Continue(());
         };
-        let module = self.0.modules.find_or_add(loaded.module.path.as_os_str().as_bytes());
-        let is_in_scope =
-            |module: &usize| self.0.modules.get(*module).is_some_and(|it| !it.is_out_of_scope.load(Relaxed));
-        match module.filter(is_in_scope).map(|module| self.0.location(module, place.address)) {
+        let module = self
+            .0
+            .modules
+            .find_or_add(loaded.module.path.as_os_str().as_bytes());
+        let is_in_scope = |module: &usize| {
+            self.0
+                .modules
+                .get(*module)
+                .is_some_and(|it| !it.is_out_of_scope.load(Relaxed))
+        };
+        match module
+            .filter(is_in_scope)
+            .map(|module| self.0.location(module, place.address))
+        {
             None | Some(Some(LocationId(0))) => ControlFlow::Continue(()),
             Some(location) => ControlFlow::Break(location),
         }
@@ -95,28 +107,46 @@ impl Listener for Experimenter {
     }
 
     /// The sample belongs to the innermost frame that is in scope.
-    fn tick(&self, Tick { thread, registers, mut memory, cpu_ns }: Tick) {
-        let Some(Ok(mut walker)) = thread.attachment::<PerThread>().map(|own| own.walker.try_lock()) else {
+    fn tick(
+        &self,
+        Tick {
+            thread,
+            registers,
+            mut memory,
+            cpu_ns,
+        }: Tick,
+    ) {
+        let Some(Ok(mut walker)) = thread
+            .attachment::<PerThread>()
+            .map(|own| own.walker.try_lock())
+        else {
             return;
         };
         let (mut location, mut frames) = (Some(LocationId(0)), 0..MAX_FRAMES);
         modules::with(|modules| {
-            walker.walk(modules, &mut memory, registers, |frame| match frames.next() {
-                Some(_) => self.judge(modules, frame.address).map_break(|found| location = found),
-                None => ControlFlow::Break(()),
+            walker.walk(modules, &mut memory, registers, |frame| {
+                match frames.next() {
+                    Some(_) => self
+                        .judge(modules, frame.address)
+                        .map_break(|found| location = found),
+                    None => ControlFlow::Break(()),
+                }
             })
         });
         delays::count_sample(self.0, location, cpu_ns);
     }
 
     fn round(&self, threads: &[Arc<Watched>], _: Round) {
-        for (thread, own) in
-            threads.iter().filter_map(|thread| Some((thread, thread.attachment::<PerThread>()?)))
+        for (thread, own) in threads
+            .iter()
+            .filter_map(|thread| Some((thread, thread.attachment::<PerThread>()?)))
         {
-            let text =
-                String::from_utf8(thread.read_file("schedstat").unwrap_or_default()).unwrap_or_default();
+            let text = String::from_utf8(thread.read_file("schedstat").unwrap_or_default())
+                .unwrap_or_default();
             let times = text.split(' ').map_while(|field| field.parse::<u64>().ok());
-            for ((total, known), now) in self.0.scheduled_ns.iter().zip(&own.scheduled_ns).zip(times) {
+            for ((total, known), now) in
+                self.0.scheduled_ns.iter().zip(&own.scheduled_ns).zip(times)
+            {
                 total.fetch_add(now.saturating_sub(known.swap(now, Relaxed)), Relaxed);
             }
         }

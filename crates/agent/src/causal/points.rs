@@ -11,7 +11,10 @@ use crate::{session, shield};
 
 pub fn visit(board: &Board, name: &[u8]) {
     delays::pay();
-    let point = board.points.find_or_add(name).and_then(|index| board.points.get(index));
+    let point = board
+        .points
+        .find_or_add(name)
+        .and_then(|index| board.points.get(index));
     point.inspect(|point| _ = point.visits.count.fetch_add(1, Relaxed));
 }
 
@@ -27,20 +30,29 @@ pub fn arrive(board: &Board, name: &[u8]) -> u32 {
 
 pub fn depart(board: &Board, arrived: u32) {
     delays::pay();
-    let point = arrived.checked_sub(1).and_then(|index| board.points.get(index as usize));
+    let point = arrived
+        .checked_sub(1)
+        .and_then(|index| board.points.get(index as usize));
     point.inspect(|point| _ = point.departures.count.fetch_add(1, Relaxed));
 }
 
 /// coz.h looks for this, and does nothing with a null.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn _coz_get_counter(kind: c_int, name: *const c_char) -> Option<&'static Counter> {
+unsafe extern "C" fn _coz_get_counter(
+    kind: c_int,
+    name: *const c_char,
+) -> Option<&'static Counter> {
     type Original = unsafe extern "C" fn(c_int, *const c_char) -> Option<&'static Counter>;
     // SAFETY: coz.h passes a C string, and the original is coz's function of this name.
     shield::run(None, || unsafe {
         let Some(board) = session::get().and_then(|_| board()) else {
             return Library::NEXT.symbol::<Original>(c"_coz_get_counter")?(kind, name);
         };
-        let point = board.points.get(board.points.find_or_add(CStr::from_ptr(name.as_ref()?).to_bytes())?)?;
+        let point = board.points.get(
+            board
+                .points
+                .find_or_add(CStr::from_ptr(name.as_ref()?).to_bytes())?,
+        )?;
         [&point.visits, &point.arrivals, &point.departures]
             .get(usize::try_from(kind).ok()?.checked_sub(1)?)
             .copied()

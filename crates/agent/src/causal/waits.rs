@@ -11,7 +11,8 @@ use crate::libraries::{self, Library};
 use crate::objects::{self, Redirection};
 
 type Arguments = [usize; 7];
-type Original = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
+type Original =
+    unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
 static REDIRECTOR: Redirector = Redirector::new();
@@ -61,13 +62,27 @@ pub fn start() {
     REDIRECTOR.start(|| {
         // A search in a library gives a function's current version, and never a stub of the program's.
         let library = libraries::loaded("libpthread.so").or_else(|| libraries::loaded("libc.so"));
-        let redirections = wrappers.into_iter().filter_map(|(name, original, wrapper)| {
-            let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
-            let own = || Some(library.and_then(|library: Library| library.address(name))?.addr());
-            let address = interposer(name).or_else(own)?;
-            original.store(address, Relaxed);
-            Some((name.to_bytes(), Redirection { original: address, replacement: wrapper.addr() }))
-        });
+        let redirections = wrappers
+            .into_iter()
+            .filter_map(|(name, original, wrapper)| {
+                let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
+                let own = || {
+                    Some(
+                        library
+                            .and_then(|library: Library| library.address(name))?
+                            .addr(),
+                    )
+                };
+                let address = interposer(name).or_else(own)?;
+                original.store(address, Relaxed);
+                Some((
+                    name.to_bytes(),
+                    Redirection {
+                        original: address,
+                        replacement: wrapper.addr(),
+                    },
+                ))
+            });
         redirections.collect()
     });
 }
@@ -89,7 +104,11 @@ pub fn enter_new_objects() {
 
 /// It holds nothing to drop, so a thread that is cancelled unwinds past it.
 unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isize {
-    const FUTEX_WAITS: [i32; 3] = [libc::FUTEX_WAIT, libc::FUTEX_WAIT_BITSET, libc::FUTEX_LOCK_PI];
+    const FUTEX_WAITS: [i32; 3] = [
+        libc::FUTEX_WAIT,
+        libc::FUTEX_WAIT_BITSET,
+        libc::FUTEX_LOCK_PI,
+    ];
     // SAFETY: the caller's promise.
     let call = |[a, b, c, d, e, f, g]: Arguments| unsafe { original(a, b, c, d, e, f, g) };
     let is_futex = arguments[0] == libc::SYS_futex as usize;
@@ -114,8 +133,11 @@ unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isiz
         Role::Creates | Role::CreatesC11 => {
             delays::pay();
             let routine = if matches!(role, Role::Creates) { 2 } else { 1 };
-            let start =
-                Box::into_raw(Box::new((arguments[routine], arguments[routine + 1], delays::settled())));
+            let start = Box::into_raw(Box::new((
+                arguments[routine],
+                arguments[routine + 1],
+                delays::settled(),
+            )));
             arguments[routine..][..2]
                 .copy_from_slice(&[begin as Routine as usize, start.expose_provenance()]);
             let result = call(arguments);

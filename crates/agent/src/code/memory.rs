@@ -29,8 +29,15 @@ pub struct OwnMemory {
 impl OwnMemory {
     /// `stack` is the thread's, if known. A coroutine or a signal handler may be running on another.
     pub fn new(stack: Range<usize>, stack_pointer: usize) -> Self {
-        let live_stack = if stack.contains(&stack_pointer) { stack_pointer..stack.end } else { 0..0 };
-        Self { live_stack, pages: [usize::MAX; _] }
+        let live_stack = if stack.contains(&stack_pointer) {
+            stack_pointer..stack.end
+        } else {
+            0..0
+        };
+        Self {
+            live_stack,
+            pages: [usize::MAX; _],
+        }
     }
 
     fn has_page(&mut self, page: usize) -> bool {
@@ -49,7 +56,11 @@ impl Memory for OwnMemory {
             || (address / PAGE_BYTES..end.div_ceil(PAGE_BYTES)).all(|page| self.has_page(page));
         // SAFETY: the memory is readable, and any bytes will do. A sanitizer would check a call of `memcpy`.
         let byte = |at: usize| unsafe { (at as *const u8).read_volatile() };
-        is_readable.then(|| into.iter_mut().zip(address..).for_each(|(into, at)| *into = byte(at)))
+        is_readable.then(|| {
+            into.iter_mut()
+                .zip(address..)
+                .for_each(|(into, at)| *into = byte(at))
+        })
     }
 }
 
@@ -64,14 +75,20 @@ impl SharedMemory {
     pub fn open() -> std::io::Result<Self> {
         // The process's file stops working when its first thread ends. The thread's own is the second choice, because
         // the parent of a process that has used it can spin in `wait` for milliseconds while the kernel forgets it.
-        let works =
-            |file: &File| file.read_exact_at(&mut [0], std::ptr::from_ref(file).addr() as u64).is_ok();
+        let works = |file: &File| {
+            file.read_exact_at(&mut [0], std::ptr::from_ref(file).addr() as u64)
+                .is_ok()
+        };
         let file = File::open("/proc/self/mem")
             .ok()
             .filter(works)
             .map_or_else(|| File::open("/proc/thread-self/mem"), Ok)?;
         let numbers = [usize::MAX; _];
-        Ok(Self { file, numbers, pages: vec![0; numbers.len() * PAGE_BYTES] })
+        Ok(Self {
+            file,
+            numbers,
+            pages: vec![0; numbers.len() * PAGE_BYTES],
+        })
     }
 
     pub fn forget_copies(&mut self) {
@@ -83,7 +100,9 @@ impl SharedMemory {
         let page = &mut self.pages[index * PAGE_BYTES..][..PAGE_BYTES];
         if self.numbers[index] != number {
             self.numbers[index] = usize::MAX;
-            self.file.read_exact_at(page, (number * PAGE_BYTES) as u64).ok()?;
+            self.file
+                .read_exact_at(page, (number * PAGE_BYTES) as u64)
+                .ok()?;
             self.numbers[index] = number;
         }
         Some(page)
@@ -118,7 +137,11 @@ impl<'a> CopiedMemory<'a> {
 
 impl Memory for CopiedMemory<'_> {
     fn read(&mut self, address: usize, into: &mut [u8]) -> Option<()> {
-        into.copy_from_slice(self.bytes.get(address.checked_sub(self.start)?..)?.get(..into.len())?);
+        into.copy_from_slice(
+            self.bytes
+                .get(address.checked_sub(self.start)?..)?
+                .get(..into.len())?,
+        );
         Some(())
     }
 }

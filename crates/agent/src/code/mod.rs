@@ -24,13 +24,23 @@ pub fn define_function(address: usize, symbol: &[u8]) -> Option<SiteId> {
     recorder::may_define().then_some(())?;
     modules::with(|modules| {
         let (place, mut room) = (modules.locate(address), [0; 16]);
-        place.and_then(|place| modules.get(place.module)).inspect(|module| module.define());
+        place
+            .and_then(|place| modules.get(place.module))
+            .inspect(|module| module.define());
         recorder::define_function(symbol, code::pack_into(place.as_slice(), &mut room))
     })
 }
 
 /// Not for signal handlers.
-pub fn define(modules: &Modules, kind: SiteKind, name: &[u8], addresses: &[CodeAddress]) -> Option<SiteId> {
-    addresses.iter().filter_map(|address| modules.get(address.module)).for_each(modules::Module::define);
+pub fn define(
+    modules: &Modules,
+    kind: SiteKind,
+    name: &[u8],
+    addresses: &[CodeAddress],
+) -> Option<SiteId> {
+    addresses
+        .iter()
+        .filter_map(|address| modules.get(address.module))
+        .for_each(modules::Module::define);
     recorder::define_code(kind, name, &code::pack(addresses))
 }

@@ -127,46 +127,76 @@ impl Modules {
     }
 
     pub fn at(&self, address: usize) -> Option<&Loaded> {
-        let after = self.loaded.partition_point(|loaded| loaded.code.start <= address);
-        self.loaded[..after].last().filter(|loaded| address < loaded.code.end)
+        let after = self
+            .loaded
+            .partition_point(|loaded| loaded.code.start <= address);
+        self.loaded[..after]
+            .last()
+            .filter(|loaded| address < loaded.code.end)
     }
 
     pub fn locate(&self, address: usize) -> Option<CodeAddress> {
         let Loaded { module, bias, .. } = self.at(address)?;
-        Some(CodeAddress { module: module.id, address: address.wrapping_sub(*bias).try_into().ok()? })
+        Some(CodeAddress {
+            module: module.id,
+            address: address.wrapping_sub(*bias).try_into().ok()?,
+        })
     }
 
     fn successor(&self) -> Self {
-        let mut next = Self { known: self.known.clone(), ..Self::default() };
+        let mut next = Self {
+            known: self.known.clone(),
+            ..Self::default()
+        };
         objects::find(|object| {
             let loaded = object.code().and_then(|code| {
                 let is_same = |old: &&Loaded| {
                     let (name, build_id) = &old.name_and_build_id;
-                    old.code == code && name == object.path() && build_id.as_deref() == object.build_id()
+                    old.code == code
+                        && name == object.path()
+                        && build_id.as_deref() == object.build_id()
                 };
-                self.at(code.start).filter(is_same).cloned().or_else(|| next.take_in(object, code))
+                self.at(code.start)
+                    .filter(is_same)
+                    .cloned()
+                    .or_else(|| next.take_in(object, code))
             });
             next.loaded.extend(loaded);
             false
         });
         next.loaded.sort_by_key(|loaded| loaded.code.start);
-        for Loaded { code, bias, tables, .. } in &next.loaded {
-            tables.iter().for_each(|tables| next.unwinder.add_module(tables.for_unwinder(code, *bias)));
+        for Loaded {
+            code, bias, tables, ..
+        } in &next.loaded
+        {
+            tables
+                .iter()
+                .for_each(|tables| next.unwinder.add_module(tables.for_unwinder(code, *bias)));
         }
         next
     }
 
     fn take_in(&mut self, object: &Object, code: Range<usize>) -> Option<Loaded> {
         let path = full_path(object, code.start);
-        let fingerprint = object.build_id().map_or_else(|| code::stamp(&path), Vec::from);
-        let known = self.known.iter().find(|known| known.fingerprint == fingerprint && known.path == path);
+        let fingerprint = object
+            .build_id()
+            .map_or_else(|| code::stamp(&path), Vec::from);
+        let known = self
+            .known
+            .iter()
+            .find(|known| known.fingerprint == fingerprint && known.path == path);
         let module = match (known, u16::try_from(self.known.len())) {
             (Some(known), _) => *known,
             (None, Ok(id)) => {
                 let is_library = lanescope_symbols::is_library(&path.to_string_lossy())
                     || code.contains(&(refresh as *const ()).addr());
-                let module =
-                    Module { id: ModuleId(id), path, fingerprint, is_library, defined_in: AtomicU32::new(0) };
+                let module = Module {
+                    id: ModuleId(id),
+                    path,
+                    fingerprint,
+                    is_library,
+                    defined_in: AtomicU32::new(0),
+                };
                 *self.known.push_mut(Box::leak(Box::new(module)))
             }
             (None, Err(_)) => {
@@ -193,7 +223,10 @@ impl Module {
     pub fn define(&self) {
         let generation = recorder::generation();
         if self.defined_in.load(SeqCst) != generation {
-            let (path, fingerprint) = (Text(self.path.as_os_str().as_bytes()), Text(&self.fingerprint));
+            let (path, fingerprint) = (
+                Text(self.path.as_os_str().as_bytes()),
+                Text(&self.fingerprint),
+            );
             recorder::define_module(self.id, code::Module { path, fingerprint });
             self.defined_in.store(generation, SeqCst);
         }
@@ -207,7 +240,9 @@ fn full_path(object: &Object, address: usize) -> PathBuf {
     match object.path() {
         _ if object.contains(vdso as *const _) => code::VDSO.into(),
         path if path.is_absolute() && !path.starts_with("/proc") => path.into(),
-        path => mapped_file(address).or_else(|| std::path::absolute(path).ok()).unwrap_or_default(),
+        path => mapped_file(address)
+            .or_else(|| std::path::absolute(path).ok())
+            .unwrap_or_default(),
     }
 }
 
@@ -217,6 +252,8 @@ fn mapped_file(address: usize) -> Option<PathBuf> {
         let mut bounds = line.split(|byte| matches!(byte, b'-' | b' '));
         let mut next = || usize::from_str_radix(str::from_utf8(bounds.next()?).ok()?, 16).ok();
         let path = &line[memchr::memchr(b'/', line)?..];
-        (next()?..next()?).contains(&address).then(|| Path::new(OsStr::from_bytes(path)).into())
+        (next()?..next()?)
+            .contains(&address)
+            .then(|| Path::new(OsStr::from_bytes(path)).into())
     })
 }

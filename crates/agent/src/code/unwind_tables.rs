@@ -44,7 +44,9 @@ pub struct UnwindTables {
 pub fn of(object: &Object, path: &Path) -> Option<UnwindTables> {
     let index_at = object.unwind_index()?;
     let bases = BaseAddresses::default().set_eh_frame_hdr(index_at as u64);
-    let index = EhFrameHdr::new(object.rest_of_segment(index_at)?.0, LittleEndian).parse(&bases, 8).ok()?;
+    let index = EhFrameHdr::new(object.rest_of_segment(index_at)?.0, LittleEndian)
+        .parse(&bases, 8)
+        .ok()?;
     let frames_at = index.eh_frame_ptr().direct().ok()? as usize;
     let first = index_at.min(frames_at);
     let (bytes, file_offset) = object.rest_of_segment(first)?;
@@ -54,23 +56,39 @@ pub fn of(object: &Object, path: &Path) -> Option<UnwindTables> {
     };
     let section = |at: usize| {
         let address = at.wrapping_sub(object.bias()) as u64;
-        (at - first < bytes.len()).then(|| Section { segment: segment.clone(), start: at - first, address })
+        (at - first < bytes.len()).then(|| Section {
+            segment: segment.clone(),
+            start: at - first,
+            address,
+        })
     };
-    Some(UnwindTables { index: section(index_at)?, frames: section(frames_at)? })
+    Some(UnwindTables {
+        index: section(index_at)?,
+        frames: section(frames_at)?,
+    })
 }
 
 /// `None` if the file no longer holds what was loaded.
 fn map(path: &Path, offset: u64, loaded: &[u8]) -> Option<memmap2::Mmap> {
     let file = File::open(Some(path).filter(|_| loaded.len() > MAX_COPIED_BYTES)?).ok()?;
-    file.metadata().ok().filter(|file| file.len() >= offset + loaded.len() as u64)?;
+    file.metadata()
+        .ok()
+        .filter(|file| file.len() >= offset + loaded.len() as u64)?;
     // SAFETY: like the loader, this trusts that nobody cuts a binary short while it is in use.
-    let mapped = unsafe { memmap2::MmapOptions::new().offset(offset).len(loaded.len()).map(&file) }.ok()?;
+    let mapped = unsafe {
+        memmap2::MmapOptions::new()
+            .offset(offset)
+            .len(loaded.len())
+            .map(&file)
+    }
+    .ok()?;
     (mapped[..4096] == loaded[..4096]).then_some(mapped)
 }
 
 impl UnwindTables {
     pub fn for_unwinder(&self, code: &Range<usize>, bias: usize) -> framehop::Module<Section> {
-        let extent = |section: &Section| Some(section.address..section.address + section.len() as u64);
+        let extent =
+            |section: &Section| Some(section.address..section.address + section.len() as u64);
         let sections = ExplicitModuleSectionInfo {
             base_svma: 0,
             text_svma: None,
@@ -87,7 +105,12 @@ impl UnwindTables {
             text_segment_svma: None,
             text_segment: None,
         };
-        framehop::Module::new(String::new(), code.start as u64..code.end as u64, bias as u64, sections)
+        framehop::Module::new(
+            String::new(),
+            code.start as u64..code.end as u64,
+            bias as u64,
+            sections,
+        )
     }
 
     /// Where the function that holds `address` begins. Both are before the load bias.

@@ -29,7 +29,11 @@ pub struct Registers {
 
 impl From<[usize; 3]> for Registers {
     fn from([instruction, stack, frame]: [usize; 3]) -> Self {
-        Self { instruction, stack, frame: Some(frame) }
+        Self {
+            instruction,
+            stack,
+            frame: Some(frame),
+        }
     }
 }
 
@@ -79,7 +83,13 @@ impl Walker {
             is_caller |= std::mem::replace(&mut registers.instruction, real) != real;
             let is_signal = real.wrapping_sub(SIGNAL_RETURN.load(Relaxed)) < SIGNAL_RETURN_BYTES;
             let address = real.wrapping_sub(is_caller.into());
-            if visit(Frame { address, stack_pointer: registers.stack, is_signal }).is_break() {
+            if visit(Frame {
+                address,
+                stack_pointer: registers.stack,
+                is_signal,
+            })
+            .is_break()
+            {
                 return false;
             }
             let next = match is_signal {
@@ -101,10 +111,21 @@ impl Walker {
         registers: Registers,
         is_caller: bool,
     ) -> Option<Option<Registers>> {
-        let Registers { instruction, stack, frame } = registers;
+        let Registers {
+            instruction,
+            stack,
+            frame,
+        } = registers;
         // Generated code has no tables, but a stub among it has no frame either.
-        if !is_caller && modules.at(instruction).is_none() && holds_return_address(stack, modules, memory) {
-            return Some(Some(Registers { instruction: memory.word(stack)?, stack: stack + 8, frame }));
+        if !is_caller
+            && modules.at(instruction).is_none()
+            && holds_return_address(stack, modules, memory)
+        {
+            return Some(Some(Registers {
+                instruction: memory.word(stack)?,
+                stack: stack + 8,
+                frame,
+            }));
         }
         let address = match is_caller {
             true => FrameAddress::from_return_address(instruction as u64)?,
@@ -112,19 +133,25 @@ impl Walker {
         };
         let pointer = frame.map_or(NO_FRAME_POINTER, |frame| frame as u64);
         let mut next = UnwindRegsX86_64::new(instruction as u64, stack as u64, pointer);
-        let mut read = |address| memory.word(address as usize).map(|word| word as u64).ok_or(());
-        match modules.unwinder.unwind_frame(address, &mut next, &mut self.0, &mut read) {
-            Ok(caller) => {
-                Some(
-                    caller.map(|instruction| Registers {
-                        instruction: instruction as usize,
-                        stack: next.sp() as usize,
-                        frame: Some(next.bp())
-                            .filter(|frame| *frame != NO_FRAME_POINTER)
-                            .map(|frame| frame as usize),
-                    }),
-                )
-            }
+        let mut read = |address| {
+            memory
+                .word(address as usize)
+                .map(|word| word as u64)
+                .ok_or(())
+        };
+        match modules
+            .unwinder
+            .unwind_frame(address, &mut next, &mut self.0, &mut read)
+        {
+            Ok(caller) => Some(caller.map(|instruction| {
+                Registers {
+                    instruction: instruction as usize,
+                    stack: next.sp() as usize,
+                    frame: Some(next.bp())
+                        .filter(|frame| *frame != NO_FRAME_POINTER)
+                        .map(|frame| frame as usize),
+                }
+            })),
             Err(framehop::Error::CouldNotReadStack(NO_FRAME_POINTER)) if frame.is_none() => {
                 let frame = Some(find_frame_pointer(registers, modules, memory)?);
                 self.step(modules, memory, Registers { frame, ..registers }, is_caller)
@@ -135,19 +162,34 @@ impl Walker {
 }
 
 fn holds_return_address(slot: usize, modules: &Modules, memory: &mut impl Memory) -> bool {
-    let address = memory.word(slot).map(real_return_address).filter(|address| modules.at(*address).is_some());
+    let address = memory
+        .word(slot)
+        .map(real_return_address)
+        .filter(|address| modules.at(*address).is_some());
     address.is_some_and(|address| {
         address == SIGNAL_RETURN.load(Relaxed)
-            || memory.bytes(address - 7).is_some_and(frames::ends_with_call)
+            || memory
+                .bytes(address - 7)
+                .is_some_and(frames::ends_with_call)
     })
 }
 
 /// It points below the first return address past the function's locals, which may hold stale ones.
-fn find_frame_pointer(registers: Registers, modules: &Modules, memory: &mut impl Memory) -> Option<usize> {
+fn find_frame_pointer(
+    registers: Registers,
+    modules: &Modules,
+    memory: &mut impl Memory,
+) -> Option<usize> {
     let loaded = modules.at(registers.instruction)?;
-    let start = loaded.tables.as_ref()?.function_start((registers.instruction - 1 - loaded.bias) as u64)?;
+    let start = loaded
+        .tables
+        .as_ref()?
+        .function_start((registers.instruction - 1 - loaded.bias) as u64)?;
     let prologue: [u8; 64] = memory.bytes(start as usize + loaded.bias)?;
-    let least = registers.stack.checked_add(frames::frame_bytes(&prologue))?.checked_next_multiple_of(16)?;
+    let least = registers
+        .stack
+        .checked_add(frames::frame_bytes(&prologue))?
+        .checked_next_multiple_of(16)?;
     (least..least.checked_add(MAX_SEARCHED_BYTES)?)
         .step_by(16)
         .find(|at| holds_return_address(at + 8, modules, memory))

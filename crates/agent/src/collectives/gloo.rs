@@ -55,7 +55,13 @@ const fn layout(
     root: Option<usize>,
     bytes: Bytes,
 ) -> Layout {
-    Layout { name, operation, tag, root, bytes }
+    Layout {
+        name,
+        operation,
+        tag,
+        root,
+        bytes,
+    }
 }
 
 const INPUT: Bytes = Bytes::Buffers(&[16, 24]);
@@ -123,10 +129,16 @@ struct Context {
 
 impl Context {
     fn at(pointer: usize) -> Option<Self> {
-        [pointer, pointer.wrapping_add(8)].into_iter().find_map(|address| {
-            let [rank, size, base] = field::<[u32; 3]>(address, 0)?;
-            (rank < size && base == USUAL_BASE).then_some(Self { address, rank, size })
-        })
+        [pointer, pointer.wrapping_add(8)]
+            .into_iter()
+            .find_map(|address| {
+                let [rank, size, base] = field::<[u32; 3]>(address, 0)?;
+                (rank < size && base == USUAL_BASE).then_some(Self {
+                    address,
+                    rank,
+                    size,
+                })
+            })
     }
 }
 
@@ -137,12 +149,26 @@ impl Groups {
             *self = Self::default();
         }
         let name = id_of((name, context.size));
-        let id = id_of((name, *self.made.entry(name).and_modify(|count| *count += 1).or_default()));
-        *self.by_context.entry(context.address).insert_entry(id).get()
+        let id = id_of((
+            name,
+            *self
+                .made
+                .entry(name)
+                .and_modify(|count| *count += 1)
+                .or_default(),
+        ));
+        *self
+            .by_context
+            .entry(context.address)
+            .insert_entry(id)
+            .get()
     }
 
     fn id(&mut self, context: Context) -> CommunicatorId {
-        self.by_context.get(&context.address).copied().unwrap_or_else(|| self.add(context, b""))
+        self.by_context
+            .get(&context.address)
+            .copied()
+            .unwrap_or_else(|| self.add(context, b""))
     }
 }
 
@@ -154,9 +180,9 @@ impl Layout {
             Bytes::Elements(at) => {
                 field(options, at).and_then(|[count, each]: [u64; 2]| count.checked_mul(each))?
             }
-            Bytes::Buffers(places) => {
-                places.iter().find_map(|at| field(field(options, *at)?, BUFFER_BYTES))?
-            }
+            Bytes::Buffers(places) => places
+                .iter()
+                .find_map(|at| field(field(options, *at)?, BUFFER_BYTES))?,
         };
         let root = self.root.and_then(|at| field(options, at));
         (bytes < 1 << 48 && root.is_none_or(|root| root < size)).then_some(Collective {
@@ -196,7 +222,11 @@ unsafe extern "C-unwind" fn collective<const INDEX: usize>(options: usize, b: us
     call.end(Outcome::Done);
 }
 
-unsafe extern "C-unwind" fn connect<const INDEX: usize>(context: usize, store: usize, device: usize) {
+unsafe extern "C-unwind" fn connect<const INDEX: usize>(
+    context: usize,
+    store: usize,
+    device: usize,
+) {
     struct Connecting;
     impl Drop for Connecting {
         fn drop(&mut self) {
@@ -217,14 +247,18 @@ unsafe extern "C-unwind" fn set<const INDEX: usize>(store: usize, key: usize, va
     shield::run(None, || {
         let [start, len] = NAMELESS.get().and_then(|_| field::<[usize; 2]>(key, 0))?;
         let key = peek::slice(start as *const u8, len.min(MAX_KEY_BYTES))?;
-        key.iter().rposition(|byte| !byte.is_ascii_digit()).map(|end| name_group(&key[..end]))
+        key.iter()
+            .rposition(|byte| !byte.is_ascii_digit())
+            .map(|end| name_group(&key[..end]))
     });
     // SAFETY: the program's own call.
     unsafe { call_original(INDEX, [store, key, value]) };
 }
 
 fn name_group(name: &[u8]) {
-    let Some(context) = NAMELESS.take() else { return };
+    let Some(context) = NAMELESS.take() else {
+        return;
+    };
     let communicator = lock(GROUPS.get()).add(context, name);
     if !recorder::is_paused() {
         Thread::current().write(Record::Collective(Collective {
@@ -250,11 +284,26 @@ pub fn enter_user(object: &Object) {
     let names = FUNCTIONS.iter().map(|(name, _)| *name).chain(RENDEZVOUS);
     let redirection = |((name, original), wrapper): ((&'static CStr, &AtomicUsize), Function)| {
         original.store(objects::first_export(name)?.addr(), Relaxed);
-        Some((name, Redirection { original: original.load(Relaxed), replacement: wrapper as usize }))
+        Some((
+            name,
+            Redirection {
+                original: original.load(Relaxed),
+                replacement: wrapper as usize,
+            },
+        ))
     };
-    let redirections: FxHashMap<_, _> = names.zip(&ORIGINALS).zip(WRAPPERS).filter_map(redirection).collect();
-    let is_ours =
-        |name: &CStr| [b"_ZN4gloo", b"_ZN4c10d"].iter().any(|start| name.to_bytes().starts_with(*start));
+    let redirections: FxHashMap<_, _> = names
+        .zip(&ORIGINALS)
+        .zip(WRAPPERS)
+        .filter_map(redirection)
+        .collect();
+    let is_ours = |name: &CStr| {
+        [b"_ZN4gloo", b"_ZN4c10d"]
+            .iter()
+            .any(|start| name.to_bytes().starts_with(*start))
+    };
     // SAFETY: each wrapper passes on all that its function takes.
-    unsafe { object.redirect_imports(|name| is_ours(name).then(|| redirections.get(name).copied())?) };
+    unsafe {
+        object.redirect_imports(|name| is_ours(name).then(|| redirections.get(name).copied())?)
+    };
 }

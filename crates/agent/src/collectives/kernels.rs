@@ -30,7 +30,10 @@ thread_local! {
 }
 
 pub fn note_use(member: Member, destination: Destination) {
-    let new = Use { member, destination };
+    let new = Use {
+        member,
+        destination,
+    };
     USES.with_borrow_mut(|uses| {
         if !uses.contains(&new) {
             uses.push(new);
@@ -47,7 +50,12 @@ pub fn forget_uses() {
 pub fn note_kernel(correlation: Correlation, destination: impl FnOnce() -> Destination) {
     USES.with_borrow(|uses| {
         let Some(first) = uses.first() else { return };
-        let write = |member| Thread::current().write(Record::CollectiveKernel { correlation, member });
+        let write = |member| {
+            Thread::current().write(Record::CollectiveKernel {
+                correlation,
+                member,
+            })
+        };
         if uses.iter().all(|other| other.member == first.member) {
             write(first.member);
         } else {
@@ -58,8 +66,12 @@ pub fn note_kernel(correlation: Correlation, destination: impl FnOnce() -> Desti
 
 /// Communicators that share a stream cannot be told apart, so each of them is given all its kernels.
 fn owners(uses: &[Use], kernel: Destination) -> Vec<Member> {
-    let is_on_device =
-        |used: &&Use| used.destination.device.zip(kernel.device).is_none_or(|(own, its)| own == its);
+    let is_on_device = |used: &&Use| {
+        used.destination
+            .device
+            .zip(kernel.device)
+            .is_none_or(|(own, its)| own == its)
+    };
     let is_on_stream = |used: &&Use| used.destination.stream == kernel.stream;
     let on_device = || uses.iter().filter(is_on_device);
     let is_stream_known = on_device().any(|used| is_on_stream(&used));

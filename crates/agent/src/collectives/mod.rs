@@ -49,7 +49,11 @@ struct Call {
 impl Call {
     /// `describe` runs even in a pause, so that it can count, but not for the library's calls of itself.
     fn begin(name: &str, describe: impl FnOnce() -> Option<Collective>) -> Self {
-        let mut call = Self { span: None, outcome: None, is_outermost: !IS_INSIDE.replace(true) };
+        let mut call = Self {
+            span: None,
+            outcome: None,
+            is_outermost: !IS_INSIDE.replace(true),
+        };
         if call.is_outermost {
             shield::run(None, || call.record(name, describe()));
         }
@@ -57,16 +61,31 @@ impl Call {
     }
 
     fn record(&mut self, name: &str, collective: Option<Collective>) -> Option<()> {
-        let level = session::get().filter(|_| !recorder::is_paused())?.settings.options.api;
+        let level = session::get()
+            .filter(|_| !recorder::is_paused())?
+            .settings
+            .options
+            .api;
         let (thread, origin) = (Thread::current(), python::origin());
         if level != ApiLevel::Off {
             let site = recorder::define(Site::named(SiteKind::ApiFunction, name.as_bytes()))?;
-            let launch = Launch { correlation: None, origin, yields: Yield::Nothing };
+            let launch = Launch {
+                correlation: None,
+                origin,
+                yields: Yield::Nothing,
+            };
             let arguments = collective.as_ref().map(arguments).unwrap_or_default();
-            thread.enter_with(Record::ApiEnterWith { site, launch, arguments: Text(&arguments) });
+            thread.enter_with(Record::ApiEnterWith {
+                site,
+                launch,
+                arguments: Text(&arguments),
+            });
             self.span = Some(site);
         }
-        thread.write(Record::Collective(Collective { origin, ..collective? }));
+        thread.write(Record::Collective(Collective {
+            origin,
+            ..collective?
+        }));
         self.outcome = Some(Outcome::Failed);
         Some(())
     }
@@ -81,10 +100,16 @@ impl Drop for Call {
         IS_INSIDE.set(!self.is_outermost);
         shield::run((), || {
             if let Some(outcome) = self.outcome {
-                Thread::current().write(Record::CollectiveEnd { outcome, bytes: None });
+                Thread::current().write(Record::CollectiveEnd {
+                    outcome,
+                    bytes: None,
+                });
             }
             if let Some(site) = self.span {
-                Thread::current().exit_with(Record::ApiExitWith { site, arguments: Text::default() });
+                Thread::current().exit_with(Record::ApiExitWith {
+                    site,
+                    arguments: Text::default(),
+                });
             }
         });
     }
@@ -93,12 +118,19 @@ impl Drop for Call {
 fn arguments(collective: &Collective) -> Vec<u8> {
     let communicator = collective.library.name_of(collective.communicator);
     let named = [
-        ("communicator", Some(Item::Text(communicator.as_str().into()))),
+        (
+            "communicator",
+            Some(Item::Text(communicator.as_str().into())),
+        ),
         ("sequence", collective.sequence.map(Item::Unsigned)),
         ("bytes", collective.bytes.map(Item::Unsigned)),
-        ("peer", collective.peer.map(|peer| Item::Unsigned(peer.into()))),
+        (
+            "peer",
+            collective.peer.map(|peer| Item::Unsigned(peer.into())),
+        ),
     ];
-    let items =
-        named.into_iter().filter_map(|(name, value)| Some([Item::Label(Role::Own, name.into()), value?]));
+    let items = named
+        .into_iter()
+        .filter_map(|(name, value)| Some([Item::Label(Role::Own, name.into()), value?]));
     items.flatten().flat_map(|item| item.to_vec()).collect()
 }

@@ -64,11 +64,22 @@ thread_local!(static GROUP_DEPTH: Cell<u32> = const { Cell::new(0) });
 
 impl Communicator {
     fn new(id: CommunicatorId, member: Option<(u32, u32)>) -> Self {
-        Self { id, member, device: None, sequence: 0, shrinks: 0 }
+        Self {
+            id,
+            member,
+            device: None,
+            sequence: 0,
+            shrinks: 0,
+        }
     }
 
     fn collective(&self, operation: Operation) -> Collective {
-        let Self { id: communicator, member, sequence, .. } = *self;
+        let Self {
+            id: communicator,
+            member,
+            sequence,
+            ..
+        } = *self;
         let sequence = operation.is_collective().then_some(sequence);
         Collective {
             library: Library::Nccl,
@@ -91,14 +102,20 @@ impl Communicator {
 impl Known {
     fn local_id(&mut self) -> CommunicatorId {
         self.local += 1;
-        id_of((session::get().map(|it| &it.identity.host), crate::process::pid(), self.local))
+        id_of((
+            session::get().map(|it| &it.identity.host),
+            crate::process::pid(),
+            self.local,
+        ))
     }
 
     /// Takes in those whose handles have been stored.
     fn settle(&mut self) {
         self.awaited.retain(|(place, communicator)| {
             let handle = peek::value(*place as *const Handle).filter(|handle| *handle != 0);
-            handle.map(|handle| self.by_handle.insert(handle, *communicator)).is_none()
+            handle
+                .map(|handle| self.by_handle.insert(handle, *communicator))
+                .is_none()
         });
     }
 
@@ -113,7 +130,9 @@ impl Known {
             .or_insert_with(|| Communicator::new(stranger.unwrap_or(CommunicatorId::SELF), None));
         // A stranger's handle may be a bad one, which is the library's to refuse.
         if known.device.is_none() && stranger.is_none() && known.sequence == 0 {
-            known.member = known.member.or_else(|| ask(&USER_RANK, handle).zip(ask(&COUNT, handle)));
+            known.member = known
+                .member
+                .or_else(|| ask(&USER_RANK, handle).zip(ask(&COUNT, handle)));
             known.device = ask(&DEVICE, handle);
         }
         known
@@ -161,9 +180,10 @@ impl Transfer {
         let size = member.map(|(_, size)| size as usize);
         let is_root = member.map(|(rank, _)| self.peer == Some(rank as c_int));
         let items = match (self.count, self.operation) {
-            (Count::ByRank(counts), _) => {
-                peek::slice(counts, size?)?.iter().copied().fold(0, usize::saturating_add)
-            }
+            (Count::ByRank(counts), _) => peek::slice(counts, size?)?
+                .iter()
+                .copied()
+                .fold(0, usize::saturating_add),
             (Count::Each(count), Operation::ReduceScatter | Operation::Alltoall) => {
                 count.saturating_mul(size?)
             }
@@ -179,10 +199,17 @@ fn transfer(name: &str, transfer: Transfer, original: impl FnOnce() -> c_int) ->
         let mut known = lock(KNOWN.get());
         let communicator = known.get(transfer.handle);
         let collective = communicator.next(transfer.operation);
-        let destination = Destination { device: communicator.device, stream: Some(transfer.stream) };
+        let destination = Destination {
+            device: communicator.device,
+            stream: Some(transfer.stream),
+        };
         kernels::note_use(Member::of(&collective), destination);
         let peer = transfer.peer.and_then(|peer| peer.try_into().ok());
-        Some(Collective { bytes: transfer.bytes(collective.member), peer, ..collective })
+        Some(Collective {
+            bytes: transfer.bytes(collective.member),
+            peer,
+            ..collective
+        })
     });
     let result = original();
     if call.is_outermost && GROUP_DEPTH.get() == 0 {
@@ -224,8 +251,12 @@ fn join(
     original: impl FnOnce() -> c_int,
 ) -> c_int {
     let describe = |_: &mut Known| {
-        let communicator = Communicator::new(id_of(unique?), Some((member[0] as u32, member[1] as u32)));
-        Some((communicator.collective(Operation::Create), vec![(place, communicator)]))
+        let communicator =
+            Communicator::new(id_of(unique?), Some((member[0] as u32, member[1] as u32)));
+        Some((
+            communicator.collective(Operation::Create),
+            vec![(place, communicator)],
+        ))
     };
     create(name, describe, original)
 }
@@ -247,8 +278,10 @@ fn end_group(name: &str, original: impl FnOnce() -> c_int) -> c_int {
             kernels::forget_uses();
         }
         if call.is_outermost && !crate::recorder::is_paused() {
-            Thread::current()
-                .write(Record::CollectiveEnd { outcome: outcome(result, Outcome::Started), bytes: None });
+            Thread::current().write(Record::CollectiveEnd {
+                outcome: outcome(result, Outcome::Started),
+                bytes: None,
+            });
         }
     });
     result
@@ -382,15 +415,19 @@ fn watch_second_library(library: &Object) {
 
 pub fn enter_library(library: &Object) {
     let is_new = library.own_export(c"ncclAllReduce").is_some();
-    if !is_new || !session::get().is_some_and(|session| session.settings.options.gpu == Runtimes::All) {
+    if !is_new
+        || !session::get().is_some_and(|session| session.settings.options.gpu == Runtimes::All)
+    {
         return;
     }
     if USER_RANK.load(Relaxed) != 0 {
         return watch_second_library(library);
     }
-    for (query, name) in
-        [(&USER_RANK, c"ncclCommUserRank"), (&COUNT, c"ncclCommCount"), (&DEVICE, c"ncclCommCuDevice")]
-    {
+    for (query, name) in [
+        (&USER_RANK, c"ncclCommUserRank"),
+        (&COUNT, c"ncclCommCount"),
+        (&DEVICE, c"ncclCommCuDevice"),
+    ] {
         query.store(library.export(name).map_or(0, <*const ()>::addr), Relaxed);
     }
     let mut takeover = Takeover::of(library);

@@ -42,7 +42,10 @@ impl Activity {
     }
 
     fn is_op(&self) -> bool {
-        matches!(self.kind(), KERNEL_KIND | COPY_KIND | PEER_COPY_KIND | FILL_KIND)
+        matches!(
+            self.kind(),
+            KERNEL_KIND | COPY_KIND | PEER_COPY_KIND | FILL_KIND
+        )
     }
 
     fn start(&self) -> u64 {
@@ -59,13 +62,18 @@ impl Activity {
 
     /// Its correlation id, if it is a kernel with no times.
     pub fn untimed_kernel(&self) -> Option<u32> {
-        (self.kind() == KERNEL_KIND && self.end() == 0).then(|| self.u32_at(self.common_offsets()[2]))
+        (self.kind() == KERNEL_KIND && self.end() == 0)
+            .then(|| self.u32_at(self.common_offsets()[2]))
     }
 
     pub fn set_times(&mut self, ticks: Range<u64>) {
         let kind = self.kind();
         self.0[..4].copy_from_slice(&kind.to_ne_bytes());
-        self.0[16..32].copy_from_slice([ticks.start, ticks.end].map(u64::to_ne_bytes).as_flattened());
+        self.0[16..32].copy_from_slice(
+            [ticks.start, ticks.end]
+                .map(u64::to_ne_bytes)
+                .as_flattened(),
+        );
     }
 
     /// # Safety
@@ -73,7 +81,9 @@ impl Activity {
     unsafe fn text_at(&self, offset: usize) -> &CStr {
         // SAFETY: the caller's promise.
         unsafe {
-            (self.u64_at(offset) as *const c_char).as_ref().map_or(c"(unnamed)", |text| CStr::from_ptr(text))
+            (self.u64_at(offset) as *const c_char)
+                .as_ref()
+                .map_or(c"(unnamed)", |text| CStr::from_ptr(text))
         }
     }
 
@@ -89,7 +99,8 @@ impl Activity {
     /// Its device and stream, if it is an op.
     pub fn queue(&self) -> Option<(u32, u32)> {
         let [device, stream, ..] = self.common_offsets();
-        self.is_op().then(|| (self.u32_at(device), self.u32_at(stream)))
+        self.is_op()
+            .then(|| (self.u32_at(device), self.u32_at(stream)))
     }
 
     fn correlation(&self) -> Option<Correlation> {
@@ -118,7 +129,9 @@ impl Activity {
     pub unsafe fn record_as_pending(&self) {
         if !self.correlation().is_some_and(correlations::is_hidden) {
             // SAFETY: the caller's promise.
-            unsafe { self.op() }.map(Record::PendingOp).map(recorder::write_shared_record);
+            unsafe { self.op() }
+                .map(Record::PendingOp)
+                .map(recorder::write_shared_record);
         }
     }
 
@@ -137,7 +150,11 @@ impl Activity {
                 },
             },
             FILL_KIND => Work::Fill { bytes },
-            PEER_COPY_KIND => Work::Copy { bytes, from: Memory::Device, to: Memory::Peer },
+            PEER_COPY_KIND => Work::Copy {
+                bytes,
+                from: Memory::Device,
+                to: Memory::Peer,
+            },
             _ => {
                 let (from, to) = ends_of_copy(self.0[4], self.0[5], self.0[6]);
                 Work::Copy { bytes, from, to }
@@ -148,7 +165,13 @@ impl Activity {
 
 /// The copy's kind says host or device; each end's memory kind says whether the host's was pinned.
 fn ends_of_copy(kind: u8, source: u8, destination: u8) -> (Memory, Memory) {
-    let host = |memory| if memory == 1 { Memory::Pageable } else { Memory::Pinned };
+    let host = |memory| {
+        if memory == 1 {
+            Memory::Pageable
+        } else {
+            Memory::Pinned
+        }
+    };
     match kind {
         1 | 3 => (host(source), Memory::Device),
         2 | 4 => (Memory::Device, host(destination)),
@@ -171,16 +194,25 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
         if activity.kind() == DEVICE_KIND {
             // SAFETY: the caller's promise.
             let name = Text(unsafe { activity.text_at(136) }.to_bytes());
-            recorder::write_shared_record(Record::DeviceName { device: activity.u32_at(112), name });
+            recorder::write_shared_record(Record::DeviceName {
+                device: activity.u32_at(112),
+                name,
+            });
         }
         let correlation = activity.correlation();
         if !activity.is_op() || correlation.is_some_and(correlations::is_hidden) {
             continue;
         }
         if !activity.is_complete() || activity.end() < activity.start() {
-            *(if activity.is_complete() { &mut reversed } else { &mut untimed }) += 1;
+            *(if activity.is_complete() {
+                &mut reversed
+            } else {
+                &mut untimed
+            }) += 1;
             // It is counted here, and so not again as a launch with no op.
-            correlation.map(Record::LaunchVoid).map(recorder::write_shared_record);
+            correlation
+                .map(Record::LaunchVoid)
+                .map(recorder::write_shared_record);
         // SAFETY: the caller's promise.
         } else if let Some(op) = unsafe { activity.op() } {
             recorder::write_shared_record(Record::DeviceOp(op));
@@ -201,7 +233,8 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
 /// The C++ runtime's demangler is used if the program has it, so that names read exactly as in NVIDIA's and
 /// PyTorch's tools. What stays mangled is demangled by the reader.
 pub fn kernel_site(symbol: &CStr) -> Option<SiteId> {
-    type Demangle = unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
+    type Demangle =
+        unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
     // SAFETY: the signature is the C++ ABI's.
     static DEMANGLE: LazyLock<Option<Demangle>> =
         LazyLock::new(|| unsafe { libraries::loaded("libstdc++.so")?.symbol(c"__cxa_demangle") });
@@ -218,9 +251,14 @@ pub fn kernel_site(symbol: &CStr) -> Option<SiteId> {
     // SAFETY: the result is null, or a C string that is the caller's to free.
     let site = unsafe {
         let null = std::ptr::null_mut();
-        let readable =
-            demangle.map_or(null, |demangle| demangle(symbol.as_ptr(), null, null.cast(), null.cast()));
-        let name = if readable.is_null() { symbol } else { CStr::from_ptr(readable) };
+        let readable = demangle.map_or(null, |demangle| {
+            demangle(symbol.as_ptr(), null, null.cast(), null.cast())
+        });
+        let name = if readable.is_null() {
+            symbol
+        } else {
+            CStr::from_ptr(readable)
+        };
         let site = recorder::define(Site::named(SiteKind::Kernel, name.to_bytes()));
         libc::free(readable.cast());
         site?

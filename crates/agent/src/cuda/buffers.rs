@@ -51,14 +51,21 @@ struct Buffers {
     strides: Vec<(u32, Option<usize>)>,
 }
 
-static BUFFERS: Mutex<Buffers> =
-    Mutex::new(Buffers { lent: Vec::new(), spare: Vec::new(), strides: Vec::new() });
+static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers {
+    lent: Vec::new(),
+    spare: Vec::new(),
+    strides: Vec::new(),
+});
 
 impl Buffer {
     fn new() -> Option<Self> {
         // SAFETY: no preconditions. Unlike Rust's allocation, this one does not abort on failure.
         let storage = NonNull::new(unsafe { libc::calloc(1, size_of::<Storage>()) }.cast())?;
-        Some(Self { storage, scanned: 0, waiting: Vec::new() })
+        Some(Self {
+            storage,
+            scanned: 0,
+            waiting: Vec::new(),
+        })
     }
 
     fn start(&self) -> *mut u8 {
@@ -69,20 +76,41 @@ impl Buffer {
     fn read(&self, offset: usize) -> Option<Activity> {
         // SAFETY: the range is inside the storage, and aligned. The read is volatile because CUPTI may be
         // writing; what a torn read shows is never acted on.
-        let read = || unsafe { self.start().add(offset).cast::<[u64; PREFIX_BYTES / 8]>().read_volatile() };
-        let words = (offset < BUFFER_BYTES && offset.is_multiple_of(8)).then(read)?.map(u64::to_ne_bytes);
+        let read = || unsafe {
+            self.start()
+                .add(offset)
+                .cast::<[u64; PREFIX_BYTES / 8]>()
+                .read_volatile()
+        };
+        let words = (offset < BUFFER_BYTES && offset.is_multiple_of(8))
+            .then(read)?
+            .map(u64::to_ne_bytes);
         words.as_flattened().try_into().ok().map(Activity)
     }
 
-    fn take_complete(&mut self, mut stride_of: impl FnMut(u32) -> Option<usize>, taken: &mut Vec<Activity>) {
-        while let Some(stride) = self.read(self.scanned).and_then(|record| stride_of(record.kind())) {
-            self.waiting.push(Waiting { offset: self.scanned, was_complete: false, looks_at_front: 0 });
+    fn take_complete(
+        &mut self,
+        mut stride_of: impl FnMut(u32) -> Option<usize>,
+        taken: &mut Vec<Activity>,
+    ) {
+        while let Some(stride) = self
+            .read(self.scanned)
+            .and_then(|record| stride_of(record.kind()))
+        {
+            self.waiting.push(Waiting {
+                offset: self.scanned,
+                was_complete: false,
+                looks_at_front: 0,
+            });
             self.scanned += stride;
         }
         let mut waiting = std::mem::take(&mut self.waiting);
         waiting.retain_mut(|record| {
-            let is_ready = |activity: &Activity| activity.is_complete() || counted_ops::has_times(activity);
-            let Some(activity) = self.read(record.offset).filter(is_ready) else { return true };
+            let is_ready =
+                |activity: &Activity| activity.is_complete() || counted_ops::has_times(activity);
+            let Some(activity) = self.read(record.offset).filter(is_ready) else {
+                return true;
+            };
             let is_settled = std::mem::replace(&mut record.was_complete, true);
             taken.extend(is_settled.then_some(activity));
             !is_settled
@@ -93,9 +121,13 @@ impl Buffer {
     /// Adds the ops that hold up their stream, once each. `streams` are those whose first such op has been met.
     fn find_pending(&mut self, streams: &mut FxHashSet<(u32, u32)>, pending: &mut Vec<Activity>) {
         for index in 0..self.waiting.len() {
-            let activity =
-                self.read(self.waiting[index].offset).filter(|_| !self.waiting[index].was_complete);
-            if activity.and_then(|activity| activity.queue()).is_some_and(|queue| streams.insert(queue)) {
+            let activity = self
+                .read(self.waiting[index].offset)
+                .filter(|_| !self.waiting[index].was_complete);
+            if activity
+                .and_then(|activity| activity.queue())
+                .is_some_and(|queue| streams.insert(queue))
+            {
                 let looks = &mut self.waiting[index].looks_at_front;
                 *looks = looks.saturating_add(1);
                 pending.extend(activity.filter(|_| *looks == LOOKS_UNTIL_PENDING));
@@ -104,7 +136,11 @@ impl Buffer {
     }
 
     fn was_taken(&self, offset: usize) -> bool {
-        offset < self.scanned && self.waiting.binary_search_by_key(&offset, |record| record.offset).is_err()
+        offset < self.scanned
+            && self
+                .waiting
+                .binary_search_by_key(&offset, |record| record.offset)
+                .is_err()
     }
 }
 
@@ -120,9 +156,12 @@ fn measure_stride(cupti: &Cupti, kind: u32) -> Option<usize> {
     let mut scratch = [u64::from(kind); 256];
     let (start, mut record) = (scratch.as_mut_ptr().cast::<u8>(), std::ptr::null_mut());
     // SAFETY: the scratch is far longer than two records, and has a valid kind wherever the second may start.
-    let stepped =
-        (0..2).all(|_| unsafe { (cupti.next_record)(start, size_of_val(&scratch), &mut record) } == SUCCESS);
-    stepped.then(|| record.addr().wrapping_sub(start.addr())).filter(|stride| (8..1024).contains(stride))
+    let stepped = (0..2).all(
+        |_| unsafe { (cupti.next_record)(start, size_of_val(&scratch), &mut record) } == SUCCESS,
+    );
+    stepped
+        .then(|| record.addr().wrapping_sub(start.addr()))
+        .filter(|stride| (8..1024).contains(stride))
 }
 
 /// Records what has settled in the buffers that CUPTI still holds.
@@ -135,17 +174,25 @@ pub fn take_from_lent(cupti: &Cupti) {
             Some((_, stride)) => *stride,
             None => strides.push_mut((kind, measure_stride(cupti, kind))).1,
         };
-        lent.iter_mut().for_each(|buffer| buffer.take_complete(&mut stride_of, &mut taken));
-        lent.iter_mut().for_each(|buffer| buffer.find_pending(&mut streams, &mut pending));
+        lent.iter_mut()
+            .for_each(|buffer| buffer.take_complete(&mut stride_of, &mut taken));
+        lent.iter_mut()
+            .for_each(|buffer| buffer.find_pending(&mut streams, &mut pending));
     }
     // SAFETY: CUPTI wrote these records.
     unsafe {
         activity::record(taken);
-        pending.iter().for_each(|activity| activity.record_as_pending());
+        pending
+            .iter()
+            .for_each(|activity| activity.record_as_pending());
     }
 }
 
-pub unsafe extern "C" fn on_request(start: *mut *mut u8, size: *mut usize, max_records: *mut usize) {
+pub unsafe extern "C" fn on_request(
+    start: *mut *mut u8,
+    size: *mut usize,
+    max_records: *mut usize,
+) {
     let lent = shield::run(None, || {
         let mut buffers = lock(&BUFFERS);
         let buffer = buffers.spare.pop().or_else(Buffer::new)?;
@@ -158,7 +205,13 @@ pub unsafe extern "C" fn on_request(start: *mut *mut u8, size: *mut usize, max_r
     }
 }
 
-pub unsafe extern "C" fn on_delivery(context: Handle, stream: u32, start: *mut u8, _: usize, used: usize) {
+pub unsafe extern "C" fn on_delivery(
+    context: Handle,
+    stream: u32,
+    start: *mut u8,
+    _: usize,
+    used: usize,
+) {
     shield::run(None, || {
         let cupti = &CONNECTION.get()?.cupti;
         let mut buffer = {

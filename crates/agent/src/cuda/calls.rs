@@ -72,25 +72,47 @@ fn describe(cupti: &Cupti, domain: u32, id: u32, level: ApiLevel) -> Option<Func
 pub fn enable(connection: &Connection, level: ApiLevel) {
     let cupti = &connection.cupti;
     let domains = [cupti::DRIVER_DOMAIN, cupti::RUNTIME_DOMAIN];
-    let list = |domain| (0..MAX_CALLBACK_ID).map(|id| describe(cupti, domain, id, level)).collect();
-    let functions = FUNCTIONS.get_or_init(|| Functions { level, domains: domains.map(list) });
-    let calls = domains.into_iter().zip(&functions.domains).flat_map(|(domain, functions)| {
-        (0..).zip(functions).filter(|(_, function)| function.is_some()).map(move |(id, _)| (domain, id))
+    let list = |domain| {
+        (0..MAX_CALLBACK_ID)
+            .map(|id| describe(cupti, domain, id, level))
+            .collect()
+    };
+    let functions = FUNCTIONS.get_or_init(|| Functions {
+        level,
+        domains: domains.map(list),
     });
-    let graphs = [cupti::GRAPH_NODE_CREATED, cupti::GRAPH_NODE_CLONED].map(|id| (cupti::RESOURCE_DOMAIN, id));
-    calls.chain(graphs).for_each(|(domain, id)| connection.listen(domain, id));
+    let calls = domains
+        .into_iter()
+        .zip(&functions.domains)
+        .flat_map(|(domain, functions)| {
+            (0..)
+                .zip(functions)
+                .filter(|(_, function)| function.is_some())
+                .map(move |(id, _)| (domain, id))
+        });
+    let graphs = [cupti::GRAPH_NODE_CREATED, cupti::GRAPH_NODE_CLONED]
+        .map(|id| (cupti::RESOURCE_DOMAIN, id));
+    calls
+        .chain(graphs)
+        .for_each(|(domain, id)| connection.listen(domain, id));
 }
 
 pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
     // SAFETY: the domain says what the data is, and it is valid until this returns.
     shield::run(None, || unsafe {
         if domain == cupti::STATE_DOMAIN {
-            return data.cast::<cupti::Status>().as_ref().copied().map(super::on_fatal_error);
+            return data
+                .cast::<cupti::Status>()
+                .as_ref()
+                .copied()
+                .map(super::on_fatal_error);
         }
         if domain == cupti::RESOURCE_DOMAIN {
             let resource = data.cast::<Resource>().as_ref()?;
             return match id {
-                cupti::CONTEXT_CREATED | cupti::CONTEXT_ENDING => metrics::on_context(id, resource.context),
+                cupti::CONTEXT_CREATED | cupti::CONTEXT_ENDING => {
+                    metrics::on_context(id, resource.context)
+                }
                 _ => on_graph_node(id, resource),
             };
         }
@@ -98,13 +120,21 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
         if call.site != 0 && handover::finalize_if_wanted() {
             return None;
         }
-        let function = functions.domains.get(domain as usize - 1)?.get(id as usize)?.as_ref();
+        let function = functions
+            .domains
+            .get(domain as usize - 1)?
+            .get(id as usize)?
+            .as_ref();
         let memo = call.memo.cast::<Memo>().as_mut()?;
         if let Some(function) = function.filter(|_| call.site == 0) {
             *memo = enter(function, call.correlation, functions.level);
-            if memo.has(Memo::PROMISED_OPS) && collectives::is_in_call() && function.work == Some(Yield::One)
+            if memo.has(Memo::PROMISED_OPS)
+                && collectives::is_in_call()
+                && function.work == Some(Yield::One)
             {
-                collectives::note_kernel(IDS.widen(call.correlation), || destination(function, call));
+                collectives::note_kernel(IDS.widen(call.correlation), || {
+                    destination(function, call)
+                });
             }
         }
         if domain == cupti::DRIVER_DOMAIN {
@@ -124,13 +154,14 @@ fn destination(function: &Function, call: &Call) -> Destination {
     let stream = match function.name.as_str() {
         "cuLaunchKernel" => word(call.parameters, 5),
         "cudaLaunchKernel" => word(call.parameters, 6),
-        "cuLaunchKernelEx" | "cudaLaunchKernelExC" => {
-            word(call.parameters, 0).and_then(|configuration| word(configuration as *const c_void, 4))
-        }
+        "cuLaunchKernelEx" | "cudaLaunchKernelExC" => word(call.parameters, 0)
+            .and_then(|configuration| word(configuration as *const c_void, 4)),
         _ => None,
     };
     Destination {
-        device: CONNECTION.get().and_then(|connection| connection.cupti.device_of(call.context)),
+        device: CONNECTION
+            .get()
+            .and_then(|connection| connection.cupti.device_of(call.context)),
         stream,
     }
 }
@@ -179,7 +210,11 @@ fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
         WAS_CAPTURED.set(false);
         memo |= Memo::PROMISED_OPS;
     }
-    let launch = Launch { correlation, origin: work.and_then(|_| code::launch_origin()), yields };
+    let launch = Launch {
+        correlation,
+        origin: work.and_then(|_| code::launch_origin()),
+        yields,
+    };
     if level == ApiLevel::Off {
         Thread::current().write(Record::Launch(launch));
     } else if let Some(site) = function.site.of_api_function(&function.name) {
@@ -217,8 +252,14 @@ unsafe fn on_graph_node(event: u32, resource: &Resource) -> Option<()> {
     WAS_CAPTURED.set(true);
     let node = id_of(change.node)?;
     recorder::write_shared_record(match event {
-        cupti::GRAPH_NODE_CLONED => Record::GraphNodeCopy { node, original: id_of(change.original_node)? },
-        _ => Record::GraphNode { node, origin: code::launch_origin()? },
+        cupti::GRAPH_NODE_CLONED => Record::GraphNodeCopy {
+            node,
+            original: id_of(change.original_node)?,
+        },
+        _ => Record::GraphNode {
+            node,
+            origin: code::launch_origin()?,
+        },
     });
     Some(())
 }

@@ -15,23 +15,41 @@ const OF_SECOND_INTERFACE: &CStr = c"cuptiActivityEnable_v2";
 
 /// Does nothing until the agent has subscribed.
 pub fn forward_if_other(copy: &Object) {
-    let Some(connection) = CONNECTION.get() else { return };
+    let Some(connection) = CONNECTION.get() else {
+        return;
+    };
     let in_agents_copy = connection.cupti.flush as *const _;
     if copy.contains(in_agents_copy) || copy.own_export(c"cuptiUnsubscribe").is_none() {
         return;
     }
-    objects::find(|object| object.contains(in_agents_copy).then(|| forward(copy, object)).is_some());
+    objects::find(|object| {
+        object
+            .contains(in_agents_copy)
+            .then(|| forward(copy, object))
+            .is_some()
+    });
 }
 
 fn forward(copy: &Object, target: &Object) {
-    if [copy, target].iter().any(|library| library.export(OF_SECOND_INTERFACE).is_some()) {
+    if [copy, target]
+        .iter()
+        .any(|library| library.export(OF_SECOND_INTERFACE).is_some())
+    {
         return;
     }
     let mut redirections = FxHashMap::default();
-    for name in copy.symbol_names().filter(|name| name.to_bytes().starts_with(b"cupti")) {
+    for name in copy
+        .symbol_names()
+        .filter(|name| name.to_bytes().starts_with(b"cupti"))
+    {
         if let Some((original, replacement)) = copy.export(name).zip(target.export(name)) {
-            redirections
-                .insert(name, Redirection { original: original.addr(), replacement: replacement.addr() });
+            redirections.insert(
+                name,
+                Redirection {
+                    original: original.addr(),
+                    replacement: replacement.addr(),
+                },
+            );
             // SAFETY: CUPTI keeps a function's signature for as long as it keeps its name.
             unsafe { copy.redirect_export(name, replacement) };
         }

@@ -53,7 +53,9 @@ pub fn note_recorded_launch() {
 
 pub fn is_hidden(Correlation(id): Correlation) -> bool {
     let hidden = lock(&HIDDEN);
-    hidden.get(hidden.partition_point(|range| *range.end() < id)).is_some_and(|range| range.contains(&id))
+    hidden
+        .get(hidden.partition_point(|range| *range.end() < id))
+        .is_some_and(|range| range.contains(&id))
 }
 
 #[cfg(test)]

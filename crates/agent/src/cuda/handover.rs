@@ -32,7 +32,9 @@ pub fn guard(cupti: &Object) {
 
 /// The function of this name in `library`, and never the agent's stand-in for it.
 pub fn unguarded(library: Library, name: &CStr) -> Option<*mut c_void> {
-    library.address(name).map(|address| tripwire::original_of(address.cast()).cast_mut().cast())
+    library
+        .address(name)
+        .map(|address| tripwire::original_of(address.cast()).cast_mut().cast())
 }
 
 fn give_way() {
@@ -59,8 +61,9 @@ fn can_be_finalized(connection: &Connection) -> bool {
     let mut version = VERSION_OF_CUDA_12_6;
     // SAFETY: the type is that of CUPTI's header.
     unsafe {
-        let get_version =
-            connection.library.symbol::<unsafe extern "C" fn(*mut u32) -> Status>(c"cuptiGetVersion");
+        let get_version = connection
+            .library
+            .symbol::<unsafe extern "C" fn(*mut u32) -> Status>(c"cuptiGetVersion");
         get_version.map(|get_version| get_version(&mut version));
     }
     version >= VERSION_OF_CUDA_12_6
@@ -73,9 +76,12 @@ fn can_be_finalized(connection: &Connection) -> bool {
 /// a call, and returns whether CUPTI was finalized.
 fn finalize(connection: &Connection) -> bool {
     const HARMLESS_CALL: &CStr = c"cuCtxGetCurrent";
-    let is_harmless_call =
-        |id: &u32| calls::name_of(&connection.cupti, DRIVER_DOMAIN, *id) == HARMLESS_CALL.to_str().ok();
-    let Some(id) = (0..MAX_CALLBACK_ID).find(is_harmless_call) else { return false };
+    let is_harmless_call = |id: &u32| {
+        calls::name_of(&connection.cupti, DRIVER_DOMAIN, *id) == HARMLESS_CALL.to_str().ok()
+    };
+    let Some(id) = (0..MAX_CALLBACK_ID).find(is_harmless_call) else {
+        return false;
+    };
     connection.listen(DRIVER_DOMAIN, id);
     WANTS_FINALIZING.store(true, SeqCst);
     libraries::with_loaded("libcuda.so", |driver| {
@@ -89,7 +95,10 @@ fn finalize(connection: &Connection) -> bool {
     });
     WANTS_FINALIZING.store(false, SeqCst);
     // Another thread may have come first, and the profiler must not begin until that has finished.
-    *FINALIZED.write().unwrap_or_else(PoisonError::into_inner).get_mut()
+    *FINALIZED
+        .write()
+        .unwrap_or_else(PoisonError::into_inner)
+        .get_mut()
 }
 
 /// Runs at the exit of each CUDA call that the agent listens to. Every thread that comes by while CUPTI is being
@@ -102,8 +111,9 @@ pub fn finalize_if_wanted() -> bool {
         let address = unguarded(CONNECTION.get()?.library, c"cuptiFinalize")
             .filter(|_| WANTS_FINALIZING.load(SeqCst))?;
         // SAFETY: this is CUPTI's own function, and the exit of a CUDA call.
-        let status =
-            unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> Status>(address)() };
+        let status = unsafe {
+            std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> Status>(address)()
+        };
         finalized.fetch_or(status == SUCCESS, SeqCst);
         Some(())
     }
@@ -116,10 +126,16 @@ fn original(name: &CStr) -> Option<*mut c_void> {
     let agent = session::get().map(|session| &session.settings.agent);
     in_library(Library::NEXT).or_else(|| {
         // If the agent had to open a copy of CUPTI, then the program's own came later.
-        let mut others: Vec<_> =
-            libraries::loaded_paths().into_iter().rev().filter(|path| Some(path) != agent).collect();
+        let mut others: Vec<_> = libraries::loaded_paths()
+            .into_iter()
+            .rev()
+            .filter(|path| Some(path) != agent)
+            .collect();
         others.sort_by_key(|path| !libraries::has_name(path, "libcupti"));
-        others.iter().filter_map(|path| Library::if_loaded(path)).find_map(in_library)
+        others
+            .iter()
+            .filter_map(|path| Library::if_loaded(path))
+            .find_map(in_library)
     })
 }
 

@@ -29,8 +29,13 @@ use crate::objects::{self, Object};
 use crate::session::{self, Session};
 use crate::{clock, shield};
 
-const ACTIVITIES: [u32; 5] =
-    [cupti::KERNEL_KIND, cupti::COPY_KIND, cupti::PEER_COPY_KIND, cupti::FILL_KIND, cupti::DEVICE_KIND];
+const ACTIVITIES: [u32; 5] = [
+    cupti::KERNEL_KIND,
+    cupti::COPY_KIND,
+    cupti::PEER_COPY_KIND,
+    cupti::FILL_KIND,
+    cupti::DEVICE_KIND,
+];
 
 /// Who has CUPTI, which serves one client.
 #[derive(Clone, Copy)]
@@ -50,7 +55,9 @@ impl Holder {
     }
 
     fn passes_to(self, next: Self) -> bool {
-        HOLDER.compare_exchange(self as u8, next as u8, SeqCst, SeqCst).is_ok()
+        HOLDER
+            .compare_exchange(self as u8, next as u8, SeqCst, SeqCst)
+            .is_ok()
     }
 }
 
@@ -79,13 +86,22 @@ pub fn enter_if_cupti(object: &Object) {
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> c_int {
     shield::run((), || {
-        let Some(session) = tracing_session() else { return };
+        let Some(session) = tracing_session() else {
+            return;
+        };
         let outcome = if Holder::Nobody.passes_to(Holder::AgentStarting) {
             let outcome = start(session);
-            Holder::AgentStarting.passes_to(if outcome.is_ok() { Holder::Agent } else { Holder::Program });
+            Holder::AgentStarting.passes_to(if outcome.is_ok() {
+                Holder::Agent
+            } else {
+                Holder::Program
+            });
             outcome
         } else if Holder::Program.is_current() {
-            Err(Problem::new("the program's own profiler holds CUPTI", OTHER_PROFILER_FIX))
+            Err(Problem::new(
+                "the program's own profiler holds CUPTI",
+                OTHER_PROFILER_FIX,
+            ))
         } else {
             Ok(())
         };
@@ -107,12 +123,21 @@ fn start(session: &Session) -> Result<(), Problem> {
 
     let mut subscriber = 0;
     // SAFETY: the callback has CUPTI's signature.
-    check(&cupti, unsafe { (cupti.subscribe)(&mut subscriber, calls::on_callback, std::ptr::null_mut()) })?;
-    let connection = CONNECTION.get_or_init(|| Connection { library, cupti, subscriber });
-    connection.enable(session).inspect(|()| guard_all(connection)).inspect_err(|_| {
-        connection.disable();
-        connection.unsubscribe();
-    })
+    check(&cupti, unsafe {
+        (cupti.subscribe)(&mut subscriber, calls::on_callback, std::ptr::null_mut())
+    })?;
+    let connection = CONNECTION.get_or_init(|| Connection {
+        library,
+        cupti,
+        subscriber,
+    });
+    connection
+        .enable(session)
+        .inspect(|()| guard_all(connection))
+        .inspect_err(|_| {
+            connection.disable();
+            connection.unsubscribe();
+        })
 }
 
 /// The agent's copy of CUPTI may go by any name, and others may have been loaded already.
@@ -129,15 +154,25 @@ fn guard_all(connection: &Connection) {
 fn check(cupti: &Cupti, status: Status) -> Result<(), Problem> {
     match status {
         SUCCESS => Ok(()),
-        cupti::ALREADY_SUBSCRIBED => Err(Problem::new("another profiler holds CUPTI", OTHER_PROFILER_FIX)),
-        _ => Err(Problem::new(format!("CUPTI failed with {}", cupti.describe(status)), OTHER_CUPTI_FIX)),
+        cupti::ALREADY_SUBSCRIBED => Err(Problem::new(
+            "another profiler holds CUPTI",
+            OTHER_PROFILER_FIX,
+        )),
+        _ => Err(Problem::new(
+            format!("CUPTI failed with {}", cupti.describe(status)),
+            OTHER_CUPTI_FIX,
+        )),
     }
 }
 
 /// CUPTI converts the device's times to this clock. It cannot be taken back, so once the program has CUPTI
 /// it reads as CUPTI's own would.
 extern "C" fn read_clock() -> u64 {
-    if Holder::Program.is_current() { Nanos::since_unix_epoch().0 as u64 } else { clock::now().0 }
+    if Holder::Program.is_current() {
+        Nanos::since_unix_epoch().0 as u64
+    } else {
+        clock::now().0
+    }
 }
 
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
@@ -145,7 +180,10 @@ static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 /// CUPTI finalises itself after this, so the names that its records point to are gone.
 fn on_fatal_error(status: Status) {
     HAS_FAILED.store(true, SeqCst);
-    let cause = CONNECTION.get().map(|connection| connection.cupti.describe(status)).unwrap_or_default();
+    let cause = CONNECTION
+        .get()
+        .map(|connection| connection.cupti.describe(status))
+        .unwrap_or_default();
     session::report(
         LossCode::DeviceUnrecorded,
         format!("CUDA calls and device work were recorded only until CUPTI failed with {cause}"),
@@ -179,8 +217,13 @@ impl Connection {
         unsafe {
             check(cupti, (cupti.set_clock)(read_clock))?;
             cupti.promise_zeroed_buffers(true);
-            check(cupti, (cupti.set_buffer_callbacks)(buffers::on_request, buffers::on_delivery))?;
-            ACTIVITIES.into_iter().try_for_each(|kind| check(cupti, (cupti.enable_activity)(kind)))?;
+            check(
+                cupti,
+                (cupti.set_buffer_callbacks)(buffers::on_request, buffers::on_delivery),
+            )?;
+            ACTIVITIES
+                .into_iter()
+                .try_for_each(|kind| check(cupti, (cupti.enable_activity)(kind)))?;
         }
         calls::enable(self, session.settings.options.api);
         self.listen(cupti::STATE_DOMAIN, cupti::FATAL_ERROR);

@@ -12,7 +12,14 @@ use crate::libraries::{self, Library};
 
 /// Two copies in one process clash, so the one that the program has loaded comes first.
 pub fn cupti() -> Result<Library, Problem> {
-    let search = || find_cupti(started_as(), &libraries::loaded_paths(), driver().as_ref(), Library::open);
+    let search = || {
+        find_cupti(
+            started_as(),
+            &libraries::loaded_paths(),
+            driver().as_ref(),
+            Library::open,
+        )
+    };
     libraries::loaded("libcupti").map_or_else(search, Ok)
 }
 
@@ -26,7 +33,9 @@ pub fn driver() -> Option<Driver> {
 fn started_as() -> &'static Path {
     // SAFETY: the kernel puts a C string there, which lasts as long as the process.
     let path = unsafe {
-        (libc::getauxval(libc::AT_EXECFN) as *const libc::c_char).as_ref().map(|path| CStr::from_ptr(path))
+        (libc::getauxval(libc::AT_EXECFN) as *const libc::c_char)
+            .as_ref()
+            .map(|path| CStr::from_ptr(path))
     };
     Path::new(OsStr::from_bytes(path.unwrap_or_default().to_bytes()))
 }

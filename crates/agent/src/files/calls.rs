@@ -50,7 +50,10 @@ pub enum Shape {
 
 impl Function {
     pub const fn new() -> Self {
-        Self { original: AtomicUsize::new(0), site: StoredSite::new() }
+        Self {
+            original: AtomicUsize::new(0),
+            site: StoredSite::new(),
+        }
     }
 
     pub fn set_original(&self, address: usize) {
@@ -61,7 +64,9 @@ impl Function {
     /// These must be the program's own arguments to the original.
     pub unsafe fn call_original(&self, [a, b, c, d, e, f]: Arguments) -> isize {
         // SAFETY: a wrapper is put in only once its original is known, which ignores what it does not take.
-        unsafe { std::mem::transmute::<usize, Original>(self.original.load(Relaxed))(a, b, c, d, e, f) }
+        unsafe {
+            std::mem::transmute::<usize, Original>(self.original.load(Relaxed))(a, b, c, d, e, f)
+        }
     }
 
     /// Calls the original, and records that.
@@ -76,7 +81,9 @@ impl Function {
             Shape::OpenStream => unsafe { stdio::open(self, name, arguments) },
             Shape::Copy { from, to, len } => {
                 let on = |place: usize| [arguments[place], 0, arguments[len], 0, 0, 0];
-                self.record(name, Shape::READ, on(from), || self.record(name, Shape::WRITE, on(to), call))
+                self.record(name, Shape::READ, on(from), || {
+                    self.record(name, Shape::WRITE, on(to), call)
+                })
             }
             _ => self.record(name, shape, arguments, call),
         }
@@ -104,7 +111,11 @@ impl Function {
         if matches!(shape, Shape::Open(_) | Shape::Create) {
             paths::forget(value as i32);
         }
-        site.inspect(|site| shield::run((), || exit(*site, shape, u64::try_from(value).map_err(|_| errno))));
+        site.inspect(|site| {
+            shield::run((), || {
+                exit(*site, shape, u64::try_from(value).map_err(|_| errno))
+            })
+        });
         result
     }
 
@@ -117,19 +128,50 @@ impl Function {
             return None;
         }
         let (request, given_path) = match shape {
-            Shape::Open(at) => (Request::Open { flags: arguments[at + 1] as u32 }, arguments[at]),
-            Shape::Create => {
-                (Request::Open { flags: (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u32 }, first)
-            }
-            Shape::Transfer { writes, is_vector, has_offset } => {
-                let bytes = if is_vector { vector_bytes(second, third as i32) } else { Some(third as u64) };
+            Shape::Open(at) => (
+                Request::Open {
+                    flags: arguments[at + 1] as u32,
+                },
+                arguments[at],
+            ),
+            Shape::Create => (
+                Request::Open {
+                    flags: (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u32,
+                },
+                first,
+            ),
+            Shape::Transfer {
+                writes,
+                is_vector,
+                has_offset,
+            } => {
+                let bytes = if is_vector {
+                    vector_bytes(second, third as i32)
+                } else {
+                    Some(third as u64)
+                };
                 let offset = Some(fourth as i64).filter(|offset| has_offset && *offset >= 0);
-                (if writes { Request::Write { bytes, offset } } else { Request::Read { bytes, offset } }, 0)
+                (
+                    if writes {
+                        Request::Write { bytes, offset }
+                    } else {
+                        Request::Read { bytes, offset }
+                    },
+                    0,
+                )
             }
-            Shape::Seek => (Request::Seek { offset: second as i64, whence: third as u8 }, 0),
+            Shape::Seek => (
+                Request::Seek {
+                    offset: second as i64,
+                    whence: third as u8,
+                },
+                0,
+            ),
             Shape::Sync => (Request::Sync, 0),
             Shape::Close => (Request::Close, 0),
-            Shape::OpenStream | Shape::Copy { .. } | Shape::Replace | Shape::CloseOthers => return None,
+            Shape::OpenStream | Shape::Copy { .. } | Shape::Replace | Shape::CloseOthers => {
+                return None;
+            }
         };
         recorder::image().filter(|image| image.is_this_process())?;
         let mut room = [0; paths::MAX_BYTES];
@@ -138,13 +180,22 @@ impl Function {
             None => peek::text(given_path as *const _, paths::MAX_BYTES).unwrap_or_default(),
         };
         let thread = Thread::current();
-        let site = if thread.is_interrupted() { self.site.get() } else { self.site.of_api_function(name) };
+        let site = if thread.is_interrupted() {
+            self.site.get()
+        } else {
+            self.site.of_api_function(name)
+        };
         let Some(site) = site else {
-            recorder::count_loss(LossCode::IoMissing, "I/O calls in signal handlers were not recorded", 1);
+            recorder::count_loss(
+                LossCode::IoMissing,
+                "I/O calls in signal handlers were not recorded",
+                1,
+            );
             return None;
         };
         // A write to a standard stream is how signal handlers speak, and finding the line is not safe there.
-        let has_line = !thread.is_interrupted() && descriptor.is_none_or(|it| it > libc::STDERR_FILENO);
+        let has_line =
+            !thread.is_interrupted() && descriptor.is_none_or(|it| it > libc::STDERR_FILENO);
         thread.enter_with(Record::FileCall {
             site,
             origin: has_line.then(python::origin).flatten(),
@@ -159,20 +210,38 @@ impl Function {
 #[inline(never)]
 fn exit(site: SiteId, shape: Shape, result: Result<u64, u32>) {
     let mut room = [0; paths::MAX_BYTES];
-    let opened = result.ok().filter(|_| matches!(shape, Shape::Open(_) | Shape::Create));
+    let opened = result
+        .ok()
+        .filter(|_| matches!(shape, Shape::Open(_) | Shape::Create));
     let path = opened.and_then(|descriptor| paths::of(descriptor as i32, &mut room));
-    Thread::current().exit_with(Record::FileResult { site, result, path: Text(path.unwrap_or_default()) });
+    Thread::current().exit_with(Record::FileResult {
+        site,
+        result,
+        path: Text(path.unwrap_or_default()),
+    });
 }
 
 fn vector_bytes(vector: usize, count: i32) -> Option<u64> {
-    let count = usize::try_from(count).ok().filter(|count| *count <= libc::UIO_MAXIOV as usize)?;
+    let count = usize::try_from(count)
+        .ok()
+        .filter(|count| *count <= libc::UIO_MAXIOV as usize)?;
     let parts = peek::slice(vector as *const libc::iovec, count)?;
-    parts.iter().try_fold(0_u64, |sum, part| sum.checked_add(part.iov_len as u64))
+    parts
+        .iter()
+        .try_fold(0_u64, |sum, part| sum.checked_add(part.iov_len as u64))
 }
 
 impl Shape {
-    pub const READ: Self = Self::Transfer { writes: false, is_vector: false, has_offset: false };
-    pub const WRITE: Self = Self::Transfer { writes: true, is_vector: false, has_offset: false };
+    pub const READ: Self = Self::Transfer {
+        writes: false,
+        is_vector: false,
+        has_offset: false,
+    };
+    pub const WRITE: Self = Self::Transfer {
+        writes: true,
+        is_vector: false,
+        has_offset: false,
+    };
 
     fn forget_paths(self, [first, second, ..]: Arguments) {
         match self {

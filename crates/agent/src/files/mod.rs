@@ -31,7 +31,11 @@ macro_rules! wrappers {
 
 pub fn start() {
     const fn transfer(writes: bool, is_vector: bool, has_offset: bool) -> Shape {
-        Shape::Transfer { writes, is_vector, has_offset }
+        Shape::Transfer {
+            writes,
+            is_vector,
+            has_offset,
+        }
     }
     let wrappers = wrappers! {
         Shape::Open(0) => open open64 __open_2 __open64_2;
@@ -54,12 +58,20 @@ pub fn start() {
         Shape::Replace => dup2 dup3;
         Shape::CloseOthers => close_range closedir closefrom fclose pclose;
     };
-    let redirections = wrappers.into_iter().filter_map(|(name, function, wrapper)| {
-        let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
-        let original = objects::first_export(name)?;
-        function.set_original(original.addr());
-        Some((name.to_bytes(), Redirection { original: original.addr(), replacement: wrapper.addr() }))
-    });
+    let redirections = wrappers
+        .into_iter()
+        .filter_map(|(name, function, wrapper)| {
+            let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
+            let original = objects::first_export(name)?;
+            function.set_original(original.addr());
+            Some((
+                name.to_bytes(),
+                Redirection {
+                    original: original.addr(),
+                    replacement: wrapper.addr(),
+                },
+            ))
+        });
     REDIRECTOR.start(|| redirections.collect());
     stdio::start();
     IS_STARTED.store(true, Relaxed);

@@ -19,8 +19,12 @@ struct Entry {
     words: [AtomicU64; KEPT_WORDS],
 }
 
-static ENTRIES: [Entry; 4096] =
-    [const { Entry { len: AtomicUsize::new(UNKNOWN), words: [const { AtomicU64::new(0) }; _] } }; _];
+static ENTRIES: [Entry; 4096] = [const {
+    Entry {
+        len: AtomicUsize::new(UNKNOWN),
+        words: [const { AtomicU64::new(0) }; _],
+    }
+}; _];
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 fn entry(descriptor: i32) -> Option<&'static Entry> {
@@ -48,7 +52,9 @@ pub fn of(descriptor: i32, room: &mut [u8; MAX_BYTES]) -> Option<&[u8]> {
         Some((_, NO_FILE)) => return None,
         Some((entry, len @ 1..)) => {
             let words = entry.words.iter().take(len.div_ceil(8));
-            words.zip(chunks).for_each(|(word, chunk)| *chunk = word.load(Relaxed).to_ne_bytes());
+            words
+                .zip(chunks)
+                .for_each(|(word, chunk)| *chunk = word.load(Relaxed).to_ne_bytes());
             return Some(&room[..len]);
         }
         _ => {}
@@ -65,7 +71,9 @@ pub fn of(descriptor: i32, room: &mut [u8; MAX_BYTES]) -> Option<&[u8]> {
             .zip(chunks)
             .for_each(|(word, chunk)| word.store(u64::from_ne_bytes(*chunk), Relaxed));
         IN_USE.fetch_max(descriptor as usize + 1, Relaxed);
-        entry.len.store(if is_wanted { len } else { NO_FILE }, Release);
+        entry
+            .len
+            .store(if is_wanted { len } else { NO_FILE }, Release);
     }
     is_wanted.then_some(&room[..len])
 }

@@ -63,8 +63,12 @@ fn take_entries(c_library: &Object) -> Option<()> {
             // SAFETY: the table has this many words, and the replacement has the signature of the function
             // whose entry it takes.
             unsafe {
-                let entry = (0..TABLE_LEN).map(|index| table.add(index)).find(|entry| **entry == original)?;
-                c_library.store(entry.addr(), replacement.addr()).then_some(())?;
+                let entry = (0..TABLE_LEN)
+                    .map(|index| table.add(index))
+                    .find(|entry| **entry == original)?;
+                c_library
+                    .store(entry.addr(), replacement.addr())
+                    .then_some(())?;
             }
         }
     }
@@ -89,7 +93,12 @@ unsafe fn descriptor_of(stream: usize) -> usize {
 ///
 /// # Safety
 /// These must be the C library's own arguments to the original.
-unsafe fn call_on_stream(function: &Function, name: &str, shape: Shape, [stream, b, c]: [usize; 3]) -> isize {
+unsafe fn call_on_stream(
+    function: &Function,
+    name: &str,
+    shape: Shape,
+    [stream, b, c]: [usize; 3],
+) -> isize {
     // SAFETY: the caller's promise.
     unsafe {
         let call = || function.call_original([stream, b, c, 0, 0, 0]);
@@ -117,10 +126,15 @@ unsafe extern "C-unwind" fn write(stream: usize, buffer: usize, len: usize) -> i
     let mut written = 0;
     // SAFETY: as above.
     unsafe {
-        WRITE.record("write", Shape::WRITE, [descriptor_of(stream), buffer, len, 0, 0, 0], || {
-            written = WRITE.call_original([stream, buffer, len, 0, 0, 0]);
-            if written == 0 && len > 0 { -1 } else { written }
-        });
+        WRITE.record(
+            "write",
+            Shape::WRITE,
+            [descriptor_of(stream), buffer, len, 0, 0, 0],
+            || {
+                written = WRITE.call_original([stream, buffer, len, 0, 0, 0]);
+                if written == 0 && len > 0 { -1 } else { written }
+            },
+        );
     }
     written
 }
@@ -129,16 +143,31 @@ unsafe extern "C-unwind" fn write(stream: usize, buffer: usize, len: usize) -> i
 ///
 /// # Safety
 /// These must be the program's own arguments to the original.
-pub unsafe fn open(function: &Function, name: &str, arguments @ [path, mode, ..]: Arguments) -> isize {
+pub unsafe fn open(
+    function: &Function,
+    name: &str,
+    arguments @ [path, mode, ..]: Arguments,
+) -> isize {
     const MAX_MODE_BYTES: usize = 8;
-    let flags = shield::run(0, || flags_of(peek::text(mode as *const _, MAX_MODE_BYTES).unwrap_or_default()));
+    let flags = shield::run(0, || {
+        flags_of(peek::text(mode as *const _, MAX_MODE_BYTES).unwrap_or_default())
+    });
     let mut stream = 0;
     // SAFETY: the caller's promise, and a result that is not null is a stream.
     unsafe {
-        function.record(name, Shape::Open(0), [path, flags as usize, 0, 0, 0, 0], || {
-            stream = function.call_original(arguments);
-            if stream == 0 { -1 } else { descriptor_of(stream as usize) as isize }
-        });
+        function.record(
+            name,
+            Shape::Open(0),
+            [path, flags as usize, 0, 0, 0, 0],
+            || {
+                stream = function.call_original(arguments);
+                if stream == 0 {
+                    -1
+                } else {
+                    descriptor_of(stream as usize) as isize
+                }
+            },
+        );
     }
     // A failed `freopen` has closed the stream's old descriptor.
     if stream == 0 {
@@ -148,7 +177,10 @@ pub unsafe fn open(function: &Function, name: &str, arguments @ [path, mode, ..]
 }
 
 fn flags_of(mode: &[u8]) -> c_int {
-    let mode = mode.split(|letter| *letter == b',').next().unwrap_or_default();
+    let mode = mode
+        .split(|letter| *letter == b',')
+        .next()
+        .unwrap_or_default();
     let flag_of = |letter: &u8| match letter {
         b'w' => libc::O_CREAT | libc::O_TRUNC,
         b'a' => libc::O_CREAT | libc::O_APPEND,
@@ -161,5 +193,7 @@ fn flags_of(mode: &[u8]) -> c_int {
         Some(b'r') => libc::O_RDONLY,
         _ => libc::O_WRONLY,
     };
-    mode.iter().map(flag_of).fold(access, |flags, flag| flags | flag)
+    mode.iter()
+        .map(flag_of)
+        .fold(access, |flags, flag| flags | flag)
 }

@@ -65,7 +65,10 @@ static COPIES: PerImage<Mutex<BTreeMap<u64, Ends>>> = PerImage::new();
 thread_local!(static IS_ASKING: Cell<bool> = const { Cell::new(false) });
 
 pub fn find_queries(runtime: &Object) {
-    for (query, name) in [(&GET_ATTRIBUTES, c"hipPointerGetAttributes"), (&GET_DEVICE, c"hipGetDevice")] {
+    for (query, name) in [
+        (&GET_ATTRIBUTES, c"hipPointerGetAttributes"),
+        (&GET_DEVICE, c"hipGetDevice"),
+    ] {
         query.store(runtime.export(name).map_or(0, <*const ()>::addr), Relaxed);
     }
 }
@@ -87,26 +90,31 @@ impl Layout {
     pub fn of(function: &str, route: Route) -> Option<Self> {
         use End::{Address, InParameters, OnDevice};
         let copy = |to, from| Self::Copy { to, from };
-        Some(match function.trim_end_matches("_spt").trim_end_matches("Async").strip_prefix("hip")? {
-            "Memcpy" | "MemcpyWithStream" | "MemcpyHtoD" | "MemcpyDtoH" | "MemcpyDtoD" => {
-                copy(Address(0), Address(1))
-            }
-            "Memcpy2D" | "MemcpyPeer" => copy(Address(0), Address(2)),
-            "Memcpy3D" => copy(InParameters(12), InParameters(4)),
-            "MemcpyToSymbol" => copy(OnDevice, Address(1)),
-            "MemcpyHtoA" | "MemcpyDtoA" => copy(OnDevice, Address(2)),
-            "MemcpyToArray" | "Memcpy2DToArray" => copy(OnDevice, Address(3)),
-            "MemcpyFromSymbol" | "MemcpyFromArray" | "Memcpy2DFromArray" | "MemcpyAtoH" | "MemcpyAtoD" => {
-                copy(Address(0), OnDevice)
-            }
-            "MemcpyAtoA" | "Memcpy2DArrayToArray" => copy(OnDevice, OnDevice),
-            // The runtime's own structure also holds the value that the kernel's arguments begin with.
-            "LaunchKernel" | "ExtLaunchKernel" => {
-                Self::Launch { stream_word: 6 + usize::from(route == Route::Callback) }
-            }
-            "ModuleLaunchKernel" | "ExtModuleLaunchKernel" => Self::Launch { stream_word: 5 },
-            _ => return None,
-        })
+        Some(
+            match function
+                .trim_end_matches("_spt")
+                .trim_end_matches("Async")
+                .strip_prefix("hip")?
+            {
+                "Memcpy" | "MemcpyWithStream" | "MemcpyHtoD" | "MemcpyDtoH" | "MemcpyDtoD" => {
+                    copy(Address(0), Address(1))
+                }
+                "Memcpy2D" | "MemcpyPeer" => copy(Address(0), Address(2)),
+                "Memcpy3D" => copy(InParameters(12), InParameters(4)),
+                "MemcpyToSymbol" => copy(OnDevice, Address(1)),
+                "MemcpyHtoA" | "MemcpyDtoA" => copy(OnDevice, Address(2)),
+                "MemcpyToArray" | "Memcpy2DToArray" => copy(OnDevice, Address(3)),
+                "MemcpyFromSymbol" | "MemcpyFromArray" | "Memcpy2DFromArray" | "MemcpyAtoH"
+                | "MemcpyAtoD" => copy(Address(0), OnDevice),
+                "MemcpyAtoA" | "Memcpy2DArrayToArray" => copy(OnDevice, OnDevice),
+                // The runtime's own structure also holds the value that the kernel's arguments begin with.
+                "LaunchKernel" | "ExtLaunchKernel" => Self::Launch {
+                    stream_word: 6 + usize::from(route == Route::Callback),
+                },
+                "ModuleLaunchKernel" | "ExtModuleLaunchKernel" => Self::Launch { stream_word: 5 },
+                _ => return None,
+            },
+        )
     }
 
     /// Whether this thread's call has anything to be read now.
@@ -144,16 +152,21 @@ struct Place {
 }
 
 impl Place {
-    const ON_DEVICE: Self = Self { memory: Memory::Device, device: None };
+    const ON_DEVICE: Self = Self {
+        memory: Memory::Device,
+        device: None,
+    };
 
     fn of(end: End, word: impl Fn(usize) -> usize) -> Option<Self> {
         match end {
             End::OnDevice => Some(Self::ON_DEVICE),
             End::Address(index) => Self::at(word(index)),
-            End::InParameters(index) => match peek::value((word(0) as *const usize).wrapping_add(index))? {
-                0 => Some(Self::ON_DEVICE),
-                address => Self::at(address),
-            },
+            End::InParameters(index) => {
+                match peek::value((word(0) as *const usize).wrapping_add(index))? {
+                    0 => Some(Self::ON_DEVICE),
+                    address => Self::at(address),
+                }
+            }
         }
     }
 
@@ -167,17 +180,31 @@ impl Place {
             ask(|| query(&mut attributes, address as *const c_void))?;
         }
         // By `hipMemoryType`.
-        let memory = *[Memory::Pageable, Memory::Pinned, Memory::Device, Memory::Shared]
-            .get(attributes.kind as usize)?;
-        Some(Self { memory, device: (memory == Memory::Device).then_some(attributes.device) })
+        let memory = *[
+            Memory::Pageable,
+            Memory::Pinned,
+            Memory::Device,
+            Memory::Shared,
+        ]
+        .get(attributes.kind as usize)?;
+        Some(Self {
+            memory,
+            device: (memory == Memory::Device).then_some(attributes.device),
+        })
     }
 }
 
 impl Ends {
     fn of(from: End, to: End, word: impl Fn(usize) -> usize) -> Option<Self> {
         let (from, to) = (Place::of(from, &word)?, Place::of(to, &word)?);
-        let is_peer = from.device.zip(to.device).is_some_and(|(from, to)| from != to);
-        Some(Self { from: from.memory, to: if is_peer { Memory::Peer } else { to.memory } })
+        let is_peer = from
+            .device
+            .zip(to.device)
+            .is_some_and(|(from, to)| from != to);
+        Some(Self {
+            from: from.memory,
+            to: if is_peer { Memory::Peer } else { to.memory },
+        })
     }
 
     /// What was learned when the call with this correlation was made.

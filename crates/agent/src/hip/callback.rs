@@ -74,10 +74,16 @@ pub fn enter(runtime: &Object) {
     arguments::find_queries(runtime);
     // The layout of a call follows that of the device properties, which has its version in this name.
     let is_known = runtime.export(c"hipGetDevicePropertiesR0600").is_some()
-        && [c"hipGetDevicePropertiesR0700", c"hipGetDevicePropertiesR0800"]
-            .iter()
-            .all(|it| runtime.export(it).is_none());
-    let Some((register, name_of)) = register.zip(runtime.export(c"hipApiName")).filter(|_| is_known) else {
+        && [
+            c"hipGetDevicePropertiesR0700",
+            c"hipGetDevicePropertiesR0800",
+        ]
+        .iter()
+        .all(|it| runtime.export(it).is_none());
+    let Some((register, name_of)) = register
+        .zip(runtime.export(c"hipApiName"))
+        .filter(|_| is_known)
+    else {
         let first_work = [c"hipMalloc", c"hipLaunchKernel", c"hipModuleLaunchKernel"];
         // SAFETY: these functions take only integers and pointers.
         return unsafe { tripwire::on_exports(runtime, first_work, |_| report_unknown_version()) };
@@ -105,22 +111,30 @@ fn report_unknown_version() {
 /// The program's own profiler takes the callback.
 unsafe extern "C" fn register_for_another(callback: Option<Callback>) {
     if callback.is_some() && !sdk::is_active() {
-        let reason = "HIP was recorded only until the program's own profiler took the runtime's callback";
+        let reason =
+            "HIP was recorded only until the program's own profiler took the runtime's callback";
         shield::run((), || {
-            report_once!(LossCode::DeviceUnrecorded, reason, "turn that profiler off, or pass --gpu off")
+            report_once!(
+                LossCode::DeviceUnrecorded,
+                reason,
+                "turn that profiler off, or pass --gpu off"
+            )
         });
     }
     // SAFETY: this is installed only after the original is stored.
     unsafe {
-        std::mem::transmute::<*mut (), Register>(REGISTER_CALLBACK.load(Relaxed))(callback.or(Some(on_event)))
+        std::mem::transmute::<*mut (), Register>(REGISTER_CALLBACK.load(Relaxed))(
+            callback.or(Some(on_event)),
+        )
     }
 }
 
 fn function(operation: u32) -> Option<&'static Function> {
     // SAFETY: the function gives a static C string for any number.
     FUNCTIONS.get(operation, Route::Callback, || unsafe {
-        let name_of =
-            std::mem::transmute::<*mut (), unsafe extern "C" fn(u32) -> *const c_char>(NAME_OF.load(Relaxed));
+        let name_of = std::mem::transmute::<*mut (), unsafe extern "C" fn(u32) -> *const c_char>(
+            NAME_OF.load(Relaxed),
+        );
         CStr::from_ptr(name_of(operation)).to_bytes().into()
     })
 }
@@ -130,13 +144,20 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
         let options = super::options().filter(|_| !sdk::is_active())?;
         match domain {
             CALLS_DOMAIN => {
-                let function =
-                    function(operation).filter(|it| it.is_wanted(options.api) && !data.is_null())?;
-                let correlation =
-                    if recorder::is_paused() { Correlation(HIDDEN) } else { correlations::next() };
-                let (call, Memo(memo)) =
-                    (data.cast::<Call>(), function.enter(correlation, options.api, false));
-                let read_arguments = function.arguments_to_read(Memo(memo)).map(|_| on_entry as Phase);
+                let function = function(operation)
+                    .filter(|it| it.is_wanted(options.api) && !data.is_null())?;
+                let correlation = if recorder::is_paused() {
+                    Correlation(HIDDEN)
+                } else {
+                    correlations::next()
+                };
+                let (call, Memo(memo)) = (
+                    data.cast::<Call>(),
+                    function.enter(correlation, options.api, false),
+                );
+                let read_arguments = function
+                    .arguments_to_read(Memo(memo))
+                    .map(|_| on_entry as Phase);
                 // SAFETY: the runtime passes a call, whose fields are the tracer's to fill.
                 unsafe {
                     (&raw mut (*call).correlation).write(correlation.0);
@@ -146,10 +167,16 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
                 }
                 Some(())
             }
-            OPS_DOMAIN if options.timing != Timing::Off && matches!(operation, DISPATCH | TRANSFER) => {
+            OPS_DOMAIN
+                if options.timing != Timing::Off && matches!(operation, DISPATCH | TRANSFER) =>
+            {
                 // With 0 the runtime asks whether to time such ops, and with 1 newer ones promise a record.
                 // SAFETY: any other pointer is to a record.
-                if data.addr() <= 1 { Some(()) } else { unsafe { record(&*data.cast::<Activity>()) } }
+                if data.addr() <= 1 {
+                    Some(())
+                } else {
+                    unsafe { record(&*data.cast::<Activity>()) }
+                }
             }
             _ => None,
         }
@@ -161,7 +188,10 @@ unsafe extern "C" fn on_entry(operation: u32, call: *mut Call) {
     // SAFETY: the call is the one that `on_event` filled, and the runtime has since filled its arguments.
     shield::run(None, || unsafe {
         let layout = function(operation)?.arguments_to_read(Memo((*call).memo))?;
-        layout.read(Correlation((*call).correlation), (&raw const (*call).arguments).cast());
+        layout.read(
+            Correlation((*call).correlation),
+            (&raw const (*call).arguments).cast(),
+        );
         Some(())
     });
 }
@@ -169,7 +199,9 @@ unsafe extern "C" fn on_entry(operation: u32, call: *mut Call) {
 unsafe extern "C" fn on_exit(operation: u32, call: *mut Call) {
     // SAFETY: the call is the one that `on_event` filled.
     let (correlation, memo) = unsafe { (Correlation((*call).correlation), Memo((*call).memo)) };
-    shield::run(None, || function(operation).map(|function| function.exit(correlation, memo, false)));
+    shield::run(None, || {
+        function(operation).map(|function| function.exit(correlation, memo, false))
+    });
 }
 
 /// The runtime calls a copy a read or a write if its host memory is pageable, and also if that is pinned and a DMA
@@ -178,9 +210,18 @@ fn ends_of_command(command: u32) -> Ends {
     const READS: [u32; 3] = [0x11f3, 0x11f6, 0x1201];
     const WRITES: [u32; 3] = [0x11f4, 0x11f7, 0x1202];
     match command {
-        _ if READS.contains(&command) => Ends { from: Memory::Device, to: Memory::Pinned },
-        _ if WRITES.contains(&command) => Ends { from: Memory::Pinned, to: Memory::Device },
-        _ => Ends { from: Memory::Unknown, to: Memory::Unknown },
+        _ if READS.contains(&command) => Ends {
+            from: Memory::Device,
+            to: Memory::Pinned,
+        },
+        _ if WRITES.contains(&command) => Ends {
+            from: Memory::Pinned,
+            to: Memory::Device,
+        },
+        _ => Ends {
+            from: Memory::Unknown,
+            to: Memory::Unknown,
+        },
     }
 }
 
@@ -190,7 +231,16 @@ unsafe fn record(activity: &Activity) -> Option<()> {
     const FILL: u32 = 0x1207;
     static NAMED: PerImage<Mutex<BTreeSet<u32>>> = PerImage::new();
 
-    let &Activity { command, operation, correlation, times_ns, node, queue, detail, .. } = activity;
+    let &Activity {
+        command,
+        operation,
+        correlation,
+        times_ns,
+        node,
+        queue,
+        detail,
+        ..
+    } = activity;
     if correlation == HIDDEN {
         return Some(());
     }
@@ -201,16 +251,36 @@ unsafe fn record(activity: &Activity) -> Option<()> {
     let work = match command {
         _ if operation == DISPATCH => {
             // SAFETY: a dispatch has its kernel's name, for as long as the callback runs.
-            let name = unsafe { (detail as *const c_char).as_ref().map_or(c"", |name| CStr::from_ptr(name)) };
-            Work::Kernel { name: ops::define_kernel(name.to_bytes())?, shape: KernelShape::default() }
+            let name = unsafe {
+                (detail as *const c_char)
+                    .as_ref()
+                    .map_or(c"", |name| CStr::from_ptr(name))
+            };
+            Work::Kernel {
+                name: ops::define_kernel(name.to_bytes())?,
+                shape: KernelShape::default(),
+            }
         }
-        FILL => Work::Fill { bytes: detail as u64 },
+        FILL => Work::Fill {
+            bytes: detail as u64,
+        },
         _ => {
-            let Ends { from, to } = Ends::of_call(correlation).unwrap_or_else(|| ends_of_command(command));
-            Work::Copy { bytes: detail as u64, from, to }
+            let Ends { from, to } =
+                Ends::of_call(correlation).unwrap_or_else(|| ends_of_command(command));
+            Work::Copy {
+                bytes: detail as u64,
+                from,
+                to,
+            }
         }
     };
-    Finished { node: node as u32, stream: queue, boot_times_ns: times_ns, correlation }.record(work);
+    Finished {
+        node: node as u32,
+        stream: queue,
+        boot_times_ns: times_ns,
+        correlation,
+    }
+    .record(work);
     Some(())
 }
 

@@ -33,8 +33,15 @@ impl Functions {
         Self(OnceLock::new())
     }
 
-    pub fn get(&self, operation: u32, route: Route, name: impl FnOnce() -> Vec<u8>) -> Option<&Function> {
-        let slots = self.0.get_or_init(|| (0..MAX_OPERATIONS).map(|_| OnceLock::new()).collect());
+    pub fn get(
+        &self,
+        operation: u32,
+        route: Route,
+        name: impl FnOnce() -> Vec<u8>,
+    ) -> Option<&Function> {
+        let slots = self
+            .0
+            .get_or_init(|| (0..MAX_OPERATIONS).map(|_| OnceLock::new()).collect());
         Some(slots.get(operation as usize)?.get_or_init(|| {
             let name = String::from_utf8_lossy(&name()).into_owned();
             Function {
@@ -71,15 +78,25 @@ impl Function {
         let yields = match self.work.unwrap_or(Yield::Nothing) {
             Yield::Nothing => Yield::Nothing,
             // One call may also start the runtime's own kernels, such as a fill before a cooperative launch.
-            Yield::One | Yield::AtLeastOne if may_promise && CAPTURES.load(Relaxed) == 0 => Yield::AtLeastOne,
+            Yield::One | Yield::AtLeastOne if may_promise && CAPTURES.load(Relaxed) == 0 => {
+                Yield::AtLeastOne
+            }
             _ => Yield::Any,
         };
         if level == ApiLevel::Off && yields == Yield::Nothing {
             return Memo::default();
         }
         let origin = self.work.and_then(|_| code::launch_origin());
-        let launch = Launch { correlation: Some(correlation), origin, yields };
-        let mut memo = if yields == Yield::Nothing { 0 } else { Memo::PROMISED_OPS };
+        let launch = Launch {
+            correlation: Some(correlation),
+            origin,
+            yields,
+        };
+        let mut memo = if yields == Yield::Nothing {
+            0
+        } else {
+            Memo::PROMISED_OPS
+        };
         if level == ApiLevel::Off {
             Thread::current().write(Record::Launch(launch));
         } else if let Some(site) = self.site.of_api_function(&self.name) {
@@ -91,7 +108,8 @@ impl Function {
 
     /// How to read the arguments of a call that has just been entered, if they are needed.
     pub fn arguments_to_read(&self, Memo(memo): Memo) -> Option<Layout> {
-        self.layout.filter(|layout| memo & Memo::PROMISED_OPS != 0 && layout.is_needed())
+        self.layout
+            .filter(|layout| memo & Memo::PROMISED_OPS != 0 && layout.is_needed())
     }
 
     pub fn exit(&self, correlation: Correlation, Memo(memo): Memo, has_failed: bool) {
@@ -105,7 +123,9 @@ impl Function {
         }
         // The end of a capture that has been invalidated fails, and still ends it.
         if self.captures_change < 0 || self.captures_change > 0 && !has_failed {
-            let _ = CAPTURES.fetch_update(Relaxed, Relaxed, |it| Some((it + self.captures_change).max(0)));
+            let _ = CAPTURES.fetch_update(Relaxed, Relaxed, |it| {
+                Some((it + self.captures_change).max(0))
+            });
         }
     }
 }

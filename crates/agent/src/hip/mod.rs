@@ -40,7 +40,9 @@ pub fn enter_if_part(object: &Object) {
 
 /// `None` if HIP is not to be recorded.
 fn options() -> Option<Options> {
-    session::get().map(|session| session.settings.options).filter(|options| options.gpu == Runtimes::All)
+    session::get()
+        .map(|session| session.settings.options)
+        .filter(|options| options.gpu == Runtimes::All)
 }
 
 /// AMD's times are on the clock that counts suspensions too.
@@ -52,7 +54,11 @@ fn monotonic(boot_time_ns: u64) -> Nanos {
 fn name_device(node: u32, product: &[u8]) {
     let (device, label) = (FIRST_DEVICE.wrapping_add(node), node.to_string());
     let name = lanescope_wire::record::Text(product);
-    recorder::write_shared_record(Record::DeviceLabel { device, label: label[..].into(), name });
+    recorder::write_shared_record(Record::DeviceLabel {
+        device,
+        label: label[..].into(),
+        name,
+    });
 }
 
 struct Finished {
@@ -64,9 +70,16 @@ struct Finished {
 
 impl Finished {
     fn record(self, work: Work) {
-        let Self { node, stream, boot_times_ns: [start_ns, end_ns], correlation } = self;
+        let Self {
+            node,
+            stream,
+            boot_times_ns: [start_ns, end_ns],
+            correlation,
+        } = self;
         if start_ns == 0 || end_ns < start_ns {
-            correlation.map(Record::LaunchVoid).map(recorder::write_shared_record);
+            correlation
+                .map(Record::LaunchVoid)
+                .map(recorder::write_shared_record);
             return recorder::count_loss(
                 LossCode::DeviceOpsMissing,
                 "HIP ops had no sound times, and were dropped",

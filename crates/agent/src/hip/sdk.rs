@@ -64,7 +64,12 @@ pub unsafe extern "C" fn configure(
     _: u32,
     client: *mut Client,
 ) -> *const Tool {
-    static TOOL: Tool = Tool { size: size_of::<Tool>(), initialize, finalize, data: 0 };
+    static TOOL: Tool = Tool {
+        size: size_of::<Tool>(),
+        initialize,
+        finalize,
+        data: 0,
+    };
     if version / 10_000 != 1 || startup::runtime_began_without_sdk() {
         return null();
     }
@@ -80,7 +85,9 @@ unsafe extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
         let Err(cause) = start() else { return 0 };
         session::report(
             LossCode::DeviceOpsInexact,
-            format!("HIP's allocations and kernel shapes were not recorded: rocprofiler-sdk {cause}"),
+            format!(
+                "HIP's allocations and kernel shapes were not recorded: rocprofiler-sdk {cause}"
+            ),
             "",
         );
         -1
@@ -93,7 +100,10 @@ unsafe extern "C" fn finalize(_: *mut c_void) {
     shield::run((), || {
         collector::stop(Runtime::Hip);
         // The SDK has only now drained its queues, after the collector's last pass, and flushes nothing itself.
-        if let Some((sdk, buffer)) = SDK.get().zip(BUFFER.get()).filter(|_| IS_COLLECTING.get().load(Relaxed))
+        if let Some((sdk, buffer)) = SDK
+            .get()
+            .zip(BUFFER.get())
+            .filter(|_| IS_COLLECTING.get().load(Relaxed))
         {
             // SAFETY: the buffer is ours.
             unsafe { (sdk.flush_buffer)(*buffer) };
@@ -105,21 +115,59 @@ fn start() -> Result<(), String> {
     let library = libraries::loaded(LIBRARY).ok_or("is not loaded under its own name")?;
     let sdk = Sdk::load(library).map_err(|name| format!("lacks {name:?}"))?;
     let sdk = SDK.get_or_init(|| sdk);
-    let check = |status| if status == SUCCESS { Ok(()) } else { Err(format!("failed with status {status}")) };
+    let check = |status| {
+        if status == SUCCESS {
+            Ok(())
+        } else {
+            Err(format!("failed with status {status}"))
+        }
+    };
     let (mut context, mut buffer) = (0, 0);
     let has_ops = super::options().is_some_and(|options| options.timing != Timing::Off);
     // SAFETY: each callback has the SDK's signature, and no operations means all of them.
     unsafe {
-        check((sdk.list_agents)(AGENT_VERSION, on_agents, size_of::<Agent>(), null_mut()))?;
+        check((sdk.list_agents)(
+            AGENT_VERSION,
+            on_agents,
+            size_of::<Agent>(),
+            null_mut(),
+        ))?;
         check((sdk.create_context)(&mut context))?;
-        check((sdk.trace_to_callback)(context, HIP_CALLS, null(), 0, on_call, null_mut()))?;
+        check((sdk.trace_to_callback)(
+            context,
+            HIP_CALLS,
+            null(),
+            0,
+            on_call,
+            null_mut(),
+        ))?;
         if has_ops {
-            check((sdk.trace_to_callback)(context, CODE_OBJECTS, null(), 0, on_code_object, null_mut()))?;
+            check((sdk.trace_to_callback)(
+                context,
+                CODE_OBJECTS,
+                null(),
+                0,
+                on_code_object,
+                null_mut(),
+            ))?;
             if KNOWS_STREAMS.load(Relaxed) {
-                check((sdk.trace_to_callback)(context, HIP_STREAMS, null(), 0, on_stream, null_mut()))?;
+                check((sdk.trace_to_callback)(
+                    context,
+                    HIP_STREAMS,
+                    null(),
+                    0,
+                    on_stream,
+                    null_mut(),
+                ))?;
             }
             let requests = [COPY, DISPATCH, ALLOCATION_REQUEST];
-            check((sdk.answer_requests)(context, requests.as_ptr(), requests.len(), on_request, null_mut()))?;
+            check((sdk.answer_requests)(
+                context,
+                requests.as_ptr(),
+                requests.len(),
+                on_request,
+                null_mut(),
+            ))?;
             let watermark = BUFFER_BYTES / 2;
             check((sdk.create_buffer)(
                 context,
@@ -147,7 +195,10 @@ fn start() -> Result<(), String> {
 fn name_devices() {
     static HAS_NAMED: PerImage<AtomicBool> = PerImage::new();
     if !HAS_NAMED.get().load(Relaxed) && !HAS_NAMED.get().swap(true, Relaxed) {
-        GPUS.get().into_iter().flatten().for_each(|(_, (node, product))| super::name_device(*node, product));
+        GPUS.get()
+            .into_iter()
+            .flatten()
+            .for_each(|(_, (node, product))| super::name_device(*node, product));
     }
 }
 
@@ -161,7 +212,9 @@ fn start_collecting() {
         name_devices();
         IS_COLLECTING.get().store(true, Relaxed);
         // SAFETY: the buffer is ours.
-        collector::start(Runtime::Hip, move |_| _ = unsafe { (sdk.flush_buffer)(*buffer) });
+        collector::start(Runtime::Hip, move |_| {
+            _ = unsafe { (sdk.flush_buffer)(*buffer) }
+        });
     }
 }
 
@@ -169,14 +222,28 @@ fn start_collecting() {
 /// `text` must be null or a C string.
 unsafe fn bytes_of<'a>(text: *const c_char) -> &'a [u8] {
     // SAFETY: the caller's promise.
-    if text.is_null() { &[] } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
+    if text.is_null() {
+        &[]
+    } else {
+        unsafe { CStr::from_ptr(text) }.to_bytes()
+    }
 }
 
-unsafe extern "C" fn on_agents(_: u32, agents: *const *const Agent, count: usize, _: *mut c_void) -> Status {
+unsafe extern "C" fn on_agents(
+    _: u32,
+    agents: *const *const Agent,
+    count: usize,
+    _: *mut c_void,
+) -> Status {
     // SAFETY: the SDK passes `count` agents.
     shield::run((), || unsafe {
-        let gpus = (0..count).map(|index| &**agents.add(index)).filter(|agent| agent.kind == GPU_AGENT);
-        let _ = GPUS.set(gpus.map(|gpu| (gpu.id, (gpu.node, bytes_of(gpu.product).into()))).collect());
+        let gpus = (0..count)
+            .map(|index| &**agents.add(index))
+            .filter(|agent| agent.kind == GPU_AGENT);
+        let _ = GPUS.set(
+            gpus.map(|gpu| (gpu.id, (gpu.node, bytes_of(gpu.product).into())))
+                .collect(),
+        );
     });
     SUCCESS
 }
@@ -186,18 +253,28 @@ unsafe extern "C" fn on_call(event: Event, memo: *mut u64, _: *mut c_void) {
     shield::run(None, || unsafe {
         let function = FUNCTIONS.get(event.operation, Route::Sdk, || {
             let mut name = null();
-            SDK.get().map(|sdk| (sdk.operation_name)(event.kind, event.operation, &mut name, null_mut()));
+            SDK.get().map(|sdk| {
+                (sdk.operation_name)(event.kind, event.operation, &mut name, null_mut())
+            });
             bytes_of(name).into()
         })?;
         let correlation = IDS.at(event.correlation);
         if event.phase == ENTER_PHASE {
             name_devices();
-            *memo = function.enter(correlation, super::options()?.api, BUFFER.get().is_some()).0;
+            *memo = function
+                .enter(correlation, super::options()?.api, BUFFER.get().is_some())
+                .0;
             if let Some(layout) = function.arguments_to_read(Memo(*memo)) {
                 layout.read(correlation, event.data.cast::<usize>().add(1));
             }
         } else {
-            let result = event.data.byte_add(event.data.cast::<usize>().read().checked_sub(RESULT_BYTES)?);
+            let result = event.data.byte_add(
+                event
+                    .data
+                    .cast::<usize>()
+                    .read()
+                    .checked_sub(RESULT_BYTES)?,
+            );
             function.exit(correlation, Memo(*memo), result.cast::<c_int>().read() != 0);
         }
         Some(())
@@ -213,10 +290,16 @@ unsafe extern "C" fn on_code_object(event: Event, _: *mut u64, _: *mut c_void) {
         {
             let symbol = &*event.data.cast::<KernelSymbol>();
             // The symbol is that of the kernel's descriptor.
-            let name = bytes_of(symbol.name).strip_suffix(b".kd").unwrap_or(bytes_of(symbol.name));
+            let name = bytes_of(symbol.name)
+                .strip_suffix(b".kd")
+                .unwrap_or(bytes_of(symbol.name));
             kernels.insert(
                 symbol.kernel,
-                Kernel { name: name.into(), registers: symbol.vector_registers, site: None },
+                Kernel {
+                    name: name.into(),
+                    registers: symbol.vector_registers,
+                    site: None,
+                },
             );
         }
     });
@@ -226,7 +309,8 @@ unsafe extern "C" fn on_stream(event: Event, _: *mut u64, _: *mut c_void) {
     if event.operation == SET_STREAM_OPERATION {
         // SAFETY: the operation says what the data is.
         STREAM.set(
-            (event.phase == ENTER_PHASE).then(|| unsafe { (*event.data.cast::<StreamChange>()).stream }),
+            (event.phase == ENTER_PHASE)
+                .then(|| unsafe { (*event.data.cast::<StreamChange>()).stream }),
         );
     }
 }
@@ -244,7 +328,13 @@ unsafe extern "C" fn on_request(
     shield::run((), start_collecting);
     let stream = STREAM.get().map_or(0, |stream| stream.wrapping_add(1));
     // SAFETY: the SDK passes a word to fill.
-    unsafe { *external = if recorder::is_paused() { HIDDEN } else { stream } };
+    unsafe {
+        *external = if recorder::is_paused() {
+            HIDDEN
+        } else {
+            stream
+        }
+    };
     0
 }
 
@@ -259,15 +349,18 @@ unsafe extern "C" fn on_records(
     /// A record that is shorter than expected is not read.
     unsafe fn whole<T>(header: &Header) -> Option<&T> {
         // SAFETY: every record begins with its size.
-        unsafe { (header.record.cast::<usize>().read() >= size_of::<T>()).then(|| &*header.record.cast()) }
+        unsafe {
+            (header.record.cast::<usize>().read() >= size_of::<T>()).then(|| &*header.record.cast())
+        }
     }
     if !IS_COLLECTING.get().load(Relaxed) {
         return;
     }
     // SAFETY: the SDK passes `count` headers, whose kinds say what their records are.
     shield::run((), || unsafe {
-        let headers =
-            (0..count).map(|index| &**headers.add(index)).filter(|it| it.category == TRACING_CATEGORY);
+        let headers = (0..count)
+            .map(|index| &**headers.add(index))
+            .filter(|it| it.category == TRACING_CATEGORY);
         let unread = headers.filter(|header| {
             match header.kind {
                 DISPATCH => whole(header).and_then(record_dispatch),
@@ -282,7 +375,11 @@ unsafe extern "C" fn on_records(
             "records of rocprofiler-sdk could not be read",
             unread.count() as u64,
         );
-        recorder::count_loss(LossCode::DeviceOpsMissing, "rocprofiler-sdk dropped records", dropped);
+        recorder::count_loss(
+            LossCode::DeviceOpsMissing,
+            "rocprofiler-sdk dropped records",
+            dropped,
+        );
     });
 }
 
@@ -294,47 +391,88 @@ fn correlation(id: u64) -> Option<Correlation> {
     (id > 0).then(|| IDS.at(id))
 }
 
-fn record_op(start: &OpStart, node: u32, queue: Id, work: impl FnOnce() -> Option<Work>) -> Option<()> {
+fn record_op(
+    start: &OpStart,
+    node: u32,
+    queue: Id,
+    work: impl FnOnce() -> Option<Work>,
+) -> Option<()> {
     if start.external != HIDDEN {
-        let (stream, correlation) =
-            (start.external.checked_sub(1).unwrap_or(queue), correlation(start.correlation));
-        Finished { node, stream, boot_times_ns: start.times_ns, correlation }.record(work()?);
+        let (stream, correlation) = (
+            start.external.checked_sub(1).unwrap_or(queue),
+            correlation(start.correlation),
+        );
+        Finished {
+            node,
+            stream,
+            boot_times_ns: start.times_ns,
+            correlation,
+        }
+        .record(work()?);
     }
     Some(())
 }
 
 fn record_dispatch(dispatch: &Dispatch) -> Option<()> {
-    record_op(&dispatch.start, node_of(dispatch.agent)?, dispatch.queue, || {
-        let (name, registers) = match lock(&KERNELS).get_mut(&dispatch.kernel) {
-            Some(kernel) => {
-                kernel.site = kernel.site.or_else(|| ops::define_kernel(&kernel.name));
-                (kernel.site?, kernel.registers)
-            }
-            None => (ops::define_kernel(b"")?, 0),
-        };
-        let Dispatch { block, shared_bytes, .. } = *dispatch;
-        let grid = [0, 1, 2].map(|axis| dispatch.grid[axis].div_ceil(block[axis].max(1)));
-        Some(Work::Kernel { name, shape: KernelShape { grid, block, registers, shared_bytes } })
-    })
+    record_op(
+        &dispatch.start,
+        node_of(dispatch.agent)?,
+        dispatch.queue,
+        || {
+            let (name, registers) = match lock(&KERNELS).get_mut(&dispatch.kernel) {
+                Some(kernel) => {
+                    kernel.site = kernel.site.or_else(|| ops::define_kernel(&kernel.name));
+                    (kernel.site?, kernel.registers)
+                }
+                None => (ops::define_kernel(b"")?, 0),
+            };
+            let Dispatch {
+                block,
+                shared_bytes,
+                ..
+            } = *dispatch;
+            let grid = [0, 1, 2].map(|axis| dispatch.grid[axis].div_ceil(block[axis].max(1)));
+            Some(Work::Kernel {
+                name,
+                shape: KernelShape {
+                    grid,
+                    block,
+                    registers,
+                    shared_bytes,
+                },
+            })
+        },
+    )
 }
 
 fn record_copy(copy: &Copy) -> Option<()> {
     let (source, destination) = (node_of(copy.source), node_of(copy.destination));
     let by_agents = || match (source, destination) {
-        (Some(source), Some(destination)) if source != destination => {
-            Ends { from: Memory::Device, to: Memory::Peer }
-        }
+        (Some(source), Some(destination)) if source != destination => Ends {
+            from: Memory::Device,
+            to: Memory::Peer,
+        },
         _ => {
             let [from, to] =
                 [source, destination].map(|node| node.map_or(Memory::Pinned, |_| Memory::Device));
             Ends { from, to }
         }
     };
-    let Ends { from, to } = Ends::of_call(correlation(copy.start.correlation)).unwrap_or_else(by_agents);
+    let Ends { from, to } =
+        Ends::of_call(correlation(copy.start.correlation)).unwrap_or_else(by_agents);
     let any_gpu = || GPUS.get()?.values().map(|(node, _)| *node).min();
-    record_op(&copy.start, source.or(destination).or_else(any_gpu)?, 0, || {
-        Some(Work::Copy { bytes: copy.bytes, from, to })
-    })
+    record_op(
+        &copy.start,
+        source.or(destination).or_else(any_gpu)?,
+        0,
+        || {
+            Some(Work::Copy {
+                bytes: copy.bytes,
+                from,
+                to,
+            })
+        },
+    )
 }
 
 fn record_allocation(allocation: &Allocation) {

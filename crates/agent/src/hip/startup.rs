@@ -46,11 +46,20 @@ pub fn runtime_began_without_sdk() -> bool {
 pub fn enter_register(register: &Object) {
     // What `dlsym` finds depends on who calls it, so the agent stands in only while there is no tool to be found.
     let has_own_tool = objects::first_export(CONFIGURE).is_some();
-    let lookup = if has_own_tool { libc::dlsym as *const () } else { look_up as *const () };
+    let lookup = if has_own_tool {
+        libc::dlsym as *const ()
+    } else {
+        look_up as *const ()
+    };
     // SAFETY: each replacement has the signature of the function that it replaces.
     unsafe {
         register.redirect_import(c"dlsym", lookup);
-        wrap(register, c"rocprofiler_register_library_api_table", &OFFER_TABLE, offer_table as *const ());
+        wrap(
+            register,
+            c"rocprofiler_register_library_api_table",
+            &OFFER_TABLE,
+            offer_table as *const (),
+        );
     }
 }
 
@@ -60,8 +69,18 @@ pub fn enter_sdk(library: &Object) {
         library.redirect_import(CONFIGURE, sdk::configure as *const ());
         if IS_ONLY_TOOL.load(Relaxed) {
             library.redirect_import(c"__cxa_atexit", run_at_exit_unless_forked as *const ());
-            wrap(library, c"rocprofiler_is_initialized", &IS_INITIALIZED, is_initialized as *const ());
-            wrap(library, c"rocprofiler_force_configure", &FORCE_CONFIGURE, force_configure as *const ());
+            wrap(
+                library,
+                c"rocprofiler_is_initialized",
+                &IS_INITIALIZED,
+                is_initialized as *const (),
+            );
+            wrap(
+                library,
+                c"rocprofiler_force_configure",
+                &FORCE_CONFIGURE,
+                force_configure as *const (),
+            );
         }
     }
 }
@@ -86,7 +105,8 @@ unsafe extern "C-unwind" fn offer_table(
     count: u64,
     id: usize,
 ) -> Status {
-    type Original = unsafe extern "C-unwind" fn(*const c_char, usize, u32, usize, u64, usize) -> Status;
+    type Original =
+        unsafe extern "C-unwind" fn(*const c_char, usize, u32, usize, u64, usize) -> Status;
     // Any library with kernels offers the table `hip_compiler` as it is loaded. An SDK that started then would turn
     // away the tools of libraries that are loaded later, such as PyTorch's.
     // SAFETY: the runtime passes a C string.
@@ -100,7 +120,11 @@ unsafe extern "C-unwind" fn offer_table(
     };
     RUNTIME_BEGAN_WITHOUT_SDK.fetch_or(is_runtime && status == NO_TOOLS, Relaxed);
     // HSA loads its older kind of tool only if it is told that the register found none.
-    if status == SUCCESS && IS_ONLY_TOOL.load(Relaxed) { NO_TOOLS } else { status }
+    if status == SUCCESS && IS_ONLY_TOOL.load(Relaxed) {
+        NO_TOOLS
+    } else {
+        status
+    }
 }
 
 unsafe extern "C" fn look_up(library: *mut c_void, name: *const c_char) -> *mut c_void {
@@ -126,22 +150,34 @@ fn leaves_sdk_to_program() -> bool {
         "ROCPROFILER_REGISTER_LIBRARY",
         "ROCPROFILER_REGISTER_FORCE_LOAD",
     ];
-    variables.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()))
+    variables
+        .iter()
+        .any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()))
         || objects::first_export(c"HSA_AMD_TOOL_PRIORITY").is_some()
-        || libraries::loaded_paths().iter().any(|path| libraries::has_name(path, sdk::LIBRARY))
+        || libraries::loaded_paths()
+            .iter()
+            .any(|path| libraries::has_name(path, sdk::LIBRARY))
         || runtime_began_without_sdk()
 }
 
 /// The SDK that lies beside the register, unless its file's name says that it is of another major version than 1.
 fn sdk_path() -> Option<PathBuf> {
-    let register = libraries::loaded_paths().into_iter().find(|path| libraries::has_name(path, REGISTER))?;
+    let register = libraries::loaded_paths()
+        .into_iter()
+        .find(|path| libraries::has_name(path, REGISTER))?;
     let is_other_version = |path: &Path| {
         let file = path.canonicalize().unwrap_or_default();
-        let version = file.file_name().and_then(OsStr::to_str).and_then(|name| name.split_once(".so."));
+        let version = file
+            .file_name()
+            .and_then(OsStr::to_str)
+            .and_then(|name| name.split_once(".so."));
         version.is_some_and(|(_, version)| version.split('.').next() != Some("1"))
     };
-    let candidates = [".1", ""].map(|suffix| register.with_file_name(format!("{}{suffix}", sdk::LIBRARY)));
-    candidates.into_iter().find(|path| path.exists() && !is_other_version(path))
+    let candidates =
+        [".1", ""].map(|suffix| register.with_file_name(format!("{}{suffix}", sdk::LIBRARY)));
+    candidates
+        .into_iter()
+        .find(|path| path.exists() && !is_other_version(path))
 }
 
 /// Loads the SDK where the register will find it. Returns `None`, and leaves no trace, if it is not one to use.
@@ -149,7 +185,8 @@ fn load_sdk() -> Option<Library> {
     let path = sdk_path()?;
     IS_ONLY_TOOL.store(true, Relaxed);
     let loaded = Library::open_fully_bound(&path).and_then(|trial| {
-        let is_usable = Sdk::load(trial).is_ok() && major_version(trial).is_none_or(|major| major == 1);
+        let is_usable =
+            Sdk::load(trial).is_ok() && major_version(trial).is_none_or(|major| major == 1);
         let global = is_usable.then(|| Library::open_globally(&path));
         // SAFETY: nothing of the library is in use under this reference.
         unsafe { trial.close() };
@@ -164,7 +201,9 @@ fn major_version(library: Library) -> Option<u32> {
     let [mut major, mut minor, mut patch] = [0; 3];
     // SAFETY: the type is that of the SDK's header.
     let status = unsafe {
-        library.symbol::<GetVersion>(c"rocprofiler_get_version")?(&mut major, &mut minor, &mut patch)
+        library.symbol::<GetVersion>(c"rocprofiler_get_version")?(
+            &mut major, &mut minor, &mut patch,
+        )
     };
     (status == SUCCESS).then_some(major)
 }
@@ -187,7 +226,8 @@ unsafe extern "C" fn is_initialized(answer: *mut c_int) -> Status {
 unsafe extern "C-unwind" fn force_configure(tool: *const c_void) -> Status {
     type Original = unsafe extern "C-unwind" fn(*const c_void) -> Status;
     // SAFETY: this is the program's own call, and the original was stored before the wrapper was put in.
-    let status = unsafe { std::mem::transmute::<usize, Original>(FORCE_CONFIGURE.load(Relaxed))(tool) };
+    let status =
+        unsafe { std::mem::transmute::<usize, Original>(FORCE_CONFIGURE.load(Relaxed))(tool) };
     if status == SUCCESS {
         IS_ONLY_TOOL.store(false, Relaxed);
     } else if IS_ONLY_TOOL.load(Relaxed) {
@@ -218,16 +258,25 @@ unsafe extern "C" fn run_at_exit_unless_forked(
     unsafe extern "C" fn run(registered: *mut c_void) {
         // SAFETY: the C library passes back the box that was made below, once.
         unsafe {
-            let Registered { handler, argument, pid } = *Box::from_raw(registered.cast());
+            let Registered {
+                handler,
+                argument,
+                pid,
+            } = *Box::from_raw(registered.cast());
             if pid == process::pid() {
                 handler(argument);
             }
         }
     }
     unsafe extern "C" {
-        fn __cxa_atexit(handler: ExitHandler, argument: *mut c_void, library: *mut c_void) -> c_int;
+        fn __cxa_atexit(handler: ExitHandler, argument: *mut c_void, library: *mut c_void)
+        -> c_int;
     }
-    let registered = Box::new(Registered { handler, argument, pid: process::pid() });
+    let registered = Box::new(Registered {
+        handler,
+        argument,
+        pid: process::pid(),
+    });
     // SAFETY: this is the SDK's own call, with a handler that calls the SDK's.
     unsafe { __cxa_atexit(run, Box::into_raw(registered).cast(), library) }
 }

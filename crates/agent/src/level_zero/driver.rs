@@ -102,7 +102,13 @@ impl Returned for u32 {
             return (Some(Item::Unsigned(self.into())), true);
         }
         let name = each_result!(name_of);
-        (Some(Item::Status { code: self.into(), name: name.into() }), self == ZE_RESULT_SUCCESS)
+        (
+            Some(Item::Status {
+                code: self.into(),
+                name: name.into(),
+            }),
+            self == ZE_RESULT_SUCCESS,
+        )
     }
 }
 

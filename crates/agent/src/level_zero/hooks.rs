@@ -161,28 +161,38 @@ fn watch_objects() {
 }
 
 fn hook_event_pools() {
-    driver::zeEventPoolCreate::set_hook(Role::Chatter, |context, descriptor, count, devices, pool| {
-        let create = |descriptor, kind| {
-            let status = ze!(zeEventPoolCreate(context, descriptor, count, devices, pool));
-            if let (ZE_RESULT_SUCCESS, Some(kind)) = (status, kind) {
-                timing::with(|tracker| tracker.add_pool(read(pool), context, kind));
+    driver::zeEventPoolCreate::set_hook(
+        Role::Chatter,
+        |context, descriptor, count, devices, pool| {
+            let create = |descriptor, kind| {
+                let status = ze!(zeEventPoolCreate(context, descriptor, count, devices, pool));
+                if let (ZE_RESULT_SUCCESS, Some(kind)) = (status, kind) {
+                    timing::with(|tracker| tracker.add_pool(read(pool), context, kind));
+                }
+                status
+            };
+            let (asked, kind, with_stamps) = timing::with(|tracker| {
+                let (asked, has_clock) = (read(descriptor), tracker.devices.may_have_a_clock());
+                let kind = Kind::of_pool(&asked);
+                // With no clock the stamps would be useless, and on such a driver their events never signal.
+                (
+                    asked,
+                    Some(kind),
+                    kind.with_stamps(asked.flags)
+                        .filter(|_| has_clock && asked.count > 0),
+                )
+            })
+            .unwrap_or_default();
+            let changed = with_stamps.map(|kind| ze_event_pool_desc_t {
+                flags: asked.flags | kind.added_flags,
+                ..asked
+            });
+            match changed.map(|changed| create(&raw const changed, with_stamps)) {
+                Some(ZE_RESULT_SUCCESS) => ZE_RESULT_SUCCESS,
+                _ => create(descriptor, kind),
             }
-            status
-        };
-        let (asked, kind, with_stamps) = timing::with(|tracker| {
-            let (asked, has_clock) = (read(descriptor), tracker.devices.may_have_a_clock());
-            let kind = Kind::of_pool(&asked);
-            // With no clock the stamps would be useless, and on such a driver their events never signal.
-            (asked, Some(kind), kind.with_stamps(asked.flags).filter(|_| has_clock && asked.count > 0))
-        })
-        .unwrap_or_default();
-        let changed =
-            with_stamps.map(|kind| ze_event_pool_desc_t { flags: asked.flags | kind.added_flags, ..asked });
-        match changed.map(|changed| create(&raw const changed, with_stamps)) {
-            Some(ZE_RESULT_SUCCESS) => ZE_RESULT_SUCCESS,
-            _ => create(descriptor, kind),
-        }
-    });
+        },
+    );
     watch! {
         // SAFETY: the driver has just written there.
         zeEventPoolGetFlags(pool, flags) after |tracker| unsafe { *flags &= !tracker.added_flags(pool) };
@@ -190,8 +200,16 @@ fn hook_event_pools() {
 }
 
 fn launch(kernel: ze_kernel_handle_t, groups: *const ze_group_count_t) -> Request {
-    let ze_group_count_t { groupCountX, groupCountY, groupCountZ } = read(groups);
-    Request::Kernel { kernel, grid: [groupCountX, groupCountY, groupCountZ], block: None }
+    let ze_group_count_t {
+        groupCountX,
+        groupCountY,
+        groupCountZ,
+    } = read(groups);
+    Request::Kernel {
+        kernel,
+        grid: [groupCountX, groupCountY, groupCountZ],
+        block: None,
+    }
 }
 
 fn copy(to: End, from: End, amount: Amount) -> Request {
@@ -259,8 +277,14 @@ fn hook_appends() {
     replays!(zeCommandListAppendGraphExt, zeCommandListAppendGraphExp);
 }
 
-fn before_change(list: ze_command_list_handle_t, event: ze_event_handle_t, is_reset: bool, waits: Waits) {
-    if let Some(plan) = timing::with(|tracker| tracker.plan_change(list, event, is_reset)).flatten() {
+fn before_change(
+    list: ze_command_list_handle_t,
+    event: ze_event_handle_t,
+    is_reset: bool,
+    waits: Waits,
+) {
+    if let Some(plan) = timing::with(|tracker| tracker.plan_change(list, event, is_reset)).flatten()
+    {
         plan.before(list, waits);
     }
 }
@@ -272,16 +296,24 @@ fn append(
     request: &dyn Fn() -> Request,
     call: &dyn Fn(ze_event_handle_t) -> ze_result_t,
 ) -> ze_result_t {
-    let Some(current) = api::current() else { return call(signal) };
+    let Some(current) = api::current() else {
+        return call(signal);
+    };
     let planned = timing::with(|tracker| {
         let request = request();
-        let context = if matches!(request, Request::Copy { .. }) { tracker.context_of(list) } else { None };
+        let context = if matches!(request, Request::Copy { .. }) {
+            tracker.context_of(list)
+        } else {
+            None
+        };
         let (work, simd_width) = tracker.catalog.describe(request, context)?;
         let plan = tracker.plan_op(list, signal, current, current.command(work, simd_width));
         Some((plan, tracker.plan_counting(list, request)))
     });
     let (plan, counting) = planned.flatten().unwrap_or_default();
-    counting.iter().for_each(|counting| counting.take_turn(list));
+    counting
+        .iter()
+        .for_each(|counting| counting.take_turn(list));
     plan.before(list, waits);
     let is_counting = counting.is_some();
     let first_try = || call(plan.own_event.unwrap_or(signal));
@@ -295,10 +327,15 @@ fn append(
     }
     timing::with(|tracker| tracker.cancel_op(list, &plan));
     // In case it was our event that the driver refused. Other failures may come after the command has run.
-    let refusals = [ZE_RESULT_ERROR_INVALID_ARGUMENT, ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT];
+    let refusals = [
+        ZE_RESULT_ERROR_INVALID_ARGUMENT,
+        ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT,
+    ];
     if plan.own_event.is_some() && refusals.contains(&status) {
         status = call(signal);
-        shield::run(None, || (is_counting && status == ZE_RESULT_SUCCESS).then(tools::count_refusal));
+        shield::run(None, || {
+            (is_counting && status == ZE_RESULT_SUCCESS).then(tools::count_refusal)
+        });
     }
     shield::run((), || match status {
         ZE_RESULT_SUCCESS => ops::lose(current.correlation, timing::NO_SUPPLIES),
@@ -333,12 +370,15 @@ fn submit(
     lists: *mut ze_command_list_handle_t,
     call: &dyn Fn(u32, *mut ze_command_list_handle_t) -> ze_result_t,
 ) -> ze_result_t {
-    let Some(current) = api::current() else { return call(count, lists) };
-    let handles = |tracker: &Tracker| {
-        peek::slice(lists, count as usize).filter(|_| !tracker.is_capturing(ze_command_list_handle_t(stream)))
+    let Some(current) = api::current() else {
+        return call(count, lists);
     };
-    let counted =
-        tools::is_wanted().then(|| timing::with(|tracker| Some(tracker.counted_in(handles(tracker)?)))?);
+    let handles = |tracker: &Tracker| {
+        peek::slice(lists, count as usize)
+            .filter(|_| !tracker.is_capturing(ze_command_list_handle_t(stream)))
+    };
+    let counted = tools::is_wanted()
+        .then(|| timing::with(|tracker| Some(tracker.counted_in(handles(tracker)?)))?);
     let counted = counted.flatten().unwrap_or_default();
     tools::take_turn(stream as u64, &counted);
     let execution = timing::with(|tracker| {
@@ -352,7 +392,11 @@ fn submit(
     if status == ZE_RESULT_SUCCESS {
         shield::run((), || execution.count_untimed(current.correlation));
         if !counted.is_empty() {
-            timing::with(|tracker| tracker.counts.add_runs(stream as u64, &counted, current.correlation));
+            timing::with(|tracker| {
+                tracker
+                    .counts
+                    .add_runs(stream as u64, &counted, current.correlation)
+            });
         }
     } else {
         timing::with(|tracker| {

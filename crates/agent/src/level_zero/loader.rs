@@ -77,7 +77,11 @@ unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
     let stands_in = shield::run(false, || unsafe {
         tracing_session().is_some()
             && (value.is_null() || CStr::from_ptr(value) != c"1")
-            && libraries::redirect_import(INSIDE_LOADER.load(Relaxed), c"dlopen", open_layer as *const ())
+            && libraries::redirect_import(
+                INSIDE_LOADER.load(Relaxed),
+                c"dlopen",
+                open_layer as *const (),
+            )
     });
     if stands_in { c"1".as_ptr() } else { value }
 }
@@ -86,10 +90,20 @@ unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
 unsafe extern "C" fn open_layer(path: *const c_char, flags: c_int) -> *mut c_void {
     // SAFETY: the loader's own call, passed on with its own path or the agent's.
     unsafe {
-        let is_layer = memchr::memmem::find(CStr::from_ptr(path).to_bytes(), LAYER.as_bytes()).is_some();
-        let Some(session) = tracing_session().filter(|_| is_layer) else { return libc::dlopen(path, flags) };
-        libraries::redirect_import(INSIDE_LOADER.load(Relaxed), c"dlopen", libc::dlopen as *const ());
-        STAND_IN.store(libc::dlopen(session.agent.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD), Relaxed);
+        let is_layer =
+            memchr::memmem::find(CStr::from_ptr(path).to_bytes(), LAYER.as_bytes()).is_some();
+        let Some(session) = tracing_session().filter(|_| is_layer) else {
+            return libc::dlopen(path, flags);
+        };
+        libraries::redirect_import(
+            INSIDE_LOADER.load(Relaxed),
+            c"dlopen",
+            libc::dlopen as *const (),
+        );
+        STAND_IN.store(
+            libc::dlopen(session.agent.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD),
+            Relaxed,
+        );
         STAND_IN.load(Relaxed)
     }
 }
@@ -106,13 +120,24 @@ unsafe extern "C" fn find_symbol(handle: *mut c_void, name: *const c_char) -> *m
     let ours = shield::run(None, || {
         // SAFETY: the loader passes a C string.
         let name = unsafe { CStr::from_ptr(name) };
-        tracing_session().filter(|_| name.to_bytes().ends_with(b"ProcAddrTable") && is_layer(handle))?;
+        tracing_session()
+            .filter(|_| name.to_bytes().ends_with(b"ProcAddrTable") && is_layer(handle))?;
         let stands_in = handle == STAND_IN.load(Relaxed);
-        REAL_LAYER.store(if stands_in { std::ptr::null_mut() } else { handle }, Relaxed);
+        REAL_LAYER.store(
+            if stands_in {
+                std::ptr::null_mut()
+            } else {
+                handle
+            },
+            Relaxed,
+        );
         driver::getter(name).or(stands_in.then_some(leave_table))
     });
     // SAFETY: the loader's own call, passed on.
-    ours.map_or_else(|| unsafe { libc::dlsym(handle, name) }, |getter| getter as *mut c_void)
+    ours.map_or_else(
+        || unsafe { libc::dlsym(handle, name) },
+        |getter| getter as *mut c_void,
+    )
 }
 
 /// The loader closes its layers before its drivers.
@@ -153,10 +178,18 @@ impl Table {
             real.map_or(ZE_RESULT_SUCCESS, |real| real(version, slots))
         };
         shield::run(None, || {
-            let options = tracing_session().filter(|_| result == ZE_RESULT_SUCCESS)?.settings.options;
+            let options = tracing_session()
+                .filter(|_| result == ZE_RESULT_SUCCESS)?
+                .settings
+                .options;
             HOOKS.call_once(|| hooks::install(options));
             libraries::with_loaded(LOADER, |loader| {
-                wrap(&mut Self { next: slots, version, loader, options })
+                wrap(&mut Self {
+                    next: slots,
+                    version,
+                    loader,
+                    options,
+                })
             })?;
             HAS_TABLES.store(true, Relaxed);
             Some(())
@@ -170,7 +203,8 @@ impl Table {
         if has_slot(self.version, since) && self.loader.address(c_name(name)).is_some() {
             // SAFETY: the table has this slot.
             unsafe {
-                *self.next = function.stand_in(*self.next, wrapper.addr(), is_work(name), self.options)
+                *self.next =
+                    function.stand_in(*self.next, wrapper.addr(), is_work(name), self.options)
             };
         }
         self.next = self.next.wrapping_add(1);
@@ -184,15 +218,22 @@ fn c_name(name: &str) -> &CStr {
 /// Whether the function launches, copies, allocates, compiles or waits.
 pub fn is_work(name: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-    has(&["Append", "Execute", "Synchronize", "zeMemAlloc", "zeMemFree", "ModuleCreate", "DynamicLink"])
-        || has(&[
-            "ImageCreate",
-            "PhysicalMemCreate",
-            "VirtualMemMap",
-            "Resident",
-            "Evict",
-            "GraphInstantiate",
-        ])
+    has(&[
+        "Append",
+        "Execute",
+        "Synchronize",
+        "zeMemAlloc",
+        "zeMemFree",
+        "ModuleCreate",
+        "DynamicLink",
+    ]) || has(&[
+        "ImageCreate",
+        "PhysicalMemCreate",
+        "VirtualMemMap",
+        "Resident",
+        "Evict",
+        "GraphInstantiate",
+    ])
 }
 
 fn report_if_untraced() {

@@ -49,20 +49,46 @@ pub unsafe fn name_of<'a>(name: *const c_char, len: usize) -> Text<'a> {
     }
 }
 
-pub unsafe fn marker<'a>(name: *const c_char, len: usize, file: *const c_char, line: u32) -> Marker<'a> {
+pub unsafe fn marker<'a>(
+    name: *const c_char,
+    len: usize,
+    file: *const c_char,
+    line: u32,
+) -> Marker<'a> {
     // SAFETY: the header's contract.
-    unsafe { Marker { name: name_of(name, len), file: c_text(file), line, ..Marker::default() } }
+    unsafe {
+        Marker {
+            name: name_of(name, len),
+            file: c_text(file),
+            line,
+            ..Marker::default()
+        }
+    }
 }
 
-unsafe extern "C" fn begin(name: *const c_char, len: usize, file: *const c_char, line: u32) -> Token {
+unsafe extern "C" fn begin(
+    name: *const c_char,
+    len: usize,
+    file: *const c_char,
+    line: u32,
+) -> Token {
     // SAFETY: the header's contract.
-    shield::run(Token::default(), || super::begin(unsafe { marker(name, len, file, line) }, Scope::Thread))
+    shield::run(Token::default(), || {
+        super::begin(unsafe { marker(name, len, file, line) }, Scope::Thread)
+    })
 }
 
-unsafe extern "C" fn begin_in_task(name: *const c_char, len: usize, file: *const c_char, line: u32) -> Token {
+unsafe extern "C" fn begin_in_task(
+    name: *const c_char,
+    len: usize,
+    file: *const c_char,
+    line: u32,
+) -> Token {
     // SAFETY: the package keeps the header's contract.
     let marker = unsafe { marker(name, len, file, line) };
-    shield::run(Token::default(), || super::in_current_task(|scope| super::begin(marker, scope)))
+    shield::run(Token::default(), || {
+        super::in_current_task(|scope| super::begin(marker, scope))
+    })
 }
 
 extern "C" fn end(token: Token) {
@@ -76,7 +102,9 @@ unsafe extern "C" fn mark(name: *const c_char, len: usize, file: *const c_char, 
 
 unsafe extern "C" fn counter(name: *const c_char, len: usize, value: f64, unit: *const c_char) {
     // SAFETY: the header's contract.
-    shield::run((), || unsafe { super::counter(name_of(name, len), value, c_text(unit)) });
+    shield::run((), || unsafe {
+        super::counter(name_of(name, len), value, c_text(unit))
+    });
 }
 
 /// A parameter's value comes as the bytes of a number or a text, as its `kind` says.
@@ -97,8 +125,15 @@ unsafe extern "C" fn parameter(
     value_len: usize,
 ) {
     // SAFETY: the header's contract.
-    let (name, value) = unsafe { (name_of(name, len), value_of(kind, name_of(value, value_len))) };
-    shield::run((), || super::write_unless_paused(Record::Parameter { name, value }));
+    let (name, value) = unsafe {
+        (
+            name_of(name, len),
+            value_of(kind, name_of(value, value_len)),
+        )
+    };
+    shield::run((), || {
+        super::write_unless_paused(Record::Parameter { name, value })
+    });
 }
 
 unsafe extern "C" fn parameter_in_task(
@@ -109,13 +144,23 @@ unsafe extern "C" fn parameter_in_task(
     value_len: usize,
 ) {
     // SAFETY: the package keeps the header's contract.
-    let (name, value) = unsafe { (name_of(name, len), value_of(kind, name_of(value, value_len))) };
+    let (name, value) = unsafe {
+        (
+            name_of(name, len),
+            value_of(kind, name_of(value, value_len)),
+        )
+    };
     let write = |scope: Scope| {
         super::write_unless_paused(match scope {
             Scope::Task(tasks) => {
                 // SAFETY: the package calls with the GIL.
                 let is_resumable = unsafe { python::tasks::is_in_resumable_call() };
-                Record::ParameterInTask { name, value, tasks, is_resumable }
+                Record::ParameterInTask {
+                    name,
+                    value,
+                    tasks,
+                    is_resumable,
+                }
             }
             _ => Record::Parameter { name, value },
         })

@@ -49,15 +49,21 @@ pub fn learn(name: &CStr) -> Option<SiteId> {
     let is_fit = name.count_bytes() <= MAX_NAME_BYTES
         && !Thread::current().is_interrupted()
         && crate::causal::board().is_none()
-        && super::is_kept(&Marker { name: Text(name.to_bytes()), ..Marker::default() });
+        && super::is_kept(&Marker {
+            name: Text(name.to_bytes()),
+            ..Marker::default()
+        });
     let mut all = is_fit.then(|| ALL.get().try_lock().ok())??;
     let known = match all.get(name) {
         Some(known) => *known,
         None if all.len() == MAX_NAMES => return None,
         None => {
             let site = recorder::define(Site::named(SiteKind::Range, name.to_bytes()))?;
-            let known =
-                &*Box::leak(Box::new(Known { name: name.into(), generation: recorder::generation(), site }));
+            let known = &*Box::leak(Box::new(Known {
+                name: name.into(),
+                generation: recorder::generation(),
+                site,
+            }));
             *all.entry(&known.name).or_insert(known)
         }
     };

@@ -44,19 +44,35 @@ enum Scope<'a> {
 
 /// Calls `work` with the running Python task, or else the thread. It is not for signal handlers.
 fn in_current_task<T>(work: impl FnOnce(Scope) -> T) -> T {
-    let running = if recorder::is_paused() { None } else { Running::now() };
-    work(running.as_ref().map_or(Scope::Thread, |running| Scope::Task(running.tasks())))
+    let running = if recorder::is_paused() {
+        None
+    } else {
+        Running::now()
+    };
+    work(
+        running
+            .as_ref()
+            .map_or(Scope::Thread, |running| Scope::Task(running.tasks())),
+    )
 }
 
 fn begin(marker: Marker, scope: Scope) -> Token {
-    if is_kept(&marker) { begin_unfiltered(marker, scope) } else { Token::default() }
+    if is_kept(&marker) {
+        begin_unfiltered(marker, scope)
+    } else {
+        Token::default()
+    }
 }
 
 /// Begins a range that a pop will end.
 fn begin_pushed(marker: Marker) -> Begun {
     in_current_task(|scope| Begun::Marker {
         token: begin(marker, scope),
-        task: if let Scope::Task(tasks) = scope { tasks.innermost() } else { TaskId::THREAD },
+        task: if let Scope::Task(tasks) = scope {
+            tasks.innermost()
+        } else {
+            TaskId::THREAD
+        },
     })
 }
 
@@ -65,11 +81,27 @@ fn begin_unfiltered(marker: Marker, scope: Scope) -> Token {
         return Token(points::arrive(board, marker.name.0).into());
     }
     let record = |serial| match scope {
-        Scope::Process => Record::MarkerBegin { serial, detached: true, marker },
-        Scope::Thread => Record::MarkerBegin { serial, detached: false, marker },
-        Scope::Task(tasks) => Record::MarkerBeginInTask { serial, marker, tasks },
+        Scope::Process => Record::MarkerBegin {
+            serial,
+            detached: true,
+            marker,
+        },
+        Scope::Thread => Record::MarkerBegin {
+            serial,
+            detached: false,
+            marker,
+        },
+        Scope::Task(tasks) => Record::MarkerBeginInTask {
+            serial,
+            marker,
+            tasks,
+        },
     };
-    let id = if recorder::is_paused() { None } else { Thread::current().begin_marker(record) };
+    let id = if recorder::is_paused() {
+        None
+    } else {
+        Thread::current().begin_marker(record)
+    };
     Token(id.map_or(0, |id| u64::from(id.stream.0) << 32 | u64::from(id.serial)))
 }
 
@@ -77,7 +109,10 @@ fn end(Token(token): Token, detached: bool) {
     if let Some(board) = causal::board() {
         return points::depart(board, token as u32);
     }
-    let id = MarkerId { stream: StreamId((token >> 32) as u32), serial: token as u32 };
+    let id = MarkerId {
+        stream: StreamId((token >> 32) as u32),
+        serial: token as u32,
+    };
     // A region that moves to another thread leaves its own thread's nesting. Readers must know that from its
     // beginning, since they may reach the end much later.
     if id.stream.0 != 0 && !Thread::current().end_marker(id) && !detached {
@@ -107,5 +142,9 @@ fn counter(name: Text, value: f64, unit: Text) {
 /// `text` must be null, or a C string that outlives the result.
 unsafe fn c_text<'a>(text: *const std::ffi::c_char) -> Text<'a> {
     // SAFETY: the caller's promise.
-    if text.is_null() { Text::default() } else { Text(unsafe { std::ffi::CStr::from_ptr(text) }.to_bytes()) }
+    if text.is_null() {
+        Text::default()
+    } else {
+        Text(unsafe { std::ffi::CStr::from_ptr(text) }.to_bytes())
+    }
 }

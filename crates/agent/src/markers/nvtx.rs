@@ -51,7 +51,10 @@ type Full = *const Attributes;
 impl Describes for Narrow {
     unsafe fn event<'a>(self) -> Event<'a> {
         // SAFETY: the caller's promise.
-        Event { message: unsafe { c_text(self) }.0.into(), ..Event::default() }
+        Event {
+            message: unsafe { c_text(self) }.0.into(),
+            ..Event::default()
+        }
     }
 }
 
@@ -62,9 +65,13 @@ impl Describes for Wide {
         }
         // SAFETY: the caller's promise.
         let units = unsafe { std::slice::from_raw_parts(self, libc::wcslen(self)) };
-        let characters =
-            units.iter().map(|unit| char::from_u32(*unit as u32).unwrap_or(char::REPLACEMENT_CHARACTER));
-        Event { message: characters.collect::<String>().into_bytes().into(), ..Event::default() }
+        let characters = units
+            .iter()
+            .map(|unit| char::from_u32(*unit as u32).unwrap_or(char::REPLACEMENT_CHARACTER));
+        Event {
+            message: characters.collect::<String>().into_bytes().into(),
+            ..Event::default()
+        }
     }
 }
 
@@ -75,12 +82,23 @@ impl Describes for Full {
     unsafe fn event<'a>(self) -> Event<'a> {
         // SAFETY: the caller's promise. The message's type says what it points to.
         unsafe {
-            let Some(attributes) = self.as_ref() else { return Event::default() };
-            let Attributes { message, payload, category, .. } = *attributes;
+            let Some(attributes) = self.as_ref() else {
+                return Event::default();
+            };
+            let Attributes {
+                message,
+                payload,
+                category,
+                ..
+            } = *attributes;
             let message = match attributes.message_type {
                 1 => message.cast::<c_char>().event().message,
                 2 => message.cast::<libc::wchar_t>().event().message,
-                3 => message.cast::<Vec<u8>>().as_ref().map(Cow::from).unwrap_or_default(),
+                3 => message
+                    .cast::<Vec<u8>>()
+                    .as_ref()
+                    .map(Cow::from)
+                    .unwrap_or_default(),
                 _ => {
                     let is_in_schema = attributes.payload_type as u32 == EXTENDED_PAYLOAD;
                     recorder::count_loss(
@@ -100,7 +118,11 @@ impl Describes for Full {
                 6 => Some(Number::Real(f32::from_bits(payload as u32).into())),
                 _ => None,
             };
-            Event { message, category, payload }
+            Event {
+                message,
+                category,
+                payload,
+            }
         }
     }
 }
@@ -164,7 +186,9 @@ pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
 
 unsafe extern "C" fn domain_name_category<T: Describes>(domain: DomainHandle, id: u32, name: T) {
     // SAFETY: NVTX's contract.
-    shield::run((), || Domain::of(domain).name_category(id, &unsafe { name.event() }.message));
+    shield::run((), || {
+        Domain::of(domain).name_category(id, &unsafe { name.event() }.message)
+    });
 }
 
 /// The handle is the string itself. NVTX has no call that releases one.
@@ -177,7 +201,9 @@ unsafe extern "C" fn register_string<T: Describes>(_: DomainHandle, text: T) -> 
 
 unsafe extern "C" fn create_domain<T: Describes>(name: T) -> DomainHandle {
     // SAFETY: NVTX's contract.
-    shield::run(None, || Some(Domain::named(&unsafe { name.event() }.message)))
+    shield::run(None, || {
+        Some(Domain::named(&unsafe { name.event() }.message))
+    })
 }
 
 unsafe extern "C" fn name_thread<T: Describes>(tid: u32, name: T) {
@@ -185,10 +211,18 @@ unsafe extern "C" fn name_thread<T: Describes>(tid: u32, name: T) {
         // Many callers pass `pthread_self()`, cut to 32 bits, where the kernel's id belongs.
         // SAFETY: no preconditions.
         let is_own_handle = tid == unsafe { libc::pthread_self() } as u32;
-        let tid = if is_own_handle { rustix::thread::gettid().as_raw_pid() as u32 } else { tid };
+        let tid = if is_own_handle {
+            rustix::thread::gettid().as_raw_pid() as u32
+        } else {
+            tid
+        };
         // SAFETY: NVTX's contract.
         let name = unsafe { name.event() }.message;
-        Thread::current().write(Record::ThreadName { tid, name: Text(&name), chosen: true });
+        Thread::current().write(Record::ThreadName {
+            tid,
+            name: Text(&name),
+            chosen: true,
+        });
     });
 }
 
@@ -255,7 +289,8 @@ unsafe extern "C" fn InitializeInjectionNvtx2(
     // SAFETY: NVTX's contract. A module's table holds the address of each function pointer, by callback id;
     // ids start at 1, and `count` of them are valid in every version.
     unsafe {
-        let Some(callbacks) = session::get().and_then(|_| export_table(CALLBACKS_TABLE).as_ref()) else {
+        let Some(callbacks) = session::get().and_then(|_| export_table(CALLBACKS_TABLE).as_ref())
+        else {
             return 0;
         };
         for (module, functions) in [(CORE_MODULE, &core[..]), (DOMAINS_MODULE, &domains[..])] {

@@ -40,7 +40,11 @@ pub type DomainHandle = Option<&'static Domain>;
 
 impl Domain {
     const fn new(name: Vec<u8>) -> Self {
-        Self { name, categories: Registry::new(), counters: Registry::new() }
+        Self {
+            name,
+            categories: Registry::new(),
+            counters: Registry::new(),
+        }
     }
 
     pub fn of(handle: DomainHandle) -> &'static Self {
@@ -54,7 +58,10 @@ impl Domain {
     }
 
     pub fn name_category(&self, id: u32, name: &[u8]) {
-        self.categories.find_or_add(|known| known.0 == id && known.1 == name, || (id, name.to_vec()));
+        self.categories.find_or_add(
+            |known| known.0 == id && known.1 == name,
+            || (id, name.to_vec()),
+        );
     }
 
     /// Its name, or else its number. Category 0 is none.
@@ -69,11 +76,20 @@ impl Domain {
     /// With an `id` of 0 the tool chooses one, from the range that NVTX leaves to it.
     pub fn register_counter(&self, id: u64, name: &[u8]) -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(1 << 32);
-        let id = if id == 0 { NEXT.fetch_add(1, Relaxed) } else { id };
-        self.counters.find_or_add(|known| known.0 == id, || (id, name.to_vec())).0
+        let id = if id == 0 {
+            NEXT.fetch_add(1, Relaxed)
+        } else {
+            id
+        };
+        self.counters
+            .find_or_add(|known| known.0 == id, || (id, name.to_vec()))
+            .0
     }
 
     pub fn counter_name(&self, id: u64) -> Option<&[u8]> {
-        self.counters.iter().find(|known| known.0 == id).map(|known| &known.1[..])
+        self.counters
+            .iter()
+            .find(|known| known.0 == id)
+            .map(|known| &known.1[..])
     }
 }

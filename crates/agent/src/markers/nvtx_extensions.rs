@@ -58,7 +58,11 @@ unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &Module) -> c_int 
     };
     // SAFETY: NVTX's contract. Both modules have one segment, whose slots are indexed by callback id.
     unsafe {
-        if let Some(segment) = module.segments.as_ref().filter(|_| module.segment_count > 0) {
+        if let Some(segment) = module
+            .segments
+            .as_ref()
+            .filter(|_| module.segment_count > 0)
+        {
             for (id, function) in functions.iter().filter(|(id, _)| *id < segment.slot_count) {
                 segment.slots.add(*id).write(*function);
             }
@@ -85,9 +89,14 @@ extern "C" fn skip_push(domain: DomainHandle) -> c_int {
     nvtx::push_begun(domain, Default::default())
 }
 
-unsafe extern "C" fn register_counter(domain: DomainHandle, attributes: Option<&CounterAttributes>) -> u64 {
+unsafe extern "C" fn register_counter(
+    domain: DomainHandle,
+    attributes: Option<&CounterAttributes>,
+) -> u64 {
     shield::run(0, || {
-        let Some(attributes) = attributes else { return 0 };
+        let Some(attributes) = attributes else {
+            return 0;
+        };
         // SAFETY: NVTX's contract.
         Domain::of(domain).register_counter(attributes.id, unsafe { c_text(attributes.name) }.0)
     })
@@ -100,6 +109,10 @@ extern "C" fn sample_integer(domain: DomainHandle, id: u64, value: i64) {
 extern "C" fn sample_real(domain: DomainHandle, id: u64, value: f64) {
     shield::run((), || match Domain::of(domain).counter_name(id) {
         Some(name) => super::counter(Text(name), value, Text::default()),
-        None => recorder::count_loss(LossCode::MarkersMissing, "NVTX samples named no registered counter", 1),
+        None => recorder::count_loss(
+            LossCode::MarkersMissing,
+            "NVTX samples named no registered counter",
+            1,
+        ),
     });
 }

@@ -12,7 +12,11 @@ use super::stack::{self, Begun};
 use crate::shield;
 
 fn marker(name: Text) -> Marker {
-    Marker { name, domain: ROCPROF_SYS.into(), ..Marker::default() }
+    Marker {
+        name,
+        domain: ROCPROF_SYS.into(),
+        ..Marker::default()
+    }
 }
 
 /// A pop ends the latest region of its name, so each name is a stack of its own. No address has the top bit.
@@ -26,7 +30,10 @@ fn owner(name: Text) -> stack::Owner {
 unsafe extern "C" fn lanescope_rocprofsys_push(name: *const c_char) {
     // SAFETY: the caller's promise.
     let name = unsafe { c_text(name) };
-    stack::push(owner(name), shield::run(Begun::default(), || super::begin_pushed(marker(name))));
+    stack::push(
+        owner(name),
+        shield::run(Begun::default(), || super::begin_pushed(marker(name))),
+    );
 }
 
 #[unsafe(no_mangle)]

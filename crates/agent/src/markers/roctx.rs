@@ -41,7 +41,8 @@ pub fn take_over(library: &Object) {
     for (name, function) in functions {
         // SAFETY: each has the signature that ROCTx gives its name.
         if library.export(name).is_some() && !unsafe { library.redirect_export(name, function) } {
-            let reason = "ROCTx calls through dlsym were not recorded: their library could not be hooked";
+            let reason =
+                "ROCTx calls through dlsym were not recorded: their library could not be hooked";
             return crate::session::report_once!(
                 LossCode::MarkersMissing,
                 reason,
@@ -64,9 +65,16 @@ unsafe fn describe<T: Default>(message: *const c_char, write: impl FnOnce(Marker
         message.is_null().into(),
     );
     let caller = python::caller();
-    let (file, line) = caller.as_ref().map_or((&[][..], 0), |caller| (&caller.file, caller.line));
+    let (file, line) = caller
+        .as_ref()
+        .map_or((&[][..], 0), |caller| (&caller.file, caller.line));
     // SAFETY: the caller's promise.
-    write(Marker { name: unsafe { c_text(message) }, file: Text(file), line, ..Marker::default() })
+    write(Marker {
+        name: unsafe { c_text(message) },
+        file: Text(file),
+        line,
+        ..Marker::default()
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -81,7 +89,11 @@ unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
     let is_plain = !message.is_null() && !recorder::is_paused() && !python::is_present();
     // SAFETY: ROCTx's contract.
     let begun = unsafe {
-        let site = if is_plain { known_names::recall(message) } else { None };
+        let site = if is_plain {
+            known_names::recall(message)
+        } else {
+            None
+        };
         site.map_or_else(|| begin_slowly(message, is_plain), Begun::known)
     };
     stack::push(owner(), begun)
@@ -91,7 +103,9 @@ unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
 unsafe fn begin_slowly(message: *const c_char, is_plain: bool) -> Begun {
     // SAFETY: the caller passes null or a C string, and only the latter is plain.
     shield::run(Begun::default(), || unsafe {
-        let site = is_plain.then(|| known_names::learn(CStr::from_ptr(message))).flatten();
+        let site = is_plain
+            .then(|| known_names::learn(CStr::from_ptr(message)))
+            .flatten();
         site.map_or_else(|| describe(message, super::begin_pushed), Begun::known)
     })
 }
@@ -127,7 +141,11 @@ extern "C" fn roctxRangeStop(id: u64) {
         let token = lock(STARTED.get()).remove(&id);
         match token {
             Some(token) => super::end(token, true),
-            None => recorder::count_loss(LossCode::MarkersMissing, "ROCTx stops named no open range", 1),
+            None => recorder::count_loss(
+                LossCode::MarkersMissing,
+                "ROCTx stops named no open range",
+                1,
+            ),
         }
     });
 }
@@ -149,7 +167,11 @@ unsafe extern "C" fn roctxNameOsThread(name: *const c_char) -> c_int {
     shield::run((), || {
         let tid = rustix::thread::gettid().as_raw_pid() as u32;
         // SAFETY: ROCTx's contract.
-        Thread::current().write(Record::ThreadName { tid, name: unsafe { c_text(name) }, chosen: true });
+        Thread::current().write(Record::ThreadName {
+            tid,
+            name: unsafe { c_text(name) },
+            chosen: true,
+        });
     });
     0
 }

@@ -31,8 +31,16 @@ enum Kind {
 
 #[unsafe(no_mangle)]
 extern "C" fn lanescope_agent_scorep_api() -> Option<&'static Api> {
-    static API: Api =
-        Api { begin, set_tracing, is_tracing, enter_function, exit_function, now, rewind, save };
+    static API: Api = Api {
+        begin,
+        set_tracing,
+        is_tracing,
+        enter_function,
+        exit_function,
+        now,
+        rewind,
+        save,
+    };
     session::get().map(|_| &API)
 }
 
@@ -46,13 +54,26 @@ unsafe extern "C" fn begin(
     // SAFETY: the package passes a name with its length, and a C string.
     let given = unsafe { marker(name, len, file, line) };
     shield::run(Token::default(), || {
-        let path = if given.file.0 == b"None" { given.file.0.into() } else { python::absolute(given.file.0) };
-        let region = Marker { file: Text(&path), ..given };
+        let path = if given.file.0 == b"None" {
+            given.file.0.into()
+        } else {
+            python::absolute(given.file.0)
+        };
+        let region = Marker {
+            file: Text(&path),
+            ..given
+        };
         let begin = |marker| super::in_current_task(|scope| super::begin_unfiltered(marker, scope));
         match kind {
-            Kind::Error => begin(Marker { domain: "error".into(), ..given }),
+            Kind::Error => begin(Marker {
+                domain: "error".into(),
+                ..given
+            }),
             _ if !filter::keeps_marker(b"", region.name.0, &path) => Token::default(),
-            Kind::Phase => begin(Marker { category: PHASE.into(), ..region }),
+            Kind::Phase => begin(Marker {
+                category: PHASE.into(),
+                ..region
+            }),
             Kind::Plain => begin(region),
         }
     })
@@ -64,7 +85,11 @@ unsafe extern "C" fn set_tracing(is_on: bool) {
 }
 
 extern "C" fn is_tracing(on_this_thread: bool) -> bool {
-    if on_this_thread { python::switch::is_on() } else { python::switch::is_on_for_new_threads() }
+    if on_this_thread {
+        python::switch::is_on()
+    } else {
+        python::switch::is_on_for_new_threads()
+    }
 }
 
 unsafe extern "C" fn enter_function(code: *mut c_void, module: *const c_char, len: usize) {
@@ -83,7 +108,12 @@ extern "C" fn now() -> u64 {
 
 extern "C" fn rewind(from: u64) {
     let tid = rustix::thread::gettid().as_raw_pid() as u32;
-    shield::run((), || recorder::write_ahead(Record::Rewind { tid, from: Ticks(from) }));
+    shield::run((), || {
+        recorder::write_ahead(Record::Rewind {
+            tid,
+            from: Ticks(from),
+        })
+    });
 }
 
 extern "C" fn save() {

@@ -37,19 +37,29 @@ pub struct PushedRange {
 /// A range that is not recorded.
 impl Default for Begun {
     fn default() -> Self {
-        Self::Marker { token: Token::default(), task: TaskId::THREAD }
+        Self::Marker {
+            token: Token::default(),
+            task: TaskId::THREAD,
+        }
     }
 }
 
 impl Begun {
     fn task(self) -> TaskId {
-        if let Self::Marker { task, .. } = self { task } else { TaskId::THREAD }
+        if let Self::Marker { task, .. } = self {
+            task
+        } else {
+            TaskId::THREAD
+        }
     }
 
     #[inline(always)]
     pub fn known(site: SiteId) -> Self {
         Thread::current().write_head(Head::enter(site));
-        Self::Known { site, generation: recorder::generation() }
+        Self::Known {
+            site,
+            generation: recorder::generation(),
+        }
     }
 }
 
@@ -61,8 +71,15 @@ pub fn push(owner: Owner, begun: Begun) -> c_int {
     if stack.len() == stack.capacity() {
         shield::run((), || stack.reserve(1));
     }
-    let level = stack.iter().rfind(|range| range.owner == owner).map_or(0, |top| top.level.wrapping_add(1));
-    stack.push(PushedRange { owner, level, begun });
+    let level = stack
+        .iter()
+        .rfind(|range| range.owner == owner)
+        .map_or(0, |top| top.level.wrapping_add(1));
+    stack.push(PushedRange {
+        owner,
+        level,
+        begun,
+    });
     ranges.set(Some(stack));
     level
 }
@@ -75,8 +92,16 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
     let range = stack.as_mut().and_then(|stack| {
         let top = stack.iter().rposition(|range| range.owner == owner)?;
         let is_in_task = stack[top].begun.task() != TaskId::THREAD;
-        let top = if is_in_task { last_of_current_task(stack, owner).unwrap_or(top) } else { top };
-        if top + 1 == stack.len() { stack.pop() } else { Some(stack.remove(top)) }
+        let top = if is_in_task {
+            last_of_current_task(stack, owner).unwrap_or(top)
+        } else {
+            top
+        };
+        if top + 1 == stack.len() {
+            stack.pop()
+        } else {
+            Some(stack.remove(top))
+        }
     });
     thread.pushed_ranges.set(stack);
     match range.as_ref().map(|range| range.begun) {
@@ -85,7 +110,9 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
         }
         Some(Begun::Known { .. }) => {}
         Some(Begun::Marker { token, .. }) => shield::run((), || super::end(token, false)),
-        None => shield::run((), || recorder::count_loss(LossCode::MarkersMissing, loss, 1)),
+        None => shield::run((), || {
+            recorder::count_loss(LossCode::MarkersMissing, loss, 1)
+        }),
     }
     range.map_or(-1, |range| range.level)
 }
@@ -95,5 +122,7 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
 fn last_of_current_task(stack: &[PushedRange], owner: Owner) -> Option<usize> {
     let current = shield::run(None, || Some(Running::now()?.tasks().innermost()));
     let current = current.filter(|task| *task != TaskId::THREAD)?;
-    stack.iter().rposition(|range| range.owner == owner && range.begun.task() == current)
+    stack
+        .iter()
+        .rposition(|range| range.owner == owner && range.begun.task() == current)
 }

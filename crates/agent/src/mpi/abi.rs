@@ -32,11 +32,17 @@ pub struct Status {
 impl Family {
     pub fn of(library: &Object) -> Option<Self> {
         let has = |name| library.export(name).is_some();
-        has(c"ompi_mpi_comm_world").then_some(Self::OpenMpi).or(has(c"MPIR_Dup_fn").then_some(Self::Mpich))
+        has(c"ompi_mpi_comm_world")
+            .then_some(Self::OpenMpi)
+            .or(has(c"MPIR_Dup_fn").then_some(Self::Mpich))
     }
 
     fn pick<T>(self, open_mpi: T, mpich: T) -> T {
-        if self == Self::OpenMpi { open_mpi } else { mpich }
+        if self == Self::OpenMpi {
+            open_mpi
+        } else {
+            mpich
+        }
     }
 
     pub fn no_process(self) -> c_int {
@@ -80,11 +86,22 @@ impl Family {
         // SAFETY: the caller's promise; the layouts are part of each family's ABI.
         unsafe {
             if self == Self::OpenMpi {
-                let [source, tag, _error, cancelled, low, high] = *(array as *const [c_int; 6]).add(index);
-                Status { source, tag, bytes: join(high as u32, low), cancelled: cancelled != 0 }
+                let [source, tag, _error, cancelled, low, high] =
+                    *(array as *const [c_int; 6]).add(index);
+                Status {
+                    source,
+                    tag,
+                    bytes: join(high as u32, low),
+                    cancelled: cancelled != 0,
+                }
             } else {
                 let [low, high, source, tag, _error] = *(array as *const [c_int; 5]).add(index);
-                Status { source, tag, bytes: join(high as u32 >> 1, low), cancelled: high & 1 != 0 }
+                Status {
+                    source,
+                    tag,
+                    bytes: join(high as u32 >> 1, low),
+                    cancelled: high & 1 != 0,
+                }
             }
         }
     }
@@ -115,7 +132,9 @@ impl Library {
     pub fn load(library: &Object, family: Family) -> Option<Self> {
         unsafe fn find<T>(library: &Object, name: &CStr) -> Option<T> {
             // SAFETY: the caller gives the function's type.
-            library.export(name).map(|function| unsafe { std::mem::transmute_copy(&function) })
+            library
+                .export(name)
+                .map(|function| unsafe { std::mem::transmute_copy(&function) })
         }
         // SAFETY: the types are the standard's, with room for either family's handles.
         unsafe {
@@ -154,7 +173,8 @@ impl Library {
             (self.is_initialized)(&mut is_initialized);
             (is_initialized != 0).then(|| {
                 [0, 1].map(|number| {
-                    self.from_fortran.map_or(Handle(0x4400_0000 + number as usize), |it| it(number))
+                    self.from_fortran
+                        .map_or(Handle(0x4400_0000 + number as usize), |it| it(number))
                 })
             })
         }
@@ -163,11 +183,18 @@ impl Library {
     /// `MPI_COMM_NULL`, which those that are left out of a new communicator get.
     pub fn no_communicator(&self) -> Handle {
         // SAFETY: the library is initialised, and this is the handle's Fortran number.
-        self.from_fortran.map_or(Handle(0x0400_0000), |from_fortran| unsafe { from_fortran(2) })
+        self.from_fortran
+            .map_or(Handle(0x0400_0000), |from_fortran| unsafe {
+                from_fortran(2)
+            })
     }
 
     pub fn bytes(&self, count: u64, datatype: Handle) -> u64 {
-        if count == 0 { 0 } else { count.saturating_mul(Self::ask(self.type_size, datatype).unwrap_or(0)) }
+        if count == 0 {
+            0
+        } else {
+            count.saturating_mul(Self::ask(self.type_size, datatype).unwrap_or(0))
+        }
     }
 
     pub fn rank(&self, communicator: Handle) -> Option<usize> {
@@ -175,7 +202,11 @@ impl Library {
     }
 
     /// The ranks in `world` of the local group, and of any remote one. A process from another job is `u32::MAX`.
-    pub fn members(&self, communicator: Handle, world: Handle) -> Option<(Vec<u32>, Option<Vec<u32>>)> {
+    pub fn members(
+        &self,
+        communicator: Handle,
+        world: Handle,
+    ) -> Option<(Vec<u32>, Option<Vec<u32>>)> {
         let with_group = |query, communicator, work: &dyn Fn(Handle) -> Option<Vec<u32>>| {
             let mut group = Handle(Self::ask(query, communicator)? as usize);
             let result = work(group);
@@ -189,13 +220,27 @@ impl Library {
                 let mut ranks = vec![UNDEFINED; own.len()];
                 // SAFETY: both arrays have the length that is given.
                 unsafe {
-                    (self.translate)(group, own.len() as c_int, own.as_ptr(), world, ranks.as_mut_ptr())
+                    (self.translate)(
+                        group,
+                        own.len() as c_int,
+                        own.as_ptr(),
+                        world,
+                        ranks.as_mut_ptr(),
+                    )
                 };
-                Some(ranks.into_iter().map(|rank| u32::try_from(rank).unwrap_or(u32::MAX)).collect())
+                Some(
+                    ranks
+                        .into_iter()
+                        .map(|rank| u32::try_from(rank).unwrap_or(u32::MAX))
+                        .collect(),
+                )
             })
         };
         let is_inter = Self::ask(self.is_inter, communicator)? != 0;
         let remote = is_inter.then(|| with_group(self.remote_group, communicator, &in_world));
-        Some((with_group(self.group, communicator, &in_world)?, remote.flatten()))
+        Some((
+            with_group(self.group, communicator, &in_world)?,
+            remote.flatten(),
+        ))
     }
 }

@@ -54,7 +54,10 @@ struct Arguments([u8; 160], usize);
 
 impl Arguments {
     fn add(&mut self, name: &str, value: Option<Item>) {
-        for item in value.into_iter().flat_map(|value| [Item::Label(Role::Own, name.into()), value]) {
+        for item in value
+            .into_iter()
+            .flat_map(|value| [Item::Label(Role::Own, name.into()), value])
+        {
             self.1 += item.encode(&mut self.0[self.1..]).unwrap_or(0);
         }
     }
@@ -71,7 +74,12 @@ impl Arguments {
 impl<'a> Call<'a> {
     /// # Safety
     /// `given` must be the program's arguments to a function of the hooked library with these parameters.
-    pub unsafe fn new(kind: Kind, is_large: bool, parameters: &'a [Parameter], given: &[usize]) -> Self {
+    pub unsafe fn new(
+        kind: Kind,
+        is_large: bool,
+        parameters: &'a [Parameter],
+        given: &[usize],
+    ) -> Self {
         let mut values = [0; MAX_PARAMETERS];
         values[..given.len()].copy_from_slice(given);
         // SAFETY: a wrapper is put in only once the library is known.
@@ -113,7 +121,12 @@ impl<'a> Call<'a> {
         };
         shield::run((), || {
             match result {
-                _ if *is_nested => _ = self.handles.first().map(|handle| Communicator::remove(*handle)),
+                _ if *is_nested => {
+                    _ = self
+                        .handles
+                        .first()
+                        .map(|handle| Communicator::remove(*handle))
+                }
                 // SAFETY: the call has succeeded.
                 0 => _ = unsafe { self.follow(site.is_some()) },
                 _ => self.follow_failure(result),
@@ -127,14 +140,19 @@ impl<'a> Call<'a> {
                 Thread::current().write(Record::CollectiveEnd { outcome, bytes });
             }
             if let Some(site) = site {
-                Thread::current().exit_with(Record::ApiExitWith { site, arguments: self.arguments.take() });
+                Thread::current().exit_with(Record::ApiExitWith {
+                    site,
+                    arguments: self.arguments.take(),
+                });
             }
         });
         result
     }
 
     fn place(&self, wanted: Parameter) -> Option<usize> {
-        self.parameters.iter().position(|parameter| *parameter == wanted)
+        self.parameters
+            .iter()
+            .position(|parameter| *parameter == wanted)
     }
 
     pub fn get(&self, wanted: Parameter) -> Option<usize> {
@@ -146,15 +164,21 @@ impl<'a> Call<'a> {
     }
 
     pub fn handle(&self, wanted: Parameter) -> Option<Handle> {
-        self.get(wanted).map(|value| self.library.family.handle(value))
+        self.get(wanted)
+            .map(|value| self.library.family.handle(value))
     }
 
     /// Those behind the parameter that the call may change. A null pointer is the library's to refuse.
     fn handles_now(&self) -> Vec<Handle> {
-        let (array, len) = (self.get(request).or(self.get(freed)).unwrap_or(0), self.int(count).unwrap_or(1));
+        let (array, len) = (
+            self.get(request).or(self.get(freed)).unwrap_or(0),
+            self.int(count).unwrap_or(1),
+        );
         let len = if array == 0 { 0 } else { len.max(0) as usize };
         // SAFETY: the library is about to read the same.
-        (0..len).map(|place| unsafe { self.library.family.handle_at(array, place) }).collect()
+        (0..len)
+            .map(|place| unsafe { self.library.family.handle_at(array, place) })
+            .collect()
     }
 
     fn remember_handles(&mut self, is_nested: bool) {
@@ -167,8 +191,9 @@ impl<'a> Call<'a> {
             Kind::Finalize => requests::abandon_all(),
             _ => {}
         }
-        if let Some(place) =
-            self.place(status).filter(|it| self.values[*it] == self.library.family.ignored_status())
+        if let Some(place) = self
+            .place(status)
+            .filter(|it| self.values[*it] == self.library.family.ignored_status())
         {
             self.statuses = vec![StatusRoom::default(); self.handles.len().max(1)];
             self.values[place] = self.statuses.as_mut_ptr().expose_provenance();
@@ -183,7 +208,11 @@ impl<'a> Call<'a> {
             _ => return None,
         };
         let communicator = Communicator::if_known(self.handle(comm)?)?;
-        let size = communicator.local.len() + communicator.remote.as_ref().map_or(0, |remote| remote.len());
+        let size = communicator.local.len()
+            + communicator
+                .remote
+                .as_ref()
+                .map_or(0, |remote| remote.len());
         Some(Collective {
             library: collective::Library::Mpi,
             operation,
@@ -204,18 +233,34 @@ impl<'a> Call<'a> {
         let site = function.site.of_api_function(name.trim_end_matches("_c"))?;
         if let Some(communicator) = self.handle(comm).and_then(Communicator::if_known) {
             let id = StackText::<24>::formatted(format_args!("{}", communicator.id));
-            self.arguments.add("communicator", Some(Item::Text(Text(id.as_bytes()))));
+            self.arguments
+                .add("communicator", Some(Item::Text(Text(id.as_bytes()))));
             for (label, peer) in [("destination", dest), ("source", source), ("root", root)] {
-                self.arguments
-                    .add_number(label, self.int(peer).and_then(|peer| communicator.world_rank(peer)));
+                self.arguments.add_number(
+                    label,
+                    self.int(peer)
+                        .and_then(|peer| communicator.world_rank(peer)),
+                );
             }
             let tag = self.int(sendtag).or(self.int(recvtag));
-            self.arguments.add_number("tag", tag.and_then(|tag| u32::try_from(tag).ok()));
+            self.arguments
+                .add_number("tag", tag.and_then(|tag| u32::try_from(tag).ok()));
         }
-        let launch = Launch { correlation: None, origin: python::origin(), yields: Yield::Nothing };
-        Thread::current().enter_with(Record::ApiEnterWith { site, launch, arguments: self.arguments.take() });
+        let launch = Launch {
+            correlation: None,
+            origin: python::origin(),
+            yields: Yield::Nothing,
+        };
+        Thread::current().enter_with(Record::ApiEnterWith {
+            site,
+            launch,
+            arguments: self.arguments.take(),
+        });
         if let Some(collective) = collective {
-            Thread::current().write(Record::Collective(Collective { origin: launch.origin, ..collective }));
+            Thread::current().write(Record::Collective(Collective {
+                origin: launch.origin,
+                ..collective
+            }));
             self.collective = Some(None);
         }
         Some(site)
@@ -224,7 +269,11 @@ impl<'a> Call<'a> {
     fn follow_failure(&mut self, code: c_int) {
         self.arguments.add("error", Some(Item::Signed(code.into())));
         if matches!(self.kind, Kind::Complete) {
-            let ended = self.handles.iter().zip(self.handles_now()).filter(|(before, now)| *before != now);
+            let ended = self
+                .handles
+                .iter()
+                .zip(self.handles_now())
+                .filter(|(before, now)| *before != now);
             ended.for_each(|(handle, _)| requests::abandon(*handle));
         }
     }
@@ -233,7 +282,8 @@ impl<'a> Call<'a> {
     /// The call must have filled in an `int` at this place of the output.
     unsafe fn output(&self, wanted: Parameter, place: usize) -> Option<c_int> {
         // SAFETY: the caller's promise.
-        self.get(wanted).map(|array| unsafe { *(array as *const c_int).add(place) })
+        self.get(wanted)
+            .map(|array| unsafe { *(array as *const c_int).add(place) })
     }
 
     /// # Safety
@@ -252,9 +302,10 @@ impl<'a> Call<'a> {
                 }
                 Kind::Message | Kind::Persistent => Some(self.messages(old()?)),
                 Kind::Collective(operation) => Some(self.collective(operation, old()?)),
-                Kind::Free => {
-                    Some(self.collective(Operation::Free, Communicator::remove(*self.handles.first()?)?))
-                }
+                Kind::Free => Some(self.collective(
+                    Operation::Free,
+                    Communicator::remove(*self.handles.first()?)?,
+                )),
                 Kind::Create | Kind::Duplicate => {
                     let (old, new) = (old(), family.handle_at(self.get(newcomm)?, 0));
                     if let (Kind::Duplicate, Some(old)) = (self.kind, &old) {
@@ -267,17 +318,29 @@ impl<'a> Call<'a> {
             }?;
             let sent_bytes = work.outgoing.map(|transfer| transfer.sent_bytes);
             if let Some((bytes, transfer)) = self.collective.as_mut().zip(work.outgoing) {
-                *bytes = Some(transfer.sent_bytes).filter(|sent| *sent > 0).or(Some(transfer.received_bytes));
+                *bytes = Some(transfer.sent_bytes)
+                    .filter(|sent| *sent > 0)
+                    .or(Some(transfer.received_bytes));
             }
-            self.arguments.add_number("sent_bytes", sent_bytes.filter(|bytes| *bytes > 0));
+            self.arguments
+                .add_number("sent_bytes", sent_bytes.filter(|bytes| *bytes > 0));
             if let Some(handle) = self.get(request).map(|place| family.handle_at(place, 0)) {
-                requests::add(handle, work, (!matches!(self.kind, Kind::Persistent)).then_some(self.start));
+                requests::add(
+                    handle,
+                    work,
+                    (!matches!(self.kind, Kind::Persistent)).then_some(self.start),
+                );
             } else if is_recorded {
                 let received = self.get(status).map(|place| family.status_at(place, 0));
-                let sender = received.as_ref().and_then(|it| work.communicator.world_rank(it.source));
+                let sender = received
+                    .as_ref()
+                    .and_then(|it| work.communicator.world_rank(it.source));
                 self.arguments.add_number("source", sender);
                 let received_bytes = work.write(None, received, false);
-                self.arguments.add_number("received_bytes", Some(received_bytes).filter(|bytes| *bytes > 0));
+                self.arguments.add_number(
+                    "received_bytes",
+                    Some(received_bytes).filter(|bytes| *bytes > 0),
+                );
             }
         }
         Some(())
@@ -293,9 +356,9 @@ impl<'a> Call<'a> {
         unsafe {
             let done: Vec<_> = match (self.kind, self.output(index, 0), self.output(outcount, 0)) {
                 (Kind::Complete, place @ Some(_), _) => at(place).into_iter().collect(),
-                (Kind::Complete, _, Some(len)) => {
-                    (0..len.max(0) as usize).map_while(|each| at(self.output(indices, each))).collect()
-                }
+                (Kind::Complete, _, Some(len)) => (0..len.max(0) as usize)
+                    .map_while(|each| at(self.output(indices, each)))
+                    .collect(),
                 _ => all.collect(),
             };
             for (place, handle) in done.into_iter().enumerate() {
@@ -303,7 +366,10 @@ impl<'a> Call<'a> {
                     Kind::Start => requests::start(handle, self.start),
                     Kind::Cancel => requests::cancel(handle),
                     Kind::FreeRequest => requests::abandon(handle),
-                    _ => requests::complete(handle, self.library.family.status_at(self.get(status)?, place)),
+                    _ => requests::complete(
+                        handle,
+                        self.library.family.status_at(self.get(status)?, place),
+                    ),
                 }
             }
         }
@@ -312,7 +378,9 @@ impl<'a> Call<'a> {
 
     fn messages(&self, communicator: Arc<Communicator>) -> Work {
         let message = |operation, peer, tag| {
-            let peer = self.int(peer).filter(|peer| *peer != self.library.family.no_process())?;
+            let peer = self
+                .int(peer)
+                .filter(|peer| *peer != self.library.family.no_process())?;
             let tag = self.int(tag).filter(|tag| *tag >= 0);
             Some(Transfer {
                 peer: communicator.world_rank(peer),
@@ -322,7 +390,10 @@ impl<'a> Call<'a> {
         };
         let outgoing = message(Operation::Send, dest, sendtag);
         Work {
-            outgoing: outgoing.map(|send| Transfer { sent_bytes: self.block(sizes::OUT, 0), ..send }),
+            outgoing: outgoing.map(|send| Transfer {
+                sent_bytes: self.block(sizes::OUT, 0),
+                ..send
+            }),
             incoming: message(Operation::Receive, source, recvtag),
             communicator,
         }
@@ -330,12 +401,22 @@ impl<'a> Call<'a> {
 
     fn collective(&self, operation: Operation, communicator: Arc<Communicator>) -> Work {
         let (sent_bytes, received_bytes) = self.collective_bytes(operation, &communicator);
-        let peer = self.int(root).and_then(|given| match given == self.library.family.root() {
-            true => communicator.own_world_rank(),
-            false => communicator.world_rank(given),
-        });
-        let transfer =
-            Transfer { peer, sent_bytes, received_bytes, ..Transfer::new(operation, communicator.id) };
-        Work { communicator, outgoing: Some(transfer), incoming: None }
+        let peer = self
+            .int(root)
+            .and_then(|given| match given == self.library.family.root() {
+                true => communicator.own_world_rank(),
+                false => communicator.world_rank(given),
+            });
+        let transfer = Transfer {
+            peer,
+            sent_bytes,
+            received_bytes,
+            ..Transfer::new(operation, communicator.id)
+        };
+        Work {
+            communicator,
+            outgoing: Some(transfer),
+            incoming: None,
+        }
     }
 }

@@ -49,7 +49,10 @@ impl Communicator {
     }
 
     pub fn world_rank(&self, peer: c_int) -> Option<u32> {
-        self.peers().get(usize::try_from(peer).ok()?).copied().filter(|rank| *rank != u32::MAX)
+        self.peers()
+            .get(usize::try_from(peer).ok()?)
+            .copied()
+            .filter(|rank| *rank != u32::MAX)
     }
 
     /// Asks nothing of the library, so the handle may be a bad one.
@@ -109,7 +112,12 @@ impl Communicator {
             CommunicatorId(shared_hash((&members, *count)).max(2))
         });
         let (id, rank) = (self.id, self.own_world_rank().unwrap_or(0));
-        let this = known.by_handle.entry(handle).insert_entry(Arc::new(self)).get().clone();
+        let this = known
+            .by_handle
+            .entry(handle)
+            .insert_entry(Arc::new(self))
+            .get()
+            .clone();
         drop(known);
         let mut runs = Members::runs_of(&members).peekable();
         while let Some(members) = runs.next() {

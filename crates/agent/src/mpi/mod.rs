@@ -34,14 +34,20 @@ fn library() -> Option<&'static Library> {
 pub fn enter_library(object: &Object) {
     const FIX: &str = "use one MPI library, of the family of Open MPI or of MPICH";
     // A function that has been redirected lies in the agent.
-    let is_new = |object: &Object| object.export(c"PMPI_Send").map(|send| object.contains(send.cast()));
-    if is_new(object) != Some(true) || !session::get().is_some_and(|session| session.settings.options.mpi) {
+    let is_new = |object: &Object| {
+        object
+            .export(c"PMPI_Send")
+            .map(|send| object.contains(send.cast()))
+    };
+    if is_new(object) != Some(true)
+        || !session::get().is_some_and(|session| session.settings.options.mpi)
+    {
         return;
     }
     let mut has_another = false;
     objects::find(|other| {
-        has_another =
-            library().is_some_and(|it| other.contains(it.some_address())) && is_new(other) == Some(false);
+        has_another = library().is_some_and(|it| other.contains(it.some_address()))
+            && is_new(other) == Some(false);
         has_another
     });
     match Family::of(object).and_then(|family| Library::load(object, family)) {
@@ -52,7 +58,10 @@ pub fn enter_library(object: &Object) {
         ),
         None => report_once!(
             LossCode::CollectivesMissing,
-            format!("MPI calls were not recorded: {} has an unknown ABI", object.path().display()),
+            format!(
+                "MPI calls were not recorded: {} has an unknown ABI",
+                object.path().display()
+            ),
             FIX
         ),
         Some(library) => {
@@ -66,7 +75,13 @@ pub fn enter_library(object: &Object) {
 pub fn report_if_linked_statically(session: &Session) {
     let has_own_library = || {
         let program = Binary::open(Path::new("/proc/self/exe")).ok()?;
-        Some(program.functions().ok()?.iter().any(|function| function.name == b"PMPI_Comm_rank"))
+        Some(
+            program
+                .functions()
+                .ok()?
+                .iter()
+                .any(|function| function.name == b"PMPI_Comm_rank"),
+        )
     };
     let is_unhooked_rank =
         session.settings.options.mpi && session.identity.rank.is_some() && library().is_none();
@@ -82,11 +97,16 @@ pub fn report_if_linked_statically(session: &Session) {
 fn redirect(library: &Object) {
     let mut takeover = Takeover::of(library);
     functions::each(&mut |name, function, wrapper| {
-        let names = [format!("P{name}"), name.into()].map(|name| CString::new(name).unwrap_or_default());
-        let Some(profiled) = library.export(&names[0]) else { return };
+        let names =
+            [format!("P{name}"), name.into()].map(|name| CString::new(name).unwrap_or_default());
+        let Some(profiled) = library.export(&names[0]) else {
+            return;
+        };
         function.original.store(profiled.addr(), Relaxed);
         // SAFETY: the wrapper takes the function's parameters.
-        names.iter().for_each(|name| unsafe { takeover.redirect(name, wrapper) });
+        names
+            .iter()
+            .for_each(|name| unsafe { takeover.redirect(name, wrapper) });
     });
     if !takeover.finish() {
         report_once!(

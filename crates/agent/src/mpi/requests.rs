@@ -28,21 +28,34 @@ pub struct Work {
 
 impl Work {
     /// `posted` is as in [`Transfer`]. Returns the bytes that were received.
-    pub fn write(&self, posted: Option<(u32, Ticks)>, status: Option<Status>, may_be_cancelled: bool) -> u64 {
+    pub fn write(
+        &self,
+        posted: Option<(u32, Ticks)>,
+        status: Option<Status>,
+        may_be_cancelled: bool,
+    ) -> u64 {
         let cancelled = may_be_cancelled && status.as_ref().is_some_and(|status| status.cancelled);
-        let incoming = self.incoming.map(|receive| match status.filter(|_| !cancelled) {
-            Some(Status { source, tag, bytes, .. }) => Transfer {
-                peer: self.communicator.world_rank(source),
-                tag: Some(tag),
-                received_bytes: bytes,
-                ..receive
-            },
-            None => receive,
-        });
+        let incoming = self
+            .incoming
+            .map(|receive| match status.filter(|_| !cancelled) {
+                Some(Status {
+                    source, tag, bytes, ..
+                }) => Transfer {
+                    peer: self.communicator.world_rank(source),
+                    tag: Some(tag),
+                    received_bytes: bytes,
+                    ..receive
+                },
+                None => receive,
+            });
         let transfers = [self.outgoing, incoming].into_iter().flatten();
-        transfers
-            .clone()
-            .for_each(|it| Thread::current().write(Record::Transfer(Transfer { posted, cancelled, ..it })));
+        transfers.clone().for_each(|it| {
+            Thread::current().write(Record::Transfer(Transfer {
+                posted,
+                cancelled,
+                ..it
+            }))
+        });
         transfers.map(|transfer| transfer.received_bytes).sum()
     }
 }
@@ -85,11 +98,19 @@ pub fn add(handle: Handle, work: Work, start: Option<Ticks>) {
         posted: start.and_then(posted_at),
         may_be_cancelled: false,
     };
-    pending.by_handle.entry(handle).or_default().push_back(request);
+    pending
+        .by_handle
+        .entry(handle)
+        .or_default()
+        .push_back(request);
 }
 
 fn change(handle: Handle, change: impl FnOnce(&mut Request)) {
-    lock(PENDING.get()).by_handle.get_mut(&handle).and_then(VecDeque::front_mut).map(change);
+    lock(PENDING.get())
+        .by_handle
+        .get_mut(&handle)
+        .and_then(VecDeque::front_mut)
+        .map(change);
 }
 
 pub fn start(handle: Handle, time: Ticks) {
@@ -122,19 +143,31 @@ fn take(handle: Handle, is_freed: bool) -> Option<Request> {
 }
 
 pub fn complete(handle: Handle, status: Status) {
-    if let Some(Request { work, posted: posted @ Some(_), may_be_cancelled, .. }) = take(handle, false) {
+    if let Some(Request {
+        work,
+        posted: posted @ Some(_),
+        may_be_cancelled,
+        ..
+    }) = take(handle, false)
+    {
         work.write(posted, Some(status), may_be_cancelled);
     }
 }
 
 /// The program will never learn how the request ends. A send goes out all the same.
 pub fn abandon(handle: Handle) {
-    take(handle, true).into_iter().for_each(write_without_status);
+    take(handle, true)
+        .into_iter()
+        .for_each(write_without_status);
 }
 
 pub fn abandon_all() {
     let pending = std::mem::take(&mut *lock(PENDING.get()));
-    pending.by_handle.into_values().flatten().for_each(write_without_status);
+    pending
+        .by_handle
+        .into_values()
+        .flatten()
+        .for_each(write_without_status);
 }
 
 fn write_without_status(Request { work, posted, .. }: Request) {
@@ -144,6 +177,10 @@ fn write_without_status(Request { work, posted, .. }: Request) {
             "MPI receives failed, or were never waited for",
             work.incoming.is_some().into(),
         );
-        Work { incoming: None, ..work }.write(posted, None, false);
+        Work {
+            incoming: None,
+            ..work
+        }
+        .write(posted, None, false);
     }
 }

@@ -24,9 +24,16 @@ impl Call<'_> {
                 (None, true) => self.get(one_count).unwrap_or(0) as i64,
                 (None, false) => self.int(one_count).unwrap_or(0).into(),
             };
-            (items, self.get(types).map(|types| family.handle_at(types, peer)).or(self.handle(one_type)))
+            (
+                items,
+                self.get(types)
+                    .map(|types| family.handle_at(types, peer))
+                    .or(self.handle(one_type)),
+            )
         };
-        datatype.map_or(0, |datatype| self.library.bytes(items.max(0) as u64, datatype))
+        datatype.map_or(0, |datatype| {
+            self.library.bytes(items.max(0) as u64, datatype)
+        })
     }
 
     fn blocks(&self, side: Side, peers: usize) -> u64 {
@@ -37,7 +44,11 @@ impl Call<'_> {
     }
 
     /// Sent, and received.
-    pub fn collective_bytes(&self, operation: Operation, communicator: &Communicator) -> (u64, u64) {
+    pub fn collective_bytes(
+        &self,
+        operation: Operation,
+        communicator: &Communicator,
+    ) -> (u64, u64) {
         use Operation::*;
         let (family, rank) = (self.library.family, communicator.rank);
         let (is_root, is_leaf) = match (self.int(root), &communicator.remote) {
@@ -46,7 +57,13 @@ impl Call<'_> {
             (Some(given), Some(_)) => (given == family.root(), given >= 0),
         };
         let is_in_place = |buffer| self.get(buffer) == Some(family.in_place());
-        let all = |side| if is_root { self.blocks(side, communicator.peers().len()) } else { 0 };
+        let all = |side| {
+            if is_root {
+                self.blocks(side, communicator.peers().len())
+            } else {
+                0
+            }
+        };
         let own = |buffer, side, other| match is_leaf {
             true if is_in_place(buffer) => self.block(other, rank),
             true => self.block(side, 0),
@@ -59,10 +76,13 @@ impl Call<'_> {
             Exscan => (one_if(true), one_if(rank > 0)),
             Gather | Gatherv | Allgather | Allgatherv => (own(sendbuf, OUT, IN), all(IN)),
             Scatter | Scatterv => (all(OUT), own(recvbuf, IN, OUT)),
-            Alltoall | Alltoallv | Alltoallw => (all(if is_in_place(sendbuf) { IN } else { OUT }), all(IN)),
-            ReduceScatter | ReduceScatterBlock => {
-                (self.blocks(IN, communicator.local.len()), self.block(IN, rank))
+            Alltoall | Alltoallv | Alltoallw => {
+                (all(if is_in_place(sendbuf) { IN } else { OUT }), all(IN))
             }
+            ReduceScatter | ReduceScatterBlock => (
+                self.blocks(IN, communicator.local.len()),
+                self.block(IN, rank),
+            ),
             Send | Receive | Barrier | Create | Free => (0, 0),
         }
     }

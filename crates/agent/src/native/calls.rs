@@ -49,7 +49,8 @@ pub struct ThreadCalls {
 
 impl ThreadCalls {
     pub fn set_muted(&self, reason: Mute, is_muted: bool) {
-        self.muted.set(self.muted.get() & !(reason as u8) | if is_muted { reason as u8 } else { 0 });
+        self.muted
+            .set(self.muted.get() & !(reason as u8) | if is_muted { reason as u8 } else { 0 });
     }
 
     pub(super) fn is_muted(&self, reason: Mute) -> bool {
@@ -68,7 +69,10 @@ impl ThreadCalls {
     pub fn try_on_side_stack(&self, mut work: impl FnMut()) {
         if self.is_on_side_stack() {
             work();
-        } else if !self.is_muted(Mute::InAgent) && !self.is_muted(Mute::ForGood) && self.make_side_stack() {
+        } else if !self.is_muted(Mute::InAgent)
+            && !self.is_muted(Mute::ForGood)
+            && self.make_side_stack()
+        {
             gates::on_side_stack(|| {
                 if self.adopt() {
                     work();
@@ -86,7 +90,9 @@ impl ThreadCalls {
             unsafe {
                 let place = AtomicPtr::from_ptr(self.side_stack.as_ptr());
                 if let Ok(stack) = mm::mmap_anonymous(ptr::null_mut(), bytes, protection, flags)
-                    && place.compare_exchange(ptr::null_mut(), stack, Relaxed, Relaxed).is_err()
+                    && place
+                        .compare_exchange(ptr::null_mut(), stack, Relaxed, Relaxed)
+                        .is_err()
                 {
                     let _ = mm::munmap(stack, bytes);
                 }
@@ -131,8 +137,8 @@ impl ThreadCalls {
             self.frames.iter().for_each(Frames::release);
             let side_stack = self.side_stack.take();
             // SAFETY: the mapping is this thread's, which is on its own stack.
-            let _ =
-                (!side_stack.is_null()).then(|| unsafe { mm::munmap(side_stack, gates::SIDE_STACK_BYTES) });
+            let _ = (!side_stack.is_null())
+                .then(|| unsafe { mm::munmap(side_stack, gates::SIDE_STACK_BYTES) });
             match self.destructor_rounds.get() {
                 DESTRUCTOR_ROUNDS.. => self.set_muted(Mute::ForGood, true),
                 _ => recorder::ask_for_notice_of_exit(),
@@ -161,11 +167,18 @@ impl Calls {
             && native.height(address) >= native.height(writing_at)
             && signal_stack(address).is_none()
         {
-            Self { thread, frames: &native.frames[1] }.end_while(|_| true);
+            Self {
+                thread,
+                frames: &native.frames[1],
+            }
+            .end_while(|_| true);
             native.writing_at.set(0);
             thread.give_up_write();
         }
-        Some(Self { thread, frames: &native.frames[usize::from(thread.is_interrupted())] })
+        Some(Self {
+            thread,
+            frames: &native.frames[usize::from(thread.is_interrupted())],
+        })
     }
 
     pub fn height(&self, address: usize) -> usize {
@@ -173,7 +186,11 @@ impl Calls {
     }
 
     pub fn end_top(&self) {
-        if let Some(site) = self.frames.pop().and_then(|frame| StoredSite::if_current(frame.site)) {
+        if let Some(site) = self
+            .frames
+            .pop()
+            .and_then(|frame| StoredSite::if_current(frame.site))
+        {
             self.thread.write_head(Head::exit(site));
         }
     }
@@ -187,7 +204,12 @@ impl Calls {
     /// Ends the calls that the stack has left, now that it is at `address`.
     pub fn end_below(&self, address: usize) {
         let height = self.height(address);
-        if self.frames.open().next().is_some_and(|top| top.height < height) {
+        if self
+            .frames
+            .open()
+            .next()
+            .is_some_and(|top| top.height < height)
+        {
             // A signal's stack may be part of an outer frame, and then says nothing of the calls below it.
             let floor = signal_stack(address).map_or(0, |stack| self.height(stack.start));
             self.end_while(|frame| (floor..height).contains(&frame.height));
@@ -214,7 +236,8 @@ fn signal_stack(address: usize) -> Option<Range<usize>> {
         libc::sigaltstack(ptr::null(), &mut stack);
         stack
     };
-    Some(stack.ss_sp.addr()..stack.ss_sp.addr() + stack.ss_size).filter(|stack| stack.contains(&address))
+    Some(stack.ss_sp.addr()..stack.ss_sp.addr() + stack.ss_size)
+        .filter(|stack| stack.contains(&address))
 }
 
 /// Makes sure that `site` is of this process. Uses no heap, since any function may be a signal's handler.
@@ -224,7 +247,10 @@ pub fn define(site: &StoredSite, address: usize, symbol: &[u8]) -> Option<u64> {
             address,
             str::from_utf8(symbol).map_or(symbol, |it| original(it).as_bytes()),
         );
-        UNRECORDED.fetch_add((id.is_none() && recorder::image().is_some()).into(), Relaxed);
+        UNRECORDED.fetch_add(
+            (id.is_none() && recorder::image().is_some()).into(),
+            Relaxed,
+        );
         site.set(id?);
     }
     Some(site.stored())
@@ -246,11 +272,22 @@ pub extern "C" fn enter_slowly(entry: &mut Entry) -> bool {
         calls.end_below(address);
         if !is_tail_call {
             calls.end_while(|frame| frame.height == height);
-        } else if calls.frames.open().nth(MAX_TAIL_CALLS - 1).is_some_and(|frame| frame.height == height) {
+        } else if calls
+            .frames
+            .open()
+            .nth(MAX_TAIL_CALLS - 1)
+            .is_some_and(|frame| frame.height == height)
+        {
             calls.end_top();
         }
         let site = define(&function.site, function.address, &function.symbol)?;
-        if !calls.begin(Frame { height, site, function: 0, hook_call: 0 }) || is_tail_call {
+        if !calls.begin(Frame {
+            height,
+            site,
+            function: 0,
+            hook_call: 0,
+        }) || is_tail_call
+        {
             return None;
         }
         let stub = stubs::find_or_take(entry.return_address);
@@ -277,8 +314,7 @@ pub extern "C" fn exit_slowly(address: usize) {
             Some(inner) => (0..inner).for_each(|_| calls.end_top()),
             None => {
                 calls.end_below(address);
-                let reason =
-                    "native calls end early, where their thread left their stack, as a coroutine does";
+                let reason = "native calls end early, where their thread left their stack, as a coroutine does";
                 recorder::count_loss(LossCode::SpansInexact, reason, 1);
             }
         }

@@ -68,7 +68,11 @@ impl Frames {
 
     fn grow(&self) -> rustix::io::Result<()> {
         let (old, len) = (self.base.get(), self.all().len());
-        let bytes = if old.is_null() { FIRST_BYTES } else { 2 * self.bytes() };
+        let bytes = if old.is_null() {
+            FIRST_BYTES
+        } else {
+            2 * self.bytes()
+        };
         // SAFETY: the mapping is this stack's alone, and is large enough for what is written.
         unsafe {
             let base = match old.is_null() {
@@ -102,14 +106,18 @@ impl Frames {
 
     #[inline(always)]
     pub fn pop(&self) -> Option<Frame> {
-        self.open().next().inspect(|_| self.top.set(self.top.get().wrapping_sub(1)))
+        self.open()
+            .next()
+            .inspect(|_| self.top.set(self.top.get().wrapping_sub(1)))
     }
 
     pub fn release(&self) {
         if !self.base.get().is_null() {
             // SAFETY: the mapping is this stack's alone.
             let _ = unsafe { mm::munmap(self.base.get().cast(), self.bytes()) };
-            [&self.top, &self.last, &self.base].into_iter().for_each(|pointer| pointer.set(ptr::null_mut()));
+            [&self.top, &self.last, &self.base]
+                .into_iter()
+                .for_each(|pointer| pointer.set(ptr::null_mut()));
         }
     }
 }

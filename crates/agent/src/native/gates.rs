@@ -21,7 +21,9 @@ use crate::{clock, shield};
 pub const SIDE_STACK_BYTES: usize = 512 << 10;
 pub const SIDE_STACK_MAPPING: (ProtFlags, MapFlags) = (
     ProtFlags::READ.union(ProtFlags::WRITE),
-    MapFlags::PRIVATE.union(MapFlags::NORESERVE).union(MapFlags::STACK),
+    MapFlags::PRIVATE
+        .union(MapFlags::NORESERVE)
+        .union(MapFlags::STACK),
 );
 /// x87, SSE, AVX, AVX-512 and APX, which end below this many bytes.
 const SAVED_STATE: (u32, usize) = (0x8_00e7, 4096);

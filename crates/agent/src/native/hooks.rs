@@ -41,13 +41,19 @@ fn places_for(function: usize) -> impl Iterator<Item = &'static (AtomicUsize, St
 /// Its site in this process, as stored.
 #[inline(always)]
 fn known(function: usize) -> Option<(u64, SiteId)> {
-    let (address, site) = places_for(function).find(|(address, _)| address.load(Acquire) == function)?;
+    let (address, site) =
+        places_for(function).find(|(address, _)| address.load(Acquire) == function)?;
     let stored = site.stored();
-    StoredSite::if_current(stored).filter(|_| address.load(Acquire) == function).map(|site| (stored, site))
+    StoredSite::if_current(stored)
+        .filter(|_| address.load(Acquire) == function)
+        .map(|site| (stored, site))
 }
 
 pub fn forget_functions() {
-    KNOWN.iter().filter(|(address, _)| address.load(Relaxed) != 0).for_each(|it| it.0.store(0, Release));
+    KNOWN
+        .iter()
+        .filter(|(address, _)| address.load(Relaxed) != 0)
+        .for_each(|it| it.0.store(0, Release));
 }
 
 /// A module's functions in order of address, each with its symbol if it is wanted.
@@ -60,16 +66,31 @@ impl Symbols {
     /// All that needs the heap is done here, at the module's first call.
     fn read(module: &Module, bias: usize) -> Self {
         let is_wanted = |symbol: &[u8]| {
-            modules::matcher().is_none_or(|it| it.takes_module(&module.path) && it.takes_function(symbol))
+            modules::matcher()
+                .is_none_or(|it| it.takes_module(&module.path) && it.takes_function(symbol))
                 && filter::keeps_native(symbol)
         };
         let binary = Binary::open(&module.path).ok();
-        let symbols = binary.as_ref().and_then(|binary| binary.functions().ok()).unwrap_or_default();
-        let functions = symbols.chunk_by(|one, next| one.address == next.address).map(|aliases| {
-            let wanted = aliases.iter().map(|symbol| symbol.name).find(|name| is_wanted(name));
-            (bias.wrapping_add(aliases[0].address as usize), wanted.map(Box::from))
-        });
-        let this = Self { functions: functions.collect(), wants_unnamed: is_wanted(b"") };
+        let symbols = binary
+            .as_ref()
+            .and_then(|binary| binary.functions().ok())
+            .unwrap_or_default();
+        let functions = symbols
+            .chunk_by(|one, next| one.address == next.address)
+            .map(|aliases| {
+                let wanted = aliases
+                    .iter()
+                    .map(|symbol| symbol.name)
+                    .find(|name| is_wanted(name));
+                (
+                    bias.wrapping_add(aliases[0].address as usize),
+                    wanted.map(Box::from),
+                )
+            });
+        let this = Self {
+            functions: functions.collect(),
+            wants_unnamed: is_wanted(b""),
+        };
         if this.wants_unnamed || this.functions.iter().any(|(_, symbol)| symbol.is_some()) {
             modules::note_match();
             modules::prepare();
@@ -80,15 +101,26 @@ impl Symbols {
 
 fn learn(function: usize) -> Option<(u64, SiteId)> {
     modules::with_module_at(function, |module, bias| {
-        let symbols = module.hooked.take().unwrap_or_else(|| Symbols::read(module, bias));
+        let symbols = module
+            .hooked
+            .take()
+            .unwrap_or_else(|| Symbols::read(module, bias));
         let file = module.path.file_name().unwrap_or_default().display();
-        let unnamed = StackText::<300>::formatted(format_args!("{file}+{:#x}", function.wrapping_sub(bias)));
-        let symbol = match symbols.functions.binary_search_by_key(&function, |(address, _)| *address) {
+        let unnamed =
+            StackText::<300>::formatted(format_args!("{file}+{:#x}", function.wrapping_sub(bias)));
+        let symbol = match symbols
+            .functions
+            .binary_search_by_key(&function, |(address, _)| *address)
+        {
             Ok(index) => symbols.functions[index].1.as_deref(),
             Err(_) => Some(unnamed.as_bytes()).filter(|_| symbols.wants_unnamed),
         };
-        let is_free = |(address, _): &&(AtomicUsize, _)| [0, function].contains(&address.load(Relaxed));
-        if let Some((address, site)) = places_for(function).find(is_free).or(places_for(function).next()) {
+        let is_free =
+            |(address, _): &&(AtomicUsize, _)| [0, function].contains(&address.load(Relaxed));
+        if let Some((address, site)) = places_for(function)
+            .find(is_free)
+            .or(places_for(function).next())
+        {
             address.store(0, Release);
             site.take();
             match symbol {
@@ -157,7 +189,9 @@ fn try_quickly(
 ) -> bool {
     thread.try_reserved(|chunk| {
         thread.native.writing_at.set(stack);
-        let is_done = change(&thread.native.frames[0], &mut |head| chunk.try_write_head(head, clock::now()));
+        let is_done = change(&thread.native.frames[0], &mut |head| {
+            chunk.try_write_head(head, clock::now())
+        });
         thread.native.writing_at.set(0);
         is_done
     })
@@ -167,10 +201,18 @@ fn try_quickly(
 /// from the very same place, a jump has ended it.
 #[inline(always)]
 fn was_here_before(frames: &Frames, new: Frame) -> bool {
-    frames.open().take_while(|frame| frame.height == new.height).any(|frame| frame.hook_call == new.hook_call)
+    frames
+        .open()
+        .take_while(|frame| frame.height == new.height)
+        .any(|frame| frame.hook_call == new.hook_call)
 }
 
-unsafe extern "C-unwind" fn enter(function: usize, call_site: usize, stack: usize, hook_call: usize) {
+unsafe extern "C-unwind" fn enter(
+    function: usize,
+    call_site: usize,
+    stack: usize,
+    hook_call: usize,
+) {
     let (([original, _], is_recording), thread) = (originals(), Thread::current());
     // SAFETY: it is what the program meant to call.
     original.inspect(|original| unsafe { original(function, call_site) });
@@ -192,16 +234,24 @@ unsafe extern "C-unwind" fn enter(function: usize, call_site: usize, stack: usiz
         try_quickly(thread, stack, |frames, write| {
             let frame = frame(stored);
             let is_ordinary = frames.has_room()
-                && frames.open().next().is_none_or(|top| top.height >= frame.height)
+                && frames
+                    .open()
+                    .next()
+                    .is_none_or(|top| top.height >= frame.height)
                 && !was_here_before(frames, frame);
-            (is_ordinary && (is_hidden || write(Head::enter(site)))).then(|| frames.push(frame)).is_some()
+            (is_ordinary && (is_hidden || write(Head::enter(site))))
+                .then(|| frames.push(frame))
+                .is_some()
         })
     });
     if !is_done {
         gates::on_side_stack(|| {
-            let Some(calls) = Calls::at(stack) else { return };
-            if let Some((stored, _)) =
-                found.or_else(|| learn(function)).filter(|(_, site)| *site != NOT_WANTED)
+            let Some(calls) = Calls::at(stack) else {
+                return;
+            };
+            if let Some((stored, _)) = found
+                .or_else(|| learn(function))
+                .filter(|(_, site)| *site != NOT_WANTED)
             {
                 calls.end_below(stack);
                 while was_here_before(calls.frames, frame(stored)) {
@@ -213,14 +263,24 @@ unsafe extern "C-unwind" fn enter(function: usize, call_site: usize, stack: usiz
     }
 }
 
-unsafe extern "C-unwind" fn exit(function: usize, call_site: usize, stack: usize, hook_call: usize) {
+unsafe extern "C-unwind" fn exit(
+    function: usize,
+    call_site: usize,
+    stack: usize,
+    hook_call: usize,
+) {
     let (([_, original], is_recording), thread) = (originals(), Thread::current());
-    if is_recording && !is_silent(thread) && known(function).is_none_or(|(_, site)| site != NOT_WANTED) {
+    if is_recording
+        && !is_silent(thread)
+        && known(function).is_none_or(|(_, site)| site != NOT_WANTED)
+    {
         // Where the hook is reached by a tail call, the function's frame is gone from the stack already.
         let is_tail_call = hook_call == call_site;
         let is_done = try_quickly(thread, stack, |frames, write| {
             let (height, mut open) = (thread.native.height(stack), frames.open());
-            let Some(top) = open.next().filter(|top| top.function == function) else { return false };
+            let Some(top) = open.next().filter(|top| top.function == function) else {
+                return false;
+            };
             let innermost_alive = if is_tail_call { open.next() } else { Some(top) };
             let is_ordinary = innermost_alive.is_none_or(|frame| frame.height >= height);
             is_ordinary
@@ -229,10 +289,20 @@ unsafe extern "C-unwind" fn exit(function: usize, call_site: usize, stack: usize
         });
         if !is_done {
             gates::on_side_stack(|| {
-                let Some(calls) = Calls::at(stack) else { return };
+                let Some(calls) = Calls::at(stack) else {
+                    return;
+                };
                 calls.end_below(stack);
-                let top = calls.frames.open().next().filter(|_| !is_tail_call).map(|top| top.height);
-                let mut alike = calls.frames.open().take_while(|frame| Some(frame.height) == top);
+                let top = calls
+                    .frames
+                    .open()
+                    .next()
+                    .filter(|_| !is_tail_call)
+                    .map(|top| top.height);
+                let mut alike = calls
+                    .frames
+                    .open()
+                    .take_while(|frame| Some(frame.height) == top);
                 let inner = alike.position(|frame| frame.function == function);
                 (0..inner.map_or(0, |inner| inner + 1)).for_each(|_| calls.end_top());
             });

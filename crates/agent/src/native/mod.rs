@@ -30,9 +30,11 @@ static UNRECORDED: AtomicU64 = AtomicU64::new(0);
 /// Where a thread that was interrupted in a trampoline or a stub would be without them, and its stack pointer
 /// there. A stub stands for its return address. Safe in a signal handler.
 pub fn as_unpatched(instruction: usize, stack: usize) -> (usize, usize) {
-    let in_stub = stubs::is_stub(instruction).then(|| (instruction, stubs::pushed_bytes(instruction)));
-    let (instruction, pushed) =
-        in_stub.or_else(|| patches::original_of(instruction)).unwrap_or((instruction, 0));
+    let in_stub =
+        stubs::is_stub(instruction).then(|| (instruction, stubs::pushed_bytes(instruction)));
+    let (instruction, pushed) = in_stub
+        .or_else(|| patches::original_of(instruction))
+        .unwrap_or((instruction, 0));
     (instruction, stack + pushed)
 }
 

@@ -96,9 +96,13 @@ fn on_side_stack(mut work: impl FnMut()) -> bool {
 
 fn is_asked_for() -> bool {
     // SAFETY: the name is a C string, and so is the value.
-    let settings =
-        unsafe { libc::getenv(settings::C_VARIABLE.as_ptr()).as_ref().map(|it| CStr::from_ptr(it)) };
-    settings.is_some_and(|value| settings::asks_for_functions(value.to_bytes())) || has_plan_anywhere()
+    let settings = unsafe {
+        libc::getenv(settings::C_VARIABLE.as_ptr())
+            .as_ref()
+            .map(|it| CStr::from_ptr(it))
+    };
+    settings.is_some_and(|value| settings::asks_for_functions(value.to_bytes()))
+        || has_plan_anywhere()
 }
 
 pub fn has_plan_anywhere() -> bool {
@@ -136,13 +140,24 @@ pub fn matcher() -> Option<&'static Matcher> {
         }
         matcher
     };
-    MATCHER.get_or_init(|| session::get().filter(|it| it.settings.options.functions).and_then(load)).as_ref()
+    MATCHER
+        .get_or_init(|| {
+            session::get()
+                .filter(|it| it.settings.options.functions)
+                .and_then(load)
+        })
+        .as_ref()
 }
 
 /// Tells the launcher that the selection was not in vain.
 pub fn note_match() {
     if let Some(session) = session::get().filter(|_| matcher().is_some()) {
-        let _ = std::fs::File::create(session.settings.run_folder.join(selection::MATCHED_FILE_NAME));
+        let _ = std::fs::File::create(
+            session
+                .settings
+                .run_folder
+                .join(selection::MATCHED_FILE_NAME),
+        );
     }
 }
 
@@ -157,7 +172,9 @@ pub fn with_module_at<T>(address: usize, work: impl FnOnce(&mut Module, usize) -
             let module = modules
                 .iter_mut()
                 .find(|module| module.bias == object.bias() && module.name == object.path());
-            result = module.zip(work.take()).map(|(module, work)| work(module, object.bias()));
+            result = module
+                .zip(work.take())
+                .map(|(module, work)| work(module, object.bias()));
         }
         result.is_some()
     });
@@ -170,12 +187,16 @@ fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
     let (mut is_arriving, _hold) = (!IS_WATCHING.swap(true, Relaxed), forks::hold());
     // All of it is under the loader's lock, which a thread may take twice.
     objects::find(|first| {
-        let Ok(mut modules) = MODULES.try_lock() else { return true };
+        let Ok(mut modules) = MODULES.try_lock() else {
+            return true;
+        };
         if LOADS.swap(first.loads(), Relaxed) == first.loads() {
             return true;
         }
         code::modules::refresh();
-        modules.iter_mut().for_each(|module| module.is_loaded = false);
+        modules
+            .iter_mut()
+            .for_each(|module| module.is_loaded = false);
         objects::find(|object| {
             if object.dynamic(PLAN_TAG).is_some() {
                 hooks::offer_to(object);
@@ -193,7 +214,10 @@ fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
             }
             false
         });
-        if modules.iter().any(|module| !module.is_loaded && module.hooked.is_some()) {
+        if modules
+            .iter()
+            .any(|module| !module.is_loaded && module.hooked.is_some())
+        {
             hooks::forget_functions();
         }
         modules.retain(|module| module.is_loaded);
@@ -205,7 +229,9 @@ fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
 fn identify(object: &Object) -> Option<(PathBuf, Vec<u8>)> {
     let address = object.code()?.start;
     code::modules::with(|modules| {
-        modules.at(address).map(|it| (it.module.path.clone(), it.module.fingerprint.clone()))
+        modules
+            .at(address)
+            .map(|it| (it.module.path.clone(), it.module.fingerprint.clone()))
     })
 }
 
@@ -227,14 +253,16 @@ impl Module {
     fn is(&self, object: &Object) -> bool {
         self.bias == object.bias()
             && self.name == object.path()
-            && (self.unloads == object.unloads() || self.patches.iter().all(|patches| patches.are_in(object)))
+            && (self.unloads == object.unloads()
+                || self.patches.iter().all(|patches| patches.are_in(object)))
             && identify(object).is_some_and(|(_, fingerprint)| fingerprint == self.fingerprint)
     }
 
     fn report_as_missed(&mut self, object: &Object) {
         let is_wanted = |matcher| {
             let binary = Binary::open(&self.path).ok()?;
-            let verdicts = lanescope_patch::judge(&binary, &self.path, matcher, keeps_native).ok()?;
+            let verdicts =
+                lanescope_patch::judge(&binary, &self.path, matcher, keeps_native).ok()?;
             verdicts.iter().any(|it| it.patch.is_ok()).then_some(())
         };
         if object.dynamic(PLAN_TAG).is_some() || matcher().and_then(is_wanted).is_some() {
@@ -247,18 +275,27 @@ impl Module {
     }
 
     fn patch(&mut self, object: &Object) {
-        let plan = object.dynamic(PLAN_TAG).map(|address| object.bias().wrapping_add(address));
+        let plan = object
+            .dynamic(PLAN_TAG)
+            .map(|address| object.bias().wrapping_add(address));
         if let Some(address) = plan {
-            match object.rest_of_segment(address).and_then(|(bytes, _)| Plan::decode(bytes)) {
+            match object
+                .rest_of_segment(address)
+                .and_then(|(bytes, _)| Plan::decode(bytes))
+            {
                 Some(Plan(patches)) => self.apply(
-                    patches.into_iter().filter(|it| keeps_native(&it.symbol)).collect(),
+                    patches
+                        .into_iter()
+                        .filter(|it| keeps_native(&it.symbol))
+                        .collect(),
                     Vec::new(),
                     object,
                 ),
                 None => self.refuse("its plan is damaged", "instrument the original again"),
             }
         }
-        let is_chosen = |matcher: &&Matcher| matcher.takes_module(&self.path) && self.path.is_absolute();
+        let is_chosen =
+            |matcher: &&Matcher| matcher.takes_module(&self.path) && self.path.is_absolute();
         if let Some(matcher) = matcher().filter(is_chosen)
             && !lanescope_patch::is_c_runtime(&self.path)
             && let Err(refusal) = self.patch_chosen(matcher, object)
@@ -274,10 +311,13 @@ impl Module {
         let binary = Binary::open(&self.path)?;
         let (mut patches, mut left_out) = (Vec::new(), Vec::new());
         let verdicts = lanescope_patch::judge(&binary, &self.path, matcher, keeps_native)?;
-        if verdicts
-            .iter()
-            .any(|verdict| verdict.patch.as_ref().err().is_none_or(|it| *it != Obstacle::BelowLimit))
-        {
+        if verdicts.iter().any(|verdict| {
+            verdict
+                .patch
+                .as_ref()
+                .err()
+                .is_none_or(|it| *it != Obstacle::BelowLimit)
+        }) {
             note_match();
         }
         for Verdict { symbol, patch, .. } in verdicts {
@@ -294,7 +334,12 @@ impl Module {
         Ok(())
     }
 
-    fn apply(&mut self, mut patches: Vec<Patch>, mut left_out: Vec<(Vec<u8>, Obstacle)>, object: &Object) {
+    fn apply(
+        &mut self,
+        mut patches: Vec<Patch>,
+        mut left_out: Vec<(Vec<u8>, Obstacle)>,
+        object: &Object,
+    ) {
         let changed = patches.extract_if(.., |patch| !patches::fits(patch, object));
         left_out.extend(changed.map(|patch| (patch.symbol, Obstacle::Changed)));
         report_left_out(&self.path, &left_out);
@@ -303,7 +348,10 @@ impl Module {
         }
         if has_shadow_stack() {
             let fix = "set GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK";
-            return self.refuse("the process has a shadow stack, which guards its return addresses", fix);
+            return self.refuse(
+                "the process has a shadow stack, which guards its return addresses",
+                fix,
+            );
         }
         if crate::sanitizer::watches_threads() {
             return self.refuse(
@@ -342,7 +390,10 @@ fn report_left_out(path: &Path, left_out: &[(Vec<u8>, Obstacle)]) {
             .into_owned();
         format!("{name:.120} ({obstacle})")
     });
-    let more = left_out.len().checked_sub(MAX_NAMED + 1).map(|rest| format!("and {} more", rest + 1));
+    let more = left_out
+        .len()
+        .checked_sub(MAX_NAMED + 1)
+        .map(|rest| format!("and {} more", rest + 1));
     let list = named.chain(more).collect::<Vec<_>>().join(", ");
     if !list.is_empty() {
         session::report(
@@ -358,6 +409,7 @@ fn has_shadow_stack() -> bool {
     let mut features = 0_u64;
     // SAFETY: the kernel writes one word, or does not know the request.
     unsafe {
-        libc::syscall(libc::SYS_arch_prctl, ARCH_SHSTK_STATUS, &raw mut features) == 0 && features & 1 != 0
+        libc::syscall(libc::SYS_arch_prctl, ARCH_SHSTK_STATUS, &raw mut features) == 0
+            && features & 1 != 0
     }
 }

@@ -19,7 +19,9 @@ const PAGE: usize = 4096;
 const REACH: usize = i32::MAX as usize;
 /// A trampoline begins with `push [rip - 14]` and `jmp [rip - 28]`, which read the two words before it: its
 /// function, and the entry gate. The moved instructions follow.
-const PROLOGUE: [u8; 12] = [0xff, 0x35, 0xf2, 0xff, 0xff, 0xff, 0xff, 0x25, 0xe4, 0xff, 0xff, 0xff];
+const PROLOGUE: [u8; 12] = [
+    0xff, 0x35, 0xf2, 0xff, 0xff, 0xff, 0xff, 0x25, 0xe4, 0xff, 0xff, 0xff,
+];
 const WORDS_BYTES: usize = 16;
 
 #[repr(C)]
@@ -35,21 +37,35 @@ pub struct Function {
 
 /// The bounds of each object's trampolines, and its functions. An entry counts while its end is not 0.
 static AREAS: [([AtomicUsize; 2], AtomicPtr<Function>, AtomicUsize); 256] = [const {
-    ([AtomicUsize::new(0), AtomicUsize::new(0)], AtomicPtr::new(ptr::null_mut()), AtomicUsize::new(0))
+    (
+        [AtomicUsize::new(0), AtomicUsize::new(0)],
+        AtomicPtr::new(ptr::null_mut()),
+        AtomicUsize::new(0),
+    )
 }; _];
 
 /// For an address in a trampoline: its place in the function, which is exact up to the first branch, and how many
 /// bytes the trampoline has pushed.
 pub fn original_of(address: usize) -> Option<(usize, usize)> {
-    let mut areas = AREAS.iter().take_while(|([start, _], ..)| start.load(Acquire) != 0);
-    let (_, first, count) =
-        areas.find(|([start, end], ..)| address < end.load(Acquire) && address >= start.load(Acquire))?;
+    let mut areas = AREAS
+        .iter()
+        .take_while(|([start, _], ..)| start.load(Acquire) != 0);
+    let (_, first, count) = areas
+        .find(|([start, end], ..)| address < end.load(Acquire) && address >= start.load(Acquire))?;
     // SAFETY: a thread is in these trampolines, so their object is loaded, and its functions live.
     let functions = unsafe { std::slice::from_raw_parts(first.load(Acquire), count.load(Acquire)) };
-    let function = functions[..functions.partition_point(|it| it.body - PROLOGUE.len() <= address)].last()?;
+    let function =
+        functions[..functions.partition_point(|it| it.body - PROLOGUE.len() <= address)].last()?;
     Some(match address.checked_sub(function.body) {
         Some(offset) => (function.address + offset.min(function.original.len()), 0),
-        None => (function.address, if address == function.body - PROLOGUE.len() { 0 } else { 8 }),
+        None => (
+            function.address,
+            if address == function.body - PROLOGUE.len() {
+                0
+            } else {
+                8
+            },
+        ),
     })
 }
 
@@ -64,7 +80,9 @@ fn trampoline_bytes(patch: &Patch) -> usize {
 }
 
 fn distance(from: usize, to: usize) -> Result<[u8; 4], Errno> {
-    i32::try_from(to.wrapping_sub(from) as isize).map(i32::to_le_bytes).map_err(|_| Errno::RANGE)
+    i32::try_from(to.wrapping_sub(from) as isize)
+        .map(i32::to_le_bytes)
+        .map_err(|_| Errno::RANGE)
 }
 
 /// False where a debugger, a relocation or an earlier plan has been at work.
@@ -74,7 +92,10 @@ pub fn fits(patch: &Patch, object: &Object) -> bool {
         loaded.is_some_and(|(loaded, _)| loaded.starts_with(bytes))
     };
     holds(patch.address, &patch.original)
-        && patch.springboard.iter().all(|it| holds(it.address, &it.original))
+        && patch
+            .springboard
+            .iter()
+            .all(|it| holds(it.address, &it.original))
 }
 
 impl Patches {
@@ -90,8 +111,11 @@ impl Patches {
                 .map(|it| bias.wrapping_add(it as usize))
         });
         let reached = targets.clone().min().unwrap_or(bias)..targets.max().unwrap_or(bias) + PAGE;
-        let trampolines =
-            map_near(object.extent().start, reached, patches.iter().map(trampoline_bytes).sum())?;
+        let trampolines = map_near(
+            object.extent().start,
+            reached,
+            patches.iter().map(trampoline_bytes).sum(),
+        )?;
         let mut next = trampolines.start;
         let functions = patches.iter().map(|patch| {
             let body = next + WORDS_BYTES + PROLOGUE.len();
@@ -105,38 +129,56 @@ impl Patches {
                 original: patch.original[..].into(),
             }
         });
-        let this = Self { functions: functions.collect(), trampolines };
+        let this = Self {
+            functions: functions.collect(),
+            trampolines,
+        };
 
         let mut writes = Vec::new();
         for (patch, function) in patches.iter().zip(&this.functions) {
             write_trampoline(patch, function, bias)?;
-            let at = patch
-                .springboard
-                .as_ref()
-                .map_or(function.address, |it| bias.wrapping_add(it.address as usize));
+            let at = patch.springboard.as_ref().map_or(function.address, |it| {
+                bias.wrapping_add(it.address as usize)
+            });
             let to_trampoline = distance(at + JUMP_BYTES, function.body - PROLOGUE.len())?;
             writes.push((at, [&[0xe9], &to_trampoline[..]].concat()));
             if at != function.address {
-                writes.push((function.address, vec![0xeb, distance(function.address + 2, at)?[0]]));
+                writes.push((
+                    function.address,
+                    vec![0xeb, distance(function.address + 2, at)?[0]],
+                ));
             }
         }
         let executable = MprotectFlags::READ | MprotectFlags::EXEC;
         protect(&this.trampolines, executable)?;
 
-        let segments = object.code_segments().filter(|code| writes.iter().any(|(at, _)| code.contains(at)));
+        let segments = object
+            .code_segments()
+            .filter(|code| writes.iter().any(|(at, _)| code.contains(at)));
         let segments: Vec<_> = segments.collect();
         let is_in_code = |(at, _): &(usize, _)| segments.iter().any(|code| code.contains(at));
-        let opened = writes.iter().all(is_in_code).then_some(()).ok_or(Errno::NOEXEC).and_then(|()| {
-            segments.iter().try_for_each(|code| protect(code, executable | MprotectFlags::WRITE))
-        });
+        let opened = writes
+            .iter()
+            .all(is_in_code)
+            .then_some(())
+            .ok_or(Errno::NOEXEC)
+            .and_then(|()| {
+                segments
+                    .iter()
+                    .try_for_each(|code| protect(code, executable | MprotectFlags::WRITE))
+            });
         for (at, bytes) in writes.iter().filter(|_| opened.is_ok()) {
             // SAFETY: the bytes are the object's code, which is writable now, and the plan says that they may go.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), *at as *mut u8, bytes.len()) };
         }
-        for code in segments.iter().filter(|code| !object.is_writable(code.start)) {
+        for code in segments
+            .iter()
+            .filter(|code| !object.is_writable(code.start))
+        {
             let _ = protect(code, executable);
         }
-        if let Some(([start, end], first, count)) = AREAS.iter().find(|([_, end], ..)| end.load(Acquire) == 0)
+        if let Some(([start, end], first, count)) =
+            AREAS.iter().find(|([_, end], ..)| end.load(Acquire) == 0)
         {
             first.store(this.functions.as_ptr().cast_mut(), Release);
             count.store(this.functions.len(), Release);
@@ -150,22 +192,35 @@ impl Patches {
     pub fn are_in(&self, object: &Object) -> bool {
         const BREAKPOINT: u8 = 0xcc;
         self.functions.iter().any(|function| {
-            let loaded = object.rest_of_segment(function.address).map_or(&[][..], |(bytes, _)| bytes);
-            loaded.iter().zip(&function.original).any(|(now, before)| now != before && *now != BREAKPOINT)
+            let loaded = object
+                .rest_of_segment(function.address)
+                .map_or(&[][..], |(bytes, _)| bytes);
+            loaded
+                .iter()
+                .zip(&function.original)
+                .any(|(now, before)| now != before && *now != BREAKPOINT)
         })
     }
 
     pub fn covers(&self, address: usize) -> bool {
-        self.functions.binary_search_by_key(&address, |function| function.address).is_ok()
+        self.functions
+            .binary_search_by_key(&address, |function| function.address)
+            .is_ok()
     }
 }
 
 impl Drop for Patches {
     fn drop(&mut self) {
         let mut ends = AREAS.iter().map(|([_, end], ..)| end);
-        ends.find(|end| end.load(Acquire) == self.trampolines.end).inspect(|end| end.store(0, Release));
+        ends.find(|end| end.load(Acquire) == self.trampolines.end)
+            .inspect(|end| end.store(0, Release));
         // SAFETY: nothing jumps there, or nothing any more.
-        let _ = unsafe { mm::munmap(self.trampolines.start as *mut c_void, self.trampolines.len()) };
+        let _ = unsafe {
+            mm::munmap(
+                self.trampolines.start as *mut c_void,
+                self.trampolines.len(),
+            )
+        };
     }
 }
 
@@ -173,12 +228,22 @@ fn write_trampoline(patch: &Patch, function: &Function, bias: usize) -> Result<(
     let mut moved = patch.moved.clone();
     for reference in &patch.references {
         let from = function.body + usize::from(reference.from);
-        let field = moved.get_mut(reference.offset.into()..).and_then(|rest| rest.first_chunk_mut());
-        *field.ok_or(Errno::NOEXEC)? = distance(from, bias.wrapping_add(reference.target as usize))?;
+        let field = moved
+            .get_mut(reference.offset.into()..)
+            .and_then(|rest| rest.first_chunk_mut());
+        *field.ok_or(Errno::NOEXEC)? =
+            distance(from, bias.wrapping_add(reference.target as usize))?;
     }
-    let words =
-        [(gates::lanescope_entry_gate as *const ()).addr(), ptr::from_ref(function).expose_provenance()];
-    let bytes = [words.map(usize::to_ne_bytes).as_flattened(), &PROLOGUE, &moved].concat();
+    let words = [
+        (gates::lanescope_entry_gate as *const ()).addr(),
+        ptr::from_ref(function).expose_provenance(),
+    ];
+    let bytes = [
+        words.map(usize::to_ne_bytes).as_flattened(),
+        &PROLOGUE,
+        &moved,
+    ]
+    .concat();
     let start = function.body - PROLOGUE.len() - WORDS_BYTES;
     // SAFETY: this is the room that was set aside for the function, in a mapping that is still writable.
     unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start as *mut u8, bytes.len()) };
@@ -192,7 +257,11 @@ fn protect(range: &Range<usize>, protection: MprotectFlags) -> Result<(), Errno>
 }
 
 /// Tries below the object before above it, where a program's heap grows.
-fn map_near(object_start: usize, reached: Range<usize>, bytes: usize) -> Result<Range<usize>, Errno> {
+fn map_near(
+    object_start: usize,
+    reached: Range<usize>,
+    bytes: usize,
+) -> Result<Range<usize>, Errno> {
     let bytes = bytes.next_multiple_of(PAGE);
     let allowed = reached.end.saturating_sub(REACH)..(reached.start + REACH).saturating_sub(bytes);
     let below = (0..20).map(|step| object_start.saturating_sub(bytes + (PAGE << step)));
@@ -205,7 +274,8 @@ fn map_near(object_start: usize, reached: Range<usize>, bytes: usize) -> Result<
         // SAFETY: with no MAP_FIXED, nothing that is mapped is replaced.
         unsafe {
             let protection = ProtFlags::READ | ProtFlags::WRITE;
-            let start = mm::mmap_anonymous(hint as *mut c_void, bytes, protection, MapFlags::PRIVATE)?;
+            let start =
+                mm::mmap_anonymous(hint as *mut c_void, bytes, protection, MapFlags::PRIVATE)?;
             if allowed.contains(&start.addr()) {
                 return Ok(start.addr()..start.addr() + bytes);
             }

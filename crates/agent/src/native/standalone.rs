@@ -32,11 +32,18 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
     let is_whole = is_program && environment::can_be_preloaded(&agent);
     let options = match is_whole {
         true => Options::default(),
-        false => Options { python_calls: false, gpu: Runtimes::None, alone: true, ..Options::default() },
+        false => Options {
+            python_calls: false,
+            gpu: Runtimes::None,
+            alone: true,
+            ..Options::default()
+        },
     };
     let (wanted, spare_pool_folder) = (wanted_folder(), lanescope_wire::pool::spare_folder());
     let manifest = Manifest::new(options, &spare_pool_folder);
-    let run_folder = create(&wanted, &manifest).inspect_err(|cause| complain(&wanted, cause)).ok()?;
+    let run_folder = create(&wanted, &manifest)
+        .inspect_err(|cause| complain(&wanted, cause))
+        .ok()?;
     let reserve = Reserve::for_run_in(&run_folder);
     let settings = Settings {
         run_id: manifest.run_id()?,
@@ -54,15 +61,25 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
 }
 
 fn wanted_folder() -> PathBuf {
-    std::env::var_os(OUTPUT).filter(|path| !path.is_empty()).map(PathBuf::from).unwrap_or_else(|| {
-        let program = std::env::current_exe().unwrap_or_default();
-        format!("lanescope-{}-{}", program.file_name().unwrap_or_default().display(), process::pid()).into()
-    })
+    std::env::var_os(OUTPUT)
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+        .unwrap_or_else(|| {
+            let program = std::env::current_exe().unwrap_or_default();
+            format!(
+                "lanescope-{}-{}",
+                program.file_name().unwrap_or_default().display(),
+                process::pid()
+            )
+            .into()
+        })
 }
 
 /// A folder that holds anything is left alone, and the run goes beside it.
 fn create(wanted: &Path, manifest: &Manifest) -> io::Result<PathBuf> {
-    let mut folder = std::path::absolute(wanted)?.components().collect::<PathBuf>();
+    let mut folder = std::path::absolute(wanted)?
+        .components()
+        .collect::<PathBuf>();
     loop {
         std::fs::create_dir_all(&folder)?;
         if folder.read_dir()?.next().is_none() {
@@ -71,7 +88,9 @@ fn create(wanted: &Path, manifest: &Manifest) -> io::Result<PathBuf> {
                 written => return written.map(|()| folder),
             }
         }
-        folder.as_mut_os_string().push(format!("-{}", process::pid()));
+        folder
+            .as_mut_os_string()
+            .push(format!("-{}", process::pid()));
     }
 }
 
@@ -100,7 +119,10 @@ fn set_environment(settings: &Settings) {
                 entries.push(Box::leak(entry.into_boxed_c_str()));
             }
         }
-        let pointers = entries.iter().map(|entry| entry.as_ptr()).chain([std::ptr::null()]);
+        let pointers = entries
+            .iter()
+            .map(|entry| entry.as_ptr())
+            .chain([std::ptr::null()]);
         environ = pointers.collect::<Vec<_>>().leak().as_ptr();
     }
 }

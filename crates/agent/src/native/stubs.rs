@@ -77,13 +77,19 @@ pub fn find_or_take(return_address: usize) -> Option<usize> {
     // Calls that lie close together get stubs that do, which spares the caches. A call takes five
     // bytes, so even code that is nothing but calls leaves gaps, at which a search ends.
     let start = ((return_address >> 2) + (return_address >> 19) * HASH_FACTOR) % COUNT;
-    for (index, slot) in RETURN_ADDRESSES[..COUNT + SPARE - 1].iter().enumerate().skip(start) {
+    for (index, slot) in RETURN_ADDRESSES[..COUNT + SPARE - 1]
+        .iter()
+        .enumerate()
+        .skip(start)
+    {
         if slot.load(Relaxed) == 0 {
             if TAKEN.load(Relaxed) >= COUNT / 4 * 3 {
                 return None;
             }
             TAKEN.fetch_add(
-                slot.compare_exchange(0, return_address, Relaxed, Relaxed).is_ok().into(),
+                slot.compare_exchange(0, return_address, Relaxed, Relaxed)
+                    .is_ok()
+                    .into(),
                 Relaxed,
             );
         }

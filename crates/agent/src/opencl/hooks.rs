@@ -47,7 +47,10 @@ type Described = Option<(Work, u32)>;
 
 pub fn install(options: Options) {
     runtime::clGetExtensionFunctionAddressForPlatform::set_hook(Role::Chatter, |platform, name| {
-        watch_extension(name, cl!(clGetExtensionFunctionAddressForPlatform(platform, name)))
+        watch_extension(
+            name,
+            cl!(clGetExtensionFunctionAddressForPlatform(platform, name)),
+        )
     });
     runtime::clGetExtensionFunctionAddress::set_hook(Role::Chatter, |name| {
         watch_extension(name, cl!(clGetExtensionFunctionAddress(name)))
@@ -70,17 +73,26 @@ fn hook_waits() {
         shield::run((), || pending::collect(Some(queue), 1));
         status
     }
-    runtime::clFinish::set_hook(Role::Chatter, |queue| then_collect(queue, cl!(clFinish(queue))));
+    runtime::clFinish::set_hook(Role::Chatter, |queue| {
+        then_collect(queue, cl!(clFinish(queue)))
+    });
     runtime::clReleaseCommandQueue::set_hook(Role::Chatter, |queue| {
         then_collect(queue, cl!(clReleaseCommandQueue(queue)))
     });
     runtime::clWaitForEvents::set_hook(Role::Chatter, |count, events| {
         let status = cl!(clWaitForEvents(count, events));
-        let events = shield::run(None, || peek::slice(events, count as usize).filter(|_| status == SUCCESS));
-        let mut queues: Vec<_> =
-            events.unwrap_or_default().iter().filter_map(|event| queues::of_event(*event)).collect();
+        let events = shield::run(None, || {
+            peek::slice(events, count as usize).filter(|_| status == SUCCESS)
+        });
+        let mut queues: Vec<_> = events
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|event| queues::of_event(*event))
+            .collect();
         queues.dedup();
-        queues.into_iter().fold(status, |status, queue| then_collect(queue, status))
+        queues
+            .into_iter()
+            .fold(status, |status, queue| then_collect(queue, status))
     });
     runtime::clReleaseContext::set_hook(Role::Chatter, |context| {
         shield::run((), || pending::collect_all_threads(1));
@@ -93,9 +105,12 @@ fn watch_extension(name: *const std::ffi::c_char, address: *mut c_void) -> *mut 
     const NO_WORK: [&str; 4] = ["Acquire", "Release", "Advise", "Semaphore"];
     let stand_in = shield::run(None, || {
         let name = str::from_utf8(peek::text(name, 200).filter(|_| !address.is_null())?).ok()?;
-        let gives_work = name.starts_with("clEnqueue") && !NO_WORK.iter().any(|word| name.contains(word));
+        let gives_work =
+            name.starts_with("clEnqueue") && !NO_WORK.iter().any(|word| name.contains(word));
         // SAFETY: OpenCL's enqueues take only integers and pointers.
-        gives_work.then(|| unsafe { tripwire::in_place_of(address.cast(), name, ops::count_unknown_call) })
+        gives_work.then(|| unsafe {
+            tripwire::in_place_of(address.cast(), name, ops::count_unknown_call)
+        })
     });
     stand_in.map_or(address, |stand_in| stand_in.cast_mut().cast())
 }
@@ -109,32 +124,62 @@ fn fill(bytes: u64) -> Described {
 }
 
 fn volume(region: *const usize) -> u64 {
-    peek::slice(region, 3)
-        .map_or(0, |sides| sides.iter().fold(1, |volume, side| (*side as u64).saturating_mul(volume)))
+    peek::slice(region, 3).map_or(0, |sides| {
+        sides
+            .iter()
+            .fold(1, |volume, side| (*side as u64).saturating_mul(volume))
+    })
 }
 
 fn pixels(image: Handle, region: *const usize) -> u64 {
-    let pixel_bytes =
-        info::<usize>(|size, room, out| cl!(clGetImageInfo(image, IMAGE_ELEMENT_SIZE, size, room, out)));
+    let pixel_bytes = info::<usize>(|size, room, out| {
+        cl!(clGetImageInfo(image, IMAGE_ELEMENT_SIZE, size, room, out))
+    });
     volume(region).saturating_mul(pixel_bytes.unwrap_or(0) as u64)
 }
 
 /// A map that discards the old contents moves nothing.
 fn map(flags: u64, bytes: u64) -> Described {
-    copy(Device, Memory::Pinned, if flags & MAP_WRITE_INVALIDATE_REGION == 0 { bytes } else { 0 })
+    copy(
+        Device,
+        Memory::Pinned,
+        if flags & MAP_WRITE_INVALIDATE_REGION == 0 {
+            bytes
+        } else {
+            0
+        },
+    )
 }
 
 /// Where the runtime picks the group size, the block is unknown and the grid counts work-items.
 fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> Described {
     let fact = |name| {
-        info::<u64>(|size, room, out| cl!(clGetKernelWorkGroupInfo(kernel, device, name, size, room, out)))
+        info::<u64>(|size, room, out| {
+            cl!(clGetKernelWorkGroupInfo(
+                kernel, device, name, size, room, out
+            ))
+        })
     };
-    let known = lock(KERNELS.get()).get(&kernel).copied().filter(|known| known.1 == device);
+    let known = lock(KERNELS.get())
+        .get(&kernel)
+        .copied()
+        .filter(|known| known.1 == device);
     let (name, _, simd_width) = known.or_else(|| {
-        let name =
-            text_info(|size, room, out| cl!(clGetKernelInfo(kernel, KERNEL_FUNCTION_NAME, size, room, out)));
+        let name = text_info(|size, room, out| {
+            cl!(clGetKernelInfo(
+                kernel,
+                KERNEL_FUNCTION_NAME,
+                size,
+                room,
+                out
+            ))
+        });
         let simd_width = fact(KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).unwrap_or(0) as u32;
-        let facts = (ops::define_kernel(&name.unwrap_or_default())?, device, simd_width);
+        let facts = (
+            ops::define_kernel(&name.unwrap_or_default())?,
+            device,
+            simd_width,
+        );
         lock(KERNELS.get()).insert(kernel, facts);
         Some(facts)
     })?;
@@ -142,7 +187,13 @@ fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> 
     let narrow = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
     let shape = KernelShape {
         grid: [0, 1, 2].map(|axis| narrow(side(global, axis).div_ceil(side(local, axis).max(1)))),
-        block: [0, 1, 2].map(|axis| if local.is_empty() { 0 } else { narrow(side(local, axis)) }),
+        block: [0, 1, 2].map(|axis| {
+            if local.is_empty() {
+                0
+            } else {
+                narrow(side(local, axis))
+            }
+        }),
         registers: 0,
         shared_bytes: fact(KERNEL_LOCAL_MEM_SIZE).unwrap_or(0) as u32,
     };
@@ -236,7 +287,11 @@ fn enqueue<R: Returned>(
     };
     let mut event = Handle::NULL;
     let began_ns = Nanos::now().0;
-    let result = call(if programs_event.is_null() { &mut event } else { programs_event });
+    let result = call(if programs_event.is_null() {
+        &mut event
+    } else {
+        programs_event
+    });
     let call_ns = [began_ns, Nanos::now().0];
     shield::run((), || {
         if !result.is_success() {
@@ -247,8 +302,13 @@ fn enqueue<R: Returned>(
                 .filter(|event| cl!(clRetainEvent(*event)) == SUCCESS)
                 .unwrap_or_default();
         }
-        let device = info(|size, room, out| cl!(clGetCommandQueueInfo(queue, QUEUE_DEVICE, size, room, out)));
-        match device.filter(|_| event != Handle::NULL).and_then(|device| Some((device, describe(device)?))) {
+        let device = info(|size, room, out| {
+            cl!(clGetCommandQueueInfo(queue, QUEUE_DEVICE, size, room, out))
+        });
+        match device
+            .filter(|_| event != Handle::NULL)
+            .and_then(|device| Some((device, describe(device)?)))
+        {
             Some((device, (work, simd_width))) => {
                 pending::add(Op {
                     event,

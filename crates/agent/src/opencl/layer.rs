@@ -11,7 +11,12 @@ const LAYER_API_VERSION: u32 = 0x4240;
 const LAYER_NAME: u32 = 0x4241;
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clGetLayerInfo(name: u32, size: usize, room: *mut c_void, size_out: *mut usize) -> i32 {
+unsafe extern "C" fn clGetLayerInfo(
+    name: u32,
+    size: usize,
+    room: *mut c_void,
+    size_out: *mut usize,
+) -> i32 {
     // SAFETY: the loader passes the places for an answer.
     unsafe {
         match name {
@@ -34,7 +39,9 @@ unsafe extern "C" fn clInitLayer(
     }
     // SAFETY: the loader passes its table, and two places to write.
     unsafe {
-        let table = std::slice::from_raw_parts(below, len as usize).to_vec().leak();
+        let table = std::slice::from_raw_parts(below, len as usize)
+            .to_vec()
+            .leak();
         shield::run(None, || wrap(table));
         (*len_out, *table_out) = (len, table.as_ptr());
     }

@@ -14,8 +14,14 @@ use crate::takeover::{Takeover, tripwire};
 use crate::{libraries, session};
 
 const LOADER: &str = "libOpenCL";
-const DRIVERS: [&str; 6] =
-    ["libnvidia-opencl", "libpocl", "libigdrcl", "libintelocl", "libamdocl", "libRusticlOpenCL"];
+const DRIVERS: [&str; 6] = [
+    "libnvidia-opencl",
+    "libpocl",
+    "libigdrcl",
+    "libintelocl",
+    "libamdocl",
+    "libRusticlOpenCL",
+];
 
 static FIRST_LOADER: Once = Once::new();
 /// An address in the first loader, until that has been made to stay loaded.
@@ -23,7 +29,9 @@ static TO_KEEP_LOADED: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 static DRIVER_WAS_CALLED: AtomicBool = AtomicBool::new(false);
 
 fn options() -> Option<Options> {
-    session::get().map(|session| session.settings.options).filter(|options| options.gpu == Runtimes::All)
+    session::get()
+        .map(|session| session.settings.options)
+        .filter(|options| options.gpu == Runtimes::All)
 }
 
 pub struct Loader {
@@ -45,16 +53,28 @@ impl Loader {
     }
 
     /// Returns what the program should call in the place of `original`, which is this loader's function.
-    pub fn stand_in(&self, name: &str, function: &Function, original: usize, wrapper: *const ()) -> usize {
+    pub fn stand_in(
+        &self,
+        name: &str,
+        function: &Function,
+        original: usize,
+        wrapper: *const (),
+    ) -> usize {
         // A function that is given an object finds its driver through it, so any loader's will do. The others
         // depend on the loader's own list of platforms.
-        let is_for_any_loader =
-            !["Platform", "ExtensionFunctionAddress", "clGetDeviceIDs", "ContextFromType"]
-                .iter()
-                .any(|word| name.contains(word));
+        let is_for_any_loader = ![
+            "Platform",
+            "ExtensionFunctionAddress",
+            "clGetDeviceIDs",
+            "ContextFromType",
+        ]
+        .iter()
+        .any(|word| name.contains(word));
         let below = match function.below() {
             _ if self.is_first => original,
-            first_loaders if is_for_any_loader && original != 0 && first_loaders != 0 => first_loaders,
+            first_loaders if is_for_any_loader && original != 0 && first_loaders != 0 => {
+                first_loaders
+            }
             _ => return original,
         };
         function.stand_in(below, wrapper.addr(), is_work(name), self.options)
@@ -63,7 +83,15 @@ impl Loader {
 
 /// Whether the function launches, copies, allocates, compiles or waits.
 fn is_work(name: &str) -> bool {
-    let words = ["Enqueue", "Finish", "WaitFor", "CreateBuffer", "CreateImage", "SVMAlloc", "SVMFree"];
+    let words = [
+        "Enqueue",
+        "Finish",
+        "WaitFor",
+        "CreateBuffer",
+        "CreateImage",
+        "SVMAlloc",
+        "SVMFree",
+    ];
     words.iter().any(|word| name.contains(word))
         || ["clBuildProgram", "clCompileProgram", "clLinkProgram"].contains(&name)
 }
@@ -79,11 +107,16 @@ pub fn keep_loader_loaded() {
 
 pub fn enter_if_part(object: &Object) {
     if object.has_name(LOADER) {
-        if object.own_export(c"clCreateCommandQueue").is_none() || object.has_text(b"OPENCL_LAYERS") {
+        if object.own_export(c"clCreateCommandQueue").is_none() || object.has_text(b"OPENCL_LAYERS")
+        {
             return;
         }
         // Drivers and other tools go by a loader's name too. Only a loader reads the list of vendors.
-        if object.has_text(b"OpenCL/vendors") { take_over(object) } else { watch_driver(object) }
+        if object.has_text(b"OpenCL/vendors") {
+            take_over(object)
+        } else {
+            watch_driver(object)
+        }
     } else if DRIVERS.iter().any(|name| object.has_name(name)) {
         watch_driver(object);
     }
@@ -91,7 +124,9 @@ pub fn enter_if_part(object: &Object) {
 
 /// Stands in for the exports of a loader that takes no layers, such as the one in NVIDIA's CUDA toolkit.
 fn take_over(library: &Object) {
-    let Some(loader) = Loader::adopt(library.some_address()) else { return };
+    let Some(loader) = Loader::adopt(library.some_address()) else {
+        return;
+    };
     let mut takeover = Takeover::of(library);
     runtime::each_slot(&mut |_, name, function, wrapper| {
         let symbol = CString::new(name).unwrap_or_default();
@@ -115,7 +150,11 @@ fn watch_driver(driver: &Object) {
     ];
     if options().is_some() {
         // SAFETY: these functions take only integers and pointers.
-        unsafe { tripwire::on_exports(driver, first_calls, |_| DRIVER_WAS_CALLED.store(true, Relaxed)) };
+        unsafe {
+            tripwire::on_exports(driver, first_calls, |_| {
+                DRIVER_WAS_CALLED.store(true, Relaxed)
+            })
+        };
     }
 }
 

@@ -60,11 +60,16 @@ static PENDING: PerImage<Mutex<Pending>> = PerImage::new();
 /// Takes over a reference to the op's event.
 pub fn add(op: Op) {
     if !lock(PENDING.get()).devices.contains_key(&op.device) {
-        let name = text_info(|size, room, out| cl!(clGetDeviceInfo(op.device, DEVICE_NAME, size, room, out)));
+        let name = text_info(|size, room, out| {
+            cl!(clGetDeviceInfo(op.device, DEVICE_NAME, size, room, out))
+        });
         let devices = &mut lock(PENDING.get()).devices;
         let label = format!("cl:{}", devices.len());
         let number = || ops::define_device(&label, ops::until_nul(&name.unwrap_or_default()));
-        devices.entry(op.device).or_insert_with(|| Device { number: number(), offset_ns: None });
+        devices.entry(op.device).or_insert_with(|| Device {
+            number: number(),
+            offset_ns: None,
+        });
         collector::start(Runtime::OpenCl, |pass| match pass {
             Pass::Routine => collect(None, ROUTINE_PATIENCE),
             Pass::Thorough => collect(None, usize::MAX),
@@ -89,7 +94,9 @@ pub fn add(op: Op) {
 
 /// Records the finished ops of one queue or of all, until `patience` of a queue have turned out not to be.
 pub fn collect(only: Option<Handle>, patience: usize) {
-    let Some(pending) = PENDING.existing() else { return };
+    let Some(pending) = PENDING.existing() else {
+        return;
+    };
     let mut queues = {
         let mut pending = lock(pending);
         pending.threads_collecting += 1;
@@ -123,14 +130,20 @@ pub fn collect(only: Option<Handle>, patience: usize) {
         }
         pending.len -= gone;
     }
-    finished.iter().for_each(|(op, _)| _ = cl!(clReleaseEvent(op.event)));
+    finished
+        .iter()
+        .for_each(|(op, _)| _ = cl!(clReleaseEvent(op.event)));
     lock(pending).threads_collecting -= 1;
 }
 
 /// What another thread has taken out is waited for, briefly.
 pub fn collect_all_threads(patience: usize) {
     let deadline = Instant::now() + Duration::from_millis(100);
-    while PENDING.existing().is_some_and(|it| lock(it).threads_collecting > 0) && Instant::now() < deadline {
+    while PENDING
+        .existing()
+        .is_some_and(|it| lock(it).threads_collecting > 0)
+        && Instant::now() < deadline
+    {
         std::thread::yield_now();
     }
     collect(None, patience);
@@ -138,7 +151,9 @@ pub fn collect_all_threads(patience: usize) {
 
 /// Counts what has not finished as lost. The second time, the runtime may be gone, and is not called.
 pub fn finish() {
-    let Some(pending) = PENDING.existing() else { return };
+    let Some(pending) = PENDING.existing() else {
+        return;
+    };
     if !std::mem::replace(&mut lock(pending).is_ending, true) {
         collect_all_threads(usize::MAX);
     }
@@ -163,13 +178,23 @@ impl Op {
     fn stamps(&self) -> Result<Option<[i64; 4]>, &'static str> {
         let stamp = |step| {
             info(|size, room, out| {
-                cl!(clGetEventProfilingInfo(self.event, PROFILING_QUEUED + step, size, room, out))
+                cl!(clGetEventProfilingInfo(
+                    self.event,
+                    PROFILING_QUEUED + step,
+                    size,
+                    room,
+                    out
+                ))
             })
         };
-        match info::<i32>(|size, room, out| cl!(clGetEventInfo(self.event, EVENT_STATUS, size, room, out))) {
+        match info::<i32>(|size, room, out| {
+            cl!(clGetEventInfo(self.event, EVENT_STATUS, size, room, out))
+        }) {
             Some(1..) => Ok(None),
             Some(0) => match [0, 1, 2, 3].map(stamp) {
-                [Some(queued), Some(submit), Some(start), Some(end)] if 0 < start && start <= end => {
+                [Some(queued), Some(submit), Some(start), Some(end)]
+                    if 0 < start && start <= end =>
+                {
                     Ok(Some([queued, submit, start, end]))
                 }
                 _ => Err(UNSOUND),
@@ -183,14 +208,22 @@ impl Pending {
     /// OpenCL does not say which clock a device has. But a command was queued during its call, and that bounds
     /// the offset. The raw clock is taken if it fits, and else the offset moves only as far as the bounds force it.
     fn record(&mut self, finished: &[(Op, [i64; 4])]) {
-        let raw_offset_ns = if finished.is_empty() { return } else { clock::monotonic_less_raw_ns() };
+        let raw_offset_ns = if finished.is_empty() {
+            return;
+        } else {
+            clock::monotonic_less_raw_ns()
+        };
         // The first round only tightens the offset, so that a slow first call does not misplace its op.
         for is_final in [false, true] {
             for (op, [queued, submit, start, end]) in finished {
-                let Some(device) = self.devices.get_mut(&op.device) else { continue };
+                let Some(device) = self.devices.get_mut(&op.device) else {
+                    continue;
+                };
                 // Some runtimes leave out the earlier stamps.
-                let (has_queued, is_barrier) =
-                    ((1..=*start).contains(queued), op.command.work == Work::Barrier);
+                let (has_queued, is_barrier) = (
+                    (1..=*start).contains(queued),
+                    op.command.work == Work::Barrier,
+                );
                 let queued = if has_queued { *queued } else { *start };
                 let [least, most] = op.call_ns.map(|ns| ns - queued);
                 let offset_ns = match device.offset_ns {
@@ -198,13 +231,15 @@ impl Pending {
                     _ if (least - MAX_CREEP_NS..=most + MAX_CREEP_NS).contains(&raw_offset_ns) => {
                         raw_offset_ns.clamp(least, most)
                     }
-                    known if has_queued && !is_barrier => {
-                        *device.offset_ns.insert(known.unwrap_or(least).clamp(least, most))
-                    }
+                    known if has_queued && !is_barrier => *device
+                        .offset_ns
+                        .insert(known.unwrap_or(least).clamp(least, most)),
                     known => known.unwrap_or(least).max(least),
                 };
                 // NVIDIA's gives a barrier none, or those of an event that it has reused.
-                let is_stale = device.offset_ns.is_some_and(|known| known < least - MAX_BARRIER_ERROR_NS);
+                let is_stale = device
+                    .offset_ns
+                    .is_some_and(|known| known < least - MAX_BARRIER_ERROR_NS);
                 if is_barrier && (is_stale || !has_queued) {
                     is_final.then(|| ops::lose_barrier(Some(op.correlation), UNSOUND));
                     continue;

@@ -20,7 +20,9 @@ const MEM_ALLOC_HOST_PTR: u64 = 1 << 4;
 static MAPPINGS: PerImage<Mutex<BTreeMap<usize, usize>>> = PerImage::new();
 
 pub fn note_map(buffer: Handle, start: *const c_void, bytes: usize) {
-    let flags = || info::<u64>(|size, room, out| cl!(clGetMemObjectInfo(buffer, MEM_FLAGS, size, room, out)));
+    let flags = || {
+        info::<u64>(|size, room, out| cl!(clGetMemObjectInfo(buffer, MEM_FLAGS, size, room, out)))
+    };
     if !start.is_null() && flags().is_some_and(|flags| flags & MEM_ALLOC_HOST_PTR != 0) {
         let mut mappings = lock(MAPPINGS.get());
         if mappings.len() < MAX_PENDING {
@@ -30,12 +32,21 @@ pub fn note_map(buffer: Handle, start: *const c_void, bytes: usize) {
 }
 
 pub fn note_unmap(start: *const c_void) {
-    MAPPINGS.existing().map(|mappings| lock(mappings).remove(&start.addr()));
+    MAPPINGS
+        .existing()
+        .map(|mappings| lock(mappings).remove(&start.addr()));
 }
 
 pub fn kind_of(host: *const c_void) -> Memory {
-    let mapping_end = MAPPINGS
-        .existing()
-        .and_then(|mappings| lock(mappings).range(..=host.addr()).next_back().map(|(_, end)| *end));
-    if mapping_end.is_some_and(|end| host.addr() < end) { Memory::Pinned } else { Memory::Pageable }
+    let mapping_end = MAPPINGS.existing().and_then(|mappings| {
+        lock(mappings)
+            .range(..=host.addr())
+            .next_back()
+            .map(|(_, end)| *end)
+    });
+    if mapping_end.is_some_and(|end| host.addr() < end) {
+        Memory::Pinned
+    } else {
+        Memory::Pageable
+    }
 }

@@ -42,19 +42,29 @@ fn asked_of(queue: Handle) -> Option<Vec<u64>> {
 /// Pairs and then a zero, as given and with profiling. `None` if the list must stay as it is.
 fn add_profiling(properties: *const u64) -> Option<(Vec<u64>, Vec<u64>)> {
     let mut asked = Vec::new();
-    while !properties.is_null() && asked.last().is_none_or(|last| *last != 0 || asked.len().is_multiple_of(2))
+    while !properties.is_null()
+        && asked
+            .last()
+            .is_none_or(|last| *last != 0 || asked.len().is_multiple_of(2))
     {
         asked.push(
-            peek::value(properties.wrapping_add(asked.len())).filter(|_| asked.len() < MAX_PROPERTIES)?,
+            peek::value(properties.wrapping_add(asked.len()))
+                .filter(|_| asked.len() < MAX_PROPERTIES)?,
         );
     }
     let mut changed = asked.clone();
-    match changed.chunks_exact_mut(2).find(|pair| pair[0] == u64::from(QUEUE_PROPERTIES)) {
+    match changed
+        .chunks_exact_mut(2)
+        .find(|pair| pair[0] == u64::from(QUEUE_PROPERTIES))
+    {
         Some([_, bits]) if *bits & (PROFILING | ON_DEVICE) == 0 => *bits |= PROFILING,
         Some(_) => return None,
         None => {
-            changed =
-                [&asked[..asked.len().saturating_sub(1)], &[QUEUE_PROPERTIES.into(), PROFILING, 0]].concat()
+            changed = [
+                &asked[..asked.len().saturating_sub(1)],
+                &[QUEUE_PROPERTIES.into(), PROFILING, 0],
+            ]
+            .concat()
         }
     }
     Some((asked, changed))
@@ -62,18 +72,30 @@ fn add_profiling(properties: *const u64) -> Option<(Vec<u64>, Vec<u64>)> {
 
 pub fn install_hooks() {
     runtime::clCreateCommandQueue::set_hook(Role::Chatter, |context, device, bits, error| {
-        let changed = (bits & PROFILING == 0)
-            .then(|| cl!(clCreateCommandQueue(context, device, bits | PROFILING, error)));
+        let changed = (bits & PROFILING == 0).then(|| {
+            cl!(clCreateCommandQueue(
+                context,
+                device,
+                bits | PROFILING,
+                error
+            ))
+        });
         match changed.filter(|queue| *queue != Handle::NULL) {
             Some(queue) => remember(queue, Some(Vec::new())),
-            None => remember(cl!(clCreateCommandQueue(context, device, bits, error)), None),
+            None => remember(
+                cl!(clCreateCommandQueue(context, device, bits, error)),
+                None,
+            ),
         }
     });
     runtime::clCreateCommandQueueWithProperties::set_hook(
         Role::Chatter,
         |context, device, properties, error| {
-            let create =
-                |properties| cl!(clCreateCommandQueueWithProperties(context, device, properties, error));
+            let create = |properties| {
+                cl!(clCreateCommandQueueWithProperties(
+                    context, device, properties, error
+                ))
+            };
             let lists = shield::run(None, || add_profiling(properties));
             match lists.map(|(asked, changed)| (create(changed.as_ptr()), asked)) {
                 Some((queue, asked)) if queue != Handle::NULL => remember(queue, Some(asked)),
@@ -82,32 +104,56 @@ pub fn install_hooks() {
         },
     );
     runtime::clGetCommandQueueInfo::set_hook(Role::Chatter, queue_info);
-    runtime::clGetEventProfilingInfo::set_hook(Role::Chatter, |event, name, size, room, size_out| {
-        match of_event(event).and_then(asked_of) {
+    runtime::clGetEventProfilingInfo::set_hook(
+        Role::Chatter,
+        |event, name, size, room, size_out| match of_event(event).and_then(asked_of) {
             Some(_) => PROFILING_INFO_NOT_AVAILABLE,
             None => cl!(clGetEventProfilingInfo(event, name, size, room, size_out)),
-        }
-    });
+        },
+    );
     runtime::clSetCommandQueueProperty::set_hook(Role::Chatter, |queue, bits, enable, old| {
         let status = cl!(clSetCommandQueueProperty(queue, bits, enable, old));
         if status == SUCCESS && asked_of(queue).is_some() {
             // SAFETY: the runtime has just written there.
-            unsafe { old.as_mut() }.into_iter().for_each(|old| *old &= !PROFILING);
+            unsafe { old.as_mut() }
+                .into_iter()
+                .for_each(|old| *old &= !PROFILING);
             (bits & PROFILING != 0).then(|| remember(queue, None));
         }
         status
     });
 }
 
-fn queue_info(queue: Handle, name: u32, size: usize, room: *mut c_void, size_out: *mut usize) -> i32 {
-    let asked = [QUEUE_PROPERTIES, QUEUE_PROPERTIES_ARRAY].contains(&name).then(|| asked_of(queue)).flatten();
-    let Some(asked) = asked else { return cl!(clGetCommandQueueInfo(queue, name, size, room, size_out)) };
+fn queue_info(
+    queue: Handle,
+    name: u32,
+    size: usize,
+    room: *mut c_void,
+    size_out: *mut usize,
+) -> i32 {
+    let asked = [QUEUE_PROPERTIES, QUEUE_PROPERTIES_ARRAY]
+        .contains(&name)
+        .then(|| asked_of(queue))
+        .flatten();
+    let Some(asked) = asked else {
+        return cl!(clGetCommandQueueInfo(queue, name, size, room, size_out));
+    };
     let mut len = 0;
-    let bits =
-        info::<u64>(|size, room, out| cl!(clGetCommandQueueInfo(queue, QUEUE_PROPERTIES, size, room, out)));
+    let bits = info::<u64>(|size, room, out| {
+        cl!(clGetCommandQueueInfo(
+            queue,
+            QUEUE_PROPERTIES,
+            size,
+            room,
+            out
+        ))
+    });
     // SAFETY: the program passes the places for an answer.
     let answer = |values: &[u64]| unsafe { runtime::answer(values, size, room, size_out) };
-    match (cl!(clGetCommandQueueInfo(queue, name, 0, null_mut(), &mut len)), bits) {
+    match (
+        cl!(clGetCommandQueueInfo(queue, name, 0, null_mut(), &mut len)),
+        bits,
+    ) {
         (SUCCESS, Some(bits)) if name == QUEUE_PROPERTIES => answer(&[bits & !PROFILING]),
         (SUCCESS, _) if name == QUEUE_PROPERTIES_ARRAY => answer(&asked),
         _ => cl!(clGetCommandQueueInfo(queue, name, size, room, size_out)),

@@ -47,7 +47,13 @@ impl Returned for i32 {
         macro_rules! name_of {
             ($($code:literal => $name:ident,)*) => { match self { $($code => stringify!($name),)* _ => "" } };
         }
-        (Some(Item::Status { code: self.into(), name: each_status!(name_of).into() }), self == SUCCESS)
+        (
+            Some(Item::Status {
+                code: self.into(),
+                name: each_status!(name_of).into(),
+            }),
+            self == SUCCESS,
+        )
     }
 }
 
@@ -91,7 +97,12 @@ each_function!(wrap_functions);
 /// A value of fixed size, from one of the functions that end in `Info`.
 pub fn info<T: Default>(get: impl FnOnce(usize, *mut c_void, *mut usize) -> i32) -> Option<T> {
     let mut value = T::default();
-    (get(size_of::<T>(), (&raw mut value).cast(), std::ptr::null_mut()) == SUCCESS).then_some(value)
+    (get(
+        size_of::<T>(),
+        (&raw mut value).cast(),
+        std::ptr::null_mut(),
+    ) == SUCCESS)
+        .then_some(value)
 }
 
 pub fn text_info(get: impl Fn(usize, *mut c_void, *mut usize) -> i32) -> Option<Vec<u8>> {

@@ -19,13 +19,20 @@ const STACK_WORDS: usize = 384;
 pub unsafe fn entries<'a>(list: Strings) -> impl Iterator<Item = &'a CStr> + Clone {
     // SAFETY: the caller's promise; nothing is read past the null.
     (0..).map_while(move |index| unsafe {
-        let entry = if list.is_null() { ptr::null() } else { *list.add(index) };
+        let entry = if list.is_null() {
+            ptr::null()
+        } else {
+            *list.add(index)
+        };
         (!entry.is_null()).then(|| CStr::from_ptr(entry))
     })
 }
 
 fn value_of<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
-    entry.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+    entry
+        .to_bytes()
+        .strip_prefix(name.as_bytes())?
+        .strip_prefix(b"=")
 }
 
 /// # Safety
@@ -65,38 +72,55 @@ pub unsafe fn with_mended<T>(
             (false, PRELOAD) => present.and_then(|list| variable.remove_from(list)),
             (false, _) => None,
         };
-        *change = parts.map(|[a, b, c]| (variable.name, [variable.name.as_bytes(), b"=", a, b, c, b"\0"]));
+        *change = parts.map(|[a, b, c]| {
+            (
+                variable.name,
+                [variable.name.as_bytes(), b"=", a, b, c, b"\0"],
+            )
+        });
     }
     let changes = changes.iter().flatten();
     if changes.clone().next().is_none() {
         return start(list);
     }
     // SAFETY: the caller's promise.
-    let kept = unsafe { entries(list) }
-        .filter(|entry| changes.clone().all(|(name, _)| value_of(entry, name).is_none()));
+    let kept = unsafe { entries(list) }.filter(|entry| {
+        changes
+            .clone()
+            .all(|(name, _)| value_of(entry, name).is_none())
+    });
     let pointers = kept.clone().count() + changes.clone().count() + 1;
-    let text_bytes: usize = changes.clone().flat_map(|(_, parts)| parts).map(|part| part.len()).sum();
+    let text_bytes: usize = changes
+        .clone()
+        .flat_map(|(_, parts)| parts)
+        .map(|part| part.len())
+        .sum();
 
-    with_scratch(pointers + text_bytes.div_ceil(size_of::<usize>()), |scratch| {
-        let Some(table) = scratch else { return start(list) };
-        // SAFETY: the scratch is zeroed, and holds the pointers and then the texts, as measured above.
-        unsafe {
-            let mut text = table.add(pointers).cast::<u8>();
-            let written = changes.clone().map(|(_, parts)| {
-                let entry = text.cast_const().cast();
-                for part in parts {
-                    text.copy_from_nonoverlapping(part.as_ptr(), part.len());
-                    text = text.add(part.len());
-                }
-                entry
-            });
-            kept.map(CStr::as_ptr)
-                .chain(written)
-                .enumerate()
-                .for_each(|(index, entry)| table.add(index).write(entry));
-        }
-        start(table)
-    })
+    with_scratch(
+        pointers + text_bytes.div_ceil(size_of::<usize>()),
+        |scratch| {
+            let Some(table) = scratch else {
+                return start(list);
+            };
+            // SAFETY: the scratch is zeroed, and holds the pointers and then the texts, as measured above.
+            unsafe {
+                let mut text = table.add(pointers).cast::<u8>();
+                let written = changes.clone().map(|(_, parts)| {
+                    let entry = text.cast_const().cast();
+                    for part in parts {
+                        text.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                        text = text.add(part.len());
+                    }
+                    entry
+                });
+                kept.map(CStr::as_ptr)
+                    .chain(written)
+                    .enumerate()
+                    .for_each(|(index, entry)| table.add(index).write(entry));
+            }
+            start(table)
+        },
+    )
 }
 
 #[inline(never)]
@@ -104,10 +128,14 @@ fn with_scratch<T>(words: usize, work: impl FnOnce(Option<*mut *const c_char>) -
     if words <= STACK_WORDS {
         return work(Some([ptr::null(); STACK_WORDS].as_mut_ptr()));
     }
-    let (bytes, protection) = (words * size_of::<usize>(), ProtFlags::READ | ProtFlags::WRITE);
+    let (bytes, protection) = (
+        words * size_of::<usize>(),
+        ProtFlags::READ | ProtFlags::WRITE,
+    );
     // SAFETY: a new mapping, which only `work` uses before it is undone.
     unsafe {
-        let mapping = mm::mmap_anonymous(ptr::null_mut(), bytes, protection, MapFlags::PRIVATE).ok();
+        let mapping =
+            mm::mmap_anonymous(ptr::null_mut(), bytes, protection, MapFlags::PRIVATE).ok();
         let result = work(mapping.map(|address| address.cast()));
         let _ = mapping.map(|address| mm::munmap(address, bytes));
         result

@@ -34,14 +34,17 @@ impl Program {
     unsafe fn path(self) -> Option<StackPath> {
         // SAFETY: the program's own arguments, which the C library is about to read too.
         unsafe {
-            let text =
-                |pointer: *const c_char| (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_bytes());
+            let text = |pointer: *const c_char| {
+                (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_bytes())
+            };
             match self {
                 Self::AtPath(path) => Some(StackPath::of(&[text(path)?])),
                 Self::OnSearchPath(name) => {
                     executable::search(text(name)?, lookup(own_environment(), "PATH"))
                 }
-                Self::InDescriptor(file) => Some(StackPath::formatted(format_args!("/proc/self/fd/{file}"))),
+                Self::InDescriptor(file) => {
+                    Some(StackPath::formatted(format_args!("/proc/self/fd/{file}")))
+                }
             }
         }
     }
@@ -57,7 +60,9 @@ enum Effect {
 /// The file that is about to be run. Shells and Python try every folder of the search path in turn, and most of
 /// those tries fail.
 fn runnable(path: &Option<StackPath>) -> Option<&CStr> {
-    path.as_ref()?.as_c_str().filter(|path| executable::is_runnable(path))
+    path.as_ref()?
+        .as_c_str()
+        .filter(|path| executable::is_runnable(path))
 }
 
 /// Returns what keeps the agent out of the program, if anything does.
@@ -83,14 +88,22 @@ unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> Option
 
 fn note_helper(path: &CStr, obstacle: Obstacle, pid: u32) {
     if let Some(image) = recorder::image() {
-        image.note(Fact::Helper { pid, program: Text(path.to_bytes()), obstacle });
+        image.note(Fact::Helper {
+            pid,
+            program: Text(path.to_bytes()),
+            obstacle,
+        });
     }
 }
 
 /// # Safety
 /// `program` must hold the program's own argument, and `child` must be null or where the child's pid was stored.
 #[inline(never)]
-unsafe fn note_spawned_helper(program: Program, obstacle: Obstacle, child: *const pid_t) -> Option<()> {
+unsafe fn note_spawned_helper(
+    program: Program,
+    obstacle: Obstacle,
+    child: *const pid_t,
+) -> Option<()> {
     // SAFETY: the caller's promise.
     let (path, pid) = unsafe { (program.path(), child.as_ref()) };
     note_helper(runnable(&path)?, obstacle, pid.map_or(0, |pid| *pid as u32));
@@ -106,14 +119,19 @@ unsafe fn start(
     call: impl FnOnce(&Originals, Strings) -> c_int,
 ) -> c_int {
     let session = session::get();
-    let Some(originals) = originals() else { return unsupported() };
-    let Some(session) = session else { return call(originals, environment) };
+    let Some(originals) = originals() else {
+        return unsupported();
+    };
+    let Some(session) = session else {
+        return call(originals, environment);
+    };
     // SAFETY: the program's own arguments.
     unsafe {
         let obstacle = shield::run(None, || prepare(session, program, effect));
         let preload = !obstacle.is_some_and(Obstacle::forbids_preload);
-        let result =
-            with_mended(&session.variables, environment, preload, |environment| call(originals, environment));
+        let result = with_mended(&session.variables, environment, preload, |environment| {
+            call(originals, environment)
+        });
         if let (0, Some(obstacle), Effect::MakesAChild(child)) = (result, obstacle, effect) {
             shield::run(None, || note_spawned_helper(program, obstacle, child));
         }
@@ -224,13 +242,18 @@ unsafe fn with_exports(command: *const c_char) -> Option<CString> {
         // SAFETY: the process's own environment.
         if let Some(parts) = variable.mend(unsafe { lookup(own_environment(), variable.name) }) {
             let value = parts.concat();
-            let quoted = value.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..]);
+            let quoted = value
+                .split(|byte| *byte == b'\'')
+                .collect::<Vec<_>>()
+                .join(&b"'\\''"[..]);
             script.extend([b"export ", variable.name.as_bytes(), b"='", &quoted, b"'; "].concat());
         }
     }
     // SAFETY: the program's own argument.
     let command = unsafe { CStr::from_ptr(command) };
-    CString::new([&script, command.to_bytes()].concat()).ok().filter(|_| !script.is_empty())
+    CString::new([&script, command.to_bytes()].concat())
+        .ok()
+        .filter(|_| !script.is_empty())
 }
 
 /// A raw pointer holds the prefixed command, so that a cancelled thread unwinds past nothing to drop.
@@ -239,21 +262,31 @@ unsafe fn run_in_shell<T>(command: *const c_char, call: impl FnOnce(*const c_cha
     unsafe {
         let prefixed = shield::run(None, || with_exports(command).map(CString::into_raw));
         let result = call(prefixed.map_or(command, <*mut c_char>::cast_const));
-        shield::run((), || drop(prefixed.map(|prefixed| CString::from_raw(prefixed))));
+        shield::run((), || {
+            drop(prefixed.map(|prefixed| CString::from_raw(prefixed)))
+        });
         result
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
-    let Some(originals) = originals() else { return unsupported() };
+    let Some(originals) = originals() else {
+        return unsupported();
+    };
     // SAFETY: the program's own call, passed on.
-    unsafe { run_in_shell(command, |command| while_blocked(|| (originals.system)(command))) }
+    unsafe {
+        run_in_shell(command, |command| {
+            while_blocked(|| (originals.system)(command))
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut libc::FILE {
-    let Some(originals) = originals() else { return std::ptr::null_mut() };
+    let Some(originals) = originals() else {
+        return std::ptr::null_mut();
+    };
     // SAFETY: the program's own call, passed on.
     unsafe { run_in_shell(command, |command| (originals.popen)(command, mode)) }
 }

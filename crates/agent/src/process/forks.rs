@@ -37,7 +37,9 @@ pub fn watch() {
         HOLDERS.store(0, SeqCst);
     }
     // SAFETY: the handlers have the right type, and the agent is never unloaded.
-    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    ONCE.call_once(|| {
+        _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+    });
 }
 
 fn take() -> Hold {

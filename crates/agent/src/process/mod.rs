@@ -50,7 +50,9 @@ functions! {
 
 fn originals() -> Option<&'static Originals> {
     static ORIGINALS: OnceLock<Option<Originals>> = OnceLock::new();
-    ORIGINALS.get_or_init(|| Originals::load(Library::NEXT).ok()).as_ref()
+    ORIGINALS
+        .get_or_init(|| Originals::load(Library::NEXT).ok())
+        .as_ref()
 }
 
 /// Done at the start, because the loader's lock cannot be taken where the wrappers run.
@@ -79,7 +81,9 @@ pub fn follow() {
             sampling::start(session.settings.options);
             causal::start();
         };
-        Thread::current().native.while_muted(|| shield::run(None, || session::get().map(restart)));
+        Thread::current()
+            .native
+            .while_muted(|| shield::run(None, || session::get().map(restart)));
     }
     extern "C" fn after_all_other_handlers(status: c_int, _: *mut c_void) {
         shield::run((), || {

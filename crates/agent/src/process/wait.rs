@@ -20,9 +20,15 @@ fn note_death(child: pid_t, signal: c_int) {
 }
 
 unsafe fn reap(which: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t {
-    let Some(originals) = originals() else { return unsupported() };
+    let Some(originals) = originals() else {
+        return unsupported();
+    };
     let mut own_status = 0;
-    let status = if status.is_null() { &raw mut own_status } else { status };
+    let status = if status.is_null() {
+        &raw mut own_status
+    } else {
+        status
+    };
     // SAFETY: the program's own call, passed on. On success the kernel has written the status.
     unsafe {
         let child = while_blocked(|| (originals.wait4)(which, status, options, usage));
@@ -57,7 +63,9 @@ unsafe extern "C-unwind" fn waitid(
     info: *mut siginfo_t,
     options: c_int,
 ) -> c_int {
-    let Some(originals) = originals() else { return unsupported() };
+    let Some(originals) = originals() else {
+        return unsupported();
+    };
     // SAFETY: the program's own call, passed on. On success the kernel has filled `info`.
     unsafe {
         let result = while_blocked(|| (originals.waitid)(kind, id, info, options));

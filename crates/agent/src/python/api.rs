@@ -132,13 +132,17 @@ impl Api {
             let definition = self
                 .has_type(function, self.built_in_type)
                 .then(|| field::<*mut MethodDefinition>(function, DEFINITION_OFFSET));
-            definition?.as_mut().filter(|definition| definition.flags == flags)
+            definition?
+                .as_mut()
+                .filter(|definition| definition.flags == flags)
         }
     }
 
     pub unsafe fn items(&self, tuple: Object) -> impl Iterator<Item = Object> {
         // SAFETY: the caller passes a tuple, and the indices are within it.
-        unsafe { (0..field(tuple, TUPLE_LEN_OFFSET)).map(move |index| (self.tuple_item)(tuple, index)) }
+        unsafe {
+            (0..field(tuple, TUPLE_LEN_OFFSET)).map(move |index| (self.tuple_item)(tuple, index))
+        }
     }
 
     /// Needs no GIL.

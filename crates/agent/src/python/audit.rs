@@ -24,7 +24,12 @@ static WATCH: OnceLock<Watch> = OnceLock::new();
 const RAW_DOMAIN: c_int = 0;
 
 pub fn install(session: &'static Session, api: Api, layout: &'static Layout) {
-    let watch = WATCH.get_or_init(|| Watch { session, api, layout, has_started: AtomicBool::new(false) });
+    let watch = WATCH.get_or_init(|| Watch {
+        session,
+        api,
+        layout,
+        has_started: AtomicBool::new(false),
+    });
     // SAFETY: the function may be called before the interpreter starts.
     unsafe { (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) };
 }
@@ -32,7 +37,9 @@ pub fn install(session: &'static Session, api: Api, layout: &'static Layout) {
 unsafe extern "C" fn on_event(event: *const c_char, arguments: Object, _: *mut c_void) -> c_int {
     shield::run((), || {
         // SAFETY: the interpreter passes a C string and a tuple, and holds the GIL.
-        WATCH.get().map_or((), |watch| unsafe { watch.on_event(CStr::from_ptr(event), arguments) })
+        WATCH.get().map_or((), |watch| unsafe {
+            watch.on_event(CStr::from_ptr(event), arguments)
+        })
     });
     0
 }
@@ -63,9 +70,15 @@ impl Watch {
                     (api.at_exit)(watch_for_restart);
                 }
                 (b"cpython.run_command", _) => stack::RUNS_COMMAND.store(true, Relaxed),
-                (b"import", Some(interpreter)) if self.session.settings.options.gpu != Runtimes::None => {
-                    let name = api.items(arguments).next().filter(|name| api.is_text(*name));
-                    if name.is_some_and(|name| self.layout.text(name).starts_with(b"torch.autograd"))
+                (b"import", Some(interpreter))
+                    if self.session.settings.options.gpu != Runtimes::None =>
+                {
+                    let name = api
+                        .items(arguments)
+                        .next()
+                        .filter(|name| api.is_text(*name));
+                    if name
+                        .is_some_and(|name| self.layout.text(name).starts_with(b"torch.autograd"))
                         && (api.current_interpreter)() == (api.main_interpreter)()
                     {
                         autograd::install(interpreter);
@@ -73,15 +86,22 @@ impl Watch {
                 }
                 // With no calls to hear of, this is where the functions of a module get their names.
                 (b"exec", Some(interpreter)) if self.session.settings.options.sample_hz > 0 => {
-                    let code = api.items(arguments).next().filter(|code| api.has_type(*code, api.code_type));
+                    let code = api
+                        .items(arguments)
+                        .next()
+                        .filter(|code| api.has_type(*code, api.code_type));
                     code.and_then(|code| qualified_names::of(interpreter, code));
                 }
-                (b"sys.setprofile", Some(interpreter)) if records_calls && self.layout.minor < 12 => {
+                (b"sys.setprofile", Some(interpreter))
+                    if records_calls && self.layout.minor < 12 =>
+                {
                     profile_slot::on_takeover(interpreter);
                 }
                 _ => {}
             }
-            if event == c"import" && records_calls && (api.current_interpreter)() != (api.main_interpreter)()
+            if event == c"import"
+                && records_calls
+                && (api.current_interpreter)() != (api.main_interpreter)()
             {
                 report_once!(
                     LossCode::PythonMissing,
@@ -96,7 +116,9 @@ impl Watch {
 /// Runs last in the interpreter's finalisation. A hook that is added then is kept for the next start.
 unsafe extern "C" fn watch_for_restart() {
     // SAFETY: the function may be called while no interpreter runs.
-    WATCH.get().map(|watch| unsafe { (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) });
+    WATCH
+        .get()
+        .map(|watch| unsafe { (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) });
 }
 
 /// The interpreter is about to free its list of hooks. Our entry was allocated before options such as
@@ -106,7 +128,9 @@ unsafe fn keep_hook_entry(api: &Api) {
     static ORIGINAL: OnceLock<Allocator> = OnceLock::new();
 
     unsafe extern "C" fn free_all_but_entry(context: usize, block: *mut c_void) {
-        let (Some(original), Some(watch)) = (ORIGINAL.get(), WATCH.get()) else { return };
+        let (Some(original), Some(watch)) = (ORIGINAL.get(), WATCH.get()) else {
+            return;
+        };
         // SAFETY: an entry is a link and then the hook, and no block of the C library's is shorter than that.
         unsafe {
             if !block.is_null() && *block.cast::<usize>().add(1) == on_event as AuditHook as usize {

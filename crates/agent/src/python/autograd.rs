@@ -51,17 +51,23 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) {
     // SAFETY: the caller holds the GIL. A method descriptor points to its definition, which is read at each
     // call, and lies in torch's writable data.
     unsafe {
-        let Some(engine) =
-            api.module(c"torch._C").and_then(|torch| api.attribute(torch, c"_ImperativeEngine"))
+        let Some(engine) = api
+            .module(c"torch._C")
+            .and_then(|torch| api.attribute(torch, c"_ImperativeEngine"))
         else {
             return;
         };
         let method = api.attribute(engine, c"run_backward");
         let descriptor = method.filter(|method| api.has_type(*method, api.method_descriptor_type));
-        let definition = descriptor
-            .map(|descriptor| &mut *field::<*mut MethodDefinition>(descriptor, DESCRIPTOR_DEFINITION));
-        let debug_info = libraries::loaded("libc10.so").and_then(|library| DebugInfo::load(library).ok());
-        match (definition.filter(|definition| definition.flags == TAKES_TUPLE_AND_KEYWORDS), debug_info) {
+        let definition = descriptor.map(|descriptor| {
+            &mut *field::<*mut MethodDefinition>(descriptor, DESCRIPTOR_DEFINITION)
+        });
+        let debug_info =
+            libraries::loaded("libc10.so").and_then(|library| DebugInfo::load(library).ok());
+        match (
+            definition.filter(|definition| definition.flags == TAKES_TUPLE_AND_KEYWORDS),
+            debug_info,
+        ) {
             (Some(definition), Some(debug_info)) => {
                 let original = std::mem::transmute::<*const (), RunBackward>(definition.function);
                 let _ = ENGINE.set(Some((debug_info, original)));
@@ -80,7 +86,11 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) {
 }
 
 /// Holds nothing to drop, since Python ends a daemon thread by unwinding it.
-unsafe extern "C-unwind" fn run_backward(engine: Object, arguments: Object, keywords: Object) -> Object {
+unsafe extern "C-unwind" fn run_backward(
+    engine: Object,
+    arguments: Object,
+    keywords: Object,
+) -> Object {
     // SAFETY: this function is installed only after `ENGINE` is filled. The guard is built and destroyed in
     // place, in order, on one thread; C++ passes a `shared_ptr` argument by its address.
     unsafe {
@@ -89,7 +99,14 @@ unsafe extern "C-unwind" fn run_backward(engine: Object, arguments: Object, keyw
             return original(engine, arguments, keywords);
         };
         let mut guard = Guard::default();
-        (debug_info.begin)(&mut guard, KIND, &mut Carrier { value: site as usize + 1, control_block: 0 });
+        (debug_info.begin)(
+            &mut guard,
+            KIND,
+            &mut Carrier {
+                value: site as usize + 1,
+                control_block: 0,
+            },
+        );
         let result = original(engine, arguments, keywords);
         (debug_info.end)(&mut guard);
         result
@@ -100,5 +117,7 @@ unsafe extern "C-unwind" fn run_backward(engine: Object, arguments: Object, keyw
 pub fn backward_caller() -> Option<SiteId> {
     let (debug_info, _) = ENGINE.get()?.as_ref()?;
     // SAFETY: the function only walks this thread's own list.
-    unsafe { (debug_info.get)(KIND) }.checked_sub(1).map(|site| SiteId(site as u32))
+    unsafe { (debug_info.get)(KIND) }
+        .checked_sub(1)
+        .map(|site| SiteId(site as u32))
 }

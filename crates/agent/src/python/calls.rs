@@ -108,7 +108,11 @@ unsafe fn enter_throttled(interpreter: &Interpreter, code: Object) -> Verdict {
 /// With a `module`, this is a decorator's call on behalf of a function that has no frame yet, and is recorded
 /// even where calls are off. Needs a code object, and the GIL.
 #[cold]
-pub unsafe fn enter_slowly(interpreter: &Interpreter, code: Object, module: Option<&[u8]>) -> Verdict {
+pub unsafe fn enter_slowly(
+    interpreter: &Interpreter,
+    code: Object,
+    module: Option<&[u8]>,
+) -> Verdict {
     // SAFETY: the caller's promise.
     unsafe {
         let entered = shield::run(None, || {
@@ -120,7 +124,10 @@ pub unsafe fn enter_slowly(interpreter: &Interpreter, code: Object, module: Opti
             if stored(interpreter, code) & LANDMARK == 0 {
                 Thread::current().enter(site, clock::now());
             } else {
-                Thread::current().enter_with(Record::EnterFrom { site, origin: super::origin() });
+                Thread::current().enter_with(Record::EnterFrom {
+                    site,
+                    origin: super::origin(),
+                });
             }
             Some(())
         });
@@ -135,29 +142,45 @@ pub unsafe fn enter_slowly(interpreter: &Interpreter, code: Object, module: Opti
 
 /// Stores the verdict, which every call needs so that its entry and its exit agree; and the site if `defines`.
 unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>, defines: bool) {
-    let Interpreter { api, layout, site_slot, has_scorep_names, .. } = interpreter;
+    let Interpreter {
+        api,
+        layout,
+        site_slot,
+        has_scorep_names,
+        ..
+    } = interpreter;
     // SAFETY: the caller passes a code object, and holds the GIL.
     unsafe {
         let store = |value| _ = (api.set_code_slot)(code, *site_slot, value);
         // Even in a pause: a module's names can be worked out only while its code object lives.
         let derived_name = qualified_names::of(interpreter, code);
-        let mut name = derived_name.map_or_else(|| layout.text(field(code, layout.code.name)), Cow::from);
+        let mut name =
+            derived_name.map_or_else(|| layout.text(field(code, layout.code.name)), Cow::from);
         let mut file = layout.text(field(code, layout.code.file));
-        let is_library = stack::owner_of(&file, &interpreter.standard_library) == stack::Owner::Library;
+        let is_library =
+            stack::owner_of(&file, &interpreter.standard_library) == stack::Owner::Library;
         let landmark = Landmark::of(&file, &name).map_or(0, |_| LANDMARK);
         let is_new = stored(interpreter, code) == 0;
         if stored(interpreter, code) == SKIPPED || stack::is_own_package(&file) {
             return store(SKIPPED);
         }
         if *has_scorep_names || is_new && filter::is_set() {
-            let class = module.is_none().then(|| names::class_of_self(interpreter, code)).flatten();
+            let class = module
+                .is_none()
+                .then(|| names::class_of_self(interpreter, code))
+                .flatten();
             let module = module.map_or_else(|| names::module(interpreter, &file), Vec::from);
-            let prefix = class.map_or_else(|| module.clone(), |class| [&module[..], &class].join(&b'.'));
+            let prefix =
+                class.map_or_else(|| module.clone(), |class| [&module[..], &class].join(&b'.'));
             let bare = name.rsplit(|byte| *byte == b'.').next().unwrap_or_default();
             let (region, path) = ([&prefix, bare].join(&b':'), names::absolute(&file));
             let is_kept = || match has_scorep_names {
-                true => bare != b"_unsetprofile" && filter::keeps_function(&[&[&region]], &[], &path),
-                false => filter::keeps_function(&[&[&region], &[&name]], &[&module, b":", &name], &path),
+                true => {
+                    bare != b"_unsetprofile" && filter::keeps_function(&[&[&region]], &[], &path)
+                }
+                false => {
+                    filter::keeps_function(&[&[&region], &[&name]], &[&module, b":", &name], &path)
+                }
             };
             if is_new && !is_kept() {
                 return store(SKIPPED);
@@ -167,8 +190,12 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
             }
         }
         let line = field::<i32>(code, layout.code.first_line).max(0) as u32;
-        let site =
-            Site { file: Text(&file), line, is_library, ..Site::named(SiteKind::PythonFunction, &name) };
+        let site = Site {
+            file: Text(&file),
+            line,
+            is_library,
+            ..Site::named(SiteKind::PythonFunction, &name)
+        };
         store(match defines.then(|| recorder::define(site)).flatten() {
             Some(site) => (recorder::generation() as usize) << 32 | landmark | site.0 as usize,
             None => KEPT_BUT_UNDEFINED,

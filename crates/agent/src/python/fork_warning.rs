@@ -12,7 +12,9 @@ const THREAD_COUNT_FIELD: usize = 17;
 pub fn hide_agent_thread(api: &Api) {
     for name in [c"fopen64", c"fopen"] {
         // SAFETY: `open` has the signature of both.
-        unsafe { libraries::redirect_import(api.is_initialized as *const c_void, name, open as *const ()) };
+        unsafe {
+            libraries::redirect_import(api.is_initialized as *const c_void, name, open as *const ())
+        };
     }
 }
 
@@ -37,7 +39,12 @@ fn stat_without_agent_thread() -> Option<String> {
     let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
     let (name, rest) = stat.rsplit_once(") ")?;
     let mut fields: Vec<_> = rest.split(' ').collect();
-    let threads = fields.get(THREAD_COUNT_FIELD)?.parse::<u32>().ok()?.checked_sub(own)?.to_string();
+    let threads = fields
+        .get(THREAD_COUNT_FIELD)?
+        .parse::<u32>()
+        .ok()?
+        .checked_sub(own)?
+        .to_string();
     fields[THREAD_COUNT_FIELD] = &threads;
     Some(format!("{name}) {}", fields.join(" ")))
 }

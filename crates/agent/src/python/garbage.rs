@@ -42,9 +42,18 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Option<()> {
     // SAFETY: the caller holds the GIL, the definition is never freed, and the format matches its argument.
     unsafe {
         let callbacks = api.attribute(unimported_module(api, c"gc")?, c"callbacks")?;
-        let callback =
-            api.checked((api.new_function)(Box::leak(Box::new(definition)), null_mut(), null_mut()))?;
-        api.checked((api.call_method)(callbacks, c"append".as_ptr(), c"O".as_ptr(), callback)).map(drop)
+        let callback = api.checked((api.new_function)(
+            Box::leak(Box::new(definition)),
+            null_mut(),
+            null_mut(),
+        ))?;
+        api.checked((api.call_method)(
+            callbacks,
+            c"append".as_ptr(),
+            c"O".as_ptr(),
+            callback,
+        ))
+        .map(drop)
     }
 }
 
@@ -54,13 +63,21 @@ unsafe fn unimported_module(api: &Api, name: &CStr) -> Option<Object> {
     // SAFETY: the caller holds the GIL, and the table ends with a null name.
     unsafe {
         let table = *(modules.built_in as *const *const BuiltInModule);
-        let mut entries = (0..).map(|index| &*table.add(index)).take_while(|entry| !entry.name.is_null());
-        let made = api.checked(entries.find(|entry| CStr::from_ptr(entry.name) == name)?.initialize?())?;
+        let mut entries = (0..)
+            .map(|index| &*table.add(index))
+            .take_while(|entry| !entry.name.is_null());
+        let made = api.checked(entries
+            .find(|entry| CStr::from_ptr(entry.name) == name)?
+            .initialize?())?;
         if !api.has_type(made, modules.definition_type) {
             return Some(made);
         }
         let module = api.checked((modules.new)(name.as_ptr()))?;
-        api.checked(if (modules.execute)(module, made) == 0 { module } else { null_mut() })
+        api.checked(if (modules.execute)(module, made) == 0 {
+            module
+        } else {
+            null_mut()
+        })
     }
 }
 
@@ -68,12 +85,15 @@ unsafe extern "C" fn on_phase(_: Object, arguments: *const Object, count: isize)
     // SAFETY: the callback is installed only after `INTERPRETER` is set, and is called with the GIL. A
     // program can pass it anything, so each type is checked.
     unsafe {
-        let Interpreter { api, layout, none, .. } = INTERPRETER.get().unwrap_unchecked();
+        let Interpreter {
+            api, layout, none, ..
+        } = INTERPRETER.get().unwrap_unchecked();
         shield::run(None, || {
             let &[phase, facts] = (count == 2).then(|| &*arguments.cast::<[Object; 2]>())?;
             if api.is_text(phase) && *layout.text(phase) == *b"start" {
                 let generation = api.checked((api.dictionary_item)(facts, c"generation".as_ptr()));
-                let generation = generation.filter(|number| api.has_type(*number, api.integer_type))?;
+                let generation =
+                    generation.filter(|number| api.has_type(*number, api.integer_type))?;
                 begin((api.as_size)(generation, null_mut()))
             } else {
                 end()
@@ -89,13 +109,20 @@ fn begin(generation: isize) -> Option<()> {
         return None;
     }
     let name = format!("{GARBAGE_COLLECTION} (generation {generation})");
-    let site =
-        recorder::define(Site { is_library: true, ..Site::named(SiteKind::Runtime, name.as_bytes()) })?;
-    Thread::current().enter_with(Record::EnterFrom { site, origin: super::origin() });
+    let site = recorder::define(Site {
+        is_library: true,
+        ..Site::named(SiteKind::Runtime, name.as_bytes())
+    })?;
+    Thread::current().enter_with(Record::EnterFrom {
+        site,
+        origin: super::origin(),
+    });
     UNDER_WAY.set(site);
     Some(())
 }
 
 fn end() -> Option<()> {
-    UNDER_WAY.take().map(|site| Thread::current().exit(site, clock::now()))
+    UNDER_WAY
+        .take()
+        .map(|site| Thread::current().exit(site, clock::now()))
 }

@@ -73,7 +73,11 @@ pub unsafe fn watch_for_import(api: &Api) -> Option<()> {
     unsafe {
         let execute = api.attribute(api.module(c"_imp")?, c"exec_dynamic")?;
         let definition = api.definition_of(execute, TAKES_ONE_ARGUMENT)?;
-        EXECUTE_EXTENSION.set(std::mem::transmute::<*const (), Method>(definition.function)).ok()?;
+        EXECUTE_EXTENSION
+            .set(std::mem::transmute::<*const (), Method>(
+                definition.function,
+            ))
+            .ok()?;
         definition.function = execute_extension as *const ();
     }
     Some(())
@@ -82,12 +86,16 @@ pub unsafe fn watch_for_import(api: &Api) -> Option<()> {
 unsafe extern "C-unwind" fn execute_extension(importer: Object, module: Object) -> Object {
     // SAFETY: this is installed only after both are set, and is called as the original would be.
     unsafe {
-        let (Interpreter { api, layout, .. }, original) =
-            INTERPRETER.get().zip(EXECUTE_EXTENSION.get()).unwrap_unchecked();
+        let (Interpreter { api, layout, .. }, original) = INTERPRETER
+            .get()
+            .zip(EXECUTE_EXTENSION.get())
+            .unwrap_unchecked();
         let result = original(importer, module);
-        let is_ours = !HAS_ENDED.load(Relaxed) && (api.current_interpreter)() == (api.main_interpreter)();
-        let names_greenlet =
-            |name| api.is_text(name) && matches!(&*layout.text(name), b"greenlet._greenlet" | b"greenlet");
+        let is_ours =
+            !HAS_ENDED.load(Relaxed) && (api.current_interpreter)() == (api.main_interpreter)();
+        let names_greenlet = |name| {
+            api.is_text(name) && matches!(&*layout.text(name), b"greenlet._greenlet" | b"greenlet")
+        };
         if !result.is_null()
             && is_ours
             && api.with_attribute(module, c"__name__", names_greenlet) == Some(true)
@@ -112,7 +120,8 @@ unsafe fn install(api: &'static Api, module: Object) -> Option<()> {
     // SAFETY: the caller's promise, and the flags say what the signatures are. The type has no subclass yet
     // that could have copied its constructor.
     unsafe {
-        let definition_of = |name: &CStr, flags| api.definition_of(api.attribute(module, name)?, flags);
+        let definition_of =
+            |name: &CStr, flags| api.definition_of(api.attribute(module, name)?, flags);
         let setter = definition_of(c"settrace", TAKES_TUPLE)?;
         let getter = definition_of(c"gettrace", TAKES_NOTHING)?;
         let class = api.attribute(module, c"greenlet")?;
@@ -148,7 +157,11 @@ impl Greenlet {
         // SAFETY: the caller's promise. Each new reference is given back, and releasing null does nothing.
         unsafe {
             let tracer = (api.new_function)(self.tracer as *const _, programs_tracer, null_mut());
-            let arguments = if tracer.is_null() { tracer } else { (api.new_tuple)(1, tracer) };
+            let arguments = if tracer.is_null() {
+                tracer
+            } else {
+                (api.new_tuple)(1, tracer)
+            };
             let before = if arguments.is_null() {
                 arguments
             } else {
@@ -177,9 +190,13 @@ impl Greenlet {
     unsafe fn follow_this_thread(&self) -> Option<()> {
         // SAFETY: the caller's promise, and each new reference is given back.
         unsafe {
-            let tracer = self.api.checked((self.get_trace)(self.module as Object, null_mut()))?;
+            let tracer = self
+                .api
+                .checked((self.get_trace)(self.module as Object, null_mut()))?;
             if !self.is_ours(tracer) {
-                self.api.checked(self.set_in_front_of(tracer)).inspect(|before| (self.api.release)(*before));
+                self.api
+                    .checked(self.set_in_front_of(tracer))
+                    .inspect(|before| (self.api.release)(*before));
             }
             (self.api.release)(tracer);
         }
@@ -188,7 +205,11 @@ impl Greenlet {
 }
 
 /// A thread makes a greenlet before its first switch, so this is where the agent meets each thread.
-unsafe extern "C-unwind" fn new_greenlet(class: Object, arguments: Object, keywords: Object) -> Object {
+unsafe extern "C-unwind" fn new_greenlet(
+    class: Object,
+    arguments: Object,
+    keywords: Object,
+) -> Object {
     // SAFETY: this is installed only after `GREENLET` is set, and is called as the original would be.
     unsafe {
         let greenlet = GREENLET.get().unwrap_unchecked();
@@ -218,15 +239,26 @@ unsafe extern "C-unwind" fn get_trace(module: Object, nothing: Object) -> Object
 }
 
 /// greenlet calls this on the new stack, with the kind of event and a tuple of the old greenlet and the new.
-unsafe extern "C-unwind" fn on_switch(programs_tracer: Object, arguments: *const Object, _: isize) -> Object {
+unsafe extern "C-unwind" fn on_switch(
+    programs_tracer: Object,
+    arguments: *const Object,
+    _: isize,
+) -> Object {
     // SAFETY: only greenlet holds this function, and calls it with the GIL and those two arguments.
     unsafe {
         let interpreter @ Interpreter { api, none, .. } = INTERPRETER.get().unwrap_unchecked();
         let [event, greenlets] = *arguments.cast::<[Object; 2]>();
-        let (origin, target) = ((api.tuple_item)(greenlets, 0), (api.tuple_item)(greenlets, 1));
+        let (origin, target) = (
+            (api.tuple_item)(greenlets, 0),
+            (api.tuple_item)(greenlets, 1),
+        );
         let main = MAIN.get().unwrap_or(origin.addr());
         MAIN.set(Some(main));
-        CURRENT.set(if target.addr() == main { TaskId::THREAD } else { TaskId(target.addr() as u64) });
+        CURRENT.set(if target.addr() == main {
+            TaskId::THREAD
+        } else {
+            TaskId(target.addr() as u64)
+        });
         if session::get().is_some_and(|session| session.settings.options.python_calls)
             && !HAS_ENDED.load(Relaxed)
         {

@@ -43,11 +43,24 @@ pub enum Instruction {
 }
 
 const fn frame_object(offset: usize, bytes: i32) -> Frame {
-    Frame { code: 32, previous: 24, instruction: Instruction::Index { offset, bytes }, owner: None }
+    Frame {
+        code: 32,
+        previous: 24,
+        instruction: Instruction::Index { offset, bytes },
+        owner: None,
+    }
 }
 
 const fn interpreter_frame(code: usize, previous: usize, bytecode: usize, owner: usize) -> Frame {
-    Frame { code, previous, instruction: Instruction::Pointer { offset: 56, bytecode }, owner: Some(owner) }
+    Frame {
+        code,
+        previous,
+        instruction: Instruction::Pointer {
+            offset: 56,
+            bytecode,
+        },
+        owner: Some(owner),
+    }
 }
 
 #[rustfmt::skip]
@@ -74,7 +87,12 @@ const IS_ASCII: u8 = 64;
 impl Layout {
     /// `version` is as in `3.13.1`.
     pub fn of(version: &str) -> Option<&'static Self> {
-        let minor: u32 = version.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
+        let minor: u32 = version
+            .strip_prefix("3.")?
+            .split('.')
+            .next()?
+            .parse()
+            .ok()?;
         LAYOUTS.iter().find(|layout| layout.minor == minor)
     }
 
@@ -82,8 +100,11 @@ impl Layout {
     pub unsafe fn fits(&self, api: &Api, slot: isize) -> bool {
         // SAFETY: pointers are compared with the API's own before any is followed.
         unsafe {
-            let Some(code) = api.checked((api.new_empty_code)(c"file".as_ptr(), c"name".as_ptr(), 0x1234))
-            else {
+            let Some(code) = api.checked((api.new_empty_code)(
+                c"file".as_ptr(),
+                c"name".as_ptr(),
+                0x1234,
+            )) else {
                 return false;
             };
             let fits = api.attribute(code, c"co_filename") == Some(field(code, self.code.file))
@@ -107,9 +128,19 @@ impl Layout {
     }
 
     /// Where an exact `str` has its characters, their width and their number.
-    pub fn characters(&self, text: usize, memory: &mut impl Memory) -> Option<(usize, usize, usize)> {
-        let ([state], (ascii_start, other_start)) = (memory.bytes(text + TEXT_STATE)?, self.text_starts());
-        let start = text + if state & IS_ASCII != 0 { ascii_start } else { other_start };
+    pub fn characters(
+        &self,
+        text: usize,
+        memory: &mut impl Memory,
+    ) -> Option<(usize, usize, usize)> {
+        let ([state], (ascii_start, other_start)) =
+            (memory.bytes(text + TEXT_STATE)?, self.text_starts());
+        let start = text
+            + if state & IS_ASCII != 0 {
+                ascii_start
+            } else {
+                other_start
+            };
         (state & IS_COMPACT != 0).then_some((
             start,
             usize::from(state >> 2 & 7),
@@ -130,8 +161,11 @@ impl Layout {
         // are: straight after the header, or, in a subclass, behind a pointer there.
         unsafe {
             let (len, state) = (self.text_len(text), field::<u8>(text, TEXT_STATE));
-            let (width, is_compact, is_ascii) =
-                (state >> 2 & 7, state & IS_COMPACT != 0, state & IS_ASCII != 0);
+            let (width, is_compact, is_ascii) = (
+                state >> 2 & 7,
+                state & IS_COMPACT != 0,
+                state & IS_ASCII != 0,
+            );
             let data: Object = match (is_compact, is_ascii) {
                 (true, true) => text.byte_add(ascii_start),
                 (true, false) => text.byte_add(other_start),
@@ -159,7 +193,11 @@ pub fn encode_into(code_points: impl Iterator<Item = u32>, bytes: &mut Vec<u8>) 
         match char::from_u32(point) {
             Some(character) => bytes.extend(character.encode_utf8(&mut [0; 4]).as_bytes()),
             None if (0xdc80..=0xdcff).contains(&point) => bytes.push(point as u8),
-            None => bytes.extend([0xed, 0x80 | (point >> 6 & 0x3f) as u8, 0x80 | (point & 0x3f) as u8]),
+            None => bytes.extend([
+                0xed,
+                0x80 | (point >> 6 & 0x3f) as u8,
+                0x80 | (point & 0x3f) as u8,
+            ]),
         }
     }
 }
@@ -170,6 +208,10 @@ pub unsafe fn code_slot(code: Object, extra_offset: usize, slot: isize) -> usize
     // SAFETY: a code object's extra data is null, or a length followed by that many pointers.
     unsafe {
         let extra: *const isize = field(code, extra_offset);
-        if extra.is_null() || *extra <= slot { 0 } else { *extra.offset(1 + slot) as usize }
+        if extra.is_null() || *extra <= slot {
+            0
+        } else {
+            *extra.offset(1 + slot) as usize
+        }
     }
 }

@@ -3,7 +3,11 @@
 /// How many lines past the function's first lies the instruction at `offset` bytes.
 pub fn lines_from_start(minor: u32, table: &[u8], offset: usize) -> Option<i32> {
     let (mut end, mut line) = (0, 0_i32);
-    let pairs = table.as_chunks().0.iter().map(|[bytes, lines]| (usize::from(*bytes), *lines as i8));
+    let pairs = table
+        .as_chunks()
+        .0
+        .iter()
+        .map(|[bytes, lines]| (usize::from(*bytes), *lines as i8));
     let mut covers = |(bytes, lines): (usize, i32)| {
         (end, line) = (end + bytes, line.wrapping_add(lines));
         (offset < end).then_some(line)
@@ -19,7 +23,10 @@ pub fn lines_from_start(minor: u32, table: &[u8], offset: usize) -> Option<i32> 
             .map(|(bytes, lines)| (bytes, if lines == i8::MIN { 0 } else { lines.into() }))
             .find_map(covers),
         // An entry begins at each byte that has its top bit set.
-        _ => table.chunk_by(|_, next| next & 0x80 == 0).map(entry).find_map(covers),
+        _ => table
+            .chunk_by(|_, next| next & 0x80 == 0)
+            .map(entry)
+            .find_map(covers),
     }
 }
 
@@ -28,9 +35,14 @@ fn entry(bytes: &[u8]) -> (usize, i32) {
     let lines = match bytes[0] >> 3 & 15 {
         kind @ 10..=12 => i32::from(kind - 10),
         13 | 14 => {
-            let len = bytes[1..].iter().position(|byte| byte & 0x40 == 0).map_or(0, |last| last + 1);
-            let number =
-                bytes[1..=len].iter().rev().fold(0_u32, |number, byte| number << 6 | u32::from(byte & 0x3f));
+            let len = bytes[1..]
+                .iter()
+                .position(|byte| byte & 0x40 == 0)
+                .map_or(0, |last| last + 1);
+            let number = bytes[1..=len]
+                .iter()
+                .rev()
+                .fold(0_u32, |number, byte| number << 6 | u32::from(byte & 0x3f));
             (number >> 1) as i32 * if number & 1 == 1 { -1 } else { 1 }
         }
         _ => 0,

@@ -66,14 +66,25 @@ static WAS_ABSENT_AT_START: AtomicBool = AtomicBool::new(false);
 fn version() -> Option<String> {
     // SAFETY: the function takes nothing, returns a static C string, and may be called before the start.
     unsafe {
-        let version: unsafe extern "C" fn() -> *const c_char = Library::GLOBAL.symbol(c"Py_GetVersion")?;
-        Some(CStr::from_ptr(version()).to_string_lossy().split(' ').next()?.to_owned())
+        let version: unsafe extern "C" fn() -> *const c_char =
+            Library::GLOBAL.symbol(c"Py_GetVersion")?;
+        Some(
+            CStr::from_ptr(version())
+                .to_string_lossy()
+                .split(' ')
+                .next()?
+                .to_owned(),
+        )
     }
 }
 
 fn report_untraced(session: &Session, reason: &str) {
     if session.settings.options.python_calls {
-        session::report(LossCode::PythonMissing, format!("Python calls were not recorded: {reason}"), FIX);
+        session::report(
+            LossCode::PythonMissing,
+            format!("Python calls were not recorded: {reason}"),
+            FIX,
+        );
     }
     if session.settings.options.sample_hz > 0 && INTERPRETER.get().is_none() {
         session::report(
@@ -93,13 +104,18 @@ pub fn watch_for_start(session: &'static Session) {
         return;
     };
     WAS_THERE_AT_START.store(true, Relaxed);
-    let is_free_threaded = Library::GLOBAL.address(c"_Py_MergeZeroLocalRefcount").is_some();
+    let is_free_threaded = Library::GLOBAL
+        .address(c"_Py_MergeZeroLocalRefcount")
+        .is_some();
     match (Layout::of(&version), Api::load(Library::GLOBAL)) {
-        _ if is_free_threaded => {
-            report_untraced(session, &format!("free-threaded Python {version} is not supported"))
-        }
+        _ if is_free_threaded => report_untraced(
+            session,
+            &format!("free-threaded Python {version} is not supported"),
+        ),
         (None, _) => report_untraced(session, &format!("Python {version} is not supported")),
-        (_, Err(name)) => report_untraced(session, &format!("this Python does not export {name:?}")),
+        (_, Err(name)) => {
+            report_untraced(session, &format!("this Python does not export {name:?}"))
+        }
         (Some(layout), Ok(api)) => audit::install(session, api, layout),
     }
 }
@@ -140,13 +156,21 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
     unsafe {
         let site_slot = (api.request_code_slot)(None);
         if site_slot < 0 || !layout.fits(api, site_slot) {
-            return report_untraced(session, "this build of Python lays out its objects in an unknown way");
+            return report_untraced(
+                session,
+                "this build of Python lays out its objects in an unknown way",
+            );
         }
-        let encodings = api.module(c"encodings").and_then(|module| api.attribute(module, c"__file__"));
-        let path =
-            encodings.filter(|path| api.is_text(*path)).map(|path| layout.text(path)).unwrap_or_default();
-        let standard_library =
-            memchr::memmem::rfind(&path, b"encodings/").map_or(&b"\0"[..], |end| &path[..end]).to_vec();
+        let encodings = api
+            .module(c"encodings")
+            .and_then(|module| api.attribute(module, c"__file__"));
+        let path = encodings
+            .filter(|path| api.is_text(*path))
+            .map(|path| layout.text(path))
+            .unwrap_or_default();
+        let standard_library = memchr::memmem::rfind(&path, b"encodings/")
+            .map_or(&b"\0"[..], |end| &path[..end])
+            .to_vec();
         let interpreter = INTERPRETER.get_or_init(|| Interpreter {
             api,
             layout,
@@ -180,8 +204,11 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
                     FIX,
                 );
             }
-            let is_runner =
-                session.identity.command.iter().any(|word| word.ends_with(SCOREP_RUNNER.as_bytes()));
+            let is_runner = session
+                .identity
+                .command
+                .iter()
+                .any(|word| word.ends_with(SCOREP_RUNNER.as_bytes()));
             switch::set(!options.python_on_request && !is_runner);
         }
     }
@@ -189,7 +216,10 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
 
 /// Keeps `os.fork` from warning of the agent's threads.
 pub fn hide_agent_threads() {
-    if let Some(interpreter) = INTERPRETER.get().filter(|interpreter| interpreter.layout.minor >= 12) {
+    if let Some(interpreter) = INTERPRETER
+        .get()
+        .filter(|interpreter| interpreter.layout.minor >= 12)
+    {
         fork_warning::hide_agent_thread(interpreter.api);
     }
 }
@@ -210,14 +240,18 @@ pub fn is_present() -> bool {
 /// Needs a code object, and the GIL.
 pub unsafe fn enter_function(code: Object, module: &[u8]) {
     // SAFETY: the caller's promise.
-    INTERPRETER.get().map(|interpreter| unsafe { calls::enter_slowly(interpreter, code, Some(module)) });
+    INTERPRETER
+        .get()
+        .map(|interpreter| unsafe { calls::enter_slowly(interpreter, code, Some(module)) });
 }
 
 /// # Safety
 /// As for [`enter_function`].
 pub unsafe fn exit_function(code: Object) {
     // SAFETY: the caller's promise.
-    INTERPRETER.get().map(|interpreter| unsafe { calls::exit(interpreter, code, crate::clock::now()) });
+    INTERPRETER
+        .get()
+        .map(|interpreter| unsafe { calls::exit(interpreter, code, crate::clock::now()) });
 }
 
 /// The innermost line of the user's own code on this thread, or else the innermost line of all.

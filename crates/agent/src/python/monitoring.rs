@@ -33,11 +33,16 @@ static TAKE_TOOL_ID: OnceLock<TakeToolId> = OnceLock::new();
 pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Result<(), &'static str> {
     // SAFETY: the caller holds the GIL, and the flags say what the function's signature is.
     unsafe {
-        let monitoring =
-            api.checked((api.system_object)(c"monitoring".as_ptr())).ok_or("sys.monitoring is missing")?;
+        let monitoring = api
+            .checked((api.system_object)(c"monitoring".as_ptr()))
+            .ok_or("sys.monitoring is missing")?;
         let taker = api.attribute(monitoring, c"use_tool_id");
         if let Some(definition) = taker.and_then(|taker| api.definition_of(taker, TAKES_ARRAY))
-            && TAKE_TOOL_ID.set(std::mem::transmute::<*const (), TakeToolId>(definition.function)).is_ok()
+            && TAKE_TOOL_ID
+                .set(std::mem::transmute::<*const (), TakeToolId>(
+                    definition.function,
+                ))
+                .is_ok()
         {
             definition.function = take_tool_id as *const ();
         }
@@ -50,7 +55,14 @@ unsafe fn start(api: &Api, monitoring: Object, mut ids: impl Iterator<Item = c_i
     unsafe {
         let (method, name) = (c"use_tool_id".as_ptr(), c"lanescope".as_ptr());
         let tool = ids.find(|id| {
-            api.checked((api.call_method)(monitoring, method, c"is".as_ptr(), *id, name)).is_some()
+            api.checked((api.call_method)(
+                monitoring,
+                method,
+                c"is".as_ptr(),
+                *id,
+                name,
+            ))
+            .is_some()
         })?;
         TOOL.store(tool, Relaxed);
         DISABLE.store(api.attribute(monitoring, c"DISABLE")?, Relaxed);
@@ -76,8 +88,9 @@ unsafe extern "C-unwind" fn take_tool_id(
         let (Interpreter { api, none, .. }, original) =
             INTERPRETER.get().zip(TAKE_TOOL_ID.get()).unwrap_unchecked();
         let tool = TOOL.load(Relaxed);
-        let is_ours =
-            tool >= 0 && !HAS_ENDED.load(Relaxed) && (api.current_interpreter)() == (api.main_interpreter)();
+        let is_ours = tool >= 0
+            && !HAS_ENDED.load(Relaxed)
+            && (api.current_interpreter)() == (api.main_interpreter)();
         if is_ours
             && count > 0
             && api.has_type(*arguments, api.integer_type)
@@ -85,8 +98,19 @@ unsafe extern "C-unwind" fn take_tool_id(
         {
             TOOL.store(-1, Relaxed);
             register(api, monitoring, tool, [*none as Object; 4]);
-            api.checked((api.call_method)(monitoring, c"free_tool_id".as_ptr(), c"i".as_ptr(), tool));
-            if start(api, monitoring, TOOL_IDS.into_iter().filter(|id| *id != tool)).is_none() {
+            api.checked((api.call_method)(
+                monitoring,
+                c"free_tool_id".as_ptr(),
+                c"i".as_ptr(),
+                tool,
+            ));
+            if start(
+                api,
+                monitoring,
+                TOOL_IDS.into_iter().filter(|id| *id != tool),
+            )
+            .is_none()
+            {
                 Thread::current().abandon_calls();
                 session::report(
                     LossCode::PythonMissing,
@@ -100,7 +124,12 @@ unsafe extern "C-unwind" fn take_tool_id(
 }
 
 /// With `None` for the callbacks, the events are turned off.
-unsafe fn register(api: &Api, monitoring: Object, tool: c_int, callbacks: [Object; 4]) -> Option<()> {
+unsafe fn register(
+    api: &Api,
+    monitoring: Object,
+    tool: c_int,
+    callbacks: [Object; 4],
+) -> Option<()> {
     let [enter, throw, exit, unwind] = callbacks;
     // SAFETY: the caller holds the GIL, and each format matches its arguments.
     unsafe {
@@ -123,10 +152,20 @@ unsafe fn register(api: &Api, monitoring: Object, tool: c_int, callbacks: [Objec
                 event,
                 callback,
             ))?;
-            mask |= if callback.addr() == api.none { 0 } else { event };
+            mask |= if callback.addr() == api.none {
+                0
+            } else {
+                event
+            };
         }
-        api.checked((api.call_method)(monitoring, c"set_events".as_ptr(), c"il".as_ptr(), tool, mask))
-            .map(drop)
+        api.checked((api.call_method)(
+            monitoring,
+            c"set_events".as_ptr(),
+            c"il".as_ptr(),
+            tool,
+            mask,
+        ))
+        .map(drop)
     }
 }
 
@@ -134,13 +173,24 @@ unsafe fn register(api: &Api, monitoring: Object, tool: c_int, callbacks: [Objec
 /// dispatcher and its recursion check.
 unsafe fn callable(api: &Api, function: Vectorcall) -> Option<Object> {
     let (name, documentation) = (c"lanescope".as_ptr(), null());
-    let definition =
-        MethodDefinition { name, function: function as *const (), flags: TAKES_ARRAY, documentation };
+    let definition = MethodDefinition {
+        name,
+        function: function as *const (),
+        flags: TAKES_ARRAY,
+        documentation,
+    };
     // SAFETY: the definition is never freed, and the new object's type says where its vectorcall is.
     unsafe {
-        let object =
-            api.checked((api.new_function)(Box::leak(Box::new(definition)), null_mut(), null_mut()))?;
-        set_field(object, field(field(object, TYPE_OFFSET), TYPE_VECTORCALL_OFFSET), function);
+        let object = api.checked((api.new_function)(
+            Box::leak(Box::new(definition)),
+            null_mut(),
+            null_mut(),
+        ))?;
+        set_field(
+            object,
+            field(field(object, TYPE_OFFSET), TYPE_VECTORCALL_OFFSET),
+            function,
+        );
         Some(object)
     }
 }
@@ -159,7 +209,11 @@ unsafe extern "C" fn on_event<const ENTERS: bool, const MAY_DISABLE: bool>(
     unsafe {
         let interpreter = INTERPRETER.get().unwrap_unchecked();
         // The top bit of the count is a flag. A program can get hold of the callback and pass anything.
-        if count << 1 != 0 && interpreter.api.has_type(*arguments, interpreter.api.code_type) {
+        if count << 1 != 0
+            && interpreter
+                .api
+                .has_type(*arguments, interpreter.api.code_type)
+        {
             let verdict = if ENTERS {
                 calls::enter(interpreter, *arguments, now)
             } else {

@@ -53,7 +53,12 @@ impl ThreadState<'_> {
 
     unsafe fn profiler(&self) -> (Option<ProfileFunction>, Object) {
         // SAFETY: the profile function, the trace function and the profile object follow each other.
-        unsafe { (field(self.1, self.function_offset()), field(self.1, self.function_offset() + 16)) }
+        unsafe {
+            (
+                field(self.1, self.function_offset()),
+                field(self.1, self.function_offset() + 16),
+            )
+        }
     }
 
     /// What `PyEval_SetProfile` does, less its audit event and its need for the GIL.
@@ -87,7 +92,11 @@ pub unsafe fn install(interpreter: &Interpreter) {
         step_in(interpreter);
         wrap_setter(interpreter);
         let in_interpreter = api.this_thread_state as *const c_void;
-        if !libraries::redirect_import(in_interpreter, c"pthread_setspecific", on_thread_value as *const ()) {
+        if !libraries::redirect_import(
+            in_interpreter,
+            c"pthread_setspecific",
+            on_thread_value as *const (),
+        ) {
             report_once!(
                 LossCode::PythonMissing,
                 "Python calls were recorded only on the main thread",
@@ -122,8 +131,13 @@ unsafe fn wrap_setter(Interpreter { api, .. }: &Interpreter) {
     // SAFETY: the caller holds the GIL, and the flags say what the function's signature is.
     unsafe {
         let setter = api.checked((api.system_object)(c"setprofile".as_ptr()));
-        if let Some(definition) = setter.and_then(|setter| api.definition_of(setter, TAKES_ONE_ARGUMENT))
-            && SETTER.set(std::mem::transmute::<*const (), Setter>(definition.function)).is_ok()
+        if let Some(definition) =
+            setter.and_then(|setter| api.definition_of(setter, TAKES_ONE_ARGUMENT))
+            && SETTER
+                .set(std::mem::transmute::<*const (), Setter>(
+                    definition.function,
+                ))
+                .is_ok()
         {
             definition.function = set_profile as *const ();
         }
@@ -138,13 +152,16 @@ unsafe extern "C-unwind" fn set_profile(module: Object, profiler: Object) -> Obj
         if HAS_ENDED.load(Relaxed) || (api.current_interpreter)() != (api.main_interpreter)() {
             return original(module, profiler);
         }
-        let before = ThreadState(interpreter, (api.this_thread_state)()).profiler().0;
+        let before = ThreadState(interpreter, (api.this_thread_state)())
+            .profiler()
+            .0;
         IS_IN_SETTER.set(true);
         let result = original(module, profiler);
         IS_IN_SETTER.set(false);
         step_in(interpreter);
-        HAS_EXTRA_RETURN
-            .set(before.is_some_and(|before| before as usize == on_event as ProfileFunction as usize));
+        HAS_EXTRA_RETURN.set(
+            before.is_some_and(|before| before as usize == on_event as ProfileFunction as usize),
+        );
         result
     }
 }
@@ -171,7 +188,9 @@ pub unsafe fn on_takeover(interpreter: &Interpreter) {
 }
 
 unsafe extern "C" fn after_takeover(_: *mut c_void) -> c_int {
-    let Some(interpreter @ Interpreter { api, .. }) = INTERPRETER.get() else { return 0 };
+    let Some(interpreter @ Interpreter { api, .. }) = INTERPRETER.get() else {
+        return 0;
+    };
     // SAFETY: a pending call holds the GIL, and the state is this thread's.
     unsafe {
         // Inside one of the program's own audit hooks the takeover is still to come.
@@ -214,7 +233,11 @@ unsafe extern "C-unwind" fn on_event(_: Object, frame: Object, event: c_int, _: 
     // object. In 3.11 that object only points to the frame proper.
     unsafe {
         let interpreter = INTERPRETER.get().unwrap_unchecked();
-        let frame = if interpreter.layout.minor == 11 { field(frame, 24) } else { frame };
+        let frame = if interpreter.layout.minor == 11 {
+            field(frame, 24)
+        } else {
+            frame
+        };
         let code = field(frame, interpreter.layout.frame.code);
         if event == CALL {
             calls::enter(interpreter, code, now)
@@ -236,7 +259,9 @@ unsafe extern "C-unwind" fn on_chained_event(
         on_event(object, frame, event, argument);
         match CHAINED.get() {
             _ if HAS_EXTRA_RETURN.take() && event == BUILT_IN_RETURN => 0,
-            Some((function, expected)) if expected == object => function(object, frame, event, argument),
+            Some((function, expected)) if expected == object => {
+                function(object, frame, event, argument)
+            }
             _ => 0,
         }
     }

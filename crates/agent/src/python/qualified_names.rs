@@ -47,7 +47,8 @@ pub unsafe fn of<'a>(interpreter: &Interpreter, code: Object) -> Option<&'a [u8]
     let slot = *SLOT.get()?;
     // SAFETY: the caller's promise; the slot holds null, or a box from `assign`.
     unsafe {
-        let name = || (code_slot(code, interpreter.layout.code.extra, slot) as *const Name).as_ref();
+        let name =
+            || (code_slot(code, interpreter.layout.code.extra, slot) as *const Name).as_ref();
         if name().is_none() {
             assign(interpreter, slot, code);
         }
@@ -77,7 +78,11 @@ unsafe fn assign(Interpreter { api, layout, .. }: &Interpreter, slot: isize, roo
             (api.set_code_slot)(
                 code,
                 slot,
-                Box::into_raw(Box::new(Name { start: name.as_ptr(), len: name.len(), bytes: name })) as usize,
+                Box::into_raw(Box::new(Name {
+                    start: name.as_ptr(),
+                    len: name.len(),
+                    bytes: name,
+                })) as usize,
             );
         }
     }

@@ -57,19 +57,27 @@ pub fn is_own_package(file: &[u8]) -> bool {
 
 pub fn owner_of(file: &[u8], standard_library: &[u8]) -> Owner {
     static COMPILER_CACHE: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
-        std::env::var_os("TORCHINDUCTOR_CACHE_DIR").map(OsStringExt::into_vec).filter(|path| !path.is_empty())
+        std::env::var_os("TORCHINDUCTOR_CACHE_DIR")
+            .map(OsStringExt::into_vec)
+            .filter(|path| !path.is_empty())
     });
     let contains = |part: &[u8]| memchr::memmem::find(file, part).is_some();
     if file == b"<string>" && RUNS_COMMAND.load(Relaxed) {
         Owner::Unclear
     } else if file.starts_with(b"<") {
         let typed_in: [&[u8]; 3] = [b"<stdin", b"<python-input", b"<ipython-input"];
-        if typed_in.iter().any(|start| file.starts_with(start)) { Owner::User } else { Owner::Library }
+        if typed_in.iter().any(|start| file.starts_with(start)) {
+            Owner::User
+        } else {
+            Owner::Library
+        }
     } else if contains(b"/site-packages/")
         || contains(b"/dist-packages/")
         || contains(b"/torchinductor_")
         || file.starts_with(standard_library)
-        || COMPILER_CACHE.as_ref().is_some_and(|cache| file.starts_with(cache))
+        || COMPILER_CACHE
+            .as_ref()
+            .is_some_and(|cache| file.starts_with(cache))
         || is_own_package(file)
     {
         Owner::Library
@@ -84,10 +92,15 @@ unsafe fn cached_owner(interpreter: &Interpreter, code: Object) -> Owner {
     static CACHE: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
     let layout = interpreter.layout;
     // SAFETY: the caller passes a live code object.
-    let (file, len) =
-        unsafe { (field::<Object>(code, layout.code.file), layout.text_len(field(code, layout.code.file))) };
-    let mix =
-        |hash: u64, value: usize| (hash.rotate_left(29) ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let (file, len) = unsafe {
+        (
+            field::<Object>(code, layout.code.file),
+            layout.text_len(field(code, layout.code.file)),
+        )
+    };
+    let mix = |hash: u64, value: usize| {
+        (hash.rotate_left(29) ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    };
     let key = [code as usize, file as usize, len].into_iter().fold(0, mix);
     let entry = &CACHE[(key >> 52) as usize];
     match entry.load(Relaxed) ^ (key & !3) {
@@ -119,15 +132,21 @@ pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterato
         let state = non_null((api.this_thread_state)()).filter(|_| (api.is_initialized)() != 0);
         let follow = |base, offset: &usize| non_null(field(base, *offset));
         let top = state.and_then(|state| layout.path_to_top_frame.iter().try_fold(state, follow));
-        let addresses =
-            std::iter::successors(top, move |frame| non_null(field(*frame, layout.frame.previous)));
+        let addresses = std::iter::successors(top, move |frame| {
+            non_null(field(*frame, layout.frame.previous))
+        });
         addresses.filter_map(move |address| {
-            if layout.frame.owner.is_some_and(|owner| field::<u8>(address, owner) >= 3) {
+            if layout
+                .frame
+                .owner
+                .is_some_and(|owner| field::<u8>(address, owner) >= 3)
+            {
                 return None;
             }
             // From 3.14 the low bits of the reference are a tag.
-            let code =
-                non_null(field::<Object>(address, layout.frame.code).map_addr(|address| address & !3))?;
+            let code = non_null(
+                field::<Object>(address, layout.frame.code).map_addr(|address| address & !3),
+            )?;
             let has_line =
                 api.has_type(code, api.code_type) && field::<i32>(code, layout.code.first_line) > 0;
             has_line.then_some(OwnFrame { address, code })
@@ -150,16 +169,27 @@ pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
                 break;
             }
         }
-        let (OwnFrame { address: frame, code }, owner) = best?;
+        let (
+            OwnFrame {
+                address: frame,
+                code,
+            },
+            owner,
+        ) = best?;
         let address = match layout.frame.instruction {
             Instruction::Index { offset, bytes } => field::<i32>(frame, offset) * bytes,
             Instruction::Pointer { offset, bytecode } => {
                 field::<usize>(frame, offset).wrapping_sub(code as usize + bytecode) as i32
             }
         };
-        let line =
-            (api.address_to_line)(code, address).max(field(code, layout.code.first_line)).max(0) as u32;
-        Some(Line { file: layout.text(field(code, layout.code.file)), line, owner })
+        let line = (api.address_to_line)(code, address)
+            .max(field(code, layout.code.first_line))
+            .max(0) as u32;
+        Some(Line {
+            file: layout.text(field(code, layout.code.file)),
+            line,
+            owner,
+        })
     }
 }
 
@@ -177,11 +207,21 @@ mod tests {
             ("<eval_with_key>.3", Owner::Library),
             ("<frozen runpy>", Owner::Library),
             ("/usr/lib/python3.12/threading.py", Owner::Library),
-            ("/home/ada/venv/lib/python3.12/site-packages/torch/optim/adam.py", Owner::Library),
-            ("/usr/lib/python3/dist-packages/numpy/core.py", Owner::Library),
+            (
+                "/home/ada/venv/lib/python3.12/site-packages/torch/optim/adam.py",
+                Owner::Library,
+            ),
+            (
+                "/usr/lib/python3/dist-packages/numpy/core.py",
+                Owner::Library,
+            ),
             ("/tmp/torchinductor_ada/xy/cxy.py", Owner::Library),
         ] {
-            assert_eq!(owner_of(file.as_bytes(), b"/usr/lib/python3.12/"), owner, "{file}");
+            assert_eq!(
+                owner_of(file.as_bytes(), b"/usr/lib/python3.12/"),
+                owner,
+                "{file}"
+            );
         }
     }
 }

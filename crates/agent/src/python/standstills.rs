@@ -30,29 +30,43 @@ impl Standstills {
     /// `write` returns whether it had room.
     pub fn look(&mut self, mut write: impl FnMut(Record) -> bool) {
         let started = Instant::now();
-        let Some(python) = sampled::get().filter(|_| self.due.is_none_or(|due| due <= started)) else {
+        let Some(python) = sampled::get().filter(|_| self.due.is_none_or(|due| due <= started))
+        else {
             return;
         };
         if let Ok(memory) = &mut SharedMemory::open() {
-            let (mut before, mut frames) = (std::mem::take(&mut self.seen), Vec::with_capacity(MAX_FRAMES));
+            let (mut before, mut frames) = (
+                std::mem::take(&mut self.seen),
+                Vec::with_capacity(MAX_FRAMES),
+            );
             for (tid, state) in python.threads(memory) {
                 frames.clear();
                 python.frames(state, memory, &mut frames);
-                let places =
-                    frames.iter().map(|frame| (frame.key, python.instruction_offset(*frame, memory)));
+                let places = frames
+                    .iter()
+                    .map(|frame| (frame.key, python.instruction_offset(*frame, memory)));
                 let hash = places.fold(0, |hash: u64, place| FxBuildHasher.hash_one((hash, place)));
                 let is_told = match before.remove(&tid) {
                     Some((same, true)) if same == hash => true,
                     Some((same, false)) if same == hash && !recorder::is_pause_on() => {
-                        write(Record::Standstill { tid, frames: Text(&pack(python, &frames, memory)) })
+                        write(Record::Standstill {
+                            tid,
+                            frames: Text(&pack(python, &frames, memory)),
+                        })
                     }
-                    Some((_, true)) => !write(Record::Standstill { tid, frames: Text::default() }),
+                    Some((_, true)) => !write(Record::Standstill {
+                        tid,
+                        frames: Text::default(),
+                    }),
                     _ => false,
                 };
                 self.seen.insert(tid, (hash, is_told));
             }
             for (tid, _) in before.into_iter().filter(|(_, (_, is_told))| *is_told) {
-                write(Record::Standstill { tid, frames: Text::default() });
+                write(Record::Standstill {
+                    tid,
+                    frames: Text::default(),
+                });
             }
         }
         self.due = Some(started + PERIOD.max(started.elapsed().min(PERIOD / 20) * SPARING));
@@ -61,16 +75,29 @@ impl Standstills {
 
 /// The innermost frame, and as many of the user's own as fit.
 fn pack(python: &Sampled, frames: &[PythonFrame], memory: &mut SharedMemory) -> Vec<u8> {
-    let (mut packed, mut text, mut table) =
-        (Vec::new(), Vec::new(), Vec::with_capacity(MAX_LINE_TABLE_BYTES));
+    let (mut packed, mut text, mut table) = (
+        Vec::new(),
+        Vec::new(),
+        Vec::with_capacity(MAX_LINE_TABLE_BYTES),
+    );
     for frame in frames {
         text.clear();
-        let Some((name_len, first_line)) = python.describe(*frame, memory, &mut text) else { continue };
+        let Some((name_len, first_line)) = python.describe(*frame, memory, &mut text) else {
+            continue;
+        };
         let (name, file) = text.split_at(name_len);
         let is_library = sampled::is_library(file);
         if packed.is_empty() || !is_library {
-            let line = python.line(*frame, memory, &mut table).unwrap_or(first_line);
-            let more = PythonLine { name: Text(name), file: Text(file), line, is_library }.pack();
+            let line = python
+                .line(*frame, memory, &mut table)
+                .unwrap_or(first_line);
+            let more = PythonLine {
+                name: Text(name),
+                file: Text(file),
+                line,
+                is_library,
+            }
+            .pack();
             if packed.len() + more.len() > MAX_PACKED_BYTES {
                 break;
             }

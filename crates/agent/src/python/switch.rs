@@ -30,8 +30,8 @@ pub fn is_on() -> bool {
     let switch = &Thread::current().python_calls;
     if !matches!(switch.get(), Switch::On | Switch::Off) {
         let tid = rustix::thread::gettid().as_raw_pid();
-        let is_on =
-            FOR_NEW_THREADS.load(Relaxed) && !EARLIER_THREADS.get().is_some_and(|all| all.contains(&tid));
+        let is_on = FOR_NEW_THREADS.load(Relaxed)
+            && !EARLIER_THREADS.get().is_some_and(|all| all.contains(&tid));
         switch.set(if is_on { Switch::On } else { Switch::Off });
     }
     switch.get() == Switch::On
@@ -43,11 +43,15 @@ pub fn is_on_for_new_threads() -> bool {
 
 /// Needs the GIL.
 pub unsafe fn set(is_on: bool) {
-    let Some((interpreter, session)) = INTERPRETER.get().zip(session::get()) else { return };
+    let Some((interpreter, session)) = INTERPRETER.get().zip(session::get()) else {
+        return;
+    };
     let is_at_start = !HAS_BEEN_SET.swap(true, Relaxed);
     let is_on = is_on && session.settings.options.python_calls;
     FOR_NEW_THREADS.store(is_on, Relaxed);
-    Thread::current().python_calls.set(if is_on { Switch::On } else { Switch::Off });
+    Thread::current()
+        .python_calls
+        .set(if is_on { Switch::On } else { Switch::Off });
     // SAFETY: the caller holds the GIL.
     if is_on && let Err(reason) = unsafe { hook(interpreter, is_at_start) } {
         super::report_untraced(session, reason);
@@ -57,7 +61,9 @@ pub unsafe fn set(is_on: bool) {
 unsafe fn hook(interpreter: &Interpreter, is_at_start: bool) -> Result<(), &'static str> {
     let is_first = EARLIER_THREADS.get().is_none();
     EARLIER_THREADS.get_or_init(|| {
-        let tasks = (!is_at_start).then(|| std::fs::read_dir("/proc/self/task").ok()).flatten();
+        let tasks = (!is_at_start)
+            .then(|| std::fs::read_dir("/proc/self/task").ok())
+            .flatten();
         tasks
             .into_iter()
             .flatten()

@@ -37,11 +37,17 @@ impl Running {
                 within.extend(TaskId::of_frame(frame.address.addr(), kind).0.to_le_bytes());
             }
         }
-        Some(Self { greenlet: greenlets::current(), within })
+        Some(Self {
+            greenlet: greenlets::current(),
+            within,
+        })
     }
 
     pub fn tasks(&self) -> RunningTasks<'_> {
-        RunningTasks { greenlet: self.greenlet, within: Text(&self.within) }
+        RunningTasks {
+            greenlet: self.greenlet,
+            within: Text(&self.within),
+        }
     }
 }
 

@@ -42,14 +42,20 @@ pub struct LaneSize {
 impl Look {
     fn is_fresh(&self, lane_length: u64) -> bool {
         let headroom = self.room.headroom();
-        let period = Duration::from_millis(headroom / FASTEST_BYTES_PER_MS).clamp(MIN_PERIOD, MAX_PERIOD);
+        let period =
+            Duration::from_millis(headroom / FASTEST_BYTES_PER_MS).clamp(MIN_PERIOD, MAX_PERIOD);
         lane_length - self.lane_length <= headroom / MOST_WRITERS && self.time.elapsed() < period
     }
 }
 
 impl DiskWatch {
     pub fn new(settings: &'static Settings) -> Self {
-        Self { settings, last: None, quota_bytes: None, peak_bytes: 0 }
+        Self {
+            settings,
+            last: None,
+            quota_bytes: None,
+            peak_bytes: 0,
+        }
     }
 
     pub fn room(&mut self, lane: LaneSize) -> Room {
@@ -59,9 +65,13 @@ impl DiskWatch {
             time: Instant::now(),
             lane_length: lane.length,
         });
-        let under_quota =
-            self.quota_bytes.map(|quota| Room { free: quota.saturating_sub(lane.bytes), reserve: quota / 2 });
-        under_quota.filter(|room| room.headroom() < look.room.headroom()).unwrap_or(look.room)
+        let under_quota = self.quota_bytes.map(|quota| Room {
+            free: quota.saturating_sub(lane.bytes),
+            reserve: quota / 2,
+        });
+        under_quota
+            .filter(|room| room.headroom() < look.room.headroom())
+            .unwrap_or(look.room)
     }
 
     /// Fails if writing a block would take the last of the disk, as when there are so many processes that not even the
@@ -88,6 +98,9 @@ impl DiskWatch {
         if error == Errno::DQUOT && lane.bytes >= MIN_QUOTA_BYTES {
             self.quota_bytes = Some(lane.bytes);
         }
-        matches!(error, Errno::NOSPC | Errno::DQUOT).then_some(Room { free: 0, reserve: lane.bytes / 2 })
+        matches!(error, Errno::NOSPC | Errno::DQUOT).then_some(Room {
+            free: 0,
+            reserve: lane.bytes / 2,
+        })
     }
 }

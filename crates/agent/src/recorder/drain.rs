@@ -85,7 +85,11 @@ impl Drain {
     }
 
     pub fn backlog(&self) -> Backlog {
-        if self.pool_path.is_some() { Backlog::InNamedPool } else { Backlog::InAnonymousPool }
+        if self.pool_path.is_some() {
+            Backlog::InNamedPool
+        } else {
+            Backlog::InAnonymousPool
+        }
     }
 
     pub fn has_thread(&self) -> bool {
@@ -138,14 +142,22 @@ impl Drain {
     }
 
     fn serve(&self) {
-        self.thread_id.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
+        self.thread_id
+            .store(rustix::thread::gettid().as_raw_pid(), Relaxed);
         let may_keep_files_open = shield::take_private_descriptor_table();
         let mut files = OpenFiles::default();
-        let period = if self.image.is_followed() { PERIOD_WHEN_FOLLOWED } else { PERIOD };
+        let period = if self.image.is_followed() {
+            PERIOD_WHEN_FOLLOWED
+        } else {
+            PERIOD
+        };
         lock(&self.keeper).obey_commands();
         let mut has_more_to_do = false;
         loop {
-            if self.has_thread() && !has_more_to_do && (self.is_stalled() || !self.pool.needs_saving()) {
+            if self.has_thread()
+                && !has_more_to_do
+                && (self.is_stalled() || !self.pool.needs_saving())
+            {
                 wait(&self.requested, self.served.load(Relaxed), period);
             }
             let request = self.requested.load(SeqCst);
@@ -162,7 +174,8 @@ impl Drain {
             if is_last {
                 return;
             }
-            has_more_to_do = !self.pool.has_exit() && lock(&self.keeper).give_back_room(&mut files.part);
+            has_more_to_do =
+                !self.pool.has_exit() && lock(&self.keeper).give_back_room(&mut files.part);
             files.part.take_if(|_| !may_keep_files_open);
         }
     }
@@ -179,10 +192,22 @@ impl Drain {
             }
             let exiting = self.pool.has_exit();
             let saved = keeper.save(lane.as_fd(), part, is_urgent);
-            let backlog = if exiting && saved.is_ok() { Backlog::None } else { self.backlog() };
-            saved.and(Status { answer: keeper.answer, ..self.pool.status(backlog) }.write_to(lane.as_fd()))
+            let backlog = if exiting && saved.is_ok() {
+                Backlog::None
+            } else {
+                self.backlog()
+            };
+            saved.and(
+                Status {
+                    answer: keeper.answer,
+                    ..self.pool.status(backlog)
+                }
+                .write_to(lane.as_fd()),
+            )
         };
-        let has_failed = attempt().inspect_err(|error| self.pool.set_error(*error)).is_err();
+        let has_failed = attempt()
+            .inspect_err(|error| self.pool.set_error(*error))
+            .is_err();
         self.stalled.store(has_failed && is_urgent, Relaxed);
     }
 
@@ -212,7 +237,8 @@ impl Drain {
     fn help(&self) -> bool {
         let (native, mut has_helped) = (&Thread::current().native, false);
         // A sample that falls on the side stack lacks the program's frames.
-        let may_switch = || native.is_on_side_stack() || self.image.settings().options.sample_hz == 0;
+        let may_switch =
+            || native.is_on_side_stack() || self.image.settings().options.sample_hz == 0;
         // A child of `vfork` could be killed in the middle of a block.
         if self.workshop.wants_help() && may_switch() && self.image.is_this_process() {
             native.try_on_side_stack(|| has_helped = self.workshop.help(self.pool));
@@ -231,7 +257,12 @@ impl Drain {
         self.save_until(|| self.pool.has_free(size), interrupted, Duration::MAX)
     }
 
-    fn save_until(&self, is_enough: impl Fn() -> bool, interrupted: bool, patience: Duration) -> bool {
+    fn save_until(
+        &self,
+        is_enough: impl Fn() -> bool,
+        interrupted: bool,
+        patience: Duration,
+    ) -> bool {
         let (request, started) = (self.request(), Instant::now());
         loop {
             let rings = self.workshop.bell.load(SeqCst);
@@ -239,7 +270,11 @@ impl Drain {
                 return !self.is_stalled();
             }
             if !self.has_thread() {
-                let keeper = if interrupted { self.keeper.try_lock().ok() } else { Some(lock(&self.keeper)) };
+                let keeper = if interrupted {
+                    self.keeper.try_lock().ok()
+                } else {
+                    Some(lock(&self.keeper))
+                };
                 return keeper
                     .map(|mut keeper| self.save(&mut keeper, &mut OpenFiles::default(), true))
                     .is_some()
@@ -275,7 +310,10 @@ fn wait_for_follower(lane: &OwnedFd) {
     while flock(lane, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK)
         && started.elapsed() < PATIENCE_WITH_FOLLOWER
     {
-        let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+            tv_sec: 0,
+            tv_nsec: 1_000_000,
+        });
     }
     let _ = flock(lane, FlockOperation::Unlock);
 }

@@ -19,7 +19,11 @@ pub fn begin_next() {
     if LAST.load(Relaxed) == 0 && rustix::param::page_size() == size_of::<Page>() {
         // SAFETY: the page holds nothing else. Children inherit the advice.
         unsafe {
-            libc::madvise((&raw const PAGE).cast_mut().cast(), size_of::<Page>(), libc::MADV_WIPEONFORK)
+            libc::madvise(
+                (&raw const PAGE).cast_mut().cast(),
+                size_of::<Page>(),
+                libc::MADV_WIPEONFORK,
+            )
         };
     }
     PAGE.0.store(!(LAST.fetch_add(1, Relaxed) + 1), Relaxed);
@@ -64,7 +68,8 @@ impl StoredSite {
     #[inline]
     pub fn of_api_function(&self, name: &str) -> Option<SiteId> {
         let define = || super::define(Site::named(SiteKind::ApiFunction, name.as_bytes()));
-        self.get().or_else(|| define().inspect(|site| self.set(*site)))
+        self.get()
+            .or_else(|| define().inspect(|site| self.set(*site)))
     }
 
     pub fn take(&self) -> Option<SiteId> {
@@ -72,7 +77,8 @@ impl StoredSite {
     }
 
     pub fn set(&self, site: SiteId) {
-        self.0.store(u64::from(generation()) << 32 | u64::from(site.0), Relaxed);
+        self.0
+            .store(u64::from(generation()) << 32 | u64::from(site.0), Relaxed);
     }
 }
 
@@ -86,7 +92,9 @@ impl<T: Default + Sync + 'static> PerImage<T> {
 
     fn if_current(pointer: *mut (u32, T)) -> Option<&'static T> {
         // SAFETY: the pointer is null or comes from a box that is never freed.
-        unsafe { pointer.as_ref() }.filter(|(born, _)| *born == generation()).map(|(_, value)| value)
+        unsafe { pointer.as_ref() }
+            .filter(|(born, _)| *born == generation())
+            .map(|(_, value)| value)
     }
 
     /// Safe in a signal handler.

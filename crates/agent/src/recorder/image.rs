@@ -38,8 +38,15 @@ pub struct Image {
 }
 
 impl Image {
-    pub(super) fn create(session: &'static Session, parent: Option<&Self>, paused: bool) -> Option<Self> {
-        let mut identity = Identity { paused, ..session.identity.clone() };
+    pub(super) fn create(
+        session: &'static Session,
+        parent: Option<&Self>,
+        paused: bool,
+    ) -> Option<Self> {
+        let mut identity = Identity {
+            paused,
+            ..session.identity.clone()
+        };
         if identity.pid != process::pid() {
             identity.begin_now();
             // The kernel's answer is wrong if the parent has already gone, as a daemon's does.
@@ -56,7 +63,10 @@ impl Image {
             .inspect_err(|error| admit_unreported(parent, folder, *error))
             .ok()?;
         // If this fails, the empty file tells readers that a process is missing.
-        let head = identity.encode_file(Status { last_seen: identity.start.nanos, ..Status::default() });
+        let head = identity.encode_file(Status {
+            last_seen: identity.start.nanos,
+            ..Status::default()
+        });
         lane::write_all_at(file.as_fd(), &head, 0).ok()?;
         drop(file);
         roster::add(folder.as_os_str().as_bytes(), &identity.file_name());
@@ -110,8 +120,9 @@ impl Image {
     pub(super) fn drain(&'static self) -> Option<&'static Drain> {
         let open = || {
             let report = |error: &Errno| {
-                let reason =
-                    format!("the process's events were not recorded: no buffer could be made ({error})");
+                let reason = format!(
+                    "the process's events were not recorded: no buffer could be made ({error})"
+                );
                 session::report(
                     LossCode::EventsDropped,
                     reason,
@@ -126,10 +137,15 @@ impl Image {
     fn open_drain(&'static self) -> Result<Drain, Errno> {
         let inode = rustix::fs::stat(&self.lane_path)?.st_ino;
         let name = pool::file_name(self.identity.run_id, &self.identity.file_stem());
-        let folders = [Path::new(pool::SHARED_FOLDER), &self.session.settings.spare_pool_folder];
+        let folders = [
+            Path::new(pool::SHARED_FOLDER),
+            &self.session.settings.spare_pool_folder,
+        ];
         let named = folders.into_iter().find_map(|folder| {
             let path = folder.join(&name);
-            let mapping = pool::check_room(folder).and_then(|()| Mapping::create(&path)).ok()?;
+            let mapping = pool::check_room(folder)
+                .and_then(|()| Mapping::create(&path))
+                .ok()?;
             Some((mapping, Some(c_path(path))))
         });
         let (mapping, pool_path) = match named {
@@ -143,12 +159,18 @@ impl Image {
     }
 
     pub(super) fn open_lane(&self) -> Result<OwnedFd, Errno> {
-        rustix::fs::open(&self.lane_path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
+        rustix::fs::open(
+            &self.lane_path,
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
     }
 
     fn write_status(&self, status: Status) {
         // If this fails the exit status reads as unknown, and no event is lost.
-        let _ = self.open_lane().and_then(|lane| status.write_to(lane.as_fd()));
+        let _ = self
+            .open_lane()
+            .and_then(|lane| status.write_to(lane.as_fd()));
     }
 
     /// Before an exec, which may fail: saves, and leaves the pool working.
@@ -208,7 +230,9 @@ fn keep_reserve_free(settings: &Settings, identity: &Identity) {
     match (room.shortfall(), identity.extras.has_parts) {
         (0, _) => {}
         (_, true) => _ = trim::window::trim_if_due(settings, identity, None, room),
-        (_, false) => _ = trim::ended::remove_oldest(&settings.run_folder, &identity.host, room, None),
+        (_, false) => {
+            _ = trim::ended::remove_oldest(&settings.run_folder, &identity.host, room, None)
+        }
     }
 }
 

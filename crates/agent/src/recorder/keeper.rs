@@ -120,7 +120,8 @@ impl Keeper {
         let mut stacks = Stacks::default();
         stacks.durations = options.throttle.then(Default::default);
         let mut definitions = Stream::NEW;
-        throttle::inherited_loss().map(|loss| definitions.try_write(pool, Class::Definitions, loss));
+        throttle::inherited_loss()
+            .map(|loss| definitions.try_write(pool, Class::Definitions, loss));
         Ok(Self {
             image,
             pool,
@@ -144,22 +145,32 @@ impl Keeper {
     /// For the saver's own thread, before a save. Returns whether there is a new answer.
     pub fn look_around(&mut self) -> bool {
         if !self.pool.has_exit() {
-            self.standstills.look(|record| self.observations.try_write(self.pool, Class::Device, record));
+            self.standstills.look(|record| {
+                self.observations
+                    .try_write(self.pool, Class::Device, record)
+            });
         }
         self.obey_commands()
     }
 
     /// Returns whether there is a new answer.
     pub fn obey_commands(&mut self) -> bool {
-        if self.last_control.is_some_and(|time| time.elapsed() < CONTROL_PERIOD) {
+        if self
+            .last_control
+            .is_some_and(|time| time.elapsed() < CONTROL_PERIOD)
+        {
             return false;
         }
         self.last_control = Some(Instant::now());
         let control = Control::read(&self.image.settings().run_folder).filter(|control| {
-            pauses::obey(control, |record| self.definitions.try_write(self.pool, Class::Definitions, record))
+            pauses::obey(control, |record| {
+                self.definitions
+                    .try_write(self.pool, Class::Definitions, record)
+            })
         });
-        control
-            .is_some_and(|control| std::mem::replace(&mut self.answer, control.answer()) != control.answer())
+        control.is_some_and(|control| {
+            std::mem::replace(&mut self.answer, control.answer()) != control.answer()
+        })
     }
 
     /// For the saver's own thread, after a save: gives back memory and disk space that the program may need. Returns
@@ -187,15 +198,29 @@ impl Keeper {
         is_urgent: bool,
     ) -> Result<(), Errno> {
         self.layout.begin_turn(part.take());
-        let mut lane =
-            Lane { file: Tail::whole(file), stacks: &mut self.stacks, layout: &mut self.layout, is_urgent };
+        let mut lane = Lane {
+            file: Tail::whole(file),
+            stacks: &mut self.stacks,
+            layout: &mut self.layout,
+            is_urgent,
+        };
         let saved = self.saver.save(self.pool, &mut lane, clock::pair);
         *part = self.layout.end_turn().inspect(OpenPart::publish);
-        if let Some(durations) = self.stacks.as_mut().and_then(|stacks| stacks.durations.as_mut())
+        if let Some(durations) = self
+            .stacks
+            .as_mut()
+            .and_then(|stacks| stacks.durations.as_mut())
             && !self.pool.has_exit()
         {
-            for site in durations.take_tiny(clock::ns_per_tick(self.image.identity().start, clock::pair())) {
-                if self.definitions.try_write(self.pool, Class::Definitions, Record::Throttled(site)) {
+            for site in durations.take_tiny(clock::ns_per_tick(
+                self.image.identity().start,
+                clock::pair(),
+            )) {
+                if self.definitions.try_write(
+                    self.pool,
+                    Class::Definitions,
+                    Record::Throttled(site),
+                ) {
                     throttle::set(site);
                 }
             }

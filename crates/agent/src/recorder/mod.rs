@@ -84,7 +84,11 @@ fn image_for_writing() -> Option<&'static Image> {
         && let Some(parent) = take_image()
     {
         let reason = b"a child made by _Fork or a raw clone was not recorded before its exec";
-        parent.note(Fact::loss(LossCode::ProcessUntraced, reason, "start it with fork or posix_spawn"));
+        parent.note(Fact::loss(
+            LossCode::ProcessUntraced,
+            reason,
+            "start it with fork or posix_spawn",
+        ));
         parent.disown();
     }
     image()
@@ -113,7 +117,11 @@ pub fn is_pause_on() -> bool {
 pub fn set_paused(paused: bool) {
     if PAUSED.swap(paused, Relaxed) != paused {
         pauses::note_switch();
-        write_ahead(if paused { Record::Pause } else { Record::Resume });
+        write_ahead(if paused {
+            Record::Pause
+        } else {
+            Record::Resume
+        });
     }
 }
 
@@ -136,23 +144,41 @@ pub fn define(site: Site) -> Option<SiteId> {
 
 /// The same, for the site of [`crate::code`] at some packed `addresses`.
 pub fn define_code(kind: SiteKind, name: &[u8], addresses: &[u8]) -> Option<SiteId> {
-    let record = |id| Record::CodeSite { id, kind, name: Text(name), addresses: Text(addresses) };
-    Thread::current()
-        .with_access(|access| lock(&access.image.sites).define(access, (addresses, kind, name), record))?
+    let record = |id| Record::CodeSite {
+        id,
+        kind,
+        name: Text(name),
+        addresses: Text(addresses),
+    };
+    Thread::current().with_access(|access| {
+        lock(&access.image.sites).define(access, (addresses, kind, name), record)
+    })?
 }
 
 /// The same for a native function, with a new id each time. Safe in a signal handler, if it [`may_define`].
 pub fn define_function(symbol: &[u8], addresses: &[u8]) -> Option<SiteId> {
     let kind = SiteKind::NativeFunction;
-    let record = |id| Record::CodeSite { id, kind, name: Text(symbol), addresses: Text(addresses) };
+    let record = |id| Record::CodeSite {
+        id,
+        kind,
+        name: Text(symbol),
+        addresses: Text(addresses),
+    };
     Thread::current().with_access(|access| lock(&access.image.sites).define_anew(access, record))?
 }
 
 /// False in a signal handler that has interrupted a definition on its own thread.
 pub fn may_define() -> bool {
     const ATTEMPTS: usize = 1000;
-    let is_free = |image: &Image| image.sites.try_lock().inspect_err(|_| std::thread::yield_now()).is_ok();
-    !Thread::current().is_interrupted() || image().is_some_and(|image| (0..ATTEMPTS).any(|_| is_free(image)))
+    let is_free = |image: &Image| {
+        image
+            .sites
+            .try_lock()
+            .inspect_err(|_| std::thread::yield_now())
+            .is_ok()
+    };
+    !Thread::current().is_interrupted()
+        || image().is_some_and(|image| (0..ATTEMPTS).any(|_| is_free(image)))
 }
 
 /// Makes the pool and its thread now, for a source whose first event may come where the heap cannot be used.
@@ -161,19 +187,25 @@ pub fn prepare() {
 }
 
 pub fn define_module(id: ModuleId, module: Module) {
-    Thread::current()
-        .with_access(|access| lock(&access.image.sites).write(access, Record::Module { id, module }));
+    Thread::current().with_access(|access| {
+        lock(&access.image.sites).write(access, Record::Module { id, module })
+    });
 }
 
 /// Writes to the stream that devices and samples share. It is saved after the threads' streams, so a reader meets
 /// a launch before its ops. Not for signal handlers.
 pub fn write_shared_record(record: Record) {
-    Thread::current()
-        .with_access(|access| lock(&access.image.devices).write_record(access, Class::Device, record));
+    Thread::current().with_access(|access| {
+        lock(&access.image.devices).write_record(access, Class::Device, record)
+    });
 }
 
 pub fn count_loss(code: LossCode, reason: &str, count: u64) {
     if count > 0 {
-        Thread::current().write(Record::Loss { code, reason: reason.into(), count });
+        Thread::current().write(Record::Loss {
+            code,
+            reason: reason.into(),
+            count,
+        });
     }
 }

@@ -40,7 +40,11 @@ impl PartWriter {
     /// Takes up a part that begins at the lane's end.
     pub fn at_end(parts: &LaneParts, pool: &Pool) -> Self {
         pool.begin_part();
-        Self { path: parts.part_path(pool.lane_length()), offset: pool.lane_length(), file: None }
+        Self {
+            path: parts.part_path(pool.lane_length()),
+            offset: pool.lane_length(),
+            file: None,
+        }
     }
 
     /// Makes a part at the lane's end, and commits its `first_blocks`.
@@ -48,7 +52,10 @@ impl PartWriter {
         let path = parts.part_path(pool.lane_length());
         let file = File::create(&path)?;
         write_all_at(file.as_fd(), first_blocks, 0).inspect_err(|_| _ = fs::remove_file(&path))?;
-        let writer = Self { file: Some(file), ..Self::at_end(parts, pool) };
+        let writer = Self {
+            file: Some(file),
+            ..Self::at_end(parts, pool)
+        };
         pool.commit(first_blocks.len() as u64);
         Ok(writer)
     }
@@ -57,20 +64,33 @@ impl PartWriter {
         let file = match &self.file {
             Some(file) => file,
             None => {
-                let opened = File::options().write(true).create(true).truncate(false).open(&self.path);
+                let opened = File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .open(&self.path);
                 self.file.insert(opened.map_err(errno)?)
             }
         };
-        Tail { file: file.as_fd(), start: self.offset }.write(block, offset)
+        Tail {
+            file: file.as_fd(),
+            start: self.offset,
+        }
+        .write(block, offset)
     }
 
     /// Closes the file, unless the caller keeps it.
     pub fn take_file(&mut self) -> Option<OpenPart> {
-        self.file.take().map(|file| OpenPart { offset: self.offset, file })
+        self.file.take().map(|file| OpenPart {
+            offset: self.offset,
+            file,
+        })
     }
 
     /// Uses a file that this thread has kept, if it is still the last part.
     pub fn reuse_file(&mut self, kept: Option<OpenPart>) {
-        self.file = kept.filter(|kept| kept.offset == self.offset).map(|kept| kept.file);
+        self.file = kept
+            .filter(|kept| kept.offset == self.offset)
+            .map(|kept| kept.file);
     }
 }

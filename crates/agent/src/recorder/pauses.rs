@@ -16,7 +16,11 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 pub fn obey(control: &Control, write: impl FnOnce(Record) -> bool) -> bool {
     static OBEYED: AtomicU32 = AtomicU32::new(0);
     if control.switched_at != OBEYED.load(Relaxed) && control.paused != super::is_pause_on() {
-        if !write(if control.paused { Record::Pause } else { Record::Resume }) {
+        if !write(if control.paused {
+            Record::Pause
+        } else {
+            Record::Resume
+        }) {
             return false;
         }
         super::PAUSED.store(control.paused, Relaxed);

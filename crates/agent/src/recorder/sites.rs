@@ -23,7 +23,11 @@ pub struct Sites {
 
 impl Default for Sites {
     fn default() -> Self {
-        Self { ids: FxHashMap::default(), count: 0, stream: Stream::NEW }
+        Self {
+            ids: FxHashMap::default(),
+            count: 0,
+            stream: Stream::NEW,
+        }
     }
 }
 
@@ -66,9 +70,11 @@ impl Sites {
             return None;
         }
         let id = SiteId(self.count);
-        self.stream.write_record(access, Class::Definitions, record(id)).then(|| {
-            self.count += 1;
-            id
-        })
+        self.stream
+            .write_record(access, Class::Definitions, record(id))
+            .then(|| {
+                self.count += 1;
+                id
+            })
     }
 }

@@ -45,7 +45,10 @@ struct Kinds(Vec<SiteKind>);
 impl Kinds {
     #[inline]
     fn of(&self, site: SiteId) -> SiteKind {
-        self.0.get(site.0 as usize).copied().unwrap_or(SiteKind::PythonFunction)
+        self.0
+            .get(site.0 as usize)
+            .copied()
+            .unwrap_or(SiteKind::PythonFunction)
     }
 
     fn is_native(&self, site: SiteId) -> bool {
@@ -55,7 +58,12 @@ impl Kinds {
 
 impl Stacks {
     /// Passes each record on to `visit`, with its bytes and its time.
-    pub fn add(&mut self, segment: Segment, words: &[Word], mut visit: impl FnMut(Record, &[u8], Ticks)) {
+    pub fn add(
+        &mut self,
+        segment: Segment,
+        words: &[Word],
+        mut visit: impl FnMut(Record, &[u8], Ticks),
+    ) {
         let mut stack = self.by_stream.remove(&segment.stream).unwrap_or_default();
         (stack.tid, stack.now) = (segment.tid, segment.base);
         stack.position = segment.position + words.len() as u64;
@@ -69,7 +77,10 @@ impl Stacks {
                     if let Some((call, durations)) =
                         stack.exit(site, &self.kinds).zip(self.durations.as_mut())
                         && call.record.is_none()
-                        && matches!(self.kinds.of(site), SiteKind::PythonFunction | SiteKind::NativeFunction)
+                        && matches!(
+                            self.kinds.of(site),
+                            SiteKind::PythonFunction | SiteKind::NativeFunction
+                        )
                     {
                         durations.add(site, stack.now.0 - call.start.0);
                     }
@@ -92,7 +103,9 @@ impl Stacks {
 
     fn add_record(&mut self, stack: &mut Stack, record: &Record, bytes: &[u8]) {
         let mut define = |SiteId(id), kind| {
-            self.kinds.0.resize(self.kinds.0.len().max(id as usize + 1), kind);
+            self.kinds
+                .0
+                .resize(self.kinds.0.len().max(id as usize + 1), kind);
             self.kinds.0[id as usize] = kind;
         };
         match *record {
@@ -105,9 +118,11 @@ impl Stacks {
             Record::ApiExitWith { site, .. } | Record::FileResult { site, .. } => {
                 _ = stack.exit(site, &self.kinds)
             }
-            Record::HiddenCalls(count) => {
-                stack.calls.last_mut().into_iter().for_each(|top| top.hidden_above += count)
-            }
+            Record::HiddenCalls(count) => stack
+                .calls
+                .last_mut()
+                .into_iter()
+                .for_each(|top| top.hidden_above += count),
             Record::Gap | Record::GreenletSwitch(_) => stack.calls.clear(),
             _ => {}
         }
@@ -117,7 +132,12 @@ impl Stacks {
 impl Stack {
     #[inline(always)]
     fn enter(&mut self, site: SiteId, record: Option<Box<[u8]>>, kinds: &Kinds) {
-        let open = Open { site, start: self.now, record, hidden_above: 0 };
+        let open = Open {
+            site,
+            start: self.now,
+            record,
+            hidden_above: 0,
+        };
         if kinds.of(site) != SiteKind::Range {
             self.calls.push(open);
         } else if self.ranges.len() < MAX_RANGES {
@@ -127,7 +147,9 @@ impl Stack {
 
     #[inline(always)]
     fn exit(&mut self, site: SiteId, kinds: &Kinds) -> Option<Open> {
-        let top = self.calls.pop_if(|top| top.site == site && top.hidden_above == 0);
+        let top = self
+            .calls
+            .pop_if(|top| top.site == site && top.hidden_above == 0);
         top.or_else(|| self.exit_out_of_turn(site, kinds))
     }
 
@@ -144,7 +166,11 @@ impl Stack {
         }
         let index = self.calls.iter().rposition(|call| call.site == site)?;
         // An interpreter's own function may return while the Python call that it began goes on.
-        if !kinds.is_native(site) || self.calls[index..].iter().all(|call| kinds.is_native(call.site)) {
+        if !kinds.is_native(site)
+            || self.calls[index..]
+                .iter()
+                .all(|call| kinds.is_native(call.site))
+        {
             self.calls.truncate(index + 1);
         }
         Some(self.calls.remove(index))

@@ -54,7 +54,11 @@ impl Pace {
         if position == 0 || words >= Self::STRETCH_WORDS {
             let time_ms = (Nanos::now().0 / 1_000_000) as u32;
             let is_busy = time_ms.wrapping_sub(self.time_ms) < words / Self::BUSY_WORDS_PER_MS;
-            *self = Self { position: position as u32, time_ms, is_busy };
+            *self = Self {
+                position: position as u32,
+                time_ms,
+                is_busy,
+            };
         }
         self.is_busy
     }
@@ -67,7 +71,11 @@ impl Stream {
         id: 0,
         markers: 0,
         has_gap: false,
-        pace: Pace { position: 0, time_ms: 0, is_busy: false },
+        pace: Pace {
+            position: 0,
+            time_ms: 0,
+            is_busy: false,
+        },
     };
 
     pub fn is_started(&self) -> bool {
@@ -89,11 +97,19 @@ impl Stream {
 
     pub fn next_marker(&mut self) -> MarkerId {
         self.markers = self.markers.wrapping_add(1);
-        MarkerId { stream: self.id(), serial: self.markers }
+        MarkerId {
+            stream: self.id(),
+            serial: self.markers,
+        }
     }
 
     pub fn write_head(&mut self, access: &Access, head: Head) {
-        self.write(access, Class::Thread, || 1, |chunk, now| chunk.write_head(head, now));
+        self.write(
+            access,
+            Class::Thread,
+            || 1,
+            |chunk, now| chunk.write_head(head, now),
+        );
     }
 
     /// Returns false if the record was dropped, which is counted.
@@ -111,15 +127,22 @@ impl Stream {
             );
         }
         let words = || 1 + record.encoded_len().div_ceil(size_of::<Word>());
-        self.write(access, class, words, |chunk, now| chunk.write_record(&record, now))
+        self.write(access, class, words, |chunk, now| {
+            chunk.write_record(&record, now)
+        })
     }
 
     /// For the saver itself, which must not wait for room. The record must fit a small chunk.
     pub fn try_write(&mut self, pool: &'static Pool, class: Class, record: Record) -> bool {
         self.chunk.write_record(&record, clock::now()) || {
             self.position += self.chunk.release();
-            let claim =
-                Claim { class, stream: self.id(), tid: 0, position: self.position, clock: clock::pair() };
+            let claim = Claim {
+                class,
+                stream: self.id(),
+                tid: 0,
+                position: self.position,
+                clock: clock::pair(),
+            };
             self.chunk = pool.claim(Size::Small, claim).unwrap_or(ChunkWriter::NONE);
             self.chunk.write_record(&record, claim.clock.ticks)
         }
@@ -155,7 +178,11 @@ impl Stream {
     /// Waits for room for as long as saving works. Small chunks serve a stream until it proves busy, and
     /// always in a run that is followed, where they keep the backlog short.
     fn claim(&mut self, access: &Access, class: Class, words: usize) -> Option<(Size, Ticks)> {
-        let Access { image, drain, interrupted } = *access;
+        let Access {
+            image,
+            drain,
+            interrupted,
+        } = *access;
         if self.has_gap && drain.is_stalled() {
             return None;
         }
@@ -165,7 +192,9 @@ impl Stream {
         drain.help_if_behind();
         let fits_small = words <= Size::Small.words();
         let is_busy = class != Class::Definitions && self.pace.is_busy_at(self.position);
-        if !fits_small || is_busy && !image.is_followed() && drain.pool.make_room_for_writer(Size::Large) {
+        if !fits_small
+            || is_busy && !image.is_followed() && drain.pool.make_room_for_writer(Size::Large)
+        {
             let large = self.claim_of_size(access, class, Size::Large);
             if large.is_some() || !fits_small {
                 return large;
@@ -175,12 +204,28 @@ impl Stream {
         self.claim_of_size(access, class, Size::Small)
     }
 
-    fn claim_of_size(&mut self, access: &Access, class: Class, size: Size) -> Option<(Size, Ticks)> {
-        let Access { drain, interrupted, .. } = *access;
-        let tid = if class == Class::Thread { rustix::thread::gettid().as_raw_pid() as u32 } else { 0 };
+    fn claim_of_size(
+        &mut self,
+        access: &Access,
+        class: Class,
+        size: Size,
+    ) -> Option<(Size, Ticks)> {
+        let Access {
+            drain, interrupted, ..
+        } = *access;
+        let tid = if class == Class::Thread {
+            rustix::thread::gettid().as_raw_pid() as u32
+        } else {
+            0
+        };
         loop {
-            let claim =
-                Claim { class, stream: self.id(), tid, position: self.position, clock: clock::pair() };
+            let claim = Claim {
+                class,
+                stream: self.id(),
+                tid,
+                position: self.position,
+                clock: clock::pair(),
+            };
             if let Some(chunk) = drain.pool.claim(size, claim) {
                 self.chunk = chunk;
                 return Some((size, claim.clock.ticks));

@@ -35,7 +35,10 @@ pub struct Thread {
     pub native: ThreadCalls,
     pub delays: delays::Account,
     /// Kept here since Rust's own thread-locals are gone before C++ destructors pop their last ranges.
-    #[expect(clippy::box_collection, reason = "zeros are a valid `None` only for a box")]
+    #[expect(
+        clippy::box_collection,
+        reason = "zeros are a valid `None` only for a box"
+    )]
     pub pushed_ranges: Cell<Option<Box<Vec<PushedRange>>>>,
 }
 
@@ -110,7 +113,8 @@ impl Thread {
     /// A call begins that is not to be recorded. Its exit must still come.
     #[inline(always)]
     pub fn enter_hidden(&self) {
-        self.hidden_calls.set(self.hidden_calls.get().wrapping_add(1));
+        self.hidden_calls
+            .set(self.hidden_calls.get().wrapping_add(1));
     }
 
     #[inline(always)]
@@ -153,7 +157,9 @@ impl Thread {
     pub fn begin_marker<'a>(&self, record: impl FnOnce(u32) -> Record<'a>) -> Option<MarkerId> {
         self.with_stream(|stream, access| {
             let id = stream.next_marker();
-            stream.write_record(access, Class::Thread, record(id.serial)).then_some(id)
+            stream
+                .write_record(access, Class::Thread, record(id.serial))
+                .then_some(id)
         })?
     }
 
@@ -228,7 +234,11 @@ impl Thread {
         let interrupted = busy > 0;
         let _restore = Restore(self, busy);
         self.set_busy(busy.saturating_add(1));
-        let drain = if interrupted { image.existing_drain() } else { image.drain() }?;
+        let drain = if interrupted {
+            image.existing_drain()
+        } else {
+            image.drain()
+        }?;
         if usize::from(busy) >= self.streams.len() {
             drain.pool.count_dropped(1);
             return None;
@@ -237,7 +247,11 @@ impl Thread {
             ask_for_notice_of_exit();
             drain.add_writer();
         }
-        Some(work(&Access { image, drain, interrupted }))
+        Some(work(&Access {
+            image,
+            drain,
+            interrupted,
+        }))
     }
 
     fn with_stream<T>(&self, work: impl FnOnce(&mut Stream, &Access) -> T) -> Option<T> {
@@ -290,5 +304,13 @@ fn write_thread_name(stream: &mut Stream, access: &Access) {
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
     let name = Text(name.split(|byte| *byte == 0).next().unwrap_or_default());
     let tid = rustix::thread::gettid().as_raw_pid() as u32;
-    stream.write_record(access, Class::Thread, Record::ThreadName { tid, name, chosen: false });
+    stream.write_record(
+        access,
+        Class::Thread,
+        Record::ThreadName {
+            tid,
+            name,
+            chosen: false,
+        },
+    );
 }

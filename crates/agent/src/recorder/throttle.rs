@@ -33,7 +33,8 @@ pub fn forget_all() {
 }
 
 pub fn inherited_loss() -> Option<Record<'static>> {
-    let reason = "Python functions that --throttle had left out before a fork may be missing in the child";
+    let reason =
+        "Python functions that --throttle had left out before a fork may be missing in the child";
     (HAS_INHERITED.load(Relaxed) && python::is_present()).then(|| Record::Loss {
         code: LossCode::Throttled,
         reason: reason.into(),
@@ -53,7 +54,8 @@ impl Durations {
     pub fn add(&mut self, site: SiteId, ticks: u64) {
         let index = site.0 as usize;
         if index < SITES - 1 {
-            self.running.resize(self.running.len().max(index + 1), (0, 0));
+            self.running
+                .resize(self.running.len().max(index + 1), (0, 0));
             let running = &mut self.running[index];
             *running = (running.0 + 1, running.1.saturating_add(ticks));
             if running.0 == THROTTLE_CALLS {
@@ -64,7 +66,11 @@ impl Durations {
 
     pub fn take_tiny(&mut self, ns_per_tick: f64) -> impl Iterator<Item = SiteId> {
         let limit = f64::from(THROTTLE_CALLS) * f64::from(THROTTLE_NS) / ns_per_tick;
-        let tiny = self.full_counts.drain(..).filter(move |(_, ticks)| (*ticks as f64) < limit);
-        tiny.map(|(site, _)| site).filter(|site| !is_throttled(*site))
+        let tiny = self
+            .full_counts
+            .drain(..)
+            .filter(move |(_, ticks)| (*ticks as f64) < limit);
+        tiny.map(|(site, _)| site)
+            .filter(|site| !is_throttled(*site))
     }
 }

@@ -87,7 +87,8 @@ impl Default for Batch {
 
 impl Batch {
     pub fn is_filling(&self) -> bool {
-        self.samples.len() > self.samples.capacity() / 8 || self.frames.len() > self.frames.capacity() / 8
+        self.samples.len() > self.samples.capacity() / 8
+            || self.frames.len() > self.frames.capacity() / 8
     }
 
     pub fn clear(&mut self) {
@@ -132,31 +133,46 @@ impl Capturer {
         memory: &mut impl Memory,
         batch: &mut Batch,
     ) -> Option<usize> {
-        let Subject { registers, python_state, time, weight_ns } = subject;
+        let Subject {
+            registers,
+            python_state,
+            time,
+            weight_ns,
+        } = subject;
         let (python, start) = (sampled::get(), batch.frames.len());
         self.python.clear();
-        let has_all_python =
-            python.zip(python_state).is_none_or(|(it, state)| it.frames(state, memory, &mut self.python));
+        let has_all_python = python
+            .zip(python_state)
+            .is_none_or(|(it, state)| it.frames(state, memory, &mut self.python));
         modules::with(|modules| {
             let is_whole = self.walk(modules, memory, registers);
-            if room(&batch.samples) == 0 || room(&batch.frames) < self.native.len() + self.python.len() + 2 {
+            if room(&batch.samples) == 0
+                || room(&batch.frames) < self.native.len() + self.python.len() + 2
+            {
                 batch.dropped += 1;
                 return None;
             }
             batch.too_deep += u64::from(room(&self.native) == 0 || !has_all_python);
             self.merge(modules, python, is_whole, memory, batch);
             batch.frames.extend((!has_all_python).then_some(Frame::Cut));
-            let leaf =
-                self.python.first().filter(|_| matches!(batch.frames.get(start), Some(Frame::Python(_))));
-            let line =
-                python.zip(leaf).and_then(|(python, leaf)| python.line(*leaf, memory, &mut self.line_table));
+            let leaf = self
+                .python
+                .first()
+                .filter(|_| matches!(batch.frames.get(start), Some(Frame::Python(_))));
+            let line = python
+                .zip(leaf)
+                .and_then(|(python, leaf)| python.line(*leaf, memory, &mut self.line_table));
             batch.samples.push(Taken {
                 time,
                 weight_ns,
                 line: line.unwrap_or(0),
                 frames: start..batch.frames.len(),
             });
-            self.native.last().filter(|_| is_whole)?.stack_pointer.checked_sub(registers.stack)
+            self.native
+                .last()
+                .filter(|_| is_whole)?
+                .stack_pointer
+                .checked_sub(registers.stack)
         })
     }
 
@@ -164,10 +180,17 @@ impl Capturer {
         self.native.clear();
         let is_whole = self.walker.walk(modules, memory, registers, |frame| {
             self.native.push(frame);
-            if room(&self.native) == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if room(&self.native) == 0 {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         });
         // Addresses that lead nowhere are only what a lost walk has found.
-        let last_known = self.native.iter().rposition(|frame| modules.at(frame.address).is_some());
+        let last_known = self
+            .native
+            .iter()
+            .rposition(|frame| modules.at(frame.address).is_some());
         self.native.truncate(last_known.unwrap_or(0) + 1);
         is_whole
     }
@@ -194,23 +217,39 @@ impl Capturer {
             }
         };
         for (index, frame) in self.native.iter().enumerate() {
-            let extent =
-                self.native.get(index + 1).map_or(0..0, |caller| frame.stack_pointer..caller.stack_pointer);
+            let extent = self
+                .native
+                .get(index + 1)
+                .map_or(0..0, |caller| frame.stack_pointer..caller.stack_pointer);
             let count = match rest.first().map(|first| first.anchor) {
-                Some(None) => python.is_some_and(|python| python.evaluator.contains(&frame.address)).into(),
+                Some(None) => python
+                    .is_some_and(|python| python.evaluator.contains(&frame.address))
+                    .into(),
                 _ if frame.is_signal => 0,
-                _ => rest.iter().take_while(|it| it.anchor.is_some_and(|at| extent.contains(&at))).count(),
+                _ => rest
+                    .iter()
+                    .take_while(|it| it.anchor.is_some_and(|at| extent.contains(&at)))
+                    .count(),
             };
             add_python(rest.split_off(..count).unwrap_or_default(), batch);
             let module = module_at(frame.address);
             // A greenlet begins here. What lies beyond is left over from whichever greenlet started it.
-            if rest.is_empty() && greenlet.is_some() && module == greenlet && batch.frames.len() > first {
+            if rest.is_empty()
+                && greenlet.is_some()
+                && module == greenlet
+                && batch.frames.len() > first
+            {
                 return;
             }
             if frame.is_signal {
                 batch.frames.push(Frame::Signal);
-            } else if module != agent && (rest.len() == self.python.len() || module != interpreter) {
-                batch.frames.push(modules.locate(frame.address).map_or(Frame::Unknown, Frame::Native));
+            } else if module != agent && (rest.len() == self.python.len() || module != interpreter)
+            {
+                batch.frames.push(
+                    modules
+                        .locate(frame.address)
+                        .map_or(Frame::Unknown, Frame::Native),
+                );
             }
         }
         batch.frames.extend((!is_whole).then_some(Frame::Cut));
@@ -232,7 +271,12 @@ fn describe(
         (room(&batch.functions) > 0 && room(&batch.text) >= MAX_DESCRIPTION_BYTES).then_some(())?;
         let (name_len, line) = python.describe(frame, memory, &mut batch.text)?;
         let (name, file) = (start..start + name_len, start + name_len..batch.text.len());
-        batch.functions.push(Function { key, name, file, line });
+        batch.functions.push(Function {
+            key,
+            name,
+            file,
+            line,
+        });
         *known = key;
     }
     Some(Frame::Python(key))

@@ -40,33 +40,65 @@ impl Inherited {
         }
         let registers = Registers::from(frames::registers());
         let python_state = python::sampled::get().map(|python| python.own_thread_state());
-        let subject = Subject { registers, python_state, time: Nanos(0), weight_ns: 0 };
+        let subject = Subject {
+            registers,
+            python_state,
+            time: Nanos(0),
+            weight_ns: 0,
+        };
         let mut batch = Batch::default();
         Capturer::default().capture(subject, &mut OwnMemory::new(0..0, 0), &mut batch);
         let has_python = batch.frames.iter().any(is_python);
-        let frames = batch.frames.into_iter().rev().filter(|frame| !has_python || is_python(frame));
-        Self { tid: process::pid(), frames: frames.collect() }
+        let frames = batch
+            .frames
+            .into_iter()
+            .rev()
+            .filter(|frame| !has_python || is_python(frame));
+        Self {
+            tid: process::pid(),
+            frames: frames.collect(),
+        }
     }
 
     /// `stack` is innermost first. A thread's stacks must come in order of time.
     pub fn trim<'a>(&mut self, tid: u32, stack: &'a [Frame]) -> Kept<'a> {
-        let whole = Kept { frames: stack, begins_in_parent: false };
-        let Some(root) = self.frames.first().filter(|_| tid == self.tid) else { return whole };
+        let whole = Kept {
+            frames: stack,
+            begins_in_parent: false,
+        };
+        let Some(root) = self.frames.first().filter(|_| tid == self.tid) else {
+            return whole;
+        };
         let in_python = is_python(root);
-        let mut outermost_first =
-            (0..stack.len()).rev().filter(|index| !in_python || is_python(&stack[*index]));
+        let mut outermost_first = (0..stack.len())
+            .rev()
+            .filter(|index| !in_python || is_python(&stack[*index]));
         let pairs = outermost_first.clone().zip(&self.frames);
-        let shared = pairs.take_while(|(index, inherited)| stack[*index] == **inherited).count();
-        let Some(last_shared) = shared.checked_sub(1).and_then(|skipped| outermost_first.nth(skipped)) else {
+        let shared = pairs
+            .take_while(|(index, inherited)| stack[*index] == **inherited)
+            .count();
+        let Some(last_shared) = shared
+            .checked_sub(1)
+            .and_then(|skipped| outermost_first.nth(skipped))
+        else {
             return whole;
         };
         // The others have returned, so a later call of one is the child's own.
         self.frames.truncate(shared);
         match outermost_first.next() {
-            Some(_) if in_python => Kept { frames: &stack[..last_shared], begins_in_parent: false },
+            Some(_) if in_python => Kept {
+                frames: &stack[..last_shared],
+                begins_in_parent: false,
+            },
             // A native frame is a place in its function, so the first that differs is still an inherited call.
-            Some(first_changed) => Kept { frames: &stack[..=first_changed], begins_in_parent: true },
-            None => Kept { frames: &stack[..=last_shared], begins_in_parent: true },
+            Some(first_changed) => Kept {
+                frames: &stack[..=first_changed],
+                begins_in_parent: true,
+            },
+            None => Kept {
+                frames: &stack[..=last_shared],
+                begins_in_parent: true,
+            },
         }
     }
 }

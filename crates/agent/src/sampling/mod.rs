@@ -99,21 +99,51 @@ impl Sampler {
     }
 
     fn collect(&self, thread: &Watched, work: &mut Work, round: Round) {
-        let Work { writer, waits, capturer, spare } = work;
+        let Work {
+            writer,
+            waits,
+            capturer,
+            spare,
+        } = work;
         let Some(PerThread { running, kept, .. }) = thread.attachment() else {
             // It ended before it could be armed.
             return writer.write_ending(thread, &mut Written::default(), self.wants(thread));
         };
         let (written, wait) = &mut *lock(kept);
-        let tries = if round == Round::Routine && thread.ending().is_none() { 1 } else { 100 };
-        let running =
-            (0..tries).find_map(|_| running.try_lock().inspect_err(|_| std::thread::yield_now()).ok());
-        running.into_iter().for_each(|mut running| std::mem::swap(&mut running.1, spare));
-        thread.each_copy(|ticks::Copy { time, registers, mut memory }, weight_ns| {
-            let subject = Subject { registers, python_state: None, time, weight_ns };
-            let is_due = self.options.sample_window.contains((time.0 - self.start.0) as u64);
-            !is_due || capturer.capture(subject, &mut memory, spare).is_some()
+        let tries = if round == Round::Routine && thread.ending().is_none() {
+            1
+        } else {
+            100
+        };
+        let running = (0..tries).find_map(|_| {
+            running
+                .try_lock()
+                .inspect_err(|_| std::thread::yield_now())
+                .ok()
         });
+        running
+            .into_iter()
+            .for_each(|mut running| std::mem::swap(&mut running.1, spare));
+        thread.each_copy(
+            |ticks::Copy {
+                 time,
+                 registers,
+                 mut memory,
+             },
+             weight_ns| {
+                let subject = Subject {
+                    registers,
+                    python_state: None,
+                    time,
+                    weight_ns,
+                };
+                let is_due = self
+                    .options
+                    .sample_window
+                    .contains((time.0 - self.start.0) as u64);
+                !is_due || capturer.capture(subject, &mut memory, spare).is_some()
+            },
+        );
         spare.samples.sort_by_key(|sample| sample.time);
         if !spare.samples.is_empty() || thread.ending().is_some() {
             wait.write(thread.tid);
@@ -132,7 +162,10 @@ impl Sampler {
 impl Listener for Sampler {
     fn round_period(&self) -> Duration {
         let for_stacks = period(self.options.sample_hz).map(|period| period.max(ROUND_PERIOD));
-        for_stacks.into_iter().chain(period(self.options.usage_hz)).fold(MAX_ROUND_PERIOD, Duration::min)
+        for_stacks
+            .into_iter()
+            .chain(period(self.options.usage_hz))
+            .fold(MAX_ROUND_PERIOD, Duration::min)
     }
 
     fn wants(&self, thread: &Watched) -> bool {
@@ -148,29 +181,54 @@ impl Listener for Sampler {
 
     fn attach(&self, thread: &Watched) -> Box<dyn Any + Send + Sync> {
         let kept = Mutex::new((Written::default(), Wait::beginning_now(thread)));
-        Box::new(PerThread { kept, ..PerThread::default() })
+        Box::new(PerThread {
+            kept,
+            ..PerThread::default()
+        })
     }
 
-    fn tick(&self, Tick { thread, registers, mut memory, cpu_ns }: Tick) {
+    fn tick(
+        &self,
+        Tick {
+            thread,
+            registers,
+            mut memory,
+            cpu_ns,
+        }: Tick,
+    ) {
         let time = Nanos::now();
-        let Some(own) = thread.attachment::<PerThread>() else { return };
+        let Some(own) = thread.attachment::<PerThread>() else {
+            return;
+        };
         if self.is_due(self.options.sample_window, time) {
             own.carried_ns.fetch_add(cpu_ns, Relaxed);
             if time.0 >= own.rests_until.load(Relaxed)
                 && let Ok((capturer, batch)) = own.running.try_lock().as_deref_mut()
             {
-                let python_state = thread.pthread.and(python::sampled::get()).map(|it| it.own_thread_state());
-                let subject =
-                    Subject { registers, python_state, time, weight_ns: own.carried_ns.swap(0, Relaxed) };
+                let python_state = thread
+                    .pthread
+                    .and(python::sampled::get())
+                    .map(|it| it.own_thread_state());
+                let subject = Subject {
+                    registers,
+                    python_state,
+                    time,
+                    weight_ns: own.carried_ns.swap(0, Relaxed),
+                };
                 let is_shallow = capturer
                     .capture(subject, &mut memory, batch)
                     .is_some_and(|it| it < ticks::COPIED_BYTES / 2);
                 own.shallow_in_a_row.store(
-                    if is_shallow { own.shallow_in_a_row.load(Relaxed).saturating_add(1) } else { 0 },
+                    if is_shallow {
+                        own.shallow_in_a_row.load(Relaxed).saturating_add(1)
+                    } else {
+                        0
+                    },
                     Relaxed,
                 );
                 let spent_ns = (Nanos::now().0 - time.0).min(MAX_CAPTURE_NS);
-                own.rests_until.store(time.0 + MAX_SHARE * spent_ns, Relaxed);
+                own.rests_until
+                    .store(time.0 + MAX_SHARE * spent_ns, Relaxed);
                 if batch.is_filling() {
                     ticks::hurry();
                 }
@@ -185,7 +243,9 @@ impl Listener for Sampler {
                 writer: Writer::new(self.inherited.clone()),
                 ..Work::default()
             });
-            threads.iter().for_each(|thread| self.collect(thread, work, round));
+            threads
+                .iter()
+                .for_each(|thread| self.collect(thread, work, round));
             work.waits.end_round();
             work.writer.end_round();
         }

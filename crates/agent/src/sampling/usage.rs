@@ -15,7 +15,12 @@ pub struct Usage(Instant, Duration);
 
 impl Usage {
     pub fn now() -> Self {
-        Self(Instant::now(), clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default())
+        Self(
+            Instant::now(),
+            clock_gettime(ClockId::ProcessCPUTime)
+                .try_into()
+                .unwrap_or_default(),
+        )
     }
 
     /// Does nothing until the `period` has passed, unless this `is_last`.
@@ -26,14 +31,18 @@ impl Usage {
         }
         let Self(then, cpu_then) = std::mem::replace(self, Self::now());
         if is_wanted {
-            let share = self.1.saturating_sub(cpu_then).div_duration_f64(self.0 - then);
+            let share = self
+                .1
+                .saturating_sub(cpu_then)
+                .div_duration_f64(self.0 - then);
             write(CPU_COUNTER, "%", (100.0 * share).round());
             match memory_pages() {
-                Some(pages) => {
-                    [VIRTUAL_COUNTER, RESIDENT_COUNTER].into_iter().zip(pages).for_each(|(name, pages)| {
+                Some(pages) => [VIRTUAL_COUNTER, RESIDENT_COUNTER]
+                    .into_iter()
+                    .zip(pages)
+                    .for_each(|(name, pages)| {
                         write(name, "bytes", (pages * rustix::param::page_size()) as f64);
-                    })
-                }
+                    }),
                 None => {
                     report_once!(
                         LossCode::MetricsMissing,
@@ -47,7 +56,11 @@ impl Usage {
 }
 
 fn write(name: &str, unit: &str, value: f64) {
-    recorder::write_shared_record(Record::Counter { name: name.into(), unit: unit.into(), value });
+    recorder::write_shared_record(Record::Counter {
+        name: name.into(),
+        unit: unit.into(),
+        value,
+    });
 }
 
 /// Virtual, and resident.

@@ -37,7 +37,10 @@ pub struct Waits {
 
 impl Wait {
     pub fn beginning_now(thread: &Watched) -> Self {
-        Self { seen: thread.cpu_ns().map(|cpu_ns| (Nanos::now(), cpu_ns)), ..Self::default() }
+        Self {
+            seen: thread.cpu_ns().map(|cpu_ns| (Nanos::now(), cpu_ns)),
+            ..Self::default()
+        }
     }
 
     pub fn write(&mut self, tid: u32) {
@@ -58,8 +61,10 @@ impl Waits {
         capturer: &mut Capturer,
         writer: &mut Writer,
     ) {
-        let Some((now, cpu_ns)) =
-            thread.cpu_ns().filter(|_| is_looked_at).map(|cpu_ns| (Nanos::now(), cpu_ns))
+        let Some((now, cpu_ns)) = thread
+            .cpu_ns()
+            .filter(|_| is_looked_at)
+            .map(|cpu_ns| (Nanos::now(), cpu_ns))
         else {
             wait.write(thread.tid);
             *wait = Wait::default();
@@ -68,7 +73,9 @@ impl Waits {
         let (then, cpu_then_ns) = wait.seen.unwrap_or((now, cpu_ns));
         if cpu_ns != cpu_then_ns || wait.stack.is_none() {
             wait.write(thread.tid);
-            wait.stack = self.stack_of(thread, capturer, writer).map(|stack| (stack, 0));
+            wait.stack = self
+                .stack_of(thread, capturer, writer)
+                .map(|stack| (stack, 0));
         }
         let elapsed_ns = (now.0 - then.0) as u64;
         wait.seen = Some((now, cpu_ns));
@@ -88,7 +95,12 @@ impl Waits {
     }
 
     /// `None` unless the thread is waiting. One that wakes while its stack is read gets another try.
-    fn stack_of(&mut self, thread: &Watched, capturer: &mut Capturer, writer: &mut Writer) -> Option<Stack> {
+    fn stack_of(
+        &mut self,
+        thread: &Watched,
+        capturer: &mut Capturer,
+        writer: &mut Writer,
+    ) -> Option<Stack> {
         for _ in 0..3 {
             let cpu_ns = thread.cpu_ns()?;
             let registers = waiting_at(&checked(thread.read_file("syscall"), thread)?)?;
@@ -99,13 +111,20 @@ impl Waits {
             memory.forget_copies();
             let python_state =
                 python::sampled::get().and_then(|it| it.thread_state_of(thread.pthread?, memory));
-            let subject = Subject { registers, python_state, time: Nanos(0), weight_ns: 0 };
+            let subject = Subject {
+                registers,
+                python_state,
+                time: Nanos(0),
+                weight_ns: 0,
+            };
             capturer.capture(subject, memory, &mut self.batch);
             if thread.cpu_ns() != Some(cpu_ns) {
                 self.batch.samples.clear();
             }
             let mut found = None;
-            writer.read_batch(thread.tid, &mut self.batch, |stack, _, _| found = Some(stack));
+            writer.read_batch(thread.tid, &mut self.batch, |stack, _, _| {
+                found = Some(stack)
+            });
             if found.is_some() {
                 return found;
             }
@@ -123,7 +142,9 @@ fn checked<T>(result: std::io::Result<T>, thread: &Watched) -> Option<T> {
     {
         report_once!(
             LossCode::SamplesMissing,
-            format!("time off the CPU was not sampled: /proc does not say where a thread waits: {error}"),
+            format!(
+                "time off the CPU was not sampled: /proc does not say where a thread waits: {error}"
+            ),
             "mount /proc and do not change user within the recording, or pass --sample-time cpu",
         );
     }
@@ -133,7 +154,14 @@ fn checked<T>(result: std::io::Result<T>, thread: &Watched) -> Option<T> {
 /// The line is "running", or else it ends with the stack pointer and the instruction.
 fn waiting_at(line: &[u8]) -> Option<Registers> {
     let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace().rev();
-    let mut next =
-        || usize::from_str_radix(fields.next()?.strip_prefix("0x")?, 16).ok().filter(|it| *it != 0);
-    Some(Registers { instruction: next()?, stack: next()?, frame: None })
+    let mut next = || {
+        usize::from_str_radix(fields.next()?.strip_prefix("0x")?, 16)
+            .ok()
+            .filter(|it| *it != 0)
+    };
+    Some(Registers {
+        instruction: next()?,
+        stack: next()?,
+        frame: None,
+    })
 }

@@ -47,24 +47,52 @@ pub struct Writer {
 
 pub fn write_sample(tid: u32, stack: &Stack, time: Nanos, weight_ns: u64, on_cpu: bool) {
     if weight_ns > 0 {
-        let sample = Sample { tid, time, weight_ns, on_cpu, line: stack.line, frames: Text(&stack.frames) };
+        let sample = Sample {
+            tid,
+            time,
+            weight_ns,
+            on_cpu,
+            line: stack.line,
+            frames: Text(&stack.frames),
+        };
         recorder::write_shared_record(Record::Sample(sample));
     }
 }
 
 impl Writer {
     pub fn new(inherited: Inherited) -> Self {
-        Self { inherited, ..Self::default() }
+        Self {
+            inherited,
+            ..Self::default()
+        }
     }
 
     /// Empties the batch, and gives each sample's stack with its time and weight.
-    pub fn read_batch(&mut self, tid: u32, batch: &mut Batch, mut visit: impl FnMut(Stack, Nanos, u64)) {
-        for Function { key, name, file, line } in batch.functions.drain(..) {
-            let (file, is_library) =
-                (Text(&batch.text[file.clone()]), python::sampled::is_library(&batch.text[file]));
-            let site =
-                Site { file, line, is_library, ..Site::named(SiteKind::PythonFunction, &batch.text[name]) };
-            self.sites.extend(recorder::define(site).map(|site| (Frame::Python(key), site)));
+    pub fn read_batch(
+        &mut self,
+        tid: u32,
+        batch: &mut Batch,
+        mut visit: impl FnMut(Stack, Nanos, u64),
+    ) {
+        for Function {
+            key,
+            name,
+            file,
+            line,
+        } in batch.functions.drain(..)
+        {
+            let (file, is_library) = (
+                Text(&batch.text[file.clone()]),
+                python::sampled::is_library(&batch.text[file]),
+            );
+            let site = Site {
+                file,
+                line,
+                is_library,
+                ..Site::named(SiteKind::PythonFunction, &batch.text[name])
+            };
+            self.sites
+                .extend(recorder::define(site).map(|site| (Frame::Python(key), site)));
         }
         for taken in &batch.samples {
             visit(
@@ -73,14 +101,26 @@ impl Writer {
                 taken.weight_ns,
             );
         }
-        count_loss("samples were dropped, because they came faster than they could be saved", batch.dropped);
-        count_loss("samples lack their frames beyond the innermost 1,024", batch.too_deep);
+        count_loss(
+            "samples were dropped, because they came faster than they could be saved",
+            batch.dropped,
+        );
+        count_loss(
+            "samples lack their frames beyond the innermost 1,024",
+            batch.too_deep,
+        );
         batch.clear();
     }
 
     pub fn write_batch(&mut self, thread: &Watched, written: &mut Written, batch: &mut Batch) {
         self.read_batch(thread.tid, batch, |stack, time, weight_ns| {
-            write_sample(thread.tid, written.last_running.insert(stack), time, weight_ns, true);
+            write_sample(
+                thread.tid,
+                written.last_running.insert(stack),
+                time,
+                weight_ns,
+                true,
+            );
         });
     }
 
@@ -94,7 +134,8 @@ impl Writer {
                 .last_running
                 .take()
                 .or_else(|| Some(self.stack(thread.tid, &[Frame::Native(routine()?)], 0)));
-            stack.inspect(|stack| write_sample(thread.tid, stack, ending.time, ending.cpu_ns, true));
+            stack
+                .inspect(|stack| write_sample(thread.tid, stack, ending.time, ending.cpu_ns, true));
             self.write_name(thread, written, Round::Flush);
         }
     }
@@ -105,7 +146,11 @@ impl Writer {
             None => round == Round::Routine || written.last_running.is_some() || written.has_ended,
         };
         if let Some(name) = is_due.then(|| thread.name()).flatten() {
-            if written.name.as_ref().is_none_or(|(known, _)| *known != name) {
+            if written
+                .name
+                .as_ref()
+                .is_none_or(|(known, _)| *known != name)
+            {
                 recorder::write_shared_record(Record::ThreadName {
                     tid: thread.tid,
                     name: Text(&name),
@@ -128,21 +173,44 @@ impl Writer {
     }
 
     fn stack(&mut self, tid: u32, frames: &[Frame], line: u32) -> Stack {
-        let Kept { frames, begins_in_parent } = self.inherited.trim(tid, frames);
-        let frames = if frames.is_empty() { &[Frame::Unknown] } else { frames };
-        self.met_unknown_code |= frames.iter().any(|frame| matches!(frame, Frame::Unknown | Frame::Cut));
-        let outermost_first =
-            begins_in_parent.then_some(Frame::Inherited).into_iter().chain(frames.iter().rev().copied());
-        let sites: Vec<_> = outermost_first.filter_map(|frame| self.site(frame)).collect();
-        Stack { frames: code::pack(&sites), line }
+        let Kept {
+            frames,
+            begins_in_parent,
+        } = self.inherited.trim(tid, frames);
+        let frames = if frames.is_empty() {
+            &[Frame::Unknown]
+        } else {
+            frames
+        };
+        self.met_unknown_code |= frames
+            .iter()
+            .any(|frame| matches!(frame, Frame::Unknown | Frame::Cut));
+        let outermost_first = begins_in_parent
+            .then_some(Frame::Inherited)
+            .into_iter()
+            .chain(frames.iter().rev().copied());
+        let sites: Vec<_> = outermost_first
+            .filter_map(|frame| self.site(frame))
+            .collect();
+        Stack {
+            frames: code::pack(&sites),
+            line,
+        }
     }
 
     fn site(&mut self, frame: Frame) -> Option<SiteId> {
-        if let Some(site) = self.sites.get(&frame).or_else(|| self.older_sites.get(&frame)) {
+        if let Some(site) = self
+            .sites
+            .get(&frame)
+            .or_else(|| self.older_sites.get(&frame))
+        {
             return Some(*site);
         }
         let named = |name: &str| {
-            recorder::define(Site { is_library: true, ..Site::named(SiteKind::Frame, name.as_bytes()) })
+            recorder::define(Site {
+                is_library: true,
+                ..Site::named(SiteKind::Frame, name.as_bytes())
+            })
         };
         let site = match frame {
             Frame::Native(at) => {

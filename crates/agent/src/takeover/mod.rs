@@ -17,7 +17,11 @@ pub struct Takeover<'a> {
 
 impl<'a> Takeover<'a> {
     pub fn of(library: &'a Object) -> Self {
-        Self { library, imports: FxHashMap::default(), is_whole: true }
+        Self {
+            library,
+            imports: FxHashMap::default(),
+            is_whole: true,
+        }
     }
 
     /// Passes over a function that the library lacks.
@@ -25,11 +29,18 @@ impl<'a> Takeover<'a> {
     /// # Safety
     /// `wrapper` must have the function's signature.
     pub unsafe fn redirect(&mut self, name: &CStr, wrapper: *const ()) {
-        let Some(original) = self.library.export(name) else { return };
+        let Some(original) = self.library.export(name) else {
+            return;
+        };
         // A tool that comes before the library keeps its callers.
         if objects::first_export(name) == Some(original) {
-            self.imports
-                .insert(name.into(), Redirection { original: original.addr(), replacement: wrapper.addr() });
+            self.imports.insert(
+                name.into(),
+                Redirection {
+                    original: original.addr(),
+                    replacement: wrapper.addr(),
+                },
+            );
         }
         // SAFETY: the caller's promise.
         self.is_whole &= unsafe { self.library.redirect_export(name, wrapper) };

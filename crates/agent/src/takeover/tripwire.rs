@@ -63,7 +63,11 @@ fn trip(index: usize) -> Function {
 /// # Safety
 /// `original` must take at most 14 arguments, and they and its result must be integers or pointers.
 pub unsafe fn in_place_of(original: *const (), name: &str, on_call: OnCall) -> *const () {
-    let new = || Tripwire { original: original.addr(), name: name.into(), on_call };
+    let new = || Tripwire {
+        original: original.addr(),
+        name: name.into(),
+        on_call,
+    };
     let is_its_own = |slot: &OnceLock<Tripwire>| {
         let tripwire = slot.get_or_init(new);
         tripwire.original == original.addr() && *tripwire.name == *name
@@ -79,21 +83,34 @@ pub unsafe fn in_place_of(original: *const (), name: &str, on_call: OnCall) -> *
 
 /// The function behind a stand-in. Any other address is returned as it is.
 pub fn original_of(address: *const ()) -> *const () {
-    let index = STAND_INS.iter().position(|stand_in| *stand_in as *const () == address);
-    index.and_then(|index| TRIPWIRES[index].get()).map_or(address, |tripwire| tripwire.original as *const ())
+    let index = STAND_INS
+        .iter()
+        .position(|stand_in| *stand_in as *const () == address);
+    index
+        .and_then(|index| TRIPWIRES[index].get())
+        .map_or(address, |tripwire| tripwire.original as *const ())
 }
 
 /// Puts a tripwire on each of these functions that the library exports. A second call changes nothing.
 ///
 /// # Safety
 /// Each function must be one that [`in_place_of`] can take.
-pub unsafe fn on_exports<'a>(library: &Object, names: impl IntoIterator<Item = &'a CStr>, on_call: OnCall) {
+pub unsafe fn on_exports<'a>(
+    library: &Object,
+    names: impl IntoIterator<Item = &'a CStr>,
+    on_call: OnCall,
+) {
     let mut takeover = None;
     for name in names {
         if let Some(original) = library.own_export(name) {
             let takeover = takeover.get_or_insert_with(|| Takeover::of(library));
             // SAFETY: the caller's promise.
-            unsafe { takeover.redirect(name, in_place_of(original, &name.to_string_lossy(), on_call)) };
+            unsafe {
+                takeover.redirect(
+                    name,
+                    in_place_of(original, &name.to_string_lossy(), on_call),
+                )
+            };
         }
     }
     takeover.map(Takeover::finish);

@@ -72,7 +72,10 @@ impl Entry {
 
     pub fn set_timer(&mut self, ticks: &Ticks, period: Duration) {
         let thread = self.thread.clone();
-        if thread.origin == Origin::Agent || thread.ending().is_some() || !ticks.listener.wants(&thread) {
+        if thread.origin == Origin::Agent
+            || thread.ending().is_some()
+            || !ticks.listener.wants(&thread)
+        {
             self.disarm();
         } else if thread.signal_stacks.is_none()
             || thread.attachment.get().is_none() && address_space::is_nearly_used_up()
@@ -82,14 +85,20 @@ impl Entry {
             if std::mem::take(&mut self.is_resting) {
                 thread.account.write_off(thread.tid);
             }
-            thread.attachment.get_or_init(|| ticks.listener.attach(&thread));
+            thread
+                .attachment
+                .get_or_init(|| ticks.listener.attach(&thread));
             match Timer::start(thread.tid, period) {
                 Ok(timer) => self.timer = Some(timer),
-                Err(error) if thread.cpu_ns().is_some() && thread.ending().is_none() => report_once!(
-                    LossCode::SamplesMissing,
-                    format!("some threads were not sampled: they could not be given a timer: {error}"),
-                    "raise the limit on pending signals (ulimit -i), and allow timer_create",
-                ),
+                Err(error) if thread.cpu_ns().is_some() && thread.ending().is_none() => {
+                    report_once!(
+                        LossCode::SamplesMissing,
+                        format!(
+                            "some threads were not sampled: they could not be given a timer: {error}"
+                        ),
+                        "raise the limit on pending signals (ulimit -i), and allow timer_create",
+                    )
+                }
                 Err(_) => {}
             }
         }
@@ -97,7 +106,9 @@ impl Entry {
 
     /// A ring where that will do, and else signals.
     pub fn set_perf_event(&mut self, ticks: &Ticks, period: Duration) {
-        let Self { thread, perf_event, .. } = self;
+        let Self {
+            thread, perf_event, ..
+        } = self;
         let mut ring = lock(&thread.ring);
         if thread.has_outgrown_ring.load(Relaxed) {
             *ring = None;
@@ -109,7 +120,8 @@ impl Entry {
         if ring.is_none() && perf_event.is_none() && !self.is_refused {
             let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
             let event = sources::open_perf_event(thread.tid, period).ok();
-            *perf_event = event.filter(|event| event.as_raw_fd() as u64 + SPARE_DESCRIPTORS < limit);
+            *perf_event =
+                event.filter(|event| event.as_raw_fd() as u64 + SPARE_DESCRIPTORS < limit);
             self.is_refused = perf_event.is_none();
             if self.is_refused {
                 thread.account.settle_at_next_tick();
@@ -136,8 +148,8 @@ impl Entry {
     }
 
     fn blocks_signal(&self) -> bool {
-        let status =
-            String::from_utf8_lossy(&self.thread.read_file("status").unwrap_or_default()).into_owned();
+        let status = String::from_utf8_lossy(&self.thread.read_file("status").unwrap_or_default())
+            .into_owned();
         let mask = status
             .lines()
             .find_map(|line| u64::from_str_radix(line.strip_prefix("SigBlk:")?.trim(), 16).ok());

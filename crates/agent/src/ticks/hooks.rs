@@ -14,7 +14,8 @@ use crate::libraries::Library;
 use crate::{peek, shield, threads};
 
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
-type Create = unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
+type Create =
+    unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
 
 thread_local!(static STARTS_AGENT_THREAD: Cell<bool> = const { Cell::new(false) });
 
@@ -48,16 +49,24 @@ unsafe extern "C" fn pthread_create(
     // SAFETY: the type is that of the function.
     let find = || shield::run(None, || unsafe { Library::NEXT.symbol(c"pthread_create") });
     let known = ORIGINAL.get().copied().unwrap_or_else(find);
-    let Some(create) = *ORIGINAL.get_or_init(|| known) else { return libc::EAGAIN };
+    let Some(create) = *ORIGINAL.get_or_init(|| known) else {
+        return libc::EAGAIN;
+    };
     if !STARTS_AGENT_THREAD.get() {
         shield::run((), threads::leave_stack_ready);
     }
     // SAFETY: the attributes are the program's own for this call.
-    let new_start = |ticks| Some(Start::new(ticks, routine, argument, unsafe { stack_bytes(attributes) }));
+    let new_start = |ticks| {
+        Some(Start::new(ticks, routine, argument, unsafe {
+            stack_bytes(attributes)
+        }))
+    };
     let start = super::own().and_then(|ticks| shield::run(None, || new_start(ticks)));
     // SAFETY: the program's own call. The box goes to the new thread, or is taken back if there is none.
     unsafe {
-        let Some(start) = start else { return create(thread, attributes, routine, argument) };
+        let Some(start) = start else {
+            return create(thread, attributes, routine, argument);
+        };
         let result = create(thread, attributes, begin, start.cast());
         if result != 0 {
             shield::run((), || Box::from_raw(start).cancel());
@@ -76,7 +85,11 @@ unsafe fn stack_bytes(attributes: *const pthread_attr_t) -> usize {
     unsafe {
         libc::pthread_attr_init(defaults.as_mut_ptr());
         libc::pthread_attr_getstacksize(
-            if attributes.is_null() { defaults.as_ptr() } else { attributes },
+            if attributes.is_null() {
+                defaults.as_ptr()
+            } else {
+                attributes
+            },
             &mut bytes,
         );
     }
@@ -84,7 +97,12 @@ unsafe fn stack_bytes(attributes: *const pthread_attr_t) -> usize {
 }
 
 impl Start {
-    fn new(ticks: &'static Ticks, routine: Routine, argument: *mut c_void, stack_bytes: usize) -> *mut Self {
+    fn new(
+        ticks: &'static Ticks,
+        routine: Routine,
+        argument: *mut c_void,
+        stack_bytes: usize,
+    ) -> *mut Self {
         ticks.starting.fetch_add(1, SeqCst);
         let (origin, number) = if STARTS_AGENT_THREAD.get() {
             (Origin::Agent, 0)
@@ -92,7 +110,14 @@ impl Start {
             ticks.count_in();
             (Origin::Created(routine as usize), ticks.next_number())
         };
-        Box::into_raw(Box::new(Self { ticks, routine, argument, origin, number, stack_bytes }))
+        Box::into_raw(Box::new(Self {
+            ticks,
+            routine,
+            argument,
+            origin,
+            number,
+            stack_bytes,
+        }))
     }
 
     fn cancel(self) {
@@ -107,8 +132,14 @@ impl Start {
 unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
     // SAFETY: the box that `pthread_create` made for this thread, and the program's own routine.
     unsafe {
-        let Start { ticks, routine, argument, origin, number, stack_bytes } =
-            *Box::from_raw(start.cast::<Start>());
+        let Start {
+            ticks,
+            routine,
+            argument,
+            origin,
+            number,
+            stack_bytes,
+        } = *Box::from_raw(start.cast::<Start>());
         if ticks.period.is_some() {
             peek::note_stack_size(stack_bytes);
         }
@@ -123,12 +154,16 @@ pub fn arrive(ticks: &Ticks, origin: Origin, number: u32) {
     let tid = rustix::thread::gettid().as_raw_pid() as u32;
     let thread = Arc::new(Watched::new(tid, origin, number, ticks.period.is_some()));
     ticks.by_tid.insert(&thread);
-    thread.signal_stacks.iter().for_each(super::signal::Stacks::take_signals);
+    thread
+        .signal_stacks
+        .iter()
+        .for_each(super::signal::Stacks::take_signals);
     // SAFETY: the destructor has the right type. Any value but null has it called.
     unsafe {
         let mut key = 0;
-        let key =
-            EXIT_KEY.get_or_init(|| (libc::pthread_key_create(&mut key, Some(on_exit)) == 0).then_some(key));
+        let key = EXIT_KEY.get_or_init(|| {
+            (libc::pthread_key_create(&mut key, Some(on_exit)) == 0).then_some(key)
+        });
         if let Some(key) = key.filter(|_| origin != Origin::Agent) {
             libc::pthread_setspecific(key, Arc::as_ptr(&thread).cast());
         }
@@ -144,8 +179,20 @@ extern "C" fn on_exit(_: *mut c_void) {
     shield::run(None, || {
         let ticks = super::own()?;
         let thread = ticks.by_tid.this_thread()?;
-        let name = rustix::thread::name().map(|name| name.into_bytes()).unwrap_or_default();
-        let cpu_ns = ticks.period.map_or(0, |period| thread.account.last_owed_ns(thread.tid, period));
-        thread.ending.set(Ending { time: Nanos::now(), name, cpu_ns }).ok().map(|()| ticks.count_out())
+        let name = rustix::thread::name()
+            .map(|name| name.into_bytes())
+            .unwrap_or_default();
+        let cpu_ns = ticks
+            .period
+            .map_or(0, |period| thread.account.last_owed_ns(thread.tid, period));
+        thread
+            .ending
+            .set(Ending {
+                time: Nanos::now(),
+                name,
+                cpu_ns,
+            })
+            .ok()
+            .map(|()| ticks.count_out())
     });
 }

@@ -47,7 +47,9 @@ impl Keeper {
         let mut thread = lock(&self.thread);
         if thread.is_none() {
             self.is_running.store(true, SeqCst);
-            *thread = shield::spawn("lanescope-ticks", move || shield::run((), || Shift::new(ticks).work()));
+            *thread = shield::spawn("lanescope-ticks", move || {
+                shield::run((), || Shift::new(ticks).work())
+            });
             if thread.is_none() {
                 self.is_running.store(false, SeqCst);
                 ticks.is_off.store(true, SeqCst);
@@ -101,24 +103,45 @@ struct Shift {
 
 impl Shift {
     fn new(ticks: &'static Ticks) -> Self {
-        ticks.keeper.tid.store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);
-        Self { ticks, has_own_descriptors: shield::take_private_descriptor_table(), can_use_perf: None }
+        ticks
+            .keeper
+            .tid
+            .store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);
+        Self {
+            ticks,
+            has_own_descriptors: shield::take_private_descriptor_table(),
+            can_use_perf: None,
+        }
     }
 
     fn work(&mut self) {
-        let Ticks { keeper, listener, .. } = self.ticks;
-        let (mut entries, mut next_round) = (lock(&keeper.entries), Instant::now() + listener.round_period());
+        let Ticks {
+            keeper, listener, ..
+        } = self.ticks;
+        let (mut entries, mut next_round) = (
+            lock(&keeper.entries),
+            Instant::now() + listener.round_period(),
+        );
         let (mut armed, mut spent_before_ns) = (0, 0);
         loop {
             let (calls, request) = (keeper.calls.load(SeqCst), keeper.requested.load(SeqCst));
             let (is_stopping, is_last) = (!keeper.is_running(), keeper.is_last.load(SeqCst));
             let is_ready = signal::is_installed();
-            entries.extend(std::mem::take(&mut *lock(&self.ticks.arrivals)).into_iter().map(Entry::new));
+            entries.extend(
+                std::mem::take(&mut *lock(&self.ticks.arrivals))
+                    .into_iter()
+                    .map(Entry::new),
+            );
             if is_stopping || is_last || request != keeper.served.load(SeqCst) {
                 // A tick that came in the middle of an exec would find no handler.
                 entries.iter_mut().for_each(Entry::stop_perf_signals);
-                self.round(&mut entries, if is_last { Round::Last } else { Round::Flush });
-                keeper.served.store(if is_last { u32::MAX } else { request }, SeqCst);
+                self.round(
+                    &mut entries,
+                    if is_last { Round::Last } else { Round::Flush },
+                );
+                keeper
+                    .served
+                    .store(if is_last { u32::MAX } else { request }, SeqCst);
                 wake(&keeper.served);
                 if is_stopping || is_last {
                     return;
@@ -127,26 +150,38 @@ impl Shift {
                 let began_ns = sources::cpu_ns(keeper.tid.load(Relaxed)).unwrap_or(0);
                 self.find_other_threads(&mut entries);
                 self.round(&mut entries, Round::Routine);
-                let spent_ns =
-                    sources::cpu_ns(keeper.tid.load(Relaxed)).unwrap_or(0).saturating_sub(began_ns);
+                let spent_ns = sources::cpu_ns(keeper.tid.load(Relaxed))
+                    .unwrap_or(0)
+                    .saturating_sub(began_ns);
                 self.arm(&mut entries);
                 // One long round, such as the one that makes the pool, says nothing of the next.
                 let usual_ns = spent_ns.min(std::mem::replace(&mut spent_before_ns, spent_ns));
-                let pause = listener.round_period().max(Duration::from_nanos(usual_ns) * MAX_SHARE);
+                let pause = listener
+                    .round_period()
+                    .max(Duration::from_nanos(usual_ns) * MAX_SHARE);
                 next_round = Instant::now() + pause.min(listener.round_period().max(MAX_PAUSE));
             } else {
                 self.arm(&mut entries[armed..]);
             }
             armed = if is_ready { entries.len() } else { 0 };
-            wait(&keeper.calls, calls, next_round.saturating_duration_since(Instant::now()));
+            wait(
+                &keeper.calls,
+                calls,
+                next_round.saturating_duration_since(Instant::now()),
+            );
         }
     }
 
     fn round(&self, entries: &mut Vec<Entry>, round: Round) {
-        let Ticks { by_tid, listener, .. } = self.ticks;
+        let Ticks {
+            by_tid, listener, ..
+        } = self.ticks;
         let mut threads = Vec::new();
         entries.retain_mut(|entry| {
-            let cpu_ns = entry.thread.cpu_ns().filter(|_| !by_tid.has_replaced(&entry.thread));
+            let cpu_ns = entry
+                .thread
+                .cpu_ns()
+                .filter(|_| !by_tid.has_replaced(&entry.thread));
             if !entry.is_retired && entry.thread.origin != Origin::Agent {
                 threads.push(entry.thread.clone());
                 entry.is_retired = entry.thread.ending().is_some();
@@ -163,24 +198,33 @@ impl Shift {
     /// A thread that is about to arrive must not be taken for one that never will.
     fn find_other_threads(&self, entries: &mut Vec<Entry>) {
         const FOLDER: &str = "/proc/self/task";
-        let Ticks { by_tid, starting, period, .. } = self.ticks;
+        let Ticks {
+            by_tid,
+            starting,
+            period,
+            ..
+        } = self.ticks;
         // The folder has two links, and one for each thread.
         if period.is_none()
             || rustix::fs::stat(FOLDER).is_ok_and(|it| it.st_nlink as usize == entries.len() + 2)
         {
             return;
         }
-        let tids: Vec<u32> = folder::names(FOLDER.as_ref()).filter_map(|name| name.parse().ok()).collect();
+        let tids: Vec<u32> = folder::names(FOLDER.as_ref())
+            .filter_map(|name| name.parse().ok())
+            .collect();
         let is_new = |tid: &u32| {
             starting.load(SeqCst) == 0 && !by_tid.contains(*tid) && sources::cpu_ns(*tid).is_some()
         };
         for tid in tids.into_iter().filter(is_new) {
             let name = std::fs::read(format!("{FOLDER}/{tid}/comm")).unwrap_or_default();
             // The kernel's workers for io_uring never run user code.
-            let thread = Arc::new(match name.starts_with(b"lanescope") || name.starts_with(b"iou-") {
-                true => Watched::new(tid, Origin::Agent, 0, false),
-                false => Watched::new(tid, Origin::Found, self.ticks.next_number(), true),
-            });
+            let thread = Arc::new(
+                match name.starts_with(b"lanescope") || name.starts_with(b"iou-") {
+                    true => Watched::new(tid, Origin::Agent, 0, false),
+                    false => Watched::new(tid, Origin::Found, self.ticks.next_number(), true),
+                },
+            );
             by_tid.insert(&thread);
             entries.push(Entry::new(thread));
         }
@@ -188,17 +232,24 @@ impl Shift {
 
     /// Timers first, since the first perf event on a machine takes milliseconds to open.
     fn arm(&mut self, entries: &mut [Entry]) {
-        let Some(period) = self.ticks.period.filter(|_| signal::is_installed()) else { return };
-        entries.iter_mut().for_each(|entry| entry.set_timer(self.ticks, period));
+        let Some(period) = self.ticks.period.filter(|_| signal::is_installed()) else {
+            return;
+        };
+        entries
+            .iter_mut()
+            .for_each(|entry| entry.set_timer(self.ticks, period));
         let can_use_perf = || {
-            let has_queue =
-                getrlimit(Resource::Sigpending).current.is_none_or(|limit| limit >= MIN_PENDING_SIGNALS);
+            let has_queue = getrlimit(Resource::Sigpending)
+                .current
+                .is_none_or(|limit| limit >= MIN_PENDING_SIGNALS);
             self.has_own_descriptors
                 && has_queue
                 && period < perf::kernel_tick()
                 && perf::obstacle().is_none()
         };
-        if entries.iter().any(Entry::has_timer) && *self.can_use_perf.get_or_insert_with(can_use_perf) {
+        if entries.iter().any(Entry::has_timer)
+            && *self.can_use_perf.get_or_insert_with(can_use_perf)
+        {
             entries
                 .iter_mut()
                 .filter(|entry| entry.has_timer())

@@ -108,7 +108,11 @@ fn own() -> Option<&'static Ticks> {
 pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
     if crate::sanitizer::watches_threads() {
         let reason = "nothing was sampled: ThreadSanitizer would take the samples for races";
-        return session::report(LossCode::SamplesMissing, reason, "build without -fsanitize=thread");
+        return session::report(
+            LossCode::SamplesMissing,
+            reason,
+            "build without -fsanitize=thread",
+        );
     }
     if period.is_some() && !frames::CAN_UNWIND {
         session::report(

@@ -47,12 +47,17 @@ pub fn is_in_use() -> bool {
 impl Ring {
     /// Rings are locked memory, and the program is left half of what it may lock. One that is short of address space gets none.
     pub fn open(tid: u32, period: Duration) -> Option<Self> {
-        let most =
-            getrlimit(Resource::Memlock).current.map_or(MAX_RINGS, |limit| limit / 2 / DATA_BYTES as u64);
-        (period >= MIN_PERIOD && (RINGS.load(Relaxed) as u64) < most.min(MAX_RINGS)).then_some(())?;
+        let most = getrlimit(Resource::Memlock)
+            .current
+            .map_or(MAX_RINGS, |limit| limit / 2 / DATA_BYTES as u64);
+        (period >= MIN_PERIOD && (RINGS.load(Relaxed) as u64) < most.min(MAX_RINGS))
+            .then_some(())?;
         (!address_space::is_tight()).then_some(())?;
         let event = perf::open_cpu_clock(tid, period, COPIED_BYTES as u32).ok()?;
-        let ring = MmapOptions::new().len(PAGE_BYTES + DATA_BYTES).map_raw(&event).ok()?;
+        let ring = MmapOptions::new()
+            .len(PAGE_BYTES + DATA_BYTES)
+            .map_raw(&event)
+            .ok()?;
         RINGS.fetch_add(1, Relaxed);
         Some(Self(ring))
     }
@@ -72,13 +77,19 @@ impl Ring {
         let (first, wrapped) = into.split_at_mut(into.len().min(DATA_BYTES - start));
         for (part, start) in [(first, start), (wrapped, 0)] {
             // SAFETY: the bytes are within the ring, between its tail and its head, where the kernel does not write.
-            unsafe { part.as_mut_ptr().copy_from(self.0.as_ptr().add(PAGE_BYTES + start), part.len()) };
+            unsafe {
+                part.as_mut_ptr()
+                    .copy_from(self.0.as_ptr().add(PAGE_BYTES + start), part.len())
+            };
         }
     }
 
     /// Returns false if the ring had filled up.
     pub fn drain(&self, mut visit: impl FnMut(Copy)) -> bool {
-        let (head, mut tail) = (self.position(HEAD).load(Acquire), self.position(TAIL).load(Relaxed));
+        let (head, mut tail) = (
+            self.position(HEAD).load(Acquire),
+            self.position(TAIL).load(Relaxed),
+        );
         let had_room = (head - tail) as usize + SAMPLE_BYTES < DATA_BYTES;
         let mut record = [0; SAMPLE_BYTES];
         while tail < head {
@@ -88,10 +99,17 @@ impl Ring {
             if u32::from_ne_bytes([a, b, c, d]) == SAMPLE && len == SAMPLE_BYTES {
                 self.read(tail, &mut record);
                 let word = |index: usize| usize::from_ne_bytes(record.as_chunks().0[index]);
-                let stack = &record[8 * WORDS_BEFORE_STACK..][..word(SAMPLE_BYTES / 8 - 1).min(COPIED_BYTES)];
-                let (registers, memory) =
-                    ([word(5), word(4), word(3)].into(), CopiedMemory::new(word(4), stack));
-                visit(Copy { time: Nanos(word(1) as i64), registers, memory });
+                let stack = &record[8 * WORDS_BEFORE_STACK..]
+                    [..word(SAMPLE_BYTES / 8 - 1).min(COPIED_BYTES)];
+                let (registers, memory) = (
+                    [word(5), word(4), word(3)].into(),
+                    CopiedMemory::new(word(4), stack),
+                );
+                visit(Copy {
+                    time: Nanos(word(1) as i64),
+                    registers,
+                    memory,
+                });
             }
             tail += len.max(8) as u64;
         }

@@ -50,11 +50,16 @@ static ORIGINAL: OnceLock<Action> = OnceLock::new();
 
 pub fn install() {
     let exchange = |new: Option<&Action>| {
-        let (mut old, new) =
-            (Action::default(), new.map_or(0, |new| std::ptr::from_ref(new).expose_provenance()));
+        let (mut old, new) = (
+            Action::default(),
+            new.map_or(0, |new| std::ptr::from_ref(new).expose_provenance()),
+        );
         // SAFETY: the kernel reads one action and writes another.
         unsafe {
-            system_call(libc::SYS_rt_sigaction, [SIGNAL as usize, new, (&raw mut old).expose_provenance(), 8])
+            system_call(
+                libc::SYS_rt_sigaction,
+                [SIGNAL as usize, new, (&raw mut old).expose_provenance(), 8],
+            )
         };
         old
     };
@@ -62,7 +67,12 @@ pub fn install() {
     if original.handler > libc::SIG_IGN {
         SIGNAL_RETURN.store(original.restorer, Relaxed);
         let flags = original.flags | libc::SA_ONSTACK as c_ulong;
-        exchange(Some(&Action { handler: on_signal as Handler as usize, flags, mask: u64::MAX, ..original }));
+        exchange(Some(&Action {
+            handler: on_signal as Handler as usize,
+            flags,
+            mask: u64::MAX,
+            ..original
+        }));
         IS_INSTALLED.store(true, SeqCst);
     } else {
         crate::session::report(
@@ -92,20 +102,37 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mu
     unsafe {
         let code = (*info).si_code;
         if code != libc::SI_TIMER && code != FROM_PERF_EVENT {
-            let original = ORIGINAL.get().map(|action| std::mem::transmute::<usize, Handler>(action.handler));
+            let original = ORIGINAL
+                .get()
+                .map(|action| std::mem::transmute::<usize, Handler>(action.handler));
             original.inspect(|original| original(signal, info, context));
         } else if let Some(ticks) = super::current()
             && let Some(thread) = ticks.by_tid.this_thread()
             && let Some(stacks) = &thread.signal_stacks
         {
-            let delivery =
-                Delivery { ticks, thread, is_from_perf: code == FROM_PERF_EVENT, context: context.cast() };
-            frames::call_on_stack(stacks.0.as_ptr().addr() + stacks.0.len(), deliver, &delivery);
+            let delivery = Delivery {
+                ticks,
+                thread,
+                is_from_perf: code == FROM_PERF_EVENT,
+                context: context.cast(),
+            };
+            frames::call_on_stack(
+                stacks.0.as_ptr().addr() + stacks.0.len(),
+                deliver,
+                &delivery,
+            );
         }
     }
 }
 
-extern "C" fn deliver(&Delivery { ticks, thread, is_from_perf, context }: &Delivery) {
+extern "C" fn deliver(
+    &Delivery {
+        ticks,
+        thread,
+        is_from_perf,
+        context,
+    }: &Delivery,
+) {
     let tick = || {
         // SAFETY: the context is this handler's to change. The kernel sets the stack from it on the way out.
         let signal_stack = unsafe { &mut (*context).uc_stack };
@@ -118,10 +145,16 @@ extern "C" fn deliver(&Delivery { ticks, thread, is_from_perf, context }: &Deliv
         };
         (cpu_ns > 0 && thread.ending().is_none()).then_some(())?;
         // SAFETY: the offsets are within the context.
-        let saved = frames::SAVED_REGISTERS.map(|at| unsafe { context.byte_add(at).cast::<usize>().read() });
+        let saved = frames::SAVED_REGISTERS
+            .map(|at| unsafe { context.byte_add(at).cast::<usize>().read() });
         let registers = Registers::from(saved);
         let memory = OwnMemory::new(thread.stack.clone(), registers.stack);
-        ticks.listener.tick(Tick { thread, registers, memory, cpu_ns });
+        ticks.listener.tick(Tick {
+            thread,
+            registers,
+            memory,
+            cpu_ns,
+        });
         Some(())
     };
     // The shield keeps `errno`, which another kind of thread may not have.
@@ -137,8 +170,16 @@ pub struct Stacks(MmapRaw);
 impl Stacks {
     pub fn new() -> Option<Self> {
         (!address_space::is_nearly_used_up()).then_some(())?;
-        let len = (PAGE_BYTES + *SIGNAL_STACK_BYTES + WORK_STACK_BYTES).next_multiple_of(PAGE_BYTES);
-        let stacks = MmapRaw::from(MmapOptions::new().len(len).stack().no_reserve_swap().map_anon().ok()?);
+        let len =
+            (PAGE_BYTES + *SIGNAL_STACK_BYTES + WORK_STACK_BYTES).next_multiple_of(PAGE_BYTES);
+        let stacks = MmapRaw::from(
+            MmapOptions::new()
+                .len(len)
+                .stack()
+                .no_reserve_swap()
+                .map_anon()
+                .ok()?,
+        );
         // SAFETY: the page is the mapping's own.
         unsafe { libc::mprotect(stacks.as_mut_ptr().cast(), PAGE_BYTES, libc::PROT_NONE) };
         Some(Self(stacks))
@@ -169,7 +210,11 @@ impl Stacks {
     }
 }
 
-const NO_STACK: stack_t = stack_t { ss_sp: std::ptr::null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };
+const NO_STACK: stack_t = stack_t {
+    ss_sp: std::ptr::null_mut(),
+    ss_flags: libc::SS_DISABLE,
+    ss_size: 0,
+};
 
 unsafe fn exchange_stack(new: *const stack_t, old: *mut stack_t) -> c_int {
     // SAFETY: the caller's promise.
@@ -184,14 +229,23 @@ unsafe extern "C" fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_in
     // SAFETY: the program's own call, whose pointers the kernel has tried before they are followed here.
     unsafe {
         let result = exchange_stack(new, old);
-        let Some((thread, stacks)) = thread.and_then(|it| Some((it, it.signal_stacks.as_ref()?))) else {
+        let Some((thread, stacks)) = thread.and_then(|it| Some((it, it.signal_stacks.as_ref()?)))
+        else {
             return result;
         };
         let (spared_size, spared_start) = &thread.spared_stack;
-        if result == 0 && old.as_ref().is_some_and(|old| old.ss_size == *SIGNAL_STACK_BYTES) {
+        if result == 0
+            && old
+                .as_ref()
+                .is_some_and(|old| old.ss_size == *SIGNAL_STACK_BYTES)
+        {
             *old = match spared_size.load(Relaxed) as usize {
                 0 => NO_STACK,
-                ss_size => stack_t { ss_sp: spared_start.load(Relaxed), ss_size, ..*old },
+                ss_size => stack_t {
+                    ss_sp: spared_start.load(Relaxed),
+                    ss_size,
+                    ..*old
+                },
             };
         }
         let mut present = NO_STACK;

@@ -34,8 +34,16 @@ impl Clock {
     }
 
     fn read(self, tid: u32) -> Option<u64> {
-        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        let arguments = [self.id(tid) as usize, (&raw mut time).expose_provenance(), 0, 0];
+        let mut time = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        let arguments = [
+            self.id(tid) as usize,
+            (&raw mut time).expose_provenance(),
+            0,
+            0,
+        ];
         // SAFETY: the kernel writes one time.
         let result = unsafe { system_call(libc::SYS_clock_gettime, arguments) };
         (result == 0).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
@@ -47,7 +55,11 @@ pub fn cpu_ns(tid: u32) -> Option<u64> {
 }
 
 fn kernel_ns(tid: u32) -> Option<u64> {
-    Some(Clock::UserAndKernel.read(tid)?.saturating_sub(Clock::User.read(tid)?))
+    Some(
+        Clock::UserAndKernel
+            .read(tid)?
+            .saturating_sub(Clock::User.read(tid)?),
+    )
 }
 
 /// How much of a thread's CPU time its ticks have stood for. It is safe in a signal handler.
@@ -61,7 +73,10 @@ pub struct Account {
 
 impl Account {
     pub fn starting_at(cpu_ns: u64) -> Self {
-        Self { ticked_ns: cpu_ns.into(), ..Self::default() }
+        Self {
+            ticked_ns: cpu_ns.into(),
+            ..Self::default()
+        }
     }
 
     pub fn ticked_ns(&self) -> u64 {
@@ -75,7 +90,11 @@ impl Account {
 
     /// The same, less what the ticks of a perf event drift by over a long life.
     pub fn last_owed_ns(&self, tid: u32, period: Duration) -> u64 {
-        let most = if self.has_perf.load(Relaxed) { period.as_nanos() as u64 } else { u64::MAX };
+        let most = if self.has_perf.load(Relaxed) {
+            period.as_nanos() as u64
+        } else {
+            u64::MAX
+        };
         self.owed_ns(tid).min(most)
     }
 
@@ -93,9 +112,13 @@ impl Account {
     }
 
     pub fn timer_tick(&self, tid: u32) -> u64 {
-        let in_kernel_ns = self.has_perf.load(Relaxed).then(|| kernel_ns(tid)).flatten();
-        let most =
-            in_kernel_ns.map(|now_ns| now_ns.saturating_sub(self.kernel_ns.fetch_max(now_ns, Relaxed)));
+        let in_kernel_ns = self
+            .has_perf
+            .load(Relaxed)
+            .then(|| kernel_ns(tid))
+            .flatten();
+        let most = in_kernel_ns
+            .map(|now_ns| now_ns.saturating_sub(self.kernel_ns.fetch_max(now_ns, Relaxed)));
         self.charge(self.owed_ns(tid).min(most.unwrap_or(u64::MAX)))
     }
 
@@ -125,18 +148,39 @@ impl Timer {
     pub fn start(tid: u32, period: Duration) -> io::Result<Self> {
         // Before Linux 5.10 a timer may fire within a system call, and cut it short, unless it counts user time.
         static FIRES_ON_RETURN: LazyLock<bool> = LazyLock::new(|| {
-            let release = rustix::system::uname().release().to_string_lossy().into_owned();
-            release.split('.').take(2).map(|number| number.parse().unwrap_or(0_u32)).ge([5, 10])
+            let release = rustix::system::uname()
+                .release()
+                .to_string_lossy()
+                .into_owned();
+            release
+                .split('.')
+                .take(2)
+                .map(|number| number.parse().unwrap_or(0_u32))
+                .ge([5, 10])
         });
-        let clock = if *FIRES_ON_RETURN { Clock::Exact } else { Clock::User };
-        let period = libc::timespec { tv_sec: period.as_secs() as _, tv_nsec: period.subsec_nanos().into() };
+        let clock = if *FIRES_ON_RETURN {
+            Clock::Exact
+        } else {
+            Clock::User
+        };
+        let period = libc::timespec {
+            tv_sec: period.as_secs() as _,
+            tv_nsec: period.subsec_nanos().into(),
+        };
         // SAFETY: zeros are a valid event, and each pointer leads to what the call expects.
         unsafe {
-            let (mut event, mut id): (libc::sigevent, _) = (std::mem::zeroed(), std::ptr::null_mut());
+            let (mut event, mut id): (libc::sigevent, _) =
+                (std::mem::zeroed(), std::ptr::null_mut());
             (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, SIGNAL);
             event.sigev_notify_thread_id = tid as _;
             checked(libc::timer_create(clock.id(tid), &mut event, &mut id))?;
-            let (timer, times) = (Self(id), libc::itimerspec { it_interval: period, it_value: period });
+            let (timer, times) = (
+                Self(id),
+                libc::itimerspec {
+                    it_interval: period,
+                    it_value: period,
+                },
+            );
             checked(libc::timer_settime(id, 0, &times, std::ptr::null_mut())).map(|()| timer)
         }
     }
@@ -159,7 +203,11 @@ pub fn open_perf_event(tid: u32, period: Duration) -> io::Result<OwnedFd> {
     let event = perf::open_cpu_clock(tid, out_of_step(period), 0)?;
     // SAFETY: each request gets the argument that it expects.
     unsafe {
-        checked(libc::fcntl(event.as_raw_fd(), SET_OWNER, &[OWNER_IS_THREAD, tid as _]))?;
+        checked(libc::fcntl(
+            event.as_raw_fd(),
+            SET_OWNER,
+            &[OWNER_IS_THREAD, tid as _],
+        ))?;
         checked(libc::fcntl(event.as_raw_fd(), SET_SIGNAL, SIGNAL))?;
         checked(libc::fcntl(event.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC))?;
     }
@@ -167,5 +215,9 @@ pub fn open_perf_event(tid: u32, period: Duration) -> io::Result<OwnedFd> {
 }
 
 fn checked(result: libc::c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
 }

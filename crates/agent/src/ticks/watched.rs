@@ -66,9 +66,19 @@ impl Watched {
             // SAFETY: no preconditions.
             pthread: is_caller.then(|| unsafe { libc::pthread_self() } as usize),
             origin,
-            stack: if is_caller && has_ticks { peek::thread_stack() } else { 0..0 },
-            signal_stacks: (has_ticks && origin != Origin::Agent).then(Stacks::new).flatten(),
-            account: Account::starting_at(if is_new { 0 } else { sources::cpu_ns(tid).unwrap_or(0) }),
+            stack: if is_caller && has_ticks {
+                peek::thread_stack()
+            } else {
+                0..0
+            },
+            signal_stacks: (has_ticks && origin != Origin::Agent)
+                .then(Stacks::new)
+                .flatten(),
+            account: Account::starting_at(if is_new {
+                0
+            } else {
+                sources::cpu_ns(tid).unwrap_or(0)
+            }),
             ring: Mutex::new(None),
             has_outgrown_ring: AtomicBool::new(false),
             attachment: OnceLock::new(),
@@ -88,7 +98,11 @@ impl Watched {
 
     /// The function that it was made to run.
     pub fn start_routine(&self) -> Option<usize> {
-        if let Origin::Created(address) = self.origin { Some(address) } else { None }
+        if let Origin::Created(address) = self.origin {
+            Some(address)
+        } else {
+            None
+        }
     }
 
     /// `None` once the thread is gone.
@@ -100,13 +114,20 @@ impl Watched {
     /// was not enough, the later ticks come as signals again. Only for the keeper.
     pub fn each_copy(&self, mut visit: impl FnMut(Copy, u64) -> bool) {
         let ring = lock(&self.ring);
-        let Some((ring, period)) = ring.as_ref().zip(super::current().and_then(|ticks| ticks.period)) else {
+        let Some((ring, period)) = ring
+            .as_ref()
+            .zip(super::current().and_then(|ticks| ticks.period))
+        else {
             return;
         };
         let (mut is_enough, mut in_handlers) = (true, 0);
         let had_room = ring.drain(|copy| {
             // Now and then one meets a tick of the timer. Any more are in a handler of the program's.
-            if self.signal_stacks.as_ref().is_some_and(|stacks| stacks.contains(copy.registers.stack)) {
+            if self
+                .signal_stacks
+                .as_ref()
+                .is_some_and(|stacks| stacks.contains(copy.registers.stack))
+            {
                 in_handlers += 1;
             } else {
                 is_enough &= visit(copy, self.account.perf_tick(self.tid, period));
@@ -115,7 +136,8 @@ impl Watched {
         if !had_room {
             self.account.settle_at_next_tick();
         }
-        self.has_outgrown_ring.fetch_or(!had_room || !is_enough || in_handlers > 2, Relaxed);
+        self.has_outgrown_ring
+            .fetch_or(!had_room || !is_enough || in_handlers > 2, Relaxed);
     }
 
     /// One of its files in `/proc`. Only for the keeper.
@@ -125,8 +147,14 @@ impl Watched {
 
     /// Only for the keeper.
     pub fn name(&self) -> Option<Vec<u8>> {
-        let current = || self.read_file("comm").ok().map(|name| name.trim_ascii_end().to_vec());
-        self.ending().map(|ending| ending.name.clone()).or_else(current)
+        let current = || {
+            self.read_file("comm")
+                .ok()
+                .map(|name| name.trim_ascii_end().to_vec())
+        };
+        self.ending()
+            .map(|ending| ending.name.clone())
+            .or_else(current)
     }
 }
 
@@ -137,7 +165,11 @@ pub(super) struct ByTid(Box<[OnceLock<Box<Slots>>]>);
 
 impl ByTid {
     pub fn new() -> Self {
-        Self((0..MAX_TID / TIDS_PER_PAGE).map(|_| OnceLock::new()).collect())
+        Self(
+            (0..MAX_TID / TIDS_PER_PAGE)
+                .map(|_| OnceLock::new())
+                .collect(),
+        )
     }
 
     fn page(&self, tid: u32) -> &OnceLock<Box<Slots>> {
@@ -146,23 +178,29 @@ impl ByTid {
 
     /// Safe in a signal handler.
     fn get(&self, tid: u32) -> *const Watched {
-        self.page(tid).get().map_or(std::ptr::null(), |page| page[tid as usize % TIDS_PER_PAGE].load(Acquire))
+        self.page(tid).get().map_or(std::ptr::null(), |page| {
+            page[tid as usize % TIDS_PER_PAGE].load(Acquire)
+        })
     }
 
     fn slot(&self, tid: u32) -> &AtomicPtr<Watched> {
-        let page =
-            self.page(tid).get_or_init(|| Box::new([const { AtomicPtr::new(std::ptr::null_mut()) }; _]));
+        let page = self
+            .page(tid)
+            .get_or_init(|| Box::new([const { AtomicPtr::new(std::ptr::null_mut()) }; _]));
         &page[tid as usize % TIDS_PER_PAGE]
     }
 
     pub fn insert(&self, thread: &Watched) {
-        self.slot(thread.tid).store(std::ptr::from_ref(thread).cast_mut(), Release);
+        self.slot(thread.tid)
+            .store(std::ptr::from_ref(thread).cast_mut(), Release);
     }
 
     /// A newer thread may have taken its id.
     pub fn remove(&self, thread: &Watched) {
         let own = std::ptr::from_ref(thread).cast_mut();
-        let _ = self.slot(thread.tid).compare_exchange(own, std::ptr::null_mut(), Release, Relaxed);
+        let _ = self
+            .slot(thread.tid)
+            .compare_exchange(own, std::ptr::null_mut(), Release, Relaxed);
     }
 
     pub fn contains(&self, tid: u32) -> bool {
@@ -176,6 +214,9 @@ impl ByTid {
 
     pub fn this_thread(&self) -> Option<&Watched> {
         // SAFETY: an entry lives for as long as its thread does.
-        unsafe { self.get(rustix::thread::gettid().as_raw_pid() as u32).as_ref() }
+        unsafe {
+            self.get(rustix::thread::gettid().as_raw_pid() as u32)
+                .as_ref()
+        }
     }
 }

@@ -33,7 +33,9 @@ pub struct Corridor {
 }
 
 fn upper_hull(points: impl Iterator<Item = Point>) -> Vec<Point> {
-    let mut points: Vec<_> = points.filter(|(time, value)| time.is_finite() && value.is_finite()).collect();
+    let mut points: Vec<_> = points
+        .filter(|(time, value)| time.is_finite() && value.is_finite())
+        .collect();
     points.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
     let mut hull: Vec<Point> = Vec::new();
     for point in points {
@@ -51,7 +53,11 @@ fn upper_hull(points: impl Iterator<Item = Point>) -> Vec<Point> {
 fn peak(range: RangeInclusive<f64>, function: impl Fn(f64) -> f64) -> f64 {
     let narrow = |(low, high): (f64, f64), _| {
         let (left, right) = (low + (high - low) / 3.0, high - (high - low) / 3.0);
-        if function(left) < function(right) { (left, high) } else { (low, right) }
+        if function(left) < function(right) {
+            (left, high)
+        } else {
+            (low, right)
+        }
     };
     (0..STEPS).fold(range.into_inner(), narrow).0
 }
@@ -66,8 +72,12 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 fn trend(hints: &mut [Point]) -> Option<f64> {
     hints.sort_by(|a, b| a.0.total_cmp(&b.0));
     let third = Some(hints.len() / 3).filter(|third| *third >= 3)?;
-    let middle = |part: &[Point]| median(part.iter().map(|it| it.0)).zip(median(part.iter().map(|it| it.1)));
-    let (early, late) = (middle(&hints[..third])?, middle(&hints[hints.len() - third..])?);
+    let middle =
+        |part: &[Point]| median(part.iter().map(|it| it.0)).zip(median(part.iter().map(|it| it.1)));
+    let (early, late) = (
+        middle(&hints[..third])?,
+        middle(&hints[hints.len() - third..])?,
+    );
     (late.0 - early.0 >= MIN_SPAN_FOR_SLOPE).then(|| (late.1 - early.1) / (late.0 - early.0))
 }
 
@@ -78,20 +88,28 @@ fn choose(wanted: Option<f64>, (low, high): (f64, f64), clearance: f64) -> f64 {
     match wanted {
         _ if low > high => low.midpoint(high),
         None if !(low..=high).contains(&0.0) && (high - low).is_finite() => low.midpoint(high),
-        _ => wanted.unwrap_or(0.0).max(low + clearance).min(high - clearance),
+        _ => wanted
+            .unwrap_or(0.0)
+            .max(low + clearance)
+            .min(high - clearance),
     }
 }
 
 impl Corridor {
     /// Points that are not finite bound nothing.
     pub fn new(floor: impl Iterator<Item = Point>, ceiling: impl Iterator<Item = Point>) -> Self {
-        Self { floor: upper_hull(floor), ceiling: upper_hull(ceiling.map(|(time, value)| (time, -value))) }
+        Self {
+            floor: upper_hull(floor),
+            ceiling: upper_hull(ceiling.map(|(time, value)| (time, -value))),
+        }
     }
 
     /// The least and the greatest offset that go with a slope.
     fn offsets(&self, slope: f64) -> (f64, f64) {
         let top = |hull: &[Point], slope: f64| {
-            hull.iter().map(|(time, value)| value - slope * time).fold(f64::NEG_INFINITY, f64::max)
+            hull.iter()
+                .map(|(time, value)| value - slope * time)
+                .fold(f64::NEG_INFINITY, f64::max)
         };
         (top(&self.floor, slope), -top(&self.ceiling, -slope))
     }
@@ -107,7 +125,11 @@ impl Corridor {
         let edge = |outside: f64| {
             let halve = |(inside, outside): (f64, f64), _| {
                 let middle = inside.midpoint(outside);
-                if self.width(middle) >= 0.0 { (middle, outside) } else { (inside, middle) }
+                if self.width(middle) >= 0.0 {
+                    (middle, outside)
+                } else {
+                    (inside, middle)
+                }
             };
             (0..STEPS).fold((widest, outside), halve).0
         };
@@ -120,7 +142,10 @@ impl Corridor {
         let (least, most) = self.slopes().into_inner();
         let slope = choose(trend(hints), (least, most), (most - least) / 20.0);
         let hinted = median(hints.iter().map(|(time, value)| value - slope * time));
-        Line { offset: choose(hinted, self.offsets(slope), CLEARANCE), slope }
+        Line {
+            offset: choose(hinted, self.offsets(slope), CLEARANCE),
+            slope,
+        }
     }
 
     /// For a corridor with one side: the line along that, as if the quickest messages took no time.
@@ -132,17 +157,23 @@ impl Corridor {
         };
         let middle = hull.first()?.0.midpoint(hull.last()?.0);
         let edge = hull.windows(2).find(|edge| edge[1].0 > middle);
-        let slope = edge.map_or(0.0, |edge| sign * (edge[1].1 - edge[0].1) / (edge[1].0 - edge[0].0));
+        let slope = edge.map_or(0.0, |edge| {
+            sign * (edge[1].1 - edge[0].1) / (edge[1].0 - edge[0].0)
+        });
         let slope = slope.clamp(-MAX_SLOPE, MAX_SLOPE);
         let (low, high) = self.offsets(slope);
-        Some(Line { offset: if sign > 0.0 { low } else { high }, slope })
+        Some(Line {
+            offset: if sign > 0.0 { low } else { high },
+            slope,
+        })
     }
 
     /// How far below `line` and how far above it any line that passes can be, within `times`.
     pub fn errors_of(&self, line: Line, times: [f64; 2]) -> [f64; 2] {
         let slopes = self.slopes();
         let furthest = |distance: &dyn Fn(f64, f64) -> f64| {
-            let at = |time| distance(time, peak(slopes.clone(), |slope| distance(time, slope))).abs();
+            let at =
+                |time| distance(time, peak(slopes.clone(), |slope| distance(time, slope))).abs();
             at(times[0]).max(at(times[1]))
         };
         [

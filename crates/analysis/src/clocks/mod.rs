@@ -60,14 +60,23 @@ impl Window {
 impl Host {
     fn corridor(&self, sides: &Sides, windows: &[Window]) -> Corridor {
         Corridor::new(
-            sides.iter().map(|(tie, side)| (side.end, windows[*tie].0 - self.anchor - side.end)),
-            sides.iter().map(|(tie, side)| (side.start, windows[*tie].1 - self.anchor - side.start)),
+            sides
+                .iter()
+                .map(|(tie, side)| (side.end, windows[*tie].0 - self.anchor - side.end)),
+            sides
+                .iter()
+                .map(|(tie, side)| (side.start, windows[*tie].1 - self.anchor - side.start)),
         )
     }
 
     fn window(&self, side: &Side) -> Window {
-        let placed =
-            |time: f64| if time.is_finite() { self.anchor + time + self.line.at(time) } else { time };
+        let placed = |time: f64| {
+            if time.is_finite() {
+                self.anchor + time + self.line.at(time)
+            } else {
+                time
+            }
+        };
         Window(placed(side.start), placed(side.end))
     }
 }
@@ -77,18 +86,28 @@ pub fn fit(trace: &Trace, shares: Vec<Ties>) -> Vec<Fit> {
     let anchors: Vec<_> = trace
         .clocks()
         .iter()
-        .map(|it| it.processes.first().map_or(trace.start_ns(), |id| trace.process(*id).start_ns))
+        .map(|it| {
+            it.processes
+                .first()
+                .map_or(trace.start_ns(), |id| trace.process(*id).start_ns)
+        })
         .collect();
-    let hosts =
-        anchors.iter().map(|anchor| Host { anchor: (anchor - trace.start_ns()) as f64, ..Host::default() });
+    let hosts = anchors.iter().map(|anchor| Host {
+        anchor: (anchor - trace.start_ns()) as f64,
+        ..Host::default()
+    });
     solve(sides(trace, shares, &anchors), hosts.collect())
 }
 
 fn sides(trace: &Trace, shares: Vec<Ties>, anchors: &[i64]) -> Vec<Side> {
     let clocks = trace.clocks().iter().enumerate();
-    let hosts: FxHashMap<_, _> =
-        clocks.flat_map(|(host, clock)| clock.processes.iter().map(move |id| (*id, host))).collect();
-    let mut by_process: Vec<_> = shares.into_iter().flat_map(|share| share.by_process).collect();
+    let hosts: FxHashMap<_, _> = clocks
+        .flat_map(|(host, clock)| clock.processes.iter().map(move |id| (*id, host)))
+        .collect();
+    let mut by_process: Vec<_> = shares
+        .into_iter()
+        .flat_map(|share| share.by_process)
+        .collect();
     by_process.sort_by_key(|(process, _)| *process);
     let (mut sides, mut attempts) = (Vec::new(), FxHashMap::<_, u32>::default());
     for (process, own) in by_process {
@@ -120,10 +139,14 @@ fn solve(mut sides: Vec<Side>, mut hosts: Vec<Host>) -> Vec<Fit> {
         }
         is_same
     });
-    let ties: Vec<_> = sides.chunk_by(|one, next| one.tie == next.tie).filter(|tie| tie.len() > 1).collect();
+    let ties: Vec<_> = sides
+        .chunk_by(|one, next| one.tie == next.tie)
+        .filter(|tie| tie.len() > 1)
+        .collect();
     let mut by_host = vec![Vec::new(); hosts.len()];
     for (index, tie) in ties.iter().enumerate() {
-        tie.iter().for_each(|side| by_host[side.host].push((index, side)));
+        tie.iter()
+            .for_each(|side| by_host[side.host].push((index, side)));
     }
     let order = place_all(&ties, &by_host, &mut hosts);
     let hosts = repair::settle(&ties, &hosts).unwrap_or(hosts);
@@ -133,10 +156,14 @@ fn solve(mut sides: Vec<Side>, mut hosts: Vec<Host>) -> Vec<Fit> {
     let fit = |((host, sides), [below, above]): ((&Host, &Sides), [f64; 2])| Fit {
         offset_ns: host.line.offset.round() as i64,
         drift_ppm: host.line.slope * 1e6,
-        error_ns: Some(below.max(above)).filter(|error| error.is_finite()).map(|error| error.ceil() as i64),
+        error_ns: Some(below.max(above))
+            .filter(|error| error.is_finite())
+            .map(|error| error.ceil() as i64),
         ties: sides.len() as u64,
-        violations: sides.iter().filter(|(tie, side)| host.window(side).1 < latest_starts[*tie]).count()
-            as u64,
+        violations: sides
+            .iter()
+            .filter(|(tie, side)| host.window(side).1 < latest_starts[*tie])
+            .count() as u64,
     };
     hosts.iter().zip(&by_host).zip(errors).map(fit).collect()
 }
@@ -145,8 +172,10 @@ fn solve(mut sides: Vec<Side>, mut hosts: Vec<Host>) -> Vec<Fit> {
 fn place_all(ties: &[&[Side]], by_host: &[Sides], hosts: &mut [Host]) -> Vec<usize> {
     let (mut windows, mut is_met) = (vec![Window::OPEN; ties.len()], vec![false; ties.len()]);
     let (mut met, mut order) = (vec![Some(0_usize); hosts.len()], Vec::new());
-    while let Some(index) =
-        (0..hosts.len()).rev().max_by_key(|it| met[*it]).filter(|it| met[*it].take().is_some())
+    while let Some(index) = (0..hosts.len())
+        .rev()
+        .max_by_key(|it| met[*it])
+        .filter(|it| met[*it].take().is_some())
     {
         let (host, sides) = (&mut hosts[index], &by_host[index]);
         // The ranks of a collective leave it at about the same time.
@@ -157,11 +186,16 @@ fn place_all(ties: &[&[Side]], by_host: &[Sides], hosts: &mut [Host]) -> Vec<usi
         let has_both = sides.iter().any(|(_, it)| it.start.is_finite())
             && sides.iter().any(|(_, it)| it.end.is_finite());
         let corridor = host.corridor(sides, &windows);
-        host.line = corridor.hug().filter(|_| has_both).unwrap_or_else(|| corridor.fit(&mut hints));
+        host.line = corridor
+            .hug()
+            .filter(|_| has_both)
+            .unwrap_or_else(|| corridor.fit(&mut hints));
         for (tie, side) in sides {
             windows[*tie].narrow(host.window(side));
             if !std::mem::replace(&mut is_met[*tie], true) {
-                ties[*tie].iter().for_each(|side| met[side.host] = met[side.host].map(|count| count + 1));
+                ties[*tie]
+                    .iter()
+                    .for_each(|side| met[side.host] = met[side.host].map(|count| count + 1));
             }
         }
         order.push(index);
@@ -171,18 +205,24 @@ fn place_all(ties: &[&[Side]], by_host: &[Sides], hosts: &mut [Host]) -> Vec<usi
 
 /// How far below and above its line each host's true one can lie. Bounds spread from the first host, to and fro.
 fn errors(ties: usize, by_host: &[Sides], hosts: &[Host], mut order: Vec<usize>) -> Vec<[f64; 2]> {
-    let (mut sure_windows, mut errors) = (vec![Window::OPEN; ties], vec![[f64::INFINITY; 2]; hosts.len()]);
+    let (mut sure_windows, mut errors) = (
+        vec![Window::OPEN; ties],
+        vec![[f64::INFINITY; 2]; hosts.len()],
+    );
     for _ in 0..ERROR_PASSES {
         for index in order.iter().copied() {
             let (host, sides) = (&hosts[index], &by_host[index]);
-            let times =
-                sides.iter().flat_map(|(_, side)| [side.start, side.end]).filter(|time| time.is_finite());
-            let span =
-                [times.clone().reduce(f64::min), times.reduce(f64::max)].map(Option::unwrap_or_default);
+            let times = sides
+                .iter()
+                .flat_map(|(_, side)| [side.start, side.end])
+                .filter(|time| time.is_finite());
+            let span = [times.clone().reduce(f64::min), times.reduce(f64::max)]
+                .map(Option::unwrap_or_default);
             let found = if index == 0 {
                 [0.0; 2]
             } else {
-                host.corridor(sides, &sure_windows).errors_of(host.line, span)
+                host.corridor(sides, &sure_windows)
+                    .errors_of(host.line, span)
             };
             let [below, above] = [0, 1].map(|side| found[side].min(errors[index][side]));
             errors[index] = [below, above];
@@ -197,7 +237,9 @@ fn errors(ties: usize, by_host: &[Sides], hosts: &[Host], mut order: Vec<usize>)
 }
 
 fn latest_start(tie: &[Side], hosts: &[Host]) -> f64 {
-    tie.iter().map(|side| hosts[side.host].window(side).0).fold(f64::NEG_INFINITY, f64::max)
+    tie.iter()
+        .map(|side| hosts[side.host].window(side).0)
+        .fold(f64::NEG_INFINITY, f64::max)
 }
 
 #[cfg(test)]
@@ -257,15 +299,29 @@ mod tests {
             let random = |key: (u64, usize, u8)| (shared_hash((seed, key)) % 1000) as f64 / 1000.0;
             let mut sides = Vec::new();
             for (tie, host) in (0..60).flat_map(|tie| (0..4).map(move |host| (tie, host))) {
-                let truth = Line { offset: 1e9 * host as f64, slope: (random((0, host, 0)) - 0.5) * 4e-4 };
+                let truth = Line {
+                    offset: 1e9 * host as f64,
+                    slope: (random((0, host, 0)) - 0.5) * 4e-4,
+                };
                 let slack = 10_f64.powf(2.0 + 4.0 * random((0, host, 1)));
                 let [start, end] = [(-slack, 2), (slack, 3)].map(|(slack, key)| {
-                    reading(truth, tie as f64 * 5e6 + slack * (0.2 + random((tie, host, key))))
+                    reading(
+                        truth,
+                        tie as f64 * 5e6 + slack * (0.2 + random((tie, host, key))),
+                    )
                 });
-                sides.push(Side { tie, host, start, end });
+                sides.push(Side {
+                    tie,
+                    host,
+                    start,
+                    end,
+                });
             }
             let fits = solve(sides, vec![Host::default(); 4]);
-            assert!(fits.iter().all(|fit| fit.violations == 0), "{seed}: {fits:?}");
+            assert!(
+                fits.iter().all(|fit| fit.violations == 0),
+                "{seed}: {fits:?}"
+            );
         }
     }
 
@@ -278,7 +334,10 @@ mod tests {
             end: tie as f64 * ROUND + shift + 1e4,
         };
         let sides = (0..30).flat_map(|tie| {
-            [side(tie, 0, 0.0), side(tie, 1, if (10..20).contains(&tie) { 1e7 } else { 0.0 })]
+            [
+                side(tie, 0, 0.0),
+                side(tie, 1, if (10..20).contains(&tie) { 1e7 } else { 0.0 }),
+            ]
         });
         let fits = solve(sides.collect(), vec![Host::default(); 3]);
         assert!(

@@ -48,7 +48,10 @@ fn shift(ties: &[&[Side]], mut hosts: Vec<Host>) -> Option<Vec<Host>> {
 fn tilt(ties: &[&[Side]], mut hosts: Vec<Host>) -> Option<Vec<Host>> {
     let mut spans = vec![(f64::INFINITY, f64::NEG_INFINITY); hosts.len()];
     for side in ties.iter().copied().flatten() {
-        for time in [side.start, side.end].into_iter().filter(|time| time.is_finite()) {
+        for time in [side.start, side.end]
+            .into_iter()
+            .filter(|time| time.is_finite())
+        {
             let (first, last) = &mut spans[side.host];
             (*first, *last) = (first.min(time), last.max(time));
         }
@@ -60,7 +63,10 @@ fn tilt(ties: &[&[Side]], mut hosts: Vec<Host>) -> Option<Vec<Host>> {
         let lever = (time - middle) / reach;
         let lift = amount / (1.0 + lever * lever);
         let (line, slope) = (&mut hosts[host].line, lift * lever / reach);
-        *line = Line { offset: line.offset + lift - slope * middle, slope: line.slope + slope };
+        *line = Line {
+            offset: line.offset + lift - slope * middle,
+            slope: line.slope + slope,
+        };
     };
     let sides: usize = ties.iter().map(|tie| tie.len()).sum();
     (0..(TILT_BUDGET / sides.max(1)).max(MAX_SHIFTS)).find(|_| {

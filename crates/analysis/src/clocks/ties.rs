@@ -52,7 +52,11 @@ fn synchronises(collective: &Collective) -> bool {
     use Operation::*;
     let has_data = collective.bytes.is_some_and(|bytes| bytes > 0);
     collective.operation == Barrier
-        || has_data && matches!(collective.operation, Allreduce | Allgather | Alltoall | ReduceScatterBlock)
+        || has_data
+            && matches!(
+                collective.operation,
+                Allreduce | Allgather | Alltoall | ReduceScatterBlock
+            )
 }
 
 impl Side {
@@ -64,11 +68,16 @@ impl Side {
 impl Ties {
     /// For some of a trace's so many processes.
     pub fn new(processes: usize) -> Self {
-        Self { most_each: (MAX_TIES / processes.max(1)).max(MIN_TIES_EACH), by_process: Vec::new() }
+        Self {
+            most_each: (MAX_TIES / processes.max(1)).max(MIN_TIES_EACH),
+            by_process: Vec::new(),
+        }
     }
 
     fn push(&self, state: &mut InProcess, side: Side) {
-        state.sides.extend(side.survives(state.thinning).then_some(side));
+        state
+            .sides
+            .extend(side.survives(state.thinning).then_some(side));
         if state.sides.len() > self.most_each {
             state.thinning += 1;
             state.sides.retain(|side| side.survives(state.thinning));
@@ -81,17 +90,34 @@ impl Fold for Ties {
 
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
         for collective in batch.collectives.iter().filter(|it| synchronises(it)) {
-            if let Some((number, (start_ns, end_ns))) = collective.sequence.zip(collective.active_ns()) {
+            if let Some((number, (start_ns, end_ns))) =
+                collective.sequence.zip(collective.active_ns())
+            {
                 self.push(
                     state,
-                    Side { series: shared_hash(&collective.communicator), number, start_ns, end_ns },
+                    Side {
+                        series: shared_hash(&collective.communicator),
+                        number,
+                        start_ns,
+                        end_ns,
+                    },
                 );
             }
         }
-        state.mpi_rank = state.mpi_rank.or(batch.communicators.first().map(|it| it.rank));
+        state.mpi_rank = state
+            .mpi_rank
+            .or(batch.communicators.first().map(|it| it.rank));
         state.has_gaps |= !batch.pauses.is_empty() || !batch.losses.is_empty();
-        for message in batch.messages.iter().filter(|it| !it.operation.is_collective() && !it.cancelled) {
-            let Some((own, peer)) = state.mpi_rank.zip(message.peer).filter(|(own, peer)| own != peer) else {
+        for message in batch
+            .messages
+            .iter()
+            .filter(|it| !it.operation.is_collective() && !it.cancelled)
+        {
+            let Some((own, peer)) = state
+                .mpi_rank
+                .zip(message.peer)
+                .filter(|(own, peer)| own != peer)
+            else {
                 continue;
             };
             let (ends, time_ns, start_ns, end_ns) = match message.operation {
@@ -104,7 +130,15 @@ impl Fold for Ties {
                 route.is_shuffled |= route.last_ns.replace(time_ns) > Some(time_ns);
                 route.count += 1;
                 let number = route.count;
-                self.push(state, Side { series, number, start_ns, end_ns });
+                self.push(
+                    state,
+                    Side {
+                        series,
+                        number,
+                        start_ns,
+                        end_ns,
+                    },
+                );
             }
         }
         Ok(())
@@ -112,9 +146,12 @@ impl Fold for Ties {
 
     fn end_process(&mut self, mut state: InProcess, process: &Process) -> Result<()> {
         let is_whole = !state.has_gaps && process.kept_from_ns.is_none();
-        state
-            .sides
-            .retain(|side| state.routes.get(&side.series).is_none_or(|route| is_whole && !route.is_shuffled));
+        state.sides.retain(|side| {
+            state
+                .routes
+                .get(&side.series)
+                .is_none_or(|route| is_whole && !route.is_shuffled)
+        });
         state.sides.shrink_to_fit();
         self.by_process.push((process.id, state.sides));
         Ok(())

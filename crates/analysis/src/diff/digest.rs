@@ -37,17 +37,28 @@ pub struct Item {
 
 impl Item {
     fn named(section: Section, name: &str) -> Self {
-        Self { section, name: name.into(), file: None, line: None }
+        Self {
+            section,
+            name: name.into(),
+            file: None,
+            line: None,
+        }
     }
 
     fn placed(section: Section, name: &str, site: &Site) -> Self {
-        Self { file: site.file.clone(), line: site.line, ..Self::named(section, name) }
+        Self {
+            file: site.file.clone(),
+            line: site.line,
+            ..Self::named(section, name)
+        }
     }
 
     fn of_span(kind: SpanKind, site: &Site) -> Self {
         match kind {
             SpanKind::Api => Self::named(Section::ApiCall, &site.name),
-            SpanKind::Marker | SpanKind::Operator if matches!(Role::of(kind, site), Role::Step(_)) => {
+            SpanKind::Marker | SpanKind::Operator
+                if matches!(Role::of(kind, site), Role::Step(_)) =>
+            {
                 Self::named(Section::Marker, common_name(kind, site))
             }
             SpanKind::Marker => Self::named(Section::Marker, &site.name),
@@ -64,7 +75,11 @@ impl Item {
                 Section::ApiCall => without_vendor(&self.name).into(),
                 _ => self.name.clone(),
             },
-            file: self.file.as_deref().and_then(|file| file.rsplit('/').next()).map(Into::into),
+            file: self
+                .file
+                .as_deref()
+                .and_then(|file| file.rsplit('/').next())
+                .map(Into::into),
             line: self.line.filter(|_| self.section == Section::Line),
         }
     }
@@ -78,7 +93,9 @@ pub fn name_of_span(kind: SpanKind, site: &Site) -> Box<str> {
 pub fn name_of_op(op: &DeviceOp, site: &Site) -> Box<str> {
     match op.kind {
         OpKind::Kernel => Item::named(Section::Kernel, &site.name).loosened().name,
-        _ => format!("{} {}", op.kind.name(), op.direction.unwrap_or_default()).trim_end().into(),
+        _ => format!("{} {}", op.kind.name(), op.direction.unwrap_or_default())
+            .trim_end()
+            .into(),
     }
 }
 
@@ -96,7 +113,10 @@ pub struct Amount {
 
 impl Sums for Amount {
     fn merge(&mut self, other: Self) {
-        (self.count, self.time_ns) = (self.count + other.count, self.time_ns.saturating_add(other.time_ns));
+        (self.count, self.time_ns) = (
+            self.count + other.count,
+            self.time_ns.saturating_add(other.time_ns),
+        );
     }
 
     fn weight(&self) -> i64 {
@@ -117,8 +137,10 @@ impl Measured {
     }
 
     pub fn device_time_ns(&self) -> f64 {
-        let ops =
-            self.items.iter().filter(|(item, _)| matches!(item.section, Section::Kernel | Section::Copy));
+        let ops = self
+            .items
+            .iter()
+            .filter(|(item, _)| matches!(item.section, Section::Kernel | Section::Copy));
         ops.map(|(_, amount)| amount.time_ns as f64).sum::<f64>() / self.rounds as f64
     }
 }
@@ -138,10 +160,15 @@ pub struct Digest {
 
 impl Digest {
     pub fn of(trace: &Trace) -> Result<Self> {
-        let kept_from_ns = trace.processes().iter().filter_map(|process| process.kept_from_ns).max();
+        let kept_from_ns = trace
+            .processes()
+            .iter()
+            .filter_map(|process| process.kept_from_ns)
+            .max();
         let start_ns = kept_from_ns.unwrap_or(trace.start_ns());
-        let (MainLoop(steps), mut whole) =
-            fold::over_trace(trace, || (MainLoop(None), Within::new(start_ns - 1..=trace.end_ns())))?;
+        let (MainLoop(steps), mut whole) = fold::over_trace(trace, || {
+            (MainLoop(None), Within::new(start_ns - 1..=trace.end_ns()))
+        })?;
         let mut per_step = None;
         if let Some(steps) = steps
             && let Some((window, rounds)) = steps.steady()
@@ -154,7 +181,11 @@ impl Digest {
                 ),
                 all_ops => steps.are_main_loop(steady.ops, all_ops),
             };
-            per_step = if is_main_loop { Some((steps.name, steady.into_measured(rounds)?)) } else { None };
+            per_step = if is_main_loop {
+                Some((steps.name, steady.into_measured(rounds)?))
+            } else {
+                None
+            };
         }
         whole.losses.extend_from_slice(trace.known_losses());
         Ok(Self {
@@ -172,7 +203,10 @@ impl Digest {
     }
 
     pub(super) fn measured(&self, per_step: bool) -> &Measured {
-        self.per_step.as_ref().filter(|_| per_step).map_or(&self.whole, |(_, measured)| measured)
+        self.per_step
+            .as_ref()
+            .filter(|_| per_step)
+            .map_or(&self.whole, |(_, measured)| measured)
     }
 }
 
@@ -193,8 +227,12 @@ impl Fold for MainLoop {
     }
 
     fn merge(&mut self, other: Self) {
-        self.0 =
-            self.0.take().into_iter().chain(other.0).max_by_key(|steps| (steps.merit(), steps.last_end_ns));
+        self.0 = self
+            .0
+            .take()
+            .into_iter()
+            .chain(other.0)
+            .max_by_key(|steps| (steps.merit(), steps.last_end_ns));
     }
 }
 
@@ -260,7 +298,11 @@ impl Within {
         let recorded_ns = self.recorded_ns();
         let mut items = self.items.into_rows().map_err(Error::Spill)?;
         items.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(Measured { rounds, recorded_ns, items })
+        Ok(Measured {
+            rounds,
+            recorded_ns,
+            items,
+        })
     }
 }
 
@@ -268,10 +310,18 @@ impl Fold for Within {
     type InProcess = InProcess;
 
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
-        let (sites, items, (from_ns, to_ns)) =
-            (&batch.sites, &mut self.items, self.window.clone().into_inner());
-        let overlap_ns = |start_ns: i64, end_ns: i64| (end_ns.min(to_ns) - start_ns.max(from_ns)).max(0);
-        for span in batch.spans.iter().filter(|span| span.end_ns > from_ns && span.start_ns <= to_ns) {
+        let (sites, items, (from_ns, to_ns)) = (
+            &batch.sites,
+            &mut self.items,
+            self.window.clone().into_inner(),
+        );
+        let overlap_ns =
+            |start_ns: i64, end_ns: i64| (end_ns.min(to_ns) - start_ns.max(from_ns)).max(0);
+        for span in batch
+            .spans
+            .iter()
+            .filter(|span| span.end_ns > from_ns && span.start_ns <= to_ns)
+        {
             let row = state.rows.spans.get(sites, span.site, |site| {
                 let item = Item::of_span(span.kind, site);
                 SpanRow {
@@ -288,10 +338,17 @@ impl Fold for Within {
             let time_ns = if row.is_function { self_ns } else { total_ns };
             items.add_at(row.index, Amount { count, time_ns });
         }
-        for op in batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier) {
+        for op in batch
+            .device_ops
+            .iter()
+            .filter(|op| op.kind != OpKind::Barrier)
+        {
             let launch_ns = op.launch.map_or(op.start_ns, |launch| launch.time_ns);
-            for (done_ns, _) in
-                self.done_ns.iter_mut().zip([from_ns, to_ns]).filter(|(_, by_ns)| launch_ns <= *by_ns)
+            for (done_ns, _) in self
+                .done_ns
+                .iter_mut()
+                .zip([from_ns, to_ns])
+                .filter(|(_, by_ns)| launch_ns <= *by_ns)
             {
                 *done_ns = op.end_ns.max(*done_ns);
             }
@@ -299,24 +356,40 @@ impl Fold for Within {
                 continue;
             }
             self.ops += 1;
-            let amount = Amount { count: 1, time_ns: op.duration_ns() };
+            let amount = Amount {
+                count: 1,
+                time_ns: op.duration_ns(),
+            };
             if op.kind == OpKind::Kernel {
                 let indices = state.rows.kernels.get(sites, op.site, |site| {
                     let family = Item::named(Section::KernelFamily, kernel_family(site));
-                    [Item::named(Section::Kernel, &site.name), family].map(|item| items.index_of(item))
+                    [Item::named(Section::Kernel, &site.name), family]
+                        .map(|item| items.index_of(item))
                 });
-                indices.into_iter().for_each(|index| items.add_at(index, amount));
+                indices
+                    .into_iter()
+                    .for_each(|index| items.add_at(index, amount));
             } else {
-                items.add(Item::named(Section::Copy, &name_of_op(op, &sites[op.site])), amount);
+                items.add(
+                    Item::named(Section::Copy, &name_of_op(op, &sites[op.site])),
+                    amount,
+                );
             }
             let line = state.rows.lines.get(sites, op.location, |site| {
-                site.file.is_some().then(|| items.index_of(Item::placed(Section::Line, "", site)))
+                site.file
+                    .is_some()
+                    .then(|| items.index_of(Item::placed(Section::Line, "", site)))
             });
-            line.into_iter().for_each(|index| items.add_at(index, amount));
+            line.into_iter()
+                .for_each(|index| items.add_at(index, amount));
         }
-        state.paused_ns +=
-            batch.pauses.iter().map(|pause| overlap_ns(pause.start_ns, pause.end_ns)).sum::<i64>();
-        self.devices.extend(batch.devices.iter().map(|device| device.name.clone()));
+        state.paused_ns += batch
+            .pauses
+            .iter()
+            .map(|pause| overlap_ns(pause.start_ns, pause.end_ns))
+            .sum::<i64>();
+        self.devices
+            .extend(batch.devices.iter().map(|device| device.name.clone()));
         self.losses.extend_from_slice(&batch.losses);
         if self.items.make_room().map_err(Error::Spill)? {
             state.rows = Rows::default();

@@ -57,9 +57,18 @@ impl Gate {
     pub fn judge(time: &Change, limit_percent: f64) -> Self {
         let failed = time.change_ns > 0
             && time.is_beyond_noise()
-            && time.change_percent.is_none_or(|change| change > limit_percent);
-        let worst_percent = time.change_percent.zip(time.noise_percent).map(|(change, noise)| change + noise);
-        Self { limit_percent, failed, too_noisy: !failed && worst_percent > Some(limit_percent) }
+            && time
+                .change_percent
+                .is_none_or(|change| change > limit_percent);
+        let worst_percent = time
+            .change_percent
+            .zip(time.noise_percent)
+            .map(|(change, noise)| change + noise);
+        Self {
+            limit_percent,
+            failed,
+            too_noisy: !failed && worst_percent > Some(limit_percent),
+        }
     }
 }
 
@@ -82,7 +91,12 @@ pub struct Side {
 impl Side {
     /// A failure of this side whose status no failure of the other side has.
     pub fn failure_unlike(&self, other: &Self) -> Option<&Failure> {
-        self.failures.iter().find(|own| other.failures.iter().all(|failure| failure.exit != own.exit))
+        self.failures.iter().find(|own| {
+            other
+                .failures
+                .iter()
+                .all(|failure| failure.exit != own.exit)
+        })
     }
 }
 
@@ -140,27 +154,41 @@ impl Change {
 
 /// Neither side may be empty.
 pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
-    let step_names: BTreeSet<_> =
-        before.iter().chain(after).map(|digest| digest.per_step.as_ref().map(|(name, _)| name)).collect();
+    let step_names: BTreeSet<_> = before
+        .iter()
+        .chain(after)
+        .map(|digest| digest.per_step.as_ref().map(|(name, _)| name))
+        .collect();
     let per_step = step_names.len() == 1 && !step_names.contains(&None);
-    let runs =
-        [before, after].map(|side| side.iter().map(|digest| digest.measured(per_step)).collect::<Vec<_>>());
+    let runs = [before, after].map(|side| {
+        side.iter()
+            .map(|digest| digest.measured(per_step))
+            .collect::<Vec<_>>()
+    });
     let change_of = |value: fn(&Measured) -> f64| {
-        let [before, after] =
-            runs.each_ref().map(|side| side.iter().map(|run| value(run)).collect::<Vec<_>>());
+        let [before, after] = runs
+            .each_ref()
+            .map(|side| side.iter().map(|run| value(run)).collect::<Vec<_>>());
         Change::between(&before, &after)
     };
     let side = |digests: &[Digest], others: &[Digest]| {
         let first_failure = |digest: &Digest| {
             let other_endings = others.iter().map(|other| &other.bad_endings);
-            digest.failures.first().or_else(|| digest.bad_endings.unlike(other_endings)).cloned()
+            digest
+                .failures
+                .first()
+                .or_else(|| digest.bad_endings.unlike(other_endings))
+                .cloned()
         };
         let steps = digests[0].per_step.as_ref();
         Side {
             runs: digests.len(),
             step_name: steps.map(|(name, _)| name.clone()),
             steps: steps.map(|(_, measured)| measured.rounds),
-            devices: digests.iter().flat_map(|digest| digest.devices.iter().cloned()).collect(),
+            devices: digests
+                .iter()
+                .flat_map(|digest| digest.devices.iter().cloned())
+                .collect(),
             times_ns: digests
                 .iter()
                 .map(|digest| digest.measured(per_step).time_ns().round() as i64)
@@ -182,8 +210,11 @@ pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
         per_step,
         time: change_of(Measured::time_ns),
         run_time: {
-            let times =
-                |side: &[Digest]| side.iter().map(|it| it.measured(false).time_ns()).collect::<Vec<_>>();
+            let times = |side: &[Digest]| {
+                side.iter()
+                    .map(|it| it.measured(false).time_ns())
+                    .collect::<Vec<_>>()
+            };
             Change::between(&times(before), &times(after))
         },
         device_time: change_of(Measured::device_time_ns),
@@ -209,7 +240,10 @@ struct Row<'a> {
 fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
     let in_section = |(item, _): &&(Item, Amount)| item.section == section;
     let [in_before, in_after]: [BTreeSet<_>; 2] = runs.each_ref().map(|side| {
-        side.iter().flat_map(|run| run.items.iter().filter(in_section)).map(|(item, _)| item).collect()
+        side.iter()
+            .flat_map(|run| run.items.iter().filter(in_section))
+            .map(|(item, _)| item)
+            .collect()
     });
     let mut rows = BTreeMap::new();
     for (side, side_runs) in runs.iter().enumerate() {
@@ -217,28 +251,58 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
             for (item, amount) in run.items.iter().filter(in_section) {
                 let is_exact = in_before.contains(item) && in_after.contains(item);
                 let zeros = || runs.each_ref().map(|side| vec![0.0; side.len()]);
-                let row = rows.entry((is_exact, if is_exact { item.clone() } else { item.loosened() }));
-                let row = row.or_insert_with(|| Row { item, counts: zeros(), times: zeros() });
+                let row = rows.entry((
+                    is_exact,
+                    if is_exact {
+                        item.clone()
+                    } else {
+                        item.loosened()
+                    },
+                ));
+                let row = row.or_insert_with(|| Row {
+                    item,
+                    counts: zeros(),
+                    times: zeros(),
+                });
                 row.item = item;
                 row.counts[side][index] += amount.count as f64 / run.rounds as f64;
                 row.times[side][index] += amount.time_ns as f64 / run.rounds as f64;
             }
         }
     }
-    let changes = rows.into_iter().map(|((_, key), Row { item, counts, times })| ItemChange {
-        name: if section == Section::Kernel { key.name } else { item.name.clone() }.into(),
-        file: item.file.as_deref().map(Into::into),
-        line: item.line,
-        // A greenlet's call that began before the steps has time in them, but no count.
-        status: match [0, 1].map(|side| counts[side].iter().chain(&times[side]).any(|amount| *amount > 0.0)) {
-            [false, _] => Status::Added,
-            [_, false] => Status::Removed,
-            _ => Status::Kept,
+    let changes = rows.into_iter().map(
+        |(
+            (_, key),
+            Row {
+                item,
+                counts,
+                times,
+            },
+        )| ItemChange {
+            name: if section == Section::Kernel {
+                key.name
+            } else {
+                item.name.clone()
+            }
+            .into(),
+            file: item.file.as_deref().map(Into::into),
+            line: item.line,
+            // A greenlet's call that began before the steps has time in them, but no count.
+            status: match [0, 1].map(|side| {
+                counts[side]
+                    .iter()
+                    .chain(&times[side])
+                    .any(|amount| *amount > 0.0)
+            }) {
+                [false, _] => Status::Added,
+                [_, false] => Status::Removed,
+                _ => Status::Kept,
+            },
+            before_count: noise::typical(&counts[0]),
+            after_count: noise::typical(&counts[1]),
+            change: Change::between(&times[0], &times[1]),
         },
-        before_count: noise::typical(&counts[0]),
-        after_count: noise::typical(&counts[1]),
-        change: Change::between(&times[0], &times[1]),
-    });
+    );
     let mut changes: Vec<_> = changes.collect();
     changes.sort_by_key(|item| Reverse(item.change.change_ns.unsigned_abs()));
     changes

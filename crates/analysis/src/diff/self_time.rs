@@ -39,7 +39,11 @@ impl SelfTimes {
                 siblings.depth = span.depth;
                 siblings.within_ns += within_ns;
             }
-            _ => ended.push(Callees { depth: span.depth, first_start_ns: span.start_ns, within_ns }),
+            _ => ended.push(Callees {
+                depth: span.depth,
+                first_start_ns: span.start_ns,
+                within_ns,
+            }),
         }
         if within_ns == span.duration_ns() {
             span.self_ns

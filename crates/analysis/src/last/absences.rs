@@ -27,14 +27,23 @@ type Waiters<'a> = BTreeMap<u32, &'a Collective>;
 impl Standing {
     /// Where no variable gives it, its place in its largest communicator.
     fn rank(&self) -> Option<u32> {
-        let members = self.progress.by_communicator.values().filter_map(|it| it.latest.member);
-        self.process.rank.or_else(|| members.max_by_key(|(_, size)| *size).map(|(member, _)| member))
+        let members = self
+            .progress
+            .by_communicator
+            .values()
+            .filter_map(|it| it.latest.member);
+        self.process.rank.or_else(|| {
+            members
+                .max_by_key(|(_, size)| *size)
+                .map(|(member, _)| member)
+        })
     }
 
     /// Those that it is held up by, or has queued with no word of their end.
     fn awaited<'a>(&self, reached: &'a Reached) -> impl Iterator<Item = &'a Collective> + use<'a> {
-        let may_wait =
-            !reached.latest.blocking && reached.latest.on_device.is_none() && self.process.exit != Some(0);
+        let may_wait = !reached.latest.blocking
+            && reached.latest.on_device.is_none()
+            && self.process.exit != Some(0);
         reached
             .first_unfinished
             .iter()
@@ -43,11 +52,15 @@ impl Standing {
 
     pub fn awaited_communicators(&self) -> impl Iterator<Item = &Arc<str>> {
         let all = self.progress.by_communicator.iter();
-        all.filter(|(_, reached)| self.awaited(reached).next().is_some()).map(|(name, _)| name)
+        all.filter(|(_, reached)| self.awaited(reached).next().is_some())
+            .map(|(name, _)| name)
     }
 
     fn is_held_up(&self) -> bool {
-        self.progress.by_communicator.values().any(|reached| reached.first_unfinished.is_some())
+        self.progress
+            .by_communicator
+            .values()
+            .any(|reached| reached.first_unfinished.is_some())
     }
 }
 
@@ -56,22 +69,40 @@ pub fn absences(standings: &[Standing], damaged: &BTreeSet<Option<ProcessId>>) -
     let mut by_rank = last_attempt(standings);
     // Its silence may be the file's, and a process with no collectives may only be the shell of one that is missing.
     by_rank.retain(|_, it| {
-        !(damaged.contains(&Some(it.process.id)) || damaged.contains(&None) && it.progress.is_empty())
+        !(damaged.contains(&Some(it.process.id))
+            || damaged.contains(&None) && it.progress.is_empty())
     });
     let mut communicators = BTreeMap::<_, BTreeMap<u32, &Reached>>::new();
     for (rank, standing) in &by_rank {
         for (name, reached) in &standing.progress.by_communicator {
-            communicators.entry(name).or_default().insert(*rank, reached);
+            communicators
+                .entry(name)
+                .or_default()
+                .insert(*rank, reached);
         }
     }
-    let mut found: Vec<_> =
-        communicators.values().flat_map(|members| on_communicator(members, &by_rank)).collect();
+    let mut found: Vec<_> = communicators
+        .values()
+        .flat_map(|members| on_communicator(members, &by_rank))
+        .collect();
     // One that is itself held up is to blame only if all are, and one that is not recorded only if no other is free.
-    let suspicion = |rank: &u32| by_rank.get(rank).map_or(1, |it| if it.is_held_up() { 0 } else { 2 });
-    let most = found.iter().flat_map(|(ranks, _)| ranks).map(suspicion).max();
-    found.iter_mut().for_each(|(ranks, _)| ranks.retain(|rank| Some(suspicion(rank)) == most));
-    let mut absences: Vec<_> =
-        found.into_iter().filter_map(|(ranks, waiters)| absence(ranks, &waiters, &by_rank)).collect();
+    let suspicion = |rank: &u32| {
+        by_rank
+            .get(rank)
+            .map_or(1, |it| if it.is_held_up() { 0 } else { 2 })
+    };
+    let most = found
+        .iter()
+        .flat_map(|(ranks, _)| ranks)
+        .map(suspicion)
+        .max();
+    found
+        .iter_mut()
+        .for_each(|(ranks, _)| ranks.retain(|rank| Some(suspicion(rank)) == most));
+    let mut absences: Vec<_> = found
+        .into_iter()
+        .filter_map(|(ranks, waiters)| absence(ranks, &waiters, &by_rank))
+        .collect();
     absences.sort_by_key(|absence| std::cmp::Reverse(absence.waited_ns));
     absences
 }
@@ -87,7 +118,11 @@ fn last_attempt(standings: &[Standing]) -> ByRank<'_> {
             *best = standing;
         }
     }
-    let began_ns = by_rank.values().filter(|it| it.is_held_up()).map(|it| it.process.start_ns).min();
+    let began_ns = by_rank
+        .values()
+        .filter(|it| it.is_held_up())
+        .map(|it| it.process.start_ns)
+        .min();
     by_rank.retain(|_, it| it.process.exit != Some(0) || Some(it.process.end_ns) >= began_ns);
     by_rank
 }
@@ -98,36 +133,58 @@ fn on_communicator<'a>(
 ) -> Vec<(Vec<u32>, Waiters<'a>)> {
     let mut awaited = BTreeMap::<u64, Waiters>::new();
     for (rank, reached) in members {
-        for (sequence, collective) in by_rank[rank].awaited(reached).filter_map(|it| Some((it.sequence?, it)))
+        for (sequence, collective) in by_rank[rank]
+            .awaited(reached)
+            .filter_map(|it| Some((it.sequence?, it)))
         {
-            awaited.entry(sequence).or_default().insert(*rank, collective);
+            awaited
+                .entry(sequence)
+                .or_default()
+                .insert(*rank, collective);
         }
     }
-    let Some((first_sequence, first_waiters)) = awaited.first_key_value() else { return Vec::new() };
+    let Some((first_sequence, first_waiters)) = awaited.first_key_value() else {
+        return Vec::new();
+    };
     // A communicator of all ranks also has those that have left no trace on it.
-    let size = first_waiters.values().find_map(|it| it.member).map(|(_, size)| size.min(RankSet::MAX_SIZE));
-    let is_in_order =
-        members.iter().all(|(rank, it)| it.latest.member.is_some_and(|(member, _)| member == *rank));
+    let size = first_waiters
+        .values()
+        .find_map(|it| it.member)
+        .map(|(_, size)| size.min(RankSet::MAX_SIZE));
+    let is_in_order = members
+        .iter()
+        .all(|(rank, it)| it.latest.member.is_some_and(|(member, _)| member == *rank));
     let world = size.filter(|size| is_in_order && by_rank.keys().next_back() < Some(size));
-    let ranks: Vec<_> = world.map_or_else(|| members.keys().copied().collect(), |size| (0..size).collect());
+    let ranks: Vec<_> = world.map_or_else(
+        || members.keys().copied().collect(),
+        |size| (0..size).collect(),
+    );
 
     let mut absent = BTreeMap::<u64, Vec<u32>>::new();
     for rank in ranks {
         let latest = members.get(&rank).map(|reached| &reached.latest);
-        let next = latest.and_then(|it| it.sequence).map_or(0, |sequence| sequence.saturating_add(1));
-        let Some((sequence, waiters)) = awaited.range(next..).next() else { continue };
+        let next = latest
+            .and_then(|it| it.sequence)
+            .map_or(0, |sequence| sequence.saturating_add(1));
+        let Some((sequence, waiters)) = awaited.range(next..).next() else {
+            continue;
+        };
         // A rank that paused after its latest collective may have entered this one unseen.
         let paused_ns = match members.get(&rank) {
             Some(reached) => reached.next_pause_ns,
-            None => by_rank.get(&rank).and_then(|standing| standing.progress.first_pause_ns),
+            None => by_rank
+                .get(&rank)
+                .and_then(|standing| standing.progress.first_pause_ns),
         };
         let awaited_from_ns = first_of(waiters).map_or(i64::MAX, |(_, call)| call.start_ns);
         if paused_ns.is_none_or(|paused_ns| paused_ns >= awaited_from_ns) {
             absent.entry(*sequence).or_default().push(rank);
         }
     }
-    let mut found: Vec<_> =
-        absent.into_iter().map(|(sequence, ranks)| (ranks, awaited[&sequence].clone())).collect();
+    let mut found: Vec<_> = absent
+        .into_iter()
+        .map(|(sequence, ranks)| (ranks, awaited[&sequence].clone()))
+        .collect();
     found.extend(mismatch(&awaited[first_sequence]));
     found
 }
@@ -135,24 +192,44 @@ fn on_communicator<'a>(
 /// The ranks that called another operation than most did.
 fn mismatch<'a>(waiters: &Waiters<'a>) -> Option<(Vec<u32>, Waiters<'a>)> {
     let mut counts = BTreeMap::<_, usize>::new();
-    waiters.values().for_each(|it| *counts.entry(it.operation).or_default() += 1);
+    waiters
+        .values()
+        .for_each(|it| *counts.entry(it.operation).or_default() += 1);
     let (usual, _) = counts.into_iter().max_by_key(|(_, count)| *count)?;
-    let (most, others): (Waiters, Waiters) =
-        waiters.clone().into_iter().partition(|(_, it)| it.operation == usual);
+    let (most, others): (Waiters, Waiters) = waiters
+        .clone()
+        .into_iter()
+        .partition(|(_, it)| it.operation == usual);
     (!others.is_empty()).then(|| (others.into_keys().collect(), most))
 }
 
 fn first_of<'a>(waiters: &Waiters<'a>) -> Option<(u32, &'a Collective)> {
-    waiters.iter().map(|(rank, collective)| (*rank, *collective)).min_by_key(|(_, it)| it.start_ns)
+    waiters
+        .iter()
+        .map(|(rank, collective)| (*rank, *collective))
+        .min_by_key(|(_, it)| it.start_ns)
 }
 
 fn absence(ranks: Vec<u32>, waiters: &Waiters, by_rank: &ByRank) -> Option<Absence> {
-    let ((rank, first), absent) = (first_of(waiters)?, ranks.iter().filter_map(|rank| by_rank.get(rank)));
-    let (waiter, is_queued) = (&by_rank[&rank].process, first.library == Library::Nccl || !first.unfinished);
-    let waited_ns = (if is_queued { waiter.end_ns } else { first.end_ns } - first.start_ns).max(0);
+    let ((rank, first), absent) = (
+        first_of(waiters)?,
+        ranks.iter().filter_map(|rank| by_rank.get(rank)),
+    );
+    let (waiter, is_queued) = (
+        &by_rank[&rank].process,
+        first.library == Library::Nccl || !first.unfinished,
+    );
+    let waited_ns = (if is_queued {
+        waiter.end_ns
+    } else {
+        first.end_ns
+    } - first.start_ns)
+        .max(0);
     // The wait for one that has died may be short, since the library or the launcher then ends it.
     let has_failed = first.unfinished && !is_queued && first.end_ns < waiter.end_ns;
-    let has_died = absent.clone().any(|it| it.process.exit.is_some() && it.process.exit != waiter.exit);
+    let has_died = absent
+        .clone()
+        .any(|it| it.process.exit.is_some() && it.process.exit != waiter.exit);
     (!ranks.is_empty() && (waited_ns >= MIN_WAIT_NS || has_failed || has_died)).then(|| Absence {
         processes: absent.clone().map(|it| it.process.id).collect(),
         running: absent.clone().any(|it| it.process.is_running),

@@ -38,8 +38,13 @@ impl Fold for Endings {
         Ok(())
     }
 
-    fn end_process(&mut self, (mut stacks, mut progress): Self::InProcess, process: &Process) -> Result<()> {
-        let (pending_launches, oldest_launch) = (stacks.pending_launches, stacks.oldest_launch.take());
+    fn end_process(
+        &mut self,
+        (mut stacks, mut progress): Self::InProcess,
+        process: &Process,
+    ) -> Result<()> {
+        let (pending_launches, oldest_launch) =
+            (stacks.pending_launches, stacks.oldest_launch.take());
         let (mut threads, mut streams) = stacks.finish(process);
         if process.exit == Some(0) {
             (threads, streams) = (Vec::new(), Vec::new());
@@ -47,11 +52,17 @@ impl Fold for Endings {
         let part = self.parts[process.id.0 as usize];
         let is_member = part == Part::Main || !progress.is_empty();
         progress.finish(self.communicators_each);
-        if self.replaced.contains(&process.id) || !is_member && threads.is_empty() && streams.is_empty() {
+        if self.replaced.contains(&process.id)
+            || !is_member && threads.is_empty() && streams.is_empty()
+        {
             return Ok(());
         }
         let group = Group {
-            ranks: process.rank.into_iter().filter(|_| is_member || part != Part::Launcher).collect(),
+            ranks: process
+                .rank
+                .into_iter()
+                .filter(|_| is_member || part != Part::Launcher)
+                .collect(),
             processes: vec![process.id],
             odd: false,
             host: process.host.clone(),
@@ -70,14 +81,21 @@ impl Fold for Endings {
             let frames = || group.threads.iter().flat_map(|thread| &thread.frames);
             let own = frames().find(|frame| !frame.library && frame.place.file.is_some());
             let place = own.or(frames().next()).map(|frame| frame.place.clone());
-            self.standings.push(Standing { process: process.clone(), progress, place });
+            self.standings.push(Standing {
+                process: process.clone(),
+                progress,
+                place,
+            });
         }
         self.add_group(shared_hash((likeness(&group), is_member)), group);
         Ok(())
     }
 
     fn merge(&mut self, mut other: Self) {
-        other.groups.into_iter().for_each(|(key, group)| self.add_group(key, group));
+        other
+            .groups
+            .into_iter()
+            .for_each(|(key, group)| self.add_group(key, group));
         self.standings.append(&mut other.standings);
         self.losses.append(&mut other.losses);
     }
@@ -85,25 +103,50 @@ impl Fold for Endings {
 
 fn likeness(group: &Group) -> u64 {
     let stack = |thread: &ThreadState| {
-        shared_hash(thread.telling_frames().map(|frame| &frame.place).collect::<Vec<_>>())
+        shared_hash(
+            thread
+                .telling_frames()
+                .map(|frame| &frame.place)
+                .collect::<Vec<_>>(),
+        )
     };
     let mut stacks: Vec<_> = group.threads.iter().map(stack).collect();
     stacks.sort_unstable();
-    let pending: Vec<_> = group.streams.iter().filter_map(|stream| stream.pending.as_ref()).collect();
-    let collectives: Vec<_> = group.collectives.iter().map(|it| (it.kind, it.sequence, it.bytes)).collect();
-    shared_hash((stacks, pending, collectives, group.running, group.exit, group.ranks.is_empty()))
+    let pending: Vec<_> = group
+        .streams
+        .iter()
+        .filter_map(|stream| stream.pending.as_ref())
+        .collect();
+    let collectives: Vec<_> = group
+        .collectives
+        .iter()
+        .map(|it| (it.kind, it.sequence, it.bytes))
+        .collect();
+    shared_hash((
+        stacks,
+        pending,
+        collectives,
+        group.running,
+        group.exit,
+        group.ranks.is_empty(),
+    ))
 }
 
 impl Endings {
     pub fn new(trace: &Trace) -> Self {
         let mut latest = FxHashMap::default();
-        let earlier =
-            trace.processes().iter().filter_map(|it| latest.insert((&it.host, it.pid, it.parent), it));
+        let earlier = trace
+            .processes()
+            .iter()
+            .filter_map(|it| latest.insert((&it.host, it.pid, it.parent), it));
         Self {
             trace: trace.clone(),
             parts: parts(trace.processes()),
             communicators_each: MAX_COMMUNICATORS / trace.processes().len().max(1),
-            replaced: earlier.filter(|process| process.exit.is_none()).map(|process| process.id).collect(),
+            replaced: earlier
+                .filter(|process| process.exit.is_none())
+                .map(|process| process.id)
+                .collect(),
             groups: FxHashMap::default(),
             standings: Vec::new(),
             losses: Vec::new(),
@@ -115,7 +158,8 @@ impl Endings {
             Entry::Vacant(entry) => _ = entry.insert(new),
             Entry::Occupied(mut entry) => {
                 let group = entry.get_mut();
-                if (new.ranks.first(), new.processes[0]) < (group.ranks.first(), group.processes[0]) {
+                if (new.ranks.first(), new.processes[0]) < (group.ranks.first(), group.processes[0])
+                {
                     std::mem::swap(group, &mut new);
                 }
                 group.ranks.append(&mut new.ranks);
@@ -126,20 +170,36 @@ impl Endings {
 
     /// Reads again the processes that have dropped communicators, for those on which some rank is waiting.
     fn recall_awaited(&mut self) -> Result<()> {
-        let awaited: BTreeSet<_> =
-            self.standings.iter().flat_map(Standing::awaited_communicators).cloned().collect();
-        for Standing { process, progress, .. } in &mut self.standings {
-            if progress.has_dropped && awaited.iter().any(|name| !progress.by_communicator.contains_key(name))
+        let awaited: BTreeSet<_> = self
+            .standings
+            .iter()
+            .flat_map(Standing::awaited_communicators)
+            .cloned()
+            .collect();
+        for Standing {
+            process, progress, ..
+        } in &mut self.standings
+        {
+            if progress.has_dropped
+                && awaited
+                    .iter()
+                    .any(|name| !progress.by_communicator.contains_key(name))
             {
                 let mut recalled = Progress::default();
                 let mut batches = self.trace.batches_of(process.id);
                 while let Some(batch) = batches.advance()? {
-                    batch.communicators.retain(|row| awaited.contains(&row.name));
-                    batch.collectives.retain(|row| awaited.contains(&row.communicator));
+                    batch
+                        .communicators
+                        .retain(|row| awaited.contains(&row.name));
+                    batch
+                        .collectives
+                        .retain(|row| awaited.contains(&row.communicator));
                     recalled.add_all(batch);
                 }
                 recalled.finish(usize::MAX);
-                progress.by_communicator.append(&mut recalled.by_communicator);
+                progress
+                    .by_communicator
+                    .append(&mut recalled.by_communicator);
             }
         }
         Ok(())
@@ -147,16 +207,28 @@ impl Endings {
 
     pub fn absences(&mut self) -> Result<Vec<Absence>> {
         self.recall_awaited()?;
-        let damage =
-            self.losses.iter().chain(self.trace.known_losses()).filter(|loss| loss.code == LossCode::Damaged);
-        Ok(absences(&self.standings, &damage.map(|loss| loss.process).collect()))
+        let damage = self
+            .losses
+            .iter()
+            .chain(self.trace.known_losses())
+            .filter(|loss| loss.code == LossCode::Damaged);
+        Ok(absences(
+            &self.standings,
+            &damage.map(|loss| loss.process).collect(),
+        ))
     }
 
     pub fn into_state(mut self) -> Result<LastState> {
         let absences = self.absences()?;
-        let absent: FxHashSet<_> = absences.iter().flat_map(|absence| &absence.processes).collect();
+        let absent: FxHashSet<_> = absences
+            .iter()
+            .flat_map(|absence| &absence.processes)
+            .collect();
         let has_collectives = self.standings.iter().any(|it| !it.progress.is_empty());
-        let workers = self.standings.iter().filter(|it| !has_collectives || !it.progress.is_empty());
+        let workers = self
+            .standings
+            .iter()
+            .filter(|it| !has_collectives || !it.progress.is_empty());
         let workers: FxHashSet<_> = workers
             .filter(|it| has_collectives || it.process.rank.is_some())
             .map(|it| it.process.id)
@@ -164,12 +236,19 @@ impl Endings {
         let is_worker = |group: &Group| workers.contains(&group.processes[0]);
 
         let mut groups: Vec<_> = self.groups.into_values().collect();
-        let largest =
-            groups.iter().filter(|it| is_worker(it)).map(|it| it.processes.len()).max().unwrap_or(0);
+        let largest = groups
+            .iter()
+            .filter(|it| is_worker(it))
+            .map(|it| it.processes.len())
+            .max()
+            .unwrap_or(0);
         for group in &mut groups {
             group.odd = match absent.is_empty() {
                 true => is_worker(group) && 2 * group.processes.len() <= largest,
-                false => group.processes.iter().any(|process| absent.contains(process)),
+                false => group
+                    .processes
+                    .iter()
+                    .any(|process| absent.contains(process)),
             };
             group.ranks.sort_unstable();
             group.ranks.dedup();
@@ -187,6 +266,10 @@ impl Endings {
         });
         self.losses.extend_from_slice(self.trace.known_losses());
         self.losses.sort();
-        Ok(LastState { absences, groups, losses: self.losses })
+        Ok(LastState {
+            absences,
+            groups,
+            losses: self.losses,
+        })
     }
 }

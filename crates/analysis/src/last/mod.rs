@@ -111,6 +111,10 @@ impl ThreadState {
     /// The innermost, the user's own, and all but Python's.
     pub fn telling_frames(&self) -> impl Iterator<Item = &Frame> {
         let tells = |(index, frame): &(usize, &Frame)| *index == 0 || !frame.library;
-        self.frames.iter().enumerate().filter(tells).map(|(_, frame)| frame)
+        self.frames
+            .iter()
+            .enumerate()
+            .filter(tells)
+            .map(|(_, frame)| frame)
     }
 }

@@ -39,7 +39,10 @@ pub fn call(collective: &Collective) -> CollectiveCall {
 
 /// MPI lists its communicators, which tells of a member that has yet to use one.
 fn making(communicator: &Communicator, time_ns: i64) -> Collective {
-    let member = communicator.members.iter().position(|rank| *rank == communicator.rank);
+    let member = communicator
+        .members
+        .iter()
+        .position(|rank| *rank == communicator.rank);
     Collective {
         tid: 0,
         library: Library::Mpi,
@@ -69,25 +72,40 @@ impl Progress {
 
     pub fn add_all(&mut self, batch: &Batch) {
         let now_ns = batch.collectives.first().map_or(0, |row| row.start_ns);
-        let made: Vec<_> = batch.communicators.iter().map(|it| making(it, now_ns)).collect();
-        let matters = |row: &&Collective| row.member.is_none_or(|(_, size)| size > 1) || row.unfinished;
+        let made: Vec<_> = batch
+            .communicators
+            .iter()
+            .map(|it| making(it, now_ns))
+            .collect();
+        let matters =
+            |row: &&Collective| row.member.is_none_or(|(_, size)| size > 1) || row.unfinished;
         for row in made.iter().chain(&batch.collectives).filter(matters) {
             if !self.by_communicator.contains_key(&row.communicator) {
                 self.by_communicator.insert(
                     row.communicator.clone(),
-                    Reached { latest: row.clone(), first_unfinished: None, next_pause_ns: None },
+                    Reached {
+                        latest: row.clone(),
+                        first_unfinished: None,
+                        next_pause_ns: None,
+                    },
                 );
             }
-            let Some(reached) = self.by_communicator.get_mut(&row.communicator) else { continue };
+            let Some(reached) = self.by_communicator.get_mut(&row.communicator) else {
+                continue;
+            };
             if row.sequence > reached.latest.sequence {
                 reached.latest = row.clone();
             }
             // A program may go on after a failure.
-            reached
-                .first_unfinished
-                .take_if(|failed| row.active_ns().is_some_and(|(start_ns, _)| start_ns > failed.end_ns));
+            reached.first_unfinished.take_if(|failed| {
+                row.active_ns()
+                    .is_some_and(|(start_ns, _)| start_ns > failed.end_ns)
+            });
             if row.unfinished
-                && reached.first_unfinished.as_ref().is_none_or(|first| row.start_ns < first.start_ns)
+                && reached
+                    .first_unfinished
+                    .as_ref()
+                    .is_none_or(|first| row.start_ns < first.start_ns)
             {
                 reached.first_unfinished = Some(row.clone());
             }
@@ -108,7 +126,11 @@ impl Progress {
 
     /// All that have not finished stay too.
     fn keep_latest(&mut self, count: usize) {
-        let mut starts: Vec<_> = self.by_communicator.values().map(|it| it.latest.start_ns).collect();
+        let mut starts: Vec<_> = self
+            .by_communicator
+            .values()
+            .map(|it| it.latest.start_ns)
+            .collect();
         if let Some(surplus @ 1..) = starts.len().checked_sub(count.max(MIN_COMMUNICATORS)) {
             self.has_dropped = true;
             let from_ns = *starts.select_nth_unstable(surplus).1;
@@ -122,6 +144,10 @@ impl Progress {
     }
 
     pub fn unfinished(&self) -> Vec<CollectiveCall> {
-        self.by_communicator.values().filter_map(|it| it.first_unfinished.as_ref()).map(call).collect()
+        self.by_communicator
+            .values()
+            .filter_map(|it| it.first_unfinished.as_ref())
+            .map(call)
+            .collect()
     }
 }

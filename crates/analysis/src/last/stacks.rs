@@ -33,13 +33,26 @@ pub struct Stacks {
 }
 
 fn place(sites: &Sites, name: SiteRef, location: SiteRef) -> Place {
-    let (file, line) = (sites[location].file.as_deref().map(String::from), sites[location].line);
-    Place { name: sites[name].name.to_string(), file, line }
+    let (file, line) = (
+        sites[location].file.as_deref().map(String::from),
+        sites[location].line,
+    );
+    Place {
+        name: sites[name].name.to_string(),
+        file,
+        line,
+    }
 }
 
 fn frame(sites: &Sites, kind: &'static str, name: SiteRef, location: SiteRef) -> Frame {
     let place = place(sites, name, location);
-    Frame { kind, place, reached: name != location, library: sites[name].is_library, start_ns: None }
+    Frame {
+        kind,
+        place,
+        reached: name != location,
+        library: sites[name].is_library,
+        start_ns: None,
+    }
 }
 
 impl Stacks {
@@ -50,8 +63,10 @@ impl Stacks {
                 self.last_ends.insert(last.tid, last.end_ns);
             }
         }
-        let open =
-            batch.spans.iter().filter(|it| it.unfinished && !it.detached && it.end_ns >= process.end_ns);
+        let open = batch
+            .spans
+            .iter()
+            .filter(|it| it.unfinished && !it.detached && it.end_ns >= process.end_ns);
         for span in open {
             let frame = Frame {
                 start_ns: Some(span.start_ns),
@@ -60,10 +75,10 @@ impl Stacks {
             self.threads.entry(span.tid).or_default().spans.push(frame);
         }
         for standstill in &batch.standstills {
-            let frames = standstill
-                .frames
-                .iter()
-                .map(|site| Frame { reached: true, ..frame(sites, SpanKind::Python.name(), *site, *site) });
+            let frames = standstill.frames.iter().map(|site| Frame {
+                reached: true,
+                ..frame(sites, SpanKind::Python.name(), *site, *site)
+            });
             self.threads.entry(standstill.tid).or_default().standstill =
                 Some((standstill.time_ns, frames.collect()));
         }
@@ -72,7 +87,10 @@ impl Stacks {
             .iter()
             .filter(|it| process.exit != Some(0) && it.time_ns > process.end_ns - SAMPLE_AGE_NS)
         {
-            let lines = [sample.location].into_iter().map(Some).chain(std::iter::repeat(None));
+            let lines = [sample.location]
+                .into_iter()
+                .map(Some)
+                .chain(std::iter::repeat(None));
             let frames = sample
                 .functions
                 .iter()
@@ -82,28 +100,37 @@ impl Stacks {
             self.threads.entry(sample.tid).or_default().sample = frames.collect();
         }
         for thread in &batch.threads {
-            self.threads.entry(thread.tid).and_modify(|seen| seen.name = Some(thread.name.clone()));
+            self.threads
+                .entry(thread.tid)
+                .and_modify(|seen| seen.name = Some(thread.name.clone()));
         }
         self.add_ops(batch);
     }
 
     fn stream(&mut self, op: &DeviceOp) -> &mut StreamState {
-        self.streams.entry((op.device.clone(), op.stream)).or_insert_with(|| StreamState {
-            device: op.device.to_string(),
-            stream: op.stream,
-            pending: None,
-            launch_ns: None,
-            last_finished: None,
-            last_end_ns: None,
-        })
+        self.streams
+            .entry((op.device.clone(), op.stream))
+            .or_insert_with(|| StreamState {
+                device: op.device.to_string(),
+                stream: op.stream,
+                pending: None,
+                launch_ns: None,
+                last_finished: None,
+                last_end_ns: None,
+            })
     }
 
     fn add_ops(&mut self, batch: &Batch) {
         if self.streams.len() > MAX_STREAMS {
-            let mut ends: Vec<_> = self.streams.values().map(|stream| stream.last_end_ns).collect();
+            let mut ends: Vec<_> = self
+                .streams
+                .values()
+                .map(|stream| stream.last_end_ns)
+                .collect();
             let middle = ends.len() / 2;
             let median_ns = *ends.select_nth_unstable(middle).1;
-            self.streams.retain(|_, stream| stream.last_end_ns > median_ns || stream.pending.is_some());
+            self.streams
+                .retain(|_, stream| stream.last_end_ns > median_ns || stream.pending.is_some());
         }
         for op in batch.device_ops.iter().rev() {
             let stream = self.stream(op);
@@ -112,24 +139,31 @@ impl Stacks {
                 stream.last_end_ns = Some(op.end_ns);
             }
         }
-        let Some(backlog) = &batch.backlog else { return };
+        let Some(backlog) = &batch.backlog else {
+            return;
+        };
         for op in &backlog.ops {
             let stream = self.stream(op);
             stream.pending = Some(place(&batch.sites, op.site, op.location));
             stream.launch_ns = op.launch.map(|launch| launch.time_ns);
         }
         self.pending_launches = backlog.launches;
-        self.oldest_launch = backlog
-            .oldest
-            .map(|(_, line)| Place { name: "launch".into(), ..place(&batch.sites, line, line) });
+        self.oldest_launch = backlog.oldest.map(|(_, line)| Place {
+            name: "launch".into(),
+            ..place(&batch.sites, line, line)
+        });
     }
 
     /// The main thread comes first, and the streams that are held up.
     pub fn finish(self, process: &Process) -> (Vec<ThreadState>, Vec<StreamState>) {
         let thread = |(tid, mut seen): (u32, Seen)| {
-            seen.spans.sort_by_key(|frame| std::cmp::Reverse(frame.start_ns));
-            let since_ns =
-                seen.spans.first().and_then(|frame| frame.start_ns).max(self.last_ends.get(&tid).copied());
+            seen.spans
+                .sort_by_key(|frame| std::cmp::Reverse(frame.start_ns));
+            let since_ns = seen
+                .spans
+                .first()
+                .and_then(|frame| frame.start_ns)
+                .max(self.last_ends.get(&tid).copied());
             let mut frames = match seen.standstill {
                 Some((time_ns, lines)) => with_lines(seen.spans, lines, time_ns),
                 None => seen.spans,
@@ -137,13 +171,27 @@ impl Stacks {
             if frames.is_empty() {
                 frames = seen.sample;
             }
-            ThreadState { tid, name: seen.name, since_ns, frames }
+            ThreadState {
+                tid,
+                name: seen.name,
+                since_ns,
+                frames,
+            }
         };
-        let mut threads: Vec<_> =
-            self.threads.into_iter().map(thread).filter(|it| !it.frames.is_empty()).collect();
+        let mut threads: Vec<_> = self
+            .threads
+            .into_iter()
+            .map(thread)
+            .filter(|it| !it.frames.is_empty())
+            .collect();
         threads.sort_by_key(|thread| thread.tid != process.pid);
         let mut streams: Vec<_> = self.streams.into_values().collect();
-        streams.sort_by_key(|stream| (stream.pending.is_none(), std::cmp::Reverse(stream.last_end_ns)));
+        streams.sort_by_key(|stream| {
+            (
+                stream.pending.is_none(),
+                std::cmp::Reverse(stream.last_end_ns),
+            )
+        });
         (threads, streams)
     }
 }
@@ -151,14 +199,21 @@ impl Stacks {
 /// Gives the spans the lines that they had reached at `time_ns`, and adds the frames that have no span.
 fn with_lines(spans: Vec<Frame>, lines: Vec<Frame>, time_ns: i64) -> Vec<Frame> {
     let mut frames = spans.clone();
-    let mut next = frames.iter().take_while(|frame| frame.kind == SpanKind::Api.name()).count();
+    let mut next = frames
+        .iter()
+        .take_while(|frame| frame.kind == SpanKind::Api.name())
+        .count();
     for line in lines {
-        let is_same =
-            |frame: &Frame| (&frame.place.name, &frame.place.file) == (&line.place.name, &line.place.file);
+        let is_same = |frame: &Frame| {
+            (&frame.place.name, &frame.place.file) == (&line.place.name, &line.place.file)
+        };
         match frames[next..].iter().position(is_same) {
             Some(skipped) => {
                 next += skipped;
-                frames[next] = Frame { start_ns: frames[next].start_ns, ..line };
+                frames[next] = Frame {
+                    start_ns: frames[next].start_ns,
+                    ..line
+                };
             }
             // The thread has moved on since.
             None if spans

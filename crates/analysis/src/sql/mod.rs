@@ -46,11 +46,21 @@ pub fn query<S: Sink>(trace: &Trace, sql: &str, sink: &mut S) -> Result<(), S::E
 pub type Halt = Arc<dyn Fn() -> bool + Send + Sync + std::panic::RefUnwindSafe>;
 
 /// For a server. From then on, all of SQLite in this process has a limit on its memory too.
-pub fn query_until<S: Sink>(trace: &Trace, sql: &str, halt: Halt, sink: &mut S) -> Result<(), S::Error> {
+pub fn query_until<S: Sink>(
+    trace: &Trace,
+    sql: &str,
+    halt: Halt,
+    sink: &mut S,
+) -> Result<(), S::Error> {
     run(trace, sql, Some(halt), sink)
 }
 
-fn run<S: Sink>(trace: &Trace, sql: &str, halt: Option<Halt>, sink: &mut S) -> Result<(), S::Error> {
+fn run<S: Sink>(
+    trace: &Trace,
+    sql: &str,
+    halt: Option<Halt>,
+    sink: &mut S,
+) -> Result<(), S::Error> {
     let explain = |error| match halt.as_ref().is_some_and(|halt| halt()) {
         true => Error {
             cause: "it ran past the time limit, or another took its place".into(),
@@ -62,13 +72,18 @@ fn run<S: Sink>(trace: &Trace, sql: &str, halt: Option<Halt>, sink: &mut S) -> R
     let mut statement = connection.prepare(sql).map_err(explain)?;
     let width = statement.column_count();
     if width == 0 {
-        return Err(Error { cause: "it has no SELECT statement".into(), fix: EXAMPLE.into() }.into());
+        return Err(Error {
+            cause: "it has no SELECT statement".into(),
+            fix: EXAMPLE.into(),
+        }
+        .into());
     }
     sink.columns(&statement.column_names().collect::<Vec<_>>())?;
     let mut rows = statement.query([]).map_err(explain)?;
     while let Some(row) = rows.next().map_err(explain)? {
-        let cells: rusqlite::Result<Vec<_>> =
-            (0..width).map(|index| row.get_ref(index).map(to_cell)).collect();
+        let cells: rusqlite::Result<Vec<_>> = (0..width)
+            .map(|index| row.get_ref(index).map(to_cell))
+            .collect();
         sink.row(&cells.map_err(explain)?)?;
     }
     Ok(())
@@ -85,13 +100,28 @@ fn to_cell(value: ValueRef) -> Cell {
     }
 }
 
-const TYPE_NAMES: [(Type, &str); 3] =
-    [(Type::Integer, "INTEGER"), (Type::Real, "REAL"), (Type::Text, "TEXT")];
+const TYPE_NAMES: [(Type, &str); 3] = [
+    (Type::Integer, "INTEGER"),
+    (Type::Real, "REAL"),
+    (Type::Text, "TEXT"),
+];
 
 fn schema(table: &Table) -> String {
-    let name_of = |kind| TYPE_NAMES.iter().find(|it| it.0 == kind).map_or("", |it| it.1);
-    let columns = table.columns.iter().map(|column| format!("\"{}\" {}", column.name, name_of(column.kind)));
-    format!("CREATE TABLE {} ({})", table.name, columns.collect::<Vec<_>>().join(", "))
+    let name_of = |kind| {
+        TYPE_NAMES
+            .iter()
+            .find(|it| it.0 == kind)
+            .map_or("", |it| it.1)
+    };
+    let columns = table
+        .columns
+        .iter()
+        .map(|column| format!("\"{}\" {}", column.name, name_of(column.kind)));
+    format!(
+        "CREATE TABLE {} ({})",
+        table.name,
+        columns.collect::<Vec<_>>().join(", ")
+    )
 }
 
 /// What SQLite knows of a result without a row: the types of tables' columns and of casts. Any other is an integer.
@@ -99,10 +129,15 @@ fn schema(table: &Table) -> String {
 pub fn declared_types(sql: &str) -> rusqlite::Result<Vec<Type>> {
     let connection = Connection::open_in_memory()?;
     add_math(&connection)?;
-    TABLES.iter().try_for_each(|table| connection.execute_batch(&schema(table)))?;
+    TABLES
+        .iter()
+        .try_for_each(|table| connection.execute_batch(&schema(table)))?;
     connection.execute(&format!("CREATE VIEW result AS {sql}"), [])?;
     let type_of = |name: String| {
-        TYPE_NAMES.iter().find(|it| it.1.eq_ignore_ascii_case(&name)).map_or(Type::Integer, |it| it.0)
+        TYPE_NAMES
+            .iter()
+            .find(|it| it.1.eq_ignore_ascii_case(&name))
+            .map_or(Type::Integer, |it| it.0)
     };
     connection
         .prepare("PRAGMA table_info(result)")?
@@ -149,20 +184,42 @@ fn copy_tables(connection: &Connection, tables: &[(&Table, Needs)]) -> rusqlite:
             .collect();
         // Unused columns stay, empty, so that the statement means the same.
         let list = columns.iter().map(|column| {
-            format!("{}\"{}\"", if used.contains(&column.name) { "" } else { "NULL AS " }, column.name)
+            format!(
+                "{}\"{}\"",
+                if used.contains(&column.name) {
+                    ""
+                } else {
+                    "NULL AS "
+                },
+                column.name
+            )
         });
         let list = list.collect::<Vec<_>>().join(", ");
-        connection.execute_batch(&format!("CREATE TEMP TABLE {name} AS SELECT {list} FROM main.{name}"))?;
+        connection.execute_batch(&format!(
+            "CREATE TEMP TABLE {name} AS SELECT {list} FROM main.{name}"
+        ))?;
 
-        let is_key = |column: &&str| ["start_ns", "launch_ns", "time_ns", "correlation"].contains(column);
-        let mut keys: Vec<_> =
-            used.iter().copied().filter(is_key).map(|column| format!("\"{column}\"")).collect();
-        keys.extend((used.contains(&"tid") && used.contains(&"start_ns")).then(|| "tid, start_ns".into()));
+        let is_key =
+            |column: &&str| ["start_ns", "launch_ns", "time_ns", "correlation"].contains(column);
+        let mut keys: Vec<_> = used
+            .iter()
+            .copied()
+            .filter(is_key)
+            .map(|column| format!("\"{column}\""))
+            .collect();
+        keys.extend(
+            (used.contains(&"tid") && used.contains(&"start_ns")).then(|| "tid, start_ns".into()),
+        );
         for (number, key) in keys.iter().enumerate() {
-            connection.execute_batch(&format!("CREATE INDEX temp.{name}_{number} ON {name} ({key})"))?;
+            connection.execute_batch(&format!(
+                "CREATE INDEX temp.{name}_{number} ON {name} ({key})"
+            ))?;
         }
     }
-    connection.execute_batch(&format!("ANALYZE temp; PRAGMA automatic_index = {}", !has_range_join))
+    connection.execute_batch(&format!(
+        "ANALYZE temp; PRAGMA automatic_index = {}",
+        !has_range_join
+    ))
 }
 
 fn allow_only_reads(context: AuthContext) -> Authorization {
@@ -171,16 +228,25 @@ fn allow_only_reads(context: AuthContext) -> Authorization {
         | AuthAction::Read { .. }
         | AuthAction::Function { .. }
         | AuthAction::Recursive => Authorization::Allow,
-        AuthAction::Pragma { pragma_name: "table_info", .. } => Authorization::Allow,
+        AuthAction::Pragma {
+            pragma_name: "table_info",
+            ..
+        } => Authorization::Allow,
         _ => Authorization::Deny,
     }
 }
 
 fn scans_repeatedly(connection: &Connection, sql: &str) -> rusqlite::Result<bool> {
     let explain = |how: &str, column: &str| -> rusqlite::Result<Vec<String>> {
-        connection.prepare(&format!("{how} {sql}"))?.query_map([], |row| row.get(column))?.collect()
+        connection
+            .prepare(&format!("{how} {sql}"))?
+            .query_map([], |row| row.get(column))?
+            .collect()
     };
-    let scans = explain("EXPLAIN", "opcode")?.iter().filter(|opcode| *opcode == "VOpen").count();
+    let scans = explain("EXPLAIN", "opcode")?
+        .iter()
+        .filter(|opcode| *opcode == "VOpen")
+        .count();
     let loops = |step: &String| step.starts_with("CORRELATED") || step.starts_with("RECURSIVE");
     Ok(scans > 1 || explain("EXPLAIN QUERY PLAN", "detail")?.iter().any(loops))
 }
@@ -189,15 +255,24 @@ fn scans_repeatedly(connection: &Connection, sql: &str) -> rusqlite::Result<bool
 fn add_math(connection: &Connection) -> rusqlite::Result<()> {
     let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC;
     let names = ["sqrt", "floor", "ceil", "exp", "ln", "log2", "log10"];
-    for (name, function) in
-        names.into_iter().zip([f64::sqrt, f64::floor, f64::ceil, f64::exp, f64::ln, f64::log2, f64::log10])
-    {
+    for (name, function) in names.into_iter().zip([
+        f64::sqrt,
+        f64::floor,
+        f64::ceil,
+        f64::exp,
+        f64::ln,
+        f64::log2,
+        f64::log10,
+    ]) {
         connection.create_scalar_function(name, 1, flags, move |call| {
             Ok(call.get::<Option<f64>>(0)?.map(function))
         })?;
     }
     connection.create_scalar_function("power", 2, flags, |call| {
-        Ok(call.get::<Option<f64>>(0)?.zip(call.get(1)?).map(|(base, exponent)| base.powf(exponent)))
+        Ok(call
+            .get::<Option<f64>>(0)?
+            .zip(call.get(1)?)
+            .map(|(base, exponent)| base.powf(exponent)))
     })
 }
 
@@ -208,13 +283,35 @@ fn explain(error: rusqlite::Error, sql: &str) -> Error {
         rusqlite::Error::SqlInputError { msg, .. } => msg.clone(),
         other => other.to_string(),
     };
-    let names = |table: &Table| table.columns.iter().map(|column| column.name).collect::<Vec<_>>().join(", ");
+    let names = |table: &Table| {
+        table
+            .columns
+            .iter()
+            .map(|column| column.name)
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
     let fix = if cause.starts_with("no such table") {
-        format!("the tables are {}", TABLES.iter().map(|table| table.name).collect::<Vec<_>>().join(", "))
+        format!(
+            "the tables are {}",
+            TABLES
+                .iter()
+                .map(|table| table.name)
+                .collect::<Vec<_>>()
+                .join(", ")
+        )
     } else if cause.starts_with("no such column") {
-        let mentioned = TABLES.iter().filter(|table| sql.to_lowercase().contains(table.name));
-        let lists: Vec<_> = mentioned.map(|table| format!("{} has {}", table.name, names(table))).collect();
-        if lists.is_empty() { EXAMPLE.into() } else { lists.join("\n       ") }
+        let mentioned = TABLES
+            .iter()
+            .filter(|table| sql.to_lowercase().contains(table.name));
+        let lists: Vec<_> = mentioned
+            .map(|table| format!("{} has {}", table.name, names(table)))
+            .collect();
+        if lists.is_empty() {
+            EXAMPLE.into()
+        } else {
+            lists.join("\n       ")
+        }
     } else if cause.contains("integer overflow") {
         "use total() in place of sum(), or subtract the trace's start from the times first".into()
     } else if error.sqlite_error_code() == Some(ErrorCode::DiskFull) {

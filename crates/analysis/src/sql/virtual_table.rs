@@ -30,7 +30,9 @@ impl Usage {
 
     pub fn take(&self) -> Vec<(&'static Table, Needs)> {
         let used = std::mem::take(&mut *self.lock());
-        used.into_iter().filter_map(|(name, needs)| Some((Table::named(name)?, needs))).collect()
+        used.into_iter()
+            .filter_map(|(name, needs)| Some((Table::named(name)?, needs)))
+            .collect()
     }
 }
 
@@ -53,7 +55,12 @@ pub fn register_all(
         connection.create_module(
             table.name,
             &MODULE,
-            Some(Binding { trace: trace.clone(), table, usage: usage.clone(), halt: halt.clone() }),
+            Some(Binding {
+                trace: trace.clone(),
+                table,
+                usage: usage.clone(),
+                halt: halt.clone(),
+            }),
         )
     })
 }
@@ -82,7 +89,13 @@ unsafe impl VTab for TraceTable {
     ) -> Result<(Cow<'static, CStr>, Self)> {
         let binding = binding.ok_or(Error::InvalidQuery)?.clone();
         let schema = CString::new(super::schema(binding.table))?;
-        Ok((schema.into(), Self { base: ffi::sqlite3_vtab::default(), binding }))
+        Ok((
+            schema.into(),
+            Self {
+                base: ffi::sqlite3_vtab::default(),
+                binding,
+            },
+        ))
     }
 
     fn best_index(&self, plan: &mut IndexInfo) -> Result<bool> {
@@ -138,7 +151,9 @@ impl Cursor {
             if self.binding.halt.as_ref().is_some_and(|halt| halt()) {
                 return Err(Error::InvalidQuery);
             }
-            let batch = batches.advance().map_err(|error| Error::ModuleError(error.to_string()))?;
+            let batch = batches
+                .advance()
+                .map_err(|error| Error::ModuleError(error.to_string()))?;
             (self.row, self.rows) = (0, batch.as_deref().map_or(0, table.rows));
             if batch.is_none() || self.rows == 0 && !table.needs_scan() {
                 self.batches = None;
@@ -151,7 +166,8 @@ impl Cursor {
 // SAFETY: the struct is `repr(C)`, and starts with SQLite's own.
 unsafe impl VTabCursor for Cursor {
     fn filter(&mut self, _: c_int, _: Option<&CStr>, _: &Filters) -> Result<()> {
-        (self.batches, self.row, self.rows, self.id) = (Some(self.binding.trace.batches()), 0, 0, 1);
+        (self.batches, self.row, self.rows, self.id) =
+            (Some(self.binding.trace.batches()), 0, 0, 1);
         self.skip_spent_batches()
     }
 

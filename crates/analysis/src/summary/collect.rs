@@ -38,12 +38,17 @@ impl Row {
         Self(
             section,
             match section {
-                Section::Span(SpanKind::Marker) => {
-                    Site { domain: site.domain.clone(), ..Site::named(&site.name) }
-                }
+                Section::Span(SpanKind::Marker) => Site {
+                    domain: site.domain.clone(),
+                    ..Site::named(&site.name)
+                },
                 Section::Span(SpanKind::Api) | Section::Op(_) => Site::named(&site.name),
                 Section::Span(_) => site.clone(),
-                Section::Line => Site { file: site.file.clone(), line: site.line, ..Site::default() },
+                Section::Line => Site {
+                    file: site.file.clone(),
+                    line: site.line,
+                    ..Site::default()
+                },
             },
         )
     }
@@ -107,7 +112,11 @@ impl Sums for Readings {
                 count: self.count + other.count,
                 min: self.min.min(other.min),
                 max: self.max.max(other.max),
-                last: if other.last >= self.last { other.last } else { self.last },
+                last: if other.last >= self.last {
+                    other.last
+                } else {
+                    self.last
+                },
             }
         };
     }
@@ -154,7 +163,10 @@ impl Fold for Totals {
 
     fn end_process(&mut self, state: InProcess, process: &Process) -> Result<()> {
         self.summary.paused_ns = self.summary.paused_ns.max(state.paused_ns);
-        let used = state.devices.into_iter().filter(|(_, (_, ops, _))| *ops > 0);
+        let used = state
+            .devices
+            .into_iter()
+            .filter(|(_, (_, ops, _))| *ops > 0);
         for (device, (name, ops, time)) in used {
             self.summary.devices.push(DeviceUse {
                 process: process.id,
@@ -172,24 +184,53 @@ impl Fold for Totals {
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
         let (sites, times) = (&batch.sites, &mut self.times);
         for span in &batch.spans {
-            let index = state
-                .names
-                .get(sites, span.site, |site| times.index_of(Row::new(Section::Span(span.kind), site)));
+            let index = state.names.get(sites, span.site, |site| {
+                times.index_of(Row::new(Section::Span(span.kind), site))
+            });
             self.short_spans.add(span);
-            let total_ns = if span.recursive { 0 } else { span.duration_ns() };
+            let total_ns = if span.recursive {
+                0
+            } else {
+                span.duration_ns()
+            };
             let count = u64::from(span.detail != lanescope_trace::Detail::Resumed);
-            let timing = Timing { count, total_ns, max_ns: span.duration_ns() };
-            times.add_at(index, Times { timing, self_ns: span.self_ns, bytes: 0 });
+            let timing = Timing {
+                count,
+                total_ns,
+                max_ns: span.duration_ns(),
+            };
+            times.add_at(
+                index,
+                Times {
+                    timing,
+                    self_ns: span.self_ns,
+                    bytes: 0,
+                },
+            );
         }
         for op in &batch.device_ops {
-            let timing = Timing { count: 1, total_ns: op.duration_ns(), max_ns: op.duration_ns() };
-            let name =
-                state.names.get(sites, op.site, |site| times.index_of(Row::new(Section::Op(op.kind), site)));
+            let timing = Timing {
+                count: 1,
+                total_ns: op.duration_ns(),
+                max_ns: op.duration_ns(),
+            };
+            let name = state.names.get(sites, op.site, |site| {
+                times.index_of(Row::new(Section::Op(op.kind), site))
+            });
             let line = state.lines.get(sites, op.location, |site| {
-                site.file.is_some().then(|| times.index_of(Row::new(Section::Line, site)))
+                site.file
+                    .is_some()
+                    .then(|| times.index_of(Row::new(Section::Line, site)))
             });
             for index in [Some(name), line].into_iter().flatten() {
-                times.add_at(index, Times { timing, self_ns: 0, bytes: op.bytes.unwrap_or(0) });
+                times.add_at(
+                    index,
+                    Times {
+                        timing,
+                        self_ns: 0,
+                        bytes: op.bytes.unwrap_or(0),
+                    },
+                );
             }
             if op.kind != OpKind::Barrier {
                 let (_, ops, time) = state.devices.entry(op.device.clone()).or_default();
@@ -197,7 +238,9 @@ impl Fold for Totals {
                 time.add(op.start_ns, op.end_ns);
             }
         }
-        self.sampled.add(batch, &mut state.sampled).map_err(Error::Spill)?;
+        self.sampled
+            .add(batch, &mut state.sampled)
+            .map_err(Error::Spill)?;
         self.hardware.add(batch).map_err(Error::Spill)?;
         for device in batch.devices.drain(..) {
             state.devices.entry(device.device).or_default().0 = Some(device.name);
@@ -206,7 +249,12 @@ impl Fold for Totals {
             let value = counter.value;
             self.counters.add(
                 (counter.name, counter.unit),
-                Readings { count: 1, min: value, max: value, last: (counter.time_ns, value) },
+                Readings {
+                    count: 1,
+                    min: value,
+                    max: value,
+                    last: (counter.time_ns, value),
+                },
             );
         }
         self.counters.make_room().map_err(Error::Spill)?;
@@ -214,7 +262,11 @@ impl Fold for Totals {
             state.names = SiteCache::default();
             state.lines = SiteCache::default();
         }
-        state.paused_ns += batch.pauses.iter().map(|pause| pause.end_ns - pause.start_ns).sum::<i64>();
+        state.paused_ns += batch
+            .pauses
+            .iter()
+            .map(|pause| pause.end_ns - pause.start_ns)
+            .sum::<i64>();
         self.summary.threads += batch.threads.len() as u64;
         self.summary.spans += batch.spans.len() as u64;
         self.summary.device_ops += batch.device_ops.len() as u64;
@@ -258,9 +310,25 @@ impl Totals {
 
     pub fn into_summary(mut self, trace: &Trace) -> Result<Summary> {
         self.hardware.share_out_samples(trace)?;
-        let Counts { paused_ns, threads, spans, device_ops, samples, devices, losses } = self.summary;
-        let mut summary =
-            Summary { paused_ns, threads, spans, device_ops, samples, devices, losses, ..Summary::default() };
+        let Counts {
+            paused_ns,
+            threads,
+            spans,
+            device_ops,
+            samples,
+            devices,
+            losses,
+        } = self.summary;
+        let mut summary = Summary {
+            paused_ns,
+            threads,
+            spans,
+            device_ops,
+            samples,
+            devices,
+            losses,
+            ..Summary::default()
+        };
         summary.cost = trace.as_run().map(|_| self.short_spans.into_cost(&summary));
         summary.clocks = trace.clocks().to_vec();
         summary.duration_ns = trace.end_ns() - trace.start_ns();
@@ -269,7 +337,11 @@ impl Totals {
         summary.losses.extend_from_slice(trace.known_losses());
         summary.losses.sort();
         summary.sampled_functions = self.sampled.into_rows().map_err(Error::Spill)?;
-        summary.doubts = doubts(&summary.losses, &[Answer::HostTime, Answer::DeviceTime], None);
+        summary.doubts = doubts(
+            &summary.losses,
+            &[Answer::HostTime, Answer::DeviceTime],
+            None,
+        );
         summary.failures = failures(trace);
 
         let mut rows = self.times.into_rows().map_err(Error::Spill)?;
@@ -283,12 +355,22 @@ impl Totals {
                 other,
             ))
         });
-        for (Row(section, site), Times { timing, self_ns, bytes }) in rows {
+        for (
+            Row(section, site),
+            Times {
+                timing,
+                self_ns,
+                bytes,
+            },
+        ) in rows
+        {
             let (name, file, line) = (site.name.into(), site.file.map(String::from), site.line);
             match section {
-                Section::Span(SpanKind::Marker) => {
-                    summary.markers.push(Marker { name, domain: site.domain.map(String::from), timing })
-                }
+                Section::Span(SpanKind::Marker) => summary.markers.push(Marker {
+                    name,
+                    domain: site.domain.map(String::from),
+                    timing,
+                }),
                 Section::Span(SpanKind::Api) => summary.api_calls.push(Named { name, timing }),
                 Section::Span(kind) => {
                     summary.functions.push(Function {
@@ -303,13 +385,32 @@ impl Totals {
                 }
                 Section::Op(OpKind::Kernel) => summary.kernels.push(Named { name, timing }),
                 Section::Op(OpKind::Barrier) => {}
-                Section::Op(kind) => summary.copies.push(Transfer { kind: kind.name(), name, bytes, timing }),
-                Section::Line => summary.lines.push(Line { file: file.unwrap_or_default(), line, timing }),
+                Section::Op(kind) => summary.copies.push(Transfer {
+                    kind: kind.name(),
+                    name,
+                    bytes,
+                    timing,
+                }),
+                Section::Line => summary.lines.push(Line {
+                    file: file.unwrap_or_default(),
+                    line,
+                    timing,
+                }),
             }
         }
-        summary.functions.sort_by_key(|function| Reverse(function.self_ns));
+        summary
+            .functions
+            .sort_by_key(|function| Reverse(function.self_ns));
 
-        let counter = |((name, unit), Readings { count, min, max, last })| Counter {
+        let counter = |(
+            (name, unit),
+            Readings {
+                count,
+                min,
+                max,
+                last,
+            },
+        )| Counter {
             name,
             unit,
             count,
@@ -317,9 +418,16 @@ impl Totals {
             max,
             last: last.1,
         };
-        summary.counters =
-            self.counters.into_rows().map_err(Error::Spill)?.into_iter().map(counter).collect();
-        summary.counters.sort_by(|a, b| (&a.name, &a.unit).cmp(&(&b.name, &b.unit)));
+        summary.counters = self
+            .counters
+            .into_rows()
+            .map_err(Error::Spill)?
+            .into_iter()
+            .map(counter)
+            .collect();
+        summary
+            .counters
+            .sort_by(|a, b| (&a.name, &a.unit).cmp(&(&b.name, &b.unit)));
         self.hardware.complete(&mut summary).map_err(Error::Spill)?;
         Ok(summary)
     }

@@ -37,7 +37,10 @@ impl ShortSpans {
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own += other);
+        self.0
+            .iter_mut()
+            .zip(other.0)
+            .for_each(|(own, other)| *own += other);
     }
 
     pub fn into_cost(self, summary: &Summary) -> Cost {
@@ -48,8 +51,17 @@ impl ShortSpans {
             all >= MIN_SHORT_SPANS && shorter * SHORTEST_PARTS >= all
         });
         let span_ns = shortest.map_or(USUAL_SPAN_NS, |bin| (2 * bin as i64 + 1) * BIN_NS);
-        let parts =
-            [(summary.spans, span_ns), (summary.device_ops, DEVICE_OP_NS), (summary.samples, SAMPLE_NS)];
-        Cost { span_ns, total_ns: parts.into_iter().map(|(count, each_ns)| count as i64 * each_ns).sum() }
+        let parts = [
+            (summary.spans, span_ns),
+            (summary.device_ops, DEVICE_OP_NS),
+            (summary.samples, SAMPLE_NS),
+        ];
+        Cost {
+            span_ns,
+            total_ns: parts
+                .into_iter()
+                .map(|(count, each_ns)| count as i64 * each_ns)
+                .sum(),
+        }
     }
 }

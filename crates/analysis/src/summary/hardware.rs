@@ -52,7 +52,13 @@ pub struct Fault {
 
 impl Key for (StallPlace, String) {
     fn overflow(&self) -> Self {
-        (StallPlace { kernel: Some(OVERFLOW_NAME.into()), ..StallPlace::default() }, self.1.clone())
+        (
+            StallPlace {
+                kernel: Some(OVERFLOW_NAME.into()),
+                ..StallPlace::default()
+            },
+            self.1.clone(),
+        )
     }
 }
 
@@ -78,7 +84,10 @@ pub struct Hardware {
 impl Hardware {
     pub fn add(&mut self, batch: &Batch) -> io::Result<()> {
         self.kernels.add_counts(batch);
-        let mut samples = batch.counters.iter().filter_map(|counter| counter.sampled.as_ref());
+        let mut samples = batch
+            .counters
+            .iter()
+            .filter_map(|counter| counter.sampled.as_ref());
         if self.sampled.last() != Some(&batch.process)
             && samples.any(|it| it.metric.summing != Summing::Never)
         {
@@ -86,13 +95,28 @@ impl Hardware {
         }
         let place = |kernel: Option<_>, location| {
             let Site { file, line, .. } = &batch.sites[location];
-            let kernel = kernel.map(|kernel: lanescope_trace::SiteRef| batch.sites[kernel].name.to_string());
-            StallPlace { kernel, file: file.as_deref().map(String::from), line: *line }
+            let kernel =
+                kernel.map(|kernel: lanescope_trace::SiteRef| batch.sites[kernel].name.to_string());
+            StallPlace {
+                kernel,
+                file: file.as_deref().map(String::from),
+                line: *line,
+            }
         };
         for stall in &batch.stalls {
-            self.stalls.add((place(stall.kernel, stall.location), stall.reason.name.clone()), stall.count);
+            self.stalls.add(
+                (
+                    place(stall.kernel, stall.location),
+                    stall.reason.name.clone(),
+                ),
+                stall.count,
+            );
         }
-        for fault in batch.device_faults.iter().take(MAX_FAULTS.saturating_sub(self.faults.len())) {
+        for fault in batch
+            .device_faults
+            .iter()
+            .take(MAX_FAULTS.saturating_sub(self.faults.len()))
+        {
             let StallPlace { kernel, file, line } = place(fault.kernel, fault.location);
             self.faults.push(Fault {
                 process: batch.process,
@@ -134,18 +158,24 @@ impl Hardware {
 
         let mut stalls = self.stalls.into_rows()?;
         stalls.sort_by(|(one, x), (other, y)| (&one.0, y, &one.1).cmp(&(&other.0, x, &other.1)));
-        summary.stalls = Vec::from_iter(stalls.chunk_by(|one, next| one.0.0 == next.0.0).map(|rows| {
-            StalledLine {
-                place: rows[0].0.0.clone(),
-                samples: rows.iter().map(|(_, samples)| samples).sum(),
-                reasons: rows
-                    .iter()
-                    .map(|((_, reason), samples)| StallReason { reason: reason.clone(), samples: *samples })
-                    .collect(),
-            }
-        }));
+        summary.stalls = Vec::from_iter(stalls.chunk_by(|one, next| one.0.0 == next.0.0).map(
+            |rows| {
+                StalledLine {
+                    place: rows[0].0.0.clone(),
+                    samples: rows.iter().map(|(_, samples)| samples).sum(),
+                    reasons: rows
+                        .iter()
+                        .map(|((_, reason), samples)| StallReason {
+                            reason: reason.clone(),
+                            samples: *samples,
+                        })
+                        .collect(),
+                }
+            },
+        ));
         summary.stalls.sort_by_key(|line| Reverse(line.samples));
-        self.faults.sort_by_key(|fault| (fault.time_ns, fault.process));
+        self.faults
+            .sort_by_key(|fault| (fault.time_ns, fault.process));
         summary.device_faults = self.faults;
         Ok(())
     }

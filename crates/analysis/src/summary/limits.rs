@@ -86,7 +86,13 @@ impl Kernels {
             .iter()
             .filter(|row| row.value.is_finite() && row.metric.summing != Summing::Never)
         {
-            self.add_value(&batch.sites[row.kernel].name, Evidence::Counted, &row.metric, row.value, 1.0);
+            self.add_value(
+                &batch.sites[row.kernel].name,
+                Evidence::Counted,
+                &row.metric,
+                row.value,
+                1.0,
+            );
         }
     }
 
@@ -98,11 +104,11 @@ impl Kernels {
         total: f64,
         weight: f64,
     ) {
-        let sums = self.known(kernel).values.entry((metric.name.clone(), evidence)).or_insert((
-            metric.clone(),
-            0.0,
-            0.0,
-        ));
+        let sums = self
+            .known(kernel)
+            .values
+            .entry((metric.name.clone(), evidence))
+            .or_insert((metric.clone(), 0.0, 0.0));
         (sums.1, sums.2) = (sums.1 + total, sums.2 + weight);
     }
 
@@ -115,35 +121,67 @@ impl Kernels {
             for ((_, evidence), (metric, total, weight)) in values {
                 self.add_value(&kernel, evidence, &metric, total, weight);
             }
-            withheld.into_iter().for_each(|reason| self.withhold(&kernel, reason));
+            withheld
+                .into_iter()
+                .for_each(|reason| self.withhold(&kernel, reason));
         }
     }
 
     /// In the order of `kernels`, and then those that were counted but never timed.
     pub fn into_rows(mut self, kernels: &[Named]) -> Vec<KernelMetrics> {
-        let timed: Vec<_> = kernels.iter().filter_map(|kernel| self.0.remove_entry(&kernel.name)).collect();
-        timed.into_iter().chain(self.0).map(|(name, known)| known.into_row(name)).collect()
+        let timed: Vec<_> = kernels
+            .iter()
+            .filter_map(|kernel| self.0.remove_entry(&kernel.name))
+            .collect();
+        timed
+            .into_iter()
+            .chain(self.0)
+            .map(|(name, known)| known.into_row(name))
+            .collect()
     }
 }
 
 impl Known {
     fn into_row(self, name: String) -> KernelMetrics {
-        let values = self.values.into_iter().map(|((_, evidence), (metric, total, weight))| {
-            // The clocks of samples and of ops differ a little.
-            let most = if matches!(metric.role, Role::Other | Role::MemoryBytes) { f64::MAX } else { 100.0 };
-            (metric, (total / weight).min(most), evidence == Evidence::Sampled)
-        });
+        let values = self
+            .values
+            .into_iter()
+            .map(|((_, evidence), (metric, total, weight))| {
+                // The clocks of samples and of ops differ a little.
+                let most = if matches!(metric.role, Role::Other | Role::MemoryBytes) {
+                    f64::MAX
+                } else {
+                    100.0
+                };
+                (
+                    metric,
+                    (total / weight).min(most),
+                    evidence == Evidence::Sampled,
+                )
+            });
         let mut values: Vec<_> = values.collect();
         // An exact count stands before an estimate of the same metric.
         values.dedup_by(|later, first| later.0.name == first.0.name);
-        let of =
-            |role| values.iter().filter(move |(metric, ..)| metric.role == role).map(|(_, value, _)| *value);
-        let [bandwidth, compute, occupancy, activity] =
-            [Role::Bandwidth, Role::Compute, Role::Occupancy, Role::Activity]
-                .map(|role| of(role).reduce(f64::max));
+        let of = |role| {
+            values
+                .iter()
+                .filter(move |(metric, ..)| metric.role == role)
+                .map(|(_, value, _)| *value)
+        };
+        let [bandwidth, compute, occupancy, activity] = [
+            Role::Bandwidth,
+            Role::Compute,
+            Role::Occupancy,
+            Role::Activity,
+        ]
+        .map(|role| of(role).reduce(f64::max));
         KernelMetrics {
             name,
-            limit: limit(bandwidth, compute, occupancy.into_iter().chain(activity).reduce(f64::min)),
+            limit: limit(
+                bandwidth,
+                compute,
+                occupancy.into_iter().chain(activity).reduce(f64::min),
+            ),
             estimate: values.iter().any(|(.., estimate)| *estimate),
             withheld: self.withheld.filter(|_| values.is_empty()),
             bandwidth_percent: bandwidth,
@@ -191,7 +229,11 @@ mod tests {
             (None, Some(95.0), None, Some(Limit::Compute)),
             (None, None, Some(3.0), None),
         ] {
-            assert_eq!(limit(bandwidth, compute, filled), expected, "{bandwidth:?} {compute:?} {filled:?}");
+            assert_eq!(
+                limit(bandwidth, compute, filled),
+                expected,
+                "{bandwidth:?} {compute:?} {filled:?}"
+            );
         }
     }
 }

@@ -30,8 +30,10 @@ impl Sums for Weights {
     fn merge(&mut self, other: Self) {
         let add = |a: [i64; 2], b: [i64; 2]| [a[0].saturating_add(b[0]), a[1].saturating_add(b[1])];
         self.samples += other.samples;
-        (self.total_ns, self.self_ns) =
-            (add(self.total_ns, other.total_ns), add(self.self_ns, other.self_ns));
+        (self.total_ns, self.self_ns) = (
+            add(self.total_ns, other.total_ns),
+            add(self.self_ns, other.self_ns),
+        );
     }
 
     fn weight(&self) -> i64 {
@@ -58,17 +60,30 @@ impl SampledFunctions {
         let mut stack = Vec::new();
         for sample in &batch.samples {
             let row = |function: &_| {
-                rows.get(&batch.sites, *function, |site| self.0.index_of(Function(site.clone())))
+                rows.get(&batch.sites, *function, |site| {
+                    self.0.index_of(Function(site.clone()))
+                })
             };
             stack.extend(own_functions(sample, &batch.sites).iter().map(row));
             let leaf = stack.last().copied();
             // A recursive function is counted once.
             stack.sort_unstable();
             stack.dedup();
-            let total_ns = if sample.on_cpu { [0, sample.weight_ns] } else { [sample.weight_ns, 0] };
+            let total_ns = if sample.on_cpu {
+                [0, sample.weight_ns]
+            } else {
+                [sample.weight_ns, 0]
+            };
             for row in stack.drain(..) {
                 let self_ns = if Some(row) == leaf { total_ns } else { [0; 2] };
-                self.0.add_at(row, Weights { samples: 1, total_ns, self_ns });
+                self.0.add_at(
+                    row,
+                    Weights {
+                        samples: 1,
+                        total_ns,
+                        self_ns,
+                    },
+                );
             }
         }
         if self.0.make_room()? {
@@ -86,7 +101,14 @@ impl SampledFunctions {
     }
 
     pub fn into_rows(self) -> io::Result<Vec<SampledFunction>> {
-        let row = |(Function(site), Weights { samples, total_ns, self_ns })| SampledFunction {
+        let row = |(
+            Function(site),
+            Weights {
+                samples,
+                total_ns,
+                self_ns,
+            },
+        )| SampledFunction {
             name: site.name.into(),
             file: site.file.map(String::from),
             line: site.line,
@@ -99,7 +121,11 @@ impl SampledFunctions {
         };
         let mut rows: Vec<_> = self.0.into_rows()?.into_iter().map(row).collect();
         rows.sort_by_cached_key(|it| {
-            (Reverse((it.self_cpu_ns, it.cpu_ns, it.off_cpu_ns)), it.name.clone(), it.file.clone())
+            (
+                Reverse((it.self_cpu_ns, it.cpu_ns, it.off_cpu_ns)),
+                it.name.clone(),
+                it.file.clone(),
+            )
         });
         Ok(rows)
     }

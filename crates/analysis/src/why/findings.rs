@@ -33,11 +33,17 @@ pub struct Findings<O> {
 impl<O: Observer> Fold for Findings<O> {
     type InProcess = (Gathered, <Endings as Fold>::InProcess, O::InProcess);
 
-    fn add(&mut self, (gathered, ending, seen): &mut Self::InProcess, batch: &mut Batch) -> Result<()> {
+    fn add(
+        &mut self,
+        (gathered, ending, seen): &mut Self::InProcess,
+        batch: &mut Batch,
+    ) -> Result<()> {
         self.observer.add(seen, batch)?;
         self.explanation.losses.extend_from_slice(&batch.losses);
         self.endings.add(ending, batch)?;
-        gathered.add(batch, self.trace.process(batch.process)).map_err(Error::Spill)?;
+        gathered
+            .add(batch, self.trace.process(batch.process))
+            .map_err(Error::Spill)?;
         gathered
             .arrivals
             .rows
@@ -52,14 +58,19 @@ impl<O: Observer> Fold for Findings<O> {
         process: &Process,
     ) -> Result<()> {
         self.endings.end_process(ending, process)?;
-        self.explain(gathered, process, &mut seen).map_err(Error::Spill)?;
+        self.explain(gathered, process, &mut seen)
+            .map_err(Error::Spill)?;
         self.observer.end_process(seen, process)
     }
 
     fn merge(&mut self, mut other: Self) {
-        self.explanation.devices.append(&mut other.explanation.devices);
+        self.explanation
+            .devices
+            .append(&mut other.explanation.devices);
         self.explanation.hosts.append(&mut other.explanation.hosts);
-        self.explanation.losses.append(&mut other.explanation.losses);
+        self.explanation
+            .losses
+            .append(&mut other.explanation.losses);
         self.participants.append(&mut other.participants);
         self.arrivals.absorb(other.arrivals);
         self.endings.merge(other.endings);
@@ -79,15 +90,39 @@ impl<O: Observer> Findings<O> {
         }
     }
 
-    fn explain(&mut self, gathered: Gathered, process: &Process, seen: &mut O::InProcess) -> io::Result<()> {
-        let Gathered { places, frames, ops, steps, arrivals, pauses, mut product_names, .. } = gathered;
+    fn explain(
+        &mut self,
+        gathered: Gathered,
+        process: &Process,
+        seen: &mut O::InProcess,
+    ) -> io::Result<()> {
+        let Gathered {
+            places,
+            frames,
+            ops,
+            steps,
+            arrivals,
+            pauses,
+            mut product_names,
+            ..
+        } = gathered;
         let steps = steps.finish();
         let (devices, gaps) = gaps::find(ops, steps.as_ref(), |_, _| Ok(()))?;
-        self.participants.extend(arrivals.into_participants(process, &devices, &places));
+        self.participants
+            .extend(arrivals.into_participants(process, &devices, &places));
         let sweep = Sweep::new(frames, &pauses, process)?;
         let mut charge = |ledger: &mut Ledger, device, blame, start_ns: i64, end_ns: i64| {
             ledger.charge(blame, end_ns - start_ns)?;
-            self.observer.blame(seen, Piece { device, start_ns, end_ns, id: BlameId(blame), places: &places })
+            self.observer.blame(
+                seen,
+                Piece {
+                    device,
+                    start_ns,
+                    end_ns,
+                    id: BlameId(blame),
+                    places: &places,
+                },
+            )
         };
         if devices.is_empty() {
             let mut ledger = Ledger::default();
@@ -125,25 +160,46 @@ impl<O: Observer> Findings<O> {
     }
 
     pub fn into_explanation(self, trace: &Trace) -> Result<(Explanation, O)> {
-        let Self { mut explanation, participants, arrivals, mut endings, observer, .. } = self;
+        let Self {
+            mut explanation,
+            participants,
+            arrivals,
+            mut endings,
+            observer,
+            ..
+        } = self;
         explanation.absences = endings.absences()?;
-        explanation.devices.sort_by_key(|it| (it.rank, it.process, it.device.len(), it.device.clone()));
+        explanation
+            .devices
+            .sort_by_key(|it| (it.rank, it.process, it.device.len(), it.device.clone()));
         explanation.hosts.retain(|_| explanation.devices.is_empty());
-        explanation.hosts.sort_by_key(|host| (Reverse(host.span_ns), host.process));
+        explanation
+            .hosts
+            .sort_by_key(|host| (Reverse(host.span_ns), host.process));
         explanation.losses.extend_from_slice(trace.known_losses());
         explanation.losses.sort();
 
         for device in &mut explanation.devices {
-            device.doubts = doubts(&explanation.losses, &[Answer::DeviceTime], Some(device.process));
+            device.doubts = doubts(
+                &explanation.losses,
+                &[Answer::DeviceTime],
+                Some(device.process),
+            );
         }
         for host in &mut explanation.hosts {
-            host.doubts =
-                doubts(&explanation.losses, &[Answer::HostTime, Answer::DeviceTime], Some(host.process));
+            host.doubts = doubts(
+                &explanation.losses,
+                &[Answer::HostTime, Answer::DeviceTime],
+                Some(host.process),
+            );
         }
         explanation.failures = failures(trace);
 
-        let Matching { ranks, culprit, notes } =
-            Matching::of(participants, arrivals, &explanation.absences).map_err(Error::Spill)?;
+        let Matching {
+            ranks,
+            culprit,
+            notes,
+        } = Matching::of(participants, arrivals, &explanation.absences).map_err(Error::Spill)?;
         if !ranks.is_empty() {
             // Collectives that run on a device are timed by their kernels.
             let answers: &[_] = if explanation.devices.is_empty() {
@@ -153,18 +209,34 @@ impl<O: Observer> Findings<O> {
             };
             explanation.rank_doubts = doubts(&explanation.losses, answers, None);
         }
-        explanation.straggler = culprit.map(|culprit| straggler::explain(trace, culprit)).transpose()?;
-        Ok((Explanation { ranks, notes, ..explanation }, observer))
+        explanation.straggler = culprit
+            .map(|culprit| straggler::explain(trace, culprit))
+            .transpose()?;
+        Ok((
+            Explanation {
+                ranks,
+                notes,
+                ..explanation
+            },
+            observer,
+        ))
     }
 }
 
 fn device_idle(process: &Process, device: &Device, causes: Vec<CauseTime>) -> DeviceIdle {
     let sum_of = |is_wanted: fn(Cause) -> bool| -> i64 {
-        causes.iter().filter(|it| is_wanted(it.cause)).map(|it| it.idle_ns).sum()
+        causes
+            .iter()
+            .filter(|it| is_wanted(it.cause))
+            .map(|it| it.idle_ns)
+            .sum()
     };
     let steady_idle_ns = sum_of(Cause::is_steady);
-    let steady_start_ns = device.start_up.map_or(device.start_ns, |start_up| start_up.end_ns);
-    let unsteady_ns = sum_of(|cause| !cause.is_steady()) - device.start_up.map_or(0, |it| it.idle_ns);
+    let steady_start_ns = device
+        .start_up
+        .map_or(device.start_ns, |start_up| start_up.end_ns);
+    let unsteady_ns =
+        sum_of(|cause| !cause.is_steady()) - device.start_up.map_or(0, |it| it.idle_ns);
     let steady_span_ns = device.end_ns - steady_start_ns - unsteady_ns;
     DeviceIdle {
         process: process.id,
@@ -176,7 +248,9 @@ fn device_idle(process: &Process, device: &Device, causes: Vec<CauseTime>) -> De
         idle_ns: device.idle_ns,
         steady_span_ns,
         steady_idle_ns,
-        steps: device.steps.map(|steps| steps - u64::from(device.start_up.is_some())),
+        steps: device
+            .steps
+            .map(|steps| steps - u64::from(device.start_up.is_some())),
         well_fed: steady_idle_ns <= steady_span_ns / WELL_FED_PARTS,
         communication_ns: device.communication_ns,
         unhidden_communication_ns: device.unhidden_communication_ns,

@@ -55,18 +55,32 @@ pub fn find(
 ) -> io::Result<(Vec<Device>, Sorter<Gap>)> {
     let (mut ops, mut devices, mut gaps) = (ops.into_sorted()?, Vec::new(), Sorter::default());
     while let Some(first) = ops.pop()? {
-        let (mut next, mut last_to_end) = (Some(first), Op { end_ns: first.start_ns, ..first });
+        let (mut next, mut last_to_end) = (
+            Some(first),
+            Op {
+                end_ns: first.start_ns,
+                ..first
+            },
+        );
         let (mut count, mut idle_ns, mut start_up) = (0, 0, StartUpFinder::new(steps));
         let [mut compute, mut communication, mut kernels] = [Union::default(); 3];
         while let Some(op) = next {
             if op.start_ns > last_to_end.end_ns {
                 idle_ns += op.start_ns - last_to_end.end_ns;
-                gaps.push(Gap { device: devices.len(), before: last_to_end, after: op })?;
+                gaps.push(Gap {
+                    device: devices.len(),
+                    before: last_to_end,
+                    after: op,
+                })?;
             }
             on_busy(&op, op.start_ns.max(last_to_end.end_ns))?;
             start_up.add(&op, count, idle_ns);
             if let OpClass::Compute | OpClass::Communication = op.class {
-                let own = if op.class == OpClass::Compute { &mut compute } else { &mut communication };
+                let own = if op.class == OpClass::Compute {
+                    &mut compute
+                } else {
+                    &mut communication
+                };
                 own.add(op.start_ns, op.end_ns);
                 kernels.add(op.start_ns, op.end_ns);
             }
@@ -74,7 +88,9 @@ pub fn find(
             if op.end_ns >= last_to_end.end_ns {
                 last_to_end = op;
             }
-            let has_more = ops.next_key().is_some_and(|(device, ..)| *device == first.device);
+            let has_more = ops
+                .next_key()
+                .is_some_and(|(device, ..)| *device == first.device);
             next = if has_more { ops.pop()? } else { None };
         }
         devices.push(Device {

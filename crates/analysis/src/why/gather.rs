@@ -6,7 +6,9 @@ use std::io;
 
 use lanescope_spill::{Keyed, Sorter};
 use lanescope_trace::role::{Role, StepSource, collective_series, common_name, is_communication};
-use lanescope_trace::{Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache, Sites, Span, SpanKind};
+use lanescope_trace::{
+    Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache, Sites, Span, SpanKind,
+};
 use serde::{Deserialize, Serialize};
 
 use super::places::{DeviceId, Line, Name, Places, Spot};
@@ -102,56 +104,112 @@ impl Gathered {
         self.arrivals.begin(batch, process, &mut self.places);
         self.steps.add(batch);
         for span in batch.spans.iter().filter(|span| !span.detached) {
-            let role = self.roles.get(&batch.sites, span.site, |site| Role::of(span.kind, site));
+            let role = self
+                .roles
+                .get(&batch.sites, span.site, |site| Role::of(span.kind, site));
             if span.duration_ns() >= shortest_ns(span.kind, role) {
                 self.add_frame(span, role, &batch.sites)?;
             }
         }
-        let mut ops = batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier);
+        let mut ops = batch
+            .device_ops
+            .iter()
+            .filter(|op| op.kind != OpKind::Barrier);
         ops.try_for_each(|op| self.add_op(op, &batch.sites))?;
         for device in &batch.devices {
-            self.product_names.insert(self.places.device(&device.device), device.name.clone());
+            self.product_names
+                .insert(self.places.device(&device.device), device.name.clone());
         }
         self.pauses.extend(&batch.pauses);
         self.places.flush()
     }
 
     fn add_frame(&mut self, span: &Span, role: Role, sites: &Sites) -> io::Result<()> {
-        let Span { start_ns, end_ns, tid, depth, kind, .. } = *span;
-        let location = if let Detail::Caller(caller) = span.detail { caller } else { span.location };
+        let Span {
+            start_ns,
+            end_ns,
+            tid,
+            depth,
+            kind,
+            ..
+        } = *span;
+        let location = if let Detail::Caller(caller) = span.detail {
+            caller
+        } else {
+            span.location
+        };
         let spot = Spot {
-            name: self.span_names.get(sites, span.site, |site| self.places.name(common_name(kind, site))),
+            name: self.span_names.get(sites, span.site, |site| {
+                self.places.name(common_name(kind, site))
+            }),
             // A profiler's step has the line that ended the step before.
             line: self
                 .lines
                 .get(sites, location, |site| self.places.line(site))
-                .filter(|_| !matches!(role, Role::Step(StepSource::FirstProfiled | StepSource::Profiled))),
+                .filter(|_| {
+                    !matches!(
+                        role,
+                        Role::Step(StepSource::FirstProfiled | StepSource::Profiled)
+                    )
+                }),
         };
         if role == Role::Collective && !span.unfinished {
             let name = &sites[span.site].name;
-            let evidence = if name.starts_with("MPI_") { Evidence::MpiCallName } else { Evidence::Name };
-            self.arrivals.add_named(SeriesId::named(name), None, evidence, [start_ns, end_ns]);
+            let evidence = if name.starts_with("MPI_") {
+                Evidence::MpiCallName
+            } else {
+                Evidence::Name
+            };
+            self.arrivals
+                .add_named(SeriesId::named(name), None, evidence, [start_ns, end_ns]);
         }
-        self.frames.push(Frame { start_ns, end_ns, tid, depth, kind, role, spot })
+        self.frames.push(Frame {
+            start_ns,
+            end_ns,
+            tid,
+            depth,
+            kind,
+            role,
+            spot,
+        })
     }
 
     fn add_op(&mut self, op: &DeviceOp, sites: &Sites) -> io::Result<()> {
-        let DeviceOp { start_ns, end_ns, stream, .. } = *op;
+        let DeviceOp {
+            start_ns,
+            end_ns,
+            stream,
+            ..
+        } = *op;
         let (name, communicates, series) = self.op_names.get(sites, op.site, |site| {
             let series = collective_series(site).map(|series| SeriesId::named(&series));
-            (self.places.name(&lanescope_symbols::shorten(&site.name)), is_communication(site), series)
+            (
+                self.places.name(&lanescope_symbols::shorten(&site.name)),
+                is_communication(site),
+                series,
+            )
         });
         let device = self.places.device(&op.device);
         if let Some(series) = series {
-            let evidence = if op.graph_node.is_some() { Evidence::ReplayedKernel } else { Evidence::Name };
-            self.arrivals.add_named(series, Some(device), evidence, [start_ns, end_ns]);
+            let evidence = if op.graph_node.is_some() {
+                Evidence::ReplayedKernel
+            } else {
+                Evidence::Name
+            };
+            self.arrivals
+                .add_named(series, Some(device), evidence, [start_ns, end_ns]);
         }
         self.ops.push(Op {
             device,
             start_ns,
             end_ns,
             stream,
-            spot: Spot { name, line: self.lines.get(sites, op.location, |site| self.places.line(site)) },
+            spot: Spot {
+                name,
+                line: self
+                    .lines
+                    .get(sites, op.location, |site| self.places.line(site)),
+            },
             launch: op.launch.map(|launch| (launch.tid, launch.time_ns)),
             class: match op.kind {
                 OpKind::Kernel if communicates => OpClass::Communication,

@@ -39,13 +39,25 @@ impl Ledger {
         for ((cause, spot), idle_ns) in rows {
             let place = places.place(spot)?;
             // One line launches many kernels, and one `.item()` makes several calls. They are one place.
-            let key =
-                if spot.is_users() { Place { name: String::new(), ..place.clone() } } else { place.clone() };
+            let key = if spot.is_users() {
+                Place {
+                    name: String::new(),
+                    ..place.clone()
+                }
+            } else {
+                place.clone()
+            };
             let group = by_cause
                 .entry(cause)
                 .or_default()
                 .entry(key)
-                .or_insert(Group { whole: PlaceTime { place: place.clone(), idle_ns: 0 }, largest_ns: 0 });
+                .or_insert(Group {
+                    whole: PlaceTime {
+                        place: place.clone(),
+                        idle_ns: 0,
+                    },
+                    largest_ns: 0,
+                });
             group.whole.idle_ns += idle_ns;
             if idle_ns > group.largest_ns {
                 group.whole.place = place;
@@ -58,7 +70,13 @@ impl Ledger {
             // The row that many small places share is no place to look at, however large it is.
             places.sort_by_key(|row| (row.place.is_overflow(), Reverse(row.idle_ns)));
             places.truncate(MAX_PLACES_SHOWN);
-            CauseTime { cause, place: places[0].place.clone(), idle_ns, advice: cause.advice(), places }
+            CauseTime {
+                cause,
+                place: places[0].place.clone(),
+                idle_ns,
+                advice: cause.advice(),
+                places,
+            }
         });
         let mut causes: Vec<_> = causes.collect();
         causes.sort_by_key(|cause| Reverse(cause.idle_ns));

@@ -30,7 +30,9 @@ use crate::trust::Failure;
 use crate::{Result, fold};
 
 pub fn explain(trace: &Trace) -> Result<Explanation> {
-    Ok(fold::over_trace(trace, || Findings::new(trace, ()))?.into_explanation(trace)?.0)
+    Ok(fold::over_trace(trace, || Findings::new(trace, ()))?
+        .into_explanation(trace)?
+        .0)
 }
 
 #[derive(Debug, Default, Serialize)]

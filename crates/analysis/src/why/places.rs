@@ -64,7 +64,14 @@ impl Spot {
 
     /// Takes the line of `other`, unless its own is the user's.
     pub fn or_line_of(self, other: Self) -> Self {
-        if self.is_users() || !other.is_users() { self } else { Self { line: other.line, ..self } }
+        if self.is_users() || !other.is_users() {
+            self
+        } else {
+            Self {
+                line: other.line,
+                ..self
+            }
+        }
     }
 }
 
@@ -110,14 +117,21 @@ impl Places {
             self.remembered.clear();
             self.remembered_bytes = 0;
         }
-        self.fresh.drain(..).try_for_each(|text| self.texts.push(text))
+        self.fresh
+            .drain(..)
+            .try_for_each(|text| self.texts.push(text))
     }
 
     pub fn device(&mut self, label: &str) -> DeviceId {
-        DeviceId(self.devices.iter().position(|known| **known == *label).unwrap_or_else(|| {
-            self.devices.push(label.into());
-            self.devices.len() - 1
-        }) as u32)
+        DeviceId(
+            self.devices
+                .iter()
+                .position(|known| **known == *label)
+                .unwrap_or_else(|| {
+                    self.devices.push(label.into());
+                    self.devices.len() - 1
+                }) as u32,
+        )
     }
 
     pub fn device_text(&self, device: DeviceId) -> &str {
@@ -125,13 +139,21 @@ impl Places {
     }
 
     pub fn line(&mut self, site: &Site) -> Option<Line> {
-        Some(Line { file: self.name(site.file.as_deref()?), number: site.line, is_users: !site.is_library })
+        Some(Line {
+            file: self.name(site.file.as_deref()?),
+            number: site.line,
+            is_users: !site.is_library,
+        })
     }
 
     fn text(&self, Name(number): Name) -> io::Result<String> {
         Ok(match (number as usize).checked_sub(self.texts.len()) {
             Some(index) => self.fresh[index].to_string(),
-            None => self.cursor.borrow_mut().get(&self.texts, number as usize)?.to_string(),
+            None => self
+                .cursor
+                .borrow_mut()
+                .get(&self.texts, number as usize)?
+                .to_string(),
         })
     }
 

@@ -47,18 +47,27 @@ fn activity(threads: &Threads, thread: Option<&Thread>) -> Option<Blame> {
     match thread.and_then(|thread| thread.context()?.activity) {
         // These make garbage that no setting of the user's is to blame for.
         Some(blame @ (Cause::Compilation | Cause::StartUp, _)) => Some(blame),
-        other => threads.collection().map(|spot| (Cause::GarbageCollection, spot)).or(other),
+        other => threads
+            .collection()
+            .map(|spot| (Cause::GarbageCollection, spot))
+            .or(other),
     }
 }
 
 fn busy(thread: Option<&Thread>) -> Blame {
     let context = thread.and_then(Thread::context);
-    context.map_or((Cause::Unknown, Name::NOTHING_RECORDED.into()), |context| (Cause::HostBusy, context.spot))
+    context.map_or((Cause::Unknown, Name::NOTHING_RECORDED.into()), |context| {
+        (Cause::HostBusy, context.spot)
+    })
 }
 
 impl OpenGap {
     pub fn new(gap: Gap) -> Self {
-        Self { gap, queued_ns: None, noted_sync_ns: None }
+        Self {
+            gap,
+            queued_ns: None,
+            noted_sync_ns: None,
+        }
     }
 
     /// The cause at `now_ns`, and until when it holds, which is later than that and at most `limit_ns`.
@@ -70,7 +79,9 @@ impl OpenGap {
         limit_ns: i64,
     ) -> (Blame, i64) {
         let launch_ns = self.gap.after.launch.map(|(_, time_ns)| time_ns);
-        let limit_ns = launch_ns.filter(|time_ns| *time_ns > now_ns).map_or(limit_ns, |it| it.min(limit_ns));
+        let limit_ns = launch_ns
+            .filter(|time_ns| *time_ns > now_ns)
+            .map_or(limit_ns, |it| it.min(limit_ns));
         let (blame, until_ns) = self.decide(threads, lead, now_ns);
         let until_ns = until_ns.map_or(limit_ns, |until_ns| until_ns.min(limit_ns));
         lead.take_if(|lead| {
@@ -82,7 +93,8 @@ impl OpenGap {
 
     /// Whether the next op is in its queue by now, and will lie there for longer than the device's own latency.
     pub fn is_held_back(&self) -> bool {
-        self.queued_ns.is_some_and(|queued_ns| self.gap.after.start_ns - queued_ns > MAX_LATENCY_NS)
+        self.queued_ns
+            .is_some_and(|queued_ns| self.gap.after.start_ns - queued_ns > MAX_LATENCY_NS)
     }
 
     fn decide(
@@ -97,7 +109,9 @@ impl OpenGap {
 
         let is_launching = |call: Call| call.is_launch_of(&after) && call.end_ns > now_ns;
         if after.launch.is_some_and(|(_, time_ns)| time_ns <= now_ns)
-            && !launcher.and_then(|thread| thread.last_call).is_some_and(is_launching)
+            && !launcher
+                .and_then(|thread| thread.last_call)
+                .is_some_and(is_launching)
         {
             self.queued_ns.get_or_insert(now_ns);
         }
@@ -113,25 +127,36 @@ impl OpenGap {
         if let Some(blame) = activity(threads, thread) {
             return (blame, None);
         }
-        let was_queued = after.launch.is_some_and(|(_, time_ns)| time_ns <= before.end_ns)
-            && self.queued_ns.is_some_and(|_| after.start_ns - before.end_ns <= MAX_LATENCY_NS);
+        let was_queued = after
+            .launch
+            .is_some_and(|(_, time_ns)| time_ns <= before.end_ns)
+            && self
+                .queued_ns
+                .is_some_and(|_| after.start_ns - before.end_ns <= MAX_LATENCY_NS);
         if was_queued && after.class != OpClass::CopyToHost {
             return (on_device(Cause::LaunchBound), None);
         }
 
-        let sync = [launcher, thread].into_iter().flatten().find_map(|thread| self.sync_on(thread));
+        let sync = [launcher, thread]
+            .into_iter()
+            .flatten()
+            .find_map(|thread| self.sync_on(thread));
         if let Some(sync) = sync {
             let blocked_ns = before.end_ns - sync.start_ns;
             if self.noted_sync_ns.replace(sync.start_ns) != Some(sync.start_ns)
                 && blocked_ns > lead.map_or(0, |lead| lead.left_ns)
             {
-                *lead = Some(LostLead { spot: sync.spot, left_ns: blocked_ns });
+                *lead = Some(LostLead {
+                    spot: sync.spot,
+                    left_ns: blocked_ns,
+                });
             }
             let lost_ns = lead.map_or(0, |lead| lead.left_ns + (now_ns - sync.end_ns).max(0));
             let until_ns = sync.end_ns + lost_ns.clamp(MIN_AFTERMATH_NS, MAX_AFTERMATH_NS);
             let function_ns = thread.and_then(|thread| thread.context()?.users_function_ns);
             let is_own_work = function_ns.is_some_and(|(start_ns, end_ns)| {
-                start_ns >= sync.end_ns && end_ns.min(after.start_ns) - start_ns > MAX_LAUNCH_PERIOD_NS
+                start_ns >= sync.end_ns
+                    && end_ns.min(after.start_ns) - start_ns > MAX_LAUNCH_PERIOD_NS
             });
             if now_ns < until_ns && !is_own_work {
                 return ((Cause::BlockingSync, sync.spot), Some(until_ns));
@@ -148,7 +173,10 @@ impl OpenGap {
                 ((Cause::Unknown, Name::NO_LAUNCH.into()), None)
             }
             _ if is_host_slow || after.launch.is_none() => (busy(thread), None),
-            Some(lead) => ((Cause::BlockingSync, lead.spot), Some(now_ns + lead.left_ns)),
+            Some(lead) => (
+                (Cause::BlockingSync, lead.spot),
+                Some(now_ns + lead.left_ns),
+            ),
             None if after.class == OpClass::CopyToHost => ((Cause::BlockingSync, after.spot), None),
             None => ((Cause::LaunchBound, after.spot), None),
         }
@@ -160,14 +188,19 @@ impl OpenGap {
         let waits_for = |call: &Call, op: &Op| {
             call.is_launch_of(op) && (op.class == OpClass::CopyToHost || op.end_ns <= call.end_ns)
         };
-        let copy = thread.last_copy.filter(|call| waits_for(call, &before) || waits_for(call, &after));
+        let copy = thread
+            .last_copy
+            .filter(|call| waits_for(call, &before) || waits_for(call, &after));
         let calls = [thread.last_sync, copy].into_iter().flatten();
-        calls.filter(|call| call.end_ns >= before.end_ns - SKEW_NS).max_by_key(|call| call.end_ns)
+        calls
+            .filter(|call| call.end_ns >= before.end_ns - SKEW_NS)
+            .max_by_key(|call| call.end_ns)
     }
 }
 
 impl Call {
     fn is_launch_of(&self, op: &Op) -> bool {
-        op.launch.is_some_and(|(_, time_ns)| (self.start_ns..self.end_ns).contains(&time_ns))
+        op.launch
+            .is_some_and(|(_, time_ns)| (self.start_ns..self.end_ns).contains(&time_ns))
     }
 }

@@ -40,34 +40,54 @@ pub struct StartUpFinder<'a> {
 
 impl<'a> StartUpFinder<'a> {
     pub fn new(steps: Option<&'a Steps>) -> Self {
-        Self { steps, ops_in_steps: 0, through_first_step: None, recurrences: FxHashMap::default() }
+        Self {
+            steps,
+            ops_in_steps: 0,
+            through_first_step: None,
+            recurrences: FxHashMap::default(),
+        }
     }
 
     /// With the device's ops and idle time before this one.
     pub fn add(&mut self, op: &Op, index: u64, idle_ns: i64) {
-        let so_far = StartUp { end_ns: op.start_ns, idle_ns };
-        if self.steps.is_some_and(|steps| op.launch_ns() <= steps.first_end_ns) {
+        let so_far = StartUp {
+            end_ns: op.start_ns,
+            idle_ns,
+        };
+        if self
+            .steps
+            .is_some_and(|steps| op.launch_ns() <= steps.first_end_ns)
+        {
             self.through_first_step = Some(so_far);
         }
         let steady = self.steps.and_then(Steps::steady);
-        self.ops_in_steps += u64::from(steady.is_some_and(|(window, _)| window.contains(&op.launch_ns())));
+        self.ops_in_steps +=
+            u64::from(steady.is_some_and(|(window, _)| window.contains(&op.launch_ns())));
         if let Some(recurrence) = self.recurrences.get_mut(&op.spot) {
             (recurrence.count, recurrence.last_index) = (recurrence.count + 1, index);
         } else {
-            let first = Recurrence { count: 1, first_index: index, last_index: index, until_first: so_far };
+            let first = Recurrence {
+                count: 1,
+                first_index: index,
+                last_index: index,
+                until_first: so_far,
+            };
             self.recurrences.insert(op.spot, first);
         }
     }
 
     pub fn steps(&self, ops: u64) -> Option<&'a Steps> {
-        self.steps.filter(|steps| self.ops_in_steps > 0 && steps.are_main_loop(self.ops_in_steps, ops))
+        self.steps
+            .filter(|steps| self.ops_in_steps > 0 && steps.are_main_loop(self.ops_in_steps, ops))
     }
 
     pub fn finish(self, ops: u64, idle_ns: i64) -> Option<StartUp> {
         let (start_up, rounds) = match self.steps(ops) {
             Some(steps) if steps.is_past_start_up() => return None,
             Some(steps) => (self.through_first_step?, steps.count),
-            None => self.first_round(ops).filter(|(start_up, _)| start_up.idle_ns >= MIN_UNNAMED_IDLE_NS)?,
+            None => self
+                .first_round(ops)
+                .filter(|(start_up, _)| start_up.idle_ns >= MIN_UNNAMED_IDLE_NS)?,
         };
         let idle_per_round_ns = (idle_ns - start_up.idle_ns) / (rounds as i64 - 1);
         (start_up.idle_ns / MIN_SLOWNESS > idle_per_round_ns).then_some(start_up)
@@ -81,6 +101,9 @@ impl<'a> StartUpFinder<'a> {
         in_loop.sort_by_key(|recurrence| recurrence.count);
         let median = in_loop.get(in_loop.len() / 2)?.count;
         in_loop.retain(|recurrence| recurrence.count >= median / 8);
-        Some((in_loop.iter().max_by_key(|it| it.first_index)?.until_first, in_loop.first()?.count))
+        Some((
+            in_loop.iter().max_by_key(|it| it.first_index)?.until_first,
+            in_loop.first()?.count,
+        ))
     }
 }

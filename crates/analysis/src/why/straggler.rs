@@ -18,11 +18,17 @@ const MAX_ACTIVITIES_SHOWN: usize = 10;
 
 pub fn explain(trace: &Trace, culprit: Culprit) -> Result<Straggler> {
     let processes = culprit.processes.clone();
-    let mut late = WhileLate { trace, culprit, doing: Vec::new() };
+    let mut late = WhileLate {
+        trace,
+        culprit,
+        doing: Vec::new(),
+    };
     for process in processes {
         fold::over_process(trace, trace.process(process), &mut late)?;
     }
-    let WhileLate { culprit, mut doing, .. } = late;
+    let WhileLate {
+        culprit, mut doing, ..
+    } = late;
     doing.sort_by(|one, other| (one.activity, &one.place).cmp(&(other.activity, &other.place)));
     doing.dedup_by(|next, kept| {
         let is_same = (next.activity, &next.place) == (kept.activity, &kept.place);
@@ -31,7 +37,11 @@ pub fn explain(trace: &Trace, culprit: Culprit) -> Result<Straggler> {
     });
     doing.sort_by(|one, other| (other.time_ns, &one.place).cmp(&(one.time_ns, &other.place)));
     doing.truncate(MAX_ACTIVITIES_SHOWN);
-    Ok(Straggler { rank: culprit.rank, late_ns: culprit.lateness.total_ns(), doing })
+    Ok(Straggler {
+        rank: culprit.rank,
+        late_ns: culprit.lateness.total_ns(),
+        doing,
+    })
 }
 
 /// Counts only the time in which others waited for the culprit.
@@ -51,8 +61,12 @@ impl Fold for WhileLate<'_> {
     type InProcess = Gathered;
 
     fn add(&mut self, gathered: &mut Gathered, batch: &mut Batch) -> Result<()> {
-        batch.device_ops.retain(|op| self.culprit.device.as_deref() == Some(&op.device));
-        gathered.add(batch, self.trace.process(batch.process)).map_err(Error::Spill)
+        batch
+            .device_ops
+            .retain(|op| self.culprit.device.as_deref() == Some(&op.device));
+        gathered
+            .add(batch, self.trace.process(batch.process))
+            .map_err(Error::Spill)
     }
 
     fn end_process(&mut self, gathered: Gathered, process: &Process) -> Result<()> {
@@ -66,7 +80,14 @@ impl Fold for WhileLate<'_> {
 
 impl WhileLate<'_> {
     fn explain(&mut self, gathered: Gathered, process: &Process) -> io::Result<()> {
-        let Gathered { places, frames, ops, steps, pauses, .. } = gathered;
+        let Gathered {
+            places,
+            frames,
+            ops,
+            steps,
+            pauses,
+            ..
+        } = gathered;
         let lateness = &mut self.culprit.lateness;
         let mut work = Tally::<Spot, i64>::default();
         let (devices, gaps) = gaps::find(ops, steps.finish().as_ref(), |op, from_ns| {
@@ -78,11 +99,14 @@ impl WhileLate<'_> {
         })?;
         let sweep = Sweep::new(frames, &pauses, process)?;
         let mut ledger = Ledger::default();
-        let mut charge = |blame, from_ns, to_ns| ledger.charge(blame, lateness.overlap_ns(from_ns, to_ns)?);
+        let mut charge =
+            |blame, from_ns, to_ns| ledger.charge(blame, lateness.overlap_ns(from_ns, to_ns)?);
         if devices.is_empty() {
             sweep.over_host(process, charge)?;
         } else {
-            sweep.over_gaps(gaps, &devices, |_, blame, from_ns, to_ns| charge(blame, from_ns, to_ns))?;
+            sweep.over_gaps(gaps, &devices, |_, blame, from_ns, to_ns| {
+                charge(blame, from_ns, to_ns)
+            })?;
         }
         for CauseTime { cause, places, .. } in ledger.into_causes(&places)? {
             let rows = places.into_iter();
@@ -93,7 +117,11 @@ impl WhileLate<'_> {
             }));
         }
         for (spot, time_ns) in work.into_rows()? {
-            self.doing.push(Activity { activity: "device work", place: places.place(spot)?, time_ns });
+            self.doing.push(Activity {
+                activity: "device work",
+                place: places.place(spot)?,
+                time_ns,
+            });
         }
         Ok(())
     }

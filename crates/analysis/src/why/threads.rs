@@ -67,7 +67,13 @@ impl Thread {
     /// Ends the innermost frame that ends at this time. Markers need not nest with calls, so it may lie below
     /// others, which then inherit afresh.
     fn close(&mut self, end_ns: i64) {
-        let Some(index) = self.stack.iter().rposition(|open| open.frame.end_ns == end_ns) else { return };
+        let Some(index) = self
+            .stack
+            .iter()
+            .rposition(|open| open.frame.end_ns == end_ns)
+        else {
+            return;
+        };
         self.stack.remove(index);
         for index in index..self.stack.len() {
             let outer = self.stack[..index].last().or(self.buried.last());
@@ -77,8 +83,11 @@ impl Thread {
             }
         }
         while self.stack.is_empty() && !self.buried.is_empty() {
-            let innermost = self.buried.drain(self.buried.len().saturating_sub(MAX_SEARCHED_DEPTH / 2)..);
-            self.stack.extend(innermost.filter(|open| open.frame.end_ns > end_ns));
+            let innermost = self
+                .buried
+                .drain(self.buried.len().saturating_sub(MAX_SEARCHED_DEPTH / 2)..);
+            self.stack
+                .extend(innermost.filter(|open| open.frame.end_ns > end_ns));
         }
     }
 }
@@ -97,8 +106,9 @@ pub struct Threads {
 impl Context {
     fn new(frame: Frame, outer: Option<&Self>) -> Self {
         let is_function = matches!(frame.kind, SpanKind::Python | SpanKind::Native);
-        let is_users_function =
-            is_function && frame.spot.is_users() && matches!(frame.role, Role::Plain | Role::Step(_));
+        let is_users_function = is_function
+            && frame.spot.is_users()
+            && matches!(frame.role, Role::Plain | Role::Step(_));
         let clarity = match (frame.kind, frame.role) {
             _ if is_users_function => Clarity::UsersCode,
             (_, Role::Step(_)) => Clarity::Step,
@@ -109,7 +119,8 @@ impl Context {
         };
         let own = outer.map_or(frame.spot, |outer| frame.spot.or_line_of(outer.spot));
         let clearer = outer.filter(|outer| {
-            outer.clarity > clarity || (outer.clarity, clarity) == (Clarity::Operator, Clarity::Operator)
+            outer.clarity > clarity
+                || (outer.clarity, clarity) == (Clarity::Operator, Clarity::Operator)
         });
         let activity = match outer.and_then(|outer| outer.activity) {
             Some((Cause::DataLoading, _)) if is_users_function => Some((Cause::DataLoading, own)),
@@ -123,7 +134,9 @@ impl Context {
             frame,
             spot: clearer.map_or(own, |outer| outer.spot),
             clarity: clearer.map_or(clarity, |outer| outer.clarity),
-            operator: outer.and_then(|outer| outer.operator).or(is_operator.then_some(frame.spot.name)),
+            operator: outer
+                .and_then(|outer| outer.operator)
+                .or(is_operator.then_some(frame.spot.name)),
             users_function_ns: is_users_function
                 .then_some((frame.start_ns, frame.end_ns))
                 .or(outer.and_then(|outer| outer.users_function_ns)),
@@ -158,13 +171,23 @@ impl Threads {
     pub fn open(&mut self, frame: Frame) {
         let thread = self.by_tid.entry(frame.tid).or_default();
         if thread.stack.len() == MAX_SEARCHED_DEPTH {
-            thread.buried.extend(thread.stack.drain(..MAX_SEARCHED_DEPTH / 2));
+            thread
+                .buried
+                .extend(thread.stack.drain(..MAX_SEARCHED_DEPTH / 2));
         }
         let context = Context::new(frame, thread.context());
-        let Frame { start_ns, end_ns, .. } = frame;
+        let Frame {
+            start_ns, end_ns, ..
+        } = frame;
         let spot = frame.spot.or_line_of(context.spot);
-        let call =
-            Call { start_ns, end_ns, spot: Spot { name: context.operator.unwrap_or(spot.name), ..spot } };
+        let call = Call {
+            start_ns,
+            end_ns,
+            spot: Spot {
+                name: context.operator.unwrap_or(spot.name),
+                ..spot
+            },
+        };
         match frame.role {
             // The runtime's call within an operator that waits is part of the same wait.
             Role::Sync if thread.last_sync.is_some_and(|outer| outer.end_ns >= end_ns) => {}
@@ -173,7 +196,8 @@ impl Threads {
             Role::GarbageCollection => self.collection = Some(Call { spot, ..call }),
             _ => {}
         }
-        if frame.kind == SpanKind::Api && thread.last_call.is_none_or(|outer| outer.end_ns < end_ns) {
+        if frame.kind == SpanKind::Api && thread.last_call.is_none_or(|outer| outer.end_ns < end_ns)
+        {
             thread.last_call = Some(call);
         }
         if context.clarity == Clarity::UsersCode && !context.is_waiting {
@@ -194,7 +218,8 @@ impl Threads {
         {
             thread.close(end_ns);
         }
-        self.collection.take_if(|collection| collection.end_ns <= time_ns);
+        self.collection
+            .take_if(|collection| collection.end_ns <= time_ns);
     }
 
     pub fn collection(&self) -> Option<Spot> {
@@ -209,11 +234,16 @@ impl Threads {
     /// another thread, the one that is at work.
     pub fn to_blame(&self, suspects: impl IntoIterator<Item = u32>) -> Option<&Thread> {
         let active = |tid| self.get(tid).filter(|thread| thread.context().is_some());
-        let waits =
-            |thread: &Thread| thread.context().is_some_and(|it| it.is_waiting && it.activity.is_none());
+        let waits = |thread: &Thread| {
+            thread
+                .context()
+                .is_some_and(|it| it.is_waiting && it.activity.is_none())
+        };
         match suspects.into_iter().chain([self.main]).find_map(active) {
             Some(thread) if !waits(thread) => Some(thread),
-            waiting => active(self.last_worker).filter(|worker| !waits(worker)).or(waiting),
+            waiting => active(self.last_worker)
+                .filter(|worker| !waits(worker))
+                .or(waiting),
         }
     }
 }

@@ -30,9 +30,13 @@ impl Windows {
         let before_ns = self.union.total_ns;
         match self.union.add(start_ns, end_ns) {
             0 => Ok(()),
-            new_ns => {
-                self.list.push(Window { time: Interval { start_ns: end_ns - new_ns, end_ns }, before_ns })
-            }
+            new_ns => self.list.push(Window {
+                time: Interval {
+                    start_ns: end_ns - new_ns,
+                    end_ns,
+                },
+                before_ns,
+            }),
         }
     }
 

@@ -37,7 +37,12 @@ pub struct Times {
 
 impl Times {
     fn of(sum_ns: u64, visit_ns: u64) -> Self {
-        Self { sum_ns, min_ns: visit_ns, max_ns: visit_ns, sum_of_squares: (visit_ns as f64).powi(2) }
+        Self {
+            sum_ns,
+            min_ns: visit_ns,
+            max_ns: visit_ns,
+            sum_of_squares: (visit_ns as f64).powi(2),
+        }
     }
 
     /// With the visits that each of the two has.
@@ -45,7 +50,11 @@ impl Times {
     fn add(&mut self, visits: u64, more: Self, more_visits: u64) {
         self.sum_ns = self.sum_ns.saturating_add(more.sum_ns);
         if more_visits > 0 {
-            self.min_ns = if visits == 0 { more.min_ns } else { self.min_ns.min(more.min_ns) };
+            self.min_ns = if visits == 0 {
+                more.min_ns
+            } else {
+                self.min_ns.min(more.min_ns)
+            };
             self.max_ns = self.max_ns.max(more.max_ns);
             self.sum_of_squares += more.sum_of_squares;
         }
@@ -72,8 +81,12 @@ impl Cell {
 }
 
 const TOO_DEEP: Rows = Rows::some("spans", "too deep for a node of their own");
-const TOO_MANY: Rows = Rows::some("spans", "summed in one node, on the paths with the least time");
-const TOO_MANY_VALUES: Rows = Rows::some("parameters", "too deep, or the values with the least time");
+const TOO_MANY: Rows = Rows::some(
+    "spans",
+    "summed in one node, on the paths with the least time",
+);
+const TOO_MANY_VALUES: Rows =
+    Rows::some("parameters", "too deep, or the values with the least time");
 
 struct Frame {
     /// A collapsed node, if its path has none of its own.
@@ -158,8 +171,14 @@ impl<'a> Measure<'a> {
     #[inline]
     fn open(&mut self, label: Label, start_ns: i64, setting: Option<Setting>) -> bool {
         let parent = self.top_node();
-        let mut frame =
-            Frame { node: parent, unlisted: None, is_counted: true, start_ns, children_ns: 0, setting };
+        let mut frame = Frame {
+            node: parent,
+            unlisted: None,
+            is_counted: true,
+            start_ns,
+            children_ns: 0,
+            setting,
+        };
         if let Some(path) = self.top().and_then(|top| top.unlisted) {
             frame.unlisted = Some(path.then(label));
             frame.is_counted = false;
@@ -180,13 +199,22 @@ impl<'a> Measure<'a> {
             self.tree.paths.note(path.key(), time_ns)?;
         }
         if frame.is_counted {
-            let recorded_ns = self.pauses.recorded_ns(frame.start_ns, end_ns).unsigned_abs();
+            let recorded_ns = self
+                .pauses
+                .recorded_ns(frame.start_ns, end_ns)
+                .unsigned_abs();
             let own_ns = recorded_ns.saturating_sub(frame.children_ns);
             let inclusive = Times::of(time_ns, visit_ns.unwrap_or(0));
             let cell = self.cells.entry(frame.node).or_default();
-            cell.add_visits(visit_ns.is_some().into(), inclusive, Times::of(own_ns, own_ns));
-            let siblings_ns =
-                self.frames.last_mut().map_or(&mut self.outermost_ns, |parent| &mut parent.children_ns);
+            cell.add_visits(
+                visit_ns.is_some().into(),
+                inclusive,
+                Times::of(own_ns, own_ns),
+            );
+            let siblings_ns = self
+                .frames
+                .last_mut()
+                .map_or(&mut self.outermost_ns, |parent| &mut parent.children_ns);
             *siblings_ns = siblings_ns.saturating_add(recorded_ns);
         }
         Ok(())
@@ -217,22 +245,36 @@ impl<'a> Measure<'a> {
         }
         self.end_settings(0, time_ns)?;
         let visit_ns = is_first.then(|| row.end_ns().abs_diff(row.start_ns));
-        self.frames.pop().map_or(Ok(()), |frame| self.close(&frame, time_ns, visit_ns))
+        self.frames
+            .pop()
+            .map_or(Ok(()), |frame| self.close(&frame, time_ns, visit_ns))
     }
 
     /// How many of the innermost frames are settings.
     fn settings(&self) -> usize {
-        self.frames.iter().rev().take_while(|frame| frame.setting.is_some()).count()
+        self.frames
+            .iter()
+            .rev()
+            .take_while(|frame| frame.setting.is_some())
+            .count()
     }
 
     #[inline]
     fn end_settings(&mut self, kept: usize, time_ns: i64) -> io::Result<()> {
         while self.frames.len() > kept
-            && let Some(frame @ Frame { setting: Some(setting), .. }) =
-                self.frames.pop_if(|frame| frame.setting.is_some())
+            && let Some(
+                frame @ Frame {
+                    setting: Some(setting),
+                    ..
+                },
+            ) = self.frames.pop_if(|frame| frame.setting.is_some())
         {
             let length_ns = time_ns.abs_diff(frame.start_ns);
-            let key = Key { group: setting.parameter, depth: 0, id: setting.number.into() };
+            let key = Key {
+                group: setting.parameter,
+                depth: 0,
+                id: setting.number.into(),
+            };
             self.tree.values.note(key, length_ns)?;
             self.close(&frame, time_ns, Some(length_ns))?;
         }
@@ -242,8 +284,11 @@ impl<'a> Measure<'a> {
     /// A parameter that is set again in the same span ends its earlier node, or a loop would nest them.
     fn begin_setting(&mut self, time_ns: i64, setting: Setting) -> io::Result<()> {
         let first = self.frames.len() - self.settings();
-        let is_same_parameter =
-            |frame: &Frame| frame.setting.is_some_and(|set| set.parameter == setting.parameter);
+        let is_same_parameter = |frame: &Frame| {
+            frame
+                .setting
+                .is_some_and(|set| set.parameter == setting.parameter)
+        };
         if let Some(at) = self.frames[first..].iter().position(is_same_parameter) {
             self.end_settings(first + at, time_ns)?;
         }
@@ -269,11 +314,18 @@ impl Listener<Note> for Measure<'_> {
         match note {
             Note::Setting(setting) => self.begin_setting(time_ns, setting)?,
             Note::Bytes(more) => {
-                let Bytes { sent, received, read, written } =
-                    &mut self.cells.entry(self.top_node()).or_default().bytes;
-                for (sum, more) in
-                    [(sent, more.sent), (received, more.received), (read, more.read), (written, more.written)]
-                {
+                let Bytes {
+                    sent,
+                    received,
+                    read,
+                    written,
+                } = &mut self.cells.entry(self.top_node()).or_default().bytes;
+                for (sum, more) in [
+                    (sent, more.sent),
+                    (received, more.received),
+                    (read, more.read),
+                    (written, more.written),
+                ] {
                     *sum = sum.saturating_add(more);
                 }
             }

@@ -43,11 +43,18 @@ impl Path {
     fn then(self, label: Label) -> Self {
         let mut hasher = DefaultHasher::new();
         (self.hash, label).hash(&mut hasher);
-        Self { hash: hasher.finish(), depth: self.depth + 1 }
+        Self {
+            hash: hasher.finish(),
+            depth: self.depth + 1,
+        }
     }
 
     fn key(self) -> Key {
-        Key { group: 0, depth: self.depth, id: self.hash }
+        Key {
+            group: 0,
+            depth: self.depth,
+            id: self.hash,
+        }
     }
 }
 
@@ -70,7 +77,11 @@ enum Admission {
 
 impl Admission {
     fn note(&mut self, key: Key, time_ns: u64) -> io::Result<()> {
-        if let Self::Surveying(survey) = self { survey.add(key, time_ns) } else { Ok(()) }
+        if let Self::Surveying(survey) = self {
+            survey.add(key, time_ns)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -89,7 +100,10 @@ pub fn grow<T>(measure: impl FnMut(&mut Tree) -> Result<T>) -> Result<(Tree, T)>
     grow_within(MAX_PATHS, measure)
 }
 
-fn grow_within<T>(max_paths: usize, mut measure: impl FnMut(&mut Tree) -> Result<T>) -> Result<(Tree, T)> {
+fn grow_within<T>(
+    max_paths: usize,
+    mut measure: impl FnMut(&mut Tree) -> Result<T>,
+) -> Result<(Tree, T)> {
     let surveying = || Admission::Surveying(Survey::default());
     let mut tree = Tree::new(max_paths, surveying(), surveying());
     loop {
@@ -105,9 +119,17 @@ fn grow_within<T>(max_paths: usize, mut measure: impl FnMut(&mut Tree) -> Result
         }
         match tree.paths {
             Admission::Surveying(mut survey) if tree.has_overflowed => {
-                let mut listed = tree.nodes.iter().skip(1).filter(|node| node.label != Label::Collapse);
+                let mut listed = tree
+                    .nodes
+                    .iter()
+                    .skip(1)
+                    .filter(|node| node.label != Label::Collapse);
                 listed.try_for_each(|node| survey.add(node.path.key(), node.total_ns))?;
-                tree = Tree::new(max_paths, Admission::Chosen(survey.largest(max_paths)?), tree.values);
+                tree = Tree::new(
+                    max_paths,
+                    Admission::Chosen(survey.largest(max_paths)?),
+                    tree.values,
+                );
             }
             _ => return Ok((tree, outcome)),
         }
@@ -138,7 +160,10 @@ impl Tree {
     /// `None` if the path gets no node.
     #[inline]
     fn child(&mut self, parent: u32, label: Label) -> Option<u32> {
-        self.numbers.get(&(parent, label)).copied().or_else(|| self.admit(parent, label))
+        self.numbers
+            .get(&(parent, label))
+            .copied()
+            .or_else(|| self.admit(parent, label))
     }
 
     fn admit(&mut self, parent: u32, label: Label) -> Option<u32> {
@@ -151,7 +176,13 @@ impl Tree {
         self.has_overflowed |= !is_admitted;
         is_admitted.then(|| {
             let number = self.nodes.len() as u32;
-            self.nodes.push(Node { label, parent, children: Vec::new(), path, total_ns: 0 });
+            self.nodes.push(Node {
+                label,
+                parent,
+                children: Vec::new(),
+                path,
+                total_ns: 0,
+            });
             self.nodes[parent as usize].children.push(number);
             self.numbers.insert((parent, label), number);
             number
@@ -170,14 +201,22 @@ impl Tree {
         let mut stack = vec![(Self::ROOT, 0)];
         std::iter::from_fn(move || {
             let (node, depth) = stack.pop()?;
-            stack.extend(self.nodes[node as usize].children.iter().rev().map(|child| (*child, depth + 1)));
+            stack.extend(
+                self.nodes[node as usize]
+                    .children
+                    .iter()
+                    .rev()
+                    .map(|child| (*child, depth + 1)),
+            );
             Some((node, depth))
         })
     }
 
     /// All children of a node side by side. Cube stores inclusive metrics in this order.
     pub fn siblings_together(&self) -> impl Iterator<Item = u32> {
-        let children = self.depth_first().flat_map(|(node, _)| &self.nodes[node as usize].children);
+        let children = self
+            .depth_first()
+            .flat_map(|(node, _)| &self.nodes[node as usize].children);
         std::iter::once(Self::ROOT).chain(children.copied())
     }
 }
@@ -197,10 +236,12 @@ mod tests {
         const STEP: u32 = 1002;
         let (tree, cells) = grow_within(4, |tree| {
             let mut script = Script::default();
-            let mut call =
-                |region, start_ns, end_ns| script.push(&(), Row::span(Kind::Call, region, start_ns, end_ns));
-            (0..50)
-                .try_for_each(|module| call(module, 2 * i64::from(module) + 1, 2 * i64::from(module) + 2))?;
+            let mut call = |region, start_ns, end_ns| {
+                script.push(&(), Row::span(Kind::Call, region, start_ns, end_ns))
+            };
+            (0..50).try_for_each(|module| {
+                call(module, 2 * i64::from(module) + 1, 2 * i64::from(module) + 2)
+            })?;
             call(IMPORTS, 0, 101)?;
             call(STEP, 201, 900)?;
             call(TRAIN, 200, 1000)?;
@@ -216,10 +257,19 @@ mod tests {
         })
         .unwrap();
         let own_ns = |label| {
-            let node = tree.nodes.iter().position(|node| node.label == label).unwrap();
+            let node = tree
+                .nodes
+                .iter()
+                .position(|node| node.label == label)
+                .unwrap();
             cells[&(node as u32)].exclusive.sum_ns
         };
-        let labels = [Label::Region(TRAIN), Label::Region(STEP), Label::Region(IMPORTS), Label::Collapse];
+        let labels = [
+            Label::Region(TRAIN),
+            Label::Region(STEP),
+            Label::Region(IMPORTS),
+            Label::Collapse,
+        ];
         assert_eq!(labels.map(own_ns), [101, 699, 51, 49]);
     }
 }

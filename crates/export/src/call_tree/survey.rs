@@ -59,11 +59,17 @@ impl Survey {
     pub fn add(&mut self, key: Key, time_ns: u64) -> io::Result<()> {
         let sum_ns = self.held.entry(key).or_default();
         *sum_ns = sum_ns.saturating_add(time_ns);
-        if self.held.len() == MAX_HELD_KEYS { self.spill() } else { Ok(()) }
+        if self.held.len() == MAX_HELD_KEYS {
+            self.spill()
+        } else {
+            Ok(())
+        }
     }
 
     fn spill(&mut self) -> io::Result<()> {
-        self.held.drain().try_for_each(|(key, time_ns)| self.spilled.push(Sum { key, time_ns }))
+        self.held
+            .drain()
+            .try_for_each(|(key, time_ns)| self.spilled.push(Sum { key, time_ns }))
     }
 
     pub fn largest(mut self, per_group: usize) -> io::Result<Chosen> {

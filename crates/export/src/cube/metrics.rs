@@ -25,7 +25,14 @@ const fn count(
     unit: &'static str,
     value: fn(&Cell) -> u64,
 ) -> Metric {
-    Metric { name, title, is_inclusive: false, data_type: "UINT64", unit, value }
+    Metric {
+        name,
+        title,
+        is_inclusive: false,
+        data_type: "UINT64",
+        unit,
+        value,
+    }
 }
 
 const fn time(
@@ -34,7 +41,14 @@ const fn time(
     data_type: &'static str,
     value: fn(&Cell) -> u64,
 ) -> Metric {
-    Metric { name, title, is_inclusive: false, data_type, unit: "sec", value }
+    Metric {
+        name,
+        title,
+        is_inclusive: false,
+        data_type,
+        unit: "sec",
+        value,
+    }
 }
 
 fn seconds(nanoseconds: u64) -> u64 {
@@ -44,13 +58,28 @@ fn seconds(nanoseconds: u64) -> u64 {
 /// By id.
 pub const METRICS: [Metric; 8] = [
     count("visits", "Visits", "occ", |cell| cell.visits),
-    Metric { is_inclusive: true, ..time("time", "Time", "DOUBLE", |cell| seconds(cell.inclusive.sum_ns)) },
-    time("min_time", "Minimum Inclusive Time", "MINDOUBLE", |cell| seconds(cell.inclusive.min_ns)),
-    time("max_time", "Maximum Inclusive Time", "MAXDOUBLE", |cell| seconds(cell.inclusive.max_ns)),
+    Metric {
+        is_inclusive: true,
+        ..time("time", "Time", "DOUBLE", |cell| {
+            seconds(cell.inclusive.sum_ns)
+        })
+    },
+    time("min_time", "Minimum Inclusive Time", "MINDOUBLE", |cell| {
+        seconds(cell.inclusive.min_ns)
+    }),
+    time("max_time", "Maximum Inclusive Time", "MAXDOUBLE", |cell| {
+        seconds(cell.inclusive.max_ns)
+    }),
     count("bytes_sent", "Bytes sent", "bytes", |cell| cell.bytes.sent),
-    count("bytes_received", "Bytes received", "bytes", |cell| cell.bytes.received),
-    count("io_bytes_read", "I/O bytes read", "bytes", |cell| cell.bytes.read),
-    count("io_bytes_written", "I/O bytes written", "bytes", |cell| cell.bytes.written),
+    count("bytes_received", "Bytes received", "bytes", |cell| {
+        cell.bytes.received
+    }),
+    count("io_bytes_read", "I/O bytes read", "bytes", |cell| {
+        cell.bytes.read
+    }),
+    count("io_bytes_written", "I/O bytes written", "bytes", |cell| {
+        cell.bytes.written
+    }),
 ];
 
 const DATA_START: &[u8] = b"CUBEX.DATA";
@@ -88,32 +117,58 @@ impl Matrix {
             profile.tree.depth_first().map(|(node, _)| node).collect()
         };
         let mut positions = vec![0; order.len()];
-        (0..).zip(&order).for_each(|(position, node)| positions[*node as usize] = position);
+        (0..)
+            .zip(&order)
+            .for_each(|(position, node)| positions[*node as usize] = position);
         // Readers expect visits and times for every node.
-        let (mut has_row, mut entries, mut columns) =
-            (vec![metric.unit != "bytes"; order.len()], Sorter::default(), 0);
-        for location in profile.sums.groups.iter().flat_map(|group| &group.locations) {
+        let (mut has_row, mut entries, mut columns) = (
+            vec![metric.unit != "bytes"; order.len()],
+            Sorter::default(),
+            0,
+        );
+        for location in profile
+            .sums
+            .groups
+            .iter()
+            .flat_map(|group| &group.locations)
+        {
             for (node, cell) in profile.sums.cells.read::<(u32, Cell)>(location.cells)? {
                 let (position, bits) = (positions[node as usize], (metric.value)(&cell));
                 if bits != 0 {
                     has_row[position as usize] = true;
-                    entries.push(Entry { position, column: columns, bits })?;
+                    entries.push(Entry {
+                        position,
+                        column: columns,
+                        bits,
+                    })?;
                 }
             }
             columns += 1;
         }
-        let positions: Vec<_> =
-            (0..).zip(has_row).filter_map(|(position, has_row)| has_row.then_some(position)).collect();
-        Ok((!positions.is_empty()).then_some(Self { positions, columns: columns.into(), entries }))
+        let positions: Vec<_> = (0..)
+            .zip(has_row)
+            .filter_map(|(position, has_row)| has_row.then_some(position))
+            .collect();
+        Ok((!positions.is_empty()).then_some(Self {
+            positions,
+            columns: columns.into(),
+            entries,
+        }))
     }
 
     pub fn index(&self) -> Vec<u8> {
-        let numbers = std::iter::once(self.positions.len() as u32).chain(self.positions.iter().copied());
-        INDEX_START.iter().copied().chain(numbers.flat_map(u32::to_le_bytes)).collect()
+        let numbers =
+            std::iter::once(self.positions.len() as u32).chain(self.positions.iter().copied());
+        INDEX_START
+            .iter()
+            .copied()
+            .chain(numbers.flat_map(u32::to_le_bytes))
+            .collect()
     }
 
     pub fn data_len(&self) -> u64 {
-        DATA_START.len() as u64 + self.positions.len() as u64 * self.columns * size_of::<u64>() as u64
+        DATA_START.len() as u64
+            + self.positions.len() as u64 * self.columns * size_of::<u64>() as u64
     }
 
     pub fn write_data(self, out: &mut dyn Write) -> io::Result<()> {
@@ -121,8 +176,11 @@ impl Matrix {
         out.write_all(DATA_START)?;
         for position in self.positions {
             for column in 0..self.columns as u32 {
-                let entry =
-                    if entries.next_key() == Some(&(position, column)) { entries.pop()? } else { None };
+                let entry = if entries.next_key() == Some(&(position, column)) {
+                    entries.pop()?
+                } else {
+                    None
+                };
                 out.write_all(&entry.map_or(0, |entry| entry.bits).to_le_bytes())?;
             }
         }

@@ -33,7 +33,10 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { max_depth: 100, machine: None }
+        Self {
+            max_depth: 100,
+            machine: None,
+        }
     }
 }
 
@@ -49,17 +52,27 @@ pub(crate) fn export(
     options: &Options,
 ) -> Result<LeftOut> {
     destination::file(path, |out| {
-        let (tree, mut sums) = call_tree::grow(|tree| Sums::of(trace, window, options.max_depth, tree))?;
-        sums.groups.sort_by(|a, b| (&a.host, a.rank).cmp(&(&b.host, b.rank)));
+        let (tree, mut sums) =
+            call_tree::grow(|tree| Sums::of(trace, window, options.max_depth, tree))?;
+        sums.groups
+            .sort_by(|a, b| (&a.host, a.rank).cmp(&(&b.host, b.rank)));
         let profile = Profile {
-            program: trace.processes().first().map(Process::program_name).unwrap_or_default(),
+            program: trace
+                .processes()
+                .first()
+                .map(Process::program_name)
+                .unwrap_or_default(),
             machine: options.machine.as_deref().unwrap_or(DEFAULT_MACHINE).into(),
             troubles: notes::troubles(trace, &sums.losses),
             tree,
             sums,
         };
         profile.write(out)?;
-        profile.sums.regions.check().and(profile.sums.settings.check())?;
+        profile
+            .sums
+            .regions
+            .check()
+            .and(profile.sums.settings.check())?;
         Ok(profile.sums.left_out)
     })
 }
@@ -99,14 +112,25 @@ struct Sums {
 }
 
 impl Sums {
-    fn of(trace: &Trace, window: &RangeInclusive<i64>, max_depth: usize, tree: &mut Tree) -> Result<Self> {
-        let mut sums = Self { losses: trace.known_losses().to_vec(), ..Self::default() };
+    fn of(
+        trace: &Trace,
+        window: &RangeInclusive<i64>,
+        max_depth: usize,
+        tree: &mut Tree,
+    ) -> Result<Self> {
+        let mut sums = Self {
+            losses: trace.known_losses().to_vec(),
+            ..Self::default()
+        };
         trace
             .batches()
             .advance()?
             .into_iter()
             .for_each(|first| sums.left_out.add_tables(&fates::CUBE, first));
-        trace.processes().iter().try_for_each(|process| sums.add(trace, process, window, max_depth, tree))?;
+        trace
+            .processes()
+            .iter()
+            .try_for_each(|process| sums.add(trace, process, window, max_depth, tree))?;
         Ok(sums)
     }
 
@@ -121,17 +145,28 @@ impl Sums {
         let (mut locations, mut script) = Locations::new(process);
         let master = locations.master();
         let mut pauses = Vec::new();
-        crate::each_batch(trace.batches_of(process.id).with_dropped_time_as_pause(), window, |batch| {
-            locations.learn(batch);
-            pauses.extend_from_slice(&batch.pauses);
-            self.losses.extend_from_slice(&batch.losses);
-            self.left_out.add_tables(&fates::CUBE, batch);
-            Ok(self.add_rows(batch, &mut script)?)
-        })?;
+        crate::each_batch(
+            trace.batches_of(process.id).with_dropped_time_as_pause(),
+            window,
+            |batch| {
+                locations.learn(batch);
+                pauses.extend_from_slice(&batch.pauses);
+                self.losses.extend_from_slice(&batch.losses);
+                self.left_out.add_tables(&fates::CUBE, batch);
+                Ok(self.add_rows(batch, &mut script)?)
+            },
+        )?;
         self.add_pauses(&Pauses::new(pauses), &master, &mut script)?;
-        let Some(process_times_ns) = locations.times_ns(&script) else { return Ok(()) };
+        let Some(process_times_ns) = locations.times_ns(&script) else {
+            return Ok(());
+        };
         let (host, name, rank) = (process.host.clone(), locations.group_name(), locations.rank);
-        let mut group = Group { host, name, rank, locations: Vec::new() };
+        let mut group = Group {
+            host,
+            name,
+            rank,
+            locations: Vec::new(),
+        };
         // Cube derives a node's own time from its children, so a pause is a child, and is not taken off.
         let no_pauses = Pauses::default();
         script.play(|player| {
@@ -139,7 +174,11 @@ impl Sums {
             let mut measure = Measure::new(tree, max_depth, &no_pauses);
             player.play(&mut measure)?;
             let is_master = track.lane == master && track.side == 0;
-            let times_ns = if is_master { process_times_ns } else { [track.start_ns, track.end_ns] };
+            let times_ns = if is_master {
+                process_times_ns
+            } else {
+                [track.start_ns, track.end_ns]
+            };
             let cells = measure.finish(times_ns, is_master, &mut self.left_out)?;
             group.locations.push(Location {
                 name: locations.name(track),
@@ -159,14 +198,24 @@ impl Sums {
         master: &Lane,
         script: &mut Script<Lane, Note>,
     ) -> io::Result<()> {
-        let threads = script.tracks().iter().filter(|track| matches!(track.lane, Lane::Thread(_)));
+        let threads = script
+            .tracks()
+            .iter()
+            .filter(|track| matches!(track.lane, Lane::Thread(_)));
         let lifetimes = threads.map(|track| {
-            let lifetime = if track.lane == *master { crate::WHOLE } else { track.start_ns..=track.end_ns };
+            let lifetime = if track.lane == *master {
+                crate::WHOLE
+            } else {
+                track.start_ns..=track.end_ns
+            };
             (track.lane.clone(), lifetime)
         });
         let lifetimes: Vec<_> = lifetimes.collect();
         for Pause { start_ns, end_ns } in pauses.iter() {
-            let region = self.regions.number(&Site::named("MEASUREMENT OFF"), Work::Span(SpanKind::Marker));
+            let region = self.regions.number(
+                &Site::named("MEASUREMENT OFF"),
+                Work::Span(SpanKind::Marker),
+            );
             for (lane, lifetime) in &lifetimes {
                 let start_ns = start_ns.max(*lifetime.start());
                 let end_ns = end_ns.min(*lifetime.end());
@@ -180,32 +229,63 @@ impl Sums {
 
     fn add_rows(&mut self, batch: &Batch, script: &mut Script<Lane, Note>) -> io::Result<()> {
         for span in &batch.spans {
-            let region = self.regions.of_site(&batch.sites, span.site, Work::Span(span.kind));
+            let region = self
+                .regions
+                .of_site(&batch.sites, span.site, Work::Span(span.kind));
             script.push(&Lane::Thread(span.tid), row_of(span, region))?;
         }
         for op in &batch.device_ops {
-            let region = self.regions.of_site(&batch.sites, op.site, Work::Op(op.kind));
-            script.push(&Lane::of_op(op), Row::span(Kind::Op, region, op.start_ns, op.end_ns))?;
+            let region = self
+                .regions
+                .of_site(&batch.sites, op.site, Work::Op(op.kind));
+            script.push(
+                &Lane::of_op(op),
+                Row::span(Kind::Op, region, op.start_ns, op.end_ns),
+            )?;
         }
         for parameter in &batch.parameters {
             let setting = Note::Setting(self.settings.of(parameter));
-            script.push(&Lane::Thread(parameter.tid), Row::point(parameter.time_ns, setting))?;
+            script.push(
+                &Lane::Thread(parameter.tid),
+                Row::point(parameter.time_ns, setting),
+            )?;
         }
         // As in Score-P, bytes count in the call that sends them, and in the one that completes their receipt.
         for message in batch.messages.iter().filter(|message| !message.cancelled) {
-            let sent = Note::Bytes(Bytes { sent: message.sent_bytes, ..Bytes::default() });
-            script.push(&Lane::Thread(message.tid), Row::point(message.start_ns, sent))?;
-            let received = Note::Bytes(Bytes { received: message.received_bytes, ..Bytes::default() });
+            let sent = Note::Bytes(Bytes {
+                sent: message.sent_bytes,
+                ..Bytes::default()
+            });
+            script.push(
+                &Lane::Thread(message.tid),
+                Row::point(message.start_ns, sent),
+            )?;
+            let received = Note::Bytes(Bytes {
+                received: message.received_bytes,
+                ..Bytes::default()
+            });
             let lane = Lane::Thread(message.wait.map_or(message.tid, |wait| wait.tid));
-            script.push(&lane, Row::end_point(message.blocked_from_ns(), message.end_ns, received))?;
+            script.push(
+                &lane,
+                Row::end_point(message.blocked_from_ns(), message.end_ns, received),
+            )?;
         }
         for op in &batch.file_ops {
             let bytes = match (op.request, op.bytes()) {
-                (FileRequest::Read { .. }, Some(read)) => Bytes { read, ..Bytes::default() },
-                (_, Some(written)) => Bytes { written, ..Bytes::default() },
+                (FileRequest::Read { .. }, Some(read)) => Bytes {
+                    read,
+                    ..Bytes::default()
+                },
+                (_, Some(written)) => Bytes {
+                    written,
+                    ..Bytes::default()
+                },
                 (_, None) => continue,
             };
-            script.push(&Lane::Thread(op.tid), Row::point(op.start_ns, Note::Bytes(bytes)))?;
+            script.push(
+                &Lane::Thread(op.tid),
+                Row::point(op.start_ns, Note::Bytes(bytes)),
+            )?;
         }
         Ok(())
     }
@@ -216,8 +296,12 @@ impl Profile {
         for (id, metric) in METRICS.iter().enumerate() {
             if let Some(matrix) = Matrix::of(metric, self)? {
                 let index = matrix.index();
-                add_member(out, &format!("{id}.index"), index.len() as u64, |out| out.write_all(&index))?;
-                add_member(out, &format!("{id}.data"), matrix.data_len(), |out| matrix.write_data(out))?;
+                add_member(out, &format!("{id}.index"), index.len() as u64, |out| {
+                    out.write_all(&index)
+                })?;
+                add_member(out, &format!("{id}.data"), matrix.data_len(), |out| {
+                    matrix.write_data(out)
+                })?;
             }
         }
         // Its length comes before it.
@@ -225,7 +309,9 @@ impl Profile {
         anchor::write(self, &mut xml)?;
         let mut xml = xml.into_inner()?;
         xml.rewind()?;
-        add_member(out, "anchor.xml", xml.metadata()?.len(), |out| io::copy(&mut xml, out).map(drop))?;
+        add_member(out, "anchor.xml", xml.metadata()?.len(), |out| {
+            io::copy(&mut xml, out).map(drop)
+        })?;
         pad(out, 2 * TAR_BLOCK_LEN)
     }
 }

@@ -28,7 +28,14 @@ struct Open<N> {
 impl<N> Open<N> {
     fn new(row: Row<N>) -> Self {
         let (start_ns, end_ns) = (row.start_ns, row.end_ns());
-        Self { row, start_ns, limit_ns: end_ns, call_end_ns: end_ns, is_first: true, is_trailing: false }
+        Self {
+            row,
+            start_ns,
+            limit_ns: end_ns,
+            call_end_ns: end_ns,
+            is_first: true,
+            is_trailing: false,
+        }
     }
 }
 
@@ -41,15 +48,25 @@ pub struct Stack<'a, N, L> {
 
 impl<'a, N, L: Listener<N>> Stack<'a, N, L> {
     pub fn new(listener: &'a mut L) -> Self {
-        Self { listener, open: Vec::new(), entered: 0 }
+        Self {
+            listener,
+            open: Vec::new(),
+            entered: 0,
+        }
     }
 
     /// Ends what lies before the row. Returns whether it has a place on this track.
     #[inline(always)]
     pub fn advance_to(&mut self, row: &Row<N>) -> io::Result<bool> {
-        self.leave_until(row.start_ns.saturating_sub((row.kind == Kind::Point).into()))?;
+        self.leave_until(
+            row.start_ns
+                .saturating_sub((row.kind == Kind::Point).into()),
+        )?;
         Ok(match row.kind {
-            Kind::Call => self.open.last().is_none_or(|top| row.end_ns() <= top.call_end_ns),
+            Kind::Call => self
+                .open
+                .last()
+                .is_none_or(|top| row.end_ns() <= top.call_end_ns),
             Kind::Marker => !self.crosses_many(row.end_ns()),
             Kind::Detached => false,
             Kind::Op => self.open.is_empty(),
@@ -65,9 +82,14 @@ impl<'a, N, L: Listener<N>> Stack<'a, N, L> {
             Kind::Marker => self.push(Open::new(row), start_ns),
             Kind::Point => {
                 self.enter_all()?;
-                row.note.map_or(Ok(()), |note| self.listener.point(start_ns, *note))?;
+                row.note
+                    .map_or(Ok(()), |note| self.listener.point(start_ns, *note))?;
             }
-            _ if self.open.last().is_some_and(|top| top.limit_ns < row.end_ns()) => {
+            _ if self
+                .open
+                .last()
+                .is_some_and(|top| top.limit_ns < row.end_ns()) =>
+            {
                 self.add_call_that_cuts(row)?
             }
             _ => {
@@ -82,34 +104,69 @@ impl<'a, N, L: Listener<N>> Stack<'a, N, L> {
 
     fn crosses_many(&self, end_ns: i64) -> bool {
         const STRIDE: usize = 8 * MAX_CROSSINGS;
-        let cutting = self.open.iter().rev().take(STRIDE).take_while(|open| open.limit_ns < end_ns);
-        cutting.filter(|open| open.row.kind == Kind::Marker && open.row.end_ns() < end_ns).count()
+        let cutting = self
+            .open
+            .iter()
+            .rev()
+            .take(STRIDE)
+            .take_while(|open| open.limit_ns < end_ns);
+        cutting
+            .filter(|open| open.row.kind == Kind::Marker && open.row.end_ns() < end_ns)
+            .count()
             >= MAX_CROSSINGS
     }
 
     fn add_call_that_cuts(&mut self, call: Row<N>) -> io::Result<()> {
         let (start_ns, end_ns) = (call.start_ns, call.end_ns());
-        let cut = self.cut(self.open.partition_point(|open| open.limit_ns >= end_ns), start_ns)?;
-        let (around, within): (Vec<_>, _) = cut.into_iter().partition(|open| open.row.end_ns() >= end_ns);
-        around.into_iter().chain([Open::new(call)]).for_each(|open| self.push(open, start_ns));
+        let cut = self.cut(
+            self.open.partition_point(|open| open.limit_ns >= end_ns),
+            start_ns,
+        )?;
+        let (around, within): (Vec<_>, _) = cut
+            .into_iter()
+            .partition(|open| open.row.end_ns() >= end_ns);
+        around
+            .into_iter()
+            .chain([Open::new(call)])
+            .for_each(|open| self.push(open, start_ns));
         self.enter_all()?;
-        within.into_iter().for_each(|open| self.push(Open { is_trailing: true, ..open }, start_ns));
+        within.into_iter().for_each(|open| {
+            self.push(
+                Open {
+                    is_trailing: true,
+                    ..open
+                },
+                start_ns,
+            )
+        });
         Ok(())
     }
 
     #[inline(always)]
     fn push(&mut self, open: Open<N>, start_ns: i64) {
         let end_ns = open.row.end_ns();
-        let (limit_ns, call_end_ns) =
-            self.open.last().map_or((i64::MAX, i64::MAX), |top| (top.limit_ns, top.call_end_ns));
-        let call_end_ns = if open.row.kind == Kind::Marker { call_end_ns } else { end_ns };
-        self.open.push(Open { start_ns, limit_ns: limit_ns.min(end_ns), call_end_ns, ..open });
+        let (limit_ns, call_end_ns) = self
+            .open
+            .last()
+            .map_or((i64::MAX, i64::MAX), |top| (top.limit_ns, top.call_end_ns));
+        let call_end_ns = if open.row.kind == Kind::Marker {
+            call_end_ns
+        } else {
+            end_ns
+        };
+        self.open.push(Open {
+            start_ns,
+            limit_ns: limit_ns.min(end_ns),
+            call_end_ns,
+            ..open
+        });
     }
 
     #[inline]
     fn enter_all(&mut self) -> io::Result<()> {
         for open in &self.open[self.entered..] {
-            self.listener.enter(open.start_ns, &open.row, open.is_first)?;
+            self.listener
+                .enter(open.start_ns, &open.row, open.is_first)?;
         }
         self.entered = self.open.len();
         Ok(())
@@ -125,7 +182,10 @@ impl<'a, N, L: Listener<N>> Stack<'a, N, L> {
                 self.entered -= 1;
                 self.open.truncate(self.entered);
             } else {
-                let cut = self.cut(self.open.partition_point(|open| open.limit_ns > end_ns), end_ns)?;
+                let cut = self.cut(
+                    self.open.partition_point(|open| open.limit_ns > end_ns),
+                    end_ns,
+                )?;
                 cut.into_iter().for_each(|open| self.push(open, end_ns));
             }
         }
@@ -136,7 +196,10 @@ impl<'a, N, L: Listener<N>> Stack<'a, N, L> {
     fn cut(&mut self, kept: usize, time_ns: i64) -> io::Result<Vec<Open<N>>> {
         let mut cut = Vec::new();
         while self.open.len() > kept {
-            cut.extend(self.leave_top(time_ns)?.filter(|open| open.row.end_ns() > time_ns));
+            cut.extend(
+                self.leave_top(time_ns)?
+                    .filter(|open| open.row.end_ns() > time_ns),
+            );
         }
         cut.reverse();
         Ok(cut)
@@ -153,9 +216,14 @@ impl<'a, N, L: Listener<N>> Stack<'a, N, L> {
             }
             self.enter_all()?;
         }
-        let Some(top) = self.open.pop() else { return Ok(None) };
+        let Some(top) = self.open.pop() else {
+            return Ok(None);
+        };
         self.entered -= 1;
         self.listener.leave(time_ns, &top.row, top.is_first)?;
-        Ok(Some(Open { is_first: false, ..top }))
+        Ok(Some(Open {
+            is_first: false,
+            ..top
+        }))
     }
 }

@@ -77,7 +77,10 @@ impl Archive {
             fs::create_dir(&paths.folder)?;
             let first_tick = start.time_ns.max(0).cast_unsigned();
             let mut archive = Self {
-                definitions: DefinitionWriter::new(File::create(&paths.definitions)?, DEFINITION_CHUNK_LEN),
+                definitions: DefinitionWriter::new(
+                    File::create(&paths.definitions)?,
+                    DEFINITION_CHUNK_LEN,
+                ),
                 paths,
                 failure: Ok(()),
                 counts: FxHashMap::default(),
@@ -99,7 +102,9 @@ impl Archive {
 
     fn clock(&self, start: Start) -> Definition {
         let early_ns = (start.time_ns + self.shift_ns).cast_unsigned() - self.first_tick;
-        let date = start.date_ns.and_then(|date_ns| u64::try_from(date_ns).ok()?.checked_sub(early_ns));
+        let date = start
+            .date_ns
+            .and_then(|date_ns| u64::try_from(date_ns).ok()?.checked_sub(early_ns));
         Definition::Clock {
             ticks_per_second: 1_000_000_000,
             first_tick: Wide(self.first_tick),
@@ -119,7 +124,10 @@ impl Archive {
             machine: machine.into(),
             creator: format!("{CREATOR} {}", env!("CARGO_PKG_VERSION")),
         };
-        fs::write(&self.paths.anchor, anchor.to_bytes(RandomState::new().hash_one(self.first_tick)))
+        fs::write(
+            &self.paths.anchor,
+            anchor.to_bytes(RandomState::new().hash_one(self.first_tick)),
+        )
     }
 
     pub fn next_id(&mut self, kind: Id) -> u32 {
@@ -149,7 +157,10 @@ impl Archive {
         if self.string_bytes > MAX_REMEMBERED_BYTES {
             (self.strings, self.string_bytes) = Default::default();
         }
-        let id = self.add(Id::String, |id| Definition::String { id, text: text.into() });
+        let id = self.add(Id::String, |id| Definition::String {
+            id,
+            text: text.into(),
+        });
         self.strings.insert(text.into(), id);
         id
     }
@@ -162,8 +173,12 @@ impl Archive {
         let id = self.attributes.get(&fact).copied().unwrap_or_else(|| {
             let [name, description] = fact.name_and_description().map(|text| self.string(text));
             let (value_type, description) = (value.value_type(), Some(description));
-            let id =
-                self.add(Id::Attribute, |id| Definition::Attribute { id, name, value_type, description });
+            let id = self.add(Id::Attribute, |id| Definition::Attribute {
+                id,
+                name,
+                value_type,
+                description,
+            });
             self.attributes.insert(fact, id);
             id
         });
@@ -181,30 +196,58 @@ impl Archive {
 
     pub fn node(&mut self, name: &str, class: &str, parent: u32) -> u32 {
         let (name, class) = (self.string(name), self.string(class));
-        self.add(Id::Node, |id| Definition::SystemNode { id, name, class, parent })
+        self.add(Id::Node, |id| Definition::SystemNode {
+            id,
+            name,
+            class,
+            parent,
+        })
     }
 
     pub fn location_group(&mut self, name: &str, kind: u8, node: u32, creator: u32) -> u32 {
         let (name, creator) = (self.string(name), Some(creator));
-        self.add(Id::LocationGroup, |id| Definition::LocationGroup { id, name, kind, node, creator })
+        self.add(Id::LocationGroup, |id| Definition::LocationGroup {
+            id,
+            name,
+            kind,
+            node,
+            creator,
+        })
     }
 
     pub fn group(&mut self, name: &str, kind: u8, paradigm: u8, members: Vec<u64>) -> u32 {
         let name = self.string(name);
-        self.add(Id::Group, |id| Definition::Group { id, name, legacy: 0, members, kind, paradigm, flags: 0 })
+        self.add(Id::Group, |id| Definition::Group {
+            id,
+            name,
+            legacy: 0,
+            members,
+            kind,
+            paradigm,
+            flags: 0,
+        })
     }
 
     /// The name, and the value as version 1 had it.
     fn property(&mut self, fact: Fact, value: Value) -> (u32, u32) {
         (
             self.string(fact.name_and_description()[0]),
-            if let Value::Text(id) = value { id } else { UNDEFINED },
+            if let Value::Text(id) = value {
+                id
+            } else {
+                UNDEFINED
+            },
         )
     }
 
     pub fn group_property(&mut self, group: u32, fact: Fact, value: Value) {
         let (name, legacy) = self.property(fact, value);
-        self.define(Definition::LocationGroupProperty { group, name, legacy, value: Some(value) });
+        self.define(Definition::LocationGroupProperty {
+            group,
+            name,
+            legacy,
+            value: Some(value),
+        });
     }
 
     /// Stores a [record](lanescope_trace::carried) for the process that is this location group.
@@ -221,14 +264,35 @@ impl Archive {
 
     pub fn location_property(&mut self, location: u64, fact: Fact, value: Value) {
         let (name, legacy) = self.property(fact, value);
-        self.define(Definition::LocationProperty { location, name, legacy, value: Some(value) });
+        self.define(Definition::LocationProperty {
+            location,
+            name,
+            legacy,
+            value: Some(value),
+        });
     }
 
     pub fn region(&mut self, id: u32, region: &Region, (paradigm, role): (u8, u8)) -> Result<()> {
-        let Site { name, file, line, domain, category, .. } = &*region.site;
+        let Site {
+            name,
+            file,
+            line,
+            domain,
+            category,
+            ..
+        } = &*region.site;
         let (domain, category) = (domain.clone(), category.clone());
-        let flags = if category.as_deref() == Some(Site::PHASE) { region_flag::PHASE } else { 0 };
-        let description = Description { kind: region.work, library: region.is_library, domain, category };
+        let flags = if category.as_deref() == Some(Site::PHASE) {
+            region_flag::PHASE
+        } else {
+            0
+        };
+        let description = Description {
+            kind: region.work,
+            library: region.is_library,
+            domain,
+            category,
+        };
         let definition = Definition::Region {
             id,
             name: self.string(name),
@@ -257,16 +321,28 @@ impl Archive {
         let id = self.locations;
         self.locations += 1;
         // All ids are global, but readers want the file.
-        DefinitionWriter::new(File::create(self.paths.local_definitions(id))?, DEFINITION_CHUNK_LEN)
-            .finish()?;
+        DefinitionWriter::new(
+            File::create(self.paths.local_definitions(id))?,
+            DEFINITION_CHUNK_LEN,
+        )
+        .finish()?;
         let events = EventWriter::new(File::create(self.paths.events(id))?, EVENT_CHUNK_LEN);
         let shift_ns = self.shift_ns;
         let mut location = Location::new(self, events, shift_ns);
         fill(&mut location)?;
         let (events, [first_tick, last_tick]) = location.finish()?;
-        (self.first_tick, self.last_tick) = (self.first_tick.min(first_tick), self.last_tick.max(last_tick));
+        (self.first_tick, self.last_tick) = (
+            self.first_tick.min(first_tick),
+            self.last_tick.max(last_tick),
+        );
         let name = self.string(name);
-        self.define(Definition::Location { id, name, kind, events, group });
+        self.define(Definition::Location {
+            id,
+            name,
+            kind,
+            events,
+            group,
+        });
         std::mem::replace(&mut self.failure, Ok(())).map(|()| id)
     }
 }

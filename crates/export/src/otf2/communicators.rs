@@ -46,9 +46,14 @@ pub struct Communicators {
 impl Communicators {
     /// Returns the number of the job: the first of that size which lacks the rank, and still runs as it starts.
     pub fn join(&mut self, rank: u32, size: usize, [start_ns, end_ns]: [i64; 2]) -> usize {
-        let awaits = |job: &Job| job.size == size && start_ns <= job.end_ns && !job.ranks.contains(&rank);
+        let awaits =
+            |job: &Job| job.size == size && start_ns <= job.end_ns && !job.ranks.contains(&rank);
         let number = self.jobs.iter().position(awaits).unwrap_or_else(|| {
-            self.jobs.push(Job { size, ranks: FxHashSet::default(), end_ns });
+            self.jobs.push(Job {
+                size,
+                ranks: FxHashSet::default(),
+                end_ns,
+            });
             self.jobs.len() - 1
         });
         let job = &mut self.jobs[number];
@@ -73,13 +78,27 @@ impl Communicators {
     pub fn id(&mut self, job: usize, name: &Arc<str>, ranks: &[u32]) -> Option<u32> {
         let is_self = &**name == SELF_COMMUNICATOR;
         let key = (if is_self { 0 } else { job }, name.clone());
-        if !self.ids.contains_key(&key) && self.all.len() < MAX_COMMUNICATORS && self.members < MAX_MEMBERS {
+        if !self.ids.contains_key(&key)
+            && self.all.len() < MAX_COMMUNICATORS
+            && self.members < MAX_MEMBERS
+        {
             let ranks = if is_self { &[] } else { ranks };
-            let members: Arc<[u64]> = ranks.iter().map(|rank| self.place(job, *rank) as u64).collect();
+            let members: Arc<[u64]> = ranks
+                .iter()
+                .map(|rank| self.place(job, *rank) as u64)
+                .collect();
             let members = self.groups.get(&members).cloned().unwrap_or(members);
-            self.members += if self.groups.insert(members.clone()) { members.len() } else { 0 };
+            self.members += if self.groups.insert(members.clone()) {
+                members.len()
+            } else {
+                0
+            };
             self.ids.insert(key.clone(), self.all.len() as u32);
-            self.all.push(Communicator { name: name.clone(), paradigm: paradigm::MPI, members });
+            self.all.push(Communicator {
+                name: name.clone(),
+                paradigm: paradigm::MPI,
+                members,
+            });
         }
         self.ids.get(&key).copied()
     }
@@ -91,9 +110,15 @@ impl Communicators {
 
     /// Of one process.
     pub fn add_threads(&mut self, locations: Vec<u64>) {
-        let members = (self.threads.len() as u64..).take(locations.len()).collect();
+        let members = (self.threads.len() as u64..)
+            .take(locations.len())
+            .collect();
         self.threads.extend(locations);
-        self.all.push(Communicator { name: "Pthreads".into(), paradigm: paradigm::PTHREAD, members });
+        self.all.push(Communicator {
+            name: "Pthreads".into(),
+            paradigm: paradigm::PTHREAD,
+            members,
+        });
     }
 
     /// A rank that was not recorded gets an empty location under the node `machine`.
@@ -103,25 +128,60 @@ impl Communicators {
             let group = archive.location_group(&name, location_group::PROCESS, machine, UNDEFINED);
             archive.location(MASTER_THREAD, location::THREAD, group, |_| Ok(()))
         };
-        let masters = self.ranks.iter().map(|(rank, master)| master.map_or_else(|| stand_in(*rank), Ok));
+        let masters = self
+            .ranks
+            .iter()
+            .map(|(rank, master)| master.map_or_else(|| stand_in(*rank), Ok));
         for (paradigm, name, class, locations) in [
-            (paradigm::MPI, "MPI", paradigm_class::PROCESS, masters.collect::<io::Result<_>>()?),
-            (paradigm::PTHREAD, "Pthread", paradigm_class::THREAD_CREATE_WAIT, self.threads),
+            (
+                paradigm::MPI,
+                "MPI",
+                paradigm_class::PROCESS,
+                masters.collect::<io::Result<_>>()?,
+            ),
+            (
+                paradigm::PTHREAD,
+                "Pthread",
+                paradigm_class::THREAD_CREATE_WAIT,
+                self.threads,
+            ),
         ] {
             if !locations.is_empty() {
                 let name = archive.string(name);
-                archive.define(Definition::Paradigm { paradigm, name, class });
+                archive.define(Definition::Paradigm {
+                    paradigm,
+                    name,
+                    class,
+                });
                 archive.group("", group::COMM_LOCATIONS, paradigm, locations);
             }
         }
         let mut groups = FxHashMap::default();
-        for (id, Communicator { name, paradigm, members }) in (0..).zip(&self.all) {
-            let kind = if &**name == SELF_COMMUNICATOR { group::COMM_SELF } else { group::COMM_GROUP };
+        for (
+            id,
+            Communicator {
+                name,
+                paradigm,
+                members,
+            },
+        ) in (0..).zip(&self.all)
+        {
+            let kind = if &**name == SELF_COMMUNICATOR {
+                group::COMM_SELF
+            } else {
+                group::COMM_GROUP
+            };
             let group = *groups
                 .entry((paradigm, kind, members))
                 .or_insert_with(|| archive.group("", kind, *paradigm, members.to_vec()));
             let name = archive.string(name);
-            archive.define(Definition::Comm { id, name, group, parent: UNDEFINED, flags: Some(0) });
+            archive.define(Definition::Comm {
+                id,
+                name,
+                group,
+                parent: UNDEFINED,
+                flags: Some(0),
+            });
         }
         Ok(())
     }

@@ -45,37 +45,74 @@ impl Files {
         script: &mut Script<Lane, Note>,
     ) -> io::Result<()> {
         // An open that failed has no handle. As with Score-P, the call's region is all there is of it.
-        let Some(descriptor) = op.descriptor else { return Ok(()) };
-        let (lane, handle) = (Lane::Thread(op.tid), self.handle(op, descriptor, node, archive));
+        let Some(descriptor) = op.descriptor else {
+            return Ok(());
+        };
+        let (lane, handle) = (
+            Lane::Thread(op.tid),
+            self.handle(op, descriptor, node, archive),
+        );
         let result = op.result.unwrap_or(UNDEFINED_64);
         let mut attributes = vec![archive.number(Fact::Descriptor, descriptor)];
-        attributes.extend(op.result.err().map(|errno| archive.number(Fact::Errno, errno)));
+        attributes.extend(
+            op.result
+                .err()
+                .map(|errno| archive.number(Fact::Errno, errno)),
+        );
         let mut begin = |mode, bytes: Option<u64>, offset: Option<i64>| {
             self.operations += 1;
             let (bytes, matching) = (bytes.unwrap_or(UNDEFINED_64), self.operations);
             let offset = offset.map(|offset| archive.number(Fact::Offset, offset.cast_unsigned()));
-            let note = Note::of(Event::IoBegin { handle, mode, flags: 0, bytes, matching }, offset);
-            script.push(&lane, Row::point(op.start_ns, note)).map(|()| Event::IoComplete {
-                handle,
-                bytes: result,
-                matching,
-            })
+            let note = Note::of(
+                Event::IoBegin {
+                    handle,
+                    mode,
+                    flags: 0,
+                    bytes,
+                    matching,
+                },
+                offset,
+            );
+            script
+                .push(&lane, Row::point(op.start_ns, note))
+                .map(|()| Event::IoComplete {
+                    handle,
+                    bytes: result,
+                    matching,
+                })
         };
         let event = match op.request {
             FileRequest::Read { bytes, offset } => begin(io_operation::READ, bytes, offset)?,
             FileRequest::Write { bytes, offset } => begin(io_operation::WRITE, bytes, offset)?,
             FileRequest::Sync => begin(io_operation::FLUSH, None, None)?,
             FileRequest::Open { flags } => {
-                let OpenFlags { mode, creation, status } = OpenFlags::from_linux(flags);
-                Event::IoCreate { handle, mode, creation_flags: creation, status_flags: status }
+                let OpenFlags {
+                    mode,
+                    creation,
+                    status,
+                } = OpenFlags::from_linux(flags);
+                Event::IoCreate {
+                    handle,
+                    mode,
+                    creation_flags: creation,
+                    status_flags: status,
+                }
             }
-            FileRequest::Seek { offset, whence } => Event::IoSeek { handle, offset, whence, result },
+            FileRequest::Seek { offset, whence } => Event::IoSeek {
+                handle,
+                offset,
+                whence,
+                result,
+            },
             FileRequest::Close => Event::IoDestroy { handle },
         };
         if !matches!(event, Event::IoComplete { .. }) {
             attributes.push(archive.number(Fact::Before, op.end_ns.abs_diff(op.start_ns)));
         }
-        script.push(&lane, Row::end_point(op.start_ns, op.end_ns, Note::of(event, attributes)))
+        script.push(
+            &lane,
+            Row::end_point(op.start_ns, op.end_ns, Note::of(event, attributes)),
+        )
     }
 
     fn handle(&mut self, op: &FileOp, descriptor: u32, node: u32, archive: &mut Archive) -> u32 {
@@ -84,14 +121,24 @@ impl Files {
             (self.files, self.bytes) = Default::default();
         }
         let first = (op.start_ns, matches!(op.request, FileRequest::Open { .. }));
-        let handle = self.handles.entry((descriptor, op.path.clone())).or_insert_with(|| {
-            self.bytes += op.path.len() + BYTES_PER_HANDLE;
-            let file = *self.files.entry((node, op.path.clone())).or_insert_with(|| {
-                let name = archive.string(&op.path);
-                archive.add(Id::File, |id| Definition::IoFile { id, name, node })
+        let handle = self
+            .handles
+            .entry((descriptor, op.path.clone()))
+            .or_insert_with(|| {
+                self.bytes += op.path.len() + BYTES_PER_HANDLE;
+                let file = *self
+                    .files
+                    .entry((node, op.path.clone()))
+                    .or_insert_with(|| {
+                        let name = archive.string(&op.path);
+                        archive.add(Id::File, |id| Definition::IoFile { id, name, node })
+                    });
+                Handle {
+                    id: archive.next_id(Id::Handle),
+                    file,
+                    first,
+                }
             });
-            Handle { id: archive.next_id(Id::Handle), file, first }
-        });
         handle.first = handle.first.min(first);
         handle.id
     }
@@ -102,8 +149,11 @@ impl Files {
         handles.sort_by_key(|handle| handle.id);
         if !handles.is_empty() && !std::mem::replace(&mut self.has_paradigm, true) {
             let [identification, name] = ["POSIX", "POSIX I/O"].map(|text| archive.string(text));
-            let (class, flags, properties) =
-                (io_class::SERIAL, io_paradigm_flag::OPERATING_SYSTEM, Few(Vec::new()));
+            let (class, flags, properties) = (
+                io_class::SERIAL,
+                io_paradigm_flag::OPERATING_SYSTEM,
+                Few(Vec::new()),
+            );
             archive.define(Definition::IoParadigm {
                 id: POSIX,
                 identification,
@@ -113,11 +163,28 @@ impl Files {
                 properties,
             });
         }
-        for Handle { id, file, first: (_, was_opened) } in handles {
+        for Handle {
+            id,
+            file,
+            first: (_, was_opened),
+        } in handles
+        {
             // Readers name a handle that has no name after its paradigm and its file.
             let (name, comm, parent) = (archive.string(""), UNDEFINED, UNDEFINED);
-            let flags = if was_opened { 0 } else { io_handle_flag::PRE_CREATED };
-            archive.define(Definition::IoHandle { id, name, file, paradigm: POSIX, flags, comm, parent });
+            let flags = if was_opened {
+                0
+            } else {
+                io_handle_flag::PRE_CREATED
+            };
+            archive.define(Definition::IoHandle {
+                id,
+                name,
+                file,
+                paradigm: POSIX,
+                flags,
+                comm,
+                parent,
+            });
             if !was_opened {
                 archive.define(Definition::IoPreCreatedHandle {
                     handle: id,

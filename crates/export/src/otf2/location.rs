@@ -22,7 +22,11 @@ pub struct Note {
 
 impl Note {
     pub fn of(event: Event, attributes: impl IntoIterator<Item = (u32, Value)>) -> Self {
-        Self { attributes: attributes.into_iter().collect(), event: Some(event), route: None }
+        Self {
+            attributes: attributes.into_iter().collect(),
+            event: Some(event),
+            route: None,
+        }
     }
 }
 
@@ -36,11 +40,22 @@ pub struct Location<'a> {
 
 impl<'a> Location<'a> {
     pub(super) fn new(archive: &'a mut Archive, events: EventWriter<File>, shift_ns: i64) -> Self {
-        Self { archive, events, shift_ns, first_tick: u64::MAX, last_tick: 0 }
+        Self {
+            archive,
+            events,
+            shift_ns,
+            first_tick: u64::MAX,
+            last_tick: 0,
+        }
     }
 
     #[inline(always)]
-    pub fn write(&mut self, time_ns: i64, attributes: &[(u32, Value)], event: &Event) -> io::Result<()> {
+    pub fn write(
+        &mut self,
+        time_ns: i64,
+        attributes: &[(u32, Value)],
+        event: &Event,
+    ) -> io::Result<()> {
         self.last_tick = time_ns.saturating_add(self.shift_ns).max(0).cast_unsigned();
         self.first_tick = self.first_tick.min(self.last_tick);
         self.events.write(self.last_tick, attributes, event)
@@ -61,13 +76,20 @@ pub struct Scribe<'a, 'b> {
 impl Listener<Note> for Scribe<'_, '_> {
     #[inline]
     fn enter(&mut self, time_ns: i64, row: &Row<Note>, is_first: bool) -> io::Result<()> {
-        let (enter, archive) = (Event::Enter { region: row.region }, &mut *self.location.archive);
+        let (enter, archive) = (
+            Event::Enter { region: row.region },
+            &mut *self.location.archive,
+        );
         let attributes = row.note.as_ref().map_or(&[][..], |note| &note.attributes);
         if is_first && time_ns == row.start_ns {
             return self.location.write(time_ns, attributes, &enter);
         }
         let attributes = if is_first {
-            [attributes, &[archive.number(Fact::Before, time_ns.abs_diff(row.start_ns))]].concat()
+            [
+                attributes,
+                &[archive.number(Fact::Before, time_ns.abs_diff(row.start_ns))],
+            ]
+            .concat()
         } else {
             vec![archive.number(Fact::Continued, true)]
         };
@@ -77,14 +99,34 @@ impl Listener<Note> for Scribe<'_, '_> {
     #[inline]
     fn leave(&mut self, time_ns: i64, row: &Row<Note>, is_first: bool) -> io::Result<()> {
         let is_early = is_first && time_ns < row.end_ns();
-        let after =
-            is_early.then(|| self.location.archive.number(Fact::After, row.end_ns().abs_diff(time_ns)));
-        self.location.write(time_ns, after.as_slice(), &Event::Leave { region: row.region })
+        let after = is_early.then(|| {
+            self.location
+                .archive
+                .number(Fact::After, row.end_ns().abs_diff(time_ns))
+        });
+        self.location.write(
+            time_ns,
+            after.as_slice(),
+            &Event::Leave { region: row.region },
+        )
     }
 
-    fn point(&mut self, time_ns: i64, Note { attributes, event, route }: Note) -> io::Result<()> {
-        let event =
-            if let Some(route) = route { event.and_then(|it| self.routes.address(it, route)) } else { event };
-        event.map_or(Ok(()), |event| self.location.write(time_ns, &attributes, &event))
+    fn point(
+        &mut self,
+        time_ns: i64,
+        Note {
+            attributes,
+            event,
+            route,
+        }: Note,
+    ) -> io::Result<()> {
+        let event = if let Some(route) = route {
+            event.and_then(|it| self.routes.address(it, route))
+        } else {
+            event
+        };
+        event.map_or(Ok(()), |event| {
+            self.location.write(time_ns, &attributes, &event)
+        })
     }
 }

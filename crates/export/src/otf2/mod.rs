@@ -40,12 +40,19 @@ pub(crate) const TOO_MANY_AT_ONCE: &str = "over 512 overlap on one thread or str
 /// Writes the archive whose anchor is `anchor`, such as `DIR/traces.otf2`, in place of any earlier one of that
 /// name. `machine` names the root of the system tree. Returns the rows that had no place.
 pub fn write(trace: &Trace, anchor: &Path, machine: Option<&str>) -> Result<LeftOut> {
-    write_within(trace, &crate::WHOLE, anchor, machine.unwrap_or(DEFAULT_MACHINE), Purpose::StandIn)
+    write_within(
+        trace,
+        &crate::WHOLE,
+        anchor,
+        machine.unwrap_or(DEFAULT_MACHINE),
+        Purpose::StandIn,
+    )
 }
 
 /// `path` is the anchor, or the folder that is to hold it.
 pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
-    let write = |anchor: &Path| write_within(trace, window, anchor, DEFAULT_MACHINE, Purpose::Export);
+    let write =
+        |anchor: &Path| write_within(trace, window, anchor, DEFAULT_MACHINE, Purpose::Export);
     if Paths::is_anchor(path) {
         write(path)
     } else {
@@ -61,11 +68,17 @@ fn write_within(
     purpose: Purpose,
 ) -> Result<LeftOut> {
     let (time_ns, wall_ns) = (trace.start_ns(), trace.clock_offsets().wall_ns);
-    let start = Start { time_ns, date_ns: (wall_ns != 0).then(|| time_ns.saturating_add(wall_ns)) };
+    let start = Start {
+        time_ns,
+        date_ns: (wall_ns != 0).then(|| time_ns.saturating_add(wall_ns)),
+    };
     let mut left_out = LeftOut::default();
     Archive::write(anchor, machine, start, |archive| {
         let mut writer = Writer::new(archive, machine, purpose);
-        trace.processes().iter().try_for_each(|process| writer.add(trace, process, window))?;
+        trace
+            .processes()
+            .iter()
+            .try_for_each(|process| writer.add(trace, process, window))?;
         writer.finish(trace).map(|rows| left_out = rows)
     })?;
     Ok(left_out)
@@ -88,7 +101,10 @@ struct Writer<'a> {
 impl<'a> Writer<'a> {
     fn new(archive: &'a mut Archive, machine: &str, purpose: Purpose) -> Self {
         let machine = archive.node(machine, "machine", UNDEFINED);
-        archive.define(Definition::SystemNodeDomain { node: machine, domain: node_domain::MACHINE });
+        archive.define(Definition::SystemNodeDomain {
+            node: machine,
+            domain: node_domain::MACHINE,
+        });
         Self {
             archive,
             machine,
@@ -106,36 +122,76 @@ impl<'a> Writer<'a> {
     fn node(&mut self, host: &str) -> u32 {
         *self.hosts.entry(host.into()).or_insert_with(|| {
             let node = self.archive.node(host, "node", self.machine);
-            self.archive.define(Definition::SystemNodeDomain { node, domain: node_domain::SHARED_MEMORY });
+            self.archive.define(Definition::SystemNodeDomain {
+                node,
+                domain: node_domain::SHARED_MEMORY,
+            });
             node
         })
     }
 
-    fn add(&mut self, trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Result<()> {
-        let ((mut locations, mut script), mut routes) = (Locations::new(process), Routes::default());
+    fn add(
+        &mut self,
+        trace: &Trace,
+        process: &Process,
+        window: &RangeInclusive<i64>,
+    ) -> Result<()> {
+        let ((mut locations, mut script), mut routes) =
+            (Locations::new(process), Routes::default());
         let node = self.node(&process.host);
         let mut notes = Notes::new(trace, process, window);
-        crate::each_batch(trace.batches_of(process.id).with_dropped_time_as_pause(), window, |batch| {
-            locations.learn(batch);
-            batch.communicators.iter().for_each(|communicator| routes.learn(communicator));
-            self.rows.add(batch, &locations.master(), self.archive, &mut script)?;
-            batch.messages.iter().try_for_each(|message| routes.add(message, self.archive, &mut script))?;
-            batch.file_ops.iter().try_for_each(|op| self.files.add(op, node, self.archive, &mut script))?;
-            notes.add_context(trace, batch);
-            self.left_out.add_tables(&fates::OTF2, batch);
-            let failed_opens = batch.file_ops.iter().filter(|op| op.descriptor.is_none()).count();
-            self.left_out.add(left_out::Rows::some("file_ops", "opens that failed"), failed_opens as u64);
-            Ok(())
-        })?;
+        crate::each_batch(
+            trace.batches_of(process.id).with_dropped_time_as_pause(),
+            window,
+            |batch| {
+                locations.learn(batch);
+                batch
+                    .communicators
+                    .iter()
+                    .for_each(|communicator| routes.learn(communicator));
+                self.rows
+                    .add(batch, &locations.master(), self.archive, &mut script)?;
+                batch
+                    .messages
+                    .iter()
+                    .try_for_each(|message| routes.add(message, self.archive, &mut script))?;
+                batch
+                    .file_ops
+                    .iter()
+                    .try_for_each(|op| self.files.add(op, node, self.archive, &mut script))?;
+                notes.add_context(trace, batch);
+                self.left_out.add_tables(&fates::OTF2, batch);
+                let failed_opens = batch
+                    .file_ops
+                    .iter()
+                    .filter(|op| op.descriptor.is_none())
+                    .count();
+                self.left_out.add(
+                    left_out::Rows::some("file_ops", "opens that failed"),
+                    failed_opens as u64,
+                );
+                Ok(())
+            },
+        )?;
         self.files.define_handles(self.archive);
         notes.retain(|row| !matches!(row, Row::Pauses(_)));
         if let Some(times_ns) = locations.times_ns(&script) {
-            let parent = process.parent.and_then(|parent| self.groups.get(&parent)).copied();
+            let parent = process
+                .parent
+                .and_then(|parent| self.groups.get(&parent))
+                .copied();
             let writer = ProcessWriter::new(self.archive, locations, times_ns, node, parent);
             let group = writer.group;
             self.groups.insert(process.id, group);
-            writer.write(script, &mut routes, &mut self.communicators, &mut self.left_out)?;
-            notes.iter().for_each(|record| self.archive.store_record(group, &record.to_json()));
+            writer.write(
+                script,
+                &mut routes,
+                &mut self.communicators,
+                &mut self.left_out,
+            )?;
+            notes
+                .iter()
+                .for_each(|record| self.archive.store_record(group, &record.to_json()));
         } else {
             self.guests.host(process, notes, self.purpose);
         }
@@ -149,7 +205,9 @@ impl<'a> Writer<'a> {
             self.guests.add_left_out(trace, &self.left_out);
         }
         if let Some(first_group) = self.groups.values().min() {
-            self.guests.iter().for_each(|record| self.archive.store_record(*first_group, &record.to_json()));
+            self.guests
+                .iter()
+                .for_each(|record| self.archive.store_record(*first_group, &record.to_json()));
         }
         self.communicators.define(self.archive, self.machine)?;
         let mut groups = BTreeMap::<String, Vec<u64>>::new();
@@ -159,7 +217,8 @@ impl<'a> Writer<'a> {
             }
         };
         for (id, region) in (0_u32..).zip(self.rows.regions.iter()) {
-            self.archive.region(id, &region, region.paradigm_and_role())?;
+            self.archive
+                .region(id, &region, region.paradigm_and_role())?;
             if let Some(name) = region.group() {
                 groups.entry(name.into()).or_default().push(id.into());
             }

@@ -47,14 +47,21 @@ impl Routes {
     fn number(&mut self, name: &Arc<str>) -> Option<usize> {
         if !self.numbers.contains_key(name) && self.known.len() < MAX_COMMUNICATORS {
             self.numbers.insert(name.clone(), self.known.len());
-            self.known.push(Known { name: name.clone(), members: None, id: None });
+            self.known.push(Known {
+                name: name.clone(),
+                members: None,
+                id: None,
+            });
         }
         self.numbers.get(name).copied()
     }
 
     pub fn learn(&mut self, communicator: &Communicator) {
         self.learned += 1;
-        if let Some(number) = self.number(&communicator.name).filter(|_| self.members < MAX_MEMBERS) {
+        if let Some(number) = self
+            .number(&communicator.name)
+            .filter(|_| self.members < MAX_MEMBERS)
+        {
             self.members += communicator.members.len();
             self.known[number].members = Some(communicator.members.clone());
         }
@@ -62,21 +69,30 @@ impl Routes {
 
     /// Call it after the process has been written.
     pub fn count_left_out(&self, left_out: &mut LeftOut) {
-        left_out.add(Rows::some("messages", "with no known peer or communicator"), self.left_out);
+        left_out.add(
+            Rows::some("messages", "with no known peer or communicator"),
+            self.left_out,
+        );
         let defined = self.known.iter().filter(|known| known.id.is_some()).count() as u64;
-        left_out
-            .add(Rows::some("communicators", "beyond 131,072 of them"), self.learned.saturating_sub(defined));
+        left_out.add(
+            Rows::some("communicators", "beyond 131,072 of them"),
+            self.learned.saturating_sub(defined),
+        );
     }
 
     /// Gives the communicators their ids. Returns the number of the process's job.
     pub fn join(&mut self, rank: u32, times_ns: [i64; 2], all: &mut Communicators) -> usize {
         // The world comes first, so that its ranks are also their places among the locations.
         let world = self.numbers.get("MPI_COMM_WORLD").copied();
-        let size = world.and_then(|number| self.known[number].members.as_ref()).map_or(0, Vec::len);
+        let size = world
+            .and_then(|number| self.known[number].members.as_ref())
+            .map_or(0, Vec::len);
         let job = all.join(rank, size, times_ns);
         for number in world.into_iter().chain(0..self.known.len()) {
             let Known { name, members, id } = &mut self.known[number];
-            *id = members.as_ref().and_then(|members| all.id(job, name, members));
+            *id = members
+                .as_ref()
+                .and_then(|members| all.id(job, name, members));
         }
         job
     }
@@ -87,7 +103,16 @@ impl Routes {
         archive: &mut Archive,
         script: &mut Script<Lane, Note>,
     ) -> io::Result<()> {
-        let Message { tid, operation, peer, start_ns, end_ns, wait, cancelled, .. } = *message;
+        let Message {
+            tid,
+            operation,
+            peer,
+            start_ns,
+            end_ns,
+            wait,
+            cancelled,
+            ..
+        } = *message;
         let is_cancelled_receive = cancelled && wait.is_some() && operation == Operation::Receive;
         let has_peer = peer.is_some() || operation.is_collective() || is_cancelled_receive;
         let Some(communicator) = self.number(&message.communicator).filter(|_| has_peer) else {
@@ -97,19 +122,33 @@ impl Routes {
         self.requests += u64::from(wait.is_some());
         let (first, last) = events(message, self.requests);
         let route = (!is_cancelled_receive).then_some(Route { communicator, peer });
-        let note = |event, attributes: Vec<_>| Note { route, ..Note::of(event, attributes) };
+        let note = |event, attributes: Vec<_>| Note {
+            route,
+            ..Note::of(event, attributes)
+        };
         if let Some(event) = first {
-            let after = last.is_none().then(|| archive.number(Fact::After, end_ns.abs_diff(start_ns)));
-            script.push(&Lane::Thread(tid), Row::point(start_ns, note(event, Vec::from_iter(after))))?;
+            let after = last
+                .is_none()
+                .then(|| archive.number(Fact::After, end_ns.abs_diff(start_ns)));
+            script.push(
+                &Lane::Thread(tid),
+                Row::point(start_ns, note(event, Vec::from_iter(after))),
+            )?;
         }
         let Some(event) = last else { return Ok(()) };
         let mut attributes = Vec::new();
         if wait.is_some() || operation == Operation::Receive {
-            attributes.push(archive.number(Fact::Before, end_ns.abs_diff(message.blocked_from_ns())));
+            attributes
+                .push(archive.number(Fact::Before, end_ns.abs_diff(message.blocked_from_ns())));
         }
-        attributes
-            .extend(is_cancelled_receive.then(|| archive.words(Fact::Communicator, &message.communicator)));
-        let row = Row::end_point(message.blocked_from_ns().max(start_ns), end_ns, note(event, attributes));
+        attributes.extend(
+            is_cancelled_receive.then(|| archive.words(Fact::Communicator, &message.communicator)),
+        );
+        let row = Row::end_point(
+            message.blocked_from_ns().max(start_ns),
+            end_ns,
+            note(event, attributes),
+        );
         script.push(&Lane::Thread(wait.map_or(tid, |wait| wait.tid)), row)
     }
 
@@ -120,8 +159,12 @@ impl Routes {
         | Event::Isend { comm, peer, .. }
         | Event::Recv { comm, peer, .. }
         | Event::Irecv { comm, peer, .. }
-        | Event::CollectiveEnd { comm, root: peer, .. }
-        | Event::CollectiveComplete { comm, root: peer, .. } = &mut event
+        | Event::CollectiveEnd {
+            comm, root: peer, ..
+        }
+        | Event::CollectiveComplete {
+            comm, root: peer, ..
+        } = &mut event
         {
             self.left_out += u64::from(address.is_none());
             (*comm, *peer) = address?;
@@ -143,30 +186,82 @@ impl Routes {
 
 /// At the message's start and at its end, with no address yet.
 fn events(message: &Message, request: u64) -> (Option<Event>, Option<Event>) {
-    let Message { sent_bytes: sent, received_bytes: received, .. } = *message;
+    let Message {
+        sent_bytes: sent,
+        received_bytes: received,
+        ..
+    } = *message;
     let (comm, peer, root) = (UNDEFINED, UNDEFINED, UNDEFINED);
     let tag = message.tag.map_or(UNDEFINED, i32::cast_unsigned);
-    let collective = COLLECTIVES.iter().position(|it| *it == message.operation).map(|number| number as u8);
+    let collective = COLLECTIVES
+        .iter()
+        .position(|it| *it == message.operation)
+        .map(|number| number as u8);
     let is_send = message.operation == Operation::Send;
     if message.wait.is_none() {
         return match collective {
             Some(operation) => (
                 Some(Event::CollectiveBegin {}),
-                Some(Event::CollectiveEnd { operation, comm, root, sent, received }),
+                Some(Event::CollectiveEnd {
+                    operation,
+                    comm,
+                    root,
+                    sent,
+                    received,
+                }),
             ),
-            None if is_send => (Some(Event::Send { peer, comm, tag, bytes: sent }), None),
-            None => (None, Some(Event::Recv { peer, comm, tag, bytes: received })),
+            None if is_send => (
+                Some(Event::Send {
+                    peer,
+                    comm,
+                    tag,
+                    bytes: sent,
+                }),
+                None,
+            ),
+            None => (
+                None,
+                Some(Event::Recv {
+                    peer,
+                    comm,
+                    tag,
+                    bytes: received,
+                }),
+            ),
         };
     }
     let (first, last) = match collective {
         Some(operation) => (
             Event::CollectiveRequest { request },
-            Event::CollectiveComplete { operation, comm, root, sent, received, request },
+            Event::CollectiveComplete {
+                operation,
+                comm,
+                root,
+                sent,
+                received,
+                request,
+            },
         ),
-        None if is_send => {
-            (Event::Isend { peer, comm, tag, bytes: sent, request }, Event::IsendComplete { request })
-        }
-        None => (Event::IrecvRequest { request }, Event::Irecv { peer, comm, tag, bytes: received, request }),
+        None if is_send => (
+            Event::Isend {
+                peer,
+                comm,
+                tag,
+                bytes: sent,
+                request,
+            },
+            Event::IsendComplete { request },
+        ),
+        None => (
+            Event::IrecvRequest { request },
+            Event::Irecv {
+                peer,
+                comm,
+                tag,
+                bytes: received,
+                request,
+            },
+        ),
     };
     (
         Some(first),

@@ -49,7 +49,12 @@ impl<'a> ProcessWriter<'a> {
         parent: Option<u32>,
     ) -> Self {
         let (name, process) = (locations.group_name(), locations.process);
-        let group = archive.location_group(&name, location_group::PROCESS, node, parent.unwrap_or(UNDEFINED));
+        let group = archive.location_group(
+            &name,
+            location_group::PROCESS,
+            node,
+            parent.unwrap_or(UNDEFINED),
+        );
         let command = archive.text(&process.command);
         archive.group_property(group, Fact::Command, command);
         if let Some(rank) = process.rank {
@@ -73,13 +78,22 @@ impl<'a> ProcessWriter<'a> {
         communicators: &mut Communicators,
         left_out: &mut LeftOut,
     ) -> Result<()> {
-        let job = self.locations.rank.map(|rank| (routes.join(rank, self.times_ns, communicators), rank));
+        let job = self
+            .locations
+            .rank
+            .map(|rank| (routes.join(rank, self.times_ns, communicators), rank));
         script.play(|player| {
             if player.track.is_nested() {
                 return self.write_track(player, routes, communicators.next_id());
             }
-            let table = if player.track.lane.device().is_some() { "device_ops" } else { "spans" };
-            player.skip().map(|count| left_out.add(Rows::some(table, super::TOO_MANY_AT_ONCE), count))
+            let table = if player.track.lane.device().is_some() {
+                "device_ops"
+            } else {
+                "spans"
+            };
+            player
+                .skip()
+                .map(|count| left_out.add(Rows::some(table, super::TOO_MANY_AT_ONCE), count))
         })?;
         if let Some((job, rank)) = job {
             communicators.set_master(job, rank, self.threads[0]);
@@ -99,28 +113,37 @@ impl<'a> ProcessWriter<'a> {
     ) -> io::Result<()> {
         let track = player.track;
         let (name, frame) = (self.locations.name(track), self.frame(track, threads));
-        let group = track.lane.device().map_or(self.group, |device| self.device_group(device));
+        let group = track
+            .lane
+            .device()
+            .map_or(self.group, |device| self.device_group(device));
         let kind = match track.lane {
             Lane::Thread(_) => location::THREAD,
             Lane::Stream { .. } => location::STREAM,
             Lane::Counters { .. } => location::METRIC,
         };
         let id = self.archive.location(&name, kind, group, |location| {
-            frame.iter().try_for_each(|it| location.write(it.times_ns[0], &it.attributes, &it.begin))?;
+            frame
+                .iter()
+                .try_for_each(|it| location.write(it.times_ns[0], &it.attributes, &it.begin))?;
             player.play(&mut Scribe { location, routes })?;
-            frame.iter().try_for_each(|it| location.write(it.times_ns[1], &[], &it.end))
+            frame
+                .iter()
+                .try_for_each(|it| location.write(it.times_ns[1], &[], &it.end))
         })?;
         self.threads.extend(frame.map(|_| id));
         match track.lane {
             Lane::Thread(tid) => {
-                self.archive.location_property(id, Fact::Tid, Value::Unsigned(tid.into()));
+                self.archive
+                    .location_property(id, Fact::Tid, Value::Unsigned(tid.into()));
                 if let Some(name) = self.locations.thread_names.get(&tid) {
                     let name = self.archive.text(name);
                     self.archive.location_property(id, Fact::Name, name);
                 }
             }
             Lane::Stream { stream, .. } => {
-                self.archive.location_property(id, Fact::Stream, Value::Unsigned(stream))
+                self.archive
+                    .location_property(id, Fact::Stream, Value::Unsigned(stream))
             }
             Lane::Counters { .. } => {}
         }
@@ -128,34 +151,58 @@ impl<'a> ProcessWriter<'a> {
     }
 
     fn frame(&mut self, track: &Track<Lane>, threads: u32) -> Option<Frame> {
-        let (Lane::Thread(tid), 0) = (&track.lane, track.side) else { return None };
-        let (process, number) = (self.locations.process, self.locations.thread_numbers.of(*tid) as u64);
+        let (Lane::Thread(tid), 0) = (&track.lane, track.side) else {
+            return None;
+        };
+        let (process, number) = (
+            self.locations.process,
+            self.locations.thread_numbers.of(*tid) as u64,
+        );
         if number > 0 {
             return Some(Frame {
                 times_ns: [track.start_ns, track.end_ns],
                 attributes: vec![self.archive.number(Fact::Tid, *tid)],
                 begin: Event::ThreadBegin { threads, number },
                 // No thread was seen to wait for it.
-                end: Event::ThreadEnd { threads, number: UNDEFINED_64 },
+                end: Event::ThreadEnd {
+                    threads,
+                    number: UNDEFINED_64,
+                },
             });
         }
         let words = text::words(&process.command);
-        let mut words: Vec<_> =
-            words.iter().take(MAX_ARGUMENTS).map(|word| self.archive.string(word)).collect();
+        let mut words: Vec<_> = words
+            .iter()
+            .take(MAX_ARGUMENTS)
+            .map(|word| self.archive.string(word))
+            .collect();
         Some(Frame {
             times_ns: self.times_ns,
             attributes: vec![self.archive.number(Fact::Pid, process.pid)],
-            begin: Event::ProgramBegin { name: words.remove(0), arguments: words },
-            end: Event::ProgramEnd { status: process.exit.map_or(i64::MIN, i64::from) },
+            begin: Event::ProgramBegin {
+                name: words.remove(0),
+                arguments: words,
+            },
+            end: Event::ProgramEnd {
+                status: process.exit.map_or(i64::MIN, i64::from),
+            },
         })
     }
 
     fn device_group(&mut self, device: &Arc<str>) -> u32 {
         *self.device_groups.entry(device.clone()).or_insert_with(|| {
             let name = format!("Device {device}");
-            let group =
-                self.archive.location_group(&name, location_group::ACCELERATOR, self.node, self.group);
-            let product = self.locations.product_names.get(device).map(|name| (Fact::Name, name.as_str()));
+            let group = self.archive.location_group(
+                &name,
+                location_group::ACCELERATOR,
+                self.node,
+                self.group,
+            );
+            let product = self
+                .locations
+                .product_names
+                .get(device)
+                .map(|name| (Fact::Name, name.as_str()));
             for (fact, text) in [(Fact::Device, &**device)].into_iter().chain(product) {
                 let text = self.archive.text(text);
                 self.archive.group_property(group, fact, text);

@@ -8,7 +8,8 @@ use lanescope_otf2::{Attributes, Definition, Event, Few, Reading, Value};
 use lanescope_trace::carried;
 use lanescope_trace::table::span_arguments;
 use lanescope_trace::{
-    Batch, Counter, Detail, DeviceOp, Number, Parameter, ParameterValue, SiteCache, SiteRef, Span, SpanKind,
+    Batch, Counter, Detail, DeviceOp, Number, Parameter, ParameterValue, SiteCache, SiteRef, Span,
+    SpanKind,
 };
 use rustc_hash::FxHashMap;
 
@@ -47,21 +48,36 @@ impl Rows {
             script.push(&Lane::of_op(op), self.op(op, batch, archive))?;
         }
         for counter in &batch.counters {
-            script
-                .push(&Lane::Counters { device: counter.device.clone() }, self.counter(counter, archive))?;
+            script.push(
+                &Lane::Counters {
+                    device: counter.device.clone(),
+                },
+                self.counter(counter, archive),
+            )?;
         }
         for parameter in &batch.parameters {
-            script.push(&Lane::Thread(parameter.tid), self.parameter(parameter, archive))?;
+            script.push(
+                &Lane::Thread(parameter.tid),
+                self.parameter(parameter, archive),
+            )?;
         }
-        let switch = |time_ns, mode, after| Row::point(time_ns, Note::of(Event::Measurement { mode }, after));
+        let switch = |time_ns, mode, after| {
+            Row::point(time_ns, Note::of(Event::Measurement { mode }, after))
+        };
         for pause in &batch.pauses {
             script.push(master, switch(pause.start_ns, measurement::OFF, None))?;
             script.push(master, switch(pause.end_ns, measurement::ON, None))?;
         }
         for rewind in &batch.rewinds {
             let after = archive.number(Fact::After, rewind.end_ns.abs_diff(rewind.start_ns));
-            script.push(&Lane::Thread(rewind.tid), switch(rewind.start_ns, measurement::OFF, Some(after)))?;
-            script.push(&Lane::Thread(rewind.tid), switch(rewind.start_ns, measurement::ON, None))?;
+            script.push(
+                &Lane::Thread(rewind.tid),
+                switch(rewind.start_ns, measurement::OFF, Some(after)),
+            )?;
+            script.push(
+                &Lane::Thread(rewind.tid),
+                switch(rewind.start_ns, measurement::ON, None),
+            )?;
         }
         Ok(())
     }
@@ -74,30 +90,57 @@ impl Rows {
         let is_ordinary = has_regions_kind
             && matches!(
                 span,
-                Span { detail: Detail::None, arguments: None, unfinished: false, detached: false, .. }
+                Span {
+                    detail: Detail::None,
+                    arguments: None,
+                    unfinished: false,
+                    detached: false,
+                    ..
+                }
             )
             && !(span.recursive && span.kind == SpanKind::Marker)
             && (span.location == span.site || span.location == SiteRef::UNKNOWN);
         if !is_ordinary {
-            let mut attributes = Vec::from_iter(self.place(span.site, span.location, batch, archive));
-            attributes.extend((!has_regions_kind).then(|| archive.words(Fact::Kind, span.kind.name())));
-            attributes.extend(span.correlation().map(|id| archive.number(Fact::Correlation, id)));
-            attributes.extend(span.unfinished.then(|| archive.number(Fact::Unfinished, true)));
+            let mut attributes =
+                Vec::from_iter(self.place(span.site, span.location, batch, archive));
+            attributes
+                .extend((!has_regions_kind).then(|| archive.words(Fact::Kind, span.kind.name())));
+            attributes.extend(
+                span.correlation()
+                    .map(|id| archive.number(Fact::Correlation, id)),
+            );
+            attributes.extend(
+                span.unfinished
+                    .then(|| archive.number(Fact::Unfinished, true)),
+            );
             attributes.extend(span.detached.then(|| archive.number(Fact::Detached, true)));
-            attributes.extend(arguments(span, batch).map(|json| archive.words(Fact::Arguments, &json)));
+            attributes
+                .extend(arguments(span, batch).map(|json| archive.words(Fact::Arguments, &json)));
             row.note = note(attributes);
         }
         row
     }
 
     fn op(&mut self, op: &DeviceOp, batch: &Batch, archive: &mut Archive) -> Row<Note> {
-        let region = self.regions.of_site(&batch.sites, op.site, Work::Op(op.kind));
+        let region = self
+            .regions
+            .of_site(&batch.sites, op.site, Work::Op(op.kind));
         let mut attributes = Vec::from_iter(self.place(op.site, op.location, batch, archive));
-        attributes.extend(op.correlation.map(|id| archive.number(Fact::Correlation, id)));
+        attributes.extend(
+            op.correlation
+                .map(|id| archive.number(Fact::Correlation, id)),
+        );
         attributes.extend(op.bytes.map(|bytes| archive.number(Fact::Bytes, bytes)));
-        attributes.extend(op.direction.map(|direction| archive.words(Fact::Direction, direction)));
-        attributes
-            .extend(op.shape.into_iter().flat_map(Fact::of_shape).map(|(fact, n)| archive.number(fact, n)));
+        attributes.extend(
+            op.direction
+                .map(|direction| archive.words(Fact::Direction, direction)),
+        );
+        attributes.extend(
+            op.shape
+                .into_iter()
+                .flat_map(Fact::of_shape)
+                .map(|(fact, n)| archive.number(fact, n)),
+        );
         let mut row = Row::span(Kind::Op, region, op.start_ns, op.end_ns);
         row.note = note(attributes);
         row
@@ -111,20 +154,32 @@ impl Rows {
         batch: &Batch,
         archive: &mut Archive,
     ) -> Option<(u32, Value)> {
-        let [own, other] = [site, place].map(|site| (&batch.sites[site].file, batch.sites[site].line));
+        let [own, other] =
+            [site, place].map(|site| (&batch.sites[site].file, batch.sites[site].line));
         if own == other {
             return None;
         }
         let id = self.places.get(&batch.sites, place, |place| {
-            let (file, line) = (archive.string(place.file.as_ref()?), place.line.unwrap_or(0));
-            Some(archive.add(Id::Place, |id| Definition::SourceCodeLocation { id, file, line }))
+            let (file, line) = (
+                archive.string(place.file.as_ref()?),
+                place.line.unwrap_or(0),
+            );
+            Some(archive.add(Id::Place, |id| Definition::SourceCodeLocation {
+                id,
+                file,
+                line,
+            }))
         });
         Some(archive.attribute(Fact::Place, Value::Place(id?)))
     }
 
     fn counter(&mut self, counter: &Counter, archive: &mut Archive) -> Row<Note> {
-        let [name, unit, description] =
-            [&counter.name, counter.unit.as_deref().unwrap_or_default(), ""].map(|text| archive.string(text));
+        let [name, unit, description] = [
+            &counter.name,
+            counter.unit.as_deref().unwrap_or_default(),
+            "",
+        ]
+        .map(|text| archive.string(text));
         forget_if_full(&mut self.metrics);
         let metric = *self.metrics.entry((name, unit)).or_insert_with(|| {
             let id = archive.add(Id::Metric, |id| Definition::MetricMember {
@@ -139,18 +194,34 @@ impl Rows {
                 unit,
             });
             let (occurrence, recorder_kind) = (metric::ASYNCHRONOUS, Some(recorder::ABSTRACT));
-            archive.define(Definition::MetricClass { id, members: Few(vec![id]), occurrence, recorder_kind });
+            archive.define(Definition::MetricClass {
+                id,
+                members: Few(vec![id]),
+                occurrence,
+                recorder_kind,
+            });
             id
         });
         Row::point(
             counter.time_ns,
-            Note::of(Event::Metric { metric, readings: Few(vec![Reading(counter.value)]) }, []),
+            Note::of(
+                Event::Metric {
+                    metric,
+                    readings: Few(vec![Reading(counter.value)]),
+                },
+                [],
+            ),
         )
     }
 
     fn parameter(
         &mut self,
-        Parameter { time_ns, name, value, .. }: &Parameter,
+        Parameter {
+            time_ns,
+            name,
+            value,
+            ..
+        }: &Parameter,
         archive: &mut Archive,
     ) -> Row<Note> {
         let kind = match value {
@@ -163,9 +234,16 @@ impl Rows {
         let define = || archive.add(Id::Parameter, |id| Definition::Parameter { id, name, kind });
         let parameter = *self.parameters.entry((name, kind)).or_insert_with(define);
         let event = match *value {
-            ParameterValue::Number(Number::Signed(value)) => Event::ParameterSigned { parameter, value },
-            ParameterValue::Number(Number::Unsigned(value)) => Event::ParameterUnsigned { parameter, value },
-            _ => Event::ParameterString { parameter, text: archive.string(&value.to_string()) },
+            ParameterValue::Number(Number::Signed(value)) => {
+                Event::ParameterSigned { parameter, value }
+            }
+            ParameterValue::Number(Number::Unsigned(value)) => {
+                Event::ParameterUnsigned { parameter, value }
+            }
+            _ => Event::ParameterString {
+                parameter,
+                text: archive.string(&value.to_string()),
+            },
         };
         let real = match *value {
             ParameterValue::Number(Number::Real(value)) => {
@@ -184,14 +262,21 @@ fn forget_if_full<K>(ids: &mut FxHashMap<K, u32>) {
 }
 
 fn note(attributes: Attributes) -> Option<Box<Note>> {
-    (!attributes.is_empty()).then(|| Box::new(Note { attributes, ..Note::default() }))
+    (!attributes.is_empty()).then(|| {
+        Box::new(Note {
+            attributes,
+            ..Note::default()
+        })
+    })
 }
 
 /// As JSON, but for those that are written anyway: parameters as events, and a category with its region.
 fn arguments(span: &Span, batch: &Batch) -> Option<String> {
     let mut nesting = carried::marker_nesting(span).peekable();
-    let has_others = matches!(span.detail, Detail::Payload(_) | Detail::Caller(_) | Detail::Resumed)
-        || span.arguments.is_some() && span.kind == SpanKind::Api
+    let has_others = matches!(
+        span.detail,
+        Detail::Payload(_) | Detail::Caller(_) | Detail::Resumed
+    ) || span.arguments.is_some() && span.kind == SpanKind::Api
         || nesting.peek().is_some();
     has_others.then(|| {
         let mut arguments = span_arguments(batch, span).unwrap_or_default();

@@ -37,12 +37,26 @@ pub struct Agent {
 
 pub fn list(devices: &BTreeMap<Arc<str>, String>, host: &str) -> Vec<Agent> {
     let is_here = lanescope_wire::lane::host_name() == host;
-    let processors = std::fs::read_to_string("/proc/cpuinfo").ok().filter(|_| is_here).unwrap_or_default();
+    let processors = std::fs::read_to_string("/proc/cpuinfo")
+        .ok()
+        .filter(|_| is_here)
+        .unwrap_or_default();
     let values = |key| {
-        processors.lines().filter(move |line| line.starts_with(key)).filter_map(|line| line.split_once(": "))
+        processors
+            .lines()
+            .filter(move |line| line.starts_with(key))
+            .filter_map(|line| line.split_once(": "))
     };
-    let product = values("model name").next().map_or("CPU", |(_, name)| name).into();
-    let cpu = Agent { node: 0, device: None, product, cores: values("processor").count().max(1) };
+    let product = values("model name")
+        .next()
+        .map_or("CPU", |(_, name)| name)
+        .into();
+    let cpu = Agent {
+        node: 0,
+        device: None,
+        product,
+        cores: values("processor").count().max(1),
+    };
 
     let mut devices: Vec<_> = devices.iter().collect();
     devices.sort_by_key(|(label, _)| label.len());
@@ -66,19 +80,31 @@ impl Agent {
 
     /// As in `Agent` and 1.
     pub fn label(&self, index: AgentIndex) -> (&'static str, usize) {
-        if index == AgentIndex::Node { ("Agent", self.node) } else { (self.kind(), self.index_in_kind()) }
+        if index == AgentIndex::Node {
+            ("Agent", self.node)
+        } else {
+            (self.kind(), self.index_in_kind())
+        }
     }
 
     /// What the tables call it, once a file that has its [label](Self::label) is read back.
     pub fn label_when_read(&self, index: AgentIndex) -> String {
         let (word, number) = self.label(index);
-        if index == AgentIndex::Node { number.to_string() } else { format!("{word} {number}") }
+        if index == AgentIndex::Node {
+            number.to_string()
+        } else {
+            format!("{word} {number}")
+        }
     }
 
     /// Of one of the [`COLUMNS`]. A trace does not hold a device's sizes. They are 0, or 1 where AMD's readers
     /// tell a GPU by them.
     pub fn value(&self, column: &str) -> Value {
-        let vendor = || ["AMD", "NVIDIA", "Intel"].into_iter().find(|vendor| self.product.contains(vendor));
+        let vendor = || {
+            ["AMD", "NVIDIA", "Intel"]
+                .into_iter()
+                .find(|vendor| self.product.contains(vendor))
+        };
         match column {
             "Node_Id" | "Logical_Node_Id" => self.node.into(),
             "Agent_Type" => self.kind().into(),
@@ -86,17 +112,27 @@ impl Agent {
             "Simd_Count" | "Max_Waves_Per_Simd" => u8::from(self.device.is_some()).into(),
             "Name" | "Product_Name" => self.product[..].into(),
             "Vendor_Name" => vendor().unwrap_or_default().into(),
-            "Model_Name" => {
-                self.device.as_ref().map(|label| format!("device {label}")).unwrap_or_default().into()
-            }
+            "Model_Name" => self
+                .device
+                .as_ref()
+                .map(|label| format!("device {label}"))
+                .unwrap_or_default()
+                .into(),
             _ => 0.into(),
         }
     }
 
     pub fn to_json(&self) -> Value {
-        let plain = COLUMNS.iter().filter(|column| !column.contains("_Dim_") && **column != "Agent_Type");
-        let mut object: Map<_, _> = plain.map(|column| (column.to_lowercase(), self.value(column))).collect();
-        let (is_gpu, no_size) = (i64::from(self.device.is_some()), json!({"x": 0, "y": 0, "z": 0}));
+        let plain = COLUMNS
+            .iter()
+            .filter(|column| !column.contains("_Dim_") && **column != "Agent_Type");
+        let mut object: Map<_, _> = plain
+            .map(|column| (column.to_lowercase(), self.value(column)))
+            .collect();
+        let (is_gpu, no_size) = (
+            i64::from(self.device.is_some()),
+            json!({"x": 0, "y": 0, "z": 0}),
+        );
         let rest = json!({
             "size": 312, "id": {"handle": self.node}, "type": 1 + is_gpu,
             "logical_node_type_id": self.index_in_kind(), "gpu_index": self.node as i64 - 1,

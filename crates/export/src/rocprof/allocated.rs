@@ -29,7 +29,14 @@ impl Keyed for Call {
 
     /// An address is in use from the end of its allocation to the start of its free.
     fn key(&self) -> Self::Key {
-        (self.address, if self.taken.is_some() { self.stamp.end_ns } else { self.stamp.start_ns })
+        (
+            self.address,
+            if self.taken.is_some() {
+                self.stamp.end_ns
+            } else {
+                self.stamp.start_ns
+            },
+        )
     }
 }
 
@@ -53,25 +60,58 @@ pub struct Allocated(Sorter<Call>);
 
 impl Allocated {
     /// A free has no `agent`.
-    pub fn add(&mut self, stamp: Stamp, agent: Option<usize>, address: u64, bytes: u64) -> io::Result<()> {
-        self.0.push(Call { address, stamp, taken: agent.map(|agent| Block { agent, bytes }) })
+    pub fn add(
+        &mut self,
+        stamp: Stamp,
+        agent: Option<usize>,
+        address: u64,
+        bytes: u64,
+    ) -> io::Result<()> {
+        self.0.push(Call {
+            address,
+            stamp,
+            taken: agent.map(|agent| Block { agent, bytes }),
+        })
     }
 
     /// Gives the agent, the time and the agent's new total for each change, in order of time.
     pub fn finish(self, mut give: impl FnMut(usize, i64, u64) -> Result<()>) -> Result<()> {
         let mut changes = Sorter::default();
         let mut live = None;
-        self.0.drain(|Call { address, stamp, taken }| {
-            let earlier = std::mem::replace(&mut live, taken.map(|block| (address, block)));
-            let freed = earlier.filter(|(live_address, _)| *live_address == address).map(|(_, block)| block);
-            let Some(block) = taken.or(freed) else { return Ok(()) };
-            changes.push(Change { time_ns: stamp.end_ns, block, is_free: taken.is_none() })
-        })?;
+        self.0.drain(
+            |Call {
+                 address,
+                 stamp,
+                 taken,
+             }| {
+                let earlier = std::mem::replace(&mut live, taken.map(|block| (address, block)));
+                let freed = earlier
+                    .filter(|(live_address, _)| *live_address == address)
+                    .map(|(_, block)| block);
+                let Some(block) = taken.or(freed) else {
+                    return Ok(());
+                };
+                changes.push(Change {
+                    time_ns: stamp.end_ns,
+                    block,
+                    is_free: taken.is_none(),
+                })
+            },
+        )?;
         let mut changes = changes.into_sorted()?;
         let mut totals = FxHashMap::<usize, u64>::default();
-        while let Some(Change { time_ns, block: Block { agent, bytes }, is_free }) = changes.pop()? {
+        while let Some(Change {
+            time_ns,
+            block: Block { agent, bytes },
+            is_free,
+        }) = changes.pop()?
+        {
             let total = totals.entry(agent).or_default();
-            *total = if is_free { total.saturating_sub(bytes) } else { total.saturating_add(bytes) };
+            *total = if is_free {
+                total.saturating_sub(bytes)
+            } else {
+                total.saturating_add(bytes)
+            };
             give(agent, time_ns, *total)?;
         }
         Ok(())
@@ -93,7 +133,12 @@ mod tests {
             (50, Some(1), 7, 1),
         ];
         for (time_ns, agent, address, bytes) in calls {
-            let stamp = Stamp { tid: 1, start_ns: time_ns, end_ns: time_ns, correlation: 0 };
+            let stamp = Stamp {
+                tid: 1,
+                start_ns: time_ns,
+                end_ns: time_ns,
+                correlation: 0,
+            };
             allocated.add(stamp, agent, address, bytes).unwrap();
         }
         let mut totals = Vec::new();

@@ -63,7 +63,11 @@ impl Counts {
                 metric.name == row.metric.name && *device == row.device
             };
             let known = self.counters.iter().position(is_same);
-            self.counters.extend(known.is_none().then(|| (row.metric.clone(), row.device.clone())));
+            self.counters.extend(
+                known
+                    .is_none()
+                    .then(|| (row.metric.clone(), row.device.clone())),
+            );
             let counter = known.map_or(self.counters.len(), |position| position + 1);
             if let Some(correlation) = row.correlation {
                 self.unsorted.push(Value {
@@ -82,14 +86,21 @@ impl Counts {
         loop {
             let page = std::iter::from_fn(|| sorted.pop().transpose()).take(BLOCK_ROWS);
             let page = page.collect::<io::Result<Vec<_>>>()?;
-            let Some(last) = page.last() else { return Ok(()) };
-            self.pages.push(Page { last_correlation: last.correlation, block: self.spool.write(&page)? });
+            let Some(last) = page.last() else {
+                return Ok(());
+            };
+            self.pages.push(Page {
+                last_correlation: last.correlation,
+                block: self.spool.write(&page)?,
+            });
         }
     }
 
     /// `None` past the last page.
     fn in_page<T>(&self, number: usize, read: impl FnOnce(&[Value]) -> T) -> io::Result<Option<T>> {
-        let Some(page) = self.pages.get(number) else { return Ok(None) };
+        let Some(page) = self.pages.get(number) else {
+            return Ok(None);
+        };
         let mut current = self.current.borrow_mut();
         let (_, values) = match current.take().filter(|(held, _)| *held == number) {
             Some(held) => current.insert(held),
@@ -100,23 +111,31 @@ impl Counts {
 
     fn value(&self, position: usize) -> io::Result<Option<Value>> {
         Ok(self
-            .in_page(position / BLOCK_ROWS, |values| values.get(position % BLOCK_ROWS).copied())?
+            .in_page(position / BLOCK_ROWS, |values| {
+                values.get(position % BLOCK_ROWS).copied()
+            })?
             .flatten())
     }
 
     fn first_of(&self, correlation: u64) -> io::Result<usize> {
-        let page = self.pages.partition_point(|page| page.last_correlation < correlation);
-        let within =
-            self.in_page(page, |values| values.partition_point(|value| value.correlation < correlation))?;
+        let page = self
+            .pages
+            .partition_point(|page| page.last_correlation < correlation);
+        let within = self.in_page(page, |values| {
+            values.partition_point(|value| value.correlation < correlation)
+        })?;
         Ok(page * BLOCK_ROWS + within.unwrap_or(0))
     }
 
     /// Where the values of the launch's next dispatch are.
     pub fn next_of(&self, correlation: u64, progress: &mut Progress) -> io::Result<Range<usize>> {
-        let start =
-            progress.get(&correlation).map_or_else(|| self.first_of(correlation), |start| Ok(*start))?;
+        let start = progress
+            .get(&correlation)
+            .map_or_else(|| self.first_of(correlation), |start| Ok(*start))?;
         let dispatch_at = |position| -> io::Result<Option<u64>> {
-            let value = self.value(position)?.filter(|value| value.correlation == correlation);
+            let value = self
+                .value(position)?
+                .filter(|value| value.correlation == correlation);
             Ok(value.map(|value| value.dispatch))
         };
         let dispatch = dispatch_at(start)?;
@@ -152,7 +171,12 @@ mod tests {
     #[test]
     fn each_dispatch_finds_its_values_across_pages() {
         let metric = |name: &str| {
-            Arc::new(Metric { name: name.into(), unit: None, summing: Summing::Sum, role: Role::Other })
+            Arc::new(Metric {
+                name: name.into(),
+                unit: None,
+                summing: Summing::Sum,
+                role: Role::Other,
+            })
         };
         let metrics = ["a", "b", "c"].map(metric);
         let row = |dispatch: u64, metric: &Arc<Metric>| KernelMetric {
@@ -164,15 +188,24 @@ mod tests {
             metric: metric.clone(),
             value: dispatch as f64,
         };
-        let rows = (0..2000).flat_map(|dispatch| metrics.iter().map(move |metric| row(dispatch, metric)));
+        let rows =
+            (0..2000).flat_map(|dispatch| metrics.iter().map(move |metric| row(dispatch, metric)));
         let mut counts = Counts::default();
-        counts.add(&Batch { kernel_metrics: rows.collect(), ..Batch::default() }).unwrap();
+        counts
+            .add(&Batch {
+                kernel_metrics: rows.collect(),
+                ..Batch::default()
+            })
+            .unwrap();
         counts.sort().unwrap();
         let mut progress = Progress::default();
         for dispatch in 0..2000 {
             let range = counts.next_of(1000 - dispatch / 2, &mut progress).unwrap();
             let found = counts.at((range.start, range.end)).unwrap();
-            let found: Vec<_> = found.iter().map(|count| (count.name, count.value)).collect();
+            let found: Vec<_> = found
+                .iter()
+                .map(|count| (count.name, count.value))
+                .collect();
             assert_eq!(found, ["a", "b", "c"].map(|name| (name, dispatch as f64)));
         }
         assert!(counts.next_of(5000, &mut progress).unwrap().is_empty());

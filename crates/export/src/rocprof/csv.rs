@@ -21,9 +21,15 @@ pub const EXPORT_PREFIX: &str = "pid";
 const NOTES_FILE: &str = "lanescope_notes.csv";
 
 pub fn is_file_name(name: &str) -> bool {
-    let is_table = ["_agent_info.csv", "_trace.csv", "_counter_collection.csv", "_stats.csv", NOTES_FILE]
-        .iter()
-        .any(|end| name.ends_with(end));
+    let is_table = [
+        "_agent_info.csv",
+        "_trace.csv",
+        "_counter_collection.csv",
+        "_stats.csv",
+        NOTES_FILE,
+    ]
+    .iter()
+    .any(|end| name.ends_with(end));
     is_table && name.starts_with(EXPORT_PREFIX)
 }
 
@@ -31,7 +37,11 @@ struct Quoted<'a>(&'a str);
 
 impl Display for Quoted<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let guard = if lanescope_trace::text::is_formula(self.0) { "'" } else { "" };
+        let guard = if lanescope_trace::text::is_formula(self.0) {
+            "'"
+        } else {
+            ""
+        };
         match self.0.contains('"') {
             true => write!(formatter, "\"{guard}{}\"", self.0.replace('"', "\"\"")),
             false => write!(formatter, "\"{guard}{}\"", self.0),
@@ -48,9 +58,16 @@ pub struct Extras {
 }
 
 /// `path_of` is given the end of each file's name. Returns the paths.
-pub fn write(subject: &Subject, extras: Extras, path_of: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+pub fn write(
+    subject: &Subject,
+    extras: Extras,
+    path_of: impl Fn(&str) -> PathBuf,
+) -> Result<Vec<PathBuf>> {
     // An earlier run's files would pass for this one's.
-    let stems = Domain::ALL.map(|domain| domain.words().stem).into_iter().chain(["domain"]);
+    let stems = Domain::ALL
+        .map(|domain| domain.words().stem)
+        .into_iter()
+        .chain(["domain"]);
     for name in stems.flat_map(|stem| ["trace", "stats"].map(|end| format!("{stem}_{end}.csv"))) {
         let _ = std::fs::remove_file(path_of(&name));
     }
@@ -60,11 +77,17 @@ pub fn write(subject: &Subject, extras: Extras, path_of: impl Fn(&str) -> PathBu
     let mut paths = Vec::new();
     let mut file = |stem: &str, columns: &str, rows: &dyn Fn(&mut dyn Write) -> Result<()>| {
         destination::file(paths.push_mut(path_of(&format!("{stem}.csv"))), |out| {
-            writeln!(out, "\"{}\"", columns.split_whitespace().collect::<Vec<_>>().join("\",\""))?;
+            writeln!(
+                out,
+                "\"{}\"",
+                columns.split_whitespace().collect::<Vec<_>>().join("\",\"")
+            )?;
             rows(out)
         })
     };
-    file("agent_info", &COLUMNS.join(" "), &|out| write_agents(subject, out))?;
+    file("agent_info", &COLUMNS.join(" "), &|out| {
+        write_agents(subject, out)
+    })?;
     const STATS: &str = "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
     for domain in subject.domains() {
         let stem = domain.words().stem;
@@ -72,25 +95,37 @@ pub fn write(subject: &Subject, extras: Extras, path_of: impl Fn(&str) -> PathBu
             subject.each_record(&[domain], |record| Ok(write_record(subject, record, out)?))
         })?;
         if extras.stats {
-            file(&format!("{stem}_stats"), STATS, &|out| write_stats(&subject.statistics.rows(domain), out))?;
+            file(&format!("{stem}_stats"), STATS, &|out| {
+                write_stats(&subject.statistics.rows(domain), out)
+            })?;
         }
     }
     if subject.counters().next().is_some() {
         file("counter_collection", COUNTS, &|out| {
-            subject.each_record(&[Domain::Kernel], |record| Ok(write_counts(subject, record, out)?))
+            subject.each_record(&[Domain::Kernel], |record| {
+                Ok(write_counts(subject, record, out)?)
+            })
         })?;
     }
-    let totals = stats::sorted(subject.domains().map(|it| (it.words().domain, subject.statistics.total(it))));
+    let totals = stats::sorted(
+        subject
+            .domains()
+            .map(|it| (it.words().domain, subject.statistics.total(it))),
+    );
     if extras.stats && !totals.is_empty() {
         file("domain_stats", STATS, &|out| write_stats(&totals, out))?;
     }
     if extras.notes && subject.needs_notes() {
-        file(NOTES_FILE.trim_end_matches(".csv"), "Process_Id Lanescope_Record", &|out| {
-            let pid = subject.process.pid;
-            subject.each_carried(subject.selection.agent_index, |json| {
-                Ok(writeln!(out, "{pid},{}", Quoted(json))?)
-            })
-        })?;
+        file(
+            NOTES_FILE.trim_end_matches(".csv"),
+            "Process_Id Lanescope_Record",
+            &|out| {
+                let pid = subject.process.pid;
+                subject.each_carried(subject.selection.agent_index, |json| {
+                    Ok(writeln!(out, "{pid},{}", Quoted(json))?)
+                })
+            },
+        )?;
     }
     Ok(paths)
 }
@@ -100,20 +135,51 @@ const COUNTS: &str = "Correlation_Id Dispatch_Id Agent_Id Queue_Id Process_Id Th
                       Counter_Name Counter_Value Start_Timestamp End_Timestamp";
 
 fn write_counts(subject: &Subject, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
-    let (What::Kernel(it), Stamp { tid, start_ns, end_ns, correlation }) = (record.what, record.stamp) else {
+    let (
+        What::Kernel(it),
+        Stamp {
+            tid,
+            start_ns,
+            end_ns,
+            correlation,
+        },
+    ) = (record.what, record.stamp)
+    else {
         return Ok(());
     };
-    let ((word, index), [block, grid]) =
-        (subject.agents[it.agent].label(subject.selection.agent_index), it.sizes());
-    for Count { name: counter, value, .. } in subject.names.counts.at(it.counts)? {
-        let value = if value >= 1.0 { format!("{value:.6}") } else { scientific(value, 8) };
+    let ((word, index), [block, grid]) = (
+        subject.agents[it.agent].label(subject.selection.agent_index),
+        it.sizes(),
+    );
+    for Count {
+        name: counter,
+        value,
+        ..
+    } in subject.names.counts.at(it.counts)?
+    {
+        let value = if value >= 1.0 {
+            format!("{value:.6}")
+        } else {
+            scientific(value, 8)
+        };
         write!(
             out,
             "{correlation},{},\"{word} {index}\",{},{},{tid},",
             it.number, it.stream, subject.process.pid
         )?;
-        write!(out, "{grid},{},{},{block},{},0,", it.kernel, Quoted(record.name), it.lds_block_size())?;
-        writeln!(out, "{},0,0,{},{value},{start_ns},{end_ns}", it.registers, Quoted(counter))?;
+        write!(
+            out,
+            "{grid},{},{},{block},{},0,",
+            it.kernel,
+            Quoted(record.name),
+            it.lds_block_size()
+        )?;
+        writeln!(
+            out,
+            "{},0,0,{},{value},{start_ns},{end_ns}",
+            it.registers,
+            Quoted(counter)
+        )?;
     }
     Ok(())
 }
@@ -139,7 +205,12 @@ fn columns(domain: Domain) -> &'static str {
 }
 
 fn write_record(subject: &Subject, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
-    let Stamp { tid, start_ns, end_ns, correlation } = record.stamp;
+    let Stamp {
+        tid,
+        start_ns,
+        end_ns,
+        correlation,
+    } = record.stamp;
     let (kind, name) = (Quoted(record.domain().kind_name()), Quoted(record.name));
     let stamp = format_args!("{correlation},{start_ns},{end_ns}");
     let agent = |node: usize| {
@@ -147,7 +218,9 @@ fn write_record(subject: &Subject, record: &Record, out: &mut dyn Write) -> std:
         format!("\"{word} {index}\"")
     };
     match record.what {
-        What::Call | What::Marker => writeln!(out, "{kind},{name},{},{tid},{stamp}", subject.process.pid),
+        What::Call | What::Marker => {
+            writeln!(out, "{kind},{name},{},{tid},{stamp}", subject.process.pid)
+        }
         What::Kernel(it) => {
             let ([bx, by, bz], [gx, gy, gz], stream) = (it.block, it.grid, it.stream);
             write!(
@@ -164,10 +237,24 @@ fn write_record(subject: &Subject, record: &Record, out: &mut dyn Write) -> std:
                 it.registers
             )
         }
-        What::Copy { stream, source, destination, .. } => {
-            writeln!(out, "{kind},{name},{stream},{},{},{stamp}", agent(source), agent(destination))
+        What::Copy {
+            stream,
+            source,
+            destination,
+            ..
+        } => {
+            writeln!(
+                out,
+                "{kind},{name},{stream},{},{},{stamp}",
+                agent(source),
+                agent(destination)
+            )
         }
-        What::Allocation { agent: node, address, bytes } => {
+        What::Allocation {
+            agent: node,
+            address,
+            bytes,
+        } => {
             writeln!(
                 out,
                 "{kind},{name},{},{bytes},\"{address:#018x}\",{stamp}",
@@ -190,15 +277,38 @@ fn write_agents(subject: &Subject, out: &mut dyn Write) -> Result<()> {
 
 fn write_stats(rows: &[(&str, Stats)], out: &mut dyn Write) -> Result<()> {
     let whole = stats::total(rows.iter().map(|(_, stats)| stats));
-    let real = |value: f64| if value > 0.01 { format!("{value:.6}") } else { scientific(value, 8) };
-    for (name, stats @ Stats { count, total_ns, min_ns, max_ns, .. }) in rows {
+    let real = |value: f64| {
+        if value > 0.01 {
+            format!("{value:.6}")
+        } else {
+            scientific(value, 8)
+        }
+    };
+    for (
+        name,
+        stats @ Stats {
+            count,
+            total_ns,
+            min_ns,
+            max_ns,
+            ..
+        },
+    ) in rows
+    {
         let percent = match stats.percent_of(&whole) {
             percent @ 1.0.. => format!("{percent:.2}"),
             percent if percent > 0.01 => format!("{percent:.4}"),
             percent => scientific(percent, 3),
         };
-        let (name, mean, deviation) = (Quoted(name), real(stats.mean()), real(stats.variance().sqrt()));
-        writeln!(out, "{name},{count},{total_ns},{mean},{percent},{min_ns},{max_ns},{deviation}")?;
+        let (name, mean, deviation) = (
+            Quoted(name),
+            real(stats.mean()),
+            real(stats.variance().sqrt()),
+        );
+        writeln!(
+            out,
+            "{name},{count},{total_ns},{mean},{percent},{min_ns},{max_ns},{deviation}"
+        )?;
     }
     Ok(())
 }

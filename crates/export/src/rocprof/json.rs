@@ -44,16 +44,28 @@ fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         "pid": process.pid, "init_time": start_ns, "fini_time": end_ns,
         "command": text::words(&process.command), "config": subject.config,
     });
-    write!(out, "\n{{\"metadata\":{metadata},\n\"{}\":[", carried::LABEL)?;
+    write!(
+        out,
+        "\n{{\"metadata\":{metadata},\n\"{}\":[",
+        carried::LABEL
+    )?;
     let mut separator = "";
     subject.each_carried(AgentIndex::Node, |json| {
-        Ok(write!(out, "{}{json}", std::mem::replace(&mut separator, ",\n"))?)
+        Ok(write!(
+            out,
+            "{}{json}",
+            std::mem::replace(&mut separator, ",\n")
+        )?)
     })?;
     write!(out, "],\n\"counters\":")?;
     write_values(subject.counters().map(counter), out)?;
     write!(out, ",\"host_functions\":[],\"agents\":")?;
     write_values(subject.agents.iter().map(|agent| agent.to_json()), out)?;
-    write!(out, ",\"code_objects\":[{}],\n\"kernel_symbols\":", code_object(subject))?;
+    write!(
+        out,
+        ",\"code_objects\":[{}],\n\"kernel_symbols\":",
+        code_object(subject)
+    )?;
     write_values(kernel_symbols(subject), out)?;
     write!(out, ",\"summary\":")?;
     write_summary(subject, out)?;
@@ -66,7 +78,11 @@ fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         write_records(subject, domain, out, write_record)?;
         write!(out, ",")?;
     }
-    Ok(write!(out, "{}}}}}", EMPTY_LISTS.map(|list| format!("\"{list}\":[]")).join(","))?)
+    Ok(write!(
+        out,
+        "{}}}}}",
+        EMPTY_LISTS.map(|list| format!("\"{list}\":[]")).join(",")
+    )?)
 }
 
 fn counter((id, metric, agent): (usize, &Metric, usize)) -> Value {
@@ -80,7 +96,15 @@ fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
     write!(out, "[")?;
     let mut separator = "\n";
     let write_one = |record: &Record| {
-        let (What::Kernel(it), Stamp { tid, start_ns, end_ns, correlation }) = (record.what, record.stamp)
+        let (
+            What::Kernel(it),
+            Stamp {
+                tid,
+                start_ns,
+                end_ns,
+                correlation,
+            },
+        ) = (record.what, record.stamp)
         else {
             return Ok(());
         };
@@ -95,13 +119,20 @@ fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
                 std::mem::replace(&mut separator, ",\n"),
                 json!(values)
             )?;
-            write!(out, r#""stream_id":{{"handle":{}}},"dispatch_data":{{"size":112,"#, it.stream)?;
+            write!(
+                out,
+                r#""stream_id":{{"handle":{}}},"dispatch_data":{{"size":112,"#,
+                it.stream
+            )?;
             write!(
                 out,
                 r#""correlation_id":{{"internal":{correlation},"external":{}}},"#,
                 it.region.unwrap_or(0)
             )?;
-            write!(out, r#""start_timestamp":{start_ns},"end_timestamp":{end_ns}"#)?;
+            write!(
+                out,
+                r#""start_timestamp":{start_ns},"end_timestamp":{end_ns}"#
+            )?;
             write_dispatch_info(&it, out)?;
             write!(out, "}}}}")?;
         }
@@ -115,9 +146,21 @@ fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
 
 fn write_dispatch_info(it: &Dispatch, out: &mut dyn Write) -> std::io::Result<()> {
     let ([bx, by, bz], [gx, gy, gz]) = (it.block, it.grid);
-    write!(out, r#","dispatch_info":{{"size":72,"kernel_id":{},"dispatch_id":{}"#, it.kernel, it.number)?;
-    write!(out, r#","agent_id":{{"handle":{}}},"queue_id":{{"handle":{}}}"#, it.agent, it.stream)?;
-    write!(out, r#","private_segment_size":0,"group_segment_size":{}"#, it.shared_bytes)?;
+    write!(
+        out,
+        r#","dispatch_info":{{"size":72,"kernel_id":{},"dispatch_id":{}"#,
+        it.kernel, it.number
+    )?;
+    write!(
+        out,
+        r#","agent_id":{{"handle":{}}},"queue_id":{{"handle":{}}}"#,
+        it.agent, it.stream
+    )?;
+    write!(
+        out,
+        r#","private_segment_size":0,"group_segment_size":{}"#,
+        it.shared_bytes
+    )?;
     write!(
         out,
         r#","workgroup_size":{{"x":{bx},"y":{by},"z":{bz}}},"grid_size":{{"x":{gx},"y":{gy},"z":{gz}}}}}"#
@@ -150,47 +193,94 @@ fn write_records(
 }
 
 fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
-    let functions: Vec<_> = subject.names.functions.iter().map(|(_, name)| name).collect();
+    let functions: Vec<_> = subject
+        .names
+        .functions
+        .iter()
+        .map(|(_, name)| name)
+        .collect();
     // Operations count from 1.
-    let functions: Vec<_> = std::iter::once("").chain(functions.iter().map(|name| name.as_str())).collect();
+    let functions: Vec<_> = std::iter::once("")
+        .chain(functions.iter().map(|name| name.as_str()))
+        .collect();
     let kind = |name: &str| {
-        let domain = Domain::ALL.into_iter().find(|domain| domain.kind_name() == name);
-        let operations =
-            domain.map(|domain| if domain == Domain::HipApi { &functions[..] } else { domain.operations() });
+        let domain = Domain::ALL
+            .into_iter()
+            .find(|domain| domain.kind_name() == name);
+        let operations = domain.map(|domain| {
+            if domain == Domain::HipApi {
+                &functions[..]
+            } else {
+                domain.operations()
+            }
+        });
         json!({"kind": name, "operations": operations.unwrap_or_default()})
     };
-    let reordered = ["CODE_OBJECT", "SCRATCH_MEMORY", "KERNEL_DISPATCH", "MEMORY_COPY"];
+    let reordered = [
+        "CODE_OBJECT",
+        "SCRATCH_MEMORY",
+        "KERNEL_DISPATCH",
+        "MEMORY_COPY",
+    ];
     let callback_kinds = [&KINDS[..10], &reordered, &KINDS[14..21], &KINDS[32..]].concat();
     write!(out, r#","strings":{{"callback_records":"#)?;
     write_values(callback_kinds.into_iter().map(kind), out)?;
     write!(out, r#","buffer_records":"#)?;
     write_values(KINDS.map(kind), out)?;
     write!(out, r#","correlation_id":{{"external":"#)?;
-    write_values(subject.names.ranges.iter().map(|(key, value)| json!({"key": key, "value": value})), out)?;
+    write_values(
+        subject
+            .names
+            .ranges
+            .iter()
+            .map(|(key, value)| json!({"key": key, "value": value})),
+        out,
+    )?;
     write!(
         out,
         r#"}},"counters":{{"dimension_ids":[]}},"pc_sample_instructions":[],"pc_sample_comments":[],"#
     )?;
-    write!(out, r#""att_filenames":[],"code_object_snapshot_filenames":[],"marker_api":"#)?;
+    write!(
+        out,
+        r#""att_filenames":[],"code_object_snapshot_filenames":[],"marker_api":"#
+    )?;
     write_records(subject, Domain::Marker, out, |record, out| {
-        Ok(write!(out, r#"{{"key":{},"value":{}}}"#, record.stamp.correlation, Value::from(record.name))?)
+        Ok(write!(
+            out,
+            r#"{{"key":{},"value":{}}}"#,
+            record.stamp.correlation,
+            Value::from(record.name)
+        )?)
     })?;
     Ok(write!(out, "}}")?)
 }
 
 fn write_summary(subject: &Subject, out: &mut dyn Write) -> Result<()> {
     let fields = |stats: &Stats| {
-        let Stats { count, total_ns, min_ns, max_ns, .. } = stats;
-        let [squares, mean, deviation, variance] =
-            [stats.sum_of_squares(), stats.mean(), stats.variance().sqrt(), stats.variance()]
-                .map(Value::from);
+        let Stats {
+            count,
+            total_ns,
+            min_ns,
+            max_ns,
+            ..
+        } = stats;
+        let [squares, mean, deviation, variance] = [
+            stats.sum_of_squares(),
+            stats.mean(),
+            stats.variance().sqrt(),
+            stats.variance(),
+        ]
+        .map(Value::from);
         format!(
             r#""count":{count},"sum":{total_ns},"sqr":{squares},"min":{min_ns},"max":{max_ns},"mean":{mean},"stddev":{deviation},"variance":{variance}"#
         )
     };
     write!(out, "[")?;
     for (index, domain) in subject.domains().enumerate() {
-        let (name, total) = (domain.words().domain, fields(&subject.statistics.total(domain)));
+        let (name, total) = (
+            domain.words().domain,
+            fields(&subject.statistics.total(domain)),
+        );
         write!(
             out,
             r#"{}{{"domain":"{name}","stats":{{{total},"operations":["#,
@@ -198,7 +288,12 @@ fn write_summary(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         )?;
         for (index, (name, stats)) in subject.statistics.rows(domain).into_iter().enumerate() {
             let separator = if index > 0 { "," } else { "" };
-            writeln!(out, r#"{separator}{{"key":{},"value":{{{}}}}}"#, Value::from(name), fields(&stats))?;
+            writeln!(
+                out,
+                r#"{separator}{{"key":{},"value":{{{}}}}}"#,
+                Value::from(name),
+                fields(&stats)
+            )?;
         }
         write!(out, "]}}}}")?;
     }
@@ -226,12 +321,25 @@ pub fn kernel_symbols(subject: &Subject) -> impl Iterator<Item = Value> {
             "demangled_kernel_name": kernel.demangled, "truncated_kernel_name": kernel.truncated,
         })
     };
-    std::iter::once(symbol(0, &Kernel::default()))
-        .chain(subject.names.kernels.iter().map(move |(id, kernel)| symbol(id, &kernel)))
+    std::iter::once(symbol(0, &Kernel::default())).chain(
+        subject
+            .names
+            .kernels
+            .iter()
+            .map(move |(id, kernel)| symbol(id, &kernel)),
+    )
 }
 
 fn write_record(record: &Record, out: &mut dyn Write) -> Result<()> {
-    let (Stamp { tid, start_ns, end_ns, correlation }, operation) = (record.stamp, record.operation);
+    let (
+        Stamp {
+            tid,
+            start_ns,
+            end_ns,
+            correlation,
+        },
+        operation,
+    ) = (record.stamp, record.operation);
     let (size, external, ancestor) = match record.what {
         What::Kernel(dispatch) => (184, dispatch.region.unwrap_or(0), ""),
         What::Copy { .. } => (96, 0, ""),
@@ -244,33 +352,56 @@ fn write_record(record: &Record, out: &mut dyn Write) -> Result<()> {
         r#"{{"size":{size},"kind":{},"operation":{operation},"thread_id":{tid},"#,
         record.domain().words().kind
     )?;
-    write!(out, r#""correlation_id":{{"internal":{correlation},"external":{external}{ancestor}}},"#)?;
-    write!(out, r#""start_timestamp":{start_ns},"end_timestamp":{end_ns}"#)?;
+    write!(
+        out,
+        r#""correlation_id":{{"internal":{correlation},"external":{external}{ancestor}}},"#
+    )?;
+    write!(
+        out,
+        r#""start_timestamp":{start_ns},"end_timestamp":{end_ns}"#
+    )?;
     let arguments = || -> serde_json::Value {
         typed(record.arguments.as_ref())
             .map(|(kind, name, value)| json!({"type": kind, "name": name, "value": value}))
             .collect()
     };
-    let handle =
-        |out: &mut dyn Write, key: &str, handle: u64| write!(out, r#","{key}":{{"handle":{handle}}}"#);
+    let handle = |out: &mut dyn Write, key: &str, handle: u64| {
+        write!(out, r#","{key}":{{"handle":{handle}}}"#)
+    };
     match record.what {
         What::Marker if record.arguments.is_none() => {}
         What::Marker => write!(out, r#","args":{}"#, arguments())?,
-        What::Call => write!(out, r#","args":{},"retval":"","stream_id":{{"handle":0}}"#, arguments())?,
+        What::Call => write!(
+            out,
+            r#","args":{},"retval":"","stream_id":{{"handle":0}}"#,
+            arguments()
+        )?,
         What::Kernel(it) => {
             handle(out, "stream_id", it.stream)?;
             write_dispatch_info(&it, out)?;
         }
-        What::Copy { stream, source, destination, bytes } => {
+        What::Copy {
+            stream,
+            source,
+            destination,
+            bytes,
+        } => {
             handle(out, "dst_agent_id", destination as u64)?;
             handle(out, "src_agent_id", source as u64)?;
             handle(out, "stream_id", stream)?;
             write!(out, r#","bytes":{bytes}"#)?;
         }
-        What::Allocation { agent, address, bytes } => {
+        What::Allocation {
+            agent,
+            address,
+            bytes,
+        } => {
             handle(out, "agent_id", agent.unwrap_or(0) as u64)?;
             handle(out, "stream_id", 0)?;
-            write!(out, r#","address":"{address:#018x}","allocation_size":{bytes}"#)?;
+            write!(
+                out,
+                r#","address":"{address:#018x}","allocation_size":{bytes}"#
+            )?;
         }
     }
     Ok(write!(out, "}}")?)

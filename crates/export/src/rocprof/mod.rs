@@ -66,10 +66,14 @@ pub(crate) fn export(
     window: &RangeInclusive<i64>,
     path: &Path,
 ) -> Result<LeftOut> {
-    let selection = Selection { window: window.clone(), ..Selection::default() };
+    let selection = Selection {
+        window: window.clone(),
+        ..Selection::default()
+    };
     let mut left_out = LeftOut::default();
     let mut feed = |add: &mut dyn FnMut(&Subject) -> Result<()>| {
-        Subject::each(trace, &selection, Purpose::Export, |subject| add(subject)).map(|rows| left_out = rows)
+        Subject::each(trace, &selection, Purpose::Export, |subject| add(subject))
+            .map(|rows| left_out = rows)
     };
     match document {
         Some(document) => document.write_all(&mut feed, path)?,
@@ -77,10 +81,19 @@ pub(crate) fn export(
             let mut taken = BTreeSet::new();
             feed(&mut |subject| {
                 let (pid, number) = (subject.process.pid, subject.process.id.0);
-                let prefix = if taken.insert(pid) { pid.to_string() } else { format!("{pid}.{number}") };
-                csv::write(subject, Extras { stats: true, notes: true }, |stem| {
-                    folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX))
-                })
+                let prefix = if taken.insert(pid) {
+                    pid.to_string()
+                } else {
+                    format!("{pid}.{number}")
+                };
+                csv::write(
+                    subject,
+                    Extras {
+                        stats: true,
+                        notes: true,
+                    },
+                    |stem| folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX)),
+                )
                 .map(drop)
             })
         })?,

@@ -106,23 +106,32 @@ impl Names {
                 _ => continue,
             };
             if span.kind == SpanKind::Api {
-                self.seen.get(sites, span.site, |site| numbering.add(site.name.to_string(), site.name.len()));
+                self.seen.get(sites, span.site, |site| {
+                    numbering.add(site.name.to_string(), site.name.len())
+                });
             } else {
-                numbering.add(sites[span.site].name.to_string(), sites[span.site].name.len());
+                numbering.add(
+                    sites[span.site].name.to_string(),
+                    sites[span.site].name.len(),
+                );
             }
             self.last_correlation = self.last_correlation.max(span.correlation().unwrap_or(0));
         }
         for op in &batch.device_ops {
             if op.kind == OpKind::Kernel {
-                self.seen
-                    .get(sites, op.site, |site| self.kernels.add(Kernel::of(site, op), 3 * site.name.len()));
+                self.seen.get(sites, op.site, |site| {
+                    self.kernels.add(Kernel::of(site, op), 3 * site.name.len())
+                });
             }
             if op.stream > MAX_STREAM {
                 self.large_streams.add(op.stream, 0);
             }
             self.last_correlation = self.last_correlation.max(op.correlation.unwrap_or(0));
         }
-        let correlations = batch.allocations.iter().filter_map(|allocation| allocation.correlation);
+        let correlations = batch
+            .allocations
+            .iter()
+            .filter_map(|allocation| allocation.correlation);
         self.last_correlation = correlations.fold(self.last_correlation, u64::max);
         let used = batch
             .device_ops
@@ -134,18 +143,43 @@ impl Names {
                 self.devices.insert(device.clone(), String::new());
             }
         }
-        self.devices.extend(batch.devices.iter().map(|device| (device.device.clone(), device.name.clone())));
-        self.threads.extend(batch.threads.iter().map(|thread| (thread.tid, thread.name.clone())));
+        self.devices.extend(
+            batch
+                .devices
+                .iter()
+                .map(|device| (device.device.clone(), device.name.clone())),
+        );
+        self.threads.extend(
+            batch
+                .threads
+                .iter()
+                .map(|thread| (thread.tid, thread.name.clone())),
+        );
         self.counts.add(batch)
     }
 
     /// Fails if a name could not be kept. Call it after each pass.
     pub fn check(&self) -> Result<()> {
-        let Self { functions, kernels, ranges, large_streams, .. } = self;
-        Ok(functions.0.check().and(kernels.0.check()).and(ranges.0.check()).and(large_streams.0.check())?)
+        let Self {
+            functions,
+            kernels,
+            ranges,
+            large_streams,
+            ..
+        } = self;
+        Ok(functions
+            .0
+            .check()
+            .and(kernels.0.check())
+            .and(ranges.0.check())
+            .and(large_streams.0.check())?)
     }
 
     pub fn stream(&self, stream: u64) -> u64 {
-        if stream > MAX_STREAM { MAX_STREAM + self.large_streams.number(&stream) as u64 } else { stream }
+        if stream > MAX_STREAM {
+            MAX_STREAM + self.large_streams.number(&stream) as u64
+        } else {
+            stream
+        }
     }
 }

@@ -36,25 +36,57 @@ struct Lane {
 
 /// Returns the records that found no location.
 pub fn write(subject: &Subject, anchor: &Path) -> Result<LeftOut> {
-    let start = Start { time_ns: subject.times_ns()[0], date_ns: None };
+    let start = Start {
+        time_ns: subject.times_ns()[0],
+        date_ns: None,
+    };
     let mut left_out = LeftOut::default();
     Archive::write(anchor, &subject.process.host, start, |archive| {
-        let (mut script, mut regions, mut roles) = (Script::default(), Regions::default(), Vec::new());
-        script.add_lane(&Lane { tid: subject.process.pid, task: None });
+        let (mut script, mut regions, mut roles) =
+            (Script::default(), Regions::default(), Vec::new());
+        script.add_lane(&Lane {
+            tid: subject.process.pid,
+            task: None,
+        });
         subject.each_record(&subject.selection.domains, |record| {
-            let Some((task, work, role)) = classify(record) else { return Ok(()) };
-            let Stamp { tid, start_ns, end_ns, .. } = record.stamp;
+            let Some((task, work, role)) = classify(record) else {
+                return Ok(());
+            };
+            let Stamp {
+                tid,
+                start_ns,
+                end_ns,
+                ..
+            } = record.stamp;
             let region = regions.number(&Site::named(record.name), work);
             roles.extend((region as usize == roles.len()).then_some(role));
-            let mut row =
-                Row::span(if task.is_some() { Kind::Op } else { Kind::Call }, region, start_ns, end_ns);
+            let mut row = Row::span(
+                if task.is_some() { Kind::Op } else { Kind::Call },
+                region,
+                start_ns,
+                end_ns,
+            );
             let attributes = vec![archive.words(Fact::Category, record.domain().words().list)];
-            row.note = Some(Box::new(Note { attributes, ..Note::default() }));
+            row.note = Some(Box::new(Note {
+                attributes,
+                ..Note::default()
+            }));
             Ok(script.push(&Lane { tid, task }, row)?)
         })?;
         for ((id, region), role) in (0..).zip(regions.iter()).zip(roles) {
             let is_marker = region.work == Work::Span(SpanKind::Marker);
-            archive.region(id, &region, (if is_marker { paradigm::USER } else { paradigm::HIP }, role))?;
+            archive.region(
+                id,
+                &region,
+                (
+                    if is_marker {
+                        paradigm::USER
+                    } else {
+                        paradigm::HIP
+                    },
+                    role,
+                ),
+            )?;
         }
         regions.check()?;
         write_locations(subject, script, archive, &mut left_out)
@@ -71,15 +103,21 @@ fn classify(record: &Record) -> Option<Class> {
         What::Marker if record.operation == records::MARK => return None,
         What::Marker => (None, Work::Span(SpanKind::Marker), role::FUNCTION),
         What::Call => (None, Work::Span(SpanKind::Api), role::FUNCTION),
-        What::Kernel(it) => {
-            (Some((Task::Compute { queue: it.stream }, it.agent)), Work::Op(OpKind::Kernel), role::FUNCTION)
-        }
-        What::Copy { destination, .. } => {
-            (Some((Task::Copy, destination)), Work::Op(OpKind::Copy), role::DATA_TRANSFER)
-        }
-        What::Allocation { agent, .. } => {
-            (Some((Task::Memory, agent.unwrap_or(0))), Work::Span(SpanKind::Api), role::ALLOCATE)
-        }
+        What::Kernel(it) => (
+            Some((Task::Compute { queue: it.stream }, it.agent)),
+            Work::Op(OpKind::Kernel),
+            role::FUNCTION,
+        ),
+        What::Copy { destination, .. } => (
+            Some((Task::Copy, destination)),
+            Work::Op(OpKind::Copy),
+            role::DATA_TRANSFER,
+        ),
+        What::Allocation { agent, .. } => (
+            Some((Task::Memory, agent.unwrap_or(0))),
+            Work::Span(SpanKind::Api),
+            role::ALLOCATE,
+        ),
     })
 }
 
@@ -96,8 +134,14 @@ fn write_locations(
     script.play(|player| {
         let Lane { tid, task } = player.track.lane;
         if !player.track.is_nested() {
-            let table = if task.is_some() { "device_ops" } else { "spans" };
-            return player.skip().map(|count| left_out.add(Rows::some(table, TOO_MANY_AT_ONCE), count));
+            let table = if task.is_some() {
+                "device_ops"
+            } else {
+                "spans"
+            };
+            return player
+                .skip()
+                .map(|count| left_out.add(Rows::some(table, TOO_MANY_AT_ONCE), count));
         }
         let (name, kind, group) = match task {
             None => (format!("Thread {tid}"), location::THREAD, process),
@@ -105,10 +149,13 @@ fn write_locations(
                 let agent = &subject.agents[number];
                 let (word, index) = agent.label(subject.selection.agent_index);
                 let agent = format!("{} {word}-{index}", agent.kind());
-                let define = || archive.location_group(&agent, location_group::ACCELERATOR, node, process);
+                let define =
+                    || archive.location_group(&agent, location_group::ACCELERATOR, node, process);
                 let group = *agent_groups.entry(number).or_insert_with(define);
                 let name = match task {
-                    Task::Compute { queue } => format!("Thread {tid}, Compute on {agent}, Queue {queue}"),
+                    Task::Compute { queue } => {
+                        format!("Thread {tid}, Compute on {agent}, Queue {queue}")
+                    }
                     Task::Copy => format!("Thread {tid}, Copy to {agent}"),
                     Task::Memory => format!("Thread {tid}, Memory Operation at {agent}"),
                 };
@@ -117,7 +164,9 @@ fn write_locations(
         };
         let routes = &mut Routes::default();
         archive
-            .location(&name, kind, group, |location| player.play(&mut Scribe { location, routes }))
+            .location(&name, kind, group, |location| {
+                player.play(&mut Scribe { location, routes })
+            })
             .map(drop)
     })?;
     let mut store = |json: &str| {
@@ -127,5 +176,7 @@ fn write_locations(
     subject.each_note(AgentIndex::Node, &mut store)?;
     let mut dropped = Notes::default();
     dropped.add_left_out(subject.trace, left_out);
-    dropped.iter().try_for_each(|record| store(&record.to_json()))
+    dropped
+        .iter()
+        .try_for_each(|record| store(&record.to_json()))
 }

@@ -4,7 +4,9 @@
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_perfetto::{self as proto, CounterDescriptor, DebugAnnotation, InternedData, LeanEvent};
+use lanescope_perfetto::{
+    self as proto, CounterDescriptor, DebugAnnotation, InternedData, LeanEvent,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Feed;
@@ -44,8 +46,14 @@ pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
     let mut packets = Packets::new(out);
     let mut pids = FxHashSet::from_iter([0]);
     feed(&mut |subject| {
-        let lanescope_trace::Process { id, pid, command, .. } = subject.process;
-        let pid = if pids.insert(*pid) { *pid } else { FIRST_SPARE_ID + id.0 };
+        let lanescope_trace::Process {
+            id, pid, command, ..
+        } = subject.process;
+        let pid = if pids.insert(*pid) {
+            *pid
+        } else {
+            FIRST_SPARE_ID + id.0
+        };
         let mut process = Process {
             subject,
             uuid: packets.process_track(pid, command)?,
@@ -57,7 +65,9 @@ pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
             allocated: Allocated::default(),
         };
         let index = subject.selection.agent_index;
-        subject.each_carried(index, |json| process.packets.store_record(process.uuid, json))?;
+        subject.each_carried(index, |json| {
+            process.packets.store_record(process.uuid, json)
+        })?;
         subject.each_record(&subject.selection.domains, |record| process.add(record))?;
         std::mem::take(&mut process.allocated)
             .finish(|node, time_ns, bytes| process.count("ALLOCATE BYTES on", node, time_ns, bytes))
@@ -73,8 +83,17 @@ impl Process<'_, '_> {
         (format!("{word} [{index}]"), agent.kind())
     }
 
-    fn track(&mut self, lane: Lane, Stamp { start_ns, end_ns, .. }: Stamp) -> Result<u64> {
-        if let Some(uuid) = self.lanes.place(&lane, matches!(lane, Lane::Thread(_)), start_ns, end_ns) {
+    fn track(
+        &mut self,
+        lane: Lane,
+        Stamp {
+            start_ns, end_ns, ..
+        }: Stamp,
+    ) -> Result<u64> {
+        if let Some(uuid) =
+            self.lanes
+                .place(&lane, matches!(lane, Lane::Thread(_)), start_ns, end_ns)
+        {
             return Ok(uuid);
         }
         let name = match lane {
@@ -86,29 +105,51 @@ impl Process<'_, '_> {
             }
             Lane::Copies { agent, tid } => {
                 let (agent, kind) = self.agent_words(agent);
-                format!("COPY to {} THREAD [{}] ({kind})", agent.to_uppercase(), self.thread_numbers.of(tid))
+                format!(
+                    "COPY to {} THREAD [{}] ({kind})",
+                    agent.to_uppercase(),
+                    self.thread_numbers.of(tid)
+                )
             }
         };
-        Ok(self.lanes.add(&lane, self.packets.child_track(self.uuid, &name, None)?))
+        Ok(self
+            .lanes
+            .add(&lane, self.packets.child_track(self.uuid, &name, None)?))
     }
 
     fn count(&mut self, what: &'static str, node: usize, time_ns: i64, bytes: u64) -> Result<()> {
         if !self.counters.contains_key(&(what, node)) {
             let (agent, kind) = self.agent_words(node);
-            let counter =
-                CounterDescriptor { unit: BYTES_UNIT, unit_multiplier: 1024, ..CounterDescriptor::default() };
-            let uuid =
-                self.packets.child_track(self.uuid, &format!("{what} {agent} ({kind})"), Some(counter))?;
+            let counter = CounterDescriptor {
+                unit: BYTES_UNIT,
+                unit_multiplier: 1024,
+                ..CounterDescriptor::default()
+            };
+            let uuid = self.packets.child_track(
+                self.uuid,
+                &format!("{what} {agent} ({kind})"),
+                Some(counter),
+            )?;
             self.counters.insert((what, node), uuid);
         }
-        self.packets.value(self.counters[&(what, node)], time_ns, bytes as f64 / 1024.0)
+        self.packets
+            .value(self.counters[&(what, node)], time_ns, bytes as f64 / 1024.0)
     }
 
-    fn add_count(&mut self, id: usize, name: &str, node: usize, steps: [(i64, f64); 2]) -> Result<()> {
+    fn add_count(
+        &mut self,
+        id: usize,
+        name: &str,
+        node: usize,
+        steps: [(i64, f64); 2],
+    ) -> Result<()> {
         if !self.counted.contains_key(&id) {
             let name = format!("{} PMC {name}", self.agent_words(node).0);
-            self.counted
-                .insert(id, self.packets.child_track(self.uuid, &name, Some(CounterDescriptor::default()))?);
+            self.counted.insert(
+                id,
+                self.packets
+                    .child_track(self.uuid, &name, Some(CounterDescriptor::default()))?,
+            );
         }
         steps
             .into_iter()
@@ -116,14 +157,33 @@ impl Process<'_, '_> {
     }
 
     fn add(&mut self, record: &Record) -> Result<()> {
-        let (stamp @ Stamp { tid, start_ns, end_ns, correlation }, selection) =
-            (record.stamp, self.subject.selection);
+        let (
+            stamp @ Stamp {
+                tid,
+                start_ns,
+                end_ns,
+                correlation,
+            },
+            selection,
+        ) = (record.stamp, self.subject.selection);
         let (subject, words) = (self.subject, record.domain().words());
         let number = |key, value: u64| {
-            (key, DebugAnnotation { uint_value: Some(value), ..DebugAnnotation::default() })
+            (
+                key,
+                DebugAnnotation {
+                    uint_value: Some(value),
+                    ..DebugAnnotation::default()
+                },
+            )
         };
         let text = |key, value: String| {
-            (key, DebugAnnotation { string_value: Some(value.into()), ..DebugAnnotation::default() })
+            (
+                key,
+                DebugAnnotation {
+                    string_value: Some(value.into()),
+                    ..DebugAnnotation::default()
+                },
+            )
         };
         let agent = |key, node: usize| {
             let (word, index) = subject.agents[node].label(selection.agent_index);
@@ -138,10 +198,19 @@ impl Process<'_, '_> {
             number("corr_id", correlation),
         ];
         let operation = number("operation", record.operation as u64);
-        let by_stream =
-            |stream, by_queue| if selection.groups_by_queue { by_queue } else { Lane::Stream(stream) };
+        let by_stream = |stream, by_queue| {
+            if selection.groups_by_queue {
+                by_queue
+            } else {
+                Lane::Stream(stream)
+            }
+        };
         let lane = match record.what {
-            What::Allocation { agent, address, bytes } => {
+            What::Allocation {
+                agent,
+                address,
+                bytes,
+            } => {
                 return Ok(self.allocated.add(stamp, agent, address, bytes)?);
             }
             What::Call | What::Marker => {
@@ -149,18 +218,36 @@ impl Process<'_, '_> {
                 facts.extend(matches!(record.what, What::Call).then(|| number("stream_ID", 0)));
                 Lane::Thread(tid)
             }
-            What::Copy { stream, source, destination, bytes } => {
-                facts.extend([operation, agent("src_agent", source), agent("dst_agent", destination)]);
+            What::Copy {
+                stream,
+                source,
+                destination,
+                bytes,
+            } => {
+                facts.extend([
+                    operation,
+                    agent("src_agent", source),
+                    agent("dst_agent", destination),
+                ]);
                 facts.extend([number("copy_bytes", bytes), number("stream_ID", stream)]);
                 self.count("COPY BYTES to", destination, start_ns, bytes)?;
                 self.count("COPY BYTES to", destination, end_ns, 0)?;
-                by_stream(stream, Lane::Copies { agent: destination, tid })
+                by_stream(
+                    stream,
+                    Lane::Copies {
+                        agent: destination,
+                        tid,
+                    },
+                )
             }
             What::Kernel(it) => {
                 for Count { id, name, value } in subject.names.counts.at(it.counts)? {
                     facts.push((
                         name,
-                        DebugAnnotation { double_value: Some(value), ..DebugAnnotation::default() },
+                        DebugAnnotation {
+                            double_value: Some(value),
+                            ..DebugAnnotation::default()
+                        },
                     ));
                     self.add_count(id, name, it.agent, [(start_ns, value), (end_ns, 0.0)])?;
                 }
@@ -180,7 +267,13 @@ impl Process<'_, '_> {
                     number("grid_size", it.sizes()[1]),
                     number("stream_ID", it.stream),
                 ]);
-                by_stream(it.stream, Lane::Queue { agent: it.agent, queue: it.stream })
+                by_stream(
+                    it.stream,
+                    Lane::Queue {
+                        agent: it.agent,
+                        queue: it.stream,
+                    },
+                )
             }
         };
         let (track_uuid, mut fresh) = (self.track(lane, stamp)?, InternedData::default());
@@ -198,7 +291,10 @@ impl Process<'_, '_> {
             track_uuid,
             debug_annotations,
             name_iid: Some(self.packets.intern(Table::Names, record.name, &mut fresh)),
-            category_iid: Some(self.packets.intern(Table::Categories, words.list, &mut fresh)),
+            category_iid: Some(
+                self.packets
+                    .intern(Table::Categories, words.list, &mut fresh),
+            ),
             flow_id: Some((u64::from(self.subject.process.id.0) + 1) << 48 ^ correlation),
             ..LeanEvent::default()
         };

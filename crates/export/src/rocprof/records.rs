@@ -24,7 +24,13 @@ pub struct Words {
 }
 
 impl Domain {
-    pub const ALL: [Self; 5] = [Self::HipApi, Self::Marker, Self::Kernel, Self::Copy, Self::Allocation];
+    pub const ALL: [Self; 5] = [
+        Self::HipApi,
+        Self::Marker,
+        Self::Kernel,
+        Self::Copy,
+        Self::Allocation,
+    ];
 
     pub fn words(self) -> Words {
         let (domain, kind, list, stem) = match self {
@@ -32,9 +38,19 @@ impl Domain {
             Self::Marker => ("MARKER_API", 32, "marker_api", "marker_api"),
             Self::Kernel => ("KERNEL_DISPATCH", 11, "kernel_dispatch", "kernel"),
             Self::Copy => ("MEMORY_COPY", 10, "memory_copy", "memory_copy"),
-            Self::Allocation => ("MEMORY_ALLOCATION", 16, "memory_allocation", "memory_allocation"),
+            Self::Allocation => (
+                "MEMORY_ALLOCATION",
+                16,
+                "memory_allocation",
+                "memory_allocation",
+            ),
         };
-        Words { domain, kind, list, stem }
+        Words {
+            domain,
+            kind,
+            list,
+            stem,
+        }
     }
 
     pub fn kind_name(self) -> &'static str {
@@ -45,8 +61,17 @@ impl Domain {
     pub fn operations(self) -> &'static [&'static str] {
         match self {
             Self::HipApi => &[],
-            Self::Marker => &["roctxMarkA", "roctxThreadRangeA", "roctxProcessRangeA", "roctxGetThreadId"],
-            Self::Kernel => &["KERNEL_DISPATCH_NONE", "KERNEL_DISPATCH_ENQUEUE", "KERNEL_DISPATCH_COMPLETE"],
+            Self::Marker => &[
+                "roctxMarkA",
+                "roctxThreadRangeA",
+                "roctxProcessRangeA",
+                "roctxGetThreadId",
+            ],
+            Self::Kernel => &[
+                "KERNEL_DISPATCH_NONE",
+                "KERNEL_DISPATCH_ENQUEUE",
+                "KERNEL_DISPATCH_COMPLETE",
+            ],
             Self::Copy => &[
                 "MEMORY_COPY_NONE",
                 "MEMORY_COPY_HOST_TO_HOST",
@@ -109,8 +134,17 @@ pub enum What {
     Call,
     Marker,
     Kernel(Dispatch),
-    Copy { stream: u64, source: usize, destination: usize, bytes: u64 },
-    Allocation { agent: Option<usize>, address: u64, bytes: u64 },
+    Copy {
+        stream: u64,
+        source: usize,
+        destination: usize,
+        bytes: u64,
+    },
+    Allocation {
+        agent: Option<usize>,
+        address: u64,
+        bytes: u64,
+    },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -134,7 +168,8 @@ pub struct Dispatch {
 impl Dispatch {
     /// The work-items of a workgroup, and of the grid.
     pub fn sizes(&self) -> [u64; 2] {
-        [self.block.map(u64::from), self.grid].map(|sides| sides.into_iter().fold(1, u64::saturating_mul))
+        [self.block.map(u64::from), self.grid]
+            .map(|sides| sides.into_iter().fold(1, u64::saturating_mul))
     }
 
     /// AMD's GPUs hand out shared memory in such steps.
@@ -145,7 +180,13 @@ impl Dispatch {
 
 impl<'a> Record<'a> {
     pub fn new(name: &'a str, operation: usize, stamp: Stamp, what: What) -> Self {
-        Self { name, operation, stamp, what, arguments: None }
+        Self {
+            name,
+            operation,
+            stamp,
+            what,
+            arguments: None,
+        }
     }
 
     pub fn domain(&self) -> Domain {
@@ -161,11 +202,14 @@ impl<'a> Record<'a> {
 
 /// The type, the name and the value of each argument. AMD's formats have all three as text.
 pub fn typed(arguments: Option<&Arguments>) -> impl Iterator<Item = (&'static str, &str, String)> {
-    arguments.into_iter().flatten().map(|(name, value)| match value.as_str() {
-        Some(text) => ("string", &**name, text.into()),
-        None if value.is_i64() => ("int64_t", &**name, value.to_string()),
-        None if value.is_u64() => ("uint64_t", &**name, value.to_string()),
-        None if value.is_f64() => ("double", &**name, value.to_string()),
-        None => ("json", &**name, value.to_string()),
-    })
+    arguments
+        .into_iter()
+        .flatten()
+        .map(|(name, value)| match value.as_str() {
+            Some(text) => ("string", &**name, text.into()),
+            None if value.is_i64() => ("int64_t", &**name, value.to_string()),
+            None if value.is_u64() => ("uint64_t", &**name, value.to_string()),
+            None if value.is_f64() => ("double", &**name, value.to_string()),
+            None => ("json", &**name, value.to_string()),
+        })
 }

@@ -12,8 +12,17 @@ use super::records::{Dispatch, Stamp};
 
 #[derive(Serialize, Deserialize)]
 enum Entry {
-    Range { tid: u32, start_ns: i64, end_ns: i64, number: usize },
-    Kernel { launch_ns: i64, stamp: Stamp, dispatch: Dispatch },
+    Range {
+        tid: u32,
+        start_ns: i64,
+        end_ns: i64,
+        number: usize,
+    },
+    Kernel {
+        launch_ns: i64,
+        stamp: Stamp,
+        dispatch: Dispatch,
+    },
 }
 
 impl Keyed for Entry {
@@ -21,8 +30,15 @@ impl Keyed for Entry {
 
     fn key(&self) -> Self::Key {
         match *self {
-            Self::Range { tid, start_ns, end_ns, .. } => (tid, start_ns, Reverse(end_ns)),
-            Self::Kernel { launch_ns, stamp, .. } => (stamp.tid, launch_ns, Reverse(launch_ns)),
+            Self::Range {
+                tid,
+                start_ns,
+                end_ns,
+                ..
+            } => (tid, start_ns, Reverse(end_ns)),
+            Self::Kernel {
+                launch_ns, stamp, ..
+            } => (stamp.tid, launch_ns, Reverse(launch_ns)),
         }
     }
 }
@@ -31,23 +47,54 @@ impl Keyed for Entry {
 pub struct Renaming(Sorter<Entry>);
 
 impl Renaming {
-    pub fn add_range(&mut self, &Span { tid, start_ns, end_ns, .. }: &Span, number: usize) -> Result<()> {
-        Ok(self.0.push(Entry::Range { tid, start_ns, end_ns, number })?)
+    pub fn add_range(
+        &mut self,
+        &Span {
+            tid,
+            start_ns,
+            end_ns,
+            ..
+        }: &Span,
+        number: usize,
+    ) -> Result<()> {
+        Ok(self.0.push(Entry::Range {
+            tid,
+            start_ns,
+            end_ns,
+            number,
+        })?)
     }
 
     pub fn add_kernel(&mut self, launch_ns: i64, stamp: Stamp, dispatch: Dispatch) -> Result<()> {
-        Ok(self.0.push(Entry::Kernel { launch_ns, stamp, dispatch })?)
+        Ok(self.0.push(Entry::Kernel {
+            launch_ns,
+            stamp,
+            dispatch,
+        })?)
     }
 
     pub fn finish(self, mut give: impl FnMut(Stamp, Dispatch) -> Result<()>) -> Result<()> {
         let (mut entries, mut open) = (self.0.into_sorted()?, Vec::new());
         while let Some(entry) = entries.pop()? {
             let (thread, now_ns, _) = entry.key();
-            while open.pop_if(|(tid, end_ns, _)| *tid != thread || *end_ns <= now_ns).is_some() {}
+            while open
+                .pop_if(|(tid, end_ns, _)| *tid != thread || *end_ns <= now_ns)
+                .is_some()
+            {}
             match entry {
-                Entry::Range { tid, end_ns, number, .. } => open.push((tid, end_ns, number)),
-                Entry::Kernel { stamp, dispatch, .. } => {
-                    let region = open.last().map(|(.., number)| *number).filter(|number| *number > 0);
+                Entry::Range {
+                    tid,
+                    end_ns,
+                    number,
+                    ..
+                } => open.push((tid, end_ns, number)),
+                Entry::Kernel {
+                    stamp, dispatch, ..
+                } => {
+                    let region = open
+                        .last()
+                        .map(|(.., number)| *number)
+                        .filter(|number| *number > 0);
                     give(stamp, Dispatch { region, ..dispatch })?;
                 }
             }

@@ -70,12 +70,21 @@ impl Selection {
     }
 
     pub(super) fn has_kernel(&self, name: &str) -> bool {
-        self.include.as_ref().is_none_or(|pattern| pattern.is_match(name))
-            && !self.exclude.as_ref().is_some_and(|pattern| pattern.is_match(name))
+        self.include
+            .as_ref()
+            .is_none_or(|pattern| pattern.is_match(name))
+            && !self
+                .exclude
+                .as_ref()
+                .is_some_and(|pattern| pattern.is_match(name))
     }
 
     pub(super) fn has_iteration(&self, iteration: u64) -> bool {
-        self.iterations.is_empty() || self.iterations.iter().any(|range| range.contains(&iteration))
+        self.iterations.is_empty()
+            || self
+                .iterations
+                .iter()
+                .any(|range| range.contains(&iteration))
     }
 }
 
@@ -86,10 +95,20 @@ mod tests {
     #[test]
     fn periods_follow_each_other_and_the_last_may_never_end() {
         let collected = |periods: &[(i64, i64, u64)]| {
-            let periods =
-                periods.iter().map(|&(delay_ns, length_ns, repeats)| Period { delay_ns, length_ns, repeats });
-            let selection = Selection { periods: periods.collect(), ..Selection::default() };
-            (0..14).filter(|time| selection.collects_at(*time)).collect::<Vec<_>>()
+            let periods = periods
+                .iter()
+                .map(|&(delay_ns, length_ns, repeats)| Period {
+                    delay_ns,
+                    length_ns,
+                    repeats,
+                });
+            let selection = Selection {
+                periods: periods.collect(),
+                ..Selection::default()
+            };
+            (0..14)
+                .filter(|time| selection.collects_at(*time))
+                .collect::<Vec<_>>()
         };
         assert_eq!(collected(&[(1, 2, 2)]), [1, 2, 4, 5]);
         assert_eq!(collected(&[(0, 2, 1), (3, 1, 0)]), [0, 1, 5, 9, 13]);

@@ -27,14 +27,24 @@ pub struct Stats {
 
 impl Stats {
     fn of(ns: i64) -> Self {
-        Self { count: 1, total_ns: ns, min_ns: ns, max_ns: ns, spread: 0.0 }
+        Self {
+            count: 1,
+            total_ns: ns,
+            min_ns: ns,
+            max_ns: ns,
+            spread: 0.0,
+        }
     }
 
     pub fn merge(&mut self, other: &Self) {
         let (ours, theirs) = (self.count as f64, other.count as f64);
-        self.spread +=
-            other.spread + (self.mean() - other.mean()).powi(2) * ours * theirs / (ours + theirs).max(1.0);
-        self.min_ns = if self.count == 0 { other.min_ns } else { self.min_ns.min(other.min_ns) };
+        self.spread += other.spread
+            + (self.mean() - other.mean()).powi(2) * ours * theirs / (ours + theirs).max(1.0);
+        self.min_ns = if self.count == 0 {
+            other.min_ns
+        } else {
+            self.min_ns.min(other.min_ns)
+        };
         self.max_ns = self.max_ns.max(other.max_ns);
         self.count += other.count;
         self.total_ns = self.total_ns.saturating_add(other.total_ns);
@@ -45,7 +55,11 @@ impl Stats {
     }
 
     pub fn variance(&self) -> f64 {
-        if self.count > 1 { self.spread / (self.count - 1) as f64 } else { 0.0 }
+        if self.count > 1 {
+            self.spread / (self.count - 1) as f64
+        } else {
+            0.0
+        }
     }
 
     pub fn sum_of_squares(&self) -> f64 {
@@ -53,7 +67,11 @@ impl Stats {
     }
 
     pub fn percent_of(&self, whole: &Self) -> f64 {
-        if whole.total_ns > 0 { 100.0 * self.total_ns as f64 / whole.total_ns as f64 } else { 0.0 }
+        if whole.total_ns > 0 {
+            100.0 * self.total_ns as f64 / whole.total_ns as f64
+        } else {
+            0.0
+        }
     }
 }
 
@@ -95,14 +113,27 @@ pub struct Statistics {
 
 impl Default for Statistics {
     fn default() -> Self {
-        Self { by_domain: BTreeMap::new(), bytes: 0, max_bytes: MAX_BYTES, spilled: None }
+        Self {
+            by_domain: BTreeMap::new(),
+            bytes: 0,
+            max_bytes: MAX_BYTES,
+            spilled: None,
+        }
     }
 }
 
 impl Statistics {
     pub fn add(&mut self, record: &Record) -> io::Result<()> {
-        self.merge(record.domain(), record.name, &Stats::of(record.stamp.end_ns - record.stamp.start_ns));
-        if self.bytes > self.max_bytes { self.spill() } else { Ok(()) }
+        self.merge(
+            record.domain(),
+            record.name,
+            &Stats::of(record.stamp.end_ns - record.stamp.start_ns),
+        );
+        if self.bytes > self.max_bytes {
+            self.spill()
+        } else {
+            Ok(())
+        }
     }
 
     fn merge(&mut self, domain: Domain, name: &str, stats: &Stats) {
@@ -118,7 +149,13 @@ impl Statistics {
         let spilled = self.spilled.get_or_insert_default();
         self.bytes = 0;
         for (domain, rows) in std::mem::take(&mut self.by_domain) {
-            rows.into_iter().try_for_each(|(name, stats)| spilled.push(Part { domain, name, stats }))?;
+            rows.into_iter().try_for_each(|(name, stats)| {
+                spilled.push(Part {
+                    domain,
+                    name,
+                    stats,
+                })
+            })?;
         }
         Ok(())
     }
@@ -132,16 +169,32 @@ impl Statistics {
         let mut parts = self.spilled.take().unwrap_or_default().into_sorted()?;
         // The row with the least time is on top.
         let mut kept = BinaryHeap::new();
-        while let Some(Part { domain, name, mut stats }) = parts.pop()? {
-            while parts.next_key().is_some_and(|next| (next.0, &next.1) == (domain, &name)) {
-                parts.pop()?.into_iter().for_each(|more| stats.merge(&more.stats));
+        while let Some(Part {
+            domain,
+            name,
+            mut stats,
+        }) = parts.pop()?
+        {
+            while parts
+                .next_key()
+                .is_some_and(|next| (next.0, &next.1) == (domain, &name))
+            {
+                parts
+                    .pop()?
+                    .into_iter()
+                    .for_each(|more| stats.merge(&more.stats));
             }
             self.merge(domain, &name, &stats);
             kept.push(Reverse((stats.total_ns, domain, name)));
             while self.bytes > self.max_bytes
                 && let Some(Reverse((_, domain, name))) = kept.pop()
             {
-                let stats = self.by_domain.entry(domain).or_default().remove(&name).unwrap_or_default();
+                let stats = self
+                    .by_domain
+                    .entry(domain)
+                    .or_default()
+                    .remove(&name)
+                    .unwrap_or_default();
                 self.bytes -= name.len() + BYTES_PER_ROW;
                 self.merge(domain, OTHER_NAMES, &stats);
             }
@@ -154,7 +207,13 @@ impl Statistics {
     }
 
     pub fn rows(&self, domain: Domain) -> Vec<(&str, Stats)> {
-        sorted(self.by_domain.get(&domain).into_iter().flatten().map(|(name, stats)| (&**name, *stats)))
+        sorted(
+            self.by_domain
+                .get(&domain)
+                .into_iter()
+                .flatten()
+                .map(|(name, stats)| (&**name, *stats)),
+        )
     }
 
     pub fn total(&self, domain: Domain) -> Stats {
@@ -176,10 +235,20 @@ mod tests {
 
     #[test]
     fn of_too_many_names_those_with_the_most_time_keep_their_rows() {
-        let mut statistics = Statistics { max_bytes: 4 * BYTES_PER_ROW, ..Statistics::default() };
+        let mut statistics = Statistics {
+            max_bytes: 4 * BYTES_PER_ROW,
+            ..Statistics::default()
+        };
         let mut add = |name: &str, end_ns| {
-            let stamp = Stamp { tid: 1, start_ns: 0, end_ns, correlation: 0 };
-            statistics.add(&Record::new(name, 0, stamp, What::Marker)).unwrap();
+            let stamp = Stamp {
+                tid: 1,
+                start_ns: 0,
+                end_ns,
+                correlation: 0,
+            };
+            statistics
+                .add(&Record::new(name, 0, stamp, What::Marker))
+                .unwrap();
         };
         for number in 0..100 {
             add(&format!("request {number}"), 5);
@@ -191,6 +260,13 @@ mod tests {
             .rows(Domain::Marker)
             .into_iter()
             .map(|(name, stats)| (name, stats.count, stats.total_ns));
-        assert_eq!(rows.collect::<Vec<_>>(), [(OTHER_NAMES, 100, 500), ("often", 100, 100), ("late", 1, 50)]);
+        assert_eq!(
+            rows.collect::<Vec<_>>(),
+            [
+                (OTHER_NAMES, 100, 500),
+                ("often", 100, 100),
+                ("late", 1, 50)
+            ]
+        );
     }
 }

@@ -41,8 +41,15 @@ impl Carrying {
             Row::KernelMetrics(_) => true,
             _ => false,
         };
-        let counters = batch.counters.iter().filter(move |_| self.counters).cloned().map(Row::Counters);
-        carried::events_of(batch).filter(is_wanted).chain(counters.map(Into::into))
+        let counters = batch
+            .counters
+            .iter()
+            .filter(move |_| self.counters)
+            .cloned()
+            .map(Row::Counters);
+        carried::events_of(batch)
+            .filter(is_wanted)
+            .chain(counters.map(Into::into))
     }
 }
 
@@ -102,7 +109,8 @@ impl<'a> Subject<'a> {
     }
 
     fn is_worth_a_file(&self) -> bool {
-        self.domains().next().is_some() || self.purpose == Purpose::Export && self.has_carried_events
+        self.domains().next().is_some()
+            || self.purpose == Purpose::Export && self.has_carried_events
     }
 
     fn with_whole_trace(&mut self) -> &mut Self {
@@ -118,15 +126,25 @@ impl<'a> Subject<'a> {
     ) -> Result<Self> {
         let carrying = Carrying {
             everything: purpose == Purpose::Export,
-            allocations: selection.domains.contains(&Domain::Allocation) && selection.periods.is_empty(),
+            allocations: selection.domains.contains(&Domain::Allocation)
+                && selection.periods.is_empty(),
             ..Carrying::default()
         };
-        let subject =
-            Self::without_statistics(trace, process, selection, purpose, carrying, &fates::ROCPROF)?;
+        let subject = Self::without_statistics(
+            trace,
+            process,
+            selection,
+            purpose,
+            carrying,
+            &fates::ROCPROF,
+        )?;
         let mut statistics = Statistics::default();
         subject.each_record(&selection.domains, |record| Ok(statistics.add(record)?))?;
         statistics.finish()?;
-        Ok(Self { statistics, ..subject })
+        Ok(Self {
+            statistics,
+            ..subject
+        })
     }
 
     pub(super) fn without_statistics(
@@ -144,18 +162,28 @@ impl<'a> Subject<'a> {
         crate::each_batch(trace.batches_of(process.id), &selection.window, |batch| {
             notes.add(trace, batch);
             left_out.add_tables(fates, batch);
-            let functions =
-                batch.spans.iter().filter(|span| !matches!(span.kind, SpanKind::Api | SpanKind::Marker));
+            let functions = batch
+                .spans
+                .iter()
+                .filter(|span| !matches!(span.kind, SpanKind::Api | SpanKind::Marker));
             left_out.add(FUNCTIONS, functions.count() as u64);
-            let barriers = batch.device_ops.iter().filter(|op| op.kind == OpKind::Barrier);
-            left_out.add(Rows::some("device_ops", "barriers"), barriers.count() as u64);
+            let barriers = batch
+                .device_ops
+                .iter()
+                .filter(|op| op.kind == OpKind::Barrier);
+            left_out.add(
+                Rows::some("device_ops", "barriers"),
+                barriers.count() as u64,
+            );
             has_carried_events = has_carried_events || carrying.records_of(batch).next().is_some();
             Ok(names.add(batch, selection)?)
         })?;
         names.counts.sort()?;
         let agents = agents::list(&names.devices, &process.host);
-        let nodes =
-            agents.iter().filter_map(|agent| Some((agent.device.as_deref()?.into(), agent.node))).collect();
+        let nodes = agents
+            .iter()
+            .filter_map(|agent| Some((agent.device.as_deref()?.into(), agent.node)))
+            .collect();
         Ok(Self {
             trace,
             process,
@@ -179,12 +207,15 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) fn parent_pid(&self) -> Option<u32> {
-        self.process.parent.map(|parent| self.trace.processes()[parent.0 as usize].pid)
+        self.process
+            .parent
+            .map(|parent| self.trace.processes()[parent.0 as usize].pid)
     }
 
     /// The process's start and end.
     pub(super) fn times_ns(&self) -> [i64; 2] {
-        [self.process.start_ns, self.process.end_ns].map(|time_ns| time_ns + self.selection.shift_ns)
+        [self.process.start_ns, self.process.end_ns]
+            .map(|time_ns| time_ns + self.selection.shift_ns)
     }
 
     /// Each counter's id, its metric and its agent.
@@ -205,7 +236,10 @@ impl<'a> Subject<'a> {
         let is_wanted = |record: &&carried::Record| {
             self.purpose == Purpose::Export || !matches!(record.row, Row::Devices(_))
         };
-        self.notes.iter().filter(is_wanted).try_for_each(|record| visit(&self.json_of(record.clone(), index)))
+        self.notes
+            .iter()
+            .filter(is_wanted)
+            .try_for_each(|record| visit(&self.json_of(record.clone(), index)))
     }
 
     /// Gives the JSON of each note, and then of each row that the format carries as a record.
@@ -218,13 +252,23 @@ impl<'a> Subject<'a> {
         if !self.has_carried_events {
             return Ok(());
         }
-        crate::each_batch(self.trace.batches_of(self.process.id), &self.selection.window, |batch| {
-            self.carrying.records_of(batch).try_for_each(|record| visit(&self.json_of(record, index)))
-        })
+        crate::each_batch(
+            self.trace.batches_of(self.process.id),
+            &self.selection.window,
+            |batch| {
+                self.carrying
+                    .records_of(batch)
+                    .try_for_each(|record| visit(&self.json_of(record, index)))
+            },
+        )
     }
 
     fn json_of(&self, mut record: carried::Record, index: AgentIndex) -> String {
-        record.row.times_mut().into_iter().for_each(|time_ns| *time_ns += self.selection.shift_ns);
+        record
+            .row
+            .times_mut()
+            .into_iter()
+            .for_each(|time_ns| *time_ns += self.selection.shift_ns);
         if let Some(device) = record.row.device_mut().filter(|_| record.guest.is_none())
             && let Some(node) = self.nodes.get(&**device)
         {
@@ -235,9 +279,12 @@ impl<'a> Subject<'a> {
 
     /// Whether there is reason for a file of notes, in a format that would need a file for them.
     pub(super) fn needs_notes(&self) -> bool {
-        let has_gaps =
-            |record: &carried::Record| matches!(record.row, Row::Pauses(_) | Row::UnfinishedSpans(_));
-        self.purpose == Purpose::Export || self.notes.tells_of_trouble() || self.notes.iter().any(has_gaps)
+        let has_gaps = |record: &carried::Record| {
+            matches!(record.row, Row::Pauses(_) | Row::UnfinishedSpans(_))
+        };
+        self.purpose == Purpose::Export
+            || self.notes.tells_of_trouble()
+            || self.notes.iter().any(has_gaps)
     }
 
     /// Calls and markers come as they end. Each record is the same in every pass, whatever the `domains`.
@@ -259,11 +306,24 @@ impl<'a> Subject<'a> {
             renaming: (self.selection.renames_kernels && domains.contains(&Domain::Kernel))
                 .then(Renaming::default),
         };
-        crate::each_batch(self.trace.batches_of(self.process.id), &self.selection.window, |batch| {
-            batch.spans.iter().try_for_each(|span| pass.add_span(span, batch))?;
-            batch.device_ops.iter().try_for_each(|op| pass.add_op(op, batch))?;
-            batch.allocations.iter().try_for_each(|allocation| pass.add_allocation(allocation))
-        })?;
+        crate::each_batch(
+            self.trace.batches_of(self.process.id),
+            &self.selection.window,
+            |batch| {
+                batch
+                    .spans
+                    .iter()
+                    .try_for_each(|span| pass.add_span(span, batch))?;
+                batch
+                    .device_ops
+                    .iter()
+                    .try_for_each(|op| pass.add_op(op, batch))?;
+                batch
+                    .allocations
+                    .iter()
+                    .try_for_each(|allocation| pass.add_allocation(allocation))
+            },
+        )?;
         if let Some(renaming) = pass.renaming.take() {
             renaming.finish(|stamp, kernel| pass.give_kernel(stamp, kernel))?;
         }
@@ -295,16 +355,30 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
         began_ns: i64,
         correlation: Option<u64>,
     ) -> Option<Stamp> {
-        let Subject { selection, process, .. } = self.subject;
-        self.last_correlation = self.last_correlation.wrapping_add(correlation.is_none().into());
+        let Subject {
+            selection, process, ..
+        } = self.subject;
+        self.last_correlation = self
+            .last_correlation
+            .wrapping_add(correlation.is_none().into());
         let [start_ns, end_ns] = times_ns.map(|time_ns| time_ns + selection.shift_ns);
-        let stamp =
-            Stamp { tid, start_ns, end_ns, correlation: correlation.unwrap_or(self.last_correlation) };
-        selection.collects_at((began_ns - process.start_ns).max(0)).then_some(stamp)
+        let stamp = Stamp {
+            tid,
+            start_ns,
+            end_ns,
+            correlation: correlation.unwrap_or(self.last_correlation),
+        };
+        selection
+            .collects_at((began_ns - process.start_ns).max(0))
+            .then_some(stamp)
     }
 
     fn give(&mut self, record: Record) -> Result<()> {
-        if self.domains.contains(&record.domain()) { (self.visit)(&record) } else { Ok(()) }
+        if self.domains.contains(&record.domain()) {
+            (self.visit)(&record)
+        } else {
+            Ok(())
+        }
     }
 
     fn node(&self, device: &str) -> usize {
@@ -312,13 +386,21 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
     }
 
     fn add_span(&mut self, span: &Span, batch: &Batch) -> Result<()> {
-        let (Span { tid, start_ns, end_ns, .. }, names) = (*span, &self.subject.names);
+        let (
+            Span {
+                tid,
+                start_ns,
+                end_ns,
+                ..
+            },
+            names,
+        ) = (*span, &self.subject.names);
         let name = &batch.sites[span.site].name;
         let (operation, what) = match span.kind {
             SpanKind::Api => {
-                let number = self
-                    .functions
-                    .get(&batch.sites, span.site, |_| names.functions.number(&name.to_string()));
+                let number = self.functions.get(&batch.sites, span.site, |_| {
+                    names.functions.number(&name.to_string())
+                });
                 (number, What::Call)
             }
             SpanKind::Marker if span.detached => (records::PROCESS_RANGE, What::Marker),
@@ -331,14 +413,29 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
         }
         let stamp = self.stamp(tid, [start_ns, end_ns], start_ns, span.correlation());
         let arguments = span.arguments.and_then(|_| span_arguments(batch, span));
-        stamp.map_or(Ok(()), |stamp| self.give(Record { name, operation, stamp, what, arguments }))
+        stamp.map_or(Ok(()), |stamp| {
+            self.give(Record {
+                name,
+                operation,
+                stamp,
+                what,
+                arguments,
+            })
+        })
     }
 
     fn add_op(&mut self, op: &DeviceOp, batch: &Batch) -> Result<()> {
-        let Subject { names, selection, process, .. } = self.subject;
-        let (tid, began_ns) =
-            op.launch.map_or((process.pid, op.start_ns), |launch| (launch.tid, launch.time_ns));
-        let Some(stamp) = self.stamp(tid, [op.start_ns, op.end_ns], began_ns, op.correlation) else {
+        let Subject {
+            names,
+            selection,
+            process,
+            ..
+        } = self.subject;
+        let (tid, began_ns) = op.launch.map_or((process.pid, op.start_ns), |launch| {
+            (launch.tid, launch.time_ns)
+        });
+        let Some(stamp) = self.stamp(tid, [op.start_ns, op.end_ns], began_ns, op.correlation)
+        else {
             return Ok(());
         };
         let (agent, stream) = (self.node(&op.device), names.stream(op.stream));
@@ -353,8 +450,18 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
                     "DtoD" | "PtoP" | "DtoS" | "StoD" | "StoS" => (4, agent, agent),
                     _ => (0, agent, agent),
                 };
-                let what = What::Copy { stream, source, destination, bytes: op.bytes.unwrap_or(0) };
-                self.give(Record::new(Domain::Copy.operations()[operation], operation, stamp, what))
+                let what = What::Copy {
+                    stream,
+                    source,
+                    destination,
+                    bytes: op.bytes.unwrap_or(0),
+                };
+                self.give(Record::new(
+                    Domain::Copy.operations()[operation],
+                    operation,
+                    stamp,
+                    what,
+                ))
             }
             OpKind::Kernel => {
                 self.dispatches += 1;
@@ -370,8 +477,9 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
                 if !selection.has_iteration(*iteration) {
                     return Ok(());
                 }
-                let counts =
-                    op.correlation.map(|correlation| names.counts.next_of(correlation, &mut self.counted));
+                let counts = op
+                    .correlation
+                    .map(|correlation| names.counts.next_of(correlation, &mut self.counted));
                 let counts = counts.transpose()?.unwrap_or_default();
                 // Where the runtime chose the block, the trace's grid is in work-items already.
                 let (shape, block) = (op.shape.unwrap_or_default(), op.block().unwrap_or([1; 3]));
@@ -385,10 +493,13 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
                     registers: shape.registers,
                     shared_bytes: shape.shared_bytes,
                     block: shape.block,
-                    grid: [0, 1, 2].map(|axis| u64::from(shape.grid[axis]) * u64::from(block[axis])),
+                    grid: [0, 1, 2]
+                        .map(|axis| u64::from(shape.grid[axis]) * u64::from(block[axis])),
                 };
                 match &mut self.renaming {
-                    Some(renaming) if op.launch.is_some() => renaming.add_kernel(began_ns, stamp, dispatch),
+                    Some(renaming) if op.launch.is_some() => {
+                        renaming.add_kernel(began_ns, stamp, dispatch)
+                    }
                     _ => self.give_kernel(stamp, dispatch),
                 }
             }
@@ -397,19 +508,62 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
 
     fn give_kernel(&mut self, stamp: Stamp, dispatch: Dispatch) -> Result<()> {
         let subject = self.subject;
-        let region = dispatch.region.and_then(|number| subject.names.ranges.get(number));
-        let kernel = subject.names.kernels.get(dispatch.kernel).unwrap_or_default();
-        let name =
-            region.as_ref().map_or(kernel.name(subject.selection.kernel_names), |region| region.as_str());
-        self.give(Record::new(name, records::DISPATCH_COMPLETE, stamp, What::Kernel(dispatch)))
+        let region = dispatch
+            .region
+            .and_then(|number| subject.names.ranges.get(number));
+        let kernel = subject
+            .names
+            .kernels
+            .get(dispatch.kernel)
+            .unwrap_or_default();
+        let name = region
+            .as_ref()
+            .map_or(kernel.name(subject.selection.kernel_names), |region| {
+                region.as_str()
+            });
+        self.give(Record::new(
+            name,
+            records::DISPATCH_COMPLETE,
+            stamp,
+            What::Kernel(dispatch),
+        ))
     }
 
     fn add_allocation(&mut self, allocation: &Allocation) -> Result<()> {
-        let Allocation { tid, is_free, address, bytes, start_ns, end_ns, correlation, .. } = *allocation;
-        let Some(stamp) = self.stamp(tid, [start_ns, end_ns], start_ns, correlation) else { return Ok(()) };
-        let agent = (!is_free).then(|| allocation.device.as_deref().map_or(0, |device| self.node(device)));
-        let operation = if is_free { records::FREE } else { records::ALLOCATE };
+        let Allocation {
+            tid,
+            is_free,
+            address,
+            bytes,
+            start_ns,
+            end_ns,
+            correlation,
+            ..
+        } = *allocation;
+        let Some(stamp) = self.stamp(tid, [start_ns, end_ns], start_ns, correlation) else {
+            return Ok(());
+        };
+        let agent = (!is_free).then(|| {
+            allocation
+                .device
+                .as_deref()
+                .map_or(0, |device| self.node(device))
+        });
+        let operation = if is_free {
+            records::FREE
+        } else {
+            records::ALLOCATE
+        };
         let name = Domain::Allocation.operations()[operation];
-        self.give(Record::new(name, operation, stamp, What::Allocation { agent, address, bytes }))
+        self.give(Record::new(
+            name,
+            operation,
+            stamp,
+            What::Allocation {
+                agent,
+                address,
+                bytes,
+            },
+        ))
     }
 }

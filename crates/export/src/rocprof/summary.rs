@@ -21,9 +21,15 @@ pub struct Tables {
 impl Tables {
     pub fn render(&self, subject: &Subject) -> String {
         let all: Vec<_> = subject.domains().collect();
-        let alone = all.iter().filter(|_| self.per_domain).map(|domain| vec![*domain]);
+        let alone = all
+            .iter()
+            .filter(|_| self.per_domain)
+            .map(|domain| vec![*domain]);
         let groups = self.groups.iter().map(|pattern| {
-            all.iter().copied().filter(|domain| pattern.is_match(domain.words().domain)).collect::<Vec<_>>()
+            all.iter()
+                .copied()
+                .filter(|domain| pattern.is_match(domain.words().domain))
+                .collect::<Vec<_>>()
         });
         let titled = alone.chain(groups).map(|domains| {
             let names: Vec<_> = domains.iter().map(|domain| domain.words().domain).collect();
@@ -32,7 +38,12 @@ impl Tables {
         let tables = titled.chain(self.overall.then(|| ("SUMMARY".into(), all.clone())));
         let tables = tables.filter(|(_, domains)| !domains.is_empty());
         tables
-            .map(|(title, domains)| format!("\nROCPROFV3 {title}:\n\n{}\n", self.table(subject, &domains)))
+            .map(|(title, domains)| {
+                format!(
+                    "\nROCPROFV3 {title}:\n\n{}\n",
+                    self.table(subject, &domains)
+                )
+            })
             .collect()
     }
 
@@ -40,10 +51,18 @@ impl Tables {
         let mut by_name = BTreeMap::<_, (&str, Stats)>::new();
         for domain in domains {
             for (name, stats) in subject.statistics.rows(*domain) {
-                by_name.entry(name).or_insert((domain.words().domain, Stats::default())).1.merge(&stats);
+                by_name
+                    .entry(name)
+                    .or_insert((domain.words().domain, Stats::default()))
+                    .1
+                    .merge(&stats);
             }
         }
-        let rows = stats::sorted(by_name.into_iter().map(|(name, (domain, stats))| ((name, domain), stats)));
+        let rows = stats::sorted(
+            by_name
+                .into_iter()
+                .map(|(name, (domain, stats))| ((name, domain), stats)),
+        );
         let whole = stats::total(rows.iter().map(|(_, stats)| stats));
         // One endless name does not widen every row.
         const MAX_WIDTH: usize = 1024;
@@ -52,7 +71,10 @@ impl Tables {
             .map(|((name, _), _)| printable(name).chars().count())
             .fold(40, usize::max)
             .min(MAX_WIDTH);
-        let domain_width = rows.iter().map(|((_, domain), _)| domain.len()).fold(12, usize::max);
+        let domain_width = rows
+            .iter()
+            .map(|((_, domain), _)| domain.len())
+            .fold(12, usize::max);
         let widths = [name_width, domain_width, 15, 15, 15, 13, 15, 15, 15];
 
         let (unit, unit_ns) = self.unit;
@@ -75,8 +97,17 @@ impl Tables {
                 .map(|(it, width)| format!("{:^width$}", it.replace('_', unit)))
                 .collect(),
         );
-        text += &format!("|{}|\n", widths.map(|width| "-".repeat(width + 2)).join("|"));
-        let time = |ns: i64| if unit_ns == 1 { ns.to_string() } else { shortest(ns as f64 / unit_ns as f64) };
+        text += &format!(
+            "|{}|\n",
+            widths.map(|width| "-".repeat(width + 2)).join("|")
+        );
+        let time = |ns: i64| {
+            if unit_ns == 1 {
+                ns.to_string()
+            } else {
+                shortest(ns as f64 / unit_ns as f64)
+            }
+        };
         for ((name, domain), stats) in rows {
             let cells = [
                 printable(name),
@@ -89,9 +120,17 @@ impl Tables {
                 time(stats.max_ns),
                 scientific(stats.variance().sqrt() / unit_ns as f64, 3),
             ];
-            let padded = cells.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-                if column < 2 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-            });
+            let padded = cells
+                .iter()
+                .zip(widths)
+                .enumerate()
+                .map(|(column, (cell, width))| {
+                    if column < 2 {
+                        format!("{cell:<width$}")
+                    } else {
+                        format!("{cell:>width$}")
+                    }
+                });
             text += &line(padded.collect());
         }
         text
@@ -103,7 +142,10 @@ fn shortest(value: f64) -> String {
     if value == 0.0 || value >= 1e-4 {
         return value.to_string();
     }
-    let digits =
-        format!("{value:e}").chars().take_while(|it| *it != 'e').filter(char::is_ascii_digit).count();
+    let digits = format!("{value:e}")
+        .chars()
+        .take_while(|it| *it != 'e')
+        .filter(char::is_ascii_digit)
+        .count();
     scientific(value, digits - 1)
 }

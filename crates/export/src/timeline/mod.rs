@@ -126,13 +126,29 @@ impl<C: Canvas> Layout<'_, C> {
         // To Perfetto, 0 is the idle task.
         let mut taken = FxHashSet::from_iter([0]);
         for process in processes {
-            let pid = if taken.insert(process.pid) { process.pid } else { self.spare_id() };
+            let pid = if taken.insert(process.pid) {
+                process.pid
+            } else {
+                self.spare_id()
+            };
             self.pids.push((process.pid, pid));
-            let rank = |end| process.rank.map(|rank| format!("rank {rank}{end}")).unwrap_or_default();
-            let origin = format!("lanescope: pid {}, {}host {}", process.pid, rank(", "), process.host);
-            self.canvas.process(pid, &(rank(": ") + &process.command), &origin)?;
+            let rank = |end| {
+                process
+                    .rank
+                    .map(|rank| format!("rank {rank}{end}"))
+                    .unwrap_or_default()
+            };
+            let origin = format!(
+                "lanescope: pid {}, {}host {}",
+                process.pid,
+                rank(", "),
+                process.host
+            );
+            self.canvas
+                .process(pid, &(rank(": ") + &process.command), &origin)?;
             if let Some(process) = CarriedProcess::new(process, self.trace, self.window) {
-                self.canvas.store_record(pid, &Row::Processes(process).into())?;
+                self.canvas
+                    .store_record(pid, &Row::Processes(process).into())?;
             }
         }
         Ok(())
@@ -149,14 +165,27 @@ impl<C: Canvas> Layout<'_, C> {
             self.groups = Tracks::default();
             std::mem::take(&mut self.charts).finish(&mut self.canvas)?;
         }
-        batch.spans.iter().try_for_each(|span| self.add_span(batch, span))?;
-        batch.device_ops.iter().try_for_each(|op| self.add_op(batch, op))?;
-        batch.samples.iter().try_for_each(|sample| self.add_sample(batch, sample))?;
+        batch
+            .spans
+            .iter()
+            .try_for_each(|span| self.add_span(batch, span))?;
+        batch
+            .device_ops
+            .iter()
+            .try_for_each(|op| self.add_op(batch, op))?;
+        batch
+            .samples
+            .iter()
+            .try_for_each(|sample| self.add_sample(batch, sample))?;
         batch.counters.iter().try_for_each(|counter| {
-            let device = counter.device.as_ref().map(|device| format!("device {device}: "));
+            let device = counter
+                .device
+                .as_ref()
+                .map(|device| format!("device {device}: "));
             let name = device.unwrap_or_default() + &counter.name;
             let is_written = self.canvas.counter(self.pid(), &name, counter)?;
-            self.left_out.add(Rows::some("counters", "not finite"), (!is_written).into());
+            self.left_out
+                .add(Rows::some("counters", "not finite"), (!is_written).into());
             anyhow::Ok(())
         })?;
         self.left_out.add_tables(&fates::TIMELINE, batch);
@@ -174,17 +203,23 @@ impl<C: Canvas> Layout<'_, C> {
             Row::Losses(carried) => carried.loss.process.unwrap_or_default(),
             _ => self.process,
         };
-        let Some(&(_, pid)) = self.pids.get(owner.0 as usize) else { return Ok(()) };
+        let Some(&(_, pid)) = self.pids.get(owner.0 as usize) else {
+            return Ok(());
+        };
         let process_start_ns = self.trace.process(owner).start_ns.max(*self.window.start());
         let Some(drawing) = Drawing::of(&record.row, process_start_ns) else {
             return self.canvas.store_record(pid, &record);
         };
         if !self.table_tracks.contains_key(&(pid, drawing.table)) {
-            let track = Track { pid, tid: self.spare_id() };
+            let track = Track {
+                pid,
+                tid: self.spare_id(),
+            };
             self.canvas.track(track, drawing.table, None)?;
             self.table_tracks.insert((pid, drawing.table), track);
         }
-        self.canvas.draw_record(self.table_tracks[&(pid, drawing.table)], &drawing, &record)
+        self.canvas
+            .draw_record(self.table_tracks[&(pid, drawing.table)], &drawing, &record)
     }
 
     fn thread(&mut self, tid: u32) -> Result<Track> {
@@ -206,12 +241,18 @@ impl<C: Canvas> Layout<'_, C> {
         if let Some(track) = self.groups.place(&group, nests, start_ns, end_ns) {
             return Ok(track);
         }
-        let track = Track { pid: self.pid(), tid: self.spare_id() };
+        let track = Track {
+            pid: self.pid(),
+            tid: self.spare_id(),
+        };
         let (name, under) = match &group {
-            Group::Markers { tid } => (format!("markers of thread {tid}"), Some(self.thread(*tid)?)),
-            Group::Misnested { tid } => {
-                (format!("overlapping calls of thread {tid}"), Some(self.thread(*tid)?))
+            Group::Markers { tid } => {
+                (format!("markers of thread {tid}"), Some(self.thread(*tid)?))
             }
+            Group::Misnested { tid } => (
+                format!("overlapping calls of thread {tid}"),
+                Some(self.thread(*tid)?),
+            ),
             Group::Ranges { tid } => (format!("ranges of thread {tid}"), None),
             // A stream with a number this large is known by its address.
             Group::Stream { device, stream } if *stream >> 16 > 0 => {
@@ -228,7 +269,13 @@ impl<C: Canvas> Layout<'_, C> {
     }
 
     fn add_span(&mut self, batch: &Batch, span: &Span) -> Result<()> {
-        let Span { site, location, start_ns, end_ns, .. } = *span;
+        let Span {
+            site,
+            location,
+            start_ns,
+            end_ns,
+            ..
+        } = *span;
         let track = match span.kind {
             SpanKind::Marker if span.detached => {
                 self.place(Group::Ranges { tid: span.tid }, start_ns, end_ns)
@@ -242,11 +289,27 @@ impl<C: Canvas> Layout<'_, C> {
             arguments.extend(carried::marker_nesting(span));
         }
         let is_fileless_library = batch.sites[site].is_library && batch.sites[site].file.is_none();
-        add(&mut arguments, carried::IN_LIBRARY, is_fileless_library.then_some(true));
-        add(&mut arguments, "domain", batch.sites[site].domain.as_deref());
+        add(
+            &mut arguments,
+            carried::IN_LIBRARY,
+            is_fileless_library.then_some(true),
+        );
+        add(
+            &mut arguments,
+            "domain",
+            batch.sites[site].domain.as_deref(),
+        );
         add(&mut arguments, "correlation", span.correlation());
-        add(&mut arguments, "unfinished", span.unfinished.then_some(true));
-        let (category, sites, flow) = (span.kind.name(), &batch.sites, self.flow(span.correlation()));
+        add(
+            &mut arguments,
+            "unfinished",
+            span.unfinished.then_some(true),
+        );
+        let (category, sites, flow) = (
+            span.kind.name(),
+            &batch.sites,
+            self.flow(span.correlation()),
+        );
         self.canvas.slice(Slice {
             track,
             category,
@@ -263,17 +326,39 @@ impl<C: Canvas> Layout<'_, C> {
 
     fn add_sample(&mut self, batch: &Batch, sample: &Sample) -> Result<()> {
         if !self.charts.has_thread(sample.tid) {
-            let (track, thread) = (Track { pid: self.pid(), tid: self.spare_id() }, self.thread(sample.tid)?);
-            self.canvas.track(track, &format!("samples of thread {}", sample.tid), Some(thread))?;
+            let (track, thread) = (
+                Track {
+                    pid: self.pid(),
+                    tid: self.spare_id(),
+                },
+                self.thread(sample.tid)?,
+            );
+            self.canvas.track(
+                track,
+                &format!("samples of thread {}", sample.tid),
+                Some(thread),
+            )?;
             self.charts.add_thread(sample.tid, track);
         }
         self.charts.add(sample, &batch.sites, &mut self.canvas)
     }
 
     fn add_op(&mut self, batch: &Batch, op: &DeviceOp) -> Result<()> {
-        let DeviceOp { site, location, start_ns, end_ns, .. } = *op;
-        let track =
-            self.place(Group::Stream { device: op.device.clone(), stream: op.stream }, start_ns, end_ns)?;
+        let DeviceOp {
+            site,
+            location,
+            start_ns,
+            end_ns,
+            ..
+        } = *op;
+        let track = self.place(
+            Group::Stream {
+                device: op.device.clone(),
+                stream: op.stream,
+            },
+            start_ns,
+            end_ns,
+        )?;
         let mut arguments = Arguments::new();
         let dimensions = |[x, y, z]: [u32; 3]| format!("{x}x{y}x{z}");
         add(&mut arguments, "device", Some(&*op.device));
@@ -285,17 +370,38 @@ impl<C: Canvas> Layout<'_, C> {
         add(&mut arguments, "block", op.block().map(dimensions));
         add(&mut arguments, "registers", op.registers());
         add(&mut arguments, "simd_width", op.simd_width());
-        add(&mut arguments, "call", op.queued.map(|queued| &*batch.sites[queued.call].name));
-        add(&mut arguments, "shared_bytes", op.shape.map(|shape| shape.shared_bytes));
+        add(
+            &mut arguments,
+            "call",
+            op.queued.map(|queued| &*batch.sites[queued.call].name),
+        );
+        add(
+            &mut arguments,
+            "shared_bytes",
+            op.shape.map(|shape| shape.shared_bytes),
+        );
         add(&mut arguments, "graph_node", op.graph_node);
-        add(&mut arguments, carried::COLLECTIVE, batch.sites[site].category.as_deref());
-        add(&mut arguments, carried::PROCESS_GROUP, batch.sites[site].domain.as_deref());
+        add(
+            &mut arguments,
+            carried::COLLECTIVE,
+            batch.sites[site].category.as_deref(),
+        );
+        add(
+            &mut arguments,
+            carried::PROCESS_GROUP,
+            batch.sites[site].domain.as_deref(),
+        );
         let launch = op.launch.filter(|launch| {
             launch.has_span && self.window.contains(&launch.time_ns) && launch.time_ns <= start_ns
         });
-        let launched_from =
-            launch.map(|launch| self.thread(launch.tid).map(|track| (track, launch.time_ns))).transpose()?;
-        let (category, sites, flow) = (op.kind.name(), &batch.sites, launch.and(self.flow(op.correlation)));
+        let launched_from = launch
+            .map(|launch| self.thread(launch.tid).map(|track| (track, launch.time_ns)))
+            .transpose()?;
+        let (category, sites, flow) = (
+            op.kind.name(),
+            &batch.sites,
+            launch.and(self.flow(op.correlation)),
+        );
         self.canvas.slice(Slice {
             track,
             category,

@@ -23,12 +23,18 @@ impl<G, Id> Default for Tracks<G, Id> {
 impl<G: Clone + Eq + Hash, Id: Copy> Tracks<G, Id> {
     /// `None` if the interval needs a new track, which the caller must then [add](Self::add).
     pub fn place(&mut self, group: &G, nests: bool, start_ns: i64, end_ns: i64) -> Option<Id> {
-        let (packing, ids) = self.0.entry(group.clone()).or_insert_with(|| (Packing::new(nests), Vec::new()));
+        let (packing, ids) = self
+            .0
+            .entry(group.clone())
+            .or_insert_with(|| (Packing::new(nests), Vec::new()));
         ids.get(packing.place(start_ns, end_ns) as usize).copied()
     }
 
     pub fn add(&mut self, group: &G, id: Id) -> Id {
-        self.0.get_mut(group).into_iter().for_each(|(_, ids)| ids.push(id));
+        self.0
+            .get_mut(group)
+            .into_iter()
+            .for_each(|(_, ids)| ids.push(id));
         id
     }
 }
@@ -43,13 +49,19 @@ pub struct Packing {
 
 impl Packing {
     pub fn new(nests: bool) -> Self {
-        Self { nests, tracks: Vec::new(), count: 0 }
+        Self {
+            nests,
+            tracks: Vec::new(),
+            count: 0,
+        }
     }
 
     /// The track's number, from 0.
     pub fn place(&mut self, start_ns: i64, end_ns: i64) -> u32 {
-        if let Some(index) =
-            self.tracks.iter_mut().position(|track| try_place(track, start_ns, end_ns, self.nests))
+        if let Some(index) = self
+            .tracks
+            .iter_mut()
+            .position(|track| try_place(track, start_ns, end_ns, self.nests))
         {
             return index as u32;
         }
@@ -64,13 +76,19 @@ impl Packing {
 /// Events of equal time keep the order in which they are written. So an interval may start where an earlier
 /// one ended, but may not share its start, nor end where it started.
 fn try_place(track: &mut BTreeMap<i64, i64>, start_ns: i64, end_ns: i64, nests: bool) -> bool {
-    let is_inside =
-        |(start, end): (&i64, &i64)| nests && *start > start_ns && *start < end_ns && *end <= end_ns;
-    let clear_before = track.range(..start_ns).next_back().is_none_or(|(_, end)| *end <= start_ns);
+    let is_inside = |(start, end): (&i64, &i64)| {
+        nests && *start > start_ns && *start < end_ns && *end <= end_ns
+    };
+    let clear_before = track
+        .range(..start_ns)
+        .next_back()
+        .is_none_or(|(_, end)| *end <= start_ns);
     if !clear_before || !track.range(start_ns..=end_ns).rev().all(is_inside) {
         return false;
     }
-    track.extract_if(start_ns..=end_ns, |_, _| true).for_each(drop);
+    track
+        .extract_if(start_ns..=end_ns, |_, _| true)
+        .for_each(drop);
     track.insert(start_ns, end_ns);
     if track.len() > MAX_REMEMBERED
         && let (Some((start, _)), Some((_, end))) = (track.pop_first(), track.pop_first())
@@ -86,18 +104,27 @@ mod tests {
 
     fn tracks(nests: bool, intervals: &[(i64, i64)]) -> Vec<u32> {
         let mut packing = Packing::new(nests);
-        intervals.iter().map(|(start, end)| packing.place(*start, *end)).collect()
+        intervals
+            .iter()
+            .map(|(start, end)| packing.place(*start, *end))
+            .collect()
     }
 
     #[test]
     fn only_what_nests_or_follows_shares_a_track() {
-        assert_eq!(tracks(true, &[(2, 3), (4, 6), (1, 6), (5, 9), (6, 10), (0, 11)]), [0, 0, 0, 1, 0, 0]);
+        assert_eq!(
+            tracks(true, &[(2, 3), (4, 6), (1, 6), (5, 9), (6, 10), (0, 11)]),
+            [0, 0, 0, 1, 0, 0]
+        );
     }
 
     #[test]
     fn late_ops_fill_gaps_and_never_overlap() {
         assert_eq!(
-            tracks(false, &[(10, 20), (20, 30), (0, 5), (12, 14), (5, 10), (-5, 40)]),
+            tracks(
+                false,
+                &[(10, 20), (20, 30), (0, 5), (12, 14), (5, 10), (-5, 40)]
+            ),
             [0, 0, 0, 1, 1, 2]
         );
     }

@@ -14,7 +14,14 @@ pub struct Drawing<'a> {
 impl<'a> Drawing<'a> {
     /// `None` for a row that has no time, or that shows in some other way. A loss is put at `process_start_ns`.
     pub fn of(row: &'a Row, process_start_ns: i64) -> Option<Self> {
-        let instant = |table, name, start_ns| Some(Self { table, name, start_ns, length_ns: 0 });
+        let instant = |table, name, start_ns| {
+            Some(Self {
+                table,
+                name,
+                start_ns,
+                length_ns: 0,
+            })
+        };
         match row {
             Row::Pauses(pause) => Some(Self {
                 table: "pauses",
@@ -23,9 +30,11 @@ impl<'a> Drawing<'a> {
                 length_ns: pause.end_ns - pause.start_ns,
             }),
             Row::Losses(carried) => instant("losses", &*carried.loss.reason, process_start_ns),
-            Row::Allocations(row) => {
-                instant("allocations", if row.is_free { "free" } else { "allocate" }, row.start_ns)
-            }
+            Row::Allocations(row) => instant(
+                "allocations",
+                if row.is_free { "free" } else { "allocate" },
+                row.start_ns,
+            ),
             Row::Rewinds(row) => instant("rewinds", "rewind", row.start_ns),
             Row::Messages(row) => instant("messages", row.operation.name(), row.start_ns),
             Row::FileOps(row) => instant("file_ops", row.request.name(), row.start_ns),

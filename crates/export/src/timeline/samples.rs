@@ -20,7 +20,12 @@ impl Default for Charts {
     fn default() -> Self {
         let mut sites = Sites::default();
         let waiting = sites.add(Site::named(Sample::WAITING));
-        Self { by_thread: FxHashMap::default(), sites, copies: SiteCache::default(), waiting }
+        Self {
+            by_thread: FxHashMap::default(),
+            sites,
+            copies: SiteCache::default(),
+            waiting,
+        }
     }
 }
 
@@ -34,11 +39,19 @@ impl Charts {
     }
 
     pub fn add(&mut self, sample: &Sample, sites: &Sites, canvas: &mut impl Canvas) -> Result<()> {
-        let Some((track, chart)) = self.by_thread.get_mut(&sample.tid) else { return Ok(()) };
-        let copy =
-            |function: &SiteRef| self.copies.get(sites, *function, |site| self.sites.add(site.clone()));
-        let stack: Vec<_> =
-            sample.functions.iter().map(copy).chain((!sample.on_cpu).then_some(self.waiting)).collect();
+        let Some((track, chart)) = self.by_thread.get_mut(&sample.tid) else {
+            return Ok(());
+        };
+        let copy = |function: &SiteRef| {
+            self.copies
+                .get(sites, *function, |site| self.sites.add(site.clone()))
+        };
+        let stack: Vec<_> = sample
+            .functions
+            .iter()
+            .map(copy)
+            .chain((!sample.on_cpu).then_some(self.waiting))
+            .collect();
         draw(chart.add(sample, &stack), *track, &self.sites, canvas)
     }
 
@@ -55,18 +68,25 @@ fn draw(
     sites: &Sites,
     canvas: &mut impl Canvas,
 ) -> Result<()> {
-    slices.into_iter().try_for_each(|chart::Slice { function, start_ns, end_ns, .. }| {
-        canvas.slice(Slice {
-            track,
-            category: "sample",
-            sites,
-            site: function,
-            location: function,
-            start_ns,
-            end_ns,
-            arguments: Arguments::new(),
-            flow: None,
-            launched_from: None,
-        })
-    })
+    slices.into_iter().try_for_each(
+        |chart::Slice {
+             function,
+             start_ns,
+             end_ns,
+             ..
+         }| {
+            canvas.slice(Slice {
+                track,
+                category: "sample",
+                sites,
+                site: function,
+                location: function,
+                start_ns,
+                end_ns,
+                arguments: Arguments::new(),
+                flow: None,
+                launched_from: None,
+            })
+        },
+    )
 }

@@ -50,9 +50,18 @@ impl Profile {
     }
 
     fn write_metric(&self, metric: &Metric, out: &mut dyn Write) -> io::Result<()> {
-        let (name, (unit, unit_value), ranks) =
-            (metric.name, metric.unit(&self.options), self.sums.ranks.len());
-        let threads = self.sums.ranks.iter().map(|rank| rank.locations_of(metric).count()).max().unwrap_or(0);
+        let (name, (unit, unit_value), ranks) = (
+            metric.name,
+            metric.unit(&self.options),
+            self.sums.ranks.len(),
+        );
+        let threads = self
+            .sums
+            .ranks
+            .iter()
+            .map(|rank| rank.locations_of(metric).count())
+            .max()
+            .unwrap_or(0);
         let (number, aliases) = metric.builtin.unwrap_or((-1, &[]));
         let ids: Vec<_> = aliases.iter().chain([&name]).collect();
         let head = json!({
@@ -63,9 +72,15 @@ impl Profile {
         });
         out.write_all(head.to_string().trim_end_matches('}').as_bytes())?;
         // Hatchet reads several threads only where there are ranks, for any of the file's metrics.
-        let is_alone = ranks == 1 && self.sums.ranks[0].locations.iter().all(|location| location.thread == 0);
+        let is_alone = ranks == 1
+            && self.sums.ranks[0]
+                .locations
+                .iter()
+                .all(|location| location.thread == 0);
         if self.options.has_list_layout {
-            self.write_ranks("ranks", out, |number, rank, out| self.write_list(number, rank, metric, out))?;
+            self.write_ranks("ranks", out, |number, rank, out| {
+                self.write_list(number, rank, metric, out)
+            })?;
         }
         if self.options.has_tree_layout {
             let key = if is_alone { "graph" } else { "mpi" };
@@ -88,8 +103,17 @@ impl Profile {
         write!(out, "]")
     }
 
-    fn write_list(&self, number: usize, rank: &Rank, metric: &Metric, out: &mut dyn Write) -> io::Result<()> {
-        let size: usize = rank.locations_of(metric).map(|location| location.nodes).sum();
+    fn write_list(
+        &self,
+        number: usize,
+        rank: &Rank,
+        metric: &Metric,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let size: usize = rank
+            .locations_of(metric)
+            .map(|location| location.nodes)
+            .sum();
         write!(out, "{{\"rank\":{number},\"graph_size\":{size},\"graph\":[")?;
         // The sums of the hashes along the present path.
         let (mut path, mut count) = (vec![0_u64], 0);
@@ -100,8 +124,13 @@ impl Profile {
             let numbers = metric.numbers(&visit, visit.cell.inclusive, &self.options);
             writeln!(out, "{}", separator(count))?;
             count += 1;
-            let node =
-                Listed { hash, prefix: visit.prefix(rank.thread_width()), depth, numbers, rolling_hash };
+            let node = Listed {
+                hash,
+                prefix: visit.prefix(rank.thread_width()),
+                depth,
+                numbers,
+                rolling_hash,
+            };
             Ok(serde_json::to_writer(&mut *out, &node)?)
         })?;
         write!(out, "]}}")
@@ -113,7 +142,12 @@ impl Profile {
         let mut begin = |node: Nested, out: &mut dyn Write| {
             let ended = open - node.depth;
             open = node.depth + 1;
-            write!(out, "{}{}\n{{\"node\":", "]}".repeat(ended), separator(ended))?;
+            write!(
+                out,
+                "{}{}\n{{\"node\":",
+                "]}".repeat(ended),
+                separator(ended)
+            )?;
             serde_json::to_writer(&mut *out, &node)?;
             write!(out, ",\"children\":[")
         };
@@ -132,9 +166,24 @@ impl Profile {
         self.walk(rank, metric, |visit| {
             let [inclusive, exclusive] = [visit.cell.inclusive, visit.cell.exclusive]
                 .map(|times| metric.numbers(&visit, times, &self.options));
-            let (hash, prefix, tid, depth) =
-                (hash(visit.label), visit.label, [visit.thread], visit.depth + 1);
-            begin(Nested { hash, prefix, tid, depth, inclusive, exclusive, ..root() }, out)
+            let (hash, prefix, tid, depth) = (
+                hash(visit.label),
+                visit.label,
+                [visit.thread],
+                visit.depth + 1,
+            );
+            begin(
+                Nested {
+                    hash,
+                    prefix,
+                    tid,
+                    depth,
+                    inclusive,
+                    exclusive,
+                    ..root()
+                },
+                out,
+            )
         })?;
         write!(out, "{}]", "]}".repeat(open))
     }

@@ -6,8 +6,13 @@ use super::{Options, Visit};
 use crate::call_tree::measure::Times;
 
 /// With their nanoseconds.
-pub const TIME_UNITS: [(&str, u64); 5] =
-    [("sec", 1_000_000_000), ("msec", 1_000_000), ("usec", 1_000), ("nsec", 1), ("min", 60_000_000_000)];
+pub const TIME_UNITS: [(&str, u64); 5] = [
+    ("sec", 1_000_000_000),
+    ("msec", 1_000_000),
+    ("usec", 1_000),
+    ("nsec", 1),
+    ("min", 60_000_000_000),
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Source {
@@ -102,7 +107,11 @@ pub(super) struct Numbers {
 impl Numbers {
     pub fn zero() -> Self {
         Self {
-            entry: Entry { value: 0.into(), accum: 0.into(), ..Entry::default() },
+            entry: Entry {
+                value: 0.into(),
+                accum: 0.into(),
+                ..Entry::default()
+            },
             stats: Stats::default(),
         }
     }
@@ -127,19 +136,47 @@ impl Metric {
         let laps = visit.cell.visits;
         let (times, size) = match self.quantity {
             Quantity::Time => (times, options.time_unit.1 as f64),
-            Quantity::Visits => {
-                (Times { sum_ns: laps, min_ns: 1, max_ns: 1, sum_of_squares: laps as f64 }, 1.0)
-            }
+            Quantity::Visits => (
+                Times {
+                    sum_ns: laps,
+                    min_ns: 1,
+                    max_ns: 1,
+                    sum_of_squares: laps as f64,
+                },
+                1.0,
+            ),
             Quantity::Percent => (times, visit.total_ns.max(1) as f64 / 100.0),
         };
-        let [sum, min, max] = [times.sum_ns, times.min_ns, times.max_ns].map(|raw| raw as f64 / size);
+        let [sum, min, max] =
+            [times.sum_ns, times.min_ns, times.max_ns].map(|raw| raw as f64 / size);
         let (sqr, mean) = (times.sum_of_squares / size / size, sum / laps.max(1) as f64);
-        let variance = if laps > 1 { ((sqr - sum * mean) / (laps - 1) as f64).max(0.0) } else { 0.0 };
-        let value: serde_json::Value =
-            if self.quantity == Quantity::Percent { sum.into() } else { times.sum_ns.into() };
+        let variance = if laps > 1 {
+            ((sqr - sum * mean) / (laps - 1) as f64).max(0.0)
+        } else {
+            0.0
+        };
+        let value: serde_json::Value = if self.quantity == Quantity::Percent {
+            sum.into()
+        } else {
+            times.sum_ns.into()
+        };
         Numbers {
-            entry: Entry { laps, accum: value.clone(), value, repr_data: sum, repr_display: sum },
-            stats: Stats { sum, count: laps, min, max, sqr, mean, stddev: variance.sqrt() },
+            entry: Entry {
+                laps,
+                accum: value.clone(),
+                value,
+                repr_data: sum,
+                repr_display: sum,
+            },
+            stats: Stats {
+                sum,
+                count: laps,
+                min,
+                max,
+                sqr,
+                mean,
+                stddev: variance.sqrt(),
+            },
         }
     }
 }

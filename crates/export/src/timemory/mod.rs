@@ -110,8 +110,14 @@ pub fn hash(label: &str) -> u64 {
 
 /// One file with every metric that the trace has. Returns the rows that had no place.
 pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
-    let selection = Selection { window: window.clone(), ..Selection::default() };
-    let choice = Choice { selection, ..Choice::default() };
+    let selection = Selection {
+        window: window.clone(),
+        ..Selection::default()
+    };
+    let choice = Choice {
+        selection,
+        ..Choice::default()
+    };
     let mut processes = Vec::from_iter(trace.processes());
     processes.sort_by_key(|process| (process.rank.is_none(), process.rank));
     destination::file(path, |out| {
@@ -141,15 +147,24 @@ impl Sums {
         options: &Options,
         tree: &mut Tree,
     ) -> Result<()> {
-        let Gathered { script, pauses } = calls::gather(trace, process, choice, &mut self.labels, true)?;
+        let Gathered { script, pauses } =
+            calls::gather(trace, process, choice, &mut self.labels, true)?;
         let mut threads = ThreadNumbers::new(Lane::Thread(process.pid));
         let mut locations = Vec::new();
         // An op goes on through a pause, and a sample stands only for time that was recorded.
         let no_pauses = Pauses::default();
         script.play(|player| {
             let lane = &player.track.lane;
-            let thread = if options.collapses_threads { 0 } else { threads.of(lane.owner()) };
-            let pauses = if matches!(lane, Lane::Thread(_)) { &pauses } else { &no_pauses };
+            let thread = if options.collapses_threads {
+                0
+            } else {
+                threads.of(lane.owner())
+            };
+            let pauses = if matches!(lane, Lane::Thread(_)) {
+                &pauses
+            } else {
+                &no_pauses
+            };
             let mut measure = Measure::new(tree, options.max_depth, pauses);
             measure.is_flat = options.is_flat;
             calls::play(player, &self.labels, |edge| {
@@ -162,16 +177,27 @@ impl Sums {
             let mut cells = measure.finish([0; 2], false, &mut self.left_out)?;
             cells.remove(&Tree::ROOT);
             let sources: &[_] = match lane {
-                Lane::Samples { is_waiting: true, .. } => &[Source::Samples],
+                Lane::Samples {
+                    is_waiting: true, ..
+                } => &[Source::Samples],
                 Lane::Samples { .. } => &[Source::Samples, Source::CpuSamples],
                 _ => &[Source::Calls],
             };
-            sources
-                .iter()
-                .try_for_each(|source| store(&mut self.cells, &mut locations, *source, thread, cells.clone()))
+            sources.iter().try_for_each(|source| {
+                store(
+                    &mut self.cells,
+                    &mut locations,
+                    *source,
+                    thread,
+                    cells.clone(),
+                )
+            })
         })?;
         locations.sort_by_key(|location| location.thread);
-        self.ranks.push(Rank { pid: process.pid, locations });
+        self.ranks.push(Rank {
+            pid: process.pid,
+            locations,
+        });
         Ok(())
     }
 }
@@ -187,7 +213,9 @@ impl Profile {
     ) -> Result<Self> {
         let (tree, sums) = call_tree::grow(|tree| {
             let mut sums = Sums::default();
-            processes.iter().try_for_each(|process| sums.add(trace, process, choice, &options, tree))?;
+            processes
+                .iter()
+                .try_for_each(|process| sums.add(trace, process, choice, &options, tree))?;
             Ok(sums)
         })?;
         Ok(Self {
@@ -209,7 +237,10 @@ impl Profile {
     }
 
     pub fn has(&self, metric: &Metric) -> bool {
-        self.sums.ranks.iter().any(|rank| rank.locations_of(metric).next().is_some())
+        self.sums
+            .ranks
+            .iter()
+            .any(|rank| rank.locations_of(metric).next().is_some())
     }
 
     fn label(&self, node: u32) -> Arc<str> {
@@ -229,17 +260,32 @@ impl Profile {
         for Location { thread, cells, .. } in rank.locations_of(metric) {
             let mut cells = self.sums.cells.read::<(u32, Cell)>(*cells)?;
             cells.sort_by_key(|(node, _)| *node);
-            let total_ns =
-                cells.iter().fold(0_u64, |sum, (_, cell)| sum.saturating_add(cell.exclusive.sum_ns));
+            let total_ns = cells.iter().fold(0_u64, |sum, (_, cell)| {
+                sum.saturating_add(cell.exclusive.sum_ns)
+            });
             let mut children = FxHashMap::<u32, Vec<_>>::default();
             for (node, cell) in cells.iter().rev() {
-                children.entry(self.tree.nodes[*node as usize].parent).or_default().push((*node, cell));
+                children
+                    .entry(self.tree.nodes[*node as usize].parent)
+                    .or_default()
+                    .push((*node, cell));
             }
-            let mut below =
-                |node, depth| children.remove(&node).into_iter().flatten().map(move |it| (it, depth));
+            let mut below = |node, depth| {
+                children
+                    .remove(&node)
+                    .into_iter()
+                    .flatten()
+                    .map(move |it| (it, depth))
+            };
             let mut stack: Vec<_> = below(Tree::ROOT, 0).collect();
             while let Some(((node, cell), depth)) = stack.pop() {
-                visit(Visit { thread: *thread, depth, label: &self.label(node), cell, total_ns })?;
+                visit(Visit {
+                    thread: *thread,
+                    depth,
+                    label: &self.label(node),
+                    cell,
+                    total_ns,
+                })?;
                 stack.extend(below(node, depth + 1));
             }
         }
@@ -255,33 +301,53 @@ fn store(
     thread: usize,
     mut cells: FxHashMap<u32, Cell>,
 ) -> io::Result<()> {
-    if let Some(at) = locations.iter().position(|it| (it.source, it.thread) == (source, thread)) {
+    if let Some(at) = locations
+        .iter()
+        .position(|it| (it.source, it.thread) == (source, thread))
+    {
         for (node, earlier) in spool.read::<(u32, Cell)>(locations.remove(at).cells)? {
-            cells.entry(node).or_default().add_visits(earlier.visits, earlier.inclusive, earlier.exclusive);
+            cells.entry(node).or_default().add_visits(
+                earlier.visits,
+                earlier.inclusive,
+                earlier.exclusive,
+            );
         }
     }
     if !cells.is_empty() {
         let nodes = cells.len();
-        locations.push(Location { source, thread, nodes, cells: spool.write(&Vec::from_iter(cells))? });
+        locations.push(Location {
+            source,
+            thread,
+            nodes,
+            cells: spool.write(&Vec::from_iter(cells))?,
+        });
     }
     Ok(())
 }
 
 impl Rank {
     fn locations_of(&self, metric: &Metric) -> impl Iterator<Item = &Location> {
-        self.locations.iter().filter(|location| location.source == metric.source)
+        self.locations
+            .iter()
+            .filter(|location| location.source == metric.source)
     }
 
     /// How many digits its threads' numbers take.
     fn thread_width(&self) -> usize {
-        self.locations.last().map_or(1, |last| last.thread.to_string().len())
+        self.locations
+            .last()
+            .map_or(1, |last| last.thread.to_string().len())
     }
 }
 
 impl Visit<'_> {
     /// As in `|0>>>   |_solve`.
     fn prefix(&self, thread_width: usize) -> String {
-        let branch = self.depth.checked_sub(1).map(|levels| "  ".repeat(levels) + "|_").unwrap_or_default();
+        let branch = self
+            .depth
+            .checked_sub(1)
+            .map(|levels| "  ".repeat(levels) + "|_")
+            .unwrap_or_default();
         format!("|{:0thread_width$}>>> {branch}{}", self.thread, self.label)
     }
 }

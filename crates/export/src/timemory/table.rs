@@ -7,8 +7,10 @@ use lanescope_trace::text::printable;
 use super::metrics::Metric;
 use super::{Profile, Rank, Visit};
 
-const HEADINGS: [&str; 12] =
-    ["LABEL", "COUNT", "DEPTH", "METRIC", "UNITS", "SUM", "MEAN", "MIN", "MAX", "VAR", "STDDEV", "% SELF"];
+const HEADINGS: [&str; 12] = [
+    "LABEL", "COUNT", "DEPTH", "METRIC", "UNITS", "SUM", "MEAN", "MIN", "MAX", "VAR", "STDDEV",
+    "% SELF",
+];
 const IS_TEXT: [usize; 3] = [0, 3, 4];
 
 impl Profile {
@@ -19,19 +21,33 @@ impl Profile {
         };
         let mut widths = HEADINGS.map(str::len);
         each_row(&mut |row| {
-            widths.iter_mut().zip(row).for_each(|(width, text)| *width = text.chars().count().max(*width));
+            widths
+                .iter_mut()
+                .zip(row)
+                .for_each(|(width, text)| *width = text.chars().count().max(*width));
             Ok(())
         })?;
         let line = |field: &dyn Fn(usize, usize) -> String| {
-            let fields: Vec<_> =
-                widths.iter().enumerate().map(|(column, width)| field(column, *width)).collect();
+            let fields: Vec<_> = widths
+                .iter()
+                .enumerate()
+                .map(|(column, width)| field(column, *width))
+                .collect();
             format!("|{}|", fields.join("|"))
         };
         let headings = line(&|column, width| format!(" {:^width$} ", HEADINGS[column]));
         let inner = headings.len() - 2;
         let rule = format!("|{}|", "-".repeat(inner));
-        writeln!(out, "{rule}\n|{:^inner$}|\n{rule}", metric.description.to_uppercase())?;
-        writeln!(out, "{headings}\n{}", line(&|_, width| "-".repeat(width + 2)))?;
+        writeln!(
+            out,
+            "{rule}\n|{:^inner$}|\n{rule}",
+            metric.description.to_uppercase()
+        )?;
+        writeln!(
+            out,
+            "{headings}\n{}",
+            line(&|_, width| "-".repeat(width + 2))
+        )?;
         each_row(&mut |row| {
             let field = |column, width| match IS_TEXT.contains(&column) {
                 true => format!(" {:<width$} ", row[column]),
@@ -47,7 +63,10 @@ impl Profile {
             .map(|times| metric.numbers(visit, times, &self.options).stats);
         let mut label = printable(&visit.prefix(rank.thread_width()));
         // The indentation does not count, or a deep call would lose its name.
-        if let Some((end, _)) = label.char_indices().nth(self.options.max_width + 2 * visit.depth) {
+        if let Some((end, _)) = label
+            .char_indices()
+            .nth(self.options.max_width + 2 * visit.depth)
+        {
             label.replace_range(end.., "...");
         }
         let number = |value: f64| format!("{value:.*}", self.options.precision);
@@ -63,7 +82,14 @@ impl Profile {
             number(all.max),
             number(all.stddev.powi(2)),
             number(all.stddev),
-            format!("{:.1}", if all.sum > 0.0 { 100.0 * own.sum / all.sum } else { 100.0 }),
+            format!(
+                "{:.1}",
+                if all.sum > 0.0 {
+                    100.0 * own.sum / all.sum
+                } else {
+                    100.0
+                }
+            ),
         ]
     }
 }

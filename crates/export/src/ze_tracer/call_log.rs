@@ -9,15 +9,23 @@ use super::Layout;
 
 /// `phEvent` points to an `hEvent`.
 fn target_name(parameter: &str) -> &str {
-    let is_name =
-        |rest: &&str| rest.starts_with(|first: char| first.is_ascii_uppercase() || "hp".contains(first));
-    parameter.strip_prefix('p').filter(is_name).unwrap_or(parameter)
+    let is_name = |rest: &&str| {
+        rest.starts_with(|first: char| first.is_ascii_uppercase() || "hp".contains(first))
+    };
+    parameter
+        .strip_prefix('p')
+        .filter(is_name)
+        .unwrap_or(parameter)
 }
 
 impl Layout {
     /// With its newline. `start_ns` is that of the run.
     pub fn call_line(&self, event: &CallEvent, start_ns: i64) -> String {
-        let tid = if self.tid { format!("<TID:{}> ", event.tid) } else { String::new() };
+        let tid = if self.tid {
+            format!("<TID:{}> ", event.tid)
+        } else {
+            String::new()
+        };
         let head = format!(
             "[{}] {}{tid}{}",
             event.time_ns - self.origin_ns(start_ns),
@@ -50,7 +58,9 @@ impl Layout {
                     .iter()
                     .enumerate()
                     .map(|(index, value)| self.assignments(&format!("{name}[{index}]"), value));
-                each.filter(|text| !text.is_empty()).collect::<Vec<_>>().join(" ")
+                each.filter(|text| !text.is_empty())
+                    .collect::<Vec<_>>()
+                    .join(" ")
             }
             _ => format!("{name} = {}", self.show(value)),
         }
@@ -62,15 +72,23 @@ impl Layout {
             Value::Number(number) => number.to_string(),
             Value::Address(0) => "0".into(),
             Value::Address(address) => format!("{address:#x}"),
-            Value::Text(text) if self.demangle => format!("\"{}\"", lanescope_symbols::demangle(text)),
+            Value::Text(text) if self.demangle => {
+                format!("\"{}\"", lanescope_symbols::demangle(text))
+            }
             Value::Text(text) => format!("\"{text}\""),
             Value::Word(word) => word.clone(),
             Value::Status { code, name } => {
-                format!("{} ({code})", if name.is_empty() { "UNKNOWN" } else { name })
+                format!(
+                    "{} ({code})",
+                    if name.is_empty() { "UNKNOWN" } else { name }
+                )
             }
-            Value::Fields(fields) => {
-                braced(fields.iter().map(|it| format!("{} = {}", it.name, self.show(&it.value))).collect())
-            }
+            Value::Fields(fields) => braced(
+                fields
+                    .iter()
+                    .map(|it| format!("{} = {}", it.name, self.show(&it.value)))
+                    .collect(),
+            ),
             Value::List(values) => braced(values.iter().map(|value| self.show(value)).collect()),
         }
     }

@@ -49,7 +49,12 @@ struct Writer<'a> {
 
 impl Layout {
     /// Writes a file into `folder` for each process that used the API, or else for the first, and returns them.
-    pub fn write_json(&self, trace: &Trace, content: JsonContent, folder: &Path) -> Result<Vec<PathBuf>> {
+    pub fn write_json(
+        &self,
+        trace: &Trace,
+        content: JsonContent,
+        folder: &Path,
+    ) -> Result<Vec<PathBuf>> {
         let mut pids = BTreeSet::new();
         for process in trace.processes() {
             let mut batches = trace.batches_of(process.id);
@@ -61,7 +66,10 @@ impl Layout {
         if pids.is_empty() {
             pids.extend(trace.processes().first().map(|process| process.pid));
         }
-        let without_file = trace.processes().iter().filter(|process| !pids.contains(&process.pid));
+        let without_file = trace
+            .processes()
+            .iter()
+            .filter(|process| !pids.contains(&process.pid));
         let mut guests = Notes::of_guests(trace, without_file)?;
         let write = |pid| {
             let path = folder.join(format!("zet_trace.{pid}.json"));
@@ -69,8 +77,16 @@ impl Layout {
             let origin_ns = trace.start_ns();
             destination::file(&path, |out| {
                 let (tracks, last_tid) = (Tracks::default(), FIRST_SPARE_ID);
-                Writer { out, layout: self, content, pid, origin_ns, tracks, last_tid }
-                    .write(trace, std::mem::take(&mut guests))
+                Writer {
+                    out,
+                    layout: self,
+                    content,
+                    pid,
+                    origin_ns,
+                    tracks,
+                    last_tid,
+                }
+                .write(trace, std::mem::take(&mut guests))
             })?;
             Ok(path)
         };
@@ -84,7 +100,11 @@ fn id_argument(correlation: Option<u64>) -> Value {
 
 impl Writer<'_> {
     fn write(&mut self, trace: &Trace, mut notes: Notes) -> Result<()> {
-        let processes: Vec<&Process> = trace.processes().iter().filter(|it| it.pid == self.pid).collect();
+        let processes: Vec<&Process> = trace
+            .processes()
+            .iter()
+            .filter(|it| it.pid == self.pid)
+            .collect();
         let name = processes.last().map(|process| &process.command);
         write!(
             self.out,
@@ -96,8 +116,7 @@ impl Writer<'_> {
             [offsets.monotonic_ns, offsets.wall_ns].map(|ns| (trace.start_ns() + ns).to_string());
         // The base is on the trace's own clock, as are the notes below.
         let base = self.origin_ns.to_string();
-        let clocks =
-            json!({"CLOCK_MONOTONIC": monotonic, "CLOCK_REALTIME": wall, "baseTimeNanoseconds": base});
+        let clocks = json!({"CLOCK_MONOTONIC": monotonic, "CLOCK_REALTIME": wall, "baseTimeNanoseconds": base});
         self.metadata("start_time", self.pid, clocks)?;
         notes.add_whole_trace(trace);
         let mut left_out = LeftOut::default();
@@ -110,7 +129,9 @@ impl Writer<'_> {
             })?;
         }
         notes.retain(|row| !matches!(row, Row::Devices(_)));
-        notes.iter().try_for_each(|record| write!(self.out, ",\n{}", metadata_record(self.pid, record)))?;
+        notes
+            .iter()
+            .try_for_each(|record| write!(self.out, ",\n{}", metadata_record(self.pid, record)))?;
         self.metadata("lanescope_left_out", self.pid, left_out.to_json())?;
         Ok(writeln!(self.out, "\n]")?)
     }
@@ -134,12 +155,19 @@ impl Writer<'_> {
         let (pid, name) = (self.pid, Value::from(name));
         let (start, duration) = (Micros(start_ns - self.origin_ns), Micros(end_ns - start_ns));
         let rest = format_args!(r#""ts":{start},"dur":{duration}{more},"args":{arguments}"#);
-        Ok(write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"name\":{name},{rest}}}")?)
+        Ok(write!(
+            self.out,
+            ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"name\":{name},{rest}}}"
+        )?)
     }
 
     fn write_batch(&mut self, batch: &Batch) -> Result<()> {
         let JsonContent { calls, ops, .. } = self.content;
-        for span in batch.spans.iter().filter(|span| calls && span.kind == SpanKind::Api) {
+        for span in batch
+            .spans
+            .iter()
+            .filter(|span| calls && span.kind == SpanKind::Api)
+        {
             self.slice(
                 span.tid,
                 &batch.sites[span.site].name,
@@ -149,29 +177,47 @@ impl Writer<'_> {
             )?;
         }
         ops.map_or(Ok(()), |tracks| {
-            batch.device_ops.iter().try_for_each(|op| self.write_op(batch, op, tracks))
+            batch
+                .device_ops
+                .iter()
+                .try_for_each(|op| self.write_op(batch, op, tracks))
         })
     }
 
     fn write_op(&mut self, batch: &Batch, op: &DeviceOp, tracks: DeviceTracks) -> Result<()> {
         let (name, times) = (self.layout.op_name(batch, op), op.stages_ns());
-        let group = if tracks == DeviceTracks::ByName { name.clone() } else { self.layout.queue_name(op) };
-        let tid = self.place(group, if self.content.stages { times[0] } else { op.start_ns }, op.end_ns)?;
+        let group = if tracks == DeviceTracks::ByName {
+            name.clone()
+        } else {
+            self.layout.queue_name(op)
+        };
+        let tid = self.place(
+            group,
+            if self.content.stages {
+                times[0]
+            } else {
+                op.start_ns
+            },
+            op.end_ns,
+        )?;
         let mut arguments = id_argument(op.correlation);
         // The original names no device, so the ops of several would be read back as one's.
         arguments["device"] = Value::from(&*op.device);
         if !self.content.stages {
             return self.slice(tid, &name, [op.start_ns, op.end_ns], arguments, "");
         }
-        STAGES.iter().zip(times.array_windows()).try_for_each(|((stage, color), times)| {
-            self.slice(
-                tid,
-                &format!("{name} ({stage})"),
-                *times,
-                arguments.clone(),
-                &format!(r#","cname":"{color}""#),
-            )
-        })
+        STAGES
+            .iter()
+            .zip(times.array_windows())
+            .try_for_each(|((stage, color), times)| {
+                self.slice(
+                    tid,
+                    &format!("{name} ({stage})"),
+                    *times,
+                    arguments.clone(),
+                    &format!(r#","cname":"{color}""#),
+                )
+            })
     }
 
     fn place(&mut self, group: String, start_ns: i64, end_ns: i64) -> Result<u32> {

@@ -33,7 +33,11 @@ impl Layout {
     }
 
     fn pid_tag(&self, pid: u32) -> String {
-        if self.pid { format!("<PID:{pid}> ") } else { String::new() }
+        if self.pid {
+            format!("<PID:{pid}> ")
+        } else {
+            String::new()
+        }
     }
 
     /// Only kernels have one. A device with no tiles is its own first.
@@ -43,9 +47,16 @@ impl Layout {
     }
 
     fn op_name(&self, batch: &Batch, op: &DeviceOp) -> String {
-        let site = &batch.sites
-            [op.queued.filter(|_| op.kind != OpKind::Kernel).map_or(op.site, |queued| queued.call)];
-        let mut name = site.symbol.as_ref().filter(|_| !self.demangle).unwrap_or(&site.name).to_string();
+        let site = &batch.sites[op
+            .queued
+            .filter(|_| op.kind != OpKind::Kernel)
+            .map_or(op.site, |queued| queued.call)];
+        let mut name = site
+            .symbol
+            .as_ref()
+            .filter(|_| !self.demangle)
+            .unwrap_or(&site.name)
+            .to_string();
         let sides = |[x, y, z]: [u32; 3]| format!("{{{x}, {y}, {z}}}");
         match (op.shape, op.bytes) {
             _ if !self.shapes => {}
@@ -54,21 +65,38 @@ impl Layout {
                     .simd_width()
                     .filter(|width| *width > 1)
                     .map_or("_ANY".into(), |width| width.to_string());
-                name += &format!("[SIMD{simd}, {}, {}]", sides(shape.grid), sides(shape.block));
+                name += &format!(
+                    "[SIMD{simd}, {}, {}]",
+                    sides(shape.grid),
+                    sides(shape.block)
+                );
             }
             (_, Some(bytes @ 1..)) => name += &format!("[{bytes} bytes]"),
             _ => {}
         }
-        name + &self.tile(op).map(|tile| format!("({tile}T)")).unwrap_or_default()
+        name + &self
+            .tile(op)
+            .map(|tile| format!("({tile}T)"))
+            .unwrap_or_default()
     }
 
     fn queue_name(&self, op: &DeviceOp) -> String {
-        format!("{:#x}{}", op.stream, self.tile(op).map(|tile| format!(".{tile}")).unwrap_or_default())
+        format!(
+            "{:#x}{}",
+            op.stream,
+            self.tile(op)
+                .map(|tile| format!(".{tile}"))
+                .unwrap_or_default()
+        )
     }
 
     /// A line for each op, with its four times.
     pub fn write_timeline(&self, trace: &Trace, out: &mut dyn Write) -> Result<()> {
-        writeln!(out, "Device Timeline: start time [ns] = {}", trace.start_ns())?;
+        writeln!(
+            out,
+            "Device Timeline: start time [ns] = {}",
+            trace.start_ns()
+        )?;
         let origin_ns = self.origin_ns(trace.start_ns());
         crate::each_batch(trace.batches(), &(i64::MIN..=i64::MAX), |batch| {
             for op in &batch.device_ops {

@@ -27,7 +27,10 @@ const TIMING: [(&str, Column); 6] = [
     ("Calls", Column::Calls),
     ("Time (ns)", Column::Nanos(|row| row.total_ns)),
     ("Time (%)", Column::Share(|row| row.total_ns)),
-    ("Average (ns)", Column::Nanos(|row| row.total_ns / row.count as i64)),
+    (
+        "Average (ns)",
+        Column::Nanos(|row| row.total_ns / row.count as i64),
+    ),
     ("Min (ns)", Column::Nanos(|row| row.min_ns)),
     ("Max (ns)", Column::Nanos(|row| row.max_ns)),
 ];
@@ -43,14 +46,21 @@ const SUBMISSION: [(&str, Column); 7] = [
 ];
 
 fn sum(rows: &Rows, of: fn(&Durations) -> i64) -> i64 {
-    rows.iter().fold(0, |sum, (_, row)| sum.saturating_add(of(row)))
+    rows.iter()
+        .fold(0, |sum, (_, row)| sum.saturating_add(of(row)))
 }
 
 impl Layout {
     pub fn write_table(&self, trace: &Trace, table: Table, out: &mut dyn Write) -> Result<()> {
-        let of_ops = || durations::of_ops(trace, |batch, op| text::printable(&self.op_name(batch, op)));
+        let of_ops =
+            || durations::of_ops(trace, |batch, op| text::printable(&self.op_name(batch, op)));
         let (title, total, subject, rows) = match table {
-            Table::HostTiming => ("API Timing", "API", "Function", durations::of_api_calls(trace)?),
+            Table::HostTiming => (
+                "API Timing",
+                "API",
+                "Function",
+                durations::of_api_calls(trace)?,
+            ),
             Table::DeviceTiming => ("Device Timing", "Device", "Kernel", of_ops()?),
             Table::KernelSubmission => ("Kernel Submission", "Device", "Kernel", of_ops()?),
         };
@@ -59,7 +69,11 @@ impl Layout {
             _ => (&TIMING[..], 10, ""),
         };
         writeln!(out, "\n=== {title} Results: ===\n")?;
-        writeln!(out, "Total Execution Time (ns): {:>20}", trace.end_ns() - trace.start_ns())?;
+        writeln!(
+            out,
+            "Total Execution Time (ns): {:>20}",
+            trace.end_ns() - trace.start_ns()
+        )?;
         writeln!(
             out,
             "{:>27}{:>20}\n",
@@ -67,10 +81,17 @@ impl Layout {
             sum(&rows, |row| row.total_ns)
         )?;
 
-        let name_width = rows.iter().map(|(name, _)| name.chars().count()).fold(MIN_NAME_WIDTH, usize::max);
+        let name_width = rows
+            .iter()
+            .map(|(name, _)| name.chars().count())
+            .fold(MIN_NAME_WIDTH, usize::max);
         let mut write_line = |name: &str, cell: &dyn Fn(usize) -> String| -> Result<()> {
             // A format's width may not pass 65,535.
-            write!(out, "{}{name}", " ".repeat(name_width - name.chars().count()))?;
+            write!(
+                out,
+                "{}{name}",
+                " ".repeat(name_width - name.chars().count())
+            )?;
             for (index, (_, column)) in columns.iter().enumerate() {
                 let width = match column {
                     Column::Calls => 12,
@@ -84,13 +105,22 @@ impl Layout {
         write_line(subject, &|index| columns[index].0.into())?;
         let wholes: Vec<_> = columns
             .iter()
-            .map(|(_, it)| if let Column::Share(of) = it { sum(&rows, *of) } else { 0 })
+            .map(|(_, it)| {
+                if let Column::Share(of) = it {
+                    sum(&rows, *of)
+                } else {
+                    0
+                }
+            })
             .collect();
         rows.iter().try_for_each(|(name, row)| {
             write_line(name, &|index| match columns[index].1 {
                 Column::Calls => row.count.to_string(),
                 Column::Nanos(of) => of(row).to_string(),
-                Column::Share(of) => format!("{:.2}", 100.0 * of(row) as f64 / wholes[index].max(1) as f64),
+                Column::Share(of) => format!(
+                    "{:.2}",
+                    100.0 * of(row) as f64 / wholes[index].max(1) as f64
+                ),
             })
         })
     }

@@ -28,7 +28,12 @@ struct Extraction<'a> {
     skipped: Skipped,
 }
 
-pub fn all(archive: &Path, kind: Kind, folder: &Path, progress: &Progress) -> Result<Skipped, Problem> {
+pub fn all(
+    archive: &Path,
+    kind: Kind,
+    folder: &Path,
+    progress: &Progress,
+) -> Result<Skipped, Problem> {
     let disk = rustix::fs::statvfs(folder).map_err(io::Error::from)?;
     let mut extraction = Extraction {
         folder,
@@ -76,14 +81,20 @@ impl Extraction<'_> {
             self.admit(size)?;
             match member.path().map(|path| path.into_owned()) {
                 _ if kind.is_dir() || kind.is_pax_global_extensions() => {}
-                Ok(path) if kind.is_file() || kind.is_gnu_sparse() => self.write(&path, member, size)?,
+                Ok(path) if kind.is_file() || kind.is_gnu_sparse() => {
+                    self.write(&path, member, size)?
+                }
                 _ => self.skipped.members += 1,
             }
         }
         // A whole archive ends with blocks of zeros, after which gzip and zstd test their checksums.
         let mut rest = archive.into_inner();
         self.skipped.is_damaged |= !io::copy(&mut rest, &mut io::sink()).is_ok_and(|len| len > 0);
-        if rest.limit() == 0 { Err(Problem::TooLarge) } else { Ok(()) }
+        if rest.limit() == 0 {
+            Err(Problem::TooLarge)
+        } else {
+            Ok(())
+        }
     }
 
     fn admit(&mut self, size: u64) -> Result<(), Problem> {
@@ -120,13 +131,22 @@ impl Extraction<'_> {
 
     /// Returns `None` if the name cannot be used. Of two members with one name the later wins, as with `tar -x`.
     fn create(&self, name: &Path) -> io::Result<Option<File>> {
-        use io::ErrorKind::{AlreadyExists, InvalidFilename, InvalidInput, IsADirectory, NotADirectory};
+        use io::ErrorKind::{
+            AlreadyExists, InvalidFilename, InvalidInput, IsADirectory, NotADirectory,
+        };
         if name.components().any(|part| part == Component::ParentDir) {
             return Ok(None);
         }
         let mut path = self.folder.to_owned();
-        path.extend(name.components().filter(|part| matches!(part, Component::Normal(_))));
-        match path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path)) {
+        path.extend(
+            name.components()
+                .filter(|part| matches!(part, Component::Normal(_))),
+        );
+        match path
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| File::create(&path))
+        {
             Err(cause)
                 if matches!(
                     cause.kind(),

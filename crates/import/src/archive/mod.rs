@@ -44,7 +44,9 @@ pub enum Problem {
          fix: set XDG_CACHE_HOME to a folder with room, or unpack it yourself and give the result"
     )]
     NoRoom,
-    #[error("the zip archive is cut, damaged or encrypted: {0}\n  fix: copy it again, or unpack it yourself")]
+    #[error(
+        "the zip archive is cut, damaged or encrypted: {0}\n  fix: copy it again, or unpack it yourself"
+    )]
     Zip(#[from] zip::result::ZipError),
     #[error("cannot write to the cache: {0}\n  fix: set XDG_CACHE_HOME to a folder with room")]
     Cache(#[from] io::Error),
@@ -69,7 +71,9 @@ impl Kind {
 }
 
 pub(crate) fn max_unpacked_bytes(packed_bytes: u64) -> u64 {
-    packed_bytes.saturating_mul(MAX_GROWTH).max(ALWAYS_ALLOWED_BYTES)
+    packed_bytes
+        .saturating_mul(MAX_GROWTH)
+        .max(ALWAYS_ALLOWED_BYTES)
 }
 
 pub struct Archive {
@@ -92,25 +96,43 @@ impl Archive {
     pub fn at(path: &Path) -> Option<Self> {
         let start = files::start_of(Some(path).filter(|path| path.is_file())?).ok()?;
         let kind = Kind::of(&start)?;
-        foreign::is_plain_archive(&path.to_string_lossy(), &start).then(|| Self { path: path.into(), kind })
+        foreign::is_plain_archive(&path.to_string_lossy(), &start).then(|| Self {
+            path: path.into(),
+            kind,
+        })
     }
 
     /// `cache` is a private folder that holds nothing but unpacked archives.
     pub fn unpack(&self, cache: &Path, progress: &Progress) -> Result<Unpacked> {
         self.try_unpack(cache, progress)
-            .map_err(|problem| Error::Archive { path: self.path.clone(), problem })
+            .map_err(|problem| Error::Archive {
+                path: self.path.clone(),
+                problem,
+            })
     }
 
-    fn try_unpack(&self, cache: &Path, progress: &Progress) -> std::result::Result<Unpacked, Problem> {
+    fn try_unpack(
+        &self,
+        cache: &Path,
+        progress: &Progress,
+    ) -> std::result::Result<Unpacked, Problem> {
         // Commands take turns here, so that none sees or removes a folder that another is still filling.
         let turn = File::create(cache.join(".lock"))?;
         turn.lock()?;
         let file = self.path.metadata()?;
-        let identity = (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+        let identity = (
+            file.dev(),
+            file.ino(),
+            file.len(),
+            file.ctime(),
+            file.ctime_nsec(),
+        );
         let home = cache.join(format!("{:016x}", shared_hash(identity)));
         let members = home.join(MEMBERS);
 
-        let earlier = fs::read(home.join(SKIPPED)).ok().and_then(|json| serde_json::from_slice(&json).ok());
+        let earlier = fs::read(home.join(SKIPPED))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok());
         let skipped: Skipped = match earlier {
             Some(skipped) => skipped,
             None => {
@@ -118,7 +140,10 @@ impl Archive {
                 fs::create_dir_all(&members)?;
                 let skipped = extract::all(&self.path, self.kind, &members, progress)
                     .inspect_err(|_| _ = fs::remove_dir_all(&home))?;
-                fs::write(home.join(SKIPPED), serde_json::to_vec(&skipped).map_err(io::Error::from)?)?;
+                fs::write(
+                    home.join(SKIPPED),
+                    serde_json::to_vec(&skipped).map_err(io::Error::from)?,
+                )?;
                 skipped
             }
         };
@@ -137,9 +162,16 @@ impl Archive {
         let name = self.path.file_name().unwrap_or_default().display();
         let mut losses = Losses::default();
         let reason = format!("{name} is cut short or damaged; what could be unpacked was read");
-        losses.add(None, LossCode::Damaged, &reason, skipped.is_damaged.into(), COPY_AGAIN);
-        let reason =
-            format!("{name}: links, and members whose path leads outside or is taken, were not unpacked");
+        losses.add(
+            None,
+            LossCode::Damaged,
+            &reason,
+            skipped.is_damaged.into(),
+            COPY_AGAIN,
+        );
+        let reason = format!(
+            "{name}: links, and members whose path leads outside or is taken, were not unpacked"
+        );
         losses.add(
             None,
             LossCode::NotRead,
@@ -154,12 +186,23 @@ impl Archive {
 impl Unpacked {
     /// Makes the error speak of the archive, since its place in the cache means nothing to the user.
     pub fn explain(&self, error: Error) -> Error {
-        let Error::Unknown(mut refusal) = error else { return error };
-        let member = refusal.path.strip_prefix(&self.members).unwrap_or(&refusal.path);
+        let Error::Unknown(mut refusal) = error else {
+            return error;
+        };
+        let member = refusal
+            .path
+            .strip_prefix(&self.members)
+            .unwrap_or(&refusal.path);
         if !member.as_os_str().is_empty() {
-            refusal.what = format!("is an archive, in which {} {}", member.display(), refusal.what);
+            refusal.what = format!(
+                "is an archive, in which {} {}",
+                member.display(),
+                refusal.what
+            );
         }
-        let fix = refusal.fix.replace(&format!("{}/", self.members.display()), "");
+        let fix = refusal
+            .fix
+            .replace(&format!("{}/", self.members.display()), "");
         if fix != refusal.fix {
             refusal.fix = format!("unpack it, and {fix}");
         }
@@ -187,6 +230,10 @@ fn content_of(members: &Path) -> io::Result<PathBuf> {
     {
         path = only.clone();
     }
-    let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(members) };
+    let folder = if path.is_dir() {
+        &path
+    } else {
+        path.parent().unwrap_or(members)
+    };
     Ok(subfolders::only_run(folder).unwrap_or(path))
 }

@@ -29,7 +29,9 @@ pub struct Record<'a> {
 impl<'a> Record<'a> {
     /// With its text, if that is valid.
     pub fn parse(bytes: &'a [u8]) -> Option<(Self, &'a str)> {
-        let source = str::from_utf8(bytes).ok().filter(|source| source.starts_with('{'))?;
+        let source = str::from_utf8(bytes)
+            .ok()
+            .filter(|source| source.starts_with('{'))?;
         Some((serde_json::from_str(source).ok()?, source))
     }
 }
@@ -91,14 +93,27 @@ pub enum Meaning {
 
 /// These are also known in another letter case or with stray punctuation, since to take one for a marker would
 /// change the device's idle time or a call's self time.
-const RESPELLABLE: [&str; 8] =
-    ["api", "cpu_op", "cuda_driver", "cuda_runtime", "gpu_memcpy", "gpu_memset", "kernel", "operator"];
+const RESPELLABLE: [&str; 8] = [
+    "api",
+    "cpu_op",
+    "cuda_driver",
+    "cuda_runtime",
+    "gpu_memcpy",
+    "gpu_memset",
+    "kernel",
+    "operator",
+];
 
 /// The lower-case ASCII form of a letter, also of a full-width one.
 fn plain_letter(letter: char) -> char {
     const FULL_WIDTH_OFFSET: u32 = 0xfee0;
-    let narrow = ('\u{ff01}'..='\u{ff5e}').contains(&letter).then(|| u32::from(letter) - FULL_WIDTH_OFFSET);
-    narrow.and_then(char::from_u32).unwrap_or(letter).to_ascii_lowercase()
+    let narrow = ('\u{ff01}'..='\u{ff5e}')
+        .contains(&letter)
+        .then(|| u32::from(letter) - FULL_WIDTH_OFFSET);
+    narrow
+        .and_then(char::from_u32)
+        .unwrap_or(letter)
+        .to_ascii_lowercase()
 }
 
 impl Arguments<'_> {
@@ -110,8 +125,12 @@ impl Arguments<'_> {
             "cpu_op" | "Operator" => (Span(SpanKind::Operator), true),
             "user_annotation" => (Span(SpanKind::Marker), true),
             "python_function" => (Span(SpanKind::Python), true),
-            "cuda_runtime" | "cuda_driver" | "xpu_runtime" | "xpu_driver" => (Span(SpanKind::Api), true),
-            "mtia_runtime" | "privateuse1_runtime" | "privateuse1_driver" => (Span(SpanKind::Api), true),
+            "cuda_runtime" | "cuda_driver" | "xpu_runtime" | "xpu_driver" => {
+                (Span(SpanKind::Api), true)
+            }
+            "mtia_runtime" | "privateuse1_runtime" | "privateuse1_driver" => {
+                (Span(SpanKind::Api), true)
+            }
             // Like `cuda_sync`, these say what a stream waited for, and are no work.
             "mtia_ccp_events" if matches!(name, "event_record" | "event_wait") => (Redundant, true),
             "mtia_ccp_events" if name == "dma_request" => (Op(OpKind::Copy), true),
@@ -133,32 +152,44 @@ impl Arguments<'_> {
             _ if self.grid.is_some() && self.suggest_an_op() => (Op(OpKind::Kernel), true),
             _ => {
                 let word = category.trim_matches(|it: char| !it.is_alphanumeric());
-                let is_respelled =
-                    |known: &&str| *known != category && word.chars().map(plain_letter).eq(known.chars());
+                let is_respelled = |known: &&str| {
+                    *known != category && word.chars().map(plain_letter).eq(known.chars())
+                };
                 let known = RESPELLABLE.into_iter().find(is_respelled);
-                known.map_or((Span(SpanKind::Marker), false), |known| self.meaning(known, name))
+                known.map_or((Span(SpanKind::Marker), false), |known| {
+                    self.meaning(known, name)
+                })
             }
         }
     }
 
     /// Whether these are the arguments that Kineto gives to every device op.
     pub fn suggest_an_op(&self) -> bool {
-        self.correlation.is_some() && self.device.is_some() && self.stream.or(self.sycl_queue).is_some()
+        self.correlation.is_some()
+            && self.device.is_some()
+            && self.stream.or(self.sycl_queue).is_some()
     }
 
     pub fn shape(&self) -> Option<KernelShape> {
         let number = |field: Field| field.and_then(Scalar::parse).unwrap_or(0);
-        self.grid.or(self.block).or(self.shared_bytes).map(|_| KernelShape {
-            grid: dimensions(&text(self.grid)),
-            block: dimensions(&text(self.block)),
-            registers: number(self.registers),
-            shared_bytes: number(self.shared_bytes),
-        })
+        self.grid
+            .or(self.block)
+            .or(self.shared_bytes)
+            .map(|_| KernelShape {
+                grid: dimensions(&text(self.grid)),
+                block: dimensions(&text(self.block)),
+                registers: number(self.registers),
+                shared_bytes: number(self.shared_bytes),
+            })
     }
 }
 
 /// From `[8, 1, 1]` or `8x1x1`.
 pub fn dimensions(text: &str) -> [u32; 3] {
-    let mut numbers = text.split(|it: char| !it.is_ascii_digit() && it != '.').filter_map(number::parse);
-    numbers.next().map_or([0; 3], |x| [x, numbers.next().unwrap_or(1), numbers.next().unwrap_or(1)])
+    let mut numbers = text
+        .split(|it: char| !it.is_ascii_digit() && it != '.')
+        .filter_map(number::parse);
+    numbers.next().map_or([0; 3], |x| {
+        [x, numbers.next().unwrap_or(1), numbers.next().unwrap_or(1)]
+    })
 }

@@ -32,7 +32,10 @@ pub fn read(values: &mut Values<impl BufRead>, reader: &mut Reader) -> Result<()
 }
 
 /// The format lets the array stay open.
-fn cut<'a>(values: &mut Values<impl BufRead>, buffer: &'a mut Vec<u8>) -> Result<Stretch<'a>, Stop> {
+fn cut<'a>(
+    values: &mut Values<impl BufRead>,
+    buffer: &'a mut Vec<u8>,
+) -> Result<Stretch<'a>, Stop> {
     buffer.clear();
     let mut bounds = vec![0];
     while buffer.len() < STRETCH_BYTES
@@ -42,17 +45,30 @@ fn cut<'a>(values: &mut Values<impl BufRead>, buffer: &'a mut Vec<u8>) -> Result
         buffer.extend_from_slice(text);
         bounds.push(buffer.len());
     }
-    let texts: Vec<_> = bounds.windows(2).map(|bounds| &buffer[bounds[0]..bounds[1]]).collect();
-    let parsed = texts[..texts.len() / 2].iter().map(|text| Record::parse(text)).collect();
-    Ok(Stretch { texts, parsed, is_last: buffer.len() < STRETCH_BYTES })
+    let texts: Vec<_> = bounds
+        .windows(2)
+        .map(|bounds| &buffer[bounds[0]..bounds[1]])
+        .collect();
+    let parsed = texts[..texts.len() / 2]
+        .iter()
+        .map(|text| Record::parse(text))
+        .collect();
+    Ok(Stretch {
+        texts,
+        parsed,
+        is_last: buffer.len() < STRETCH_BYTES,
+    })
 }
 
 fn add(stretch: &Stretch, reader: &mut Reader) -> io::Result<()> {
     let mut parsed = stretch.parsed.iter();
-    stretch.texts.iter().try_for_each(|text| match parsed.next() {
-        Some(parsed) => reader.add(text, parsed),
-        None => reader.add(text, &Record::parse(text)),
-    })
+    stretch
+        .texts
+        .iter()
+        .try_for_each(|text| match parsed.next() {
+            Some(parsed) => reader.add(text, parsed),
+            None => reader.add(text, &Record::parse(text)),
+        })
 }
 
 fn while_adding<T>(
@@ -62,7 +78,8 @@ fn while_adding<T>(
 ) -> Result<T, Stop> {
     let mut added = None;
     let done = std::thread::scope(|scope| {
-        let _ = std::thread::Builder::new().spawn_scoped(scope, || added = Some(add(&stretch, reader)));
+        let _ =
+            std::thread::Builder::new().spawn_scoped(scope, || added = Some(add(&stretch, reader)));
         work()
     });
     // With no thread to be had, this one does both.

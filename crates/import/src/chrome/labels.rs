@@ -29,7 +29,12 @@ fn label(text: &str) -> Cow<'_, str> {
     if text.len() <= MAX_LABEL_LEN {
         return text.into();
     }
-    format!("{}... {:016x}", &text[..text.floor_char_boundary(MAX_LABEL_LEN)], shared_hash(text)).into()
+    format!(
+        "{}... {:016x}",
+        &text[..text.floor_char_boundary(MAX_LABEL_LEN)],
+        shared_hash(text)
+    )
+    .into()
 }
 
 impl Labels {
@@ -40,18 +45,25 @@ impl Labels {
     /// The number for a pid or a tid. One that is a word, or larger than Linux allows, gets a number above those.
     /// Returns `None` if there is no room for another.
     pub fn id(&mut self, text: &str) -> Option<u32> {
-        let text = if text.is_empty() { "0".into() } else { label(text) };
+        let text = if text.is_empty() {
+            "0".into()
+        } else {
+            label(text)
+        };
         let real = text.parse().ok().filter(|id| *id <= MAX_REAL_ID);
-        real.or_else(|| self.made_up_ids.get(&*text).copied()).or_else(|| {
-            let id = (!self.is_full()).then_some(MAX_REAL_ID + 1 + self.written_ids.len() as u32)?;
-            self.written_ids.push(text.as_ref().into());
-            self.made_up_ids.insert(text.into(), id);
-            Some(id)
-        })
+        real.or_else(|| self.made_up_ids.get(&*text).copied())
+            .or_else(|| {
+                let id =
+                    (!self.is_full()).then_some(MAX_REAL_ID + 1 + self.written_ids.len() as u32)?;
+                self.written_ids.push(text.as_ref().into());
+                self.made_up_ids.insert(text.into(), id);
+                Some(id)
+            })
     }
 
     pub fn name_process(&mut self, pid: u32, name: &str, origin: &str) {
-        self.origins.extend(Origin::parse(&label(origin)).map(|origin| (pid, origin)));
+        self.origins
+            .extend(Origin::parse(&label(origin)).map(|origin| (pid, origin)));
         self.process_names.insert(pid, label(name).into());
     }
 
@@ -60,22 +72,32 @@ impl Labels {
     }
 
     fn written_id(&self, id: u32) -> Option<&str> {
-        self.written_ids.get(id.checked_sub(MAX_REAL_ID + 1)? as usize).map(|text| &**text)
+        self.written_ids
+            .get(id.checked_sub(MAX_REAL_ID + 1)? as usize)
+            .map(|text| &**text)
     }
 
     /// The name that the metadata gives, or else the word that stands for the pid.
     pub fn process_name(&self, pid: u32) -> Option<&str> {
-        self.process_names.get(&pid).map(String::as_str).or(self.written_id(pid))
+        self.process_names
+            .get(&pid)
+            .map(String::as_str)
+            .or(self.written_id(pid))
     }
 
     /// The name that the metadata gives, or else the word that stands for the tid.
     pub fn thread_name(&self, pid: u32, tid: u32) -> Option<&str> {
-        self.thread_names.get(&(pid, tid)).map(String::as_str).or(self.written_id(tid))
+        self.thread_names
+            .get(&(pid, tid))
+            .map(String::as_str)
+            .or(self.written_id(tid))
     }
 
     /// In the order of their pids.
     pub fn named_processes(&self) -> impl Iterator<Item = (u32, &str)> {
-        self.process_names.iter().map(|(pid, name)| (*pid, name.as_str()))
+        self.process_names
+            .iter()
+            .map(|(pid, name)| (*pid, name.as_str()))
     }
 
     pub fn has_thread_name(&self, pid: u32, tid: u32) -> bool {

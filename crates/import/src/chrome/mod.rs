@@ -26,12 +26,17 @@ use crate::{Stop, number};
 pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Result<bool, Stop> {
     let [input, again] = inputs;
     let mut reader = Reader::new(store);
-    let Some(mut header) = read_document(input, &mut reader)? else { return Ok(false) };
+    let Some(mut header) = read_document(input, &mut reader)? else {
+        return Ok(false);
+    };
     if reader.restart_if_misread() {
         header = read_document(again, &mut reader)?.unwrap_or(header);
     }
     let is_cut = header.is_cut;
-    reader.finish(Header { file_name: file_name.into(), ..header })?;
+    reader.finish(Header {
+        file_name: file_name.into(),
+        ..header
+    })?;
     store.lose_rest_if(is_cut, file_name);
     Ok(true)
 }
@@ -54,10 +59,17 @@ fn read_document(input: impl BufRead, reader: &mut Reader) -> Result<Option<Head
         })?;
     }
     // Looking past the end also makes gzip check its sum.
-    Ok(has_events.then(|| Header { is_cut: values.peek().is_some() || values.is_cut(), ..header }))
+    Ok(has_events.then(|| Header {
+        is_cut: values.peek().is_some() || values.is_cut(),
+        ..header
+    }))
 }
 
-fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header) -> Result<(), Stop> {
+fn read_header(
+    key: &str,
+    values: &mut Values<impl BufRead>,
+    header: &mut Header,
+) -> Result<(), Stop> {
     #[derive(Deserialize)]
     struct Properties {
         id: Value,
@@ -72,15 +84,21 @@ fn read_header(key: &str, values: &mut Values<impl BufRead>, header: &mut Header
             }
         }
         "distributedInfo" => {
-            header.rank = values.parse()?.and_then(|it: Value| number::parse(&text(&it["rank"])))
+            header.rank = values
+                .parse()?
+                .and_then(|it: Value| number::parse(&text(&it["rank"])))
         }
         "samples" => header.samples = values.count_items()?,
         "systemTraceEvents" => header.has_system_events = values.skip_content()?,
         "host_name" => header.host = values.parse()?.unwrap_or_default(),
         "deviceProperties" => {
             let devices: Vec<Properties> = values.parse()?.unwrap_or_default();
-            let label = |id: String| number::parse::<u32>(&id).map_or(id, |number| number.to_string());
-            header.device_names = devices.into_iter().map(|it| (label(text(&it.id)), it.name)).collect();
+            let label =
+                |id: String| number::parse::<u32>(&id).map_or(id, |number| number.to_string());
+            header.device_names = devices
+                .into_iter()
+                .map(|it| (label(text(&it.id)), it.name))
+                .collect();
         }
         _ => values.skip()?,
     }

@@ -58,14 +58,26 @@ impl Owners {
 
     /// Takes a row that one of our exports carried for the pid, as JSON.
     pub fn carry(&mut self, pid: u32, json: &str, store: &mut Store) -> io::Result<()> {
-        let lane = self.use_of(Track { rank: None, pid, tid: CARRIER }, store).lane;
+        let lane = self
+            .use_of(
+                Track {
+                    rank: None,
+                    pid,
+                    tid: CARRIER,
+                },
+                store,
+            )
+            .lane;
         store.carry(lane, json)
     }
 
     /// Forgets all events, and keeps the carried rows.
     pub fn with_only_carriers(mut self) -> Self {
         self.tracks.retain(|track, _| track.tid == CARRIER);
-        Self { is_kineto: false, ..self }
+        Self {
+            is_kineto: false,
+            ..self
+        }
     }
 
     pub fn finish(
@@ -76,8 +88,7 @@ impl Owners {
         store: &mut Store,
     ) {
         let borrows_base = self.is_kineto && header.is_cut && header.base_ns == 0;
-        let reason =
-            "may have lost its baseTimeNanoseconds in the cut; another file's stands in, if any has one";
+        let reason = "may have lost its baseTimeNanoseconds in the cut; another file's stands in, if any has one";
         store.lose(
             LossCode::ClocksDisagree,
             format!("{} {reason}", header.file_name),
@@ -95,38 +106,69 @@ impl Owners {
         }
         for ((rank, _), tracks) in groups {
             // MTIA puts some calls under the device's pid.
-            let device_pids: BTreeSet<_> =
-                tracks.iter().filter(|(_, used)| used.device.is_some()).map(|(track, _)| track.pid).collect();
-            let callers = tracks.iter().filter(|(_, used)| used.has_launches).map(|(track, _)| track.pid);
+            let device_pids: BTreeSet<_> = tracks
+                .iter()
+                .filter(|(_, used)| used.device.is_some())
+                .map(|(track, _)| track.pid)
+                .collect();
+            let callers = tracks
+                .iter()
+                .filter(|(_, used)| used.has_launches)
+                .map(|(track, _)| track.pid);
             let launchers: BTreeSet<_> = callers.filter(|pid| !device_pids.contains(pid)).collect();
-            let reason = "has launches of several processes and no ranks, so ops may have the wrong launch";
+            let reason =
+                "has launches of several processes and no ranks, so ops may have the wrong launch";
             store.lose(
                 LossCode::DeviceOpsInexact,
                 format!("{} {reason}", header.file_name),
                 (launchers.len() > 1).into(),
                 "give a folder with a file for each rank",
             );
-            let main = tracks.iter().max_by_key(|(_, used)| (used.has_launches, used.spans));
-            let pid = main.filter(|(_, used)| used.spans > 0 || !self.is_kineto).map(|(track, _)| track.pid);
+            let main = tracks
+                .iter()
+                .max_by_key(|(_, used)| (used.has_launches, used.spans));
+            let pid = main
+                .filter(|(_, used)| used.spans > 0 || !self.is_kineto)
+                .map(|(track, _)| track.pid);
             let description = pid.and_then(|pid| descriptions.get(&pid));
 
-            let threads = tracks.iter().filter(|(_, used)| used.spans > 0).filter_map(|(track, _)| {
-                let name = match description {
-                    Some(description) => {
-                        description.thread_names.get(&track.tid).filter(|it| !it.is_empty())?
-                    }
-                    None => labels.thread_name(track.pid, track.tid)?,
-                };
-                Some(Thread { tid: track.tid, name: name.into() })
-            });
-            let used_devices: BTreeSet<_> = tracks.iter().flat_map(|(_, used)| &used.device).collect();
+            let threads =
+                tracks
+                    .iter()
+                    .filter(|(_, used)| used.spans > 0)
+                    .filter_map(|(track, _)| {
+                        let name = match description {
+                            Some(description) => description
+                                .thread_names
+                                .get(&track.tid)
+                                .filter(|it| !it.is_empty())?,
+                            None => labels.thread_name(track.pid, track.tid)?,
+                        };
+                        Some(Thread {
+                            tid: track.tid,
+                            name: name.into(),
+                        })
+                    });
+            let used_devices: BTreeSet<_> =
+                tracks.iter().flat_map(|(_, used)| &used.device).collect();
             let devices = (header.device_names.iter())
                 .filter(|(device, name)| used_devices.contains(device) && !name.is_empty())
-                .chain(description.iter().flat_map(|description| &description.product_names))
-                .map(|(device, name)| Device { device: device.as_str().into(), name: name.clone() });
-            let command = pid.filter(|_| description.is_none()).and_then(|pid| labels.process_name(pid));
+                .chain(
+                    description
+                        .iter()
+                        .flat_map(|description| &description.product_names),
+                )
+                .map(|(device, name)| Device {
+                    device: device.as_str().into(),
+                    name: name.clone(),
+                });
+            let command = pid
+                .filter(|_| description.is_none())
+                .and_then(|pid| labels.process_name(pid));
             let mut process = Process {
-                host: description.map_or(&header.host, |description| &description.host).clone(),
+                host: description
+                    .map_or(&header.host, |description| &description.host)
+                    .clone(),
                 pid: pid.unwrap_or(0),
                 rank: rank.or(description.and_then(|description| description.rank)),
                 command: command.unwrap_or(&header.file_name).into(),

@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::slices::{self, MAX_OPEN, Reason, Skipped};
 use crate::store::{Event, Lane, Store};
 
-const NO_BEGIN: Reason = Reason::new(LossCode::SpansInexact, "ends of spans have no begin, and were skipped");
+const NO_BEGIN: Reason = Reason::new(
+    LossCode::SpansInexact,
+    "ends of spans have no begin, and were skipped",
+);
 const TOO_DEEP: Reason = Reason::new(
     LossCode::EventsDropped,
     "spans began while too many were open on their thread, and were skipped",
@@ -34,7 +37,11 @@ pub enum Key {
 
 impl Key {
     pub fn chain(self) -> u64 {
-        if let Self::Async { chain, .. } = self { chain } else { 0 }
+        if let Self::Async { chain, .. } = self {
+            chain
+        } else {
+            0
+        }
     }
 }
 
@@ -81,16 +88,32 @@ pub struct Pairs {
 /// The begin that an end belongs to: the latest of its name on its own thread, or the latest of its name, or the latest.
 fn position(open: &[Begin], end: &Edge) -> Option<usize> {
     let last = open.len().checked_sub(1)?;
-    let is_namesake = |begin: &Begin| end.name_hash.is_none_or(|hash| begin.edge.name_hash == Some(hash));
-    let on_its_thread = open.iter().rposition(|begin| is_namesake(begin) && begin.edge.tid == end.tid);
-    Some(on_its_thread.or_else(|| open.iter().rposition(is_namesake)).unwrap_or(last))
+    let is_namesake = |begin: &Begin| {
+        end.name_hash
+            .is_none_or(|hash| begin.edge.name_hash == Some(hash))
+    };
+    let on_its_thread = open
+        .iter()
+        .rposition(|begin| is_namesake(begin) && begin.edge.tid == end.tid);
+    Some(
+        on_its_thread
+            .or_else(|| open.iter().rposition(is_namesake))
+            .unwrap_or(last),
+    )
 }
 
 impl Begin {
     /// `depth` is the number of open spans that began before it.
     fn close(mut self, depth: usize, end_ns: i64, store: &mut Store) -> io::Result<()> {
         self.event.what.rank_in_ties(depth as u32);
-        store.add_chained(self.lane, self.edge.key.chain(), Event { end_ns, ..self.event })
+        store.add_chained(
+            self.lane,
+            self.edge.key.chain(),
+            Event {
+                end_ns,
+                ..self.event
+            },
+        )
     }
 }
 
@@ -100,17 +123,26 @@ impl Pairs {
             self.start_sorting()?;
         }
         if self.sorts_all {
-            return self.leftovers.push(Leftover::Begin(Begin { edge, lane, event }));
+            return self
+                .leftovers
+                .push(Leftover::Begin(Begin { edge, lane, event }));
         }
         self.open_count += 1;
         // Most async ids have one span.
-        self.open.entry(edge.key).or_insert_with(|| Vec::with_capacity(1)).push(Begin { edge, lane, event });
+        self.open
+            .entry(edge.key)
+            .or_insert_with(|| Vec::with_capacity(1))
+            .push(Begin { edge, lane, event });
         Ok(())
     }
 
     pub fn end(&mut self, end: Edge, store: &mut Store) -> io::Result<()> {
-        let found = self.open.get_mut(&end.key).and_then(|open| Some((position(open, &end)?, open)));
-        let Some((at, open)) = found.filter(|(at, open)| open[*at].edge.time_ns <= end.time_ns) else {
+        let found = self
+            .open
+            .get_mut(&end.key)
+            .and_then(|open| Some((position(open, &end)?, open)));
+        let Some((at, open)) = found.filter(|(at, open)| open[*at].edge.time_ns <= end.time_ns)
+        else {
             self.start_sorting()?;
             return self.leftovers.push(Leftover::End(end));
         };
@@ -126,11 +158,18 @@ impl Pairs {
         self.sorts_all = true;
         self.open_count = 0;
         let open = std::mem::take(&mut self.open);
-        open.into_values().flatten().try_for_each(|begin| self.leftovers.push(Leftover::Begin(begin)))
+        open.into_values()
+            .flatten()
+            .try_for_each(|begin| self.leftovers.push(Leftover::Begin(begin)))
     }
 
     /// Spans that never ended are kept as unfinished, up to `last_ns`.
-    pub fn finish(mut self, last_ns: i64, store: &mut Store, skipped: &mut Skipped) -> io::Result<()> {
+    pub fn finish(
+        mut self,
+        last_ns: i64,
+        store: &mut Store,
+        skipped: &mut Skipped,
+    ) -> io::Result<()> {
         self.start_sorting()?;
         let mut leftovers = self.leftovers.into_sorted()?;
         let mut open = Vec::new();

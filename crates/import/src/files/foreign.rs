@@ -31,23 +31,45 @@ enum Sign {
 }
 
 const fn profile(what: &'static str, fix: &'static str, signs: &'static [Sign]) -> Foreign {
-    Foreign { what, fix, is_profile: true, signs }
+    Foreign {
+        what,
+        fix,
+        is_profile: true,
+        signs,
+    }
 }
 
 const fn other(what: &'static str, fix: &'static str, signs: &'static [Sign]) -> Foreign {
-    Foreign { what, fix, is_profile: false, signs }
+    Foreign {
+        what,
+        fix,
+        is_profile: false,
+        signs,
+    }
 }
 
-const EXPORT_NSIGHT: &str = "convert it with `nsys export --type sqlite FILE`, and give the .sqlite file";
+const EXPORT_NSIGHT: &str =
+    "convert it with `nsys export --type sqlite FILE`, and give the .sqlite file";
 const RECORD: &str = "record the program with `lanescope record`";
 const RECORD_SAMPLES: &str = "record the program with `lanescope record --sample`";
 const GIVE_SOURCE: &str = "give the run or the trace that it was made from";
 const UNPACK: &str = "unpack it, or compress it with gzip or zstd instead";
 
-pub const PIPE: Foreign =
-    other("a pipe or a device, and a trace is read more than once", "save the trace to a file first", &[]);
-const EMPTY: Foreign = other("empty", "check that the profiler finished, and that the disk had room", &[]);
-const NESTED_ARCHIVE: Foreign = other("an archive within a folder", "give the archive's own path", &[]);
+pub const PIPE: Foreign = other(
+    "a pipe or a device, and a trace is read more than once",
+    "save the trace to a file first",
+    &[],
+);
+const EMPTY: Foreign = other(
+    "empty",
+    "check that the profiler finished, and that the disk had room",
+    &[],
+);
+const NESTED_ARCHIVE: Foreign = other(
+    "an archive within a folder",
+    "give the archive's own path",
+    &[],
+);
 
 /// The first that matches decides.
 #[rustfmt::skip]
@@ -154,7 +176,9 @@ pub fn identify(file_name: &str, start: &[u8]) -> Option<&'static Foreign> {
     match start {
         [] => Some(&EMPTY),
         _ if is_plain_archive(&file_name, start) => Some(&NESTED_ARCHIVE),
-        _ => FORMATS.iter().find(|format| format.signs.iter().any(is_shown)),
+        _ => FORMATS
+            .iter()
+            .find(|format| format.signs.iter().any(is_shown)),
     }
 }
 
@@ -163,15 +187,25 @@ fn header(start: &[u8]) -> &[u8] {
     if start.starts_with(super::SQLITE_MAGIC) {
         return start;
     }
-    let first_line = start.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
-    if first_line.contains(&b',') && !first_line.contains(&b'{') { first_line } else { &[] }
+    let first_line = start
+        .split(|byte| matches!(byte, b'\n' | b'\r'))
+        .next()
+        .unwrap_or_default();
+    if first_line.contains(&b',') && !first_line.contains(&b'{') {
+        first_line
+    } else {
+        &[]
+    }
 }
 
 /// Whether the lines are like `main;work 12`.
 fn is_folded(start: &[u8]) -> bool {
     let text = String::from_utf8_lossy(start);
     let whole_lines = text.rsplit_once('\n').map_or("", |(lines, _)| lines);
-    let has_count = |line: &str| line.rsplit_once(' ').is_some_and(|(_, count)| count.parse::<u64>().is_ok());
+    let has_count = |line: &str| {
+        line.rsplit_once(' ')
+            .is_some_and(|(_, count)| count.parse::<u64>().is_ok())
+    };
     whole_lines.contains(';') && whole_lines.lines().all(has_count)
 }
 
@@ -184,6 +218,10 @@ pub fn is_plain_archive(file_name: &str, start: &[u8]) -> bool {
 
 impl Foreign {
     pub fn refuse(&self, path: &Path) -> Error {
-        Error::Unknown(Refusal { path: path.into(), what: format!("is {}", self.what), fix: self.fix.into() })
+        Error::Unknown(Refusal {
+            path: path.into(),
+            what: format!("is {}", self.what),
+            fix: self.fix.into(),
+        })
     }
 }

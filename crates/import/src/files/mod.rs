@@ -54,7 +54,10 @@ pub struct Input {
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::Unreadable { path: path.into(), cause }
+    move |cause| Error::Unreadable {
+        path: path.into(),
+        cause,
+    }
 }
 
 fn file_name(path: &Path) -> String {
@@ -63,7 +66,10 @@ fn file_name(path: &Path) -> String {
 
 /// The name that a file has once it is decompressed.
 pub fn plain_name(name: &str) -> &str {
-    [".gz", ".zst", ".zstd"].iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
+    [".gz", ".zst", ".zstd"]
+        .iter()
+        .find_map(|ending| name.strip_suffix(ending))
+        .unwrap_or(name)
 }
 
 impl Input {
@@ -78,9 +84,9 @@ impl Input {
         let foreign = foreign::identify(plain_name(&name), &start);
         let has_key = |key: &str| memmem::find(&start, key.as_bytes()).is_some();
         let looks_like_trace = match format {
-            Format::Chrome => {
-                [r#""traceEvents""#, r#""ph""#, r#""deviceProperties""#].into_iter().any(has_key)
-            }
+            Format::Chrome => [r#""traceEvents""#, r#""ph""#, r#""deviceProperties""#]
+                .into_iter()
+                .any(has_key),
             Format::Sqlite => foreign.is_none_or(|foreign| !foreign.is_profile),
             _ => format != Format::Unknown,
         };
@@ -97,7 +103,8 @@ impl Input {
 
     /// The file's bytes, from where the format's own text begins. Text comes as UTF-8 with no byte order mark.
     pub fn content(&self) -> Result<Box<dyn BufRead>> {
-        let mut content = decoded(&self.path, self.progress.clone()).map_err(unreadable(&self.path))?;
+        let mut content =
+            decoded(&self.path, self.progress.clone()).map_err(unreadable(&self.path))?;
         if let Format::RocprofCsv { header_at, .. } = self.format {
             io::copy(&mut content.by_ref().take(header_at), &mut io::sink())
                 .map_err(unreadable(&self.path))?;
@@ -122,7 +129,10 @@ impl Input {
             content.consume(len);
         }
         if content.limit() == 0 {
-            return Err(Error::Archive { path: self.path.clone(), problem: archive::Problem::TooLarge });
+            return Err(Error::Archive {
+                path: self.path.clone(),
+                problem: archive::Problem::TooLarge,
+            });
         }
         Ok(Unpacked::Copy(copy))
     }
@@ -145,7 +155,9 @@ impl Unpacked<'_> {
 /// The first few kilobytes of the file's content, or as many as come before any damage.
 pub fn start_of(path: &Path) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
-    let _ = decoded(path, Progress::default())?.take(SNIFFED_LEN).read_to_end(&mut start);
+    let _ = decoded(path, Progress::default())?
+        .take(SNIFFED_LEN)
+        .read_to_end(&mut start);
     Ok(start)
 }
 
@@ -156,15 +168,18 @@ fn format_of(start: &[u8]) -> Format {
         _ if xla::xplane::is_start(start) => Format::XPlane,
         _ if perfetto::is_start(start) => Format::Perfetto,
         [b'{', rest @ ..]
-            if rest.split(|byte| *byte == b'"').nth(1) == Some(rocprof::json::ROOT_KEY.as_bytes()) =>
+            if rest.split(|byte| *byte == b'"').nth(1)
+                == Some(rocprof::json::ROOT_KEY.as_bytes()) =>
         {
             Format::RocprofJson
         }
         [b'{' | b'[', ..] => Format::Chrome,
         _ if start.starts_with(SQLITE_MAGIC) => Format::Sqlite,
-        _ => rocprof::csv::find_header(start).map_or(Format::Unknown, |(at, delimiter)| Format::RocprofCsv {
-            header_at: at as u64,
-            delimiter,
+        _ => rocprof::csv::find_header(start).map_or(Format::Unknown, |(at, delimiter)| {
+            Format::RocprofCsv {
+                header_at: at as u64,
+                delimiter,
+            }
         }),
     }
 }
@@ -174,7 +189,9 @@ pub struct Counted(pub File, pub Progress);
 
 impl Read for Counted {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|len| self.1.advance(*len as u64))
+        self.0
+            .read(buffer)
+            .inspect(|len| self.1.advance(*len as u64))
     }
 }
 
@@ -193,6 +210,9 @@ pub fn decompressed(path: &Path, progress: Progress) -> io::Result<Box<dyn Read>
 /// Content with no byte order mark, and so every binary format, passes unchanged.
 fn decoded(path: &Path, progress: Progress) -> io::Result<Box<dyn BufRead>> {
     let content = decompressed(path, progress)?;
-    let content = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(content);
+    let content = DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(content);
     Ok(Box::new(BufReader::with_capacity(BUFFER_LEN, content)))
 }

@@ -45,8 +45,10 @@ impl Search {
         }
         let entries = folder::entries(folder).unwrap_or_default();
         self.seen_entries += entries.len();
-        let is_lane =
-            |path: &PathBuf| path.extension().is_some_and(|it| it == lanescope_wire::lane::EXTENSION);
+        let is_lane = |path: &PathBuf| {
+            path.extension()
+                .is_some_and(|it| it == lanescope_wire::lane::EXTENSION)
+        };
         if entries.iter().any(is_lane) || tables::is_export(folder) {
             return self.runs.push(folder.into());
         }
@@ -54,47 +56,75 @@ impl Search {
             // The root has been read already, and held no trace.
             if input.looks_like_trace && depth > 0 {
                 let is_host_of_job = rocprof::outputs::prefix(&input.name).parse::<u32>().is_ok();
-                return self.holders.push(Holder { path: folder.into(), is_host_of_job });
+                return self.holders.push(Holder {
+                    path: folder.into(),
+                    is_host_of_job,
+                });
             }
             if let Some(foreign) = input.foreign.filter(|foreign| foreign.is_profile) {
                 self.foreign.get_or_insert((input.path, foreign));
             }
         }
-        entries.iter().filter(|path| path.is_dir()).for_each(|path| self.visit(path, depth + 1));
+        entries
+            .iter()
+            .filter(|path| path.is_dir())
+            .for_each(|path| self.visit(path, depth + 1));
     }
 }
 
 /// The run at or below `root`, if there is just one and no other trace.
 pub fn only_run(root: &Path) -> Option<PathBuf> {
     let mut search = Search::below(root);
-    search.runs.pop().filter(|_| search.runs.is_empty() && search.holders.is_empty())
+    search
+        .runs
+        .pop()
+        .filter(|_| search.runs.is_empty() && search.holders.is_empty())
 }
 
 /// Whether the folder holds files as rocprofv3 writes them for one host of a job.
 pub fn is_host_folder(folder: &Path) -> bool {
     let mut search = Search::default();
     search.visit(folder, 1);
-    !is_dated(folder) && matches!(&search.holders[..], [only] if only.is_host_of_job && only.path == folder)
+    !is_dated(folder)
+        && matches!(&search.holders[..], [only] if only.is_host_of_job && only.path == folder)
 }
 
 /// The files of the one recording below `root`, or of the newest if they are in dated folders.
 pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
     let search = Search::below(root);
     if !search.runs.is_empty() {
-        let what = if search.runs.len() == 1 { "a run" } else { "several runs" };
+        let what = if search.runs.len() == 1 {
+            "a run"
+        } else {
+            "several runs"
+        };
         return Err(refuse_choice(root, what, &search.runs));
     }
     if search.seen_entries > MAX_ENTRIES {
         return Err(Error::unknown(root));
     }
-    let paths: Vec<_> = search.holders.iter().map(|holder| holder.path.clone()).collect();
+    let paths: Vec<_> = search
+        .holders
+        .iter()
+        .map(|holder| holder.path.clone())
+        .collect();
     let Some((last, others)) = paths.split_last() else {
-        return Err(search.foreign.map_or_else(|| Error::unknown(root), |(path, it)| it.refuse(&path)));
+        return Err(search
+            .foreign
+            .map_or_else(|| Error::unknown(root), |(path, it)| it.refuse(&path)));
     };
     let are_siblings = others.iter().all(|path| path.parent() == last.parent());
     if others.is_empty() || are_siblings && paths.iter().all(|path| is_dated(path)) {
-        let reason = format!("older recordings were left out for the newest, {}", last.display());
-        store.lose(LossCode::NotRead, reason, others.len() as u64, "to read another, give its own folder");
+        let reason = format!(
+            "older recordings were left out for the newest, {}",
+            last.display()
+        );
+        store.lose(
+            LossCode::NotRead,
+            reason,
+            others.len() as u64,
+            "to read another, give its own folder",
+        );
         return folder::list(last, store);
     }
     if !are_siblings || !search.holders.iter().all(|holder| holder.is_host_of_job) {
@@ -103,7 +133,10 @@ pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
     let mut inputs = Vec::new();
     for host in &paths {
         // Two hosts may have used the same pid.
-        let with_host = |input: Input| Input { name: format!("{}/{}", file_name(host), input.name), ..input };
+        let with_host = |input: Input| Input {
+            name: format!("{}/{}", file_name(host), input.name),
+            ..input
+        };
         inputs.extend(folder::list(host, store)?.into_iter().map(with_host));
     }
     Ok(inputs)
@@ -111,14 +144,26 @@ pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
 
 /// Whether the name starts with a year, a month and a day, so that the newest of such names sorts last.
 fn is_dated(folder: &Path) -> bool {
-    let digits: Vec<_> = file_name(folder).bytes().filter(|byte| !b"-_.".contains(byte)).take(8).collect();
+    let digits: Vec<_> = file_name(folder)
+        .bytes()
+        .filter(|byte| !b"-_.".contains(byte))
+        .take(8)
+        .collect();
     digits.len() == 8 && digits.starts_with(b"20") && digits.iter().all(u8::is_ascii_digit)
 }
 
 fn refuse_choice(root: &Path, what: &str, choices: &[PathBuf]) -> Error {
     const MAX_SHOWN: usize = 5;
-    let shown: Vec<_> = choices.iter().take(MAX_SHOWN).map(|path| path.display().to_string()).collect();
-    let more = if choices.len() > MAX_SHOWN { ", ..." } else { "" };
+    let shown: Vec<_> = choices
+        .iter()
+        .take(MAX_SHOWN)
+        .map(|path| path.display().to_string())
+        .collect();
+    let more = if choices.len() > MAX_SHOWN {
+        ", ..."
+    } else {
+        ""
+    };
     let one_of = if choices.len() > 1 { "one of " } else { "" };
     Error::Unknown(Refusal {
         path: root.into(),

@@ -40,15 +40,21 @@ pub fn mended(bytes: &[u8]) -> String {
 fn escape_len(text: &str) -> Option<usize> {
     match text.as_bytes().get(1)? {
         b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't' => Some(2),
-        b'u' => text.get(2..6)?.bytes().all(|digit| digit.is_ascii_hexdigit()).then_some(6),
+        b'u' => text
+            .get(2..6)?
+            .bytes()
+            .all(|digit| digit.is_ascii_hexdigit())
+            .then_some(6),
         _ => None,
     }
 }
 
 fn non_finite_len(text: &str) -> Option<usize> {
     let unsigned = text.strip_prefix('-').unwrap_or(text);
-    let word = ["infinity", "inf", "nan"]
-        .into_iter()
-        .find(|word| unsigned.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word)))?;
+    let word = ["infinity", "inf", "nan"].into_iter().find(|word| {
+        unsigned
+            .get(..word.len())
+            .is_some_and(|start| start.eq_ignore_ascii_case(word))
+    })?;
     Some(text.len() - unsigned.len() + word.len())
 }

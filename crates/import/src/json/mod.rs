@@ -32,7 +32,12 @@ pub struct Values<R> {
 
 impl<R: BufRead> Values<R> {
     pub fn new(input: R) -> Self {
-        Self { input, value: Vec::new(), value_len: 0, is_cut: false }
+        Self {
+            input,
+            value: Vec::new(),
+            value_len: 0,
+            is_cut: false,
+        }
     }
 
     /// The input ended within a value, or could not be read to its end.
@@ -77,7 +82,11 @@ impl<R: BufRead> Values<R> {
 
     /// The next value, if it is a `T`.
     pub fn parse<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Limit> {
-        let parse = |text| serde_json::from_slice(text).or_else(|_| serde_json::from_str(&mended(text))).ok();
+        let parse = |text| {
+            serde_json::from_slice(text)
+                .or_else(|_| serde_json::from_str(&mended(text)))
+                .ok()
+        };
         Ok(self.take()?.and_then(parse))
     }
 
@@ -86,11 +95,18 @@ impl<R: BufRead> Values<R> {
         &mut self,
         mut visit: impl FnMut(&str, &mut Self) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.within(*b"{}", |values| values.parse::<String>()?.map_or(Ok(()), |key| visit(&key, values)))
+        self.within(*b"{}", |values| {
+            values
+                .parse::<String>()?
+                .map_or(Ok(()), |key| visit(&key, values))
+        })
     }
 
     /// Goes through an array. `visit` must take or skip each item.
-    pub fn items<E: From<Limit>>(&mut self, visit: impl FnMut(&mut Self) -> Result<(), E>) -> Result<(), E> {
+    pub fn items<E: From<Limit>>(
+        &mut self,
+        visit: impl FnMut(&mut Self) -> Result<(), E>,
+    ) -> Result<(), E> {
         self.within(*b"[]", visit)
     }
 
@@ -121,8 +137,13 @@ impl<R: BufRead> Values<R> {
     fn advance(&mut self, keeps: bool) -> Result<bool, Limit> {
         self.value.clear();
         self.value_len = 0;
-        let Some(first) = self.peek() else { return Ok(false) };
-        let mut end = ValueEnd { is_word: !matches!(first, b'{' | b'[' | b'"'), ..ValueEnd::default() };
+        let Some(first) = self.peek() else {
+            return Ok(false);
+        };
+        let mut end = ValueEnd {
+            is_word: !matches!(first, b'{' | b'[' | b'"'),
+            ..ValueEnd::default()
+        };
         while let Some(bytes) = buffered(&mut self.input, &mut self.is_cut) {
             let found = end.find(bytes)?;
             let len = found.unwrap_or(bytes.len());
@@ -151,7 +172,11 @@ fn buffered<'a>(input: &'a mut impl BufRead, is_cut: &mut bool) -> Option<&'a [u
     if *is_cut {
         return None;
     }
-    input.fill_buf().inspect_err(|_| *is_cut = true).ok().filter(|bytes| !bytes.is_empty())
+    input
+        .fill_buf()
+        .inspect_err(|_| *is_cut = true)
+        .ok()
+        .filter(|bytes| !bytes.is_empty())
 }
 
 fn is_separator(byte: u8) -> bool {
@@ -176,9 +201,8 @@ impl ValueEnd {
         if self.is_word {
             // A word takes its first byte whatever that is, so that a stray bracket is passed.
             let from = usize::from(!std::mem::replace(&mut self.has_begun, true));
-            return Ok(
-                (from..bytes.len()).find(|at| is_separator(bytes[*at]) || b"{}[]\"".contains(&bytes[*at]))
-            );
+            return Ok((from..bytes.len())
+                .find(|at| is_separator(bytes[*at]) || b"{}[]\"".contains(&bytes[*at])));
         }
         let mut at = usize::from(std::mem::take(&mut self.after_backslash));
         while at < bytes.len() {
@@ -202,7 +226,9 @@ impl ValueEnd {
                 b'"' => self.in_string = true,
                 b'{' | b'[' if self.depth == MAX_DEPTH => return Err(Limit::Depth),
                 // A brace was lost, and this is the next event.
-                b'{' if self.depth > 0 && self.objects & 1 == 1 && !self.after_colon => return Ok(Some(at)),
+                b'{' if self.depth > 0 && self.objects & 1 == 1 && !self.after_colon => {
+                    return Ok(Some(at));
+                }
                 b'{' | b'[' => {
                     self.depth += 1;
                     self.objects = self.objects << 1 | u128::from(byte == b'{');
@@ -248,7 +274,14 @@ mod tests {
 
     #[test]
     fn values_are_the_same_wherever_the_buffer_ends() {
-        let expected = [r#"{"a":"}\"\\","b":[1,{}]}"#, "-1.5e3", r#""key""#, "[]", "}", "null"];
+        let expected = [
+            r#"{"a":"}\"\\","b":[1,{}]}"#,
+            "-1.5e3",
+            r#""key""#,
+            "[]",
+            "}",
+            "null",
+        ];
         let text = expected.join(",\r\n") + "\n";
         for buffer_len in 1..text.len() {
             let mut values = Values::new(BufReader::with_capacity(buffer_len, text.as_bytes()));

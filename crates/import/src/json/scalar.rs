@@ -13,8 +13,13 @@ pub struct Scalar<'a>(#[serde(borrow)] &'a RawValue);
 impl<'a> Scalar<'a> {
     pub fn text(self) -> Cow<'a, str> {
         let raw = self.0.get();
-        match raw.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-            Some(inner) if inner.contains('\\') => serde_json::from_str(raw).map_or(inner.into(), Cow::Owned),
+        match raw
+            .strip_prefix('"')
+            .and_then(|rest| rest.strip_suffix('"'))
+        {
+            Some(inner) if inner.contains('\\') => {
+                serde_json::from_str(raw).map_or(inner.into(), Cow::Owned)
+            }
             inner => inner.unwrap_or(raw).into(),
         }
     }

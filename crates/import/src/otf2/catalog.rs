@@ -40,7 +40,10 @@ pub struct Facts(pub Vec<(Fact, Value)>);
 
 impl Facts {
     pub fn get(&self, wanted: Fact) -> Option<Value> {
-        self.0.iter().find(|(fact, _)| *fact == wanted).map(|(_, value)| *value)
+        self.0
+            .iter()
+            .find(|(fact, _)| *fact == wanted)
+            .map(|(_, value)| *value)
     }
 
     pub fn number<T: TryFrom<u64>>(&self, fact: Fact) -> Option<T> {
@@ -48,7 +51,11 @@ impl Facts {
     }
 
     pub fn text<'a>(&self, fact: Fact, catalog: &'a Catalog) -> Option<Cow<'a, str>> {
-        if let Value::Text(id) = self.get(fact)? { catalog.text(id) } else { None }
+        if let Value::Text(id) = self.get(fact)? {
+            catalog.text(id)
+        } else {
+            None
+        }
     }
 }
 
@@ -86,7 +93,9 @@ impl Catalog {
             }
         }
         let fact = |attribute: &Definition| match attribute {
-            Definition::Attribute { id, name, .. } => Some((*id, Fact::named(&catalog.text(*name)?)?)),
+            Definition::Attribute { id, name, .. } => {
+                Some((*id, Fact::named(&catalog.text(*name)?)?))
+            }
             _ => None,
         };
         catalog.facts = catalog.all(Table::Attribute).filter_map(fact).collect();
@@ -96,11 +105,20 @@ impl Catalog {
     fn add(&mut self, definition: Definition) -> io::Result<()> {
         let (table, id) = match definition {
             Definition::String { id, text } => return self.add_string(id, text),
-            Definition::Clock { ticks_per_second, first_tick, .. } => {
+            Definition::Clock {
+                ticks_per_second,
+                first_tick,
+                ..
+            } => {
                 (self.ticks_per_second, self.first_tick) = (ticks_per_second, first_tick.0);
                 return Ok(());
             }
-            Definition::LocationGroupProperty { group, name, legacy, value } => {
+            Definition::LocationGroupProperty {
+                group,
+                name,
+                legacy,
+                value,
+            } => {
                 self.add_property(
                     (Table::LocationGroup, group.into()),
                     name,
@@ -108,8 +126,17 @@ impl Catalog {
                 );
                 return Ok(());
             }
-            Definition::LocationProperty { location, name, legacy, value } => {
-                self.add_property((Table::Location, location), name, value.unwrap_or(Value::Text(legacy)));
+            Definition::LocationProperty {
+                location,
+                name,
+                legacy,
+                value,
+            } => {
+                self.add_property(
+                    (Table::Location, location),
+                    name,
+                    value.unwrap_or(Value::Text(legacy)),
+                );
                 return Ok(());
             }
             Definition::Location { id, .. } => (Table::Location, id),
@@ -117,21 +144,29 @@ impl Catalog {
             Definition::SystemNode { id, .. } => (Table::Node, id.into()),
             Definition::LocationGroup { id, .. } => (Table::LocationGroup, id.into()),
             Definition::Region { id, .. } => (Table::Region, id.into()),
-            Definition::Group { id, ref members, .. } => {
+            Definition::Group {
+                id, ref members, ..
+            } => {
                 self.bytes += size_of_val(&members[..]);
                 (Table::Group, id.into())
             }
             Definition::MetricMember { id, .. } => (Table::MetricMember, id.into()),
-            Definition::MetricClass { id, ref members, .. } => {
+            Definition::MetricClass {
+                id, ref members, ..
+            } => {
                 self.bytes += size_of_val(&members.0[..]);
                 (Table::Metric, id.into())
             }
             Definition::MetricInstance { id, .. } => (Table::Metric, id.into()),
-            Definition::Comm { id, .. } | Definition::InterComm { id, .. } => (Table::Comm, id.into()),
+            Definition::Comm { id, .. } | Definition::InterComm { id, .. } => {
+                (Table::Comm, id.into())
+            }
             Definition::Parameter { id, .. } => (Table::Parameter, id.into()),
             Definition::SourceCodeLocation { id, .. } => (Table::Place, id.into()),
             Definition::CallingContext { id, .. } => (Table::Context, id.into()),
-            Definition::IoFile { id, .. } | Definition::IoDirectory { id, .. } => (Table::File, id.into()),
+            Definition::IoFile { id, .. } | Definition::IoDirectory { id, .. } => {
+                (Table::File, id.into())
+            }
             Definition::IoHandle { id, .. } => (Table::Handle, id.into()),
             _ => return Ok(()),
         };
@@ -154,13 +189,24 @@ impl Catalog {
 
     fn add_property(&mut self, owner: (Table, u64), name: u32, value: Value) {
         self.bytes += BYTES_PER_DEFINITION;
-        self.properties.entry(owner).or_default().push((name, value));
+        self.properties
+            .entry(owner)
+            .or_default()
+            .push((name, value));
     }
 
     /// For a location whose events are there, but whose definition was lost.
     pub fn assume_location(&mut self, id: u64) {
-        let location = Definition::Location { id, name: UNDEFINED, kind: 0, events: 0, group: UNDEFINED };
-        self.definitions.entry((Table::Location, id)).or_insert(location);
+        let location = Definition::Location {
+            id,
+            name: UNDEFINED,
+            kind: 0,
+            events: 0,
+            group: UNDEFINED,
+        };
+        self.definitions
+            .entry((Table::Location, id))
+            .or_insert(location);
     }
 
     pub fn get(&self, table: Table, id: u32) -> Option<&Definition> {
@@ -173,13 +219,20 @@ impl Catalog {
 
     /// In the order of their ids.
     pub fn all(&self, table: Table) -> impl Iterator<Item = &Definition> {
-        self.definitions.range((table, 0)..=(table, u64::MAX)).map(|(_, definition)| definition)
+        self.definitions
+            .range((table, 0)..=(table, u64::MAX))
+            .map(|(_, definition)| definition)
     }
 
     pub fn text(&self, id: u32) -> Option<Cow<'_, str>> {
         match self.strings.get(&id)? {
             Text::Held(text) => Some(Cow::Borrowed(text)),
-            Text::Spooled(block) => self.spool.read::<String>(*block).ok()?.pop().map(Cow::Owned),
+            Text::Spooled(block) => self
+                .spool
+                .read::<String>(*block)
+                .ok()?
+                .pop()
+                .map(Cow::Owned),
         }
     }
 
@@ -198,7 +251,11 @@ impl Catalog {
 
     /// The rows that one of our exports carried for the process that is this location group, as JSON.
     pub fn records(&self, group: u32) -> impl Iterator<Item = Cow<'_, str>> {
-        let properties = self.properties.get(&(Table::LocationGroup, group.into())).into_iter().flatten();
+        let properties = self
+            .properties
+            .get(&(Table::LocationGroup, group.into()))
+            .into_iter()
+            .flatten();
         properties.filter_map(|(name, value)| match value {
             Value::Text(json) if self.text(*name)?.starts_with(RECORD_PREFIX) => self.text(*json),
             _ => None,
@@ -208,7 +265,9 @@ impl Catalog {
     pub fn properties(&self, table: Table, id: u64) -> Facts {
         let properties = self.properties.get(&(table, id)).into_iter().flatten();
         Facts(
-            properties.filter_map(|(name, value)| Some((Fact::named(&self.text(*name)?)?, *value))).collect(),
+            properties
+                .filter_map(|(name, value)| Some((Fact::named(&self.text(*name)?)?, *value)))
+                .collect(),
         )
     }
 }

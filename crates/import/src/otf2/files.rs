@@ -31,15 +31,34 @@ pub type Transfers = Pairs<(u32, u64), Begun, Outcome>;
 impl Location<'_, '_> {
     pub fn read_io(&mut self, event: Event) -> io::Result<()> {
         let pair = match event {
-            Event::IoCreate { handle, mode, creation_flags: creation, status_flags: status } => {
-                let flags = OpenFlags { mode, creation, status }.to_linux();
+            Event::IoCreate {
+                handle,
+                mode,
+                creation_flags: creation,
+                status_flags: status,
+            } => {
+                let flags = OpenFlags {
+                    mode,
+                    creation,
+                    status,
+                }
+                .to_linux();
                 Some(self.whole(handle, FileRequest::Open { flags }, 0))
             }
             Event::IoDestroy { handle } => Some(self.whole(handle, FileRequest::Close, 0)),
-            Event::IoSeek { handle, offset, whence, result } => {
-                Some(self.whole(handle, FileRequest::Seek { offset, whence }, result))
-            }
-            Event::IoBegin { handle, mode, bytes, matching, .. } => {
+            Event::IoSeek {
+                handle,
+                offset,
+                whence,
+                result,
+            } => Some(self.whole(handle, FileRequest::Seek { offset, whence }, result)),
+            Event::IoBegin {
+                handle,
+                mode,
+                bytes,
+                matching,
+                ..
+            } => {
                 let bytes = Some(bytes).filter(|bytes| *bytes != UNDEFINED_64);
                 let offset = self.facts.number(Fact::Offset).map(u64::cast_signed);
                 let request = match mode {
@@ -48,34 +67,71 @@ impl Location<'_, '_> {
                     _ => FileRequest::Sync,
                 };
                 let key = (self.local.id(mapping::IO_HANDLE, handle), matching);
-                self.process.transfers.start(key, Begun { tid: self.tid, time_ns: self.now_ns, request })
+                self.process.transfers.start(
+                    key,
+                    Begun {
+                        tid: self.tid,
+                        time_ns: self.now_ns,
+                        request,
+                    },
+                )
             }
-            Event::IoComplete { handle, bytes, matching } => {
+            Event::IoComplete {
+                handle,
+                bytes,
+                matching,
+            } => {
                 let outcome = self.outcome(handle, bytes);
-                self.process.transfers.end((self.local.id(mapping::IO_HANDLE, handle), matching), outcome)
+                self.process.transfers.end(
+                    (self.local.id(mapping::IO_HANDLE, handle), matching),
+                    outcome,
+                )
             }
             _ => None,
         };
-        let Some((Begun { tid, time_ns, request }, outcome)) = pair else { return Ok(()) };
-        let what = What::FileOp { request, descriptor: outcome.descriptor, result: outcome.result };
+        let Some((
+            Begun {
+                tid,
+                time_ns,
+                request,
+            },
+            outcome,
+        )) = pair
+        else {
+            return Ok(());
+        };
+        let what = What::FileOp {
+            request,
+            descriptor: outcome.descriptor,
+            result: outcome.result,
+        };
         self.add_on(tid, outcome.path, time_ns, outcome.time_ns, what)
     }
 
     /// For an operation that is one event.
     fn whole(&mut self, handle: u32, request: FileRequest, result: u64) -> (Begun, Outcome) {
-        (Begun { tid: self.tid, time_ns: self.began_ns(), request }, self.outcome(handle, result))
+        (
+            Begun {
+                tid: self.tid,
+                time_ns: self.began_ns(),
+                request,
+            },
+            self.outcome(handle, result),
+        )
     }
 
     /// Other writers say neither the descriptor, for which the handle's id stands in, nor why a call failed.
     fn outcome(&mut self, handle: u32, result: u64) -> Outcome {
         let (handle, catalog) = (self.local.id(mapping::IO_HANDLE, handle), self.catalog);
         let path = match catalog.get(Table::Handle, handle) {
-            Some(Definition::IoHandle { name, file, .. }) => match catalog.get(Table::File, *file) {
-                Some(Definition::IoFile { name, .. } | Definition::IoDirectory { name, .. }) => {
-                    catalog.name(*name)
+            Some(Definition::IoHandle { name, file, .. }) => {
+                match catalog.get(Table::File, *file) {
+                    Some(
+                        Definition::IoFile { name, .. } | Definition::IoDirectory { name, .. },
+                    ) => catalog.name(*name),
+                    _ => catalog.name(*name),
                 }
-                _ => catalog.name(*name),
-            },
+            }
             _ => "(unknown)".into(),
         };
         Outcome {

@@ -27,11 +27,19 @@ pub struct Local {
 
 impl Local {
     pub fn new(catalog: &Catalog) -> Self {
-        let ticks_per_second =
-            if catalog.ticks_per_second > 0 { catalog.ticks_per_second.into() } else { NS_PER_SECOND };
+        let ticks_per_second = if catalog.ticks_per_second > 0 {
+            catalog.ticks_per_second.into()
+        } else {
+            NS_PER_SECOND
+        };
         let first_tick = i128::from(catalog.first_tick);
-        let fits = first_tick * NS_PER_SECOND / ticks_per_second < i128::from(MAX_TIME_NS - MAX_TIME_NS / 16);
-        Self { ticks_per_second, zero: if fits { 0 } else { first_tick }, ..Self::default() }
+        let fits = first_tick * NS_PER_SECOND / ticks_per_second
+            < i128::from(MAX_TIME_NS - MAX_TIME_NS / 16);
+        Self {
+            ticks_per_second,
+            zero: if fits { 0 } else { first_tick },
+            ..Self::default()
+        }
     }
 
     pub fn read(&mut self, input: impl Read, chunk_len: usize) {
@@ -40,7 +48,8 @@ impl Local {
             match entry {
                 Entry::Record(LocalDefinition::Mapping { kind, ids }) if has_room => {
                     let changed = ids.0.into_iter().filter(|(own, global)| own != global);
-                    self.ids.extend(changed.map(|(own, global)| ((kind, own as u32), global as u32)));
+                    self.ids
+                        .extend(changed.map(|(own, global)| ((kind, own as u32), global as u32)));
                 }
                 Entry::Record(LocalDefinition::ClockOffset { time, offset, .. })
                     if has_room && self.offsets.last().is_none_or(|(last, _)| *last < time.0) =>
@@ -82,9 +91,16 @@ impl Local {
         if self.offsets.len() < 2 {
             return 0;
         }
-        let next = self.offsets.partition_point(|(time, _)| *time < tick).clamp(1, self.offsets.len() - 1);
-        let [(from, first), (to, second)] =
-            [next - 1, next].map(|at| (i128::from(self.offsets[at].0), i128::from(self.offsets[at].1)));
+        let next = self
+            .offsets
+            .partition_point(|(time, _)| *time < tick)
+            .clamp(1, self.offsets.len() - 1);
+        let [(from, first), (to, second)] = [next - 1, next].map(|at| {
+            (
+                i128::from(self.offsets[at].0),
+                i128::from(self.offsets[at].1),
+            )
+        });
         let slope = (second - first) as f64 / (to - from) as f64;
         first + i128::from((slope * (i128::from(tick) - from) as f64).round_ties_even() as i64)
     }

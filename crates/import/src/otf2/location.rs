@@ -108,7 +108,10 @@ impl<'a, 'b> Location<'a, 'b> {
     fn read_event(&mut self, event: Event) -> io::Result<()> {
         use Event::*;
         if std::mem::take(&mut self.identity.is_tid_made_up) {
-            let pid = self.facts.number(Fact::Pid).filter(|_| self.identity.is_master);
+            let pid = self
+                .facts
+                .number(Fact::Pid)
+                .filter(|_| self.identity.is_master);
             self.tid = self.facts.number(Fact::Tid).or(pid).unwrap_or(self.tid);
         }
         match event {
@@ -116,8 +119,11 @@ impl<'a, 'b> Location<'a, 'b> {
             Leave { region } => self.leave(self.local.id(mapping::REGION, region))?,
             ContextEnter { context, .. } => self.enter(self.region_of(context)),
             ContextLeave { context } => self.leave(self.region_of(context))?,
-            Measurement { mode: measurement::OFF } => {
-                self.off.get_or_insert((self.now_ns, self.facts.number(Fact::After)));
+            Measurement {
+                mode: measurement::OFF,
+            } => {
+                self.off
+                    .get_or_insert((self.now_ns, self.facts.number(Fact::After)));
             }
             Measurement { .. } => self.switch_on()?,
             Metric { metric, readings } => self.read_metric(metric, &readings.0)?,
@@ -151,9 +157,11 @@ impl<'a, 'b> Location<'a, 'b> {
             | CollectiveEnd { .. }
             | CollectiveRequest { .. }
             | CollectiveComplete { .. } => self.read_mpi(event)?,
-            IoCreate { .. } | IoDestroy { .. } | IoSeek { .. } | IoBegin { .. } | IoComplete { .. } => {
-                self.read_io(event)?
-            }
+            IoCreate { .. }
+            | IoDestroy { .. }
+            | IoSeek { .. }
+            | IoBegin { .. }
+            | IoComplete { .. } => self.read_io(event)?,
             // The calls around these say as much.
             Attributes { .. }
             | RequestTest { .. }
@@ -171,14 +179,30 @@ impl<'a, 'b> Location<'a, 'b> {
         self.add_on(self.tid, name, start_ns, end_ns, what)
     }
 
-    pub fn add_on(&mut self, tid: u32, name: Name, start_ns: i64, end_ns: i64, what: What) -> io::Result<()> {
-        let event = store::Event { name, start_ns, end_ns: end_ns.max(start_ns), what };
-        self.process.job.add_event(Some(tid), event, self.reader.store)
+    pub fn add_on(
+        &mut self,
+        tid: u32,
+        name: Name,
+        start_ns: i64,
+        end_ns: i64,
+        what: What,
+    ) -> io::Result<()> {
+        let event = store::Event {
+            name,
+            start_ns,
+            end_ns: end_ns.max(start_ns),
+            what,
+        };
+        self.process
+            .job
+            .add_event(Some(tid), event, self.reader.store)
     }
 
     pub fn shifted(&self, time_ns: i64, by_ns: Option<i64>) -> i64 {
         let shifted_ns = by_ns.and_then(|by_ns| time_ns.checked_add(by_ns));
-        shifted_ns.filter(|time_ns| time_ns.unsigned_abs() <= MAX_TIME_NS).unwrap_or(time_ns)
+        shifted_ns
+            .filter(|time_ns| time_ns.unsigned_abs() <= MAX_TIME_NS)
+            .unwrap_or(time_ns)
     }
 
     fn text(&self, id: u32) -> String {
@@ -186,26 +210,35 @@ impl<'a, 'b> Location<'a, 'b> {
     }
 
     fn region_of(&self, context: u32) -> u32 {
-        match self.catalog.get(Table::Context, self.local.id(mapping::CALLING_CONTEXT, context)) {
+        match self.catalog.get(
+            Table::Context,
+            self.local.id(mapping::CALLING_CONTEXT, context),
+        ) {
             Some(Definition::CallingContext { region, .. }) => *region,
             _ => lanescope_otf2::UNDEFINED,
         }
     }
 
     fn show_life(&mut self) {
-        self.process.job.show_life(self.tid, self.now_ns, self.reader.store);
+        self.process
+            .job
+            .show_life(self.tid, self.now_ns, self.reader.store);
     }
 
     fn begin_program(&mut self, name: u32, arguments: Vec<u32>) {
         const MAX_COMMAND_BYTES: usize = 2 << 20;
         if self.process.job.process.command.is_empty() {
             let mut bytes = 0;
-            let words = std::iter::once(name).chain(arguments).map(|id| self.text(id)).take_while(|word| {
-                bytes += word.len() + 1;
-                bytes < MAX_COMMAND_BYTES
-            });
+            let words = std::iter::once(name)
+                .chain(arguments)
+                .map(|id| self.text(id))
+                .take_while(|word| {
+                    bytes += word.len() + 1;
+                    bytes < MAX_COMMAND_BYTES
+                });
             let words: Vec<_> = words.collect();
-            self.process.job.process.command = text::command_line(words.iter().map(String::as_bytes));
+            self.process.job.process.command =
+                text::command_line(words.iter().map(String::as_bytes));
         }
         self.process.job.process.pid = self.facts.number(Fact::Pid).unwrap_or(0);
         self.show_life();
@@ -213,17 +246,27 @@ impl<'a, 'b> Location<'a, 'b> {
 
     /// Score-P marks a rewind by switching off and on at one time.
     fn switch_on(&mut self) -> io::Result<()> {
-        let Some((start_ns, dropped_ns)) = self.off.take() else { return Ok(()) };
+        let Some((start_ns, dropped_ns)) = self.off.take() else {
+            return Ok(());
+        };
         let name = self.reader.store.name(Site::default());
         if start_ns == self.now_ns {
-            self.add(name, start_ns, self.shifted(start_ns, dropped_ns), What::Rewind)
+            self.add(
+                name,
+                start_ns,
+                self.shifted(start_ns, dropped_ns),
+                What::Rewind,
+            )
         } else {
             self.add(name, start_ns, self.now_ns, What::Pause)
         }
     }
 
     fn read_parameter(&mut self, id: u32, value: ParameterValue) -> io::Result<()> {
-        let name = match self.catalog.get(Table::Parameter, self.local.id(mapping::PARAMETER, id)) {
+        let name = match self
+            .catalog
+            .get(Table::Parameter, self.local.id(mapping::PARAMETER, id))
+        {
             Some(Definition::Parameter { name, .. }) => *name,
             _ => lanescope_otf2::UNDEFINED,
         };
@@ -236,19 +279,43 @@ impl<'a, 'b> Location<'a, 'b> {
             Some(Definition::MetricInstance { class, .. }) => catalog.get(Table::Metric, *class),
             class => class,
         };
-        let members =
-            if let Some(Definition::MetricClass { members, .. }) = class { &members.0[..] } else { &[] };
+        let members = if let Some(Definition::MetricClass { members, .. }) = class {
+            &members.0[..]
+        } else {
+            &[]
+        };
         for (index, Reading(value)) in readings.iter().enumerate() {
-            let member = members.get(index).and_then(|member| catalog.get(Table::MetricMember, *member));
-            let Some(&Definition::MetricMember { name, base, exponent, unit, .. }) = member else {
+            let member = members
+                .get(index)
+                .and_then(|member| catalog.get(Table::MetricMember, *member));
+            let Some(&Definition::MetricMember {
+                name,
+                base,
+                exponent,
+                unit,
+                ..
+            }) = member
+            else {
                 self.reader.undefined += 1;
                 continue;
             };
-            let thread =
-                if self.identity.is_thread { format!("thread {}: ", self.tid) } else { String::new() };
-            let name = self.reader.store.name(Site::named(&(thread + &catalog.name(name))));
-            let unit = catalog.filled_text(unit).map(|unit| self.reader.store.name(Site::named(&unit)));
-            let base: f64 = if base == metric::BASE_BINARY { 2.0 } else { 10.0 };
+            let thread = if self.identity.is_thread {
+                format!("thread {}: ", self.tid)
+            } else {
+                String::new()
+            };
+            let name = self
+                .reader
+                .store
+                .name(Site::named(&(thread + &catalog.name(name))));
+            let unit = catalog
+                .filled_text(unit)
+                .map(|unit| self.reader.store.name(Site::named(&unit)));
+            let base: f64 = if base == metric::BASE_BINARY {
+                2.0
+            } else {
+                10.0
+            };
             let what = What::Counter {
                 device: self.identity.device,
                 value: value * base.powf(exponent as f64),

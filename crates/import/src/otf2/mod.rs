@@ -41,7 +41,10 @@ pub fn files_beside(anchor: &Path) -> Vec<PathBuf> {
     }
     let paths = Paths::of(anchor);
     let entries = paths.folder.read_dir().into_iter().flatten().flatten();
-    entries.map(|entry| entry.path()).chain([paths.definitions]).collect()
+    entries
+        .map(|entry| entry.path())
+        .chain([paths.definitions])
+        .collect()
 }
 
 /// What the locations of an archive share.
@@ -62,12 +65,18 @@ struct Reader<'a> {
 
 pub fn read(input: &Input, store: &mut Store) -> Result<()> {
     let (paths, anchor) = (Paths::of(&input.path), read_anchor(input)?);
-    let definitions = open(&paths.definitions, &input.progress)
-        .map_err(|cause| Error::Unreadable { path: paths.definitions.clone(), cause })?;
-    let mut catalog = Catalog::read(definitions, anchor.definition_chunk_len).map_err(Error::Spill)?;
+    let definitions =
+        open(&paths.definitions, &input.progress).map_err(|cause| Error::Unreadable {
+            path: paths.definitions.clone(),
+            cause,
+        })?;
+    let mut catalog =
+        Catalog::read(definitions, anchor.definition_chunk_len).map_err(Error::Spill)?;
     if catalog.is_damaged {
         let files = files_beside(&input.path);
-        let locations = files.iter().filter_map(|path| Paths::location_of(path.file_name()?.to_str()?));
+        let locations = files
+            .iter()
+            .filter_map(|path| Paths::location_of(path.file_name()?.to_str()?));
         locations.for_each(|id| catalog.assume_location(id));
     }
     let mut reader = Reader {
@@ -83,7 +92,9 @@ pub fn read(input: &Input, store: &mut Store) -> Result<()> {
         undefined: 0,
         too_deep: 0,
     };
-    reader.read_processes(&catalog, &input.name).map_err(Error::Spill)?;
+    reader
+        .read_processes(&catalog, &input.name)
+        .map_err(Error::Spill)?;
     for (code, count, reason, fix) in [
         (
             LossCode::Damaged,
@@ -97,37 +108,66 @@ pub fn read(input: &Input, store: &mut Store) -> Result<()> {
             "events that no table holds, such as samples, locks and RMA, were left out",
             "",
         ),
-        (LossCode::SpansInexact, reader.unpaired, "events lack the one that should begin or end them", ""),
+        (
+            LossCode::SpansInexact,
+            reader.unpaired,
+            "events lack the one that should begin or end them",
+            "",
+        ),
         (
             LossCode::NotRead,
             reader.undefined,
             "events of communicators or metrics that are not defined were skipped",
             "",
         ),
-        (LossCode::EventsDropped, reader.too_deep, "regions that lie too deep were skipped", ""),
-        (LossCode::NamesMissing, catalog.dropped, "definitions beyond 128 MiB of them were skipped", ""),
+        (
+            LossCode::EventsDropped,
+            reader.too_deep,
+            "regions that lie too deep were skipped",
+            "",
+        ),
+        (
+            LossCode::NamesMissing,
+            catalog.dropped,
+            "definitions beyond 128 MiB of them were skipped",
+            "",
+        ),
     ] {
-        reader.store.lose(code, format!("{}: {reason}", input.name), count, fix);
+        reader
+            .store
+            .lose(code, format!("{}: {reason}", input.name), count, fix);
     }
     Ok(())
 }
 
 fn read_anchor(input: &Input) -> Result<Anchor> {
     let mut bytes = Vec::new();
-    let read = input.content()?.take(MAX_ANCHOR_LEN).read_to_end(&mut bytes);
-    read.map_err(|cause| Error::Unreadable { path: input.path.clone(), cause })?;
+    let read = input
+        .content()?
+        .take(MAX_ANCHOR_LEN)
+        .read_to_end(&mut bytes);
+    read.map_err(|cause| Error::Unreadable {
+        path: input.path.clone(),
+        cause,
+    })?;
     Anchor::from_bytes(&bytes).map_err(|bad| {
         let (what, fix) = match bad {
             BadAnchor::Damaged => ("has a damaged anchor file", COPY_AGAIN),
-            BadAnchor::BigEndian => {
-                ("is big-endian", "read and write it again with the OTF2 library on this machine")
-            }
+            BadAnchor::BigEndian => (
+                "is big-endian",
+                "read and write it again with the OTF2 library on this machine",
+            ),
             BadAnchor::Compressed => ("is compressed", "write it again without compression"),
-            BadAnchor::Sion => {
-                ("is kept in SIONlib's containers", "record again with SCOREP_TRACING_USE_SION=false")
-            }
+            BadAnchor::Sion => (
+                "is kept in SIONlib's containers",
+                "record again with SCOREP_TRACING_USE_SION=false",
+            ),
         };
-        Error::Otf2 { path: input.path.clone(), what, fix }
+        Error::Otf2 {
+            path: input.path.clone(),
+            what,
+            fix,
+        }
     })
 }
 
@@ -144,18 +184,33 @@ impl Reader<'_> {
         let mut owners = FxHashMap::default();
         for (group, members) in process::members(catalog) {
             let mut process = Process::new(group, catalog, &self.ranks);
-            members.into_iter().try_for_each(|member| self.read_location(member, &mut process, catalog))?;
+            members
+                .into_iter()
+                .try_for_each(|member| self.read_location(member, &mut process, catalog))?;
             for json in catalog.records(group) {
                 process.job.carry(&json, self.store)?;
             }
             self.unpaired += process.requests.unpaired() + process.transfers.unpaired();
-            process.job.parent = process.creator.and_then(|creator| owners.get(&creator)).copied();
-            owners.extend(process.job.finish(label, self.store).map(|owner| (group, owner)));
+            process.job.parent = process
+                .creator
+                .and_then(|creator| owners.get(&creator))
+                .copied();
+            owners.extend(
+                process
+                    .job
+                    .finish(label, self.store)
+                    .map(|owner| (group, owner)),
+            );
         }
         Ok(())
     }
 
-    fn read_location(&mut self, member: Member, process: &mut Process, catalog: &Catalog) -> io::Result<()> {
+    fn read_location(
+        &mut self,
+        member: Member,
+        process: &mut Process,
+        catalog: &Catalog,
+    ) -> io::Result<()> {
         let Ok(events) = open(&self.paths.events(member.id), &self.progress) else {
             self.damaged += u64::from(member.events > 0);
             return Ok(());
@@ -167,17 +222,27 @@ impl Reader<'_> {
             Err(cause) => local.is_damaged = cause.kind() != io::ErrorKind::NotFound,
         }
         self.damaged += u64::from(local.is_damaged);
-        let (identity, chunk_len) =
-            (process.identify(member, catalog, self.store), self.anchor.event_chunk_len);
+        let (identity, chunk_len) = (
+            process.identify(member, catalog, self.store),
+            self.anchor.event_chunk_len,
+        );
         // In our own archives, a location's name is not its thread's.
-        let own_name = catalog.properties(Table::Location, member.id).text(Fact::Name, catalog);
-        let name = own_name
-            .or_else(|| catalog.text(member.name).filter(|_| !self.anchor.creator.starts_with(CREATOR)));
+        let own_name = catalog
+            .properties(Table::Location, member.id)
+            .text(Fact::Name, catalog);
+        let name = own_name.or_else(|| {
+            catalog
+                .text(member.name)
+                .filter(|_| !self.anchor.creator.starts_with(CREATOR))
+        });
         let name = name.filter(|_| identity.is_thread);
         let mut location = Location::new(catalog, self, process, local, identity);
         let (is_whole, tid) = (location.read(events, chunk_len)?, location.tid);
         self.damaged += u64::from(!is_whole);
-        process.job.thread_names.extend(name.map(|name| (tid, name.into())));
+        process
+            .job
+            .thread_names
+            .extend(name.map(|name| (tid, name.into())));
         Ok(())
     }
 }

@@ -36,27 +36,51 @@ impl Location<'_, '_> {
     pub fn read_mpi(&mut self, event: Event) -> io::Result<()> {
         let now_ns = self.now_ns;
         match event {
-            Event::Send { peer, comm, tag, bytes } => {
-                let Some((name, message)) = self.transfer(Operation::Send, comm, peer, tag, [bytes, 0])
+            Event::Send {
+                peer,
+                comm,
+                tag,
+                bytes,
+            } => {
+                let Some((name, message)) =
+                    self.transfer(Operation::Send, comm, peer, tag, [bytes, 0])
                 else {
                     return Ok(());
                 };
                 self.add_from_now(name, What::Message(message))
             }
-            Event::Recv { peer, comm, tag, bytes } => {
+            Event::Recv {
+                peer,
+                comm,
+                tag,
+                bytes,
+            } => {
                 let transfer = self.transfer(Operation::Receive, comm, peer, tag, [0, bytes]);
                 self.add_blocking(transfer, self.began_ns())
             }
             Event::CollectiveBegin {} => {
-                self.reader.unpaired += u64::from(self.collective_start_ns.replace(now_ns).is_some());
+                self.reader.unpaired +=
+                    u64::from(self.collective_start_ns.replace(now_ns).is_some());
                 Ok(())
             }
-            Event::CollectiveEnd { operation, comm, root, sent, received } => {
+            Event::CollectiveEnd {
+                operation,
+                comm,
+                root,
+                sent,
+                received,
+            } => {
                 let transfer = self.collective(operation, comm, root, [sent, received]);
                 let start_ns = self.collective_start_ns.take().unwrap_or(self.began_ns());
                 self.add_blocking(transfer, start_ns)
             }
-            Event::Isend { peer, comm, tag, bytes, request } => {
+            Event::Isend {
+                peer,
+                comm,
+                tag,
+                bytes,
+                request,
+            } => {
                 let transfer = self.transfer(Operation::Send, comm, peer, tag, [bytes, 0]);
                 self.post(request, transfer)
             }
@@ -64,20 +88,39 @@ impl Location<'_, '_> {
                 self.post(request, None)
             }
             Event::IsendComplete { request } => self.complete(request, None, false),
-            Event::Irecv { peer, comm, tag, bytes, request } => {
+            Event::Irecv {
+                peer,
+                comm,
+                tag,
+                bytes,
+                request,
+            } => {
                 let transfer = self.transfer(Operation::Receive, comm, peer, tag, [0, bytes]);
                 self.complete(request, transfer, false)
             }
-            Event::CollectiveComplete { operation, comm, root, sent, received, request } => {
+            Event::CollectiveComplete {
+                operation,
+                comm,
+                root,
+                sent,
+                received,
+                request,
+            } => {
                 let transfer = self.collective(operation, comm, root, [sent, received]);
                 self.complete(request, transfer, false)
             }
             Event::RequestCancelled { request } => {
                 // It is a receive, unless its start says otherwise.
                 let communicator = self.facts.text(Fact::Communicator, self.catalog);
-                let name =
-                    self.reader.store.name(Site::named(communicator.as_deref().unwrap_or("(unknown)")));
-                self.complete(request, Some((name, MessageFacts::new(Operation::Receive))), true)
+                let name = self
+                    .reader
+                    .store
+                    .name(Site::named(communicator.as_deref().unwrap_or("(unknown)")));
+                self.complete(
+                    request,
+                    Some((name, MessageFacts::new(Operation::Receive))),
+                    true,
+                )
             }
             _ => Ok(()),
         }
@@ -92,31 +135,61 @@ impl Location<'_, '_> {
         bytes: [u64; 2],
     ) -> Option<Transfer> {
         let comm = self.local.id(mapping::COMM, comm);
-        let resolved = self.reader.ranks.resolve(comm, rank, self.process.job.membership.as_ref());
+        let resolved = self
+            .reader
+            .ranks
+            .resolve(comm, rank, self.process.job.membership.as_ref());
         self.reader.undefined += u64::from(resolved.is_none());
         let ((name, peer), [sent_bytes, received_bytes]) = (resolved?, bytes);
         let tag = (tag != UNDEFINED).then_some(tag.cast_signed());
-        Some((name, MessageFacts { peer, tag, sent_bytes, received_bytes, ..MessageFacts::new(operation) }))
+        Some((
+            name,
+            MessageFacts {
+                peer,
+                tag,
+                sent_bytes,
+                received_bytes,
+                ..MessageFacts::new(operation)
+            },
+        ))
     }
 
-    fn collective(&mut self, operation: u8, comm: u32, root: u32, bytes: [u64; 2]) -> Option<Transfer> {
+    fn collective(
+        &mut self,
+        operation: u8,
+        comm: u32,
+        root: u32,
+        bytes: [u64; 2],
+    ) -> Option<Transfer> {
         let operation = COLLECTIVES.get(usize::from(operation));
         self.reader.without_table += u64::from(operation.is_none());
         self.transfer(*operation?, comm, root, UNDEFINED, bytes)
     }
 
     fn add_blocking(&mut self, transfer: Option<Transfer>, start_ns: i64) -> io::Result<()> {
-        transfer
-            .map_or(Ok(()), |(name, message)| self.add(name, start_ns, self.now_ns, What::Message(message)))
+        transfer.map_or(Ok(()), |(name, message)| {
+            self.add(name, start_ns, self.now_ns, What::Message(message))
+        })
     }
 
     fn post(&mut self, request: u64, transfer: Option<Transfer>) -> io::Result<()> {
-        let pair =
-            self.process.requests.start(request, Posted { tid: self.tid, time_ns: self.now_ns, transfer });
+        let pair = self.process.requests.start(
+            request,
+            Posted {
+                tid: self.tid,
+                time_ns: self.now_ns,
+                transfer,
+            },
+        );
         pair.map_or(Ok(()), |pair| self.add_non_blocking(pair))
     }
 
-    fn complete(&mut self, request: u64, transfer: Option<Transfer>, cancelled: bool) -> io::Result<()> {
+    fn complete(
+        &mut self,
+        request: u64,
+        transfer: Option<Transfer>,
+        cancelled: bool,
+    ) -> io::Result<()> {
         let completed = Completed {
             tid: self.tid,
             wait_start_ns: self.began_ns(),
@@ -124,13 +197,22 @@ impl Location<'_, '_> {
             transfer,
             cancelled,
         };
-        self.process.requests.end(request, completed).map_or(Ok(()), |pair| self.add_non_blocking(pair))
+        self.process
+            .requests
+            .end(request, completed)
+            .map_or(Ok(()), |pair| self.add_non_blocking(pair))
     }
 
     fn add_non_blocking(&mut self, (posted, completed): (Posted, Completed)) -> io::Result<()> {
-        let Some((name, message)) = posted.transfer.or(completed.transfer) else { return Ok(()) };
+        let Some((name, message)) = posted.transfer.or(completed.transfer) else {
+            return Ok(());
+        };
         let wait = Some((completed.tid, completed.wait_start_ns));
-        let what = What::Message(MessageFacts { wait, cancelled: completed.cancelled, ..message });
+        let what = What::Message(MessageFacts {
+            wait,
+            cancelled: completed.cancelled,
+            ..message
+        });
         self.add_on(posted.tid, name, posted.time_ns, completed.time_ns, what)
     }
 }

@@ -19,7 +19,10 @@ pub struct Pairs<K, S, E> {
 
 impl<K, S, E> Default for Pairs<K, S, E> {
     fn default() -> Self {
-        Self { waiting: FxHashMap::default(), lost: 0 }
+        Self {
+            waiting: FxHashMap::default(),
+            lost: 0,
+        }
     }
 }
 
@@ -34,7 +37,8 @@ impl<K: Eq + Hash, S, E> Pairs<K, S, E> {
 
     fn add(&mut self, key: K, half: Half<S, E>) -> Option<(S, E)> {
         match (self.waiting.remove(&key), half) {
-            (Some(Half::Start(start)), Half::End(end)) | (Some(Half::End(end)), Half::Start(start)) => {
+            (Some(Half::Start(start)), Half::End(end))
+            | (Some(Half::End(end)), Half::Start(start)) => {
                 return Some((start, end));
             }
             (None, _) if self.waiting.len() == MAX_WAITING => self.lost += 1,

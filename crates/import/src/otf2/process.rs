@@ -27,20 +27,48 @@ pub struct Member {
 
 /// By the location group of their process. A device's belong to the process that created its group.
 pub fn members(catalog: &Catalog) -> BTreeMap<u32, Vec<Member>> {
-    let first_process = catalog.all(Table::LocationGroup).find_map(|group| match group {
-        Definition::LocationGroup { id, kind: location_group::PROCESS, .. } => Some(*id),
-        _ => None,
-    });
+    let first_process = catalog
+        .all(Table::LocationGroup)
+        .find_map(|group| match group {
+            Definition::LocationGroup {
+                id,
+                kind: location_group::PROCESS,
+                ..
+            } => Some(*id),
+            _ => None,
+        });
     let mut processes = BTreeMap::<_, Vec<_>>::new();
     for definition in catalog.all(Table::Location) {
-        let Definition::Location { id, name, kind, events, group } = *definition else { continue };
+        let Definition::Location {
+            id,
+            name,
+            kind,
+            events,
+            group,
+        } = *definition
+        else {
+            continue;
+        };
         let owner = match catalog.get(Table::LocationGroup, group) {
-            Some(Definition::LocationGroup { kind: location_group::ACCELERATOR, creator, .. }) => {
-                creator.filter(|creator| *creator != UNDEFINED).or(first_process)
-            }
+            Some(Definition::LocationGroup {
+                kind: location_group::ACCELERATOR,
+                creator,
+                ..
+            }) => creator
+                .filter(|creator| *creator != UNDEFINED)
+                .or(first_process),
             _ => None,
         };
-        processes.entry(owner.unwrap_or(group)).or_default().push(Member { id, name, kind, events, group });
+        processes
+            .entry(owner.unwrap_or(group))
+            .or_default()
+            .push(Member {
+                id,
+                name,
+                kind,
+                events,
+                group,
+            });
     }
     processes
 }
@@ -58,11 +86,19 @@ pub struct Process {
 
 impl Process {
     pub fn new(group: u32, catalog: &Catalog, ranks: &Ranks) -> Self {
-        let (mut process, facts) = (Self::default(), catalog.properties(Table::LocationGroup, group.into()));
+        let (mut process, facts) = (
+            Self::default(),
+            catalog.properties(Table::LocationGroup, group.into()),
+        );
         let job = &mut process.job;
         job.membership = ranks.membership(group);
-        job.process.rank = facts.number(Fact::Rank).or(job.membership.as_ref().map(|own| own.rank));
-        job.process.command = facts.text(Fact::Command, catalog).unwrap_or_default().into();
+        job.process.rank = facts
+            .number(Fact::Rank)
+            .or(job.membership.as_ref().map(|own| own.rank));
+        job.process.command = facts
+            .text(Fact::Command, catalog)
+            .unwrap_or_default()
+            .into();
         if let Some(Definition::LocationGroup { node, creator, .. }) =
             catalog.get(Table::LocationGroup, group)
         {
@@ -75,25 +111,42 @@ impl Process {
     }
 
     pub fn identify(&mut self, member: Member, catalog: &Catalog, store: &mut Store) -> Identity {
-        let (name, facts) = (catalog.name(member.name), catalog.properties(Table::Location, member.id));
+        let (name, facts) = (
+            catalog.name(member.name),
+            catalog.properties(Table::Location, member.id),
+        );
         let is_thread = !matches!(member.kind, location::STREAM | location::METRIC);
         // rocprofv3's are `Thread 12`, and Score-P's streams `CUDA[0:7]`.
-        let tid = facts.number(Fact::Tid).or_else(|| name.strip_prefix("Thread ")?.parse().ok());
-        let in_name = name.split_once('[').and_then(|(_, rest)| rest.strip_suffix(']')?.split_once(':'));
+        let tid = facts
+            .number(Fact::Tid)
+            .or_else(|| name.strip_prefix("Thread ")?.parse().ok());
+        let in_name = name
+            .split_once('[')
+            .and_then(|(_, rest)| rest.strip_suffix(']')?.split_once(':'));
         let group_facts = catalog.properties(Table::LocationGroup, member.group.into());
         let group_name = match catalog.get(Table::LocationGroup, member.group) {
-            Some(Definition::LocationGroup { name, kind: location_group::ACCELERATOR, .. }) => {
-                Some(catalog.name(*name))
-            }
+            Some(Definition::LocationGroup {
+                name,
+                kind: location_group::ACCELERATOR,
+                ..
+            }) => Some(catalog.name(*name)),
             _ => None,
         };
         let device = group_facts.text(Fact::Device, catalog);
-        let device = device.as_deref().or(in_name.map(|(device, _)| device)).or(group_name.as_deref());
-        let device = device.or((member.kind == location::STREAM).then_some("unknown")).filter(|_| !is_thread);
+        let device = device
+            .as_deref()
+            .or(in_name.map(|(device, _)| device))
+            .or(group_name.as_deref());
+        let device = device
+            .or((member.kind == location::STREAM).then_some("unknown"))
+            .filter(|_| !is_thread);
         if let Some((device, product)) = device.zip(group_facts.text(Fact::Name, catalog)) {
             self.job.product_names.insert(device.into(), product.into());
         }
-        let stream = facts.number(Fact::Stream).or_else(|| in_name?.1.parse().ok()).unwrap_or(member.id);
+        let stream = facts
+            .number(Fact::Stream)
+            .or_else(|| in_name?.1.parse().ok())
+            .unwrap_or(member.id);
         self.members += 1;
         Identity {
             tid: tid.unwrap_or(MAX_REAL_ID.saturating_add(self.members)),

@@ -40,9 +40,12 @@ impl Ranks {
     pub fn new(catalog: &Catalog, has_unique_names: bool, store: &mut Store) -> Self {
         let mut ranks = Self::default();
         let locations = catalog.all(Table::Group).find_map(|group| match group {
-            Definition::Group { kind: group::COMM_LOCATIONS, paradigm: paradigm::MPI, members, .. } => {
-                Some(members)
-            }
+            Definition::Group {
+                kind: group::COMM_LOCATIONS,
+                paradigm: paradigm::MPI,
+                members,
+                ..
+            } => Some(members),
             _ => None,
         });
         for (place, location) in (0..).zip(locations.into_iter().flatten()) {
@@ -51,20 +54,34 @@ impl Ranks {
                 _ => None,
             };
             ranks.places.extend(group.map(|group| (group, place)));
-            ranks.ranks.push(group.and_then(|group| rank_in_name(group, catalog)).unwrap_or(place));
+            ranks.ranks.push(
+                group
+                    .and_then(|group| rank_in_name(group, catalog))
+                    .unwrap_or(place),
+            );
         }
-        let groups: FxHashMap<_, _> =
-            catalog.all(Table::Group).filter_map(|group| ranks.group(group)).collect();
+        let groups: FxHashMap<_, _> = catalog
+            .all(Table::Group)
+            .filter_map(|group| ranks.group(group))
+            .collect();
         let (mut teams, mut names) = (Vec::new(), FxHashSet::default());
         for definition in catalog.all(Table::Comm) {
             let (id, name, sides) = match *definition {
-                Definition::Comm { id, name, group, .. } => (id, name, vec![group]),
-                Definition::InterComm { id, name, first_group, second_group } => {
-                    (id, name, vec![first_group, second_group])
-                }
+                Definition::Comm {
+                    id, name, group, ..
+                } => (id, name, vec![group]),
+                Definition::InterComm {
+                    id,
+                    name,
+                    first_group,
+                    second_group,
+                } => (id, name, vec![first_group, second_group]),
                 _ => continue,
             };
-            let Some(sides) = sides.iter().map(|side| groups.get(side).cloned()).collect::<Option<Vec<_>>>()
+            let Some(sides) = sides
+                .iter()
+                .map(|side| groups.get(side).cloned())
+                .collect::<Option<Vec<_>>>()
             else {
                 continue;
             };
@@ -72,12 +89,24 @@ impl Ranks {
                 Some(name) if names.insert(name.clone()) || has_unique_names => name.into(),
                 name => format!("{}-{id}", name.as_deref().unwrap_or("comm")).into(),
             };
-            let communicator = Communicator { name: store.name(Site::named(&name)), groups: sides };
-            let parts = communicator.groups.iter().map(|group| (group.places.clone(), group.ranks.clone()));
-            teams.push(Team { name, groups: parts.collect() });
+            let communicator = Communicator {
+                name: store.name(Site::named(&name)),
+                groups: sides,
+            };
+            let parts = communicator
+                .groups
+                .iter()
+                .map(|group| (group.places.clone(), group.ranks.clone()));
+            teams.push(Team {
+                name,
+                groups: parts.collect(),
+            });
             ranks.communicators.insert(id, communicator);
         }
-        Self { teams: teams.into(), ..ranks }
+        Self {
+            teams: teams.into(),
+            ..ranks
+        }
     }
 
     fn group(&self, definition: &Definition) -> Option<(u32, Group)> {
@@ -93,27 +122,50 @@ impl Ranks {
             return None;
         };
         let places: Arc<[u32]> = members.iter().map(|place| *place as u32).collect();
-        let ranks =
-            places.iter().map(|place| self.ranks.get(*place as usize).copied()).collect::<Option<_>>()?;
-        Some((*id, Group { places, ranks, has_global_members: flags & group_flag::GLOBAL_MEMBERS != 0 }))
+        let ranks = places
+            .iter()
+            .map(|place| self.ranks.get(*place as usize).copied())
+            .collect::<Option<_>>()?;
+        Some((
+            *id,
+            Group {
+                places,
+                ranks,
+                has_global_members: flags & group_flag::GLOBAL_MEMBERS != 0,
+            },
+        ))
     }
 
     /// Of the process that is this location group.
     pub fn membership(&self, group: u32) -> Option<Membership> {
         let place = *self.places.get(&group)?;
-        Some(Membership { teams: self.teams.clone(), place, rank: self.ranks[place as usize] })
+        Some(Membership {
+            teams: self.teams.clone(),
+            place,
+            rank: self.ranks[place as usize],
+        })
     }
 
     /// The communicator's name, and who has `rank` in it, by their rank in `MPI_COMM_WORLD`.
-    pub fn resolve(&self, comm: u32, rank: u32, own: Option<&Membership>) -> Option<(Name, Option<u32>)> {
+    pub fn resolve(
+        &self,
+        comm: u32,
+        rank: u32,
+        own: Option<&Membership>,
+    ) -> Option<(Name, Option<u32>)> {
         let Communicator { name, groups } = self.communicators.get(&comm)?;
         let group = match &groups[..] {
             [local, remote] if own.is_some_and(|own| local.places.contains(&own.place)) => remote,
             _ => &groups[0],
         };
         let peer = match group {
-            Group { places, .. } if places.is_empty() => own.filter(|_| rank == 0).map(|own| own.rank),
-            Group { has_global_members: true, .. } => self.ranks.get(rank as usize).copied(),
+            Group { places, .. } if places.is_empty() => {
+                own.filter(|_| rank == 0).map(|own| own.rank)
+            }
+            Group {
+                has_global_members: true,
+                ..
+            } => self.ranks.get(rank as usize).copied(),
             Group { ranks, .. } => ranks.get(rank as usize).copied(),
         };
         Some((*name, peer))

@@ -35,38 +35,73 @@ impl Regions {
         });
         region.unwrap_or_else(|| {
             let name = store.name(Site::named("(unknown)"));
-            Region { name, place: None, span: SpanKind::Marker, op: Some(OpKind::Kernel) }
+            Region {
+                name,
+                place: None,
+                span: SpanKind::Marker,
+                op: Some(OpKind::Kernel),
+            }
         })
     }
 
     /// The one that an event's attributes give.
     pub fn place(&mut self, facts: &Facts, catalog: &Catalog, store: &mut Store) -> Option<Name> {
-        let Value::Place(id) = facts.get(Fact::Place)? else { return None };
+        let Value::Place(id) = facts.get(Fact::Place)? else {
+            return None;
+        };
         self.places.get(&id).copied().or_else(|| {
-            let Definition::SourceCodeLocation { file, line, .. } = catalog.get(Table::Place, id)? else {
+            let Definition::SourceCodeLocation { file, line, .. } =
+                catalog.get(Table::Place, id)?
+            else {
                 return None;
             };
-            let (file, line) = (Some(catalog.text(*file)?.into()), Some(*line).filter(|line| *line > 0));
-            Some(*self.places.entry(id).or_insert(store.name(Site { file, line, ..Site::default() })))
+            let (file, line) = (
+                Some(catalog.text(*file)?.into()),
+                Some(*line).filter(|line| *line > 0),
+            );
+            Some(*self.places.entry(id).or_insert(store.name(Site {
+                file,
+                line,
+                ..Site::default()
+            })))
         })
     }
 }
 
 fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option<Region> {
     let Definition::Region {
-        name, description, file, first_line, canonical_name, role, paradigm, flags, ..
+        name,
+        description,
+        file,
+        first_line,
+        canonical_name,
+        role,
+        paradigm,
+        flags,
+        ..
     } = *region
     else {
         return None;
     };
     let (name, file) = (catalog.name(name), catalog.filled_text(file));
-    let ours = catalog.text(description).and_then(|text| serde_json::from_str::<Description>(&text).ok());
+    let ours = catalog
+        .text(description)
+        .and_then(|text| serde_json::from_str::<Description>(&text).ok());
     let span = match ours {
-        Some(Description { kind: Work::Span(kind), .. }) => kind,
+        Some(Description {
+            kind: Work::Span(kind),
+            ..
+        }) => kind,
         _ => span_kind(paradigm, role, &name, file.as_deref().unwrap_or_default()),
     };
     let op = match (&ours, role) {
-        (Some(Description { kind: Work::Op(kind), .. }), _) => Some(*kind),
+        (
+            Some(Description {
+                kind: Work::Op(kind),
+                ..
+            }),
+            _,
+        ) => Some(*kind),
         (_, role::DATA_TRANSFER) => Some(OpKind::Copy),
         (_, role::BARRIER) => Some(OpKind::Barrier),
         (_, role::ARTIFICIAL | role::ALLOCATE | role::DEALLOCATE) => None,
@@ -76,19 +111,29 @@ fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option
     // In place of a file, Score-P gives its wrappers a word such as `MPI`.
     let file = file.filter(|_| span != SpanKind::Api || line.is_some());
     let is_installed = file.as_deref().is_some_and(crate::frames::is_installed);
-    let (is_library, domain, category) =
-        ours.map_or((is_installed, None, None), |ours| (ours.library, ours.domain, ours.category));
+    let (is_library, domain, category) = ours.map_or((is_installed, None, None), |ours| {
+        (ours.library, ours.domain, ours.category)
+    });
     let has_file = file.is_some();
     let name = store.name(Site {
-        symbol: catalog.filled_text(canonical_name).filter(|symbol| *symbol != name).map(Into::into),
+        symbol: catalog
+            .filled_text(canonical_name)
+            .filter(|symbol| *symbol != name)
+            .map(Into::into),
         name: name.into(),
         file: file.map(Into::into),
         line,
         is_library,
         domain,
-        category: category.or_else(|| (flags & region_flag::PHASE != 0).then(|| Site::PHASE.into())),
+        category: category
+            .or_else(|| (flags & region_flag::PHASE != 0).then(|| Site::PHASE.into())),
     });
-    Some(Region { name, place: has_file.then_some(name), span, op })
+    Some(Region {
+        name,
+        place: has_file.then_some(name),
+        span,
+        op,
+    })
 }
 
 fn span_kind(paradigm: u8, role: u8, name: &str, file: &str) -> SpanKind {
@@ -103,7 +148,9 @@ fn span_kind(paradigm: u8, role: u8, name: &str, file: &str) -> SpanKind {
         (paradigm::USER, _) if is_python() => SpanKind::Python,
         (paradigm::USER, _) => SpanKind::Marker,
         (_, role::WRAPPER | role::FILE_IO | role::FILE_IO_METADATA) => SpanKind::Api,
-        (paradigm::COMPILER | paradigm::SAMPLING | paradigm::UNKNOWN | paradigm::NONE, _) => SpanKind::Native,
+        (paradigm::COMPILER | paradigm::SAMPLING | paradigm::UNKNOWN | paradigm::NONE, _) => {
+            SpanKind::Native
+        }
         _ => SpanKind::Api,
     }
 }

@@ -58,14 +58,23 @@ impl Location<'_, '_> {
             self.stack.hidden -= 1;
             return Ok(());
         }
-        let Some(within) = self.stack.frames.iter().rev().take(MAX_STRIDE).position(|frame| frame.id == id)
+        let Some(within) = self
+            .stack
+            .frames
+            .iter()
+            .rev()
+            .take(MAX_STRIDE)
+            .position(|frame| frame.id == id)
         else {
             self.reader.unpaired += 1;
             return Ok(());
         };
         self.reader.unpaired += within as u64;
         (0..within).try_for_each(|_| self.close(self.now_ns, true))?;
-        self.close(self.shifted(self.now_ns, self.facts.number(Fact::After)), false)
+        self.close(
+            self.shifted(self.now_ns, self.facts.number(Fact::After)),
+            false,
+        )
     }
 
     pub fn leave_all(&mut self) -> io::Result<()> {
@@ -74,35 +83,72 @@ impl Location<'_, '_> {
     }
 
     fn close(&mut self, end_ns: i64, unfinished: bool) -> io::Result<()> {
-        let Some(Frame { region, start_ns, facts, parameters, rows, .. }) = self.stack.frames.pop() else {
+        let Some(Frame {
+            region,
+            start_ns,
+            facts,
+            parameters,
+            rows,
+            ..
+        }) = self.stack.frames.pop()
+        else {
             return Ok(());
         };
         self.stack.waiting_rows -= rows.len();
-        rows.into_iter().try_for_each(|(name, start_ns, what)| self.add(name, start_ns, end_ns, what))?;
+        rows.into_iter()
+            .try_for_each(|(name, start_ns, what)| self.add(name, start_ns, end_ns, what))?;
         if facts.get(Fact::Continued).is_some() {
             return Ok(());
         }
         let start_ns = self.shifted(start_ns, facts.number(Fact::Before).map(i64::wrapping_neg));
-        let place = self.reader.regions.place(&facts, self.catalog, self.reader.store);
+        let place = self
+            .reader
+            .regions
+            .place(&facts, self.catalog, self.reader.store);
         let (location, correlation) = (place.or(region.place), facts.number(Fact::Correlation));
         if let Some((device, stream)) = self.stream {
             let Some(kind) = region.op else {
                 self.reader.without_table += 1;
                 return Ok(());
             };
-            let (bytes, shape) = (facts.number(Fact::Bytes), Fact::shape(|fact| facts.number(fact)));
-            let op = OpFacts { location, bytes, shape, ..OpFacts::new(kind, device, stream, correlation) };
-            let what = What::Op(op.copying(&facts.text(Fact::Direction, self.catalog).unwrap_or_default()));
-            let event = Event { name: region.name, start_ns, end_ns: end_ns.max(start_ns), what };
+            let (bytes, shape) = (
+                facts.number(Fact::Bytes),
+                Fact::shape(|fact| facts.number(fact)),
+            );
+            let op = OpFacts {
+                location,
+                bytes,
+                shape,
+                ..OpFacts::new(kind, device, stream, correlation)
+            };
+            let what = What::Op(
+                op.copying(
+                    &facts
+                        .text(Fact::Direction, self.catalog)
+                        .unwrap_or_default(),
+                ),
+            );
+            let event = Event {
+                name: region.name,
+                start_ns,
+                end_ns: end_ns.max(start_ns),
+                what,
+            };
             return self.process.job.add_event(None, event, self.reader.store);
         }
-        let kind = facts.text(Fact::Kind, self.catalog).and_then(|name| SpanKind::named(&name));
-        let arguments =
-            facts.text(Fact::Arguments, self.catalog).and_then(|json| Arguments::from_json(&json));
+        let kind = facts
+            .text(Fact::Kind, self.catalog)
+            .and_then(|name| SpanKind::named(&name));
+        let arguments = facts
+            .text(Fact::Arguments, self.catalog)
+            .and_then(|json| Arguments::from_json(&json));
         let span = SpanFacts {
             location,
             correlation,
-            arguments: self.reader.store.arguments(&arguments.unwrap_or(parameters).0)?,
+            arguments: self
+                .reader
+                .store
+                .arguments(&arguments.unwrap_or(parameters).0)?,
             unfinished: unfinished || facts.get(Fact::Unfinished).is_some(),
             detached: facts.get(Fact::Detached).is_some(),
             tie_rank: self.stack.frames.len() as u32,

@@ -31,7 +31,11 @@ impl Carrier {
         if note.is_end_of_trace {
             return Ok(());
         }
-        tracks.carry(note.process_track_uuid, &String::from_utf8_lossy(&note.row_json), store)
+        tracks.carry(
+            note.process_track_uuid,
+            &String::from_utf8_lossy(&note.row_json),
+            store,
+        )
     }
 
     /// Returns false for any other event.
@@ -46,15 +50,25 @@ impl Carrier {
             return Ok(self.drawing_tracks.contains(&uuid));
         }
         self.drawing_tracks.insert(uuid);
-        let fields: Map<_, _> =
-            event.annotations().map(|(key, field)| (key.into(), value_of(field))).collect();
-        tracks.carry(uuid, &Value::Object(fields).to_string(), store).map(|()| true)
+        let fields: Map<_, _> = event
+            .annotations()
+            .map(|(key, field)| (key.into(), value_of(field)))
+            .collect();
+        tracks
+            .carry(uuid, &Value::Object(fields).to_string(), store)
+            .map(|()| true)
     }
 }
 
 pub fn value_of(annotation: &DebugAnnotation) -> Value {
-    let text = annotation.string_value.as_deref().map(|bytes| String::from_utf8_lossy(bytes).into());
-    let nested = annotation.legacy_json_value.as_deref().and_then(|json| serde_json::from_slice(json).ok());
+    let text = annotation
+        .string_value
+        .as_deref()
+        .map(|bytes| String::from_utf8_lossy(bytes).into());
+    let nested = annotation
+        .legacy_json_value
+        .as_deref()
+        .and_then(|json| serde_json::from_slice(json).ok());
     text.or(nested)
         .or(annotation.int_value.map(Value::from))
         .or(annotation.uint_value.map(Value::from))

@@ -51,7 +51,10 @@ pub struct Clocks {
 }
 
 fn nanos(timestamp: u64, unit_ns: u64) -> Option<i64> {
-    timestamp.checked_mul(unit_ns.max(1)).filter(|ns| *ns <= MAX_TIME_NS).map(|ns| ns as i64)
+    timestamp
+        .checked_mul(unit_ns.max(1))
+        .filter(|ns| *ns <= MAX_TIME_NS)
+        .map(|ns| ns as i64)
 }
 
 impl Clocks {
@@ -60,28 +63,58 @@ impl Clocks {
             self.primary = Some(snapshot.primary_trace_clock);
             self.offsets_ns.clear();
         }
-        let read =
-            |clock: &Clock| Time::new(clock.clock_id, nanos(clock.timestamp, clock.unit_multiplier_ns)?);
-        let readings = snapshot.clocks.iter().filter_map(|clock| Some((clock, read(clock)?)));
+        let read = |clock: &Clock| {
+            Time::new(
+                clock.clock_id,
+                nanos(clock.timestamp, clock.unit_multiplier_ns)?,
+            )
+        };
+        let readings = snapshot
+            .clocks
+            .iter()
+            .filter_map(|clock| Some((clock, read(clock)?)));
         let (private, shared): (Vec<_>, Vec<_>) =
             readings.partition(|(_, time)| PRIVATE.contains(&time.clock));
-        let nearest = |time: &Time| (!self.is_primary(time.clock), self.on_trace_clock(*time).is_none());
-        let Some(anchor) = shared.iter().map(|(_, time)| *time).min_by_key(nearest) else { return };
+        let nearest = |time: &Time| {
+            (
+                !self.is_primary(time.clock),
+                self.on_trace_clock(*time).is_none(),
+            )
+        };
+        let Some(anchor) = shared.iter().map(|(_, time)| *time).min_by_key(nearest) else {
+            return;
+        };
         let trace_ns = self.on_trace_clock(anchor);
 
         for (clock, time) in shared {
             if self.units_ns.len() < MAX_ENTRIES && self.offsets_ns.len() < MAX_ENTRIES {
                 self.units_ns.insert(time.clock, clock.unit_multiplier_ns);
-                self.offsets_ns.extend(trace_ns.map(|trace_ns| ((time.clock, time.ns), trace_ns - time.ns)));
+                self.offsets_ns
+                    .extend(trace_ns.map(|trace_ns| ((time.clock, time.ns), trace_ns - time.ns)));
             } else {
                 self.ignored += 1;
             }
         }
         for (clock, time) in private {
-            if self.private.len() < MAX_ENTRIES || self.private.contains_key(&(sequence, time.clock)) {
-                let (unit_ns, last_ns) = (clock.unit_multiplier_ns, clock.is_incremental.then_some(time.ns));
-                let origin = Time { ns: anchor.ns - time.ns, ..anchor };
-                self.private.insert((sequence, time.clock), Private { unit_ns, last_ns, origin });
+            if self.private.len() < MAX_ENTRIES
+                || self.private.contains_key(&(sequence, time.clock))
+            {
+                let (unit_ns, last_ns) = (
+                    clock.unit_multiplier_ns,
+                    clock.is_incremental.then_some(time.ns),
+                );
+                let origin = Time {
+                    ns: anchor.ns - time.ns,
+                    ..anchor
+                };
+                self.private.insert(
+                    (sequence, time.clock),
+                    Private {
+                        unit_ns,
+                        last_ns,
+                        origin,
+                    },
+                );
             }
         }
     }
@@ -89,9 +122,16 @@ impl Clocks {
     /// Call it once for every packet that has a time, since that may be a step.
     pub fn read(&mut self, sequence: u32, clock: u32, timestamp: u64) -> Option<Time> {
         if !PRIVATE.contains(&clock) {
-            return Time::new(clock, nanos(timestamp, self.units_ns.get(&clock).copied().unwrap_or(1))?);
+            return Time::new(
+                clock,
+                nanos(timestamp, self.units_ns.get(&clock).copied().unwrap_or(1))?,
+            );
         }
-        let Private { unit_ns, last_ns, origin } = self.private.get_mut(&(sequence, clock))?;
+        let Private {
+            unit_ns,
+            last_ns,
+            origin,
+        } = self.private.get_mut(&(sequence, clock))?;
         let ns = nanos(timestamp, *unit_ns)?.checked_add(last_ns.unwrap_or(0))?;
         *last_ns = last_ns.and(Some(ns));
         Time::new(origin.clock, origin.ns.checked_add(ns)?)
@@ -106,9 +146,15 @@ impl Clocks {
         if self.is_primary(clock) {
             return Some(ns);
         }
-        let before = self.offsets_ns.range((clock, i64::MIN)..=(clock, ns)).next_back();
-        let (_, offset_ns) =
-            before.or_else(|| self.offsets_ns.range((clock, ns)..=(clock, i64::MAX)).next())?;
+        let before = self
+            .offsets_ns
+            .range((clock, i64::MIN)..=(clock, ns))
+            .next_back();
+        let (_, offset_ns) = before.or_else(|| {
+            self.offsets_ns
+                .range((clock, ns)..=(clock, i64::MAX))
+                .next()
+        })?;
         Time::new(TRACE_CLOCK, ns + offset_ns).map(|time| time.ns)
     }
 }

@@ -53,7 +53,12 @@ impl Keyed for Edge {
 
 impl Edge {
     pub fn new(track: Track, time: Time, kind: Kind) -> Self {
-        Self { track, time_ns: time.ns, writer: None, kind }
+        Self {
+            track,
+            time_ns: time.ns,
+            writer: None,
+            kind,
+        }
     }
 }
 
@@ -80,28 +85,49 @@ pub struct Edges {
 
 impl Edges {
     pub fn add(&mut self, clock: u32, edge: Edge) -> io::Result<()> {
-        match self.clocks.on_trace_clock(Time { clock, ns: edge.time_ns }) {
+        match self.clocks.on_trace_clock(Time {
+            clock,
+            ns: edge.time_ns,
+        }) {
             Some(time_ns) => self.place(Edge { time_ns, ..edge }),
             None => self.early.push(OnClock(clock, edge)),
         }
     }
 
     fn place(&mut self, edge: Edge) -> io::Result<()> {
-        let duration_ns = if let Kind::Whole { duration_ns, .. } = edge.kind { duration_ns } else { 0 };
+        let duration_ns = if let Kind::Whole { duration_ns, .. } = edge.kind {
+            duration_ns
+        } else {
+            0
+        };
         self.last_ns = self.last_ns.max(Some(edge.time_ns + duration_ns));
         self.placed.push(edge)
     }
 
     /// Some writers put each end right after its begin. Their slices may half overlap on one track, and would
     /// swap ends if they were paired by time.
-    pub fn add_from(&mut self, sequence: u32, clock: u32, edge: Edge, writes_pairs: bool) -> io::Result<()> {
+    pub fn add_from(
+        &mut self,
+        sequence: u32,
+        clock: u32,
+        edge: Edge,
+        writes_pairs: bool,
+    ) -> io::Result<()> {
         if let Some(OnClock(held_clock, begin)) = self.held.remove(&sequence) {
             if let (Kind::Begin { slice, .. }, Kind::End { .. }) = (begin.kind, edge.kind)
                 && (held_clock, begin.track) == (clock, edge.track)
-                && let Some(Time { ns: duration_ns @ 0.., .. }) =
-                    Time::new(clock, edge.time_ns - begin.time_ns)
+                && let Some(Time {
+                    ns: duration_ns @ 0..,
+                    ..
+                }) = Time::new(clock, edge.time_ns - begin.time_ns)
             {
-                return self.add(clock, Edge { kind: Kind::Whole { slice, duration_ns }, ..begin });
+                return self.add(
+                    clock,
+                    Edge {
+                        kind: Kind::Whole { slice, duration_ns },
+                        ..begin
+                    },
+                );
             }
             self.add(held_clock, begin)?;
         }
@@ -118,7 +144,10 @@ impl Edges {
             self.add(clock, begin)?;
         }
         let ignored = "readings of clocks came after too many others, so later times may be off";
-        skipped.add_many(Reason::new(LossCode::BadTimes, ignored), self.clocks.ignored);
+        skipped.add_many(
+            Reason::new(LossCode::BadTimes, ignored),
+            self.clocks.ignored,
+        );
         // A file that is all on one clock needs no snapshot.
         let (is_alone, mut first_clock) = (self.last_ns.is_none(), None);
         std::mem::take(&mut self.early).drain(|OnClock(clock, edge)| {

@@ -40,11 +40,21 @@ impl Sequence {
             (Table::Categories, &data.event_categories),
             (Table::Names, &data.event_names),
             (Table::AnnotationNames, &data.debug_annotation_names),
-            (Table::AnnotationValues, &data.debug_annotation_string_values),
+            (
+                Table::AnnotationValues,
+                &data.debug_annotation_string_values,
+            ),
         ] {
-            entries.iter().for_each(|entry| self.insert((table, entry.iid), &entry.name, None));
+            entries
+                .iter()
+                .for_each(|entry| self.insert((table, entry.iid), &entry.name, None));
         }
-        for SourceLocation { iid, file_name, line_number } in &data.source_locations {
+        for SourceLocation {
+            iid,
+            file_name,
+            line_number,
+        } in &data.source_locations
+        {
             self.insert((Table::Files, *iid), file_name, *line_number);
         }
     }
@@ -61,7 +71,9 @@ impl Sequence {
     }
 
     pub fn file_and_line(&self, iid: u64) -> Option<(&str, Option<u32>)> {
-        self.interned.get(&(Table::Files, iid)).map(|(file, line)| (&**file, *line))
+        self.interned
+            .get(&(Table::Files, iid))
+            .map(|(file, line)| (&**file, *line))
     }
 
     pub fn set_defaults(&mut self, defaults: TrackEventDefaults) {

@@ -98,10 +98,18 @@ fn scale(counter: &CounterDescriptor, store: &mut Store) -> Scale {
         (_, 3) => Some("bytes".into()),
         _ => None,
     };
-    let unit = counter.unit_name.as_deref().and_then(text::unless_empty::<String>).or(builtin);
+    let unit = counter
+        .unit_name
+        .as_deref()
+        .and_then(text::unless_empty::<String>)
+        .or(builtin);
     Scale {
         unit: unit.map(|unit| store.name(Site::named(&unit))),
-        multiplier: if counter.unit_multiplier == 0 { 1.0 } else { counter.unit_multiplier as f64 },
+        multiplier: if counter.unit_multiplier == 0 {
+            1.0
+        } else {
+            counter.unit_multiplier as f64
+        },
         is_incremental: counter.is_incremental,
     }
 }
@@ -122,13 +130,22 @@ impl Tracks {
             self.dropped += 1;
             return;
         }
-        let builtin = track.counter.as_ref().and_then(|counter| match counter.builtin {
-            1 => Some("thread time".into()),
-            2 => Some("instructions".into()),
-            _ => None,
-        });
-        let name = track.name.as_ref().or(track.static_name.as_ref()).or(track.atrace_name.as_ref());
-        let name = name.and_then(|name| text::unless_empty::<String>(name)).or(builtin);
+        let builtin = track
+            .counter
+            .as_ref()
+            .and_then(|counter| match counter.builtin {
+                1 => Some("thread time".into()),
+                2 => Some("instructions".into()),
+                _ => None,
+            });
+        let name = track
+            .name
+            .as_ref()
+            .or(track.static_name.as_ref())
+            .or(track.atrace_name.as_ref());
+        let name = name
+            .and_then(|name| text::unless_empty::<String>(name))
+            .or(builtin);
         let name = name.map(|name| store.name(Site::named(&name)));
         let known = self.described.entry(track.uuid).or_default();
         *known = Described {
@@ -141,13 +158,20 @@ impl Tracks {
                 .or(track.process.as_ref().map(|it| it.pid))
                 .or(known.pid),
             tid: track.thread.as_ref().map(|thread| thread.tid).or(known.tid),
-            counter: track.counter.as_ref().map(|counter| scale(counter, store)).or(known.counter),
+            counter: track
+                .counter
+                .as_ref()
+                .map(|counter| scale(counter, store))
+                .or(known.counter),
         };
         if let Some(thread) = &track.thread {
             self.describe_thread(thread, name, store);
         } else if let Some(process) = &track.process {
             self.describe_process(process);
-            let origin = track.description.as_deref().and_then(|text| Origin::parse(&label(text)));
+            let origin = track
+                .description
+                .as_deref()
+                .and_then(|text| Origin::parse(&label(text)));
             self.is_ours |= origin.is_some();
             if let Some(member) = self.member(process.pid) {
                 (member.uuid, member.origin) = (track.uuid, origin);
@@ -171,12 +195,24 @@ impl Tracks {
         track_name: Option<Name>,
         store: &mut Store,
     ) {
-        let name = thread.thread_name.as_deref().filter(|name| !name.is_empty());
-        let Some(name) = name.map(|name| store.name(Site::named(&label(name)))).or(track_name) else {
+        let name = thread
+            .thread_name
+            .as_deref()
+            .filter(|name| !name.is_empty());
+        let Some(name) = name
+            .map(|name| store.name(Site::named(&label(name))))
+            .or(track_name)
+        else {
             return;
         };
         if self.thread_names.len() < MAX_TRACKS {
-            self.thread_names.insert(ThreadId { pid: thread.pid, tid: thread.tid }, name);
+            self.thread_names.insert(
+                ThreadId {
+                    pid: thread.pid,
+                    tid: thread.tid,
+                },
+                name,
+            );
         } else {
             self.dropped += 1;
         }
@@ -198,36 +234,54 @@ impl Tracks {
 
     /// How many tracks lie so deep, or in such a loop, that the process above them cannot be found.
     pub fn count_too_deep(&self) -> u64 {
-        let is_too_deep =
-            |uuid: &&u64| self.ancestors(**uuid).nth(MAX_ANCESTORS).is_some() && self.owner(**uuid).is_none();
+        let is_too_deep = |uuid: &&u64| {
+            self.ancestors(**uuid).nth(MAX_ANCESTORS).is_some() && self.owner(**uuid).is_none()
+        };
         self.described.keys().filter(is_too_deep).count() as u64
     }
 
     pub fn is_incremental(&self, uuid: u64) -> bool {
-        self.described.get(&uuid).and_then(|track| track.counter).is_some_and(|scale| scale.is_incremental)
+        self.described
+            .get(&uuid)
+            .and_then(|track| track.counter)
+            .is_some_and(|scale| scale.is_incremental)
     }
 
     pub fn thread_id(&self, uuid: u64) -> Option<ThreadId> {
-        self.described.get(&uuid).and_then(|track| Some(ThreadId { pid: track.pid?, tid: track.tid? }))
+        self.described.get(&uuid).and_then(|track| {
+            Some(ThreadId {
+                pid: track.pid?,
+                tid: track.tid?,
+            })
+        })
     }
 
     /// The thread or process that a track is, or lies under.
     fn owner(&self, uuid: u64) -> Option<&Described> {
-        self.ancestors(uuid).take(MAX_ANCESTORS).find(|track| track.pid.is_some())
+        self.ancestors(uuid)
+            .take(MAX_ANCESTORS)
+            .find(|track| track.pid.is_some())
     }
 
     /// Starts with the track itself.
     fn ancestors(&self, uuid: u64) -> impl Iterator<Item = &Described> {
-        std::iter::successors(self.described.get(&uuid), |track| self.described.get(&track.parent?))
+        std::iter::successors(self.described.get(&uuid), |track| {
+            self.described.get(&track.parent?)
+        })
     }
 
     /// Call it once, when all tracks are described.
     pub fn find_gpus(&mut self, store: &Store) {
         let gpus = self.described.iter().filter_map(|(uuid, track)| {
-            Some((amd::gpu_of(&store.text(track.name?))?, self.owner(*uuid)?.pid?))
+            Some((
+                amd::gpu_of(&store.text(track.name?))?,
+                self.owner(*uuid)?.pid?,
+            ))
         });
         for (gpu, pid) in gpus.collect::<Vec<_>>() {
-            self.member(pid).into_iter().for_each(|member| member.gpus.extend([gpu]));
+            self.member(pid)
+                .into_iter()
+                .for_each(|member| member.gpus.extend([gpu]));
         }
     }
 
@@ -236,23 +290,55 @@ impl Tracks {
         let (own, pid, thread) = match track {
             Track::Uuid(uuid) => {
                 let owner = self.owner(uuid).copied().unwrap_or_default();
-                (self.described.get(&uuid).copied().unwrap_or_default(), owner.pid, owner.tid)
+                (
+                    self.described.get(&uuid).copied().unwrap_or_default(),
+                    owner.pid,
+                    owner.tid,
+                )
             }
-            Track::Thread(ThreadId { pid, tid }) => {
-                (Described { tid: Some(tid), ..Described::default() }, Some(pid), Some(tid))
-            }
-            Track::Async { pid, .. } => {
-                (Described::default(), pid.or(writer.map(|it| it.pid)), writer.map(|it| it.tid))
-            }
+            Track::Thread(ThreadId { pid, tid }) => (
+                Described {
+                    tid: Some(tid),
+                    ..Described::default()
+                },
+                Some(pid),
+                Some(tid),
+            ),
+            Track::Async { pid, .. } => (
+                Described::default(),
+                pid.or(writer.map(|it| it.pid)),
+                writer.map(|it| it.tid),
+            ),
         };
-        let only_pid = || self.members.keys().next().copied().filter(|_| self.members.len() == 1);
+        let only_pid = || {
+            self.members
+                .keys()
+                .next()
+                .copied()
+                .filter(|_| self.members.len() == 1)
+        };
         let pid = pid.or_else(only_pid).unwrap_or(0);
         let hints = self.members.get(&pid).map(|member| {
-            let only_gpu = member.gpus.first().copied().filter(|_| member.gpus.len() == 1);
-            Hints::new(&own.name.map(|name| store.text(name)).unwrap_or_default(), member.uuid, only_gpu)
+            let only_gpu = member
+                .gpus
+                .first()
+                .copied()
+                .filter(|_| member.gpus.len() == 1);
+            Hints::new(
+                &own.name.map(|name| store.text(name)).unwrap_or_default(),
+                member.uuid,
+                only_gpu,
+            )
         });
         let (name, is_thread) = (own.name.filter(|_| own.pid.is_none()), own.tid.is_some());
-        Place { pid, thread, name, scale: own.counter, hints: hints.unwrap_or_default(), is_thread }
+        Place {
+            pid,
+            thread,
+            name,
+            scale: own.counter,
+            hints: hints.unwrap_or_default(),
+            is_thread,
+        }
     }
 
     /// The thread for a track's spans, and whether they are detached from it. A track with a name counts as a
@@ -271,7 +357,10 @@ impl Tracks {
             return (tid, false);
         }
         (
-            self.tid(ThreadId { pid: place.pid, tid: place.thread.unwrap_or(place.pid.into()) }),
+            self.tid(ThreadId {
+                pid: place.pid,
+                tid: place.thread.unwrap_or(place.pid.into()),
+            }),
             !place.is_thread,
         )
     }
@@ -286,11 +375,16 @@ impl Tracks {
     }
 
     fn tid(&mut self, thread: ThreadId) -> u32 {
-        let origin = self.members.get(&thread.pid).and_then(|member| member.origin.as_ref());
+        let origin = self
+            .members
+            .get(&thread.pid)
+            .and_then(|member| member.origin.as_ref());
         match (u32::try_from(thread.tid), origin) {
             (Ok(tid), Some(origin)) => origin.tid(thread.pid as u32, tid),
             (Ok(tid @ ..=MAX_REAL_ID), None) => tid,
-            _ => self.made_up_id(Track::Thread(thread)).unwrap_or(thread.tid as u32),
+            _ => self
+                .made_up_id(Track::Thread(thread))
+                .unwrap_or(thread.tid as u32),
         }
     }
 
@@ -298,7 +392,12 @@ impl Tracks {
         let count = self.made_up_ids.len();
         let has_room = count < MAX_MADE_UP_IDS || self.made_up_ids.contains_key(&track);
         self.dropped += u64::from(!has_room);
-        has_room.then(|| *self.made_up_ids.entry(track).or_insert(MAX_REAL_ID + 1 + count as u32))
+        has_room.then(|| {
+            *self
+                .made_up_ids
+                .entry(track)
+                .or_insert(MAX_REAL_ID + 1 + count as u32)
+        })
     }
 
     pub fn finish(mut self, file_name: &str, store: &mut Store) {
@@ -306,7 +405,13 @@ impl Tracks {
             let tid = self.tid(thread);
             self.name_thread(thread.pid, tid, &store.text(name));
         }
-        for (pid, Member { mut job, origin, .. }) in self.members {
+        for (
+            pid,
+            Member {
+                mut job, origin, ..
+            },
+        ) in self.members
+        {
             job.process.pid = pid as u32;
             if let Some(origin) = origin {
                 origin.restore(&mut job.process);

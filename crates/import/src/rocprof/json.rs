@@ -118,8 +118,18 @@ struct Tables {
 
 #[derive(Serialize, Deserialize)]
 enum MarkerPart {
-    Text { correlation: u64, name: Name },
-    Record { correlation: u64, tid: u32, start_ns: i64, end_ns: i64, function: Name, detached: bool },
+    Text {
+        correlation: u64,
+        name: Name,
+    },
+    Record {
+        correlation: u64,
+        tid: u32,
+        start_ns: i64,
+        end_ns: i64,
+        function: Name,
+        detached: bool,
+    },
 }
 
 impl Keyed for MarkerPart {
@@ -132,16 +142,25 @@ impl Keyed for MarkerPart {
     }
 }
 
-pub fn read<R: BufRead>(file_name: &str, [first, second]: [R; 2], store: &mut Store) -> Result<(), Stop> {
+pub fn read<R: BufRead>(
+    file_name: &str,
+    [first, second]: [R; 2],
+    store: &mut Store,
+) -> Result<(), Stop> {
     let mut processes = BTreeMap::<usize, Tables>::new();
     each_section(first, |process, key, values| {
-        processes.entry(process).or_default().read(key, values, store)
+        processes
+            .entry(process)
+            .or_default()
+            .read(key, values, store)
     })?;
-    let is_cut = each_section(second, |process, key, values| match processes.get_mut(&process) {
-        Some(tables) if key.ends_with("_records") => {
-            values.members(|list, values| tables.read_records(file_name, list, values, store))
+    let is_cut = each_section(second, |process, key, values| {
+        match processes.get_mut(&process) {
+            Some(tables) if key.ends_with("_records") => {
+                values.members(|list, values| tables.read_records(file_name, list, values, store))
+            }
+            _ => Ok(values.skip()?),
         }
-        _ => Ok(values.skip()?),
     })?;
     for mut tables in processes.into_values() {
         tables.join_markers(store)?;
@@ -172,7 +191,12 @@ fn each_section<R: BufRead>(
 }
 
 impl Tables {
-    fn read(&mut self, key: &str, values: &mut Values<impl BufRead>, store: &mut Store) -> Result<(), Stop> {
+    fn read(
+        &mut self,
+        key: &str,
+        values: &mut Values<impl BufRead>,
+        store: &mut Store,
+    ) -> Result<(), Stop> {
         let process = &mut self.job.process;
         match key {
             "metadata" => {
@@ -184,11 +208,14 @@ impl Tables {
             }
             "agents" => each_row(values, &mut self.job.damaged, |agent: Agent| {
                 self.agents.insert(agent.id.handle, agent.logical_node_id);
-                self.job.product_names.insert(agent.logical_node_id.to_string(), agent.product_name);
+                self.job
+                    .product_names
+                    .insert(agent.logical_node_id.to_string(), agent.product_name);
             }),
             "kernel_symbols" => each_row(values, &mut self.job.damaged, |symbol: Symbol| {
                 let name = store.name(Site::named(&symbol.formatted_kernel_name));
-                self.kernels.insert(symbol.kernel_id, (name, symbol.arch_vgpr_count));
+                self.kernels
+                    .insert(symbol.kernel_id, (name, symbol.arch_vgpr_count));
             }),
             carried::LABEL => values.items(|values| {
                 let json: Option<Box<RawValue>> = values.parse()?;
@@ -206,9 +233,10 @@ impl Tables {
                         self.job.damaged += 1;
                         return Ok(());
                     };
-                    Ok(self
-                        .markers
-                        .push(MarkerPart::Text { correlation: key, name: store.name(Site::named(&value)) })?)
+                    Ok(self.markers.push(MarkerPart::Text {
+                        correlation: key,
+                        name: store.name(Site::named(&value)),
+                    })?)
                 }),
                 _ => Ok(values.skip()?),
             }),
@@ -264,32 +292,64 @@ impl Tables {
                 latest_text = Some((correlation, name));
                 Ok(())
             }
-            MarkerPart::Record { correlation, tid, start_ns, end_ns, function, detached } => {
+            MarkerPart::Record {
+                correlation,
+                tid,
+                start_ns,
+                end_ns,
+                function,
+                detached,
+            } => {
                 let record = match latest_text {
-                    Some((key, name)) if key == correlation => {
-                        Record::Marker { tid, name, detached, unfinished: false }
-                    }
-                    _ => Record::Call { tid, name: function },
+                    Some((key, name)) if key == correlation => Record::Marker {
+                        tid,
+                        name,
+                        detached,
+                        unfinished: false,
+                    },
+                    _ => Record::Call {
+                        tid,
+                        name: function,
+                    },
                 };
-                self.job.add(Stamp::new(start_ns, end_ns, Some(correlation)).zip(Some(record)), store)
+                self.job.add(
+                    Stamp::new(start_ns, end_ns, Some(correlation)).zip(Some(record)),
+                    store,
+                )
             }
         })
     }
 
     fn record(&mut self, list: &str, entry: Entry, store: &mut Store) -> Option<(Stamp, Record)> {
-        let stamp =
-            Stamp::new(entry.start_timestamp, entry.end_timestamp, Some(entry.correlation_id.internal))?;
+        let stamp = Stamp::new(
+            entry.start_timestamp,
+            entry.end_timestamp,
+            Some(entry.correlation_id.internal),
+        )?;
         let (operation, tid) = (operation(&self.kinds, &entry), entry.thread_id);
         let mut device = |agent: Handle, store: &mut Store| {
-            let label = self.agents.get(&agent.handle).map_or(agent.handle, |node| u64::from(*node));
+            let label = self
+                .agents
+                .get(&agent.handle)
+                .map_or(agent.handle, |node| u64::from(*node));
             self.job.device(&label.to_string(), store)
         };
         let record = match list {
             "kernel_dispatch" => {
-                let Dispatch { agent_id, queue_id, kernel_id, group_segment_size, workgroup_size, grid_size } =
-                    entry.dispatch_info?;
+                let Dispatch {
+                    agent_id,
+                    queue_id,
+                    kernel_id,
+                    group_segment_size,
+                    workgroup_size,
+                    grid_size,
+                } = entry.dispatch_info?;
                 let unknown = || (store.name(Site::named(&format!("kernel {kernel_id}"))), 0);
-                let (name, registers) = self.kernels.get(&kernel_id).copied().unwrap_or_else(unknown);
+                let (name, registers) = self
+                    .kernels
+                    .get(&kernel_id)
+                    .copied()
+                    .unwrap_or_else(unknown);
                 let [items, block] = [grid_size, workgroup_size].map(|Size { x, y, z }| [x, y, z]);
                 Record::Kernel {
                     device: device(agent_id, store),
@@ -300,7 +360,10 @@ impl Tables {
             }
             "memory_copy" => {
                 let direction = direction(operation);
-                let device = device(copying_agent(direction, entry.src_agent_id, entry.dst_agent_id)?, store);
+                let device = device(
+                    copying_agent(direction, entry.src_agent_id, entry.dst_agent_id)?,
+                    store,
+                );
                 Record::Copy {
                     device,
                     stream: entry.stream_id.unwrap_or_default().handle,
@@ -308,14 +371,19 @@ impl Tables {
                     bytes: entry.bytes,
                 }
             }
-            _ => Record::Call { tid, name: store.name(Site::named(operation)) },
+            _ => Record::Call {
+                tid,
+                name: store.name(Site::named(operation)),
+            },
         };
         Some((stamp, record))
     }
 }
 
 fn operation<'a>(kinds: &'a [Option<Kind>], entry: &Entry) -> &'a str {
-    let operation = kinds.get(entry.kind).and_then(|kind| kind.as_ref()?.operations.get(entry.operation));
+    let operation = kinds
+        .get(entry.kind)
+        .and_then(|kind| kind.as_ref()?.operations.get(entry.operation));
     operation.map_or("(unknown)", String::as_str)
 }
 
@@ -327,7 +395,10 @@ fn each_row<T: for<'a> Deserialize<'a>>(
     let mut rows = 0;
     values.items(|values| {
         rows += 1;
-        values.parse()?.filter(|_| rows <= MAX_TABLE_ROWS).map_or_else(|| *skipped += 1, &mut take);
+        values
+            .parse()?
+            .filter(|_| rows <= MAX_TABLE_ROWS)
+            .map_or_else(|| *skipped += 1, &mut take);
         Ok(())
     })
 }

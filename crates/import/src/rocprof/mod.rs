@@ -10,7 +10,12 @@ use lanescope_trace::KernelShape;
 /// AMD's grid counts work-items, and ours counts blocks.
 pub fn shape(items: [u32; 3], block: [u32; 3], registers: u32, shared_bytes: u32) -> KernelShape {
     let grid = [0, 1, 2].map(|axis| items[axis].div_ceil(block[axis].max(1)));
-    KernelShape { grid, block, registers, shared_bytes }
+    KernelShape {
+        grid,
+        block,
+        registers,
+        shared_bytes,
+    }
 }
 
 /// From a name such as `MEMORY_COPY_HOST_TO_DEVICE`.
@@ -26,10 +31,17 @@ pub fn direction(operation: &str) -> &'static str {
 
 /// Whether a marker's function makes a range that belongs to the process, not to a thread.
 fn is_process_range(function: &str) -> bool {
-    matches!(function, "roctxProcessRangeA" | "roctxRangeStartA" | "roctxRangeStop")
+    matches!(
+        function,
+        "roctxProcessRangeA" | "roctxRangeStartA" | "roctxRangeStop"
+    )
 }
 
 /// A copy counts for the device at its end, or else for its source.
 pub fn copying_agent<T>(direction: &str, source: T, destination: T) -> T {
-    if direction == "HtoD" { destination } else { source }
+    if direction == "HtoD" {
+        destination
+    } else {
+        source
+    }
 }

@@ -23,12 +23,20 @@ const STEMS: [&str; 10] = [
     "rocjpeg_api_trace",
 ];
 
-const RESULTS: [&str; 4] = ["results.json", "results.db", "results.pftrace", "results.otf2"];
+const RESULTS: [&str; 4] = [
+    "results.json",
+    "results.db",
+    "results.pftrace",
+    "results.otf2",
+];
 
 /// What the files of one process share: `out` of `out_kernel_trace.csv` and of `out_results.json`.
 pub fn prefix(file_name: &str) -> &str {
     let lower = file_name.to_ascii_lowercase();
-    let stem = STEMS.iter().chain(&RESULTS).find_map(|stem| lower.rfind(stem));
+    let stem = STEMS
+        .iter()
+        .chain(&RESULTS)
+        .find_map(|stem| lower.rfind(stem));
     stem.map_or(file_name, |at| file_name[..at].trim_end_matches('_'))
 }
 
@@ -46,8 +54,15 @@ enum Writer<'a> {
 fn writer(file_name: &str) -> Writer<'_> {
     let name = plain_name(file_name);
     let between = |(start, end)| name.strip_prefix(start)?.strip_suffix(end);
-    let suffix = [("rocpd", ".db"), ("perfetto-trace", ".proto")].into_iter().find_map(between);
-    suffix.map_or(Writer::Rocprofv3 { prefix: prefix(file_name) }, |suffix| Writer::RocprofSys { suffix })
+    let suffix = [("rocpd", ".db"), ("perfetto-trace", ".proto")]
+        .into_iter()
+        .find_map(between);
+    suffix.map_or(
+        Writer::Rocprofv3 {
+            prefix: prefix(file_name),
+        },
+        |suffix| Writer::RocprofSys { suffix },
+    )
 }
 
 pub fn is_rocprof_sys(file_name: &str) -> bool {
@@ -56,7 +71,14 @@ pub fn is_rocprof_sys(file_name: &str) -> bool {
 
 /// Whether it is one of the files that rocprof-sys writes beside its traces.
 pub fn is_digest(file_name: &str) -> bool {
-    let stems = ["metadata", "functions", "wall_clock", "trip_count", "sampling_", "instrumentation"];
+    let stems = [
+        "metadata",
+        "functions",
+        "wall_clock",
+        "trip_count",
+        "sampling_",
+        "instrumentation",
+    ];
     stems.iter().any(|stem| file_name.starts_with(stem))
 }
 
@@ -85,16 +107,24 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
     let mut by_writer = BTreeMap::<_, Vec<_>>::new();
     for (index, input) in inputs.iter().enumerate() {
         if let Some(place) = place_and_name(input.format) {
-            by_writer.entry(writer(&input.name)).or_default().push((place, index));
+            by_writer
+                .entry(writer(&input.name))
+                .or_default()
+                .push((place, index));
         }
     }
-    let has_parts = inputs.iter().any(|input| input.name.starts_with("perfetto-trace"));
+    let has_parts = inputs
+        .iter()
+        .any(|input| input.name.starts_with("perfetto-trace"));
     // rocprof-sys joins its ranks' files into one more.
     let is_merged = |input: &Input| has_parts && plain_name(&input.name) == "merged.proto";
     let mut is_kept: Vec<_> = inputs.iter().map(|input| !is_merged(input)).collect();
     for mut files in by_writer.into_values() {
         files.sort();
-        let cut = files[..files.len() - 1].iter().take_while(|(_, index)| is_cut(&inputs[*index])).count();
+        let cut = files[..files.len() - 1]
+            .iter()
+            .take_while(|(_, index)| is_cut(&inputs[*index]))
+            .count();
         let (best @ (_, was_read), _) = files[cut];
         for (_, index) in &files[..cut] {
             store.lose(
@@ -104,7 +134,9 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
                 COPY_AGAIN,
             );
         }
-        files.iter().for_each(|(place, index)| is_kept[*index] &= *place == best);
+        files
+            .iter()
+            .for_each(|(place, index)| is_kept[*index] &= *place == best);
     }
     let mut is_kept = is_kept.into_iter();
     inputs.retain(|_| is_kept.next() == Some(true));

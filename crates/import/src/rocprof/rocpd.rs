@@ -16,12 +16,23 @@ use crate::store::{Name, Store};
 
 const PROCESSES: &str = "rocpd_info_process";
 /// With the `info` tables. Any other is counted.
-const READ: [&str; 9] =
-    ["metadata", "string", "track", "event", "arg", "region", "sample", "kernel_dispatch", "memory_copy"];
+const READ: [&str; 9] = [
+    "metadata",
+    "string",
+    "track",
+    "event",
+    "arg",
+    "region",
+    "sample",
+    "kernel_dispatch",
+    "memory_copy",
+];
 const MAX_LABEL_LEN: usize = 4096;
 
 fn suffixes(database: &Database) -> impl Iterator<Item = &str> {
-    database.tables().filter_map(|table| table.strip_prefix(PROCESSES))
+    database
+        .tables()
+        .filter_map(|table| table.strip_prefix(PROCESSES))
 }
 
 pub fn is_one(database: &Database) -> bool {
@@ -35,7 +46,9 @@ pub fn read(
     seen: &mut BTreeSet<String>,
     store: &mut Store,
 ) -> Result<(), Stop> {
-    for suffix in suffixes(database).filter(|suffix| suffix.is_empty() || seen.insert((*suffix).into())) {
+    for suffix in
+        suffixes(database).filter(|suffix| suffix.is_empty() || seen.insert((*suffix).into()))
+    {
         let tables = Tables::new(database, suffix);
         let mut reader = Reader {
             tables: &tables,
@@ -45,7 +58,12 @@ pub fn read(
             carried: CarriedTables::default(),
         };
         reader.read()?;
-        let Reader { jobs, unread, carried, .. } = reader;
+        let Reader {
+            jobs,
+            unread,
+            carried,
+            ..
+        } = reader;
         jobs.finish(file_name, store);
         store.lose(
             LossCode::NotRead,
@@ -83,7 +101,8 @@ struct Details {
 }
 
 fn label(row: &Row, column: &str) -> Option<String> {
-    row.text(column).map(|text| text[..text.floor_char_boundary(MAX_LABEL_LEN)].into())
+    row.text(column)
+        .map(|text| text[..text.floor_char_boundary(MAX_LABEL_LEN)].into())
 }
 
 impl<'a> Tables<'a> {
@@ -104,7 +123,8 @@ impl<'a> Tables<'a> {
     }
 
     fn each_row(&self, name: &str, visit: impl FnMut(&Row) -> io::Result<()>) -> io::Result<()> {
-        self.database.each_row(&format!("rocpd_{name}{}", self.suffix), visit)
+        self.database
+            .each_row(&format!("rocpd_{name}{}", self.suffix), visit)
     }
 
     fn string(&self, row: &Row, column: &str) -> Option<String> {
@@ -119,10 +139,15 @@ impl<'a> Tables<'a> {
         let details = self.events.find(row.number("event_id"), |event| {
             let extra = event.text("extdata").filter(|json| json != "{}");
             Some(Details {
-                category: self.string(event, "category_id").unwrap_or_default().to_uppercase(),
+                category: self
+                    .string(event, "category_id")
+                    .unwrap_or_default()
+                    .to_uppercase(),
                 // `correlation_id` is the program's own number, and mostly 0.
                 correlation: event.number("stack_id"),
-                message: extra.and_then(|json| serde_json::from_str(&json).ok()).map(|it: Extra| it.message),
+                message: extra
+                    .and_then(|json| serde_json::from_str(&json).ok())
+                    .map(|it: Extra| it.message),
             })
         });
         details.unwrap_or_default()
@@ -130,17 +155,27 @@ impl<'a> Tables<'a> {
 
     fn process(&self, id: Option<i64>) -> Process {
         let process = self.processes.find(id, |row| {
-            let environment = row.text("environment").and_then(|json| serde_json::from_str(&json).ok());
+            let environment = row
+                .text("environment")
+                .and_then(|json| serde_json::from_str(&json).ok());
             let environment: BTreeMap<String, String> = environment.unwrap_or_default();
             Some(Process {
-                host: self.nodes.find(row.number("nid"), |node| label(node, "hostname")).unwrap_or_default(),
+                host: self
+                    .nodes
+                    .find(row.number("nid"), |node| label(node, "hostname"))
+                    .unwrap_or_default(),
                 pid: row.number("pid")?,
-                rank: RANK_VARIABLES.iter().find_map(|name| environment.get(*name)?.parse().ok()),
+                rank: RANK_VARIABLES
+                    .iter()
+                    .find_map(|name| environment.get(*name)?.parse().ok()),
                 command: label(row, "command").unwrap_or_default(),
                 ..Process::default()
             })
         });
-        process.unwrap_or_else(|| Process { pid: id.unwrap_or(0) as u32, ..Process::default() })
+        process.unwrap_or_else(|| Process {
+            pid: id.unwrap_or(0) as u32,
+            ..Process::default()
+        })
     }
 
     /// Where the thread's row is lost, its id stands in: rocprofv3 uses the tid.
@@ -148,8 +183,11 @@ impl<'a> Tables<'a> {
         let tid = self.threads.find(id, |thread| {
             let tid = thread.number("tid")?;
             if !job.thread_names.contains_key(&tid) {
-                job.thread_names
-                    .extend(label(thread, "name").filter(|name| !name.is_empty()).map(|name| (tid, name)));
+                job.thread_names.extend(
+                    label(thread, "name")
+                        .filter(|name| !name.is_empty())
+                        .map(|name| (tid, name)),
+                );
             }
             Some(tid)
         });
@@ -160,14 +198,20 @@ impl<'a> Tables<'a> {
         let node = self.agents.find(id, |agent| {
             let node = agent.number::<u16>("logical_index")?.to_string();
             if !job.product_names.contains_key(&node) {
-                job.product_names.extend(label(agent, "product_name").map(|name| (node.clone(), name)));
+                job.product_names
+                    .extend(label(agent, "product_name").map(|name| (node.clone(), name)));
             }
             Some(node)
         });
         Some(job.device(&node.or_else(|| Some(id?.to_string()))?, store))
     }
 
-    fn count_the_rest(&self, file_name: &str, carried: &CarriedTables, store: &mut Store) -> io::Result<()> {
+    fn count_the_rest(
+        &self,
+        file_name: &str,
+        carried: &CarriedTables,
+        store: &mut Store,
+    ) -> io::Result<()> {
         for table in self.database.tables() {
             if let Some(name) = table.strip_prefix("rocpd_").and_then(|rest| rest.strip_suffix(self.suffix))
                 && !name.starts_with("info_")
@@ -186,9 +230,11 @@ impl<'a> Tables<'a> {
         }
         self.each_row("metadata", |row| {
             if row.text("tag").as_deref() == Some("schema_version")
-                && let Some(version) = label(row, "value").filter(|it| it.split('.').next() != Some("3"))
+                && let Some(version) =
+                    label(row, "value").filter(|it| it.split('.').next() != Some("3"))
             {
-                let reason = format!("{file_name} has rocpd's schema {version}, and was read as schema 3");
+                let reason =
+                    format!("{file_name} has rocpd's schema {version}, and was read as schema 3");
                 store.lose(
                     LossCode::NotRead,
                     reason,
@@ -213,7 +259,11 @@ struct Reader<'a, 'b> {
 impl Reader<'_, '_> {
     fn read(&mut self) -> io::Result<()> {
         let tables = self.tables;
-        tables.database.each_row(&format!("lanescope_rows{}", tables.suffix), |row| self.add_carried(row))?;
+        tables
+            .database
+            .each_row(&format!("lanescope_rows{}", tables.suffix), |row| {
+                self.add_carried(row)
+            })?;
         tables.each_row("kernel_dispatch", |row| self.add_kernel(row))?;
         tables.each_row("memory_copy", |row| self.add_copy(row))?;
         tables.each_row("region", |row| self.add_region(row))?;
@@ -228,7 +278,9 @@ impl Reader<'_, '_> {
         record: impl FnOnce(&mut Job, &mut Store) -> Option<Record>,
     ) -> io::Result<()> {
         let start = |job: &mut Job| job.process = self.tables.process(process);
-        let Some(job) = self.jobs.of_record(process, start) else { return Ok(()) };
+        let Some(job) = self.jobs.of_record(process, start) else {
+            return Ok(());
+        };
         let record = record(job, self.store);
         job.add(stamp.zip(record), self.store)
     }
@@ -237,41 +289,58 @@ impl Reader<'_, '_> {
         let (process, json) = (row.number("pid"), row.text("record").unwrap_or_default());
         self.carried.note(&json);
         let start = |job: &mut Job| job.process = self.tables.process(process);
-        self.jobs.of_record(process, start).map_or(Ok(()), |job| job.carry(&json, self.store))
+        self.jobs
+            .of_record(process, start)
+            .map_or(Ok(()), |job| job.carry(&json, self.store))
     }
 
     fn add_kernel(&mut self, row: &Row) -> io::Result<()> {
         let tables = self.tables;
-        self.add(row.number("pid"), stamp(row, &tables.details(row)), |job, store| {
-            let symbol = tables.symbols.find(row.number("kernel_id"), |symbol| {
-                let name = symbol.text("display_name").filter(|name| !name.is_empty());
-                Some((
-                    name.or_else(|| symbol.text("kernel_name"))?,
-                    symbol.number("arch_vgpr_count").unwrap_or(0),
-                ))
-            });
-            let unknown = || Some((format!("kernel {}", row.number::<i64>("kernel_id")?), 0));
-            let (name, registers) = symbol.or_else(unknown)?;
-            let number = |column| row.number(column).unwrap_or(0);
-            let items = ["grid_size_x", "grid_size_y", "grid_size_z"].map(number);
-            let block = ["workgroup_size_x", "workgroup_size_y", "workgroup_size_z"].map(number);
-            Some(Record::Kernel {
-                device: tables.device(row.number("agent_id"), job, store)?,
-                stream: stream(row),
-                name: store.name(Site::named(&name)),
-                shape: shape(items, block, registers, number("group_segment_size")),
-            })
-        })
+        self.add(
+            row.number("pid"),
+            stamp(row, &tables.details(row)),
+            |job, store| {
+                let symbol = tables.symbols.find(row.number("kernel_id"), |symbol| {
+                    let name = symbol.text("display_name").filter(|name| !name.is_empty());
+                    Some((
+                        name.or_else(|| symbol.text("kernel_name"))?,
+                        symbol.number("arch_vgpr_count").unwrap_or(0),
+                    ))
+                });
+                let unknown = || Some((format!("kernel {}", row.number::<i64>("kernel_id")?), 0));
+                let (name, registers) = symbol.or_else(unknown)?;
+                let number = |column| row.number(column).unwrap_or(0);
+                let items = ["grid_size_x", "grid_size_y", "grid_size_z"].map(number);
+                let block =
+                    ["workgroup_size_x", "workgroup_size_y", "workgroup_size_z"].map(number);
+                Some(Record::Kernel {
+                    device: tables.device(row.number("agent_id"), job, store)?,
+                    stream: stream(row),
+                    name: store.name(Site::named(&name)),
+                    shape: shape(items, block, registers, number("group_segment_size")),
+                })
+            },
+        )
     }
 
     fn add_copy(&mut self, row: &Row) -> io::Result<()> {
         let tables = self.tables;
-        self.add(row.number("pid"), stamp(row, &tables.details(row)), |job, store| {
-            let direction = direction(&tables.string(row, "name_id").unwrap_or_default());
-            let agent = row.number(copying_agent(direction, "src_agent_id", "dst_agent_id"));
-            let device = tables.device(agent.or_else(|| row.number("dst_agent_id")), job, store)?;
-            Some(Record::Copy { device, stream: stream(row), direction, bytes: row.number("size") })
-        })
+        self.add(
+            row.number("pid"),
+            stamp(row, &tables.details(row)),
+            |job, store| {
+                let direction = direction(&tables.string(row, "name_id").unwrap_or_default());
+                let agent = row.number(copying_agent(direction, "src_agent_id", "dst_agent_id"));
+                let device =
+                    tables.device(agent.or_else(|| row.number("dst_agent_id")), job, store)?;
+                Some(Record::Copy {
+                    device,
+                    stream: stream(row),
+                    direction,
+                    bytes: row.number("size"),
+                })
+            },
+        )
     }
 
     fn add_region(&mut self, row: &Row) -> io::Result<()> {
@@ -281,7 +350,9 @@ impl Reader<'_, '_> {
             return Ok(());
         }
         self.add(row.number("pid"), stamp(row, &details), |job, store| {
-            let function = tables.string(row, "name_id").unwrap_or_else(|| "(unknown)".into());
+            let function = tables
+                .string(row, "name_id")
+                .unwrap_or_else(|| "(unknown)".into());
             Some(details.span(tables.tid(row.number("tid"), job)?, &function, store))
         })
     }
@@ -293,12 +364,13 @@ impl Reader<'_, '_> {
             self.unread += 1;
             return Ok(());
         }
-        let owner = tables
-            .tracks
-            .find(row.number("track_id"), |track| Some((track.number("pid"), track.number("tid"))));
+        let owner = tables.tracks.find(row.number("track_id"), |track| {
+            Some((track.number("pid"), track.number("tid")))
+        });
         let (process, thread) = owner.unwrap_or_default();
-        let stamp =
-            row.number("timestamp").and_then(|time_ns| Stamp::new(time_ns, time_ns, details.correlation));
+        let stamp = row
+            .number("timestamp")
+            .and_then(|time_ns| Stamp::new(time_ns, time_ns, details.correlation));
         self.add(process, stamp, |job, store| {
             Some(details.span(tables.tid(thread, job)?, &details.category, store))
         })
@@ -308,19 +380,34 @@ impl Reader<'_, '_> {
 impl Details {
     /// What is no call to a library counts as a marker, such as rocprof-sys's functions and regions.
     fn span(&self, tid: u32, function: &str, store: &mut Store) -> Record {
-        let is_marker = self.category.starts_with("MARKER_CORE") || self.category == "ROCM_MARKER_API";
+        let is_marker =
+            self.category.starts_with("MARKER_CORE") || self.category == "ROCM_MARKER_API";
         if self.category.contains("_API") && !is_marker {
-            return Record::Call { tid, name: store.name(Site::named(function)) };
+            return Record::Call {
+                tid,
+                name: store.name(Site::named(function)),
+            };
         }
         let name = store.name(Site::named(self.message.as_deref().unwrap_or(function)));
-        Record::Marker { tid, name, detached: is_process_range(function), unfinished: false }
+        Record::Marker {
+            tid,
+            name,
+            detached: is_process_range(function),
+            unfinished: false,
+        }
     }
 }
 
 fn stamp(row: &Row, details: &Details) -> Option<Stamp> {
-    Stamp::new(row.number("start")?, row.number("end")?, details.correlation)
+    Stamp::new(
+        row.number("start")?,
+        row.number("end")?,
+        details.correlation,
+    )
 }
 
 fn stream(row: &Row) -> u64 {
-    row.number("stream_id").or_else(|| row.number("queue_id")).unwrap_or(0)
+    row.number("stream_id")
+        .or_else(|| row.number("queue_id"))
+        .unwrap_or(0)
 }

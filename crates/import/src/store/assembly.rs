@@ -32,7 +32,12 @@ impl Keyed for Correlated {
 
     /// The outermost launch comes first.
     fn key(&self) -> Self::Key {
-        (self.process, self.correlation, matches!(self.row.event.what, What::Op(_)), self.row.event.start_ns)
+        (
+            self.process,
+            self.correlation,
+            matches!(self.row.event.what, What::Op(_)),
+            self.row.event.start_ns,
+        )
     }
 }
 
@@ -56,44 +61,77 @@ impl Assembly<'_> {
     }
 
     /// Writes all but the ops that have a correlation.
-    fn nest(&mut self, events: Sorter<OnLane>, correlated: &mut Sorter<Correlated>) -> io::Result<u64> {
+    fn nest(
+        &mut self,
+        events: Sorter<OnLane>,
+        correlated: &mut Sorter<Correlated>,
+    ) -> io::Result<u64> {
         let mut stack = Stack::default();
         let mut current = None;
         let mut home = Home::default();
         events.drain(|OnLane { lane, chain, event }| {
-            let Some(new_home) = self.homes[lane.index()] else { return Ok(()) };
+            let Some(new_home) = self.homes[lane.index()] else {
+                return Ok(());
+            };
             let is_same_stack = current.replace((lane, chain)) == Some((lane, chain));
-            let until_ns = if is_same_stack { event.start_ns } else { i64::MAX };
-            stack.close_until(until_ns).try_for_each(|row| self.writer.push(home.process, row))?;
+            let until_ns = if is_same_stack {
+                event.start_ns
+            } else {
+                i64::MAX
+            };
+            stack
+                .close_until(until_ns)
+                .try_for_each(|row| self.writer.push(home.process, row))?;
             home = new_home;
 
             let Home { process, tid } = home;
-            let recorded_ns = self.pauses[process as usize].recorded_ns(event.start_ns, event.end_ns);
-            let alone = Row { tid, event, nesting: Nesting { self_ns: recorded_ns, ..Nesting::default() } };
+            let recorded_ns =
+                self.pauses[process as usize].recorded_ns(event.start_ns, event.end_ns);
+            let alone = Row {
+                tid,
+                event,
+                nesting: Nesting {
+                    self_ns: recorded_ns,
+                    ..Nesting::default()
+                },
+            };
             let (correlation, row) = match event.what {
                 What::Span(span) if !span.detached || chain != 0 => {
                     let row = stack.open(alone, span, self.names);
                     if span.kind == SpanKind::Api {
                         let call = self.names.traits(event.name).call;
-                        self.audit.add_call(process, &row, call, span.correlation.is_some())?;
+                        self.audit
+                            .add_call(process, &row, call, span.correlation.is_some())?;
                     }
-                    let Some(correlation) = span.correlation else { return Ok(()) };
+                    let Some(correlation) = span.correlation else {
+                        return Ok(());
+                    };
                     (correlation, row)
                 }
                 What::Link { correlation } => {
-                    let Some(row) = stack.link_innermost_call(correlation) else { return Ok(()) };
+                    let Some(row) = stack.link_innermost_call(correlation) else {
+                        return Ok(());
+                    };
                     (correlation, row)
                 }
                 What::Op(op) => {
                     self.audit.add_op(process, &event, &op);
-                    let Some(correlation) = op.correlation else { return self.writer.push(process, alone) };
+                    let Some(correlation) = op.correlation else {
+                        return self.writer.push(process, alone);
+                    };
                     (correlation, alone)
                 }
                 _ => return self.writer.push(process, alone),
             };
-            correlated.push(Correlated { process, correlation, row })
+            correlated.push(Correlated {
+                process,
+                correlation,
+                row,
+            })
         })?;
-        stack.close_until(i64::MAX).try_for_each(|row| self.writer.push(home.process, row))?;
+        stack
+            .close_until(i64::MAX)
+            .try_for_each(|row| self.writer.push(home.process, row))?;
         Ok(stack.too_deep)
     }
 
@@ -103,7 +141,9 @@ impl Assembly<'_> {
             let mut call: Option<Row> = None;
             let mut is_launch = false;
             let mut has_op = false;
-            while correlated.next_key().is_some_and(|next| (next.0, next.1) == (process, correlation))
+            while correlated
+                .next_key()
+                .is_some_and(|next| (next.0, next.1) == (process, correlation))
                 && let Some(Correlated { mut row, .. }) = correlated.pop()?
             {
                 let What::Op(op) = &mut row.event.what else {
@@ -121,7 +161,8 @@ impl Assembly<'_> {
                 self.writer.push(process, row)?;
             }
             if let Some(call) = call {
-                self.audit.add_correlated(process, &call, is_launch, has_op)?;
+                self.audit
+                    .add_correlated(process, &call, is_launch, has_op)?;
             }
         }
         Ok(())

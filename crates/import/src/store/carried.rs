@@ -10,8 +10,8 @@ use std::sync::Arc;
 use lanescope_spill::{BLOCK_ROWS, Block, Spool};
 use lanescope_trace::carried::{CarriedLoss, CarriedProcess, Identity, Record, Row, SpanPlace};
 use lanescope_trace::{
-    Batch, Device, Error, HostClock, Loss, Pause, Pauses, Process, Progress, Result, Scan, Site, SiteRef,
-    Sites, Source, Thread,
+    Batch, Device, Error, HostClock, Loss, Pause, Pauses, Process, Progress, Result, Scan, Site,
+    SiteRef, Sites, Source, Thread,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -82,8 +82,12 @@ fn parse(json: &str) -> Option<Record> {
     let mut record: Record = serde_json::from_str(json).ok()?;
     let is_interval = !matches!(record.row, Row::Samples(_) | Row::Backlog(_));
     let times = record.row.times_mut();
-    let runs_backwards = is_interval && matches!(&times[..], [start_ns, end_ns, ..] if start_ns > end_ns);
-    let is_sound = !runs_backwards && times.iter().all(|time_ns| time_ns.unsigned_abs() <= MAX_TIME_NS);
+    let runs_backwards =
+        is_interval && matches!(&times[..], [start_ns, end_ns, ..] if start_ns > end_ns);
+    let is_sound = !runs_backwards
+        && times
+            .iter()
+            .all(|time_ns| time_ns.unsigned_abs() <= MAX_TIME_NS);
     is_sound.then_some(record)
 }
 
@@ -112,7 +116,11 @@ impl Carried {
 
     /// For a pause that is an event of the format's own. It is only noted, so that self times leave it out.
     pub fn note_pause(&mut self, lane: Lane, pause: Pause) {
-        self.shares.entry(Holder::Lane(lane)).or_default().own_pauses.push(pause);
+        self.shares
+            .entry(Holder::Lane(lane))
+            .or_default()
+            .own_pauses
+            .push(pause);
     }
 
     fn spill(&mut self, holder: Holder, json: &str) -> io::Result<()> {
@@ -128,7 +136,12 @@ impl Carried {
 
     fn flush(&mut self) -> io::Result<()> {
         if let Some(holder) = self.pending_holder.take() {
-            self.shares.entry(holder).or_default().rows.blocks.push(self.spool.write(&self.pending)?);
+            self.shares
+                .entry(holder)
+                .or_default()
+                .rows
+                .blocks
+                .push(self.spool.write(&self.pending)?);
             self.pending.clear();
             self.pending_bytes = 0;
         }
@@ -150,7 +163,12 @@ impl Carried {
     /// The start and end of each process that was carried for the owner, on the clock of its events.
     pub fn lifetimes<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = [i64; 2]> {
         let processes = self.processes_of(&owner.lanes);
-        processes.map(|process| [process.start_ns - owner.base_ns, process.end_ns - owner.base_ns])
+        processes.map(|process| {
+            [
+                process.start_ns - owner.base_ns,
+                process.end_ns - owner.base_ns,
+            ]
+        })
     }
 
     /// Gives each owner what was carried of its process, and adds the processes that have no events.
@@ -160,19 +178,42 @@ impl Carried {
         mut new_lane: impl FnMut() -> Lane,
     ) -> io::Result<()> {
         self.flush()?;
-        let guests = self.shares.extract_if(.., |holder, _| matches!(holder, Holder::Guest(_)));
+        let guests = self
+            .shares
+            .extract_if(.., |holder, _| matches!(holder, Holder::Guest(_)));
         for (_, share) in guests.collect::<Vec<_>>() {
-            let Some(&CarriedProcess { start_ns, end_ns, .. }) = share.processes.last() else { continue };
+            let Some(&CarriedProcess {
+                start_ns, end_ns, ..
+            }) = share.processes.last()
+            else {
+                continue;
+            };
             let lane = new_lane();
-            let process = Process { start_ns, end_ns, ..Process::default() };
-            owners.push(Owner { process, lanes: vec![lane], ..Owner::default() });
+            let process = Process {
+                start_ns,
+                end_ns,
+                ..Process::default()
+            };
+            owners.push(Owner {
+                process,
+                lanes: vec![lane],
+                ..Owner::default()
+            });
             self.shares.insert(Holder::Lane(lane), share);
         }
         let positions = self.positions(owners);
         for (position, owner) in owners.iter_mut().enumerate() {
-            let Some(carried) = self.processes_of(&owner.lanes).last() else { continue };
-            let parent = carried.parent.and_then(|parent| positions.get(&parent)).copied();
-            owner.parent = parent.filter(|parent| *parent != position).map(OwnerId).or(owner.parent);
+            let Some(carried) = self.processes_of(&owner.lanes).last() else {
+                continue;
+            };
+            let parent = carried
+                .parent
+                .and_then(|parent| positions.get(&parent))
+                .copied();
+            owner.parent = parent
+                .filter(|parent| *parent != position)
+                .map(OwnerId)
+                .or(owner.parent);
             let process = &mut owner.process;
             process.pid = carried.identity.pid();
             process.host.clone_from(&carried.host);
@@ -191,7 +232,10 @@ impl Carried {
     fn positions(&self, owners: &[Owner]) -> BTreeMap<Identity, usize> {
         let mut positions = BTreeMap::new();
         for (position, owner) in owners.iter().enumerate() {
-            positions.extend(self.processes_of(&owner.lanes).map(|process| (process.identity, position)));
+            positions.extend(
+                self.processes_of(&owner.lanes)
+                    .map(|process| (process.identity, position)),
+            );
         }
         positions
     }
@@ -201,7 +245,10 @@ impl Carried {
         let positions = self.positions(owners);
         let losses = self.losses.into_iter().map(|CarriedLoss { owner, loss }| {
             let position = owner.and_then(|identity| positions.get(&identity));
-            Loss { process: position.map(|position| owners[*position].process.id), ..loss }
+            Loss {
+                process: position.map(|position| owners[*position].process.id),
+                ..loss
+            }
         });
         let losses = losses.collect();
         let mut pauses = Vec::new();
@@ -215,16 +262,28 @@ impl Carried {
                 .for_each(|more| share.merge(more));
             share.rows.is_ours = !share.processes.is_empty();
             remove_replaced(&mut owner.threads, &share.rows.threads, |thread| thread.tid);
-            remove_replaced(&mut owner.devices, &share.devices, |device| device.device.clone());
+            remove_replaced(&mut owner.devices, &share.devices, |device| {
+                device.device.clone()
+            });
             owner.devices.extend(share.devices);
-            share.own_pauses.extend(share.rows.pauses.iter().map(|pause| Pause {
-                start_ns: pause.start_ns - owner.base_ns,
-                end_ns: pause.end_ns - owner.base_ns,
-            }));
+            share
+                .own_pauses
+                .extend(share.rows.pauses.iter().map(|pause| Pause {
+                    start_ns: pause.start_ns - owner.base_ns,
+                    end_ns: pause.end_ns - owner.base_ns,
+                }));
             pauses.push(Pauses::new(share.own_pauses));
             by_process.push(share.rows);
         }
-        Restored { pauses, losses, clocks: self.clocks, rows: CarriedRows { spool: self.spool, by_process } }
+        Restored {
+            pauses,
+            losses,
+            clocks: self.clocks,
+            rows: CarriedRows {
+                spool: self.spool,
+                by_process,
+            },
+        }
     }
 }
 
@@ -254,7 +313,10 @@ pub struct CarriedRows {
 impl CarriedRows {
     /// A source that gives these rows together with those of `events`.
     pub fn with(self, events: impl Source + 'static) -> Box<dyn Source> {
-        Box::new(Combined { events, carried: Arc::new(self) })
+        Box::new(Combined {
+            events,
+            carried: Arc::new(self),
+        })
     }
 }
 
@@ -288,20 +350,33 @@ impl Scan for CombinedScan {
     fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
         let rows = &self.carried.by_process[self.process];
         if self.sites.len() > MAX_HELD_SITES {
-            self.sites.drain().for_each(|(_, slot)| batch.sites.release(slot));
+            self.sites
+                .drain()
+                .for_each(|(_, slot)| batch.sites.release(slot));
         }
         let mut intern = |site, sites: &mut Sites| {
-            *self.sites.entry(site).or_insert_with_key(|site| sites.add(site.clone()))
+            *self
+                .sites
+                .entry(site)
+                .or_insert_with_key(|site| sites.add(site.clone()))
         };
         // These come first, since analyses expect a communicator or a collective no later than the span of its call.
         if let Some(block) = rows.blocks.get(self.next_block) {
             self.next_block += 1;
             let texts = self.carried.spool.read::<String>(*block);
-            let texts = texts.map_err(|cause| Error::Unreadable { path: std::env::temp_dir(), cause })?;
-            texts.iter().filter_map(|json| parse(json)).for_each(|record| record.add_to(batch, &mut intern));
+            let texts = texts.map_err(|cause| Error::Unreadable {
+                path: std::env::temp_dir(),
+                cause,
+            })?;
+            texts
+                .iter()
+                .filter_map(|json| parse(json))
+                .for_each(|record| record.add_to(batch, &mut intern));
             return Ok(true);
         }
-        let Some(events) = &mut self.events else { return Ok(false) };
+        let Some(events) = &mut self.events else {
+            return Ok(false);
+        };
         if !events.fill(batch)? {
             self.events = None;
             // As in a run, these come last.
@@ -312,7 +387,9 @@ impl Scan for CombinedScan {
         if rows.is_ours {
             for span in &mut batch.spans {
                 span.unfinished |= rows.unfinished.contains(&SpanPlace::from(&*span));
-                own_export::restore_span(span, &mut batch.arguments, |line| intern(line, &mut batch.sites));
+                own_export::restore_span(span, &mut batch.arguments, |line| {
+                    intern(line, &mut batch.sites)
+                });
             }
         }
         Ok(true)

@@ -59,7 +59,9 @@ impl Call {
             // Many other vendors' runtimes copy CUDA's names under a prefix of their own.
             _ if has("LaunchKernel") || has("LaunchCooperativeKernel") => Self::LaunchKernel,
             _ if has("GraphLaunch") => Self::LaunchGraph,
-            _ if has("LaunchMultiKernel") || matches!(name, "cudaLaunch" | "cuLaunch") => Self::LaunchKernel,
+            _ if has("LaunchMultiKernel") || matches!(name, "cudaLaunch" | "cuLaunch") => {
+                Self::LaunchKernel
+            }
             _ if has("StreamBeginCapture") => Self::BeginCapture,
             _ if has("StreamEndCapture") => Self::EndCapture,
             _ if !starts(&["cu", "hip", "ze", "cl", "ur"]) => Self::Other,
@@ -121,7 +123,10 @@ pub struct Audit {
 
 impl Audit {
     pub fn new(processes: usize) -> Self {
-        Self { facts: vec![Facts::default(); processes], attempts: Sorter::default() }
+        Self {
+            facts: vec![Facts::default(); processes],
+            attempts: Sorter::default(),
+        }
     }
 
     pub fn mark_as_ours(&mut self, process: u32) {
@@ -142,14 +147,22 @@ impl Audit {
     }
 
     /// Takes every API call. One that has a correlation comes again, through [`Self::add_correlated`].
-    pub fn add_call(&mut self, process: u32, row: &Row, call: Call, has_correlation: bool) -> io::Result<()> {
+    pub fn add_call(
+        &mut self,
+        process: u32,
+        row: &Row,
+        call: Call,
+        has_correlation: bool,
+    ) -> io::Result<()> {
         let facts = &mut self.facts[process as usize];
         match call {
             Call::Drain => facts.last_drain_ns = facts.last_drain_ns.max(Some(row.event.start_ns)),
             _ if call.is_launch() && !has_correlation => {
                 return self.push(process, row, true, Outcome::Unknown);
             }
-            Call::BeginCapture | Call::EndCapture => return self.push(process, row, false, Outcome::Unknown),
+            Call::BeginCapture | Call::EndCapture => {
+                return self.push(process, row, false, Outcome::Unknown);
+            }
             _ => {}
         }
         Ok(())
@@ -168,15 +181,38 @@ impl Audit {
             facts.last_served_ns = facts.last_served_ns.max(Some(row.event.start_ns));
             return self.push(process, row, is_launch, Outcome::HasOp);
         }
-        if is_launch { self.push(process, row, true, Outcome::NoOp) } else { Ok(()) }
+        if is_launch {
+            self.push(process, row, true, Outcome::NoOp)
+        } else {
+            Ok(())
+        }
     }
 
-    fn push(&mut self, process: u32, row: &Row, is_launch: bool, outcome: Outcome) -> io::Result<()> {
+    fn push(
+        &mut self,
+        process: u32,
+        row: &Row,
+        is_launch: bool,
+        outcome: Outcome,
+    ) -> io::Result<()> {
         let facts = &mut self.facts[process as usize];
         facts.has_launches |= is_launch;
         facts.has_doubtful_launches |= is_launch && outcome != Outcome::HasOp;
-        let Event { name, start_ns, end_ns, .. } = row.event;
-        self.attempts.push(Attempt { process, tid: row.tid, name, start_ns, end_ns, is_launch, outcome })
+        let Event {
+            name,
+            start_ns,
+            end_ns,
+            ..
+        } = row.event;
+        self.attempts.push(Attempt {
+            process,
+            tid: row.tid,
+            name,
+            start_ns,
+            end_ns,
+            is_launch,
+            outcome,
+        })
     }
 
     /// Our exports are judged only where they have no op and no loss that says why, as when a stand-in was asked for
@@ -194,7 +230,10 @@ impl Audit {
         // Some writers give a device a process of its own, and its kernels may then be anyone's.
         let without_launches = self.facts.iter().filter(|facts| !facts.has_launches);
         let is_all_elsewhere = without_launches.map(|facts| facts.kernels).sum::<u64>() > 0
-            && self.facts.iter().all(|facts| !facts.has_launches || facts.kernels == 0);
+            && self
+                .facts
+                .iter()
+                .all(|facts| !facts.has_launches || facts.kernels == 0);
         if is_all_elsewhere {
             return Ok(());
         }
@@ -203,7 +242,9 @@ impl Audit {
             let owner = &owners[number as usize];
             let facts = self.facts[number as usize];
             let mut tally = Tally::new(facts, owner.process.end_ns - owner.base_ns);
-            while attempts.next_key().is_some_and(|(next, ..)| *next == number)
+            while attempts
+                .next_key()
+                .is_some_and(|(next, ..)| *next == number)
                 && let Some(attempt) = attempts.pop()?
             {
                 tally.add(attempt, names.traits(attempt.name).call);
@@ -240,7 +281,13 @@ struct Tally {
 
 impl Tally {
     fn new(facts: Facts, end_ns: i64) -> Self {
-        Self { facts, end_ns, open: FxHashMap::default(), open_captures: None, counts: Counts::default() }
+        Self {
+            facts,
+            end_ns,
+            open: FxHashMap::default(),
+            open_captures: None,
+            counts: Counts::default(),
+        }
     }
 
     fn add(&mut self, mut attempt: Attempt, call: Call) {
@@ -249,22 +296,31 @@ impl Tally {
             Call::EndCapture if self.open_captures.is_none() => {
                 // The trace began within a capture.
                 self.open.clear();
-                self.counts = Counts { served: self.counts.served, ..Counts::default() };
+                self.counts = Counts {
+                    served: self.counts.served,
+                    ..Counts::default()
+                };
                 self.open_captures = Some(0);
             }
-            Call::EndCapture => self.open_captures = self.open_captures.map(|count| count.saturating_sub(1)),
+            Call::EndCapture => {
+                self.open_captures = self.open_captures.map(|count| count.saturating_sub(1))
+            }
             _ => {
                 // Any thread may launch into a stream that is being captured, as autograd's does.
                 attempt.is_launch &=
                     attempt.outcome == Outcome::HasOp || self.open_captures.unwrap_or(0) == 0;
                 match self.open.get_mut(&attempt.tid) {
-                    Some(outer) if attempt.start_ns < outer.end_ns && attempt.end_ns <= outer.end_ns => {
+                    Some(outer)
+                        if attempt.start_ns < outer.end_ns && attempt.end_ns <= outer.end_ns =>
+                    {
                         outer.is_launch |= attempt.is_launch;
                         outer.outcome = outer.outcome.max(attempt.outcome);
                     }
-                    _ => {
-                        self.open.insert(attempt.tid, attempt).into_iter().for_each(|done| self.count(&done))
-                    }
+                    _ => self
+                        .open
+                        .insert(attempt.tid, attempt)
+                        .into_iter()
+                        .for_each(|done| self.count(&done)),
                 }
             }
         }
@@ -283,22 +339,41 @@ impl Tally {
 
     /// A profiler that stops at a fixed time does not wait for the ops that are still queued.
     fn may_have_outlasted_the_trace(&self, launch: &Attempt) -> bool {
-        let Facts { last_op_end_ns: Some(last_op_end_ns), last_served_ns, last_drain_ns, .. } = self.facts
+        let Facts {
+            last_op_end_ns: Some(last_op_end_ns),
+            last_served_ns,
+            last_drain_ns,
+            ..
+        } = self.facts
         else {
             return false;
         };
         let is_among_last = last_served_ns.max(last_drain_ns) < Some(launch.start_ns);
-        let was_queued = launch.start_ns < last_op_end_ns || self.end_ns - launch.end_ns < LAUNCH_LATENCY_NS;
+        let was_queued =
+            launch.start_ns < last_op_end_ns || self.end_ns - launch.end_ns < LAUNCH_LATENCY_NS;
         is_among_last && was_queued
     }
 
     fn report(mut self, owner: &Owner, names: &Names, losses: &mut Losses) {
-        std::mem::take(&mut self.open).values().for_each(|attempt| self.count(attempt));
-        let Counts { served, without_op, unknown, example: Some(example) } = self.counts else { return };
+        std::mem::take(&mut self.open)
+            .values()
+            .for_each(|attempt| self.count(attempt));
+        let Counts {
+            served,
+            without_op,
+            unknown,
+            example: Some(example),
+        } = self.counts
+        else {
+            return;
+        };
         // Each of these is a lower bound, and the second needs no correlations.
         let by_correlation = without_op.saturating_sub(self.facts.unclaimed_kernels);
-        let by_number = (without_op + unknown).saturating_sub(self.facts.kernels.saturating_sub(served));
-        let missing = by_correlation.max(by_number).saturating_sub(owner.failed_launches);
+        let by_number =
+            (without_op + unknown).saturating_sub(self.facts.kernels.saturating_sub(served));
+        let missing = by_correlation
+            .max(by_number)
+            .saturating_sub(owner.failed_launches);
         let reason = format!(
             "launches have no device op in the trace ({missing} of {}, such as {}), so the device looks more idle \
              than it was",
@@ -307,6 +382,12 @@ impl Tally {
         );
         let fix = "have the profiler record device activity, with a larger buffer or for a shorter time, \
                    or use `lanescope record`";
-        losses.add(Some(owner.process.id), LossCode::DeviceOpsMissing, &reason, missing, fix);
+        losses.add(
+            Some(owner.process.id),
+            LossCode::DeviceOpsMissing,
+            &reason,
+            missing,
+            fix,
+        );
     }
 }

@@ -114,7 +114,13 @@ impl Store {
     pub fn add_chained(&mut self, lane: Lane, chain: u64, event: Event) -> io::Result<()> {
         self.lanes[lane.index()].times.add(&event, &self.names);
         if let What::Pause = event.what {
-            self.carried.note_pause(lane, Pause { start_ns: event.start_ns, end_ns: event.end_ns });
+            self.carried.note_pause(
+                lane,
+                Pause {
+                    start_ns: event.start_ns,
+                    end_ns: event.end_ns,
+                },
+            );
         }
         self.events.push(OnLane { lane, chain, event })
     }
@@ -136,7 +142,9 @@ impl Store {
 
     /// Keeps a span's, in the form of [`lanescope_trace::arguments`].
     pub fn arguments(&mut self, bytes: &[u8]) -> io::Result<Option<Block>> {
-        (!bytes.is_empty()).then(|| self.arguments.write(bytes)).transpose()
+        (!bytes.is_empty())
+            .then(|| self.arguments.write(bytes))
+            .transpose()
     }
 
     /// Comes after its events. One that has none is left out.
@@ -149,7 +157,10 @@ impl Store {
 
     /// On the clock of the owner's events.
     fn lifetime(&self, owner: &Owner) -> Extent {
-        let carried = self.carried.lifetimes(owner).map(|[start_ns, end_ns]| Extent { start_ns, end_ns });
+        let carried = self
+            .carried
+            .lifetimes(owner)
+            .map(|[start_ns, end_ns]| Extent { start_ns, end_ns });
         carried.fold(Times::of(owner, &self.lanes).extent(), Extent::with)
     }
 
@@ -165,21 +176,41 @@ impl Store {
 
     pub fn finish(mut self, size_bytes: u64) -> io::Result<Contents> {
         let is_ours = |owner: &Owner| self.carried.has_process_of(owner);
-        let untimed =
-            times::drop_untimed(&mut self.events, &mut self.lanes, &self.owners, is_ours, &self.names)?;
+        let untimed = times::drop_untimed(
+            &mut self.events,
+            &mut self.lanes,
+            &self.owners,
+            is_ours,
+            &self.names,
+        )?;
         self.set_lifetimes();
-        let Self { names, mut lanes, mut owners, events, arguments, mut carried, mut losses } = self;
+        let Self {
+            names,
+            mut lanes,
+            mut owners,
+            events,
+            arguments,
+            mut carried,
+            mut losses,
+        } = self;
         carried.describe(&mut owners, || new_lane(&mut lanes, 0))?;
         let reason = "rows that an export carried are damaged, and were skipped";
         losses.add(None, LossCode::Damaged, reason, carried.damaged, COPY_AGAIN);
 
         let ids = number_by_start(&mut owners);
         let mut audit = Audit::new(owners.len());
-        for (Untimed { host_events, ops, kernels }, id) in untimed.into_iter().zip(ids) {
+        for (
+            Untimed {
+                host_events,
+                ops,
+                kernels,
+            },
+            id,
+        ) in untimed.into_iter().zip(ids)
+        {
             let reason = "device ops have a time that is zero or impossible, and were left out";
             losses.add(Some(id), LossCode::DeviceOpsMissing, reason, ops, "");
-            let reason =
-                "calls or other host events have a time that is zero or impossible, and were left out";
+            let reason = "calls or other host events have a time that is zero or impossible, and were left out";
             losses.add(Some(id), LossCode::BadTimes, reason, host_events, "");
             audit.add_untimed_kernels(id.0, kernels);
         }
@@ -190,11 +221,18 @@ impl Store {
                 audit.mark_as_ours(process);
             }
             for lane in &owner.lanes {
-                homes[lane.index()] = Some(Home { process, tid: lanes[lane.index()].tid });
+                homes[lane.index()] = Some(Home {
+                    process,
+                    tid: lanes[lane.index()].tid,
+                });
             }
         }
-        let Restored { pauses, losses: carried_losses, clocks, rows: carried_rows } =
-            carried.finish(&mut owners);
+        let Restored {
+            pauses,
+            losses: carried_losses,
+            clocks,
+            rows: carried_rows,
+        } = carried.finish(&mut owners);
 
         let mut writer = Writer::new(owners.len());
         let assembly = Assembly {
@@ -208,10 +246,18 @@ impl Store {
         audit.report(!carried_losses.is_empty(), &owners, &names, &mut losses)?;
         names.check()?;
 
-        let reason =
-            format!("spans began within {} others, so their self times are too long", nesting::MAX_DEPTH);
+        let reason = format!(
+            "spans began within {} others, so their self times are too long",
+            nesting::MAX_DEPTH
+        );
         losses.add(None, LossCode::SpansInexact, &reason, too_deep, "");
-        losses.add(None, LossCode::NamesMissing, "names over 64 KiB were cut", names.cut, "");
+        losses.add(
+            None,
+            LossCode::NamesMissing,
+            "names over 64 KiB were cut",
+            names.cut,
+            "",
+        );
         Ok(Contents {
             processes: owners.iter().map(|owner| owner.process.clone()).collect(),
             losses: [carried_losses, losses.into_rows()].concat(),
@@ -224,16 +270,36 @@ impl Store {
 
     /// Gives each process its start and end, on the trace's clock.
     fn set_lifetimes(&mut self) {
-        let lifetimes: Vec<_> = self.owners.iter().map(|owner| self.lifetime(owner)).collect();
+        let lifetimes: Vec<_> = self
+            .owners
+            .iter()
+            .map(|owner| self.lifetime(owner))
+            .collect();
         // A process whose events were all left out must not stretch the trace either.
-        let first_ns = lifetimes.iter().map(|lifetime| lifetime.start_ns).min().filter(|it| *it < i64::MAX);
-        let moment = Extent { start_ns: first_ns.unwrap_or(0), end_ns: first_ns.unwrap_or(0) };
-        let latest_base_ns = self.owners.iter().map(|owner| owner.base_ns).max().unwrap_or(0);
+        let first_ns = lifetimes
+            .iter()
+            .map(|lifetime| lifetime.start_ns)
+            .min()
+            .filter(|it| *it < i64::MAX);
+        let moment = Extent {
+            start_ns: first_ns.unwrap_or(0),
+            end_ns: first_ns.unwrap_or(0),
+        };
+        let latest_base_ns = self
+            .owners
+            .iter()
+            .map(|owner| owner.base_ns)
+            .max()
+            .unwrap_or(0);
         for (owner, lifetime) in self.owners.iter_mut().zip(lifetimes) {
             if owner.borrows_base {
                 owner.base_ns = latest_base_ns;
             }
-            let lifetime = if lifetime.is_empty() { moment } else { lifetime };
+            let lifetime = if lifetime.is_empty() {
+                moment
+            } else {
+                lifetime
+            };
             owner.process.start_ns = lifetime.start_ns + owner.base_ns;
             owner.process.end_ns = lifetime.end_ns + owner.base_ns;
         }
@@ -241,7 +307,10 @@ impl Store {
 }
 
 fn new_lane(lanes: &mut Vec<LaneFacts>, tid: u32) -> Lane {
-    lanes.push(LaneFacts { tid, times: Times::default() });
+    lanes.push(LaneFacts {
+        tid,
+        times: Times::default(),
+    });
     Lane(lanes.len() as u32 - 1)
 }
 
@@ -253,7 +322,9 @@ fn number_by_start(owners: &mut [Owner]) -> Vec<ProcessId> {
         (process.start_ns, process.rank, process.pid)
     });
     let mut ids = vec![ProcessId::default(); owners.len()];
-    (0..).zip(order).for_each(|(id, position)| ids[position] = ProcessId(id));
+    (0..)
+        .zip(order)
+        .for_each(|(id, position)| ids[position] = ProcessId(id));
     for (owner, id) in owners.iter_mut().zip(&ids) {
         owner.process.id = *id;
         owner.process.parent = owner.parent.map(|parent| ids[parent.0]);

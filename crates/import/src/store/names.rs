@@ -37,7 +37,11 @@ pub struct Names {
 
 impl Default for Names {
     fn default() -> Self {
-        let mut names = Self { sites: Interner::holding(MAX_RESIDENT_BYTES), traits: Vec::new(), cut: 0 };
+        let mut names = Self {
+            sites: Interner::holding(MAX_RESIDENT_BYTES),
+            traits: Vec::new(),
+            cut: 0,
+        };
         names.add(Site::named("(unknown)"));
         names
     }
@@ -50,8 +54,16 @@ impl Names {
             self.cut += 1;
         }
         Name(self.sites.find(&site).unwrap_or_else(|| {
-            self.traits.push(Traits { is_library: site.is_library, call: Call::of(&site) });
-            let texts = [Some(&site.name), site.file.as_ref(), site.domain.as_ref(), site.category.as_ref()];
+            self.traits.push(Traits {
+                is_library: site.is_library,
+                call: Call::of(&site),
+            });
+            let texts = [
+                Some(&site.name),
+                site.file.as_ref(),
+                site.domain.as_ref(),
+                site.category.as_ref(),
+            ];
             let text_bytes = texts.into_iter().flatten().map(|text| text.len()).sum();
             self.sites.add(Arc::new(site), text_bytes, Arc::clone)
         }))

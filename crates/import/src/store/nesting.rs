@@ -37,20 +37,40 @@ impl Stack {
     /// Call [`Self::close_until`] with the span's start first. Returns the span with what is known so far.
     /// The row comes with its whole recorded time as its self time.
     pub fn open(&mut self, mut row: Row, mut span: SpanFacts, names: &Names) -> Row {
-        let Event { name, start_ns, end_ns, .. } = row.event;
+        let Event {
+            name,
+            start_ns,
+            end_ns,
+            ..
+        } = row.event;
         let is_marker = span.kind == SpanKind::Marker;
-        let depth = self.open.partition_point(|open| open.row.event.end_ns >= end_ns);
-        let open_of_its_kind =
-            if is_marker { self.open_markers } else { self.open.len() - self.open_markers };
+        let depth = self
+            .open
+            .partition_point(|open| open.row.event.end_ns >= end_ns);
+        let open_of_its_kind = if is_marker {
+            self.open_markers
+        } else {
+            self.open.len() - self.open_markers
+        };
         if open_of_its_kind > 0
-            && let Some(parent) = self.open.range_mut(..depth).rfind(|open| open.is_marker == is_marker)
+            && let Some(parent) = self
+                .open
+                .range_mut(..depth)
+                .rfind(|open| open.is_marker == is_marker)
         {
             parent.row.nesting.self_ns = (parent.row.nesting.self_ns - row.nesting.self_ns).max(0);
         }
 
-        let around = depth.checked_sub(1).and_then(|outer| self.open[outer].place);
+        let around = depth
+            .checked_sub(1)
+            .and_then(|outer| self.open[outer].place);
         let is_users = |place: &Name| !names.traits(*place).is_library;
-        let place = span.location.filter(is_users).or(around.filter(is_users)).or(span.location).or(around);
+        let place = span
+            .location
+            .filter(is_users)
+            .or(around.filter(is_users))
+            .or(span.location)
+            .or(around);
         if matches!(span.kind, SpanKind::Api | SpanKind::Operator) {
             span.location = place;
         }
@@ -67,14 +87,24 @@ impl Stack {
             misnested: !is_marker && !self.nests_strictly(start_ns, end_ns),
         };
         self.open_markers += usize::from(is_marker);
-        self.open.insert(depth, Open { row, is_marker, place });
+        self.open.insert(
+            depth,
+            Open {
+                row,
+                is_marker,
+                place,
+            },
+        );
         row
     }
 
     fn nests_strictly(&mut self, start_ns: i64, end_ns: i64) -> bool {
         while self.strict.pop_if(|(_, end)| *end <= start_ns).is_some() {}
         let nests = self.strict.len() < MAX_DEPTH
-            && self.strict.last().is_none_or(|(start, end)| *start < start_ns && end_ns <= *end);
+            && self
+                .strict
+                .last()
+                .is_none_or(|(start, end)| *start < start_ns && end_ns <= *end);
         self.strict.extend(nests.then_some((start_ns, end_ns)));
         nests
     }
@@ -82,7 +112,13 @@ impl Stack {
     /// Returns the innermost span if it is an API call, which also gets the correlation unless it has one.
     pub fn link_innermost_call(&mut self, correlation: u64) -> Option<Row> {
         let row = &mut self.open.back_mut()?.row;
-        let What::Span(span @ SpanFacts { kind: SpanKind::Api, .. }) = &mut row.event.what else {
+        let What::Span(
+            span @ SpanFacts {
+                kind: SpanKind::Api,
+                ..
+            },
+        ) = &mut row.event.what
+        else {
             return None;
         };
         span.correlation.get_or_insert(correlation);

@@ -21,8 +21,18 @@ impl Keyed for OnLane {
     type Key = (Lane, u64, i64, Reverse<i64>, u32);
 
     fn key(&self) -> Self::Key {
-        let tie_rank = if let What::Span(span) = &self.event.what { span.tie_rank } else { 0 };
-        (self.lane, self.chain, self.event.start_ns, Reverse(self.event.end_ns), tie_rank)
+        let tie_rank = if let What::Span(span) = &self.event.what {
+            span.tie_rank
+        } else {
+            0
+        };
+        (
+            self.lane,
+            self.chain,
+            self.event.start_ns,
+            Reverse(self.event.end_ns),
+            tie_rank,
+        )
     }
 }
 
@@ -143,8 +153,9 @@ pub struct OpFacts {
     pub launch: Option<(u32, i64)>,
 }
 
-pub const DIRECTIONS: [&str; 11] =
-    ["HtoD", "DtoH", "DtoD", "HtoH", "PtoP", "HtoS", "StoH", "DtoS", "StoD", "StoS", "unknown"];
+pub const DIRECTIONS: [&str; 11] = [
+    "HtoD", "DtoH", "DtoD", "HtoH", "PtoP", "HtoS", "StoH", "DtoS", "StoD", "StoS", "unknown",
+];
 
 impl OpFacts {
     pub fn new(kind: OpKind, device: Name, stream: u64, correlation: Option<u64>) -> Self {
@@ -162,7 +173,10 @@ impl OpFacts {
     }
 
     pub fn copying(self, direction: &str) -> Self {
-        let direction = DIRECTIONS.iter().position(|known| *known == direction).map(|index| index as u8);
+        let direction = DIRECTIONS
+            .iter()
+            .position(|known| *known == direction)
+            .map(|index| index as u8);
         Self { direction, ..self }
     }
 
@@ -180,10 +194,23 @@ impl OpFacts {
             ("2M)", "2H)"),
             ("2", "to"),
         ];
-        let find = |words: &str| DIRECTIONS.into_iter().find(|direction| words.contains(direction));
-        let shortened =
-            || SHORT_FORMS.iter().fold(words.to_owned(), |words, (long, short)| words.replace(long, short));
-        self.copying(find(words).or_else(|| find(&shortened())).unwrap_or("unknown"))
+        let find = |words: &str| {
+            DIRECTIONS
+                .into_iter()
+                .find(|direction| words.contains(direction))
+        };
+        let shortened = || {
+            SHORT_FORMS
+                .iter()
+                .fold(words.to_owned(), |words, (long, short)| {
+                    words.replace(long, short)
+                })
+        };
+        self.copying(
+            find(words)
+                .or_else(|| find(&shortened()))
+                .unwrap_or("unknown"),
+        )
     }
 }
 

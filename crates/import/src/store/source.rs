@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use lanescope_spill::{BLOCK_ROWS, Block, Spool};
 use lanescope_trace::{
-    Batch, Counter, Detail, DeviceOp, Error, FileOp, Launch, Message, Parameter, ParameterValue, Pause,
-    Process, Progress, Result, Rewind, Scan, SiteRef, Sites, Source, Span, Wait,
+    Batch, Counter, Detail, DeviceOp, Error, FileOp, Launch, Message, Parameter, ParameterValue,
+    Pause, Process, Progress, Result, Rewind, Scan, SiteRef, Sites, Source, Span, Wait,
 };
 use rustc_hash::FxHashMap;
 
@@ -25,7 +25,12 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(processes: usize) -> Self {
-        Self { spool: Spool::default(), blocks: vec![Vec::new(); processes], process: 0, pending: Vec::new() }
+        Self {
+            spool: Spool::default(),
+            blocks: vec![Vec::new(); processes],
+            process: 0,
+            pending: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, process: u32, row: Row) -> io::Result<()> {
@@ -53,8 +58,13 @@ impl Writer {
         size_bytes: u64,
     ) -> io::Result<Imported> {
         self.flush()?;
-        let input_per_block =
-            size_bytes / self.blocks.iter().map(|blocks| blocks.len() as u64).sum::<u64>().max(1);
+        let input_per_block = size_bytes
+            / self
+                .blocks
+                .iter()
+                .map(|blocks| blocks.len() as u64)
+                .sum::<u64>()
+                .max(1);
         Ok(Imported(Arc::new(Tables {
             spool: self.spool,
             blocks: self.blocks,
@@ -101,23 +111,32 @@ impl Scan for Reader {
     fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
         // Slots are reused, so that a trace of many names is not held twice.
         const MAX_SITES: usize = 1 << 16;
-        let block = self.tables.blocks[self.process].get(self.next_block).copied();
+        let block = self.tables.blocks[self.process]
+            .get(self.next_block)
+            .copied();
         if block.is_none() && self.next_block > 0 {
             return Ok(false);
         }
         if self.sites.len() > MAX_SITES {
-            self.sites.drain().for_each(|(_, slot)| batch.sites.release(slot));
+            self.sites
+                .drain()
+                .for_each(|(_, slot)| batch.sites.release(slot));
         }
         if self.next_block == 0 {
             let owner = &self.tables.owners[self.process];
             batch.threads.clone_from(&owner.threads);
             batch.devices.clone_from(&owner.devices);
-            batch.communicators.extend(owner.membership.iter().flat_map(Membership::rows));
+            batch
+                .communicators
+                .extend(owner.membership.iter().flat_map(Membership::rows));
         }
         let rows = block.map_or(Ok(Vec::new()), |block| self.tables.spool.read(block));
         rows.and_then(|rows| rows.into_iter().try_for_each(|row| self.add(row, batch)))
             .and_then(|()| self.tables.names.check())
-            .map_err(|cause| Error::Unreadable { path: std::env::temp_dir(), cause })?;
+            .map_err(|cause| Error::Unreadable {
+                path: std::env::temp_dir(),
+                cause,
+            })?;
         self.next_block += 1;
         self.progress.advance(self.tables.input_per_block);
         Ok(true)
@@ -126,17 +145,38 @@ impl Scan for Reader {
 
 impl Reader {
     fn site(&mut self, name: Option<Name>, sites: &mut Sites) -> SiteRef {
-        let Some(name) = name else { return SiteRef::UNKNOWN };
-        *self.sites.entry(name).or_insert_with(|| sites.add(self.tables.names.site(name)))
+        let Some(name) = name else {
+            return SiteRef::UNKNOWN;
+        };
+        *self
+            .sites
+            .entry(name)
+            .or_insert_with(|| sites.add(self.tables.names.site(name)))
     }
 
     fn text<T: for<'a> From<&'a str>>(&self, name: Name) -> T {
         T::from(&self.tables.names.text(name))
     }
 
-    fn add(&mut self, Row { tid, event, nesting }: Row, batch: &mut Batch) -> io::Result<()> {
+    fn add(
+        &mut self,
+        Row {
+            tid,
+            event,
+            nesting,
+        }: Row,
+        batch: &mut Batch,
+    ) -> io::Result<()> {
         let base_ns = self.tables.owners[self.process].base_ns;
-        let (Event { name, what, .. }, Nesting { self_ns, depth, recursive, misnested }) = (event, nesting);
+        let (
+            Event { name, what, .. },
+            Nesting {
+                self_ns,
+                depth,
+                recursive,
+                misnested,
+            },
+        ) = (event, nesting);
         let (start_ns, end_ns) = (event.start_ns + base_ns, event.end_ns + base_ns);
         match what {
             What::Span(span) => batch.spans.push(Span {
@@ -181,7 +221,11 @@ impl Reader {
                 graph_node: None,
                 queued: None,
             }),
-            What::Counter { device, value, unit } => batch.counters.push(Counter {
+            What::Counter {
+                device,
+                value,
+                unit,
+            } => batch.counters.push(Counter {
                 device: device.map(|device| self.text(device)),
                 name: self.text(name),
                 time_ns: start_ns,
@@ -208,10 +252,17 @@ impl Reader {
                 received_bytes: message.received_bytes,
                 start_ns,
                 end_ns,
-                wait: message.wait.map(|(tid, time_ns)| Wait { tid, start_ns: time_ns + base_ns }),
+                wait: message.wait.map(|(tid, time_ns)| Wait {
+                    tid,
+                    start_ns: time_ns + base_ns,
+                }),
                 cancelled: message.cancelled,
             }),
-            What::FileOp { request, descriptor, result } => batch.file_ops.push(FileOp {
+            What::FileOp {
+                request,
+                descriptor,
+                result,
+            } => batch.file_ops.push(FileOp {
                 tid,
                 request,
                 path: self.text(name),
@@ -221,7 +272,11 @@ impl Reader {
                 result,
             }),
             What::Pause => batch.pauses.push(Pause { start_ns, end_ns }),
-            What::Rewind => batch.rewinds.push(Rewind { tid, start_ns, end_ns }),
+            What::Rewind => batch.rewinds.push(Rewind {
+                tid,
+                start_ns,
+                end_ns,
+            }),
             What::Link { .. } => {}
         }
         Ok(())

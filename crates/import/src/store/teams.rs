@@ -24,16 +24,28 @@ impl Membership {
         self.teams.iter().filter_map(|team| {
             let members = match &team.groups[..] {
                 [(places, _)] if places.is_empty() => vec![self.rank],
-                groups if !groups.iter().any(|(places, _)| places.contains(&self.place)) => return None,
+                groups
+                    if !groups
+                        .iter()
+                        .any(|(places, _)| places.contains(&self.place)) =>
+                {
+                    return None;
+                }
                 [(_, ranks)] => ranks.to_vec(),
                 groups => {
-                    let mut both: Vec<_> =
-                        groups.iter().flat_map(|(_, ranks)| ranks.iter().copied()).collect();
+                    let mut both: Vec<_> = groups
+                        .iter()
+                        .flat_map(|(_, ranks)| ranks.iter().copied())
+                        .collect();
                     both.sort_unstable();
                     both
                 }
             };
-            Some(Communicator { name: team.name.clone(), rank: self.rank, members })
+            Some(Communicator {
+                name: team.name.clone(),
+                rank: self.rank,
+                members,
+            })
         })
     }
 }

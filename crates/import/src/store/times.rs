@@ -40,14 +40,20 @@ pub struct Extent {
 
 impl Default for Extent {
     fn default() -> Self {
-        Self { start_ns: i64::MAX, end_ns: i64::MIN }
+        Self {
+            start_ns: i64::MAX,
+            end_ns: i64::MIN,
+        }
     }
 }
 
 impl Extent {
     #[inline]
     pub fn with(self, other: Self) -> Self {
-        Self { start_ns: self.start_ns.min(other.start_ns), end_ns: self.end_ns.max(other.end_ns) }
+        Self {
+            start_ns: self.start_ns.min(other.start_ns),
+            end_ns: self.end_ns.max(other.end_ns),
+        }
     }
 
     pub fn is_empty(self) -> bool {
@@ -63,7 +69,10 @@ impl Extent {
     }
 
     fn of(event: &Event) -> Self {
-        Self { start_ns: event.start_ns, end_ns: event.end_ns }
+        Self {
+            start_ns: event.start_ns,
+            end_ns: event.end_ns,
+        }
     }
 }
 
@@ -94,7 +103,10 @@ fn zero_tolerance_ns(event: &Event) -> i64 {
 }
 
 fn is_judged(event: &Event) -> bool {
-    matches!(event.what, What::Span(_) | What::Op(_) | What::Counter { .. })
+    matches!(
+        event.what,
+        What::Span(_) | What::Op(_) | What::Counter { .. }
+    )
 }
 
 impl Times {
@@ -105,7 +117,8 @@ impl Times {
             _ if !is_judged(event) => &mut self.life,
             _ if event.start_ns == 0 => {
                 let tolerance_ns = zero_tolerance_ns(event);
-                self.zero_tolerance_ns = Some(self.zero_tolerance_ns.unwrap_or(i64::MAX).min(tolerance_ns));
+                self.zero_tolerance_ns =
+                    Some(self.zero_tolerance_ns.unwrap_or(i64::MAX).min(tolerance_ns));
                 self.has_host_event_at_zero |= !matches!(event.what, What::Op(_));
                 &mut self.from_zero
             }
@@ -124,7 +137,11 @@ impl Times {
             host: self.host.with(other.host),
             ops: self.ops.with(other.ops),
             from_zero: self.from_zero.with(other.from_zero),
-            zero_tolerance_ns: self.zero_tolerance_ns.into_iter().chain(other.zero_tolerance_ns).min(),
+            zero_tolerance_ns: self
+                .zero_tolerance_ns
+                .into_iter()
+                .chain(other.zero_tolerance_ns)
+                .min(),
             has_launches: self.has_launches || other.has_launches,
             has_host_event_at_zero: self.has_host_event_at_zero || other.has_host_event_at_zero,
             life: self.life.with(other.life),
@@ -132,7 +149,9 @@ impl Times {
     }
 
     pub fn of(owner: &Owner, lanes: &[LaneFacts]) -> Self {
-        owner.lanes.iter().fold(Self::default(), |times, lane| times.with(lanes[lane.index()].times))
+        owner.lanes.iter().fold(Self::default(), |times, lane| {
+            times.with(lanes[lane.index()].times)
+        })
     }
 
     pub fn extent(&self) -> Extent {
@@ -177,13 +196,27 @@ struct Era {
 impl Window {
     fn new(eras: &BTreeMap<i64, Era>) -> Option<Self> {
         let (&busiest, _) = eras.iter().max_by_key(|(_, era)| era.events)?;
-        let first = (i64::MIN..=busiest).rev().take_while(|era| eras.contains_key(era)).last()?;
-        let last = (busiest..).take_while(|era| eras.contains_key(era)).last()?;
-        let times = eras.range(first..=last).fold(Times::default(), |times, (_, era)| times.with(era.times));
+        let first = (i64::MIN..=busiest)
+            .rev()
+            .take_while(|era| eras.contains_key(era))
+            .last()?;
+        let last = (busiest..)
+            .take_while(|era| eras.contains_key(era))
+            .last()?;
+        let times = eras
+            .range(first..=last)
+            .fold(Times::default(), |times, (_, era)| times.with(era.times));
         let ops = times.room_for_ops();
-        let timed = if ops.is_none_or(|room| room.covers(times.ops)) { times.timed() } else { times.host };
+        let timed = if ops.is_none_or(|room| room.covers(times.ops)) {
+            times.timed()
+        } else {
+            times.host
+        };
         Some(Self {
-            eras: Extent { start_ns: first << ERA_BITS, end_ns: (last + 1) << ERA_BITS },
+            eras: Extent {
+                start_ns: first << ERA_BITS,
+                end_ns: (last + 1) << ERA_BITS,
+            },
             ops,
             timed,
         })
@@ -231,14 +264,26 @@ pub fn drop_untimed(
     let mut untimed = vec![Untimed::default(); owners.len()];
     let times: Vec<_> = owners.iter().map(|owner| Times::of(owner, lanes)).collect();
     // A process whose events all start at zero is judged by the earliest of the others.
-    let earliest = times.iter().map(Times::timed).min_by_key(|extent| extent.start_ns).unwrap_or_default();
+    let earliest = times
+        .iter()
+        .map(Times::timed)
+        .min_by_key(|extent| extent.start_ns)
+        .unwrap_or_default();
     let mut suspects = BTreeMap::new();
     for (position, (owner, times)) in owners.iter().zip(&times).enumerate() {
-        let timed = if times.timed().is_empty() { earliest } else { times.timed() };
+        let timed = if times.timed().is_empty() {
+            earliest
+        } else {
+            times.timed()
+        };
         let is_suspect = times.extent().len_ns() >> ERA_BITS > 0
-            || times.zero_tolerance_ns.is_some_and(|tolerance_ns| timed.start_ns > tolerance_ns)
+            || times
+                .zero_tolerance_ns
+                .is_some_and(|tolerance_ns| timed.start_ns > tolerance_ns)
             || times.has_unlaunched_ops_at_zero()
-            || times.room_for_ops().is_some_and(|room| !room.covers(times.ops));
+            || times
+                .room_for_ops()
+                .is_some_and(|room| !room.covers(times.ops));
         if is_suspect && !timed.is_empty() && !is_trusted(owner) {
             suspects.extend(owner.lanes.iter().map(|lane| (*lane, position)));
         }
@@ -252,32 +297,57 @@ pub fn drop_untimed(
         if let Some(position) = suspects.get(&row.lane).filter(|_| is_judged(&row.event)) {
             let eras = eras.entry(*position).or_default();
             // An end that is garbage must not widen the era of its start.
-            let is_endless = Extent::of(&row.event).len_ns() >> ERA_BITS > 0 || is_unfinished(&row.event);
-            let end_ns = if is_endless { row.event.start_ns } else { row.event.end_ns };
+            let is_endless =
+                Extent::of(&row.event).len_ns() >> ERA_BITS > 0 || is_unfinished(&row.event);
+            let end_ns = if is_endless {
+                row.event.start_ns
+            } else {
+                row.event.end_ns
+            };
             if row.event.start_ns != 0 {
                 let era = eras.entry(row.event.start_ns >> ERA_BITS).or_default();
                 era.events += 1;
-                era.times.add(&Event { end_ns, ..row.event }, names);
+                era.times.add(
+                    &Event {
+                        end_ns,
+                        ..row.event
+                    },
+                    names,
+                );
             }
         }
         events.push(row)
     })?;
-    let fallback =
-        || Window { eras: Extent { start_ns: 0, end_ns: 1 << ERA_BITS }, ops: None, timed: earliest };
+    let fallback = || Window {
+        eras: Extent {
+            start_ns: 0,
+            end_ns: 1 << ERA_BITS,
+        },
+        ops: None,
+        timed: earliest,
+    };
     let window = |(position, eras)| (position, Window::new(&eras).unwrap_or_else(fallback));
     let windows: BTreeMap<_, _> = eras.into_iter().map(window).collect();
 
     for lane in suspects.keys() {
         let times = &mut lanes[lane.index()].times;
-        *times = Times { life: times.life, ..Times::default() };
+        *times = Times {
+            life: times.life,
+            ..Times::default()
+        };
     }
     std::mem::take(events).drain(|mut row| {
         if let Some(position) = suspects.get(&row.lane).filter(|_| is_judged(&row.event)) {
             let window = &windows[position];
             if is_unfinished(&row.event) {
-                row.event.end_ns = row.event.end_ns.min(window.timed.end_ns).max(row.event.start_ns);
+                row.event.end_ns = row
+                    .event
+                    .end_ns
+                    .min(window.timed.end_ns)
+                    .max(row.event.start_ns);
             }
-            let is_unlaunched = row.event.start_ns == 0 && times[*position].has_unlaunched_ops_at_zero();
+            let is_unlaunched =
+                row.event.start_ns == 0 && times[*position].has_unlaunched_ops_at_zero();
             if is_unlaunched || !window.believes(&row.event) {
                 untimed[*position].count(&row.event);
                 return Ok(());

@@ -40,7 +40,11 @@ impl Fields {
     }
 
     pub fn number<T: TryFrom<i64>>(&self, column: &str) -> Option<T> {
-        if let Cell::Integer(number) = self.cell(column)? { (*number).try_into().ok() } else { None }
+        if let Cell::Integer(number) = self.cell(column)? {
+            (*number).try_into().ok()
+        } else {
+            None
+        }
     }
 
     /// For ids and addresses, whose upper half a table shows as negative.
@@ -49,7 +53,8 @@ impl Fields {
     }
 
     pub fn time(&self, column: &str) -> Option<i64> {
-        self.number(column).filter(|time_ns: &i64| time_ns.unsigned_abs() <= MAX_TIME_NS)
+        self.number(column)
+            .filter(|time_ns: &i64| time_ns.unsigned_abs() <= MAX_TIME_NS)
     }
 
     pub fn is_true(&self, column: &str) -> bool {
@@ -58,7 +63,11 @@ impl Fields {
 
     /// A table has null for NaN.
     pub fn real(&self, column: &str) -> f64 {
-        if let Some(Cell::Real(value)) = self.cell(column) { *value } else { f64::NAN }
+        if let Some(Cell::Real(value)) = self.cell(column) {
+            *value
+        } else {
+            f64::NAN
+        }
     }
 
     /// `None` for an empty one too, since CSV does not tell that from null.
@@ -85,7 +94,11 @@ fn position_of(table: &Table, column: &str) -> Option<usize> {
 
 impl Form {
     pub fn of(folder: &Path) -> Option<Self> {
-        let has = |form: Self, table| folder.join(format!("{table}.{}", form.extension())).exists();
+        let has = |form: Self, table| {
+            folder
+                .join(format!("{table}.{}", form.extension()))
+                .exists()
+        };
         [Self::Parquet, Self::Csv]
             .into_iter()
             .find(|form| has(*form, "processes") && has(*form, "device_ops"))
@@ -110,7 +123,10 @@ impl Form {
         mut visit: impl FnMut(&Fields) -> io::Result<bool>,
     ) -> io::Result<Outcome> {
         let paths = files_at(folder.join(self.file_name(table)), 2);
-        let mut outcome = Outcome { is_cut: paths.is_empty(), ..Outcome::default() };
+        let mut outcome = Outcome {
+            is_cut: paths.is_empty(),
+            ..Outcome::default()
+        };
         for path in paths {
             let Ok(file) = File::open(&path) else {
                 outcome.is_cut = true;
@@ -132,17 +148,26 @@ fn files_at(path: PathBuf, levels: u32) -> Vec<PathBuf> {
     if path.is_file() {
         return vec![path];
     }
-    let Some(levels) = levels.checked_sub(1) else { return Vec::new() };
+    let Some(levels) = levels.checked_sub(1) else {
+        return Vec::new();
+    };
     let entries = crate::entries(&path).unwrap_or_default();
-    entries.into_iter().flat_map(|entry| files_at(entry, levels)).collect()
+    entries
+        .into_iter()
+        .flat_map(|entry| files_at(entry, levels))
+        .collect()
 }
 
 /// Where each of a file's columns goes. `None` unless it starts with the table's first, as every version does.
-fn positions<'a>(table: &Table, names: impl Iterator<Item = &'a str>) -> Option<Vec<Option<usize>>> {
+fn positions<'a>(
+    table: &Table,
+    names: impl Iterator<Item = &'a str>,
+) -> Option<Vec<Option<usize>>> {
     let positions: Vec<_> = names.map(|name| position_of(table, name)).collect();
     let known = positions.iter().flatten().count();
     // Columns are only ever added at the end, so those that a file has must be the table's first.
-    (known > 1 && (0..known).all(|position| positions.contains(&Some(position)))).then_some(positions)
+    (known > 1 && (0..known).all(|position| positions.contains(&Some(position))))
+        .then_some(positions)
 }
 
 /// Fills a row from its values, each of which `convert` checks against its column's type.
@@ -154,8 +179,10 @@ fn fields<T>(
 ) -> Option<Fields> {
     let mut cells = vec![Cell::Null; table.columns.len()];
     (values.len() == positions.len()).then_some(())?;
-    for (position, value) in
-        positions.iter().zip(values).filter_map(|(position, value)| Some(((*position)?, value)))
+    for (position, value) in positions
+        .iter()
+        .zip(values)
+        .filter_map(|(position, value)| Some(((*position)?, value)))
     {
         cells[position] = convert(value, table.columns[position].kind)?;
     }
@@ -163,18 +190,29 @@ fn fields<T>(
 }
 
 /// Returns whether the file was whole.
-fn read_csv(file: File, table: &'static Table, visit: Visit, skipped: &mut u64) -> io::Result<bool> {
+fn read_csv(
+    file: File,
+    table: &'static Table,
+    visit: Visit,
+    skipped: &mut u64,
+) -> io::Result<bool> {
     let convert = |field: &[u8], kind| match (str::from_utf8(field).ok()?, kind) {
         ("", _) => Some(Cell::Null),
         (digits, Type::Integer) => digits.parse().ok().map(Cell::Integer),
         (digits, Type::Real) => digits.parse().ok().map(Cell::Real),
         (words, Type::Text) => {
-            let guarded = words.strip_prefix('\'').filter(|rest| text::is_formula(rest));
+            let guarded = words
+                .strip_prefix('\'')
+                .filter(|rest| text::is_formula(rest));
             Some(guarded.unwrap_or(words).to_owned().into())
         }
     };
     let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(file);
-    let Some(positions) = reader.headers().ok().and_then(|names| positions(table, names.iter())) else {
+    let Some(positions) = reader
+        .headers()
+        .ok()
+        .and_then(|names| positions(table, names.iter()))
+    else {
         return Ok(false);
     };
     for record in reader.byte_records() {
@@ -187,7 +225,12 @@ fn read_csv(file: File, table: &'static Table, visit: Visit, skipped: &mut u64) 
 }
 
 /// Returns whether the file was whole.
-fn read_parquet(file: File, table: &'static Table, visit: Visit, skipped: &mut u64) -> io::Result<bool> {
+fn read_parquet(
+    file: File,
+    table: &'static Table,
+    visit: Visit,
+    skipped: &mut u64,
+) -> io::Result<bool> {
     let convert = |(_, field): (String, Field), kind| match (field, kind) {
         (Field::Null, _) => Some(Cell::Null),
         (Field::Long(number), Type::Integer) => Some(number.into()),
@@ -195,10 +238,19 @@ fn read_parquet(file: File, table: &'static Table, visit: Visit, skipped: &mut u
         (Field::Str(words), Type::Text) => Some(words.into()),
         _ => None,
     };
-    let Ok(reader) = SerializedFileReader::new(file) else { return Ok(false) };
-    let columns = reader.metadata().file_metadata().schema_descr().root_schema().get_fields();
+    let Ok(reader) = SerializedFileReader::new(file) else {
+        return Ok(false);
+    };
+    let columns = reader
+        .metadata()
+        .file_metadata()
+        .schema_descr()
+        .root_schema()
+        .get_fields();
     let positions = positions(table, columns.iter().map(|column| column.name()));
-    let Some((positions, rows)) = positions.zip(reader.get_row_iter(None).ok()) else { return Ok(false) };
+    let Some((positions, rows)) = positions.zip(reader.get_row_iter(None).ok()) else {
+        return Ok(false);
+    };
     for row in rows {
         let Ok(row) = row else { return Ok(false) };
         let row = fields(table, &positions, row.into_columns().into_iter(), convert);

@@ -63,7 +63,10 @@ const INCOMPLETE: [(&str, &str); 3] = [
         "kernel_metrics",
         "counts of kernels are left out of reports, as their table does not say how they add up",
     ),
-    ("stalls", "stalls may be misjudged in reports, as their table does not say what each reason means"),
+    (
+        "stalls",
+        "stalls may be misjudged in reports, as their table does not say what each reason means",
+    ),
 ];
 
 struct Member {
@@ -83,27 +86,48 @@ pub fn is_export(folder: &Path) -> bool {
 
 /// One table makes no trace without the others.
 fn refuse_single_table(path: &Path) -> Option<Error> {
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let name = Form::of(folder)?.file_name(Table::named(path.file_stem()?.to_str()?)?);
     path.ends_with(name).then(|| {
-        let fix = format!("give the folder that holds all its tables, {}", folder.display());
-        Error::Unknown(Refusal { path: path.into(), what: "is one table of an export".into(), fix })
+        let fix = format!(
+            "give the folder that holds all its tables, {}",
+            folder.display()
+        );
+        Error::Unknown(Refusal {
+            path: path.into(),
+            what: "is one table of an export".into(),
+            fix,
+        })
     })
 }
 
 /// `None` if the path is no such folder, nor a part of one.
 pub fn read(folder: &Path, progress: &Progress) -> Option<Result<Trace>> {
-    let Some(form) = Form::of(folder) else { return refuse_single_table(folder).map(Err) };
-    let mut reader = Reader { store: Store::default(), members: BTreeMap::new() };
+    let Some(form) = Form::of(folder) else {
+        return refuse_single_table(folder).map(Err);
+    };
+    let mut reader = Reader {
+        store: Store::default(),
+        members: BTreeMap::new(),
+    };
     // Analyses expect a collective no later than its message.
     let mut readings: Vec<_> = READINGS.iter().collect();
     readings.sort_by_key(|(table, _)| table.name == "messages");
-    let outcome = readings.into_iter().try_fold(0, |size_bytes, (table, reading)| {
-        let table_bytes = reader.read_table(folder, form, table, *reading)?;
-        progress.advance(table_bytes);
-        Ok(size_bytes + table_bytes)
-    });
-    Some(outcome.and_then(|size_bytes| reader.finish(size_bytes)).map_err(Error::Spill))
+    let outcome = readings
+        .into_iter()
+        .try_fold(0, |size_bytes, (table, reading)| {
+            let table_bytes = reader.read_table(folder, form, table, *reading)?;
+            progress.advance(table_bytes);
+            Ok(size_bytes + table_bytes)
+        });
+    Some(
+        outcome
+            .and_then(|size_bytes| reader.finish(size_bytes))
+            .map_err(Error::Spill),
+    )
 }
 
 impl Reader {
@@ -123,10 +147,23 @@ impl Reader {
         })?;
         let name = form.file_name(table);
         let reason = format!("{name}: rows are damaged or were changed, and were skipped");
-        self.store.lose(LossCode::Damaged, reason, outcome.skipped, "give the file as lanescope wrote it");
+        self.store.lose(
+            LossCode::Damaged,
+            reason,
+            outcome.skipped,
+            "give the file as lanescope wrote it",
+        );
         self.store.lose_rest_if(outcome.is_cut, &name);
-        if let Some((_, reason)) = INCOMPLETE.iter().find(|(incomplete, _)| *incomplete == table.name) {
-            self.store.lose(LossCode::NotExported, (*reason).into(), kept, "export the run as perfetto");
+        if let Some((_, reason)) = INCOMPLETE
+            .iter()
+            .find(|(incomplete, _)| *incomplete == table.name)
+        {
+            self.store.lose(
+                LossCode::NotExported,
+                (*reason).into(),
+                kept,
+                "export the run as perfetto",
+            );
         }
         Ok(outcome.size_bytes)
     }
@@ -136,7 +173,15 @@ impl Reader {
         let owner: Option<u32> = fields.number("process");
         let record = match reading {
             Reading::Process => {
-                let member = |process: Process| (process.id.0, Member { process, job: Job::default() });
+                let member = |process: Process| {
+                    (
+                        process.id.0,
+                        Member {
+                            process,
+                            job: Job::default(),
+                        },
+                    )
+                };
                 return Ok(rows::process(fields)
                     .map(member)
                     .map(|member| self.members.extend([member]))
@@ -144,10 +189,15 @@ impl Reader {
             }
             Reading::Event(read) => {
                 let member = owner.and_then(|owner| self.members.get_mut(&owner));
-                let Some((member, Placed { tid, event })) = member.zip(read(fields, &mut self.store)?) else {
+                let Some((member, Placed { tid, event })) =
+                    member.zip(read(fields, &mut self.store)?)
+                else {
                     return Ok(false);
                 };
-                return member.job.add_event(tid, event, &mut self.store).map(|()| true);
+                return member
+                    .job
+                    .add_event(tid, event, &mut self.store)
+                    .map(|()| true);
             }
             Reading::Loss => rows::loss(fields).map(|loss| Record::from(self.carried_loss(loss))),
             Reading::Record(read) => {
@@ -158,10 +208,19 @@ impl Reader {
         // A row of the whole trace may be carried by any process.
         let member = match owner {
             Some(owner) => self.members.get_mut(&owner),
-            None => self.members.values_mut().next().filter(|_| fields.may_lack_process()),
+            None => self
+                .members
+                .values_mut()
+                .next()
+                .filter(|_| fields.may_lack_process()),
         };
-        let Some((member, record)) = member.zip(record) else { return Ok(false) };
-        member.job.carry(&record.to_json(), &mut self.store).map(|()| true)
+        let Some((member, record)) = member.zip(record) else {
+            return Ok(false);
+        };
+        member
+            .job
+            .carry(&record.to_json(), &mut self.store)
+            .map(|()| true)
     }
 
     fn identity(&self, id: Option<ProcessId>) -> Option<Identity> {
@@ -169,12 +228,18 @@ impl Reader {
     }
 
     fn carried_loss(&self, loss: Loss) -> Row {
-        Row::Losses(CarriedLoss { owner: self.identity(loss.process), loss })
+        Row::Losses(CarriedLoss {
+            owner: self.identity(loss.process),
+            loss,
+        })
     }
 
     fn finish(mut self, size_bytes: u64) -> io::Result<Trace> {
-        let parents: Vec<_> =
-            self.members.values().map(|member| self.identity(member.process.parent)).collect();
+        let parents: Vec<_> = self
+            .members
+            .values()
+            .map(|member| self.identity(member.process.parent))
+            .collect();
         for (Member { process, mut job }, parent) in self.members.into_values().zip(parents) {
             let record = Record::from(Row::Processes(CarriedProcess::whole(&process, parent)));
             job.carry(&record.to_json(), &mut self.store)?;

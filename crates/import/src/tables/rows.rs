@@ -6,20 +6,26 @@ use lanescope_otf2::meaning::COLLECTIVES;
 use lanescope_trace::carried::Row;
 use lanescope_trace::{
     Allocation, Collective, Communicator, Device, DeviceFault, FileOp, FileRequest, Fit, HostClock,
-    KernelMetric, Library, Loss, LossCode, Message, Metric, Operation, Parameter, ParameterValue, Pause,
-    Process, ProcessId, Rewind, Role, Sample, Site, SiteRef, Sites, Stall, Summing, Thread, Wait,
+    KernelMetric, Library, Loss, LossCode, Message, Metric, Operation, Parameter, ParameterValue,
+    Pause, Process, ProcessId, Rewind, Role, Sample, Site, SiteRef, Sites, Stall, Summing, Thread,
+    Wait,
 };
 
 use super::files::Fields;
 use crate::frames;
 
 pub fn interval(fields: &Fields) -> Option<[i64; 2]> {
-    Some([fields.time("start_ns")?, fields.time("end_ns")?]).filter(|[start_ns, end_ns]| start_ns <= end_ns)
+    Some([fields.time("start_ns")?, fields.time("end_ns")?])
+        .filter(|[start_ns, end_ns]| start_ns <= end_ns)
 }
 
 /// The row's file and line, under this name.
 pub fn place(fields: &Fields, name: &str) -> Option<Site> {
-    Some(frames::site(name, fields.text("file")?, fields.number("line")))
+    Some(frames::site(
+        name,
+        fields.text("file")?,
+        fields.number("line"),
+    ))
 }
 
 fn location(fields: &Fields, sites: &mut Sites) -> SiteRef {
@@ -27,11 +33,15 @@ fn location(fields: &Fields, sites: &mut Sites) -> SiteRef {
 }
 
 fn kernel(fields: &Fields, sites: &mut Sites) -> Option<SiteRef> {
-    fields.text("kernel").map(|name| sites.add(Site::named(name)))
+    fields
+        .text("kernel")
+        .map(|name| sites.add(Site::named(name)))
 }
 
 fn operation(fields: &Fields) -> Option<Operation> {
-    let mut all = [Operation::Send, Operation::Receive].into_iter().chain(COLLECTIVES);
+    let mut all = [Operation::Send, Operation::Receive]
+        .into_iter()
+        .chain(COLLECTIVES);
     all.find(|operation| Some(operation.name()) == fields.text("kind"))
 }
 
@@ -73,7 +83,10 @@ pub fn loss(fields: &Fields) -> Option<Loss> {
 }
 
 pub fn thread(fields: &Fields, _: &mut Sites) -> Option<Row> {
-    Some(Row::Threads(Thread { tid: fields.number("tid")?, name: fields.text_or_empty("name").into() }))
+    Some(Row::Threads(Thread {
+        tid: fields.number("tid")?,
+        name: fields.text_or_empty("name").into(),
+    }))
 }
 
 pub fn device(fields: &Fields, _: &mut Sites) -> Option<Row> {
@@ -89,7 +102,10 @@ pub fn sample(fields: &Fields, sites: &mut Sites) -> Option<Row> {
         tid: fields.number("tid")?,
         time_ns: fields.time("time_ns")?,
         stack: stack.into(),
-        functions: stack.split_terminator(';').map(|name| sites.add(Site::named(name))).collect(),
+        functions: stack
+            .split_terminator(';')
+            .map(|name| sites.add(Site::named(name)))
+            .collect(),
         weight_ns: fields.time("weight_ns")?,
         on_cpu: fields.is_true("on_cpu"),
         location: location(fields, sites),
@@ -127,7 +143,11 @@ pub fn parameter(fields: &Fields, _: &mut Sites) -> Option<Row> {
 
 pub fn rewind(fields: &Fields, _: &mut Sites) -> Option<Row> {
     let [start_ns, end_ns] = interval(fields)?;
-    Some(Row::Rewinds(Rewind { tid: fields.number("tid")?, start_ns, end_ns }))
+    Some(Row::Rewinds(Rewind {
+        tid: fields.number("tid")?,
+        start_ns,
+        end_ns,
+    }))
 }
 
 pub fn communicator(fields: &Fields, _: &mut Sites) -> Option<Row> {
@@ -151,7 +171,9 @@ pub fn message(fields: &Fields, _: &mut Sites) -> Option<Row> {
         received_bytes: fields.bits("received_bytes")?,
         start_ns,
         end_ns,
-        wait: fields.time("wait_start_ns").map(|start_ns| Wait { tid, start_ns }),
+        wait: fields
+            .time("wait_start_ns")
+            .map(|start_ns| Wait { tid, start_ns }),
         cancelled: fields.is_true("cancelled"),
     }))
 }
@@ -164,18 +186,25 @@ pub fn file_op(fields: &Fields, _: &mut Sites) -> Option<Row> {
         FileRequest::Open { flags: 0 },
         FileRequest::Read { bytes, offset },
         FileRequest::Write { bytes, offset },
-        FileRequest::Seek { offset: offset.unwrap_or(0), whence: 0 },
+        FileRequest::Seek {
+            offset: offset.unwrap_or(0),
+            whence: 0,
+        },
         FileRequest::Sync,
         FileRequest::Close,
     ];
     Some(Row::FileOps(FileOp {
         tid: fields.number("tid")?,
-        request: requests.into_iter().find(|request| Some(request.name()) == fields.text("kind"))?,
+        request: requests
+            .into_iter()
+            .find(|request| Some(request.name()) == fields.text("kind"))?,
         path: fields.text_or_empty("path").into(),
         descriptor: fields.number("descriptor"),
         start_ns,
         end_ns,
-        result: fields.number("errno").map_or(Ok(bytes.or(fields.bits("position")).unwrap_or(0)), Err),
+        result: fields
+            .number("errno")
+            .map_or(Ok(bytes.or(fields.bits("position")).unwrap_or(0)), Err),
     }))
 }
 
@@ -219,7 +248,11 @@ pub fn collective(fields: &Fields, sites: &mut Sites) -> Option<Row> {
     let [start_ns, end_ns] = interval(fields)?;
     let mut libraries = [Library::Mpi, Library::Nccl, Library::Gloo].into_iter();
     let on_device = || {
-        Some((fields.text("device")?.into(), fields.time("device_start_ns")?, fields.time("device_end_ns")?))
+        Some((
+            fields.text("device")?.into(),
+            fields.time("device_start_ns")?,
+            fields.time("device_end_ns")?,
+        ))
     };
     Some(Row::Collectives(Collective {
         tid: fields.number("tid")?,
@@ -247,5 +280,9 @@ pub fn clock(fields: &Fields, _: &mut Sites) -> Option<Row> {
         ties: fields.bits("ties")?,
         violations: fields.bits("violations")?,
     };
-    Some(Row::Clocks(HostClock { host: fields.text_or_empty("host").into(), fit, processes: Vec::new() }))
+    Some(Row::Clocks(HostClock {
+        host: fields.text_or_empty("host").into(),
+        fit,
+        processes: Vec::new(),
+    }))
 }

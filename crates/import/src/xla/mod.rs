@@ -12,8 +12,10 @@ use crate::frames;
 use crate::slices::Reason;
 use crate::store::{Name, OpFacts, SpanFacts};
 
-pub const LINE_NOT_READ: Reason =
-    Reason::new(LossCode::NotRead, "events on a device's lines that are not its streams are not read");
+pub const LINE_NOT_READ: Reason = Reason::new(
+    LossCode::NotRead,
+    "events on a device's lines that are not its streams are not read",
+);
 
 /// The lines that the profiler derives from a device's streams. They repeat the ops in larger units.
 #[rustfmt::skip]
@@ -42,9 +44,15 @@ pub enum Line {
 impl<'a> Plane<'a> {
     /// From a name such as `/device:GPU:0`. Viewers may put the host's name before it, and a remark after it.
     pub fn named(name: &'a str) -> Option<Self> {
-        let number_after = |prefix| name.split_once(prefix)?.1.split(|it: char| !it.is_ascii_digit()).next();
-        let device =
-            number_after("/device:GPU:").map(Self::Gpu).or(number_after("/device:TPU:").map(Self::Tpu));
+        let number_after = |prefix| {
+            name.split_once(prefix)?
+                .1
+                .split(|it: char| !it.is_ascii_digit())
+                .next()
+        };
+        let device = number_after("/device:GPU:")
+            .map(Self::Gpu)
+            .or(number_after("/device:TPU:").map(Self::Tpu));
         device.or(name.contains("/host:").then_some(Self::Host))
     }
 
@@ -59,11 +67,17 @@ impl<'a> Plane<'a> {
         match self {
             Self::Host => Line::Thread,
             Self::Gpu(_) if name.is_empty() || name.starts_with("Stream") => Line::Stream(
-                name.split(|it: char| !it.is_ascii_digit()).find_map(|digits| digits.parse().ok()),
+                name.split(|it: char| !it.is_ascii_digit())
+                    .find_map(|digits| digits.parse().ok()),
             ),
             // A TPU has no streams, and these are what it runs.
             Self::Tpu(_) if name == "XLA Ops" => Line::Stream(Some(0)),
-            _ if SUMMARY_LINES.iter().any(|summary| name.starts_with(summary)) => Line::Summary,
+            _ if SUMMARY_LINES
+                .iter()
+                .any(|summary| name.starts_with(summary)) =>
+            {
+                Line::Summary
+            }
             _ => Line::Unknown,
         }
     }
@@ -81,14 +95,20 @@ pub struct Stats<'a> {
 }
 
 fn detail<'a>(details: &'a str, key: &str) -> Option<&'a str> {
-    details.split_whitespace().find_map(|pair| pair.strip_prefix(key)?.strip_prefix(':'))
+    details
+        .split_whitespace()
+        .find_map(|pair| pair.strip_prefix(key)?.strip_prefix(':'))
 }
 
 impl Stats<'_> {
     pub fn op(&self, name: &str, device: Name, stream: u64) -> OpFacts {
         let op = |kind| OpFacts::new(kind, device, stream, self.correlation);
         if let Some(details) = self.kernel_details {
-            let number = |key| detail(details, key).and_then(|it| it.parse::<u32>().ok()).unwrap_or(0);
+            let number = |key| {
+                detail(details, key)
+                    .and_then(|it| it.parse::<u32>().ok())
+                    .unwrap_or(0)
+            };
             let shared_bytes = ["static_shared", "dynamic_shared", "group_mem"].map(number);
             let shape = KernelShape {
                 grid: dimensions(detail(details, "grid").unwrap_or_default()),
@@ -96,16 +116,30 @@ impl Stats<'_> {
                 registers: number("regs"),
                 shared_bytes: shared_bytes.into_iter().fold(0, u32::saturating_add),
             };
-            return OpFacts { shape: Some(shape), ..op(OpKind::Kernel) };
+            return OpFacts {
+                shape: Some(shape),
+                ..op(OpKind::Kernel)
+            };
         }
-        let size = |details| detail(details, "size").or(detail(details, "num_bytes"))?.parse().ok();
+        let size = |details| {
+            detail(details, "size")
+                .or(detail(details, "num_bytes"))?
+                .parse()
+                .ok()
+        };
         let bytes = self.transfer_details.and_then(size);
-        let is_copy = ["Memcpy", "CopyHostTo", "CopyDeviceTo"].iter().any(|start| name.starts_with(start));
+        let is_copy = ["Memcpy", "CopyHostTo", "CopyDeviceTo"]
+            .iter()
+            .any(|start| name.starts_with(start));
         match name {
-            _ if name.starts_with("Memset") || name == "FillBuffer" => OpFacts { bytes, ..op(OpKind::Fill) },
-            _ if is_copy || self.transfer_details.is_some() => {
-                OpFacts { bytes, ..op(OpKind::Copy).copying_as(name) }
-            }
+            _ if name.starts_with("Memset") || name == "FillBuffer" => OpFacts {
+                bytes,
+                ..op(OpKind::Fill)
+            },
+            _ if is_copy || self.transfer_details.is_some() => OpFacts {
+                bytes,
+                ..op(OpKind::Copy).copying_as(name)
+            },
             _ => op(OpKind::Kernel),
         }
     }
@@ -115,9 +149,13 @@ impl Stats<'_> {
         let span = SpanFacts::new;
         match name.strip_prefix('$') {
             Some(frame) => (python_site(frame), span(SpanKind::Python)),
-            None if self.correlation.is_some() => {
-                (Site::named(name), SpanFacts { correlation: self.correlation, ..span(SpanKind::Api) })
-            }
+            None if self.correlation.is_some() => (
+                Site::named(name),
+                SpanFacts {
+                    correlation: self.correlation,
+                    ..span(SpanKind::Api)
+                },
+            ),
             None if self.is_hlo_op => (Site::named(name), span(SpanKind::Operator)),
             None => (Site::named(name), span(SpanKind::Marker)),
         }
@@ -131,5 +169,8 @@ fn python_site(frame: &str) -> Site {
         let (file, line) = place.rsplit_once(':')?;
         Some(frames::site(name, file, Some(line.parse().ok()?)))
     };
-    located().unwrap_or_else(|| Site { is_library: true, ..Site::named(frame) })
+    located().unwrap_or_else(|| Site {
+        is_library: true,
+        ..Site::named(frame)
+    })
 }

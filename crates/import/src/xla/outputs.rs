@@ -36,16 +36,25 @@ pub fn is_digest(file_name: &str) -> bool {
 }
 
 pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
-    let position =
-        |inputs: &[Input], name: &str| inputs.iter().position(|input| plain_name(&input.name) == name);
+    let position = |inputs: &[Input], name: &str| {
+        inputs
+            .iter()
+            .position(|input| plain_name(&input.name) == name)
+    };
     let hosts = inputs.iter().filter(|input| input.format == Format::XPlane);
-    let hosts: Vec<_> =
-        hosts.filter_map(|it| Some(plain_name(&it.name).strip_suffix(XPLANE)?.to_owned())).collect();
+    let hosts: Vec<_> = hosts
+        .filter_map(|it| Some(plain_name(&it.name).strip_suffix(XPLANE)?.to_owned()))
+        .collect();
     for host in &hosts {
         let whole = position(inputs, &format!("{host}{XPLANE}"));
-        let Some((whole, json)) = whole.zip(position(inputs, &format!("{host}{JSON}"))) else { continue };
+        let Some((whole, json)) = whole.zip(position(inputs, &format!("{host}{JSON}"))) else {
+            continue;
+        };
         let is_cut = inputs[whole].content().is_ok_and(xplane::is_cut);
-        let reason = format!("{} is cut short, so the JSON beside it was read", inputs[whole].name);
+        let reason = format!(
+            "{} is cut short, so the JSON beside it was read",
+            inputs[whole].name
+        );
         store.lose(LossCode::Damaged, reason, is_cut.into(), COPY_AGAIN);
         inputs.remove(if is_cut { whole } else { json });
     }

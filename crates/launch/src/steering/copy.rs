@@ -22,20 +22,34 @@ pub fn copy_run(run: &Path, manifest: Manifest, copy: &Path) -> io::Result<()> {
     let mut index = Index::of_run(run);
     for path in files(run).filter(|path| is_part_of_a_run(path)) {
         let name = path.file_name().unwrap_or_default();
-        let goes_with_lanes = [parts::EXTENSION, parts::SUMMARY_EXTENSION, roster::EXTENSION];
+        let goes_with_lanes = [
+            parts::EXTENSION,
+            parts::SUMMARY_EXTENSION,
+            roster::EXTENSION,
+        ];
         let copied = match name.to_str() {
             Some(manifest::FILE_NAME | control::FILE_NAME) => Ok(()),
-            _ if goes_with_lanes.iter().any(|extension| has_extension(&path, extension)) => Ok(()),
+            _ if goes_with_lanes
+                .iter()
+                .any(|extension| has_extension(&path, extension)) =>
+            {
+                Ok(())
+            }
             _ if is_lane(&path) => copy_lane(run, &path, &mut index, copy),
             _ => fs::copy(&path, copy.join(name)).map(drop),
         };
         // The window may move past a whole process meanwhile.
         copied.or_else(|cause| if path.exists() { Err(cause) } else { Ok(()) })?;
     }
-    let hosts: BTreeSet<_> =
-        folder::names(copy).filter_map(|name| roster::host_of(&name).map(String::from)).collect();
+    let hosts: BTreeSet<_> = folder::names(copy)
+        .filter_map(|name| roster::host_of(&name).map(String::from))
+        .collect();
     hosts.iter().for_each(|host| roster::rewrite(copy, host));
-    Manifest { snapshot: true, ..manifest }.write_new(&copy.join(manifest::FILE_NAME))
+    Manifest {
+        snapshot: true,
+        ..manifest
+    }
+    .write_new(&copy.join(manifest::FILE_NAME))
 }
 
 fn copy_lane(run: &Path, lane: &Path, index: &mut Index, copy: &Path) -> io::Result<()> {
@@ -51,8 +65,13 @@ fn copy_lane(run: &Path, lane: &Path, index: &mut Index, copy: &Path) -> io::Res
             _ => Index::of_folders([none.folder.clone()]).take(lane, &identity),
         };
         let parts = parts.unwrap_or(none);
-        let copied = LaneParts { folder: LaneParts::new(copy, &identity).folder, ..parts.clone() };
-        if copy_blocks(lane, &identity, status, &parts, &target, &copied)? || attempt == MAX_ATTEMPTS {
+        let copied = LaneParts {
+            folder: LaneParts::new(copy, &identity).folder,
+            ..parts.clone()
+        };
+        if copy_blocks(lane, &identity, status, &parts, &target, &copied)?
+            || attempt == MAX_ATTEMPTS
+        {
             if may_be_alive(&identity, status) {
                 status.backlog = Backlog::None;
             }
@@ -72,13 +91,18 @@ fn copy_blocks(
     lane_target: &Path,
     targets: &LaneParts,
 ) -> io::Result<bool> {
-    let copy_start =
-        |file: File, bytes: u64, target: &Path| io::copy(&mut file.take(bytes), &mut File::create(target)?);
+    let copy_start = |file: File, bytes: u64, target: &Path| {
+        io::copy(&mut file.take(bytes), &mut File::create(target)?)
+    };
     fs::create_dir_all(&targets.folder)?;
     // All are opened first, so that none can be removed from between two others.
     let open_part = |offset: &u64| Some((*offset, File::open(parts.part_path(*offset)).ok()?));
-    let opened: Vec<_> =
-        parts.current_offsets().iter().filter(|it| **it < status.length).filter_map(open_part).collect();
+    let opened: Vec<_> = parts
+        .current_offsets()
+        .iter()
+        .filter(|it| **it < status.length)
+        .filter_map(open_part)
+        .collect();
 
     let mut is_whole = true;
     let mut end = match parts.summary() {
@@ -86,7 +110,9 @@ fn copy_blocks(
             is_whole = fs::copy(parts.summary_path(offset), targets.summary_path(offset)).is_ok();
             offset
         }
-        None if identity.extras.has_parts => opened.first().map_or(status.length, |(offset, _)| *offset),
+        None if identity.extras.has_parts => {
+            opened.first().map_or(status.length, |(offset, _)| *offset)
+        }
         None => copy_start(File::open(lane)?, status.length, lane_target)?,
     };
     for (offset, file) in opened {

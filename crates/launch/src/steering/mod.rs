@@ -24,8 +24,9 @@ pub struct Answers {
 }
 
 pub fn set_paused(run: &Path, paused: bool) -> Result<Answers> {
-    let is_live =
-        |lane: &PathBuf| Head::of(lane).is_some_and(|(identity, status)| may_be_alive(&identity, status));
+    let is_live = |lane: &PathBuf| {
+        Head::of(lane).is_some_and(|(identity, status)| may_be_alive(&identity, status))
+    };
     salvage(run);
     if manifest_of(run)?.snapshot || !lanes(run).iter().any(is_live) {
         return Err(Error::NotLive(run.into()));
@@ -36,20 +37,35 @@ pub fn set_paused(run: &Path, paused: bool) -> Result<Answers> {
 /// Copies all that was recorded until now to a new run in `copy`, which appears whole.
 pub fn snapshot(run: &Path, copy: &Path) -> Result<Answers> {
     let manifest = manifest_of(run)?;
-    if copy.read_dir().map_or(copy.exists(), |mut entries| entries.next().is_some()) {
+    if copy
+        .read_dir()
+        .map_or(copy.exists(), |mut entries| entries.next().is_some())
+    {
         return Err(Error::InTheWay(copy.into()));
     }
     salvage(run);
     // Someone who may only read the run gets what has been saved, which is at most a moment behind.
-    let answers = if manifest.snapshot { None } else { command(run, None).ok() };
+    let answers = if manifest.snapshot {
+        None
+    } else {
+        command(run, None).ok()
+    };
     let fill = || {
-        let parent = std::path::absolute(copy)?.parent().map(PathBuf::from).unwrap_or_default();
-        let draft = tempfile::Builder::new().prefix(".lanescope-snapshot-").tempdir_in(parent)?;
+        let parent = std::path::absolute(copy)?
+            .parent()
+            .map(PathBuf::from)
+            .unwrap_or_default();
+        let draft = tempfile::Builder::new()
+            .prefix(".lanescope-snapshot-")
+            .tempdir_in(parent)?;
         self::copy::copy_run(run, manifest, draft.path())?;
         fs::set_permissions(draft.path(), run.metadata()?.permissions())?;
         fs::rename(draft.path(), copy)
     };
-    fill().map_err(|cause| Error::Unwritable { path: copy.into(), cause })?;
+    fill().map_err(|cause| Error::Unwritable {
+        path: copy.into(),
+        cause,
+    })?;
     Ok(answers.unwrap_or_default())
 }
 
@@ -58,7 +74,12 @@ fn manifest_of(run: &Path) -> Result<Manifest> {
 }
 
 fn files(run: &Path) -> impl Iterator<Item = PathBuf> {
-    run.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_file())
+    run.read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.is_file())
 }
 
 fn is_lane(path: &Path) -> bool {
@@ -76,20 +97,30 @@ fn may_be_alive(identity: &Identity, status: Status) -> bool {
 fn command(run: &Path, paused: Option<bool>) -> Result<Answers> {
     let before = Control::read(run).unwrap_or_default();
     let serial = before.serial.wrapping_add(1);
-    let control =
-        paused.map_or(Control { serial, ..before }, |paused| Control { serial, switched_at: serial, paused });
-    control.write(run).map_err(|cause| Error::CannotSteer { path: run.into(), cause: cause.into() })?;
+    let control = paused.map_or(Control { serial, ..before }, |paused| Control {
+        serial,
+        switched_at: serial,
+        paused,
+    });
+    control.write(run).map_err(|cause| Error::CannotSteer {
+        path: run.into(),
+        cause: cause.into(),
+    })?;
 
     let (mut waiting, mut obeyed, deadline) = (lanes(run), 0, Instant::now() + PATIENCE);
     loop {
         let mut silent = Vec::new();
         waiting.retain(|lane| {
             // A status that is being written reads as damaged.
-            let Some((identity, status)) = Head::of(lane) else { return lane.exists() };
+            let Some((identity, status)) = Head::of(lane) else {
+                return lane.exists();
+            };
             // A process with no pool has recorded nothing, and reads the command if it ever does.
             let listens = status.backlog != Backlog::None && may_be_alive(&identity, status);
             obeyed += usize::from(listens && status.answer == control.answer());
-            (listens && status.answer != control.answer()).then(|| silent.push(identity)).is_some()
+            (listens && status.answer != control.answer())
+                .then(|| silent.push(identity))
+                .is_some()
         });
         if waiting.is_empty() || Instant::now() > deadline {
             return Ok(Answers { obeyed, silent });

@@ -52,9 +52,13 @@ impl Api {
         unsafe {
             let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL);
             if library.is_null() {
-                return Err(Error::NoLoader(CStr::from_ptr(libc::dlerror()).to_string_lossy().into()));
+                return Err(Error::NoLoader(
+                    CStr::from_ptr(libc::dlerror()).to_string_lossy().into(),
+                ));
             }
-            Ok(Self::from_lookup(&|name| libc::dlsym(library, format!("{name}\0").as_ptr().cast())))
+            Ok(Self::from_lookup(&|name| {
+                libc::dlsym(library, format!("{name}\0").as_ptr().cast())
+            }))
         }
     }
 
@@ -94,7 +98,10 @@ pub(super) fn output<T>(mut blank: T, get: impl FnOnce(*mut T) -> Result<()>) ->
 }
 
 /// One call for the count, and one for the items.
-pub(super) fn list<T: Clone>(blank: T, get: impl Fn(*mut u32, *mut T) -> Result<()>) -> Result<Vec<T>> {
+pub(super) fn list<T: Clone>(
+    blank: T,
+    get: impl Fn(*mut u32, *mut T) -> Result<()>,
+) -> Result<Vec<T>> {
     known_list(blank, output(0, |count| get(count, null_mut()))?, get)
 }
 
@@ -126,18 +133,29 @@ pub(super) fn bytes(mut get: impl FnMut(*mut usize, *mut u8) -> Result<()>) -> R
 /// Cuts `items` into runs of these lengths.
 pub(super) fn split<T>(items: impl IntoIterator<Item = T>, lengths: &[u32]) -> Vec<Vec<T>> {
     let mut items = items.into_iter();
-    lengths.iter().map(|length| items.by_ref().take(*length as usize).collect()).collect()
+    lengths
+        .iter()
+        .map(|length| items.by_ref().take(*length as usize).collect())
+        .collect()
 }
 
 pub(super) fn text(characters: &[c_char]) -> String {
-    let bytes: Vec<_> = characters.iter().map(|it| *it as u8).take_while(|byte| *byte != 0).collect();
+    let bytes: Vec<_> = characters
+        .iter()
+        .map(|it| *it as u8)
+        .take_while(|byte| *byte != 0)
+        .collect();
     String::from_utf8_lossy(&bytes).into()
 }
 
 /// `capacity` counts the NUL.
 pub(super) fn c_string(text: impl AsRef<[u8]>, capacity: usize) -> Result<CString> {
-    let text = CString::new(text.as_ref()).ok().filter(|text| text.count_bytes() < capacity);
-    text.ok_or(Error::Invalid("a name or description is too long, or holds a NUL"))
+    let text = CString::new(text.as_ref())
+        .ok()
+        .filter(|text| text.count_bytes() < capacity);
+    text.ok_or(Error::Invalid(
+        "a name or description is too long, or holds a NUL",
+    ))
 }
 
 /// A timeout in the API's units, where the largest means for ever.

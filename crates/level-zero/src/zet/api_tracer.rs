@@ -40,10 +40,18 @@ unsafe extern "C" fn callback<const TENS: usize, const ONES: usize, const IS_AFT
 ) {
     let mut spare = 0;
     // SAFETY: the driver passes the tracer's observer, which outlives it, and null or a word for this call.
-    let (observer, note) = unsafe { (&*observer.cast::<Observer>(), note.cast::<usize>().as_mut()) };
-    let function = TRACED_FUNCTIONS.get(TENS * 10 + ONES).copied().unwrap_or_default();
-    let call =
-        Call { function, result: IS_AFTER.then_some(result), parameters, note: note.unwrap_or(&mut spare) };
+    let (observer, note) =
+        unsafe { (&*observer.cast::<Observer>(), note.cast::<usize>().as_mut()) };
+    let function = TRACED_FUNCTIONS
+        .get(TENS * 10 + ONES)
+        .copied()
+        .unwrap_or_default();
+    let call = Call {
+        function,
+        result: IS_AFTER.then_some(result),
+        parameters,
+        note: note.unwrap_or(&mut spare),
+    };
     // A panic must not unwind into the driver.
     let _ = catch_unwind(AssertUnwindSafe(|| observer(call)));
 }
@@ -62,17 +70,27 @@ impl Context {
     /// `ZET_ENABLE_API_TRACING_EXP=1`.
     pub fn api_tracer(&self, observer: impl Fn(Call) + Send + Sync + 'static) -> Result<ApiTracer> {
         let (api, observer) = (self.api(), Arc::<Observer>::new(Box::new(observer)));
-        let (stype, pUserData) =
-            (ZET_STRUCTURE_TYPE_TRACER_EXP_DESC, Arc::as_ptr(&observer).cast_mut().cast());
-        let descriptor = zet_tracer_exp_desc_t { stype, pNext: null(), pUserData };
-        let raw =
-            output(Default::default(), |raw| call!(api, zetTracerExpCreate(self.raw(), &descriptor, raw)))?;
+        let (stype, pUserData) = (
+            ZET_STRUCTURE_TYPE_TRACER_EXP_DESC,
+            Arc::as_ptr(&observer).cast_mut().cast(),
+        );
+        let descriptor = zet_tracer_exp_desc_t {
+            stype,
+            pNext: null(),
+            pUserData,
+        };
+        let raw = output(Default::default(), |raw| {
+            call!(api, zetTracerExpCreate(self.raw(), &descriptor, raw))
+        })?;
         let handle = Handle::owned(api, raw, self.clone(), move |api, raw| {
             let _ = call!(api, zetTracerExpSetEnabled(raw, false.into()));
             // A tracer that lives on may still call back.
             call!(api, zetTracerExpDestroy(raw)).inspect_err(|_| std::mem::forget(observer.clone()))
         });
-        call!(api, zetTracerExpSetPrologues(raw, &mut callbacks::<false>()))?;
+        call!(
+            api,
+            zetTracerExpSetPrologues(raw, &mut callbacks::<false>())
+        )?;
         call!(api, zetTracerExpSetEpilogues(raw, &mut callbacks::<true>()))?;
         Ok(ApiTracer { handle })
     }
@@ -81,6 +99,9 @@ impl Context {
 impl ApiTracer {
     /// Starts or stops the callbacks.
     pub fn set_enabled(&mut self, is_enabled: bool) -> Result<()> {
-        call!(self.api(), zetTracerExpSetEnabled(self.raw(), is_enabled.into()))
+        call!(
+            self.api(),
+            zetTracerExpSetEnabled(self.raw(), is_enabled.into())
+        )
     }
 }

@@ -61,20 +61,36 @@ impl Context {
     pub fn activate(&self, device: &Device, groups: &[MetricGroup]) -> Result<Activation> {
         let mut active = self.active.lock().unwrap_or_else(PoisonError::into_inner);
         if active.contains(&device.raw()) {
-            return Err(Error::Invalid("the device has active metric groups already"));
+            return Err(Error::Invalid(
+                "the device has active metric groups already",
+            ));
         }
         let mut handles: Vec<_> = groups.iter().map(MetricGroup::raw).collect();
         let (count, handles) = (handles.len() as u32, handles.as_mut_ptr());
-        call!(self.api(), zetContextActivateMetricGroups(self.raw(), device.raw(), count, handles))?;
+        call!(
+            self.api(),
+            zetContextActivateMetricGroups(self.raw(), device.raw(), count, handles)
+        )?;
         active.insert(device.raw());
         let (context, groups) = (self.clone(), Arc::<[_]>::from(groups));
         let deactivate = move |api: &Api, device| {
-            let mut active = context.active.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut active = context
+                .active
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
             active.remove(&device);
-            call!(api, zetContextActivateMetricGroups(context.raw(), device, 0, std::ptr::null_mut()))
+            call!(
+                api,
+                zetContextActivateMetricGroups(context.raw(), device, 0, std::ptr::null_mut())
+            )
         };
         let _handle = Handle::owned(self.api(), device.raw(), groups.clone(), deactivate);
-        Ok(Activation { _handle, context: self.clone(), device: device.clone(), groups })
+        Ok(Activation {
+            _handle,
+            context: self.clone(),
+            device: device.clone(),
+            groups,
+        })
     }
 }
 
@@ -97,10 +113,15 @@ impl Activation {
         let (api, context, device) = (group.api(), self.context.raw(), self.device.raw());
         let signal = Event::raw_or_null(event);
         let raw = output(Default::default(), |raw| {
-            call!(api, zetMetricStreamerOpen(context, device, group.raw(), &mut descriptor, signal, raw))
+            call!(
+                api,
+                zetMetricStreamerOpen(context, device, group.raw(), &mut descriptor, signal, raw)
+            )
         })?;
         let parents = (self.clone(), group.clone(), event.cloned());
-        let handle = Handle::owned(api, raw, parents, |api, raw| call!(api, zetMetricStreamerClose(raw)));
+        let handle = Handle::owned(api, raw, parents, |api, raw| {
+            call!(api, zetMetricStreamerClose(raw))
+        });
         Ok(Streamer {
             handle,
             group: group.clone(),
@@ -117,14 +138,28 @@ impl Activation {
         count: u32,
     ) -> Result<QueryPool> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_QUERY_POOL_DESC;
-        let descriptor = zet_metric_query_pool_desc_t { stype, pNext: null(), type_: kind as u32, count };
+        let descriptor = zet_metric_query_pool_desc_t {
+            stype,
+            pNext: null(),
+            type_: kind as u32,
+            count,
+        };
         let (api, device) = (group.api(), self.device.raw());
         let raw = output(Default::default(), |raw| {
-            call!(api, zetMetricQueryPoolCreate(context.raw(), device, group.raw(), &descriptor, raw))
+            call!(
+                api,
+                zetMetricQueryPoolCreate(context.raw(), device, group.raw(), &descriptor, raw)
+            )
         })?;
         let parents = (self.clone(), group.clone(), context.clone());
-        let handle = Handle::owned(api, raw, parents, |api, raw| call!(api, zetMetricQueryPoolDestroy(raw)));
-        Ok(QueryPool { handle, group: group.clone(), unused: 0..count })
+        let handle = Handle::owned(api, raw, parents, |api, raw| {
+            call!(api, zetMetricQueryPoolDestroy(raw))
+        });
+        Ok(QueryPool {
+            handle,
+            group: group.clone(),
+            unused: 0..count,
+        })
     }
 }
 
@@ -138,30 +173,51 @@ impl Streamer {
     pub fn read(&mut self, max_reports: u32) -> Result<Reports> {
         let mut has_dropped = false;
         let bytes = bytes(|size, to| {
-            let result = call!(self.api(), zetMetricStreamerReadData(self.raw(), max_reports, size, to));
+            let result = call!(
+                self.api(),
+                zetMetricStreamerReadData(self.raw(), max_reports, size, to)
+            );
             gave(ZE_RESULT_WARNING_DROPPED_DATA, result).map(|dropped| has_dropped |= dropped)
         })?;
-        Ok(Reports { group: self.group.clone(), bytes, has_dropped })
+        Ok(Reports {
+            group: self.group.clone(),
+            bytes,
+            has_dropped,
+        })
     }
 }
 
 impl QueryPool {
     /// Makes the query of the next slot. A query can be used again after [`Query::reset`].
     pub fn query(&mut self) -> Result<Query> {
-        let index = self.unused.next().ok_or(Error::Invalid("the pool has no slot left for a query"))?;
+        let index = self
+            .unused
+            .next()
+            .ok_or(Error::Invalid("the pool has no slot left for a query"))?;
         let api = self.api();
-        let raw = output(Default::default(), |raw| call!(api, zetMetricQueryCreate(self.raw(), index, raw)))?;
-        let handle =
-            Handle::owned(api, raw, self.handle.clone(), |api, raw| call!(api, zetMetricQueryDestroy(raw)));
-        Ok(Query { handle, group: self.group.clone() })
+        let raw = output(Default::default(), |raw| {
+            call!(api, zetMetricQueryCreate(self.raw(), index, raw))
+        })?;
+        let handle = Handle::owned(api, raw, self.handle.clone(), |api, raw| {
+            call!(api, zetMetricQueryDestroy(raw))
+        });
+        Ok(Query {
+            handle,
+            group: self.group.clone(),
+        })
     }
 }
 
 impl Query {
     /// What it counted. Wait for the event of [`CommandList::end_query`] first.
     pub fn read(&self) -> Result<Reports> {
-        let bytes = bytes(|size, to| call!(self.api(), zetMetricQueryGetData(self.raw(), size, to)))?;
-        Ok(Reports { group: self.group.clone(), bytes, has_dropped: false })
+        let bytes =
+            bytes(|size, to| call!(self.api(), zetMetricQueryGetData(self.raw(), size, to)))?;
+        Ok(Reports {
+            group: self.group.clone(),
+            bytes,
+            has_dropped: false,
+        })
     }
 
     /// Forgets what it counted.
@@ -173,28 +229,43 @@ impl Query {
 impl CommandList {
     /// Puts `value` among the streamer's reports, when the device gets here.
     pub fn mark_stream(&self, streamer: &Streamer, value: u32) -> Result<()> {
-        call!(self.api(), zetCommandListAppendMetricStreamerMarker(self.raw(), streamer.raw(), value))
+        call!(
+            self.api(),
+            zetCommandListAppendMetricStreamerMarker(self.raw(), streamer.raw(), value)
+        )
     }
 
     /// Puts `value` among the data of the source that `group` belongs to, which must be a group of markers.
     pub fn mark(&self, group: &MetricGroup, value: u32) -> Result<()> {
-        call!(self.api(), zetCommandListAppendMarkerExp(self.raw(), group.raw(), value))
+        call!(
+            self.api(),
+            zetCommandListAppendMarkerExp(self.raw(), group.raw(), value)
+        )
     }
 
     /// Starts to count.
     pub fn begin_query(&self, query: &Query) -> Result<()> {
-        call!(self.api(), zetCommandListAppendMetricQueryBegin(self.raw(), query.raw()))
+        call!(
+            self.api(),
+            zetCommandListAppendMetricQueryBegin(self.raw(), query.raw())
+        )
     }
 
     /// Stops counting, and signals `event` once the data can be read.
     pub fn end_query(&self, query: &Query, event: Option<&Event>) -> Result<()> {
         // The specification allows no events to wait for here.
         let (signal, waits) = (Event::raw_or_null(event), std::ptr::null_mut());
-        call!(self.api(), zetCommandListAppendMetricQueryEnd(self.raw(), query.raw(), signal, 0, waits))
+        call!(
+            self.api(),
+            zetCommandListAppendMetricQueryEnd(self.raw(), query.raw(), signal, 0, waits)
+        )
     }
 
     /// Flushes the device's caches.
     pub fn metric_memory_barrier(&self) -> Result<()> {
-        call!(self.api(), zetCommandListAppendMetricMemoryBarrier(self.raw()))
+        call!(
+            self.api(),
+            zetCommandListAppendMetricMemoryBarrier(self.raw())
+        )
     }
 }

@@ -56,8 +56,15 @@ impl Api {
     /// Initialises Level Zero, which reads `ZET_ENABLE_METRICS` and its like the first time.
     pub fn drivers(&self) -> Result<Vec<Driver>> {
         call!(self, zeInit(0))?;
-        let drivers = list(Default::default(), |count, drivers| call!(self, zeDriverGet(count, drivers)))?;
-        Ok(drivers.into_iter().map(|raw| Driver { handle: Handle::borrowed(self, raw, ()) }).collect())
+        let drivers = list(Default::default(), |count, drivers| {
+            call!(self, zeDriverGet(count, drivers))
+        })?;
+        Ok(drivers
+            .into_iter()
+            .map(|raw| Driver {
+                handle: Handle::borrowed(self, raw, ()),
+            })
+            .collect())
     }
 }
 
@@ -65,22 +72,33 @@ impl Driver {
     /// # Safety
     /// `raw` must be a driver of `api`'s.
     pub unsafe fn from_raw(api: &Api, raw: ze_driver_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()) }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+        }
     }
 
     /// Its root devices.
     pub fn devices(&self) -> Result<Vec<Device>> {
-        Device::list(self.api(), |count, devices| call!(self.api(), zeDeviceGet(self.raw(), count, devices)))
+        Device::list(self.api(), |count, devices| {
+            call!(self.api(), zeDeviceGet(self.raw(), count, devices))
+        })
     }
 
     /// Makes a context for all its devices.
     pub fn context(&self) -> Result<Context> {
         let (api, stype) = (self.api(), ZE_STRUCTURE_TYPE_CONTEXT_DESC);
-        let descriptor = ze_context_desc_t { stype, ..Default::default() };
-        let raw =
-            output(Default::default(), |raw| call!(api, zeContextCreate(self.raw(), &descriptor, raw)))?;
+        let descriptor = ze_context_desc_t {
+            stype,
+            ..Default::default()
+        };
+        let raw = output(Default::default(), |raw| {
+            call!(api, zeContextCreate(self.raw(), &descriptor, raw))
+        })?;
         let handle = Handle::owned(api, raw, (), |api, raw| call!(api, zeContextDestroy(raw)));
-        Ok(Context { handle, active: Arc::default() })
+        Ok(Context {
+            handle,
+            active: Arc::default(),
+        })
     }
 }
 
@@ -88,12 +106,21 @@ impl Device {
     /// # Safety
     /// `raw` must be a device of `api`'s.
     pub unsafe fn from_raw(api: &Api, raw: ze_device_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()) }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+        }
     }
 
-    fn list(api: &Api, get: impl Fn(*mut u32, *mut ze_device_handle_t) -> Result<()>) -> Result<Vec<Self>> {
+    fn list(
+        api: &Api,
+        get: impl Fn(*mut u32, *mut ze_device_handle_t) -> Result<()>,
+    ) -> Result<Vec<Self>> {
         let devices = list(Default::default(), get)?.into_iter();
-        Ok(devices.map(|raw| Self { handle: Handle::borrowed(api, raw, ()) }).collect())
+        Ok(devices
+            .map(|raw| Self {
+                handle: Handle::borrowed(api, raw, ()),
+            })
+            .collect())
     }
 
     /// Its tiles. A device of one tile has none.
@@ -105,9 +132,13 @@ impl Device {
 
     /// `timerResolution` is in hertz.
     pub fn properties(&self) -> Result<ze_device_properties_t> {
-        let blank =
-            ze_device_properties_t { stype: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2, ..Default::default() };
-        output(blank, |properties| call!(self.api(), zeDeviceGetProperties(self.raw(), properties)))
+        let blank = ze_device_properties_t {
+            stype: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2,
+            ..Default::default()
+        };
+        output(blank, |properties| {
+            call!(self.api(), zeDeviceGetProperties(self.raw(), properties))
+        })
     }
 
     /// The product's name.
@@ -118,20 +149,39 @@ impl Device {
     /// The size of all its own memory.
     pub fn memory_bytes(&self) -> Result<u64> {
         let stype = ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES;
-        let memories = list(ze_device_memory_properties_t { stype, ..Default::default() }, |count, to| {
-            call!(self.api(), zeDeviceGetMemoryProperties(self.raw(), count, to))
-        })?;
+        let memories = list(
+            ze_device_memory_properties_t {
+                stype,
+                ..Default::default()
+            },
+            |count, to| {
+                call!(
+                    self.api(),
+                    zeDeviceGetMemoryProperties(self.raw(), count, to)
+                )
+            },
+        )?;
         Ok(memories.iter().map(|memory| memory.totalSize).sum())
     }
 
     /// The ordinal of its first engine that can run kernels.
     fn compute_ordinal(&self) -> Result<u32> {
         let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
-        let groups =
-            list(ze_command_queue_group_properties_t { stype, ..Default::default() }, |count, groups| {
-                call!(self.api(), zeDeviceGetCommandQueueGroupProperties(self.raw(), count, groups))
-            })?;
-        let found = groups.iter().position(|it| it.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0);
+        let groups = list(
+            ze_command_queue_group_properties_t {
+                stype,
+                ..Default::default()
+            },
+            |count, groups| {
+                call!(
+                    self.api(),
+                    zeDeviceGetCommandQueueGroupProperties(self.raw(), count, groups)
+                )
+            },
+        )?;
+        let found = groups
+            .iter()
+            .position(|it| it.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0);
         Ok(found.unwrap_or(0) as u32)
     }
 }
@@ -140,25 +190,45 @@ impl Context {
     /// # Safety
     /// `raw` must be a context of `api`'s, and outlive this and all that is made from it.
     pub unsafe fn from_raw(api: &Api, raw: ze_context_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()), active: Arc::default() }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+            active: Arc::default(),
+        }
     }
 
     /// Makes events that the host can see, in one pool.
     pub fn events(&self, count: u32) -> Result<Vec<Event>> {
         let (api, stype) = (self.api(), ZE_STRUCTURE_TYPE_EVENT_POOL_DESC);
-        let descriptor =
-            ze_event_pool_desc_t { stype, pNext: null(), flags: ZE_EVENT_POOL_FLAG_HOST_VISIBLE, count };
+        let descriptor = ze_event_pool_desc_t {
+            stype,
+            pNext: null(),
+            flags: ZE_EVENT_POOL_FLAG_HOST_VISIBLE,
+            count,
+        };
         let pool = output(Default::default(), |pool| {
-            call!(api, zeEventPoolCreate(self.raw(), &descriptor, 0, null_mut(), pool))
+            call!(
+                api,
+                zeEventPoolCreate(self.raw(), &descriptor, 0, null_mut(), pool)
+            )
         })?;
-        let pool = Handle::owned(api, pool, self.clone(), |api, raw| call!(api, zeEventPoolDestroy(raw)));
+        let pool = Handle::owned(api, pool, self.clone(), |api, raw| {
+            call!(api, zeEventPoolDestroy(raw))
+        });
         let event = |index| {
             let (stype, signal) = (ZE_STRUCTURE_TYPE_EVENT_DESC, ZE_EVENT_SCOPE_FLAG_HOST);
-            let descriptor = ze_event_desc_t { stype, index, signal, ..Default::default() };
-            let raw =
-                output(Default::default(), |raw| call!(api, zeEventCreate(pool.raw, &descriptor, raw)))?;
+            let descriptor = ze_event_desc_t {
+                stype,
+                index,
+                signal,
+                ..Default::default()
+            };
+            let raw = output(Default::default(), |raw| {
+                call!(api, zeEventCreate(pool.raw, &descriptor, raw))
+            })?;
             Ok(Event {
-                handle: Handle::owned(api, raw, pool.clone(), |api, raw| call!(api, zeEventDestroy(raw))),
+                handle: Handle::owned(api, raw, pool.clone(), |api, raw| {
+                    call!(api, zeEventDestroy(raw))
+                }),
             })
         };
         (0..count).map(event).collect()
@@ -174,10 +244,18 @@ impl Context {
         };
         let api = self.api();
         let raw = output(Default::default(), |raw| {
-            call!(api, zeCommandListCreateImmediate(self.raw(), device.raw(), &descriptor, raw))
+            call!(
+                api,
+                zeCommandListCreateImmediate(self.raw(), device.raw(), &descriptor, raw)
+            )
         })?;
-        let handle = Handle::owned(api, raw, self.clone(), |api, raw| call!(api, zeCommandListDestroy(raw)));
-        Ok(CommandList { handle, _not_sync: PhantomData })
+        let handle = Handle::owned(api, raw, self.clone(), |api, raw| {
+            call!(api, zeCommandListDestroy(raw))
+        });
+        Ok(CommandList {
+            handle,
+            _not_sync: PhantomData,
+        })
     }
 }
 
@@ -185,18 +263,26 @@ impl Event {
     /// # Safety
     /// `raw` must be an event of `api`'s, and outlive this and all that it is given to.
     pub unsafe fn from_raw(api: &Api, raw: ze_event_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()) }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+        }
     }
 
     /// Whether it was signalled within `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let timeout = saturated(timeout.as_nanos());
-        Ok(!gave(ZE_RESULT_NOT_READY, call!(self.api(), zeEventHostSynchronize(self.raw(), timeout)))?)
+        Ok(!gave(
+            ZE_RESULT_NOT_READY,
+            call!(self.api(), zeEventHostSynchronize(self.raw(), timeout)),
+        )?)
     }
 
     /// Whether it is signalled now.
     pub fn is_signalled(&self) -> Result<bool> {
-        Ok(!gave(ZE_RESULT_NOT_READY, call!(self.api(), zeEventQueryStatus(self.raw())))?)
+        Ok(!gave(
+            ZE_RESULT_NOT_READY,
+            call!(self.api(), zeEventQueryStatus(self.raw())),
+        )?)
     }
 
     /// Takes the signal back.
@@ -214,6 +300,9 @@ impl CommandList {
     /// `raw` must be a list of `api`'s that outlives this, and no other thread may append to it meanwhile. The
     /// streamers, queries and events that are appended must live until the device is done with the list.
     pub unsafe fn from_raw(api: &Api, raw: ze_command_list_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()), _not_sync: PhantomData }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+            _not_sync: PhantomData,
+        }
     }
 }

@@ -114,22 +114,54 @@ pub struct RegisterSet {
 
 impl Thread {
     /// Every thread of the device.
-    pub const ALL: Self = Self { slice: u32::MAX, subslice: u32::MAX, eu: u32::MAX, thread: u32::MAX };
+    pub const ALL: Self = Self {
+        slice: u32::MAX,
+        subslice: u32::MAX,
+        eu: u32::MAX,
+        thread: u32::MAX,
+    };
 
     fn raw(self) -> ze_device_thread_t {
-        ze_device_thread_t { slice: self.slice, subslice: self.subslice, eu: self.eu, thread: self.thread }
+        ze_device_thread_t {
+            slice: self.slice,
+            subslice: self.subslice,
+            eu: self.eu,
+            thread: self.thread,
+        }
     }
 
-    fn from_raw(ze_device_thread_t { slice, subslice, eu, thread }: ze_device_thread_t) -> Self {
-        Self { slice, subslice, eu, thread }
+    fn from_raw(
+        ze_device_thread_t {
+            slice,
+            subslice,
+            eu,
+            thread,
+        }: ze_device_thread_t,
+    ) -> Self {
+        Self {
+            slice,
+            subslice,
+            eu,
+            thread,
+        }
     }
 }
 
 /// As `slice.subslice.eu.thread`, with `*` for all.
 impl fmt::Display for Thread {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let part = |part: u32| if part == u32::MAX { "*".into() } else { part.to_string() };
-        out.write_str(&[self.slice, self.subslice, self.eu, self.thread].map(part).join("."))
+        let part = |part: u32| {
+            if part == u32::MAX {
+                "*".into()
+            } else {
+                part.to_string()
+            }
+        };
+        out.write_str(
+            &[self.slice, self.subslice, self.eu, self.thread]
+                .map(part)
+                .join("."),
+        )
     }
 }
 
@@ -147,32 +179,53 @@ fn register_sets(
         bits: raw.bitSize,
         bytes: raw.byteSize,
     };
-    Ok(list(zet_debug_regset_properties_t { stype, ..Default::default() }, get)?
-        .into_iter()
-        .map(set)
-        .collect())
+    Ok(list(
+        zet_debug_regset_properties_t {
+            stype,
+            ..Default::default()
+        },
+        get,
+    )?
+    .into_iter()
+    .map(set)
+    .collect())
 }
 
 impl Device {
     /// Whether a debugger can attach.
     pub fn can_attach(&self) -> Result<bool> {
         let stype = ZET_STRUCTURE_TYPE_DEVICE_DEBUG_PROPERTIES;
-        let blank = zet_device_debug_properties_t { stype, ..Default::default() };
-        let properties = output(blank, |to| call!(self.api(), zetDeviceGetDebugProperties(self.raw(), to)))?;
+        let blank = zet_device_debug_properties_t {
+            stype,
+            ..Default::default()
+        };
+        let properties = output(blank, |to| {
+            call!(self.api(), zetDeviceGetDebugProperties(self.raw(), to))
+        })?;
         Ok(properties.flags & ZET_DEVICE_DEBUG_PROPERTY_FLAG_ATTACH != 0)
     }
 
     /// The registers that its threads may have.
     pub fn register_sets(&self) -> Result<Vec<RegisterSet>> {
-        register_sets(|count, to| call!(self.api(), zetDebugGetRegisterSetProperties(self.raw(), count, to)))
+        register_sets(|count, to| {
+            call!(
+                self.api(),
+                zetDebugGetRegisterSetProperties(self.raw(), count, to)
+            )
+        })
     }
 
     /// Attaches to a process, which must have started with `ZET_ENABLE_PROGRAM_DEBUGGING=1`.
     pub fn attach(&self, pid: u32) -> Result<DebugSession> {
         let (api, config) = (self.api(), zet_debug_config_t { pid });
-        let raw = output(Default::default(), |raw| call!(api, zetDebugAttach(self.raw(), &config, raw)))?;
+        let raw = output(Default::default(), |raw| {
+            call!(api, zetDebugAttach(self.raw(), &config, raw))
+        })?;
         let handle = Handle::owned(api, raw, (), |api, raw| call!(api, zetDebugDetach(raw)));
-        Ok(DebugSession { handle, device: self.clone() })
+        Ok(DebugSession {
+            handle,
+            device: self.clone(),
+        })
     }
 }
 
@@ -180,10 +233,16 @@ impl DebugSession {
     /// The next event, or `None` if none came within `timeout`.
     pub fn next_event(&self, timeout: Duration) -> Result<Option<DebugEvent<'_>>> {
         let (mut raw, timeout) = (zet_debug_event_t::default(), saturated(timeout.as_millis()));
-        let is_late =
-            gave(ZE_RESULT_NOT_READY, call!(self.api(), zetDebugReadEvent(self.raw(), timeout, &mut raw)))?;
+        let is_late = gave(
+            ZE_RESULT_NOT_READY,
+            call!(self.api(), zetDebugReadEvent(self.raw(), timeout, &mut raw)),
+        )?;
         let is_owed = raw.flags & ZET_DEBUG_EVENT_FLAG_NEED_ACK != 0;
-        Ok((!is_late).then(|| DebugEvent { session: self, raw, is_owed }))
+        Ok((!is_late).then(|| DebugEvent {
+            session: self,
+            raw,
+            is_owed,
+        }))
     }
 
     /// Asks threads to stop. The answer is an event: stopped, or unavailable.
@@ -205,7 +264,10 @@ impl DebugSession {
         into: &mut [u8],
     ) -> Result<()> {
         let (place, to) = (space.at(address), into.as_mut_ptr().cast());
-        call!(self.api(), zetDebugReadMemory(self.raw(), thread.raw(), &place, into.len(), to))
+        call!(
+            self.api(),
+            zetDebugReadMemory(self.raw(), thread.raw(), &place, into.len(), to)
+        )
     }
 
     /// Writes as a stopped thread would.
@@ -220,44 +282,77 @@ impl DebugSession {
         bytes: &[u8],
     ) -> Result<()> {
         let (place, from) = (space.at(address), bytes.as_ptr().cast());
-        call!(self.api(), zetDebugWriteMemory(self.raw(), thread.raw(), &place, bytes.len(), from))
+        call!(
+            self.api(),
+            zetDebugWriteMemory(self.raw(), thread.raw(), &place, bytes.len(), from)
+        )
     }
 
     /// The registers of a stopped thread, which may be fewer than the device's.
     pub fn register_sets(&self, thread: Thread) -> Result<Vec<RegisterSet>> {
         register_sets(|count, to| {
-            call!(self.api(), zetDebugGetThreadRegisterSetProperties(self.raw(), thread.raw(), count, to))
+            call!(
+                self.api(),
+                zetDebugGetThreadRegisterSetProperties(self.raw(), thread.raw(), count, to)
+            )
         })
     }
 
     fn register_bytes(&self, kind: u32) -> Result<usize> {
-        let set = self.device.register_sets()?.into_iter().find(|set| set.kind == kind && set.bytes > 0);
-        set.map(|set| set.bytes as usize).ok_or(Error::Invalid("the device has no such register set"))
+        let set = self
+            .device
+            .register_sets()?
+            .into_iter()
+            .find(|set| set.kind == kind && set.bytes > 0);
+        set.map(|set| set.bytes as usize)
+            .ok_or(Error::Invalid("the device has no such register set"))
     }
 
     /// Reads some of a stopped thread's registers of one [`RegisterSet::kind`].
-    pub fn read_registers(&self, thread: Thread, kind: u32, registers: Range<u32>) -> Result<Vec<u8>> {
+    pub fn read_registers(
+        &self,
+        thread: Thread,
+        kind: u32,
+        registers: Range<u32>,
+    ) -> Result<Vec<u8>> {
         let mut values = vec![0_u8; self.register_bytes(kind)? * registers.len()];
         let (count, to) = (registers.len() as u32, values.as_mut_ptr().cast());
-        call!(self.api(), zetDebugReadRegisters(self.raw(), thread.raw(), kind, registers.start, count, to))?;
+        call!(
+            self.api(),
+            zetDebugReadRegisters(self.raw(), thread.raw(), kind, registers.start, count, to)
+        )?;
         Ok(values)
     }
 
     /// Writes whole registers of a stopped thread, from the one numbered `first`.
-    pub fn write_registers(&self, thread: Thread, kind: u32, first: u32, values: &[u8]) -> Result<()> {
+    pub fn write_registers(
+        &self,
+        thread: Thread,
+        kind: u32,
+        first: u32,
+        values: &[u8],
+    ) -> Result<()> {
         let (size, mut values) = (self.register_bytes(kind)?, values.to_vec());
         if !values.len().is_multiple_of(size) {
             return Err(Error::Invalid("registers are written whole"));
         }
         let (count, from) = ((values.len() / size) as u32, values.as_mut_ptr().cast());
-        call!(self.api(), zetDebugWriteRegisters(self.raw(), thread.raw(), kind, first, count, from))
+        call!(
+            self.api(),
+            zetDebugWriteRegisters(self.raw(), thread.raw(), kind, first, count, from)
+        )
     }
 }
 
 impl MemorySpace {
     fn at(self, address: u64) -> zet_debug_memory_space_desc_t {
         let stype = ZET_STRUCTURE_TYPE_DEBUG_MEMORY_SPACE_DESC;
-        zet_debug_memory_space_desc_t { stype, pNext: null(), type_: self as u32, address }
+        zet_debug_memory_space_desc_t {
+            stype,
+            pNext: null(),
+            type_: self as u32,
+            address,
+        }
     }
 }
 
@@ -268,8 +363,11 @@ impl DebugEvent<'_> {
         // SAFETY: it began as zeros, and every member is made of integers.
         let (detached, module, thread, fault) =
             unsafe { (info.detached, info.module, info.thread, info.page_fault) };
-        let (elf, load, thread) =
-            (module.moduleBegin..module.moduleEnd, module.load, Thread::from_raw(thread.thread));
+        let (elf, load, thread) = (
+            module.moduleBegin..module.moduleEnd,
+            module.load,
+            Thread::from_raw(thread.thread),
+        );
         match self.raw.type_ {
             ZET_DEBUG_EVENT_TYPE_DETACHED => Happening::Detached(detached.reason),
             ZET_DEBUG_EVENT_TYPE_PROCESS_ENTRY => Happening::ProcessEntry,
@@ -278,9 +376,11 @@ impl DebugEvent<'_> {
             ZET_DEBUG_EVENT_TYPE_MODULE_UNLOAD => Happening::ModuleUnload { elf, load },
             ZET_DEBUG_EVENT_TYPE_THREAD_STOPPED => Happening::ThreadStopped(thread),
             ZET_DEBUG_EVENT_TYPE_THREAD_UNAVAILABLE => Happening::ThreadUnavailable(thread),
-            ZET_DEBUG_EVENT_TYPE_PAGE_FAULT => {
-                Happening::PageFault { address: fault.address, mask: fault.mask, reason: fault.reason }
-            }
+            ZET_DEBUG_EVENT_TYPE_PAGE_FAULT => Happening::PageFault {
+                address: fault.address,
+                mask: fault.mask,
+                reason: fault.reason,
+            },
             other => Happening::Other(other),
         }
     }
@@ -295,7 +395,10 @@ impl DebugEvent<'_> {
         if !std::mem::take(&mut self.is_owed) {
             return Ok(());
         }
-        call!(self.session.api(), zetDebugAcknowledgeEvent(self.session.raw(), &self.raw))
+        call!(
+            self.session.api(),
+            zetDebugAcknowledgeEvent(self.session.raw(), &self.raw)
+        )
     }
 }
 

@@ -30,12 +30,17 @@ pub enum Error {
 impl Error {
     /// What the driver returned, if it was called.
     pub fn status(&self) -> Option<ze_result_t> {
-        if let Self::Failed { status, .. } = self { Some(*status) } else { None }
+        if let Self::Failed { status, .. } = self {
+            Some(*status)
+        } else {
+            None
+        }
     }
 
     /// Whether the loader or the driver lacks the function.
     pub fn is_unsupported(&self) -> bool {
-        matches!(self, Self::Missing(_)) || self.status() == Some(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)
+        matches!(self, Self::Missing(_))
+            || self.status() == Some(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)
     }
 }
 

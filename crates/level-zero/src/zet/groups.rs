@@ -35,7 +35,10 @@ pub enum Sampling {
 
 impl Sampling {
     pub(super) fn all_in(flags: zet_metric_group_sampling_type_flags_t) -> Vec<Self> {
-        [Self::Event, Self::Time, Self::Tracer].into_iter().filter(|way| flags & *way as u32 != 0).collect()
+        [Self::Event, Self::Time, Self::Tracer]
+            .into_iter()
+            .filter(|way| flags & *way as u32 != 0)
+            .collect()
     }
 }
 
@@ -96,14 +99,23 @@ impl Device {
     /// The groups that the driver defines.
     pub fn metric_groups(&self) -> Result<Vec<MetricGroup>> {
         let api = self.api();
-        let groups =
-            list(Default::default(), |count, to| call!(api, zetMetricGroupGet(self.raw(), count, to)))?;
-        Ok(groups.into_iter().map(|raw| MetricGroup { handle: Handle::borrowed(api, raw, ()) }).collect())
+        let groups = list(Default::default(), |count, to| {
+            call!(api, zetMetricGroupGet(self.raw(), count, to))
+        })?;
+        Ok(groups
+            .into_iter()
+            .map(|raw| MetricGroup {
+                handle: Handle::borrowed(api, raw, ()),
+            })
+            .collect())
     }
 
     /// Enables metrics where that can be done at run time, and gives the groups, or else why there are none.
     pub fn enabled_metric_groups(&self) -> std::result::Result<Vec<MetricGroup>, Obstacle> {
-        let enabling = self.enable_metrics().err().filter(|error| !error.is_unsupported());
+        let enabling = self
+            .enable_metrics()
+            .err()
+            .filter(|error| !error.is_unsupported());
         match (self.metric_groups(), enabling) {
             (Ok(groups), _) if !groups.is_empty() => Ok(groups),
             (_, Some(error)) | (Err(error), None) => Err(Obstacle::behind(&error)),
@@ -127,11 +139,17 @@ impl Device {
         let mut order: Vec<_> = groups.iter().map(MetricGroup::raw).collect();
         let (count, sorted) = (order.len() as u32, order.as_mut_ptr());
         let lengths = list(0, |sets, lengths| {
-            call!(self.api(), zetDeviceGetConcurrentMetricGroupsExp(self.raw(), count, sorted, lengths, sets))
+            call!(
+                self.api(),
+                zetDeviceGetConcurrentMetricGroupsExp(self.raw(), count, sorted, lengths, sets)
+            )
         })?;
         let find = |raw| groups.iter().find(|group| group.raw() == raw).cloned();
         let sorted: Option<Vec<_>> = order.into_iter().map(find).collect();
-        Ok(split(sorted.ok_or(Error::Invalid("the groups belong to another device"))?, &lengths))
+        Ok(split(
+            sorted.ok_or(Error::Invalid("the groups belong to another device"))?,
+            &lengths,
+        ))
     }
 }
 
@@ -139,8 +157,14 @@ impl MetricGroup {
     /// `extension` is null, or a structure for the driver to fill in as well.
     fn raw_properties(&self, extension: *mut c_void) -> Result<zet_metric_group_properties_t> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_GROUP_PROPERTIES;
-        let blank = zet_metric_group_properties_t { stype, pNext: extension, ..Default::default() };
-        output(blank, |to| call!(self.api(), zetMetricGroupGetProperties(self.raw(), to)))
+        let blank = zet_metric_group_properties_t {
+            stype,
+            pNext: extension,
+            ..Default::default()
+        };
+        output(blank, |to| {
+            call!(self.api(), zetMetricGroupGetProperties(self.raw(), to))
+        })
     }
 
     /// Its name, domain and so on.
@@ -158,23 +182,35 @@ impl MetricGroup {
     /// Its `ZET_METRIC_GROUP_TYPE_EXP_FLAG_`s, which say whether it is user-made or takes markers.
     pub fn type_flags(&self) -> Result<zet_metric_group_type_exp_flags_t> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_GROUP_TYPE_EXP;
-        let blank = zet_metric_group_type_exp_t { stype, ..Default::default() };
+        let blank = zet_metric_group_type_exp_t {
+            stype,
+            ..Default::default()
+        };
         Ok(output(blank, |to| self.raw_properties(to.cast()).map(drop))?.type_)
     }
 
     /// The source of its metrics. Those of different sources cannot share a group.
     pub fn source(&self) -> Result<u32> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_SOURCE_ID_EXP;
-        let blank = zet_metric_source_id_exp_t { stype, ..Default::default() };
+        let blank = zet_metric_source_id_exp_t {
+            stype,
+            ..Default::default()
+        };
         Ok(output(blank, |to| self.raw_properties(to.cast()).map(drop))?.sourceId)
     }
 
     /// The rate and width of the counter that stamps its reports.
     pub fn clock(&self) -> Result<MetricClock> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_GLOBAL_TIMESTAMPS_RESOLUTION_EXP;
-        let blank = zet_metric_global_timestamps_resolution_exp_t { stype, ..Default::default() };
+        let blank = zet_metric_global_timestamps_resolution_exp_t {
+            stype,
+            ..Default::default()
+        };
         let raw = output(blank, |to| self.raw_properties(to.cast()).map(drop))?;
-        Ok(MetricClock { hertz: raw.timerResolution, valid_bits: raw.timestampValidBits })
+        Ok(MetricClock {
+            hertz: raw.timerResolution,
+            valid_bits: raw.timestampValidBits,
+        })
     }
 
     /// The host's time in nanoseconds, and that counter at the same moment.
@@ -191,7 +227,12 @@ impl MetricGroup {
         let (mut global, mut metric) = (0, 0);
         call!(
             self.api(),
-            zetMetricGroupGetGlobalTimestampsExp(self.raw(), of_host.into(), &mut global, &mut metric)
+            zetMetricGroupGetGlobalTimestampsExp(
+                self.raw(),
+                of_host.into(),
+                &mut global,
+                &mut metric
+            )
         )?;
         Ok((global, metric))
     }
@@ -199,10 +240,14 @@ impl MetricGroup {
     /// In the order of a report's values.
     pub fn metrics(&self) -> Result<Vec<Metric>> {
         let api = self.api();
-        let metrics = list(Default::default(), |count, to| call!(api, zetMetricGet(self.raw(), count, to)))?;
+        let metrics = list(Default::default(), |count, to| {
+            call!(api, zetMetricGet(self.raw(), count, to))
+        })?;
         Ok(metrics
             .into_iter()
-            .map(|raw| Metric { handle: Handle::borrowed(api, raw, self.clone()) })
+            .map(|raw| Metric {
+                handle: Handle::borrowed(api, raw, self.clone()),
+            })
             .collect())
     }
 }
@@ -210,9 +255,13 @@ impl MetricGroup {
 impl Metric {
     /// Its name, unit and so on.
     pub fn properties(&self) -> Result<MetricProperties> {
-        let blank =
-            zet_metric_properties_t { stype: ZET_STRUCTURE_TYPE_METRIC_PROPERTIES, ..Default::default() };
-        let raw = output(blank, |to| call!(self.api(), zetMetricGetProperties(self.raw(), to)))?;
+        let blank = zet_metric_properties_t {
+            stype: ZET_STRUCTURE_TYPE_METRIC_PROPERTIES,
+            ..Default::default()
+        };
+        let raw = output(blank, |to| {
+            call!(self.api(), zetMetricGetProperties(self.raw(), to))
+        })?;
         Ok(MetricProperties {
             name: text(&raw.name),
             description: text(&raw.description),

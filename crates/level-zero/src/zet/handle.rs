@@ -16,7 +16,12 @@ pub struct Handle<H: Copy> {
 impl<H: Copy> Handle<H> {
     /// One that somebody else releases, or nobody.
     pub fn borrowed(api: &Api, raw: H, parents: impl Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { api: api.clone(), raw, release: None, _parents: Box::new(parents) })
+        Arc::new(Self {
+            api: api.clone(),
+            raw,
+            release: None,
+            _parents: Box::new(parents),
+        })
     }
 
     pub fn owned(
@@ -26,14 +31,22 @@ impl<H: Copy> Handle<H> {
         release: impl Fn(&Api, H) -> Result<()> + Send + Sync + 'static,
     ) -> Arc<Self> {
         let release: Option<Release<H>> = Some(Box::new(release));
-        Arc::new(Self { api: api.clone(), raw, release, _parents: Box::new(parents) })
+        Arc::new(Self {
+            api: api.clone(),
+            raw,
+            release,
+            _parents: Box::new(parents),
+        })
     }
 }
 
 impl<H: Copy> Drop for Handle<H> {
     fn drop(&mut self) {
         // Nothing can be done about a handle that the driver will not take back.
-        let _ = self.release.as_ref().map(|release| release(&self.api, self.raw));
+        let _ = self
+            .release
+            .as_ref()
+            .map(|release| release(&self.api, self.raw));
     }
 }
 

@@ -54,17 +54,30 @@ impl Activation {
         batch_bytes: u32,
         event: Option<&Event>,
     ) -> Result<MetricTracer> {
-        if !groups.iter().all(|group| self.groups.iter().any(|active| active.raw() == group.raw())) {
+        if !groups
+            .iter()
+            .all(|group| self.groups.iter().any(|active| active.raw() == group.raw()))
+        {
             return Err(Error::Invalid("a tracer's groups must be active"));
         }
         let stype = ZET_STRUCTURE_TYPE_METRIC_TRACER_EXP_DESC;
-        let how = &mut zet_metric_tracer_exp_desc_t { stype, pNext: null(), notifyEveryNBytes: batch_bytes };
+        let how = &mut zet_metric_tracer_exp_desc_t {
+            stype,
+            pNext: null(),
+            notifyEveryNBytes: batch_bytes,
+        };
         let mut handles: Vec<_> = groups.iter().map(MetricGroup::raw).collect();
-        let (count, handles, signal) =
-            (handles.len() as u32, handles.as_mut_ptr(), Event::raw_or_null(event));
+        let (count, handles, signal) = (
+            handles.len() as u32,
+            handles.as_mut_ptr(),
+            Event::raw_or_null(event),
+        );
         let (api, context, device) = (self.context.api(), self.context.raw(), self.device.raw());
         let raw = output(Default::default(), |raw| {
-            call!(api, zetMetricTracerCreateExp(context, device, count, handles, how, signal, raw))
+            call!(
+                api,
+                zetMetricTracerCreateExp(context, device, count, handles, how, signal, raw)
+            )
         })?;
         let handle = Handle::owned(api, raw, (self.clone(), event.cloned()), |api, raw| {
             let _ = call!(api, zetMetricTracerDisableExp(raw, true.into()));
@@ -77,12 +90,18 @@ impl Activation {
 impl MetricTracer {
     /// Starts it. Unless `wait`, it may not have started by the time that this returns.
     pub fn enable(&mut self, wait: bool) -> Result<()> {
-        call!(self.api(), zetMetricTracerEnableExp(self.raw(), wait.into()))
+        call!(
+            self.api(),
+            zetMetricTracerEnableExp(self.raw(), wait.into())
+        )
     }
 
     /// Stops it. What it has recorded can still be read.
     pub fn disable(&mut self, wait: bool) -> Result<()> {
-        call!(self.api(), zetMetricTracerDisableExp(self.raw(), wait.into()))
+        call!(
+            self.api(),
+            zetMetricTracerDisableExp(self.raw(), wait.into())
+        )
     }
 
     /// Takes all that it has. `None` if it is disabled and has been emptied.
@@ -94,16 +113,25 @@ impl MetricTracer {
         });
         match read {
             Err(error) if error.status() == Some(ZE_RESULT_NOT_READY) => Ok(None),
-            read => Ok(Some(TraceData { tracer: self.handle.clone(), bytes: read?, has_dropped })),
+            read => Ok(Some(TraceData {
+                tracer: self.handle.clone(),
+                bytes: read?,
+                has_dropped,
+            })),
         }
     }
 
     /// Makes a decoder for its data.
     pub fn decoder(&self) -> Result<Decoder> {
         let api = self.api();
-        let raw = output(Default::default(), |raw| call!(api, zetMetricDecoderCreateExp(self.raw(), raw)))?;
+        let raw = output(Default::default(), |raw| {
+            call!(api, zetMetricDecoderCreateExp(self.raw(), raw))
+        })?;
         let destroy = |api: &super::Api, raw| call!(api, zetMetricDecoderDestroyExp(raw));
-        Ok(Decoder { handle: Handle::owned(api, raw, self.handle.clone(), destroy), tracer: self.raw() })
+        Ok(Decoder {
+            handle: Handle::owned(api, raw, self.handle.clone(), destroy),
+            tracer: self.raw(),
+        })
     }
 }
 
@@ -119,24 +147,36 @@ impl Decoder {
     pub fn metrics(&self) -> Result<Vec<Metric>> {
         let api = self.api();
         let all = list(Default::default(), |count, to| {
-            call!(api, zetMetricDecoderGetDecodableMetricsExp(self.raw(), count, to))
+            call!(
+                api,
+                zetMetricDecoderGetDecodableMetricsExp(self.raw(), count, to)
+            )
         })?;
         Ok(all
             .into_iter()
-            .map(|raw| Metric { handle: Handle::borrowed(api, raw, self.handle.clone()) })
+            .map(|raw| Metric {
+                handle: Handle::borrowed(api, raw, self.handle.clone()),
+            })
             .collect())
     }
 
     /// Decodes at most `limit` entries of `metrics`, and takes the bytes that it used out of `data`.
-    pub fn decode(&mut self, data: &mut TraceData, metrics: &[Metric], limit: u32) -> Result<Decoded> {
+    pub fn decode(
+        &mut self,
+        data: &mut TraceData,
+        metrics: &[Metric],
+        limit: u32,
+    ) -> Result<Decoded> {
         if data.tracer.raw != self.tracer {
             return Err(Error::Invalid("the data comes from another tracer"));
         }
         if data.bytes.is_empty() || limit == 0 {
             return Ok(Vec::new());
         }
-        let types: Vec<_> =
-            metrics.iter().map(|it| Ok(it.properties()?.value_type)).collect::<Result<_>>()?;
+        let types: Vec<_> = metrics
+            .iter()
+            .map(|it| Ok(it.properties()?.value_type))
+            .collect::<Result<_>>()?;
         let mut handles: Vec<_> = metrics.iter().map(Metric::raw).collect();
         let (count, handles) = (handles.len() as u32, handles.as_mut_ptr());
         let (len, bytes) = (data.bytes.len(), data.bytes.as_mut_ptr());
@@ -161,23 +201,35 @@ impl Decoder {
         let (mut sets, mut total) = (0, 0);
         decode(&mut sets, null_mut(), &mut total, null_mut())?;
         total = total.min(limit);
-        let (mut lengths, mut entries) =
-            (vec![0; sets as usize], vec![zet_metric_entry_exp_t::default(); total as usize]);
+        let (mut lengths, mut entries) = (
+            vec![0; sets as usize],
+            vec![zet_metric_entry_exp_t::default(); total as usize],
+        );
         let used = match sets.min(total) {
             0 => len,
-            _ => decode(&mut sets, lengths.as_mut_ptr(), &mut total, entries.as_mut_ptr())?,
+            _ => decode(
+                &mut sets,
+                lengths.as_mut_ptr(),
+                &mut total,
+                entries.as_mut_ptr(),
+            )?,
         };
         data.bytes.drain(..used.min(len));
         lengths.truncate(sets as usize);
         let entry = |raw: &zet_metric_entry_exp_t| Entry {
             metric: raw.metricIndex as usize,
             value: Value::from_raw(
-                *types.get(raw.metricIndex as usize).unwrap_or(&ZET_VALUE_TYPE_UINT64),
+                *types
+                    .get(raw.metricIndex as usize)
+                    .unwrap_or(&ZET_VALUE_TYPE_UINT64),
                 raw.value,
             ),
             timestamp: raw.timeStamp,
             sub_device: (raw.onSubdevice != 0).then_some(raw.subdeviceId),
         };
-        Ok(split(entries.iter().take(total as usize).map(entry), &lengths))
+        Ok(split(
+            entries.iter().take(total as usize).map(entry),
+            &lengths,
+        ))
     }
 }

@@ -42,9 +42,13 @@ pub use self::collection::{Activation, Query, QueryKind, QueryPool, Streamer};
 pub use self::core::{CommandList, Context, Device, Driver, Event};
 pub use self::debug::{DebugEvent, DebugSession, Happening, MemorySpace, RegisterSet, Thread};
 pub use self::error::{Error, Result, result_name};
-pub use self::groups::{GroupProperties, Metric, MetricClock, MetricGroup, MetricProperties, Sampling};
+pub use self::groups::{
+    GroupProperties, Metric, MetricClock, MetricGroup, MetricProperties, Sampling,
+};
 pub use self::metric_tracer::{Decoded, Decoder, Entry, MetricTracer, TraceData};
 pub use self::modules::{Kernel, Module, ProfileInfo};
 pub use self::obstacles::Obstacle;
-pub use self::programmable::{Choice, GroupBuilder, Parameter, Programmable, ProgrammableProperties};
+pub use self::programmable::{
+    Choice, GroupBuilder, Parameter, Programmable, ProgrammableProperties,
+};
 pub use self::reports::{Calculated, Calculation, ExportData, Reports, Value};

@@ -44,10 +44,15 @@ impl Context {
             ..Default::default()
         };
         let raw = output(Default::default(), |raw| {
-            call!(api, zeModuleCreate(self.raw(), device.raw(), &descriptor, raw, null_mut()))
+            call!(
+                api,
+                zeModuleCreate(self.raw(), device.raw(), &descriptor, raw, null_mut())
+            )
         })?;
         Ok(Module {
-            handle: Handle::owned(api, raw, self.clone(), |api, raw| call!(api, zeModuleDestroy(raw))),
+            handle: Handle::owned(api, raw, self.clone(), |api, raw| {
+                call!(api, zeModuleDestroy(raw))
+            }),
         })
     }
 }
@@ -56,22 +61,42 @@ impl Module {
     /// # Safety
     /// `raw` must be a module of `api`'s, and outlive this and its kernels.
     pub unsafe fn from_raw(api: &Api, raw: ze_module_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()) }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+        }
     }
 
     /// An ELF file with DWARF, or from Intel's older compilers a `CTNI` container of one for each kernel.
     pub fn debug_info(&self) -> Result<Vec<u8>> {
         let format = ZET_MODULE_DEBUG_INFO_FORMAT_ELF_DWARF;
-        bytes(|size, to| call!(self.api(), zetModuleGetDebugInfo(self.raw(), format, size, to)))
+        bytes(|size, to| {
+            call!(
+                self.api(),
+                zetModuleGetDebugInfo(self.raw(), format, size, to)
+            )
+        })
     }
 
     /// Its kernel of this name.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let (api, name, stype) = (self.api(), c_string(name, usize::MAX)?, ZE_STRUCTURE_TYPE_KERNEL_DESC);
-        let descriptor = ze_kernel_desc_t { stype, pNext: null(), flags: 0, pKernelName: name.as_ptr() };
-        let raw = output(Default::default(), |raw| call!(api, zeKernelCreate(self.raw(), &descriptor, raw)))?;
+        let (api, name, stype) = (
+            self.api(),
+            c_string(name, usize::MAX)?,
+            ZE_STRUCTURE_TYPE_KERNEL_DESC,
+        );
+        let descriptor = ze_kernel_desc_t {
+            stype,
+            pNext: null(),
+            flags: 0,
+            pKernelName: name.as_ptr(),
+        };
+        let raw = output(Default::default(), |raw| {
+            call!(api, zeKernelCreate(self.raw(), &descriptor, raw))
+        })?;
         Ok(Kernel {
-            handle: Handle::owned(api, raw, self.clone(), |api, raw| call!(api, zeKernelDestroy(raw))),
+            handle: Handle::owned(api, raw, self.clone(), |api, raw| {
+                call!(api, zeKernelDestroy(raw))
+            }),
         })
     }
 }
@@ -80,14 +105,23 @@ impl Kernel {
     /// # Safety
     /// `raw` must be a kernel of `api`'s, and outlive this.
     pub unsafe fn from_raw(api: &Api, raw: ze_kernel_handle_t) -> Self {
-        Self { handle: Handle::borrowed(api, raw, ()) }
+        Self {
+            handle: Handle::borrowed(api, raw, ()),
+        }
     }
 
     /// What it offers to instrumentation.
     pub fn profile_info(&self) -> Result<ProfileInfo> {
-        let blank =
-            zet_profile_properties_t { stype: ZET_STRUCTURE_TYPE_PROFILE_PROPERTIES, ..Default::default() };
-        let raw = output(blank, |to| call!(self.api(), zetKernelGetProfileInfo(self.raw(), to)))?;
-        Ok(ProfileInfo { flags: raw.flags, token_count: raw.numTokens })
+        let blank = zet_profile_properties_t {
+            stype: ZET_STRUCTURE_TYPE_PROFILE_PROPERTIES,
+            ..Default::default()
+        };
+        let raw = output(blank, |to| {
+            call!(self.api(), zetKernelGetProfileInfo(self.raw(), to))
+        })?;
+        Ok(ProfileInfo {
+            flags: raw.flags,
+            token_count: raw.numTokens,
+        })
     }
 }

@@ -4,7 +4,10 @@ use super::Error;
 use crate::*;
 
 /// Those of the kernel drivers i915 and xe. Unless it is 0, only root may read counters.
-const SETTINGS: [&str; 2] = ["dev.i915.perf_stream_paranoid", "dev.xe.observation_paranoid"];
+const SETTINGS: [&str; 2] = [
+    "dev.i915.perf_stream_paranoid",
+    "dev.xe.observation_paranoid",
+];
 
 /// What stands in the way of metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,28 +24,39 @@ fn forbidding_setting() -> Option<&'static str> {
             .is_ok_and(|it| it.trim() != "0")
     };
     // SAFETY: the call has no conditions.
-    SETTINGS.into_iter().find(forbids).filter(|_| unsafe { libc::geteuid() } != 0)
+    SETTINGS
+        .into_iter()
+        .find(forbids)
+        .filter(|_| unsafe { libc::geteuid() } != 0)
 }
 
 impl Obstacle {
     /// For a device that lists no groups.
     pub fn no_metrics() -> Self {
-        let fix =
-            "install Intel's metrics-discovery and metrics-library packages; not every device has counters";
+        let fix = "install Intel's metrics-discovery and metrics-library packages; not every device has counters";
         forbidding_setting().map_or_else(
-            || Self { cause: "the device has no metrics".into(), fix: fix.into() },
+            || Self {
+                cause: "the device has no metrics".into(),
+                fix: fix.into(),
+            },
             Self::forbidden,
         )
     }
 
     fn forbidden(setting: &str) -> Self {
         let cause = format!("reading counters needs permission, which {setting} withholds");
-        Self { cause, fix: format!("sudo sysctl {setting}=0") }
+        Self {
+            cause,
+            fix: format!("sudo sysctl {setting}=0"),
+        }
     }
 
     /// For an error from enabling, listing, activating or starting to collect.
     pub fn behind(error: &Error) -> Self {
-        let new = |cause: &str, fix: &str| Self { cause: format!("{cause} ({error})"), fix: fix.into() };
+        let new = |cause: &str, fix: &str| Self {
+            cause: format!("{cause} ({error})"),
+            fix: fix.into(),
+        };
         match (error.status(), forbidding_setting()) {
             (Some(ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE | ZE_RESULT_ERROR_NOT_AVAILABLE), _) => new(
                 "the counter unit is busy",
@@ -51,15 +65,23 @@ impl Obstacle {
             (_, Some(setting)) => Self::forbidden(setting),
             (Some(ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS), _) => new(
                 "reading counters needs permission",
-                &format!("sudo sysctl {}=0, or with the xe driver {}=0", SETTINGS[0], SETTINGS[1]),
+                &format!(
+                    "sudo sysctl {}=0, or with the xe driver {}=0",
+                    SETTINGS[0], SETTINGS[1]
+                ),
             ),
-            (Some(ZE_RESULT_ERROR_UNINITIALIZED), _) => {
-                new("the driver's metrics are switched off", "run the program with ZET_ENABLE_METRICS=1")
-            }
-            (Some(ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE | ZE_RESULT_ERROR_UNSUPPORTED_FEATURE), _) => {
-                Self::no_metrics()
-            }
-            _ => new("the driver refused", "check that no other profiler is running, and update the driver"),
+            (Some(ZE_RESULT_ERROR_UNINITIALIZED), _) => new(
+                "the driver's metrics are switched off",
+                "run the program with ZET_ENABLE_METRICS=1",
+            ),
+            (
+                Some(ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE | ZE_RESULT_ERROR_UNSUPPORTED_FEATURE),
+                _,
+            ) => Self::no_metrics(),
+            _ => new(
+                "the driver refused",
+                "check that no other profiler is running, and update the driver",
+            ),
         }
     }
 }

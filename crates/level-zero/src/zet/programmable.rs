@@ -74,7 +74,9 @@ fn value_type(info_type: zet_value_info_type_exp_t) -> zet_value_type_t {
         ZET_VALUE_INFO_TYPE_EXP_UINT16 => ZET_VALUE_TYPE_UINT16,
         ZET_VALUE_INFO_TYPE_EXP_UINT32 => ZET_VALUE_TYPE_UINT32,
         ZET_VALUE_INFO_TYPE_EXP_FLOAT32 => ZET_VALUE_TYPE_FLOAT32,
-        ZET_VALUE_INFO_TYPE_EXP_FLOAT64 | ZET_VALUE_INFO_TYPE_EXP_FLOAT64_RANGE => ZET_VALUE_TYPE_FLOAT64,
+        ZET_VALUE_INFO_TYPE_EXP_FLOAT64 | ZET_VALUE_INFO_TYPE_EXP_FLOAT64_RANGE => {
+            ZET_VALUE_TYPE_FLOAT64
+        }
         ZET_VALUE_INFO_TYPE_EXP_BOOL8 => ZET_VALUE_TYPE_BOOL8,
         _ => ZET_VALUE_TYPE_UINT64,
     }
@@ -91,7 +93,12 @@ impl Device {
         let all = list(Default::default(), |count, to| {
             call!(api, zetMetricProgrammableGetExp(self.raw(), count, to))
         })?;
-        Ok(all.into_iter().map(|raw| Programmable { handle: Handle::borrowed(api, raw, ()) }).collect())
+        Ok(all
+            .into_iter()
+            .map(|raw| Programmable {
+                handle: Handle::borrowed(api, raw, ()),
+            })
+            .collect())
     }
 
     /// Packs metrics that were made from templates into as few groups as the hardware allows.
@@ -120,12 +127,19 @@ impl Device {
                 )
             )
         })?;
-        let own = |raw| MetricGroup { handle: Handle::owned(api, raw, metrics.to_vec(), destroy_group) };
+        let own = |raw| MetricGroup {
+            handle: Handle::owned(api, raw, metrics.to_vec(), destroy_group),
+        };
         Ok(groups.into_iter().map(own).collect())
     }
 
     /// Begins an empty group.
-    pub fn group_builder(&self, name: &str, description: &str, sampling: Sampling) -> Result<GroupBuilder> {
+    pub fn group_builder(
+        &self,
+        name: &str,
+        description: &str,
+        sampling: Sampling,
+    ) -> Result<GroupBuilder> {
         let (api, name) = (self.api(), c_string(name, ZET_MAX_METRIC_GROUP_NAME)?);
         let description = c_string(description, ZET_MAX_METRIC_GROUP_DESCRIPTION)?;
         let raw = output(Default::default(), |raw| {
@@ -140,7 +154,10 @@ impl Device {
                 )
             )
         })?;
-        Ok(GroupBuilder { handle: Handle::owned(api, raw, (), destroy_group), metrics: Vec::new() })
+        Ok(GroupBuilder {
+            handle: Handle::owned(api, raw, (), destroy_group),
+            metrics: Vec::new(),
+        })
     }
 }
 
@@ -148,9 +165,16 @@ impl Programmable {
     /// Its name, domain and so on.
     pub fn properties(&self) -> Result<ProgrammableProperties> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_PROGRAMMABLE_EXP_PROPERTIES;
-        let blank = zet_metric_programmable_exp_properties_t { stype, ..Default::default() };
-        let raw =
-            output(blank, |to| call!(self.api(), zetMetricProgrammableGetPropertiesExp(self.raw(), to)))?;
+        let blank = zet_metric_programmable_exp_properties_t {
+            stype,
+            ..Default::default()
+        };
+        let raw = output(blank, |to| {
+            call!(
+                self.api(),
+                zetMetricProgrammableGetPropertiesExp(self.raw(), to)
+            )
+        })?;
         Ok(ProgrammableProperties {
             name: text(&raw.name),
             description: text(&raw.description),
@@ -166,9 +190,15 @@ impl Programmable {
     /// In the order in which [`Self::metrics`] takes their values.
     pub fn parameters(&self) -> Result<Vec<Parameter>> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_PROGRAMMABLE_PARAM_INFO_EXP;
-        let blank = zet_metric_programmable_param_info_exp_t { stype, ..Default::default() };
+        let blank = zet_metric_programmable_param_info_exp_t {
+            stype,
+            ..Default::default()
+        };
         let infos = known_list(blank, self.properties()?.parameter_count, |count, to| {
-            call!(self.api(), zetMetricProgrammableGetParamInfoExp(self.raw(), count, to))
+            call!(
+                self.api(),
+                zetMetricProgrammableGetParamInfoExp(self.raw(), count, to)
+            )
         })?;
         let parameter = |(ordinal, info): (u32, &zet_metric_programmable_param_info_exp_t)| {
             let default = Value::from_raw(value_type(info.valueInfoType), info.defaultValue);
@@ -182,46 +212,81 @@ impl Programmable {
         (0..).zip(&infos).map(parameter).collect()
     }
 
-    fn choices(&self, ordinal: u32, info: &zet_metric_programmable_param_info_exp_t) -> Result<Vec<Choice>> {
+    fn choices(
+        &self,
+        ordinal: u32,
+        info: &zet_metric_programmable_param_info_exp_t,
+    ) -> Result<Vec<Choice>> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_PROGRAMMABLE_PARAM_VALUE_INFO_EXP;
-        let blank = zet_metric_programmable_param_value_info_exp_t { stype, ..Default::default() };
+        let blank = zet_metric_programmable_param_value_info_exp_t {
+            stype,
+            ..Default::default()
+        };
         let choices = known_list(blank, info.valueInfoCount, |count, to| {
-            call!(self.api(), zetMetricProgrammableGetParamValueInfoExp(self.raw(), ordinal, count, to))
+            call!(
+                self.api(),
+                zetMetricProgrammableGetParamValueInfoExp(self.raw(), ordinal, count, to)
+            )
         })?;
-        let ranges = [ZET_VALUE_INFO_TYPE_EXP_UINT64_RANGE, ZET_VALUE_INFO_TYPE_EXP_FLOAT64_RANGE];
+        let ranges = [
+            ZET_VALUE_INFO_TYPE_EXP_UINT64_RANGE,
+            ZET_VALUE_INFO_TYPE_EXP_FLOAT64_RANGE,
+        ];
         let value = |ui64| Value::from_raw(value_type(info.valueInfoType), zet_value_t { ui64 });
         let choice = |raw: &zet_metric_programmable_param_value_info_exp_t| {
             // SAFETY: it began as zeros, and this member covers the bits of every other.
             let bits = unsafe { raw.valueInfo.ui64Range };
-            let max = if ranges.contains(&info.valueInfoType) { bits.ui64Max } else { bits.ui64Min };
-            Choice { min: value(bits.ui64Min), max: value(max), description: text(&raw.description) }
+            let max = if ranges.contains(&info.valueInfoType) {
+                bits.ui64Max
+            } else {
+                bits.ui64Min
+            };
+            Choice {
+                min: value(bits.ui64Min),
+                max: value(max),
+                description: text(&raw.description),
+            }
         };
         Ok(choices.iter().map(choice).collect())
     }
 
     /// Makes its metrics for these values of the parameters. A driver before 1.11 is asked in the older way.
     pub fn metrics(&self, values: &[Value], name: &str, description: &str) -> Result<Vec<Metric>> {
-        let (name, about) =
-            (c_string(name, ZET_MAX_METRIC_NAME)?, c_string(description, ZET_MAX_METRIC_DESCRIPTION)?);
+        let (name, about) = (
+            c_string(name, ZET_MAX_METRIC_NAME)?,
+            c_string(description, ZET_MAX_METRIC_DESCRIPTION)?,
+        );
         let mut values: Vec<_> = values
             .iter()
-            .map(|value| zet_metric_programmable_param_value_exp_t { value: value.to_raw() })
+            .map(|value| zet_metric_programmable_param_value_exp_t {
+                value: value.to_raw(),
+            })
             .collect();
         let (api, len, values) = (self.api(), values.len() as u32, values.as_mut_ptr());
         let (raw, name, about) = (self.raw(), name.as_ptr(), about.as_ptr());
         let metrics = list(Default::default(), |count, to| {
-            match call!(api, zetMetricCreateFromProgrammableExp2(raw, len, values, name, about, count, to)) {
+            match call!(
+                api,
+                zetMetricCreateFromProgrammableExp2(raw, len, values, name, about, count, to)
+            ) {
                 Err(error)
                     if error.is_unsupported()
                         || error.status() == Some(ZE_RESULT_ERROR_UNSUPPORTED_VERSION) =>
                 {
-                    call!(api, zetMetricCreateFromProgrammableExp(raw, values, len, name, about, count, to))
+                    call!(
+                        api,
+                        zetMetricCreateFromProgrammableExp(
+                            raw, values, len, name, about, count, to
+                        )
+                    )
                 }
                 other => other,
             }
         })?;
         let own = |raw| Metric {
-            handle: Handle::owned(api, raw, (), |api, raw| call!(api, zetMetricDestroyExp(raw))),
+            handle: Handle::owned(api, raw, (), |api, raw| {
+                call!(api, zetMetricDestroyExp(raw))
+            }),
         };
         Ok(metrics.into_iter().map(own).collect())
     }
@@ -230,8 +295,12 @@ impl Programmable {
 impl GroupBuilder {
     /// Adds a metric that was made from a template. [`Error::Rejected`] has the driver's reason, if it gives one.
     pub fn add(&mut self, metric: &Metric) -> Result<()> {
-        let add =
-            |size, to| call!(self.api(), zetMetricGroupAddMetricExp(self.raw(), metric.raw(), size, to));
+        let add = |size, to| {
+            call!(
+                self.api(),
+                zetMetricGroupAddMetricExp(self.raw(), metric.raw(), size, to)
+            )
+        };
         let mut size = 0;
         match add(&raw mut size, null_mut()) {
             Ok(()) => {
@@ -249,7 +318,10 @@ impl GroupBuilder {
 
     /// Takes a metric out again.
     pub fn remove(&mut self, metric: &Metric) -> Result<()> {
-        call!(self.api(), zetMetricGroupRemoveMetricExp(self.raw(), metric.raw()))?;
+        call!(
+            self.api(),
+            zetMetricGroupRemoveMetricExp(self.raw(), metric.raw())
+        )?;
         self.metrics.retain(|other| other.raw() != metric.raw());
         Ok(())
     }
@@ -258,6 +330,8 @@ impl GroupBuilder {
     pub fn close(self) -> Result<MetricGroup> {
         call!(self.api(), zetMetricGroupCloseExp(self.raw()))?;
         let (api, raw) = (self.api().clone(), self.raw());
-        Ok(MetricGroup { handle: Handle::borrowed(&api, raw, self) })
+        Ok(MetricGroup {
+            handle: Handle::borrowed(&api, raw, self),
+        })
     }
 }

@@ -108,17 +108,32 @@ fn calculate(
     get: impl Fn(*mut u32, *mut u32, *mut u32, *mut zet_typed_value_t) -> Result<()>,
 ) -> Result<Calculated> {
     let (mut sets, mut total) = (0, 0);
-    let mut has_dropped =
-        gave(ZE_RESULT_WARNING_DROPPED_DATA, get(&mut sets, &mut total, null_mut(), null_mut()))?;
-    let (mut lengths, mut values) =
-        (vec![0; sets as usize], vec![zet_typed_value_t::default(); total as usize]);
+    let mut has_dropped = gave(
+        ZE_RESULT_WARNING_DROPPED_DATA,
+        get(&mut sets, &mut total, null_mut(), null_mut()),
+    )?;
+    let (mut lengths, mut values) = (
+        vec![0; sets as usize],
+        vec![zet_typed_value_t::default(); total as usize],
+    );
     if sets > 0 && total > 0 {
-        let result = get(&mut sets, &mut total, lengths.as_mut_ptr(), values.as_mut_ptr());
+        let result = get(
+            &mut sets,
+            &mut total,
+            lengths.as_mut_ptr(),
+            values.as_mut_ptr(),
+        );
         has_dropped |= gave(ZE_RESULT_WARNING_DROPPED_DATA, result)?;
     }
     lengths.truncate(sets as usize);
-    let values = values.iter().take(total as usize).map(|it| Value::from_raw(it.type_, it.value));
-    Ok(Calculated { sets: split(values, &lengths), has_dropped })
+    let values = values
+        .iter()
+        .take(total as usize)
+        .map(|it| Value::from_raw(it.type_, it.value));
+    Ok(Calculated {
+        sets: split(values, &lengths),
+        has_dropped,
+    })
 }
 
 impl Reports {
@@ -127,7 +142,11 @@ impl Reports {
     /// # Safety
     /// They must be whole and of this group: drivers trust the offsets in them.
     pub unsafe fn from_bytes(group: &MetricGroup, bytes: Vec<u8>) -> Self {
-        Self { group: group.clone(), bytes, has_dropped: false }
+        Self {
+            group: group.clone(),
+            bytes,
+            has_dropped: false,
+        }
     }
 
     /// Empty if there was nothing to read.
@@ -141,8 +160,15 @@ impl Reports {
     }
 
     fn unless_empty(&self, calculate: impl FnOnce() -> Result<Calculated>) -> Result<Calculated> {
-        let calculated = if self.bytes.is_empty() { Calculated::default() } else { calculate()? };
-        Ok(Calculated { has_dropped: calculated.has_dropped || self.has_dropped, ..calculated })
+        let calculated = if self.bytes.is_empty() {
+            Calculated::default()
+        } else {
+            calculate()?
+        };
+        Ok(Calculated {
+            has_dropped: calculated.has_dropped || self.has_dropped,
+            ..calculated
+        })
     }
 
     /// One set, for a device that has no sub-devices.
@@ -152,12 +178,22 @@ impl Reports {
             calculate(|sets, total, lengths, values| {
                 let result = call!(
                     group.api(),
-                    zetMetricGroupCalculateMetricValues(group.raw(), what as u32, size, data, total, values)
+                    zetMetricGroupCalculateMetricValues(
+                        group.raw(),
+                        what as u32,
+                        size,
+                        data,
+                        total,
+                        values
+                    )
                 );
                 // SAFETY: `calculate` passes its own two counts, and null or room for the length of each set.
                 unsafe {
                     *sets = 1;
-                    lengths.as_mut().into_iter().for_each(|length| *length = *total);
+                    lengths
+                        .as_mut()
+                        .into_iter()
+                        .for_each(|length| *length = *total);
                 }
                 result
             })
@@ -166,8 +202,12 @@ impl Reports {
 
     /// A set for each sub-device.
     pub fn calculate_sets(&self, what: Calculation) -> Result<Calculated> {
-        let (group, what, size, data) =
-            (self.group.raw(), what as u32, self.bytes.len(), self.bytes.as_ptr());
+        let (group, what, size, data) = (
+            self.group.raw(),
+            what as u32,
+            self.bytes.len(),
+            self.bytes.as_ptr(),
+        );
         self.unless_empty(|| {
             calculate(|sets, total, lengths, values| {
                 call!(
@@ -183,8 +223,13 @@ impl Reports {
     /// Packs them with the group's definition.
     pub fn export(&self) -> Result<ExportData> {
         let (group, len, data) = (&self.group, self.bytes.len(), self.bytes.as_ptr());
-        bytes(|size, to| call!(group.api(), zetMetricGroupGetExportDataExp(group.raw(), data, len, size, to)))
-            .map(ExportData)
+        bytes(|size, to| {
+            call!(
+                group.api(),
+                zetMetricGroupGetExportDataExp(group.raw(), data, len, size, to)
+            )
+        })
+        .map(ExportData)
     }
 }
 
@@ -207,7 +252,11 @@ impl ExportData {
         let (what, size, data) = (what as u32, self.0.len(), self.0.as_ptr());
         calculate(|sets, total, lengths, values| {
             let stype = ZET_STRUCTURE_TYPE_METRIC_CALCULATE_EXP_DESC;
-            let how = &mut zet_metric_calculate_exp_desc_t { stype, pNext: null(), rawReportSkipCount: skip };
+            let how = &mut zet_metric_calculate_exp_desc_t {
+                stype,
+                pNext: null(),
+                rawReportSkipCount: skip,
+            };
             call!(
                 driver.api(),
                 zetMetricGroupCalculateMetricExportDataExp(

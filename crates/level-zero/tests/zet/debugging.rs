@@ -24,8 +24,14 @@ fn the_api_tracer_sees_both_sides_while_enabled() {
         let seen = Arc::new(Mutex::new(Vec::new()));
         let log = seen.clone();
         let observer = move |call: Call| {
-            *call.note = if call.result.is_none() { 42 } else { *call.note + 1 };
-            log.lock().unwrap().push((call.function, call.result, *call.note));
+            *call.note = if call.result.is_none() {
+                42
+            } else {
+                *call.note + 1
+            };
+            log.lock()
+                .unwrap()
+                .push((call.function, call.result, *call.note));
         };
         let mut tracer = rig.context.api_tracer(observer).unwrap();
         rig.device.name().unwrap();
@@ -34,7 +40,13 @@ fn the_api_tracer_sees_both_sides_while_enabled() {
         drop(tracer);
         rig.device.name().unwrap();
         let function = "zeDeviceGetProperties";
-        assert_eq!(*seen.lock().unwrap(), [(function, None, 42), (function, Some(ZE_RESULT_SUCCESS), 43)]);
+        assert_eq!(
+            *seen.lock().unwrap(),
+            [
+                (function, None, 42),
+                (function, Some(ZE_RESULT_SUCCESS), 43)
+            ]
+        );
         assert_eq!(Arc::strong_count(&seen), 1);
     });
 }
@@ -42,11 +54,17 @@ fn the_api_tracer_sees_both_sides_while_enabled() {
 #[test]
 fn modules_give_debug_info_and_kernels_profile_info() {
     on(BOTH, &[], |rig| {
-        let module = rig.context.module(&rig.device, b"\x7fELF and so on", "-zet-profile-flags 0x2").unwrap();
+        let module = rig
+            .context
+            .module(&rig.device, b"\x7fELF and so on", "-zet-profile-flags 0x2")
+            .unwrap();
         assert_eq!(module.debug_info().unwrap(), b"\x7fELF and so on");
         let kernel = module.kernel("work").unwrap();
         drop(module);
-        assert_eq!(kernel.profile_info().unwrap().flags, ZET_PROFILE_FLAG_FREE_REGISTER_INFO);
+        assert_eq!(
+            kernel.profile_info().unwrap().flags,
+            ZET_PROFILE_FLAG_FREE_REGISTER_INFO
+        );
         assert!(!rig.device.can_attach().unwrap());
     });
 }
@@ -67,17 +85,27 @@ fn a_session_hears_of_modules_and_of_idle_threads() {
         drop(event);
 
         let mut bytes = [0; 4];
-        session.read_memory(Thread::ALL, MemorySpace::Elf, elf.start, &mut bytes).unwrap();
+        session
+            .read_memory(Thread::ALL, MemorySpace::Elf, elf.start, &mut bytes)
+            .unwrap();
         assert_eq!(&bytes, b"file");
         // SAFETY: that is the module's code, which nothing runs.
         unsafe { session.write_memory(Thread::ALL, MemorySpace::Default, load, b"trap") }.unwrap();
-        session.read_memory(Thread::ALL, MemorySpace::Default, load, &mut bytes).unwrap();
+        session
+            .read_memory(Thread::ALL, MemorySpace::Default, load, &mut bytes)
+            .unwrap();
         assert_eq!(&bytes, b"trap");
 
         session.interrupt(Thread::ALL).unwrap();
-        assert_eq!(wait_for(&session, Some), Happening::ThreadUnavailable(Thread::ALL));
+        assert_eq!(
+            wait_for(&session, Some),
+            Happening::ThreadUnavailable(Thread::ALL)
+        );
         drop(module);
-        assert_eq!(wait_for(&session, Some), Happening::ModuleUnload { elf, load });
+        assert_eq!(
+            wait_for(&session, Some),
+            Happening::ModuleUnload { elf, load }
+        );
 
         assert!(rig.device.attach(std::process::id()).is_err());
         drop(session);
@@ -87,14 +115,24 @@ fn a_session_hears_of_modules_and_of_idle_threads() {
 
 #[test]
 fn a_stray_access_has_an_address() {
-    on(BOTH, &[ENABLED, ("ZE_SIM", "stray_access=bad,fault_address=0x7000")], |rig| {
-        let session = rig.device.attach(std::process::id()).unwrap();
-        std::thread::scope(|scope| {
-            scope.spawn(|| rig.try_launch(&rig.list(), "bad", 1));
-            let fault = |it| if let Happening::PageFault { address, .. } = it { Some(address) } else { None };
-            assert_eq!(wait_for(&session, fault), 0x7000);
-        });
-    });
+    on(
+        BOTH,
+        &[ENABLED, ("ZE_SIM", "stray_access=bad,fault_address=0x7000")],
+        |rig| {
+            let session = rig.device.attach(std::process::id()).unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(|| rig.try_launch(&rig.list(), "bad", 1));
+                let fault = |it| {
+                    if let Happening::PageFault { address, .. } = it {
+                        Some(address)
+                    } else {
+                        None
+                    }
+                };
+                assert_eq!(wait_for(&session, fault), 0x7000);
+            });
+        },
+    );
 }
 
 #[test]
@@ -103,22 +141,39 @@ fn a_fault_stops_a_thread_until_it_is_resumed() {
         let session = rig.device.attach(std::process::id()).unwrap();
         std::thread::scope(|scope| {
             let program = scope.spawn(|| rig.try_launch(&rig.list(), "bad", 1));
-            let thread =
-                wait_for(&session, |it| if let Happening::ThreadStopped(it) = it { Some(it) } else { None });
+            let thread = wait_for(&session, |it| {
+                if let Happening::ThreadStopped(it) = it {
+                    Some(it)
+                } else {
+                    None
+                }
+            });
             assert_eq!(thread.to_string(), "0.1.2.3");
 
             assert_eq!(
-                session.read_registers(thread, GENERAL_REGISTERS, 2..4).unwrap(),
+                session
+                    .read_registers(thread, GENERAL_REGISTERS, 2..4)
+                    .unwrap(),
                 [[2; 32], [3; 32]].concat()
             );
-            session.write_registers(thread, GENERAL_REGISTERS, 3, &[9; 32]).unwrap();
-            assert_eq!(session.read_registers(thread, GENERAL_REGISTERS, 3..4).unwrap(), [9; 32]);
+            session
+                .write_registers(thread, GENERAL_REGISTERS, 3, &[9; 32])
+                .unwrap();
+            assert_eq!(
+                session
+                    .read_registers(thread, GENERAL_REGISTERS, 3..4)
+                    .unwrap(),
+                [9; 32]
+            );
             assert!(matches!(
                 session.write_registers(thread, GENERAL_REGISTERS, 0, &[0; 5]),
                 Err(Error::Invalid(_))
             ));
             match session.register_sets(thread) {
-                Err(error) => assert_eq!(error, Error::Missing("zetDebugGetThreadRegisterSetProperties")),
+                Err(error) => assert_eq!(
+                    error,
+                    Error::Missing("zetDebugGetThreadRegisterSetProperties")
+                ),
                 sets => assert_eq!(sets, rig.device.register_sets()),
             }
 

@@ -30,23 +30,48 @@ pub fn on(loaders: &[Loader], variables: &[(&str, &str)], test: impl FnOnce(Rig)
     if std::env::var_os(CHILD).is_some() {
         let api = Api::open().unwrap();
         let driver = api.drivers().unwrap().remove(0);
-        let (device, context) = (driver.devices().unwrap().remove(0), driver.context().unwrap());
-        return test(Rig { api, driver, device, context });
+        let (device, context) = (
+            driver.devices().unwrap().remove(0),
+            driver.context().unwrap(),
+        );
+        return test(Rig {
+            api,
+            driver,
+            device,
+            context,
+        });
     }
     let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
     let newer = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.tools/level-zero/lib");
-    assert!(newer.exists(), "the newer loader is missing: run scripts/setup");
+    assert!(
+        newer.exists(),
+        "the newer loader is missing: run scripts/setup"
+    );
     for loader in loaders {
         let output = Command::new(&program)
             .args(["--exact", thread.name().unwrap()])
             .env(CHILD, "1")
-            .env("LD_LIBRARY_PATH", if matches!(loader, Loader::New) { &newer } else { Path::new("") })
-            .env("ZE_ENABLE_ALT_DRIVERS", program.with_file_name("libze_sim.so"))
+            .env(
+                "LD_LIBRARY_PATH",
+                if matches!(loader, Loader::New) {
+                    &newer
+                } else {
+                    Path::new("")
+                },
+            )
+            .env(
+                "ZE_ENABLE_ALT_DRIVERS",
+                program.with_file_name("libze_sim.so"),
+            )
             .envs(variables.iter().copied())
             .output()
             .unwrap();
-        let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success() && text.contains("1 passed"), "{text}");
+        let text =
+            String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success() && text.contains("1 passed"),
+            "{text}"
+        );
     }
 }
 
@@ -61,11 +86,33 @@ impl Rig {
 
     /// Runs a kernel of `groups` groups of one item.
     pub fn try_launch(&self, list: &CommandList, name: &str, groups: u32) -> ze_result_t {
-        let kernel = self.context.module(&self.device, b"code", "").unwrap().kernel(name).unwrap();
-        let groups = ze_group_count_t { groupCountX: groups, groupCountY: 1, groupCountZ: 1 };
-        let launch = self.api.functions().zeCommandListAppendLaunchKernel.unwrap();
+        let kernel = self
+            .context
+            .module(&self.device, b"code", "")
+            .unwrap()
+            .kernel(name)
+            .unwrap();
+        let groups = ze_group_count_t {
+            groupCountX: groups,
+            groupCountY: 1,
+            groupCountZ: 1,
+        };
+        let launch = self
+            .api
+            .functions()
+            .zeCommandListAppendLaunchKernel
+            .unwrap();
         // SAFETY: the handles are live, and the list is synchronous.
-        unsafe { launch(list.raw(), kernel.raw(), &groups, ze_event_handle_t::NULL, 0, null_mut()) }
+        unsafe {
+            launch(
+                list.raw(),
+                kernel.raw(),
+                &groups,
+                ze_event_handle_t::NULL,
+                0,
+                null_mut(),
+            )
+        }
     }
 
     pub fn launch(&self, list: &CommandList, groups: u32) {
@@ -75,9 +122,17 @@ impl Rig {
 
 /// One metric's value in each report.
 pub fn column(group: &MetricGroup, values: &[Value], name: &str) -> Vec<f64> {
-    let names: Vec<_> = group.metrics().unwrap().iter().map(|it| it.properties().unwrap().name).collect();
+    let names: Vec<_> = group
+        .metrics()
+        .unwrap()
+        .iter()
+        .map(|it| it.properties().unwrap().name)
+        .collect();
     let index = names.iter().position(|other| other == name).unwrap();
-    values.chunks(names.len()).map(|report| report[index].as_f64()).collect()
+    values
+        .chunks(names.len())
+        .map(|report| report[index].as_f64())
+        .collect()
 }
 
 pub fn total(group: &MetricGroup, values: &[Value], name: &str) -> u64 {

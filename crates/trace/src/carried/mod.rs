@@ -16,8 +16,8 @@ use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
 pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
 use crate::{
     Allocation, Batch, Collective, Communicator, Counter, Device, DeviceFault, FileOp, HostClock,
-    KernelMetric, Message, Pause, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall, Standstill, Thread,
-    Trace,
+    KernelMetric, Message, Pause, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall, Standstill,
+    Thread, Trace,
 };
 
 /// The category, key or tag under which a format holds records.
@@ -77,7 +77,10 @@ pub enum Row {
 /// The few rows of a batch that say whether its events can be trusted and whose they are. Every format that
 /// lanescope reads back has room for these.
 pub fn context_of(batch: &Batch, trace: &Trace) -> impl Iterator<Item = Record> {
-    let losses = batch.losses.iter().map(|loss| Row::Losses(CarriedLoss::new(loss, trace)));
+    let losses = batch
+        .losses
+        .iter()
+        .map(|loss| Row::Losses(CarriedLoss::new(loss, trace)));
     let rows = losses
         .chain(batch.pauses.iter().copied().map(Row::Pauses))
         .chain(batch.threads.iter().cloned().map(Row::Threads))
@@ -118,20 +121,26 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         standstills,
         backlog,
     } = batch;
-    let rows = (samples.chunks(SAMPLES_PER_RECORD).map(|samples| Row::Samples(samples.into())))
-        .chain(allocations.iter().cloned().map(Row::Allocations))
-        .chain(parameters.iter().map(|parameter| Row::Parameters(parameter.into())))
-        .chain(rewinds.iter().copied().map(Row::Rewinds))
-        .chain(communicators.iter().cloned().map(Row::Communicators))
-        // Analyses expect a collective no later than its message.
-        .chain(collectives.iter().cloned().map(Row::Collectives))
-        .chain(messages.iter().cloned().map(Row::Messages))
-        .chain(file_ops.iter().cloned().map(Row::FileOps))
-        .chain(kernel_metrics.iter().cloned().map(Row::KernelMetrics))
-        .chain(stalls.iter().cloned().map(Row::Stalls))
-        .chain(device_faults.iter().cloned().map(Row::DeviceFaults))
-        .chain(standstills.iter().cloned().map(Row::Standstills))
-        .chain(backlog.iter().map(|backlog| Row::Backlog(backlog.into())));
+    let rows = (samples
+        .chunks(SAMPLES_PER_RECORD)
+        .map(|samples| Row::Samples(samples.into())))
+    .chain(allocations.iter().cloned().map(Row::Allocations))
+    .chain(
+        parameters
+            .iter()
+            .map(|parameter| Row::Parameters(parameter.into())),
+    )
+    .chain(rewinds.iter().copied().map(Row::Rewinds))
+    .chain(communicators.iter().cloned().map(Row::Communicators))
+    // Analyses expect a collective no later than its message.
+    .chain(collectives.iter().cloned().map(Row::Collectives))
+    .chain(messages.iter().cloned().map(Row::Messages))
+    .chain(file_ops.iter().cloned().map(Row::FileOps))
+    .chain(kernel_metrics.iter().cloned().map(Row::KernelMetrics))
+    .chain(stalls.iter().cloned().map(Row::Stalls))
+    .chain(device_faults.iter().cloned().map(Row::DeviceFaults))
+    .chain(standstills.iter().cloned().map(Row::Standstills))
+    .chain(backlog.iter().map(|backlog| Row::Backlog(backlog.into())));
     rows.map(|row| Record::new(row, sites))
 }
 
@@ -141,13 +150,19 @@ pub fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
     let is_marker = span.kind == SpanKind::Marker;
     let reentered = (is_marker && span.recursive).then(|| (REENTERED.into(), true.into()));
     let encloses_others = is_marker && span.detached && span.self_ns != span.duration_ns();
-    reentered.into_iter().chain(encloses_others.then(|| (SELF_NS.into(), span.self_ns.into())))
+    reentered
+        .into_iter()
+        .chain(encloses_others.then(|| (SELF_NS.into(), span.self_ns.into())))
 }
 
 /// For a row that refers to no site.
 impl From<Row> for Record {
     fn from(row: Row) -> Self {
-        Self { row, guest: None, sites: Vec::new() }
+        Self {
+            row,
+            guest: None,
+            sites: Vec::new(),
+        }
     }
 }
 
@@ -156,20 +171,32 @@ impl Record {
     pub fn new(mut row: Row, all_sites: &Sites) -> Self {
         let mut sites = Vec::new();
         let mut renumbered = FxHashMap::default();
-        for site in row.sites_mut().into_iter().filter(|site| **site != SiteRef::UNKNOWN) {
+        for site in row
+            .sites_mut()
+            .into_iter()
+            .filter(|site| **site != SiteRef::UNKNOWN)
+        {
             *site = *renumbered.entry(*site).or_insert_with(|| {
                 sites.push(all_sites[*site].clone());
                 SiteRef::at(sites.len())
             });
         }
-        Self { row, guest: None, sites }
+        Self {
+            row,
+            guest: None,
+            sites,
+        }
     }
 
     /// Fields that are null are left out.
     pub fn to_fields(&self) -> Map<String, Value> {
         let mut value = serde_json::to_value(self).expect("a record has only text for keys");
         remove_nulls(&mut value);
-        if let Value::Object(fields) = value { fields } else { unreachable!("a record is a struct") }
+        if let Value::Object(fields) = value {
+            fields
+        } else {
+            unreachable!("a record is a struct")
+        }
     }
 
     pub fn to_json(&self) -> String {
@@ -179,10 +206,21 @@ impl Record {
     /// Puts the row into its table. `intern` gives each of its sites a slot.
     ///
     /// Rows that are about a process or the whole trace are left to the caller, who must know them before any scan.
-    pub fn add_to(mut self, batch: &mut Batch, mut intern: impl FnMut(Site, &mut Sites) -> SiteRef) {
-        let slots: Vec<_> = self.sites.into_iter().map(|site| intern(site, &mut batch.sites)).collect();
+    pub fn add_to(
+        mut self,
+        batch: &mut Batch,
+        mut intern: impl FnMut(Site, &mut Sites) -> SiteRef,
+    ) {
+        let slots: Vec<_> = self
+            .sites
+            .into_iter()
+            .map(|site| intern(site, &mut batch.sites))
+            .collect();
         for site in self.row.sites_mut() {
-            *site = slots.get(site.index().wrapping_sub(1)).copied().unwrap_or(SiteRef::UNKNOWN);
+            *site = slots
+                .get(site.index().wrapping_sub(1))
+                .copied()
+                .unwrap_or(SiteRef::UNKNOWN);
         }
         match self.row {
             Row::Processes(_) | Row::UnfinishedSpans(_) | Row::Losses(_) | Row::Clocks(_) => {}
@@ -223,10 +261,12 @@ impl Row {
         match self {
             Self::Samples(samples) => samples.sites_mut().collect(),
             Self::KernelMetrics(metric) => vec![&mut metric.kernel],
-            Self::Stalls(Stall { kernel, location, .. })
-            | Self::DeviceFaults(DeviceFault { kernel, location, .. }) => {
-                kernel.iter_mut().chain([location]).collect()
-            }
+            Self::Stalls(Stall {
+                kernel, location, ..
+            })
+            | Self::DeviceFaults(DeviceFault {
+                kernel, location, ..
+            }) => kernel.iter_mut().chain([location]).collect(),
             Self::Collectives(collective) => vec![&mut collective.location],
             Self::Standstills(standstill) => standstill.frames.iter_mut().collect(),
             Self::Backlog(backlog) => backlog.sites_mut().collect(),
@@ -255,7 +295,9 @@ impl Row {
             | Self::Stalls(Stall { device, .. })
             | Self::DeviceFaults(DeviceFault { device, .. }) => Some(device),
             Self::Allocations(allocation) => allocation.device.as_mut(),
-            Self::Collectives(collective) => collective.on_device.as_mut().map(|(device, ..)| device),
+            Self::Collectives(collective) => {
+                collective.on_device.as_mut().map(|(device, ..)| device)
+            }
             _ => None,
         }
     }
@@ -264,19 +306,43 @@ impl Row {
     /// come first.
     pub fn times_mut(&mut self) -> Vec<&mut i64> {
         match self {
-            Self::Processes(CarriedProcess { start_ns, end_ns, kept_from_ns, .. }) => {
-                [start_ns, end_ns].into_iter().chain(kept_from_ns).collect()
-            }
-            Self::UnfinishedSpans(SpanPlace { start_ns, end_ns, .. })
+            Self::Processes(CarriedProcess {
+                start_ns,
+                end_ns,
+                kept_from_ns,
+                ..
+            }) => [start_ns, end_ns].into_iter().chain(kept_from_ns).collect(),
+            Self::UnfinishedSpans(SpanPlace {
+                start_ns, end_ns, ..
+            })
             | Self::Pauses(Pause { start_ns, end_ns })
-            | Self::Allocations(Allocation { start_ns, end_ns, .. })
-            | Self::Rewinds(Rewind { start_ns, end_ns, .. })
-            | Self::FileOps(FileOp { start_ns, end_ns, .. }) => vec![start_ns, end_ns],
-            Self::Messages(Message { start_ns, end_ns, wait, .. }) => {
-                [start_ns, end_ns].into_iter().chain(wait.as_mut().map(|wait| &mut wait.start_ns)).collect()
-            }
-            Self::Collectives(Collective { start_ns, end_ns, on_device, .. }) => {
-                let on_device = on_device.iter_mut().flat_map(|(_, start_ns, end_ns)| [start_ns, end_ns]);
+            | Self::Allocations(Allocation {
+                start_ns, end_ns, ..
+            })
+            | Self::Rewinds(Rewind {
+                start_ns, end_ns, ..
+            })
+            | Self::FileOps(FileOp {
+                start_ns, end_ns, ..
+            }) => vec![start_ns, end_ns],
+            Self::Messages(Message {
+                start_ns,
+                end_ns,
+                wait,
+                ..
+            }) => [start_ns, end_ns]
+                .into_iter()
+                .chain(wait.as_mut().map(|wait| &mut wait.start_ns))
+                .collect(),
+            Self::Collectives(Collective {
+                start_ns,
+                end_ns,
+                on_device,
+                ..
+            }) => {
+                let on_device = on_device
+                    .iter_mut()
+                    .flat_map(|(_, start_ns, end_ns)| [start_ns, end_ns]);
                 [start_ns, end_ns].into_iter().chain(on_device).collect()
             }
             Self::Counters(Counter { time_ns, .. })

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backlog, Batch, DeviceOp, Launch, Loss, MAX_NAME_BYTES, Number, OpKind, Parameter, ParameterValue,
-    Process, Sample, SiteRef, Span, Trace,
+    Backlog, Batch, DeviceOp, Launch, Loss, MAX_NAME_BYTES, Number, OpKind, Parameter,
+    ParameterValue, Process, Sample, SiteRef, Span, Trace,
 };
 
 /// Tells a process from all others. Its id would not do, since a folder may hold files of several traces.
@@ -21,7 +21,11 @@ pub struct Identity {
 
 impl Identity {
     pub fn of(process: &Process) -> Self {
-        Self { process: process.id.0, pid: process.pid, start_ns: process.start_ns }
+        Self {
+            process: process.id.0,
+            pid: process.pid,
+            start_ns: process.start_ns,
+        }
     }
 
     pub fn pid(self) -> u32 {
@@ -50,7 +54,9 @@ impl CarriedProcess {
     pub fn new(process: &Process, trace: &Trace, window: &RangeInclusive<i64>) -> Option<Self> {
         let start_ns = process.start_ns.max(*window.start());
         let end_ns = process.end_ns.min(*window.end());
-        let parent = process.parent.map(|parent| Identity::of(trace.process(parent)));
+        let parent = process
+            .parent
+            .map(|parent| Identity::of(trace.process(parent)));
         let has_end = end_ns == process.end_ns;
         let exit = process.exit.filter(|_| has_end);
         let has_vanished = process.has_vanished && has_end;
@@ -69,7 +75,8 @@ impl CarriedProcess {
             parent,
             host: process.host.clone(),
             rank: process.rank,
-            command: Some(process.command.clone()).filter(|command| command.len() <= MAX_NAME_BYTES),
+            command: Some(process.command.clone())
+                .filter(|command| command.len() <= MAX_NAME_BYTES),
             start_ns: process.start_ns,
             end_ns: process.end_ns,
             exit: process.exit,
@@ -89,7 +96,12 @@ pub struct CarriedLoss {
 
 impl CarriedLoss {
     pub fn new(loss: &Loss, trace: &Trace) -> Self {
-        Self { owner: loss.process.map(|process| Identity::of(trace.process(process))), loss: loss.clone() }
+        Self {
+            owner: loss
+                .process
+                .map(|process| Identity::of(trace.process(process))),
+            loss: loss.clone(),
+        }
     }
 }
 
@@ -103,7 +115,11 @@ pub struct SpanPlace {
 
 impl From<&Span> for SpanPlace {
     fn from(span: &Span) -> Self {
-        Self { tid: span.tid, start_ns: span.start_ns, end_ns: span.end_ns }
+        Self {
+            tid: span.tid,
+            start_ns: span.start_ns,
+            end_ns: span.end_ns,
+        }
     }
 }
 
@@ -118,15 +134,41 @@ pub struct CarriedParameter {
 }
 
 impl From<&Parameter> for CarriedParameter {
-    fn from(Parameter { tid, time_ns, name, value }: &Parameter) -> Self {
+    fn from(
+        Parameter {
+            tid,
+            time_ns,
+            name,
+            value,
+        }: &Parameter,
+    ) -> Self {
         let kind = value.type_name().into();
-        Self { tid: *tid, time_ns: *time_ns, name: name.clone(), kind, value: value.to_string() }
+        Self {
+            tid: *tid,
+            time_ns: *time_ns,
+            name: name.clone(),
+            kind,
+            value: value.to_string(),
+        }
     }
 }
 
 impl From<CarriedParameter> for Parameter {
-    fn from(CarriedParameter { tid, time_ns, name, kind, value }: CarriedParameter) -> Self {
-        Self { tid, time_ns, name, value: ParameterValue::parse(&kind, &value) }
+    fn from(
+        CarriedParameter {
+            tid,
+            time_ns,
+            name,
+            kind,
+            value,
+        }: CarriedParameter,
+    ) -> Self {
+        Self {
+            tid,
+            time_ns,
+            name,
+            value: ParameterValue::parse(&kind, &value),
+        }
     }
 }
 
@@ -170,16 +212,36 @@ impl From<&[Sample]> for CarriedSamples {
                 stacks.push(sample.functions.to_vec());
                 stacks.len() - 1
             });
-            let Sample { tid, time_ns, weight_ns, on_cpu, location, .. } = *sample;
-            CarriedSample { tid, time_ns, weight_ns, on_cpu, stack, location }
+            let Sample {
+                tid,
+                time_ns,
+                weight_ns,
+                on_cpu,
+                location,
+                ..
+            } = *sample;
+            CarriedSample {
+                tid,
+                time_ns,
+                weight_ns,
+                on_cpu,
+                stack,
+                location,
+            }
         });
-        Self { samples: samples.collect(), stacks }
+        Self {
+            samples: samples.collect(),
+            stacks,
+        }
     }
 }
 
 impl CarriedSamples {
     pub(super) fn sites_mut(&mut self) -> impl Iterator<Item = &mut SiteRef> {
-        self.stacks.iter_mut().flatten().chain(self.samples.iter_mut().map(|sample| &mut sample.location))
+        self.stacks
+            .iter_mut()
+            .flatten()
+            .chain(self.samples.iter_mut().map(|sample| &mut sample.location))
     }
 
     pub(super) fn times_mut(&mut self) -> impl Iterator<Item = &mut i64> {
@@ -190,14 +252,32 @@ impl CarriedSamples {
         /// No sample stands for more than this, and sums of times then cannot overflow.
         const LONGEST_WEIGHT_NS: i64 = 1 << 52;
         let spelled = |functions: Vec<SiteRef>| -> (Arc<str>, Arc<[SiteRef]>) {
-            let names = functions.iter().map(|function| &*batch.sites[*function].name);
+            let names = functions
+                .iter()
+                .map(|function| &*batch.sites[*function].name);
             (Sample::join(names).into(), functions.into())
         };
         let stacks: Vec<_> = self.stacks.into_iter().map(spelled).collect();
-        for CarriedSample { tid, time_ns, weight_ns, on_cpu, stack, location } in self.samples {
+        for CarriedSample {
+            tid,
+            time_ns,
+            weight_ns,
+            on_cpu,
+            stack,
+            location,
+        } in self.samples
+        {
             let (stack, functions) = stacks.get(stack).cloned().unwrap_or_default();
             let weight_ns = weight_ns.clamp(0, LONGEST_WEIGHT_NS);
-            batch.samples.push(Sample { tid, time_ns, stack, functions, weight_ns, on_cpu, location });
+            batch.samples.push(Sample {
+                tid,
+                time_ns,
+                stack,
+                functions,
+                weight_ns,
+                on_cpu,
+                location,
+            });
         }
     }
 }
@@ -224,10 +304,25 @@ struct PendingOp {
 impl From<&Backlog> for CarriedBacklog {
     fn from(backlog: &Backlog) -> Self {
         let pending = |op: &DeviceOp| {
-            let DeviceOp { stream, kind, site, location, launch, .. } = *op;
+            let DeviceOp {
+                stream,
+                kind,
+                site,
+                location,
+                launch,
+                ..
+            } = *op;
             let launch_tid = launch.map(|launch| launch.tid);
             let launch_ns = launch.map(|launch| launch.time_ns);
-            PendingOp { device: op.device.clone(), stream, kind, site, location, launch_tid, launch_ns }
+            PendingOp {
+                device: op.device.clone(),
+                stream,
+                kind,
+                site,
+                location,
+                launch_tid,
+                launch_ns,
+            }
         };
         Self {
             ops: backlog.ops.iter().map(pending).collect(),
@@ -238,8 +333,22 @@ impl From<&Backlog> for CarriedBacklog {
 }
 
 impl From<CarriedBacklog> for Backlog {
-    fn from(CarriedBacklog { ops, launches, oldest }: CarriedBacklog) -> Self {
-        let op = |PendingOp { device, stream, kind, site, location, launch_tid, launch_ns }| DeviceOp {
+    fn from(
+        CarriedBacklog {
+            ops,
+            launches,
+            oldest,
+        }: CarriedBacklog,
+    ) -> Self {
+        let op = |PendingOp {
+                      device,
+                      stream,
+                      kind,
+                      site,
+                      location,
+                      launch_tid,
+                      launch_ns,
+                  }| DeviceOp {
             device,
             stream,
             kind,
@@ -251,11 +360,19 @@ impl From<CarriedBacklog> for Backlog {
             direction: None,
             shape: None,
             correlation: None,
-            launch: launch_tid.zip(launch_ns).map(|(tid, time_ns)| Launch { tid, time_ns, has_span: false }),
+            launch: launch_tid.zip(launch_ns).map(|(tid, time_ns)| Launch {
+                tid,
+                time_ns,
+                has_span: false,
+            }),
             graph_node: None,
             queued: None,
         };
-        Self { ops: ops.into_iter().map(op).collect(), launches, oldest }
+        Self {
+            ops: ops.into_iter().map(op).collect(),
+            launches,
+            oldest,
+        }
     }
 }
 
@@ -266,7 +383,10 @@ impl CarriedBacklog {
     }
 
     pub(super) fn sites_mut(&mut self) -> impl Iterator<Item = &mut SiteRef> {
-        let of_ops = self.ops.iter_mut().flat_map(|op| [&mut op.site, &mut op.location]);
+        let of_ops = self
+            .ops
+            .iter_mut()
+            .flat_map(|op| [&mut op.site, &mut op.location]);
         of_ops.chain(self.oldest.iter_mut().map(|(_, line)| line))
     }
 }

@@ -55,8 +55,12 @@ impl LateArguments {
         }
         for span in &mut batch.spans {
             if let Some(late) = self.by_span.remove(&(span.tid, span.start_ns)) {
-                let earlier = span.arguments.map(|number| &batch.arguments[number.get() as usize - 1][..]);
-                batch.arguments.push([earlier.unwrap_or_default(), &late.as_flattened().concat()].concat());
+                let earlier = span
+                    .arguments
+                    .map(|number| &batch.arguments[number.get() as usize - 1][..]);
+                batch
+                    .arguments
+                    .push([earlier.unwrap_or_default(), &late.as_flattened().concat()].concat());
                 span.arguments = NonZeroU32::new(batch.arguments.len() as u32);
             }
         }
@@ -82,7 +86,11 @@ impl Rewinds {
             rewinds.sort_by_key(|rewind| rewind.start_ns);
             rewinds.dedup_by(|later, earlier| {
                 let overlaps = later.start_ns <= earlier.end_ns;
-                earlier.end_ns = if overlaps { earlier.end_ns.max(later.end_ns) } else { earlier.end_ns };
+                earlier.end_ns = if overlaps {
+                    earlier.end_ns.max(later.end_ns)
+                } else {
+                    earlier.end_ns
+                };
                 overlaps
             });
         }

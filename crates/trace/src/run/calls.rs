@@ -53,7 +53,13 @@ impl Open {
 
     /// The row, and how much of its time was recorded.
     #[inline(always)]
-    pub fn close(self, tid: u32, end_ns: i64, depth: usize, definitions: &Definitions) -> (Span, i64) {
+    pub fn close(
+        self,
+        tid: u32,
+        end_ns: i64,
+        depth: usize,
+        definitions: &Definitions,
+    ) -> (Span, i64) {
         let end_ns = end_ns.max(self.start_ns);
         let recorded_ns = definitions.recorded_ns(self.start_ns, end_ns);
         (self.row(tid, end_ns, depth, recorded_ns), recorded_ns)
@@ -61,7 +67,15 @@ impl Open {
 
     #[inline(always)]
     fn row(self, tid: u32, end_ns: i64, depth: usize, recorded_ns: i64) -> Span {
-        let Self { kind, site, location, detail, start_ns, inner_ns, .. } = self;
+        let Self {
+            kind,
+            site,
+            location,
+            detail,
+            start_ns,
+            inner_ns,
+            ..
+        } = self;
         Span {
             tid,
             kind,
@@ -162,14 +176,26 @@ impl ThreadState {
         if !self.ended_early.is_empty() {
             return;
         }
-        let Self { tid, mut now_ns, ref mut calls, ref markers, .. } = *self;
+        let Self {
+            tid,
+            mut now_ns,
+            ref mut calls,
+            ref markers,
+            ..
+        } = *self;
         let (to_nanos, marker_depth) = (clock.along_line(), markers.depth());
         // A call that began later lies within every open marker, and outside every pause.
-        let Range { start, end: plain_until_ns } = definitions.between_pauses(now_ns);
-        let plain_from_ns = markers.last_start_ns().map_or(start, |marker_ns| marker_ns.max(start));
+        let Range {
+            start,
+            end: plain_until_ns,
+        } = definitions.between_pauses(now_ns);
+        let plain_from_ns = markers
+            .last_start_ns()
+            .map_or(start, |marker_ns| marker_ns.max(start));
         let taken = events.take_plain(|head, ticks| {
             let (site, kind) = definitions.function(SiteId(head.argument()));
-            let (Some(time_ns), Some(open)) = (to_nanos(ticks), counts.0.get_mut(site.index())) else {
+            let (Some(time_ns), Some(open)) = (to_nanos(ticks), counts.0.get_mut(site.index()))
+            else {
                 return false;
             };
             let time_ns = time_ns.max(now_ns + 1);
@@ -186,13 +212,23 @@ impl ThreadState {
                         && !top.has_arguments
                         && top.start_ns > plain_from_ns
                 };
-                let Some(call) = calls.pop_if(is_plain) else { return false };
+                let Some(call) = calls.pop_if(is_plain) else {
+                    return false;
+                };
                 *open -= 1;
                 if let Some(caller) = calls.last_mut() {
                     caller.inner_ns += time_ns - call.start_ns;
                 }
-                let span = call.row(tid, time_ns, calls.len() + marker_depth, time_ns - call.start_ns);
-                spans.push(Span { recursive: *open > 0, ..span });
+                let span = call.row(
+                    tid,
+                    time_ns,
+                    calls.len() + marker_depth,
+                    time_ns - call.start_ns,
+                );
+                spans.push(Span {
+                    recursive: *open > 0,
+                    ..span
+                });
             }
             now_ns = time_ns;
             true
@@ -203,8 +239,12 @@ impl ThreadState {
     /// Adds to those of the innermost call, if that is of `site`.
     pub fn add_arguments(&mut self, site: SiteRef, bytes: &[u8]) {
         if let Some(call) = self.calls.last_mut().filter(|call| call.site == site) {
-            self.arguments.extend((!std::mem::replace(&mut call.has_arguments, true)).then(Vec::new));
-            self.arguments.last_mut().into_iter().for_each(|all| all.extend(bytes));
+            self.arguments
+                .extend((!std::mem::replace(&mut call.has_arguments, true)).then(Vec::new));
+            self.arguments
+                .last_mut()
+                .into_iter()
+                .for_each(|all| all.extend(bytes));
         }
     }
 
@@ -218,7 +258,10 @@ impl ThreadState {
     /// entry is from a call that began before the recording, the fork, or a gap.
     #[inline(always)]
     pub fn exit(&mut self, site: SiteRef, kind: SpanKind, output: &mut Output) -> u64 {
-        let is_top = self.calls.last().is_some_and(|top| top.site == site && top.hidden_above == 0);
+        let is_top = self
+            .calls
+            .last()
+            .is_some_and(|top| top.site == site && top.hidden_above == 0);
         if is_top && (kind != SpanKind::Native || self.ended_early.is_empty()) {
             self.close_call(self.now_ns, false, output);
             return 0;
@@ -230,34 +273,49 @@ impl ThreadState {
     /// its hooks and back, and a call that an exception has ended is seen to end only later.
     #[cold]
     fn exit_out_of_turn(&mut self, site: SiteRef, kind: SpanKind, output: &mut Output) -> u64 {
-        if let Some(top) =
-            self.calls.last_mut().filter(|top| top.hidden_above > 0 && kind != SpanKind::Native)
+        if let Some(top) = self
+            .calls
+            .last_mut()
+            .filter(|top| top.hidden_above > 0 && kind != SpanKind::Native)
         {
             top.hidden_above -= 1;
             return 0;
         }
         let is_open = site != SiteRef::UNKNOWN && *output.counts.of(site) > 0;
-        let index = is_open.then(|| self.calls.iter().rposition(|call| call.site == site)).flatten();
+        let index = is_open
+            .then(|| self.calls.iter().rposition(|call| call.site == site))
+            .flatten();
         let start_ns = index.map(|index| self.calls[index].start_ns);
         let is_owed = |early: &mut (SiteRef, i64)| early.0 == site && Some(early.1) > start_ns;
-        let Some(index) = index.filter(|_| !self.ended_early.last_mut().is_some_and(is_owed)) else {
+        let Some(index) = index.filter(|_| !self.ended_early.last_mut().is_some_and(is_owed))
+        else {
             self.ended_early.pop_if(is_owed);
             return 0;
         };
         let inner = &self.calls[index + 1..];
-        if self.calls[index].is_native_function() && inner.iter().any(|call| !call.is_native_function()) {
+        if self.calls[index].is_native_function()
+            && inner.iter().any(|call| !call.is_native_function())
+        {
             let inner = self.calls.split_off(index + 1);
             self.close_call(inner[0].start_ns - 1, false, output);
             self.calls.extend(inner);
             return 0;
         }
-        let owes_exit = |call: &Open| call.is_native_function() && !self.calls[index].is_native_function();
+        let owes_exit =
+            |call: &Open| call.is_native_function() && !self.calls[index].is_native_function();
         // A resumed frame may be one that Python gives no exit, as it only passes on an exception that was
         // thrown into it.
-        let unfinished: Vec<_> =
-            inner.iter().rev().map(|call| !owes_exit(call) && call.detail != Detail::Resumed).collect();
-        self.ended_early
-            .extend(inner.iter().filter(|call| owes_exit(call)).map(|call| (call.site, call.start_ns)));
+        let unfinished: Vec<_> = inner
+            .iter()
+            .rev()
+            .map(|call| !owes_exit(call) && call.detail != Detail::Resumed)
+            .collect();
+        self.ended_early.extend(
+            inner
+                .iter()
+                .filter(|call| owes_exit(call))
+                .map(|call| (call.site, call.start_ns)),
+        );
         unfinished
             .iter()
             .chain(&[false])
@@ -269,8 +327,12 @@ impl ThreadState {
     fn close_call(&mut self, end_ns: i64, unfinished: bool, output: &mut Output) {
         let Some(call) = self.calls.pop() else { return };
         let markers = self.markers.depth_at(call.start_ns);
-        let (span, recorded_ns) =
-            call.close(self.tid, end_ns, self.calls.len() + markers, output.definitions);
+        let (span, recorded_ns) = call.close(
+            self.tid,
+            end_ns,
+            self.calls.len() + markers,
+            output.definitions,
+        );
         if let Some(caller) = self.calls.last_mut() {
             caller.inner_ns += recorded_ns;
         }
@@ -280,7 +342,12 @@ impl ThreadState {
             output.arguments.extend(self.arguments.pop());
             NonZeroU32::new(output.arguments.len() as u32)
         });
-        output.spans.push(Span { unfinished, recursive: *count > 0, arguments: arguments.flatten(), ..span });
+        output.spans.push(Span {
+            unfinished,
+            recursive: *count > 0,
+            arguments: arguments.flatten(),
+            ..span
+        });
     }
 
     /// Ends every open call as unfinished.
@@ -294,17 +361,29 @@ impl ThreadState {
     /// Ends the spans of the greenlet that is left. Returns how many are of native or API calls, which will not
     /// be resumed.
     pub fn switch_greenlet(&mut self, greenlet: TaskId, output: &mut Output) -> u64 {
-        let cut_short = self.calls.iter().filter(|call| call.kind != SpanKind::Python).count();
+        let cut_short = self
+            .calls
+            .iter()
+            .filter(|call| call.kind != SpanKind::Python)
+            .count();
         self.ended_early.clear();
         while !self.calls.is_empty() {
             self.close_call(self.now_ns, false, output);
         }
-        self.markers.set_running(RunningTasks { greenlet, ..RunningTasks::default() }, self.now_ns);
+        self.markers.set_running(
+            RunningTasks {
+                greenlet,
+                ..RunningTasks::default()
+            },
+            self.now_ns,
+        );
         cut_short as u64
     }
 
     pub fn mark_calls_resumed(&mut self) {
-        self.calls.iter_mut().for_each(|call| call.detail = Detail::Resumed);
+        self.calls
+            .iter_mut()
+            .for_each(|call| call.detail = Detail::Resumed);
     }
 
     /// Makes the innermost call a part of its caller's, if they are of one function.
@@ -339,38 +418,68 @@ impl ThreadState {
     /// A call that `is_resumable` gets a new span at each resumption, so it would seem to lie within a region
     /// that it began itself. It leaves the parameter to its task's region, if there is one.
     pub fn parameter_holder_ns(&self, is_resumable: bool) -> Option<i64> {
-        let prefers_region =
-            is_resumable || self.calls.last().is_some_and(|call| call.detail == Detail::Resumed);
-        let region_ns = self.markers.innermost_of_task_ns().filter(|_| prefers_region);
-        region_ns.or_else(|| self.call_start_ns().max(self.markers.innermost_running_ns()))
+        let prefers_region = is_resumable
+            || self
+                .calls
+                .last()
+                .is_some_and(|call| call.detail == Detail::Resumed);
+        let region_ns = self
+            .markers
+            .innermost_of_task_ns()
+            .filter(|_| prefers_region);
+        region_ns.or_else(|| {
+            self.call_start_ns()
+                .max(self.markers.innermost_running_ns())
+        })
     }
 
     pub fn depth(&self) -> usize {
         self.calls.len() + self.markers.depth()
     }
 
-    pub fn end_range(&mut self, site: SiteRef, end_ns: i64, definitions: &Definitions) -> Option<Span> {
-        let ended = self.markers.end_range(site, recorded_until(end_ns, definitions))?;
+    pub fn end_range(
+        &mut self,
+        site: SiteRef,
+        end_ns: i64,
+        definitions: &Definitions,
+    ) -> Option<Span> {
+        let ended = self
+            .markers
+            .end_range(site, recorded_until(end_ns, definitions))?;
         Some(self.marker_row(&ended, end_ns, definitions))
     }
 
-    pub fn end_marker(&mut self, id: MarkerId, end_ns: i64, definitions: &Definitions) -> Option<Span> {
+    pub fn end_marker(
+        &mut self,
+        id: MarkerId,
+        end_ns: i64,
+        definitions: &Definitions,
+    ) -> Option<Span> {
         let ended = self.markers.end(id, recorded_until(end_ns, definitions))?;
         Some(self.marker_row(&ended, end_ns, definitions))
     }
 
     fn marker_row(&self, ended: &Ended, end_ns: i64, definitions: &Definitions) -> Span {
-        let calls = self.calls.partition_point(|call| call.start_ns < ended.marker.start_ns);
+        let calls = self
+            .calls
+            .partition_point(|call| call.start_ns < ended.marker.start_ns);
         let depth = ended.depth.map_or(0, |markers| markers + calls);
         let (span, _) = ended.marker.close(self.tid, end_ns, depth, definitions);
-        Span { recursive: ended.is_recursive, detached: ended.was_suspended, ..span }
+        Span {
+            recursive: ended.is_recursive,
+            detached: ended.was_suspended,
+            ..span
+        }
     }
 
     /// The thread is gone: ends its calls, and gives what its markers will be unless another thread ends them.
     pub fn finish(&mut self, end_ns: i64, output: &mut Output) -> Vec<(MarkerId, Span)> {
         let end_ns = end_ns.max(self.now_ns);
         // A copy is ended, since the markers still enclose the calls that began after them.
-        let ended = self.markers.clone().end_all(recorded_until(end_ns, output.definitions));
+        let ended = self
+            .markers
+            .clone()
+            .end_all(recorded_until(end_ns, output.definitions));
         let row = |ended: &Ended| (ended.id, self.marker_row(ended, end_ns, output.definitions));
         let spans = ended.iter().map(row).collect();
         self.abandon_calls(end_ns, output);

@@ -60,14 +60,22 @@ impl Image {
     /// `None` if the file's head is damaged. The manifest's version, which is checked already, outranks the file's.
     pub fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
         let file = File::open(path).map_err(Error::reading(path))?;
-        let Some(head) = Head::read(&file) else { return Ok(None) };
+        let Some(head) = Head::read(&file) else {
+            return Ok(None);
+        };
         if head.version > FORMAT_VERSION && !version_is_known {
-            return Err(Error::Newer { path: path.into(), version: head.version.into() });
+            return Err(Error::Newer {
+                path: path.into(),
+                version: head.version.into(),
+            });
         }
         let is_plausible = |identity: &Identity| {
-            (0..TIME_LIMIT).contains(&identity.start.nanos.0) && identity.start_since_unix_epoch.0 >= 0
+            (0..TIME_LIMIT).contains(&identity.start.nanos.0)
+                && identity.start_since_unix_epoch.0 >= 0
         };
-        let Some(identity) = head.identity.filter(is_plausible) else { return Ok(None) };
+        let Some(identity) = head.identity.filter(is_plausible) else {
+            return Ok(None);
+        };
         Ok(Some(Self {
             path: path.into(),
             version: head.version,
@@ -83,37 +91,62 @@ impl Image {
 
     fn set_parts(&mut self, found: &LaneParts) {
         let file = |path: PathBuf, offset: u64| {
-            Some(PartFile { len: path.metadata().ok().filter(|it| it.is_file())?.len(), path, offset })
+            Some(PartFile {
+                len: path.metadata().ok().filter(|it| it.is_file())?.len(),
+                path,
+                offset,
+            })
         };
-        let summary = found.summary().and_then(|offset| file(found.summary_path(offset), offset));
+        let summary = found
+            .summary()
+            .and_then(|offset| file(found.summary_path(offset), offset));
         let files: Vec<_> = found
             .current_offsets()
             .iter()
             .filter_map(|offset| file(found.part_path(*offset), *offset))
             .collect();
         // Last, so that a live file has the names of its closed parts.
-        let lane_len = self.path.metadata().map_or(self.file_len, |file| file.len());
+        let lane_len = self
+            .path
+            .metadata()
+            .map_or(self.file_len, |file| file.len());
         self.file_len = match (files.last(), &summary) {
             (Some(last), _) => last.offset + last.len,
             (None, Some(summary)) => summary.offset,
             (None, None) if self.identity.extras.has_parts => self.first_block,
             (None, None) => lane_len,
         };
-        self.parts = Some(Parts { lane_len, summary, files });
+        self.parts = Some(Parts {
+            lane_len,
+            summary,
+            files,
+        });
     }
 
     /// Whether its oldest events were dropped to leave the disk's reserve free.
     pub fn has_summary(&self) -> bool {
-        !self.identity.extras.has_parts && self.parts.as_ref().is_some_and(|parts| parts.summary.is_some())
+        !self.identity.extras.has_parts
+            && self
+                .parts
+                .as_ref()
+                .is_some_and(|parts| parts.summary.is_some())
     }
 
     /// Whether the first part that its window had kept is gone. Version 1 did not say which that is.
     pub fn has_lost_first_part(&self) -> bool {
         let has_lost = |parts: &Parts| {
-            let expected = parts.summary.as_ref().map_or(self.first_block, |summary| summary.offset);
-            parts.files.first().is_some_and(|first| first.offset > expected)
+            let expected = parts
+                .summary
+                .as_ref()
+                .map_or(self.first_block, |summary| summary.offset);
+            parts
+                .files
+                .first()
+                .is_some_and(|first| first.offset > expected)
         };
-        self.version > 1 && self.identity.extras.has_parts && self.parts.as_ref().is_some_and(has_lost)
+        self.version > 1
+            && self.identity.extras.has_parts
+            && self.parts.as_ref().is_some_and(has_lost)
     }
 
     pub fn missing_bytes(&self) -> u64 {
@@ -123,20 +156,37 @@ impl Image {
 
     pub fn has_lost_all_parts(&self) -> bool {
         self.identity.extras.has_parts
-            && self.parts.as_ref().is_some_and(|parts| parts.files.is_empty())
-            && self.status.is_some_and(|status| status.length > self.first_block)
+            && self
+                .parts
+                .as_ref()
+                .is_some_and(|parts| parts.files.is_empty())
+            && self
+                .status
+                .is_some_and(|status| status.length > self.first_block)
     }
 
     pub fn size_bytes(&self) -> u64 {
         let with_parts = |parts: &Parts| {
-            parts.lane_len + parts.files.iter().chain(&parts.summary).map(|file| file.len).sum::<u64>()
+            parts.lane_len
+                + parts
+                    .files
+                    .iter()
+                    .chain(&parts.summary)
+                    .map(|file| file.len)
+                    .sum::<u64>()
         };
         self.parts.as_ref().map_or(self.file_len, with_parts)
     }
 
     fn kept_from_ns(&self) -> io::Result<Option<i64>> {
-        let blocks = self.parts.as_ref().map(|_| Blocks::open(self)).transpose()?;
-        Ok(blocks.and_then(|blocks| blocks.kept_from).map(|pair| self.shift.of(pair.nanos)))
+        let blocks = self
+            .parts
+            .as_ref()
+            .map(|_| Blocks::open(self))
+            .transpose()?;
+        Ok(blocks
+            .and_then(|blocks| blocks.kept_from)
+            .map(|pair| self.shift.of(pair.nanos)))
     }
 
     fn has_blocks(&self) -> bool {
@@ -145,7 +195,9 @@ impl Image {
 
     fn is_blank(&self) -> bool {
         let is_whole = |status: Status| {
-            status.length == self.first_block && status.dropped == 0 && status.backlog == Backlog::None
+            status.length == self.first_block
+                && status.dropped == 0
+                && status.backlog == Backlog::None
         };
         !self.has_blocks() && self.status.is_some_and(is_whole)
     }
@@ -161,14 +213,18 @@ impl Image {
 
     /// The last time at which the image is known to have been alive, and which its events reach.
     fn last_known_ns(&self) -> io::Result<i64> {
-        let status =
-            self.status.filter(|status| self.missing_bytes() == 0 && status.last_seen.0.abs() < TIME_LIMIT);
+        let status = self
+            .status
+            .filter(|status| self.missing_bytes() == 0 && status.last_seen.0.abs() < TIME_LIMIT);
         let mut last_ns = status.map_or(self.start_ns(), |status| self.shift.of(status.last_seen));
         if self.has_blocks()
-            && status.is_none_or(|status| status.last_salvaged.0 > 0 || status.length < self.file_len)
+            && status
+                .is_none_or(|status| status.last_salvaged.0 > 0 || status.length < self.file_len)
         {
             let mut clock = Clock::read(self)?;
-            last_ns = last_ns.max(clock.last_ns()).max(clock.nanos(status.unwrap_or_default().last_salvaged));
+            last_ns = last_ns
+                .max(clock.last_ns())
+                .max(clock.nanos(status.unwrap_or_default().last_salvaged));
         }
         Ok(last_ns.max(self.start_ns()))
     }
@@ -189,13 +245,27 @@ pub fn find_parts(run: &Path, images: &mut [Image]) {
 /// A copy may hold a lane under two names, as in `x (1).lane`. The one that has come furthest is kept.
 fn drop_duplicates(images: &mut Vec<Image>, losses: &mut Losses) {
     let before = images.len();
-    let progress =
-        |image: &Image| (image.file_len, image.status.map(|status| (status.length, status.last_seen)));
+    let progress = |image: &Image| {
+        (
+            image.file_len,
+            image.status.map(|status| (status.length, status.last_seen)),
+        )
+    };
     images.sort_by_cached_key(|image| {
-        (image.identity.file_name(), Reverse(progress(image)), image.path.as_os_str().len())
+        (
+            image.identity.file_name(),
+            Reverse(progress(image)),
+            image.path.as_os_str().len(),
+        )
     });
     images.dedup_by_key(|image| image.identity.file_name());
-    losses.add(None, LossCode::Duplicate, DUPLICATES, (before - images.len()) as u64, "");
+    losses.add(
+        None,
+        LossCode::Duplicate,
+        DUPLICATES,
+        (before - images.len()) as u64,
+        "",
+    );
 }
 
 pub fn read_lanes<'a>(
@@ -212,7 +282,9 @@ pub fn read_lanes<'a>(
             read => read?,
         };
         match image {
-            Some(image) if run_id.is_none_or(|id| id == image.identity.run_id) => images.push(image),
+            Some(image) if run_id.is_none_or(|id| id == image.identity.run_id) => {
+                images.push(image)
+            }
             Some(_) => losses.add(
                 None,
                 LossCode::NotRead,
@@ -221,8 +293,15 @@ pub fn read_lanes<'a>(
                 "move them away",
             ),
             None if path.metadata().is_ok_and(|file| file.len() == 0) => {
-                let reason = "processes could not write their lane file, or were killed as they began";
-                losses.add(None, LossCode::ProcessMissing, reason, 1, "check that the run's disk has room");
+                let reason =
+                    "processes could not write their lane file, or were killed as they began";
+                losses.add(
+                    None,
+                    LossCode::ProcessMissing,
+                    reason,
+                    1,
+                    "check that the run's disk has room",
+                );
             }
             None => {
                 let name = path.file_name().unwrap_or_default().display();
@@ -248,11 +327,20 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
     let mut rows: Vec<(Process, Image)> = Vec::new();
     let mut latest: FxHashMap<(String, u32), usize> = FxHashMap::default();
     for mut image in images {
-        let Identity { host, pid, parent_pid, rank, birth, .. } = image.identity.clone();
+        let Identity {
+            host,
+            pid,
+            parent_pid,
+            rank,
+            birth,
+            ..
+        } = image.identity.clone();
         let command = std::mem::take(&mut image.identity.command);
         let mut process = Process {
             id: ProcessId(rows.len() as u32),
-            parent: latest.get(&(host.clone(), parent_pid)).map(|index| ProcessId(*index as u32)),
+            parent: latest
+                .get(&(host.clone(), parent_pid))
+                .map(|index| ProcessId(*index as u32)),
             host,
             pid,
             rank,
@@ -265,14 +353,22 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
             has_vanished: false,
         };
         let key = (process.host.clone(), pid);
-        if let Some(before_exec) =
-            latest.get(&key).map(|index| &mut rows[*index]).filter(|row| row.1.identity.birth == birth)
+        if let Some(before_exec) = latest
+            .get(&key)
+            .map(|index| &mut rows[*index])
+            .filter(|row| row.1.identity.birth == birth)
         {
             process.parent = before_exec.0.parent;
             // A fork that only went on to exec, or a wrapper script, is no row of its own.
             if before_exec.1.is_blank() {
-                *before_exec =
-                    (Process { id: before_exec.0.id, start_ns: before_exec.0.start_ns, ..process }, image);
+                *before_exec = (
+                    Process {
+                        id: before_exec.0.id,
+                        start_ns: before_exec.0.start_ns,
+                        ..process
+                    },
+                    image,
+                );
                 continue;
             }
             before_exec.0.end_ns = before_exec.0.end_ns.max(process.start_ns);
@@ -293,7 +389,10 @@ pub fn apply_notes<'a>(
     let mut names = FxHashSet::default();
     let mut by_pid: FxHashMap<(&str, u32), Vec<usize>> = FxHashMap::default();
     for (index, image) in images.iter().enumerate() {
-        by_pid.entry((&image.identity.host, image.identity.pid)).or_default().push(index);
+        by_pid
+            .entry((&image.identity.host, image.identity.pid))
+            .or_default()
+            .push(index);
     }
     for path in paths {
         let bytes = read_small(path, note::MAX_BYTES).unwrap_or_default();
@@ -312,24 +411,44 @@ pub fn apply_notes<'a>(
             continue;
         }
         let time_for = |index: usize| images[index].shift.of(note.time);
-        let mut candidates = by_pid.get(&(note.host, note.pid)).into_iter().flatten().copied();
+        let mut candidates = by_pid
+            .get(&(note.host, note.pid))
+            .into_iter()
+            .flatten()
+            .copied();
         let subject = candidates.rfind(|index| processes[*index].start_ns <= time_for(*index));
         match (note.fact, subject) {
             (Fact::Exit(status), Some(index)) if processes[index].exit.is_none() => {
                 let process = &mut processes[index];
-                let limit =
-                    if images[index].has_blocks() { process.end_ns + MAX_UNSEEN_NS } else { i64::MAX };
-                (process.exit, process.end_ns) = (Some(status), time_for(index).clamp(process.end_ns, limit));
+                let limit = if images[index].has_blocks() {
+                    process.end_ns + MAX_UNSEEN_NS
+                } else {
+                    i64::MAX
+                };
+                (process.exit, process.end_ns) =
+                    (Some(status), time_for(index).clamp(process.end_ns, limit));
             }
             (Fact::Exit(_) | Fact::Helper { .. }, _) => {}
             (Fact::UncodedLoss { reason, fix }, _) => {
                 let process = subject.map(|index| processes[index].id);
                 let reason = text::from_bytes(reason.0);
-                losses.add(process, version1::loss_code(&reason), &reason, 1, &text::from_bytes(fix.0));
+                losses.add(
+                    process,
+                    version1::loss_code(&reason),
+                    &reason,
+                    1,
+                    &text::from_bytes(fix.0),
+                );
             }
             (Fact::Loss { code, reason, fix }, _) => {
                 let process = subject.map(|index| processes[index].id);
-                losses.add(process, code, &text::from_bytes(reason.0), 1, &text::from_bytes(fix.0));
+                losses.add(
+                    process,
+                    code,
+                    &text::from_bytes(reason.0),
+                    1,
+                    &text::from_bytes(fix.0),
+                );
             }
         }
     }

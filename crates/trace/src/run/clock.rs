@@ -60,7 +60,14 @@ impl Clock {
     }
 
     pub fn new(start: ClockPair, shift: Shift) -> Self {
-        Self { pairs: vec![start], shift, from: 0, len: 0, from_ns: 0, slope: 0 }
+        Self {
+            pairs: vec![start],
+            shift,
+            from: 0,
+            len: 0,
+            from_ns: 0,
+            slope: 0,
+        }
     }
 
     /// For a reader that follows a run, and so meets the pairs one by one.
@@ -78,8 +85,9 @@ impl Clock {
     }
 
     fn add(&mut self, pair: ClockPair, spacing_ns: i64) {
-        let is_plausible =
-            |last: &ClockPair| pair.ticks > last.ticks && (last.nanos.0..TIME_LIMIT).contains(&pair.nanos.0);
+        let is_plausible = |last: &ClockPair| {
+            pair.ticks > last.ticks && (last.nanos.0..TIME_LIMIT).contains(&pair.nanos.0)
+        };
         match &mut self.pairs[..] {
             [.., last] if !is_plausible(last) => {}
             [.., before, last] if last.nanos.0 - before.nanos.0 < spacing_ns => *last = pair,
@@ -104,7 +112,13 @@ impl Clock {
     /// The same for as long as the line last used holds, and with less to work out.
     #[inline(always)]
     pub fn along_line(&self) -> impl Fn(Ticks) -> Option<i64> + use<> {
-        let Self { from, len, from_ns, slope, .. } = *self;
+        let Self {
+            from,
+            len,
+            from_ns,
+            slope,
+            ..
+        } = *self;
         let len = len.min(1 << 44);
         move |Ticks(ticks)| {
             let elapsed = Some(ticks.wrapping_sub(from)).filter(|elapsed| *elapsed < len)?;
@@ -115,7 +129,10 @@ impl Clock {
     /// After the last pair the rate is that of the whole run. Before the first, time stands still.
     #[cold]
     fn choose_line(&mut self, ticks: u64) {
-        let index = self.pairs.partition_point(|pair| pair.ticks.0 <= ticks).saturating_sub(1);
+        let index = self
+            .pairs
+            .partition_point(|pair| pair.ticks.0 <= ticks)
+            .saturating_sub(1);
         let (from, next) = (self.pairs[index], self.pairs.get(index + 1));
         let (a, b) = next.map_or((self.pairs[0], from), |next| (from, *next));
         let slope = (((self.shift(b.nanos) - self.shift(a.nanos)) as u128) << 48)
@@ -132,9 +149,23 @@ mod tests {
 
     #[test]
     fn follows_a_change_of_rate_and_ignores_a_pair_that_runs_backwards() {
-        let pair = |ticks, nanos| ClockPair { ticks: Ticks(ticks), nanos: Nanos(nanos) };
-        let mut clock = Clock::new(pair(1000, 0), Shift { offset_ns: 7, ..Shift::default() });
-        for next in [pair(3000, 1000), pair(2000, 1500), pair(7000, 2000), pair(9000, 4000)] {
+        let pair = |ticks, nanos| ClockPair {
+            ticks: Ticks(ticks),
+            nanos: Nanos(nanos),
+        };
+        let mut clock = Clock::new(
+            pair(1000, 0),
+            Shift {
+                offset_ns: 7,
+                ..Shift::default()
+            },
+        );
+        for next in [
+            pair(3000, 1000),
+            pair(2000, 1500),
+            pair(7000, 2000),
+            pair(9000, 4000),
+        ] {
             clock.add(next, 10);
         }
         let times = [0, 2000, 5000, 8000, 11_000, 3000].map(|ticks| clock.nanos(Ticks(ticks)) - 7);

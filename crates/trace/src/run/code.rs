@@ -49,14 +49,25 @@ impl Frame<'_> {
         let name = demangle(&self.symbol);
         let symbol = (name != self.symbol).then(|| self.symbol[..].into());
         let file_alone = self.place.map(|(file, _)| (file, None));
-        let site = Site { name: name.into(), symbol, ..self.line(self.definition.or(file_alone)) };
-        Site { is_library: site.is_library || LINKERS_OWN.contains(&&*self.symbol), ..site }
+        let site = Site {
+            name: name.into(),
+            symbol,
+            ..self.line(self.definition.or(file_alone))
+        };
+        Site {
+            is_library: site.is_library || LINKERS_OWN.contains(&&*self.symbol),
+            ..site
+        }
     }
 }
 
 impl<'a> Code<'a> {
     pub fn new(names: &'a Names) -> Self {
-        Self { names, modules: FxHashMap::default(), shared: FxHashMap::default() }
+        Self {
+            names,
+            modules: FxHashMap::default(),
+            shared: FxHashMap::default(),
+        }
     }
 
     pub fn add_module(&mut self, id: ModuleId, module: Module) {
@@ -71,9 +82,13 @@ impl<'a> Code<'a> {
 
     /// Innermost first.
     fn frames(&mut self, CodeAddress { module, address }: CodeAddress) -> Vec<Frame<'a>> {
-        let Some(module) = self.modules.get_mut(&module) else { return Vec::new() };
+        let Some(module) = self.modules.get_mut(&module) else {
+            return Vec::new();
+        };
         let in_library = module.is_library;
-        let Some((names, frames)) = module.names.and_then(|names| Some((names, names.frames(address)?)))
+        let Some((names, frames)) = module
+            .names
+            .and_then(|names| Some((names, names.frames(address)?)))
         else {
             module.unnamed += 1;
             return vec![Frame {
@@ -94,14 +109,28 @@ impl<'a> Code<'a> {
     }
 
     fn share(&mut self, site: Site, sites: &mut Sites) -> SiteRef {
-        *self.shared.entry(site).or_insert_with_key(|site| sites.add(site.clone()))
+        *self
+            .shared
+            .entry(site)
+            .or_insert_with_key(|site| sites.add(site.clone()))
     }
 
     /// The function that begins at the address, under the symbol that the agent knew it by.
     pub fn function(&mut self, symbol: String, address: Option<CodeAddress>) -> Site {
         match address.and_then(|address| self.frames(address).pop()) {
-            Some(frame) => Frame { symbol, definition: frame.definition.or(frame.place), ..frame }.function(),
-            None => Frame { symbol, place: None, definition: None, in_library: false }.function(),
+            Some(frame) => Frame {
+                symbol,
+                definition: frame.definition.or(frame.place),
+                ..frame
+            }
+            .function(),
+            None => Frame {
+                symbol,
+                place: None,
+                definition: None,
+                in_library: false,
+            }
+            .function(),
         }
     }
 
@@ -112,7 +141,10 @@ impl<'a> Code<'a> {
         while let Some(frame) = frames.next() {
             if frame.symbol.contains(LAUNCH_STUB) {
                 // nvcc's is called by a second one, which has the name and the line of the kernel.
-                frame.place.filter(|(file, _)| file.ends_with(".stub.c")).and_then(|_| frames.next());
+                frame
+                    .place
+                    .filter(|(file, _)| file.ends_with(".stub.c"))
+                    .and_then(|_| frames.next());
             } else if frame.place.is_some() {
                 let line = frame.line(frame.place);
                 if !line.is_library {
@@ -128,16 +160,34 @@ impl<'a> Code<'a> {
     /// The line at an address of a stack, and the functions there, outermost first.
     pub fn frame(&mut self, address: CodeAddress, sites: &mut Sites) -> (SiteRef, Box<[SiteRef]>) {
         let frames = self.frames(address);
-        let line =
-            frames.first().map_or(SiteRef::UNKNOWN, |frame| self.share(frame.line(frame.place), sites));
-        (line, frames.iter().rev().map(|frame| self.share(frame.function(), sites)).collect())
+        let line = frames.first().map_or(SiteRef::UNKNOWN, |frame| {
+            self.share(frame.line(frame.place), sites)
+        });
+        (
+            line,
+            frames
+                .iter()
+                .rev()
+                .map(|frame| self.share(frame.function(), sites))
+                .collect(),
+        )
     }
 
     pub fn count_losses(self, process: ProcessId, losses: &mut Losses) {
-        for ModuleState { key, names, unnamed, .. } in self.modules.into_values() {
-            let obstacle = names.and_then(|names| names.obstacle.as_deref()).unwrap_or("it was not read");
-            let reason =
-                format!("addresses in {} have no names or lines: {obstacle}", text::from_bytes(&key.path));
+        for ModuleState {
+            key,
+            names,
+            unnamed,
+            ..
+        } in self.modules.into_values()
+        {
+            let obstacle = names
+                .and_then(|names| names.obstacle.as_deref())
+                .unwrap_or("it was not read");
+            let reason = format!(
+                "addresses in {} have no names or lines: {obstacle}",
+                text::from_bytes(&key.path)
+            );
             losses.add(
                 Some(process),
                 LossCode::NamesMissing,

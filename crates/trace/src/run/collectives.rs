@@ -37,15 +37,19 @@ struct Queued {
 impl Queued {
     /// NCCL does not say which kernel does which of a group's collectives, so each lasts for all of them.
     fn add_op(&mut self, op: Option<OnDevice>) {
-        self.on_device =
-            self.on_device.take().into_iter().chain(op).reduce(|(device, start_ns, end_ns), later| {
+        self.on_device = self.on_device.take().into_iter().chain(op).reduce(
+            |(device, start_ns, end_ns), later| {
                 (device, start_ns.min(later.1), end_ns.max(later.2))
-            });
+            },
+        );
     }
 
     fn into_rows(self) -> impl Iterator<Item = Collective> {
         let on_device = self.on_device.filter(|_| self.awaited.is_empty());
-        self.rows.into_iter().map(move |row| Collective { on_device: on_device.clone(), ..row })
+        self.rows.into_iter().map(move |row| Collective {
+            on_device: on_device.clone(),
+            ..row
+        })
     }
 }
 
@@ -82,7 +86,11 @@ impl Collectives {
             ..
         } = record;
         self.last_name.take_if(|(last, _)| *last != id);
-        let communicator = self.last_name.get_or_insert_with(|| (id, library.name_of(id).into())).1.clone();
+        let communicator = self
+            .last_name
+            .get_or_insert_with(|| (id, library.name_of(id).into()))
+            .1
+            .clone();
         let row = Collective {
             tid,
             library,
@@ -99,12 +107,20 @@ impl Collectives {
             on_device: None,
             unfinished: true,
         };
-        let interrupted = self.threads.entry(tid).or_default().open.replace((Member::of(&record), row));
+        let interrupted = self
+            .threads
+            .entry(tid)
+            .or_default()
+            .open
+            .replace((Member::of(&record), row));
         rows.extend(interrupted.map(|(_, row)| row));
     }
 
     pub fn note_launch(&mut self, tid: u32, correlation: u64) {
-        if let Some(thread) = self.threads.get_mut(&tid).filter(|thread| thread.launches.len() < MAX_WAITING)
+        if let Some(thread) = self
+            .threads
+            .get_mut(&tid)
+            .filter(|thread| thread.launches.len() < MAX_WAITING)
         {
             thread.launches.push(correlation);
             self.early.insert(correlation, None);
@@ -113,8 +129,10 @@ impl Collectives {
 
     /// The thread's last launch is a kernel of this member's.
     pub fn note_kernel(&mut self, tid: u32, correlation: u64, member: Member) {
-        if let Some(thread) =
-            self.threads.get_mut(&tid).filter(|thread| thread.launches.last() == Some(&correlation))
+        if let Some(thread) = self
+            .threads
+            .get_mut(&tid)
+            .filter(|thread| thread.launches.last() == Some(&correlation))
         {
             thread.kernels.entry(member).or_default().push(correlation);
         }
@@ -134,10 +152,20 @@ impl Collectives {
         end_ns: i64,
         rows: &mut Vec<Collective>,
     ) {
-        let Some(mut thread) = self.threads.remove(&tid) else { return };
+        let Some(mut thread) = self.threads.remove(&tid) else {
+            return;
+        };
         if let Some((member, row)) = thread.open.take() {
             let blocking = outcome == Outcome::Done;
-            thread.grouped.push((member, Collective { end_ns, blocking, bytes: row.bytes.or(bytes), ..row }));
+            thread.grouped.push((
+                member,
+                Collective {
+                    end_ns,
+                    blocking,
+                    bytes: row.bytes.or(bytes),
+                    ..row
+                },
+            ));
         }
         if outcome == Outcome::Grouped && thread.grouped.len() < MAX_WAITING {
             self.threads.insert(tid, thread);
@@ -145,21 +173,32 @@ impl Collectives {
         }
         let mut by_member: Vec<(Member, Vec<Collective>)> = Vec::new();
         for (member, row) in thread.grouped {
-            let row = Collective { unfinished: outcome == Outcome::Failed, ..row };
+            let row = Collective {
+                unfinished: outcome == Outcome::Failed,
+                ..row
+            };
             if outcome != Outcome::Started || row.library != Library::Nccl {
                 rows.push(row);
-            } else if let Some((_, own)) = by_member.iter_mut().rfind(|(known, _)| *known == member) {
+            } else if let Some((_, own)) = by_member.iter_mut().rfind(|(known, _)| *known == member)
+            {
                 own.push(row);
             } else {
                 by_member.push((member, vec![row]));
             }
         }
         // A communicator of one rank copies its data, with no kernel. Whatever sets a communicator up comes earlier.
-        let last_launch = thread.launches.iter().rfind(|correlation| self.early.contains_key(correlation));
-        let only_members_work =
-            last_launch.copied().filter(|_| by_member.len() == 1 && thread.kernels.is_empty());
+        let last_launch = thread
+            .launches
+            .iter()
+            .rfind(|correlation| self.early.contains_key(correlation));
+        let only_members_work = last_launch
+            .copied()
+            .filter(|_| by_member.len() == 1 && thread.kernels.is_empty());
         for (member, own) in by_member {
-            let kernels = thread.kernels.remove(&member).unwrap_or_else(|| Vec::from_iter(only_members_work));
+            let kernels = thread
+                .kernels
+                .remove(&member)
+                .unwrap_or_else(|| Vec::from_iter(only_members_work));
             self.queue(own, &kernels, rows);
         }
         for correlation in thread.launches {
@@ -167,8 +206,17 @@ impl Collectives {
         }
     }
 
-    fn queue(&mut self, collectives: Vec<Collective>, launches: &[u64], rows: &mut Vec<Collective>) {
-        let mut queued = Queued { rows: collectives, awaited: Vec::new(), on_device: None };
+    fn queue(
+        &mut self,
+        collectives: Vec<Collective>,
+        launches: &[u64],
+        rows: &mut Vec<Collective>,
+    ) {
+        let mut queued = Queued {
+            rows: collectives,
+            awaited: Vec::new(),
+            on_device: None,
+        };
         for correlation in launches {
             match self.early.get(correlation) {
                 Some(None) => queued.awaited.push(*correlation),
@@ -181,44 +229,69 @@ impl Collectives {
         }
         self.last_queued += 1;
         for correlation in &queued.awaited {
-            self.waiting_for.entry(*correlation).or_default().push(self.last_queued);
+            self.waiting_for
+                .entry(*correlation)
+                .or_default()
+                .push(self.last_queued);
         }
         self.queued.insert(self.last_queued, queued);
         if self.queued.len() > MAX_WAITING
             && let Some((_, oldest)) = self.queued.pop_first()
         {
-            oldest.awaited.iter().for_each(|correlation| _ = self.waiting_for.remove(correlation));
+            oldest
+                .awaited
+                .iter()
+                .for_each(|correlation| _ = self.waiting_for.remove(correlation));
             rows.extend(oldest.into_rows());
         }
     }
 
     #[inline]
     pub fn note_op(&mut self, op: &DeviceOp, rows: &mut Vec<Collective>) {
-        let Some(correlation) = op.correlation.filter(|_| !self.queued.is_empty() || !self.early.is_empty())
+        let Some(correlation) = op
+            .correlation
+            .filter(|_| !self.queued.is_empty() || !self.early.is_empty())
         else {
             return;
         };
         let on_device = Some((op.device.clone(), op.start_ns, op.end_ns));
-        self.early.entry(correlation).and_modify(|early| early.clone_from(&on_device));
+        self.early
+            .entry(correlation)
+            .and_modify(|early| early.clone_from(&on_device));
         self.settle(correlation, on_device, rows);
     }
 
     fn settle(&mut self, correlation: u64, op: Option<OnDevice>, rows: &mut Vec<Collective>) {
         for number in self.waiting_for.remove(&correlation).into_iter().flatten() {
-            let Some(queued) = self.queued.get_mut(&number) else { continue };
+            let Some(queued) = self.queued.get_mut(&number) else {
+                continue;
+            };
             queued.awaited.retain(|awaited| *awaited != correlation);
             queued.add_op(op.clone());
             if queued.awaited.is_empty() {
-                rows.extend(self.queued.remove(&number).into_iter().flat_map(Queued::into_rows));
+                rows.extend(
+                    self.queued
+                        .remove(&number)
+                        .into_iter()
+                        .flat_map(Queued::into_rows),
+                );
             }
         }
     }
 
     pub fn finish(self, end_ns: i64, rows: &mut Vec<Collective>) {
-        let in_calls =
-            self.threads.into_values().flat_map(|thread| thread.grouped.into_iter().chain(thread.open));
-        rows.extend(in_calls.map(|(_, row)| Collective { end_ns: end_ns.max(row.end_ns), ..row }));
+        let in_calls = self
+            .threads
+            .into_values()
+            .flat_map(|thread| thread.grouped.into_iter().chain(thread.open));
+        rows.extend(in_calls.map(|(_, row)| Collective {
+            end_ns: end_ns.max(row.end_ns),
+            ..row
+        }));
         let never_done = self.queued.into_values().flat_map(Queued::into_rows);
-        rows.extend(never_done.map(|row| Collective { unfinished: true, ..row }));
+        rows.extend(never_done.map(|row| Collective {
+            unfinished: true,
+            ..row
+        }));
     }
 }

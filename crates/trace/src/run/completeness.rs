@@ -15,10 +15,18 @@ use super::{COPY_AGAIN, Losses};
 use crate::{LossCode, Process, RankSet, text};
 
 /// Reports the files that the run's rosters name and that are not among its `paths`, nor were `read` under another name.
-pub fn check_rosters(folder: &Path, paths: &[PathBuf], read: &FxHashSet<String>, losses: &mut Losses) {
+pub fn check_rosters(
+    folder: &Path,
+    paths: &[PathBuf],
+    read: &FxHashSet<String>,
+    losses: &mut Losses,
+) {
     let is_missing = |name: &str| !read.contains(name) && !folder.join(name).exists();
     let mut missing = BTreeSet::new();
-    for path in paths.iter().filter(|path| path.extension().is_some_and(|it| it == roster::EXTENSION)) {
+    for path in paths
+        .iter()
+        .filter(|path| path.extension().is_some_and(|it| it == roster::EXTENSION))
+    {
         // A live run withdraws its roster before it removes a file, so a second reading no longer has that name.
         let suspects = roster::read(path, is_missing);
         missing.extend(
@@ -28,14 +36,20 @@ pub fn check_rosters(folder: &Path, paths: &[PathBuf], read: &FxHashSet<String>,
                 .flatten(),
         );
     }
-    let (lanes, others): (Vec<_>, Vec<_>) = missing.iter().partition(|name| name.ends_with(lane::EXTENSION));
+    let (lanes, others): (Vec<_>, Vec<_>) = missing
+        .iter()
+        .partition(|name| name.ends_with(lane::EXTENSION));
     for (names, code, reason) in [
         (
             lanes,
             LossCode::ProcessMissing,
             "lane files are missing from the run, and with them their processes",
         ),
-        (others, LossCode::Damaged, "files that tell of an exit or a loss are missing from the run"),
+        (
+            others,
+            LossCode::Damaged,
+            "files that tell of an exit or a loss are missing from the run",
+        ),
     ] {
         if let Some(first) = names.first() {
             let reason = format!("{reason}, such as {}", text::from_bytes(first.as_bytes()));
@@ -55,10 +69,19 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
         );
     }
     if folder.join(disk::MARKER_FILE_NAME).exists() || images.iter().any(Image::has_summary) {
-        losses.add(None, LossCode::DiskReserve, disk::LOSS_REASON, 1, disk::LOSS_FIX);
+        losses.add(
+            None,
+            LossCode::DiskReserve,
+            disk::LOSS_REASON,
+            1,
+            disk::LOSS_FIX,
+        );
     }
     if !manifest.ranks.is_empty() && images.iter().all(|image| image.identity.rank.is_none()) {
-        let reason = format!("no process had a rank among those of --ranks {}", manifest.ranks);
+        let reason = format!(
+            "no process had a rank among those of --ranks {}",
+            manifest.ranks
+        );
         losses.add(
             None,
             LossCode::OptionIgnored,
@@ -68,16 +91,27 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
         );
     }
     // A launcher such as torchrun may itself be a rank, of a smaller job.
-    let Some(size) = images.iter().filter_map(|image| image.identity.extras.ranks).max() else { return };
-    let of_the_job = images.iter().filter(|image| image.identity.extras.ranks == Some(size));
+    let Some(size) = images
+        .iter()
+        .filter_map(|image| image.identity.extras.ranks)
+        .max()
+    else {
+        return;
+    };
+    let of_the_job = images
+        .iter()
+        .filter(|image| image.identity.extras.ranks == Some(size));
     let present: FxHashSet<_> = of_the_job.filter_map(|image| image.identity.rank).collect();
     // A rank may also be recorded by itself.
-    let is_whole_job =
-        manifest.shared || present.len() > 1 || images.iter().any(|image| image.identity.rank.is_none());
+    let is_whole_job = manifest.shared
+        || present.len() > 1
+        || images.iter().any(|image| image.identity.rank.is_none());
     let picked = manifest.ranks.parse::<RankSet>().ok();
     let is_missing =
         |rank: &u32| !present.contains(rank) && picked.as_ref().is_none_or(|it| it.contains(*rank));
-    let missing: RankSet = (0..size.min(RankSet::MAX_SIZE)).filter(is_missing).collect();
+    let missing: RankSet = (0..size.min(RankSet::MAX_SIZE))
+        .filter(is_missing)
+        .collect();
     if is_whole_job && !missing.is_empty() {
         let reason = format!(
             "the run has nothing of {} of {size}: never started, recorded elsewhere, or lost",
@@ -94,19 +128,28 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
 }
 
 /// Reports what each lane file's status says is not in it.
-pub fn check_lanes(folder: &Path, processes: &mut [Process], images: &[Image], losses: &mut Losses) {
+pub fn check_lanes(
+    folder: &Path,
+    processes: &mut [Process],
+    images: &[Image],
+    losses: &mut Losses,
+) {
     // It is then not known whether a window or the disk's reserve has dropped a process's events.
     let is_cramped = folder.join(disk::MARKER_FILE_NAME).exists();
     let mut last_images = FxHashMap::default();
     for (process, image) in processes.iter().zip(images) {
-        last_images.insert((&image.identity.host, process.pid, image.identity.birth), process.id);
+        last_images.insert(
+            (&image.identity.host, process.pid, image.identity.birth),
+            process.id,
+        );
     }
     for (process, image) in processes.iter_mut().zip(images) {
         let was_replaced =
             last_images[&(&image.identity.host, process.pid, image.identity.birth)] != process.id;
         process.has_vanished = process.exit.is_none() && !was_replaced;
-        let mut add =
-            |code, reason: &str, count, fix: &str| losses.add(Some(process.id), code, reason, count, fix);
+        let mut add = |code, reason: &str, count, fix: &str| {
+            losses.add(Some(process.id), code, reason, count, fix)
+        };
         if image.has_lost_all_parts() {
             add(
                 LossCode::Damaged,
@@ -115,9 +158,19 @@ pub fn check_lanes(folder: &Path, processes: &mut [Process], images: &[Image], l
                 COPY_AGAIN,
             );
         } else if image.has_lost_first_part() && !image.identity.is_running() {
-            add(LossCode::Damaged, "the oldest part that the window had kept is missing", 1, COPY_AGAIN);
+            add(
+                LossCode::Damaged,
+                "the oldest part that the window had kept is missing",
+                1,
+                COPY_AGAIN,
+            );
         } else if process.kept_from_ns.is_some() && image.identity.extras.has_parts && !is_cramped {
-            add(LossCode::Window, "the oldest events were dropped, as --keep or --max-size asks", 1, "");
+            add(
+                LossCode::Window,
+                "the oldest events were dropped, as --keep or --max-size asks",
+                1,
+                "",
+            );
         }
         let Some(status) = image.status else {
             add(
@@ -149,7 +202,10 @@ pub fn check_lanes(folder: &Path, processes: &mut [Process], images: &[Image], l
             ),
             error => add(
                 LossCode::EventsDropped,
-                &format!("events could not be written to the run: {}", io::Error::from_raw_os_error(error)),
+                &format!(
+                    "events could not be written to the run: {}",
+                    io::Error::from_raw_os_error(error)
+                ),
                 status.dropped,
                 "record to a disk with room and no file size limit (-o), or record less (--python off, --paused)",
             ),

@@ -29,7 +29,13 @@ const MAX_HANDED_OVER_WORDS: usize = 3_000_000;
 
 /// The key of the word that has a region's bit, and that bit.
 fn place_of(id: MarkerId) -> (MarkerId, u64) {
-    (MarkerId { serial: id.serial / u64::BITS, ..id }, 1 << (id.serial % u64::BITS))
+    (
+        MarkerId {
+            serial: id.serial / u64::BITS,
+            ..id
+        },
+        1 << (id.serial % u64::BITS),
+    )
 }
 
 #[derive(Default)]
@@ -54,7 +60,8 @@ pub fn each_record(
     image: &Image,
     mut visit: impl FnMut(Record, Ticks) -> Result<(), Damaged>,
 ) -> io::Result<u64> {
-    let (mut blocks, mut reader, mut payload) = (Blocks::open(image)?, BlockReader::default(), Vec::new());
+    let (mut blocks, mut reader, mut payload) =
+        (Blocks::open(image)?, BlockReader::default(), Vec::new());
     let mut read_block = |mut events: Events| {
         while events.next_segment()?.is_some() {
             while let Some(event) = events.next_event()? {
@@ -69,7 +76,12 @@ pub fn each_record(
     while let Some(header) = blocks.next_header()? {
         if header.definitions {
             blocks.read_payload(&header, &mut payload)?;
-            damaged += u64::from(reader.open(&header, &payload).and_then(&mut read_block).is_err());
+            damaged += u64::from(
+                reader
+                    .open(&header, &payload)
+                    .and_then(&mut read_block)
+                    .is_err(),
+            );
         }
     }
     Ok(damaged)
@@ -86,7 +98,8 @@ impl Definitions {
     ) -> io::Result<Self> {
         let mut this = Self::default();
         let mut switches = Vec::from_iter(
-            (image.identity.paused && process.kept_from_ns.is_none()).then_some((process.start_ns, true)),
+            (image.identity.paused && process.kept_from_ns.is_none())
+                .then_some((process.start_ns, true)),
         );
         let mut code = Code::new(names);
         let damaged = each_record(image, |record, ticks| {
@@ -98,28 +111,45 @@ impl Definitions {
                     losses.add(Some(process.id), LossCode::SpansInexact, reason, 1, "");
                     this.is_cut_short = true;
                 }
-                Record::Pause => {
-                    switches.push((clock.nanos(ticks).max(process.kept_from_ns.unwrap_or(i64::MIN)), true))
-                }
+                Record::Pause => switches.push((
+                    clock
+                        .nanos(ticks)
+                        .max(process.kept_from_ns.unwrap_or(i64::MIN)),
+                    true,
+                )),
                 Record::Resume => switches.push((clock.nanos(ticks), false)),
-                Record::Loss { code, reason, count } => {
-                    losses.add(Some(process.id), code, &text::from_bytes(reason.0), count, "")
-                }
+                Record::Loss {
+                    code,
+                    reason,
+                    count,
+                } => losses.add(
+                    Some(process.id),
+                    code,
+                    &text::from_bytes(reason.0),
+                    count,
+                    "",
+                ),
                 Record::UncodedLoss { reason, count } => {
                     let reason = text::from_bytes(reason.0);
-                    losses.add(Some(process.id), version1::loss_code(&reason), &reason, count, "")
+                    losses.add(
+                        Some(process.id),
+                        version1::loss_code(&reason),
+                        &reason,
+                        count,
+                        "",
+                    )
                 }
                 Record::MarkerEnd(id) if this.handed_over_ends.len() < MAX_OPEN => {
                     this.handed_over_ends.insert(id, clock.nanos(ticks));
                 }
                 Record::MarkerEnd(id) => {
                     let (word, bit) = place_of(id);
-                    if this.handed_over.len() < MAX_HANDED_OVER_WORDS || this.handed_over.contains_key(&word)
+                    if this.handed_over.len() < MAX_HANDED_OVER_WORDS
+                        || this.handed_over.contains_key(&word)
                     {
                         *this.handed_over.entry(word).or_default() |= bit;
                     } else {
-                        let reason =
-                            "regions that another thread ended read as nested, because there were too many";
+                        let reason = "regions that another thread ended read as nested, because there were too many";
                         losses.add(Some(process.id), LossCode::SpansInexact, reason, 1, "");
                     }
                 }
@@ -132,11 +162,15 @@ impl Definitions {
                         "",
                     );
                 }
-                Record::Rewind { tid, from } => {
-                    this.rewinds.add(Rewind { tid, start_ns: clock.nanos(from), end_ns: clock.nanos(ticks) })
-                }
+                Record::Rewind { tid, from } => this.rewinds.add(Rewind {
+                    tid,
+                    start_ns: clock.nanos(from),
+                    end_ns: clock.nanos(ticks),
+                }),
                 Record::Throttled(id) => {
-                    let Site { name, file, line, .. } = &sites[this.site(id)];
+                    let Site {
+                        name, file, line, ..
+                    } = &sites[this.site(id)];
                     let place = file
                         .as_ref()
                         .zip(*line)
@@ -151,16 +185,34 @@ impl Definitions {
                     );
                 }
                 Record::Module { id, module } => code.add_module(id, module),
-                Record::CodeSite { id, kind, name, addresses } => {
+                Record::CodeSite {
+                    id,
+                    kind,
+                    name,
+                    addresses,
+                } => {
                     let addresses = unpack(addresses).ok_or(Damaged)?;
-                    this.define_code(id, kind, text::from_bytes(name.0), &addresses, &mut code, sites)?
+                    this.define_code(
+                        id,
+                        kind,
+                        text::from_bytes(name.0),
+                        &addresses,
+                        &mut code,
+                        sites,
+                    )?
                 }
                 _ => {}
             }
             Ok(())
         })?;
         let reason = "blocks of names are damaged, so some names read as (unknown)";
-        losses.add(Some(process.id), LossCode::Damaged, reason, damaged, COPY_AGAIN);
+        losses.add(
+            Some(process.id),
+            LossCode::Damaged,
+            reason,
+            damaged,
+            COPY_AGAIN,
+        );
         code.count_losses(process.id, losses);
         this.rewinds.sort();
         this.set_pauses(switches, process.end_ns);
@@ -263,7 +315,9 @@ impl Definitions {
     /// Whether another thread ended the region than began it, where the time of that was not kept.
     pub fn is_handed_over(&self, id: MarkerId) -> bool {
         let (word, bit) = place_of(id);
-        self.handed_over.get(&word).is_some_and(|word| word & bit != 0)
+        self.handed_over
+            .get(&word)
+            .is_some_and(|word| word & bit != 0)
     }
 
     pub fn pauses(&self) -> impl Iterator<Item = Pause> {
@@ -282,13 +336,20 @@ impl Definitions {
 
     /// From the end of the last pause that has begun by then, to the start of the next.
     pub fn between_pauses(&self, time_ns: i64) -> std::ops::Range<i64> {
-        let (begun, later) =
-            self.pauses.split_at(self.pauses.partition_point(|(pause, _)| pause.start_ns <= time_ns));
-        begun.last().map_or(i64::MIN, |it| it.0.end_ns)..later.first().map_or(i64::MAX, |it| it.0.start_ns)
+        let (begun, later) = self.pauses.split_at(
+            self.pauses
+                .partition_point(|(pause, _)| pause.start_ns <= time_ns),
+        );
+        begun.last().map_or(i64::MIN, |it| it.0.end_ns)
+            ..later.first().map_or(i64::MAX, |it| it.0.start_ns)
     }
 
     fn paused_before(&self, time_ns: i64) -> i64 {
-        let started = &self.pauses[..self.pauses.partition_point(|(pause, _)| pause.start_ns < time_ns)];
-        started.last().map_or(0, |(pause, before)| before + time_ns.min(pause.end_ns) - pause.start_ns)
+        let started = &self.pauses[..self
+            .pauses
+            .partition_point(|(pause, _)| pause.start_ns < time_ns)];
+        started.last().map_or(0, |(pause, before)| {
+            before + time_ns.min(pause.end_ns) - pause.start_ns
+        })
     }
 }

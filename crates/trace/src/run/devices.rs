@@ -11,7 +11,8 @@ use super::clock::{Clock, TIME_LIMIT};
 use super::definitions::Definitions;
 use super::recent::Recent;
 use crate::{
-    Allocation, Backlog, DeviceOp, Launch, LossCode, OpKind, ProcessId, Queued, Site, SiteRef, Sites,
+    Allocation, Backlog, DeviceOp, Launch, LossCode, OpKind, ProcessId, Queued, Site, SiteRef,
+    Sites,
 };
 
 #[derive(Clone, Copy)]
@@ -39,7 +40,10 @@ pub struct Devices {
 
 impl Devices {
     pub fn launch(&mut self, record: record::Launch, launch: Launch, definitions: &Definitions) {
-        if let Some(correlation) = record.correlation.filter(|_| record.yields != Yield::Nothing) {
+        if let Some(correlation) = record
+            .correlation
+            .filter(|_| record.yields != Yield::Nothing)
+        {
             let pending = Pending {
                 launch,
                 location: definitions.location(record.origin),
@@ -52,7 +56,14 @@ impl Devices {
 
     pub fn expect(&mut self, correlation: Correlation, count: u32) {
         if let Some(pending) = self.take(correlation).filter(|_| count > 0) {
-            self.put(correlation, Pending { yields: Yield::One, owed: count, ..pending });
+            self.put(
+                correlation,
+                Pending {
+                    yields: Yield::One,
+                    owed: count,
+                    ..pending
+                },
+            );
         }
     }
 
@@ -92,13 +103,19 @@ impl Devices {
     }
 
     pub fn label(&mut self, device: u32) -> Arc<str> {
-        self.labels.entry(device).or_insert_with(|| device.to_string().into()).clone()
+        self.labels
+            .entry(device)
+            .or_insert_with(|| device.to_string().into())
+            .clone()
     }
 
     /// The launch that an op came of. Unless the op `has_more` parts, the launch now owes one fewer.
     pub fn answer(&mut self, correlation: Correlation, has_more: bool) -> Option<Pending> {
         let pending = self.take(correlation)?;
-        match (pending.yields, pending.owed - u32::from(!has_more && pending.owed > 0)) {
+        match (
+            pending.yields,
+            pending.owed - u32::from(!has_more && pending.owed > 0),
+        ) {
             (Yield::One, 0) => {}
             (Yield::One, owed) => self.put(correlation, Pending { owed, ..pending }),
             _ => self.put(correlation, Pending { owed: 0, ..pending }),
@@ -114,7 +131,9 @@ impl Devices {
         sites: &mut Sites,
     ) -> DeviceOp {
         self.holding_up.remove(&(op.device, op.stream));
-        let cause = op.correlation.and_then(|correlation| self.answer(correlation, false));
+        let cause = op
+            .correlation
+            .and_then(|correlation| self.answer(correlation, false));
         self.row(op, [start_ns, end_ns], cause, definitions, sites)
     }
 
@@ -133,13 +152,23 @@ impl Devices {
     pub fn backlog(&mut self) -> Option<Backlog> {
         // Only now, since a window may restate an op before its launch.
         for op in self.holding_up.values_mut() {
-            if let Some(cause) = op.correlation.and_then(|it| self.pending.get(Correlation(it))) {
+            if let Some(cause) = op
+                .correlation
+                .and_then(|it| self.pending.get(Correlation(it)))
+            {
                 op.launch = Some(cause.launch);
-                op.location = if op.location == SiteRef::UNKNOWN { cause.location } else { op.location };
+                op.location = if op.location == SiteRef::UNKNOWN {
+                    cause.location
+                } else {
+                    op.location
+                };
             }
         }
-        let owed =
-            || self.pending.values().filter(|pending| pending.owed > 0 && pending.yields != Yield::Any);
+        let owed = || {
+            self.pending
+                .values()
+                .filter(|pending| pending.owed > 0 && pending.yields != Yield::Any)
+        };
         let oldest = owed()
             .map(|pending| (pending.launch.time_ns, pending.location))
             .min_by_key(|(time_ns, _)| *time_ns);
@@ -162,7 +191,9 @@ impl Devices {
         let captured_at = op.graph_node.and_then(|node| self.graph_nodes.get(node));
         DeviceOp {
             stream: op.stream,
-            location: captured_at.or(cause.map(|cause| cause.location)).unwrap_or(SiteRef::UNKNOWN),
+            location: captured_at
+                .or(cause.map(|cause| cause.location))
+                .unwrap_or(SiteRef::UNKNOWN),
             end_ns: end_ns.max(start_ns),
             correlation: op.correlation.map(|correlation| correlation.0),
             graph_node: op.graph_node,
@@ -177,8 +208,16 @@ impl Devices {
         definitions: &Definitions,
         sites: &mut Sites,
     ) -> DeviceOp {
-        let Command { call, origin, simd_width, work } = op.command;
-        let (cause, start_ns) = (self.answer(op.correlation, op.has_more), clock.shift(op.start));
+        let Command {
+            call,
+            origin,
+            simd_width,
+            work,
+        } = op.command;
+        let (cause, start_ns) = (
+            self.answer(op.correlation, op.has_more),
+            clock.shift(op.start),
+        );
         let bounded = |ns: i64| ns.clamp(-TIME_LIMIT / 2, TIME_LIMIT / 2);
         let submit_ns = start_ns - bounded(op.submit_to_start_ns);
         DeviceOp {
@@ -197,7 +236,16 @@ impl Devices {
     }
 
     pub fn allocation(&mut self, allocation: record::Allocation, clock: &Clock) -> Allocation {
-        let record::Allocation { tid, device, is_free, address, bytes, start, end, correlation } = allocation;
+        let record::Allocation {
+            tid,
+            device,
+            is_free,
+            address,
+            bytes,
+            start,
+            end,
+            correlation,
+        } = allocation;
         Allocation {
             tid,
             device: device.map(|device| self.label(device)),
@@ -220,22 +268,42 @@ impl Devices {
         definitions: &Definitions,
         sites: &mut Sites,
     ) -> DeviceOp {
-        self.ahead_of_launch += u64::from(cause.is_some_and(|cause| start_ns < cause.launch.time_ns));
+        self.ahead_of_launch +=
+            u64::from(cause.is_some_and(|cause| start_ns < cause.launch.time_ns));
         let mut site_of = |key, name: &dyn Fn() -> String| {
-            *self.sites.entry(key).or_insert_with(|| sites.add(Site::named(&name())))
+            *self
+                .sites
+                .entry(key)
+                .or_insert_with(|| sites.add(Site::named(&name())))
         };
-        let mut plain = |kind: OpKind| (kind, site_of((kind.name(), false), &|| kind.name().into()));
+        let mut plain =
+            |kind: OpKind| (kind, site_of((kind.name(), false), &|| kind.name().into()));
         let ((kind, site), bytes, direction, shape) = match work {
-            Work::Kernel { name, shape } => {
-                ((OpKind::Kernel, definitions.site(name)), None, None, Some(shape))
-            }
+            Work::Kernel { name, shape } => (
+                (OpKind::Kernel, definitions.site(name)),
+                None,
+                None,
+                Some(shape),
+            ),
             Work::Fill { bytes } => (plain(OpKind::Fill), Some(bytes), None, None),
             Work::Barrier => (plain(OpKind::Barrier), None, None, None),
             Work::Copy { bytes, from, to } => {
-                let (direction, is_pageable) =
-                    (direction(from, to), from == Memory::Pageable || to == Memory::Pageable);
-                let name = || format!("copy {direction}{}", if is_pageable { " (pageable)" } else { "" });
-                ((OpKind::Copy, site_of((direction, is_pageable), &name)), Some(bytes), Some(direction), None)
+                let (direction, is_pageable) = (
+                    direction(from, to),
+                    from == Memory::Pageable || to == Memory::Pageable,
+                );
+                let name = || {
+                    format!(
+                        "copy {direction}{}",
+                        if is_pageable { " (pageable)" } else { "" }
+                    )
+                };
+                (
+                    (OpKind::Copy, site_of((direction, is_pageable), &name)),
+                    Some(bytes),
+                    Some(direction),
+                    None,
+                )
             }
         };
         DeviceOp {
@@ -259,8 +327,7 @@ impl Devices {
     /// At an exit the agent counts the ops that are still running, so a copy with no op was an empty one.
     pub fn finish(&self, process: ProcessId, has_exited: bool, losses: &mut Losses) {
         let [maybe, surely] = self.unanswered;
-        let reason =
-            "launches have no device op: their work was not finished or not collected when recording ended";
+        let reason = "launches have no device op: their work was not finished or not collected when recording ended";
         losses.add(
             Some(process),
             LossCode::DeviceOpsMissing,
@@ -268,15 +335,23 @@ impl Devices {
             if has_exited { surely } else { surely + maybe },
             "",
         );
-        let reason =
-            "device ops seem to start before their launch, as the driver's clock has drifted; they are kept";
-        losses.add(Some(process), LossCode::DeviceOpsInexact, reason, self.ahead_of_launch, "");
+        let reason = "device ops seem to start before their launch, as the driver's clock has drifted; they are kept";
+        losses.add(
+            Some(process),
+            LossCode::DeviceOpsInexact,
+            reason,
+            self.ahead_of_launch,
+            "",
+        );
     }
 }
 
 fn direction(from: Memory, to: Memory) -> &'static str {
-    const NAMES: [[&str; 3]; 3] =
-        [["HtoH", "HtoD", "HtoS"], ["DtoH", "DtoD", "DtoS"], ["StoH", "StoD", "StoS"]];
+    const NAMES: [[&str; 3]; 3] = [
+        ["HtoH", "HtoD", "HtoS"],
+        ["DtoH", "DtoD", "DtoS"],
+        ["StoH", "StoD", "StoS"],
+    ];
     let side = |memory| match memory {
         Memory::Device => 1,
         Memory::Shared => 2,

@@ -29,7 +29,10 @@ pub struct Exchanges {
 impl Exchanges {
     fn name(&mut self, id: CommunicatorId) -> Arc<str> {
         self.last_name.take_if(|(last, _)| *last != id);
-        self.last_name.get_or_insert_with(|| (id, id.to_string().into())).1.clone()
+        self.last_name
+            .get_or_insert_with(|| (id, id.to_string().into()))
+            .1
+            .clone()
     }
 
     pub fn add_members(&mut self, tid: u32, members: Members) {
@@ -40,7 +43,11 @@ impl Exchanges {
     }
 
     pub fn communicator(&mut self, tid: u32, id: CommunicatorId, rank: u32) -> Communicator {
-        Communicator { name: self.name(id), rank, members: self.members.remove(&tid).unwrap_or_default() }
+        Communicator {
+            name: self.name(id),
+            rank,
+            members: self.members.remove(&tid).unwrap_or_default(),
+        }
     }
 
     /// `call` is the one that completed it, and `posted` any earlier one's thread and time.
@@ -51,8 +58,16 @@ impl Exchanges {
         posted: Option<SpanKey>,
         end_ns: i64,
     ) -> Message {
-        let Transfer { operation, communicator, peer, tag, sent_bytes, received_bytes, cancelled, .. } =
-            transfer;
+        let Transfer {
+            operation,
+            communicator,
+            peer,
+            tag,
+            sent_bytes,
+            received_bytes,
+            cancelled,
+            ..
+        } = transfer;
         let (tid, start_ns) = posted.unwrap_or(call);
         Message {
             tid,
@@ -64,7 +79,10 @@ impl Exchanges {
             received_bytes,
             start_ns: start_ns.min(end_ns),
             end_ns,
-            wait: posted.map(|_| Wait { tid: call.0, start_ns: call.1 }),
+            wait: posted.map(|_| Wait {
+                tid: call.0,
+                start_ns: call.1,
+            }),
             cancelled,
         }
     }
@@ -79,12 +97,22 @@ impl Exchanges {
     ) {
         arguments.set(call, b"path", Item::Text(path));
         let path = text::from_bytes(path.0).into();
-        let op = FileOp { tid, request, path, descriptor, start_ns, end_ns: start_ns, result: Ok(0) };
+        let op = FileOp {
+            tid,
+            request,
+            path,
+            descriptor,
+            start_ns,
+            end_ns: start_ns,
+            result: Ok(0),
+        };
         self.file_calls.insert(call, op);
     }
 
     pub fn is_reading_file(&self, call: SpanKey) -> bool {
-        self.file_calls.peek(call).is_some_and(|op| matches!(op.request, FileRequest::Read { .. }))
+        self.file_calls
+            .peek(call)
+            .is_some_and(|op| matches!(op.request, FileRequest::Read { .. }))
     }
 
     pub fn end_file_call(
@@ -97,8 +125,14 @@ impl Exchanges {
     ) -> Option<FileOp> {
         let begun = self.file_calls.take(call);
         self.unmatched_results += u64::from(begun.is_none());
-        let mut op = FileOp { end_ns, result, ..begun? };
-        op.descriptor = op.descriptor.or(result.ok().map(|descriptor| descriptor as u32));
+        let mut op = FileOp {
+            end_ns,
+            result,
+            ..begun?
+        };
+        op.descriptor = op
+            .descriptor
+            .or(result.ok().map(|descriptor| descriptor as u32));
         if !opened_path.0.is_empty() {
             op.path = text::from_bytes(opened_path.0).into();
             arguments.set(call, b"path", Item::Text(opened_path));
@@ -107,7 +141,10 @@ impl Exchanges {
             ("bytes", op.bytes().map(Item::Unsigned)),
             ("errno", result.err().map(|it| Item::Unsigned(it.into()))),
         ];
-        for (name, value) in facts.into_iter().chain([("position", op.offset().map(Item::Signed))]) {
+        for (name, value) in facts
+            .into_iter()
+            .chain([("position", op.offset().map(Item::Signed))])
+        {
             value.inspect(|value| arguments.set(call, name.as_bytes(), *value));
         }
         Some(op)

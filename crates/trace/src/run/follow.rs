@@ -56,8 +56,9 @@ struct Lane {
 
 impl Follower {
     pub fn new(folder: &Path) -> Result<Self> {
-        let wall_clock =
-            read_manifest(folder)?.ok_or_else(|| Error::NotARun(folder.into()))?.has_wall_clock();
+        let wall_clock = read_manifest(folder)?
+            .ok_or_else(|| Error::NotARun(folder.into()))?
+            .has_wall_clock();
         Ok(Self {
             folder: folder.into(),
             wall_clock,
@@ -76,7 +77,10 @@ impl Follower {
     /// Damage is passed over here, and is reported when the run is opened.
     pub fn poll(&mut self) -> Result<Vec<CallEvent>> {
         let mut images = Vec::new();
-        for entry in std::fs::read_dir(&self.folder).map_err(Error::reading(&self.folder))?.flatten() {
+        for entry in std::fs::read_dir(&self.folder)
+            .map_err(Error::reading(&self.folder))?
+            .flatten()
+        {
             let path = entry.path();
             if path.extension().is_some_and(|it| it == lane::EXTENSION)
                 && !matches!(self.lanes.get(&path), Some(None))
@@ -90,14 +94,20 @@ impl Follower {
         let mut events = Vec::new();
         for image in &images {
             let own_offset_ns = if self.wall_clock { image.boot_ns() } else { 0 };
-            let (_, offset_ns) =
-                *self.origin.get_or_insert((image.identity.start.nanos.0 + own_offset_ns, own_offset_ns));
-            let slot =
-                self.lanes.entry(image.path.clone()).or_insert_with(|| Some(Lane::new(image, offset_ns)));
+            let (_, offset_ns) = *self
+                .origin
+                .get_or_insert((image.identity.start.nanos.0 + own_offset_ns, own_offset_ns));
+            let slot = self
+                .lanes
+                .entry(image.path.clone())
+                .or_insert_with(|| Some(Lane::new(image, offset_ns)));
             let Some(lane) = slot else { continue };
-            lane.read(image, &mut self.reader, &mut events).map_err(Error::reading(&image.path))?;
+            lane.read(image, &mut self.reader, &mut events)
+                .map_err(Error::reading(&image.path))?;
             let has_ended = |status: lane::Status| {
-                status.exit.is_some() && status.backlog == Backlog::None && !image.identity.is_running()
+                status.exit.is_some()
+                    && status.backlog == Backlog::None
+                    && !image.identity.is_running()
             };
             if lane.offset >= image.file_len && image.status.is_some_and(has_ended) {
                 *slot = None;
@@ -110,7 +120,13 @@ impl Follower {
 
 impl Lane {
     fn new(image: &Image, offset_ns: i64) -> Self {
-        let clock = Clock::new(image.identity.start, Shift { offset_ns, ..Shift::default() });
+        let clock = Clock::new(
+            image.identity.start,
+            Shift {
+                offset_ns,
+                ..Shift::default()
+            },
+        );
         Self {
             pid: image.identity.pid,
             offset: 0,
@@ -121,7 +137,12 @@ impl Lane {
         }
     }
 
-    fn read(&mut self, image: &Image, reader: &mut BlockReader, out: &mut Vec<CallEvent>) -> io::Result<()> {
+    fn read(
+        &mut self,
+        image: &Image,
+        reader: &mut BlockReader,
+        out: &mut Vec<CallEvent>,
+    ) -> io::Result<()> {
         let (mut blocks, mut payload) = (Blocks::resume(image, self.offset)?, Vec::new());
         let before = out.len();
         while out.len() - before < MAX_EVENTS_PER_LANE
@@ -129,12 +150,16 @@ impl Lane {
         {
             self.clock.extend(header.clock);
             blocks.read_payload(&header, &mut payload)?;
-            let _ = reader.open(&header, &payload).and_then(|events| self.read_events(events, out));
+            let _ = reader
+                .open(&header, &payload)
+                .and_then(|events| self.read_events(events, out));
         }
         if out.len() == before {
             self.lock = None;
         } else if self.lock.is_none() {
-            self.lock = File::open(&image.path).ok().filter(|file| file.try_lock().is_ok());
+            self.lock = File::open(&image.path)
+                .ok()
+                .filter(|file| file.try_lock().is_ok());
         }
         self.offset = blocks.offset();
         Ok(())
@@ -147,32 +172,50 @@ impl Lane {
     ) -> std::result::Result<(), Damaged> {
         while let Some(segment) = events.next_segment()? {
             while let Some(event) = events.next_event()? {
-                let (site, is_entry, arguments) = match (event.head.tag(), Record::decode(event.record)) {
-                    (tag @ (Tag::Enter | Tag::Exit), _) => {
-                        (SiteId(event.head.argument()), tag == Tag::Enter, &[][..])
-                    }
-                    (_, Some(Record::ApiEnter { site, .. })) => (site, true, &[][..]),
-                    (_, Some(Record::ApiEnterWith { site, arguments, .. })) => (site, true, arguments.0),
-                    (_, Some(Record::ApiExitWith { site, arguments })) => (site, false, arguments.0),
-                    (_, Some(Record::Site { id, site })) if site.kind == SiteKind::ApiFunction => {
-                        self.names.insert(id, text::from_bytes(site.name.0).into());
-                        continue;
-                    }
-                    (_, Some(Record::StreamEnd | Record::Gap)) => {
-                        self.open_calls.remove(&segment.stream);
-                        continue;
-                    }
-                    _ => continue,
+                let (site, is_entry, arguments) =
+                    match (event.head.tag(), Record::decode(event.record)) {
+                        (tag @ (Tag::Enter | Tag::Exit), _) => {
+                            (SiteId(event.head.argument()), tag == Tag::Enter, &[][..])
+                        }
+                        (_, Some(Record::ApiEnter { site, .. })) => (site, true, &[][..]),
+                        (
+                            _,
+                            Some(Record::ApiEnterWith {
+                                site, arguments, ..
+                            }),
+                        ) => (site, true, arguments.0),
+                        (_, Some(Record::ApiExitWith { site, arguments })) => {
+                            (site, false, arguments.0)
+                        }
+                        (_, Some(Record::Site { id, site }))
+                            if site.kind == SiteKind::ApiFunction =>
+                        {
+                            self.names.insert(id, text::from_bytes(site.name.0).into());
+                            continue;
+                        }
+                        (_, Some(Record::StreamEnd | Record::Gap)) => {
+                            self.open_calls.remove(&segment.stream);
+                            continue;
+                        }
+                        _ => continue,
+                    };
+                let Some(name) = self.names.get(&site).cloned() else {
+                    continue;
                 };
-                let Some(name) = self.names.get(&site).cloned() else { continue };
-                let (time_ns, open) =
-                    (self.clock.nanos(event.ticks), self.open_calls.entry(segment.stream).or_default());
+                let (time_ns, open) = (
+                    self.clock.nanos(event.ticks),
+                    self.open_calls.entry(segment.stream).or_default(),
+                );
                 let duration_ns = if is_entry {
                     open.push((site, time_ns));
                     None
                 } else {
-                    let Some(index) = open.iter().rposition(|(open, _)| *open == site) else { continue };
-                    open.drain(index..).next().map(|(_, start_ns)| (time_ns - start_ns).max(0))
+                    let Some(index) = open.iter().rposition(|(open, _)| *open == site) else {
+                        continue;
+                    };
+                    open.drain(index..)
+                        .next()
+                        .map(|(_, start_ns)| (time_ns - start_ns).max(0))
                 };
                 out.push(CallEvent {
                     pid: self.pid,

@@ -48,32 +48,51 @@ pub fn align(
     let shift_ns = if wall_clock { first_boot_ns } else { 0 };
     let (mut shifts, mut clocks) = (BTreeMap::new(), Vec::new());
     for image in images {
-        image.shift = *shifts.entry(image.identity.boot_id.clone()).or_insert_with_key(|boot_id| {
-            let fit = fits
-                .get(clocks.len())
-                .copied()
-                .filter(|fit| fit.drift_ppm.abs() < MAX_DRIFT_PPM)
-                .unwrap_or_default();
-            clocks.push((
-                boot_id.clone(),
-                HostClock { host: image.identity.host.clone(), fit, processes: Vec::new() },
-            ));
-            let offset_ns = (image.boot_ns() - first_boot_ns).saturating_add(fit.offset_ns);
-            Shift {
-                offset_ns: offset_ns.clamp(-TIME_LIMIT, TIME_LIMIT) + shift_ns,
-                drift: fit.drift_ppm / 1e6,
-                anchor_ns: image.identity.start.nanos.0,
-            }
-        });
+        image.shift = *shifts
+            .entry(image.identity.boot_id.clone())
+            .or_insert_with_key(|boot_id| {
+                let fit = fits
+                    .get(clocks.len())
+                    .copied()
+                    .filter(|fit| fit.drift_ppm.abs() < MAX_DRIFT_PPM)
+                    .unwrap_or_default();
+                clocks.push((
+                    boot_id.clone(),
+                    HostClock {
+                        host: image.identity.host.clone(),
+                        fit,
+                        processes: Vec::new(),
+                    },
+                ));
+                let offset_ns = (image.boot_ns() - first_boot_ns).saturating_add(fit.offset_ns);
+                Shift {
+                    offset_ns: offset_ns.clamp(-TIME_LIMIT, TIME_LIMIT) + shift_ns,
+                    drift: fit.drift_ppm / 1e6,
+                    anchor_ns: image.identity.start.nanos.0,
+                }
+            });
     }
-    (ClockOffsets { monotonic_ns: -shift_ns, wall_ns: first_boot_ns - shift_ns }, clocks)
+    (
+        ClockOffsets {
+            monotonic_ns: -shift_ns,
+            wall_ns: first_boot_ns - shift_ns,
+        },
+        clocks,
+    )
 }
 
 /// None, unless there are several. `images` are by process id.
-pub fn rows(clocks: Vec<(String, HostClock)>, images: &[Image], losses: &mut Losses) -> Vec<HostClock> {
+pub fn rows(
+    clocks: Vec<(String, HostClock)>,
+    images: &[Image],
+    losses: &mut Losses,
+) -> Vec<HostClock> {
     let mut processes = BTreeMap::<_, Vec<_>>::new();
     for (image, id) in images.iter().zip(0..) {
-        processes.entry(&image.identity.boot_id).or_default().push(ProcessId(id));
+        processes
+            .entry(&image.identity.boot_id)
+            .or_default()
+            .push(ProcessId(id));
     }
     let reason = "collectives or messages seem to end before they begin on another host: no one offset and drift fits its clock";
     clocks.iter().for_each(|(_, clock)| {
@@ -85,7 +104,13 @@ pub fn rows(clocks: Vec<(String, HostClock)>, images: &[Image], losses: &mut Los
             "keep a shorter stretch, with --keep",
         )
     });
-    let row =
-        |(boot_id, clock)| HostClock { processes: processes.remove(&boot_id).unwrap_or_default(), ..clock };
-    if clocks.len() > 1 { clocks.into_iter().map(row).collect() } else { Vec::new() }
+    let row = |(boot_id, clock)| HostClock {
+        processes: processes.remove(&boot_id).unwrap_or_default(),
+        ..clock
+    };
+    if clocks.len() > 1 {
+        clocks.into_iter().map(row).collect()
+    } else {
+        Vec::new()
+    }
 }

@@ -62,13 +62,20 @@ impl Blocks {
     /// From `offset`, where an earlier walk ended, and only as far as the writer has vouched for.
     pub fn resume(image: &Image, offset: u64) -> io::Result<Self> {
         let blocks = Self::open_from(image, Some(offset))?;
-        Ok(Self { offset: offset.max(blocks.offset), ..blocks })
+        Ok(Self {
+            offset: offset.max(blocks.offset),
+            ..blocks
+        })
     }
 
     fn open_from(image: &Image, resumed_at: Option<u64>) -> io::Result<Self> {
         let mut this = Self {
             pieces: VecDeque::new(),
-            later_parts: image.parts.iter().flat_map(|parts| parts.files.clone()).collect(),
+            later_parts: image
+                .parts
+                .iter()
+                .flat_map(|parts| parts.files.clone())
+                .collect(),
             committed: image.status.map_or(image.file_len, |status| status.length),
             is_cut: image.missing_bytes() > 0,
             end: None,
@@ -78,11 +85,18 @@ impl Blocks {
             damaged: 0,
             vanished: 0,
         };
-        let lane_len = image.parts.as_ref().map_or(image.file_len, |parts| parts.lane_len);
+        let lane_len = image
+            .parts
+            .as_ref()
+            .map_or(image.file_len, |parts| parts.lane_len);
         if image.identity.extras.has_parts {
             this.open_parts()?;
             this.begin_at_oldest_part(image, lane_len)?;
-        } else if let Some(summary) = image.parts.as_ref().and_then(|parts| parts.summary.as_ref()) {
+        } else if let Some(summary) = image
+            .parts
+            .as_ref()
+            .and_then(|parts| parts.summary.as_ref())
+        {
             this.begin_with_summary(summary)?;
         } else {
             let file = File::open(&image.path)?;
@@ -100,7 +114,11 @@ impl Blocks {
 
     /// Under a window, the first part that is left restates what was open, and the lane file has the names before it.
     fn begin_at_oldest_part(&mut self, image: &Image, lane_len: u64) -> io::Result<()> {
-        let Some(first) = self.pieces.front_mut().filter(|first| first.base > image.first_block) else {
+        let Some(first) = self
+            .pieces
+            .front_mut()
+            .filter(|first| first.base > image.first_block)
+        else {
             return Ok(());
         };
         first.needs_restating = true;
@@ -108,14 +126,23 @@ impl Blocks {
         self.kept_from = first.first_clock()?;
         let names = Piece::of(File::open(&image.path)?, 0, image.first_block..lane_len);
         let until = self.kept_from.map(|pair| pair.nanos);
-        self.push_prelude(Piece { is_cut: true, until, ..names });
+        self.push_prelude(Piece {
+            is_cut: true,
+            until,
+            ..names
+        });
         Ok(())
     }
 
     fn begin_with_summary(&mut self, summary: &PartFile) -> io::Result<()> {
         self.offset = summary.offset;
-        let Some(file) = self.open_unless_vanished(summary)? else { return Ok(()) };
-        let mut piece = Piece { needs_restating: true, ..Piece::of(file, 0, 0..summary.len) };
+        let Some(file) = self.open_unless_vanished(summary)? else {
+            return Ok(());
+        };
+        let mut piece = Piece {
+            needs_restating: true,
+            ..Piece::of(file, 0, 0..summary.len)
+        };
         self.kept_from = piece.first_clock()?;
         self.damaged += u64::from(summary.len == 0);
         self.end = Some(summary.offset);
@@ -139,15 +166,27 @@ impl Blocks {
             && let Some(part) = self.later_parts.pop_front()
         {
             if let Some(file) = self.open_unless_vanished(&part)? {
-                self.push(Piece::of(file, part.offset, part.offset..part.offset + part.len));
+                self.push(Piece::of(
+                    file,
+                    part.offset,
+                    part.offset..part.offset + part.len,
+                ));
             }
         }
         Ok(())
     }
 
     fn push(&mut self, mut piece: Piece) {
-        self.damaged += u64::from(self.end.replace(piece.end).is_some_and(|end| end < piece.base));
-        piece.committed = self.later_parts.front().map_or(u64::MAX, |next| next.offset).min(self.committed);
+        self.damaged += u64::from(
+            self.end
+                .replace(piece.end)
+                .is_some_and(|end| end < piece.base),
+        );
+        piece.committed = self
+            .later_parts
+            .front()
+            .map_or(u64::MAX, |next| next.offset)
+            .min(self.committed);
         piece.is_cut = self.is_cut && self.later_parts.is_empty();
         if let Some(offset) = self.resumed_at {
             piece.offset = offset.max(piece.offset);
@@ -158,7 +197,10 @@ impl Blocks {
 
     fn push_prelude(&mut self, piece: Piece) {
         if self.resumed_at.is_none_or(|offset| offset < self.offset) {
-            self.pieces.push_front(Piece { is_prelude: true, ..piece });
+            self.pieces.push_front(Piece {
+                is_prelude: true,
+                ..piece
+            });
         }
     }
 
@@ -170,8 +212,14 @@ impl Blocks {
     pub fn next_header(&mut self) -> io::Result<Option<BlockHeader>> {
         while let Some(piece) = self.pieces.front_mut() {
             let header = piece.next_header(&mut self.damaged)?;
-            self.offset = if piece.is_prelude { self.offset } else { piece.offset };
-            match header.filter(|header| piece.until.is_none_or(|until| header.clock.nanos <= until)) {
+            self.offset = if piece.is_prelude {
+                self.offset
+            } else {
+                piece.offset
+            };
+            match header
+                .filter(|header| piece.until.is_none_or(|until| header.clock.nanos <= until))
+            {
                 Some(header) if header.restates && !piece.needs_restating => {}
                 Some(header) => return Ok(Some(header)),
                 None => {
@@ -186,7 +234,10 @@ impl Blocks {
     pub fn read_payload(&self, header: &BlockHeader, payload: &mut Vec<u8>) -> io::Result<()> {
         let piece = self.pieces.front().ok_or(io::ErrorKind::UnexpectedEof)?;
         payload.resize(header.payload_len as usize, 0);
-        piece.file.read_exact_at(payload, piece.offset - piece.base - u64::from(header.payload_len))
+        piece.file.read_exact_at(
+            payload,
+            piece.offset - piece.base - u64::from(header.payload_len),
+        )
     }
 }
 
@@ -216,10 +267,13 @@ impl Piece {
     fn next_header(&mut self, damaged: &mut u64) -> io::Result<Option<BlockHeader>> {
         let expected = self.offset;
         let header = self.find_header()?;
-        let end =
-            self.offset + header.map_or(0, |header| BlockHeader::LEN as u64 + u64::from(header.payload_len));
+        let end = self.offset
+            + header.map_or(0, |header| {
+                BlockHeader::LEN as u64 + u64::from(header.payload_len)
+            });
         let header = header.filter(|_| end <= self.end);
-        let skipped = header.is_none() && !self.is_cut || header.is_some() && self.offset > expected;
+        let skipped =
+            header.is_none() && !self.is_cut || header.is_some() && self.offset > expected;
         *damaged += u64::from(skipped && expected < self.committed.min(self.end));
         self.offset = if header.is_some() { end } else { self.end };
         Ok(header)
@@ -228,11 +282,19 @@ impl Piece {
     fn find_header(&mut self) -> io::Result<Option<BlockHeader>> {
         let mut window = vec![0; BlockHeader::LEN];
         loop {
-            window.truncate(self.end.saturating_sub(self.offset).try_into().unwrap_or(usize::MAX));
+            window.truncate(
+                self.end
+                    .saturating_sub(self.offset)
+                    .try_into()
+                    .unwrap_or(usize::MAX),
+            );
             if window.len() < BlockHeader::LEN {
                 return Ok(None);
             }
-            match self.file.read_exact_at(&mut window, self.offset - self.base) {
+            match self
+                .file
+                .read_exact_at(&mut window, self.offset - self.base)
+            {
                 // A salvage has trimmed the file since it was opened.
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
                 other => other?,

@@ -26,7 +26,14 @@ pub struct Markers {
 
 impl Markers {
     pub fn open(&mut self, marker: &Marker, start_ns: i64, sites: &mut Sites) -> Open {
-        let Marker { name, domain, category, file, line, payload } = *marker;
+        let Marker {
+            name,
+            domain,
+            category,
+            file,
+            line,
+            payload,
+        } = *marker;
         self.key.clear();
         self.key.extend(line.to_le_bytes());
         for text in [name, domain, category, file] {
@@ -53,10 +60,18 @@ impl Markers {
     }
 
     /// Call between batches. `on_threads` are the sites that threads still need.
-    pub fn forget_old_names(&mut self, on_threads: impl Iterator<Item = SiteRef>, sites: &mut Sites) {
+    pub fn forget_old_names(
+        &mut self,
+        on_threads: impl Iterator<Item = SiteRef>,
+        sites: &mut Sites,
+    ) {
         if self.name_bytes > MAX_NAME_BYTES {
-            let in_use: FxHashSet<_> = on_threads.chain(self.loose.values().map(|span| span.site)).collect();
-            self.sites.extract_if(|_, site| !in_use.contains(site)).for_each(|(_, site)| sites.release(site));
+            let in_use: FxHashSet<_> = on_threads
+                .chain(self.loose.values().map(|span| span.site))
+                .collect();
+            self.sites
+                .extract_if(|_, site| !in_use.contains(site))
+                .for_each(|(_, site)| sites.release(site));
             self.name_bytes = 0;
         }
     }
@@ -67,8 +82,15 @@ impl Markers {
 
     /// Keeps the marker until its end comes. Gives it back, unfinished, if too many are open.
     pub fn hold(&mut self, id: MarkerId, span: Span) -> Option<Span> {
-        let span = Span { unfinished: true, ..span };
-        if self.loose.len() < MAX_OPEN { self.loose.insert(id, span) } else { Some(span) }
+        let span = Span {
+            unfinished: true,
+            ..span
+        };
+        if self.loose.len() < MAX_OPEN {
+            self.loose.insert(id, span)
+        } else {
+            Some(span)
+        }
     }
 
     pub fn end(&mut self, id: MarkerId, end_ns: i64, definitions: &Definitions) -> Option<Span> {
@@ -79,7 +101,12 @@ impl Markers {
         let end_ns = end_ns.max(span.start_ns);
         let inner_ns = definitions.recorded_ns(span.start_ns, span.end_ns) - span.self_ns;
         let self_ns = (definitions.recorded_ns(span.start_ns, end_ns) - inner_ns).max(0);
-        Some(Span { end_ns, self_ns, unfinished: false, ..span })
+        Some(Span {
+            end_ns,
+            self_ns,
+            unfinished: false,
+            ..span
+        })
     }
 
     /// Those that never ended, innermost first.

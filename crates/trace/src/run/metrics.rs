@@ -22,10 +22,27 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn define(&mut self, id: MetricId, metrics::Metric { name, unit, summing, role }: metrics::Metric) {
+    pub fn define(
+        &mut self,
+        id: MetricId,
+        metrics::Metric {
+            name,
+            unit,
+            summing,
+            role,
+        }: metrics::Metric,
+    ) {
         if self.by_id.len() < MAX_METRICS {
             let (name, unit) = (text::from_bytes(name.0), text::unless_empty(unit.0));
-            self.by_id.insert(id, Arc::new(Metric { name, unit, summing, role }));
+            self.by_id.insert(
+                id,
+                Arc::new(Metric {
+                    name,
+                    unit,
+                    summing,
+                    role,
+                }),
+            );
         }
     }
 
@@ -41,17 +58,30 @@ impl Metrics {
         known
     }
 
-    pub fn sample(&mut self, sample: MetricSample, device: Arc<str>, clock: &Clock, batch: &mut Batch) {
+    pub fn sample(
+        &mut self,
+        sample: MetricSample,
+        device: Arc<str>,
+        clock: &Clock,
+        batch: &mut Batch,
+    ) {
         let time_ns = clock.shift(sample.start);
         let duration_ns = (clock.shift(sample.end) - time_ns).max(0);
-        batch.counters.extend(self.values(sample.values).into_iter().map(|(metric, value)| Counter {
-            device: Some(device.clone()),
-            name: metric.name.clone(),
-            time_ns,
-            value,
-            unit: metric.unit.clone(),
-            sampled: Some(Sampled { metric, duration_ns }),
-        }));
+        batch.counters.extend(
+            self.values(sample.values)
+                .into_iter()
+                .map(|(metric, value)| Counter {
+                    device: Some(device.clone()),
+                    name: metric.name.clone(),
+                    time_ns,
+                    value,
+                    unit: metric.unit.clone(),
+                    sampled: Some(Sampled {
+                        metric,
+                        duration_ns,
+                    }),
+                }),
+        );
     }
 
     pub fn counts(
@@ -63,20 +93,33 @@ impl Metrics {
     ) {
         self.dispatches += 1;
         let (dispatch, kernel) = (self.dispatches, definitions.site(counts.kernel));
-        batch.kernel_metrics.extend(self.values(counts.values).into_iter().map(|(metric, value)| {
-            KernelMetric {
-                device: device.clone(),
-                dispatch,
-                kernel,
-                correlation: counts.correlation.map(|correlation| correlation.0),
-                metric,
-                value,
-            }
-        }));
+        batch
+            .kernel_metrics
+            .extend(
+                self.values(counts.values)
+                    .into_iter()
+                    .map(|(metric, value)| KernelMetric {
+                        device: device.clone(),
+                        dispatch,
+                        kernel,
+                        correlation: counts.correlation.map(|correlation| correlation.0),
+                        metric,
+                        value,
+                    }),
+            );
     }
 
-    pub fn stalls(&mut self, stalls: Stalls, device: Arc<str>, definitions: &Definitions, batch: &mut Batch) {
-        let values = self.values(stalls.values).into_iter().filter(|(_, count)| *count > 0.0);
+    pub fn stalls(
+        &mut self,
+        stalls: Stalls,
+        device: Arc<str>,
+        definitions: &Definitions,
+        batch: &mut Batch,
+    ) {
+        let values = self
+            .values(stalls.values)
+            .into_iter()
+            .filter(|(_, count)| *count > 0.0);
         batch.stalls.extend(values.map(|(reason, count)| Stall {
             device: device.clone(),
             kernel: stalls.kernel.map(|kernel| definitions.site(kernel)),

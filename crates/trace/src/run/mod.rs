@@ -39,7 +39,8 @@ use self::decoder::Decoder;
 use self::hosts::Fits;
 use self::names::Names;
 use crate::{
-    ClockOffsets, Contents, Error, Fit, LossCode, Losses, Process, ProcessId, Progress, Result, Scan, Source,
+    ClockOffsets, Contents, Error, Fit, LossCode, Losses, Process, ProcessId, Progress, Result,
+    Scan, Source,
 };
 
 /// Some or all of a run's processes, as they stood when it was opened.
@@ -55,7 +56,12 @@ pub struct Run {
 
 impl Source for Run {
     fn scan(&self, process: &Process, progress: Progress) -> Result<Box<dyn Scan>> {
-        Ok(Box::new(Decoder::new(self.image(process.id), &self.names, process, progress)?))
+        Ok(Box::new(Decoder::new(
+            self.image(process.id),
+            &self.names,
+            process,
+            progress,
+        )?))
     }
 
     fn as_run(&self) -> Option<&Run> {
@@ -79,10 +85,22 @@ impl Run {
 
     /// All that another machine needs to read these processes, given the same file system.
     pub fn share(&self, processes: &[Process]) -> io::Result<Vec<u8>> {
-        let images = processes.iter().map(|process| (process.id, self.image(process.id).clone())).collect();
-        let part = Self { folder: self.folder.clone(), images, names: Names::default(), has_fits: true };
-        postcard::to_stdvec(&(processes, part, Some(&self.names).filter(|names| names.is_unsaved)))
-            .map_err(io::Error::other)
+        let images = processes
+            .iter()
+            .map(|process| (process.id, self.image(process.id).clone()))
+            .collect();
+        let part = Self {
+            folder: self.folder.clone(),
+            images,
+            names: Names::default(),
+            has_fits: true,
+        };
+        postcard::to_stdvec(&(
+            processes,
+            part,
+            Some(&self.names).filter(|names| names.is_unsaved),
+        ))
+        .map_err(io::Error::other)
     }
 }
 
@@ -95,7 +113,9 @@ pub fn open_share(bytes: &[u8]) -> Option<Contents> {
         clock_offsets: ClockOffsets::default(),
         clocks: Vec::new(),
         source: Box::new(Run {
-            names: names.or_else(|| Names::read(&run.folder)).unwrap_or_default(),
+            names: names
+                .or_else(|| Names::read(&run.folder))
+                .unwrap_or_default(),
             ..run
         }),
     })
@@ -106,16 +126,21 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
     if folder.is_file() {
         return Err(Error::NotARun(folder.into()));
     }
-    let entries =
-        std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let entries = std::fs::read_dir(folder)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = entries.map_err(Error::reading(folder))?;
     // macOS keeps a file's attributes in a file named `._NAME`, in archives and on disks of other systems.
-    let is_attributes =
-        |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"));
+    let is_attributes = |path: &Path| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"))
+    };
     paths.retain(|path| path.is_file() && !is_attributes(path));
     paths.sort();
-    let with_extension =
-        |extension| paths.iter().filter(move |path| path.extension().is_some_and(|it| it == extension));
+    let with_extension = |extension| {
+        paths
+            .iter()
+            .filter(move |path| path.extension().is_some_and(|it| it == extension))
+    };
 
     let manifest = read_manifest(folder)?;
     let mut losses = Losses::default();
@@ -133,14 +158,28 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
     }
 
     let manifest = manifest.unwrap_or_default();
-    let mut images =
-        catalog::read_lanes(folder, with_extension(lane::EXTENSION), manifest.run_id(), &mut losses)?;
+    let mut images = catalog::read_lanes(
+        folder,
+        with_extension(lane::EXTENSION),
+        manifest.run_id(),
+        &mut losses,
+    )?;
     let lane_bytes = images.iter().map(|image| image.file_len).sum();
-    let fits = fits.map(|fits| Fits { lane_bytes, fits }).inspect(|fits| fits.write(folder));
-    let fits = fits.or_else(|| Fits::read(folder)).filter(|fits| fits.lane_bytes == lane_bytes);
-    let (clock_offsets, clocks) =
-        hosts::align(&mut images, manifest.has_wall_clock(), fits.as_ref().map_or(&[], |fits| &fits.fits));
-    let mut names_read: FxHashSet<_> = images.iter().map(|image| image.identity.file_name()).collect();
+    let fits = fits
+        .map(|fits| Fits { lane_bytes, fits })
+        .inspect(|fits| fits.write(folder));
+    let fits = fits
+        .or_else(|| Fits::read(folder))
+        .filter(|fits| fits.lane_bytes == lane_bytes);
+    let (clock_offsets, clocks) = hosts::align(
+        &mut images,
+        manifest.has_wall_clock(),
+        fits.as_ref().map_or(&[], |fits| &fits.fits),
+    );
+    let mut names_read: FxHashSet<_> = images
+        .iter()
+        .map(|image| image.identity.file_name())
+        .collect();
     let (mut processes, images) = catalog::processes(images)?;
     names_read.extend(catalog::apply_notes(
         with_extension(note::EXTENSION),
@@ -153,7 +192,10 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
     completeness::check_run(folder, &manifest, &images, &mut losses);
     let clocks = hosts::rows(clocks, &images, &mut losses);
     let names = names::update(folder, &images);
-    let names_bytes = folder.join(NAMES_FILE).metadata().map_or(0, |file| file.len());
+    let names_bytes = folder
+        .join(NAMES_FILE)
+        .metadata()
+        .map_or(0, |file| file.len());
     let size_bytes = names_bytes + images.iter().map(Image::size_bytes).sum::<u64>();
     let images = (0..).map(ProcessId).zip(images).collect();
     Ok(Contents {
@@ -162,7 +204,12 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
         size_bytes,
         clock_offsets,
         clocks,
-        source: Box::new(Run { folder: folder.into(), images, names, has_fits: fits.is_some() }),
+        source: Box::new(Run {
+            folder: folder.into(),
+            images,
+            names,
+            has_fits: fits.is_some(),
+        }),
     })
 }
 
@@ -170,10 +217,14 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
 fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
     let bytes = read_small(&folder.join(manifest::FILE_NAME), 1 << 20).unwrap_or_default();
     let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
-    match json["version"].as_u64().filter(|_| json["format"] == manifest::FORMAT_NAME) {
-        Some(version) if version > FORMAT_VERSION.into() => {
-            Err(Error::Newer { path: folder.into(), version })
-        }
+    match json["version"]
+        .as_u64()
+        .filter(|_| json["format"] == manifest::FORMAT_NAME)
+    {
+        Some(version) if version > FORMAT_VERSION.into() => Err(Error::Newer {
+            path: folder.into(),
+            version,
+        }),
         Some(_) => Ok(serde_json::from_value(json).ok()),
         None => Ok(None),
     }
@@ -195,7 +246,10 @@ fn replace_file(folder: &Path, name: &str, value: &impl Serialize) -> io::Result
     let mut encoder = zstd::Encoder::new(Vec::new(), 0)?;
     encoder.include_checksum(true)?;
     postcard::to_io(value, &mut encoder).map_err(io::Error::other)?;
-    let (bytes, draft) = (encoder.finish()?, folder.join(format!(".{}.{name}", std::process::id())));
+    let (bytes, draft) = (
+        encoder.finish()?,
+        folder.join(format!(".{}.{name}", std::process::id())),
+    );
     // This fails under `ulimit -f`, where an ordinary write would raise a signal.
     lane::write_all_at(File::create_new(&draft)?.as_fd(), &bytes, 0)
         .map_err(io::Error::from)

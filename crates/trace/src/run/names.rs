@@ -30,7 +30,10 @@ pub struct ModuleKey {
 
 impl From<Module<'_>> for ModuleKey {
     fn from(module: Module) -> Self {
-        Self { path: module.path.0.into(), fingerprint: module.fingerprint.0.into() }
+        Self {
+            path: module.path.0.into(),
+            fingerprint: module.fingerprint.0.into(),
+        }
     }
 }
 
@@ -69,12 +72,19 @@ pub struct Names {
 pub fn update(folder: &Path, images: &[Image]) -> Names {
     let mut names = Names::read(folder).unwrap_or_default();
     let lane_bytes = images.iter().map(|image| image.file_len).sum();
-    if lane_bytes == names.lane_bytes && names.modules.values().all(|module| module.obstacle.is_none()) {
+    if lane_bytes == names.lane_bytes
+        && names
+            .modules
+            .values()
+            .all(|module| module.obstacle.is_none())
+    {
         return names;
     }
     let mut wanted = BTreeMap::new();
     // Whatever is unreadable is reported by the scan.
-    images.iter().for_each(|image| _ = gather_addresses(image, &mut wanted));
+    images
+        .iter()
+        .for_each(|image| _ = gather_addresses(image, &mut wanted));
     let mut has_changed = std::mem::replace(&mut names.lane_bytes, lane_bytes) != lane_bytes;
     for (key, mut addresses) in wanted {
         let module = names.modules.entry(key.clone()).or_default();
@@ -91,21 +101,30 @@ pub fn update(folder: &Path, images: &[Image]) -> Names {
     names
 }
 
-fn gather_addresses(image: &Image, wanted: &mut BTreeMap<ModuleKey, BTreeSet<u32>>) -> io::Result<()> {
+fn gather_addresses(
+    image: &Image,
+    wanted: &mut BTreeMap<ModuleKey, BTreeSet<u32>>,
+) -> io::Result<()> {
     let mut modules: FxHashMap<_, (ModuleKey, Vec<u32>)> = FxHashMap::default();
     definitions::each_record(image, |record, _| {
         match record {
-            Record::Module { id, module } => _ = modules.entry(id).or_insert((module.into(), Vec::new())),
+            Record::Module { id, module } => {
+                _ = modules.entry(id).or_insert((module.into(), Vec::new()))
+            }
             Record::CodeSite { addresses, .. } => {
                 for CodeAddress { module, address } in code::unpack(addresses).unwrap_or_default() {
-                    modules.entry(module).and_modify(|(_, addresses)| addresses.push(address));
+                    modules
+                        .entry(module)
+                        .and_modify(|(_, addresses)| addresses.push(address));
                 }
             }
             _ => {}
         }
         Ok(())
     })?;
-    modules.into_values().for_each(|(key, addresses)| wanted.entry(key).or_default().extend(addresses));
+    modules
+        .into_values()
+        .for_each(|(key, addresses)| wanted.entry(key).or_default().extend(addresses));
     Ok(())
 }
 
@@ -117,14 +136,21 @@ impl Names {
     pub fn read(folder: &Path) -> Option<Self> {
         let file = File::open(Some(folder.join(NAMES_FILE)).filter(|path| path.is_file())?).ok()?;
         let mut bytes = Vec::new();
-        zstd::Decoder::new(file).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+        zstd::Decoder::new(file)
+            .ok()?
+            .take(MAX_FILE_BYTES)
+            .read_to_end(&mut bytes)
+            .ok()?;
         postcard::from_bytes(&bytes).ok()
     }
 }
 
 impl ModuleNames {
     pub fn frames(&self, address: u32) -> Option<&[Frame]> {
-        self.frames.get(&address).map(Vec::as_slice).filter(|frames| !frames.is_empty())
+        self.frames
+            .get(&address)
+            .map(Vec::as_slice)
+            .filter(|frames| !frames.is_empty())
     }
 
     pub fn text(&self, index: u32) -> &str {
@@ -133,9 +159,17 @@ impl ModuleNames {
 
     fn look_up(&mut self, key: &ModuleKey, addresses: BTreeSet<u32>) -> Result<(), String> {
         let path = Path::new(OsStr::from_bytes(&key.path));
-        let binary = if path == code::VDSO { Binary::vdso() } else { Binary::open(path) };
+        let binary = if path == code::VDSO {
+            Binary::vdso()
+        } else {
+            Binary::open(path)
+        };
         let binary = binary.map_err(|error| error.to_string())?;
-        if binary.build_id().map_or_else(|| code::stamp(path), Vec::from) != key.fingerprint {
+        if binary
+            .build_id()
+            .map_or_else(|| code::stamp(path), Vec::from)
+            != key.fingerprint
+        {
             return Err("it has changed since the recording".into());
         }
         let symbolizer = Symbolizer::new(&binary).map_err(|error| error.to_string())?;
@@ -147,12 +181,23 @@ impl ModuleNames {
             })
         };
         for address in addresses {
-            let unnamed = || key.label(symbolizer.function_start(address.into()).unwrap_or(address.into()));
-            let frames = symbolizer.frames(address.into()).into_iter().map(|frame| Frame {
-                function: index_of(frame.function.unwrap_or_else(unnamed)),
-                place: frame.place.map(|place| (index_of(place.file), place.line)),
-                definition: frame.definition.map(|place| (index_of(place.file), place.line)),
-            });
+            let unnamed = || {
+                key.label(
+                    symbolizer
+                        .function_start(address.into())
+                        .unwrap_or(address.into()),
+                )
+            };
+            let frames = symbolizer
+                .frames(address.into())
+                .into_iter()
+                .map(|frame| Frame {
+                    function: index_of(frame.function.unwrap_or_else(unnamed)),
+                    place: frame.place.map(|place| (index_of(place.file), place.line)),
+                    definition: frame
+                        .definition
+                        .map(|place| (index_of(place.file), place.line)),
+                });
             self.frames.insert(address, frames.collect());
         }
         Ok(())
@@ -162,7 +207,11 @@ impl ModuleNames {
 impl ModuleKey {
     /// The name of code that has no other.
     pub fn label(&self, address: u64) -> String {
-        let name = self.path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        let name = self
+            .path
+            .rsplit(|byte| *byte == b'/')
+            .next()
+            .unwrap_or_default();
         format!("{}+{address:#x}", text::from_bytes(name))
     }
 }

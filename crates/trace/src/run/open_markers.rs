@@ -47,13 +47,19 @@ impl Stack {
         if is_counted {
             *self.counts.entry(marker.site).or_default() += 1;
         }
-        self.entries.push_back(Entry { id, marker, is_counted });
+        self.entries.push_back(Entry {
+            id,
+            marker,
+            is_counted,
+        });
     }
 
     fn position(&self, id: MarkerId) -> Option<usize> {
         let oldest = self.entries.front()?.id.serial;
         let age = |id: MarkerId| id.serial.wrapping_sub(oldest);
-        let index = self.entries.partition_point(|entry| age(entry.id) < age(id));
+        let index = self
+            .entries
+            .partition_point(|entry| age(entry.id) < age(id));
         (self.entries.get(index)?.id == id).then_some(index)
     }
 
@@ -68,7 +74,8 @@ impl Stack {
     }
 
     fn count_before(&self, time_ns: i64) -> usize {
-        self.entries.partition_point(|entry| entry.marker.start_ns < time_ns)
+        self.entries
+            .partition_point(|entry| entry.marker.start_ns < time_ns)
     }
 
     fn last_start_ns(&self) -> Option<i64> {
@@ -79,9 +86,17 @@ impl Stack {
     /// side is searched, so a long stack is cheap to end from either end.
     fn namesakes(&self, marker: &Open) -> Namesakes {
         let is_namesake = |entry: &&Entry| entry.marker.site == marker.site;
-        let uncounted =
-            self.entries.iter().take(SEARCHED).filter(is_namesake).filter(|entry| !entry.is_counted);
-        let all = uncounted.count() + self.counts.get(&marker.site).map_or(0, |count| *count as usize);
+        let uncounted = self
+            .entries
+            .iter()
+            .take(SEARCHED)
+            .filter(is_namesake)
+            .filter(|entry| !entry.is_counted);
+        let all = uncounted.count()
+            + self
+                .counts
+                .get(&marker.site)
+                .map_or(0, |count| *count as usize);
         if all == 0 {
             return Namesakes { outer: 0, inner: 0 };
         }
@@ -91,7 +106,10 @@ impl Stack {
         } else {
             all - self.entries.range(place..).filter(is_namesake).count()
         };
-        Namesakes { outer, inner: all - outer }
+        Namesakes {
+            outer,
+            inner: all - outer,
+        }
     }
 }
 
@@ -151,8 +169,14 @@ impl OpenMarkers {
 
     /// The sites that must keep their meaning: those of open markers, and those known to be concurrent.
     pub fn sites_in_use(&self) -> impl Iterator<Item = SiteRef> {
-        let stacks = self.tasks.values().map(|task| &task.stack).chain([&self.own]);
-        let open = stacks.flat_map(|stack| &stack.entries).map(|entry| entry.marker.site);
+        let stacks = self
+            .tasks
+            .values()
+            .map(|task| &task.stack)
+            .chain([&self.own]);
+        let open = stacks
+            .flat_map(|stack| &stack.entries)
+            .map(|entry| entry.marker.site);
         open.chain(self.concurrent.iter().copied())
     }
 
@@ -163,16 +187,25 @@ impl OpenMarkers {
 
     /// The same, for a span that began at `start_ns` and ends now.
     pub fn depth_at(&self, start_ns: i64) -> usize {
-        self.own.count_before(start_ns) + self.task_starts_ns.partition_point(|other_ns| *other_ns < start_ns)
+        self.own.count_before(start_ns)
+            + self
+                .task_starts_ns
+                .partition_point(|other_ns| *other_ns < start_ns)
     }
 
     /// The start of the latest marker that counts in [`Self::depth`].
     pub fn last_start_ns(&self) -> Option<i64> {
-        self.own.last_start_ns().max(self.task_starts_ns.back().copied())
+        self.own
+            .last_start_ns()
+            .max(self.task_starts_ns.back().copied())
     }
 
     fn stack_of(&self, task: TaskId) -> Option<&Stack> {
-        if task == TaskId::THREAD { Some(&self.own) } else { self.tasks.get(&task).map(|task| &task.stack) }
+        if task == TaskId::THREAD {
+            Some(&self.own)
+        } else {
+            self.tasks.get(&task).map(|task| &task.stack)
+        }
     }
 
     fn stack_of_mut(&mut self, task: TaskId) -> Option<&mut Stack> {
@@ -189,7 +222,10 @@ impl OpenMarkers {
 
     /// The start of the innermost marker of the thread and all its running tasks.
     pub fn innermost_running_ns(&self) -> Option<i64> {
-        let of_tasks = self.running.iter().filter_map(|task| self.stack_of(*task)?.last_start_ns());
+        let of_tasks = self
+            .running
+            .iter()
+            .filter_map(|task| self.stack_of(*task)?.last_start_ns());
         of_tasks.max().max(self.own.last_start_ns())
     }
 
@@ -200,12 +236,20 @@ impl OpenMarkers {
             return;
         }
         for id in running.innermost_first() {
-            self.tasks.get_mut(&id).into_iter().for_each(|task| task.last_running_ns = Some(now_ns));
+            self.tasks
+                .get_mut(&id)
+                .into_iter()
+                .for_each(|task| task.last_running_ns = Some(now_ns));
         }
-        let has_switched = self.running.last().is_some_and(|greenlet| *greenlet != running.greenlet);
+        let has_switched = self
+            .running
+            .last()
+            .is_some_and(|greenlet| *greenlet != running.greenlet);
         for id in self.running.drain(..) {
             let is_suspended = |task: &&mut Task| task.last_running_ns != Some(now_ns);
-            let Some(task) = self.tasks.get_mut(&id).filter(is_suspended) else { continue };
+            let Some(task) = self.tasks.get_mut(&id).filter(is_suspended) else {
+                continue;
+            };
             task.last_suspended_ns = Some(now_ns);
             if has_switched {
                 // Those further out have left the depth at an earlier switch.
@@ -218,8 +262,13 @@ impl OpenMarkers {
 
     /// Whether `running` is what was last heard, less any generators at its inner end.
     fn has_only_yielded_to(&self, running: RunningTasks) -> bool {
-        let has_yielded = |task: &TaskId| task.is(TaskKind::Generator) && *task != running.innermost();
-        self.running.iter().copied().skip_while(has_yielded).eq(running.innermost_first())
+        let has_yielded =
+            |task: &TaskId| task.is(TaskKind::Generator) && *task != running.innermost();
+        self.running
+            .iter()
+            .copied()
+            .skip_while(has_yielded)
+            .eq(running.innermost_first())
     }
 
     /// `running` is `None` where the agent did not look, and the marker is then the thread's own.
@@ -233,34 +282,60 @@ impl OpenMarkers {
         let task = self.tasks.entry(owner).or_default();
         task.stack.push(id, marker);
         task.outer.clear();
-        task.outer.extend(self.running.iter().filter(|other| **other != owner));
+        task.outer
+            .extend(self.running.iter().filter(|other| **other != owner));
         self.task_by_serial.insert(id.serial, owner);
         self.task_starts_ns.push_back(marker.start_ns);
     }
 
     /// A range that has no id. It shares the serial before it, which keeps the markers in order.
     pub fn begin_range(&mut self, range: Open) {
-        self.own.push(MarkerId { stream: NO_STREAM, serial: self.last_serial }, range);
+        self.own.push(
+            MarkerId {
+                stream: NO_STREAM,
+                serial: self.last_serial,
+            },
+            range,
+        );
     }
 
     /// `recorded_ns` gives a marker's length, which is taken from the self time of the marker around it.
     pub fn end(&mut self, id: MarkerId, recorded_ns: impl Fn(&Open) -> i64) -> Option<Ended> {
-        let owner = self.task_by_serial.remove(&id.serial).unwrap_or(TaskId::THREAD);
+        let owner = self
+            .task_by_serial
+            .remove(&id.serial)
+            .unwrap_or(TaskId::THREAD);
         self.end_at(owner, self.stack_of(owner)?.position(id)?, recorded_ns)
     }
 
-    pub fn end_range(&mut self, site: SiteRef, recorded_ns: impl Fn(&Open) -> i64) -> Option<Ended> {
-        let index = self.own.entries.iter().rposition(|entry| entry.id.stream == NO_STREAM)?;
+    pub fn end_range(
+        &mut self,
+        site: SiteRef,
+        recorded_ns: impl Fn(&Open) -> i64,
+    ) -> Option<Ended> {
+        let index = self
+            .own
+            .entries
+            .iter()
+            .rposition(|entry| entry.id.stream == NO_STREAM)?;
         (self.own.entries[index].marker.site == site)
             .then(|| self.end_at(TaskId::THREAD, index, recorded_ns))?
     }
 
     /// Ends them all, innermost first.
     pub fn end_all(mut self, recorded_ns: impl Fn(&Open) -> i64) -> Vec<Ended> {
-        let stacks =
-            self.tasks.iter().map(|(id, task)| (*id, &task.stack)).chain([(TaskId::THREAD, &self.own)]);
+        let stacks = self
+            .tasks
+            .iter()
+            .map(|(id, task)| (*id, &task.stack))
+            .chain([(TaskId::THREAD, &self.own)]);
         let mut owners: Vec<_> = stacks
-            .flat_map(|(owner, stack)| stack.entries.iter().map(move |entry| (entry.marker.start_ns, owner)))
+            .flat_map(|(owner, stack)| {
+                stack
+                    .entries
+                    .iter()
+                    .map(move |entry| (entry.marker.start_ns, owner))
+            })
             .collect();
         owners.sort_by_key(|(start_ns, _)| std::cmp::Reverse(*start_ns));
         let end_last_of = |(_, owner)| {
@@ -270,7 +345,12 @@ impl OpenMarkers {
         owners.into_iter().filter_map(end_last_of).collect()
     }
 
-    fn end_at(&mut self, owner: TaskId, index: usize, recorded_ns: impl Fn(&Open) -> i64) -> Option<Ended> {
+    fn end_at(
+        &mut self,
+        owner: TaskId,
+        index: usize,
+        recorded_ns: impl Fn(&Open) -> i64,
+    ) -> Option<Ended> {
         let Entry { id, marker, .. } = self.stack_of_mut(owner)?.remove(index)?;
         let namesakes = self.stack_of(owner)?.namesakes(&marker);
         if namesakes.inner > 0 {
@@ -284,10 +364,13 @@ impl OpenMarkers {
         let task = self.tasks.get(&owner);
         let was_suspended = task.is_some_and(|task| task.was_suspended_since(marker.start_ns));
         // An eager task begins on the stack of the task that makes it, but is no part of that one.
-        let outer = task.filter(|_| !owner.is(TaskKind::Coroutine)).map_or(&[][..], |task| &task.outer);
+        let outer = task
+            .filter(|_| !owner.is(TaskKind::Coroutine))
+            .map_or(&[][..], |task| &task.outer);
         let mut outer_stacks = outer.iter().filter_map(|task| self.stack_of(*task));
         let is_recursive = !is_concurrent
-            && (namesakes.outer > 0 || outer_stacks.any(|stack| stack.namesakes(&marker).outer > 0));
+            && (namesakes.outer > 0
+                || outer_stacks.any(|stack| stack.namesakes(&marker).outer > 0));
         if let Some((task, index)) = self.parent(owner, marker.start_ns, was_suspended) {
             let parent = &mut self.stack_of_mut(task)?.entries[index].marker;
             if !is_concurrent || parent.site != marker.site {
@@ -295,11 +378,21 @@ impl OpenMarkers {
             }
         }
         let has_depth = owner == TaskId::THREAD || take(&mut self.task_starts_ns, marker.start_ns);
-        if self.tasks.get(&owner).is_some_and(|task| task.stack.entries.is_empty()) {
+        if self
+            .tasks
+            .get(&owner)
+            .is_some_and(|task| task.stack.entries.is_empty())
+        {
             self.tasks.remove(&owner);
         }
         let depth = has_depth.then(|| self.depth_at(marker.start_ns));
-        Some(Ended { id, marker, depth, is_recursive, was_suspended })
+        Some(Ended {
+            id,
+            marker,
+            depth,
+            is_recursive,
+            was_suspended,
+        })
     }
 
     /// The task and the index of the open marker whose self time excludes that of a marker of `owner`'s.
@@ -309,28 +402,52 @@ impl OpenMarkers {
         let around = task.map_or(&self.running, |task| &task.outer);
         let has_left_its_maker = was_suspended && owner.is(TaskKind::Coroutine);
         let around = if has_left_its_maker { &[][..] } else { around };
-        let candidates = [owner].into_iter().chain(around.iter().copied()).filter_map(|id| {
-            let stack = self.stack_of(id)?;
-            let index = stack.count_before(start_ns).checked_sub(1)?;
-            let other_start_ns = stack.entries[index].marker.start_ns;
-            let is_detached =
-                self.tasks.get(&id).is_some_and(|other| other.was_suspended_since(other_start_ns));
-            // A marker that was suspended overlaps the other children of one that was not.
-            let encloses = if task.is_some() { is_detached || !was_suspended } else { !is_detached };
-            encloses.then_some((other_start_ns, id, index))
-        });
-        candidates.max_by_key(|(start_ns, ..)| *start_ns).map(|(_, task, index)| (task, index))
+        let candidates = [owner]
+            .into_iter()
+            .chain(around.iter().copied())
+            .filter_map(|id| {
+                let stack = self.stack_of(id)?;
+                let index = stack.count_before(start_ns).checked_sub(1)?;
+                let other_start_ns = stack.entries[index].marker.start_ns;
+                let is_detached = self
+                    .tasks
+                    .get(&id)
+                    .is_some_and(|other| other.was_suspended_since(other_start_ns));
+                // A marker that was suspended overlaps the other children of one that was not.
+                let encloses = if task.is_some() {
+                    is_detached || !was_suspended
+                } else {
+                    !is_detached
+                };
+                encloses.then_some((other_start_ns, id, index))
+            });
+        candidates
+            .max_by_key(|(start_ns, ..)| *start_ns)
+            .map(|(_, task, index)| (task, index))
     }
 
     /// Visits each stack's markers, innermost first.
     pub fn for_each_stack(&mut self, mut visit: impl FnMut(&mut dyn Iterator<Item = &mut Open>)) {
-        for stack in self.tasks.values_mut().map(|task| &mut task.stack).chain([&mut self.own]) {
-            visit(&mut stack.entries.iter_mut().rev().map(|entry| &mut entry.marker));
+        for stack in self
+            .tasks
+            .values_mut()
+            .map(|task| &mut task.stack)
+            .chain([&mut self.own])
+        {
+            visit(
+                &mut stack
+                    .entries
+                    .iter_mut()
+                    .rev()
+                    .map(|entry| &mut entry.marker),
+            );
         }
     }
 }
 
 /// Removes a time from a sorted list, and returns whether it was there.
 fn take(times_ns: &mut VecDeque<i64>, time_ns: i64) -> bool {
-    times_ns.binary_search(&time_ns).is_ok_and(|index| times_ns.remove(index).is_some())
+    times_ns
+        .binary_search(&time_ns)
+        .is_ok_and(|index| times_ns.remove(index).is_some())
 }

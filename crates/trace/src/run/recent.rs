@@ -14,7 +14,10 @@ pub struct Recent<K, V> {
 
 impl<K, V> Default for Recent<K, V> {
     fn default() -> Self {
-        Self { young: FxHashMap::default(), old: FxHashMap::default() }
+        Self {
+            young: FxHashMap::default(),
+            old: FxHashMap::default(),
+        }
     }
 }
 
@@ -45,9 +48,10 @@ impl<K: Hash + Eq + Copy, V> Recent<K, V> {
     where
         V: Copy,
     {
-        self.young
-            .get(&key)
-            .copied()
-            .or_else(|| self.old.remove(&key).inspect(|value| self.insert(key, *value)))
+        self.young.get(&key).copied().or_else(|| {
+            self.old
+                .remove(&key)
+                .inspect(|value| self.insert(key, *value))
+        })
     }
 }

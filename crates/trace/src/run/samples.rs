@@ -40,7 +40,11 @@ impl Samples {
         definitions: &Definitions,
         sites: &mut Sites,
     ) -> Sample {
-        let Stack { text, functions, leaf } = self.stack(sample.frames, definitions, sites);
+        let Stack {
+            text,
+            functions,
+            leaf,
+        } = self.stack(sample.frames, definitions, sites);
         Sample {
             tid: sample.tid,
             time_ns,
@@ -57,9 +61,17 @@ impl Samples {
             return stack.clone();
         }
         let ids: Vec<SiteId> = code::unpack(frames).unwrap_or_default();
-        let functions: Arc<[_]> = ids.iter().flat_map(|id| definitions.functions_at(*id)).copied().collect();
+        let functions: Arc<[_]> = ids
+            .iter()
+            .flat_map(|id| definitions.functions_at(*id))
+            .copied()
+            .collect();
         let text = Sample::join(functions.iter().map(|function| &*sites[*function].name)).into();
-        let stack = Stack { text, functions, leaf: definitions.location(ids.last().copied()) };
+        let stack = Stack {
+            text,
+            functions,
+            leaf: definitions.location(ids.last().copied()),
+        };
         self.remembered_bytes += size_of::<Stack>() + stack.text.len() + 8 * stack.functions.len();
         if self.remembered_bytes > MAX_REMEMBERED_BYTES {
             self.stacks.clear();
@@ -73,11 +85,21 @@ impl Samples {
         if line == 0 {
             return function;
         }
-        if self.python_lines.len() == MAX_PYTHON_LINES && !self.python_lines.contains_key(&(function, line)) {
+        if self.python_lines.len() == MAX_PYTHON_LINES
+            && !self.python_lines.contains_key(&(function, line))
+        {
             self.without_line += 1;
             return function;
         }
-        let site = || sites.add(crate::Site { line: Some(line), ..sites[function].clone() });
-        *self.python_lines.entry((function, line)).or_insert_with(site)
+        let site = || {
+            sites.add(crate::Site {
+                line: Some(line),
+                ..sites[function].clone()
+            })
+        };
+        *self
+            .python_lines
+            .entry((function, line))
+            .or_insert_with(site)
     }
 }

@@ -39,5 +39,8 @@ const WORDS: &[(&str, LossCode)] = &[
 ];
 
 pub fn loss_code(reason: &str) -> LossCode {
-    WORDS.iter().find(|(words, _)| reason.contains(words)).map_or(Other, |(_, code)| *code)
+    WORDS
+        .iter()
+        .find(|(words, _)| reason.contains(words))
+        .map_or(Other, |(_, code)| *code)
 }

@@ -15,7 +15,9 @@ use rustc_hash::FxHashMap;
 use super::file::Writer;
 use super::labels::Interner;
 use super::layout::{LaneId, Layout};
-use super::{Catalogue, Detail, Extra, Index, Item, Label, LabelId, Lane, MAX_TIME_NS, ThreadPart, Track};
+use super::{
+    Catalogue, Detail, Extra, Index, Item, Label, LabelId, Lane, MAX_TIME_NS, ThreadPart, Track,
+};
 use crate::flames::Flames;
 use crate::overview;
 
@@ -24,9 +26,21 @@ const MAX_REMEMBERED_PAIRS: usize = 1 << 18;
 impl Index {
     /// Fills `file`, which is empty and open for reading too.
     pub fn build(trace: &Trace, file: File, fingerprint: u64) -> Result<Self> {
-        let shared =
-            Shared { file: Writer::new(file), labels: Interner::default(), zero_ns: trace.start_ns() };
-        let (summary, explanation, Builder { mut lanes, flames, undrawn, .. }) = read(trace, &shared)?;
+        let shared = Shared {
+            file: Writer::new(file),
+            labels: Interner::default(),
+            zero_ns: trace.start_ns(),
+        };
+        let (
+            summary,
+            explanation,
+            Builder {
+                mut lanes,
+                flames,
+                undrawn,
+                ..
+            },
+        ) = read(trace, &shared)?;
         let (file, labels) = (shared.file, shared.labels.into_labels());
 
         lanes.retain(|lane| lane.track != Track::Causes || explanation.devices.is_empty());
@@ -40,18 +54,45 @@ impl Index {
                 Track::Thread { tid, .. } => (1, usize::from(!is_main(*tid))),
                 Track::FurtherThreads { .. } | Track::Counter { .. } => (2, 0),
             };
-            (process.rank.is_none(), process.rank, process.id, place, lane.track.clone())
+            (
+                process.rank.is_none(),
+                process.rank,
+                process.id,
+                place,
+                lane.track.clone(),
+            )
         });
-        let overview = file.append(&overview::to_json(trace, summary, explanation, &lanes, undrawn));
+        let overview = file.append(&overview::to_json(
+            trace,
+            summary,
+            explanation,
+            &lanes,
+            undrawn,
+        ));
         let flames = file.append(&flames.into_json(&labels).map_err(Error::Spill)?);
-        let catalogue = Catalogue { fingerprint, labels, lanes, overview, flames };
-        Ok(Self { file: file.finish(&catalogue).map_err(Error::Output)?, catalogue })
+        let catalogue = Catalogue {
+            fingerprint,
+            labels,
+            lanes,
+            overview,
+            flames,
+        };
+        Ok(Self {
+            file: file.finish(&catalogue).map_err(Error::Output)?,
+            catalogue,
+        })
     }
 }
 
 fn read<'a>(trace: &Trace, shared: &'a Shared) -> Result<(Summary, Explanation, Builder<'a>)> {
     let new = |draws_events| {
-        move || Builder { shared, draws_events, lanes: Vec::new(), flames: Flames::default(), undrawn: 0 }
+        move || Builder {
+            shared,
+            draws_events,
+            lanes: Vec::new(),
+            flames: Flames::default(),
+            undrawn: 0,
+        }
     };
     if !fold::leaves_cores_idle(trace) {
         return observe(trace, new(true));
@@ -59,8 +100,9 @@ fn read<'a>(trace: &Trace, shared: &'a Shared) -> Result<(Summary, Explanation, 
     std::thread::scope(|scope| {
         let causes = scope.spawn(|| observe(&trace.without_progress(), new(false)));
         let events = fold::over_trace(trace, new(true));
-        let (summary, explanation, mut all) =
-            causes.join().unwrap_or_else(|it| std::panic::resume_unwind(it))?;
+        let (summary, explanation, mut all) = causes
+            .join()
+            .unwrap_or_else(|it| std::panic::resume_unwind(it))?;
         all.merge(events?);
         Ok((summary, explanation, all))
     })
@@ -75,7 +117,9 @@ struct Shared {
 impl Shared {
     #[inline]
     fn relative(&self, time_ns: i64) -> i64 {
-        time_ns.saturating_sub(self.zero_ns).clamp(-MAX_TIME_NS, MAX_TIME_NS)
+        time_ns
+            .saturating_sub(self.zero_ns)
+            .clamp(-MAX_TIME_NS, MAX_TIME_NS)
     }
 
     #[inline]
@@ -133,28 +177,42 @@ impl Labels {
         [site, location]: [SiteRef; 2],
         name: impl Fn(&Site) -> Label,
     ) -> LabelId {
-        let named = self.names.get(sites, site, |site| all.id(name(site).at(site)));
+        let named = self
+            .names
+            .get(sites, site, |site| all.id(name(site).at(site)));
         if location == site {
             return named;
         }
         if self.pairs.len() > MAX_REMEMBERED_PAIRS {
             self.pairs.clear();
         }
-        let line = self.lines.get(sites, location, |site| all.id(Label::default().at(site)));
-        *self.pairs.entry((named, line)).or_insert_with(|| all.id(name(&sites[site]).at(&sites[location])))
+        let line = self
+            .lines
+            .get(sites, location, |site| all.id(Label::default().at(site)));
+        *self
+            .pairs
+            .entry((named, line))
+            .or_insert_with(|| all.id(name(&sites[site]).at(&sites[location])))
     }
 }
 
 impl InProcess {
     fn add_spans(&mut self, batch: &Batch, shared: &Shared) -> io::Result<()> {
         for spans in batch.spans.chunk_by(|span, next| span.tid == next.tid) {
-            let lane = self.layout.lane(Track::Thread { tid: spans[0].tid, part: ThreadPart::Spans });
+            let lane = self.layout.lane(Track::Thread {
+                tid: spans[0].tid,
+                part: ThreadPart::Spans,
+            });
             for span in spans {
-                let label =
-                    self.span_labels.get(&shared.labels, &batch.sites, [span.site, span.location], |site| {
+                let label = self.span_labels.get(
+                    &shared.labels,
+                    &batch.sites,
+                    [span.site, span.location],
+                    |site| {
                         Label::new(span.kind.name(), &site.name)
                             .also_called(diff::name_of_span(span.kind, site))
-                    });
+                    },
+                );
                 let mut item = shared.item(span.start_ns, span.end_ns, label);
                 if Detail::is_in(span) {
                     item.extra = shared.keep(&Detail::of_span(batch, span));
@@ -162,9 +220,12 @@ impl InProcess {
                 let is_marker = span.kind == SpanKind::Marker;
                 if lane.is_none() && !span.detached {
                     let level = span.depth as usize;
-                    self.layout.add_further(ThreadPart::Spans, span.tid, level, is_marker, item)?;
+                    self.layout
+                        .add_further(ThreadPart::Spans, span.tid, level, is_marker, item)?;
                 } else if span.detached
-                    || !self.layout.nest(lane, span.depth as usize, is_marker, &item, &shared.file)
+                    || !self
+                        .layout
+                        .nest(lane, span.depth as usize, is_marker, &item, &shared.file)
                 {
                     self.layout.add_overlapping(span.tid, item)?;
                 }
@@ -174,19 +235,32 @@ impl InProcess {
     }
 
     fn add_ops(&mut self, batch: &Batch, shared: &Shared) -> io::Result<()> {
-        for ops in
-            batch.device_ops.chunk_by(|op, next| (op.stream, &op.device) == (next.stream, &next.device))
+        for ops in batch
+            .device_ops
+            .chunk_by(|op, next| (op.stream, &op.device) == (next.stream, &next.device))
         {
-            let lane = self
-                .layout
-                .lane(Track::Device { device: (*ops[0].device).into(), stream: Some(ops[0].stream) });
+            let lane = self.layout.lane(Track::Device {
+                device: (*ops[0].device).into(),
+                stream: Some(ops[0].stream),
+            });
             for op in ops {
-                let label =
-                    self.op_labels.get(&shared.labels, &batch.sites, [op.site, op.location], |site| {
-                        Label::new(op.kind.name(), &site.name).also_called(diff::name_of_op(op, site))
-                    });
+                let label = self.op_labels.get(
+                    &shared.labels,
+                    &batch.sites,
+                    [op.site, op.location],
+                    |site| {
+                        Label::new(op.kind.name(), &site.name)
+                            .also_called(diff::name_of_op(op, site))
+                    },
+                );
                 let extra = shared.keep(&Detail::of_op(op, |time_ns| shared.relative(time_ns)));
-                self.layout.add_loose(lane, Item { extra, ..shared.item(op.start_ns, op.end_ns, label) })?;
+                self.layout.add_loose(
+                    lane,
+                    Item {
+                        extra,
+                        ..shared.item(op.start_ns, op.end_ns, label)
+                    },
+                )?;
             }
         }
         Ok(())
@@ -195,25 +269,49 @@ impl InProcess {
     fn add_counters(&mut self, batch: &Batch, shared: &Shared) -> io::Result<()> {
         let label = shared.labels.id(Label::new("counter", ""));
         for counter in &batch.counters {
-            let (device, unit) =
-                (counter.device.as_deref().map(Into::into), counter.unit.as_deref().map(Into::into));
-            let track = Track::Counter { device, name: counter.name.as_str().into(), unit };
-            let lane = counter.value.is_finite().then(|| self.layout.lane(track)).flatten();
+            let (device, unit) = (
+                counter.device.as_deref().map(Into::into),
+                counter.unit.as_deref().map(Into::into),
+            );
+            let track = Track::Counter {
+                device,
+                name: counter.name.as_str().into(),
+                unit,
+            };
+            let lane = counter
+                .value
+                .is_finite()
+                .then(|| self.layout.lane(track))
+                .flatten();
             let item = shared.item(counter.time_ns, counter.time_ns, label);
-            self.layout.add_loose(lane, Item { extra: Extra::Reading(counter.value), ..item })?;
+            self.layout.add_loose(
+                lane,
+                Item {
+                    extra: Extra::Reading(counter.value),
+                    ..item
+                },
+            )?;
         }
         Ok(())
     }
 
     fn add_sample(&mut self, sample: &Sample, sites: &Sites, shared: &Shared) -> io::Result<()> {
         let label = |site: &Site| shared.labels.id(Label::new("sample", &site.name).at(site));
-        let functions =
-            sample.functions.iter().map(|function| self.sample_labels.get(sites, *function, label));
-        let waiting = (!sample.on_cpu).then(|| shared.labels.id(Label::new("sample", Sample::WAITING)));
+        let functions = sample
+            .functions
+            .iter()
+            .map(|function| self.sample_labels.get(sites, *function, label));
+        let waiting =
+            (!sample.on_cpu).then(|| shared.labels.id(Label::new("sample", Sample::WAITING)));
         let stack: Vec<_> = functions.chain(waiting).collect();
-        let track = Track::Thread { tid: sample.tid, part: ThreadPart::Samples };
-        let (lane, chart) =
-            self.charts.entry(sample.tid).or_insert_with(|| (self.layout.lane(track), Chart::default()));
+        let track = Track::Thread {
+            tid: sample.tid,
+            part: ThreadPart::Samples,
+        };
+        let (lane, chart) = self
+            .charts
+            .entry(sample.tid)
+            .or_insert_with(|| (self.layout.lane(track), Chart::default()));
         let (lane, ended) = (*lane, chart.add(sample, &stack));
         self.add_sampled(sample.tid, lane, ended, shared)
     }
@@ -225,10 +323,17 @@ impl InProcess {
         slices: Vec<chart::Slice<LabelId>>,
         shared: &Shared,
     ) -> io::Result<()> {
-        for chart::Slice { function, depth, start_ns, end_ns } in slices {
+        for chart::Slice {
+            function,
+            depth,
+            start_ns,
+            end_ns,
+        } in slices
+        {
             let item = shared.item(start_ns, end_ns, function);
             if lane.is_none() {
-                self.layout.add_further(ThreadPart::Samples, tid, depth, false, item)?;
+                self.layout
+                    .add_further(ThreadPart::Samples, tid, depth, false, item)?;
             } else if !self.layout.nest(lane, depth, false, &item, &shared.file) {
                 self.layout.undrawn += 1;
             }
@@ -237,8 +342,12 @@ impl InProcess {
     }
 
     fn add_blamed(&mut self, device: Option<Box<str>>, item: &Item, shared: &Shared) {
-        let lane =
-            self.layout.lane(device.map_or(Track::Causes, |device| Track::Device { device, stream: None }));
+        let lane = self
+            .layout
+            .lane(device.map_or(Track::Causes, |device| Track::Device {
+                device,
+                stream: None,
+            }));
         self.layout.undrawn += u64::from(!self.layout.nest(lane, 0, false, item, &shared.file));
     }
 }
@@ -250,20 +359,36 @@ impl Fold for Builder<'_> {
         if self.draws_events {
             state.add_spans(batch, self.shared).map_err(Error::Spill)?;
             state.add_ops(batch, self.shared).map_err(Error::Spill)?;
-            state.add_counters(batch, self.shared).map_err(Error::Spill)?;
+            state
+                .add_counters(batch, self.shared)
+                .map_err(Error::Spill)?;
             for sample in &batch.samples {
-                state.add_sample(sample, &batch.sites, self.shared).map_err(Error::Spill)?;
+                state
+                    .add_sample(sample, &batch.sites, self.shared)
+                    .map_err(Error::Spill)?;
             }
         }
-        state.thread_names.extend(batch.threads.iter().map(|thread| (thread.tid, thread.name.clone())));
-        state.device_names.extend(batch.devices.iter().map(|it| ((*it.device).into(), it.name.clone())));
+        state.thread_names.extend(
+            batch
+                .threads
+                .iter()
+                .map(|thread| (thread.tid, thread.name.clone())),
+        );
+        state.device_names.extend(
+            batch
+                .devices
+                .iter()
+                .map(|it| ((*it.device).into(), it.name.clone())),
+        );
         self.shared.file.check().map_err(Error::Output)
     }
 
     fn end_process(&mut self, mut state: InProcess, process: &Process) -> Result<()> {
         let Self { shared, .. } = *self;
         for (tid, (lane, chart)) in std::mem::take(&mut state.charts) {
-            state.add_sampled(tid, lane, chart.finish(), shared).map_err(Error::Spill)?;
+            state
+                .add_sampled(tid, lane, chart.finish(), shared)
+                .map_err(Error::Spill)?;
         }
         for (device, item) in std::mem::take(&mut state.blamed) {
             state.add_blamed(device, &item, shared);
@@ -284,10 +409,14 @@ impl Fold for Builder<'_> {
                 start_ns: rows.iter().map(|row| row.whole.start_ns).min().unwrap_or(0),
                 end_ns: rows.iter().map(|row| row.whole.end_ns).max().unwrap_or(0),
                 readings: rows.first().and_then(|row| row.whole.readings),
-                kept_from_ns: process.kept_from_ns.map_or(-MAX_TIME_NS, |time_ns| shared.relative(time_ns)),
+                kept_from_ns: process
+                    .kept_from_ns
+                    .map_or(-MAX_TIME_NS, |time_ns| shared.relative(time_ns)),
                 rows: shared.file.append_value(&rows),
             };
-            self.flames.add(&lane, &rows, &written, -MAX_TIME_NS, MAX_TIME_NS).map_err(Error::Output)?;
+            self.flames
+                .add(&lane, &rows, &written, -MAX_TIME_NS, MAX_TIME_NS)
+                .map_err(Error::Output)?;
             self.lanes.push(lane);
         }
         Ok(())
@@ -322,7 +451,11 @@ impl Observer for Builder<'_> {
             }
         };
         let item = self.shared.item(piece.start_ns, piece.end_ns, label);
-        match state.blamed.iter_mut().find(|(device, _)| device.as_deref() == piece.device) {
+        match state
+            .blamed
+            .iter_mut()
+            .find(|(device, _)| device.as_deref() == piece.device)
+        {
             Some((_, last)) if (last.label, last.end_ns) == (label, item.start_ns) => {
                 last.end_ns = item.end_ns
             }

@@ -28,13 +28,23 @@ impl Detail {
     }
 
     pub fn of_span(batch: &Batch, span: &Span) -> Self {
-        let recorded = span.arguments.and_then(|number| batch.arguments.get(number.get() as usize - 1));
-        let described = lanescope_trace::table::span_arguments(batch, &Span { arguments: None, ..*span });
+        let recorded = span
+            .arguments
+            .and_then(|number| batch.arguments.get(number.get() as usize - 1));
+        let described = lanescope_trace::table::span_arguments(
+            batch,
+            &Span {
+                arguments: None,
+                ..*span
+            },
+        );
         Self {
             correlation: span.correlation(),
             unfinished: span.unfinished,
             recorded: recorded.cloned().unwrap_or_default(),
-            described: described.map(|it| Value::Object(it).to_string()).unwrap_or_default(),
+            described: described
+                .map(|it| Value::Object(it).to_string())
+                .unwrap_or_default(),
             ..Self::default()
         }
     }
@@ -42,7 +52,9 @@ impl Detail {
     pub fn of_op(op: &DeviceOp, relative: impl Fn(i64) -> i64) -> Self {
         Self {
             correlation: op.correlation,
-            launch: op.launch.map(|launch| (launch.tid, relative(launch.time_ns))),
+            launch: op
+                .launch
+                .map(|launch| (launch.tid, relative(launch.time_ns))),
             bytes: op.bytes,
             shape: op.shape,
             simd_width: op.simd_width(),
@@ -68,12 +80,24 @@ impl Detail {
             ("correlation", number(self.correlation)),
         ];
         let described: Arguments = serde_json::from_str(&self.described).unwrap_or_default();
-        let given = arguments::to_json(&self.recorded).into_iter().chain(described);
+        let given = arguments::to_json(&self.recorded)
+            .into_iter()
+            .chain(described);
         given
             .map(|(name, value)| {
-                (name, if let Value::String(text) = value { text } else { value.to_string() })
+                (
+                    name,
+                    if let Value::String(text) = value {
+                        text
+                    } else {
+                        value.to_string()
+                    },
+                )
             })
-            .chain(own.into_iter().filter_map(|(name, value)| Some((name.into(), value?))))
+            .chain(
+                own.into_iter()
+                    .filter_map(|(name, value)| Some((name.into(), value?))),
+            )
             .collect()
     }
 }

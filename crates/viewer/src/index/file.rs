@@ -39,7 +39,10 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(file: File) -> io::Result<Self> {
-        Ok(Self { len: file.metadata()?.len(), file })
+        Ok(Self {
+            len: file.metadata()?.len(),
+            file,
+        })
     }
 
     pub fn read_into(&self, extent: Extent, bytes: &mut Vec<u8>) -> io::Result<()> {
@@ -65,9 +68,15 @@ impl Reader {
         self.file.read_exact_at(&mut offset, end)?;
         self.file.read_exact_at(&mut checksum, end + 8)?;
         let offset = u64::from_le_bytes(offset);
-        let bytes = self.bytes(Extent { offset, len: end.checked_sub(offset).ok_or_else(damaged)? })?;
+        let bytes = self.bytes(Extent {
+            offset,
+            len: end.checked_sub(offset).ok_or_else(damaged)?,
+        })?;
         let is_whole = crc32fast::hash(&bytes) == u32::from_le_bytes(checksum);
-        is_whole.then(|| postcard::from_bytes(&bytes).ok()).flatten().ok_or_else(damaged)
+        is_whole
+            .then(|| postcard::from_bytes(&bytes).ok())
+            .flatten()
+            .ok_or_else(damaged)
     }
 }
 
@@ -82,7 +91,11 @@ struct Appending {
 
 impl Writer {
     pub fn new(file: File) -> Self {
-        Self(Mutex::new(Appending { out: BufWriter::with_capacity(1 << 20, file), len: 0, outcome: Ok(()) }))
+        Self(Mutex::new(Appending {
+            out: BufWriter::with_capacity(1 << 20, file),
+            len: 0,
+            outcome: Ok(()),
+        }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Appending> {
@@ -91,7 +104,10 @@ impl Writer {
 
     pub fn append(&self, bytes: &[u8]) -> Extent {
         let mut state = self.lock();
-        let extent = Extent { offset: state.len, len: bytes.len() as u64 };
+        let extent = Extent {
+            offset: state.len,
+            len: bytes.len() as u64,
+        };
         state.len = extent.end();
         if state.outcome.is_ok() {
             state.outcome = state.out.write_all(bytes);
@@ -104,7 +120,11 @@ impl Writer {
     }
 
     pub fn check(&self) -> io::Result<()> {
-        self.lock().outcome.as_ref().copied().map_err(|error| io::Error::new(error.kind(), error.to_string()))
+        self.lock()
+            .outcome
+            .as_ref()
+            .copied()
+            .map_err(|error| io::Error::new(error.kind(), error.to_string()))
     }
 
     /// Of all that has been appended so far.

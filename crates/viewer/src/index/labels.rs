@@ -39,11 +39,18 @@ pub struct Label {
 
 impl Label {
     pub fn new(kind: &str, name: &str) -> Self {
-        Self { kind: kind.into(), name: name.into(), ..Self::default() }
+        Self {
+            kind: kind.into(),
+            name: name.into(),
+            ..Self::default()
+        }
     }
 
     pub fn also_called(self, alias: Box<str>) -> Self {
-        Self { alias: Some(alias).filter(|alias| *alias != self.name), ..self }
+        Self {
+            alias: Some(alias).filter(|alias| *alias != self.name),
+            ..self
+        }
     }
 
     /// A row of a diff has an API call's name as one of its two vendors spells it.
@@ -55,7 +62,12 @@ impl Label {
     }
 
     pub fn at(self, location: &Site) -> Self {
-        Self { file: location.file.clone(), line: location.line, library: location.is_library, ..self }
+        Self {
+            file: location.file.clone(),
+            line: location.line,
+            library: location.is_library,
+            ..self
+        }
     }
 }
 
@@ -70,24 +82,34 @@ struct Known {
 
 impl Interner {
     pub fn id(&self, mut label: Label) -> LabelId {
-        let Known { ids, bytes_by_kind } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Known { ids, bytes_by_kind } =
+            &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(id) = ids.get(&label) {
             return *id;
         }
         let bytes = bytes_by_kind.entry(label.kind.clone()).or_default();
         if *bytes > MAX_BYTES {
-            label = Label { cause: label.cause, ..Label::new(&label.kind, FURTHER_NAMES) };
+            label = Label {
+                cause: label.cause,
+                ..Label::new(&label.kind, FURTHER_NAMES)
+            };
         }
         let next = LabelId(ids.len() as u32);
         *ids.entry(label).or_insert_with_key(|label| {
-            *bytes += BYTES_PER_ENTRY + 2 * label.name.len() + label.file.as_deref().map_or(0, str::len);
+            *bytes +=
+                BYTES_PER_ENTRY + 2 * label.name.len() + label.file.as_deref().map_or(0, str::len);
             next
         })
     }
 
     /// By id.
     pub fn into_labels(self) -> Vec<Label> {
-        let mut labels = Vec::from_iter(self.0.into_inner().unwrap_or_else(PoisonError::into_inner).ids);
+        let mut labels = Vec::from_iter(
+            self.0
+                .into_inner()
+                .unwrap_or_else(PoisonError::into_inner)
+                .ids,
+        );
         labels.sort_unstable_by_key(|(_, id)| *id);
         labels.into_iter().map(|(label, _)| label).collect()
     }

@@ -85,8 +85,14 @@ impl Layout {
             };
             has_room.then(|| {
                 *count += 1;
-                self.lanes.push(Draft { track: track.clone(), rows: Vec::new() });
-                *self.ids.entry(track).or_insert(LaneId(self.lanes.len() as u32 - 1))
+                self.lanes.push(Draft {
+                    track: track.clone(),
+                    rows: Vec::new(),
+                });
+                *self
+                    .ids
+                    .entry(track)
+                    .or_insert(LaneId(self.lanes.len() as u32 - 1))
             })
         })
     }
@@ -101,8 +107,13 @@ impl Layout {
         item: &Item,
         file: &Writer,
     ) -> bool {
-        let Some(lane) = lane.filter(|_| level < MAX_LEVELS) else { return false };
-        let (rows, index) = (&mut self.lanes[lane.0 as usize].rows, 2 * level + usize::from(!is_marker));
+        let Some(lane) = lane.filter(|_| level < MAX_LEVELS) else {
+            return false;
+        };
+        let (rows, index) = (
+            &mut self.lanes[lane.0 as usize].rows,
+            2 * level + usize::from(!is_marker),
+        );
         if index >= rows.len() {
             if self.nested_rows >= 2 * MAX_NESTED_ROWS && level > 0 {
                 return false;
@@ -119,11 +130,27 @@ impl Layout {
 
     /// For a span that could not be [nested](Self::nest).
     pub fn add_overlapping(&mut self, tid: u32, item: Item) -> io::Result<()> {
-        let is_shown = self.ids.contains_key(&Track::Thread { tid, part: ThreadPart::Spans })
-            || self.lanes_by_kind.get("thread").is_none_or(|count| *count < MAX_LANES);
-        let own = is_shown.then(|| self.lane(Track::Thread { tid, part: ThreadPart::Overlapping })).flatten();
-        let lane =
-            own.or_else(|| self.lane(Track::FurtherThreads { part: ThreadPart::Overlapping, number: 0 }));
+        let is_shown = self.ids.contains_key(&Track::Thread {
+            tid,
+            part: ThreadPart::Spans,
+        }) || self
+            .lanes_by_kind
+            .get("thread")
+            .is_none_or(|count| *count < MAX_LANES);
+        let own = is_shown
+            .then(|| {
+                self.lane(Track::Thread {
+                    tid,
+                    part: ThreadPart::Overlapping,
+                })
+            })
+            .flatten();
+        let lane = own.or_else(|| {
+            self.lane(Track::FurtherThreads {
+                part: ThreadPart::Overlapping,
+                number: 0,
+            })
+        });
         self.add_loose(lane, item)
     }
 
@@ -136,8 +163,22 @@ impl Layout {
         is_marker: bool,
         item: Item,
     ) -> io::Result<()> {
-        let Item { start_ns, end_ns, label, extra } = item;
-        self.further.push(Further { part, tid, level, is_marker, start_ns, end_ns, label, extra })
+        let Item {
+            start_ns,
+            end_ns,
+            label,
+            extra,
+        } = item;
+        self.further.push(Further {
+            part,
+            tid,
+            level,
+            is_marker,
+            start_ns,
+            end_ns,
+            label,
+            extra,
+        })
     }
 
     /// A server may start a thread for each request. Such threads take turns on the shared lanes, one outermost call
@@ -150,18 +191,41 @@ impl Layout {
         let mut turns = BTreeMap::<ThreadPart, Vec<Turn>>::new();
         let mut latest_lanes = FxHashMap::<(ThreadPart, u32), usize>::default();
         std::mem::take(&mut self.further).drain(|further| {
-            let Further { part, tid, level, is_marker, start_ns, end_ns, label, extra } = further;
+            let Further {
+                part,
+                tid,
+                level,
+                is_marker,
+                start_ns,
+                end_ns,
+                label,
+                extra,
+            } = further;
             let turns = turns.entry(part).or_default();
-            let own = latest_lanes.get(&(part, tid)).copied().filter(|number| turns[*number].tid == tid);
+            let own = latest_lanes
+                .get(&(part, tid))
+                .copied()
+                .filter(|number| turns[*number].tid == tid);
             let free = || turns.iter().position(|turn| turn.until_ns <= start_ns);
             let number = own.or_else(free).unwrap_or(turns.len());
             if number == turns.len() {
-                turns.push(Turn { tid, until_ns: end_ns });
+                turns.push(Turn {
+                    tid,
+                    until_ns: end_ns,
+                });
             }
-            turns[number] = Turn { tid, until_ns: end_ns.max(turns[number].until_ns) };
+            turns[number] = Turn {
+                tid,
+                until_ns: end_ns.max(turns[number].until_ns),
+            };
             latest_lanes.insert((part, tid), number);
             let lane = self.lane(Track::FurtherThreads { part, number });
-            let item = Item { start_ns, end_ns, label, extra };
+            let item = Item {
+                start_ns,
+                end_ns,
+                label,
+                extra,
+            };
             if self.nest(lane, level, is_marker, &item, file) {
                 Ok(())
             } else {
@@ -174,7 +238,13 @@ impl Layout {
     pub fn add_loose(&mut self, lane: Option<LaneId>, item: Item) -> io::Result<()> {
         self.undrawn += u64::from(lane.is_none());
         lane.map_or(Ok(()), |lane| {
-            self.loose.push(Loose(lane, item.start_ns, item.end_ns, item.label, item.extra))
+            self.loose.push(Loose(
+                lane,
+                item.start_ns,
+                item.end_ns,
+                item.label,
+                item.extra,
+            ))
         })
     }
 
@@ -182,10 +252,13 @@ impl Layout {
     pub fn finish(&mut self, file: &Writer) -> io::Result<Vec<(Track, Vec<Row>)>> {
         self.share_lanes(file)?;
         let (mut loose, mut lanes) = (std::mem::take(&mut self.loose).into_sorted()?, Vec::new());
-        for (id, Draft { track, mut rows }) in (0..).map(LaneId).zip(std::mem::take(&mut self.lanes)) {
+        for (id, Draft { track, mut rows }) in
+            (0..).map(LaneId).zip(std::mem::take(&mut self.lanes))
+        {
             let rows_per_level = if rows.is_empty() { 1 } else { 2 };
-            let start_of_next =
-                |key: Option<&<Loose as Keyed>::Key>| key.filter(|key| key.0 == id).map(|key| key.1);
+            let start_of_next = |key: Option<&<Loose as Keyed>::Key>| {
+                key.filter(|key| key.0 == id).map(|key| key.1)
+            };
             while start_of_next(loose.next_key()).is_some()
                 && let Some(Loose(_, start_ns, mut end_ns, label, extra)) = loose.pop()?
             {
@@ -193,7 +266,12 @@ impl Layout {
                 if matches!(extra, Extra::Reading(_)) {
                     end_ns = start_of_next(loose.next_key()).unwrap_or(start_ns);
                 }
-                let item = Item { start_ns, end_ns, label, extra };
+                let item = Item {
+                    start_ns,
+                    end_ns,
+                    label,
+                    extra,
+                };
                 if rows.len() < MAX_LEVELS && !rows.iter().any(|row| row.takes(&item)) {
                     rows.push(RowWriter::default());
                 }
@@ -203,11 +281,16 @@ impl Layout {
                 }
             }
             // A level that only overlapping spans would have had is left out.
-            let levels = rows.chunks_mut(rows_per_level).filter(|rows| !rows.iter().all(RowWriter::is_empty));
+            let levels = rows
+                .chunks_mut(rows_per_level)
+                .filter(|rows| !rows.iter().all(RowWriter::is_empty));
             let rows = (0..).zip(levels).flat_map(|(level, rows)| {
-                rows.iter_mut().filter_map(move |row| std::mem::take(row).finish(level, file))
+                rows.iter_mut()
+                    .filter_map(move |row| std::mem::take(row).finish(level, file))
             });
-            lanes.extend(Some((track, rows.collect::<Vec<_>>())).filter(|(_, rows)| !rows.is_empty()));
+            lanes.extend(
+                Some((track, rows.collect::<Vec<_>>())).filter(|(_, rows)| !rows.is_empty()),
+            );
         }
         Ok(lanes)
     }

@@ -131,7 +131,11 @@ impl Index {
     }
 
     pub(crate) fn detail(&self, item: &Item) -> io::Result<Detail> {
-        if let Extra::Detail(extent) = item.extra { self.file.value(extent) } else { Ok(Detail::default()) }
+        if let Extra::Detail(extent) = item.extra {
+            self.file.value(extent)
+        } else {
+            Ok(Detail::default())
+        }
     }
 
     pub(crate) fn overview(&self) -> io::Result<Vec<u8>> {

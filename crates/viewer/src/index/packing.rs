@@ -17,7 +17,12 @@ const READINGS: u64 = 1;
 const DETAIL: u64 = 2;
 
 #[inline(always)]
-fn put_head(out: &mut Vec<u8>, [before_ns, start_ns, end_ns]: [i64; 3], label: LabelId, follows: u64) {
+fn put_head(
+    out: &mut Vec<u8>,
+    [before_ns, start_ns, end_ns]: [i64; 3],
+    label: LabelId,
+    follows: u64,
+) {
     put(out, (start_ns - before_ns) as u64);
     put(out, (end_ns - start_ns) as u64);
     put(out, u64::from(label.0) << 2 | follows);
@@ -27,7 +32,14 @@ fn put_head(out: &mut Vec<u8>, [before_ns, start_ns, end_ns]: [i64; 3], label: L
 fn take_head(bytes: &mut &[u8], before_ns: &mut i64) -> Option<(i64, i64, LabelId, u64)> {
     let start_ns = before_ns.wrapping_add(take(bytes)? as i64);
     *before_ns = start_ns.wrapping_add(take(bytes)? as i64);
-    take(bytes).map(|label| (start_ns, *before_ns, LabelId((label >> 2) as u32), label & 3))
+    take(bytes).map(|label| {
+        (
+            start_ns,
+            *before_ns,
+            LabelId((label >> 2) as u32),
+            label & 3,
+        )
+    })
 }
 
 fn take_real(bytes: &mut &[u8]) -> Option<f64> {
@@ -42,7 +54,12 @@ impl Packed for Item {
             Extra::Reading(value) => (READINGS, &[value.to_bits()]),
             Extra::Detail(Extent { offset, len }) => (DETAIL, &[offset, len]),
         };
-        put_head(out, [before_ns, self.start_ns, self.end_ns], self.label, follows);
+        put_head(
+            out,
+            [before_ns, self.start_ns, self.end_ns],
+            self.label,
+            follows,
+        );
         fields.iter().for_each(|field| put(out, *field));
     }
 
@@ -52,9 +69,17 @@ impl Packed for Item {
         let extra = match follows {
             NOTHING => Extra::None,
             READINGS => Extra::Reading(take_real(bytes)?),
-            _ => Extra::Detail(Extent { offset: take(bytes)?, len: take(bytes)? }),
+            _ => Extra::Detail(Extent {
+                offset: take(bytes)?,
+                len: take(bytes)?,
+            }),
         };
-        Some(Self { start_ns, end_ns, label, extra })
+        Some(Self {
+            start_ns,
+            end_ns,
+            label,
+            extra,
+        })
     }
 }
 
@@ -73,8 +98,14 @@ impl Packed for Group {
             self.members.offset,
             self.members.len,
         ];
-        let readings = self.readings.into_iter().flat_map(|(low, high)| [low.to_bits(), high.to_bits()]);
-        fields.into_iter().chain(readings).for_each(|field| put(out, field));
+        let readings = self
+            .readings
+            .into_iter()
+            .flat_map(|(low, high)| [low.to_bits(), high.to_bits()]);
+        fields
+            .into_iter()
+            .chain(readings)
+            .for_each(|field| put(out, field));
     }
 
     #[inline(always)]
@@ -87,8 +118,15 @@ impl Packed for Group {
             busy_ns: take(bytes)? as i64,
             longest_ns: take(bytes)? as i64,
             label_bits: take(bytes)?,
-            members: Extent { offset: take(bytes)?, len: take(bytes)? },
-            readings: if follows == READINGS { Some((take_real(bytes)?, take_real(bytes)?)) } else { None },
+            members: Extent {
+                offset: take(bytes)?,
+                len: take(bytes)?,
+            },
+            readings: if follows == READINGS {
+                Some((take_real(bytes)?, take_real(bytes)?))
+            } else {
+                None
+            },
         })
     }
 }

@@ -42,7 +42,11 @@ impl Item {
             longest_ns: self.duration_ns(),
             label: self.label,
             label_bits: self.label.bit(),
-            readings: if let Extra::Reading(value) = self.extra { Some((value, value)) } else { None },
+            readings: if let Extra::Reading(value) = self.extra {
+                Some((value, value))
+            } else {
+                None
+            },
             members: Extent::default(),
         }
     }
@@ -117,8 +121,13 @@ impl Page {
             }
             _ => {
                 self.room = FAN_OUT;
-                self.groups
-                    .push(Group { members: Extent { offset: self.bytes.len() as u64, len: 0 }, ..*member });
+                self.groups.push(Group {
+                    members: Extent {
+                        offset: self.bytes.len() as u64,
+                        len: 0,
+                    },
+                    ..*member
+                });
                 member.start_ns
             }
         };
@@ -128,11 +137,17 @@ impl Page {
 
     fn write_out(&mut self, file: &Writer) -> Vec<Group> {
         let (mut groups, page) = (std::mem::take(&mut self.groups), file.append(&self.bytes));
-        groups.iter_mut().rev().fold(page.len, |end, Group { members, .. }| {
-            let start = members.offset;
-            *members = Extent { offset: page.offset + start, len: end - start };
-            start
-        });
+        groups
+            .iter_mut()
+            .rev()
+            .fold(page.len, |end, Group { members, .. }| {
+                let start = members.offset;
+                *members = Extent {
+                    offset: page.offset + start,
+                    len: end - start,
+                };
+                start
+            });
         self.bytes.clear();
         self.room = 0;
         groups
@@ -147,7 +162,10 @@ pub struct RowWriter {
 
 impl Default for RowWriter {
     fn default() -> Self {
-        Self { pages: Vec::new(), end_ns: i64::MIN }
+        Self {
+            pages: Vec::new(),
+            end_ns: i64::MIN,
+        }
     }
 }
 
@@ -164,7 +182,8 @@ impl RowWriter {
     #[inline]
     pub fn push(&mut self, item: &Item, file: &Writer) {
         self.end_ns = item.end_ns;
-        self.page_with_room(0, file).push(&item.as_group(), |before_ns, out| item.pack(before_ns, out));
+        self.page_with_room(0, file)
+            .push(&item.as_group(), |before_ns, out| item.pack(before_ns, out));
     }
 
     #[inline]
@@ -181,7 +200,8 @@ impl RowWriter {
     #[cold]
     fn raise(&mut self, height: usize, file: &Writer) {
         for group in self.pages[height].write_out(file) {
-            self.page_with_room(height + 1, file).push(&group, |before_ns, out| group.pack(before_ns, out));
+            self.page_with_room(height + 1, file)
+                .push(&group, |before_ns, out| group.pack(before_ns, out));
         }
     }
 
@@ -191,7 +211,11 @@ impl RowWriter {
             self.raise(height, file);
             height += 1;
         }
-        Some(Row { level, whole: self.pages[height].write_out(file).pop()?, height: height as u8 })
+        Some(Row {
+            level,
+            whole: self.pages[height].write_out(file).pop()?,
+            height: height as u8,
+        })
     }
 }
 
@@ -216,13 +240,28 @@ pub struct Cursor<'a> {
 
 impl Row {
     pub fn forwards<'a>(&self, file: &'a Reader) -> Cursor<'a> {
-        let top = Siblings { groups: vec![self.whole], extent: self.whole.members, bytes: Vec::new() };
-        let pending = (0..self.height).map(|_| Siblings::default()).chain([top]).collect();
-        Cursor { file, is_backwards: false, pending, items: Vec::new() }
+        let top = Siblings {
+            groups: vec![self.whole],
+            extent: self.whole.members,
+            bytes: Vec::new(),
+        };
+        let pending = (0..self.height)
+            .map(|_| Siblings::default())
+            .chain([top])
+            .collect();
+        Cursor {
+            file,
+            is_backwards: false,
+            pending,
+            items: Vec::new(),
+        }
     }
 
     pub fn backwards<'a>(&self, file: &'a Reader) -> Cursor<'a> {
-        Cursor { is_backwards: true, ..self.forwards(file) }
+        Cursor {
+            is_backwards: true,
+            ..self.forwards(file)
+        }
     }
 }
 
@@ -232,7 +271,8 @@ impl Cursor<'_> {
     pub fn next(&mut self, mut opens: impl FnMut(&Group) -> bool) -> io::Result<Option<Item>> {
         while self.items.is_empty() {
             let mut heights = self.pending.iter_mut().enumerate();
-            let Some((height, group)) = heights.find_map(|(height, it)| Some((height, it.groups.pop()?)))
+            let Some((height, group)) =
+                heights.find_map(|(height, it)| Some((height, it.groups.pop()?)))
             else {
                 return Ok(None);
             };
@@ -262,14 +302,24 @@ impl Cursor<'_> {
         }
         let [start, end] =
             [group.members.offset, group.members.end()].map(|at| at.wrapping_sub(extent.offset));
-        let bytes = bytes.get(start as usize..end as usize).ok_or_else(damaged)?;
+        let bytes = bytes
+            .get(start as usize..end as usize)
+            .ok_or_else(damaged)?;
         let Some(members) = below.last_mut() else {
             return unpack_all(bytes, group.start_ns, self.is_backwards, &mut self.items);
         };
-        unpack_all(bytes, group.start_ns, self.is_backwards, &mut members.groups)?;
+        unpack_all(
+            bytes,
+            group.start_ns,
+            self.is_backwards,
+            &mut members.groups,
+        )?;
         let extents = || members.groups.iter().map(|group| group.members);
         let offset = extents().map(|it| it.offset).min().unwrap_or(0);
-        members.extent = Extent { offset, len: extents().map(|it| it.end() - offset).max().unwrap_or(0) };
+        members.extent = Extent {
+            offset,
+            len: extents().map(|it| it.end() - offset).max().unwrap_or(0),
+        };
         members.bytes.clear();
         Ok(())
     }
@@ -300,18 +350,29 @@ pub mod tests {
 
     /// Of items with these gaps before them, durations and labels.
     pub fn row_of(shapes: impl IntoIterator<Item = (i64, i64, u32)>) -> (Vec<Item>, Row, Reader) {
-        let (file, mut writer, mut end_ns) =
-            (Writer::new(tempfile::tempfile().unwrap()), RowWriter::default(), -500);
+        let (file, mut writer, mut end_ns) = (
+            Writer::new(tempfile::tempfile().unwrap()),
+            RowWriter::default(),
+            -500,
+        );
         let items = shapes.into_iter().map(|(gap_ns, duration_ns, label)| {
             end_ns += gap_ns + duration_ns;
-            let item =
-                Item { start_ns: end_ns - duration_ns, end_ns, label: LabelId(label), extra: Extra::None };
+            let item = Item {
+                start_ns: end_ns - duration_ns,
+                end_ns,
+                label: LabelId(label),
+                extra: Extra::None,
+            };
             writer.push(&item, &file);
             // As another row would.
             file.append(b"x");
             item
         });
-        (items.collect(), writer.finish(0, &file).unwrap(), file.reader().unwrap())
+        (
+            items.collect(),
+            writer.finish(0, &file).unwrap(),
+            file.reader().unwrap(),
+        )
     }
 
     proptest! {

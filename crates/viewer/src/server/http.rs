@@ -34,7 +34,11 @@ enum Body {
 
 impl Response {
     pub fn new(content_type: &str, bytes: Vec<u8>) -> Self {
-        Self { status: 200, headers: vec![("Content-Type", content_type.into())], body: Body::Bytes(bytes) }
+        Self {
+            status: 200,
+            headers: vec![("Content-Type", content_type.into())],
+            body: Body::Bytes(bytes),
+        }
     }
 
     pub fn json(bytes: Vec<u8>) -> Self {
@@ -42,17 +46,37 @@ impl Response {
     }
 
     pub fn refusal(status: u16, message: impl ToString) -> Self {
-        Self { status, ..Self::new("text/plain; charset=utf-8", message.to_string().into_bytes()) }
+        Self {
+            status,
+            ..Self::new(
+                "text/plain; charset=utf-8",
+                message.to_string().into_bytes(),
+            )
+        }
     }
 
     pub fn redirect(location: String) -> Self {
-        Self { status: 303, headers: vec![("Location", location)], body: Body::Bytes(Vec::new()) }
+        Self {
+            status: 303,
+            headers: vec![("Location", location)],
+            body: Body::Bytes(Vec::new()),
+        }
     }
 
     pub fn download(name: &str, file: File) -> Self {
-        let disposition = ("Content-Disposition", format!("attachment; filename=\"{name}\""));
-        let headers = vec![("Content-Type", "application/octet-stream".into()), disposition];
-        Self { status: 200, headers, body: Body::File(file) }
+        let disposition = (
+            "Content-Disposition",
+            format!("attachment; filename=\"{name}\""),
+        );
+        let headers = vec![
+            ("Content-Type", "application/octet-stream".into()),
+            disposition,
+        ];
+        Self {
+            status: 200,
+            headers,
+            body: Body::File(file),
+        }
     }
 }
 
@@ -106,14 +130,20 @@ pub fn read(stream: &TcpStream) -> Result<Request, Response> {
 fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, Response> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
-    let httparse::Status::Complete(head_len) =
-        head.parse(bytes).map_err(|error| Response::refusal(400, error))?
+    let httparse::Status::Complete(head_len) = head
+        .parse(bytes)
+        .map_err(|error| Response::refusal(400, error))?
     else {
         return Ok(None);
     };
     let values = |name: &str| -> Vec<String> {
-        let named = head.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
-        named.map(|header| String::from_utf8_lossy(header.value).into()).collect()
+        let named = head
+            .headers
+            .iter()
+            .filter(|header| header.name.eq_ignore_ascii_case(name));
+        named
+            .map(|header| String::from_utf8_lossy(header.value).into())
+            .collect()
     };
     let body_len = match &values("content-length")[..] {
         _ if !values("transfer-encoding").is_empty() => None,
@@ -121,7 +151,8 @@ fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, Response>
         [len] => len.parse().ok(),
         _ => None,
     };
-    let body_len = body_len.ok_or_else(|| Response::refusal(411, "the request needs one Content-Length"))?;
+    let body_len =
+        body_len.ok_or_else(|| Response::refusal(411, "the request needs one Content-Length"))?;
     if body_len > MAX_BODY_BYTES {
         return Err(Response::refusal(413, "the request is over 1 MiB"));
     }
@@ -129,13 +160,26 @@ fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, Response>
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let method = head.method.unwrap_or_default().into();
     Ok(Some((
-        Request { method, path: path.into(), query: query.into(), hosts: values("host"), body: Vec::new() },
+        Request {
+            method,
+            path: path.into(),
+            query: query.into(),
+            hosts: values("host"),
+            body: Vec::new(),
+        },
         head_len,
         body_len,
     )))
 }
 
-pub fn write(stream: &TcpStream, Response { status, headers, body }: Response) -> io::Result<()> {
+pub fn write(
+    stream: &TcpStream,
+    Response {
+        status,
+        headers,
+        body,
+    }: Response,
+) -> io::Result<()> {
     stream.set_write_timeout(Some(TIME_TO_TAKE))?;
     stream.set_nodelay(true)?;
     let (len, mut body): (_, Box<dyn Read>) = match body {
@@ -156,7 +200,11 @@ pub fn write(stream: &TcpStream, Response { status, headers, body }: Response) -
         "HTTP/1.1 {status} {}\r\nContent-Length: {len}\r\n",
         if status < 400 { "OK" } else { "Refused" }
     )?;
-    for (name, value) in headers.iter().map(|(name, value)| (*name, value.as_str())).chain(always) {
+    for (name, value) in headers
+        .iter()
+        .map(|(name, value)| (*name, value.as_str()))
+        .chain(always)
+    {
         write!(out, "{name}: {value}\r\n")?;
     }
     out.write_all(b"\r\n")?;

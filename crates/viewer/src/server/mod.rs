@@ -59,16 +59,23 @@ fn secret() -> io::Result<String> {
 /// Its time does not tell how much of the guess was right.
 fn is_secret(guess: Option<&str>, secret: &str) -> bool {
     let differences = |guess: &str| {
-        guess.bytes().zip(secret.bytes()).fold(0, |bits, (a, b)| std::hint::black_box(bits | a ^ b))
+        guess
+            .bytes()
+            .zip(secret.bytes())
+            .fold(0, |bits, (a, b)| std::hint::black_box(bits | a ^ b))
     };
     guess.is_some_and(|guess| guess.len() == secret.len() && differences(guess) == 0)
 }
 
 /// With any port, since ssh may forward another.
 fn is_loopback(host: &str) -> bool {
-    let name =
-        host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
-    ["127.0.0.1", "localhost", "[::1]"].iter().any(|own| name.eq_ignore_ascii_case(own))
+    let name = host
+        .rsplit_once(':')
+        .filter(|(_, port)| port.parse::<u16>().is_ok())
+        .map_or(host, |(name, _)| name);
+    ["127.0.0.1", "localhost", "[::1]"]
+        .iter()
+        .any(|own| name.eq_ignore_ascii_case(own))
 }
 
 impl Server {
@@ -104,7 +111,8 @@ impl Server {
         std::thread::scope(|scope| {
             loop {
                 let has_room = connections.load(Relaxed) < MAX_CONNECTIONS;
-                let Some((stream, _)) = has_room.then(|| self.listener.accept().ok()).flatten() else {
+                let Some((stream, _)) = has_room.then(|| self.listener.accept().ok()).flatten()
+                else {
                     std::thread::sleep(PAUSE_WHEN_FULL);
                     continue;
                 };
@@ -114,7 +122,10 @@ impl Server {
                     let _ = self.attend(&stream, page, content);
                     connections.fetch_sub(1, Relaxed);
                 };
-                if std::thread::Builder::new().spawn_scoped(scope, attend).is_err() {
+                if std::thread::Builder::new()
+                    .spawn_scoped(scope, attend)
+                    .is_err()
+                {
                     connections.fetch_sub(1, Relaxed);
                 }
             }
@@ -122,14 +133,23 @@ impl Server {
     }
 
     fn attend(&self, stream: &TcpStream, page: &str, content: &Content) -> io::Result<()> {
-        let respond = || http::read(stream).and_then(|request| self.respond(&request, page, content));
+        let respond =
+            || http::read(stream).and_then(|request| self.respond(&request, page, content));
         let response = catch_unwind(AssertUnwindSafe(respond)).unwrap_or_else(|_| {
-            Err(Response::refusal(500, "this is a fault of lanescope's; its terminal says more"))
+            Err(Response::refusal(
+                500,
+                "this is a fault of lanescope's; its terminal says more",
+            ))
         });
         http::write(stream, response.unwrap_or_else(|refusal| refusal))
     }
 
-    fn respond(&self, request: &Request, page: &str, content: &Content) -> Result<Response, Response> {
+    fn respond(
+        &self,
+        request: &Request,
+        page: &str,
+        content: &Content,
+    ) -> Result<Response, Response> {
         #[derive(Deserialize)]
         struct Secrets {
             token: Option<String>,

@@ -41,7 +41,9 @@ pub fn parameters<T: DeserializeOwned>(request: &Request) -> Answer<T> {
 }
 
 fn json(value: &impl Serialize) -> Answer {
-    Ok(Response::json(serde_json::to_vec(value).map_err(std::io::Error::from)?))
+    Ok(Response::json(
+        serde_json::to_vec(value).map_err(std::io::Error::from)?,
+    ))
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -84,7 +86,10 @@ fn needed<T>(value: Option<T>, name: &str) -> Answer<T> {
 impl Asked {
     fn window(&self) -> Answer<(i64, i64)> {
         let Time(from_ns) = needed(self.from, "from")?;
-        Ok((from_ns, needed(self.to.filter(|to| to.0 >= from_ns), "to")?.0))
+        Ok((
+            from_ns,
+            needed(self.to.filter(|to| to.0 >= from_ns), "to")?.0,
+        ))
     }
 
     fn rows(&self, index: &Index) -> Answer<Vec<(usize, Range<u32>)>> {
@@ -92,15 +97,22 @@ impl Asked {
             let (lane, levels) = text.split_once(':')?;
             let (first, end) = levels.split_once('-')?;
             Some((
-                lane.parse().ok().filter(|lane| *lane < index.lanes().len())?,
+                lane.parse()
+                    .ok()
+                    .filter(|lane| *lane < index.lanes().len())?,
                 first.parse().ok()?..end.parse().ok()?,
             ))
         };
-        let rows: Option<Vec<_>> =
-            self.rows.as_ref().and_then(|rows| rows.split_terminator(',').map(parse).collect());
+        let rows: Option<Vec<_>> = self
+            .rows
+            .as_ref()
+            .and_then(|rows| rows.split_terminator(',').map(parse).collect());
         needed(
             rows.filter(|rows| {
-                rows.iter().map(|(_, levels)| levels.len().max(1)).sum::<usize>() <= MAX_LEVELS_DRAWN
+                rows.iter()
+                    .map(|(_, levels)| levels.len().max(1))
+                    .sum::<usize>()
+                    <= MAX_LEVELS_DRAWN
             }),
             "rows",
         )
@@ -135,41 +147,77 @@ impl Side {
 pub fn answer(request: &Request, content: &Content, turns: &Turns) -> Answer {
     let asked: Asked = parameters(request)?;
     let side @ Side { index, .. } = needed(content.sides.get(asked.side), "side")?;
-    let take_turn = || turns.long_work.lock().unwrap_or_else(PoisonError::into_inner);
-    let select =
-        |found: Option<Found>| json(&found.map(|found| selection::describe(index, found)).transpose()?);
-    match (&*request.method, request.path.strip_prefix("/api/").unwrap_or_default()) {
+    let take_turn = || {
+        turns
+            .long_work
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    };
+    let select = |found: Option<Found>| {
+        json(
+            &found
+                .map(|found| selection::describe(index, found))
+                .transpose()?,
+        )
+    };
+    match (
+        &*request.method,
+        request.path.strip_prefix("/api/").unwrap_or_default(),
+    ) {
         ("GET", "session") => {
             let titles: Vec<_> = content.sides.iter().map(|side| &side.title).collect();
-            let tables =
-                TABLES.iter().map(|it| (it.name, Vec::from_iter(it.columns.iter().map(|it| it.name))));
+            let tables = TABLES
+                .iter()
+                .map(|it| (it.name, Vec::from_iter(it.columns.iter().map(|it| it.name))));
             json(
                 &json!({"titles": titles, "difference": content.difference, "tables": Vec::from_iter(tables)}),
             )
         }
         ("GET", "overview") => Ok(Response::json(index.overview()?)),
         ("GET", "picture") => {
-            let ((from_ns, to_ns), pixels) =
-                (asked.window()?, needed(asked.pixels.filter(|it| *it <= MAX_PIXELS), "pixels")?);
-            json(&picture::draw(index, &asked.rows(index)?, Window::covering(from_ns, to_ns, pixels))?)
+            let ((from_ns, to_ns), pixels) = (
+                asked.window()?,
+                needed(asked.pixels.filter(|it| *it <= MAX_PIXELS), "pixels")?,
+            );
+            json(&picture::draw(
+                index,
+                &asked.rows(index)?,
+                Window::covering(from_ns, to_ns, pixels),
+            )?)
         }
         ("GET", "pick") => {
-            let lane = needed(asked.at_lane.filter(|lane| *lane < index.lanes().len()), "at_lane")?;
-            let (level, Time(time_ns)) = (needed(asked.at_level, "at_level")?, needed(asked.at, "at")?);
-            select(selection::pick(index, lane, level, time_ns, asked.reach.map_or(0, |it| it.0.max(0)))?)
+            let lane = needed(
+                asked.at_lane.filter(|lane| *lane < index.lanes().len()),
+                "at_lane",
+            )?;
+            let (level, Time(time_ns)) =
+                (needed(asked.at_level, "at_level")?, needed(asked.at, "at")?);
+            select(selection::pick(
+                index,
+                lane,
+                level,
+                time_ns,
+                asked.reach.map_or(0, |it| it.0.max(0)),
+            )?)
         }
         ("GET", "find") => select(find::find(index, &parameters(request)?, asked.goal()?)?),
-        ("GET", "source") => json(
-            &content.sources.excerpt(needed(asked.label.and_then(|id| index.labels().get(id)), "label")?),
-        ),
+        ("GET", "source") => json(&content.sources.excerpt(needed(
+            asked.label.and_then(|id| index.labels().get(id)),
+            "label",
+        )?)),
         ("GET", "flames") if asked.from.is_none() && asked.process.is_none() => {
             Ok(Response::json(index.flames()?))
         }
         ("GET", "flames") => {
-            let (from_ns, to_ns) =
-                if asked.from.is_some() { asked.window()? } else { (-MAX_TIME_NS, MAX_TIME_NS) };
+            let (from_ns, to_ns) = if asked.from.is_some() {
+                asked.window()?
+            } else {
+                (-MAX_TIME_NS, MAX_TIME_NS)
+            };
             let _turn = take_turn();
-            Ok(Response::json(Flames::of(index, asked.process, from_ns, to_ns)?.into_json(index.labels())?))
+            Ok(Response::json(
+                Flames::of(index, asked.process, from_ns, to_ns)?.into_json(index.labels())?,
+            ))
         }
         ("GET", "statistics") => {
             let ((from_ns, to_ns), _turn) = (asked.window()?, take_turn());
@@ -186,7 +234,12 @@ pub fn answer(request: &Request, content: &Content, turns: &Turns) -> Answer {
         }
         ("POST", "sql") => {
             let text = str::from_utf8(&request.body).map_err(bad)?;
-            json(&turns.sql.query(side.trace()?, text, content.sql_timeout).map_err(bad)?)
+            json(
+                &turns
+                    .sql
+                    .query(side.trace()?, text, content.sql_timeout)
+                    .map_err(bad)?,
+            )
         }
         ("GET" | "POST", _) => Err(Response::refusal(404, "there is no such route")),
         _ => Err(Response::refusal(405, "there is no such method")),
@@ -197,5 +250,8 @@ fn download(trace: &Trace, (from_ns, to_ns): (i64, i64)) -> anyhow::Result<Respo
     let (folder, name) = (tempfile::tempdir()?, "window.pftrace");
     let window = trace.start_ns().saturating_add(from_ns)..=trace.start_ns().saturating_add(to_ns);
     lanescope_export::export(trace, Format::Perfetto, &window, &folder.path().join(name))?;
-    Ok(Response::download(name, std::fs::File::open(folder.path().join(name))?))
+    Ok(Response::download(
+        name,
+        std::fs::File::open(folder.path().join(name))?,
+    ))
 }

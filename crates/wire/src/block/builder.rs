@@ -62,8 +62,16 @@ impl BlockBuilder {
                 rest = &rest[self.add_run(rest)..];
             }
             // What ended the run, which may be anything.
-            let Some((word, record)) = word::events(rest).next() else { break };
-            let Columns { heads, low_deltas, high_deltas, records, .. } = &mut self.columns;
+            let Some((word, record)) = word::events(rest).next() else {
+                break;
+            };
+            let Columns {
+                heads,
+                low_deltas,
+                high_deltas,
+                records,
+                ..
+            } = &mut self.columns;
             varint::put(heads, word.head.0.into());
             low_deltas.put(&[word.delta as u8]);
             varint::put(high_deltas, (word.delta >> 8).into());
@@ -73,7 +81,13 @@ impl BlockBuilder {
             rest = &rest[1 + record.len()..];
         }
         let events = (self.columns.low_deltas.len() - before) as u64;
-        for field in [segment.stream.0.into(), segment.tid.into(), segment.position, segment.base.0, events] {
+        for field in [
+            segment.stream.0.into(),
+            segment.tid.into(),
+            segment.position,
+            segment.base.0,
+            events,
+        ] {
             varint::put(&mut self.columns.segments, field);
         }
         (self.words, self.segments) = (self.words + words.len(), self.segments + 1);
@@ -84,21 +98,51 @@ impl BlockBuilder {
     fn add_run(&mut self, words: &[Word]) -> usize {
         let words = &words[..words.len().min(RUN_EVENTS)];
         let are_plain = |words: &[Word]| {
-            let (heads, deltas) = words.iter().fold((0, 0), |all, it| (all.0 | it.head.0, all.1 | it.delta));
+            let (heads, deltas) = words
+                .iter()
+                .fold((0, 0), |all, it| (all.0 | it.head.0, all.1 | it.delta));
             Head(heads).is_call() && heads >> 21 | deltas >> 15 == 0
         };
-        let grouped = 16 * words.as_chunks::<16>().0.iter().take_while(|it| are_plain(*it)).count();
-        let taken = grouped + words[grouped..].chunks(1).take_while(|it| are_plain(it)).count();
+        let grouped = 16
+            * words
+                .as_chunks::<16>()
+                .0
+                .iter()
+                .take_while(|it| are_plain(*it))
+                .count();
+        let taken = grouped
+            + words[grouped..]
+                .chunks(1)
+                .take_while(|it| are_plain(it))
+                .count();
 
-        let Columns { heads, low_deltas, high_deltas, .. } = &mut self.columns;
+        let Columns {
+            heads,
+            low_deltas,
+            high_deltas,
+            ..
+        } = &mut self.columns;
         let varints = &mut self.varints.room().as_chunks_mut::<4>().0[..taken];
-        let deltas = low_deltas.room()[..taken].iter_mut().zip(&mut high_deltas.room()[..taken]);
-        for ((Word { head: Head(head), delta }, varint), (low, high)) in
-            words.iter().zip(&mut *varints).zip(deltas)
+        let deltas = low_deltas.room()[..taken]
+            .iter_mut()
+            .zip(&mut high_deltas.room()[..taken]);
+        for (
+            (
+                Word {
+                    head: Head(head),
+                    delta,
+                },
+                varint,
+            ),
+            (low, high),
+        ) in words.iter().zip(&mut *varints).zip(deltas)
         {
             let (second, third) = (u32::from(head >> 7 != 0), u32::from(head >> 14 != 0));
-            let bytes =
-                head & 0x7f | second << 7 | (head << 1) & 0x7f00 | third << 15 | (head << 2) & 0x7f_0000;
+            let bytes = head & 0x7f
+                | second << 7
+                | (head << 1) & 0x7f00
+                | third << 15
+                | (head << 2) & 0x7f_0000;
             *varint = (bytes | (1 + second + third) << 24).to_le_bytes();
             (*low, *high) = (*delta as u8, (delta >> 8) as u8);
         }
@@ -118,14 +162,22 @@ impl BlockBuilder {
         self.finish_as(definitions, false, clock)
     }
 
-    pub fn finish_as(&mut self, definitions: bool, restates: bool, clock: ClockPair) -> io::Result<&[u8]> {
+    pub fn finish_as(
+        &mut self,
+        definitions: bool,
+        restates: bool,
+        clock: ClockPair,
+    ) -> io::Result<&[u8]> {
         self.block.clear();
         self.block.keep(BlockHeader::LEN);
         (self.words, self.segments) = (0, 0);
         let mut outcome = Ok(());
         for (index, column) in self.columns.each().into_iter().enumerate() {
-            let content =
-                if index == Columns::<Buffer>::LOW_DELTAS { Content::Noise } else { Content::Repetitive };
+            let content = if index == Columns::<Buffer>::LOW_DELTAS {
+                Content::Noise
+            } else {
+                Content::Repetitive
+            };
             self.frame.clear();
             if !column.is_empty() {
                 outcome = outcome.and(self.compressor.compress(column, content, &mut self.frame));
@@ -139,7 +191,14 @@ impl BlockBuilder {
         let (header, payload) = self.block.as_mut_slice().split_at_mut(BlockHeader::LEN);
         let (payload_len, payload_crc) = (payload.len() as u32, crc32fast::hash(payload));
         header.copy_from_slice(
-            &BlockHeader { definitions, restates, payload_len, payload_crc, clock }.encode(),
+            &BlockHeader {
+                definitions,
+                restates,
+                payload_len,
+                payload_crc,
+                clock,
+            }
+            .encode(),
         );
         Ok(&self.block)
     }
@@ -160,8 +219,10 @@ mod tests {
     #[test]
     fn the_largest_block_of_noise_fits_and_reads_back() {
         let noise: Vec<_> = (0..MAX_WORDS as u64).map(crate::shared_hash).collect();
-        let event =
-            |bits: &u64| Word { head: Head::new(Tag::Enter, *bits as u32 >> 2), delta: (bits >> 32) as u32 };
+        let event = |bits: &u64| Word {
+            head: Head::new(Tag::Enter, *bits as u32 >> 2),
+            delta: (bits >> 32) as u32,
+        };
         let record = |bits: &[u64]| {
             let bytes: Vec<_> = bits[1..].iter().flat_map(|it| it.to_le_bytes()).collect();
             Vec::from_iter(word::of_record(&bytes, 0))
@@ -171,18 +232,37 @@ mod tests {
             let (small, large) = noise.split_at(32 * (MAX_SEGMENTS - 1));
             let mut expected = Vec::new();
             for bits in small.chunks(32).chain([&large[..MAX_SEGMENT_WORDS]]) {
-                let words = if has_records { record(bits) } else { bits.iter().map(event).collect() };
+                let words = if has_records {
+                    record(bits)
+                } else {
+                    bits.iter().map(event).collect()
+                };
                 let (stream, tid) = (StreamId(u32::MAX), u32::MAX);
                 assert!(!builder.is_full());
-                builder.add(Segment { stream, tid, position: bits[0], base: Ticks(bits[1]) }, &words);
+                builder.add(
+                    Segment {
+                        stream,
+                        tid,
+                        position: bits[0],
+                        base: Ticks(bits[1]),
+                    },
+                    &words,
+                );
                 expected.extend(word::events(&words).map(|(word, _)| word.head));
             }
-            let (header, payload) =
-                builder.finish(false, ClockPair::default()).unwrap().split_first_chunk().unwrap();
+            let (header, payload) = builder
+                .finish(false, ClockPair::default())
+                .unwrap()
+                .split_first_chunk()
+                .unwrap();
             let (mut reader, mut heads) = (BlockReader::default(), Vec::new());
-            let mut events = reader.open(&BlockHeader::decode(header).unwrap(), payload).unwrap();
+            let mut events = reader
+                .open(&BlockHeader::decode(header).unwrap(), payload)
+                .unwrap();
             while events.next_segment().unwrap().is_some() {
-                heads.extend(std::iter::from_fn(|| events.next_event().unwrap()).map(|event| event.head));
+                heads.extend(
+                    std::iter::from_fn(|| events.next_event().unwrap()).map(|event| event.head),
+                );
             }
             assert!(heads == expected);
         }

@@ -3,7 +3,9 @@
 use std::io;
 use std::ptr::NonNull;
 
-use zstd::zstd_safe::zstd_sys::{self as sys, ZSTD_ParamSwitch_e as Switch, ZSTD_cParameter as Parameter};
+use zstd::zstd_safe::zstd_sys::{
+    self as sys, ZSTD_ParamSwitch_e as Switch, ZSTD_cParameter as Parameter,
+};
 
 use super::buffer::Buffer;
 
@@ -33,10 +35,18 @@ impl Compressor {
         let mut memory = Buffer::new(bytes)?;
         // SAFETY: the memory is that long, begins at a page, and lives as long as the context.
         let context = unsafe { sys::ZSTD_initStaticCCtx(memory.room().as_mut_ptr().cast(), bytes) };
-        Ok(Self { context: NonNull::new(context).ok_or(io::ErrorKind::OutOfMemory)?, _memory: memory })
+        Ok(Self {
+            context: NonNull::new(context).ok_or(io::ErrorKind::OutOfMemory)?,
+            _memory: memory,
+        })
     }
 
-    pub fn compress(&mut self, bytes: &[u8], content: Content, frame: &mut Buffer) -> io::Result<()> {
+    pub fn compress(
+        &mut self,
+        bytes: &[u8],
+        content: Content,
+        frame: &mut Buffer,
+    ) -> io::Result<()> {
         let (level, literals) = match content {
             Content::Repetitive => (LEVEL, Switch::ZSTD_ps_auto),
             Content::Noise => (NOISE_LEVEL, Switch::ZSTD_ps_enable),
@@ -44,7 +54,10 @@ impl Compressor {
         let (context, room) = (self.context.as_ptr(), frame.room());
         // SAFETY: the context is valid, and both buffers are as long as is said.
         unsafe {
-            sys::ZSTD_CCtx_reset(context, sys::ZSTD_ResetDirective::ZSTD_reset_session_and_parameters);
+            sys::ZSTD_CCtx_reset(
+                context,
+                sys::ZSTD_ResetDirective::ZSTD_reset_session_and_parameters,
+            );
             sys::ZSTD_CCtx_setParameter(context, Parameter::ZSTD_c_compressionLevel, level);
             sys::ZSTD_CCtx_setParameter(context, LITERAL_COMPRESSION, literals as i32);
             let len = sys::ZSTD_compress2(
@@ -70,15 +83,24 @@ mod tests {
 
     #[test]
     fn its_memory_is_enough_for_a_column_of_any_length() {
-        let bytes: Vec<_> =
-            (0..MAX_BYTES as u32).map(|index| (index.wrapping_mul(index) >> 9) as u8).collect();
-        let (mut compressor, mut frame) = (Compressor::new().unwrap(), Buffer::new(2 * MAX_BYTES).unwrap());
+        let bytes: Vec<_> = (0..MAX_BYTES as u32)
+            .map(|index| (index.wrapping_mul(index) >> 9) as u8)
+            .collect();
+        let (mut compressor, mut frame) = (
+            Compressor::new().unwrap(),
+            Buffer::new(2 * MAX_BYTES).unwrap(),
+        );
         for len in (0..=MAX_BYTES.ilog2()).flat_map(|power| [1 << power, (1 << power >> 1) + 1]) {
             for content in [Content::Repetitive, Content::Noise] {
                 frame.clear();
-                compressor.compress(&bytes[..len], content, &mut frame).unwrap();
+                compressor
+                    .compress(&bytes[..len], content, &mut frame)
+                    .unwrap();
                 assert!(zstd::bulk::decompress(&frame, len).unwrap() == bytes[..len]);
-                assert_eq!(zstd::zstd_safe::get_frame_content_size(&frame).ok(), Some(Some(len as u64)));
+                assert_eq!(
+                    zstd::zstd_safe::get_frame_content_size(&frame).ok(),
+                    Some(Some(len as u64))
+                );
             }
         }
     }

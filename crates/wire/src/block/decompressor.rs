@@ -37,7 +37,8 @@ impl Decompressor {
         unsafe {
             let (target, source) = (content.as_mut_ptr().cast(), frame.as_ptr().cast());
             let is_sound =
-                sys::ZSTD_decompressDCtx(self.context.as_ptr(), target, len, source, frame.len()) == len;
+                sys::ZSTD_decompressDCtx(self.context.as_ptr(), target, len, source, frame.len())
+                    == len;
             content.set_len(if is_sound { len } else { 0 });
             is_sound
         }

@@ -37,8 +37,9 @@ impl BlockHeader {
     fn encode(&self) -> [u8; Self::LEN] {
         let mut bytes = [0; Self::LEN];
         bytes[0..4].copy_from_slice(&MAGIC);
-        bytes[4..8]
-            .copy_from_slice(&(u32::from(self.definitions) | u32::from(self.restates) << 1).to_le_bytes());
+        bytes[4..8].copy_from_slice(
+            &(u32::from(self.definitions) | u32::from(self.restates) << 1).to_le_bytes(),
+        );
         bytes[8..12].copy_from_slice(&self.payload_len.to_le_bytes());
         bytes[12..16].copy_from_slice(&self.payload_crc.to_le_bytes());
         bytes[16..24].copy_from_slice(&self.clock.ticks.0.to_le_bytes());
@@ -88,6 +89,12 @@ impl<T> Columns<T> {
     const LOW_DELTAS: usize = 2;
 
     fn each(&mut self) -> [&mut T; 5] {
-        [&mut self.segments, &mut self.heads, &mut self.low_deltas, &mut self.high_deltas, &mut self.records]
+        [
+            &mut self.segments,
+            &mut self.heads,
+            &mut self.low_deltas,
+            &mut self.high_deltas,
+            &mut self.records,
+        ]
     }
 }

@@ -18,21 +18,42 @@ pub struct BlockReader {
 }
 
 impl BlockReader {
-    pub fn open(&mut self, header: &BlockHeader, mut payload: &[u8]) -> Result<Events<'_>, Damaged> {
+    pub fn open(
+        &mut self,
+        header: &BlockHeader,
+        mut payload: &[u8],
+    ) -> Result<Events<'_>, Damaged> {
         if crc32fast::hash(payload) != header.payload_crc {
             return Err(Damaged);
         }
         for column in self.columns.each() {
             let len = take_varint(&mut payload)? as usize;
             let frame_len = take_varint(&mut payload)? as usize;
-            let frame = payload.split_off(..frame_len).filter(|_| len <= MAX_BYTES).ok_or(Damaged)?;
+            let frame = payload
+                .split_off(..frame_len)
+                .filter(|_| len <= MAX_BYTES)
+                .ok_or(Damaged)?;
             column.clear();
             if len > 0 && !self.decompressor.decompress(frame, len, column) {
                 return Err(Damaged);
             }
         }
-        let Columns { segments, heads, low_deltas, high_deltas, records } = &self.columns;
-        Ok(Events { segments, heads, low_deltas, high_deltas, records, left: 0, ticks: 0 })
+        let Columns {
+            segments,
+            heads,
+            low_deltas,
+            high_deltas,
+            records,
+        } = &self.columns;
+        Ok(Events {
+            segments,
+            heads,
+            low_deltas,
+            high_deltas,
+            records,
+            left: 0,
+            ticks: 0,
+        })
     }
 }
 
@@ -77,8 +98,15 @@ impl<'a> Events<'a> {
     #[inline(always)]
     pub fn take_plain(&mut self, mut take: impl FnMut(Head, Ticks) -> bool) -> u64 {
         let (mut heads, mut ticks, mut taken) = (self.heads, self.ticks, 0);
-        let most = self.low_deltas.len().min(self.high_deltas.len()).min(self.left as usize);
-        for (low, high) in self.low_deltas[..most].iter().zip(&self.high_deltas[..most]) {
+        let most = self
+            .low_deltas
+            .len()
+            .min(self.high_deltas.len())
+            .min(self.left as usize);
+        for (low, high) in self.low_deltas[..most]
+            .iter()
+            .zip(&self.high_deltas[..most])
+        {
             let bits = |byte: &u8, index: u32| u32::from(byte & 0x7f) << (7 * index);
             let (head, rest) = match heads {
                 [a @ ..0x80, rest @ ..] => (bits(a, 0), rest),
@@ -93,7 +121,8 @@ impl<'a> Events<'a> {
             (heads, ticks, taken) = (rest, next, taken + 1);
         }
         (self.heads, self.ticks, self.left) = (heads, ticks, self.left - taken as u64);
-        (self.low_deltas, self.high_deltas) = (&self.low_deltas[taken..], &self.high_deltas[taken..]);
+        (self.low_deltas, self.high_deltas) =
+            (&self.low_deltas[taken..], &self.high_deltas[taken..]);
         taken as u64
     }
 
@@ -108,10 +137,17 @@ impl<'a> Events<'a> {
         let delta = (take_varint(&mut self.high_deltas)? as u32) << 8 | u32::from(low);
         self.ticks = self.ticks.wrapping_add(Word { head, delta }.elapsed());
         let record = match head.tag() {
-            Tag::Record => self.records.split_off(..head.argument() as usize).ok_or(Damaged)?,
+            Tag::Record => self
+                .records
+                .split_off(..head.argument() as usize)
+                .ok_or(Damaged)?,
             _ => &[],
         };
-        Ok(Some(Event { head, ticks: Ticks(self.ticks), record }))
+        Ok(Some(Event {
+            head,
+            ticks: Ticks(self.ticks),
+            record,
+        }))
     }
 }
 

@@ -79,7 +79,9 @@ pub fn spare_folder() -> std::path::PathBuf {
     let is_fit = |folder: &std::path::PathBuf| {
         folder.is_absolute() && folder.to_str().is_some_and(|it| !it.contains(':'))
     };
-    Some(std::env::temp_dir()).filter(is_fit).unwrap_or_else(|| "/tmp".into())
+    Some(std::env::temp_dir())
+        .filter(is_fit)
+        .unwrap_or_else(|| "/tmp".into())
 }
 
 pub fn file_prefix(run_id: u64) -> String {
@@ -92,7 +94,10 @@ pub fn file_name(run_id: u64, lane_stem: &str) -> String {
 
 /// What [`file_name`] made the name of `pool` from.
 pub fn lane_stem(run_id: u64, pool: &Path) -> Option<&str> {
-    pool.file_name()?.to_str()?.strip_prefix(&file_prefix(run_id))?.strip_suffix(FILE_SUFFIX)
+    pool.file_name()?
+        .to_str()?
+        .strip_prefix(&file_prefix(run_id))?
+        .strip_suffix(FILE_SUFFIX)
 }
 
 /// A pool in this process's memory, unmapped on drop.
@@ -104,7 +109,8 @@ impl Mapping {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         loop {
             let file = fs::open(path, flags, Mode::from(0o600))?;
-            let locked = rustix::io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockExclusive));
+            let locked =
+                rustix::io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockExclusive));
             if locked.is_ok() && fs::fstat(&file)?.st_nlink == 0 {
                 // A salvager came between the open and the lock, and took the file for abandoned.
                 continue;
@@ -118,8 +124,10 @@ impl Mapping {
 
     pub fn anonymous() -> Result<Self, Errno> {
         // SAFETY: a new mapping at an address of the kernel's choice.
-        Self::at(unsafe { mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE) }?)?
-            .prepare(None)
+        Self::at(unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::PRIVATE)
+        }?)?
+        .prepare(None)
     }
 
     fn prepare(self, folder: Option<&Path>) -> Result<Self, Errno> {
@@ -127,7 +135,12 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.0.as_ptr().cast(), POOL_BYTES, Advice::LinuxNoHugepage) };
         self.pool().allocate_base()?;
         // SAFETY: the pool is new.
-        unsafe { self.pool().home.folder.set(folder.unwrap_or(Path::new("")).as_os_str().as_bytes()) };
+        unsafe {
+            self.pool()
+                .home
+                .folder
+                .set(folder.unwrap_or(Path::new("")).as_os_str().as_bytes())
+        };
         Ok(self)
     }
 
@@ -155,7 +168,16 @@ impl Mapping {
 
     fn map(file: &OwnedFd) -> Result<Self, Errno> {
         // SAFETY: a new mapping of a file of the pool's size.
-        Self::at(unsafe { mm::mmap(ptr::null_mut(), POOL_BYTES, READ_WRITE, MapFlags::SHARED, file, 0) }?)
+        Self::at(unsafe {
+            mm::mmap(
+                ptr::null_mut(),
+                POOL_BYTES,
+                READ_WRITE,
+                MapFlags::SHARED,
+                file,
+                0,
+            )
+        }?)
     }
 
     fn at(address: *mut std::ffi::c_void) -> Result<Self, Errno> {
@@ -190,7 +212,10 @@ impl Drop for Mapping {
 impl Pool {
     /// Where the lane file was when the pool was made, and its inode.
     pub fn home(&self) -> (&Path, u64) {
-        (Path::new(OsStr::from_bytes(self.home.path.get().to_bytes())), self.home.inode.load(Acquire))
+        (
+            Path::new(OsStr::from_bytes(self.home.path.get().to_bytes())),
+            self.home.inode.load(Acquire),
+        )
     }
 
     /// For a forked child: lets go of the parent's lock, and of the address space.
@@ -207,7 +232,12 @@ impl Pool {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the range is this pool's own, every byte of which is interior-mutable; zeros are valid.
         let _ = unsafe {
-            mm::mmap_anonymous(ptr::from_ref(self).cast_mut().cast(), POOL_BYTES, READ_WRITE, flags)
+            mm::mmap_anonymous(
+                ptr::from_ref(self).cast_mut().cast(),
+                POOL_BYTES,
+                READ_WRITE,
+                flags,
+            )
         };
     }
 }

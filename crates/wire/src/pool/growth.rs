@@ -38,7 +38,10 @@ fn most_kept(chunks: usize) -> usize {
 impl Pool {
     /// Gives a new pool its header and its base chunks.
     pub(super) fn allocate_base(&self) -> Result<(), Errno> {
-        pages::allocate(std::ptr::from_ref(self).cast(), std::mem::offset_of!(Self, slots))?;
+        pages::allocate(
+            std::ptr::from_ref(self).cast(),
+            std::mem::offset_of!(Self, slots),
+        )?;
         Size::ALL
             .into_iter()
             .try_for_each(|size| (0..size.base_chunks()).try_for_each(|_| self.add_chunk(size)))
@@ -50,7 +53,10 @@ impl Pool {
 
     /// The memory that the chunks take at present.
     pub fn chunk_bytes(&self) -> usize {
-        Size::ALL.into_iter().map(|size| self.present(size) * size.bytes()).sum()
+        Size::ALL
+            .into_iter()
+            .map(|size| self.present(size) * size.bytes())
+            .sum()
     }
 
     /// Whether writers hold so many chunks that further ones must give theirs back after each event.
@@ -61,8 +67,11 @@ impl Pool {
     /// Grows the pool until one more writer could keep its chunk, and returns whether that worked.
     pub fn make_room_for_writer(&self, size: Size) -> bool {
         while self.owned(size) >= most_kept(self.present(size)) {
-            let has_grown =
-                if size == Size::Small { self.grow_for(size, Need::Thread) } else { self.grow(size) };
+            let has_grown = if size == Size::Small {
+                self.grow_for(size, Need::Thread)
+            } else {
+                self.grow(size)
+            };
             if !has_grown {
                 return false;
             }
@@ -72,17 +81,31 @@ impl Pool {
 
     /// Adds a free chunk, unless the pool has its full size or the program may need the memory.
     pub(super) fn grow(&self, size: Size) -> bool {
-        self.grow_for(size, if self.chunk_bytes() < WORKING_BYTES { Need::Pool } else { Need::Burst })
+        self.grow_for(
+            size,
+            if self.chunk_bytes() < WORKING_BYTES {
+                Need::Pool
+            } else {
+                Need::Burst
+            },
+        )
     }
 
     fn grow_for(&self, size: Size, need: Need) -> bool {
         // A folder that cannot be asked, as after a `chroot`, does not hold the pool back. Nor does having none.
-        let is_short = || self.home.folder().is_some_and(|folder| room::has_room(folder, need) == Ok(false));
+        let is_short = || {
+            self.home
+                .folder()
+                .is_some_and(|folder| room::has_room(folder, need) == Ok(false))
+        };
         self.present(size) < size.indices().len() && !is_short() && self.add_chunk(size).is_ok()
     }
 
     fn add_chunk(&self, size: Size) -> Result<(), Errno> {
-        let index = size.indices().find(|index| self.take(*index, ABSENT)).ok_or(Errno::NOSPC)?;
+        let index = size
+            .indices()
+            .find(|index| self.take(*index, ABSENT))
+            .ok_or(Errno::NOSPC)?;
         let slot = &self.slots[index];
         pages::allocate(std::ptr::from_ref(slot).cast(), size_of_val(slot))
             .and_then(|()| pages::allocate(self.words_of(index).cast(), size.bytes()))
@@ -95,7 +118,10 @@ impl Pool {
     /// Moves a chunk from the state `from` to `CLAIMED`, and returns whether this caller did so.
     pub(super) fn take(&self, index: usize, from: u8) -> bool {
         let state = &self.states[index];
-        state.load(Relaxed) == from && state.compare_exchange(from, CLAIMED, Acquire, Relaxed).is_ok()
+        state.load(Relaxed) == from
+            && state
+                .compare_exchange(from, CLAIMED, Acquire, Relaxed)
+                .is_ok()
     }
 
     /// Gives the memory of free chunks back to the system.
@@ -105,7 +131,10 @@ impl Pool {
     }
 
     pub(super) fn shrink_with(&self, release: impl Fn(*mut Word, usize)) {
-        for size in Size::ALL.into_iter().filter(|size| self.present(*size) > size.base_chunks()) {
+        for size in Size::ALL
+            .into_iter()
+            .filter(|size| self.present(*size) > size.base_chunks())
+        {
             // Chunks that share a page can only go together.
             let per_page = (rustix::param::page_size() / size.bytes()).max(1);
             let Range { start, end } = size.indices();
@@ -117,7 +146,10 @@ impl Pool {
     }
 
     fn remove_if_free(&self, size: Size, group: Range<usize>, release: impl Fn(*mut Word, usize)) {
-        let taken = group.clone().take_while(|index| self.take(*index, FREE)).count();
+        let taken = group
+            .clone()
+            .take_while(|index| self.take(*index, FREE))
+            .count();
         if taken == 0 {
             return;
         }
@@ -132,6 +164,8 @@ impl Pool {
             present.fetch_add(taken as u32, SeqCst);
             FREE
         };
-        self.states[group][..taken].iter().for_each(|chunk| chunk.store(state, Release));
+        self.states[group][..taken]
+            .iter()
+            .for_each(|chunk| chunk.store(state, Release));
     }
 }

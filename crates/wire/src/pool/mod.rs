@@ -22,7 +22,8 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 use rustix::io::Errno;
 
 pub use file::{
-    FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, file_name, file_prefix, lane_stem, spare_folder,
+    FILE_PREFIX, FILE_SUFFIX, Mapping, SHARED_FOLDER, file_name, file_prefix, lane_stem,
+    spare_folder,
 };
 pub use room::check_room;
 pub use writer::ChunkWriter;
@@ -79,7 +80,11 @@ impl Size {
     }
 
     fn of(index: usize) -> Self {
-        if index < SMALL_CHUNKS { Self::Small } else { Self::Large }
+        if index < SMALL_CHUNKS {
+            Self::Small
+        } else {
+            Self::Large
+        }
     }
 }
 
@@ -189,7 +194,8 @@ impl Pool {
         slot.position.store(claim.position, Relaxed);
         slot.ticks.store(claim.clock.ticks.0, Relaxed);
         slot.nanos.store(claim.clock.nanos.0, Relaxed);
-        slot.ticket.store(self.next_ticket.fetch_add(1, AcqRel), Relaxed);
+        slot.ticket
+            .store(self.next_ticket.fetch_add(1, AcqRel), Relaxed);
         self.owned[size as usize].fetch_add(1, SeqCst);
         self.states[index].store(OWNED, Release);
         Some(ChunkWriter::new(self, index, claim.clock.ticks))
@@ -208,7 +214,9 @@ impl Pool {
     }
 
     pub fn needs_saving(&self) -> bool {
-        Size::ALL.into_iter().any(|size| self.full(size) >= size.worth_saving())
+        Size::ALL
+            .into_iter()
+            .any(|size| self.full(size) >= size.worth_saving())
     }
 
     /// Whether chunks have gone on filling faster than they are saved: a third of those that no writer holds.
@@ -228,7 +236,8 @@ impl Pool {
     }
 
     pub fn has_free(&self, size: Size) -> bool {
-        size.indices().any(|index| self.states[index].load(Relaxed) == FREE)
+        size.indices()
+            .any(|index| self.states[index].load(Relaxed) == FREE)
     }
 
     pub fn count_dropped(&self, events: u64) {
@@ -259,7 +268,11 @@ impl Pool {
             dropped: self.dropped.load(Relaxed),
             unreported: self.unreported.load(Relaxed).try_into().unwrap_or(u8::MAX),
             error: self.error.load(Relaxed),
-            exit: self.exit.load(Relaxed).checked_sub(1).map(|status| status as u8),
+            exit: self
+                .exit
+                .load(Relaxed)
+                .checked_sub(1)
+                .map(|status| status as u8),
             backlog,
             answer: 0,
         }
@@ -304,7 +317,13 @@ impl Pool {
             }
             let ticket = slot.ticket.load(Relaxed);
             let len = (slot.len.load(Acquire) as usize).min(Size::of(index).words());
-            (ticket < horizon).then_some(Published { index, class, ticket, len, full: state == FULL })
+            (ticket < horizon).then_some(Published {
+                index,
+                class,
+                ticket,
+                len,
+                full: state == FULL,
+            })
         })
     }
 
@@ -313,7 +332,9 @@ impl Pool {
     }
 
     pub(crate) fn unsaved_words(&self, chunk: &Published) -> usize {
-        chunk.len.saturating_sub(self.slots[chunk.index].saved.load(Relaxed) as usize)
+        chunk
+            .len
+            .saturating_sub(self.slots[chunk.index].saved.load(Relaxed) as usize)
     }
 
     /// The words of a chunk that are not in the file yet.
@@ -336,7 +357,8 @@ impl Pool {
     /// Declares that the next block will hold the chunk's published words.
     pub(crate) fn stage(&self, chunk: &Published) {
         let slot = &self.slots[chunk.index];
-        slot.staged_at.store(self.lane_length.load(Relaxed), Release);
+        slot.staged_at
+            .store(self.lane_length.load(Relaxed), Release);
         slot.staged.store(chunk.len as u32, Release);
     }
 
@@ -356,12 +378,15 @@ impl Pool {
 
     /// The newest pair that the process itself took.
     pub(crate) fn newest_clock_pair(&self) -> ClockPair {
-        let complete =
-            (0..CHUNKS).filter(|index| !matches!(self.states[*index].load(Acquire), ABSENT | CLAIMED));
+        let complete = (0..CHUNKS)
+            .filter(|index| !matches!(self.states[*index].load(Acquire), ABSENT | CLAIMED));
         let pair = |slot: &Slot| ClockPair {
             ticks: Ticks(slot.ticks.load(Relaxed)),
             nanos: Nanos(slot.nanos.load(Relaxed)),
         };
-        complete.map(|index| pair(&self.slots[index])).max().unwrap_or_default()
+        complete
+            .map(|index| pair(&self.slots[index]))
+            .max()
+            .unwrap_or_default()
     }
 }

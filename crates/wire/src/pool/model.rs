@@ -105,12 +105,22 @@ impl World {
             states: Default::default(),
             slots: Default::default(),
             chunks: Chunks {
-                small: std::array::from_fn(|_| [Word { head: Head(0), delta: 0 }; _].into()),
+                small: std::array::from_fn(|_| {
+                    [Word {
+                        head: Head(0),
+                        delta: 0,
+                    }; _]
+                        .into()
+                }),
                 large: [],
             },
         };
         pool.commit(PREAMBLE_LEN as u64);
-        Self { pool, shadows: Default::default(), acknowledged: RefCell::default() }
+        Self {
+            pool,
+            shadows: Default::default(),
+            acknowledged: RefCell::default(),
+        }
     }
 
     fn shadow(&self, word: *const Word) -> &loom::cell::UnsafeCell<()> {
@@ -123,8 +133,16 @@ impl World {
         let mut count = 0;
         for events in events_by_chunk {
             let (position, clock) = (count.into(), ClockPair::default());
-            let claim = Claim { class: Class::Thread, stream: StreamId(stream), tid: 1, position, clock };
-            let Some(mut chunk) = self.pool.claim(Size::Small, claim) else { return };
+            let claim = Claim {
+                class: Class::Thread,
+                stream: StreamId(stream),
+                tid: 1,
+                position,
+                clock,
+            };
+            let Some(mut chunk) = self.pool.claim(Size::Small, claim) else {
+                return;
+            };
             for _ in 0..*events {
                 self.shadow(chunk.next_word()).with_mut(|_| ());
                 assert!(chunk.write_head(Head::enter(SiteId(count)), Ticks(0)));
@@ -143,7 +161,10 @@ impl World {
     /// Freed pages read as zeros, so an event that was in them would come out wrong.
     fn shrink(&self) {
         self.pool.shrink_with(|start, bytes| {
-            self.shadows.iter().flatten().for_each(|word| word.with_mut(|_| ()));
+            self.shadows
+                .iter()
+                .flatten()
+                .for_each(|word| word.with_mut(|_| ()));
             // SAFETY: the pool has claimed these chunks for this.
             unsafe { start.cast::<u8>().write_bytes(0, bytes) };
         });
@@ -152,8 +173,9 @@ impl World {
     /// The lane must hold each stream's events once and in order, as far as they were acknowledged.
     fn salvage_and_check(&self) {
         let (lane, mut counts) = (LANE.with(Rc::clone), BTreeMap::new());
-        let salvage =
-            || with_saver(|saver| saver.salvage(&self.pool, lane.as_fd(), Tail::whole(lane.as_fd())));
+        let salvage = || {
+            with_saver(|saver| saver.salvage(&self.pool, lane.as_fd(), Tail::whole(lane.as_fd())))
+        };
         until_killed(salvage);
         STEPS_LEFT.set(usize::MAX);
         salvage();
@@ -186,7 +208,9 @@ impl Store for Watched<'_> {
     }
 
     fn note_saved<'a>(&mut self, saved: impl Iterator<Item = (Segment, &'a [Word])>) {
-        saved.flat_map(|(_, words)| words).for_each(|word| self.0.shadow(word).with(|_| ()));
+        saved
+            .flat_map(|(_, words)| words)
+            .for_each(|word| self.0.shadow(word).with(|_| ()));
     }
 }
 
@@ -202,7 +226,10 @@ fn spawn(work: impl FnOnce() + 'static) -> loom::thread::JoinHandle<()> {
     // SAFETY: loom's threads are coroutines of the one that runs the model.
     unsafe impl<T> Send for OnThisThread<T> {}
     let work = OnThisThread(work);
-    loom::thread::Builder::new().stack_size(1 << 17).spawn(move || { work }.0()).unwrap()
+    loom::thread::Builder::new()
+        .stack_size(1 << 17)
+        .spawn(move || { work }.0())
+        .unwrap()
 }
 
 /// `LOOM_MAX_PREEMPTIONS` searches further.
@@ -232,7 +259,9 @@ fn race(world: &'static World, writers: &[&'static [u32]]) {
     };
     let writers: Vec<_> = (1..).zip(writers).map(start).collect();
     until_killed(|| world.save());
-    writers.into_iter().for_each(|writer| writer.join().unwrap());
+    writers
+        .into_iter()
+        .for_each(|writer| writer.join().unwrap());
     world.salvage_and_check();
 }
 

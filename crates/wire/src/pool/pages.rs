@@ -19,7 +19,17 @@ pub fn allocate(start: *const u8, bytes: usize) -> Result<(), Errno> {
     for address in [start.addr()].into_iter().chain(later_pages) {
         // SAFETY: the word lies in the pool, all of which is interior-mutable, and only the kernel accesses it here.
         let word = unsafe { &*start.with_addr(address).cast::<AtomicU32>() };
-        futex::wake_op(&no_waiters, futex::Flags::PRIVATE, 0, 0, word, WakeOp::Add, WakeOpCmp::Eq, 0, 0)?;
+        futex::wake_op(
+            &no_waiters,
+            futex::Flags::PRIVATE,
+            0,
+            0,
+            word,
+            WakeOp::Add,
+            WakeOpCmp::Eq,
+            0,
+            0,
+        )?;
     }
     Ok(())
 }
@@ -33,5 +43,11 @@ pub unsafe fn release(start: *mut u8, bytes: usize) {
     let first = start.addr().next_multiple_of(page_bytes);
     let whole_bytes = (start.addr() + bytes).saturating_sub(first) / page_bytes * page_bytes;
     // SAFETY: the caller's promise.
-    let _ = unsafe { mm::madvise(start.with_addr(first).cast(), whole_bytes, Advice::LinuxRemove) };
+    let _ = unsafe {
+        mm::madvise(
+            start.with_addr(first).cast(),
+            whole_bytes,
+            Advice::LinuxRemove,
+        )
+    };
 }

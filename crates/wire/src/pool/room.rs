@@ -34,7 +34,8 @@ const MAX_STEP_BYTES: u64 = 256 << 10;
 
 pub(super) fn has_room(folder: impl rustix::path::Arg, need: Need) -> Result<bool, Errno> {
     let space = fs::statvfs(folder)?;
-    let [total, free] = [space.f_blocks, space.f_bavail].map(|blocks| blocks.saturating_mul(space.f_frsize));
+    let [total, free] =
+        [space.f_blocks, space.f_bavail].map(|blocks| blocks.saturating_mul(space.f_frsize));
     let has_no_limit = total == 0;
     Ok(has_no_limit || free > need.bytes_left_free(total) + MAX_STEP_BYTES)
 }
@@ -43,5 +44,9 @@ pub(super) fn has_room(folder: impl rustix::path::Arg, need: Need) -> Result<boo
 pub fn check_room(folder: &Path) -> Result<(), Errno> {
     check_file_size_limit(POOL_BYTES as u64)?;
     fs::access(folder, fs::Access::WRITE_OK)?;
-    if has_room(folder, Need::Pool)? { Ok(()) } else { Err(Errno::NOSPC) }
+    if has_room(folder, Need::Pool)? {
+        Ok(())
+    } else {
+        Err(Errno::NOSPC)
+    }
 }

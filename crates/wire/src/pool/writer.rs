@@ -69,18 +69,23 @@ impl ChunkWriter {
 
     /// Returns false if the chunk is full.
     pub fn write_head(&mut self, head: Head, now: Ticks) -> bool {
-        self.catch_up(now).is_some_and(|now| self.try_write_head(head, now))
+        self.catch_up(now)
+            .is_some_and(|now| self.try_write_head(head, now))
     }
 
     /// Returns false if the record does not fit.
     pub fn write_record(&mut self, record: &Record, now: Ticks) -> bool {
-        let Some(now) = self.catch_up(now) else { return false };
+        let Some(now) = self.catch_up(now) else {
+            return false;
+        };
         let free_bytes = (self.capacity - self.len - 1) as usize * size_of::<Word>();
         // SAFETY: these are the unpublished words after the next one, which `catch_up` found to exist.
         let room = unsafe {
             std::slice::from_raw_parts_mut(self.words.add(self.len as usize + 1).cast(), free_bytes)
         };
-        let Some(len) = record.encode(room) else { return false };
+        let Some(len) = record.encode(room) else {
+            return false;
+        };
         let head = Head::new(Tag::Record, len as u32);
         let delta = (now.0 - self.last.0) as u32;
         self.last = now;
@@ -95,7 +100,10 @@ impl ChunkWriter {
         if elapsed > u64::from(u32::MAX) && self.len < self.capacity {
             self.last = now;
             self.publish(
-                Word { head: Head::new(Tag::Wait, (elapsed >> 32) as u32), delta: elapsed as u32 },
+                Word {
+                    head: Head::new(Tag::Wait, (elapsed >> 32) as u32),
+                    delta: elapsed as u32,
+                },
                 1,
             );
         }

@@ -48,7 +48,9 @@ impl RunningTasks<'_> {
 
     pub fn innermost_first(self) -> impl Iterator<Item = TaskId> {
         let within = self.within.0.as_chunks().0.iter().take(Self::MAX_WITHIN);
-        within.map(|bytes| TaskId(u64::from_le_bytes(*bytes))).chain([self.greenlet])
+        within
+            .map(|bytes| TaskId(u64::from_le_bytes(*bytes)))
+            .chain([self.greenlet])
     }
 
     pub fn innermost(self) -> TaskId {

@@ -53,7 +53,9 @@ pub struct Saver {
 
 impl Saver {
     pub fn new() -> Result<Self, Errno> {
-        Ok(Self { workshop: Arc::new(Workshop::new()?) })
+        Ok(Self {
+            workshop: Arc::new(Workshop::new()?),
+        })
     }
 
     /// Saves all that is published. On failure the rest stays in the pool, for another try.
@@ -65,21 +67,33 @@ impl Saver {
     ) -> Result<(), Errno> {
         let (chunks, clock) = (self.workshop.gather(pool), now());
         pool.last_seen.fetch_max(clock.nanos.0, Relaxed);
-        self.write_blocks(&chunks, pool, store, clock).inspect_err(|error| pool.set_error(*error))
+        self.write_blocks(&chunks, pool, store, clock)
+            .inspect_err(|error| pool.set_error(*error))
     }
 
     /// Saves what a dead process left, and closes its lane. What does not fit the disk is counted as dropped.
     pub fn salvage(&mut self, pool: &Pool, lane: BorrowedFd, mut tail: Tail) -> Result<(), Errno> {
         let clock = pool.newest_clock_pair();
-        self.workshop.gather(pool).iter().for_each(|chunk| pool.settle(chunk));
-        for (segment, words) in self.workshop.gather(pool).iter().filter_map(|chunk| pool.unsaved(chunk)) {
-            pool.last_salvaged.fetch_max(word::time_after(segment.base, words).0, Relaxed);
+        self.workshop
+            .gather(pool)
+            .iter()
+            .for_each(|chunk| pool.settle(chunk));
+        for (segment, words) in self
+            .workshop
+            .gather(pool)
+            .iter()
+            .filter_map(|chunk| pool.unsaved(chunk))
+        {
+            pool.last_salvaged
+                .fetch_max(word::time_after(segment.base, words).0, Relaxed);
         }
         let mut lost = 0;
         if self.save(pool, &mut tail, || clock).is_err() {
             let chunks = self.workshop.gather(pool);
             let unsaved = chunks.iter().filter_map(|chunk| pool.unsaved(chunk));
-            lost = unsaved.map(|(_, words)| word::events(words).count() as u64).sum();
+            lost = unsaved
+                .map(|(_, words)| word::events(words).count() as u64)
+                .sum();
         }
         let mut status = pool.status(Backlog::None);
         status.dropped += lost;
@@ -101,7 +115,8 @@ impl Saver {
         while next < chunks.len() && outcome.is_ok() {
             let used = self.workshop.plan(chunks, &mut next, pool, clock);
             // Even after a failure each block is taken, so that no helper goes on reading the pool.
-            for mut bench in (0..used).filter_map(|index| self.workshop.finish(index, chunks, pool)) {
+            for mut bench in (0..used).filter_map(|index| self.workshop.finish(index, chunks, pool))
+            {
                 let own = &chunks[bench.chunks.clone()];
                 let block = outcome.and(bench.take_block());
                 outcome = block.and_then(|block| append(block, own, clock, pool, store));
@@ -120,8 +135,13 @@ fn append(
 ) -> Result<(), Errno> {
     let written = block.map_or(Ok(()), |block| {
         store.prepare(clock);
-        chunks.iter().filter(|chunk| pool.unsaved_words(chunk) > 0).for_each(|chunk| pool.stage(chunk));
-        store.write(block, pool.lane_length()).map(|()| pool.commit(block.len() as u64))
+        chunks
+            .iter()
+            .filter(|chunk| pool.unsaved_words(chunk) > 0)
+            .for_each(|chunk| pool.stage(chunk));
+        store
+            .write(block, pool.lane_length())
+            .map(|()| pool.commit(block.len() as u64))
     });
     if written.is_ok() {
         store.note_saved(chunks.iter().filter_map(|chunk| pool.unsaved(chunk)));

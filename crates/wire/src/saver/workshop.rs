@@ -69,9 +69,15 @@ impl Workshop {
     /// Builds one block, if any is to be had. The saver waits for a block that has been begun, so nothing may hold the
     /// thread up: it must take no signals.
     pub fn help(&self, pool: &Pool) -> bool {
-        let free = self.benches.iter().map_while(OnceLock::get).filter_map(|bench| bench.try_lock().ok());
+        let free = self
+            .benches
+            .iter()
+            .map_while(OnceLock::get)
+            .filter_map(|bench| bench.try_lock().ok());
         for mut bench in free {
-            if let State::Planned { is_offered: true, .. } = bench.state
+            if let State::Planned {
+                is_offered: true, ..
+            } = bench.state
                 && let Ok(chunks) = self.chunks.try_read()
             {
                 self.build(&mut bench, &chunks, pool);
@@ -103,7 +109,11 @@ impl Workshop {
         let place = self.benches.get(index)?;
         let bench = place.get().or_else(|| {
             (index == 0 || !address_space::is_tight()).then_some(())?;
-            let bench = Bench { builder: BlockBuilder::new().ok()?, chunks: 0..0, state: State::Empty };
+            let bench = Bench {
+                builder: BlockBuilder::new().ok()?,
+                chunks: 0..0,
+                state: State::Empty,
+            };
             Some(place.get_or_init(|| Mutex::new(bench)))
         });
         Some(bench?.lock().unwrap_or_else(PoisonError::into_inner))
@@ -119,7 +129,11 @@ impl Workshop {
         clock: ClockPair,
     ) -> usize {
         let rest = &chunks[*next..];
-        let blocks = if pool.is_behind() { 1 + count_helpers(rest, pool) } else { 1 };
+        let blocks = if pool.is_behind() {
+            1 + count_helpers(rest, pool)
+        } else {
+            1
+        };
         let words: usize = rest.iter().map(|chunk| pool.unsaved_words(chunk)).sum();
         let (share, mut used) = ((words / blocks).clamp(MIN_SHARE_WORDS, TARGET_WORDS), 0);
         while used < blocks
@@ -152,8 +166,13 @@ impl Workshop {
     }
 
     fn build(&self, bench: &mut Bench, chunks: &[Published], pool: &Pool) {
-        if let State::Planned { clock, ref mut is_offered } = bench.state {
-            self.offers.fetch_sub(std::mem::take(is_offered).into(), Relaxed);
+        if let State::Planned {
+            clock,
+            ref mut is_offered,
+        } = bench.state
+        {
+            self.offers
+                .fetch_sub(std::mem::take(is_offered).into(), Relaxed);
             let chunks = &chunks[bench.chunks.clone()];
             for (segment, words) in chunks.iter().filter_map(|chunk| pool.unsaved(chunk)) {
                 bench.builder.add(segment, words);
@@ -182,9 +201,18 @@ fn defines(chunk: &Published) -> bool {
 
 impl Bench {
     /// Returns how many words they hold.
-    fn choose_chunks(&mut self, chunks: &[Published], first: usize, share: usize, pool: &Pool) -> usize {
+    fn choose_chunks(
+        &mut self,
+        chunks: &[Published],
+        first: usize,
+        share: usize,
+        pool: &Pool,
+    ) -> usize {
         let (mut words, mut end) = (0, first);
-        while words < share && chunks.get(end).is_some_and(|chunk| defines(chunk) == defines(&chunks[first]))
+        while words < share
+            && chunks
+                .get(end)
+                .is_some_and(|chunk| defines(chunk) == defines(&chunks[first]))
         {
             (words, end) = (words + pool.unsaved_words(&chunks[end]), end + 1);
         }

@@ -14,7 +14,12 @@ use crate::{folder, lane, roster};
 ///
 /// A lane that still has several parts is not removed whole, since its newest events may be the run's. The oldest
 /// such lane that is due is returned, for a caller that can replace its first part by a summary.
-pub fn remove_oldest(run: &Path, host: &str, room: Room, before: Option<SystemTime>) -> Option<LaneParts> {
+pub fn remove_oldest(
+    run: &Path,
+    host: &str,
+    room: Room,
+    before: Option<SystemTime>,
+) -> Option<LaneParts> {
     paced(run, host, room, || sweep(run, host, room, before))?
 }
 
@@ -22,8 +27,10 @@ fn sweep(run: &Path, host: &str, room: Room, before: Option<SystemTime>) -> Opti
     let mut index = Index::of_folders([run.into()]);
     let with_parts = |name: String| {
         let stem = name.strip_suffix(lane::EXTENSION)?.strip_suffix('.')?;
-        let parts =
-            index.0.remove(stem).unwrap_or_else(|| LaneParts { stem: stem.into(), ..LaneParts::default() });
+        let parts = index.0.remove(stem).unwrap_or_else(|| LaneParts {
+            stem: stem.into(),
+            ..LaneParts::default()
+        });
         Lane::of(run, parts)
     };
     let names = folder::names(run).filter(|name| roster::host_of(name) == Some(host));
@@ -36,12 +43,14 @@ fn sweep(run: &Path, host: &str, room: Room, before: Option<SystemTime>) -> Opti
     let mut newer_bytes: u64 = lanes.iter().map(Lane::total_bytes).sum();
     let (mut removal, mut to_shorten) = (Removal::new(run), None);
     while wanted > 0
-        && let Some(lane) = lanes.pop_if(|lane| before.is_none_or(|time| lane.last().written < time))
+        && let Some(lane) =
+            lanes.pop_if(|lane| before.is_none_or(|time| lane.last().written < time))
     {
         newer_bytes -= lane.total_bytes();
         let has_older_parts = lane.names.end_of_oldest().is_some();
         if has_older_parts {
-            to_shorten = to_shorten.or_else(|| (lane.fate() != Fate::MayGoOn).then(|| lane.names.clone()));
+            to_shorten =
+                to_shorten.or_else(|| (lane.fate() != Fate::MayGoOn).then(|| lane.names.clone()));
         } else if newer_bytes >= protected_bytes && lane.fate() != Fate::MayGoOn {
             removal.remove(&lane);
             wanted = wanted.saturating_sub(lane.total_bytes());

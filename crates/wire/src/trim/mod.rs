@@ -60,10 +60,22 @@ enum Fate {
 impl Lane {
     fn of(run: &Path, names: LaneParts) -> Option<Self> {
         let file = File::at(run.join(format!("{}.{}", names.stem, lane::EXTENSION)))?;
-        let part = |offset: &u64| Some(Part { file: File::at(names.part_path(*offset))?, offset: *offset });
+        let part = |offset: &u64| {
+            Some(Part {
+                file: File::at(names.part_path(*offset))?,
+                offset: *offset,
+            })
+        };
         let parts = names.offsets.iter().filter_map(part).collect();
-        let summary = names.summary().and_then(|offset| File::at(names.summary_path(offset)));
-        Some(Self { file, parts, summary_bytes: summary.map_or(0, |file| file.bytes), names })
+        let summary = names
+            .summary()
+            .and_then(|offset| File::at(names.summary_path(offset)));
+        Some(Self {
+            file,
+            parts,
+            summary_bytes: summary.map_or(0, |file| file.bytes),
+            names,
+        })
     }
 
     /// The file with its newest events.
@@ -72,7 +84,9 @@ impl Lane {
     }
 
     fn fate(&self) -> Fate {
-        let Some((identity, status)) = Head::of(&self.file.path) else { return Fate::MayGoOn };
+        let Some((identity, status)) = Head::of(&self.file.path) else {
+            return Fate::MayGoOn;
+        };
         match status.exit {
             _ if status.backlog != Backlog::None || identity.is_running() => Fate::MayGoOn,
             None if !identity.is_on_this_host() => Fate::MayGoOn,
@@ -90,7 +104,9 @@ impl Lane {
     }
 
     fn total_bytes(&self) -> u64 {
-        self.file.bytes + self.summary_bytes + self.parts.iter().map(|part| part.file.bytes).sum::<u64>()
+        self.file.bytes
+            + self.summary_bytes
+            + self.parts.iter().map(|part| part.file.bytes).sum::<u64>()
     }
 }
 
@@ -105,8 +121,10 @@ fn paced<T>(run: &Path, name: &str, room: Room, sweep: impl FnOnce() -> T) -> Op
     /// With less than this free there is no time for a pause. Sweeps are short then, since they leave few processes.
     const URGENT_BYTES: u64 = 8 << 20;
     let path = run.join(format!("{name}.{PACE_EXTENSION}"));
-    let pause_left =
-        path.metadata().and_then(|file| file.modified()).map(|end| end.duration_since(SystemTime::now()));
+    let pause_left = path
+        .metadata()
+        .and_then(|file| file.modified())
+        .map(|end| end.duration_since(SystemTime::now()));
     let is_urgent = room.free < URGENT_BYTES.min(room.reserve / 4 * 3);
     if !is_urgent && matches!(pause_left, Ok(Ok(left)) if left <= MAX_PAUSE) {
         return None;

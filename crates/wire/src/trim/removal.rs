@@ -18,18 +18,35 @@ pub(super) struct Removal<'a> {
 
 impl<'a> Removal<'a> {
     pub fn new(run: &'a Path) -> Self {
-        Self { run, hosts: BTreeSet::new(), killed: BTreeSet::new() }
+        Self {
+            run,
+            hosts: BTreeSet::new(),
+            killed: BTreeSet::new(),
+        }
     }
 
     pub fn remove(&mut self, lane: &Lane) {
-        let Some((identity, status)) = Head::of(&lane.file.path) else { return };
+        let Some((identity, status)) = Head::of(&lane.file.path) else {
+            return;
+        };
         if self.hosts.insert(identity.host.clone()) {
             roster::withdraw(self.run, &identity.host);
         }
-        self.killed.extend(status.exit.is_none().then(|| format!("{}-{}", identity.host, identity.pid)));
+        self.killed.extend(
+            status
+                .exit
+                .is_none()
+                .then(|| format!("{}-{}", identity.host, identity.pid)),
+        );
         // Parts may have been replaced by a summary since the lane's files were listed.
-        let summaries = lane.parts.iter().map(|part| lane.names.summary_path(part.offset));
-        let paths = [lane.file.path.clone()].into_iter().chain(lane.names.paths()).chain(summaries);
+        let summaries = lane
+            .parts
+            .iter()
+            .map(|part| lane.names.summary_path(part.offset));
+        let paths = [lane.file.path.clone()]
+            .into_iter()
+            .chain(lane.names.paths())
+            .chain(summaries);
         paths.for_each(|path| _ = fs::remove_file(path));
     }
 
@@ -41,17 +58,25 @@ impl<'a> Removal<'a> {
         if !self.killed.is_empty() {
             self.remove_exit_notes();
         }
-        self.hosts.iter().for_each(|host| roster::rewrite(self.run, host));
+        self.hosts
+            .iter()
+            .for_each(|host| roster::rewrite(self.run, host));
     }
 
     fn remove_exit_notes(&self) {
         let is_of_killed = |name: &String| {
             name.ends_with(note::EXTENSION)
-                && name.rsplit_once('-').is_some_and(|(process, _)| self.killed.contains(process))
+                && name
+                    .rsplit_once('-')
+                    .is_some_and(|(process, _)| self.killed.contains(process))
         };
-        let is_exit =
-            |bytes: Vec<u8>| Note::decode(&bytes).is_some_and(|note| matches!(note.fact, Fact::Exit(_)));
-        for path in folder::names(self.run).filter(is_of_killed).map(|name| self.run.join(name)) {
+        let is_exit = |bytes: Vec<u8>| {
+            Note::decode(&bytes).is_some_and(|note| matches!(note.fact, Fact::Exit(_)))
+        };
+        for path in folder::names(self.run)
+            .filter(is_of_killed)
+            .map(|name| self.run.join(name))
+        {
             if fs::read(&path).is_ok_and(is_exit) {
                 let _ = fs::remove_file(path);
             }

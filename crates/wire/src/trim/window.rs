@@ -35,7 +35,10 @@ impl Trimmed {
     /// For a new process that has not counted the others of its rank.
     pub fn assumed(settings: &Settings, member: &Identity) -> Self {
         const ASSUMED_BUSY: usize = 8;
-        Self { part_bytes: part_bytes(share(settings, member), ASSUMED_BUSY), own_bytes: 0 }
+        Self {
+            part_bytes: part_bytes(share(settings, member), ASSUMED_BUSY),
+            own_bytes: 0,
+        }
     }
 }
 
@@ -47,7 +50,14 @@ pub fn keep(settings: &Settings) -> Option<Duration> {
 pub fn share(settings: &Settings, member: &Identity) -> Option<u64> {
     let bytes = Some(settings.options.max_bytes).filter(|bytes| *bytes > 0)?;
     let shares = match member.extras.ranks {
-        Some(size) => u64::from(settings.ranks.as_ref().map_or(size, |it| it.count_below(size))) + 1,
+        Some(size) => {
+            u64::from(
+                settings
+                    .ranks
+                    .as_ref()
+                    .map_or(size, |it| it.count_below(size)),
+            ) + 1
+        }
         None => folder::names(&settings.run_folder.join(parts::FOLDER)).count() as u64,
     };
     Some(bytes / shares.max(1))
@@ -59,7 +69,9 @@ fn growth(share: u64) -> u64 {
 }
 
 fn part_bytes(share: Option<u64>, busy_processes: usize) -> u64 {
-    share.map_or(u64::MAX, |share| (growth(share) / busy_processes.max(1) as u64).max(MIN_PART_BYTES))
+    share.map_or(u64::MAX, |share| {
+        (growth(share) / busy_processes.max(1) as u64).max(MIN_PART_BYTES)
+    })
 }
 
 /// [`trim`], unless another process of the rank has done so a moment ago.
@@ -70,17 +82,28 @@ pub fn trim_if_due(
     room: Room,
 ) -> Option<Trimmed> {
     let folder = parts::folder_of(&settings.run_folder, member.rank);
-    paced(&settings.run_folder, folder.file_name()?.to_str()?, room, || trim(settings, member, own, room))
+    paced(
+        &settings.run_folder,
+        folder.file_name()?.to_str()?,
+        room,
+        || trim(settings, member, own, room),
+    )
 }
 
 /// Trims the rank of `member`. `own` is the caller's last part, if it has one.
 pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Room) -> Trimmed {
     let run = &settings.run_folder;
     let index = Index::of_folders([parts::folder_of(run, member.rank)]);
-    let mut lanes: Vec<_> = index.0.into_values().filter_map(|parts| Lane::of(run, parts)).collect();
+    let mut lanes: Vec<_> = index
+        .0
+        .into_values()
+        .filter_map(|parts| Lane::of(run, parts))
+        .collect();
     lanes.retain(|lane| !lane.parts.is_empty());
     lanes.sort_by_key(|lane| Reverse(lane.last().written));
-    let now = lanes.first().map_or(SystemTime::UNIX_EPOCH, |lane| lane.last().written);
+    let now = lanes
+        .first()
+        .map_or(SystemTime::UNIX_EPOCH, |lane| lane.last().written);
     let is_older = |file: &File, age| now.duration_since(file.written).is_ok_and(|it| it > age);
     let is_own = |lane: &Lane| Some(&*lane.last().path) == own;
 
@@ -91,11 +114,19 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
             if is_own(lane) {
                 // The window is sure to begin in a later part only once the next is out of it too.
                 let closed = &lane.parts[..lane.parts.len() - 1];
-                let expired = closed.iter().skip(1).take_while(|next| is_older(&next.file, keep)).count();
+                let expired = closed
+                    .iter()
+                    .skip(1)
+                    .take_while(|next| is_older(&next.file, keep))
+                    .count();
                 (0..expired).for_each(|index| _ = lane.remove_closed_part(index));
                 lane.parts.drain(..expired);
             }
-            let fate = if is_older(lane.last(), keep) { lane.fate() } else { Fate::MayGoOn };
+            let fate = if is_older(lane.last(), keep) {
+                lane.fate()
+            } else {
+                Fate::MayGoOn
+            };
             failed += usize::from(fate == Fate::Failed);
             let is_over = fate == Fate::Succeeded || fate == Fate::Failed && failed > MAX_FAILED;
             is_over.then(|| removal.remove(lane)).is_none()
@@ -104,22 +135,41 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
     let share = share(settings, member);
     // A part ends with the block that passes its size, so twice that is held free. The launcher must not count
     // what has grown into that room since.
-    let limit = share.map_or(u64::MAX, |share| if own.is_some() { share - 2 * growth(share) } else { share });
-    let excess = lanes.iter().map(Lane::total_bytes).sum::<u64>().saturating_sub(limit);
+    let limit = share.map_or(u64::MAX, |share| {
+        if own.is_some() {
+            share - 2 * growth(share)
+        } else {
+            share
+        }
+    });
+    let excess = lanes
+        .iter()
+        .map(Lane::total_bytes)
+        .sum::<u64>()
+        .saturating_sub(limit);
     let mut oldest = OldestFirst::new(&lanes);
     let freed = oldest.remove(excess, 0, &mut removal);
     if !removal.is_empty() {
         let _ = fs::File::create(run.join(parts::TRIMMED_FILE_NAME));
     }
-    if oldest.remove(room.shortfall().saturating_sub(freed), room.bytes_worth_keeping(), &mut removal) > 0 {
+    if oldest.remove(
+        room.shortfall().saturating_sub(freed),
+        room.bytes_worth_keeping(),
+        &mut removal,
+    ) > 0
+    {
         disk::mark_cramped(run);
     }
     removal.finish();
 
-    let is_busy = |lane: &&Lane| is_own(lane) || lane.last().bytes > 0 && !is_older(lane.last(), BUSY);
+    let is_busy =
+        |lane: &&Lane| is_own(lane) || lane.last().bytes > 0 && !is_older(lane.last(), BUSY);
     Trimmed {
         part_bytes: part_bytes(share, lanes.iter().filter(is_busy).count()),
-        own_bytes: lanes.iter().find(|lane| is_own(lane)).map_or(0, Lane::total_bytes),
+        own_bytes: lanes
+            .iter()
+            .find(|lane| is_own(lane))
+            .map_or(0, Lane::total_bytes),
     }
 }
 
@@ -137,7 +187,9 @@ impl Candidate<'_> {
     /// Returns how many bytes that has freed.
     fn remove(&self, removal: &mut Removal) -> u64 {
         if self.index + 1 < self.lane.parts.len() {
-            self.lane.remove_closed_part(self.index).map_or(0, |()| self.file().bytes)
+            self.lane
+                .remove_closed_part(self.index)
+                .map_or(0, |()| self.file().bytes)
         } else if self.lane.fate() == Fate::MayGoOn {
             0
         } else {
@@ -167,15 +219,19 @@ impl<'a> OldestFirst<'a> {
         let mut candidates: Vec<_> = lanes.iter().flat_map(candidates_of).collect();
         candidates.sort_by_key(|candidate| candidate.file().written);
         candidates.reverse();
-        Self { event_bytes: candidates.iter().map(Candidate::event_bytes).sum(), candidates }
+        Self {
+            event_bytes: candidates.iter().map(Candidate::event_bytes).sum(),
+            candidates,
+        }
     }
 
     /// Frees `wanted` bytes, but spares the newest `protected` bytes. Returns how many it has freed.
     fn remove(&mut self, wanted: u64, protected: u64, removal: &mut Removal) -> u64 {
         let mut freed = 0;
         while freed < wanted
-            && let Some(oldest) =
-                self.candidates.pop_if(|oldest| self.event_bytes - oldest.event_bytes() >= protected)
+            && let Some(oldest) = self
+                .candidates
+                .pop_if(|oldest| self.event_bytes - oldest.event_bytes() >= protected)
         {
             self.event_bytes -= oldest.event_bytes();
             freed += oldest.remove(removal);

@@ -33,7 +33,12 @@ impl Buffer {
     /// `memory` holds the first of `limit` bytes, and the rest are zeros.
     fn copy_within(self, memory: &mut Vec<u8>, limit: u64, offset: u64, bytes: usize) -> Result {
         let end = offset.checked_add(bytes as u64).filter(|end| *end <= limit);
-        memory.resize(memory.len().max(end.ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)? as usize), 0);
+        memory.resize(
+            memory
+                .len()
+                .max(end.ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)? as usize),
+            0,
+        );
         // SAFETY: it has just been made long enough.
         unsafe { self.copy(memory[offset as usize..].as_mut_ptr(), bytes) }
     }
@@ -46,28 +51,46 @@ fn with_stopped<T>(
 ) -> Result<T> {
     let (session, thread) = (session(handle)?, thread::pattern(thread)?);
     require(!thread.contains(&ANY), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
-    task(lock(&session.state).stopped.get_mut(&thread).ok_or(ZE_RESULT_ERROR_NOT_AVAILABLE)?)
+    task(
+        lock(&session.state)
+            .stopped
+            .get_mut(&thread)
+            .ok_or(ZE_RESULT_ERROR_NOT_AVAILABLE)?,
+    )
 }
 
 /// Code, and what any context has allocated.
 fn access_global(address: u64, bytes: usize, buffer: Buffer) -> Result {
-    if let Some((_, code)) = lock(&WORLD).modules.iter().find(|(_, code)| code.addresses.contains(&address)) {
+    if let Some((_, code)) = lock(&WORLD)
+        .modules
+        .iter()
+        .find(|(_, code)| code.addresses.contains(&address))
+    {
         let std::ops::Range { start, end } = code.addresses;
         return buffer.copy_within(&mut lock(&code.image), end - start, address - start, bytes);
     }
     let pointer = address as *mut u8;
-    let block = objects::all::<Context>().iter().find_map(|it| it.block_of(pointer.cast(), bytes).ok()?);
+    let block = objects::all::<Context>()
+        .iter()
+        .find_map(|it| it.block_of(pointer.cast(), bytes).ok()?);
     // SAFETY: the block holds these bytes, and is kept for the copy.
-    block.map_or_else(|| access_file(address, bytes, buffer), |_kept| unsafe { buffer.copy(pointer, bytes) })
+    block.map_or_else(
+        || access_file(address, bytes, buffer),
+        |_kept| unsafe { buffer.copy(pointer, bytes) },
+    )
 }
 
 /// The file of a module, at the addresses that its event gives.
 fn access_file(address: u64, bytes: usize, buffer: Buffer) -> Result {
     let world = lock(&WORLD);
     let part = world.modules.iter().find_map(|(_, code)| {
-        code.file.get((address as usize).checked_sub(code.file.as_ptr().addr())?..)?.get(..bytes)
+        code.file
+            .get((address as usize).checked_sub(code.file.as_ptr().addr())?..)?
+            .get(..bytes)
     });
-    let part = part.filter(|_| matches!(buffer, Buffer::Into(_))).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    let part = part
+        .filter(|_| matches!(buffer, Buffer::Into(_)))
+        .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
     // SAFETY: the part has this many bytes, and is only read.
     unsafe { buffer.copy(part.as_ptr().cast_mut(), bytes) }
 }
@@ -79,7 +102,11 @@ fn access_memory(
     bytes: usize,
     buffer: Buffer,
 ) -> Result {
-    let zet_debug_memory_space_desc_t { type_: space, address, .. } = *session(handle).and(at(space))?;
+    let zet_debug_memory_space_desc_t {
+        type_: space,
+        address,
+        ..
+    } = *session(handle).and(at(space))?;
     let is_all = thread::pattern(thread)? == [ANY; 4];
     if !is_all {
         with_stopped(handle, thread, |_| Ok(()))?;
@@ -89,18 +116,33 @@ fn access_memory(
         ZET_DEBUG_MEMORY_SPACE_TYPE_ELF => access_file(address, bytes, buffer),
         ZET_DEBUG_MEMORY_SPACE_TYPE_SLM if is_all => Err(ZE_RESULT_ERROR_NOT_AVAILABLE),
         ZET_DEBUG_MEMORY_SPACE_TYPE_SLM => with_stopped(handle, thread, |stopped| {
-            buffer.copy_within(&mut stopped.local, LOCAL_MEMORY_BYTES.into(), address, bytes)
+            buffer.copy_within(
+                &mut stopped.local,
+                LOCAL_MEMORY_BYTES.into(),
+                address,
+                bytes,
+            )
         }),
         ZET_DEBUG_MEMORY_SPACE_TYPE_BARRIER => Err(ZE_RESULT_ERROR_UNSUPPORTED_ENUMERATION),
         _ => Err(ZE_RESULT_ERROR_INVALID_ENUMERATION),
     }
 }
 
-fn access_registers(stopped: &mut Stopped, kind: u32, [start, count]: [u32; 2], buffer: Buffer) -> Result {
+fn access_registers(
+    stopped: &mut Stopped,
+    kind: u32,
+    [start, count]: [u32; 2],
+    buffer: Buffer,
+) -> Result {
     let mut sets = REGISTER_SETS.iter().zip(&mut stopped.registers);
-    let (set, registers) = sets.find(|(set, _)| set.kind == kind).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    let (set, registers) = sets
+        .find(|(set, _)| set.kind == kind)
+        .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
     let is_allowed = set.is_writable || matches!(buffer, Buffer::Into(_));
-    require(is_allowed && start < set.count, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    require(
+        is_allowed && start < set.count,
+        ZE_RESULT_ERROR_INVALID_ARGUMENT,
+    )?;
     let [limit, offset, bytes] =
         [set.count, start, count].map(|number| u64::from(number) * u64::from(set.bytes));
     buffer.copy_within(registers, limit, offset, bytes as usize)
@@ -109,10 +151,16 @@ fn access_registers(stopped: &mut Stopped, kind: u32, [start, count]: [u32; 2], 
 fn describe_registers(count: *mut u32, sets: *mut zet_debug_regset_properties_t) -> Result {
     enumerate(count, sets, REGISTER_SETS.len(), |index, properties| {
         let set = &REGISTER_SETS[index];
-        let writing = if set.is_writable { ZET_DEBUG_REGSET_FLAG_WRITEABLE } else { 0 };
+        let writing = if set.is_writable {
+            ZET_DEBUG_REGSET_FLAG_WRITEABLE
+        } else {
+            0
+        };
         (properties.type_, properties.version) = (set.kind, 0);
-        (properties.generalFlags, properties.deviceFlags) = (ZET_DEBUG_REGSET_FLAG_READABLE | writing, 0);
-        (properties.count, properties.bitSize, properties.byteSize) = (set.count, set.bytes * 8, set.bytes);
+        (properties.generalFlags, properties.deviceFlags) =
+            (ZET_DEBUG_REGSET_FLAG_READABLE | writing, 0);
+        (properties.count, properties.bitSize, properties.byteSize) =
+            (set.count, set.bytes * 8, set.bytes);
     })
 }
 

@@ -40,21 +40,32 @@ pub struct World {
     modules: Vec<(Arc<Device>, Arc<Code>)>,
 }
 
-pub static WORLD: Mutex<World> =
-    Mutex::new(World { sessions: Vec::new(), queues: Vec::new(), modules: Vec::new() });
+pub static WORLD: Mutex<World> = Mutex::new(World {
+    sessions: Vec::new(),
+    queues: Vec::new(),
+    modules: Vec::new(),
+});
 
 impl World {
     fn watching(&self, device: &Device) -> impl Iterator<Item = &Arc<Session>> {
-        self.sessions.iter().filter(|session| session.device.overlaps(device))
+        self.sessions
+            .iter()
+            .filter(|session| session.device.overlaps(device))
     }
 
     fn queues_on(&self, device: &Device) -> usize {
-        self.queues.iter().filter(|other| other.overlaps(device)).count()
+        self.queues
+            .iter()
+            .filter(|other| other.overlaps(device))
+            .count()
     }
 
     /// Tells those for whom the queue on this device is the only one.
     fn tell_if_alone(&self, device: &Device, kind: zet_debug_event_type_t) {
-        for session in self.watching(device).filter(|session| self.queues_on(&session.device) == 1) {
+        for session in self
+            .watching(device)
+            .filter(|session| self.queues_on(&session.device) == 1)
+        {
             lock(&session.state).tell(kind, 0, Default::default());
         }
     }
@@ -62,7 +73,11 @@ impl World {
 
 impl State {
     fn tell(&mut self, kind: zet_debug_event_type_t, flags: u32, info: zet_debug_event_info_t) {
-        self.events.push_back(zet_debug_event_t { type_: kind, flags, info });
+        self.events.push_back(zet_debug_event_t {
+            type_: kind,
+            flags,
+            info,
+        });
     }
 
     fn tell_of_module(&mut self, kind: zet_debug_event_type_t, flags: u32, code: &Code) {
@@ -76,9 +91,18 @@ impl State {
         self.tell(kind, flags, zet_debug_event_info_t { module });
     }
 
-    fn tell_of_thread(&mut self, kind: zet_debug_event_type_t, [slice, subslice, eu, thread]: Thread) {
+    fn tell_of_thread(
+        &mut self,
+        kind: zet_debug_event_type_t,
+        [slice, subslice, eu, thread]: Thread,
+    ) {
         let thread = zet_debug_event_info_thread_stopped_t {
-            thread: ze_device_thread_t { slice, subslice, eu, thread },
+            thread: ze_device_thread_t {
+                slice,
+                subslice,
+                eu,
+                thread,
+            },
         };
         self.tell(kind, 0, zet_debug_event_info_t { thread });
     }
@@ -93,7 +117,10 @@ pub fn queue_made(device: &Arc<Device>) {
 pub fn queue_gone(device: &Arc<Device>) {
     let mut world = lock(&WORLD);
     world.tell_if_alone(device, ZET_DEBUG_EVENT_TYPE_PROCESS_EXIT);
-    let place = world.queues.iter().position(|other| Arc::ptr_eq(other, device));
+    let place = world
+        .queues
+        .iter()
+        .position(|other| Arc::ptr_eq(other, device));
     place.map(|place| world.queues.swap_remove(place));
 }
 
@@ -102,14 +129,24 @@ pub fn module_made(device: Arc<Device>, code: Arc<Code>) {
     for session in world.watching(&device) {
         let mut state = lock(&session.state);
         state.unacknowledged.push(code.addresses.start);
-        state.tell_of_module(ZET_DEBUG_EVENT_TYPE_MODULE_LOAD, ZET_DEBUG_EVENT_FLAG_NEED_ACK, &code);
+        state.tell_of_module(
+            ZET_DEBUG_EVENT_TYPE_MODULE_LOAD,
+            ZET_DEBUG_EVENT_FLAG_NEED_ACK,
+            &code,
+        );
     }
     world.modules.push((device, code));
 }
 
 pub fn module_gone(code: &Arc<Code>) {
     let mut world = lock(&WORLD);
-    let Some(place) = world.modules.iter().position(|(_, other)| Arc::ptr_eq(other, code)) else { return };
+    let Some(place) = world
+        .modules
+        .iter()
+        .position(|(_, other)| Arc::ptr_eq(other, code))
+    else {
+        return;
+    };
     let (device, _) = world.modules.remove(place);
     for session in world.watching(&device) {
         lock(&session.state).tell_of_module(ZET_DEBUG_EVENT_TYPE_MODULE_UNLOAD, 0, code);
@@ -118,7 +155,11 @@ pub fn module_gone(code: &Arc<Code>) {
 
 /// Waits while a debugger of this device holds something up. If one did, it gives the time at which that ended.
 fn wait_while(device: &Device, holds: impl Fn(&State) -> bool) -> Option<i64> {
-    let is_held = || lock(&WORLD).watching(device).any(|session| holds(&lock(&session.state)));
+    let is_held = || {
+        lock(&WORLD)
+            .watching(device)
+            .any(|session| holds(&lock(&session.state)))
+    };
     (settings::get().enables_debugging && is_held()).then(|| {
         let _ = clock::wait(u64::MAX, || require(!is_held(), ZE_RESULT_NOT_READY));
         clock::now_ns()
@@ -139,16 +180,28 @@ pub fn finish(device: &Device, work: &Work) -> Result<Option<i64>> {
             if trap == Trap::StrayAccess {
                 let address = settings::get().fault_address & PAGE_MASK;
                 let reason = ZET_DEBUG_PAGE_FAULT_REASON_MAPPING_ERROR;
-                let page_fault = zet_debug_event_info_page_fault_t { address, mask: PAGE_MASK, reason };
-                state.tell(ZET_DEBUG_EVENT_TYPE_PAGE_FAULT, 0, zet_debug_event_info_t { page_fault });
+                let page_fault = zet_debug_event_info_page_fault_t {
+                    address,
+                    mask: PAGE_MASK,
+                    reason,
+                };
+                state.tell(
+                    ZET_DEBUG_EVENT_TYPE_PAGE_FAULT,
+                    0,
+                    zet_debug_event_info_t { page_fault },
+                );
                 continue;
             }
             let halfway_ns = work.time.start.midpoint(work.time.end);
-            state.stopped.insert(TRAPPED, Stopped::new(work, halfway_ns, Cause::Trap(trap)));
+            state
+                .stopped
+                .insert(TRAPPED, Stopped::new(work, halfway_ns, Cause::Trap(trap)));
             state.tell_of_thread(ZET_DEBUG_EVENT_TYPE_THREAD_STOPPED, TRAPPED);
         }
     }
-    let resumed_ns = wait_while(device, |state| state.stopped.values().any(|thread| thread.is_of(work)));
+    let resumed_ns = wait_while(device, |state| {
+        state.stopped.values().any(|thread| thread.is_of(work))
+    });
     require(trap.is_none(), ZE_RESULT_ERROR_DEVICE_LOST).map(|()| resumed_ns)
 }
 

@@ -8,7 +8,9 @@ use super::Group;
 use super::catalog::{STALL_IP, TRACER_BASED};
 use super::report::{Formula, Report, Source};
 use crate::device::Driver;
-use crate::{Result, array, at, enumerate, give_bytes, implement, lock, objects, out, require, settings};
+use crate::{
+    Result, array, at, enumerate, give_bytes, implement, lock, objects, out, require, settings,
+};
 
 const MAX_SETS: usize = 16;
 
@@ -29,15 +31,28 @@ struct Calculated {
 impl Recipe {
     fn of(group: zet_metric_group_handle_t) -> Result<Self> {
         let group = Group::get(group)?;
-        require(group.sampling != TRACER_BASED, ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)?;
-        let formulas = lock(&group.metrics).iter().map(|metric| metric.formula).collect();
+        require(
+            group.sampling != TRACER_BASED,
+            ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+        )?;
+        let formulas = lock(&group.metrics)
+            .iter()
+            .map(|metric| metric.formula)
+            .collect();
         let (sets, hertz) = (group.device.units().len(), settings::get().hertz);
-        Ok(Self { source: group.source as u64, sets, hertz, formulas })
+        Ok(Self {
+            source: group.source as u64,
+            sets,
+            hertz,
+            formulas,
+        })
     }
 
     fn reports(&self, raw: &[u8]) -> Result<Vec<Report>> {
         let reports = Report::parse_all(raw, self.sets)?;
-        let are_ours = reports.iter().all(|report| report.source as u64 == self.source);
+        let are_ours = reports
+            .iter()
+            .all(|report| report.source as u64 == self.source);
         require(are_ours, ZE_RESULT_ERROR_INVALID_ARGUMENT).map(|()| reports)
     }
 
@@ -52,17 +67,34 @@ impl Recipe {
         let is_known = is_maximum || kind == ZET_METRIC_GROUP_CALCULATION_TYPE_METRIC_VALUES;
         require(is_known, ZE_RESULT_ERROR_INVALID_ENUMERATION)?;
         let are_stalls = self.source == Source::Stalls as u64;
-        require(!(are_stalls && is_maximum), ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)?;
+        require(
+            !(are_stalls && is_maximum),
+            ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+        )?;
         let reports = self.reports(raw)?;
         let values_of = |set: usize| {
-            let own = reports.iter().filter(|report| report.set == set).skip(skipped as usize).copied();
-            let rows = if are_stalls { sum_by_instruction(own) } else { own.collect() };
-            let apply =
-                |row| self.formulas.iter().map(move |formula| formula.apply(row, self.hertz, is_maximum));
+            let own = reports
+                .iter()
+                .filter(|report| report.set == set)
+                .skip(skipped as usize)
+                .copied();
+            let rows = if are_stalls {
+                sum_by_instruction(own)
+            } else {
+                own.collect()
+            };
+            let apply = |row| {
+                self.formulas
+                    .iter()
+                    .map(move |formula| formula.apply(row, self.hertz, is_maximum))
+            };
             rows.iter().flat_map(apply).collect()
         };
         let has_gap = reports.iter().any(|report| report.follows_gap);
-        Ok(Calculated { sets: (0..self.sets).map(values_of).collect(), has_gap })
+        Ok(Calculated {
+            sets: (0..self.sets).map(values_of).collect(),
+            has_gap,
+        })
     }
 }
 
@@ -73,7 +105,9 @@ fn sum_by_instruction(reports: impl Iterator<Item = Report>) -> Vec<Report> {
             let pairs = sum.counts.iter_mut().zip(report.counts).skip(STALL_IP + 1);
             pairs.for_each(|(sum, count)| *sum = sum.wrapping_add(count));
         };
-        sums.entry(report.counts[STALL_IP]).and_modify(add).or_insert(report);
+        sums.entry(report.counts[STALL_IP])
+            .and_modify(add)
+            .or_insert(report);
     }
     sums.into_values().collect()
 }
@@ -84,7 +118,11 @@ pub fn give_sets<T: Copy>(
     (set_count, sizes): (*mut u32, *mut u32),
     (total, items): (*mut u32, *mut T),
 ) -> Result {
-    let wanted_sets = if *at(set_count)? == 0 { sets.len() } else { *at(set_count)? as usize };
+    let wanted_sets = if *at(set_count)? == 0 {
+        sets.len()
+    } else {
+        *at(set_count)? as usize
+    };
     let all: Vec<T> = sets.iter().take(wanted_sets).flatten().copied().collect();
     enumerate(total, items, all.len(), |index, item| *item = all[index])?;
     let total = *at(total)? as usize;
@@ -95,7 +133,11 @@ pub fn give_sets<T: Copy>(
 }
 
 impl Calculated {
-    fn give(&self, sets: (*mut u32, *mut u32), values: (*mut u32, *mut zet_typed_value_t)) -> Result {
+    fn give(
+        &self,
+        sets: (*mut u32, *mut u32),
+        values: (*mut u32, *mut zet_typed_value_t),
+    ) -> Result {
         let is_question = *at(values.0)? == 0 || values.1.is_null();
         give_sets(&self.sets, sets, values)?;
         require(is_question || !self.has_gap, ZE_RESULT_WARNING_DROPPED_DATA)

@@ -19,7 +19,13 @@ const EVENT: u32 = ZET_METRIC_TYPE_EVENT;
 const THROUGHPUT: u32 = ZET_METRIC_TYPE_THROUGHPUT;
 
 /// A metric's name, description, unit, type and formula.
-pub type Row = (&'static str, &'static str, &'static str, zet_metric_type_t, Formula);
+pub type Row = (
+    &'static str,
+    &'static str,
+    &'static str,
+    zet_metric_type_t,
+    Formula,
+);
 
 pub struct Entry {
     pub name: &'static str,
@@ -31,43 +37,198 @@ pub struct Entry {
 }
 
 const TIMES: &[Row] = &[
-    ("GpuTime", "Length of the report", "ns", DURATION, Count(TIME)),
-    ("GpuCoreClocks", "Cycles of the core's clock", "cycles", EVENT, Count(TIME)),
-    ("AvgGpuCoreFrequencyMHz", "Mean rate of the core's clock", "MHz", EVENT, Megahertz),
-    ("GpuBusy", "Time with a kernel, copy or fill running", "percent", DURATION, Percent(BUSY)),
+    (
+        "GpuTime",
+        "Length of the report",
+        "ns",
+        DURATION,
+        Count(TIME),
+    ),
+    (
+        "GpuCoreClocks",
+        "Cycles of the core's clock",
+        "cycles",
+        EVENT,
+        Count(TIME),
+    ),
+    (
+        "AvgGpuCoreFrequencyMHz",
+        "Mean rate of the core's clock",
+        "MHz",
+        EVENT,
+        Megahertz,
+    ),
+    (
+        "GpuBusy",
+        "Time with a kernel, copy or fill running",
+        "percent",
+        DURATION,
+        Percent(BUSY),
+    ),
 ];
 const ENGINES: &[Row] = &[
-    ("GPGPU_THREADGROUP_COUNT", "Work groups run", "events", EVENT, Count(GROUPS)),
-    ("GPGPU_THREAD_COUNT", "Hardware threads run", "events", EVENT, Count(THREADS)),
-    ("XVE_ACTIVE", "Time that the vector engines executed", "percent", DURATION, Percent(ACTIVE)),
-    ("XVE_STALL", "Time that they had threads and all waited", "percent", DURATION, Percent(STALLED)),
-    ("XVE_THREADS_OCCUPANCY_ALL", "Thread slots in use", "percent", DURATION, Percent(OCCUPIED)),
+    (
+        "GPGPU_THREADGROUP_COUNT",
+        "Work groups run",
+        "events",
+        EVENT,
+        Count(GROUPS),
+    ),
+    (
+        "GPGPU_THREAD_COUNT",
+        "Hardware threads run",
+        "events",
+        EVENT,
+        Count(THREADS),
+    ),
+    (
+        "XVE_ACTIVE",
+        "Time that the vector engines executed",
+        "percent",
+        DURATION,
+        Percent(ACTIVE),
+    ),
+    (
+        "XVE_STALL",
+        "Time that they had threads and all waited",
+        "percent",
+        DURATION,
+        Percent(STALLED),
+    ),
+    (
+        "XVE_THREADS_OCCUPANCY_ALL",
+        "Thread slots in use",
+        "percent",
+        DURATION,
+        Percent(OCCUPIED),
+    ),
 ];
 const MEMORY: &[Row] = &[
-    ("GPU_MEMORY_BYTE_READ", "Bytes read from memory", "bytes", THROUGHPUT, Count(READ)),
-    ("GPU_MEMORY_BYTE_WRITE", "Bytes written to memory", "bytes", THROUGHPUT, Count(WRITTEN)),
+    (
+        "GPU_MEMORY_BYTE_READ",
+        "Bytes read from memory",
+        "bytes",
+        THROUGHPUT,
+        Count(READ),
+    ),
+    (
+        "GPU_MEMORY_BYTE_WRITE",
+        "Bytes written to memory",
+        "bytes",
+        THROUGHPUT,
+        Count(WRITTEN),
+    ),
 ];
 const RATES: &[Row] = &[
-    ("GPU_MEMORY_BYTE_READ_RATE", "Rate of reading memory", "GBpS", THROUGHPUT, PerNanosecond(READ)),
-    ("GPU_MEMORY_BYTE_WRITE_RATE", "Rate of writing memory", "GBpS", THROUGHPUT, PerNanosecond(WRITTEN)),
+    (
+        "GPU_MEMORY_BYTE_READ_RATE",
+        "Rate of reading memory",
+        "GBpS",
+        THROUGHPUT,
+        PerNanosecond(READ),
+    ),
+    (
+        "GPU_MEMORY_BYTE_WRITE_RATE",
+        "Rate of writing memory",
+        "GBpS",
+        THROUGHPUT,
+        PerNanosecond(WRITTEN),
+    ),
 ];
 const PLACE: &[Row] = &[
-    ("QueryBeginTime", "Start of the report", "ns", ZET_METRIC_TYPE_TIMESTAMP, BeginTime),
-    ("StreamMarker", "Value of a marker, or 0", "", ZET_METRIC_TYPE_RAW, Count(MARKER)),
+    (
+        "QueryBeginTime",
+        "Start of the report",
+        "ns",
+        ZET_METRIC_TYPE_TIMESTAMP,
+        BeginTime,
+    ),
+    (
+        "StreamMarker",
+        "Value of a marker, or 0",
+        "",
+        ZET_METRIC_TYPE_RAW,
+        Count(MARKER),
+    ),
 ];
-const FLAGS: &[Row] =
-    &[("ReportError", "The report is to be ignored", "", ZET_METRIC_TYPE_FLAG, Count(ERROR))];
+const FLAGS: &[Row] = &[(
+    "ReportError",
+    "The report is to be ignored",
+    "",
+    ZET_METRIC_TYPE_FLAG,
+    Count(ERROR),
+)];
 const STALLS: &[Row] = &[
-    ("IP", "Offset of the instruction, over 8", "Address", ZET_METRIC_TYPE_IP, Count(STALL_IP)),
-    ("Active", "Threads that executed", "Events", EVENT, Count(STALL_ACTIVE)),
-    ("ControlStall", "Threads that waited for a branch", "Events", EVENT, Count(2)),
-    ("PipeStall", "Threads that waited for a pipe", "Events", EVENT, Count(3)),
-    ("SendStall", "Threads that waited to send", "Events", EVENT, Count(4)),
-    ("DistStall", "Threads that waited for an operand", "Events", EVENT, Count(5)),
-    ("SbidStall", "Threads that waited for memory", "Events", EVENT, Count(STALL_SCOREBOARD)),
-    ("SyncStall", "Threads that waited at a barrier", "Events", EVENT, Count(7)),
-    ("InstrFetchStall", "Threads that waited for code", "Events", EVENT, Count(8)),
-    ("OtherStall", "Threads that waited for something else", "Events", EVENT, Count(9)),
+    (
+        "IP",
+        "Offset of the instruction, over 8",
+        "Address",
+        ZET_METRIC_TYPE_IP,
+        Count(STALL_IP),
+    ),
+    (
+        "Active",
+        "Threads that executed",
+        "Events",
+        EVENT,
+        Count(STALL_ACTIVE),
+    ),
+    (
+        "ControlStall",
+        "Threads that waited for a branch",
+        "Events",
+        EVENT,
+        Count(2),
+    ),
+    (
+        "PipeStall",
+        "Threads that waited for a pipe",
+        "Events",
+        EVENT,
+        Count(3),
+    ),
+    (
+        "SendStall",
+        "Threads that waited to send",
+        "Events",
+        EVENT,
+        Count(4),
+    ),
+    (
+        "DistStall",
+        "Threads that waited for an operand",
+        "Events",
+        EVENT,
+        Count(5),
+    ),
+    (
+        "SbidStall",
+        "Threads that waited for memory",
+        "Events",
+        EVENT,
+        Count(STALL_SCOREBOARD),
+    ),
+    (
+        "SyncStall",
+        "Threads that waited at a barrier",
+        "Events",
+        EVENT,
+        Count(7),
+    ),
+    (
+        "InstrFetchStall",
+        "Threads that waited for code",
+        "Events",
+        EVENT,
+        Count(8),
+    ),
+    (
+        "OtherStall",
+        "Threads that waited for something else",
+        "Events",
+        EVENT,
+        Count(9),
+    ),
 ];
 
 const fn event(event: Event) -> Formula {
@@ -75,11 +236,29 @@ const fn event(event: Event) -> Formula {
 }
 
 const KERNELS: &[Row] = &[
-    ("KernelStart", "A kernel began", "groups", ZET_METRIC_TYPE_EVENT_EXP_START, event(Event::KernelStart)),
-    ("KernelEnd", "A kernel ended", "groups", ZET_METRIC_TYPE_EVENT_EXP_END, event(Event::KernelEnd)),
+    (
+        "KernelStart",
+        "A kernel began",
+        "groups",
+        ZET_METRIC_TYPE_EVENT_EXP_START,
+        event(Event::KernelStart),
+    ),
+    (
+        "KernelEnd",
+        "A kernel ended",
+        "groups",
+        ZET_METRIC_TYPE_EVENT_EXP_END,
+        event(Event::KernelEnd),
+    ),
     ("Marker", "A marker ran", "", EVENT, event(Event::Marker)),
 ];
-const TRANSFERS: &[Row] = &[("Transfer", "A copy or a fill began", "bytes", EVENT, event(Event::Transfer))];
+const TRANSFERS: &[Row] = &[(
+    "Transfer",
+    "A copy or a fill began",
+    "bytes",
+    EVENT,
+    event(Event::Transfer),
+)];
 
 pub const GROUPS_OF_A_DEVICE: &[Entry] = &[
     Entry {

@@ -67,7 +67,11 @@ impl Group {
     }
 
     /// For collecting on this device, in this way.
-    fn get_for(handle: zet_metric_group_handle_t, device: &Arc<Device>, sampling: u32) -> Result<Arc<Self>> {
+    fn get_for(
+        handle: zet_metric_group_handle_t,
+        device: &Arc<Device>,
+        sampling: u32,
+    ) -> Result<Arc<Self>> {
         let group = Self::get(handle)?;
         check_enabled(device)?;
         let fits = Arc::ptr_eq(&group.device, device) && group.sampling & sampling != 0;
@@ -80,7 +84,9 @@ impl Group {
     }
 
     fn is_active(self: &Arc<Self>) -> bool {
-        lock(&self.device.metrics.active).iter().any(|group| Arc::ptr_eq(group, self))
+        lock(&self.device.metrics.active)
+            .iter()
+            .any(|group| Arc::ptr_eq(group, self))
     }
 
     /// The specification names no result for this. This is the one of Intel's driver.
@@ -97,15 +103,18 @@ impl Group {
             ZET_STRUCTURE_TYPE_METRIC_GLOBAL_TIMESTAMPS_RESOLUTION_EXP => {
                 let clock = out(extension.cast::<zet_metric_global_timestamps_resolution_exp_t>())?;
                 clock.timerResolution = settings::get().hertz;
-                clock.timestampValidBits =
-                    settings::get().metric_bits.unwrap_or(settings::get().global_bits).into();
+                clock.timestampValidBits = settings::get()
+                    .metric_bits
+                    .unwrap_or(settings::get().global_bits)
+                    .into();
             }
             ZET_STRUCTURE_TYPE_METRIC_GROUP_TYPE_EXP => {
-                out(extension.cast::<zet_metric_group_type_exp_t>())?.type_ = match self.is_user_made {
-                    true => ZET_METRIC_GROUP_TYPE_EXP_FLAG_USER_CREATED,
-                    false if self.takes_markers() => ZET_METRIC_GROUP_TYPE_EXP_FLAG_MARKER,
-                    false => ZET_METRIC_GROUP_TYPE_EXP_FLAG_OTHER,
-                }
+                out(extension.cast::<zet_metric_group_type_exp_t>())?.type_ =
+                    match self.is_user_made {
+                        true => ZET_METRIC_GROUP_TYPE_EXP_FLAG_USER_CREATED,
+                        false if self.takes_markers() => ZET_METRIC_GROUP_TYPE_EXP_FLAG_MARKER,
+                        false => ZET_METRIC_GROUP_TYPE_EXP_FLAG_OTHER,
+                    }
             }
             ZET_STRUCTURE_TYPE_METRIC_SOURCE_ID_EXP => {
                 out(extension.cast::<zet_metric_source_id_exp_t>())?.sourceId = self.source as u32
@@ -132,13 +141,24 @@ fn has_metrics() -> bool {
 
 fn with_tiles(handle: zet_device_handle_t) -> Result<Vec<Arc<Device>>> {
     let device = objects::get::<Device>(handle.0)?;
-    [handle.0].iter().chain(&device.tiles).map(|handle| objects::get(*handle)).collect()
+    [handle.0]
+        .iter()
+        .chain(&device.tiles)
+        .map(|handle| objects::get(*handle))
+        .collect()
 }
 
 fn make_groups(device: &Arc<Device>) -> Vec<usize> {
     let make_metric = |&(name, description, unit, kind, formula): &catalog::Row| {
-        Metric { name: name.into(), description: description.into(), unit, kind, formula, made_for: None }
-            .register()
+        Metric {
+            name: name.into(),
+            description: description.into(),
+            unit,
+            kind,
+            formula,
+            made_for: None,
+        }
+        .register()
     };
     let make_group = |entry: &catalog::Entry, sampling| Group {
         device: device.clone(),
@@ -148,11 +168,24 @@ fn make_groups(device: &Arc<Device>) -> Vec<usize> {
         sampling,
         is_user_made: false,
         is_closed: AtomicBool::new(true),
-        metrics: Mutex::new(entry.metrics.iter().copied().flatten().map(make_metric).collect()),
+        metrics: Mutex::new(
+            entry
+                .metrics
+                .iter()
+                .copied()
+                .flatten()
+                .map(make_metric)
+                .collect(),
+        ),
     };
     let entries = catalog::GROUPS_OF_A_DEVICE.iter().filter(|_| has_metrics());
     entries
-        .flat_map(|entry| entry.samplings.iter().map(|sampling| make_group(entry, *sampling)))
+        .flat_map(|entry| {
+            entry
+                .samplings
+                .iter()
+                .map(|sampling| make_group(entry, *sampling))
+        })
         .map(|group| objects::add(Arc::new(group)))
         .collect()
 }
@@ -163,14 +196,27 @@ fn groups_of(
     count: u32,
 ) -> Result<Vec<Arc<Group>>> {
     let handles = array(handles, count as usize).or(Err(ZE_RESULT_ERROR_INVALID_SIZE))?;
-    let groups = handles.iter().map(|handle| Group::get(*handle)).collect::<Result<Vec<_>>>()?;
-    require(groups.iter().all(|group| Arc::ptr_eq(&group.device, device)), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    let groups = handles
+        .iter()
+        .map(|handle| Group::get(*handle))
+        .collect::<Result<Vec<_>>>()?;
+    require(
+        groups
+            .iter()
+            .all(|group| Arc::ptr_eq(&group.device, device)),
+        ZE_RESULT_ERROR_INVALID_ARGUMENT,
+    )?;
     Ok(groups)
 }
 
 /// For each group, how many of those before it have its domain.
 fn turns(groups: &[Arc<Group>]) -> Vec<usize> {
-    let turn = |index: usize| groups[..index].iter().filter(|it| it.source == groups[index].source).count();
+    let turn = |index: usize| {
+        groups[..index]
+            .iter()
+            .filter(|it| it.source == groups[index].source)
+            .count()
+    };
     (0..groups.len()).map(turn).collect()
 }
 

@@ -53,7 +53,11 @@ const TEMPLATES: &[Template] = &[
             },
         ],
         program: |values| {
-            let index = if values[0] == 0 { counter::READ } else { counter::WRITTEN };
+            let index = if values[0] == 0 {
+                counter::READ
+            } else {
+                counter::WRITTEN
+            };
             if values[1] == 0 {
                 ("bytes", Formula::Count(index))
             } else {
@@ -84,7 +88,11 @@ impl Values {
     }
 
     fn count(&self) -> usize {
-        if let Self::Choices(choices) = self { choices.len() } else { 1 }
+        if let Self::Choices(choices) = self {
+            choices.len()
+        } else {
+            1
+        }
     }
 
     fn accept(&self, given: &zet_metric_programmable_param_value_exp_t) -> Result<u64> {
@@ -117,17 +125,35 @@ fn make_metric(
     (count, handles): (*mut u32, *mut zet_metric_handle_t),
 ) -> Result {
     let Programmable { device, template } = *objects::get::<Programmable>(programmable.0)?;
-    require(given.len() <= template.parameters.len(), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    require(
+        given.len() <= template.parameters.len(),
+        ZE_RESULT_ERROR_INVALID_ARGUMENT,
+    )?;
     let value = |(index, Parameter { values, .. }): (usize, &Parameter)| {
-        given.get(index).map_or(Ok(values.default()), |given| values.accept(given))
+        given
+            .get(index)
+            .map_or(Ok(values.default()), |given| values.accept(given))
     };
-    let values = template.parameters.iter().enumerate().map(value).collect::<Result<Vec<_>>>()?;
+    let values = template
+        .parameters
+        .iter()
+        .enumerate()
+        .map(value)
+        .collect::<Result<Vec<_>>>()?;
     let (unit, formula) = (template.program)(&values);
     let name = short_text(name, ZET_MAX_METRIC_NAME)?;
     let description = short_text(description, ZET_MAX_METRIC_DESCRIPTION)?;
-    let metric =
-        Metric { name, description, unit, kind: ZET_METRIC_TYPE_EVENT, formula, made_for: Some(device) };
-    enumerate(count, handles, 1, |_, handle| handle.0 = objects::add(Arc::new(metric.clone())))
+    let metric = Metric {
+        name,
+        description,
+        unit,
+        kind: ZET_METRIC_TYPE_EVENT,
+        formula,
+        made_for: Some(device),
+    };
+    enumerate(count, handles, 1, |_, handle| {
+        handle.0 = objects::add(Arc::new(metric.clone()))
+    })
 }
 
 /// One with metrics is closed.
@@ -157,11 +183,16 @@ fn changeable(group: zet_metric_group_handle_t) -> Result<Arc<Group>> {
 }
 
 fn place_in(metrics: &[Arc<Metric>], metric: &Arc<Metric>) -> Option<usize> {
-    metrics.iter().position(|member| Arc::ptr_eq(member, metric))
+    metrics
+        .iter()
+        .position(|member| Arc::ptr_eq(member, metric))
 }
 
 /// Fails with the reason.
-fn add_metric(group: &Group, metric: Arc<Metric>) -> std::result::Result<(), &'static std::ffi::CStr> {
+fn add_metric(
+    group: &Group,
+    metric: Arc<Metric>,
+) -> std::result::Result<(), &'static std::ffi::CStr> {
     let mut metrics = lock(&group.metrics);
     match metric.made_for {
         None => return Err(c"the metric belongs to a predefined group"),

@@ -45,7 +45,11 @@ impl OpenQueries {
     pub fn begin(&mut self, query: &Arc<Query>, time_ns: i64) {
         *lock(&query.progress) = Progress::Counting;
         self.0.retain(|(open, ..)| !Arc::ptr_eq(open, query));
-        self.0.push((query.clone(), time_ns, vec![Counts::default(); query.device().units().len()]));
+        self.0.push((
+            query.clone(),
+            time_ns,
+            vec![Counts::default(); query.device().units().len()],
+        ));
     }
 
     pub fn skip_work(&self) -> bool {
@@ -54,8 +58,11 @@ impl OpenQueries {
 
     pub fn count(&mut self, work: &Work) {
         for (query, _, sets) in &mut self.0 {
-            for (unit, counts) in
-                query.device().units().zip(sets).filter(|(unit, _)| work.units.contains(unit))
+            for (unit, counts) in query
+                .device()
+                .units()
+                .zip(sets)
+                .filter(|(unit, _)| work.units.contains(unit))
             {
                 counts[counter::BUSY] += 100 * (work.time.end - work.time.start) as u64;
                 work.add_to(counts, unit, work.time.start..work.time.end + 1);
@@ -68,8 +75,15 @@ impl OpenQueries {
             let ticks = query.device().ticks(start_ns);
             let reports = sets.into_iter().enumerate().map(|(set, mut counts)| {
                 counts[counter::TIME] = (time_ns - start_ns) as u64;
-                counts[counter::ERROR] = (settings::get().tools_fault == Some(ToolsFault::BadReports)).into();
-                Report { source: Source::Counters, set, ticks, follows_gap: false, counts }
+                counts[counter::ERROR] =
+                    (settings::get().tools_fault == Some(ToolsFault::BadReports)).into();
+                Report {
+                    source: Source::Counters,
+                    set,
+                    ticks,
+                    follows_gap: false,
+                    counts,
+                }
             });
             *lock(&query.progress) = Progress::Done(reports.collect());
         }
@@ -78,7 +92,9 @@ impl OpenQueries {
 
 impl Drop for OpenQueries {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(query, ..)| *lock(&query.progress) = Progress::Fresh);
+        self.0
+            .iter()
+            .for_each(|(query, ..)| *lock(&query.progress) = Progress::Fresh);
     }
 }
 
@@ -95,15 +111,18 @@ impl Query {
 
     fn get_for(handle: zet_metric_query_handle_t, list: &List) -> Result<Arc<Self>> {
         let query = objects::get::<Self>(handle.0)?;
-        let is_near =
-            Arc::ptr_eq(&query.pool.context, &list.context) && query.device().overlaps(&list.device);
-        list.check_computes().and(require(is_near, ZE_RESULT_ERROR_INVALID_ARGUMENT))?;
+        let is_near = Arc::ptr_eq(&query.pool.context, &list.context)
+            && query.device().overlaps(&list.device);
+        list.check_computes()
+            .and(require(is_near, ZE_RESULT_ERROR_INVALID_ARGUMENT))?;
         query.pool.group.check_active().map(|()| query)
     }
 }
 
 pub fn has_pool(device: &Device) -> bool {
-    objects::all::<Pool>().iter().any(|pool| pool.group.device.overlaps(device))
+    objects::all::<Pool>()
+        .iter()
+        .any(|pool| pool.group.device.overlaps(device))
 }
 
 implement! {

@@ -61,33 +61,60 @@ pub fn to_bytes(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
 }
 
 fn to_words(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u64::from_le_bytes(*word))
 }
 
 impl Source {
     fn from_id(id: u64) -> Option<Self> {
-        let all = [Self::Counters, Self::KernelEvents, Self::TransferEvents, Self::Stalls];
+        let all = [
+            Self::Counters,
+            Self::KernelEvents,
+            Self::TransferEvents,
+            Self::Stalls,
+        ];
         all.into_iter().find(|source| *source as u64 == id)
     }
 }
 
 impl Report {
     pub fn words(self) -> impl Iterator<Item = u64> {
-        [self.source as u64, self.set as u64, self.ticks, self.follows_gap.into()]
-            .into_iter()
-            .chain(self.counts)
+        [
+            self.source as u64,
+            self.set as u64,
+            self.ticks,
+            self.follows_gap.into(),
+        ]
+        .into_iter()
+        .chain(self.counts)
     }
 
     /// Refuses bytes that no device with this many sets has given.
     pub fn parse_all(bytes: &[u8], sets: usize) -> Result<Vec<Self>> {
-        require(bytes.len().is_multiple_of(REPORT_BYTES), ZE_RESULT_ERROR_INVALID_SIZE)?;
+        require(
+            bytes.len().is_multiple_of(REPORT_BYTES),
+            ZE_RESULT_ERROR_INVALID_SIZE,
+        )?;
         let parse = |bytes| {
             let words: [u64; WORDS] = to_words(bytes).collect::<Vec<_>>().try_into().ok()?;
             let [source, set, ticks, gap, counts @ ..] = words;
             let source = Source::from_id(source).filter(|_| set < sets as u64)?;
-            Some(Self { source, set: set as usize, ticks, follows_gap: gap != 0, counts })
+            Some(Self {
+                source,
+                set: set as usize,
+                ticks,
+                follows_gap: gap != 0,
+                counts,
+            })
         };
-        bytes.chunks(REPORT_BYTES).map(parse).collect::<Option<_>>().ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
+        bytes
+            .chunks(REPORT_BYTES)
+            .map(parse)
+            .collect::<Option<_>>()
+            .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
     }
 }
 
@@ -121,15 +148,25 @@ impl Formula {
         let mut value = zet_value_t::default();
         match self {
             Self::BeginTime => {
-                value.ui64 = (u128::from(report.ticks) * 1_000_000_000 / u128::from(hertz.max(1))) as u64
+                value.ui64 =
+                    (u128::from(report.ticks) * 1_000_000_000 / u128::from(hertz.max(1))) as u64
             }
             Self::Megahertz => value.ui64 = CORE_MEGAHERTZ,
             Self::Count(index) => value.ui64 = count(index),
             Self::Part(index, divisor) => value.fp64 = count(index) as f64 / divisor as f64,
-            Self::Percent(index) => value.fp32 = if is_maximum { 100.0 } else { rate(index).min(100.0) },
+            Self::Percent(index) => {
+                value.fp32 = if is_maximum {
+                    100.0
+                } else {
+                    rate(index).min(100.0)
+                }
+            }
             Self::PerNanosecond(index) => value.fp32 = rate(index),
             Self::Event(_) => value.ui64 = count(1),
         }
-        zet_typed_value_t { type_: self.value_type(), value }
+        zet_typed_value_t {
+            type_: self.value_type(),
+            value,
+        }
     }
 }

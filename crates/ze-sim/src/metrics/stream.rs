@@ -44,9 +44,18 @@ impl Stream {
         (event, every): (ze_event_handle_t, &mut u32),
     ) -> Result<Self> {
         groups.iter().try_for_each(Group::check_active)?;
-        let device = groups.first().ok_or(ZE_RESULT_ERROR_INVALID_SIZE)?.device.clone();
-        let event = (event != ze_event_handle_t::NULL).then(|| event::for_host(event)).transpose()?;
-        require(event.iter().all(|it| it.is_in(context)), ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT)?;
+        let device = groups
+            .first()
+            .ok_or(ZE_RESULT_ERROR_INVALID_SIZE)?
+            .device
+            .clone();
+        let event = (event != ze_event_handle_t::NULL)
+            .then(|| event::for_host(event))
+            .transpose()?;
+        require(
+            event.iter().all(|it| it.is_in(context)),
+            ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT,
+        )?;
         *every = (*every).clamp(1, settings::get().buffer_reports as u32);
         Ok(Self {
             handle: 0,
@@ -64,9 +73,13 @@ impl Stream {
     /// Starts it under the handle that `register` gives, unless another has one of its sources.
     pub fn open(mut self, register: impl FnOnce() -> usize) -> Result<usize> {
         let mut ledger = lock(&LEDGER);
-        let neighbours = ledger.streams.iter().filter(|other| other.device.overlaps(&self.device));
+        let neighbours = ledger
+            .streams
+            .iter()
+            .filter(|other| other.device.overlaps(&self.device));
         let mut taken = neighbours.flat_map(|other| &other.groups);
-        let is_busy = taken.any(|other| self.groups.iter().any(|group| group.source == other.source));
+        let is_busy =
+            taken.any(|other| self.groups.iter().any(|group| group.source == other.source));
         require(!is_busy, ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)?;
         let handle = register();
         (self.handle, self.sampled_ns) = (handle, clock::now_ns());
@@ -76,8 +89,12 @@ impl Stream {
                 std::thread::sleep(FILL_PERIOD);
             }
         };
-        let started = std::thread::Builder::new().name("ze-sim".into()).spawn(fill);
-        started.map(|_| handle).or(Err(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY))
+        let started = std::thread::Builder::new()
+            .name("ze-sim".into())
+            .spawn(fill);
+        started
+            .map(|_| handle)
+            .or(Err(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,10 +108,17 @@ impl Stream {
             *size = waiting * REPORT_BYTES;
             return Ok(());
         }
-        let waiting = if self.has_dropped && tells_of_drops_alone() { 0 } else { waiting };
+        let waiting = if self.has_dropped && tells_of_drops_alone() {
+            0
+        } else {
+            waiting
+        };
         let taken = self.reports.drain(..waiting.min(*size / REPORT_BYTES));
         give_bytes(size, room, &report::to_bytes(taken.flat_map(Report::words)))?;
-        require(!std::mem::take(&mut self.has_dropped), ZE_RESULT_WARNING_DROPPED_DATA)
+        require(
+            !std::mem::take(&mut self.has_dropped),
+            ZE_RESULT_WARNING_DROPPED_DATA,
+        )
     }
 
     fn catch_up(&mut self, work: &[Work], now_ns: i64) {
@@ -103,7 +127,9 @@ impl Stream {
             let during = self.sampled_ns..self.sampled_ns + step_ns;
             self.sampled_ns = during.end;
             if self.is_enabled {
-                self.sample(work, during).into_iter().for_each(|report| self.push(report));
+                self.sample(work, during)
+                    .into_iter()
+                    .for_each(|report| self.push(report));
             }
         }
     }
@@ -111,20 +137,35 @@ impl Stream {
     fn sample(&self, work: &[Work], during: Range<i64>) -> Vec<Report> {
         let mut found = Vec::new();
         for (set, unit) in self.device.units().enumerate() {
-            let is_near = |work: &&Work| work.time.start < during.end && work.time.end >= during.start;
-            let work: Vec<_> =
-                work.iter().filter(is_near).filter(|work| work.units.contains(&unit)).collect();
+            let is_near =
+                |work: &&Work| work.time.start < during.end && work.time.end >= during.start;
+            let work: Vec<_> = work
+                .iter()
+                .filter(is_near)
+                .filter(|work| work.units.contains(&unit))
+                .collect();
             for source in self.groups.iter().map(|group| group.source) {
                 let readings = match source {
                     Source::Counters => counters(&work, unit, &during),
-                    Source::Stalls => work.iter().filter_map(|work| stalls(work, during.start)).collect(),
+                    Source::Stalls => work
+                        .iter()
+                        .filter_map(|work| stalls(work, during.start))
+                        .collect(),
                     _ => work.iter().flat_map(|work| events(work, source)).collect(),
                 };
-                let inside = readings.into_iter().filter(|(time_ns, _)| during.contains(time_ns));
+                let inside = readings
+                    .into_iter()
+                    .filter(|(time_ns, _)| during.contains(time_ns));
                 found.extend(inside.map(|(time_ns, counts)| {
                     (
                         time_ns,
-                        Report { source, set, ticks: self.device.ticks(time_ns), follows_gap: false, counts },
+                        Report {
+                            source,
+                            set,
+                            ticks: self.device.ticks(time_ns),
+                            follows_gap: false,
+                            counts,
+                        },
                     )
                 }));
             }
@@ -143,9 +184,15 @@ impl Stream {
                 _ => self.has_dropped = true,
             }
         }
-        if let Some((event, _)) = self.notification.as_ref().filter(|(_, every)| self.reports.len() >= *every)
+        if let Some((event, _)) = self
+            .notification
+            .as_ref()
+            .filter(|(_, every)| self.reports.len() >= *every)
         {
-            event.signal().set(Some(Signalled { time_ns: self.sampled_ns, stamps: [0; 2] }));
+            event.signal().set(Some(Signalled {
+                time_ns: self.sampled_ns,
+                stamps: [0; 2],
+            }));
         }
     }
 }
@@ -158,64 +205,101 @@ fn tells_of_drops_alone() -> bool {
 pub fn with<T>(handle: usize, task: impl FnOnce(&mut Stream) -> T) -> Result<T> {
     let mut ledger = lock(&LEDGER);
     let Ledger { work, streams } = &mut *ledger;
-    let stream = streams.iter_mut().find(|it| it.handle == handle).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+    let stream = streams
+        .iter_mut()
+        .find(|it| it.handle == handle)
+        .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
     stream.catch_up(work, clock::now_ns());
     let outcome = task(stream);
-    let oldest_ns = streams.iter().map(|stream| stream.sampled_ns).fold(i64::MAX, i64::min);
+    let oldest_ns = streams
+        .iter()
+        .map(|stream| stream.sampled_ns)
+        .fold(i64::MAX, i64::min);
     ledger.forget_before(oldest_ns);
     Ok(outcome)
 }
 
 pub fn close(handle: usize) {
-    lock(&LEDGER).streams.retain(|stream| stream.handle != handle);
+    lock(&LEDGER)
+        .streams
+        .retain(|stream| stream.handle != handle);
 }
 
 type Reading = (i64, Counts);
 
 fn reading(time_ns: i64, values: &[(usize, u64)]) -> Reading {
     let mut counts = Counts::default();
-    values.iter().for_each(|(index, value)| counts[*index] = *value);
+    values
+        .iter()
+        .for_each(|(index, value)| counts[*index] = *value);
     (time_ns, counts)
 }
 
 /// One for the period, and one of no length for each marker.
 fn counters(work: &[&Work], unit: usize, during: &Range<i64>) -> Vec<Reading> {
-    let mut stretches: Vec<_> =
-        work.iter().map(|work| (work.time.start, work.time.end.min(during.end))).collect();
+    let mut stretches: Vec<_> = work
+        .iter()
+        .map(|work| (work.time.start, work.time.end.min(during.end)))
+        .collect();
     stretches.sort_unstable();
-    let (busy_ns, _) = stretches.iter().fold((0, during.start), |(busy_ns, reached_ns), (start, end)| {
-        (busy_ns + (end - reached_ns.max(*start)).max(0) as u64, reached_ns.max(*end))
-    });
+    let (busy_ns, _) =
+        stretches
+            .iter()
+            .fold((0, during.start), |(busy_ns, reached_ns), (start, end)| {
+                (
+                    busy_ns + (end - reached_ns.max(*start)).max(0) as u64,
+                    reached_ns.max(*end),
+                )
+            });
     let length_ns = (during.end - during.start) as u64;
-    let mut period = reading(during.start, &[(counter::TIME, length_ns), (counter::BUSY, 100 * busy_ns)]);
-    work.iter().for_each(|work| work.add_to(&mut period.1, unit, during.clone()));
+    let mut period = reading(
+        during.start,
+        &[(counter::TIME, length_ns), (counter::BUSY, 100 * busy_ns)],
+    );
+    work.iter()
+        .for_each(|work| work.add_to(&mut period.1, unit, during.clone()));
     let markers = work.iter().filter_map(|work| match work.load {
-        Load::Marker { source: Source::Counters, value } => {
-            Some(reading(work.time.start, &[(counter::MARKER, value.into())]))
-        }
+        Load::Marker {
+            source: Source::Counters,
+            value,
+        } => Some(reading(work.time.start, &[(counter::MARKER, value.into())])),
         _ => None,
     });
     [period].into_iter().chain(markers).collect()
 }
 
 fn stalls(work: &Work, time_ns: i64) -> Option<Reading> {
-    let profile = &work.launch().filter(|_| work.time.contains(&time_ns))?.program.profile;
+    let profile = &work
+        .launch()
+        .filter(|_| work.time.contains(&time_ns))?
+        .program
+        .profile;
     let pointer = (work.address_at(time_ns)? - INSTRUCTION_BASE) >> 3;
     Some(reading(
         time_ns,
-        &[(STALL_IP, pointer), (STALL_ACTIVE, profile.active), (STALL_SCOREBOARD, profile.stalled)],
+        &[
+            (STALL_IP, pointer),
+            (STALL_ACTIVE, profile.active),
+            (STALL_SCOREBOARD, profile.stalled),
+        ],
     ))
 }
 
 fn events(work: &Work, wanted: Source) -> Vec<Reading> {
     use report::Event::{KernelEnd, KernelStart, Marker, Transfer};
-    let event = |time_ns, event: report::Event, value| reading(time_ns, &[(0, event as u64), (1, value)]);
+    let event =
+        |time_ns, event: report::Event, value| reading(time_ns, &[(0, event as u64), (1, value)]);
     let Range { start, end } = work.time;
     match (&work.load, wanted) {
         (Load::Kernel(launch), Source::KernelEvents) => {
-            vec![event(start, KernelStart, launch.groups), event(end, KernelEnd, launch.groups)]
+            vec![
+                event(start, KernelStart, launch.groups),
+                event(end, KernelEnd, launch.groups),
+            ]
         }
-        (Load::Transfer { written, .. }, Source::TransferEvents) => vec![event(start, Transfer, *written)],
+        (Load::Transfer { written, .. }, Source::TransferEvents) => {
+            vec![event(start, Transfer, *written)]
+        }
         (Load::Marker { source, value }, _) if *source == wanted => {
             vec![event(start, Marker, (*value).into())]
         }

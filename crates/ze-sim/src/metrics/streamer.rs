@@ -22,9 +22,17 @@ struct Streamer {
 }
 
 fn append_marker(list: &List, group: &Group, value: u32) -> Result {
-    list.check_computes()
-        .and(require(group.device.overlaps(&list.device), ZE_RESULT_ERROR_INVALID_ARGUMENT))?;
-    list.append(Action::Marker { source: group.source, value }, Events::NONE)
+    list.check_computes().and(require(
+        group.device.overlaps(&list.device),
+        ZE_RESULT_ERROR_INVALID_ARGUMENT,
+    ))?;
+    list.append(
+        Action::Marker {
+            source: group.source,
+            value,
+        },
+        Events::NONE,
+    )
 }
 
 implement! {

@@ -35,13 +35,23 @@ impl Decoder {
             Formula::Event(event) => Some(event),
             _ => None,
         };
-        handles.iter().map(event_of).collect::<Option<_>>().ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
+        handles
+            .iter()
+            .map(event_of)
+            .collect::<Option<_>>()
+            .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
     }
 
     fn decode(&self, report: &Report, events: &[u64]) -> Option<zet_metric_entry_exp_t> {
-        let tile = if self.device.tiles.is_empty() { self.device.tile } else { Some(report.set as u32) };
+        let tile = if self.device.tiles.is_empty() {
+            self.device.tile
+        } else {
+            Some(report.set as u32)
+        };
         Some(zet_metric_entry_exp_t {
-            value: zet_value_t { ui64: report.counts[1] },
+            value: zet_value_t {
+                ui64: report.counts[1],
+            },
             timeStamp: report.ticks,
             metricIndex: events.iter().position(|event| *event == report.counts[0])? as u32,
             onSubdevice: tile.is_some().into(),
@@ -50,7 +60,10 @@ impl Decoder {
     }
 }
 
-fn with_stream<T>(tracer: zet_metric_tracer_exp_handle_t, task: impl FnOnce(&mut Stream) -> T) -> Result<T> {
+fn with_stream<T>(
+    tracer: zet_metric_tracer_exp_handle_t,
+    task: impl FnOnce(&mut Stream) -> T,
+) -> Result<T> {
     objects::get::<Tracer>(tracer.0).and_then(|_| stream::with(tracer.0, task))
 }
 

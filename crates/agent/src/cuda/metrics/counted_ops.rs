@@ -44,12 +44,16 @@ pub fn settle(id: u32, ticks: Option<Range<u64>>) {
 }
 
 pub fn has_times(record: &Activity) -> bool {
-    record.untimed_kernel().is_some_and(|id| matches!(lock(&WAITING).get(&id), Some(Half::Ticks(_))))
+    record
+        .untimed_kernel()
+        .is_some_and(|id| matches!(lock(&WAITING).get(&id), Some(Half::Ticks(_))))
 }
 
 /// Fills in a counted kernel's times. Gives `false` if they are yet to come, and then records it when they do.
 pub fn complete(record: &mut Activity) -> bool {
-    let Some(id) = record.untimed_kernel() else { return true };
+    let Some(id) = record.untimed_kernel() else {
+        return true;
+    };
     let mut waiting = lock(&WAITING);
     match waiting.remove(&id) {
         Some(Half::Ticks(ticks)) => record.set_times(ticks),

@@ -22,8 +22,10 @@ use crate::shield::lock;
 use crate::{clock, metrics, recorder};
 
 const IN_GRAPH: &str = "launches of CUDA graphs have no exact counts";
-const IN_CAPTURE: &str = "kernels have no exact counts, since a CUDA graph was being captured meanwhile";
-const COLLECTIVE: &str = "NCCL and NVSHMEM kernels have no exact counts, since they cannot run alone";
+const IN_CAPTURE: &str =
+    "kernels have no exact counts, since a CUDA graph was being captured meanwhile";
+const COLLECTIVE: &str =
+    "NCCL and NVSHMEM kernels have no exact counts, since they cannot run alone";
 const UNCOUNTED: &str = "kernels have no exact counts, since CUPTI gave none";
 
 #[derive(Clone, Copy)]
@@ -54,8 +56,16 @@ type Exclusive = RwLockWriteGuard<'static, Option<Vec<Device>>>;
 
 /// What a call holds from its entry to its exit.
 enum Turn {
-    Beside { _shared: RwLockReadGuard<'static, Option<Vec<Device>>>, loss: Option<&'static str> },
-    Alone { devices: Exclusive, index: usize, kernel: SiteId, began: ClockPair },
+    Beside {
+        _shared: RwLockReadGuard<'static, Option<Vec<Device>>>,
+        loss: Option<&'static str>,
+    },
+    Alone {
+        devices: Exclusive,
+        index: usize,
+        kernel: SiteId,
+        began: ClockPair,
+    },
 }
 
 thread_local! {
@@ -89,16 +99,30 @@ pub unsafe fn on_call(id: u32, call: &Call) -> Option<()> {
     unsafe {
         if call.site == 0 {
             drop(turn);
-            let symbol = matches!(kind, Kind::Kernel).then(|| call.symbol_name.as_ref()).flatten();
-            TURN.set(enter(kind, symbol.map(|symbol| CStr::from_ptr(symbol)), call).map(ManuallyDrop::new));
+            let symbol = matches!(kind, Kind::Kernel)
+                .then(|| call.symbol_name.as_ref())
+                .flatten();
+            TURN.set(
+                enter(kind, symbol.map(|symbol| CStr::from_ptr(symbol)), call)
+                    .map(ManuallyDrop::new),
+            );
             return Some(());
         }
-        let stream = || call.parameters.cast::<usize>().as_ref().copied().unwrap_or_default();
+        let stream = || {
+            call.parameters
+                .cast::<usize>()
+                .as_ref()
+                .copied()
+                .unwrap_or_default()
+        };
         match kind {
             Kind::BeginCapture if !call.failed() => lock(&CAPTURES).push(stream()),
             Kind::EndCapture => {
                 let mut captures = lock(&CAPTURES);
-                captures.iter().position(|it| *it == stream()).map(|index| captures.swap_remove(index));
+                captures
+                    .iter()
+                    .position(|it| *it == stream())
+                    .map(|index| captures.swap_remove(index));
             }
             _ => {}
         }
@@ -111,7 +135,10 @@ fn exclusive() -> Exclusive {
 }
 
 fn enter(kind: Kind, symbol: Option<&CStr>, call: &Call) -> Option<Turn> {
-    let loss = match (kind, symbol.map(|symbol| (symbol, symbol.to_string_lossy()))) {
+    let loss = match (
+        kind,
+        symbol.map(|symbol| (symbol, symbol.to_string_lossy())),
+    ) {
         _ if recorder::is_paused() => None,
         (Kind::Graph, _) => Some(IN_GRAPH),
         (Kind::Kernel, None) => Some(UNCOUNTED),
@@ -129,30 +156,50 @@ fn enter(kind: Kind, symbol: Option<&CStr>, call: &Call) -> Option<Turn> {
     };
     // Once CUPTI is the program's, the exit may never be heard of.
     let shared = DEVICES.read().unwrap_or_else(PoisonError::into_inner);
-    shared.is_some().then(|| Turn::Beside { _shared: shared, loss })
+    shared.is_some().then(|| Turn::Beside {
+        _shared: shared,
+        loss,
+    })
 }
 
 /// An error is the reason for a loss.
 fn begin(symbol: &CStr, call: &Call) -> Result<Option<Turn>, &'static str> {
-    let (number, kernel) = device_of(call.context).zip(activity::kernel_site(symbol)).ok_or(UNCOUNTED)?;
+    let (number, kernel) = device_of(call.context)
+        .zip(activity::kernel_site(symbol))
+        .ok_or(UNCOUNTED)?;
     let mut guard = exclusive();
-    let Some(devices) = guard.as_mut() else { return Ok(None) };
+    let Some(devices) = guard.as_mut() else {
+        return Ok(None);
+    };
     if !lock(&CAPTURES).is_empty() {
         return Err(IN_CAPTURE);
     }
-    let index = devices.iter().position(|device| device.number == number).unwrap_or_else(|| {
-        devices.push(Device::new(number));
-        devices.len() - 1
-    });
+    let index = devices
+        .iter()
+        .position(|device| device.number == number)
+        .unwrap_or_else(|| {
+            devices.push(Device::new(number));
+            devices.len() - 1
+        });
     let device = &mut devices[index];
     if !device.metrics.is_empty() {
-        device.begin(call.context).unwrap_or_else(|problem| device.give_up(problem));
+        device
+            .begin(call.context)
+            .unwrap_or_else(|problem| device.give_up(problem));
     }
     if device.metrics.is_empty() {
-        return Ok(Some(Turn::Beside { _shared: RwLockWriteGuard::downgrade(guard), loss: None }));
+        return Ok(Some(Turn::Beside {
+            _shared: RwLockWriteGuard::downgrade(guard),
+            loss: None,
+        }));
     }
     counted_ops::expect(call.correlation);
-    Ok(Some(Turn::Alone { devices: guard, index, kernel, began: clock::pair() }))
+    Ok(Some(Turn::Alone {
+        devices: guard,
+        index,
+        kernel,
+        began: clock::pair(),
+    }))
 }
 
 fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
@@ -162,7 +209,12 @@ fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
             loss?,
             u64::from(!failed && !calls::was_captured()),
         ),
-        Turn::Alone { mut devices, index, kernel, began } => {
+        Turn::Alone {
+            mut devices,
+            index,
+            kernel,
+            began,
+        } => {
             let (device, ended) = (devices.as_mut()?.get_mut(index)?, clock::pair());
             let counts = device.counter.as_mut()?.1.end().unwrap_or_else(|problem| {
                 // A launch that fails leaves nothing to decode, through no fault of the counters.
@@ -171,14 +223,21 @@ fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
                 }
                 None
             });
-            let ticks = counts.as_ref().map(|it| (it.duration_ns / clock::ns_per_tick(began, ended)) as u64);
-            counted_ops::settle(id, ticks.map(|ticks| ended.ticks.0.saturating_sub(ticks)..ended.ticks.0));
+            let ticks = counts
+                .as_ref()
+                .map(|it| (it.duration_ns / clock::ns_per_tick(began, ended)) as u64);
+            counted_ops::settle(
+                id,
+                ticks.map(|ticks| ended.ticks.0.saturating_sub(ticks)..ended.ticks.0),
+            );
             match counts {
                 Some(counts) => {
                     let values = with_ids(&device.ids, counts.values);
                     metrics::write_counts(device.number, kernel, Some(IDS.widen(id)), &values);
                 }
-                None => recorder::count_loss(LossCode::MetricsMissing, UNCOUNTED, u64::from(!failed)),
+                None => {
+                    recorder::count_loss(LossCode::MetricsMissing, UNCOUNTED, u64::from(!failed))
+                }
             }
         }
     }
@@ -187,18 +246,32 @@ fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
 
 impl Device {
     fn new(number: u32) -> Self {
-        let mut device = Self { number, metrics: Vec::new(), ids: Vec::new(), counter: None };
-        let names: Vec<_> =
-            metrics::request().iter().flat_map(|it| &it.per_kernel).map(String::as_str).collect();
+        let mut device = Self {
+            number,
+            metrics: Vec::new(),
+            ids: Vec::new(),
+            counter: None,
+        };
+        let names: Vec<_> = metrics::request()
+            .iter()
+            .flat_map(|it| &it.per_kernel)
+            .map(String::as_str)
+            .collect();
         match chip(number).and_then(|chip| choose(&chip, number, Method::PerKernel, &names)) {
-            Ok(metrics) => (device.ids, device.metrics) = (metrics.iter().map(define).collect(), metrics),
+            Ok(metrics) => {
+                (device.ids, device.metrics) = (metrics.iter().map(define).collect(), metrics)
+            }
             Err(problem) => device.give_up(problem),
         }
         device
     }
 
     fn begin(&mut self, context: Handle) -> Result<(), Problem> {
-        let counter = match self.counter.take().filter(|(own, _)| *own == context.addr()) {
+        let counter = match self
+            .counter
+            .take()
+            .filter(|(own, _)| *own == context.addr())
+        {
             Some((_, counter)) => counter,
             // SAFETY: the context is in a launch on this device, and `forget` hears of its end.
             None => unsafe { KernelCounter::open(&chip(self.number)?, context, &self.metrics) }?,

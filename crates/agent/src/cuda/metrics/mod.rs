@@ -18,7 +18,9 @@ use super::{CONNECTION, Connection};
 use crate::{metrics, session};
 
 pub fn enable(connection: &Connection) {
-    let Some(request) = metrics::request() else { return };
+    let Some(request) = metrics::request() else {
+        return;
+    };
     for event in [CONTEXT_CREATED, CONTEXT_ENDING] {
         connection.listen(RESOURCE_DOMAIN, event);
     }
@@ -54,19 +56,32 @@ fn chip(device: u32) -> Result<Chip<'static>, Problem> {
     static PROFILER: OnceLock<Result<Profiler, Problem>> = OnceLock::new();
     let library = CONNECTION.wait().library;
     // SAFETY: the library is CUPTI, and is never closed.
-    let profiler = PROFILER.get_or_init(|| unsafe { Profiler::open(&|name| library.address(name)) });
+    let profiler =
+        PROFILER.get_or_init(|| unsafe { Profiler::open(&|name| library.address(name)) });
     Chip::of_device(profiler.as_ref().map_err(Problem::clone)?, device)
 }
 
 /// Reports each name that cannot be had, and gives the rest.
-fn choose(chip: &Chip, device: u32, method: Method, names: &[&str]) -> Result<Vec<Metric>, Problem> {
+fn choose(
+    chip: &Chip,
+    device: u32,
+    method: Method,
+    names: &[&str],
+) -> Result<Vec<Metric>, Problem> {
     let choice = plan::choose(chip, method, names)?;
-    choice.refusals.into_iter().for_each(|refusal| report(device, "left out a metric", refusal));
+    choice
+        .refusals
+        .into_iter()
+        .for_each(|refusal| report(device, "left out a metric", refusal));
     Ok(choice.metrics)
 }
 
 fn report(device: u32, outcome: &str, Problem { cause, fix }: Problem) {
-    session::report(LossCode::MetricsMissing, format!("CUDA device {device} {outcome}: {cause}"), &fix);
+    session::report(
+        LossCode::MetricsMissing,
+        format!("CUDA device {device} {outcome}: {cause}"),
+        &fix,
+    );
 }
 
 fn define(metric: &Metric) -> MetricId {
@@ -75,5 +90,9 @@ fn define(metric: &Metric) -> MetricId {
 
 /// A ratio of two counts that are both zero has no value.
 fn with_ids(ids: &[MetricId], values: Vec<f64>) -> Vec<(MetricId, f64)> {
-    ids.iter().copied().zip(values).filter(|(_, value)| value.is_finite()).collect()
+    ids.iter()
+        .copied()
+        .zip(values)
+        .filter(|(_, value)| value.is_finite())
+        .collect()
 }

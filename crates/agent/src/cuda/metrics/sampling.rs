@@ -22,7 +22,8 @@ use crate::libraries::Library;
 use crate::shield::{self, lock};
 use crate::{clock, metrics, recorder};
 
-const OVERFLOWED: &str = "samples of GPU counters were lost to a full buffer; a lower rate needs less room";
+const OVERFLOWED: &str =
+    "samples of GPU counters were lost to a full buffer; a lower rate needs less room";
 /// How long an exit may wait for the sample that covers the last kernel's end.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
@@ -32,7 +33,11 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 enum Source {
     Counters(Counters),
-    Sensors { device: u32, sensors: Sensors, ids: Vec<(MetricId, usize)> },
+    Sensors {
+        device: u32,
+        sensors: Sensors,
+        ids: Vec<(MetricId, usize)>,
+    },
 }
 
 struct Counters {
@@ -55,8 +60,11 @@ pub fn watch(device: u32, request: &Request) {
         return;
     }
     met.push(device);
-    let (sensors, counters): (Vec<_>, Vec<_>) =
-        request.sampled.iter().map(String::as_str).partition(|name| *name == nvml::GROUP);
+    let (sensors, counters): (Vec<_>, Vec<_>) = request
+        .sampled
+        .iter()
+        .map(String::as_str)
+        .partition(|name| *name == nvml::GROUP);
     if !sensors.is_empty() {
         match open_sensors(device) {
             Ok(source) => lock(&NEW).push(source),
@@ -72,13 +80,21 @@ pub fn watch(device: u32, request: &Request) {
 }
 
 fn open_sensors(device: u32) -> Result<Source, Problem> {
-    let driver =
-        search::driver().ok_or_else(|| Problem::new("libcuda.so is not loaded", "use NVIDIA's driver"))?;
+    let driver = search::driver()
+        .ok_or_else(|| Problem::new("libcuda.so is not loaded", "use NVIDIA's driver"))?;
     let library = Library::open(Path::new(nvml::LIBRARY));
     // SAFETY: the library is NVML, and is never closed.
     let sensors = unsafe { Sensors::open(&|name| library?.address(name), &driver, device) }?;
-    let ids = sensors.metrics().iter().map(|(sensor, metric)| (define(metric), *sensor)).collect();
-    Ok(Source::Sensors { device, sensors, ids })
+    let ids = sensors
+        .metrics()
+        .iter()
+        .map(|(sensor, metric)| (define(metric), *sensor))
+        .collect();
+    Ok(Source::Sensors {
+        device,
+        sensors,
+        ids,
+    })
 }
 
 /// The profiler's libraries are loaded after the collector has registered its own handler, so their destructors
@@ -100,7 +116,8 @@ impl Sources {
     pub fn collect(&mut self, pass: Pass) {
         let is_last = pass == Pass::Last || IS_EXITING.load(SeqCst);
         self.0.append(&mut lock(&NEW));
-        self.0.retain_mut(|source| source.collect(is_last) && !is_last);
+        self.0
+            .retain_mut(|source| source.collect(is_last) && !is_last);
     }
 }
 
@@ -110,12 +127,20 @@ impl Source {
         match self {
             Self::Counters(counters) => {
                 let outcome = counters.collect(is_last);
-                outcome.map_err(|problem| report(counters.device, "stopped sampling", problem)).is_ok()
+                outcome
+                    .map_err(|problem| report(counters.device, "stopped sampling", problem))
+                    .is_ok()
             }
-            Self::Sensors { device, sensors, ids } => {
+            Self::Sensors {
+                device,
+                sensors,
+                ids,
+            } => {
                 let now = Nanos::now();
-                let values: Vec<_> =
-                    ids.iter().filter_map(|(id, it)| Some((*id, sensors.read(*it)?))).collect();
+                let values: Vec<_> = ids
+                    .iter()
+                    .filter_map(|(id, it)| Some((*id, sensors.read(*it)?)))
+                    .collect();
                 recorder::count_loss(
                     LossCode::MetricsMissing,
                     "readings of GPU sensors failed",
@@ -132,7 +157,8 @@ impl Counters {
     /// `None` if every name has been refused.
     fn start(device: u32, names: &[&str], request: &Request) -> Result<Option<Self>, Problem> {
         if !request.per_kernel.is_empty() {
-            let fix = "record --metrics and --metrics-per-kernel in two runs; only power goes with both";
+            let fix =
+                "record --metrics and --metrics-per-kernel in two runs; only power goes with both";
             return Err(Problem::new(
                 "its counters serve one purpose at a time, and are counting kernels",
                 fix,
@@ -149,7 +175,15 @@ impl Counters {
         let sampler = Sampler::start(&chip, &chosen, request.hz)?;
         finish_before_destructors();
         let period_ns = 1_000_000_000 / i64::from(request.hz.max(1));
-        Ok(Some(Self { device, sampler, ids, began, period_ns, covered_until: Nanos::now(), has_gap: false }))
+        Ok(Some(Self {
+            device,
+            sampler,
+            ids,
+            began,
+            period_ns,
+            covered_until: Nanos::now(),
+            has_gap: false,
+        }))
     }
 
     fn collect(&mut self, is_last: bool) -> Result<(), Problem> {
@@ -161,7 +195,9 @@ impl Counters {
         let now = clock::pair();
         let ns_per_tick = clock::ns_per_tick(self.began, now);
         let nanos = |ticks: u64| {
-            Nanos(now.nanos.0 + (ticks.wrapping_sub(now.ticks.0) as i64 as f64 * ns_per_tick) as i64)
+            Nanos(
+                now.nanos.0 + (ticks.wrapping_sub(now.ticks.0) as i64 as f64 * ns_per_tick) as i64,
+            )
         };
         for sample in batch.samples {
             static EVALUATED: Once = Once::new();

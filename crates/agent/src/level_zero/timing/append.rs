@@ -18,9 +18,11 @@ use super::supplies::Slot;
 use crate::api::{Current, ops};
 use crate::level_zero::ze;
 
-pub const NO_SUPPLIES: &str = "device ops were not timed: the driver refused the event or memory for it";
+pub const NO_SUPPLIES: &str =
+    "device ops were not timed: the driver refused the event or memory for it";
 const NO_CLOCK: &str = "device ops were not timed: the driver cannot read the device's clock";
-const MUTABLE: &str = "device ops were not timed: they are in a command list that the program may rewrite";
+const MUTABLE: &str =
+    "device ops were not timed: they are in a command list that the program may rewrite";
 
 /// Each snapshot costs Intel's driver 64 KiB for as long as its list lasts. From the first of these numbers a
 /// list's ops are timed in ways that need none, and at the second there are no more.
@@ -44,14 +46,30 @@ impl Method {
     fn choose(list: &List, signal: ze_event_handle_t, event: Option<&Event>) -> Self {
         // A copy engine cannot save an event's stamps, as a list that runs again needs it to.
         let can_save = list.engine.can_compute;
-        let Some(Event { cell, kind, is_reset_unseen, .. }) = event else {
+        let Some(Event {
+            cell,
+            kind,
+            is_reset_unseen,
+            ..
+        }) = event
+        else {
             let is_free = signal == NO_EVENT && (can_save || list.is_immediate);
-            return if is_free { Self::OwnEvent } else { Self::Bracket };
+            return if is_free {
+                Self::OwnEvent
+            } else {
+                Self::Bracket
+            };
         };
-        let is_readable = kind.has_stamps && !cell.is_stale.get() && !list.bypassed.contains(&signal);
+        let is_readable =
+            kind.has_stamps && !cell.is_stale.get() && !list.bypassed.contains(&signal);
         // On an in-order immediate list, Intel's driver makes any event counter-based.
         let is_renewed = kind.is_counter_based || list.is_immediate && list.engine.is_in_order;
-        if is_readable && can_save && !is_renewed && !is_reset_unseen && list.snapshots < MANY_SNAPSHOTS {
+        if is_readable
+            && can_save
+            && !is_renewed
+            && !is_reset_unseen
+            && list.snapshots < MANY_SNAPSHOTS
+        {
             Self::ProgramsEvent
         } else if list.is_immediate && !kind.is_profiled {
             Self::OwnEvent
@@ -118,15 +136,26 @@ fn save_stamps(
         cell.is_occupied().then_some(())?;
     }
     kind.has_stamps.then_some(())?;
-    let has_fallback =
-        list.is_immediate && cell.waiting.borrow().back().is_some_and(|op| op.fallback.is_some());
+    let has_fallback = list.is_immediate
+        && cell
+            .waiting
+            .borrow()
+            .back()
+            .is_some_and(|op| op.fallback.is_some());
     let can_copy = list.can_snapshot() && !kind.is_counter_based && !has_fallback;
     list.snapshots += u32::from(can_copy);
-    let slot = can_copy.then(|| Cell::slot(&list.engine.supplies)).flatten();
-    let copy = slot.as_ref().and_then(|slot| Some((cell.place, slot.as_slot()?)));
+    let slot = can_copy
+        .then(|| Cell::slot(&list.engine.supplies))
+        .flatten();
+    let copy = slot
+        .as_ref()
+        .and_then(|slot| Some((cell.place, slot.as_slot()?)));
     match (slot, list.is_immediate) {
         (Some(slot), true) => _ = cell.move_occupant(Lookout::private(slot)),
-        (Some(slot), false) => list.steps.push(Step::Snapshot { event: cell.clone(), slot }),
+        (Some(slot), false) => list.steps.push(Step::Snapshot {
+            event: cell.clone(),
+            slot,
+        }),
         (None, true) => pending.evict(cell),
         (None, false) => list.steps.push(Step::Overwrite(cell.clone())),
     }
@@ -150,10 +179,16 @@ impl Tracker {
             return Plan::default();
         }
         let Some(list) = self.lists.get_mut(&handle) else {
-            return Plan { untimed: Some(UNKNOWN_LIST), ..Plan::default() };
+            return Plan {
+                untimed: Some(UNKNOWN_LIST),
+                ..Plan::default()
+            };
         };
         let (event, pending) = (self.events.get(&signal), &mut self.pending);
-        let mut plan = Plan { is_in_order: list.engine.is_in_order, ..Plan::default() };
+        let mut plan = Plan {
+            is_in_order: list.engine.is_in_order,
+            ..Plan::default()
+        };
         if let Some(event) = event.filter(|_| list.is_immediate || list.signalled.remove(&signal)) {
             plan.snapshot = save_stamps(list, event, pending);
         }
@@ -170,26 +205,47 @@ impl Tracker {
             Err(reason) => (Err(reason), None),
         };
         let place = cell.as_ref().ok().map(|cell| cell.place);
-        plan.own_event = if let Some(Place::OwnEvent(own)) = place { Some(own) } else { None };
-        plan.bracket = fallback.as_ref().or(cell.as_ref().ok()).and_then(|cell| cell.as_slot());
+        plan.own_event = if let Some(Place::OwnEvent(own)) = place {
+            Some(own)
+        } else {
+            None
+        };
+        plan.bracket = fallback
+            .as_ref()
+            .or(cell.as_ref().ok())
+            .and_then(|cell| cell.as_slot());
         // The program's event is then signalled by something that the agent does not read.
-        let bypassed = event.filter(|event| Some(event.cell.place) != place).map(|event| &event.cell);
+        let bypassed = event
+            .filter(|event| Some(event.cell.place) != place)
+            .map(|event| &event.cell);
 
         let append_ns = Nanos::now().0;
         if !list.is_immediate {
             current.void();
             plan.steps_before = Some(list.steps.len());
-            list.signalled.extend(event.filter(|_| bypassed.is_none()).map(|_| signal));
+            list.signalled
+                .extend(event.filter(|_| bypassed.is_none()).map(|_| signal));
             list.bypassed.extend(bypassed.map(|_| signal));
             list.steps.extend(bypassed.cloned().map(Step::Bypass));
-            list.steps.push(cell.map_or_else(Step::Untimed, |cell| Step::Op { cell, command, append_ns }));
+            list.steps
+                .push(cell.map_or_else(Step::Untimed, |cell| Step::Op {
+                    cell,
+                    command,
+                    append_ns,
+                }));
             return plan;
         }
         bypassed.inspect(|cell| cell.is_stale.set(true));
         match cell {
             Err(reason) => plan.untimed = Some(reason),
             Ok(cell) => {
-                let op = Op::new(command, &list.engine.device, stream, current.correlation, [append_ns; 2]);
+                let op = Op::new(
+                    command,
+                    &list.engine.device,
+                    stream,
+                    current.correlation,
+                    [append_ns; 2],
+                );
                 plan.serial = Some(pending.add(&cell, Op { fallback, ..op }));
                 cell.is_in_append.set(true);
             }
@@ -199,8 +255,10 @@ impl Tracker {
 
     /// The append went through.
     pub fn confirm_op(&self, handle: ze_command_list_handle_t, plan: &Plan, current: Current) {
-        plan.serial.inspect(|serial| self.pending.confirm(handle.0 as u64, *serial));
-        plan.untimed.inspect(|reason| ops::lose(current.correlation, reason));
+        plan.serial
+            .inspect(|serial| self.pending.confirm(handle.0 as u64, *serial));
+        plan.untimed
+            .inspect(|reason| ops::lose(current.correlation, reason));
     }
 
     /// The append failed. A bracket's slot is left to the write that is already in the list.
@@ -212,8 +270,11 @@ impl Tracker {
                 }
             }
         }
-        let cell = plan.serial.and_then(|serial| self.pending.remove(handle.0 as u64, serial));
-        cell.filter(|_| plan.bracket.is_some()).inspect(|cell| cell.spoil());
+        let cell = plan
+            .serial
+            .and_then(|serial| self.pending.remove(handle.0 as u64, serial));
+        cell.filter(|_| plan.bracket.is_some())
+            .inspect(|cell| cell.spoil());
     }
 
     /// A command that is no op is about to be appended, and will reset the event or else signal it.
@@ -230,7 +291,9 @@ impl Tracker {
         let (list, known) = (self.lists.get_mut(&handle)?, self.events.get_mut(&event)?);
         let is_in_use = list.signalled.remove(&event) || is_reset || list.is_immediate;
         known.is_reset_unseen |= is_reset && !list.can_snapshot();
-        let snapshot = is_in_use.then(|| save_stamps(list, known, &mut self.pending)).flatten();
+        let snapshot = is_in_use
+            .then(|| save_stamps(list, known, &mut self.pending))
+            .flatten();
         match (is_reset, list.is_immediate) {
             (true, _) => {}
             (false, true) => known.cell.is_stale.set(true),
@@ -239,7 +302,10 @@ impl Tracker {
                 list.steps.push(Step::Bypass(known.cell.clone()));
             }
         }
-        Some(Plan { snapshot, ..Plan::default() })
+        Some(Plan {
+            snapshot,
+            ..Plan::default()
+        })
     }
 }
 
@@ -259,9 +325,10 @@ fn cells_for(
         Method::ProgramsEvent => (programs(), None),
         Method::OwnEvent => (Cell::own_event(supplies), None),
         Method::Bracket => (Cell::slot(supplies), None),
-        Method::EventOrBracket => {
-            (programs(), Cell::slot(supplies).inspect(|slot| slot.reuse_only_once_written()))
-        }
+        Method::EventOrBracket => (
+            programs(),
+            Cell::slot(supplies).inspect(|slot| slot.reuse_only_once_written()),
+        ),
     };
     Ok((cell.ok_or(NO_SUPPLIES)?, fallback))
 }

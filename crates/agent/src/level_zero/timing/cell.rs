@@ -24,7 +24,8 @@ const MAX_EARLY_NS: i64 = 10_000_000;
 /// Well under a wrap, after which stamps cannot be placed.
 const MAX_DOUBT_NS: i64 = 100_000_000_000;
 
-pub const OVERWRITTEN: &str = "device ops were not timed: their event was reset, reused or destroyed first";
+pub const OVERWRITTEN: &str =
+    "device ops were not timed: their event was reset, reused or destroyed first";
 const DEVICE_LOST: &str = "device ops were not timed: the device was lost";
 const UNREADABLE: &str = "device ops were not timed: the driver failed to give their timestamps";
 
@@ -37,7 +38,11 @@ pub enum Place {
 
 impl Place {
     pub fn as_event(self) -> Option<ze_event_handle_t> {
-        if let Self::ProgramsEvent(event) | Self::OwnEvent(event) = self { Some(event) } else { None }
+        if let Self::ProgramsEvent(event) | Self::OwnEvent(event) = self {
+            Some(event)
+        } else {
+            None
+        }
     }
 }
 
@@ -71,10 +76,18 @@ impl Cell {
     }
 
     pub fn in_prologue(prologue: &Rc<Prologue>, index: usize) -> Rc<Self> {
-        Self::with(Place::Slot(prologue.slot(index)), &prologue.supplies, Some(prologue.clone()))
+        Self::with(
+            Place::Slot(prologue.slot(index)),
+            &prologue.supplies,
+            Some(prologue.clone()),
+        )
     }
 
-    fn with(place: Place, supplies: &Rc<RefCell<Supplies>>, prologue: Option<Rc<Prologue>>) -> Rc<Self> {
+    fn with(
+        place: Place,
+        supplies: &Rc<RefCell<Supplies>>,
+        prologue: Option<Rc<Prologue>>,
+    ) -> Rc<Self> {
         Rc::new(Self {
             place,
             supplies: supplies.clone(),
@@ -99,7 +112,11 @@ impl Cell {
     }
 
     pub fn as_slot(&self) -> Option<Slot> {
-        if let Place::Slot(slot) = self.place { Some(slot) } else { None }
+        if let Place::Slot(slot) = self.place {
+            Some(slot)
+        } else {
+            None
+        }
     }
 
     pub fn reuse_only_once_written(&self) {
@@ -133,10 +150,18 @@ impl Cell {
     }
 
     fn reading_for(&self, op: &Op, is_final: bool) -> Reading {
-        let Lookout { refuge, is_private, is_doubtful } = &op.lookout;
+        let Lookout {
+            refuge,
+            is_private,
+            is_doubtful,
+        } = &op.lookout;
         if *is_doubtful && !is_final {
             let is_too_old = Nanos::now().0 - op.submit_ns > MAX_DOUBT_NS;
-            return if is_too_old { Reading::Lost(OVERWRITTEN) } else { Reading::NotYet };
+            return if is_too_old {
+                Reading::Lost(OVERWRITTEN)
+            } else {
+                Reading::NotYet
+            };
         }
         let stamps = match refuge.as_deref().unwrap_or(self).read() {
             // What a copy of an event that was not signalled holds.
@@ -146,12 +171,21 @@ impl Cell {
             Ok(None) => return Reading::NotYet,
             Err(reason) => return Reading::Lost(reason),
         };
-        let earliest_ns = op.submit_ns - if *is_doubtful { MAX_EARLY_NS / 100 } else { MAX_EARLY_NS };
+        let earliest_ns = op.submit_ns
+            - if *is_doubtful {
+                MAX_EARLY_NS / 100
+            } else {
+                MAX_EARLY_NS
+            };
         let last = self.last.get();
-        let is_new =
-            |start_ns: i64| start_ns > earliest_ns && last.is_none_or(|(_, last_ns)| start_ns > last_ns);
+        let is_new = |start_ns: i64| {
+            start_ns > earliest_ns && last.is_none_or(|(_, last_ns)| start_ns > last_ns)
+        };
         let has_changed = last.is_none_or(|(last, _)| stamps[0] != last[0] && stamps[1] != last[1]);
-        match has_changed.then(|| op.device.place(stamps, is_new)).flatten() {
+        match has_changed
+            .then(|| op.device.place(stamps, is_new))
+            .flatten()
+        {
             Some(times) => Reading::Times(stamps, times),
             None if *is_private => Reading::Lost(OVERWRITTEN),
             None => Reading::NotYet,
@@ -171,7 +205,9 @@ impl Cell {
     /// Returns whether an op has gone.
     fn collect_front(&self, per_tile: bool, is_final: bool) -> bool {
         let mut waiting = self.waiting.borrow_mut();
-        let Some(op) = waiting.front() else { return false };
+        let Some(op) = waiting.front() else {
+            return false;
+        };
         match self.reading_for(op, is_final) {
             Reading::NotYet => return false,
             Reading::Lost(reason) => {
@@ -198,35 +234,65 @@ impl Cell {
         self.collect_finally(per_tile);
         // If the first op's stamps have not been copied yet, then the event still has them.
         let lookout = self.waiting.borrow_mut().front_mut().map(|op| {
-            let at_home = Lookout { is_doubtful: op.lookout.is_doubtful, ..Lookout::default() };
+            let at_home = Lookout {
+                is_doubtful: op.lookout.is_doubtful,
+                ..Lookout::default()
+            };
             std::mem::replace(&mut op.lookout, at_home)
         });
         let Some(lookout) = lookout else { return false };
         if self.collect_front(per_tile, true) {
-            lookout.refuge.filter(|_| lookout.is_private).inspect(|slot| slot.reuse_only_once_written());
+            lookout
+                .refuge
+                .filter(|_| lookout.is_private)
+                .inspect(|slot| slot.reuse_only_once_written());
             return false;
         }
         self.waiting.borrow_mut()[0].lookout = lookout;
-        let Some(event) = self.place.as_event() else { return false };
+        let Some(event) = self.place.as_event() else {
+            return false;
+        };
         // An op that has not signalled the event yet will do so after the reset.
         self.waiting.borrow()[0].is_at_home()
             && ze!(zeEventQueryStatus(event)) == ZE_RESULT_SUCCESS
-            && self.last.get().is_none_or(|(last, _)| self.read() != Ok(Some(last)))
+            && self
+                .last
+                .get()
+                .is_none_or(|(last, _)| self.read() != Ok(Some(last)))
     }
 
     /// Returns false, having done nothing, unless the op is a kernel whose event has stamps for each tile.
     fn record_tiles(&self, op: &Op) -> bool {
-        let Some(event) = self.place.as_event() else { return false };
-        if op.device.tiles.is_empty() || !op.is_at_home() || !matches!(op.command.work, Work::Kernel { .. }) {
+        let Some(event) = self.place.as_event() else {
+            return false;
+        };
+        if op.device.tiles.is_empty()
+            || !op.is_at_home()
+            || !matches!(op.command.work, Work::Kernel { .. })
+        {
             return false;
         }
         let all = list_of(Default::default(), |count, stamps| {
-            ze!(zeEventQueryTimestampsExp(event, op.device.handle, count, stamps))
+            ze!(zeEventQueryTimestampsExp(
+                event,
+                op.device.handle,
+                count,
+                stamps
+            ))
         });
         // The stamps are on the clock of the device that was asked.
-        let shares = all.iter().zip(&op.device.tiles).filter_map(|(stamps, tile)| {
-            Some((tile, op.device.place([stamps.global.kernelStart, stamps.global.kernelEnd], |_| true)?))
-        });
+        let shares = all
+            .iter()
+            .zip(&op.device.tiles)
+            .filter_map(|(stamps, tile)| {
+                Some((
+                    tile,
+                    op.device
+                        .place([stamps.global.kernelStart, stamps.global.kernelEnd], |_| {
+                            true
+                        })?,
+                ))
+            });
         let shares: Vec<_> = shares.collect();
         for (index, (tile, times)) in shares.iter().enumerate() {
             op.record(tile, *times, index + 1 < shares.len());
@@ -244,7 +310,9 @@ impl Cell {
 
     /// Gives up on the ops that `is_hopeless` picks.
     pub fn abandon(&self, reason: &str, is_hopeless: impl Fn(&Op) -> bool) {
-        self.waiting.borrow_mut().retain(|op| is_hopeless(op).then(|| self.lose(op, reason)).is_none());
+        self.waiting
+            .borrow_mut()
+            .retain(|op| is_hopeless(op).then(|| self.lose(op, reason)).is_none());
     }
 
     /// Whether an op expects its stamps in this very place.
@@ -261,7 +329,10 @@ impl Cell {
     }
 
     pub fn holds(&self, serial: u64) -> bool {
-        self.waiting.borrow().binary_search_by_key(&serial, |op| op.serial).is_ok()
+        self.waiting
+            .borrow()
+            .binary_search_by_key(&serial, |op| op.serial)
+            .is_ok()
     }
 }
 
@@ -271,7 +342,10 @@ impl Drop for Cell {
             _ if self.is_spoiled.get() || self.prologue.is_some() => {}
             Place::ProgramsEvent(_) => {}
             Place::OwnEvent(event) => self.supplies.borrow_mut().give_back_event(event),
-            Place::Slot(slot) => self.supplies.borrow_mut().give_back_slot(slot, self.will_be_written.get()),
+            Place::Slot(slot) => self
+                .supplies
+                .borrow_mut()
+                .give_back_slot(slot, self.will_be_written.get()),
         }
     }
 }

@@ -40,7 +40,10 @@ impl DeviceClock {
     pub fn new(hertz: f64, global_bits: u32, kernel_bits: u32, reading: u64, ns: i64) -> Self {
         let sane = |bits| if (1..62).contains(&bits) { bits } else { 62 };
         let global_bits = sane(global_bits);
-        let first = Sample { ticks: DeviceTicks(signed(reading as i64, global_bits)), ns };
+        let first = Sample {
+            ticks: DeviceTicks(signed(reading as i64, global_bits)),
+            ns,
+        };
         Self {
             global_bits,
             kernel_bits: sane(kernel_bits).min(global_bits),
@@ -62,12 +65,15 @@ impl DeviceClock {
     /// The rate is trusted for half as long as it has been measured.
     pub fn needs_sample(&self, now_ns: i64) -> bool {
         let latest_ns = self.latest().ns;
-        now_ns - latest_ns > ((latest_ns - self.samples[0].ns) / 2).clamp(MIN_STRETCH_NS, MAX_AGE_NS)
+        now_ns - latest_ns
+            > ((latest_ns - self.samples[0].ns) / 2).clamp(MIN_STRETCH_NS, MAX_AGE_NS)
     }
 
     pub fn add_sample(&mut self, reading: u64, ns: i64) {
         let expected = self.ticks_at(ns).0;
-        let ticks = DeviceTicks(expected + signed((reading as i64).wrapping_sub(expected), self.global_bits));
+        let ticks = DeviceTicks(
+            expected + signed((reading as i64).wrapping_sub(expected), self.global_bits),
+        );
         if ticks > self.latest().ticks && ns > self.latest().ns {
             if self.samples.len() == MAX_SAMPLES {
                 self.samples.pop_front();
@@ -80,7 +86,12 @@ impl DeviceClock {
 
     fn ticks_at(&self, ns: i64) -> DeviceTicks {
         let latest = self.latest();
-        DeviceTicks(latest.ticks.0.saturating_add(((ns - latest.ns) as f64 / self.ns_per_tick) as i64))
+        DeviceTicks(
+            latest
+                .ticks
+                .0
+                .saturating_add(((ns - latest.ns) as f64 / self.ns_per_tick) as i64),
+        )
     }
 
     fn ns_at(&self, ticks: DeviceTicks) -> i64 {
@@ -94,7 +105,8 @@ impl DeviceClock {
             Some(to) => (to.ns - from.ns) as f64 / (to.ticks.0 - from.ticks.0) as f64,
             None => self.ns_per_tick,
         };
-        from.ns.saturating_add((ticks.0.saturating_sub(from.ticks.0) as f64 * ns_per_tick) as i64)
+        from.ns
+            .saturating_add((ticks.0.saturating_sub(from.ticks.0) as f64 * ns_per_tick) as i64)
     }
 
     /// The times of an op that has ended by `now_ns`, and less than one wrap before. `None` if they fail
@@ -106,17 +118,26 @@ impl DeviceClock {
         is_plausible: impl Fn(i64) -> bool,
     ) -> Option<[i64; 2]> {
         let mask = (1 << self.kernel_bits) - 1;
-        let latest =
-            self.ticks_at(now_ns).0.saturating_add(((MAX_AHEAD_NS / self.ns_per_tick) as i64).min(mask / 8));
+        let latest = self
+            .ticks_at(now_ns)
+            .0
+            .saturating_add(((MAX_AHEAD_NS / self.ns_per_tick) as i64).min(mask / 8));
         let end_ticks = DeviceTicks(latest - (latest.wrapping_sub(end as i64) & mask));
-        let start_ticks = DeviceTicks(end_ticks.0.saturating_sub(end.wrapping_sub(start) as i64 & mask));
+        let start_ticks = DeviceTicks(
+            end_ticks
+                .0
+                .saturating_sub(end.wrapping_sub(start) as i64 & mask),
+        );
         let (mut start_ns, end_ns) = (self.ns_at(start_ticks), self.ns_at(end_ticks));
         // A new sample moves times by a hair, which must not make neighbours overlap.
         if start_ticks >= self.last_end.ticks {
             start_ns = start_ns.max(self.last_end.ns);
         }
         is_plausible(start_ns).then(|| {
-            self.last_end = Sample { ticks: end_ticks, ns: end_ns.max(start_ns) };
+            self.last_end = Sample {
+                ticks: end_ticks,
+                ns: end_ns.max(start_ns),
+            };
             [start_ns, self.last_end.ns]
         })
     }
@@ -138,7 +159,10 @@ mod tests {
             }
             let truth = [now_ns - 2900 * step, now_ns - 1000];
             let times = clock.place(truth.map(kernel), now_ns, |_| true).unwrap();
-            assert!((0..2).all(|side| (times[side] - truth[side]).abs() < 500), "{times:?} {truth:?}");
+            assert!(
+                (0..2).all(|side| (times[side] - truth[side]).abs() < 500),
+                "{times:?} {truth:?}"
+            );
         }
     }
 }

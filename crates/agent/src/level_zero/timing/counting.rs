@@ -16,15 +16,32 @@ pub struct Counting {
 }
 
 impl Tracker {
-    pub fn plan_counting(&mut self, handle: ze_command_list_handle_t, request: Request) -> Option<Counting> {
-        let (Request::Kernel { kernel, .. }, true) = (request, self.counts.is_on()) else { return None };
+    pub fn plan_counting(
+        &mut self,
+        handle: ze_command_list_handle_t,
+        request: Request,
+    ) -> Option<Counting> {
+        let (Request::Kernel { kernel, .. }, true) = (request, self.counts.is_on()) else {
+            return None;
+        };
         let (list, (kernel, name)) = (self.lists.get(&handle)?, self.catalog.name(kernel)?);
         let (context, is_immediate) = (list.engine.supplies.borrow().context(), list.is_immediate);
-        let (device, is_changeable) =
-            (list.engine.device.handle, !list.is_mutable && !self.is_capturing(handle));
-        let counted =
-            self.counts.prepare(Dispatch { context, device, kernel, name, is_immediate, is_changeable })?;
-        Some(Counting { counted, is_immediate })
+        let (device, is_changeable) = (
+            list.engine.device.handle,
+            !list.is_mutable && !self.is_capturing(handle),
+        );
+        let counted = self.counts.prepare(Dispatch {
+            context,
+            device,
+            kernel,
+            name,
+            is_immediate,
+            is_changeable,
+        })?;
+        Some(Counting {
+            counted,
+            is_immediate,
+        })
     }
 
     /// In the order in which they will run.
@@ -53,15 +70,25 @@ impl Counting {
         correlation: Option<Correlation>,
         append: impl FnOnce() -> ze_result_t,
     ) -> ze_result_t {
-        let Self { counted, is_immediate } = self;
+        let Self {
+            counted,
+            is_immediate,
+        } = self;
         let has_begun = shield::run(false, || counted.slot.begin(list, waits));
         let status = append();
         let is_counted = has_begun && shield::run(false, || counted.slot.end(list));
         with(|tracker| match (is_counted, status == ZE_RESULT_SUCCESS) {
             (true, is_wanted) if is_immediate => {
-                tracker.counts.add_run(list.0 as u64, counted, correlation, is_wanted)
+                tracker
+                    .counts
+                    .add_run(list.0 as u64, counted, correlation, is_wanted)
             }
-            (true, true) => _ = tracker.lists.entry(list).and_modify(|list| list.counted.push(counted)),
+            (true, true) => {
+                _ = tracker
+                    .lists
+                    .entry(list)
+                    .and_modify(|list| list.counted.push(counted))
+            }
             (false, true) => {
                 counted.slot.spoil();
                 count_refusal();

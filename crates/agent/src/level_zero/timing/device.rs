@@ -39,8 +39,14 @@ pub struct Devices {
 /// Level Zero's idiom of one call for the count and one for the items.
 pub fn list_of<T: Clone>(blank: T, get: impl Fn(*mut u32, *mut T) -> ze_result_t) -> Vec<T> {
     let mut count = 0;
-    let mut items =
-        vec![blank; if get(&mut count, null_mut()) == ZE_RESULT_SUCCESS { count as usize } else { 0 }];
+    let mut items = vec![
+        blank;
+        if get(&mut count, null_mut()) == ZE_RESULT_SUCCESS {
+            count as usize
+        } else {
+            0
+        }
+    ];
     let is_filled = !items.is_empty() && get(&mut count, items.as_mut_ptr()) == ZE_RESULT_SUCCESS;
     items.truncate(if is_filled { count as usize } else { 0 });
     items
@@ -60,8 +66,11 @@ pub fn sample_clock(read: impl Fn() -> Option<(u64, u64)>) -> Option<(u64, i64)>
         })
     };
     let first = attempt(0)?;
-    let (_, reading, raw_ns) =
-        if first.0 == 0 { first } else { (0..3).filter_map(attempt).fold(first, Ord::min) };
+    let (_, reading, raw_ns) = if first.0 == 0 {
+        first
+    } else {
+        (0..3).filter_map(attempt).fold(first, Ord::min)
+    };
     Some((reading, raw_ns + clock::monotonic_less_raw_ns()))
 }
 
@@ -74,11 +83,25 @@ impl Devices {
         })
     }
 
-    fn add(&mut self, handle: ze_device_handle_t, label: String, root: ze_device_handle_t) -> Rc<Device> {
-        let list =
-            || list_of(Default::default(), |count, tiles| ze!(zeDeviceGetSubDevices(handle, count, tiles)));
-        let tiles = (handle == root).then(list).into_iter().flatten().enumerate();
-        let tiles = tiles.map(|(index, tile)| self.add(tile, format!("{label}.{index}"), root)).collect();
+    fn add(
+        &mut self,
+        handle: ze_device_handle_t,
+        label: String,
+        root: ze_device_handle_t,
+    ) -> Rc<Device> {
+        let list = || {
+            list_of(Default::default(), |count, tiles| {
+                ze!(zeDeviceGetSubDevices(handle, count, tiles))
+            })
+        };
+        let tiles = (handle == root)
+            .then(list)
+            .into_iter()
+            .flatten()
+            .enumerate();
+        let tiles = tiles
+            .map(|(index, tile)| self.add(tile, format!("{label}.{index}"), root))
+            .collect();
         let device = Rc::new(Device {
             handle,
             root,
@@ -100,7 +123,10 @@ impl Devices {
 impl Device {
     fn properties(&self) -> ze_device_properties_t {
         let read = |stype| {
-            let mut properties = ze_device_properties_t { stype, ..Default::default() };
+            let mut properties = ze_device_properties_t {
+                stype,
+                ..Default::default()
+            };
             (ze!(zeDeviceGetProperties(self.handle, &mut properties)) == ZE_RESULT_SUCCESS)
                 .then_some(properties)
         };
@@ -112,30 +138,50 @@ impl Device {
     /// In the run, which learns of the device now if it has not yet.
     pub fn number(&self) -> u32 {
         let name = || self.properties().name.map(|byte| byte as u8);
-        *self.number.get_or_init(|| ops::define_device(&self.label, ops::until_nul(&name())))
+        *self
+            .number
+            .get_or_init(|| ops::define_device(&self.label, ops::until_nul(&name())))
     }
 
     pub fn target(&self) -> Target {
-        Target { handle: self.handle, root: self.root, number: self.number(), label: self.label.clone() }
+        Target {
+            handle: self.handle,
+            root: self.root,
+            number: self.number(),
+            label: self.label.clone(),
+        }
     }
 
     /// Takes note of an op's times, and returns whether it could have begun a whole wrap of the counter earlier.
     /// Its stamps would be the same if it had.
-    pub fn may_have_wrapped(&self, stream: u64, submit_ns: i64, [start_ns, end_ns]: [i64; 2]) -> bool {
+    pub fn may_have_wrapped(
+        &self,
+        stream: u64,
+        submit_ns: i64,
+        [start_ns, end_ns]: [i64; 2],
+    ) -> bool {
         const MAX_STREAMS: usize = 4096;
         let mut ends_ns = self.stream_ends_ns.borrow_mut();
         if ends_ns.len() == MAX_STREAMS {
             ends_ns.clear();
         }
-        let free_ns = ends_ns.insert(stream, end_ns).unwrap_or(submit_ns).max(submit_ns);
+        let free_ns = ends_ns
+            .insert(stream, end_ns)
+            .unwrap_or(submit_ns)
+            .max(submit_ns);
         // An op that began at once has waited for exactly one wrap, so the clocks' error needs some room.
-        self.clock().is_some_and(|clock| (start_ns - free_ns) as f64 > 0.99 * clock.borrow().wrap_ns())
+        self.clock()
+            .is_some_and(|clock| (start_ns - free_ns) as f64 > 0.99 * clock.borrow().wrap_ns())
     }
 
     fn sample(&self) -> Option<(u64, i64)> {
         sample_clock(|| {
             let (mut host, mut reading) = (0, 0);
-            let status = ze!(zeDeviceGetGlobalTimestamps(self.handle, &mut host, &mut reading));
+            let status = ze!(zeDeviceGetGlobalTimestamps(
+                self.handle,
+                &mut host,
+                &mut reading
+            ));
             (status == ZE_RESULT_SUCCESS).then_some((host, reading))
         })
     }
@@ -149,9 +195,17 @@ impl Device {
                 hertz => hertz as f64,
             };
             let (reading, ns) = self.sample()?;
-            let (global_bits, kernel_bits) =
-                (properties.timestampValidBits, properties.kernelTimestampValidBits);
-            Some(RefCell::new(DeviceClock::new(hertz, global_bits, kernel_bits, reading, ns)))
+            let (global_bits, kernel_bits) = (
+                properties.timestampValidBits,
+                properties.kernelTimestampValidBits,
+            );
+            Some(RefCell::new(DeviceClock::new(
+                hertz,
+                global_bits,
+                kernel_bits,
+                reading,
+                ns,
+            )))
         };
         self.clock.get_or_init(start).as_ref()
     }
@@ -174,10 +228,19 @@ impl Device {
     /// A copy engine cannot run the kernel that queries timestamps.
     pub fn can_compute(&self, ordinal: u32) -> bool {
         let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
-        let groups =
-            list_of(ze_command_queue_group_properties_t { stype, ..Default::default() }, |count, groups| {
-                ze!(zeDeviceGetCommandQueueGroupProperties(self.handle, count, groups))
-            });
+        let groups = list_of(
+            ze_command_queue_group_properties_t {
+                stype,
+                ..Default::default()
+            },
+            |count, groups| {
+                ze!(zeDeviceGetCommandQueueGroupProperties(
+                    self.handle,
+                    count,
+                    groups
+                ))
+            },
+        );
         groups
             .get(ordinal as usize)
             .is_some_and(|group| group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0)

@@ -9,7 +9,8 @@ use super::Tracker;
 use super::cell::{Cell, Place};
 use crate::peek;
 
-const STAMP_FLAGS: u32 = ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP | ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP;
+const STAMP_FLAGS: u32 =
+    ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP | ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP;
 const MAX_EXTENSIONS: usize = 64;
 
 /// What the events of a pool are like.
@@ -41,43 +42,85 @@ impl Kind {
     /// Of a pool that is made as the program asked.
     pub fn of_pool(descriptor: &ze_event_pool_desc_t) -> Self {
         let extension = |next: *const c_void| peek::value(next.cast::<ze_base_desc_t>());
-        let is_counter_based = std::iter::successors(extension(descriptor.pNext), |it| extension(it.pNext))
-            .take(MAX_EXTENSIONS)
-            .any(|it| it.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC);
+        let is_counter_based =
+            std::iter::successors(extension(descriptor.pNext), |it| extension(it.pNext))
+                .take(MAX_EXTENSIONS)
+                .any(|it| it.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC);
         let is_profiled = descriptor.flags & STAMP_FLAGS != 0;
-        let is_readable = descriptor.flags & (ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_IPC)
+        let is_readable = descriptor.flags
+            & (ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_IPC)
             == ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
-        Self { has_stamps: is_profiled && is_readable, is_profiled, is_counter_based, added_flags: 0 }
+        Self {
+            has_stamps: is_profiled && is_readable,
+            is_profiled,
+            is_counter_based,
+            added_flags: 0,
+        }
     }
 
     /// The same pool with stamps that the host can read. `None` if it must stay as it is.
     pub fn with_stamps(self, flags: ze_event_pool_flags_t) -> Option<Self> {
-        let stamps = if self.is_profiled { 0 } else { ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP };
+        let stamps = if self.is_profiled {
+            0
+        } else {
+            ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP
+        };
         let added_flags = (stamps | ZE_EVENT_POOL_FLAG_HOST_VISIBLE) & !flags;
         let may_change = !self.is_counter_based && flags & ZE_EVENT_POOL_FLAG_IPC == 0;
-        (may_change && added_flags != 0).then_some(Self { has_stamps: true, added_flags, ..self })
+        (may_change && added_flags != 0).then_some(Self {
+            has_stamps: true,
+            added_flags,
+            ..self
+        })
     }
 
     pub fn of_counter_based(flags: ze_event_counter_based_flags_t) -> Self {
         let stamps = ZE_EVENT_COUNTER_BASED_FLAG_DEVICE_TIMESTAMP;
         let is_profiled = flags & (stamps | ZE_EVENT_COUNTER_BASED_FLAG_HOST_TIMESTAMP) != 0;
-        Self { has_stamps: flags & stamps != 0, is_profiled, is_counter_based: true, added_flags: 0 }
+        Self {
+            has_stamps: flags & stamps != 0,
+            is_profiled,
+            is_counter_based: true,
+            added_flags: 0,
+        }
     }
 }
 
 impl Tracker {
-    pub fn add_pool(&mut self, pool: ze_event_pool_handle_t, context: ze_context_handle_t, kind: Kind) {
-        self.pools.insert(pool, Pool { context, kind, live_events: 0 });
+    pub fn add_pool(
+        &mut self,
+        pool: ze_event_pool_handle_t,
+        context: ze_context_handle_t,
+        kind: Kind,
+    ) {
+        self.pools.insert(
+            pool,
+            Pool {
+                context,
+                kind,
+                live_events: 0,
+            },
+        );
     }
 
     pub fn added_flags(&self, pool: ze_event_pool_handle_t) -> ze_event_pool_flags_t {
-        self.pools.get(&pool).map_or(0, |pool| pool.kind.added_flags)
+        self.pools
+            .get(&pool)
+            .map_or(0, |pool| pool.kind.added_flags)
     }
 
     pub fn remove_pool(&mut self, pool: ze_event_pool_handle_t) {
-        if self.pools.remove(&pool).is_some_and(|pool| pool.live_events > 0) {
-            let left: Vec<_> =
-                self.events.iter().filter(|(_, event)| event.pool == pool).map(|(key, _)| *key).collect();
+        if self
+            .pools
+            .remove(&pool)
+            .is_some_and(|pool| pool.live_events > 0)
+        {
+            let left: Vec<_> = self
+                .events
+                .iter()
+                .filter(|(_, event)| event.pool == pool)
+                .map(|(key, _)| *key)
+                .collect();
             left.into_iter().for_each(|event| self.remove_event(event));
         }
     }
@@ -97,14 +140,21 @@ impl Tracker {
         kind: Kind,
     ) -> &mut Event {
         let cell = Cell::new(Place::ProgramsEvent(handle), &self.supplies(context));
-        let event = Event { cell, kind, pool: ze_event_pool_handle_t::NULL, is_reset_unseen: false };
+        let event = Event {
+            cell,
+            kind,
+            pool: ze_event_pool_handle_t::NULL,
+            is_reset_unseen: false,
+        };
         self.events.entry(handle).insert_entry(event).into_mut()
     }
 
     /// The host is about to reset the event.
     pub fn save_event(&mut self, handle: ze_event_handle_t) {
-        if let Some(Event { cell, .. }) =
-            self.events.get(&handle).filter(|event| !event.kind.is_counter_based)
+        if let Some(Event { cell, .. }) = self
+            .events
+            .get(&handle)
+            .filter(|event| !event.kind.is_counter_based)
         {
             if cell.collect_before_reset(self.pending.per_tile) {
                 self.pending.evict(cell);
@@ -131,7 +181,9 @@ impl Tracker {
 
     pub fn remove_event(&mut self, handle: ze_event_handle_t) {
         if let Some(Event { cell, pool, .. }) = self.events.remove(&handle) {
-            self.pools.entry(pool).and_modify(|pool| pool.live_events = pool.live_events.saturating_sub(1));
+            self.pools
+                .entry(pool)
+                .and_modify(|pool| pool.live_events = pool.live_events.saturating_sub(1));
             cell.collect_finally(self.pending.per_tile);
             self.pending.evict(&cell);
         }

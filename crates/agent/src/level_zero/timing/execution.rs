@@ -35,7 +35,9 @@ pub struct Execution {
 impl Execution {
     /// The submission went through.
     pub fn count_untimed(&self, correlation: Option<Correlation>) {
-        self.untimed.iter().for_each(|reason| ops::lose(correlation, reason));
+        self.untimed
+            .iter()
+            .for_each(|reason| ops::lose(correlation, reason));
     }
 }
 
@@ -47,13 +49,21 @@ impl Tracker {
         correlation: Option<Correlation>,
     ) -> Execution {
         let (mut execution, submit_ns) = (Execution::default(), Nanos::now().0);
-        let submission = Submission { stream, correlation, submit_ns };
+        let submission = Submission {
+            stream,
+            correlation,
+            submit_ns,
+        };
         for handle in handles {
             match self.lists.get(handle) {
                 Some(list) => {
                     let prologue = make_room(list, self.pending.per_tile, &mut execution);
-                    execution.lists.extend(prologue.iter().map(|prologue| prologue.list));
-                    execution.prologues.extend(prologue.iter().map(|prologue| prologue.marker()));
+                    execution
+                        .lists
+                        .extend(prologue.iter().map(|prologue| prologue.list));
+                    execution
+                        .prologues
+                        .extend(prologue.iter().map(|prologue| prologue.marker()));
                     submission.add_ops(list, &mut self.pending, &mut execution);
                 }
                 None => execution.untimed.push(UNKNOWN_LIST),
@@ -68,9 +78,17 @@ impl Tracker {
     }
 
     pub fn cancel_execution(&mut self, stream: u64, execution: &Execution) {
-        execution.serials.iter().rev().for_each(|serial| _ = self.pending.remove(stream, *serial));
-        self.pending.undo_moves(&execution.moved.iter().copied().collect());
-        execution.prologues.iter().for_each(|marker| marker.write([0; 2]));
+        execution
+            .serials
+            .iter()
+            .rev()
+            .for_each(|serial| _ = self.pending.remove(stream, *serial));
+        self.pending
+            .undo_moves(&execution.moved.iter().copied().collect());
+        execution
+            .prologues
+            .iter()
+            .for_each(|marker| marker.write([0; 2]));
     }
 }
 
@@ -85,7 +103,9 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
             Step::Op { cell, .. } if saved.insert(Rc::as_ptr(cell)) => {
                 cell.collect(per_tile);
                 match (cell.waiting.borrow().back(), cell.place) {
-                    (Some(op), place) if op.is_at_home() => in_the_way.push((cell, op.serial, place)),
+                    (Some(op), place) if op.is_at_home() => {
+                        in_the_way.push((cell, op.serial, place))
+                    }
                     (None, Place::OwnEvent(event)) if !cell.is_stale.get() => {
                         _ = ze!(zeEventHostReset(event))
                     }
@@ -96,10 +116,19 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
                 if saved.insert(Rc::as_ptr(event)) {
                     event.collect(per_tile);
                 }
-                let is_there =
-                    |op: &&Op| op.lookout.refuge.as_ref().is_some_and(|refuge| Rc::ptr_eq(refuge, slot));
+                let is_there = |op: &&Op| {
+                    op.lookout
+                        .refuge
+                        .as_ref()
+                        .is_some_and(|refuge| Rc::ptr_eq(refuge, slot))
+                };
                 in_the_way.extend(
-                    event.waiting.borrow().iter().rfind(is_there).map(|op| (event, op.serial, slot.place)),
+                    event
+                        .waiting
+                        .borrow()
+                        .iter()
+                        .rfind(is_there)
+                        .map(|op| (event, op.serial, slot.place)),
                 );
             }
             _ => {}
@@ -107,13 +136,20 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
     }
     in_the_way.sort_by_key(|(.., place)| place.as_event().is_none());
     let places: Vec<_> = in_the_way.iter().map(|(.., place)| *place).collect();
-    let prologue = (!places.is_empty()).then(|| Prologue::new(&list.engine, &places)).flatten();
+    let prologue = (!places.is_empty())
+        .then(|| Prologue::new(&list.engine, &places))
+        .flatten();
     for (index, (cell, serial, _)) in in_the_way.into_iter().enumerate() {
         let Some(prologue) = &prologue else {
             cell.abandon(OVERWRITTEN, |op| op.serial == serial);
             continue;
         };
-        if let Some(op) = cell.waiting.borrow_mut().iter_mut().rfind(|op| op.serial == serial) {
+        if let Some(op) = cell
+            .waiting
+            .borrow_mut()
+            .iter_mut()
+            .rfind(|op| op.serial == serial)
+        {
             op.move_to(Lookout::private(Cell::in_prologue(prologue, index)));
             execution.moved.push(serial);
         }
@@ -135,9 +171,19 @@ impl Submission {
                     cell.is_stale.set(true);
                     execution.untimed.push(ops::TOO_MANY);
                 }
-                Step::Op { cell, command, append_ns } => {
+                Step::Op {
+                    cell,
+                    command,
+                    append_ns,
+                } => {
                     let times = [*append_ns, self.submit_ns];
-                    let op = Op::new(*command, &list.engine.device, self.stream, self.correlation, times);
+                    let op = Op::new(
+                        *command,
+                        &list.engine.device,
+                        self.stream,
+                        self.correlation,
+                        times,
+                    );
                     execution.serials.push(pending.add(cell, op));
                 }
                 Step::Untimed(reason) => execution.untimed.push(reason),
@@ -150,9 +196,9 @@ impl Submission {
                     }));
                 }
                 // The slot may get stamps that are not the event's latest claimed ones.
-                Step::Snapshot { event, slot } => {
-                    slot.is_stale.update(|is_stale| is_stale || event.is_stale.get())
-                }
+                Step::Snapshot { event, slot } => slot
+                    .is_stale
+                    .update(|is_stale| is_stale || event.is_stale.get()),
                 Step::Overwrite(event) => pending.evict(event),
                 Step::Bypass(event) => {
                     pending.evict(event);

@@ -13,7 +13,8 @@ use super::device::Device;
 use super::supplies::Supplies;
 use crate::level_zero::tools::Counted;
 
-pub const UNKNOWN_LIST: &str = "device ops were not timed: their command list was not seen being made";
+pub const UNKNOWN_LIST: &str =
+    "device ops were not timed: their command list was not seen being made";
 
 /// Where a list runs.
 #[derive(Clone)]
@@ -45,7 +46,16 @@ pub struct List {
 impl List {
     pub fn new(engine: Engine, is_immediate: bool) -> Self {
         let (is_mutable, steps, signalled, bypassed, snapshots, counted) = Default::default();
-        Self { engine, is_immediate, is_mutable, steps, signalled, bypassed, snapshots, counted }
+        Self {
+            engine,
+            is_immediate,
+            is_mutable,
+            steps,
+            signalled,
+            bypassed,
+            snapshots,
+            counted,
+        }
     }
 }
 

@@ -98,16 +98,26 @@ pub fn finish() {
         // Their queries may be of contexts that the driver has taken down.
         std::mem::forget((
             std::mem::take(&mut tracker.counts),
-            tracker.lists.values().map(|it| it.counted.clone()).collect::<Vec<_>>(),
+            tracker
+                .lists
+                .values()
+                .map(|it| it.counted.clone())
+                .collect::<Vec<_>>(),
         ));
-        tracker.contexts.values().for_each(|supplies| supplies.borrow_mut().close(false));
+        tracker
+            .contexts
+            .values()
+            .for_each(|supplies| supplies.borrow_mut().close(false));
         *tracker = Tracker::default();
     });
 }
 
 impl Tracker {
     fn supplies(&mut self, context: ze_context_handle_t) -> Rc<RefCell<Supplies>> {
-        self.contexts.entry(context).or_insert_with(|| Rc::new(RefCell::new(Supplies::new(context)))).clone()
+        self.contexts
+            .entry(context)
+            .or_insert_with(|| Rc::new(RefCell::new(Supplies::new(context))))
+            .clone()
     }
 
     fn collect(&mut self, pass: Pass) {
@@ -121,7 +131,9 @@ impl Tracker {
             }
         }
         self.counts.collect();
-        self.contexts.values().for_each(|supplies| supplies.borrow_mut().destroy_old_prologues());
+        self.contexts
+            .values()
+            .for_each(|supplies| supplies.borrow_mut().destroy_old_prologues());
     }
 
     /// After a wait of the program's, so that a crash cannot take what it has seen finish.
@@ -151,16 +163,27 @@ impl Tracker {
     }
 
     pub fn remove_context(&mut self, context: ze_context_handle_t) {
-        let Some(supplies) = self.contexts.remove(&context) else { return };
-        self.counts.collect_for_the_last_time(Some(context), QUERY_GRACE);
+        let Some(supplies) = self.contexts.remove(&context) else {
+            return;
+        };
+        self.counts
+            .collect_for_the_last_time(Some(context), QUERY_GRACE);
         self.collect_for_the_last_time(|cell| Rc::ptr_eq(&cell.supplies, &supplies));
-        self.lists.retain(|_, list| !Rc::ptr_eq(&list.engine.supplies, &supplies));
-        self.events.retain(|_, event| !Rc::ptr_eq(&event.cell.supplies, &supplies));
+        self.lists
+            .retain(|_, list| !Rc::ptr_eq(&list.engine.supplies, &supplies));
+        self.events
+            .retain(|_, event| !Rc::ptr_eq(&event.cell.supplies, &supplies));
         supplies.borrow_mut().close(true);
     }
 
     pub fn add_list(&mut self, handle: ze_command_list_handle_t, made: NewList) {
-        let NewList { context, device, ordinal, is_in_order, is_immediate } = made;
+        let NewList {
+            context,
+            device,
+            ordinal,
+            is_in_order,
+            is_immediate,
+        } = made;
         let device = self.devices.get(device);
         // The first sample of the clock comes before any work, so that times are interpolated.
         device.has_clock();
@@ -171,7 +194,13 @@ impl Tracker {
                 .for_each(|it| self.counts.add_counter(context, it));
         }
         let can_compute = device.can_compute(ordinal);
-        let engine = Engine { supplies: self.supplies(context), device, ordinal, can_compute, is_in_order };
+        let engine = Engine {
+            supplies: self.supplies(context),
+            device,
+            ordinal,
+            can_compute,
+            is_in_order,
+        };
         self.lists.insert(handle, List::new(engine, is_immediate));
         self.pending.per_tile =
             session::get().is_some_and(|session| session.settings.options.timing == Timing::Tiles);
@@ -182,32 +211,56 @@ impl Tracker {
     }
 
     pub fn context_of(&self, list: ze_command_list_handle_t) -> Option<ze_context_handle_t> {
-        self.lists.get(&list).map(|list| list.engine.supplies.borrow().context())
+        self.lists
+            .get(&list)
+            .map(|list| list.engine.supplies.borrow().context())
     }
 
-    pub fn clone_list(&mut self, original: ze_command_list_handle_t, clone: ze_command_list_handle_t) {
+    pub fn clone_list(
+        &mut self,
+        original: ze_command_list_handle_t,
+        clone: ze_command_list_handle_t,
+    ) {
         if let Some(list) = self.lists.get(&original).cloned() {
             self.lists.insert(clone, list);
         }
     }
 
     pub fn make_mutable(&mut self, handle: ze_command_list_handle_t) {
-        self.lists.entry(handle).and_modify(|list| list.is_mutable = true);
+        self.lists
+            .entry(handle)
+            .and_modify(|list| list.is_mutable = true);
     }
 
     pub fn reset_list(&mut self, handle: ze_command_list_handle_t) {
-        self.lists.entry(handle).and_modify(|list| *list = List::new(list.engine.clone(), list.is_immediate));
+        self.lists
+            .entry(handle)
+            .and_modify(|list| *list = List::new(list.engine.clone(), list.is_immediate));
     }
 
     /// Sets the list aside while the driver destroys it, and returns a ticket for [`Self::settle_retired`].
     pub fn retire_list(&mut self, handle: ze_command_list_handle_t) -> u64 {
         self.last_ticket += 1;
-        self.retired.extend(self.lists.remove(&handle).map(|list| (self.last_ticket, list)));
+        self.retired.extend(
+            self.lists
+                .remove(&handle)
+                .map(|list| (self.last_ticket, list)),
+        );
         self.last_ticket
     }
 
-    pub fn settle_retired(&mut self, ticket: u64, handle: ze_command_list_handle_t, is_destroyed: bool) {
-        self.lists.extend(self.retired.remove(&ticket).filter(|_| !is_destroyed).map(|list| (handle, list)));
+    pub fn settle_retired(
+        &mut self,
+        ticket: u64,
+        handle: ze_command_list_handle_t,
+        is_destroyed: bool,
+    ) {
+        self.lists.extend(
+            self.retired
+                .remove(&ticket)
+                .filter(|_| !is_destroyed)
+                .map(|list| (handle, list)),
+        );
     }
 
     /// A list that the agent does not know has a handle of the driver's own, which means that the loader translates

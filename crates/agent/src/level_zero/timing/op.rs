@@ -42,7 +42,11 @@ pub struct Lookout {
 
 impl Lookout {
     pub fn private(slot: Rc<Cell>) -> Self {
-        Self { refuge: Some(slot), is_private: true, is_doubtful: false }
+        Self {
+            refuge: Some(slot),
+            is_private: true,
+            is_doubtful: false,
+        }
     }
 }
 
@@ -54,7 +58,8 @@ impl Op {
         correlation: Option<Correlation>,
         [append_ns, submit_ns]: [i64; 2],
     ) -> Self {
-        let (device, (serial, lookout, earlier_lookout, fallback)) = (device.clone(), Default::default());
+        let (device, (serial, lookout, earlier_lookout, fallback)) =
+            (device.clone(), Default::default());
         Self {
             serial,
             command,

@@ -33,25 +33,46 @@ impl Pending {
     pub fn add(&mut self, cell: &Rc<Cell>, op: Op) -> u64 {
         self.last_serial += 1;
         self.entries += 1;
-        self.streams.entry(op.stream).or_default().push_back((self.last_serial, cell.clone()));
-        let lookout = Lookout { is_doubtful: cell.is_stale.take(), ..Lookout::default() };
-        cell.waiting.borrow_mut().push_back(Op { serial: self.last_serial, lookout, ..op });
+        self.streams
+            .entry(op.stream)
+            .or_default()
+            .push_back((self.last_serial, cell.clone()));
+        let lookout = Lookout {
+            is_doubtful: cell.is_stale.take(),
+            ..Lookout::default()
+        };
+        cell.waiting.borrow_mut().push_back(Op {
+            serial: self.last_serial,
+            lookout,
+            ..op
+        });
         self.last_serial
     }
 
     /// The driver has taken the op.
     pub fn confirm(&self, stream: u64, serial: u64) {
-        let entry = self.streams.get(&stream).and_then(|queue| queue.iter().rfind(|entry| entry.0 <= serial));
+        let entry = self
+            .streams
+            .get(&stream)
+            .and_then(|queue| queue.iter().rfind(|entry| entry.0 <= serial));
         entry.inspect(|(_, cell)| cell.is_in_append.set(false));
     }
 
     /// Takes back an op that the driver refused.
     pub fn remove(&mut self, stream: u64, serial: u64) -> Option<Rc<Cell>> {
         let queue = self.streams.get_mut(&stream)?;
-        let (_, cell) = queue.remove(queue.binary_search_by_key(&serial, |(serial, _)| *serial).ok()?)?;
+        let (_, cell) = queue.remove(
+            queue
+                .binary_search_by_key(&serial, |(serial, _)| *serial)
+                .ok()?,
+        )?;
         self.entries -= 1;
-        let removed = cell.waiting.borrow_mut().pop_back_if(|op| op.serial == serial);
-        cell.is_stale.update(|is_stale| is_stale || removed.is_some_and(|op| op.lookout.is_doubtful));
+        let removed = cell
+            .waiting
+            .borrow_mut()
+            .pop_back_if(|op| op.serial == serial);
+        cell.is_stale
+            .update(|is_stale| is_stale || removed.is_some_and(|op| op.lookout.is_doubtful));
         cell.is_in_append.set(false);
         Some(cell)
     }
@@ -60,7 +81,9 @@ impl Pending {
     /// turns to its fallback, or is lost.
     pub fn evict(&mut self, cell: &Cell) {
         cell.collect(self.per_tile);
-        let Some(mut op) = cell.waiting.borrow_mut().pop_back_if(|op| op.is_at_home()) else { return };
+        let Some(mut op) = cell.waiting.borrow_mut().pop_back_if(|op| op.is_at_home()) else {
+            return;
+        };
         cell.is_stale.set(true);
         match op.fallback.take() {
             Some(slot) => _ = self.add(&slot, op),
@@ -69,8 +92,17 @@ impl Pending {
     }
 
     pub fn undo_moves(&self, serials: &FxHashSet<u64>) {
-        for (serial, cell) in self.streams.values().flatten().filter(|(serial, _)| serials.contains(serial)) {
-            cell.waiting.borrow_mut().iter_mut().filter(|op| op.serial == *serial).for_each(Op::move_back);
+        for (serial, cell) in self
+            .streams
+            .values()
+            .flatten()
+            .filter(|(serial, _)| serials.contains(serial))
+        {
+            cell.waiting
+                .borrow_mut()
+                .iter_mut()
+                .filter(|op| op.serial == *serial)
+                .for_each(Op::move_back);
         }
     }
 
@@ -89,7 +121,9 @@ impl Pending {
                 false => _ = queue.pop_front(),
             }
         }
-        kept.into_iter().rev().for_each(|entry| queue.push_front(entry));
+        kept.into_iter()
+            .rev()
+            .for_each(|entry| queue.push_front(entry));
         before - queue.len()
     }
 

@@ -75,7 +75,10 @@ impl Retired {
 
 impl Supplies {
     pub fn new(context: ze_context_handle_t) -> Self {
-        Self { context, ..Self::default() }
+        Self {
+            context,
+            ..Self::default()
+        }
     }
 
     pub fn context(&self) -> ze_context_handle_t {
@@ -95,20 +98,44 @@ impl Supplies {
     }
 
     fn create_event(&mut self) -> Option<ze_event_handle_t> {
-        let (pool_index, index) =
-            (self.events.len() / EVENTS_PER_POOL as usize, self.events.len() as u32 % EVENTS_PER_POOL);
+        let (pool_index, index) = (
+            self.events.len() / EVENTS_PER_POOL as usize,
+            self.events.len() as u32 % EVENTS_PER_POOL,
+        );
         if pool_index == self.pools.len() {
             let flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP;
             let stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC;
-            let descriptor = ze_event_pool_desc_t { stype, pNext: null(), flags, count: EVENTS_PER_POOL };
+            let descriptor = ze_event_pool_desc_t {
+                stype,
+                pNext: null(),
+                flags,
+                count: EVENTS_PER_POOL,
+            };
             let mut pool = ze_event_pool_handle_t::NULL;
-            let status = ze!(zeEventPoolCreate(self.context, &descriptor, 0, null_mut(), &mut pool));
-            self.pools.push((status == ZE_RESULT_SUCCESS).then_some(pool)?);
+            let status = ze!(zeEventPoolCreate(
+                self.context,
+                &descriptor,
+                0,
+                null_mut(),
+                &mut pool
+            ));
+            self.pools
+                .push((status == ZE_RESULT_SUCCESS).then_some(pool)?);
         }
         let (stype, scope) = (ZE_STRUCTURE_TYPE_EVENT_DESC, ZE_EVENT_SCOPE_FLAG_HOST);
-        let descriptor = ze_event_desc_t { stype, pNext: null(), index, signal: scope, wait: scope };
+        let descriptor = ze_event_desc_t {
+            stype,
+            pNext: null(),
+            index,
+            signal: scope,
+            wait: scope,
+        };
         let mut event = ze_event_handle_t::NULL;
-        let status = ze!(zeEventCreate(self.pools[pool_index], &descriptor, &mut event));
+        let status = ze!(zeEventCreate(
+            self.pools[pool_index],
+            &descriptor,
+            &mut event
+        ));
         (status == ZE_RESULT_SUCCESS).then(|| *self.events.push_mut(event))
     }
 
@@ -120,22 +147,37 @@ impl Supplies {
 
     pub fn take_slot(&mut self) -> Option<Slot> {
         if self.free_slots.is_empty() {
-            self.free_slots.extend(self.late_slots.extract_if(.., |slot| slot.read().is_some()));
+            self.free_slots
+                .extend(self.late_slots.extract_if(.., |slot| slot.read().is_some()));
         }
         if self.free_slots.is_empty() {
             let block = self.allocate(SLOTS_PER_BLOCK)?;
             self.blocks.push(block);
-            self.free_slots.extend((0..SLOTS_PER_BLOCK).map(|index| block.nth(index)));
+            self.free_slots
+                .extend((0..SLOTS_PER_BLOCK).map(|index| block.nth(index)));
         }
-        self.free_slots.pop().inspect(|slot| slot.write([Slot::UNWRITTEN; 2]))
+        self.free_slots
+            .pop()
+            .inspect(|slot| slot.write([Slot::UNWRITTEN; 2]))
     }
 
     /// Returns the first.
     fn allocate(&self, slots: usize) -> Option<Slot> {
-        let descriptor =
-            ze_host_mem_alloc_desc_t { stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, ..Default::default() };
-        let (bytes, mut block) = (slots * size_of::<ze_kernel_timestamp_result_t>(), null_mut());
-        let status = ze!(zeMemAllocHost(self.context, &descriptor, bytes, 64, &mut block));
+        let descriptor = ze_host_mem_alloc_desc_t {
+            stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC,
+            ..Default::default()
+        };
+        let (bytes, mut block) = (
+            slots * size_of::<ze_kernel_timestamp_result_t>(),
+            null_mut(),
+        );
+        let status = ze!(zeMemAllocHost(
+            self.context,
+            &descriptor,
+            bytes,
+            64,
+            &mut block
+        ));
         (status == ZE_RESULT_SUCCESS).then_some(Slot(block.cast()))
     }
 
@@ -149,14 +191,19 @@ impl Supplies {
     }
 
     pub fn retire_prologue(&mut self, list: ze_command_list_handle_t, block: Slot) {
-        self.retired.extend((!self.is_closed).then_some(Retired { list, block, seen_over: None }));
+        self.retired.extend((!self.is_closed).then_some(Retired {
+            list,
+            block,
+            seen_over: None,
+        }));
     }
 
     /// A list is still running for a moment after its last write.
     pub fn destroy_old_prologues(&mut self) {
         let now = Instant::now();
-        let is_old =
-            |it: &mut Retired| it.block.read().is_some() && now - *it.seen_over.get_or_insert(now) > LINGER;
+        let is_old = |it: &mut Retired| {
+            it.block.read().is_some() && now - *it.seen_over.get_or_insert(now) > LINGER
+        };
         for retired in self.retired.extract_if(.., is_old) {
             retired.destroy(self.context);
             self.prologues -= 1;
@@ -165,18 +212,37 @@ impl Supplies {
 
     pub fn give_back_slot(&mut self, slot: Slot, will_be_written: bool) {
         if !self.is_closed {
-            if will_be_written { &mut self.late_slots } else { &mut self.free_slots }.push(slot);
+            if will_be_written {
+                &mut self.late_slots
+            } else {
+                &mut self.free_slots
+            }
+            .push(slot);
         }
     }
 
     /// With `destroy` false the driver is gone, and is not called.
     pub fn close(&mut self, destroy: bool) {
-        let old = std::mem::replace(self, Self { is_closed: true, ..Self::default() });
+        let old = std::mem::replace(
+            self,
+            Self {
+                is_closed: true,
+                ..Self::default()
+            },
+        );
         if destroy {
-            old.retired.iter().for_each(|retired| retired.destroy(old.context));
-            old.events.iter().for_each(|event| _ = ze!(zeEventDestroy(*event)));
-            old.pools.iter().for_each(|pool| _ = ze!(zeEventPoolDestroy(*pool)));
-            old.blocks.iter().for_each(|block| _ = ze!(zeMemFree(old.context, block.0.cast())));
+            old.retired
+                .iter()
+                .for_each(|retired| retired.destroy(old.context));
+            old.events
+                .iter()
+                .for_each(|event| _ = ze!(zeEventDestroy(*event)));
+            old.pools
+                .iter()
+                .for_each(|pool| _ = ze!(zeEventPoolDestroy(*pool)));
+            old.blocks
+                .iter()
+                .for_each(|block| _ = ze!(zeMemFree(old.context, block.0.cast())));
         }
     }
 }

@@ -90,7 +90,11 @@ impl Catalog {
         context: Option<ze_context_handle_t>,
     ) -> Option<(Work, u32)> {
         let work = match request {
-            Request::Kernel { kernel: handle, grid, block } => {
+            Request::Kernel {
+                kernel: handle,
+                grid,
+                block,
+            } => {
                 let mut unknown = Kernel::default();
                 let kernel = match self.kernels.get_mut(&handle) {
                     Some(kernel) if kernel.facts.is_some() => kernel,
@@ -98,8 +102,12 @@ impl Catalog {
                     None => unknown.learn(None),
                 };
                 let (name, simd_width, shared_bytes) = kernel.facts?;
-                let shape =
-                    KernelShape { grid, block: block.unwrap_or(kernel.block), registers: 0, shared_bytes };
+                let shape = KernelShape {
+                    grid,
+                    block: block.unwrap_or(kernel.block),
+                    registers: 0,
+                    shared_bytes,
+                };
                 return Some((Work::Kernel { name, shape }, simd_width));
             }
             Request::Copy { from, to, amount } => Work::Copy {
@@ -107,7 +115,9 @@ impl Catalog {
                 from: memory(from, context),
                 to: memory(to, context),
             },
-            Request::Fill(bytes) => Work::Fill { bytes: bytes as u64 },
+            Request::Fill(bytes) => Work::Fill {
+                bytes: bytes as u64,
+            },
             Request::Barrier => Work::Barrier,
         };
         Some((work, 0))
@@ -116,7 +126,9 @@ impl Catalog {
     fn bytes(&self, amount: Amount) -> Option<u64> {
         match amount {
             Amount::Bytes(bytes) => Some(bytes as u64),
-            Amount::Region(region) => peek::value(region).map(|it| volume(it.width, it.height, it.depth)),
+            Amount::Region(region) => {
+                peek::value(region).map(|it| volume(it.width, it.height, it.depth))
+            }
             Amount::Pixels(image, region) => {
                 let (pixel_bytes, whole) = self.images.get(&image)?;
                 let region = peek::value(region).unwrap_or(*whole);
@@ -129,8 +141,10 @@ impl Catalog {
 impl Kernel {
     #[cold]
     fn learn(&mut self, handle: Option<ze_kernel_handle_t>) -> &mut Self {
-        let mut properties =
-            ze_kernel_properties_t { stype: ZE_STRUCTURE_TYPE_KERNEL_PROPERTIES, ..Default::default() };
+        let mut properties = ze_kernel_properties_t {
+            stype: ZE_STRUCTURE_TYPE_KERNEL_PROPERTIES,
+            ..Default::default()
+        };
         let (mut name, mut len) = (Vec::<u8>::new(), 0);
         if let Some(handle) = handle {
             ze!(zeKernelGetProperties(handle, &mut properties));
@@ -138,9 +152,10 @@ impl Kernel {
             name.resize(len + 1, 0);
             ze!(zeKernelGetName(handle, &mut len, name.as_mut_ptr().cast()));
         }
-        self.name = tools::is_wanted().then(|| String::from_utf8_lossy(ops::until_nul(&name)).into());
-        self.facts =
-            ops::define_kernel(&name).map(|name| (name, properties.maxSubgroupSize, properties.localMemSize));
+        self.name =
+            tools::is_wanted().then(|| String::from_utf8_lossy(ops::until_nul(&name)).into());
+        self.facts = ops::define_kernel(&name)
+            .map(|name| (name, properties.maxSubgroupSize, properties.localMemSize));
         self
     }
 }
@@ -148,13 +163,23 @@ impl Kernel {
 fn memory(end: End, own_context: Option<ze_context_handle_t>) -> Memory {
     let (context, pointer) = match (end, own_context) {
         (End::Image, _) => return Memory::Device,
-        (End::InContext(context, pointer), _) | (End::Pointer(pointer), Some(context)) => (context, pointer),
+        (End::InContext(context, pointer), _) | (End::Pointer(pointer), Some(context)) => {
+            (context, pointer)
+        }
         (End::Pointer(_), None) => return Memory::Unknown,
     };
     let stype = ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES;
-    let mut properties = ze_memory_allocation_properties_t { stype, ..Default::default() };
+    let mut properties = ze_memory_allocation_properties_t {
+        stype,
+        ..Default::default()
+    };
     let is_known = context != ze_context_handle_t::NULL
-        && ze!(zeMemGetAllocProperties(context, pointer, &mut properties, null_mut())) == ZE_RESULT_SUCCESS;
+        && ze!(zeMemGetAllocProperties(
+            context,
+            pointer,
+            &mut properties,
+            null_mut()
+        )) == ZE_RESULT_SUCCESS;
     match properties.type_ {
         _ if !is_known => Memory::Unknown,
         ZE_MEMORY_TYPE_UNKNOWN => Memory::Pageable,

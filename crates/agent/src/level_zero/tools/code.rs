@@ -71,7 +71,13 @@ fn is_needed() -> bool {
 
 pub fn add_module(root: ze_device_handle_t, module: ze_module_handle_t) {
     if is_needed() {
-        lock(CODE.get()).modules.insert(module, Module { root, debug_info: None });
+        lock(CODE.get()).modules.insert(
+            module,
+            Module {
+                root,
+                debug_info: None,
+            },
+        );
     }
 }
 
@@ -87,7 +93,9 @@ pub fn remove_module(module: ze_module_handle_t) {
 fn learn(module: ze_module_handle_t) -> Option<(ze_device_handle_t, Option<Arc<DeviceCode>>)> {
     if lock(CODE.get()).modules.get(&module)?.debug_info.is_none() {
         // SAFETY: the program is in a call that uses the module.
-        let bytes = unsafe { zet::Module::from_raw(&super::api(), module) }.debug_info().unwrap_or_default();
+        let bytes = unsafe { zet::Module::from_raw(&super::api(), module) }
+            .debug_info()
+            .unwrap_or_default();
         let fits = lock(CODE.get()).debug_bytes + bytes.len() <= MAX_DEBUG_BYTES;
         if !fits {
             report_once!(
@@ -96,8 +104,10 @@ fn learn(module: ze_module_handle_t) -> Option<(ze_device_handle_t, Option<Arc<D
                 ""
             );
         }
-        let parsed =
-            fits.then(|| DeviceCode::parse(&bytes).ok()).flatten().map(|it| (Arc::new(it), bytes.len()));
+        let parsed = fits
+            .then(|| DeviceCode::parse(&bytes).ok())
+            .flatten()
+            .map(|it| (Arc::new(it), bytes.len()));
         let code = &mut *lock(CODE.get());
         code.modules
             .get_mut(&module)?
@@ -113,59 +123,106 @@ pub fn add_kernel(module: ze_module_handle_t, name: &str) -> Option<()> {
     let (root, code) = learn(module)?;
     let described = code.as_ref().and_then(|code| code.kernel(name));
     let (c_name, mut pointer) = (CString::new(name).ok()?, std::ptr::null_mut());
-    let address = match ze!(zeModuleGetFunctionPointer(module, c_name.as_ptr(), &mut pointer)) {
+    let address = match ze!(zeModuleGetFunctionPointer(
+        module,
+        c_name.as_ptr(),
+        &mut pointer
+    )) {
         ZE_RESULT_SUCCESS if !pointer.is_null() => pointer.addr() as u64,
-        _ => described.map(|kernel| kernel.address).filter(|address| *address != 0)?,
+        _ => described
+            .map(|kernel| kernel.address)
+            .filter(|address| *address != 0)?,
     };
-    let size = described.map(|kernel| kernel.size).filter(|size| *size > 0).unwrap_or(ASSUMED_SIZE);
-    let kernel = Kernel { module, name: name.into(), size, code, site: None, lines: FxHashMap::default() };
-    lock(CODE.get()).kernels.entry((root.0, address as u32)).or_insert(kernel);
+    let size = described
+        .map(|kernel| kernel.size)
+        .filter(|size| *size > 0)
+        .unwrap_or(ASSUMED_SIZE);
+    let kernel = Kernel {
+        module,
+        name: name.into(),
+        size,
+        code,
+        site: None,
+        lines: FxHashMap::default(),
+    };
+    lock(CODE.get())
+        .kernels
+        .entry((root.0, address as u32))
+        .or_insert(kernel);
     Some(())
 }
 
 pub fn locate(root: ze_device_handle_t, addresses: &[u64]) -> Vec<Spot> {
     let code = &mut *lock(CODE.get());
     if code.known_lines > MAX_KNOWN_LINES {
-        code.kernels.values_mut().for_each(|kernel| kernel.lines.clear());
+        code.kernels
+            .values_mut()
+            .for_each(|kernel| kernel.lines.clear());
         (code.sites, code.known_lines) = Default::default();
     }
     let find = |address: &u64| {
-        let (key, kernel) = code.kernels.range((root.0, 0)..=(root.0, *address as u32)).next_back()?;
+        let (key, kernel) = code
+            .kernels
+            .range((root.0, 0)..=(root.0, *address as u32))
+            .next_back()?;
         Some((*key, u64::from(*address as u32 - key.1))).filter(|(_, offset)| *offset < kernel.size)
     };
     let found: Vec<_> = addresses.iter().map(find).collect();
     // Debug info is parsed once for all the new places in a kernel.
     let mut new = BTreeMap::<_, Vec<_>>::new();
-    for (key, offset) in
-        found.iter().flatten().filter(|(key, offset)| !code.kernels[key].lines.contains_key(offset))
+    for (key, offset) in found
+        .iter()
+        .flatten()
+        .filter(|(key, offset)| !code.kernels[key].lines.contains_key(offset))
     {
         new.entry(*key).or_default().push(*offset);
     }
-    new.into_iter().for_each(|(key, offsets)| code.resolve(key, &offsets));
+    new.into_iter()
+        .for_each(|(key, offsets)| code.resolve(key, &offsets));
     let spot = |(found, address): (Option<(Key, u64)>, &u64)| match found {
         Some((key, offset)) => {
-            let Kernel { site, name, lines, .. } = &code.kernels[&key];
-            Spot { kernel: site.map(|site| (site, name.clone())), offset, line: lines[&offset].clone() }
+            let Kernel {
+                site, name, lines, ..
+            } = &code.kernels[&key];
+            Spot {
+                kernel: site.map(|site| (site, name.clone())),
+                offset,
+                line: lines[&offset].clone(),
+            }
         }
-        None => Spot { offset: *address, ..Spot::default() },
+        None => Spot {
+            offset: *address,
+            ..Spot::default()
+        },
     };
     found.into_iter().zip(addresses).map(spot).collect()
 }
 
 impl Code {
     fn resolve(&mut self, key: Key, offsets: &[u64]) {
-        let Some(kernel) = self.kernels.get_mut(&key) else { return };
-        kernel.site = kernel.site.or_else(|| ops::define_kernel(kernel.name.as_bytes()));
-        let places =
-            kernel.code.as_ref().and_then(|code| Some(code.places(code.kernel(&kernel.name)?, offsets)));
+        let Some(kernel) = self.kernels.get_mut(&key) else {
+            return;
+        };
+        kernel.site = kernel
+            .site
+            .or_else(|| ops::define_kernel(kernel.name.as_bytes()));
+        let places = kernel
+            .code
+            .as_ref()
+            .and_then(|code| Some(code.places(code.kernel(&kernel.name)?, offsets)));
         let places = places.unwrap_or_else(|| vec![None; offsets.len()]);
         self.known_lines += offsets.len();
         for (offset, place) in offsets.iter().zip(places) {
             let line = place.and_then(|place| {
                 if !self.sites.contains_key(&place) {
                     let (file, line) = ((*place.file).into(), place.line?);
-                    let site = recorder::define(Site { file, line, ..Site::named(SiteKind::Line, b"") })?;
-                    self.sites.insert(place.clone(), (site, Arc::new(place.clone())));
+                    let site = recorder::define(Site {
+                        file,
+                        line,
+                        ..Site::named(SiteKind::Line, b"")
+                    })?;
+                    self.sites
+                        .insert(place.clone(), (site, Arc::new(place.clone())));
                 }
                 self.sites.get(&place).cloned()
             });

@@ -19,9 +19,12 @@ use crate::{metrics, recorder};
 
 const OVERLAPPED: &str = "kernels were not counted: another ran on the device at the same time";
 const UNFINISHED: &str = "kernels were not counted: they had not finished when recording ended";
-const RERUN: &str = "kernels were not counted: their command list was run again before they had finished";
-const REFUSED: &str = "kernels were not counted: the driver refused their queries, or 16,384 were in use";
-const UNCHANGEABLE: &str = "kernels were not counted: they are in a graph or a mutable command list";
+const RERUN: &str =
+    "kernels were not counted: their command list was run again before they had finished";
+const REFUSED: &str =
+    "kernels were not counted: the driver refused their queries, or 16,384 were in use";
+const UNCHANGEABLE: &str =
+    "kernels were not counted: they are in a graph or a mutable command list";
 const UNREADABLE: &str = "kernels were not counted: the driver could not read their queries";
 const INVALID: &str = "kernels were not counted: the device marked their reports as invalid";
 
@@ -80,7 +83,9 @@ pub struct Counts {
 
 /// Waits, with no lock held, until `stream` may run these kernels alone.
 pub fn take_turn(stream: u64, kernels: &[Arc<Counted>]) {
-    let Some(began) = (!kernels.is_empty()).then(Instant::now) else { return };
+    let Some(began) = (!kernels.is_empty()).then(Instant::now) else {
+        return;
+    };
     while timing::with(|tracker| tracker.counts.must_wait(stream, kernels, began)) == Some(true) {
         std::thread::sleep(Duration::from_micros(50));
     }
@@ -104,20 +109,37 @@ impl Counts {
 
     /// Gives a kernel its queries, if it is to be counted. A regular list's are chosen each time that it runs.
     pub fn prepare(&mut self, dispatch: Dispatch) -> Option<Arc<Counted>> {
-        let Dispatch { context, device, kernel, name, is_immediate, is_changeable } = dispatch;
+        let Dispatch {
+            context,
+            device,
+            kernel,
+            name,
+            is_immediate,
+            is_changeable,
+        } = dispatch;
         let key = (context, device);
         if self.supplies.get(&key)?.is_exhausted() {
             self.collect();
         }
-        (if is_immediate { metrics::wants_dispatch(name) } else { metrics::wants_kernel(name) })
-            .then_some(())?;
-        let slot = is_changeable.then(|| self.supplies.get_mut(&key)?.take()).flatten();
+        (if is_immediate {
+            metrics::wants_dispatch(name)
+        } else {
+            metrics::wants_kernel(name)
+        })
+        .then_some(())?;
+        let slot = is_changeable
+            .then(|| self.supplies.get_mut(&key)?.take())
+            .flatten();
         recorder::count_loss(
             LossCode::MetricsMissing,
             if is_changeable { REFUSED } else { UNCHANGEABLE },
             slot.is_none().into(),
         );
-        Some(Arc::new(Counted { slot: slot?, kernel, name: name.clone() }))
+        Some(Arc::new(Counted {
+            slot: slot?,
+            kernel,
+            name: name.clone(),
+        }))
     }
 
     fn must_wait(&mut self, stream: u64, kernels: &[Arc<Counted>], began: Instant) -> bool {
@@ -127,9 +149,13 @@ impl Counts {
         self.collect();
         let root = kernels[0].slot.counter.target.root;
         // The caller and the list hold two references, and any other is a run's or a clone's.
-        let is_running = |counted: &Arc<Counted>| Arc::strong_count(counted) > 2 && self.is_running(counted);
+        let is_running =
+            |counted: &Arc<Counted>| Arc::strong_count(counted) > 2 && self.is_running(counted);
         let is_in_the_way = |(other, runs): (&u64, &VecDeque<Run>)| {
-            *other != stream && runs.back().is_some_and(|run| run.counted.slot.counter.target.root == root)
+            *other != stream
+                && runs
+                    .back()
+                    .is_some_and(|run| run.counted.slot.counter.target.root == root)
         };
         let is_blocked = self.running.iter().any(is_in_the_way) || kernels.iter().any(is_running);
         let is_vain = is_blocked && began.elapsed() > PATIENCE;
@@ -138,7 +164,10 @@ impl Counts {
     }
 
     fn is_running(&self, counted: &Arc<Counted>) -> bool {
-        self.running.values().flatten().any(|run| Arc::ptr_eq(&run.counted, counted))
+        self.running
+            .values()
+            .flatten()
+            .any(|run| Arc::ptr_eq(&run.counted, counted))
     }
 
     /// The kernel has gone to an immediate list. One that the driver refused is not wanted.
@@ -150,12 +179,22 @@ impl Counts {
         is_wanted: bool,
     ) {
         self.last_serial += 1;
-        let run = Run { serial: self.last_serial, counted, correlation, is_wanted };
+        let run = Run {
+            serial: self.last_serial,
+            counted,
+            correlation,
+            is_wanted,
+        };
         self.running.entry(stream).or_default().push_back(run);
     }
 
     /// Regular lists with these kernels have been submitted.
-    pub fn add_runs(&mut self, stream: u64, kernels: &[Arc<Counted>], correlation: Option<Correlation>) {
+    pub fn add_runs(
+        &mut self,
+        stream: u64,
+        kernels: &[Arc<Counted>],
+        correlation: Option<Correlation>,
+    ) {
         for counted in kernels {
             if Arc::strong_count(counted) > 2 && self.is_running(counted) {
                 // Its event could not tell one run from the other.
@@ -171,23 +210,38 @@ impl Counts {
     }
 
     fn abandon(&mut self, reason: &str, is_affected: impl Fn(&Run) -> bool) {
-        let lost = self.running.values().flatten().filter(|run| is_affected(run) && run.is_wanted).count();
+        let lost = self
+            .running
+            .values()
+            .flatten()
+            .filter(|run| is_affected(run) && run.is_wanted)
+            .count();
         recorder::count_loss(LossCode::MetricsMissing, reason, lost as u64);
-        self.running.values_mut().for_each(|runs| runs.retain(|run| !is_affected(run)));
+        self.running
+            .values_mut()
+            .for_each(|runs| runs.retain(|run| !is_affected(run)));
     }
 
     pub fn collect(&mut self) {
         for (stream, runs) in &mut self.running {
             while let Some(result) = runs.front().and_then(|run| run.counted.slot.read())
-                && let Some(Run { counted, correlation, is_wanted, .. }) = runs.pop_front()
+                && let Some(Run {
+                    counted,
+                    correlation,
+                    is_wanted,
+                    ..
+                }) = runs.pop_front()
             {
                 let Ok(reading) = result else {
                     counted.slot.spoil();
                     recorder::count_loss(LossCode::MetricsMissing, UNREADABLE, is_wanted.into());
                     continue;
                 };
-                let (device, kernel, horizon) =
-                    (counted.slot.counter.target.number, counted.kernel, self.last_serial);
+                let (device, kernel, horizon) = (
+                    counted.slot.counter.target.number,
+                    counted.kernel,
+                    self.last_serial,
+                );
                 let mut new = Held {
                     stream: *stream,
                     device,
@@ -215,8 +269,13 @@ impl Counts {
     }
 
     /// Reads what is left of a context, or of all. A query ends just after the event that the program waited for.
-    pub fn collect_for_the_last_time(&mut self, context: Option<ze_context_handle_t>, grace: Duration) {
-        let is_affected = |run: &Run| context.is_none_or(|context| run.counted.slot.context == context);
+    pub fn collect_for_the_last_time(
+        &mut self,
+        context: Option<ze_context_handle_t>,
+        grace: Duration,
+    ) {
+        let is_affected =
+            |run: &Run| context.is_none_or(|context| run.counted.slot.context == context);
         let began = Instant::now();
         self.collect();
         while self.running.values().flatten().any(is_affected) && began.elapsed() < grace {
@@ -247,9 +306,16 @@ impl Held {
     fn record(&self) {
         match self.overlaps {
             _ if !self.is_wanted => {}
-            _ if self.reading.is_invalid => recorder::count_loss(LossCode::MetricsMissing, INVALID, 1),
+            _ if self.reading.is_invalid => {
+                recorder::count_loss(LossCode::MetricsMissing, INVALID, 1)
+            }
             true => recorder::count_loss(LossCode::MetricsMissing, OVERLAPPED, 1),
-            false => metrics::write_counts(self.device, self.kernel, self.correlation, &self.reading.values),
+            false => metrics::write_counts(
+                self.device,
+                self.kernel,
+                self.correlation,
+                &self.reading.values,
+            ),
         }
     }
 }

@@ -59,8 +59,12 @@ const GENERAL: u32 = 1;
 /// Its second word says why the thread stopped, and its third where, from the base that the next gives.
 const CONTROL: u32 = 6;
 const INSTRUCTION_BASE: (u32, u32) = (11, 4);
-const CAUSES: [(u32, &str); 4] =
-    [(16, "page fault"), (28, "illegal instruction"), (29, "software exception"), (31, "breakpoint")];
+const CAUSES: [(u32, &str); 4] = [
+    (16, "page fault"),
+    (28, "illegal instruction"),
+    (29, "software exception"),
+    (31, "breakpoint"),
+];
 
 /// Dropping it records what has happened, and detaches.
 pub struct Watcher {
@@ -80,29 +84,47 @@ fn obstacle(error: Option<zet::Error>) -> Obstacle {
              and if the program has its own loader, give lanescope ZET_ENABLE_PROGRAM_DEBUGGING=1",
         ),
     };
-    Obstacle { cause: error.map_or(cause.into(), |error| format!("{cause} ({error})")), fix: fix.into() }
+    Obstacle {
+        cause: error.map_or(cause.into(), |error| format!("{cause} ({error})")),
+        fix: fix.into(),
+    }
 }
 
 impl Watcher {
     /// Attaches to the root device, which answers for its tiles.
     pub fn start(target: &Target) -> Option<Self> {
-        let device = Target { handle: target.root, ..target.clone() }.device();
+        let device = Target {
+            handle: target.root,
+            ..target.clone()
+        }
+        .device();
         // Unless the launcher has found it safe, even asking may crash the driver.
         let is_safe = session::get().is_some_and(|session| session.settings.options.ze_debugging);
         let attach = || match is_safe && device.can_attach().map_err(Some)? {
             true => device.attach(process::pid()).map_err(Some),
             false => Err(None),
         };
-        let session = attach().map_err(|error| target.report("faults were", obstacle(error))).ok()?;
+        let session = attach()
+            .map_err(|error| target.report("faults were", obstacle(error)))
+            .ok()?;
         let is_ending = Arc::new(AtomicBool::new(false));
         let (mut watch, flag) = (
-            Watch { target: target.clone(), session, rows: 0, stops: Default::default() },
+            Watch {
+                target: target.clone(),
+                session,
+                rows: 0,
+                stops: Default::default(),
+            },
             is_ending.clone(),
         );
-        let thread = shield::spawn("lanescope-debug", move || shield::run((), || watch.run(&flag)));
+        let thread = shield::spawn("lanescope-debug", move || {
+            shield::run((), || watch.run(&flag))
+        });
         if thread.is_none() {
-            let (cause, fix) =
-                ("a thread could not start".into(), "raise the limit on threads (ulimit -u)".into());
+            let (cause, fix) = (
+                "a thread could not start".into(),
+                "raise the limit on threads (ulimit -u)".into(),
+            );
             target.report("faults were", Obstacle { cause, fix });
         }
         Some(Self { is_ending, thread })
@@ -138,14 +160,18 @@ impl Watch {
         let failure = loop {
             let is_last = is_ending.load(Relaxed);
             // Dropping the event acknowledges it.
-            let next = self.session.next_event(if is_last { Duration::ZERO } else { QUIET });
+            let next = self
+                .session
+                .next_event(if is_last { Duration::ZERO } else { QUIET });
             let next = next.map(|event| event.map(|event| event.happening()));
             match next {
-                Ok(Some(Happening::PageFault { address, reason, .. })) => {
-                    burst.accesses.push((address, reason))
-                }
+                Ok(Some(Happening::PageFault {
+                    address, reason, ..
+                })) => burst.accesses.push((address, reason)),
                 Ok(Some(Happening::ThreadStopped(thread))) => burst.threads.push(thread),
-                Ok(Some(Happening::Detached(_))) => break Some("the driver ended the debug session".into()),
+                Ok(Some(Happening::Detached(_))) => {
+                    break Some("the driver ended the debug session".into());
+                }
                 Err(error) => break Some(error.to_string()),
                 Ok(None) if is_last => break None,
                 Ok(_) => {}
@@ -154,17 +180,32 @@ impl Watch {
             burst.time = burst.time.or((len > 0).then(Nanos::now));
             let is_over = len > 0 && matches!(next, Ok(None)) || len >= MAX_BURST;
             if is_over && !self.settle(std::mem::take(&mut burst)) {
-                break Some("a thread kept stopping at one instruction, and was left to the driver".into());
+                break Some(
+                    "a thread kept stopping at one instruction, and was left to the driver".into(),
+                );
             }
         };
         self.settle(burst);
         if let Some(cause) = failure {
-            self.target.report("later faults were", Obstacle { cause, fix: String::new() });
+            self.target.report(
+                "later faults were",
+                Obstacle {
+                    cause,
+                    fix: String::new(),
+                },
+            );
         }
     }
 
     /// Records a row for each place and cause, and resumes the threads. Returns whether they get anywhere.
-    fn settle(&mut self, Burst { time, accesses, threads }: Burst) -> bool {
+    fn settle(
+        &mut self,
+        Burst {
+            time,
+            accesses,
+            threads,
+        }: Burst,
+    ) -> bool {
         let (mut places, mut is_moving) = (Vec::<(_, Vec<Thread>)>::new(), true);
         for thread in &threads {
             let place = self.cause_and_instruction(*thread).unzip();
@@ -181,8 +222,12 @@ impl Watch {
             self.record(time, cause.flatten(), None, instruction, &threads);
         }
         // Intel's driver tells of an access only if it stopped no thread.
-        accesses.into_iter().for_each(|access| self.record(time, None, Some(access), None, &[]));
-        threads.into_iter().for_each(|thread| _ = self.session.resume(thread));
+        accesses
+            .into_iter()
+            .for_each(|access| self.record(time, None, Some(access), None, &[]));
+        threads
+            .into_iter()
+            .for_each(|thread| _ = self.session.resume(thread));
         is_moving
     }
 
@@ -194,8 +239,14 @@ impl Watch {
             INSTRUCTION_BASE.0,
             INSTRUCTION_BASE.1..INSTRUCTION_BASE.1 + 1,
         );
-        let base = base.ok().and_then(|bytes| bytes.first_chunk().copied()).map_or(0, u64::from_le_bytes);
-        let cause = CAUSES.into_iter().find(|(bit, _)| status >> bit & 1 == 1).map(|(_, cause)| cause);
+        let base = base
+            .ok()
+            .and_then(|bytes| bytes.first_chunk().copied())
+            .map_or(0, u64::from_le_bytes);
+        let cause = CAUSES
+            .into_iter()
+            .find(|(bit, _)| status >> bit & 1 == 1)
+            .map(|(_, cause)| cause);
         Some((cause, base.wrapping_add(offset.into())))
     }
 
@@ -208,14 +259,25 @@ impl Watch {
             .unwrap_or_default();
         sets.sort_by_key(|set| set.kind == GENERAL);
         let mut text = String::new();
-        for set in sets.into_iter().filter(|set| set.is_readable && set.bytes > 0) {
+        for set in sets
+            .into_iter()
+            .filter(|set| set.is_readable && set.bytes > 0)
+        {
             let name = SETS
                 .get((set.kind as usize).wrapping_sub(1))
                 .map_or(format!("set{}_", set.kind), |it| (*it).into());
-            let bytes = self.session.read_registers(thread, set.kind, 0..set.count).unwrap_or_default();
+            let bytes = self
+                .session
+                .read_registers(thread, set.kind, 0..set.count)
+                .unwrap_or_default();
             for (index, register) in bytes.chunks(set.bytes as usize).enumerate() {
-                let word =
-                    |bytes: &[u8]| bytes.iter().rev().map(|byte| format!("{byte:02x}")).collect::<String>();
+                let word = |bytes: &[u8]| {
+                    bytes
+                        .iter()
+                        .rev()
+                        .map(|byte| format!("{byte:02x}"))
+                        .collect::<String>()
+                };
                 let words = register.chunks(4).map(word).collect::<Vec<_>>().join(" ");
                 if text.len() + words.len() > MAX_REGISTER_TEXT {
                     return text + "(cut)\n";
@@ -239,20 +301,38 @@ impl Watch {
             return recorder::count_loss(LossCode::MetricsMissing, UNLISTED, 1);
         }
         let reason = match access {
-            Some((_, ZET_DEBUG_PAGE_FAULT_REASON_MAPPING_ERROR)) => "page fault: nothing is mapped there",
+            Some((_, ZET_DEBUG_PAGE_FAULT_REASON_MAPPING_ERROR)) => {
+                "page fault: nothing is mapped there"
+            }
             Some((_, ZET_DEBUG_PAGE_FAULT_REASON_PERMISSION_ERROR)) => {
                 "page fault: the access is not permitted"
             }
             Some(_) => "page fault",
             None => cause.unwrap_or("exception"),
         };
-        let spot = code::locate(self.target.root, instruction.as_slice()).pop().unwrap_or_default();
-        let thread = threads.first().map_or(String::new(), |Thread { slice, subslice, eu, thread }| {
-            let others =
-                if threads.len() > 1 { format!(", and {} more", threads.len() - 1) } else { String::new() };
-            format!("slice {slice}, subslice {subslice}, EU {eu}, thread {thread}{others}")
-        });
-        let registers = threads.first().map(|thread| self.registers(*thread)).unwrap_or_default();
+        let spot = code::locate(self.target.root, instruction.as_slice())
+            .pop()
+            .unwrap_or_default();
+        let thread = threads.first().map_or(
+            String::new(),
+            |Thread {
+                 slice,
+                 subslice,
+                 eu,
+                 thread,
+             }| {
+                let others = if threads.len() > 1 {
+                    format!(", and {} more", threads.len() - 1)
+                } else {
+                    String::new()
+                };
+                format!("slice {slice}, subslice {subslice}, EU {eu}, thread {thread}{others}")
+            },
+        );
+        let registers = threads
+            .first()
+            .map(|thread| self.registers(*thread))
+            .unwrap_or_default();
         recorder::write_shared_record(Record::DeviceFault(DeviceFault {
             device: self.target.number,
             time,
@@ -268,8 +348,10 @@ impl Watch {
             let parts = [
                 Some(format!("{} had a fault ({reason})", self.target.label)),
                 access.map(|(address, _)| format!(" at address {address:#x}")),
-                spot.kernel.map(|(_, name)| format!(" in {}", lanescope_symbols::demangle(&name))),
-                spot.line.map(|(_, place)| format!(" ({}:{})", place.file, place.line.unwrap_or(0))),
+                spot.kernel
+                    .map(|(_, name)| format!(" in {}", lanescope_symbols::demangle(&name))),
+                spot.line
+                    .map(|(_, place)| format!(" ({}:{})", place.file, place.line.unwrap_or(0))),
                 (!thread.is_empty()).then(|| format!(", on {thread}")),
             ];
             session::report(

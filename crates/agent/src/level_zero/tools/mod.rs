@@ -65,7 +65,8 @@ static TOOLS: PerImage<Mutex<Tools>> = PerImage::new();
 
 /// The functions below the agent's wrappers, so that its own calls are not recorded.
 fn api() -> Api {
-    let below = |name: &str| driver::function(name.as_bytes()).map_or(0, |(function, _)| function.below());
+    let below =
+        |name: &str| driver::function(name.as_bytes()).map_or(0, |(function, _)| function.below());
     // SAFETY: each address comes from that function's slot, and `finish` ends all use before the loader goes.
     unsafe { Api::from_lookup(&|name| below(name) as *const _) }
 }
@@ -91,7 +92,9 @@ pub fn is_wanted() -> bool {
 
 pub fn add_devices(driver: ze_driver_handle_t, devices: &[ze_device_handle_t]) {
     if is_wanted() {
-        lock(TOOLS.get()).drivers.extend(devices.iter().map(|device| (*device, driver)));
+        lock(TOOLS.get())
+            .drivers
+            .extend(devices.iter().map(|device| (*device, driver)));
     }
 }
 
@@ -105,13 +108,22 @@ pub fn start(device: &Target, tiles: &[Target]) -> Option<Counter> {
         metrics::note_device();
     }
     if request.faults {
-        tools.watchers.entry(device.root).or_insert_with(|| Watcher::start(device));
+        tools
+            .watchers
+            .entry(device.root)
+            .or_insert_with(|| Watcher::start(device));
     }
     // The device comes before its tiles, whose groups its activation would replace.
-    let unit = (!request.per_kernel.is_empty()).then(|| tools.unit(device, request)).flatten();
+    let unit = (!request.per_kernel.is_empty())
+        .then(|| tools.unit(device, request))
+        .flatten();
     let counter = unit.and_then(|unit| Counter::new(device, &unit.activation, &unit.per_kernel));
     // A tile has one streamer, whether the program uses it alone or as part of the whole.
-    for target in if tiles.is_empty() { std::slice::from_ref(device) } else { tiles } {
+    for target in if tiles.is_empty() {
+        std::slice::from_ref(device)
+    } else {
+        tiles
+    } {
         if !request.sampled.is_empty() && !tools.streams.contains_key(&target.handle) {
             let open = |unit: &Unit| {
                 unit.sampled
@@ -128,14 +140,24 @@ pub fn start(device: &Target, tiles: &[Target]) -> Option<Counter> {
 
 impl Tools {
     fn unit(&mut self, target: &Target, request: &Request) -> Option<&Unit> {
-        let driver = self.drivers.get(&target.root).or(self.drivers.values().next()).copied();
-        let activate =
-            || Unit::activate(target, driver, request).map_err(|it| target.report("metrics were", it));
-        self.units.entry(target.handle).or_insert_with(|| activate().ok().flatten()).as_ref()
+        let driver = self
+            .drivers
+            .get(&target.root)
+            .or(self.drivers.values().next())
+            .copied();
+        let activate = || {
+            Unit::activate(target, driver, request).map_err(|it| target.report("metrics were", it))
+        };
+        self.units
+            .entry(target.handle)
+            .or_insert_with(|| activate().ok().flatten())
+            .as_ref()
     }
 
     fn drain(&mut self) {
-        self.streams.values_mut().for_each(|streams| streams.retain_mut(Stream::drain));
+        self.streams
+            .values_mut()
+            .for_each(|streams| streams.retain_mut(Stream::drain));
     }
 }
 
@@ -148,24 +170,41 @@ impl Unit {
         let (device, behind) = (target.device(), |error| Obstacle::behind(&error));
         let groups = device.enabled_metric_groups()?;
         let mut taken = Vec::new();
-        let mut choose = |names, sampling| choice::choose(target, &groups, names, sampling, &mut taken);
+        let mut choose =
+            |names, sampling| choice::choose(target, &groups, names, sampling, &mut taken);
         let per_kernel = choose(&request.per_kernel, Sampling::Event).map_err(behind)?;
         let sampled = choose(&request.sampled, Sampling::Time).map_err(behind)?;
-        let groups: Vec<_> = per_kernel.iter().chain(&sampled).map(|chosen| chosen.group.clone()).collect();
+        let groups: Vec<_> = per_kernel
+            .iter()
+            .chain(&sampled)
+            .map(|chosen| chosen.group.clone())
+            .collect();
         if groups.is_empty() {
             return Ok(None);
         }
-        let unknown =
-            || Obstacle { cause: "the program did not get it from zeDeviceGet".into(), fix: String::new() };
+        let unknown = || Obstacle {
+            cause: "the program did not get it from zeDeviceGet".into(),
+            fix: String::new(),
+        };
         // SAFETY: the program has listed this driver's devices.
         let driver = unsafe { zet::Driver::from_raw(&api(), driver.ok_or_else(unknown)?) };
-        let activation = driver.context().and_then(|it| it.activate(&device, &groups)).map_err(behind)?;
-        Ok(Some(Self { activation, sampled, per_kernel: per_kernel.into() }))
+        let activation = driver
+            .context()
+            .and_then(|it| it.activate(&device, &groups))
+            .map_err(behind)?;
+        Ok(Some(Self {
+            activation,
+            sampled,
+            per_kernel: per_kernel.into(),
+        }))
     }
 }
 
 pub fn add_kernel(module: ze_module_handle_t, name: *const c_char) {
-    if let Some(name) = is_wanted().then(|| peek::text(name, MAX_NAME_BYTES)).flatten() {
+    if let Some(name) = is_wanted()
+        .then(|| peek::text(name, MAX_NAME_BYTES))
+        .flatten()
+    {
         code::add_kernel(module, &String::from_utf8_lossy(name));
     }
 }
@@ -179,7 +218,9 @@ pub fn remove_module(module: ze_module_handle_t) {
 }
 
 pub fn collect(pass: Pass) {
-    let Some(mut tools) = TOOLS.existing().map(lock) else { return };
+    let Some(mut tools) = TOOLS.existing().map(lock) else {
+        return;
+    };
     tools.drain();
     if pass == Pass::Last {
         // The activations stay, since the program may yet run lists that hold queries.

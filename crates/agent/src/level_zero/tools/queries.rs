@@ -56,7 +56,11 @@ pub struct Reading {
 }
 
 impl Counter {
-    pub(super) fn new(target: &Target, activation: &Activation, groups: &Arc<[Chosen]>) -> Option<Self> {
+    pub(super) fn new(
+        target: &Target,
+        activation: &Activation,
+        groups: &Arc<[Chosen]>,
+    ) -> Option<Self> {
         (!groups.is_empty()).then(|| Self {
             target: target.clone(),
             activation: activation.clone(),
@@ -70,7 +74,14 @@ impl Supply {
         let api = super::api();
         // SAFETY: the tracker drops every supply and slot of a context before the context is destroyed.
         let context = unsafe { zet::Context::from_raw(&api, context) };
-        Self { counter, context, api, free: Arc::default(), made: 0, is_refused: false }
+        Self {
+            counter,
+            context,
+            api,
+            free: Arc::default(),
+            made: 0,
+            is_refused: false,
+        }
     }
 
     pub fn is_exhausted(&self) -> bool {
@@ -84,9 +95,14 @@ impl Supply {
             && let Err(error) = self.grow()
         {
             self.is_refused = true;
-            self.counter.target.report("counts for each kernel were", zet::Obstacle::behind(&error));
+            self.counter
+                .target
+                .report("counts for each kernel were", zet::Obstacle::behind(&error));
         }
-        let (queries, home) = (Mutex::new(Some(lock(&self.free).pop()?)), Arc::downgrade(&self.free));
+        let (queries, home) = (
+            Mutex::new(Some(lock(&self.free).pop()?)),
+            Arc::downgrade(&self.free),
+        );
         Some(Slot {
             queries,
             home,
@@ -97,13 +113,18 @@ impl Supply {
     }
 
     fn grow(&mut self) -> zet::Result<()> {
-        let Counter { activation, groups, .. } = &self.counter;
+        let Counter {
+            activation, groups, ..
+        } = &self.counter;
         let pool = |chosen: &Chosen| {
             activation.query_pool(&self.context, &chosen.group, QueryKind::Performance, BATCH)
         };
         let mut pools: Vec<_> = groups.iter().map(pool).collect::<Result<_, _>>()?;
         for event in self.context.events(BATCH)? {
-            let queries = pools.iter_mut().map(zet::QueryPool::query).collect::<Result<_, _>>()?;
+            let queries = pools
+                .iter_mut()
+                .map(zet::QueryPool::query)
+                .collect::<Result<_, _>>()?;
             lock(&self.free).push(Queries(queries, event));
         }
         self.made += BATCH;
@@ -120,12 +141,15 @@ impl Slot {
         // SAFETY: the program is in an append to this list, and the slot is kept until the device is done with it.
         let wrapped = unsafe { CommandList::from_raw(&self.api, list) };
         append_barrier(list) == ZE_RESULT_SUCCESS
-            && lock(&self.queries).as_ref().is_some_and(|it| work(&wrapped, it).is_ok())
+            && lock(&self.queries)
+                .as_ref()
+                .is_some_and(|it| work(&wrapped, it).is_ok())
     }
 
     /// Counting begins once all that the kernel waits for is over.
     pub fn begin(&self, list: ze_command_list_handle_t, Waits(count, events): Waits) -> bool {
-        (count == 0 || ze!(zeCommandListAppendWaitOnEvents(list, count, events)) == ZE_RESULT_SUCCESS)
+        (count == 0
+            || ze!(zeCommandListAppendWaitOnEvents(list, count, events)) == ZE_RESULT_SUCCESS)
             && self.append(list, |list, Queries(queries, _)| {
                 queries.iter().try_for_each(|it| list.begin_query(it))
             })
@@ -134,18 +158,28 @@ impl Slot {
     pub fn end(&self, list: ze_command_list_handle_t) -> bool {
         let has_ended = self.append(list, |list, Queries(queries, event)| {
             let signal = |index: usize| (index + 1 == queries.len()).then_some(event);
-            queries.iter().enumerate().try_for_each(|(index, query)| list.end_query(query, signal(index)))
+            queries
+                .iter()
+                .enumerate()
+                .try_for_each(|(index, query)| list.end_query(query, signal(index)))
         });
         has_ended && append_barrier(list) == ZE_RESULT_SUCCESS
     }
 
     /// The device may yet write to it, so it is never used again.
     pub fn spoil(&self) {
-        std::mem::forget(self.queries.try_lock().ok().and_then(|mut queries| queries.take()));
+        std::mem::forget(
+            self.queries
+                .try_lock()
+                .ok()
+                .and_then(|mut queries| queries.take()),
+        );
     }
 
     pub fn is_spoiled(&self) -> bool {
-        self.queries.try_lock().is_ok_and(|queries| queries.is_none())
+        self.queries
+            .try_lock()
+            .is_ok_and(|queries| queries.is_none())
     }
 
     /// `None` while the device has not got past it. Otherwise it is ready for another run.
@@ -156,11 +190,19 @@ impl Slot {
             Ok(true) => {}
             other => return other.err().map(Err),
         }
-        let mut reading = Reading { values: Vec::new(), stretch: None, is_invalid: false };
-        let result = queries.iter_mut().zip(&*self.counter.groups).try_for_each(|(query, chosen)| {
-            reading.add(chosen, &choice::calculate(&query.read()?)?.sets)?;
-            query.reset()
-        });
+        let mut reading = Reading {
+            values: Vec::new(),
+            stretch: None,
+            is_invalid: false,
+        };
+        let result =
+            queries
+                .iter_mut()
+                .zip(&*self.counter.groups)
+                .try_for_each(|(query, chosen)| {
+                    reading.add(chosen, &choice::calculate(&query.read()?)?.sets)?;
+                    query.reset()
+                });
         Some(event.reset().and(result).map(|()| reading))
     }
 }
@@ -176,26 +218,34 @@ impl Drop for Slot {
 impl Reading {
     /// Makes one report of those of all tiles: counts add up, shares are averaged, and times run side by side.
     fn add(&mut self, chosen: &Chosen, sets: &[Vec<Value>]) -> zet::Result<()> {
-        let reports: Vec<_> = sets.iter().filter_map(|set| set.get(..chosen.metrics.len())).collect();
-        let first = reports.first().ok_or(zet::Error::Invalid("the query has no report"))?;
+        let reports: Vec<_> = sets
+            .iter()
+            .filter_map(|set| set.get(..chosen.metrics.len()))
+            .collect();
+        let first = reports
+            .first()
+            .ok_or(zet::Error::Invalid("the query has no report"))?;
         let error = chosen.position_named("ReportError");
         if error.is_some_and(|index| reports.iter().any(|it| it[index].as_f64() != 0.0)) {
             self.is_invalid = true;
             return Ok(());
         }
-        self.stretch = self
-            .stretch
-            .or(chosen.stretch(first).and_then(|(begin, ns)| Some((begin, begin.checked_add(ns?)?))));
+        self.stretch = self.stretch.or(chosen
+            .stretch(first)
+            .and_then(|(begin, ns)| Some((begin, begin.checked_add(ns?)?))));
         for column in &chosen.columns {
-            let (metric, values) =
-                (&chosen.metrics[column.index], reports.iter().map(|it| it[column.index].as_f64()));
+            let (metric, values) = (
+                &chosen.metrics[column.index],
+                reports.iter().map(|it| it[column.index].as_f64()),
+            );
             let is_time = metric.kind == ZET_METRIC_TYPE_DURATION || metric.unit == "ns";
             let value = match column.summing {
                 Summing::Mean => values.sum::<f64>() / reports.len() as f64,
                 Summing::Sum if !is_time => values.sum(),
                 Summing::Sum | Summing::Never => values.fold(f64::NAN, f64::max),
             };
-            self.values.extend(value.is_finite().then_some((column.id, value)));
+            self.values
+                .extend(value.is_finite().then_some((column.id, value)));
         }
         Ok(())
     }

@@ -32,7 +32,11 @@ fn sample(target: &Target, chosen: &Chosen, ratio: Option<u64>) -> Option<(u64, 
         None => chosen.group.host_and_metric_timestamps().ok(),
         Some(ratio) => {
             let (mut host, mut ticks) = (0, 0);
-            (ze!(zeDeviceGetGlobalTimestamps(target.handle, &mut host, &mut ticks)) == ZE_RESULT_SUCCESS)
+            (ze!(zeDeviceGetGlobalTimestamps(
+                target.handle,
+                &mut host,
+                &mut ticks
+            )) == ZE_RESULT_SUCCESS)
                 .then(|| (host, ticks.wrapping_mul(ratio)))
         }
     })
@@ -42,17 +46,31 @@ impl Timeline {
     pub fn new(target: &Target, chosen: &Chosen) -> Result<Self, Obstacle> {
         let start = || {
             chosen.position_of(ZET_METRIC_TYPE_TIMESTAMP)?;
-            let device = target.device().properties().ok().filter(|it| it.timerResolution > 0)?;
-            let of_device =
-                MetricClock { hertz: device.timerResolution, valid_bits: device.timestampValidBits.into() };
-            let MetricClock { hertz, valid_bits } =
-                chosen.group.clock().ok().filter(|it| it.hertz > 0).unwrap_or(of_device);
+            let device = target
+                .device()
+                .properties()
+                .ok()
+                .filter(|it| it.timerResolution > 0)?;
+            let of_device = MetricClock {
+                hertz: device.timerResolution,
+                valid_bits: device.timestampValidBits.into(),
+            };
+            let MetricClock { hertz, valid_bits } = chosen
+                .group
+                .clock()
+                .ok()
+                .filter(|it| it.hertz > 0)
+                .unwrap_or(of_device);
             let ratio = ((hertz + of_device.hertz / 2) / of_device.hertz).max(1);
             let ratio = sample(target, chosen, None).is_none().then_some(ratio);
             let (reading, ns) = sample(target, chosen, ratio)?;
             // Intel's drivers of 2024 give the group far too few bits on Xe2, through an overflow.
             let valid_bits = valid_bits.max(of_device.valid_bits);
-            let bits = if valid_bits == 0 { MAX_STAMP_BITS } else { (valid_bits as u32).min(MAX_STAMP_BITS) };
+            let bits = if valid_bits == 0 {
+                MAX_STAMP_BITS
+            } else {
+                (valid_bits as u32).min(MAX_STAMP_BITS)
+            };
             Some(Self {
                 clock: DeviceClock::new(hertz as f64, bits, bits, reading, ns),
                 hertz,
@@ -61,7 +79,10 @@ impl Timeline {
             })
         };
         let cause = "its reports have no time that can be put on the host's clock";
-        start().ok_or_else(|| Obstacle { cause: cause.into(), fix: "update the driver".into() })
+        start().ok_or_else(|| Obstacle {
+            cause: cause.into(),
+            fix: "update the driver".into(),
+        })
     }
 
     pub fn record<'a>(
@@ -80,12 +101,17 @@ impl Timeline {
         for report in reports {
             let times = chosen.stretch(report).and_then(|(begin, duration)| {
                 let end = begin.wrapping_add(duration.unwrap_or(period.as_nanos() as u64));
-                self.clock.place([begin, end].map(ticks), now.0, |start| start >= began.0 - SLACK_NS)
+                self.clock.place([begin, end].map(ticks), now.0, |start| {
+                    start >= began.0 - SLACK_NS
+                })
             });
             match times {
-                Some([start, end]) => {
-                    metrics::write_sample(target.number, Nanos(start), Nanos(end), &chosen.values(report))
-                }
+                Some([start, end]) => metrics::write_sample(
+                    target.number,
+                    Nanos(start),
+                    Nanos(end),
+                    &chosen.values(report),
+                ),
                 None => implausible += 1,
             }
         }

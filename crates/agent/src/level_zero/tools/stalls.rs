@@ -19,12 +19,24 @@ pub fn record<'a>(
     position: usize,
     reports: impl Iterator<Item = &'a [Value]>,
 ) {
-    let with_address = |report: &'a [Value]| Some((report[position].as_u64()? << ADDRESS_SHIFT, report));
+    let with_address =
+        |report: &'a [Value]| Some((report[position].as_u64()? << ADDRESS_SHIFT, report));
     let (addresses, reports): (Vec<_>, Vec<_>) = reports.filter_map(with_address).unzip();
-    for (spot, report) in code::locate(target.root, &addresses).into_iter().zip(reports) {
+    for (spot, report) in code::locate(target.root, &addresses)
+        .into_iter()
+        .zip(reports)
+    {
         let mut values = chosen.values(report);
         values.retain(|(_, count)| *count > 0.0);
-        let (device, code::Spot { kernel, offset, line, .. }) = (target.number, spot);
+        let (
+            device,
+            code::Spot {
+                kernel,
+                offset,
+                line,
+                ..
+            },
+        ) = (target.number, spot);
         if !values.is_empty() {
             let stalls = Stalls {
                 device,

@@ -22,8 +22,15 @@ impl Claim {
         }
         // SAFETY: a new mapping at an address of the kernel's choice. The advice only keeps it from forked children.
         let mapping = unsafe {
-            mm::mmap(null_mut(), PAGE_BYTES, ProtFlags::empty(), MapFlags::PRIVATE, file, 0)
-                .inspect(|start| _ = mm::madvise(*start, PAGE_BYTES, Advice::LinuxDontFork))
+            mm::mmap(
+                null_mut(),
+                PAGE_BYTES,
+                ProtFlags::empty(),
+                MapFlags::PRIVATE,
+                file,
+                0,
+            )
+            .inspect(|start| _ = mm::madvise(*start, PAGE_BYTES, Advice::LinuxDontFork))
         };
         Some(Self(mapping.ok()))
     }

@@ -46,7 +46,11 @@ pub struct Overflow {
 }
 
 impl Overflow {
-    pub fn new(settings: &'static Settings, identity: &'static Identity, pool: &'static Pool) -> Self {
+    pub fn new(
+        settings: &'static Settings,
+        identity: &'static Identity,
+        pool: &'static Pool,
+    ) -> Self {
         Self {
             settings,
             identity,
@@ -63,7 +67,10 @@ impl Overflow {
 
     fn size(&self) -> LaneSize {
         let length = self.pool.lane_length();
-        LaneSize { length, bytes: self.summary_bytes + length - self.parts.summary().unwrap_or(0) }
+        LaneSize {
+            length,
+            bytes: self.summary_bytes + length - self.parts.summary().unwrap_or(0),
+        }
     }
 
     fn last_file_bytes(&self) -> u64 {
@@ -71,14 +78,23 @@ impl Overflow {
     }
 
     /// If the disk is full, old events go only for a save that `is_urgent`. The disk may soon have room again.
-    pub fn write(&mut self, mut lane: Tail, block: &[u8], offset: u64, is_urgent: bool) -> Result<(), Errno> {
+    pub fn write(
+        &mut self,
+        mut lane: Tail,
+        block: &[u8],
+        offset: u64,
+        is_urgent: bool,
+    ) -> Result<(), Errno> {
         let coming_bytes = block.len() as u64;
         self.keep_reserve_free(coming_bytes, READ_PER_WRITTEN * coming_bytes);
         loop {
-            let written = self.disk.admit(block, self.size()).and_then(|()| match &mut self.last_part {
-                Some(part) => part.write(block, offset),
-                None => lane.write(block, offset),
-            });
+            let written =
+                self.disk
+                    .admit(block, self.size())
+                    .and_then(|()| match &mut self.last_part {
+                        Some(part) => part.write(block, offset),
+                        None => lane.write(block, offset),
+                    });
             if !written.is_err_and(|error| is_urgent && self.make_room_after(error, coming_bytes)) {
                 return written;
             }
@@ -109,8 +125,10 @@ impl Overflow {
         while self.size().bytes >= MIN_PART_BYTES {
             let room = self.disk.room(self.size());
             // Each summary copies all names, which must not come to outweigh the events that it replaces.
-            let is_full =
-                self.last_file_bytes() >= room.part_bytes(self.size().bytes).max(2 * self.summary_bytes);
+            let is_full = self.last_file_bytes()
+                >= room
+                    .part_bytes(self.size().bytes)
+                    .max(2 * self.summary_bytes);
             let is_only_way = self.closed_at.is_empty()
                 && room.shortfall() > room.free
                 && coming_bytes >= room.bytes_worth_keeping();
@@ -118,7 +136,10 @@ impl Overflow {
                 self.begin_part();
             }
             if self.summariser.is_none() && room.shortfall() > 0 {
-                let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: false };
+                let cut = Cut {
+                    keep_bytes: room.bytes_worth_keeping(),
+                    is_forced: false,
+                };
                 self.summariser = self.choose_what_to_drop(room, cut, coming_bytes);
             }
             if !self.summarise(&mut budget) {
@@ -130,12 +151,17 @@ impl Overflow {
     /// The disk is full after all. Old events go at once so that the newest can be saved. Returns whether any went.
     fn make_room_after(&mut self, error: Errno, coming_bytes: u64) -> bool {
         let room = self.disk.room_after_failure(error, self.size());
-        let Some(room) = room.filter(|_| self.size().bytes >= MIN_PART_BYTES) else { return false };
+        let Some(room) = room.filter(|_| self.size().bytes >= MIN_PART_BYTES) else {
+            return false;
+        };
         if self.closed_at.is_empty() && self.last_file_bytes() > 0 {
             self.begin_part();
         }
         if self.summariser.is_none() {
-            let cut = Cut { keep_bytes: room.bytes_worth_keeping(), is_forced: true };
+            let cut = Cut {
+                keep_bytes: room.bytes_worth_keeping(),
+                is_forced: true,
+            };
             self.summariser = self.choose_what_to_drop(room, cut, coming_bytes);
         }
         self.summarise(&mut { u64::MAX })
@@ -150,38 +176,74 @@ impl Overflow {
         }
     }
 
-    fn choose_what_to_drop(&mut self, mut room: Room, cut: Cut, coming_bytes: u64) -> Option<Summariser> {
-        let own_oldest = self.closed_at.front().copied().filter(|_| self.size().bytes > 2 * cut.keep_bytes);
+    fn choose_what_to_drop(
+        &mut self,
+        mut room: Room,
+        cut: Cut,
+        coming_bytes: u64,
+    ) -> Option<Summariser> {
+        let own_oldest = self
+            .closed_at
+            .front()
+            .copied()
+            .filter(|_| self.size().bytes > 2 * cut.keep_bytes);
         let of_ended = self.sweep_ended_processes(room, own_oldest);
         if !cut.is_forced {
             self.disk.forget();
             room = self.disk.room(self.size());
         }
         (room.shortfall() > 0).then_some(())?;
-        of_ended.and_then(|parts| Summariser::new(parts, None, Cut { is_forced: false, ..cut })).or_else(
-            || Summariser::new(self.parts.clone(), Some(self.pool.lane_length() + coming_bytes), cut),
-        )
+        of_ended
+            .and_then(|parts| {
+                Summariser::new(
+                    parts,
+                    None,
+                    Cut {
+                        is_forced: false,
+                        ..cut
+                    },
+                )
+            })
+            .or_else(|| {
+                Summariser::new(
+                    self.parts.clone(),
+                    Some(self.pool.lane_length() + coming_bytes),
+                    cut,
+                )
+            })
     }
 
     /// Returns a lane of theirs that has a part to drop.
-    fn sweep_ended_processes(&mut self, room: Room, before: Option<SystemTime>) -> Option<LaneParts> {
+    fn sweep_ended_processes(
+        &mut self,
+        room: Room,
+        before: Option<SystemTime>,
+    ) -> Option<LaneParts> {
         // A shared file system can stay under the reserve for days, and must not be listed by every rank all that time.
         let pause = Duration::from_millis(room.free >> 20).min(MAX_SWEEP_PAUSE);
-        if self.fruitless_sweep.is_some_and(|time| time.elapsed() < pause) {
+        if self
+            .fruitless_sweep
+            .is_some_and(|time| time.elapsed() < pause)
+        {
             return None;
         }
-        let found = ended::remove_oldest(&self.settings.run_folder, &self.identity.host, room, before);
+        let found =
+            ended::remove_oldest(&self.settings.run_folder, &self.identity.host, room, before);
         self.fruitless_sweep = found.is_none().then(Instant::now);
         found
     }
 
     /// Returns whether a summary was finished, and so some room made.
     fn summarise(&mut self, budget: &mut u64) -> bool {
-        let Some(mut summariser) = self.summariser.take() else { return false };
+        let Some(mut summariser) = self.summariser.take() else {
+            return false;
+        };
         match summariser.read(budget) {
             Ok(false) => self.summariser = Some(summariser),
             Ok(true) => {
-                let Ok(replaced) = summariser.replace() else { return false };
+                let Ok(replaced) = summariser.replace() else {
+                    return false;
+                };
                 if replaced.parts.stem == self.parts.stem {
                     self.parts.summaries = replaced.parts.summaries;
                     self.parts.offsets = self.parts.current_offsets().into();

@@ -59,14 +59,24 @@ impl Blocks {
         if offset + BlockHeader::LEN as u64 <= self.unread.end {
             file.read_exact_at(&mut bytes, offset)?;
         }
-        let with_end =
-            |header: BlockHeader| (header, offset + BlockHeader::LEN as u64 + u64::from(header.payload_len));
-        Ok(BlockHeader::decode(&bytes).map(with_end).filter(|(_, end)| *end <= self.unread.end))
+        let with_end = |header: BlockHeader| {
+            (
+                header,
+                offset + BlockHeader::LEN as u64 + u64::from(header.payload_len),
+            )
+        };
+        Ok(BlockHeader::decode(&bytes)
+            .map(with_end)
+            .filter(|(_, end)| *end <= self.unread.end))
     }
 
     /// Where the blocks that may be dropped end, if the last `spared_bytes` must stay.
     fn end_of_dropped(&self, file: &File, spared_bytes: u64, drops_first: bool) -> io::Result<u64> {
-        let mut offset = if spared_bytes == 0 { self.unread.end } else { self.unread.start };
+        let mut offset = if spared_bytes == 0 {
+            self.unread.end
+        } else {
+            self.unread.start
+        };
         while let Some((_, end)) = self.header_at(file, offset)?
             && (end + spared_bytes <= self.unread.end || drops_first && offset == self.unread.start)
         {
@@ -109,35 +119,52 @@ impl Summariser {
     /// `None` if the lane has nothing to drop, or another process is at work on it. `lane_length` is given for a live
     /// lane, and counts a block that is about to be written.
     pub fn new(parts: LaneParts, lane_length: Option<u64>, cut: Cut) -> Option<Self> {
-        let lane_path = parts.folder.join(format!("{}.{}", parts.stem, lane::EXTENSION));
+        let lane_path = parts
+            .folder
+            .join(format!("{}.{}", parts.stem, lane::EXTENSION));
         let end_offset = parts.end_of_oldest()?;
         let head = Head::read(File::open(&lane_path).ok()?)?;
         let (path, unread) = match parts.summary() {
             Some(offset) => (parts.part_path(offset), 0..end_offset - offset),
             None => (lane_path, head.len..end_offset),
         };
-        let newer_bytes = lane_length.or(head.status.map(|status| status.length))?.checked_sub(end_offset)?;
+        let newer_bytes = lane_length
+            .or(head.status.map(|status| status.length))?
+            .checked_sub(end_offset)?;
         let spared_bytes = cut.keep_bytes.saturating_sub(newer_bytes);
         (spared_bytes <= MAX_CARRIED_BYTES && !address_space::is_nearly_used_up()).then_some(())?;
 
         let mut oldest = Blocks { path, unread };
         let file = oldest.open().ok()?;
         // A follower locks a lane file too, so a live lane's own process does not ask.
-        let claim = if lane_length.is_none() { Some(Claim::of(&file)?) } else { None };
-        let carried = oldest.end_of_dropped(&file, spared_bytes, cut.is_forced).ok()?..oldest.unread.end;
-        (carried.start > oldest.unread.start && carried.end - carried.start <= 2 * MAX_CARRIED_BYTES)
+        let claim = if lane_length.is_none() {
+            Some(Claim::of(&file)?)
+        } else {
+            None
+        };
+        let carried = oldest
+            .end_of_dropped(&file, spared_bytes, cut.is_forced)
+            .ok()?..oldest.unread.end;
+        (carried.start > oldest.unread.start
+            && carried.end - carried.start <= 2 * MAX_CARRIED_BYTES)
             .then_some(())?;
         oldest.unread.end = carried.start;
 
         let summary_blocks = |offset| {
             let path = parts.summary_path(offset);
-            io::Result::Ok(Blocks { unread: 0..path.metadata()?.len(), path })
+            io::Result::Ok(Blocks {
+                unread: 0..path.metadata()?.len(),
+                path,
+            })
         };
         let earlier_summary = parts.summary().map(summary_blocks).transpose().ok()?;
         let identity = head.identity?;
         Some(Self {
             // A summary restates a pause that lasts.
-            history: History::new(identity.start.ticks, identity.paused && earlier_summary.is_none()),
+            history: History::new(
+                identity.start.ticks,
+                identity.paused && earlier_summary.is_none(),
+            ),
             clock: identity.start,
             parts,
             first_block: head.len,
@@ -164,10 +191,16 @@ impl Summariser {
     /// Replays about `budget` bytes of the earlier summary, or of the oldest file once the summary has been read.
     /// Returns whether it reached the end of that file.
     fn read_present_file(&mut self, budget: &mut u64) -> io::Result<bool> {
-        let file = self.earlier_summary.as_ref().unwrap_or(&self.oldest).open()?;
+        let file = self
+            .earlier_summary
+            .as_ref()
+            .unwrap_or(&self.oldest)
+            .open()?;
         while *budget > 0 {
             let blocks = self.earlier_summary.as_mut().unwrap_or(&mut self.oldest);
-            let Some((header, end)) = blocks.header_at(&file, blocks.unread.start)? else { return Ok(true) };
+            let Some((header, end)) = blocks.header_at(&file, blocks.unread.start)? else {
+                return Ok(true);
+            };
             let start = std::mem::replace(&mut blocks.unread.start, end);
             let payload = read_range(&file, start + BlockHeader::LEN as u64..end)?;
             *budget = budget.saturating_sub(end - start);
@@ -185,16 +218,24 @@ impl Summariser {
             let mut last = segment.base;
             words.clear();
             while let Some(event) = events.next_event()? {
-                let delta = event.ticks.0.wrapping_sub(std::mem::replace(&mut last, event.ticks).0) as u32;
+                let delta = event
+                    .ticks
+                    .0
+                    .wrapping_sub(std::mem::replace(&mut last, event.ticks).0)
+                    as u32;
                 match event.head.tag() {
                     Tag::Record => words.extend(word::of_record(event.record, delta)),
-                    _ => words.push(Word { head: event.head, delta }),
+                    _ => words.push(Word {
+                        head: event.head,
+                        delta,
+                    }),
                 }
             }
-            self.stacks.add(segment, &words, |record, bytes, time| match record {
-                Record::Loss { .. } if header.restates => self.history.note_partial(),
-                _ => self.history.note(segment, record, bytes, time),
-            });
+            self.stacks
+                .add(segment, &words, |record, bytes, time| match record {
+                    Record::Loss { .. } if header.restates => self.history.note_partial(),
+                    _ => self.history.note(segment, record, bytes, time),
+                });
         }
         Ok(())
     }
@@ -220,8 +261,19 @@ impl Summariser {
         // A file keeps its room for as long as it is open.
         drop(file);
         drop(self.claim);
-        let offsets = self.parts.offsets.iter().copied().filter(|offset| *offset < self.end_offset).collect();
-        LaneParts { offsets, ..self.parts.clone() }.paths().for_each(|path| _ = fs::remove_file(path));
+        let offsets = self
+            .parts
+            .offsets
+            .iter()
+            .copied()
+            .filter(|offset| *offset < self.end_offset)
+            .collect();
+        LaneParts {
+            offsets,
+            ..self.parts.clone()
+        }
+        .paths()
+        .for_each(|path| _ = fs::remove_file(path));
         disk::mark_cramped(&self.parts.folder);
         // On a full disk the old files had to go first. If the room is gone again, the lane reads as damaged for want of
         // its names, but its later parts can still be dropped in turn.
@@ -229,7 +281,10 @@ impl Summariser {
             File::create(self.parts.summary_path(self.end_offset))?;
         }
         self.parts.summaries = vec![self.end_offset];
-        Ok(Replaced { parts: self.parts, summary_bytes: summary.len() as u64 })
+        Ok(Replaced {
+            parts: self.parts,
+            summary_bytes: summary.len() as u64,
+        })
     }
 
     /// Needs no free room, which on a full disk another writer may take the moment that there is any.
@@ -237,12 +292,19 @@ impl Summariser {
         let offset = self.parts.summary().ok_or(io::ErrorKind::NotFound)?;
         write_all_at(file.as_fd(), summary, 0)?;
         file.set_len(summary.len() as u64)?;
-        fs::rename(self.parts.part_path(offset), self.parts.summary_path(self.end_offset))
+        fs::rename(
+            self.parts.part_path(offset),
+            self.parts.summary_path(self.end_offset),
+        )
     }
 }
 
 fn draft_path(parts: &LaneParts) -> PathBuf {
-    parts.folder.join(format!("{}.draft{}.{SUMMARY_EXTENSION}", parts.stem, process::pid()))
+    parts.folder.join(format!(
+        "{}.draft{}.{SUMMARY_EXTENSION}",
+        parts.stem,
+        process::pid()
+    ))
 }
 
 /// The summary appears whole, by a rename.

@@ -34,23 +34,44 @@ pub struct Collectives {
 
 impl Collectives {
     pub fn all(&self) -> impl Iterator<Item = &Fact> {
-        let in_calls = self
-            .in_calls
+        let in_calls = self.in_calls.values().flat_map(|calls| {
+            calls
+                .records
+                .iter()
+                .chain(calls.launch.iter().flat_map(|(_, launch)| launch))
+        });
+        self.last
             .values()
-            .flat_map(|calls| calls.records.iter().chain(calls.launch.iter().flat_map(|(_, launch)| launch)));
-        self.last.values().flat_map(|(_, both)| both).chain(self.queued.values().flatten()).chain(in_calls)
+            .flat_map(|(_, both)| both)
+            .chain(self.queued.values().flatten())
+            .chain(in_calls)
     }
 
     pub fn add(&mut self, tid: u32, record: &Record, time: Ticks) {
-        let fact = |record: &Record| Fact { tid, time, record: record.to_vec().into() };
+        let fact = |record: &Record| Fact {
+            tid,
+            time,
+            record: record.to_vec().into(),
+        };
         match *record {
-            Record::Collective(_) | Record::CollectiveEnd { outcome: Outcome::Grouped, .. } => {
+            Record::Collective(_)
+            | Record::CollectiveEnd {
+                outcome: Outcome::Grouped,
+                ..
+            } => {
                 let records = &mut self.in_calls.entry(tid).or_default().records;
                 records.extend((records.len() < MAX_KEPT).then(|| fact(record)));
             }
             Record::CollectiveEnd { outcome, .. } => {
-                let Some(Calls { mut records, launch }) = self.in_calls.remove(&tid) else { return };
-                match launch.filter(|_| outcome == Outcome::Started && self.queued.len() < MAX_KEPT) {
+                let Some(Calls {
+                    mut records,
+                    launch,
+                }) = self.in_calls.remove(&tid)
+                else {
+                    return;
+                };
+                match launch.filter(|_| outcome == Outcome::Started && self.queued.len() < MAX_KEPT)
+                {
                     Some((correlation, launch)) => {
                         records.extend(launch.into_iter().chain([fact(record)]));
                         self.queued.insert(correlation.0, records);
@@ -61,14 +82,18 @@ impl Collectives {
             Record::ApiEnter { launch, .. }
             | Record::ApiEnterWith { launch, .. }
             | Record::Launch(launch) => {
-                if let Some((calls, correlation)) = self.in_calls.get_mut(&tid).zip(launch.correlation)
+                if let Some((calls, correlation)) =
+                    self.in_calls.get_mut(&tid).zip(launch.correlation)
                     && launch.yields != Yield::Nothing
                 {
                     calls.launch = Some((correlation, vec![fact(&Record::Launch(launch))]));
                 }
             }
             Record::CollectiveKernel { .. } => {
-                if let Some((_, launch)) = self.in_calls.get_mut(&tid).and_then(|calls| calls.launch.as_mut())
+                if let Some((_, launch)) = self
+                    .in_calls
+                    .get_mut(&tid)
+                    .and_then(|calls| calls.launch.as_mut())
                 {
                     launch.push(fact(record));
                 }
@@ -82,7 +107,9 @@ impl Collectives {
     }
 
     fn settle(&mut self, correlation: Correlation) {
-        self.in_calls.values_mut().for_each(|calls| _ = calls.launch.take_if(|(own, _)| *own == correlation));
+        self.in_calls
+            .values_mut()
+            .for_each(|calls| _ = calls.launch.take_if(|(own, _)| *own == correlation));
         if let Some(mut records) = self.queued.remove(&correlation.0)
             && let Some(end) = records.pop()
         {
@@ -93,16 +120,27 @@ impl Collectives {
     fn finish(&mut self, records: Vec<Fact>, end: &Fact) {
         let is_group = records.len() > 1;
         for begin in records {
-            let Some(Record::Collective(collective)) = Record::decode(&begin.record) else { continue };
-            let (id, Some(sequence)) = (collective.communicator, collective.sequence) else { continue };
+            let Some(Record::Collective(collective)) = Record::decode(&begin.record) else {
+                continue;
+            };
+            let (id, Some(sequence)) = (collective.communicator, collective.sequence) else {
+                continue;
+            };
             if self.last.len() == MAX_KEPT {
-                let mut times: Vec<_> = self.last.values().map(|(_, [begin, _])| begin.time).collect();
+                let mut times: Vec<_> = self
+                    .last
+                    .values()
+                    .map(|(_, [begin, _])| begin.time)
+                    .collect();
                 let median = *times.select_nth_unstable(MAX_KEPT / 2).1;
                 self.last.retain(|_, (_, [begin, _])| begin.time > median);
             }
             if self.last.get(&id).is_none_or(|(last, _)| *last < sequence) {
                 // Those of a group must not overlap, now that each stands alone.
-                let end = Fact { time: if is_group { begin.time } else { end.time }, ..end.clone() };
+                let end = Fact {
+                    time: if is_group { begin.time } else { end.time },
+                    ..end.clone()
+                };
                 self.last.insert(id, (sequence, [begin, end]));
             }
         }

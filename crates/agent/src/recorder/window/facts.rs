@@ -51,11 +51,17 @@ impl Facts {
     }
 
     pub fn paused_since(&self) -> Option<Ticks> {
-        self.last_switch.filter(|(_, is_paused)| *is_paused).map(|(time, _)| time)
+        self.last_switch
+            .filter(|(_, is_paused)| *is_paused)
+            .map(|(time, _)| time)
     }
 
     pub fn add(&mut self, segment: Segment, record: Record, bytes: &[u8], time: Ticks) {
-        let (tid, fact) = (segment.tid, || Fact { tid: segment.tid, time, record: bytes.into() });
+        let (tid, fact) = (segment.tid, || Fact {
+            tid: segment.tid,
+            time,
+            record: bytes.into(),
+        });
         self.collectives.add(tid, &record, time);
         let key = match record {
             Record::ThreadName { tid, chosen, .. } => Key::ThreadName { tid, chosen },
@@ -63,12 +69,22 @@ impl Facts {
                 return self.forget([Key::Standstill { tid }]);
             }
             Record::Standstill { tid, .. } => Key::Standstill { tid },
-            Record::DeviceName { device, .. } | Record::DeviceLabel { device, .. } => Key::Device(device),
-            Record::PendingOp(op) => Key::PendingOp { device: op.device, stream: op.stream },
-            Record::DeviceOp(op) => {
-                return self.forget([Key::PendingOp { device: op.device, stream: op.stream }]);
+            Record::DeviceName { device, .. } | Record::DeviceLabel { device, .. } => {
+                Key::Device(device)
             }
-            Record::GraphNode { node, .. } | Record::GraphNodeCopy { node, .. } => Key::GraphNode(node),
+            Record::PendingOp(op) => Key::PendingOp {
+                device: op.device,
+                stream: op.stream,
+            },
+            Record::DeviceOp(op) => {
+                return self.forget([Key::PendingOp {
+                    device: op.device,
+                    stream: op.stream,
+                }]);
+            }
+            Record::GraphNode { node, .. } | Record::GraphNodeCopy { node, .. } => {
+                Key::GraphNode(node)
+            }
             Record::Metric { id, .. } => Key::Metric(id),
             Record::Communicator { id, members, .. } => Key::Members(id, members.first),
             Record::StreamEnd => {
@@ -76,10 +92,17 @@ impl Facts {
             }
             // A pause from another shell has a stream of its own, so the two kinds may come in either order.
             Record::Pause | Record::Resume => {
-                return self.last_switch = self.last_switch.max(Some((time, record == Record::Pause)));
+                return self.last_switch =
+                    self.last_switch.max(Some((time, record == Record::Pause)));
             }
             Record::MarkerBegin { serial, .. } | Record::MarkerBeginInTask { serial, .. } => {
-                return self.begin_marker(MarkerId { stream: segment.stream, serial }, fact());
+                return self.begin_marker(
+                    MarkerId {
+                        stream: segment.stream,
+                        serial,
+                    },
+                    fact(),
+                );
             }
             // The copy among the definitions comes too early.
             Record::MarkerEnd(id) if tid != 0 => return self.end_marker(id),

@@ -17,21 +17,31 @@ pub struct History {
 }
 
 fn as_definitions(events: Vec<(Ticks, Event<'_>)>) -> [(StreamId, Script<'_>); 1] {
-    [(StreamId(0), Script { events, ..Script::default() })]
+    [(
+        StreamId(0),
+        Script {
+            events,
+            ..Script::default()
+        },
+    )]
 }
 
 impl History {
     pub fn new(start: Ticks, is_paused: bool) -> Self {
         let mut facts = Facts::default();
         facts.last_switch = Some((start, is_paused));
-        Self { names: Vec::new(), facts }
+        Self {
+            names: Vec::new(),
+            facts,
+        }
     }
 
     pub fn note(&mut self, segment: Segment, record: Record, bytes: &[u8], time: Ticks) {
         match record {
-            Record::Site { .. } | Record::CodeSite { .. } | Record::Module { .. } | Record::Throttled(_) => {
-                self.names.push(bytes.into())
-            }
+            Record::Site { .. }
+            | Record::CodeSite { .. }
+            | Record::Module { .. }
+            | Record::Throttled(_) => self.names.push(bytes.into()),
             _ => self.facts.add(segment, record, bytes, time),
         }
     }
@@ -50,7 +60,11 @@ impl History {
         if self.names.is_empty() {
             return Ok(Vec::new());
         }
-        let names = self.names.iter().map(|name| (clock.ticks, Event::Record(name[..].into()))).collect();
+        let names = self
+            .names
+            .iter()
+            .map(|name| (clock.ticks, Event::Record(name[..].into())))
+            .collect();
         Encoder::new()?.blocks(&as_definitions(names), true, false, clock)
     }
 
@@ -61,9 +75,18 @@ impl History {
     /// Blocks with which a reader can begin, given the names.
     pub fn restating_blocks(&self, stacks: &Stacks, clock: ClockPair) -> io::Result<Vec<u8>> {
         let mut encoder = Encoder::new()?;
-        let pause = Vec::from_iter(self.facts.paused_since().map(|time| (time, Record::Pause.into())));
+        let pause = Vec::from_iter(
+            self.facts
+                .paused_since()
+                .map(|time| (time, Record::Pause.into())),
+        );
         let mut blocks = encoder.blocks(&as_definitions(pause), true, true, clock)?;
-        blocks.extend(encoder.blocks(&restate::of_state(stacks, &self.facts), false, true, clock)?);
+        blocks.extend(encoder.blocks(
+            &restate::of_state(stacks, &self.facts),
+            false,
+            true,
+            clock,
+        )?);
         Ok(blocks)
     }
 }

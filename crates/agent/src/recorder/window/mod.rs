@@ -53,7 +53,11 @@ pub fn create_first_part(run: &Path, identity: &Identity, offset: u64) -> io::Re
 }
 
 impl Window {
-    pub fn new(settings: &'static Settings, identity: &'static Identity, pool: &'static Pool) -> Self {
+    pub fn new(
+        settings: &'static Settings,
+        identity: &'static Identity,
+        pool: &'static Pool,
+    ) -> Self {
         let parts = LaneParts::new(&settings.run_folder, identity);
         Self {
             settings,
@@ -72,12 +76,18 @@ impl Window {
 
     fn size(&self) -> LaneSize {
         let length = self.pool.lane_length();
-        LaneSize { length, bytes: self.trimmed.map_or(0, |it| it.own_bytes) + length - self.events_offset }
+        LaneSize {
+            length,
+            bytes: self.trimmed.map_or(0, |it| it.own_bytes) + length - self.events_offset,
+        }
     }
 
     pub fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
         self.try_write(block, offset).or_else(|error| {
-            let room = self.disk.room_after_failure(error, self.size()).ok_or(error)?;
+            let room = self
+                .disk
+                .room_after_failure(error, self.size())
+                .ok_or(error)?;
             self.trim(room);
             self.try_write(block, offset)
         })
@@ -102,7 +112,9 @@ impl Window {
         // If it fails, the present part goes on, and the save says what is wrong with the disk.
         if filled > 0 && (is_old || is_full) && self.begin_part(stacks, lane, clock).is_ok() {
             self.trim(room);
-            if trim::share(self.settings, self.identity).is_some_and(|share| self.archive_len > share / 2) {
+            if trim::share(self.settings, self.identity)
+                .is_some_and(|share| self.archive_len > share / 2)
+            {
                 report_once!(
                     LossCode::OptionIgnored,
                     "the names of a process's functions fill its share of --max-size, so the run may pass that",
@@ -125,13 +137,18 @@ impl Window {
     }
 
     fn trim(&mut self, room: Room) {
-        self.trimmed = Some(trim::trim(self.settings, self.identity, Some(&self.part.path), room));
+        self.trimmed = Some(trim::trim(
+            self.settings,
+            self.identity,
+            Some(&self.part.path),
+            room,
+        ));
         self.disk.forget();
     }
 
     fn trim_if_due(&mut self, room: Room) {
-        self.trimmed =
-            trim::trim_if_due(self.settings, self.identity, Some(&self.part.path), room).or(self.trimmed);
+        self.trimmed = trim::trim_if_due(self.settings, self.identity, Some(&self.part.path), room)
+            .or(self.trimmed);
         self.disk.forget();
     }
 
@@ -141,8 +158,11 @@ impl Window {
         self.archive_len += names.len() as u64;
         self.history.forget_names();
 
-        self.part =
-            PartWriter::begin(&self.parts, self.pool, &self.history.restating_blocks(stacks, clock)?)?;
+        self.part = PartWriter::begin(
+            &self.parts,
+            self.pool,
+            &self.history.restating_blocks(stacks, clock)?,
+        )?;
         self.began = Instant::now();
         self.events_offset = self.pool.lane_length();
         Ok(())

@@ -42,12 +42,20 @@ pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Scri
     let mut add = |stream, tid, time, event| {
         scripts
             .entry(stream)
-            .or_insert_with(|| Script { tid, ..Script::default() })
+            .or_insert_with(|| Script {
+                tid,
+                ..Script::default()
+            })
             .events
             .push((time, event))
     };
     for fact in facts.all() {
-        add(FACTS_STREAM | fact.tid, fact.tid, fact.time, Event::Record(fact.record[..].into()));
+        add(
+            FACTS_STREAM | fact.tid,
+            fact.tid,
+            fact.time,
+            Event::Record(fact.record[..].into()),
+        );
     }
     if facts.is_partial {
         let reason = "some open markers, graph nodes or communicators from before the window are missing: there were too many";
@@ -55,28 +63,57 @@ pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Scri
             FACTS_STREAM,
             0,
             Ticks(0),
-            Record::Loss { code: LossCode::MarkersMissing, reason: reason.into(), count: 1 }.into(),
+            Record::Loss {
+                code: LossCode::MarkersMissing,
+                reason: reason.into(),
+                count: 1,
+            }
+            .into(),
         );
     }
     let mut markers: Vec<_> = facts.open_markers.iter().collect();
     markers.sort_by_key(|(id, _)| id.serial);
     for (id, marker) in markers {
-        add(id.stream.0, marker.tid, marker.time, Event::Record(marker.record[..].into()));
+        add(
+            id.stream.0,
+            marker.tid,
+            marker.time,
+            Event::Record(marker.record[..].into()),
+        );
     }
     // The facts of an earlier restatement have streams too, if that has been read back.
-    let threads = stacks.by_stream.iter().filter(|(stream, _)| stream.0 & FACTS_STREAM == 0);
+    let threads = stacks
+        .by_stream
+        .iter()
+        .filter(|(stream, _)| stream.0 & FACTS_STREAM == 0);
     for (StreamId(stream), stack) in threads {
         for open in stack.calls.iter().chain(&stack.ranges) {
-            let record = open.record.as_deref().map(|record| Event::Record(record.into()));
-            add(*stream, stack.tid, open.start, record.unwrap_or(Event::Head(Head::enter(open.site))));
+            let record = open
+                .record
+                .as_deref()
+                .map(|record| Event::Record(record.into()));
+            add(
+                *stream,
+                stack.tid,
+                open.start,
+                record.unwrap_or(Event::Head(Head::enter(open.site))),
+            );
             if open.hidden_above > 0 {
-                add(*stream, stack.tid, open.start, Record::HiddenCalls(open.hidden_above).into());
+                add(
+                    *stream,
+                    stack.tid,
+                    open.start,
+                    Record::HiddenCalls(open.hidden_above).into(),
+                );
             }
         }
         add(*stream, stack.tid, stack.now, Record::Restated.into());
     }
     let finish = |(stream, mut script): (u32, Script<'a>)| {
-        script.end = stacks.by_stream.get(&StreamId(stream)).map_or(0, |stack| stack.position);
+        script.end = stacks
+            .by_stream
+            .get(&StreamId(stream))
+            .map_or(0, |stack| stack.position);
         script.events.sort_by_key(|(time, _)| *time);
         (StreamId(stream), script)
     };
@@ -89,7 +126,9 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { builder: BlockBuilder::new()? })
+        Ok(Self {
+            builder: BlockBuilder::new()?,
+        })
     }
 
     /// At least one block, so that the clock pair is there.
@@ -103,13 +142,22 @@ impl Encoder {
         let mut bytes = Vec::new();
         for (stream, script) in scripts {
             let pieces = script.pieces();
-            let mut position =
-                script.end.wrapping_sub(pieces.iter().map(|(_, words)| words.len() as u64).sum());
+            let mut position = script
+                .end
+                .wrapping_sub(pieces.iter().map(|(_, words)| words.len() as u64).sum());
             for (base, words) in pieces {
                 if self.builder.is_full() {
                     bytes.extend(self.builder.finish_as(definitions, restates, clock)?);
                 }
-                self.builder.add(Segment { stream: *stream, tid: script.tid, position, base }, &words);
+                self.builder.add(
+                    Segment {
+                        stream: *stream,
+                        tid: script.tid,
+                        position,
+                        base,
+                    },
+                    &words,
+                );
                 position = position.wrapping_add(words.len() as u64);
             }
         }

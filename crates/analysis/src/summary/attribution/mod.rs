@@ -43,7 +43,11 @@ impl Keyed for Event {
     type Key = i64;
 
     fn key(&self) -> i64 {
-        if matches!(self.what, What::Value { .. }) { self.end_ns } else { self.start_ns }
+        if matches!(self.what, What::Value { .. }) {
+            self.end_ns
+        } else {
+            self.start_ns
+        }
     }
 }
 
@@ -54,14 +58,18 @@ struct Numbers<T: ?Sized> {
 
 impl<T: ?Sized> Default for Numbers<T> {
     fn default() -> Self {
-        Self { by_item: FxHashMap::default(), items: Vec::new() }
+        Self {
+            by_item: FxHashMap::default(),
+            items: Vec::new(),
+        }
     }
 }
 
 impl<T: Eq + Hash + ?Sized> Numbers<T> {
     fn of(&mut self, item: &T, own: impl FnOnce() -> Arc<T>) -> usize {
         if !self.by_item.contains_key(item) {
-            self.by_item.insert(self.items.push_mut(own()).clone(), self.items.len() - 1);
+            self.by_item
+                .insert(self.items.push_mut(own()).clone(), self.items.len() - 1);
         }
         self.by_item[item]
     }
@@ -91,10 +99,15 @@ impl Fold for Kernels {
     type InProcess = InProcess;
 
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
-        for op in batch.device_ops.iter().filter(|op| op.kind != OpKind::Barrier) {
+        for op in batch
+            .device_ops
+            .iter()
+            .filter(|op| op.kind != OpKind::Barrier)
+        {
             let device = state.devices.of(&op.device, || op.device.clone());
             let name = &*batch.sites[op.site].name;
-            let kernel = (op.kind == OpKind::Kernel).then(|| state.kernels.of(name, || name.into()));
+            let kernel =
+                (op.kind == OpKind::Kernel).then(|| state.kernels.of(name, || name.into()));
             if let Some(kernel) = kernel {
                 let (count, time_ns) = state.dispatches.entry((kernel, device)).or_default();
                 (*count, *time_ns) = (*count + 1, time_ns.saturating_add(op.duration_ns()));
@@ -102,10 +115,19 @@ impl Fold for Kernels {
             let what = kernel.map_or(What::OtherOp, What::Kernel);
             state
                 .events
-                .push(Event { device, start_ns: op.start_ns, end_ns: op.end_ns, what })
+                .push(Event {
+                    device,
+                    start_ns: op.start_ns,
+                    end_ns: op.end_ns,
+                    what,
+                })
                 .map_err(Error::Spill)?;
         }
-        for counter in batch.counters.iter().filter(|counter| counter.value.is_finite()) {
+        for counter in batch
+            .counters
+            .iter()
+            .filter(|counter| counter.value.is_finite())
+        {
             let sampled = counter
                 .sampled
                 .as_ref()
@@ -114,17 +136,42 @@ impl Fold for Kernels {
                 let device = state.devices.of(device, || device.clone());
                 let metric = state.metrics.of(&sampled.metric, || sampled.metric.clone());
                 state.longest_sample_ns = state.longest_sample_ns.max(sampled.duration_ns);
-                let (start_ns, what) = (counter.time_ns, What::Value { metric, value: counter.value });
+                let (start_ns, what) = (
+                    counter.time_ns,
+                    What::Value {
+                        metric,
+                        value: counter.value,
+                    },
+                );
                 let end_ns = start_ns.saturating_add(sampled.duration_ns);
-                state.events.push(Event { device, start_ns, end_ns, what }).map_err(Error::Spill)?;
+                state
+                    .events
+                    .push(Event {
+                        device,
+                        start_ns,
+                        end_ns,
+                        what,
+                    })
+                    .map_err(Error::Spill)?;
             }
         }
         Ok(())
     }
 
     fn end_process(&mut self, state: InProcess, _: &Process) -> Result<()> {
-        let InProcess { events, devices, kernels, metrics, longest_sample_ns, dispatches } = state;
-        let mut sweep = Sweep { devices: &devices.items, longest_sample_ns, ..Sweep::default() };
+        let InProcess {
+            events,
+            devices,
+            kernels,
+            metrics,
+            longest_sample_ns,
+            dispatches,
+        } = state;
+        let mut sweep = Sweep {
+            devices: &devices.items,
+            longest_sample_ns,
+            ..Sweep::default()
+        };
         let mut events = events.into_sorted().map_err(Error::Spill)?;
         while let Some(event) = events.pop().map_err(Error::Spill)? {
             sweep.take(event, &metrics.items);
@@ -133,13 +180,21 @@ impl Fold for Kernels {
         for (kernel, name) in kernels.items.iter().enumerate() {
             let own = || dispatches.range((kernel, 0)..(kernel + 1, 0));
             let time_on = |sampled| {
-                own().filter(|((_, it), _)| sweep.reaches(*it, sampled)).map(|(_, it)| it.1).sum::<i64>()
+                own()
+                    .filter(|((_, it), _)| sweep.reaches(*it, sampled))
+                    .map(|(_, it)| it.1)
+                    .sum::<i64>()
             };
-            let (count, time_ns) = own().fold((0, 0), |(count, ns), (_, it)| (count + it.0, ns + it.1));
+            let (count, time_ns) =
+                own().fold((0, 0), |(count, ns), (_, it)| (count + it.0, ns + it.1));
             let mut estimates = BTreeMap::<usize, (f64, f64)>::new();
-            for ((_, metric, device), covered) in sweep.covered.range((kernel, 0, 0)..(kernel + 1, 0, 0)) {
+            for ((_, metric, device), covered) in
+                sweep.covered.range((kernel, 0, 0)..(kernel + 1, 0, 0))
+            {
                 let time_ns = time_on(*device) as f64;
-                if covered.samples >= LEAST_SAMPLES && covered.busy_ns as f64 >= LEAST_COVERED * time_ns {
+                if covered.samples >= LEAST_SAMPLES
+                    && covered.busy_ns as f64 >= LEAST_COVERED * time_ns
+                {
                     let (total, weight) = estimates.entry(*metric).or_default();
                     *total += covered.total / covered.busy_ns as f64 * time_ns;
                     *weight = if metrics.items[*metric].summing == Summing::Sum {
@@ -150,14 +205,22 @@ impl Fold for Kernels {
                 }
             }
             for (metric, (total, weight)) in &estimates {
-                self.add_value(name, Evidence::Sampled, &metrics.items[*metric], *total, *weight);
+                self.add_value(
+                    name,
+                    Evidence::Sampled,
+                    &metrics.items[*metric],
+                    *total,
+                    *weight,
+                );
             }
             if estimates.is_empty() {
                 let (count_of_samples, sampled_ns) = sweep.sampled;
                 let sample_ns = sampled_ns / count_of_samples.max(1);
                 let reason = match sweep.is_overlapped.contains(&kernel) {
                     _ if time_ns
-                        < sample_ns * (LEAST_SAMPLES_A_DISPATCH * count as i64).max(LEAST_SAMPLES as i64) =>
+                        < sample_ns
+                            * (LEAST_SAMPLES_A_DISPATCH * count as i64)
+                                .max(LEAST_SAMPLES as i64) =>
                     {
                         Withheld::Short
                     }
@@ -197,29 +260,42 @@ impl Sweep<'_> {
     /// Whether an op's device is a sample's, or holds it as a tile, or is a tile of it.
     fn reaches(&self, one: usize, other: usize) -> bool {
         let holds = |whole: usize, part: usize| {
-            self.devices[part].strip_prefix(&*self.devices[whole]).is_some_and(|rest| rest.starts_with('.'))
+            self.devices[part]
+                .strip_prefix(&*self.devices[whole])
+                .is_some_and(|rest| rest.starts_with('.'))
         };
         one == other || holds(one, other) || holds(other, one)
     }
 
     fn take(&mut self, event: Event, metrics: &[Arc<Metric>]) {
         if self.recent.len() > 2 * self.kept {
-            self.recent.retain(|op| op.end_ns > event.key().saturating_sub(self.longest_sample_ns));
+            self.recent
+                .retain(|op| op.end_ns > event.key().saturating_sub(self.longest_sample_ns));
             self.kept = self.recent.len();
         }
-        let What::Value { metric, value } = event.what else { return self.recent.push(event) };
-        let (window, length_ns) =
-            ((event.device, event.start_ns, event.end_ns), event.end_ns - event.start_ns);
+        let What::Value { metric, value } = event.what else {
+            return self.recent.push(event);
+        };
+        let (window, length_ns) = (
+            (event.device, event.start_ns, event.end_ns),
+            event.end_ns - event.start_ns,
+        );
         if std::mem::replace(&mut self.window, window) != window {
             self.owner = self.find_owner(event);
             self.sampled = (self.sampled.0 + 1, self.sampled.1.saturating_add(length_ns));
         }
         if let Some((kernel, busy_ns)) = self.owner {
-            let covered = self.covered.entry((kernel, metric, event.device)).or_default();
+            let covered = self
+                .covered
+                .entry((kernel, metric, event.device))
+                .or_default();
             covered.samples += 1;
             covered.busy_ns += busy_ns;
-            covered.total +=
-                if metrics[metric].summing == Summing::Sum { value } else { value * length_ns as f64 };
+            covered.total += if metrics[metric].summing == Summing::Sum {
+                value
+            } else {
+                value * length_ns as f64
+            };
         }
     }
 
@@ -234,19 +310,32 @@ impl Sweep<'_> {
         let ops: Vec<_> = self.recent.iter().filter(touches).copied().collect();
         let (mut busy_ns, mut at_once_ns, mut until_ns) = (0, 0, sample.start_ns);
         for op in &ops {
-            let (start_ns, end_ns) = (op.start_ns.max(sample.start_ns), op.end_ns.min(sample.end_ns));
+            let (start_ns, end_ns) = (
+                op.start_ns.max(sample.start_ns),
+                op.end_ns.min(sample.end_ns),
+            );
             busy_ns += (end_ns - start_ns.max(until_ns)).max(0);
-            at_once_ns +=
-                if op.device == ops[0].device { (end_ns.min(until_ns) - start_ns).max(0) } else { 0 };
+            at_once_ns += if op.device == ops[0].device {
+                (end_ns.min(until_ns) - start_ns).max(0)
+            } else {
+                0
+            };
             until_ns = until_ns.max(end_ns);
         }
-        let kernel_of = |op: &Event| if let What::Kernel(kernel) = op.what { Some(kernel) } else { None };
+        let kernel_of = |op: &Event| {
+            if let What::Kernel(kernel) = op.what {
+                Some(kernel)
+            } else {
+                None
+            }
+        };
         if at_once_ns as f64 > SLACK * length_ns as f64 {
             self.is_overlapped.extend(ops.iter().filter_map(kernel_of));
             return None;
         }
         let is_fit = |op: &Event| {
-            op.what == ops[0].what && op.end_ns - op.start_ns >= LEAST_SAMPLES_A_DISPATCH * length_ns
+            op.what == ops[0].what
+                && op.end_ns - op.start_ns >= LEAST_SAMPLES_A_DISPATCH * length_ns
         };
         Some((kernel_of(ops.first()?)?, busy_ns)).filter(|_| ops.iter().all(is_fit))
     }

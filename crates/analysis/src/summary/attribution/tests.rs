@@ -29,23 +29,43 @@ fn estimate(dispatches: &[Dispatch], tiles: &[&str]) -> Vec<KernelMetrics> {
             queued: None,
         });
     }
-    let metric =
-        |name: &str, summing, role| Arc::new(Metric { name: name.into(), unit: None, summing, role });
-    let metrics =
-        [metric("bytes", Summing::Sum, Role::MemoryBytes), metric("use", Summing::Mean, Role::Bandwidth)];
-    for (tile, time_ns) in
-        tiles.iter().flat_map(|tile| (0..100).rev().map(move |index| (tile, index * SAMPLE_NS)))
+    let metric = |name: &str, summing, role| {
+        Arc::new(Metric {
+            name: name.into(),
+            unit: None,
+            summing,
+            role,
+        })
+    };
+    let metrics = [
+        metric("bytes", Summing::Sum, Role::MemoryBytes),
+        metric("use", Summing::Mean, Role::Bandwidth),
+    ];
+    for (tile, time_ns) in tiles
+        .iter()
+        .flat_map(|tile| (0..100).rev().map(move |index| (tile, index * SAMPLE_NS)))
     {
         let within = |(_, start, end, rate): &Dispatch| {
             ((time_ns + SAMPLE_NS).min(*end) - time_ns.max(*start)).max(0) as f64 * rate
         };
         let bytes: f64 = dispatches.iter().map(within).sum();
-        for (metric, value) in
-            metrics.iter().zip([bytes / tiles.len() as f64, bytes * 10.0 / SAMPLE_NS as f64])
+        for (metric, value) in metrics
+            .iter()
+            .zip([bytes / tiles.len() as f64, bytes * 10.0 / SAMPLE_NS as f64])
         {
-            let sampled = Some(Sampled { metric: metric.clone(), duration_ns: SAMPLE_NS });
+            let sampled = Some(Sampled {
+                metric: metric.clone(),
+                duration_ns: SAMPLE_NS,
+            });
             let (device, name) = (Some((*tile).into()), metric.name.clone());
-            batch.counters.push(Counter { device, name, time_ns, value, unit: None, sampled });
+            batch.counters.push(Counter {
+                device,
+                name,
+                time_ns,
+                value,
+                unit: None,
+                sampled,
+            });
         }
     }
     let (mut kernels, mut state) = (Kernels::default(), InProcess::default());
@@ -56,26 +76,46 @@ fn estimate(dispatches: &[Dispatch], tiles: &[&str]) -> Vec<KernelMetrics> {
 
 fn figures(kernel: &KernelMetrics) -> (&str, Option<i64>, Option<i64>, Option<Withheld>) {
     let whole = |value: Option<f64>| value.map(|value| value.round() as i64);
-    (&kernel.name, whole(kernel.memory_bytes), whole(kernel.bandwidth_percent), kernel.withheld)
+    (
+        &kernel.name,
+        whole(kernel.memory_bytes),
+        whole(kernel.bandwidth_percent),
+        kernel.withheld,
+    )
 }
 
 #[test]
 fn long_kernels_get_their_own_figures_whatever_lies_beside_them() {
-    let dispatches = [("copy", 300, 5800, 9.0), ("math", 5800, 12_100, 1.0), ("copy", 20_750, 26_250, 9.0)];
+    let dispatches = [
+        ("copy", 300, 5800, 9.0),
+        ("math", 5800, 12_100, 1.0),
+        ("copy", 20_750, 26_250, 9.0),
+    ];
     for tiles in [&["0"][..], &["0.0", "0.1"]] {
         let found = estimate(&dispatches, tiles);
         assert_eq!(
             Vec::from_iter(found.iter().map(figures)),
-            [("copy", Some(49_500), Some(90), None), ("math", Some(6300), Some(10), None)]
+            [
+                ("copy", Some(49_500), Some(90), None),
+                ("math", Some(6300), Some(10), None)
+            ]
         );
-        assert_eq!((found[0].limit, found[0].estimate, found[1].limit), (Some(Limit::Memory), true, None));
+        assert_eq!(
+            (found[0].limit, found[0].estimate, found[1].limit),
+            (Some(Limit::Memory), true, None)
+        );
     }
 }
 
 #[test]
 fn short_and_overlapping_kernels_get_none() {
-    let mut dispatches = vec![("a", 0, 9000, 1.0), ("b", 500, 9500, 1.0), ("late", 200_000, 300_000, 1.0)];
-    dispatches.extend((20..90).map(|index| ("short", index * SAMPLE_NS, (index + 1) * SAMPLE_NS, 9.0)));
+    let mut dispatches = vec![
+        ("a", 0, 9000, 1.0),
+        ("b", 500, 9500, 1.0),
+        ("late", 200_000, 300_000, 1.0),
+    ];
+    dispatches
+        .extend((20..90).map(|index| ("short", index * SAMPLE_NS, (index + 1) * SAMPLE_NS, 9.0)));
     let withheld = |name, reason| (name, None, None, Some(reason));
     assert_eq!(
         Vec::from_iter(estimate(&dispatches, &["0"]).iter().map(figures)),
@@ -90,5 +130,8 @@ fn short_and_overlapping_kernels_get_none() {
 
 #[test]
 fn another_device_s_samples_say_nothing() {
-    assert_eq!(estimate(&[("copy", 0, 9000, 9.0)], &["1"])[0].withheld, Some(Withheld::TooFewSamples));
+    assert_eq!(
+        estimate(&[("copy", 0, 9000, 9.0)], &["1"])[0].withheld,
+        Some(Withheld::TooFewSamples)
+    );
 }

@@ -37,14 +37,21 @@ pub enum Order {
 
 impl SeriesId {
     fn new(name: impl std::hash::Hash, order: Order) -> Self {
-        Self { hash: shared_hash(name).to_le_bytes(), order }
+        Self {
+            hash: shared_hash(name).to_le_bytes(),
+            order,
+        }
     }
 
     /// The series of the calls or kernels that have this name.
     pub fn named(name: &str) -> Self {
         Self::new(
             name,
-            if name.starts_with(UNKNOWN_GROUP) { Order::CountedWithoutGroup } else { Order::Counted },
+            if name.starts_with(UNKNOWN_GROUP) {
+                Order::CountedWithoutGroup
+            } else {
+                Order::Counted
+            },
         )
     }
 }
@@ -112,16 +119,25 @@ impl Arrivals {
     pub fn begin(&mut self, batch: &Batch, process: &Process, places: &mut Places) {
         self.rows.clear();
         self.process = batch.process;
-        self.mpi_rank = self.mpi_rank.or(batch.communicators.first().map(|communicator| communicator.rank));
+        self.mpi_rank = self.mpi_rank.or(batch
+            .communicators
+            .first()
+            .map(|communicator| communicator.rank));
         self.has_pauses |= !batch.pauses.is_empty();
         for row in &batch.collectives {
             self.has_mpi_numbers |= row.library == Library::Mpi;
-            let has_peers = row.operation != Operation::Create && row.member.is_none_or(|(_, size)| size > 1);
-            if has_peers && let Some((sequence, (start_ns, end_ns))) = row.sequence.zip(row.active_ns()) {
+            let has_peers =
+                row.operation != Operation::Create && row.member.is_none_or(|(_, size)| size > 1);
+            if has_peers
+                && let Some((sequence, (start_ns, end_ns))) = row.sequence.zip(row.active_ns())
+            {
                 self.rows.push(Arrival {
                     series: SeriesId::new(&row.communicator, Order::Numbered),
                     process: self.process,
-                    device: row.on_device.as_ref().map(|(device, ..)| places.device(device)),
+                    device: row
+                        .on_device
+                        .as_ref()
+                        .map(|(device, ..)| places.device(device)),
                     evidence: Evidence::Collective,
                     position: sequence as i64,
                     start_ns,
@@ -130,27 +146,42 @@ impl Arrivals {
             }
         }
         let rank = self.mpi_rank.or(process.rank);
-        for message in batch.messages.iter().filter(|message| &*message.communicator != "MPI_COMM_SELF") {
+        for message in batch
+            .messages
+            .iter()
+            .filter(|message| &*message.communicator != "MPI_COMM_SELF")
+        {
             self.rows.extend(self.of_message(message, rank));
         }
-        self.seen.extend(self.rows.iter().map(|row| (row.device, row.evidence)));
+        self.seen
+            .extend(self.rows.iter().map(|row| (row.device, row.evidence)));
     }
 
     fn of_message(&self, message: &Message, rank: Option<u32>) -> Option<Arrival> {
-        let Message { communicator, operation, tag, .. } = message;
-        let route = |from: u32, to: u32| SeriesId::new((communicator, tag, from, to), Order::Messages);
+        let Message {
+            communicator,
+            operation,
+            tag,
+            ..
+        } = message;
+        let route =
+            |from: u32, to: u32| SeriesId::new((communicator, tag, from, to), Order::Messages);
         let peer = message.peer.filter(|_| !message.cancelled);
         let (series, evidence) = match operation {
             Operation::Free => return None,
             Operation::Send => (route(rank?, peer?), Evidence::Send),
             Operation::Receive => (route(peer?, rank?), Evidence::Receive),
             // Numbers match a blocking collective whatever a pause or a window has left out.
-            _ if self.has_mpi_numbers && message.wait.is_none() && *operation != Operation::Create => {
+            _ if self.has_mpi_numbers
+                && message.wait.is_none()
+                && *operation != Operation::Create =>
+            {
                 return None;
             }
-            _ => {
-                (SeriesId::new((communicator, operation.name()), Order::Counted), Evidence::CollectiveMessage)
-            }
+            _ => (
+                SeriesId::new((communicator, operation.name()), Order::Counted),
+                Evidence::CollectiveMessage,
+            ),
         };
         Some(Arrival {
             series,
@@ -196,8 +227,10 @@ impl Arrivals {
         places: &Places,
     ) -> Vec<Participant> {
         let uses_devices = self.seen.iter().any(|(device, _)| device.is_some());
-        let has_numbered_kernels =
-            self.seen.iter().any(|(device, evidence)| device.is_some() && *evidence == Evidence::Collective);
+        let has_numbered_kernels = self
+            .seen
+            .iter()
+            .any(|(device, evidence)| device.is_some() && *evidence == Evidence::Collective);
         let counts = |(device, evidence): &(Option<DeviceId>, Evidence)| match evidence {
             _ if device.is_some() != uses_devices => false,
             Evidence::Name => !has_numbered_kernels,
@@ -207,7 +240,9 @@ impl Arrivals {
         let chosen: Vec<_> = self.seen.iter().copied().filter(counts).collect();
         let participant = |chosen: &[(Option<DeviceId>, Evidence)]| {
             let (device, _) = chosen[0];
-            let own = devices.iter().find(|candidate| Some(candidate.name) == device);
+            let own = devices
+                .iter()
+                .find(|candidate| Some(candidate.name) == device);
             Participant {
                 process: process.id,
                 start_ns: process.start_ns,
@@ -220,7 +255,10 @@ impl Arrivals {
                 unhidden_ns: own.map_or(0, |device| device.unhidden_communication_ns),
             }
         };
-        chosen.chunk_by(|one, next| one.0 == next.0).map(participant).collect()
+        chosen
+            .chunk_by(|one, next| one.0 == next.0)
+            .map(participant)
+            .collect()
     }
 }
 
@@ -235,7 +273,12 @@ mod tests {
         let mut arrivals = Arrivals::default();
         arrivals.seen.insert((device, Evidence::Collective));
         for evidence in [Evidence::Name, Evidence::ReplayedKernel] {
-            arrivals.add_named(SeriesId::named("ncclDevKernel_AllReduce"), device, evidence, [0, 1]);
+            arrivals.add_named(
+                SeriesId::named("ncclDevKernel_AllReduce"),
+                device,
+                evidence,
+                [0, 1],
+            );
         }
         let participants = arrivals.into_participants(&Process::default(), &[], &places);
         assert!(participants[0].evidence == [Evidence::Collective, Evidence::ReplayedKernel]);

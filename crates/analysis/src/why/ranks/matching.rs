@@ -42,7 +42,13 @@ impl Queue {
 
     /// The part that has `ahead` others before it. The queue must be longer than that.
     fn peek(&mut self, parts: &List<Part>, ahead: usize) -> io::Result<Part> {
-        let index = self.ranges.iter().cloned().flatten().nth(ahead).expect("the queue is long enough");
+        let index = self
+            .ranges
+            .iter()
+            .cloned()
+            .flatten()
+            .nth(ahead)
+            .expect("the queue is long enough");
         self.cursor.get(parts, index).copied()
     }
 
@@ -85,27 +91,44 @@ impl<'a> Matcher<'a> {
         let mut queues = BTreeMap::<Seat, Queue>::new();
         let mut names_its_members = false;
         while let Some(arrival) = arrivals.pop()? {
-            let Arrival { series, evidence, position, start_ns, end_ns, .. } = arrival;
+            let Arrival {
+                series,
+                evidence,
+                position,
+                start_ns,
+                end_ns,
+                ..
+            } = arrival;
             if let Some(seat) = self.members.seat_of(&arrival) {
                 let side = match series.order {
                     Order::Numbered => seat,
                     Order::Counted if evidence == Evidence::CollectiveMessage => seat,
                     Order::Counted | Order::CountedWithoutGroup => Seat { attempt: 0, ..seat },
-                    Order::Messages => {
-                        Seat { attempt: 0, member: usize::from(evidence == Evidence::Receive) }
-                    }
+                    Order::Messages => Seat {
+                        attempt: 0,
+                        member: usize::from(evidence == Evidence::Receive),
+                    },
                 };
                 queues.entry(side).or_default().push(parts.len());
-                parts.push(Part { member: seat.member, position, start_ns, end_ns })?;
+                parts.push(Part {
+                    member: seat.member,
+                    position,
+                    start_ns,
+                    end_ns,
+                })?;
                 names_its_members = evidence == Evidence::CollectiveMessage;
             }
-            if arrivals.next_key().is_some_and(|(next, ..)| *next == series) {
+            if arrivals
+                .next_key()
+                .is_some_and(|(next, ..)| *next == series)
+            {
                 continue;
             }
             let mut sides: Vec<_> = std::mem::take(&mut queues).into_iter().collect();
             for sides in sides.chunk_by_mut(|(one, _), (next, _)| one.attempt == next.attempt) {
                 let mut queues: Vec<_> = sides.iter_mut().map(|(_, queue)| queue).collect();
-                self.guesses_groups |= series.order == Order::CountedWithoutGroup && queues.len() > 2;
+                self.guesses_groups |=
+                    series.order == Order::CountedWithoutGroup && queues.len() > 2;
                 match series.order {
                     Order::Numbered => self.match_by_number(&parts, &mut queues)?,
                     Order::Messages => self.match_messages(&parts, &mut queues)?,
@@ -145,8 +168,10 @@ impl<'a> Matcher<'a> {
     fn match_by_count(&mut self, parts: &List<Part>, queues: &mut [&mut Queue]) -> io::Result<()> {
         let mut heads = Vec::new();
         while queues.len() > 1
-            && let Some(shortest) =
-                queues.iter_mut().min_by_key(|queue| queue.len).filter(|queue| queue.len > 0)
+            && let Some(shortest) = queues
+                .iter_mut()
+                .min_by_key(|queue| queue.len)
+                .filter(|queue| queue.len > 0)
         {
             let fewest = shortest.len;
             let end_ns = shortest.peek(parts, 0)?.end_ns;
@@ -172,7 +197,8 @@ impl<'a> Matcher<'a> {
             // If a pause has hidden one end, each later send would be paired with the wrong receive.
             && (sends.len == receives.len || !self.members.has_pauses)
         {
-            self.waits.add_message(sends.pop(parts)?, receives.pop(parts)?)?;
+            self.waits
+                .add_message(sends.pop(parts)?, receives.pop(parts)?)?;
         }
         self.lone_ends += queues.iter().map(|queue| queue.len).sum::<usize>();
         Ok(())
@@ -189,15 +215,22 @@ impl<'a> Matcher<'a> {
     pub fn add_absence(&mut self, absence: &Absence) -> io::Result<()> {
         let members = &self.members.list;
         let absent = absence.processes.first();
-        let Some(culprit) =
-            absent.and_then(|id| members.iter().position(|member| member.processes.contains(id)))
-        else {
+        let Some(culprit) = absent.and_then(|id| {
+            members
+                .iter()
+                .position(|member| member.processes.contains(id))
+        }) else {
             return Ok(());
         };
-        let waiters =
-            (0..members.len()).filter(|index| absence.waiting_ranks.contains(&members[*index].rank));
+        let waiters = (0..members.len())
+            .filter(|index| absence.waiting_ranks.contains(&members[*index].rank));
         let start_ns = absence.collective.start_ns;
-        self.waits.add_absence(culprit, waiters, start_ns, start_ns.saturating_add(absence.waited_ns))
+        self.waits.add_absence(
+            culprit,
+            waiters,
+            start_ns,
+            start_ns.saturating_add(absence.waited_ns),
+        )
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -210,18 +243,31 @@ impl<'a> Matcher<'a> {
                 self.members.lacks_first_messages,
                 "the oldest events were dropped, so sends, receives and non-blocking collectives are not matched",
             ),
-            (self.guesses_groups, "the trace does not name the groups, so all ranks are taken for one"),
+            (
+                self.guesses_groups,
+                "the trace does not name the groups, so all ranks are taken for one",
+            ),
             (
                 self.lone_parts > 0,
-                &format!("{} ops of collectives have no match on the other ranks", self.lone_parts),
+                &format!(
+                    "{} ops of collectives have no match on the other ranks",
+                    self.lone_parts
+                ),
             ),
-            (self.lone_ends > 0, &format!("{} sends and receives have no match", self.lone_ends)),
+            (
+                self.lone_ends > 0,
+                &format!("{} sends and receives have no match", self.lone_ends),
+            ),
             (
                 self.disjoint > self.matched / 2,
                 "most collectives end on one rank before they begin on another, so the ranks' clocks or \
                  groups differ, and the waits are not to be trusted",
             ),
         ];
-        notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.into()).collect()
+        notes
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, note)| note.into())
+            .collect()
     }
 }

@@ -52,7 +52,10 @@ pub struct Members {
 
 impl Participant {
     fn identity(&self) -> (Option<u32>, Option<&str>) {
-        (self.rank, self.device.as_ref().map(|(_, label)| label.as_str()))
+        (
+            self.rank,
+            self.device.as_ref().map(|(_, label)| label.as_str()),
+        )
     }
 
     fn is_followed_by(&self, later: &Self) -> bool {
@@ -61,15 +64,19 @@ impl Participant {
 
     /// The place among `others` of the one that ran beside it for longest, or else nearest to it in time.
     fn contemporary_among(&self, others: &[Self]) -> usize {
-        let overlap_ns = |other: &Self| self.end_ns.min(other.end_ns) - self.start_ns.max(other.start_ns);
-        (0..others.len()).max_by_key(|place| overlap_ns(&others[*place])).unwrap_or(0)
+        let overlap_ns =
+            |other: &Self| self.end_ns.min(other.end_ns) - self.start_ns.max(other.start_ns);
+        (0..others.len())
+            .max_by_key(|place| overlap_ns(&others[*place]))
+            .unwrap_or(0)
     }
 }
 
 impl Members {
     pub fn of(mut participants: Vec<Participant>) -> Self {
-        participants
-            .sort_by(|one, other| (one.identity(), one.process).cmp(&(other.identity(), other.process)));
+        participants.sort_by(|one, other| {
+            (one.identity(), one.process).cmp(&(other.identity(), other.process))
+        });
         let groups: Vec<_> = participants.chunk_by(Participant::is_followed_by).collect();
         let ranks: BTreeSet<_> = groups.iter().filter_map(|group| group[0].rank).collect();
         let has_own_ranks = ranks.len() == groups.len();
@@ -79,24 +86,46 @@ impl Members {
             lacks_first_messages: participants.iter().any(|participant| {
                 participant.has_window && participant.evidence.iter().any(|kind| kind.is_message())
             }),
-            has_pauses: participants.iter().any(|participant| participant.has_pauses),
+            has_pauses: participants
+                .iter()
+                .any(|participant| participant.has_pauses),
             seats: FxHashMap::default(),
         };
-        let all_attempts = groups.iter().copied().max_by_key(|group| group.len()).unwrap_or_default();
+        let all_attempts = groups
+            .iter()
+            .copied()
+            .max_by_key(|group| group.len())
+            .unwrap_or_default();
         for (member, group) in groups.into_iter().enumerate() {
             for (place, participant) in group.iter().enumerate() {
                 // A script may run jobs of several sizes, so a high rank's first job need not be the run's first.
                 let is_in_all = group.len() == all_attempts.len();
-                let attempt = if is_in_all { place } else { participant.contemporary_among(all_attempts) };
-                let key = (participant.process, participant.device.as_ref().map(|(name, _)| *name));
-                members.seats.insert(key, (Seat { attempt, member }, participant.evidence.clone()));
+                let attempt = if is_in_all {
+                    place
+                } else {
+                    participant.contemporary_among(all_attempts)
+                };
+                let key = (
+                    participant.process,
+                    participant.device.as_ref().map(|(name, _)| *name),
+                );
+                members.seats.insert(
+                    key,
+                    (Seat { attempt, member }, participant.evidence.clone()),
+                );
             }
             let (rank, device) = group[0].identity();
             members.list.push(Member {
                 rank: rank.filter(|_| has_own_ranks).unwrap_or(member as u32),
-                processes: group.iter().map(|participant| participant.process).collect(),
+                processes: group
+                    .iter()
+                    .map(|participant| participant.process)
+                    .collect(),
                 device: device.map(String::from),
-                unhidden_ns: group.iter().map(|participant| participant.unhidden_ns).sum(),
+                unhidden_ns: group
+                    .iter()
+                    .map(|participant| participant.unhidden_ns)
+                    .sum(),
             });
         }
         members

@@ -51,10 +51,15 @@ impl Matching {
         }
         let mut matcher = Matcher::new(&members);
         matcher.match_all(arrivals)?;
-        absences.iter().try_for_each(|absence| matcher.add_absence(absence))?;
+        absences
+            .iter()
+            .try_for_each(|absence| matcher.add_absence(absence))?;
         let notes = matcher.notes();
         let (ranks, lateness) = matcher.waits.sum_up()?;
-        let worst = ranks.iter().enumerate().max_by_key(|(_, rank)| rank.caused_wait_ns);
+        let worst = ranks
+            .iter()
+            .enumerate()
+            .max_by_key(|(_, rank)| rank.caused_wait_ns);
         let culprit = match worst.filter(|(_, rank)| rank.caused_wait_ns > 0) {
             Some((index, rank)) => Some(Culprit {
                 rank: rank.rank,
@@ -64,6 +69,10 @@ impl Matching {
             }),
             None => None,
         };
-        Ok(Self { ranks, culprit, notes })
+        Ok(Self {
+            ranks,
+            culprit,
+            notes,
+        })
     }
 }

@@ -56,7 +56,10 @@ pub struct Lateness(Sorter<Late>);
 impl Lateness {
     fn add(&mut self, culprit: usize, start_ns: i64, end_ns: i64) -> io::Result<()> {
         if start_ns < end_ns {
-            self.0.push(Late { culprit, time: Interval { start_ns, end_ns } })
+            self.0.push(Late {
+                culprit,
+                time: Interval { start_ns, end_ns },
+            })
         } else {
             Ok(())
         }
@@ -64,7 +67,13 @@ impl Lateness {
 
     pub fn of(self, member: usize) -> io::Result<Windows> {
         let mut windows = Windows::default();
-        self.0.drain(|late| if late.culprit == member { windows.add(late.time) } else { Ok(()) })?;
+        self.0.drain(|late| {
+            if late.culprit == member {
+                windows.add(late.time)
+            } else {
+                Ok(())
+            }
+        })?;
         Ok(windows)
     }
 }
@@ -92,15 +101,27 @@ impl Waits {
             unhidden_communication_ns: member.unhidden_ns,
             ..Rank::default()
         });
-        Self { ranks: ranks.collect(), stays: Sorter::default(), lateness: Lateness::default() }
+        Self {
+            ranks: ranks.collect(),
+            stays: Sorter::default(),
+            lateness: Lateness::default(),
+        }
     }
 
     pub fn add_collective(&mut self, parts: &[Part]) -> io::Result<()> {
-        let Some(last) = parts.iter().max_by_key(|part| part.start_ns) else { return Ok(()) };
+        let Some(last) = parts.iter().max_by_key(|part| part.start_ns) else {
+            return Ok(());
+        };
         let culprit = last.member;
         // Most waits end as the last rank comes, and the longest of those covers the others.
         let mut first_wait_ns = last.start_ns;
-        for &Part { member, start_ns, end_ns, .. } in parts {
+        for &Part {
+            member,
+            start_ns,
+            end_ns,
+            ..
+        } in parts
+        {
             // The root of a small broadcast is done before the last rank has come.
             let until_ns = last.start_ns.min(end_ns);
             if until_ns == last.start_ns {
@@ -110,9 +131,16 @@ impl Waits {
             }
             self.ranks[member].collectives += 1;
             let transfer_ns = Some(end_ns - until_ns);
-            self.stays.push(Stay { member, start_ns, wait_ns: until_ns - start_ns, culprit, transfer_ns })?;
+            self.stays.push(Stay {
+                member,
+                start_ns,
+                wait_ns: until_ns - start_ns,
+                culprit,
+                transfer_ns,
+            })?;
         }
-        self.ranks[culprit].arrived_last += u64::from(parts.iter().any(|part| part.start_ns < last.start_ns));
+        self.ranks[culprit].arrived_last +=
+            u64::from(parts.iter().any(|part| part.start_ns < last.start_ns));
         self.lateness.add(culprit, first_wait_ns, last.start_ns)
     }
 
@@ -121,7 +149,10 @@ impl Waits {
             self.ranks[own.member].messages += 1;
             // A send that is buffered returns before its receiver has come, and has waited for nobody.
             let other_began_ns = other.position;
-            if own.member != other.member && own.start_ns < other_began_ns && other_began_ns <= own.end_ns {
+            if own.member != other.member
+                && own.start_ns < other_began_ns
+                && other_began_ns <= own.end_ns
+            {
                 self.stays.push(Stay {
                     member: own.member,
                     start_ns: own.start_ns,
@@ -154,24 +185,38 @@ impl Waits {
     }
 
     pub fn sum_up(self) -> io::Result<(Vec<Rank>, Lateness)> {
-        let Self { mut ranks, stays, mut lateness } = self;
+        let Self {
+            mut ranks,
+            stays,
+            mut lateness,
+        } = self;
         let mut spent = vec![Spent::default(); ranks.len()];
-        stays.drain(|Stay { member, start_ns, wait_ns, culprit, transfer_ns }| {
-            let until_ns = start_ns + wait_ns;
-            let spent = &mut spent[member];
-            let new_ns = spent.waiting.add(start_ns, until_ns);
-            ranks[culprit].caused_wait_ns = ranks[culprit].caused_wait_ns.saturating_add(new_ns);
-            let Some(transfer_ns) = transfer_ns else {
-                ranks[member].message_wait_ns += new_ns;
-                return lateness.add(culprit, until_ns - new_ns, until_ns);
-            };
-            ranks[member].wait_ns += new_ns;
-            spent.waiting_in_collectives.add(start_ns, until_ns);
-            spent.in_collectives.add(start_ns, until_ns + transfer_ns);
-            Ok(())
-        })?;
+        stays.drain(
+            |Stay {
+                 member,
+                 start_ns,
+                 wait_ns,
+                 culprit,
+                 transfer_ns,
+             }| {
+                let until_ns = start_ns + wait_ns;
+                let spent = &mut spent[member];
+                let new_ns = spent.waiting.add(start_ns, until_ns);
+                ranks[culprit].caused_wait_ns =
+                    ranks[culprit].caused_wait_ns.saturating_add(new_ns);
+                let Some(transfer_ns) = transfer_ns else {
+                    ranks[member].message_wait_ns += new_ns;
+                    return lateness.add(culprit, until_ns - new_ns, until_ns);
+                };
+                ranks[member].wait_ns += new_ns;
+                spent.waiting_in_collectives.add(start_ns, until_ns);
+                spent.in_collectives.add(start_ns, until_ns + transfer_ns);
+                Ok(())
+            },
+        )?;
         for (rank, spent) in ranks.iter_mut().zip(spent) {
-            rank.transfer_ns = spent.in_collectives.total_ns - spent.waiting_in_collectives.total_ns;
+            rank.transfer_ns =
+                spent.in_collectives.total_ns - spent.waiting_in_collectives.total_ns;
         }
         Ok((ranks, lateness))
     }

@@ -88,7 +88,11 @@ fn fill(path: &Path, add: impl FnOnce(&mut Database) -> Result<()>) -> Result<()
         agents: 0,
         kernels: 0,
     };
-    for (tag, value) in [("schema_version", "3"), ("uuid", &schema::suffix(&guid)), ("guid", &guid)] {
+    for (tag, value) in [
+        ("schema_version", "3"),
+        ("uuid", &schema::suffix(&guid)),
+        ("guid", &guid),
+    ] {
         database.insert("metadata(tag, value)", params![tag, value])?;
     }
     add(&mut database)?;
@@ -97,10 +101,17 @@ fn fill(path: &Path, add: impl FnOnce(&mut Database) -> Result<()>) -> Result<()
 
 /// A UUID of version 7: the time in milliseconds, and then chance.
 fn guid() -> String {
-    let millis = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+    let millis = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis();
     let [high, low] = [0, 1].map(|half| RandomState::new().hash_one(half));
     let (time_high, time_low, variant) = (millis >> 16, millis & 0xffff, 0x8000 | high >> 50);
-    format!("{time_high:08x}-{time_low:04x}-7{:03x}-{variant:04x}-{:012x}", high & 0xfff, low >> 16)
+    format!(
+        "{time_high:08x}-{time_low:04x}-7{:03x}-{variant:04x}-{:012x}",
+        high & 0xfff,
+        low >> 16
+    )
 }
 
 impl Database {
@@ -108,7 +119,10 @@ impl Database {
     fn insert(&mut self, target: &'static str, values: &[&dyn ToSql]) -> Result<i64> {
         let sql = self.statements.entry(target.as_ptr()).or_insert_with(|| {
             let target = target.replacen('(', &format!("{}(", self.suffix), 1);
-            format!("INSERT INTO rocpd_{target} VALUES ({})", vec!["?"; values.len()].join(", "))
+            format!(
+                "INSERT INTO rocpd_{target} VALUES ({})",
+                vec!["?"; values.len()].join(", ")
+            )
         });
         Ok(self.connection.prepare_cached(sql)?.insert(values)?)
     }
@@ -117,10 +131,14 @@ impl Database {
         if let Some(id) = self.strings.get(text) {
             return Ok(*id);
         }
-        let known =
-            self.connection
-                .query_row("SELECT id FROM rocpd_string WHERE string = ?", [text], |row| row.get(0));
-        let id = known.optional()?.map_or_else(|| self.insert("string(string)", &[&text]), Ok)?;
+        let known = self.connection.query_row(
+            "SELECT id FROM rocpd_string WHERE string = ?",
+            [text],
+            |row| row.get(0),
+        );
+        let id = known
+            .optional()?
+            .map_or_else(|| self.insert("string(string)", &[&text]), Ok)?;
         if self.strings.len() == MAX_REMEMBERED_STRINGS {
             self.strings.clear();
         }
@@ -130,7 +148,11 @@ impl Database {
 
     fn natural_or_spare(&mut self, natural: u32, is_free: bool) -> i64 {
         self.last_spare_id += 1;
-        if is_free { natural.into() } else { self.last_spare_id }
+        if is_free {
+            natural.into()
+        } else {
+            self.last_spare_id
+        }
     }
 
     fn node(&mut self, host: &str) -> Result<i64> {
@@ -149,11 +171,16 @@ impl Database {
 impl<'a> Process<'a> {
     fn begin(database: &'a mut Database, subject: &'a Subject) -> Result<Self> {
         let (process, [start_ns, end_ns]) = (subject.process, subject.times_ns());
-        let (node, is_free) = (database.node(&process.host)?, database.pids.insert(process.pid));
+        let (node, is_free) = (
+            database.node(&process.host)?,
+            database.pids.insert(process.pid),
+        );
         let id = database.natural_or_spare(process.pid, is_free);
         // Runs hold no environment, and this much of it tells readers the rank.
-        let environment =
-            process.rank.map_or(json!({}), |rank| json!({"RANK": rank.to_string()})).to_string();
+        let environment = process
+            .rank
+            .map_or(json!({}), |rank| json!({"RANK": rank.to_string()}))
+            .to_string();
         let config = subject.config.to_string();
         database.insert(
             "info_process(id, nid, ppid, pid, init, fini, start, end, command, environment, extdata)",
@@ -190,10 +217,14 @@ impl<'a> Process<'a> {
     }
 
     fn add_carried(&mut self) -> Result<()> {
-        let insert = format!("INSERT INTO lanescope_rows{}(pid, record) VALUES (?, ?)", self.database.suffix);
+        let insert = format!(
+            "INSERT INTO lanescope_rows{}(pid, record) VALUES (?, ?)",
+            self.database.suffix
+        );
         let mut insert = self.database.connection.prepare(&insert)?;
-        self.subject
-            .each_carried(AgentIndex::Node, |json| Ok(insert.execute(params![self.id, json]).map(drop)?))
+        self.subject.each_carried(AgentIndex::Node, |json| {
+            Ok(insert.execute(params![self.id, json]).map(drop)?)
+        })
     }
 
     fn agent(&self, node: usize) -> i64 {
@@ -233,7 +264,8 @@ impl<'a> Process<'a> {
         )?;
         let symbols = (self.database.kernels as i64..).zip(json::kernel_symbols(self.subject));
         for (id, symbol) in symbols.skip(1) {
-            let [name, shown] = ["kernel_name", "formatted_kernel_name"].map(|key| symbol[key].as_str());
+            let [name, shown] =
+                ["kernel_name", "formatted_kernel_name"].map(|key| symbol[key].as_str());
             let registers = symbol["arch_vgpr_count"].as_i64();
             self.database.insert(
                 "info_kernel_symbol(id, nid, pid, code_object_id, kernel_name, display_name, kernel_object, \
@@ -265,10 +297,22 @@ impl<'a> Process<'a> {
         if !self.threads.contains_key(&tid) {
             let is_free = self.database.tids.insert(tid);
             let id = self.database.natural_or_spare(tid, is_free);
-            let (name, [start_ns, end_ns]) = (self.subject.names.threads.get(&tid), self.subject.times_ns());
+            let (name, [start_ns, end_ns]) = (
+                self.subject.names.threads.get(&tid),
+                self.subject.times_ns(),
+            );
             self.database.insert(
                 "info_thread(id, nid, ppid, pid, tid, name, start, end)",
-                params![id, self.node, self.subject.parent_pid(), self.id, tid, name, start_ns, end_ns],
+                params![
+                    id,
+                    self.node,
+                    self.subject.parent_pid(),
+                    self.id,
+                    tid,
+                    name,
+                    start_ns,
+                    end_ns
+                ],
             )?;
             self.threads.insert(tid, id);
         }
@@ -278,11 +322,17 @@ impl<'a> Process<'a> {
     /// It is also the id of a queue. Processes share the rows of both.
     fn stream(&mut self, number: u64) -> Result<i64> {
         if self.database.streams.insert(number) {
-            for (target, word) in
-                [("info_stream(id, nid, pid, name)", "Stream"), ("info_queue(id, nid, pid, name)", "Queue")]
-            {
-                let name = if number == 0 { format!("Default {word}") } else { format!("{word} {number}") };
-                self.database.insert(target, params![number as i64, self.node, self.id, name])?;
+            for (target, word) in [
+                ("info_stream(id, nid, pid, name)", "Stream"),
+                ("info_queue(id, nid, pid, name)", "Queue"),
+            ] {
+                let name = if number == 0 {
+                    format!("Default {word}")
+                } else {
+                    format!("{word} {number}")
+                };
+                self.database
+                    .insert(target, params![number as i64, self.node, self.id, name])?;
             }
         }
         Ok(number as i64)
@@ -295,8 +345,11 @@ impl<'a> Process<'a> {
             What::Copy { .. } => (correlation, 0),
             _ => (0, 0),
         };
-        let extra =
-            if matches!(record.what, What::Marker) { json!({"message": record.name}) } else { json!({}) };
+        let extra = if matches!(record.what, What::Marker) {
+            json!({"message": record.name})
+        } else {
+            json!({})
+        };
         self.database.insert(
             "event(category_id, stack_id, parent_stack_id, correlation_id, extdata)",
             params![category, correlation, parent, external, extra.to_string()],
@@ -314,9 +367,21 @@ impl<'a> Process<'a> {
     }
 
     fn add(&mut self, record: &Record, category: &str) -> Result<()> {
-        let (Stamp { tid, start_ns, end_ns, .. }, domain) = (record.stamp, record.domain());
-        let (node, pid, thread, category) =
-            (self.node, self.id, self.thread(tid)?, self.database.string(category)?);
+        let (
+            Stamp {
+                tid,
+                start_ns,
+                end_ns,
+                ..
+            },
+            domain,
+        ) = (record.stamp, record.domain());
+        let (node, pid, thread, category) = (
+            self.node,
+            self.id,
+            self.thread(tid)?,
+            self.database.string(category)?,
+        );
         let event = self.add_event(record, category)?;
         self.add_arguments(event, record.arguments.as_ref())?;
         match record.what {

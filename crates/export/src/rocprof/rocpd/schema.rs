@@ -54,12 +54,22 @@ pub fn suffix(guid: &str) -> String {
 pub fn statements(guid: &str) -> String {
     let (mut sql, suffix) = (String::new(), suffix(guid));
     for (table, columns) in TABLES {
-        let _ = write!(sql, "CREATE TABLE rocpd_{table}{suffix} (id INTEGER PRIMARY KEY AUTOINCREMENT");
+        let _ = write!(
+            sql,
+            "CREATE TABLE rocpd_{table}{suffix} (id INTEGER PRIMARY KEY AUTOINCREMENT"
+        );
         if table != "metadata" {
             let _ = write!(sql, ", guid TEXT NOT NULL DEFAULT '{guid}'");
         }
-        sql.extend(columns.split_whitespace().map(|column| format!(",\n  {}", definition(column, &suffix))));
-        let _ = writeln!(sql, ");\nCREATE VIEW rocpd_{table} AS SELECT * FROM rocpd_{table}{suffix};");
+        sql.extend(
+            columns
+                .split_whitespace()
+                .map(|column| format!(",\n  {}", definition(column, &suffix))),
+        );
+        let _ = writeln!(
+            sql,
+            ");\nCREATE VIEW rocpd_{table} AS SELECT * FROM rocpd_{table}{suffix};"
+        );
     }
     // Our own table, for the rows that AMD's have no place for. Its `pid` is the id of a process's row, as in theirs.
     let _ = writeln!(
@@ -70,11 +80,18 @@ pub fn statements(guid: &str) -> String {
 }
 
 fn definition(column: &str, suffix: &str) -> String {
-    let (column, target) =
-        column.split_once('>').map_or((column, None), |(column, target)| (column, Some(target)));
-    let not_null = if column.ends_with('!') { " NOT NULL" } else { "" };
-    let (name, kind) =
-        column.trim_end_matches('!').split_once(':').unwrap_or((column.trim_end_matches('!'), ""));
+    let (column, target) = column
+        .split_once('>')
+        .map_or((column, None), |(column, target)| (column, Some(target)));
+    let not_null = if column.ends_with('!') {
+        " NOT NULL"
+    } else {
+        ""
+    };
+    let (name, kind) = column
+        .trim_end_matches('!')
+        .split_once(':')
+        .unwrap_or((column.trim_end_matches('!'), ""));
     let kind = match kind {
         "text" => "TEXT",
         "unique" => "TEXT UNIQUE",
@@ -82,6 +99,8 @@ fn definition(column: &str, suffix: &str) -> String {
         "json" => "JSONB DEFAULT '{}'",
         _ => "INTEGER",
     };
-    let reference = target.map(|table| format!(" REFERENCES rocpd_{table}{suffix} (id)")).unwrap_or_default();
+    let reference = target
+        .map(|table| format!(" REFERENCES rocpd_{table}{suffix} (id)"))
+        .unwrap_or_default();
     format!("\"{name}\" {kind}{not_null}{reference}")
 }

@@ -16,7 +16,9 @@ pub fn write(subject: &Subject, choice: &Choice, labels: &mut Labels, path: &Pat
     super::fill(path, |database| {
         let mut process = Process::begin(database, subject)?;
         process.add_calls(choice, labels)?;
-        choice.each_device_record(subject, |record| process.add(record, category_of(record.domain())))?;
+        choice.each_device_record(subject, |record| {
+            process.add(record, category_of(record.domain()))
+        })?;
         process.add_counters(choice)
     })
 }
@@ -31,7 +33,14 @@ impl Process<'_> {
     }
 
     fn add_calls(&mut self, choice: &Choice, labels: &mut Labels) -> Result<()> {
-        let script = calls::gather(self.subject.trace, self.subject.process, choice, labels, false)?.script;
+        let script = calls::gather(
+            self.subject.trace,
+            self.subject.process,
+            choice,
+            labels,
+            false,
+        )?
+        .script;
         script.play(|player| {
             let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = player.track.lane else {
                 unreachable!("ops are not gathered")
@@ -41,13 +50,28 @@ impl Process<'_> {
                 if !edge.is_enter || !edge.is_first {
                     return Ok(());
                 }
-                let event = self.plain_event(labels.category(edge.row.region), edge.correlation())?;
+                let event =
+                    self.plain_event(labels.category(edge.row.region), edge.correlation())?;
                 self.add_arguments(event, edge.arguments().as_ref())?;
-                let (thread, name) =
-                    (self.thread(tid)?, self.database.string(&labels.label(edge.row.region))?);
-                let values =
-                    params![self.node, self.id, thread, edge.row.start_ns, edge.row.end_ns(), name, event];
-                self.database.insert("region(nid, pid, tid, start, end, name_id, event_id)", values).map(drop)
+                let (thread, name) = (
+                    self.thread(tid)?,
+                    self.database.string(&labels.label(edge.row.region))?,
+                );
+                let values = params![
+                    self.node,
+                    self.id,
+                    thread,
+                    edge.row.start_ns,
+                    edge.row.end_ns(),
+                    name,
+                    event
+                ];
+                self.database
+                    .insert(
+                        "region(nid, pid, tid, start, end, name_id, event_id)",
+                        values,
+                    )
+                    .map(drop)
             })
         })?;
         labels.check()
@@ -56,29 +80,50 @@ impl Process<'_> {
     fn add_counters(&mut self, choice: &Choice) -> Result<()> {
         // By name, the rows that describe the counter and its track.
         let mut known = FxHashMap::default();
-        counters::each(self.subject, choice, |counters::Reading { name, unit, time_ns, value }| {
-            if !known.contains_key(&name) {
-                if known.len() == counters::MAX_NAMES {
-                    known.clear();
-                }
-                let (cpu, thread) = (self.agent(0), self.thread(self.subject.process.pid)?);
-                let counter = self.database.insert(
+        counters::each(
+            self.subject,
+            choice,
+            |counters::Reading {
+                 name,
+                 unit,
+                 time_ns,
+                 value,
+             }| {
+                if !known.contains_key(&name) {
+                    if known.len() == counters::MAX_NAMES {
+                        known.clear();
+                    }
+                    let (cpu, thread) = (self.agent(0), self.thread(self.subject.process.pid)?);
+                    let counter = self.database.insert(
                     "info_pmc(nid, pid, agent_id, target_arch, name, symbol, units, value_type)",
                     params![self.node, self.id, cpu, "CPU", name, name, unit, "ABS"],
                 )?;
-                let label = self.database.string(&name)?;
-                let values = params![self.node, self.id, thread, label];
-                known.insert(
-                    name.clone(),
-                    (counter, self.database.insert("track(nid, pid, tid, name_id)", values)?),
+                    let label = self.database.string(&name)?;
+                    let values = params![self.node, self.id, thread, label];
+                    known.insert(
+                        name.clone(),
+                        (
+                            counter,
+                            self.database
+                                .insert("track(nid, pid, tid, name_id)", values)?,
+                        ),
+                    );
+                }
+                let ((counter, track), event) = (
+                    known[&name],
+                    self.plain_event(category::PROCESS_SAMPLING, None)?,
                 );
-            }
-            let ((counter, track), event) =
-                (known[&name], self.plain_event(category::PROCESS_SAMPLING, None)?);
-            self.database.insert("pmc_event(event_id, pmc_id, value)", params![event, counter, value])?;
-            self.database
-                .insert("sample(track_id, timestamp, event_id)", params![track, time_ns, event])
-                .map(drop)
-        })
+                self.database.insert(
+                    "pmc_event(event_id, pmc_id, value)",
+                    params![event, counter, value],
+                )?;
+                self.database
+                    .insert(
+                        "sample(track_id, timestamp, event_id)",
+                        params![track, time_ns, event],
+                    )
+                    .map(drop)
+            },
+        )
     }
 }

@@ -55,7 +55,14 @@ pub struct Labels(Interner<Label, Label>);
 impl Labels {
     pub(crate) fn number(&mut self, label: &str, category: &str) -> u32 {
         let category = category::ALL.iter().position(|known| *known == category);
-        self.0.number(Label { text: label.into(), category }, label.len(), Label::clone)
+        self.0.number(
+            Label {
+                text: label.into(),
+                category,
+            },
+            label.len(),
+            Label::clone,
+        )
     }
 
     pub(crate) fn label(&self, number: u32) -> Arc<str> {
@@ -63,17 +70,25 @@ impl Labels {
     }
 
     pub(crate) fn category(&self, number: u32) -> &'static str {
-        self.0.get(number).category.map_or(HIDING, |position| category::ALL[position])
+        self.0
+            .get(number)
+            .category
+            .map_or(HIDING, |position| category::ALL[position])
     }
 
     /// Each text once, whatever its categories.
     pub fn all(&self) -> impl Iterator<Item = Arc<str>> {
         let is_first_of_its_text = |label: &Label| {
-            let mut earlier = (0..label.category.unwrap_or(0))
-                .map(|category| Label { category: Some(category), ..label.clone() });
+            let mut earlier = (0..label.category.unwrap_or(0)).map(|category| Label {
+                category: Some(category),
+                ..label.clone()
+            });
             !earlier.any(|namesake| self.0.find(&namesake).is_some())
         };
-        let labels = self.0.iter().filter(move |label| !label.text.is_empty() && is_first_of_its_text(label));
+        let labels = self
+            .0
+            .iter()
+            .filter(move |label| !label.text.is_empty() && is_first_of_its_text(label));
         labels.map(|label| label.text.clone())
     }
 
@@ -104,7 +119,11 @@ impl Edge<'_> {
 impl Lane {
     /// A thread's samples go by its number.
     pub fn owner(&self) -> Self {
-        if let Self::Samples { tid, .. } = self { Self::Thread(*tid) } else { self.clone() }
+        if let Self::Samples { tid, .. } = self {
+            Self::Thread(*tid)
+        } else {
+            self.clone()
+        }
     }
 }
 
@@ -153,17 +172,30 @@ pub fn gather(
         &choice.selection.window,
         |batch| {
             pauses.extend_from_slice(&batch.pauses);
-            batch.spans.iter().try_for_each(|span| gathering.add_span(span, batch))?;
+            batch
+                .spans
+                .iter()
+                .try_for_each(|span| gathering.add_span(span, batch))?;
             if choice.has(category::SAMPLING) {
-                batch.samples.iter().try_for_each(|sample| gathering.add_sample(sample, &batch.sites))?;
+                batch
+                    .samples
+                    .iter()
+                    .try_for_each(|sample| gathering.add_sample(sample, &batch.sites))?;
             }
-            Ok(if is_for_profile { gathering.add_ops(batch) } else { Ok(()) }?)
+            Ok(if is_for_profile {
+                gathering.add_ops(batch)
+            } else {
+                Ok(())
+            }?)
         },
     )?;
     if choice.has_root && choice.has(category::HOST) {
         gathering.add_root()?;
     }
-    Ok(Gathered { script: gathering.script, pauses: Pauses::new(pauses) })
+    Ok(Gathered {
+        script: gathering.script,
+        pauses: Pauses::new(pauses),
+    })
 }
 
 fn category_of(kind: SpanKind, site: &Site) -> &'static str {
@@ -179,7 +211,9 @@ fn category_of(kind: SpanKind, site: &Site) -> &'static str {
 
 impl Gathering<'_> {
     fn collects_at(&self, time_ns: i64) -> bool {
-        self.choice.selection.collects_at((time_ns - self.process.start_ns).max(0))
+        self.choice
+            .selection
+            .collects_at((time_ns - self.process.start_ns).max(0))
     }
 
     fn label_of(&mut self, span: &Span, batch: &Batch) -> Option<u32> {
@@ -192,7 +226,10 @@ impl Gathering<'_> {
                 Verdict::HiddenWithCallees => Some(self.labels.number("", HIDING)),
             }
         };
-        match self.of_spans.get(&batch.sites, span.site, |site| (span.kind, find(site))) {
+        match self
+            .of_spans
+            .get(&batch.sites, span.site, |site| (span.kind, find(site)))
+        {
             (kind, label) if kind == span.kind => label,
             _ => find(&batch.sites[span.site]),
         }
@@ -202,20 +239,33 @@ impl Gathering<'_> {
         let mut arguments = span_arguments(batch, span);
         if self.choice.places_python && span.kind == SpanKind::Python {
             let Site { file, line, .. } = &batch.sites[span.site];
-            let place = [("file".into(), file.as_deref().into()), ("line".into(), (*line).into())];
+            let place = [
+                ("file".into(), file.as_deref().into()),
+                ("line".into(), (*line).into()),
+            ];
             arguments.get_or_insert_default().extend(place);
         }
         serde_json::to_string(&arguments?).ok()
     }
 
     fn add_span(&mut self, span: &Span, batch: &Batch) -> io::Result<()> {
-        let Some(label) = self.label_of(span, batch).filter(|_| self.collects_at(span.start_ns)) else {
+        let Some(label) = self
+            .label_of(span, batch)
+            .filter(|_| self.collects_at(span.start_ns))
+        else {
             return Ok(());
         };
         let mut row = row_of(span, label);
-        let arguments = self.choice.annotates.then(|| self.arguments_of(span, batch)).flatten();
+        let arguments = self
+            .choice
+            .annotates
+            .then(|| self.arguments_of(span, batch))
+            .flatten();
         if arguments.is_some() || span.correlation().is_some() {
-            row.note = Some(Box::new(Facts { correlation: span.correlation(), arguments }));
+            row.note = Some(Box::new(Facts {
+                correlation: span.correlation(),
+                arguments,
+            }));
         }
         self.script.push(&Lane::Thread(span.tid), row)
     }
@@ -226,13 +276,16 @@ impl Gathering<'_> {
         let start_ns = (sample.time_ns - sample.weight_ns).max(*until_ns);
         *until_ns = start_ns.saturating_add(sample.weight_ns);
         for (depth, function) in (0..=u16::MAX).zip(&*sample.functions) {
-            let label = self
-                .of_frames
-                .get(sites, *function, |site| self.labels.number(&site.name, category::SAMPLING));
+            let label = self.of_frames.get(sites, *function, |site| {
+                self.labels.number(&site.name, category::SAMPLING)
+            });
             let mut row = Row::span(Kind::Call, label, start_ns, *until_ns);
             row.depth = depth;
             self.script.push(
-                &Lane::Samples { tid: sample.tid, is_waiting: !sample.on_cpu && self.is_for_profile },
+                &Lane::Samples {
+                    tid: sample.tid,
+                    is_waiting: !sample.on_cpu && self.is_for_profile,
+                },
                 row,
             )?;
         }
@@ -241,23 +294,46 @@ impl Gathering<'_> {
 
     fn add_ops(&mut self, batch: &Batch) -> io::Result<()> {
         for op in &batch.device_ops {
-            let category = if op.kind == OpKind::Kernel { category::KERNEL } else { category::COPY };
-            if self.choice.has(category) && self.collects_at(op.launch.map_or(op.start_ns, |it| it.time_ns)) {
-                let label =
-                    self.of_ops.get(&batch.sites, op.site, |site| self.labels.number(&site.name, category));
-                let lane = Lane::Stream { device: op.device.clone(), stream: op.stream };
-                self.script.push(&lane, Row::span(Kind::Op, label, op.start_ns, op.end_ns))?;
+            let category = if op.kind == OpKind::Kernel {
+                category::KERNEL
+            } else {
+                category::COPY
+            };
+            if self.choice.has(category)
+                && self.collects_at(op.launch.map_or(op.start_ns, |it| it.time_ns))
+            {
+                let label = self.of_ops.get(&batch.sites, op.site, |site| {
+                    self.labels.number(&site.name, category)
+                });
+                let lane = Lane::Stream {
+                    device: op.device.clone(),
+                    stream: op.stream,
+                };
+                self.script
+                    .push(&lane, Row::span(Kind::Op, label, op.start_ns, op.end_ns))?;
             }
         }
         Ok(())
     }
 
     fn add_root(&mut self) -> io::Result<()> {
-        let Process { pid, start_ns, end_ns, .. } = self.process;
+        let Process {
+            pid,
+            start_ns,
+            end_ns,
+            ..
+        } = self.process;
         let [first_ns, last_ns] = self.script.times_ns().unwrap_or([*start_ns, *end_ns]);
-        let label = self.labels.number(&self.process.program_name(), category::HOST);
+        let label = self
+            .labels
+            .number(&self.process.program_name(), category::HOST);
         // It outlasts even what ends with the process.
-        let root = Row::span(Kind::Call, label, first_ns.min(*start_ns), (last_ns + 1).max(*end_ns));
+        let root = Row::span(
+            Kind::Call,
+            label,
+            first_ns.min(*start_ns),
+            (last_ns + 1).max(*end_ns),
+        );
         self.script.push(&Lane::Thread(*pid), root)
     }
 }
@@ -268,7 +344,11 @@ pub fn play(
     labels: &Labels,
     hear: impl FnMut(Edge) -> Result<()>,
 ) -> io::Result<()> {
-    player.play(&mut Hiding { labels, hear, hiding: 0 })
+    player.play(&mut Hiding {
+        labels,
+        hear,
+        hiding: 0,
+    })
 }
 
 struct Hiding<'a, F> {
@@ -293,11 +373,21 @@ impl<F: FnMut(Edge) -> Result<()>> Hiding<'_, F> {
 
 impl<F: FnMut(Edge) -> Result<()>> Listener<Facts> for Hiding<'_, F> {
     fn enter(&mut self, time_ns: i64, row: &Row<Facts>, is_first: bool) -> io::Result<()> {
-        self.pass_on(Edge { is_enter: true, time_ns, row, is_first })
+        self.pass_on(Edge {
+            is_enter: true,
+            time_ns,
+            row,
+            is_first,
+        })
     }
 
     fn leave(&mut self, time_ns: i64, row: &Row<Facts>, is_first: bool) -> io::Result<()> {
-        self.pass_on(Edge { is_enter: false, time_ns, row, is_first })
+        self.pass_on(Edge {
+            is_enter: false,
+            time_ns,
+            row,
+            is_first,
+        })
     }
 
     fn point(&mut self, _: i64, _: Facts) -> io::Result<()> {

@@ -23,14 +23,31 @@ pub struct Reading {
     pub value: f64,
 }
 
-fn reading(Counter { device, name, time_ns, value, unit, .. }: &Counter) -> Reading {
+fn reading(
+    Counter {
+        device,
+        name,
+        time_ns,
+        value,
+        unit,
+        ..
+    }: &Counter,
+) -> Reading {
     let (time_ns, value) = (*time_ns, *value);
-    match KNOWN.iter().find(|(ours, ..)| ours == name && device.is_none()) {
-        Some(&(_, track, unit, size)) => {
-            Reading { name: format!("CPU {track} (S)"), unit: unit.into(), time_ns, value: value / size }
-        }
+    match KNOWN
+        .iter()
+        .find(|(ours, ..)| ours == name && device.is_none())
+    {
+        Some(&(_, track, unit, size)) => Reading {
+            name: format!("CPU {track} (S)"),
+            unit: unit.into(),
+            time_ns,
+            value: value / size,
+        },
         None => Reading {
-            name: device.as_ref().map_or(name.clone(), |device| format!("GPU [{device}] {name}")),
+            name: device
+                .as_ref()
+                .map_or(name.clone(), |device| format!("GPU [{device}] {name}")),
             unit: unit.clone().unwrap_or_default(),
             time_ns,
             value,
@@ -38,11 +55,17 @@ fn reading(Counter { device, name, time_ns, value, unit, .. }: &Counter) -> Read
     }
 }
 
-pub fn each(subject: &Subject, choice: &Choice, mut visit: impl FnMut(Reading) -> Result<()>) -> Result<()> {
+pub fn each(
+    subject: &Subject,
+    choice: &Choice,
+    mut visit: impl FnMut(Reading) -> Result<()>,
+) -> Result<()> {
     if !choice.has(category::PROCESS_SAMPLING) {
         return Ok(());
     }
-    crate::each_batch(subject.trace.batches_of(subject.process.id), &choice.selection.window, |batch| {
-        batch.counters.iter().map(reading).try_for_each(&mut visit)
-    })
+    crate::each_batch(
+        subject.trace.batches_of(subject.process.id),
+        &choice.selection.window,
+        |batch| batch.counters.iter().map(reading).try_for_each(&mut visit),
+    )
 }

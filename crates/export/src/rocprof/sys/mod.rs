@@ -30,8 +30,19 @@ pub mod category {
     pub const COPY: &str = "rocm_memory_copy";
     pub const ALLOCATION: &str = "rocm_memory_allocate";
 
-    pub const ALL: [&str; 11] =
-        [HOST, USER, PYTHON, MPI, SAMPLING, PROCESS_SAMPLING, API, MARKER, KERNEL, COPY, ALLOCATION];
+    pub const ALL: [&str; 11] = [
+        HOST,
+        USER,
+        PYTHON,
+        MPI,
+        SAMPLING,
+        PROCESS_SAMPLING,
+        API,
+        MARKER,
+        KERNEL,
+        COPY,
+        ALLOCATION,
+    ];
 }
 
 /// What becomes of a function's calls, or of a marker.
@@ -84,8 +95,15 @@ impl Choice {
         visit: impl FnMut(&Record) -> Result<()>,
     ) -> Result<()> {
         let domains = [Domain::Kernel, Domain::Copy, Domain::Allocation];
-        let chosen: Vec<_> = domains.into_iter().filter(|domain| self.has(category_of(*domain))).collect();
-        if subject.names.devices.is_empty() { Ok(()) } else { subject.each_record(&chosen, visit) }
+        let chosen: Vec<_> = domains
+            .into_iter()
+            .filter(|domain| self.has(category_of(*domain)))
+            .collect();
+        if subject.names.devices.is_empty() {
+            Ok(())
+        } else {
+            subject.each_record(&chosen, visit)
+        }
     }
 }
 
@@ -107,7 +125,12 @@ pub struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// `guests` are the processes that get no files of their own.
-    pub fn new(trace: &'a Trace, process: &'a Process, choice: &'a Choice, guests: Notes) -> Result<Self> {
+    pub fn new(
+        trace: &'a Trace,
+        process: &'a Process,
+        choice: &'a Choice,
+        guests: Notes,
+    ) -> Result<Self> {
         let carrying = Carrying {
             everything: false,
             allocations: choice.has(category::ALLOCATION) && choice.selection.periods.is_empty(),
@@ -135,11 +158,15 @@ impl<'a> Output<'a> {
 
     /// `labels` gains the file's.
     pub fn write_perfetto(&self, labels: &mut Labels, path: &Path) -> Result<()> {
-        destination::file(path, |out| perfetto::write(&self.subject, self.choice, labels, out))
+        destination::file(path, |out| {
+            perfetto::write(&self.subject, self.choice, labels, out)
+        })
     }
 
     /// `labels` gains the file's.
     pub fn write_rocpd(&self, labels: &mut Labels, path: &Path) -> Result<()> {
-        destination::named_file(path, |draft| rocpd::sys::write(&self.subject, self.choice, labels, draft))
+        destination::named_file(path, |draft| {
+            rocpd::sys::write(&self.subject, self.choice, labels, draft)
+        })
     }
 }

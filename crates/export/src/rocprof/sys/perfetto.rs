@@ -51,7 +51,14 @@ pub fn write<'a>(
     let uuid = packets.process_track(process.pid, &process.command)?;
     subject.each_note(AgentIndex::Node, |json| packets.store_record(uuid, json))?;
     let threads = ThreadNumbers::new(Lane::Thread(process.pid));
-    let mut writer = Writer { subject, choice, packets, uuid, threads, packed_tracks: Tracks::default() };
+    let mut writer = Writer {
+        subject,
+        choice,
+        packets,
+        uuid,
+        threads,
+        packed_tracks: Tracks::default(),
+    };
     writer.add_calls(labels)?;
     choice.each_device_record(subject, |record| writer.add_op(record))?;
     writer.add_counters()?;
@@ -59,7 +66,9 @@ pub fn write<'a>(
 }
 
 fn side_track_name(lane: &Lane) -> String {
-    let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = lane else { unreachable!("ops are not gathered") };
+    let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = lane else {
+        unreachable!("ops are not gathered")
+    };
     format!("ranges of thread {tid}")
 }
 
@@ -75,27 +84,47 @@ impl Writer<'_> {
                 let thread = Some(ThreadDescriptor {
                     pid: self.subject.process.pid as i32,
                     tid: (*tid).into(),
-                    thread_name: self.subject.names.threads.get(tid).map(|name| name.clone().into()),
+                    thread_name: self
+                        .subject
+                        .names
+                        .threads
+                        .get(tid)
+                        .map(|name| name.clone().into()),
                     ..ThreadDescriptor::default()
                 });
                 let parent_uuid = Some(self.uuid);
-                self.packets.describe(TrackDescriptor { thread, parent_uuid, ..TrackDescriptor::default() })
+                self.packets.describe(TrackDescriptor {
+                    thread,
+                    parent_uuid,
+                    ..TrackDescriptor::default()
+                })
             }
             (Lane::Thread(_), _) => self.named_track(&side_track_name(lane), None),
-            (Lane::Samples { tid, .. }, _) => self.named_track(&format!("Thread {number} (S) {tid}"), None),
+            (Lane::Samples { tid, .. }, _) => {
+                self.named_track(&format!("Thread {number} (S) {tid}"), None)
+            }
             (Lane::Stream { .. }, _) => unreachable!("ops are not gathered"),
         }
     }
 
     fn begin(
         &mut self,
-        Begin { track_uuid, time_ns, category, name, correlation, arguments }: Begin,
+        Begin {
+            track_uuid,
+            time_ns,
+            category,
+            name,
+            correlation,
+            arguments,
+        }: Begin,
     ) -> Result<()> {
         let mut fresh = InternedData::default();
         let mut intern = |table, text: &str| self.packets.intern(table, text, &mut fresh);
-        let annotations = (arguments.into_iter().chain(correlation.map(|id| ("corr_id".into(), id.into()))))
-            .filter(|_| self.choice.annotates)
-            .map(|(key, value)| annotation(intern(Table::Keys, &key), value));
+        let annotations = (arguments
+            .into_iter()
+            .chain(correlation.map(|id| ("corr_id".into(), id.into()))))
+        .filter(|_| self.choice.annotates)
+        .map(|(key, value)| annotation(intern(Table::Keys, &key), value));
         let event = LeanEvent {
             kind: proto::SLICE_BEGIN,
             track_uuid,
@@ -110,8 +139,14 @@ impl Writer<'_> {
     }
 
     fn add_calls(&mut self, labels: &mut Labels) -> Result<()> {
-        let script =
-            calls::gather(self.subject.trace, self.subject.process, self.choice, labels, false)?.script;
+        let script = calls::gather(
+            self.subject.trace,
+            self.subject.process,
+            self.choice,
+            labels,
+            false,
+        )?
+        .script;
         script.play(|player| {
             let track = player.track;
             let mut track_uuid = self.thread_track(track).map_err(io::Error::other)?;
@@ -120,8 +155,11 @@ impl Writer<'_> {
                     return self.packets.end(track_uuid, edge.time_ns);
                 }
                 if !track.is_nested() {
-                    track_uuid =
-                        self.free_track(side_track_name(&track.lane), edge.time_ns, edge.row.end_ns())?;
+                    track_uuid = self.free_track(
+                        side_track_name(&track.lane),
+                        edge.time_ns,
+                        edge.row.end_ns(),
+                    )?;
                 }
                 self.begin(Begin {
                     track_uuid,
@@ -141,10 +179,16 @@ impl Writer<'_> {
         if let Some(uuid) = self.packed_tracks.place(&name, false, start_ns, end_ns) {
             return Ok(uuid);
         }
-        self.named_track(&name, None).map(|uuid| self.packed_tracks.add(&name, uuid))
+        self.named_track(&name, None)
+            .map(|uuid| self.packed_tracks.add(&name, uuid))
     }
 
-    fn add_op(&mut self, record @ Record { name, stamp, what, .. }: &Record) -> Result<()> {
+    fn add_op(
+        &mut self,
+        record @ Record {
+            name, stamp, what, ..
+        }: &Record,
+    ) -> Result<()> {
         let (queue, stream, facts) = match *what {
             What::Kernel(it) => {
                 let sides = |[x, y, z]: [u64; 3]| format!("({x},{y},{z})");
@@ -157,7 +201,12 @@ impl Writer<'_> {
                 let queue = format!("GPU Kernel Dispatch [{gpu}] Queue {}", it.stream);
                 (queue, it.stream, facts)
             }
-            What::Copy { stream, source, destination, bytes } => {
+            What::Copy {
+                stream,
+                source,
+                destination,
+                bytes,
+            } => {
                 let thread = self.threads.of(Lane::Thread(stamp.tid));
                 let queue = format!("GPU Memory Copy to Agent [{destination}] Thread {thread}");
                 let facts = json!({"src_agent": source, "dst_agent": destination, "bytes": bytes});
@@ -169,12 +218,29 @@ impl Writer<'_> {
             true => (queue, category_of(record.domain())),
             false => (format!("HIP Activity Stream {stream}"), STREAM_CATEGORY),
         };
-        let mut arguments = if let Value::Object(facts) = facts { facts } else { Arguments::new() };
-        let shared = [("begin_ns", stamp.start_ns), ("end_ns", stamp.end_ns), ("stream_id", stream as i64)];
+        let mut arguments = if let Value::Object(facts) = facts {
+            facts
+        } else {
+            Arguments::new()
+        };
+        let shared = [
+            ("begin_ns", stamp.start_ns),
+            ("end_ns", stamp.end_ns),
+            ("stream_id", stream as i64),
+        ];
         arguments.extend(shared.map(|(key, value)| (key.into(), value.into())));
-        let (track_uuid, correlation) =
-            (self.free_track(track, stamp.start_ns, stamp.end_ns)?, Some(stamp.correlation));
-        self.begin(Begin { track_uuid, time_ns: stamp.start_ns, category, name, correlation, arguments })?;
+        let (track_uuid, correlation) = (
+            self.free_track(track, stamp.start_ns, stamp.end_ns)?,
+            Some(stamp.correlation),
+        );
+        self.begin(Begin {
+            track_uuid,
+            time_ns: stamp.start_ns,
+            category,
+            name,
+            correlation,
+            arguments,
+        })?;
         self.packets.end(track_uuid, stamp.end_ns)
     }
 
@@ -186,10 +252,17 @@ impl Writer<'_> {
                     tracks.clear();
                 }
                 let unit_name = Some(reading.unit.into_bytes()).filter(|unit| !unit.is_empty());
-                let counter = CounterDescriptor { unit_name, ..CounterDescriptor::default() };
-                tracks.insert(reading.name.clone(), self.named_track(&reading.name, Some(counter))?);
+                let counter = CounterDescriptor {
+                    unit_name,
+                    ..CounterDescriptor::default()
+                };
+                tracks.insert(
+                    reading.name.clone(),
+                    self.named_track(&reading.name, Some(counter))?,
+                );
             }
-            self.packets.value(tracks[&reading.name], reading.time_ns, reading.value)
+            self.packets
+                .value(tracks[&reading.name], reading.time_ns, reading.value)
         })
     }
 }

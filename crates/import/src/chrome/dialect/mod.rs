@@ -110,16 +110,28 @@ pub struct RawEvent<'a> {
 
 impl Dialects {
     pub fn role(&mut self, pid: u32, tid: u32, labels: &mut Labels, store: &mut Store) -> Role {
-        let tidy =
-            |name: Option<&str>| name.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+        let tidy = |name: Option<&str>| {
+            name.unwrap_or_default()
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
         let process_name = tidy(labels.process_name(pid));
         let thread_name = tidy(labels.thread_name(pid, tid));
-        let track = Track { pid, tid, process_name: &process_name, thread_name: &thread_name };
+        let track = Track {
+            pid,
+            tid,
+            process_name: &process_name,
+            thread_name: &thread_name,
+        };
         if own_export::is_track_of_samples(&thread_name) {
             return Role::DrawnSamples;
         }
         if let Some(side) = own_export::side_track(&thread_name) {
-            return Role::Side { tid: side.tid, detached: side.detached };
+            return Role::Side {
+                tid: side.tid,
+                detached: side.detached,
+            };
         }
         if self.is_ze_tracer {
             return intel::ze_tracer_role(&track, store);
@@ -151,26 +163,58 @@ impl Role {
                     // Some versions number a queue as if it were a thread.
                     Dialect::ZeTracer => {
                         let device = store.name(Site::named("0"));
-                        return Self::Stream { dialect, pid, device, stream: tid.into() }.read(event, store);
+                        return Self::Stream {
+                            dialect,
+                            pid,
+                            device,
+                            stream: tid.into(),
+                        }
+                        .read(event, store);
                     }
                 };
                 let has_place = site.file.is_some();
                 let name = store.name(site);
-                let what = What::Span(SpanFacts { location: has_place.then_some(name), ..span });
-                Outcome::Read(Reading { pid, tid, name, what, times_ns: None })
+                let what = What::Span(SpanFacts {
+                    location: has_place.then_some(name),
+                    ..span
+                });
+                Outcome::Read(Reading {
+                    pid,
+                    tid,
+                    name,
+                    what,
+                    times_ns: None,
+                })
             }
-            Self::Stream { dialect, pid, device, stream } => {
+            Self::Stream {
+                dialect,
+                pid,
+                device,
+                stream,
+            } => {
                 let op = match dialect {
                     Dialect::Xla => Some((event.name, xla::op(event, device, stream))),
-                    Dialect::TensorFlow => Some((event.name, tensorflow::op(event, device, stream))),
-                    Dialect::Unitrace | Dialect::ZeTracer => intel::op(event, device, stream, store),
+                    Dialect::TensorFlow => {
+                        Some((event.name, tensorflow::op(event, device, stream)))
+                    }
+                    Dialect::Unitrace | Dialect::ZeTracer => {
+                        intel::op(event, device, stream, store)
+                    }
                 };
                 op.map_or(Outcome::Repeat, |(name, op)| {
                     let name = store.name(Site::named(name));
-                    Outcome::Read(Reading { pid, tid: 0, name, what: What::Op(op), times_ns: None })
+                    Outcome::Read(Reading {
+                        pid,
+                        tid: 0,
+                        name,
+                        what: What::Op(op),
+                        times_ns: None,
+                    })
                 })
             }
-            Self::RocprofV1(section) => section.read(event, store).map_or(Outcome::Plain, Outcome::Read),
+            Self::RocprofV1(section) => section
+                .read(event, store)
+                .map_or(Outcome::Plain, Outcome::Read),
             _ => Outcome::Plain,
         }
     }
@@ -182,6 +226,8 @@ impl<'a> RawEvent<'a> {
         struct Holder<T> {
             args: T,
         }
-        serde_json::from_str::<Holder<T>>(self.source).map(|holder| holder.args).unwrap_or_default()
+        serde_json::from_str::<Holder<T>>(self.source)
+            .map(|holder| holder.args)
+            .unwrap_or_default()
     }
 }

@@ -19,21 +19,33 @@ use crate::store::{Name, OpFacts, SpanFacts, Store};
 const PID: u32 = 0;
 
 fn place(process_name: &str) -> Option<&str> {
-    process_name.strip_suffix(" Compute").filter(|place| place.starts_with('/'))
+    process_name
+        .strip_suffix(" Compute")
+        .filter(|place| place.starts_with('/'))
 }
 
 /// The device's part of a place, and the stream's number unless the place sums up several streams.
 fn device_and_stream(place: &str) -> Option<(&str, Option<u64>)> {
-    let (device, stream) = place.split_once("/stream").or_else(|| place.split_once("/memcpy"))?;
-    let stream = stream.trim_start_matches([':', '#']).split(|it: char| !it.is_ascii_digit()).next();
+    let (device, stream) = place
+        .split_once("/stream")
+        .or_else(|| place.split_once("/memcpy"))?;
+    let stream = stream
+        .trim_start_matches([':', '#'])
+        .split(|it: char| !it.is_ascii_digit())
+        .next();
     Some((device, stream.and_then(|digits| digits.parse().ok())))
 }
 
 /// `0` for `/device:GPU:0` or `/gpu:0`. The devices of a cluster's tasks keep the task's name.
 fn device_label(device: &str) -> String {
     let lower = device.to_ascii_lowercase();
-    let Some((task, rest)) = lower.split_once("gpu:") else { return device.into() };
-    let number = rest.split(|it: char| !it.is_ascii_digit()).next().unwrap_or_default();
+    let Some((task, rest)) = lower.split_once("gpu:") else {
+        return device.into();
+    };
+    let number = rest
+        .split(|it: char| !it.is_ascii_digit())
+        .next()
+        .unwrap_or_default();
     let task = task.trim_end_matches("device:").trim_matches('/');
     if task.is_empty() || task.starts_with("job:localhost") {
         number.into()
@@ -50,23 +62,35 @@ pub(super) fn role(
 ) -> Option<Role> {
     let places = || labels.named_processes().filter_map(|(_, name)| place(name));
     let is_memory = track.process_name == "Allocators" || track.process_name.ends_with(" Tensors");
-    let place =
-        place(track.process_name).or_else(|| (is_memory && places().next().is_some()).then_some(""))?;
+    let place = place(track.process_name)
+        .or_else(|| (is_memory && places().next().is_some()).then_some(""))?;
     let description = descriptions.entry(PID).or_default();
     let Some((device, stream)) = device_and_stream(place) else {
         // Each pid numbers its own rows from 0.
         let name = format!("{} {}", track.process_name, track.tid);
         let tid = labels.id(&name)?;
         description.thread_names.insert(tid, name);
-        return Some(Role::Thread { dialect: Dialect::TensorFlow, pid: PID, tid });
+        return Some(Role::Thread {
+            dialect: Dialect::TensorFlow,
+            pid: PID,
+            tid,
+        });
     };
-    let has_streams =
-        || places().filter_map(device_and_stream).any(|other| other.0 == device && other.1.is_some());
+    let has_streams = || {
+        places()
+            .filter_map(device_and_stream)
+            .any(|other| other.0 == device && other.1.is_some())
+    };
     if stream.is_none() && has_streams() {
         return Some(Role::Repeat);
     }
     let device = store.name(Site::named(&device_label(device)));
-    Some(Role::Stream { dialect: Dialect::TensorFlow, pid: PID, device, stream: stream.unwrap_or(0) })
+    Some(Role::Stream {
+        dialect: Dialect::TensorFlow,
+        pid: PID,
+        device,
+        stream: stream.unwrap_or(0),
+    })
 }
 
 pub fn span(event: &RawEvent) -> (Site, SpanFacts) {

@@ -26,18 +26,33 @@ pub(super) fn role(
 ) -> Option<Role> {
     let plane = Plane::named(track.process_name)?;
     // A file of several hosts has a host's name before each plane's.
-    let host = track.process_name.split('/').next().unwrap_or_default().trim();
+    let host = track
+        .process_name
+        .split('/')
+        .next()
+        .unwrap_or_default()
+        .trim();
     if host.contains(' ') {
         return None;
     }
     let pid = labels.id(host)?;
     let description = descriptions.entry(pid).or_default();
     description.host = host.into();
-    let line_name = if labels.has_thread_name(track.pid, track.tid) { track.thread_name } else { "" };
+    let line_name = if labels.has_thread_name(track.pid, track.tid) {
+        track.thread_name
+    } else {
+        ""
+    };
     Some(match plane.line(line_name) {
         Line::Thread => {
-            description.thread_names.insert(track.tid, track.thread_name.into());
-            Role::Thread { dialect: Dialect::Xla, pid, tid: track.tid }
+            description
+                .thread_names
+                .insert(track.tid, track.thread_name.into());
+            Role::Thread {
+                dialect: Dialect::Xla,
+                pid,
+                tid: track.tid,
+            }
         }
         Line::Stream(stream) => Role::Stream {
             dialect: Dialect::Xla,
@@ -63,7 +78,10 @@ struct Arguments<'a> {
 fn with_stats<T>(event: &RawEvent, read: impl FnOnce(&Stats) -> T) -> T {
     let arguments: Arguments = event.arguments();
     let kernel_details = arguments.kernel_details.map(Scalar::text);
-    let transfer_details = arguments.memcpy_details.or(arguments.memset_details).map(Scalar::text);
+    let transfer_details = arguments
+        .memcpy_details
+        .or(arguments.memset_details)
+        .map(Scalar::text);
     read(&Stats {
         correlation: arguments.correlation_id.and_then(Scalar::parse),
         kernel_details: kernel_details.as_deref(),

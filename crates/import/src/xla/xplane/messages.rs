@@ -111,7 +111,12 @@ pub struct Fields<R> {
 
 impl<R: BufRead> Fields<R> {
     pub fn new(input: R) -> Self {
-        Self { input, position: 0, buffer: Vec::new(), is_cut: false }
+        Self {
+            input,
+            position: 0,
+            buffer: Vec::new(),
+            is_cut: false,
+        }
     }
 
     /// Visits the fields of the message that ends at `end`. What `visit` does not read of a field is skipped.
@@ -135,7 +140,9 @@ impl<R: BufRead> Fields<R> {
         {
             return None;
         }
-        let field = self.header().filter(|field| field.end <= end && field.end < END_OF_STREAM);
+        let field = self
+            .header()
+            .filter(|field| field.end <= end && field.end < END_OF_STREAM);
         self.is_cut = field.is_none();
         field
     }
@@ -149,7 +156,11 @@ impl<R: BufRead> Fields<R> {
             WireType::ThirtyTwoBit => (0, 4),
             WireType::StartGroup | WireType::EndGroup => return None,
         };
-        Some(Field { number, integer, end: self.position.checked_add(len)? })
+        Some(Field {
+            number,
+            integer,
+            end: self.position.checked_add(len)?,
+        })
     }
 
     fn varint_bytes(&mut self) -> Option<&[u8]> {

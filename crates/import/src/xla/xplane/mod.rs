@@ -8,7 +8,9 @@ use std::io::{self, BufRead};
 use lanescope_trace::{LossCode, Site, text};
 use rustc_hash::FxHashMap;
 
-use self::messages::{END_OF_STREAM, Field, Fields, MetadataEntry, Stat, Value, line, plane, space};
+use self::messages::{
+    END_OF_STREAM, Field, Fields, MetadataEntry, Stat, Value, line, plane, space,
+};
 use super::{LINE_NOT_READ, Line, Plane, Stats};
 use crate::job::Job;
 use crate::slices::{NO_TIME, Skipped};
@@ -18,10 +20,12 @@ use crate::{MAX_REAL_ID, MAX_TIME_NS, Stop};
 /// The format has no magic number, but its first plane starts with one of a few names.
 pub fn is_start(start: &[u8]) -> bool {
     let mut fields = Fields::new(start);
-    let first_name =
-        fields.next(END_OF_STREAM).filter(|field| field.number == space::PLANE).and_then(|whole| {
-            let name =
-                std::iter::from_fn(|| fields.next(whole.end)).find(|field| field.number != plane::ID)?;
+    let first_name = fields
+        .next(END_OF_STREAM)
+        .filter(|field| field.number == space::PLANE)
+        .and_then(|whole| {
+            let name = std::iter::from_fn(|| fields.next(whole.end))
+                .find(|field| field.number != plane::ID)?;
             (name.number == plane::NAME).then(|| fields.text(&name))
         });
     let known = ["/host:", "/device:", "Task Environment", "Host CPUs"];
@@ -52,15 +56,23 @@ struct Catalog {
 }
 
 impl Catalog {
-    fn read(fields: &mut Fields<impl BufRead>, whole: &Field, store: &mut Store) -> io::Result<Self> {
+    fn read(
+        fields: &mut Fields<impl BufRead>,
+        whole: &Field,
+        store: &mut Store,
+    ) -> io::Result<Self> {
         let mut catalog = Self::default();
         fields.each(whole.end, |fields, field| {
             match field.number {
                 plane::NAME => catalog.name = fields.text(field),
                 plane::LINE => catalog.lines.push(LineHeader::read(fields, field)?),
                 plane::STAT => catalog.stats.extend(fields.decode(field)),
-                plane::EVENT_METADATA => catalog.event_names.extend(named_entry(fields, field, store)),
-                plane::STAT_METADATA => catalog.stat_names.extend(named_entry(fields, field, store)),
+                plane::EVENT_METADATA => catalog
+                    .event_names
+                    .extend(named_entry(fields, field, store)),
+                plane::STAT_METADATA => {
+                    catalog.stat_names.extend(named_entry(fields, field, store))
+                }
                 _ => {}
             }
             Ok(())
@@ -69,8 +81,11 @@ impl Catalog {
     }
 
     fn value<'a>(&self, stats: &'a [Stat], key: &str, store: &Store) -> Option<&'a Value> {
-        let has_key =
-            |stat: &&Stat| self.stat_names.get(&stat.metadata_id).is_some_and(|it| store.text(*it) == key);
+        let has_key = |stat: &&Stat| {
+            self.stat_names
+                .get(&stat.metadata_id)
+                .is_some_and(|it| store.text(*it) == key)
+        };
         stats.iter().find(has_key)?.value.as_ref()
     }
 
@@ -91,9 +106,17 @@ impl Catalog {
     }
 }
 
-fn named_entry(fields: &mut Fields<impl BufRead>, field: &Field, store: &mut Store) -> Option<(i64, Name)> {
+fn named_entry(
+    fields: &mut Fields<impl BufRead>,
+    field: &Field,
+    store: &mut Store,
+) -> Option<(i64, Name)> {
     let MetadataEntry { id, metadata } = fields.decode(field)?;
-    let name = if metadata.display_name.is_empty() { metadata.name } else { metadata.display_name };
+    let name = if metadata.display_name.is_empty() {
+        metadata.name
+    } else {
+        metadata.display_name
+    };
     Some((id, store.name(Site::named(&text::from_bytes(&name)))))
 }
 
@@ -104,7 +127,9 @@ impl LineHeader {
             match field.number {
                 line::ID => header.id = field.integer,
                 line::TIMESTAMP_NS => header.timestamp_ns = field.integer.cast_signed(),
-                line::NAME | line::DISPLAY_NAME if header.name.is_empty() => header.name = fields.text(field),
+                line::NAME | line::DISPLAY_NAME if header.name.is_empty() => {
+                    header.name = fields.text(field)
+                }
                 _ => {}
             }
             Ok(())
@@ -115,7 +140,9 @@ impl LineHeader {
     /// The start and the end of one of the line's events, each rounded to the nearest nanosecond.
     fn times_ns(&self, event: &messages::Event) -> Option<[i64; 2]> {
         let time_ns = |offset_ps: i64| {
-            let time_ns = self.timestamp_ns.checked_add(offset_ps.checked_add(500)?.div_euclid(1000))?;
+            let time_ns = self
+                .timestamp_ns
+                .checked_add(offset_ps.checked_add(500)?.div_euclid(1000))?;
             (time_ns.unsigned_abs() <= MAX_TIME_NS).then_some(time_ns)
         };
         let end_ps = event.offset_ps.checked_add(event.duration_ps)?;
@@ -151,7 +178,9 @@ pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Re
         latest_line_ns: 0,
     };
     ahead.each(END_OF_STREAM, |ahead, field| {
-        let Some(same_field) = behind.next(END_OF_STREAM) else { return Ok(()) };
+        let Some(same_field) = behind.next(END_OF_STREAM) else {
+            return Ok(());
+        };
         match field.number {
             space::PLANE => {
                 let catalog = Catalog::read(ahead, field, reader.store)?;
@@ -167,7 +196,12 @@ pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Re
         behind.skip(&same_field);
         Ok(())
     })?;
-    let Reader { mut job, skipped, latest_line_ns, .. } = reader;
+    let Reader {
+        mut job,
+        skipped,
+        latest_line_ns,
+        ..
+    } = reader;
     // Older versions give the lines' times since the epoch, and newer ones since the profile's start.
     if latest_line_ns > job.base_ns / 2 {
         job.base_ns = 0;
@@ -194,21 +228,28 @@ impl Reader<'_> {
         }
         let plane = Plane::named(&catalog.name);
         let product = catalog.text(&catalog.stats, "gpu_device_name", self.store);
-        self.job.product_names.extend(plane.and_then(Plane::device).map(String::from).zip(product));
+        self.job
+            .product_names
+            .extend(plane.and_then(Plane::device).map(String::from).zip(product));
 
         let mut headers = catalog.lines.iter();
         fields.each(whole.end, |fields, field| {
-            let Some(header) = (field.number == plane::LINE).then(|| headers.next()).flatten() else {
+            let Some(header) = (field.number == plane::LINE)
+                .then(|| headers.next())
+                .flatten()
+            else {
                 return Ok(());
             };
             self.latest_line_ns = self.latest_line_ns.max(header.timestamp_ns);
             let line = plane.map_or(Line::Unknown, |plane| plane.line(&header.name));
             let target = match line {
                 Line::Thread => Some(Target::Thread(self.thread(header))),
-                Line::Stream(stream) => plane.and_then(Plane::device).map(|device| Target::Stream {
-                    device: self.job.device(device, self.store),
-                    stream: stream.unwrap_or(header.id),
-                }),
+                Line::Stream(stream) => {
+                    plane.and_then(Plane::device).map(|device| Target::Stream {
+                        device: self.job.device(device, self.store),
+                        stream: stream.unwrap_or(header.id),
+                    })
+                }
                 Line::Summary => return Ok(()),
                 Line::Unknown => None,
             };
@@ -218,7 +259,9 @@ impl Reader<'_> {
                         self.add_event(catalog, header, target, &event)?;
                     }
                     Some(_) => self.job.damaged += u64::from(!fields.is_cut),
-                    None => self.skipped.add_many(LINE_NOT_READ, (field.number == line::EVENT).into()),
+                    None => self
+                        .skipped
+                        .add_many(LINE_NOT_READ, (field.number == line::EVENT).into()),
                 }
                 Ok(())
             })
@@ -227,7 +270,9 @@ impl Reader<'_> {
 
     fn thread(&mut self, header: &LineHeader) -> u32 {
         let made_up = MAX_REAL_ID + 1 + self.made_up_tids.len() as u32;
-        let real = u32::try_from(header.id).ok().filter(|id| *id <= MAX_REAL_ID);
+        let real = u32::try_from(header.id)
+            .ok()
+            .filter(|id| *id <= MAX_REAL_ID);
         let tid = real.unwrap_or_else(|| *self.made_up_tids.entry(header.id).or_insert(made_up));
         self.job.thread_names.insert(tid, header.name.clone());
         tid
@@ -253,18 +298,40 @@ impl Reader<'_> {
             transfer_details: transfer_details.as_deref(),
             is_hlo_op: catalog.value(&event.stats, "hlo_op", self.store).is_some(),
         };
-        let name = catalog.event_names.get(&event.metadata_id).copied().unwrap_or(Name::UNKNOWN);
+        let name = catalog
+            .event_names
+            .get(&event.metadata_id)
+            .copied()
+            .unwrap_or(Name::UNKNOWN);
         let (tid, name, what) = match target {
-            Target::Stream { device, stream } => {
-                (None, name, What::Op(stats.op(&self.store.text(name), device, stream)))
-            }
+            Target::Stream { device, stream } => (
+                None,
+                name,
+                What::Op(stats.op(&self.store.text(name), device, stream)),
+            ),
             Target::Thread(tid) => {
                 let (site, span) = stats.span(&self.store.text(name));
                 let has_place = site.file.is_some();
                 let name = self.store.name(site);
-                (Some(tid), name, What::Span(SpanFacts { location: has_place.then_some(name), ..span }))
+                (
+                    Some(tid),
+                    name,
+                    What::Span(SpanFacts {
+                        location: has_place.then_some(name),
+                        ..span
+                    }),
+                )
             }
         };
-        self.job.add_event(tid, Event { name, start_ns, end_ns, what }, self.store)
+        self.job.add_event(
+            tid,
+            Event {
+                name,
+                start_ns,
+                end_ns,
+                what,
+            },
+            self.store,
+        )
     }
 }
