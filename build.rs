@@ -9,7 +9,7 @@ fn variable(name: &str) -> String {
 }
 
 fn main() {
-    build_agent();
+    embed_agent();
     build_stand_ins();
 }
 
@@ -49,14 +49,34 @@ fn build_stand_ins() {
     }
 }
 
-fn build_agent() {
+/// Hands the agent's bytes to the binary. `LANESCOPE_AGENT_PREBUILT` names a file to take instead of
+/// building one, which saves minutes where the binary is only checked.
+fn embed_agent() {
+    println!("cargo::rerun-if-env-changed=LANESCOPE_AGENT_PREBUILT");
+    let built = env::var_os("LANESCOPE_AGENT_PREBUILT").map_or_else(build_agent, PathBuf::from);
+    let bytes = std::fs::read(built).expect("the agent was built");
+    let library = PathBuf::from(variable("OUT_DIR")).join("agent.so");
+    std::fs::write(&library, &bytes).expect("OUT_DIR is writable");
+    println!(
+        "cargo::rustc-env=LANESCOPE_AGENT_PATH={}",
+        library.display()
+    );
+    println!(
+        "cargo::rustc-env=LANESCOPE_AGENT_HASH={:08x}{:x}",
+        crc32fast::hash(&bytes),
+        bytes.len()
+    );
+}
+
+/// Returns the path of the library.
+fn build_agent() -> PathBuf {
     for input in [
         "crates/agent",
         "crates/level-zero",
         "crates/nvidia",
         "crates/patch",
         "crates/symbols",
-        "crates/wire",
+        "crates/format",
         "Cargo.toml",
         "Cargo.lock",
     ] {
@@ -106,19 +126,5 @@ fn build_agent() {
         "the agent failed to build"
     );
 
-    let built = folder.join(target).join("agent/liblanescope_agent.so");
-    let (bytes, library) = (
-        std::fs::read(built).expect("the agent was built"),
-        out.join("agent.so"),
-    );
-    std::fs::write(&library, &bytes).expect("OUT_DIR is writable");
-    println!(
-        "cargo::rustc-env=LANESCOPE_AGENT_PATH={}",
-        library.display()
-    );
-    println!(
-        "cargo::rustc-env=LANESCOPE_AGENT_HASH={:08x}{:x}",
-        crc32fast::hash(&bytes),
-        bytes.len()
-    );
+    folder.join(target).join("agent/liblanescope_agent.so")
 }

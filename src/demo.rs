@@ -5,8 +5,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use lanescope_format::settings::Options;
 use lanescope_launch::Recording;
-use lanescope_wire::settings::Options;
 
 use crate::{AGENT, doctor, input, report, ui};
 

@@ -134,7 +134,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match cleaning_up_on_signals(export) {
         Err(cause)
-            if cause.is::<lanescope_trace::Error>()
+            if cause.is::<lanescope_store::Error>()
                 || cause.is::<ClusterFailure>()
                 || cause.downcast_ref().is_some_and(is_closed_pipe) =>
         {

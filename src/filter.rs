@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use lanescope_wire::filter::{Filter, Rule};
+use lanescope_format::filter::{Filter, Rule};
 
 use crate::text_file;
 

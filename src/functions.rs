@@ -1,7 +1,7 @@
 //! The flags that choose native functions, for `record` and `instrument`.
 
+use lanescope_format::selection::{Patterns, Selection};
 use lanescope_patch::{BadPattern, Matcher};
-use lanescope_wire::selection::{Patterns, Selection};
 
 #[derive(clap::Args)]
 #[group(skip)]

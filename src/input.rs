@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lanescope_analysis::clocks;
-use lanescope_import::archive::{Archive, Unpacked};
+use lanescope_ingest::archive::{Archive, Unpacked};
 use lanescope_launch::cache;
 use lanescope_launch::salvage::salvage;
-use lanescope_trace::{Error, Progress, Trace};
+use lanescope_model::Progress;
+use lanescope_store::{Error, Trace};
 
 use crate::ui;
 
@@ -55,7 +56,7 @@ impl Member {
             "there is no private folder to unpack the archive into\n  fix: set XDG_CACHE_HOME to a folder of your own",
         )?;
         let progress = Progress::default();
-        let size_bytes = lanescope_import::size_on_disk(outer);
+        let size_bytes = lanescope_ingest::size_on_disk(outer);
         let unpacked =
             ui::with_progress_of(&progress, size_bytes, || archive.unpack(&cache, &progress))?;
         // A run's files are read on each pass over it, so they stay locked in the cache until this process ends.
@@ -102,10 +103,10 @@ pub fn glance(path: &Path) -> Result<Trace> {
     }
 }
 
-fn import(path: &Path) -> lanescope_import::Result<Trace> {
+fn import(path: &Path) -> lanescope_ingest::Result<Trace> {
     let progress = Progress::default();
-    ui::with_progress_of(&progress, lanescope_import::size_on_disk(path), || {
-        lanescope_import::open(path, &progress)
+    ui::with_progress_of(&progress, lanescope_ingest::size_on_disk(path), || {
+        lanescope_ingest::open(path, &progress).map(Trace::new)
     })
 }
 

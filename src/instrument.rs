@@ -6,11 +6,11 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use lanescope_format::selection::Selection;
+use lanescope_model::text;
 use lanescope_patch::rewrite::{self, AGENT_FOLDER, AGENT_NAME};
 use lanescope_patch::{Matcher, Obstacle, Patch, Plan, Refusal};
 use lanescope_symbols::Binary;
-use lanescope_trace::text;
-use lanescope_wire::selection::Selection;
 use serde::Serialize;
 
 use crate::ui::table::{Field, Table};

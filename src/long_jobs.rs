@@ -1,7 +1,7 @@
 //! The options of `record` for many ranks and long jobs.
 
-use lanescope_trace::RankSet;
-use lanescope_wire::settings::Options;
+use lanescope_format::settings::Options;
+use lanescope_model::RankSet;
 
 use crate::ui::units::{parse_bytes, parse_duration};
 

@@ -8,8 +8,8 @@ use clap::error::ErrorKind;
 use lanescope_analysis::sql;
 use lanescope_export::csv;
 use lanescope_export::query_result::QueryResult;
-use lanescope_trace::Trace;
-use lanescope_trace::table::{Cell, TABLES};
+use lanescope_model::table::{Cell, TABLES};
+use lanescope_store::Trace;
 use regex_lite::{Captures, Regex};
 use serde_json::Value;
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use lanescope_format::settings::{ApiLevel, Options, Runtimes};
 use lanescope_launch::{Crew, Recording, Warning};
-use lanescope_trace::{Loss, Severity};
-use lanescope_wire::settings::{ApiLevel, Options, Runtimes};
+use lanescope_model::{Loss, Severity};
 
 use crate::devices::level_zero_switches;
 use crate::{AGENT, filter, functions, input, long_jobs, metrics, report, sampling, ui};

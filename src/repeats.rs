@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 
 use crate::{input, ui};
 
@@ -29,20 +29,20 @@ pub fn digest_each<T>(
     let folder = input::on_disk(path)?;
     let is_run = !matches!(
         Trace::open_run(&folder),
-        Err(lanescope_trace::Error::NotARun(_))
+        Err(lanescope_store::Error::NotARun(_))
     );
     let (mut parts, mut left_out) = (Vec::new(), Vec::new());
     for on_disk in if is_run || !folder.is_dir() {
         Vec::new()
     } else {
-        lanescope_import::entries(&folder)?
+        lanescope_ingest::entries(&folder)?
     } {
         let entry = path.join(on_disk.strip_prefix(&folder)?);
         match input::open(&entry) {
             Err(error)
                 if matches!(
                     error.downcast_ref(),
-                    Some(lanescope_import::Error::Unknown(_))
+                    Some(lanescope_ingest::Error::Unknown(_))
                 ) =>
             {
                 left_out.push(entry)
@@ -91,7 +91,7 @@ impl Part {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
         let is_named_for_host =
             self.host.is_empty() || name.split('.').next() == self.host.split('.').next();
-        is_named_for_host && lanescope_import::is_host_folder(&self.on_disk)
+        is_named_for_host && lanescope_ingest::is_host_folder(&self.on_disk)
     }
 
     /// Some tools count from the start of each trace, so that all their traces only seem to.
@@ -106,7 +106,7 @@ impl Part {
 
 fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
     if let [only] = parts
-        && lanescope_import::is_anchor(&only.on_disk)
+        && lanescope_ingest::is_anchor(&only.on_disk)
     {
         return Ok(true);
     }
@@ -136,7 +136,7 @@ fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
             folder.display()
         );
     }
-    let is_split = neighbours().any(|(a, b)| lanescope_import::are_one_output(&a.path, &b.path));
+    let is_split = neighbours().any(|(a, b)| lanescope_ingest::are_one_output(&a.path, &b.path));
     let ran_at_once =
         ranks.is_empty() && parts.len() > 1 && neighbours().all(|(a, b)| a.ran_beside(b));
     if are_files && ran_at_once {

@@ -8,7 +8,7 @@ use lanescope_analysis::fold::Fold;
 use lanescope_analysis::summary::{Totals, summarize};
 use lanescope_analysis::{Error, summarize_and_explain};
 use lanescope_export::destination;
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 use lanescope_viewer::Index;
 
 use crate::cluster::{self, task::Work};

@@ -1,8 +1,8 @@
 //! The flags of `record` that say what is sampled.
 
 use clap::{ValueEnum, value_parser};
-use lanescope_wire::sampling::{DEFAULT_USAGE_HZ, MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
-use lanescope_wire::settings::Options;
+use lanescope_format::sampling::{DEFAULT_USAGE_HZ, MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
+use lanescope_format::settings::Options;
 
 use crate::ui::units::parse_duration;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use lanescope_launch::steering::{self, Answers};
-use lanescope_trace::RankSet;
+use lanescope_model::RankSet;
 
 use crate::ui::{self, units::counted};
 

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use lanescope_analysis::Error;
+use lanescope_format::CLOCKS_FILE;
+use lanescope_format::code::NAMES_FILE;
 use lanescope_launch::salvage::salvage;
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 use lanescope_viewer::cache::{self, Key};
 use lanescope_viewer::server::{Content, Server, Side};
 use lanescope_viewer::{Index, Sources};
-use lanescope_wire::CLOCKS_FILE;
-use lanescope_wire::code::NAMES_FILE;
 
 use crate::{diff, input, ui};
 
@@ -147,7 +147,7 @@ fn side(path: PathBuf, reindex: bool) -> Result<Side> {
 
 fn key_of(path: &Path) -> Result<Key> {
     let path = path.canonicalize()?;
-    let mut sources = lanescope_import::paths_of(&path);
+    let mut sources = lanescope_ingest::paths_of(&path);
     // To open a run may change those two.
     sources.retain(|it| {
         !(*it == path && path.is_dir() || it.ends_with(CLOCKS_FILE) || it.ends_with(NAMES_FILE))
@@ -187,7 +187,7 @@ fn own_address() -> String {
     std::env::var("USER")
         .map(|user| user + "@")
         .unwrap_or_default()
-        + &lanescope_wire::lane::host_name()
+        + &lanescope_format::lane::host_name()
 }
 
 /// With no display, xdg-open would start a text browser in this terminal.

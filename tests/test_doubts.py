@@ -34,7 +34,7 @@ def crashed(record):
 
 
 def test_the_manual_lists_every_code_with_its_severity():
-    source = (ROOT / "crates/wire/src/loss.rs").read_text()
+    source = (ROOT / "crates/format/src/loss.rs").read_text()
     codes = {code: severity.lower() for code, severity in re.findall(r'= "(\w+)", (\w+)', source)}
     listed = dict(
         re.findall(r"^\| `(\w+)` \| (info|warning|error) ", (ROOT / "docs/losses.md").read_text(), re.M)

@@ -1,10 +1,10 @@
 //! A lane file without its checksums and compression, which would stop nearly every mutation at the door.
 
-use lanescope_wire::block::{BlockBuilder, BlockHeader, BlockReader, MAX_SEGMENT_WORDS, Segment};
-use lanescope_wire::lane::PREAMBLE_LEN;
-use lanescope_wire::record::StreamId;
-use lanescope_wire::time::{ClockPair, Ticks};
-use lanescope_wire::word::{self, Head, Tag, Word};
+use lanescope_format::block::{BlockBuilder, BlockHeader, BlockReader, MAX_SEGMENT_WORDS, Segment};
+use lanescope_format::lane::PREAMBLE_LEN;
+use lanescope_format::record::StreamId;
+use lanescope_format::time::{ClockPair, Ticks};
+use lanescope_format::word::{self, Head, Tag, Word};
 
 /// Before each piece but the first, which is the preamble and the identity. A piece's first byte is its kind.
 const MARK: &[u8] = b"\xfe\xfd";

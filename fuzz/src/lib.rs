@@ -9,9 +9,10 @@ use std::{fs, io};
 use lanescope_analysis::{clocks, diff, last};
 use lanescope_export::Format;
 use lanescope_export::rocprof::Document;
-use lanescope_import::archive::Archive;
-use lanescope_trace::table::TABLES;
-use lanescope_trace::{Error, Progress, SpanKind, Trace};
+use lanescope_ingest::archive::Archive;
+use lanescope_model::table::TABLES;
+use lanescope_model::{Progress, SpanKind};
+use lanescope_store::{Error, Trace};
 use lanescope_viewer::Index;
 
 /// Before each file's name, which ends with the line.
@@ -42,7 +43,7 @@ fn split<'a>(bytes: &'a [u8], mark: &'static [u8]) -> impl Iterator<Item = &'a [
 
 fn is_lane(path: &Path) -> bool {
     path.extension()
-        .is_some_and(|it| it == lanescope_wire::lane::EXTENSION)
+        .is_some_and(|it| it == lanescope_format::lane::EXTENSION)
 }
 
 /// Of a file or a folder.
@@ -122,7 +123,9 @@ pub fn read(case: &[u8]) -> Option<u64> {
         .as_ref()
         .map_or(folder.path(), |unpacked| &unpacked.content);
     let trace = match Trace::open_run(path) {
-        Err(Error::NotARun(_)) => lanescope_import::open(path, &Progress::default()).ok()?,
+        Err(Error::NotARun(_)) => {
+            Trace::new(lanescope_ingest::open(path, &Progress::default()).ok()?)
+        }
         opened => opened.ok()?,
     };
     let (mut batches, mut events) = (trace.batches(), 0);

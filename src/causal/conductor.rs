@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lanescope_analysis::causal::{Experiment, Progress};
+use lanescope_format::causal::{Board, LocationId};
+use lanescope_format::time::Nanos;
 use lanescope_launch::Recording;
-use lanescope_wire::causal::{Board, LocationId};
-use lanescope_wire::time::Nanos;
 use regex_lite::Regex;
 
 use super::Settings;
@@ -289,7 +289,7 @@ impl<'a> Conductor<'a> {
 
     fn look(&mut self) {
         while let Some(name) = self.board.points.name(self.points.len()) {
-            let name = lanescope_trace::text::from_bytes(&name);
+            let name = lanescope_model::text::from_bytes(&name);
             let is_wanted = self.wanted_points.is_empty()
                 || self.wanted_points.iter().any(|it| it.is_match(&name));
             self.points.push(is_wanted.then_some(name));

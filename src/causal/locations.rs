@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
+use lanescope_format::causal::{BLOCK_BYTES, Board, LocationId, MAX_LOCATIONS};
 use lanescope_symbols::{Binary, Frame, Symbolizer, is_library};
-use lanescope_wire::causal::{BLOCK_BYTES, Board, LocationId, MAX_LOCATIONS};
 use regex_lite::Regex;
 
 use super::{Granularity, Scope, Settings};

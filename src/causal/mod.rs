@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use lanescope_analysis::causal::Experiment;
+use lanescope_format::causal::Board;
+use lanescope_format::settings::{ApiLevel, Options, Runtimes};
+use lanescope_format::time::Nanos;
 use lanescope_launch::Recording;
-use lanescope_wire::causal::Board;
-use lanescope_wire::settings::{ApiLevel, Options, Runtimes};
-use lanescope_wire::time::Nanos;
 
 use self::conductor::Conductor;
 use self::locations::Location;

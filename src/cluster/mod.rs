@@ -8,8 +8,10 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow, bail};
+use lanescope_ingest::run::Run;
 use lanescope_launch::salvage::salvage;
-use lanescope_trace::{Error, Process, Run, Trace};
+use lanescope_model::Process;
+use lanescope_store::{Error, Trace};
 use serde::de::DeserializeOwned;
 
 use self::task::{Task, Work};

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use lanescope_analysis::clocks;
 use lanescope_analysis::summary::Totals;
 use lanescope_export::partitions::{self, Layout};
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
 /// Tasks and results have no format of their own, so both ends must be one build.

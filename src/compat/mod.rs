@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Result, anyhow, bail};
-use lanescope_trace::text;
+use lanescope_model::text;
 
 /// Runs a command line, and returns its exit status.
 pub type Main = fn() -> Result<u8>;

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use lanescope_format::processes::{self, Stat};
 use lanescope_launch::Crew;
-use lanescope_trace::{Loss, Process, Trace};
-use lanescope_wire::processes::{self, Stat};
+use lanescope_model::{Loss, Process};
+use lanescope_store::Trace;
 use tempfile::TempDir;
 
 use crate::record::Warnings;
@@ -124,7 +125,7 @@ fn is_running(
     }: &Process,
 ) -> bool {
     exit.is_none()
-        && *host == lanescope_wire::lane::host_name()
+        && *host == lanescope_format::lane::host_name()
         && !processes::is_dying(*pid)
         && Stat::of(pid).is_some()
 }

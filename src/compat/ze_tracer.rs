@@ -11,9 +11,11 @@ use anyhow::{Result, anyhow};
 use clap::{ArgAction, Parser};
 use lanescope_export::notes;
 use lanescope_export::ze_tracer::{DeviceTracks, JsonContent, Layout, Table};
+use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_ingest::run::Follower;
 use lanescope_launch::Recording;
-use lanescope_trace::{Follower, Loss, Trace};
-use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_model::Loss;
+use lanescope_store::Trace;
 
 use super::scratch_run::ScratchRun;
 use super::unknown_option;

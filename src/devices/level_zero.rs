@@ -1,8 +1,8 @@
 //! Level Zero's devices, with their metric groups.
 
+use lanescope_format::environment::ZE_METRICS;
 use lanescope_level_zero::zet::{self, Api, MetricGroup, Obstacle, Sampling};
 use lanescope_level_zero::{ZE_RESULT_ERROR_UNINITIALIZED, ZET_METRIC_TYPE_TIMESTAMP};
-use lanescope_wire::environment::ZE_METRICS;
 
 use super::{Device, Group, Metric, Problem, level_zero_switches};
 

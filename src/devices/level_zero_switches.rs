@@ -5,10 +5,10 @@
 
 use std::process::{Command, Stdio};
 
+use lanescope_format::environment::{ZE_DEBUGGING, ZE_METRICS};
+use lanescope_format::metrics::Request;
+use lanescope_format::settings::Options;
 use lanescope_level_zero::zet::{self, Api};
-use lanescope_wire::environment::{ZE_DEBUGGING, ZE_METRICS};
-use lanescope_wire::metrics::Request;
-use lanescope_wire::settings::Options;
 use serde::{Deserialize, Serialize};
 
 const PATIENCE_SECONDS: u32 = 30;

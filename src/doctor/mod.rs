@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
 use lanescope_analysis::summary::{Summary, summarize};
+use lanescope_format::executable;
+use lanescope_format::sampling::DEFAULT_HZ;
+use lanescope_format::settings::Options;
 use lanescope_launch::Recording;
-use lanescope_wire::executable;
-use lanescope_wire::sampling::DEFAULT_HZ;
-use lanescope_wire::settings::Options;
 
 use crate::{AGENT, input, ui};
 
@@ -133,15 +133,17 @@ fn buffers() -> Result<Finding> {
 }
 
 fn clock() -> Result<Finding> {
-    Ok(match lanescope_wire::time::kernel_clock_source().as_str() {
-        "tsc" => Finding::Works("the processor's time-stamp counter".into()),
-        other => Finding::limited(
-            &format!(
-                "the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"
+    Ok(
+        match lanescope_format::time::kernel_clock_source().as_str() {
+            "tsc" => Finding::Works("the processor's time-stamp counter".into()),
+            other => Finding::limited(
+                &format!(
+                    "the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"
+                ),
+                "where the processor has a stable counter, boot with clocksource=tsc",
             ),
-            "where the processor has a stable counter, boot with clocksource=tsc",
-        ),
-    })
+        },
+    )
 }
 
 fn sampling() -> Result<Finding> {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use lanescope_analysis::summary::{Cost, Function, Summary};
-use lanescope_trace::{LossCode, Part, RankSet, parts};
-use lanescope_wire::settings::{THROTTLE_CALLS, THROTTLE_NS};
+use lanescope_format::settings::{THROTTLE_CALLS, THROTTLE_NS};
+use lanescope_model::{LossCode, Part, RankSet, parts};
 
 use super::printable;
 use super::units::{count, counted, duration, share};

@@ -4,7 +4,7 @@ use lanescope_analysis::last::{
     Absence, CollectiveCall, Group, LastState, StreamState, ThreadState,
 };
 use lanescope_analysis::why::Place;
-use lanescope_trace::RankSet;
+use lanescope_model::RankSet;
 
 use super::causes::{line_of, phrase};
 use super::table::cut;

@@ -16,8 +16,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 pub use self::progress::{end_progress, with_progress, with_progress_of};
-use lanescope_trace::text;
-pub use lanescope_trace::text::printable;
+use lanescope_model::text;
+pub use lanescope_model::text::printable;
 
 pub fn shell_word(path: &Path) -> String {
     printable(&text::command_line([path.as_os_str().as_bytes()]))

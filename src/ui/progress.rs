@@ -5,7 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use lanescope_trace::{Progress, Trace};
+use lanescope_model::Progress;
+use lanescope_store::Trace;
 
 /// Work that ends sooner shows no progress.
 const PERIOD: Duration = Duration::from_millis(300);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lanescope_analysis::summary::{Function, SampledFunction, Summary, Timing};
-use lanescope_trace::RankSet;
+use lanescope_model::RankSet;
 
 use super::table::{Field, Table, cut};
 use super::units::{bytes, count, counted, duration, reading, share};

@@ -1,7 +1,7 @@
 //! Losses and crashes as text, for the lines that stand beside an answer.
 
 use lanescope_analysis::trust::Failure;
-use lanescope_trace::Loss;
+use lanescope_model::Loss;
 
 use super::printable;
 use super::units::count;

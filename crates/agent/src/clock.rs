@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_wire::time::{ClockPair, Nanos, Ticks, kernel_clock_source};
+use lanescope_format::time::{ClockPair, Nanos, Ticks, kernel_clock_source};
 
 use crate::arch;
 

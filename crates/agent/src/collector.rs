@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use crate::recorder::PerImage;
 use crate::{process, session, shield, waits};

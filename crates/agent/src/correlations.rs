@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use lanescope_wire::record::Correlation;
+use lanescope_format::record::Correlation;
 
 const RANGE_BITS: u32 = 39;
 

@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use lanescope_wire::code::pack;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::metrics::{
+use lanescope_format::code::pack;
+use lanescope_format::loss::LossCode;
+use lanescope_format::metrics::{
     self, KernelChoice, KernelCounts, KernelNames, Metric, MetricId, MetricSample, Request,
 };
-use lanescope_wire::record::{Correlation, Record, SiteId, Text};
-use lanescope_wire::time::Nanos;
+use lanescope_format::record::{Correlation, Record, SiteId, Text};
+use lanescope_format::time::Nanos;
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 

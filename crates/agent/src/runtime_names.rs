@@ -1,6 +1,6 @@
 //! What a function of CUDA or HIP does, which name their functions alike.
 
-use lanescope_wire::record::Yield;
+use lanescope_format::record::Yield;
 
 /// `None` for chatter. By name, so that a function newer than this list is still sorted well.
 pub fn work_of(name: &str) -> Option<Yield> {

@@ -5,12 +5,12 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_wire::environment::{self, Variable};
-use lanescope_wire::lane::Identity;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::note::{Fact, Note};
-use lanescope_wire::settings::{self, Settings};
-use lanescope_wire::time::Nanos;
+use lanescope_format::environment::{self, Variable};
+use lanescope_format::lane::Identity;
+use lanescope_format::loss::LossCode;
+use lanescope_format::note::{Fact, Note};
+use lanescope_format::settings::{self, Settings};
+use lanescope_format::time::Nanos;
 
 use crate::{causal, clock, filter, native, process, recorder, shield};
 

@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::note::MAX_TEXT_BYTES;
-use lanescope_wire::stack_text::StackText;
+use lanescope_format::loss::LossCode;
+use lanescope_format::note::MAX_TEXT_BYTES;
+use lanescope_format::stack_text::StackText;
 
 use crate::native::Mute;
 use crate::recorder::Thread;

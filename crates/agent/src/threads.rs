@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_wire::address_space;
+use lanescope_format::address_space;
 use libc::{pthread_attr_t, pthread_t};
 
 use crate::libraries::Library;

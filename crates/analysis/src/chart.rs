@@ -1,6 +1,6 @@
 //! Makes a flame chart of one thread's samples: a function is one slice for as long as samples in a row show it.
 
-use lanescope_trace::Sample;
+use lanescope_model::Sample;
 
 /// Samples are in a row unless the time between them is more than this many times the later one's weight.
 const MAX_STRETCH: i64 = 2;

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use lanescope_trace::{Batch, DeviceOp, SiteCache, SpanKind, Trace};
+use lanescope_model::{Batch, DeviceOp, SiteCache, SpanKind};
+use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_trace::{Batch, Process, Trace};
+use lanescope_model::{Batch, Process};
+use lanescope_store::Trace;
 
 use crate::Result;
 

@@ -17,14 +17,14 @@ pub mod tally;
 pub mod trust;
 pub mod why;
 
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Trace(#[from] lanescope_trace::Error),
+    Trace(#[from] lanescope_store::Error),
     #[error(
         "cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space"
     )]

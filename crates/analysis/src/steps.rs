@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use lanescope_trace::role::{Role, StepSource, common_name};
-use lanescope_trace::{Batch, SiteCache, SpanKind};
+use lanescope_model::role::{Role, StepSource, common_name};
+use lanescope_model::{Batch, SiteCache, SpanKind};
 
 /// Spans of one name, one to a step.
 #[derive(Clone, Debug)]

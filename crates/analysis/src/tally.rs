@@ -8,8 +8,8 @@ use std::cmp::Reverse;
 use std::hash::Hash;
 use std::io;
 
+use lanescope_model::shared_hash;
 use lanescope_spill::{Keyed, Sorter};
-use lanescope_trace::shared_hash;
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

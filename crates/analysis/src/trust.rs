@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lanescope_trace::{Answer, Loss, Part, Process, ProcessId, Trace, parts};
+use lanescope_model::{Answer, Loss, Part, Process, ProcessId, parts};
+use lanescope_store::Trace;
 use serde::Serialize;
 
 /// The losses that put one of `answers` in doubt, summed over the processes. `losses` must be sorted.

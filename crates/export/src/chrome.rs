@@ -4,8 +4,8 @@ use std::fmt;
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_trace::Counter;
-use lanescope_trace::carried::{LABEL, Record};
+use lanescope_model::Counter;
+use lanescope_model::carried::{LABEL, Record};
 use serde_json::{Value, json};
 
 use crate::timeline::{Canvas, Drawing, Pid, Slice, Track};

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Result;
-use lanescope_trace::Batch;
-use lanescope_trace::table::{Cell, Table};
+use lanescope_model::Batch;
+use lanescope_model::table::{Cell, Table};
 
 use crate::TableWriter;
 
@@ -35,7 +35,7 @@ impl<W: Write> Rows<W> {
                 Cell::Real(value) => write!(self.field, "{value:?}")?,
                 Cell::Text(text) => {
                     self.field
-                        .extend(lanescope_trace::text::is_formula(&text).then_some(b'\''));
+                        .extend(lanescope_model::text::is_formula(&text).then_some(b'\''));
                     self.field.extend(text.as_bytes());
                 }
             }

@@ -1,6 +1,6 @@
 //! What each format does with each table. A new table does not compile until it has a line in each list here.
 
-use lanescope_trace::table::PerTable;
+use lanescope_model::table::PerTable;
 
 use self::Fate::{Carried, Native, NoPlace, Summed};
 
@@ -8,7 +8,7 @@ use self::Fate::{Carried, Native, NoPlace, Summed};
 pub enum Fate {
     /// The format has fields of its own for the rows. Its writer counts any row that still does not fit.
     Native,
-    /// The rows are stored as [records](lanescope_trace::carried), which lanescope reads back.
+    /// The rows are stored as [records](lanescope_model::carried), which lanescope reads back.
     Carried,
     /// The format is a profile, and the rows only decide how its times are added up.
     Summed,

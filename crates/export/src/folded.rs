@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use lanescope_model::{Pauses, Process, Sample, text};
 use lanescope_otf2::meaning::Work;
-use lanescope_trace::{Pauses, Process, Sample, Trace, text};
+use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 use crate::fates;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use lanescope_trace::{Batch, Loss, LossCode};
+use lanescope_model::{Batch, Loss, LossCode};
 
 use crate::fates::{Fate, Fates};
 

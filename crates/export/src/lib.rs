@@ -31,8 +31,9 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
-use lanescope_trace::table::{TABLES, Table};
-use lanescope_trace::{Batch, Batches, Trace};
+use lanescope_model::Batch;
+use lanescope_model::table::{TABLES, Table};
+use lanescope_store::{Batches, Trace};
 
 pub use self::left_out::LeftOut;
 

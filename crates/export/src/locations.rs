@@ -3,8 +3,8 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
+use lanescope_model::{Batch, DeviceOp, Process, ProcessId, Span, SpanKind};
 use lanescope_otf2::meaning::{MASTER_THREAD, RANK_PREFIX};
-use lanescope_trace::{Batch, DeviceOp, Process, ProcessId, Span, SpanKind};
 use rustc_hash::FxHashMap;
 
 use crate::nested::{Kind, Note, Row, Script, Track};

@@ -4,8 +4,9 @@
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use lanescope_trace::carried::{self, CarriedLoss, CarriedProcess, Identity, Record, Row};
-use lanescope_trace::{Batch, Loss, Process, Severity, Trace, text};
+use lanescope_model::carried::{self, CarriedLoss, CarriedProcess, Identity, Record, Row};
+use lanescope_model::{Batch, Loss, Process, Severity, text};
+use lanescope_store::Trace;
 use serde_json::{Value, json};
 
 use crate::LeftOut;
@@ -26,7 +27,7 @@ pub struct Notes(Vec<Record>);
 impl Notes {
     /// Begins with the notes that are known without a scan: the process's own row, and its known losses.
     pub(crate) fn new(trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Self {
-        let own = CarriedProcess::new(process, trace, window).map(Row::Processes);
+        let own = CarriedProcess::new(process, trace.processes(), window).map(Row::Processes);
         let mut notes = Self(own.into_iter().map(Record::from).collect());
         let losses = trace
             .known_losses()
@@ -62,7 +63,7 @@ impl Notes {
 
     /// For a format that marks unfinished spans by itself.
     pub(crate) fn add_context(&mut self, trace: &Trace, batch: &Batch) {
-        self.0.extend(carried::context_of(batch, trace));
+        self.0.extend(carried::context_of(batch, trace.processes()));
     }
 
     /// Adds what belongs to no one process. Each file of a job gets it, since a file may be read by itself.
@@ -88,8 +89,10 @@ impl Notes {
     }
 
     fn add_losses(&mut self, trace: &Trace, losses: impl Iterator<Item = Loss>) {
-        self.0
-            .extend(losses.map(|loss| Record::from(Row::Losses(CarriedLoss::new(&loss, trace)))));
+        self.0.extend(
+            losses
+                .map(|loss| Record::from(Row::Losses(CarriedLoss::new(&loss, trace.processes())))),
+        );
     }
 
     /// Takes in the notes of a process that has no events in the format.

@@ -131,7 +131,7 @@ impl<'a> Packets<'a> {
         })
     }
 
-    /// Puts a [record](lanescope_trace::carried) into a packet that other readers skip.
+    /// Puts a [record](lanescope_model::carried) into a packet that other readers skip.
     pub fn store_record(&mut self, process_track_uuid: u64, json: &str) -> Result<()> {
         self.write_note(LanescopeNote {
             process_track_uuid,

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use lanescope_trace::Batch;
-use lanescope_trace::table::{Cell, Table, Type};
+use lanescope_model::Batch;
+use lanescope_model::table::{Cell, Table, Type};
 use parquet::basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{ByteArray, ByteArrayType, DoubleType, Int64Type};
 use parquet::file::properties::WriterProperties;

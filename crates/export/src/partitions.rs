@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use lanescope_analysis::fold::in_parallel;
-use lanescope_trace::table::{TABLES, Table};
-use lanescope_trace::{Batch, Process, Trace};
+use lanescope_model::table::{TABLES, Table};
+use lanescope_model::{Batch, Process};
+use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
 use crate::parquet::Writer;

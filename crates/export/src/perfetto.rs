@@ -4,12 +4,12 @@
 use std::io::Write;
 
 use anyhow::Result;
+use lanescope_model::carried::{LABEL, Record};
+use lanescope_model::{Counter, SiteCache};
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, InternedName, LeanEvent, ProcessDescriptor,
     SourceLocation, ThreadDescriptor, TrackDescriptor,
 };
-use lanescope_trace::carried::{LABEL, Record};
-use lanescope_trace::{Counter, SiteCache};
 use rustc_hash::FxHashMap;
 
 use crate::packets::{Packets, Table, annotation, exact_annotation};

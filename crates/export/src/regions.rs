@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use lanescope_model::{OpKind, Site, SiteCache, SiteRef, Sites, SpanKind};
 use lanescope_otf2::codes::{paradigm, role};
 use lanescope_otf2::meaning::Work;
 use lanescope_spill::Interner;
-use lanescope_trace::{OpKind, Site, SiteCache, SiteRef, Sites, SpanKind};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use lanescope_wire::environment::can_be_preloaded;
-use lanescope_wire::lane::check_file_size_limit;
+use lanescope_format::environment::can_be_preloaded;
+use lanescope_format::lane::check_file_size_limit;
 use rustix::fs::StatVfsMountFlags;
 
 use crate::{Error, Result, cache};

@@ -12,7 +12,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use lanescope_wire::lane::{Head, Identity, Status};
+use lanescope_format::lane::{Head, Identity, Status};
 
 use crate::job::Job;
 use crate::{Error, Result};

@@ -10,13 +10,13 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use lanescope_wire::executable::{self, Obstacle};
-use lanescope_wire::lane::Identity;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::note::{self, Fact, Note};
-use lanescope_wire::processes::Stat;
-use lanescope_wire::record::Text;
-use lanescope_wire::time::Nanos;
+use lanescope_format::executable::{self, Obstacle};
+use lanescope_format::lane::Identity;
+use lanescope_format::loss::LossCode;
+use lanescope_format::note::{self, Fact, Note};
+use lanescope_format::processes::Stat;
+use lanescope_format::record::Text;
+use lanescope_format::time::Nanos;
 
 use crate::run_folder::{RunFolder, has_extension};
 

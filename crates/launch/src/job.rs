@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStringExt;
 
-use lanescope_wire::processes::Stat;
-use lanescope_wire::ranks::{self, Convention};
+use lanescope_format::processes::Stat;
+use lanescope_format::ranks::{self, Convention};
 
 pub struct Job {
     /// The same on all its ranks.
@@ -95,11 +95,11 @@ impl Job {
     pub fn named(name: &str) -> Self {
         let member = format!(
             "{}-{}",
-            lanescope_wire::lane::host_name(),
+            lanescope_format::lane::host_name(),
             std::process::id()
         );
         Self {
-            key: lanescope_wire::shared_hash(name),
+            key: lanescope_format::shared_hash(name),
             member,
             size: 0,
             is_unique: false,

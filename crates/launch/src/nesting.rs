@@ -5,12 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use lanescope_wire::environment;
-use lanescope_wire::lane::Identity;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::note::{Fact, Note};
-use lanescope_wire::settings::{self, Settings};
-use lanescope_wire::time::Nanos;
+use lanescope_format::environment;
+use lanescope_format::lane::Identity;
+use lanescope_format::loss::LossCode;
+use lanescope_format::note::{Fact, Note};
+use lanescope_format::settings::{self, Settings};
+use lanescope_format::time::Nanos;
 
 /// The recording that this launcher is itself a part of.
 pub struct OuterRecording(Settings);

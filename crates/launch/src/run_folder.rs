@@ -8,17 +8,17 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use lanescope_wire::control::{self, Control};
-use lanescope_wire::filter::{self, Filter};
-use lanescope_wire::lane::{self, Identity, Status, write_all_at};
-use lanescope_wire::loss::Severity;
-use lanescope_wire::manifest::{self, Manifest};
-use lanescope_wire::metrics::{self, Request};
-use lanescope_wire::note::{self, Fact, Note};
-use lanescope_wire::parts::{self, Index, LaneParts};
-use lanescope_wire::selection::{self, Selection};
-use lanescope_wire::time::Nanos;
-use lanescope_wire::{CLOCKS_FILE, code, disk, roster, trim};
+use lanescope_format::control::{self, Control};
+use lanescope_format::filter::{self, Filter};
+use lanescope_format::lane::{self, Identity, Status, write_all_at};
+use lanescope_format::loss::Severity;
+use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::metrics::{self, Request};
+use lanescope_format::note::{self, Fact, Note};
+use lanescope_format::parts::{self, Index, LaneParts};
+use lanescope_format::selection::{self, Selection};
+use lanescope_format::time::Nanos;
+use lanescope_format::{CLOCKS_FILE, code, disk, roster, trim};
 
 use crate::{Error, Result, Warning};
 

@@ -8,12 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use lanescope_wire::lane::{self, Head};
-use lanescope_wire::manifest::{self, Manifest};
-use lanescope_wire::parts::LaneParts;
-use lanescope_wire::pool::{self, Mapping};
-use lanescope_wire::processes;
-use lanescope_wire::saver::{Saver, Tail};
+use lanescope_format::lane::{self, Head};
+use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::parts::LaneParts;
+use lanescope_format::pool::{self, Mapping};
+use lanescope_format::processes;
+use lanescope_format::saver::{Saver, Tail};
 use rustix::io::Errno;
 
 /// A pool whose run is not where it was may belong to one that was moved, and is kept this long for that.

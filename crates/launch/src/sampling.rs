@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lanescope_wire::perf;
+use lanescope_format::perf;
 
 use crate::Warning;
 

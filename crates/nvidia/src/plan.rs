@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char};
 
-use lanescope_wire::metrics::{Role, near_matches};
+use lanescope_format::metrics::{Role, near_matches};
 
 use crate::catalogue::{Catalogue, Chip, Method, split};
 use crate::parameters::{AddMetrics, Config, ConfigSize, Evaluate, Passes};

@@ -1,6 +1,6 @@
 //! The fields of records. Most integers are packed: a count of bytes, and then that many low-order ones.
 
-use lanescope_trace::text;
+use lanescope_model::text;
 use serde::{Deserialize, Serialize};
 
 use crate::codes::value_type;

@@ -1,6 +1,6 @@
 //! How the tables' columns are said in OTF2, where both the export and the importer must know.
 
-use lanescope_trace::{KernelShape, OpKind, Operation, SpanKind};
+use lanescope_model::{KernelShape, OpKind, Operation, SpanKind};
 use serde::{Deserialize, Serialize};
 
 /// How the anchor's name of its creator starts, in our archives.

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use lanescope_analysis::{Error, Result};
-use lanescope_trace::{Trace, shared_hash};
+use lanescope_model::shared_hash;
+use lanescope_store::Trace;
 
 use crate::Index;
 

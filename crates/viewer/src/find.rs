@@ -2,7 +2,7 @@
 
 use std::io;
 
-use lanescope_trace::ProcessId;
+use lanescope_model::ProcessId;
 use serde::Deserialize;
 
 use crate::index::{Group, Index, Label, LabelId, Track};

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::io;
 
 use lanescope_analysis::tally::{Key, Sums, Tally};
-use lanescope_trace::ProcessId;
+use lanescope_model::ProcessId;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;

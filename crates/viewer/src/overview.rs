@@ -7,7 +7,8 @@ use std::io;
 use lanescope_analysis::summary::Summary;
 use lanescope_analysis::trust;
 use lanescope_analysis::why::{Cause, Explanation};
-use lanescope_trace::{Loss, Trace};
+use lanescope_model::Loss;
+use lanescope_store::Trace;
 use serde::Serialize;
 use serde_json::{Value, json};
 

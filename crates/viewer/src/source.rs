@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-use lanescope_trace::text;
+use lanescope_model::text;
 use serde::Serialize;
 
 use crate::index::Label;

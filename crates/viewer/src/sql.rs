@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use lanescope_analysis::sql;
-use lanescope_trace::Trace;
-use lanescope_trace::table::Cell;
+use lanescope_model::table::Cell;
+use lanescope_store::Trace;
 use serde::Serialize;
 use serde_json::{Value, json};
 

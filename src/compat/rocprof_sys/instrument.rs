@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use lanescope_wire::selection::{Patterns, Selection};
+use lanescope_format::selection::{Patterns, Selection};
 use serde_json::json;
 
 use super::config_file::PROJECT;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use lanescope_export::rocprof::sys::Labels;
 use lanescope_export::timemory;
-use lanescope_trace::Process;
+use lanescope_model::Process;
 use serde::Serializer;
 use serde_json::{Value, json};
 

@@ -11,7 +11,8 @@ use lanescope_export::destination;
 use lanescope_export::notes::{self, Notes};
 use lanescope_export::rocprof::sys::{Labels, Output};
 use lanescope_export::timemory::Profile;
-use lanescope_trace::{Loss, Process, Trace, text};
+use lanescope_model::{Loss, Process, text};
+use lanescope_store::Trace;
 
 use super::config_file::PROJECT;
 use super::metadata::{self, Written};

@@ -4,11 +4,11 @@ use anyhow::Result;
 use lanescope_export::rocprof::sys::{Choice, Verdict, category};
 use lanescope_export::rocprof::{Period, Selection};
 use lanescope_export::timemory::{self, METRICS, Metric, TIME_UNITS};
-use lanescope_trace::{Site, SpanKind};
-use lanescope_wire::landmarks::GARBAGE_COLLECTION;
-use lanescope_wire::sampling::{MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
-use lanescope_wire::selection::Selection as Functions;
-use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_format::landmarks::GARBAGE_COLLECTION;
+use lanescope_format::sampling::{MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
+use lanescope_format::selection::Selection as Functions;
+use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_model::{Site, SpanKind};
 use regex_lite::Regex;
 
 use super::python::Rules;

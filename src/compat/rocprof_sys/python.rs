@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use lanescope_export::rocprof::sys::Verdict;
-use lanescope_trace::Site;
+use lanescope_model::Site;
 use regex_lite::Regex;
 
 use super::flags::Takes::*;

@@ -13,10 +13,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use lanescope_export::rocprof::{AgentIndex, Domain, KernelNames, Period, Selection};
+use lanescope_format::metrics::{KernelChoice, Request};
+use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_format::time::Nanos;
 use lanescope_launch::Recording;
-use lanescope_wire::metrics::{KernelChoice, Request};
-use lanescope_wire::settings::{ApiLevel, Options, Runtimes, Timing};
-use lanescope_wire::time::Nanos;
 use regex_lite::Regex;
 use serde_json::json;
 

@@ -12,7 +12,8 @@ use lanescope_export::rocprof::summary::Tables;
 use lanescope_export::rocprof::{
     Document, Domain, Extras, Selection, Subject, write_csv, write_otf2,
 };
-use lanescope_trace::{Loss, Trace};
+use lanescope_model::Loss;
+use lanescope_store::Trace;
 
 use super::arguments::{self, Arguments, Format, LogLevel};
 use crate::compat::placeholders::Values;

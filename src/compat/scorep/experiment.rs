@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use lanescope_export::{cube, otf2};
-use lanescope_trace::Trace;
-use lanescope_wire::time::Nanos;
+use lanescope_format::time::Nanos;
+use lanescope_store::Trace;
 
 use super::settings::Settings;
 use crate::export::name_left_out;

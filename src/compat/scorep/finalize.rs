@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
-use lanescope_wire::time::Nanos;
+use lanescope_format::time::Nanos;
 
 /// The socket has no file, so a kill leaves nothing behind.
 pub struct Requests {

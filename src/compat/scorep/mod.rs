@@ -11,8 +11,8 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use lanescope_format::settings::{Options, Runtimes};
 use lanescope_launch::{Crew, Recording};
-use lanescope_wire::settings::{Options, Runtimes};
 
 use self::arguments::Arguments;
 use self::experiment::Experiment;

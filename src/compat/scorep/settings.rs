@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use lanescope_trace::text;
+use lanescope_model::text;
 
 /// Each with its default.
 const VARIABLES: [(&str, &str); 15] = [

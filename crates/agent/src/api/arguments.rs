@@ -2,8 +2,8 @@
 
 use std::ffi::c_char;
 
-use lanescope_wire::arguments::{Item, MAX_BYTES, Role};
-use lanescope_wire::record::Text;
+use lanescope_format::arguments::{Item, MAX_BYTES, Role};
+use lanescope_format::record::Text;
 
 use crate::peek;
 

@@ -10,9 +10,9 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-use lanescope_wire::arguments::Item;
-use lanescope_wire::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
-use lanescope_wire::settings::{ApiLevel, CONDITION, Options};
+use lanescope_format::arguments::Item;
+use lanescope_format::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
+use lanescope_format::settings::{ApiLevel, CONDITION, Options};
 
 use self::arguments::Arguments;
 use crate::recorder::{self, StoredSite, Thread};

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Command, Correlation, Record, Site, SiteId, SiteKind, Text, Work};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Command, Correlation, Record, Site, SiteId, SiteKind, Text, Work};
 
 use super::Current;
 use crate::recorder::{self, Thread};

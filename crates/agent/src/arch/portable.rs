@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 
-use lanescope_wire::time::Nanos;
+use lanescope_format::time::Nanos;
 
 use super::THREAD_BLOCK_BYTES;
 

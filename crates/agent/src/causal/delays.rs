@@ -5,8 +5,8 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use lanescope_wire::causal::{Board, Delay, LocationId};
-use lanescope_wire::time::Nanos;
+use lanescope_format::causal::{Board, Delay, LocationId};
+use lanescope_format::time::Nanos;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::board;

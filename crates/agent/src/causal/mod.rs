@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use lanescope_wire::causal::{Board, LocationId};
-use lanescope_wire::loss::LossCode;
+use lanescope_format::causal::{Board, LocationId};
+use lanescope_format::loss::LossCode;
 
 pub use self::waits::enter_new_objects;
 use crate::code::modules::{self, Modules};

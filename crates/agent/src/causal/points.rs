@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::Ordering::Relaxed;
 
-use lanescope_wire::causal::{Board, Counter};
+use lanescope_format::causal::{Board, Counter};
 
 use super::{board, delays};
 use crate::libraries::Library;

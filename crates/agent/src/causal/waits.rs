@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::causal::Delay;
+use lanescope_format::causal::Delay;
 
 use super::delays;
 use crate::imports::Redirector;

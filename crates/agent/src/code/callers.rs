@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::{ControlFlow, Range};
 
-use lanescope_wire::record::{SiteId, SiteKind};
+use lanescope_format::record::{SiteId, SiteKind};
 use rustc_hash::FxHashMap;
 
 use super::memory::{Memory, OwnMemory};

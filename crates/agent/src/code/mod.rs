@@ -7,8 +7,8 @@ pub mod modules;
 mod unwind_tables;
 pub mod walker;
 
-use lanescope_wire::code::{self, CodeAddress};
-use lanescope_wire::record::{SiteId, SiteKind};
+use lanescope_format::code::{self, CodeAddress};
+use lanescope_format::record::{SiteId, SiteKind};
 
 use self::modules::Modules;
 use crate::{python, recorder};

@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{LazyLock, Mutex, Once};
 
 use framehop::Unwinder as _;
-use lanescope_wire::code::{self, CodeAddress, ModuleId};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::Text;
+use lanescope_format::code::{self, CodeAddress, ModuleId};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::Text;
 
 use super::unwind_tables::{self, UnwindTables, Unwinder};
 use crate::objects::{self, Object};

@@ -5,8 +5,8 @@
 
 use std::cell::RefCell;
 
-use lanescope_wire::collective::Member;
-use lanescope_wire::record::{Correlation, Record};
+use lanescope_format::collective::Member;
+use lanescope_format::record::{Correlation, Record};
 
 use crate::recorder::Thread;
 

@@ -7,11 +7,11 @@ mod nccl;
 use std::cell::Cell;
 use std::hash::Hash;
 
-use lanescope_wire::arguments::{Item, Role};
-use lanescope_wire::collective::{Collective, Outcome};
-use lanescope_wire::mpi::CommunicatorId;
-use lanescope_wire::record::{Launch, Record, Site, SiteId, SiteKind, Text, Yield};
-use lanescope_wire::settings::ApiLevel;
+use lanescope_format::arguments::{Item, Role};
+use lanescope_format::collective::{Collective, Outcome};
+use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::{Launch, Record, Site, SiteId, SiteKind, Text, Yield};
+use lanescope_format::settings::ApiLevel;
 
 pub use self::kernels::{Destination, note_kernel};
 use crate::objects::Object;
@@ -35,7 +35,7 @@ pub fn enter_if_library(object: &Object) {
 
 /// The same in every process, given what all ranks know alike.
 fn id_of(shared: impl Hash) -> CommunicatorId {
-    CommunicatorId(lanescope_wire::shared_hash(shared))
+    CommunicatorId(lanescope_format::shared_hash(shared))
 }
 
 /// A call in progress. If an exception passes through it, it has failed.

@@ -5,11 +5,11 @@ use std::ffi::{CStr, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::collective::{Collective, Library, Member, Outcome};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::mpi::{CommunicatorId, Operation};
-use lanescope_wire::record::Record;
-use lanescope_wire::settings::Runtimes;
+use lanescope_format::collective::{Collective, Library, Member, Outcome};
+use lanescope_format::loss::LossCode;
+use lanescope_format::mpi::{CommunicatorId, Operation};
+use lanescope_format::record::Record;
+use lanescope_format::settings::Runtimes;
 use rustc_hash::FxHashMap;
 
 use super::kernels::{self, Destination};

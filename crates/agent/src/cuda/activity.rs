@@ -5,11 +5,11 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
 use std::sync::{LazyLock, Mutex};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{
     Correlation, DeviceOp, KernelShape, Memory, Record, Site, SiteId, SiteKind, Text, Work,
 };
-use lanescope_wire::time::Ticks;
+use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::correlations::{self, IDS};

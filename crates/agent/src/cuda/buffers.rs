@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashSet;
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use super::CONNECTION;
 use super::activity::{self, Activity, PREFIX_BYTES};

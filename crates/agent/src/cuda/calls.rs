@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
-use lanescope_wire::record::{Launch, Record, Yield};
-use lanescope_wire::settings::ApiLevel;
+use lanescope_format::record::{Launch, Record, Yield};
+use lanescope_format::settings::ApiLevel;
 
 use super::correlations::{self, IDS};
 use super::cupti::{self, Call, Cupti, MAX_CALLBACK_ID, Resource, SUCCESS};

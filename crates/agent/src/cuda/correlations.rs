@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use lanescope_wire::record::Correlation;
+use lanescope_format::record::Correlation;
 
 use crate::correlations::Range;
 use crate::shield::lock;

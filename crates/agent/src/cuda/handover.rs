@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{PoisonError, RwLock};
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use super::cupti::{DRIVER_DOMAIN, Handle, MAX_CALLBACK_ID, NOT_INITIALIZED, SUCCESS, Status};
 use super::metrics::dispatches;

@@ -16,11 +16,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::time::Duration;
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::settings::Runtimes;
+use lanescope_format::time::Nanos;
 use lanescope_nvidia::Problem;
 use lanescope_nvidia::search::{INSTALL, OTHER_CUPTI_FIX};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::settings::Runtimes;
-use lanescope_wire::time::Nanos;
 
 use self::cupti::{Cupti, SUCCESS, Status};
 use crate::collector::{self, Pass, Runtime};

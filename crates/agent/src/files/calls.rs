@@ -3,9 +3,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::files::Request;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Record, SiteId, Text};
+use lanescope_format::files::Request;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Record, SiteId, Text};
 
 use super::{paths, stdio};
 use crate::recorder::{self, StoredSite, Thread};

@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use super::calls::{Arguments, Function, Shape};
 use super::paths;

@@ -9,7 +9,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::record::{Correlation, Memory};
+use lanescope_format::record::{Correlation, Memory};
 
 use crate::api::ops::MAX_PENDING;
 use crate::collectives::{self, Destination};

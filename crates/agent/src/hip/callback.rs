@@ -5,9 +5,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Correlation, KernelShape, Memory, Work};
-use lanescope_wire::settings::Timing;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Correlation, KernelShape, Memory, Work};
+use lanescope_format::settings::Timing;
 
 use super::arguments::{self, Ends, Route};
 use super::calls::{Function, Functions, Memo};

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use lanescope_wire::record::{Correlation, Launch, Record, Yield};
-use lanescope_wire::settings::ApiLevel;
+use lanescope_format::record::{Correlation, Launch, Record, Yield};
+use lanescope_format::settings::ApiLevel;
 
 use super::arguments::{self, Layout, Route};
 use crate::recorder::{self, StoredSite, Thread};

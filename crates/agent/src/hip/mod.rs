@@ -9,10 +9,10 @@ mod sdk;
 mod sdk_types;
 mod startup;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Correlation, DeviceOp, Record, Work};
-use lanescope_wire::settings::{Options, Runtimes};
-use lanescope_wire::time::{Nanos, Ticks};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Correlation, DeviceOp, Record, Work};
+use lanescope_format::settings::{Options, Runtimes};
+use lanescope_format::time::{Nanos, Ticks};
 
 use crate::correlations::Range;
 use crate::objects::Object;
@@ -53,7 +53,7 @@ fn monotonic(boot_time_ns: u64) -> Nanos {
 /// A device goes by its node in the driver's topology, as in AMD's own tools.
 fn name_device(node: u32, product: &[u8]) {
     let (device, label) = (FIRST_DEVICE.wrapping_add(node), node.to_string());
-    let name = lanescope_wire::record::Text(product);
+    let name = lanescope_format::record::Text(product);
     recorder::write_shared_record(Record::DeviceLabel {
         device,
         label: label[..].into(),

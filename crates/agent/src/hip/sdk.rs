@@ -6,9 +6,9 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{self, Correlation, KernelShape, Memory, Record, SiteId, Work};
-use lanescope_wire::settings::Timing;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{self, Correlation, KernelShape, Memory, Record, SiteId, Work};
+use lanescope_format::settings::Timing;
 use rustc_hash::FxHashMap;
 
 use super::arguments::{Ends, Route};

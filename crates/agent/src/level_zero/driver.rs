@@ -4,9 +4,9 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
+use lanescope_format::arguments::Item;
+use lanescope_format::record::Text;
 use lanescope_level_zero::*;
-use lanescope_wire::arguments::Item;
-use lanescope_wire::record::Text;
 
 use super::loader::Table;
 use crate::api::arguments::{Arguments, Describe};

@@ -2,8 +2,8 @@
 
 use std::ptr::null;
 
+use lanescope_format::settings::{Options, Timing};
 use lanescope_level_zero::*;
-use lanescope_wire::settings::{Options, Timing};
 
 use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker, Waits};
 use super::{driver, extensions, tools, ze};

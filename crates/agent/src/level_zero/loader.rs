@@ -10,9 +10,9 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::settings::{Options, Runtimes};
 use lanescope_level_zero::{ZE_RESULT_SUCCESS, has_slot, ze_api_version_t, ze_result_t};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::settings::{Options, Runtimes};
 
 use super::driver::{self, Getter};
 use super::{extensions, hooks, timing};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use lanescope_wire::record::{Marker, Number, Record, Text, Value};
+use lanescope_format::record::{Marker, Number, Record, Text, Value};
 
 use super::{Scope, Token, c_text};
 use crate::{python, recorder, session, shield};

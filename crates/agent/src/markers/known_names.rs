@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use lanescope_wire::record::{Marker, Site, SiteId, SiteKind, Text};
+use lanescope_format::record::{Marker, Site, SiteId, SiteKind, Text};
 use rustc_hash::FxHashMap;
 
 use crate::recorder::{self, PerImage, Thread};

@@ -14,7 +14,7 @@ pub mod roctx;
 mod scorep_api;
 mod stack;
 
-use lanescope_wire::record::{Marker, MarkerId, Record, RunningTasks, StreamId, TaskId, Text};
+use lanescope_format::record::{Marker, MarkerId, Record, RunningTasks, StreamId, TaskId, Text};
 
 use self::stack::Begun;
 pub use self::stack::PushedRange;

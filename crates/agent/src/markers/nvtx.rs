@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Marker, Number, Record, Text};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Marker, Number, Record, Text};
 
 use super::nvtx_domains::{Domain, DomainHandle};
 use super::{Scope, Token, c_text, stack};

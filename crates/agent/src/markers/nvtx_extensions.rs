@@ -3,8 +3,8 @@
 
 use std::ffi::{c_char, c_int};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::Text;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::Text;
 
 use super::nvtx::{self, by_id};
 use super::nvtx_domains::{Domain, DomainHandle};

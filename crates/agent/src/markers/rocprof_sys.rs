@@ -4,7 +4,7 @@
 use std::ffi::c_char;
 use std::hash::BuildHasher;
 
-use lanescope_wire::record::{Marker, ROCPROF_SYS, Text};
+use lanescope_format::record::{Marker, ROCPROF_SYS, Text};
 use rustc_hash::FxBuildHasher;
 
 use super::c_text;

@@ -5,8 +5,8 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Marker, Record, Text};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Marker, Record, Text};
 use rustc_hash::FxHashMap;
 
 use super::stack::{self, Begun};

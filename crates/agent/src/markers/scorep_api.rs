@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_void};
 
-use lanescope_wire::record::{Marker, PHASE, Record, Text};
-use lanescope_wire::time::Ticks;
+use lanescope_format::record::{Marker, PHASE, Record, Text};
+use lanescope_format::time::Ticks;
 
 use super::Token;
 use super::c_api::{marker, name_of};

@@ -3,9 +3,9 @@
 
 use std::ffi::c_int;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{SiteId, TaskId};
-use lanescope_wire::word::Head;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{SiteId, TaskId};
+use lanescope_format::word::Head;
 
 use super::Token;
 use crate::python::tasks::Running;

@@ -5,10 +5,10 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::mpi::{CommunicatorId, Members};
-use lanescope_wire::record::Record;
-use lanescope_wire::shared_hash;
+use lanescope_format::loss::LossCode;
+use lanescope_format::mpi::{CommunicatorId, Members};
+use lanescope_format::record::Record;
+use lanescope_format::shared_hash;
 use rustc_hash::FxHashMap;
 
 use super::abi::{Handle, Library};

@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 
-use lanescope_wire::mpi::Operation;
+use lanescope_format::mpi::Operation;
 
 use super::call::Call;
 use crate::recorder::StoredSite;

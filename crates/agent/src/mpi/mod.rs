@@ -13,8 +13,8 @@ use std::path::Path;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use lanescope_format::loss::LossCode;
 use lanescope_symbols::Binary;
-use lanescope_wire::loss::LossCode;
 
 use self::abi::{Family, Library};
 use crate::objects::{self, Object};

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::mpi::Transfer;
-use lanescope_wire::record::Record;
-use lanescope_wire::time::Ticks;
+use lanescope_format::loss::LossCode;
+use lanescope_format::mpi::Transfer;
+use lanescope_format::record::Record;
+use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::abi::{Handle, Status};

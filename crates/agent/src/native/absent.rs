@@ -1,6 +1,6 @@
 //! What stands in for this module on processors other than x86-64.
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use crate::session::{self, report_once};
 
@@ -26,7 +26,7 @@ impl ThreadCalls {
     pub fn end_round(&self) {}
 }
 
-pub fn begin_run_if_rewritten() -> Option<lanescope_wire::settings::Settings> {
+pub fn begin_run_if_rewritten() -> Option<lanescope_format::settings::Settings> {
     None
 }
 

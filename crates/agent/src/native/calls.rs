@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::word::Head;
 use lanescope_symbols::original;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::word::Head;
 use rustix::mm::{self, MprotectFlags};
 
 use super::frames::{Frame, Frames, MAX_TAIL_CALLS};

@@ -7,8 +7,8 @@
 use std::arch::global_asm;
 use std::mem::offset_of;
 
-use lanescope_wire::pool::ChunkWriter;
-use lanescope_wire::word::Tag;
+use lanescope_format::pool::ChunkWriter;
+use lanescope_format::word::Tag;
 use rustix::mm::{MapFlags, ProtFlags};
 
 use super::calls::{self, Mute, ThreadCalls};

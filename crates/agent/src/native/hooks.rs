@@ -6,10 +6,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use lanescope_format::record::SiteId;
+use lanescope_format::stack_text::StackText;
+use lanescope_format::word::Head;
 use lanescope_symbols::Binary;
-use lanescope_wire::record::SiteId;
-use lanescope_wire::stack_text::StackText;
-use lanescope_wire::word::Head;
 
 use super::calls::{self, Calls, Mute};
 use super::frames::{Frame, Frames};

@@ -20,7 +20,7 @@ pub use self::calls::{Mute, ThreadCalls};
 pub use self::modules::{look, prepare_in_forked_child};
 pub use self::standalone::begin_run_if_rewritten;
 pub use self::stubs::real_return_address;
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use crate::recorder::{self, Thread};
 

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::selection::{self, Selection};
+use lanescope_format::settings;
 use lanescope_patch::{Matcher, Obstacle, PLAN_TAG, Patch, Plan, Refusal, Verdict};
 use lanescope_symbols::Binary;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::selection::{self, Selection};
-use lanescope_wire::settings;
 use rustix::io::Errno;
 
 use super::calls::Mute;

@@ -5,11 +5,11 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use lanescope_format::disk::Reserve;
+use lanescope_format::environment;
+use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::settings::{Options, Runtimes, Settings};
 use lanescope_patch::PLAN_TAG;
-use lanescope_wire::disk::Reserve;
-use lanescope_wire::environment;
-use lanescope_wire::manifest::{self, Manifest};
-use lanescope_wire::settings::{Options, Runtimes, Settings};
 
 use crate::{objects, process};
 
@@ -39,7 +39,7 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
             ..Options::default()
         },
     };
-    let (wanted, spare_pool_folder) = (wanted_folder(), lanescope_wire::pool::spare_folder());
+    let (wanted, spare_pool_folder) = (wanted_folder(), lanescope_format::pool::spare_folder());
     let manifest = Manifest::new(options, &spare_pool_folder);
     let run_folder = create(&wanted, &manifest)
         .inspect_err(|cause| complain(&wanted, cause))

@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use lanescope_wire::record::Memory::{Device, Unknown};
-use lanescope_wire::record::{KernelShape, Memory, SiteId, Work};
-use lanescope_wire::settings::{Options, Timing};
-use lanescope_wire::time::Nanos;
+use lanescope_format::record::Memory::{Device, Unknown};
+use lanescope_format::record::{KernelShape, Memory, SiteId, Work};
+use lanescope_format::settings::{Options, Timing};
+use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::pending::{self, Op};

@@ -4,8 +4,8 @@ use std::ffi::{CString, c_void};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::settings::{Options, Runtimes};
+use lanescope_format::loss::LossCode;
+use lanescope_format::settings::{Options, Runtimes};
 
 use super::{hooks, runtime};
 use crate::api::Function;

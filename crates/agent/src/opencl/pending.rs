@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use lanescope_wire::record::{Command, Correlation, QueuedOp, Record, Work};
-use lanescope_wire::time::Nanos;
+use lanescope_format::record::{Command, Correlation, QueuedOp, Record, Work};
+use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::cl;

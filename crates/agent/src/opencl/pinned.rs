@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use lanescope_wire::record::Memory;
+use lanescope_format::record::Memory;
 
 use super::cl;
 use super::runtime::{Handle, info};

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use lanescope_wire::arguments::Item;
+use lanescope_format::arguments::Item;
 
 use crate::api::arguments::{Arguments, Describe};
 use crate::api::{Function, Outcome, wrap};

@@ -4,8 +4,8 @@
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
-use lanescope_wire::environment::{PRELOAD, Variable};
-use lanescope_wire::settings;
+use lanescope_format::environment::{PRELOAD, Variable};
+use lanescope_format::settings;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Strings;

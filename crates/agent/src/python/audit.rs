@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::settings::Runtimes;
+use lanescope_format::loss::LossCode;
+use lanescope_format::settings::Runtimes;
 
 use super::api::{Allocator, Api, AuditHook, Object};
 use super::layout::Layout;

@@ -7,8 +7,8 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::SiteId;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::SiteId;
 
 use super::api::{MethodDefinition, Object};
 use super::{Interpreter, field};

@@ -6,9 +6,9 @@
 use std::borrow::Cow;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use lanescope_wire::landmarks::Landmark;
-use lanescope_wire::record::{Record, Site, SiteId, SiteKind, Text};
-use lanescope_wire::time::Ticks;
+use lanescope_format::landmarks::Landmark;
+use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
+use lanescope_format::time::Ticks;
 
 use super::api::Object;
 use super::layout::code_slot;

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
 
-use lanescope_wire::landmarks::GARBAGE_COLLECTION;
-use lanescope_wire::record::{Record, Site, SiteKind};
+use lanescope_format::landmarks::GARBAGE_COLLECTION;
+use lanescope_format::record::{Record, Site, SiteKind};
 
 use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY};
 use super::{INTERPRETER, Interpreter};

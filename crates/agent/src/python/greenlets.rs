@@ -13,8 +13,8 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lanescope_wire::record::{Record, TaskId};
-use lanescope_wire::time::Nanos;
+use lanescope_format::record::{Record, TaskId};
+use lanescope_format::time::Nanos;
 
 use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TAKES_ONE_ARGUMENT};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field, stack, switch};

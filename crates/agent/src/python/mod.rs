@@ -26,10 +26,10 @@ use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Site, SiteId, SiteKind, Text};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Site, SiteId, SiteKind, Text};
 
-use lanescope_wire::settings::SCOREP_RUNNER;
+use lanescope_format::settings::SCOREP_RUNNER;
 
 use self::api::{Api, Object};
 use self::layout::Layout;

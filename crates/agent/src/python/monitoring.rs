@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TYPE_OFFSET};
 use super::calls::Verdict;

@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use super::api::{Object, TAKES_ONE_ARGUMENT};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};

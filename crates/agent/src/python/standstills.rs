@@ -4,7 +4,7 @@
 use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
-use lanescope_wire::record::{PythonLine, Record, Text};
+use lanescope_format::record::{PythonLine, Record, Text};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::sampled::{self, PythonFrame, Sampled};

@@ -1,7 +1,7 @@
 //! Finds the tasks that are running on the calling thread, from its frames alone. So it works alike for
 //! asyncio, trio and any other event loop, and costs nothing until the program begins a region.
 
-use lanescope_wire::record::{RunningTasks, TaskId, TaskKind, Text};
+use lanescope_format::record::{RunningTasks, TaskId, TaskKind, Text};
 
 use super::stack::{self, OwnFrame};
 use super::{INTERPRETER, Interpreter, calls, field, greenlets};

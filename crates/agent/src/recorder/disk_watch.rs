@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use lanescope_wire::disk::{MIN_PART_BYTES, Room};
-use lanescope_wire::settings::Settings;
+use lanescope_format::disk::{MIN_PART_BYTES, Room};
+use lanescope_format::settings::Settings;
 use rustix::io::Errno;
 
 const MIN_PERIOD: Duration = Duration::from_millis(200);

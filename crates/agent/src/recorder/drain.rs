@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use lanescope_wire::lane::{Backlog, Status};
-use lanescope_wire::pool::{Pool, Size};
-use lanescope_wire::saver::Workshop;
+use lanescope_format::lane::{Backlog, Status};
+use lanescope_format::pool::{Pool, Size};
+use lanescope_format::saver::Workshop;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 

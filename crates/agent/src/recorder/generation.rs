@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
-use lanescope_wire::record::{Site, SiteId, SiteKind};
+use lanescope_format::record::{Site, SiteId, SiteKind};
 
 /// Holds the complement, so that a wiped page reads as a number that no image has.
 #[repr(align(4096))]

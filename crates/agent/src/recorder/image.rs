@@ -7,14 +7,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
-use lanescope_wire::lane::{self, Backlog, Identity, Status};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::note::Fact;
-use lanescope_wire::pool::{self, Mapping};
-use lanescope_wire::settings::Settings;
-use lanescope_wire::stack_text::StackPath;
-use lanescope_wire::time::Nanos;
-use lanescope_wire::{roster, trim};
+use lanescope_format::lane::{self, Backlog, Identity, Status};
+use lanescope_format::loss::LossCode;
+use lanescope_format::note::Fact;
+use lanescope_format::pool::{self, Mapping};
+use lanescope_format::settings::Settings;
+use lanescope_format::stack_text::StackPath;
+use lanescope_format::time::Nanos;
+use lanescope_format::{roster, trim};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 

@@ -5,13 +5,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lanescope_wire::block::Segment;
-use lanescope_wire::control::Control;
-use lanescope_wire::pool::{Class, Pool};
-use lanescope_wire::record::Record;
-use lanescope_wire::saver::{Saver, Store, Tail, Workshop};
-use lanescope_wire::time::ClockPair;
-use lanescope_wire::word::Word;
+use lanescope_format::block::Segment;
+use lanescope_format::control::Control;
+use lanescope_format::pool::{Class, Pool};
+use lanescope_format::record::Record;
+use lanescope_format::saver::{Saver, Store, Tail, Workshop};
+use lanescope_format::time::ClockPair;
+use lanescope_format::word::Word;
 use rustix::io::Errno;
 
 use super::overflow::Overflow;

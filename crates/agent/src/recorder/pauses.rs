@@ -3,9 +3,9 @@
 
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicUsize, Ordering::Relaxed};
 
-use lanescope_wire::control::Control;
-use lanescope_wire::record::Record;
-use lanescope_wire::time::Nanos;
+use lanescope_format::control::Control;
+use lanescope_format::record::Record;
+use lanescope_format::time::Nanos;
 
 const KEPT: usize = 256;
 

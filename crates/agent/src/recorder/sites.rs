@@ -2,10 +2,10 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::pool::Class;
-use lanescope_wire::record::{Record, SiteId};
-use lanescope_wire::word::Head;
+use lanescope_format::loss::LossCode;
+use lanescope_format::pool::Class;
+use lanescope_format::record::{Record, SiteId};
+use lanescope_format::word::Head;
 use rustc_hash::FxHashMap;
 
 use super::stream::{Access, Stream};

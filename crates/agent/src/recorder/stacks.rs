@@ -1,10 +1,10 @@
 //! The calls that are open on each stream, as of the last event that was saved. It pairs entries with exits by the
 //! reader's rules, on the saver's thread, so the program pays nothing for it.
 
-use lanescope_wire::block::Segment;
-use lanescope_wire::record::{Record, SiteId, SiteKind, StreamId};
-use lanescope_wire::time::Ticks;
-use lanescope_wire::word::{self, Tag, Word};
+use lanescope_format::block::Segment;
+use lanescope_format::record::{Record, SiteId, SiteKind, StreamId};
+use lanescope_format::time::Ticks;
+use lanescope_format::word::{self, Tag, Word};
 use rustc_hash::FxHashMap;
 
 use super::throttle::Durations;

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::pool::{ChunkWriter, Claim, Class, Pool, Size};
-use lanescope_wire::record::{MarkerId, Record, StreamId};
-use lanescope_wire::time::{Nanos, Ticks};
-use lanescope_wire::word::{Head, Word};
+use lanescope_format::loss::LossCode;
+use lanescope_format::pool::{ChunkWriter, Claim, Class, Pool, Size};
+use lanescope_format::record::{MarkerId, Record, StreamId};
+use lanescope_format::time::{Nanos, Ticks};
+use lanescope_format::word::{Head, Word};
 
 use super::Image;
 use super::drain::Drain;

@@ -9,10 +9,10 @@ use std::mem::offset_of;
 use std::sync::OnceLock;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
-use lanescope_wire::pool::{ChunkWriter, Class};
-use lanescope_wire::record::{MarkerId, Record, SiteId, Text};
-use lanescope_wire::time::Ticks;
-use lanescope_wire::word::Head;
+use lanescope_format::pool::{ChunkWriter, Class};
+use lanescope_format::record::{MarkerId, Record, SiteId, Text};
+use lanescope_format::time::Ticks;
+use lanescope_format::word::Head;
 
 use super::image_for_writing;
 use super::stream::{Access, Stream};

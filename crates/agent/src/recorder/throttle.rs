@@ -3,9 +3,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Record, SiteId};
-use lanescope_wire::settings::{THROTTLE_CALLS, THROTTLE_NS};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Record, SiteId};
+use lanescope_format::settings::{THROTTLE_CALLS, THROTTLE_NS};
 
 use crate::python;
 

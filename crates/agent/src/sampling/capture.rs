@@ -4,9 +4,9 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use lanescope_wire::address_space;
-use lanescope_wire::code::CodeAddress;
-use lanescope_wire::time::Nanos;
+use lanescope_format::address_space;
+use lanescope_format::code::CodeAddress;
+use lanescope_format::time::Nanos;
 
 use crate::code::memory::Memory;
 use crate::code::modules::{self, Modules};

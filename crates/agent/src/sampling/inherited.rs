@@ -3,7 +3,7 @@
 //! A worker's stack still holds `main` and all else that led to the fork. Were those kept, each worker's time
 //! would be added to functions that only the parent is running. A child's spans lack them too.
 
-use lanescope_wire::time::Nanos;
+use lanescope_format::time::Nanos;
 
 use super::capture::{Batch, Capturer, Frame, Subject};
 use crate::arch::frames;

@@ -14,9 +14,9 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::R
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lanescope_wire::sampling::Window;
-use lanescope_wire::settings::Options;
-use lanescope_wire::time::Nanos;
+use lanescope_format::sampling::Window;
+use lanescope_format::settings::Options;
+use lanescope_format::time::Nanos;
 
 use self::capture::{Batch, Capturer, Subject};
 use self::inherited::Inherited;

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::Record;
-use lanescope_wire::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTER};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::Record;
+use lanescope_format::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::recorder;

@@ -3,8 +3,8 @@
 
 use std::io::ErrorKind;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::time::Nanos;
+use lanescope_format::loss::LossCode;
+use lanescope_format::time::Nanos;
 
 use super::capture::{Batch, Capturer, Subject};
 use super::writer::{Stack, Writer, write_sample};

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use lanescope_wire::code;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Record, Sample, Site, SiteId, SiteKind, Text};
-use lanescope_wire::sampling::INHERITED_FRAME;
-use lanescope_wire::time::Nanos;
+use lanescope_format::code;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Record, Sample, Site, SiteId, SiteKind, Text};
+use lanescope_format::sampling::INHERITED_FRAME;
+use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::capture::{Batch, Frame, Function, KEY_EPOCH};

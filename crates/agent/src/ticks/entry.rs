@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
-use lanescope_wire::address_space;
-use lanescope_wire::loss::LossCode;
+use lanescope_format::address_space;
+use lanescope_format::loss::LossCode;
 
 use super::ring::Ring;
 use super::signal::SIGNAL;

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
-use lanescope_wire::time::Nanos;
+use lanescope_format::time::Nanos;
 use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 
 use super::watched::{Ending, Origin};

@@ -19,8 +19,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use self::hooks::unwatched;
-use lanescope_wire::address_space;
-use lanescope_wire::loss::LossCode;
+use lanescope_format::address_space;
+use lanescope_format::loss::LossCode;
 
 use self::keeper::Keeper;
 pub use self::ring::{COPIED_BYTES, Copy};

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use lanescope_wire::time::Nanos;
-use lanescope_wire::{address_space, perf};
+use lanescope_format::time::Nanos;
+use lanescope_format::{address_space, perf};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::process::{Resource, getrlimit};
 

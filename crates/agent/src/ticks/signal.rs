@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{LazyLock, OnceLock};
 
-use lanescope_wire::address_space;
+use lanescope_format::address_space;
 use libc::{siginfo_t, stack_t, ucontext_t};
 use memmap2::{MmapOptions, MmapRaw};
 
-use lanescope_wire::loss::LossCode;
+use lanescope_format::loss::LossCode;
 
 use super::{Tick, Ticks, Watched};
 use crate::arch::frames::{self, system_call};

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, OnceLock};
 
-use lanescope_wire::time::Nanos;
+use lanescope_format::time::Nanos;
 
 use super::ring::{Copy, Ring};
 use super::signal::Stacks;

@@ -8,7 +8,8 @@ mod line;
 mod repair;
 mod ties;
 
-use lanescope_trace::{Fit, Trace, shared_hash};
+use lanescope_model::{Fit, shared_hash};
+use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::line::{Corridor, Line};

@@ -1,7 +1,7 @@
 //! Ties: moments on one host that must come before moments on another. No rank leaves a synchronising collective
 //! before the last has entered it, and no message arrives before it is sent.
 
-use lanescope_trace::{Batch, Collective, Operation, Process, ProcessId, shared_hash};
+use lanescope_model::{Batch, Collective, Operation, Process, ProcessId, shared_hash};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use lanescope_trace::role::{Role, common_name, kernel_family, without_vendor};
-use lanescope_trace::{
-    Answer, Batch, Detail, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace,
+use lanescope_model::role::{Role, common_name, kernel_family, without_vendor};
+use lanescope_model::{
+    Answer, Batch, Detail, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind,
 };
+use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
 use super::self_time::SelfTimes;

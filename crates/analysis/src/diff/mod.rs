@@ -6,7 +6,7 @@ mod self_time;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use lanescope_trace::Loss;
+use lanescope_model::Loss;
 use serde::Serialize;
 
 use self::digest::{Amount, Item, Measured, Section};

@@ -3,7 +3,7 @@
 //! A call such as `main` spans both start-up and the steady steps. Its self time over the steps is its time in the
 //! window less its callees' time in the window, which can be far less than its whole self time.
 
-use lanescope_trace::{Span, SpanKind};
+use lanescope_model::{Span, SpanKind};
 use rustc_hash::FxHashMap;
 
 /// Calls of one depth that have ended, and whose caller has not.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use lanescope_trace::{Collective, Library, Process, ProcessId, RankSet};
+use lanescope_model::{Collective, Library, Process, ProcessId, RankSet};
 
 use super::Absence;
 use super::progress::{Progress, Reached, call};

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 
-use lanescope_trace::{Batch, Loss, LossCode, Part, Process, ProcessId, Trace, parts, shared_hash};
+use lanescope_model::{Batch, Loss, LossCode, Part, Process, ProcessId, parts, shared_hash};
+use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::absences::{Standing, absences};

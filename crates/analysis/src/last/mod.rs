@@ -6,7 +6,8 @@ mod collect;
 mod progress;
 mod stacks;
 
-use lanescope_trace::{Loss, ProcessId, Trace};
+use lanescope_model::{Loss, ProcessId};
+use lanescope_store::Trace;
 use serde::Serialize;
 
 pub(crate) use self::collect::Endings;

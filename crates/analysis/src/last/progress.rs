@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lanescope_trace::{Batch, Collective, Communicator, Library, Operation, Pause, SiteRef};
+use lanescope_model::{Batch, Collective, Communicator, Library, Operation, Pause, SiteRef};
 
 use super::CollectiveCall;
 

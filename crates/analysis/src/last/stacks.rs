@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lanescope_trace::{Batch, DeviceOp, Process, SiteRef, Sites, SpanKind};
+use lanescope_model::{Batch, DeviceOp, Process, SiteRef, Sites, SpanKind};
 use rustc_hash::FxHashMap;
 
 use super::{Frame, StreamState, ThreadState};

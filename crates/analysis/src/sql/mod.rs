@@ -7,8 +7,9 @@ mod virtual_table;
 
 use std::sync::Arc;
 
-use lanescope_trace::table::{Cell, TABLES, Table, Type};
-use lanescope_trace::{Trace, text};
+use lanescope_model::table::{Cell, TABLES, Table, Type};
+use lanescope_model::text;
+use lanescope_store::Trace;
 use rusqlite::config::DbConfig;
 use rusqlite::functions::FunctionFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_int};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use lanescope_trace::table::{Cell, TABLES, Table};
-use lanescope_trace::{Batches, Trace};
+use lanescope_model::table::{Cell, TABLES, Table};
+use lanescope_store::{Batches, Trace};
 use rusqlite::types::Null;
 use rusqlite::vtab::{Context, Filters, IndexInfo, Module, VTab, VTabConnection, VTabCursor};
 use rusqlite::{Connection, Error, Result, ffi};

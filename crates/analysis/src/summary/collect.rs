@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use lanescope_trace::{Answer, Batch, Loss, OpKind, Process, Site, SiteCache, SpanKind, Trace};
+use lanescope_model::{Answer, Batch, Loss, OpKind, Process, Site, SiteCache, SpanKind};
+use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
 use super::cost::ShortSpans;
@@ -193,7 +194,7 @@ impl Fold for Totals {
             } else {
                 span.duration_ns()
             };
-            let count = u64::from(span.detail != lanescope_trace::Detail::Resumed);
+            let count = u64::from(span.detail != lanescope_model::Detail::Resumed);
             let timing = Timing {
                 count,
                 total_ns,

@@ -3,7 +3,7 @@
 //! A span of a function that does next to nothing holds the end of one hook and the start of another, and a call has
 //! two hooks. So a call costs about twice the shortest spans, on whatever machine, clock and interpreter.
 
-use lanescope_trace::Span;
+use lanescope_model::Span;
 use serde::{Deserialize, Serialize};
 
 use super::{Cost, Summary};

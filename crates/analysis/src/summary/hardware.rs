@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::io;
 
-use lanescope_trace::{Batch, ProcessId, Site, Summing, Trace};
+use lanescope_model::{Batch, ProcessId, Site, Summing};
+use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
 use super::Summary;
@@ -96,7 +97,7 @@ impl Hardware {
         let place = |kernel: Option<_>, location| {
             let Site { file, line, .. } = &batch.sites[location];
             let kernel =
-                kernel.map(|kernel: lanescope_trace::SiteRef| batch.sites[kernel].name.to_string());
+                kernel.map(|kernel: lanescope_model::SiteRef| batch.sites[kernel].name.to_string());
             StallPlace {
                 kernel,
                 file: file.as_deref().map(String::from),

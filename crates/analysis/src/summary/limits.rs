@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lanescope_trace::{Batch, Metric, Role, Summing};
+use lanescope_model::{Batch, Metric, Role, Summing};
 use serde::{Deserialize, Serialize};
 
 use super::Named;

@@ -9,7 +9,7 @@ mod samples;
 
 pub use collect::{Totals, summarize};
 pub use hardware::{Fault, StallPlace, StallReason, StalledLine};
-use lanescope_trace::{HostClock, Loss, Process, ProcessId};
+use lanescope_model::{HostClock, Loss, Process, ProcessId};
 pub use limits::{KernelMetrics, Limit, MetricValue, Withheld};
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::io;
 
-use lanescope_trace::{Batch, INHERITED_FRAME, Sample, Site, SiteCache, SiteRef, Sites};
+use lanescope_model::{Batch, INHERITED_FRAME, Sample, Site, SiteCache, SiteRef, Sites};
 use serde::{Deserialize, Serialize};
 
 use super::SampledFunction;

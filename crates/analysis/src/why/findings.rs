@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::io;
 
+use lanescope_model::{Answer, Batch, Process};
 use lanescope_spill::Sorter;
-use lanescope_trace::{Answer, Batch, Process, Trace};
+use lanescope_store::Trace;
 
 use super::gaps::{self, Device};
 use super::gather::Gathered;

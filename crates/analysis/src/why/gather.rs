@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
-use lanescope_spill::{Keyed, Sorter};
-use lanescope_trace::role::{Role, StepSource, collective_series, common_name, is_communication};
-use lanescope_trace::{
+use lanescope_model::role::{Role, StepSource, collective_series, common_name, is_communication};
+use lanescope_model::{
     Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache, Sites, Span, SpanKind,
 };
+use lanescope_spill::{Keyed, Sorter};
 use serde::{Deserialize, Serialize};
 
 use super::places::{DeviceId, Line, Name, Places, Spot};

@@ -19,7 +19,8 @@ mod sweep;
 mod threads;
 mod windows;
 
-use lanescope_trace::{Loss, ProcessId, Trace};
+use lanescope_model::{Loss, ProcessId};
+use lanescope_store::Trace;
 use serde::Serialize;
 
 pub use self::cause::Cause;

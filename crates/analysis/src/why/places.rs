@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::io;
 
+use lanescope_model::Site;
 use lanescope_spill::{Cursor, List};
-use lanescope_trace::Site;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

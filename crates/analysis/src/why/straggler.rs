@@ -2,7 +2,8 @@
 
 use std::io;
 
-use lanescope_trace::{Batch, Process, Trace};
+use lanescope_model::{Batch, Process};
+use lanescope_store::Trace;
 
 use super::gather::Gathered;
 use super::ledger::Ledger;

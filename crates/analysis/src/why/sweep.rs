@@ -2,8 +2,8 @@
 
 use std::io;
 
+use lanescope_model::{Pause, Process};
 use lanescope_spill::{Sorted, Sorter};
-use lanescope_trace::{Pause, Process};
 
 use super::cause::Cause;
 use super::gaps::{Device, Gap};

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use lanescope_trace::Pauses;
+use lanescope_model::Pauses;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

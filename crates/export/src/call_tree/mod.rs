@@ -223,7 +223,7 @@ impl Tree {
 
 #[cfg(test)]
 mod tests {
-    use lanescope_trace::Pauses;
+    use lanescope_model::Pauses;
 
     use super::measure::Measure;
     use super::*;

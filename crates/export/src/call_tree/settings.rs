@@ -1,8 +1,8 @@
 //! The distinct values of parameters. Each value that is set is a node of the tree.
 
 use anyhow::Result;
+use lanescope_model::Parameter;
 use lanescope_spill::Interner;
-use lanescope_trace::Parameter;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

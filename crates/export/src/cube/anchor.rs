@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 
+use lanescope_model::{Site, text};
 use lanescope_otf2::codes::{paradigm, role};
-use lanescope_trace::{Site, text};
 
 use super::Profile;
 use super::metrics::METRICS;

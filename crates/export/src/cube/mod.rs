@@ -8,9 +8,10 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_model::{Batch, FileRequest, Loss, Pause, Pauses, Process, Site, SpanKind};
 use lanescope_otf2::meaning::Work;
 use lanescope_spill::{Block, Spool};
-use lanescope_trace::{Batch, FileRequest, Loss, Pause, Pauses, Process, Site, SpanKind, Trace};
+use lanescope_store::Trace;
 
 use self::metrics::{METRICS, Matrix};
 use crate::call_tree::measure::{Bytes, Measure, Note};

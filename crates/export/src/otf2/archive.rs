@@ -6,12 +6,12 @@ use std::io;
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_model::Site;
 use lanescope_otf2::codes::region_flag;
 use lanescope_otf2::meaning::{CREATOR, Description, Fact, RECORD_PREFIX};
 use lanescope_otf2::{
     Anchor, Definition, DefinitionWriter, EventWriter, Paths, UNDEFINED, UNDEFINED_64, Value, Wide,
 };
-use lanescope_trace::Site;
 use rustc_hash::FxHashMap;
 
 use super::location::Location;
@@ -250,7 +250,7 @@ impl Archive {
         });
     }
 
-    /// Stores a [record](lanescope_trace::carried) for the process that is this location group.
+    /// Stores a [record](lanescope_model::carried) for the process that is this location group.
     pub fn store_record(&mut self, group: u32, json: &str) {
         let name = format!("{RECORD_PREFIX}{}", self.next_id(Id::Record));
         let [name, text] = [&name, json].map(|text| self.string(text));

@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
+use lanescope_model::{FileOp, FileRequest};
 use lanescope_otf2::codes::{io_access, io_class, io_handle_flag, io_operation, io_paradigm_flag};
 use lanescope_otf2::meaning::{Fact, OpenFlags};
 use lanescope_otf2::{Definition, Event, Few, UNDEFINED, UNDEFINED_64};
-use lanescope_trace::{FileOp, FileRequest};
 use rustc_hash::FxHashMap;
 
 use super::archive::{Archive, Id};

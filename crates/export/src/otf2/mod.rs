@@ -13,10 +13,11 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_model::carried::Row;
+use lanescope_model::{Process, ProcessId};
 use lanescope_otf2::codes::{group, node_domain, paradigm};
 use lanescope_otf2::{Definition, Paths, UNDEFINED};
-use lanescope_trace::carried::Row;
-use lanescope_trace::{Process, ProcessId, Trace};
+use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::archive::{Archive, Start};

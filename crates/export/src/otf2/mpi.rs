@@ -3,9 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
+use lanescope_model::{Communicator, Message, Operation};
 use lanescope_otf2::meaning::{COLLECTIVES, Fact};
 use lanescope_otf2::{Event, UNDEFINED};
-use lanescope_trace::{Communicator, Message, Operation};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

@@ -4,10 +4,10 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_model::text;
 use lanescope_otf2::codes::{location, location_group};
 use lanescope_otf2::meaning::Fact;
 use lanescope_otf2::{Attributes, Event, UNDEFINED, UNDEFINED_64, Value};
-use lanescope_trace::text;
 use rustc_hash::FxHashMap;
 
 use super::archive::Archive;

@@ -2,15 +2,15 @@
 
 use std::io;
 
-use lanescope_otf2::codes::{measurement, metric, parameter, recorder, value_type};
-use lanescope_otf2::meaning::{Fact, Work};
-use lanescope_otf2::{Attributes, Definition, Event, Few, Reading, Value};
-use lanescope_trace::carried;
-use lanescope_trace::table::span_arguments;
-use lanescope_trace::{
+use lanescope_model::carried;
+use lanescope_model::table::span_arguments;
+use lanescope_model::{
     Batch, Counter, Detail, DeviceOp, Number, Parameter, ParameterValue, SiteCache, SiteRef, Span,
     SpanKind,
 };
+use lanescope_otf2::codes::{measurement, metric, parameter, recorder, value_type};
+use lanescope_otf2::meaning::{Fact, Work};
+use lanescope_otf2::{Attributes, Definition, Event, Few, Reading, Value};
 use rustc_hash::FxHashMap;
 
 use super::archive::{Archive, Id};

@@ -5,8 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use lanescope_model::{Batch, Metric};
 use lanescope_spill::{BLOCK_ROWS, Block, Keyed, Sorter, Spool};
-use lanescope_trace::{Batch, Metric};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -164,7 +164,7 @@ impl Counts {
 
 #[cfg(test)]
 mod tests {
-    use lanescope_trace::{KernelMetric, Role, SiteRef, Summing};
+    use lanescope_model::{KernelMetric, Role, SiteRef, Summing};
 
     use super::*;
 

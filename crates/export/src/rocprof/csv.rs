@@ -37,7 +37,7 @@ struct Quoted<'a>(&'a str);
 
 impl Display for Quoted<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let guard = if lanescope_trace::text::is_formula(self.0) {
+        let guard = if lanescope_model::text::is_formula(self.0) {
             "'"
         } else {
             ""

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_trace::{Metric, carried, text};
+use lanescope_model::{Metric, carried, text};
 use serde_json::{Value, json};
 
 use super::counts::Count;

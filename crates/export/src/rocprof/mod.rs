@@ -23,7 +23,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 
 pub use self::agents::AgentIndex;
 pub use self::csv::{Extras, write as write_csv};

@@ -7,8 +7,8 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_model::{Batch, DeviceOp, OpKind, Site, SiteCache, Span, SpanKind};
 use lanescope_spill::Interner;
-use lanescope_trace::{Batch, DeviceOp, OpKind, Site, SiteCache, Span, SpanKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -4,10 +4,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_model::{OpKind, Site, SpanKind};
 use lanescope_otf2::UNDEFINED;
 use lanescope_otf2::codes::{location, location_group, paradigm, role};
 use lanescope_otf2::meaning::{Fact, Work};
-use lanescope_trace::{OpKind, Site, SpanKind};
 use rustc_hash::FxHashMap;
 
 use super::AgentIndex;
@@ -127,7 +127,7 @@ fn write_locations(
     archive: &mut Archive,
     left_out: &mut LeftOut,
 ) -> Result<()> {
-    let program = lanescope_trace::text::words(&subject.process.command).swap_remove(0);
+    let program = lanescope_model::text::words(&subject.process.command).swap_remove(0);
     let node = archive.node(&program, &subject.process.host, UNDEFINED);
     let process = archive.location_group(&program, location_group::PROCESS, node, UNDEFINED);
     let mut agent_groups = FxHashMap::default();

@@ -46,7 +46,7 @@ pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
     let mut packets = Packets::new(out);
     let mut pids = FxHashSet::from_iter([0]);
     feed(&mut |subject| {
-        let lanescope_trace::Process {
+        let lanescope_model::Process {
             id, pid, command, ..
         } = subject.process;
         let pid = if pids.insert(*pid) {

@@ -1,6 +1,6 @@
 //! AMD's records, and the numbers and names that its formats give their kinds.
 
-use lanescope_trace::table::Arguments;
+use lanescope_model::table::Arguments;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

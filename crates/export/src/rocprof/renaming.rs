@@ -4,8 +4,8 @@
 use std::cmp::Reverse;
 
 use anyhow::Result;
+use lanescope_model::Span;
 use lanescope_spill::{Keyed, Sorter};
-use lanescope_trace::Span;
 use serde::{Deserialize, Serialize};
 
 use super::records::{Dispatch, Stamp};

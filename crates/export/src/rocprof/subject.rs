@@ -1,11 +1,12 @@
 //! One process as AMD's records.
 
 use anyhow::Result;
-use lanescope_trace::carried::{self, Row};
-use lanescope_trace::table::span_arguments;
-use lanescope_trace::{
-    Allocation, Batch, DeviceOp, Metric, OpKind, Process, SiteCache, Span, SpanKind, Trace,
+use lanescope_model::carried::{self, Row};
+use lanescope_model::table::span_arguments;
+use lanescope_model::{
+    Allocation, Batch, DeviceOp, Metric, OpKind, Process, SiteCache, Span, SpanKind,
 };
+use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 use super::agents::{self, Agent, AgentIndex};

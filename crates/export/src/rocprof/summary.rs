@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lanescope_trace::text::printable;
+use lanescope_model::text::printable;
 use regex_lite::Regex;
 
 use super::records::Domain;

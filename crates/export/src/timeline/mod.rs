@@ -9,11 +9,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::Result;
-use lanescope_trace::carried::{self, CarriedProcess, Record, Row};
-use lanescope_trace::table::{Arguments, span_arguments};
-use lanescope_trace::{
-    Batch, Counter, DeviceOp, Process, ProcessId, Sample, SiteRef, Sites, Span, SpanKind, Trace,
+use lanescope_model::carried::{self, CarriedProcess, Record, Row};
+use lanescope_model::table::{Arguments, span_arguments};
+use lanescope_model::{
+    Batch, Counter, DeviceOp, Process, ProcessId, Sample, SiteRef, Sites, Span, SpanKind,
 };
+use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::packing::Tracks;
@@ -110,7 +111,8 @@ pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -
     crate::each_batch(trace.batches(), window, |batch| layout.add_batch(batch))?;
     std::mem::take(&mut layout.charts).finish(&mut layout.canvas)?;
     for loss in layout.left_out.clone().to_losses() {
-        layout.add_record(Row::Losses(carried::CarriedLoss::new(&loss, trace)).into())?;
+        layout
+            .add_record(Row::Losses(carried::CarriedLoss::new(&loss, trace.processes())).into())?;
     }
     layout.canvas.finish()?;
     Ok(layout.left_out)
@@ -146,7 +148,8 @@ impl<C: Canvas> Layout<'_, C> {
             );
             self.canvas
                 .process(pid, &(rank(": ") + &process.command), &origin)?;
-            if let Some(process) = CarriedProcess::new(process, self.trace, self.window) {
+            if let Some(process) = CarriedProcess::new(process, self.trace.processes(), self.window)
+            {
                 self.canvas
                     .store_record(pid, &Row::Processes(process).into())?;
             }
@@ -189,7 +192,8 @@ impl<C: Canvas> Layout<'_, C> {
             anyhow::Ok(())
         })?;
         self.left_out.add_tables(&fates::TIMELINE, batch);
-        let mut records = carried::context_of(batch, self.trace).chain(carried::events_of(batch));
+        let mut records =
+            carried::context_of(batch, self.trace.processes()).chain(carried::events_of(batch));
         records.try_for_each(|record| self.add_record(record))?;
         batch.threads.iter().try_for_each(|thread| {
             let track = self.thread(thread.tid)?;

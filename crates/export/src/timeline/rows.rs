@@ -1,6 +1,6 @@
 //! How the rows of tables other than spans, ops and counters show on a timeline.
 
-use lanescope_trace::carried::Row;
+use lanescope_model::carried::Row;
 
 pub struct Drawing<'a> {
     /// Names the track.

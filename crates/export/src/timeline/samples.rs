@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use lanescope_analysis::chart::{self, Chart};
-use lanescope_trace::table::Arguments;
-use lanescope_trace::{Sample, Site, SiteCache, SiteRef, Sites};
+use lanescope_model::table::Arguments;
+use lanescope_model::{Sample, Site, SiteCache, SiteRef, Sites};
 use rustc_hash::FxHashMap;
 
 use super::{Canvas, Slice, Track};

@@ -12,8 +12,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_model::{Loss, Pauses, Process};
 use lanescope_spill::{Block, Spool};
-use lanescope_trace::{Loss, Pauses, Process, Trace};
+use lanescope_store::Trace;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::metrics::Source;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use lanescope_trace::text::printable;
+use lanescope_model::text::printable;
 
 use super::metrics::Metric;
 use super::{Profile, Rank, Visit};

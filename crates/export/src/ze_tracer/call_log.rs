@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
-use lanescope_trace::arguments::{self, Argument, Role, Value};
-use lanescope_trace::{CallEvent, text};
+use lanescope_ingest::run::CallEvent;
+use lanescope_model::arguments::{self, Argument, Role, Value};
+use lanescope_model::text;
 
 use super::Layout;
 

@@ -6,8 +6,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use lanescope_trace::carried::Row;
-use lanescope_trace::{Batch, DeviceOp, Process, SpanKind, Trace};
+use lanescope_model::carried::Row;
+use lanescope_model::{Batch, DeviceOp, Process, SpanKind};
+use lanescope_store::Trace;
 use serde_json::{Value, json};
 
 use super::Layout;

@@ -7,7 +7,8 @@ mod tables;
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_trace::{Batch, DeviceOp, OpKind, Trace, text};
+use lanescope_model::{Batch, DeviceOp, OpKind, text};
+use lanescope_store::Trace;
 
 pub use self::json::{DeviceTracks, JsonContent};
 pub use self::tables::Table;

@@ -4,7 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use lanescope_analysis::durations::{self, Durations, Rows};
-use lanescope_trace::{Trace, text};
+use lanescope_model::text;
+use lanescope_store::Trace;
 
 use super::Layout;
 

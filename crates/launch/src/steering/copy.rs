@@ -6,10 +6,10 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use lanescope_wire::lane::{Backlog, Head, Identity, Status};
-use lanescope_wire::manifest::{self, Manifest};
-use lanescope_wire::parts::{self, Index, LaneParts};
-use lanescope_wire::{control, folder, roster};
+use lanescope_format::lane::{Backlog, Head, Identity, Status};
+use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::parts::{self, Index, LaneParts};
+use lanescope_format::{control, folder, roster};
 
 use super::{files, is_lane, may_be_alive};
 use crate::is_part_of_a_run;

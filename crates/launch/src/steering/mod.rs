@@ -6,9 +6,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use lanescope_wire::control::Control;
-use lanescope_wire::lane::{self, Backlog, Head, Identity, Status};
-use lanescope_wire::manifest::Manifest;
+use lanescope_format::control::Control;
+use lanescope_format::lane::{self, Backlog, Head, Identity, Status};
+use lanescope_format::manifest::Manifest;
 
 use crate::salvage::{read_manifest, salvage, salvage_free_pools};
 use crate::{Error, Result};

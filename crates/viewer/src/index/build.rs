@@ -9,7 +9,8 @@ use lanescope_analysis::fold::{self, Fold};
 use lanescope_analysis::summary::Summary;
 use lanescope_analysis::why::{BlameId, Explanation, Observer, Piece};
 use lanescope_analysis::{Error, Result, diff, observe};
-use lanescope_trace::{Batch, Process, Sample, Site, SiteCache, SiteRef, Sites, SpanKind, Trace};
+use lanescope_model::{Batch, Process, Sample, Site, SiteCache, SiteRef, Sites, SpanKind};
+use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 use super::file::Writer;

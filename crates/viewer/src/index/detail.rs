@@ -1,7 +1,7 @@
 //! What is kept of an event only for when it is selected.
 
-use lanescope_trace::table::Arguments;
-use lanescope_trace::{Batch, DeviceOp, KernelShape, Span, arguments};
+use lanescope_model::table::Arguments;
+use lanescope_model::{Batch, DeviceOp, KernelShape, Span, arguments};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -24,14 +24,14 @@ pub struct Detail {
 impl Detail {
     #[inline]
     pub fn is_in(span: &Span) -> bool {
-        span.unfinished || span.arguments.is_some() || span.detail != lanescope_trace::Detail::None
+        span.unfinished || span.arguments.is_some() || span.detail != lanescope_model::Detail::None
     }
 
     pub fn of_span(batch: &Batch, span: &Span) -> Self {
         let recorded = span
             .arguments
             .and_then(|number| batch.arguments.get(number.get() as usize - 1));
-        let described = lanescope_trace::table::span_arguments(
+        let described = lanescope_model::table::span_arguments(
             batch,
             &Span {
                 arguments: None,

@@ -13,7 +13,7 @@ pub mod row;
 use std::fs::File;
 use std::io;
 
-use lanescope_trace::ProcessId;
+use lanescope_model::ProcessId;
 use serde::{Deserialize, Serialize};
 
 pub use self::detail::Detail;

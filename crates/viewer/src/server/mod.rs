@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use lanescope_trace::Trace;
+use lanescope_store::Trace;
 use serde::Deserialize;
 
 use self::http::{Request, Response};

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use lanescope_export::Format;
-use lanescope_trace::table::TABLES;
-use lanescope_trace::{ProcessId, Trace};
+use lanescope_model::ProcessId;
+use lanescope_model::table::TABLES;
+use lanescope_store::Trace;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -6,13 +6,13 @@ use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::metrics::MetricId;
+use lanescope_format::record::SiteId;
+use lanescope_format::time::ClockPair;
 use lanescope_nvidia::catalogue::Method;
 use lanescope_nvidia::ranges::KernelCounter;
 use lanescope_nvidia::{Metric, Problem};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::metrics::MetricId;
-use lanescope_wire::record::SiteId;
-use lanescope_wire::time::ClockPair;
 
 use super::{chip, choose, counted_ops, define, device_of, report, with_ids};
 use crate::cuda::correlations::IDS;

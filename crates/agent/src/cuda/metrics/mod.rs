@@ -7,11 +7,11 @@ pub mod sampling;
 
 use std::sync::OnceLock;
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::metrics::MetricId;
 use lanescope_nvidia::catalogue::{Chip, Method};
 use lanescope_nvidia::profiler::Profiler;
 use lanescope_nvidia::{Metric, Problem, plan};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::metrics::MetricId;
 
 use super::cupti::{CONTEXT_CREATED, CONTEXT_ENDING, Handle, RESOURCE_DOMAIN};
 use super::{CONNECTION, Connection};

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, Once};
 use std::time::Duration;
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::metrics::{MetricId, Request};
+use lanescope_format::time::{ClockPair, Nanos};
 use lanescope_nvidia::Problem;
 use lanescope_nvidia::catalogue::Method;
 use lanescope_nvidia::nvml::{self, Sensors};
 use lanescope_nvidia::sampler::Sampler;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::metrics::{MetricId, Request};
-use lanescope_wire::time::{ClockPair, Nanos};
 
 use super::{chip, choose, define, report, with_ids};
 use crate::collector::{self, Pass};

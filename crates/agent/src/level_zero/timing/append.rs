@@ -3,9 +3,9 @@
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+use lanescope_format::record::Command;
+use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
-use lanescope_wire::record::Command;
-use lanescope_wire::time::Nanos;
 
 use super::Tracker;
 use super::cell::{Cell, Place};

@@ -8,9 +8,9 @@ use std::cell::{Cell as Flag, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use lanescope_format::record::Work;
+use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
-use lanescope_wire::record::Work;
-use lanescope_wire::time::Nanos;
 
 use super::device::list_of;
 use super::op::{Lookout, Op};

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use lanescope_format::record::Correlation;
 use lanescope_level_zero::*;
-use lanescope_wire::record::Correlation;
 
 use super::{Request, Tracker, Waits, with};
 use crate::level_zero::tools::{Counted, Dispatch, count_refusal, take_turn};

@@ -4,8 +4,8 @@ use std::cell::{OnceCell, RefCell};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
-use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::clock::DeviceClock;

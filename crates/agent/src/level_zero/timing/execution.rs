@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Correlation, Record};
+use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Correlation, Record};
-use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashSet;
 
 use super::Tracker;

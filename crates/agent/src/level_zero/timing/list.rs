@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use lanescope_format::record::Command;
 use lanescope_level_zero::ze_event_handle_t;
-use lanescope_wire::record::Command;
 use rustc_hash::FxHashSet;
 
 use super::cell::Cell;

@@ -22,8 +22,8 @@ use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use lanescope_format::settings::Timing;
 use lanescope_level_zero::*;
-use lanescope_wire::settings::Timing;
 use rustc_hash::FxHashMap;
 
 pub use self::append::NO_SUPPLIES;

@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Command, Correlation, QueuedOp, Record};
-use lanescope_wire::time::Nanos;
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Command, Correlation, QueuedOp, Record};
+use lanescope_format::time::Nanos;
 
 use super::cell::Cell;
 use super::device::Device;

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use lanescope_format::record::{KernelShape, Memory, SiteId, Work};
 use lanescope_level_zero::*;
-use lanescope_wire::record::{KernelShape, Memory, SiteId, Work};
 use rustc_hash::FxHashMap;
 
 use crate::api::ops;

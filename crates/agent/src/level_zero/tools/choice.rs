@@ -1,10 +1,10 @@
 //! From the names that the user gave to a device's groups, and from their metrics to the run's.
 
+use lanescope_format::metrics::{Metric, MetricId, Role, Summing, near_matches};
 use lanescope_level_zero::zet::{
     self, GroupProperties, MetricGroup, MetricProperties, Obstacle, Sampling, Value,
 };
 use lanescope_level_zero::*;
-use lanescope_wire::metrics::{Metric, MetricId, Role, Summing, near_matches};
 
 use super::Target;
 use crate::metrics;

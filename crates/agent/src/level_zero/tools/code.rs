@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::{Arc, Mutex};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Site, SiteId, SiteKind};
 use lanescope_level_zero::*;
 use lanescope_symbols::{DeviceCode, Place};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Site, SiteId, SiteKind};
 use rustc_hash::FxHashMap;
 
 use crate::api::ops;

@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Correlation, SiteId};
 use lanescope_level_zero::*;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Correlation, SiteId};
 use rustc_hash::FxHashMap;
 
 use super::queries::{Counter, Reading, Slot, Supply};

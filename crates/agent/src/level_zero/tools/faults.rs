@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::metrics::DeviceFault;
+use lanescope_format::record::Record;
+use lanescope_format::time::Nanos;
 use lanescope_level_zero::zet::{self, DebugSession, Happening, Obstacle, Thread};
 use lanescope_level_zero::*;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::metrics::DeviceFault;
-use lanescope_wire::record::Record;
-use lanescope_wire::time::Nanos;
 use rustc_hash::FxHashMap;
 
 use super::{Target, code};

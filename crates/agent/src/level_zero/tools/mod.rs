@@ -15,10 +15,10 @@ mod streams;
 use std::ffi::c_char;
 use std::sync::{Arc, Mutex};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::metrics::Request;
 use lanescope_level_zero::zet::{self, Activation, Api, Obstacle, Sampling};
 use lanescope_level_zero::*;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::metrics::Request;
 use rustc_hash::FxHashMap;
 
 use self::choice::Chosen;

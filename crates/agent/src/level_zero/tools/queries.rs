@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
+use lanescope_format::metrics::{MetricId, Summing};
 use lanescope_level_zero::zet::{self, Activation, CommandList, Event, Query, QueryKind, Value};
 use lanescope_level_zero::*;
-use lanescope_wire::metrics::{MetricId, Summing};
 
 use super::Target;
 use super::choice::{self, Chosen};

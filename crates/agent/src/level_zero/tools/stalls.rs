@@ -1,9 +1,9 @@
 //! Stall samples: how often threads were found at each instruction, and why they were there.
 
+use lanescope_format::code::pack;
+use lanescope_format::metrics::Stalls;
+use lanescope_format::record::{Record, Text};
 use lanescope_level_zero::zet::Value;
-use lanescope_wire::code::pack;
-use lanescope_wire::metrics::Stalls;
-use lanescope_wire::record::{Record, Text};
 
 use super::choice::Chosen;
 use super::{Target, code};

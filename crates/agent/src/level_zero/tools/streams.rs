@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::time::Nanos;
 use lanescope_level_zero::ZET_METRIC_TYPE_IP;
 use lanescope_level_zero::zet::{self, Activation, Calculated, Obstacle, Streamer};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::time::Nanos;
 
 use super::Target;
 use super::choice::{self, Chosen};

@@ -9,13 +9,13 @@ mod summary;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant, SystemTime};
 
-use lanescope_wire::disk::{MIN_PART_BYTES, Room};
-use lanescope_wire::lane::Identity;
-use lanescope_wire::parts::LaneParts;
-use lanescope_wire::pool::Pool;
-use lanescope_wire::saver::{Store, Tail};
-use lanescope_wire::settings::Settings;
-use lanescope_wire::trim::ended;
+use lanescope_format::disk::{MIN_PART_BYTES, Room};
+use lanescope_format::lane::Identity;
+use lanescope_format::parts::LaneParts;
+use lanescope_format::pool::Pool;
+use lanescope_format::saver::{Store, Tail};
+use lanescope_format::settings::Settings;
+use lanescope_format::trim::ended;
 use rustix::io::Errno;
 
 use self::summary::{Cut, Summariser};

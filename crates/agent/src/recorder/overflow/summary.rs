@@ -11,13 +11,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use lanescope_wire::block::{BlockHeader, BlockReader, Damaged};
-use lanescope_wire::lane::{self, Head, write_all_at};
-use lanescope_wire::parts::{LaneParts, SUMMARY_EXTENSION};
-use lanescope_wire::record::Record;
-use lanescope_wire::time::ClockPair;
-use lanescope_wire::word::{self, Tag, Word};
-use lanescope_wire::{address_space, disk};
+use lanescope_format::block::{BlockHeader, BlockReader, Damaged};
+use lanescope_format::lane::{self, Head, write_all_at};
+use lanescope_format::parts::{LaneParts, SUMMARY_EXTENSION};
+use lanescope_format::record::Record;
+use lanescope_format::time::ClockPair;
+use lanescope_format::word::{self, Tag, Word};
+use lanescope_format::{address_space, disk};
 
 use super::claim::Claim;
 use crate::process;

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use lanescope_wire::collective::Outcome;
-use lanescope_wire::mpi::CommunicatorId;
-use lanescope_wire::record::{Correlation, Record, Yield};
-use lanescope_wire::time::Ticks;
+use lanescope_format::collective::Outcome;
+use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::{Correlation, Record, Yield};
+use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::facts::Fact;

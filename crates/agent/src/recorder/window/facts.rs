@@ -1,10 +1,10 @@
 //! The records that still hold long after they were written, and so must outlive their part.
 
-use lanescope_wire::block::Segment;
-use lanescope_wire::metrics::MetricId;
-use lanescope_wire::mpi::CommunicatorId;
-use lanescope_wire::record::{MarkerId, Record};
-use lanescope_wire::time::Ticks;
+use lanescope_format::block::Segment;
+use lanescope_format::metrics::MetricId;
+use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::{MarkerId, Record};
+use lanescope_format::time::Ticks;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::collectives::Collectives;

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use lanescope_wire::block::Segment;
-use lanescope_wire::record::{Record, StreamId};
-use lanescope_wire::time::{ClockPair, Ticks};
+use lanescope_format::block::Segment;
+use lanescope_format::record::{Record, StreamId};
+use lanescope_format::time::{ClockPair, Ticks};
 
 use super::facts::Facts;
 use super::restate::{self, Encoder, Event, Script};

@@ -1,4 +1,4 @@
-//! `--keep` and `--max-size`: saves a lane as [parts](lanescope_wire::parts), and lets the oldest go.
+//! `--keep` and `--max-size`: saves a lane as [parts](lanescope_format::parts), and lets the oldest go.
 
 mod collectives;
 mod facts;
@@ -10,15 +10,15 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use lanescope_wire::disk::Room;
-use lanescope_wire::lane::Identity;
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::parts::LaneParts;
-use lanescope_wire::pool::Pool;
-use lanescope_wire::saver::{Store, Tail};
-use lanescope_wire::settings::Settings;
-use lanescope_wire::time::ClockPair;
-use lanescope_wire::trim::window::{self as trim, Trimmed};
+use lanescope_format::disk::Room;
+use lanescope_format::lane::Identity;
+use lanescope_format::loss::LossCode;
+use lanescope_format::parts::LaneParts;
+use lanescope_format::pool::Pool;
+use lanescope_format::saver::{Store, Tail};
+use lanescope_format::settings::Settings;
+use lanescope_format::time::ClockPair;
+use lanescope_format::trim::window::{self as trim, Trimmed};
 use rustix::io::Errno;
 
 pub use self::history::History;

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io;
 
-use lanescope_wire::block::{BlockBuilder, MAX_SEGMENT_WORDS, Segment};
-use lanescope_wire::loss::LossCode;
-use lanescope_wire::record::{Record, StreamId};
-use lanescope_wire::time::{ClockPair, Ticks};
-use lanescope_wire::word::{self, Head, Word};
+use lanescope_format::block::{BlockBuilder, MAX_SEGMENT_WORDS, Segment};
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Record, StreamId};
+use lanescope_format::time::{ClockPair, Ticks};
+use lanescope_format::word::{self, Head, Word};
 
 use super::facts::Facts;
 use crate::recorder::stacks::Stacks;

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use lanescope_model::{Batch, Metric, OpKind, Process, Summing};
 use lanescope_spill::{Keyed, Sorter};
-use lanescope_trace::{Batch, Metric, OpKind, Process, Summing};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

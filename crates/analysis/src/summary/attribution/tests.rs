@@ -1,4 +1,4 @@
-use lanescope_trace::{Counter, DeviceOp, Role, Sampled, Site, SiteRef};
+use lanescope_model::{Counter, DeviceOp, Role, Sampled, Site, SiteRef};
 
 use super::*;
 use crate::summary::{KernelMetrics, Limit};

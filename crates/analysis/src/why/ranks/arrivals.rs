@@ -5,9 +5,9 @@
 
 use std::collections::BTreeSet;
 
+use lanescope_model::role::UNKNOWN_GROUP;
+use lanescope_model::{Batch, Library, Message, Operation, Process, ProcessId, shared_hash};
 use lanescope_spill::Keyed;
-use lanescope_trace::role::UNKNOWN_GROUP;
-use lanescope_trace::{Batch, Library, Message, Operation, Process, ProcessId, shared_hash};
 use serde::{Deserialize, Serialize};
 
 use super::Participant;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use lanescope_trace::ProcessId;
+use lanescope_model::ProcessId;
 use rustc_hash::FxHashMap;
 
 use super::arrivals::{Arrival, Evidence};

@@ -11,8 +11,8 @@ mod waits;
 
 use std::io;
 
+use lanescope_model::ProcessId;
 use lanescope_spill::Sorter;
-use lanescope_trace::ProcessId;
 
 pub use self::arrivals::{Arrival, Arrivals, Evidence, SeriesId};
 use self::matching::Matcher;

@@ -9,8 +9,8 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use lanescope_trace::Metric;
-use lanescope_trace::table::Arguments;
+use lanescope_model::Metric;
+use lanescope_model::table::Arguments;
 use rusqlite::{Connection, OptionalExtension, ToSql, params};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;

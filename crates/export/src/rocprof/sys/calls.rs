@@ -4,11 +4,12 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
-use lanescope_spill::Interner;
-use lanescope_trace::table::{Arguments, span_arguments};
-use lanescope_trace::{
-    Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind, Trace,
+use lanescope_model::table::{Arguments, span_arguments};
+use lanescope_model::{
+    Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind,
 };
+use lanescope_spill::Interner;
+use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,7 @@
 //! A process's counters, under rocprof-sys's names where it has them.
 
 use anyhow::Result;
-use lanescope_trace::{CPU_COUNTER, Counter, RESIDENT_COUNTER, VIRTUAL_COUNTER};
+use lanescope_model::{CPU_COUNTER, Counter, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 
 use super::{Choice, category};
 use crate::rocprof::Subject;

@@ -8,7 +8,8 @@ mod perfetto;
 use std::path::Path;
 
 use anyhow::Result;
-use lanescope_trace::{Process, Site, SpanKind, Trace};
+use lanescope_model::{Process, Site, SpanKind};
+use lanescope_store::Trace;
 
 pub use self::calls::Labels;
 use super::records::Record;

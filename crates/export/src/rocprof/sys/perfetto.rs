@@ -4,10 +4,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use lanescope_model::table::Arguments;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, LeanEvent, ThreadDescriptor, TrackDescriptor,
 };
-use lanescope_trace::table::Arguments;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 

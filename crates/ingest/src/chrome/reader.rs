@@ -1,0 +1,650 @@
+//! Gives each event of a file to the store.
+//!
+//! What an event means may depend on metadata, which the format allows anywhere in the file. A track gets its
+//! [`Role`] when its first event comes. If later metadata would have given it another, the file is read again.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::io;
+
+use lanescope_model::{LossCode, OpKind, Site, SpanKind, carried};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use serde::Deserialize;
+
+use super::dialect::{self, Dialect, Dialects, Outcome, RawEvent, Role};
+use super::event::{Arguments, Meaning, Record, id, text};
+use super::labels::Labels;
+use super::owners::{Header, Owners, Track, Use};
+use super::pairs::{Edge, Key, Pairs};
+use crate::json::{self, Scalar};
+use crate::slices::{self, NOT_READ, Reason, Skipped};
+use crate::store::{Event, Lane, Name, OpFacts, SpanFacts, Store, What};
+use crate::{MAX_TIME_NS, frames, own_export};
+
+/// Why an event gives no row.
+enum Skip {
+    Because(Reason),
+    Spill(io::Error),
+}
+
+impl From<io::Error> for Skip {
+    fn from(error: io::Error) -> Self {
+        Self::Spill(error)
+    }
+}
+
+const DAMAGED: Skip = Skip::Because(Reason::new(
+    LossCode::Damaged,
+    "events are damaged, and were skipped",
+));
+const NO_TIME: Skip = Skip::Because(slices::NO_TIME);
+const NO_ROOM: Skip = Skip::Because(Reason::new(
+    LossCode::EventsDropped,
+    "events came after too many threads, and were skipped",
+));
+
+const UNKNOWN_OP: Reason = Reason::new(
+    LossCode::DeviceOpsMissing,
+    "events look like device ops but have a category that lanescope does not know, and were read as markers",
+);
+
+pub struct Reader<'a> {
+    store: &'a mut Store,
+    labels: Labels,
+    dialects: Dialects,
+    /// The time from which the events count, where the metadata gives it.
+    start_ns: Option<i64>,
+    is_second_pass: bool,
+    pass: Pass,
+}
+
+/// What is thrown away if the file is read again.
+#[derive(Default)]
+struct Pass {
+    owners: Owners,
+    /// By the pid and tid that the file has.
+    roles: FxHashMap<(u32, u32), Role>,
+    pairs: Pairs,
+    last_ns: Option<i64>,
+    has_events: bool,
+    complete_events: u64,
+    skipped: Skipped,
+}
+
+/// An event's place and meaning, which are all of it but its times.
+struct Placed {
+    lane: Lane,
+    name: Name,
+    what: What,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(store: &'a mut Store) -> Self {
+        Self {
+            store,
+            labels: Labels::default(),
+            dialects: Dialects::default(),
+            start_ns: None,
+            is_second_pass: false,
+            pass: Pass::default(),
+        }
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.pass.has_events
+    }
+
+    /// If metadata came too late for the events that it describes, drops all events and returns true. The caller
+    /// must then give them again.
+    pub fn restart_if_misread(&mut self) -> bool {
+        // The descriptions are made anew, from all the metadata.
+        self.dialects.descriptions.clear();
+        let mut is_misread = false;
+        for (&(pid, tid), role) in &self.pass.roles {
+            is_misread |= self.dialects.role(pid, tid, &mut self.labels, self.store) != *role;
+        }
+        if is_misread {
+            let owners = std::mem::take(&mut self.pass.owners).with_only_carriers();
+            self.pass = Pass {
+                owners,
+                ..Pass::default()
+            };
+            self.is_second_pass = true;
+        }
+        is_misread
+    }
+
+    /// `parsed` is what [`Record::parse`] makes of `bytes`.
+    pub fn add(&mut self, bytes: &[u8], parsed: &Option<(Record, &str)>) -> io::Result<()> {
+        let mut outcome = self.add_if_valid(parsed);
+        // Writers end an array with `{}`, to have something after the last comma.
+        if outcome.is_none()
+            && bytes
+                .iter()
+                .filter(|byte| !byte.is_ascii_whitespace())
+                .ne(b"{}")
+        {
+            outcome = self
+                .add_if_valid(&Record::parse(json::mended(bytes).as_bytes()))
+                .or(Some(Err(DAMAGED)));
+        }
+        match outcome {
+            Some(Err(Skip::Because(reason))) => self.pass.skipped.add(reason),
+            Some(Err(Skip::Spill(error))) => return Err(error),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn add_if_valid(&mut self, parsed: &Option<(Record, &str)>) -> Option<Result<(), Skip>> {
+        let (record, source) = parsed.as_ref()?;
+        self.pass.has_events = true;
+        Some(self.add_record(record, source))
+    }
+
+    fn add_record(&mut self, record: &Record, source: &str) -> Result<(), Skip> {
+        let (phase, name, category) = (record.ph.text(), text(record.name), text(record.cat));
+        let raw = RawEvent {
+            name: &name,
+            category: &category,
+            source,
+        };
+        let link = if phase == "s" {
+            dialect::launch_link(&category)
+        } else {
+            None
+        };
+        // Arrows are made again from correlations. Kineto's notes on its own window have words for pids.
+        if matches!(&*phase, "s" | "t" | "f") && link.is_none()
+            || is_profilers_note(record, &category)
+        {
+            return Ok(());
+        }
+        let pid = self.labels.id(&id(record.pid)).ok_or(NO_ROOM)?;
+        if category == carried::LABEL
+            && let Some(json) = own_export::carried_record(source)
+        {
+            return if self.is_second_pass {
+                Ok(())
+            } else {
+                Ok(self.pass.owners.carry(pid, json, self.store)?)
+            };
+        }
+        let real_tid = || {
+            Some(
+                self.labels
+                    .origins
+                    .get(&pid)?
+                    .tid(record.pid?.parse()?, record.tid?.parse()?),
+            )
+        };
+        let tid = real_tid()
+            .or_else(|| self.labels.id(&id(record.tid)))
+            .ok_or(NO_ROOM)?;
+        if phase == "M" {
+            return self.add_metadata(pid, tid, &raw, &record.args.unwrap_or_default());
+        }
+
+        self.pass.complete_events += u64::from(phase == "X");
+        let role = self.role(pid, tid)?;
+        let track = match role {
+            Role::Thread { pid, tid, .. } => Track {
+                rank: None,
+                pid,
+                tid,
+            },
+            Role::Stream { pid, .. } => Track {
+                rank: None,
+                pid,
+                tid: 0,
+            },
+            Role::Plain | Role::Side { .. } | Role::RocprofV1(_) => Track {
+                rank: None,
+                pid,
+                tid,
+            },
+            Role::Repeat => return Ok(()),
+            Role::Unread(reason) => return Err(Skip::Because(reason)),
+            // They only draw the samples, which any but our oldest exports carry as rows too.
+            Role::DrawnSamples if self.store.has_carried_rows() => return Ok(()),
+            Role::DrawnSamples => return Err(Skip::Because(own_export::SAMPLES_NOT_READ)),
+        };
+        let start_ns = usable_time(record.ts).ok_or(NO_TIME)?;
+        if let Some(correlation) = link {
+            return self.add_moment(track, Name::UNKNOWN, start_ns, What::Link { correlation });
+        }
+        let duration_ns = if phase == "X" {
+            usable_time(record.dur).filter(|it| *it >= 0)
+        } else {
+            Some(0)
+        };
+        let end_ns = start_ns + duration_ns.ok_or(NO_TIME)?;
+        self.pass.last_ns = self.pass.last_ns.max(Some(end_ns));
+        self.add_timed(record, &raw, role, track, [start_ns, end_ns])
+    }
+
+    fn add_metadata(
+        &mut self,
+        pid: u32,
+        tid: u32,
+        raw: &RawEvent,
+        arguments: &Arguments,
+    ) -> Result<(), Skip> {
+        match raw.name {
+            _ if self.labels.is_full() => return Err(NO_ROOM),
+            "process_name" => {
+                self.labels
+                    .name_process(pid, &text(arguments.name), &text(arguments.origin))
+            }
+            "thread_name" => self.labels.name_thread(pid, tid, &text(arguments.name)),
+            "start_time" if let Some(start_ns) = dialect::ze_tracer_start_ns(raw) => {
+                self.dialects.is_ze_tracer = true;
+                self.start_ns = Some(start_ns);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn role(&mut self, pid: u32, tid: u32) -> Result<Role, Skip> {
+        match self.pass.roles.get(&(pid, tid)) {
+            Some(role) => Ok(*role),
+            None if self.store.is_full_of_lanes() => Err(NO_ROOM),
+            None => {
+                let role = self.dialects.role(pid, tid, &mut self.labels, self.store);
+                self.pass.roles.insert((pid, tid), role);
+                Ok(role)
+            }
+        }
+    }
+
+    fn add_timed(
+        &mut self,
+        record: &Record,
+        raw: &RawEvent,
+        role: Role,
+        mut track: Track,
+        mut times_ns: [i64; 2],
+    ) -> Result<(), Skip> {
+        let (phase, arguments) = (record.ph.text(), record.args.unwrap_or_default());
+        let (meaning, is_kineto) = arguments.meaning(raw.category, raw.name);
+        if matches!(role, Role::Plain | Role::Side { .. }) {
+            self.pass.owners.is_kineto |= is_kineto;
+            // Any span may have an argument called `rank`, but only tools that merge Kineto's files mean ours.
+            let is_ranked = self.pass.owners.is_kineto || matches!(meaning, Meaning::Op(_));
+            track.rank = arguments.rank.filter(|_| is_ranked).and_then(Scalar::parse);
+        }
+        let is_async = matches!(&*phase, "b" | "e" | "n" | "S" | "F");
+        let edge = || Edge {
+            key: if is_async {
+                async_key(record, track.pid)
+            } else {
+                Key::Thread {
+                    pid: track.pid,
+                    tid: track.tid,
+                }
+            },
+            tid: track.tid,
+            name_hash: (!raw.name.is_empty()).then(|| FxBuildHasher.hash_one(raw.name)),
+            time_ns: times_ns[0],
+        };
+        let begin = match &*phase {
+            "E" | "e" | "F" => return Ok(self.pass.pairs.end(edge(), self.store)?),
+            "C" => return self.add_counters(track, raw, times_ns[0]),
+            "i" | "I" if arguments.total_allocated.is_some() => {
+                return self.add_memory(track, &arguments, times_ns[0]);
+            }
+            "B" | "b" | "S" => Some(edge()),
+            "X" | "i" | "I" | "n" | "R" => None,
+            _ => return Err(Skip::Because(NOT_READ)),
+        };
+
+        let Placed { lane, name, what } = match (role.read(raw, self.store), meaning) {
+            (Outcome::Read(mut reading), _) => {
+                times_ns = reading.times_ns.unwrap_or(times_ns);
+                let used = self.use_of(Track {
+                    rank: None,
+                    pid: reading.pid,
+                    tid: reading.tid,
+                });
+                if let What::Span(span) = &mut reading.what {
+                    used.spans += 1;
+                    span.detached = is_async;
+                }
+                Placed {
+                    lane: used.lane,
+                    name: reading.name,
+                    what: reading.what,
+                }
+            }
+            (Outcome::Repeat, _) | (_, Meaning::Redundant) => return Ok(()),
+            (_, Meaning::Op(kind)) => self.op(track, kind, raw.name, &arguments),
+            (_, Meaning::Span(kind)) => {
+                if kind == SpanKind::Marker && phase == "X" && arguments.suggest_an_op() {
+                    self.pass.skipped.add(UNKNOWN_OP);
+                }
+                let mut span = SpanFacts {
+                    detached: is_async,
+                    ..SpanFacts::new(kind)
+                };
+                if is_async {
+                    span.kind = SpanKind::Marker;
+                }
+                if let Role::Side { tid, detached } = role {
+                    track.tid = tid;
+                    span.detached |= detached;
+                }
+                self.span(track, span, raw, &arguments)?
+            }
+        };
+        let [start_ns, end_ns] = times_ns;
+        let event = Event {
+            name,
+            start_ns,
+            end_ns,
+            what,
+        };
+        match begin {
+            _ if end_ns < start_ns => Err(NO_TIME),
+            Some(edge) => Ok(self.pass.pairs.begin(edge, lane, event)?),
+            None => Ok(self.store.add_event(lane, event)?),
+        }
+    }
+
+    fn use_of(&mut self, track: Track) -> &mut Use {
+        self.pass.owners.use_of(track, self.store)
+    }
+
+    fn place(&mut self, arguments: &Arguments) -> Option<Name> {
+        let site = match arguments.file {
+            Some(file) => frames::site("", &file.text(), arguments.line.and_then(Scalar::parse)),
+            None => frames::innermost(&arguments.call_stack?.text())?,
+        };
+        Some(self.store.name(site))
+    }
+
+    fn span(
+        &mut self,
+        track: Track,
+        mut span: SpanFacts,
+        raw: &RawEvent,
+        arguments: &Arguments,
+    ) -> io::Result<Placed> {
+        let name = raw.name;
+        let mut site = match (span.kind, arguments.file) {
+            (SpanKind::Python, None) => {
+                frames::parse(name).unwrap_or_else(|| frames::without_address(name))
+            }
+            (SpanKind::Python | SpanKind::Native, Some(file)) => {
+                frames::site(name, &file.text(), arguments.line.and_then(Scalar::parse))
+            }
+            _ => Site {
+                domain: arguments.domain.map(|domain| domain.text().into()),
+                ..Site::named(name)
+            },
+        };
+        if self.labels.origins.contains_key(&track.pid) {
+            let own = own_export::restore_arguments(
+                span.kind,
+                own_export::chrome_arguments(raw.source),
+                &mut site,
+            );
+            span.arguments = self.store.arguments(&own.0)?;
+            // We write a call before its caller, unlike other tools.
+            span.tie_rank = !(self.use_of(track).spans as u32);
+        }
+        let has_own_place = site.file.is_some();
+        let name = self.store.name(site);
+        span.location = if has_own_place {
+            Some(name)
+        } else {
+            self.place(arguments)
+        };
+        span.correlation = arguments
+            .correlation
+            .filter(|_| span.kind == SpanKind::Api)
+            .and_then(Scalar::parse);
+        span.unfinished = text(arguments.unfinished) == "true";
+
+        let used = self.use_of(track);
+        used.spans += 1;
+        used.has_launches |= span.correlation.is_some();
+        Ok(Placed {
+            lane: used.lane,
+            name,
+            what: What::Span(span),
+        })
+    }
+
+    fn op(&mut self, track: Track, kind: OpKind, name: &str, arguments: &Arguments) -> Placed {
+        let label = arguments
+            .device
+            .map_or_else(|| track.pid.to_string().into(), Scalar::id);
+        let device = self.store.name(Site::named(&label));
+        let stream = arguments
+            .stream
+            .or(arguments.sycl_queue)
+            .and_then(Scalar::parse);
+        let correlation = arguments.correlation.and_then(Scalar::parse);
+        let mut op = OpFacts {
+            location: self.place(arguments),
+            bytes: arguments
+                .bytes
+                .or(arguments.size.filter(|_| kind == OpKind::Copy))
+                .and_then(Scalar::parse),
+            shape: arguments.shape(),
+            ..OpFacts::new(
+                kind,
+                device,
+                stream.unwrap_or(track.tid.into()),
+                correlation,
+            )
+        };
+        if kind == OpKind::Copy {
+            // Kineto has the direction in the copy's name.
+            op = op.copying_as(&arguments.direction.map_or(name.into(), Scalar::text));
+        }
+        let site = Site {
+            domain: arguments.process_group.map(|group| group.text().into()),
+            category: arguments
+                .collective
+                .map(|operation| operation.text().into()),
+            ..Site::named(name)
+        };
+        let name = self.store.name(site);
+        let used = self.use_of(track);
+        used.device.get_or_insert_with(|| label.into());
+        Placed {
+            lane: used.lane,
+            name,
+            what: What::Op(op),
+        }
+    }
+
+    fn add_moment(
+        &mut self,
+        track: Track,
+        name: Name,
+        time_ns: i64,
+        what: What,
+    ) -> Result<(), Skip> {
+        let lane = self.use_of(track).lane;
+        Ok(self.store.add_event(
+            lane,
+            Event {
+                name,
+                start_ns: time_ns,
+                end_ns: time_ns,
+                what,
+            },
+        )?)
+    }
+
+    fn add_counters(&mut self, track: Track, raw: &RawEvent, time_ns: i64) -> Result<(), Skip> {
+        const NO_NUMBER: Reason = Reason::new(
+            LossCode::MarkersMissing,
+            "counters have values that are no numbers",
+        );
+        #[derive(Deserialize)]
+        struct Series<'a> {
+            #[serde(borrow)]
+            args: BTreeMap<String, Scalar<'a>>,
+        }
+        let Series { args } = serde_json::from_str(raw.source).map_err(|_| DAMAGED)?;
+        let is_ours = self.labels.origins.contains_key(&track.pid);
+        let (device, name) = if is_ours {
+            own_export::device_and_name(raw.name)
+        } else {
+            (None, raw.name)
+        };
+        let device = device.map(|device| self.store.name(Site::named(device)));
+        let outcomes = args.iter().map(|(series, value)| {
+            let value = value.parse().ok_or(Skip::Because(NO_NUMBER))?;
+            // One series is the counter itself, and its key can only be a unit.
+            let is_alone = args.len() == 1;
+            let unit =
+                (is_alone && series != "value").then(|| self.store.name(Site::named(series)));
+            let name = if is_alone {
+                name.into()
+            } else {
+                format!("{name} {series}")
+            };
+            let name = self.store.name(Site::named(&name));
+            self.add_moment(
+                track,
+                name,
+                time_ns,
+                What::Counter {
+                    device,
+                    value,
+                    unit,
+                },
+            )
+        });
+        outcomes.collect::<Vec<_>>().into_iter().collect()
+    }
+
+    fn add_memory(
+        &mut self,
+        track: Track,
+        arguments: &Arguments,
+        time_ns: i64,
+    ) -> Result<(), Skip> {
+        let value = arguments
+            .total_allocated
+            .and_then(Scalar::parse)
+            .ok_or(DAMAGED)?;
+        let device = arguments.memory_device.and_then(Scalar::parse::<u32>);
+        let name = device.map_or("allocated on the host".into(), |device| {
+            format!("allocated on device {device}")
+        });
+        let name = self.store.name(Site::named(&name));
+        let device = device.map(|device| self.store.name(Site::named(&device.to_string())));
+        let unit = Some(self.store.name(Site::named("bytes")));
+        self.add_moment(
+            track,
+            name,
+            time_ns,
+            What::Counter {
+                device,
+                value,
+                unit,
+            },
+        )
+    }
+
+    pub fn finish(self, mut header: Header) -> io::Result<()> {
+        let Pass {
+            owners,
+            roles,
+            pairs,
+            last_ns,
+            complete_events,
+            mut skipped,
+            ..
+        } = self.pass;
+        pairs.finish(last_ns.unwrap_or(0), self.store, &mut skipped)?;
+        if header.base_ns.unsigned_abs() > MAX_TIME_NS {
+            header.base_ns = 0;
+            skipped.add(Reason::new(
+                LossCode::ClocksDisagree,
+                "baseTimeNanoseconds is out of range, and was not added",
+            ));
+        }
+        header.base_ns = self.start_ns.unwrap_or(header.base_ns);
+        let is_xla = roles.values().any(|role| {
+            matches!(
+                role,
+                Role::Thread {
+                    dialect: Dialect::Xla,
+                    ..
+                }
+            )
+        });
+        if is_xla && dialect::is_at_event_limit(complete_events) {
+            let reason = format!(
+                "{} stops at its writer's limit of {complete_events} events",
+                header.file_name
+            );
+            self.store.lose(
+                LossCode::WriterLostData,
+                reason,
+                1,
+                "give the .xplane.pb that was written beside it",
+            );
+        }
+        skipped.add_many(NOT_READ, header.samples);
+        let system_events = Reason::new(
+            LossCode::NotRead,
+            "the kernel's events in systemTraceEvents are not read",
+        );
+        skipped.add_many(system_events, header.has_system_events.into());
+        skipped.finish(&header.file_name, self.store);
+        owners.finish(
+            &header,
+            &self.labels,
+            &self.dialects.descriptions,
+            self.store,
+        );
+        Ok(())
+    }
+}
+
+fn async_key(record: &Record, pid: u32) -> Key {
+    #[derive(Default, Deserialize)]
+    #[serde(bound = "'de: 'a")]
+    struct Scoped<'a> {
+        local: Option<Scalar<'a>>,
+        global: Option<Scalar<'a>>,
+    }
+    // The key `id2` holds an object, which says whether the id is the process's own.
+    let written = id(record.id);
+    let object = written
+        .starts_with('{')
+        .then(|| serde_json::from_str::<Scoped>(&written).ok());
+    let Scoped { local, global } = object.flatten().unwrap_or_default();
+    let id = local.or(global).map_or(written.as_ref().into(), Scalar::id);
+    let chain = lanescope_model::shared_hash((text(record.cat), text(record.scope), id)).max(1);
+    Key::Async {
+        pid: global.is_none().then_some(pid),
+        chain,
+    }
+}
+
+fn usable_time(micros: Option<Scalar>) -> Option<i64> {
+    micros?
+        .nanos()
+        .filter(|nanos| nanos.unsigned_abs() <= MAX_TIME_NS)
+}
+
+fn is_profilers_note(record: &Record, category: &str) -> bool {
+    match category {
+        "Trace" if text(record.name).starts_with("PyTorch Profiler") => true,
+        "" | "Trace" => match &*text(record.pid) {
+            "Traces" | "Spans" => true,
+            "" => text(record.name) == "Record Window End",
+            _ => false,
+        },
+        _ => false,
+    }
+}

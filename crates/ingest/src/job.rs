@@ -1,0 +1,319 @@
+//! One process of a vendor's profiler, whose records are calls, markers and ops that are already whole.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use lanescope_model::{Device, KernelShape, LossCode, OpKind, Process, Site, SpanKind, Thread};
+
+use crate::MAX_TIME_NS;
+use crate::store::{
+    Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, Store, What,
+};
+
+/// The most processes that one database may have. The records of further ones are counted as lost.
+const MAX_PROCESSES: usize = 1 << 20;
+
+/// Those of one database, by its ids for them.
+#[derive(Default)]
+pub struct Jobs<Id> {
+    all: BTreeMap<Id, Job>,
+    left_out: u64,
+}
+
+impl<Id: Ord> Jobs<Id> {
+    pub fn existing(&mut self, id: &Id) -> Option<&mut Job> {
+        self.all.get_mut(id)
+    }
+
+    /// The job of a record. If there are too many, the record is counted as lost.
+    pub fn of_record(&mut self, id: Id, start: impl FnOnce(&mut Job)) -> Option<&mut Job> {
+        if self.all.len() == MAX_PROCESSES && !self.all.contains_key(&id) {
+            self.left_out += 1;
+            return None;
+        }
+        Some(self.all.entry(id).or_insert_with(|| {
+            let mut job = Job::default();
+            start(&mut job);
+            job
+        }))
+    }
+
+    pub fn finish(self, file_name: &str, store: &mut Store) {
+        self.all
+            .into_values()
+            .for_each(|job| _ = job.finish(file_name, store));
+        store.lose(
+            LossCode::ProcessMissing,
+            format!("{file_name}: records of too many processes were skipped"),
+            self.left_out,
+            "",
+        );
+    }
+}
+
+/// What every record has.
+#[derive(Clone, Copy)]
+pub struct Stamp {
+    start_ns: i64,
+    end_ns: i64,
+    correlation: Option<u64>,
+}
+
+impl Stamp {
+    pub fn new(start_ns: i64, end_ns: i64, correlation: Option<u64>) -> Option<Self> {
+        let fits = |time_ns: i64| time_ns.unsigned_abs() <= MAX_TIME_NS;
+        (start_ns <= end_ns && fits(start_ns) && fits(end_ns)).then_some(Self {
+            start_ns,
+            end_ns,
+            correlation: correlation.filter(|id| *id > 0),
+        })
+    }
+}
+
+pub enum Record {
+    Call {
+        tid: u32,
+        name: Name,
+    },
+    Marker {
+        tid: u32,
+        name: Name,
+        detached: bool,
+        unfinished: bool,
+    },
+    Kernel {
+        device: Name,
+        stream: u64,
+        name: Name,
+        shape: KernelShape,
+    },
+    Copy {
+        device: Name,
+        stream: u64,
+        direction: &'static str,
+        bytes: Option<u64>,
+    },
+    Fill {
+        device: Name,
+        stream: u64,
+        bytes: Option<u64>,
+    },
+}
+
+/// One process's records.
+#[derive(Default)]
+pub struct Job {
+    pub process: Process,
+    pub parent: Option<OwnerId>,
+    pub membership: Option<Membership>,
+    /// Is added to every time.
+    pub base_ns: i64,
+    pub thread_names: BTreeMap<u32, String>,
+    /// Of every device of the host; the used ones become rows.
+    pub product_names: BTreeMap<String, String>,
+    used_devices: BTreeMap<String, Name>,
+    /// By tid. All ops share one.
+    lanes: BTreeMap<Option<u32>, Lane>,
+    /// Launches that returned an error, and so rightly have no op.
+    pub failed_launches: u64,
+    pub damaged: u64,
+    without_lane: u64,
+}
+
+impl Job {
+    pub fn device(&mut self, label: &str, store: &mut Store) -> Name {
+        self.used_devices.get(label).copied().unwrap_or_else(|| {
+            let name = store.name(Site::named(label));
+            self.used_devices.extend(
+                self.product_names
+                    .contains_key(label)
+                    .then(|| (label.into(), name)),
+            );
+            name
+        })
+    }
+
+    /// `None` is a record that could not be read.
+    pub fn add(&mut self, record: Option<(Stamp, Record)>, store: &mut Store) -> io::Result<()> {
+        let Some((
+            Stamp {
+                start_ns,
+                end_ns,
+                correlation,
+            },
+            record,
+        )) = record
+        else {
+            self.damaged += 1;
+            return Ok(());
+        };
+        let span = |kind, correlation, detached, unfinished| {
+            What::Span(SpanFacts {
+                correlation,
+                unfinished,
+                detached,
+                ..SpanFacts::new(kind)
+            })
+        };
+        let op = |kind, device, stream| OpFacts::new(kind, device, stream, correlation);
+        let (tid, name, what) = match record {
+            Record::Call { tid, name } => (
+                Some(tid),
+                name,
+                span(SpanKind::Api, correlation, false, false),
+            ),
+            Record::Marker {
+                tid,
+                name,
+                detached,
+                unfinished,
+            } => (
+                Some(tid),
+                name,
+                span(SpanKind::Marker, None, detached, unfinished),
+            ),
+            Record::Kernel {
+                device,
+                stream,
+                name,
+                shape,
+            } => (
+                None,
+                name,
+                What::Op(OpFacts {
+                    shape: Some(shape),
+                    ..op(OpKind::Kernel, device, stream)
+                }),
+            ),
+            Record::Copy {
+                device,
+                stream,
+                direction,
+                bytes,
+            } => {
+                let name = store.name(Site::named(&format!("Memcpy {direction}")));
+                (
+                    None,
+                    name,
+                    What::Op(OpFacts {
+                        bytes,
+                        ..op(OpKind::Copy, device, stream).copying(direction)
+                    }),
+                )
+            }
+            Record::Fill {
+                device,
+                stream,
+                bytes,
+            } => (
+                None,
+                store.name(Site::named("Memset")),
+                What::Op(OpFacts {
+                    bytes,
+                    ..op(OpKind::Fill, device, stream)
+                }),
+            ),
+        };
+        self.add_event(
+            tid,
+            Event {
+                name,
+                start_ns,
+                end_ns,
+                what,
+            },
+            store,
+        )
+    }
+
+    /// Ops have no `tid`.
+    pub fn add_event(
+        &mut self,
+        tid: Option<u32>,
+        event: Event,
+        store: &mut Store,
+    ) -> io::Result<()> {
+        self.lane(tid, store)
+            .map_or(Ok(()), |lane| store.add_event(lane, event))
+    }
+
+    /// For a detached span that nests with the others of its chain: see [`Store::add_chained`].
+    pub fn add_chained(
+        &mut self,
+        tid: u32,
+        chain: u64,
+        event: Event,
+        store: &mut Store,
+    ) -> io::Result<()> {
+        self.lane(Some(tid), store)
+            .map_or(Ok(()), |lane| store.add_chained(lane, chain, event))
+    }
+
+    /// Takes a row that one of our exports carried for this process, as JSON.
+    pub fn carry(&mut self, json: &str, store: &mut Store) -> io::Result<()> {
+        self.lane(None, store)
+            .map_or(Ok(()), |lane| store.carry(lane, json))
+    }
+
+    /// The thread was there at that time, though no row says so.
+    pub fn show_life(&mut self, tid: u32, time_ns: i64, store: &mut Store) {
+        if let Some(lane) = self.lane(Some(tid), store) {
+            store.widen(lane, time_ns, time_ns);
+        }
+    }
+
+    fn lane(&mut self, tid: Option<u32>, store: &mut Store) -> Option<Lane> {
+        if store.is_full_of_lanes() && !self.lanes.contains_key(&tid) {
+            self.without_lane += 1;
+            return None;
+        }
+        Some(
+            *self
+                .lanes
+                .entry(tid)
+                .or_insert_with(|| store.add_lane(tid.unwrap_or(0))),
+        )
+    }
+
+    pub fn finish(mut self, label: &str, store: &mut Store) -> Option<OwnerId> {
+        store.lose(
+            LossCode::Damaged,
+            format!("{label}: records are damaged, and were skipped"),
+            self.damaged,
+            "",
+        );
+        store.lose(
+            LossCode::EventsDropped,
+            format!("{label}: records of too many threads were skipped"),
+            self.without_lane,
+            "",
+        );
+        if self.process.command.is_empty() {
+            self.process.command = label.into();
+        }
+        let devices = self
+            .product_names
+            .into_iter()
+            .filter(|(device, _)| self.used_devices.contains_key(device));
+        let threads = self
+            .thread_names
+            .into_iter()
+            .filter(|(tid, _)| self.lanes.contains_key(&Some(*tid)));
+        store.add_owner(Owner {
+            process: self.process,
+            parent: self.parent,
+            membership: self.membership,
+            devices: devices
+                .map(|(device, name)| Device {
+                    device: device.into(),
+                    name,
+                })
+                .collect(),
+            threads: threads.map(|(tid, name)| Thread { tid, name }).collect(),
+            lanes: self.lanes.into_values().collect(),
+            base_ns: self.base_ns,
+            borrows_base: false,
+            failed_launches: self.failed_launches,
+        })
+    }
+}

@@ -1,0 +1,231 @@
+//! Reads other tools' traces into the tables. A module for each format gives its events, in any order, to
+//! the `store`, which sorts, nests and links them in bounded memory.
+
+pub mod archive;
+mod arguments;
+mod chrome;
+mod database;
+mod files;
+mod frames;
+mod job;
+mod json;
+mod nsight;
+mod number;
+mod otf2;
+mod own_export;
+mod perfetto;
+mod rocprof;
+pub mod run;
+mod slices;
+mod source;
+mod store;
+mod tables;
+mod xla;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use lanescope_model::Progress;
+
+use self::database::Database;
+use self::files::{Format, Input, folder, subfolders};
+use self::store::Store;
+
+pub use self::files::folder::entries;
+pub use self::files::subfolders::is_host_folder;
+pub use self::source::{Contents, Scan, Source};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why nothing can be read. Damage is not among these: it becomes a loss, and reading goes on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {path}: {cause}\n  fix: check the path and its permissions")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot read {0}: the folder lacks the permission to search it\n  fix: chmod +x {0}")]
+    NotSearchable(PathBuf),
+    /// The path holds nothing that we read.
+    #[error("{} {}\n  fix: {}", .0.path.display(), .0.what, .0.fix)]
+    Unknown(Refusal),
+    #[error("cannot unpack {path}: {problem}")]
+    Archive {
+        path: PathBuf,
+        problem: archive::Problem,
+    },
+    #[error(
+        "cannot read {path}: {limit}\n  fix: the file is probably damaged; write or copy it again"
+    )]
+    OverLimit { path: PathBuf, limit: json::Limit },
+    #[error("cannot read {path}: this OTF2 archive {what}\n  fix: {fix}")]
+    Otf2 {
+        path: PathBuf,
+        what: &'static str,
+        fix: &'static str,
+    },
+    #[error(
+        "cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space"
+    )]
+    Spill(io::Error),
+}
+
+/// What a path is, if it is no trace, and what the user can give instead.
+#[derive(Debug)]
+pub struct Refusal {
+    path: PathBuf,
+    /// Follows the path in a sentence.
+    what: String,
+    fix: String,
+}
+
+impl Error {
+    fn unknown(path: &Path) -> Self {
+        Self::Unknown(Refusal {
+            path: path.into(),
+            what: "is not a run, nor another trace that lanescope reads".into(),
+            fix: "give the folder that `lanescope record` made, PyTorch profiler or Chrome JSON, a Perfetto trace, \
+                  JAX's log folder, an OTF2 anchor, rocprofv3's database, JSON or CSV, the output of \
+                  `nsys export --type sqlite`, or a folder or archive of such files"
+                .into(),
+        })
+    }
+}
+
+/// An [`Error`] that does not know its file yet.
+#[derive(Debug, thiserror::Error)]
+enum Stop {
+    #[error(transparent)]
+    OverLimit(#[from] json::Limit),
+    #[error(transparent)]
+    Spill(#[from] io::Error),
+}
+
+/// Until 2043, on the Unix epoch. Sums and differences of times and bases then fit.
+const MAX_TIME_NS: u64 = 1 << 61;
+/// Linux's limit on pids and tids. Ids that are larger, or are words, get a number above it.
+const MAX_REAL_ID: u32 = 1 << 22;
+const COPY_AGAIN: &str = "if this is a copy, copy it again";
+
+/// Opens a file, or a folder whose files belong to one job. `progress` counts the bytes as they lie on disk.
+pub fn open(path: &Path, progress: &Progress) -> Result<Contents> {
+    if let Some(outcome) = tables::read(path, progress) {
+        return outcome;
+    }
+    if !path.is_dir() {
+        let input = Input::open(path)?;
+        let refusal = input
+            .foreign
+            .map_or_else(|| Error::unknown(path), |foreign| foreign.refuse(path));
+        return read(|_| Ok(vec![input]), progress)?.ok_or(refusal);
+    }
+    if let Some(trace) = read(|store| folder::list(path, store), progress)? {
+        return Ok(trace);
+    }
+    read(|store| subfolders::list(path, store), progress)?.ok_or_else(|| Error::unknown(path))
+}
+
+/// Reads the files that `list` gives as one job. Returns `None` if none of them is a trace.
+fn read(
+    list: impl FnOnce(&mut Store) -> Result<Vec<Input>>,
+    progress: &Progress,
+) -> Result<Option<Contents>> {
+    let mut store = Store::default();
+    let mut inputs = list(&mut store)?;
+    inputs
+        .iter_mut()
+        .for_each(|input| input.progress = progress.clone());
+    let mut csv_jobs = BTreeMap::<_, job::Job>::new();
+    let mut rocpd_suffixes = BTreeSet::new();
+    let mut size_bytes = None;
+    for input in &inputs {
+        let content = input.content()?;
+        let is_trace = match input.format {
+            Format::Chrome => chrome::read(&input.name, [content, input.content()?], &mut store),
+            Format::RocprofJson => {
+                rocprof::json::read(&input.name, [content, input.content()?], &mut store)
+                    .map(|()| true)
+            }
+            Format::RocprofCsv { delimiter, .. } => {
+                let job = csv_jobs
+                    .entry(rocprof::outputs::prefix(&input.name))
+                    .or_default();
+                rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
+            }
+            Format::Perfetto => perfetto::read(&input.name, content, &mut store).map(|()| true),
+            Format::Sqlite => match Database::open(input.unpacked()?.path()) {
+                Some(database) if rocprof::rocpd::is_one(&database) => {
+                    rocprof::rocpd::read(&input.name, &database, &mut rocpd_suffixes, &mut store)
+                        .map(|()| true)
+                }
+                Some(database) => nsight::read(&input.name, &database, &mut store),
+                None => Ok(false),
+            },
+            Format::Otf2 => Ok(otf2::read(input, &mut store).map(|()| true)?),
+            Format::XPlane => {
+                xla::xplane::read(&input.name, [content, input.content()?], &mut store)
+                    .map(|()| true)
+            }
+            Format::Unknown => Ok(false),
+        };
+        if is_trace.map_err(|stop| stop.in_file(input))? {
+            *size_bytes.get_or_insert(0) += input.len;
+        } else {
+            folder::report_left_out(input, &mut store);
+        }
+    }
+    csv_jobs
+        .into_iter()
+        .for_each(|(prefix, job)| _ = job.finish(prefix, &mut store));
+    size_bytes
+        .map(|size_bytes| store.finish(size_bytes).map_err(Error::Spill))
+        .transpose()
+}
+
+/// A file, or a folder and its entries, with what belongs to an OTF2 anchor or a database among them.
+pub fn paths_of(path: &Path) -> BTreeSet<PathBuf> {
+    let entries = path
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let log = PathBuf::from(OsString::from_iter([path.as_os_str(), "-wal".as_ref()]));
+    entries
+        .chain([path.into(), log])
+        .flat_map(|path| otf2::files_beside(&path).into_iter().chain([path]))
+        .collect()
+}
+
+pub fn size_on_disk(path: &Path) -> u64 {
+    paths_of(path)
+        .iter()
+        .filter_map(|path| path.metadata().ok())
+        .filter(|it| it.is_file())
+        .map(|file| file.len())
+        .sum()
+}
+
+/// Whether the file stands for an archive, whose other parts lie beside it.
+pub fn is_anchor(path: &Path) -> bool {
+    lanescope_otf2::Paths::is_anchor(path)
+}
+
+/// Whether two files are parts or forms of what rocprofv3 wrote for one process, or JAX for one job.
+pub fn are_one_output(a: &Path, b: &Path) -> bool {
+    let [a, b] = [a, b].map(|path| path.file_name().unwrap_or_default().to_string_lossy());
+    let is_xla = xla::outputs::is_recording(&a) || xla::outputs::is_recording(&b);
+    is_xla || rocprof::outputs::prefix(&a) == rocprof::outputs::prefix(&b)
+}
+
+impl Stop {
+    fn in_file(self, input: &Input) -> Error {
+        match self {
+            Self::OverLimit(limit) => Error::OverLimit {
+                path: input.path.clone(),
+                limit,
+            },
+            Self::Spill(cause) => Error::Spill(cause),
+        }
+    }
+}

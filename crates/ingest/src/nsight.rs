@@ -1,0 +1,422 @@
+//! The SQLite export of Nsight Systems. Its times count from the session's start, which we add, so that the
+//! files of several ranks line up.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use lanescope_model::{KernelShape, LossCode, Site};
+
+use crate::database::{Database, Lookup, Row};
+use crate::job::{Job, Jobs, Record, Stamp};
+use crate::store::{Name, Store};
+use crate::{MAX_TIME_NS, Stop};
+
+const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
+const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
+const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
+/// Nsight's default is to time each launch of a graph as a whole.
+const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
+/// Of CUDA's runtime and its driver alike.
+const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
+const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
+/// Tables with times that hold no events of the program, or only repeat those that we read.
+const PASSED_OVER: [&str; 7] = [
+    "CUDA_GRAPH_EVENTS",
+    "CUDA_GRAPH_NODE_EVENTS",
+    "CUPTI_ACTIVITY_KIND_CUDA_EVENT",
+    "CUPTI_ACTIVITY_KIND_OVERHEAD",
+    "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION",
+    "DIAGNOSTIC_EVENT",
+    "PROFILER_OVERHEAD",
+];
+
+/// `severity` in `DIAGNOSTIC_EVENT`. The other levels only inform.
+const WARNING: u8 = 2;
+const ERROR: u8 = 3;
+
+/// `eventType` in `NVTX_EVENTS`.
+const MARK: u32 = 34;
+const PUSH_POP_RANGE: u32 = 59;
+const START_END_RANGE: u32 = 60;
+const DOMAIN_CREATE: u32 = 75;
+/// These name a category, a thread, a domain, a device, a context or a stream.
+const NAMINGS: [u32; 7] = [33, 39, DOMAIN_CREATE, 76, 97, 98, 99];
+
+/// A host, a pid and a tid, of which the last two take 24 bits each.
+#[derive(Clone, Copy)]
+struct GlobalId(i64);
+
+impl GlobalId {
+    const MASK: i64 = (1 << 24) - 1;
+
+    fn of(row: &Row) -> Self {
+        Self(
+            row.number("globalTid")
+                .or_else(|| row.number("globalPid"))
+                .unwrap_or(0),
+        )
+    }
+
+    fn process(self) -> i64 {
+        self.0 >> 24
+    }
+
+    fn tid(self) -> u32 {
+        (self.0 & Self::MASK) as u32
+    }
+}
+
+struct Reader<'a, 'b> {
+    database: &'a Database,
+    strings: &'b Lookup<'a>,
+    store: &'b mut Store,
+    /// What every job starts as.
+    host: String,
+    base_ns: i64,
+    product_names: BTreeMap<String, String>,
+    jobs: Jobs<i64>,
+    last_ns: i64,
+    unread_markers: u64,
+}
+
+/// Returns false, having added nothing, if this is another database.
+pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<bool, Stop> {
+    if !database.has("StringIds") {
+        return Ok(false);
+    }
+    let strings = database.lookup("StringIds");
+    let mut reader = Reader {
+        database,
+        strings: &strings,
+        store,
+        host: String::new(),
+        base_ns: 0,
+        product_names: BTreeMap::new(),
+        jobs: Jobs::default(),
+        last_ns: i64::MIN,
+        unread_markers: 0,
+    };
+    reader.read_target()?;
+    reader.read_ops()?;
+    reader.read_calls()?;
+    reader.read_markers()?;
+    reader.read_names()?;
+
+    let Reader {
+        jobs,
+        unread_markers,
+        ..
+    } = reader;
+    jobs.finish(file_name, store);
+    store.lose(
+        LossCode::NotRead,
+        format!("{file_name}: NVTX events of other kinds are not read"),
+        unread_markers,
+        "",
+    );
+    let known = [
+        &[KERNELS, GRAPHS, COPIES, FILLS, CUDA_CALLS, "NVTX_EVENTS"][..],
+        &OTHER_CALLS,
+        &PASSED_OVER,
+    ]
+    .concat();
+    let has_events = |table: &&str| {
+        ["start", "timestamp"]
+            .iter()
+            .any(|column| database.has_column(table, column))
+    };
+    for table in database
+        .tables()
+        .filter(|table| !known.contains(table))
+        .filter(has_events)
+    {
+        store.lose(
+            LossCode::NotRead,
+            format!("{file_name}: records of {table} are not read"),
+            database.count(table),
+            "",
+        );
+    }
+    let reason = format!(
+        "{file_name}: graphs were timed as a whole, so each is one op, and its gaps count as busy"
+    );
+    store.lose(
+        LossCode::DeviceOpsInexact,
+        reason,
+        database.count(GRAPHS),
+        "record with --cuda-graph-trace=node",
+    );
+    report_diagnostics(file_name, database, store)?;
+    store.lose_rest_if(database.is_damaged(), file_name);
+    Ok(true)
+}
+
+/// Keeps Nsight's own warnings and errors, which are the only sign that it dropped events.
+fn report_diagnostics(file_name: &str, database: &Database, store: &mut Store) -> io::Result<()> {
+    database.each_row("DIAGNOSTIC_EVENT", |row| {
+        let Some(severity @ (WARNING | ERROR)) = row.number("severity") else {
+            return Ok(());
+        };
+        let text = row.text("text").unwrap_or_default();
+        // Nsight says these of nearly every recording: of each API that a process did not use, and of its
+        // own view of the scheduler, which we do not read.
+        let is_routine = severity == WARNING
+            && (text.contains("Does the process use")
+                || text.starts_with("Scheduling information is absent"));
+        let code = if is_routine {
+            LossCode::WriterRemark
+        } else {
+            LossCode::WriterLostData
+        };
+        let text = text.trim_end().trim_end_matches('.');
+        store.lose(
+            code,
+            format!("{file_name}: Nsight Systems warns: {text}"),
+            1,
+            "",
+        );
+        Ok(())
+    })
+}
+
+impl Reader<'_, '_> {
+    fn read_target(&mut self) -> io::Result<()> {
+        self.database
+            .each_row("TARGET_INFO_SESSION_START_TIME", |row| {
+                self.base_ns = row
+                    .number::<u64>("utcEpochNs")
+                    .filter(|it| *it <= MAX_TIME_NS)
+                    .unwrap_or(0) as i64;
+                Ok(())
+            })?;
+        self.database.each_row("TARGET_INFO_SYSTEM_ENV", |row| {
+            if row.text("name").as_deref() == Some("Hostname") {
+                self.host = row.text("value").unwrap_or_default();
+            }
+            Ok(())
+        })?;
+        self.database.each_row("TARGET_INFO_GPU", |row| {
+            self.product_names.extend(
+                row.number::<u8>("id")
+                    .map(|id| id.to_string())
+                    .zip(row.text("name")),
+            );
+            Ok(())
+        })
+    }
+
+    /// Adds what `record` makes of the row, to the row's process.
+    fn add(
+        &mut self,
+        row: &Row,
+        end_ns: Option<i64>,
+        record: impl FnOnce(&mut Job, &mut Store) -> Option<Record>,
+    ) -> io::Result<()> {
+        let process = GlobalId::of(row).process();
+        let start = |job: &mut Job| {
+            (job.process.pid, job.process.host) =
+                ((process & GlobalId::MASK) as u32, self.host.clone());
+            (job.base_ns, job.product_names) = (self.base_ns, self.product_names.clone());
+        };
+        let Some(job) = self.jobs.of_record(process, start) else {
+            return Ok(());
+        };
+        let stamp = row
+            .number("start")
+            .zip(end_ns)
+            .and_then(|(start, end)| Stamp::new(start, end, row.number("correlationId")));
+        self.last_ns = self.last_ns.max(stamp.and(end_ns).unwrap_or(i64::MIN));
+        let record = record(job, self.store);
+        job.add(stamp.zip(record), self.store)
+    }
+
+    fn read_ops(&mut self) -> io::Result<()> {
+        let (database, strings) = (self.database, self.strings);
+        [KERNELS, GRAPHS, COPIES, FILLS]
+            .into_iter()
+            .try_for_each(|table| {
+                database.each_row(table, |row| {
+                    self.add(row, row.number("end"), |job, store| {
+                        let device = job.device(&row.number::<u32>("deviceId")?.to_string(), store);
+                        let (stream, bytes) = (row.number("streamId")?, row.number("bytes"));
+                        Some(match table {
+                            KERNELS => {
+                                let name = row
+                                    .number("demangledName")
+                                    .or_else(|| row.number("shortName"));
+                                Record::Kernel {
+                                    device,
+                                    stream,
+                                    name: name_of(name, strings, store),
+                                    shape: shape(row),
+                                }
+                            }
+                            GRAPHS => {
+                                let name = format!(
+                                    "CUDA graph {}",
+                                    row.number::<u64>("graphId").unwrap_or(0)
+                                );
+                                let name = store.name(Site::named(&name));
+                                Record::Kernel {
+                                    device,
+                                    stream,
+                                    name,
+                                    shape: shape(row),
+                                }
+                            }
+                            COPIES => Record::Copy {
+                                device,
+                                stream,
+                                direction: direction(row.number("copyKind")),
+                                bytes,
+                            },
+                            _ => Record::Fill {
+                                device,
+                                stream,
+                                bytes,
+                            },
+                        })
+                    })
+                })
+            })
+    }
+
+    fn read_calls(&mut self) -> io::Result<()> {
+        let (database, strings) = (self.database, self.strings);
+        [CUDA_CALLS]
+            .into_iter()
+            .chain(OTHER_CALLS)
+            .try_for_each(|table| {
+                database.each_row(table, |row| {
+                    self.add(row, row.number("end"), |job, store| {
+                        let name = name_of(row.number("nameId"), strings, store);
+                        let has_failed = row
+                            .number::<i64>("returnValue")
+                            .is_some_and(|status| status != 0);
+                        job.failed_launches += u64::from(has_failed && store.is_launch(name));
+                        Some(Record::Call {
+                            tid: GlobalId::of(row).tid(),
+                            name,
+                        })
+                    })
+                })
+            })
+    }
+
+    fn read_markers(&mut self) -> io::Result<()> {
+        let (database, strings) = (self.database, self.strings);
+        let text = |row: &Row| {
+            row.text("text")
+                .or_else(|| strings.text(row.number("textId"), "value"))
+        };
+        let domain_of = |row: &Row| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
+        let mut domains = BTreeMap::<_, Name>::new();
+        database.each_row("NVTX_EVENTS", |row| {
+            if row.number("eventType") == Some(DOMAIN_CREATE) {
+                domains.extend(
+                    text(row).map(|name| (domain_of(row), self.store.name(Site::named(&name)))),
+                );
+            }
+            self.last_ns = self.last_ns.max(
+                row.number("end")
+                    .or_else(|| row.number("start"))
+                    .unwrap_or(i64::MIN),
+            );
+            Ok(())
+        })?;
+        database.each_row("NVTX_EVENTS", |row| {
+            let kind = row.number("eventType").unwrap_or(PUSH_POP_RANGE);
+            let end_ns = match kind {
+                MARK => row.number("start"),
+                PUSH_POP_RANGE | START_END_RANGE => row.number("end"),
+                _ => {
+                    self.unread_markers += u64::from(!NAMINGS.contains(&kind));
+                    return Ok(());
+                }
+            };
+            self.add(row, end_ns.or(Some(self.last_ns)), |_, store| {
+                let domain = domains
+                    .get(&domain_of(row))
+                    .map(|name| store.text(*name).into());
+                let name = store.name(Site {
+                    domain,
+                    ..Site::named(without_ids(&text(row).unwrap_or_default()))
+                });
+                let (detached, unfinished) = (kind == START_END_RANGE, end_ns.is_none());
+                Some(Record::Marker {
+                    tid: GlobalId::of(row).tid(),
+                    name,
+                    detached,
+                    unfinished,
+                })
+            })
+        })
+    }
+
+    fn read_names(&mut self) -> io::Result<()> {
+        ["PROCESSES", "MPI_RANKS", "ThreadNames"]
+            .into_iter()
+            .try_for_each(|table| {
+                self.database.each_row(table, |row| {
+                    let id = GlobalId::of(row);
+                    let Some(job) = self.jobs.existing(&id.process()) else {
+                        return Ok(());
+                    };
+                    match table {
+                        "PROCESSES" => job.process.command = row.text("name").unwrap_or_default(),
+                        "MPI_RANKS" => job.process.rank = row.number("rank"),
+                        _ => job.thread_names.extend(
+                            self.strings
+                                .text(row.number("nameId"), "value")
+                                .map(|name| (id.tid(), name)),
+                        ),
+                    }
+                    Ok(())
+                })
+            })
+    }
+}
+
+/// Without the version that CUPTI adds to a function's, as in `cudaMalloc_v3020`.
+fn name_of(id: Option<i64>, strings: &Lookup, store: &mut Store) -> Name {
+    let name = strings
+        .text(id, "value")
+        .unwrap_or_else(|| "(unknown)".into());
+    let is_version =
+        |digits: &str| digits.len() >= 4 && digits.bytes().all(|digit| digit.is_ascii_digit());
+    let plain = name
+        .rsplit_once("_v")
+        .filter(|(start, digits)| start.starts_with("cuda") && is_version(digits));
+    store.name(Site::named(plain.map_or(&name, |(start, _)| start)))
+}
+
+/// PyTorch's `emit_nvtx` numbers every range, which would make each a marker of its own.
+fn without_ids(text: &str) -> &str {
+    let end = [", seq = ", ", op_id = "]
+        .iter()
+        .filter_map(|id| text.find(id))
+        .min();
+    &text[..end.unwrap_or(text.len())]
+}
+
+fn shape(row: &Row) -> KernelShape {
+    let number = |column| row.number::<u32>(column).unwrap_or(0);
+    KernelShape {
+        grid: ["gridX", "gridY", "gridZ"].map(number),
+        block: ["blockX", "blockY", "blockZ"].map(number),
+        registers: number("registersPerThread"),
+        shared_bytes: number("staticSharedMemory").saturating_add(number("dynamicSharedMemory")),
+    }
+}
+
+/// By `ENUM_CUDA_MEMCPY_OPER`, where an array counts as device memory.
+fn direction(copy_kind: Option<u8>) -> &'static str {
+    match copy_kind {
+        Some(1 | 3 | 11) => "HtoD",
+        Some(2 | 4 | 12) => "DtoH",
+        Some(5..=8 | 13) => "DtoD",
+        Some(9) => "HtoH",
+        Some(10) => "PtoP",
+        _ => "unknown",
+    }
+}

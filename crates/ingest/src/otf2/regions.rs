@@ -1,0 +1,156 @@
+//! What a region is in the tables' terms, and where in the source an event was.
+
+use lanescope_model::{OpKind, Site, SpanKind};
+use lanescope_otf2::codes::{paradigm, region_flag, role};
+use lanescope_otf2::meaning::{Description, Fact, Work};
+use lanescope_otf2::{Definition, Value};
+use rustc_hash::FxHashMap;
+
+use super::catalog::{Catalog, Facts, Table};
+use crate::store::{Name, Store};
+
+#[derive(Clone, Copy)]
+pub struct Region {
+    pub name: Name,
+    /// The name again, if it comes with a source file.
+    pub place: Option<Name>,
+    /// On a thread.
+    pub span: SpanKind,
+    /// On a stream. `None` for what is no work of the device, such as its idle time.
+    pub op: Option<OpKind>,
+}
+
+/// Those that are defined, once they have been used.
+#[derive(Default)]
+pub struct Regions {
+    regions: FxHashMap<u32, Region>,
+    places: FxHashMap<u32, Name>,
+}
+
+impl Regions {
+    pub fn get(&mut self, id: u32, catalog: &Catalog, store: &mut Store) -> Region {
+        let region = self.regions.get(&id).copied().or_else(|| {
+            let region = describe(catalog.get(Table::Region, id)?, catalog, store)?;
+            Some(*self.regions.entry(id).or_insert(region))
+        });
+        region.unwrap_or_else(|| {
+            let name = store.name(Site::named("(unknown)"));
+            Region {
+                name,
+                place: None,
+                span: SpanKind::Marker,
+                op: Some(OpKind::Kernel),
+            }
+        })
+    }
+
+    /// The one that an event's attributes give.
+    pub fn place(&mut self, facts: &Facts, catalog: &Catalog, store: &mut Store) -> Option<Name> {
+        let Value::Place(id) = facts.get(Fact::Place)? else {
+            return None;
+        };
+        self.places.get(&id).copied().or_else(|| {
+            let Definition::SourceCodeLocation { file, line, .. } =
+                catalog.get(Table::Place, id)?
+            else {
+                return None;
+            };
+            let (file, line) = (
+                Some(catalog.text(*file)?.into()),
+                Some(*line).filter(|line| *line > 0),
+            );
+            Some(*self.places.entry(id).or_insert(store.name(Site {
+                file,
+                line,
+                ..Site::default()
+            })))
+        })
+    }
+}
+
+fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option<Region> {
+    let Definition::Region {
+        name,
+        description,
+        file,
+        first_line,
+        canonical_name,
+        role,
+        paradigm,
+        flags,
+        ..
+    } = *region
+    else {
+        return None;
+    };
+    let (name, file) = (catalog.name(name), catalog.filled_text(file));
+    let ours = catalog
+        .text(description)
+        .and_then(|text| serde_json::from_str::<Description>(&text).ok());
+    let span = match ours {
+        Some(Description {
+            kind: Work::Span(kind),
+            ..
+        }) => kind,
+        _ => span_kind(paradigm, role, &name, file.as_deref().unwrap_or_default()),
+    };
+    let op = match (&ours, role) {
+        (
+            Some(Description {
+                kind: Work::Op(kind),
+                ..
+            }),
+            _,
+        ) => Some(*kind),
+        (_, role::DATA_TRANSFER) => Some(OpKind::Copy),
+        (_, role::BARRIER) => Some(OpKind::Barrier),
+        (_, role::ARTIFICIAL | role::ALLOCATE | role::DEALLOCATE) => None,
+        _ => Some(OpKind::Kernel),
+    };
+    let line = Some(first_line).filter(|line| *line > 0);
+    // In place of a file, Score-P gives its wrappers a word such as `MPI`.
+    let file = file.filter(|_| span != SpanKind::Api || line.is_some());
+    let is_installed = file.as_deref().is_some_and(crate::frames::is_installed);
+    let (is_library, domain, category) = ours.map_or((is_installed, None, None), |ours| {
+        (ours.library, ours.domain, ours.category)
+    });
+    let has_file = file.is_some();
+    let name = store.name(Site {
+        symbol: catalog
+            .filled_text(canonical_name)
+            .filter(|symbol| *symbol != name)
+            .map(Into::into),
+        name: name.into(),
+        file: file.map(Into::into),
+        line,
+        is_library,
+        domain,
+        category: category
+            .or_else(|| (flags & region_flag::PHASE != 0).then(|| Site::PHASE.into())),
+    });
+    Some(Region {
+        name,
+        place: has_file.then_some(name),
+        span,
+        op,
+    })
+}
+
+fn span_kind(paradigm: u8, role: u8, name: &str, file: &str) -> SpanKind {
+    // Score-P's Python bindings make user regions of functions too.
+    let is_python = || {
+        let prefix = name.split_once(':').map(|(prefix, _)| prefix);
+        prefix.is_some_and(|prefix| !matches!(prefix, "user" | "user_instrumenter"))
+            && (file.ends_with(".py") || file.ends_with('>'))
+    };
+    match (paradigm, role) {
+        (_, role::ARTIFICIAL) | (paradigm::MEASUREMENT_SYSTEM, _) => SpanKind::Marker,
+        (paradigm::USER, _) if is_python() => SpanKind::Python,
+        (paradigm::USER, _) => SpanKind::Marker,
+        (_, role::WRAPPER | role::FILE_IO | role::FILE_IO_METADATA) => SpanKind::Api,
+        (paradigm::COMPILER | paradigm::SAMPLING | paradigm::UNKNOWN | paradigm::NONE, _) => {
+            SpanKind::Native
+        }
+        _ => SpanKind::Api,
+    }
+}

@@ -1,0 +1,195 @@
+//! A location's enters and leaves, as spans or as device ops.
+
+use std::io;
+
+use lanescope_model::{ParameterValue, Site, SpanKind};
+use lanescope_otf2::meaning::Fact;
+
+use super::catalog::Facts;
+use super::location::Location;
+use super::regions::Region;
+use crate::arguments::Arguments;
+use crate::store::{Event, Name, OpFacts, Setting, SpanFacts, What};
+
+const MAX_DEPTH: usize = 1 << 16;
+/// How far out a leave looks for its enter.
+const MAX_STRIDE: usize = 256;
+/// How many rows may wait for the end of their call, over all open calls.
+const MAX_WAITING_ROWS: usize = 1 << 18;
+
+struct Frame {
+    id: u32,
+    region: Region,
+    start_ns: i64,
+    facts: Facts,
+    parameters: Arguments,
+    /// Rows that end with it.
+    rows: Vec<(Name, i64, What)>,
+}
+
+#[derive(Default)]
+pub struct Stack {
+    frames: Vec<Frame>,
+    /// Open regions beyond the deepest frame.
+    hidden: u64,
+    waiting_rows: usize,
+}
+
+impl Location<'_, '_> {
+    pub fn enter(&mut self, id: u32) {
+        if self.stack.frames.len() == MAX_DEPTH {
+            self.stack.hidden += 1;
+            self.reader.too_deep += 1;
+            return;
+        }
+        self.stack.frames.push(Frame {
+            id,
+            region: self.reader.regions.get(id, self.catalog, self.reader.store),
+            start_ns: self.now_ns,
+            facts: std::mem::take(&mut self.facts),
+            parameters: Arguments::default(),
+            rows: Vec::new(),
+        });
+    }
+
+    /// Regions within it that were not left end with it, unfinished.
+    pub fn leave(&mut self, id: u32) -> io::Result<()> {
+        if self.stack.hidden > 0 {
+            self.stack.hidden -= 1;
+            return Ok(());
+        }
+        let Some(within) = self
+            .stack
+            .frames
+            .iter()
+            .rev()
+            .take(MAX_STRIDE)
+            .position(|frame| frame.id == id)
+        else {
+            self.reader.unpaired += 1;
+            return Ok(());
+        };
+        self.reader.unpaired += within as u64;
+        (0..within).try_for_each(|_| self.close(self.now_ns, true))?;
+        self.close(
+            self.shifted(self.now_ns, self.facts.number(Fact::After)),
+            false,
+        )
+    }
+
+    pub fn leave_all(&mut self) -> io::Result<()> {
+        self.stack.hidden = 0;
+        (0..self.stack.frames.len()).try_for_each(|_| self.close(self.now_ns, true))
+    }
+
+    fn close(&mut self, end_ns: i64, unfinished: bool) -> io::Result<()> {
+        let Some(Frame {
+            region,
+            start_ns,
+            facts,
+            parameters,
+            rows,
+            ..
+        }) = self.stack.frames.pop()
+        else {
+            return Ok(());
+        };
+        self.stack.waiting_rows -= rows.len();
+        rows.into_iter()
+            .try_for_each(|(name, start_ns, what)| self.add(name, start_ns, end_ns, what))?;
+        if facts.get(Fact::Continued).is_some() {
+            return Ok(());
+        }
+        let start_ns = self.shifted(start_ns, facts.number(Fact::Before).map(i64::wrapping_neg));
+        let place = self
+            .reader
+            .regions
+            .place(&facts, self.catalog, self.reader.store);
+        let (location, correlation) = (place.or(region.place), facts.number(Fact::Correlation));
+        if let Some((device, stream)) = self.stream {
+            let Some(kind) = region.op else {
+                self.reader.without_table += 1;
+                return Ok(());
+            };
+            let (bytes, shape) = (
+                facts.number(Fact::Bytes),
+                Fact::shape(|fact| facts.number(fact)),
+            );
+            let op = OpFacts {
+                location,
+                bytes,
+                shape,
+                ..OpFacts::new(kind, device, stream, correlation)
+            };
+            let what = What::Op(
+                op.copying(
+                    &facts
+                        .text(Fact::Direction, self.catalog)
+                        .unwrap_or_default(),
+                ),
+            );
+            let event = Event {
+                name: region.name,
+                start_ns,
+                end_ns: end_ns.max(start_ns),
+                what,
+            };
+            return self.process.job.add_event(None, event, self.reader.store);
+        }
+        let kind = facts
+            .text(Fact::Kind, self.catalog)
+            .and_then(|name| SpanKind::named(&name));
+        let arguments = facts
+            .text(Fact::Arguments, self.catalog)
+            .and_then(|json| Arguments::from_json(&json));
+        let span = SpanFacts {
+            location,
+            correlation,
+            arguments: self
+                .reader
+                .store
+                .arguments(&arguments.unwrap_or(parameters).0)?,
+            unfinished: unfinished || facts.get(Fact::Unfinished).is_some(),
+            detached: facts.get(Fact::Detached).is_some(),
+            tie_rank: self.stack.frames.len() as u32,
+            ..SpanFacts::new(kind.unwrap_or(region.span))
+        };
+        self.add(region.name, start_ns, end_ns, What::Span(span))
+    }
+
+    pub fn set_parameter(&mut self, name: &str, value: ParameterValue) -> io::Result<()> {
+        if let Some(frame) = self.stack.frames.last_mut() {
+            frame.parameters.add_parameter(name, &value);
+        }
+        let setting = match value {
+            ParameterValue::Number(number) => Setting::Number(number),
+            ParameterValue::Text(text) => Setting::Text(self.reader.store.name(Site::named(&text))),
+        };
+        let name = self.reader.store.name(Site::named(name));
+        self.add(name, self.now_ns, self.now_ns, What::Parameter(setting))
+    }
+
+    /// When what this event ends began: with the API call around it, unless the event knows better.
+    pub fn began_ns(&self) -> i64 {
+        match (self.facts.number(Fact::Before), self.stack.frames.last()) {
+            (None, Some(call)) if call.region.span == SpanKind::Api => call.start_ns,
+            (before_ns, _) => self.shifted(self.now_ns, before_ns.map(i64::wrapping_neg)),
+        }
+    }
+
+    /// Adds a row that starts with this event, and ends as [`Self::began_ns`] has one begin.
+    pub fn add_from_now(&mut self, name: Name, what: What) -> io::Result<()> {
+        match (self.facts.number(Fact::After), self.stack.frames.last_mut()) {
+            (None, Some(call)) if call.region.span == SpanKind::Api => {
+                if self.stack.waiting_rows == MAX_WAITING_ROWS {
+                    self.reader.unpaired += 1;
+                    return self.add(name, self.now_ns, self.now_ns, what);
+                }
+                self.stack.waiting_rows += 1;
+                call.rows.push((name, self.now_ns, what));
+                Ok(())
+            }
+            (after_ns, _) => self.add(name, self.now_ns, self.shifted(self.now_ns, after_ns), what),
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! What must be known before an image's events are read: its sites, its pauses and rewinds, and the regions that
+//! changed thread.
+
+use std::io;
+
+use lanescope_format::block::{BlockReader, Damaged, Events};
+use lanescope_format::code::{CodeAddress, unpack};
+use lanescope_format::record::{self, MarkerId, Record, SiteId, SiteKind};
+use lanescope_format::time::Ticks;
+use rustc_hash::FxHashMap;
+
+use super::annotations::Rewinds;
+use super::catalog::Image;
+use super::clock::Clock;
+use super::code::Code;
+use super::lane_file::Blocks;
+use super::markers::MAX_OPEN;
+use super::names::Names;
+use super::{COPY_AGAIN, Losses, version1};
+use lanescope_model::{LossCode, Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, text};
+
+/// Ids are handed out in order, so one further ahead than this is not to be allocated for.
+const MAX_ID_JUMP: usize = 1 << 20;
+
+const UNKNOWN: (SiteRef, SpanKind) = (SiteRef::UNKNOWN, SpanKind::Python);
+const MAX_PAUSES: usize = 500_000;
+/// Each word covers 64 consecutive regions of one thread.
+const MAX_HANDED_OVER_WORDS: usize = 3_000_000;
+
+/// The key of the word that has a region's bit, and that bit.
+fn place_of(id: MarkerId) -> (MarkerId, u64) {
+    (
+        MarkerId {
+            serial: id.serial / u64::BITS,
+            ..id
+        },
+        1 << (id.serial % u64::BITS),
+    )
+}
+
+#[derive(Default)]
+pub struct Definitions {
+    /// Some pauses were left out, so it is not known whether the last one lasted.
+    is_cut_short: bool,
+    /// Each with the kind of span that a call of it is.
+    by_id: Vec<(SiteRef, SpanKind)>,
+    /// For each native frame of a stack, whose own site is its line: the functions there, outermost first.
+    frames: FxHashMap<SiteId, Box<[SiteRef]>>,
+    /// In order, each with the paused time before it.
+    pauses: Vec<(Pause, i64)>,
+    /// When each region ended, of the first that another thread ended than began them.
+    handed_over_ends: FxHashMap<MarkerId, i64>,
+    /// A bit for each further one, whose end is then taken from the other thread's events: see [`place_of`].
+    handed_over: FxHashMap<MarkerId, u64>,
+    pub rewinds: Rewinds,
+}
+
+/// Visits the records of the image's blocks of definitions. Returns how many of those are damaged.
+pub fn each_record(
+    image: &Image,
+    mut visit: impl FnMut(Record, Ticks) -> Result<(), Damaged>,
+) -> io::Result<u64> {
+    let (mut blocks, mut reader, mut payload) =
+        (Blocks::open(image)?, BlockReader::default(), Vec::new());
+    let mut read_block = |mut events: Events| {
+        while events.next_segment()?.is_some() {
+            while let Some(event) = events.next_event()? {
+                if !event.record.is_empty() {
+                    visit(Record::decode(event.record).ok_or(Damaged)?, event.ticks)?;
+                }
+            }
+        }
+        Ok(())
+    };
+    let mut damaged = 0;
+    while let Some(header) = blocks.next_header()? {
+        if header.definitions {
+            blocks.read_payload(&header, &mut payload)?;
+            damaged += u64::from(
+                reader
+                    .open(&header, &payload)
+                    .and_then(&mut read_block)
+                    .is_err(),
+            );
+        }
+    }
+    Ok(damaged)
+}
+
+impl Definitions {
+    pub fn read(
+        image: &Image,
+        names: &Names,
+        process: &Process,
+        clock: &mut Clock,
+        sites: &mut Sites,
+        losses: &mut Losses,
+    ) -> io::Result<Self> {
+        let mut this = Self::default();
+        let mut switches = Vec::from_iter(
+            (image.identity.paused && process.kept_from_ns.is_none())
+                .then_some((process.start_ns, true)),
+        );
+        let mut code = Code::new(names);
+        let damaged = each_record(image, |record, ticks| {
+            match record {
+                Record::Site { id, site } => this.define(id, site, sites)?,
+                Record::Pause | Record::Resume if switches.len() == 2 * MAX_PAUSES => {
+                    let reason = "pauses and resumes after the first 500,000 are not listed, \
+                                          and count as self time";
+                    losses.add(Some(process.id), LossCode::SpansInexact, reason, 1, "");
+                    this.is_cut_short = true;
+                }
+                Record::Pause => switches.push((
+                    clock
+                        .nanos(ticks)
+                        .max(process.kept_from_ns.unwrap_or(i64::MIN)),
+                    true,
+                )),
+                Record::Resume => switches.push((clock.nanos(ticks), false)),
+                Record::Loss {
+                    code,
+                    reason,
+                    count,
+                } => losses.add(
+                    Some(process.id),
+                    code,
+                    &text::from_bytes(reason.0),
+                    count,
+                    "",
+                ),
+                Record::UncodedLoss { reason, count } => {
+                    let reason = text::from_bytes(reason.0);
+                    losses.add(
+                        Some(process.id),
+                        version1::loss_code(&reason),
+                        &reason,
+                        count,
+                        "",
+                    )
+                }
+                Record::MarkerEnd(id) if this.handed_over_ends.len() < MAX_OPEN => {
+                    this.handed_over_ends.insert(id, clock.nanos(ticks));
+                }
+                Record::MarkerEnd(id) => {
+                    let (word, bit) = place_of(id);
+                    if this.handed_over.len() < MAX_HANDED_OVER_WORDS
+                        || this.handed_over.contains_key(&word)
+                    {
+                        *this.handed_over.entry(word).or_default() |= bit;
+                    } else {
+                        let reason = "regions that another thread ended read as nested, because there were too many";
+                        losses.add(Some(process.id), LossCode::SpansInexact, reason, 1, "");
+                    }
+                }
+                Record::Rewind { .. } if this.rewinds.count == MAX_PAUSES => {
+                    losses.add(
+                        Some(process.id),
+                        LossCode::OptionIgnored,
+                        "rewinds after the first 500,000 dropped nothing",
+                        1,
+                        "",
+                    );
+                }
+                Record::Rewind { tid, from } => this.rewinds.add(Rewind {
+                    tid,
+                    start_ns: clock.nanos(from),
+                    end_ns: clock.nanos(ticks),
+                }),
+                Record::Throttled(id) => {
+                    let Site {
+                        name, file, line, ..
+                    } = &sites[this.site(id)];
+                    let place = file
+                        .as_ref()
+                        .zip(*line)
+                        .map(|(file, line)| format!(" ({file}:{line})"))
+                        .unwrap_or_default();
+                    losses.add(
+                        Some(process.id),
+                        LossCode::Throttled,
+                        &format!("--throttle left out the later calls of {name}{place}"),
+                        1,
+                        "",
+                    );
+                }
+                Record::Module { id, module } => code.add_module(id, module),
+                Record::CodeSite {
+                    id,
+                    kind,
+                    name,
+                    addresses,
+                } => {
+                    let addresses = unpack(addresses).ok_or(Damaged)?;
+                    this.define_code(
+                        id,
+                        kind,
+                        text::from_bytes(name.0),
+                        &addresses,
+                        &mut code,
+                        sites,
+                    )?
+                }
+                _ => {}
+            }
+            Ok(())
+        })?;
+        let reason = "blocks of names are damaged, so some names read as (unknown)";
+        losses.add(
+            Some(process.id),
+            LossCode::Damaged,
+            reason,
+            damaged,
+            COPY_AGAIN,
+        );
+        code.count_losses(process.id, losses);
+        this.rewinds.sort();
+        this.set_pauses(switches, process.end_ns);
+        Ok(this)
+    }
+
+    fn set(&mut self, SiteId(id): SiteId, site: SiteRef, kind: SpanKind) -> Result<(), Damaged> {
+        let index = id as usize;
+        if index > self.by_id.len() + MAX_ID_JUMP {
+            return Err(Damaged);
+        }
+        self.by_id.resize(self.by_id.len().max(index + 1), UNKNOWN);
+        self.by_id[index] = (site, kind);
+        Ok(())
+    }
+
+    fn define_code(
+        &mut self,
+        id: SiteId,
+        kind: SiteKind,
+        name: String,
+        addresses: &[CodeAddress],
+        code: &mut Code,
+        sites: &mut Sites,
+    ) -> Result<(), Damaged> {
+        let site = match (kind, addresses) {
+            (SiteKind::Line, _) => code.origin(addresses, sites),
+            (SiteKind::Frame, [address]) => {
+                let (line, functions) = code.frame(*address, sites);
+                self.frames.insert(id, functions);
+                line
+            }
+            _ => sites.add(code.function(name, addresses.first().copied())),
+        };
+        self.set(id, site, SpanKind::Native)
+    }
+
+    fn define(&mut self, id: SiteId, site: record::Site, sites: &mut Sites) -> Result<(), Damaged> {
+        let name = text::from_bytes(site.name.0);
+        let readable = if matches!(site.kind, SiteKind::Kernel | SiteKind::NativeFunction) {
+            lanescope_symbols::demangle(&name)
+        } else {
+            (&name).into()
+        };
+        let added = sites.add(Site {
+            symbol: (readable != name).then(|| name[..].into()),
+            name: readable.into(),
+            file: text::unless_empty(site.file.0),
+            line: Some(site.line).filter(|line| *line > 0),
+            is_library: site.is_library,
+            ..Site::default()
+        });
+        let kind = match site.kind {
+            SiteKind::ApiFunction => SpanKind::Api,
+            SiteKind::Range => SpanKind::Marker,
+            SiteKind::Runtime | SiteKind::NativeFunction => SpanKind::Native,
+            _ => SpanKind::Python,
+        };
+        self.set(id, added, kind)
+    }
+
+    fn set_pauses(&mut self, mut switches: Vec<(i64, bool)>, end_ns: i64) {
+        switches.sort_by_key(|(time_ns, _)| *time_ns);
+        switches.extend((!self.is_cut_short).then_some((end_ns, false)));
+        let (mut since, mut total) = (None, 0);
+        for (time_ns, paused) in switches {
+            if paused {
+                since.get_or_insert(time_ns);
+            } else if let Some(start_ns) = since.take() {
+                let end_ns = time_ns.max(start_ns);
+                self.pauses.push((Pause { start_ns, end_ns }, total));
+                total += end_ns - start_ns;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn function(&self, SiteId(id): SiteId) -> (SiteRef, SpanKind) {
+        self.by_id.get(id as usize).copied().unwrap_or(UNKNOWN)
+    }
+
+    pub fn site(&self, id: SiteId) -> SiteRef {
+        self.function(id).0
+    }
+
+    /// What a frame of a stack stands for: several functions, where some were inlined.
+    pub fn functions_at(&self, id: SiteId) -> &[SiteRef] {
+        let alone = || std::slice::from_ref(&self.by_id.get(id.0 as usize).unwrap_or(&UNKNOWN).0);
+        self.frames.get(&id).map_or_else(alone, AsRef::as_ref)
+    }
+
+    pub fn location(&self, origin: Option<SiteId>) -> SiteRef {
+        origin.map_or(SiteRef::UNKNOWN, |id| self.site(id))
+    }
+
+    pub fn end_on_another_thread(&self, id: MarkerId) -> Option<i64> {
+        self.handed_over_ends.get(&id).copied()
+    }
+
+    /// Whether another thread ended the region than began it, where the time of that was not kept.
+    pub fn is_handed_over(&self, id: MarkerId) -> bool {
+        let (word, bit) = place_of(id);
+        self.handed_over
+            .get(&word)
+            .is_some_and(|word| word & bit != 0)
+    }
+
+    pub fn pauses(&self) -> impl Iterator<Item = Pause> {
+        self.pauses.iter().map(|(pause, _)| *pause)
+    }
+
+    /// The time between two moments, less what was paused.
+    #[inline(always)]
+    pub fn recorded_ns(&self, start_ns: i64, end_ns: i64) -> i64 {
+        if self.pauses.is_empty() {
+            end_ns - start_ns
+        } else {
+            end_ns - start_ns - self.paused_before(end_ns) + self.paused_before(start_ns)
+        }
+    }
+
+    /// From the end of the last pause that has begun by then, to the start of the next.
+    pub fn between_pauses(&self, time_ns: i64) -> std::ops::Range<i64> {
+        let (begun, later) = self.pauses.split_at(
+            self.pauses
+                .partition_point(|(pause, _)| pause.start_ns <= time_ns),
+        );
+        begun.last().map_or(i64::MIN, |it| it.0.end_ns)
+            ..later.first().map_or(i64::MAX, |it| it.0.start_ns)
+    }
+
+    fn paused_before(&self, time_ns: i64) -> i64 {
+        let started = &self.pauses[..self
+            .pauses
+            .partition_point(|(pause, _)| pause.start_ns < time_ns)];
+        started.last().map_or(0, |(pause, before)| {
+            before + time_ns.min(pause.end_ns) - pause.start_ns
+        })
+    }
+}

@@ -1,0 +1,261 @@
+//! Decodes a run: the folder that `lanescope record` fills. Whatever is cut or damaged becomes a loss, and
+//! all the rest is read.
+
+mod annotations;
+mod calls;
+mod catalog;
+mod clock;
+mod code;
+mod collectives;
+mod completeness;
+mod decoder;
+mod definitions;
+mod devices;
+mod error;
+mod exchanges;
+mod follow;
+mod hosts;
+mod lane_file;
+mod markers;
+mod metrics;
+mod names;
+mod open_markers;
+mod recent;
+mod samples;
+mod version1;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use lanescope_format::code::NAMES_FILE;
+use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::{FORMAT_VERSION, lane, note};
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+
+use self::catalog::Image;
+use self::decoder::Decoder;
+pub use self::error::{Error, Result};
+pub use self::follow::{CallEvent, Follower};
+use self::hosts::Fits;
+use self::names::Names;
+use crate::{Contents, Scan, Source};
+use lanescope_model::{ClockOffsets, Fit, LossCode, Losses, Process, ProcessId, Progress};
+
+/// Some or all of a run's processes, as they stood when it was opened.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    folder: PathBuf,
+    /// In order.
+    images: Vec<(ProcessId, Image)>,
+    #[serde(skip)]
+    names: Names,
+    has_fits: bool,
+}
+
+impl Source for Run {
+    fn scan(&self, process: &Process, progress: Progress) -> Result<Box<dyn Scan>> {
+        Ok(Box::new(Decoder::new(
+            self.image(process.id),
+            &self.names,
+            process,
+            progress,
+        )?))
+    }
+
+    fn as_run(&self) -> Option<&Run> {
+        Some(self)
+    }
+}
+
+impl Run {
+    fn image(&self, process: ProcessId) -> &Image {
+        &self.images[self.images.partition_point(|(id, _)| *id < process)].1
+    }
+
+    /// Whether its clocks have been fitted to what the ranks exchanged.
+    pub fn has_fits(&self) -> bool {
+        self.has_fits
+    }
+
+    pub fn size_bytes_of(&self, process: ProcessId) -> u64 {
+        self.image(process).size_bytes()
+    }
+
+    /// All that another machine needs to read these processes, given the same file system.
+    pub fn share(&self, processes: &[Process]) -> io::Result<Vec<u8>> {
+        let images = processes
+            .iter()
+            .map(|process| (process.id, self.image(process.id).clone()))
+            .collect();
+        let part = Self {
+            folder: self.folder.clone(),
+            images,
+            names: Names::default(),
+            has_fits: true,
+        };
+        postcard::to_stdvec(&(
+            processes,
+            part,
+            Some(&self.names).filter(|names| names.is_unsaved),
+        ))
+        .map_err(io::Error::other)
+    }
+}
+
+pub fn open_share(bytes: &[u8]) -> Option<Contents> {
+    let (processes, run, names): (_, Run, Option<Names>) = postcard::from_bytes(bytes).ok()?;
+    Some(Contents {
+        processes,
+        losses: Vec::new(),
+        size_bytes: run.images.iter().map(|(_, image)| image.size_bytes()).sum(),
+        clock_offsets: ClockOffsets::default(),
+        clocks: Vec::new(),
+        source: Box::new(Run {
+            names: names
+                .or_else(|| Names::read(&run.folder))
+                .unwrap_or_default(),
+            ..run
+        }),
+    })
+}
+
+/// With no `fits`, it has those that the run has kept.
+pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
+    if folder.is_file() {
+        return Err(Error::NotARun(folder.into()));
+    }
+    let entries = std::fs::read_dir(folder)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = entries.map_err(Error::reading(folder))?;
+    // macOS keeps a file's attributes in a file named `._NAME`, in archives and on disks of other systems.
+    let is_attributes = |path: &Path| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"))
+    };
+    paths.retain(|path| path.is_file() && !is_attributes(path));
+    paths.sort();
+    let with_extension = |extension| {
+        paths
+            .iter()
+            .filter(move |path| path.extension().is_some_and(|it| it == extension))
+    };
+
+    let manifest = read_manifest(folder)?;
+    let mut losses = Losses::default();
+    if manifest.is_none() {
+        if with_extension(lane::EXTENSION).next().is_none() {
+            return Err(Error::NotARun(folder.into()));
+        }
+        losses.add(
+            None,
+            LossCode::Damaged,
+            "run.json is missing or damaged; the lane files were read without it",
+            1,
+            COPY_AGAIN,
+        );
+    }
+
+    let manifest = manifest.unwrap_or_default();
+    let mut images = catalog::read_lanes(
+        folder,
+        with_extension(lane::EXTENSION),
+        manifest.run_id(),
+        &mut losses,
+    )?;
+    let lane_bytes = images.iter().map(|image| image.file_len).sum();
+    let fits = fits
+        .map(|fits| Fits { lane_bytes, fits })
+        .inspect(|fits| fits.write(folder));
+    let fits = fits
+        .or_else(|| Fits::read(folder))
+        .filter(|fits| fits.lane_bytes == lane_bytes);
+    let (clock_offsets, clocks) = hosts::align(
+        &mut images,
+        manifest.has_wall_clock(),
+        fits.as_ref().map_or(&[], |fits| &fits.fits),
+    );
+    let mut names_read: FxHashSet<_> = images
+        .iter()
+        .map(|image| image.identity.file_name())
+        .collect();
+    let (mut processes, images) = catalog::processes(images)?;
+    names_read.extend(catalog::apply_notes(
+        with_extension(note::EXTENSION),
+        &mut processes,
+        &images,
+        &mut losses,
+    ));
+    completeness::check_rosters(folder, &paths, &names_read, &mut losses);
+    completeness::check_lanes(folder, &mut processes, &images, &mut losses);
+    completeness::check_run(folder, &manifest, &images, &mut losses);
+    let clocks = hosts::rows(clocks, &images, &mut losses);
+    let names = names::update(folder, &images);
+    let names_bytes = folder
+        .join(NAMES_FILE)
+        .metadata()
+        .map_or(0, |file| file.len());
+    let size_bytes = names_bytes + images.iter().map(Image::size_bytes).sum::<u64>();
+    let images = (0..).map(ProcessId).zip(images).collect();
+    Ok(Contents {
+        processes,
+        losses: losses.into_rows(),
+        size_bytes,
+        clock_offsets,
+        clocks,
+        source: Box::new(Run {
+            folder: folder.into(),
+            images,
+            names,
+            has_fits: fits.is_some(),
+        }),
+    })
+}
+
+/// The version is checked first, since a newer manifest may have any shape.
+fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
+    let bytes = read_small(&folder.join(manifest::FILE_NAME), 1 << 20).unwrap_or_default();
+    let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    match json["version"]
+        .as_u64()
+        .filter(|_| json["format"] == manifest::FORMAT_NAME)
+    {
+        Some(version) if version > FORMAT_VERSION.into() => Err(Error::Newer {
+            path: folder.into(),
+            version,
+        }),
+        Some(_) => Ok(serde_json::from_value(json).ok()),
+        None => Ok(None),
+    }
+}
+
+fn read_small(path: &Path, limit: usize) -> Option<Vec<u8>> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    File::open(Some(path).filter(|path| path.is_file())?)
+        .ok()?
+        .take(limit as u64)
+        .read_to_end(&mut bytes)
+        .ok()?;
+    Some(bytes)
+}
+
+/// Keeps what a reader has worked out in the run, as one zstd frame with a checksum.
+fn replace_file(folder: &Path, name: &str, value: &impl Serialize) -> io::Result<()> {
+    let mut encoder = zstd::Encoder::new(Vec::new(), 0)?;
+    encoder.include_checksum(true)?;
+    postcard::to_io(value, &mut encoder).map_err(io::Error::other)?;
+    let (bytes, draft) = (
+        encoder.finish()?,
+        folder.join(format!(".{}.{name}", std::process::id())),
+    );
+    // This fails under `ulimit -f`, where an ordinary write would raise a signal.
+    lane::write_all_at(File::create_new(&draft)?.as_fd(), &bytes, 0)
+        .map_err(io::Error::from)
+        .and_then(|()| std::fs::rename(&draft, folder.join(name)))
+        .inspect_err(|_| _ = std::fs::remove_file(&draft))
+}
+
+pub(crate) const COPY_AGAIN: &str = "if this is a copy, copy the run again";

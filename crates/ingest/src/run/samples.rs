@@ -1,0 +1,105 @@
+//! Turns an image's stack samples into rows.
+
+use std::sync::Arc;
+
+use lanescope_format::code;
+use lanescope_format::record::{self, SiteId};
+use rustc_hash::FxHashMap;
+
+use super::clock::TIME_LIMIT;
+use super::definitions::Definitions;
+use lanescope_model::{Sample, SiteRef, Sites};
+
+/// Past this many bytes of stacks the table of them starts afresh.
+const MAX_REMEMBERED_BYTES: usize = 32 << 20;
+/// A line is a site for good, so there is a limit to how many are told apart.
+const MAX_PYTHON_LINES: usize = 1 << 20;
+
+#[derive(Clone)]
+struct Stack {
+    text: Arc<str>,
+    functions: Arc<[SiteRef]>,
+    leaf: SiteRef,
+}
+
+#[derive(Default)]
+pub struct Samples {
+    /// By the bytes of the record.
+    stacks: FxHashMap<Box<[u8]>, Stack>,
+    remembered_bytes: usize,
+    python_lines: FxHashMap<(SiteRef, u32), SiteRef>,
+    /// How many samples had a line that found no room.
+    pub without_line: u64,
+}
+
+impl Samples {
+    pub fn row(
+        &mut self,
+        sample: record::Sample,
+        time_ns: i64,
+        definitions: &Definitions,
+        sites: &mut Sites,
+    ) -> Sample {
+        let Stack {
+            text,
+            functions,
+            leaf,
+        } = self.stack(sample.frames, definitions, sites);
+        Sample {
+            tid: sample.tid,
+            time_ns,
+            stack: text,
+            functions,
+            weight_ns: sample.weight_ns.min(TIME_LIMIT as u64) as i64,
+            on_cpu: sample.on_cpu,
+            location: self.python_line(leaf, sample.line, sites),
+        }
+    }
+
+    fn stack(&mut self, frames: record::Text, definitions: &Definitions, sites: &Sites) -> Stack {
+        if let Some(stack) = self.stacks.get(frames.0) {
+            return stack.clone();
+        }
+        let ids: Vec<SiteId> = code::unpack(frames).unwrap_or_default();
+        let functions: Arc<[_]> = ids
+            .iter()
+            .flat_map(|id| definitions.functions_at(*id))
+            .copied()
+            .collect();
+        let text = Sample::join(functions.iter().map(|function| &*sites[*function].name)).into();
+        let stack = Stack {
+            text,
+            functions,
+            leaf: definitions.location(ids.last().copied()),
+        };
+        self.remembered_bytes += size_of::<Stack>() + stack.text.len() + 8 * stack.functions.len();
+        if self.remembered_bytes > MAX_REMEMBERED_BYTES {
+            self.stacks.clear();
+            self.remembered_bytes = 0;
+        }
+        self.stacks.insert(frames.0.into(), stack.clone());
+        stack
+    }
+
+    fn python_line(&mut self, function: SiteRef, line: u32, sites: &mut Sites) -> SiteRef {
+        if line == 0 {
+            return function;
+        }
+        if self.python_lines.len() == MAX_PYTHON_LINES
+            && !self.python_lines.contains_key(&(function, line))
+        {
+            self.without_line += 1;
+            return function;
+        }
+        let site = || {
+            sites.add(lanescope_model::Site {
+                line: Some(line),
+                ..sites[function].clone()
+            })
+        };
+        *self
+            .python_lines
+            .entry((function, line))
+            .or_insert_with(site)
+    }
+}

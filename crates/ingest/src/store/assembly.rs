@@ -1,0 +1,170 @@
+//! Makes rows of the sorted events: nests each lane's spans, and joins each op to the call that launched it.
+
+use std::io;
+
+use lanescope_model::{Pauses, SpanKind};
+use lanescope_spill::{Keyed, Sorter};
+use serde::{Deserialize, Serialize};
+
+use super::launches::Audit;
+use super::names::Names;
+use super::nesting::Stack;
+use super::rows::{Nesting, OnLane, Row, What};
+use super::source::Writer;
+
+/// Whose a lane is.
+#[derive(Clone, Copy, Default)]
+pub struct Home {
+    pub process: u32,
+    pub tid: u32,
+}
+
+/// An op, or a span that may have launched one.
+#[derive(Serialize, Deserialize)]
+struct Correlated {
+    process: u32,
+    correlation: u64,
+    row: Row,
+}
+
+impl Keyed for Correlated {
+    type Key = (u32, u64, bool, i64);
+
+    /// The outermost launch comes first.
+    fn key(&self) -> Self::Key {
+        (
+            self.process,
+            self.correlation,
+            matches!(self.row.event.what, What::Op(_)),
+            self.row.event.start_ns,
+        )
+    }
+}
+
+pub struct Assembly<'a> {
+    /// By lane. The events of a lane that has no home are dropped.
+    pub homes: &'a [Option<Home>],
+    /// By process.
+    pub pauses: &'a [Pauses],
+    pub names: &'a Names,
+    pub writer: &'a mut Writer,
+    pub audit: &'a mut Audit,
+}
+
+impl Assembly<'_> {
+    /// Returns how many spans lay too deep to be nested.
+    pub fn run(mut self, events: Sorter<OnLane>) -> io::Result<u64> {
+        let mut correlated = Sorter::default();
+        let too_deep = self.nest(events, &mut correlated)?;
+        self.link(correlated)?;
+        Ok(too_deep)
+    }
+
+    /// Writes all but the ops that have a correlation.
+    fn nest(
+        &mut self,
+        events: Sorter<OnLane>,
+        correlated: &mut Sorter<Correlated>,
+    ) -> io::Result<u64> {
+        let mut stack = Stack::default();
+        let mut current = None;
+        let mut home = Home::default();
+        events.drain(|OnLane { lane, chain, event }| {
+            let Some(new_home) = self.homes[lane.index()] else {
+                return Ok(());
+            };
+            let is_same_stack = current.replace((lane, chain)) == Some((lane, chain));
+            let until_ns = if is_same_stack {
+                event.start_ns
+            } else {
+                i64::MAX
+            };
+            stack
+                .close_until(until_ns)
+                .try_for_each(|row| self.writer.push(home.process, row))?;
+            home = new_home;
+
+            let Home { process, tid } = home;
+            let recorded_ns =
+                self.pauses[process as usize].recorded_ns(event.start_ns, event.end_ns);
+            let alone = Row {
+                tid,
+                event,
+                nesting: Nesting {
+                    self_ns: recorded_ns,
+                    ..Nesting::default()
+                },
+            };
+            let (correlation, row) = match event.what {
+                What::Span(span) if !span.detached || chain != 0 => {
+                    let row = stack.open(alone, span, self.names);
+                    if span.kind == SpanKind::Api {
+                        let call = self.names.traits(event.name).call;
+                        self.audit
+                            .add_call(process, &row, call, span.correlation.is_some())?;
+                    }
+                    let Some(correlation) = span.correlation else {
+                        return Ok(());
+                    };
+                    (correlation, row)
+                }
+                What::Link { correlation } => {
+                    let Some(row) = stack.link_innermost_call(correlation) else {
+                        return Ok(());
+                    };
+                    (correlation, row)
+                }
+                What::Op(op) => {
+                    self.audit.add_op(process, &event, &op);
+                    let Some(correlation) = op.correlation else {
+                        return self.writer.push(process, alone);
+                    };
+                    (correlation, alone)
+                }
+                _ => return self.writer.push(process, alone),
+            };
+            correlated.push(Correlated {
+                process,
+                correlation,
+                row,
+            })
+        })?;
+        stack
+            .close_until(i64::MAX)
+            .try_for_each(|row| self.writer.push(home.process, row))?;
+        Ok(stack.too_deep)
+    }
+
+    fn link(&mut self, correlated: Sorter<Correlated>) -> io::Result<()> {
+        let mut correlated = correlated.into_sorted()?;
+        while let Some(&(process, correlation, ..)) = correlated.next_key() {
+            let mut call: Option<Row> = None;
+            let mut is_launch = false;
+            let mut has_op = false;
+            while correlated
+                .next_key()
+                .is_some_and(|next| (next.0, next.1) == (process, correlation))
+                && let Some(Correlated { mut row, .. }) = correlated.pop()?
+            {
+                let What::Op(op) = &mut row.event.what else {
+                    is_launch |= self.names.traits(row.event.name).call.is_launch();
+                    call.get_or_insert(row);
+                    continue;
+                };
+                has_op = true;
+                if let Some(Row { tid, event, .. }) = &call
+                    && let What::Span(span) = &event.what
+                {
+                    op.launch = Some((*tid, event.start_ns));
+                    op.location = op.location.or(span.location);
+                }
+                self.writer.push(process, row)?;
+            }
+            if let Some(call) = call {
+                self.audit
+                    .add_correlated(process, &call, is_launch, has_op)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! The rows of spans, ops and counters, as the store's events. Depths and self times are worked out anew.
+
+use std::io;
+
+use lanescope_model::carried::{REENTERED, SELF_NS};
+use lanescope_model::table::Arguments;
+use lanescope_model::{KernelShape, OpKind, Site, SpanKind};
+
+use super::files::Fields;
+use super::rows::{interval, place};
+use crate::own_export;
+use crate::store::{Event, OpFacts, SpanFacts, Store, What};
+
+pub struct Placed {
+    /// Only a span has a thread.
+    pub tid: Option<u32>,
+    pub event: Event,
+}
+
+pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
+    let kind = SpanKind::named(fields.text_or_empty("kind"));
+    let (Some(kind), Some(tid), Some([start_ns, end_ns])) =
+        (kind, fields.number("tid"), interval(fields))
+    else {
+        return Ok(None);
+    };
+    let name = fields.text_or_empty("name");
+    let is_function = matches!(kind, SpanKind::Python | SpanKind::Native);
+    let own_place = place(fields, name).filter(|_| is_function);
+    let has_own_place = own_place.is_some();
+    let mut site = Site {
+        domain: fields.text("domain").map(Into::into),
+        ..own_place.unwrap_or(Site::named(name))
+    };
+    // Python's built-in functions have no file.
+    site.is_library |= kind == SpanKind::Python && !has_own_place && name.starts_with('<');
+    let mut arguments: Arguments = fields
+        .text("args")
+        .and_then(|json| serde_json::from_str(json).ok())
+        .unwrap_or_default();
+    if kind == SpanKind::Marker {
+        arguments.extend(
+            fields
+                .is_true(REENTERED)
+                .then(|| (REENTERED.into(), true.into())),
+        );
+        arguments.extend(
+            fields
+                .time(SELF_NS)
+                .map(|self_ns| (SELF_NS.into(), self_ns.into())),
+        );
+    }
+    let arguments =
+        store.arguments(&own_export::restore_arguments(kind, arguments, &mut site).0)?;
+    let name = store.name(site);
+    let span = SpanFacts {
+        location: if has_own_place {
+            Some(name)
+        } else {
+            place(fields, "").map(|place| store.name(place))
+        },
+        correlation: fields.bits("correlation"),
+        arguments,
+        unfinished: fields.is_true("unfinished"),
+        detached: fields.is_true("detached"),
+        tie_rank: fields.number("depth").unwrap_or(0),
+        ..SpanFacts::new(kind)
+    };
+    Ok(Some(Placed {
+        tid: Some(tid),
+        event: Event {
+            name,
+            start_ns,
+            end_ns,
+            what: What::Span(span),
+        },
+    }))
+}
+
+pub fn op(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
+    let kind = OpKind::named(fields.text_or_empty("kind"));
+    let (Some(kind), Some(stream), Some([start_ns, end_ns])) =
+        (kind, fields.bits("stream"), interval(fields))
+    else {
+        return Ok(None);
+    };
+    let sides = |columns: [&str; 3]| columns.map(|column| fields.number(column).unwrap_or(0));
+    let shape = fields
+        .number("shared_bytes")
+        .map(|shared_bytes| KernelShape {
+            grid: sides(["grid_x", "grid_y", "grid_z"]),
+            block: sides(["block_x", "block_y", "block_z"]),
+            registers: fields.number("registers").unwrap_or(0),
+            shared_bytes,
+        });
+    let device = store.name(Site::named(fields.text_or_empty("device")));
+    let op = OpFacts {
+        location: place(fields, "").map(|place| store.name(place)),
+        bytes: fields.bits("bytes"),
+        shape,
+        launch: fields.number("launch_tid").zip(fields.time("launch_ns")),
+        ..OpFacts::new(kind, device, stream, fields.bits("correlation"))
+    };
+    let name = store.name(Site {
+        domain: fields.text("process_group").map(Into::into),
+        category: fields.text("collective").map(Into::into),
+        ..Site::named(fields.text_or_empty("name"))
+    });
+    let what = What::Op(op.copying(fields.text_or_empty("direction")));
+    Ok(Some(Placed {
+        tid: None,
+        event: Event {
+            name,
+            start_ns,
+            end_ns,
+            what,
+        },
+    }))
+}
+
+pub fn counter(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
+    let Some(time_ns) = fields.time("time_ns") else {
+        return Ok(None);
+    };
+    let [device, unit] = ["device", "unit"].map(|column| {
+        fields
+            .text(column)
+            .map(|text| store.name(Site::named(text)))
+    });
+    let name = store.name(Site::named(fields.text_or_empty("name")));
+    let what = What::Counter {
+        device,
+        value: fields.real("value"),
+        unit,
+    };
+    Ok(Some(Placed {
+        tid: None,
+        event: Event {
+            name,
+            start_ns: time_ns,
+            end_ns: time_ns,
+            what,
+        },
+    }))
+}

@@ -1,0 +1,251 @@
+//! The folders of `export --format csv` and `--format parquet`, which have a file for each table.
+//!
+//! Spans, ops and counters go to the store as events, as any reader's do. The other rows go to it as carried records.
+
+mod events;
+mod files;
+mod rows;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use crate::Contents;
+use lanescope_model::carried::{CarriedLoss, CarriedProcess, Identity, Record, Row};
+use lanescope_model::table::{PerTable, Table};
+use lanescope_model::{Loss, LossCode, Process, ProcessId, Progress, Sites};
+
+use self::events::Placed;
+use self::files::{Fields, Form};
+use crate::job::Job;
+use crate::store::Store;
+use crate::{Error, Refusal, Result};
+
+/// What a table's row becomes. Each function gives `None` for a row that makes no sense.
+#[derive(Clone, Copy)]
+enum Reading {
+    /// It is read before all others, which refer to it.
+    Process,
+    Loss,
+    Event(fn(&Fields, &mut Store) -> io::Result<Option<Placed>>),
+    Record(fn(&Fields, &mut Sites) -> Option<Row>),
+}
+
+const READINGS: PerTable<Reading> = PerTable {
+    processes: Reading::Process,
+    threads: Reading::Record(rows::thread),
+    spans: Reading::Event(events::span),
+    devices: Reading::Record(rows::device),
+    device_ops: Reading::Event(events::op),
+    samples: Reading::Record(rows::sample),
+    counters: Reading::Event(events::counter),
+    pauses: Reading::Record(rows::pause),
+    losses: Reading::Loss,
+    allocations: Reading::Record(rows::allocation),
+    parameters: Reading::Record(rows::parameter),
+    rewinds: Reading::Record(rows::rewind),
+    communicators: Reading::Record(rows::communicator),
+    messages: Reading::Record(rows::message),
+    file_ops: Reading::Record(rows::file_op),
+    kernel_metrics: Reading::Record(rows::kernel_metric),
+    stalls: Reading::Record(rows::stall),
+    device_faults: Reading::Record(rows::device_fault),
+    collectives: Reading::Record(rows::collective),
+    clocks: Reading::Record(rows::clock),
+};
+
+/// Tables whose columns lack something that the reports use, and what follows from that.
+const INCOMPLETE: [(&str, &str); 3] = [
+    (
+        "samples",
+        "samples have a file and a line only for their innermost frame, as their table has no others",
+    ),
+    (
+        "kernel_metrics",
+        "counts of kernels are left out of reports, as their table does not say how they add up",
+    ),
+    (
+        "stalls",
+        "stalls may be misjudged in reports, as their table does not say what each reason means",
+    ),
+];
+
+struct Member {
+    process: Process,
+    job: Job,
+}
+
+struct Reader {
+    store: Store,
+    /// By their number in the tables.
+    members: BTreeMap<u32, Member>,
+}
+
+pub fn is_export(folder: &Path) -> bool {
+    Form::of(folder).is_some()
+}
+
+/// One table makes no trace without the others.
+fn refuse_single_table(path: &Path) -> Option<Error> {
+    let folder = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
+    let name = Form::of(folder)?.file_name(Table::named(path.file_stem()?.to_str()?)?);
+    path.ends_with(name).then(|| {
+        let fix = format!(
+            "give the folder that holds all its tables, {}",
+            folder.display()
+        );
+        Error::Unknown(Refusal {
+            path: path.into(),
+            what: "is one table of an export".into(),
+            fix,
+        })
+    })
+}
+
+/// `None` if the path is no such folder, nor a part of one.
+pub fn read(folder: &Path, progress: &Progress) -> Option<Result<Contents>> {
+    let Some(form) = Form::of(folder) else {
+        return refuse_single_table(folder).map(Err);
+    };
+    let mut reader = Reader {
+        store: Store::default(),
+        members: BTreeMap::new(),
+    };
+    // Analyses expect a collective no later than its message.
+    let mut readings: Vec<_> = READINGS.iter().collect();
+    readings.sort_by_key(|(table, _)| table.name == "messages");
+    let outcome = readings
+        .into_iter()
+        .try_fold(0, |size_bytes, (table, reading)| {
+            let table_bytes = reader.read_table(folder, form, table, *reading)?;
+            progress.advance(table_bytes);
+            Ok(size_bytes + table_bytes)
+        });
+    Some(
+        outcome
+            .and_then(|size_bytes| reader.finish(size_bytes))
+            .map_err(Error::Spill),
+    )
+}
+
+impl Reader {
+    /// Returns the size of its files.
+    fn read_table(
+        &mut self,
+        folder: &Path,
+        form: Form,
+        table: &'static Table,
+        reading: Reading,
+    ) -> io::Result<u64> {
+        let mut kept = 0;
+        let outcome = form.each_row(folder, table, |fields| {
+            let is_kept = self.add(fields, reading)?;
+            kept += u64::from(is_kept);
+            Ok(is_kept)
+        })?;
+        let name = form.file_name(table);
+        let reason = format!("{name}: rows are damaged or were changed, and were skipped");
+        self.store.lose(
+            LossCode::Damaged,
+            reason,
+            outcome.skipped,
+            "give the file as lanescope wrote it",
+        );
+        self.store.lose_rest_if(outcome.is_cut, &name);
+        if let Some((_, reason)) = INCOMPLETE
+            .iter()
+            .find(|(incomplete, _)| *incomplete == table.name)
+        {
+            self.store.lose(
+                LossCode::NotExported,
+                (*reason).into(),
+                kept,
+                "export the run as perfetto",
+            );
+        }
+        Ok(outcome.size_bytes)
+    }
+
+    /// Returns whether the row made sense.
+    fn add(&mut self, fields: &Fields, reading: Reading) -> io::Result<bool> {
+        let owner: Option<u32> = fields.number("process");
+        let record = match reading {
+            Reading::Process => {
+                let member = |process: Process| {
+                    (
+                        process.id.0,
+                        Member {
+                            process,
+                            job: Job::default(),
+                        },
+                    )
+                };
+                return Ok(rows::process(fields)
+                    .map(member)
+                    .map(|member| self.members.extend([member]))
+                    .is_some());
+            }
+            Reading::Event(read) => {
+                let member = owner.and_then(|owner| self.members.get_mut(&owner));
+                let Some((member, Placed { tid, event })) =
+                    member.zip(read(fields, &mut self.store)?)
+                else {
+                    return Ok(false);
+                };
+                return member
+                    .job
+                    .add_event(tid, event, &mut self.store)
+                    .map(|()| true);
+            }
+            Reading::Loss => rows::loss(fields).map(|loss| Record::from(self.carried_loss(loss))),
+            Reading::Record(read) => {
+                let mut sites = Sites::default();
+                read(fields, &mut sites).map(|row| Record::new(row, &sites))
+            }
+        };
+        // A row of the whole trace may be carried by any process.
+        let member = match owner {
+            Some(owner) => self.members.get_mut(&owner),
+            None => self
+                .members
+                .values_mut()
+                .next()
+                .filter(|_| fields.may_lack_process()),
+        };
+        let Some((member, record)) = member.zip(record) else {
+            return Ok(false);
+        };
+        member
+            .job
+            .carry(&record.to_json(), &mut self.store)
+            .map(|()| true)
+    }
+
+    fn identity(&self, id: Option<ProcessId>) -> Option<Identity> {
+        Some(Identity::of(&self.members.get(&id?.0)?.process))
+    }
+
+    fn carried_loss(&self, loss: Loss) -> Row {
+        Row::Losses(CarriedLoss {
+            owner: self.identity(loss.process),
+            loss,
+        })
+    }
+
+    fn finish(mut self, size_bytes: u64) -> io::Result<Contents> {
+        let parents: Vec<_> = self
+            .members
+            .values()
+            .map(|member| self.identity(member.process.parent))
+            .collect();
+        for (Member { process, mut job }, parent) in self.members.into_values().zip(parents) {
+            let record = Record::from(Row::Processes(CarriedProcess::whole(&process, parent)));
+            job.carry(&record.to_json(), &mut self.store)?;
+            job.finish(&process.command, &mut self.store);
+        }
+        self.store.finish(size_bytes)
+    }
+}

@@ -1,0 +1,363 @@
+//! Rows as self-contained JSON objects, for the export formats that have no field of their own for them.
+//!
+//! An export stores each [`Record`] wherever its format has room for text, with the process that it belongs to.
+//! The importers hand the text back, so the row returns as it was. Released files hold these objects: a field
+//! may be added, with a default, but never renamed.
+
+mod rows;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
+pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
+use crate::{
+    Allocation, Batch, Collective, Communicator, Counter, Device, DeviceFault, FileOp, HostClock,
+    KernelMetric, Message, Pause, Process, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall,
+    Standstill, Thread,
+};
+
+/// The category, key or tag under which a format holds records.
+pub const LABEL: &str = "lanescope";
+
+/// The argument of a function that is a library's, and has no file that would show it.
+pub const IN_LIBRARY: &str = "in_library";
+/// The arguments of a kernel that takes part in a collective, named as the PyTorch profiler names them.
+pub const COLLECTIVE: &str = "Collective name";
+pub const PROCESS_GROUP: &str = "Process Group Name";
+/// The keys of [`marker_nesting`].
+pub const REENTERED: &str = "reentered";
+pub const SELF_NS: &str = "self_ns";
+
+/// How many samples share one record, and with it one list of stacks and sites.
+const SAMPLES_PER_RECORD: usize = 512;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    #[serde(flatten)]
+    pub row: Row,
+    /// The process that the row belongs to, if that has no events in the file and so is a guest of another.
+    pub guest: Option<Identity>,
+    /// The names and places that the row refers to, by numbers from 1.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    sites: Vec<Site>,
+}
+
+/// A row, with the name of its table under the key `table`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "table", rename_all = "snake_case")]
+pub enum Row {
+    Processes(CarriedProcess),
+    Threads(Thread),
+    /// Marks a span that the format holds, but cannot call unfinished.
+    UnfinishedSpans(SpanPlace),
+    Devices(Device),
+    Samples(CarriedSamples),
+    Counters(Counter),
+    Pauses(Pause),
+    Losses(CarriedLoss),
+    Allocations(Allocation),
+    Parameters(CarriedParameter),
+    Rewinds(Rewind),
+    Communicators(Communicator),
+    Messages(Message),
+    FileOps(FileOp),
+    KernelMetrics(KernelMetric),
+    Stalls(Stall),
+    DeviceFaults(DeviceFault),
+    Collectives(Collective),
+    Clocks(HostClock),
+    Standstills(Standstill),
+    Backlog(CarriedBacklog),
+}
+
+/// The few rows of a batch that say whether its events can be trusted and whose they are. Every format that
+/// lanescope reads back has room for these.
+pub fn context_of(batch: &Batch, processes: &[Process]) -> impl Iterator<Item = Record> {
+    let losses = batch
+        .losses
+        .iter()
+        .map(|loss| Row::Losses(CarriedLoss::new(loss, processes)));
+    let rows = losses
+        .chain(batch.pauses.iter().copied().map(Row::Pauses))
+        .chain(batch.threads.iter().cloned().map(Row::Threads))
+        .chain(batch.devices.iter().cloned().map(Row::Devices))
+        .chain(batch.clocks.iter().cloned().map(Row::Clocks));
+    rows.map(Record::from)
+}
+
+/// The other rows of a batch that a timeline has no slices or counters for.
+pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
+    // Every field is named, so that a new table does not compile until it is given a place here.
+    let Batch {
+        process: _,
+        sites,
+        // These are drawn.
+        spans: _,
+        arguments: _,
+        device_ops: _,
+        counters: _,
+        // These are the context.
+        processes: _,
+        losses: _,
+        pauses: _,
+        threads: _,
+        devices: _,
+        clocks: _,
+        samples,
+        allocations,
+        parameters,
+        rewinds,
+        communicators,
+        messages,
+        file_ops,
+        kernel_metrics,
+        stalls,
+        device_faults,
+        collectives,
+        standstills,
+        backlog,
+    } = batch;
+    let rows = (samples
+        .chunks(SAMPLES_PER_RECORD)
+        .map(|samples| Row::Samples(samples.into())))
+    .chain(allocations.iter().cloned().map(Row::Allocations))
+    .chain(
+        parameters
+            .iter()
+            .map(|parameter| Row::Parameters(parameter.into())),
+    )
+    .chain(rewinds.iter().copied().map(Row::Rewinds))
+    .chain(communicators.iter().cloned().map(Row::Communicators))
+    // Analyses expect a collective no later than its message.
+    .chain(collectives.iter().cloned().map(Row::Collectives))
+    .chain(messages.iter().cloned().map(Row::Messages))
+    .chain(file_ops.iter().cloned().map(Row::FileOps))
+    .chain(kernel_metrics.iter().cloned().map(Row::KernelMetrics))
+    .chain(stalls.iter().cloned().map(Row::Stalls))
+    .chain(device_faults.iter().cloned().map(Row::DeviceFaults))
+    .chain(standstills.iter().cloned().map(Row::Standstills))
+    .chain(backlog.iter().map(|backlog| Row::Backlog(backlog.into())));
+    rows.map(|row| Record::new(row, sites))
+}
+
+/// Further arguments for a marker. Markers nest by their task or their id, which their times alone do not tell a
+/// reader.
+pub fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
+    let is_marker = span.kind == SpanKind::Marker;
+    let reentered = (is_marker && span.recursive).then(|| (REENTERED.into(), true.into()));
+    let encloses_others = is_marker && span.detached && span.self_ns != span.duration_ns();
+    reentered
+        .into_iter()
+        .chain(encloses_others.then(|| (SELF_NS.into(), span.self_ns.into())))
+}
+
+/// For a row that refers to no site.
+impl From<Row> for Record {
+    fn from(row: Row) -> Self {
+        Self {
+            row,
+            guest: None,
+            sites: Vec::new(),
+        }
+    }
+}
+
+impl Record {
+    /// Copies the sites that the row refers to.
+    pub fn new(mut row: Row, all_sites: &Sites) -> Self {
+        let mut sites = Vec::new();
+        let mut renumbered = FxHashMap::default();
+        for site in row
+            .sites_mut()
+            .into_iter()
+            .filter(|site| **site != SiteRef::UNKNOWN)
+        {
+            *site = *renumbered.entry(*site).or_insert_with(|| {
+                sites.push(all_sites[*site].clone());
+                SiteRef::at(sites.len())
+            });
+        }
+        Self {
+            row,
+            guest: None,
+            sites,
+        }
+    }
+
+    /// Fields that are null are left out.
+    pub fn to_fields(&self) -> Map<String, Value> {
+        let mut value = serde_json::to_value(self).expect("a record has only text for keys");
+        remove_nulls(&mut value);
+        if let Value::Object(fields) = value {
+            fields
+        } else {
+            unreachable!("a record is a struct")
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        Value::Object(self.to_fields()).to_string()
+    }
+
+    /// Puts the row into its table. `intern` gives each of its sites a slot.
+    ///
+    /// Rows that are about a process or the whole trace are left to the caller, who must know them before any scan.
+    pub fn add_to(
+        mut self,
+        batch: &mut Batch,
+        mut intern: impl FnMut(Site, &mut Sites) -> SiteRef,
+    ) {
+        let slots: Vec<_> = self
+            .sites
+            .into_iter()
+            .map(|site| intern(site, &mut batch.sites))
+            .collect();
+        for site in self.row.sites_mut() {
+            *site = slots
+                .get(site.index().wrapping_sub(1))
+                .copied()
+                .unwrap_or(SiteRef::UNKNOWN);
+        }
+        match self.row {
+            Row::Processes(_) | Row::UnfinishedSpans(_) | Row::Losses(_) | Row::Clocks(_) => {}
+            Row::Threads(thread) => batch.threads.push(thread),
+            Row::Devices(device) => batch.devices.push(device),
+            Row::Samples(samples) => samples.add_to(batch),
+            Row::Counters(counter) => batch.counters.push(counter),
+            Row::Pauses(pause) => batch.pauses.push(pause),
+            Row::Allocations(allocation) => batch.allocations.push(allocation),
+            Row::Parameters(parameter) => batch.parameters.push(parameter.into()),
+            Row::Rewinds(rewind) => batch.rewinds.push(rewind),
+            Row::Communicators(communicator) => batch.communicators.push(communicator),
+            Row::Messages(message) => batch.messages.push(message),
+            Row::FileOps(op) => batch.file_ops.push(op),
+            Row::KernelMetrics(metric) => batch.kernel_metrics.push(metric),
+            Row::Stalls(stall) => batch.stalls.push(stall),
+            Row::DeviceFaults(fault) => batch.device_faults.push(fault),
+            Row::Collectives(collective) => batch.collectives.push(collective),
+            Row::Standstills(standstill) => batch.standstills.push(standstill),
+            Row::Backlog(backlog) => batch.backlog = Some(backlog.into()),
+        }
+    }
+}
+
+fn remove_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(remove_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_nulls),
+        _ => {}
+    }
+}
+
+impl Row {
+    fn sites_mut(&mut self) -> Vec<&mut SiteRef> {
+        match self {
+            Self::Samples(samples) => samples.sites_mut().collect(),
+            Self::KernelMetrics(metric) => vec![&mut metric.kernel],
+            Self::Stalls(Stall {
+                kernel, location, ..
+            })
+            | Self::DeviceFaults(DeviceFault {
+                kernel, location, ..
+            }) => kernel.iter_mut().chain([location]).collect(),
+            Self::Collectives(collective) => vec![&mut collective.location],
+            Self::Standstills(standstill) => standstill.frames.iter_mut().collect(),
+            Self::Backlog(backlog) => backlog.sites_mut().collect(),
+            Self::Processes(_)
+            | Self::Threads(_)
+            | Self::UnfinishedSpans(_)
+            | Self::Devices(_)
+            | Self::Counters(_)
+            | Self::Pauses(_)
+            | Self::Losses(_)
+            | Self::Allocations(_)
+            | Self::Parameters(_)
+            | Self::Rewinds(_)
+            | Self::Communicators(_)
+            | Self::Messages(_)
+            | Self::FileOps(_)
+            | Self::Clocks(_) => Vec::new(),
+        }
+    }
+
+    /// The label of the device that the row is about, for a format that numbers devices in its own way.
+    pub fn device_mut(&mut self) -> Option<&mut Arc<str>> {
+        match self {
+            Self::Devices(Device { device, .. })
+            | Self::KernelMetrics(KernelMetric { device, .. })
+            | Self::Stalls(Stall { device, .. })
+            | Self::DeviceFaults(DeviceFault { device, .. }) => Some(device),
+            Self::Allocations(allocation) => allocation.device.as_mut(),
+            Self::Collectives(collective) => {
+                collective.on_device.as_mut().map(|(device, ..)| device)
+            }
+            _ => None,
+        }
+    }
+
+    /// Every time in the row, to move it to another clock or to check its range. An interval's start and end
+    /// come first.
+    pub fn times_mut(&mut self) -> Vec<&mut i64> {
+        match self {
+            Self::Processes(CarriedProcess {
+                start_ns,
+                end_ns,
+                kept_from_ns,
+                ..
+            }) => [start_ns, end_ns].into_iter().chain(kept_from_ns).collect(),
+            Self::UnfinishedSpans(SpanPlace {
+                start_ns, end_ns, ..
+            })
+            | Self::Pauses(Pause { start_ns, end_ns })
+            | Self::Allocations(Allocation {
+                start_ns, end_ns, ..
+            })
+            | Self::Rewinds(Rewind {
+                start_ns, end_ns, ..
+            })
+            | Self::FileOps(FileOp {
+                start_ns, end_ns, ..
+            }) => vec![start_ns, end_ns],
+            Self::Messages(Message {
+                start_ns,
+                end_ns,
+                wait,
+                ..
+            }) => [start_ns, end_ns]
+                .into_iter()
+                .chain(wait.as_mut().map(|wait| &mut wait.start_ns))
+                .collect(),
+            Self::Collectives(Collective {
+                start_ns,
+                end_ns,
+                on_device,
+                ..
+            }) => {
+                let on_device = on_device
+                    .iter_mut()
+                    .flat_map(|(_, start_ns, end_ns)| [start_ns, end_ns]);
+                [start_ns, end_ns].into_iter().chain(on_device).collect()
+            }
+            Self::Counters(Counter { time_ns, .. })
+            | Self::Parameters(CarriedParameter { time_ns, .. })
+            | Self::DeviceFaults(DeviceFault { time_ns, .. })
+            | Self::Standstills(Standstill { time_ns, .. }) => vec![time_ns],
+            Self::Samples(samples) => samples.times_mut().collect(),
+            Self::Backlog(backlog) => backlog.times_mut().collect(),
+            Self::Threads(_)
+            | Self::Devices(_)
+            | Self::Losses(_)
+            | Self::Communicators(_)
+            | Self::KernelMetrics(_)
+            | Self::Stalls(_)
+            | Self::Clocks(_) => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! A trace as tables, whatever it came from. Nothing downstream of this crate knows a vendor or a format.
+//!
+//! Rows are never all in memory: a trace is read process by process, in [`Batch`]es.
+
+pub mod arguments;
+pub mod carried;
+mod exchanges;
+mod losses;
+mod metrics;
+mod model;
+mod pauses;
+mod progress;
+mod ranks;
+pub mod role;
+mod sites;
+pub mod table;
+pub mod text;
+
+pub use lanescope_format::shared_hash;
+
+pub use self::exchanges::*;
+pub use self::losses::{Answer, Loss, LossCode, Losses, Severity};
+pub use self::metrics::*;
+pub use self::model::*;
+pub use self::pauses::Pauses;
+pub use self::progress::Progress;
+pub use self::ranks::*;
+pub use self::sites::{Site, SiteCache, SiteRef, Sites};

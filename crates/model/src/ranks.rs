@@ -1,0 +1,132 @@
+//! The rows for a job of many ranks: its collectives, its hosts' clocks, and where it stood at its end.
+
+use std::sync::Arc;
+
+pub use lanescope_format::collective::Library;
+use serde::{Deserialize, Serialize};
+
+use crate::{DeviceOp, Operation, Process, ProcessId, SiteRef};
+
+/// What a process is to its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// It starts processes of other ranks. Any rank of its own is from an outer launcher, such as `sbatch`.
+    Launcher,
+    /// The first of its rank, or of a trace with none.
+    Main,
+    Helper,
+}
+
+/// By id. The processes must be all of a trace's.
+pub fn parts(processes: &[Process]) -> Vec<Part> {
+    let (mut parts, index) = (vec![Part::Helper; processes.len()], |id: ProcessId| {
+        id.0 as usize
+    });
+    let parent = |process: &Process| process.parent.and_then(|id| processes.get(index(id)));
+    for process in processes.iter().rev() {
+        if let Some(parent) = parent(process)
+            && (parts[index(process.id)] == Part::Launcher
+                || process.rank.is_some() && process.rank != parent.rank)
+        {
+            parts[index(parent.id)] = Part::Launcher;
+        }
+    }
+    for process in processes {
+        let is_first = parent(process)
+            .is_none_or(|it| parts[index(it.id)] == Part::Launcher && process.rank.is_some());
+        if is_first && parts[index(process.id)] == Part::Helper {
+            parts[index(process.id)] = Part::Main;
+        }
+    }
+    parts
+}
+
+/// One rank's part in a collective, or in a message of NCCL's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Collective {
+    pub tid: u32,
+    pub library: Library,
+    pub operation: Operation,
+    pub communicator: Arc<str>,
+    /// The same on all ranks: 0 makes the communicator, and its collectives count from 1.
+    pub sequence: Option<u64>,
+    /// Its own rank in the communicator, and how many that has.
+    pub member: Option<(u32, u32)>,
+    /// The root or the other end, by its rank in the communicator.
+    pub peer: Option<u32>,
+    pub bytes: Option<u64>,
+    pub location: SiteRef,
+    /// Of the call.
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// The call returned only once its part was done.
+    pub blocking: bool,
+    /// The device, start and end of the op that did the work.
+    pub on_device: Option<(Arc<str>, i64, i64)>,
+    /// It failed, or its call or its op never ended.
+    pub unfinished: bool,
+}
+
+impl Collective {
+    /// From this rank's arrival until its part was done, where both are known.
+    pub fn active_ns(&self) -> Option<(i64, i64)> {
+        let on_device = self
+            .on_device
+            .as_ref()
+            .map(|(_, start_ns, end_ns)| (*start_ns, *end_ns));
+        on_device
+            .or(self.blocking.then_some((self.start_ns, self.end_ns)))
+            .filter(|_| !self.unfinished)
+    }
+}
+
+/// A monotonic clock that some processes share, and how it was brought onto the trace's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostClock {
+    pub host: String,
+    #[serde(flatten)]
+    pub fit: Fit,
+    #[serde(skip)]
+    pub processes: Vec<ProcessId>,
+}
+
+/// What is added to the times that a host's own wall clock gave.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fit {
+    /// At the start of its first process.
+    pub offset_ns: i64,
+    pub drift_ppm: f64,
+    /// The most by which it may differ from the first host's, from its first tie to its last. `None` if they do not
+    /// bound that.
+    pub error_ns: Option<i64>,
+    /// The collectives and messages that it was fitted to, and those that still end before they begin elsewhere.
+    pub ties: u64,
+    pub violations: u64,
+}
+
+/// The Python frames in which a thread stood still at the process's end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standstill {
+    pub tid: u32,
+    /// When that was first seen.
+    pub time_ns: i64,
+    /// The innermost, and then the user's own, each with the line that it had reached.
+    pub frames: Vec<SiteRef>,
+}
+
+/// The device work that had not finished at the process's end.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Backlog {
+    /// The first of each stream, where the runtime tells. They have no times.
+    pub ops: Vec<DeviceOp>,
+    pub launches: u64,
+    /// The time and the line of the oldest launch.
+    pub oldest: Option<(i64, SiteRef)>,
+}
+
+/// What to add to a time of the trace, to have it on each clock.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClockOffsets {
+    pub monotonic_ns: i64,
+    pub wall_ns: i64,
+}
