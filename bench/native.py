@@ -26,7 +26,7 @@ from harness import (
 )
 
 ROOT = PROGRAMS.parent.parent
-TWO_THREADS = ROOT / "tests/programs/two_threads.c"
+TWO_THREADS = ROOT / "tests/native/programs/two_threads.c"
 # Thousands of steps a round, and the speedup of one thread in percent.
 WORK = {"longer": 4000, "shorter": 2400}
 SPEEDUP = 25

@@ -3,8 +3,9 @@
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, lanescope, line_of
+from support.harness import PYTHON, ROOT, TESTS, lanescope, line_of
 
+PROGRAMS = TESTS / "amd/programs"
 RUNTIME = ROOT / ".tools/hip/lib"
 CLIENT = PROGRAMS / "hip_client.py"
 OPS = "SELECT device, stream, name, end_ns - start_ns, bytes, line FROM device_ops ORDER BY start_ns"
@@ -13,7 +14,7 @@ KERNEL = "void blas::axpy<float>(float*)"
 
 @pytest.fixture(scope="module")
 def real_client(build):
-    return build("hip_calls.c", libraries=[f"-L{RUNTIME}", f"-Wl,-rpath,{RUNTIME}", "-lamdhip64"])
+    return build(PROGRAMS / "hip_calls.c", libraries=[f"-L{RUNTIME}", f"-Wl,-rpath,{RUNTIME}", "-lamdhip64"])
 
 
 @pytest.mark.parametrize(
@@ -133,8 +134,8 @@ def test_copies_have_their_direction_and_say_if_they_are_pageable(record, mock_r
 
 @pytest.mark.parametrize("has_sdk", [True, False])
 def test_rccl_kernels_go_to_the_communicator_of_their_device_and_stream(record, build, mock_rocm, has_sdk):
-    rccl = build("mock_nccl.c", "-std=c2x", "-shared", "-fPIC", name="librccl.so.1")
-    run = record(PYTHON, PROGRAMS / "nccl_groups.py", rccl, mock_rocm[has_sdk] / "libamdhip64.so")
+    rccl = build(TESTS / "cuda/programs/mock_nccl.c", "-std=c2x", "-shared", "-fPIC", name="librccl.so.1")
+    run = record(PYTHON, TESTS / "cuda/programs/nccl_groups.py", rccl, mock_rocm[has_sdk] / "libamdhip64.so")
     starts = run.column("SELECT start_ns FROM device_ops ORDER BY start_ns")
     found = run.column("SELECT device_start_ns FROM collectives WHERE kind != 'create' ORDER BY start_ns")
     assert [starts.index(start_ns) for start_ns in found] == [1, 0, 4, 3, 2, 6, 6, 6, 5, 8]

@@ -4,8 +4,9 @@ import shutil
 import subprocess
 
 import pytest
-from harness import PYTHON, environment
+from support.harness import PYTHON, TESTS, environment
 
+PROGRAMS = TESTS / "amd/programs"
 PRELUDE = """
 import ctypes, sys
 def load(path): return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
@@ -18,12 +19,12 @@ PROFILER_STARTED, HSA_TOOL_STARTED = "the profiler has started\n", "the HSA tool
 @pytest.fixture(scope="module")
 def profiler(build, mock_rocm):
     sdk = [f"-L{mock_rocm[True]}", f"-Wl,-rpath,{mock_rocm[True]}", "-lrocprofiler-sdk"]
-    return build("rocm_tools.c", "-shared", "-fPIC", name="libprofiler.so", libraries=sdk)
+    return build(PROGRAMS / "rocm_tools.c", "-shared", "-fPIC", name="libprofiler.so", libraries=sdk)
 
 
 @pytest.fixture(scope="module")
 def hsa_tool(build):
-    return build("rocm_tools.c", "-shared", "-fPIC", "-DHSA_TOOL", name="libhsa_tool.so")
+    return build(PROGRAMS / "rocm_tools.c", "-shared", "-fPIC", "-DHSA_TOOL", name="libhsa_tool.so")
 
 
 @pytest.fixture

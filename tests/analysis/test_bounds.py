@@ -4,11 +4,12 @@ import collections
 import time
 
 import pytest
-from harness import Job, Run, lanescope
-from jobs import kill_job
-from kineto import Trace
-from viewer import Viewer
+from support.harness import TESTS, Job, Run, lanescope
+from support.jobs import kill_job
+from support.kineto import Trace
+from support.viewer import Viewer
 
+PROGRAMS = TESTS / "analysis/programs"
 FLOOD = 230_000
 AFTER_FLOOD = 20 * FLOOD
 
@@ -119,7 +120,9 @@ def test_steps_are_one_series_wherever_their_number_stands(tmp_path):
 
 @pytest.mark.parametrize("mpi", ["openmpi"], indirect=True)
 def test_a_hang_on_a_communicator_from_long_ago(mpi, tmp_path):
-    with Job(tmp_path / "run", "--mpi", *mpi.run(2), mpi.build("mpi_old_communicator.c"), env=mpi.env) as job:
+    with Job(
+        tmp_path / "run", "--mpi", *mpi.run(2), mpi.build(PROGRAMS / "mpi_old_communicator.c"), env=mpi.env
+    ) as job:
         assert job.read_line() == "waiting"
         time.sleep(1.2)
         kill_job(job)

@@ -4,8 +4,8 @@ import json
 import shutil
 
 import pytest
-from harness import PUBLIC_TRACES, PYTHON, TESTS, lanescope, needs_public_traces
-from kineto import Trace
+from support.harness import PUBLIC_TRACES, PYTHON, TESTS, lanescope, needs_public_traces
+from support.kineto import Trace
 
 
 def diff(before, after, *options, status=0):

@@ -5,10 +5,10 @@ import re
 import shutil
 
 import pytest
-from browser import chromium
-from harness import PYTHON, ROOT, TESTS, Run, lanescope
 from playwright.sync_api import expect
-from viewer import Viewer
+from support.browser import chromium
+from support.harness import PYTHON, ROOT, TESTS, Run, lanescope
+from support.viewer import Viewer
 
 WHOLE = TESTS / "data/faults/slow_loader"
 CUT = "bytes are missing from the end of the lane file"

@@ -4,10 +4,11 @@ import random
 import re
 
 import pytest
-from faults import FAULTS, assert_explained
-from harness import PROGRAMS, PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, line_of, needs_public_traces
-from kineto import Trace
+from support.faults import FAULTS, assert_explained
+from support.harness import PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, line_of, needs_public_traces
+from support.kineto import Trace
 
+PROGRAMS = TESTS / "analysis/programs"
 IDLE_HOST = PROGRAMS / "idle_host.py"
 
 

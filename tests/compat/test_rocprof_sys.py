@@ -6,9 +6,9 @@ import re
 import subprocess
 
 import pytest
-from harness import IMPORT_ERRORS, PROGRAMS, PYTHON, TESTS, Run, perfetto
 from lanescope.testing import check_timemory, check_trace
-from rocm import sqlite3
+from support.harness import IMPORT_ERRORS, PYTHON, TESTS, Run, perfetto
+from support.rocm import sqlite3
 
 REGIONS = [("app", 1, 0), ("outer", 1, 1), ("inner", 3, 2), ("tick", 3, 2), ("worker", 1, 0)]
 SLICES = "SELECT name, count(*), depth FROM slice GROUP BY 1, 3 ORDER BY min(ts)"
@@ -89,8 +89,8 @@ def test_lanescope_reads_the_files_back(rocprof_sys, rocprofsys_api):
 
 @pytest.mark.parametrize("by_queue", [True, False])
 def test_device_work_is_joined_to_its_calls(rocprof_sys, build, replay, by_queue):
-    library = build("replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.13")
-    program = [PYTHON, PROGRAMS / "replay.py", library, TESTS / "data/cupti/cuda13.jsonl", "exit"]
+    library = build(TESTS / "cuda/programs/replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.13")
+    program = [PYTHON, TESTS / "cuda/programs/replay.py", library, TESTS / "data/cupti/cuda13.jsonl", "exit"]
     rocprof_sys("run", *EVERYTHING, "--", *program, ROCM_GROUP_BY_QUEUE=str(by_queue))
     ops = """SELECT iif(o.kind = 'kernel', o.name, ''), bytes, grid_y, block_x, s.call FROM device_ops o
              LEFT JOIN (SELECT correlation, name AS call FROM spans) s USING (correlation)
@@ -125,7 +125,7 @@ def test_children_get_files_of_their_own_and_wrappers_none(rocprof_sys, rocprofs
 
 
 def test_ranks_name_their_files(rocprof_sys, mpi):
-    rocprof_sys("run", "--", mpi.build("mpi_ring.f90"), before=mpi.run(2), env=mpi.env)
+    rocprof_sys("run", "--", mpi.build(TESTS / "jobs/programs/mpi_ring.f90"), before=mpi.run(2), env=mpi.env)
     for rank in (0, 1):
         found = check_trace(
             rocprof_sys.out / f"perfetto-trace-{rank}.proto", [("MPI_Init", 1, 1)], categories=["mpi"]

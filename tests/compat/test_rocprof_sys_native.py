@@ -4,10 +4,11 @@ import json
 import re
 
 import pytest
-from harness import IMPORT_ERRORS, LANESCOPE, Run, lanescope, perfetto
 from lanescope.testing import Runner, Setup, check_causal, check_timemory, check_trace
-from rocm import sqlite3
+from support.harness import IMPORT_ERRORS, LANESCOPE, TESTS, Run, lanescope, perfetto
+from support.rocm import sqlite3
 
+PROGRAMS = TESTS / "compat/programs"
 # fib(5) runs twice more: while the process is stopped, and on a thread that is.
 FIB = [("fib", 3, 3), ("fib", 6, 4)]
 
@@ -146,7 +147,7 @@ def test_amds_runners(compat, rocprofsys_api, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def steps(build, compat):
     flags = ["-g", f"-I{compat}/include", f"-L{compat}/lib"]
-    return build("rocprofsys_steps.c", *flags, libraries=["-lrocprof-sys-user"])
+    return build(PROGRAMS / "rocprofsys_steps.c", *flags, libraries=["-lrocprof-sys-user"])
 
 
 def records(path):

@@ -1,9 +1,10 @@
 """rocprof-sys-python, `python -m rocprofsys`, and the package's `profile` and `noprofile`."""
 
 import pytest
-from harness import PROGRAMS, PYTHON, line_of
 from lanescope.testing import check_timemory, check_trace
+from support.harness import PYTHON, TESTS, line_of
 
+PROGRAMS = TESTS / "compat/programs"
 SCRIPT = PROGRAMS / "rocprofsys_script.py"
 RUN = [("run", 2, 1), ("fib", 2, 2), ("fib", 4, 3), ("fib", 4, 4), ("solve", 2, 2), ("fib", 4, 3)]
 

@@ -10,9 +10,10 @@ import subprocess
 from collections import Counter
 
 import pytest
-from harness import IMPORT_ERRORS, PROGRAMS, PYTHON, Run, perfetto
-from rocm import ALL_FORMATS, read_csv, sqlite3
+from support.harness import IMPORT_ERRORS, PYTHON, TESTS, Run, perfetto
+from support.rocm import ALL_FORMATS, read_csv, sqlite3
 
+PROGRAMS = TESTS / "compat/programs"
 MARKER_KINDS = ["MARKER_CORE_API", "MARKER_CONTROL_API", "MARKER_NAME_API", "MARKER_CORE_RANGE_API"]
 KERNEL = "void blas::axpy<float>(float*)"
 CSV = ["-o", "out", "-f", "csv"]
@@ -25,7 +26,7 @@ def marking(code):
 @pytest.fixture
 def on_mock(rocprofv3, mock_rocm):
     return lambda *options: rocprofv3(
-        *CSV, *options, "--", PYTHON, PROGRAMS / "hip_client.py", mock_rocm[True]
+        *CSV, *options, "--", PYTHON, TESTS / "amd/programs/hip_client.py", mock_rocm[True]
     )
 
 

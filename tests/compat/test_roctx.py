@@ -3,8 +3,9 @@
 import subprocess
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, ROOT, environment, line_of
+from support.harness import LANESCOPE, PYTHON, ROOT, TESTS, environment, line_of
 
+PROGRAMS = TESTS / "compat/programs"
 DEBIAN = ROOT / ".tools/roctx/usr/lib/x86_64-linux-gnu"
 RETURNED = "0 1 1 2 0 0 1 0 -1 4.1\n"
 MARKERS = "SELECT name, depth, detached, start_ns = end_ns FROM spans WHERE kind = 'marker' ORDER BY start_ns"
@@ -27,7 +28,7 @@ def untraced(*command, **env):
 )
 def test_a_linked_program_gets_the_same_values_and_is_recorded(record, build, compat, linked_to, runs_with):
     library = DEBIAN / "libroctx64.so.4" if linked_to == "debian" else compat / "lib" / linked_to
-    program = build("roctx_client.c", f"-I{compat}/include", libraries=[library])
+    program = build(PROGRAMS / "roctx_client.c", f"-I{compat}/include", libraries=[library])
     env = {"LD_LIBRARY_PATH": str(DEBIAN if runs_with == "debian" else compat / "lib")}
     run = record(program, env=env)
     assert run.stdout == untraced(program, **env) == RETURNED
@@ -98,7 +99,9 @@ def test_the_package_can_be_imported_only_by_those_who_ask(record, tmp_path):
 
 
 def test_short_and_long_forms_of_a_range_mix(record, build, compat):
-    program = build("roctx_mixed.c", f"-I{compat}/include", libraries=[compat / "lib/libroctx64.so"])
+    program = build(
+        PROGRAMS / "roctx_mixed.c", f"-I{compat}/include", libraries=[compat / "lib/libroctx64.so"]
+    )
     run = record(program, env={"LD_LIBRARY_PATH": str(compat / "lib")}, status=137)
     kinds = "SELECT process, rtrim(name, ' 0123456789'), depth, unfinished, reentered, count(*) FROM spans"
     assert run.rows(f"{kinds} GROUP BY 1, 2, 3, 4, 5") == [

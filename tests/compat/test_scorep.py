@@ -6,9 +6,9 @@ import signal
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, Run, environment, lanescope
 from pycubexr import CubexParser
-from scorep_launcher import Printed
+from support.harness import PYTHON, TESTS, Run, environment, lanescope
+from support.scorep import Printed
 
 FIB = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\nfib(10)\n"
 
@@ -208,7 +208,7 @@ def test_io(scorep):
 def test_two_ranks_give_one_archive(scorep, mpi, way):
     scorep.experiment.mkdir()
     done = scorep.call(
-        *mpi.run(2), PYTHON, "-m", "scorep", "--mpp=mpi", PROGRAMS / "mpi_late.py", way, **mpi.env
+        *mpi.run(2), PYTHON, "-m", "scorep", "--mpp=mpi", TESTS / "jobs/programs/mpi_late.py", way, **mpi.env
     )
     assert (done.stdout, done.stderr, len(entries(scorep.folder))) == ("", "", 2)
     trace = Printed(scorep.experiment / "traces.otf2")

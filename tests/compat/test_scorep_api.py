@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import PYTHON, Run
+from support.harness import PYTHON, Run
 
 each_type = pytest.mark.parametrize(
     "kind", [f"--instrumenter-type={kind}" for kind in ("cProfile", "profile", "cTrace", "trace")]

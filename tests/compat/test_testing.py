@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import LANESCOPE, PYTHON, TESTS, lanescope, wait_until
-from jobs import has_ended
 from lanescope import Error, testing
 from lanescope.testing import Gpu, Runner, Setup, Speedup
-from pftrace import BEGIN, END, event, process, thread
+from support.harness import LANESCOPE, PYTHON, TESTS, lanescope, wait_until
+from support.jobs import has_ended
+from support.pftrace import BEGIN, END, event, process, thread
 
 RUN = TESTS / "data/runs/v1"
 

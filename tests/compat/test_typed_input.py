@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from harness import PYTHON, TESTS, Run, lanescope
+from support.harness import PYTHON, TESTS, Run, lanescope
 
 SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),

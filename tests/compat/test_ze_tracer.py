@@ -9,8 +9,8 @@ import time
 from collections import Counter
 
 import pytest
-from harness import IMPORT_ERRORS, LANESCOPE, Run, environment, lanescope, perfetto
-from level_zero import Simulator
+from support.harness import IMPORT_ERRORS, LANESCOPE, Run, environment, lanescope, perfetto
+from support.level_zero import Simulator
 
 COPY, BARRIER = "zeCommandListAppendMemoryCopy", "zeCommandListAppendBarrier"
 GEMM_OPS = {"GEMM": 4, COPY: 12, BARRIER: 8}

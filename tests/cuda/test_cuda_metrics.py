@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from harness import PROGRAMS, PYTHON, TESTS, lanescope
-from rocm import ALL_FORMATS, read_csv, sqlite3
+from support.harness import PYTHON, TESTS, lanescope
+from support.rocm import ALL_FORMATS, read_csv, sqlite3
 
+PROGRAMS = TESTS / "cuda/programs"
 SHARE = ".avg.pct_of_peak_sustained_elapsed"
 KERNELS = "SELECT count(*) FROM device_ops"
 NAMES = "SELECT DISTINCT name FROM {} ORDER BY 1"
@@ -200,7 +201,7 @@ def test_what_cannot_be_had_is_explained_and_the_rest_is_recorded(play, options,
 
 
 def test_an_old_cupti_is_named_as_the_cause(replay, build, nvidia):
-    old = build("replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.12")
+    old = build(PROGRAMS / "replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.12")
     env = {**nvidia, "LANESCOPE_CUPTI": str(old)}
     run = replay("--metrics=basic", version=12)
     assert "which came with CUDA 12.6" in run.stderr

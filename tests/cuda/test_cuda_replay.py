@@ -5,10 +5,11 @@ import struct
 import subprocess
 import sysconfig
 
-import one_of_each
 import pytest
-from harness import PROGRAMS, PYTHON, TESTS
+from support import one_of_each
+from support.harness import PYTHON, TESTS
 
+PROGRAMS = TESTS / "cuda/programs"
 START_CUDA = (
     "import ctypes, os; ctypes.CDLL(os.environ['CUDA_INJECTION64_PATH']).InitializeInjection(); print('ran')"
 )
@@ -100,14 +101,16 @@ def test_cupti_is_handed_to_the_programs_own_profiler(replay, ending):
 
 
 def test_cupti_is_handed_over_even_if_it_is_preloaded_ahead_of_the_agent(record, build):
-    cupti = build("replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.13")
+    cupti = build(PROGRAMS / "replay_cupti.c", "-shared", "-fPIC", name="libcupti.so.13")
     command = [PYTHON, PROGRAMS / "replay.py", cupti, TESTS / "data/cupti/cuda13.jsonl", "profiler_later"]
     run = record(*command, env={"LD_PRELOAD": str(cupti)})
     assert (run.stdout, run.rows(one_of_each.SQL)) == ("0\n", one_of_each.OPS)
 
 
 def test_cupti_is_reset_for_a_profiler_on_its_second_interface(record, build):
-    cupti = build("replay_cupti.c", "-shared", "-fPIC", "-DSECOND_INTERFACE", name="libcupti.so.13")
+    cupti = build(
+        PROGRAMS / "replay_cupti.c", "-shared", "-fPIC", "-DSECOND_INTERFACE", name="libcupti.so.13"
+    )
     driver = ["-shared", "-Wl,--no-as-needed", cupti, "-o", cupti.with_name("libcuda.so.1")]
     subprocess.run(["cc", *driver], check=True)
     run = record(PYTHON, PROGRAMS / "replay.py", cupti, TESTS / "data/cupti/cuda13.jsonl", "second_interface")

@@ -3,14 +3,15 @@
 import shutil
 
 import pytest
-from harness import PROGRAMS, PYTHON, TESTS, Run, line_of
+from support.harness import PYTHON, TESTS, Run, line_of
 
+PROGRAMS = TESTS / "cuda/programs"
 CLIENT = PROGRAMS / "nccl_client.py"
 
 
 @pytest.fixture(scope="module")
 def library(build):
-    return build("mock_nccl.c", "-std=c2x", "-shared", "-fPIC", name="libnccl.so.2")
+    return build(PROGRAMS / "mock_nccl.c", "-std=c2x", "-shared", "-fPIC", name="libnccl.so.2")
 
 
 def test_each_call_has_its_communicator_sequence_bytes_and_kernel(record, library, nvidia):

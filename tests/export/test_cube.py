@@ -4,10 +4,12 @@ from collections import Counter
 
 import otf2
 import pytest
-from archives import write_job
-from harness import PROGRAMS, PYTHON, TESTS, Run, lanescope
 from pycubexr import CubexParser
 from pycubexr.utils.exceptions import MissingMetricError
+from support.harness import PYTHON, TESTS, Run, lanescope
+from support.otf2_archives import write_job
+
+PROGRAMS = TESTS / "export/programs"
 
 
 class Profile:

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
-from rocm import read_csv, sqlite3
+from support.harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
+from support.rocm import read_csv, sqlite3
 
 CUDA_RUN = TESTS / "data/faults/slow_loader"
 KERNELS = "SELECT name, start_ns, end_ns, stream, grid_x, block_x FROM device_ops ORDER BY 2, 1"

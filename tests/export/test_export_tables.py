@@ -5,9 +5,19 @@ import subprocess
 import tarfile
 
 import pytest
-from harness import IMPORT_ERRORS, PYTHON, TESTS, Job, Run, environment, lanescope, perfetto, wait_until
 from lanescope.testing import check_timemory
-from level_zero import Simulator
+from support.harness import (
+    IMPORT_ERRORS,
+    PYTHON,
+    TESTS,
+    Job,
+    Run,
+    environment,
+    lanescope,
+    perfetto,
+    wait_until,
+)
+from support.level_zero import Simulator
 
 WHOLE = ["perfetto", "chrome", "parquet", "csv"]
 READ_BACK = [*WHOLE, "otf2", "rocpd", "rocprof-json", "rocprof-csv", "rocprof-pftrace"]

@@ -5,10 +5,11 @@ from collections import Counter
 
 import otf2
 import pytest
-from archives import Archive, export, printed, printed_events, write_job
-from harness import PROGRAMS, PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, needs_public_traces
+from support.harness import PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, needs_public_traces
+from support.otf2_archives import Archive, export, printed, printed_events, write_job
 
-AWKWARD = PROGRAMS / "awkward.py"
+PROGRAMS = TESTS / "export/programs"
+AWKWARD = TESTS / "record/programs/awkward.py"
 KEPT = {
     "processes": "host, pid, rank, command, exit",
     "threads": "tid, name",
@@ -40,7 +41,7 @@ def assert_keeps(run, folder, tables=tuple(KEPT)):
 
 
 def test_a_python_run_is_laid_out_as_score_p_does(record, tmp_path):
-    run = record(PYTHON, PROGRAMS / "markers.py")
+    run = record(PYTHON, TESTS / "record/programs/markers.py")
     archive = assert_keeps(run, tmp_path / "out")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "traces",
@@ -54,7 +55,7 @@ def test_a_python_run_is_laid_out_as_score_p_does(record, tmp_path):
     assert (events[0][0], events[-1][0], events[-1][3]) == ("PROGRAM_BEGIN", "PROGRAM_END", "Exit status: 0")
     assert "markers.py" in events[0][3]
     (leaf,) = [region for region in archive.definitions.regions if region.name == "leaf"]
-    assert (leaf.source_file, leaf.begin_line_number) == (str(PROGRAMS / "markers.py"), 11)
+    assert (leaf.source_file, leaf.begin_line_number) == (str(TESTS / "record/programs/markers.py"), 11)
     assert (leaf.paradigm, leaf.region_role) == (otf2.Paradigm.USER, otf2.RegionRole.FUNCTION)
     assert [attributes for _, region, _, _, attributes, _ in archive.visits if region == leaf] == [{}]
 
@@ -99,7 +100,7 @@ def test_awkward_runs(record, tmp_path, case, status):
 
 
 def test_a_pause_switches_measurement_off_and_on(record, tmp_path):
-    run = record(PYTHON, PROGRAMS / "pauses.py")
+    run = record(PYTHON, TESTS / "record/programs/pauses.py")
     archive = assert_keeps(run, tmp_path / "out")
     ((start, end),) = run.rows("SELECT start_ns, end_ns FROM pauses")
     switches = [event[2:] for event in printed_events(archive.anchor) if event[0] == "MEASUREMENT_ON_OFF"]
@@ -180,7 +181,7 @@ def test_only_an_earlier_archive_is_replaced(tmp_path):
 
 
 def test_rocprofv3_has_the_counts_of_its_json(rocprofv3, mock_rocm, tmp_path):
-    client = [PYTHON, PROGRAMS / "hip_client.py", mock_rocm[True]]
+    client = [PYTHON, TESTS / "amd/programs/hip_client.py", mock_rocm[True]]
     for _ in range(2):
         rocprofv3("--runtime-trace", "-o", "out", "-f", "otf2", "json", "--", *client)
     archive, records = Archive(tmp_path / "out_results.otf2"), rocprofv3.json()["buffer_records"]

@@ -5,9 +5,9 @@ import statistics
 
 import pandas
 import pytest
-from harness import PYTHON, TESTS, Run, lanescope
 from hatchet import GraphFrame
 from lanescope.testing import check_timemory
+from support.harness import PYTHON, TESTS, Run, lanescope
 
 pytestmark = pytest.mark.filterwarnings("ignore::pandas.errors.Pandas4Warning")
 

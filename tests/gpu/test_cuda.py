@@ -6,10 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
-import one_of_each
 import pytest
-from harness import PYTHON, ROOT, Job, lanescope, line_of
-from machine import NEEDS_GPU, toolkit
+from support import one_of_each
+from support.gpu import NEEDS_GPU, toolkit
+from support.harness import PYTHON, ROOT, Job, lanescope, line_of
 
 HERE = Path(__file__).resolve().parent
 PROGRAMS = HERE / "programs"

@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PYTHON, Job, lanescope
-from machine import NEEDS_GPU
+from support.gpu import NEEDS_GPU
+from support.harness import PYTHON, Job, lanescope
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 COPIED_BYTES = 8 << 30

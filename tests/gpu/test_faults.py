@@ -1,9 +1,9 @@
 """`why` finds each planted fault in a fresh recording."""
 
 import pytest
-from faults import FAULTS, PROGRAMS, assert_explained
-from harness import PYTHON
-from machine import NEEDS_GPU
+from support.faults import FAULTS, PROGRAMS, assert_explained
+from support.gpu import NEEDS_GPU
+from support.harness import PYTHON
 
 pytestmark = NEEDS_GPU
 

@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-from machine import NEEDS_GPU, toolkit
-from opencl import check_client, check_one_of_each, own_durations
+from support.gpu import NEEDS_GPU, toolkit
+from support.opencl import check_client, check_one_of_each, own_durations
 
 pytestmark = NEEDS_GPU
 

@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PYTHON, Job, lanescope, line_of
-from jobs import kill_job, torchrun
-from machine import NEEDS_GPU
+from support.gpu import NEEDS_GPU
+from support.harness import PYTHON, Job, lanescope, line_of
+from support.jobs import kill_job, torchrun
 
 JOB = Path(__file__).resolve().parent / "programs/nccl_job.py"
 

@@ -2,8 +2,8 @@
 
 import subprocess
 
-from harness import ROOT
-from machine import NEEDS_GPU
+from support.gpu import NEEDS_GPU
+from support.harness import ROOT
 
 pytestmark = NEEDS_GPU
 

@@ -6,9 +6,9 @@ import random
 import subprocess
 import sys
 
-import pftrace
 import pytest
-from harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
+from support import pftrace
+from support.harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
 
 BASE = 1_751_410_836_000_000_000
 SPANS = "SELECT tid, kind, name, start_ns, end_ns, depth, file, line, correlation FROM spans ORDER BY 4, 6, 3"

@@ -4,8 +4,8 @@ import csv
 import io
 
 import pytest
-from chrome_json import loss_counts
-from harness import Run
+from support.chrome_json import loss_counts
+from support.harness import Run
 
 HEADER = (
     "Kind,Agent_Id,Stream_Id,Kernel_Name,Correlation_Id,Start_Timestamp,End_Timestamp,"

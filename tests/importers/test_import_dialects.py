@@ -3,9 +3,9 @@
 import gzip
 
 import pytest
-from chrome_json import device_totals, loss_counts, process_name, span, thread_name, write
-from harness import Run
-from pftrace import message
+from support.chrome_json import device_totals, loss_counts, process_name, span, thread_name, write
+from support.harness import Run
+from support.pftrace import message
 
 OPS = "SELECT device, kind, name, direction, bytes, grid_x, launch_ns FROM device_ops ORDER BY start_ns"
 SPANS = "SELECT kind, name FROM spans ORDER BY start_ns"

@@ -13,8 +13,8 @@ import tarfile
 import zipfile
 
 import pytest
-from chrome_json import loss_counts, span, write
-from harness import LANESCOPE, TESTS, Run, environment, lanescope
+from support.chrome_json import loss_counts, span, write
+from support.harness import LANESCOPE, TESTS, Run, environment, lanescope
 
 KEPT_RUN = TESTS / "data/runs/v1"
 NAMES = "SELECT name FROM spans ORDER BY 1"

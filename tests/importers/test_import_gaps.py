@@ -1,9 +1,9 @@
 """What another tool's trace lacks without saying so: the ops of launches, and the times of events."""
 
-import pftrace
 import pytest
-from chrome_json import call, device_totals, kernel, loss_counts, span, write
-from harness import Run
+from support import pftrace
+from support.chrome_json import call, device_totals, kernel, loss_counts, span, write
+from support.harness import Run
 
 EPOCH_US = 1_700_000_000_000_000
 

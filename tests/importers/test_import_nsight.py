@@ -4,7 +4,7 @@ import gzip
 import sqlite3
 
 import pytest
-from harness import Run, lanescope
+from support.harness import Run, lanescope
 
 EPOCH = 1_779_630_014_975_716_426
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import otf2
 import pytest
-from archives import printed, printed_events, write_job
-from harness import PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces
+from support.harness import PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces
+from support.otf2_archives import printed, printed_events, write_job
 
 PING_PONG = PUBLIC_TRACES / "scorep-ping-pong"
 SUBSTRATE_AT, COMPRESSION_AT = 28, 29

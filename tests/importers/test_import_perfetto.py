@@ -5,8 +5,8 @@ import random
 import zlib
 
 import pytest
-from harness import IMPORT_ERRORS, TESTS, Run, lanescope, perfetto
-from pftrace import (
+from support.harness import IMPORT_ERRORS, TESTS, Run, lanescope, perfetto
+from support.pftrace import (
     BEGIN,
     CLEARED,
     COUNTER,

@@ -6,9 +6,9 @@ import random
 import sqlite3
 from contextlib import closing
 
-import pftrace
 import pytest
-from harness import PUBLIC_TRACES, Run, lanescope, needs_public_traces
+from support import pftrace
+from support.harness import PUBLIC_TRACES, Run, lanescope, needs_public_traces
 
 T = 342_331_487_000_000
 SPANS = "SELECT tid, kind, name, start_ns, end_ns, depth, correlation FROM spans ORDER BY start_ns"

@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from harness import lanescope
+from support.harness import lanescope
 
 VERBS = set(re.findall(r"^  ([a-z]+) ", lanescope("--help").stdout, re.MULTILINE)) - {"help"}
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SHELL_WITH_OWN_MOUNTS
+from support.harness import ROOT, SHELL_WITH_OWN_MOUNTS
 
 pytestmark = pytest.mark.timeout(1200)
 # The installs share one build of the dependencies.

@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
-from harness import PYTHON, Run, lanescope
-from lanes import move_to_host
+from support.harness import PYTHON, TESTS, Run, lanescope
+from support.lanes import move_to_host
 
+PROGRAMS = TESTS / "jobs/programs"
 HOSTS = {1: ("node1", 7_000_000_000, 80e-6), 2: ("node2", -3_000_000_000, -150e-6)}
 MESSAGES = "messages m JOIN processes USING (process)"
 TIMES = f"SELECT rank, m.start_ns, m.end_ns FROM {MESSAGES} ORDER BY 1, 2, 3"
@@ -23,7 +24,7 @@ def assert_no_message_arrives_before_it_is_sent(run, ranks, rounds):
 
 @pytest.mark.parametrize("mode", ["", "ring"])
 def test_hosts_that_are_seconds_apart_line_up_within_the_stated_error(record, mpi, tmp_path, mode):
-    truth = record("--mpi", *mpi.run(3), mpi.build("mpi_rounds.c"), 60, mode, env=mpi.env)
+    truth = record("--mpi", *mpi.run(3), mpi.build(PROGRAMS / "mpi_rounds.c"), 60, mode, env=mpi.env)
     run = Run(shutil.copytree(truth.path, tmp_path / "run"))
     for lane in run.path.glob("*.lane"):
         move_to_host(lane, HOSTS)
@@ -47,7 +48,7 @@ def test_hosts_that_are_seconds_apart_line_up_within_the_stated_error(record, mp
 
 
 def test_a_time_namespace_is_a_clock_of_its_own(record, mpi):
-    rank = [mpi.build("mpi_rounds.c"), 20]
+    rank = [mpi.build(PROGRAMS / "mpi_rounds.c"), 20]
     shifted = ["unshare", "--user", "--map-root-user", "--time", "--monotonic=5", "--fork", *rank]
     run = record("--mpi", *mpi.run(1), *rank, ":", "-n", 1, *shifted, env=mpi.env)
     assert_no_message_arrives_before_it_is_sent(run, 2, 20)

@@ -11,10 +11,11 @@ from pathlib import Path
 import duckdb
 import pyarrow.parquet
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, TESTS, Run, environment, lanescope, wait_until
-from jobs import descendants, free_port
-from lanes import move_to_host
+from support.harness import LANESCOPE, PYTHON, TESTS, Run, environment, lanescope, wait_until
+from support.jobs import descendants, free_port
+from support.lanes import move_to_host
 
+PROGRAMS = TESTS / "jobs/programs"
 WITH_DASK = {"LANESCOPE_PYTHON": PYTHON}
 SPAWN = """
 import os, subprocess, sys
@@ -57,7 +58,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def job(record):
-    return record("--throttle", PYTHON, "-c", SPAWN, PROGRAMS / "tiny_calls.py")
+    return record("--throttle", PYTHON, "-c", SPAWN, TESTS / "record/programs/tiny_calls.py")
 
 
 def digest(folder):
@@ -91,7 +92,7 @@ def test_the_results_equal_the_local_ones(cluster, job, tmp_path):
 
 
 def test_the_workers_find_the_ties_between_clocks(cluster, record, mpi):
-    run = record("--mpi", *mpi.run(2), mpi.build("mpi_rounds.c"), 10, env=mpi.env)
+    run = record("--mpi", *mpi.run(2), mpi.build(PROGRAMS / "mpi_rounds.c"), 10, env=mpi.env)
     for lane in run.path.glob("*.lane"):
         move_to_host(lane, {1: ("node1", 2_000_000_000, 0)})
     remote = json.loads(cluster.run("report", "--json", run.path).stdout)

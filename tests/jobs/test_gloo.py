@@ -4,9 +4,10 @@ import subprocess
 import time
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, Job, Run, environment, lanescope, line_of
-from jobs import ON_LOOPBACK, TORCH_PYTHON, kill_job, torchrun
+from support.harness import LANESCOPE, TESTS, Job, Run, environment, lanescope, line_of
+from support.jobs import ON_LOOPBACK, TORCH_PYTHON, kill_job, torchrun
 
+PROGRAMS = TESTS / "jobs/programs"
 TRAIN = PROGRAMS / "gloo_train.py"
 FOR_EVER = {"file": str(TRAIN), "line": line_of(TRAIN, "for ever"), "where": "load"}
 

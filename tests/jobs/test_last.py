@@ -5,11 +5,12 @@ import shlex
 import time
 
 import pytest
-from harness import PROGRAMS, PYTHON, Job, lanescope, line_of, wait_until
-from jobs import kill_job
-from mpi import Mpi
+from support.harness import PYTHON, TESTS, Job, lanescope, line_of, wait_until
+from support.jobs import kill_job
+from support.mpi import Mpi
 
-LONG = PROGRAMS / "long_job.py"
+PROGRAMS = TESTS / "jobs/programs"
+LONG = TESTS / "record/programs/long_job.py"
 RANKS = """
 import os, subprocess, sys
 code = '''
@@ -66,7 +67,7 @@ def test_ranks_are_grouped_with_the_odd_one_first(tmp_path):
 
 def test_an_mpi_rank_that_skips_a_collective(mpi, tmp_path):
     with Job(
-        tmp_path / "run", "--mpi", *mpi.run(3), mpi.build("mpi_rounds.c"), 4, "skip", env=mpi.env
+        tmp_path / "run", "--mpi", *mpi.run(3), mpi.build(PROGRAMS / "mpi_rounds.c"), 4, "skip", env=mpi.env
     ) as job:
         state = hung(job)
     (absence,) = state["absences"]
@@ -83,7 +84,11 @@ def test_an_mpi_rank_that_skips_a_collective(mpi, tmp_path):
 @pytest.fixture(scope="module")
 def rounds(tmp_path_factory):
     mpi = Mpi("openmpi", tmp_path_factory.mktemp("mpi"))
-    return mpi.env, lambda ranks, *arguments: [*mpi.run(ranks), mpi.build("mpi_rounds.c"), *arguments]
+    return mpi.env, lambda ranks, *arguments: [
+        *mpi.run(ranks),
+        mpi.build(PROGRAMS / "mpi_rounds.c"),
+        *arguments,
+    ]
 
 
 def blamed(run):

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from harness import LANESCOPE, PYTHON, Job, Run, environment, lanescope
+from support.harness import LANESCOPE, PYTHON, Job, Run, environment, lanescope
 
 RANKS = "SELECT rank FROM processes WHERE rank IS NOT NULL ORDER BY 1"
 SPAWN = """

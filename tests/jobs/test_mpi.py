@@ -5,8 +5,9 @@ import shlex
 import subprocess
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, Run, environment, lanescope, line_of
+from support.harness import LANESCOPE, PYTHON, TESTS, Run, environment, lanescope, line_of
 
+PROGRAMS = TESTS / "jobs/programs"
 LATE = PROGRAMS / "mpi_late.py"
 MESSAGES = "messages JOIN processes USING (process)"
 ENDS = f"SELECT {{}}, communicator, tag, {{}} FROM {MESSAGES} WHERE kind = '{{}}' AND NOT cancelled"
@@ -23,7 +24,7 @@ def receives(run):
 
 @pytest.fixture(scope="module")
 def work(record, mpi):
-    run = record("--mpi", *mpi.run(3), mpi.build("mpi_work.c"), env=mpi.env)
+    run = record("--mpi", *mpi.run(3), mpi.build(PROGRAMS / "mpi_work.c"), env=mpi.env)
     assert (run.stdout, run.losses()) == ("done\n", [])
     return run
 
@@ -96,26 +97,35 @@ def test_spans_have_the_peer_communicator_and_bytes(work):
 
 
 def test_nothing_is_recorded_without_the_option(record, mpi):
-    run = record(*mpi.run(3), mpi.build("mpi_work.c"), env=mpi.env)
+    run = record(*mpi.run(3), mpi.build(PROGRAMS / "mpi_work.c"), env=mpi.env)
     assert (run.stdout, run.counts(), sends(run)) == ("done\n", {}, [])
 
 
 def test_a_call_that_hangs_shows_whom_it_waits_for(mpi, tmp_path):
-    command = [LANESCOPE, "record", "--mpi", "-o", tmp_path, *mpi.run(2), mpi.build("mpi_work.c"), "hang"]
+    command = [
+        LANESCOPE,
+        "record",
+        "--mpi",
+        "-o",
+        tmp_path,
+        *mpi.run(2),
+        mpi.build(PROGRAMS / "mpi_work.c"),
+        "hang",
+    ]
     assert subprocess.run(command, env=environment(**mpi.env), capture_output=True).returncode != 0
     hung = "SELECT unfinished, args ->> 'source', args ->> 'tag' FROM spans WHERE name = 'MPI_Recv'"
     assert Run(tmp_path).rows(hung) == [(1, 1, 5)]
 
 
 def test_fortran(record, mpi):
-    run = record("--mpi", *mpi.run(2), mpi.build("mpi_ring.f90"), env=mpi.env)
+    run = record("--mpi", *mpi.run(2), mpi.build(PROGRAMS / "mpi_ring.f90"), env=mpi.env)
     assert sends(run) == receives(run) == [(0, 1, "MPI_COMM_WORLD", 3, 12)]
     assert run.calls("MPI_Allreduce") == 2
 
 
 def test_a_pmpi_tool_keeps_working(record, mpi, work):
-    tool = mpi.build("pmpi_tool.c", "-shared", "-fPIC")
-    program = ["env", f"LD_PRELOAD={tool}", mpi.build("mpi_work.c", "-no-pie")]
+    tool = mpi.build(PROGRAMS / "pmpi_tool.c", "-shared", "-fPIC")
+    program = ["env", f"LD_PRELOAD={tool}", mpi.build(PROGRAMS / "mpi_work.c", "-no-pie")]
     run = record("--mpi", *mpi.run(3), *program, env=mpi.env)
     assert run.stdout == "the tool saw it\ndone\n"
     assert sends(run) == sends(work)
@@ -140,7 +150,7 @@ def test_why_names_the_late_rank_and_its_function(record, mpi, way):
 def test_a_launcher_for_each_rank_fills_one_run(mpi, tmp_path):
     def job(*options):
         command = [*mpi.run(3), LANESCOPE, "record", "--mpi", "-o", tmp_path / "run", *options]
-        command.append(mpi.build("mpi_work.c"))
+        command.append(mpi.build(PROGRAMS / "mpi_work.c"))
         return subprocess.run(command, env=environment(**mpi.env), capture_output=True, text=True)
 
     for options in [[], ["--force"]]:
@@ -155,14 +165,14 @@ def test_a_launcher_for_each_rank_fills_one_run(mpi, tmp_path):
 
 
 def test_jobs_of_different_sizes_in_one_run_are_matched_apart(record, mpi):
-    jobs = [shlex.join(map(str, [*mpi.run(size), mpi.build("mpi_one_late.c")])) for size in (2, 3)]
+    jobs = [shlex.join(map(str, [*mpi.run(size), mpi.build(PROGRAMS / "mpi_one_late.c")])) for size in (2, 3)]
     ranks = record("--mpi", "sh", "-c", " && ".join(jobs), env=mpi.env).why()["ranks"]
     assert [rank["collectives"] for rank in ranks] == [6, 6, 3]
     assert ranks[0]["caused_wait_ns"] > 0.8 * sum(rank["wait_ns"] for rank in ranks)
 
 
 def test_one_sided_calls_and_mpi_io_are_spans(record, mpi, tmp_path):
-    run = record("--mpi", *mpi.run(2), mpi.build("mpi_windows.c"), tmp_path / "saved", env=mpi.env)
+    run = record("--mpi", *mpi.run(2), mpi.build(PROGRAMS / "mpi_windows.c"), tmp_path / "saved", env=mpi.env)
     assert (list(memoryview((tmp_path / "saved").read_bytes()).cast("i")), run.losses()) == ([1, 0], [])
     once = "Init Win_allocate Put Win_lock Rget_accumulate Wait Win_unlock File_open File_write_at_all"
     expected = {f"MPI_{name}": 2 for name in [*once.split(), "File_close", "Win_free", "Finalize"]}

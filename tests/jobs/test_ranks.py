@@ -1,9 +1,10 @@
 """Collectives, matched across ranks."""
 
 import pytest
-from harness import PROGRAMS, PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, needs_public_traces
-from kineto import Trace
+from support.harness import PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, needs_public_traces
+from support.kineto import Trace
 
+PROGRAMS = TESTS / "jobs/programs"
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 
 

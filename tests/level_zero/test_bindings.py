@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import ROOT
+from support.harness import ROOT
 
 GENERATED = ROOT / "crates/level-zero/src/generated"
 HEADERS = sorted(Path("/usr/include/level_zero").glob("ze*_ddi.h"))

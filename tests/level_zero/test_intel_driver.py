@@ -4,9 +4,10 @@ import json
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, environment, line_of
-from level_zero import LOADERS
+from support.harness import PYTHON, ROOT, TESTS, environment, line_of
+from support.level_zero import LOADERS
 
+PROGRAMS = TESTS / "level_zero/programs"
 NO_GPU = {"NEOReadDebugKeys": "1", "SetCommandStreamReceiver": "1", "ProductFamilyOverride": "tgllp"}
 NO_CLOCK = "device ops were not timed: the driver cannot read the device's clock"
 

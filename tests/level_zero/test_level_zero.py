@@ -7,9 +7,10 @@ import time
 from collections import Counter
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, Job, environment, lanescope, line_of, perfetto
-from level_zero import LOADERS, SIMULATOR, Simulator
+from support.harness import PYTHON, ROOT, TESTS, Job, environment, lanescope, line_of, perfetto
+from support.level_zero import LOADERS, SIMULATOR, Simulator
 
+PROGRAMS = TESTS / "level_zero/programs"
 TOLERANCE_NS = 2000
 SCENARIOS = [
     "one_of_each",

@@ -4,8 +4,9 @@ import json
 import subprocess
 
 import pytest
-from harness import PROGRAMS, environment, lanescope, line_of
+from support.harness import TESTS, environment, lanescope, line_of
 
+PROGRAMS = TESTS / "level_zero/programs"
 KERNELS = PROGRAMS / "ze_kernels.c"
 ITEMS = 5 * 4 * 3 * 64 * 2
 READ = "GPU_MEMORY_BYTE_READ"
@@ -14,12 +15,12 @@ LONG = "kernel=20000000,read.first=3,read.second=5,active.first=25,active.second
 
 @pytest.fixture(scope="module")
 def program(build):
-    return build("ze_metrics.c", libraries=["-lze_loader"])
+    return build(PROGRAMS / "ze_metrics.c", libraries=["-lze_loader"])
 
 
 @pytest.fixture(scope="module")
 def module(build):
-    return build("ze_kernels.c", "-g", "-shared", "-nostdlib")
+    return build(PROGRAMS / "ze_kernels.c", "-g", "-shared", "-nostdlib")
 
 
 @pytest.fixture

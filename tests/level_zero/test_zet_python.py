@@ -6,9 +6,10 @@ import re
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, environment, interpreter
-from level_zero import LOADERS, Simulator
+from support.harness import PYTHON, ROOT, TESTS, environment, interpreter
+from support.level_zero import LOADERS, Simulator
 
+PROGRAMS = TESTS / "level_zero/programs"
 # The minor version of the API that each loader has.
 API_OF = {"1.8": 4, "1.33": 17}
 

@@ -4,8 +4,9 @@ import json
 import subprocess
 
 import pytest
-from harness import PROGRAMS, lanescope, line_of
+from support.harness import TESTS, lanescope, line_of
 
+PROGRAMS = TESTS / "native/programs"
 SOURCE = PROGRAMS / "two_threads.c"
 LONGER, SHORTER = (f"{SOURCE}:{line_of(SOURCE, f'WORK(steps[{index}])')}" for index in range(2))
 WORK = ["3000", "1500"]
@@ -13,7 +14,7 @@ WORK = ["3000", "1500"]
 
 @pytest.fixture(scope="module")
 def program(build):
-    return build("two_threads.c", "-O2", "-g")
+    return build(PROGRAMS / "two_threads.c", "-O2", "-g")
 
 
 class Profile:
@@ -67,7 +68,7 @@ def test_functions_end_to_end_through_a_shell_and_a_second_profile_is_added(prog
 
 
 def test_a_thread_that_is_held_back_computes_the_same(build, tmp_path):
-    cases = build("native_cases.cpp", "-O2", "-g", compiler="c++")
+    cases = build(PROGRAMS / "native_cases.cpp", "-O2", "-g", compiler="c++")
     for case in ["cancellation", "children", "arguments"]:
         script = f"{cases} {case}; {cases} tail_calls; {cases} signals"
         expected = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout

@@ -6,20 +6,21 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, interpreter, lanescope, line_of
+from support.harness import TESTS, interpreter, lanescope, line_of
 
+PROGRAMS = TESTS / "native/programs"
 SOURCE = PROGRAMS / "native_cases.cpp"
 STEPS = {"ns::Grid::step(int) const": 1, "ns::Grid::step(double) const": 1}
 
 
 @pytest.fixture(scope="module")
 def cases(build):
-    return build("native_cases.cpp", "-O2", "-g", compiler="c++")
+    return build(PROGRAMS / "native_cases.cpp", "-O2", "-g", compiler="c++")
 
 
 @pytest.fixture(scope="module")
 def plugin(build):
-    return build("native_plugin.c", "-O2", "-g", "-shared", "-fPIC", name="libplugin.so")
+    return build(PROGRAMS / "native_plugin.c", "-O2", "-g", "-shared", "-fPIC", name="libplugin.so")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_children_are_patched_and_a_pause_holds(record, cases):
 
 
 def test_hooks_need_no_option_and_obey_one(record, build):
-    program = build("native_cases.cpp", "-O2", "-finstrument-functions", compiler="c++")
+    program = build(PROGRAMS / "native_cases.cpp", "-O2", "-finstrument-functions", compiler="c++")
     assert record(program, "names").counts("name NOT GLOB '*lambda*' AND name NOT GLOB '*$_*'") == {
         **STEPS,
         "ns::Grid::stepped() const": 1,
@@ -82,7 +83,9 @@ def test_hooks_need_no_option_and_obey_one(record, build):
 
 
 def test_fortran_and_rust(record, build, tmp_path):
-    fortran = build("languages.f90", "-O2", "-fno-inline", "-Wno-error", f"-J{tmp_path}", compiler="gfortran")
+    fortran = build(
+        PROGRAMS / "languages.f90", "-O2", "-fno-inline", "-Wno-error", f"-J{tmp_path}", compiler="gfortran"
+    )
     run = record("--functions", "^solver::relax$", fortran)
     assert (run.stdout, list(run.counts().values())) == ("1.998\n", [10])
     subprocess.run(["rustc", "-O", PROGRAMS / "languages.rs", "-o", tmp_path / "rust"], check=True)
@@ -91,20 +94,20 @@ def test_fortran_and_rust(record, build, tmp_path):
 
 
 def test_a_program_with_its_own_malloc(record, build):
-    run = record("--functions", ".*", build("own_malloc.c", "-O2", "-fno-builtin"), timeout=120)
+    run = record("--functions", ".*", build(PROGRAMS / "own_malloc.c", "-O2", "-fno-builtin"), timeout=120)
     assert (run.stdout, run.calls("work"), run.losses()) == ("0\n", 701, [])
     assert run.calls("malloc") == run.value("SELECT count(*) FROM spans WHERE name GLOB 'carve*'") >= 70100
     assert run.value("SELECT count(DISTINCT tid) FROM spans") == 702
 
 
 def test_the_pool_may_fill_under_the_lock_of_the_programs_malloc(record, build):
-    run = record("--functions", "^carve", build("own_malloc.c", "-O2", "-fno-builtin"), "locked")
+    run = record("--functions", "^carve", build(PROGRAMS / "own_malloc.c", "-O2", "-fno-builtin"), "locked")
     assert run.value("SELECT count(*) FROM spans") >= 3_000_000 and run.losses() == []
 
 
 def test_threads_that_outrun_the_saver_help_it_and_lose_nothing(record, build):
     # With one arena, a handler that waits for room may hold the lock that the saver's malloc would need.
-    program, env = build("crowd.c", "-O2", "-pthread"), {"MALLOC_ARENA_MAX": "1"}
+    program, env = build(PROGRAMS / "crowd.c", "-O2", "-pthread"), {"MALLOC_ARENA_MAX": "1"}
     run = record("--functions", "^(work|in_handler)$", program, env=env)
     assert (run.stdout, run.losses()) == ("1800000\n", [])
     assert run.rows("SELECT count(*) FROM spans WHERE name = 'work' GROUP BY tid") == [(300_000,)] * 12
@@ -112,20 +115,25 @@ def test_threads_that_outrun_the_saver_help_it_and_lose_nothing(record, build):
 
 @pytest.mark.parametrize("flags", [[], ["-fsanitize=address"], ["-fsanitize=thread"]])
 def test_threads_with_no_native_calls_help_too(record, build, flags):
-    run = record("setarch", "-R", build("crowd.c", "-O2", "-DREGIONS", *flags), env={"MALLOC_ARENA_MAX": "1"})
+    run = record(
+        "setarch",
+        "-R",
+        build(PROGRAMS / "crowd.c", "-O2", "-DREGIONS", *flags),
+        env={"MALLOC_ARENA_MAX": "1"},
+    )
     assert (run.stdout, run.stderr, run.losses()) == ("360000\n", "", [])
     assert run.rows("SELECT count(*) FROM spans WHERE name = 'work' GROUP BY tid") == [(60_000,)] * 12
 
 
 def test_sleepers_with_all_the_large_chunks_leave_a_busy_thread_whole_small_ones(record, build):
-    run = record(build("parked.c"))
+    run = record(build(PROGRAMS / "parked.c"))
     assert (run.calls("work"), run.losses()) == (221_000, [])
     # A chunk for each event would take several times as much.
     assert sum(path.stat().st_size for path in run.path.iterdir()) < 221_000 * 8
 
 
 def test_thread_sanitizer_sees_no_race_when_the_pool_fills(record, build):
-    program = build("crowd.c", "-O2", "-pthread", "-fsanitize=thread", "-finstrument-functions")
+    program = build(PROGRAMS / "crowd.c", "-O2", "-pthread", "-fsanitize=thread", "-finstrument-functions")
     run = record("setarch", "-R", program)
     assert (run.stdout, run.calls("work")) == ("1800000\n", 3_600_000) and "Sanitizer" not in run.stderr
 
@@ -145,7 +153,9 @@ def test_patterns_that_find_nothing(record, cases, build, tmp_path):
         f"{tmp_path}/bare is stripped" in record("--functions", "t_leaf", tmp_path / "bare", "names").stderr
     )
     static = record(
-        "--functions", "main", build("languages.f90", "-static", "-w", f"-J{tmp_path}", compiler="gfortran")
+        "--functions",
+        "main",
+        build(PROGRAMS / "languages.f90", "-static", "-w", f"-J{tmp_path}", compiler="gfortran"),
     )
     assert (
         static.stdout == "1.998\n" and "linked statically" in static.stderr and "matched" not in static.stderr
@@ -160,7 +170,7 @@ def test_a_bad_pattern_stops_everything(tmp_path):
 
 
 def test_a_library_that_gives_no_notice_is_reported(record, build):
-    silent = build("native_plugin.c", "-O2", "-shared", "-fPIC", "-nostartfiles")
+    silent = build(PROGRAMS / "native_plugin.c", "-O2", "-shared", "-fPIC", "-nostartfiles")
     code = f"import ctypes; print(ctypes.CDLL({str(silent)!r}).t_plugin(2))"
     run = record(
         "--functions", "t_plugin", "--functions-in", "native_plugin", interpreter("3.13"), "-c", code

@@ -6,12 +6,14 @@ import shutil
 import subprocess
 
 import pytest
-from harness import LANESCOPE, PYTHON, Run, environment, interpreter, lanescope
+from support.harness import LANESCOPE, PYTHON, TESTS, Run, environment, interpreter, lanescope
+
+PROGRAMS = TESTS / "native/programs"
 
 
 @pytest.fixture(scope="module")
 def cases(build):
-    return build("native_cases.cpp", "-O2", compiler="c++")
+    return build(PROGRAMS / "native_cases.cpp", "-O2", compiler="c++")
 
 
 def instrument(original, output, pattern="^t_leaf$"):
@@ -51,7 +53,7 @@ def test_under_record_it_fills_that_run(cases, record, tmp_path):
 @pytest.mark.parametrize("flags", [[], ["-finstrument-functions"]])
 def test_a_library_records_in_a_program_that_knows_nothing_of_it(cases, build, tmp_path, flags):
     library = instrument(
-        build("native_plugin.c", "-O2", "-shared", "-fPIC", *flags), tmp_path / "plugin.so", "^t_"
+        build(PROGRAMS / "native_plugin.c", "-O2", "-shared", "-fPIC", *flags), tmp_path / "plugin.so", "^t_"
     )
     start(cases, "plugin", library, LANESCOPE_OUTPUT=str(tmp_path / "c"))
     assert Run(tmp_path / "c").counts() == {"t_constructor": 2, "t_plugin": 20, "t_hidden": 20}
@@ -112,10 +114,10 @@ def test_what_cannot_be_rewritten_is_refused_by_name(cases, build, tmp_path):
         __file__: "no ELF file",
         changed(cases, tmp_path / "narrow", 4, 1): "32-bit",
         changed(cases, tmp_path / "arm", 18, 183): "another processor",
-        build("native_plugin.c", "-c"): "neither a program nor a shared library",
-        build("forbid_perf.c", "-static"): "linked statically",
-        build("forbid_perf.c", "-static-pie"): "linked statically",
-        build("forbid_perf.c"): "no function of",
+        build(PROGRAMS / "native_plugin.c", "-c"): "neither a program nor a shared library",
+        build(PROGRAMS / "forbid_perf.c", "-static"): "linked statically",
+        build(PROGRAMS / "forbid_perf.c", "-static-pie"): "linked statically",
+        build(PROGRAMS / "forbid_perf.c"): "no function of",
         "/lib/x86_64-linux-gnu/libc.so.6": "C runtime",
         instrument(cases, tmp_path / "once"): "instrumented already",
     }
@@ -138,7 +140,10 @@ def test_the_input_is_never_the_output(cases, tmp_path):
 
 
 def test_damage_anywhere_gives_an_error_or_a_file_and_no_crash(build, tmp_path):
-    whole, chance = build("native_plugin.c", "-O2", "-shared", "-fPIC").read_bytes(), random.Random(7)
+    whole, chance = (
+        build(PROGRAMS / "native_plugin.c", "-O2", "-shared", "-fPIC").read_bytes(),
+        random.Random(7),
+    )
     places = [index for index in range(len(whole) - 8) if any(whole[index : index + 8])]
     for _ in range(150):
         data = bytearray(whole)

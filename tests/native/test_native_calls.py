@@ -3,8 +3,9 @@
 import subprocess
 
 import pytest
-from harness import Run, environment, lanescope
+from support.harness import TESTS, Run, environment, lanescope
 
+PROGRAMS = TESTS / "native/programs"
 PATTERN = "^t_"
 CASES = {
     "exceptions": {"t_exceptions": 1, "t_rethrower": 100, "t_thrower": 300, "t_leaf": 300, "t_after": 100},
@@ -39,9 +40,9 @@ class Subject:
     def __init__(self, build, flags, folder):
         # Binding a function lazily takes more stack than the smallest here has.
         flags = ["-O2", "-g", "-Wl,-z,now", *flags]
-        self.program = build("native_cases.cpp", *flags, compiler="c++")
+        self.program = build(PROGRAMS / "native_cases.cpp", *flags, compiler="c++")
         self.plugin = build(
-            "native_plugin.c", "-O2", "-shared", "-fPIC", *set(flags) & {"-finstrument-functions"}
+            PROGRAMS / "native_plugin.c", "-O2", "-shared", "-fPIC", *set(flags) & {"-finstrument-functions"}
         )
         self.rewritten = [folder / "program", folder / "plugin.so"]
         for original, output in zip([self.program, self.plugin], self.rewritten):
@@ -163,7 +164,9 @@ def test_recording_goes_on_after_a_handler_jumps_out_of_the_tracer(trace, built)
 
 
 def test_every_function_may_be_patched_even_with_the_unwinder_linked_in(build, record):
-    program = build("native_cases.cpp", "-O2", "-static-libstdc++", "-static-libgcc", compiler="c++")
+    program = build(
+        PROGRAMS / "native_cases.cpp", "-O2", "-static-libstdc++", "-static-libgcc", compiler="c++"
+    )
     run = record("--functions", ".*", program, "exceptions")
     assert (run.stdout, run.counts("name GLOB 't_*'")) == ("600\n", CASES["exceptions"])
     assert run.calls("__gxx_personality_v0") > 0 and run.calls("uw_frame_state_for") > 0

@@ -6,8 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from harness import IMPORT_ERRORS, LANESCOPE, PROGRAMS, Run, lanescope, line_of, perfetto
+from support.harness import IMPORT_ERRORS, LANESCOPE, TESTS, Run, lanescope, line_of, perfetto
 
+PROGRAMS = TESTS / "native/programs"
 SOURCE = PROGRAMS / "sampled.c"
 MS = 1_000_000
 IN_FORKED_CHILD = "process = 1 AND stack GLOB 'Model.forward;spin*'"
@@ -28,12 +29,12 @@ def about(expected):
 
 @pytest.fixture(scope="module")
 def program(build):
-    return build("sampled.c", "-O2", "-g", "-fomit-frame-pointer", "-fno-optimize-sibling-calls")
+    return build(PROGRAMS / "sampled.c", "-O2", "-g", "-fomit-frame-pointer", "-fno-optimize-sibling-calls")
 
 
 @pytest.fixture(scope="module")
 def forbid_perf(build):
-    return build("forbid_perf.c")
+    return build(PROGRAMS / "forbid_perf.c")
 
 
 @pytest.fixture(params=["as allowed", "perf forbidden"])
@@ -117,7 +118,7 @@ def test_a_child_keeps_the_inherited_frame_whose_code_it_runs(record, python_of_
 
 @pytest.mark.parametrize("flags", [[], ["-gdwarf-4", "-no-pie", "-Wl,--build-id=none"], ["-gz"]])
 def test_inlined_functions_and_lines_outlast_the_binary(record, build, tmp_path, flags):
-    program = build("sampled.c", "-O2", "-g", "-fno-optimize-sibling-calls", *flags)
+    program = build(PROGRAMS / "sampled.c", "-O2", "-g", "-fno-optimize-sibling-calls", *flags)
     recorded = record("--sample", program, "host")
     program.unlink()
     run = Run(shutil.copytree(recorded.path, tmp_path / "copy"))
@@ -167,7 +168,9 @@ def test_stacks_go_through_signal_handlers_and_the_vdso(record, program):
 
 def test_libraries_that_come_and_go_keep_their_names(sample, build, program):
     flags = {"first": [], "second": [], "bare": ["-nostartfiles"]}
-    paths = [build("sampled_plugin.c", "-shared", "-fPIC", f"-DNAME={it}", *flags[it]) for it in flags]
+    paths = [
+        build(PROGRAMS / "sampled_plugin.c", "-shared", "-fPIC", f"-DNAME={it}", *flags[it]) for it in flags
+    ]
     paths[1] = os.path.relpath(paths[1])
     run = sample(program, "plugins", *paths[:2], paths[0])
     assert [within(run, f"plugins;enter;{name}") for name in ["first", "second"]] == [about(200), about(100)]
@@ -176,7 +179,7 @@ def test_libraries_that_come_and_go_keep_their_names(sample, build, program):
 
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
 def test_time_off_the_cpu_shows_where_it_is_spent(record, build, level):
-    program = build("sampled.c", level, "-fno-optimize-sibling-calls")
+    program = build(PROGRAMS / "sampled.c", level, "-fno-optimize-sibling-calls")
     run = record("--sample", program, "waits")
     assert 250 < within(run, "main;waits;sleeper;usleep", on_cpu=0) < 450
     assert 500 < within(run, "main;waits;reader;*read", on_cpu=0) < 900
@@ -207,7 +210,7 @@ def test_a_rate_that_deep_stacks_cannot_keep_is_lowered(record, python_of_each_h
 
 @pytest.mark.parametrize(("sanitizer", "losses"), [("address", 0), ("thread", 1)])
 def test_a_sanitizer_has_nothing_to_report(record, build, sanitizer, losses):
-    run = record("--sample", build("unsuspecting.c", f"-fsanitize={sanitizer}"), "descriptors")
+    run = record("--sample", build(PROGRAMS / "unsuspecting.c", f"-fsanitize={sanitizer}"), "descriptors")
     assert (run.stdout, "SUMMARY" in run.stderr) == ("surprises: 0\n", False)
     assert (len(run.losses()), within(run, "work") > 70) == (losses, not losses)
 
@@ -248,7 +251,10 @@ def test_cpu_use_and_memory_are_counters(record, program, split):
 
 
 def test_python_frames_are_merged_with_native_ones(record, build, python):
-    script, plugin = PROGRAMS / "sampled.py", build("sampled_plugin.c", "-shared", "-fPIC", "-DNAME=hot")
+    script, plugin = (
+        PROGRAMS / "sampled.py",
+        build(PROGRAMS / "sampled_plugin.c", "-shared", "-fPIC", "-DNAME=hot"),
+    )
     run = record("--sample", "--python=off", python, script, plugin)
     assert run.stderr == "" or "a timer samples" in run.stderr
     assert within(run, "<module>;main;Model.forward;spin") == about(150)
@@ -265,7 +271,7 @@ def test_python_frames_are_merged_with_native_ones(record, build, python):
 
 
 def test_python_calls_and_samples_go_together(record, build, python_of_each_hook):
-    plugin = build("sampled_plugin.c", "-shared", "-fPIC", "-DNAME=hot")
+    plugin = build(PROGRAMS / "sampled_plugin.c", "-shared", "-fPIC", "-DNAME=hot")
     run = record("--sample", python_of_each_hook, PROGRAMS / "sampled.py", plugin)
     assert (run.calls("Model.forward"), within(run, "main;Model.forward;spin")) == (2, about(150))
     assert milliseconds(run, IN_FORKED_CHILD) == about(150)
@@ -329,7 +335,7 @@ def test_wrong_options_are_refused(tmp_path, options, complaint):
 
 
 def test_a_static_binary_runs_and_is_reported(record, build):
-    run = record("--sample", build("hello.c", "-static"), status=3)
+    run = record("--sample", build(TESTS / "record/programs/hello.c", "-static"), status=3)
     assert "was not traced" in run.losses()[0]
 
 
@@ -339,7 +345,7 @@ UNSUSPECTING += " first_thread_exits namespace forks"
 
 @pytest.fixture(scope="module")
 def unsuspecting(build):
-    return build("unsuspecting.c", "-Wl,-z,now")
+    return build(PROGRAMS / "unsuspecting.c", "-Wl,-z,now")
 
 
 @pytest.mark.parametrize("case", UNSUSPECTING.split())

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, PYTHON, line_of
-from opencl import check_client, check_one_of_each, own_durations
+from support.harness import PYTHON, TESTS, line_of
+from support.opencl import check_client, check_one_of_each, own_durations
 
+PROGRAMS = TESTS / "opencl/programs"
 pytestmark = pytest.mark.timeout(300)
 
 
@@ -118,7 +119,8 @@ print(bool(enqueue), [enqueue(*[None] * 6) < 0 for _ in range({calls})])
 
 
 def test_opencl_and_level_zero_in_one_process(record, pocl, simulator):
-    script = "import runpy; [runpy.run_path(name) for name in ('ze_client.py', 'cl_client.py')]"
-    run = record(PYTHON, "-c", script, cwd=PROGRAMS, env=simulator.environment(**pocl))
+    script = "import runpy, sys; [runpy.run_path(path) for path in sys.argv[1:]]"
+    clients = [TESTS / "level_zero/programs/ze_client.py", PROGRAMS / "cl_client.py"]
+    run = record(PYTHON, "-c", script, *clients, env=simulator.environment(**pocl))
     sql = "SELECT device, count(*) FROM device_ops JOIN spans USING (correlation) GROUP BY 1"
     assert (run.rows(sql), run.losses()) == ([("cl:0", 21), ("ze:0", 2)], [])

@@ -4,8 +4,9 @@ import json
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, environment, lanescope, perfetto
+from support.harness import PYTHON, TESTS, environment, lanescope, perfetto
 
+PROGRAMS = TESTS / "python/programs"
 PROGRAM = PROGRAMS / "filtered.py"
 OWN = {"<module>", "Model", "main", "Model.forward", "leaf", "noisy", "useful"}
 TINY = {"tiny", "tiny_generator", "tiny_failure", "tiny_resume"}
@@ -110,6 +111,6 @@ def test_parameters_are_arguments_of_the_innermost_span(record, tmp_path):
 
 
 def test_parameters_from_c(record, build):
-    run = record(build("parameters.c"))
+    run = record(build(PROGRAMS / "parameters.c"))
     expected = {"rows": -1, "cells": 2**63, "rate": 0.25, "mode": "fast"}
     assert json.loads(run.value("SELECT args FROM spans")) == expected

@@ -4,8 +4,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, PYTHON, environment, interpreter, line_of
+from support.harness import PYTHON, TESTS, environment, interpreter, line_of
 
+PROGRAMS = TESTS / "python/programs"
 CALLS = PROGRAMS / "calls.py"
 
 
@@ -125,12 +126,12 @@ def test_an_unsupported_interpreter_runs_with_a_message_and_keeps_its_markers(re
 
 
 def test_an_interpreter_that_is_opened_and_never_started_is_no_loss(record, build):
-    run = record(build("embeds_python.c", "-DONLY_OPENS"), libpython("3.12")[1])
+    run = record(build(PROGRAMS / "embeds_python.c", "-DONLY_OPENS"), libpython("3.12")[1])
     assert (run.stderr, run.losses()) == ("", [])
 
 
 def test_an_interpreter_opened_late_is_reported_and_the_fix_works(record, build):
-    (home, library), program = libpython("3.12"), build("embeds_python.c")
+    (home, library), program = libpython("3.12"), build(PROGRAMS / "embeds_python.c")
     run = record(program, library, env={"PYTHONHOME": str(home)})
     assert (run.stdout, run.counts()) == ("ran\n", {})
     assert "name that libpython in LD_PRELOAD" in run.stderr
@@ -144,7 +145,7 @@ def test_a_restarted_interpreter_is_reported(record, build, version):
     run = record(
         "env",
         f"LD_PRELOAD={library}",
-        build("embeds_python.c"),
+        build(PROGRAMS / "embeds_python.c"),
         library,
         library,
         env={"PYTHONHOME": str(home)},
@@ -158,5 +159,5 @@ def test_a_restarted_interpreter_is_reported(record, build, version):
 
 
 def test_python_off_records_no_calls(record, python_of_each_hook):
-    run = record("--python", "off", python_of_each_hook, PROGRAMS / "markers.py")
+    run = record("--python", "off", python_of_each_hook, TESTS / "record/programs/markers.py")
     assert run.column("SELECT DISTINCT kind FROM spans") == ["marker"]

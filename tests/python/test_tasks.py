@@ -4,8 +4,9 @@ import json
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, ROOT, VERSIONS, environment, interpreter, lanescope
+from support.harness import PYTHON, ROOT, TESTS, VERSIONS, environment, interpreter, lanescope
 
+PROGRAMS = TESTS / "python/programs"
 TASKS = PROGRAMS / "tasks.py"
 REQUESTS = "SELECT end_ns - start_ns, args ->> 'id' FROM spans WHERE kind = 'marker' AND name = 'request'"
 GEVENT_SERVER = """
@@ -113,7 +114,7 @@ def test_a_gevent_server(record):
 
 
 def test_native_regions_that_end_out_of_turn_are_no_recursion(record, build):
-    run = record(build("event_loop.c"))
+    run = record(build(PROGRAMS / "event_loop.c"))
     assert run.rows("SELECT reentered, self_ns = end_ns - start_ns FROM spans") == [(0, 1)] * 4
 
 

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from harness import PYTHON, Job, Run, wait_until
+from support.harness import PYTHON, Job, Run, wait_until
 
 SCRIPT = f"{PYTHON} -c pass; sh -c 'kill -9 $$'; {PYTHON} -c pass; true"
 

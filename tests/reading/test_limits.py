@@ -10,8 +10,8 @@ import subprocess
 import zlib
 
 import pytest
-from harness import LANESCOPE, PYTHON, TESTS, Run, environment
-from lanes import sealed, varint
+from support.harness import LANESCOPE, PYTHON, TESTS, Run, environment
+from support.lanes import sealed, varint
 
 GIGABYTE = 1 << 30
 EVENT = b'{"ph":"X","pid":1,"tid":1,"ts":1,"dur":1,"name":"f"}'

@@ -12,8 +12,8 @@ import polars
 import pyarrow
 import pyarrow.parquet
 import pytest
-from harness import LANESCOPE, ROOT, TESTS, Run, environment, interpreter
-from harness import lanescope as command
+from support.harness import LANESCOPE, ROOT, TESTS, Run, environment, interpreter
+from support.harness import lanescope as command
 
 RUN = TESTS / "data/runs/v1-queues"
 EPOCH_NS = 1_751_410_836_000_000_001

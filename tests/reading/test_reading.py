@@ -5,9 +5,9 @@ import io
 import json
 
 import duckdb
-import one_of_each
 import pytest
-from harness import IMPORT_ERRORS, PROGRAMS, PYTHON, TESTS, Run, lanescope, perfetto
+from support import one_of_each
+from support.harness import IMPORT_ERRORS, PYTHON, TESTS, Run, lanescope, perfetto
 
 TABLES = ["processes", "threads", "spans", "devices", "device_ops", "samples", "counters", "pauses", "losses"]
 TABLES += ["allocations", "parameters", "rewinds", "communicators", "messages", "file_ops"]
@@ -24,9 +24,13 @@ def export(run, format, path, *options):
 def host_run(record):
     """Threads, children, an exec, a kill, odd names, counters, and markers that do not nest."""
     cases = ["odd_names", "replace_self", "exit_in_forked_child", "segfault"]
-    programs = ["calls.py", "markers.py", "pauses.py", *(f"awkward.py {case}" for case in cases)]
+    programs = [TESTS / "python/programs/calls.py", "markers.py", "pauses.py"]
+    programs += [f"awkward.py {case}" for case in cases]
     return record(
-        "sh", "-c", "; ".join(f"{PYTHON} {program}" for program in programs) + "; true", cwd=PROGRAMS
+        "sh",
+        "-c",
+        "; ".join(f"{PYTHON} {program}" for program in programs) + "; true",
+        cwd=TESTS / "record/programs",
     )
 
 
@@ -188,7 +192,7 @@ def test_query_formats(gpu_run):
 
 
 def test_joins_subqueries_and_functions_on_many_rows(record):
-    run = record(PYTHON, PROGRAMS / "awkward.py", "kill_self", status=137)
+    run = record(PYTHON, TESTS / "record/programs/awkward.py", "kill_self", status=137)
     same_start = (
         "SELECT sum((SELECT count(*) FROM spans s WHERE s.start_ns = w.start_ns)) FROM spans w "
         "WHERE name = 'work'"

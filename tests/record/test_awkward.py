@@ -10,9 +10,10 @@ import threading
 import time
 
 import pytest
-from harness import PROGRAMS, PYTHON, Job, Run, interpreter, lanescope
-from jobs import kill_job
+from support.harness import PYTHON, TESTS, Job, Run, interpreter, lanescope
+from support.jobs import kill_job
 
+PROGRAMS = TESTS / "record/programs"
 AWKWARD = PROGRAMS / "awkward.py"
 BY_PROCESS = """
 SELECT count(*), exit FROM spans JOIN processes USING (process)
@@ -184,5 +185,5 @@ def test_running_out_of_memory_aborts_nothing(record):
 
 
 def test_a_crash_handler_can_exec_on_its_small_stack(record, build):
-    run = record(build("exec_in_handler.c"))
+    run = record(build(PROGRAMS / "exec_in_handler.c"))
     assert (run.stdout, run.column("SELECT command FROM processes")) == ("handled\n", ["echo handled"])

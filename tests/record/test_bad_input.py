@@ -8,8 +8,9 @@ import signal
 import subprocess
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, Run, lanescope, wait_until, with_own_mounts
+from support.harness import LANESCOPE, PYTHON, TESTS, Run, lanescope, wait_until, with_own_mounts
 
+PROGRAMS = TESTS / "record/programs"
 AWKWARD = PROGRAMS / "awkward.py"
 
 
@@ -120,7 +121,13 @@ def test_a_disk_with_no_room_for_a_block_has_every_event_saved_or_counted(tmp_pa
     assert run.pools() == []
 
 
-@pytest.mark.usefixtures("long_run")  # It has unpacked the agent, which is larger than the limit.
+@pytest.fixture
+def unpacked_agent(record):
+    """The agent's file is larger than the limits below, so it must be in the cache already."""
+    record("true")
+
+
+@pytest.mark.usefixtures("unpacked_agent")
 def test_a_file_size_limit_raises_no_signal_and_loses_nothing(record):
     run = record(
         PYTHON,
@@ -132,7 +139,7 @@ def test_a_file_size_limit_raises_no_signal_and_loses_nothing(record):
     assert (work_calls(run), run.losses()) == (3_000_000, [])
 
 
-@pytest.mark.usefixtures("long_run")
+@pytest.mark.usefixtures("unpacked_agent")
 def test_a_tiny_file_size_limit_is_not_met_with_a_flood_of_files(record):
     run = record(
         PYTHON,
@@ -179,7 +186,7 @@ def test_a_noexec_cache_is_passed_over(tmp_path):
 
 @pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$0"; exit $?']], ids=["first", "child"])
 def test_a_static_binary_runs_with_a_message(record, build, wrapper):
-    program = build("hello.c", "-static")
+    program = build(PROGRAMS / "hello.c", "-static")
     run = record(*wrapper, program, status=3)
     assert run.stdout == "hello\n"
     assert run.stderr.count(f"{program} was not traced: it is linked statically") == 1

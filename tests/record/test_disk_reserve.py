@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from harness import PROGRAMS, PYTHON, Run, with_own_mounts
+from support.harness import PYTHON, TESTS, Run, with_own_mounts
 
+PROGRAMS = TESTS / "record/programs"
 PROGRAM = f"{PYTHON} {PROGRAMS}/small_disk.py"
 CALLS = 5000
 MIB = 1 << 20
@@ -110,7 +111,7 @@ def test_a_slow_program_loses_nothing_while_others_have_filled_the_disk(tmp_path
 
 @pytest.fixture(scope="module")
 def changing_saver(build):
-    return build("changing_saver.c")
+    return build(PROGRAMS / "changing_saver.c")
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("threads", 1600), ("unshare", 1600), ("unshare", 1602)])

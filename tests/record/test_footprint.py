@@ -4,8 +4,9 @@ import resource
 import subprocess
 
 import pytest
-from harness import PROGRAMS, PYTHON, Run, with_own_mounts
+from support.harness import PYTHON, TESTS, Run, with_own_mounts
 
+PROGRAMS = TESTS / "record/programs"
 MIB = 1 << 20
 PEAK = "print(open('/proc/self/status').read().split('VmPeak:')[1].split()[0])"
 
@@ -61,6 +62,6 @@ for _ in range(4): [work() for _ in range(50_000)]; time.sleep(0.1)
 
 @pytest.mark.parametrize("options", [[], ["--sample"]], ids=str)
 def test_threads_that_never_call_malloc_get_no_arena(record, build, options):
-    added, run = added_address_space(record, options, [build("quiet_threads.c")])
+    added, run = added_address_space(record, options, [build(PROGRAMS / "quiet_threads.c")])
     assert added < 45
     assert (run.calls("work"), run.losses()) == (120_000, [])

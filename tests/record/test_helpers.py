@@ -1,8 +1,9 @@
 """A program that cannot be traced is a loss only if it is a part of the job."""
 
 import pytest
-from harness import PYTHON, Job, wait_until
+from support.harness import PYTHON, TESTS, Job, wait_until
 
+PROGRAMS = TESTS / "record/programs"
 WAYS_TO_START = [
     "subprocess.run([helper, task])",
     "os.waitpid(os.posix_spawn(helper, [helper, task], os.environ), 0)",
@@ -12,7 +13,7 @@ WAYS_TO_START = [
 
 @pytest.fixture(scope="module")
 def helper(build):
-    return build("static_helper.c", "-static")
+    return build(PROGRAMS / "static_helper.c", "-static")
 
 
 def starting(helper, task, *ways):

@@ -6,14 +6,15 @@ import os
 import subprocess
 
 import pytest
-from harness import PYTHON
+from support.harness import PYTHON, TESTS
 
+PROGRAMS = TESTS / "record/programs"
 OPS = "SELECT kind, bytes, position, errno FROM file_ops WHERE path = '{}' ORDER BY start_ns"
 
 
 @pytest.fixture(scope="module", params=["-D_FORTIFY_SOURCE=2", "-no-pie", "-fno-plt"])
 def work(request, record, build, tmp_path_factory):
-    folder, program = tmp_path_factory.mktemp("io"), build("io_work.c", request.param)
+    folder, program = tmp_path_factory.mktemp("io"), build(PROGRAMS / "io_work.c", request.param)
     plain = subprocess.run(program, cwd=folder, capture_output=True, text=True, check=True)
     run = record("--io", program, cwd=folder)
     assert (run.stdout, run.stderr, run.losses()) == (plain.stdout, "", [])
@@ -80,7 +81,7 @@ def sizes_by_name(run, folder):
 
 @pytest.mark.parametrize("flag", ["-D_FORTIFY_SOURCE=2", "-no-pie"])
 def test_stdio_counts_each_byte_once(record, build, tmp_path_factory, flag):
-    program, folder = build("stdio_work.c", flag), tmp_path_factory.mktemp("traced")
+    program, folder = build(PROGRAMS / "stdio_work.c", flag), tmp_path_factory.mktemp("traced")
     plain = subprocess.check_output(program, cwd=tmp_path_factory.mktemp("plain"), text=True)
     run = record("--io", "--sample", program, cwd=folder)
     assert (run.stdout, run.losses()) == (plain, [])
@@ -97,7 +98,7 @@ def test_stdio_counts_each_byte_once(record, build, tmp_path_factory, flag):
 
 @pytest.mark.parametrize(("source", "compiler"), [("streams.cpp", "c++"), ("streams.f90", "gfortran")])
 def test_the_streams_of_other_languages(record, build, tmp_path, source, compiler):
-    run = record("--io", build(source, compiler=compiler), cwd=tmp_path)
+    run = record("--io", build(PROGRAMS / source, compiler=compiler), cwd=tmp_path)
     assert bytes_by_name(run, "write", tmp_path) == sizes_by_name(run, tmp_path)
 
 

@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from harness import LANESCOPE, PYTHON, Run, environment, wait_until
+from support.harness import LANESCOPE, PYTHON, Run, environment, wait_until
 
 STOPS_ITSELF = (
     "import os, sys; print(os.getpid(), flush=True); os.kill(os.getpid(), int(sys.argv[1])); sys.exit(7)"

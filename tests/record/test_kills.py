@@ -3,8 +3,9 @@
 import os
 
 import pytest
-from harness import PROGRAMS, PYTHON, with_own_mounts
+from support.harness import PYTHON, TESTS, with_own_mounts
 
+PROGRAMS = TESTS / "record/programs"
 KILLS = int(os.environ.get("LANESCOPE_TEST_KILLS", 12))
 # Each has a /dev/shm of its own, in which any pool is one that was left behind.
 ROOMY = "mount -t tmpfs -o size=1g none /dev/shm"
@@ -19,7 +20,7 @@ MOUNTS = {
 @pytest.mark.parametrize("machine", MOUNTS)
 def test_each_acknowledged_event_is_kept_once_or_its_loss_is_told(build, tmp_path, machine):
     is_full = machine == "full disk"
-    killer = f"{PYTHON} {PROGRAMS}/killer.py {build('killed.c')} small {KILLS} {'full' * is_full}"
+    killer = f"{PYTHON} {PROGRAMS}/killer.py {build(PROGRAMS / 'killed.c')} small {KILLS} {'full' * is_full}"
     done = with_own_mounts(f"{MOUNTS[machine]}; TMPDIR=$PWD {killer}", tmp_path)
     assert done.returncode == 0, done.stderr
     with_events, with_losses = map(int, done.stdout.split())

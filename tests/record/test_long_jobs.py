@@ -8,8 +8,9 @@ import subprocess
 import time
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, Job, Run, lanescope, line_of, wait_until
+from support.harness import LANESCOPE, PYTHON, TESTS, Job, Run, lanescope, line_of, wait_until
 
+PROGRAMS = TESTS / "record/programs"
 LONG = PROGRAMS / "long_job.py"
 DROPPED = "the oldest events were dropped, as --keep or --max-size asks"
 OUTER = (
@@ -142,7 +143,7 @@ def test_a_pause_holds_on_to_the_window(tmp_path):
 
 
 def test_resume_reaches_a_process_whose_threads_come_and_go(build, tmp_path):
-    with Job(tmp_path / "run", "--paused", build("short_threads.c")) as job:
+    with Job(tmp_path / "run", "--paused", build(PROGRAMS / "short_threads.c")) as job:
         job.read_line()
         subprocess.run([LANESCOPE, "resume", job.run.path])
         wait_until(lambda: job.run.calls("here") > 0)
@@ -239,7 +240,7 @@ def test_throttle_drops_tiny_functions_and_names_them(record, python):
 
 @pytest.mark.parametrize("hooks", [False, True])
 def test_throttle_drops_native_functions_too(record, build, hooks):
-    program = build("tiny_calls.c", *["-finstrument-functions"] * hooks)
+    program = build(PROGRAMS / "tiny_calls.c", *["-finstrument-functions"] * hooks)
     run = record("--throttle", "--functions=^(tiny|batch)$", program)
     assert (run.stdout, run.calls("batch")) == ("3000000\n", 60)
     assert 100_000 <= run.calls("tiny") < 1_500_000

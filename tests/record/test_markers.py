@@ -4,8 +4,9 @@ import subprocess
 import sysconfig
 
 import pytest
-from harness import PROGRAMS, PYTHON, environment, line_of
+from support.harness import PYTHON, TESTS, environment, line_of
 
+PROGRAMS = TESTS / "record/programs"
 MARKERS = "SELECT {} FROM spans WHERE kind = 'marker' ORDER BY start_ns"
 
 
@@ -92,7 +93,7 @@ def test_a_call_is_recorded_if_it_began_outside_a_pause(record, python, options,
     ids=["c", "c++"],
 )
 def test_the_header(record, build, compiler, flags):
-    program, source = build("markers.c", *flags, compiler=compiler), PROGRAMS / "markers.c"
+    program, source = build(PROGRAMS / "markers.c", *flags, compiler=compiler), PROGRAMS / "markers.c"
     assert subprocess.check_output([program]) == b"0\n"
     run = record(program)
     assert run.stdout == "1\n"
@@ -112,19 +113,19 @@ def test_the_header(record, build, compiler, flags):
 
 
 def test_the_header_can_be_compiled_away(record, build):
-    run = record(build("markers.c", "-DLANESCOPE_DISABLE"))
+    run = record(build(PROGRAMS / "markers.c", "-DLANESCOPE_DISABLE"))
     assert (run.stdout, run.counts()) == ("0\n", {})
 
 
 def test_a_signal_handler_may_interrupt_a_write(record, build):
-    run = record(build("signal_storm.c"))
+    run = record(build(PROGRAMS / "signal_storm.c"))
     counts = {marker["name"]: marker["count"] for marker in run.report()["markers"]}
     assert counts == {"start": 1, "loop": 1_000_000, "handler": int(run.stdout)}
     assert (run.value("SELECT sum(unfinished) FROM spans"), run.losses()) == (0, [])
 
 
 def test_names_without_end_are_all_kept(record, build):
-    run = record(build("unique_names.c"))
+    run = record(build(PROGRAMS / "unique_names.c"))
     numbers = "SELECT count(*), sum(substr(name, 6)) FROM spans WHERE name LIKE 'step %'"
     assert (run.rows(numbers), run.calls("all steps")) == ([(400_000, sum(range(400_000)))], 1)
     markers = run.report()["markers"]
@@ -132,7 +133,9 @@ def test_names_without_end_are_all_kept(record, build):
 
 
 def test_nvtx_from_c(record, build):
-    run = record(build("nvtx_forms.c", "-isystem", sysconfig.get_path("purelib") + "/nvidia/cu13/include"))
+    run = record(
+        build(PROGRAMS / "nvtx_forms.c", "-isystem", sysconfig.get_path("purelib") + "/nvidia/cu13/include")
+    )
     assert run.stdout == "0 0 1 1 0 0 1\n"
     assert run.rows(MARKERS.format("name, domain, depth, args, unfinished")) == [
         ("first", None, 0, None, 0),
@@ -177,6 +180,6 @@ def test_parameters_that_a_span_has_no_room_for_are_counted(record):
 
 
 def test_any_number_of_regions_may_change_thread(record, build):
-    run = record(build("handed_over.c"))
+    run = record(build(PROGRAMS / "handed_over.c"))
     totals = "SELECT count(*), sum(detached), max(depth), sum(reentered), sum(unfinished) FROM spans"
     assert (run.rows(totals), run.losses()) == ([(260_000, 260_000, 0, 0, 0)], [])

@@ -7,9 +7,10 @@ import subprocess
 import time
 
 import pytest
-from harness import LANESCOPE, PROGRAMS, PYTHON, Job, Run, lanescope, wait_until
-from level_zero import Simulator
+from support.harness import LANESCOPE, PYTHON, TESTS, Job, Run, lanescope, wait_until
+from support.level_zero import Simulator
 
+PROGRAMS = TESTS / "record/programs"
 CHILDREN = PROGRAMS / "children.py"
 WAYS = (
     "fork spawn forkserver subprocess cleared huge_environment own_preload isolated posix_spawn shell system"
@@ -26,7 +27,7 @@ def test_children_are_followed(record, python_of_each_hook, way):
 
 
 def test_every_form_of_exec_is_followed_with_its_arguments_intact(record, build):
-    run = record(build("exec_forms.c"))
+    run = record(build(PROGRAMS / "exec_forms.c"))
     assert run.stdout.splitlines() == [
         "execl 1 2 3 4",
         "execlp",
@@ -133,7 +134,7 @@ def test_ctrl_c_at_a_terminal_arrives_once_and_the_summary_still_comes(tmp_path)
 
 
 def test_address_sanitizer_does_not_mind(record, build):
-    run = record(build("hello.c", "-fsanitize=address"), status=3)
+    run = record(build(PROGRAMS / "hello.c", "-fsanitize=address"), status=3)
     assert (run.stdout, run.stderr) == ("hello\n", "")
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import Run
+from .harness import Run
 
 
 def span(name, start, duration, pid=7, tid=7, cat=None, **args):

@@ -1,6 +1,6 @@
 """The programs with a planted fault, and what `why` must say of each, on a GPU or from a kept recording."""
 
-from harness import TESTS, line_of
+from .harness import TESTS, line_of
 
 PROGRAMS = TESTS / "gpu/programs/faults"
 FAULTS = {

@@ -1,4 +1,4 @@
-"""What the tests in this folder need of the machine."""
+"""What the tests in tests/gpu need of the machine."""
 
 import ctypes
 import os

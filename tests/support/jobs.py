@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 
-from harness import ROOT, wait_until
+from .harness import ROOT, wait_until
 
 TORCH_PYTHON = ROOT / ".tools/torch/bin/python"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

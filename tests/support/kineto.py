@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from harness import Run
+from .harness import Run
 
 
 class Trace:

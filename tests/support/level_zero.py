@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
-from harness import LANESCOPE, ROOT
+import pytest
 
+from .harness import LANESCOPE, ROOT, TESTS
+
+PROGRAMS = TESTS / "level_zero/programs"
 SIMULATOR = Path(LANESCOPE).with_name("libze_sim.so")
 LOADERS = {"1.8": "", "1.33": str(ROOT / ".tools/level-zero/lib")}
 
@@ -26,3 +29,19 @@ class Simulator:
         ops = [json.loads(line) for line in self.log.read_text().splitlines()]
         self.log.unlink()
         return ops
+
+
+@pytest.fixture(params=LOADERS)
+def simulator(request, tmp_path):
+    return Simulator(request.param, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def ze_programs(build):
+    sources = {
+        "work": PROGRAMS / "ze_work.c",
+        "trouble": PROGRAMS / "ze_trouble.c",
+        "random": PROGRAMS / "ze_random.c",
+        "gemm": ROOT / "examples/gemm/gemm.c",
+    }
+    return {name: build(source, name=name, libraries=["-lze_loader"]) for name, source in sources.items()}

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from harness import PROGRAMS
+import pytest
 
 FAMILIES = ["openmpi", "mpich"]
 LIBRARIES = {"openmpi": "libmpi.so.40", "mpich": "libmpi.so.12"}
@@ -43,9 +43,14 @@ class Mpi:
         ]
 
     def build(self, source, *flags):
-        compiler = "mpif90" if source.endswith(".f90") else "mpicc"
-        output = self.folder / "-".join([source.replace(".", "_"), *flags])
+        compiler = "mpif90" if source.suffix == ".f90" else "mpicc"
+        output = self.folder / "-".join([source.name.replace(".", "_"), *flags])
         if not output.exists():
-            command = [f"{compiler}.{self.family}", "-O1", "-g", *flags, PROGRAMS / source, "-o", output]
+            command = [f"{compiler}.{self.family}", "-O1", "-g", *flags, source, "-o", output]
             subprocess.run(command, check=True, cwd=self.folder)
         return output
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def mpi(request, tmp_path_factory):
+    return Mpi(request.param, tmp_path_factory.mktemp(request.param))

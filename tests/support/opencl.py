@@ -3,9 +3,13 @@
 import re
 import subprocess
 from collections import Counter
+from pathlib import Path
 
-from harness import environment
+import pytest
 
+from .harness import TESTS, environment
+
+PROGRAMS = TESTS / "opencl/programs"
 ONE_QUEUE = [
     ("copy HtoD (pageable)", 16384, None, None),
     ("add", None, 64, 64),
@@ -51,3 +55,20 @@ def check_client(record, counter, command, env):
     assert run.losses() == []
     print(f"{len(ours)} kernels, {len(own_durations(run.stderr))} of them profiled by the program")
     return untraced.stdout, run
+
+
+@pytest.fixture(scope="session")
+def cl_work(build):
+    return build(PROGRAMS / "cl_work.c", libraries=["-lOpenCL"])
+
+
+@pytest.fixture(scope="session")
+def cl_counter(build):
+    return build(PROGRAMS / "cl_counter.c", "-shared", "-fPIC")
+
+
+@pytest.fixture(scope="session")
+def pocl(tmp_path_factory):
+    vendors = tmp_path_factory.mktemp("vendors")
+    (vendors / "pocl.icd").write_text(Path("/etc/OpenCL/vendors/pocl.icd").read_text())
+    return {"OCL_ICD_VENDORS": str(vendors), "POCL_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}

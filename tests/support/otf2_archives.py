@@ -5,7 +5,6 @@ import subprocess
 from collections import Counter, defaultdict
 
 import otf2
-from harness import lanescope
 from otf2.enums import (
     CollectiveOp,
     GroupType,
@@ -22,6 +21,8 @@ from otf2.enums import (
     RegionRole,
     Type,
 )
+
+from .harness import lanescope
 
 EVENT = re.compile(r"^([A-Z_0-9]+) +(\d+) +(\d+) *(.*)$", re.MULTILINE)
 

@@ -5,8 +5,11 @@ import json
 import shutil
 import subprocess
 
-from harness import PROGRAMS, ROOT, environment
+import pytest
 
+from .harness import ROOT, TESTS, environment
+
+PROGRAMS = TESTS / "amd/programs"
 ALL_FORMATS = ["-f", "csv", "json", "pftrace", "rocpd"]
 
 
@@ -67,3 +70,14 @@ def build_mocks(folder):
     shutil.copytree(whole, bare)
     library("librocprofiler-sdk.so", "SDK")
     return {True: whole, False: bare}
+
+
+@pytest.fixture
+def rocprofv3(compat, tmp_path):
+    return Rocprofv3(compat, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def mock_rocm(tmp_path_factory):
+    """Folders with a mock of HIP's runtime, by whether rocprofiler-sdk lies beside it."""
+    return build_mocks(tmp_path_factory.mktemp("rocm"))

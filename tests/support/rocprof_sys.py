@@ -2,8 +2,11 @@
 
 import subprocess
 
-from harness import environment
+import pytest
 
+from .harness import TESTS, environment
+
+PROGRAMS = TESTS / "compat/programs"
 PLAIN_NAMES = {"OUTPUT_PATH": "out", "USE_PID": "OFF", "TIME_OUTPUT": "OFF", "CONFIG_FILE": ""}
 
 
@@ -28,3 +31,14 @@ class RocprofSys:
 
     def files(self):
         return sorted(str(path.relative_to(self.out)) for path in self.out.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def rocprof_sys(compat, tmp_path):
+    return RocprofSys(compat, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def rocprofsys_api(build, compat):
+    flags = ["-g", f"-I{compat}/include", f"-L{compat}/lib", f"-Wl,-rpath,{compat}/lib"]
+    return build(PROGRAMS / "rocprofsys_api.c", *flags, name="app", libraries=["-lrocprof-sys-user"])

@@ -5,7 +5,9 @@ import subprocess
 import textwrap
 from collections import Counter
 
-from harness import PYTHON, environment
+import pytest
+
+from .harness import PYTHON, environment
 
 
 class Scorep:
@@ -81,3 +83,8 @@ class Printed:
             if re.match(f'REGION .* Name: "{region}"', it)
         ]
         return line
+
+
+@pytest.fixture
+def scorep(compat, tmp_path):
+    return Scorep(compat, tmp_path)

@@ -6,7 +6,9 @@ import json
 import subprocess
 import urllib.parse
 
-from harness import LANESCOPE, environment
+import pytest
+
+from .harness import LANESCOPE, environment
 
 
 class Viewer:
@@ -42,3 +44,18 @@ class Viewer:
         status, answer = self.request(self.target(route, **parameters), body)
         assert status == 200, answer
         return json.loads(answer)
+
+
+@pytest.fixture
+def view(tmp_path):
+    """Starts viewers, which end with the test."""
+    viewers = []
+
+    def view(*arguments, **options):
+        viewers.append(Viewer(*arguments, cache=tmp_path / "cache", **options))
+        return viewers[-1]
+
+    yield view
+    for viewer in viewers:
+        viewer.process.kill()
+        viewer.process.wait()

@@ -3,11 +3,11 @@
 import re
 import urllib.parse
 
-import kineto
 import pytest
-from browser import LAPTOP, chromium, settle
-from harness import TESTS, Run, lanescope, line_of
 from playwright.sync_api import expect
+from support import kineto
+from support.browser import LAPTOP, chromium, settle
+from support.harness import TESTS, Run, lanescope, line_of
 
 GPU_RUN = TESTS / "data/faults/item_in_loop"
 SOURCES = TESTS / "gpu/programs/faults"

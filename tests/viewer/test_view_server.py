@@ -7,9 +7,9 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import kineto
 import pytest
-from harness import PROGRAMS, PYTHON, TESTS, Job, Run, lanescope, perfetto, wait_until
+from support import kineto
+from support.harness import PYTHON, TESTS, Job, Run, lanescope, perfetto, wait_until
 
 GPU_RUN = TESTS / "data/faults/item_in_loop"
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
@@ -100,7 +100,7 @@ def test_ops_and_markers_that_overlap_get_rows_of_their_own(view, tmp_path):
 
 
 def test_a_picture_is_no_larger_for_many_more_events(view, record):
-    run = record(PYTHON, PROGRAMS / "tiny_calls.py", 1)
+    run = record(PYTHON, TESTS / "record/programs/tiny_calls.py", 1)
     viewer = view(run.path)
     overview = viewer.ask("overview")
     rows = f"{lane_of(overview, 'thread')}:0-1000"

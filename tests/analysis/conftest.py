@@ -1,0 +1,3 @@
+from support.mpi import mpi
+
+__all__ = ["mpi"]

@@ -1,0 +1,3 @@
+from support.cuda import replay
+
+__all__ = ["replay"]

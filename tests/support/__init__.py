@@ -1,0 +1,1 @@
+"""Helpers and fixtures that tests share. An area's conftest.py imports the fixtures that it uses."""

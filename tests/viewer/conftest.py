@@ -1,0 +1,3 @@
+from support.viewer import view
+
+__all__ = ["view"]
