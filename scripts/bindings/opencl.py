@@ -78,7 +78,7 @@ def main() -> None:
         *macro("each_function", functions(without_comments("".join(headers)))),
         *macro("each_status", errors),
     ]
-    write("crates/agent/src/opencl/generated.rs", __file__, "the OpenCL 3.0 headers", lines)
+    write("crates/agent/src/sources/opencl/generated.rs", __file__, "the OpenCL 3.0 headers", lines)
 
 
 if __name__ == "__main__":

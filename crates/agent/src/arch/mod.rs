@@ -2,11 +2,11 @@
 //! of the kernel's clock source that vouches for it, and a zeroed block of thread-local memory. `frames` has what
 //! it takes to walk a stack.
 
-#[cfg_attr(target_arch = "x86_64", path = "x86_64_frames.rs")]
-#[cfg_attr(not(target_arch = "x86_64"), path = "portable_frames.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/frames.rs")]
+#[cfg_attr(not(target_arch = "x86_64"), path = "portable/frames.rs")]
 pub mod frames;
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-#[cfg_attr(not(target_arch = "x86_64"), path = "portable.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+#[cfg_attr(not(target_arch = "x86_64"), path = "portable/mod.rs")]
 mod this;
 
 pub use this::{COUNTER_CLOCK_SOURCE, read_counter, thread_block};

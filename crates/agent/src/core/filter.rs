@@ -1,0 +1,148 @@
+//! Says which functions and markers the user's filter keeps.
+
+use std::ffi::{CStr, CString};
+use std::hash::BuildHasher;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use lanescope_format::filter::{self, Filter, Rule};
+use lanescope_format::loss::LossCode;
+use lanescope_format::stack_text::StackText;
+use rustc_hash::FxBuildHasher;
+
+use crate::core::recorder;
+use crate::core::session::Session;
+
+static FILTER: OnceLock<Filter> = OnceLock::new();
+
+pub fn load(session: &Session) {
+    if session.settings.options.filtered {
+        let bytes = std::fs::read(session.settings.run_folder.join(filter::FILE_NAME));
+        match bytes.ok().and_then(|bytes| Filter::decode(&bytes)) {
+            Some(filter) => _ = FILTER.set(filter),
+            None => recorder::report_loss(
+                LossCode::OptionIgnored,
+                "the filter could not be read, so all was recorded",
+                "leave the run's files in place",
+            ),
+        }
+    }
+}
+
+pub fn is_set() -> bool {
+    FILTER.get().is_some()
+}
+
+/// Uses no heap unless the text is very long, since markers may come from signal handlers.
+fn with_c_text<T: Default>(parts: &[&[u8]], work: impl FnOnce(&CStr) -> T) -> T {
+    match StackText::<512>::of(parts).as_c_str() {
+        Some(text) => work(text),
+        None => CString::new(parts.concat())
+            .map(|text| work(&text))
+            .unwrap_or_default(),
+    }
+}
+
+/// The place of the last rule that matches the text.
+fn last_match(rules: &[Rule], parts: &[&[u8]]) -> Option<usize> {
+    last_match_among(rules, parts, |_| true)
+}
+
+fn last_match_among(
+    rules: &[Rule],
+    parts: &[&[u8]],
+    applies: impl Fn(&Rule) -> bool,
+) -> Option<usize> {
+    // SAFETY: both are C strings.
+    let matches = |rule: &Rule, text: &CStr| unsafe {
+        libc::fnmatch(rule.pattern.as_ptr(), text.as_ptr(), 0) == 0
+    };
+    with_c_text(parts, |text| {
+        rules
+            .iter()
+            .rposition(|rule| applies(rule) && matches(rule, text))
+    })
+}
+
+/// A text in parts.
+type Name<'a> = &'a [&'a [u8]];
+
+/// A rule may match any of the `names`, or the `symbol` if it is for symbols. A pattern may match the `alias` too.
+fn keeps(
+    filter: &Filter,
+    names: &[Name],
+    alias: Name,
+    file: &[u8],
+    symbol: Option<Name>,
+    is_function: bool,
+) -> bool {
+    let by_file = |rules| last_match(rules, &[file]).filter(|_| !file.is_empty());
+    let by_name = |rules| {
+        let is_for_symbol = |rule: &Rule| rule.is_mangled && symbol.is_some();
+        let by_symbol = symbol.and_then(|symbol| last_match_among(rules, symbol, is_for_symbol));
+        names
+            .iter()
+            .filter_map(|name| last_match_among(rules, name, |rule| !is_for_symbol(rule)))
+            .chain(by_symbol)
+            .max()
+    };
+    let by_alias = |rules| last_match(rules, alias).filter(|_| !alias.is_empty());
+    let verdict = |rules: &[Rule], place: Option<usize>| place.map(|place| rules[place].includes);
+    let Filter {
+        files,
+        regions,
+        patterns,
+    } = filter;
+    let wants_only_some = is_function && patterns.first().is_some_and(|rule| rule.includes);
+    verdict(files, by_file(files)).unwrap_or(true)
+        && verdict(regions, by_name(regions)).unwrap_or(true)
+        && verdict(
+            patterns,
+            by_name(patterns)
+                .max(by_alias(patterns))
+                .max(by_file(patterns)),
+        )
+        .unwrap_or(!wants_only_some)
+}
+
+pub fn keeps_function(names: &[Name], alias: Name, file: &[u8]) -> bool {
+    FILTER
+        .get()
+        .is_none_or(|filter| keeps(filter, names, alias, file, None, true))
+}
+
+/// Its file is not known yet.
+pub fn keeps_native(symbol: &[u8]) -> bool {
+    FILTER.get().is_none_or(|filter| {
+        let text = String::from_utf8_lossy(symbol);
+        let spellings = lanescope_symbols::spellings(&text);
+        let [whole, bare] = [spellings.first(), spellings.last()]
+            .map(|name| name.map_or(symbol, |it| it.as_bytes()));
+        keeps(
+            filter,
+            &[&[whole], &[bare]],
+            &[symbol],
+            &[],
+            Some(&[symbol]),
+            true,
+        )
+    })
+}
+
+/// Rules see the name by itself, and after `prefix`.
+#[inline]
+pub fn keeps_marker(prefix: &[u8], name: &[u8], file: &[u8]) -> bool {
+    static VERDICTS: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
+    FILTER.get().is_none_or(|filter| {
+        let key = FxBuildHasher.hash_one((prefix, name, file)) << 2;
+        let entry = &VERDICTS[(key >> 52) as usize];
+        match entry.load(Relaxed) ^ key {
+            known @ (1 | 2) => known == 2,
+            _ => {
+                let is_kept = keeps(filter, &[&[name], &[prefix, name]], &[], file, None, false);
+                entry.store(key | (1 + u64::from(is_kept)), Relaxed);
+                is_kept
+            }
+        }
+    })
+}

@@ -1,0 +1,293 @@
+//! Every way to start a program. Each gets the agent's variables back, and the launcher is told of a program
+//! that the agent cannot enter.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+
+use lanescope_format::executable::{self, Obstacle};
+use lanescope_format::note::Fact;
+use lanescope_format::record::Text;
+use lanescope_format::stack_text::StackPath;
+use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+
+use super::child_environment::{entries, lookup, with_mended};
+use super::{Originals, Strings, originals, own_recorder, unsupported};
+use crate::core::session::Session;
+use crate::core::{guard, life_cycle, os, recorder};
+use crate::sources::causal::delays::while_blocked;
+use crate::sources::shared::{collector, ticks};
+
+fn own_environment() -> Strings {
+    unsafe extern "C" {
+        static environ: Strings;
+    }
+    // SAFETY: the C library's variable, read as its own exec functions read it.
+    unsafe { environ }
+}
+
+#[derive(Clone, Copy)]
+enum Program {
+    AtPath(*const c_char),
+    OnSearchPath(*const c_char),
+    InDescriptor(c_int),
+}
+
+impl Program {
+    unsafe fn path(self) -> Option<StackPath> {
+        // SAFETY: the program's own arguments, which the C library is about to read too.
+        unsafe {
+            let text = |pointer: *const c_char| {
+                (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_bytes())
+            };
+            match self {
+                Self::AtPath(path) => Some(StackPath::of(&[text(path)?])),
+                Self::OnSearchPath(name) => {
+                    executable::search(text(name)?, lookup(own_environment(), "PATH"))
+                }
+                Self::InDescriptor(file) => {
+                    Some(StackPath::formatted(format_args!("/proc/self/fd/{file}")))
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    ReplacesThisProgram,
+    /// The child's pid will be stored here, unless this is null.
+    MakesAChild(*mut pid_t),
+}
+
+/// The file that is about to be run. Shells and Python try every folder of the search path in turn, and most of
+/// those tries fail.
+fn runnable(path: &Option<StackPath>) -> Option<&CStr> {
+    path.as_ref()?
+        .as_c_str()
+        .filter(|path| executable::is_runnable(path))
+}
+
+/// Returns what keeps the agent out of the program, if anything does.
+///
+/// # Safety
+/// `program` must hold the program's own argument.
+#[inline(never)]
+unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> Option<Obstacle> {
+    // SAFETY: the caller's promise.
+    let path = unsafe { program.path() };
+    let path = runnable(&path)?;
+    let obstacle = executable::obstacle(path, &session.agent);
+    if effect == Effect::ReplacesThisProgram {
+        obstacle.inspect(|obstacle| note_helper(path, *obstacle, os::pid()));
+        if let Some(recorder) = own_recorder() {
+            collector::collect_finished_work();
+            ticks::flush();
+            recorder.save();
+        }
+    }
+    obstacle
+}
+
+fn note_helper(path: &CStr, obstacle: Obstacle, pid: u32) {
+    if let Some(recorder) = recorder::current() {
+        recorder.note(Fact::Helper {
+            pid,
+            program: Text(path.to_bytes()),
+            obstacle,
+        });
+    }
+}
+
+/// # Safety
+/// `program` must hold the program's own argument, and `child` must be null or where the child's pid was stored.
+#[inline(never)]
+unsafe fn note_spawned_helper(
+    program: Program,
+    obstacle: Obstacle,
+    child: *const pid_t,
+) -> Option<()> {
+    // SAFETY: the caller's promise.
+    let (path, pid) = unsafe { (program.path(), child.as_ref()) };
+    note_helper(runnable(&path)?, obstacle, pid.map_or(0, |pid| *pid as u32));
+    Some(())
+}
+
+/// # Safety
+/// The arguments must be those of the program's own call.
+unsafe fn start(
+    program: Program,
+    effect: Effect,
+    environment: Strings,
+    call: impl FnOnce(&Originals, Strings) -> c_int,
+) -> c_int {
+    let session = life_cycle::session();
+    let Some(originals) = originals() else {
+        return unsupported();
+    };
+    let Some(session) = session else {
+        return call(originals, environment);
+    };
+    // SAFETY: the program's own arguments.
+    unsafe {
+        let obstacle = guard::run(None, || prepare(session, program, effect));
+        let preload = !obstacle.is_some_and(Obstacle::forbids_preload);
+        let result = with_mended(&session.variables, environment, preload, |environment| {
+            call(originals, environment)
+        });
+        if let (0, Some(obstacle), Effect::MakesAChild(child)) = (result, obstacle, effect) {
+            guard::run(None, || note_spawned_helper(program, obstacle, child));
+        }
+        result
+    }
+}
+
+/// Declares wrappers whose whole body passes the program's own arguments on.
+macro_rules! wrappers {
+    ($($(#[$attribute:meta])* $visibility:vis fn $name:ident($($parameter:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+        $(#[$attribute])*
+        $visibility unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
+            // SAFETY: the caller keeps the contract of the C function that this stands for.
+            unsafe { $body }
+        }
+    )*};
+}
+
+wrappers! {
+    fn by_path_with(path: *const c_char, arguments: Strings, environment: Strings) {
+        start(Program::AtPath(path), Effect::ReplacesThisProgram, environment, |originals, environment| {
+            (originals.execve)(path, arguments, environment)
+        })
+    }
+
+    fn by_search_with(name: *const c_char, arguments: Strings, environment: Strings) {
+        start(Program::OnSearchPath(name), Effect::ReplacesThisProgram, environment, |originals, environment| {
+            (originals.execvpe)(name, arguments, environment)
+        })
+    }
+
+    pub fn by_path(path: *const c_char, arguments: Strings) {
+        by_path_with(path, arguments, own_environment())
+    }
+
+    pub fn by_search(name: *const c_char, arguments: Strings) {
+        by_search_with(name, arguments, own_environment())
+    }
+
+    /// `execle`'s arguments: the environment comes after the null that ends the others.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub fn with_environment_last(path: *const c_char, arguments: Strings) {
+        by_path_with(path, arguments, (*arguments.add(entries(arguments).count() + 1)).cast())
+    }
+
+    #[unsafe(no_mangle)]
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) {
+        by_path_with(path, arguments, environment)
+    }
+
+    #[unsafe(no_mangle)]
+    fn execvpe(name: *const c_char, arguments: Strings, environment: Strings) {
+        by_search_with(name, arguments, environment)
+    }
+
+    #[unsafe(no_mangle)]
+    fn execv(path: *const c_char, arguments: Strings) {
+        by_path(path, arguments)
+    }
+
+    #[unsafe(no_mangle)]
+    fn execvp(name: *const c_char, arguments: Strings) {
+        by_search(name, arguments)
+    }
+
+    #[unsafe(no_mangle)]
+    fn fexecve(file: c_int, arguments: Strings, environment: Strings) {
+        start(Program::InDescriptor(file), Effect::ReplacesThisProgram, environment, |originals, environment| {
+            (originals.fexecve)(file, arguments, environment)
+        })
+    }
+
+    #[unsafe(no_mangle)]
+    fn posix_spawn(
+        child: *mut pid_t,
+        path: *const c_char,
+        actions: *const posix_spawn_file_actions_t,
+        attributes: *const posix_spawnattr_t,
+        arguments: Strings,
+        environment: Strings,
+    ) {
+        start(Program::AtPath(path), Effect::MakesAChild(child), environment, |originals, environment| {
+            (originals.posix_spawn)(child, path, actions, attributes, arguments, environment)
+        })
+    }
+
+    #[unsafe(no_mangle)]
+    fn posix_spawnp(
+        child: *mut pid_t,
+        name: *const c_char,
+        actions: *const posix_spawn_file_actions_t,
+        attributes: *const posix_spawnattr_t,
+        arguments: Strings,
+        environment: Strings,
+    ) {
+        start(Program::OnSearchPath(name), Effect::MakesAChild(child), environment, |originals, environment| {
+            (originals.posix_spawnp)(child, name, actions, attributes, arguments, environment)
+        })
+    }
+}
+
+/// `system` and `popen` hand the process's own environment to the shell, out of the agent's reach. Where
+/// that lacks our variables, the command is prefixed with their exports.
+unsafe fn with_exports(command: *const c_char) -> Option<CString> {
+    let session = life_cycle::session().filter(|_| !command.is_null())?;
+    let mut script = Vec::new();
+    for variable in &session.variables {
+        // SAFETY: the process's own environment.
+        if let Some(parts) = variable.mend(unsafe { lookup(own_environment(), variable.name) }) {
+            let value = parts.concat();
+            let quoted = value
+                .split(|byte| *byte == b'\'')
+                .collect::<Vec<_>>()
+                .join(&b"'\\''"[..]);
+            script.extend([b"export ", variable.name.as_bytes(), b"='", &quoted, b"'; "].concat());
+        }
+    }
+    // SAFETY: the program's own argument.
+    let command = unsafe { CStr::from_ptr(command) };
+    CString::new([&script, command.to_bytes()].concat())
+        .ok()
+        .filter(|_| !script.is_empty())
+}
+
+/// A raw pointer holds the prefixed command, so that a cancelled thread unwinds past nothing to drop.
+unsafe fn run_in_shell<T>(command: *const c_char, call: impl FnOnce(*const c_char) -> T) -> T {
+    // SAFETY: the program's own argument, and a string that is freed once, after its last use.
+    unsafe {
+        let prefixed = guard::run(None, || with_exports(command).map(CString::into_raw));
+        let result = call(prefixed.map_or(command, <*mut c_char>::cast_const));
+        guard::run((), || {
+            drop(prefixed.map(|prefixed| CString::from_raw(prefixed)))
+        });
+        result
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
+    let Some(originals) = originals() else {
+        return unsupported();
+    };
+    // SAFETY: the program's own call, passed on.
+    unsafe {
+        run_in_shell(command, |command| {
+            while_blocked(|| (originals.system)(command))
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut libc::FILE {
+    let Some(originals) = originals() else {
+        return std::ptr::null_mut();
+    };
+    // SAFETY: the program's own call, passed on.
+    unsafe { run_in_shell(command, |command| (originals.popen)(command, mode)) }
+}

@@ -1,0 +1,230 @@
+//! All that a save does besides moving events: it obeys `run.control`, notes where Python stands still, throttles, and
+//! moves the window. Its own records never wait for room, which only it could make.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lanescope_format::block::Segment;
+use lanescope_format::control::Control;
+use lanescope_format::pool::{Class, Pool};
+use lanescope_format::record::Record;
+use lanescope_format::saver::{Saver, Store, Tail, Workshop};
+use lanescope_format::time::ClockPair;
+use lanescope_format::word::Word;
+use rustix::io::Errno;
+
+use super::overflow::Overflow;
+use super::part_writer::OpenPart;
+use super::stacks::Stacks;
+use super::stream::Stream;
+use super::window::Window;
+use super::{Recorder, pauses, throttle};
+use crate::core::clock;
+use crate::sources::python::standstills::Standstills;
+
+/// Each look costs a shared file system an open, from every process of the job.
+const CONTROL_PERIOD: Duration = Duration::from_millis(450);
+
+/// A pool in which no chunk has been claimed for this long gives its free chunks back.
+const IDLE: Duration = Duration::from_millis(200);
+
+pub struct LaneWriter {
+    recorder: &'static Recorder,
+    pool: &'static Pool,
+    saver: Saver,
+    /// Only where something needs them.
+    stacks: Option<Stacks>,
+    layout: Layout,
+    definitions: Stream,
+    observations: Stream,
+    standstills: Standstills,
+    last_control: Option<Instant>,
+    /// The pool's count of claims, and when it was last seen to change.
+    claims: u64,
+    last_claim: Instant,
+    pub answer: u8,
+}
+
+/// How a lane's blocks are laid out in files.
+enum Layout {
+    Plain(Box<Overflow>),
+    Window(Box<Window>),
+}
+
+impl Layout {
+    fn begin_turn(&mut self, kept: Option<OpenPart>) {
+        if let Self::Plain(overflow) = self {
+            overflow.begin_turn(kept);
+        }
+    }
+
+    /// A window keeps no part open: one that can no longer begin parts must not grow without end.
+    fn end_turn(&mut self) -> Option<OpenPart> {
+        match self {
+            Self::Plain(overflow) => return overflow.end_turn(),
+            Self::Window(window) => window.end_save(),
+        }
+        None
+    }
+
+    fn between_saves(&mut self) -> bool {
+        match self {
+            Self::Plain(overflow) => return overflow.between_saves(),
+            Self::Window(window) => window.between_saves(),
+        }
+        false
+    }
+}
+
+struct Lane<'a> {
+    file: Tail<'a>,
+    stacks: &'a mut Option<Stacks>,
+    layout: &'a mut Layout,
+    is_urgent: bool,
+}
+
+impl Store for Lane<'_> {
+    fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
+        match self.layout {
+            Layout::Plain(overflow) => overflow.write(self.file, block, offset, self.is_urgent),
+            Layout::Window(window) => window.write(block, offset),
+        }
+    }
+
+    fn prepare(&mut self, clock: ClockPair) {
+        if let (Layout::Window(window), Some(stacks)) = (&mut *self.layout, &*self.stacks) {
+            window.before_block(stacks, self.file, clock);
+        }
+    }
+
+    fn note_saved<'a>(&mut self, saved: impl Iterator<Item = (Segment, &'a [Word])>) {
+        let Some(stacks) = self.stacks else { return };
+        for (segment, words) in saved {
+            stacks.add(segment, words, |record, bytes, time| {
+                if let Layout::Window(window) = self.layout {
+                    window.history.note(segment, record, bytes, time);
+                }
+            });
+        }
+    }
+}
+
+impl LaneWriter {
+    pub fn new(recorder: &'static Recorder, pool: &'static Pool) -> Result<Self, Errno> {
+        let (settings, options) = (recorder.settings(), recorder.settings().options);
+        let layout = match options.has_window() {
+            true => Layout::Window(Box::new(Window::new(settings, recorder.identity(), pool))),
+            false => Layout::Plain(Box::new(Overflow::new(settings, recorder.identity(), pool))),
+        };
+        let mut stacks = Stacks::default();
+        stacks.durations = options.throttle.then(Default::default);
+        let mut definitions = Stream::NEW;
+        throttle::inherited_loss()
+            .map(|loss| definitions.try_write(pool, Class::Definitions, loss));
+        Ok(Self {
+            recorder,
+            pool,
+            saver: Saver::new()?,
+            stacks: (options.throttle || options.has_window()).then_some(stacks),
+            layout,
+            definitions,
+            observations: Stream::NEW,
+            standstills: Standstills::default(),
+            last_control: None,
+            claims: 0,
+            last_claim: Instant::now(),
+            answer: 0,
+        })
+    }
+
+    pub fn workshop(&self) -> Arc<Workshop> {
+        self.saver.workshop.clone()
+    }
+
+    /// For the saver's own thread, before a save. Returns whether there is a new answer.
+    pub fn look_around(&mut self) -> bool {
+        if !self.pool.has_exit() {
+            self.standstills.look(|record| {
+                self.observations
+                    .try_write(self.pool, Class::Device, record)
+            });
+        }
+        self.obey_commands()
+    }
+
+    /// Returns whether there is a new answer.
+    pub fn obey_commands(&mut self) -> bool {
+        if self
+            .last_control
+            .is_some_and(|time| time.elapsed() < CONTROL_PERIOD)
+        {
+            return false;
+        }
+        self.last_control = Some(Instant::now());
+        let control = Control::read(&self.recorder.settings().run_folder).filter(|control| {
+            pauses::obey(control, |record| {
+                self.definitions
+                    .try_write(self.pool, Class::Definitions, record)
+            })
+        });
+        control.is_some_and(|control| {
+            std::mem::replace(&mut self.answer, control.answer()) != control.answer()
+        })
+    }
+
+    /// For the saver's own thread, after a save: gives back memory and disk space that the program may need. Returns
+    /// whether there is more to give back at once.
+    pub fn give_back_room(&mut self, part: &mut Option<OpenPart>) -> bool {
+        self.shrink_pool_if_idle();
+        self.layout.begin_turn(part.take());
+        let has_more = self.layout.between_saves();
+        *part = self.layout.end_turn();
+        has_more
+    }
+
+    fn shrink_pool_if_idle(&mut self) {
+        if std::mem::replace(&mut self.claims, self.pool.claims()) != self.claims {
+            self.last_claim = Instant::now();
+        } else if self.last_claim.elapsed() >= IDLE {
+            self.pool.shrink();
+        }
+    }
+
+    pub fn save(
+        &mut self,
+        file: BorrowedFd,
+        part: &mut Option<OpenPart>,
+        is_urgent: bool,
+    ) -> Result<(), Errno> {
+        self.layout.begin_turn(part.take());
+        let mut lane = Lane {
+            file: Tail::whole(file),
+            stacks: &mut self.stacks,
+            layout: &mut self.layout,
+            is_urgent,
+        };
+        let saved = self.saver.save(self.pool, &mut lane, clock::pair);
+        *part = self.layout.end_turn().inspect(OpenPart::publish);
+        if let Some(durations) = self
+            .stacks
+            .as_mut()
+            .and_then(|stacks| stacks.durations.as_mut())
+            && !self.pool.has_exit()
+        {
+            for site in durations.take_tiny(clock::ns_per_tick(
+                self.recorder.identity().start,
+                clock::pair(),
+            )) {
+                if self.definitions.try_write(
+                    self.pool,
+                    Class::Definitions,
+                    Record::Throttled(site),
+                ) {
+                    throttle::set(site);
+                }
+            }
+        }
+        saved
+    }
+}

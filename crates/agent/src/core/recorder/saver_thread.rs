@@ -1,0 +1,326 @@
+//! The thread that saves the pool: four times a second, and sooner when it fills.
+//!
+//! It lives only while some thread of the program is recording, so it never keeps a process alive. Where
+//! it cannot be started, whoever needs a save does it inline. Threads that record faster than it can save help it to
+//! compress.
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use lanescope_format::lane::{Backlog, Status};
+use lanescope_format::pool::{Pool, Size};
+use lanescope_format::saver::Workshop;
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use super::lane_writer::LaneWriter;
+use super::part_writer::OpenPart;
+use super::{Recorder, Thread};
+use crate::core::futex::{wait, wake};
+use crate::core::guard::{self, lock};
+use crate::core::threads::{self, JoinHandle};
+
+const PERIOD: Duration = Duration::from_millis(250);
+const PERIOD_WHEN_FOLLOWED: Duration = Duration::from_millis(30);
+const PATIENCE_WITH_FOLLOWER: Duration = Duration::from_secs(1);
+/// How long an exit or exec waits for the disk. What is still unsaved then is left for the salvager.
+const PATIENCE_WHEN_LEAVING: Duration = Duration::from_secs(10);
+
+pub struct SaverThread {
+    recorder: &'static Recorder,
+    pub pool: &'static Pool,
+    pool_path: Option<CString>,
+    lane_writer: Mutex<LaneWriter>,
+    /// Its bell rings at the end of each save too.
+    workshop: Arc<Workshop>,
+    writers: Mutex<Writers>,
+    /// The thread runs for as long as this is set.
+    running: AtomicBool,
+    thread_id: AtomicI32,
+    /// An urgent save has failed, and none has worked since.
+    stalled: AtomicBool,
+    /// A futex. A save that starts after request number N ends by setting `served` to N or more.
+    requested: AtomicU32,
+    served: AtomicU32,
+}
+
+#[derive(Default)]
+struct Writers {
+    count: usize,
+    thread: Option<JoinHandle>,
+}
+
+/// The files that one thread keeps open between its saves. The lane_writer must hold none, because the saver's thread has a
+/// descriptor table of its own: on any other thread the same numbers stand for the program's files.
+#[derive(Default)]
+struct OpenFiles {
+    lane: Option<OwnedFd>,
+    part: Option<OpenPart>,
+}
+
+impl SaverThread {
+    pub fn new(
+        recorder: &'static Recorder,
+        pool: &'static Pool,
+        pool_path: Option<CString>,
+    ) -> Result<Self, Errno> {
+        let lane_writer = LaneWriter::new(recorder, pool)?;
+        Ok(Self {
+            recorder,
+            pool,
+            pool_path,
+            workshop: lane_writer.workshop(),
+            lane_writer: Mutex::new(lane_writer),
+            writers: Mutex::default(),
+            running: AtomicBool::new(false),
+            thread_id: AtomicI32::new(0),
+            stalled: AtomicBool::new(false),
+            requested: AtomicU32::new(0),
+            served: AtomicU32::new(0),
+        })
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        if self.pool_path.is_some() {
+            Backlog::InNamedPool
+        } else {
+            Backlog::InAnonymousPool
+        }
+    }
+
+    pub fn has_thread(&self) -> bool {
+        self.running.load(Acquire)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.load(Relaxed)
+    }
+
+    pub fn add_writer(&'static self) {
+        let mut writers = lock(&self.writers);
+        writers.count += 1;
+        self.start_thread(&mut writers);
+    }
+
+    pub fn remove_writer(&self) {
+        let mut writers = lock(&self.writers);
+        writers.count -= 1;
+        if writers.count == 0 {
+            self.stop_thread(&mut writers);
+        }
+    }
+
+    pub fn without_thread<T>(&'static self, work: impl FnOnce() -> T) -> T {
+        let mut writers = lock(&self.writers);
+        if guard::run(false, || self.stop_thread(&mut writers)) {
+            threads::until_gone(self.thread_id.load(Relaxed) as u32);
+        }
+        let result = work();
+        guard::run((), || self.start_thread(&mut writers));
+        result
+    }
+
+    fn start_thread(&'static self, writers: &mut Writers) {
+        if writers.thread.is_none() && writers.count > 0 {
+            self.running.store(true, Release);
+            writers.thread = threads::spawn("lanescope", || {
+                guard::run((), || self.serve());
+                self.running.store(false, Release);
+            });
+            self.running.fetch_and(writers.thread.is_some(), Release);
+        }
+    }
+
+    fn stop_thread(&self, writers: &mut Writers) -> bool {
+        self.running.store(false, Release);
+        self.request();
+        writers.thread.take().map(JoinHandle::join).is_some()
+    }
+
+    fn serve(&self) {
+        self.thread_id
+            .store(rustix::thread::gettid().as_raw_pid(), Relaxed);
+        let may_keep_files_open = threads::take_private_descriptor_table();
+        let mut files = OpenFiles::default();
+        let period = if self.recorder.is_followed() {
+            PERIOD_WHEN_FOLLOWED
+        } else {
+            PERIOD
+        };
+        lock(&self.lane_writer).obey_commands();
+        let mut has_more_to_do = false;
+        loop {
+            if self.has_thread()
+                && !has_more_to_do
+                && (self.is_stalled() || !self.pool.needs_saving())
+            {
+                wait(&self.requested, self.served.load(Relaxed), period);
+            }
+            let request = self.requested.load(SeqCst);
+            let is_last = !self.has_thread();
+            let has_answer = lock(&self.lane_writer).look_around();
+            let is_awaited = has_answer || is_last || request != self.served.load(Relaxed);
+            let is_urgent = is_awaited || self.pool.needs_saving() || self.is_stalled();
+            self.save(&mut lock(&self.lane_writer), &mut files, is_urgent);
+            // Other hosts of an NFS see the answer once the file is closed.
+            files.lane.take_if(|_| has_answer || !may_keep_files_open);
+            files.part.take_if(|_| !may_keep_files_open);
+            self.served.store(request, Release);
+            self.workshop.ring();
+            if is_last {
+                return;
+            }
+            has_more_to_do =
+                !self.pool.has_exit() && lock(&self.lane_writer).give_back_room(&mut files.part);
+            files.part.take_if(|_| !may_keep_files_open);
+        }
+    }
+
+    /// If a save that is not urgent fails, its events wait in the pool, and writers go on as before.
+    fn save(
+        &self,
+        lane_writer: &mut LaneWriter,
+        OpenFiles { lane, part }: &mut OpenFiles,
+        is_urgent: bool,
+    ) {
+        let mut attempt = || {
+            let lane = match lane {
+                Some(lane) => lane,
+                None => lane.insert(self.recorder.open_lane()?),
+            };
+            if self.recorder.is_followed() {
+                wait_for_follower(lane);
+            }
+            let exiting = self.pool.has_exit();
+            let saved = lane_writer.save(lane.as_fd(), part, is_urgent);
+            let backlog = if exiting && saved.is_ok() {
+                Backlog::None
+            } else {
+                self.backlog()
+            };
+            saved.and(
+                Status {
+                    answer: lane_writer.answer,
+                    ..self.pool.status(backlog)
+                }
+                .write_to(lane.as_fd()),
+            )
+        };
+        let has_failed = attempt()
+            .inspect_err(|error| self.pool.set_error(*error))
+            .is_err();
+        self.stalled.store(has_failed && is_urgent, Relaxed);
+    }
+
+    fn request(&self) -> u32 {
+        let request = self.requested.fetch_add(1, SeqCst).wrapping_add(1);
+        wake(&self.requested);
+        request
+    }
+
+    /// Starts a save if the pool is filling up, and does not wait for it.
+    pub fn nudge(&self) {
+        let is_idle = || self.requested.load(Relaxed) == self.served.load(Relaxed);
+        if self.pool.needs_saving() && is_idle() && !self.is_stalled() {
+            self.request();
+        }
+    }
+
+    /// For a writer between two chunks. Helping now costs less than standing still once the pool is full.
+    pub fn help_if_behind(&self) {
+        if !self.help() && self.pool.is_behind() && !self.is_stalled() {
+            // The saver may be waiting for this very core, and the pool can fill within one time slice.
+            std::thread::yield_now();
+        }
+    }
+
+    /// Builds a block if the saver has one on offer, and says whether it did.
+    fn help(&self) -> bool {
+        let (native, mut has_helped) = (&Thread::current().native, false);
+        // A sample that falls on the side stack lacks the program's frames.
+        let may_switch =
+            || native.is_on_side_stack() || self.recorder.settings().options.sample_hz == 0;
+        // A child of `vfork` could be killed in the middle of a block.
+        if self.workshop.wants_help() && may_switch() && self.recorder.is_this_process() {
+            native.try_on_side_stack(|| has_helped = self.workshop.help(self.pool));
+        }
+        has_helped
+    }
+
+    /// Waits until all that is published now has been saved, and says whether it was. An `interrupted`
+    /// caller is a signal handler, whose own thread may hold any of the agent's locks.
+    pub fn save_now(&self, interrupted: bool, patience: Duration) -> bool {
+        self.save_until(|| false, interrupted, patience)
+    }
+
+    /// Returns false if saving fails, so that there will be none.
+    pub fn wait_for_room(&self, size: Size, interrupted: bool) -> bool {
+        self.save_until(|| self.pool.has_free(size), interrupted, Duration::MAX)
+    }
+
+    fn save_until(
+        &self,
+        is_enough: impl Fn() -> bool,
+        interrupted: bool,
+        patience: Duration,
+    ) -> bool {
+        let (request, started) = (self.request(), Instant::now());
+        loop {
+            let rings = self.workshop.bell.load(SeqCst);
+            if self.served.load(Acquire).wrapping_sub(request) as i32 >= 0 || is_enough() {
+                return !self.is_stalled();
+            }
+            if !self.has_thread() {
+                let lane_writer = if interrupted {
+                    self.lane_writer.try_lock().ok()
+                } else {
+                    Some(lock(&self.lane_writer))
+                };
+                return lane_writer
+                    .map(|mut lane_writer| {
+                        self.save(&mut lane_writer, &mut OpenFiles::default(), true)
+                    })
+                    .is_some()
+                    && !self.is_stalled();
+            }
+            if started.elapsed() > patience {
+                return false;
+            }
+            if !self.help() {
+                wait(&self.workshop.bell, rings, Duration::from_millis(20));
+            }
+        }
+    }
+
+    pub fn save_before_leaving(&self, interrupted: bool) -> bool {
+        self.save_now(interrupted, PATIENCE_WHEN_LEAVING)
+    }
+
+    pub fn finish(&self, exit: u8, interrupted: bool) {
+        self.pool.set_exit(exit);
+        if self.save_before_leaving(interrupted)
+            && let Some(path) = &self.pool_path
+        {
+            let _ = rustix::fs::unlink(path);
+        }
+    }
+}
+
+/// A follower locks the lane while it is behind. The program is then held to its pace, so that the last call
+/// before a hang does not wait behind a backlog.
+fn wait_for_follower(lane: &OwnedFd) {
+    let started = Instant::now();
+    while flock(lane, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK)
+        && started.elapsed() < PATIENCE_WITH_FOLLOWER
+    {
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+            tv_sec: 0,
+            tv_nsec: 1_000_000,
+        });
+    }
+    let _ = flock(lane, FlockOperation::Unlock);
+}

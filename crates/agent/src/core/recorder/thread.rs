@@ -1,0 +1,317 @@
+//! Each thread's end of the recorder, and the fast path.
+//!
+//! A thread has two streams. The second is for a signal handler that interrupts a write to the first, so
+//! neither write tears and neither waits for the other.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::c_void;
+use std::mem::offset_of;
+use std::sync::OnceLock;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
+use lanescope_format::pool::{ChunkWriter, Class};
+use lanescope_format::record::{MarkerId, Record, SiteId, Text};
+use lanescope_format::time::Ticks;
+use lanescope_format::word::Head;
+
+use super::current_for_writing;
+use super::stream::{Access, Stream};
+use crate::arch;
+use crate::core::guard;
+use crate::sources::causal::delays;
+use crate::sources::markers::PushedRange;
+use crate::sources::native::ThreadCalls;
+use crate::sources::python::switch::Switch;
+
+/// Lives in thread-local memory that starts as zeros.
+#[repr(C)]
+pub struct Thread {
+    /// How many streams are in use, and so the index of the first that is free.
+    busy: Cell<u8>,
+    is_writer: Cell<bool>,
+    pub python_calls: Cell<Switch>,
+    /// Open calls that were not recorded, and that the stream has not been told of.
+    hidden_calls: Cell<u32>,
+    streams: [UnsafeCell<Stream>; 2],
+    pub native: ThreadCalls,
+    pub delays: delays::Account,
+    /// Kept here since Rust's own thread-locals are gone before C++ destructors pop their last ranges.
+    #[expect(
+        clippy::box_collection,
+        reason = "zeros are a valid `None` only for a box"
+    )]
+    pub pushed_ranges: Cell<Option<Box<Vec<PushedRange>>>>,
+}
+
+const _: () = assert!(size_of::<Thread>() <= arch::THREAD_BLOCK_BYTES && align_of::<Thread>() <= 8);
+
+static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
+
+pub fn watch_for_exits() {
+    extern "C" fn on_thread_exit(_: *mut c_void) {
+        let thread = Thread::current();
+        thread.native.while_muted(|| {
+            guard::run((), || thread.close());
+            thread.native.end_round();
+        });
+    }
+    let mut key = 0;
+    // SAFETY: `key` is writable, and the destructor has the right type.
+    if unsafe { libc::pthread_key_create(&mut key, Some(on_thread_exit)) } == 0 {
+        let _ = EXIT_KEY.set(key);
+    }
+}
+
+pub fn ask_for_notice_of_exit() {
+    if let Some(key) = EXIT_KEY.get() {
+        // SAFETY: the key is ours. Any value but null has its destructor called.
+        unsafe { libc::pthread_setspecific(*key, arch::thread_block().cast()) };
+    }
+}
+
+impl Thread {
+    /// Offsets, for machine code that does what [`Self::try_write`] does.
+    pub const BUSY: usize = offset_of!(Self, busy);
+    pub const HIDDEN_CALLS: usize = offset_of!(Self, hidden_calls);
+    pub const CHUNK: usize = offset_of!(Self, streams) + offset_of!(Stream, chunk);
+
+    #[inline(always)]
+    pub fn current() -> &'static Self {
+        // SAFETY: the block is large enough, zeros are a valid `Thread`, and the reference cannot leave
+        // this thread because `Thread` is not `Sync`.
+        unsafe { &*arch::thread_block().cast() }
+    }
+
+    /// Whether the caller is a signal handler that interrupted the recorder.
+    pub fn is_interrupted(&self) -> bool {
+        self.busy.get() > 0
+    }
+
+    pub(super) fn is_writer(&self) -> bool {
+        self.is_writer.get()
+    }
+
+    /// A call begins. The caller has checked for a pause.
+    #[inline(always)]
+    pub fn enter(&self, site: SiteId, now: Ticks) {
+        if self.hidden_calls.get() > 0 || !self.try_write(Head::enter(site), now) {
+            self.write_slowly(Head::enter(site));
+        }
+    }
+
+    /// A call begins that needs more than its site.
+    pub fn enter_with(&self, record: Record) {
+        self.declare_hidden_calls();
+        self.write(record);
+    }
+
+    /// A call ends that began with a record, or all calls end.
+    pub fn exit_with(&self, record: Record) {
+        self.hidden_calls.set(0);
+        self.write(record);
+    }
+
+    /// A call begins that is not to be recorded. Its exit must still come.
+    #[inline(always)]
+    pub fn enter_hidden(&self) {
+        self.hidden_calls
+            .set(self.hidden_calls.get().wrapping_add(1));
+    }
+
+    #[inline(always)]
+    pub fn exit(&self, site: SiteId, now: Ticks) {
+        match self.hidden_calls.get() {
+            0 if self.try_write(Head::exit(site), now) => {}
+            0 => self.write_slowly(Head::exit(site)),
+            hidden => self.hidden_calls.set(hidden - 1),
+        }
+    }
+
+    /// A call ends whose function has no site. Readers match that only to a hidden call.
+    #[cold]
+    pub fn exit_unknown(&self) {
+        match self.hidden_calls.get() {
+            0 => self.write_slowly(Head::exit(SiteId(Head::MAX_ARGUMENT))),
+            hidden => self.hidden_calls.set(hidden - 1),
+        }
+    }
+
+    /// No open call will be seen to return.
+    pub fn abandon_calls(&self) {
+        self.hidden_calls.set(0);
+        self.write(Record::Gap);
+    }
+
+    /// For what does not nest with calls, and so has no part in the count of hidden ones.
+    #[inline(always)]
+    pub fn write_head(&self, head: Head) {
+        if !self.try_write(head, crate::core::clock::now()) {
+            self.write_slowly(head);
+        }
+    }
+
+    pub fn write(&self, record: Record) {
+        self.with_stream(|stream, access| stream.write_record(access, Class::Thread, record));
+    }
+
+    /// `record` makes the marker's first record, given its serial.
+    pub fn begin_marker<'a>(&self, record: impl FnOnce(u32) -> Record<'a>) -> Option<MarkerId> {
+        self.with_stream(|stream, access| {
+            let id = stream.next_marker();
+            stream
+                .write_record(access, Class::Thread, record(id.serial))
+                .then_some(id)
+        })?
+    }
+
+    /// Returns whether the marker began on the same stream.
+    pub fn end_marker(&self, id: MarkerId) -> bool {
+        let end = |stream: &mut Stream, access: &Access| {
+            stream.write_record(access, Class::Thread, Record::MarkerEnd(id));
+            stream.began(id)
+        };
+        self.with_stream(end).unwrap_or(true)
+    }
+
+    #[inline(always)]
+    fn try_write(&self, head: Head, now: Ticks) -> bool {
+        self.try_with_chunk(|chunk| chunk.try_write_head(head, now))
+    }
+
+    #[inline(always)]
+    fn try_with_chunk(&self, write: impl FnOnce(&mut ChunkWriter) -> bool) -> bool {
+        if self.is_interrupted() {
+            return false;
+        }
+        self.set_busy(1);
+        // SAFETY: `busy` keeps signal handlers, and whatever `write` calls, off the first stream.
+        let written = write(unsafe { &mut (*self.streams[0].get()).chunk });
+        self.set_busy(0);
+        written
+    }
+
+    /// For a source that keeps state of its own in step with its calls. False if it must go the slow way.
+    #[inline(always)]
+    pub fn try_reserved(&self, write: impl FnOnce(&mut ChunkWriter) -> bool) -> bool {
+        self.hidden_calls.get() == 0 && self.try_with_chunk(write)
+    }
+
+    /// The write that was interrupted will never go on. What it had published is whole.
+    pub fn give_up_write(&self) {
+        self.set_busy(0);
+    }
+
+    #[cold]
+    fn write_slowly(&self, head: Head) {
+        guard::run((), || {
+            self.declare_hidden_calls();
+            self.with_stream(|stream, access| stream.write_head(access, head));
+        });
+    }
+
+    fn declare_hidden_calls(&self) {
+        if let count @ 1.. = self.hidden_calls.take() {
+            self.write(Record::HiddenCalls(count));
+        }
+    }
+
+    #[inline(always)]
+    fn set_busy(&self, busy: u8) {
+        compiler_fence(SeqCst);
+        self.busy.set(busy);
+        compiler_fence(SeqCst);
+    }
+
+    /// Makes the pool and the saver thread if need be, and runs `work` with a stream reserved.
+    pub(super) fn with_access<T>(&self, work: impl FnOnce(&Access) -> T) -> Option<T> {
+        struct Restore<'a>(&'a Thread, u8);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.set_busy(self.1);
+            }
+        }
+
+        let (recorder, busy) = (current_for_writing()?, self.busy.get());
+        let interrupted = busy > 0;
+        let _restore = Restore(self, busy);
+        self.set_busy(busy.saturating_add(1));
+        let saver = if interrupted {
+            recorder.existing_saver()
+        } else {
+            recorder.saver()
+        }?;
+        if usize::from(busy) >= self.streams.len() {
+            saver.pool.count_dropped(1);
+            return None;
+        }
+        if !interrupted && !self.is_writer.replace(true) {
+            ask_for_notice_of_exit();
+            saver.add_writer();
+        }
+        Some(work(&Access {
+            recorder,
+            saver,
+            interrupted,
+        }))
+    }
+
+    fn with_stream<T>(&self, work: impl FnOnce(&mut Stream, &Access) -> T) -> Option<T> {
+        self.with_access(|access| {
+            // SAFETY: `with_access` reserved this stream until it returns.
+            let stream = unsafe { &mut *self.streams[usize::from(access.interrupted)].get() };
+            if !stream.is_started() {
+                write_thread_name(stream, access);
+            }
+            work(stream, access)
+        })
+    }
+
+    fn close(&self) {
+        self.pushed_ranges.take();
+        if !self.is_writer.get() {
+            return;
+        }
+        self.with_access(|access| {
+            // Both streams are about to change, so handlers get neither.
+            self.set_busy(self.streams.len() as u8);
+            for stream in &self.streams {
+                // SAFETY: `busy` keeps signal handlers off both streams.
+                let mut stream = unsafe { stream.get().replace(Stream::NEW) };
+                if stream.is_started() {
+                    write_thread_name(&mut stream, access);
+                    stream.write_record(access, Class::Thread, Record::StreamEnd);
+                    stream.release(access);
+                }
+            }
+            self.is_writer.set(false);
+            access.saver.remove_writer();
+        });
+    }
+
+    /// In a forked child: the chunks are the parent's.
+    pub(super) fn forget_streams(&self) {
+        self.is_writer.set(false);
+        self.hidden_calls.set(0);
+        for stream in self.streams.iter().skip(self.busy.get().into()) {
+            // SAFETY: this stream is not in use, and the child has no other thread.
+            unsafe { stream.get().write(Stream::NEW) };
+        }
+    }
+}
+
+fn write_thread_name(stream: &mut Stream, access: &Access) {
+    let mut name = [0_u8; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    let name = Text(name.split(|byte| *byte == 0).next().unwrap_or_default());
+    let tid = rustix::thread::gettid().as_raw_pid() as u32;
+    stream.write_record(
+        access,
+        Class::Thread,
+        Record::ThreadName {
+            tid,
+            name,
+            chosen: false,
+        },
+    );
+}

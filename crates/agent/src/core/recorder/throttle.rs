@@ -1,0 +1,76 @@
+//! `--throttle`: the saver's thread finds the functions that are tiny and called very often, and the sources of calls
+//! then pass over them.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Record, SiteId};
+use lanescope_format::settings::{THROTTLE_CALLS, THROTTLE_NS};
+
+use crate::sources::python;
+
+/// The last stands for all later sites, and is never set.
+pub const SITES: usize = 1 << 20;
+
+pub static THROTTLED: [AtomicBool; SITES] = [const { AtomicBool::new(false) }; _];
+static HAS_INHERITED: AtomicBool = AtomicBool::new(false);
+
+#[inline(always)]
+pub fn is_throttled(site: SiteId) -> bool {
+    THROTTLED[(site.0 as usize).min(SITES - 1)].load(Relaxed)
+}
+
+pub fn set(site: SiteId) {
+    THROTTLED[site.0 as usize].store(true, Relaxed);
+}
+
+/// For a forked child, whose sites have ids of their own. Python functions that were dropped for good stay so.
+pub fn forget_all() {
+    for flag in THROTTLED.iter().filter(|flag| flag.load(Relaxed)) {
+        flag.store(false, Relaxed);
+        HAS_INHERITED.store(true, Relaxed);
+    }
+}
+
+pub fn inherited_loss() -> Option<Record<'static>> {
+    let reason =
+        "Python functions that --throttle had left out before a fork may be missing in the child";
+    (HAS_INHERITED.load(Relaxed) && python::is_present()).then(|| Record::Loss {
+        code: LossCode::Throttled,
+        reason: reason.into(),
+        count: 1,
+    })
+}
+
+#[derive(Default)]
+pub struct Durations {
+    /// By site: the calls and their ticks, since the last full count.
+    running: Vec<(u32, u64)>,
+    full_counts: Vec<(SiteId, u64)>,
+}
+
+impl Durations {
+    #[inline]
+    pub fn add(&mut self, site: SiteId, ticks: u64) {
+        let index = site.0 as usize;
+        if index < SITES - 1 {
+            self.running
+                .resize(self.running.len().max(index + 1), (0, 0));
+            let running = &mut self.running[index];
+            *running = (running.0 + 1, running.1.saturating_add(ticks));
+            if running.0 == THROTTLE_CALLS {
+                self.full_counts.push((site, std::mem::take(running).1));
+            }
+        }
+    }
+
+    pub fn take_tiny(&mut self, ns_per_tick: f64) -> impl Iterator<Item = SiteId> {
+        let limit = f64::from(THROTTLE_CALLS) * f64::from(THROTTLE_NS) / ns_per_tick;
+        let tiny = self
+            .full_counts
+            .drain(..)
+            .filter(move |(_, ticks)| (*ticks as f64) < limit);
+        tiny.map(|(site, _)| site)
+            .filter(|site| !is_throttled(*site))
+    }
+}

@@ -1,0 +1,136 @@
+//! A rewritten binary that no launcher has started begins a run of its own.
+
+use std::ffi::{CStr, CString, OsStr, c_char};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use lanescope_format::disk::Reserve;
+use lanescope_format::environment;
+use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::settings::{Options, Runtimes, Settings};
+use lanescope_patch::PLAN_TAG;
+
+use crate::core::{os, process};
+use crate::hook::objects;
+
+/// Names the folder for the run.
+const OUTPUT: &str = "LANESCOPE_OUTPUT";
+
+/// `None` where nothing is rewritten. A rewritten library records only its own process.
+pub fn begin_run_if_rewritten() -> Option<Settings> {
+    if !has_plan_anywhere() {
+        return None;
+    }
+    let (mut is_program, mut agent) = (false, PathBuf::new());
+    objects::find(|object| {
+        is_program |= object.path().as_os_str().is_empty() && object.dynamic(PLAN_TAG).is_some();
+        if object.contains(wanted_folder as *const _) {
+            agent = object.path().canonicalize().unwrap_or_default();
+        }
+        false
+    });
+    let is_whole = is_program && environment::can_be_preloaded(&agent);
+    let options = match is_whole {
+        true => Options::default(),
+        false => Options {
+            python_calls: false,
+            gpu: Runtimes::None,
+            alone: true,
+            ..Options::default()
+        },
+    };
+    let (wanted, spare_pool_folder) = (wanted_folder(), lanescope_format::pool::spare_folder());
+    let manifest = Manifest::new(options, &spare_pool_folder);
+    let run_folder = create(&wanted, &manifest)
+        .inspect_err(|cause| complain(&wanted, cause))
+        .ok()?;
+    let reserve = Reserve::for_run_in(&run_folder);
+    let settings = Settings {
+        run_id: manifest.run_id()?,
+        options,
+        ranks: None,
+        reserve,
+        agent,
+        spare_pool_folder,
+        run_folder,
+    };
+    if is_whole {
+        set_environment(&settings);
+    }
+    Some(settings)
+}
+
+fn wanted_folder() -> PathBuf {
+    std::env::var_os(OUTPUT)
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+        .unwrap_or_else(|| {
+            let program = std::env::current_exe().unwrap_or_default();
+            format!(
+                "lanescope-{}-{}",
+                program.file_name().unwrap_or_default().display(),
+                os::pid()
+            )
+            .into()
+        })
+}
+
+/// A folder that holds anything is left alone, and the run goes beside it.
+fn create(wanted: &Path, manifest: &Manifest) -> io::Result<PathBuf> {
+    let mut folder = std::path::absolute(wanted)?
+        .components()
+        .collect::<PathBuf>();
+    loop {
+        std::fs::create_dir_all(&folder)?;
+        if folder.read_dir()?.next().is_none() {
+            match manifest.write_new(&folder.join(manifest::FILE_NAME)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                written => return written.map(|()| folder),
+            }
+        }
+        folder.as_mut_os_string().push(format!("-{}", os::pid()));
+    }
+}
+
+fn complain(folder: &Path, cause: &io::Error) {
+    let message = format!(
+        "lanescope: this process is not recorded: cannot write to {}: {cause}\n  fix: name another folder in {OUTPUT}\n",
+        folder.display()
+    );
+    let _ = rustix::io::write(io::stderr(), message.as_bytes());
+}
+
+/// As a launcher would have. Not by `setenv`, since a shell has its own, which is not ready yet.
+fn set_environment(settings: &Settings) {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // SAFETY: no constructor of the program has run, so this is its only thread. The new list is never freed.
+    unsafe {
+        let mut entries: Vec<&CStr> = process::environment_entries(environ).collect();
+        for variable in environment::variables(settings) {
+            let prefix = [variable.name.as_bytes(), b"="].concat();
+            let present = std::env::var_os(variable.name);
+            if let Some(parts) = variable.mend(present.as_deref().map(OsStr::as_bytes)) {
+                entries.retain(|entry| !entry.to_bytes().starts_with(&prefix));
+                let entry = CString::new([prefix, parts.concat()].concat()).unwrap_or_default();
+                entries.push(Box::leak(entry.into_boxed_c_str()));
+            }
+        }
+        let pointers = entries
+            .iter()
+            .map(|entry| entry.as_ptr())
+            .chain([std::ptr::null()]);
+        environ = pointers.collect::<Vec<_>>().leak().as_ptr();
+    }
+}
+
+pub fn has_plan_anywhere() -> bool {
+    let mut found = false;
+    objects::find(|object| {
+        found = object.dynamic(PLAN_TAG).is_some();
+        found
+    });
+    found
+}

@@ -1,0 +1,162 @@
+//! The calls by which threads block and wake each other. Each loaded object's imports of them are redirected.
+
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use lanescope_format::causal::Delay;
+
+use super::delays;
+use crate::hook::imports::Redirector;
+use crate::hook::libraries::{self, Library};
+use crate::hook::objects::{self, Redirection};
+
+type Arguments = [usize; 7];
+type Original =
+    unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
+type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+
+static REDIRECTOR: Redirector = Redirector::new();
+
+#[derive(Clone, Copy)]
+enum Role {
+    Wakes,
+    /// It returns 0 once it is woken.
+    Blocks,
+    Barrier,
+    Creates,
+    CreatesC11,
+    Exits,
+    SystemCall,
+}
+
+macro_rules! wrappers {
+    ($($role:ident => $($name:ident)*;)*) => {
+        [$($({
+            static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+            unsafe extern "C-unwind" fn wrapper(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize) -> isize {
+                // SAFETY: the program's own call, of a function that takes at most this many words.
+                unsafe { call(std::mem::transmute::<usize, Original>(ORIGINAL.load(Relaxed)), Role::$role, [a, b, c, d, e, f, g]) }
+            }
+            (concat!(stringify!($name), "\0"), &ORIGINAL, wrapper as *const ())
+        }),*),*]
+    };
+}
+
+pub fn start() {
+    let wrappers = wrappers! {
+        Wakes => pthread_mutex_unlock pthread_rwlock_unlock pthread_spin_unlock pthread_cond_signal
+            pthread_cond_broadcast sem_post pthread_kill mtx_unlock cnd_signal cnd_broadcast;
+        Blocks => pthread_mutex_lock pthread_mutex_timedlock pthread_mutex_clocklock pthread_rwlock_rdlock
+            pthread_rwlock_wrlock pthread_rwlock_timedrdlock pthread_rwlock_timedwrlock pthread_cond_wait
+            pthread_cond_timedwait pthread_cond_clockwait sem_wait sem_timedwait sem_clockwait pthread_join
+            pthread_timedjoin_np sigwait mtx_lock cnd_wait cnd_timedwait thrd_join;
+        Barrier => pthread_barrier_wait;
+        Creates => pthread_create;
+        CreatesC11 => thrd_create;
+        Exits => pthread_exit thrd_exit;
+        SystemCall => syscall;
+    };
+    if crate::core::sanitizer::watches_threads() {
+        return;
+    }
+    REDIRECTOR.start(|| {
+        // A search in a library gives a function's current version, and never a stub of the program's.
+        let library = libraries::loaded("libpthread.so").or_else(|| libraries::loaded("libc.so"));
+        let redirections = wrappers
+            .into_iter()
+            .filter_map(|(name, original, wrapper)| {
+                let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
+                let own = || {
+                    Some(
+                        library
+                            .and_then(|library: Library| library.address(name))?
+                            .addr(),
+                    )
+                };
+                let address = interposer(name).or_else(own)?;
+                original.store(address, Relaxed);
+                Some((
+                    name.to_bytes(),
+                    Redirection {
+                        original: address,
+                        replacement: wrapper.addr(),
+                    },
+                ))
+            });
+        redirections.collect()
+    });
+}
+
+/// A definition that comes before the C library's, such as a sanitizer's, must still be called.
+fn interposer(name: &CStr) -> Option<usize> {
+    let mut found = None;
+    objects::find(|object| {
+        let is_c_library = object.has_name("libc.so") || object.has_name("libpthread.so");
+        found = object.export(name).filter(|_| !is_c_library);
+        is_c_library || found.is_some()
+    });
+    found.map(|address| address.addr())
+}
+
+pub fn enter_new_objects() {
+    REDIRECTOR.enter_new_objects();
+}
+
+/// It holds nothing to drop, so a thread that is cancelled unwinds past it.
+unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isize {
+    const FUTEX_WAITS: [i32; 3] = [
+        libc::FUTEX_WAIT,
+        libc::FUTEX_WAIT_BITSET,
+        libc::FUTEX_LOCK_PI,
+    ];
+    // SAFETY: the caller's promise.
+    let call = |[a, b, c, d, e, f, g]: Arguments| unsafe { original(a, b, c, d, e, f, g) };
+    let is_futex = arguments[0] == libc::SYS_futex as usize;
+    let role = match role {
+        Role::SystemCall if !is_futex => return call(arguments),
+        Role::SystemCall if FUTEX_WAITS.contains(&(arguments[2] as i32 & libc::FUTEX_CMD_MASK)) => {
+            Role::Blocks
+        }
+        role => role,
+    };
+    match role {
+        Role::Wakes | Role::SystemCall => delays::pay(),
+        Role::Exits => delays::end_thread(),
+        Role::Barrier => return delays::while_blocked(|| call(arguments)),
+        Role::Blocks => {
+            let (blocked_at, result) = (delays::before_blocking(), call(arguments));
+            if result as i32 == 0 {
+                delays::after_waking(blocked_at);
+            }
+            return result;
+        }
+        Role::Creates | Role::CreatesC11 => {
+            delays::pay();
+            let routine = if matches!(role, Role::Creates) { 2 } else { 1 };
+            let start = Box::into_raw(Box::new((
+                arguments[routine],
+                arguments[routine + 1],
+                delays::settled(),
+            )));
+            arguments[routine..][..2]
+                .copy_from_slice(&[begin as Routine as usize, start.expose_provenance()]);
+            let result = call(arguments);
+            // SAFETY: no thread has taken the box.
+            drop((result as i32 != 0).then(|| unsafe { Box::from_raw(start) }));
+            return result;
+        }
+    }
+    call(arguments)
+}
+
+/// A new thread starts from where its creator stood, and its end wakes whoever joins it.
+unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
+    // SAFETY: the box that was made for this thread, with the program's own routine and its argument.
+    unsafe {
+        let (routine, argument, settled) = *Box::from_raw(start.cast::<(usize, usize, Delay)>());
+        delays::begin_thread(settled);
+        let result = std::mem::transmute::<usize, Routine>(routine)(argument as *mut c_void);
+        delays::end_thread();
+        result
+    }
+}

@@ -1,0 +1,137 @@
+//! The collectives of NCCL and of gloo. Like MPI's, their functions are taken over as the library is loaded.
+
+mod gloo;
+mod kernels;
+mod nccl;
+
+use std::cell::Cell;
+use std::hash::Hash;
+
+use lanescope_format::arguments::{Item, Role};
+use lanescope_format::collective::{Collective, Outcome};
+use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::{Launch, Record, Site, SiteId, SiteKind, Text, Yield};
+use lanescope_format::settings::ApiLevel;
+
+pub use self::kernels::{Destination, note_kernel};
+use crate::core::recorder::{self, Thread};
+use crate::core::{guard, life_cycle};
+use crate::hook::objects::Object;
+use crate::sources::python;
+
+thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is inside a call of one of these libraries.
+pub fn is_in_call() -> bool {
+    IS_INSIDE.get()
+}
+
+pub fn enter_if_library(object: &Object) {
+    if nccl::LIBRARIES.iter().any(|name| object.has_name(name)) {
+        nccl::enter_library(object);
+    } else if gloo::USERS.iter().any(|name| object.has_name(name)) {
+        gloo::enter_user(object);
+    }
+}
+
+/// The same in every process, given what all ranks know alike.
+fn id_of(shared: impl Hash) -> CommunicatorId {
+    CommunicatorId(lanescope_format::shared_hash(shared))
+}
+
+/// A call in progress. If an exception passes through it, it has failed.
+struct Call {
+    span: Option<SiteId>,
+    /// `None` writes no end.
+    outcome: Option<Outcome>,
+    is_outermost: bool,
+}
+
+impl Call {
+    /// `describe` runs even in a pause, so that it can count, but not for the library's calls of itself.
+    fn begin(name: &str, describe: impl FnOnce() -> Option<Collective>) -> Self {
+        let mut call = Self {
+            span: None,
+            outcome: None,
+            is_outermost: !IS_INSIDE.replace(true),
+        };
+        if call.is_outermost {
+            guard::run(None, || call.record(name, describe()));
+        }
+        call
+    }
+
+    fn record(&mut self, name: &str, collective: Option<Collective>) -> Option<()> {
+        let level = life_cycle::session()
+            .filter(|_| !recorder::is_paused())?
+            .settings
+            .options
+            .api;
+        let (thread, origin) = (Thread::current(), python::origin());
+        if level != ApiLevel::Off {
+            let site = recorder::define(Site::named(SiteKind::ApiFunction, name.as_bytes()))?;
+            let launch = Launch {
+                correlation: None,
+                origin,
+                yields: Yield::Nothing,
+            };
+            let arguments = collective.as_ref().map(arguments).unwrap_or_default();
+            thread.enter_with(Record::ApiEnterWith {
+                site,
+                launch,
+                arguments: Text(&arguments),
+            });
+            self.span = Some(site);
+        }
+        thread.write(Record::Collective(Collective {
+            origin,
+            ..collective?
+        }));
+        self.outcome = Some(Outcome::Failed);
+        Some(())
+    }
+
+    fn end(mut self, outcome: Outcome) {
+        self.outcome = self.outcome.and(Some(outcome));
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        IS_INSIDE.set(!self.is_outermost);
+        guard::run((), || {
+            if let Some(outcome) = self.outcome {
+                Thread::current().write(Record::CollectiveEnd {
+                    outcome,
+                    bytes: None,
+                });
+            }
+            if let Some(site) = self.span {
+                Thread::current().exit_with(Record::ApiExitWith {
+                    site,
+                    arguments: Text::default(),
+                });
+            }
+        });
+    }
+}
+
+fn arguments(collective: &Collective) -> Vec<u8> {
+    let communicator = collective.library.name_of(collective.communicator);
+    let named = [
+        (
+            "communicator",
+            Some(Item::Text(communicator.as_str().into())),
+        ),
+        ("sequence", collective.sequence.map(Item::Unsigned)),
+        ("bytes", collective.bytes.map(Item::Unsigned)),
+        (
+            "peer",
+            collective.peer.map(|peer| Item::Unsigned(peer.into())),
+        ),
+    ];
+    let items = named
+        .into_iter()
+        .filter_map(|(name, value)| Some([Item::Label(Role::Own, name.into()), value?]));
+    items.flatten().flat_map(|item| item.to_vec()).collect()
+}

@@ -1,0 +1,293 @@
+//! Runtime and driver calls, seen on the calling thread, where the Python stack can still be read.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+
+use lanescope_format::record::{Launch, Record, Yield};
+use lanescope_format::settings::ApiLevel;
+
+use super::correlations::{self, IDS};
+use super::cupti::{self, Call, Cupti, MAX_CALLBACK_ID, Resource, SUCCESS};
+use super::metrics::{self, dispatches};
+use super::{CONNECTION, Connection, handover};
+use crate::core::recorder::{self, StoredSite, Thread};
+use crate::core::{clock, guard, peek};
+use crate::sources::collectives::{self, Destination};
+use crate::sources::shared::origin;
+use crate::sources::shared::runtime_names::work_of;
+
+struct Function {
+    name: String,
+    /// `None` for chatter.
+    work: Option<Yield>,
+    site: StoredSite,
+}
+
+struct Functions {
+    level: ApiLevel,
+    /// The driver's and then the runtime's, by callback id.
+    domains: [Vec<Option<Function>>; 2],
+}
+
+static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
+
+thread_local! {
+    /// The id of the outermost call in progress. The runtime calls the driver under its own id.
+    static OUTER_CALL: Cell<Option<u32>> = const { Cell::new(None) };
+    /// The call in progress went into a graph, not to the device.
+    static WAS_CAPTURED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// `cudaMemcpyAsync_ptsz_v7000` is `cudaMemcpyAsync` to the people who call it.
+fn plain_name(name: &str) -> &str {
+    let name = name.trim_start_matches('_');
+    name.split('_').next().unwrap_or(name)
+}
+
+pub fn name_of(cupti: &Cupti, domain: u32, id: u32) -> Option<&'static str> {
+    let mut name = std::ptr::null();
+    // SAFETY: on success the name is a static C string.
+    let name = unsafe {
+        ((cupti.callback_name)(domain, id, &mut name) == SUCCESS && !name.is_null())
+            .then(|| CStr::from_ptr(name))?
+    };
+    name.to_str().ok().map(plain_name)
+}
+
+fn describe(cupti: &Cupti, domain: u32, id: u32, level: ApiLevel) -> Option<Function> {
+    let name = name_of(cupti, domain, id)?;
+    let work = work_of(name);
+    let is_wanted = match level {
+        ApiLevel::Off => work.is_some_and(|work| work != Yield::Nothing),
+        ApiLevel::Work => work.is_some(),
+        ApiLevel::All => true,
+    };
+    (is_wanted && name.starts_with("cu")).then(|| Function {
+        name: name.into(),
+        work,
+        site: StoredSite::new(),
+    })
+}
+
+pub fn enable(connection: &Connection, level: ApiLevel) {
+    let cupti = &connection.cupti;
+    let domains = [cupti::DRIVER_DOMAIN, cupti::RUNTIME_DOMAIN];
+    let list = |domain| {
+        (0..MAX_CALLBACK_ID)
+            .map(|id| describe(cupti, domain, id, level))
+            .collect()
+    };
+    let functions = FUNCTIONS.get_or_init(|| Functions {
+        level,
+        domains: domains.map(list),
+    });
+    let calls = domains
+        .into_iter()
+        .zip(&functions.domains)
+        .flat_map(|(domain, functions)| {
+            (0..)
+                .zip(functions)
+                .filter(|(_, function)| function.is_some())
+                .map(move |(id, _)| (domain, id))
+        });
+    let graphs = [cupti::GRAPH_NODE_CREATED, cupti::GRAPH_NODE_CLONED]
+        .map(|id| (cupti::RESOURCE_DOMAIN, id));
+    calls
+        .chain(graphs)
+        .for_each(|(domain, id)| connection.listen(domain, id));
+}
+
+pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
+    // SAFETY: the domain says what the data is, and it is valid until this returns.
+    guard::run(None, || unsafe {
+        if domain == cupti::STATE_DOMAIN {
+            return data
+                .cast::<cupti::Status>()
+                .as_ref()
+                .copied()
+                .map(super::on_fatal_error);
+        }
+        if domain == cupti::RESOURCE_DOMAIN {
+            let resource = data.cast::<Resource>().as_ref()?;
+            return match id {
+                cupti::CONTEXT_CREATED | cupti::CONTEXT_ENDING => {
+                    metrics::on_context(id, resource.context)
+                }
+                _ => on_graph_node(id, resource),
+            };
+        }
+        let (functions, call) = (FUNCTIONS.get()?, data.cast::<Call>().as_ref()?);
+        if call.site != 0 && handover::finalize_if_wanted() {
+            return None;
+        }
+        let function = functions
+            .domains
+            .get(domain as usize - 1)?
+            .get(id as usize)?
+            .as_ref();
+        let memo = call.memo.cast::<Memo>().as_mut()?;
+        if let Some(function) = function.filter(|_| call.site == 0) {
+            *memo = enter(function, call.correlation, functions.level);
+            if memo.has(Memo::PROMISED_OPS)
+                && collectives::is_in_call()
+                && function.work == Some(Yield::One)
+            {
+                collectives::note_kernel(IDS.widen(call.correlation), || {
+                    destination(function, call)
+                });
+            }
+        }
+        if domain == cupti::DRIVER_DOMAIN {
+            dispatches::on_call(id, call);
+        }
+        if let Some(function) = function.filter(|_| call.site != 0) {
+            exit(function, call.correlation, *memo, call.failed());
+        }
+        Some(())
+    });
+}
+
+/// Where a kernel's launch sends it. The numbers count words, in CUPTI's structure of the function's parameters and
+/// in the launch's configuration.
+fn destination(function: &Function, call: &Call) -> Destination {
+    let word = |start: *const c_void, index| peek::value(start.cast::<usize>().wrapping_add(index));
+    let stream = match function.name.as_str() {
+        "cuLaunchKernel" => word(call.parameters, 5),
+        "cudaLaunchKernel" => word(call.parameters, 6),
+        "cuLaunchKernelEx" | "cudaLaunchKernelExC" => word(call.parameters, 0)
+            .and_then(|configuration| word(configuration as *const c_void, 4)),
+        _ => None,
+    };
+    Destination {
+        device: CONNECTION
+            .get()
+            .and_then(|connection| connection.cupti.device_of(call.context)),
+        stream,
+    }
+}
+
+/// Whether this thread's launch in progress went into a graph.
+pub fn was_captured() -> bool {
+    WAS_CAPTURED.get()
+}
+
+/// What a call's exit needs to know of its entry. A set of flags, since CUPTI's memo starts as any bytes.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Memo(u64);
+
+impl Memo {
+    const IS_OUTERMOST: u64 = 1;
+    const HAS_SPAN: u64 = 2;
+    const PROMISED_OPS: u64 = 4;
+
+    fn has(self, flag: u64) -> bool {
+        self.0 & flag != 0
+    }
+}
+
+fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
+    let mut memo = 0;
+    let is_inner = OUTER_CALL.get() == Some(id);
+    if is_inner && level != ApiLevel::All {
+        return Memo(memo);
+    }
+    if OUTER_CALL.get().is_none() {
+        OUTER_CALL.set(Some(id));
+        memo |= Memo::IS_OUTERMOST;
+    }
+    let correlation = (!is_inner).then(|| IDS.widen(id));
+    let work = function.work.filter(|_| !is_inner);
+    let yields = work.unwrap_or(Yield::Nothing);
+    if recorder::is_paused() {
+        if let Some(correlation) = correlation.filter(|_| yields != Yield::Nothing) {
+            correlations::hide(correlation);
+        }
+        return Memo(memo);
+    }
+    if yields != Yield::Nothing {
+        correlations::note_recorded_launch();
+        WAS_CAPTURED.set(false);
+        memo |= Memo::PROMISED_OPS;
+    }
+    let launch = Launch {
+        correlation,
+        origin: work.and_then(|_| origin::of_launch()),
+        yields,
+    };
+    if level == ApiLevel::Off {
+        Thread::current().write(Record::Launch(launch));
+    } else if let Some(site) = function.site.of_api_function(&function.name) {
+        Thread::current().enter_with(Record::ApiEnter { site, launch });
+        memo |= Memo::HAS_SPAN;
+    }
+    Memo(memo)
+}
+
+fn exit(function: &Function, id: u32, memo: Memo, failed: bool) {
+    if memo.has(Memo::IS_OUTERMOST) {
+        OUTER_CALL.set(None);
+    }
+    if memo.has(Memo::HAS_SPAN)
+        && let Some(site) = function.site.get()
+    {
+        Thread::current().exit(site, clock::now());
+    }
+    if memo.has(Memo::PROMISED_OPS) && (failed || WAS_CAPTURED.get()) {
+        Thread::current().write(Record::LaunchVoid(IDS.widen(id)));
+    }
+}
+
+/// All the ops of a replay share one launch, so each node's line is noted as it is captured, also in a pause.
+/// Instantiating a graph copies its nodes, and it is the copies that ops name.
+unsafe fn on_graph_node(event: u32, resource: &Resource) -> Option<()> {
+    let cupti = &CONNECTION.get()?.cupti;
+    // SAFETY: CUPTI describes live nodes.
+    let (change, id_of) = unsafe {
+        (resource.graph.as_ref()?, |node| {
+            let mut id = 0;
+            ((cupti.graph_node_id)(node, &mut id) == SUCCESS).then_some(id)
+        })
+    };
+    WAS_CAPTURED.set(true);
+    let node = id_of(change.node)?;
+    recorder::write_shared_record(match event {
+        cupti::GRAPH_NODE_CLONED => Record::GraphNodeCopy {
+            node,
+            original: id_of(change.original_node)?,
+        },
+        _ => Record::GraphNode {
+            node,
+            origin: origin::of_launch()?,
+        },
+    });
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_is_told_from_chatter() {
+        for (name, work) in [
+            ("cudaLaunchKernelExC_ptsz_v11060", Some(Yield::One)),
+            ("__cudaLaunchKernel_v13000", Some(Yield::One)),
+            ("cuGraphLaunch", Some(Yield::AtLeastOne)),
+            ("cuMemcpyHtoDAsync_v2", Some(Yield::Any)),
+            ("cudaLaunchHostFunc_v10000", Some(Yield::Nothing)),
+            ("cudaStreamBeginCaptureToGraph_v12030", Some(Yield::Nothing)),
+            ("cudaStreamWaitEvent_v3020", Some(Yield::Nothing)),
+            ("cuMemAlloc_v2", Some(Yield::Nothing)),
+            ("cuLibraryLoadData", Some(Yield::Nothing)),
+            ("cudaGraphAddMemcpyNode_v10000", None),
+            ("cuMemGetAllocationGranularity", None),
+            ("cuModuleGetLoadingMode", None),
+            ("cudaStreamGetCaptureInfo_v2_v11030", None),
+            ("cudaGetDevice_v3020", None),
+        ] {
+            assert_eq!(work_of(plain_name(name)), work, "{name}");
+        }
+    }
+}

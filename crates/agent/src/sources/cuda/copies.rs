@@ -1,0 +1,62 @@
+//! Leads the functions of any other copy of CUPTI into the one that the agent uses.
+//!
+//! Once CUPTI 13.0 has had a subscriber, the driver refuses every other copy, even after it has been finalized. A
+//! profiler that brings its own, as Triton's Proton does, would then fail to start. CUPTI 13.5 lets go.
+
+use std::ffi::CStr;
+
+use rustc_hash::FxHashMap;
+
+use super::CONNECTION;
+use crate::hook::objects::{self, Object, Redirection};
+
+/// A copy that has this is either new enough to let go, or too new for the agent's to stand in for it.
+const OF_SECOND_INTERFACE: &CStr = c"cuptiActivityEnable_v2";
+
+/// Does nothing until the agent has subscribed.
+pub fn forward_if_other(copy: &Object) {
+    let Some(connection) = CONNECTION.get() else {
+        return;
+    };
+    let in_agents_copy = connection.cupti.flush as *const _;
+    if copy.contains(in_agents_copy) || copy.own_export(c"cuptiUnsubscribe").is_none() {
+        return;
+    }
+    objects::find(|object| {
+        object
+            .contains(in_agents_copy)
+            .then(|| forward(copy, object))
+            .is_some()
+    });
+}
+
+fn forward(copy: &Object, target: &Object) {
+    if [copy, target]
+        .iter()
+        .any(|library| library.export(OF_SECOND_INTERFACE).is_some())
+    {
+        return;
+    }
+    let mut redirections = FxHashMap::default();
+    for name in copy
+        .symbol_names()
+        .filter(|name| name.to_bytes().starts_with(b"cupti"))
+    {
+        if let Some((original, replacement)) = copy.export(name).zip(target.export(name)) {
+            redirections.insert(
+                name,
+                Redirection {
+                    original: original.addr(),
+                    replacement: replacement.addr(),
+                },
+            );
+            // SAFETY: CUPTI keeps a function's signature for as long as it keeps its name.
+            unsafe { copy.redirect_export(name, replacement) };
+        }
+    }
+    objects::find(|object| {
+        // SAFETY: as above.
+        unsafe { object.redirect_imports(|name| redirections.get(name).copied()) };
+        false
+    });
+}

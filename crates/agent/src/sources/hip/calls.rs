@@ -1,0 +1,132 @@
+//! HIP's calls, seen on the calling thread, where the Python stack can still be read.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use lanescope_format::record::{Correlation, Launch, Record, Yield};
+use lanescope_format::settings::ApiLevel;
+
+use super::arguments::{self, Layout, Route};
+use crate::core::clock;
+use crate::core::recorder::{self, StoredSite, Thread};
+use crate::sources::shared::{origin, runtime_names};
+
+/// Well above the highest number of any function.
+const MAX_OPERATIONS: usize = 2048;
+
+/// How many streams are being captured. Their launches go into a graph, and give no op.
+static CAPTURES: AtomicI32 = AtomicI32::new(0);
+
+pub struct Function {
+    name: String,
+    /// `None` for chatter.
+    work: Option<Yield>,
+    captures_change: i32,
+    layout: Option<Layout>,
+    site: StoredSite,
+}
+
+/// By number. Each route has its own numbers.
+pub struct Functions(OnceLock<Box<[OnceLock<Function>]>>);
+
+impl Functions {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn get(
+        &self,
+        operation: u32,
+        route: Route,
+        name: impl FnOnce() -> Vec<u8>,
+    ) -> Option<&Function> {
+        let slots = self
+            .0
+            .get_or_init(|| (0..MAX_OPERATIONS).map(|_| OnceLock::new()).collect());
+        Some(slots.get(operation as usize)?.get_or_init(|| {
+            let name = String::from_utf8_lossy(&name()).into_owned();
+            Function {
+                work: runtime_names::work_of(&name),
+                captures_change: i32::from(name.contains("BeginCapture"))
+                    - i32::from(name.contains("EndCapture")),
+                layout: Layout::of(&name, route),
+                name,
+                site: StoredSite::new(),
+            }
+        }))
+    }
+}
+
+/// What a call's exit needs to know of its entry: a set of flags, kept in a word of the runtime's.
+#[derive(Clone, Copy, Default)]
+pub struct Memo(pub u64);
+
+impl Memo {
+    const HAS_SPAN: u64 = 1;
+    const PROMISED_OPS: u64 = 2;
+}
+
+impl Function {
+    pub fn is_wanted(&self, level: ApiLevel) -> bool {
+        self.work.is_some() || level == ApiLevel::All && !arguments::is_asking()
+    }
+
+    /// An op is promised only if ops are recorded, and the exit will say whether the call failed.
+    pub fn enter(&self, correlation: Correlation, level: ApiLevel, may_promise: bool) -> Memo {
+        if recorder::is_paused() || !self.is_wanted(level) {
+            return Memo::default();
+        }
+        let yields = match self.work.unwrap_or(Yield::Nothing) {
+            Yield::Nothing => Yield::Nothing,
+            // One call may also start the runtime's own kernels, such as a fill before a cooperative launch.
+            Yield::One | Yield::AtLeastOne if may_promise && CAPTURES.load(Relaxed) == 0 => {
+                Yield::AtLeastOne
+            }
+            _ => Yield::Any,
+        };
+        if level == ApiLevel::Off && yields == Yield::Nothing {
+            return Memo::default();
+        }
+        let origin = self.work.and_then(|_| origin::of_launch());
+        let launch = Launch {
+            correlation: Some(correlation),
+            origin,
+            yields,
+        };
+        let mut memo = if yields == Yield::Nothing {
+            0
+        } else {
+            Memo::PROMISED_OPS
+        };
+        if level == ApiLevel::Off {
+            Thread::current().write(Record::Launch(launch));
+        } else if let Some(site) = self.site.of_api_function(&self.name) {
+            Thread::current().enter_with(Record::ApiEnter { site, launch });
+            memo |= Memo::HAS_SPAN;
+        }
+        Memo(memo)
+    }
+
+    /// How to read the arguments of a call that has just been entered, if they are needed.
+    pub fn arguments_to_read(&self, Memo(memo): Memo) -> Option<Layout> {
+        self.layout
+            .filter(|layout| memo & Memo::PROMISED_OPS != 0 && layout.is_needed())
+    }
+
+    pub fn exit(&self, correlation: Correlation, Memo(memo): Memo, has_failed: bool) {
+        if memo & Memo::HAS_SPAN != 0
+            && let Some(site) = self.site.get()
+        {
+            Thread::current().exit(site, clock::now());
+        }
+        if has_failed && memo & Memo::PROMISED_OPS != 0 {
+            Thread::current().write(Record::LaunchVoid(correlation));
+        }
+        // The end of a capture that has been invalidated fails, and still ends it.
+        if self.captures_change < 0 || self.captures_change > 0 && !has_failed {
+            let _ = CAPTURES.fetch_update(Relaxed, Relaxed, |it| {
+                Some((it + self.captures_change).max(0))
+            });
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! HIP. Where rocprofiler-sdk 1.0 or later is installed, `sdk` hears of calls, kernels, copies and allocations.
+//! Anywhere else, `callback` hears of all but the last from the runtime itself. Both go through `calls`.
+//! `startup` chooses between the two.
+
+mod arguments;
+mod callback;
+mod calls;
+mod sdk;
+mod sdk_types;
+mod startup;
+
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Correlation, DeviceOp, Record, Work};
+use lanescope_format::settings::{Options, Runtimes};
+use lanescope_format::time::{Nanos, Ticks};
+
+use crate::core::{life_cycle, recorder};
+use crate::hook::objects::Object;
+use crate::sources::shared::correlations::Range;
+
+/// Above CUDA's numbers, and those that other runtimes get.
+const FIRST_DEVICE: u32 = 1 << 20;
+
+static IDS: Range = Range::new();
+
+pub fn enter_if_part(object: &Object) {
+    let enter = if object.has_name("libamdhip64") {
+        callback::enter
+    } else if object.has_name(startup::REGISTER) {
+        startup::enter_register
+    } else if object.has_name(sdk::LIBRARY) {
+        startup::enter_sdk
+    } else {
+        return;
+    };
+    if options().is_some() {
+        enter(object);
+    }
+}
+
+/// `None` if HIP is not to be recorded.
+fn options() -> Option<Options> {
+    life_cycle::session()
+        .map(|session| session.settings.options)
+        .filter(|options| options.gpu == Runtimes::All)
+}
+
+/// AMD's times are on the clock that counts suspensions too.
+fn monotonic(boot_time_ns: u64) -> Nanos {
+    Nanos(boot_time_ns as i64 - Nanos::suspended().0)
+}
+
+/// A device goes by its node in the driver's topology, as in AMD's own tools.
+fn name_device(node: u32, product: &[u8]) {
+    let (device, label) = (FIRST_DEVICE.wrapping_add(node), node.to_string());
+    let name = lanescope_format::record::Text(product);
+    recorder::write_shared_record(Record::DeviceLabel {
+        device,
+        label: label[..].into(),
+        name,
+    });
+}
+
+struct Finished {
+    node: u32,
+    stream: u64,
+    boot_times_ns: [u64; 2],
+    correlation: Option<Correlation>,
+}
+
+impl Finished {
+    fn record(self, work: Work) {
+        let Self {
+            node,
+            stream,
+            boot_times_ns: [start_ns, end_ns],
+            correlation,
+        } = self;
+        if start_ns == 0 || end_ns < start_ns {
+            correlation
+                .map(Record::LaunchVoid)
+                .map(recorder::write_shared_record);
+            return recorder::count_loss(
+                LossCode::DeviceOpsMissing,
+                "HIP ops had no sound times, and were dropped",
+                1,
+            );
+        }
+        recorder::write_shared_record(Record::DeviceOpInNanos(DeviceOp {
+            device: FIRST_DEVICE.wrapping_add(node),
+            stream,
+            start: Ticks(monotonic(start_ns).0 as u64),
+            ticks: end_ns - start_ns,
+            correlation,
+            graph_node: None,
+            work,
+        }));
+    }
+}

@@ -1,0 +1,248 @@
+//! Gets the agent into the loader's tables, in the place that the loader keeps for its validation layer.
+//!
+//! The loader's own imports of `getenv`, `dlopen`, `dlsym` and `dlclose` are redirected, so that it finds the
+//! layer switched on and the agent behind its name. That needs no variable and no second library, works under
+//! `ZEL_LIBRARY_PATH`, and lets tables pass that are newer than ours. Where the user has switched the real layer
+//! on, it is loaded as ever, and the wrappers go in front of it.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+use lanescope_format::loss::LossCode;
+use lanescope_format::settings::{Options, Runtimes};
+use lanescope_level_zero::{ZE_RESULT_SUCCESS, has_slot, ze_api_version_t, ze_result_t};
+
+use super::driver::{self, Getter};
+use super::{extensions, hooks, timing};
+use crate::core::recorder::report_once;
+use crate::core::session::Session;
+use crate::core::{guard, life_cycle};
+use crate::hook::libraries::{self, Library};
+use crate::hook::objects::Object;
+use crate::hook::tripwire;
+use crate::sources::shared::api::Function;
+
+/// How the file names of the loader, its layers and its drivers begin.
+pub const LIBRARIES: &str = "libze_";
+/// A wheel may add a hash to this name.
+const LOADER: &str = "libze_loader";
+const LAYER: &str = "libze_validation_layer.so";
+
+/// An address inside the loader.
+static INSIDE_LOADER: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// The handle of the real validation layer, if the user asked for it.
+static REAL_LAYER: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// The agent's own handle, if it stands in for that layer.
+static STAND_IN: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// Whether the loader has had a table wrapped.
+static HAS_TABLES: AtomicBool = AtomicBool::new(false);
+
+pub fn enter_library(library: &Object) {
+    if library.has_name(LOADER) {
+        enter_loader(library);
+    }
+    if tracing_session().is_some() {
+        // Programs that only look for devices make no list, and lose nothing if the agent did not get in.
+        let list_makers = [c"zeCommandListCreate", c"zeCommandListCreateImmediate"];
+        // SAFETY: both functions take only pointers.
+        unsafe { tripwire::on_exports(library, list_makers, |_| report_if_untraced()) };
+    }
+}
+
+fn enter_loader(loader: &Object) {
+    if tracing_session().is_some() {
+        extensions::watch_newer_functions(loader);
+    }
+    INSIDE_LOADER.store(loader.some_address().cast_mut(), Relaxed);
+    // SAFETY: each replacement has its original's signature.
+    unsafe {
+        let _ = loader.redirect_import(c"dlsym", find_symbol as *const ())
+            && loader.redirect_import(c"dlclose", close_library as *const ())
+            && loader.redirect_import(c"getenv", read_variable as *const ());
+    }
+}
+
+pub fn tracing_session() -> Option<&'static Session> {
+    life_cycle::session().filter(|session| session.settings.options.gpu != Runtimes::None)
+}
+
+unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
+    // SAFETY: the loader's own call, passed on.
+    let (name, value) = unsafe { (CStr::from_ptr(name), libc::getenv(name).cast_const()) };
+    if name != c"ZE_ENABLE_VALIDATION_LAYER" {
+        return value;
+    }
+    // SAFETY: the value is null or a C string, and the replacement has `dlopen`'s signature.
+    let stands_in = guard::run(false, || unsafe {
+        tracing_session().is_some()
+            && (value.is_null() || CStr::from_ptr(value) != c"1")
+            && libraries::redirect_import(
+                INSIDE_LOADER.load(Relaxed),
+                c"dlopen",
+                open_layer as *const (),
+            )
+    });
+    if stands_in { c"1".as_ptr() } else { value }
+}
+
+/// Stands for one call only, since `dlopen` searches the paths of whichever library calls it.
+unsafe extern "C" fn open_layer(path: *const c_char, flags: c_int) -> *mut c_void {
+    // SAFETY: the loader's own call, passed on with its own path or the agent's.
+    unsafe {
+        let is_layer =
+            memchr::memmem::find(CStr::from_ptr(path).to_bytes(), LAYER.as_bytes()).is_some();
+        let Some(session) = tracing_session().filter(|_| is_layer) else {
+            return libc::dlopen(path, flags);
+        };
+        libraries::redirect_import(
+            INSIDE_LOADER.load(Relaxed),
+            c"dlopen",
+            libc::dlopen as *const (),
+        );
+        STAND_IN.store(
+            libc::dlopen(session.agent.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD),
+            Relaxed,
+        );
+        STAND_IN.load(Relaxed)
+    }
+}
+
+fn is_layer(handle: *mut c_void) -> bool {
+    let is_library = handle != Library::GLOBAL.0 && handle != Library::NEXT.0;
+    is_library && (handle == STAND_IN.load(Relaxed) || Library(handle).has_name(LAYER))
+}
+
+unsafe extern "C" fn find_symbol(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    extern "C" fn leave_table(_: ze_api_version_t, _: *mut usize) -> ze_result_t {
+        ZE_RESULT_SUCCESS
+    }
+    let ours = guard::run(None, || {
+        // SAFETY: the loader passes a C string.
+        let name = unsafe { CStr::from_ptr(name) };
+        tracing_session()
+            .filter(|_| name.to_bytes().ends_with(b"ProcAddrTable") && is_layer(handle))?;
+        let stands_in = handle == STAND_IN.load(Relaxed);
+        REAL_LAYER.store(
+            if stands_in {
+                std::ptr::null_mut()
+            } else {
+                handle
+            },
+            Relaxed,
+        );
+        driver::getter(name).or(stands_in.then_some(leave_table))
+    });
+    // SAFETY: the loader's own call, passed on.
+    ours.map_or_else(
+        || unsafe { libc::dlsym(handle, name) },
+        |getter| getter as *mut c_void,
+    )
+}
+
+/// The loader closes its layers before its drivers.
+unsafe extern "C" fn close_library(handle: *mut c_void) -> c_int {
+    guard::run((), || {
+        if HAS_TABLES.load(Relaxed) && is_layer(handle) {
+            timing::finish();
+        }
+    });
+    // SAFETY: the loader's own call, passed on.
+    unsafe { libc::dlclose(handle) }
+}
+
+/// A table of the loader's, as its slots are wrapped one by one.
+pub struct Table {
+    next: *mut usize,
+    version: ze_api_version_t,
+    loader: Library,
+    options: Options,
+}
+
+impl Table {
+    /// Names end with a NUL.
+    ///
+    /// # Safety
+    /// `slots` must be the table that `getter` names, as long as it is at `version`.
+    pub unsafe fn fill(
+        getter: &str,
+        version: ze_api_version_t,
+        slots: *mut usize,
+        wrap: &dyn Fn(&mut Self),
+    ) -> ze_result_t {
+        static HOOKS: Once = Once::new();
+        let real_layer = Some(Library(REAL_LAYER.load(Relaxed))).filter(|layer| !layer.0.is_null());
+        // SAFETY: the loader's own call, passed on to the layer that it meant.
+        let result = unsafe {
+            let real = real_layer.and_then(|layer| layer.symbol::<Getter>(c_name(getter)));
+            real.map_or(ZE_RESULT_SUCCESS, |real| real(version, slots))
+        };
+        guard::run(None, || {
+            let options = tracing_session()
+                .filter(|_| result == ZE_RESULT_SUCCESS)?
+                .settings
+                .options;
+            HOOKS.call_once(|| hooks::install(options));
+            libraries::with_loaded(LOADER, |loader| {
+                wrap(&mut Self {
+                    next: slots,
+                    version,
+                    loader,
+                    options,
+                })
+            })?;
+            HAS_TABLES.store(true, Relaxed);
+            Some(())
+        });
+        result
+    }
+
+    /// A loader between two versions may lack a slot that its version promises, and then lacks the export too.
+    #[inline(never)]
+    pub fn slot(&mut self, since: u32, name: &str, function: &Function, wrapper: *const ()) {
+        if has_slot(self.version, since) && self.loader.address(c_name(name)).is_some() {
+            // SAFETY: the table has this slot.
+            unsafe {
+                *self.next =
+                    function.stand_in(*self.next, wrapper.addr(), is_work(name), self.options)
+            };
+        }
+        self.next = self.next.wrapping_add(1);
+    }
+}
+
+fn c_name(name: &str) -> &CStr {
+    CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default()
+}
+
+/// Whether the function launches, copies, allocates, compiles or waits.
+pub fn is_work(name: &str) -> bool {
+    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    has(&[
+        "Append",
+        "Execute",
+        "Synchronize",
+        "zeMemAlloc",
+        "zeMemFree",
+        "ModuleCreate",
+        "DynamicLink",
+    ]) || has(&[
+        "ImageCreate",
+        "PhysicalMemCreate",
+        "VirtualMemMap",
+        "Resident",
+        "Evict",
+        "GraphInstantiate",
+    ])
+}
+
+fn report_if_untraced() {
+    if !HAS_TABLES.load(Relaxed) {
+        report_once!(
+            LossCode::DeviceUnrecorded,
+            "Level Zero calls and device work were not recorded: they go through no loader that could be hooked",
+            "name the system's libze_loader.so.1 in LD_PRELOAD",
+        );
+    }
+}

@@ -1,0 +1,150 @@
+//! Regions, marks and counters that the program itself asks for, whichever API it uses.
+//!
+//! Their names travel inside their records. That takes no lock and no table, so it is safe in a signal
+//! handler, and a program that puts a step number in every name costs no memory. Only ROCTx's pushes take a
+//! shorter way, through `known_names`.
+
+mod c_api;
+mod known_names;
+mod nvtx;
+mod nvtx_domains;
+mod nvtx_extensions;
+mod rocprof_sys;
+pub mod roctx;
+mod scorep_api;
+mod stack;
+
+use lanescope_format::record::{Marker, MarkerId, Record, RunningTasks, StreamId, TaskId, Text};
+
+use self::stack::Begun;
+pub use self::stack::PushedRange;
+use crate::core::filter;
+use crate::core::recorder::{self, Thread};
+use crate::sources::causal::{self, points};
+use crate::sources::python::tasks::Running;
+
+/// What the program holds between a region's begin and its end. 0 stands for one that was not recorded.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Token(u64);
+
+/// Score-P's filter files know the program's regions by this prefix.
+fn is_kept(marker: &Marker) -> bool {
+    filter::keeps_marker(b"user:", marker.name.0, marker.file.0)
+}
+
+/// What a region is a part of.
+#[derive(Clone, Copy)]
+enum Scope<'a> {
+    Process,
+    Thread,
+    /// The innermost of these.
+    Task(RunningTasks<'a>),
+}
+
+/// Calls `work` with the running Python task, or else the thread. It is not for signal handlers.
+fn in_current_task<T>(work: impl FnOnce(Scope) -> T) -> T {
+    let running = if recorder::is_paused() {
+        None
+    } else {
+        Running::now()
+    };
+    work(
+        running
+            .as_ref()
+            .map_or(Scope::Thread, |running| Scope::Task(running.tasks())),
+    )
+}
+
+fn begin(marker: Marker, scope: Scope) -> Token {
+    if is_kept(&marker) {
+        begin_unfiltered(marker, scope)
+    } else {
+        Token::default()
+    }
+}
+
+/// Begins a range that a pop will end.
+fn begin_pushed(marker: Marker) -> Begun {
+    in_current_task(|scope| Begun::Marker {
+        token: begin(marker, scope),
+        task: if let Scope::Task(tasks) = scope {
+            tasks.innermost()
+        } else {
+            TaskId::THREAD
+        },
+    })
+}
+
+fn begin_unfiltered(marker: Marker, scope: Scope) -> Token {
+    if let Some(board) = causal::board() {
+        return Token(points::arrive(board, marker.name.0).into());
+    }
+    let record = |serial| match scope {
+        Scope::Process => Record::MarkerBegin {
+            serial,
+            detached: true,
+            marker,
+        },
+        Scope::Thread => Record::MarkerBegin {
+            serial,
+            detached: false,
+            marker,
+        },
+        Scope::Task(tasks) => Record::MarkerBeginInTask {
+            serial,
+            marker,
+            tasks,
+        },
+    };
+    let id = if recorder::is_paused() {
+        None
+    } else {
+        Thread::current().begin_marker(record)
+    };
+    Token(id.map_or(0, |id| u64::from(id.stream.0) << 32 | u64::from(id.serial)))
+}
+
+fn end(Token(token): Token, detached: bool) {
+    if let Some(board) = causal::board() {
+        return points::depart(board, token as u32);
+    }
+    let id = MarkerId {
+        stream: StreamId((token >> 32) as u32),
+        serial: token as u32,
+    };
+    // A region that moves to another thread leaves its own thread's nesting. Readers must know that from its
+    // beginning, since they may reach the end much later.
+    if id.stream.0 != 0 && !Thread::current().end_marker(id) && !detached {
+        recorder::write_ahead(Record::MarkerEnd(id));
+    }
+}
+
+fn write_unless_paused(record: Record) {
+    if !recorder::is_paused() {
+        Thread::current().write(record);
+    }
+}
+
+fn mark(marker: Marker) {
+    if let Some(board) = causal::board() {
+        points::visit(board, marker.name.0);
+    } else if is_kept(&marker) {
+        write_unless_paused(Record::Mark(marker));
+    }
+}
+
+fn counter(name: Text, value: f64, unit: Text) {
+    write_unless_paused(Record::Counter { name, unit, value });
+}
+
+/// # Safety
+/// `text` must be null, or a C string that outlives the result.
+unsafe fn c_text<'a>(text: *const std::ffi::c_char) -> Text<'a> {
+    // SAFETY: the caller's promise.
+    if text.is_null() {
+        Text::default()
+    } else {
+        Text(unsafe { std::ffi::CStr::from_ptr(text) }.to_bytes())
+    }
+}

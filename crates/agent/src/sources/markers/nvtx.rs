@@ -1,0 +1,310 @@
+//! NVTX's core API. Each library that uses NVTX finds the agent through `NVTX_INJECTION64_PATH`, and
+//! lets it fill a table of functions.
+
+use std::borrow::Cow;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr;
+
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Marker, Number, Record, Text};
+
+use super::nvtx_domains::{Domain, DomainHandle};
+use super::{Scope, Token, c_text, stack};
+use crate::core::recorder::{self, Thread};
+use crate::core::{guard, life_cycle};
+use crate::sources::python;
+
+/// `nvtxEventAttributes_t`.
+#[repr(C)]
+struct Attributes {
+    version: u16,
+    size: u16,
+    category: u32,
+    color_type: i32,
+    color: u32,
+    payload_type: i32,
+    reserved: i32,
+    payload: u64,
+    message_type: i32,
+    message: *const c_void,
+}
+
+const _: () = assert!(size_of::<Attributes>() == 48);
+
+#[derive(Default)]
+struct Event<'a> {
+    message: Cow<'a, [u8]>,
+    category: u32,
+    payload: Option<Number>,
+}
+
+/// The three ways to describe an event: the `A`, `W` and `Ex` forms of each function.
+trait Describes: Copy {
+    /// # Safety
+    /// The pointer must be null, or what NVTX's header says it is.
+    unsafe fn event<'a>(self) -> Event<'a>;
+}
+
+type Narrow = *const c_char;
+type Wide = *const libc::wchar_t;
+type Full = *const Attributes;
+
+impl Describes for Narrow {
+    unsafe fn event<'a>(self) -> Event<'a> {
+        // SAFETY: the caller's promise.
+        Event {
+            message: unsafe { c_text(self) }.0.into(),
+            ..Event::default()
+        }
+    }
+}
+
+impl Describes for Wide {
+    unsafe fn event<'a>(self) -> Event<'a> {
+        if self.is_null() {
+            return Event::default();
+        }
+        // SAFETY: the caller's promise.
+        let units = unsafe { std::slice::from_raw_parts(self, libc::wcslen(self)) };
+        let characters = units
+            .iter()
+            .map(|unit| char::from_u32(*unit as u32).unwrap_or(char::REPLACEMENT_CHARACTER));
+        Event {
+            message: characters.collect::<String>().into_bytes().into(),
+            ..Event::default()
+        }
+    }
+}
+
+/// `NVTX_PAYLOAD_TYPE_EXT`.
+const EXTENDED_PAYLOAD: u32 = 0xdfbd_0009;
+
+impl Describes for Full {
+    unsafe fn event<'a>(self) -> Event<'a> {
+        // SAFETY: the caller's promise. The message's type says what it points to.
+        unsafe {
+            let Some(attributes) = self.as_ref() else {
+                return Event::default();
+            };
+            let Attributes {
+                message,
+                payload,
+                category,
+                ..
+            } = *attributes;
+            let message = match attributes.message_type {
+                1 => message.cast::<c_char>().event().message,
+                2 => message.cast::<libc::wchar_t>().event().message,
+                3 => message
+                    .cast::<Vec<u8>>()
+                    .as_ref()
+                    .map(Cow::from)
+                    .unwrap_or_default(),
+                _ => {
+                    let is_in_schema = attributes.payload_type as u32 == EXTENDED_PAYLOAD;
+                    recorder::count_loss(
+                        LossCode::NamesMissing,
+                        "NVTX events have their name in a binary schema, and are recorded with none",
+                        is_in_schema.into(),
+                    );
+                    Cow::default()
+                }
+            };
+            let payload = match attributes.payload_type {
+                1 => Some(Number::Unsigned(payload)),
+                2 => Some(Number::Signed(payload as i64)),
+                3 => Some(Number::Real(f64::from_bits(payload))),
+                4 => Some(Number::Unsigned((payload as u32).into())),
+                5 => Some(Number::Signed((payload as i32).into())),
+                6 => Some(Number::Real(f32::from_bits(payload as u32).into())),
+                _ => None,
+            };
+            Event {
+                message,
+                category,
+                payload,
+            }
+        }
+    }
+}
+
+/// Describes the event, unless a pause would throw the description away.
+unsafe fn record<T: Default>(
+    domain: DomainHandle,
+    what: impl Describes,
+    write: impl FnOnce(Marker) -> T,
+) -> T {
+    if recorder::is_paused() {
+        return T::default();
+    }
+    guard::run(T::default(), || {
+        let domain = Domain::of(domain);
+        // SAFETY: the caller's promise.
+        let event = unsafe { what.event() };
+        let category = domain.category(event.category);
+        let caller = python::caller().unwrap_or_default();
+        write(Marker {
+            name: Text(&event.message),
+            domain: Text(&domain.name),
+            category: Text(&category),
+            file: Text(&caller.file),
+            line: caller.line,
+            payload: event.payload,
+        })
+    })
+}
+
+fn owner(domain: DomainHandle) -> stack::Owner {
+    ptr::from_ref(Domain::of(domain)).cast()
+}
+
+pub(super) fn push_begun(domain: DomainHandle, begun: stack::Begun) -> c_int {
+    stack::push(owner(domain), begun)
+}
+
+unsafe extern "C" fn domain_mark<T: Describes>(domain: DomainHandle, what: T) {
+    // SAFETY: NVTX's contract.
+    unsafe { record(domain, what, super::mark) }
+}
+
+unsafe extern "C" fn domain_start<T: Describes>(domain: DomainHandle, what: T) -> Token {
+    // SAFETY: NVTX's contract.
+    unsafe { record(domain, what, |marker| super::begin(marker, Scope::Process)) }
+}
+
+pub(super) extern "C" fn domain_end(_: DomainHandle, token: Token) {
+    guard::run((), || super::end(token, true));
+}
+
+unsafe extern "C" fn domain_push<T: Describes>(domain: DomainHandle, what: T) -> c_int {
+    // SAFETY: NVTX's contract.
+    push_begun(domain, unsafe { record(domain, what, super::begin_pushed) })
+}
+
+pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
+    stack::pop(owner(domain), "NVTX pops had no range to end")
+}
+
+unsafe extern "C" fn domain_name_category<T: Describes>(domain: DomainHandle, id: u32, name: T) {
+    // SAFETY: NVTX's contract.
+    guard::run((), || {
+        Domain::of(domain).name_category(id, &unsafe { name.event() }.message)
+    });
+}
+
+/// The handle is the string itself. NVTX has no call that releases one.
+unsafe extern "C" fn register_string<T: Describes>(_: DomainHandle, text: T) -> *const Vec<u8> {
+    guard::run(ptr::null(), || {
+        // SAFETY: NVTX's contract.
+        Box::into_raw(Box::new(unsafe { text.event() }.message.into_owned())).cast_const()
+    })
+}
+
+unsafe extern "C" fn create_domain<T: Describes>(name: T) -> DomainHandle {
+    // SAFETY: NVTX's contract.
+    guard::run(None, || {
+        Some(Domain::named(&unsafe { name.event() }.message))
+    })
+}
+
+unsafe extern "C" fn name_thread<T: Describes>(tid: u32, name: T) {
+    guard::run((), || {
+        // Many callers pass `pthread_self()`, cut to 32 bits, where the kernel's id belongs.
+        // SAFETY: no preconditions.
+        let is_own_handle = tid == unsafe { libc::pthread_self() } as u32;
+        let tid = if is_own_handle {
+            rustix::thread::gettid().as_raw_pid() as u32
+        } else {
+            tid
+        };
+        // SAFETY: NVTX's contract.
+        let name = unsafe { name.event() }.message;
+        Thread::current().write(Record::ThreadName {
+            tid,
+            name: Text(&name),
+            chosen: true,
+        });
+    });
+}
+
+macro_rules! in_default_domain {
+    ($($name:ident = $in_domain:ident($($parameter:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        unsafe extern "C" fn $name<T: Describes>($($parameter: $type),*) -> $result {
+            // SAFETY: NVTX's contract.
+            unsafe { $in_domain(None, $($parameter),*) }
+        }
+    )*};
+}
+
+in_default_domain! {
+    mark = domain_mark(what: T) -> ();
+    start = domain_start(what: T) -> Token;
+    push = domain_push(what: T) -> c_int;
+    name_category = domain_name_category(id: u32, name: T) -> ();
+}
+
+extern "C" fn end(token: Token) {
+    domain_end(None, token);
+}
+
+extern "C" fn pop() -> c_int {
+    domain_pop(None)
+}
+
+/// `NvtxExportTableCallbacks`.
+#[repr(C)]
+struct Callbacks {
+    size: usize,
+    module_table: unsafe extern "C" fn(c_int, *mut *const *mut *const (), *mut c_uint) -> c_int,
+}
+
+/// Pairs each of NVTX's callback ids with its function.
+macro_rules! by_id {
+    ($($id:literal => $function:expr),* $(,)?) => { [$(($id, $function as *const ())),*] };
+}
+pub(super) use by_id;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn InitializeInjectionNvtx2(
+    export_table: unsafe extern "C" fn(u32) -> *const Callbacks,
+) -> c_int {
+    const CALLBACKS_TABLE: u32 = 1;
+    const CORE_MODULE: c_int = 1;
+    const DOMAINS_MODULE: c_int = 5;
+
+    let core = by_id! {
+        1 => mark::<Full>, 2 => mark::<Narrow>, 3 => mark::<Wide>,
+        4 => start::<Full>, 5 => start::<Narrow>, 6 => start::<Wide>, 7 => end,
+        8 => push::<Full>, 9 => push::<Narrow>, 10 => push::<Wide>, 11 => pop,
+        12 => name_category::<Narrow>, 13 => name_category::<Wide>,
+        14 => name_thread::<Narrow>, 15 => name_thread::<Wide>,
+    };
+    let domains = by_id! {
+        1 => domain_mark::<Full>,
+        2 => domain_start::<Full>, 3 => domain_end,
+        4 => domain_push::<Full>, 5 => domain_pop,
+        8 => domain_name_category::<Narrow>, 9 => domain_name_category::<Wide>,
+        10 => register_string::<Narrow>, 11 => register_string::<Wide>,
+        12 => create_domain::<Narrow>, 13 => create_domain::<Wide>,
+    };
+    // SAFETY: NVTX's contract. A module's table holds the address of each function pointer, by callback id;
+    // ids start at 1, and `count` of them are valid in every version.
+    unsafe {
+        let Some(callbacks) =
+            life_cycle::session().and_then(|_| export_table(CALLBACKS_TABLE).as_ref())
+        else {
+            return 0;
+        };
+        for (module, functions) in [(CORE_MODULE, &core[..]), (DOMAINS_MODULE, &domains[..])] {
+            let (mut table, mut count) = (ptr::null(), 0);
+            if (callbacks.module_table)(module, &mut table, &mut count) != 0 {
+                for (id, function) in functions.iter().filter(|(id, _)| *id <= count as usize) {
+                    if let Some(slot) = (*table.add(*id)).as_mut() {
+                        *slot = *function;
+                    }
+                }
+            }
+        }
+    }
+    1
+}

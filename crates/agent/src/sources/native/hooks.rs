@@ -1,0 +1,313 @@
+//! The hooks that code built with `-finstrument-functions` calls. With no selection, every such call is recorded.
+
+use std::arch::naked_asm;
+use std::ffi::CStr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use lanescope_format::record::SiteId;
+use lanescope_format::stack_text::StackText;
+use lanescope_format::word::Head;
+use lanescope_symbols::Binary;
+
+use super::calls::{self, Calls, Mute};
+use super::frames::{Frame, Frames};
+use super::gates;
+use super::modules::{self, Module};
+use crate::core::recorder::{self, StoredSite, Thread, throttle};
+use crate::core::{clock, filter, life_cycle};
+use crate::hook::libraries::Library;
+use crate::hook::objects::Object;
+
+const NAMES: [&CStr; 2] = [c"__cyg_profile_func_enter", c"__cyg_profile_func_exit"];
+/// For a function that the selection or the filter leaves out.
+const NOT_WANTED: SiteId = SiteId(u32::MAX);
+const KNOWN_BITS: u32 = 16;
+const MAX_PROBES: usize = 16;
+
+type Hook = unsafe extern "C" fn(function: usize, call_site: usize);
+
+/// Functions by their address. It is written only under the loader's lock.
+static KNOWN: [(AtomicUsize, StoredSite); 1 << KNOWN_BITS] =
+    [const { (AtomicUsize::new(0), StoredSite::new()) }; _];
+
+#[inline(always)]
+fn places_for(function: usize) -> impl Iterator<Item = &'static (AtomicUsize, StoredSite)> {
+    let start = function.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - KNOWN_BITS);
+    (start..start + MAX_PROBES).map(|index| &KNOWN[index % KNOWN.len()])
+}
+
+/// Its site in this process, as stored.
+#[inline(always)]
+fn known(function: usize) -> Option<(u64, SiteId)> {
+    let (address, site) =
+        places_for(function).find(|(address, _)| address.load(Acquire) == function)?;
+    let stored = site.stored();
+    StoredSite::if_current(stored)
+        .filter(|_| address.load(Acquire) == function)
+        .map(|site| (stored, site))
+}
+
+pub fn forget_functions() {
+    KNOWN
+        .iter()
+        .filter(|(address, _)| address.load(Relaxed) != 0)
+        .for_each(|it| it.0.store(0, Release));
+}
+
+/// A module's functions in order of address, each with its symbol if it is wanted.
+pub struct Symbols {
+    functions: Vec<(usize, Option<Box<[u8]>>)>,
+    wants_unnamed: bool,
+}
+
+impl Symbols {
+    /// All that needs the heap is done here, at the module's first call.
+    fn read(module: &Module, bias: usize) -> Self {
+        let is_wanted = |symbol: &[u8]| {
+            modules::matcher()
+                .is_none_or(|it| it.takes_module(&module.path) && it.takes_function(symbol))
+                && filter::keeps_native(symbol)
+        };
+        let binary = Binary::open(&module.path).ok();
+        let symbols = binary
+            .as_ref()
+            .and_then(|binary| binary.functions().ok())
+            .unwrap_or_default();
+        let functions = symbols
+            .chunk_by(|one, next| one.address == next.address)
+            .map(|aliases| {
+                let wanted = aliases
+                    .iter()
+                    .map(|symbol| symbol.name)
+                    .find(|name| is_wanted(name));
+                (
+                    bias.wrapping_add(aliases[0].address as usize),
+                    wanted.map(Box::from),
+                )
+            });
+        let this = Self {
+            functions: functions.collect(),
+            wants_unnamed: is_wanted(b""),
+        };
+        if this.wants_unnamed || this.functions.iter().any(|(_, symbol)| symbol.is_some()) {
+            modules::note_match();
+            modules::prepare();
+        }
+        this
+    }
+}
+
+fn learn(function: usize) -> Option<(u64, SiteId)> {
+    modules::with_module_at(function, |module, bias| {
+        let symbols = module
+            .hooked
+            .take()
+            .unwrap_or_else(|| Symbols::read(module, bias));
+        let file = module.path.file_name().unwrap_or_default().display();
+        let unnamed =
+            StackText::<300>::formatted(format_args!("{file}+{:#x}", function.wrapping_sub(bias)));
+        let symbol = match symbols
+            .functions
+            .binary_search_by_key(&function, |(address, _)| *address)
+        {
+            Ok(index) => symbols.functions[index].1.as_deref(),
+            Err(_) => Some(unnamed.as_bytes()).filter(|_| symbols.wants_unnamed),
+        };
+        let is_free =
+            |(address, _): &&(AtomicUsize, _)| [0, function].contains(&address.load(Relaxed));
+        if let Some((address, site)) = places_for(function)
+            .find(is_free)
+            .or(places_for(function).next())
+        {
+            address.store(0, Release);
+            site.take();
+            match symbol {
+                Some(symbol) => _ = calls::define(site, function, symbol),
+                None => site.set(NOT_WANTED),
+            }
+            address.store(function, Release);
+        }
+        module.hooked = Some(symbols);
+        known(function)
+    })?
+}
+
+/// A rewritten library finds the C library's hooks ahead of the agent's.
+pub fn offer_to(object: &Object) {
+    for (name, hook) in NAMES.into_iter().zip([enter_hook as Hook, exit_hook]) {
+        // SAFETY: the hooks have the signatures that compilers call.
+        unsafe { object.redirect_import(name, hook as *const ()) };
+    }
+}
+
+/// The hooks that the program would have called, and whether there is a recording.
+#[inline(always)]
+fn originals() -> (&'static [Option<Hook>; 2], bool) {
+    static ORIGINALS: OnceLock<([Option<Hook>; 2], bool)> = OnceLock::new();
+    let (hooks, is_recording) = ORIGINALS.get().unwrap_or_else(|| {
+        // SAFETY: the type is the hooks' own.
+        let hooks = NAMES.map(|name| unsafe { Library::NEXT.symbol(name) });
+        let is_recording = life_cycle::session().is_some();
+        ORIGINALS.get_or_init(|| (hooks, is_recording))
+    });
+    (hooks, *is_recording)
+}
+
+/// Each passes on its caller's stack pointer and its own return address. It has a second name because the
+/// exported one may stand for the C library's, even in here.
+macro_rules! hooks {
+    ($($exported:ident, $own:ident => $work:ident;)*) => {$(
+        hooks!(#[unsafe(no_mangle)] $exported => $work);
+        hooks!($own => $work);
+    )*};
+    ($(#[$attribute:meta])? $name:ident => $work:ident) => {
+        #[unsafe(naked)]
+        $(#[$attribute])?
+        unsafe extern "C" fn $name(function: usize, call_site: usize) {
+            naked_asm!(".cfi_startproc", "lea rdx, [rsp + 8]", "mov rcx, [rsp]", "jmp {}", ".cfi_endproc", sym $work)
+        }
+    };
+}
+
+hooks! {
+    __cyg_profile_func_enter, enter_hook => enter;
+    __cyg_profile_func_exit, exit_hook => exit;
+}
+
+fn is_silent(thread: &Thread) -> bool {
+    thread.native.is_muted(Mute::InAgent) || thread.native.is_muted(Mute::ForGood)
+}
+
+/// Runs `change` on the first stream's frames, unless that stream is in use. It returns whether it is done.
+#[inline(always)]
+fn try_quickly(
+    thread: &Thread,
+    stack: usize,
+    change: impl FnOnce(&Frames, &mut dyn FnMut(Head) -> bool) -> bool,
+) -> bool {
+    thread.try_reserved(|chunk| {
+        thread.native.writing_at.set(stack);
+        let is_done = change(&thread.native.frames[0], &mut |head| {
+            chunk.try_write_head(head, clock::now())
+        });
+        thread.native.writing_at.set(0);
+        is_done
+    })
+}
+
+/// Inlined functions call the hooks too, so several open calls may have one height. If one of them was entered
+/// from the very same place, a jump has ended it.
+#[inline(always)]
+fn was_here_before(frames: &Frames, new: Frame) -> bool {
+    frames
+        .open()
+        .take_while(|frame| frame.height == new.height)
+        .any(|frame| frame.hook_call == new.hook_call)
+}
+
+unsafe extern "C-unwind" fn enter(
+    function: usize,
+    call_site: usize,
+    stack: usize,
+    hook_call: usize,
+) {
+    let (([original, _], is_recording), thread) = (originals(), Thread::current());
+    // SAFETY: it is what the program meant to call.
+    original.inspect(|original| unsafe { original(function, call_site) });
+    let found = known(function);
+    if !is_recording || is_silent(thread) || found.is_some_and(|(_, site)| site == NOT_WANTED) {
+        return;
+    }
+    // A call that is not recorded still gets a frame, so that its exit is not taken for another's.
+    let is_hidden = recorder::is_pause_on()
+        || thread.native.is_muted(Mute::Asked)
+        || found.is_some_and(|(_, site)| throttle::is_throttled(site));
+    let frame = |site| Frame {
+        height: thread.native.height(stack),
+        site: if is_hidden { 0 } else { site },
+        function,
+        hook_call,
+    };
+    let is_done = found.is_some_and(|(stored, site)| {
+        try_quickly(thread, stack, |frames, write| {
+            let frame = frame(stored);
+            let is_ordinary = frames.has_room()
+                && frames
+                    .open()
+                    .next()
+                    .is_none_or(|top| top.height >= frame.height)
+                && !was_here_before(frames, frame);
+            (is_ordinary && (is_hidden || write(Head::enter(site))))
+                .then(|| frames.push(frame))
+                .is_some()
+        })
+    });
+    if !is_done {
+        gates::on_side_stack(|| {
+            let Some(calls) = Calls::at(stack) else {
+                return;
+            };
+            if let Some((stored, _)) = found
+                .or_else(|| learn(function))
+                .filter(|(_, site)| *site != NOT_WANTED)
+            {
+                calls.end_below(stack);
+                while was_here_before(calls.frames, frame(stored)) {
+                    calls.end_top();
+                }
+                calls.begin(frame(stored));
+            }
+        });
+    }
+}
+
+unsafe extern "C-unwind" fn exit(
+    function: usize,
+    call_site: usize,
+    stack: usize,
+    hook_call: usize,
+) {
+    let (([_, original], is_recording), thread) = (originals(), Thread::current());
+    if is_recording
+        && !is_silent(thread)
+        && known(function).is_none_or(|(_, site)| site != NOT_WANTED)
+    {
+        // Where the hook is reached by a tail call, the function's frame is gone from the stack already.
+        let is_tail_call = hook_call == call_site;
+        let is_done = try_quickly(thread, stack, |frames, write| {
+            let (height, mut open) = (thread.native.height(stack), frames.open());
+            let Some(top) = open.next().filter(|top| top.function == function) else {
+                return false;
+            };
+            let innermost_alive = if is_tail_call { open.next() } else { Some(top) };
+            let is_ordinary = innermost_alive.is_none_or(|frame| frame.height >= height);
+            is_ordinary
+                && StoredSite::if_current(top.site).is_none_or(|site| write(Head::exit(site)))
+                && frames.pop().is_some()
+        });
+        if !is_done {
+            gates::on_side_stack(|| {
+                let Some(calls) = Calls::at(stack) else {
+                    return;
+                };
+                calls.end_below(stack);
+                let top = calls
+                    .frames
+                    .open()
+                    .next()
+                    .filter(|_| !is_tail_call)
+                    .map(|top| top.height);
+                let mut alike = calls
+                    .frames
+                    .open()
+                    .take_while(|frame| Some(frame.height) == top);
+                let inner = alike.position(|frame| frame.function == function);
+                (0..inner.map_or(0, |inner| inner + 1)).for_each(|_| calls.end_top());
+            });
+        }
+    }
+    // SAFETY: it is what the program meant to call.
+    original.inspect(|original| unsafe { original(function, call_site) });
+}

@@ -1,0 +1,24 @@
+//! OpenCL, as a layer that the ICD loader finds through `OPENCL_LAYERS`. In a loader that takes no layers, the
+//! same wrappers stand in for the exports.
+
+mod hooks;
+mod layer;
+mod loaders;
+mod pending;
+mod pinned;
+mod queues;
+mod runtime;
+
+pub use self::loaders::{enter_if_part, keep_loader_loaded, report_if_untraced};
+
+/// Calls the runtime, unseen by the trace. The arguments are the program's own, passed on, or else handles
+/// that the program or the agent still holds, and pointers to the caller's variables.
+macro_rules! cl {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: as the macro's documentation says.
+        $crate::sources::opencl::runtime::$name::below().map_or($crate::sources::opencl::runtime::Returned::MISSING, |function| unsafe {
+            function($($argument),*)
+        })
+    };
+}
+use cl;

@@ -1,0 +1,264 @@
+//! The commands that await their times, each with a reference to its event.
+//!
+//! The runtime may call the program back from any call, so none is made under the lock.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use lanescope_format::record::{Command, Correlation, QueuedOp, Record, Work};
+use lanescope_format::time::Nanos;
+use rustc_hash::FxHashMap;
+
+use super::cl;
+use super::runtime::{Handle, info, text_info};
+use crate::core::clock;
+use crate::core::guard::lock;
+use crate::core::recorder::{self, PerProcess};
+use crate::sources::shared::api::ops::{self, MAX_PENDING};
+use crate::sources::shared::collector::{self, Pass, Runtime};
+
+const DEVICE_NAME: u32 = 0x102b;
+const EVENT_STATUS: u32 = 0x11d3;
+/// Queued, and then submit, start and end.
+const PROFILING_QUEUED: u32 = 0x1280;
+const MAX_CREEP_NS: i64 = 200_000;
+const MAX_BARRIER_ERROR_NS: i64 = 20_000;
+const UNSOUND: &str = "device ops were not timed: the OpenCL runtime gave no sound times for them";
+const ROUTINE_PATIENCE: usize = 1024;
+/// Launching threads lend a hand from this many, so that a fast one cannot outrun the collector.
+const CROWDED: usize = 4096;
+
+pub struct Op {
+    pub event: Handle,
+    pub queue: Handle,
+    pub device: Handle,
+    pub correlation: Correlation,
+    pub command: Command,
+    /// When the enqueue began and returned.
+    pub call_ns: [i64; 2],
+}
+
+#[derive(Default)]
+struct Pending {
+    queues: FxHashMap<Handle, VecDeque<Op>>,
+    /// Those that a thread has taken out to look at count too.
+    len: usize,
+    threads_collecting: usize,
+    devices: FxHashMap<Handle, Device>,
+    is_ending: bool,
+}
+
+struct Device {
+    number: u32,
+    /// From the device's clock to the monotonic one, where it is not the raw clock.
+    offset_ns: Option<i64>,
+}
+
+static PENDING: PerProcess<Mutex<Pending>> = PerProcess::new();
+
+/// Takes over a reference to the op's event.
+pub fn add(op: Op) {
+    if !lock(PENDING.get()).devices.contains_key(&op.device) {
+        let name = text_info(|size, room, out| {
+            cl!(clGetDeviceInfo(op.device, DEVICE_NAME, size, room, out))
+        });
+        let devices = &mut lock(PENDING.get()).devices;
+        let label = format!("cl:{}", devices.len());
+        let number = || ops::define_device(&label, ops::until_nul(&name.unwrap_or_default()));
+        devices.entry(op.device).or_insert_with(|| Device {
+            number: number(),
+            offset_ns: None,
+        });
+        collector::start(Runtime::OpenCl, |pass| match pass {
+            Pass::Routine => collect(None, ROUTINE_PATIENCE),
+            Pass::Thorough => collect(None, usize::MAX),
+            Pass::Last => finish(),
+        });
+    }
+    let mut pending = lock(PENDING.get());
+    if pending.len == MAX_PENDING {
+        drop(pending);
+        op.lose(ops::TOO_MANY);
+        return collect(None, 1);
+    }
+    pending.len += 1;
+    let queue = op.queue;
+    pending.queues.entry(queue).or_default().push_back(op);
+    // Exit handlers may still enqueue, when the collector has gone.
+    if pending.len.is_multiple_of(CROWDED) || pending.is_ending {
+        drop(pending);
+        collect(Some(queue), 1);
+    }
+}
+
+/// Records the finished ops of one queue or of all, until `patience` of a queue have turned out not to be.
+pub fn collect(only: Option<Handle>, patience: usize) {
+    let Some(pending) = PENDING.existing() else {
+        return;
+    };
+    let mut queues = {
+        let mut pending = lock(pending);
+        pending.threads_collecting += 1;
+        match only {
+            Some(queue) => pending.queues.remove_entry(&queue).into_iter().collect(),
+            None => std::mem::take(&mut pending.queues),
+        }
+    };
+    let (mut gone, mut finished) = (0, Vec::new());
+    for queue in queues.values_mut() {
+        let (before, mut kept) = (queue.len(), Vec::new());
+        while kept.len() < patience
+            && let Some(op) = queue.pop_front()
+        {
+            match op.stamps() {
+                Ok(Some(stamps)) => finished.push((op, stamps)),
+                Ok(None) => kept.push(op),
+                Err(reason) => op.lose(reason),
+            }
+        }
+        kept.into_iter().rev().for_each(|op| queue.push_front(op));
+        gone += before - queue.len();
+    }
+    {
+        let mut pending = lock(pending);
+        pending.record(&finished);
+        for (handle, mut older) in queues.into_iter().filter(|(_, queue)| !queue.is_empty()) {
+            let newer = pending.queues.entry(handle).or_default();
+            older.append(newer);
+            *newer = older;
+        }
+        pending.len -= gone;
+    }
+    finished
+        .iter()
+        .for_each(|(op, _)| _ = cl!(clReleaseEvent(op.event)));
+    lock(pending).threads_collecting -= 1;
+}
+
+/// What another thread has taken out is waited for, briefly.
+pub fn collect_all_threads(patience: usize) {
+    let deadline = Instant::now() + Duration::from_millis(100);
+    while PENDING
+        .existing()
+        .is_some_and(|it| lock(it).threads_collecting > 0)
+        && Instant::now() < deadline
+    {
+        std::thread::yield_now();
+    }
+    collect(None, patience);
+}
+
+/// Counts what has not finished as lost. The second time, the runtime may be gone, and is not called.
+pub fn finish() {
+    let Some(pending) = PENDING.existing() else {
+        return;
+    };
+    if !std::mem::replace(&mut lock(pending).is_ending, true) {
+        collect_all_threads(usize::MAX);
+    }
+    let mut pending = lock(pending);
+    for op in std::mem::take(&mut pending.queues).into_values().flatten() {
+        pending.len -= 1;
+        ops::lose(Some(op.correlation), ops::UNFINISHED);
+    }
+}
+
+impl Op {
+    fn lose(self, reason: &str) {
+        let lose = if self.command.work == Work::Barrier && reason == UNSOUND {
+            ops::lose_barrier
+        } else {
+            ops::lose
+        };
+        lose(Some(self.correlation), reason);
+        _ = cl!(clReleaseEvent(self.event));
+    }
+
+    fn stamps(&self) -> Result<Option<[i64; 4]>, &'static str> {
+        let stamp = |step| {
+            info(|size, room, out| {
+                cl!(clGetEventProfilingInfo(
+                    self.event,
+                    PROFILING_QUEUED + step,
+                    size,
+                    room,
+                    out
+                ))
+            })
+        };
+        match info::<i32>(|size, room, out| {
+            cl!(clGetEventInfo(self.event, EVENT_STATUS, size, room, out))
+        }) {
+            Some(1..) => Ok(None),
+            Some(0) => match [0, 1, 2, 3].map(stamp) {
+                [Some(queued), Some(submit), Some(start), Some(end)]
+                    if 0 < start && start <= end =>
+                {
+                    Ok(Some([queued, submit, start, end]))
+                }
+                _ => Err(UNSOUND),
+            },
+            _ => Err("device ops were not timed: they failed, or their device was lost"),
+        }
+    }
+}
+
+impl Pending {
+    /// OpenCL does not say which clock a device has. But a command was queued during its call, and that bounds
+    /// the offset. The raw clock is taken if it fits, and else the offset moves only as far as the bounds force it.
+    fn record(&mut self, finished: &[(Op, [i64; 4])]) {
+        let raw_offset_ns = if finished.is_empty() {
+            return;
+        } else {
+            clock::monotonic_less_raw_ns()
+        };
+        // The first round only tightens the offset, so that a slow first call does not misplace its op.
+        for is_final in [false, true] {
+            for (op, [queued, submit, start, end]) in finished {
+                let Some(device) = self.devices.get_mut(&op.device) else {
+                    continue;
+                };
+                // Some runtimes leave out the earlier stamps.
+                let (has_queued, is_barrier) = (
+                    (1..=*start).contains(queued),
+                    op.command.work == Work::Barrier,
+                );
+                let queued = if has_queued { *queued } else { *start };
+                let [least, most] = op.call_ns.map(|ns| ns - queued);
+                let offset_ns = match device.offset_ns {
+                    // The raw clock's offset creeps as NTP steers the other.
+                    _ if (least - MAX_CREEP_NS..=most + MAX_CREEP_NS).contains(&raw_offset_ns) => {
+                        raw_offset_ns.clamp(least, most)
+                    }
+                    known if has_queued && !is_barrier => *device
+                        .offset_ns
+                        .insert(known.unwrap_or(least).clamp(least, most)),
+                    known => known.unwrap_or(least).max(least),
+                };
+                // NVIDIA's gives a barrier none, or those of an event that it has reused.
+                let is_stale = device
+                    .offset_ns
+                    .is_some_and(|known| known < least - MAX_BARRIER_ERROR_NS);
+                if is_barrier && (is_stale || !has_queued) {
+                    is_final.then(|| ops::lose_barrier(Some(op.correlation), UNSOUND));
+                    continue;
+                }
+                let submit = (*submit).clamp(queued, *start);
+                is_final.then(|| {
+                    recorder::write_shared_record(Record::QueuedOp(QueuedOp {
+                        device: device.number,
+                        stream: op.queue.0 as u64,
+                        correlation: op.correlation,
+                        command: op.command,
+                        start: Nanos(start + offset_ns),
+                        append_to_submit_ns: submit - queued,
+                        submit_to_start_ns: start - submit,
+                        duration_ns: (end - start) as u64,
+                        has_more: false,
+                    }))
+                });
+            }
+        }
+    }
+}

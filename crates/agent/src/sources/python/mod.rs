@@ -1,0 +1,296 @@
+//! Python calls, on CPython 3.9 to 3.14, and the Python line behind any other event.
+//!
+//! The agent gets in through an audit hook, added before the interpreter starts. That needs no module and
+//! no search path, so it works under `-I` and `-S` and leaves `sitecustomize` alone.
+
+mod api;
+mod audit;
+mod autograd;
+mod calls;
+mod fork_warning;
+mod garbage;
+pub mod greenlets;
+mod layout;
+mod line_table;
+mod monitoring;
+mod names;
+mod profile_slot;
+mod qualified_names;
+pub mod sampled;
+mod stack;
+pub mod standstills;
+pub mod switch;
+pub mod tasks;
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use lanescope_format::loss::LossCode;
+use lanescope_format::record::{Site, SiteId, SiteKind, Text};
+
+use lanescope_format::settings::SCOREP_RUNNER;
+
+use self::api::{Api, Object};
+use self::layout::Layout;
+pub use self::names::absolute;
+use self::stack::{Line, Owner};
+use crate::core::session::Session;
+use crate::core::{life_cycle, recorder};
+use crate::hook::libraries::Library;
+use crate::hook::{objects, tripwire};
+
+const FIX: &str = "use CPython 3.9 to 3.14 with the GIL, or pass --python off";
+
+/// The running interpreter, once its layout has been checked.
+struct Interpreter {
+    api: &'static Api,
+    layout: &'static Layout,
+    /// The slot of a code object's extra data that holds its site.
+    site_slot: isize,
+    /// Copies, which spare each call a load that the next would wait for.
+    code_extra: usize,
+    none: usize,
+    /// With a trailing slash.
+    standard_library: Vec<u8>,
+    has_scorep_names: bool,
+}
+
+static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
+/// The first interpreter has been finalised, and nothing known of it holds for the next.
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
+/// Like the one above, this is false until the agent has looked.
+static WAS_ABSENT_AT_START: AtomicBool = AtomicBool::new(false);
+
+fn version() -> Option<String> {
+    // SAFETY: the function takes nothing, returns a static C string, and may be called before the start.
+    unsafe {
+        let version: unsafe extern "C" fn() -> *const c_char =
+            Library::GLOBAL.symbol(c"Py_GetVersion")?;
+        Some(
+            CStr::from_ptr(version())
+                .to_string_lossy()
+                .split(' ')
+                .next()?
+                .to_owned(),
+        )
+    }
+}
+
+fn report_untraced(session: &Session, reason: &str) {
+    if session.settings.options.python_calls {
+        recorder::report_loss(
+            LossCode::PythonMissing,
+            format!("Python calls were not recorded: {reason}"),
+            FIX,
+        );
+    }
+    if session.settings.options.sample_hz > 0 && INTERPRETER.get().is_none() {
+        recorder::report_loss(
+            LossCode::SamplesMissing,
+            format!("samples have no Python frames: {reason}"),
+            "use CPython 3.9 to 3.14 with the GIL",
+        );
+    }
+}
+
+pub fn watch_for_start(session: &'static Session) {
+    let Some(version) = version() else {
+        WAS_ABSENT_AT_START.store(true, Relaxed);
+        if Library::GLOBAL.address(c"pypy_main_startup").is_some() {
+            report_untraced(session, "PyPy is not supported");
+        }
+        return;
+    };
+    WAS_THERE_AT_START.store(true, Relaxed);
+    let is_free_threaded = Library::GLOBAL
+        .address(c"_Py_MergeZeroLocalRefcount")
+        .is_some();
+    match (Layout::of(&version), Api::load(Library::GLOBAL)) {
+        _ if is_free_threaded => report_untraced(
+            session,
+            &format!("free-threaded Python {version} is not supported"),
+        ),
+        (None, _) => report_untraced(session, &format!("Python {version} is not supported")),
+        (_, Err(name)) => {
+            report_untraced(session, &format!("this Python does not export {name:?}"))
+        }
+        (Some(layout), Ok(api)) => audit::install(session, api, layout),
+    }
+}
+
+/// An interpreter that the program opens by itself comes too late for the audit hook.
+/// That is a loss only if the program goes on to start it.
+pub fn watch_if_loaded_late(library: &objects::Object) {
+    let report = |_: &str| {
+        recorder::report_once!(
+            LossCode::PythonMissing,
+            "Python calls were not recorded: the program loaded its interpreter with dlopen",
+            "name that libpython in LD_PRELOAD, or pass --python off",
+        )
+    };
+    if WAS_ABSENT_AT_START.load(Relaxed)
+        && library.has_name("libpython")
+        && life_cycle::session().is_some_and(|session| session.settings.options.python_calls)
+    {
+        // `Py_InitializeFromConfig` returns a structure, which no tripwire can. But its callers make a configuration.
+        let starts = [
+            c"Py_Initialize",
+            c"Py_InitializeEx",
+            c"Py_Main",
+            c"Py_BytesMain",
+            c"PyConfig_InitPythonConfig",
+            c"PyConfig_InitIsolatedConfig",
+            c"PyInitConfig_Create",
+        ];
+        // SAFETY: these functions take and return only integers and pointers.
+        unsafe { tripwire::on_exports(library, starts, report) };
+    }
+}
+
+/// Called once, with the GIL, as soon as the interpreter can run code.
+unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static Layout) {
+    let options = session.settings.options;
+    // SAFETY: the caller holds the GIL.
+    unsafe {
+        let site_slot = (api.request_code_slot)(None);
+        if site_slot < 0 || !layout.fits(api, site_slot) {
+            return report_untraced(
+                session,
+                "this build of Python lays out its objects in an unknown way",
+            );
+        }
+        let encodings = api
+            .module(c"encodings")
+            .and_then(|module| api.attribute(module, c"__file__"));
+        let path = encodings
+            .filter(|path| api.is_text(*path))
+            .map(|path| layout.text(path))
+            .unwrap_or_default();
+        let standard_library = memchr::memmem::rfind(&path, b"encodings/")
+            .map_or(&b"\0"[..], |end| &path[..end])
+            .to_vec();
+        let interpreter = INTERPRETER.get_or_init(|| Interpreter {
+            api,
+            layout,
+            site_slot,
+            code_extra: layout.code.extra,
+            none: api.none,
+            standard_library,
+            has_scorep_names: options.scorep_names,
+        });
+
+        greenlets::watch_for_import(api);
+        hide_agent_threads();
+        if layout.minor < 12 {
+            profile_slot::prepare();
+        }
+        if options.python_calls || options.sample_hz > 0 {
+            qualified_names::prepare(interpreter);
+        }
+        if sampled::prepare(interpreter).is_none() && options.sample_hz > 0 {
+            recorder::report_loss(
+                LossCode::SamplesMissing,
+                "samples have no Python frames: this build of Python is unknown",
+                FIX,
+            );
+        }
+        if options.python_calls {
+            if !options.scorep_names && garbage::install(interpreter).is_none() {
+                recorder::report_loss(
+                    LossCode::MarkersMissing,
+                    "garbage collections were not recorded: this Python has no gc.callbacks",
+                    FIX,
+                );
+            }
+            let is_runner = session
+                .identity
+                .command
+                .iter()
+                .any(|word| word.ends_with(SCOREP_RUNNER.as_bytes()));
+            switch::set(!options.python_on_request && !is_runner);
+        }
+    }
+}
+
+/// Keeps `os.fork` from warning of the agent's threads.
+pub fn hide_agent_threads() {
+    if let Some(interpreter) = INTERPRETER
+        .get()
+        .filter(|interpreter| interpreter.layout.minor >= 12)
+    {
+        fork_warning::hide_agent_thread(interpreter.api);
+    }
+}
+
+/// Whether the process has an interpreter, which need not have started.
+pub fn is_linked() -> bool {
+    WAS_THERE_AT_START.load(Relaxed)
+}
+
+#[inline(always)]
+pub fn is_present() -> bool {
+    INTERPRETER.get().is_some()
+}
+
+/// Begins the span of a function of `module` that is about to be called with Python calls off.
+///
+/// # Safety
+/// Needs a code object, and the GIL.
+pub unsafe fn enter_function(code: Object, module: &[u8]) {
+    // SAFETY: the caller's promise.
+    INTERPRETER
+        .get()
+        .map(|interpreter| unsafe { calls::enter_slowly(interpreter, code, Some(module)) });
+}
+
+/// # Safety
+/// As for [`enter_function`].
+pub unsafe fn exit_function(code: Object) {
+    // SAFETY: the caller's promise.
+    INTERPRETER
+        .get()
+        .map(|interpreter| unsafe { calls::exit(interpreter, code, crate::core::clock::now()) });
+}
+
+/// The innermost line of the user's own code on this thread, or else the innermost line of all.
+pub fn caller() -> Option<Line<'static>> {
+    stack::innermost(INTERPRETER.get()?)
+}
+
+/// The line to blame for a launch on this thread. On a thread that runs a backward pass for another, that
+/// is the other's line.
+pub fn origin() -> Option<SiteId> {
+    match stack::innermost(INTERPRETER.get()?) {
+        Some(line) if line.owner == Owner::User => define_line(&line),
+        other => autograd::backward_caller().or_else(|| define_line(&other?)),
+    }
+}
+
+fn define_line(line: &Line) -> Option<SiteId> {
+    let is_library = line.owner == Owner::Library;
+    recorder::define(Site {
+        file: Text(&line.file),
+        line: line.line,
+        is_library,
+        ..Site::named(SiteKind::Line, b"")
+    })
+}
+
+/// Reads a field of one of the interpreter's structures.
+///
+/// # Safety
+/// There must be a `T` at `offset` from `base`.
+#[inline(always)]
+unsafe fn field<T: Copy>(base: Object, offset: usize) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { base.byte_add(offset).cast::<T>().read() }
+}
+
+/// # Safety
+/// As for [`field`], and nothing else may be using the field.
+unsafe fn set_field<T>(base: Object, offset: usize, value: T) {
+    // SAFETY: the caller's promise.
+    unsafe { base.byte_add(offset).cast::<T>().write(value) }
+}

@@ -1,0 +1,283 @@
+//! Takes one stack, with its Python frames in place of the interpreter's own. All the memory for that is set
+//! aside beforehand, so it is safe in a signal handler.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use lanescope_format::address_space;
+use lanescope_format::code::CodeAddress;
+use lanescope_format::time::Nanos;
+
+use crate::sources::python::greenlets;
+use crate::sources::python::sampled::{self, MAX_DESCRIPTION_BYTES, PythonFrame, Sampled};
+use crate::sources::shared::code::memory::Memory;
+use crate::sources::shared::code::modules::{self, Modules};
+use crate::sources::shared::code::walker::{self, Registers, Walker};
+
+/// Of native frames, and of Python's.
+const MAX_DEPTH: usize = 1024;
+const MAX_LINE_TABLE_BYTES: usize = 32 << 10;
+
+/// Goes into the keys of Python functions, so that the writer can have them all described again.
+pub static KEY_EPOCH: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Frame {
+    Native(CodeAddress),
+    /// By its key.
+    Python(u64),
+    /// Generated code, or a function whose description found no room.
+    Unknown,
+    Signal,
+    /// The frames further out are missing.
+    Cut,
+    /// The next frame inwards began in the parent process, as did those that are left out.
+    Inherited,
+}
+
+pub struct Subject {
+    pub registers: Registers,
+    pub python_state: Option<usize>,
+    pub time: Nanos,
+    pub weight_ns: u64,
+}
+
+pub struct Taken {
+    pub time: Nanos,
+    pub weight_ns: u64,
+    /// What the leaf has reached, if it is Python's; else 0.
+    pub line: u32,
+    /// Among the batch's, innermost first.
+    pub frames: Range<usize>,
+}
+
+/// A Python function, at first sight. Its code object may be gone by the time that this is read.
+pub struct Function {
+    pub key: u64,
+    /// In the batch's text.
+    pub name: Range<usize>,
+    pub file: Range<usize>,
+    pub line: u32,
+}
+
+/// None of its lists ever grows past its first capacity.
+pub struct Batch {
+    pub samples: Vec<Taken>,
+    pub frames: Vec<Frame>,
+    pub functions: Vec<Function>,
+    pub text: Vec<u8>,
+    pub dropped: u64,
+    pub too_deep: u64,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        // Each thread has a batch. A smaller one is collected more often.
+        let shrinkage = if address_space::is_tight() { 8 } else { 1 };
+        Self {
+            samples: Vec::with_capacity(2048 / shrinkage),
+            frames: Vec::with_capacity(96 * MAX_DEPTH / shrinkage),
+            functions: Vec::with_capacity(MAX_DEPTH),
+            text: Vec::with_capacity(96 << 10),
+            dropped: 0,
+            too_deep: 0,
+        }
+    }
+}
+
+impl Batch {
+    pub fn is_filling(&self) -> bool {
+        self.samples.len() > self.samples.capacity() / 8
+            || self.frames.len() > self.frames.capacity() / 8
+    }
+
+    pub fn clear(&mut self) {
+        self.samples.clear();
+        self.frames.clear();
+        self.functions.clear();
+        self.text.clear();
+        (self.dropped, self.too_deep) = (0, 0);
+    }
+}
+
+fn room<T>(list: &Vec<T>) -> usize {
+    list.capacity() - list.len()
+}
+
+pub struct Capturer {
+    walker: Walker,
+    native: Vec<walker::NativeFrame>,
+    python: Vec<PythonFrame>,
+    /// The keys of some of the functions that have been described.
+    described: Vec<u64>,
+    line_table: Vec<u8>,
+}
+
+impl Default for Capturer {
+    fn default() -> Self {
+        Self {
+            walker: Walker::default(),
+            native: Vec::with_capacity(MAX_DEPTH),
+            python: Vec::with_capacity(MAX_DEPTH),
+            described: vec![0; 1024],
+            line_table: Vec::with_capacity(MAX_LINE_TABLE_BYTES),
+        }
+    }
+}
+
+impl Capturer {
+    /// Returns how many bytes deep the stack is, if it is whole.
+    pub fn capture(
+        &mut self,
+        subject: Subject,
+        memory: &mut impl Memory,
+        batch: &mut Batch,
+    ) -> Option<usize> {
+        let Subject {
+            registers,
+            python_state,
+            time,
+            weight_ns,
+        } = subject;
+        let (python, start) = (sampled::get(), batch.frames.len());
+        self.python.clear();
+        let has_all_python = python
+            .zip(python_state)
+            .is_none_or(|(it, state)| it.frames(state, memory, &mut self.python));
+        modules::with(|modules| {
+            let is_whole = self.walk(modules, memory, registers);
+            if room(&batch.samples) == 0
+                || room(&batch.frames) < self.native.len() + self.python.len() + 2
+            {
+                batch.dropped += 1;
+                return None;
+            }
+            batch.too_deep += u64::from(room(&self.native) == 0 || !has_all_python);
+            self.merge(modules, python, is_whole, memory, batch);
+            batch.frames.extend((!has_all_python).then_some(Frame::Cut));
+            let leaf = self
+                .python
+                .first()
+                .filter(|_| matches!(batch.frames.get(start), Some(Frame::Python(_))));
+            let line = python
+                .zip(leaf)
+                .and_then(|(python, leaf)| python.line(*leaf, memory, &mut self.line_table));
+            batch.samples.push(Taken {
+                time,
+                weight_ns,
+                line: line.unwrap_or(0),
+                frames: start..batch.frames.len(),
+            });
+            self.native
+                .last()
+                .filter(|_| is_whole)?
+                .stack_pointer
+                .checked_sub(registers.stack)
+        })
+    }
+
+    fn walk(&mut self, modules: &Modules, memory: &mut impl Memory, registers: Registers) -> bool {
+        self.native.clear();
+        let is_whole = self.walker.walk(modules, memory, registers, |frame| {
+            self.native.push(frame);
+            if room(&self.native) == 0 {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        // Addresses that lead nowhere are only what a lost walk has found.
+        let last_known = self
+            .native
+            .iter()
+            .rposition(|frame| modules.at(frame.address).is_some());
+        self.native.truncate(last_known.unwrap_or(0) + 1);
+        is_whole
+    }
+
+    /// The agent's frames are left out, and so are those of the interpreter that only lead to Python code.
+    fn merge(
+        &mut self,
+        modules: &Modules,
+        python: Option<&Sampled>,
+        is_whole: bool,
+        memory: &mut impl Memory,
+        batch: &mut Batch,
+    ) {
+        let module_at = |address| modules.at(address).map(|loaded| loaded.code.start);
+        let agent = module_at((super::start as *const ()).addr());
+        let interpreter = python.and_then(|python| module_at(python.evaluator.start));
+        let greenlet = greenlets::code_address().and_then(module_at);
+        let first = batch.frames.len();
+        let mut rest = &self.python[..];
+        let mut add_python = |frames: &[PythonFrame], batch: &mut Batch| {
+            for (python, frame) in python.into_iter().cycle().zip(frames) {
+                let frame = describe(python, *frame, &mut self.described, memory, batch);
+                batch.frames.push(frame.unwrap_or(Frame::Unknown));
+            }
+        };
+        for (index, frame) in self.native.iter().enumerate() {
+            let extent = self
+                .native
+                .get(index + 1)
+                .map_or(0..0, |caller| frame.stack_pointer..caller.stack_pointer);
+            let count = match rest.first().map(|first| first.anchor) {
+                Some(None) => python
+                    .is_some_and(|python| python.evaluator.contains(&frame.address))
+                    .into(),
+                _ if frame.is_signal => 0,
+                _ => rest
+                    .iter()
+                    .take_while(|it| it.anchor.is_some_and(|at| extent.contains(&at)))
+                    .count(),
+            };
+            add_python(rest.split_off(..count).unwrap_or_default(), batch);
+            let module = module_at(frame.address);
+            // A greenlet begins here. What lies beyond is left over from whichever greenlet started it.
+            if rest.is_empty()
+                && greenlet.is_some()
+                && module == greenlet
+                && batch.frames.len() > first
+            {
+                return;
+            }
+            if frame.is_signal {
+                batch.frames.push(Frame::Signal);
+            } else if module != agent && (rest.len() == self.python.len() || module != interpreter)
+            {
+                batch.frames.push(
+                    modules
+                        .locate(frame.address)
+                        .map_or(Frame::Unknown, Frame::Native),
+                );
+            }
+        }
+        batch.frames.extend((!is_whole).then_some(Frame::Cut));
+        add_python(rest, batch);
+    }
+}
+
+fn describe(
+    python: &Sampled,
+    frame: PythonFrame,
+    described: &mut [u64],
+    memory: &mut impl Memory,
+    batch: &mut Batch,
+) -> Option<Frame> {
+    let key = frame.key.wrapping_add(KEY_EPOCH.load(Relaxed));
+    let known = &mut described[(key >> 32) as usize % described.len()];
+    if *known != key {
+        let start = batch.text.len();
+        (room(&batch.functions) > 0 && room(&batch.text) >= MAX_DESCRIPTION_BYTES).then_some(())?;
+        let (name_len, line) = python.describe(frame, memory, &mut batch.text)?;
+        let (name, file) = (start..start + name_len, start + name_len..batch.text.len());
+        batch.functions.push(Function {
+            key,
+            name,
+            file,
+            line,
+        });
+        *known = key;
+    }
+    Some(Frame::Python(key))
+}

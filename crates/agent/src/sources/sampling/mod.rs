@@ -1,0 +1,263 @@
+//! Samples of each thread's call stack, and readings of the process's CPU use and memory.
+//!
+//! A running thread takes its own stack on a tick, into a batch that the keeper collects and writes, or has
+//! the kernel copy it for the keeper. A thread that waits is never woken: the keeper reads its stack from outside.
+
+mod capture;
+mod inherited;
+mod usage;
+mod waiting;
+mod writer;
+
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use lanescope_format::sampling::Window;
+use lanescope_format::settings::Options;
+use lanescope_format::time::Nanos;
+
+use self::capture::{Batch, Capturer, Subject};
+use self::inherited::Inherited;
+use self::usage::Usage;
+use self::waiting::{Wait, Waits};
+use self::writer::{Writer, Written};
+use crate::core::guard::lock;
+use crate::core::recorder;
+use crate::sources::python;
+use crate::sources::shared::ticks::{self, Listener, Round, Tick, WatchedThread};
+
+/// Waiting threads are sampled once a round, and so no more often than this.
+const ROUND_PERIOD: Duration = Duration::from_millis(10);
+const MAX_ROUND_PERIOD: Duration = Duration::from_millis(100);
+/// Taking stacks gets this share of a thread's time at most. With none, deep ones at a high rate would take all.
+const MAX_SHARE: i64 = 4;
+/// What takes longer was preempted.
+const MAX_CAPTURE_NS: i64 = 1_000_000;
+/// After this many shallow stacks, a thread is taken to have no others.
+const ENOUGH_SHALLOW: u32 = 20;
+
+struct Sampler {
+    options: Options,
+    start: Nanos,
+    inherited: Inherited,
+    usage: Mutex<Usage>,
+    work: Mutex<Option<Work>>,
+}
+
+/// The keeper's own.
+#[derive(Default)]
+struct Work {
+    writer: Writer,
+    waits: Waits,
+    capturer: Capturer,
+    /// Takes the place of the next batch that is collected.
+    spare: Batch,
+}
+
+#[derive(Default)]
+struct PerThread {
+    /// Only ever tried, so neither side waits for the other.
+    running: Mutex<(Capturer, Batch)>,
+    /// Of ticks that came too soon, or while the keeper had the batch.
+    carried_ns: AtomicU64,
+    /// No stack is taken before this time.
+    rests_until: AtomicI64,
+    shallow_in_a_row: AtomicU32,
+    kept: Mutex<(Written, Wait)>,
+}
+
+/// In each process image.
+pub fn start(options: Options) {
+    // An exec starts afresh, so only a forked child finds this set.
+    static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+    if options.sample_hz > 0 || options.usage_hz > 0 {
+        let is_forked = HAS_STARTED.swap(true, Relaxed);
+        let inherited = if is_forked && options.sample_hz > 0 {
+            Inherited::of_this_thread()
+        } else {
+            Inherited::default()
+        };
+        let sampler = Sampler {
+            options,
+            inherited,
+            start: Nanos::now(),
+            usage: Mutex::new(Usage::now()),
+            work: Mutex::new(None),
+        };
+        ticks::start(Box::new(sampler), period(options.sample_hz));
+    }
+}
+
+fn period(hz: u32) -> Option<Duration> {
+    Duration::from_secs(1).checked_div(hz)
+}
+
+impl Sampler {
+    fn is_due(&self, window: Window, now: Nanos) -> bool {
+        !recorder::is_pause_on() && window.contains((now.0 - self.start.0) as u64)
+    }
+
+    fn collect(&self, thread: &WatchedThread, work: &mut Work, round: Round) {
+        let Work {
+            writer,
+            waits,
+            capturer,
+            spare,
+        } = work;
+        let Some(PerThread { running, kept, .. }) = thread.attachment() else {
+            // It ended before it could be armed.
+            return writer.write_ending(thread, &mut Written::default(), self.wants(thread));
+        };
+        let (written, wait) = &mut *lock(kept);
+        let tries = if round == Round::Routine && thread.ending().is_none() {
+            1
+        } else {
+            100
+        };
+        let running = (0..tries).find_map(|_| {
+            running
+                .try_lock()
+                .inspect_err(|_| std::thread::yield_now())
+                .ok()
+        });
+        running
+            .into_iter()
+            .for_each(|mut running| std::mem::swap(&mut running.1, spare));
+        thread.each_copy(
+            |ticks::StackCopy {
+                 time,
+                 registers,
+                 mut memory,
+             },
+             weight_ns| {
+                let subject = Subject {
+                    registers,
+                    python_state: None,
+                    time,
+                    weight_ns,
+                };
+                let is_due = self
+                    .options
+                    .sample_window
+                    .contains((time.0 - self.start.0) as u64);
+                !is_due || capturer.capture(subject, &mut memory, spare).is_some()
+            },
+        );
+        spare.samples.sort_by_key(|sample| sample.time);
+        if !spare.samples.is_empty() || thread.ending().is_some() {
+            wait.write(thread.tid);
+        }
+        writer.write_batch(thread, written, spare);
+        let is_wanted = self.wants(thread);
+        if self.options.sample_off_cpu {
+            let is_looked_at = is_wanted && round == Round::Routine && thread.ending().is_none();
+            waits.sample(thread, wait, is_looked_at, capturer, writer);
+        }
+        writer.write_ending(thread, written, is_wanted);
+        writer.write_name(thread, written, round);
+    }
+}
+
+impl Listener for Sampler {
+    fn round_period(&self) -> Duration {
+        let for_stacks = period(self.options.sample_hz).map(|period| period.max(ROUND_PERIOD));
+        for_stacks
+            .into_iter()
+            .chain(period(self.options.usage_hz))
+            .fold(MAX_ROUND_PERIOD, Duration::min)
+    }
+
+    fn wants(&self, thread: &WatchedThread) -> bool {
+        self.options.sample_threads.contains(thread.number)
+            && self.is_due(self.options.sample_window, Nanos::now())
+    }
+
+    /// Python's frames are not on the stack.
+    fn takes_copies(&self, thread: &WatchedThread) -> bool {
+        let is_shallow = |own: &PerThread| own.shallow_in_a_row.load(Relaxed) >= ENOUGH_SHALLOW;
+        !python::is_linked() && thread.attachment().is_some_and(is_shallow)
+    }
+
+    fn attach(&self, thread: &WatchedThread) -> Box<dyn Any + Send + Sync> {
+        let kept = Mutex::new((Written::default(), Wait::beginning_now(thread)));
+        Box::new(PerThread {
+            kept,
+            ..PerThread::default()
+        })
+    }
+
+    fn tick(
+        &self,
+        Tick {
+            thread,
+            registers,
+            mut memory,
+            cpu_ns,
+        }: Tick,
+    ) {
+        let time = Nanos::now();
+        let Some(own) = thread.attachment::<PerThread>() else {
+            return;
+        };
+        if self.is_due(self.options.sample_window, time) {
+            own.carried_ns.fetch_add(cpu_ns, Relaxed);
+            if time.0 >= own.rests_until.load(Relaxed)
+                && let Ok((capturer, batch)) = own.running.try_lock().as_deref_mut()
+            {
+                let python_state = thread
+                    .pthread
+                    .and(python::sampled::get())
+                    .map(|it| it.own_thread_state());
+                let subject = Subject {
+                    registers,
+                    python_state,
+                    time,
+                    weight_ns: own.carried_ns.swap(0, Relaxed),
+                };
+                let is_shallow = capturer
+                    .capture(subject, &mut memory, batch)
+                    .is_some_and(|it| it < ticks::COPIED_BYTES / 2);
+                own.shallow_in_a_row.store(
+                    if is_shallow {
+                        own.shallow_in_a_row.load(Relaxed).saturating_add(1)
+                    } else {
+                        0
+                    },
+                    Relaxed,
+                );
+                let spent_ns = (Nanos::now().0 - time.0).min(MAX_CAPTURE_NS);
+                own.rests_until
+                    .store(time.0 + MAX_SHARE * spent_ns, Relaxed);
+                if batch.is_filling() {
+                    ticks::hurry();
+                }
+            }
+        }
+    }
+
+    fn round(&self, threads: &[Arc<WatchedThread>], round: Round) {
+        if self.options.sample_hz > 0 {
+            let mut work = lock(&self.work);
+            let work = work.get_or_insert_with(|| Work {
+                writer: Writer::new(self.inherited.clone()),
+                ..Work::default()
+            });
+            threads
+                .iter()
+                .for_each(|thread| self.collect(thread, work, round));
+            work.waits.end_round();
+            work.writer.end_round();
+        }
+        if let Some(period) = period(self.options.usage_hz) {
+            // A reading would cost a short command its pool, which takes longer than the command.
+            let is_worth_a_last = Nanos::now().0 - self.start.0 > ROUND_PERIOD.as_nanos() as i64;
+            lock(&self.usage).read(
+                period,
+                self.is_due(self.options.usage_window, Nanos::now()),
+                round == Round::Last && is_worth_a_last,
+            );
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The native callers of a launch, as a site that becomes the user's line when the run ends.
+//!
+//! A walk is too slow for every launch. But from one stack pointer, the same return addresses in the same
+//! slots are the same callers. So each thread keeps a tree of the slots to read, which ends in the site.
+
+use std::cell::RefCell;
+use std::ops::{ControlFlow, Range};
+
+use lanescope_format::record::{SiteId, SiteKind};
+use rustc_hash::FxHashMap;
+
+use super::memory::{Memory, OwnMemory};
+use super::modules;
+use super::walker::{Registers, Walker};
+use crate::arch::frames;
+use crate::core::{peek, recorder};
+
+/// Those that lie in the user's binaries. Headers and static runtimes put some of a vendor's there too.
+const MAX_CALLERS: usize = 12;
+const MAX_FRAMES: usize = 64;
+/// Past this many the tree starts afresh.
+const MAX_NODES: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+enum Node {
+    /// Most slots only ever hold one address, whose node then needs no search.
+    Read {
+        slot: usize,
+        usual: usize,
+        next: u32,
+    },
+    Found(Option<SiteId>),
+}
+
+#[derive(Default)]
+struct Tree {
+    /// The image and the modules that it holds for.
+    epoch: (u32, u64),
+    nodes: Vec<Node>,
+    /// By the node before and what its slot holds, or by [`ROOT`] and the stack pointer.
+    branches: FxHashMap<(u32, usize), u32>,
+    walker: Walker,
+    stack: Range<usize>,
+}
+
+const ROOT: u32 = u32::MAX;
+
+thread_local!(static TREE: RefCell<Option<Box<Tree>>> = const { RefCell::new(None) });
+
+/// `None` if all the callers are libraries.
+#[inline(never)]
+pub fn site() -> Option<SiteId> {
+    let registers = Some(Registers::from(frames::registers())).filter(|_| frames::CAN_UNWIND)?;
+    let find = |tree: &RefCell<Option<Box<Tree>>>| {
+        let mut tree = tree.try_borrow_mut().ok()?;
+        let tree = tree.get_or_insert_with(Tree::new);
+        tree.look_up(registers.stack)
+            .unwrap_or_else(|| tree.walk(registers))
+    };
+    TREE.try_with(find).ok()?
+}
+
+fn epoch() -> (u32, u64) {
+    (recorder::generation(), modules::version())
+}
+
+impl Tree {
+    #[cold]
+    fn new() -> Box<Self> {
+        Box::new(Self {
+            stack: peek::thread_stack(),
+            ..Self::default()
+        })
+    }
+
+    fn look_up(&self, stack_pointer: usize) -> Option<Option<SiteId>> {
+        let mut index = *self
+            .branches
+            .get(&(ROOT, stack_pointer))
+            .filter(|_| self.epoch == epoch())?;
+        loop {
+            index = match self.nodes[index as usize] {
+                Node::Found(site) => return Some(site),
+                // SAFETY: the frames so far are those of an earlier walk, which read this slot of the next.
+                Node::Read { slot, usual, next } => {
+                    match unsafe { (slot as *const usize).read_volatile() } {
+                        address if address == usual => next,
+                        address => *self.branches.get(&(index, address))?,
+                    }
+                }
+            };
+        }
+    }
+
+    #[cold]
+    fn walk(&mut self, registers: Registers) -> Option<SiteId> {
+        modules::refresh();
+        if std::mem::replace(&mut self.epoch, epoch()) != self.epoch || self.nodes.len() > MAX_NODES
+        {
+            self.nodes.clear();
+            self.branches.clear();
+        }
+        let mut memory = OwnMemory::new(self.stack.clone(), registers.stack);
+        let (mut slots, mut callers) = (Vec::new(), Vec::new());
+        let site = modules::with(|modules| {
+            self.walker.walk(modules, &mut memory, registers, |frame| {
+                slots.extend(
+                    (frame.stack_pointer != registers.stack).then(|| frame.stack_pointer - 8),
+                );
+                let is_users = modules
+                    .at(frame.address)
+                    .is_some_and(|loaded| !loaded.module.is_library);
+                callers.extend(modules.locate(frame.address).filter(|_| is_users));
+                let is_enough =
+                    frame.is_signal || callers.len() == MAX_CALLERS || slots.len() == MAX_FRAMES;
+                if is_enough {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
+            });
+            (!callers.is_empty()).then(|| super::define(modules, SiteKind::Line, b"", &callers))?
+        });
+        let path: Option<Vec<_>> = slots
+            .into_iter()
+            .map(|slot| Some((slot, memory.word(slot)?)))
+            .collect();
+        path.inspect(|path| self.insert(registers.stack, path, site));
+        site
+    }
+
+    /// `path` has each slot with its address. A frame whose size varies may not fit the tree, and is left out.
+    fn insert(&mut self, stack_pointer: usize, mut path: &[(usize, usize)], site: Option<SiteId>) {
+        let (mut branch, mut index) = (
+            (ROOT, stack_pointer),
+            self.branches.get(&(ROOT, stack_pointer)).copied(),
+        );
+        while let Some(at) = index {
+            match (self.nodes[at as usize], path) {
+                (Node::Read { slot, usual, next }, [(wanted, address), rest @ ..])
+                    if slot == *wanted =>
+                {
+                    (branch, path) = ((at, *address), rest);
+                    index = if *address == usual {
+                        Some(next)
+                    } else {
+                        self.branches.get(&branch).copied()
+                    };
+                }
+                _ => return,
+            }
+        }
+        self.branches.insert(branch, self.nodes.len() as u32);
+        for (slot, usual) in path.iter().copied() {
+            self.nodes.push(Node::Read {
+                slot,
+                usual,
+                next: self.nodes.len() as u32 + 1,
+            });
+        }
+        self.nodes.push(Node::Found(site));
+    }
+}

@@ -1,0 +1,203 @@
+//! Hears of each thread's start and end, by standing in front of `pthread_create`.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use lanescope_format::time::Nanos;
+use libc::{pthread_attr_t, pthread_key_t, pthread_t};
+
+use super::watched::{Ending, Origin};
+use super::{Ticker, WatchedThread};
+use crate::core::{guard, peek, threads};
+use crate::hook::libraries::Library;
+
+type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+type Create =
+    unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
+
+thread_local!(static STARTS_AGENT_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// The threads that `work` starts are the agent's.
+pub fn unwatched<T>(work: impl FnOnce() -> T) -> T {
+    STARTS_AGENT_THREAD.set(true);
+    let result = work();
+    STARTS_AGENT_THREAD.set(false);
+    result
+}
+
+#[derive(Clone, Copy)]
+struct Start {
+    ticker: &'static Ticker,
+    routine: Routine,
+    argument: *mut c_void,
+    origin: Origin,
+    number: u32,
+    stack_bytes: usize,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_create(
+    thread: *mut pthread_t,
+    attributes: *const pthread_attr_t,
+    routine: Routine,
+    argument: *mut c_void,
+) -> c_int {
+    // Looked up without a lock, since a library's constructor may get here while it holds the loader's.
+    static ORIGINAL: OnceLock<Option<Create>> = OnceLock::new();
+    // SAFETY: the type is that of the function.
+    let find = || guard::run(None, || unsafe { Library::NEXT.symbol(c"pthread_create") });
+    let known = ORIGINAL.get().copied().unwrap_or_else(find);
+    let Some(create) = *ORIGINAL.get_or_init(|| known) else {
+        return libc::EAGAIN;
+    };
+    if !STARTS_AGENT_THREAD.get() {
+        guard::run((), threads::leave_stack_ready);
+    }
+    // SAFETY: the attributes are the program's own for this call.
+    let new_start = |ticker| {
+        Some(Start::new(ticker, routine, argument, unsafe {
+            stack_bytes(attributes)
+        }))
+    };
+    let start = super::own().and_then(|ticker| guard::run(None, || new_start(ticker)));
+    // SAFETY: the program's own call. The box goes to the new thread, or is taken back if there is none.
+    unsafe {
+        let Some(start) = start else {
+            return create(thread, attributes, routine, argument);
+        };
+        let result = create(thread, attributes, begin, start.cast());
+        if result != 0 {
+            guard::run((), || Box::from_raw(start).cancel());
+        }
+        result
+    }
+}
+
+/// The size of the stack that a thread with these attributes gets.
+///
+/// # Safety
+/// They must be initialised, or null for the defaults.
+unsafe fn stack_bytes(attributes: *const pthread_attr_t) -> usize {
+    let (mut defaults, mut bytes) = (std::mem::MaybeUninit::uninit(), 0);
+    // SAFETY: the caller's promise. The defaults own no memory, so they need not be destroyed.
+    unsafe {
+        libc::pthread_attr_init(defaults.as_mut_ptr());
+        libc::pthread_attr_getstacksize(
+            if attributes.is_null() {
+                defaults.as_ptr()
+            } else {
+                attributes
+            },
+            &mut bytes,
+        );
+    }
+    bytes
+}
+
+impl Start {
+    fn new(
+        ticker: &'static Ticker,
+        routine: Routine,
+        argument: *mut c_void,
+        stack_bytes: usize,
+    ) -> *mut Self {
+        ticker.starting.fetch_add(1, SeqCst);
+        let (origin, number) = if STARTS_AGENT_THREAD.get() {
+            (Origin::Agent, 0)
+        } else {
+            ticker.count_in();
+            (Origin::Created(routine as usize), ticker.next_number())
+        };
+        Box::into_raw(Box::new(Self {
+            ticker,
+            routine,
+            argument,
+            origin,
+            number,
+            stack_bytes,
+        }))
+    }
+
+    fn cancel(self) {
+        self.ticker.starting.fetch_sub(1, SeqCst);
+        if self.origin != Origin::Agent {
+            self.ticker.count_out();
+        }
+    }
+}
+
+/// It holds nothing to drop, so a thread that exits or is cancelled unwinds past it.
+unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
+    // SAFETY: the box that `pthread_create` made for this thread, and the program's own routine.
+    unsafe {
+        let Start {
+            ticker,
+            routine,
+            argument,
+            origin,
+            number,
+            stack_bytes,
+        } = *Box::from_raw(start.cast::<Start>());
+        if ticker.period.is_some() {
+            peek::note_stack_size(stack_bytes);
+        }
+        guard::run((), || arrive(ticker, origin, number));
+        routine(argument)
+    }
+}
+
+/// Tells the tick thread of the calling thread.
+pub fn arrive(ticker: &Ticker, origin: Origin, number: u32) {
+    static EXIT_KEY: OnceLock<Option<pthread_key_t>> = OnceLock::new();
+    let tid = rustix::thread::gettid().as_raw_pid() as u32;
+    let thread = Arc::new(WatchedThread::new(
+        tid,
+        origin,
+        number,
+        ticker.period.is_some(),
+    ));
+    ticker.by_tid.insert(&thread);
+    thread
+        .signal_stacks
+        .iter()
+        .for_each(super::signal::Stacks::take_signals);
+    // SAFETY: the destructor has the right type. Any value but null has it called.
+    unsafe {
+        let mut key = 0;
+        let key = EXIT_KEY.get_or_init(|| {
+            (libc::pthread_key_create(&mut key, Some(on_exit)) == 0).then_some(key)
+        });
+        if let Some(key) = key.filter(|_| origin != Origin::Agent) {
+            libc::pthread_setspecific(key, Arc::as_ptr(&thread).cast());
+        }
+    }
+    guard::lock(&ticker.new_threads).push(thread);
+    ticker.starting.fetch_sub(1, SeqCst);
+    if origin != Origin::Agent {
+        ticker.tick_thread.wake();
+    }
+}
+
+extern "C" fn on_exit(_: *mut c_void) {
+    guard::run(None, || {
+        let ticker = super::own()?;
+        let thread = ticker.by_tid.this_thread()?;
+        let name = rustix::thread::name()
+            .map(|name| name.into_bytes())
+            .unwrap_or_default();
+        let cpu_ns = ticker
+            .period
+            .map_or(0, |period| thread.account.last_owed_ns(thread.tid, period));
+        thread
+            .ending
+            .set(Ending {
+                time: Nanos::now(),
+                name,
+                cpu_ns,
+            })
+            .ok()
+            .map(|()| ticker.count_out())
+    });
+}
