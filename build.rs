@@ -1,4 +1,4 @@
-//! Builds the agent and the stand-ins' libraries, and hands them to the binary to embed, so that lanescope installs as one file.
+//! Builds the agent and hands it to the binary to embed, so that lanescope installs as one file.
 
 use std::env;
 use std::path::PathBuf;
@@ -10,43 +10,6 @@ fn variable(name: &str) -> String {
 
 fn main() {
     embed_agent();
-    build_stand_ins();
-}
-
-fn build_stand_ins() {
-    for input in ["compat/roctx", "compat/rocprof-sys", "include"] {
-        println!("cargo::rerun-if-changed={input}");
-    }
-    for (name, source, flag) in [
-        (
-            "librocprofiler-sdk-roctx.so.1",
-            "compat/roctx/roctx.c",
-            None,
-        ),
-        (
-            "libroctx64.so.4",
-            "compat/roctx/roctx.c",
-            Some("-Wl,--version-script=compat/roctx/versions.map"),
-        ),
-        (
-            "librocprof-sys-user.so.1",
-            "compat/rocprof-sys/user.c",
-            Some("-ldl"),
-        ),
-    ] {
-        let mut compiler = Command::new(cc::Build::new().get_compiler().path());
-        compiler
-            .args(["-O2", "-s", "-shared", "-fPIC", source])
-            .args(flag);
-        compiler
-            .arg(format!("-Wl,-soname,{name}"))
-            .arg("-o")
-            .arg(PathBuf::from(variable("OUT_DIR")).join(name));
-        assert!(
-            compiler.status().expect("the C compiler runs").success(),
-            "{name} failed to build"
-        );
-    }
 }
 
 /// Hands the agent's bytes to the binary. `LANESCOPE_AGENT_PREBUILT` names a file to take instead of

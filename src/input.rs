@@ -9,6 +9,7 @@ use lanescope_launch::cache;
 use lanescope_launch::salvage::salvage;
 use lanescope_model::Progress;
 use lanescope_store::{Error, Trace};
+use lanescope_terminal as terminal;
 
 use crate::ui;
 
@@ -119,8 +120,8 @@ pub fn mention_losses(trace: &Trace, path: &Path) {
         } else {
             String::new()
         };
-        let run = ui::shell_word(path);
-        ui::warn(
+        let run = terminal::shell_word(path);
+        terminal::warn(
             &format!("the trace has losses: {first}{more}"),
             &format!("see them all with: lanescope report {run}"),
         );

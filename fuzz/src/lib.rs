@@ -3,12 +3,13 @@
 
 mod lane;
 
+use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 use std::{fs, io};
 
 use lanescope_analysis::{clocks, diff, last};
-use lanescope_export::Format;
-use lanescope_export::rocprof::Document;
+use lanescope_compat::{rocprof_sys, rocprofv3};
+use lanescope_export::{LeftOut, chrome, cube, folded, otf2, perfetto};
 use lanescope_ingest::archive::Archive;
 use lanescope_model::table::TABLES;
 use lanescope_model::{Progress, SpanKind};
@@ -17,17 +18,19 @@ use lanescope_viewer::Index;
 
 /// Before each file's name, which ends with the line.
 const FILE_MARK: &[u8] = b"\n\xfeFILE ";
-const FORMATS: [(Format, &str); 10] = [
-    (Format::Chrome, "t.json"),
-    (Format::Perfetto, "t.pftrace"),
-    (Format::Otf2, "otf2"),
-    (Format::RocprofCsv, "csv"),
-    (Format::Rocprof(Document::Json), "t_results.json"),
-    (Format::Rocprof(Document::Rocpd), "t.db"),
-    (Format::Rocprof(Document::Pftrace), "t_results.pftrace"),
-    (Format::Cube, "t.cubex"),
-    (Format::Folded, "t.folded"),
-    (Format::Timemory, "t.timemory"),
+type Export = fn(&Trace, &RangeInclusive<i64>, &Path) -> anyhow::Result<LeftOut>;
+/// The exports that are fuzzed, each with a name for its output.
+const FORMATS: [(Export, &str); 10] = [
+    (chrome::export, "t.json"),
+    (perfetto::export, "t.pftrace"),
+    (otf2::export, "otf2"),
+    (rocprofv3::export_csv, "csv"),
+    (rocprofv3::export_json, "t_results.json"),
+    (rocprofv3::export_rocpd, "t.db"),
+    (rocprofv3::export_pftrace, "t_results.pftrace"),
+    (cube::export, "t.cubex"),
+    (folded::export, "t.folded"),
+    (rocprof_sys::export_timemory, "t.timemory"),
 ];
 /// The first so many of those can be read back.
 const IMPORTED_FORMATS: usize = 7;
@@ -140,13 +143,8 @@ pub fn read(case: &[u8]) -> Option<u64> {
     }
     // One reader to a case, which keeps it quick.
     match FORMATS.get(case.len() % (FORMATS.len() + 6)) {
-        Some((format, name)) => {
-            _ = lanescope_export::export(
-                &trace,
-                *format,
-                &(i64::MIN..=i64::MAX),
-                &output.path().join(name),
-            )
+        Some((export, name)) => {
+            _ = export(&trace, &(i64::MIN..=i64::MAX), &output.path().join(name))
         }
         None if case.len().is_multiple_of(3) => {
             let _ = last::last_state(&trace);
@@ -190,10 +188,9 @@ pub fn seeds() -> Vec<(String, Vec<u8>)> {
         let middle = &starts[starts.len() / 2..];
         let window = middle.first().map_or(i64::MIN, |it| *it)
             ..=middle.get(MAX_SEED_EVENTS).map_or(i64::MAX, |it| *it);
-        for (format, name) in &FORMATS[..IMPORTED_FORMATS] {
+        for (export, name) in &FORMATS[..IMPORTED_FORMATS] {
             let folder = tempfile::tempdir().expect("a temporary folder");
-            lanescope_export::export(&trace, *format, &window, &folder.path().join(name))
-                .expect("an export");
+            export(&trace, &window, &folder.path().join(name)).expect("an export");
             seeds.push((
                 name.to_string(),
                 pack(&folder.path().join(name)).expect("an export"),

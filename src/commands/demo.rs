@@ -7,19 +7,21 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use lanescope_format::settings::Options;
 use lanescope_launch::Recording;
+use lanescope_terminal as terminal;
 
-use crate::{AGENT, doctor, input, report, ui};
+use super::{doctor, report};
+use crate::{AGENT, input};
 
 /// The program, and the package that it imports, which need not be installed.
 const FILES: [(&str, &str); 3] = [
-    ("demo.py", include_str!("../examples/demo.py")),
+    ("demo.py", include_str!("../../examples/demo.py")),
     (
         "lanescope/__init__.py",
-        include_str!("../python/lanescope/__init__.py"),
+        include_str!("../../python/lanescope/__init__.py"),
     ),
     (
         "lanescope/_markers.py",
-        include_str!("../python/lanescope/_markers.py"),
+        include_str!("../../python/lanescope/_markers.py"),
     ),
 ];
 
@@ -43,7 +45,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let command: [OsString; 2] = [python.into(), home.join(FILES[0].0).into()];
     let recording = Recording::new(AGENT, &command, &folder, Options::default());
     let status = lanescope_launch::record(&recording, &mut |warning| {
-        ui::warn(&warning.message, &warning.fix)
+        terminal::warn(&warning.message, &warning.fix)
     })?;
     report::print_one_screen(
         &input::open(&folder)?,

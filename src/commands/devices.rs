@@ -1,18 +1,15 @@
-//! `lanescope devices`. Each back end has a module, which opens its runtime if that is installed.
-
-mod cuda;
-mod hip;
-mod level_zero;
-pub mod level_zero_switches;
-mod opencl;
+//! `lanescope devices`.
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use serde::Serialize;
+use lanescope_devices::{Device, Group, Metric, level_zero_switches};
+use lanescope_model::text::printable;
+use lanescope_model::units;
+use lanescope_terminal as terminal;
+use lanescope_terminal::table::{Field, Table};
 
-use crate::ui::table::{Field, Table};
-use crate::ui::{self, units};
+use crate::ui;
 
 /// List every GPU, with its metric groups, metrics and units
 #[derive(clap::Args)]
@@ -28,70 +25,12 @@ pub struct Arguments {
     try_level_zero: bool,
 }
 
-#[derive(Serialize)]
-pub struct Device {
-    /// `cuda`, `hip`, `level-zero` or `opencl`.
-    pub backend: &'static str,
-    /// As a run's tables have it, where that can be known beforehand.
-    pub device: String,
-    pub name: String,
-    pub memory_bytes: Option<u64>,
-    pub groups: Vec<Group>,
-    /// Why it has no groups, or lacks some.
-    pub problem: Option<Problem>,
-}
-
-#[derive(Serialize)]
-pub struct Group {
-    pub name: String,
-    pub description: String,
-    /// Groups of one domain cannot be recorded together.
-    pub domain: Option<u32>,
-    /// Whether `--metrics` takes it, and whether `--metrics-per-kernel` does.
-    pub sampled: bool,
-    pub per_kernel: bool,
-    pub metrics: Vec<Metric>,
-}
-
-#[derive(Serialize)]
-pub struct Metric {
-    pub name: String,
-    pub unit: Option<String>,
-    pub description: String,
-}
-
-#[derive(Serialize)]
-pub struct Problem {
-    pub cause: String,
-    pub fix: String,
-}
-
-/// No devices where the runtime is not installed, and an error where it is and does not work.
-type Probe = fn() -> Result<Vec<Device>, Problem>;
-
-/// Level Zero is first, since it may set a variable.
-const PROBES: [(&str, Probe); 4] = [
-    ("Level Zero", level_zero::devices),
-    ("CUDA", cuda::devices),
-    ("HIP", hip::devices),
-    ("OpenCL", opencl::devices),
-];
-
-/// Warns of each runtime that does not work.
-pub fn all() -> Vec<Device> {
-    let probe = |(name, probe): (&str, Probe)| {
-        probe()
-            .inspect_err(|it| ui::warn(&format!("{name} is installed, but {}", it.cause), &it.fix))
-    };
-    PROBES.into_iter().flat_map(probe).flatten().collect()
-}
-
 pub fn run(arguments: Arguments) -> Result<()> {
     if arguments.try_level_zero {
         level_zero_switches::print_census();
         return Ok(());
     }
-    let devices = all();
+    let devices = lanescope_devices::all(terminal::warn);
     if arguments.json {
         return Ok(ui::print_json(&serde_json::json!({"devices": devices}))?);
     }
@@ -116,7 +55,7 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
         "{} {}: {}{memory}\n",
         device.backend,
         device.device,
-        ui::printable(&device.name)
+        printable(&device.name)
     );
     let mut table = match wanted {
         Some(_) => Table::new(&["  group", "metric", "unit", ""]),
@@ -148,13 +87,13 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
         }
     }
     if table.len() > 1 {
-        text += &table.take_text(io::stdout().is_terminal().then(ui::width));
+        text += &table.take_text(io::stdout().is_terminal().then(terminal::width));
     }
     text.extend(
         device
             .problem
             .iter()
-            .map(|it| format!("  {}\n  fix: {}\n", ui::printable(&it.cause), it.fix)),
+            .map(|it| format!("  {}\n  fix: {}\n", printable(&it.cause), it.fix)),
     );
     text
 }

@@ -1,15 +1,23 @@
 //! `lanescope export`.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
 use clap::error::ErrorKind;
-use lanescope_export::rocprof::Document;
-use lanescope_export::{LeftOut, partitions};
+use lanescope_compat::{rocprof_sys, rocprofv3};
+use lanescope_export::{LeftOut, chrome, csv, cube, folded, otf2, parquet, partitions, perfetto};
+use lanescope_model::units;
+use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 
-use crate::cluster::{self, task::Work};
+use super::cluster;
+use super::work::Work;
 use crate::{input, ui};
 
 /// Write a trace in another tool's format
@@ -26,41 +34,96 @@ pub struct Arguments {
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
     /// Leave out what ended before this time from the trace's start, such as 1.5s
-    #[arg(long, value_name = "TIME", value_parser = ui::units::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     from: Option<i64>,
     /// Leave out what began after this time
-    #[arg(long, value_name = "TIME", value_parser = ui::units::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     to: Option<i64>,
     #[command(flatten)]
     cluster: cluster::Arguments,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    /// One file for ui.perfetto.dev, with arrows from launches to kernels
-    Perfetto,
-    /// One file of Chrome's trace event JSON
-    Chrome,
-    /// A folder with a file for each table, or for a job with ranks a folder, partitioned by rank
-    Parquet,
-    /// A folder with a CSV file for each table
-    Csv,
-    /// A folder with traces.otf2 and its files, as Score-P writes them; or the path of the .otf2 file
-    Otf2,
-    /// One .cubex file, Score-P's call-path profile
-    Cube,
-    /// One file of stacks with their nanoseconds, for flame graphs; from samples, or else from spans
-    Folded,
-    /// One JSON file of call-path profiles as rocprof-sys writes them, which Hatchet reads
-    Timemory,
-    /// One SQLite file in the schema of AMD's rocprofv3
-    Rocpd,
-    /// A folder with rocprofv3's CSV files and statistics
-    RocprofCsv,
-    /// One file of rocprofv3's results JSON
-    RocprofJson,
-    /// One Perfetto file in rocprofv3's layout
-    RocprofPftrace,
+#[derive(Clone, Copy)]
+struct Format {
+    /// The value of `--format`.
+    name: &'static str,
+    help: &'static str,
+    /// Writes the events that touch the window, and returns the rows that had no place.
+    export: fn(&Trace, &RangeInclusive<i64>, &Path) -> Result<LeftOut>,
+}
+
+/// Every format. To add one, write its `export` function and list it here.
+const FORMATS: &[Format] = &[
+    Format {
+        name: "perfetto",
+        help: "One file for ui.perfetto.dev, with arrows from launches to kernels",
+        export: perfetto::export,
+    },
+    Format {
+        name: "chrome",
+        help: "One file of Chrome's trace event JSON",
+        export: chrome::export,
+    },
+    Format {
+        name: "parquet",
+        help: "A folder with a file for each table, or for a job with ranks a folder, partitioned by rank",
+        export: parquet::export,
+    },
+    Format {
+        name: "csv",
+        help: "A folder with a CSV file for each table",
+        export: csv::export,
+    },
+    Format {
+        name: "otf2",
+        help: "A folder with traces.otf2 and its files, as Score-P writes them; or the path of the .otf2 file",
+        export: otf2::export,
+    },
+    Format {
+        name: "cube",
+        help: "One .cubex file, Score-P's call-path profile",
+        export: cube::export,
+    },
+    Format {
+        name: "folded",
+        help: "One file of stacks with their nanoseconds, for flame graphs; from samples, or else from spans",
+        export: folded::export,
+    },
+    Format {
+        name: "timemory",
+        help: "One JSON file of call-path profiles as rocprof-sys writes them, which Hatchet reads",
+        export: rocprof_sys::export_timemory,
+    },
+    Format {
+        name: "rocpd",
+        help: "One SQLite file in the schema of AMD's rocprofv3",
+        export: rocprofv3::export_rocpd,
+    },
+    Format {
+        name: "rocprof-csv",
+        help: "A folder with rocprofv3's CSV files and statistics",
+        export: rocprofv3::export_csv,
+    },
+    Format {
+        name: "rocprof-json",
+        help: "One file of rocprofv3's results JSON",
+        export: rocprofv3::export_json,
+    },
+    Format {
+        name: "rocprof-pftrace",
+        help: "One Perfetto file in rocprofv3's layout",
+        export: rocprofv3::export_pftrace,
+    },
+];
+
+impl ValueEnum for Format {
+    fn value_variants<'a>() -> &'a [Self] {
+        FORMATS
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(self.name).help(self.help))
+    }
 }
 
 /// It is no fault of the output's path, and names its own fix.
@@ -81,7 +144,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .exit();
     }
     let cluster = arguments.cluster.into_cluster();
-    if cluster.is_some() && !matches!(arguments.format, Format::Parquet) {
+    if cluster.is_some() && arguments.format.name != "parquet" {
         let message = "only parquet is written on a cluster\n  fix: leave out --scheduler\n";
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
     }
@@ -93,29 +156,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
     let window = arguments.from.map_or(i64::MIN, at)..=arguments.to.map_or(i64::MAX, at);
     if *window.start() > trace.end_ns() {
-        let length = ui::units::duration(trace.end_ns() - trace.start_ns());
-        ui::warn(
+        let length = units::duration(trace.end_ns() - trace.start_ns());
+        terminal::warn(
             &format!("the trace is {length} long, so --from leaves no events"),
             "give an earlier time",
         );
     }
-    let format = match arguments.format {
-        Format::Perfetto => lanescope_export::Format::Perfetto,
-        Format::Chrome => lanescope_export::Format::Chrome,
-        Format::Parquet => lanescope_export::Format::Parquet,
-        Format::Csv => lanescope_export::Format::Csv,
-        Format::Otf2 => lanescope_export::Format::Otf2,
-        Format::Cube => lanescope_export::Format::Cube,
-        Format::Folded => lanescope_export::Format::Folded,
-        Format::Timemory => lanescope_export::Format::Timemory,
-        Format::Rocpd => lanescope_export::Format::Rocprof(Document::Rocpd),
-        Format::RocprofCsv => lanescope_export::Format::RocprofCsv,
-        Format::RocprofJson => lanescope_export::Format::Rocprof(Document::Json),
-        Format::RocprofPftrace => lanescope_export::Format::Rocprof(Document::Pftrace),
-    };
+
     let export = || match &cluster {
         None => ui::with_progress(&trace, || {
-            lanescope_export::export(&trace, format, &window, &arguments.output)
+            (arguments.format.export)(&trace, &window, &arguments.output)
         }),
         Some(cluster) => partitions::export(&trace, &arguments.output, |folder, layout| {
             let work = Work::Parquet {
@@ -144,29 +194,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "cannot write {}: {cause}\n  fix: choose another path with -o, on a disk with room",
             arguments.output.display()
         ),
-        Ok(left_out) => name_left_out(
-            "this format",
-            &left_out,
-            "parquet and perfetto keep every table",
-        ),
+        Ok(left_out) => {
+            if let Some(message) = left_out.warning("this format") {
+                terminal::warn(&message, "parquet and perfetto keep every table");
+            }
+        }
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())
-}
-
-/// Warns of each table that `what` has no place for, if there is any.
-pub fn name_left_out(what: &str, left_out: &LeftOut, fix: &str) {
-    let tables: Vec<_> = left_out
-        .iter()
-        .map(|(rows, count)| format!("{} of {rows}", ui::units::count(count)))
-        .collect();
-    if !tables.is_empty() {
-        let total = ui::units::counted(left_out.total(), "row", "rows");
-        ui::warn(
-            &format!("{what} has no place for {total}: {}", tables.join(", ")),
-            fix,
-        );
-    }
 }
 
 pub fn refuse_part_of_the_trace(trace: &Path, output: &Path) -> Result<()> {

@@ -10,10 +10,10 @@ use lanescope_export::csv;
 use lanescope_export::query_result::QueryResult;
 use lanescope_model::table::{Cell, TABLES};
 use lanescope_store::Trace;
+use lanescope_terminal::table::{Field, Table};
 use regex_lite::{Captures, Regex};
 use serde_json::Value;
 
-use crate::ui::table::{Field, Table};
 use crate::{input, ui};
 
 /// Columns are sized to this many rows, so that a long result needs no memory.

@@ -9,11 +9,13 @@ use lanescope_analysis::summary::{Totals, summarize};
 use lanescope_analysis::{Error, summarize_and_explain};
 use lanescope_export::destination;
 use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 use lanescope_viewer::Index;
 
-use crate::cluster::{self, task::Work};
+use super::work::Work;
+use super::{cluster, export};
 use crate::ui::summary::Extent;
-use crate::{export, input, ui};
+use crate::{input, ui};
 
 /// Show the time by function, API call, kernel and marker, and what was lost
 #[derive(clap::Args)]
@@ -49,7 +51,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             ui::with_progress(&trace, || summarize(&trace))?,
         )
     };
-    let run = ui::shell_word(&arguments.trace);
+    let run = terminal::shell_word(&arguments.trace);
     if arguments.json {
         return Ok(ui::print_json(&summary)?);
     }
@@ -96,7 +98,7 @@ pub fn print_one_screen(trace: &Trace, path: &Path, out: &mut dyn Write) -> Resu
     let (summary, explanation) = ui::with_progress(trace, || summarize_and_explain(trace))?;
     let text = ui::summary::render(
         &summary,
-        &ui::shell_word(path),
+        &terminal::shell_word(path),
         trace.size_bytes(),
         Extent::OneScreen,
     );

@@ -11,12 +11,15 @@ use lanescope_analysis::Error;
 use lanescope_format::CLOCKS_FILE;
 use lanescope_format::code::NAMES_FILE;
 use lanescope_launch::salvage::salvage;
+use lanescope_model::units;
 use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 use lanescope_viewer::cache::{self, Key};
 use lanescope_viewer::server::{Content, Server, Side};
 use lanescope_viewer::{Index, Sources};
 
-use crate::{diff, input, ui};
+use super::diff;
+use crate::{input, ui};
 
 const MAX_CHANGES_SHOWN: usize = 2000;
 
@@ -38,7 +41,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FOLDER")]
     source: Vec<PathBuf>,
     /// How long a query may run
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = ui::units::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::parse_duration)]
     sql_timeout: i64,
     /// Build the index anew, even if it is cached
     #[arg(long)]
@@ -78,11 +81,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .collect::<Result<_>>()?;
     writeln!(io::stdout(), "{}", server.url())?;
     let port = server.port();
-    ui::inform(&format!(
+    terminal::inform(&format!(
         "From another machine, first run there: ssh -N -L {port}:127.0.0.1:{port} {}",
         own_address()
     ));
-    ui::inform("Press Ctrl-C to stop.");
+    terminal::inform("Press Ctrl-C to stop.");
     if !arguments.no_open {
         open_browser(&server.single_use_url());
     }
@@ -169,7 +172,7 @@ fn build_index(trace: &Trace, key: &Key) -> Result<Index> {
             continue;
         }
         match ui::with_progress(trace, || cache::build(&folder, key, trace)) {
-            Err(Error::Output(cause)) => ui::warn(
+            Err(Error::Output(cause)) => terminal::warn(
                 &format!("cannot keep the index in {}: {cause}", folder.display()),
                 "",
             ),
@@ -217,7 +220,7 @@ fn open_browser(url: &str) {
                 Ok(())
             });
         if let Err(cause) = started {
-            ui::warn(
+            terminal::warn(
                 &format!("cannot open the page with {program}: {cause:#}"),
                 "open the URL above",
             );

@@ -5,10 +5,12 @@ use std::cmp::Reverse;
 use lanescope_analysis::why::{
     Cause, CauseTime, DeviceIdle, Explanation, HostTime, Place, Straggler,
 };
+use lanescope_model::text::printable;
+use lanescope_model::units::{count, counted, duration, share};
+use lanescope_terminal::table::{Field, Table, cut};
+use lanescope_terminal::width;
 
-use super::table::{Field, Table, cut};
-use super::units::{count, counted, duration, share};
-use super::{last, printable, source_line, trust, width};
+use super::{last, source_line, trust};
 
 /// Rows under one part in this many of their whole are not worth a line.
 const NEGLIGIBLE_PARTS: i64 = 100;

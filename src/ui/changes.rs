@@ -1,10 +1,12 @@
 //! A comparison as text.
 
 use lanescope_analysis::diff::{Change, Difference, ItemChange, Side, Status};
+use lanescope_model::text::printable;
+use lanescope_model::units::{count, counted, duration, share};
+use lanescope_terminal::table::{Field, Table};
+use lanescope_terminal::width;
 
-use super::table::{Field, Table};
-use super::units::{count, counted, duration, share};
-use super::{capitalized, printable, source_line, trust, width};
+use super::{capitalized, source_line, trust};
 
 /// Changes under one part in this many of the whole time are not worth a row.
 const NEGLIGIBLE_PARTS: i64 = 1000;

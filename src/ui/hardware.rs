@@ -3,10 +3,10 @@
 use lanescope_analysis::summary::{
     Fault, KernelMetrics, Limit, MetricValue, StalledLine, Withheld,
 };
+use lanescope_model::units::{bytes, count, reading, share};
+use lanescope_terminal::table::Field;
 
 use super::source_line;
-use super::table::Field;
-use super::units::{bytes, count, reading, share};
 
 pub const LIMITS: &[&str] = &[
     "bandwidth",

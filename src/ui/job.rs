@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use lanescope_analysis::summary::{Cost, Function, Summary};
 use lanescope_format::settings::{THROTTLE_CALLS, THROTTLE_NS};
+use lanescope_model::text::printable;
+use lanescope_model::units::{count, counted, duration, share};
 use lanescope_model::{LossCode, Part, RankSet, parts};
-
-use super::printable;
-use super::units::{count, counted, duration, share};
 
 /// With fewer spans than this, a run is small whatever they are.
 const MANY_SPANS: u64 = 2_000_000;

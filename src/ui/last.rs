@@ -5,11 +5,13 @@ use lanescope_analysis::last::{
 };
 use lanescope_analysis::why::Place;
 use lanescope_model::RankSet;
+use lanescope_model::text::printable;
+use lanescope_model::units::{bytes, count, counted, duration};
+use lanescope_terminal::table::cut;
+use lanescope_terminal::width;
 
+use super::capitalized;
 use super::causes::{line_of, phrase};
-use super::table::cut;
-use super::units::{bytes, count, counted, duration};
-use super::{capitalized, printable, width};
 
 pub fn render(state: &LastState, start_ns: i64, top: usize) -> String {
     let mut parts =

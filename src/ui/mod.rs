@@ -7,21 +7,12 @@ mod job;
 pub mod last;
 mod progress;
 pub mod summary;
-pub mod table;
 pub mod trust;
-pub mod units;
 
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 pub use self::progress::{end_progress, with_progress, with_progress_of};
-use lanescope_model::text;
-pub use lanescope_model::text::printable;
-
-pub fn shell_word(path: &Path) -> String {
-    printable(&text::command_line([path.as_os_str().as_bytes()]))
-}
 
 /// Relative to the root of the installed packages, or to the working folder.
 fn source_line(file: &str, line: Option<u32>) -> String {
@@ -54,29 +45,4 @@ pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     serde_json::to_writer_pretty(&mut out, value)?;
     writeln!(out)?;
     out.flush()
-}
-
-/// A closed stderr is no reason to fail.
-pub fn say(level: &str, message: &str) {
-    let lines: Vec<_> = message.lines().map(printable).collect();
-    let _ = io::stderr().write_all(format!("{level}: {}\n", lines.join("\n")).as_bytes());
-}
-
-pub fn inform(line: &str) {
-    let _ = writeln!(io::stderr(), "{}", printable(line));
-}
-
-/// It names lanescope, since it may appear amid a program's own output. An empty `fix` is none.
-pub fn warn(message: &str, fix: &str) {
-    let fix = if fix.is_empty() {
-        String::new()
-    } else {
-        format!("\n  fix: {}", printable(fix))
-    };
-    say("lanescope: warning", &(printable(message) + &fix));
-}
-
-/// The terminal's width, or a roomy one for a file.
-pub fn width() -> usize {
-    terminal_size::terminal_size().map_or(120, |(width, _)| usize::from(width.0).max(60))
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use lanescope_analysis::summary::{Function, SampledFunction, Summary, Timing};
 use lanescope_model::RankSet;
+use lanescope_model::text::printable;
+use lanescope_model::units::{bytes, count, counted, duration, reading, share};
+use lanescope_terminal::table::{Field, Table, cut};
+use lanescope_terminal::{self as terminal, width};
 
-use super::table::{Field, Table, cut};
-use super::units::{bytes, count, counted, duration, reading, share};
-use super::{hardware, job, printable, source_line, trust, width};
+use super::{hardware, job, source_line, trust};
 
 /// What the tables of a one-screen summary share, headings and gaps included.
 const SCREEN_LINES: usize = 26;
@@ -386,7 +388,10 @@ fn losses(summary: &Summary, extent: Extent) -> String {
             format!("{}: ", ranks.phrase())
         };
         let kind = format!("{}: {}", loss.severity().name(), loss.code.name());
-        text += &format!("  {ranks}{} [{kind}]\n", printable(&trust::loss_line(loss)));
+        text += &format!(
+            "  {ranks}{} [{kind}]\n",
+            printable(&terminal::loss_line(loss))
+        );
         text.extend(
             loss.fix
                 .iter()

@@ -2,20 +2,11 @@
 
 use lanescope_analysis::trust::Failure;
 use lanescope_model::Loss;
-
-use super::printable;
-use super::units::count;
+use lanescope_model::text::printable;
+use lanescope_terminal::loss_line;
 
 /// Further doubts are only counted, so that they do not bury the answer.
 const MAX_DOUBTS_SHOWN: usize = 3;
-
-pub fn loss_line(loss: &Loss) -> String {
-    if loss.count > 1 {
-        format!("{} (×{})", loss.reason, count(loss.count))
-    } else {
-        loss.reason.clone()
-    }
-}
 
 /// A line for each loss that puts the answer above it in doubt.
 pub fn doubts(doubts: &[Loss]) -> String {

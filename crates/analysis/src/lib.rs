@@ -1,7 +1,6 @@
 //! Answers from a trace, each in bounded memory: summaries, idle causes, last states, differences and SQL.
 
 mod busy;
-pub mod causal;
 pub mod chart;
 pub mod clocks;
 pub mod diff;
@@ -9,7 +8,7 @@ pub mod durations;
 pub mod fold;
 mod intervals;
 pub mod last;
-mod noise;
+pub mod noise;
 pub mod sql;
 mod steps;
 pub mod summary;

@@ -1,6 +1,8 @@
 //! How much two sets of repeated measurements differ by chance. It is Yuen's test, which leaves out the
 //! fastest and the slowest fifth of each set, so that one disturbed run neither trips a gate nor blinds it.
 
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
 /// A set of measurements, without its extremes.
 struct Trimmed {
     mean: f64,
@@ -74,12 +76,10 @@ pub fn of_difference(before: &[f64], after: &[f64]) -> Option<f64> {
     })
 }
 
-/// The 97.5th percentile of Student's distribution, to within 2%.
+/// The 97.5th percentile of Student's distribution, which bounds a two-sided 95% interval.
+/// `freedom` need not be whole. The result is NaN if `freedom` is not above 0.
 fn student(freedom: f64) -> f64 {
-    1.96 + 2.372 / freedom
-        + 2.823 / freedom.powi(2)
-        + 2.556 / freedom.powi(3)
-        + 2.995 / freedom.powf(4.7)
+    StudentsT::new(0.0, 1.0, freedom).map_or(f64::NAN, |curve| curve.inverse_cdf(0.975))
 }
 
 #[cfg(test)]
@@ -98,8 +98,9 @@ mod tests {
             (4.0, 2.776),
             (8.0, 2.306),
             (30.0, 2.042),
+            (1000.0, 1.962),
         ] {
-            assert!((student(freedom) / listed - 1.0).abs() < 0.02, "{freedom}");
+            assert!((student(freedom) - listed).abs() < 0.0005, "{freedom}");
         }
     }
 

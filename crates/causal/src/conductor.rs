@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lanescope_analysis::causal::{Experiment, Progress};
 use lanescope_format::causal::{Board, LocationId};
 use lanescope_format::time::Nanos;
 use lanescope_launch::Recording;
+use lanescope_terminal::Warnings;
 use regex_lite::Regex;
 
-use super::Settings;
-use super::locations::Locations;
-use crate::record::Warnings;
+use crate::Settings;
+use crate::locations::Locations;
+use crate::prediction::{Experiment, Progress};
 
 const LEAST_LENGTH: Duration = Duration::from_millis(100);
 const LEAST_VISITS: u64 = 3;

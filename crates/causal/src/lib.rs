@@ -1,81 +1,33 @@
 //! `lanescope causal`.
 
 mod conductor;
-pub mod files;
+
 mod locations;
+mod prediction;
 mod summary;
 
 use std::ffi::OsString;
-use std::io::Write;
-use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use lanescope_analysis::causal::Experiment;
 use lanescope_format::causal::Board;
 use lanescope_format::settings::{ApiLevel, Options, Runtimes};
 use lanescope_format::time::Nanos;
-use lanescope_launch::Recording;
+use lanescope_launch::{Agent, Recording};
+use lanescope_model::units;
+use lanescope_terminal::{self as terminal, Warnings};
 
 use self::conductor::Conductor;
-use self::locations::Location;
-pub use self::summary::Summary;
-use crate::functions::pattern;
-use crate::record::Warnings;
-use crate::{AGENT, ui};
 
-/// The first run, and then two rounds of the default speedups for each of two locations.
-const END_TO_END_RUNS: u32 = 25;
+pub use self::locations::Location;
+pub use self::prediction::{Experiment, Progress};
+pub use self::summary::Summary;
+
 /// A thread that is held back frees its core, which a real speedup would not do for it.
 const MAX_STARVED_SHARE: f64 = 0.1;
 
-/// Find the native code whose speedup would make the program faster, by virtual speedups
-#[derive(clap::Args)]
-#[command(after_help = "Example: lanescope causal --end-to-end -- ./solver input.dat")]
-pub struct Arguments {
-    /// The folder for summary.json, and for experiments.json and experiments.coz, which grow with each profile
-    #[arg(short, long, value_name = "DIR", default_value = "lanescope-causal")]
-    output: PathBuf,
-    /// Drop the experiments that the folder holds
-    #[arg(long)]
-    reset: bool,
-    /// What an experiment speeds up
-    #[arg(long, value_enum, default_value_t = Granularity::Line)]
-    by: Granularity,
-    /// The speedups to try, in percent
-    #[arg(
-        long,
-        value_name = "LIST",
-        value_delimiter = ',',
-        default_value = "50,100,25,75"
-    )]
-    #[arg(value_parser = clap::value_parser!(u8).range(0..=100))]
-    speedups: Vec<u8>,
-    /// Measure whole runs, and no progress points
-    #[arg(long)]
-    end_to_end: bool,
-    /// How often to run the program [default: 1, or 25 with --end-to-end]
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    runs: Option<u32>,
-    /// Use only the progress points that match
-    #[arg(long, value_name = "REGEX", value_parser = pattern, conflicts_with = "end_to_end")]
-    progress: Vec<String>,
-    /// Speed up only the functions that match; the time of what they call counts as theirs
-    #[arg(long, value_name = "REGEX", value_parser = pattern)]
-    functions: Vec<String>,
-    /// The same for source files [default: all but the system's headers]
-    #[arg(long, value_name = "REGEX", value_parser = pattern)]
-    sources: Vec<String>,
-    /// The same for programs and libraries [default: all but the system's and vendors']
-    #[arg(long, value_name = "REGEX", value_parser = pattern)]
-    binaries: Vec<String>,
-    /// The program and its arguments
-    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Granularity {
     /// A source line; a function where there is no debug info
     Line,
@@ -138,53 +90,8 @@ pub struct Profile {
     pub experiments: Vec<Experiment>,
 }
 
-pub fn run(arguments: Arguments) -> Result<u8> {
-    let only = |only| Scope {
-        only,
-        never: Vec::new(),
-    };
-    let settings = Settings {
-        command: arguments.command,
-        granularity: arguments.by,
-        speedups: arguments.speedups,
-        end_to_end: arguments.end_to_end,
-        runs: arguments.runs.unwrap_or(if arguments.end_to_end {
-            END_TO_END_RUNS
-        } else {
-            1
-        }),
-        points: arguments.progress,
-        binaries: only(arguments.binaries),
-        sources: only(arguments.sources),
-        functions: only(arguments.functions),
-        delay: Duration::ZERO,
-        duration: None,
-    };
-    if settings.end_to_end && settings.runs < 3 {
-        bail!(
-            "--end-to-end compares whole runs, and needs three or more\n  fix: raise --runs, or leave it out"
-        );
-    }
-    let files = files::Files::open(&arguments.output.join("experiments"), arguments.reset)?;
-    let profile = profile(&settings)?;
-    match profile.check() {
-        Err(error) if profile.status != 0 => ui::say("warning", &format!("{error:#}")),
-        Err(error) => return Err(error),
-        Ok(()) => {
-            let summary = Summary::of(&profile);
-            files.add(&profile)?;
-            files::replace(
-                &arguments.output.join("summary.json"),
-                &serde_json::to_string_pretty(&summary)?,
-            )?;
-            std::io::stdout().write_all(summary.text(&arguments.output).as_bytes())?;
-        }
-    }
-    Ok(profile.status)
-}
-
 /// The calling process must have one thread.
-pub fn profile(settings: &Settings) -> Result<Profile> {
+pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
     let scratch = tempfile::Builder::new()
         .prefix("lanescope-causal-")
         .tempdir();
@@ -211,7 +118,7 @@ pub fn profile(settings: &Settings) -> Result<Profile> {
     for _ in 0..settings.runs {
         let recording = Recording {
             force: true,
-            ..Recording::new(AGENT, &settings.command, &folder, options)
+            ..Recording::new(agent, &settings.command, &folder, options)
         };
         let kept = conductor.experiments.len();
         status = conductor.run_once(&recording, &mut warnings)?;
@@ -226,7 +133,7 @@ pub fn profile(settings: &Settings) -> Result<Profile> {
         }
     }
     if board.points.has_overflowed.load(Relaxed) {
-        ui::warn(
+        terminal::warn(
             "progress points after the first 256 names were not counted",
             "keep step numbers out of their names",
         );
@@ -236,8 +143,8 @@ pub fn profile(settings: &Settings) -> Result<Profile> {
         .each_ref()
         .map(|it| it.load(Relaxed) as f64);
     if starved_ns > MAX_STARVED_SHARE * (running_ns + starved_ns) {
-        let share = ui::units::share(starved_ns as i64, (running_ns + starved_ns) as i64);
-        ui::warn(
+        let share = units::share(starved_ns as i64, (running_ns + starved_ns) as i64);
+        terminal::warn(
             &format!(
                 "threads waited for a core for {share} of their time, which skews the predictions"
             ),

@@ -11,7 +11,7 @@ use lanescope_format::causal::{BLOCK_BYTES, Board, LocationId, MAX_LOCATIONS};
 use lanescope_symbols::{Binary, Frame, Symbolizer, is_library};
 use regex_lite::Regex;
 
-use super::{Granularity, Scope, Settings};
+use crate::{Granularity, Scope, Settings};
 
 #[derive(Clone, Debug, Default)]
 pub struct Location {

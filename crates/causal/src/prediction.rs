@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use lanescope_analysis::noise;
 use serde::Serialize;
-
-use crate::noise;
 
 /// Code that runs under this share as much in all baselines as in its own belongs to one phase of the program.
 const PHASED: f64 = 0.75;

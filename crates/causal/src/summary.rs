@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use lanescope_analysis::causal::{self, Gain, Measure, Prediction};
+use lanescope_model::text::printable;
+use lanescope_model::units;
+use lanescope_terminal as terminal;
+use lanescope_terminal::table::{Field, Table};
 use serde::Serialize;
 
-use super::Profile;
-use crate::ui::table::{Field, Table};
-use crate::ui::{self, units};
+use crate::Profile;
+use crate::prediction::{self, Gain, Measure, Prediction};
 
 const MAX_ROWS: usize = 8;
 const MAX_TABLES: usize = 4;
@@ -73,7 +75,7 @@ impl Summary {
                 .filter_map(|(index, it)| Some((index, it.clone()?)))
             {
                 let predictions =
-                    causal::predict(&profile.experiments, index, measure, profile.end_to_end);
+                    prediction::predict(&profile.experiments, index, measure, profile.end_to_end);
                 let locations: Vec<_> = predictions.into_iter().map(describe).collect();
                 points.extend((!locations.is_empty()).then_some(Point {
                     name,
@@ -162,7 +164,7 @@ impl Point {
             table.push(numbers.map(Field::Number).chain(texts.map(Field::Text)));
         }
         let (name, now) = (
-            ui::printable(&self.name),
+            printable(&self.name),
             units::duration(self.locations[0].baseline_ns as i64),
         );
         let title = match self.measure {
@@ -175,7 +177,7 @@ impl Point {
         };
         format!(
             "\n{title}\n{}{}\n",
-            table.take_text(Some(ui::width())),
+            table.take_text(Some(terminal::width())),
             self.verdict()
         )
     }
@@ -196,7 +198,7 @@ impl Point {
         {
             Some(gain) => format!(
                 "Worth optimising: {}. {}% less time there saves {}.",
-                ui::printable(&best.name),
+                printable(&best.name),
                 gain.speedup_percent,
                 show(gain),
             ),

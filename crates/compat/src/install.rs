@@ -1,90 +1,119 @@
-//! The libraries, headers and Python packages that stand in for other tools'.
+//! Puts the stand-ins' commands, libraries, headers and Python packages into a folder. It never
+//! replaces a file that lanescope did not write.
 
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::{fs, io};
+use std::{env, fs, io};
 
-const HEADER: &[u8] = include_bytes!("../../compat/roctx/roctx.h");
-const USER_HEADER: &[u8] = include_bytes!("../../compat/rocprof-sys/user.h");
-pub const USER_LIBRARY: &str = "lib/librocprof-sys-user.so.1";
+use anyhow::{Result, anyhow, bail};
+use lanescope_model::text;
 
+use crate::STAND_INS;
+
+/// An entry of [`crate::StandIn::files`] for a file under the calling module's `python/`.
 macro_rules! python_file {
     ($path:literal) => {
         (
             concat!("python/", $path),
-            include_bytes!(concat!("../../compat/python/", $path)),
+            include_bytes!(concat!("python/", $path)),
         )
     };
 }
 
-const FILES: &[(&str, &[u8])] = &[
-    (
-        "lib/librocprofiler-sdk-roctx.so.1",
-        include_bytes!(concat!(env!("OUT_DIR"), "/librocprofiler-sdk-roctx.so.1")),
-    ),
-    (
-        "lib/libroctx64.so.4",
-        include_bytes!(concat!(env!("OUT_DIR"), "/libroctx64.so.4")),
-    ),
-    ("include/rocprofiler-sdk-roctx/roctx.h", HEADER),
-    ("include/roctracer/roctx.h", HEADER),
-    (
-        USER_LIBRARY,
-        include_bytes!(concat!(env!("OUT_DIR"), "/librocprof-sys-user.so.1")),
-    ),
-    ("include/rocprofiler-systems/user.h", USER_HEADER),
-    ("include/rocprofiler-systems/types.h", USER_HEADER),
-    ("include/rocprofiler-systems/categories.h", USER_HEADER),
-    (
-        "include/rocprofiler-systems/causal.h",
-        include_bytes!("../../compat/rocprof-sys/causal.h"),
-    ),
-    python_file!("rocprofsys/__init__.py"),
-    python_file!("rocprofsys/__main__.py"),
-    python_file!("rocprofsys/_agent.py"),
-    python_file!("rocprofsys/_script.py"),
-    python_file!("rocprofsys/config.py"),
-    python_file!("rocprofsys/gpu.py"),
-    python_file!("rocprofsys/profiler.py"),
-    python_file!("rocprofsys/runners.py"),
-    python_file!("rocprofsys/user.py"),
-    python_file!("rocprofsys/validators.py"),
-    python_file!("roctx/__init__.py"),
-    python_file!("roctx/context_decorators.py"),
-    python_file!("roctx/libpyroctx.py"),
-    python_file!("scorep/__init__.py"),
-    python_file!("scorep/__main__.py"),
-    python_file!("scorep/_measurement.py"),
-    python_file!("scorep/_script.py"),
-    python_file!("scorep/helper.py"),
-    python_file!("scorep/instrumenter.py"),
-    python_file!("scorep/scorep_bindings.py"),
-    python_file!("scorep/subsystem.py"),
-    python_file!("scorep/user.py"),
-    python_file!("scorep_bindings.py"),
+/// An entry of [`crate::StandIn::files`] for a library that `build.rs` has made.
+macro_rules! library {
+    ($soname:literal) => {
+        (
+            concat!("lib/", $soname),
+            include_bytes!(concat!(env!("OUT_DIR"), "/", $soname)),
+        )
+    };
+}
+
+pub(crate) use {library, python_file};
+
+/// Each variable that must search the folder, and the subfolder that it gets. `PATH` comes apart.
+const SEARCH_PATHS: [(&str, &str); 4] = [
+    ("PYTHONPATH", "python"),
+    ("LD_LIBRARY_PATH", "lib"),
+    ("LIBRARY_PATH", "lib"),
+    ("CPATH", "include"),
 ];
 
-/// Each subfolder, and the variables that search it.
-pub const SEARCH_PATHS: [(&str, &[&str]); 3] = [
-    ("python", &["PYTHONPATH"]),
-    ("lib", &["LD_LIBRARY_PATH", "LIBRARY_PATH"]),
-    ("include", &["CPATH"]),
-];
-
-/// Says that the files beside it are ours to replace.
+/// This empty file marks a folder whose files are ours to replace.
 const STAMP: &str = ".lanescope-compat";
 
-/// Each file appears by rename, since a running program may have the old one mapped.
-pub fn write(folder: &Path) -> io::Result<()> {
-    let links = FILES.iter().filter_map(|(name, _)| {
-        Some((
-            name.split_inclusive(".so").next().filter(|it| it != name)?,
-            *name,
-        ))
-    });
-    let mut names = FILES
-        .iter()
-        .map(|(name, _)| *name)
-        .chain(links.clone().map(|(link, _)| link));
+/// Writes all stand-ins into `folder`, and returns the shell lines that put them on the search
+/// paths.
+pub fn install(folder: &Path) -> Result<String> {
+    let cannot = |cause| {
+        anyhow!(
+            "cannot write to {}: {cause}\n  fix: choose another folder",
+            folder.display()
+        )
+    };
+    let bin = std::path::absolute(folder.join("bin")).map_err(cannot)?;
+    if bin.as_os_str().as_bytes().contains(&b':') {
+        bail!(
+            "{} cannot stand in PATH, as it has a colon\n  fix: choose another folder",
+            bin.display()
+        );
+    }
+    let binary = env::current_exe()?;
+    for (name, _) in crate::commands() {
+        let link = folder.join(name);
+        link.parent()
+            .map(fs::create_dir_all)
+            .transpose()
+            .map_err(cannot)?;
+        if leads_to_lanescope(&link, &binary) {
+            fs::remove_file(&link).map_err(cannot)?;
+        } else if link.symlink_metadata().is_ok() {
+            bail!(
+                "{} exists, and is not a stand-in\n  fix: choose another folder, or remove it",
+                link.display()
+            );
+        }
+        symlink(&binary, link).map_err(cannot)?;
+    }
+    write_files(folder).map_err(cannot)?;
+
+    let quoted = |folder: &Path| text::command_line([folder.as_os_str().as_bytes()]);
+    let mut lines = format!("export PATH={}:\"$PATH\"\n", quoted(&bin));
+    for (name, subfolder) in SEARCH_PATHS {
+        let ours = quoted(&bin.with_file_name(subfolder));
+        // An unset variable gets no colon, since an empty entry stands for the working folder.
+        lines += &format!("export {name}={ours}\"${{{name}:+:${name}}}\"\n");
+    }
+    Ok(lines)
+}
+
+fn leads_to_lanescope(link: &Path, binary: &Path) -> bool {
+    fs::read_link(link).is_ok_and(|target| target.ends_with("lanescope") || target == binary)
+}
+
+fn files() -> impl Iterator<Item = (&'static str, &'static [u8])> {
+    STAND_INS
+        .into_iter()
+        .flat_map(|stand_in| stand_in.files)
+        .copied()
+}
+
+/// Gives the name that a linker looks for, such as `lib/libx.so` for `lib/libx.so.1`. It is `None`
+/// for a file that is no versioned library.
+fn linker_name(path: &str) -> Option<&str> {
+    path.split_inclusive(".so")
+        .next()
+        .filter(|name| *name != path)
+}
+
+/// Writes the libraries, headers and Python packages, without the commands. Each file appears by
+/// rename, since a running program may have the old one mapped.
+pub(crate) fn write_files(folder: &Path) -> io::Result<()> {
+    let mut names = files()
+        .flat_map(|(name, _)| [Some(name), linker_name(name)])
+        .flatten();
     if !folder.join(STAMP).exists()
         && let Some(taken) = names.find(|name| folder.join(name).symlink_metadata().is_ok())
     {
@@ -94,17 +123,17 @@ pub fn write(folder: &Path) -> io::Result<()> {
     }
     fs::create_dir_all(folder)?;
     fs::write(folder.join(STAMP), "")?;
-    for (name, bytes) in FILES {
+    for (name, bytes) in files() {
         let path = folder.join(name);
         let draft = path.with_added_extension(std::process::id().to_string());
         path.parent().map(fs::create_dir_all).transpose()?;
         fs::write(&draft, bytes)?;
         fs::rename(draft, path)?;
-    }
-    for (link, target) in links {
-        match std::os::unix::fs::symlink(target.trim_start_matches("lib/"), folder.join(link)) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
+        if let Some(link) = linker_name(name)
+            && let Err(error) = symlink(name.trim_start_matches("lib/"), folder.join(link))
+            && error.kind() != io::ErrorKind::AlreadyExists
+        {
+            return Err(error);
         }
     }
     Ok(())

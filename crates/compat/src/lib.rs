@@ -1,105 +1,75 @@
-//! `lanescope compat`, and the stand-ins for other tools' command lines. Each is a link to this binary.
+//! Stand-ins for other tools. Each takes the original's command line, records with lanescope, and
+//! writes the original's files.
+//!
+//! A stand-in has one folder, with its flags, its file layouts (`layout/`), its Python packages
+//! (`python/`) and its C libraries (`c/`). Its commands are links to the `lanescope` binary, which
+//! asks [`called_as`] before it reads its own command line.
 
-mod files;
+mod install;
 mod placeholders;
-mod rocprof_sys;
-mod rocprofv3;
-mod scorep;
+pub mod rocprof_sys;
+pub mod rocprofv3;
+pub mod scorep;
 mod scratch_run;
+mod text_file;
 mod unknown_option;
 mod ze_tracer;
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
-use anyhow::{Result, anyhow, bail};
-use lanescope_model::text;
+use anyhow::Result;
+use lanescope_export::LeftOut;
+use lanescope_launch::Agent;
+use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 
-/// Runs a command line, and returns its exit status.
-pub type Main = fn() -> Result<u8>;
+pub use self::install::install;
 
-/// Each with the path of its link.
-const STAND_INS: [(&str, Main); 9] = [
-    ("bin/rocprof-sys-avail", rocprof_sys::avail::run),
-    ("bin/rocprof-sys-causal", rocprof_sys::causal::run),
-    ("bin/rocprof-sys-instrument", rocprof_sys::instrument::run),
-    ("bin/rocprof-sys-python", rocprof_sys::python::run),
-    ("bin/rocprof-sys-run", rocprof_sys::launchers::run),
-    ("bin/rocprof-sys-sample", rocprof_sys::launchers::sample),
-    ("bin/rocprofv3", rocprofv3::run),
-    ("bin/ze_tracer", ze_tracer::run),
-    ("libexec/scorep", scorep::run),
+const STAND_INS: [StandIn; 4] = [
+    rocprof_sys::STAND_IN,
+    rocprofv3::STAND_IN,
+    scorep::STAND_IN,
+    ze_tracer::STAND_IN,
 ];
 
-/// Write stand-ins for other tools, and print the lines that put them on the search paths
-#[derive(clap::Args)]
-#[command(
-    after_help = "Example: eval \"$(lanescope compat ~/lanescope-compat)\"; ze_tracer -h -d ./app"
-)]
-pub struct Arguments {
-    /// The folder for them
-    #[arg(value_name = "DIR")]
-    folder: PathBuf,
+/// What the stand-ins need from the binary that they are part of.
+#[derive(Clone, Copy)]
+pub struct Tracer {
+    /// The library to preload into the program.
+    pub agent: Agent,
+    /// Opens a run as the reading verbs do.
+    pub open: fn(&Path) -> Result<Trace>,
 }
 
-/// The stand-in that this process was started as, if any.
-pub fn called_as() -> Option<Main> {
-    let program = PathBuf::from(env::args_os().next()?);
+/// Runs a stand-in on this process's command line, and returns the status to exit with.
+pub type Main = fn(Tracer) -> Result<u8>;
+
+/// What one tool's stand-in installs. Paths are relative to the folder of `lanescope compat`.
+struct StandIn {
+    /// The path of each link to the binary, and what runs when it is started by that name.
+    commands: &'static [(&'static str, Main)],
+    /// The path and the content of each library, header and Python file.
+    files: &'static [(&'static str, &'static [u8])],
+}
+
+fn commands() -> impl Iterator<Item = (&'static str, Main)> {
     STAND_INS
-        .iter()
-        .find(|(name, _)| program.file_name() == Path::new(name).file_name())
-        .map(|(_, main)| *main)
+        .into_iter()
+        .flat_map(|stand_in| stand_in.commands)
+        .copied()
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let cannot = |cause| {
-        anyhow!(
-            "cannot write to {}: {cause}\n  fix: choose another folder",
-            arguments.folder.display()
-        )
-    };
-    let (bin, binary) = (
-        std::path::absolute(arguments.folder.join("bin")).map_err(cannot)?,
-        env::current_exe()?,
-    );
-    if bin.as_os_str().as_bytes().contains(&b':') {
-        bail!(
-            "{} cannot stand in PATH, as it has a colon\n  fix: choose another folder",
-            bin.display()
-        );
-    }
-    for (name, _) in STAND_INS {
-        let link = arguments.folder.join(name);
-        link.parent()
-            .map(fs::create_dir_all)
-            .transpose()
-            .map_err(cannot)?;
-        if is_ours(&link, &binary) {
-            fs::remove_file(&link).map_err(cannot)?;
-        } else if link.symlink_metadata().is_ok() {
-            bail!(
-                "{} exists, and is not a stand-in\n  fix: choose another folder, or remove it",
-                link.display()
-            );
-        }
-        std::os::unix::fs::symlink(&binary, link).map_err(cannot)?;
-    }
-    files::write(&arguments.folder).map_err(cannot)?;
-    let quoted = |folder: &Path| text::command_line([folder.as_os_str().as_bytes()]);
-    println!("export PATH={}:\"$PATH\"", quoted(&bin));
-    for (subfolder, variables) in files::SEARCH_PATHS {
-        for name in variables {
-            // An empty entry would stand for the working folder.
-            println!(
-                "export {name}={}\"${{{name}:+:${name}}}\"",
-                quoted(&bin.with_file_name(subfolder))
-            );
-        }
-    }
-    Ok(())
+/// Finds the stand-in whose name this process was started under, if any.
+pub fn called_as() -> Option<Main> {
+    let program = PathBuf::from(std::env::args_os().next()?);
+    commands()
+        .find(|(link, _)| program.file_name() == Path::new(link).file_name())
+        .map(|(_, main)| main)
 }
 
-fn is_ours(link: &Path, binary: &Path) -> bool {
-    fs::read_link(link).is_ok_and(|target| target.ends_with("lanescope") || target == binary)
+/// Warns of the rows that `what` has no place for, if there are any.
+fn warn_of_left_out(what: &str, left_out: &LeftOut, fix: &str) {
+    if let Some(message) = left_out.warning(what) {
+        terminal::warn(&message, fix);
+    }
 }

@@ -7,12 +7,13 @@ use lanescope_format::processes::{self, Stat};
 use lanescope_launch::Crew;
 use lanescope_model::{Loss, Process};
 use lanescope_store::Trace;
+use lanescope_terminal::{self as terminal, Warnings};
 use tempfile::TempDir;
 
-use crate::record::Warnings;
-use crate::{input, ui};
+use crate::Tracer;
 
 pub struct ScratchRun {
+    pub tracer: Tracer,
     folder: PathBuf,
     /// Removes the folder, unless that is a crew's.
     owner: Option<TempDir>,
@@ -20,17 +21,17 @@ pub struct ScratchRun {
 }
 
 impl ScratchRun {
-    pub fn new(tool: &str) -> Result<Self> {
+    pub fn new(tracer: Tracer, tool: &str) -> Result<Self> {
         let folder = tempfile::Builder::new()
             .prefix(&format!("lanescope-{tool}-"))
             .tempdir();
-        folder.map(Self::owning).map_err(|cause| {
+        folder.map(|folder| Self::owning(tracer, folder)).map_err(|cause| {
             anyhow!("cannot make a folder for the run: {cause}\n  fix: point TMPDIR at a writable folder")
         })
     }
 
     /// On the disk that the results go to, where it outlives a job that is killed.
-    pub fn next_to(results: &Path) -> Result<Self> {
+    pub fn next_to(tracer: Tracer, results: &Path) -> Result<Self> {
         let prefix = results.with_added_extension("run-");
         let (folder, name) = (
             prefix.parent().unwrap_or(results),
@@ -39,7 +40,7 @@ impl ScratchRun {
         tempfile::Builder::new()
             .prefix(name)
             .tempdir_in(folder)
-            .map(Self::owning)
+            .map(|folder| Self::owning(tracer, folder))
             .map_err(|cause| {
                 anyhow!(
                     "cannot write to {}: {cause}\n  fix: choose another place for the results",
@@ -48,16 +49,18 @@ impl ScratchRun {
             })
     }
 
-    pub fn shared(crew: &Crew) -> Self {
+    pub fn shared(tracer: Tracer, crew: &Crew) -> Self {
         Self {
+            tracer,
             folder: crew.folder.clone(),
             owner: None,
             is_kept: false,
         }
     }
 
-    fn owning(folder: TempDir) -> Self {
+    fn owning(tracer: Tracer, folder: TempDir) -> Self {
         Self {
+            tracer,
             folder: folder.path().into(),
             owner: Some(folder),
             is_kept: false,
@@ -87,7 +90,7 @@ impl ScratchRun {
         warnings: &mut Warnings,
         write: impl FnOnce(&Trace, &[Loss]) -> Result<()>,
     ) -> u8 {
-        let written = input::open(&self.path()).and_then(|trace| {
+        let written = (self.tracer.open)(&self.path()).and_then(|trace| {
             let losses = lanescope_analysis::summary::summarize(&trace)?.losses;
             let written = write(&trace, &losses);
             losses.iter().for_each(|loss| warnings.say_loss(loss));
@@ -100,17 +103,17 @@ impl ScratchRun {
             return status;
         }
         self.keep();
-        let kept = ui::shell_word(&self.path());
+        let kept = terminal::shell_word(&self.path());
         let Err(error) = written else {
             let fix = format!("they go on recording; once they end, try: lanescope report {kept}");
-            ui::warn(
+            terminal::warn(
                 "some of the application's processes still run, so their later work is not shown",
                 &fix,
             );
             return status;
         };
         let fix = format!("the run is kept, so try: lanescope report {kept}");
-        ui::say(
+        terminal::say(
             "error",
             &format!("cannot write the results: {error:#}\n  fix: {fix}"),
         );

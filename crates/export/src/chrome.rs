@@ -2,13 +2,25 @@
 
 use std::fmt;
 use std::io::Write;
+use std::ops::RangeInclusive;
+use std::path::Path;
 
 use anyhow::Result;
 use lanescope_model::Counter;
 use lanescope_model::carried::{LABEL, Record};
+use lanescope_store::Trace;
 use serde_json::{Value, json};
 
-use crate::timeline::{Canvas, Drawing, Pid, Slice, Track};
+use crate::timeline::{self, Canvas, Drawing, Pid, Slice, Track};
+use crate::{LeftOut, destination};
+
+/// Writes one JSON file of trace events.
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    let base_ns = -trace.clock_offsets().monotonic_ns;
+    destination::file(path, |out| {
+        timeline::write(trace, window, Writer::new(out, base_ns)?)
+    })
+}
 
 /// Microseconds with three exact decimals, which a double would round.
 pub struct Micros(pub i64);

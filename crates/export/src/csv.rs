@@ -2,13 +2,21 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
 use lanescope_model::Batch;
 use lanescope_model::table::{Cell, Table};
+use lanescope_store::Trace;
 
-use crate::TableWriter;
+use crate::{LeftOut, TableWriter};
+
+/// Writes a folder with a file for each table, so no row is left out.
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    crate::write_tables::<Writer>(trace, window, path)?;
+    Ok(LeftOut::default())
+}
 
 pub struct Rows<W: Write> {
     csv: csv::Writer<W>,

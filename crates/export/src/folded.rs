@@ -3,6 +3,7 @@
 
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
+use std::path::Path;
 
 use anyhow::Result;
 use lanescope_model::{Pauses, Process, Sample, text};
@@ -10,10 +11,15 @@ use lanescope_otf2::meaning::Work;
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
-use crate::fates;
-use crate::left_out::{LeftOut, Rows};
+use crate::left_out::Rows;
 use crate::nested::{Listener, Row, Script};
 use crate::regions::Regions;
+use crate::{LeftOut, destination, fates};
+
+/// Writes one file of stacks.
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    destination::file(path, |out| write(trace, window, out))
+}
 
 /// Past this many bytes of stacks their lines are written. Readers add up the lines of one stack.
 const MAX_BYTES: usize = 64 << 20;
@@ -26,7 +32,7 @@ struct Lines<'a> {
     bytes: usize,
 }
 
-pub fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -> Result<LeftOut> {
+fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -> Result<LeftOut> {
     let mut lines = Lines {
         out,
         nanos: FxHashMap::default(),

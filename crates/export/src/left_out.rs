@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use lanescope_model::{Batch, Loss, LossCode};
+use lanescope_model::{Batch, Loss, LossCode, units};
 
 use crate::fates::{Fate, Fates};
 
@@ -36,14 +36,14 @@ impl fmt::Display for Rows {
 pub struct LeftOut(BTreeMap<Rows, u64>);
 
 impl LeftOut {
-    pub(crate) fn add(&mut self, rows: Rows, count: u64) {
+    pub fn add(&mut self, rows: Rows, count: u64) {
         if count > 0 {
             *self.0.entry(rows).or_default() += count;
         }
     }
 
     /// Counts the batch's rows of the tables that the format has no place for.
-    pub(crate) fn add_tables(&mut self, fates: &Fates, batch: &Batch) {
+    pub fn add_tables(&mut self, fates: &Fates, batch: &Batch) {
         for (table, _) in fates.iter().filter(|(_, fate)| **fate == Fate::NoPlace) {
             self.add(
                 Rows {
@@ -72,7 +72,7 @@ impl LeftOut {
     }
 
     /// What tells a later reader of the export that these rows are missing.
-    pub(crate) fn to_losses(&self) -> impl Iterator<Item = Loss> {
+    pub fn to_losses(&self) -> impl Iterator<Item = Loss> {
         self.iter().map(|(rows, count)| Loss {
             process: None,
             reason: format!("rows of {rows} had no place in the export's format"),
@@ -80,6 +80,15 @@ impl LeftOut {
             fix: Some("export the run as perfetto or parquet".into()),
             code: LossCode::NotExported,
         })
+    }
+
+    /// Says which rows `what`, such as "this format", has no place for. It is `None` if all fit.
+    pub fn warning(&self, what: &str) -> Option<String> {
+        let count_of = |(rows, count)| format!("{} of {rows}", units::count(count));
+        let tables: Vec<_> = self.iter().map(count_of).collect();
+        let total = units::counted(self.total(), "row", "rows");
+        (!tables.is_empty())
+            .then(|| format!("{what} has no place for {total}: {}", tables.join(", ")))
     }
 
     /// An object with each count under the name of its rows.

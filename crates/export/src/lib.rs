@@ -1,29 +1,27 @@
-//! Writes a trace in other tools' formats, a module to each. All of them stream, and all appear by rename.
+//! Writes a trace in other tools' formats, a module to each. All of them stream, and all appear by
+//! rename. A format's `export` writes the events that touch a window of time, each of them whole.
 //!
 //! No row is dropped in silence: `fates` says what each format does with each table, and [`LeftOut`] names the rest.
 
-mod call_tree;
-mod chrome;
+pub mod call_tree;
+pub mod chrome;
 pub mod csv;
 pub mod cube;
 pub mod destination;
-mod fates;
-mod folded;
+pub mod fates;
+pub mod folded;
 mod left_out;
-mod locations;
-mod nested;
+pub mod locations;
+pub mod nested;
 pub mod notes;
 pub mod otf2;
-mod packets;
-mod parquet;
+pub mod packets;
+pub mod parquet;
 pub mod partitions;
-mod perfetto;
+pub mod perfetto;
 pub mod query_result;
-mod regions;
-pub mod rocprof;
-mod timeline;
-pub mod timemory;
-pub mod ze_tracer;
+pub mod regions;
+pub mod timeline;
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -35,23 +33,10 @@ use lanescope_model::Batch;
 use lanescope_model::table::{TABLES, Table};
 use lanescope_store::{Batches, Trace};
 
-pub use self::left_out::LeftOut;
+pub use self::left_out::{LeftOut, Rows};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Perfetto,
-    Chrome,
-    Parquet,
-    Csv,
-    Otf2,
-    Cube,
-    Folded,
-    Timemory,
-    RocprofCsv,
-    Rocprof(rocprof::Document),
-}
-
-const WHOLE: RangeInclusive<i64> = i64::MIN..=i64::MAX;
+/// The window that leaves nothing out.
+pub const WHOLE: RangeInclusive<i64> = i64::MIN..=i64::MAX;
 
 static CANCELLED: AtomicBool = AtomicBool::new(false);
 
@@ -65,41 +50,6 @@ fn check_cancelled() -> io::Result<()> {
         Err(io::Error::other("the export was interrupted"))
     } else {
         Ok(())
-    }
-}
-
-/// Events that touch `window` are written whole. Returns the rows that the format has no place for.
-pub fn export(
-    trace: &Trace,
-    format: Format,
-    window: &RangeInclusive<i64>,
-    path: &Path,
-) -> Result<LeftOut> {
-    // The formats of tables are written from the list of tables itself, so they have a place for every row.
-    let with_every_row = |written: Result<()>| written.map(|()| LeftOut::default());
-    match format {
-        Format::Otf2 => otf2::export(trace, window, path),
-        Format::Cube => cube::export(trace, window, path, &cube::Options::default()),
-        Format::Timemory => timemory::export(trace, window, path),
-        Format::RocprofCsv => rocprof::export(trace, None, window, path),
-        Format::Rocprof(document) => rocprof::export(trace, Some(document), window, path),
-        Format::Perfetto => destination::file(path, |out| {
-            timeline::write(trace, window, perfetto::Writer::new(out))
-        }),
-        Format::Chrome => {
-            let base_ns = -trace.clock_offsets().monotonic_ns;
-            destination::file(path, |out| {
-                timeline::write(trace, window, chrome::Writer::new(out, base_ns)?)
-            })
-        }
-        Format::Folded => destination::file(path, |out| folded::write(trace, window, out)),
-        Format::Parquet if partitions::has_ranks(trace) => {
-            with_every_row(partitions::export(trace, path, |root, layout| {
-                partitions::write_processes(trace, window, root, layout)
-            }))
-        }
-        Format::Parquet => with_every_row(write_tables::<parquet::Writer>(trace, window, path)),
-        Format::Csv => with_every_row(write_tables::<csv::Writer>(trace, window, path)),
     }
 }
 
@@ -142,7 +92,8 @@ fn write_tables<W: TableWriter>(
     })
 }
 
-fn each_batch(
+/// Visits each batch with the rows that touch `window`. It fails once the export is cancelled.
+pub fn each_batch(
     mut batches: Batches,
     window: &RangeInclusive<i64>,
     mut write: impl FnMut(&Batch) -> Result<()>,

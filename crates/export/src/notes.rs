@@ -26,7 +26,7 @@ pub struct Notes(Vec<Record>);
 
 impl Notes {
     /// Begins with the notes that are known without a scan: the process's own row, and its known losses.
-    pub(crate) fn new(trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Self {
+    pub fn new(trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Self {
         let own = CarriedProcess::new(process, trace.processes(), window).map(Row::Processes);
         let mut notes = Self(own.into_iter().map(Record::from).collect());
         let losses = trace
@@ -54,7 +54,7 @@ impl Notes {
         Ok(all)
     }
 
-    pub(crate) fn add(&mut self, trace: &Trace, batch: &Batch) {
+    pub fn add(&mut self, trace: &Trace, batch: &Batch) {
         self.add_context(trace, batch);
         let unfinished = batch.spans.iter().filter(|span| span.unfinished);
         self.0
@@ -62,12 +62,12 @@ impl Notes {
     }
 
     /// For a format that marks unfinished spans by itself.
-    pub(crate) fn add_context(&mut self, trace: &Trace, batch: &Batch) {
+    pub fn add_context(&mut self, trace: &Trace, batch: &Batch) {
         self.0.extend(carried::context_of(batch, trace.processes()));
     }
 
     /// Adds what belongs to no one process. Each file of a job gets it, since a file may be read by itself.
-    pub(crate) fn add_whole_trace(&mut self, trace: &Trace) {
+    pub fn add_whole_trace(&mut self, trace: &Trace) {
         self.add_losses(
             trace,
             trace
@@ -84,7 +84,7 @@ impl Notes {
         );
     }
 
-    pub(crate) fn add_left_out(&mut self, trace: &Trace, left_out: &LeftOut) {
+    pub fn add_left_out(&mut self, trace: &Trace, left_out: &LeftOut) {
         self.add_losses(trace, left_out.to_losses());
     }
 
@@ -96,7 +96,7 @@ impl Notes {
     }
 
     /// Takes in the notes of a process that has no events in the format.
-    pub(crate) fn host(&mut self, guest: &Process, mut notes: Self, purpose: Purpose) {
+    pub fn host(&mut self, guest: &Process, mut notes: Self, purpose: Purpose) {
         notes.retain(|row| !matches!(row, Row::UnfinishedSpans(_)));
         if purpose == Purpose::Export || notes.tells_of_trouble() {
             let guest = Some(Identity::of(guest));
@@ -105,23 +105,23 @@ impl Notes {
         }
     }
 
-    pub(crate) fn append(&mut self, mut other: Self) {
+    pub fn append(&mut self, mut other: Self) {
         self.0.append(&mut other.0);
     }
 
-    pub(crate) fn retain(&mut self, is_wanted: impl Fn(&Row) -> bool) {
+    pub fn retain(&mut self, is_wanted: impl Fn(&Row) -> bool) {
         self.0.retain(|record| is_wanted(&record.row));
     }
 
     /// Whether a process failed or has losses.
-    pub(crate) fn tells_of_trouble(&self) -> bool {
+    pub fn tells_of_trouble(&self) -> bool {
         self.0.iter().any(|record| match &record.row {
             Row::Processes(process) => has_failed(process.exit) || process.has_vanished,
             row => matches!(row, Row::Losses(_)),
         })
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Record> {
+    pub fn iter(&self) -> impl Iterator<Item = &Record> {
         self.0.iter()
     }
 }

@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_model::Batch;
 use lanescope_model::table::{Cell, Table, Type};
+use lanescope_store::Trace;
 use parquet::basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{ByteArray, ByteArrayType, DoubleType, Int64Type};
 use parquet::file::properties::WriterProperties;
@@ -15,7 +17,19 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::Type as Schema;
 use rustc_hash::FxHashMap;
 
-use crate::TableWriter;
+use crate::{LeftOut, TableWriter, partitions};
+
+/// Writes a folder with every table, so no row is left out. A job with ranks is partitioned.
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    if partitions::has_ranks(trace) {
+        partitions::export(trace, path, |root, layout| {
+            partitions::write_processes(trace, window, root, layout)
+        })?;
+    } else {
+        crate::write_tables::<Writer>(trace, window, path)?;
+    }
+    Ok(LeftOut::default())
+}
 
 const GROUP_ROWS: usize = 200_000;
 const GROUP_TEXT_BYTES: usize = 32 << 20;

@@ -2,6 +2,8 @@
 //! and end are written together.
 
 use std::io::Write;
+use std::ops::RangeInclusive;
+use std::path::Path;
 
 use anyhow::Result;
 use lanescope_model::carried::{LABEL, Record};
@@ -10,10 +12,17 @@ use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, InternedName, LeanEvent, ProcessDescriptor,
     SourceLocation, ThreadDescriptor, TrackDescriptor,
 };
+use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 use crate::packets::{Packets, Table, annotation, exact_annotation};
-use crate::timeline::{Canvas, Drawing, Pid, Slice, Track};
+use crate::timeline::{self, Canvas, Drawing, Pid, Slice, Track};
+use crate::{LeftOut, destination};
+
+/// Writes one file for ui.perfetto.dev.
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    destination::file(path, |out| timeline::write(trace, window, Writer::new(out)))
+}
 
 /// Past this many names the table starts afresh, and a name that comes again gets a second track.
 const MAX_COUNTERS: usize = 100_000;

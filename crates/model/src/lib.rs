@@ -13,8 +13,10 @@ mod progress;
 mod ranks;
 pub mod role;
 mod sites;
+mod stats;
 pub mod table;
 pub mod text;
+pub mod units;
 
 pub use lanescope_format::shared_hash;
 
@@ -26,3 +28,4 @@ pub use self::pauses::Pauses;
 pub use self::progress::Progress;
 pub use self::ranks::*;
 pub use self::sites::{Site, SiteCache, SiteRef, Sites};
+pub use self::stats::Stats;

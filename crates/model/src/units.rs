@@ -112,24 +112,6 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "give a number and a unit, as in 500MB or 2GiB".into())
 }
 
-/// The year, month, day, hour, minute and second.
-pub fn local_time() -> [i32; 6] {
-    // SAFETY: zeros are a valid `tm`, which the call fills.
-    let time = unsafe {
-        let mut time: libc::tm = std::mem::zeroed();
-        libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut time);
-        time
-    };
-    [
-        time.tm_year + 1900,
-        time.tm_mon + 1,
-        time.tm_mday,
-        time.tm_hour,
-        time.tm_min,
-        time.tm_sec,
-    ]
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

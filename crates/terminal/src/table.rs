@@ -1,8 +1,7 @@
 //! Lines up rows in columns.
 
+use lanescope_model::text::printable;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-
-use super::printable;
 
 const GAP: &str = "  ";
 /// A long name does not widen every row of a query's result.

@@ -1,11 +1,10 @@
 //! `--scheduler`: shares a run's processes out among the workers of a Dask cluster, and gathers what they find.
 
-pub mod task;
-
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, bail};
 use lanescope_ingest::run::Run;
@@ -14,7 +13,7 @@ use lanescope_model::Process;
 use lanescope_store::{Error, Trace};
 use serde::de::DeserializeOwned;
 
-use self::task::{Task, Work};
+use super::work::{Task, Work};
 use crate::{input, ui};
 
 const DRIVER: &str = include_str!("driver.py");

@@ -1,12 +1,15 @@
 //! `lanescope diff`.
 
+mod repeats;
+
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use lanescope_analysis::diff::{Difference, Digest, Gate, compare};
+use lanescope_terminal as terminal;
 
-use crate::{input, repeats, ui};
+use crate::{input, ui};
 
 /// Show what changed between two traces, or two folders of repeated runs
 #[derive(clap::Args)]
@@ -81,13 +84,13 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         gate.limit_percent
     );
     if difference.time.noise_ns.is_none() {
-        ui::warn(
+        terminal::warn(
             "with one run a side the noise is unknown, so --fail-over goes by its percentage alone",
             "give folders of repeated runs, five a side",
         );
     }
     if gate.too_noisy {
-        ui::warn(
+        terminal::warn(
             &format!(
                 "the noise is too large to tell whether the time grew by more than the limit: {outcome}"
             ),
@@ -95,7 +98,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         );
     }
     if gate.failed {
-        ui::say("failed", &outcome);
+        terminal::say("failed", &outcome);
         return Ok(1);
     }
     Ok(printed.map(|()| 0)?)
@@ -114,7 +117,7 @@ fn digests(side: &Path) -> Result<(Vec<PathBuf>, Vec<Digest>)> {
             let ending = failure.exit.map_or("was killed".into(), |status| {
                 format!("ended with status {status}")
             });
-            ui::warn(&format!("the program in {name} {ending}"), "");
+            terminal::warn(&format!("the program in {name} {ending}"), "");
         }
         Ok((path.into(), digest))
     });

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 
-use crate::{input, ui};
+use crate::input;
 
 /// An entry of the folder that is a trace.
 struct Part {
@@ -54,7 +55,7 @@ pub fn digest_each<T>(
         return Ok(vec![digest(&input::open(path)?, path)?]);
     }
     for entry in left_out {
-        ui::warn(
+        terminal::warn(
             &format!("{} is no trace, and was left out", entry.display()),
             "",
         );
@@ -113,7 +114,7 @@ fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
     if parts.len() > 1 && parts.iter().all(Part::may_be_host_folder) {
         // CSV files name no host, and the clocks of two hosts cannot show whether they ran at once.
         if parts.iter().any(|part| part.host.is_empty()) {
-            ui::warn(
+            terminal::warn(
                 &format!(
                     "the subfolders of {} were taken for the hosts of one run",
                     folder.display()
@@ -140,7 +141,7 @@ fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
     let ran_at_once =
         ranks.is_empty() && parts.len() > 1 && neighbours().all(|(a, b)| a.ran_beside(b));
     if are_files && ran_at_once {
-        ui::warn(
+        terminal::warn(
             &format!(
                 "the files in {} were recorded at the same time, and count as one run",
                 folder.display()

@@ -10,8 +10,9 @@ use lanescope_format::executable;
 use lanescope_format::sampling::DEFAULT_HZ;
 use lanescope_format::settings::Options;
 use lanescope_launch::Recording;
+use lanescope_model::text::printable;
 
-use crate::{AGENT, input, ui};
+use crate::{AGENT, input};
 
 const PYTHON_PROBE: &str = "def probe(): pass\nprobe()";
 const SAMPLING_PROBE: &str = "i=0; while [ $i -lt 30000 ]; do i=$((i + 1)); done; sleep 0.05";
@@ -82,7 +83,7 @@ pub fn run() -> Result<u8> {
         };
         let lines: Vec<_> = text
             .lines()
-            .map(|line| ui::printable(line.trim_start()))
+            .map(|line| printable(line.trim_start()))
             .collect();
         writeln!(
             out,

@@ -2,8 +2,7 @@
 
 use lanescope_format::settings::Options;
 use lanescope_model::RankSet;
-
-use crate::ui::units::{parse_bytes, parse_duration};
+use lanescope_model::units::{parse_bytes, parse_duration};
 
 /// A process saves four times a second, and its blocks take up to some hundred kilobytes.
 const MIN_KEEP_NS: i64 = 500_000_000;

@@ -3,7 +3,7 @@
 use clap::value_parser;
 use lanescope_format::metrics::{DEFAULT_HZ, KernelChoice, Request};
 
-use crate::functions::pattern;
+use super::functions::pattern;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -1,17 +1,23 @@
-//! `lanescope record`.
+//! `lanescope record`. Each of the other modules here is a group of its flags.
 
-use std::collections::HashSet;
+mod filter;
+pub mod functions;
+mod long_jobs;
+mod metrics;
+mod sampling;
+
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use lanescope_devices::level_zero_switches;
 use lanescope_format::settings::{ApiLevel, Options, Runtimes};
-use lanescope_launch::{Crew, Recording, Warning};
-use lanescope_model::{Loss, Severity};
+use lanescope_launch::{Crew, Recording};
+use lanescope_terminal::{self as terminal, Warnings};
 
-use crate::devices::level_zero_switches;
-use crate::{AGENT, filter, functions, input, long_jobs, metrics, report, sampling, ui};
+use super::report;
+use crate::{AGENT, input};
 
 /// Run a program, record it and its children, and show where the time went
 #[derive(clap::Args)]
@@ -90,7 +96,7 @@ enum Gpu {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Clock {
+enum Clock {
     /// CLOCK_MONOTONIC
     Monotonic,
     /// Since the Unix epoch
@@ -170,30 +176,9 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         })
     };
     if let Err(error) = shown {
-        ui::say("warning", &format!("{error:#}"));
+        terminal::say("warning", &format!("{error:#}"));
     }
     Ok(status)
-}
-
-/// Says each thing once, whether it is heard while the program runs or found in the run afterwards.
-#[derive(Default)]
-pub struct Warnings(HashSet<String>);
-
-impl Warnings {
-    pub fn say(&mut self, Warning { message, fix }: Warning) {
-        if self.0.insert(message.clone()) {
-            ui::warn(&message, &fix);
-        }
-    }
-
-    pub fn say_loss(&mut self, loss: &Loss) {
-        if loss.severity() > Severity::Info && self.0.insert(loss.reason.clone()) {
-            ui::warn(
-                &ui::trust::loss_line(loss),
-                loss.fix.as_deref().unwrap_or_default(),
-            );
-        }
-    }
 }
 
 /// A name in the working folder that is not taken.
@@ -206,8 +191,10 @@ fn fresh_folder(program: &OsStr) -> PathBuf {
         |character: char| !character.is_ascii_alphanumeric() && character != '.',
         "_",
     );
-    let [year, month, day, hour, minute, second] = ui::units::local_time();
-    let base = format!("lanescope-{name}-{year}{month:02}{day:02}-{hour:02}{minute:02}{second:02}");
+    let base = format!(
+        "lanescope-{name}-{}",
+        jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S")
+    );
     if Path::new(&base).exists() {
         format!("{base}-{}", std::process::id()).into()
     } else {

@@ -3,8 +3,7 @@
 use clap::{ValueEnum, value_parser};
 use lanescope_format::sampling::{DEFAULT_USAGE_HZ, MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
 use lanescope_format::settings::Options;
-
-use crate::ui::units::parse_duration;
+use lanescope_model::units::parse_duration;
 
 #[derive(clap::Args)]
 #[group(skip)]

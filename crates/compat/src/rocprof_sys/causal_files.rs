@@ -8,17 +8,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use lanescope_analysis::causal::{Experiment, Progress};
+use lanescope_causal::{Experiment, Location, Profile, Progress};
 use serde_json::{Value, json};
-
-use super::Profile;
-use super::locations::Location;
 
 /// What a sample stands for.
 const PERIOD_NS: u64 = 1_000_000;
 const RECORDS: &str = "/rocprofsys/causal/records";
 
-pub struct Files {
+pub struct CausalFiles {
     json: PathBuf,
     coz: PathBuf,
     reset: bool,
@@ -44,7 +41,7 @@ fn draft_beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
 }
 
 /// By rename.
-pub fn replace(path: &Path, text: &str) -> Result<()> {
+fn replace(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let mut draft = draft_beside(path)?;
         writeln!(draft, "{}", text.trim_end())?;
@@ -53,7 +50,7 @@ pub fn replace(path: &Path, text: &str) -> Result<()> {
     write().map_err(|cause| cannot_write(path, cause))
 }
 
-impl Files {
+impl CausalFiles {
     /// `stem` gets the two extensions. Whatever would stop the writing shows now, before the program runs.
     pub fn open(stem: &Path, reset: bool) -> Result<Self> {
         let files = Self {

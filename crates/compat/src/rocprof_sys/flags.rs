@@ -9,7 +9,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use regex_lite::Regex;
 
 use super::settings::{Origin, Settings, parse_switch, refusal};
-use crate::compat::unknown_option;
+use crate::unknown_option;
 
 const COMMAND: &str = "COMMAND";
 

@@ -4,16 +4,15 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use lanescope_export::rocprof::sys::Labels;
-use lanescope_export::timemory;
 use lanescope_model::Process;
 use serde::Serializer;
 use serde_json::{Value, json};
 
 use super::catalog::PREFIX;
 use super::config_file::{self, PROJECT};
+use super::layout::{Labels, timemory};
 use super::settings::Settings;
-use crate::compat::placeholders::Values;
+use crate::placeholders::Values;
 
 pub struct Written {
     /// As in `json`.

@@ -1,17 +1,15 @@
 //! AMD's ROCm Systems Profiler. Each of its commands turns its options into `ROCPROFSYS_*` settings, and those
 //! into a recording and some exports of it.
 
-pub mod avail;
 mod catalog;
-pub mod causal;
+mod causal_files;
+mod commands;
 mod config_file;
 mod flags;
-pub mod instrument;
-pub mod launchers;
+mod layout;
 mod metadata;
 mod outputs;
 mod plan;
-pub mod python;
 mod settings;
 
 use std::env;
@@ -20,18 +18,55 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use lanescope_launch::Recording;
+use lanescope_terminal::{self as terminal, Warnings};
 
 use self::outputs::Outputs;
 use self::plan::Plan;
-use super::files;
-use super::scratch_run::ScratchRun;
-use crate::record::Warnings;
-use crate::{AGENT, ui};
+use crate::install::{self, library, python_file};
+use crate::scratch_run::ScratchRun;
+use crate::{StandIn, Tracer};
+
+pub use self::causal_files::CausalFiles;
+pub use self::layout::timemory::export as export_timemory;
+
+const USER_LIBRARY: (&str, &[u8]) = library!("librocprof-sys-user.so.1");
+const USER_HEADER: &[u8] = include_bytes!("c/user.h");
+
+pub(crate) const STAND_IN: StandIn = StandIn {
+    commands: &[
+        ("bin/rocprof-sys-avail", commands::avail::run),
+        ("bin/rocprof-sys-causal", commands::causal::run),
+        ("bin/rocprof-sys-instrument", commands::instrument::run),
+        ("bin/rocprof-sys-python", commands::python::run),
+        ("bin/rocprof-sys-run", commands::launchers::run),
+        ("bin/rocprof-sys-sample", commands::launchers::sample),
+    ],
+    files: &[
+        USER_LIBRARY,
+        ("include/rocprofiler-systems/user.h", USER_HEADER),
+        ("include/rocprofiler-systems/types.h", USER_HEADER),
+        ("include/rocprofiler-systems/categories.h", USER_HEADER),
+        (
+            "include/rocprofiler-systems/causal.h",
+            include_bytes!("c/causal.h"),
+        ),
+        python_file!("rocprofsys/__init__.py"),
+        python_file!("rocprofsys/__main__.py"),
+        python_file!("rocprofsys/_agent.py"),
+        python_file!("rocprofsys/_script.py"),
+        python_file!("rocprofsys/config.py"),
+        python_file!("rocprofsys/gpu.py"),
+        python_file!("rocprofsys/profiler.py"),
+        python_file!("rocprofsys/runners.py"),
+        python_file!("rocprofsys/user.py"),
+        python_file!("rocprofsys/validators.py"),
+    ],
+};
 
 /// Ends the process as wrong usage does, if the options or settings cannot be honoured.
 fn or_refuse<T>(outcome: Result<T>) -> T {
     outcome.unwrap_or_else(|error| {
-        ui::say("error", &format!("{error:#}"));
+        terminal::say("error", &format!("{error:#}"));
         std::process::exit(2)
     })
 }
@@ -51,13 +86,14 @@ fn find_file(name: &OsStr, what: &str) -> Result<PathBuf> {
 }
 
 /// A scratch run, with the user API's library and the Python package beside it and within the program's reach.
-fn scratch_run() -> Result<ScratchRun> {
-    let run = ScratchRun::new("rocprof-sys")?;
+fn scratch_run(tracer: Tracer) -> Result<ScratchRun> {
+    let run = ScratchRun::new(tracer, "rocprof-sys")?;
     let compat = run.beside("compat");
-    files::write(&compat).context("cannot unpack the user API among the temporary files")?;
+    install::write_files(&compat)
+        .context("cannot unpack the user API among the temporary files")?;
     // The library is preloaded, since a program may name the folder of AMD's, whose calls would lead nowhere.
     for (name, ours) in [
-        ("LD_PRELOAD", files::USER_LIBRARY),
+        ("LD_PRELOAD", USER_LIBRARY.0),
         ("LD_LIBRARY_PATH", "lib"),
         ("PYTHONPATH", "python"),
     ] {
@@ -81,7 +117,7 @@ fn record(plan: &Plan, command: &[OsString], run: ScratchRun) -> Result<u8> {
     let recording = Recording {
         hand_over_streams: !plan.settings.is_on("COUT_OUTPUT"),
         functions: plan.functions.clone(),
-        ..Recording::new(AGENT, command, &folder, plan.options)
+        ..Recording::new(run.tracer.agent, command, &folder, plan.options)
     };
     let mut warnings = Warnings::default();
     let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;

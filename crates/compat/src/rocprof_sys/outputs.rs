@@ -9,18 +9,18 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow};
 use lanescope_export::destination;
 use lanescope_export::notes::{self, Notes};
-use lanescope_export::rocprof::sys::{Labels, Output};
-use lanescope_export::timemory::Profile;
 use lanescope_model::{Loss, Process, text};
 use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 
 use super::config_file::PROJECT;
+use super::layout::timemory::Profile;
+use super::layout::{Labels, Output};
 use super::metadata::{self, Written};
 use super::plan::{Plan, is_collection};
 use super::settings::Settings;
-use crate::compat::placeholders::Values;
-use crate::export::name_left_out;
-use crate::ui;
+use crate::placeholders::Values;
+use crate::warn_of_left_out;
 
 pub struct Outputs<'a> {
     plan: &'a Plan,
@@ -71,7 +71,7 @@ pub fn with_name(prefix: &Path, name: &str) -> PathBuf {
 
 pub fn announce(settings: &Settings, path: &Path) {
     if settings.number("VERBOSE") >= 0.0 {
-        ui::inform(&format!("[rocprof-sys] Outputting '{}'", path.display()));
+        terminal::inform(&format!("[rocprof-sys] Outputting '{}'", path.display()));
     }
 }
 
@@ -151,7 +151,7 @@ impl<'a> Outputs<'a> {
         };
         let wanted: Vec<_> = trace.processes().iter().filter(is_wanted).collect();
         let Some(first) = wanted.first() else {
-            ui::warn(
+            terminal::warn(
                 "no program matched --launcher, so there are no files",
                 "give a pattern for the program's path",
             );
@@ -230,7 +230,7 @@ impl<'a> Outputs<'a> {
                 self.plan.profile_options(),
             )?;
             self.write_profile(&profile, &mut files)?;
-            name_left_out(
+            warn_of_left_out(
                 "the profile",
                 profile.left_out(),
                 "the Perfetto trace has each of them",

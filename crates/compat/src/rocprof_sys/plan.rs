@@ -1,19 +1,19 @@
 //! What the settings ask to be recorded and written.
 
 use anyhow::Result;
-use lanescope_export::rocprof::sys::{Choice, Verdict, category};
-use lanescope_export::rocprof::{Period, Selection};
-use lanescope_export::timemory::{self, METRICS, Metric, TIME_UNITS};
 use lanescope_format::landmarks::GARBAGE_COLLECTION;
 use lanescope_format::sampling::{MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
 use lanescope_format::selection::Selection as Functions;
 use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
 use lanescope_model::{Site, SpanKind};
+use lanescope_terminal as terminal;
 use regex_lite::Regex;
 
-use super::python::Rules;
+use super::commands::python::Rules;
+use super::layout::timemory::{self, METRICS, Metric, TIME_UNITS};
+use super::layout::{Choice, Verdict, category};
 use super::settings::{Settings, refusal};
-use crate::ui;
+use crate::rocprofv3::layout::{Period, Selection};
 
 /// AMD's names for them, and the category that each is written under.
 const DOMAINS: [(&str, &str); 9] = [
@@ -192,7 +192,9 @@ fn categories(settings: &Settings) -> Result<Vec<&'static str>> {
         let what = format!("{name} in {}", settings.describe("ROCM_DOMAINS"));
         match of_domains(name) {
             Some(category) => traced.push(category),
-            None if USUAL_DOMAINS.contains(&name) => ui::warn(&format!("{what} is not traced"), ""),
+            None if USUAL_DOMAINS.contains(&name) => {
+                terminal::warn(&format!("{what} is not traced"), "")
+            }
             None => return Err(refusal(&what, "lanescope does not trace that domain")),
         }
     }

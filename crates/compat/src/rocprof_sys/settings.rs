@@ -5,10 +5,10 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Error, Result, anyhow, bail};
+use lanescope_terminal as terminal;
 
 use super::catalog::{self, Kind, PREFIX, RENAMED};
 use super::config_file;
-use crate::ui;
 
 #[derive(Clone, PartialEq, Eq)]
 pub enum Origin {
@@ -120,7 +120,7 @@ impl Settings {
                 _ if ["", "none", "-1"].contains(&value) => {}
                 (Some(false), _) if name != "ENABLED" => {}
                 (Some(true), Some(true)) if name == "ENABLED" => {}
-                (Some(true), _) if usual == "true" && !is_asked => ui::warn(
+                (Some(true), _) if usual == "true" && !is_asked => terminal::warn(
                     &format!("{} has no effect: {reason}", self.describe(name)),
                     "",
                 ),
@@ -135,7 +135,7 @@ impl Settings {
             if matches!(origin, Origin::File(_)) && self.is_on("STRICT_CONFIG") {
                 bail!("{what} is not a setting\n  fix: {fix}; or set {PREFIX}STRICT_CONFIG=OFF");
             }
-            ui::warn(&format!("{what} is not a setting, and has no effect"), fix);
+            terminal::warn(&format!("{what} is not a setting, and has no effect"), fix);
         }
         Ok(())
     }

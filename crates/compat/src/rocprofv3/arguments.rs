@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
-use lanescope_export::rocprof::Domain;
 use regex_lite::Regex;
 
-use crate::compat::unknown_option;
+use super::layout::Domain;
+use crate::unknown_option;
 
 /// Trace an application's GPU work and markers. This is lanescope, standing in for AMD's rocprofv3.
 #[derive(Clone, Parser)]

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use lanescope_terminal as terminal;
 use yaml_rust2::parser::Parser;
 use yaml_rust2::{Event, Yaml, YamlLoader};
 
-use crate::{text_file, ui};
+use crate::text_file;
 
 const MAX_MEBIBYTES: u64 = 1;
 const MAX_DEPTH: usize = 128;
@@ -34,7 +35,7 @@ pub fn read(path: &Path) -> Result<Vec<Vec<OsString>>, String> {
     for (number, line) in lines {
         match counters_in(line) {
             Some(names) => words.extend(["--pmc"].into_iter().chain(names).map(OsString::from)),
-            None => ui::warn(
+            None => terminal::warn(
                 &format!(
                     "{}:{number} does not start with pmc:, and has no effect",
                     path.display()
@@ -70,7 +71,7 @@ fn read_jobs(text: &str) -> Result<Vec<Vec<OsString>>, String> {
             .flatten()
             .filter_map(|(key, _)| key.as_str());
         if let Some(key) = keys.find(|key| *key != "jobs") {
-            ui::warn(
+            terminal::warn(
                 &format!("{key} is outside the list of jobs, and has no effect"),
                 "put it in each job",
             );

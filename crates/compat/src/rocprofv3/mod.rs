@@ -2,6 +2,7 @@
 
 mod arguments;
 mod jobs;
+pub(crate) mod layout;
 mod outputs;
 
 use std::collections::HashSet;
@@ -12,23 +13,41 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use lanescope_export::rocprof::{AgentIndex, Domain, KernelNames, Period, Selection};
+use lanescope_devices::level_zero_switches;
 use lanescope_format::metrics::{KernelChoice, Request};
 use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
 use lanescope_format::time::Nanos;
 use lanescope_launch::Recording;
+use lanescope_model::text::printable;
+use lanescope_terminal::{self as terminal, Warnings};
 use regex_lite::Regex;
 use serde_json::json;
 
 use self::arguments::{Arguments, Format, LogLevel, usage_error};
+use self::layout::{AgentIndex, Domain, KernelNames, Period, Selection};
 use self::outputs::Outputs;
-use super::files;
-use super::scratch_run::ScratchRun;
-use crate::devices::level_zero_switches;
-use crate::record::Warnings;
-use crate::{AGENT, ui};
+use crate::install::{self, library, python_file};
+use crate::scratch_run::ScratchRun;
+use crate::{StandIn, Tracer};
 
-pub fn run() -> Result<u8> {
+pub use self::layout::{export_csv, export_json, export_pftrace, export_rocpd};
+
+const ROCTX_HEADER: &[u8] = include_bytes!("c/roctx.h");
+
+pub(crate) const STAND_IN: StandIn = StandIn {
+    commands: &[("bin/rocprofv3", run)],
+    files: &[
+        library!("librocprofiler-sdk-roctx.so.1"),
+        library!("libroctx64.so.4"),
+        ("include/rocprofiler-sdk-roctx/roctx.h", ROCTX_HEADER),
+        ("include/roctracer/roctx.h", ROCTX_HEADER),
+        python_file!("roctx/__init__.py"),
+        python_file!("roctx/context_decorators.py"),
+        python_file!("roctx/libpyroctx.py"),
+    ],
+};
+
+fn run(tracer: Tracer) -> Result<u8> {
     let passes = passes().unwrap_or_else(|error| error.exit());
     if passes
         .iter()
@@ -41,6 +60,7 @@ pub fn run() -> Result<u8> {
     let mut last_failure = 0;
     for (number, (word, arguments)) in (1..).zip(&passes) {
         match run_pass(
+            tracer,
             arguments,
             (passes.len() > 1).then(|| format!("{word}_{number}")),
             &inherited,
@@ -56,18 +76,18 @@ pub fn run() -> Result<u8> {
 /// In the layout of AMD's `rocprofv3-avail info --pmc`.
 fn list_counters() -> Result<()> {
     let mut out = std::io::stdout().lock();
-    let devices = crate::devices::all();
+    let devices = lanescope_devices::all(terminal::warn);
     for device in devices.iter().filter(|device| device.backend != "opencl") {
         writeln!(
             out,
             "GPU : {}\nName : {}\n",
             device.device,
-            ui::printable(&device.name)
+            printable(&device.name)
         )?;
         device
             .problem
             .iter()
-            .for_each(|problem| ui::warn(&problem.cause, &problem.fix));
+            .for_each(|problem| terminal::warn(&problem.cause, &problem.fix));
         let mut listed = HashSet::new();
         for group in device.groups.iter().filter(|group| group.per_kernel) {
             for metric in group
@@ -85,7 +105,7 @@ fn list_counters() -> Result<()> {
         }
     }
     if devices.iter().all(|device| device.backend == "opencl") {
-        ui::warn("no GPU was found", "`lanescope doctor` checks each runtime");
+        terminal::warn("no GPU was found", "`lanescope doctor` checks each runtime");
     }
     Ok(())
 }
@@ -126,6 +146,7 @@ fn jobs() -> Result<Vec<Arguments>, clap::Error> {
 }
 
 fn run_pass(
+    tracer: Tracer,
     arguments: &Arguments,
     pass: Option<String>,
     inherited: &[(&str, OsString); 3],
@@ -134,9 +155,10 @@ fn run_pass(
     outputs.check_folder()?;
     let (selection, run) = (
         selection(arguments, &outputs),
-        ScratchRun::new("rocprofv3")?,
+        ScratchRun::new(tracer, "rocprofv3")?,
     );
-    files::write(&run.beside("compat")).context("cannot unpack ROCTx among the temporary files")?;
+    install::write_files(&run.beside("compat"))
+        .context("cannot unpack ROCTx among the temporary files")?;
     set_environment(arguments, &run.beside("compat"), inherited);
     say_what_differs(arguments, &selection);
 
@@ -146,14 +168,14 @@ fn run_pass(
         // A later pass, or the summary, may still need them.
         hand_over_streams: pass.is_none() && arguments.summary_output_file != "stdout",
         metrics,
-        ..Recording::new(AGENT, &arguments.command, &folder, options)
+        ..Recording::new(tracer.agent, &arguments.command, &folder, options)
     };
     let mut warnings = Warnings::default();
     let status = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning))?;
     Ok(run.finish(status, &mut warnings, |trace, losses| {
         let found = outputs.write(trace, losses, &selection)?;
         if arguments.memory_allocation_trace == Some(true) && !found.contains(&Domain::Allocation) {
-            ui::warn(
+            terminal::warn(
                 "--memory-allocation-trace found nothing: only rocprofiler-sdk reports allocations",
                 "--hip-trace has the calls that allocate, on any GPU",
             );
@@ -183,7 +205,7 @@ fn set_environment(
             }
         }
         if arguments.log_level == LogLevel::Env {
-            ui::inform(&format!(
+            terminal::inform(&format!(
                 "[rocprofv3] {name}={}",
                 env::var_os(name).unwrap_or_default().display()
             ));
@@ -200,13 +222,13 @@ fn set_environment(
 
 fn say_what_differs(arguments: &Arguments, selection: &Selection) {
     if selection.domains.is_empty() {
-        ui::warn(
+        terminal::warn(
             "no option asks for any trace",
             "add one, such as --kernel-trace or --runtime-trace",
         );
     }
     if [arguments.runtime_trace, arguments.sys_trace].contains(&Some(true)) {
-        ui::warn(
+        terminal::warn(
             "HSA, rocDecode, rocJPEG, HIP's compiler calls and scratch memory are not traced, and RCCL's calls count as HIP's",
             "",
         );
@@ -226,7 +248,7 @@ fn say_what_differs(arguments: &Arguments, selection: &Selection) {
         ),
     ];
     for (option, _) in buffer_options.iter().filter(|(_, is_given)| *is_given) {
-        ui::warn(
+        terminal::warn(
             &format!(
                 "{option} is not needed: the trace streams to disk, whole, through no such buffer"
             ),
@@ -235,13 +257,13 @@ fn say_what_differs(arguments: &Arguments, selection: &Selection) {
     }
     let has_stats = |format: &Format| matches!(format, Format::Csv | Format::Json | Format::Rocpd);
     if arguments.stats == Some(true) && !arguments.output_format.iter().any(has_stats) {
-        ui::warn(
+        terminal::warn(
             "--stats has no place in pftrace or otf2",
             "add csv to --output-format, or use --summary",
         );
     }
     if arguments.log_level == LogLevel::Config {
-        ui::inform(&format!("[rocprofv3] {}", selection.config));
+        terminal::inform(&format!("[rocprofv3] {}", selection.config));
     }
 }
 

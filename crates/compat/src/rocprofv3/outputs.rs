@@ -8,17 +8,15 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use lanescope_export::notes::{self, Purpose};
-use lanescope_export::rocprof::summary::Tables;
-use lanescope_export::rocprof::{
-    Document, Domain, Extras, Selection, Subject, write_csv, write_otf2,
-};
 use lanescope_model::Loss;
 use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 
 use super::arguments::{self, Arguments, Format, LogLevel};
-use crate::compat::placeholders::Values;
-use crate::export::name_left_out;
-use crate::ui;
+use super::layout::summary::Tables;
+use super::layout::{Document, Domain, Extras, Selection, Subject, write_csv, write_otf2};
+use crate::placeholders::Values;
+use crate::warn_of_left_out;
 
 /// Where one pass's files go, with the placeholders still in.
 pub struct Outputs<'a> {
@@ -168,7 +166,7 @@ impl<'a> Outputs<'a> {
 
     fn announce(&self, path: &Path) {
         if self.arguments.log_level != LogLevel::Fatal {
-            ui::inform(&format!(
+            terminal::inform(&format!(
                 "[rocprofv3] Opened result file: {}",
                 path.display()
             ));
@@ -183,7 +181,7 @@ impl<'a> Outputs<'a> {
                 (Some(document), path) => document.write(subject, &path).map(|()| vec![path]),
                 (None, path) if *format == Format::Otf2 => {
                     write_otf2(subject, &path).map(|left_out| {
-                        name_left_out("OTF2", &left_out, "json and rocpd keep them");
+                        warn_of_left_out("OTF2", &left_out, "json and rocpd keep them");
                         vec![path]
                     })
                 }

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, anyhow, bail};
 use lanescope_export::{cube, otf2};
 use lanescope_format::time::Nanos;
 use lanescope_store::Trace;
+use lanescope_terminal as terminal;
 
 use super::settings::Settings;
-use crate::export::name_left_out;
-use crate::ui;
+use crate::warn_of_left_out;
 
 /// Where a run with no configured name works.
 const WORKING_NAME: &str = "scorep-measurement-tmp";
@@ -25,9 +25,9 @@ pub struct Experiment<'a> {
 }
 
 fn stamp() -> String {
-    let [year, month, day, hour, minute, _] = ui::units::local_time();
     format!(
-        "{year}{month:02}{day:02}_{hour:02}{minute:02}_{}",
+        "{}_{}",
+        jiff::ZonedDateTime::now().strftime("%Y%m%d_%H%M"),
         Nanos::now().0
     )
 }
@@ -128,7 +128,7 @@ impl<'a> Experiment<'a> {
         if let Some(mut left_out) = archive.transpose()? {
             // Score-P's own traces have a collective as its messages, and an open that failed as its region.
             left_out.retain(|rows| !["collectives", "file_ops"].contains(&rows.table));
-            name_left_out("the trace", &left_out, "--keep-files keeps them");
+            warn_of_left_out("the trace", &left_out, "--keep-files keeps them");
         }
         profile.transpose().map(drop)
     }
@@ -181,6 +181,6 @@ fn manifest(settings: &Settings, run: &Path) -> String {
          The profile and the trace are written when the program ends. If the launcher is killed first, the events \
          are kept, and this makes the trace, or with `--format cube` the profile:\n\n    \
          lanescope export {} --format otf2 -o trace\n",
-        ui::shell_word(run)
+        terminal::shell_word(run)
     )
 }

@@ -1,10 +1,9 @@
-//! Reads a filter from a file in Score-P's grammar, and from `--include` and `--exclude`.
+//! Reads a filter file in Score-P's grammar, for `SCOREP_FILTERING_FILE` and `record --filter`.
 
 use std::ffi::CString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use clap::{ArgMatches, Args, Command, FromArgMatches};
 use lanescope_format::filter::{Filter, Rule};
 
 use crate::text_file;
@@ -12,83 +11,6 @@ use crate::text_file;
 const MAX_MEBIBYTES: u64 = 64;
 const GRAMMAR: &str = "write SCOREP_REGION_NAMES_BEGIN, then INCLUDE or EXCLUDE with patterns, then \
                        SCOREP_REGION_NAMES_END; or the same with FILE for REGION";
-
-#[derive(Args)]
-struct Given {
-    /// Record only what this file's rules keep, in Score-P's grammar
-    #[arg(long, value_name = "FILE")]
-    filter: Option<PathBuf>,
-    /// Record the functions whose name, MODULE:NAME or file matches; if it comes first, only those
-    #[arg(long, value_name = "PATTERN")]
-    include: Vec<CString>,
-    /// Leave out the functions and markers that match; the last pattern that matches decides
-    #[arg(long, value_name = "PATTERN")]
-    exclude: Vec<CString>,
-}
-
-/// The flags, with the patterns in the order in which they were given.
-pub struct Arguments {
-    file: Option<PathBuf>,
-    patterns: Vec<Rule>,
-}
-
-impl Args for Arguments {
-    fn augment_args(command: Command) -> Command {
-        Given::augment_args(command)
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Given::augment_args_for_update(command)
-    }
-}
-
-impl FromArgMatches for Arguments {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let Given {
-            filter,
-            include,
-            exclude,
-        } = Given::from_arg_matches(matches)?;
-        let mut rules = Vec::new();
-        for (flag, patterns) in [("include", include), ("exclude", exclude)] {
-            let rule = |pattern| Rule {
-                includes: flag == "include",
-                pattern,
-                is_mangled: false,
-            };
-            rules.extend(
-                matches
-                    .indices_of(flag)
-                    .into_iter()
-                    .flatten()
-                    .zip(patterns.into_iter().map(rule)),
-            );
-        }
-        rules.sort_by_key(|(place, _)| *place);
-        Ok(Self {
-            file: filter,
-            patterns: rules.into_iter().map(|(_, rule)| rule).collect(),
-        })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|new| *self = new)
-    }
-}
-
-impl Arguments {
-    pub fn into_filter(self) -> Result<Filter> {
-        Ok(Filter {
-            patterns: self.patterns,
-            ..self
-                .file
-                .as_deref()
-                .map(read)
-                .transpose()?
-                .unwrap_or_default()
-        })
-    }
-}
 
 pub fn read(path: &Path) -> Result<Filter> {
     let name = path.display();

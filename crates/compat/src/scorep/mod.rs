@@ -3,6 +3,7 @@
 
 mod arguments;
 mod experiment;
+pub mod filter;
 mod finalize;
 mod settings;
 
@@ -13,34 +14,51 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use lanescope_format::settings::{Options, Runtimes};
 use lanescope_launch::{Crew, Recording};
+use lanescope_terminal::{self as terminal, Warnings};
 
 use self::arguments::Arguments;
 use self::experiment::Experiment;
 use self::finalize::Requests;
 use self::settings::Settings;
-use super::scratch_run::ScratchRun;
-use crate::record::Warnings;
-use crate::{AGENT, filter, input, ui};
+use crate::install::python_file;
+use crate::scratch_run::ScratchRun;
+use crate::{StandIn, Tracer};
+
+pub(crate) const STAND_IN: StandIn = StandIn {
+    commands: &[("libexec/scorep", run)],
+    files: &[
+        python_file!("scorep/__init__.py"),
+        python_file!("scorep/__main__.py"),
+        python_file!("scorep/_measurement.py"),
+        python_file!("scorep/_script.py"),
+        python_file!("scorep/helper.py"),
+        python_file!("scorep/instrumenter.py"),
+        python_file!("scorep/scorep_bindings.py"),
+        python_file!("scorep/subsystem.py"),
+        python_file!("scorep/user.py"),
+        python_file!("scorep_bindings.py"),
+    ],
+};
 
 /// Tells the package the instrumenter's kind, the socket for `force_finalize` and the experiment directory.
 const VARIABLE: &str = "LANESCOPE_SCOREP";
 
 /// Its first word counts those after it that start the runner. The user's words follow.
-pub fn run() -> Result<u8> {
+fn run(tracer: Tracer) -> Result<u8> {
     let mut words = std::env::args_os().skip(1);
     let count = words.next().and_then(|count| count.to_str()?.parse().ok());
     let runner = words
         .by_ref()
         .take(count.context("this is not to be run by itself\n  fix: python -m scorep")?);
     Ok(
-        launch(runner.collect(), Arguments::parse(words)).unwrap_or_else(|error| {
-            ui::say("scorep", &format!("{error:#}"));
+        launch(tracer, runner.collect(), Arguments::parse(words)).unwrap_or_else(|error| {
+            terminal::say("scorep", &format!("{error:#}"));
             1
         }),
     )
 }
 
-fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8> {
+fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8> {
     let arguments = arguments?;
     if arguments.help {
         std::io::stdout().write_all(arguments::USAGE.as_bytes())?;
@@ -60,18 +78,18 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
         .iter()
         .cloned()
         .chain(settings.warnings())
-        .for_each(|it| ui::say("scorep: Warning", &it));
+        .for_each(|it| terminal::say("scorep: Warning", &it));
     if arguments.verbose {
         settings
             .assignments()
             .chain([format!("recording with {options}")])
-            .for_each(|it| ui::say("scorep", &it));
+            .for_each(|it| terminal::say("scorep", &it));
     }
 
     let crew = Crew::meet(&path, None)?;
     let mut run = crew.as_ref().map_or_else(
-        || ScratchRun::next_to(&path),
-        |crew| Ok(ScratchRun::shared(crew)),
+        || ScratchRun::next_to(tracer, &path),
+        |crew| Ok(ScratchRun::shared(tracer, crew)),
     )?;
     let has_directory = ["ENABLE_PROFILING", "ENABLE_TRACING", "FORCE_CFG_FILES"]
         .iter()
@@ -104,7 +122,7 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
         hand_over_streams: !verbose,
         filter,
         crew: crew.as_ref(),
-        ..Recording::new(AGENT, &command, &folder, options)
+        ..Recording::new(tracer.agent, &command, &folder, options)
     };
     let progress = |line: String| verbose.then(|| writeln!(std::io::stdout(), "[Score-P] {line}"));
     progress(format!("recording into {}", path.display()));
@@ -114,8 +132,8 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
             .map_or(Ok(()), |experiment| experiment.write(trace))
     };
     let write_now = || {
-        if let Err(error) = input::open(&folder).and_then(|trace| write(&trace)) {
-            ui::warn(
+        if let Err(error) = (tracer.open)(&folder).and_then(|trace| write(&trace)) {
+            terminal::warn(
                 &format!("force_finalize could not write the results: {error:#}"),
                 "",
             );
@@ -135,7 +153,7 @@ fn launch(mut command: Vec<OsString>, arguments: Result<Arguments>) -> Result<u8
     }
     if arguments.keeps_files {
         run.keep();
-        ui::say(
+        terminal::say(
             "scorep",
             &format!("the run is kept in {}", folder.display()),
         );

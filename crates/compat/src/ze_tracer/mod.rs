@@ -1,5 +1,7 @@
 //! Intel's ze_tracer, as a recording of Level Zero and some exports of it.
 
+mod layout;
+
 use std::ffi::OsString;
 use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter, Write};
@@ -10,17 +12,21 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::{ArgAction, Parser};
 use lanescope_export::notes;
-use lanescope_export::ze_tracer::{DeviceTracks, JsonContent, Layout, Table};
 use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
 use lanescope_ingest::run::Follower;
 use lanescope_launch::Recording;
 use lanescope_model::Loss;
 use lanescope_store::Trace;
+use lanescope_terminal::{self as terminal, Warnings};
 
-use super::scratch_run::ScratchRun;
-use super::unknown_option;
-use crate::record::{Clock, Warnings};
-use crate::{AGENT, ui};
+use self::layout::{DeviceTracks, JsonContent, Layout, Table};
+use crate::scratch_run::ScratchRun;
+use crate::{StandIn, Tracer, unknown_option};
+
+pub(crate) const STAND_IN: StandIn = StandIn {
+    commands: &[("bin/ze_tracer", run)],
+    files: &[],
+};
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 
@@ -100,6 +106,14 @@ struct Arguments {
         hide = true
     )]
     command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Clock {
+    /// CLOCK_MONOTONIC
+    Monotonic,
+    /// Since the Unix epoch
+    Wall,
 }
 
 type Log = BufWriter<Box<dyn Write + Send>>;
@@ -211,23 +225,23 @@ impl LogFile {
     }
 }
 
-pub fn run() -> Result<u8> {
+fn run(tracer: Tracer) -> Result<u8> {
     let arguments = Arguments::try_parse()
         .unwrap_or_else(|error| unknown_option::refuse_by_name(error, "ze_tracer").exit());
     let (options, layout) = (arguments.options(), arguments.layout());
     if options.api == ApiLevel::Off && options.timing == Timing::Off {
-        ui::warn("no option asks for any output", "add one, such as -h or -d");
+        terminal::warn("no option asks for any output", "add one, such as -h or -d");
     }
     let file = arguments.output.as_deref().map(LogFile::open).transpose()?;
     let mut log: Log = BufWriter::new(match &file {
         Some(log) => Box::new(log.file.try_clone()?),
         None => Box::new(io::stderr()),
     });
-    let run = ScratchRun::new("ze_tracer")?;
+    let run = ScratchRun::new(tracer, "ze_tracer")?;
     let folder = run.path();
     let recording = Recording {
         hand_over_streams: true,
-        ..Recording::new(AGENT, &arguments.command, &folder, options)
+        ..Recording::new(tracer.agent, &arguments.command, &folder, options)
     };
 
     let mut warnings = Warnings::default();
@@ -302,11 +316,11 @@ fn write_results(
     };
     let logged = write_log();
     if let Some(LogFile { path, .. }) = file.filter(|_| logged.is_ok()) {
-        ui::inform(&format!("[INFO] Log was stored to {}", path.display()));
+        terminal::inform(&format!("[INFO] Log was stored to {}", path.display()));
     }
     if json.calls || json.ops.is_some() {
         for path in layout.write_json(trace, json, Path::new(""))? {
-            ui::inform(&format!("[INFO] Timeline was stored to {}", path.display()));
+            terminal::inform(&format!("[INFO] Timeline was stored to {}", path.display()));
         }
     }
     logged

@@ -43,10 +43,15 @@ impl Default for Options {
 
 /// Returns the rows that had no place.
 pub fn write(trace: &Trace, path: &Path, options: &Options) -> Result<LeftOut> {
-    export(trace, &crate::WHOLE, path, options)
+    write_within(trace, &crate::WHOLE, path, options)
 }
 
-pub(crate) fn export(
+/// Writes one `.cubex` file, with the default options.
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    write_within(trace, window, path, &Options::default())
+}
+
+fn write_within(
     trace: &Trace,
     window: &RangeInclusive<i64>,
     path: &Path,

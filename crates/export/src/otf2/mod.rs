@@ -20,11 +20,11 @@ use lanescope_otf2::{Definition, Paths, UNDEFINED};
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::archive::{Archive, Start};
+pub use self::archive::{Archive, Start};
 use self::communicators::Communicators;
 use self::files::Files;
-pub(crate) use self::location::{Note, Scribe};
-pub(crate) use self::mpi::Routes;
+pub use self::location::{Note, Scribe};
+pub use self::mpi::Routes;
 use self::process::ProcessWriter;
 use self::rows::Rows;
 use crate::left_out::{self, LeftOut};
@@ -36,7 +36,7 @@ use crate::{destination, fates};
 /// fits in a chunk.
 const REGIONS_PER_ROUND: u32 = 1 << 18;
 /// Readers open a file for each location, so rows that overlap without end cannot each get one.
-pub(crate) const TOO_MANY_AT_ONCE: &str = "over 512 overlap on one thread or stream";
+pub const TOO_MANY_AT_ONCE: &str = "over 512 overlap on one thread or stream";
 
 /// Writes the archive whose anchor is `anchor`, such as `DIR/traces.otf2`, in place of any earlier one of that
 /// name. `machine` names the root of the system tree. Returns the rows that had no place.
@@ -51,7 +51,7 @@ pub fn write(trace: &Trace, anchor: &Path, machine: Option<&str>) -> Result<Left
 }
 
 /// `path` is the anchor, or the folder that is to hold it.
-pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
     let write =
         |anchor: &Path| write_within(trace, window, anchor, DEFAULT_MACHINE, Purpose::Export);
     if Paths::is_anchor(path) {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use lanescope_export::Format;
 use lanescope_model::ProcessId;
 use lanescope_model::table::TABLES;
 use lanescope_store::Trace;
@@ -250,7 +249,7 @@ pub fn answer(request: &Request, content: &Content, turns: &Turns) -> Answer {
 fn download(trace: &Trace, (from_ns, to_ns): (i64, i64)) -> anyhow::Result<Response> {
     let (folder, name) = (tempfile::tempdir()?, "window.pftrace");
     let window = trace.start_ns().saturating_add(from_ns)..=trace.start_ns().saturating_add(to_ns);
-    lanescope_export::export(trace, Format::Perfetto, &window, &folder.path().join(name))?;
+    lanescope_export::perfetto::export(trace, &window, &folder.path().join(name))?;
     Ok(Response::download(
         name,
         std::fs::File::open(folder.path().join(name))?,

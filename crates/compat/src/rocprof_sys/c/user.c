@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "../../include/lanescope.h"
+#include "lanescope.h"
 
 __attribute__((weak)) void lanescope_rocprofsys_push(const char *name);
 __attribute__((weak)) void lanescope_rocprofsys_pop(const char *name);

@@ -4,17 +4,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use lanescope_export::destination;
-use lanescope_export::timemory::METRICS;
+use lanescope_model::text::printable;
+use lanescope_terminal as terminal;
+use lanescope_terminal::table::{Field, Table};
 use regex_lite::{Regex, RegexBuilder};
 use serde_json::json;
 
-use super::catalog::{HONOURED, PREFIX, Setting};
-use super::config_file::{self, PROJECT};
-use super::flags::Takes::*;
-use super::flags::{CommandLine, Flag, Tool, flag};
-use super::settings::{Settings, refusal};
-use crate::ui;
-use crate::ui::table::{Field, Table};
+use crate::Tracer;
+use crate::rocprof_sys::catalog::{self, HONOURED, PREFIX, Setting};
+use crate::rocprof_sys::config_file::{self, PROJECT};
+use crate::rocprof_sys::flags::Takes::*;
+use crate::rocprof_sys::flags::{CommandLine, Flag, Tool, flag};
+use crate::rocprof_sys::layout::timemory::METRICS;
+use crate::rocprof_sys::settings::{Settings, refusal};
+use crate::rocprof_sys::{or_refuse, outputs};
 
 const FLAGS: &[Flag] = &[
     flag(
@@ -89,7 +92,7 @@ const REFUSED: &[(&str, &str)] = &[
 /// The headings, and then the rows.
 type List = Vec<Vec<String>>;
 
-pub fn run() -> Result<u8> {
+pub fn run(_: Tracer) -> Result<u8> {
     let about = "List what can be set and measured.";
     let tool = Tool {
         name: "rocprof-sys-avail",
@@ -98,10 +101,10 @@ pub fn run() -> Result<u8> {
         flags: FLAGS.into(),
         refused: REFUSED,
     };
-    let line = super::or_refuse(tool.parse());
+    let line = or_refuse(tool.parse());
     let (settings, filters) = (
-        super::or_refuse(Settings::default().complete()),
-        super::or_refuse(filters(&line)),
+        or_refuse(Settings::default().complete()),
+        or_refuse(filters(&line)),
     );
     let is_kept =
         |text: &str| filters.is_empty() || filters.iter().any(|filter| filter.is_match(text));
@@ -109,13 +112,13 @@ pub fn run() -> Result<u8> {
         let chosen: Vec<_> = config_file::storable()
             .filter(|it| is_kept(&format!("{PREFIX}{}", it.name)))
             .collect();
-        let paths = super::or_refuse(config_paths(&line));
+        let paths = or_refuse(config_paths(&line));
         return paths
             .iter()
             .try_for_each(|path| generate(&line, &settings, &chosen, path))
             .map(|()| 0);
     }
-    let separator = super::or_refuse(separator(&line));
+    let separator = or_refuse(separator(&line));
     let texts = lists(&line, &settings).into_iter().map(|mut list| {
         let mut rows = list.split_off(1);
         rows.retain(|row| row.iter().any(|field| is_kept(field)));
@@ -189,7 +192,7 @@ fn lists(line: &CommandLine, settings: &Settings) -> Vec<List> {
         lists.push([headings].into_iter().chain(rows).collect());
     }
     if wants("hw-counters") {
-        ui::warn(super::catalog::NO_COUNTERS, "");
+        terminal::warn(catalog::NO_COUNTERS, "");
         lists.push(vec![row("HARDWARE COUNTER", &["AVAILABLE"], "DESCRIPTION")]);
     }
     lists
@@ -209,10 +212,7 @@ fn render(line: &CommandLine, separator: char, mut list: List) -> String {
     if line.is_on("markdown") {
         list.insert(1, vec!["---".into(); list[0].len()]);
         let fields = |row: &Vec<String>| {
-            Vec::from_iter(
-                row.iter()
-                    .map(|text| ui::printable(text).replace('|', "\\|")),
-            )
+            Vec::from_iter(row.iter().map(|text| printable(text).replace('|', "\\|")))
         };
         return list
             .iter()
@@ -283,5 +283,5 @@ fn generate(
             line.is_on("description") || line.is_on("all"),
         ),
     };
-    super::outputs::write_text(settings, path, &text)
+    outputs::write_text(settings, path, &text)
 }

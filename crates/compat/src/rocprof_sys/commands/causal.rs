@@ -5,16 +5,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use lanescope_causal::{Granularity, Scope, Summary};
+use lanescope_terminal as terminal;
 use regex_lite::Regex;
 
-use super::flags::Takes::*;
-use super::flags::{CommandLine, Flag, GENERAL, Tool, flag};
-use super::outputs;
-use super::settings::{Origin, Settings};
-use crate::causal::files::Files;
-use crate::causal::{self, Granularity, Scope, Summary};
-use crate::compat::placeholders::Values;
-use crate::ui;
+use crate::Tracer;
+use crate::placeholders::Values;
+use crate::rocprof_sys::causal_files::CausalFiles;
+use crate::rocprof_sys::flags::Takes::*;
+use crate::rocprof_sys::flags::{CommandLine, Flag, GENERAL, Tool, flag};
+use crate::rocprof_sys::settings::{Origin, Settings};
+use crate::rocprof_sys::{or_refuse, outputs, scratch_run};
 
 const USUAL_SPEEDUPS: [u8; 4] = [50, 100, 25, 75];
 const USUAL_STEP: usize = 5;
@@ -127,7 +128,7 @@ const REFUSED: &[(&str, &str)] = &[(
     "generate-configs g",
 )];
 
-pub fn run() -> Result<u8> {
+pub fn run(tracer: Tracer) -> Result<u8> {
     let tool = Tool {
         name: "rocprof-sys-causal",
         about: "Find the code whose speedup would make a program faster.",
@@ -135,12 +136,12 @@ pub fn run() -> Result<u8> {
         flags: [FLAGS, GENERAL].concat(),
         refused: REFUSED,
     };
-    let line = super::or_refuse(tool.parse());
-    let settings = super::or_refuse(settings(&line));
+    let line = or_refuse(tool.parse());
+    let settings = or_refuse(settings(&line));
     let combinations = combinations(&line, &settings)
         .into_iter()
         .map(|it| profile_settings(&line, &it));
-    let profiles: Vec<_> = super::or_refuse(combinations.collect());
+    let profiles: Vec<_> = or_refuse(combinations.collect());
 
     let values = Values::of_command(&line.command, outputs::now());
     let number = values
@@ -150,18 +151,18 @@ pub fn run() -> Result<u8> {
     let name = values.expand(settings.text("CAUSAL_FILE"))
         + &number.map(|it| format!("-{it}")).unwrap_or_default();
     let stem = outputs::with_name(&outputs::prefix(&settings, &values, "causal"), &name);
-    let (_user_library, mut resets, mut status) = (
-        super::scratch_run()?,
-        settings.is_on("CAUSAL_FILE_RESET"),
-        0,
-    );
+    let (_user_library, mut resets, mut status) =
+        (scratch_run(tracer)?, settings.is_on("CAUSAL_FILE_RESET"), 0);
     for wanted in &profiles {
-        let (files, mut profile) = (Files::open(&stem, resets)?, causal::profile(wanted)?);
+        let (files, mut profile) = (
+            CausalFiles::open(&stem, resets)?,
+            lanescope_causal::profile(tracer.agent, wanted)?,
+        );
         if wanted.end_to_end {
             profile.points = vec![Some(values.tag.clone())];
         }
         if let Err(error) = profile.check() {
-            ui::say("error", &format!("{error:#}"));
+            terminal::say("error", &format!("{error:#}"));
             status = 1;
         } else {
             files.add(&profile)?;
@@ -214,7 +215,7 @@ fn combinations(line: &CommandLine, settings: &Settings) -> Vec<Settings> {
         })
 }
 
-fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<causal::Settings> {
+fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<lanescope_causal::Settings> {
     let scope = |what| -> Result<_> {
         let [only, never] = ["SCOPE", "EXCLUDE"]
             .map(|how| patterns(line, settings, &format!("CAUSAL_{what}_{how}")));
@@ -230,7 +231,7 @@ fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<causal::S
             "give percentages, as in 0,10,20-50:10",
         )
     })?;
-    let mut wanted = causal::Settings {
+    let mut wanted = lanescope_causal::Settings {
         command: line.command.clone(),
         granularity: if settings.text("CAUSAL_MODE") == "line" {
             Granularity::Line
@@ -307,7 +308,7 @@ fn speedups(items: &[&str]) -> Option<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
-    use super::speedups;
+    use crate::rocprof_sys::speedups;
 
     #[test]
     fn speedups_are_numbers_and_ranges() {

@@ -7,17 +7,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use lanescope_format::selection::{Patterns, Selection};
+use lanescope_instrument::{Function, Instrumentation};
+use lanescope_launch::Agent;
+use lanescope_model::text::printable;
+use lanescope_model::units;
+use lanescope_terminal as terminal;
 use serde_json::json;
 
-use super::config_file::PROJECT;
-use super::flags::Takes::*;
-use super::flags::{CommandLine, Flag, GENERAL, Tool, flag};
-use super::outputs;
-use super::plan::{Plan, without_parameters};
-use super::settings::{Settings, refusal};
-use crate::compat::placeholders::Values;
-use crate::instrument::{Function, Instrumentation};
-use crate::ui;
+use crate::Tracer;
+use crate::placeholders::Values;
+use crate::rocprof_sys::config_file::PROJECT;
+use crate::rocprof_sys::flags::Takes::*;
+use crate::rocprof_sys::flags::{CommandLine, Flag, GENERAL, Tool, flag};
+use crate::rocprof_sys::plan::{Plan, without_parameters};
+use crate::rocprof_sys::settings::{Settings, refusal};
+use crate::rocprof_sys::{find_file, or_refuse, outputs, record, scratch_run};
 
 const MIN_INSTRUCTIONS: u32 = 1024;
 const MIN_BYTES: u32 = 4 * MIN_INSTRUCTIONS;
@@ -153,7 +157,7 @@ const REFUSED: &[(&str, &str)] = &[
     ),
 ];
 
-pub fn run() -> Result<u8> {
+pub fn run(tracer: Tracer) -> Result<u8> {
     let tool = Tool {
         name: "rocprof-sys-instrument",
         about: "Record each call of a program's functions.",
@@ -161,8 +165,8 @@ pub fn run() -> Result<u8> {
         flags: [FLAGS, GENERAL].concat(),
         refused: REFUSED,
     };
-    let mut line = super::or_refuse(tool.parse());
-    let plan = super::or_refuse(plan(&mut line));
+    let mut line = or_refuse(tool.parse());
+    let plan = or_refuse(plan(&mut line));
     let is_steered = |option: &str| {
         option.starts_with("function-")
             || option.starts_with("module-")
@@ -181,7 +185,7 @@ pub fn run() -> Result<u8> {
         || writes_lists(&line)
         || LISTS.iter().any(|list| line.has(&format!("print-{list}")))
     {
-        let program = super::find_file(&line.command[0], "program")?;
+        let program = find_file(&line.command[0], "program")?;
         let chosen = plan
             .functions
             .as_ref()
@@ -195,6 +199,7 @@ pub fn run() -> Result<u8> {
         )?;
         if let Some(chosen) = chosen.filter(|_| writes_copy && !only_lists) {
             write_copy(
+                tracer.agent,
                 &chosen,
                 &line
                     .value("output")
@@ -205,14 +210,14 @@ pub fn run() -> Result<u8> {
     if writes_copy || only_lists {
         Ok(0)
     } else {
-        super::record(&plan, &line.command, super::scratch_run()?)
+        record(&plan, &line.command, scratch_run(tracer)?)
     }
 }
 
 /// AMD's limits leave out every function of most small programs, and a library's that they take would hide that.
 fn warn_if_all_are_small(line: &CommandLine, plan: &Plan) {
     if let Some(selection) = &plan.functions
-        && let Ok(program) = super::find_file(&line.command[0], "program")
+        && let Ok(program) = find_file(&line.command[0], "program")
         && Instrumentation::plan(&program, selection)
             .is_ok_and(|chosen| !chosen.functions.iter().any(|it| it.patched))
     {
@@ -220,7 +225,7 @@ fn warn_if_all_are_small(line: &CommandLine, plan: &Plan) {
             "{} has no function that is large enough to be patched by default",
             program.display()
         );
-        ui::warn(
+        terminal::warn(
             &what,
             "lower --min-instructions, or name functions with --function-include",
         );
@@ -310,24 +315,24 @@ fn usual_copy(program: &Path) -> PathBuf {
     }
 }
 
-fn write_copy(chosen: &Instrumentation, path: &Path) -> Result<()> {
+fn write_copy(agent: Agent, chosen: &Instrumentation, path: &Path) -> Result<()> {
     path.parent()
         .map(std::fs::create_dir_all)
         .transpose()
         .with_context(|| format!("cannot write {}", path.display()))?;
-    chosen.write(path)?;
+    chosen.write(agent, path)?;
     let patched = chosen
         .functions
         .iter()
         .filter(|function| function.patched)
         .count();
-    let count = ui::units::counted(patched as u64, "function", "functions");
-    ui::inform(&format!(
+    let count = units::counted(patched as u64, "function", "functions");
+    terminal::inform(&format!(
         "[rocprof-sys] The instrumented executable image is stored in '{}', with {count}",
         path.display()
     ));
     if patched == 0 {
-        ui::warn(
+        terminal::warn(
             "no function was patched",
             "lower --min-instructions, or see why with --print-excluded functions+",
         );
@@ -397,10 +402,10 @@ fn lines(list: &str, style: &str, module: &str, entries: &[Entry]) -> String {
             "pair" | "pair+" => format!("[{module}] --> {entry}"),
             _ => entry,
         };
-        format!("[{list}]    {}\n", ui::printable(&entry))
+        format!("[{list}]    {}\n", printable(&entry))
     };
     let has_heading = style.starts_with("functions") && !entries.is_empty();
-    let heading = has_heading.then(|| format!("\n[{list}] {}:\n", ui::printable(module)));
+    let heading = has_heading.then(|| format!("\n[{list}] {}:\n", printable(module)));
     heading
         .into_iter()
         .chain(BTreeSet::from_iter(entries.iter().map(line)))

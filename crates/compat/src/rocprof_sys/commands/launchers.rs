@@ -4,11 +4,13 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-use super::catalog::{self, Kind};
-use super::flags::Takes::*;
-use super::flags::{CommandLine, Flag, GENERAL, Tool, flag};
-use super::plan::Plan;
-use super::settings::{Settings, refusal};
+use crate::Tracer;
+use crate::rocprof_sys::catalog::{self, Kind};
+use crate::rocprof_sys::flags::Takes::*;
+use crate::rocprof_sys::flags::{CommandLine, Flag, GENERAL, Tool, flag};
+use crate::rocprof_sys::plan::Plan;
+use crate::rocprof_sys::settings::{Settings, refusal};
+use crate::rocprof_sys::{or_refuse, record, scratch_run};
 
 const SHARED: &[Flag] = &[
     flag(
@@ -171,7 +173,7 @@ const SAMPLE: Flag = flag(
 );
 
 const REFUSED: &[(&str, &str)] = &[
-    (super::catalog::NO_COUNTERS, "sample-overflow"),
+    (catalog::NO_COUNTERS, "sample-overflow"),
     ("`lanescope diff` compares runs", "profile-diff"),
     (
         "it is a setting of the runtime, so set HSA_ENABLE_INTERRUPT",
@@ -195,23 +197,25 @@ const BACKENDS: [(&str, &str); 12] = [
     ("spin-locks", "TRACE_THREAD_SPIN_LOCKS"),
 ];
 
-pub fn run() -> Result<u8> {
+pub fn run(tracer: Tracer) -> Result<u8> {
     launch(
+        tracer,
         "rocprof-sys-run",
         "Record a program, which may have been rewritten.",
         false,
     )
 }
 
-pub fn sample() -> Result<u8> {
+pub fn sample(tracer: Tracer) -> Result<u8> {
     launch(
+        tracer,
         "rocprof-sys-sample",
         "Sample a program's call stacks.",
         true,
     )
 }
 
-fn launch(name: &'static str, about: &'static str, samples: bool) -> Result<u8> {
+fn launch(tracer: Tracer, name: &'static str, about: &'static str, samples: bool) -> Result<u8> {
     let flags = [SHARED, &[SAMPLE], GENERAL]
         .concat()
         .into_iter()
@@ -224,8 +228,8 @@ fn launch(name: &'static str, about: &'static str, samples: bool) -> Result<u8> 
         flags,
         refused: REFUSED,
     };
-    let (plan, command) = super::or_refuse(tool.parse().and_then(|line| plan(line, samples)));
-    super::record(&plan, &command, super::scratch_run()?)
+    let (plan, command) = or_refuse(tool.parse().and_then(|line| plan(line, samples)));
+    record(&plan, &command, scratch_run(tracer)?)
 }
 
 /// As in `--use-pid`.

@@ -5,14 +5,16 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::Result;
-use lanescope_export::rocprof::sys::Verdict;
 use lanescope_model::Site;
 use regex_lite::Regex;
 
-use super::flags::Takes::*;
-use super::flags::{CommandLine, Flag, Tool, flag};
-use super::plan::{self, Plan};
-use super::settings::refusal;
+use crate::Tracer;
+use crate::rocprof_sys::flags::Takes::*;
+use crate::rocprof_sys::flags::{CommandLine, Flag, Tool, flag};
+use crate::rocprof_sys::layout::Verdict;
+use crate::rocprof_sys::plan::{self, Plan};
+use crate::rocprof_sys::settings::refusal;
+use crate::rocprof_sys::{find_file, or_refuse, record, scratch_run};
 
 const FLAGS: &[Flag] = &[
     flag(
@@ -107,7 +109,7 @@ pub struct Rules {
     shows_folder: bool,
 }
 
-pub fn run() -> Result<u8> {
+pub fn run(tracer: Tracer) -> Result<u8> {
     let tool = Tool {
         name: "rocprof-sys-python",
         about: "Record a Python script's calls.",
@@ -115,16 +117,15 @@ pub fn run() -> Result<u8> {
         flags: FLAGS.into(),
         refused: REFUSED,
     };
-    let line = super::or_refuse(tool.parse());
-    let (plan, script) = super::or_refuse(
-        plan(&line).and_then(|plan| Ok((plan, super::find_file(&line.command[0], "script")?))),
-    );
-    let setup = super::or_refuse(
+    let line = or_refuse(tool.parse());
+    let (plan, script) =
+        or_refuse(plan(&line).and_then(|plan| Ok((plan, find_file(&line.command[0], "script")?))));
+    let setup = or_refuse(
         line.value("setup")
-            .map(|name| super::find_file(name.as_ref(), "script"))
+            .map(|name| find_file(name.as_ref(), "script"))
             .transpose(),
     );
-    let run = super::scratch_run()?;
+    let run = scratch_run(tracer)?;
 
     let mut command: Vec<OsString> = line
         .values("interpreter")
@@ -147,7 +148,7 @@ pub fn run() -> Result<u8> {
             .map(Into::into)
             .chain(line.command[1..].iter().cloned()),
     );
-    super::record(&plan, &command, run)
+    record(&plan, &command, run)
 }
 
 fn plan(line: &CommandLine) -> Result<Plan> {

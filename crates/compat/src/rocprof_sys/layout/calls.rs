@@ -4,6 +4,9 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_export::each_batch;
+use lanescope_export::locations::row_of;
+use lanescope_export::nested::{Kind, Listener, Player, Row, Script};
 use lanescope_model::table::{Arguments, span_arguments};
 use lanescope_model::{
     Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind,
@@ -14,8 +17,6 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Verdict, category};
-use crate::locations::row_of;
-use crate::nested::{Kind, Listener, Player, Row, Script};
 
 /// Stands for the category of a call that hides its callees.
 const HIDING: &str = "";
@@ -54,7 +55,7 @@ struct Label {
 pub struct Labels(Interner<Label, Label>);
 
 impl Labels {
-    pub(crate) fn number(&mut self, label: &str, category: &str) -> u32 {
+    pub fn number(&mut self, label: &str, category: &str) -> u32 {
         let category = category::ALL.iter().position(|known| *known == category);
         self.0.number(
             Label {
@@ -66,11 +67,11 @@ impl Labels {
         )
     }
 
-    pub(crate) fn label(&self, number: u32) -> Arc<str> {
+    pub fn label(&self, number: u32) -> Arc<str> {
         self.0.get(number).text.clone()
     }
 
-    pub(crate) fn category(&self, number: u32) -> &'static str {
+    pub fn category(&self, number: u32) -> &'static str {
         self.0
             .get(number)
             .category
@@ -94,7 +95,7 @@ impl Labels {
     }
 
     /// Fails if a label could not be kept. Call it after the last use.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         Ok(self.0.check()?)
     }
 }
@@ -168,7 +169,7 @@ pub fn gather(
     };
     gathering.script.add_lane(&Lane::Thread(process.pid));
     let mut pauses = Vec::new();
-    crate::each_batch(
+    each_batch(
         trace.batches_of(process.id).with_dropped_time_as_pause(),
         &choice.selection.window,
         |batch| {

@@ -1,10 +1,11 @@
 //! A process's counters, under rocprof-sys's names where it has them.
 
 use anyhow::Result;
+use lanescope_export::each_batch;
 use lanescope_model::{CPU_COUNTER, Counter, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 
 use super::{Choice, category};
-use crate::rocprof::Subject;
+use crate::rocprofv3::layout::Subject;
 
 /// Past this many names, a writer's table starts afresh, and a name that comes again gets a second track.
 pub const MAX_NAMES: usize = 100_000;
@@ -63,7 +64,7 @@ pub fn each(
     if !choice.has(category::PROCESS_SAMPLING) {
         return Ok(());
     }
-    crate::each_batch(
+    each_batch(
         subject.trace.batches_of(subject.process.id),
         &choice.selection.window,
         |batch| batch.counters.iter().map(reading).try_for_each(&mut visit),

@@ -1,22 +1,26 @@
 //! rocprof-sys's outputs. They have rocprofv3's records for a device's work, and beside those each thread's
-//! functions, regions and samples as one call stack. The profiles are in [`crate::timemory`].
+//! functions, regions and samples as one call stack. The profiles are in [`timemory`].
 
-pub(crate) mod calls;
-pub(super) mod counters;
+mod calls;
+mod counters;
+mod fates;
 mod perfetto;
+mod rocpd;
+pub mod timemory;
 
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_export::notes::{Notes, Purpose};
+use lanescope_export::{LeftOut, destination};
 use lanescope_model::{Process, Site, SpanKind};
 use lanescope_store::Trace;
 
+use crate::rocprofv3::layout::process::{Carrying, FUNCTIONS};
+use crate::rocprofv3::layout::records::Record;
+use crate::rocprofv3::layout::{Domain, Selection, Subject};
+
 pub use self::calls::Labels;
-use super::records::Record;
-use super::subject::{Carrying, FUNCTIONS};
-use super::{Domain, Selection, Subject, rocpd};
-use crate::notes::{Notes, Purpose};
-use crate::{LeftOut, destination, fates};
 
 pub mod category {
     pub const HOST: &str = "host";
@@ -90,7 +94,7 @@ impl Choice {
     }
 
     /// The kernels, copies and allocations that are chosen.
-    pub(super) fn each_device_record(
+    pub fn each_device_record(
         &self,
         subject: &Subject,
         visit: impl FnMut(&Record) -> Result<()>,
@@ -108,7 +112,7 @@ impl Choice {
     }
 }
 
-pub(super) fn category_of(domain: Domain) -> &'static str {
+pub fn category_of(domain: Domain) -> &'static str {
     match domain {
         Domain::HipApi => category::API,
         Domain::Marker => category::MARKER,
@@ -167,7 +171,7 @@ impl<'a> Output<'a> {
     /// `labels` gains the file's.
     pub fn write_rocpd(&self, labels: &mut Labels, path: &Path) -> Result<()> {
         destination::named_file(path, |draft| {
-            rocpd::sys::write(&self.subject, self.choice, labels, draft)
+            rocpd::write(&self.subject, self.choice, labels, draft)
         })
     }
 }

@@ -4,6 +4,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use lanescope_export::locations::ThreadNumbers;
+use lanescope_export::nested::Track;
+use lanescope_export::packets::{Packets, Table, annotation};
+use lanescope_export::timeline::packing::Tracks;
 use lanescope_model::table::Arguments;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, LeanEvent, ThreadDescriptor, TrackDescriptor,
@@ -13,12 +17,8 @@ use serde_json::{Value, json};
 
 use super::calls::{self, Labels, Lane};
 use super::{Choice, category_of, counters};
-use crate::locations::ThreadNumbers;
-use crate::nested::Track;
-use crate::packets::{Packets, Table, annotation};
-use crate::rocprof::records::{Record, What};
-use crate::rocprof::{AgentIndex, Subject};
-use crate::timeline::packing::Tracks;
+use crate::rocprofv3::layout::records::{Record, What};
+use crate::rocprofv3::layout::{AgentIndex, Subject};
 
 const STREAM_CATEGORY: &str = "rocm_hip_stream";
 

@@ -7,13 +7,13 @@ use anyhow::Result;
 use rusqlite::params;
 use rustc_hash::FxHashMap;
 
-use super::Process;
-use crate::rocprof::Subject;
-use crate::rocprof::sys::calls::{self, Labels, Lane};
-use crate::rocprof::sys::{Choice, category, category_of, counters};
+use super::calls::{self, Labels, Lane};
+use super::{Choice, category, category_of, counters};
+use crate::rocprofv3::layout::Subject;
+use crate::rocprofv3::layout::rocpd::{self, Process};
 
 pub fn write(subject: &Subject, choice: &Choice, labels: &mut Labels, path: &Path) -> Result<()> {
-    super::fill(path, |database| {
+    rocpd::fill(path, |database| {
         let mut process = Process::begin(database, subject)?;
         process.add_calls(choice, labels)?;
         choice.each_device_record(subject, |record| {

@@ -5,14 +5,14 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use lanescope_export::destination;
 use serde_json::Value;
 
 use super::agents::COLUMNS;
 use super::counts::Count;
+use super::process::Subject;
 use super::records::{Domain, Record, Stamp, What};
 use super::stats::{self, Stats, scientific};
-use super::subject::Subject;
-use crate::destination;
 
 /// Tells an export's files from rocprofv3's own, which a later export must not replace.
 pub const EXPORT_PREFIX: &str = "pid";

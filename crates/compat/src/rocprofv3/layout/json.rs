@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::counts::Count;
 use super::names::Kernel;
+use super::process::Subject;
 use super::records::{Dispatch, Domain, KINDS, Record, Stamp, What, typed};
 use super::stats::Stats;
-use super::subject::Subject;
 use super::{AgentIndex, Feed};
 
 /// Of domains that are never recorded, but that readers look for.

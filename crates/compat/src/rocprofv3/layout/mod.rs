@@ -1,38 +1,39 @@
 //! rocprofv3's outputs, from any trace. A [`Subject`] gives one process as AMD's records, as often as a format
 //! needs them, so that no writer holds any.
 
-mod agents;
+pub mod agents;
 mod allocated;
-mod counts;
+pub mod counts;
 mod csv;
+mod fates;
 mod json;
-mod names;
+pub mod names;
 mod otf2;
 mod pftrace;
-mod records;
+pub mod process;
+pub mod records;
 mod renaming;
-mod rocpd;
+pub mod rocpd;
 mod selection;
 mod stats;
-mod subject;
 pub mod summary;
-pub mod sys;
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_export::notes::Purpose;
+use lanescope_export::{LeftOut, destination};
+use lanescope_model::Process;
 use lanescope_store::Trace;
 
 pub use self::agents::AgentIndex;
 pub use self::csv::{Extras, write as write_csv};
 pub use self::otf2::write as write_otf2;
+pub use self::process::Subject;
 pub use self::records::Domain;
 pub use self::selection::{KernelNames, Period, Selection};
-pub use self::subject::Subject;
-use crate::notes::Purpose;
-use crate::{LeftOut, destination};
 
 /// The formats that are one file, for any number of processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,44 +60,66 @@ impl Document {
     }
 }
 
-/// Writes a document, or with none a folder of CSV files. Returns the rows that AMD's formats have no place for.
-pub(crate) fn export(
-    trace: &Trace,
-    document: Option<Document>,
-    window: &RangeInclusive<i64>,
-    path: &Path,
-) -> Result<LeftOut> {
-    let selection = Selection {
-        window: window.clone(),
-        ..Selection::default()
-    };
-    let mut left_out = LeftOut::default();
-    let mut feed = |add: &mut dyn FnMut(&Subject) -> Result<()>| {
-        Subject::each(trace, &selection, Purpose::Export, |subject| add(subject))
-            .map(|rows| left_out = rows)
-    };
-    match document {
-        Some(document) => document.write_all(&mut feed, path)?,
-        None => destination::folder(path, csv::is_file_name, |folder| {
-            let mut taken = BTreeSet::new();
+/// Writes one file of results JSON.
+pub fn export_json(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    export(trace, window, |feed| Document::Json.write_all(feed, path))
+}
+
+/// Writes one Perfetto file in rocprofv3's layout.
+pub fn export_pftrace(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    export(trace, window, |feed| {
+        Document::Pftrace.write_all(feed, path)
+    })
+}
+
+/// Writes one rocpd database.
+pub fn export_rocpd(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    export(trace, window, |feed| Document::Rocpd.write_all(feed, path))
+}
+
+/// Writes a folder with each process's CSV files and statistics.
+pub fn export_csv(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+    export(trace, window, |feed| {
+        destination::folder(path, csv::is_file_name, |folder| {
+            let mut pids = BTreeSet::new();
             feed(&mut |subject| {
-                let (pid, number) = (subject.process.pid, subject.process.id.0);
-                let prefix = if taken.insert(pid) {
+                let Process { pid, id, .. } = subject.process;
+                // A pid repeats after an exec, and across hosts.
+                let prefix = if pids.insert(*pid) {
                     pid.to_string()
                 } else {
-                    format!("{pid}.{number}")
+                    format!("{pid}.{}", id.0)
                 };
+                let path_of =
+                    |stem: &str| folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX));
                 csv::write(
                     subject,
                     Extras {
                         stats: true,
                         notes: true,
                     },
-                    |stem| folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX)),
+                    path_of,
                 )
                 .map(drop)
             })
-        })?,
-    }
+        })
+    })
+}
+
+/// Lets `write` take every process, and returns the rows that AMD's formats have no place for.
+fn export(
+    trace: &Trace,
+    window: &RangeInclusive<i64>,
+    write: impl FnOnce(Feed) -> Result<()>,
+) -> Result<LeftOut> {
+    let selection = Selection {
+        window: window.clone(),
+        ..Selection::default()
+    };
+    let mut left_out = LeftOut::default();
+    write(&mut |add| {
+        left_out = Subject::each(trace, &selection, Purpose::Export, |subject| add(subject))?;
+        Ok(())
+    })?;
     Ok(left_out)
 }

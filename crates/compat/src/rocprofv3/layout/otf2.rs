@@ -4,6 +4,11 @@
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_export::nested::{Kind, Row, Script};
+use lanescope_export::notes::Notes;
+use lanescope_export::otf2::{Archive, Note, Routes, Scribe, Start, TOO_MANY_AT_ONCE};
+use lanescope_export::regions::Regions;
+use lanescope_export::{LeftOut, Rows};
 use lanescope_model::{OpKind, Site, SpanKind};
 use lanescope_otf2::UNDEFINED;
 use lanescope_otf2::codes::{location, location_group, paradigm, role};
@@ -11,13 +16,8 @@ use lanescope_otf2::meaning::{Fact, Work};
 use rustc_hash::FxHashMap;
 
 use super::AgentIndex;
+use super::process::Subject;
 use super::records::{self, Record, Stamp, What};
-use super::subject::Subject;
-use crate::left_out::{LeftOut, Rows};
-use crate::nested::{Kind, Row, Script};
-use crate::notes::Notes;
-use crate::otf2::{Archive, Note, Routes, Scribe, Start, TOO_MANY_AT_ONCE};
-use crate::regions::Regions;
 
 /// What a thread had a device do.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

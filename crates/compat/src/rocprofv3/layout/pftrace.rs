@@ -4,6 +4,10 @@
 use std::io::Write;
 
 use anyhow::Result;
+use lanescope_export::locations::ThreadNumbers;
+use lanescope_export::packets::{Packets, Table, annotation};
+use lanescope_export::timeline::FIRST_SPARE_ID;
+use lanescope_export::timeline::packing::Tracks;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, DebugAnnotation, InternedData, LeanEvent,
 };
@@ -12,12 +16,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Feed;
 use super::allocated::Allocated;
 use super::counts::Count;
+use super::process::Subject;
 use super::records::{Record, Stamp, What};
-use super::subject::Subject;
-use crate::locations::ThreadNumbers;
-use crate::packets::{Packets, Table, annotation};
-use crate::timeline::FIRST_SPARE_ID;
-use crate::timeline::packing::Tracks;
 
 const BYTES_UNIT: i32 = 3;
 

@@ -1,6 +1,9 @@
 //! One process as AMD's records.
 
 use anyhow::Result;
+use lanescope_export::fates::Fates;
+use lanescope_export::notes::{Notes, Purpose};
+use lanescope_export::{LeftOut, Rows, each_batch};
 use lanescope_model::carried::{self, Row};
 use lanescope_model::table::span_arguments;
 use lanescope_model::{
@@ -10,22 +13,19 @@ use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 use super::agents::{self, Agent, AgentIndex};
-use super::counts;
 use super::names::{Kernel, Names, is_pushed_range};
 use super::records::{self, Dispatch, Domain, Record, Stamp, What};
 use super::renaming::Renaming;
 use super::selection::Selection;
 use super::stats::Statistics;
-use crate::fates::{self, Fates};
-use crate::left_out::{LeftOut, Rows};
-use crate::notes::{Notes, Purpose};
+use super::{counts, fates};
 
-pub(super) const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
+pub const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
 
 /// Which events are carried beside the notes. A stand-in carries only what its files hold anyway, in tables that
 /// lanescope does not read.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Carrying {
+pub struct Carrying {
     /// All tables but counters.
     pub everything: bool,
     pub allocations: bool,
@@ -55,21 +55,21 @@ impl Carrying {
 }
 
 pub struct Subject<'a> {
-    pub(super) trace: &'a Trace,
+    pub trace: &'a Trace,
     pub process: &'a Process,
     /// What the files say of the options that they were made with.
     pub config: serde_json::Value,
-    pub(super) selection: &'a Selection,
-    pub(super) names: Names,
-    pub(super) agents: Vec<Agent>,
+    pub selection: &'a Selection,
+    pub names: Names,
+    pub agents: Vec<Agent>,
     nodes: FxHashMap<String, usize>,
-    pub(super) statistics: Statistics,
-    pub(super) notes: Notes,
+    pub statistics: Statistics,
+    pub notes: Notes,
     purpose: Purpose,
     carrying: Carrying,
     /// It has rows to carry beside its notes, which takes another pass.
     has_carried_events: bool,
-    pub(super) left_out: LeftOut,
+    pub left_out: LeftOut,
 }
 
 impl<'a> Subject<'a> {
@@ -148,7 +148,7 @@ impl<'a> Subject<'a> {
         })
     }
 
-    pub(super) fn without_statistics(
+    pub fn without_statistics(
         trace: &'a Trace,
         process: &'a Process,
         selection: &'a Selection,
@@ -160,7 +160,7 @@ impl<'a> Subject<'a> {
         let mut notes = Notes::new(trace, process, &selection.window);
         let mut left_out = LeftOut::default();
         let mut has_carried_events = false;
-        crate::each_batch(trace.batches_of(process.id), &selection.window, |batch| {
+        each_batch(trace.batches_of(process.id), &selection.window, |batch| {
             notes.add(trace, batch);
             left_out.add_tables(fates, batch);
             let functions = batch
@@ -207,20 +207,20 @@ impl<'a> Subject<'a> {
         self.statistics.domains()
     }
 
-    pub(super) fn parent_pid(&self) -> Option<u32> {
+    pub fn parent_pid(&self) -> Option<u32> {
         self.process
             .parent
             .map(|parent| self.trace.processes()[parent.0 as usize].pid)
     }
 
     /// The process's start and end.
-    pub(super) fn times_ns(&self) -> [i64; 2] {
+    pub fn times_ns(&self) -> [i64; 2] {
         [self.process.start_ns, self.process.end_ns]
             .map(|time_ns| time_ns + self.selection.shift_ns)
     }
 
     /// Each counter's id, its metric and its agent.
-    pub(super) fn counters(&self) -> impl Iterator<Item = (usize, &Metric, usize)> {
+    pub fn counters(&self) -> impl Iterator<Item = (usize, &Metric, usize)> {
         let node = |device: &str| self.nodes.get(device).copied().unwrap_or(0);
         (1..)
             .zip(&self.names.counts.counters)
@@ -228,7 +228,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Gives the JSON of each note. `index` says how the format's reader names the agents.
-    pub(super) fn each_note(
+    pub fn each_note(
         &self,
         index: AgentIndex,
         mut visit: impl FnMut(&str) -> Result<()>,
@@ -244,7 +244,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Gives the JSON of each note, and then of each row that the format carries as a record.
-    pub(super) fn each_carried(
+    pub fn each_carried(
         &self,
         index: AgentIndex,
         mut visit: impl FnMut(&str) -> Result<()>,
@@ -253,7 +253,7 @@ impl<'a> Subject<'a> {
         if !self.has_carried_events {
             return Ok(());
         }
-        crate::each_batch(
+        each_batch(
             self.trace.batches_of(self.process.id),
             &self.selection.window,
             |batch| {
@@ -279,7 +279,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Whether there is reason for a file of notes, in a format that would need a file for them.
-    pub(super) fn needs_notes(&self) -> bool {
+    pub fn needs_notes(&self) -> bool {
         let has_gaps = |record: &carried::Record| {
             matches!(record.row, Row::Pauses(_) | Row::UnfinishedSpans(_))
         };
@@ -289,7 +289,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Calls and markers come as they end. Each record is the same in every pass, whatever the `domains`.
-    pub(super) fn each_record(
+    pub fn each_record(
         &self,
         domains: &[Domain],
         visit: impl FnMut(&Record) -> Result<()>,
@@ -307,7 +307,7 @@ impl<'a> Subject<'a> {
             renaming: (self.selection.renames_kernels && domains.contains(&Domain::Kernel))
                 .then(Renaming::default),
         };
-        crate::each_batch(
+        each_batch(
             self.trace.batches_of(self.process.id),
             &self.selection.window,
             |batch| {

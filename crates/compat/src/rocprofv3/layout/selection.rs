@@ -58,7 +58,7 @@ impl Default for Selection {
 }
 
 impl Selection {
-    pub(super) fn collects_at(&self, mut elapsed_ns: i64) -> bool {
+    pub fn collects_at(&self, mut elapsed_ns: i64) -> bool {
         for period in &self.periods {
             let round_ns = period.delay_ns.saturating_add(period.length_ns).max(1);
             if period.repeats == 0 || (elapsed_ns / round_ns).cast_unsigned() < period.repeats {
@@ -69,7 +69,7 @@ impl Selection {
         self.periods.is_empty()
     }
 
-    pub(super) fn has_kernel(&self, name: &str) -> bool {
+    pub fn has_kernel(&self, name: &str) -> bool {
         self.include
             .as_ref()
             .is_none_or(|pattern| pattern.is_match(name))
@@ -79,7 +79,7 @@ impl Selection {
                 .is_some_and(|pattern| pattern.is_match(name))
     }
 
-    pub(super) fn has_iteration(&self, iteration: u64) -> bool {
+    pub fn has_iteration(&self, iteration: u64) -> bool {
         self.iterations.is_empty()
             || self
                 .iterations

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use lanescope_model::text::printable;
 use regex_lite::Regex;
 
+use super::process::Subject;
 use super::records::Domain;
 use super::stats::{self, Stats, scientific};
-use super::subject::Subject;
 
 pub struct Tables {
     pub per_domain: bool,

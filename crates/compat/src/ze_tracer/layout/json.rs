@@ -6,17 +6,17 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lanescope_export::chrome::{Micros, metadata_record};
+use lanescope_export::notes::Notes;
+use lanescope_export::timeline::FIRST_SPARE_ID;
+use lanescope_export::timeline::packing::Tracks;
+use lanescope_export::{LeftOut, WHOLE, destination, each_batch};
 use lanescope_model::carried::Row;
 use lanescope_model::{Batch, DeviceOp, Process, SpanKind};
 use lanescope_store::Trace;
 use serde_json::{Value, json};
 
-use super::Layout;
-use crate::chrome::{Micros, metadata_record};
-use crate::notes::Notes;
-use crate::timeline::FIRST_SPARE_ID;
-use crate::timeline::packing::Tracks;
-use crate::{LeftOut, destination, fates};
+use super::{Layout, fates};
 
 const STAGES: [(&str, &str); 3] = [
     ("Appended", "thread_state_runnable"),
@@ -122,8 +122,8 @@ impl Writer<'_> {
         notes.add_whole_trace(trace);
         let mut left_out = LeftOut::default();
         for process in processes {
-            notes.append(Notes::new(trace, process, &crate::WHOLE));
-            crate::each_batch(trace.batches_of(process.id), &crate::WHOLE, |batch| {
+            notes.append(Notes::new(trace, process, &WHOLE));
+            each_batch(trace.batches_of(process.id), &WHOLE, |batch| {
                 notes.add(trace, batch);
                 left_out.add_tables(&fates::ZE_TRACER, batch);
                 self.write_batch(batch)

@@ -1,12 +1,14 @@
 //! The layouts of Intel's ze_tracer: its call log, timing tables, device timeline and JSON.
 
 mod call_log;
+mod fates;
 mod json;
 mod tables;
 
 use std::io::Write;
 
 use anyhow::Result;
+use lanescope_export::each_batch;
 use lanescope_model::{Batch, DeviceOp, OpKind, text};
 use lanescope_store::Trace;
 
@@ -99,7 +101,7 @@ impl Layout {
             trace.start_ns()
         )?;
         let origin_ns = self.origin_ns(trace.start_ns());
-        crate::each_batch(trace.batches(), &(i64::MIN..=i64::MAX), |batch| {
+        each_batch(trace.batches(), &(i64::MIN..=i64::MAX), |batch| {
             for op in &batch.device_ops {
                 let [append, submit, start, end] = op.stages_ns().map(|ns| ns - origin_ns);
                 writeln!(

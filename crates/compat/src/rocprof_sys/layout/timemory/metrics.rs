@@ -1,9 +1,9 @@
 //! timemory's components that a trace can fill, and a node's numbers under each.
 
+use lanescope_export::call_tree::measure::Times;
 use serde::Serialize;
 
 use super::{Options, Visit};
-use crate::call_tree::measure::Times;
 
 /// With their nanoseconds.
 pub const TIME_UNITS: [(&str, u64); 5] = [
@@ -15,7 +15,7 @@ pub const TIME_UNITS: [(&str, u64); 5] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub enum Source {
     Calls,
     Samples,
     /// Those of a thread that ran.
@@ -34,8 +34,8 @@ pub struct Metric {
     pub name: &'static str,
     pub description: &'static str,
     /// Its place among timemory's own components, and its other names there.
-    pub(super) builtin: Option<(i32, &'static [&'static str])>,
-    pub(super) source: Source,
+    pub builtin: Option<(i32, &'static [&'static str])>,
+    pub source: Source,
     quantity: Quantity,
 }
 
@@ -78,7 +78,7 @@ pub const METRICS: [Metric; 5] = [
 ];
 
 #[derive(Default, Serialize)]
-pub(super) struct Entry {
+pub struct Entry {
     pub laps: u64,
     value: serde_json::Value,
     accum: serde_json::Value,
@@ -88,7 +88,7 @@ pub(super) struct Entry {
 
 /// In the unit that is shown.
 #[derive(Default, Serialize)]
-pub(super) struct Stats {
+pub struct Stats {
     pub sum: f64,
     count: u64,
     pub min: f64,
@@ -99,7 +99,7 @@ pub(super) struct Stats {
 }
 
 #[derive(Serialize)]
-pub(super) struct Numbers {
+pub struct Numbers {
     pub entry: Entry,
     pub stats: Stats,
 }
@@ -123,7 +123,7 @@ impl Metric {
     }
 
     /// Its name, and how many raw units make one.
-    pub(super) fn unit(&self, options: &Options) -> (&'static str, u64) {
+    pub fn unit(&self, options: &Options) -> (&'static str, u64) {
         match self.quantity {
             Quantity::Time => options.time_unit,
             Quantity::Visits => ("", 1),

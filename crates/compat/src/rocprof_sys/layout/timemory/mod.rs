@@ -12,20 +12,21 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_export::call_tree::measure::{Cell, Measure};
+use lanescope_export::call_tree::{self, Label, Tree};
+use lanescope_export::locations::ThreadNumbers;
+use lanescope_export::{LeftOut, destination, each_batch, notes};
 use lanescope_model::{Loss, Pauses, Process};
 use lanescope_spill::{Block, Spool};
 use lanescope_store::Trace;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::metrics::Source;
+use crate::rocprof_sys::layout::calls::{self, Gathered, Labels, Lane};
+use crate::rocprof_sys::layout::{Choice, fates};
+use crate::rocprofv3::layout::Selection;
+
 pub use self::metrics::{METRICS, Metric, TIME_UNITS};
-use crate::call_tree::measure::{Cell, Measure};
-use crate::call_tree::{self, Label, Tree};
-use crate::locations::ThreadNumbers;
-use crate::rocprof::Selection;
-use crate::rocprof::sys::Choice;
-use crate::rocprof::sys::calls::{self, Gathered, Labels, Lane};
-use crate::{LeftOut, destination, fates, notes};
 
 /// The tree layout nests two levels for each call, and Python's reader gives up at about a thousand.
 pub const MAX_DEPTH: usize = 256;
@@ -110,7 +111,7 @@ pub fn hash(label: &str) -> u64 {
 }
 
 /// One file with every metric that the trace has. Returns the rows that had no place.
-pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
+pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
     let selection = Selection {
         window: window.clone(),
         ..Selection::default()
@@ -124,7 +125,7 @@ pub(crate) fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -
     destination::file(path, |out| {
         let mut left_out = LeftOut::default();
         let mut losses = Vec::new();
-        crate::each_batch(trace.batches(), window, |batch| {
+        each_batch(trace.batches(), window, |batch| {
             left_out.add_tables(&fates::TIMEMORY, batch);
             losses.extend_from_slice(&batch.losses);
             Ok(())

@@ -2,7 +2,6 @@
 //! stream's number, wherever that is free.
 
 mod schema;
-pub mod sys;
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
@@ -16,15 +15,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
 
 use super::counts::Count;
+use super::process::Subject;
 use super::records::{Record, Stamp, What, typed};
-use super::subject::Subject;
 use super::{AgentIndex, Feed, json};
 
 /// Above every real pid and tid.
 const FIRST_SPARE_ID: i64 = 1 << 32;
 const MAX_REMEMBERED_STRINGS: usize = 1 << 14;
 
-struct Database {
+pub struct Database {
     connection: Connection,
     suffix: String,
     /// By table and columns, which are static and so known by their address.
@@ -41,11 +40,11 @@ struct Database {
 }
 
 /// The ids of one process's rows.
-struct Process<'a> {
-    database: &'a mut Database,
-    subject: &'a Subject<'a>,
-    node: i64,
-    id: i64,
+pub struct Process<'a> {
+    pub database: &'a mut Database,
+    pub subject: &'a Subject<'a>,
+    pub node: i64,
+    pub id: i64,
     threads: FxHashMap<u32, i64>,
     /// By thread and category.
     tracks: FxHashMap<(i64, i64), i64>,
@@ -68,7 +67,7 @@ pub fn write(feed: Feed, path: &Path) -> Result<()> {
     })
 }
 
-fn fill(path: &Path, add: impl FnOnce(&mut Database) -> Result<()>) -> Result<()> {
+pub fn fill(path: &Path, add: impl FnOnce(&mut Database) -> Result<()>) -> Result<()> {
     let (connection, guid) = (Connection::open(path)?, guid());
     // The file is a draft until it is whole, so it needs no journal.
     connection.execute_batch(
@@ -116,7 +115,7 @@ fn guid() -> String {
 
 impl Database {
     /// `target` is a table's plain name with its columns, as in `string(string)`. Returns the row's id.
-    fn insert(&mut self, target: &'static str, values: &[&dyn ToSql]) -> Result<i64> {
+    pub fn insert(&mut self, target: &'static str, values: &[&dyn ToSql]) -> Result<i64> {
         let sql = self.statements.entry(target.as_ptr()).or_insert_with(|| {
             let target = target.replacen('(', &format!("{}(", self.suffix), 1);
             format!(
@@ -127,7 +126,7 @@ impl Database {
         Ok(self.connection.prepare_cached(sql)?.insert(values)?)
     }
 
-    fn string(&mut self, text: &str) -> Result<i64> {
+    pub fn string(&mut self, text: &str) -> Result<i64> {
         if let Some(id) = self.strings.get(text) {
             return Ok(*id);
         }
@@ -169,7 +168,7 @@ impl Database {
 }
 
 impl<'a> Process<'a> {
-    fn begin(database: &'a mut Database, subject: &'a Subject) -> Result<Self> {
+    pub fn begin(database: &'a mut Database, subject: &'a Subject) -> Result<Self> {
         let (process, [start_ns, end_ns]) = (subject.process, subject.times_ns());
         let (node, is_free) = (
             database.node(&process.host)?,
@@ -227,7 +226,7 @@ impl<'a> Process<'a> {
         })
     }
 
-    fn agent(&self, node: usize) -> i64 {
+    pub fn agent(&self, node: usize) -> i64 {
         (self.database.agents + node) as i64
     }
 
@@ -293,7 +292,7 @@ impl<'a> Process<'a> {
         Ok(())
     }
 
-    fn thread(&mut self, tid: u32) -> Result<i64> {
+    pub fn thread(&mut self, tid: u32) -> Result<i64> {
         if !self.threads.contains_key(&tid) {
             let is_free = self.database.tids.insert(tid);
             let id = self.database.natural_or_spare(tid, is_free);
@@ -356,7 +355,7 @@ impl<'a> Process<'a> {
         )
     }
 
-    fn add_arguments(&mut self, event: i64, arguments: Option<&Arguments>) -> Result<()> {
+    pub fn add_arguments(&mut self, event: i64, arguments: Option<&Arguments>) -> Result<()> {
         for (position, (kind, name, value)) in (0_i64..).zip(typed(arguments)) {
             self.database.insert(
                 "arg(event_id, position, type, name, value)",
@@ -366,7 +365,7 @@ impl<'a> Process<'a> {
         Ok(())
     }
 
-    fn add(&mut self, record: &Record, category: &str) -> Result<()> {
+    pub fn add(&mut self, record: &Record, category: &str) -> Result<()> {
         let (
             Stamp {
                 tid,

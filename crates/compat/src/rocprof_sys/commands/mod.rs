@@ -1,0 +1,7 @@
+//! The commands, each with its options.
+
+pub mod avail;
+pub mod causal;
+pub mod instrument;
+pub mod launchers;
+pub mod python;

@@ -1,0 +1,29 @@
+//! What rocprofv3's files do with each table.
+
+use lanescope_export::fates::Fate::{Carried, Native, NoPlace};
+use lanescope_export::fates::Fates;
+use lanescope_model::table::PerTable;
+
+/// rocprofv3's database, JSON, CSV files and Perfetto trace.
+pub const ROCPROF: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: Carried,
+    device_ops: Native,
+    samples: Carried,
+    counters: NoPlace,
+    pauses: Carried,
+    losses: Carried,
+    allocations: Carried,
+    parameters: Carried,
+    rewinds: Carried,
+    communicators: Carried,
+    messages: Carried,
+    file_ops: Carried,
+    kernel_metrics: Carried,
+    stalls: Carried,
+    device_faults: Carried,
+    collectives: Carried,
+    clocks: Carried,
+};

@@ -1,0 +1,29 @@
+//! What ze_tracer's files do with each table.
+
+use lanescope_export::fates::Fate::{Carried, Native, NoPlace};
+use lanescope_export::fates::Fates;
+use lanescope_model::table::PerTable;
+
+/// ze_tracer's JSON.
+pub const ZE_TRACER: Fates = PerTable {
+    processes: Carried,
+    threads: Carried,
+    spans: Native,
+    devices: NoPlace,
+    device_ops: Native,
+    samples: NoPlace,
+    counters: NoPlace,
+    pauses: Carried,
+    losses: Carried,
+    allocations: NoPlace,
+    parameters: NoPlace,
+    rewinds: NoPlace,
+    communicators: NoPlace,
+    messages: NoPlace,
+    file_ops: NoPlace,
+    kernel_metrics: NoPlace,
+    stalls: NoPlace,
+    device_faults: NoPlace,
+    collectives: NoPlace,
+    clocks: Carried,
+};

@@ -1,0 +1,86 @@
+//! The verbs. Each has a module with its `Arguments` and a `run` that does the work through the
+//! crates. `cluster` is the `--scheduler` option that two verbs share.
+
+mod causal;
+mod cluster;
+mod compat;
+mod completions;
+mod demo;
+mod devices;
+mod diff;
+mod doctor;
+mod export;
+mod instrument;
+mod last;
+mod pause;
+mod query;
+mod record;
+mod report;
+mod snapshot;
+mod view;
+mod why;
+mod work;
+
+use clap::Parser;
+
+/// One tracer for programs that span Python, native code and GPUs
+#[derive(Parser)]
+#[command(
+    name = "lanescope",
+    version,
+    max_term_width = 100,
+    after_help = "Start with: lanescope record python train.py"
+)]
+enum Verb {
+    Record(Box<record::Arguments>),
+    Report(report::Arguments),
+    Why(why::Arguments),
+    View(view::Arguments),
+    Last(last::Arguments),
+    Diff(diff::Arguments),
+    Query(query::Arguments),
+    Export(export::Arguments),
+    /// Stop recording a live run, and let its job go on
+    #[command(after_help = "Example: lanescope pause run")]
+    Pause(pause::Arguments),
+    /// Go on recording a live run
+    #[command(after_help = "Example: lanescope resume run")]
+    Resume(pause::Arguments),
+    Snapshot(snapshot::Arguments),
+    Instrument(instrument::Arguments),
+    Causal(causal::Arguments),
+    Devices(devices::Arguments),
+    Demo(demo::Arguments),
+    Compat(compat::Arguments),
+    /// Check what works on this machine, and say how to fix what does not
+    #[command(after_help = "Example: lanescope doctor")]
+    Doctor,
+    Completions(completions::Arguments),
+    #[command(hide = true)]
+    Work,
+}
+
+/// Runs the verb on the command line, and returns the status to exit with.
+pub fn run() -> anyhow::Result<u8> {
+    match Verb::parse() {
+        Verb::Record(arguments) => record::run(*arguments),
+        Verb::Report(arguments) => report::run(arguments).map(|()| 0),
+        Verb::Why(arguments) => why::run(arguments).map(|()| 0),
+        Verb::View(arguments) => view::run(arguments).map(|()| 0),
+        Verb::Last(arguments) => last::run(arguments).map(|()| 0),
+        Verb::Pause(arguments) => pause::run(arguments, true),
+        Verb::Resume(arguments) => pause::run(arguments, false),
+        Verb::Snapshot(arguments) => snapshot::run(arguments).map(|()| 0),
+        Verb::Work => work::run().map(|()| 0),
+        Verb::Diff(arguments) => diff::run(arguments),
+        Verb::Query(arguments) => query::run(arguments).map(|()| 0),
+        Verb::Export(arguments) => export::run(arguments).map(|()| 0),
+        Verb::Instrument(arguments) => instrument::run(arguments).map(|()| 0),
+        Verb::Causal(arguments) => causal::run(arguments),
+        Verb::Devices(arguments) => devices::run(arguments).map(|()| 0),
+        Verb::Demo(arguments) => demo::run(arguments),
+        Verb::Compat(arguments) => compat::run(arguments).map(|()| 0),
+        Verb::Completions(arguments) => completions::run(arguments).map(|()| 0),
+        Verb::Doctor => doctor::run(),
+    }
+}
