@@ -35,10 +35,12 @@ fn embed_agent() {
 fn build_agent() -> PathBuf {
     for input in [
         "crates/agent",
+        "crates/knowledge",
         "crates/level-zero",
         "crates/nvidia",
         "crates/patch",
         "crates/symbols",
+        "crates/sys",
         "crates/format",
         "Cargo.toml",
         "Cargo.lock",

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use lanescope_analysis::clocks;
 use lanescope_ingest::archive::{Archive, Unpacked};
-use lanescope_launch::cache;
 use lanescope_launch::salvage::salvage;
 use lanescope_model::Progress;
 use lanescope_store::{Error, Trace};
+use lanescope_sys::cache;
 use lanescope_terminal as terminal;
 
 use crate::ui;

@@ -1,8 +1,8 @@
 //! A lane file without its checksums and compression, which would stop nearly every mutation at the door.
 
 use lanescope_format::block::{BlockBuilder, BlockHeader, BlockReader, MAX_SEGMENT_WORDS, Segment};
-use lanescope_format::lane::PREAMBLE_LEN;
 use lanescope_format::record::StreamId;
+use lanescope_format::run::lane::PREAMBLE_LEN;
 use lanescope_format::time::{ClockPair, Ticks};
 use lanescope_format::word::{self, Head, Tag, Word};
 
@@ -58,7 +58,7 @@ pub fn unseal(file: &[u8]) -> Vec<u8> {
         }
         add(
             BLOCK_END,
-            postcard::to_stdvec(&(header.definitions, header.restates, header.clock)),
+            postcard::to_stdvec(&(header.definitions, header.is_keyframe, header.clock)),
             &[],
         );
         rest = after;

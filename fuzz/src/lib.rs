@@ -46,7 +46,7 @@ fn split<'a>(bytes: &'a [u8], mark: &'static [u8]) -> impl Iterator<Item = &'a [
 
 fn is_lane(path: &Path) -> bool {
     path.extension()
-        .is_some_and(|it| it == lanescope_format::lane::EXTENSION)
+        .is_some_and(|it| it == lanescope_format::run::lane::EXTENSION)
 }
 
 /// Of a file or a folder.

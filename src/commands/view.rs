@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use lanescope_analysis::Error;
-use lanescope_format::CLOCKS_FILE;
-use lanescope_format::code::NAMES_FILE;
+use lanescope_format::record::code::NAMES_FILE;
+use lanescope_format::run::CLOCKS_FILE;
 use lanescope_launch::salvage::salvage;
 use lanescope_model::units;
 use lanescope_store::Trace;
@@ -159,7 +159,7 @@ fn key_of(path: &Path) -> Result<Key> {
 }
 
 fn cache_folders() -> impl Iterator<Item = PathBuf> {
-    lanescope_launch::cache::on_disk("views")
+    lanescope_sys::cache::on_disk("views")
 }
 
 /// A home folder's quota is often small, so each of the others is tried too.
@@ -190,7 +190,7 @@ fn own_address() -> String {
     std::env::var("USER")
         .map(|user| user + "@")
         .unwrap_or_default()
-        + &lanescope_format::lane::host_name()
+        + &lanescope_sys::host::name()
 }
 
 /// With no display, xdg-open would start a text browser in this terminal.

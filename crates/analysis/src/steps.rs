@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use lanescope_model::role::{Role, StepSource, common_name};
+use lanescope_knowledge::role::{Role, StepSource};
 use lanescope_model::{Batch, SiteCache, SpanKind};
 
 /// Spans of one name, one to a step.
@@ -57,13 +57,13 @@ impl StepFinder {
             .filter(|span| !span.recursive && !span.unfinished)
         {
             let step = self.sites.get(&batch.sites, span.site, |site| {
-                let Role::Step(source) = Role::of(span.kind, site) else {
+                let Role::Step(source) = site.span_name(span.kind).role() else {
                     return None;
                 };
                 Some((
                     index_of(
                         &mut self.series,
-                        common_name(span.kind, site),
+                        site.span_name(span.kind).common_name(),
                         source,
                         span.kind,
                     ),

@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use lanescope_format::causal::{BLOCK_BYTES, Board, LocationId, MAX_LOCATIONS};
-use lanescope_symbols::{Binary, Frame, Symbolizer, is_library};
+use lanescope_knowledge::ownership::is_library;
+use lanescope_symbols::{Binary, Frame, Symbolizer};
 use regex_lite::Regex;
 
 use crate::{Granularity, Scope, Settings};

@@ -55,7 +55,7 @@ fn first_number(variables: &[&str]) -> Option<u32> {
 impl Values {
     /// For files that belong to no recorded process. This one stands in.
     pub fn of_command(command: &[OsString], launch_time: libc::time_t) -> Self {
-        let host = lanescope_format::lane::host_name();
+        let host = lanescope_sys::host::name();
         let command = text::command_line(command.iter().map(|word| word.as_encoded_bytes()));
         Self::of(
             &Process {
@@ -72,7 +72,7 @@ impl Values {
     /// `all` are the trace's processes.
     pub fn of(process: &Process, all: &[Process], launch_time: libc::time_t) -> Self {
         let last_rank = all.iter().filter_map(|process| process.rank).max();
-        let (rank, size) = lanescope_format::ranks::of_this_process();
+        let (rank, size) = lanescope_sys::ranks::of_this_process();
         let size = size.or_else(|| first_number(&SIZE_VARIABLES));
         Self {
             tag: process.program_name(),

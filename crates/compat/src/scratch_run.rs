@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use lanescope_format::processes::{self, Stat};
-use lanescope_launch::Crew;
+use lanescope_launch::LauncherGroup;
 use lanescope_model::{Loss, Process};
 use lanescope_store::Trace;
+use lanescope_sys::processes::{self, Stat};
 use lanescope_terminal::{self as terminal, Warnings};
 use tempfile::TempDir;
 
@@ -49,10 +49,10 @@ impl ScratchRun {
             })
     }
 
-    pub fn shared(tracer: Tracer, crew: &Crew) -> Self {
+    pub fn shared(tracer: Tracer, launcher_group: &LauncherGroup) -> Self {
         Self {
             tracer,
-            folder: crew.folder.clone(),
+            folder: launcher_group.folder.clone(),
             owner: None,
             is_kept: false,
         }
@@ -128,7 +128,7 @@ fn is_running(
     }: &Process,
 ) -> bool {
     exit.is_none()
-        && *host == lanescope_format::lane::host_name()
+        && *host == lanescope_sys::host::name()
         && !processes::is_dying(*pid)
         && Stat::of(pid).is_some()
 }

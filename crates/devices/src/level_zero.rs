@@ -1,6 +1,6 @@
 //! Level Zero's devices, with their metric groups.
 
-use lanescope_format::environment::ZE_METRICS;
+use lanescope_format::settings::environment::ZE_METRICS;
 use lanescope_level_zero::zet::{self, Api, MetricGroup, Obstacle, Sampling};
 use lanescope_level_zero::{ZE_RESULT_ERROR_UNINITIALIZED, ZET_METRIC_TYPE_TIMESTAMP};
 

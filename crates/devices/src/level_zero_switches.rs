@@ -5,9 +5,9 @@
 
 use std::process::{Command, Stdio};
 
-use lanescope_format::environment::{ZE_DEBUGGING, ZE_METRICS};
-use lanescope_format::metrics::Request;
 use lanescope_format::settings::Options;
+use lanescope_format::settings::environment::{ZE_DEBUGGING, ZE_METRICS};
+use lanescope_format::settings::metrics::Request;
 use lanescope_level_zero::zet::{self, Api};
 use serde::{Deserialize, Serialize};
 

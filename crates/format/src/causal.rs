@@ -184,7 +184,7 @@ impl Board {
     }
 
     pub fn create(path: &Path) -> io::Result<&'static Self> {
-        crate::lane::check_file_size_limit(size_of::<Self>() as u64)?;
+        lanescope_sys::file::check_file_size_limit(size_of::<Self>() as u64)?;
         File::create_new(path)?.set_len(size_of::<Self>() as u64)?;
         Self::open(path)
     }

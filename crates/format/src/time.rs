@@ -48,10 +48,3 @@ pub struct ClockPair {
     pub ticks: Ticks,
     pub nanos: Nanos,
 }
-
-/// As in `tsc`; empty if the kernel does not say.
-pub fn kernel_clock_source() -> String {
-    let name =
-        std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
-    name.unwrap_or_default().trim().into()
-}

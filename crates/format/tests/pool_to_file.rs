@@ -9,12 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lanescope_format::block::{BlockHeader, BlockReader};
-use lanescope_format::lane::PREAMBLE_LEN;
+use lanescope_format::pool::saver::{Saver, Store, Tail};
 use lanescope_format::pool::{ChunkWriter, Claim, Class, Mapping, Pool, Size};
 use lanescope_format::record::{
     MAX_LABEL_BYTES, MAX_NAME_BYTES, Marker, Number, Record, SiteId, StreamId, Text,
 };
-use lanescope_format::saver::{Saver, Store, Tail};
+use lanescope_format::run::lane::PREAMBLE_LEN;
 use lanescope_format::time::{ClockPair, Ticks};
 use lanescope_format::word::{self, Head, Tag, Word};
 use proptest::prelude::*;
@@ -285,7 +285,7 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
     );
     let (mut writers, workshop) = (
         [1, 2, 3, 4, 5].map(|stream| Writer::new(pool, stream)),
-        saver.workshop.clone(),
+        saver.compression.clone(),
     );
     let is_over = AtomicBool::new(false);
     let help = || {
@@ -333,7 +333,7 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
         (outcomes, allocations),
         ([([Err(Errno::NOSPC), Ok(())], 0); 4], [0; 7])
     );
-    assert!(workshop.bell.load(Relaxed) >= 4 && !workshop.wants_help());
+    assert!(workshop.wakeups.load(Relaxed) >= 4 && !workshop.wants_help());
     assert!(read(&lane) == expected(writers));
 }
 
@@ -364,7 +364,7 @@ fn only_a_saver_that_is_behind_offers_blocks_and_one_to_each_stream() {
                 }))
             });
         }
-        let workshop = saver.workshop.clone();
+        let workshop = saver.compression.clone();
         let mut store = Helping(Tail::whole(lane.as_fd()), &|| workshop.help(pool), None);
         saver.save(pool, &mut store, ClockPair::default).unwrap();
         assert_eq!(store.2, Some(offers));

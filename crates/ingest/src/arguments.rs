@@ -1,7 +1,7 @@
 //! A span's arguments, in the binary form that a recording gives them.
 
-use lanescope_format::arguments::{Item, MAX_BYTES, Role};
 use lanescope_format::record::Text;
+use lanescope_format::record::arguments::{Item, MAX_BYTES, Role};
 use lanescope_model::{Number, ParameterValue};
 use serde_json::{Map, Value};
 

@@ -11,7 +11,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use lanescope_format::selection::Selection;
+use lanescope_format::settings::selection::Selection;
 use lanescope_launch::Agent;
 use lanescope_model::text;
 use lanescope_patch::rewrite::{self, AGENT_FOLDER, AGENT_NAME};

@@ -1,81 +1,239 @@
-//! Tells the user's native code from the system's and the vendors', by where it lies.
+//! Tells the user's own files from those of the system, a vendor or an installed package.
+//!
+//! Findings point at a line that the user can change, so the agent, the importers and the
+//! symbolizer all ask this module whose file a path is. Only the path is looked at, never the disk.
 
-const SYSTEM_FOLDERS: [&str; 14] = [
-    "/bin/",
-    "/usr/bin/",
-    "/lib/",
-    "/lib64/",
-    "/usr/include/",
-    "/usr/lib/",
-    "/usr/lib64/",
-    "/usr/local/cuda",
-    "/usr/local/include/",
-    "/opt/cray/",
-    "/opt/intel/",
-    "/opt/nvidia/",
-    "/opt/rocm",
-    "/rustc/",
+use memchr::memmem;
+
+/// Whose code a file holds, ordered from the least worth blaming to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    #[default]
+    Library,
+    /// The file is `<string>` under `python -c`: either the user's command, or code that a library
+    /// generated.
+    Unclear,
+    User,
+}
+
+/// The folders that Python's installers put packages in.
+const PACKAGE_ROOTS: [&str; 2] = ["/site-packages/", "/dist-packages/"];
+/// A standard library's folder is one of these, followed by a version.
+const STANDARD_LIBRARY_STEMS: [&str; 2] = ["/lib/python", "/lib64/python"];
+/// `torch.compile` writes the code that it generates to a folder whose name begins so.
+const GENERATED_CODE_FOLDER: &str = "/torchinductor_";
+/// The variable that moves that generated code to another folder.
+pub const GENERATED_CODE_VARIABLE: &str = "TORCHINDUCTOR_CACHE_DIR";
+/// Code with no file has a name in angle brackets. These are the names of what a person typed in.
+const TYPED_IN: [&str; 3] = ["<stdin", "<python-input", "<ipython-input"];
+
+/// Packages that commonly lie between the user's code and a kernel launch.
+#[rustfmt::skip]
+const COMMON_PACKAGES: &[&str] = &[
+    "PIL", "accelerate", "aiter", "apex", "datasets", "deepspeed", "diffusers", "einops",
+    "flash_attn", "lightning", "megatron", "numpy", "pandas", "peft", "pytorch_lightning", "sglang",
+    "sympy", "timm", "torch", "torchaudio", "torchvision", "tqdm", "transformer_engine",
+    "transformers", "triton", "vllm", "xformers",
 ];
-/// Packages, and the headers of languages and GPU runtimes, wherever they are installed.
-const PACKAGE_FOLDERS: [&str; 13] = [
-    "/site-packages/",
-    "/dist-packages/",
-    "/lib-dynload/",
-    "/.cargo/registry/",
-    "/include/c++/",
-    "/include/CL/",
-    "/include/crt/",
-    "/include/cub/",
-    "/include/cuda",
-    "/include/hip/",
-    "/include/level_zero/",
-    "/include/sycl/",
+
+#[rustfmt::skip]
+const COMMON_STANDARD_MODULES: &[&str] = &[
+    "abc.py", "asyncio", "collections", "concurrent", "contextlib.py", "copy.py", "dataclasses.py",
+    "enum.py", "functools.py", "importlib", "inspect.py", "json", "logging", "multiprocessing",
+    "os.py", "pathlib.py", "pickle.py", "queue.py", "random.py", "re", "runpy.py", "selectors.py",
+    "socket.py", "subprocess.py", "threading.py", "traceback.py", "typing.py", "warnings.py",
+    "weakref.py",
+];
+
+/// Native code whose path begins with one of these belongs to the system or a vendor.
+#[rustfmt::skip]
+const SYSTEM_FOLDERS: &[&str] = &[
+    "/bin/", "/usr/bin/", "/lib/", "/lib64/", "/usr/include/", "/usr/lib/", "/usr/lib64/",
+    "/usr/local/cuda", "/usr/local/include/", "/opt/cray/", "/opt/intel/", "/opt/nvidia/",
+    "/opt/rocm", "/rustc/",
+];
+
+/// These hold packages, and the headers of languages and GPU runtimes, wherever they are installed.
+#[rustfmt::skip]
+const NATIVE_PACKAGE_FOLDERS: &[&str] = &[
+    "/lib-dynload/", "/.cargo/registry/", "/include/c++/", "/include/CL/", "/include/crt/",
+    "/include/cub/", "/include/cuda", "/include/hip/", "/include/level_zero/", "/include/sycl/",
     "/include/thrust/",
 ];
-const RUNTIMES: [&str; 23] = [
-    "ld-linux",
-    "libOpenCL.",
-    "libamdhip",
-    "libc.so",
-    "libcublas",
-    "libcuda",
-    "libcudnn",
-    "libcupti",
-    "libgcc_s.",
-    "libgfortran.",
-    "libgomp.",
-    "libhsa-",
-    "libmpi",
-    "libnccl",
-    "libomp",
-    "libpython",
-    "librocprofiler",
-    "libstdc++.",
-    "libsycl",
-    "libur_",
-    "libze_",
-    "python3",
-    "[vdso]",
+
+/// A binary whose file name begins with one of these is a runtime, wherever it is installed.
+#[rustfmt::skip]
+const RUNTIMES: &[&str] = &[
+    "ld-linux", "libOpenCL.", "libamdhip", "libc.so", "libcublas", "libcuda", "libcudnn",
+    "libcupti", "libgcc_s.", "libgfortran.", "libgomp.", "libhsa-", "libmpi", "libnccl", "libomp",
+    "libpython", "librocprofiler", "libstdc++.", "libsycl", "libur_", "libze_", "python3", "[vdso]",
 ];
 
-/// Whether the source file or binary at `path` belongs to the system, a vendor or an installed package.
+/// Whether the source file or binary at `path`, in any language, is not the user's own.
 pub fn is_library(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path);
-    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
-        || PACKAGE_FOLDERS.iter().any(|folder| path.contains(folder))
-        || RUNTIMES.iter().any(|runtime| name.starts_with(runtime))
+    if path.starts_with('<') || path.ends_with(".py") {
+        // The rules for native code would be wrong here: `/usr/lib/my-tool/python3_run.py`.
+        return python_owner(path.as_bytes()) == Owner::Library;
+    }
+    let file_name = path.rsplit('/').next().unwrap_or(path);
+    is_installed_for_python(path.as_bytes())
+        || crate::starts_with_any(path, SYSTEM_FOLDERS)
+        || NATIVE_PACKAGE_FOLDERS
+            .iter()
+            .any(|folder| path.contains(folder))
+        || crate::starts_with_any(file_name, RUNTIMES)
+}
+
+/// Whether a Python file in another tool's trace is not the user's own.
+///
+/// PyTorch's profiler cuts `sys.path` off the front of each path, so that only the name of the top
+/// package is left to tell a library from the user's code.
+pub fn is_python_library(path: &str) -> bool {
+    let top = path.split('/').next().unwrap_or_default();
+    python_owner(path.as_bytes()) == Owner::Library
+        || COMMON_PACKAGES.contains(&top)
+        || COMMON_STANDARD_MODULES.contains(&top)
+}
+
+/// What a running interpreter knows of its files, beyond what their paths tell.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PythonSetup<'a> {
+    /// Folders that hold nothing of the user's, such as the standard library of a source build.
+    pub library_folders: &'a [&'a [u8]],
+    /// The interpreter was started with `-c`.
+    pub runs_command: bool,
+}
+
+impl PythonSetup<'_> {
+    /// The owner of the code whose `co_filename` is `path`. This needs no heap.
+    pub fn owner_of(self, path: &[u8]) -> Owner {
+        let is_inside = |folder: &&[u8]| !folder.is_empty() && path.starts_with(folder);
+        if self.runs_command && path == b"<string>" {
+            Owner::Unclear
+        } else if self.library_folders.iter().any(is_inside) {
+            Owner::Library
+        } else {
+            python_owner(path)
+        }
+    }
+}
+
+fn python_owner(path: &[u8]) -> Owner {
+    let is_library = if path.starts_with(b"<") {
+        !TYPED_IN
+            .iter()
+            .any(|start| path.starts_with(start.as_bytes()))
+    } else {
+        is_installed_for_python(path)
+    };
+    if is_library {
+        Owner::Library
+    } else {
+        Owner::User
+    }
+}
+
+fn is_installed_for_python(path: &[u8]) -> bool {
+    library_root_len(path).is_some()
+        || memmem::find(path, GENERATED_CODE_FOLDER.as_bytes()).is_some()
+}
+
+/// The part of `path` below the root of Python's installed packages or standard library, such as
+/// `torch/optim/adam.py`. Returns `None` for a path that is in neither.
+pub fn within_python_library(path: &str) -> Option<&str> {
+    path.get(library_root_len(path.as_bytes())?..)
+}
+
+fn library_root_len(path: &[u8]) -> Option<usize> {
+    let after_last = |part: &str| Some(memmem::rfind(path, part.as_bytes())? + part.len());
+    let after_standard_library = |stem: &str| {
+        let start = after_last(stem)?;
+        let version = &path[start..][..memchr::memchr(b'/', &path[start..])?];
+        is_python_version(version).then_some(start + version.len() + 1)
+    };
+    let after_packages = PACKAGE_ROOTS.into_iter().find_map(after_last);
+    after_packages.or_else(|| {
+        STANDARD_LIBRARY_STEMS
+            .into_iter()
+            .find_map(after_standard_library)
+    })
+}
+
+/// Accepts `3`, `3.12`, the free-threaded `3.13t` and the zipped `312.zip`.
+fn is_python_version(text: &[u8]) -> bool {
+    let text = text.strip_suffix(b".zip").unwrap_or(text);
+    let number = text.strip_suffix(b"t").unwrap_or(text);
+    !number.is_empty()
+        && number
+            .iter()
+            .all(|byte| byte.is_ascii_digit() || *byte == b'.')
 }
 
 #[cfg(test)]
 mod tests {
-    use super::is_library;
+    use super::*;
 
     #[test]
-    fn only_what_others_installed_is_a_library() {
+    fn the_agent_the_importers_and_the_symbolizer_agree_on_python_files() {
+        for (path, owner) in [
+            ("/home/ada/train.py", Owner::User),
+            ("/home/ada/lib/python/util.py", Owner::User),
+            ("/home/ada/python3_demo.py", Owner::User),
+            ("/usr/lib/python3.12-tools/run.py", Owner::User),
+            ("<stdin>", Owner::User),
+            ("<ipython-input-3-5f2c>", Owner::User),
+            ("<string>", Owner::Library),
+            ("<eval_with_key>.3", Owner::Library),
+            ("<frozen runpy>", Owner::Library),
+            ("/usr/lib/python3.12/threading.py", Owner::Library),
+            ("/usr/lib64/python3.13t/threading.py", Owner::Library),
+            ("/opt/env/lib/python312.zip/os.py", Owner::Library),
+            (
+                "/home/ada/venv/lib/python3.12/site-packages/torch/optim/adam.py",
+                Owner::Library,
+            ),
+            (
+                "/usr/lib/python3/dist-packages/numpy/core.py",
+                Owner::Library,
+            ),
+            ("/tmp/torchinductor_ada/xy/cxy.py", Owner::Library),
+        ] {
+            assert_eq!(
+                PythonSetup::default().owner_of(path.as_bytes()),
+                owner,
+                "{path}"
+            );
+            assert_eq!(is_python_library(path), owner == Owner::Library, "{path}");
+            assert_eq!(is_library(path), owner == Owner::Library, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_running_interpreter_knows_more() {
+        let setup = PythonSetup {
+            library_folders: &[b"", b"/src/cpython/Lib/"],
+            runs_command: true,
+        };
+        assert_eq!(setup.owner_of(b"/src/cpython/Lib/os.py"), Owner::Library);
+        assert_eq!(setup.owner_of(b"/src/train.py"), Owner::User);
+        assert_eq!(setup.owner_of(b"<string>"), Owner::Unclear);
+    }
+
+    #[test]
+    fn a_path_without_its_root_is_known_by_its_package() {
+        assert!(
+            is_python_library("torch/nn/modules/module.py") && is_python_library("threading.py")
+        );
+        assert!(!is_python_library("models/torch/net.py"));
+    }
+
+    #[test]
+    fn only_native_code_that_others_installed_is_a_library() {
         for path in [
             "/lib/x86_64-linux-gnu/libm.so.6",
             "/env/lib/libze_loader.so.1",
             "/env/include/sycl/queue.hpp",
+            "/env/site-packages/torch/lib/libc10.so",
         ] {
             assert!(is_library(path), "{path}");
         }
@@ -86,6 +244,23 @@ mod tests {
             "main.c",
         ] {
             assert!(!is_library(path), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_librarys_file_is_shown_from_its_root() {
+        for (path, shown) in [
+            (
+                "/env/lib/python3.12/site-packages/torch/optim/adam.py",
+                Some("torch/optim/adam.py"),
+            ),
+            (
+                "/usr/lib64/python3.12/json/decoder.py",
+                Some("json/decoder.py"),
+            ),
+            ("/usr/lib/python3.12-tools/run.py", None),
+        ] {
+            assert_eq!(within_python_library(path), shown);
         }
     }
 }

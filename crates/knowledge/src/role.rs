@@ -1,271 +1,178 @@
-//! What a span or a kernel does, as its name tells. This is where the analyses' knowledge of vendors and
-//! frameworks ends.
+//! What a span is for, as far as its name tells.
 
-use lanescope_format::landmarks::{GARBAGE_COLLECTION, Landmark, is_one_of};
 use serde::{Deserialize, Serialize};
 
-use crate::{Site, SpanKind};
+use crate::functions::{GARBAGE_COLLECTION, KnownFunction};
+use crate::{api, starts_with_any};
 
+/// The purpose of a span, in terms that hold for every vendor and framework.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
+    /// Nothing is known of its purpose.
     Plain,
     DataLoading,
     Compilation,
     GarbageCollection,
+    /// Loads a module or starts a library.
     Import,
     Allocation,
     /// Returns when the device has done its work.
     Sync,
-    /// May return before or after its copy is done.
+    /// Copies memory, and may return before or after the copy is done.
     Copy,
     /// Waits for another thread or process.
     Wait,
     /// Lasts until every rank has taken part.
     Collective,
-    /// Starts a collective, and may wait for it.
+    /// Starts a collective or a message, and may wait for it.
     CollectiveCall,
+    /// Occurs once in each step of the program's main loop.
     Step(StepSource),
 }
 
-/// From the least telling to the most.
+/// The kinds of span that mark a step, ordered from the weakest evidence to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum StepSource {
     Optimizer,
+    /// A function of the user's with a name such as `train_step`.
     Function,
+    /// A marker with a name such as `step 12`.
     Marker,
-    /// A profiler's step 0.
+    /// Step 0 of PyTorch's profiler.
     FirstProfiled,
-    /// A later one, so the program had started before the trace did.
+    /// A later step of PyTorch's profiler. If a trace begins with one, it missed the start-up.
     Profiled,
 }
 
+/// The name of a span, with the kind of code that the name comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum SpanName<'a> {
+    Python {
+        name: &'a str,
+        file: &'a str,
+        is_library: bool,
+    },
+    Native(&'a str),
+    /// A call into a runtime or a communication library.
+    Api(&'a str),
+    /// A marker or an operator, whose name the program or its framework chose.
+    Annotation(&'a str),
+}
+
+impl<'a> SpanName<'a> {
+    fn text(self) -> &'a str {
+        match self {
+            Self::Python { name, .. }
+            | Self::Native(name)
+            | Self::Api(name)
+            | Self::Annotation(name) => name,
+        }
+    }
+
+    pub fn role(self) -> Role {
+        // Tools differ in the kind of span that they give these two.
+        if let Some(role) = api::mpi_role(self.text()) {
+            return role;
+        }
+        if self.text().starts_with(GARBAGE_COLLECTION) {
+            return Role::GarbageCollection;
+        }
+        match self {
+            Self::Python {
+                name,
+                file,
+                is_library,
+            } => python_role(name, file, is_library),
+            Self::Native(_) => Role::Plain,
+            Self::Api(name) => api::runtime_role(name),
+            Self::Annotation(name) => annotation_role(name),
+        }
+    }
+
+    /// The name under which spans that do the same thing are added up. It has no step number, and
+    /// is in the words that the library's users know.
+    pub fn common_name(self) -> &'a str {
+        const DATA_LOADER: &str = "enumerate(DataLoader)";
+        let name = self.text();
+        match (self.role(), self) {
+            (Role::Import, Self::Python { .. }) => "import",
+            (Role::GarbageCollection, _) if name.starts_with(GARBAGE_COLLECTION) => "gc",
+            (Role::Step(StepSource::Optimizer), _) => "Optimizer.step",
+            (Role::DataLoading, _) if name.starts_with(DATA_LOADER) => DATA_LOADER,
+            (_, Self::Python { file, .. }) => KnownFunction::find(file.as_bytes(), name.as_bytes())
+                .and_then(|known| known.feature)
+                .unwrap_or(name),
+            (Role::Step(_), _) => {
+                name.trim_matches(|character: char| !character.is_ascii_alphabetic())
+            }
+            _ => name,
+        }
+    }
+}
+
+fn python_role(name: &str, file: &str, is_library: bool) -> Role {
+    if let Some(known) = KnownFunction::find(file.as_bytes(), name.as_bytes()) {
+        return known.role;
+    }
+    match (name, name.rsplit(['.', ':']).next()) {
+        ("Optimizer.profile_hook_step.<locals>.wrapper", _) => Role::Step(StepSource::Optimizer),
+        ("<built-in function collect>", _) => Role::GarbageCollection,
+        (_, Some("step" | "train_step" | "training_step")) if !is_library => {
+            Role::Step(StepSource::Function)
+        }
+        _ => Role::Plain,
+    }
+}
+
+/// How a row of [`ANNOTATIONS`] compares its words with a name.
+///
+/// People write `Train Step 12`, `train_step` or `trainStep`. So most rows look at the name's
+/// *letters*: what is left in lower case once all other characters are removed.
+#[derive(Clone, Copy)]
+enum Test {
+    NameStarts,
+    LettersAre,
+    LettersStart,
+    LettersEnd,
+    LettersContain,
+}
+
+/// The first row that matches decides.
 #[rustfmt::skip]
-const PYTHON_FUNCTIONS: &[(Role, &str, &[&str])] = &[
-    (Role::Import, "<frozen importlib._bootstrap>", &["_find_and_load"]),
-    (Role::Wait, "threading.py", &["wait", "join", "acquire"]),
-    (Role::Wait, "selectors.py", &["select"]),
-    (Role::Wait, "subprocess.py", &["wait", "communicate"]),
-    (Role::Wait, "multiprocessing/connection.py", &["wait", "recv", "recv_bytes"]),
-    (Role::Wait, "multiprocessing/process.py", &["join"]),
-    (Role::CollectiveCall, "torch/distributed/distributed_c10d.py", &[
-        "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all",
-        "all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather", "monitored_barrier",
-        "recv", "reduce", "reduce_scatter", "reduce_scatter_tensor", "scatter", "send",
-    ]),
+const ANNOTATIONS: &[(Role, Test, &[&str])] = &[
+    (Role::Step(StepSource::Profiled), Test::LettersAre, &["profilerstep"]),
+    (Role::Step(StepSource::Marker), Test::LettersAre, &["step", "trainstep", "trainingstep", "timestep", "iteration", "iter", "batch"]),
+    (Role::GarbageCollection, Test::LettersAre, &["gc", "pythongc", "gccollect"]),
+    (Role::Sync, Test::LettersAre, &["atenitem", "atenlocalscalardense"]),
+    (Role::Compilation, Test::LettersAre, &["compile", "dynamo", "torchcompile", "recompile", "compilation"]),
+    (Role::CollectiveCall, Test::LettersAre, &["gloosend", "gloorecv", "gloorecvanysource"]),
+    (Role::Step(StepSource::Optimizer), Test::NameStarts, &["Optimizer.step#"]),
+    (Role::Collective, Test::NameStarts, &["gloo:", "mpi:"]),
+    (Role::CollectiveCall, Test::NameStarts, &["c10d::"]),
+    (Role::DataLoading, Test::LettersStart, &["dataload", "enumeratedataloader", "loaddata", "loadbatch", "nextbatch"]),
+    (Role::DataLoading, Test::LettersEnd, &["dataloading", "dataloadernext"]),
+    (Role::Compilation, Test::LettersContain, &["dynamotimed", "framecompile", "compileinner", "moduleloading", "functionloading"]),
 ];
 
-/// Parts of the names of runtime functions. The first row that matches decides.
-#[rustfmt::skip]
-const API_FUNCTIONS: &[(Role, &[&str])] = &[
-    (Role::Sync, &["Synchronize", "clFinish", "clWaitForEvents", "QueueFinish", "urEventWait", "signal_wait"]),
-    (Role::Compilation, &[
-        "ModuleLoad", "LibraryLoad", "LinkAdd", "LinkComplete", "GraphInstantiate", "ModuleCreate",
-        "BuildProgram", "CompileProgram", "LinkProgram", "ProgramBuild",
-    ]),
-    (Role::Plain, &["Graph", "Get"]),
-    (Role::Allocation, &[
-        "Malloc", "Alloc", "Free", "HostRegister", "HostUnregister", "MemCreate", "MemRelease", "MemMap",
-        "MemUnmap", "clCreateBuffer", "clCreateImage", "clReleaseMemObject",
-    ]),
-    (Role::Copy, &["Memcpy", "MemoryCopy", "EnqueueRead", "EnqueueWrite", "EnqueueMap"]),
-];
-
-#[rustfmt::skip]
-const MPI_COLLECTIVES: &[&str] = &[
-    "Allgather", "Allgatherv", "Allreduce", "Alltoall", "Alltoallv", "Alltoallw", "Barrier", "Bcast", "Exscan",
-    "Gather", "Gatherv", "Reduce", "Reduce_scatter", "Reduce_scatter_block", "Scan", "Scatter", "Scatterv",
-];
-
-/// How the names of the other MPI calls that wait for a rank begin.
-const MPI_WAITS: &[&str] = &[
-    "Comm_dup",
-    "Comm_split",
-    "Finalize",
-    "Mprobe",
-    "Neighbor",
-    "Probe",
-    "Recv",
-    "Send",
-    "Ssend",
-    "Wait",
-];
-
-impl Role {
-    pub fn of(kind: SpanKind, site: &Site) -> Self {
-        let name = &*site.name;
-        match (kind, name.strip_prefix("MPI_")) {
-            (_, Some(call)) if MPI_COLLECTIVES.contains(&call) => Self::Collective,
-            (_, Some(call)) if MPI_WAITS.iter().any(|start| call.starts_with(start)) => {
-                Self::CollectiveCall
-            }
-            (_, Some("Init" | "Init_thread")) => Self::Import,
-            (_, Some(_)) => Self::Plain,
-            _ if name.starts_with(GARBAGE_COLLECTION) => Self::GarbageCollection,
-            (SpanKind::Python, _) => Self::of_python(site),
-            (SpanKind::Native, _) => Self::Plain,
-            (SpanKind::Api, _)
-                if ["gloo::", "nccl"]
-                    .iter()
-                    .any(|start| name.starts_with(start)) =>
-            {
-                Self::CollectiveCall
-            }
-            (SpanKind::Api, _) => API_FUNCTIONS
-                .iter()
-                .find(|(_, parts)| parts.iter().any(|part| name.contains(part)))
-                .map_or(Self::Plain, |(role, _)| *role),
-            (SpanKind::Marker | SpanKind::Operator, _) => Self::of_annotation(name),
+fn annotation_role(name: &str) -> Role {
+    let letters: String = name
+        .chars()
+        .filter(char::is_ascii_alphabetic)
+        .map(|letter| letter.to_ascii_lowercase())
+        .collect();
+    let row = ANNOTATIONS.iter().find(|(_, test, words)| match test {
+        Test::NameStarts => starts_with_any(name, words),
+        Test::LettersAre => words.contains(&&*letters),
+        Test::LettersStart => starts_with_any(&letters, words),
+        Test::LettersEnd => words.iter().any(|word| letters.ends_with(word)),
+        Test::LettersContain => words.iter().any(|word| letters.contains(word)),
+    });
+    match row.map_or(Role::Plain, |(role, ..)| *role) {
+        Role::Step(StepSource::Profiled) if name.ends_with("#0") => {
+            Role::Step(StepSource::FirstProfiled)
         }
+        role => role,
     }
-
-    fn of_python(site: &Site) -> Self {
-        let (file, name) = (
-            site.file.as_deref().unwrap_or_default().as_bytes(),
-            &*site.name,
-        );
-        let known = PYTHON_FUNCTIONS
-            .iter()
-            .find(|(_, path, names)| is_one_of(file, name.as_bytes(), path, names));
-        match (
-            Landmark::of(file, name.as_bytes()),
-            name.rsplit(['.', ':']).next(),
-        ) {
-            (Some(Landmark::DataLoading(_)), _) => Self::DataLoading,
-            (Some(Landmark::Compilation(_)), _) => Self::Compilation,
-            _ if name == "Optimizer.profile_hook_step.<locals>.wrapper" => {
-                Self::Step(StepSource::Optimizer)
-            }
-            _ if name == "<built-in function collect>" => Self::GarbageCollection,
-            (_, Some("step" | "train_step" | "training_step")) if !site.is_library => {
-                Self::Step(StepSource::Function)
-            }
-            _ => known.map_or(Self::Plain, |(role, ..)| *role),
-        }
-    }
-
-    fn of_annotation(name: &str) -> Self {
-        const LOADING: [&str; 5] = [
-            "dataload",
-            "enumeratedataloader",
-            "loaddata",
-            "loadbatch",
-            "nextbatch",
-        ];
-        let letters: String = name
-            .chars()
-            .filter(char::is_ascii_alphabetic)
-            .map(|it| it.to_ascii_lowercase())
-            .collect();
-        let has = |parts: &[&str]| parts.iter().any(|part| letters.contains(part));
-        match &*letters {
-            "profilerstep" if name.ends_with("#0") => Self::Step(StepSource::FirstProfiled),
-            "profilerstep" => Self::Step(StepSource::Profiled),
-            "step" | "trainstep" | "trainingstep" | "timestep" | "iteration" | "iter" | "batch" => {
-                Self::Step(StepSource::Marker)
-            }
-            "gc" | "pythongc" | "gccollect" => Self::GarbageCollection,
-            "atenitem" | "atenlocalscalardense" => Self::Sync,
-            "compile" | "dynamo" | "torchcompile" | "recompile" | "compilation" => {
-                Self::Compilation
-            }
-            "gloosend" | "gloorecv" | "gloorecvanysource" => Self::CollectiveCall,
-            _ if name.starts_with("Optimizer.step#") => Self::Step(StepSource::Optimizer),
-            _ if name.starts_with("gloo:") || name.starts_with("mpi:") => Self::Collective,
-            _ if name.starts_with("c10d::") => Self::CollectiveCall,
-            _ if LOADING.iter().any(|start| letters.starts_with(start)) => Self::DataLoading,
-            _ if letters.ends_with("dataloading") || letters.ends_with("dataloadernext") => {
-                Self::DataLoading
-            }
-            _ if has(&[
-                "dynamotimed",
-                "framecompile",
-                "compileinner",
-                "moduleloading",
-                "functionloading",
-            ]) =>
-            {
-                Self::Compilation
-            }
-            _ => Self::Plain,
-        }
-    }
-}
-
-/// The name under which a span's calls belong together: without a step's number, and in its users' words.
-pub fn common_name(kind: SpanKind, site: &Site) -> &str {
-    let name = &*site.name;
-    match Role::of(kind, site) {
-        Role::Import if kind == SpanKind::Python => "import",
-        Role::GarbageCollection if name.starts_with(GARBAGE_COLLECTION) => "gc",
-        Role::Step(StepSource::Optimizer) => "Optimizer.step",
-        Role::DataLoading if name.starts_with("enumerate(DataLoader)") => "enumerate(DataLoader)",
-        _ if kind == SpanKind::Python => {
-            match Landmark::of(
-                site.file.as_deref().unwrap_or_default().as_bytes(),
-                name.as_bytes(),
-            ) {
-                Some(Landmark::DataLoading(name) | Landmark::Compilation(name)) => name,
-                None => name,
-            }
-        }
-        Role::Step(_) => name.trim_matches(|it: char| !it.is_ascii_alphabetic()),
-        _ => name,
-    }
-}
-
-/// Whether a kernel moves data between ranks.
-pub fn is_communication(kernel: &Site) -> bool {
-    let name = kernel.name.trim_start_matches("void ");
-    kernel.category.is_some()
-        || ["nccl", "rccl", "msccl", "oneccl"]
-            .iter()
-            .any(|start| name.starts_with(start))
-}
-
-pub const UNKNOWN_GROUP: &str = "(unknown group)";
-
-/// What the kernels of one collective have in common on all its ranks, and what orders them: the group and
-/// the operation. `None` for a message between two ranks.
-pub fn collective_series(kernel: &Site) -> Option<String> {
-    let operation = kernel
-        .category
-        .as_deref()
-        .or(kernel.name.split('(').next())?;
-    let series = format!(
-        "{} {operation}",
-        kernel.domain.as_deref().unwrap_or(UNKNOWN_GROUP)
-    );
-    (is_communication(kernel) && !matches!(operation, "send" | "recv")).then_some(series)
-}
-
-/// What a kernel does, in words that hold for every vendor's libraries.
-pub fn kernel_family(kernel: &Site) -> &'static str {
-    #[rustfmt::skip]
-    const FAMILIES: &[(&str, &[&str])] = &[
-        ("attention", &["attention", "attn", "fmha", "flash", "sdpa"]),
-        ("elementwise", &["elementwise", "_poi_", "multi_tensor_apply"]),
-        ("convolution", &["conv_", "conv1d", "conv2d", "conv3d", "convol", "fprop", "dgrad", "wgrad", "winograd", "igemm"]),
-        ("matrix multiplication", &["gemm", "gemv", "cijk_", "nvjet", "matmul", "cutlass"]),
-        ("normalization", &["norm", "bn_fw", "bn_bw"]),
-        ("reduction", &["reduce", "softmax", "_red_"]),
-    ];
-    let name = kernel.name.to_lowercase();
-    let family = FAMILIES
-        .iter()
-        .find(|(_, parts)| parts.iter().any(|part| name.contains(part)));
-    if is_communication(kernel) {
-        "communication"
-    } else {
-        family.map_or("other", |(family, _)| family)
-    }
-}
-
-/// HIP's functions are CUDA's under another prefix.
-pub fn without_vendor(call: &str) -> &str {
-    ["cuda", "hip"]
-        .iter()
-        .find_map(|prefix| call.strip_prefix(prefix))
-        .unwrap_or(call)
 }
 
 #[cfg(test)]
@@ -297,15 +204,15 @@ mod tests {
                 "cudaStreamWaitEvent cudaGraphAddMemcpyNode zeMemGetAllocProperties MPI_Iallreduce",
             ),
         ] {
-            names.split(' ').for_each(|name| {
-                assert_eq!(Role::of(SpanKind::Api, &Site::named(name)), role, "{name}")
-            });
+            for name in names.split(' ') {
+                assert_eq!(SpanName::Api(name).role(), role, "{name}");
+            }
         }
     }
 
     #[test]
     fn running_compiled_code_is_not_compiling_it() {
-        let role = |name| Role::of(SpanKind::Marker, &Site::named(name));
+        let role = |name| SpanName::Annotation(name).role();
         assert_eq!(
             role("_compile.compile_inner (dynamo_timed)"),
             Role::Compilation
@@ -313,6 +220,28 @@ mod tests {
         assert_eq!(
             ["Torch-Compiled Region: 0/1", "CompiledFunction"].map(role),
             [Role::Plain; 2]
+        );
+    }
+
+    #[test]
+    fn spans_that_do_the_same_thing_share_a_name() {
+        let next = SpanName::Python {
+            name: "_BaseDataLoaderIter.__next__",
+            file: "/env/site-packages/torch/utils/data/dataloader.py",
+            is_library: true,
+        };
+        assert_eq!(
+            (next.role(), next.common_name()),
+            (Role::DataLoading, "enumerate(DataLoader)")
+        );
+        let first = SpanName::Annotation("ProfilerStep#0");
+        assert_eq!(
+            (first.role(), first.common_name()),
+            (Role::Step(StepSource::FirstProfiled), "ProfilerStep")
+        );
+        assert_eq!(
+            SpanName::Annotation("Train Step 12").common_name(),
+            "Train Step"
         );
     }
 }

@@ -4,11 +4,12 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use lanescope_format::environment::can_be_preloaded;
-use lanescope_format::lane::check_file_size_limit;
+use lanescope_format::settings::environment::can_be_preloaded;
+use lanescope_sys::cache;
+use lanescope_sys::file::check_file_size_limit;
 use rustix::fs::StatVfsMountFlags;
 
-use crate::{Error, Result, cache};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
 pub struct Agent {

@@ -10,13 +10,13 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use lanescope_format::executable::{self, Obstacle};
-use lanescope_format::lane::Identity;
 use lanescope_format::loss::LossCode;
-use lanescope_format::note::{self, Fact, Note};
-use lanescope_format::processes::Stat;
 use lanescope_format::record::Text;
+use lanescope_format::run::lane::Identity;
+use lanescope_format::run::note::{self, Fact, Note};
 use lanescope_format::time::Nanos;
+use lanescope_sys::executable::{self, Obstacle};
+use lanescope_sys::processes::Stat;
 
 use crate::run_folder::{RunFolder, has_extension};
 

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStringExt;
 
-use lanescope_format::processes::Stat;
-use lanescope_format::ranks::{self, Convention};
+use lanescope_sys::processes::Stat;
+use lanescope_sys::ranks::{self, Convention};
 
 pub struct Job {
     /// The same on all its ranks.
@@ -93,11 +93,7 @@ impl Starter {
 impl Job {
     /// For launchers that no variable ties together.
     pub fn named(name: &str) -> Self {
-        let member = format!(
-            "{}-{}",
-            lanescope_format::lane::host_name(),
-            std::process::id()
-        );
+        let member = format!("{}-{}", lanescope_sys::host::name(), std::process::id());
         Self {
             key: lanescope_format::shared_hash(name),
             member,

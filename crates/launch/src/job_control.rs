@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
-use crate::witness::Witness;
+use crate::signal_monitor::SignalMonitor;
 
 /// The signals that stop a process and that it may also catch or ignore. The launcher blocks them, so that
 /// the program alone decides whether the job stops.
@@ -33,7 +33,7 @@ pub fn is_continue_pending() -> bool {
 }
 
 /// If the program is stopped, stops the launcher by the same signal, and returns once either is continued.
-pub fn stop_with(program: libc::pid_t, witness: &mut Witness) {
+pub fn stop_with(program: libc::pid_t, monitor: &mut SignalMonitor) {
     let Some(signal) = stopping_signal(program).filter(|_| !is_continue_pending()) else {
         return;
     };
@@ -41,7 +41,7 @@ pub fn stop_with(program: libc::pid_t, witness: &mut Witness) {
     let terminal = File::open("/dev/tty")
         .ok()
         .filter(|terminal| foreground_group(terminal) == program);
-    witness.while_watching(program, || stop_by(signal));
+    monitor.while_watching(program, || stop_by(signal));
     // SAFETY: these calls take only numbers. SIGTTOU is blocked, so the last cannot stop the launcher.
     unsafe {
         // `fg` has given the terminal to the launcher's group, which is the only one that the shell knows.

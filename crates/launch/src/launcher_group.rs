@@ -12,7 +12,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use lanescope_format::lane::{Head, Identity, Status};
+use lanescope_format::run::lane::{Identity, LaneHeader, Status};
 
 use crate::job::Job;
 use crate::{Error, Result};
@@ -30,7 +30,7 @@ const SPREAD_OF_STARTS: Duration = Duration::from_secs(3);
 /// Where a later job can have the same key, launchers show this often that they are alive.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
-pub struct Crew {
+pub struct LauncherGroup {
     pub folder: PathBuf,
     /// The run that another launcher has prepared. With none, that is this one's task.
     pub prepared_run: Option<PathBuf>,
@@ -52,7 +52,7 @@ fn wait_until(deadline: Instant, mut holds: impl FnMut() -> bool) -> bool {
     true
 }
 
-impl Crew {
+impl LauncherGroup {
     /// Meets the launchers that aim at the same `target`, in a folder beside it. `None` outside a job of
     /// several ranks, unless it has a `name`.
     pub fn meet(target: &Path, name: Option<&str>) -> Result<Option<Self>> {
@@ -73,7 +73,7 @@ impl Crew {
             .transpose()
             .map_err(unwritable)?;
         let stem = target.with_added_extension(format!("job-{:016x}", job.key));
-        let mut crew = Self {
+        let mut launcher_group = Self {
             folder: PathBuf::new(),
             prepared_run: None,
             job,
@@ -84,9 +84,9 @@ impl Crew {
         let folder = |round: u32| stem.with_added_extension(round.to_string());
         let mut round = (1..=8).find(|round| folder(*round).exists()).unwrap_or(1);
         loop {
-            crew.folder = folder(round);
-            match crew.join() {
-                Ok(true) => return Ok(Some(crew)),
+            launcher_group.folder = folder(round);
+            match launcher_group.join() {
+                Ok(true) => return Ok(Some(launcher_group)),
                 Ok(false) => round += 1,
                 // The first launcher has given up, and this one will find out why.
                 Err(cause)
@@ -174,7 +174,7 @@ impl Crew {
 
     /// Whether this round is that of an earlier job with the same key.
     fn was_killed(&self) -> bool {
-        let is_dead = |path: PathBuf| match Head::of(&path)
+        let is_dead = |path: PathBuf| match LaneHeader::of(&path)
             .filter(|(launcher, _)| launcher.is_on_this_host())
         {
             Some((launcher, _)) => !launcher.is_running() && path.exists(),
@@ -240,7 +240,7 @@ impl Crew {
 }
 
 /// A first launcher that fails before the run is ready lets the others try.
-impl Drop for Crew {
+impl Drop for LauncherGroup {
     fn drop(&mut self) {
         if self.prepared_run.is_none() && self.own_file(PRESENT).exists() && !self.has_run() {
             self.disband();

@@ -3,20 +3,19 @@
 //! The recording does not depend on the launcher: if this process is killed, the agents carry on.
 
 mod agent_file;
-pub mod cache;
-mod crew;
 mod error;
 mod helpers;
 mod inheritance;
 mod job;
 mod job_control;
+mod launcher_group;
 mod nesting;
 mod run_folder;
 pub mod salvage;
 mod sampling;
+mod signal_monitor;
 pub mod steering;
 mod supervisor;
-mod witness;
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr, OsString};
@@ -25,26 +24,26 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use lanescope_format::disk::Reserve;
-use lanescope_format::environment::{self, CUDA_INJECTION, NVTX_INJECTION, PRELOAD};
-use lanescope_format::executable::{self, Obstacle};
-use lanescope_format::filter::Filter;
-use lanescope_format::lane::Identity;
 use lanescope_format::loss::LossCode;
-use lanescope_format::manifest::Manifest;
-use lanescope_format::metrics::{self, Request};
-use lanescope_format::note::Fact;
 use lanescope_format::pool;
-use lanescope_format::ranks::RankSet;
 use lanescope_format::record::Text;
-use lanescope_format::selection::{self, Selection};
+use lanescope_format::run::disk::Reserve;
+use lanescope_format::run::lane::Identity;
+use lanescope_format::run::manifest::Manifest;
+use lanescope_format::run::note::Fact;
+use lanescope_format::run::trim;
+use lanescope_format::settings::RankSet;
+use lanescope_format::settings::environment::{self, CUDA_INJECTION, NVTX_INJECTION, PRELOAD};
+use lanescope_format::settings::filter::Filter;
+use lanescope_format::settings::metrics::{self, Request};
+use lanescope_format::settings::selection::{self, Selection};
 use lanescope_format::settings::{self, Options, Settings};
-use lanescope_format::trim;
 use lanescope_symbols::Binary;
+use lanescope_sys::executable::{self, Obstacle};
 
 pub use self::agent_file::Agent;
-pub use self::crew::Crew;
 pub use self::error::{Error, Result};
+pub use self::launcher_group::LauncherGroup;
 use self::nesting::OuterRecording;
 use self::run_folder::RunFolder;
 pub use self::run_folder::is_part_of_a_run;
@@ -70,7 +69,7 @@ pub struct Recording<'a> {
     /// `None` is all.
     pub ranks: Option<RankSet>,
     /// If another of its launchers has prepared a run, that is the one to fill, and not `folder`.
-    pub crew: Option<&'a Crew>,
+    pub launcher_group: Option<&'a LauncherGroup>,
 }
 
 impl<'a> Recording<'a> {
@@ -86,12 +85,15 @@ impl<'a> Recording<'a> {
             functions: None,
             metrics: Request::default(),
             ranks: None,
-            crew: None,
+            launcher_group: None,
         }
     }
 
     fn open_run(&self, options: Options, spare_pool_folder: &Path) -> Result<RunFolder> {
-        if let Some(path) = self.crew.and_then(|crew| crew.prepared_run.as_deref()) {
+        if let Some(path) = self
+            .launcher_group
+            .and_then(|launcher_group| launcher_group.prepared_run.as_deref())
+        {
             return RunFolder::join(path);
         }
         let manifest = Manifest {
@@ -100,14 +102,17 @@ impl<'a> Recording<'a> {
                 .as_ref()
                 .map(RankSet::to_string)
                 .unwrap_or_default(),
-            shared: self.crew.is_some(),
+            shared: self.launcher_group.is_some(),
             ..Manifest::new(options, spare_pool_folder)
         };
         let run = RunFolder::create(self.folder, self.force, &manifest)?;
         run.save_filter(&self.filter)
             .and_then(|()| run.save_request(&self.metrics))
             .and_then(|()| run.save_selection(self.functions.as_ref()))
-            .and_then(|()| self.crew.map_or(Ok(()), |crew| crew.announce(&run.path)))
+            .and_then(|()| {
+                self.launcher_group
+                    .map_or(Ok(()), |launcher_group| launcher_group.announce(&run.path))
+            })
             .inspect_err(|_| run.discard())
             .map_err(|cause| Error::Unwritable {
                 path: self.folder.into(),
@@ -171,7 +176,7 @@ pub fn record_with(
 
     let mut root = run.describe_root(recording.command);
     let supervisor = Supervisor::start(command).map_err(|cause| {
-        if recording.crew.is_none() {
+        if recording.launcher_group.is_none() {
             run.discard();
         }
         Error::cannot_start(&recording.command[0], cause)
@@ -211,8 +216,8 @@ pub fn record_with(
 
     // Of a job's many launchers, one speaks for all.
     let speaks = recording
-        .crew
-        .is_none_or(|crew| crew.prepared_run.is_none());
+        .launcher_group
+        .is_none_or(|launcher_group| launcher_group.prepared_run.is_none());
     let mut seen_notes = HashSet::new();
     let mut helpers = helpers::Helpers::new(&run, &root, &agent);
     let status = supervisor.wait(|| {
@@ -223,7 +228,9 @@ pub fn record_with(
                 .for_each(&mut *warn);
         }
         salvage::salvage_free_pools(&run.path);
-        recording.crew.inspect(|crew| crew.show_life());
+        recording
+            .launcher_group
+            .inspect(|launcher_group| launcher_group.show_life());
         if options.has_window() {
             trim::window::trim_if_due(&settings, &root, None, settings.reserve.measure(&run.path));
         }

@@ -5,10 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use lanescope_format::environment;
-use lanescope_format::lane::Identity;
 use lanescope_format::loss::LossCode;
-use lanescope_format::note::{Fact, Note};
+use lanescope_format::run::lane::Identity;
+use lanescope_format::run::note::{Fact, Note};
+use lanescope_format::settings::environment;
 use lanescope_format::settings::{self, Settings};
 use lanescope_format::time::Nanos;
 

@@ -8,17 +8,19 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use lanescope_format::control::{self, Control};
-use lanescope_format::filter::{self, Filter};
-use lanescope_format::lane::{self, Identity, Status, write_all_at};
 use lanescope_format::loss::Severity;
-use lanescope_format::manifest::{self, Manifest};
-use lanescope_format::metrics::{self, Request};
-use lanescope_format::note::{self, Fact, Note};
-use lanescope_format::parts::{self, Index, LaneParts};
-use lanescope_format::selection::{self, Selection};
+use lanescope_format::record::code;
+use lanescope_format::run::control::{self, Control};
+use lanescope_format::run::lane::{self, Identity, Status};
+use lanescope_format::run::manifest::{self, Manifest};
+use lanescope_format::run::note::{self, Fact, Note};
+use lanescope_format::run::parts::{self, Index, LaneParts};
+use lanescope_format::run::{CLOCKS_FILE, disk, roster, trim};
+use lanescope_format::settings::filter::{self, Filter};
+use lanescope_format::settings::metrics::{self, Request};
+use lanescope_format::settings::selection::{self, Selection};
 use lanescope_format::time::Nanos;
-use lanescope_format::{CLOCKS_FILE, code, disk, roster, trim};
+use lanescope_sys::file::write_all_at;
 
 use crate::{Error, Result, Warning};
 

@@ -8,12 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use lanescope_format::lane::{self, Head};
-use lanescope_format::manifest::{self, Manifest};
-use lanescope_format::parts::LaneParts;
+use lanescope_format::pool::saver::{Saver, Tail};
 use lanescope_format::pool::{self, Mapping};
-use lanescope_format::processes;
-use lanescope_format::saver::{Saver, Tail};
+use lanescope_format::run::lane::{self, LaneHeader};
+use lanescope_format::run::manifest::{self, Manifest};
+use lanescope_format::run::parts::LaneParts;
+use lanescope_sys::processes;
 use rustix::io::Errno;
 
 /// A pool whose run is not where it was may belong to one that was moved, and is kept this long for that.
@@ -68,7 +68,7 @@ pub(crate) fn salvage_with_grace(folder: &Path, grace: Duration) {
 fn patience_with(lane: &Path) -> Duration {
     let Some(owner) = File::open(lane)
         .ok()
-        .and_then(|file| Head::read(file)?.identity)
+        .and_then(|file| LaneHeader::read(file)?.identity)
     else {
         return Duration::ZERO;
     };
@@ -140,7 +140,7 @@ fn save(mapping: &Mapping, pool_path: &Path, lane: &Path) -> io::Result<()> {
     let (pool, open) = (mapping.pool(), |path: &Path| {
         File::options().write(true).open(path)
     });
-    let identity = Head::read(File::open(lane)?).and_then(|head| head.identity);
+    let identity = LaneHeader::read(File::open(lane)?).and_then(|head| head.identity);
     let parts = identity
         .map(|identity| LaneParts::new(lane.parent().unwrap_or(lane), &identity))
         .unwrap_or_default();

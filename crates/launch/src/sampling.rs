@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lanescope_format::perf;
+use lanescope_sys::perf;
 
 use crate::Warning;
 

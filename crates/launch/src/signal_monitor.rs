@@ -15,12 +15,12 @@ use std::time::Duration;
 const WATCH: u8 = 0;
 const WATCH_PERIOD: Duration = Duration::from_millis(20);
 
-pub struct Witness {
+pub struct SignalMonitor {
     pid: libc::pid_t,
     line: UnixStream,
 }
 
-impl Witness {
+impl SignalMonitor {
     /// The caller must have one thread, and the signals of interest blocked.
     pub fn start() -> Option<Self> {
         let (line, far_end) = UnixStream::pair().ok()?;
@@ -62,7 +62,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for SignalMonitor {
     fn drop(&mut self) {
         // SAFETY: the pid is this process's own child, not yet reaped.
         unsafe {
@@ -91,7 +91,7 @@ fn testify(mut line: UnixStream) -> ! {
     // SAFETY: the arguments lie side by side from the first, and nothing reads them again.
     unsafe {
         // Under the launcher's name, `pkill lanescope` would look like a signal to the group.
-        libc::prctl(libc::PR_SET_NAME, c"signal-witness".as_ptr());
+        libc::prctl(libc::PR_SET_NAME, c"signal-monitor".as_ptr());
         program_invocation_name.write_bytes(0, command_len);
         libc::close(libc::STDERR_FILENO);
     }

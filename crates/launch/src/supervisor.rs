@@ -6,7 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use crate::witness::{self, Witness};
+use crate::signal_monitor::{self, SignalMonitor};
 use crate::{inheritance, job_control};
 
 const PASSED_ON: [c_int; 9] = [
@@ -21,12 +21,12 @@ const PASSED_ON: [c_int; 9] = [
     libc::SIGURG,
 ];
 const CHORES_PERIOD: Duration = Duration::from_secs(1);
-/// Batch systems signal a job's processes one by one, so the witness may get its turn a little later.
-const WAIT_FOR_WITNESS: Duration = Duration::from_millis(10);
+/// Batch systems signal a job's processes one by one, so the monitor may get its turn a little later.
+const WAIT_FOR_MONITOR: Duration = Duration::from_millis(10);
 
 pub struct Supervisor {
     child: Child,
-    witness: Option<Witness>,
+    monitor: Option<SignalMonitor>,
     signals: Blocked,
 }
 
@@ -86,13 +86,13 @@ impl Supervisor {
             Ok(())
         };
         // SAFETY: `restore_all` is safe between fork and exec.
-        let (witness, child) = (
-            Witness::start(),
+        let (monitor, child) = (
+            SignalMonitor::start(),
             unsafe { command.pre_exec(restore) }.spawn()?,
         );
         Ok(Self {
             child,
-            witness,
+            monitor,
             signals,
         })
     }
@@ -117,16 +117,16 @@ impl Supervisor {
                 Err(_) => return 1,
             }
             let program = self.pid() as libc::pid_t;
-            if let Some(witness) = &mut self.witness {
-                job_control::stop_with(program, witness);
+            if let Some(monitor) = &mut self.monitor {
+                job_control::stop_with(program, monitor);
             }
-            let witness = self.witness.as_ref().map(Witness::pid);
+            let monitor = self.monitor.as_ref().map(SignalMonitor::pid);
             match self
                 .signals
                 .next(due.saturating_duration_since(Instant::now()))
             {
                 None | Some((libc::SIGCHLD, _)) => {}
-                Some((libc::SIGCONT, sender)) if Some(sender) == witness => {}
+                Some((libc::SIGCONT, sender)) if Some(sender) == monitor => {}
                 Some((libc::SIGCONT, _)) => job_control::continue_if_stopped(program),
                 // A signal from the program to its parent is not sent back.
                 Some((signal, sender)) if sender == program => _ = self.went_to_group(signal),
@@ -141,14 +141,14 @@ impl Supervisor {
     }
 
     fn went_to_group(&mut self, signal: c_int) -> bool {
-        std::thread::sleep(WAIT_FOR_WITNESS);
+        std::thread::sleep(WAIT_FOR_MONITOR);
         let went_to_group = self
-            .witness
+            .monitor
             .as_mut()
-            .is_some_and(|witness| witness.also_got(signal));
-        // The witness has merged a quick repeat into the signal that it reported, so the launcher does too.
+            .is_some_and(|monitor| monitor.also_got(signal));
+        // The monitor has merged a quick repeat into the signal that it reported, so the launcher does too.
         if went_to_group && signal < libc::SIGRTMIN() {
-            witness::take_pending(signal);
+            signal_monitor::take_pending(signal);
         }
         went_to_group
     }

@@ -1,7 +1,7 @@
 //! A call's arguments, from the binary form that `--args` records.
 
-use lanescope_format::arguments::Item;
-pub use lanescope_format::arguments::Role;
+use lanescope_format::record::arguments::Item;
+pub use lanescope_format::record::arguments::Role;
 use serde_json::Value as Json;
 
 use crate::table::Arguments;

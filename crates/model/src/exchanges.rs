@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-pub use lanescope_format::files::Request as FileRequest;
-pub use lanescope_format::mpi::Operation;
+pub use lanescope_format::record::files::Request as FileRequest;
+pub use lanescope_format::record::mpi::Operation;
 use serde::{Deserialize, Serialize};
 
 /// One process's view of an MPI communicator. It comes before the process's last batch ends.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-pub use lanescope_format::metrics::{Role, Summing};
+pub use lanescope_format::record::metrics::{Role, Summing};
 use serde::{Deserialize, Serialize};
 
 use crate::SiteRef;

@@ -3,11 +3,12 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-pub use lanescope_format::ranks::{RANK_VARIABLES, RankSet};
 pub use lanescope_format::record::{KernelShape, MAX_NAME_BYTES, Number};
-pub use lanescope_format::sampling::{
+pub use lanescope_format::settings::RankSet;
+pub use lanescope_format::settings::sampling::{
     CPU_COUNTER, INHERITED_FRAME, RESIDENT_COUNTER, VIRTUAL_COUNTER,
 };
+pub use lanescope_sys::ranks::RANK_VARIABLES;
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-pub use lanescope_format::collective::Library;
+pub use lanescope_format::record::collective::Library;
 use serde::{Deserialize, Serialize};
 
 use crate::{DeviceOp, Operation, Process, ProcessId, SiteRef};

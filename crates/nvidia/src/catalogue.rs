@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char, c_int};
 
-use lanescope_format::metrics::Summing;
+use lanescope_format::record::metrics::Summing;
 
 use crate::parameters::{
     Availability, BaseMetrics, ChipName, Handle, HostClose, HostOpen, Properties, SubMetrics,

@@ -14,8 +14,8 @@ pub mod search;
 
 use std::ffi::{CStr, c_char, c_void};
 
-use lanescope_format::metrics::{self, Role, Summing};
 use lanescope_format::record::Text;
+use lanescope_format::record::metrics::{self, Role, Summing};
 
 #[derive(Clone, Debug)]
 pub struct Problem {

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use lanescope_format::metrics::{Role, Summing};
+use lanescope_format::record::metrics::{Role, Summing};
 
 use crate::driver::Driver;
 use crate::{Lookup, Metric, Problem, function};

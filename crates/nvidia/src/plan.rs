@@ -2,7 +2,8 @@
 
 use std::ffi::{CString, c_char};
 
-use lanescope_format::metrics::{Role, near_matches};
+use lanescope_format::record::metrics::Role;
+use lanescope_knowledge::spelling::near_matches;
 
 use crate::catalogue::{Catalogue, Chip, Method, split};
 use crate::parameters::{AddMetrics, Config, ConfigSize, Evaluate, Passes};

@@ -1,6 +1,6 @@
 //! The named sets of counters. Chips differ in their names for a quantity, so each lists those it may have.
 
-use lanescope_format::metrics::Role;
+use lanescope_format::record::metrics::Role;
 
 use crate::catalogue::Method;
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use lanescope_format::selection::{Patterns, Selection};
+use lanescope_format::settings::selection::{Patterns, Selection};
 use regex_lite::Regex;
 
 #[derive(Debug, thiserror::Error)]

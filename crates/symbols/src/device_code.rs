@@ -2,7 +2,9 @@
 
 use object::{Object, ObjectSection};
 
-use crate::{Binary, Error, Place, Symbolizer, is_library};
+use lanescope_knowledge::ownership::is_library;
+
+use crate::{Binary, Error, Place, Symbolizer};
 
 const CONTAINER_MAGIC: &[u8] = b"CTNI";
 /// The container's header is seven words, of which the last counts the kernels.

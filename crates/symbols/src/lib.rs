@@ -4,12 +4,10 @@ mod binary;
 mod device_code;
 mod dwarf;
 mod names;
-mod ownership;
 mod symbolizer;
 
 pub use self::binary::{Binary, Elf, Error, Symbol};
 pub use self::device_code::{DeviceCode, DeviceKernel};
 pub use self::dwarf::function_start;
 pub use self::names::{demangle, original, shorten, spellings, truncate};
-pub use self::ownership::is_library;
 pub use self::symbolizer::{Frame, PLT, Place, Symbolizer};

@@ -1,6 +1,8 @@
 //! Tells, before a program starts, whether the agent can be preloaded into it. Needs no heap.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use rustix::fs::{Access, FileType, Mode, OFlags};
 use rustix::process::{getgid, getuid};
@@ -64,6 +66,19 @@ pub fn search(program: &[u8], path_variable: Option<&[u8]>) -> Option<StackPath>
         .find(|path| path.as_c_str().is_some_and(is_runnable))
 }
 
+/// Finds the program that a shell would run for `name`, by this process's `PATH` unless the name
+/// has a slash. Returns `None` unless it is a file that this user may execute.
+pub fn find(name: impl AsRef<OsStr>) -> Option<PathBuf> {
+    let path_variable = std::env::var_os("PATH");
+    let found = search(
+        name.as_ref().as_bytes(),
+        path_variable.as_deref().map(OsStr::as_bytes),
+    )?;
+    let path = found.as_c_str().filter(|path| is_runnable(path))?;
+    Some(OsStr::from_bytes(path.to_bytes()).into())
+}
+
+/// Whether `path` is a regular file that this user may execute.
 pub fn is_runnable(path: &CStr) -> bool {
     rustix::fs::stat(path).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file())
         && rustix::fs::access(path, Access::EXEC_OK).is_ok()

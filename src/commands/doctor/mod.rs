@@ -6,11 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
 use lanescope_analysis::summary::{Summary, summarize};
-use lanescope_format::executable;
-use lanescope_format::sampling::DEFAULT_HZ;
 use lanescope_format::settings::Options;
+use lanescope_format::settings::sampling::DEFAULT_HZ;
 use lanescope_launch::Recording;
 use lanescope_model::text::printable;
+use lanescope_sys::executable;
 
 use crate::{AGENT, input};
 
@@ -134,17 +134,15 @@ fn buffers() -> Result<Finding> {
 }
 
 fn clock() -> Result<Finding> {
-    Ok(
-        match lanescope_format::time::kernel_clock_source().as_str() {
-            "tsc" => Finding::Works("the processor's time-stamp counter".into()),
-            other => Finding::limited(
-                &format!(
-                    "the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"
-                ),
-                "where the processor has a stable counter, boot with clocksource=tsc",
+    Ok(match lanescope_sys::host::clock_source().as_str() {
+        "tsc" => Finding::Works("the processor's time-stamp counter".into()),
+        other => Finding::limited(
+            &format!(
+                "the kernel's clock source is {other:?}, so each event costs a call of clock_gettime"
             ),
-        },
-    )
+            "where the processor has a stable counter, boot with clocksource=tsc",
+        ),
+    })
 }
 
 fn sampling() -> Result<Finding> {

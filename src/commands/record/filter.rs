@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use lanescope_compat::scorep;
-use lanescope_format::filter::{Filter, Rule};
+use lanescope_format::settings::filter::{Filter, Rule};
 
 #[derive(Args)]
 struct Given {

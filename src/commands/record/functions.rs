@@ -1,6 +1,6 @@
 //! The flags that choose native functions, for `record` and `instrument`.
 
-use lanescope_format::selection::{Patterns, Selection};
+use lanescope_format::settings::selection::{Patterns, Selection};
 use lanescope_patch::{BadPattern, Matcher};
 
 #[derive(clap::Args)]

@@ -1,7 +1,7 @@
 //! The flags of `record` for hardware metrics and device faults.
 
 use clap::value_parser;
-use lanescope_format::metrics::{DEFAULT_HZ, KernelChoice, Request};
+use lanescope_format::settings::metrics::{DEFAULT_HZ, KernelChoice, Request};
 
 use super::functions::pattern;
 

@@ -13,7 +13,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use lanescope_devices::level_zero_switches;
 use lanescope_format::settings::{ApiLevel, Options, Runtimes};
-use lanescope_launch::{Crew, Recording};
+use lanescope_launch::{LauncherGroup, Recording};
 use lanescope_terminal::{self as terminal, Warnings};
 
 use super::report;
@@ -129,16 +129,16 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         .unwrap_or_else(|error| error.exit());
     let options = level_zero_switches::choose(&metrics, options);
     let filter = arguments.filter.into_filter()?;
-    let crew = Crew::meet(
+    let launcher_group = LauncherGroup::meet(
         arguments
             .output
             .as_deref()
             .unwrap_or(Path::new("lanescope")),
         arguments.long_job.job.as_deref(),
     )?;
-    let folder = crew
+    let folder = launcher_group
         .as_ref()
-        .and_then(|crew| crew.prepared_run.clone())
+        .and_then(|launcher_group| launcher_group.prepared_run.clone())
         .or(arguments.output);
     let folder = folder.unwrap_or_else(|| fresh_folder(&arguments.command[0]));
     let recording = Recording {
@@ -148,17 +148,20 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         metrics,
         functions: arguments.functions.into_selection(),
         ranks: arguments.long_job.ranks,
-        crew: crew.as_ref(),
+        launcher_group: launcher_group.as_ref(),
         ..Recording::new(AGENT, &arguments.command, &folder, options)
     };
 
     let mut warnings = Warnings::default();
     let outcome = lanescope_launch::record(&recording, &mut |warning| warnings.say(warning));
-    if let Some(crew) = crew.as_ref().filter(|crew| crew.has_run()) {
-        if !crew.leave() {
+    if let Some(launcher_group) = launcher_group
+        .as_ref()
+        .filter(|launcher_group| launcher_group.has_run())
+    {
+        if !launcher_group.leave() {
             return Ok(outcome?);
         }
-        crew.disband_if_complete();
+        launcher_group.disband_if_complete();
     }
     let status = outcome?;
 

@@ -1,8 +1,10 @@
 //! The flags of `record` that say what is sampled.
 
 use clap::{ValueEnum, value_parser};
-use lanescope_format::sampling::{DEFAULT_USAGE_HZ, MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
 use lanescope_format::settings::Options;
+use lanescope_format::settings::sampling::{
+    DEFAULT_USAGE_HZ, MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window,
+};
 use lanescope_model::units::parse_duration;
 
 #[derive(clap::Args)]

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use lanescope_format::time::{ClockPair, Nanos, Ticks, kernel_clock_source};
+use lanescope_format::time::{ClockPair, Nanos, Ticks};
+use lanescope_sys::host::clock_source;
 
 use crate::arch;
 
@@ -10,10 +11,7 @@ pub static USES_COUNTER: AtomicBool = AtomicBool::new(false);
 
 /// Called once, before the first reading.
 pub fn choose() {
-    USES_COUNTER.store(
-        arch::COUNTER_CLOCK_SOURCE == Some(&kernel_clock_source()),
-        Relaxed,
-    );
+    USES_COUNTER.store(arch::COUNTER_CLOCK_SOURCE == Some(&clock_source()), Relaxed);
 }
 
 #[inline(always)]

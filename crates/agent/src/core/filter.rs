@@ -5,9 +5,9 @@ use std::hash::BuildHasher;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use lanescope_format::filter::{self, Filter, Rule};
 use lanescope_format::loss::LossCode;
-use lanescope_format::stack_text::StackText;
+use lanescope_format::settings::filter::{self, Filter, Rule};
+use lanescope_sys::stack_text::StackText;
 use rustc_hash::FxBuildHasher;
 
 use crate::core::recorder;

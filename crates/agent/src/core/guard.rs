@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::note::MAX_TEXT_BYTES;
-use lanescope_format::stack_text::StackText;
+use lanescope_format::run::note::MAX_TEXT_BYTES;
+use lanescope_sys::stack_text::StackText;
 
 /// Runs `work` with the program's `errno` kept, and gives `fallback` if it panics.
 #[inline]

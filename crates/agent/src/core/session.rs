@@ -3,10 +3,10 @@
 use std::ffi::CString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use lanescope_format::environment::{self, Variable};
-use lanescope_format::lane::Identity;
-use lanescope_format::note::{Fact, Note};
+use lanescope_format::run::lane::Identity;
+use lanescope_format::run::note::{Fact, Note};
 use lanescope_format::settings::Settings;
+use lanescope_format::settings::environment::{self, Variable};
 use lanescope_format::time::Nanos;
 
 pub struct Session {

@@ -5,9 +5,9 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use lanescope_format::disk::Reserve;
-use lanescope_format::environment;
-use lanescope_format::manifest::{self, Manifest};
+use lanescope_format::run::disk::Reserve;
+use lanescope_format::run::manifest::{self, Manifest};
+use lanescope_format::settings::environment;
 use lanescope_format::settings::{Options, Runtimes, Settings};
 use lanescope_patch::PLAN_TAG;
 

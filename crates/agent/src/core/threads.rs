@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use lanescope_format::address_space;
+use lanescope_sys::address_space;
 use libc::{pthread_attr_t, pthread_t};
 
 use crate::core::guard;

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use lanescope_model::role::{Role, common_name, kernel_family, without_vendor};
+use lanescope_knowledge::api::without_vendor;
+use lanescope_knowledge::role::Role;
 use lanescope_model::{
     Answer, Batch, Detail, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind,
 };
@@ -58,9 +59,9 @@ impl Item {
         match kind {
             SpanKind::Api => Self::named(Section::ApiCall, &site.name),
             SpanKind::Marker | SpanKind::Operator
-                if matches!(Role::of(kind, site), Role::Step(_)) =>
+                if matches!(site.span_name(kind).role(), Role::Step(_)) =>
             {
-                Self::named(Section::Marker, common_name(kind, site))
+                Self::named(Section::Marker, site.span_name(kind).common_name())
             }
             SpanKind::Marker => Self::named(Section::Marker, &site.name),
             _ => Self::placed(Section::Function, &site.name, site),
@@ -327,7 +328,7 @@ impl Fold for Within {
                 let item = Item::of_span(span.kind, site);
                 SpanRow {
                     is_function: item.section == Section::Function,
-                    is_import: Role::of(span.kind, site) == Role::Import,
+                    is_import: site.span_name(span.kind).role() == Role::Import,
                     index: items.index_of(item),
                 }
             });
@@ -363,7 +364,7 @@ impl Fold for Within {
             };
             if op.kind == OpKind::Kernel {
                 let indices = state.rows.kernels.get(sites, op.site, |site| {
-                    let family = Item::named(Section::KernelFamily, kernel_family(site));
+                    let family = Item::named(Section::KernelFamily, site.kernel().family());
                     [Item::named(Section::Kernel, &site.name), family]
                         .map(|item| items.index_of(item))
                 });

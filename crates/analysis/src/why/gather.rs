@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
-use lanescope_model::role::{Role, StepSource, collective_series, common_name, is_communication};
+use lanescope_knowledge::role::{Role, StepSource};
 use lanescope_model::{
     Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache, Sites, Span, SpanKind,
 };
@@ -104,9 +104,9 @@ impl Gathered {
         self.arrivals.begin(batch, process, &mut self.places);
         self.steps.add(batch);
         for span in batch.spans.iter().filter(|span| !span.detached) {
-            let role = self
-                .roles
-                .get(&batch.sites, span.site, |site| Role::of(span.kind, site));
+            let role = self.roles.get(&batch.sites, span.site, |site| {
+                site.span_name(span.kind).role()
+            });
             if span.duration_ns() >= shortest_ns(span.kind, role) {
                 self.add_frame(span, role, &batch.sites)?;
             }
@@ -140,7 +140,7 @@ impl Gathered {
         };
         let spot = Spot {
             name: self.span_names.get(sites, span.site, |site| {
-                self.places.name(common_name(kind, site))
+                self.places.name(site.span_name(kind).common_name())
             }),
             // A profiler's step has the line that ended the step before.
             line: self
@@ -182,10 +182,13 @@ impl Gathered {
             ..
         } = *op;
         let (name, communicates, series) = self.op_names.get(sites, op.site, |site| {
-            let series = collective_series(site).map(|series| SeriesId::named(&series));
+            let series = site
+                .kernel()
+                .collective_series()
+                .map(|series| SeriesId::named(&series));
             (
                 self.places.name(&lanescope_symbols::shorten(&site.name)),
-                is_communication(site),
+                site.kernel().is_communication(),
                 series,
             )
         });

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use lanescope_knowledge::role::Role;
 use lanescope_model::SpanKind;
-use lanescope_model::role::Role;
 use rustc_hash::FxHashMap;
 
 use super::cause::Cause;

@@ -1,10 +1,10 @@
 //! What the settings ask to be recorded and written.
 
 use anyhow::Result;
-use lanescope_format::landmarks::GARBAGE_COLLECTION;
-use lanescope_format::sampling::{MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
-use lanescope_format::selection::Selection as Functions;
+use lanescope_format::settings::sampling::{MAX_HZ, MAX_USAGE_HZ, ThreadChoice, Window};
+use lanescope_format::settings::selection::Selection as Functions;
 use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
+use lanescope_knowledge::functions::GARBAGE_COLLECTION;
 use lanescope_model::{Site, SpanKind};
 use lanescope_terminal as terminal;
 use regex_lite::Regex;

@@ -14,7 +14,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use lanescope_devices::level_zero_switches;
-use lanescope_format::metrics::{KernelChoice, Request};
+use lanescope_format::settings::metrics::{KernelChoice, Request};
 use lanescope_format::settings::{ApiLevel, Options, Runtimes, Timing};
 use lanescope_format::time::Nanos;
 use lanescope_launch::Recording;

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use lanescope_format::filter::{Filter, Rule};
+use lanescope_format::settings::filter::{Filter, Rule};
 
 use crate::text_file;
 

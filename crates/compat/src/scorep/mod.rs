@@ -13,7 +13,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use lanescope_format::settings::{Options, Runtimes};
-use lanescope_launch::{Crew, Recording};
+use lanescope_launch::{LauncherGroup, Recording};
 use lanescope_terminal::{self as terminal, Warnings};
 
 use self::arguments::Arguments;
@@ -86,21 +86,23 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
             .for_each(|it| terminal::say("scorep", &it));
     }
 
-    let crew = Crew::meet(&path, None)?;
-    let mut run = crew.as_ref().map_or_else(
+    let launcher_group = LauncherGroup::meet(&path, None)?;
+    let mut run = launcher_group.as_ref().map_or_else(
         || ScratchRun::next_to(tracer, &path),
-        |crew| Ok(ScratchRun::shared(tracer, crew)),
+        |launcher_group| Ok(ScratchRun::shared(tracer, launcher_group)),
     )?;
     let has_directory = ["ENABLE_PROFILING", "ENABLE_TRACING", "FORCE_CFG_FILES"]
         .iter()
         .any(|it| settings.is_on(it));
-    let experiment =
-        has_directory.then(
-            || match crew.as_ref().and_then(|crew| crew.prepared_run.as_ref()) {
-                Some(_) => Experiment::open(&settings, &path),
-                None => Experiment::create(&settings, &path, &run.path()),
-            },
-        );
+    let experiment = has_directory.then(|| {
+        match launcher_group
+            .as_ref()
+            .and_then(|launcher_group| launcher_group.prepared_run.as_ref())
+        {
+            Some(_) => Experiment::open(&settings, &path),
+            None => Experiment::create(&settings, &path, &run.path()),
+        }
+    });
     let (experiment, requests) = (experiment.transpose()?, Requests::listen()?);
     let mut value = OsString::from(format!(
         "{}:{}:",
@@ -121,7 +123,7 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
     let recording = Recording {
         hand_over_streams: !verbose,
         filter,
-        crew: crew.as_ref(),
+        launcher_group: launcher_group.as_ref(),
         ..Recording::new(tracer.agent, &command, &folder, options)
     };
     let progress = |line: String| verbose.then(|| writeln!(std::io::stdout(), "[Score-P] {line}"));
@@ -148,7 +150,10 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
         status
     })?;
 
-    if crew.as_ref().is_some_and(|crew| !crew.leave()) {
+    if launcher_group
+        .as_ref()
+        .is_some_and(|launcher_group| !launcher_group.leave())
+    {
         return Ok(status);
     }
     if arguments.keeps_files {
@@ -164,7 +169,7 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
         done.and_then(|done| progress(format!("the results are in {}", done.display())));
         Ok(())
     });
-    crew.inspect(|crew| crew.disband());
+    launcher_group.inspect(|launcher_group| launcher_group.disband());
     Ok(status)
 }
 

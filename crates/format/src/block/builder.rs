@@ -5,8 +5,8 @@ use std::io;
 use super::buffer::Buffer;
 use super::compressor::{Compressor, Content};
 use super::{BlockHeader, Columns, Segment};
+use crate::block::varint;
 use crate::time::ClockPair;
-use crate::varint;
 use crate::word::{self, Head, Word};
 
 /// A block is closed once it holds this many words, or segments.
@@ -165,7 +165,7 @@ impl BlockBuilder {
     pub fn finish_as(
         &mut self,
         definitions: bool,
-        restates: bool,
+        is_keyframe: bool,
         clock: ClockPair,
     ) -> io::Result<&[u8]> {
         self.block.clear();
@@ -193,7 +193,7 @@ impl BlockBuilder {
         header.copy_from_slice(
             &BlockHeader {
                 definitions,
-                restates,
+                is_keyframe,
                 payload_len,
                 payload_crc,
                 clock,

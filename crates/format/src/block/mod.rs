@@ -8,13 +8,14 @@ mod builder;
 mod compressor;
 mod decompressor;
 mod reader;
+pub mod varint;
 
 pub use self::builder::{BlockBuilder, MAX_SEGMENT_WORDS};
 pub(crate) use self::builder::{MAX_SEGMENTS, TARGET_WORDS};
 pub use self::reader::{BlockReader, Damaged, Event, Events};
-use crate::bytes_at;
 use crate::record::StreamId;
 use crate::time::{ClockPair, Nanos, Ticks};
+use lanescope_sys::bytes_at;
 
 pub const MAGIC: [u8; 4] = *b"\xf5LSB";
 /// No column, and no compressed block, is larger. Readers check this before they allocate.
@@ -24,8 +25,8 @@ pub const MAX_BYTES: usize = 4 << 20;
 pub struct BlockHeader {
     /// Holds what must be known before any event is read: sites and pauses.
     pub definitions: bool,
-    /// Repeats what was open as its [part](crate::parts) began, for a reader that has no earlier one.
-    pub restates: bool,
+    /// Repeats what was open as its [part](crate::run::parts) began, for a reader that has no earlier one.
+    pub is_keyframe: bool,
     pub payload_len: u32,
     payload_crc: u32,
     pub clock: ClockPair,
@@ -38,7 +39,7 @@ impl BlockHeader {
         let mut bytes = [0; Self::LEN];
         bytes[0..4].copy_from_slice(&MAGIC);
         bytes[4..8].copy_from_slice(
-            &(u32::from(self.definitions) | u32::from(self.restates) << 1).to_le_bytes(),
+            &(u32::from(self.definitions) | u32::from(self.is_keyframe) << 1).to_le_bytes(),
         );
         bytes[8..12].copy_from_slice(&self.payload_len.to_le_bytes());
         bytes[12..16].copy_from_slice(&self.payload_crc.to_le_bytes());
@@ -54,7 +55,7 @@ impl BlockHeader {
         let sound = bytes[..4] == MAGIC && field(32) == crc32fast::hash(&bytes[..32]);
         (sound && field(8) as usize <= MAX_BYTES).then(|| Self {
             definitions: field(4) & 1 != 0,
-            restates: field(4) & 2 != 0,
+            is_keyframe: field(4) & 2 != 0,
             payload_len: field(8),
             payload_crc: field(12),
             clock: ClockPair {

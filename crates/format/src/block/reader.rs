@@ -2,9 +2,9 @@
 
 use super::decompressor::Decompressor;
 use super::{BlockHeader, Columns, MAX_BYTES, Segment};
+use crate::block::varint;
 use crate::record::StreamId;
 use crate::time::Ticks;
-use crate::varint;
 use crate::word::{Head, Tag, Word};
 
 /// The block does not hold what its header or its own lengths say.

@@ -12,6 +12,7 @@ mod growth;
 mod model;
 mod pages;
 mod room;
+pub mod saver;
 mod writer;
 
 use std::cell::UnsafeCell;
@@ -31,8 +32,8 @@ pub use writer::ChunkWriter;
 #[cfg(test)]
 use self::model::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 use crate::block::{self, Segment};
-use crate::lane::{Backlog, Status};
 use crate::record::{MAX_LABEL_BYTES, MAX_NAME_BYTES, StreamId};
+use crate::run::lane::{Backlog, Status};
 use crate::time::{ClockPair, Nanos, Ticks};
 use crate::word::{self, Word};
 
@@ -141,7 +142,7 @@ pub struct Pool {
     home: file::Home,
     /// Bytes of the lane file that hold whole blocks.
     pub(crate) lane_length: AtomicU64,
-    /// The offset of the lane's last [part](crate::parts), or 0 while blocks go to the lane file itself.
+    /// The offset of the lane's last [part](crate::run::parts), or 0 while blocks go to the lane file itself.
     last_part: AtomicU64,
     pub(crate) last_seen: AtomicI64,
     pub(crate) last_salvaged: AtomicU64,

@@ -14,9 +14,9 @@ use rustix::io::Errno;
 
 use super::*;
 use crate::block::{BlockHeader, BlockReader};
-use crate::lane::PREAMBLE_LEN;
+use crate::pool::saver::{Saver, Store, Tail};
 use crate::record::SiteId;
-use crate::saver::{Saver, Store, Tail};
+use crate::run::lane::PREAMBLE_LEN;
 use crate::word::Head;
 
 // loom runs all of a model's threads on one of the system's.

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use lanescope_sys::disk::Space;
 use rustix::fs;
 use rustix::io::Errno;
 
 use super::POOL_BYTES;
-use crate::lane::check_file_size_limit;
+use lanescope_sys::file::check_file_size_limit;
 
 /// What more memory is wanted for. The less the recording needs it, the more must be left to the program.
 #[derive(Clone, Copy)]
@@ -33,11 +34,9 @@ impl Need {
 const MAX_STEP_BYTES: u64 = 256 << 10;
 
 pub(super) fn has_room(folder: impl rustix::path::Arg, need: Need) -> Result<bool, Errno> {
-    let space = fs::statvfs(folder)?;
-    let [total, free] =
-        [space.f_blocks, space.f_bavail].map(|blocks| blocks.saturating_mul(space.f_frsize));
-    let has_no_limit = total == 0;
-    Ok(has_no_limit || free > need.bytes_left_free(total) + MAX_STEP_BYTES)
+    let is_enough =
+        |space: Space| space.free_bytes > need.bytes_left_free(space.total_bytes) + MAX_STEP_BYTES;
+    Ok(Space::of(folder)?.is_none_or(is_enough))
 }
 
 /// Whether a new pool may go into `folder`.

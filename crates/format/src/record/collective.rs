@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::mpi::{CommunicatorId, Operation};
 use crate::record::SiteId;
+use crate::record::mpi::{CommunicatorId, Operation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Library {

@@ -1,61 +1,9 @@
-//! Hardware metrics and device faults: what a recording asks for, and the records that answer it.
+//! The records of hardware metrics and device faults.
 
 use serde::{Deserialize, Serialize};
 
 use crate::record::{Correlation, SiteId, Text};
 use crate::time::Nanos;
-
-/// The launcher leaves the [`Request`] in the run, where each agent reads it.
-pub const FILE_NAME: &str = "run.metrics";
-/// An empty file, made by the first agent that meets a device which could answer it.
-pub const HEARD_FILE_NAME: &str = "run.heard";
-pub const DEFAULT_HZ: u32 = 1000;
-const MAX_NEAR_MATCHES: usize = 5;
-
-/// Names are those of groups, presets or single metrics, as `lanescope devices` lists them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
-    /// To be sampled in time, `hz` times a second.
-    pub sampled: Vec<String>,
-    pub hz: u32,
-    /// To be counted exactly, for each kernel that `kernels` takes.
-    pub per_kernel: Vec<String>,
-    pub kernels: KernelChoice,
-    pub faults: bool,
-}
-
-/// The default takes every dispatch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KernelChoice {
-    pub names: KernelNames,
-    /// Regular expressions for the name in that form.
-    pub include: Option<String>,
-    pub exclude: Option<String>,
-    /// Of each kernel's dispatches, from 1; both ends are included.
-    pub iterations: Vec<(u64, u64)>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum KernelNames {
-    #[default]
-    Demangled,
-    Mangled,
-    Truncated,
-}
-
-impl Request {
-    pub fn is_empty(&self) -> bool {
-        self.sampled.is_empty() && self.per_kernel.is_empty() && !self.faults
-    }
-
-    pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).unwrap_or_default()
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes).ok()
-    }
-}
 
 /// Numbers a [`Metric`] within one process image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -97,7 +45,7 @@ pub struct Metric<'a> {
     pub role: Role,
 }
 
-/// In each record, `device` is the number that its ops have, and `values` is a [packed](crate::code::pack) list of
+/// In each record, `device` is the number that its ops have, and `values` is a [packed](crate::record::code::pack) list of
 /// `(MetricId, f64)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MetricSample<'a> {
@@ -149,39 +97,4 @@ pub struct DeviceFault<'a> {
     pub thread: Text<'a>,
     /// A line for each, as `name: hex digits`.
     pub registers: Text<'a>,
-}
-
-/// The candidates that are most like `name`, the nearest first.
-pub fn near_matches<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
-    let name = name.to_lowercase();
-    let likeness = |candidate: &str| {
-        let candidate = candidate.to_lowercase();
-        strsim::normalized_damerau_levenshtein(&name, &candidate)
-            + f64::from(candidate.contains(&name)) / 2.0
-    };
-    let mut near: Vec<_> = candidates
-        .into_iter()
-        .map(|it| (likeness(it), it))
-        .filter(|it| it.0 >= 0.5)
-        .collect();
-    near.sort_by(|one, other| other.0.total_cmp(&one.0).then(one.1.cmp(other.1)));
-    near.dedup();
-    near.into_iter()
-        .take(MAX_NEAR_MATCHES)
-        .map(|(_, candidate)| candidate)
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn near_matches_forgive_case_slips_and_missing_parts() {
-        let groups = ["ComputeBasic", "ComputeExtended", "EuStallSampling", "dram"];
-        assert_eq!(
-            super::near_matches("computebasci", groups)[0],
-            "ComputeBasic"
-        );
-        assert_eq!(super::near_matches("stall", groups), ["EuStallSampling"]);
-        assert!(super::near_matches("zzz", groups).is_empty());
-    }
 }

@@ -3,17 +3,23 @@
 //! Records are encoded with postcard, which numbers variants and fields by position. So released variants
 //! never move or change: new ones go at the end.
 
+pub mod arguments;
+pub mod code;
+pub mod collective;
+pub mod files;
+pub mod metrics;
+pub mod mpi;
 mod tasks;
 
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::tasks::{RunningTasks, TaskId, TaskKind};
-use crate::code::{Module, ModuleId};
-use crate::collective::{Collective, Member, Outcome};
-use crate::files::Request;
 use crate::loss::LossCode;
-use crate::metrics::{DeviceFault, KernelCounts, Metric, MetricId, MetricSample, Stalls};
-use crate::mpi::{CommunicatorId, Members, Transfer};
+use crate::record::code::{Module, ModuleId};
+use crate::record::collective::{Collective, Member, Outcome};
+use crate::record::files::Request;
+use crate::record::metrics::{DeviceFault, KernelCounts, Metric, MetricId, MetricSample, Stalls};
+use crate::record::mpi::{CommunicatorId, Members, Transfer};
 use crate::time::{Nanos, Ticks};
 
 /// The longest name that is kept whole.
@@ -194,7 +200,7 @@ pub struct Sample<'a> {
     pub on_cpu: bool,
     /// What the last frame has reached, if that is Python's; else 0.
     pub line: u32,
-    /// [Packed](crate::code::pack) site ids, from the root to the leaf.
+    /// [Packed](crate::record::code::pack) site ids, from the root to the leaf.
     #[serde(borrow)]
     pub frames: Text<'a>,
 }
@@ -314,7 +320,7 @@ pub enum Record<'a> {
         node: u64,
         original: u64,
     },
-    /// [`Self::ApiEnter`], with a list of [`arguments`](crate::arguments).
+    /// [`Self::ApiEnter`], with a list of [`arguments`](crate::record::arguments).
     ApiEnterWith {
         site: SiteId,
         launch: Launch,
@@ -384,7 +390,7 @@ pub enum Record<'a> {
         id: ModuleId,
         module: Module<'a>,
     },
-    /// [`Self::Site`], for native code. Its [packed](crate::code::pack) addresses are a function's start, a
+    /// [`Self::Site`], for native code. Its [packed](crate::record::code::pack) addresses are a function's start, a
     /// frame's place, or for a line the callers of a launch, innermost first.
     CodeSite {
         id: SiteId,
@@ -410,14 +416,14 @@ pub enum Record<'a> {
     /// The first op of its stream that has not finished, once it has held up the stream for a while. It has no times.
     PendingOp(DeviceOp),
     /// A Python thread stands still in these [frames](PythonLine::pack). With none, it has moved on.
-    Standstill {
+    BlockedThread {
         tid: u32,
         frames: Text<'a>,
     },
     /// Later calls of this function are not recorded.
     Throttled(SiteId),
     /// What came before on this stream only restates the spans that were open at this time.
-    Restated,
+    KeyframeEnd,
     /// Something happened `count` times and was not recorded.
     Loss {
         code: LossCode,

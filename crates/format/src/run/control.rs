@@ -8,9 +8,9 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::bytes_at;
-use crate::lane::write_all_at;
-use crate::stack_text::StackPath;
+use lanescope_sys::bytes_at;
+use lanescope_sys::file::write_all_at;
+use lanescope_sys::stack_text::StackPath;
 
 pub const FILE_NAME: &str = "run.control";
 const LEN: usize = 16;

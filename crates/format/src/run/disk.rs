@@ -2,10 +2,10 @@
 //! rather than take from that.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use rustix::process::{Resource, getegid, geteuid, getrlimit};
+use lanescope_sys::disk::{Space, quota_left};
+use rustix::process::{Resource, getrlimit};
 
 /// An empty file in the run, once events have been dropped for the reserve's sake.
 pub const MARKER_FILE_NAME: &str = "run.cramped";
@@ -32,10 +32,13 @@ impl Reserve {
     pub fn for_run_in(folder: &Path) -> Self {
         let quota_left = quota_left(folder);
         let bytes = |space: Space| {
-            reserve_bytes(space.total, space.free.min(quota_left.unwrap_or(u64::MAX)))
+            reserve_bytes(
+                space.total_bytes,
+                space.free_bytes.min(quota_left.unwrap_or(u64::MAX)),
+            )
         };
         Self {
-            bytes: Space::of(folder).map_or(0, bytes),
+            bytes: Space::of(folder).unwrap_or_default().map_or(0, bytes),
             has_quota: quota_left.is_some(),
         }
     }
@@ -43,7 +46,9 @@ impl Reserve {
     /// Asks the file system how much is free now.
     pub fn measure(self, folder: &Path) -> Room {
         let limits = [
-            Space::of(folder).map(|space| space.free),
+            Space::of(folder)
+                .unwrap_or_default()
+                .map(|space| space.free_bytes),
             self.has_quota.then(|| quota_left(folder)).flatten(),
         ];
         Room {
@@ -57,61 +62,6 @@ impl Reserve {
 /// nearly full must still take a run, so the reserve is never more than half of what is free.
 fn reserve_bytes(total: u64, free: u64) -> u64 {
     (total / 10).clamp(4 << 30, 1 << 40).min(free / 2)
-}
-
-struct Space {
-    total: u64,
-    free: u64,
-}
-
-impl Space {
-    /// `None` if the file system does not say. One that has a quota for the folder gives the quota's figures.
-    fn of(folder: &Path) -> Option<Self> {
-        let space = rustix::fs::statvfs(folder)
-            .ok()
-            .filter(|space| space.f_blocks > 0)?;
-        let bytes = |blocks: u64| blocks.saturating_mul(space.f_frsize);
-        Some(Self {
-            total: bytes(space.f_blocks),
-            free: bytes(space.f_bavail),
-        })
-    }
-}
-
-/// The bytes that the quotas of the user and their group still allow, where the kernel tells: on local disks, from Linux 5.14.
-fn quota_left(folder: &Path) -> Option<u64> {
-    const USER: i32 = 0;
-    const GROUP: i32 = 1;
-    const LIMIT_UNIT_BYTES: u64 = 1024;
-    let folder = File::open(folder).ok()?;
-    let left = |(kind, id): (i32, u32)| {
-        // SAFETY: zeros are a valid `dqblk`, and the kernel writes no more than one.
-        let quota = unsafe {
-            let mut quota: libc::dqblk = std::mem::zeroed();
-            let command = libc::QCMD(libc::Q_GETQUOTA, kind);
-            (libc::syscall(
-                libc::SYS_quotactl_fd,
-                folder.as_raw_fd(),
-                command,
-                id,
-                &raw mut quota,
-            ) == 0)
-                .then_some(quota)?
-        };
-        let limit = [quota.dqb_bsoftlimit, quota.dqb_bhardlimit]
-            .into_iter()
-            .filter(|limit| *limit > 0)
-            .min()?;
-        Some(
-            limit
-                .saturating_mul(LIMIT_UNIT_BYTES)
-                .saturating_sub(quota.dqb_curspace),
-        )
-    };
-    [(USER, geteuid().as_raw()), (GROUP, getegid().as_raw())]
-        .into_iter()
-        .filter_map(left)
-        .min()
 }
 
 /// The disk at one moment.

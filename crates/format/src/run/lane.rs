@@ -7,12 +7,13 @@ use std::io::Read;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::processes::{Stat, read_proc};
+use crate::FORMAT_VERSION;
 use crate::time::{ClockPair, Nanos, Ticks};
-use crate::{FORMAT_VERSION, bytes_at, ranks};
+use lanescope_sys::file::write_all_at;
+use lanescope_sys::processes::Stat;
+use lanescope_sys::{bytes_at, host, ranks};
 
 pub const EXTENSION: &str = "lane";
 const MAGIC: [u8; 8] = *b"LANESCOP";
@@ -49,7 +50,7 @@ pub struct Identity {
 pub struct Extras {
     /// How many ranks its job has.
     pub ranks: Option<u32>,
-    /// It was recorded with a window, so all of its blocks are in [parts](crate::parts).
+    /// It was recorded with a window, so all of its blocks are in [parts](crate::run::parts).
     pub has_parts: bool,
 }
 
@@ -69,7 +70,7 @@ impl Identity {
         let (rank, ranks) = ranks::of_this_process();
         let mut identity = Self {
             run_id,
-            host: host_name(),
+            host: host::name(),
             rank,
             extras: Extras {
                 ranks,
@@ -87,7 +88,7 @@ impl Identity {
         self.pid = rustix::process::getpid().as_raw_pid() as u32;
         self.parent_pid = rustix::process::Pid::as_raw(rustix::process::getppid()) as u32;
         self.birth = Stat::of("self").map_or(0, |stat| stat.birth);
-        self.boot_id = boot_id();
+        self.boot_id = host::boot_id();
         let nanos = Nanos::now();
         self.start = ClockPair {
             ticks: Ticks(nanos.0 as u64),
@@ -111,7 +112,7 @@ impl Identity {
     }
 
     pub fn is_on_this_host(&self) -> bool {
-        self.boot_id == boot_id()
+        self.boot_id == host::boot_id()
     }
 
     /// The whole of a new lane file.
@@ -125,27 +126,6 @@ impl Identity {
         ]
         .map(u32::to_le_bytes);
         [&MAGIC, fields.as_flattened(), &status.encode(), &identity].concat()
-    }
-}
-
-/// The host's name, made safe for a file name.
-pub fn host_name() -> String {
-    let safe = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    rustix::system::uname()
-        .nodename()
-        .to_string_lossy()
-        .replace(|c| !safe(c), "_")
-}
-
-fn boot_id() -> String {
-    let id = read_proc("/proc/sys/kernel/random/boot_id")
-        .map_or_else(host_name, |id| id.trim().to_owned());
-    let offsets = read_proc("/proc/self/timens_offsets").unwrap_or_default();
-    match offsets.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, seconds, nanos, ..] if (seconds, nanos) != ("0", "0") => {
-            format!("{id} {seconds} {nanos}")
-        }
-        _ => id,
     }
 }
 
@@ -176,7 +156,7 @@ pub struct Status {
     pub unreported: u8,
     pub exit: Option<u8>,
     pub backlog: Backlog,
-    /// To the last [`Control`](crate::control::Control) that the process has read.
+    /// To the last [`Control`](crate::run::control::Control) that the process has read.
     pub answer: u8,
 }
 
@@ -223,14 +203,14 @@ impl Status {
 }
 
 /// All that comes before a lane file's blocks. Each part stands or falls alone.
-pub struct Head {
+pub struct LaneHeader {
     pub version: u32,
     pub status: Option<Status>,
     pub identity: Option<Identity>,
     pub len: u64,
 }
 
-impl Head {
+impl LaneHeader {
     /// `None` unless the file starts as a lane file does.
     pub fn read(mut file: impl Read) -> Option<Self> {
         let mut preamble = [0; PREAMBLE_LEN];
@@ -265,26 +245,4 @@ impl Head {
         let head = Self::read(std::fs::File::open(lane).ok()?)?;
         head.identity.zip(head.status)
     }
-}
-
-/// Fails where growing a file to `len` would raise SIGXFSZ.
-pub fn check_file_size_limit(len: u64) -> Result<(), Errno> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if len > limit => Err(Errno::FBIG),
-        _ => Ok(()),
-    }
-}
-
-pub fn write_all_at(file: BorrowedFd, mut bytes: &[u8], mut offset: u64) -> Result<(), Errno> {
-    check_file_size_limit(offset + bytes.len() as u64)?;
-    while !bytes.is_empty() {
-        match rustix::io::retry_on_intr(|| rustix::io::pwrite(file, bytes, offset))? {
-            0 => return Err(Errno::NOSPC),
-            written => {
-                bytes = &bytes[written..];
-                offset += written as u64;
-            }
-        }
-    }
-    Ok(())
 }

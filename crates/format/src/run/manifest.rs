@@ -8,9 +8,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lane::write_all_at;
 use crate::settings::Options;
 use crate::time::Nanos;
+use lanescope_sys::file::write_all_at;
 
 pub const FILE_NAME: &str = "run.json";
 pub const FORMAT_NAME: &str = "lanescope run";

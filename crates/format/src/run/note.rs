@@ -7,13 +7,13 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::executable::Obstacle;
-use crate::lane::write_all_at;
 use crate::loss::LossCode;
 use crate::record::Text;
-use crate::roster;
-use crate::stack_text::{StackPath, StackText};
+use crate::run::roster;
 use crate::time::Nanos;
+use lanescope_sys::executable::Obstacle;
+use lanescope_sys::file::write_all_at;
+use lanescope_sys::stack_text::{StackPath, StackText};
 
 pub const EXTENSION: &str = "note";
 /// The extension of a note of [`Fact::Helper`], which is for the launcher and not for readers.

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::folder;
-use crate::lane::Identity;
+use crate::run::lane::Identity;
+use lanescope_sys::folder;
 
 pub const FOLDER: &str = "window";
 /// An empty file in the run, once whole processes have been removed from it as `--keep` or `--max-size` asks.

@@ -13,9 +13,11 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::lane::{self, check_file_size_limit};
-use crate::stack_text::{StackPath, StackText};
-use crate::{disk, folder, note, parts};
+use crate::run::lane;
+use crate::run::{disk, note, parts};
+use lanescope_sys::file::check_file_size_limit;
+use lanescope_sys::folder;
+use lanescope_sys::stack_text::{StackPath, StackText};
 
 pub const EXTENSION: &str = "roster";
 /// Others may append between the check of the limit on file sizes and the write, whose passing raises a signal.

@@ -1,13 +1,20 @@
 //! What the launcher tells the agent, through one environment variable that children inherit.
 
+pub mod environment;
+pub mod filter;
+pub mod metrics;
+mod rank_set;
+pub mod sampling;
+pub mod selection;
+
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use crate::disk::Reserve;
-use crate::ranks::RankSet;
-use crate::sampling::{ThreadChoice, Window};
+pub use self::rank_set::RankSet;
+use crate::run::disk::Reserve;
+use crate::settings::sampling::{ThreadChoice, Window};
 
 pub const VARIABLE: &str = "LANESCOPE_RECORDING";
 pub const C_VARIABLE: &std::ffi::CStr = c"LANESCOPE_RECORDING";
@@ -55,7 +62,7 @@ pub struct Options {
     pub wall_clock: bool,
     /// CUDA's kernels keep their symbols, and it is the reader that demangles them.
     pub symbols: bool,
-    /// The run holds a [`Filter`](crate::filter::Filter).
+    /// The run holds a [`Filter`](crate::settings::filter::Filter).
     pub filtered: bool,
     /// Python functions are named as Score-P names them, and garbage collections are left out.
     pub scorep_names: bool,
@@ -63,13 +70,13 @@ pub struct Options {
     pub python_on_request: bool,
     pub mpi: bool,
     pub io: bool,
-    /// The run holds a [`Selection`](crate::selection::Selection) of native functions to patch.
+    /// The run holds a [`Selection`](crate::settings::selection::Selection) of native functions to patch.
     pub functions: bool,
     /// The programs that the process starts are not recorded.
     pub alone: bool,
     /// Markers are progress points, and a [`Board`](crate::causal::Board) says what to speed up.
     pub causal: bool,
-    /// The run holds a [`Request`](crate::metrics::Request).
+    /// The run holds a [`Request`](crate::settings::metrics::Request).
     pub metrics: bool,
     /// Level Zero is to start with its metrics on, and with its debugging on.
     pub ze_metrics: bool,

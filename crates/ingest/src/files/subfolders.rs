@@ -47,7 +47,7 @@ impl Search {
         self.seen_entries += entries.len();
         let is_lane = |path: &PathBuf| {
             path.extension()
-                .is_some_and(|it| it == lanescope_format::lane::EXTENSION)
+                .is_some_and(|it| it == lanescope_format::run::lane::EXTENSION)
         };
         if entries.iter().any(is_lane) || tables::is_export(folder) {
             return self.runs.push(folder.into());

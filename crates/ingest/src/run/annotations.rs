@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use lanescope_format::arguments::{Item, Role};
+use lanescope_format::record::arguments::{Item, Role};
 use lanescope_format::record::{Number, Text, Value};
 use rustc_hash::FxHashMap;
 

@@ -6,9 +6,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use lanescope_format::FORMAT_VERSION;
-use lanescope_format::lane::{Backlog, Head, Identity, Status};
-use lanescope_format::note::{self, Fact, Note};
-use lanescope_format::parts::{Index, LaneParts};
+use lanescope_format::run::lane::{Backlog, Identity, LaneHeader, Status};
+use lanescope_format::run::note::{self, Fact, Note};
+use lanescope_format::run::parts::{Index, LaneParts};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +61,7 @@ impl Image {
     /// `None` if the file's head is damaged. The manifest's version, which is checked already, outranks the file's.
     pub fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
         let file = File::open(path).map_err(Error::reading(path))?;
-        let Some(head) = Head::read(&file) else {
+        let Some(head) = LaneHeader::read(&file) else {
             return Ok(None);
         };
         if head.version > FORMAT_VERSION && !version_is_known {

@@ -1,7 +1,8 @@
 //! Makes sites of an image's code addresses, with the run's [`Names`].
 
-use lanescope_format::code::{CodeAddress, Module, ModuleId};
-use lanescope_symbols::{demangle, is_library};
+use lanescope_format::record::code::{CodeAddress, Module, ModuleId};
+use lanescope_knowledge::ownership::is_library;
+use lanescope_symbols::demangle;
 use rustc_hash::FxHashMap;
 
 use super::names::{ModuleKey, ModuleNames, Names};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lanescope_format::collective::{self, Member, Outcome};
-use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::collective::{self, Member, Outcome};
+use lanescope_format::record::mpi::CommunicatorId;
 use rustc_hash::FxHashMap;
 
 use lanescope_model::{Collective, DeviceOp, Library, SiteRef};

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use lanescope_format::lane::{self, Backlog};
-use lanescope_format::manifest::Manifest;
-use lanescope_format::parts::TRIMMED_FILE_NAME;
-use lanescope_format::{disk, roster};
+use lanescope_format::run::lane::{self, Backlog};
+use lanescope_format::run::manifest::Manifest;
+use lanescope_format::run::parts::TRIMMED_FILE_NAME;
+use lanescope_format::run::{disk, roster};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::Image;

@@ -312,7 +312,7 @@ impl State {
         match record {
             Record::Site { .. } | Record::Pause | Record::Resume | Record::Rewind { .. } => {}
             Record::Module { .. } | Record::CodeSite { .. } | Record::Throttled(_) => {}
-            Record::Restated => self.thread.forget_past(&self.definitions),
+            Record::KeyframeEnd => self.thread.forget_past(&self.definitions),
             Record::Collective(record) => {
                 let location = self.definitions.location(record.origin);
                 self.collectives
@@ -330,10 +330,10 @@ impl State {
                 self.devices
                     .add_pending_op(op, now_ns, &self.definitions, &mut batch.sites)
             }
-            Record::Standstill { tid, frames } if frames.0.is_empty() => {
+            Record::BlockedThread { tid, frames } if frames.0.is_empty() => {
                 _ = self.standstills.remove(&tid)
             }
-            Record::Standstill { tid, frames } => {
+            Record::BlockedThread { tid, frames } => {
                 _ = self.standstills.insert(tid, (now_ns, frames.0.into()))
             }
             Record::Sample(sample) => {

@@ -4,7 +4,7 @@
 use std::io;
 
 use lanescope_format::block::{BlockReader, Damaged, Events};
-use lanescope_format::code::{CodeAddress, unpack};
+use lanescope_format::record::code::{CodeAddress, unpack};
 use lanescope_format::record::{self, MarkerId, Record, SiteId, SiteKind};
 use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;

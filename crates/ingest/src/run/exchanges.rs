@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use lanescope_format::arguments::Item;
-use lanescope_format::mpi::{CommunicatorId, Members, Transfer};
 use lanescope_format::record::Text;
+use lanescope_format::record::arguments::Item;
+use lanescope_format::record::mpi::{CommunicatorId, Members, Transfer};
 use rustc_hash::FxHashMap;
 
 use super::annotations::{LateArguments, SpanKey};

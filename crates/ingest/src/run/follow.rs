@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use lanescope_format::block::{BlockReader, Damaged, Events};
-use lanescope_format::lane::{self, Backlog};
 use lanescope_format::record::{Record, SiteId, SiteKind, StreamId};
+use lanescope_format::run::lane::{self, Backlog};
 use lanescope_format::word::Tag;
 use rustc_hash::FxHashMap;
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use lanescope_format::CLOCKS_FILE;
+use lanescope_format::run::CLOCKS_FILE;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Image;

@@ -220,7 +220,7 @@ impl Blocks {
             match header
                 .filter(|header| piece.until.is_none_or(|until| header.clock.nanos <= until))
             {
-                Some(header) if header.restates && !piece.needs_restating => {}
+                Some(header) if header.is_keyframe && !piece.needs_restating => {}
                 Some(header) => return Ok(Some(header)),
                 None => {
                     self.pieces.pop_front();

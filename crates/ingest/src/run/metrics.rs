@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use lanescope_format::code::unpack;
-use lanescope_format::metrics::{self, KernelCounts, MetricId, MetricSample, Stalls};
 use lanescope_format::record::Text;
+use lanescope_format::record::code::unpack;
+use lanescope_format::record::metrics::{self, KernelCounts, MetricId, MetricSample, Stalls};
 use rustc_hash::FxHashMap;
 
 use super::clock::Clock;

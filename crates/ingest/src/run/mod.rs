@@ -29,9 +29,10 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use lanescope_format::code::NAMES_FILE;
-use lanescope_format::manifest::{self, Manifest};
-use lanescope_format::{FORMAT_VERSION, lane, note};
+use lanescope_format::FORMAT_VERSION;
+use lanescope_format::record::code::NAMES_FILE;
+use lanescope_format::run::manifest::{self, Manifest};
+use lanescope_format::run::{lane, note};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
@@ -252,7 +253,7 @@ fn replace_file(folder: &Path, name: &str, value: &impl Serialize) -> io::Result
         folder.join(format!(".{}.{name}", std::process::id())),
     );
     // This fails under `ulimit -f`, where an ordinary write would raise a signal.
-    lane::write_all_at(File::create_new(&draft)?.as_fd(), &bytes, 0)
+    lanescope_sys::file::write_all_at(File::create_new(&draft)?.as_fd(), &bytes, 0)
         .map_err(io::Error::from)
         .and_then(|()| std::fs::rename(&draft, folder.join(name)))
         .inspect_err(|_| _ = std::fs::remove_file(&draft))

@@ -8,8 +8,8 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use lanescope_format::code::{self, CodeAddress, Module, NAMES_FILE};
 use lanescope_format::record::Record;
+use lanescope_format::record::code::{self, CodeAddress, Module, NAMES_FILE};
 use lanescope_symbols::{Binary, Symbolizer};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lanescope_format::code;
+use lanescope_format::record::code;
 use lanescope_format::record::{self, SiteId};
 use rustc_hash::FxHashMap;
 

@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::io;
 
-use lanescope_model::role::Role;
+use lanescope_knowledge::role::Role;
 use lanescope_model::{LossCode, Losses, OpKind, Site, SpanKind};
 use lanescope_spill::{Keyed, Sorter};
 use rustc_hash::FxHashMap;
@@ -65,7 +65,7 @@ impl Call {
             _ if has("StreamBeginCapture") => Self::BeginCapture,
             _ if has("StreamEndCapture") => Self::EndCapture,
             _ if !starts(&["cu", "hip", "ze", "cl", "ur"]) => Self::Other,
-            _ if !has("Event") && Role::of(SpanKind::Api, site) == Role::Sync => Self::Drain,
+            _ if !has("Event") && site.span_name(SpanKind::Api).role() == Role::Sync => Self::Drain,
             _ => Self::Other,
         }
     }

@@ -6,10 +6,11 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use lanescope_format::lane::{Backlog, Head, Identity, Status};
-use lanescope_format::manifest::{self, Manifest};
-use lanescope_format::parts::{self, Index, LaneParts};
-use lanescope_format::{control, folder, roster};
+use lanescope_format::run::lane::{Backlog, Identity, LaneHeader, Status};
+use lanescope_format::run::manifest::{self, Manifest};
+use lanescope_format::run::parts::{self, Index, LaneParts};
+use lanescope_format::run::{control, roster};
+use lanescope_sys::folder;
 
 use super::{files, is_lane, may_be_alive};
 use crate::is_part_of_a_run;
@@ -56,7 +57,8 @@ fn copy_lane(run: &Path, lane: &Path, index: &mut Index, copy: &Path) -> io::Res
     let target = copy.join(lane.file_name().unwrap_or_default());
     for attempt in 1..=MAX_ATTEMPTS {
         // A status that is being written reads as damaged.
-        let Some((identity, mut status)) = Head::of(lane).or_else(|| Head::of(lane)) else {
+        let Some((identity, mut status)) = LaneHeader::of(lane).or_else(|| LaneHeader::of(lane))
+        else {
             return fs::copy(lane, target).map(drop);
         };
         let none = LaneParts::new(run, &identity);

@@ -6,9 +6,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use lanescope_format::control::Control;
-use lanescope_format::lane::{self, Backlog, Head, Identity, Status};
-use lanescope_format::manifest::Manifest;
+use lanescope_format::run::control::Control;
+use lanescope_format::run::lane::{self, Backlog, Identity, LaneHeader, Status};
+use lanescope_format::run::manifest::Manifest;
 
 use crate::salvage::{read_manifest, salvage, salvage_free_pools};
 use crate::{Error, Result};
@@ -25,7 +25,7 @@ pub struct Answers {
 
 pub fn set_paused(run: &Path, paused: bool) -> Result<Answers> {
     let is_live = |lane: &PathBuf| {
-        Head::of(lane).is_some_and(|(identity, status)| may_be_alive(&identity, status))
+        LaneHeader::of(lane).is_some_and(|(identity, status)| may_be_alive(&identity, status))
     };
     salvage(run);
     if manifest_of(run)?.snapshot || !lanes(run).iter().any(is_live) {
@@ -112,7 +112,7 @@ fn command(run: &Path, paused: Option<bool>) -> Result<Answers> {
         let mut silent = Vec::new();
         waiting.retain(|lane| {
             // A status that is being written reads as damaged.
-            let Some((identity, status)) = Head::of(lane) else {
+            let Some((identity, status)) = LaneHeader::of(lane) else {
                 return lane.exists();
             };
             // A process with no pool has recorded nothing, and reads the command if it ever does.

@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use lanescope_knowledge::api::without_vendor;
 use lanescope_model::Site;
-use lanescope_model::role::without_vendor;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,6 @@
 //! The bytes of a row's items and groups. There are so many that serde would take most of the time to build an index.
 
-use lanescope_format::varint::{put, take};
+use lanescope_format::block::varint::{put, take};
 
 use super::file::Extent;
 use super::{Extra, Group, Item, LabelId};

@@ -4,8 +4,8 @@
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
-use lanescope_format::environment::{PRELOAD, Variable};
 use lanescope_format::settings;
+use lanescope_format::settings::environment::{PRELOAD, Variable};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Strings;

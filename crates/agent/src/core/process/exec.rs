@@ -3,10 +3,10 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use lanescope_format::executable::{self, Obstacle};
-use lanescope_format::note::Fact;
 use lanescope_format::record::Text;
-use lanescope_format::stack_text::StackPath;
+use lanescope_format::run::note::Fact;
+use lanescope_sys::executable::{self, Obstacle};
+use lanescope_sys::stack_text::StackPath;
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use super::child_environment::{entries, lookup, with_mended};

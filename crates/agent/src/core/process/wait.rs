@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use lanescope_format::note::Fact;
+use lanescope_format::run::note::Fact;
 use libc::{pid_t, rusage, siginfo_t};
 
 use super::{originals, unsupported};

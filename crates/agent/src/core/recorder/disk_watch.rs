@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lanescope_format::disk::{MIN_PART_BYTES, Room};
+use lanescope_format::run::disk::{MIN_PART_BYTES, Room};
 use lanescope_format::settings::Settings;
 use rustix::io::Errno;
 

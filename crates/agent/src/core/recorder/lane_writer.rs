@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lanescope_format::block::Segment;
-use lanescope_format::control::Control;
+use lanescope_format::pool::saver::{CompressionQueue, Saver, Store, Tail};
 use lanescope_format::pool::{Class, Pool};
 use lanescope_format::record::Record;
-use lanescope_format::saver::{Saver, Store, Tail, Workshop};
+use lanescope_format::run::control::Control;
 use lanescope_format::time::ClockPair;
 use lanescope_format::word::Word;
 use rustix::io::Errno;
@@ -138,8 +138,8 @@ impl LaneWriter {
         })
     }
 
-    pub fn workshop(&self) -> Arc<Workshop> {
-        self.saver.workshop.clone()
+    pub fn workshop(&self) -> Arc<CompressionQueue> {
+        self.saver.compression.clone()
     }
 
     /// For the saver's own thread, before a save. Returns whether there is a new answer.

@@ -19,12 +19,12 @@ mod window;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use lanescope_format::code::{Module, ModuleId};
-use lanescope_format::control::Control;
 use lanescope_format::loss::LossCode;
-use lanescope_format::note::Fact;
 use lanescope_format::pool::Class;
+use lanescope_format::record::code::{Module, ModuleId};
 use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
+use lanescope_format::run::control::Control;
+use lanescope_format::run::note::Fact;
 
 pub use self::generation::{PAGE as GENERATION_PAGE, PerProcess, StoredSite, generation};
 pub use self::pauses::was_recording;

@@ -1,14 +1,14 @@
-//! Writes the last [part](lanescope_format::parts) of a lane, and begins the next.
+//! Writes the last [part](lanescope_format::run::parts) of a lane, and begins the next.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use lanescope_format::lane::write_all_at;
-use lanescope_format::parts::LaneParts;
 use lanescope_format::pool::Pool;
-use lanescope_format::saver::{Store, Tail};
+use lanescope_format::pool::saver::{Store, Tail};
+use lanescope_format::run::parts::LaneParts;
+use lanescope_sys::file::write_all_at;
 use rustix::io::Errno;
 
 pub struct PartWriter {

@@ -3,8 +3,8 @@
 
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicUsize, Ordering::Relaxed};
 
-use lanescope_format::control::Control;
 use lanescope_format::record::Record;
+use lanescope_format::run::control::Control;
 use lanescope_format::time::Nanos;
 
 const KEPT: usize = 256;

@@ -7,14 +7,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
-use lanescope_format::lane::{self, Backlog, Identity, Status};
 use lanescope_format::loss::LossCode;
-use lanescope_format::note::Fact;
 use lanescope_format::pool::{self, Mapping};
+use lanescope_format::run::lane::{Backlog, Identity, Status};
+use lanescope_format::run::note::Fact;
+use lanescope_format::run::{roster, trim};
 use lanescope_format::settings::Settings;
-use lanescope_format::stack_text::StackPath;
 use lanescope_format::time::Nanos;
-use lanescope_format::{roster, trim};
+use lanescope_sys::stack_text::StackPath;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -67,7 +67,7 @@ impl Recorder {
             last_seen: identity.start.nanos,
             ..Status::default()
         });
-        lane::write_all_at(file.as_fd(), &head, 0).ok()?;
+        lanescope_sys::file::write_all_at(file.as_fd(), &head, 0).ok()?;
         drop(file);
         roster::add(folder.as_os_str().as_bytes(), &identity.file_name());
         if identity.extras.has_parts {

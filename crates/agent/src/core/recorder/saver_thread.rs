@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use lanescope_format::lane::{Backlog, Status};
+use lanescope_format::pool::saver::CompressionQueue;
 use lanescope_format::pool::{Pool, Size};
-use lanescope_format::saver::Workshop;
+use lanescope_format::run::lane::{Backlog, Status};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
@@ -36,7 +36,7 @@ pub struct SaverThread {
     pool_path: Option<CString>,
     lane_writer: Mutex<LaneWriter>,
     /// Its bell rings at the end of each save too.
-    workshop: Arc<Workshop>,
+    workshop: Arc<CompressionQueue>,
     writers: Mutex<Writers>,
     /// The thread runs for as long as this is set.
     running: AtomicBool,
@@ -170,7 +170,7 @@ impl SaverThread {
             files.lane.take_if(|_| has_answer || !may_keep_files_open);
             files.part.take_if(|_| !may_keep_files_open);
             self.served.store(request, Release);
-            self.workshop.ring();
+            self.workshop.wake_helpers();
             if is_last {
                 return;
             }
@@ -270,7 +270,7 @@ impl SaverThread {
     ) -> bool {
         let (request, started) = (self.request(), Instant::now());
         loop {
-            let rings = self.workshop.bell.load(SeqCst);
+            let rings = self.workshop.wakeups.load(SeqCst);
             if self.served.load(Acquire).wrapping_sub(request) as i32 >= 0 || is_enough() {
                 return !self.is_stalled();
             }
@@ -291,7 +291,7 @@ impl SaverThread {
                 return false;
             }
             if !self.help() {
-                wait(&self.workshop.bell, rings, Duration::from_millis(20));
+                wait(&self.workshop.wakeups, rings, Duration::from_millis(20));
             }
         }
     }

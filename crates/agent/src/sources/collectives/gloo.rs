@@ -8,10 +8,10 @@ use std::ffi::CStr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_format::collective::{Collective, Library, Outcome};
 use lanescope_format::loss::LossCode;
-use lanescope_format::mpi::{CommunicatorId, Operation};
 use lanescope_format::record::Record;
+use lanescope_format::record::collective::{Collective, Library, Outcome};
+use lanescope_format::record::mpi::{CommunicatorId, Operation};
 use rustc_hash::FxHashMap;
 
 use super::{Call, id_of};

@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 
-use lanescope_format::collective::Member;
+use lanescope_format::record::collective::Member;
 use lanescope_format::record::{Correlation, Record};
 
 use crate::core::recorder::Thread;

@@ -7,9 +7,9 @@ mod nccl;
 use std::cell::Cell;
 use std::hash::Hash;
 
-use lanescope_format::arguments::{Item, Role};
-use lanescope_format::collective::{Collective, Outcome};
-use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::arguments::{Item, Role};
+use lanescope_format::record::collective::{Collective, Outcome};
+use lanescope_format::record::mpi::CommunicatorId;
 use lanescope_format::record::{Launch, Record, Site, SiteId, SiteKind, Text, Yield};
 use lanescope_format::settings::ApiLevel;
 

@@ -5,10 +5,10 @@ use std::ffi::{CStr, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_format::collective::{Collective, Library, Member, Outcome};
 use lanescope_format::loss::LossCode;
-use lanescope_format::mpi::{CommunicatorId, Operation};
 use lanescope_format::record::Record;
+use lanescope_format::record::collective::{Collective, Library, Member, Outcome};
+use lanescope_format::record::mpi::{CommunicatorId, Operation};
 use lanescope_format::settings::Runtimes;
 use rustc_hash::FxHashMap;
 

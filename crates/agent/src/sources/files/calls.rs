@@ -3,8 +3,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use lanescope_format::files::Request;
 use lanescope_format::loss::LossCode;
+use lanescope_format::record::files::Request;
 use lanescope_format::record::{Record, SiteId, Text};
 
 use super::{paths, stdio};

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use lanescope_format::stack_text::StackText;
+use lanescope_sys::stack_text::StackText;
 
 /// Longer paths are cut.
 pub const MAX_BYTES: usize = 1024;

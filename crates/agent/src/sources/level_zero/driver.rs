@@ -4,8 +4,8 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use lanescope_format::arguments::Item;
 use lanescope_format::record::Text;
+use lanescope_format::record::arguments::Item;
 use lanescope_level_zero::*;
 
 use super::loader::Table;

@@ -8,12 +8,12 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lanescope_format::arguments::{Item, Role};
-use lanescope_format::collective::{self, Collective, Outcome};
-use lanescope_format::mpi::{Operation, Transfer};
+use lanescope_format::record::arguments::{Item, Role};
+use lanescope_format::record::collective::{self, Collective, Outcome};
+use lanescope_format::record::mpi::{Operation, Transfer};
 use lanescope_format::record::{Launch, Record, SiteId, Text, Yield};
-use lanescope_format::stack_text::StackText;
 use lanescope_format::time::Ticks;
+use lanescope_sys::stack_text::StackText;
 
 use super::abi::{Handle, Library, StatusRoom};
 use super::communicators::Communicator;

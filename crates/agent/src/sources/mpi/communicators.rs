@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::mpi::{CommunicatorId, Members};
 use lanescope_format::record::Record;
+use lanescope_format::record::mpi::{CommunicatorId, Members};
 use lanescope_format::shared_hash;
 use rustc_hash::FxHashMap;
 

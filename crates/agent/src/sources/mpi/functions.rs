@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 
-use lanescope_format::mpi::Operation;
+use lanescope_format::record::mpi::Operation;
 
 use super::call::Call;
 use crate::core::recorder::StoredSite;

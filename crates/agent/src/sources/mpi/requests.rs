@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::mpi::Transfer;
 use lanescope_format::record::Record;
+use lanescope_format::record::mpi::Transfer;
 use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
 

@@ -1,7 +1,7 @@
 //! How many bytes a rank puts into a collective, and how many it gets out. An argument is read only on the
 //! ranks where the standard gives it a meaning: elsewhere it may be anything.
 
-use lanescope_format::mpi::Operation;
+use lanescope_format::record::mpi::Operation;
 
 use super::call::Call;
 use super::communicators::Communicator;

@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use lanescope_format::record::SiteId;
-use lanescope_format::stack_text::StackText;
 use lanescope_format::word::Head;
 use lanescope_symbols::Binary;
+use lanescope_sys::stack_text::StackText;
 
 use super::calls::{self, Calls, Mute};
 use super::frames::{Frame, Frames};

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::selection::{self, Selection};
 use lanescope_format::settings;
+use lanescope_format::settings::selection::{self, Selection};
 use lanescope_patch::{Matcher, Obstacle, PLAN_TAG, Patch, Plan, Refusal, Verdict};
 use lanescope_symbols::Binary;
 use rustix::io::Errno;

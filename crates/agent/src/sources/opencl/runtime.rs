@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use lanescope_format::arguments::Item;
+use lanescope_format::record::arguments::Item;
 
 use crate::sources::shared::api::arguments::{Arguments, Describe};
 use crate::sources::shared::api::{Function, Outcome, wrap};

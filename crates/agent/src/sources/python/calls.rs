@@ -6,9 +6,9 @@
 use std::borrow::Cow;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use lanescope_format::landmarks::Landmark;
 use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
 use lanescope_format::time::Ticks;
+use lanescope_knowledge::functions::KnownFunction;
 
 use super::api::Object;
 use super::layout::code_slot;
@@ -159,7 +159,7 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
         let mut file = layout.text(field(code, layout.code.file));
         let is_library =
             stack::owner_of(&file, &interpreter.standard_library) == stack::Owner::Library;
-        let landmark = Landmark::of(&file, &name).map_or(0, |_| LANDMARK);
+        let landmark = KnownFunction::find_feature(&file, &name).map_or(0, |_| LANDMARK);
         let is_new = stored(interpreter, code) == 0;
         if stored(interpreter, code) == SKIPPED || stack::is_own_package(&file) {
             return store(SKIPPED);

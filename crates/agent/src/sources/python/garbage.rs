@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
 
-use lanescope_format::landmarks::GARBAGE_COLLECTION;
 use lanescope_format::record::{Record, Site, SiteKind};
+use lanescope_knowledge::functions::GARBAGE_COLLECTION;
 
 use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY};
 use super::{INTERPRETER, Interpreter};

@@ -49,12 +49,12 @@ impl Standstills {
                 let is_told = match before.remove(&tid) {
                     Some((same, true)) if same == hash => true,
                     Some((same, false)) if same == hash && !recorder::is_pause_on() => {
-                        write(Record::Standstill {
+                        write(Record::BlockedThread {
                             tid,
                             frames: Text(&pack(python, &frames, memory)),
                         })
                     }
-                    Some((_, true)) => !write(Record::Standstill {
+                    Some((_, true)) => !write(Record::BlockedThread {
                         tid,
                         frames: Text::default(),
                     }),
@@ -63,7 +63,7 @@ impl Standstills {
                 self.seen.insert(tid, (hash, is_told));
             }
             for (tid, _) in before.into_iter().filter(|(_, (_, is_told))| *is_told) {
-                write(Record::Standstill {
+                write(Record::BlockedThread {
                     tid,
                     frames: Text::default(),
                 });

@@ -4,9 +4,9 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use lanescope_format::address_space;
-use lanescope_format::code::CodeAddress;
+use lanescope_format::record::code::CodeAddress;
 use lanescope_format::time::Nanos;
+use lanescope_sys::address_space;
 
 use crate::sources::python::greenlets;
 use crate::sources::python::sampled::{self, MAX_DESCRIPTION_BYTES, PythonFrame, Sampled};

@@ -14,8 +14,8 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::R
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lanescope_format::sampling::Window;
 use lanescope_format::settings::Options;
+use lanescope_format::settings::sampling::Window;
 use lanescope_format::time::Nanos;
 
 use self::capture::{Batch, Capturer, Subject};

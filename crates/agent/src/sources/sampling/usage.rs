@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::Record;
-use lanescope_format::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTER};
+use lanescope_format::settings::sampling::{CPU_COUNTER, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::core::recorder::{self, report_once};

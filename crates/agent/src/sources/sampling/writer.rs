@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use lanescope_format::code;
 use lanescope_format::loss::LossCode;
+use lanescope_format::record::code;
 use lanescope_format::record::{Record, Sample, Site, SiteId, SiteKind, Text};
-use lanescope_format::sampling::INHERITED_FRAME;
+use lanescope_format::settings::sampling::INHERITED_FRAME;
 use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 

@@ -3,12 +3,11 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use lanescope_format::code::pack;
 use lanescope_format::loss::LossCode;
-use lanescope_format::metrics::{
-    self, KernelChoice, KernelCounts, KernelNames, Metric, MetricId, MetricSample, Request,
-};
+use lanescope_format::record::code::pack;
+use lanescope_format::record::metrics::{KernelCounts, Metric, MetricId, MetricSample};
 use lanescope_format::record::{Correlation, Record, SiteId, Text};
+use lanescope_format::settings::metrics::{self, KernelChoice, KernelNames, Request};
 use lanescope_format::time::Nanos;
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use lanescope_model::role::UNKNOWN_GROUP;
+use lanescope_knowledge::kernels::UNKNOWN_GROUP;
 use lanescope_model::{Batch, Library, Message, Operation, Process, ProcessId, shared_hash};
 use lanescope_spill::Keyed;
 use serde::{Deserialize, Serialize};

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use lanescope_format::selection::{Patterns, Selection};
+use lanescope_format::settings::selection::{Patterns, Selection};
 use lanescope_instrument::{Function, Instrumentation};
 use lanescope_launch::Agent;
 use lanescope_model::text::printable;

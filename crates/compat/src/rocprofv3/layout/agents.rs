@@ -36,7 +36,7 @@ pub struct Agent {
 }
 
 pub fn list(devices: &BTreeMap<Arc<str>, String>, host: &str) -> Vec<Agent> {
-    let is_here = lanescope_format::lane::host_name() == host;
+    let is_here = lanescope_sys::host::name() == host;
     let processors = std::fs::read_to_string("/proc/cpuinfo")
         .ok()
         .filter(|_| is_here)

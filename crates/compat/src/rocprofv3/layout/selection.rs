@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use regex_lite::Regex;
 
-pub use lanescope_format::metrics::KernelNames;
+pub use lanescope_format::settings::metrics::KernelNames;
 
 use super::agents::AgentIndex;
 use super::records::Domain;

@@ -1,7 +1,7 @@
 //! Where blocks are built. That takes most of a save's time, and only reads the pool. So when the saver falls
 //! behind, the threads that outrun it each build one, while the saver alone writes and commits them, in order.
 //!
-//! A helper never waits for a lock, and once the workshop is made nobody calls an allocator.
+//! A helper never waits for a lock, and once the queue is made nobody calls an allocator.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,28 +11,28 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuar
 use rustix::io::Errno;
 use rustix::thread::futex;
 
-use crate::address_space;
 use crate::block::{BlockBuilder, TARGET_WORDS};
 use crate::pool::{CHUNKS, Class, Pool, Published};
 use crate::record::StreamId;
 use crate::time::ClockPair;
+use lanescope_sys::address_space;
 
-const MAX_BENCHES: usize = 16;
+const MAX_JOBS: usize = 16;
 /// Smaller blocks compress worse.
 const MIN_SHARE_WORDS: usize = TARGET_WORDS / 2;
 
-pub struct Workshop {
+pub struct CompressionQueue {
     /// Those of the save at hand, in the order in which they are saved.
     chunks: RwLock<Vec<Published>>,
-    benches: Box<[OnceLock<Mutex<Bench>>]>,
+    jobs: Box<[OnceLock<Mutex<BlockJob>>]>,
     /// Blocks that are planned for helpers, and that nobody has begun.
     offers: AtomicUsize,
     /// A futex that changes when there are new offers.
-    pub bell: AtomicU32,
+    pub wakeups: AtomicU32,
 }
 
 /// The place of one block.
-pub(super) struct Bench {
+pub(super) struct BlockJob {
     builder: BlockBuilder,
     pub chunks: Range<usize>,
     state: State,
@@ -49,17 +49,17 @@ enum State {
     Built(Result<(), Errno>),
 }
 
-impl Workshop {
+impl CompressionQueue {
     pub(super) fn new() -> Result<Self, Errno> {
-        let workshop = Self {
+        let queue = Self {
             chunks: RwLock::new(Vec::with_capacity(CHUNKS)),
-            benches: (0..MAX_BENCHES).map(|_| OnceLock::new()).collect(),
+            jobs: (0..MAX_JOBS).map(|_| OnceLock::new()).collect(),
             offers: AtomicUsize::new(0),
-            bell: AtomicU32::new(0),
+            wakeups: AtomicU32::new(0),
         };
         // Now, since a program may later have no memory to spare.
-        workshop.bench(0).map(drop).ok_or(Errno::NOMEM)?;
-        Ok(workshop)
+        queue.job(0).map(drop).ok_or(Errno::NOMEM)?;
+        Ok(queue)
     }
 
     pub fn wants_help(&self) -> bool {
@@ -70,26 +70,26 @@ impl Workshop {
     /// thread up: it must take no signals.
     pub fn help(&self, pool: &Pool) -> bool {
         let free = self
-            .benches
+            .jobs
             .iter()
             .map_while(OnceLock::get)
-            .filter_map(|bench| bench.try_lock().ok());
-        for mut bench in free {
+            .filter_map(|job| job.try_lock().ok());
+        for mut job in free {
             if let State::Planned {
                 is_offered: true, ..
-            } = bench.state
+            } = job.state
                 && let Ok(chunks) = self.chunks.try_read()
             {
-                self.build(&mut bench, &chunks, pool);
+                self.build(&mut job, &chunks, pool);
                 return true;
             }
         }
         false
     }
 
-    pub fn ring(&self) {
-        self.bell.fetch_add(1, SeqCst);
-        let _ = futex::wake(&self.bell, futex::Flags::PRIVATE, i32::MAX as u32);
+    pub fn wake_helpers(&self) {
+        self.wakeups.fetch_add(1, SeqCst);
+        let _ = futex::wake(&self.wakeups, futex::Flags::PRIVATE, i32::MAX as u32);
     }
 
     /// Takes a new look at the pool. No block may be planned.
@@ -105,22 +105,22 @@ impl Workshop {
     }
 
     /// For the saver. It is made if need be, unless there is no memory for it, or only a helper needs it and the program is short of address space.
-    fn bench(&self, index: usize) -> Option<MutexGuard<'_, Bench>> {
-        let place = self.benches.get(index)?;
-        let bench = place.get().or_else(|| {
+    fn job(&self, index: usize) -> Option<MutexGuard<'_, BlockJob>> {
+        let place = self.jobs.get(index)?;
+        let job = place.get().or_else(|| {
             (index == 0 || !address_space::is_tight()).then_some(())?;
-            let bench = Bench {
+            let job = BlockJob {
                 builder: BlockBuilder::new().ok()?,
                 chunks: 0..0,
                 state: State::Empty,
             };
-            Some(place.get_or_init(|| Mutex::new(bench)))
+            Some(place.get_or_init(|| Mutex::new(job)))
         });
-        Some(bench?.lock().unwrap_or_else(PoisonError::into_inner))
+        Some(job?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Plans the next blocks, from the chunk `next` on: one, and if the saver is behind, one more for each stream that
-    /// waits to be saved. Returns how many benches it has used. The saver must then [finish](Self::finish) each one, and take its block.
+    /// waits to be saved. Returns how many jobs it has used. The saver must then [finish](Self::finish) each one, and take its block.
     pub(super) fn plan(
         &self,
         chunks: &[Published],
@@ -138,54 +138,54 @@ impl Workshop {
         let (share, mut used) = ((words / blocks).clamp(MIN_SHARE_WORDS, TARGET_WORDS), 0);
         while used < blocks
             && *next < chunks.len()
-            && let Some(mut bench) = self.bench(used)
+            && let Some(mut job) = self.job(used)
         {
             let is_offered = used > 0;
-            if bench.choose_chunks(chunks, *next, share, pool) > 0 {
-                bench.state = State::Planned { clock, is_offered };
+            if job.choose_chunks(chunks, *next, share, pool) > 0 {
+                job.state = State::Planned { clock, is_offered };
                 self.offers.fetch_add(is_offered.into(), Relaxed);
             }
-            (*next, used) = (bench.chunks.end, used + 1);
+            (*next, used) = (job.chunks.end, used + 1);
         }
         if used > 1 {
-            self.ring();
+            self.wake_helpers();
         }
         used
     }
 
-    /// A planned bench with its block built, by the saver if nobody else has begun.
+    /// A planned job with its block built, by the saver if nobody else has begun.
     pub(super) fn finish(
         &self,
         index: usize,
         chunks: &[Published],
         pool: &Pool,
-    ) -> Option<MutexGuard<'_, Bench>> {
-        let mut bench = self.bench(index)?;
-        self.build(&mut bench, chunks, pool);
-        Some(bench)
+    ) -> Option<MutexGuard<'_, BlockJob>> {
+        let mut job = self.job(index)?;
+        self.build(&mut job, chunks, pool);
+        Some(job)
     }
 
-    fn build(&self, bench: &mut Bench, chunks: &[Published], pool: &Pool) {
+    fn build(&self, job: &mut BlockJob, chunks: &[Published], pool: &Pool) {
         if let State::Planned {
             clock,
             ref mut is_offered,
-        } = bench.state
+        } = job.state
         {
             self.offers
                 .fetch_sub(std::mem::take(is_offered).into(), Relaxed);
-            let chunks = &chunks[bench.chunks.clone()];
+            let chunks = &chunks[job.chunks.clone()];
             for (segment, words) in chunks.iter().filter_map(|chunk| pool.unsaved(chunk)) {
-                bench.builder.add(segment, words);
+                job.builder.add(segment, words);
             }
-            let built = bench.builder.finish(defines(&chunks[0]), clock);
-            bench.state = State::Built(built.map(drop).map_err(|_| Errno::NOMEM));
+            let built = job.builder.finish(defines(&chunks[0]), clock);
+            job.state = State::Built(built.map(drop).map_err(|_| Errno::NOMEM));
         }
     }
 }
 
-/// The streams that have something to save, as far as there are benches for them.
+/// The streams that have something to save, as far as there are jobs for them.
 fn count_helpers(chunks: &[Published], pool: &Pool) -> usize {
-    let (mut streams, mut count) = ([StreamId(0); MAX_BENCHES - 1], 0);
+    let (mut streams, mut count) = ([StreamId(0); MAX_JOBS - 1], 0);
     for chunk in chunks.iter().filter(|chunk| pool.unsaved_words(chunk) > 0) {
         let stream = pool.stream_of(chunk);
         if count < streams.len() && !streams[..count].contains(&stream) {
@@ -199,7 +199,7 @@ fn defines(chunk: &Published) -> bool {
     chunk.class == Class::Definitions
 }
 
-impl Bench {
+impl BlockJob {
     /// Returns how many words they hold.
     fn choose_chunks(
         &mut self,

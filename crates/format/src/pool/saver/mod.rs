@@ -1,7 +1,7 @@
 //! Moves events from a pool to its lane file: for the agent while the process lives, and for the salvager
 //! afterwards. One saver works on a pool at a time, and it may be killed at any point.
 
-mod workshop;
+mod compression;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -9,12 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
-pub use self::workshop::Workshop;
+pub use self::compression::CompressionQueue;
 use crate::block::Segment;
-use crate::lane::{Backlog, write_all_at};
 use crate::pool::{Pool, Published};
+use crate::run::lane::Backlog;
 use crate::time::ClockPair;
 use crate::word::{self, Word};
+use lanescope_sys::file::write_all_at;
 
 /// Where a lane's blocks go.
 pub trait Store {
@@ -28,7 +29,7 @@ pub trait Store {
     fn note_saved<'a>(&mut self, _: impl Iterator<Item = (Segment, &'a [Word])>) {}
 }
 
-/// A file that holds a lane from `start` on: the lane file itself, or its last [part](crate::parts).
+/// A file that holds a lane from `start` on: the lane file itself, or its last [part](crate::run::parts).
 #[derive(Clone, Copy)]
 pub struct Tail<'a> {
     pub file: BorrowedFd<'a>,
@@ -48,13 +49,13 @@ impl Store for Tail<'_> {
 }
 
 pub struct Saver {
-    pub workshop: Arc<Workshop>,
+    pub compression: Arc<CompressionQueue>,
 }
 
 impl Saver {
     pub fn new() -> Result<Self, Errno> {
         Ok(Self {
-            workshop: Arc::new(Workshop::new()?),
+            compression: Arc::new(CompressionQueue::new()?),
         })
     }
 
@@ -65,7 +66,7 @@ impl Saver {
         store: &mut impl Store,
         now: impl Fn() -> ClockPair,
     ) -> Result<(), Errno> {
-        let (chunks, clock) = (self.workshop.gather(pool), now());
+        let (chunks, clock) = (self.compression.gather(pool), now());
         pool.last_seen.fetch_max(clock.nanos.0, Relaxed);
         self.write_blocks(&chunks, pool, store, clock)
             .inspect_err(|error| pool.set_error(*error))
@@ -74,12 +75,12 @@ impl Saver {
     /// Saves what a dead process left, and closes its lane. What does not fit the disk is counted as dropped.
     pub fn salvage(&mut self, pool: &Pool, lane: BorrowedFd, mut tail: Tail) -> Result<(), Errno> {
         let clock = pool.newest_clock_pair();
-        self.workshop
+        self.compression
             .gather(pool)
             .iter()
             .for_each(|chunk| pool.settle(chunk));
         for (segment, words) in self
-            .workshop
+            .compression
             .gather(pool)
             .iter()
             .filter_map(|chunk| pool.unsaved(chunk))
@@ -89,7 +90,7 @@ impl Saver {
         }
         let mut lost = 0;
         if self.save(pool, &mut tail, || clock).is_err() {
-            let chunks = self.workshop.gather(pool);
+            let chunks = self.compression.gather(pool);
             let unsaved = chunks.iter().filter_map(|chunk| pool.unsaved(chunk));
             lost = unsaved
                 .map(|(_, words)| word::events(words).count() as u64)
@@ -113,12 +114,13 @@ impl Saver {
     ) -> Result<(), Errno> {
         let (mut next, mut outcome) = (0, Ok(()));
         while next < chunks.len() && outcome.is_ok() {
-            let used = self.workshop.plan(chunks, &mut next, pool, clock);
+            let used = self.compression.plan(chunks, &mut next, pool, clock);
             // Even after a failure each block is taken, so that no helper goes on reading the pool.
-            for mut bench in (0..used).filter_map(|index| self.workshop.finish(index, chunks, pool))
+            for mut job in
+                (0..used).filter_map(|index| self.compression.finish(index, chunks, pool))
             {
-                let own = &chunks[bench.chunks.clone()];
-                let block = outcome.and(bench.take_block());
+                let own = &chunks[job.chunks.clone()];
+                let block = outcome.and(job.take_block());
                 outcome = block.and_then(|block| append(block, own, clock, pool, store));
             }
         }

@@ -6,9 +6,10 @@ use std::time::SystemTime;
 
 use super::removal::Removal;
 use super::{Fate, Lane, paced};
-use crate::disk::{self, Room};
-use crate::parts::{Index, LaneParts};
-use crate::{folder, lane, roster};
+use crate::run::disk::{self, Room};
+use crate::run::parts::{Index, LaneParts};
+use crate::run::{lane, roster};
+use lanescope_sys::folder;
 
 /// Removes the lanes of the processes of `host` that ended first, and before the time `before`, until the reserve is free.
 ///

@@ -11,9 +11,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::disk::Room;
-use crate::lane::{self, Backlog, Head};
-use crate::parts::LaneParts;
+use crate::run::disk::Room;
+use crate::run::lane::{self, Backlog, LaneHeader};
+use crate::run::parts::LaneParts;
 
 /// Of the empty files whose times say when a folder may next be swept.
 pub const PACE_EXTENSION: &str = "swept";
@@ -84,7 +84,7 @@ impl Lane {
     }
 
     fn fate(&self) -> Fate {
-        let Some((identity, status)) = Head::of(&self.file.path) else {
+        let Some((identity, status)) = LaneHeader::of(&self.file.path) else {
             return Fate::MayGoOn;
         };
         match status.exit {

@@ -5,9 +5,10 @@ use std::fs;
 use std::path::Path;
 
 use super::Lane;
-use crate::lane::Head;
-use crate::note::{self, Fact, Note};
-use crate::{folder, roster};
+use crate::run::lane::LaneHeader;
+use crate::run::note::{self, Fact, Note};
+use crate::run::roster;
+use lanescope_sys::folder;
 
 pub(super) struct Removal<'a> {
     run: &'a Path,
@@ -26,7 +27,7 @@ impl<'a> Removal<'a> {
     }
 
     pub fn remove(&mut self, lane: &Lane) {
-        let Some((identity, status)) = Head::of(&lane.file.path) else {
+        let Some((identity, status)) = LaneHeader::of(&lane.file.path) else {
             return;
         };
         if self.hosts.insert(identity.host.clone()) {

@@ -1,4 +1,4 @@
-//! Under `--keep` and `--max-size`, removes the oldest [parts](crate::parts) of one rank's processes. Each of them does
+//! Under `--keep` and `--max-size`, removes the oldest [parts](crate::run::parts) of one rank's processes. Each of them does
 //! so as it begins a part. The launcher does too, for a script whose commands record nothing.
 
 use std::cmp::Reverse;
@@ -8,11 +8,11 @@ use std::time::{Duration, SystemTime};
 
 use super::removal::Removal;
 use super::{DISK_BLOCK_BYTES, Fate, File, Lane, paced};
-use crate::disk::{self, Room};
-use crate::folder;
-use crate::lane::Identity;
-use crate::parts::{self, Index};
+use crate::run::disk::{self, Room};
+use crate::run::lane::Identity;
+use crate::run::parts::{self, Index};
 use crate::settings::Settings;
+use lanescope_sys::folder;
 
 /// This many of the processes that failed keep their last moments, however long ago those were.
 const MAX_FAILED: usize = 8;

@@ -9,13 +9,13 @@ mod summary;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant, SystemTime};
 
-use lanescope_format::disk::{MIN_PART_BYTES, Room};
-use lanescope_format::lane::Identity;
-use lanescope_format::parts::LaneParts;
 use lanescope_format::pool::Pool;
-use lanescope_format::saver::{Store, Tail};
+use lanescope_format::pool::saver::{Store, Tail};
+use lanescope_format::run::disk::{MIN_PART_BYTES, Room};
+use lanescope_format::run::lane::Identity;
+use lanescope_format::run::parts::LaneParts;
+use lanescope_format::run::trim::ended;
 use lanescope_format::settings::Settings;
-use lanescope_format::trim::ended;
 use rustix::io::Errno;
 
 use self::summary::{Cut, Summariser};

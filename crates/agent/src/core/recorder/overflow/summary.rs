@@ -12,12 +12,14 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use lanescope_format::block::{BlockHeader, BlockReader, Damaged};
-use lanescope_format::lane::{self, Head, write_all_at};
-use lanescope_format::parts::{LaneParts, SUMMARY_EXTENSION};
 use lanescope_format::record::Record;
+use lanescope_format::run::disk;
+use lanescope_format::run::lane::{self, LaneHeader};
+use lanescope_format::run::parts::{LaneParts, SUMMARY_EXTENSION};
 use lanescope_format::time::ClockPair;
 use lanescope_format::word::{self, Tag, Word};
-use lanescope_format::{address_space, disk};
+use lanescope_sys::address_space;
+use lanescope_sys::file::write_all_at;
 
 use super::claim::Claim;
 use crate::core::os;
@@ -123,7 +125,7 @@ impl Summariser {
             .folder
             .join(format!("{}.{}", parts.stem, lane::EXTENSION));
         let end_offset = parts.end_of_oldest()?;
-        let head = Head::read(File::open(&lane_path).ok()?)?;
+        let head = LaneHeader::read(File::open(&lane_path).ok()?)?;
         let (path, unread) = match parts.summary() {
             Some(offset) => (parts.part_path(offset), 0..end_offset - offset),
             None => (lane_path, head.len..end_offset),
@@ -233,7 +235,7 @@ impl Summariser {
             }
             self.stacks
                 .add(segment, &words, |record, bytes, time| match record {
-                    Record::Loss { .. } if header.restates => self.history.note_partial(),
+                    Record::Loss { .. } if header.is_keyframe => self.history.note_partial(),
                     _ => self.history.note(segment, record, bytes, time),
                 });
         }

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use lanescope_format::collective::Outcome;
-use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::collective::Outcome;
+use lanescope_format::record::mpi::CommunicatorId;
 use lanescope_format::record::{Correlation, Record, Yield};
 use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;

@@ -1,8 +1,8 @@
 //! The records that still hold long after they were written, and so must outlive their part.
 
 use lanescope_format::block::Segment;
-use lanescope_format::metrics::MetricId;
-use lanescope_format::mpi::CommunicatorId;
+use lanescope_format::record::metrics::MetricId;
+use lanescope_format::record::mpi::CommunicatorId;
 use lanescope_format::record::{MarkerId, Record};
 use lanescope_format::time::Ticks;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -65,10 +65,10 @@ impl Facts {
         self.collectives.add(tid, &record, time);
         let key = match record {
             Record::ThreadName { tid, chosen, .. } => Key::ThreadName { tid, chosen },
-            Record::Standstill { tid, frames } if frames.0.is_empty() => {
+            Record::BlockedThread { tid, frames } if frames.0.is_empty() => {
                 return self.forget([Key::Standstill { tid }]);
             }
-            Record::Standstill { tid, .. } => Key::Standstill { tid },
+            Record::BlockedThread { tid, .. } => Key::Standstill { tid },
             Record::DeviceName { device, .. } | Record::DeviceLabel { device, .. } => {
                 Key::Device(device)
             }

@@ -107,7 +107,7 @@ pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Scri
                 );
             }
         }
-        add(*stream, stack.tid, stack.now, Record::Restated.into());
+        add(*stream, stack.tid, stack.now, Record::KeyframeEnd.into());
     }
     let finish = |(stream, mut script): (u32, Script<'a>)| {
         script.end = stacks

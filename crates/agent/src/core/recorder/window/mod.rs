@@ -1,4 +1,4 @@
-//! `--keep` and `--max-size`: saves a lane as [parts](lanescope_format::parts), and lets the oldest go.
+//! `--keep` and `--max-size`: saves a lane as [parts](lanescope_format::run::parts), and lets the oldest go.
 
 mod collectives;
 mod facts;
@@ -10,15 +10,15 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use lanescope_format::disk::Room;
-use lanescope_format::lane::Identity;
 use lanescope_format::loss::LossCode;
-use lanescope_format::parts::LaneParts;
 use lanescope_format::pool::Pool;
-use lanescope_format::saver::{Store, Tail};
+use lanescope_format::pool::saver::{Store, Tail};
+use lanescope_format::run::disk::Room;
+use lanescope_format::run::lane::Identity;
+use lanescope_format::run::parts::LaneParts;
+use lanescope_format::run::trim::window::{self as trim, Trimmed};
 use lanescope_format::settings::Settings;
 use lanescope_format::time::ClockPair;
-use lanescope_format::trim::window::{self as trim, Trimmed};
 use rustix::io::Errno;
 
 pub use self::history::History;

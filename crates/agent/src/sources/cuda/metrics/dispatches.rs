@@ -7,8 +7,8 @@ use std::mem::ManuallyDrop;
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::metrics::MetricId;
 use lanescope_format::record::SiteId;
+use lanescope_format::record::metrics::MetricId;
 use lanescope_format::time::ClockPair;
 use lanescope_nvidia::catalogue::Method;
 use lanescope_nvidia::ranges::KernelCounter;

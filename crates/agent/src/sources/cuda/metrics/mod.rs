@@ -8,7 +8,7 @@ pub mod sampling;
 use std::sync::OnceLock;
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::metrics::MetricId;
+use lanescope_format::record::metrics::MetricId;
 use lanescope_nvidia::catalogue::{Chip, Method};
 use lanescope_nvidia::profiler::Profiler;
 use lanescope_nvidia::{Metric, Problem, plan};

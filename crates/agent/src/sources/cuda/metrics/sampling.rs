@@ -8,7 +8,8 @@ use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::metrics::{MetricId, Request};
+use lanescope_format::record::metrics::MetricId;
+use lanescope_format::settings::metrics::Request;
 use lanescope_format::time::{ClockPair, Nanos};
 use lanescope_nvidia::Problem;
 use lanescope_nvidia::catalogue::Method;

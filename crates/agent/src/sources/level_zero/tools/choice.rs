@@ -1,6 +1,7 @@
 //! From the names that the user gave to a device's groups, and from their metrics to the run's.
 
-use lanescope_format::metrics::{Metric, MetricId, Role, Summing, near_matches};
+use lanescope_format::record::metrics::{Metric, MetricId, Role, Summing};
+use lanescope_knowledge::spelling::near_matches;
 use lanescope_level_zero::zet::{
     self, GroupProperties, MetricGroup, MetricProperties, Obstacle, Sampling, Value,
 };

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::metrics::DeviceFault;
 use lanescope_format::record::Record;
+use lanescope_format::record::metrics::DeviceFault;
 use lanescope_format::time::Nanos;
 use lanescope_level_zero::zet::{self, DebugSession, Happening, Obstacle, Thread};
 use lanescope_level_zero::*;

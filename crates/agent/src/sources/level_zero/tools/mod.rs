@@ -16,7 +16,7 @@ use std::ffi::c_char;
 use std::sync::{Arc, Mutex};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::metrics::Request;
+use lanescope_format::settings::metrics::Request;
 use lanescope_level_zero::zet::{self, Activation, Api, Obstacle, Sampling};
 use lanescope_level_zero::*;
 use rustc_hash::FxHashMap;

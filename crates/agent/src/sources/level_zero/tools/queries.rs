@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use lanescope_format::metrics::{MetricId, Summing};
+use lanescope_format::record::metrics::{MetricId, Summing};
 use lanescope_level_zero::zet::{self, Activation, CommandList, Event, Query, QueryKind, Value};
 use lanescope_level_zero::*;
 

@@ -1,7 +1,7 @@
 //! Stall samples: how often threads were found at each instruction, and why they were there.
 
-use lanescope_format::code::pack;
-use lanescope_format::metrics::Stalls;
+use lanescope_format::record::code::pack;
+use lanescope_format::record::metrics::Stalls;
 use lanescope_format::record::{Record, Text};
 use lanescope_level_zero::zet::Value;
 

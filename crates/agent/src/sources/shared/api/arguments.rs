@@ -2,8 +2,8 @@
 
 use std::ffi::c_char;
 
-use lanescope_format::arguments::{Item, MAX_BYTES, Role};
 use lanescope_format::record::Text;
+use lanescope_format::record::arguments::{Item, MAX_BYTES, Role};
 
 use crate::core::peek;
 

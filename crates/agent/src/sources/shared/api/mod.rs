@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-use lanescope_format::arguments::Item;
+use lanescope_format::record::arguments::Item;
 use lanescope_format::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
 use lanescope_format::settings::{ApiLevel, CONDITION, Options};
 

@@ -7,7 +7,7 @@ pub mod modules;
 mod unwind_tables;
 pub mod walker;
 
-use lanescope_format::code::{self, CodeAddress};
+use lanescope_format::record::code::{self, CodeAddress};
 use lanescope_format::record::{SiteId, SiteKind};
 
 use self::modules::Modules;

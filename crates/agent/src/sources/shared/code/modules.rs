@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{LazyLock, Mutex, Once};
 
 use framehop::Unwinder as _;
-use lanescope_format::code::{self, CodeAddress, ModuleId};
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::Text;
+use lanescope_format::record::code::{self, CodeAddress, ModuleId};
 
 use super::unwind_tables::{self, UnwindTables, Unwinder};
 use crate::core::process::forks;
@@ -187,8 +187,9 @@ impl Modules {
         let module = match (known, u16::try_from(self.known.len())) {
             (Some(known), _) => *known,
             (None, Ok(id)) => {
-                let is_library = lanescope_symbols::is_library(&path.to_string_lossy())
-                    || code.contains(&(refresh as *const ()).addr());
+                let is_library =
+                    lanescope_knowledge::ownership::is_library(&path.to_string_lossy())
+                        || code.contains(&(refresh as *const ()).addr());
                 let module = Module {
                     id: ModuleId(id),
                     path,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
-use lanescope_format::address_space;
 use lanescope_format::loss::LossCode;
+use lanescope_sys::address_space;
 
 use super::ring::Ring;
 use super::signal::SIGNAL;

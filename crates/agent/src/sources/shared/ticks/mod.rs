@@ -19,8 +19,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use self::thread_hooks::unwatched;
-use lanescope_format::address_space;
 use lanescope_format::loss::LossCode;
+use lanescope_sys::address_space;
 
 pub use self::ring::{COPIED_BYTES, StackCopy};
 use self::tick_thread::TickThread;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use lanescope_format::time::Nanos;
-use lanescope_format::{address_space, perf};
+use lanescope_sys::{address_space, perf};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::process::{Resource, getrlimit};
 

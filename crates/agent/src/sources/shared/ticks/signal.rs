@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{LazyLock, OnceLock};
 
-use lanescope_format::address_space;
+use lanescope_sys::address_space;
 use libc::{siginfo_t, stack_t, ucontext_t};
 use memmap2::{MmapOptions, MmapRaw};
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use lanescope_format::{folder, perf};
+use lanescope_sys::{folder, perf};
 use rustix::process::{Resource, getrlimit};
 
 use super::arming::Arming;

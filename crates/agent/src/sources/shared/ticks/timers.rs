@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use lanescope_format::perf;
+use lanescope_sys::perf;
 
 use super::signal::SIGNAL;
 use crate::arch::frames::system_call;
