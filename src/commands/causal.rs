@@ -14,14 +14,16 @@ use lanescope_terminal as terminal;
 use super::record::functions::pattern;
 use crate::AGENT;
 
-/// The first run, and then two rounds of the default speedups for each of two locations.
+/// The default number of runs with `--end-to-end`: one to see where the time goes, and then two
+/// rounds of the default speedups for each of two locations.
 const END_TO_END_RUNS: u32 = 25;
 
 /// Find the native code whose speedup would make the program faster, by virtual speedups
 #[derive(clap::Args)]
 #[command(after_help = "Example: lanescope causal --end-to-end -- ./solver input.dat")]
 pub struct Arguments {
-    /// The folder for summary.json, and for experiments.json and experiments.coz, which grow with each profile
+    /// The folder for summary.json, and for experiments.json and experiments.coz, which grow with
+    /// each profile
     #[arg(short, long, value_name = "DIR", default_value = "lanescope-causal")]
     output: PathBuf,
     /// Drop the experiments that the folder holds
@@ -51,10 +53,12 @@ pub struct Arguments {
     /// Speed up only the functions that match; the time of what they call counts as theirs
     #[arg(long, value_name = "REGEX", value_parser = pattern)]
     functions: Vec<String>,
-    /// The same for source files [default: all but the system's headers]
+    /// Speed up only the code of the source files that match [default: all but the system's
+    /// headers]
     #[arg(long, value_name = "REGEX", value_parser = pattern)]
     sources: Vec<String>,
-    /// The same for programs and libraries [default: all but the system's and vendors']
+    /// Speed up only the programs and libraries that match [default: all but the system's and
+    /// vendors']
     #[arg(long, value_name = "REGEX", value_parser = pattern)]
     binaries: Vec<String>,
     /// The program and its arguments

@@ -16,7 +16,8 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     // The generator would offer hidden verbs too, and panics on a closed pipe.
-    let (all, mut script) = (super::Verb::command(), Vec::new());
+    let all = super::Verb::command();
+    let mut script = Vec::new();
     let verbs = all.get_subcommands().filter(|verb| !verb.is_hide_set());
     let mut shown = clap::Command::new("lanescope")
         .version(env!("CARGO_PKG_VERSION"))

@@ -12,7 +12,8 @@ use lanescope_terminal as terminal;
 use super::{doctor, report};
 use crate::{AGENT, input};
 
-/// The program, and the package that it imports, which need not be installed.
+/// The demo program comes first. The package that it imports follows, since it may not be
+/// installed.
 const FILES: [(&str, &str); 3] = [
     ("demo.py", include_str!("../../examples/demo.py")),
     (
@@ -55,7 +56,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     Ok(status)
 }
 
-/// The folder stays, since the run names the files in it.
+/// Writes [`FILES`] to a new temporary folder. The folder is kept, since the run refers to the
+/// source files in it.
 fn unpack() -> std::io::Result<PathBuf> {
     let home = tempfile::Builder::new()
         .prefix("lanescope-demo-")

@@ -18,9 +18,11 @@ pub struct Arguments {
     /// Print everything as JSON
     #[arg(long)]
     json: bool,
-    /// Show the metrics of the groups that match, or those that match themselves, with what they mean
+    /// Show the metrics of the groups that match, or those that match themselves, with what they
+    /// mean
     #[arg(long, value_name = "REGEX", num_args = 0..=1, default_missing_value = "", conflicts_with = "json")]
     metrics: Option<regex_lite::Regex>,
+    /// Print what Level Zero can do under the present variables; lanescope runs this in a child
     #[arg(long, hide = true)]
     try_level_zero: bool,
 }
@@ -46,6 +48,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
+/// Describes one device. With `wanted` it lists the metrics that match, and otherwise the groups.
 fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
     let memory = device
         .memory_bytes
@@ -68,7 +71,7 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
                 for metric in group
                     .metrics
                     .iter()
-                    .filter(|it| wanted.is_match(&group.name) || wanted.is_match(&it.name))
+                    .filter(|metric| wanted.is_match(&group.name) || wanted.is_match(&metric.name))
                 {
                     let Metric {
                         name: own,
@@ -77,7 +80,7 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
                     } = metric;
                     table.push(
                         [&name, own, &unit.clone().unwrap_or_default(), description]
-                            .map(|it| Field::Text(it.clone())),
+                            .map(|text| Field::Text(text.clone())),
                     );
                 }
             }
@@ -93,7 +96,7 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
         device
             .problem
             .iter()
-            .map(|it| format!("  {}\n  fix: {}\n", printable(&it.cause), it.fix)),
+            .map(|problem| format!("  {}\n  fix: {}\n", printable(&problem.cause), problem.fix)),
     );
     text
 }
@@ -109,10 +112,10 @@ fn uses(group: &Group) -> &'static str {
 
 fn in_brief(metrics: &[Metric]) -> String {
     const MOST: usize = 40;
-    let with_unit = |it: &Metric| {
-        it.unit
-            .as_ref()
-            .map_or(it.name.clone(), |unit| format!("{} ({unit})", it.name))
+    let with_unit = |metric: &Metric| {
+        metric.unit.as_ref().map_or(metric.name.clone(), |unit| {
+            format!("{} ({unit})", metric.name)
+        })
     };
     let more = metrics
         .len()

@@ -126,7 +126,7 @@ impl ValueEnum for Format {
     }
 }
 
-/// It is no fault of the output's path, and names its own fix.
+/// An error from the cluster. It names its own fix, and must not be blamed on the output's path.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 struct ClusterFailure(anyhow::Error);
@@ -150,7 +150,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let trace = cluster.as_ref().map_or_else(
         || input::open(&arguments.trace),
-        |it| it.open(&arguments.trace),
+        |cluster| cluster.open(&arguments.trace),
     )?;
     refuse_part_of_the_trace(&arguments.trace, &arguments.output)?;
     let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
@@ -204,6 +204,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
+/// Fails if writing `output` would overwrite the trace or one of its files.
 pub fn refuse_part_of_the_trace(trace: &Path, output: &Path) -> Result<()> {
     let (Ok(trace), Ok(output)) = (trace.canonicalize(), output.canonicalize()) else {
         return Ok(());
@@ -222,7 +223,8 @@ pub fn refuse_part_of_the_trace(trace: &Path, output: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Lets the export remove its draft before a signal ends the process. A second signal ends it at once.
+/// Lets the export remove its draft before a signal ends the process. A second signal ends it at
+/// once.
 fn cleaning_up_on_signals<T>(export: impl FnOnce() -> T) -> T {
     static RECEIVED: AtomicI32 = AtomicI32::new(0);
     extern "C" fn on_signal(signal: libc::c_int) {

@@ -14,7 +14,8 @@ pub struct Arguments {
     run: PathBuf,
 }
 
-/// Fails if no process answers.
+/// Pauses or resumes the recording. The status is 1 if there are processes and none of them
+/// answers.
 pub fn run(Arguments { run }: Arguments, paused: bool) -> Result<u8> {
     let answers = steering::set_paused(&run, paused)?;
     let processes = counted(answers.obeyed as u64, "process", "processes");

@@ -41,7 +41,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return write_page(&arguments.trace, page);
     }
     let (trace, summary) = if let Some(cluster) = arguments.cluster.into_cluster() {
-        let (trace, mut totals) = (cluster.open(&arguments.trace)?, Totals::default());
+        let trace = cluster.open(&arguments.trace)?;
+        let mut totals = Totals::default();
         cluster.gather(&trace, &Work::Totals, |share| totals.merge(share))?;
         (trace.clone(), totals.into_summary(&trace)?)
     } else {
@@ -93,7 +94,7 @@ fn write_page(path: &Path, page: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What follows a recording.
+/// Prints the short summary that follows a recording.
 pub fn print_one_screen(trace: &Trace, path: &Path, out: &mut dyn Write) -> Result<()> {
     let (summary, explanation) = ui::with_progress(trace, || summarize_and_explain(trace))?;
     let text = ui::summary::render(

@@ -16,13 +16,17 @@ use super::{last, source_line, trust};
 const NEGLIGIBLE_PARTS: i64 = 100;
 const PLACES_PER_CAUSE: usize = 3;
 
+/// How much is shown of one device or process.
 #[derive(Clone, Copy)]
 struct Extent {
     causes: usize,
+    /// The most places under one cause.
     places: usize,
+    /// How many of the causes get their line of advice.
     advice: usize,
 }
 
+/// Renders the output of `why`, with at most `top` devices, processes and causes.
 pub fn render(explanation: &Explanation, top: usize) -> String {
     let extent = Extent {
         causes: top,
@@ -35,10 +39,10 @@ pub fn render(explanation: &Explanation, top: usize) -> String {
     parts.extend(
         worst_devices(explanation)
             .take(top)
-            .map(|it| device(it, extent)),
+            .map(|idle| device(idle, extent)),
     );
     let hosts = busiest_hosts(explanation);
-    parts.extend(hosts.iter().take(top).map(|it| host(it, extent)));
+    parts.extend(hosts.iter().take(top).map(|time| host(time, extent)));
     if let hidden @ 1.. = (explanation.devices.len() + hosts.len()).saturating_sub(top) {
         parts.push(format!(
             "(and {} more; --top or --json shows them)\n",
@@ -59,7 +63,7 @@ pub fn render(explanation: &Explanation, top: usize) -> String {
     }
 }
 
-/// The top causes for the device that was idle the most.
+/// Renders the top causes for the device that was idle the most, to end a summary with.
 pub fn brief(explanation: &Explanation) -> String {
     let extent = Extent {
         causes: 3,
@@ -68,11 +72,11 @@ pub fn brief(explanation: &Explanation) -> String {
     };
     let worst = worst_devices(explanation)
         .next()
-        .map(|it| device(it, extent));
+        .map(|idle| device(idle, extent));
     let worst = worst.or_else(|| {
         busiest_hosts(explanation)
             .first()
-            .map(|it| host(it, extent))
+            .map(|time| host(time, extent))
     });
     worst
         .into_iter()
@@ -87,9 +91,14 @@ fn worst_devices(explanation: &Explanation) -> impl Iterator<Item = &DeviceIdle>
     devices.into_iter()
 }
 
-/// A shell that starts the program has nothing to tell, so it is shown only if no process has.
+/// Lists the processes without a device that are worth showing, the straggler first. One with no
+/// known cause, such as the shell that starts the program, is shown only if there is no other.
 fn busiest_hosts(explanation: &Explanation) -> Vec<&HostTime> {
-    let tells = |host: &&HostTime| host.causes.iter().any(|it| it.cause != Cause::Unknown);
+    let tells = |host: &&HostTime| {
+        host.causes
+            .iter()
+            .any(|charged| charged.cause != Cause::Unknown)
+    };
     let mut hosts: Vec<_> = explanation.hosts.iter().filter(tells).collect();
     // A job's ranks tell more than the launcher that waits for them.
     let straggler = explanation
@@ -119,8 +128,10 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
         .as_ref()
         .map(|name| format!(" ({name})"))
         .unwrap_or_default();
-    let (steady, unsteady): (Vec<_>, Vec<_>) =
-        device.causes.iter().partition(|it| it.cause.is_steady());
+    let (steady, unsteady): (Vec<_>, Vec<_>) = device
+        .causes
+        .iter()
+        .partition(|charged| charged.cause.is_steady());
     let steps = match device.steps {
         Some(steps) => format!(" in {}", counted(steps, "step", "steps")),
         None if unsteady.is_empty() => String::new(),
@@ -198,6 +209,7 @@ fn host(host: &HostTime, extent: Extent) -> String {
     )
 }
 
+/// Renders a table of causes with their shares of `whole_ns`, and then their advice.
 fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -> String {
     let matters = |time_ns: i64| time_ns >= whole_ns / NEGLIGIBLE_PARTS;
     let shown = causes
@@ -219,20 +231,20 @@ fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -
             .places
             .iter()
             .take(extent.places)
-            .filter(|it| matters(it.idle_ns))
+            .filter(|charged| matters(charged.idle_ns))
             .collect();
         if places.len() > 1 {
             push(cause.cause.name(), cause.idle_ns, None);
             places
                 .iter()
-                .for_each(|it| push("", it.idle_ns, Some(&it.place)));
+                .for_each(|charged| push("", charged.idle_ns, Some(&charged.place)));
         } else {
             push(cause.cause.name(), cause.idle_ns, Some(&cause.place));
         }
     }
     let advice = shown
         .take(extent.advice)
-        .map(|it| format!("  {}: {}\n", it.cause.name(), it.advice));
+        .map(|charged| format!("  {}: {}\n", charged.cause.name(), charged.advice));
     table.take_text(Some(width())) + &advice.collect::<String>()
 }
 
@@ -243,12 +255,14 @@ pub fn line_of(place: &Place) -> Option<String> {
         .map(|file| source_line(file, place.line))
 }
 
+/// Names a place as in `load at train.py:12`.
 pub fn phrase(place: &Place) -> String {
     line_of(place).map_or(place.name.clone(), |line| {
         format!("{} at {line}", place.name)
     })
 }
 
+/// Renders how long each rank waited in collectives, and what the straggler was doing meanwhile.
 fn ranks(explanation: &Explanation, top: usize) -> String {
     let has_messages = explanation.ranks.iter().any(|rank| rank.messages > 0);
     let last: &[_] = if has_messages {
@@ -293,17 +307,17 @@ fn ranks(explanation: &Explanation, top: usize) -> String {
         straggler_line(explanation).zip(explanation.straggler.as_ref())
     {
         let mut table = Table::new(&["share", "time", "meanwhile", "where", ""]);
-        for it in doing
+        for activity in doing
             .iter()
             .take(top)
-            .filter(|it| it.time_ns >= late_ns / NEGLIGIBLE_PARTS)
+            .filter(|activity| activity.time_ns >= late_ns / NEGLIGIBLE_PARTS)
         {
             table.push([
-                Field::Number(share(it.time_ns, *late_ns)),
-                Field::Number(duration(it.time_ns)),
-                Field::Text(it.activity.into()),
-                Field::Text(it.place.name.clone()),
-                line_of(&it.place).map_or(Field::Blank, Field::Text),
+                Field::Number(share(activity.time_ns, *late_ns)),
+                Field::Number(duration(activity.time_ns)),
+                Field::Text(activity.activity.into()),
+                Field::Text(activity.place.name.clone()),
+                line_of(&activity.place).map_or(Field::Blank, Field::Text),
             ]);
         }
         text += &format!("\n{line}");

@@ -96,7 +96,7 @@ pub fn objection(Difference { before, after, .. }: &Difference) -> Option<String
     ))
 }
 
-/// As in "20.1% slower (noise ±1.3%)".
+/// Puts a change in words, as in "20.1% slower (noise ±1.3%)".
 pub fn verdict(change: &Change) -> String {
     let Some(percent) = change.change_percent else {
         return "all of it new".into();
@@ -118,6 +118,8 @@ pub fn verdict(change: &Change) -> String {
     }
 }
 
+/// Renders the items whose change is beyond the noise and over `least_ns`. It is empty if there is
+/// none.
 fn table(title: &str, items: &[ItemChange], least_ns: i64, top: usize) -> String {
     let matters = |item: &&ItemChange| {
         item.change.is_beyond_noise() && item.change.change_ns.abs() > least_ns

@@ -36,10 +36,10 @@ pub fn limit(kernel: &KernelMetrics) -> Vec<Field> {
         kernel.compute_percent,
         kernel.occupancy_percent,
     ];
-    let figures = percents.map(|it| it.map(|percent| format!("{percent:.0}%")));
+    let figures = percents.map(|percent| percent.map(|percent| format!("{percent:.0}%")));
     let figures = figures
         .into_iter()
-        .chain([kernel.memory_bytes.map(|it| bytes(it as u64))]);
+        .chain([kernel.memory_bytes.map(|amount| bytes(amount as u64))]);
     let verdict = match (kernel.withheld, kernel.limit) {
         (Some(Withheld::Short), _) => "withheld: too short",
         (Some(Withheld::Overlapping), _) => "withheld: overlaps other work",
@@ -95,11 +95,11 @@ pub fn stall(
         reasons,
     }: &StalledLine,
 ) -> Vec<Field> {
-    let mostly = reasons.first().map(|it| {
+    let mostly = reasons.first().map(|stall| {
         format!(
             "{} {}",
-            share(it.samples as i64, *samples as i64),
-            it.reason
+            share(stall.samples as i64, *samples as i64),
+            stall.reason
         )
     });
     let line = place
@@ -113,7 +113,7 @@ pub fn stall(
     ];
     [Field::Number(count(*samples))]
         .into_iter()
-        .chain(texts.map(|it| text(it.as_deref())))
+        .chain(texts.map(|field| text(field.as_deref())))
         .collect()
 }
 
@@ -128,5 +128,5 @@ pub fn fault(fault: &Fault) -> Vec<Field> {
             .map(|file| source_line(file, fault.line)),
         fault.thread.clone(),
     ];
-    texts.map(|it| text(it.as_deref())).into()
+    texts.map(|field| text(field.as_deref())).into()
 }

@@ -1,4 +1,5 @@
-//! The lines of a report that speak of the job as a whole: its ranks, its clocks, its window and its cost.
+//! The lines of a report that speak of the job as a whole: its ranks, its clocks, its window and
+//! its cost.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +9,7 @@ use lanescope_model::text::printable;
 use lanescope_model::units::{count, counted, duration, share};
 use lanescope_model::{LossCode, Part, RankSet, parts};
 
-/// With fewer spans than this, a run is small whatever they are.
+/// A run with fewer spans than this is too small for a hint about `--throttle`.
 const MANY_SPANS: u64 = 2_000_000;
 
 pub fn lines(summary: &Summary) -> String {
@@ -24,17 +25,20 @@ pub fn lines(summary: &Summary) -> String {
         .collect()
 }
 
+/// Lists the ranks of a job, and those that failed in the order of their failure.
 fn ranks(summary: &Summary) -> Option<String> {
     let mains = summary
         .processes
         .iter()
         .zip(parts(&summary.processes))
         .filter(|(_, part)| *part == Part::Main);
-    let last_of_rank: BTreeMap<_, _> = mains.filter_map(|(it, _)| Some((it.rank?, it))).collect();
+    let last_of_rank: BTreeMap<_, _> = mains
+        .filter_map(|(process, _)| Some((process.rank?, process)))
+        .collect();
     let mut failures = BTreeMap::<_, (i64, Vec<u32>)>::new();
     for (rank, process) in last_of_rank
         .iter()
-        .filter(|(_, it)| it.exit != Some(0) && !it.is_running)
+        .filter(|(_, process)| process.exit != Some(0) && !process.is_running)
     {
         let (first_ns, ranks) = failures
             .entry(process.exit)
@@ -68,11 +72,11 @@ fn clocks(summary: &Summary) -> Option<String> {
         .count() as u64;
     let hosts = |number| counted(number, "host", "hosts");
     let parts = [
-        error.map(|it| {
+        error.map(|error_ns| {
             format!(
                 "{} within {} of {}",
                 hosts(others.len() as u64 - unbounded),
-                duration(it),
+                duration(error_ns),
                 first.host
             )
         }),
@@ -100,7 +104,7 @@ fn window(summary: &Summary) -> Option<String> {
 }
 
 fn cost(summary: &Summary) -> Option<String> {
-    /// A span this many times its cost is a tenth off.
+    /// Recording distorts a span by less than a tenth if it lasts this many times its cost.
     const TRUSTED_COSTS: i64 = 10;
     let Cost { span_ns, total_ns } = *summary.cost.as_ref().filter(|cost| cost.total_ns > 0)?;
     let each = format!(
@@ -115,12 +119,12 @@ fn cost(summary: &Summary) -> Option<String> {
     ))
 }
 
-/// If `--throttle` would leave out most of a large run.
+/// Suggests `--throttle` if it would leave out most of a large run.
 pub fn throttle_hint(summary: &Summary) -> Option<String> {
     let ranks = summary
         .processes
         .iter()
-        .filter_map(|it| it.rank)
+        .filter_map(|process| process.rank)
         .collect::<RankSet>()
         .count_below(u32::MAX)
         .max(1);
@@ -136,10 +140,11 @@ pub fn throttle_hint(summary: &Summary) -> Option<String> {
             0
         }
     };
-    let (total, most) = (
-        summary.functions.iter().map(saved).sum::<u64>(),
-        summary.functions.iter().max_by_key(|it| saved(it))?,
-    );
+    let total = summary.functions.iter().map(saved).sum::<u64>();
+    let most = summary
+        .functions
+        .iter()
+        .max_by_key(|function| saved(function))?;
     let is_on = summary
         .losses
         .iter()

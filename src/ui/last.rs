@@ -21,7 +21,7 @@ pub fn render(state: &LastState, start_ns: i64, top: usize) -> String {
             .groups
             .iter()
             .take(top)
-            .map(|it| group(it, start_ns, top)),
+            .map(|alike| group(alike, start_ns, top)),
     );
     if let hidden @ 1.. = state.groups.len().saturating_sub(top) {
         parts.push(format!(
@@ -36,6 +36,7 @@ pub fn render(state: &LastState, start_ns: i64, top: usize) -> String {
     }
 }
 
+/// Renders which ranks did not reach a collective that others wait in.
 pub fn absences(absences: &[Absence], top: usize) -> String {
     let absence = |absence: &Absence| {
         let [absent, waiting] = [&absence.ranks, &absence.waiting_ranks]
@@ -44,7 +45,8 @@ pub fn absences(absences: &[Absence], top: usize) -> String {
             .place
             .as_ref()
             .map(|place| format!("Rank {} was in {}.", absence.ranks[0], phrase(place)));
-        let (what, waited) = (collective(&absence.collective), duration(absence.waited_ns));
+        let what = collective(&absence.collective);
+        let waited = duration(absence.waited_ns);
         let verb = match (absence.running, absence.ranks.len()) {
             (true, 1) => "has not reached",
             (true, _) => "have not reached",
@@ -82,6 +84,7 @@ fn collective(call: &CollectiveCall) -> String {
     }
 }
 
+/// Renders a group of processes that stood at the same place.
 fn group(group: &Group, start_ns: i64, top: usize) -> String {
     let ranks: RankSet = group.ranks.iter().copied().collect();
     let who = match (group.processes.len(), group.ranks.len()) {
@@ -126,14 +129,14 @@ fn group(group: &Group, start_ns: i64, top: usize) -> String {
             .threads
             .iter()
             .take(top)
-            .flat_map(|it| thread(it, group.end_ns, top)),
+            .flat_map(|state| thread(state, group.end_ns, top)),
     );
     lines.extend(
         group
             .streams
             .iter()
             .take(top)
-            .map(|it| stream(it, group.end_ns)),
+            .map(|state| stream(state, group.end_ns)),
     );
     if let Some(oldest) = &group.oldest_launch {
         let from = line_of(oldest)
@@ -195,7 +198,7 @@ fn stream(stream: &StreamState, end_ns: i64) -> String {
     };
     let before = |time_ns: Option<i64>, verb| {
         time_ns
-            .map(|it| format!(", {verb} {} before", duration((end_ns - it).max(0))))
+            .map(|time_ns| format!(", {verb} {} before", duration((end_ns - time_ns).max(0))))
             .unwrap_or_default()
     };
     let state = match (&stream.pending, &stream.last_finished) {

@@ -1,4 +1,5 @@
-//! Everything that is written for people. Names come from programs, so none reaches a terminal unescaped.
+//! The reports of the verbs, as text for people. Names come from the traced program, so none
+//! reaches a terminal unescaped.
 
 pub mod causes;
 pub mod changes;
@@ -14,7 +15,8 @@ use std::path::Path;
 
 pub use self::progress::{end_progress, with_progress, with_progress_of};
 
-/// Relative to the root of the installed packages, or to the working folder.
+/// Formats `file:line`. The file is given from the root of the installed packages or from the
+/// working folder, if it lies under one of those.
 fn source_line(file: &str, line: Option<u32>) -> String {
     let here = std::env::current_dir()
         .ok()

@@ -11,7 +11,7 @@ use lanescope_terminal::{self as terminal, width};
 
 use super::{hardware, job, source_line, trust};
 
-/// What the tables of a one-screen summary share, headings and gaps included.
+/// The lines that all tables of a one-screen summary share, headings and gaps included.
 const SCREEN_LINES: usize = 26;
 const MAX_SCREEN_ROWS: usize = 8;
 const MAX_SCREEN_LOSSES: usize = 4;
@@ -19,13 +19,15 @@ const MAX_SCREEN_LOSSES: usize = 4;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Extent {
     OneScreen,
-    /// In each table.
+    /// At most this many rows in each table.
     Rows(usize),
 }
 
+/// One table of the report.
 struct Section {
     headings: &'static [&'static str],
     rows: Vec<Vec<Field>>,
+    /// How many rows there would be if none were cut.
     total_rows: usize,
 }
 
@@ -44,6 +46,8 @@ impl Section {
     }
 }
 
+/// Renders the report. `run` is the trace's path as a shell word, for the commands that it
+/// suggests.
 pub fn render(summary: &Summary, run: &str, size_bytes: u64, extent: Extent) -> String {
     let width = width();
     let mut sections = sections(summary, extent);
@@ -74,7 +78,8 @@ pub fn render(summary: &Summary, run: &str, size_bytes: u64, extent: Extent) -> 
         total_rows,
     } in sections
     {
-        let (mut table, hidden) = (Table::new(headings), total_rows - rows.len());
+        let mut table = Table::new(headings);
+        let hidden = total_rows - rows.len();
         rows.into_iter().for_each(|row| table.push(row));
         text += &format!("\n{}", table.take_text(Some(width)));
         if hidden > 0 && extent != Extent::OneScreen {
@@ -133,10 +138,8 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
         Extent::OneScreen => (true, MAX_SCREEN_ROWS),
         Extent::Rows(rows) => (false, rows),
     };
-    let (time, number) = (
-        |nanos| Field::Number(duration(nanos)),
-        |value| Field::Number(count(value)),
-    );
+    let time = |nanos| Field::Number(duration(nanos));
+    let number = |value| Field::Number(count(value));
     let timed = |timing: &Timing, rest: Vec<Field>| {
         let mean_ns = timing.total_ns / timing.count.max(1) as i64;
         [time(timing.total_ns), time(mean_ns), number(timing.count)]
@@ -178,20 +181,22 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
     let all_sampled: Vec<_> = summary
         .sampled_functions
         .iter()
-        .filter(|it| it.self_cpu_ns > 0)
+        .filter(|function| function.self_cpu_ns > 0)
         .collect();
     let mut own_sampled: Vec<_> = summary
         .sampled_functions
         .iter()
-        .filter(|it| !it.library)
+        .filter(|function| !function.library)
         .collect();
-    own_sampled.sort_by_key(|it| std::cmp::Reverse(it.cpu_ns.saturating_add(it.off_cpu_ns)));
+    own_sampled.sort_by_key(|function| {
+        std::cmp::Reverse(function.cpu_ns.saturating_add(function.off_cpu_ns))
+    });
     let only_in_full = if is_brief { 0 } else { most };
 
     let values = summary
         .kernel_metrics
         .iter()
-        .flat_map(|kernel| kernel.metrics.iter().map(move |it| (kernel, it)));
+        .flat_map(|kernel| kernel.metrics.iter().map(move |metric| (kernel, metric)));
     let values: Vec<_> = values.collect();
 
     vec![
@@ -358,7 +363,8 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
     ]
 }
 
-/// Summed over the processes, the most severe first, and never cut short: each reason ends in what the user needs.
+/// Renders the losses, summed over the processes and the most severe first. Their lines are never
+/// cut to the width, since each ends in what the user needs.
 fn losses(summary: &Summary, extent: Extent) -> String {
     let losses = lanescope_analysis::trust::sum(&summary.losses);
     if losses.is_empty() {

@@ -8,7 +8,7 @@ use lanescope_terminal::loss_line;
 /// Further doubts are only counted, so that they do not bury the answer.
 const MAX_DOUBTS_SHOWN: usize = 3;
 
-/// A line for each loss that puts the answer above it in doubt.
+/// Renders a line for each loss that puts the answer above it in doubt.
 pub fn doubts(doubts: &[Loss]) -> String {
     let mut text = String::new();
     for loss in doubts.iter().take(MAX_DOUBTS_SHOWN) {
@@ -20,7 +20,7 @@ pub fn doubts(doubts: &[Loss]) -> String {
     text
 }
 
-/// As in "failed with status 139".
+/// Says how a process ended, as in "failed with status 139".
 pub fn ending(failure: &Failure) -> String {
     failure.exit.map_or("was killed".into(), |status| {
         format!("failed with status {status}")

@@ -96,7 +96,8 @@ pub fn of_ops(trace: &Trace, name: impl Fn(&Batch, &DeviceOp) -> String) -> Resu
     tally(trace, |batch, tally, _| {
         for op in &batch.device_ops {
             let [append_ns, submit_ns, start_ns, _] = op.stages_ns();
-            let (appended_ns, submitted_ns) = (submit_ns - append_ns, start_ns - submit_ns);
+            let appended_ns = submit_ns - append_ns;
+            let submitted_ns = start_ns - submit_ns;
             tally.add(
                 name(batch, op),
                 Durations {

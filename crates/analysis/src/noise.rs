@@ -1,5 +1,6 @@
-//! How much two sets of repeated measurements differ by chance. It is Yuen's test, which leaves out the
-//! fastest and the slowest fifth of each set, so that one disturbed run neither trips a gate nor blinds it.
+//! How much two sets of repeated measurements differ by chance. It is Yuen's test, which leaves out
+//! the fastest and the slowest fifth of each set, so that one disturbed run neither trips a gate
+//! nor blinds it.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
@@ -7,7 +8,8 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 struct Trimmed {
     mean: f64,
     kept: f64,
-    /// Of the whole set, with the extremes moved in to the nearest that is kept.
+    /// The winsorized sum of squares: that of the whole set, with each extreme moved in to the
+    /// nearest value that is kept.
     sum_of_squares: f64,
 }
 
@@ -15,7 +17,7 @@ fn mean_of(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-/// Of the distances from the mean.
+/// Sums the squared distances from the mean.
 fn sum_of_squares(values: &[f64]) -> f64 {
     let mean = mean_of(values);
     values.iter().map(|value| (value - mean).powi(2)).sum()
@@ -42,12 +44,14 @@ impl Trimmed {
     }
 }
 
+/// The mean of the values without the lowest and the highest fifth. There must be at least one
+/// value.
 pub fn typical(values: &[f64]) -> f64 {
     Trimmed::of(values).mean
 }
 
-/// Half the width of the 95% interval for the difference of the two [`typical`] values. A set of one is taken
-/// to scatter as the other does.
+/// Half the width of the 95% interval for the difference of the two [`typical`] values. A set of
+/// one is taken to scatter as the other does.
 pub fn of_difference(before: &[f64], after: &[f64]) -> Option<f64> {
     let (variance, freedom) = match (before, after) {
         ([_], [_]) => return None,
@@ -104,7 +108,7 @@ mod tests {
         }
     }
 
-    /// Of 2,000 trials, with times that scatter by 3%.
+    /// Counts how many of 2,000 trials report a slowdown, with times that scatter by 3%.
     fn slowdowns_seen(runs: [usize; 2], factor: f64, disturbance: f64) -> usize {
         let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
         let mut normal = || {

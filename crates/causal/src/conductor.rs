@@ -16,16 +16,21 @@ use crate::Settings;
 use crate::locations::Locations;
 use crate::prediction::{Experiment, Progress};
 
+/// An experiment lasts at least this long, and for at least [`LEAST_VISITS`] visits to progress
+/// points.
 const LEAST_LENGTH: Duration = Duration::from_millis(100);
 const LEAST_VISITS: u64 = 3;
-/// Between looks at the board, and the same while a visit is awaited.
+/// How long to sleep between two polls of the shared memory.
 const PAUSE: Duration = Duration::from_millis(2);
+/// The shorter sleep while a visit is awaited, since an experiment begins and ends at one.
 const SHORT_PAUSE: Duration = Duration::from_micros(250);
-/// For so long, short pauses are worth their cost.
-const EAGERNESS: Duration = Duration::from_millis(100);
-/// An experiment in which more of the samples were not resolved in time would understate the gain.
+/// How long a visit is awaited with short sleeps. Past it, their precision is not worth their cost.
+const SHORT_PAUSES_FOR: Duration = Duration::from_millis(100);
+/// An experiment is dropped if more than this share of its samples had no location yet, since it
+/// would understate the gain.
 const MAX_UNRESOLVED_SHARE: f64 = 0.03;
 
+/// The shared counters at one moment. An experiment is the difference of two readings.
 struct Reading {
     time: Nanos,
     delay_ns: u64,
@@ -39,14 +44,17 @@ pub struct Conductor<'a> {
     settings: &'a Settings,
     pub locations: Locations,
     wanted_points: Vec<Regex>,
-    /// By point: its name, if it is wanted.
+    /// The name of each progress point by index, or `None` for one that is not used.
     pub points: Vec<Option<String>>,
     cycle: Vec<u8>,
+    /// How many experiments each location has had.
     turns: HashMap<usize, usize>,
-    /// As of the last choice.
+    /// Each location's CPU time when the last experiment was chosen.
     sampled_ns: Vec<u64>,
-    /// The time that each point's ranges have been open, and the clock, less delays, when that was last added to.
-    open_ns: (Vec<f64>, i64),
+    /// The total time that each point's ranges have been open.
+    open_ns: Vec<f64>,
+    /// When `open_ns` was last added to, on a clock that leaves out the delays.
+    last_poll_ns: i64,
     pub experiments: Vec<Experiment>,
 }
 
@@ -63,18 +71,19 @@ impl<'a> Conductor<'a> {
             wanted_points: settings
                 .points
                 .iter()
-                .map(|it| Regex::new(it))
+                .map(|pattern| Regex::new(pattern))
                 .collect::<Result<_, _>>()?,
             points: Vec::new(),
             cycle: settings.cycle(),
             turns: HashMap::new(),
             sampled_ns: Vec::new(),
-            open_ns: (Vec::new(), 0),
+            open_ns: Vec::new(),
+            last_poll_ns: 0,
             experiments: Vec::new(),
         })
     }
 
-    /// By location, over all runs so far.
+    /// Each location's CPU time, over all runs so far.
     pub fn sampled_ns(&self) -> Vec<u64> {
         self.board.sampled_ns[..self.locations.all.len()]
             .iter()
@@ -112,19 +121,19 @@ impl<'a> Conductor<'a> {
         })
     }
 
-    /// Runs experiments for as long as the program does. Each begins and ends at a visit.
+    /// Runs experiments for as long as the program runs. Each begins and ends at a visit.
     fn conduct(&mut self, is_over: &AtomicBool) {
         let start = Instant::now();
-        let (delay, duration) = (
-            self.settings.delay,
-            self.settings.duration.unwrap_or(Duration::MAX),
-        );
+        let delay = self.settings.delay;
+        let duration = self.settings.duration.unwrap_or(Duration::MAX);
         self.wait(is_over, PAUSE, |_| start.elapsed() >= delay);
         while start.elapsed() < delay.saturating_add(duration) && self.try_one(is_over).is_some() {}
         self.board.begin_experiment(LocationId(0), 0);
         self.wait(is_over, PAUSE, |_| false);
     }
 
+    /// Runs one experiment, or waits a little if there is no sample to choose by. Returns `None` if
+    /// the program ends first.
     fn try_one(&mut self, is_over: &AtomicBool) -> Option<()> {
         let Some((location, speedup_percent)) = self.choose(true) else {
             self.board.begin_experiment(LocationId(0), 0);
@@ -133,7 +142,9 @@ impl<'a> Conductor<'a> {
         };
         self.begin(location, speedup_percent);
         self.await_visit(is_over)?;
-        let (first, start, visits) = (self.read(), Instant::now(), self.visits());
+        let first = self.read();
+        let start = Instant::now();
+        let visits = self.visits();
         self.wait(is_over, PAUSE, |this| {
             start.elapsed() >= LEAST_LENGTH && this.visits() + 1 >= visits + LEAST_VISITS
         })?;
@@ -142,7 +153,8 @@ impl<'a> Conductor<'a> {
         Some(())
     }
 
-    /// The first run has no `choice`, and only shows where the time goes.
+    /// Times the whole run as one experiment. The first run has no `choice`, and only shows where
+    /// the time goes.
     fn time_whole_run(&mut self, choice: Option<(usize, u8)>, is_over: &AtomicBool) {
         let first = self.read();
         self.wait(is_over, PAUSE, |_| false);
@@ -151,13 +163,15 @@ impl<'a> Conductor<'a> {
         }
     }
 
-    /// Gives locations their turns in proportion to their samples, which may be only the `recent` ones.
+    /// Chooses the next location and its speedup. Locations get their turns in proportion to their
+    /// samples: with `recent`, those since the last choice, and otherwise all.
     fn choose(&mut self, recent: bool) -> Option<(usize, u8)> {
         let now = self.sampled_ns();
         let before = std::mem::replace(&mut self.sampled_ns, now.clone());
         let weight =
             |location: usize| now[location] - before.get(location).filter(|_| recent).unwrap_or(&0);
-        // A location that has begun its cycle counts as having had no more than half of it, so that it gets through.
+        // A location's claim is its weight over the cycles that it would then have had. A cycle
+        // that has begun counts as half, so that it tends to be finished before another starts.
         let claim = |location: &usize| {
             let turns = self.turns.get(location).copied().unwrap_or(0);
             weight(*location)
@@ -176,9 +190,11 @@ impl<'a> Conductor<'a> {
     fn begin(&mut self, location: usize, speedup_percent: u8) {
         self.board
             .begin_experiment(LocationId(location as u16), speedup_percent);
-        self.open_ns.1 = Nanos::now().0;
+        self.last_poll_ns = Nanos::now().0;
     }
 
+    /// Stores the experiment that lies between two readings, unless too many of its samples were
+    /// unresolved.
     fn keep(&mut self, location: usize, speedup_percent: u8, first: &Reading, last: &Reading) {
         let sampled = last
             .sampled_ns
@@ -222,17 +238,18 @@ impl<'a> Conductor<'a> {
         });
     }
 
-    /// A point that is not wanted shows none.
+    /// The counters of each progress point. They are zero for a point that is not used.
     fn progress(&self) -> impl Iterator<Item = Progress> {
         let points = self
             .board
             .points
             .values()
             .zip(&self.points)
-            .zip(&self.open_ns.0);
+            .zip(&self.open_ns);
         points.map(|((point, name), open_ns)| {
             let [visits, departures, arrivals] =
-                [&point.visits, &point.departures, &point.arrivals].map(|it| load(&it.count));
+                [&point.visits, &point.departures, &point.arrivals]
+                    .map(|counter| load(&counter.count));
             let progress = Progress {
                 visits,
                 arrivals,
@@ -261,14 +278,15 @@ impl<'a> Conductor<'a> {
     }
 
     fn await_visit(&mut self, is_over: &AtomicBool) -> Option<()> {
-        let (start, visits) = (Instant::now(), self.visits());
+        let start = Instant::now();
+        let visits = self.visits();
         self.wait(is_over, SHORT_PAUSE, |this| {
-            this.visits() > visits || start.elapsed() > EAGERNESS
+            this.visits() > visits || start.elapsed() > SHORT_PAUSES_FOR
         })?;
         self.wait(is_over, PAUSE, |this| this.visits() > visits)
     }
 
-    /// `None` if the program ends first.
+    /// Polls until `is_done`. Returns `None` if the program ends first.
     fn wait(
         &mut self,
         is_over: &AtomicBool,
@@ -276,7 +294,7 @@ impl<'a> Conductor<'a> {
         is_done: impl Fn(&Self) -> bool,
     ) -> Option<()> {
         loop {
-            self.look();
+            self.poll();
             if is_done(self) {
                 return Some(());
             }
@@ -287,16 +305,21 @@ impl<'a> Conductor<'a> {
         }
     }
 
-    fn look(&mut self) {
+    /// Takes in new progress points, adds to the time that ranges have been open, and answers the
+    /// agents' requests.
+    fn poll(&mut self) {
         while let Some(name) = self.board.points.name(self.points.len()) {
             let name = lanescope_model::text::from_bytes(&name);
             let is_wanted = self.wanted_points.is_empty()
-                || self.wanted_points.iter().any(|it| it.is_match(&name));
+                || self
+                    .wanted_points
+                    .iter()
+                    .any(|pattern| pattern.is_match(&name));
             self.points.push(is_wanted.then_some(name));
-            self.open_ns.0.push(0.0);
+            self.open_ns.push(0.0);
         }
         let clock_ns = Nanos::now().0 - self.board.delay().nanos() as i64;
-        let passed_ns = (clock_ns - std::mem::replace(&mut self.open_ns.1, clock_ns)) as f64;
+        let passed_ns = (clock_ns - std::mem::replace(&mut self.last_poll_ns, clock_ns)) as f64;
         let open: Vec<_> = self.progress().map(|progress| progress.open).collect();
         self.open_ns
             .0

@@ -1,4 +1,11 @@
-//! `lanescope causal`.
+//! Causal profiling, as Coz does it: finds the code whose speedup would make the program faster.
+//!
+//! An experiment speeds up one location virtually. Whenever a sample falls in that location, the
+//! agent delays all other threads, and the delays are later taken off the clock. The change in how
+//! often the program passes its progress points then predicts what a real speedup would gain.
+//!
+//! The agent samples and delays. This crate runs in the launcher, where it chooses and times the
+//! experiments through memory that it shares with the agent.
 
 mod conductor;
 
@@ -24,42 +31,49 @@ pub use self::locations::Location;
 pub use self::prediction::{Experiment, Progress};
 pub use self::summary::Summary;
 
-/// A thread that is held back frees its core, which a real speedup would not do for it.
+/// Past this share of time spent waiting for a core, the predictions are skewed: a delayed thread
+/// frees its core for the others, which a real speedup would not do.
 const MAX_STARVED_SHARE: f64 = 0.1;
 
+/// What one experiment speeds up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Granularity {
-    /// A source line; a function where there is no debug info
+    /// A source line, or a function where there is no debug info.
     Line,
     Function,
 }
 
-/// Regular expressions.
+/// The regular expressions that choose which code is experimented on.
 #[derive(Default)]
 pub struct Scope {
+    /// If there are any, the code must match one.
     pub only: Vec<String>,
+    /// The code must match none of these.
     pub never: Vec<String>,
 }
 
 pub struct Settings {
     pub command: Vec<OsString>,
     pub granularity: Granularity,
-    /// In percent. Experiments with none are always added.
+    /// The speedups to try, in percent. Baselines, with no speedup, are always added.
     pub speedups: Vec<u8>,
+    /// Whether each run is one experiment, which needs no progress point.
     pub end_to_end: bool,
     pub runs: u32,
-    /// If there are any, a progress point must match one.
+    /// Regular expressions. If there are any, only the progress points that match one are used.
     pub points: Vec<String>,
     pub binaries: Scope,
     pub sources: Scope,
     pub functions: Scope,
-    /// From each run's start to its first experiment, and from then to its last.
+    /// The time from each run's start to its first experiment.
     pub delay: Duration,
+    /// How long experiments go on after that. `None` is until the program ends.
     pub duration: Option<Duration>,
 }
 
 impl Settings {
-    /// Each location goes through these speedups in turn.
+    /// The speedups that each location goes through in turn, with a baseline after the first of
+    /// each two.
     pub fn cycle(&self) -> Vec<u8> {
         let speedups: Vec<_> = self
             .speedups
@@ -75,22 +89,25 @@ impl Settings {
     }
 }
 
+/// The experiments of all runs, and what they refer to.
 pub struct Profile {
-    /// Of the last run. One that fails is the last.
+    /// The exit status of the last run. No run follows one that failed.
     pub status: u8,
     pub end_to_end: bool,
-    /// Since the Unix epoch.
+    /// When the profile began, since the Unix epoch.
     pub start_ns: i64,
     pub runtime: Duration,
-    /// Each with its CPU time. Experiments refer to them, and to the points, by index.
+    /// Each location with its sampled CPU time in nanoseconds. Experiments refer to them by index,
+    /// and the first stands for all code that is out of scope.
     pub locations: Vec<(Location, u64)>,
-    /// `None` for one that was not wanted.
+    /// The name of each progress point by index, or `None` for one that is not used.
     pub points: Vec<Option<String>>,
     pub has_progress: bool,
     pub experiments: Vec<Experiment>,
 }
 
-/// The calling process must have one thread.
+/// Runs the program as often as `settings` say, with experiments. The calling process must have one
+/// thread.
 pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
     let scratch = tempfile::Builder::new()
         .prefix("lanescope-causal-")
@@ -108,13 +125,18 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
         ..Options::default()
     };
     if std::env::var_os("OMP_WAIT_POLICY").is_none() {
-        // SAFETY: there is no other thread. libgomp sleeps by a bare system call, which an agent cannot see.
+        // libgomp sleeps by a bare system call, which the agent cannot see, so it must spin
+        // instead.
+        //
+        // SAFETY: the caller has started no thread, and the experiments' thread starts later.
         unsafe { std::env::set_var("OMP_WAIT_POLICY", "active") };
     }
 
-    let (start_ns, start) = (Nanos::since_unix_epoch().0, Instant::now());
-    let (mut conductor, mut warnings, mut status) =
-        (Conductor::new(board, settings)?, Warnings::default(), 0);
+    let start_ns = Nanos::since_unix_epoch().0;
+    let start = Instant::now();
+    let mut conductor = Conductor::new(board, settings)?;
+    let mut warnings = Warnings::default();
+    let mut status = 0;
     for _ in 0..settings.runs {
         let recording = Recording {
             force: true,
@@ -123,7 +145,7 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
         let kept = conductor.experiments.len();
         status = conductor.run_once(&recording, &mut warnings)?;
         if status != 0 {
-            // A run that failed took its time for another reason.
+            // The time of a whole run that failed says nothing about the speedup.
             conductor.experiments.truncate(if settings.end_to_end {
                 kept
             } else {
@@ -141,7 +163,7 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
     let [running_ns, starved_ns] = board
         .scheduled_ns
         .each_ref()
-        .map(|it| it.load(Relaxed) as f64);
+        .map(|counter| counter.load(Relaxed) as f64);
     if starved_ns > MAX_STARVED_SHARE * (running_ns + starved_ns) {
         let share = units::share(starved_ns as i64, (running_ns + starved_ns) as i64);
         terminal::warn(
@@ -174,7 +196,7 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
 }
 
 impl Profile {
-    /// Says why there is nothing to learn from it.
+    /// Fails, with the reason and a fix, if there is nothing to learn from the profile.
     pub fn check(&self) -> Result<()> {
         if self.status != 0 && self.experiments.is_empty() {
             bail!(

@@ -14,16 +14,17 @@ use regex_lite::Regex;
 
 use crate::{Granularity, Scope, Settings};
 
+/// A source line or a function that an experiment can speed up.
 #[derive(Clone, Debug, Default)]
 pub struct Location {
     pub binary: String,
     pub symbol: String,
     pub function: String,
-    /// Of the line, or of the function's definition.
+    /// The file of the line, or of the function's definition.
     pub file: Option<String>,
     pub line: Option<u32>,
     pub is_line: bool,
-    /// The first that was seen, in the binary's own terms.
+    /// The first address that was seen, before any load bias.
     pub address: u64,
 }
 
@@ -49,7 +50,7 @@ impl Patterns {
         let compile = |patterns: &[String]| {
             patterns
                 .iter()
-                .map(|it| Regex::new(it))
+                .map(|pattern| Regex::new(pattern))
                 .collect::<Result<_, _>>()
         };
         Ok(Self {
@@ -58,7 +59,8 @@ impl Patterns {
         })
     }
 
-    /// `by_default` decides where there are no patterns to match.
+    /// Whether code with these names is in scope. `by_default` decides if there is no `only`
+    /// pattern.
     fn take(&self, names: &[impl AsRef<str>], by_default: bool) -> bool {
         let matches = |regex: &Regex| names.iter().any(|name| regex.is_match(name.as_ref()));
         (if self.only.is_empty() {
@@ -71,7 +73,7 @@ impl Patterns {
 
 struct Module {
     path: String,
-    /// `None` if it is out of scope.
+    /// This is `None` if the module is out of scope or cannot be read.
     symbolizer: Option<Symbolizer<'static>>,
 }
 
@@ -82,9 +84,10 @@ pub struct Locations {
     sources: Patterns,
     functions: Patterns,
     modules: Vec<Module>,
+    /// How many of the agents' requests have been answered.
     answered: usize,
     ids: HashMap<String, LocationId>,
-    /// By id. The first stands for all that is out of scope.
+    /// The locations by id. The first stands for all code that is out of scope.
     pub all: Vec<Location>,
 }
 
@@ -103,19 +106,25 @@ impl Locations {
         })
     }
 
+    /// Opens the modules that the agents have announced, and resolves each block of addresses that
+    /// they have asked for.
     pub fn answer(&mut self) {
         while let Some(path) = self.board.modules.name(self.modules.len()) {
             let module = self.open(OsString::from_vec(path).into());
-            self.board.modules.get(self.modules.len()).inspect(|it| {
-                it.is_out_of_scope
-                    .store(module.symbolizer.is_none(), Relaxed)
-            });
+            self.board
+                .modules
+                .get(self.modules.len())
+                .inspect(|shared| {
+                    shared
+                        .is_out_of_scope
+                        .store(module.symbolizer.is_none(), Relaxed)
+                });
             self.modules.push(module);
         }
         while let Some(block) = self
             .board
             .request(self.answered)
-            .filter(|it| it.place().0 < self.modules.len())
+            .filter(|block| block.place().0 < self.modules.len())
         {
             let (module, start) = block.place();
             let mut last = (Vec::new(), LocationId(0));
@@ -124,7 +133,7 @@ impl Locations {
                 let frames = self.modules[module]
                     .symbolizer
                     .as_ref()
-                    .map(|it| it.frames(address))
+                    .map(|symbolizer| symbolizer.frames(address))
                     .unwrap_or_default();
                 if frames != last.0 {
                     last = (
@@ -142,18 +151,18 @@ impl Locations {
         let name = path.to_string_lossy().into_owned();
         let is_wanted = self.binaries.take(&[&name], !is_library(&name))
             && !name.contains("liblanescope-agent");
-        // It is needed until the profile ends, and the command with it.
+        // The binary is leaked, since its symbolizer borrows it until the command ends.
         let binary = is_wanted
             .then(|| Binary::open(&path).ok())
             .flatten()
-            .map(|it| &*Box::leak(Box::new(it)));
+            .map(|binary| &*Box::leak(Box::new(binary)));
         Module {
             path: name,
             symbolizer: binary.and_then(|binary| Symbolizer::new(binary).ok()),
         }
     }
 
-    /// The innermost of the frames that is in scope.
+    /// Finds the location of the innermost frame that is in scope, and gives it an id if it is new.
     fn find(&mut self, module: usize, address: u64, frames: &[Frame]) -> Option<LocationId> {
         let binary = &self.modules[module].path;
         let is_in_scope = |frame: &&Frame| {
@@ -161,17 +170,18 @@ impl Locations {
             self.sources.take(
                 file.as_slice(),
                 is_library(binary) || !file.is_some_and(|file| is_library(file)),
-            ) && frame
-                .function
-                .as_ref()
-                .is_some_and(|it| self.functions.take(&lanescope_symbols::spellings(it), true))
+            ) && frame.function.as_ref().is_some_and(|symbol| {
+                self.functions
+                    .take(&lanescope_symbols::spellings(symbol), true)
+            })
         };
         let frame = frames.iter().find(is_in_scope)?;
         let line = frame
             .place
             .as_ref()
-            .filter(|it| self.granularity == Granularity::Line && it.line.is_some());
-        let (place, symbol) = (line.or(frame.definition.as_ref()), frame.function.clone()?);
+            .filter(|place| self.granularity == Granularity::Line && place.line.is_some());
+        let place = line.or(frame.definition.as_ref());
+        let symbol = frame.function.clone()?;
         let location = Location {
             binary: binary.clone(),
             function: lanescope_symbols::demangle(&symbol).into(),

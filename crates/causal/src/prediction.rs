@@ -1,36 +1,40 @@
-//! From the experiments of a causal profile to what a real speedup of each piece of code would gain.
+//! Predicts, from the experiments of a profile, what a real speedup of each location would gain.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use lanescope_analysis::noise;
 use serde::Serialize;
 
-/// Code that runs under this share as much in all baselines as in its own belongs to one phase of the program.
+/// Code belongs to one phase of the program if its CPU rate over all baselines is under this share
+/// of its rate in its own baselines.
 const PHASED: f64 = 0.75;
-/// A smaller gain, in percent, is not called one.
+/// A gain is clear only if it is surely at least this many percent.
 const LEAST_GAIN: f64 = 1.0;
 
-/// What one point saw in one experiment.
+/// What one progress point counted in one experiment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     pub visits: u64,
+    /// How many ranges began. Coz calls these arrivals, and their ends departures.
     pub arrivals: u64,
     pub departures: u64,
-    /// At the end.
+    /// How many ranges were open when the experiment ended.
     pub open: u64,
     /// The sum of the time that each range was open, less the delays.
     pub open_ns: f64,
 }
 
-/// Locations and points are numbers that the caller gives meaning to.
+/// A stretch of time in which one location was virtually sped up. Locations and points are indices
+/// into the [`Profile`](crate::Profile).
 #[derive(Clone, Debug, Default)]
 pub struct Experiment {
     pub location: usize,
     pub speedup_percent: u8,
     pub start_ns: u64,
     pub elapsed_ns: u64,
+    /// The delay that was inserted to make the speedup.
     pub delay_ns: u64,
-    /// By point.
+    /// What each progress point counted, by its index.
     pub progress: Vec<Progress>,
     /// The CPU time of each location that ran.
     pub sampled_ns: BTreeMap<usize, u64>,
@@ -64,18 +68,19 @@ pub enum Measure {
     Latency,
 }
 
-/// In percent of the time that the measure has now.
+/// What one speedup of one location would save, in percent of the time that the measure has now.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Gain {
     pub speedup_percent: u8,
     pub gain_percent: f64,
-    /// Half the width of its 95% interval. Two experiments are too few for one.
+    /// Half the width of the gain's 95% interval. It is `None` with only one experiment and one
+    /// baseline.
     pub margin_percent: Option<f64>,
     pub experiments: usize,
 }
 
 impl Gain {
-    /// The least that it can be trusted to be.
+    /// The lower end of the gain's interval.
     pub fn floor(&self) -> f64 {
         self.gain_percent - self.margin_percent.unwrap_or(f64::INFINITY)
     }
@@ -88,11 +93,11 @@ impl Gain {
 #[derive(Clone, Debug)]
 pub struct Prediction {
     pub location: usize,
-    /// With no speedup.
+    /// The measure's time with no speedup.
     pub baseline_ns: f64,
     /// The part of the run in which the code runs, by which its gains are scaled.
     pub phase_share: f64,
-    /// By speedup.
+    /// The gain of each speedup that was tried, the smallest speedup first.
     pub gains: Vec<Gain>,
 }
 
@@ -106,7 +111,12 @@ impl Prediction {
     }
 }
 
-/// The most promising first. Experiments that are whole runs `share_baselines`, since no run has another phase.
+/// Predicts the gains of each location at one progress point, the most promising location first.
+///
+/// Each speedup is compared with the baselines of the same location, since those ran in the same
+/// phase of the program. Code that runs in only one phase speeds up only that, so its gains are
+/// scaled by the phase's share. Set `share_baselines` if the experiments are whole runs, which all
+/// cover every phase.
 pub fn predict(
     experiments: &[Experiment],
     point: usize,
@@ -115,28 +125,31 @@ pub fn predict(
 ) -> Vec<Prediction> {
     let baselines: Vec<_> = experiments
         .iter()
-        .filter(|it| it.speedup_percent == 0)
+        .filter(|experiment| experiment.speedup_percent == 0)
         .collect();
     let costs = |some: &[&Experiment]| {
-        Vec::from_iter(some.iter().filter_map(|it| it.cost_ns(point, measure)))
+        Vec::from_iter(
+            some.iter()
+                .filter_map(|experiment| experiment.cost_ns(point, measure)),
+        )
     };
     let of_location = |location: usize| {
         let own: Vec<_> = baselines
             .iter()
             .copied()
-            .filter(|it| share_baselines || it.location == location)
+            .filter(|baseline| share_baselines || baseline.location == location)
             .collect();
         let before = Some(costs(&own)).filter(|costs| !costs.is_empty())?;
         let baseline_ns = Some(noise::typical(&before)).filter(|ns| *ns > 0.0)?;
         let phase_share = Some(rate(&baselines, location) / rate(&own, location))
-            .filter(|it| *it < PHASED)
+            .filter(|share| *share < PHASED)
             .unwrap_or(1.0);
         let percent = |ns: f64| 100.0 * phase_share * ns / baseline_ns;
 
         let mut by_speedup = BTreeMap::<u8, Vec<_>>::new();
         for experiment in experiments
             .iter()
-            .filter(|it| it.location == location && it.speedup_percent > 0)
+            .filter(|experiment| experiment.location == location && experiment.speedup_percent > 0)
         {
             by_speedup
                 .entry(experiment.speedup_percent)
@@ -168,7 +181,7 @@ pub fn predict(
     let mut predictions: Vec<_> = locations
         .into_iter()
         .filter_map(of_location)
-        .filter(|it| !it.gains.is_empty())
+        .filter(|prediction| !prediction.gains.is_empty())
         .collect();
     let promise =
         |prediction: &Prediction| prediction.best().map_or(f64::NEG_INFINITY, Gain::floor);
@@ -180,16 +193,20 @@ pub fn predict(
 fn rate(experiments: &[&Experiment], location: usize) -> f64 {
     let sampled_ns: u64 = experiments
         .iter()
-        .filter_map(|it| it.sampled_ns.get(&location))
+        .filter_map(|experiment| experiment.sampled_ns.get(&location))
         .sum();
-    sampled_ns as f64 / experiments.iter().map(|it| it.elapsed_ns).sum::<u64>() as f64
+    sampled_ns as f64
+        / experiments
+            .iter()
+            .map(|experiment| experiment.elapsed_ns)
+            .sum::<u64>() as f64
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Ten visits, with the code that was running.
+    /// Makes an experiment of ten visits, during which the locations in `running` ran all the time.
     fn experiment(
         location: usize,
         speedup_percent: u8,
@@ -221,7 +238,7 @@ mod tests {
         running: &[usize],
     ) -> [Experiment; 3] {
         [period_ns - 10, period_ns, period_ns + 10]
-            .map(|it| experiment(location, speedup_percent, it, running))
+            .map(|period_ns| experiment(location, speedup_percent, period_ns, running))
     }
 
     #[test]
@@ -231,11 +248,11 @@ mod tests {
             .map(|(location, speedup, period)| jittered(location, speedup, period, &[1, 2]))
             .concat();
         let predictions = predict(&experiments, 0, Measure::Period, false);
-        let found = predictions.iter().map(|it| {
+        let found = predictions.iter().map(|prediction| {
             (
-                it.location,
-                it.gains[0].gain_percent,
-                it.gains[0].is_clear(),
+                prediction.location,
+                prediction.gains[0].gain_percent,
+                prediction.gains[0].is_clear(),
             )
         });
         assert_eq!(Vec::from_iter(found), [(2, 40.0, true), (1, 0.0, false)]);

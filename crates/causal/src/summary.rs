@@ -15,6 +15,7 @@ use crate::prediction::{self, Gain, Measure, Prediction};
 const MAX_ROWS: usize = 8;
 const MAX_TABLES: usize = 4;
 
+/// The predictions of a profile. Its JSON is the content of `summary.json`.
 #[derive(Serialize)]
 pub struct Summary {
     experiments: usize,
@@ -25,7 +26,7 @@ pub struct Summary {
 struct Point {
     name: String,
     measure: Measure,
-    /// The most promising first.
+    /// The locations that were experimented on, the most promising first. It is never empty.
     locations: Vec<Location>,
 }
 
@@ -36,7 +37,7 @@ struct Location {
     file: Option<String>,
     line: Option<u32>,
     binary: String,
-    /// Of the CPU time of all threads.
+    /// The location's share of the CPU time of all threads.
     cpu_percent: f64,
     baseline_ns: f64,
     phase_share: f64,
@@ -72,7 +73,7 @@ impl Summary {
                 .points
                 .iter()
                 .enumerate()
-                .filter_map(|(index, it)| Some((index, it.clone()?)))
+                .filter_map(|(index, name)| Some((index, name.clone()?)))
             {
                 let predictions =
                     prediction::predict(&profile.experiments, index, measure, profile.end_to_end);
@@ -90,7 +91,8 @@ impl Summary {
         }
     }
 
-    /// `folder` is where the rest can be found.
+    /// Renders a table for each of the first few progress points. `folder` is named as the place of
+    /// the experiments.
     pub fn text(&self, folder: &Path) -> String {
         // The latency of ranges that follow each other with no gap says nothing new.
         let is_repeat = |point: &Point| {
@@ -98,8 +100,8 @@ impl Summary {
                 (other.locations[0].baseline_ns / point.locations[0].baseline_ns - 1.0).abs() < 0.05
             };
             point.measure == Measure::Latency
-                && self.points.iter().any(|it| {
-                    it.measure == Measure::Period && it.name == point.name && is_alike(it)
+                && self.points.iter().any(|other| {
+                    other.measure == Measure::Period && other.name == point.name && is_alike(other)
                 })
         };
         let tables: String = self
@@ -109,10 +111,8 @@ impl Summary {
             .take(MAX_TABLES)
             .map(Point::text)
             .collect();
-        let (count, folder) = (
-            units::counted(self.experiments as u64, "experiment", "experiments"),
-            folder.display(),
-        );
+        let count = units::counted(self.experiments as u64, "experiment", "experiments");
+        let folder = folder.display();
         match self.points.is_empty() {
             true => format!(
                 "{count} in {folder}: too few to compare. Run for longer, or more often with --runs.\n"
@@ -129,8 +129,8 @@ impl Point {
         let speedups: BTreeSet<_> = self
             .locations
             .iter()
-            .flat_map(|it| &it.gains)
-            .map(|it| it.speedup_percent)
+            .flat_map(|location| &location.gains)
+            .map(|gain| gain.speedup_percent)
             .collect();
         let headings: Vec<_> = speedups
             .iter()
@@ -146,12 +146,14 @@ impl Point {
                 location
                     .gains
                     .iter()
-                    .find(|it| it.speedup_percent == *speedup)
+                    .find(|gain| gain.speedup_percent == *speedup)
                     .map(show)
             };
-            let numbers = [format!("{:.0}%", location.cpu_percent)]
-                .into_iter()
-                .chain(speedups.iter().map(|it| gain(it).unwrap_or_default()));
+            let numbers = [format!("{:.0}%", location.cpu_percent)].into_iter().chain(
+                speedups
+                    .iter()
+                    .map(|speedup| gain(speedup).unwrap_or_default()),
+            );
             let place = location
                 .file
                 .as_ref()
@@ -163,10 +165,8 @@ impl Point {
             ];
             table.push(numbers.map(Field::Number).chain(texts.map(Field::Text)));
         }
-        let (name, now) = (
-            printable(&self.name),
-            units::duration(self.locations[0].baseline_ns as i64),
-        );
+        let name = printable(&self.name);
+        let now = units::duration(self.locations[0].baseline_ns as i64);
         let title = match self.measure {
             Measure::Period => {
                 format!("Time saved for each \"{name}\", of {now}, if the code took less")

@@ -7,10 +7,11 @@ use std::sync::LazyLock;
 use lanescope_model::{Process, text};
 use regex_lite::{Captures, Regex};
 
-/// A value may hold placeholders of its own, and even itself.
+/// How often placeholders are expanded. A value may hold placeholders of its own, and even itself.
 const MAX_ROUNDS: usize = 8;
+/// Expansion stops once the text is this long.
 const MAX_LEN: usize = 1 << 16;
-/// What AMD's tools read, for where `ranks` finds nothing.
+/// Further variables that AMD's tools take the rank from, for when lanescope's own give none.
 const RANK_VARIABLES: [&str; 4] = [
     "MV2_COMM_WORLD_RANK",
     "MPI_RANKID",
@@ -33,6 +34,7 @@ static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("{variable}|{key}|%([hpjrs])")).expect("the pattern is valid")
 });
 
+/// What the placeholders stand for in one process's files.
 pub struct Values {
     host: String,
     pub pid: u32,
@@ -53,7 +55,7 @@ fn first_number(variables: &[&str]) -> Option<u32> {
 }
 
 impl Values {
-    /// For files that belong to no recorded process. This one stands in.
+    /// Gives the values for files that belong to no recorded process. They get this process's pid.
     pub fn of_command(command: &[OsString], launch_time: libc::time_t) -> Self {
         let host = lanescope_sys::host::name();
         let command = text::command_line(command.iter().map(|word| word.as_encoded_bytes()));
@@ -69,7 +71,7 @@ impl Values {
         )
     }
 
-    /// `all` are the trace's processes.
+    /// Gives the values of one process. `all` are the trace's processes.
     pub fn of(process: &Process, all: &[Process], launch_time: libc::time_t) -> Self {
         let last_rank = all.iter().filter_map(|process| process.rank).max();
         let (rank, size) = lanescope_sys::ranks::of_this_process();
@@ -95,6 +97,7 @@ impl Values {
         }
     }
 
+    /// Replaces each placeholder that is known, and leaves the others as they are.
     pub fn expand(&self, pattern: &str) -> String {
         let mut text = pattern.to_owned();
         for _ in 0..MAX_ROUNDS {
@@ -127,10 +130,8 @@ impl Values {
                 .trim_start_matches([' ', '/'])
                 .replace([' ', '/'], "_");
         }
-        let (key, separators) = (
-            first_of(&[4, 5, 7]).unwrap_or_default(),
-            first_of(&[6]).unwrap_or_default(),
-        );
+        let key = first_of(&[4, 5, 7]).unwrap_or_default();
+        let separators = first_of(&[6]).unwrap_or_default();
         let index = key
             .strip_prefix("arg")
             .and_then(|digits| digits.parse::<usize>().ok());
@@ -182,7 +183,8 @@ impl Values {
 
     /// `format` is strftime's.
     pub fn launch_time_as(&self, format: &str) -> Option<String> {
-        let (format, mut text) = (CString::new(format).ok()?, [0_u8; 256]);
+        let format = CString::new(format).ok()?;
+        let mut text = [0_u8; 256];
         // SAFETY: zeros are a valid `tm`, and the text's last byte stays a NUL.
         unsafe {
             let mut time: libc::tm = std::mem::zeroed();

@@ -15,12 +15,14 @@ use crate::Tracer;
 pub struct ScratchRun {
     pub tracer: Tracer,
     folder: PathBuf,
-    /// Removes the folder, unless that is a crew's.
+    /// Removes the folder when it is dropped. It is `None` if the folder is kept, or shared with
+    /// other launchers.
     owner: Option<TempDir>,
     is_kept: bool,
 }
 
 impl ScratchRun {
+    /// Makes the run's folder among the temporary files.
     pub fn new(tracer: Tracer, tool: &str) -> Result<Self> {
         let folder = tempfile::Builder::new()
             .prefix(&format!("lanescope-{tool}-"))
@@ -30,13 +32,12 @@ impl ScratchRun {
         })
     }
 
-    /// On the disk that the results go to, where it outlives a job that is killed.
+    /// Makes the run's folder on the disk that the results go to, where it outlives a job that is
+    /// killed.
     pub fn next_to(tracer: Tracer, results: &Path) -> Result<Self> {
         let prefix = results.with_added_extension("run-");
-        let (folder, name) = (
-            prefix.parent().unwrap_or(results),
-            prefix.file_name().unwrap_or_default(),
-        );
+        let folder = prefix.parent().unwrap_or(results);
+        let name = prefix.file_name().unwrap_or_default();
         tempfile::Builder::new()
             .prefix(name)
             .tempdir_in(folder)
@@ -49,6 +50,7 @@ impl ScratchRun {
             })
     }
 
+    /// Uses the folder that all launchers of a job share.
     pub fn shared(tracer: Tracer, launcher_group: &LauncherGroup) -> Self {
         Self {
             tracer,
@@ -76,14 +78,16 @@ impl ScratchRun {
         self.beside("run")
     }
 
-    /// A path that lasts as long as the run.
+    /// Gives a path beside the run, which is removed with it.
     pub fn beside(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }
 
-    /// Writes the results, which are given the losses to repeat, and says what was lost.
-    /// The run is kept if that fails, or if it is still growing.
-    /// Returns the status to exit with.
+    /// Calls `write` with the trace and its losses, warns of those losses, and returns the status
+    /// to exit with.
+    ///
+    /// The run is then removed. It is kept if writing failed or if some process still records into
+    /// it.
     pub fn finish(
         mut self,
         status: u8,
@@ -121,7 +125,8 @@ impl ScratchRun {
     }
 }
 
-/// [`Process::is_running`] leaves out one that has recorded nothing yet.
+/// Whether the process is alive on this host. Unlike [`Process::is_running`], it also holds for one
+/// that has recorded nothing yet.
 fn is_running(
     Process {
         host, pid, exit, ..

@@ -1,4 +1,5 @@
-//! Reads the text files that users write, such as filters and settings, however their editor saved them.
+//! Reads the text files that users write, such as filters and settings, however their editor saved
+//! them.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,9 +7,11 @@ use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-/// The file's text, with `\n` at the end of each line. A byte order mark may say that it is UTF-16.
+/// Reads a file as text, with `\n` at the end of each line. A byte order mark may say that it is
+/// UTF-16.
 ///
-/// Bytes that are not UTF-8 do no harm in a comment, so they are only marked. Give what counts to [`check`].
+/// Bytes that are not UTF-8 do no harm in a comment, so they only become replacement characters.
+/// Pass the words that matter to [`check`].
 pub fn read(path: &Path, max_mebibytes: u64) -> io::Result<String> {
     let max_bytes = max_mebibytes << 20;
     let mut bytes = Vec::new();

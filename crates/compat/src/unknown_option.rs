@@ -1,9 +1,9 @@
-//! The original tools gain options with each release. One that a stand-in has never heard of is refused by name, as
-//! are those that it knows and cannot honour.
+//! The original tools gain options with each release. One that a stand-in has never heard of is
+//! refused by name, as are those that it knows and cannot honour.
 
 use clap::error::{ContextKind, ErrorKind};
 
-/// Leaves any other error as it is.
+/// Rewords clap's error for an unknown option, and leaves any other error as it is.
 pub fn refuse_by_name(error: clap::Error, tool: &str) -> clap::Error {
     let word = error
         .get(ContextKind::InvalidArg)

@@ -1,4 +1,5 @@
-//! CUDA's devices: the presets as they come out on each chip, every other counter, and the sensors.
+//! CUDA's devices, with lanescope's presets as they come out on each chip, every other counter, and
+//! the sensors.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
@@ -14,7 +15,7 @@ use libloading::Library;
 
 use super::{Device, Group, Metric, Problem};
 
-/// A library that stays loaded, as a way to look up its functions.
+/// Loads a library for good, and returns a way to look up its functions.
 fn open(path: &Path) -> Option<impl Fn(&CStr) -> Option<*mut c_void> + use<>> {
     // SAFETY: only NVIDIA's libraries are opened, and a symbol is read as a bare address.
     unsafe {
@@ -33,7 +34,7 @@ fn python() -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path)
         .map(|folder| folder.join("python3"))
-        .find(|it| it.exists())
+        .find(|file| file.exists())
         .unwrap_or_default()
 }
 
@@ -64,7 +65,7 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         let chip = profiler
             .as_ref()
             .map_err(Clone::clone)
-            .and_then(|it| Chip::of_device(it, device));
+            .and_then(|profiler| Chip::of_device(profiler, device));
         let counters = chip.and_then(|chip| add_counters(chip, &mut groups));
         // SAFETY: the library is NVML.
         let sensors = unsafe { Sensors::open(&|name| nvml.as_ref()?(name), &driver, device) };
@@ -84,13 +85,14 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
     Ok((0..count).map(describe).collect())
 }
 
-/// What the chip has is listed even while it cannot be read.
+/// Adds the chip's groups of counters. They are listed even if they cannot be read now, and the
+/// error then says why.
 fn add_counters(mut chip: Chip, groups: &mut Vec<Group>) -> Result<(), nvidia::Problem> {
     let readable = chip.check_counters();
     let methods = [Method::Sampled, Method::PerKernel];
     for preset in &PRESETS {
-        let chosen = methods.map(|it| {
-            plan::choose(&chip, it, &[preset.name])
+        let chosen = methods.map(|method| {
+            plan::choose(&chip, method, &[preset.name])
                 .unwrap_or_default()
                 .metrics
         });
@@ -114,11 +116,12 @@ fn add_counters(mut chip: Chip, groups: &mut Vec<Group>) -> Result<(), nvidia::P
     readable
 }
 
-/// One group if its metrics are the same in time and per kernel, and otherwise one for each use.
+/// Makes groups from the metrics that can be sampled and those that can be counted per kernel: one
+/// group if the two lists are the same, and otherwise one for each.
 fn by_use(name: &str, description: &str, lists: [Vec<nvidia::Metric>; 2]) -> Vec<Group> {
     let [sampled, counted] = lists.map(|list| {
         list.into_iter()
-            .map(|it| (it.name.clone(), it))
+            .map(|metric| (metric.name.clone(), metric))
             .collect::<BTreeMap<_, _>>()
     });
     let uses = match sampled.keys().eq(counted.keys()) {

@@ -15,7 +15,8 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         "libamdhip64.so",
         "/opt/rocm/lib/libamdhip64.so",
     ];
-    // SAFETY: the library is AMD's runtime, which stays loaded, and each type is that of hip_runtime_api.h.
+    // SAFETY: the library is AMD's runtime, which stays loaded, and each type is that of
+    // hip_runtime_api.h.
     unsafe {
         let Some(library) = names.into_iter().find_map(|name| Library::new(name).ok()) else {
             return Ok(Vec::new());
@@ -46,7 +47,8 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
             }
         }
         let device = |index| {
-            let (mut name, mut bytes) = ([0; 256], 0);
+            let mut name = [0; 256];
+            let mut bytes = 0;
             name_of(name.as_mut_ptr(), name.len() as c_int - 1, index);
             Device {
                 backend: "hip",

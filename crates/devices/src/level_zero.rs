@@ -6,7 +6,7 @@ use lanescope_level_zero::{ZE_RESULT_ERROR_UNINITIALIZED, ZET_METRIC_TYPE_TIMEST
 
 use super::{Device, Group, Metric, Problem, level_zero_switches};
 
-/// Must come before anything that starts threads.
+/// Lists each device and each of its tiles. It must be called before anything starts a thread.
 pub fn devices() -> Result<Vec<Device>, Problem> {
     if level_zero_switches::metrics_need_the_switch() {
         // SAFETY: the process has one thread.
@@ -16,7 +16,8 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         return Ok(Vec::new());
     };
     let list = || -> zet::Result<_> {
-        let (mut all, mut roots) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut roots = 0;
         for driver in api.drivers()? {
             for device in driver.devices()? {
                 all.push(describe(&device, format!("ze:{roots}"))?);
@@ -29,7 +30,7 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         Ok(all)
     };
     match list() {
-        // So the loader says that no driver has a device.
+        // This is how the loader says that no driver has a device.
         Err(error) if error.status() == Some(ZE_RESULT_ERROR_UNINITIALIZED) => Ok(Vec::new()),
         listed => listed.map_err(|error| Problem {
             cause: error.to_string(),
@@ -42,7 +43,7 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
 fn describe(device: &zet::Device, label: String) -> zet::Result<Device> {
     let groups = device
         .enabled_metric_groups()
-        .and_then(|it| merged(&it).map_err(|error| Obstacle::behind(&error)));
+        .and_then(|groups| merged(&groups).map_err(|error| Obstacle::behind(&error)));
     let (groups, problem) = match groups {
         Ok(groups) => (groups, None),
         Err(Obstacle { cause, fix }) => (Vec::new(), Some(Problem { cause, fix })),
@@ -58,7 +59,7 @@ fn describe(device: &zet::Device, label: String) -> zet::Result<Device> {
     })
 }
 
-/// A driver lists a group once for each way of collecting it.
+/// Merges the groups of the same name. A driver lists a group once for each way of collecting it.
 fn merged(groups: &[MetricGroup]) -> zet::Result<Vec<Group>> {
     let mut merged = Vec::<Group>::new();
     for group in groups {
@@ -94,7 +95,7 @@ fn merged(groups: &[MetricGroup]) -> zet::Result<Vec<Group>> {
                 kind,
                 ..
             } = metric.properties()?;
-            // A report's time is its row's, and no metric of the run.
+            // A report's timestamp becomes the time of its row, so it is not listed as a metric.
             if kind != ZET_METRIC_TYPE_TIMESTAMP
                 && entry.metrics.iter().all(|other| other.name != name)
             {

@@ -1,7 +1,7 @@
 //! Finds out whether Level Zero's variables for metrics and debugging can be set for a program.
 //!
-//! Where Intel's driver cannot honour one, it hides its devices, and the program would fail. A driver reads them
-//! once, so each is tried in a child process.
+//! Where Intel's driver cannot honour one, it hides its devices, and the program would fail. A
+//! driver reads them once, so each is tried in a child process.
 
 use std::process::{Command, Stdio};
 
@@ -11,6 +11,7 @@ use lanescope_format::settings::metrics::Request;
 use lanescope_level_zero::zet::{self, Api};
 use serde::{Deserialize, Serialize};
 
+/// How long a child may take before its driver is given up as hung.
 const PATIENCE_SECONDS: u32 = 30;
 
 /// How many devices there are, and how many of them can do each thing.
@@ -21,9 +22,10 @@ struct Census {
     attachable: usize,
 }
 
-/// The child's part: `lanescope devices --try-level-zero`.
+/// Prints what the devices can do under this process's variables. This is the child's part, run as
+/// `lanescope devices --try-level-zero`.
 pub fn print_census() {
-    // SAFETY: the signal ends this process, if the driver hangs.
+    // SAFETY: `alarm` touches no memory. Its signal ends this process if the driver hangs.
     unsafe { libc::alarm(PATIENCE_SECONDS) };
     let drivers = Api::open()
         .and_then(|api| api.drivers())
@@ -49,6 +51,7 @@ pub fn print_census() {
     println!("\n{}", serde_json::json!(census));
 }
 
+/// Asks a child that has `variables` set to 1. A child that fails counts as having no device.
 fn census(variables: &[&str]) -> Census {
     let ask = || {
         let mut command = Command::new(std::env::current_exe().ok()?);
@@ -65,16 +68,19 @@ fn census(variables: &[&str]) -> Census {
     ask().unwrap_or_default()
 }
 
-/// Only where enabling at run time falls short.
+/// Whether to set the variable for metrics: some device has none without it, and setting it hides
+/// no device. `plain` is the census with no variable set.
 fn suits_metrics(plain: &Census) -> bool {
     plain.with_metrics < plain.devices && census(&[ZE_METRICS]).devices == plain.devices
 }
 
+/// Whether the variable for metrics must be set for this process to list them.
 pub fn metrics_need_the_switch() -> bool {
     suits_metrics(&census(&[]))
 }
 
-/// Sets those that `request` needs, and that cost the program no device.
+/// Returns `options` with each variable turned on that `request` needs, unless it would hide a
+/// device from the program.
 pub fn choose(request: &Request, options: Options) -> Options {
     if request.is_empty() {
         return options;

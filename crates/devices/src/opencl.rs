@@ -17,9 +17,11 @@ type Platforms = unsafe extern "C" fn(u32, *mut Handle, *mut u32) -> i32;
 type Devices = unsafe extern "C" fn(Handle, u64, u32, *mut Handle, *mut u32) -> i32;
 type Info = unsafe extern "C" fn(Handle, u32, usize, *mut c_void, *mut usize) -> i32;
 
-/// A query that fails, as it does where there is nothing to list, gives none.
+/// Runs one of OpenCL's queries that fill a list of handles. A failure gives an empty list, since
+/// that is also how OpenCL says that there is nothing to list.
 fn handles(query: impl FnOnce(u32, *mut Handle, *mut u32) -> i32) -> Vec<Handle> {
-    let (mut handles, mut count) = (vec![null_mut(); MAX_HANDLES], 0);
+    let mut handles = vec![null_mut(); MAX_HANDLES];
+    let mut count = 0;
     let status = query(MAX_HANDLES as u32, handles.as_mut_ptr(), &mut count);
     handles.truncate(if status == 0 { count as usize } else { 0 });
     handles
@@ -42,11 +44,12 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
         let info = library.get::<Info>(c"clGetDeviceInfo").map_err(lacks)?;
 
         let platforms = handles(|room, list, count| platforms(room, list, count));
-        let all = platforms
-            .into_iter()
-            .flat_map(|it| handles(|room, list, count| devices(it, ALL_TYPES, room, list, count)));
+        let all = platforms.into_iter().flat_map(|platform| {
+            handles(|room, list, count| devices(platform, ALL_TYPES, room, list, count))
+        });
         let describe = |(index, handle): (usize, Handle)| {
-            let (mut name, mut bytes) = ([0_u8; 1024], 0_u64);
+            let mut name = [0_u8; 1024];
+            let mut bytes = 0_u64;
             info(
                 handle,
                 NAME,

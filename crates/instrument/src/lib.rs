@@ -20,27 +20,27 @@ use lanescope_symbols::Binary;
 use lanescope_terminal as terminal;
 use serde::Serialize;
 
-/// One that the selection takes.
+/// A function that the selection matches, and whether it can be patched.
 #[derive(Serialize)]
 pub struct Function {
     pub name: String,
     pub symbol: String,
-    /// In the file, before any load bias.
+    /// The address in the file, before any load bias.
     pub address: u64,
     pub bytes: u64,
     pub instructions: usize,
     pub patched: bool,
-    /// Why it is not.
+    /// Why the function is left out, if it is.
     pub reason: Option<String>,
     #[serde(skip)]
     pub patch: Result<Patch, Obstacle>,
 }
 
-/// A binary, with what would be done to it.
+/// A binary, with the plan for patching it.
 pub struct Instrumentation {
     path: PathBuf,
     binary: Binary,
-    /// In order of address.
+    /// The functions that the selection matches, in order of address.
     pub functions: Vec<Function>,
 }
 
@@ -53,6 +53,7 @@ fn refused(path: &Path, refusal: &Refusal) -> anyhow::Error {
 }
 
 impl Instrumentation {
+    /// Reads the binary and decides which functions can be patched. It writes nothing.
     pub fn plan(path: &Path, selection: &Selection) -> Result<Self> {
         let matcher = Matcher::new(selection)?;
         let plan = || -> Result<Self, Refusal> {
@@ -86,6 +87,7 @@ impl Instrumentation {
         plan().map_err(|refusal| refused(path, &refusal))
     }
 
+    /// Fails, with the likely reason, if the selection matches no function.
     pub fn check_for_match(&self) -> Result<()> {
         let path = self.path.display();
         match (self.functions.is_empty(), self.binary.is_stripped()) {
@@ -101,9 +103,10 @@ impl Instrumentation {
         }
     }
 
-    /// Also puts the agent beside it.
+    /// Writes the patched copy to `output`, and the agent into a folder beside it.
     pub fn write(&self, agent: Agent, output: &Path) -> Result<()> {
-        let (input, old) = (self.path.metadata()?, output.metadata().ok());
+        let input = self.path.metadata()?;
+        let old = output.metadata().ok();
         if old
             .as_ref()
             .is_some_and(|old| (old.dev(), old.ino()) == (input.dev(), input.ino()))
@@ -151,7 +154,8 @@ impl Instrumentation {
     }
 }
 
-/// By rename, so that a process which has the old file loaded goes on.
+/// Writes each part at its offset. The file appears by rename, so that a process which has the old
+/// one loaded goes on unharmed.
 fn replace(path: &Path, mode: u32, parts: &[(u64, &[u8])]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     let draft = tempfile::Builder::new()

@@ -2,9 +2,11 @@
 
 /// Three significant digits, in the largest unit that keeps the number at 1 or more.
 fn scaled(value: f64, units: &[&str]) -> String {
-    let (mut value, mut unit) = (value, 0);
+    let mut value = value;
+    let mut unit = 0;
     while value.abs() >= 999.5 && unit + 1 < units.len() {
-        (value, unit) = (value / 1000.0, unit + 1);
+        value = value / 1000.0;
+        unit = unit + 1;
     }
     let decimals = if unit == 0 {
         0
@@ -87,17 +89,16 @@ pub fn parse_duration(text: &str) -> Result<i64, String> {
     nanos.ok_or_else(|| "give a number and a unit (ns, us, ms, s, min or h), as in 1.5s".into())
 }
 
-/// Bytes, from text such as `2GB`. A unit with no `B` is a power of two, as it is to `du` and Slurm.
+/// Bytes, from text such as `2GB`. A unit with no `B` is a power of two, as it is to `du` and
+/// Slurm.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (number, unit) = (
-        number
-            .trim()
-            .parse::<f64>()
-            .ok()
-            .filter(|number| *number >= 0.0),
-        unit.to_lowercase(),
-    );
+    let number = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|number| *number >= 0.0);
+    let unit = unit.to_lowercase();
     let scale = ["k", "m", "g", "t"]
         .iter()
         .zip(1..)

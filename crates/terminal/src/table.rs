@@ -4,19 +4,21 @@ use lanescope_model::text::printable;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 const GAP: &str = "  ";
-/// A long name does not widen every row of a query's result.
+/// No column is padded wider than this, so that one long name does not widen every row.
 const MAX_PADDING: usize = 80;
 
 pub enum Field {
-    /// Aligned to the right.
+    /// A column with any number in it is aligned to the right, and is never cut.
     Number(String),
     Text(String),
     Blank,
 }
 
+/// Rows of text in aligned columns. A long table can be printed in parts, since the widths carry
+/// over from one part to the next.
 #[derive(Default)]
 pub struct Table {
-    /// The heading is the first, until it has been printed.
+    /// The rows that have not been taken yet. At first that includes the headings.
     rows: Vec<Vec<String>>,
     widths: Vec<usize>,
     is_numeric: Vec<bool>,
@@ -55,7 +57,7 @@ impl Table {
         self.rows.push(row);
     }
 
-    /// The rows so far. To fit `width`, the widest text is cut.
+    /// Renders and removes the rows so far. To fit `width`, the widest columns of text are cut.
     pub fn take_text(&mut self, width: Option<usize>) -> String {
         let mut widths = self.widths.clone();
         if let (Some(width), Some(last)) = (width, widths.last_mut()) {
@@ -102,7 +104,8 @@ impl Table {
     }
 }
 
-/// Cuts in the middle, since a path's end and a name's start both matter.
+/// Shortens `text` to `room` columns. It cuts in the middle, since a path's end and a name's start
+/// both matter.
 pub fn cut(text: String, room: usize) -> String {
     fn within(characters: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
         characters
@@ -117,10 +120,8 @@ pub fn cut(text: String, room: usize) -> String {
         return text;
     }
     let head_room = room.saturating_sub(1) / 3;
-    let (head, tail) = (
-        within(text.chars(), head_room),
-        within(text.chars().rev(), room.saturating_sub(1) - head_room),
-    );
+    let head = within(text.chars(), head_room);
+    let tail = within(text.chars().rev(), room.saturating_sub(1) - head_room);
     head.into_iter()
         .chain(['…'])
         .chain(tail.into_iter().rev())

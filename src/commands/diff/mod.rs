@@ -17,7 +17,7 @@ use crate::{input, ui};
 pub struct Arguments {
     /// A run, another tool's trace, or a folder with one of those for each repeat
     before: PathBuf,
-    /// The same, after the change
+    /// The run, trace or folder of repeats from after the change
     after: PathBuf,
     /// Print every row, as JSON
     #[arg(long)]
@@ -39,15 +39,17 @@ fn parse_percent(text: &str) -> Result<f64, String> {
     percent.ok_or_else(|| "give a percentage of 0 or more, as in 3".into())
 }
 
+/// What changed between two sides, for `diff` and `view`.
 pub struct Comparison {
     pub difference: Difference,
+    /// The path of one trace of each side, before and after.
     pub first_repeats: [PathBuf; 2],
 }
 
 impl Comparison {
     pub fn of(before: &Path, after: &Path) -> Result<Self> {
-        let ((mut before_paths, before), (mut after_paths, after)) =
-            (digests(before)?, digests(after)?);
+        let (mut before_paths, before) = digests(before)?;
+        let (mut after_paths, after) = digests(after)?;
         let difference = compare(&before, &after);
         ensure!(
             difference.per_step || !before.iter().chain(&after).any(|digest| digest.has_window),
@@ -104,6 +106,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     Ok(printed.map(|()| 0)?)
 }
 
+/// Reads each repeat of one side, and warns of those that have losses or failed.
 fn digests(side: &Path) -> Result<(Vec<PathBuf>, Vec<Digest>)> {
     let repeats = repeats::digest_each(side, |trace, path| {
         let name = path.display();

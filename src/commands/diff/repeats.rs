@@ -10,19 +10,20 @@ use lanescope_terminal as terminal;
 
 use crate::input;
 
-/// An entry of the folder that is a trace.
+/// An entry of the folder that is a trace by itself.
 struct Part {
     path: PathBuf,
-    /// Differs from `path` within an archive.
+    /// Where the entry's files lie. It differs from `path` within an archive.
     on_disk: PathBuf,
-    /// Is empty if the trace does not name it.
+    /// The host of the first process, or empty if the trace does not name it.
     host: String,
     ranks: BTreeSet<u32>,
     pid: Option<u32>,
     time_ns: Range<i64>,
 }
 
-/// What `digest` makes of each repeat. There is at least one.
+/// Calls `digest` on each repeat under `path`, and returns at least one result. A path that is one
+/// trace counts as one repeat.
 pub fn digest_each<T>(
     path: &Path,
     mut digest: impl FnMut(&Trace, &Path) -> Result<T>,
@@ -32,7 +33,8 @@ pub fn digest_each<T>(
         Trace::open_run(&folder),
         Err(lanescope_store::Error::NotARun(_))
     );
-    let (mut parts, mut left_out) = (Vec::new(), Vec::new());
+    let mut parts = Vec::new();
+    let mut left_out = Vec::new();
     for on_disk in if is_run || !folder.is_dir() {
         Vec::new()
     } else {
@@ -60,7 +62,7 @@ pub fn digest_each<T>(
             "",
         );
     }
-    // Opened a second time, so that only one is in memory at once.
+    // Each is opened a second time, so that only one is in memory at once.
     parts
         .iter()
         .map(|part| digest(&input::open(&part.path)?, &part.path))
@@ -95,7 +97,10 @@ impl Part {
         is_named_for_host && lanescope_ingest::is_host_folder(&self.on_disk)
     }
 
-    /// Some tools count from the start of each trace, so that all their traces only seem to.
+    /// Whether two different processes ran at the same time.
+    ///
+    /// Some tools count time from the start of each trace, so that all their traces seem to
+    /// overlap. A trace that starts before its own length has passed is taken for one of those.
     fn ran_beside(&self, other: &Self) -> bool {
         let Range { start, end } = self.time_ns;
         self.pid != other.pid
@@ -105,6 +110,10 @@ impl Part {
     }
 }
 
+/// Decides whether the entries are parts of one job, or else repeats.
+///
+/// They are one job if they are the folders of its hosts, files with different ranks, the files of
+/// one split output, or files that were recorded at the same time.
 fn are_one_job(parts: &[Part], folder: &Path) -> Result<bool> {
     if let [only] = parts
         && lanescope_ingest::is_anchor(&only.on_disk)

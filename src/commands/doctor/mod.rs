@@ -16,18 +16,22 @@ use crate::{AGENT, input};
 
 const PYTHON_PROBE: &str = "def probe(): pass\nprobe()";
 const SAMPLING_PROBE: &str = "i=0; while [ $i -lt 30000 ]; do i=$((i + 1)); done; sleep 0.05";
-/// Each exits with 10 if its runtime is not installed, and with 11 if that has no device to use.
+// Each of these device probes exits with `NO_RUNTIME` or `NO_DEVICE` if it cannot run.
 const CUDA_PROBE: &str = include_str!("probe_cuda.py");
 const HIP_PROBE: &str = include_str!("probe_hip.py");
 const LEVEL_ZERO_PROBE: &str = include_str!("probe_level_zero.py");
 const OPENCL_PROBE: &str = include_str!("probe_opencl.py");
 
+const NO_RUNTIME: u8 = 10;
+const NO_DEVICE: u8 = 11;
+
 type Check = fn() -> Result<Finding>;
 
 enum Finding {
     Works(String),
-    /// Not on this machine, which is no fault.
+    /// The feature is not installed on this machine, which is no fault.
     Absent(&'static str),
+    /// The feature is there, and works only in part or not at all.
     Limited {
         cause: String,
         fix: String,
@@ -44,7 +48,7 @@ impl Finding {
         }
     }
 
-    /// For a probe that did not record what it should have.
+    /// Explains a probe that did not record what it should have, by its first loss.
     fn from_losses(summary: &Summary) -> Self {
         match summary.losses.first() {
             Some(loss) => Self::limited(
@@ -59,7 +63,7 @@ impl Finding {
     }
 }
 
-/// Fails only if nothing at all can be recorded.
+/// Prints a line for each check. The status is 1 only if nothing at all can be recorded.
 pub fn run() -> Result<u8> {
     let checks: [(&str, Check); 9] = [
         ("recording", recording),
@@ -104,6 +108,7 @@ pub fn find_python() -> Option<&'static str> {
     })
 }
 
+/// Records `command` in a temporary folder, and returns its exit status and its summary.
 fn probe(command: &[&str], options: Options) -> Result<(u8, Summary)> {
     let folder = tempfile::tempdir()
         .map_err(|cause| anyhow::anyhow!("{cause}\n  fix: point TMPDIR at a writable folder"))?;
@@ -203,7 +208,8 @@ fn opencl() -> Result<Finding> {
     )
 }
 
-/// Through Python, so that the libraries of its environment are found, as they would be for a real job.
+/// Checks one GPU runtime. The probe runs in Python, so that the libraries of that environment are
+/// found as they would be in a real job.
 fn device(script: &str, absence: &'static str, fix_for_no_device: &str) -> Result<Finding> {
     let Some(python) = find_python() else {
         return Ok(Finding::Absent("not checked, since the check needs Python"));
@@ -216,8 +222,8 @@ fn device(script: &str, absence: &'static str, fix_for_no_device: &str) -> Resul
         },
     )?;
     Ok(match (status, summary.devices.first()) {
-        (10, _) => Finding::Absent(absence),
-        (11, _) => Finding::limited("the runtime has no device to use", fix_for_no_device),
+        (NO_RUNTIME, _) => Finding::Absent(absence),
+        (NO_DEVICE, _) => Finding::limited("the runtime has no device to use", fix_for_no_device),
         (_, Some(device)) => Finding::Works(format!(
             "work on {} is recorded",
             device.name.as_deref().unwrap_or("device 0")

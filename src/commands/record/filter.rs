@@ -8,6 +8,7 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use lanescope_compat::scorep;
 use lanescope_format::settings::filter::{Filter, Rule};
 
+/// The flags as clap derives them, which loses the order between `--include` and `--exclude`.
 #[derive(Args)]
 struct Given {
     /// Record only what this file's rules keep, in Score-P's grammar

@@ -6,7 +6,8 @@ use lanescope_patch::{BadPattern, Matcher};
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Arguments {
-    /// Record each call of the native functions that match, by demangled name with or without parameters
+    /// Record each call of the native functions that match, by demangled name with or without
+    /// parameters
     #[arg(long, value_name = "REGEX", value_parser = pattern)]
     functions: Vec<String>,
     /// Leave out the native functions that match
@@ -26,7 +27,7 @@ pub struct Arguments {
     min_instructions: u32,
 }
 
-/// For clap: a text that is a regular expression.
+/// Checks, as a value parser for clap, that `text` is a regular expression that the agent can use.
 pub fn pattern(text: &str) -> Result<String, BadPattern> {
     let functions = Patterns {
         only: vec![text.into()],
@@ -40,6 +41,7 @@ pub fn pattern(text: &str) -> Result<String, BadPattern> {
 }
 
 impl Arguments {
+    /// Returns `None` if no function was asked for.
     pub fn into_selection(self) -> Option<Selection> {
         (!self.functions.is_empty()).then(|| Selection {
             functions: Patterns {

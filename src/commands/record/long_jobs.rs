@@ -4,8 +4,10 @@ use lanescope_format::settings::Options;
 use lanescope_model::RankSet;
 use lanescope_model::units::{parse_bytes, parse_duration};
 
-/// A process saves four times a second, and its blocks take up to some hundred kilobytes.
+/// The smallest window. Events are dropped a block at a time, and a process saves four times a
+/// second.
 const MIN_KEEP_NS: i64 = 500_000_000;
+/// The smallest limit on a run's size. One block may take some hundred kilobytes.
 const MIN_BYTES: u64 = 1_000_000;
 
 #[derive(clap::Args)]
@@ -14,7 +16,8 @@ pub struct Arguments {
     /// Record only these ranks, as in 0,8-15
     #[arg(long, value_name = "LIST")]
     pub ranks: Option<RankSet>,
-    /// Share the run with the other launchers that give this name; mpirun, srun and torchrun need none
+    /// Share the run with the other launchers that give this name; mpirun, srun and torchrun need
+    /// none
     #[arg(long, value_name = "NAME")]
     pub job: Option<String>,
     /// Keep only the latest events, as in 60s; spans that are still open stay
@@ -41,8 +44,10 @@ fn parse_size(text: &str) -> Result<u64, String> {
 }
 
 impl Arguments {
+    /// Returns `options` with what these flags set.
     pub fn apply(&self, options: Options) -> Options {
-        let (keep_ns, max_bytes) = (self.keep.unwrap_or(0) as u64, self.max_size.unwrap_or(0));
+        let keep_ns = self.keep.unwrap_or(0) as u64;
+        let max_bytes = self.max_size.unwrap_or(0);
         Options {
             keep_ns,
             max_bytes,

@@ -15,7 +15,8 @@ pub struct Arguments {
     #[arg(long, value_name = "HZ", default_value_t = DEFAULT_HZ, requires = "metrics")]
     #[arg(value_parser = value_parser!(u32).range(1..=200_000))]
     metrics_rate: u32,
-    /// Count these exactly for each kernel, which runs them one at a time; with no names, those of --metrics
+    /// Count these exactly for each kernel, which runs them one at a time; with no names, those of
+    /// --metrics
     #[arg(long, value_name = "GROUP", value_delimiter = ',', value_parser = name)]
     #[arg(num_args = 0..=1, require_equals = true)]
     metrics_per_kernel: Option<Vec<String>>,
@@ -34,6 +35,8 @@ fn name(text: &str) -> Result<String, &'static str> {
 }
 
 impl Arguments {
+    /// A bare `--metrics-per-kernel` takes over the names of `--metrics`, which are then counted
+    /// instead of sampled.
     pub fn into_request(self) -> Result<Request, clap::Error> {
         let (sampled, per_kernel) = match self.metrics_per_kernel {
             Some(names) if names.is_empty() && self.metrics.is_empty() => {

@@ -184,7 +184,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     Ok(status)
 }
 
-/// A name in the working folder that is not taken.
+/// Makes up a name for the run that is not taken in the working folder.
 fn fresh_folder(program: &OsStr) -> PathBuf {
     let name = Path::new(program)
         .file_name()

@@ -47,7 +47,7 @@ fn parse_length(text: &str) -> Result<i64, String> {
 }
 
 impl Arguments {
-    /// The defaults, but for what these flags set.
+    /// Returns the default options, with what these flags set.
     pub fn options(&self) -> Options {
         let nanos = |time: Option<i64>| time.unwrap_or(0) as u64;
         Options {

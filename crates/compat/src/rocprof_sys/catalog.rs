@@ -1,5 +1,5 @@
-//! Every setting that is known, by its name after `ROCPROFSYS_`: those that are honoured, those that are refused, and
-//! those that have nothing to act on.
+//! Every setting that is known, by its name after `ROCPROFSYS_`: those that are honoured, those
+//! that are refused, and those that have nothing to act on.
 
 pub const PREFIX: &str = "ROCPROFSYS_";
 
@@ -100,7 +100,7 @@ pub const HONOURED: &[Setting] = settings! {
     CAUSAL_FUNCTION_EXCLUDE: Text, "", "The same for functions";
 };
 
-/// Older names, and the present ones.
+/// Each older name of a setting, with its present one.
 pub const RENAMED: [(&str, &str); 7] = [
     ("USE_PERFETTO", "TRACE"),
     ("USE_TIMEMORY", "PROFILE"),
@@ -114,7 +114,8 @@ pub const RENAMED: [(&str, &str); 7] = [
 pub const NO_COUNTERS: &str =
     "this stand-in reads no hardware counters; `lanescope record --metrics` reads a GPU's";
 
-/// By the reason. Each may be off or empty, or have AMD's default, which follows `=`.
+/// The settings that are refused, grouped by the reason. Each is still accepted if it is off or
+/// empty, or has AMD's default, which follows `=`.
 pub const REFUSED: &[(&str, &str)] = &[
     (
         NO_COUNTERS,
@@ -162,8 +163,9 @@ pub const REFUSED: &[(&str, &str)] = &[
     ),
 ];
 
-/// They tune machinery that lanescope does not have, or matter only beside a setting that is refused. A name that
-/// ends in `_` stands for all that begin with it.
+/// The settings that are accepted and ignored. They tune machinery that lanescope does not have, or
+/// matter only beside a setting that is refused. A name that ends in `_` stands for all that begin
+/// with it.
 pub const WITHOUT_EFFECT: &str = "\
     CI CI_ DEBUG DEBUG_ DL_VERBOSE LOG_LEVEL MONOCHROME NUM_THREADS NUM_THREADS_HINT THREAD_POOL_SIZE RECYCLE_TIDS \
     TMPDIR USE_TEMPORARY_FILES ENABLE_SIGNAL_HANDLER IGNORE_DYNINST_TRAMPOLINE SUPPRESS_ TRACE_LEGACY \
@@ -176,12 +178,12 @@ pub fn honoured(name: &str) -> Option<&'static Setting> {
     HONOURED.iter().find(|setting| setting.name == name)
 }
 
-/// Each with AMD's default and the reason.
+/// Lists each refused setting's name, AMD's default for it, and the reason.
 pub fn refused() -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
     REFUSED.iter().flat_map(|(reason, names)| {
         names
             .split(' ')
-            .map(|it| it.split_once('=').unwrap_or((it, "")))
+            .map(|entry| entry.split_once('=').unwrap_or((entry, "")))
             .map(|(name, usual)| (name, usual, *reason))
     })
 }
@@ -189,5 +191,5 @@ pub fn refused() -> impl Iterator<Item = (&'static str, &'static str, &'static s
 pub fn is_without_effect(name: &str) -> bool {
     WITHOUT_EFFECT
         .split(' ')
-        .any(|it| it == name || it.ends_with('_') && name.starts_with(it))
+        .any(|pattern| pattern == name || pattern.ends_with('_') && name.starts_with(pattern))
 }

@@ -1,4 +1,5 @@
-//! A causal profile as rocprof-sys's JSON and as coz's text. Each profile is added to what the files hold.
+//! A causal profile as rocprof-sys's JSON and as coz's text. Each profile is added to what the
+//! files hold.
 
 use std::fmt::Write as _;
 use std::fs;
@@ -11,10 +12,11 @@ use anyhow::{Result, anyhow};
 use lanescope_causal::{Experiment, Location, Profile, Progress};
 use serde_json::{Value, json};
 
-/// What a sample stands for.
+/// The CPU time that one sample stands for in the files.
 const PERIOD_NS: u64 = 1_000_000;
 const RECORDS: &str = "/rocprofsys/causal/records";
 
+/// The two files that a causal profile is added to.
 pub struct CausalFiles {
     json: PathBuf,
     coz: PathBuf,
@@ -40,7 +42,7 @@ fn draft_beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
         .tempfile_in(folder)
 }
 
-/// By rename.
+/// Writes a file by rename, so that a failure leaves the old one whole.
 fn replace(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let mut draft = draft_beside(path)?;
@@ -51,7 +53,8 @@ fn replace(path: &Path, text: &str) -> Result<()> {
 }
 
 impl CausalFiles {
-    /// `stem` gets the two extensions. Whatever would stop the writing shows now, before the program runs.
+    /// Names the files by adding `.json` and `.coz` to `stem`, and checks now, before the program
+    /// runs, that they can be written. With `reset`, what they hold is dropped.
     pub fn open(stem: &Path, reset: bool) -> Result<Self> {
         let files = Self {
             json: stem.with_added_extension("json"),
@@ -78,7 +81,8 @@ impl CausalFiles {
             return Ok(json!({"rocprofsys": {"causal": {"records": []}}}));
         };
         let document = serde_json::from_str::<Value>(&text).ok();
-        let document = document.filter(|it| it.pointer(RECORDS).is_some_and(Value::is_array));
+        let document =
+            document.filter(|document| document.pointer(RECORDS).is_some_and(Value::is_array));
         document.ok_or_else(|| cannot_write(&self.json, "it is there, and is no causal profile"))
     }
 
@@ -88,7 +92,7 @@ impl CausalFiles {
             .pointer_mut(RECORDS)
             .and_then(Value::as_array_mut)
             .into_iter()
-            .for_each(|it| it.push(record(profile)));
+            .for_each(|records| records.push(record(profile)));
         replace(&self.json, &serde_json::to_string_pretty(&document)?)?;
         replace(
             &self.coz,
@@ -97,7 +101,7 @@ impl CausalFiles {
     }
 }
 
-/// Each location in scope that has any, with how many.
+/// Lists each location in scope that has samples, with their number.
 fn samples(profile: &Profile) -> impl Iterator<Item = (&Location, u64)> {
     let counts = profile
         .locations
@@ -120,8 +124,8 @@ fn points<'a>(
 ) -> impl Iterator<Item = (&'a str, &'a Progress)> {
     let points = profile.points.iter().zip(&experiment.progress);
     points
-        .filter_map(|(name, it)| Some((name.as_deref()?, it)))
-        .filter(|(_, it)| it.visits + it.departures > 0)
+        .filter_map(|(name, progress)| Some((name.as_deref()?, progress)))
+        .filter(|(_, progress)| progress.visits + progress.departures > 0)
 }
 
 fn info(location: &Location) -> Value {
@@ -143,10 +147,8 @@ fn record(profile: &Profile) -> Value {
         .iter()
         .enumerate()
         .map(|(index, experiment)| {
-            let (location, speedup) = (
-                &profile.locations[experiment.location].0,
-                u64::from(experiment.speedup_percent),
-            );
+            let location = &profile.locations[experiment.location].0;
+            let speedup = u64::from(experiment.speedup_percent);
             let points = points(profile, experiment).map(|(name, progress)| {
                 json!({
                     "hash": BuildHasherDefault::<DefaultHasher>::new().hash_one(name),
@@ -230,11 +232,11 @@ fn coz_text(profile: &Profile) -> Result<String> {
         }
     }
     writeln!(text, "runtime\ttime={}", profile.runtime.as_nanos())?;
-    samples(profile).try_for_each(|(it, count)| {
+    samples(profile).try_for_each(|(location, count)| {
         writeln!(
             text,
             "samples\tlocation={}\tcount={count}",
-            field(&it.name())
+            field(&location.name())
         )
     })?;
     Ok(text)

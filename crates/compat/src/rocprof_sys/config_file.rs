@@ -15,7 +15,7 @@ const MAX_MEBIBYTES: u64 = 16;
 /// The key at the root of AMD's JSON files.
 pub const PROJECT: &str = "rocprofiler-systems";
 
-/// The names, without their prefix, and the values.
+/// Reads a file of settings. Returns each name, without its prefix, with its value.
 pub fn read(path: &Path) -> Result<Vec<(String, String)>> {
     let parsed = text_file::read(path, MAX_MEBIBYTES)
         .map_err(Into::into)
@@ -38,10 +38,11 @@ fn bare(name: &str) -> String {
         .map_or_else(|| name.clone(), Into::into)
 }
 
-/// Lines of `NAME = value`. A name that begins with `$` is a variable for later lines, and `$env:NAME` is the
-/// environment's.
+/// Parses lines of `NAME = value`. A name that begins with `$` is a variable for later lines, and
+/// `$env:NAME` is one of the environment.
 fn from_text(text: &str) -> Result<Vec<(String, String)>> {
-    let (mut variables, mut settings) = (BTreeMap::<String, String>::new(), Vec::new());
+    let mut variables = BTreeMap::<String, String>::new();
+    let mut settings = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
         let line = line.split('#').next().unwrap_or_default().trim();
         if line.is_empty() {
@@ -51,12 +52,13 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
         let (name, value) = line
             .split_once('=')
             .with_context(|| format!("line {number} has no ="))?;
-        let (name, value) = (name.trim(), value.trim().trim_matches('"'));
+        let name = name.trim();
+        let value = value.trim().trim_matches('"');
         let value = match value.strip_prefix("$env:") {
             Some(variable) => std::env::var(variable).unwrap_or_default(),
             None => variables
                 .get(&value.to_uppercase())
-                .map_or(value, |it| it)
+                .map_or(value, |defined| defined)
                 .into(),
         };
         match name.strip_prefix("$env:") {
@@ -74,7 +76,8 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
     Ok(settings)
 }
 
-/// The root's key has changed with AMD's releases, and `metadata.json` will do too.
+/// Parses settings in JSON. Any key is accepted at the root, since AMD has changed it between
+/// releases, and so is a run's `metadata.json`.
 fn from_json(text: &str) -> Result<Vec<(String, String)>> {
     let document: BTreeMap<String, Value> = serde_json::from_str(text)?;
     let settings = document
@@ -106,7 +109,7 @@ fn from_json(text: &str) -> Result<Vec<(String, String)>> {
     values.collect()
 }
 
-/// Those that belong in a file.
+/// Lists the settings that belong in a file.
 pub fn storable() -> impl Iterator<Item = &'static Setting> {
     HONOURED
         .iter()

@@ -1,5 +1,5 @@
-//! AMD's style of command line, as tables: short options of two letters, switches that may be given a value, and the
-//! program after `--`. Most options only set a setting.
+//! AMD's style of command line, as tables: short options of two letters, switches that may be given
+//! a value, and the program after `--`. Most options only set a setting.
 
 use std::ffi::OsString;
 
@@ -13,28 +13,31 @@ use crate::unknown_option;
 
 const COMMAND: &str = "COMMAND";
 
+/// The values that an option takes. A text is the value's name in the help.
 #[derive(Clone, Copy)]
 pub enum Takes {
-    /// Nothing, or a yes or no.
+    /// No value, or a yes or no.
     Switch,
     One(&'static str),
     Optional(&'static str),
-    /// One or more.
+    /// One or more values.
     Many(&'static str),
-    /// Or none.
+    /// Any number of values, or none.
     Any(&'static str),
+    /// One of these words.
     OneOf(&'static [&'static str]),
+    /// Any number of these words.
     SomeOf(&'static [&'static str]),
 }
 
 #[derive(Clone, Copy)]
 pub struct Flag {
-    /// The long name first, and then any others, without their dashes.
+    /// The long name and then any others, without dashes and with spaces between them.
     pub names: &'static str,
     pub takes: Takes,
-    /// The settings that get its value.
+    /// The settings that get the option's value, with spaces between them.
     pub sets: &'static str,
-    /// With none, it is not listed.
+    /// The line in `--help`. An option with an empty one is hidden.
     pub help: &'static str,
 }
 
@@ -52,6 +55,7 @@ pub const fn flag(
     }
 }
 
+/// The options that most commands share.
 pub const GENERAL: &[Flag] = &[
     flag("config c", Takes::Any("FILE"), "", "Files of settings"),
     flag(
@@ -64,21 +68,23 @@ pub const GENERAL: &[Flag] = &[
     flag("monochrome", Takes::Switch, "MONOCHROME", ""),
 ];
 
+/// One command's grammar.
 pub struct Tool {
     pub name: &'static str,
     pub about: &'static str,
     /// What follows `--`, if anything does.
     pub operands: &'static str,
-    /// Where two have a name, the first keeps it.
+    /// If two flags have the same long name, the first counts.
     pub flags: Vec<Flag>,
-    /// By the reason, each option's names with commas between the options.
+    /// The options that are refused: each reason, and then its options with commas between them.
     pub refused: &'static [(&'static str, &'static str)],
 }
 
+/// A parsed command line. Options are looked up by their long names.
 pub struct CommandLine {
     matches: ArgMatches,
     pub command: Vec<OsString>,
-    /// Those that the options set.
+    /// The settings that the options set.
     pub settings: Settings,
 }
 
@@ -87,11 +93,12 @@ impl Flag {
         self.names.split(' ').next().unwrap_or_default()
     }
 
-    /// Its short option of two letters, which clap cannot know.
+    /// The flag's short option of two capitals, such as `MI`. Clap has no such options, so they are
+    /// spelled out before it parses.
     fn pair(&self) -> Option<&'static str> {
         self.names
             .split(' ')
-            .find(|name| name.len() == 2 && name.bytes().all(|it| it.is_ascii_uppercase()))
+            .find(|name| name.len() == 2 && name.bytes().all(|letter| letter.is_ascii_uppercase()))
     }
 
     fn argument(&self) -> Arg {
@@ -112,13 +119,11 @@ impl Flag {
                 });
         let switch = |text: &str| {
             parse_switch(text)
-                .map(|it| it.to_string())
+                .map(|is_on| is_on.to_string())
                 .ok_or("give yes or no")
         };
-        let (single, list) = (
-            named.clone().allow_negative_numbers(true),
-            named.action(ArgAction::Append),
-        );
+        let single = named.clone().allow_negative_numbers(true);
+        let list = named.action(ArgAction::Append);
         match self.takes {
             Takes::Switch => single
                 .num_args(0..=1)
@@ -141,7 +146,7 @@ impl Flag {
 }
 
 impl Tool {
-    /// Prints the help and exits, if that is asked for or an option is unknown.
+    /// Parses this process's command line. It exits if help is asked for or an option is unknown.
     pub fn parse(mut self) -> Result<CommandLine> {
         let refused = self.refused.iter().flat_map(|(reason, options)| {
             options
@@ -213,13 +218,14 @@ impl Tool {
             .args(self.flags.iter().map(Flag::argument).chain(operands))
     }
 
+    /// Rewrites this process's arguments into a form that clap can parse.
     fn words(&self) -> Vec<OsString> {
         let mut words: Vec<_> = std::env::args_os().skip(1).collect();
         // With no options, the program needs no dashes before it.
         if !self.operands.is_empty()
             && words
                 .first()
-                .is_some_and(|it| !it.as_encoded_bytes().starts_with(b"-"))
+                .is_some_and(|word| !word.as_encoded_bytes().starts_with(b"-"))
         {
             words.insert(0, "--".into());
         }
@@ -249,7 +255,7 @@ impl CommandLine {
             .flatten()
             .into_iter()
             .flatten()
-            .map(|it| &**it)
+            .map(|value| &**value)
             .collect()
     }
 
@@ -279,7 +285,7 @@ impl CommandLine {
         self.values(option).into_iter().map(parse).collect()
     }
 
-    /// On behalf of an option.
+    /// Sets the setting `name`, and notes `option` as its origin for messages.
     pub fn set(&mut self, option: &str, name: &str, value: &str) {
         self.settings
             .set(name, value, Origin::Option(format!("--{option}")));

@@ -14,14 +14,15 @@ use super::layout::{Labels, timemory};
 use super::settings::Settings;
 use crate::placeholders::Values;
 
+/// A file that was written, as `metadata.json` lists it.
 pub struct Written {
-    /// As in `json`.
+    /// The kind of file, such as `json` or `text`.
     pub form: &'static str,
     pub key: &'static str,
     pub path: PathBuf,
 }
 
-/// Each label, with the hash that the profiles know it by.
+/// Writes `functions.json`: each label, with the hash that the profiles know it by.
 pub fn write_functions(labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     write!(out, r#"{{"{PROJECT}": {{"functions": "#)?;
     let hashes = labels
@@ -31,7 +32,8 @@ pub fn write_functions(labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "}}}}")
 }
 
-/// Results are shared, so of the environment it has only the settings.
+/// Makes the content of `metadata.json`. Results get shared, so it has no variables of the
+/// environment but the settings.
 pub fn document(
     settings: &Settings,
     process: &Process,
@@ -46,7 +48,7 @@ pub fn document(
             .push(json!({"key": key, "value": [path.to_string_lossy()]}));
     }
     let environment = std::env::vars_os().filter_map(|(name, value)| {
-        Some(json!({"key": name.to_str().filter(|it| it.starts_with(PREFIX))?, "value": value.to_string_lossy()}))
+        Some(json!({"key": name.to_str().filter(|name| name.starts_with(PREFIX))?, "value": value.to_string_lossy()}))
     });
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let first = |key| {
@@ -54,7 +56,7 @@ pub fn document(
             .lines()
             .find(|line| line.starts_with(key))?
             .split_once(": ")
-            .map(|(_, it)| it)
+            .map(|(_, value)| value)
     };
     let info = json!({
         "LANESCOPE_VERSION": env!("CARGO_PKG_VERSION"),

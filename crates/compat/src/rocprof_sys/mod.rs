@@ -1,5 +1,5 @@
-//! AMD's ROCm Systems Profiler. Each of its commands turns its options into `ROCPROFSYS_*` settings, and those
-//! into a recording and some exports of it.
+//! AMD's ROCm Systems Profiler. Each of its commands turns its options into `ROCPROFSYS_*`
+//! settings, and those into a recording and some exports of it.
 
 mod catalog;
 mod causal_files;
@@ -63,7 +63,8 @@ pub(crate) const STAND_IN: StandIn = StandIn {
     ],
 };
 
-/// Ends the process as wrong usage does, if the options or settings cannot be honoured.
+/// Unwraps the result of reading options or settings. An error ends the process with status 2, as
+/// wrong usage does.
 fn or_refuse<T>(outcome: Result<T>) -> T {
     outcome.unwrap_or_else(|error| {
         terminal::say("error", &format!("{error:#}"));
@@ -74,8 +75,8 @@ fn or_refuse<T>(outcome: Result<T>) -> T {
 /// Here, or else on `PATH`.
 fn find_file(name: &OsStr, what: &str) -> Result<PathBuf> {
     let folders = env::var_os("PATH").unwrap_or_default();
-    let mut paths =
-        std::iter::once(name.into()).chain(env::split_paths(&folders).map(|it| it.join(name)));
+    let mut paths = std::iter::once(name.into())
+        .chain(env::split_paths(&folders).map(|folder| folder.join(name)));
     let found = paths.find(|path: &PathBuf| path.is_file());
     found.with_context(|| {
         format!(
@@ -85,13 +86,15 @@ fn find_file(name: &OsStr, what: &str) -> Result<PathBuf> {
     })
 }
 
-/// A scratch run, with the user API's library and the Python package beside it and within the program's reach.
+/// Makes a scratch run, unpacks the user API's library and Python package beside it, and puts them
+/// on the program's search paths.
 fn scratch_run(tracer: Tracer) -> Result<ScratchRun> {
     let run = ScratchRun::new(tracer, "rocprof-sys")?;
     let compat = run.beside("compat");
     install::write_files(&compat)
         .context("cannot unpack the user API among the temporary files")?;
-    // The library is preloaded, since a program may name the folder of AMD's, whose calls would lead nowhere.
+    // The library is preloaded, since a program may name the folder of AMD's, whose calls would
+    // lead nowhere.
     for (name, ours) in [
         ("LD_PRELOAD", USER_LIBRARY.0),
         ("LD_LIBRARY_PATH", "lib"),
@@ -111,9 +114,10 @@ fn append_to(variable: &str, path: &Path) {
     unsafe { env::set_var(variable, Vec::from_iter(parts).join(OsStr::new(":"))) };
 }
 
-/// Returns the status to exit with.
+/// Records the command and writes its files. Returns the status to exit with.
 fn record(plan: &Plan, command: &[OsString], run: ScratchRun) -> Result<u8> {
-    let (mut outputs, folder) = (Outputs::new(plan)?, run.path());
+    let mut outputs = Outputs::new(plan)?;
+    let folder = run.path();
     let recording = Recording {
         hand_over_streams: !plan.settings.is_on("COUT_OUTPUT"),
         functions: plan.functions.clone(),

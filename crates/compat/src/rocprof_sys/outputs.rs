@@ -25,11 +25,11 @@ use crate::warn_of_left_out;
 pub struct Outputs<'a> {
     plan: &'a Plan,
     launch_time: libc::time_t,
-    /// Pairs of a prefix and a suffix.
+    /// The pairs of a prefix and a suffix that processes of this run have used.
     taken: BTreeSet<(PathBuf, String)>,
 }
 
-/// One process's.
+/// The files of one process.
 struct Files<'a> {
     settings: &'a Settings,
     /// The folder, and how the names begin.
@@ -46,7 +46,7 @@ pub fn now() -> libc::time_t {
         .as_secs() as libc::time_t
 }
 
-/// `PATH[/TIME][/SUBFOLDER]/PREFIX`, to which a file's name is added as text.
+/// Gives `PATH[/TIME][/SUBFOLDER]/PREFIX`, to which [`with_name`] adds a file's name.
 pub fn prefix(settings: &Settings, values: &Values, subfolder: &str) -> PathBuf {
     let time = values
         .launch_time_as(settings.text("TIME_FORMAT"))
@@ -86,7 +86,8 @@ pub fn write_text(settings: &Settings, path: &Path, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// Counters and garbage collections do not count, since a wrapper has those too.
+/// Whether the process has calls, device ops or samples. Counters and garbage collections do not
+/// count, since a mere wrapper has those too.
 fn has_events(trace: &Trace, process: &Process) -> Result<bool> {
     let mut batches = trace.batches_of(process.id);
     while let Some(batch) = batches.advance()? {
@@ -106,7 +107,7 @@ impl<'a> Outputs<'a> {
     pub fn new(plan: &'a Plan) -> Result<Self> {
         let parts = Path::new(plan.settings.text("OUTPUT_PATH")).components();
         let known: PathBuf = parts
-            .take_while(|it| !it.as_os_str().to_string_lossy().contains(['%', '{', '$']))
+            .take_while(|part| !part.as_os_str().to_string_lossy().contains(['%', '{', '$']))
             .collect();
         let known = Path::new(".").join(known);
         fs::create_dir_all(&known).and_then(|()| tempfile::tempfile_in(&known)).map_err(|cause| {
@@ -122,7 +123,8 @@ impl<'a> Outputs<'a> {
         })
     }
 
-    /// One process's failure does not cost the others their files.
+    /// Writes the files of each process. A failure for one does not stop the others, and the first
+    /// is returned.
     pub fn write(&mut self, trace: &Trace, losses: &[Loss]) -> Result<()> {
         let chosen = self.chosen(trace)?;
         let ids: BTreeSet<_> = chosen.iter().map(|process| process.id).collect();
@@ -141,7 +143,8 @@ impl<'a> Outputs<'a> {
             .collect()
     }
 
-    /// Those that have events, or else the program itself. It comes first, and so has the first choice of names.
+    /// Lists the processes that get files: those that have events, or else the program itself. The
+    /// program comes first, and so has the first choice of names.
     fn chosen<'t>(&self, trace: &'t Trace) -> Result<Vec<&'t Process>> {
         let is_wanted = |process: &&Process| {
             self.plan
@@ -165,7 +168,7 @@ impl<'a> Outputs<'a> {
         let mut chosen = Vec::new();
         for process in [program]
             .into_iter()
-            .chain(wanted.into_iter().filter(|it| it.id != program.id))
+            .chain(wanted.into_iter().filter(|other| other.id != program.id))
         {
             chosen.extend(has_events(trace, process)?.then_some(process));
         }
@@ -176,13 +179,12 @@ impl<'a> Outputs<'a> {
         })
     }
 
-    /// An earlier run's files are replaced. Where another process of this job has the names, the pid is added.
+    /// Chooses the names of a process's files. An earlier run's files are replaced. If another
+    /// process of this run has the names, the pid is added.
     fn claim(&mut self, values: &Values) -> Files<'a> {
         let settings = &self.plan.settings;
-        let (prefix, rank) = (
-            prefix(settings, values, ""),
-            values.rank.filter(|_| values.size > 1),
-        );
+        let prefix = prefix(settings, values, "");
+        let rank = values.rank.filter(|_| values.size > 1);
         let wanted = match settings.is_on("USE_PID") || rank.is_some() {
             true => format!("-{}", values.rank.unwrap_or(values.pid)),
             false => String::new(),
@@ -193,7 +195,7 @@ impl<'a> Outputs<'a> {
         });
         let mut suffixes = std::iter::once(wanted.clone()).chain(further);
         let suffix = suffixes
-            .find(|it| self.taken.insert((prefix.clone(), it.clone())))
+            .find(|suffix| self.taken.insert((prefix.clone(), suffix.clone())))
             .unwrap_or_default();
         Files {
             settings,
@@ -293,7 +295,8 @@ impl<'a> Outputs<'a> {
 }
 
 impl Files<'_> {
-    /// One file's failure does not cost the others. A name that is an absolute path stays where it is.
+    /// Writes one file, and notes a failure instead of returning it, so that the other files are
+    /// still written. A name that is an absolute path gets no prefix.
     fn add(
         &mut self,
         form: &'static str,

@@ -15,7 +15,7 @@ use super::layout::{Choice, Verdict, category};
 use super::settings::{Settings, refusal};
 use crate::rocprofv3::layout::{Period, Selection};
 
-/// AMD's names for them, and the category that each is written under.
+/// AMD's name for each domain that is traced, and the category that it is written under.
 const DOMAINS: [(&str, &str); 9] = [
     ("hip_api", category::API),
     ("hip_runtime_api", category::API),
@@ -27,19 +27,19 @@ const DOMAINS: [(&str, &str); 9] = [
     ("memory_copy", category::COPY),
     ("memory_allocation", category::ALLOCATION),
 ];
-/// AMD's default has these too.
+/// The domains in AMD's default that are not traced. They get a warning instead of a refusal.
 const USUAL_DOMAINS: [&str; 2] = ["scratch_memory", "page_migration"];
 
 pub struct Plan {
     pub settings: Settings,
     pub options: Options,
-    /// The native ones to patch.
+    /// The native functions to patch.
     pub functions: Option<Functions>,
     pub choice: Choice,
     pub metrics: Vec<&'static Metric>,
     /// Only the programs that match get files.
     pub programs: Option<Regex>,
-    /// Names the output folder in place of the program.
+    /// What `%tag%` stands for, if not the program's name.
     pub tag: Option<String>,
 }
 
@@ -59,7 +59,8 @@ impl Plan {
             annotates: settings.is_on("PERFETTO_ANNOTATIONS"),
             places_python: false,
         };
-        let (options, metrics) = (options(&settings, &choice.categories)?, metrics(&settings)?);
+        let options = options(&settings, &choice.categories)?;
+        let metrics = metrics(&settings)?;
         Ok(Self {
             settings,
             options,
@@ -79,8 +80,8 @@ impl Plan {
         let usual = timemory::Options::default();
         let at_least_zero = |name| {
             Some(settings.number(name))
-                .filter(|it| *it >= 0.0)
-                .map(|it| it as usize)
+                .filter(|number| *number >= 0.0)
+                .map(|number| number as usize)
         };
         timemory::Options {
             max_depth: at_least_zero("MAX_DEPTH")
@@ -101,7 +102,8 @@ impl Plan {
     }
 }
 
-/// The root stands for `main`, and a native function's label has no parameters. AMD shows no garbage collections.
+/// Decides how a call appears. `main` is hidden, since the root region stands for it, and so are
+/// garbage collections, which AMD does not show. A native function's label has no parameters.
 pub fn judge(kind: SpanKind, site: &Site, python: &Rules) -> Verdict {
     match kind {
         SpanKind::Python => python.judge(site),
@@ -115,6 +117,7 @@ pub fn is_collection(site: &Site) -> bool {
     site.name.starts_with(GARBAGE_COLLECTION)
 }
 
+/// Cuts the parameter list, and what follows it, off a demangled name.
 pub fn without_parameters(name: &str) -> &str {
     let Some(close) = name.rfind(')').filter(|at| !name[*at..].contains("::")) else {
         return name;
@@ -148,7 +151,7 @@ fn periods(settings: &Settings) -> Result<Vec<Period>> {
         let seconds = |text: &str| {
             text.parse()
                 .ok()
-                .filter(|it| (0.0..f64::INFINITY).contains(it))
+                .filter(|seconds| (0.0..f64::INFINITY).contains(seconds))
         };
         match text.split(':').collect::<Vec<_>>()[..] {
             [delay, duration] => Some(period(seconds(delay)?, seconds(duration)?, 1)),
@@ -180,6 +183,7 @@ fn periods(settings: &Settings) -> Result<Vec<Period>> {
     })
 }
 
+/// Lists the categories that the settings leave turned on.
 fn categories(settings: &Settings) -> Result<Vec<&'static str>> {
     let of_domains = |name| {
         DOMAINS
@@ -199,15 +203,16 @@ fn categories(settings: &Settings) -> Result<Vec<&'static str>> {
         }
     }
     let named = |setting| {
-        Vec::from_iter(settings.list(setting).into_iter().map(|it| {
-            if it == "sampling" {
+        Vec::from_iter(settings.list(setting).into_iter().map(|name| {
+            if name == "sampling" {
                 category::SAMPLING
             } else {
-                it
+                name
             }
         }))
     };
-    let (only, without) = (named("ENABLE_CATEGORIES"), named("DISABLE_CATEGORIES"));
+    let only = named("ENABLE_CATEGORIES");
+    let without = named("DISABLE_CATEGORIES");
     if let Some(name) = only.iter().find(|name| !category::ALL.contains(name)) {
         let what = format!("{name} in {}", settings.describe("ENABLE_CATEGORIES"));
         return Err(refusal(
@@ -244,7 +249,8 @@ fn metrics(settings: &Settings) -> Result<Vec<&'static Metric>> {
         .collect())
 }
 
-/// The setting that holds for the one sampler, which serves both of AMD's clocks.
+/// Names the setting that gives the sampler's `FREQ`, `DELAY` or `TIDS`. AMD has a sampler for each
+/// of two clocks and lanescope has one, so two different values are refused.
 fn of_sampler(settings: &Settings, ending: &str) -> Result<String> {
     let is_set = |name: &String| {
         if ending == "TIDS" {

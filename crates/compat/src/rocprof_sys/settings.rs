@@ -10,6 +10,7 @@ use lanescope_terminal as terminal;
 use super::catalog::{self, Kind, PREFIX, RENAMED};
 use super::config_file;
 
+/// Where a value came from, so that a message can point there.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Origin {
     Option(String),
@@ -17,7 +18,7 @@ pub enum Origin {
     File(PathBuf),
 }
 
-/// By the name after the prefix.
+/// The values that were given, by their names without the prefix.
 #[derive(Clone, Default)]
 pub struct Settings(BTreeMap<String, (String, Origin)>);
 
@@ -29,6 +30,7 @@ pub fn parse_switch(text: &str) -> Option<bool> {
     }
 }
 
+/// Makes the error for an option or a setting that lanescope cannot honour.
 pub fn refusal(what: &str, reason: &str) -> Error {
     anyhow!(
         "{what} is not supported by lanescope's rocprof-sys: {reason}\n  fix: leave it out, or use AMD's tool"
@@ -50,7 +52,8 @@ impl Settings {
         }
     }
 
-    /// Takes those of the options, adds the environment's and the files', and checks them all.
+    /// Adds the settings of the environment and the files to those of the options, and checks them
+    /// all.
     pub fn complete(self) -> Result<Self> {
         let mut all = Self::default();
         for (name, value) in env::vars_os() {
@@ -78,12 +81,12 @@ impl Settings {
             return self
                 .text("CONFIG_FILE")
                 .split([':', ';'])
-                .filter(|it| !it.is_empty())
+                .filter(|path| !path.is_empty())
                 .map(Into::into)
                 .collect();
         }
         let usual = env::home_dir()
-            .map(|home| [".rocprof-sys.cfg", ".rocprof-sys.json"].map(|it| home.join(it)));
+            .map(|home| [".rocprof-sys.cfg", ".rocprof-sys.json"].map(|name| home.join(name)));
         usual
             .into_iter()
             .flatten()
@@ -101,6 +104,8 @@ impl Settings {
         self
     }
 
+    /// Fails for a value that is invalid or asks for what lanescope cannot do, and warns of one
+    /// that has no effect.
     fn check(&self, name: &str, value: &str, origin: &Origin) -> Result<()> {
         if let Some(setting) = catalog::honoured(name) {
             let wanted = match setting.kind {
@@ -128,10 +133,8 @@ impl Settings {
                 _ => return Err(refusal(&self.describe(name), reason)),
             }
         } else if !catalog::is_without_effect(name) {
-            let (what, fix) = (
-                self.describe(name),
-                "rocprof-sys-avail -S lists the settings",
-            );
+            let what = self.describe(name);
+            let fix = "rocprof-sys-avail -S lists the settings";
             if matches!(origin, Origin::File(_)) && self.is_on("STRICT_CONFIG") {
                 bail!("{what} is not a setting\n  fix: {fix}; or set {PREFIX}STRICT_CONFIG=OFF");
             }
@@ -140,7 +143,7 @@ impl Settings {
         Ok(())
     }
 
-    /// As the user gave it.
+    /// Names a setting the way the user gave it: as an option, a variable, or a line of a file.
     pub fn describe(&self, name: &str) -> String {
         match self.0.get(name) {
             Some((_, Origin::Option(option))) => option.clone(),
@@ -159,12 +162,13 @@ impl Settings {
         )
     }
 
-    /// An empty value stands for the default.
+    /// Whether the setting has a value. An empty one stands for the default.
     pub fn is_given(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|(value, _)| !value.is_empty())
     }
 
-    /// For a setting that is honoured.
+    /// Gives the value or the default. It panics unless the setting is one of
+    /// [`catalog::HONOURED`].
     pub fn text(&self, name: &str) -> &str {
         let default = catalog::honoured(name)
             .expect("the setting is in the catalog")
@@ -184,7 +188,7 @@ impl Settings {
         self.text(name).parse().unwrap_or(0.0)
     }
 
-    /// From seconds. Below 0 is 0.
+    /// Reads a setting in seconds as nanoseconds. A negative one gives 0.
     pub fn nanos(&self, name: &str) -> u64 {
         (self.number(name) * 1e9) as u64
     }

@@ -50,13 +50,13 @@ pub struct Arguments {
     /// API calls, markers, kernels, copies and allocations
     #[arg(short, long, help_heading = "What to trace")]
     pub runtime_trace: Option<bool>,
-    /// The same
+    /// The same as --runtime-trace
     #[arg(short, long, help_heading = "What to trace")]
     pub sys_trace: Option<bool>,
     /// Calls into HIP, CUDA, Level Zero or OpenCL
     #[arg(long, help_heading = "What to trace")]
     hip_trace: Option<bool>,
-    /// The same
+    /// The same as --hip-trace
     #[arg(long, help_heading = "What to trace")]
     hip_runtime_trace: Option<bool>,
     /// ROCTx, NVTX and lanescope's own markers
@@ -114,7 +114,8 @@ pub struct Arguments {
     #[arg(long, value_name = "RANGE", num_args = 1.., value_parser = iterations, help_heading = "Kernels")]
     pub kernel_iteration_range: Vec<Iterations>,
 
-    /// Count these for each dispatch, on an NVIDIA or Intel GPU; each further --pmc is a pass of its own
+    /// Count these for each dispatch, on an NVIDIA or Intel GPU; each further --pmc is a pass of
+    /// its own
     #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', help_heading = "Counters")]
     pub pmc: Vec<String>,
     /// List the counters of each GPU
@@ -194,7 +195,8 @@ const UNITS: [(&str, i64); 6] = [
     ("nsec", 1),
 ];
 
-/// Why each is refused, and its options, with a short form after a space.
+/// The options that are refused, grouped by the reason. A short form follows its option after a
+/// space.
 #[rustfmt::skip]
 const REFUSED: [(&str, &[&str]); 8] = [
     ("it does not trace that library or event", &[
@@ -223,6 +225,7 @@ fn long_name(option: &'static str) -> &'static str {
     option.split(' ').next().unwrap_or(option)
 }
 
+/// Gives a unit's name and its length in nanoseconds.
 pub fn unit(name: &str) -> (&'static str, i64) {
     UNITS
         .into_iter()
@@ -230,6 +233,7 @@ pub fn unit(name: &str) -> (&'static str, i64) {
         .unwrap_or(UNITS[UNITS.len() - 1])
 }
 
+/// Compiles a pattern that must match a whole name.
 fn whole_name(pattern: &str) -> Result<Regex, regex_lite::Error> {
     Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")))
 }
@@ -293,7 +297,7 @@ fn check_refused(matches: &ArgMatches) -> Result<(), clap::Error> {
 }
 
 impl Arguments {
-    /// `words` do not begin with the program's name.
+    /// Parses a command line, given without the program's name.
     pub fn parse_words(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
         let switch = |option: Arg| match option.get_value_parser().type_id()
             == clap::value_parser!(bool).type_id()
@@ -310,10 +314,10 @@ impl Arguments {
             .iter()
             .flat_map(|(_, options)| *options)
             .map(|option| {
-                let (name, short) = (
-                    long_name(option),
-                    option.split_once(' ').and_then(|(_, it)| it.chars().next()),
-                );
+                let name = long_name(option);
+                let short = option
+                    .split_once(' ')
+                    .and_then(|(_, short)| short.chars().next());
                 Arg::new(name)
                     .long(name)
                     .short(short)
@@ -347,7 +351,7 @@ impl Arguments {
         Ok(arguments)
     }
 
-    /// One for each `--pmc`.
+    /// Splits the options into a pass for each `--pmc`.
     pub fn into_passes(self) -> Vec<Self> {
         let mut names = self.pmc.iter().cloned();
         let pass = |length: &usize| Self {
@@ -361,6 +365,8 @@ impl Arguments {
         }
     }
 
+    /// Lists the domains to trace. A domain's own option outranks `--runtime-trace` and
+    /// `--sys-trace`.
     pub fn domains(&self) -> Vec<Domain> {
         let in_group = [self.runtime_trace, self.sys_trace].contains(&Some(true));
         let is_wanted = |domain: &Domain| match domain {

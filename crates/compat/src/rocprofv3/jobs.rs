@@ -12,7 +12,7 @@ use crate::text_file;
 const MAX_MEBIBYTES: u64 = 1;
 const MAX_DEPTH: usize = 128;
 
-/// Each job as the words of a command line.
+/// Reads a job file, and gives each job as the words of a command line.
 pub fn read(path: &Path) -> Result<Vec<Vec<OsString>>, String> {
     let text = text_file::read(path, MAX_MEBIBYTES).map_err(|cause| cause.to_string())?;
     let lines = text
@@ -56,7 +56,7 @@ fn counters_in(line: &str) -> Option<impl Iterator<Item = &str>> {
     Some(names.split(is_separator).filter(|name| !name.is_empty()))
 }
 
-/// JSON is read as the YAML that it also is.
+/// Parses jobs in YAML or in JSON, which is YAML too once its white space is normalised.
 fn read_jobs(text: &str) -> Result<Vec<Vec<OsString>>, String> {
     let as_json = serde_json::from_str::<serde_json::Value>(text).map(|json| json.to_string());
     let text = as_json.as_deref().unwrap_or(text);
@@ -86,10 +86,13 @@ fn read_jobs(text: &str) -> Result<Vec<Vec<OsString>>, String> {
     }
 }
 
-/// A few aliases can stand for a tree of any size, and the loader recurses.
+/// Refuses YAML that could exhaust memory or the stack: a few aliases can stand for a tree of any
+/// size, and the loader recurses.
 fn check_size(text: &str) -> Result<(), String> {
     const MAX_ALIASES: usize = 8;
-    let (mut parser, mut depth, mut aliases) = (Parser::new_from_str(text), 0, 0);
+    let mut parser = Parser::new_from_str(text);
+    let mut depth = 0;
+    let mut aliases = 0;
     while depth <= MAX_DEPTH && aliases <= MAX_ALIASES {
         match parser.next_token().map_err(|cause| cause.to_string())?.0 {
             Event::StreamEnd => return Ok(()),

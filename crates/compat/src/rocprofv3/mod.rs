@@ -73,7 +73,7 @@ fn run(tracer: Tracer) -> Result<u8> {
     Ok(last_failure)
 }
 
-/// In the layout of AMD's `rocprofv3-avail info --pmc`.
+/// Lists the counters in the layout of AMD's `rocprofv3-avail info --pmc`.
 fn list_counters() -> Result<()> {
     let mut out = std::io::stdout().lock();
     let devices = lanescope_devices::all(terminal::warn);
@@ -110,8 +110,8 @@ fn list_counters() -> Result<()> {
     Ok(())
 }
 
-/// One for each job and each set of counters, all checked before any runs, with the word for its folder. The command
-/// line's options outrank a job's.
+/// Gives a pass for each job and each set of counters, with the word that its folder's name begins
+/// with. All are checked before any runs.
 fn passes() -> Result<Vec<(&'static str, Arguments)>, clap::Error> {
     let named = |job: Arguments| {
         let word = if job.pmc_lengths.len() > 1 {
@@ -124,6 +124,8 @@ fn passes() -> Result<Vec<(&'static str, Arguments)>, clap::Error> {
     Ok(jobs()?.into_iter().flat_map(named).collect())
 }
 
+/// Gives the options of each job in the job file, or else of the command line alone. The command
+/// line outranks a job.
 fn jobs() -> Result<Vec<Arguments>, clap::Error> {
     let words = || env::args_os().skip(1);
     let arguments = Arguments::parse_words(words())?;
@@ -153,19 +155,18 @@ fn run_pass(
 ) -> Result<u8> {
     let mut outputs = Outputs::new(arguments, pass.as_deref());
     outputs.check_folder()?;
-    let (selection, run) = (
-        selection(arguments, &outputs),
-        ScratchRun::new(tracer, "rocprofv3")?,
-    );
+    let selection = selection(arguments, &outputs);
+    let run = ScratchRun::new(tracer, "rocprofv3")?;
     install::write_files(&run.beside("compat"))
         .context("cannot unpack ROCTx among the temporary files")?;
     set_environment(arguments, &run.beside("compat"), inherited);
     say_what_differs(arguments, &selection);
 
-    let (folder, metrics) = (run.path(), request(arguments, &selection));
+    let folder = run.path();
+    let metrics = request(arguments, &selection);
     let options = level_zero_switches::choose(&metrics, options(arguments, &selection));
     let recording = Recording {
-        // A later pass, or the summary, may still need them.
+        // A later pass or the summary may still need stdin and stdout.
         hand_over_streams: pass.is_none() && arguments.summary_output_file != "stdout",
         metrics,
         ..Recording::new(tracer.agent, &arguments.command, &folder, options)
@@ -184,7 +185,8 @@ fn run_pass(
     }))
 }
 
-/// Our ROCTx comes last in each variable. Where it still outranks AMD's, it serves in that one's place.
+/// Sets the search paths for one pass. Our ROCTx comes last in each. If it is still found before
+/// AMD's, it serves in that one's place.
 fn set_environment(
     arguments: &Arguments,
     compat: &Path,
@@ -220,6 +222,7 @@ fn set_environment(
     set(preload.0, &[&asked[0], &asked[1], &preload.1]);
 }
 
+/// Warns of the options that do less here than in AMD's tool.
 fn say_what_differs(arguments: &Arguments, selection: &Selection) {
     if selection.domains.is_empty() {
         terminal::warn(
@@ -272,7 +275,7 @@ fn request(arguments: &Arguments, selection: &Selection) -> Request {
         regex
             .as_ref()
             .map(Regex::to_string)
-            .filter(|it| !it.is_empty())
+            .filter(|pattern| !pattern.is_empty())
     };
     let kernels = KernelChoice {
         names: selection.kernel_names,
@@ -282,7 +285,7 @@ fn request(arguments: &Arguments, selection: &Selection) -> Request {
             .kernel_iteration_range
             .iter()
             .flatten()
-            .map(|it| (*it.start(), *it.end()))
+            .map(|range| (*range.start(), *range.end()))
             .collect(),
     };
     Request {
@@ -351,6 +354,7 @@ fn selection(arguments: &Arguments, outputs: &Outputs) -> Selection {
     }
 }
 
+/// Gives the options as AMD's files record them.
 fn config(arguments: &Arguments, Outputs { folder, prefix, .. }: &Outputs) -> serde_json::Value {
     let is_on = |switch: Option<bool>| switch == Some(true);
     let groups: Vec<_> = arguments

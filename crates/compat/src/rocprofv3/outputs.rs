@@ -14,7 +14,7 @@ use lanescope_terminal as terminal;
 
 use super::arguments::{self, Arguments, Format, LogLevel};
 use super::layout::summary::Tables;
-use super::layout::{Document, Domain, Extras, Selection, Subject, write_csv, write_otf2};
+use super::layout::{Document, Domain, Extras, ProcessData, Selection, write_csv, write_otf2};
 use crate::placeholders::Values;
 use crate::warn_of_left_out;
 
@@ -43,7 +43,7 @@ impl Format {
         }
     }
 
-    /// Of the file that every process has.
+    /// How the name ends of the one file that every process has in this format.
     fn stem(self) -> &'static str {
         match self {
             Self::Csv => "agent_info.csv",
@@ -74,7 +74,8 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// Fails before the application has run, where it can tell.
+    /// Checks, before the application runs, that the folder can be written as far as its path has
+    /// no placeholder.
     pub fn check_folder(&self) -> Result<()> {
         let known = self
             .folder
@@ -98,7 +99,8 @@ impl<'a> Outputs<'a> {
             })
     }
 
-    /// One process's failure does not cost the others their files. Returns the domains that had records.
+    /// Writes the files of each process, and returns the domains that had records. A failure for
+    /// one process does not stop the others.
     pub fn write(
         &mut self,
         trace: &Trace,
@@ -109,14 +111,15 @@ impl<'a> Outputs<'a> {
             .started
             .duration_since(SystemTime::UNIX_EPOCH)?
             .as_secs() as libc::time_t;
-        let (mut domains, mut failure) = (BTreeSet::new(), None);
-        Subject::each(trace, selection, Purpose::StandIn, |subject| {
-            domains.extend(subject.domains());
-            let values = Values::of(subject.process, trace.processes(), launch_time);
-            subject.config["output_path"] = values.expand(&self.folder).into();
-            subject.config["output_file"] = values.expand(&self.prefix).into();
+        let mut domains = BTreeSet::new();
+        let mut failure = None;
+        ProcessData::each(trace, selection, Purpose::StandIn, |data| {
+            domains.extend(data.domains());
+            let values = Values::of(data.process, trace.processes(), launch_time);
+            data.config["output_path"] = values.expand(&self.folder).into();
+            data.config["output_file"] = values.expand(&self.prefix).into();
             let written = self.claim(&values).and_then(|prefix| {
-                self.write_process(subject, losses, &prefix)
+                self.write_process(data, losses, &prefix)
                     .with_context(|| format!("{}_*", prefix.display()))
             });
             failure = failure.take().or(written.err());
@@ -130,13 +133,14 @@ impl<'a> Outputs<'a> {
             .join(values.expand(&self.prefix).trim_start_matches('/'))
     }
 
-    /// An earlier run's files are replaced. Where another process of this job has the name, the
-    /// pid is added to it.
+    /// Chooses the prefix of a process's files, and creates one of them to hold it. An earlier
+    /// run's files are replaced. If another process of this job has the prefix, the pid is added.
     fn claim(&mut self, values: &Values) -> Result<PathBuf> {
         let wanted = self.expand(values);
         let folder = wanted.parent().unwrap_or(Path::new("."));
         fs::create_dir_all(folder).with_context(|| folder.display().to_string())?;
-        // Other launchers, such as other ranks', choose their names in turn. Not every file system can lock.
+        // Other launchers, such as other ranks', choose their names in turn. Not every file system
+        // can lock.
         let turn = File::open(folder)?;
         let _ = turn.lock();
 
@@ -173,20 +177,21 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// One format's failure does not cost the others.
-    fn write_process(&self, subject: &Subject, losses: &[Loss], prefix: &Path) -> Result<()> {
+    /// Writes one process in each format. A failure in one format does not stop the others.
+    fn write_process(&self, data: &ProcessData, losses: &[Loss], prefix: &Path) -> Result<()> {
         let formats: BTreeSet<_> = self.arguments.output_format.iter().collect();
         let outcomes = formats.into_iter().map(|format| -> Result<()> {
             let paths = match (format.document(), with_stem(prefix, format.stem())) {
-                (Some(document), path) => document.write(subject, &path).map(|()| vec![path]),
+                (Some(document), path) => document.write(data, &path).map(|()| vec![path]),
                 (None, path) if *format == Format::Otf2 => {
-                    write_otf2(subject, &path).map(|left_out| {
+                    write_otf2(data, &path).map(|left_out| {
                         warn_of_left_out("OTF2", &left_out, "json and rocpd keep them");
                         vec![path]
                     })
                 }
                 (None, _) => {
-                    // Of a folder's formats these two are read first, and they hold the notes too.
+                    // lanescope reads JSON or rocpd in preference to CSV, and those hold the notes
+                    // too.
                     let has_fuller = [Format::Json, Format::Rocpd]
                         .iter()
                         .any(|fuller| self.arguments.output_format.contains(fuller));
@@ -194,17 +199,17 @@ impl<'a> Outputs<'a> {
                         stats: self.arguments.stats == Some(true),
                         notes: !has_fuller,
                     };
-                    write_csv(subject, extras, |stem| with_stem(prefix, stem))
+                    write_csv(data, extras, |stem| with_stem(prefix, stem))
                 }
             };
             paths.map(|paths| paths.iter().for_each(|path| self.announce(path)))
         });
         let outcomes: Vec<_> = outcomes.collect();
         if self.arguments.output_config == Some(true) {
-            let config = serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": subject.config}}]});
+            let config = serde_json::json!({"rocprofiler-sdk-tool": [{"metadata": {"config": data.config}}]});
             self.write_text(&with_stem(prefix, "config.json"), &format!("{config:#}\n"))?;
         }
-        self.write_summary(subject, losses, prefix)?;
+        self.write_summary(data, losses, prefix)?;
         outcomes.into_iter().collect()
     }
 
@@ -214,14 +219,14 @@ impl<'a> Outputs<'a> {
         Ok(())
     }
 
-    fn write_summary(&self, subject: &Subject, losses: &[Loss], prefix: &Path) -> Result<()> {
+    fn write_summary(&self, data: &ProcessData, losses: &[Loss], prefix: &Path) -> Result<()> {
         let tables = Tables {
             per_domain: self.arguments.summary_per_domain == Some(true),
             groups: self.arguments.summary_groups.clone(),
             overall: self.arguments.summary == Some(true),
             unit: arguments::unit(&self.arguments.summary_units),
         };
-        let text = tables.render(subject);
+        let text = tables.render(data);
         let indented = || {
             text.lines()
                 .map(|line| {

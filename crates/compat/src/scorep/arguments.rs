@@ -25,7 +25,7 @@ SCOREP_FILTERING_FILE names a filter.
 ";
 
 const GPUS: [&str; 3] = ["cuda", "hip", "opencl"];
-/// They change how Score-P builds its library, and there is nothing to build.
+/// These options change how Score-P builds its library, and here there is nothing to build.
 const WITHOUT_EFFECT: [&str; 3] = ["compiler", "user", "preprocess"];
 const NOT_RECORDED: [&str; 4] = ["openacc", "kokkos", "memory", "pomp"];
 
@@ -39,7 +39,7 @@ pub struct Arguments {
     pub verbose: bool,
     pub mpi: bool,
     pub io: bool,
-    /// `None` unless an option speaks of it.
+    /// Whether to trace the GPU, or `None` if no option says.
     pub gpu: Option<bool>,
     pub warnings: Vec<String>,
     /// `-m` or `-c`, or else empty for a file.

@@ -14,16 +14,18 @@ use lanescope_terminal as terminal;
 use super::settings::Settings;
 use crate::warn_of_left_out;
 
-/// Where a run with no configured name works.
+/// The directory's name while the program runs, unless a name is configured.
 const WORKING_NAME: &str = "scorep-measurement-tmp";
 
 pub struct Experiment<'a> {
     settings: &'a Settings,
-    /// Another run may move the directory aside meanwhile, and the outputs then follow it.
+    /// The directory is held open, since another run may move it aside meanwhile, and the outputs
+    /// then follow it.
     folder: File,
     first_path: PathBuf,
 }
 
+/// Gives the date and time as Score-P puts them in a directory's name.
 fn stamp() -> String {
     format!(
         "{}_{}",
@@ -48,13 +50,12 @@ pub fn path(settings: &Settings) -> Result<PathBuf> {
 }
 
 impl<'a> Experiment<'a> {
-    /// `run` is where the events are until the outputs are written.
+    /// Makes the directory, and moves aside what is in its place. `run` is where the events are
+    /// until the outputs are written.
     pub fn create(settings: &'a Settings, path: &Path, run: &Path) -> Result<Self> {
         const FIX: &str = "name another with SCOREP_EXPERIMENT_DIRECTORY";
-        let (name, is_named) = (
-            path.display(),
-            settings.path("EXPERIMENT_DIRECTORY").is_some(),
-        );
+        let name = path.display();
+        let is_named = settings.path("EXPERIMENT_DIRECTORY").is_some();
         let aside = match path.symlink_metadata() {
             Err(_) => None,
             Ok(_) if !path.is_dir() => bail!("{name} exists, and is no directory\n  fix: {FIX}"),
@@ -74,7 +75,7 @@ impl<'a> Experiment<'a> {
             }
         };
         let make = || -> io::Result<()> {
-            // It may lie in the directory that is about to move.
+            // The filter is read first, since it may lie in the directory that is about to move.
             let filter = settings.path("FILTERING_FILE").map(fs::read).transpose()?;
             aside
                 .map(|aside: PathBuf| fs::rename(path, aside))
@@ -112,9 +113,10 @@ impl<'a> Experiment<'a> {
             .unwrap_or_else(|| self.first_path.clone())
     }
 
-    /// One output's failure does not cost the other.
+    /// Writes the trace and the profile. A failure of one does not stop the other.
     pub fn write(&self, trace: &Trace) -> Result<()> {
-        let (folder, machine) = (self.present_path(), self.settings.text("MACHINE_NAME"));
+        let folder = self.present_path();
+        let machine = self.settings.text("MACHINE_NAME");
         let archive = (self.settings.is_on("ENABLE_TRACING"))
             .then(|| otf2::write(trace, &folder.join("traces.otf2"), machine.as_deref()));
         let options = cube::Options {
@@ -126,7 +128,8 @@ impl<'a> Experiment<'a> {
             .profile_name()
             .map(|name| cube::write(trace, &folder.join(name), &options));
         if let Some(mut left_out) = archive.transpose()? {
-            // Score-P's own traces have a collective as its messages, and an open that failed as its region.
+            // Score-P's own traces have a collective as its messages, and an open that failed as
+            // its region.
             left_out.retain(|rows| !["collectives", "file_ops"].contains(&rows.table));
             warn_of_left_out("the trace", &left_out, "--keep-files keeps them");
         }

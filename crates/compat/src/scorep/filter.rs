@@ -22,18 +22,19 @@ pub fn read(path: &Path) -> Result<Filter> {
     parse(&text).map_err(|(line, problem)| anyhow!("{name}:{line}: {problem}\n  fix: {GRAMMAR}"))
 }
 
-/// An error comes with its line.
+/// Parses a filter. An error comes with the number of its line.
 fn parse(text: &str) -> Result<Filter, (usize, String)> {
     let mut parser = Parser::default();
     for (number, line) in (1..).zip(text.lines()) {
         words(line)
             .and_then(|words| words.into_iter().try_for_each(|word| parser.take(word)))
-            .map_err(|it| (number, it))?;
+            .map_err(|problem| (number, problem))?;
     }
     Ok(parser.filter)
 }
 
-/// Backslashes stay, since the patterns treat them alike.
+/// Splits a line into words, up to any comment. Backslashes are kept, since they escape the same
+/// characters in a pattern.
 fn words(line: &str) -> Result<Vec<CString>, String> {
     let mut words = vec![String::new()];
     let mut characters = line.chars();
@@ -87,14 +88,14 @@ impl Parser {
                 return Err(format!("{text} is inside another block"));
             }
             (_, Some(_), _) if bound("_END") == self.block => {
-                (self.block, self.includes) = (None, None)
+                self.block = None; self.includes = None;
             }
             _ if bound("_END").is_some() => {
                 return Err(format!("{text} ends a block that has not begun"));
             }
             (_, None, _) => return Err(format!("{text} is outside any block")),
             ("INCLUDE" | "EXCLUDE", ..) => {
-                (self.includes, self.is_mangled) = (Some(text == "INCLUDE"), false)
+                self.includes = Some(text == "INCLUDE"); self.is_mangled = false;
             }
             (_, _, None) => return Err(format!("{text} comes before any INCLUDE or EXCLUDE")),
             ("MANGLED" | "DEMANGLED", Some(Block::Files), _) => {
@@ -129,7 +130,13 @@ mod tests {
         let rules = parse(text).unwrap().regions;
         let rules: Vec<_> = rules
             .iter()
-            .map(|it| (it.includes, it.pattern.to_str().unwrap(), it.is_mangled))
+            .map(|rule| {
+                (
+                    rule.includes,
+                    rule.pattern.to_str().unwrap(),
+                    rule.is_mangled,
+                )
+            })
             .collect();
         assert_eq!(
             rules,

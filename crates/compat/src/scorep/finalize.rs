@@ -1,4 +1,5 @@
-//! Serves `scorep.user.force_finalize`: the program connects, and goes on when the connection closes.
+//! Serves `scorep.user.force_finalize`: the program connects, and goes on when the connection
+//! closes.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -7,7 +8,8 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use lanescope_format::time::Nanos;
 
-/// The socket has no file, so a kill leaves nothing behind.
+/// The socket that requests come to. It is an abstract one with no file, so a kill leaves nothing
+/// behind.
 pub struct Requests {
     pub name: String,
     listener: UnixListener,
@@ -38,14 +40,12 @@ impl Requests {
 }
 
 fn is_own_user(connection: &UnixStream) -> bool {
-    let (mut peer, mut len) = (
-        libc::ucred {
-            pid: 0,
-            uid: 0,
-            gid: 0,
-        },
-        size_of::<libc::ucred>() as u32,
-    );
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of::<libc::ucred>() as u32;
     // SAFETY: the option fills in this structure.
     unsafe {
         let peer_place = (&raw mut peer).cast();

@@ -1,5 +1,5 @@
-//! The stand-in for `python -m scorep`. The package's `__main__` hands over to it, and it records the
-//! interpreter again, this time with the package's runner.
+//! The stand-in for `python -m scorep`. The package's `__main__` hands over to it, and it records
+//! the interpreter again, this time with the package's runner.
 
 mod arguments;
 mod experiment;
@@ -40,10 +40,12 @@ pub(crate) const STAND_IN: StandIn = StandIn {
     ],
 };
 
-/// Tells the package the instrumenter's kind, the socket for `force_finalize` and the experiment directory.
+/// This variable tells the package the instrumenter's kind, the socket for `force_finalize` and the
+/// experiment directory.
 const VARIABLE: &str = "LANESCOPE_SCOREP";
 
-/// Its first word counts those after it that start the runner. The user's words follow.
+/// The command line is made by the package's `__main__`: a count, that many words which start the
+/// runner, and then the user's own words.
 fn run(tracer: Tracer) -> Result<u8> {
     let mut words = std::env::args_os().skip(1);
     let count = words.next().and_then(|count| count.to_str()?.parse().ok());
@@ -72,18 +74,19 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
         .map(filter::read)
         .transpose()?
         .unwrap_or_default();
-    let (path, options) = (experiment::path(&settings)?, options(&arguments, &settings));
+    let path = experiment::path(&settings)?;
+    let options = options(&arguments, &settings);
     arguments
         .warnings
         .iter()
         .cloned()
         .chain(settings.warnings())
-        .for_each(|it| terminal::say("scorep: Warning", &it));
+        .for_each(|warning| terminal::say("scorep: Warning", &warning));
     if arguments.verbose {
         settings
             .assignments()
             .chain([format!("recording with {options}")])
-            .for_each(|it| terminal::say("scorep", &it));
+            .for_each(|line| terminal::say("scorep", &line));
     }
 
     let launcher_group = LauncherGroup::meet(&path, None)?;
@@ -93,7 +96,7 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
     )?;
     let has_directory = ["ENABLE_PROFILING", "ENABLE_TRACING", "FORCE_CFG_FILES"]
         .iter()
-        .any(|it| settings.is_on(it));
+        .any(|name| settings.is_on(name));
     let experiment = has_directory.then(|| {
         match launcher_group
             .as_ref()
@@ -119,7 +122,8 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
             .into_iter()
             .chain(arguments.program),
     );
-    let (folder, verbose) = (run.path(), settings.is_on("VERBOSE"));
+    let folder = run.path();
+    let verbose = settings.is_on("VERBOSE");
     let recording = Recording {
         hand_over_streams: !verbose,
         filter,
@@ -173,7 +177,7 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
     Ok(status)
 }
 
-/// Before any directory is moved aside.
+/// Checks that the scripts can be read, before any directory is moved aside for them.
 fn check_files(arguments: &Arguments) -> Result<()> {
     let Some(program) = arguments.program.first() else {
         bail!("Did not find a script to run")
@@ -188,7 +192,7 @@ fn check_files(arguments: &Arguments) -> Result<()> {
         if !path.as_os_str().is_empty()
             && path
                 .metadata()
-                .map_or(true, |it| it.is_file() || it.is_dir())
+                .map_or(true, |file| file.is_file() || file.is_dir())
         {
             let read = std::fs::File::open(path).and_then(|mut file| file.read(&mut [0]));
             read.map_err(|cause| {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use lanescope_model::text;
 
-/// Each with its default.
+/// The variables that are read, each with its default.
 const VARIABLES: [(&str, &str); 15] = [
     ("SCOREP_ENABLE_PROFILING", "true"),
     ("SCOREP_ENABLE_TRACING", "false"),
@@ -32,7 +32,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// `io` is what the options say, which holds unless the variable is set.
+    /// Reads the environment. `io` is what the options say of POSIX I/O, which holds unless its
+    /// variable is set.
     pub fn read(io: bool) -> Result<Self> {
         let values = VARIABLES.map(|(name, default)| {
             let default = if name == "SCOREP_IO_POSIX" && io {
@@ -62,7 +63,8 @@ impl Settings {
         Ok(this)
     }
 
-    /// Names go without their `SCOREP_`. An empty value is none.
+    /// Gives a variable's value, or `None` if it is empty. Here and below, `name` lacks the
+    /// `SCOREP_`.
     pub fn path(&self, name: &str) -> Option<PathBuf> {
         self.values
             .get(&*format!("SCOREP_{name}"))
@@ -89,7 +91,7 @@ impl Settings {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let format = self
             .text("PROFILING_FORMAT")
-            .filter(|it| !["cube4", "default"].contains(&&*it.to_lowercase()));
+            .filter(|format| !["cube4", "default"].contains(&&*format.to_lowercase()));
         let unwinding = "SCOREP_ENABLE_UNWINDING has no effect: calling contexts are not recorded";
         [
             format.map(|format| {
@@ -101,7 +103,7 @@ impl Settings {
         .flatten()
     }
 
-    /// As a shell can source them.
+    /// Gives `NAME=value` for each variable, quoted so that a shell can source it.
     pub fn assignments(&self) -> impl Iterator<Item = String> {
         self.values.iter().map(|(name, value)| {
             format!("{name}={}", text::command_line([value.as_encoded_bytes()]))

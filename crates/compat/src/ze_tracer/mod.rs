@@ -196,7 +196,8 @@ struct LogFile {
 }
 
 impl LogFile {
-    /// If another ze_tracer is writing it, as another rank would, this one's pid goes into the name.
+    /// Opens the log. If another ze_tracer is writing it, as another rank would, this one's pid
+    /// goes into the name.
     fn open(asked: &Path) -> Result<Self> {
         let open = |path: PathBuf| match File::options().create(true).append(true).open(&path) {
             Ok(file) => Ok(Self { path, file }),
@@ -228,7 +229,8 @@ impl LogFile {
 fn run(tracer: Tracer) -> Result<u8> {
     let arguments = Arguments::try_parse()
         .unwrap_or_else(|error| unknown_option::refuse_by_name(error, "ze_tracer").exit());
-    let (options, layout) = (arguments.options(), arguments.layout());
+    let options = arguments.options();
+    let layout = arguments.layout();
     if options.api == ApiLevel::Off && options.timing == Timing::Off {
         terminal::warn("no option asks for any output", "add one, such as -h or -d");
     }
@@ -246,11 +248,13 @@ fn run(tracer: Tracer) -> Result<u8> {
 
     let mut warnings = Warnings::default();
     let (status, followed) = std::thread::scope(|scope| {
-        let ((running, stop), mut follower) = (mpsc::channel(), None);
+        let (running, stop) = mpsc::channel();
+        let mut follower = None;
         let status =
             lanescope_launch::record_with(&recording, &mut |warning| warnings.say(warning), || {
                 file.iter().for_each(LogFile::clear);
-                let (folder, log) = (&folder, &mut log);
+                let folder = &folder;
+                let log = &mut log;
                 follower = arguments
                     .call_logging
                     .then(|| scope.spawn(move || log_calls(folder, layout, stop, log)));
@@ -273,7 +277,8 @@ fn run(tracer: Tracer) -> Result<u8> {
     }))
 }
 
-/// Until the sender of `stop` is dropped, and the run has been read to its end.
+/// Logs calls as they happen, until the sender of `stop` is dropped and the run has been read to
+/// its end.
 fn log_calls(folder: &Path, layout: Layout, stop: Receiver<()>, log: &mut Log) -> Result<()> {
     let mut follower = Follower::new(folder)?;
     loop {
@@ -292,7 +297,7 @@ fn log_calls(folder: &Path, layout: Layout, stop: Receiver<()>, log: &mut Log) -
     }
 }
 
-/// A failure of the log does not cost the JSON.
+/// Writes the timeline, the tables and the JSON. A failure of the log does not stop the JSON.
 fn write_results(
     arguments: &Arguments,
     trace: &Trace,
@@ -300,7 +305,8 @@ fn write_results(
     log: &mut Log,
     file: Option<&LogFile>,
 ) -> Result<()> {
-    let (layout, json) = (arguments.layout(), arguments.json());
+    let layout = arguments.layout();
+    let json = arguments.json();
     let mut write_log = || -> Result<()> {
         if arguments.device_timeline {
             layout.write_timeline(trace, log)?;
@@ -308,7 +314,7 @@ fn write_results(
         arguments
             .tables()
             .try_for_each(|table| layout.write_table(trace, table, log))?;
-        // On stderr they follow anyway, as warnings.
+        // On stderr the losses follow anyway, as warnings.
         if file.is_some() {
             log.write_all(notes::loss_lines(losses).as_bytes())?;
         }

@@ -1,4 +1,5 @@
-//! `rocprof-sys-avail`: lists the settings and components that lanescope honours, and writes files of settings.
+//! `rocprof-sys-avail`: lists the settings and components that lanescope honours, and writes files
+//! of settings.
 
 use std::path::{Path, PathBuf};
 
@@ -89,7 +90,7 @@ const REFUSED: &[(&str, &str)] = &[
     ),
 ];
 
-/// The headings, and then the rows.
+/// A table to print. Its first row has the headings.
 type List = Vec<Vec<String>>;
 
 pub fn run(_: Tracer) -> Result<u8> {
@@ -102,15 +103,13 @@ pub fn run(_: Tracer) -> Result<u8> {
         refused: REFUSED,
     };
     let line = or_refuse(tool.parse());
-    let (settings, filters) = (
-        or_refuse(Settings::default().complete()),
-        or_refuse(filters(&line)),
-    );
+    let settings = or_refuse(Settings::default().complete());
+    let filters = or_refuse(filters(&line));
     let is_kept =
         |text: &str| filters.is_empty() || filters.iter().any(|filter| filter.is_match(text));
     if line.has("generate-config") {
         let chosen: Vec<_> = config_file::storable()
-            .filter(|it| is_kept(&format!("{PREFIX}{}", it.name)))
+            .filter(|setting| is_kept(&format!("{PREFIX}{}", setting.name)))
             .collect();
         let paths = or_refuse(config_paths(&line));
         return paths
@@ -128,16 +127,14 @@ pub fn run(_: Tracer) -> Result<u8> {
         list.extend(rows);
         render(&line, separator, list)
     });
-    let (text, path) = (
-        Vec::from_iter(texts).join("\n"),
-        Path::new(line.value("output").unwrap_or("-")),
-    );
+    let text = Vec::from_iter(texts).join("\n");
+    let path = Path::new(line.value("output").unwrap_or("-"));
     destination::file(path, |out| Ok(out.write_all(text.as_bytes())?)).map(|()| 0)
 }
 
 fn filters(line: &CommandLine) -> Result<Vec<Regex>> {
-    let build = |it: Regex| {
-        Ok(RegexBuilder::new(it.as_str())
+    let build = |filter: Regex| {
+        Ok(RegexBuilder::new(filter.as_str())
             .case_insensitive(line.is_on("ignore-case"))
             .build()?)
     };
@@ -233,8 +230,8 @@ fn config_paths(line: &CommandLine) -> Result<Vec<PathBuf>> {
     );
     let own = given
         .extension()
-        .and_then(|it| it.to_str())
-        .filter(|it| ["cfg", "txt", "json", "xml"].contains(it));
+        .and_then(|ending| ending.to_str())
+        .filter(|ending| ["cfg", "txt", "json", "xml"].contains(ending));
     let stem = if own.is_some() {
         given.with_extension("")
     } else {
@@ -243,7 +240,7 @@ fn config_paths(line: &CommandLine) -> Result<Vec<PathBuf>> {
     let mut endings: Vec<_> = line
         .values("config-format")
         .into_iter()
-        .map(|it| if it == "txt" { "cfg" } else { it })
+        .map(|format| if format == "txt" { "cfg" } else { format })
         .collect();
     if endings.is_empty() {
         endings.push(own.unwrap_or("cfg"));

@@ -140,7 +140,7 @@ pub fn run(tracer: Tracer) -> Result<u8> {
     let settings = or_refuse(settings(&line));
     let combinations = combinations(&line, &settings)
         .into_iter()
-        .map(|it| profile_settings(&line, &it));
+        .map(|combination| profile_settings(&line, &combination));
     let profiles: Vec<_> = or_refuse(combinations.collect());
 
     let values = Values::of_command(&line.command, outputs::now());
@@ -149,15 +149,16 @@ pub fn run(tracer: Tracer) -> Result<u8> {
         .filter(|_| values.size > 1)
         .or(settings.is_on("USE_PID").then_some(values.pid));
     let name = values.expand(settings.text("CAUSAL_FILE"))
-        + &number.map(|it| format!("-{it}")).unwrap_or_default();
+        + &number
+            .map(|number| format!("-{number}"))
+            .unwrap_or_default();
     let stem = outputs::with_name(&outputs::prefix(&settings, &values, "causal"), &name);
-    let (_user_library, mut resets, mut status) =
-        (scratch_run(tracer)?, settings.is_on("CAUSAL_FILE_RESET"), 0);
+    let _user_library = scratch_run(tracer)?;
+    let mut resets = settings.is_on("CAUSAL_FILE_RESET");
+    let mut status = 0;
     for wanted in &profiles {
-        let (files, mut profile) = (
-            CausalFiles::open(&stem, resets)?,
-            lanescope_causal::profile(tracer.agent, wanted)?,
-        );
+        let files = CausalFiles::open(&stem, resets)?;
+        let mut profile = lanescope_causal::profile(tracer.agent, wanted)?;
         if wanted.end_to_end {
             profile.points = vec![Some(values.tag.clone())];
         }
@@ -183,7 +184,7 @@ pub fn run(tracer: Tracer) -> Result<u8> {
 fn settings(line: &CommandLine) -> Result<Settings> {
     line.require_command()?;
     let mut given = line.settings.clone();
-    // They only say what this command is for.
+    // These two only say that this is a causal profile, so they are cleared rather than refused.
     ["MODE", "USE_CAUSAL"]
         .iter()
         .for_each(|name| given.set(name, "", Origin::Environment));
@@ -196,6 +197,7 @@ fn settings(line: &CommandLine) -> Result<Settings> {
     Ok(settings)
 }
 
+/// Gives the settings once for each combination of the patterns of the scope and exclude options.
 fn combinations(line: &CommandLine, settings: &Settings) -> Vec<Settings> {
     let options = FLAGS
         .iter()
@@ -207,8 +209,9 @@ fn combinations(line: &CommandLine, settings: &Settings) -> Vec<Settings> {
             let name = format!("CAUSAL_{}", option.to_uppercase().replace('-', "_"));
             let with = |pattern| {
                 let mut all = so_far.clone();
-                all.iter_mut()
-                    .for_each(|it| it.set(&name, pattern, Origin::Option(format!("--{option}"))));
+                all.iter_mut().for_each(|settings| {
+                    settings.set(&name, pattern, Origin::Option(format!("--{option}")))
+                });
                 all
             };
             line.values(option).into_iter().flat_map(with).collect()
@@ -265,7 +268,8 @@ fn profile_settings(line: &CommandLine, settings: &Settings) -> Result<lanescope
     Ok(wanted)
 }
 
-/// By itself, the main program stands for the default scope, which has the program's own libraries too.
+/// Reads the regular expressions of one setting. `%MAIN%` alone stands for lanescope's default
+/// scope, which has the program's own libraries too.
 fn patterns(line: &CommandLine, settings: &Settings, name: &str) -> Result<Vec<String>> {
     let program = Path::new(&line.command[0])
         .file_name()
@@ -282,23 +286,23 @@ fn patterns(line: &CommandLine, settings: &Settings, name: &str) -> Result<Vec<S
     };
     text.split(['\t', ';', '"', '\''])
         .map(str::trim)
-        .filter(|it| !it.is_empty())
+        .filter(|pattern| !pattern.is_empty())
         .map(checked)
         .collect()
 }
 
-/// From numbers, and ranges that may have a step.
+/// Parses speedups from numbers and from ranges with an optional step, as in `20-50:10`.
 fn speedups(items: &[&str]) -> Option<Vec<u8>> {
     let mut all = Vec::new();
     for item in items {
         let (range, step) = item
             .split_once(':')
-            .map_or((*item, Some(USUAL_STEP)), |(it, step)| {
-                (it, step.parse().ok())
+            .map_or((*item, Some(USUAL_STEP)), |(range, step)| {
+                (range, step.parse().ok())
             });
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let range = Some(first.parse().ok()?..=last.parse().ok()?)
-            .filter(|it| !it.is_empty() && *it.end() <= 100)?;
+            .filter(|range| !range.is_empty() && *range.end() <= 100)?;
         for speedup in range.step_by(step.filter(|step| *step > 0)?) {
             all.extend((!all.contains(&speedup)).then_some(speedup));
         }

@@ -1,5 +1,5 @@
-//! `rocprof-sys-instrument`: runs a program with its functions patched in memory, or with `-o` writes a copy of it
-//! for `rocprof-sys-run`.
+//! `rocprof-sys-instrument`: runs a program with its functions patched in memory, or with `-o`
+//! writes a copy of it for `rocprof-sys-run`.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -180,7 +180,8 @@ pub fn run(tracer: Tracer) -> Result<u8> {
     {
         warn_if_all_are_small(&line, &plan);
     }
-    let (writes_copy, only_lists) = (line.has("output"), line.is_on("simulate"));
+    let writes_copy = line.has("output");
+    let only_lists = line.is_on("simulate");
     if writes_copy
         || writes_lists(&line)
         || LISTS.iter().any(|list| line.has(&format!("print-{list}")))
@@ -189,13 +190,13 @@ pub fn run(tracer: Tracer) -> Result<u8> {
         let chosen = plan
             .functions
             .as_ref()
-            .map(|it| Instrumentation::plan(&program, it))
+            .map(|selection| Instrumentation::plan(&program, selection))
             .transpose()?;
         list(
             &line,
             &plan.settings,
             &program,
-            chosen.as_ref().map_or(&[], |it| &it.functions),
+            chosen.as_ref().map_or(&[], |chosen| &chosen.functions),
         )?;
         if let Some(chosen) = chosen.filter(|_| writes_copy && !only_lists) {
             write_copy(
@@ -214,12 +215,13 @@ pub fn run(tracer: Tracer) -> Result<u8> {
     }
 }
 
-/// AMD's limits leave out every function of most small programs, and a library's that they take would hide that.
+/// Warns if no function of the program itself is patched. AMD's default limits leave out every
+/// function of most small programs, and the calls in their libraries would hide that.
 fn warn_if_all_are_small(line: &CommandLine, plan: &Plan) {
     if let Some(selection) = &plan.functions
         && let Ok(program) = find_file(&line.command[0], "program")
         && Instrumentation::plan(&program, selection)
-            .is_ok_and(|chosen| !chosen.functions.iter().any(|it| it.patched))
+            .is_ok_and(|chosen| !chosen.functions.iter().any(|function| function.patched))
     {
         let what = format!(
             "{} has no function that is large enough to be patched by default",
@@ -305,7 +307,8 @@ fn selection(line: &CommandLine) -> Result<Selection> {
     })
 }
 
-/// In the working folder. A library must keep its name, so it gets a folder of its own.
+/// Gives the default path of the copy, in the working folder. A library must keep its name, so it
+/// gets a folder of its own.
 fn usual_copy(program: &Path) -> PathBuf {
     let name = PathBuf::from(program.file_name().unwrap_or_default());
     if name.to_string_lossy().contains(".so") {
@@ -347,6 +350,8 @@ fn writes_lists(line: &CommandLine) -> bool {
 /// A function, with the reason why it is left out.
 type Entry<'a> = (&'a Function, Option<&'a str>);
 
+/// Prints and writes the lists of functions that the options ask for. `chosen` is in order of
+/// address.
 fn list(
     line: &CommandLine,
     settings: &Settings,
@@ -358,7 +363,7 @@ fn list(
         .then(|| Instrumentation::plan(program, &Selection::default()))
         .transpose()?;
     let reason_for = |function: &Function| match chosen
-        .binary_search_by_key(&function.address, |it| it.address)
+        .binary_search_by_key(&function.address, |taken| taken.address)
     {
         Ok(at) => chosen[at].reason.as_deref(),
         Err(_) => Some("the patterns do not take it"),
@@ -367,7 +372,7 @@ fn list(
         .as_ref()
         .map_or(chosen, |all| &all.functions)
         .iter()
-        .map(|it| (it, reason_for(it)))
+        .map(|function| (function, reason_for(function)))
         .collect();
     let module = program.file_name().unwrap_or_default().to_string_lossy();
     for name in LISTS {
@@ -384,7 +389,7 @@ fn list(
     Ok(())
 }
 
-/// A style with `+` has the parameters, and the reasons.
+/// Renders one list of functions. A style that ends in `+` adds the parameters and the reasons.
 fn lines(list: &str, style: &str, module: &str, entries: &[Entry]) -> String {
     let line = |(function, reason): &Entry| {
         let (name, reason) = match style.ends_with('+') {

@@ -1,4 +1,5 @@
-//! `rocprof-sys-run` and `rocprof-sys-sample`, which differ in a few names and in whether they sample by default.
+//! `rocprof-sys-run` and `rocprof-sys-sample`, which differ in a few names and in whether they
+//! sample by default.
 
 use std::ffi::OsString;
 
@@ -232,7 +233,7 @@ fn launch(tracer: Tracer, name: &'static str, about: &'static str, samples: bool
     record(&plan, &command, scratch_run(tracer)?)
 }
 
-/// As in `--use-pid`.
+/// Makes a hidden option for each setting, such as `--use-pid` for `USE_PID`.
 fn one_for_each_setting() -> impl Iterator<Item = Flag> {
     let honoured = catalog::HONOURED
         .iter()
@@ -317,10 +318,8 @@ fn set_sampling(line: &mut CommandLine, by_default: bool) {
         line.set("sample", "USE_SAMPLING", "true");
     }
     for clock in ["cputime", "realtime"] {
-        let (name, values) = (
-            format!("SAMPLING_{}", clock.to_uppercase()),
-            owned(line.values(clock)),
-        );
+        let name = format!("SAMPLING_{}", clock.to_uppercase());
+        let values = owned(line.values(clock));
         if line.has(clock) || line.values("sample").contains(&clock) {
             line.set(clock, &name, "true");
         }

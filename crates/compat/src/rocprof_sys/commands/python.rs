@@ -1,5 +1,5 @@
-//! `rocprof-sys-python`, to which `python -m rocprofsys` hands over. It records the interpreter with the package's
-//! runner, and applies the labels and patterns when it writes.
+//! `rocprof-sys-python`, to which `python -m rocprofsys` hands over. It records the interpreter
+//! with the package's runner, and applies the labels and patterns when it writes.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -89,7 +89,8 @@ const REFUSED: &[(&str, &str)] = &[(
     "trace-c",
 )];
 
-/// What is left out unless other patterns are given: lambdas, comprehensions, and some of the library's plumbing.
+/// What is left out unless other patterns are given: lambdas, comprehensions, and some of the
+/// library's plumbing.
 const USUAL_FUNCTIONS: &str = "^<.*>$";
 const USUAL_MODULES: &str = "(encoder|decoder|threading).py$|^<.*>$";
 
@@ -159,15 +160,14 @@ fn plan(line: &CommandLine) -> Result<Plan> {
             "the values of arguments are not recorded",
         ));
     }
-    let (rules, mut plan) = (
-        Rules::of(line)?,
-        Plan::new(line.settings.clone().complete()?)?,
-    );
+    let rules = Rules::of(line)?;
+    let mut plan = Plan::new(line.settings.clone().complete()?)?;
     plan.tag = Path::new(&line.command[0])
         .file_stem()
         .map(|stem| stem.to_string_lossy().into());
     plan.choice.judge = Box::new(move |kind, site| plan::judge(kind, site, &rules));
-    (plan.choice.has_root, plan.choice.places_python) = (false, line.is_on("annotate-trace"));
+    plan.choice.has_root = false;
+    plan.choice.places_python = line.is_on("annotate-trace");
     Ok(plan)
 }
 
@@ -178,7 +178,7 @@ fn usual(pattern: &str) -> Vec<Regex> {
 impl Patterns {
     fn of(line: &CommandLine, what: &str, default: Self) -> Result<Self> {
         let [include, exclude, restrict] =
-            ["include", "exclude", "restrict"].map(|it| line.patterns(&format!("{what}-{it}")));
+            ["include", "exclude", "restrict"].map(|how| line.patterns(&format!("{what}-{how}")));
         let exclude = Some(exclude?)
             .filter(|given| !given.is_empty())
             .unwrap_or(default.exclude);
@@ -189,7 +189,7 @@ impl Patterns {
         })
     }
 
-    /// `None` if they say nothing of it.
+    /// Whether the patterns keep `text`, or `None` if none applies to it.
     fn keeps(&self, text: &str) -> Option<bool> {
         let matches = |patterns: &[Regex]| patterns.iter().any(|pattern| pattern.is_match(text));
         match () {
@@ -202,8 +202,8 @@ impl Patterns {
 
 impl Default for Rules {
     fn default() -> Self {
-        let [functions, modules] = [USUAL_FUNCTIONS, USUAL_MODULES].map(|it| Patterns {
-            exclude: usual(it),
+        let [functions, modules] = [USUAL_FUNCTIONS, USUAL_MODULES].map(|pattern| Patterns {
+            exclude: usual(pattern),
             ..Patterns::default()
         });
         Self {
@@ -218,11 +218,9 @@ impl Default for Rules {
 
 impl Rules {
     fn of(line: &CommandLine) -> Result<Self> {
-        let (usual, label, shows_folder) = (
-            Self::default(),
-            line.values("label"),
-            line.is_on("full-filepath"),
-        );
+        let usual = Self::default();
+        let label = line.values("label");
+        let shows_folder = line.is_on("full-filepath");
         Ok(Self {
             functions: Patterns::of(line, "function", usual.functions)?,
             modules: Patterns::of(line, "module", usual.modules)?,
@@ -232,6 +230,8 @@ impl Rules {
         })
     }
 
+    /// Decides how a Python call appears. The function patterns outrank the module patterns. A
+    /// named function that is excluded takes its callees with it.
     pub fn judge(&self, site: &Site) -> Verdict {
         let path = site.file.as_deref().unwrap_or_default();
         let name = site.name.rsplit('.').next().unwrap_or_default();

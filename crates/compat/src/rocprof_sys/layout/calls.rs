@@ -78,7 +78,7 @@ impl Labels {
             .map_or(HIDING, |position| category::ALL[position])
     }
 
-    /// Each text once, whatever its categories.
+    /// Lists the text of each label once, even if it occurs in several categories.
     pub fn all(&self) -> impl Iterator<Item = Arc<str>> {
         let is_first_of_its_text = |label: &Label| {
             let mut earlier = (0..label.category.unwrap_or(0)).map(|category| Label {
@@ -119,7 +119,7 @@ impl Edge<'_> {
 }
 
 impl Lane {
-    /// A thread's samples go by its number.
+    /// Gives the lane whose thread number this one shares: for samples, their thread's.
     pub fn owner(&self) -> Self {
         if let Self::Samples { tid, .. } = self {
             Self::Thread(*tid)
@@ -138,17 +138,18 @@ struct Gathering<'a> {
     of_spans: SiteCache<(SpanKind, Option<u32>)>,
     of_ops: SiteCache<u32>,
     of_frames: SiteCache<u32>,
-    /// By thread, where its latest sample ended.
+    /// Where each thread's latest sample ended.
     sampled_until_ns: FxHashMap<u32, i64>,
 }
 
 pub struct Gathered {
     pub script: Script<Lane, Facts>,
-    /// With the time that a flight recorder has dropped.
+    /// The pauses, which include the time that `--keep` or `--max-size` dropped.
     pub pauses: Pauses,
 }
 
-/// The main thread's lane is the first. A profile has a lane for each stream too.
+/// Reads a process's calls and samples into a script whose first lane is the main thread's. For a
+/// profile, each stream gets a lane too.
 pub fn gather(
     trace: &Trace,
     process: &Process,
@@ -220,7 +221,8 @@ impl Gathering<'_> {
 
     fn label_of(&mut self, span: &Span, batch: &Batch) -> Option<u32> {
         let mut find = |site: &Site| {
-            let category = Some(category_of(span.kind, site)).filter(|it| self.choice.has(it))?;
+            let category =
+                Some(category_of(span.kind, site)).filter(|category| self.choice.has(category))?;
             match (self.choice.judge)(span.kind, site) {
                 Verdict::Kept => Some(self.labels.number(&site.name, category)),
                 Verdict::Renamed(label) => Some(self.labels.number(&label, category)),
@@ -302,7 +304,7 @@ impl Gathering<'_> {
                 category::COPY
             };
             if self.choice.has(category)
-                && self.collects_at(op.launch.map_or(op.start_ns, |it| it.time_ns))
+                && self.collects_at(op.launch.map_or(op.start_ns, |launch| launch.time_ns))
             {
                 let label = self.of_ops.get(&batch.sites, op.site, |site| {
                     self.labels.number(&site.name, category)
@@ -329,7 +331,7 @@ impl Gathering<'_> {
         let label = self
             .labels
             .number(&self.process.program_name(), category::HOST);
-        // It outlasts even what ends with the process.
+        // The root ends a nanosecond later, so that it encloses even what ends with the process.
         let root = Row::span(
             Kind::Call,
             label,

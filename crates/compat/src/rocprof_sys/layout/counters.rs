@@ -5,12 +5,14 @@ use lanescope_export::each_batch;
 use lanescope_model::{CPU_COUNTER, Counter, RESIDENT_COUNTER, VIRTUAL_COUNTER};
 
 use super::{Choice, category};
-use crate::rocprofv3::layout::Subject;
+use crate::rocprofv3::layout::ProcessData;
 
-/// Past this many names, a writer's table starts afresh, and a name that comes again gets a second track.
+/// Past this many names, a writer's table starts afresh, and a name that comes again gets a second
+/// track.
 pub const MAX_NAMES: usize = 100_000;
 
-/// Our name; and the track's, its unit and what one of those is in ours.
+/// For each counter that AMD has too: our name, the track's name, the track's unit, and how many of
+/// our units make one of those.
 const KNOWN: [(&str, &str, &str, f64); 3] = [
     (RESIDENT_COUNTER, "Memory Usage", "MB", 1e6),
     (VIRTUAL_COUNTER, "Virtual Memory Usage", "MB", 1e6),
@@ -34,7 +36,8 @@ fn reading(
         ..
     }: &Counter,
 ) -> Reading {
-    let (time_ns, value) = (*time_ns, *value);
+    let time_ns = *time_ns;
+    let value = *value;
     match KNOWN
         .iter()
         .find(|(ours, ..)| ours == name && device.is_none())
@@ -57,7 +60,7 @@ fn reading(
 }
 
 pub fn each(
-    subject: &Subject,
+    data: &ProcessData,
     choice: &Choice,
     mut visit: impl FnMut(Reading) -> Result<()>,
 ) -> Result<()> {
@@ -65,7 +68,7 @@ pub fn each(
         return Ok(());
     }
     each_batch(
-        subject.trace.batches_of(subject.process.id),
+        data.trace.batches_of(data.process.id),
         &choice.selection.window,
         |batch| batch.counters.iter().map(reading).try_for_each(&mut visit),
     )

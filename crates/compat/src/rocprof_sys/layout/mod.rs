@@ -1,5 +1,5 @@
-//! rocprof-sys's outputs. They have rocprofv3's records for a device's work, and beside those each thread's
-//! functions, regions and samples as one call stack. The profiles are in [`timemory`].
+//! rocprof-sys's outputs. They have rocprofv3's records for a device's work, and beside those each
+//! thread's functions, regions and samples as one call stack. The profiles are in [`timemory`].
 
 mod calls;
 mod counters;
@@ -18,7 +18,7 @@ use lanescope_store::Trace;
 
 use crate::rocprofv3::layout::process::{Carrying, FUNCTIONS};
 use crate::rocprofv3::layout::records::Record;
-use crate::rocprofv3::layout::{Domain, Selection, Subject};
+use crate::rocprofv3::layout::{Domain, ProcessData, Selection};
 
 pub use self::calls::Labels;
 
@@ -61,17 +61,18 @@ pub enum Verdict {
 
 pub type Judge = Box<dyn Fn(SpanKind, &Site) -> Verdict>;
 
-/// What is written.
+/// What goes into the files.
 pub struct Choice {
-    /// Its window and periods hold for calls and ops alike. Its domains are not looked at.
+    /// The window and the periods, which hold for calls and ops alike. Its domains are ignored,
+    /// since the categories decide.
     pub selection: Selection,
     pub categories: Vec<&'static str>,
     pub judge: Judge,
-    /// The main thread's calls lie in a region with the program's name.
+    /// Whether the main thread's calls lie in a region with the program's name.
     pub has_root: bool,
-    /// Slices have their arguments.
+    /// Whether slices have their arguments.
     pub annotates: bool,
-    /// Python calls have their file and line among those.
+    /// Whether Python calls have their file and line as arguments.
     pub places_python: bool,
 }
 
@@ -93,10 +94,10 @@ impl Choice {
         self.categories.contains(&category)
     }
 
-    /// The kernels, copies and allocations that are chosen.
+    /// Visits the kernels, copies and allocations of the chosen categories.
     pub fn each_device_record(
         &self,
-        subject: &Subject,
+        data: &ProcessData,
         visit: impl FnMut(&Record) -> Result<()>,
     ) -> Result<()> {
         let domains = [Domain::Kernel, Domain::Copy, Domain::Allocation];
@@ -104,10 +105,10 @@ impl Choice {
             .into_iter()
             .filter(|domain| self.has(category_of(*domain)))
             .collect();
-        if subject.names.devices.is_empty() {
+        if data.names.devices.is_empty() {
             Ok(())
         } else {
-            subject.each_record(&chosen, visit)
+            data.each_record(&chosen, visit)
         }
     }
 }
@@ -124,12 +125,12 @@ pub fn category_of(domain: Domain) -> &'static str {
 
 /// One process, ready to be written.
 pub struct Output<'a> {
-    subject: Subject<'a>,
+    data: ProcessData<'a>,
     choice: &'a Choice,
 }
 
 impl<'a> Output<'a> {
-    /// `guests` are the processes that get no files of their own.
+    /// Surveys the process. `guests` are the notes of the processes that get no files of their own.
     pub fn new(
         trace: &'a Trace,
         process: &'a Process,
@@ -142,7 +143,7 @@ impl<'a> Output<'a> {
             samples: choice.has(category::SAMPLING),
             counters: choice.has(category::PROCESS_SAMPLING),
         };
-        let mut subject = Subject::without_statistics(
+        let mut data = ProcessData::without_statistics(
             trace,
             process,
             &choice.selection,
@@ -150,28 +151,28 @@ impl<'a> Output<'a> {
             carrying,
             &fates::ROCPROF_SYS,
         )?;
-        subject.left_out.retain(|rows| rows != FUNCTIONS);
-        subject.notes.add_whole_trace(trace);
-        subject.notes.append(guests);
-        Ok(Self { subject, choice })
+        data.left_out.retain(|rows| rows != FUNCTIONS);
+        data.notes.add_whole_trace(trace);
+        data.notes.append(guests);
+        Ok(Self { data, choice })
     }
 
     /// The rows that were recorded, and that rocprof-sys's files have no place for.
     pub fn left_out(&self) -> &LeftOut {
-        &self.subject.left_out
+        &self.data.left_out
     }
 
-    /// `labels` gains the file's.
+    /// Writes the Perfetto trace, and adds its labels to `labels`.
     pub fn write_perfetto(&self, labels: &mut Labels, path: &Path) -> Result<()> {
         destination::file(path, |out| {
-            perfetto::write(&self.subject, self.choice, labels, out)
+            perfetto::write(&self.data, self.choice, labels, out)
         })
     }
 
-    /// `labels` gains the file's.
+    /// Writes the rocpd database, and adds its labels to `labels`.
     pub fn write_rocpd(&self, labels: &mut Labels, path: &Path) -> Result<()> {
         destination::named_file(path, |draft| {
-            rocpd::write(&self.subject, self.choice, labels, draft)
+            rocpd::write(&self.data, self.choice, labels, draft)
         })
     }
 }

@@ -1,5 +1,5 @@
-//! Perfetto's format, in rocprof-sys's layout. A thread's calls and markers nest on its own track, since AMD's
-//! checks go by a slice's depth.
+//! Perfetto's format, in rocprof-sys's layout. A thread's calls and markers nest on its own track,
+//! since AMD's checks go by a slice's depth.
 
 use std::io::{self, Write};
 
@@ -18,17 +18,17 @@ use serde_json::{Value, json};
 use super::calls::{self, Labels, Lane};
 use super::{Choice, category_of, counters};
 use crate::rocprofv3::layout::records::{Record, What};
-use crate::rocprofv3::layout::{AgentIndex, Subject};
+use crate::rocprofv3::layout::{AgentIndex, ProcessData};
 
 const STREAM_CATEGORY: &str = "rocm_hip_stream";
 
 struct Writer<'a> {
-    subject: &'a Subject<'a>,
+    data: &'a ProcessData<'a>,
     choice: &'a Choice,
     packets: Packets<'a>,
     uuid: u64,
     threads: ThreadNumbers<Lane>,
-    /// By name. Slices that overlap go to further tracks of the same name.
+    /// The tracks by name. Slices that overlap go to further tracks of the same name.
     packed_tracks: Tracks<String, u64>,
 }
 
@@ -42,17 +42,18 @@ struct Begin<'a> {
 }
 
 pub fn write<'a>(
-    subject: &'a Subject,
+    data: &'a ProcessData,
     choice: &'a Choice,
     labels: &mut Labels,
     out: &'a mut dyn Write,
 ) -> Result<()> {
-    let (process, mut packets) = (subject.process, Packets::new(out));
+    let process = data.process;
+    let mut packets = Packets::new(out);
     let uuid = packets.process_track(process.pid, &process.command)?;
-    subject.each_note(AgentIndex::Node, |json| packets.store_record(uuid, json))?;
+    data.each_note(AgentIndex::Node, |json| packets.store_record(uuid, json))?;
     let threads = ThreadNumbers::new(Lane::Thread(process.pid));
     let mut writer = Writer {
-        subject,
+        data,
         choice,
         packets,
         uuid,
@@ -60,7 +61,7 @@ pub fn write<'a>(
         packed_tracks: Tracks::default(),
     };
     writer.add_calls(labels)?;
-    choice.each_device_record(subject, |record| writer.add_op(record))?;
+    choice.each_device_record(data, |record| writer.add_op(record))?;
     writer.add_counters()?;
     writer.packets.finish()
 }
@@ -82,10 +83,10 @@ impl Writer<'_> {
         match (lane, side) {
             (Lane::Thread(tid), 0) => {
                 let thread = Some(ThreadDescriptor {
-                    pid: self.subject.process.pid as i32,
+                    pid: self.data.process.pid as i32,
                     tid: (*tid).into(),
                     thread_name: self
-                        .subject
+                        .data
                         .names
                         .threads
                         .get(tid)
@@ -131,7 +132,8 @@ impl Writer<'_> {
             debug_annotations: annotations.collect(),
             name_iid: Some(intern(Table::Names, name)),
             category_iid: Some(intern(Table::Categories, category)),
-            // Perfetto's library mixes the two like this, and readers get the correlation back from it.
+            // Perfetto's library mixes the two like this, and readers get the correlation back from
+            // it.
             flow_id: correlation.map(|id| id ^ self.uuid),
             ..LeanEvent::default()
         };
@@ -140,8 +142,8 @@ impl Writer<'_> {
 
     fn add_calls(&mut self, labels: &mut Labels) -> Result<()> {
         let script = calls::gather(
-            self.subject.trace,
-            self.subject.process,
+            self.data.trace,
+            self.data.process,
             self.choice,
             labels,
             false,
@@ -174,7 +176,7 @@ impl Writer<'_> {
         labels.check()
     }
 
-    /// A track of that name which has nothing else at that time.
+    /// Finds or makes a track of that name which has nothing else at that time.
     fn free_track(&mut self, name: String, start_ns: i64, end_ns: i64) -> Result<u64> {
         if let Some(uuid) = self.packed_tracks.place(&name, false, start_ns, end_ns) {
             return Ok(uuid);
@@ -190,16 +192,16 @@ impl Writer<'_> {
         }: &Record,
     ) -> Result<()> {
         let (queue, stream, facts) = match *what {
-            What::Kernel(it) => {
+            What::Kernel(dispatch) => {
                 let sides = |[x, y, z]: [u64; 3]| format!("({x},{y},{z})");
-                let gpu = self.subject.agents[it.agent].index_in_kind();
+                let gpu = self.data.agents[dispatch.agent].index_in_kind();
                 let facts = json!({
-                    "dispatch_id": it.number, "kernel_id": it.kernel, "queue": it.stream,
-                    "group_segment_size": it.shared_bytes, "private_segment_size": 0,
-                    "workgroup_size": sides(it.block.map(u64::from)), "grid_size": sides(it.grid),
+                    "dispatch_id": dispatch.number, "kernel_id": dispatch.kernel, "queue": dispatch.stream,
+                    "group_segment_size": dispatch.shared_bytes, "private_segment_size": 0,
+                    "workgroup_size": sides(dispatch.block.map(u64::from)), "grid_size": sides(dispatch.grid),
                 });
-                let queue = format!("GPU Kernel Dispatch [{gpu}] Queue {}", it.stream);
-                (queue, it.stream, facts)
+                let queue = format!("GPU Kernel Dispatch [{gpu}] Queue {}", dispatch.stream);
+                (queue, dispatch.stream, facts)
             }
             What::Copy {
                 stream,
@@ -229,10 +231,8 @@ impl Writer<'_> {
             ("stream_id", stream as i64),
         ];
         arguments.extend(shared.map(|(key, value)| (key.into(), value.into())));
-        let (track_uuid, correlation) = (
-            self.free_track(track, stamp.start_ns, stamp.end_ns)?,
-            Some(stamp.correlation),
-        );
+        let track_uuid = self.free_track(track, stamp.start_ns, stamp.end_ns)?;
+        let correlation = Some(stamp.correlation);
         self.begin(Begin {
             track_uuid,
             time_ns: stamp.start_ns,
@@ -246,7 +246,7 @@ impl Writer<'_> {
 
     fn add_counters(&mut self) -> Result<()> {
         let mut tracks = FxHashMap::default();
-        counters::each(self.subject, self.choice, |reading| {
+        counters::each(self.data, self.choice, |reading| {
             if !tracks.contains_key(&reading.name) {
                 if tracks.len() == counters::MAX_NAMES {
                     tracks.clear();

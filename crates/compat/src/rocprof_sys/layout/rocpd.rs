@@ -1,5 +1,5 @@
-//! What rocprof-sys adds to the database: its own categories, every call and sampled frame as a region under its
-//! label, and counters.
+//! What rocprof-sys adds to the database: its own categories, every call and sampled frame as a
+//! region under its label, and counters.
 
 use std::path::Path;
 
@@ -9,14 +9,14 @@ use rustc_hash::FxHashMap;
 
 use super::calls::{self, Labels, Lane};
 use super::{Choice, category, category_of, counters};
-use crate::rocprofv3::layout::Subject;
+use crate::rocprofv3::layout::ProcessData;
 use crate::rocprofv3::layout::rocpd::{self, Process};
 
-pub fn write(subject: &Subject, choice: &Choice, labels: &mut Labels, path: &Path) -> Result<()> {
+pub fn write(data: &ProcessData, choice: &Choice, labels: &mut Labels, path: &Path) -> Result<()> {
     rocpd::fill(path, |database| {
-        let mut process = Process::begin(database, subject)?;
+        let mut process = Process::begin(database, data)?;
         process.add_calls(choice, labels)?;
-        choice.each_device_record(subject, |record| {
+        choice.each_device_record(data, |record| {
             process.add(record, category_of(record.domain()))
         })?;
         process.add_counters(choice)
@@ -33,14 +33,8 @@ impl Process<'_> {
     }
 
     fn add_calls(&mut self, choice: &Choice, labels: &mut Labels) -> Result<()> {
-        let script = calls::gather(
-            self.subject.trace,
-            self.subject.process,
-            choice,
-            labels,
-            false,
-        )?
-        .script;
+        let script =
+            calls::gather(self.data.trace, self.data.process, choice, labels, false)?.script;
         script.play(|player| {
             let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = player.track.lane else {
                 unreachable!("ops are not gathered")
@@ -53,10 +47,8 @@ impl Process<'_> {
                 let event =
                     self.plain_event(labels.category(edge.row.region), edge.correlation())?;
                 self.add_arguments(event, edge.arguments().as_ref())?;
-                let (thread, name) = (
-                    self.thread(tid)?,
-                    self.database.string(&labels.label(edge.row.region))?,
-                );
+                let thread = self.thread(tid)?;
+                let name = self.database.string(&labels.label(edge.row.region))?;
                 let values = params![
                     self.node,
                     self.id,
@@ -78,10 +70,10 @@ impl Process<'_> {
     }
 
     fn add_counters(&mut self, choice: &Choice) -> Result<()> {
-        // By name, the rows that describe the counter and its track.
+        // For each counter's name, the ids of the rows that describe it and its track.
         let mut known = FxHashMap::default();
         counters::each(
-            self.subject,
+            self.data,
             choice,
             |counters::Reading {
                  name,
@@ -93,7 +85,8 @@ impl Process<'_> {
                     if known.len() == counters::MAX_NAMES {
                         known.clear();
                     }
-                    let (cpu, thread) = (self.agent(0), self.thread(self.subject.process.pid)?);
+                    let cpu = self.agent(0);
+                    let thread = self.thread(self.data.process.pid)?;
                     let counter = self.database.insert(
                     "info_pmc(nid, pid, agent_id, target_arch, name, symbol, units, value_type)",
                     params![self.node, self.id, cpu, "CPU", name, name, unit, "ABS"],
@@ -109,10 +102,8 @@ impl Process<'_> {
                         ),
                     );
                 }
-                let ((counter, track), event) = (
-                    known[&name],
-                    self.plain_event(category::PROCESS_SAMPLING, None)?,
-                );
+                let (counter, track) = known[&name];
+                let event = self.plain_event(category::PROCESS_SAMPLING, None)?;
                 self.database.insert(
                     "pmc_event(event_id, pmc_id, value)",
                     params![event, counter, value],

@@ -1,16 +1,18 @@
-//! A process's devices as AMD's agents: the CPU is node 0, and the GPUs follow in the order of their labels.
+//! A process's devices as AMD's agents: the CPU is node 0, and the GPUs follow in the order of
+//! their labels.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
+/// How the files name an agent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum AgentIndex {
-    /// `Agent 1`
+    /// By its node, as in `Agent 1`.
     #[default]
     Node,
-    /// `GPU 0`
+    /// By its kind and its index among those, as in `GPU 0`.
     ByType,
 }
 
@@ -29,12 +31,14 @@ pub const COLUMNS: [&str; 53] = [
 
 pub struct Agent {
     pub node: usize,
-    /// What the tables call it. `None` for the CPU.
+    /// The device's label in the trace, or `None` for the CPU.
     pub device: Option<Arc<str>>,
     pub product: String,
     cores: usize,
 }
 
+/// Makes the agents of a process from its devices' labels and product names. The CPU is described
+/// only if the process ran on this host.
 pub fn list(devices: &BTreeMap<Arc<str>, String>, host: &str) -> Vec<Agent> {
     let is_here = lanescope_sys::host::name() == host;
     let processors = std::fs::read_to_string("/proc/cpuinfo")
@@ -78,7 +82,7 @@ impl Agent {
         self.node.saturating_sub(1)
     }
 
-    /// As in `Agent` and 1.
+    /// Gives the word and the number that name the agent, such as `Agent` and 1.
     pub fn label(&self, index: AgentIndex) -> (&'static str, usize) {
         if index == AgentIndex::Node {
             ("Agent", self.node)
@@ -87,7 +91,7 @@ impl Agent {
         }
     }
 
-    /// What the tables call it, once a file that has its [label](Self::label) is read back.
+    /// The label that the device gets when a file with its [label](Self::label) is imported again.
     pub fn label_when_read(&self, index: AgentIndex) -> String {
         let (word, number) = self.label(index);
         if index == AgentIndex::Node {
@@ -97,8 +101,8 @@ impl Agent {
         }
     }
 
-    /// Of one of the [`COLUMNS`]. A trace does not hold a device's sizes. They are 0, or 1 where AMD's readers
-    /// tell a GPU by them.
+    /// Gives the value of one of the [`COLUMNS`]. A trace does not hold a device's sizes, so they
+    /// are 0, or 1 where AMD's readers recognise a GPU by them.
     pub fn value(&self, column: &str) -> Value {
         let vendor = || {
             ["AMD", "NVIDIA", "Intel"]
@@ -129,10 +133,8 @@ impl Agent {
         let mut object: Map<_, _> = plain
             .map(|column| (column.to_lowercase(), self.value(column)))
             .collect();
-        let (is_gpu, no_size) = (
-            i64::from(self.device.is_some()),
-            json!({"x": 0, "y": 0, "z": 0}),
-        );
+        let is_gpu = i64::from(self.device.is_some());
+        let no_size = json!({"x": 0, "y": 0, "z": 0});
         let rest = json!({
             "size": 312, "id": {"handle": self.node}, "type": 1 + is_gpu,
             "logical_node_type_id": self.index_in_kind(), "gpu_index": self.node as i64 - 1,

@@ -1,5 +1,5 @@
-//! How many bytes each agent has allocated over time. A free does not say how much it gives back, so it is paired
-//! with its allocation by a sort, however many are live at once.
+//! How many bytes each agent has allocated over time. A free does not say how much it gives back,
+//! so it is paired with its allocation by a sort, however many are live at once.
 
 use std::io;
 
@@ -20,7 +20,7 @@ struct Block {
 struct Call {
     address: u64,
     stamp: Stamp,
-    /// `None` for a free.
+    /// What was allocated, or `None` for a free.
     taken: Option<Block>,
 }
 
@@ -59,7 +59,7 @@ impl Keyed for Change {
 pub struct Allocated(Sorter<Call>);
 
 impl Allocated {
-    /// A free has no `agent`.
+    /// Adds an allocation, or a free if `agent` is `None`.
     pub fn add(
         &mut self,
         stamp: Stamp,

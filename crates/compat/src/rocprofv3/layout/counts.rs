@@ -1,4 +1,5 @@
-//! A process's exact counts, kept from one pass to the next, since they may come long before or after their op.
+//! A process's exact counts, kept from one pass to the next, since they may come long before or
+//! after their op.
 
 use std::cell::RefCell;
 use std::io;
@@ -43,12 +44,13 @@ pub struct Count<'a> {
 /// The values lie in a file, sorted by correlation, and are found by their position in it.
 #[derive(Default)]
 pub struct Counts {
-    /// Each with the device that it was counted on.
+    /// Each hardware counter, with the device that it was counted on.
     pub counters: Vec<(Arc<Metric>, Arc<str>)>,
     unsorted: Sorter<Value>,
     spool: Spool,
     pages: Vec<Page>,
-    /// The number and the values of the page that was read last. Ops come about in the order of their launches.
+    /// The number and the values of the page that was read last. Ops come about in the order of
+    /// their launches.
     current: RefCell<Option<(usize, Vec<Value>)>>,
 }
 
@@ -56,7 +58,8 @@ pub struct Counts {
 pub type Progress = FxHashMap<u64, usize>;
 
 impl Counts {
-    /// AMD's formats have no place for a count with no op, so that is only carried.
+    /// Adds a batch's values. One with no op is skipped: AMD's formats have no place for it, and it
+    /// is carried as a record instead.
     pub fn add(&mut self, batch: &Batch) -> io::Result<()> {
         for row in &batch.kernel_metrics {
             let is_same = |(metric, device): &(Arc<Metric>, Arc<str>)| {
@@ -81,6 +84,7 @@ impl Counts {
         Ok(())
     }
 
+    /// Sorts the values into the file. Call it once, after the last [`Self::add`].
     pub fn sort(&mut self) -> io::Result<()> {
         let mut sorted = std::mem::take(&mut self.unsorted).into_sorted()?;
         loop {
@@ -96,7 +100,7 @@ impl Counts {
         }
     }
 
-    /// `None` past the last page.
+    /// Calls `read` with one page's values. Returns `None` past the last page.
     fn in_page<T>(&self, number: usize, read: impl FnOnce(&[Value]) -> T) -> io::Result<Option<T>> {
         let Some(page) = self.pages.get(number) else {
             return Ok(None);
@@ -127,7 +131,7 @@ impl Counts {
         Ok(page * BLOCK_ROWS + within.unwrap_or(0))
     }
 
-    /// Where the values of the launch's next dispatch are.
+    /// Gives the positions of the values of a launch's next dispatch.
     pub fn next_of(&self, correlation: u64, progress: &mut Progress) -> io::Result<Range<usize>> {
         let start = progress
             .get(&correlation)
@@ -149,6 +153,7 @@ impl Counts {
         Ok(start..end)
     }
 
+    /// Reads the values between two positions that [`Self::next_of`] gave.
     pub fn at(&self, (start, end): (usize, usize)) -> io::Result<Vec<Count<'_>>> {
         let count = |Value { counter, value, .. }| Count {
             id: counter,

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::agents::COLUMNS;
 use super::counts::Count;
-use super::process::Subject;
+use super::process::ProcessData;
 use super::records::{Domain, Record, Stamp, What};
 use super::stats::{self, Stats, scientific};
 
@@ -53,17 +53,18 @@ impl Display for Quoted<'_> {
 #[derive(Clone, Copy)]
 pub struct Extras {
     pub stats: bool,
-    /// The file of notes, if there is anything to note.
+    /// Whether to write the file of notes, if there is anything to note.
     pub notes: bool,
 }
 
-/// `path_of` is given the end of each file's name. Returns the paths.
+/// Writes one process's files, and returns their paths. `path_of` makes a path from the end of a
+/// file's name.
 pub fn write(
-    subject: &Subject,
+    data: &ProcessData,
     extras: Extras,
     path_of: impl Fn(&str) -> PathBuf,
 ) -> Result<Vec<PathBuf>> {
-    // An earlier run's files would pass for this one's.
+    // An earlier run's files are removed, or they would pass for this one's.
     let stems = Domain::ALL
         .map(|domain| domain.words().stem)
         .into_iter()
@@ -86,42 +87,41 @@ pub fn write(
         })
     };
     file("agent_info", &COLUMNS.join(" "), &|out| {
-        write_agents(subject, out)
+        write_agents(data, out)
     })?;
     const STATS: &str = "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
-    for domain in subject.domains() {
+    for domain in data.domains() {
         let stem = domain.words().stem;
         file(&format!("{stem}_trace"), columns(domain), &|out| {
-            subject.each_record(&[domain], |record| Ok(write_record(subject, record, out)?))
+            data.each_record(&[domain], |record| Ok(write_record(data, record, out)?))
         })?;
         if extras.stats {
             file(&format!("{stem}_stats"), STATS, &|out| {
-                write_stats(&subject.statistics.rows(domain), out)
+                write_stats(&data.statistics.rows(domain), out)
             })?;
         }
     }
-    if subject.counters().next().is_some() {
+    if data.counters().next().is_some() {
         file("counter_collection", COUNTS, &|out| {
-            subject.each_record(&[Domain::Kernel], |record| {
-                Ok(write_counts(subject, record, out)?)
+            data.each_record(&[Domain::Kernel], |record| {
+                Ok(write_counts(data, record, out)?)
             })
         })?;
     }
     let totals = stats::sorted(
-        subject
-            .domains()
-            .map(|it| (it.words().domain, subject.statistics.total(it))),
+        data.domains()
+            .map(|domain| (domain.words().domain, data.statistics.total(domain))),
     );
     if extras.stats && !totals.is_empty() {
         file("domain_stats", STATS, &|out| write_stats(&totals, out))?;
     }
-    if extras.notes && subject.needs_notes() {
+    if extras.notes && data.needs_notes() {
         file(
             NOTES_FILE.trim_end_matches(".csv"),
             "Process_Id Lanescope_Record",
             &|out| {
-                let pid = subject.process.pid;
-                subject.each_carried(subject.selection.agent_index, |json| {
+                let pid = data.process.pid;
+                data.each_carried(data.selection.agent_index, |json| {
                     Ok(writeln!(out, "{pid},{}", Quoted(json))?)
                 })
             },
@@ -134,9 +134,9 @@ const COUNTS: &str = "Correlation_Id Dispatch_Id Agent_Id Queue_Id Process_Id Th
                       Kernel_Name Workgroup_Size LDS_Block_Size Scratch_Size VGPR_Count Accum_VGPR_Count SGPR_Count \
                       Counter_Name Counter_Value Start_Timestamp End_Timestamp";
 
-fn write_counts(subject: &Subject, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
+fn write_counts(data: &ProcessData, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
     let (
-        What::Kernel(it),
+        What::Kernel(dispatch),
         Stamp {
             tid,
             start_ns,
@@ -147,15 +147,13 @@ fn write_counts(subject: &Subject, record: &Record, out: &mut dyn Write) -> std:
     else {
         return Ok(());
     };
-    let ((word, index), [block, grid]) = (
-        subject.agents[it.agent].label(subject.selection.agent_index),
-        it.sizes(),
-    );
+    let (word, index) = data.agents[dispatch.agent].label(data.selection.agent_index);
+    let [block, grid] = dispatch.sizes();
     for Count {
         name: counter,
         value,
         ..
-    } in subject.names.counts.at(it.counts)?
+    } in data.names.counts.at(dispatch.counts)?
     {
         let value = if value >= 1.0 {
             format!("{value:.6}")
@@ -165,19 +163,19 @@ fn write_counts(subject: &Subject, record: &Record, out: &mut dyn Write) -> std:
         write!(
             out,
             "{correlation},{},\"{word} {index}\",{},{},{tid},",
-            it.number, it.stream, subject.process.pid
+            dispatch.number, dispatch.stream, data.process.pid
         )?;
         write!(
             out,
             "{grid},{},{},{block},{},0,",
-            it.kernel,
+            dispatch.kernel,
             Quoted(record.name),
-            it.lds_block_size()
+            dispatch.lds_block_size()
         )?;
         writeln!(
             out,
             "{},0,0,{},{value},{start_ns},{end_ns}",
-            it.registers,
+            dispatch.registers,
             Quoted(counter)
         )?;
     }
@@ -204,37 +202,40 @@ fn columns(domain: Domain) -> &'static str {
     }
 }
 
-fn write_record(subject: &Subject, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
+fn write_record(data: &ProcessData, record: &Record, out: &mut dyn Write) -> std::io::Result<()> {
     let Stamp {
         tid,
         start_ns,
         end_ns,
         correlation,
     } = record.stamp;
-    let (kind, name) = (Quoted(record.domain().kind_name()), Quoted(record.name));
+    let kind = Quoted(record.domain().kind_name());
+    let name = Quoted(record.name);
     let stamp = format_args!("{correlation},{start_ns},{end_ns}");
     let agent = |node: usize| {
-        let (word, index) = subject.agents[node].label(subject.selection.agent_index);
+        let (word, index) = data.agents[node].label(data.selection.agent_index);
         format!("\"{word} {index}\"")
     };
     match record.what {
         What::Call | What::Marker => {
-            writeln!(out, "{kind},{name},{},{tid},{stamp}", subject.process.pid)
+            writeln!(out, "{kind},{name},{},{tid},{stamp}", data.process.pid)
         }
-        What::Kernel(it) => {
-            let ([bx, by, bz], [gx, gy, gz], stream) = (it.block, it.grid, it.stream);
+        What::Kernel(dispatch) => {
+            let [bx, by, bz] = dispatch.block;
+            let [gx, gy, gz] = dispatch.grid;
+            let stream = dispatch.stream;
             write!(
                 out,
                 "{kind},{},{stream},{stream},{tid},{},{},{name},",
-                agent(it.agent),
-                it.number,
-                it.kernel
+                agent(dispatch.agent),
+                dispatch.number,
+                dispatch.kernel
             )?;
             writeln!(
                 out,
                 "{stamp},{},0,{},0,0,{bx},{by},{bz},{gx},{gy},{gz}",
-                it.lds_block_size(),
-                it.registers
+                dispatch.lds_block_size(),
+                dispatch.registers
             )
         }
         What::Copy {
@@ -264,8 +265,8 @@ fn write_record(subject: &Subject, record: &Record, out: &mut dyn Write) -> std:
     }
 }
 
-fn write_agents(subject: &Subject, out: &mut dyn Write) -> Result<()> {
-    for agent in &subject.agents {
+fn write_agents(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
+    for agent in &data.agents {
         let field = |column| match agent.value(column) {
             Value::String(text) => Quoted(&text).to_string(),
             number => number.to_string(),
@@ -300,11 +301,9 @@ fn write_stats(rows: &[(&str, Stats)], out: &mut dyn Write) -> Result<()> {
             percent if percent > 0.01 => format!("{percent:.4}"),
             percent => scientific(percent, 3),
         };
-        let (name, mean, deviation) = (
-            Quoted(name),
-            real(stats.mean()),
-            real(stats.variance().sqrt()),
-        );
+        let name = Quoted(name);
+        let mean = real(stats.mean());
+        let deviation = real(stats.variance().sqrt());
         writeln!(
             out,
             "{name},{count},{total_ns},{mean},{percent},{min_ns},{max_ns},{deviation}"

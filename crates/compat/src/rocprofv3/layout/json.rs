@@ -1,4 +1,4 @@
-//! The results JSON. Each list of records is a pass of its own.
+//! The results JSON. Each list of records is a scan of its own table.
 
 use std::io::Write;
 
@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::counts::Count;
 use super::names::Kernel;
-use super::process::Subject;
+use super::process::ProcessData;
 use super::records::{Dispatch, Domain, KINDS, Record, Stamp, What, typed};
 use super::stats::Stats;
 use super::{AgentIndex, Feed};
 
-/// Of domains that are never recorded, but that readers look for.
+/// The lists of domains that are never recorded, but that readers look for.
 const EMPTY_LISTS: [&str; 7] = [
     "hsa_api",
     "rccl_api",
@@ -27,22 +27,23 @@ const EMPTY_LISTS: [&str; 7] = [
 pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
     write!(out, r#"{{"rocprofiler-sdk-tool":["#)?;
     let mut separator = "";
-    feed(&mut |subject| {
+    feed(&mut |data| {
         write!(out, "{}", std::mem::replace(&mut separator, ","))?;
-        write_process(subject, out)
+        write_process(data, out)
     })?;
     Ok(writeln!(out, "]}}")?)
 }
 
-fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
-    let (process, [start_ns, end_ns]) = (subject.process, subject.times_ns());
+fn write_process(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
+    let process = data.process;
+    let [start_ns, end_ns] = data.times_ns();
     let metadata = json!({
         "node": {
             "id": 0, "hash": 0, "machine_id": "", "system_name": "Linux", "hostname": process.host, "release": "",
             "version": "", "hardware_name": "", "domain_name": "",
         },
         "pid": process.pid, "init_time": start_ns, "fini_time": end_ns,
-        "command": text::words(&process.command), "config": subject.config,
+        "command": text::words(&process.command), "config": data.config,
     });
     write!(
         out,
@@ -50,7 +51,7 @@ fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         carried::LABEL
     )?;
     let mut separator = "";
-    subject.each_carried(AgentIndex::Node, |json| {
+    data.each_carried(AgentIndex::Node, |json| {
         Ok(write!(
             out,
             "{}{json}",
@@ -58,24 +59,24 @@ fn write_process(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         )?)
     })?;
     write!(out, "],\n\"counters\":")?;
-    write_values(subject.counters().map(counter), out)?;
+    write_values(data.counters().map(counter), out)?;
     write!(out, ",\"host_functions\":[],\"agents\":")?;
-    write_values(subject.agents.iter().map(|agent| agent.to_json()), out)?;
+    write_values(data.agents.iter().map(|agent| agent.to_json()), out)?;
     write!(
         out,
         ",\"code_objects\":[{}],\n\"kernel_symbols\":",
-        code_object(subject)
+        code_object(data)
     )?;
-    write_values(kernel_symbols(subject), out)?;
+    write_values(kernel_symbols(data), out)?;
     write!(out, ",\"summary\":")?;
-    write_summary(subject, out)?;
-    write_strings(subject, out)?;
+    write_summary(data, out)?;
+    write_strings(data, out)?;
     write!(out, r#","callback_records":{{"counter_collection":"#)?;
-    write_counts(subject, out)?;
+    write_counts(data, out)?;
     write!(out, r#"}},"buffer_records":{{"#)?;
     for domain in Domain::ALL {
         write!(out, "\n\"{}\":", domain.words().list)?;
-        write_records(subject, domain, out, write_record)?;
+        write_records(data, domain, out, write_record)?;
         write!(out, ",")?;
     }
     Ok(write!(
@@ -92,12 +93,12 @@ fn counter((id, metric, agent): (usize, &Metric, usize)) -> Value {
     })
 }
 
-fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
+fn write_counts(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
     write!(out, "[")?;
     let mut separator = "\n";
     let write_one = |record: &Record| {
         let (
-            What::Kernel(it),
+            What::Kernel(dispatch),
             Stamp {
                 tid,
                 start_ns,
@@ -108,7 +109,7 @@ fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         else {
             return Ok(());
         };
-        let values = subject.names.counts.at(it.counts)?.into_iter();
+        let values = data.names.counts.at(dispatch.counts)?.into_iter();
         let values: Vec<_> = values
             .map(|Count { id, value, .. }| json!({"counter_id": {"handle": id}, "value": value}))
             .collect();
@@ -122,44 +123,45 @@ fn write_counts(subject: &Subject, out: &mut dyn Write) -> Result<()> {
             write!(
                 out,
                 r#""stream_id":{{"handle":{}}},"dispatch_data":{{"size":112,"#,
-                it.stream
+                dispatch.stream
             )?;
             write!(
                 out,
                 r#""correlation_id":{{"internal":{correlation},"external":{}}},"#,
-                it.region.unwrap_or(0)
+                dispatch.region.unwrap_or(0)
             )?;
             write!(
                 out,
                 r#""start_timestamp":{start_ns},"end_timestamp":{end_ns}"#
             )?;
-            write_dispatch_info(&it, out)?;
+            write_dispatch_info(&dispatch, out)?;
             write!(out, "}}}}")?;
         }
         Ok(())
     };
-    if subject.counters().next().is_some() {
-        subject.each_record(&[Domain::Kernel], write_one)?;
+    if data.counters().next().is_some() {
+        data.each_record(&[Domain::Kernel], write_one)?;
     }
     Ok(write!(out, "]")?)
 }
 
-fn write_dispatch_info(it: &Dispatch, out: &mut dyn Write) -> std::io::Result<()> {
-    let ([bx, by, bz], [gx, gy, gz]) = (it.block, it.grid);
+fn write_dispatch_info(dispatch: &Dispatch, out: &mut dyn Write) -> std::io::Result<()> {
+    let [bx, by, bz] = dispatch.block;
+    let [gx, gy, gz] = dispatch.grid;
     write!(
         out,
         r#","dispatch_info":{{"size":72,"kernel_id":{},"dispatch_id":{}"#,
-        it.kernel, it.number
+        dispatch.kernel, dispatch.number
     )?;
     write!(
         out,
         r#","agent_id":{{"handle":{}}},"queue_id":{{"handle":{}}}"#,
-        it.agent, it.stream
+        dispatch.agent, dispatch.stream
     )?;
     write!(
         out,
         r#","private_segment_size":0,"group_segment_size":{}"#,
-        it.shared_bytes
+        dispatch.shared_bytes
     )?;
     write!(
         out,
@@ -176,15 +178,15 @@ fn write_values(values: impl IntoIterator<Item = Value>, out: &mut dyn Write) ->
 }
 
 fn write_records(
-    subject: &Subject,
+    data: &ProcessData,
     domain: Domain,
     out: &mut dyn Write,
     write_one: fn(&Record, &mut dyn Write) -> Result<()>,
 ) -> Result<()> {
     write!(out, "[")?;
     let mut separator = "\n";
-    if subject.domains().any(|present| present == domain) {
-        subject.each_record(&[domain], |record| {
+    if data.domains().any(|present| present == domain) {
+        data.each_record(&[domain], |record| {
             out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
             write_one(record, out)
         })?;
@@ -192,13 +194,8 @@ fn write_records(
     Ok(write!(out, "]")?)
 }
 
-fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
-    let functions: Vec<_> = subject
-        .names
-        .functions
-        .iter()
-        .map(|(_, name)| name)
-        .collect();
+fn write_strings(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
+    let functions: Vec<_> = data.names.functions.iter().map(|(_, name)| name).collect();
     // Operations count from 1.
     let functions: Vec<_> = std::iter::once("")
         .chain(functions.iter().map(|name| name.as_str()))
@@ -229,8 +226,7 @@ fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
     write_values(KINDS.map(kind), out)?;
     write!(out, r#","correlation_id":{{"external":"#)?;
     write_values(
-        subject
-            .names
+        data.names
             .ranges
             .iter()
             .map(|(key, value)| json!({"key": key, "value": value})),
@@ -244,7 +240,7 @@ fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         out,
         r#""att_filenames":[],"code_object_snapshot_filenames":[],"marker_api":"#
     )?;
-    write_records(subject, Domain::Marker, out, |record, out| {
+    write_records(data, Domain::Marker, out, |record, out| {
         Ok(write!(
             out,
             r#"{{"key":{},"value":{}}}"#,
@@ -255,7 +251,7 @@ fn write_strings(subject: &Subject, out: &mut dyn Write) -> Result<()> {
     Ok(write!(out, "}}")?)
 }
 
-fn write_summary(subject: &Subject, out: &mut dyn Write) -> Result<()> {
+fn write_summary(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
     let fields = |stats: &Stats| {
         let Stats {
             count,
@@ -276,17 +272,15 @@ fn write_summary(subject: &Subject, out: &mut dyn Write) -> Result<()> {
         )
     };
     write!(out, "[")?;
-    for (index, domain) in subject.domains().enumerate() {
-        let (name, total) = (
-            domain.words().domain,
-            fields(&subject.statistics.total(domain)),
-        );
+    for (index, domain) in data.domains().enumerate() {
+        let name = domain.words().domain;
+        let total = fields(&data.statistics.total(domain));
         write!(
             out,
             r#"{}{{"domain":"{name}","stats":{{{total},"operations":["#,
             if index > 0 { "," } else { "" }
         )?;
-        for (index, (name, stats)) in subject.statistics.rows(domain).into_iter().enumerate() {
+        for (index, (name, stats)) in data.statistics.rows(domain).into_iter().enumerate() {
             let separator = if index > 0 { "," } else { "" };
             writeln!(
                 out,
@@ -300,16 +294,18 @@ fn write_summary(subject: &Subject, out: &mut dyn Write) -> Result<()> {
     Ok(write!(out, "]")?)
 }
 
-/// A trace does not say which file a kernel came from, so all are in this one.
-pub fn code_object(subject: &Subject) -> Value {
+/// Makes the one code object that all kernels are said to be in, since a trace does not say which
+/// file a kernel came from.
+pub fn code_object(data: &ProcessData) -> Value {
     json!({
-        "size": 88, "code_object_id": 1, "agent_id": {"handle": subject.agents.len().min(2) - 1}, "uri": "",
+        "size": 88, "code_object_id": 1, "agent_id": {"handle": data.agents.len().min(2) - 1}, "uri": "",
         "load_base": 0, "load_size": 0, "load_delta": 0, "storage_type": 2, "memory_base": 0, "memory_size": 0,
     })
 }
 
-/// Each at the position of its id. The first is blank.
-pub fn kernel_symbols(subject: &Subject) -> impl Iterator<Item = Value> {
+/// Lists the kernels' symbols, each at the position of its id. Ids count from 1, so the first is
+/// blank.
+pub fn kernel_symbols(data: &ProcessData) -> impl Iterator<Item = Value> {
     let symbol = |id: usize, kernel: &Kernel| {
         json!({
             "size": 88, "kernel_id": id, "code_object_id": 1, "kernel_name": kernel.symbol,
@@ -317,13 +313,12 @@ pub fn kernel_symbols(subject: &Subject) -> impl Iterator<Item = Value> {
             "group_segment_size": 0, "private_segment_size": 0, "sgpr_count": 0,
             "arch_vgpr_count": kernel.registers, "accum_vgpr_count": 0,
             "kernel_code_entry_byte_offset": 0, "kernel_address": {"handle": 0},
-            "formatted_kernel_name": kernel.name(subject.selection.kernel_names),
+            "formatted_kernel_name": kernel.name(data.selection.kernel_names),
             "demangled_kernel_name": kernel.demangled, "truncated_kernel_name": kernel.truncated,
         })
     };
     std::iter::once(symbol(0, &Kernel::default())).chain(
-        subject
-            .names
+        data.names
             .kernels
             .iter()
             .map(move |(id, kernel)| symbol(id, &kernel)),
@@ -331,15 +326,13 @@ pub fn kernel_symbols(subject: &Subject) -> impl Iterator<Item = Value> {
 }
 
 fn write_record(record: &Record, out: &mut dyn Write) -> Result<()> {
-    let (
-        Stamp {
-            tid,
-            start_ns,
-            end_ns,
-            correlation,
-        },
-        operation,
-    ) = (record.stamp, record.operation);
+    let Stamp {
+        tid,
+        start_ns,
+        end_ns,
+        correlation,
+    } = record.stamp;
+    let operation = record.operation;
     let (size, external, ancestor) = match record.what {
         What::Kernel(dispatch) => (184, dispatch.region.unwrap_or(0), ""),
         What::Copy { .. } => (96, 0, ""),
@@ -376,9 +369,9 @@ fn write_record(record: &Record, out: &mut dyn Write) -> Result<()> {
             r#","args":{},"retval":"","stream_id":{{"handle":0}}"#,
             arguments()
         )?,
-        What::Kernel(it) => {
-            handle(out, "stream_id", it.stream)?;
-            write_dispatch_info(&it, out)?;
+        What::Kernel(dispatch) => {
+            handle(out, "stream_id", dispatch.stream)?;
+            write_dispatch_info(&dispatch, out)?;
         }
         What::Copy {
             stream,

@@ -1,5 +1,5 @@
-//! rocprofv3's outputs, from any trace. A [`Subject`] gives one process as AMD's records, as often as a format
-//! needs them, so that no writer holds any.
+//! rocprofv3's files, from any trace. A [`ProcessData`] gives one process as AMD's records, as
+//! often as a format needs them, so that no writer holds them in memory.
 
 pub mod agents;
 mod allocated;
@@ -31,7 +31,7 @@ use lanescope_store::Trace;
 pub use self::agents::AgentIndex;
 pub use self::csv::{Extras, write as write_csv};
 pub use self::otf2::write as write_otf2;
-pub use self::process::Subject;
+pub use self::process::ProcessData;
 pub use self::records::Domain;
 pub use self::selection::{KernelNames, Period, Selection};
 
@@ -43,12 +43,12 @@ pub enum Document {
     Rocpd,
 }
 
-/// Hands each subject to a writer.
-type Feed<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&Subject) -> Result<()>) -> Result<()>;
+/// Calls the writer that it is given with each process in turn.
+type Feed<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&ProcessData) -> Result<()>) -> Result<()>;
 
 impl Document {
-    pub fn write(self, subject: &Subject, path: &Path) -> Result<()> {
-        self.write_all(&mut |add| add(subject), path)
+    pub fn write(self, data: &ProcessData, path: &Path) -> Result<()> {
+        self.write_all(&mut |add| add(data), path)
     }
 
     fn write_all(self, feed: Feed, path: &Path) -> Result<()> {
@@ -82,8 +82,8 @@ pub fn export_csv(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> R
     export(trace, window, |feed| {
         destination::folder(path, csv::is_file_name, |folder| {
             let mut pids = BTreeSet::new();
-            feed(&mut |subject| {
-                let Process { pid, id, .. } = subject.process;
+            feed(&mut |data| {
+                let Process { pid, id, .. } = data.process;
                 // A pid repeats after an exec, and across hosts.
                 let prefix = if pids.insert(*pid) {
                     pid.to_string()
@@ -93,7 +93,7 @@ pub fn export_csv(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> R
                 let path_of =
                     |stem: &str| folder.join(format!("{}{prefix}_{stem}", csv::EXPORT_PREFIX));
                 csv::write(
-                    subject,
+                    data,
                     Extras {
                         stats: true,
                         notes: true,
@@ -118,7 +118,7 @@ fn export(
     };
     let mut left_out = LeftOut::default();
     write(&mut |add| {
-        left_out = Subject::each(trace, &selection, Purpose::Export, |subject| add(subject))?;
+        left_out = ProcessData::each(trace, &selection, Purpose::Export, |data| add(data))?;
         Ok(())
     })?;
     Ok(left_out)

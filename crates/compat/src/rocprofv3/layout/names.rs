@@ -1,4 +1,5 @@
-//! The numbers that one process's functions, kernels, ranges, devices and streams have in AMD's files.
+//! The numbers that one process's functions, kernels, ranges, devices and streams have in AMD's
+//! files.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -18,7 +19,7 @@ use super::selection::{KernelNames, Selection};
 /// A stream with a larger number is known by its address, and gets a small one above those.
 const MAX_STREAM: u64 = 1 << 16;
 
-/// Counts from 1, as AMD's ids do.
+/// Gives each distinct item a number, counting from 1 as AMD's ids do.
 pub struct Numbering<T>(Interner<Arc<T>, Arc<T>>);
 
 impl<T> Default for Numbering<T> {
@@ -32,7 +33,7 @@ impl<T: Default + Eq + Hash + Serialize + DeserializeOwned> Numbering<T> {
         self.0.number(Arc::new(item), bytes, Arc::clone);
     }
 
-    /// 0 for one that was never added.
+    /// Gives the item's number, or 0 if it was never added.
     pub fn number(&self, item: &T) -> usize {
         self.0.find(item).map_or(0, |number| number as usize + 1)
     }
@@ -81,10 +82,10 @@ impl Kernel {
 pub struct Names {
     pub functions: Numbering<String>,
     pub kernels: Numbering<Kernel>,
-    /// Only if kernels are named after them.
+    /// The names of pushed ranges. They are gathered only if kernels are named after them.
     pub ranges: Numbering<String>,
     large_streams: Numbering<u64>,
-    /// With their product names.
+    /// Each device's label, with its product name.
     pub devices: BTreeMap<Arc<str>, String>,
     pub threads: BTreeMap<u32, String>,
     pub last_correlation: u64,
@@ -133,11 +134,12 @@ impl Names {
             .iter()
             .filter_map(|allocation| allocation.correlation);
         self.last_correlation = correlations.fold(self.last_correlation, u64::max);
-        let used = batch
-            .device_ops
-            .iter()
-            .map(|op| &op.device)
-            .chain(batch.allocations.iter().flat_map(|it| &it.device));
+        let used = batch.device_ops.iter().map(|op| &op.device).chain(
+            batch
+                .allocations
+                .iter()
+                .flat_map(|allocation| &allocation.device),
+        );
         for device in used {
             if !self.devices.contains_key(device) {
                 self.devices.insert(device.clone(), String::new());

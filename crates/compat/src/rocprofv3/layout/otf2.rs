@@ -1,5 +1,5 @@
-//! OTF2 in AMD's layout: one process, and only enters and leaves. Each record is one pair, so what overlaps
-//! is not split, but goes to a further location of the same name.
+//! OTF2 in AMD's layout: one process, and only enters and leaves. Each record is one pair, so what
+//! overlaps is not split, but goes to a further location of the same name.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ use lanescope_otf2::meaning::{Fact, Work};
 use rustc_hash::FxHashMap;
 
 use super::AgentIndex;
-use super::process::Subject;
+use super::process::ProcessData;
 use super::records::{self, Record, Stamp, What};
 
 /// What a thread had a device do.
@@ -30,25 +30,26 @@ enum Task {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Lane {
     tid: u32,
-    /// With the agent's node. `None` for the thread's own calls.
+    /// The task and the node of its agent, or `None` for the thread's own calls.
     task: Option<(Task, usize)>,
 }
 
-/// Returns the records that found no location.
-pub fn write(subject: &Subject, anchor: &Path) -> Result<LeftOut> {
+/// Writes one process's archive, and returns the records that found no location.
+pub fn write(data: &ProcessData, anchor: &Path) -> Result<LeftOut> {
     let start = Start {
-        time_ns: subject.times_ns()[0],
+        time_ns: data.times_ns()[0],
         date_ns: None,
     };
     let mut left_out = LeftOut::default();
-    Archive::write(anchor, &subject.process.host, start, |archive| {
-        let (mut script, mut regions, mut roles) =
-            (Script::default(), Regions::default(), Vec::new());
+    Archive::write(anchor, &data.process.host, start, |archive| {
+        let mut script = Script::default();
+        let mut regions = Regions::default();
+        let mut roles = Vec::new();
         script.add_lane(&Lane {
-            tid: subject.process.pid,
+            tid: data.process.pid,
             task: None,
         });
-        subject.each_record(&subject.selection.domains, |record| {
+        data.each_record(&data.selection.domains, |record| {
             let Some((task, work, role)) = classify(record) else {
                 return Ok(());
             };
@@ -89,7 +90,7 @@ pub fn write(subject: &Subject, anchor: &Path) -> Result<LeftOut> {
             )?;
         }
         regions.check()?;
-        write_locations(subject, script, archive, &mut left_out)
+        write_locations(data, script, archive, &mut left_out)
     })?;
     Ok(left_out)
 }
@@ -97,14 +98,19 @@ pub fn write(subject: &Subject, anchor: &Path) -> Result<LeftOut> {
 /// A record's task, its work and its role.
 type Class = (Option<(Task, usize)>, Work, u8);
 
-/// AMD leaves marks out.
+/// Returns `None` for an instant mark, which AMD leaves out.
 fn classify(record: &Record) -> Option<Class> {
     Some(match record.what {
         What::Marker if record.operation == records::MARK => return None,
         What::Marker => (None, Work::Span(SpanKind::Marker), role::FUNCTION),
         What::Call => (None, Work::Span(SpanKind::Api), role::FUNCTION),
-        What::Kernel(it) => (
-            Some((Task::Compute { queue: it.stream }, it.agent)),
+        What::Kernel(dispatch) => (
+            Some((
+                Task::Compute {
+                    queue: dispatch.stream,
+                },
+                dispatch.agent,
+            )),
             Work::Op(OpKind::Kernel),
             role::FUNCTION,
         ),
@@ -122,13 +128,13 @@ fn classify(record: &Record) -> Option<Class> {
 }
 
 fn write_locations(
-    subject: &Subject,
+    data: &ProcessData,
     script: Script<Lane, Note>,
     archive: &mut Archive,
     left_out: &mut LeftOut,
 ) -> Result<()> {
-    let program = lanescope_model::text::words(&subject.process.command).swap_remove(0);
-    let node = archive.node(&program, &subject.process.host, UNDEFINED);
+    let program = lanescope_model::text::words(&data.process.command).swap_remove(0);
+    let node = archive.node(&program, &data.process.host, UNDEFINED);
     let process = archive.location_group(&program, location_group::PROCESS, node, UNDEFINED);
     let mut agent_groups = FxHashMap::default();
     script.play(|player| {
@@ -146,8 +152,8 @@ fn write_locations(
         let (name, kind, group) = match task {
             None => (format!("Thread {tid}"), location::THREAD, process),
             Some((task, number)) => {
-                let agent = &subject.agents[number];
-                let (word, index) = agent.label(subject.selection.agent_index);
+                let agent = &data.agents[number];
+                let (word, index) = agent.label(data.selection.agent_index);
                 let agent = format!("{} {word}-{index}", agent.kind());
                 let define =
                     || archive.location_group(&agent, location_group::ACCELERATOR, node, process);
@@ -173,9 +179,9 @@ fn write_locations(
         archive.store_record(process, json);
         Ok(())
     };
-    subject.each_note(AgentIndex::Node, &mut store)?;
+    data.each_note(AgentIndex::Node, &mut store)?;
     let mut dropped = Notes::default();
-    dropped.add_left_out(subject.trace, left_out);
+    dropped.add_left_out(data.trace, left_out);
     dropped
         .iter()
         .try_for_each(|record| store(&record.to_json()))

@@ -1,5 +1,5 @@
-//! Perfetto's format, in AMD's layout. Every track is a named child of its process's, the main thread's too:
-//! only then does AMD's reader find it with every version of the trace processor.
+//! Perfetto's format, in AMD's layout. Every track is a named child of its process's, the main
+//! thread's too: only then does AMD's reader find it with every version of the trace processor.
 
 use std::io::Write;
 
@@ -16,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Feed;
 use super::allocated::Allocated;
 use super::counts::Count;
-use super::process::Subject;
+use super::process::ProcessData;
 use super::records::{Record, Stamp, What};
 
 const BYTES_UNIT: i32 = 3;
@@ -30,7 +30,7 @@ enum Lane {
 }
 
 struct Process<'a, 'b> {
-    subject: &'a Subject<'a>,
+    data: &'a ProcessData<'a>,
     packets: &'a mut Packets<'b>,
     uuid: u64,
     /// Slices that overlap without nesting go to further tracks of the same name.
@@ -45,30 +45,30 @@ struct Process<'a, 'b> {
 pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
     let mut packets = Packets::new(out);
     let mut pids = FxHashSet::from_iter([0]);
-    feed(&mut |subject| {
+    feed(&mut |data| {
         let lanescope_model::Process {
             id, pid, command, ..
-        } = subject.process;
+        } = data.process;
         let pid = if pids.insert(*pid) {
             *pid
         } else {
             FIRST_SPARE_ID + id.0
         };
         let mut process = Process {
-            subject,
+            data,
             uuid: packets.process_track(pid, command)?,
             packets: &mut packets,
             lanes: Tracks::default(),
-            thread_numbers: ThreadNumbers::new(subject.process.pid),
+            thread_numbers: ThreadNumbers::new(data.process.pid),
             counters: FxHashMap::default(),
             counted: FxHashMap::default(),
             allocated: Allocated::default(),
         };
-        let index = subject.selection.agent_index;
-        subject.each_carried(index, |json| {
+        let index = data.selection.agent_index;
+        data.each_carried(index, |json| {
             process.packets.store_record(process.uuid, json)
         })?;
-        subject.each_record(&subject.selection.domains, |record| process.add(record))?;
+        data.each_record(&data.selection.domains, |record| process.add(record))?;
         std::mem::take(&mut process.allocated)
             .finish(|node, time_ns, bytes| process.count("ALLOCATE BYTES on", node, time_ns, bytes))
     })?;
@@ -76,10 +76,10 @@ pub fn write(feed: Feed, out: &mut dyn Write) -> Result<()> {
 }
 
 impl Process<'_, '_> {
-    /// As in `Agent [1]`, and its kind.
+    /// Gives an agent's name, as in `Agent [1]`, and its kind.
     fn agent_words(&self, node: usize) -> (String, &'static str) {
-        let agent = &self.subject.agents[node];
-        let (word, index) = agent.label(self.subject.selection.agent_index);
+        let agent = &self.data.agents[node];
+        let (word, index) = agent.label(self.data.selection.agent_index);
         (format!("{word} [{index}]"), agent.kind())
     }
 
@@ -157,16 +157,15 @@ impl Process<'_, '_> {
     }
 
     fn add(&mut self, record: &Record) -> Result<()> {
-        let (
-            stamp @ Stamp {
-                tid,
-                start_ns,
-                end_ns,
-                correlation,
-            },
-            selection,
-        ) = (record.stamp, self.subject.selection);
-        let (subject, words) = (self.subject, record.domain().words());
+        let stamp @ Stamp {
+            tid,
+            start_ns,
+            end_ns,
+            correlation,
+        } = record.stamp;
+        let selection = self.data.selection;
+        let data = self.data;
+        let words = record.domain().words();
         let number = |key, value: u64| {
             (
                 key,
@@ -186,7 +185,7 @@ impl Process<'_, '_> {
             )
         };
         let agent = |key, node: usize| {
-            let (word, index) = subject.agents[node].label(selection.agent_index);
+            let (word, index) = data.agents[node].label(selection.agent_index);
             text(key, format!("{word}-{index}"))
         };
         let mut facts = vec![
@@ -240,8 +239,8 @@ impl Process<'_, '_> {
                     },
                 )
             }
-            What::Kernel(it) => {
-                for Count { id, name, value } in subject.names.counts.at(it.counts)? {
+            What::Kernel(dispatch) => {
+                for Count { id, name, value } in data.names.counts.at(dispatch.counts)? {
                     facts.push((
                         name,
                         DebugAnnotation {
@@ -249,34 +248,35 @@ impl Process<'_, '_> {
                             ..DebugAnnotation::default()
                         },
                     ));
-                    self.add_count(id, name, it.agent, [(start_ns, value), (end_ns, 0.0)])?;
+                    self.add_count(id, name, dispatch.agent, [(start_ns, value), (end_ns, 0.0)])?;
                 }
                 facts.extend([
-                    agent("agent", it.agent),
-                    text("agent_type", self.subject.agents[it.agent].kind().into()),
+                    agent("agent", dispatch.agent),
+                    text("agent_type", self.data.agents[dispatch.agent].kind().into()),
                 ]);
                 facts.extend([
-                    number("queue", it.stream),
-                    number("kernel_id", it.kernel as u64),
+                    number("queue", dispatch.stream),
+                    number("kernel_id", dispatch.kernel as u64),
                     number("Scratch_Size", 0),
-                    number("LDS_Block_Size", it.lds_block_size()),
-                    number("VGPR_Count", it.registers.into()),
+                    number("LDS_Block_Size", dispatch.lds_block_size()),
+                    number("VGPR_Count", dispatch.registers.into()),
                     number("Accum_VGPR_Count", 0),
                     number("SGPR_Count", 0),
-                    number("workgroup_size", it.sizes()[0]),
-                    number("grid_size", it.sizes()[1]),
-                    number("stream_ID", it.stream),
+                    number("workgroup_size", dispatch.sizes()[0]),
+                    number("grid_size", dispatch.sizes()[1]),
+                    number("stream_ID", dispatch.stream),
                 ]);
                 by_stream(
-                    it.stream,
+                    dispatch.stream,
                     Lane::Queue {
-                        agent: it.agent,
-                        queue: it.stream,
+                        agent: dispatch.agent,
+                        queue: dispatch.stream,
                     },
                 )
             }
         };
-        let (track_uuid, mut fresh) = (self.track(lane, stamp)?, InternedData::default());
+        let track_uuid = self.track(lane, stamp)?;
+        let mut fresh = InternedData::default();
         let keyed = |(key, fact)| DebugAnnotation {
             name_iid: self.packets.intern(Table::Keys, key, &mut fresh),
             ..fact
@@ -295,7 +295,7 @@ impl Process<'_, '_> {
                 self.packets
                     .intern(Table::Categories, words.list, &mut fresh),
             ),
-            flow_id: Some((u64::from(self.subject.process.id.0) + 1) << 48 ^ correlation),
+            flow_id: Some((u64::from(self.data.process.id.0) + 1) << 48 ^ correlation),
             ..LeanEvent::default()
         };
         self.packets.event(start_ns, begin, fresh)?;

@@ -22,8 +22,8 @@ use super::{counts, fates};
 
 pub const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
 
-/// Which events are carried beside the notes. A stand-in carries only what its files hold anyway, in tables that
-/// lanescope does not read.
+/// Which events are carried beside the notes. A stand-in carries only what its files hold anyway,
+/// in tables that lanescope does not read.
 #[derive(Clone, Copy, Default)]
 pub struct Carrying {
     /// All tables but counters.
@@ -54,7 +54,7 @@ impl Carrying {
     }
 }
 
-pub struct Subject<'a> {
+pub struct ProcessData<'a> {
     pub trace: &'a Trace,
     pub process: &'a Process,
     /// What the files say of the options that they were made with.
@@ -72,9 +72,9 @@ pub struct Subject<'a> {
     pub left_out: LeftOut,
 }
 
-impl<'a> Subject<'a> {
-    /// Visits the processes that have records, or else the first, for its agents. The others are guests in the
-    /// notes of those. Returns the rows that AMD's formats have no place for.
+impl<'a> ProcessData<'a> {
+    /// Visits the processes that have records, or else the first, for its agents. The others are
+    /// guests in the notes of those. Returns the rows that AMD's formats have no place for.
     pub fn each(
         trace: &'a Trace,
         selection: &'a Selection,
@@ -83,15 +83,16 @@ impl<'a> Subject<'a> {
     ) -> Result<LeftOut> {
         let mut left_out = LeftOut::default();
         let mut guests = Notes::default();
-        // A subject is visited only once the next one is found, so that the last can take in what comes after it.
+        // A subject is visited only once the next one is found, so that the last can take in what
+        // comes after it.
         let mut waiting: Option<Self> = None;
         for process in trace.processes() {
-            let subject = Self::new(trace, process, selection, purpose)?;
-            left_out.merge(&subject.left_out);
-            let done = if waiting.is_none() || subject.is_worth_a_file() {
-                waiting.replace(subject)
+            let data = Self::new(trace, process, selection, purpose)?;
+            left_out.merge(&data.left_out);
+            let done = if waiting.is_none() || data.is_worth_a_file() {
+                waiting.replace(data)
             } else {
-                Some(subject)
+                Some(data)
             };
             match done {
                 Some(mut done) if done.is_worth_a_file() => visit(done.with_whole_trace())?,
@@ -131,7 +132,7 @@ impl<'a> Subject<'a> {
                 && selection.periods.is_empty(),
             ..Carrying::default()
         };
-        let subject = Self::without_statistics(
+        let data = Self::without_statistics(
             trace,
             process,
             selection,
@@ -140,12 +141,9 @@ impl<'a> Subject<'a> {
             &fates::ROCPROF,
         )?;
         let mut statistics = Statistics::default();
-        subject.each_record(&selection.domains, |record| Ok(statistics.add(record)?))?;
+        data.each_record(&selection.domains, |record| Ok(statistics.add(record)?))?;
         statistics.finish()?;
-        Ok(Self {
-            statistics,
-            ..subject
-        })
+        Ok(Self { statistics, ..data })
     }
 
     pub fn without_statistics(
@@ -288,14 +286,15 @@ impl<'a> Subject<'a> {
             || self.notes.iter().any(has_gaps)
     }
 
-    /// Calls and markers come as they end. Each record is the same in every pass, whatever the `domains`.
+    /// Calls and markers come as they end. Each record is the same in every pass, whatever the
+    /// `domains`.
     pub fn each_record(
         &self,
         domains: &[Domain],
         visit: impl FnMut(&Record) -> Result<()>,
     ) -> Result<()> {
         let mut pass = Pass {
-            subject: self,
+            data: self,
             domains,
             visit,
             last_correlation: self.names.last_correlation,
@@ -333,7 +332,7 @@ impl<'a> Subject<'a> {
 }
 
 struct Pass<'a, F> {
-    subject: &'a Subject<'a>,
+    data: &'a ProcessData<'a>,
     domains: &'a [Domain],
     visit: F,
     /// A record that has no correlation gets the next.
@@ -356,9 +355,9 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
         began_ns: i64,
         correlation: Option<u64>,
     ) -> Option<Stamp> {
-        let Subject {
+        let ProcessData {
             selection, process, ..
-        } = self.subject;
+        } = self.data;
         self.last_correlation = self
             .last_correlation
             .wrapping_add(correlation.is_none().into());
@@ -383,19 +382,17 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
     }
 
     fn node(&self, device: &str) -> usize {
-        self.subject.nodes.get(device).copied().unwrap_or(0)
+        self.data.nodes.get(device).copied().unwrap_or(0)
     }
 
     fn add_span(&mut self, span: &Span, batch: &Batch) -> Result<()> {
-        let (
-            Span {
-                tid,
-                start_ns,
-                end_ns,
-                ..
-            },
-            names,
-        ) = (*span, &self.subject.names);
+        let Span {
+            tid,
+            start_ns,
+            end_ns,
+            ..
+        } = *span;
+        let names = &self.data.names;
         let name = &batch.sites[span.site].name;
         let (operation, what) = match span.kind {
             SpanKind::Api => {
@@ -426,12 +423,12 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
     }
 
     fn add_op(&mut self, op: &DeviceOp, batch: &Batch) -> Result<()> {
-        let Subject {
+        let ProcessData {
             names,
             selection,
             process,
             ..
-        } = self.subject;
+        } = self.data;
         let (tid, began_ns) = op.launch.map_or((process.pid, op.start_ns), |launch| {
             (launch.tid, launch.time_ns)
         });
@@ -439,7 +436,8 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
         else {
             return Ok(());
         };
-        let (agent, stream) = (self.node(&op.device), names.stream(op.stream));
+        let agent = self.node(&op.device);
+        let stream = names.stream(op.stream);
         match op.kind {
             OpKind::Barrier => Ok(()),
             OpKind::Copy | OpKind::Fill => {
@@ -483,7 +481,8 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
                     .map(|correlation| names.counts.next_of(correlation, &mut self.counted));
                 let counts = counts.transpose()?.unwrap_or_default();
                 // Where the runtime chose the block, the trace's grid is in work-items already.
-                let (shape, block) = (op.shape.unwrap_or_default(), op.block().unwrap_or([1; 3]));
+                let shape = op.shape.unwrap_or_default();
+                let block = op.block().unwrap_or([1; 3]);
                 let dispatch = Dispatch {
                     number: self.dispatches,
                     agent,
@@ -508,18 +507,14 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
     }
 
     fn give_kernel(&mut self, stamp: Stamp, dispatch: Dispatch) -> Result<()> {
-        let subject = self.subject;
+        let data = self.data;
         let region = dispatch
             .region
-            .and_then(|number| subject.names.ranges.get(number));
-        let kernel = subject
-            .names
-            .kernels
-            .get(dispatch.kernel)
-            .unwrap_or_default();
+            .and_then(|number| data.names.ranges.get(number));
+        let kernel = data.names.kernels.get(dispatch.kernel).unwrap_or_default();
         let name = region
             .as_ref()
-            .map_or(kernel.name(subject.selection.kernel_names), |region| {
+            .map_or(kernel.name(data.selection.kernel_names), |region| {
                 region.as_str()
             });
         self.give(Record::new(

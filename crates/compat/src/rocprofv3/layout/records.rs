@@ -3,6 +3,7 @@
 use lanescope_model::table::Arguments;
 use serde::{Deserialize, Serialize};
 
+/// A kind of record. Each has files, lists and statistics of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Domain {
     /// The calls of whichever runtime ran.
@@ -13,9 +14,11 @@ pub enum Domain {
     Allocation,
 }
 
+/// What AMD's formats call a domain.
 pub struct Words {
-    /// In statistics.
+    /// The domain's name in statistics.
     pub domain: &'static str,
+    /// The domain's position in [`KINDS`].
     pub kind: usize,
     /// The JSON list, and the Perfetto category.
     pub list: &'static str,
@@ -57,7 +60,8 @@ impl Domain {
         KINDS[self.words().kind]
     }
 
-    /// By number. The calls' operations are a process's own.
+    /// Names the domain's operations by number. API calls have none here, since each process
+    /// numbers its own functions.
     pub fn operations(self) -> &'static [&'static str] {
         match self {
             Self::HipApi => &[],
@@ -101,7 +105,7 @@ pub const KINDS: [&str; 33] = [
     "KFD_PAGE_FAULT", "KFD_QUEUE", "MARKER_CORE_RANGE_API",
 ];
 
-/// Numbers of operations.
+/// This and the constants below are positions in [`Domain::operations`].
 pub const MARK: usize = 0;
 pub const THREAD_RANGE: usize = 1;
 pub const PROCESS_RANGE: usize = 2;
@@ -119,16 +123,17 @@ pub struct Stamp {
 }
 
 pub struct Record<'a> {
-    /// A function's, a marker's or a kernel's; for the rest, the operation's.
+    /// The name of the function, marker or kernel. For copies and allocations it is the
+    /// operation's.
     pub name: &'a str,
     pub operation: usize,
     pub stamp: Stamp,
     pub what: What,
-    /// Of a call or a marker.
+    /// The arguments of a call or a marker.
     pub arguments: Option<Arguments>,
 }
 
-/// Agents go by their node, of which the CPU's is 0.
+/// What a record stands for. An agent is given by its node, and the CPU's is 0.
 #[derive(Clone, Copy)]
 pub enum What {
     Call,
@@ -151,28 +156,28 @@ pub enum What {
 pub struct Dispatch {
     pub number: u64,
     pub agent: usize,
-    /// Also its queue, since a trace knows only one of the two.
+    /// The stream, which also serves as the queue, since a trace knows only one of the two.
     pub stream: u64,
     pub kernel: usize,
-    /// The range that it is named after.
+    /// The number of the range that the kernel is named after.
     pub region: Option<usize>,
     pub registers: u32,
     pub shared_bytes: u32,
     pub block: [u32; 3],
-    /// In work-items.
+    /// The grid's sides, in work-items.
     pub grid: [u64; 3],
     /// Where its process's [`Counts`](super::counts::Counts) have its values.
     pub counts: (usize, usize),
 }
 
 impl Dispatch {
-    /// The work-items of a workgroup, and of the grid.
+    /// Counts the work-items of a workgroup and of the grid.
     pub fn sizes(&self) -> [u64; 2] {
         [self.block.map(u64::from), self.grid]
             .map(|sides| sides.into_iter().fold(1, u64::saturating_mul))
     }
 
-    /// AMD's GPUs hand out shared memory in such steps.
+    /// The shared memory, rounded up to the 512 bytes in which AMD's GPUs hand it out.
     pub fn lds_block_size(&self) -> u64 {
         u64::from(self.shared_bytes).next_multiple_of(512)
     }
@@ -200,7 +205,7 @@ impl<'a> Record<'a> {
     }
 }
 
-/// The type, the name and the value of each argument. AMD's formats have all three as text.
+/// Gives the type, the name and the value of each argument. AMD's formats have all three as text.
 pub fn typed(arguments: Option<&Arguments>) -> impl Iterator<Item = (&'static str, &str, String)> {
     arguments
         .into_iter()

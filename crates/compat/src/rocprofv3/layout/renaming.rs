@@ -1,5 +1,5 @@
-//! Finds the innermost pushed range around each kernel's launch. Ranges come as they end, which may be long
-//! after their kernels, so both are sorted.
+//! Finds the innermost pushed range around each kernel's launch. Ranges come as they end, which may
+//! be long after their kernels, so both are sorted.
 
 use std::cmp::Reverse;
 
@@ -74,7 +74,8 @@ impl Renaming {
     }
 
     pub fn finish(self, mut give: impl FnMut(Stamp, Dispatch) -> Result<()>) -> Result<()> {
-        let (mut entries, mut open) = (self.0.into_sorted()?, Vec::new());
+        let mut entries = self.0.into_sorted()?;
+        let mut open = Vec::new();
         while let Some(entry) = entries.pop()? {
             let (thread, now_ns, _) = entry.key();
             while open

@@ -9,7 +9,8 @@ pub use lanescope_format::settings::metrics::KernelNames;
 use super::agents::AgentIndex;
 use super::records::Domain;
 
-/// A wait and then a stretch of collection, so many times over. No repeats means for ever.
+/// A wait and then a stretch of collection, `repeats` times over. With 0 repeats it goes on for
+/// ever.
 #[derive(Clone, Copy, Debug)]
 pub struct Period {
     pub delay_ns: i64,
@@ -19,22 +20,23 @@ pub struct Period {
 
 pub struct Selection {
     pub domains: Vec<Domain>,
-    /// What touches it is kept whole.
+    /// A record that touches this window is kept whole.
     pub window: RangeInclusive<i64>,
-    /// One after the other from each process's start. If there are any, a record must begin in one.
+    /// The periods follow each other from each process's start. If there are any, a record must
+    /// begin in one.
     pub periods: Vec<Period>,
     pub include: Option<Regex>,
     pub exclude: Option<Regex>,
-    /// Of each kernel's dispatches, counted from 1. None means all.
+    /// Which of each kernel's dispatches are kept, counted from 1. An empty list keeps all.
     pub iterations: Vec<RangeInclusive<u64>>,
     pub kernel_names: KernelNames,
-    /// Kernels go by the innermost pushed range around their launch.
+    /// Whether kernels are named after the innermost pushed range around their launch.
     pub renames_kernels: bool,
     pub agent_index: AgentIndex,
     pub groups_by_queue: bool,
-    /// Is added to every time.
+    /// This is added to every time.
     pub shift_ns: i64,
-    /// What each subject's `config` starts as.
+    /// What each process's [`config`](super::ProcessData::config) starts as.
     pub config: serde_json::Value,
 }
 

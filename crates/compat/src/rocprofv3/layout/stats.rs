@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::records::{Domain, Record};
 
-/// The memory allowed for rows. Past it, the names with the least time are summed in one row of each domain.
+/// The memory allowed for rows. Past it, the names with the least time are summed in one row of
+/// each domain.
 const MAX_BYTES: usize = 32 << 20;
 const OTHER_NAMES: &str = "(all other names)";
 const BYTES_PER_ROW: usize = 128;
@@ -21,7 +22,8 @@ pub struct Stats {
     pub total_ns: i64,
     pub min_ns: i64,
     pub max_ns: i64,
-    /// The sum of the squared distances from the mean, which stays exact where a sum of squares would not.
+    /// The sum of the squared distances from the mean, which stays exact where a sum of squares
+    /// would not.
     spread: f64,
 }
 
@@ -37,7 +39,8 @@ impl Stats {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        let (ours, theirs) = (self.count as f64, other.count as f64);
+        let ours = self.count as f64;
+        let theirs = other.count as f64;
         self.spread += other.spread
             + (self.mean() - other.mean()).powi(2) * ours * theirs / (ours + theirs).max(1.0);
         self.min_ns = if self.count == 0 {

@@ -5,22 +5,22 @@ use std::collections::BTreeMap;
 use lanescope_model::text::printable;
 use regex_lite::Regex;
 
-use super::process::Subject;
+use super::process::ProcessData;
 use super::records::Domain;
 use super::stats::{self, Stats, scientific};
 
 pub struct Tables {
     pub per_domain: bool,
-    /// Each must match the whole name of a domain.
+    /// Each pattern gets a table, for the domains whose whole name it matches.
     pub groups: Vec<Regex>,
     pub overall: bool,
-    /// Its name, and its length in nanoseconds.
+    /// The unit's name, and its length in nanoseconds.
     pub unit: (&'static str, i64),
 }
 
 impl Tables {
-    pub fn render(&self, subject: &Subject) -> String {
-        let all: Vec<_> = subject.domains().collect();
+    pub fn render(&self, data: &ProcessData) -> String {
+        let all: Vec<_> = data.domains().collect();
         let alone = all
             .iter()
             .filter(|_| self.per_domain)
@@ -39,18 +39,15 @@ impl Tables {
         let tables = tables.filter(|(_, domains)| !domains.is_empty());
         tables
             .map(|(title, domains)| {
-                format!(
-                    "\nROCPROFV3 {title}:\n\n{}\n",
-                    self.table(subject, &domains)
-                )
+                format!("\nROCPROFV3 {title}:\n\n{}\n", self.table(data, &domains))
             })
             .collect()
     }
 
-    fn table(&self, subject: &Subject, domains: &[Domain]) -> String {
+    fn table(&self, data: &ProcessData, domains: &[Domain]) -> String {
         let mut by_name = BTreeMap::<_, (&str, Stats)>::new();
         for domain in domains {
-            for (name, stats) in subject.statistics.rows(*domain) {
+            for (name, stats) in data.statistics.rows(*domain) {
                 by_name
                     .entry(name)
                     .or_insert((domain.words().domain, Stats::default()))
@@ -94,7 +91,7 @@ impl Tables {
             headings
                 .iter()
                 .zip(widths)
-                .map(|(it, width)| format!("{:^width$}", it.replace('_', unit)))
+                .map(|(heading, width)| format!("{:^width$}", heading.replace('_', unit)))
                 .collect(),
         );
         text += &format!(
@@ -137,14 +134,15 @@ impl Tables {
     }
 }
 
-/// The fewest digits that read back as `value`, with an exponent where it is small, as C++'s `{}` has it.
+/// The fewest digits that read back as `value`, with an exponent where it is small, as C++'s `{}`
+/// has it.
 fn shortest(value: f64) -> String {
     if value == 0.0 || value >= 1e-4 {
         return value.to_string();
     }
     let digits = format!("{value:e}")
         .chars()
-        .take_while(|it| *it != 'e')
+        .take_while(|character| *character != 'e')
         .filter(char::is_ascii_digit)
         .count();
     scientific(value, digits - 1)

@@ -8,7 +8,7 @@ use lanescope_model::text;
 
 use super::Layout;
 
-/// `phEvent` points to an `hEvent`.
+/// Names what a pointer parameter points to: `phEvent` points to an `hEvent`.
 fn target_name(parameter: &str) -> &str {
     let is_name = |rest: &&str| {
         rest.starts_with(|first: char| first.is_ascii_uppercase() || "hp".contains(first))
@@ -20,7 +20,7 @@ fn target_name(parameter: &str) -> &str {
 }
 
 impl Layout {
-    /// With its newline. `start_ns` is that of the run.
+    /// Formats one entry or exit, with its newline. `start_ns` is the start of the run.
     pub fn call_line(&self, event: &CallEvent, start_ns: i64) -> String {
         let tid = if self.tid {
             format!("<TID:{}> ", event.tid)
@@ -87,7 +87,7 @@ impl Layout {
             Value::Fields(fields) => braced(
                 fields
                     .iter()
-                    .map(|it| format!("{} = {}", it.name, self.show(&it.value)))
+                    .map(|field| format!("{} = {}", field.name, self.show(&field.value)))
                     .collect(),
             ),
             Value::List(values) => braced(values.iter().map(|value| self.show(value)).collect()),

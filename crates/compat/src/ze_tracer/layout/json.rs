@@ -1,5 +1,5 @@
-//! `zet_trace.PID.json`: a list of Chrome's trace events. Unlike the original's, the list is closed, ids are
-//! numbers with names, and slices that overlap get tracks of their own.
+//! `zet_trace.PID.json`: a list of Chrome's trace events. Unlike the original's, the list is
+//! closed, ids are numbers with names, and slices that overlap get tracks of their own.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -49,7 +49,8 @@ struct Writer<'a> {
 }
 
 impl Layout {
-    /// Writes a file into `folder` for each process that used the API, or else for the first, and returns them.
+    /// Writes a file into `folder` for each process that used the API, or else for the first, and
+    /// returns them.
     pub fn write_json(
         &self,
         trace: &Trace,
@@ -74,10 +75,12 @@ impl Layout {
         let mut guests = Notes::of_guests(trace, without_file)?;
         let write = |pid| {
             let path = folder.join(format!("zet_trace.{pid}.json"));
-            // Viewers read times as doubles, which cannot hold the wall clock's. `start_time` has that.
+            // Viewers read times as doubles, which cannot hold the wall clock's. `start_time` has
+            // that.
             let origin_ns = trace.start_ns();
             destination::file(&path, |out| {
-                let (tracks, last_tid) = (Tracks::default(), FIRST_SPARE_ID);
+                let tracks = Tracks::default();
+                let last_tid = FIRST_SPARE_ID;
                 Writer {
                     out,
                     layout: self,
@@ -104,7 +107,7 @@ impl Writer<'_> {
         let processes: Vec<&Process> = trace
             .processes()
             .iter()
-            .filter(|it| it.pid == self.pid)
+            .filter(|process| process.pid == self.pid)
             .collect();
         let name = processes.last().map(|process| &process.command);
         write!(
@@ -153,8 +156,10 @@ impl Writer<'_> {
         arguments: Value,
         more: &str,
     ) -> Result<()> {
-        let (pid, name) = (self.pid, Value::from(name));
-        let (start, duration) = (Micros(start_ns - self.origin_ns), Micros(end_ns - start_ns));
+        let pid = self.pid;
+        let name = Value::from(name);
+        let start = Micros(start_ns - self.origin_ns);
+        let duration = Micros(end_ns - start_ns);
         let rest = format_args!(r#""ts":{start},"dur":{duration}{more},"args":{arguments}"#);
         Ok(write!(
             self.out,
@@ -186,7 +191,8 @@ impl Writer<'_> {
     }
 
     fn write_op(&mut self, batch: &Batch, op: &DeviceOp, tracks: DeviceTracks) -> Result<()> {
-        let (name, times) = (self.layout.op_name(batch, op), op.stages_ns());
+        let name = self.layout.op_name(batch, op);
+        let times = op.stages_ns();
         let group = if tracks == DeviceTracks::ByName {
             name.clone()
         } else {

@@ -18,9 +18,9 @@ pub use self::tables::Table;
 /// What ze_tracer's modifiers choose.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Layout {
-    /// Shapes and sizes in the names of ops.
+    /// Whether the names of ops have their shapes and sizes.
     pub shapes: bool,
-    /// The fields of structures in the call log.
+    /// Whether the call log has the fields of structures.
     pub structures: bool,
     pub demangle: bool,
     pub per_tile: bool,
@@ -43,7 +43,8 @@ impl Layout {
         }
     }
 
-    /// Only kernels have one. A device with no tiles is its own first.
+    /// Gives the tile to show for an op. Only kernels have one, and a device with no tiles counts
+    /// as tile 0.
     fn tile<'a>(&self, op: &'a DeviceOp) -> Option<&'a str> {
         (self.per_tile && op.kind == OpKind::Kernel)
             .then(|| op.device.split_once('.').map_or("0", |(_, tile)| tile))
@@ -93,7 +94,7 @@ impl Layout {
         )
     }
 
-    /// A line for each op, with its four times.
+    /// Writes a line for each op, with its four times.
     pub fn write_timeline(&self, trace: &Trace, out: &mut dyn Write) -> Result<()> {
         writeln!(
             out,

@@ -106,8 +106,8 @@ impl Layout {
         write_line(subject, &|index| columns[index].0.into())?;
         let wholes: Vec<_> = columns
             .iter()
-            .map(|(_, it)| {
-                if let Column::Share(of) = it {
+            .map(|(_, column)| {
+                if let Column::Share(of) = column {
                     sum(&rows, *of)
                 } else {
                     0

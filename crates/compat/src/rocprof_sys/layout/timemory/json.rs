@@ -1,5 +1,5 @@
-//! The JSON document, a node at a time. Each metric has the same calls in two layouts: `ranks` lists them depth
-//! first, and `graph` or `mpi` nests them.
+//! The JSON document, a node at a time. Each metric has the same calls in two layouts: `ranks`
+//! lists them depth first, and `graph` or `mpi` nests them.
 
 use std::io::{self, Write};
 
@@ -50,11 +50,9 @@ impl Profile {
     }
 
     fn write_metric(&self, metric: &Metric, out: &mut dyn Write) -> io::Result<()> {
-        let (name, (unit, unit_value), ranks) = (
-            metric.name,
-            metric.unit(&self.options),
-            self.sums.ranks.len(),
-        );
+        let name = metric.name;
+        let (unit, unit_value) = metric.unit(&self.options);
+        let ranks = self.sums.ranks.len();
         let threads = self
             .sums
             .ranks
@@ -116,9 +114,11 @@ impl Profile {
             .sum();
         write!(out, "{{\"rank\":{number},\"graph_size\":{size},\"graph\":[")?;
         // The sums of the hashes along the present path.
-        let (mut path, mut count) = (vec![0_u64], 0);
+        let mut path = vec![0_u64];
+        let mut count = 0;
         self.walk(rank, metric, |visit| {
-            let (hash, depth) = (hash(visit.label), visit.depth);
+            let hash = hash(visit.label);
+            let depth = visit.depth;
             path.truncate(depth + 1);
             let rolling_hash = *path.push_mut(path[depth].wrapping_add(hash));
             let numbers = metric.numbers(&visit, visit.cell.inclusive, &self.options);
@@ -166,12 +166,10 @@ impl Profile {
         self.walk(rank, metric, |visit| {
             let [inclusive, exclusive] = [visit.cell.inclusive, visit.cell.exclusive]
                 .map(|times| metric.numbers(&visit, times, &self.options));
-            let (hash, prefix, tid, depth) = (
-                hash(visit.label),
-                visit.label,
-                [visit.thread],
-                visit.depth + 1,
-            );
+            let hash = hash(visit.label);
+            let prefix = visit.label;
+            let tid = [visit.thread];
+            let depth = visit.depth + 1;
             begin(
                 Nested {
                     hash,

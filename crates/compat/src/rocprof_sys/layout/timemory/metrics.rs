@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{Options, Visit};
 
-/// With their nanoseconds.
+/// The name of each unit of time, with its length in nanoseconds.
 pub const TIME_UNITS: [(&str, u64); 5] = [
     ("sec", 1_000_000_000),
     ("msec", 1_000_000),
@@ -18,7 +18,7 @@ pub const TIME_UNITS: [(&str, u64); 5] = [
 pub enum Source {
     Calls,
     Samples,
-    /// Those of a thread that ran.
+    /// Only the samples that were taken while the thread ran on a CPU.
     CpuSamples,
 }
 
@@ -26,14 +26,14 @@ pub enum Source {
 enum Quantity {
     Time,
     Visits,
-    /// Of the thread's time.
+    /// The node's share of its thread's time.
     Percent,
 }
 
 pub struct Metric {
     pub name: &'static str,
     pub description: &'static str,
-    /// Its place among timemory's own components, and its other names there.
+    /// The metric's number among timemory's own components, and its other names there.
     pub builtin: Option<(i32, &'static [&'static str])>,
     pub source: Source,
     quantity: Quantity,
@@ -86,7 +86,7 @@ pub struct Entry {
     repr_display: f64,
 }
 
-/// In the unit that is shown.
+/// The statistics of a node's visits as timemory lays them out, in the unit that is shown.
 #[derive(Default, Serialize)]
 pub struct Stats {
     pub sum: f64,
@@ -122,7 +122,7 @@ impl Metric {
         self.source != Source::Calls
     }
 
-    /// Its name, and how many raw units make one.
+    /// Gives the unit's name, and how many raw units make one.
     pub fn unit(&self, options: &Options) -> (&'static str, u64) {
         match self.quantity {
             Quantity::Time => options.time_unit,
@@ -131,7 +131,7 @@ impl Metric {
         }
     }
 
-    /// `times` are the visit's inclusive or exclusive ones.
+    /// Computes a node's numbers from its inclusive or its exclusive `times`.
     pub(super) fn numbers(&self, visit: &Visit, times: Times, options: &Options) -> Numbers {
         let laps = visit.cell.visits;
         let (times, size) = match self.quantity {
@@ -149,7 +149,8 @@ impl Metric {
         };
         let [sum, min, max] =
             [times.sum_ns, times.min_ns, times.max_ns].map(|raw| raw as f64 / size);
-        let (sqr, mean) = (times.sum_of_squares / size / size, sum / laps.max(1) as f64);
+        let sqr = times.sum_of_squares / size / size;
+        let mean = sum / laps.max(1) as f64;
         let variance = if laps > 1 {
             ((sqr - sum * mean) / (laps - 1) as f64).max(0.0)
         } else {

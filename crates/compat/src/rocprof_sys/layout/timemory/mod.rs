@@ -1,5 +1,5 @@
-//! timemory's call-path profiles, as rocprof-sys writes them. A process is a rank, and each thread or stream has
-//! a tree of its own in it.
+//! timemory's call-path profiles, as rocprof-sys writes them. A process is a rank, and each thread
+//! or stream has a tree of its own in it.
 
 mod json;
 mod metrics;
@@ -28,7 +28,8 @@ use crate::rocprofv3::layout::Selection;
 
 pub use self::metrics::{METRICS, Metric, TIME_UNITS};
 
-/// The tree layout nests two levels for each call, and Python's reader gives up at about a thousand.
+/// The tree layout nests two levels for each call, and Python's reader gives up at about a
+/// thousand.
 pub const MAX_DEPTH: usize = 256;
 const TOO_DEEP: &str = "(deeper calls)";
 
@@ -43,9 +44,9 @@ pub struct Options {
     pub has_tree_layout: bool,
     /// One of [`TIME_UNITS`].
     pub time_unit: (&'static str, u64),
-    /// Of a table's numbers.
+    /// The decimals of a table's numbers.
     pub precision: usize,
-    /// Of a table's labels.
+    /// The width at which a table's labels are cut.
     pub max_width: usize,
 }
 
@@ -81,7 +82,8 @@ pub struct Profile {
     options: Options,
     tree: Tree,
     sums: Sums,
-    /// The trace's losses and failed processes, if it has any: as JSON, and as the last lines of a table.
+    /// The trace's losses and failed processes, if it has any: as JSON, and as the last lines of a
+    /// table.
     troubles: Option<serde_json::Value>,
     loss_lines: String,
 }
@@ -101,16 +103,16 @@ struct Visit<'a> {
     depth: usize,
     label: &'a str,
     cell: &'a Cell,
-    /// Of all the thread's outermost nodes.
+    /// The time of all the thread's outermost nodes.
     total_ns: u64,
 }
 
-/// Readers skip a node whose hash is 0.
+/// Gives the hash that identifies a label. It is never 0, since readers skip such a node.
 pub fn hash(label: &str) -> u64 {
     FxBuildHasher.hash_one(label).max(1)
 }
 
-/// One file with every metric that the trace has. Returns the rows that had no place.
+/// Writes one JSON file with every metric that the trace has. Returns the rows that had no place.
 pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
     let selection = Selection {
         window: window.clone(),
@@ -140,7 +142,7 @@ pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Resul
 }
 
 impl Sums {
-    /// As the next rank.
+    /// Measures one process, as the next rank.
     fn add(
         &mut self,
         trace: &Trace,
@@ -205,7 +207,8 @@ impl Sums {
 }
 
 impl Profile {
-    /// Each process is a rank. `losses` are those of the whole trace, which the files repeat.
+    /// Measures the processes, each as one rank. `losses` are those of the whole trace, which the
+    /// files repeat.
     pub fn new(
         trace: &Trace,
         processes: &[&Process],
@@ -252,7 +255,7 @@ impl Profile {
         }
     }
 
-    /// Thread by thread, each node before its children.
+    /// Visits a rank's nodes thread by thread, each node before its children.
     fn walk(
         &self,
         rank: &Rank,
@@ -277,7 +280,7 @@ impl Profile {
                     .remove(&node)
                     .into_iter()
                     .flatten()
-                    .map(move |it| (it, depth))
+                    .map(move |child| (child, depth))
             };
             let mut stack: Vec<_> = below(Tree::ROOT, 0).collect();
             while let Some(((node, cell), depth)) = stack.pop() {
@@ -295,7 +298,8 @@ impl Profile {
     }
 }
 
-/// A thread's side tracks, and threads that are collapsed, add to the cells that are there.
+/// Stores one location's cells. If the location has cells already, from a side track or a collapsed
+/// thread, the two are merged.
 fn store(
     spool: &mut Spool,
     locations: &mut Vec<Location>,
@@ -305,7 +309,7 @@ fn store(
 ) -> io::Result<()> {
     if let Some(at) = locations
         .iter()
-        .position(|it| (it.source, it.thread) == (source, thread))
+        .position(|location| (location.source, location.thread) == (source, thread))
     {
         for (node, earlier) in spool.read::<(u32, Cell)>(locations.remove(at).cells)? {
             cells.entry(node).or_default().add_visits(
@@ -343,7 +347,7 @@ impl Rank {
 }
 
 impl Visit<'_> {
-    /// As in `|0>>>   |_solve`.
+    /// Gives the label with its thread and its indentation, as in `|0>>>   |_solve`.
     fn prefix(&self, thread_width: usize) -> String {
         let branch = self
             .depth

@@ -1,5 +1,5 @@
-//! The rocpd database. All processes share one set of tables. A row has its natural id, such as a pid or a
-//! stream's number, wherever that is free.
+//! The rocpd database. All processes share one set of tables. A row has its natural id, such as a
+//! pid or a stream's number, wherever that is free.
 
 mod schema;
 
@@ -15,18 +15,19 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
 
 use super::counts::Count;
-use super::process::Subject;
+use super::process::ProcessData;
 use super::records::{Record, Stamp, What, typed};
 use super::{AgentIndex, Feed, json};
 
-/// Above every real pid and tid.
+/// Ids that are not natural ones start here, above every real pid and tid.
 const FIRST_SPARE_ID: i64 = 1 << 32;
 const MAX_REMEMBERED_STRINGS: usize = 1 << 14;
 
 pub struct Database {
     connection: Connection,
     suffix: String,
-    /// By table and columns, which are static and so known by their address.
+    /// The INSERT statement of each target. Targets are static texts, so their address identifies
+    /// them.
     statements: FxHashMap<*const u8, String>,
     strings: FxHashMap<Box<str>, i64>,
     hosts: FxHashMap<String, i64>,
@@ -34,41 +35,43 @@ pub struct Database {
     tids: FxHashSet<u32>,
     streams: FxHashSet<u64>,
     last_spare_id: i64,
-    /// How many the earlier processes had.
+    /// How many agents the earlier processes had, and below that how many kernels.
     agents: usize,
     kernels: usize,
 }
 
-/// The ids of one process's rows.
+/// Writes one process's rows, and knows their ids.
 pub struct Process<'a> {
     pub database: &'a mut Database,
-    pub subject: &'a Subject<'a>,
+    pub data: &'a ProcessData<'a>,
     pub node: i64,
     pub id: i64,
     threads: FxHashMap<u32, i64>,
-    /// By thread and category.
+    /// The id of the track of each thread and category.
     tracks: FxHashMap<(i64, i64), i64>,
-    /// By the counter's own id, from 1.
+    /// The row of each hardware counter, in the order of the counters' own ids.
     counters: Vec<i64>,
 }
 
 pub fn write(feed: Feed, path: &Path) -> Result<()> {
     fill(path, |database| {
         database.string("")?;
-        feed(&mut |subject| {
-            let mut process = Process::begin(database, subject)?;
-            subject.each_record(&subject.selection.domains, |record| {
+        feed(&mut |data| {
+            let mut process = Process::begin(database, data)?;
+            data.each_record(&data.selection.domains, |record| {
                 process.add(record, record.domain().kind_name())
             })?;
-            database.agents += subject.agents.len();
-            database.kernels += 1 + subject.names.kernels.len();
+            database.agents += data.agents.len();
+            database.kernels += 1 + data.names.kernels.len();
             Ok(())
         })
     })
 }
 
+/// Creates the database at `path`, and lets `add` fill it in one transaction.
 pub fn fill(path: &Path, add: impl FnOnce(&mut Database) -> Result<()>) -> Result<()> {
-    let (connection, guid) = (Connection::open(path)?, guid());
+    let connection = Connection::open(path)?;
+    let guid = guid();
     // The file is a draft until it is whole, so it needs no journal.
     connection.execute_batch(
         "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA foreign_keys = OFF; BEGIN",
@@ -98,14 +101,16 @@ pub fn fill(path: &Path, add: impl FnOnce(&mut Database) -> Result<()>) -> Resul
     Ok(database.connection.execute_batch("COMMIT")?)
 }
 
-/// A UUID of version 7: the time in milliseconds, and then chance.
+/// Makes a UUID of version 7: the time in milliseconds, and then random bits.
 fn guid() -> String {
     let millis = SystemTime::UNIX_EPOCH
         .elapsed()
         .unwrap_or_default()
         .as_millis();
     let [high, low] = [0, 1].map(|half| RandomState::new().hash_one(half));
-    let (time_high, time_low, variant) = (millis >> 16, millis & 0xffff, 0x8000 | high >> 50);
+    let time_high = millis >> 16;
+    let time_low = millis & 0xffff;
+    let variant = 0x8000 | high >> 50;
     format!(
         "{time_high:08x}-{time_low:04x}-7{:03x}-{variant:04x}-{:012x}",
         high & 0xfff,
@@ -114,7 +119,8 @@ fn guid() -> String {
 }
 
 impl Database {
-    /// `target` is a table's plain name with its columns, as in `string(string)`. Returns the row's id.
+    /// Inserts a row, and returns its id. `target` is a table's plain name with its columns, as in
+    /// `string(string)`.
     pub fn insert(&mut self, target: &'static str, values: &[&dyn ToSql]) -> Result<i64> {
         let sql = self.statements.entry(target.as_ptr()).or_insert_with(|| {
             let target = target.replacen('(', &format!("{}(", self.suffix), 1);
@@ -126,6 +132,7 @@ impl Database {
         Ok(self.connection.prepare_cached(sql)?.insert(values)?)
     }
 
+    /// Gives the id of a string, which is inserted if it is new.
     pub fn string(&mut self, text: &str) -> Result<i64> {
         if let Some(id) = self.strings.get(text) {
             return Ok(*id);
@@ -168,25 +175,24 @@ impl Database {
 }
 
 impl<'a> Process<'a> {
-    pub fn begin(database: &'a mut Database, subject: &'a Subject) -> Result<Self> {
-        let (process, [start_ns, end_ns]) = (subject.process, subject.times_ns());
-        let (node, is_free) = (
-            database.node(&process.host)?,
-            database.pids.insert(process.pid),
-        );
+    pub fn begin(database: &'a mut Database, data: &'a ProcessData) -> Result<Self> {
+        let process = data.process;
+        let [start_ns, end_ns] = data.times_ns();
+        let node = database.node(&process.host)?;
+        let is_free = database.pids.insert(process.pid);
         let id = database.natural_or_spare(process.pid, is_free);
         // Runs hold no environment, and this much of it tells readers the rank.
         let environment = process
             .rank
             .map_or(json!({}), |rank| json!({"RANK": rank.to_string()}))
             .to_string();
-        let config = subject.config.to_string();
+        let config = data.config.to_string();
         database.insert(
             "info_process(id, nid, ppid, pid, init, fini, start, end, command, environment, extdata)",
             params![
                 id,
                 node,
-                subject.parent_pid(),
+                data.parent_pid(),
                 process.pid,
                 start_ns,
                 end_ns,
@@ -199,7 +205,7 @@ impl<'a> Process<'a> {
         )?;
         let mut this = Self {
             database,
-            subject,
+            data,
             node,
             id,
             threads: FxHashMap::default(),
@@ -221,7 +227,7 @@ impl<'a> Process<'a> {
             self.database.suffix
         );
         let mut insert = self.database.connection.prepare(&insert)?;
-        self.subject.each_carried(AgentIndex::Node, |json| {
+        self.data.each_carried(AgentIndex::Node, |json| {
             Ok(insert.execute(params![self.id, json]).map(drop)?)
         })
     }
@@ -231,10 +237,13 @@ impl<'a> Process<'a> {
     }
 
     fn add_agents(&mut self) -> Result<()> {
-        for agent in &self.subject.agents {
-            let (id, node, product) = (self.agent(agent.node), agent.node as i64, &agent.product);
+        for agent in &self.data.agents {
+            let id = self.agent(agent.node);
+            let node = agent.node as i64;
+            let product = &agent.product;
             let [model, vendor] = ["Model_Name", "Vendor_Name"].map(|column| agent.value(column));
-            let (index, extra) = (agent.index_in_kind() as i64, agent.to_json().to_string());
+            let index = agent.index_in_kind() as i64;
+            let extra = agent.to_json().to_string();
             self.database.insert(
                 "info_agent(id, nid, pid, type, absolute_index, logical_index, type_index, uuid, name, model_name, \
                  vendor_name, product_name, user_name, extdata)",
@@ -245,7 +254,7 @@ impl<'a> Process<'a> {
     }
 
     fn add_hardware_counters(&mut self) -> Result<()> {
-        for (_, Metric { name, unit, .. }, agent) in self.subject.counters() {
+        for (_, Metric { name, unit, .. }, agent) in self.data.counters() {
             let agent = self.agent(agent);
             self.counters.push(self.database.insert(
                 "info_pmc(nid, pid, agent_id, target_arch, name, symbol, units, value_type, is_constant, is_derived)",
@@ -256,12 +265,12 @@ impl<'a> Process<'a> {
     }
 
     fn add_kernels(&mut self) -> Result<()> {
-        let agent = self.agent(self.subject.agents.len().min(2) - 1);
+        let agent = self.agent(self.data.agents.len().min(2) - 1);
         let code_object = self.database.insert(
             "info_code_object(nid, pid, agent_id, uri, load_base, load_size, load_delta, storage_type, extdata)",
-            params![self.node, self.id, agent, "", 0, 0, 0, "MEMORY", json::code_object(self.subject).to_string()],
+            params![self.node, self.id, agent, "", 0, 0, 0, "MEMORY", json::code_object(self.data).to_string()],
         )?;
-        let symbols = (self.database.kernels as i64..).zip(json::kernel_symbols(self.subject));
+        let symbols = (self.database.kernels as i64..).zip(json::kernel_symbols(self.data));
         for (id, symbol) in symbols.skip(1) {
             let [name, shown] =
                 ["kernel_name", "formatted_kernel_name"].map(|key| symbol[key].as_str());
@@ -296,16 +305,14 @@ impl<'a> Process<'a> {
         if !self.threads.contains_key(&tid) {
             let is_free = self.database.tids.insert(tid);
             let id = self.database.natural_or_spare(tid, is_free);
-            let (name, [start_ns, end_ns]) = (
-                self.subject.names.threads.get(&tid),
-                self.subject.times_ns(),
-            );
+            let name = self.data.names.threads.get(&tid);
+            let [start_ns, end_ns] = self.data.times_ns();
             self.database.insert(
                 "info_thread(id, nid, ppid, pid, tid, name, start, end)",
                 params![
                     id,
                     self.node,
-                    self.subject.parent_pid(),
+                    self.data.parent_pid(),
                     self.id,
                     tid,
                     name,
@@ -318,7 +325,7 @@ impl<'a> Process<'a> {
         Ok(self.threads[&tid])
     }
 
-    /// It is also the id of a queue. Processes share the rows of both.
+    /// Gives a stream's id, which is also that of its queue. Processes share the rows of both.
     fn stream(&mut self, number: u64) -> Result<i64> {
         if self.database.streams.insert(number) {
             for (target, word) in [
@@ -366,21 +373,17 @@ impl<'a> Process<'a> {
     }
 
     pub fn add(&mut self, record: &Record, category: &str) -> Result<()> {
-        let (
-            Stamp {
-                tid,
-                start_ns,
-                end_ns,
-                ..
-            },
-            domain,
-        ) = (record.stamp, record.domain());
-        let (node, pid, thread, category) = (
-            self.node,
-            self.id,
-            self.thread(tid)?,
-            self.database.string(category)?,
-        );
+        let Stamp {
+            tid,
+            start_ns,
+            end_ns,
+            ..
+        } = record.stamp;
+        let domain = record.domain();
+        let node = self.node;
+        let pid = self.id;
+        let thread = self.thread(tid)?;
+        let category = self.database.string(category)?;
         let event = self.add_event(record, category)?;
         self.add_arguments(event, record.arguments.as_ref())?;
         match record.what {
@@ -398,25 +401,30 @@ impl<'a> Process<'a> {
                     params![node, pid, thread, start_ns, end_ns, name, event],
                 )
             }
-            What::Kernel(it) => {
-                let (agent, kernel, stream) = (self.agent(it.agent), (self.database.kernels + it.kernel) as i64, self.stream(it.stream)?);
-                let ([bx, by, bz], [gx, gy, gz]) = (it.block, it.grid.map(u64::cast_signed));
-                for Count { id: counter, value, .. } in self.subject.names.counts.at(it.counts)? {
+            What::Kernel(dispatch) => {
+                let agent = self.agent(dispatch.agent);
+                let kernel = (self.database.kernels + dispatch.kernel) as i64;
+                let stream = self.stream(dispatch.stream)?;
+                let [bx, by, bz] = dispatch.block;
+                let [gx, gy, gz] = dispatch.grid.map(u64::cast_signed);
+                for Count { id: counter, value, .. } in self.data.names.counts.at(dispatch.counts)? {
                     self.database.insert("pmc_event(event_id, pmc_id, value)", params![event, self.counters[counter - 1], value])?;
                 }
-                let region = self.database.string(it.region.map_or("", |_| record.name))?;
+                let region = self.database.string(dispatch.region.map_or("", |_| record.name))?;
                 self.database.insert(
                     "kernel_dispatch(nid, pid, tid, agent_id, kernel_id, dispatch_id, queue_id, stream_id, start, \
                      end, private_segment_size, group_segment_size, workgroup_size_x, workgroup_size_y, \
                      workgroup_size_z, grid_size_x, grid_size_y, grid_size_z, region_name_id, event_id)",
                     params![
-                        node, pid, thread, agent, kernel, it.number as i64, stream, stream, start_ns, end_ns, 0,
-                        it.shared_bytes, bx, by, bz, gx, gy, gz, region, event
+                        node, pid, thread, agent, kernel, dispatch.number as i64, stream, stream, start_ns, end_ns, 0,
+                        dispatch.shared_bytes, bx, by, bz, gx, gy, gz, region, event
                     ],
                 )
             }
             What::Copy { stream, source, destination, bytes } => {
-                let (name, region, stream) = (self.database.string(record.name)?, self.database.string("")?, self.stream(stream)?);
+                let name = self.database.string(record.name)?;
+                let region = self.database.string("")?;
+                let stream = self.stream(stream)?;
                 let [source, destination] = [source, destination].map(|node| self.agent(node));
                 self.database.insert(
                     "memory_copy(nid, pid, tid, start, end, name_id, dst_agent_id, src_agent_id, size, queue_id, \
@@ -425,7 +433,8 @@ impl<'a> Process<'a> {
                 )
             }
             What::Allocation { agent, address, bytes } => {
-                let (kind, agent) = (agent.map_or("FREE", |_| "ALLOC"), agent.map(|node| self.agent(node)));
+                let kind = agent.map_or("FREE", |_| "ALLOC");
+                let agent = agent.map(|node| self.agent(node));
                 self.database.insert(
                     "memory_allocate(nid, pid, tid, agent_id, type, level, start, end, address, size, queue_id, \
                      stream_id, event_id)",

@@ -1,9 +1,11 @@
-//! The tables of rocpd's schema 3. AMD's merger unions them by position, so the columns' order matters.
+//! The tables of rocpd's schema 3. AMD's merger unions them by position, so the columns' order
+//! matters.
 
 use std::fmt::Write;
 
-/// Each also begins with `id` and, but for the first, `guid`. A column is an integer unless it has a type after
-/// a colon; `!` is not null, and `>` leads to the table whose `id` it holds.
+/// Each table's name and columns. Every table also begins with `id` and, but for the first, `guid`.
+/// A column is an integer unless it has a type after a colon; `!` means not null, and `>` leads to
+/// the table whose `id` it holds.
 #[rustfmt::skip]
 const TABLES: [(&str, &str); 20] = [
     ("metadata", "tag:text! value:text!"),
@@ -52,7 +54,8 @@ pub fn suffix(guid: &str) -> String {
 
 /// The SQL that makes the tables, with their names ending in the GUID, and all the views.
 pub fn statements(guid: &str) -> String {
-    let (mut sql, suffix) = (String::new(), suffix(guid));
+    let mut sql = String::new();
+    let suffix = suffix(guid);
     for (table, columns) in TABLES {
         let _ = write!(
             sql,
@@ -71,7 +74,8 @@ pub fn statements(guid: &str) -> String {
             ");\nCREATE VIEW rocpd_{table} AS SELECT * FROM rocpd_{table}{suffix};"
         );
     }
-    // Our own table, for the rows that AMD's have no place for. Its `pid` is the id of a process's row, as in theirs.
+    // Our own table, for the rows that AMD's have no place for. Its `pid` is the id of a process's
+    // row, as in theirs.
     let _ = writeln!(
         sql,
         "CREATE TABLE lanescope_rows{suffix} (id INTEGER PRIMARY KEY, pid INTEGER, record TEXT);"
