@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use lanescope_model::{Batch, DeviceOp, SiteCache, SpanKind};
+use lanescope_model::{Batch, DeviceOp, SiteCache, SpanKind, Stats};
 use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
@@ -11,46 +11,36 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Durations {
-    pub count: u64,
-    pub total_ns: i64,
-    pub min_ns: i64,
-    pub max_ns: i64,
-    /// For ops: the sums of the time from append to submit, and from submit to start.
+    /// How long the calls or ops ran, in nanoseconds.
+    pub running: Stats,
+    /// The total time from when ops were appended to when they were submitted. It is 0 for calls.
     pub appended_ns: i64,
+    /// The total time from when ops were submitted to when they started. It is 0 for calls.
     pub submitted_ns: i64,
 }
 
-/// Largest total first.
+/// Each name with its durations, the largest total first.
 pub type Rows = Vec<(String, Durations)>;
 
-impl Durations {
-    fn of(ns: i64) -> Self {
-        Self {
-            count: 1,
-            total_ns: ns,
-            min_ns: ns,
-            max_ns: ns,
-            ..Self::default()
-        }
+impl Sums for Stats {
+    fn merge(&mut self, other: Self) {
+        Stats::merge(self, &other);
+    }
+
+    fn weight(&self) -> i64 {
+        self.sum()
     }
 }
 
 impl Sums for Durations {
     fn merge(&mut self, other: Self) {
-        self.min_ns = if self.count == 0 {
-            other.min_ns
-        } else {
-            self.min_ns.min(other.min_ns)
-        };
-        self.max_ns = self.max_ns.max(other.max_ns);
-        self.count += other.count;
-        self.total_ns = self.total_ns.saturating_add(other.total_ns);
+        self.running.merge(&other.running);
         self.appended_ns = self.appended_ns.saturating_add(other.appended_ns);
         self.submitted_ns = self.submitted_ns.saturating_add(other.submitted_ns);
     }
 
     fn weight(&self) -> i64 {
-        self.total_ns
+        self.running.sum()
     }
 }
 
@@ -60,7 +50,8 @@ impl Key for String {
     }
 }
 
-/// `add` may keep the tally's indices in the cache that it is given.
+/// Sums what `add` takes from each batch. `add` may keep the tally's indices in the cache that it
+/// is given, which is emptied whenever they become void.
 fn tally(
     trace: &Trace,
     mut add: impl FnMut(&Batch, &mut Tally<String, Durations>, &mut SiteCache<usize>),
@@ -76,7 +67,7 @@ fn tally(
     }
     let mut rows = tally.into_rows().map_err(Error::Spill)?;
     rows.sort_by(|(a, of_a), (b, of_b)| {
-        (Reverse(of_a.total_ns), a).cmp(&(Reverse(of_b.total_ns), b))
+        (Reverse(of_a.weight()), a).cmp(&(Reverse(of_b.weight()), b))
     });
     Ok(rows)
 }
@@ -87,7 +78,13 @@ pub fn of_api_calls(trace: &Trace) -> Result<Rows> {
             let index = indices.get(&batch.sites, span.site, |site| {
                 tally.index_of(site.name.to_string())
             });
-            tally.add_at(index, Durations::of(span.duration_ns()));
+            tally.add_at(
+                index,
+                Durations {
+                    running: Stats::of(span.duration_ns()),
+                    ..Durations::default()
+                },
+            );
         }
     })
 }
@@ -103,7 +100,7 @@ pub fn of_ops(trace: &Trace, name: impl Fn(&Batch, &DeviceOp) -> String) -> Resu
                 Durations {
                     appended_ns,
                     submitted_ns,
-                    ..Durations::of(op.duration_ns())
+                    running: Stats::of(op.duration_ns()),
                 },
             );
         }

@@ -322,7 +322,6 @@ impl<'a> Conductor<'a> {
         let passed_ns = (clock_ns - std::mem::replace(&mut self.last_poll_ns, clock_ns)) as f64;
         let open: Vec<_> = self.progress().map(|progress| progress.open).collect();
         self.open_ns
-            .0
             .iter_mut()
             .zip(open)
             .for_each(|(total, open)| *total += passed_ns * open as f64);

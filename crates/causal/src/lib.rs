@@ -7,6 +7,8 @@
 //! The agent samples and delays. This crate runs in the launcher, where it chooses and times the
 //! experiments through memory that it shares with the agent.
 
+#![deny(unsafe_code)]
+
 mod conductor;
 
 mod locations;
@@ -129,7 +131,10 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
         // instead.
         //
         // SAFETY: the caller has started no thread, and the experiments' thread starts later.
-        unsafe { std::env::set_var("OMP_WAIT_POLICY", "active") };
+        #[allow(unsafe_code)]
+        unsafe {
+            std::env::set_var("OMP_WAIT_POLICY", "active")
+        };
     }
 
     let start_ns = Nanos::since_unix_epoch().0;

@@ -5,6 +5,9 @@
 //! (`python/`) and its C libraries (`c/`). Its commands are links to the `lanescope` binary, which
 //! asks [`called_as`] before it reads its own command line.
 
+#![deny(unsafe_code)]
+
+mod environment;
 mod install;
 mod placeholders;
 pub mod rocprof_sys;

@@ -1,11 +1,15 @@
 //! The placeholders in the names of AMD's files and folders, each spelled `%key%` or `{key}`.
 
 use std::env;
-use std::ffi::{CStr, CString, OsString};
+use std::ffi::OsString;
 use std::sync::LazyLock;
 
+use jiff::Timestamp;
+use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
+use jiff::tz::TimeZone;
 use lanescope_model::{Process, text};
 use regex_lite::{Captures, Regex};
+use rustix::process::{Pid, getpgrp, getsid};
 
 /// How often placeholders are expanded. A value may hold placeholders of its own, and even itself.
 const MAX_ROUNDS: usize = 8;
@@ -45,7 +49,7 @@ pub struct Values {
     words: Vec<String>,
     /// The program's name.
     pub tag: String,
-    launch_time: libc::time_t,
+    launch_time: Timestamp,
 }
 
 fn first_number(variables: &[&str]) -> Option<u32> {
@@ -56,7 +60,7 @@ fn first_number(variables: &[&str]) -> Option<u32> {
 
 impl Values {
     /// Gives the values for files that belong to no recorded process. They get this process's pid.
-    pub fn of_command(command: &[OsString], launch_time: libc::time_t) -> Self {
+    pub fn of_command(command: &[OsString], launch_time: Timestamp) -> Self {
         let host = lanescope_sys::host::name();
         let command = text::command_line(command.iter().map(|word| word.as_encoded_bytes()));
         Self::of(
@@ -72,7 +76,7 @@ impl Values {
     }
 
     /// Gives the values of one process. `all` are the trace's processes.
-    pub fn of(process: &Process, all: &[Process], launch_time: libc::time_t) -> Self {
+    pub fn of(process: &Process, all: &[Process], launch_time: Timestamp) -> Self {
         let last_rank = all.iter().filter_map(|process| process.rank).max();
         let (rank, size) = lanescope_sys::ranks::of_this_process();
         let size = size.or_else(|| first_number(&SIZE_VARIABLES));
@@ -157,10 +161,9 @@ impl Values {
             "hostname" | "h" => self.host.clone(),
             "pid" | "p" => self.pid.to_string(),
             "ppid" => self.parent.to_string(),
-            // SAFETY: no preconditions. The application starts in this process's group and session.
-            "pgid" => unsafe { libc::getpgrp() }.to_string(),
-            // SAFETY: as above.
-            "psid" => unsafe { libc::getsid(0) }.to_string(),
+            // The application starts in this process's group and session.
+            "pgid" => Pid::as_raw(Some(getpgrp())).to_string(),
+            "psid" => Pid::as_raw(getsid(None).ok()).to_string(),
             "psize" => self.siblings.to_string(),
             "cwd" => env::current_dir().ok()?.to_string_lossy().into(),
             "job" | "j" => first_number(&["SLURM_JOB_ID"]).unwrap_or(0).to_string(),
@@ -181,27 +184,14 @@ impl Values {
         self.launch_time_as(&env::var(variable).unwrap_or(default.into()))
     }
 
-    /// `format` is strftime's.
+    /// Formats the time of the launch, in the local time zone, as `strftime` would.
     pub fn launch_time_as(&self, format: &str) -> Option<String> {
-        let format = CString::new(format).ok()?;
-        let mut text = [0_u8; 256];
-        // SAFETY: zeros are a valid `tm`, and the text's last byte stays a NUL.
-        unsafe {
-            let mut time: libc::tm = std::mem::zeroed();
-            libc::localtime_r(&self.launch_time, &mut time);
-            libc::strftime(
-                text.as_mut_ptr().cast(),
-                text.len() - 1,
-                format.as_ptr(),
-                &time,
-            );
-        }
-        Some(
-            CStr::from_bytes_until_nul(&text)
-                .ok()?
-                .to_string_lossy()
-                .into(),
-        )
+        let local = self.launch_time.to_zoned_datetime(TimeZone::system());
+        // As in C, what is no known conversion stays as it is.
+        let config = Config::new().custom(PosixCustom::new()).lenient(true);
+        BrokenDownTime::from(&local)
+            .to_string_with_config(&config, format)
+            .ok()
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use lanescope_nvidia::catalogue::{Chip, Method};
 use lanescope_nvidia::driver::Driver;
@@ -11,6 +11,7 @@ use lanescope_nvidia::nvml::{self, Sensors};
 use lanescope_nvidia::presets::PRESETS;
 use lanescope_nvidia::profiler::Profiler;
 use lanescope_nvidia::{self as nvidia, plan, search};
+use lanescope_sys::executable;
 use libloading::Library;
 
 use super::{Device, Group, Metric, Problem};
@@ -27,15 +28,6 @@ fn open(path: &Path) -> Option<impl Fn(&CStr) -> Option<*mut c_void> + use<>> {
                 .map(|address| *address)
         })
     }
-}
-
-/// Its environment may have CUPTI.
-fn python() -> PathBuf {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path)
-        .map(|folder| folder.join("python3"))
-        .find(|file| file.exists())
-        .unwrap_or_default()
 }
 
 pub fn devices() -> Result<Vec<Device>, Problem> {
@@ -55,7 +47,9 @@ pub fn devices() -> Result<Vec<Device>, Problem> {
     if count == 0 {
         return Ok(Vec::new());
     }
-    let cupti = search::find_cupti(&python(), &[], Some(&driver), open);
+    // The Python on the path may have CUPTI in its environment.
+    let python = executable::find("python3").unwrap_or_default();
+    let cupti = search::find_cupti(&python, &[], Some(&driver), open);
     // SAFETY: the library is CUPTI.
     let profiler = cupti.and_then(|cupti| unsafe { Profiler::open(&cupti) });
     let nvml = open(Path::new(nvml::LIBRARY));

@@ -1,6 +1,29 @@
 //! Numbers as people read and write them.
+//!
+//! The viewer's page has to format in the browser, so `page/units.js` follows this module. Both
+//! are tested against the cases in `units_cases.json`.
 
-/// Three significant digits, in the largest unit that keeps the number at 1 or more.
+/// Rounds halves away from zero, as JavaScript does. Rust's own formatting rounds them to even.
+fn fixed(value: f64, decimals: usize) -> String {
+    let scale = 10_f64.powi(decimals as i32);
+    format!("{:.decimals$}", (value * scale).round() / scale)
+}
+
+/// Puts commas between the thousands of a number in decimal notation.
+fn grouped(number: &str) -> String {
+    let (sign, rest) = number.split_at(usize::from(number.starts_with('-')));
+    let (whole, fraction) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
+    let groups: Vec<_> = whole
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy)
+        .collect();
+    format!("{sign}{}{fraction}", groups.join(","))
+}
+
+/// Formats three significant digits, in the largest unit that keeps the number at 1 or more. Each
+/// of `units` is a thousand times the one before it.
 fn scaled(value: f64, units: &[&str]) -> String {
     let mut value = value;
     let mut unit = 0;
@@ -13,7 +36,7 @@ fn scaled(value: f64, units: &[&str]) -> String {
     } else {
         usize::from(value.abs() < 99.95) + usize::from(value.abs() < 9.995)
     };
-    format!("{value:.decimals$} {}", units[unit])
+    format!("{} {}", fixed(value, decimals), units[unit])
 }
 
 pub fn duration(nanos: i64) -> String {
@@ -24,32 +47,35 @@ pub fn bytes(bytes: u64) -> String {
     scaled(bytes as f64, &["B", "kB", "MB", "GB", "TB"])
 }
 
+/// Formats a count as in "1,234".
 pub fn count(count: u64) -> String {
-    let digits = count.to_string();
-    let groups: Vec<_> = digits
-        .as_bytes()
-        .rchunks(3)
-        .rev()
-        .map(String::from_utf8_lossy)
-        .collect();
-    groups.join(",")
+    grouped(&count.to_string())
 }
 
-/// As in "1 process" and "2 processes".
+/// Formats a count with its noun, as in "1 process" and "2 processes".
 pub fn counted(number: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(number), if number == 1 { one } else { many })
 }
 
-/// A whole number exactly, and any other to the digits that a reader can use.
+/// Formats a measured value, such as a counter's. It keeps every digit before the point, and
+/// otherwise five significant ones. A very large or very small value gets an exponent.
 pub fn reading(value: f64) -> String {
-    if value.fract() == 0.0 && value.abs() < 1e15 {
-        value.to_string()
-    } else {
-        format!("{:?}", value as f32)
+    let size = value.abs();
+    if size == 0.0 {
+        return "0".into();
+    }
+    if !(1e-4..1e15).contains(&size) {
+        return format!("{value:.4e}");
+    }
+    let decimals = (4.0 - size.log10().floor()).max(0.0) as usize;
+    match fixed(value, decimals) {
+        text if decimals == 0 => grouped(&text),
+        text => grouped(text.trim_end_matches('0').trim_end_matches('.')),
     }
 }
 
-/// A part that is nearly none or nearly all is not rounded to that.
+/// Formats a percentage. Only none is "0%" and only all is "100%": a part that is nearly so gets a
+/// decimal, or reads "<0.1%" or ">99.9%".
 pub fn share(part: i64, whole: i64) -> String {
     match if whole > 0 {
         100.0 * part as f64 / whole as f64
@@ -57,15 +83,15 @@ pub fn share(part: i64, whole: i64) -> String {
         0.0
     } {
         percent if part <= 0 || part >= whole || (1.0..=99.0).contains(&percent) => {
-            format!("{percent:.0}%")
+            fixed(percent, 0) + "%"
         }
         ..0.1 => "<0.1%".into(),
         percent if percent > 99.9 => ">99.9%".into(),
-        percent => format!("{percent:.1}%"),
+        percent => fixed(percent, 1) + "%",
     }
 }
 
-/// Nanoseconds, from text such as `1.5s`.
+/// Parses nanoseconds from text such as `1.5s`.
 pub fn parse_duration(text: &str) -> Result<i64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let number = number
@@ -89,7 +115,7 @@ pub fn parse_duration(text: &str) -> Result<i64, String> {
     nanos.ok_or_else(|| "give a number and a unit (ns, us, ms, s, min or h), as in 1.5s".into())
 }
 
-/// Bytes, from text such as `2GB`. A unit with no `B` is a power of two, as it is to `du` and
+/// Parses bytes from text such as `2GB`. A unit with no `B` is a power of two, as it is to `du` and
 /// Slurm.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -118,24 +144,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn numbers_keep_three_digits() {
-        let shown = [0, 999, 1_000, 9_996, 999_600, 12_340_000, 7_200_000_000_000].map(duration);
-        assert_eq!(
-            shown,
-            [
-                "0 ns", "999 ns", "1.00 µs", "10.0 µs", "1.00 ms", "12.3 ms", "7200 s"
-            ]
-        );
-        assert_eq!([0, 999, 1_234_567].map(count), ["0", "999", "1,234,567"]);
-    }
-
-    #[test]
-    fn only_none_is_0_percent_and_only_all_is_100() {
-        let shown = [0, 1, 40, 5_000, 9_960, 9_999, 10_000].map(|part| share(part, 10_000));
-        assert_eq!(
-            shown,
-            ["0%", "<0.1%", "0.4%", "50%", "99.6%", ">99.9%", "100%"]
-        );
+    fn numbers_are_formatted_as_the_shared_cases_say() {
+        let cases: Vec<(String, Vec<f64>, String)> =
+            serde_json::from_str(include_str!("units_cases.json")).unwrap();
+        for (function, arguments, expected) in cases {
+            let found = match (&*function, &*arguments) {
+                ("duration", &[nanos]) => duration(nanos as i64),
+                ("bytes", &[amount]) => bytes(amount as u64),
+                ("count", &[number]) => count(number as u64),
+                ("reading", &[value]) => reading(value),
+                ("share", &[part, whole]) => share(part as i64, whole as i64),
+                _ => panic!("{function}{arguments:?} is no known case"),
+            };
+            assert_eq!(found, expected, "{function}{arguments:?}");
+        }
     }
 
     #[test]

@@ -1,11 +1,17 @@
-// Numbers and places as people read them.
+// Numbers and places as people read them. The numbers follow the model's `units.rs`, and are tested against its cases.
+
+/** Rounds halves away from zero, by the same steps as the command line. @param {number} value @param {number} decimals */
+function fixed(value, decimals) {
+  const scale = 10 ** decimals;
+  return ((Math.sign(value) * Math.round(Math.abs(value) * scale)) / scale).toFixed(decimals);
+}
 
 /** Three significant digits, in the largest unit that keeps the number at 1 or more. @param {number} value @param {string[]} units */
 function scaled(value, units) {
   let unit = 0;
   for (; Math.abs(value) >= 999.5 && unit + 1 < units.length; unit++) value /= 1000;
   const size = Math.abs(value);
-  return `${value.toFixed(unit && Number(size < 99.95) + Number(size < 9.995))} ${units[unit]}`;
+  return `${fixed(value, unit && Number(size < 99.95) + Number(size < 9.995))} ${units[unit]}`;
 }
 
 /** @param {number} nanos */
@@ -23,9 +29,10 @@ export const counted = (number, one, many = `${one}s`) => `${count(number)} ${nu
 /** A part that is nearly none or nearly all is not rounded to that. @param {number} part @param {number} whole */
 export function share(part, whole) {
   const percent = whole > 0 ? (100 * part) / whole : 0;
-  if (percent > 0 && percent < 0.1) return "<0.1%";
-  if (percent < 100 && percent > 99.9) return ">99.9%";
-  return `${percent.toFixed(Number(percent % 100 !== 0 && Math.abs(percent - 50) > 49))}%`;
+  if (part <= 0 || part >= whole || (percent >= 1 && percent <= 99)) return `${fixed(percent, 0)}%`;
+  if (percent < 0.1) return "<0.1%";
+  if (percent > 99.9) return ">99.9%";
+  return `${fixed(percent, 1)}%`;
 }
 
 /** With as many decimals as tell apart moments that lie `step` apart. @param {number} nanos */
@@ -34,11 +41,20 @@ export function moment(nanos, step = 1) {
   return `${(nanos / 1e9).toFixed(decimals).replace(/(?<=\.(?:\d{3})+)(?=\d)/g, "\u202f")} s`;
 }
 
+/** Keeps every digit before the point, and otherwise five significant ones. @param {number} value */
+function digits(value) {
+  const size = Math.abs(value);
+  if (size === 0) return "0";
+  if (!(size >= 1e-4 && size < 1e15)) return value.toExponential(4).replace("+", "");
+  const decimals = Math.max(0, 4 - Math.floor(Math.log10(size)));
+  return Number(fixed(value, decimals)).toLocaleString("en-US", { maximumFractionDigits: decimals });
+}
+
 /** @param {number} value @param {string | null} unit */
 export function reading(value, unit) {
   if (unit === "percent") return `${value.toFixed(1)}%`;
   if (unit === "B" || unit === "bytes") return bytes(value);
-  return `${value.toLocaleString("en-US", { maximumSignificantDigits: 5 })} ${unit ?? ""}`.trim();
+  return `${digits(value)} ${unit ?? ""}`.trim();
 }
 
 /** A library's file from the root of the installed packages, and any other by its name. @param {Located} place */

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
 use lanescope_analysis::summary::{Summary, summarize};
@@ -101,11 +100,11 @@ pub fn run() -> Result<u8> {
     Ok(0)
 }
 
+/// Gives the name under which Python is on `PATH`, if it is.
 pub fn find_python() -> Option<&'static str> {
-    let path = std::env::var_os("PATH");
-    ["python3", "python"].into_iter().find(|name| {
-        executable::search(name.as_bytes(), path.as_deref().map(OsStrExt::as_bytes)).is_some()
-    })
+    ["python3", "python"]
+        .into_iter()
+        .find(|name| executable::find(name).is_some())
 }
 
 /// Records `command` in a temporary folder, and returns its exit status and its summary.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::catalog::{HONOURED, Kind, PREFIX, Setting};
 use super::settings::Settings;
-use crate::text_file;
+use crate::{environment, text_file};
 
 const MAX_MEBIBYTES: u64 = 16;
 
@@ -64,10 +64,7 @@ fn from_text(text: &str) -> Result<Vec<(String, String)>> {
         match name.strip_prefix("$env:") {
             Some(name) if name.starts_with(PREFIX) => settings.push((bare(name), value)),
             Some("") => bail!("line {number} names no variable"),
-            // SAFETY: there is no other thread yet.
-            Some(name) if std::env::var_os(name).is_none() => unsafe {
-                std::env::set_var(name, value)
-            },
+            Some(name) if std::env::var_os(name).is_none() => environment::set(name, value),
             Some(_) => {}
             None if name.starts_with('$') => _ = variables.insert(name.to_uppercase(), value),
             None => settings.push((bare(name), value)),

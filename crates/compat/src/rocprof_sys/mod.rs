@@ -12,19 +12,19 @@ mod outputs;
 mod plan;
 mod settings;
 
-use std::env;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use lanescope_launch::Recording;
+use lanescope_sys::executable;
 use lanescope_terminal::{self as terminal, Warnings};
 
 use self::outputs::Outputs;
 use self::plan::Plan;
 use crate::install::{self, library, python_file};
 use crate::scratch_run::ScratchRun;
-use crate::{StandIn, Tracer};
+use crate::{StandIn, Tracer, environment};
 
 pub use self::causal_files::CausalFiles;
 pub use self::layout::timemory::export as export_timemory;
@@ -72,13 +72,10 @@ fn or_refuse<T>(outcome: Result<T>) -> T {
     })
 }
 
-/// Here, or else on `PATH`.
+/// Finds a file by its path, or else as a program on `PATH`. `what` names it in the error.
 fn find_file(name: &OsStr, what: &str) -> Result<PathBuf> {
-    let folders = env::var_os("PATH").unwrap_or_default();
-    let mut paths = std::iter::once(name.into())
-        .chain(env::split_paths(&folders).map(|folder| folder.join(name)));
-    let found = paths.find(|path: &PathBuf| path.is_file());
-    found.with_context(|| {
+    let here = Some(PathBuf::from(name)).filter(|path| path.is_file());
+    here.or_else(|| executable::find(name)).with_context(|| {
         format!(
             "there is no {what} {}\n  fix: give its path",
             name.display()
@@ -100,18 +97,9 @@ fn scratch_run(tracer: Tracer) -> Result<ScratchRun> {
         ("LD_LIBRARY_PATH", "lib"),
         ("PYTHONPATH", "python"),
     ] {
-        append_to(name, &compat.join(ours));
+        environment::set_search_path(name, [environment::get(name), compat.join(ours).into()]);
     }
     Ok(run)
-}
-
-fn append_to(variable: &str, path: &Path) {
-    let parts = env::var_os(variable)
-        .filter(|value| !value.is_empty())
-        .into_iter()
-        .chain([path.into()]);
-    // SAFETY: there is no other thread yet.
-    unsafe { env::set_var(variable, Vec::from_iter(parts).join(OsStr::new(":"))) };
 }
 
 /// Records the command and writes its files. Returns the status to exit with.

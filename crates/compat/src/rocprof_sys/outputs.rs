@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
 use lanescope_export::destination;
 use lanescope_export::notes::{self, Notes};
 use lanescope_model::{Loss, Process, text};
@@ -24,7 +24,7 @@ use crate::warn_of_left_out;
 
 pub struct Outputs<'a> {
     plan: &'a Plan,
-    launch_time: libc::time_t,
+    launch_time: Timestamp,
     /// The pairs of a prefix and a suffix that processes of this run have used.
     taken: BTreeSet<(PathBuf, String)>,
 }
@@ -37,13 +37,6 @@ struct Files<'a> {
     suffix: String,
     written: Vec<Written>,
     failure: Option<anyhow::Error>,
-}
-
-pub fn now() -> libc::time_t {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_secs() as libc::time_t
 }
 
 /// Gives `PATH[/TIME][/SUBFOLDER]/PREFIX`, to which [`with_name`] adds a file's name.
@@ -118,7 +111,7 @@ impl<'a> Outputs<'a> {
         })?;
         Ok(Self {
             plan,
-            launch_time: now(),
+            launch_time: Timestamp::now(),
             taken: BTreeSet::new(),
         })
     }

@@ -28,7 +28,7 @@ use self::layout::{AgentIndex, Domain, KernelNames, Period, Selection};
 use self::outputs::Outputs;
 use crate::install::{self, library, python_file};
 use crate::scratch_run::ScratchRun;
-use crate::{StandIn, Tracer};
+use crate::{StandIn, Tracer, environment};
 
 pub use self::layout::{export_csv, export_json, export_pftrace, export_rocpd};
 
@@ -55,8 +55,7 @@ fn run(tracer: Tracer) -> Result<u8> {
     {
         return list_counters().map(|()| 0);
     }
-    let inherited = ["PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"]
-        .map(|name| (name, env::var_os(name).unwrap_or_default()));
+    let inherited = SearchPaths::inherited();
     let mut last_failure = 0;
     for (number, (word, arguments)) in (1..).zip(&passes) {
         match run_pass(
@@ -151,7 +150,7 @@ fn run_pass(
     tracer: Tracer,
     arguments: &Arguments,
     pass: Option<String>,
-    inherited: &[(&str, OsString); 3],
+    inherited: &SearchPaths,
 ) -> Result<u8> {
     let mut outputs = Outputs::new(arguments, pass.as_deref());
     outputs.check_folder()?;
@@ -159,7 +158,7 @@ fn run_pass(
     let run = ScratchRun::new(tracer, "rocprofv3")?;
     install::write_files(&run.beside("compat"))
         .context("cannot unpack ROCTx among the temporary files")?;
-    set_environment(arguments, &run.beside("compat"), inherited);
+    inherited.set_for(arguments, &run.beside("compat"));
     say_what_differs(arguments, &selection);
 
     let folder = run.path();
@@ -185,41 +184,52 @@ fn run_pass(
     }))
 }
 
-/// Sets the search paths for one pass. Our ROCTx comes last in each. If it is still found before
-/// AMD's, it serves in that one's place.
-fn set_environment(
-    arguments: &Arguments,
-    compat: &Path,
-    [python, libraries, preload]: &[(&str, OsString); 3],
-) {
-    let set = |name: &str, parts: &[&OsStr]| {
-        let parts: Vec<_> = parts
-            .iter()
-            .copied()
-            .filter(|part| !part.is_empty())
-            .collect();
-        // SAFETY: this process has one thread between passes.
-        unsafe {
-            if parts.is_empty() {
-                env::remove_var(name)
-            } else {
-                env::set_var(name, parts.join(OsStr::new(":")))
+/// The search paths that rocprofv3 was started with. Each pass begins from these.
+struct SearchPaths {
+    python: OsString,
+    libraries: OsString,
+    preload: OsString,
+}
+
+impl SearchPaths {
+    fn inherited() -> Self {
+        Self {
+            python: environment::get("PYTHONPATH"),
+            libraries: environment::get("LD_LIBRARY_PATH"),
+            preload: environment::get("LD_PRELOAD"),
+        }
+    }
+
+    /// Sets the variables for one pass. Our ROCTx, which is unpacked in `compat`, comes last in
+    /// each. If it is still found before AMD's, it serves in that one's place.
+    fn set_for(&self, arguments: &Arguments, compat: &Path) {
+        let set = |name: &str, parts: Vec<OsString>| {
+            environment::set_search_path(name, parts);
+            if arguments.log_level == LogLevel::Env {
+                terminal::inform(&format!(
+                    "[rocprofv3] {name}={}",
+                    environment::get(name).display()
+                ));
             }
-        }
-        if arguments.log_level == LogLevel::Env {
-            terminal::inform(&format!(
-                "[rocprofv3] {name}={}",
-                env::var_os(name).unwrap_or_default().display()
-            ));
-        }
-    };
-    set(python.0, &[&python.1, compat.join("python").as_os_str()]);
-    set(libraries.0, &[&libraries.1, compat.join("lib").as_os_str()]);
-    let asked = [
-        env::var_os("ROCPROF_PRELOAD").unwrap_or_default(),
-        arguments.preload.join(OsStr::new(":")),
-    ];
-    set(preload.0, &[&asked[0], &asked[1], &preload.1]);
+        };
+        set(
+            "PYTHONPATH",
+            vec![self.python.clone(), compat.join("python").into()],
+        );
+        set(
+            "LD_LIBRARY_PATH",
+            vec![self.libraries.clone(), compat.join("lib").into()],
+        );
+        let asked = arguments.preload.join(OsStr::new(":"));
+        set(
+            "LD_PRELOAD",
+            vec![
+                environment::get("ROCPROF_PRELOAD"),
+                asked,
+                self.preload.clone(),
+            ],
+        );
+    }
 }
 
 /// Warns of the options that do less here than in AMD's tool.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use lanescope_export::notes::{self, Purpose};
 use lanescope_model::Loss;
 use lanescope_store::Trace;
@@ -107,10 +108,7 @@ impl<'a> Outputs<'a> {
         losses: &[Loss],
         selection: &Selection,
     ) -> Result<BTreeSet<Domain>> {
-        let launch_time = self
-            .started
-            .duration_since(SystemTime::UNIX_EPOCH)?
-            .as_secs() as libc::time_t;
+        let launch_time = Timestamp::try_from(self.started)?;
         let mut domains = BTreeSet::new();
         let mut failure = None;
         ProcessData::each(trace, selection, Purpose::StandIn, |data| {

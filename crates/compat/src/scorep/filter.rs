@@ -88,14 +88,16 @@ impl Parser {
                 return Err(format!("{text} is inside another block"));
             }
             (_, Some(_), _) if bound("_END") == self.block => {
-                self.block = None; self.includes = None;
+                self.block = None;
+                self.includes = None;
             }
             _ if bound("_END").is_some() => {
                 return Err(format!("{text} ends a block that has not begun"));
             }
             (_, None, _) => return Err(format!("{text} is outside any block")),
             ("INCLUDE" | "EXCLUDE", ..) => {
-                self.includes = Some(text == "INCLUDE"); self.is_mangled = false;
+                self.includes = Some(text == "INCLUDE");
+                self.is_mangled = false;
             }
             (_, _, None) => return Err(format!("{text} comes before any INCLUDE or EXCLUDE")),
             ("MANGLED" | "DEMANGLED", Some(Block::Files), _) => {

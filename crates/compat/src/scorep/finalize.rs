@@ -2,11 +2,12 @@
 //! closes.
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use lanescope_format::time::Nanos;
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{Shutdown, shutdown};
 
 /// The socket that requests come to. It is an abstract one with no file, so a kill leaves nothing
 /// behind.
@@ -34,28 +35,12 @@ impl Requests {
     }
 
     pub fn stop(&self) {
-        // SAFETY: the descriptor is open. This makes a waiting `accept` fail.
-        unsafe { libc::shutdown(self.listener.as_raw_fd(), libc::SHUT_RDWR) };
+        // This makes a waiting `accept` fail, which ends `serve`.
+        let _ = shutdown(&self.listener, Shutdown::Both);
     }
 }
 
+/// An abstract socket has no permissions, so any user of the machine could connect to it.
 fn is_own_user(connection: &UnixStream) -> bool {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: 0,
-        gid: 0,
-    };
-    let mut len = size_of::<libc::ucred>() as u32;
-    // SAFETY: the option fills in this structure.
-    unsafe {
-        let peer_place = (&raw mut peer).cast();
-        libc::getsockopt(
-            connection.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            peer_place,
-            &mut len,
-        ) == 0
-            && peer.uid == libc::geteuid()
-    }
+    socket_peercred(connection).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }

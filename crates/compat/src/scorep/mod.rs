@@ -22,7 +22,7 @@ use self::finalize::Requests;
 use self::settings::Settings;
 use crate::install::python_file;
 use crate::scratch_run::ScratchRun;
-use crate::{StandIn, Tracer};
+use crate::{StandIn, Tracer, environment};
 
 pub(crate) const STAND_IN: StandIn = StandIn {
     commands: &[("libexec/scorep", run)],
@@ -76,45 +76,30 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
         .unwrap_or_default();
     let path = experiment::path(&settings)?;
     let options = options(&arguments, &settings);
-    arguments
-        .warnings
-        .iter()
-        .cloned()
-        .chain(settings.warnings())
-        .for_each(|warning| terminal::say("scorep: Warning", &warning));
-    if arguments.verbose {
-        settings
-            .assignments()
-            .chain([format!("recording with {options}")])
-            .for_each(|line| terminal::say("scorep", &line));
-    }
+    say_what_is_set(&arguments, &settings, &options);
 
     let launcher_group = LauncherGroup::meet(&path, None)?;
-    let mut run = launcher_group.as_ref().map_or_else(
-        || ScratchRun::next_to(tracer, &path),
-        |launcher_group| Ok(ScratchRun::shared(tracer, launcher_group)),
-    )?;
+    let mut run = match &launcher_group {
+        Some(group) => ScratchRun::shared(tracer, group),
+        None => ScratchRun::next_to(tracer, &path)?,
+    };
     let has_directory = ["ENABLE_PROFILING", "ENABLE_TRACING", "FORCE_CFG_FILES"]
         .iter()
         .any(|name| settings.is_on(name));
+    // The first launcher of a job makes the directory, and the others join it.
+    let joins = launcher_group
+        .as_ref()
+        .is_some_and(|group| group.prepared_run.is_some());
     let experiment = has_directory.then(|| {
-        match launcher_group
-            .as_ref()
-            .and_then(|launcher_group| launcher_group.prepared_run.as_ref())
-        {
-            Some(_) => Experiment::open(&settings, &path),
-            None => Experiment::create(&settings, &path, &run.path()),
+        if joins {
+            Experiment::open(&settings, &path)
+        } else {
+            Experiment::create(&settings, &path, &run.path())
         }
     });
-    let (experiment, requests) = (experiment.transpose()?, Requests::listen()?);
-    let mut value = OsString::from(format!(
-        "{}:{}:",
-        if arguments.is_dummy { "dummy" } else { "real" },
-        requests.name
-    ));
-    value.push(&path);
-    // SAFETY: there is no other thread yet.
-    unsafe { std::env::set_var(VARIABLE, value) };
+    let experiment = experiment.transpose()?;
+    let requests = Requests::listen()?;
+    tell_the_package(&arguments, &requests, &path);
 
     let start = if arguments.starts_off { "off" } else { "on" };
     command.extend(
@@ -154,10 +139,8 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
         status
     })?;
 
-    if launcher_group
-        .as_ref()
-        .is_some_and(|launcher_group| !launcher_group.leave())
-    {
+    // Only the last launcher to leave writes the results.
+    if launcher_group.as_ref().is_some_and(|group| !group.leave()) {
         return Ok(status);
     }
     if arguments.keeps_files {
@@ -173,8 +156,33 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
         done.and_then(|done| progress(format!("the results are in {}", done.display())));
         Ok(())
     });
-    launcher_group.inspect(|launcher_group| launcher_group.disband());
+    launcher_group.inspect(|group| group.disband());
     Ok(status)
+}
+
+fn say_what_is_set(arguments: &Arguments, settings: &Settings, options: &Options) {
+    for warning in arguments
+        .warnings
+        .iter()
+        .cloned()
+        .chain(settings.warnings())
+    {
+        terminal::say("scorep: Warning", &warning);
+    }
+    if arguments.verbose {
+        for line in settings.assignments() {
+            terminal::say("scorep", &line);
+        }
+        terminal::say("scorep", &format!("recording with {options}"));
+    }
+}
+
+/// Sets [`VARIABLE`], which `_measurement.py` reads.
+fn tell_the_package(arguments: &Arguments, requests: &Requests, directory: &Path) {
+    let kind = if arguments.is_dummy { "dummy" } else { "real" };
+    let mut value = OsString::from(format!("{kind}:{}:", requests.name));
+    value.push(directory);
+    environment::set(VARIABLE, value);
 }
 
 /// Checks that the scripts can be read, before any directory is moved aside for them.

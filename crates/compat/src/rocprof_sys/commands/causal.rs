@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use lanescope_causal::{Granularity, Scope, Summary};
 use lanescope_terminal as terminal;
 use regex_lite::Regex;
@@ -143,7 +144,7 @@ pub fn run(tracer: Tracer) -> Result<u8> {
         .map(|combination| profile_settings(&line, &combination));
     let profiles: Vec<_> = or_refuse(combinations.collect());
 
-    let values = Values::of_command(&line.command, outputs::now());
+    let values = Values::of_command(&line.command, Timestamp::now());
     let number = values
         .rank
         .filter(|_| values.size > 1)
@@ -312,7 +313,7 @@ fn speedups(items: &[&str]) -> Option<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
-    use crate::rocprof_sys::speedups;
+    use super::speedups;
 
     #[test]
     fn speedups_are_numbers_and_ranges() {

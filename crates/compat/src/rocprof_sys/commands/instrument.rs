@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
 use lanescope_format::settings::selection::{Patterns, Selection};
 use lanescope_instrument::{Function, Instrumentation};
 use lanescope_launch::Agent;
@@ -14,7 +15,6 @@ use lanescope_model::units;
 use lanescope_terminal as terminal;
 use serde_json::json;
 
-use crate::Tracer;
 use crate::placeholders::Values;
 use crate::rocprof_sys::config_file::PROJECT;
 use crate::rocprof_sys::flags::Takes::*;
@@ -22,6 +22,7 @@ use crate::rocprof_sys::flags::{CommandLine, Flag, GENERAL, Tool, flag};
 use crate::rocprof_sys::plan::{Plan, without_parameters};
 use crate::rocprof_sys::settings::{Settings, refusal};
 use crate::rocprof_sys::{find_file, or_refuse, outputs, record, scratch_run};
+use crate::{Tracer, environment};
 
 const MIN_INSTRUCTIONS: u32 = 1024;
 const MIN_BYTES: u32 = 4 * MIN_INSTRUCTIONS;
@@ -263,8 +264,7 @@ fn plan(line: &mut CommandLine) -> Result<Plan> {
             .filter(|(name, _)| !name.is_empty());
         let (name, value) =
             pair.ok_or_else(|| anyhow!("--env {assignment} is not valid\n  fix: give NAME=VALUE"))?;
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var(name, value) };
+        environment::set(name, value);
     }
     let functions = (mode == "trace").then(|| selection(line)).transpose()?;
     Ok(Plan {
@@ -427,7 +427,7 @@ fn write_list(
     let usual = || {
         outputs::prefix(
             settings,
-            &Values::of_command(&line.command, outputs::now()),
+            &Values::of_command(&line.command, Timestamp::now()),
             "instrumentation",
         )
     };

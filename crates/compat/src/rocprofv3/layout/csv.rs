@@ -6,13 +6,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use lanescope_export::destination;
+use lanescope_model::Stats;
 use serde_json::Value;
 
 use super::agents::COLUMNS;
 use super::counts::Count;
 use super::process::ProcessData;
 use super::records::{Domain, Record, Stamp, What};
-use super::stats::{self, Stats, scientific};
+use super::stats::{self, scientific};
 
 /// Tells an export's files from rocprofv3's own, which a later export must not replace.
 pub const EXPORT_PREFIX: &str = "pid";
@@ -277,7 +278,7 @@ fn write_agents(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
 }
 
 fn write_stats(rows: &[(&str, Stats)], out: &mut dyn Write) -> Result<()> {
-    let whole = stats::total(rows.iter().map(|(_, stats)| stats));
+    let whole = stats::total(rows);
     let real = |value: f64| {
         if value > 0.01 {
             format!("{value:.6}")
@@ -285,28 +286,22 @@ fn write_stats(rows: &[(&str, Stats)], out: &mut dyn Write) -> Result<()> {
             scientific(value, 8)
         }
     };
-    for (
-        name,
-        stats @ Stats {
-            count,
-            total_ns,
-            min_ns,
-            max_ns,
-            ..
-        },
-    ) in rows
-    {
-        let percent = match stats.percent_of(&whole) {
+    for (name, stats) in rows {
+        let percent = match stats::percent(stats, &whole) {
             percent @ 1.0.. => format!("{percent:.2}"),
             percent if percent > 0.01 => format!("{percent:.4}"),
             percent => scientific(percent, 3),
         };
         let name = Quoted(name);
         let mean = real(stats.mean());
-        let deviation = real(stats.variance().sqrt());
+        let deviation = real(stats.std_dev());
         writeln!(
             out,
-            "{name},{count},{total_ns},{mean},{percent},{min_ns},{max_ns},{deviation}"
+            "{name},{},{},{mean},{percent},{},{},{deviation}",
+            stats.count(),
+            stats.sum(),
+            stats.min(),
+            stats.max()
         )?;
     }
     Ok(())

@@ -3,14 +3,13 @@
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_model::{Metric, carried, text};
+use lanescope_model::{Metric, Stats, carried, text};
 use serde_json::{Value, json};
 
 use super::counts::Count;
 use super::names::Kernel;
 use super::process::ProcessData;
 use super::records::{Dispatch, Domain, KINDS, Record, Stamp, What, typed};
-use super::stats::Stats;
 use super::{AgentIndex, Feed};
 
 /// The lists of domains that are never recorded, but that readers look for.
@@ -253,17 +252,12 @@ fn write_strings(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
 
 fn write_summary(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
     let fields = |stats: &Stats| {
-        let Stats {
-            count,
-            total_ns,
-            min_ns,
-            max_ns,
-            ..
-        } = stats;
+        let count = stats.count();
+        let [total_ns, min_ns, max_ns] = [stats.sum(), stats.min(), stats.max()];
         let [squares, mean, deviation, variance] = [
             stats.sum_of_squares(),
             stats.mean(),
-            stats.variance().sqrt(),
+            stats.std_dev(),
             stats.variance(),
         ]
         .map(Value::from);

@@ -9,6 +9,7 @@ mod fates;
 mod json;
 pub mod names;
 mod otf2;
+mod pass;
 mod pftrace;
 pub mod process;
 pub mod records;

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use lanescope_model::Stats;
 use lanescope_model::text::printable;
 use regex_lite::Regex;
 
 use super::process::ProcessData;
 use super::records::Domain;
-use super::stats::{self, Stats, scientific};
+use super::stats::{self, scientific};
 
 pub struct Tables {
     pub per_domain: bool,
@@ -60,7 +61,7 @@ impl Tables {
                 .into_iter()
                 .map(|(name, (domain, stats))| ((name, domain), stats)),
         );
-        let whole = stats::total(rows.iter().map(|(_, stats)| stats));
+        let whole = stats::total(&rows);
         // One endless name does not widen every row.
         const MAX_WIDTH: usize = 1024;
         let name_width = rows
@@ -109,13 +110,13 @@ impl Tables {
             let cells = [
                 printable(name),
                 domain.into(),
-                stats.count.to_string(),
-                time(stats.total_ns),
+                stats.count().to_string(),
+                time(stats.sum()),
                 scientific(stats.mean() / unit_ns as f64, 3),
-                format!("{:.6}", stats.percent_of(&whole)),
-                time(stats.min_ns),
-                time(stats.max_ns),
-                scientific(stats.variance().sqrt() / unit_ns as f64, 3),
+                format!("{:.6}", stats::percent(&stats, &whole)),
+                time(stats.min()),
+                time(stats.max()),
+                scientific(stats.std_dev() / unit_ns as f64, 3),
             ];
             let padded = cells
                 .iter()

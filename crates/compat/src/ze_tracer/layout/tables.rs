@@ -26,14 +26,14 @@ enum Column {
 
 const TIMING: [(&str, Column); 6] = [
     ("Calls", Column::Calls),
-    ("Time (ns)", Column::Nanos(|row| row.total_ns)),
-    ("Time (%)", Column::Share(|row| row.total_ns)),
+    ("Time (ns)", Column::Nanos(|row| row.running.sum())),
+    ("Time (%)", Column::Share(|row| row.running.sum())),
     (
         "Average (ns)",
-        Column::Nanos(|row| row.total_ns / row.count as i64),
+        Column::Nanos(|row| row.running.sum() / row.running.count() as i64),
     ),
-    ("Min (ns)", Column::Nanos(|row| row.min_ns)),
-    ("Max (ns)", Column::Nanos(|row| row.max_ns)),
+    ("Min (ns)", Column::Nanos(|row| row.running.min())),
+    ("Max (ns)", Column::Nanos(|row| row.running.max())),
 ];
 
 const SUBMISSION: [(&str, Column); 7] = [
@@ -42,8 +42,8 @@ const SUBMISSION: [(&str, Column); 7] = [
     ("Append (%)", Column::Share(|row| row.appended_ns)),
     ("Submit (ns)", Column::Nanos(|row| row.submitted_ns)),
     ("Submit (%)", Column::Share(|row| row.submitted_ns)),
-    ("Execute (ns)", Column::Nanos(|row| row.total_ns)),
-    ("Execute (%)", Column::Share(|row| row.total_ns)),
+    ("Execute (ns)", Column::Nanos(|row| row.running.sum())),
+    ("Execute (%)", Column::Share(|row| row.running.sum())),
 ];
 
 fn sum(rows: &Rows, of: fn(&Durations) -> i64) -> i64 {
@@ -79,7 +79,7 @@ impl Layout {
             out,
             "{:>27}{:>20}\n",
             format!("Total {total} Time (ns): "),
-            sum(&rows, |row| row.total_ns)
+            sum(&rows, |row| row.running.sum())
         )?;
 
         let name_width = rows
@@ -116,7 +116,7 @@ impl Layout {
             .collect();
         rows.iter().try_for_each(|(name, row)| {
             write_line(name, &|index| match columns[index].1 {
-                Column::Calls => row.count.to_string(),
+                Column::Calls => row.running.count().to_string(),
                 Column::Nanos(of) => of(row).to_string(),
                 Column::Share(of) => format!(
                     "{:.2}",
