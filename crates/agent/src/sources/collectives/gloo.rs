@@ -1,7 +1,8 @@
 //! torch.distributed's collectives on gloo, which run on its worker threads.
 //!
-//! gloo has no C interface and no hooks. Its functions take one object of options, whose fields are read here by
-//! their offsets: every pointer is checked, and a layout that makes no sense is reported.
+//! gloo has no C interface and no hooks. Its functions take one object of options, whose fields are
+//! read here by their offsets: every pointer is checked, and a layout that makes no sense is
+//! reported.
 
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -25,62 +26,121 @@ use crate::sources::python;
 pub const USERS: [&str; 3] = ["libtorch_cpu.so", "libtorch_cuda.so", "libtorch_hip.so"];
 const MAX_GROUPS: usize = 1 << 16;
 const MAX_KEY_BYTES: usize = 4096;
-/// A `gloo::Context` begins with its rank, its size and this number, after any table of virtual functions.
+/// The third field of a `gloo::Context`, which begins with its rank, its size and this number,
+/// after any table of virtual functions.
 const USUAL_BASE: u32 = 2;
-/// In an `UnboundBuffer`.
-const BUFFER_BYTES: usize = 16;
+/// The offset of the size in an `UnboundBuffer`.
+const BUFFER_SIZE_OFFSET: usize = 16;
 
-/// Offsets in the options, which begin with a pointer to the context.
-struct Layout {
+/// One of gloo's collectives, with the offsets of the fields in its options. Those begin with a
+/// pointer to the context.
+struct OptionsLayout {
+    symbol: &'static CStr,
     name: &'static str,
     operation: Operation,
-    /// PyTorch counts a group's collectives in it, from 0.
+    /// The offset of the tag, in which PyTorch counts a group's collectives from 0.
     tag: usize,
     root: Option<usize>,
     bytes: Bytes,
 }
 
+/// Where the options say how many bytes a collective moves.
 enum Bytes {
     None,
-    /// A count, and then the size of each.
+    /// At this offset lie a count of elements and then the size of each.
     Elements(usize),
-    /// The first of these that is not null.
+    /// The size is that of the first buffer, of those at these offsets, that is not null.
     Buffers(&'static [usize]),
 }
 
-const fn layout(
-    name: &'static str,
-    operation: Operation,
-    tag: usize,
-    root: Option<usize>,
-    bytes: Bytes,
-) -> Layout {
-    Layout {
-        name,
-        operation,
-        tag,
-        root,
-        bytes,
-    }
-}
-
+/// The input buffer, or else the output buffer.
 const INPUT: Bytes = Bytes::Buffers(&[16, 24]);
 
-#[rustfmt::skip]
-const FUNCTIONS: [(&CStr, Layout); 10] = [
-    (c"_ZN4gloo9allreduceERKNS_16AllreduceOptionsE", layout("gloo::allreduce", Operation::Allreduce, 128, None, Bytes::Elements(80))),
-    (c"_ZN4gloo9broadcastERNS_16BroadcastOptionsE", layout("gloo::broadcast", Operation::Broadcast, 52, Some(48), INPUT)),
-    (c"_ZN4gloo6reduceERNS_13ReduceOptionsE", layout("gloo::reduce", Operation::Reduce, 88, Some(48), INPUT)),
-    (c"_ZN4gloo9allgatherERNS_16AllgatherOptionsE", layout("gloo::allgather", Operation::Allgather, 40, None, INPUT)),
-    (c"_ZN4gloo10allgathervERNS_17AllgathervOptionsE", layout("gloo::allgatherv", Operation::Allgatherv, 64, None, INPUT)),
-    (c"_ZN4gloo8alltoallERNS_15AlltoallOptionsE", layout("gloo::alltoall", Operation::Alltoall, 40, None, INPUT)),
-    (c"_ZN4gloo9alltoallvERNS_16AlltoallvOptionsE", layout("gloo::alltoallv", Operation::Alltoallv, 136, None, INPUT)),
-    (c"_ZN4gloo6gatherERNS_13GatherOptionsE", layout("gloo::gather", Operation::Gather, 44, Some(40), INPUT)),
-    (c"_ZN4gloo7scatterERNS_14ScatterOptionsE", layout("gloo::scatter", Operation::Scatter, 60, Some(56), Bytes::Buffers(&[40]))),
-    (c"_ZN4gloo7barrierERNS_14BarrierOptionsE", layout("gloo::barrier", Operation::Barrier, 24, None, Bytes::None)),
+const FUNCTIONS: [OptionsLayout; 10] = [
+    OptionsLayout {
+        symbol: c"_ZN4gloo9allreduceERKNS_16AllreduceOptionsE",
+        name: "gloo::allreduce",
+        operation: Operation::Allreduce,
+        tag: 128,
+        root: None,
+        bytes: Bytes::Elements(80),
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo9broadcastERNS_16BroadcastOptionsE",
+        name: "gloo::broadcast",
+        operation: Operation::Broadcast,
+        tag: 52,
+        root: Some(48),
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo6reduceERNS_13ReduceOptionsE",
+        name: "gloo::reduce",
+        operation: Operation::Reduce,
+        tag: 88,
+        root: Some(48),
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo9allgatherERNS_16AllgatherOptionsE",
+        name: "gloo::allgather",
+        operation: Operation::Allgather,
+        tag: 40,
+        root: None,
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo10allgathervERNS_17AllgathervOptionsE",
+        name: "gloo::allgatherv",
+        operation: Operation::Allgatherv,
+        tag: 64,
+        root: None,
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo8alltoallERNS_15AlltoallOptionsE",
+        name: "gloo::alltoall",
+        operation: Operation::Alltoall,
+        tag: 40,
+        root: None,
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo9alltoallvERNS_16AlltoallvOptionsE",
+        name: "gloo::alltoallv",
+        operation: Operation::Alltoallv,
+        tag: 136,
+        root: None,
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo6gatherERNS_13GatherOptionsE",
+        name: "gloo::gather",
+        operation: Operation::Gather,
+        tag: 44,
+        root: Some(40),
+        bytes: INPUT,
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo7scatterERNS_14ScatterOptionsE",
+        name: "gloo::scatter",
+        operation: Operation::Scatter,
+        tag: 60,
+        root: Some(56),
+        bytes: Bytes::Buffers(&[40]),
+    },
+    OptionsLayout {
+        symbol: c"_ZN4gloo7barrierERNS_14BarrierOptionsE",
+        name: "gloo::barrier",
+        operation: Operation::Barrier,
+        tag: 24,
+        root: None,
+        bytes: Bytes::None,
+    },
 ];
 
-/// The two forms of `rendezvous::Context::connectFullMesh`, and `set` of the stores that a group may meet in.
+/// The two forms of `rendezvous::Context::connectFullMesh`, and `set` of the stores that a group
+/// may meet in.
 #[rustfmt::skip]
 const RENDEZVOUS: [&CStr; 5] = [
     c"_ZN4gloo10rendezvous7Context15connectFullMeshESt10shared_ptrINS0_5StoreEERS2_INS_9transport6DeviceEE",
@@ -92,7 +152,7 @@ const RENDEZVOUS: [&CStr; 5] = [
 
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize);
 
-/// Those of [`FUNCTIONS`], and then those of [`RENDEZVOUS`].
+/// The addresses of the originals of [`FUNCTIONS`], and then of [`RENDEZVOUS`].
 static ORIGINALS: [AtomicUsize; 15] = [const { AtomicUsize::new(0) }; _];
 #[rustfmt::skip]
 const WRAPPERS: [Function; 15] = [
@@ -104,7 +164,7 @@ const WRAPPERS: [Function; 15] = [
 #[derive(Default)]
 struct Groups {
     by_context: FxHashMap<usize, CommunicatorId>,
-    /// How often each name has been used: a program may start torch.distributed afresh.
+    /// How often each name has been used, since a program may start torch.distributed afresh.
     made: FxHashMap<CommunicatorId, u64>,
 }
 
@@ -121,13 +181,16 @@ fn field<T: Copy>(base: usize, offset: usize) -> Option<T> {
 
 #[derive(Clone, Copy)]
 struct Context {
-    /// Of its rank, which is the same whichever class a pointer to it has.
+    /// The address of the context's rank, which is the same whichever class a pointer to the
+    /// context has.
     address: usize,
     rank: u32,
     size: u32,
 }
 
 impl Context {
+    /// Finds the context that `pointer` leads to, with or without a table of virtual functions in
+    /// front.
     fn at(pointer: usize) -> Option<Self> {
         [pointer, pointer.wrapping_add(8)]
             .into_iter()
@@ -143,7 +206,8 @@ impl Context {
 }
 
 impl Groups {
-    /// `name` is what its ranks agree on. With none, it is known only by its size and its turn.
+    /// Gives a new group its id. `name` is what its ranks agree on. With an empty one, the group is
+    /// known only by its size and by the order in which such groups were made.
     fn add(&mut self, context: Context, name: &[u8]) -> CommunicatorId {
         if self.by_context.len().max(self.made.len()) == MAX_GROUPS {
             *self = Self::default();
@@ -172,19 +236,19 @@ impl Groups {
     }
 }
 
-impl Layout {
+impl OptionsLayout {
+    /// Reads a collective from its options. Returns `None` if the values make no sense.
     fn read(&self, options: usize) -> Option<Collective> {
         let context @ Context { rank, size, .. } = Context::at(field(options, 0)?)?;
         let bytes = match self.bytes {
             Bytes::None => 0,
-            Bytes::Elements(at) => {
-                field(options, at).and_then(|[count, each]: [u64; 2]| count.checked_mul(each))?
-            }
+            Bytes::Elements(offset) => field(options, offset)
+                .and_then(|[count, each]: [u64; 2]| count.checked_mul(each))?,
             Bytes::Buffers(places) => places
                 .iter()
-                .find_map(|at| field(field(options, *at)?, BUFFER_BYTES))?,
+                .find_map(|offset| field(field(options, *offset)?, BUFFER_SIZE_OFFSET))?,
         };
-        let root = self.root.and_then(|at| field(options, at));
+        let root = self.root.and_then(|offset| field(options, offset));
         (bytes < 1 << 48 && root.is_none_or(|root| root < size)).then_some(Collective {
             library: Library::Gloo,
             operation: self.operation,
@@ -198,15 +262,22 @@ impl Layout {
     }
 }
 
+/// Calls the original of the function with this index in `ORIGINALS`.
+///
 /// # Safety
-/// The arguments must be the program's own to that function, which ignores any that it does not take.
+/// The arguments must be the program's own to that function, which ignores any that it does not
+/// take.
 unsafe fn call_original(index: usize, [a, b, c]: [usize; 3]) {
     // SAFETY: the original is stored before its wrapper is put in.
     unsafe { std::mem::transmute::<usize, Function>(ORIGINALS[index].load(Relaxed))(a, b, c) }
 }
 
+/// Records a collective.
+///
+/// # Safety
+/// The arguments must be the program's own to the function at `INDEX`.
 unsafe extern "C-unwind" fn collective<const INDEX: usize>(options: usize, b: usize, c: usize) {
-    let layout = &FUNCTIONS[INDEX].1;
+    let layout = &FUNCTIONS[INDEX];
     let call = Call::begin(layout.name, || {
         layout.read(options).or_else(|| {
             report_once!(
@@ -217,11 +288,15 @@ unsafe extern "C-unwind" fn collective<const INDEX: usize>(options: usize, b: us
             None
         })
     });
-    // SAFETY: the program's own call.
+    // SAFETY: these are the program's own arguments to this function.
     unsafe { call_original(INDEX, [options, b, c]) };
     call.end(Outcome::Done);
 }
 
+/// Records the creation of a group, which gets its name while it connects.
+///
+/// # Safety
+/// The arguments must be the program's own to the function at `INDEX`.
 unsafe extern "C-unwind" fn connect<const INDEX: usize>(
     context: usize,
     store: usize,
@@ -233,16 +308,21 @@ unsafe extern "C-unwind" fn connect<const INDEX: usize>(
             guard::run((), || name_group(b""));
         }
     }
-    let (mut call, connecting) = (Call::begin("gloo::connectFullMesh", || None), Connecting);
+    let mut call = Call::begin("gloo::connectFullMesh", || None);
+    let connecting = Connecting;
     NAMELESS.set(guard::run(None, || Context::at(context)));
     call.outcome = Some(Outcome::Failed).filter(|_| !recorder::is_paused());
-    // SAFETY: the program's own call.
+    // SAFETY: these are the program's own arguments to this function.
     unsafe { call_original(INDEX, [context, store, device]) };
     drop(connecting);
     call.end(Outcome::Done);
 }
 
-/// The first thing that a rank stores is its address, under the group's name and its rank.
+/// Learns the name of the group that is connecting. The first thing that a rank stores is its
+/// address, under a key made of the group's name and its rank.
+///
+/// # Safety
+/// The arguments must be the program's own to the function at `INDEX`.
 unsafe extern "C-unwind" fn set<const INDEX: usize>(store: usize, key: usize, value: usize) {
     guard::run(None, || {
         let [start, len] = NAMELESS.get().and_then(|_| field::<[usize; 2]>(key, 0))?;
@@ -251,10 +331,12 @@ unsafe extern "C-unwind" fn set<const INDEX: usize>(store: usize, key: usize, va
             .rposition(|byte| !byte.is_ascii_digit())
             .map(|end| name_group(&key[..end]))
     });
-    // SAFETY: the program's own call.
+    // SAFETY: these are the program's own arguments to this function.
     unsafe { call_original(INDEX, [store, key, value]) };
 }
 
+/// Names the context that this thread is connecting, unless it has been named, and records its
+/// creation.
 fn name_group(name: &[u8]) {
     let Some(context) = NAMELESS.take() else {
         return;
@@ -274,6 +356,7 @@ fn name_group(name: &[u8]) {
     }
 }
 
+/// Redirects a library's calls of gloo to the wrappers, once.
 pub fn enter_user(object: &Object) {
     static ENTERED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
     let mut entered = lock(&ENTERED);
@@ -281,7 +364,10 @@ pub fn enter_user(object: &Object) {
         return;
     }
     entered.push(object.bias());
-    let names = FUNCTIONS.iter().map(|(name, _)| *name).chain(RENDEZVOUS);
+    let names = FUNCTIONS
+        .iter()
+        .map(|function| function.symbol)
+        .chain(RENDEZVOUS);
     let redirection = |((name, original), wrapper): ((&'static CStr, &AtomicUsize), Function)| {
         original.store(objects::first_export(name)?.addr(), Relaxed);
         Some((

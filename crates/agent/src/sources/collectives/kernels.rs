@@ -1,7 +1,8 @@
 //! Tells which of a group's communicators each of NCCL's kernels serves.
 //!
-//! NCCL launches a group's kernels in an order of its own, and may launch several for one communicator. But it
-//! launches each on that communicator's device, into one of the streams that the program gave with it.
+//! NCCL launches a group's kernels in an order of its own, and may launch several for one
+//! communicator. But it launches each on that communicator's device, into one of the streams that
+//! the program gave with it.
 
 use std::cell::RefCell;
 
@@ -14,10 +15,11 @@ use crate::core::recorder::Thread;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
     pub device: Option<u32>,
-    /// The program's handle. Every device has its default stream under the same one.
+    /// The program's handle for the stream. Every device has its default stream under the same one.
     pub stream: Option<usize>,
 }
 
+/// A communicator, and where a call on it sends its work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Use {
     member: Member,
@@ -29,6 +31,7 @@ thread_local! {
     static USES: RefCell<Vec<Use>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Notes that the current call or group uses a communicator with this destination.
 pub fn note_use(member: Member, destination: Destination) {
     let new = Use {
         member,
@@ -45,8 +48,8 @@ pub fn forget_uses() {
     USES.with_borrow_mut(Vec::clear);
 }
 
-/// Takes note of a kernel that was launched inside one of NCCL's calls. `destination` is asked only if there is
-/// more than one communicator to choose from.
+/// Takes note of a kernel that was launched inside one of NCCL's calls. `destination` is asked only
+/// if there is more than one communicator to choose from.
 pub fn note_kernel(correlation: Correlation, destination: impl FnOnce() -> Destination) {
     USES.with_borrow(|uses| {
         let Some(first) = uses.first() else { return };
@@ -64,13 +67,14 @@ pub fn note_kernel(correlation: Correlation, destination: impl FnOnce() -> Desti
     });
 }
 
-/// Communicators that share a stream cannot be told apart, so each of them is given all its kernels.
+/// Returns the communicators that a kernel may serve. Those that share a stream cannot be told
+/// apart, so each of them is given all its kernels.
 fn owners(uses: &[Use], kernel: Destination) -> Vec<Member> {
     let is_on_device = |used: &&Use| {
         used.destination
             .device
             .zip(kernel.device)
-            .is_none_or(|(own, its)| own == its)
+            .is_none_or(|(used, launched)| used == launched)
     };
     let is_on_stream = |used: &&Use| used.destination.stream == kernel.stream;
     let on_device = || uses.iter().filter(is_on_device);

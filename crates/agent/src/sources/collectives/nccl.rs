@@ -1,4 +1,5 @@
-//! NCCL, and RCCL, which has the same functions. A call only queues its work, and `kernels` says which kernels do it.
+//! NCCL, and RCCL, which has the same functions. A call only queues its work, and `kernels` says
+//! which kernels do it.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int};
@@ -25,8 +26,9 @@ pub const LIBRARIES: [&str; 2] = ["libnccl.so", "librccl.so"];
 const SUCCESS: c_int = 0;
 const IN_PROGRESS: c_int = 7;
 const NO_COLOR: c_int = -1;
-/// By `ncclDataType_t`.
+/// The size of each `ncclDataType_t`.
 const TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
+/// The most communicators that may be waiting for their handles.
 const MAX_AWAITED: usize = 1024;
 
 type Handle = usize;
@@ -39,23 +41,28 @@ struct UniqueId([u8; 128]);
 #[derive(Clone, Copy)]
 struct Communicator {
     id: CommunicatorId,
+    /// This process's rank, and the communicator's size.
     member: Option<(u32, u32)>,
-    /// Known from its first use.
+    /// The device, which is asked for at the first use.
     device: Option<u32>,
+    /// How many collectives this rank has begun on the communicator.
     sequence: u64,
+    /// How many communicators `ncclCommShrink` has made from this one.
     shrinks: u32,
 }
 
 #[derive(Default)]
-struct Known {
+struct Communicators {
     by_handle: FxHashMap<Handle, Communicator>,
-    /// By the address that the handle will be stored at, which in a group is only after the call has returned.
+    /// New communicators, each with the address at which its handle will be stored. In a group that
+    /// happens only after the call has returned.
     awaited: Vec<(usize, Communicator)>,
-    /// Those that only this process knows of.
+    /// How many ids have been made for communicators that only this process knows of.
     local: u64,
 }
 
-static KNOWN: PerProcess<Mutex<Known>> = PerProcess::new();
+static COMMUNICATORS: PerProcess<Mutex<Communicators>> = PerProcess::new();
+// The addresses of NCCL's queries about a communicator, or 0.
 static USER_RANK: AtomicUsize = AtomicUsize::new(0);
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 static DEVICE: AtomicUsize = AtomicUsize::new(0);
@@ -93,23 +100,24 @@ impl Communicator {
         }
     }
 
+    /// Counts an operation, and describes it.
     fn next(&mut self, operation: Operation) -> Collective {
         self.sequence += u64::from(operation.is_collective());
         self.collective(operation)
     }
 }
 
-impl Known {
+impl Communicators {
     fn local_id(&mut self) -> CommunicatorId {
         self.local += 1;
         id_of((
-            life_cycle::session().map(|it| &it.identity.host),
+            life_cycle::session().map(|session| &session.identity.host),
             crate::core::os::pid(),
             self.local,
         ))
     }
 
-    /// Takes in those whose handles have been stored.
+    /// Takes in the awaited communicators whose handles have been stored.
     fn settle(&mut self) {
         self.awaited.retain(|(place, communicator)| {
             let handle = peek::value(*place as *const Handle).filter(|handle| *handle != 0);
@@ -119,17 +127,19 @@ impl Known {
         });
     }
 
+    /// Returns a handle's communicator. One whose creation the agent did not see gets an id of this
+    /// process's own.
     fn get(&mut self, handle: Handle) -> &mut Communicator {
         if !self.by_handle.contains_key(&handle) {
             self.settle();
         }
-        let stranger = (!self.by_handle.contains_key(&handle)).then(|| self.local_id());
+        let foreign_id = (!self.by_handle.contains_key(&handle)).then(|| self.local_id());
         let known = self
             .by_handle
             .entry(handle)
-            .or_insert_with(|| Communicator::new(stranger.unwrap_or(CommunicatorId::SELF), None));
-        // A stranger's handle may be a bad one, which is the library's to refuse.
-        if known.device.is_none() && stranger.is_none() && known.sequence == 0 {
+            .or_insert_with(|| Communicator::new(foreign_id.unwrap_or(CommunicatorId::SELF), None));
+        // A handle that the agent has not seen may be a bad one, which is the library's to refuse.
+        if known.device.is_none() && foreign_id.is_none() && known.sequence == 0 {
             known.member = known
                 .member
                 .or_else(|| ask(&USER_RANK, handle).zip(ask(&COUNT, handle)));
@@ -139,15 +149,18 @@ impl Known {
     }
 }
 
+/// Calls one of NCCL's queries about a communicator.
 fn ask(query: &AtomicUsize, handle: Handle) -> Option<u32> {
     let mut answer = 0;
-    // SAFETY: the address is 0 or that of such a function, and the library has handed out the handle.
+    // SAFETY: the address is 0 or that of such a function, and the library has handed out the
+    // handle.
     unsafe {
         let query = std::mem::transmute::<usize, Option<Query>>(query.load(Relaxed))?;
         (query(handle, &mut answer) == SUCCESS).then_some(answer as u32)
     }
 }
 
+/// Interprets a call's result. `at_once` is what plain success means outside a group.
 fn outcome(result: c_int, at_once: Outcome) -> Outcome {
     match result {
         SUCCESS | IN_PROGRESS if GROUP_DEPTH.get() > 0 => Outcome::Grouped,
@@ -160,12 +173,13 @@ fn outcome(result: c_int, at_once: Outcome) -> Outcome {
 /// How many items a call moves.
 #[derive(Clone, Copy)]
 enum Count {
-    /// So many in each block.
+    /// Each block has this many.
     Each(usize),
-    /// As many for each rank as this array says.
+    /// This array has a count for each rank.
     ByRank(*const usize),
 }
 
+/// The arguments of a call that moves data.
 struct Transfer {
     operation: Operation,
     handle: Handle,
@@ -194,9 +208,10 @@ impl Transfer {
     }
 }
 
+/// Records a call that moves data, around its `original`.
 fn transfer(name: &str, transfer: Transfer, original: impl FnOnce() -> c_int) -> c_int {
     let call = Call::begin(name, || {
-        let mut known = lock(KNOWN.get());
+        let mut known = lock(COMMUNICATORS.get());
         let communicator = known.get(transfer.handle);
         let collective = communicator.next(transfer.operation);
         let destination = Destination {
@@ -219,21 +234,22 @@ fn transfer(name: &str, transfer: Transfer, original: impl FnOnce() -> c_int) ->
     result
 }
 
-/// `describe` gives the collective that the call is, and each new communicator with where its handle goes.
+/// Records a call that makes communicators. `describe` gives the collective that the call is, and
+/// each new communicator with the address at which its handle goes.
 fn create(
     name: &str,
-    describe: impl FnOnce(&mut Known) -> Option<(Collective, Vec<(usize, Communicator)>)>,
+    describe: impl FnOnce(&mut Communicators) -> Option<(Collective, Vec<(usize, Communicator)>)>,
     original: impl FnOnce() -> c_int,
 ) -> c_int {
     let mut made = Vec::new();
     let call = Call::begin(name, || {
         let collective;
-        (collective, made) = describe(&mut lock(KNOWN.get()))?;
+        (collective, made) = describe(&mut lock(COMMUNICATORS.get()))?;
         Some(collective)
     });
     let result = original();
     guard::run((), || {
-        let known = &mut *lock(KNOWN.get());
+        let known = &mut *lock(COMMUNICATORS.get());
         if matches!(result, SUCCESS | IN_PROGRESS) && known.awaited.len() < MAX_AWAITED {
             known.awaited.append(&mut made);
             known.settle();
@@ -243,6 +259,8 @@ fn create(
     result
 }
 
+/// Records a call that joins a communicator by its unique id. `member` is the rank and the size,
+/// and the handle goes at `place`.
 fn join(
     name: &str,
     place: usize,
@@ -250,7 +268,7 @@ fn join(
     member: [c_int; 2],
     original: impl FnOnce() -> c_int,
 ) -> c_int {
-    let describe = |_: &mut Known| {
+    let describe = |_: &mut Communicators| {
         let communicator =
             Communicator::new(id_of(unique?), Some((member[0] as u32, member[1] as u32)));
         Some((
@@ -262,10 +280,11 @@ fn join(
 }
 
 fn forget(handle: Handle, original: impl FnOnce() -> c_int) -> c_int {
-    guard::run(None, || lock(KNOWN.get()).by_handle.remove(&handle));
+    guard::run(None, || lock(COMMUNICATORS.get()).by_handle.remove(&handle));
     original()
 }
 
+/// Records the end of the outermost group, which is when its work is really queued.
 fn end_group(name: &str, original: impl FnOnce() -> c_int) -> c_int {
     if GROUP_DEPTH.replace(GROUP_DEPTH.get().saturating_sub(1)) != 1 {
         return original();
@@ -273,7 +292,7 @@ fn end_group(name: &str, original: impl FnOnce() -> c_int) -> c_int {
     let call = Call::begin(name, || None);
     let result = original();
     guard::run((), || {
-        lock(KNOWN.get()).settle();
+        lock(COMMUNICATORS.get()).settle();
         if call.is_outermost {
             kernels::forget_uses();
         }
@@ -289,13 +308,17 @@ fn end_group(name: &str, original: impl FnOnce() -> c_int) -> c_int {
 
 type Visit<'a> = &'a mut dyn FnMut(&'static CStr, &'static AtomicUsize, *const ());
 
-/// In each body, `$call` makes the program's own call, and `$name` is the function's.
+/// Defines a wrapper for each function, and passes it to `$visit`. In each body, `$call` makes the
+/// program's own call, and `$name` is the function's name.
 macro_rules! wrappers {
     ($visit:ident, $name:ident, $call:ident; $($symbol:literal ($($parameter:ident: $type:ty),*) => $body:expr;)*) => {$({
         static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+        /// # Safety
+        /// The arguments must be valid for NCCL's function.
         unsafe extern "C-unwind" fn wrapper($($parameter: $type),*) -> c_int {
             type Original = unsafe extern "C-unwind" fn($($type),*) -> c_int;
-            // SAFETY: the original is stored before the wrapper is put in, and has the same parameters.
+            // SAFETY: the original is stored before the wrapper is put in, and has the same
+            // parameters.
             let $call = || unsafe { std::mem::transmute::<usize, Original>(ORIGINAL.load(Relaxed))($($parameter),*) };
             #[allow(unused_variables)]
             let $name = $symbol.to_str().unwrap_or_default();
@@ -305,6 +328,8 @@ macro_rules! wrappers {
     })*};
 }
 
+/// Defines the wrappers of calls that move data. A row lists the buffers, the reduction and the
+/// peer.
 macro_rules! transfers {
     ($visit:ident; $($symbol:literal $operation:ident ($($buffer:ident)*; $($op:ident)?; $($peer:ident)?) $($config:ident)?;)*) => {
         wrappers! { $visit, name, call; $(
@@ -317,6 +342,7 @@ macro_rules! transfers {
     };
 }
 
+/// Visits the name, the place for the original, and the wrapper of each function.
 fn each_function(visit: Visit) {
     transfers! { visit;
         c"ncclAllReduce" Allreduce(from to; op;);
@@ -395,7 +421,8 @@ fn each_function(visit: Visit) {
     }
 }
 
-/// The wrappers can lead into one library only. Another matters if the program moves data with it.
+/// Watches a second copy of NCCL. The wrappers can lead into one library only, so it is a loss if
+/// the program moves data with another.
 fn watch_second_library(library: &Object) {
     let mut transfers = Vec::new();
     each_function(&mut |name, _, _| transfers.push(name));
@@ -413,6 +440,7 @@ fn watch_second_library(library: &Object) {
     unsafe { tripwire::on_exports(library, transfers, report) };
 }
 
+/// Puts the wrappers in front of a newly loaded NCCL.
 pub fn enter_library(library: &Object) {
     let is_new = library.own_export(c"ncclAllReduce").is_some();
     if !is_new

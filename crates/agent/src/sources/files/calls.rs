@@ -1,5 +1,5 @@
-//! Records one I/O call. It may come from a signal handler or a `vfork` child, and may be cancelled, so nothing
-//! here needs dropping.
+//! Records one I/O call. It may come from a signal handler or a `vfork` child, and may be
+//! cancelled, so nothing here needs dropping.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -12,7 +12,7 @@ use crate::core::recorder::{self, StoredSite, Thread};
 use crate::core::{guard, peek};
 use crate::sources::python;
 
-/// Every function takes integers and pointers alone, all in registers.
+/// The arguments of a call. Every function here takes only integers and pointers, all in registers.
 pub type Arguments = [usize; 6];
 type Original = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
 
@@ -24,7 +24,7 @@ pub struct Function {
 /// How a function's arguments are laid out.
 #[derive(Clone, Copy)]
 pub enum Shape {
-    /// The place of the path, which the flags follow.
+    /// The function opens a file. The path is the argument at this index, and the flags follow it.
     Open(usize),
     Create,
     /// `fopen` or `freopen`.
@@ -34,7 +34,7 @@ pub enum Shape {
         is_vector: bool,
         has_offset: bool,
     },
-    /// The kernel copies from one descriptor to another. These are the places of the arguments.
+    /// The kernel copies from one descriptor to another. These are the indices of the arguments.
     Copy {
         from: usize,
         to: usize,
@@ -43,9 +43,9 @@ pub enum Shape {
     Seek,
     Sync,
     Close,
-    /// Is not recorded, but puts another file behind its second argument.
+    /// The call is not recorded, but it puts another file behind its second argument.
     Replace,
-    /// Is not recorded, but closes descriptors.
+    /// The call is not recorded, but it closes descriptors.
     CloseOthers,
 }
 
@@ -61,10 +61,13 @@ impl Function {
         self.original.store(address, Relaxed);
     }
 
+    /// Calls the original, and records nothing.
+    ///
     /// # Safety
     /// These must be the program's own arguments to the original.
     pub unsafe fn call_original(&self, [a, b, c, d, e, f]: Arguments) -> isize {
-        // SAFETY: a wrapper is put in only once its original is known, which ignores what it does not take.
+        // SAFETY: a wrapper is put in only once its original is known, which ignores what it does
+        // not take.
         unsafe {
             std::mem::transmute::<usize, Original>(self.original.load(Relaxed))(a, b, c, d, e, f)
         }
@@ -73,12 +76,12 @@ impl Function {
     /// Calls the original, and records that.
     ///
     /// # Safety
-    /// As for [`Self::call_original`].
+    /// These must be the program's own arguments to the original.
     pub unsafe fn call(&self, name: &str, shape: Shape, arguments: Arguments) -> isize {
-        // SAFETY: the caller's promise.
+        // SAFETY: these are the program's own arguments.
         let call = || unsafe { self.call_original(arguments) };
         match shape {
-            // SAFETY: the caller's promise.
+            // SAFETY: these are the program's own arguments.
             Shape::OpenStream => unsafe { stdio::open(self, name, arguments) },
             Shape::Copy { from, to, len } => {
                 let on = |place: usize| [arguments[place], 0, arguments[len], 0, 0, 0];
@@ -101,7 +104,7 @@ impl Function {
         let site = guard::run(None, || self.enter(name, shape, arguments));
         shape.forget_paths(arguments);
         let result = call();
-        // Again, since another thread may have looked meanwhile.
+        // This is done again, since another thread may have looked the path up meanwhile.
         shape.forget_paths(arguments);
         let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0) as u32;
         let value = if matches!(shape, Shape::Transfer { .. } | Shape::Seek) {
@@ -120,6 +123,7 @@ impl Function {
         result
     }
 
+    /// Begins the call's span, and returns its site if it is recorded.
     #[inline(never)]
     fn enter(&self, name: &str, shape: Shape, arguments: Arguments) -> Option<SiteId> {
         let [first, second, third, fourth, ..] = arguments;
@@ -129,11 +133,11 @@ impl Function {
             return None;
         }
         let (request, given_path) = match shape {
-            Shape::Open(at) => (
+            Shape::Open(index) => (
                 Request::Open {
-                    flags: arguments[at + 1] as u32,
+                    flags: arguments[index + 1] as u32,
                 },
-                arguments[at],
+                arguments[index],
             ),
             Shape::Create => (
                 Request::Open {
@@ -194,9 +198,10 @@ impl Function {
             );
             return None;
         };
-        // A write to a standard stream is how signal handlers speak, and finding the line is not safe there.
-        let has_line =
-            !thread.is_interrupted() && descriptor.is_none_or(|it| it > libc::STDERR_FILENO);
+        // A write to a standard stream is how signal handlers speak, and finding the line is not
+        // safe there.
+        let has_line = !thread.is_interrupted()
+            && descriptor.is_none_or(|descriptor| descriptor > libc::STDERR_FILENO);
         thread.enter_with(Record::FileCall {
             site,
             origin: has_line.then(python::origin).flatten(),
@@ -222,6 +227,7 @@ fn exit(site: SiteId, shape: Shape, result: Result<u64, u32>) {
     });
 }
 
+/// Returns the total length of an array of `iovec`.
 fn vector_bytes(vector: usize, count: i32) -> Option<u64> {
     let count = usize::try_from(count)
         .ok()

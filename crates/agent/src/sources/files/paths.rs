@@ -1,20 +1,22 @@
-//! The path behind each descriptor. It takes no lock and no heap, since signal handlers read and write.
+//! The path behind each descriptor. It takes no lock and no heap, since signal handlers read and
+//! write.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use lanescope_sys::stack_text::StackText;
 
-/// Longer paths are cut.
+/// The length at which a path is cut.
 pub const MAX_BYTES: usize = 1024;
-/// Longer paths, and those of higher descriptors, are looked up at each call.
+/// The room for a path in the cache. Longer paths, and those of descriptors beyond the cache, are
+/// looked up at each call.
 const KEPT_WORDS: usize = 31;
 
 const UNKNOWN: usize = 0;
 const NO_FILE: usize = usize::MAX;
 
 struct Entry {
-    /// Or one of the two values above.
+    /// The path's length, or else `UNKNOWN` or `NO_FILE`.
     len: AtomicUsize,
     words: [AtomicU64; KEPT_WORDS],
 }
@@ -25,6 +27,7 @@ static ENTRIES: [Entry; 4096] = [const {
         words: [const { AtomicU64::new(0) }; _],
     }
 }; _];
+/// One more than the highest descriptor that has been cached.
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 fn entry(descriptor: i32) -> Option<&'static Entry> {
@@ -44,7 +47,8 @@ pub fn forget_all() {
     (0..IN_USE.load(Relaxed)).for_each(|descriptor| forget(descriptor as i32));
 }
 
-/// `None` for what is neither a file nor a standard stream.
+/// Copies the descriptor's path into `room`. Returns `None` for what is neither a file nor a
+/// standard stream.
 pub fn of(descriptor: i32, room: &mut [u8; MAX_BYTES]) -> Option<&[u8]> {
     let entry = entry(descriptor);
     let chunks = room.as_chunks_mut::<8>().0;
@@ -59,7 +63,7 @@ pub fn of(descriptor: i32, room: &mut [u8; MAX_BYTES]) -> Option<&[u8]> {
         }
         _ => {}
     }
-    // `self` would be the first thread, which may have ended.
+    // `/proc/self` would mean the first thread, which may have ended.
     let link = StackText::<48>::formatted(format_args!("/proc/thread-self/fd/{descriptor}"));
     let len = rustix::fs::readlinkat_raw(rustix::fs::CWD, link.as_c_str()?, &mut room[..]).ok()?;
     let is_wanted = room[0] == b'/' || descriptor <= libc::STDERR_FILENO;

@@ -1,8 +1,9 @@
 //! The I/O of C's streams, which the C library does without going through any import.
 //!
-//! glibc reaches a file from a stream through a table of functions, and the agent takes the four entries that
-//! make system calls. So a row is a buffer that was filled or emptied, whichever of the many functions caused
-//! that. No byte is counted twice, and a `putc` into the buffer costs nothing.
+//! glibc reaches a file from a stream through a table of functions, and the agent takes the four
+//! entries that make system calls. So a row is a buffer that was filled or emptied, whichever of
+//! the many functions caused that. No byte is counted twice, and a `putc` into the buffer costs
+//! nothing.
 
 use std::ffi::{CStr, c_int, c_void};
 
@@ -15,7 +16,7 @@ use crate::hook::objects::{self, Object};
 
 /// The tables for streams of bytes and of wide characters.
 const TABLES: [&CStr; 2] = [c"_IO_file_jumps", c"_IO_wfile_jumps"];
-/// The words in glibc's `struct _IO_jump_t`.
+/// The number of words in glibc's `struct _IO_jump_t`.
 const TABLE_LEN: usize = 21;
 
 static READ: Function = Function::new();
@@ -29,7 +30,8 @@ unsafe extern "C" {
 }
 
 pub fn start() {
-    // To find the first thread's stack the C library reads a file, which is not the program's doing.
+    // To find the first thread's stack the C library reads a file, which is not the program's
+    // doing.
     peek::thread_stack();
     let mut is_hooked = false;
     objects::find(|object| {
@@ -48,6 +50,7 @@ pub fn start() {
     unsafe { on_exit(flush_before_the_recording_ends, std::ptr::null_mut()) };
 }
 
+/// Replaces the four entries in both tables.
 fn take_entries(c_library: &Object) -> Option<()> {
     let entries = [
         (c"_IO_file_read", &READ, read as *const ()),
@@ -60,8 +63,8 @@ fn take_entries(c_library: &Object) -> Option<()> {
         function.set_original(original);
         for table in TABLES {
             let table = c_library.export(table)?.cast::<usize>();
-            // SAFETY: the table has this many words, and the replacement has the signature of the function
-            // whose entry it takes.
+            // SAFETY: the table has this many words, and the replacement has the signature of the
+            // function whose entry it takes.
             unsafe {
                 let entry = (0..TABLE_LEN)
                     .map(|index| table.add(index))
@@ -75,21 +78,25 @@ fn take_entries(c_library: &Object) -> Option<()> {
     Some(())
 }
 
-/// `exit` flushes the streams after all handlers, when the recording has ended. This handler runs after the
-/// program's own and its destructors, and glibc's `fcloseall` is that very flush: it closes nothing.
+/// Flushes the streams while their writes can still be recorded.
+///
+/// `exit` flushes them after all handlers, when the recording has ended. This handler runs after
+/// the program's own and its destructors, and glibc's `fcloseall` is that very flush: it closes
+/// nothing.
 extern "C" fn flush_before_the_recording_ends(_: c_int, _: *mut c_void) {
-    // SAFETY: no preconditions.
+    // SAFETY: the function has no preconditions, and in glibc it leaves every stream open.
     unsafe { fcloseall() };
 }
 
 /// # Safety
 /// `stream` must be a `FILE`.
 unsafe fn descriptor_of(stream: usize) -> usize {
-    // SAFETY: the caller's promise. It takes no lock.
+    // SAFETY: `stream` is a `FILE`, and `fileno` takes no lock.
     guard::run(-1, || unsafe { libc::fileno(stream as *mut libc::FILE) }) as usize
 }
 
-/// Records an entry of the table as the system call `name`, which takes a descriptor in place of the stream.
+/// Records an entry of the table as the system call `name`, which takes a descriptor in place of
+/// the stream.
 ///
 /// # Safety
 /// These must be the C library's own arguments to the original.
@@ -99,32 +106,42 @@ unsafe fn call_on_stream(
     shape: Shape,
     [stream, b, c]: [usize; 3],
 ) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe {
         let call = || function.call_original([stream, b, c, 0, 0, 0]);
         function.record(name, shape, [descriptor_of(stream), b, c, 0, 0, 0], call)
     }
 }
 
+/// # Safety
+/// Only the C library may call this, through its table.
 unsafe extern "C-unwind" fn read(stream: usize, buffer: usize, len: usize) -> isize {
-    // SAFETY: the C library's own call.
+    // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe { call_on_stream(&READ, "read", Shape::READ, [stream, buffer, len]) }
 }
 
+/// # Safety
+/// Only the C library may call this, through its table.
 unsafe extern "C-unwind" fn seek(stream: usize, offset: usize, whence: usize) -> isize {
-    // SAFETY: as above.
+    // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe { call_on_stream(&SEEK, "lseek", Shape::Seek, [stream, offset, whence]) }
 }
 
+/// # Safety
+/// Only the C library may call this, through its table.
 unsafe extern "C-unwind" fn close(stream: usize) -> isize {
-    // SAFETY: as above.
+    // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe { call_on_stream(&CLOSE, "close", Shape::Close, [stream, 0, 0]) }
 }
 
-/// The original returns how much it wrote even when it fails.
+/// Records a write. The original returns how much it wrote even when it fails, so having written
+/// nothing is taken for an error.
+///
+/// # Safety
+/// Only the C library may call this, through its table.
 unsafe extern "C-unwind" fn write(stream: usize, buffer: usize, len: usize) -> isize {
     let mut written = 0;
-    // SAFETY: as above.
+    // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe {
         WRITE.record(
             "write",
@@ -153,7 +170,7 @@ pub unsafe fn open(
         flags_of(peek::text(mode as *const _, MAX_MODE_BYTES).unwrap_or_default())
     });
     let mut stream = 0;
-    // SAFETY: the caller's promise, and a result that is not null is a stream.
+    // SAFETY: these are the program's own arguments, and a result that is not null is a stream.
     unsafe {
         function.record(
             name,
@@ -176,6 +193,7 @@ pub unsafe fn open(
     stream
 }
 
+/// Translates the mode of `fopen` to the flags of `open`.
 fn flags_of(mode: &[u8]) -> c_int {
     let mode = mode
         .split(|letter| *letter == b',')

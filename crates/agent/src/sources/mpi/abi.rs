@@ -1,4 +1,5 @@
-//! What differs between the two families of MPI libraries, and the functions that the agent calls itself.
+//! What differs between the two families of MPI libraries, and the functions that the agent calls
+//! itself.
 
 use std::ffi::{CStr, c_int};
 
@@ -12,13 +13,13 @@ pub struct Handle(usize);
 /// Room for either family's `MPI_Status`.
 pub type StatusRoom = [u64; 3];
 
-/// `MPI_UNDEFINED`, in both.
+/// `MPI_UNDEFINED`, which is the same in both families.
 const UNDEFINED: c_int = -32766;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
     OpenMpi,
-    /// Also Intel MPI, Cray MPICH and MVAPICH.
+    /// MPICH, and its relatives Intel MPI, Cray MPICH and MVAPICH.
     Mpich,
 }
 
@@ -45,6 +46,7 @@ impl Family {
         }
     }
 
+    /// `MPI_PROC_NULL`.
     pub fn no_process(self) -> c_int {
         self.pick(-2, -1)
     }
@@ -54,16 +56,18 @@ impl Family {
         self.pick(-4, -3)
     }
 
+    /// `MPI_IN_PLACE`.
     pub fn in_place(self) -> usize {
         self.pick(1, usize::MAX)
     }
 
-    /// For one status and for an array alike.
+    /// `MPI_STATUS_IGNORE`, which is also `MPI_STATUSES_IGNORE`.
     pub fn ignored_status(self) -> usize {
         self.pick(0, 1)
     }
 
-    /// The upper half of a register that holds an `int` is arbitrary.
+    /// Reads a handle that was passed by value. The upper half of a register that holds an `int` is
+    /// arbitrary.
     pub fn handle(self, argument: usize) -> Handle {
         Handle(self.pick(argument, argument as u32 as usize))
     }
@@ -71,7 +75,7 @@ impl Family {
     /// # Safety
     /// There must be an array of handles at `array`, with one at `index`.
     pub unsafe fn handle_at(self, array: usize, index: usize) -> Handle {
-        // SAFETY: the caller's promise.
+        // SAFETY: the array has a handle at `index`.
         Handle(unsafe {
             match self {
                 Self::OpenMpi => *(array as *const usize).add(index),
@@ -83,7 +87,7 @@ impl Family {
     /// # Safety
     /// There must be an array of statuses at `array`, with one at `index`.
     pub unsafe fn status_at(self, array: usize, index: usize) -> Status {
-        // SAFETY: the caller's promise; the layouts are part of each family's ABI.
+        // SAFETY: the array has a status at `index`, and the layouts are part of each family's ABI.
         unsafe {
             if self == Self::OpenMpi {
                 let [source, tag, _error, cancelled, low, high] =
@@ -113,6 +117,10 @@ fn join(high: u32, low: c_int) -> u64 {
 
 type Query = unsafe extern "C" fn(Handle, *mut u64) -> c_int;
 
+/// The functions of the MPI library that the agent calls itself.
+///
+/// The queries need handles that a call has just accepted, since a bad one would run the program's
+/// error handler.
 pub struct Library {
     pub family: Family,
     is_initialized: unsafe extern "C" fn(*mut c_int) -> c_int,
@@ -127,9 +135,10 @@ pub struct Library {
     translate: unsafe extern "C" fn(Handle, c_int, *const c_int, Handle, *mut c_int) -> c_int,
 }
 
-/// The queries need handles that a call has just accepted: a bad one would run the program's error handler.
 impl Library {
     pub fn load(library: &Object, family: Family) -> Option<Self> {
+        /// # Safety
+        /// `T` must be the type of the function that is exported as `name`.
         unsafe fn find<T>(library: &Object, name: &CStr) -> Option<T> {
             // SAFETY: the caller gives the function's type.
             library
@@ -154,6 +163,7 @@ impl Library {
         }
     }
 
+    /// Returns an address within the library's code.
     pub fn some_address(&self) -> *const std::ffi::c_void {
         self.translate as *const _
     }
@@ -164,23 +174,26 @@ impl Library {
         (unsafe { query(handle, &mut answer) } == 0).then_some(answer)
     }
 
-    /// `MPI_COMM_WORLD` and `MPI_COMM_SELF`, which a program that uses only sessions does not have.
+    /// Returns `MPI_COMM_WORLD` and `MPI_COMM_SELF`, which a program that uses only sessions does
+    /// not have.
     pub fn predefined(&self) -> Option<[Handle; 2]> {
         let mut is_initialized = 0;
-        // SAFETY: the first may be called at any time. Open MPI's symbol for a communicator may have been
-        // copied into the program, so it goes by its Fortran number.
+        // SAFETY: `MPI_Initialized` may be called at any time. Open MPI's symbol for a communicator
+        // may have been copied into the program, so it goes by its Fortran number.
         unsafe {
             (self.is_initialized)(&mut is_initialized);
             (is_initialized != 0).then(|| {
                 [0, 1].map(|number| {
                     self.from_fortran
-                        .map_or(Handle(0x4400_0000 + number as usize), |it| it(number))
+                        .map_or(Handle(0x4400_0000 + number as usize), |convert| {
+                            convert(number)
+                        })
                 })
             })
         }
     }
 
-    /// `MPI_COMM_NULL`, which those that are left out of a new communicator get.
+    /// Returns `MPI_COMM_NULL`, which the ranks that are left out of a new communicator get.
     pub fn no_communicator(&self) -> Handle {
         // SAFETY: the library is initialised, and this is the handle's Fortran number.
         self.from_fortran
@@ -201,7 +214,8 @@ impl Library {
         Self::ask(self.rank, communicator).map(|rank| rank as usize)
     }
 
-    /// The ranks in `world` of the local group, and of any remote one. A process from another job is `u32::MAX`.
+    /// Returns the ranks in `world` of the local group, and of the remote group if there is one. A
+    /// process from another job is `u32::MAX`.
     pub fn members(
         &self,
         communicator: Handle,

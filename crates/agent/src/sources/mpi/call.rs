@@ -1,7 +1,7 @@
 //! One call of an MPI function: its span, and what it started or completed.
 //!
-//! The span's entry has what is known without asking the library, so a hung call shows whom it waits for. All
-//! else is asked only once the library has accepted the arguments.
+//! The span's entry has what is known without asking the library, so a hung call shows whom it
+//! waits for. All else is asked only once the library has accepted the arguments.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -34,24 +34,29 @@ type Original = unsafe extern "C-unwind" fn(
 
 thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
 
+/// One call in progress, with its arguments.
 pub struct Call<'a> {
     pub library: &'static Library,
     kind: Kind,
+    /// Whether this is a form that ends in `_c`, whose counts are 64 bits wide.
     pub is_large: bool,
     parameters: &'a [Parameter],
     values: [usize; MAX_PARAMETERS],
     /// The requests or the communicator as they were before the call, which may null them.
     handles: Vec<Handle>,
-    /// Stand in for statuses that the program ignores.
+    /// Room that stands in for statuses that the program ignores.
     statuses: Vec<StatusRoom>,
     start: Ticks,
     arguments: Arguments,
-    /// For a collective that was recorded: its bytes, once they are known.
+    /// This is `Some` for a collective that was recorded, and holds its bytes once they are known.
     collective: Option<Option<u64>>,
 }
 
-/// The span's, in their binary form.
-struct Arguments([u8; 160], usize);
+/// The arguments of the call's span, in their binary form.
+struct Arguments {
+    bytes: [u8; 160],
+    len: usize,
+}
 
 impl Arguments {
     fn add(&mut self, name: &str, value: Option<Item>) {
@@ -59,7 +64,7 @@ impl Arguments {
             .into_iter()
             .flat_map(|value| [Item::Label(Role::Own, name.into()), value])
         {
-            self.1 += item.encode(&mut self.0[self.1..]).unwrap_or(0);
+            self.len += item.encode(&mut self.bytes[self.len..]).unwrap_or(0);
         }
     }
 
@@ -68,13 +73,14 @@ impl Arguments {
     }
 
     fn take(&mut self) -> Text<'_> {
-        Text(&self.0[..std::mem::take(&mut self.1)])
+        Text(&self.bytes[..std::mem::take(&mut self.len)])
     }
 }
 
 impl<'a> Call<'a> {
     /// # Safety
-    /// `given` must be the program's arguments to a function of the hooked library with these parameters.
+    /// `given` must be the program's arguments to a function of the hooked library with these
+    /// parameters.
     pub unsafe fn new(
         kind: Kind,
         is_large: bool,
@@ -85,21 +91,24 @@ impl<'a> Call<'a> {
         values[..given.len()].copy_from_slice(given);
         // SAFETY: a wrapper is put in only once the library is known.
         let library = unsafe { super::library().unwrap_unchecked() };
-        let (handles, statuses, arguments) = (Vec::new(), Vec::new(), Arguments([0; _], 0));
         Self {
             library,
             kind,
             is_large,
             parameters,
             values,
-            handles,
-            statuses,
+            handles: Vec::new(),
+            statuses: Vec::new(),
             start: Ticks(0),
-            arguments,
+            arguments: Arguments {
+                bytes: [0; _],
+                len: 0,
+            },
             collective: None,
         }
     }
 
+    /// Makes the program's call, records it, and returns its result.
     pub fn run(mut self, function: &Function, name: &str) -> c_int {
         struct Inside(bool);
         impl Drop for Inside {
@@ -115,7 +124,8 @@ impl<'a> Call<'a> {
         });
         self.start = clock::now();
         let [v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11, v12] = self.values;
-        // SAFETY: the program's own call; the original ignores what it does not take.
+        // SAFETY: these are the program's own arguments, and the original ignores those that it
+        // does not take.
         let result = unsafe {
             let original = std::mem::transmute::<usize, Original>(function.original.load(Relaxed));
             original(v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11, v12)
@@ -156,6 +166,7 @@ impl<'a> Call<'a> {
             .position(|parameter| *parameter == wanted)
     }
 
+    /// Returns an argument, if the function has such a parameter.
     pub fn get(&self, wanted: Parameter) -> Option<usize> {
         self.place(wanted).map(|place| self.values[place])
     }
@@ -169,19 +180,20 @@ impl<'a> Call<'a> {
             .map(|value| self.library.family.handle(value))
     }
 
-    /// Those behind the parameter that the call may change. A null pointer is the library's to refuse.
+    /// Reads the requests or the communicator that the call may change. A null pointer is the
+    /// library's to refuse.
     fn handles_now(&self) -> Vec<Handle> {
-        let (array, len) = (
-            self.get(request).or(self.get(freed)).unwrap_or(0),
-            self.int(count).unwrap_or(1),
-        );
+        let array = self.get(request).or(self.get(freed)).unwrap_or(0);
+        let len = self.int(count).unwrap_or(1);
         let len = if array == 0 { 0 } else { len.max(0) as usize };
-        // SAFETY: the library is about to read the same.
+        // SAFETY: the library is about to read the same handles.
         (0..len)
             .map(|place| unsafe { self.library.family.handle_at(array, place) })
             .collect()
     }
 
+    /// Prepares for the call: copies the handles that it may null, and asks for any status that the
+    /// program ignores.
     fn remember_handles(&mut self, is_nested: bool) {
         match self.kind {
             Kind::Free => self.handles = self.handles_now(),
@@ -194,14 +206,15 @@ impl<'a> Call<'a> {
         }
         if let Some(place) = self
             .place(status)
-            .filter(|it| self.values[*it] == self.library.family.ignored_status())
+            .filter(|place| self.values[*place] == self.library.family.ignored_status())
         {
             self.statuses = vec![StatusRoom::default(); self.handles.len().max(1)];
             self.values[place] = self.statuses.as_mut_ptr().expose_provenance();
         }
     }
 
-    /// Counts it, even in a pause, so that the ranks agree on its number.
+    /// Describes the call as a collective, if it is one. It is counted even in a pause, so that the
+    /// ranks agree on its number.
     fn next_collective(&self) -> Option<Collective> {
         let operation = match self.kind {
             Kind::Collective(operation) => operation,
@@ -226,6 +239,7 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// Begins the span, and returns its site if it is recorded.
     fn enter(&mut self, function: &Function, name: &str) -> Option<SiteId> {
         let collective = self.next_collective();
         if recorder::is_paused() {
@@ -267,6 +281,7 @@ impl<'a> Call<'a> {
         Some(site)
     }
 
+    /// Records an error, and gives up the requests that the failed call has ended.
     fn follow_failure(&mut self, code: c_int) {
         self.arguments.add("error", Some(Item::Signed(code.into())));
         if matches!(self.kind, Kind::Complete) {
@@ -279,20 +294,26 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// Reads the `int` at index `place` of an output parameter.
+    ///
     /// # Safety
     /// The call must have filled in an `int` at this place of the output.
     unsafe fn output(&self, wanted: Parameter, place: usize) -> Option<c_int> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the call has filled in that `int`.
         self.get(wanted)
             .map(|array| unsafe { *(array as *const c_int).add(place) })
     }
 
+    /// Records what a successful call did: the messages that it moved, the requests that it started
+    /// or completed, or the communicator that it made.
+    ///
     /// # Safety
     /// The call must have succeeded.
     unsafe fn follow(&mut self, is_recorded: bool) -> Option<()> {
-        let (library, family) = (self.library, self.library.family);
+        let library = self.library;
+        let family = library.family;
         let old = || Communicator::of(library, self.handle(comm)?);
-        // SAFETY: the caller's promise, so the outputs are filled in.
+        // SAFETY: the call has succeeded, so its outputs are filled in.
         unsafe {
             let work = match self.kind {
                 _ if self.output(flag, 0) == Some(0) => None,
@@ -308,7 +329,8 @@ impl<'a> Call<'a> {
                     Communicator::remove(*self.handles.first()?)?,
                 )),
                 Kind::Create | Kind::Duplicate => {
-                    let (old, new) = (old(), family.handle_at(self.get(newcomm)?, 0));
+                    let old = old();
+                    let new = family.handle_at(self.get(newcomm)?, 0);
                     if let (Kind::Duplicate, Some(old)) = (self.kind, &old) {
                         Communicator::clone(old).add_as(new, None);
                     } else if new != library.no_communicator() {
@@ -335,7 +357,7 @@ impl<'a> Call<'a> {
                 let received = self.get(status).map(|place| family.status_at(place, 0));
                 let sender = received
                     .as_ref()
-                    .and_then(|it| work.communicator.world_rank(it.source));
+                    .and_then(|received| work.communicator.world_rank(received.source));
                 self.arguments.add_number("source", sender);
                 let received_bytes = work.write(None, received, false);
                 self.arguments.add_number(
@@ -347,18 +369,22 @@ impl<'a> Call<'a> {
         Some(())
     }
 
+    /// Starts, cancels, frees or completes the requests that a successful call names.
+    ///
     /// # Safety
     /// The call must have succeeded.
     unsafe fn follow_requests(&self) -> Option<()> {
         let all = self.handles.iter().copied();
         // An index or a count that is `MPI_UNDEFINED` is negative.
-        let at = |place: Option<c_int>| self.handles.get(usize::try_from(place?).ok()?).copied();
-        // SAFETY: the caller's promise; the statuses come in the order of the requests that are done.
+        let handle_at =
+            |place: Option<c_int>| self.handles.get(usize::try_from(place?).ok()?).copied();
+        // SAFETY: the call has succeeded, and the statuses come in the order of the requests that
+        // are done.
         unsafe {
             let done: Vec<_> = match (self.kind, self.output(index, 0), self.output(outcount, 0)) {
-                (Kind::Complete, place @ Some(_), _) => at(place).into_iter().collect(),
+                (Kind::Complete, place @ Some(_), _) => handle_at(place).into_iter().collect(),
                 (Kind::Complete, _, Some(len)) => (0..len.max(0) as usize)
-                    .map_while(|each| at(self.output(indices, each)))
+                    .map_while(|each| handle_at(self.output(indices, each)))
                     .collect(),
                 _ => all.collect(),
             };
@@ -377,6 +403,7 @@ impl<'a> Call<'a> {
         Some(())
     }
 
+    /// Describes the send and the receive of a point-to-point call.
     fn messages(&self, communicator: Arc<Communicator>) -> Work {
         let message = |operation, peer, tag| {
             let peer = self

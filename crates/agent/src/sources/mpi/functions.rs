@@ -1,5 +1,5 @@
-//! The MPI functions that are recorded, each with its parameters. All take integers and pointers alone, so one
-//! body serves them all, and finds each argument by its name here.
+//! The MPI functions that are recorded, each with its parameters. All take integers and pointers
+//! alone, so one body serves them all, and finds each argument by its name here.
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
@@ -14,30 +14,34 @@ pub struct Function {
     pub site: StoredSite,
 }
 
+/// What the agent must do about a function's calls.
 #[derive(Clone, Copy)]
 pub enum Kind {
-    /// Only a span.
+    /// The call gets only a span.
     Plain,
     Init,
     Finalize,
-    /// Sends if it has a `dest`, and receives if it has a `source`.
+    /// The call sends if it has a `dest`, and receives if it has a `source`.
     Message,
+    /// The call makes a persistent request, which `Start` activates.
     Persistent,
     Collective(Operation),
     Start,
-    /// Completes the requests that its `flag`, `index` or `indices` name, or else all.
+    /// The call completes the requests that its `flag`, `index` or `indices` name, or else all of
+    /// them.
     Complete,
     Cancel,
     FreeRequest,
     Create,
-    /// The new communicator may not be asked anything yet.
+    /// The call duplicates a communicator. The new one may not be asked anything yet.
     Duplicate,
     Free,
 }
 
 macro_rules! parameters {
     ($($name:ident)*) => {
-        /// As the standard calls them, but that a buffer for both directions counts as the one to send.
+        /// A parameter, named as in the standard. A buffer for both directions counts as the one to
+        /// send, and single letters stand for parameters that the agent does not read.
         #[derive(Clone, Copy, PartialEq, Eq)]
         #[expect(non_camel_case_types)]
         pub enum Parameter { $($name),* }
@@ -56,9 +60,12 @@ pub type Visit<'a> = &'a mut dyn FnMut(&'static str, &'static Function, *const (
 macro_rules! wrapper {
     ($visit:ident, $name:expr, $kind:expr, $is_large:literal, $($parameter:ident)*) => {{
         static FUNCTION: Function = Function { original: AtomicUsize::new(0), site: StoredSite::new() };
+        /// # Safety
+        /// The arguments must be valid for the MPI function.
         unsafe extern "C-unwind" fn wrapper($($parameter: usize),*) -> c_int {
-            let (parameters, values) = (&[$(Parameter::$parameter),*], &[$($parameter),*]);
-            // SAFETY: the program's own call.
+            let parameters = &[$(Parameter::$parameter),*];
+            let values = &[$($parameter),*];
+            // SAFETY: these are the program's own arguments, in the order of `parameters`.
             unsafe { Call::new($kind, $is_large, parameters, values).run(&FUNCTION, $name) }
         }
         $visit($name, &FUNCTION, wrapper as *const ());
@@ -74,7 +81,8 @@ macro_rules! plain {
     };
 }
 
-/// Each also has a form that ends in `_c`, whose counts are 64 bits wide.
+/// Defines the wrappers of functions that also have a form that ends in `_c`, whose counts are 64
+/// bits wide.
 macro_rules! with_counts {
     ($visit:ident; $($kind:expr => $($name:ident [$($last:ident)?])+: $parameters:tt;)*) => {
         $($(with_counts!(@one $visit, $name, $kind, $parameters $($last)?);)+)*
@@ -85,6 +93,7 @@ macro_rules! with_counts {
     };
 }
 
+/// Visits the name, the state and the wrapper of each function.
 pub fn each(visit: Visit) {
     use Kind::*;
     use Operation as Op;
@@ -132,7 +141,8 @@ pub fn each(visit: Visit) {
         Plain => Neighbor_allgatherv[] Ineighbor_allgatherv[i]: {a b c d e f g comm};
         Plain => Neighbor_alltoallv[] Neighbor_alltoallw[] Ineighbor_alltoallv[i] Ineighbor_alltoallw[i]:
             {a b c d e f g h comm};
-        // From here on a row lists as many parameters as its longest function has. The others ignore the rest.
+        // From here on a row lists as many parameters as its longest function has. The others
+        // ignore the rest.
         Plain => Put[] Get[] Accumulate[] Get_accumulate[] Rput[] Rget[] Raccumulate[] Rget_accumulate[]:
             {a b c d e f g h i j k l m};
         Plain => Win_create[] Win_allocate[] Win_allocate_shared[]: {a b c d e f};

@@ -20,14 +20,15 @@ const MAX_PENDING: usize = 1 << 19;
 #[derive(Clone)]
 pub struct Work {
     pub communicator: Arc<Communicator>,
-    /// A send or a collective.
+    /// The send or the collective.
     pub outgoing: Option<Transfer>,
-    /// A receive, which its status completes.
+    /// The receive, which its status completes.
     pub incoming: Option<Transfer>,
 }
 
 impl Work {
-    /// `posted` is as in [`Transfer`]. Returns the bytes that were received.
+    /// Records the transfers, and returns the bytes that were received. `posted` is as in
+    /// [`Transfer`].
     pub fn write(
         &self,
         posted: Option<(u32, Ticks)>,
@@ -49,11 +50,11 @@ impl Work {
                 None => receive,
             });
         let transfers = [self.outgoing, incoming].into_iter().flatten();
-        transfers.clone().for_each(|it| {
+        transfers.clone().for_each(|transfer| {
             Thread::current().write(Record::Transfer(Transfer {
                 posted,
                 cancelled,
-                ..it
+                ..transfer
             }))
         });
         transfers.map(|transfer| transfer.received_bytes).sum()
@@ -63,12 +64,14 @@ impl Work {
 struct Request {
     work: Work,
     is_persistent: bool,
-    /// `None` while it is inactive, or if it began in a pause.
+    /// The thread that started the request, and when. It is `None` while the request is inactive,
+    /// or if it began in a pause.
     posted: Option<(u32, Ticks)>,
     may_be_cancelled: bool,
 }
 
-/// Both families give all sends that are done at once the same handle, so each has a queue.
+/// The requests that have not been completed. Both families give all sends that are done at once
+/// the same handle, so each handle has a queue.
 #[derive(Default)]
 struct Pending {
     by_handle: FxHashMap<Handle, VecDeque<Request>>,
@@ -81,7 +84,7 @@ fn posted_at(time: Ticks) -> Option<(u32, Ticks)> {
     (!recorder::is_paused()).then(|| (rustix::thread::gettid().as_raw_pid() as u32, time))
 }
 
-/// A persistent request has no `start` yet.
+/// Follows a new request. A persistent one has no `start` yet.
 pub fn add(handle: Handle, work: Work, start: Option<Ticks>) {
     let mut pending = lock(PENDING.get());
     if pending.count == MAX_PENDING {
@@ -121,7 +124,7 @@ pub fn cancel(handle: Handle) {
     change(handle, |request| request.may_be_cancelled = true);
 }
 
-/// A persistent request stays, unless it `is_freed`.
+/// Takes a handle's oldest request. A persistent request stays, inactive, unless it `is_freed`.
 fn take(handle: Handle, is_freed: bool) -> Option<Request> {
     let mut pending = lock(PENDING.get());
     let queue = pending.by_handle.get_mut(&handle)?;
@@ -154,7 +157,7 @@ pub fn complete(handle: Handle, status: Status) {
     }
 }
 
-/// The program will never learn how the request ends. A send goes out all the same.
+/// Ends a request whose outcome the program will never learn. A send goes out all the same.
 pub fn abandon(handle: Handle) {
     take(handle, true)
         .into_iter()

@@ -1,5 +1,5 @@
-//! How many bytes a rank puts into a collective, and how many it gets out. An argument is read only on the
-//! ranks where the standard gives it a meaning: elsewhere it may be anything.
+//! How many bytes a rank puts into a collective, and how many it gets out. An argument is read only
+//! on the ranks where the standard gives it a meaning: elsewhere it may be anything.
 
 use lanescope_format::record::mpi::Operation;
 
@@ -7,13 +7,13 @@ use super::call::Call;
 use super::communicators::Communicator;
 use super::functions::Parameter::{self, *};
 
-/// The count, the counts, the type and the types of one direction.
+/// The parameters that give the count, the counts, the type and the types of one direction.
 type Side = [Parameter; 4];
 pub const OUT: Side = [sendcount, sendcounts, sendtype, sendtypes];
 const IN: Side = [recvcount, recvcounts, recvtype, recvtypes];
 
 impl Call<'_> {
-    /// The bytes for one peer.
+    /// Returns the bytes that go to or come from one peer.
     pub fn block(&self, [one_count, counts, one_type, types]: Side, peer: usize) -> u64 {
         let family = self.library.family;
         // SAFETY: the call has succeeded, so its arrays have an entry for each peer.
@@ -43,14 +43,16 @@ impl Call<'_> {
         }
     }
 
-    /// Sent, and received.
+    /// Returns the bytes that this rank sends, and the bytes that it receives.
     pub fn collective_bytes(
         &self,
         operation: Operation,
         communicator: &Communicator,
     ) -> (u64, u64) {
         use Operation::*;
-        let (family, rank) = (self.library.family, communicator.rank);
+        let family = self.library.family;
+        let rank = communicator.rank;
+        // A call with no root makes every rank both. On an intercommunicator the root is no leaf.
         let (is_root, is_leaf) = match (self.int(root), &communicator.remote) {
             (None, _) => (true, true),
             (Some(given), None) => (given as usize == rank, true),
