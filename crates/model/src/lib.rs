@@ -17,6 +17,7 @@ mod stats;
 pub mod table;
 pub mod text;
 pub mod units;
+pub mod values;
 
 pub use lanescope_format::shared_hash;
 

@@ -1,16 +1,44 @@
-//! The tables as users see them. SQL, CSV and Parquet all take their columns from here, so the three agree.
-//! Released columns keep their names, types and order; new ones go at the end.
+//! The tables as users see them. SQL, Arrow, Parquet and CSV all take their columns from here, so
+//! they agree. Released columns keep their names, types and order, and new ones go at the end.
 
 use std::borrow::Cow;
 
+use crate::values::{Gatherer, Values};
 use crate::{Batch, Detail, Number, ProcessId, Site, Span};
 
+/// The value of one column in one row.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cell<'a> {
     Null,
     Integer(i64),
     Real(f64),
     Text(Cow<'a, str>),
+}
+
+impl Cell<'_> {
+    #[inline]
+    pub fn as_integer(&self) -> Option<i64> {
+        match self {
+            Self::Integer(number) => Some(*number),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn as_real(&self) -> Option<f64> {
+        match self {
+            Self::Real(number) => Some(*number),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn as_text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,13 +51,15 @@ pub enum Type {
 pub struct Column {
     pub name: &'static str,
     pub kind: Type,
-    /// The value in a row of a batch.
+    /// Gives the value in one row of a batch. [`Table::values`] is faster for many rows.
     pub cell: for<'a> fn(&'a Batch, usize) -> Cell<'a>,
+    gather: for<'a> fn(&'a Batch, &[u32], &mut Gatherer<'a>),
 }
 
 pub struct Table {
     pub name: &'static str,
     pub columns: &'static [Column],
+    /// Counts a batch's rows of this table.
     pub rows: fn(&Batch) -> usize,
 }
 
@@ -40,15 +70,42 @@ impl Table {
             .find(|table| table.name.eq_ignore_ascii_case(name))
     }
 
-    /// Whether any batch but the first can have rows.
+    /// Whether any batch but the first can have rows of this table.
     pub fn needs_scan(&self) -> bool {
         !["processes", "clocks"].contains(&self.name)
+    }
+
+    pub fn position_of(&self, column: &str) -> Option<usize> {
+        self.columns.iter().position(|known| known.name == column)
+    }
+
+    /// The numbers of all the batch's rows of this table.
+    pub fn all_rows(&self, batch: &Batch) -> Vec<u32> {
+        (0..(self.rows)(batch) as u32).collect()
+    }
+
+    /// The values of the columns at these positions, in these rows of the batch.
+    pub fn values(&self, batch: &Batch, columns: &[usize], rows: &[u32]) -> Vec<Values> {
+        /// So many rows stay in the core's cache while one column after another is taken from them.
+        const TILE_ROWS: usize = 1024;
+        let columns = columns.iter().map(|position| &self.columns[*position]);
+        let mut gatherers: Vec<_> = columns
+            .map(|column| (column.gather, Gatherer::new(column.kind, rows.len())))
+            .collect();
+        for tile in rows.chunks(TILE_ROWS) {
+            for (gather, gatherer) in &mut gatherers {
+                gather(batch, tile, gatherer);
+            }
+        }
+        let gatherers = gatherers.into_iter();
+        gatherers.map(|(_, gatherer)| gatherer.finish()).collect()
     }
 }
 
 macro_rules! cells_from {
     ($($type:ty => |$value:ident| $cell:expr;)*) => {$(
         impl<'a> From<$type> for Cell<'a> {
+            #[inline]
             fn from($value: $type) -> Self {
                 $cell
             }
@@ -69,29 +126,42 @@ cells_from! {
 }
 
 impl<'a, T: Into<Cell<'a>>> From<Option<T>> for Cell<'a> {
+    #[inline]
     fn from(value: Option<T>) -> Self {
         value.map_or(Self::Null, Into::into)
     }
 }
 
-/// Each table is named after the batch's field that holds its rows.
+/// Defines [`TABLES`] and [`PerTable`]. A table is named after the batch's field that holds its
+/// rows, and each column is an expression of the batch, the row and the row's index.
 macro_rules! tables {
-    ($($table:ident |$batch:ident, $row:ident| { $($column:ident: $kind:ident = $value:expr,)* })*) => {
+    ($($table:ident |$batch:ident, $row:ident, $index:tt| {
+        $($column:ident: $kind:ident = $value:expr,)*
+    })*) => {
         pub static TABLES: &[Table] = &[$(Table {
             name: stringify!($table),
             rows: |batch| batch.$table.len(),
-            columns: &[$(Column {
-                name: stringify!($column),
-                kind: Type::$kind,
-                cell: |$batch, index| {
+            columns: &[$({
+                #[inline(always)]
+                fn cell($batch: &Batch, index: usize) -> Cell<'_> {
+                    let $index = index;
                     let $row = &$batch.$table[index];
                     let _ = $row;
                     $value.into()
-                },
+                }
+                Column {
+                    name: stringify!($column),
+                    kind: Type::$kind,
+                    cell,
+                    gather: |batch, rows, gatherer| {
+                        gatherer.extend(Type::$kind, rows, |index| cell(batch, index));
+                    },
+                }
             },)*],
         },)*];
 
-        /// A value for each table. Whoever fills one in must decide for every table, also for one that is added later.
+        /// A value for each table. Whoever fills one in must decide for every table, also for one
+        /// that is added later.
         pub struct PerTable<T> {
             $(pub $table: T,)*
         }
@@ -105,7 +175,7 @@ macro_rules! tables {
 }
 
 tables! {
-    processes |batch, row| {
+    processes |batch, row, _| {
         process: Integer = row.id,
         host: Text = &*row.host,
         pid: Integer = row.pid,
@@ -117,12 +187,12 @@ tables! {
         exit: Integer = row.exit,
         kept_from_ns: Integer = row.kept_from_ns,
     }
-    threads |batch, row| {
+    threads |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         name: Text = &*row.name,
     }
-    spans |batch, row| {
+    spans |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         kind: Text = row.kind.name(),
@@ -136,16 +206,16 @@ tables! {
         unfinished: Integer = row.unfinished,
         self_ns: Integer = row.self_ns,
         domain: Text = batch.sites[row.site].domain.as_deref(),
-        args: Text = span_arguments(batch, row).map(|arguments| serde_json::Value::Object(arguments).to_string()),
+        args: Text = arguments_as_json(batch, row),
         reentered: Integer = row.recursive,
         detached: Integer = row.detached,
     }
-    devices |batch, row| {
+    devices |batch, row, _| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         name: Text = &*row.name,
     }
-    device_ops |batch, row| {
+    device_ops |batch, row, _| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         stream: Integer = row.stream,
@@ -176,7 +246,7 @@ tables! {
         collective: Text = batch.sites[row.site].category.as_deref(),
         process_group: Text = batch.sites[row.site].domain.as_deref(),
     }
-    samples |batch, row| {
+    samples |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         time_ns: Integer = row.time_ns,
@@ -186,7 +256,7 @@ tables! {
         file: Text = batch.sites[row.location].file.as_deref(),
         line: Integer = batch.sites[row.location].line,
     }
-    counters |batch, row| {
+    counters |batch, row, _| {
         process: Integer = batch.process,
         device: Text = row.device.as_deref(),
         name: Text = &*row.name,
@@ -195,12 +265,12 @@ tables! {
         unit: Text = row.unit.as_deref(),
         duration_ns: Integer = row.sampled.as_ref().map(|sampled| sampled.duration_ns),
     }
-    pauses |batch, row| {
+    pauses |batch, row, _| {
         process: Integer = batch.process,
         start_ns: Integer = row.start_ns,
         end_ns: Integer = row.end_ns,
     }
-    losses |batch, row| {
+    losses |batch, row, _| {
         process: Integer = row.process,
         reason: Text = &*row.reason,
         count: Integer = row.count,
@@ -208,7 +278,7 @@ tables! {
         code: Text = row.code.name(),
         severity: Text = row.severity().name(),
     }
-    allocations |batch, row| {
+    allocations |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         device: Text = row.device.as_deref(),
@@ -219,7 +289,7 @@ tables! {
         end_ns: Integer = row.end_ns,
         correlation: Integer = row.correlation,
     }
-    parameters |batch, row| {
+    parameters |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         time_ns: Integer = row.time_ns,
@@ -227,20 +297,20 @@ tables! {
         kind: Text = row.value.type_name(),
         value: Text = row.value.to_string(),
     }
-    rewinds |batch, row| {
+    rewinds |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         start_ns: Integer = row.start_ns,
         end_ns: Integer = row.end_ns,
     }
-    communicators |batch, row| {
+    communicators |batch, row, _| {
         process: Integer = batch.process,
         communicator: Text = &*row.name,
         rank: Integer = row.rank,
         size: Integer = row.members.len() as u64,
         members: Text = serde_json::json!(row.members).to_string(),
     }
-    messages |batch, row| {
+    messages |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         kind: Text = row.operation.name(),
@@ -254,7 +324,7 @@ tables! {
         wait_start_ns: Integer = row.wait.map(|wait| wait.start_ns),
         cancelled: Integer = row.cancelled,
     }
-    file_ops |batch, row| {
+    file_ops |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         kind: Text = row.request.name(),
@@ -266,7 +336,7 @@ tables! {
         position: Integer = row.offset(),
         errno: Integer = row.result.err(),
     }
-    kernel_metrics |batch, row| {
+    kernel_metrics |batch, row, _| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         dispatch: Integer = row.dispatch,
@@ -276,7 +346,7 @@ tables! {
         value: Real = row.value,
         unit: Text = row.metric.unit.as_deref(),
     }
-    stalls |batch, row| {
+    stalls |batch, row, _| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         kernel: Text = row.kernel.map(|kernel| &*batch.sites[kernel].name),
@@ -286,7 +356,7 @@ tables! {
         reason: Text = &*row.reason.name,
         count: Integer = row.count,
     }
-    device_faults |batch, row| {
+    device_faults |batch, row, _| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         time_ns: Integer = row.time_ns,
@@ -299,7 +369,7 @@ tables! {
         thread: Text = row.thread.as_deref(),
         registers: Text = row.registers.as_deref(),
     }
-    collectives |batch, row| {
+    collectives |batch, row, _| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         library: Text = row.library.name(),
@@ -320,7 +390,7 @@ tables! {
         unfinished: Integer = row.unfinished,
         blocking: Integer = row.blocking,
     }
-    clocks |batch, row| {
+    clocks |batch, row, _| {
         host: Text = &*row.host,
         offset_ns: Integer = row.fit.offset_ns,
         drift_ppm: Real = row.fit.drift_ppm,
@@ -348,7 +418,7 @@ pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
         batch.sites[span.site]
             .category
             .as_deref()
-            .map(|it| ("category".into(), it.into())),
+            .map(|category| ("category".into(), category.into())),
     );
     arguments.extend((span.detail == Detail::Resumed).then(|| ("resumed".into(), true.into())));
     let payload = span.payload().map(|payload| match payload {
@@ -365,4 +435,16 @@ pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
             .flat_map(|bytes| crate::arguments::to_json(bytes)),
     );
     (!arguments.is_empty()).then_some(arguments)
+}
+
+/// Most spans have no arguments, and this finds that out without building an object.
+#[inline(always)]
+fn arguments_as_json(batch: &Batch, span: &Span) -> Option<String> {
+    let is_bare = matches!(span.detail, Detail::None | Detail::Correlation(_))
+        && span.arguments.is_none()
+        && batch.sites[span.site].category.is_none();
+    if is_bare {
+        return None;
+    }
+    span_arguments(batch, span).map(|arguments| serde_json::Value::Object(arguments).to_string())
 }
