@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use lanescope_analysis::sql;
 use lanescope_export::csv;
 use lanescope_export::query_result::QueryResult;
 use lanescope_model::table::{Cell, TABLES};
+use lanescope_sql as sql;
 use lanescope_store::Trace;
 use lanescope_terminal::table::{Field, Table};
 use regex_lite::{Captures, Regex};

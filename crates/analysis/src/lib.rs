@@ -9,7 +9,6 @@ pub mod fold;
 mod intervals;
 pub mod last;
 pub mod noise;
-pub mod sql;
 mod steps;
 pub mod summary;
 pub mod tally;

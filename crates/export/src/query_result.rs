@@ -4,9 +4,9 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
-use lanescope_analysis::sql::declared_types;
 use lanescope_model::table::{Cell, Type};
 use lanescope_spill::{Block, Spool};
+use lanescope_sql::declared_types;
 use serde::{Deserialize, Serialize};
 
 use crate::parquet::Rows;

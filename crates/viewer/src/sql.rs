@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use lanescope_analysis::sql;
 use lanescope_model::table::Cell;
+use lanescope_sql as sql;
 use lanescope_store::Trace;
 use serde::Serialize;
 use serde_json::{Value, json};
