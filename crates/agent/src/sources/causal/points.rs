@@ -9,6 +9,7 @@ use super::{board, delays};
 use crate::core::{guard, life_cycle};
 use crate::hook::libraries::Library;
 
+/// Counts a visit to a progress point.
 pub fn visit(board: &Board, name: &[u8]) {
     delays::pay();
     let point = board
@@ -18,7 +19,8 @@ pub fn visit(board: &Board, name: &[u8]) {
     point.inspect(|point| _ = point.visits.count.fetch_add(1, Relaxed));
 }
 
-/// Returns what [`depart`] needs, which is never 0 for a range that counts.
+/// Counts the beginning of a range. Returns what [`depart`] needs, which is never 0 for a range
+/// that counts.
 pub fn arrive(board: &Board, name: &[u8]) -> u32 {
     delays::pay();
     let index = board.points.find_or_add(name);
@@ -28,6 +30,7 @@ pub fn arrive(board: &Board, name: &[u8]) -> u32 {
     index.map_or(0, |index| index as u32 + 1)
 }
 
+/// Counts the end of a range.
 pub fn depart(board: &Board, arrived: u32) {
     delays::pay();
     let point = arrived
@@ -36,7 +39,11 @@ pub fn depart(board: &Board, arrived: u32) {
     point.inspect(|point| _ = point.departures.count.fetch_add(1, Relaxed));
 }
 
-/// coz.h looks for this, and does nothing with a null.
+/// Returns a progress point's counter for coz.h, which looks for this function and does nothing
+/// with a null.
+///
+/// # Safety
+/// `name` must be null or a C string.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _coz_get_counter(
     kind: c_int,

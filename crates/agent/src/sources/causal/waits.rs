@@ -1,4 +1,5 @@
-//! The calls by which threads block and wake each other. Each loaded object's imports of them are redirected.
+//! The calls by which threads block and wake each other. Each loaded object's imports of them are
+//! redirected.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -17,10 +18,11 @@ type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
 static REDIRECTOR: Redirector = Redirector::new();
 
+/// What a function does to threads.
 #[derive(Clone, Copy)]
 enum Role {
     Wakes,
-    /// It returns 0 once it is woken.
+    /// The function waits, and returns 0 once it is woken.
     Blocks,
     Barrier,
     Creates,
@@ -33,6 +35,8 @@ macro_rules! wrappers {
     ($($role:ident => $($name:ident)*;)*) => {
         [$($({
             static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+            /// # Safety
+            /// The arguments must be valid for the function that this stands in for.
             unsafe extern "C-unwind" fn wrapper(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize) -> isize {
                 // SAFETY: the program's own call, of a function that takes at most this many words.
                 unsafe { call(std::mem::transmute::<usize, Original>(ORIGINAL.load(Relaxed)), Role::$role, [a, b, c, d, e, f, g]) }
@@ -60,7 +64,8 @@ pub fn start() {
         return;
     }
     REDIRECTOR.start(|| {
-        // A search in a library gives a function's current version, and never a stub of the program's.
+        // A search in a library gives a function's current version, and never a stub of the
+        // program's.
         let library = libraries::loaded("libpthread.so").or_else(|| libraries::loaded("libc.so"));
         let redirections = wrappers
             .into_iter()
@@ -87,7 +92,8 @@ pub fn start() {
     });
 }
 
-/// A definition that comes before the C library's, such as a sanitizer's, must still be called.
+/// Finds a definition that comes before the C library's, such as a sanitizer's, which must still be
+/// called.
 fn interposer(name: &CStr) -> Option<usize> {
     let mut found = None;
     objects::find(|object| {
@@ -102,14 +108,18 @@ pub fn enter_new_objects() {
     REDIRECTOR.enter_new_objects();
 }
 
-/// It holds nothing to drop, so a thread that is cancelled unwinds past it.
+/// Makes a call, and settles the thread's delays as its role demands. This holds nothing to drop,
+/// so a thread that is cancelled unwinds past it.
+///
+/// # Safety
+/// `arguments` must be valid for `original`, and `role` must be that function's.
 unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isize {
     const FUTEX_WAITS: [i32; 3] = [
         libc::FUTEX_WAIT,
         libc::FUTEX_WAIT_BITSET,
         libc::FUTEX_LOCK_PI,
     ];
-    // SAFETY: the caller's promise.
+    // SAFETY: the arguments are the program's own, or start a thread through `begin`.
     let call = |[a, b, c, d, e, f, g]: Arguments| unsafe { original(a, b, c, d, e, f, g) };
     let is_futex = arguments[0] == libc::SYS_futex as usize;
     let role = match role {
@@ -124,7 +134,8 @@ unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isiz
         Role::Exits => delays::end_thread(),
         Role::Barrier => return delays::while_blocked(|| call(arguments)),
         Role::Blocks => {
-            let (blocked_at, result) = (delays::before_blocking(), call(arguments));
+            let blocked_at = delays::before_blocking();
+            let result = call(arguments);
             if result as i32 == 0 {
                 delays::after_waking(blocked_at);
             }
@@ -133,11 +144,11 @@ unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isiz
         Role::Creates | Role::CreatesC11 => {
             delays::pay();
             let routine = if matches!(role, Role::Creates) { 2 } else { 1 };
-            let start = Box::into_raw(Box::new((
-                arguments[routine],
-                arguments[routine + 1],
-                delays::settled(),
-            )));
+            let start = Box::into_raw(Box::new(ThreadStart {
+                routine: arguments[routine],
+                argument: arguments[routine + 1],
+                settled: delays::settled(),
+            }));
             arguments[routine..][..2]
                 .copy_from_slice(&[begin as Routine as usize, start.expose_provenance()]);
             let result = call(arguments);
@@ -148,12 +159,28 @@ unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isiz
     }
     call(arguments)
 }
+/// What a new thread needs: the program's routine with its argument, and its creator's settled
+/// delay.
+struct ThreadStart {
+    routine: usize,
+    argument: usize,
+    settled: Delay,
+}
 
-/// A new thread starts from where its creator stood, and its end wakes whoever joins it.
+/// Runs a new thread's routine. The thread starts from where its creator stood, and pays at its
+/// end, since that wakes whoever joins it.
+///
+/// # Safety
+/// `start` must be a boxed [`ThreadStart`] that nothing else owns.
 unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
-    // SAFETY: the box that was made for this thread, with the program's own routine and its argument.
+    // SAFETY: this is the box that was made for this thread, with the program's own routine and its
+    // argument.
     unsafe {
-        let (routine, argument, settled) = *Box::from_raw(start.cast::<(usize, usize, Delay)>());
+        let ThreadStart {
+            routine,
+            argument,
+            settled,
+        } = *Box::from_raw(start.cast::<ThreadStart>());
         delays::begin_thread(settled);
         let result = std::mem::transmute::<usize, Routine>(routine)(argument as *mut c_void);
         delays::end_thread();

@@ -1,5 +1,5 @@
-//! Reads CUPTI's activity records. Their layouts grow with each version, but only at the end: every offset
-//! here is the same from CUDA 12.0 to 13.5.
+//! Reads CUPTI's activity records. Their layouts grow with each version, but only at the end: every
+//! offset here is the same from CUDA 12.0 to 13.5.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
@@ -19,10 +19,43 @@ use crate::core::guard::lock;
 use crate::core::{life_cycle, recorder};
 use crate::hook::libraries;
 
-/// No field that is read lies beyond this.
+/// The size of the part of a record that is copied. No field that is read lies beyond it.
 pub const PREFIX_BYTES: usize = 160;
 /// CUPTI sets this in the kind of a record that it has yet to complete.
 const INCOMPLETE: u32 = 1 << 31;
+/// The offsets of the fields that are read, from the start of a record.
+mod offset {
+    // Every kind of op.
+    pub const START: usize = 16;
+    pub const END: usize = 24;
+
+    // A kernel.
+    /// The count of registers is the upper half of the `u32` here.
+    pub const REGISTERS: usize = 4;
+    pub const GRID: usize = 52;
+    pub const BLOCK: usize = 64;
+    pub const STATIC_SHARED_BYTES: usize = 76;
+    pub const DYNAMIC_SHARED_BYTES: usize = 80;
+    pub const KERNEL_NAME: usize = 104;
+
+    // A copy, and a fill for `BYTES`.
+    pub const COPY_KIND: usize = 4;
+    pub const SOURCE_KIND: usize = 5;
+    pub const DESTINATION_KIND: usize = 6;
+    pub const BYTES: usize = 8;
+
+    // A device.
+    pub const DEVICE_ID: usize = 112;
+    pub const DEVICE_NAME: usize = 136;
+}
+
+/// The offsets of the fields that every op has, but each kind in a different place.
+struct OpOffsets {
+    device: usize,
+    stream: usize,
+    correlation: usize,
+    graph_node: usize,
+}
 
 /// A copy of the start of one record.
 #[derive(Clone, Copy)]
@@ -37,7 +70,7 @@ impl Activity {
         u64::from_ne_bytes(std::array::from_fn(|index| self.0[offset + index]))
     }
 
-    /// 0 where nothing has been written.
+    /// Returns the kind of record, which is 0 where nothing has been written.
     pub fn kind(&self) -> u32 {
         self.u32_at(0) & !INCOMPLETE
     }
@@ -50,37 +83,35 @@ impl Activity {
     }
 
     fn start(&self) -> u64 {
-        self.u64_at(16)
+        self.u64_at(offset::START)
     }
 
     fn end(&self) -> u64 {
-        self.u64_at(24)
+        self.u64_at(offset::END)
     }
 
     pub fn is_complete(&self) -> bool {
         self.u32_at(0) & INCOMPLETE == 0 && (!self.is_op() || self.start() != 0 && self.end() != 0)
     }
 
-    /// Its correlation id, if it is a kernel with no times.
+    /// Returns the correlation id, if this is a kernel with no times.
     pub fn untimed_kernel(&self) -> Option<u32> {
         (self.kind() == KERNEL_KIND && self.end() == 0)
-            .then(|| self.u32_at(self.common_offsets()[2]))
+            .then(|| self.u32_at(self.op_offsets().correlation))
     }
 
+    /// Gives the record these times, and marks it as complete.
     pub fn set_times(&mut self, ticks: Range<u64>) {
         let kind = self.kind();
         self.0[..4].copy_from_slice(&kind.to_ne_bytes());
-        self.0[16..32].copy_from_slice(
-            [ticks.start, ticks.end]
-                .map(u64::to_ne_bytes)
-                .as_flattened(),
-        );
+        self.0[offset::START..][..8].copy_from_slice(&ticks.start.to_ne_bytes());
+        self.0[offset::END..][..8].copy_from_slice(&ticks.end.to_ne_bytes());
     }
 
     /// # Safety
     /// The record must come from CUPTI, which keeps the string at `offset` alive.
     unsafe fn text_at(&self, offset: usize) -> &CStr {
-        // SAFETY: the caller's promise.
+        // SAFETY: the field is null, or a C string that CUPTI keeps alive.
         unsafe {
             (self.u64_at(offset) as *const c_char)
                 .as_ref()
@@ -88,24 +119,38 @@ impl Activity {
         }
     }
 
-    /// The offsets of the device, stream, correlation and graph node.
-    fn common_offsets(&self) -> [usize; 4] {
+    fn op_offsets(&self) -> OpOffsets {
         match self.kind() {
-            KERNEL_KIND => [40, 48, 92, 144],
-            PEER_COPY_KIND => [32, 40, 60, 72],
-            _ => [32, 40, 44, 64],
+            KERNEL_KIND => OpOffsets {
+                device: 40,
+                stream: 48,
+                correlation: 92,
+                graph_node: 144,
+            },
+            PEER_COPY_KIND => OpOffsets {
+                device: 32,
+                stream: 40,
+                correlation: 60,
+                graph_node: 72,
+            },
+            _ => OpOffsets {
+                device: 32,
+                stream: 40,
+                correlation: 44,
+                graph_node: 64,
+            },
         }
     }
 
-    /// Its device and stream, if it is an op.
+    /// Returns the device and the stream, if this is an op.
     pub fn queue(&self) -> Option<(u32, u32)> {
-        let [device, stream, ..] = self.common_offsets();
+        let OpOffsets { device, stream, .. } = self.op_offsets();
         self.is_op()
             .then(|| (self.u32_at(device), self.u32_at(stream)))
     }
 
     fn correlation(&self) -> Option<Correlation> {
-        let id = self.u32_at(self.common_offsets()[2]);
+        let id = self.u32_at(self.op_offsets().correlation);
         (self.is_op() && id != 0).then(|| IDS.widen(id))
     }
 
@@ -119,35 +164,41 @@ impl Activity {
             start: Ticks(self.start()),
             ticks: self.end().saturating_sub(self.start()),
             correlation: self.correlation(),
-            graph_node: Some(self.u64_at(self.common_offsets()[3])).filter(|node| *node != 0),
-            // SAFETY: the caller's promise.
+            graph_node: Some(self.u64_at(self.op_offsets().graph_node)).filter(|node| *node != 0),
+            // SAFETY: the record comes from CUPTI.
             work: unsafe { self.work() }?,
         })
     }
 
+    /// Records that this op has not finished, which is what a hung job shows.
+    ///
     /// # Safety
-    /// As for [`Self::op`].
+    /// The record must come from CUPTI.
     pub unsafe fn record_as_pending(&self) {
         if !self.correlation().is_some_and(correlations::is_hidden) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the record comes from CUPTI.
             unsafe { self.op() }
                 .map(Record::PendingOp)
                 .map(recorder::write_shared_record);
         }
     }
 
+    /// # Safety
+    /// The record must come from CUPTI, and be of an op.
     unsafe fn work(&self) -> Option<Work> {
         let triple = |offset: usize| [0, 4, 8].map(|step| self.u32_at(offset + step));
-        let bytes = self.u64_at(8);
+        let bytes = self.u64_at(offset::BYTES);
         Some(match self.kind() {
             KERNEL_KIND => Work::Kernel {
-                // SAFETY: the caller's promise.
-                name: kernel_site(unsafe { self.text_at(104) })?,
+                // SAFETY: CUPTI keeps a kernel's name alive.
+                name: kernel_site(unsafe { self.text_at(offset::KERNEL_NAME) })?,
                 shape: KernelShape {
-                    grid: triple(52),
-                    block: triple(64),
-                    registers: self.u32_at(4) >> 16,
-                    shared_bytes: self.u32_at(76).wrapping_add(self.u32_at(80)),
+                    grid: triple(offset::GRID),
+                    block: triple(offset::BLOCK),
+                    registers: self.u32_at(offset::REGISTERS) >> 16,
+                    shared_bytes: self
+                        .u32_at(offset::STATIC_SHARED_BYTES)
+                        .wrapping_add(self.u32_at(offset::DYNAMIC_SHARED_BYTES)),
                 },
             },
             FILL_KIND => Work::Fill { bytes },
@@ -157,14 +208,22 @@ impl Activity {
                 to: Memory::Peer,
             },
             _ => {
-                let (from, to) = ends_of_copy(self.0[4], self.0[5], self.0[6]);
+                let (from, to) = ends_of_copy(
+                    self.0[offset::COPY_KIND],
+                    self.0[offset::SOURCE_KIND],
+                    self.0[offset::DESTINATION_KIND],
+                );
                 Work::Copy { bytes, from, to }
             }
         })
     }
 }
 
-/// The copy's kind says host or device; each end's memory kind says whether the host's was pinned.
+/// Returns the memory that a copy reads and the memory that it writes.
+///
+/// `kind` is a `CUpti_ActivityMemcpyKind`, which says host or device. Each end's
+/// `CUpti_ActivityMemoryKind` says whether the host's memory was pinned. A CUDA array counts as
+/// device memory.
 fn ends_of_copy(kind: u8, source: u8, destination: u8) -> (Memory, Memory) {
     let host = |memory| {
         if memory == 1 {
@@ -186,17 +245,18 @@ fn ends_of_copy(kind: u8, source: u8, destination: u8) -> (Memory, Memory) {
 /// Writes the records to the run, in order of time.
 ///
 /// # Safety
-/// They must come from CUPTI.
+/// The records must come from CUPTI.
 pub unsafe fn record(mut activities: Vec<Activity>) {
     activities.retain_mut(counted_ops::complete);
     activities.sort_by_key(Activity::start);
-    let (mut untimed, mut reversed) = (0, 0);
+    let mut untimed = 0;
+    let mut reversed = 0;
     for activity in activities {
         if activity.kind() == DEVICE_KIND {
-            // SAFETY: the caller's promise.
-            let name = Text(unsafe { activity.text_at(136) }.to_bytes());
+            // SAFETY: CUPTI keeps a device's name alive.
+            let name = Text(unsafe { activity.text_at(offset::DEVICE_NAME) }.to_bytes());
             recorder::write_shared_record(Record::DeviceName {
-                device: activity.u32_at(112),
+                device: activity.u32_at(offset::DEVICE_ID),
                 name,
             });
         }
@@ -214,7 +274,7 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
             correlation
                 .map(Record::LaunchVoid)
                 .map(recorder::write_shared_record);
-        // SAFETY: the caller's promise.
+        // SAFETY: the record comes from CUPTI.
         } else if let Some(op) = unsafe { activity.op() } {
             recorder::write_shared_record(Record::DeviceOp(op));
         }
@@ -231,8 +291,10 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
     );
 }
 
-/// The C++ runtime's demangler is used if the program has it, so that names read exactly as in NVIDIA's and
-/// PyTorch's tools. What stays mangled is demangled by the reader.
+/// Returns the site for a kernel's name.
+///
+/// The C++ runtime's demangler is used if the program has it, so that names read exactly as in
+/// NVIDIA's and PyTorch's tools. What stays mangled is demangled by the reader.
 pub fn kernel_site(symbol: &CStr) -> Option<SiteId> {
     type Demangle =
         unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
@@ -246,7 +308,7 @@ pub fn kernel_site(symbol: &CStr) -> Option<SiteId> {
     if let Some(site) = sites.get(symbol) {
         return Some(*site);
     }
-    // A name such as `f` would be read as a type.
+    // Only a mangled name may go to the demangler, which would read a name such as `f` as a type.
     let keeps_symbols =
         life_cycle::session().is_some_and(|session| session.settings.options.symbols);
     let demangle = DEMANGLE.filter(|_| symbol.to_bytes().starts_with(b"_Z") && !keeps_symbols);

@@ -1,8 +1,9 @@
 //! The buffers that CUPTI fills with activity records.
 //!
-//! CUPTI hands a buffer back only when all of its records are complete, which on a busy or hung GPU may be
-//! never, and a forced flush throws the incomplete ones away. But an ordinary flush does complete records
-//! in place. So the agent reads the buffers that it has lent, and remembers what it took from each.
+//! CUPTI hands a buffer back only when all of its records are complete, which on a busy or hung GPU
+//! may be never, and a forced flush throws the incomplete ones away. But an ordinary flush does
+//! complete records in place. So the agent reads the buffers that it has lent, and remembers what
+//! it took from each.
 
 use std::ptr::NonNull;
 use std::sync::Mutex;
@@ -20,10 +21,11 @@ use crate::core::recorder;
 
 const BUFFER_BYTES: usize = 1 << 20;
 const MAX_SPARE: usize = 4;
-/// By then all that ran before it has been taken, and CUPTI has long written its name.
+/// After this many looks at the front of its stream, an op is recorded as pending. By then all that
+/// ran before it has been taken, and CUPTI has long since written its name.
 const LOOKS_UNTIL_PENDING: u32 = 3;
 
-/// The tail is never lent, so that a whole prefix can be read at any record.
+/// A buffer's memory. Its tail is never lent, so that a whole prefix can be read at any record.
 type Storage = [u64; (BUFFER_BYTES + PREFIX_BYTES) / 8];
 
 struct Buffer {
@@ -36,11 +38,13 @@ struct Buffer {
 // SAFETY: the buffer owns its storage.
 unsafe impl Send for Buffer {}
 
+/// A record that has been found in a buffer, but not yet taken.
 struct Waiting {
     offset: usize,
-    /// A record is taken one look after it was first seen complete, so CUPTI cannot still be writing it.
+    /// Whether the last look found it complete. A record is taken one look later, so that CUPTI
+    /// cannot still be writing it.
     was_complete: bool,
-    /// At how many looks it has been the first of its stream that was not complete.
+    /// The number of looks at which it has been the first incomplete record of its stream.
     looks_at_front: u32,
 }
 
@@ -59,7 +63,8 @@ static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers {
 
 impl Buffer {
     fn new() -> Option<Self> {
-        // SAFETY: no preconditions. Unlike Rust's allocation, this one does not abort on failure.
+        // SAFETY: `calloc` has no preconditions. Unlike Rust's allocation, it does not abort on
+        // failure.
         let storage = NonNull::new(unsafe { libc::calloc(1, size_of::<Storage>()) }.cast())?;
         Some(Self {
             storage,
@@ -72,10 +77,10 @@ impl Buffer {
         self.storage.as_ptr().cast()
     }
 
-    /// `None` for an offset that no record can have.
+    /// Copies the record at `offset`. Returns `None` for an offset that no record can have.
     fn read(&self, offset: usize) -> Option<Activity> {
-        // SAFETY: the range is inside the storage, and aligned. The read is volatile because CUPTI may be
-        // writing; what a torn read shows is never acted on.
+        // SAFETY: the range is inside the storage, and aligned. The read is volatile because CUPTI
+        // may be writing; what a torn read shows is never acted on.
         let read = || unsafe {
             self.start()
                 .add(offset)
@@ -88,6 +93,8 @@ impl Buffer {
         words.as_flattened().try_into().ok().map(Activity)
     }
 
+    /// Finds the records that are new since the last look, and moves those that have settled to
+    /// `taken`. `stride_of` gives the size of a kind of record.
     fn take_complete(
         &mut self,
         mut stride_of: impl FnMut(u32) -> Option<usize>,
@@ -118,7 +125,8 @@ impl Buffer {
         self.waiting = waiting;
     }
 
-    /// Adds the ops that hold up their stream, once each. `streams` are those whose first such op has been met.
+    /// Adds the ops that hold up their stream to `pending`, once each. `streams` holds the streams
+    /// whose first incomplete op has already been met in this look.
     fn find_pending(&mut self, streams: &mut FxHashSet<(u32, u32)>, pending: &mut Vec<Activity>) {
         for index in 0..self.waiting.len() {
             let activity = self
@@ -151,11 +159,14 @@ impl Drop for Buffer {
     }
 }
 
-/// CUPTI's iterator stops at an incomplete record, so it is asked instead how far it steps over a made-up one.
+/// Finds the size of a kind of record. CUPTI's iterator stops at an incomplete record, so it is
+/// asked instead how far it steps over a made-up one.
 fn measure_stride(cupti: &Cupti, kind: u32) -> Option<usize> {
     let mut scratch = [u64::from(kind); 256];
-    let (start, mut record) = (scratch.as_mut_ptr().cast::<u8>(), std::ptr::null_mut());
-    // SAFETY: the scratch is far longer than two records, and has a valid kind wherever the second may start.
+    let start = scratch.as_mut_ptr().cast::<u8>();
+    let mut record = std::ptr::null_mut();
+    // SAFETY: the scratch is far longer than two records, and has a valid kind wherever the second
+    // may start.
     let stepped = (0..2).all(
         |_| unsafe { (cupti.next_record)(start, size_of_val(&scratch), &mut record) } == SUCCESS,
     );
@@ -166,7 +177,9 @@ fn measure_stride(cupti: &Cupti, kind: u32) -> Option<usize> {
 
 /// Records what has settled in the buffers that CUPTI still holds.
 pub fn take_from_lent(cupti: &Cupti) {
-    let (mut taken, mut pending, mut streams) = (Vec::new(), Vec::new(), FxHashSet::default());
+    let mut taken = Vec::new();
+    let mut pending = Vec::new();
+    let mut streams = FxHashSet::default();
     {
         let Buffers { lent, strides, .. } = &mut *lock(&BUFFERS);
         let mut stride_of = |kind: u32| match strides.iter().find(|known| known.0 == kind) {
@@ -188,6 +201,10 @@ pub fn take_from_lent(cupti: &Cupti) {
     }
 }
 
+/// Lends CUPTI a buffer of zeros.
+///
+/// # Safety
+/// Only CUPTI may call this, with three places to write to.
 pub unsafe extern "C" fn on_request(
     start: *mut *mut u8,
     size: *mut usize,
@@ -198,13 +215,18 @@ pub unsafe extern "C" fn on_request(
         let buffer = buffers.spare.pop().or_else(Buffer::new)?;
         Some((buffers.lent.push_mut(buffer).start(), BUFFER_BYTES))
     });
-    // SAFETY: CUPTI passes three places to write. Given no buffer, it counts the records that it drops.
+    // SAFETY: CUPTI passes three places to write. Given no buffer, it counts the records that it
+    // drops.
     unsafe {
         (*start, *size) = lent.unwrap_or((std::ptr::null_mut(), 0));
         *max_records = 0;
     }
 }
 
+/// Takes a buffer back from CUPTI, records what had not been taken from it, and keeps it for reuse.
+///
+/// # Safety
+/// Only CUPTI may call this, with a buffer of which it has filled `used` bytes.
 pub unsafe extern "C" fn on_delivery(
     context: Handle,
     stream: u32,
@@ -218,7 +240,9 @@ pub unsafe extern "C" fn on_delivery(
             let lent = &mut lock(&BUFFERS).lent;
             lent.remove(lent.iter().position(|buffer| buffer.start() == start)?)
         };
-        let (mut taken, mut record, mut dropped) = (Vec::new(), std::ptr::null_mut(), 0);
+        let mut taken = Vec::new();
+        let mut record = std::ptr::null_mut();
+        let mut dropped = 0;
         // SAFETY: the buffer is ours again, and CUPTI has filled `used` bytes of it.
         unsafe {
             let mut status = SUCCESS;
@@ -244,7 +268,8 @@ pub unsafe extern "C" fn on_delivery(
             );
             start.write_bytes(0, used.max(buffer.scanned).min(BUFFER_BYTES));
         }
-        (buffer.scanned, buffer.waiting) = (0, Vec::new());
+        buffer.scanned = 0;
+        buffer.waiting = Vec::new();
         let spare = &mut lock(&BUFFERS).spare;
         (spare.len() < MAX_SPARE).then(|| spare.push(buffer))
     });

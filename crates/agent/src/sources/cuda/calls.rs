@@ -17,16 +17,17 @@ use crate::sources::collectives::{self, Destination};
 use crate::sources::shared::origin;
 use crate::sources::shared::runtime_names::work_of;
 
+/// A function of CUDA's that the agent listens to.
 struct Function {
     name: String,
-    /// `None` for chatter.
+    /// The ops that a call gives, or `None` for a function that does no work, such as a query.
     work: Option<Yield>,
     site: StoredSite,
 }
 
 struct Functions {
     level: ApiLevel,
-    /// The driver's and then the runtime's, by callback id.
+    /// The functions of the driver and then those of the runtime, each indexed by callback id.
     domains: [Vec<Option<Function>>; 2],
 }
 
@@ -35,16 +36,18 @@ static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 thread_local! {
     /// The id of the outermost call in progress. The runtime calls the driver under its own id.
     static OUTER_CALL: Cell<Option<u32>> = const { Cell::new(None) };
-    /// The call in progress went into a graph, not to the device.
+    /// Whether the call in progress went into a graph, and not to the device.
     static WAS_CAPTURED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// `cudaMemcpyAsync_ptsz_v7000` is `cudaMemcpyAsync` to the people who call it.
+/// Strips a name's decorations: `cudaMemcpyAsync_ptsz_v7000` is `cudaMemcpyAsync` to the people who
+/// call it.
 fn plain_name(name: &str) -> &str {
     let name = name.trim_start_matches('_');
     name.split('_').next().unwrap_or(name)
 }
 
+/// Returns the plain name of the function with this callback id.
 pub fn name_of(cupti: &Cupti, domain: u32, id: u32) -> Option<&'static str> {
     let mut name = std::ptr::null();
     // SAFETY: on success the name is a static C string.
@@ -55,6 +58,7 @@ pub fn name_of(cupti: &Cupti, domain: u32, id: u32) -> Option<&'static str> {
     name.to_str().ok().map(plain_name)
 }
 
+/// Describes the function with this callback id, if `level` asks for its calls.
 fn describe(cupti: &Cupti, domain: u32, id: u32, level: ApiLevel) -> Option<Function> {
     let name = name_of(cupti, domain, id)?;
     let work = work_of(name);
@@ -70,6 +74,7 @@ fn describe(cupti: &Cupti, domain: u32, id: u32, level: ApiLevel) -> Option<Func
     })
 }
 
+/// Asks CUPTI for callbacks from the functions that `level` covers, and from new graph nodes.
 pub fn enable(connection: &Connection, level: ApiLevel) {
     let cupti = &connection.cupti;
     let domains = [cupti::DRIVER_DOMAIN, cupti::RUNTIME_DOMAIN];
@@ -98,6 +103,10 @@ pub fn enable(connection: &Connection, level: ApiLevel) {
         .for_each(|(domain, id)| connection.listen(domain, id));
 }
 
+/// The subscriber's one callback, for every domain.
+///
+/// # Safety
+/// Only CUPTI may call this, with the data that goes with `domain`.
 pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
     // SAFETY: the domain says what the data is, and it is valid until this returns.
     guard::run(None, || unsafe {
@@ -117,8 +126,9 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
                 _ => on_graph_node(id, resource),
             };
         }
-        let (functions, call) = (FUNCTIONS.get()?, data.cast::<Call>().as_ref()?);
-        if call.site != 0 && handover::finalize_if_wanted() {
+        let functions = FUNCTIONS.get()?;
+        let call = data.cast::<Call>().as_ref()?;
+        if call.is_exit() && handover::finalize_if_wanted() {
             return None;
         }
         let function = functions
@@ -127,7 +137,7 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
             .get(id as usize)?
             .as_ref();
         let memo = call.memo.cast::<Memo>().as_mut()?;
-        if let Some(function) = function.filter(|_| call.site == 0) {
+        if let Some(function) = function.filter(|_| !call.is_exit()) {
             *memo = enter(function, call.correlation, functions.level);
             if memo.has(Memo::PROMISED_OPS)
                 && collectives::is_in_call()
@@ -141,15 +151,15 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
         if domain == cupti::DRIVER_DOMAIN {
             dispatches::on_call(id, call);
         }
-        if let Some(function) = function.filter(|_| call.site != 0) {
+        if let Some(function) = function.filter(|_| call.is_exit()) {
             exit(function, call.correlation, *memo, call.failed());
         }
         Some(())
     });
 }
 
-/// Where a kernel's launch sends it. The numbers count words, in CUPTI's structure of the function's parameters and
-/// in the launch's configuration.
+/// Returns the device and stream to which a kernel is being launched. The indices count words, in
+/// CUPTI's structure of the function's parameters and in the launch's configuration.
 fn destination(function: &Function, call: &Call) -> Destination {
     let word = |start: *const c_void, index| peek::value(start.cast::<usize>().wrapping_add(index));
     let stream = match function.name.as_str() {
@@ -172,7 +182,8 @@ pub fn was_captured() -> bool {
     WAS_CAPTURED.get()
 }
 
-/// What a call's exit needs to know of its entry. A set of flags, since CUPTI's memo starts as any bytes.
+/// What a call's exit needs to know of its entry. It is a set of flags and not an enum, since
+/// CUPTI's memo may start as any bytes.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 struct Memo(u64);
@@ -187,6 +198,8 @@ impl Memo {
     }
 }
 
+/// Records the entry to a call with the correlation `id`. A driver call that the runtime makes has
+/// its caller's id, and is recorded only under `ApiLevel::All`.
 fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
     let mut memo = 0;
     let is_inner = OUTER_CALL.get() == Some(id);
@@ -225,6 +238,7 @@ fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
     Memo(memo)
 }
 
+/// Records the exit from a call, and withdraws its promise of ops if it failed or was captured.
 fn exit(function: &Function, id: u32, memo: Memo, failed: bool) {
     if memo.has(Memo::IS_OUTERMOST) {
         OUTER_CALL.set(None);
@@ -239,16 +253,21 @@ fn exit(function: &Function, id: u32, memo: Memo, failed: bool) {
     }
 }
 
-/// All the ops of a replay share one launch, so each node's line is noted as it is captured, also in a pause.
-/// Instantiating a graph copies its nodes, and it is the copies that ops name.
+/// Records the line that made a graph node, or the node that it copies.
+///
+/// All the ops of a replay share one launch, so each node's line is noted as it is captured, even
+/// in a pause. Instantiating a graph copies its nodes, and it is the copies that ops name.
+///
+/// # Safety
+/// `resource` must come from CUPTI's callback for a graph node.
 unsafe fn on_graph_node(event: u32, resource: &Resource) -> Option<()> {
     let cupti = &CONNECTION.get()?.cupti;
-    // SAFETY: CUPTI describes live nodes.
-    let (change, id_of) = unsafe {
-        (resource.graph.as_ref()?, |node| {
-            let mut id = 0;
-            ((cupti.graph_node_id)(node, &mut id) == SUCCESS).then_some(id)
-        })
+    // SAFETY: CUPTI points to the description of the change.
+    let change = unsafe { resource.graph.as_ref() }?;
+    let id_of = |node| {
+        let mut id = 0;
+        // SAFETY: the nodes that CUPTI describes are live.
+        (unsafe { (cupti.graph_node_id)(node, &mut id) } == SUCCESS).then_some(id)
     };
     WAS_CAPTURED.set(true);
     let node = id_of(change.node)?;

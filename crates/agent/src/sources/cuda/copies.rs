@@ -1,7 +1,8 @@
 //! Leads the functions of any other copy of CUPTI into the one that the agent uses.
 //!
-//! Once CUPTI 13.0 has had a subscriber, the driver refuses every other copy, even after it has been finalized. A
-//! profiler that brings its own, as Triton's Proton does, would then fail to start. CUPTI 13.5 lets go.
+//! Once CUPTI 13.0 has had a subscriber, the driver refuses every other copy, even after it has
+//! been finalized. A profiler that brings its own, as Triton's Proton does, would then fail to
+//! start. CUPTI 13.5 lets go.
 
 use std::ffi::CStr;
 
@@ -10,10 +11,12 @@ use rustc_hash::FxHashMap;
 use super::CONNECTION;
 use crate::hook::objects::{self, Object, Redirection};
 
-/// A copy that has this is either new enough to let go, or too new for the agent's to stand in for it.
-const OF_SECOND_INTERFACE: &CStr = c"cuptiActivityEnable_v2";
+/// A function of CUPTI's second interface. A copy that has it is either new enough to let go, or
+/// too new for the agent's to stand in for it.
+const SECOND_INTERFACE_FUNCTION: &CStr = c"cuptiActivityEnable_v2";
 
-/// Does nothing until the agent has subscribed.
+/// Forwards the functions of `copy`, if it is a CUPTI other than the agent's. This does nothing
+/// until the agent has subscribed.
 pub fn forward_if_other(copy: &Object) {
     let Some(connection) = CONNECTION.get() else {
         return;
@@ -33,7 +36,7 @@ pub fn forward_if_other(copy: &Object) {
 fn forward(copy: &Object, target: &Object) {
     if [copy, target]
         .iter()
-        .any(|library| library.export(OF_SECOND_INTERFACE).is_some())
+        .any(|library| library.export(SECOND_INTERFACE_FUNCTION).is_some())
     {
         return;
     }
@@ -55,7 +58,8 @@ fn forward(copy: &Object, target: &Object) {
         }
     }
     objects::find(|object| {
-        // SAFETY: as above.
+        // SAFETY: each replacement is the function of the same name in the other copy, and so has
+        // the same signature.
         unsafe { object.redirect_imports(|name| redirections.get(name).copied()) };
         false
     });

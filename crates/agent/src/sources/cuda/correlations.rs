@@ -1,4 +1,5 @@
-//! CUPTI's correlation ids: widened so that they stay unique, and remembered when a pause hid their launch.
+//! CUPTI's correlation ids: widened so that they stay unique, and remembered when a pause hid their
+//! launch.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
@@ -10,29 +11,42 @@ use lanescope_format::record::Correlation;
 use crate::core::guard::lock;
 use crate::sources::shared::correlations::Range;
 
-/// Ids have 32 bits, which a busy job uses up in hours. Each is read as the number nearest to recent ones.
-pub struct Widener(AtomicU64, Range);
+/// Widens CUPTI's ids to 64 bits. They have 32, which a busy job uses up in hours, so each is read
+/// as the number nearest to a recent one.
+pub struct Widener {
+    recent: AtomicU64,
+    range: Range,
+}
 
-pub static IDS: Widener = Widener(AtomicU64::new(0), Range::new());
+pub static IDS: Widener = Widener::new();
 
 impl Widener {
+    const fn new() -> Self {
+        Self {
+            recent: AtomicU64::new(0),
+            range: Range::new(),
+        }
+    }
+
     pub fn widen(&self, id: u32) -> Correlation {
-        let recent = self.0.load(Relaxed);
+        let recent = self.recent.load(Relaxed);
         let step = id.wrapping_sub(recent as u32) as i32;
         let wide = recent.checked_add_signed(step.into()).unwrap_or(id.into());
-        // Seldom, so that launching threads do not fight over the cache line.
+        // It is stored seldom, so that launching threads do not fight over the cache line.
         if step > 1 << 20 {
-            self.0.store(wide, Relaxed);
+            self.recent.store(wide, Relaxed);
         }
-        self.1.at(wide)
+        self.range.at(wide)
     }
 }
 
-/// The launches of recent pauses, a range for each. Their ops come later, perhaps after the pause has ended.
+/// The launches of recent pauses, a range for each. Their ops come later, perhaps after the pause
+/// has ended.
 static HIDDEN: Mutex<VecDeque<RangeInclusive<u64>>> = Mutex::new(VecDeque::new());
 static LAST_WAS_HIDDEN: AtomicBool = AtomicBool::new(false);
 const MAX_PAUSES: usize = 1 << 16;
 
+/// Notes a launch that a pause hid, so that its ops are left out too.
 pub fn hide(Correlation(id): Correlation) {
     let mut hidden = lock(&HIDDEN);
     let continues = LAST_WAS_HIDDEN.swap(true, Relaxed);
@@ -45,6 +59,7 @@ pub fn hide(Correlation(id): Correlation) {
     }
 }
 
+/// Ends the current range of hidden launches.
 pub fn note_recorded_launch() {
     if LAST_WAS_HIDDEN.load(Relaxed) {
         LAST_WAS_HIDDEN.store(false, Relaxed);
@@ -64,7 +79,7 @@ mod tests {
 
     #[test]
     fn ids_stay_unique_across_wraps_and_late_ops_keep_theirs() {
-        let ids = Widener(AtomicU64::new(0), Range::new());
+        let ids = Widener::new();
         for wide in (5_000..3 << 32).step_by(100_000_007) {
             assert_eq!(ids.widen(wide as u32), Correlation(wide));
             assert_eq!(ids.widen((wide - 4_000) as u32), Correlation(wide - 4_000));

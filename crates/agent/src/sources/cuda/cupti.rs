@@ -13,10 +13,10 @@ pub const ALREADY_SUBSCRIBED: Status = 39;
 pub const DRIVER_DOMAIN: u32 = 1;
 pub const RUNTIME_DOMAIN: u32 = 2;
 pub const RESOURCE_DOMAIN: u32 = 3;
-/// From CUDA 12.2. The data of its callbacks begins with a status.
+/// This domain exists from CUDA 12.2. The data of its callbacks begins with a status.
 pub const STATE_DOMAIN: u32 = 6;
 pub const FATAL_ERROR: u32 = 1;
-/// Well above the highest callback id of either domain of calls.
+/// A bound well above the highest callback id of either domain of calls.
 pub const MAX_CALLBACK_ID: u32 = 2048;
 pub const CONTEXT_CREATED: u32 = 1;
 pub const CONTEXT_ENDING: u32 = 2;
@@ -29,6 +29,7 @@ pub const DEVICE_KIND: u32 = 8;
 pub const KERNEL_KIND: u32 = 10;
 pub const PEER_COPY_KIND: u32 = 22;
 
+/// `CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER`.
 pub const BUFFERS_COME_ZEROED: c_int = 5;
 pub const FORCED_FLUSH: u32 = 1;
 
@@ -40,23 +41,28 @@ pub type BufferDelivery = unsafe extern "C" fn(Handle, u32, *mut u8, usize, usiz
 /// `CUpti_CallbackData`.
 #[repr(C)]
 pub struct Call {
-    /// 0 on entry, 1 on exit.
-    pub site: c_int,
+    /// 0 on entry, and 1 on exit.
+    site: c_int,
     function_name: *const c_char,
     pub parameters: *const c_void,
     result: *const c_int,
     pub symbol_name: *const c_char,
     pub context: Handle,
     context_id: u32,
-    /// Kept for the subscriber from a call's entry to its exit.
+    /// A word that CUPTI keeps for the subscriber, from a call's entry to its exit.
     pub memo: *mut u64,
     pub correlation: u32,
 }
 
 impl Call {
+    pub fn is_exit(&self) -> bool {
+        self.site != 0
+    }
+
+    /// Whether this is the exit from a call that returned an error.
     pub fn failed(&self) -> bool {
         // SAFETY: only CUPTI makes one of these, and at an exit it points to the function's result.
-        self.site != 0 && unsafe { self.result.as_ref() }.is_some_and(|result| *result != 0)
+        self.is_exit() && unsafe { self.result.as_ref() }.is_some_and(|result| *result != 0)
     }
 }
 
@@ -101,7 +107,7 @@ functions! {
 }
 
 impl Cupti {
-    /// As in `CUPTI_ERROR_NOT_INITIALIZED`.
+    /// Returns the name of a status, such as `CUPTI_ERROR_NOT_INITIALIZED`.
     pub fn describe(&self, status: Status) -> String {
         let mut name = std::ptr::null();
         // SAFETY: on success the name is a static C string.
@@ -113,13 +119,14 @@ impl Cupti {
         }
     }
 
-    /// `context` must come from a callback of CUPTI's.
+    /// Returns the device of a context that came from one of CUPTI's callbacks.
     pub fn device_of(&self, context: Handle) -> Option<u32> {
         let mut device = 0;
         // SAFETY: CUPTI checks the context.
         (unsafe { (self.context_device)(context, &mut device) } == SUCCESS).then_some(device)
     }
 
+    /// Tells CUPTI whether the buffers that it gets are already filled with zeros.
     pub fn promise_zeroed_buffers(&self, promise: bool) {
         let (mut value, mut size) = (u8::from(promise), 1);
         // SAFETY: the attribute is one byte.

@@ -10,7 +10,8 @@ use lanescope_nvidia::search::find_cupti;
 
 use crate::hook::libraries::{self, Library};
 
-/// Two copies in one process clash, so the one that the program has loaded comes first.
+/// Opens CUPTI. Two copies in one process clash, so the one that the program has loaded comes
+/// first.
 pub fn cupti() -> Result<Library, Problem> {
     let search = || {
         find_cupti(
@@ -23,13 +24,15 @@ pub fn cupti() -> Result<Library, Problem> {
     libraries::loaded("libcupti").map_or_else(search, Ok)
 }
 
+/// Returns the CUDA driver, if the program has loaded it.
 pub fn driver() -> Option<Driver> {
     let library = libraries::loaded("libcuda.so")?;
     // SAFETY: it is the driver, and is never closed.
     unsafe { Driver::open(&|name| library.address(name)) }
 }
 
-/// The path that the program was started by. Unlike `/proc/self/exe`, it stays inside a virtual environment.
+/// Returns the path that the program was started by. Unlike `/proc/self/exe`, it stays inside a
+/// virtual environment.
 fn started_as() -> &'static Path {
     // SAFETY: the kernel puts a C string there, which lasts as long as the process.
     let path = unsafe {

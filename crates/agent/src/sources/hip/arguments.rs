@@ -1,7 +1,9 @@
-//! What the agent reads from the arguments of HIP's calls: the memory at each end of a copy, and a launch's stream.
+//! What the agent reads from the arguments of HIP's calls: the memory at each end of a copy, and a
+//! launch's stream.
 //!
-//! The record of a finished copy does not say whether its host memory was pinned, and often not even which way it
-//! went. So the runtime is asked about both addresses while the call is being made.
+//! The record of a finished copy does not say whether its host memory was pinned, and often not
+//! even which way it went. So the runtime is asked about both addresses while the call is being
+//! made.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -18,30 +20,34 @@ use crate::hook::objects::Object;
 use crate::sources::collectives::{self, Destination};
 use crate::sources::shared::api::ops::MAX_PENDING;
 
-/// Who tells the agent of a call. Each lays out the arguments in a structure of its own.
+/// The way by which the agent is told of a call. Each lays out the arguments in a structure of its
+/// own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Sdk,
     Callback,
 }
 
-/// Where one end of a copy is named. The numbers count words.
+/// Where a call names one end of a copy. The numbers count words.
 #[derive(Clone, Copy)]
 pub enum End {
+    /// The end is at the address in this word of the arguments.
     Address(usize),
-    /// An array or a symbol.
+    /// The end is an array or a symbol.
     OnDevice,
-    /// In the `hipMemcpy3DParms` that the first argument points to. If it is null, the end is an array.
+    /// The address is in this word of the `hipMemcpy3DParms` that the first argument points to. If
+    /// it is null, the end is an array.
     InParameters(usize),
 }
 
 /// What there is to read among a function's arguments.
 #[derive(Clone, Copy)]
-pub enum Layout {
+pub enum ArgumentLayout {
     Copy { to: End, from: End },
     Launch { stream_word: usize },
 }
 
+/// The kinds of memory that a copy reads and writes.
 #[derive(Clone, Copy)]
 pub struct Ends {
     pub from: Memory,
@@ -59,7 +65,8 @@ struct Attributes {
 
 static GET_ATTRIBUTES: AtomicUsize = AtomicUsize::new(0);
 static GET_DEVICE: AtomicUsize = AtomicUsize::new(0);
-/// The latest copies. An entry stays after its op, since one call may give several.
+/// The ends of the latest copies, by correlation. An entry stays after its op, since one call may
+/// give several.
 static COPIES: PerProcess<Mutex<BTreeMap<u64, Ends>>> = PerProcess::new();
 
 thread_local!(static IS_ASKING: Cell<bool> = const { Cell::new(false) });
@@ -78,7 +85,8 @@ pub fn is_asking() -> bool {
     IS_ASKING.get()
 }
 
-/// The program's own call follows, and sets the runtime's last error as it would have.
+/// Makes a query of the agent's own. The program's call follows, and sets the runtime's last error
+/// as it would have.
 fn ask(query: impl FnOnce() -> c_int) -> Option<()> {
     IS_ASKING.set(true);
     let status = query();
@@ -86,7 +94,7 @@ fn ask(query: impl FnOnce() -> c_int) -> Option<()> {
     (status == 0).then_some(())
 }
 
-impl Layout {
+impl ArgumentLayout {
     pub fn of(function: &str, route: Route) -> Option<Self> {
         use End::{Address, InParameters, OnDevice};
         let copy = |to, from| Self::Copy { to, from };
@@ -107,7 +115,8 @@ impl Layout {
                 "MemcpyFromSymbol" | "MemcpyFromArray" | "Memcpy2DFromArray" | "MemcpyAtoH"
                 | "MemcpyAtoD" => copy(Address(0), OnDevice),
                 "MemcpyAtoA" | "Memcpy2DArrayToArray" => copy(OnDevice, OnDevice),
-                // The runtime's own structure also holds the value that the kernel's arguments begin with.
+                // The runtime's own structure also holds the value that the kernel's arguments
+                // begin with.
                 "LaunchKernel" | "ExtLaunchKernel" => Self::Launch {
                     stream_word: 6 + usize::from(route == Route::Callback),
                 },
@@ -122,10 +131,12 @@ impl Layout {
         matches!(self, Self::Copy { .. }) || collectives::is_in_call()
     }
 
+    /// Notes a copy's ends, or the stream of a kernel that a collective launches.
+    ///
     /// # Safety
     /// `arguments` must be those of a call of the function that this layout is of.
     pub unsafe fn read(self, correlation: Correlation, arguments: *const usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout names only words that the function's arguments have.
         let word = |index| unsafe { arguments.add(index).read() };
         match self {
             Self::Launch { stream_word } => collectives::note_kernel(correlation, || Destination {
@@ -173,13 +184,14 @@ impl Place {
     fn at(address: usize) -> Option<Self> {
         type Query = unsafe extern "C" fn(*mut Attributes, *const c_void) -> c_int;
         let mut attributes = Attributes::default();
-        // SAFETY: the address is 0 or that of such a function. It takes any pointer, but null is an error.
+        // SAFETY: the address is 0 or that of such a function. It takes any pointer, but null is an
+        // error.
         unsafe {
             let query = std::mem::transmute::<usize, Option<Query>>(GET_ATTRIBUTES.load(Relaxed));
             let query = query.filter(|_| address != 0)?;
             ask(|| query(&mut attributes, address as *const c_void))?;
         }
-        // By `hipMemoryType`.
+        // The kind is a `hipMemoryType`.
         let memory = *[
             Memory::Pageable,
             Memory::Pinned,
@@ -196,7 +208,8 @@ impl Place {
 
 impl Ends {
     fn of(from: End, to: End, word: impl Fn(usize) -> usize) -> Option<Self> {
-        let (from, to) = (Place::of(from, &word)?, Place::of(to, &word)?);
+        let from = Place::of(from, &word)?;
+        let to = Place::of(to, &word)?;
         let is_peer = from
             .device
             .zip(to.device)
@@ -207,7 +220,7 @@ impl Ends {
         })
     }
 
-    /// What was learned when the call with this correlation was made.
+    /// Returns what was learned when the call with this correlation was made.
     pub fn of_call(correlation: Option<Correlation>) -> Option<Self> {
         lock(COPIES.existing()?).get(&correlation?.0).copied()
     }

@@ -1,4 +1,5 @@
-//! The one tracer callback that HIP's runtime holds. It is asked before each call, and told of each op.
+//! The one tracer callback that HIP's runtime holds. It is asked before each call, and told of each
+//! op.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -38,7 +39,8 @@ type Phase = unsafe extern "C" fn(u32, *mut Call);
 struct Call {
     correlation: u64,
     phase: u64,
-    /// Filled only if there is an `on_entry`. The longest hold the device properties, and two words of AMD's tracer follow.
+    /// The runtime fills these only if there is an `on_entry`. The longest hold the device
+    /// properties, and two words of AMD's tracer follow.
     arguments: [usize; 189],
     memo: u64,
     on_entry: Option<Phase>,
@@ -64,6 +66,7 @@ static FUNCTIONS: Functions = Functions::new();
 static REGISTER_CALLBACK: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 static NAME_OF: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 
+/// Registers the agent's callback with a newly loaded runtime, if its version is known.
 pub fn enter(runtime: &Object) {
     let ours = register_for_another as *const ();
     let register = runtime.export(REGISTER);
@@ -71,14 +74,15 @@ pub fn enter(runtime: &Object) {
         return;
     }
     arguments::find_queries(runtime);
-    // The layout of a call follows that of the device properties, which has its version in this name.
+    // The layout of a call follows that of the device properties, which has its version in this
+    // name.
     let is_known = runtime.export(c"hipGetDevicePropertiesR0600").is_some()
         && [
             c"hipGetDevicePropertiesR0700",
             c"hipGetDevicePropertiesR0800",
         ]
         .iter()
-        .all(|it| runtime.export(it).is_none());
+        .all(|name| runtime.export(name).is_none());
     let Some((register, name_of)) = register
         .zip(runtime.export(c"hipApiName"))
         .filter(|_| is_known)
@@ -89,8 +93,8 @@ pub fn enter(runtime: &Object) {
     };
     NAME_OF.store(name_of.cast_mut(), Relaxed);
     REGISTER_CALLBACK.store(register.cast_mut(), Relaxed);
-    // SAFETY: the signatures are the runtime's. Registering only stores a pointer, so it may come before the
-    // runtime's constructors.
+    // SAFETY: the signatures are the runtime's. Registering only stores a pointer, so it may come
+    // before the runtime's constructors.
     unsafe {
         std::mem::transmute::<*const (), Register>(register)(Some(on_event));
         runtime.redirect_export(REGISTER, ours);
@@ -107,7 +111,10 @@ fn report_unknown_version() {
     }
 }
 
-/// The program's own profiler takes the callback.
+/// Hands the callback to the program's own profiler, and takes it back when that passes null.
+///
+/// # Safety
+/// `callback` must be valid for `hipRegisterTracerCallback`, which this stands in for.
 unsafe extern "C" fn register_for_another(callback: Option<Callback>) {
     if callback.is_some() && !sdk::is_active() {
         let reason =
@@ -138,22 +145,25 @@ fn function(operation: u32) -> Option<&'static Function> {
     })
 }
 
+/// The tracer callback. It accepts or declines a call before it begins, and records each finished
+/// op.
+///
+/// # Safety
+/// Only the runtime may call this, with the data that goes with `domain`.
 unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) -> c_int {
     let accepted = guard::run(None, || {
         let options = super::options().filter(|_| !sdk::is_active())?;
         match domain {
             CALLS_DOMAIN => {
                 let function = function(operation)
-                    .filter(|it| it.is_wanted(options.api) && !data.is_null())?;
+                    .filter(|function| function.is_wanted(options.api) && !data.is_null())?;
                 let correlation = if recorder::is_paused() {
                     Correlation(HIDDEN)
                 } else {
                     correlations::next()
                 };
-                let (call, Memo(memo)) = (
-                    data.cast::<Call>(),
-                    function.enter(correlation, options.api, false),
-                );
+                let call = data.cast::<Call>();
+                let Memo(memo) = function.enter(correlation, options.api, false);
                 let read_arguments = function
                     .arguments_to_read(Memo(memo))
                     .map(|_| on_entry as Phase);
@@ -169,7 +179,8 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
             OPS_DOMAIN
                 if options.timing != Timing::Off && matches!(operation, DISPATCH | TRANSFER) =>
             {
-                // With 0 the runtime asks whether to time such ops, and with 1 newer ones promise a record.
+                // With 0 the runtime asks whether to time such ops, and with 1 newer ones promise a
+                // record.
                 // SAFETY: any other pointer is to a record.
                 if data.addr() <= 1 {
                     Some(())
@@ -183,8 +194,11 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
     accepted.map_or(DECLINE, |()| ACCEPT)
 }
 
+/// # Safety
+/// Only the runtime may call this, with a call that `on_event` has accepted.
 unsafe extern "C" fn on_entry(operation: u32, call: *mut Call) {
-    // SAFETY: the call is the one that `on_event` filled, and the runtime has since filled its arguments.
+    // SAFETY: the call is the one that `on_event` filled, and the runtime has since filled its
+    // arguments.
     guard::run(None, || unsafe {
         let layout = function(operation)?.arguments_to_read(Memo((*call).memo))?;
         layout.read(
@@ -195,6 +209,8 @@ unsafe extern "C" fn on_entry(operation: u32, call: *mut Call) {
     });
 }
 
+/// # Safety
+/// Only the runtime may call this, with a call that `on_event` has accepted.
 unsafe extern "C" fn on_exit(operation: u32, call: *mut Call) {
     // SAFETY: the call is the one that `on_event` filled.
     let (correlation, memo) = unsafe { (Correlation((*call).correlation), Memo((*call).memo)) };
@@ -203,8 +219,10 @@ unsafe extern "C" fn on_exit(operation: u32, call: *mut Call) {
     });
 }
 
-/// The runtime calls a copy a read or a write if its host memory is pageable, and also if that is pinned and a DMA
-/// engine does the work. So the command gives the direction at most.
+/// Guesses a copy's ends from its command.
+///
+/// The runtime calls a copy a read or a write if its host memory is pageable, and also if that is
+/// pinned and a DMA engine does the work. So the command gives the direction at most.
 fn ends_of_command(command: u32) -> Ends {
     const READS: [u32; 3] = [0x11f3, 0x11f6, 0x1201];
     const WRITES: [u32; 3] = [0x11f4, 0x11f7, 0x1202];

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use lanescope_format::record::{Correlation, Launch, Record, Yield};
 use lanescope_format::settings::ApiLevel;
 
-use super::arguments::{self, Layout, Route};
+use super::arguments::{self, ArgumentLayout, Route};
 use crate::core::clock;
 use crate::core::recorder::{self, StoredSite, Thread};
 use crate::sources::shared::{origin, runtime_names};
@@ -17,16 +17,18 @@ const MAX_OPERATIONS: usize = 2048;
 /// How many streams are being captured. Their launches go into a graph, and give no op.
 static CAPTURES: AtomicI32 = AtomicI32::new(0);
 
+/// One of HIP's functions.
 pub struct Function {
     name: String,
-    /// `None` for chatter.
+    /// The ops that a call gives, or `None` for a function that does no work, such as a query.
     work: Option<Yield>,
+    /// This is 1 for a function that begins a capture, and -1 for one that ends it.
     captures_change: i32,
-    layout: Option<Layout>,
+    layout: Option<ArgumentLayout>,
     site: StoredSite,
 }
 
-/// By number. Each route has its own numbers.
+/// HIP's functions by number, each described at its first call. Each route has its own numbers.
 pub struct Functions(OnceLock<Box<[OnceLock<Function>]>>);
 
 impl Functions {
@@ -49,7 +51,7 @@ impl Functions {
                 work: runtime_names::work_of(&name),
                 captures_change: i32::from(name.contains("BeginCapture"))
                     - i32::from(name.contains("EndCapture")),
-                layout: Layout::of(&name, route),
+                layout: ArgumentLayout::of(&name, route),
                 name,
                 site: StoredSite::new(),
             }
@@ -71,14 +73,16 @@ impl Function {
         self.work.is_some() || level == ApiLevel::All && !arguments::is_asking()
     }
 
-    /// An op is promised only if ops are recorded, and the exit will say whether the call failed.
+    /// Records the entry to a call. `may_promise` says that ops are recorded and that the exit will
+    /// say whether the call failed, without which no op is promised.
     pub fn enter(&self, correlation: Correlation, level: ApiLevel, may_promise: bool) -> Memo {
         if recorder::is_paused() || !self.is_wanted(level) {
             return Memo::default();
         }
         let yields = match self.work.unwrap_or(Yield::Nothing) {
             Yield::Nothing => Yield::Nothing,
-            // One call may also start the runtime's own kernels, such as a fill before a cooperative launch.
+            // One call may also start the runtime's own kernels, such as a fill before a
+            // cooperative launch.
             Yield::One | Yield::AtLeastOne if may_promise && CAPTURES.load(Relaxed) == 0 => {
                 Yield::AtLeastOne
             }
@@ -107,8 +111,8 @@ impl Function {
         Memo(memo)
     }
 
-    /// How to read the arguments of a call that has just been entered, if they are needed.
-    pub fn arguments_to_read(&self, Memo(memo): Memo) -> Option<Layout> {
+    /// Returns how to read the arguments of a call that has just been entered, if they are needed.
+    pub fn arguments_to_read(&self, Memo(memo): Memo) -> Option<ArgumentLayout> {
         self.layout
             .filter(|layout| memo & Memo::PROMISED_OPS != 0 && layout.is_needed())
     }
@@ -124,8 +128,8 @@ impl Function {
         }
         // The end of a capture that has been invalidated fails, and still ends it.
         if self.captures_change < 0 || self.captures_change > 0 && !has_failed {
-            let _ = CAPTURES.fetch_update(Relaxed, Relaxed, |it| {
-                Some((it + self.captures_change).max(0))
+            let _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| {
+                Some((count + self.captures_change).max(0))
             });
         }
     }

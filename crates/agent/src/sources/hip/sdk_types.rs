@@ -1,19 +1,20 @@
-//! What the agent uses of rocprofiler-sdk 1.x. Structures are given up to the last field that is read.
+//! What the agent uses of rocprofiler-sdk 1.x. Structures are given up to the last field that is
+//! read.
 
 use std::ffi::{c_char, c_int, c_void};
 
 use crate::hook::libraries::functions;
 
-/// Every id is a structure of one word.
+/// The id of a context, buffer, agent or the like. Each is a structure of one word in C.
 pub type Id = u64;
 pub type Status = c_int;
 pub const SUCCESS: Status = 0;
 
-/// Kinds of callback.
+// Kinds of callback.
 pub const HIP_CALLS: u32 = 5;
 pub const CODE_OBJECTS: u32 = 10;
 pub const HIP_STREAMS: u32 = 20;
-/// Kinds of record. The first two are also kinds of request for an external correlation.
+// Kinds of record. The first two are also kinds of request for an external correlation.
 pub const COPY: u32 = 10;
 pub const DISPATCH: u32 = 11;
 pub const ALLOCATION: u32 = 16;
@@ -29,12 +30,14 @@ pub const GPU_AGENT: u32 = 2;
 /// A call's data ends with its result, in a union of this size.
 pub const RESULT_BYTES: usize = 24;
 
+/// `rocprofiler_client_id_t`.
 #[repr(C)]
 pub struct Client {
     pub size: usize,
     pub name: *const c_char,
 }
 
+/// `rocprofiler_tool_configure_result_t`.
 #[repr(C)]
 pub struct Tool {
     pub size: usize,
@@ -43,7 +46,7 @@ pub struct Tool {
     pub data: usize,
 }
 
-/// Passed by value, and so given whole.
+/// `rocprofiler_callback_tracing_record_t`. It is passed by value, and so is given whole.
 #[repr(C)]
 pub struct Event {
     pub context: Id,
@@ -74,6 +77,7 @@ pub struct StreamChange {
     pub stream: Id,
 }
 
+/// A CPU or a GPU, which the SDK calls an agent.
 #[repr(C)]
 pub struct Agent {
     pub size: u64,
@@ -86,6 +90,7 @@ pub struct Agent {
     pub node: u32,
 }
 
+/// `rocprofiler_record_header_t`.
 #[repr(C)]
 pub struct Header {
     pub category: u32,
@@ -93,7 +98,7 @@ pub struct Header {
     pub record: *const c_void,
 }
 
-/// How a dispatch and a copy begin.
+/// The fields with which the records of a dispatch and of a copy both begin.
 #[repr(C)]
 pub struct OpStart {
     pub size: u64,
@@ -116,7 +121,7 @@ pub struct Dispatch {
     pub private_bytes: u32,
     pub shared_bytes: u32,
     pub block: [u32; 3],
-    /// In work-items.
+    /// The size of the grid in work-items, and not in blocks.
     pub grid: [u32; 3],
 }
 

@@ -1,10 +1,13 @@
-//! Decides whether rocprofiler-sdk is started for the agent, and keeps that from changing what the program does.
+//! Decides whether rocprofiler-sdk is started for the agent, and keeps that from changing what the
+//! program does.
 //!
-//! Each of AMD's runtimes offers its table of functions to librocprofiler-register. That looks for a tool, which is
-//! anything that exports `rocprofiler_configure`, and if it finds one it loads the SDK or else aborts the program.
-//! So the agent exports nothing. It answers the register's lookup, and only once it has loaded the SDK itself.
+//! Each of AMD's runtimes offers its table of functions to librocprofiler-register. That looks for
+//! a tool, which is anything that exports `rocprofiler_configure`, and if it finds one it loads the
+//! SDK or else aborts the program. So the agent exports nothing. It answers the register's lookup,
+//! and only once it has loaded the SDK itself.
 //!
-//! Where the program has a tool of its own, the agent leaves the start to that tool, and joins the SDK if it comes.
+//! Where the program has a tool of its own, the agent leaves the start to that tool, and joins the
+//! SDK if it comes.
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -25,26 +28,33 @@ const CONFIGURE: &CStr = c"rocprofiler_configure";
 /// What the register answers a runtime when it has found no tool.
 const NO_TOOLS: Status = 1;
 
-/// Settled when the first runtime offers its table, since an SDK that had only the later tables would be of no use.
+/// Whether the agent starts the SDK. This is settled when the first runtime offers its table, since
+/// an SDK that had only the later tables would be of no use.
 static STARTS_SDK: OnceLock<bool> = OnceLock::new();
-/// The agent has loaded the SDK, or is loading it, and no tool of the program's has joined it.
+/// Whether the agent has loaded the SDK, or is loading it, and no tool of the program's has joined
+/// it.
 static IS_ONLY_TOOL: AtomicBool = AtomicBool::new(false);
-/// The table that is being offered is neither HIP's nor HSA's. The register takes one table at a time.
+/// Whether the table that is being offered is neither HIP's nor HSA's. The register takes one table
+/// at a time.
 static IS_OTHER_TABLE: AtomicBool = AtomicBool::new(false);
 static RUNTIME_BEGAN_WITHOUT_SDK: AtomicBool = AtomicBool::new(false);
 
+// The addresses of the functions that are wrapped below.
 static OFFER_TABLE: AtomicUsize = AtomicUsize::new(0);
 static IS_INITIALIZED: AtomicUsize = AtomicUsize::new(0);
 static FORCE_CONFIGURE: AtomicUsize = AtomicUsize::new(0);
 
-/// If so, the runtime's callback is recording, and an SDK that starts now may never be given that runtime's table.
+/// Whether a runtime has started with no SDK. If so, the runtime's callback is recording, and an
+/// SDK that starts now may never be given that runtime's table.
 pub fn runtime_began_without_sdk() -> bool {
     RUNTIME_BEGAN_WITHOUT_SDK.load(Relaxed)
 }
 
-/// This is called again after each load, and so hears of a tool that comes later than the register.
+/// Hooks librocprofiler-register. This is called again after each load, and so hears of a tool that
+/// comes later than the register.
 pub fn enter_register(register: &Object) {
-    // What `dlsym` finds depends on who calls it, so the agent stands in only while there is no tool to be found.
+    // What `dlsym` finds depends on who calls it, so the agent stands in only while there is no
+    // tool to be found.
     let has_own_tool = objects::first_export(CONFIGURE).is_some();
     let lookup = if has_own_tool {
         libc::dlsym as *const ()
@@ -63,6 +73,7 @@ pub fn enter_register(register: &Object) {
     }
 }
 
+/// Makes a newly loaded SDK find the agent as a tool, and wraps it if the agent has started it.
 pub fn enter_sdk(library: &Object) {
     // SAFETY: each replacement has the signature of the function that it replaces.
     unsafe {
@@ -85,18 +96,24 @@ pub fn enter_sdk(library: &Object) {
     }
 }
 
+/// Puts `wrapper` in front of a function of the library's, whose address goes to `original`.
+///
 /// # Safety
 /// `wrapper` must have the signature of the function that is exported as `name`.
 unsafe fn wrap(library: &Object, name: &CStr, original: &AtomicUsize, wrapper: *const ()) {
     if let Some(function) = library.own_export(name) {
         original.store(function.addr(), Relaxed);
         let mut interposer = Interposer::of(library);
-        // SAFETY: the caller's promise.
+        // SAFETY: `wrapper` has the signature of the function that it replaces.
         unsafe { interposer.redirect(name, wrapper) };
         interposer.finish();
     }
 }
 
+/// Notes which table a runtime offers, and hides from it that the agent is a tool.
+///
+/// # Safety
+/// The arguments must be valid for `rocprofiler_register_library_api_table`.
 unsafe extern "C-unwind" fn offer_table(
     name: *const c_char,
     import: usize,
@@ -107,12 +124,13 @@ unsafe extern "C-unwind" fn offer_table(
 ) -> Status {
     type Original =
         unsafe extern "C-unwind" fn(*const c_char, usize, u32, usize, u64, usize) -> Status;
-    // Any library with kernels offers the table `hip_compiler` as it is loaded. An SDK that started then would turn
-    // away the tools of libraries that are loaded later, such as PyTorch's.
+    // Any library with kernels offers the table `hip_compiler` as it is loaded. An SDK that started
+    // then would turn away the tools of libraries that are loaded later, such as PyTorch's.
     // SAFETY: the runtime passes a C string.
     let is_runtime = matches!(unsafe { CStr::from_ptr(name) }.to_bytes(), b"hip" | b"hsa");
     IS_OTHER_TABLE.store(!is_runtime, Relaxed);
-    // SAFETY: this is the runtime's own call, and the original was stored before the wrapper was put in.
+    // SAFETY: this is the runtime's own call, and the original was stored before the wrapper was
+    // put in.
     let status = unsafe {
         std::mem::transmute::<usize, Original>(OFFER_TABLE.load(Relaxed))(
             name, import, version, tables, count, id,
@@ -127,6 +145,10 @@ unsafe extern "C-unwind" fn offer_table(
     }
 }
 
+/// The register's `dlsym`. It answers the search for a tool, once the SDK is loaded.
+///
+/// # Safety
+/// The arguments must be valid for `dlsym`.
 unsafe extern "C" fn look_up(library: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: the register passes a C string.
     let is_tool_lookup = unsafe { CStr::from_ptr(name) } == CONFIGURE;
@@ -141,8 +163,8 @@ unsafe extern "C" fn look_up(library: *mut c_void, name: *const c_char) -> *mut 
     unsafe { libc::dlsym(library, name) }
 }
 
-/// Whether the program starts the SDK by itself, or has a tool of HSA's older kind, which would compete with the
-/// SDK for the GPU's queues.
+/// Whether the program starts the SDK by itself, or has a tool of HSA's older kind, which would
+/// compete with the SDK for the GPU's queues.
 fn leaves_sdk_to_program() -> bool {
     let variables = [
         "HSA_TOOLS_LIB",
@@ -160,7 +182,8 @@ fn leaves_sdk_to_program() -> bool {
         || runtime_began_without_sdk()
 }
 
-/// The SDK that lies beside the register, unless its file's name says that it is of another major version than 1.
+/// Finds the SDK that lies beside the register, unless its file's name says that its major version
+/// is not 1.
 fn sdk_path() -> Option<PathBuf> {
     let register = libraries::loaded_paths()
         .into_iter()
@@ -180,7 +203,8 @@ fn sdk_path() -> Option<PathBuf> {
         .find(|path| path.exists() && !is_other_version(path))
 }
 
-/// Loads the SDK where the register will find it. Returns `None`, and leaves no trace, if it is not one to use.
+/// Loads the SDK where the register will find it. Returns `None`, and leaves no trace, if it is not
+/// one to use.
 fn load_sdk() -> Option<Library> {
     let path = sdk_path()?;
     IS_ONLY_TOOL.store(true, Relaxed);
@@ -208,11 +232,17 @@ fn major_version(library: Library) -> Option<u32> {
     (status == SUCCESS).then_some(major)
 }
 
-/// A tool that is told that the SDK has started, such as PyTorch's, takes it that it has been found, and then
+/// Says that the SDK has not started while the agent is its only tool.
+///
+/// A tool that is told that it has, such as PyTorch's, takes it that it has been found, and then
 /// records nothing. Told that it has not, the tool asks to be taken in.
+///
+/// # Safety
+/// `answer` must be writable.
 unsafe extern "C" fn is_initialized(answer: *mut c_int) -> Status {
     type Original = unsafe extern "C" fn(*mut c_int) -> Status;
-    // SAFETY: this is the program's own call, and the original was stored before the wrapper was put in.
+    // SAFETY: this is the program's own call, and the original was stored before the wrapper was
+    // put in.
     unsafe {
         let status = std::mem::transmute::<usize, Original>(IS_INITIALIZED.load(Relaxed))(answer);
         if status == SUCCESS && IS_ONLY_TOOL.load(Relaxed) && *answer == 1 {
@@ -222,10 +252,15 @@ unsafe extern "C" fn is_initialized(answer: *mut c_int) -> Status {
     }
 }
 
-/// Newer SDKs take a tool at any time. Older ones take tools only as they start.
+/// Passes on a tool's request to be taken in, and reports a refusal. Newer SDKs take a tool at any
+/// time, but older ones take tools only as they start.
+///
+/// # Safety
+/// `tool` must be valid for `rocprofiler_force_configure`.
 unsafe extern "C-unwind" fn force_configure(tool: *const c_void) -> Status {
     type Original = unsafe extern "C-unwind" fn(*const c_void) -> Status;
-    // SAFETY: this is the program's own call, and the original was stored before the wrapper was put in.
+    // SAFETY: this is the program's own call, and the original was stored before the wrapper was
+    // put in.
     let status =
         unsafe { std::mem::transmute::<usize, Original>(FORCE_CONFIGURE.load(Relaxed))(tool) };
     if status == SUCCESS {
@@ -244,7 +279,12 @@ unsafe extern "C-unwind" fn force_configure(tool: *const c_void) -> Status {
 
 type ExitHandler = unsafe extern "C" fn(*mut c_void);
 
-/// At exit, older SDKs wait on each queue's signal. A forked child does not have that memory, and would crash.
+/// The SDK's `__cxa_atexit`, whose handlers run only in the process that registered them. At exit,
+/// older SDKs wait on each queue's signal. A forked child does not have that memory, and would
+/// crash.
+///
+/// # Safety
+/// The arguments must be valid for `__cxa_atexit`.
 unsafe extern "C" fn run_at_exit_unless_forked(
     handler: ExitHandler,
     argument: *mut c_void,
@@ -255,6 +295,8 @@ unsafe extern "C" fn run_at_exit_unless_forked(
         argument: *mut c_void,
         pid: u32,
     }
+    /// # Safety
+    /// `registered` must be the box that was registered with this function.
     unsafe extern "C" fn run(registered: *mut c_void) {
         // SAFETY: the C library passes back the box that was made below, once.
         unsafe {

@@ -25,14 +25,19 @@ const KERNEL_LOCAL_MEM_SIZE: u32 = 0x11b2;
 const KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE: u32 = 0x11b3;
 const MAP_WRITE_INVALIDATE_REGION: u64 = 1 << 2;
 
-/// A kernel's name, the device that it last ran on, and its SIMD width there.
-type Kernel = (SiteId, Handle, u32);
+/// What has been learned of a kernel, on the device that it last ran on.
+#[derive(Clone, Copy)]
+struct Kernel {
+    name: SiteId,
+    device: Handle,
+    simd_width: u32,
+}
 
 static KERNELS: PerProcess<Mutex<FxHashMap<Handle, Kernel>>> = PerProcess::new();
 
-/// Hooks a function whose first parameter is a queue, and whose last three are its waits and its event. A
-/// function that returns a pointer has one more, for its status. The work is described once the runtime has
-/// accepted the arguments.
+/// Hooks a function whose first parameter is a queue, and whose last three are its waits and its
+/// event. A function that returns a pointer has one more, for its status. The work is described
+/// once the runtime has accepted the arguments.
 macro_rules! enqueues {
     ($($name:ident($($parameter:ident),*) $(, $status:ident)? => $work:expr;)*) => {$(
         runtime::$name::set_hook(Role::Append, |queue, $($parameter,)* count, waits, event $(, $status)?| {
@@ -43,8 +48,10 @@ macro_rules! enqueues {
     )*};
 }
 
+/// The work of a command and its SIMD width, which is 0 for anything but a kernel.
 type Described = Option<(Work, u32)>;
 
+/// Sets the hooks that the options need.
 pub fn install(options: Options) {
     runtime::clGetExtensionFunctionAddressForPlatform::set_hook(Role::Chatter, |platform, name| {
         watch_extension(
@@ -67,7 +74,9 @@ pub fn install(options: Options) {
     hook_waits();
 }
 
-/// So that a crash cannot take what the program has seen finish, and no event keeps an object from going.
+/// Collects finished work whenever the program waits or releases a queue or a context. So a crash
+/// cannot take what the program has seen finish, and no event that the agent holds keeps an object
+/// alive.
 fn hook_waits() {
     fn then_collect(queue: Handle, status: i32) -> i32 {
         guard::run((), || pending::collect(Some(queue), 1));
@@ -100,7 +109,8 @@ fn hook_waits() {
     });
 }
 
-/// A function that the program looks up by name passes through no table, so its work can only be counted.
+/// Returns what the program should get for a function that it has looked up by name. Such a
+/// function passes through no table, so its work can only be counted.
 fn watch_extension(name: *const std::ffi::c_char, address: *mut c_void) -> *mut c_void {
     const NO_WORK: [&str; 4] = ["Acquire", "Release", "Advise", "Semaphore"];
     let stand_in = guard::run(None, || {
@@ -138,7 +148,7 @@ fn pixels(image: Handle, region: *const usize) -> u64 {
     volume(region).saturating_mul(pixel_bytes.unwrap_or(0) as u64)
 }
 
-/// A map that discards the old contents moves nothing.
+/// Describes a map as a copy to the host. One that discards the old contents moves nothing.
 fn map(flags: u64, bytes: u64) -> Described {
     copy(
         Device,
@@ -151,9 +161,10 @@ fn map(flags: u64, bytes: u64) -> Described {
     )
 }
 
-/// Where the runtime picks the group size, the block is unknown and the grid counts work-items.
+/// Describes a kernel's launch. Where the runtime picks the group size, the block is unknown and
+/// the grid counts work-items.
 fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> Described {
-    let fact = |name| {
+    let work_group_info = |name| {
         info::<u64>(|size, room, out| {
             cl!(clGetKernelWorkGroupInfo(
                 kernel, device, name, size, room, out
@@ -163,8 +174,10 @@ fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> 
     let known = lock(KERNELS.get())
         .get(&kernel)
         .copied()
-        .filter(|known| known.1 == device);
-    let (name, _, simd_width) = known.or_else(|| {
+        .filter(|known| known.device == device);
+    let Kernel {
+        name, simd_width, ..
+    } = known.or_else(|| {
         let name = text_info(|size, room, out| {
             cl!(clGetKernelInfo(
                 kernel,
@@ -174,14 +187,15 @@ fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> 
                 out
             ))
         });
-        let simd_width = fact(KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).unwrap_or(0) as u32;
-        let facts = (
-            ops::define_kernel(&name.unwrap_or_default())?,
+        let simd_width =
+            work_group_info(KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).unwrap_or(0) as u32;
+        let learned = Kernel {
+            name: ops::define_kernel(&name.unwrap_or_default())?,
             device,
             simd_width,
-        );
-        lock(KERNELS.get()).insert(kernel, facts);
-        Some(facts)
+        };
+        lock(KERNELS.get()).insert(kernel, learned);
+        Some(learned)
     })?;
     let side = |sizes: &[usize], axis: usize| sizes.get(axis).copied().unwrap_or(1);
     let narrow = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
@@ -195,7 +209,7 @@ fn launch(kernel: Handle, device: Handle, global: &[usize], local: &[usize]) -> 
             }
         }),
         registers: 0,
-        shared_bytes: fact(KERNEL_LOCAL_MEM_SIZE).unwrap_or(0) as u32,
+        shared_bytes: work_group_info(KERNEL_LOCAL_MEM_SIZE).unwrap_or(0) as u32,
     };
     Some((Work::Kernel { name, shape }, simd_width))
 }
@@ -214,9 +228,9 @@ fn hook_enqueues() {
         clEnqueueReadBuffer(buffer, blocks, offset, size, host) => |_| copy(Device, pinned::kind_of(host), size as u64);
         clEnqueueWriteBuffer(buffer, blocks, offset, size, host) => |_| copy(pinned::kind_of(host), Device, size as u64);
         clEnqueueCopyBuffer(from, to, from_offset, to_offset, size) => |_| copy(Device, Device, size as u64);
-        clEnqueueReadBufferRect(buffer, blocks, origin, start, region, row, slice, its_row, its_slice, host) =>
+        clEnqueueReadBufferRect(buffer, blocks, origin, start, region, row, slice, host_row, host_slice, host) =>
             |_| copy(Device, pinned::kind_of(host), volume(region));
-        clEnqueueWriteBufferRect(buffer, blocks, origin, start, region, row, slice, its_row, its_slice, host) =>
+        clEnqueueWriteBufferRect(buffer, blocks, origin, start, region, row, slice, host_row, host_slice, host) =>
             |_| copy(pinned::kind_of(host), Device, volume(region));
         clEnqueueCopyBufferRect(from, to, from_origin, to_origin, region, from_row, from_slice, to_row, to_slice) =>
             |_| copy(Device, Device, volume(region));
@@ -261,7 +275,8 @@ fn hook_enqueues() {
         },
     );
     runtime::clEnqueueBarrier::set_hook(Role::Append, |queue| {
-        let (current, status) = (api::current(), cl!(clEnqueueBarrier(queue)));
+        let current = api::current();
+        let status = cl!(clEnqueueBarrier(queue));
         guard::run((), || match current {
             Some(current) if status == SUCCESS => ops::lose_barrier(
                 current.correlation,
@@ -274,6 +289,8 @@ fn hook_enqueues() {
     });
 }
 
+/// Makes the program's `call`, with an event of the agent's if the program asked for none, and adds
+/// the command to those that await their times.
 fn enqueue<R: Returned>(
     queue: Handle,
     programs_event: *mut Handle,

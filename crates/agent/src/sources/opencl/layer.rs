@@ -10,6 +10,10 @@ use crate::core::guard;
 const LAYER_API_VERSION: u32 = 0x4240;
 const LAYER_NAME: u32 = 0x4241;
 
+/// Answers the loader's questions about the layer.
+///
+/// # Safety
+/// `room` must be null or have `size` bytes, and `size_out` must be null or writable.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clGetLayerInfo(
     name: u32,
@@ -27,6 +31,11 @@ unsafe extern "C" fn clGetLayerInfo(
     }
 }
 
+/// Gives the loader a copy of the dispatch table `below`, with the agent's wrappers in it.
+///
+/// # Safety
+/// Unless they are null, `below` must have `len` entries, and the other two pointers must be
+/// writable.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clInitLayer(
     len: u32,
@@ -43,12 +52,17 @@ unsafe extern "C" fn clInitLayer(
             .to_vec()
             .leak();
         guard::run(None, || wrap(table));
-        (*len_out, *table_out) = (len, table.as_ptr());
+        *len_out = len;
+        *table_out = table.as_ptr();
     }
     SUCCESS
 }
 
-/// Newer loaders skip a layer that lacks this and the next.
+/// The newer form of [`clInitLayer`]. Newer loaders skip a layer that lacks this or
+/// [`clDeinitLayer`].
+///
+/// # Safety
+/// The first four arguments must be valid for [`clInitLayer`].
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clInitLayerWithProperties(
     len: u32,

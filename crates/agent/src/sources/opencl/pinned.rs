@@ -1,5 +1,5 @@
-//! Which of the host's memory is pinned. An OpenCL program gets such memory by mapping a buffer that it made with
-//! `CL_MEM_ALLOC_HOST_PTR`.
+//! Which of the host's memory is pinned. An OpenCL program gets such memory by mapping a buffer
+//! that it made with `CL_MEM_ALLOC_HOST_PTR`.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -37,6 +37,7 @@ pub fn note_unmap(start: *const c_void) {
         .map(|mappings| lock(mappings).remove(&start.addr()));
 }
 
+/// Tells whether the host memory at this address is pinned.
 pub fn kind_of(host: *const c_void) -> Memory {
     let mapping_end = MAPPINGS.existing().and_then(|mappings| {
         lock(mappings)

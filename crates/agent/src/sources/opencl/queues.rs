@@ -20,10 +20,12 @@ const PROFILING: u64 = 1 << 1;
 const ON_DEVICE: u64 = 1 << 2;
 const MAX_PROPERTIES: usize = 64;
 
-/// The queues that have profiling unasked, each with the list of properties that it was asked with. An entry
-/// outlives its queue, as the queue's events may, until the next queue at that address.
+/// The queues to which the agent has added profiling, each with the list of properties that the
+/// program gave. An entry outlives its queue, as the queue's events may, until there is a new queue
+/// at that address.
 static CHANGED: PerProcess<Mutex<FxHashMap<Handle, Vec<u64>>>> = PerProcess::new();
 
+/// Notes a new queue. `asked` holds the program's properties if the agent has changed them.
 fn remember(queue: Handle, asked: Option<Vec<u64>>) -> Handle {
     guard::run(None, || match asked {
         Some(asked) => lock(CHANGED.get()).insert(queue, asked),
@@ -36,11 +38,13 @@ pub fn of_event(event: Handle) -> Option<Handle> {
     info(|size, room, out| cl!(clGetEventInfo(event, EVENT_COMMAND_QUEUE, size, room, out)))
 }
 
+/// Returns the properties that the program gave, if the agent has added profiling to this queue.
 fn asked_of(queue: Handle) -> Option<Vec<u64>> {
     guard::run(None, || lock(CHANGED.existing()?).get(&queue).cloned())
 }
 
-/// Pairs and then a zero, as given and with profiling. `None` if the list must stay as it is.
+/// Reads a list of properties, which is pairs and then a zero. Returns it as given and with
+/// profiling added, or `None` if it must stay as it is.
 fn add_profiling(properties: *const u64) -> Option<(Vec<u64>, Vec<u64>)> {
     let mut asked = Vec::new();
     while !properties.is_null()
@@ -125,6 +129,7 @@ pub fn install_hooks() {
     });
 }
 
+/// Answers `clGetCommandQueueInfo` as if the agent had not added profiling.
 fn queue_info(
     queue: Handle,
     name: u32,

@@ -29,8 +29,9 @@ impl Describe for Handle {
     }
 }
 
+/// A type that OpenCL's functions return.
 pub trait Returned: Copy {
-    /// For a function that the loader lacks.
+    /// The result of a function that the loader lacks.
     const MISSING: Self;
 
     fn outcome(self, type_name: &str) -> Outcome;
@@ -85,7 +86,7 @@ macro_rules! wrap_functions {
     ($($slot:literal $name:ident $parameters:tt -> $result:ty;)*) => {
         $(wrap!($name $parameters -> $result);)*
 
-        /// Gives each function's slot, name, state and wrapper.
+        /// Visits each function's slot, name, state and wrapper.
         pub fn each_slot(visit: &mut dyn FnMut(usize, &str, &Function, *const ())) {
             $(visit($slot, stringify!($name), &$name::FUNCTION, $name::wrapper as *const ());)*
         }
@@ -94,7 +95,7 @@ macro_rules! wrap_functions {
 
 each_function!(wrap_functions);
 
-/// A value of fixed size, from one of the functions that end in `Info`.
+/// Gets a value of fixed size from one of the functions that end in `Info`.
 pub fn info<T: Default>(get: impl FnOnce(usize, *mut c_void, *mut usize) -> i32) -> Option<T> {
     let mut value = T::default();
     (get(
@@ -105,13 +106,14 @@ pub fn info<T: Default>(get: impl FnOnce(usize, *mut c_void, *mut usize) -> i32)
         .then_some(value)
 }
 
+/// Gets a string from one of the functions that end in `Info`, with its final NUL.
 pub fn text_info(get: impl Fn(usize, *mut c_void, *mut usize) -> i32) -> Option<Vec<u8>> {
     let mut len = 0;
     let mut text = (get(0, std::ptr::null_mut(), &mut len) == SUCCESS).then(|| vec![0_u8; len])?;
     (get(len, text.as_mut_ptr().cast(), std::ptr::null_mut()) == SUCCESS).then_some(text)
 }
 
-/// Answers such a function's question.
+/// Answers a question as the functions that end in `Info` do.
 ///
 /// # Safety
 /// `room` must be null or have `size` bytes, and `size_out` must be null or writable.
@@ -119,7 +121,8 @@ pub unsafe fn answer<T>(values: &[T], size: usize, room: *mut c_void, size_out: 
     if !room.is_null() && size < size_of_val(values) {
         return INVALID_VALUE;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `room` has been checked to be large enough, and neither pointer is used if it is
+    // null.
     unsafe {
         if !room.is_null() {
             room.copy_from(values.as_ptr().cast(), size_of_val(values));

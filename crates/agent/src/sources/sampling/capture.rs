@@ -1,5 +1,5 @@
-//! Takes one stack, with its Python frames in place of the interpreter's own. All the memory for that is set
-//! aside beforehand, so it is safe in a signal handler.
+//! Takes one stack, with its Python frames in place of the interpreter's own. All the memory for
+//! that is set aside beforehand, so it is safe in a signal handler.
 
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,20 +14,23 @@ use crate::sources::shared::code::memory::Memory;
 use crate::sources::shared::code::modules::{self, Modules};
 use crate::sources::shared::code::walker::{self, Registers, Walker};
 
-/// Of native frames, and of Python's.
+/// The most native frames in a sample, and also the most Python frames.
 const MAX_DEPTH: usize = 1024;
 const MAX_LINE_TABLE_BYTES: usize = 32 << 10;
 
-/// Goes into the keys of Python functions, so that the writer can have them all described again.
+/// A number that is added to the keys of Python functions. The writer advances it to have them all
+/// described again.
 pub static KEY_EPOCH: AtomicU64 = AtomicU64::new(0);
 
+/// One frame of a sample.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Frame {
     Native(CodeAddress),
-    /// By its key.
+    /// A Python function, known by its key.
     Python(u64),
     /// Generated code, or a function whose description found no room.
     Unknown,
+    /// The frame that the kernel pushes for a signal handler.
     Signal,
     /// The frames further out are missing.
     Cut,
@@ -35,38 +38,45 @@ pub enum Frame {
     Inherited,
 }
 
+/// The state of the thread to sample, and the time and weight that its sample gets.
 pub struct Subject {
     pub registers: Registers,
+    /// The address of the thread's `PyThreadState`, if it has one.
     pub python_state: Option<usize>,
     pub time: Nanos,
     pub weight_ns: u64,
 }
 
+/// A sample in a batch.
 pub struct Taken {
     pub time: Nanos,
     pub weight_ns: u64,
-    /// What the leaf has reached, if it is Python's; else 0.
+    /// The line that the innermost frame has reached, if that frame is Python's, and otherwise 0.
     pub line: u32,
-    /// Among the batch's, innermost first.
+    /// The sample's range of the batch's frames, innermost first.
     pub frames: Range<usize>,
 }
 
-/// A Python function, at first sight. Its code object may be gone by the time that this is read.
+/// A Python function, described when it is first seen, since its code object may be gone by the
+/// time that the batch is read.
 pub struct Function {
     pub key: u64,
-    /// In the batch's text.
+    /// The name, like the file, is a range of the batch's text.
     pub name: Range<usize>,
     pub file: Range<usize>,
     pub line: u32,
 }
 
-/// None of its lists ever grows past its first capacity.
+/// Samples that have been taken but not yet written. None of its lists ever grows past its first
+/// capacity, so adding to it allocates nothing.
 pub struct Batch {
     pub samples: Vec<Taken>,
     pub frames: Vec<Frame>,
     pub functions: Vec<Function>,
     pub text: Vec<u8>,
+    /// The number of samples for which there was no room.
     pub dropped: u64,
+    /// The number of samples that lost frames beyond `MAX_DEPTH`.
     pub too_deep: u64,
 }
 
@@ -86,6 +96,7 @@ impl Default for Batch {
 }
 
 impl Batch {
+    /// Whether the batch should be collected soon.
     pub fn is_filling(&self) -> bool {
         self.samples.len() > self.samples.capacity() / 8
             || self.frames.len() > self.frames.capacity() / 8
@@ -96,7 +107,8 @@ impl Batch {
         self.frames.clear();
         self.functions.clear();
         self.text.clear();
-        (self.dropped, self.too_deep) = (0, 0);
+        self.dropped = 0;
+        self.too_deep = 0;
     }
 }
 
@@ -104,11 +116,12 @@ fn room<T>(list: &Vec<T>) -> usize {
     list.capacity() - list.len()
 }
 
+/// The working memory for taking stacks.
 pub struct Capturer {
     walker: Walker,
     native: Vec<walker::NativeFrame>,
     python: Vec<PythonFrame>,
-    /// The keys of some of the functions that have been described.
+    /// A cache of the keys of functions that have been described. A miss only describes one again.
     described: Vec<u64>,
     line_table: Vec<u8>,
 }
@@ -126,7 +139,8 @@ impl Default for Capturer {
 }
 
 impl Capturer {
-    /// Returns how many bytes deep the stack is, if it is whole.
+    /// Adds a sample to `batch`. Returns how many bytes deep the stack is, if the walk reached its
+    /// end.
     pub fn capture(
         &mut self,
         subject: Subject,
@@ -139,11 +153,12 @@ impl Capturer {
             time,
             weight_ns,
         } = subject;
-        let (python, start) = (sampled::get(), batch.frames.len());
+        let python = sampled::get();
+        let start = batch.frames.len();
         self.python.clear();
         let has_all_python = python
             .zip(python_state)
-            .is_none_or(|(it, state)| it.frames(state, memory, &mut self.python));
+            .is_none_or(|(python, state)| python.frames(state, memory, &mut self.python));
         modules::with(|modules| {
             let is_whole = self.walk(modules, memory, registers);
             if room(&batch.samples) == 0
@@ -176,6 +191,7 @@ impl Capturer {
         })
     }
 
+    /// Fills `self.native`, and returns whether the walk reached the end of the stack.
     fn walk(&mut self, modules: &Modules, memory: &mut impl Memory, registers: Registers) -> bool {
         self.native.clear();
         let is_whole = self.walker.walk(modules, memory, registers, |frame| {
@@ -195,7 +211,11 @@ impl Capturer {
         is_whole
     }
 
-    /// The agent's frames are left out, and so are those of the interpreter that only lead to Python code.
+    /// Appends the native and the Python frames to the batch as one stack, innermost first.
+    ///
+    /// Python frames go just inside the native frame that runs them: the one whose extent on the
+    /// stack holds their anchor, or before Python 3.11, the next call of the evaluator. The agent's
+    /// frames are left out, and so are those of the interpreter that only lead to Python code.
     fn merge(
         &mut self,
         modules: &Modules,
@@ -228,12 +248,13 @@ impl Capturer {
                 _ if frame.is_signal => 0,
                 _ => rest
                     .iter()
-                    .take_while(|it| it.anchor.is_some_and(|at| extent.contains(&at)))
+                    .take_while(|next| next.anchor.is_some_and(|anchor| extent.contains(&anchor)))
                     .count(),
             };
             add_python(rest.split_off(..count).unwrap_or_default(), batch);
             let module = module_at(frame.address);
-            // A greenlet begins here. What lies beyond is left over from whichever greenlet started it.
+            // A greenlet begins here. What lies beyond is left over from whichever greenlet started
+            // it.
             if rest.is_empty()
                 && greenlet.is_some()
                 && module == greenlet
@@ -257,6 +278,8 @@ impl Capturer {
     }
 }
 
+/// Returns the frame for a Python function, and adds the function's description to the batch if it
+/// is new.
 fn describe(
     python: &Sampled,
     frame: PythonFrame,
@@ -270,7 +293,8 @@ fn describe(
         let start = batch.text.len();
         (room(&batch.functions) > 0 && room(&batch.text) >= MAX_DESCRIPTION_BYTES).then_some(())?;
         let (name_len, line) = python.describe(frame, memory, &mut batch.text)?;
-        let (name, file) = (start..start + name_len, start + name_len..batch.text.len());
+        let name = start..start + name_len;
+        let file = name.end..batch.text.len();
         batch.functions.push(Function {
             key,
             name,

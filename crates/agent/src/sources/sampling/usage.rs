@@ -9,31 +9,35 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::core::recorder::{self, report_once};
 
-/// When it was last read, and the process's CPU time then.
-pub struct Usage(Instant, Duration);
+/// The last reading of the process's CPU time.
+pub struct Usage {
+    read_at: Instant,
+    cpu_time: Duration,
+}
 
 impl Usage {
     pub fn now() -> Self {
-        Self(
-            Instant::now(),
-            clock_gettime(ClockId::ProcessCPUTime)
+        Self {
+            read_at: Instant::now(),
+            cpu_time: clock_gettime(ClockId::ProcessCPUTime)
                 .try_into()
                 .unwrap_or_default(),
-        )
+        }
     }
 
-    /// Does nothing until the `period` has passed, unless this `is_last`.
+    /// Takes a reading, and writes it if it `is_wanted`. This does nothing until `period` has
+    /// passed, unless this reading `is_last`.
     pub fn read(&mut self, period: Duration, is_wanted: bool, is_last: bool) {
-        // Rounds come a little late, so waiting for all of it would skip one.
-        if self.0.elapsed() < period.mul_f32(0.95) && !is_last {
+        // Rounds come a little late, so waiting for the whole period would skip one.
+        if self.read_at.elapsed() < period.mul_f32(0.95) && !is_last {
             return;
         }
-        let Self(then, cpu_then) = std::mem::replace(self, Self::now());
+        let last = std::mem::replace(self, Self::now());
         if is_wanted {
             let share = self
-                .1
-                .saturating_sub(cpu_then)
-                .div_duration_f64(self.0 - then);
+                .cpu_time
+                .saturating_sub(last.cpu_time)
+                .div_duration_f64(self.read_at - last.read_at);
             write(CPU_COUNTER, "%", (100.0 * share).round());
             match memory_pages() {
                 Some(pages) => [VIRTUAL_COUNTER, RESIDENT_COUNTER]
@@ -62,7 +66,7 @@ fn write(name: &str, unit: &str, value: f64) {
     });
 }
 
-/// Virtual, and resident.
+/// Returns the process's virtual size and its resident size, in pages.
 fn memory_pages() -> Option<[usize; 2]> {
     let text = std::fs::read_to_string("/proc/thread-self/statm").ok()?;
     let mut fields = text.split(' ').map(|field| field.parse().ok());

@@ -17,12 +17,12 @@ use crate::sources::python;
 use crate::sources::shared::code::modules;
 use crate::sources::shared::ticks::{Round, WatchedThread};
 
-/// Past this many the table starts afresh.
+/// The most frames whose sites are remembered. Past this many the table starts afresh.
 const MAX_REMEMBERED: usize = 100_000;
-/// A thread may rename itself at any time.
+/// How often a thread's name is read, since it may rename itself at any time.
 const NAME_PERIOD: Duration = Duration::from_millis(500);
 
-/// Ready for a record.
+/// A stack whose sites are packed, ready for a record.
 #[derive(Clone)]
 pub struct Stack {
     frames: Vec<u8>,
@@ -32,7 +32,9 @@ pub struct Stack {
 /// What has been written of one thread.
 #[derive(Default)]
 pub struct Written {
+    /// The stack of the thread's last sample on the CPU.
     last_running: Option<Stack>,
+    /// The thread's name, and when it was read.
     name: Option<(Vec<u8>, Instant)>,
     has_ended: bool,
 }
@@ -40,7 +42,8 @@ pub struct Written {
 #[derive(Default)]
 pub struct Writer {
     sites: FxHashMap<Frame, SiteId>,
-    /// The table before, which the batches that are being filled may still need.
+    /// The table from before the last fresh start, which the batches that are being filled may
+    /// still need.
     older_sites: FxHashMap<Frame, SiteId>,
     met_unknown_code: bool,
     inherited: Inherited,
@@ -68,7 +71,7 @@ impl Writer {
         }
     }
 
-    /// Empties the batch, and gives each sample's stack with its time and weight.
+    /// Empties the batch, and visits each sample's stack with its time and weight.
     pub fn read_batch(
         &mut self,
         tid: u32,
@@ -82,12 +85,10 @@ impl Writer {
             line,
         } in batch.functions.drain(..)
         {
-            let (file, is_library) = (
-                Text(&batch.text[file.clone()]),
-                python::sampled::is_library(&batch.text[file]),
-            );
+            let file = &batch.text[file];
+            let is_library = python::sampled::is_library(file);
             let site = Site {
-                file,
+                file: Text(file),
                 line,
                 is_library,
                 ..Site::named(SiteKind::PythonFunction, &batch.text[name])
@@ -130,8 +131,10 @@ impl Writer {
         });
     }
 
-    /// The time since a thread's last tick goes to that tick's stack, or else to the function that the thread
-    /// was made to run. So even threads that are shorter than a period add up.
+    /// Writes the last sample of a thread that has ended.
+    ///
+    /// The time since its last tick goes to that tick's stack, or else to the function that the
+    /// thread was made to run. So even threads that are shorter than a period add up.
     pub fn write_ending(&mut self, thread: &WatchedThread, written: &mut Written, is_wanted: bool) {
         if let Some(ending) = thread.ending().filter(|_| is_wanted && !written.has_ended) {
             written.has_ended = true;
@@ -146,6 +149,7 @@ impl Writer {
         }
     }
 
+    /// Writes the thread's name, if it is due to be read and has changed.
     pub fn write_name(&self, thread: &WatchedThread, written: &mut Written, round: Round) {
         let is_due = match &written.name {
             Some((_, read)) => round != Round::Routine || read.elapsed() > NAME_PERIOD,
@@ -219,8 +223,8 @@ impl Writer {
             })
         };
         let site = match frame {
-            Frame::Native(at) => modules::with(|modules| {
-                crate::sources::shared::code::define(modules, SiteKind::Frame, b"", &[at])
+            Frame::Native(address) => modules::with(|modules| {
+                crate::sources::shared::code::define(modules, SiteKind::Frame, b"", &[address])
             }),
             Frame::Python(_) | Frame::Unknown => named("(unknown)"),
             Frame::Signal => named("(signal)"),

@@ -1,5 +1,6 @@
-//! Exact counts for each kernel. The range profiler is on from the entry of the driver's launch to its exit, and
-//! takes whatever is launched meanwhile. So a counted launch has the driver to itself, and other launches wait.
+//! Exact counts for each kernel. The range profiler is on from the entry of the driver's launch to
+//! its exit, and takes whatever is launched meanwhile. So a counted launch has the driver to
+//! itself, and other launches wait.
 
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -39,17 +40,19 @@ enum Kind {
 
 /// The driver's functions that matter here, by callback id.
 static KINDS: OnceLock<Vec<Option<Kind>>> = OnceLock::new();
-/// `None` once the counters have been given up.
+/// The devices that have been met, or `None` once the counters have been given up.
 static DEVICES: RwLock<Option<Vec<Device>>> = RwLock::new(Some(Vec::new()));
-/// The streams that are being captured. The profiler waits for the context, which would break their capture.
+/// The streams that are being captured. The profiler waits for the context, which would break their
+/// capture.
 static CAPTURES: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 struct Device {
     number: u32,
-    /// None if it cannot count.
+    /// The metrics to count. It is empty if the device cannot count.
     metrics: Vec<Metric>,
     ids: Vec<MetricId>,
-    /// With its context. A device's counters serve one at a time.
+    /// The open counter, and the address of its context. A device's counters serve one context at a
+    /// time.
     counter: Option<(usize, KernelCounter<'static>)>,
 }
 
@@ -57,10 +60,12 @@ type Exclusive = RwLockWriteGuard<'static, Option<Vec<Device>>>;
 
 /// What a call holds from its entry to its exit.
 enum Turn {
+    /// The call is not counted, and runs beside others. `loss` says why, if it should have been.
     Beside {
         _shared: RwLockReadGuard<'static, Option<Vec<Device>>>,
         loss: Option<&'static str>,
     },
+    /// The call is counted, on the device at `index`.
     Alone {
         devices: Exclusive,
         index: usize,
@@ -70,7 +75,8 @@ enum Turn {
 }
 
 thread_local! {
-    /// With no destructor, since threads also launch while they end.
+    /// The turn of the call in progress. It has no destructor, since threads also launch while they
+    /// end.
     static TURN: Cell<Option<ManuallyDrop<Turn>>> = const { Cell::new(None) };
 }
 
@@ -91,14 +97,17 @@ pub fn enable(connection: &Connection) {
     KINDS.get_or_init(|| (0..MAX_CALLBACK_ID).map(kind_of).collect());
 }
 
+/// Takes a turn at the entry to a driver call, and ends it at the exit.
+///
 /// # Safety
 /// `call` must be CUPTI's, and of the driver's function with this id.
 pub unsafe fn on_call(id: u32, call: &Call) -> Option<()> {
     let kind = (*KINDS.get()?.get(id as usize)?)?;
     let turn = TURN.take().map(ManuallyDrop::into_inner);
-    // SAFETY: the caller's promise. A launch names its kernel, and a capture's first parameter is its stream.
+    // SAFETY: `call` is CUPTI's. A launch names its kernel, and a capture's first parameter is its
+    // stream.
     unsafe {
-        if call.site == 0 {
+        if !call.is_exit() {
             drop(turn);
             let symbol = matches!(kind, Kind::Kernel)
                 .then(|| call.symbol_name.as_ref())
@@ -122,7 +131,7 @@ pub unsafe fn on_call(id: u32, call: &Call) -> Option<()> {
                 let mut captures = lock(&CAPTURES);
                 captures
                     .iter()
-                    .position(|it| *it == stream())
+                    .position(|captured| *captured == stream())
                     .map(|index| captures.swap_remove(index));
             }
             _ => {}
@@ -155,7 +164,7 @@ fn enter(kind: Kind, symbol: Option<&CStr>, call: &Call) -> Option<Turn> {
         }
         _ => None,
     };
-    // Once CUPTI is the program's, the exit may never be heard of.
+    // Once CUPTI is the program's, the agent may never hear of the exit, so it must hold no lock.
     let shared = DEVICES.read().unwrap_or_else(PoisonError::into_inner);
     shared.is_some().then(|| Turn::Beside {
         _shared: shared,
@@ -163,7 +172,7 @@ fn enter(kind: Kind, symbol: Option<&CStr>, call: &Call) -> Option<Turn> {
     })
 }
 
-/// An error is the reason for a loss.
+/// Takes the driver for this launch alone, and starts counting. An error is the reason for a loss.
 fn begin(symbol: &CStr, call: &Call) -> Result<Option<Turn>, &'static str> {
     let (number, kernel) = device_of(call.context)
         .zip(activity::kernel_site(symbol))
@@ -216,7 +225,8 @@ fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
             kernel,
             began,
         } => {
-            let (device, ended) = (devices.as_mut()?.get_mut(index)?, clock::pair());
+            let device = devices.as_mut()?.get_mut(index)?;
+            let ended = clock::pair();
             let counts = device.counter.as_mut()?.1.end().unwrap_or_else(|problem| {
                 // A launch that fails leaves nothing to decode, through no fault of the counters.
                 if !failed {
@@ -226,7 +236,7 @@ fn exit(turn: Turn, id: u32, failed: bool) -> Option<()> {
             });
             let ticks = counts
                 .as_ref()
-                .map(|it| (it.duration_ns / clock::ns_per_tick(began, ended)) as u64);
+                .map(|counts| (counts.duration_ns / clock::ns_per_tick(began, ended)) as u64);
             counted_ops::settle(
                 id,
                 ticks.map(|ticks| ended.ticks.0.saturating_sub(ticks)..ended.ticks.0),
@@ -255,12 +265,13 @@ impl Device {
         };
         let names: Vec<_> = metrics::request()
             .iter()
-            .flat_map(|it| &it.per_kernel)
+            .flat_map(|request| &request.per_kernel)
             .map(String::as_str)
             .collect();
         match chip(number).and_then(|chip| choose(&chip, number, Method::PerKernel, &names)) {
             Ok(metrics) => {
-                (device.ids, device.metrics) = (metrics.iter().map(define).collect(), metrics)
+                device.ids = metrics.iter().map(define).collect();
+                device.metrics = metrics;
             }
             Err(problem) => device.give_up(problem),
         }
@@ -282,10 +293,12 @@ impl Device {
 
     fn give_up(&mut self, problem: Problem) {
         report(self.number, "counted no further kernels", problem);
-        (self.counter, self.metrics) = (None, Vec::new());
+        self.counter = None;
+        self.metrics = Vec::new();
     }
 }
 
+/// Closes the counter of a context that is about to be destroyed.
 pub fn forget(context: Handle) {
     for device in exclusive().iter_mut().flatten() {
         device.counter.take_if(|(own, _)| *own == context.addr());

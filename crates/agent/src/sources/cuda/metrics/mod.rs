@@ -1,5 +1,6 @@
-//! Hardware metrics. A device's sampling starts with its first context, and its exact counts with the first kernel
-//! that is wanted. Whatever fails here is reported, and leaves the rest of the recording as it is.
+//! Hardware metrics. A device's sampling starts with its first context, and its exact counts with
+//! the first kernel that is wanted. Whatever fails here is reported, and leaves the rest of the
+//! recording as it is.
 
 pub mod counted_ops;
 pub mod dispatches;
@@ -18,6 +19,7 @@ use super::{CONNECTION, Connection};
 use crate::core::recorder;
 use crate::sources::shared::metrics;
 
+/// Asks CUPTI for the callbacks that the requested metrics need.
 pub fn enable(connection: &Connection) {
     let Some(request) = metrics::request() else {
         return;
@@ -30,6 +32,7 @@ pub fn enable(connection: &Connection) {
     }
 }
 
+/// Handles the creation or the end of a context.
 pub fn on_context(event: u32, context: Handle) -> Option<()> {
     let request = metrics::request()?;
     if event == CONTEXT_ENDING {
@@ -62,7 +65,7 @@ fn chip(device: u32) -> Result<Chip<'static>, Problem> {
     Chip::of_device(profiler.as_ref().map_err(Problem::clone)?, device)
 }
 
-/// Reports each name that cannot be had, and gives the rest.
+/// Reports each name that cannot be had, and returns the metrics for the rest.
 fn choose(
     chip: &Chip,
     device: u32,
@@ -89,7 +92,8 @@ fn define(metric: &Metric) -> MetricId {
     metrics::define(metric.definition())
 }
 
-/// A ratio of two counts that are both zero has no value.
+/// Pairs values with their metrics. It drops those that are not finite, such as a ratio of two
+/// counts that are both zero.
 fn with_ids(ids: &[MetricId], values: Vec<f64>) -> Vec<(MetricId, f64)> {
     ids.iter()
         .copied()
