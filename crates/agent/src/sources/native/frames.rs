@@ -5,24 +5,29 @@ use std::ptr;
 
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
-/// Of calls that have each ended in a tail call of the next, this many stay open. A later one takes the last one's
+/// The most calls in one chain of tail calls that stay open. A later one takes the last one's
 /// place, so a loop of tail calls needs no more room here than on the real stack.
 pub const MAX_TAIL_CALLS: usize = 8;
 const FIRST_BYTES: usize = 64 << 10;
 
+/// One open call.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Frame {
-    /// Its place on the stack. A callee's is lower than its caller's.
+    /// The call's place on the stack. A callee's is lower than its caller's.
     pub height: usize,
-    /// As a [`StoredSite`](crate::core::recorder::StoredSite) holds it; 0 for a call that is not being recorded.
+    /// The site as a `StoredSite` holds it, or 0 for a call that is not being recorded.
     pub site: u64,
-    /// For a call that a hook told of: the function, and where it called the hook.
+    /// The function's address, for a call that a hook told of.
     pub function: usize,
+    /// Where the function called the hook, for such a call.
     pub hook_call: usize,
 }
 
-/// A stack that grows, above [`MAX_TAIL_CALLS`] frames of the greatest height. It starts as zeros, with no memory.
+/// A growing stack of open calls. It starts as zeros, with no memory.
+///
+/// At its bottom lie [`MAX_TAIL_CALLS`] sentinels of the greatest height, so the gates can look
+/// that far down with no check of bounds.
 #[repr(C)]
 pub struct Frames {
     pub top: Cell<*mut Frame>,
@@ -36,7 +41,8 @@ impl Frames {
         self.last.get().addr() - self.base.get().addr() + size_of::<Frame>()
     }
 
-    /// Outermost first. No reference may outlive the next change.
+    /// Returns every frame, sentinels included, outermost first. No reference may outlive the next
+    /// change.
     #[inline(always)]
     fn all(&self) -> &[Frame] {
         if self.base.get().is_null() {
@@ -51,7 +57,7 @@ impl Frames {
         }
     }
 
-    /// Innermost first.
+    /// Iterates over the open calls, innermost first.
     #[inline(always)]
     pub fn open(&self) -> impl Iterator<Item = Frame> {
         self.all().iter().skip(MAX_TAIL_CALLS).rev().copied()
@@ -67,7 +73,8 @@ impl Frames {
     }
 
     fn grow(&self) -> rustix::io::Result<()> {
-        let (old, len) = (self.base.get(), self.all().len());
+        let old = self.base.get();
+        let len = self.all().len();
         let bytes = if old.is_null() {
             FIRST_BYTES
         } else {
@@ -93,12 +100,12 @@ impl Frames {
         Ok(())
     }
 
-    /// Does nothing without room.
+    /// Pushes a frame if there is room, and otherwise does nothing.
     #[inline(always)]
     pub fn push(&self, frame: Frame) {
         if self.has_room() {
             let top = self.top.get().wrapping_add(1);
-            // SAFETY: there is room.
+            // SAFETY: `top` is at most `last`, which lies within the mapping.
             unsafe { top.write(frame) };
             self.top.set(top);
         }

@@ -1,4 +1,5 @@
-//! Carries out a plan in a loaded object: trampolines in memory near it, and a jump to each from its function.
+//! Carries out a plan in a loaded object: trampolines in memory near it, and a jump to each from
+//! its function.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -17,45 +18,61 @@ use crate::hook::objects::Object;
 const PAGE: usize = 4096;
 /// How far a jump or an operand reaches.
 const REACH: usize = i32::MAX as usize;
-/// A trampoline begins with `push [rip - 14]` and `jmp [rip - 28]`, which read the two words before it: its
-/// function, and the entry gate. The moved instructions follow.
+/// A trampoline begins with `push [rip - 14]` and `jmp [rip - 28]`, which read the two words before
+/// it: its function, and the entry gate. The moved instructions follow.
 const PROLOGUE: [u8; 12] = [
     0xff, 0x35, 0xf2, 0xff, 0xff, 0xff, 0xff, 0x25, 0xe4, 0xff, 0xff, 0xff,
 ];
 const WORDS_BYTES: usize = 16;
+/// The opcodes of `jmp` with a displacement of 32 bits and of 8.
+const JUMP: u8 = 0xe9;
+const SHORT_JUMP: u8 = 0xeb;
 
+/// A patched function. The entry gate reads its first two fields.
 #[repr(C)]
 pub struct Function {
     pub site: StoredSite,
-    /// Its moved instructions.
+    /// The address of the function's moved instructions, in its trampoline.
     pub body: usize,
     pub address: usize,
     pub symbol: Box<[u8]>,
-    /// The bytes that have moved.
+    /// The original bytes of the instructions that have moved.
     original: Box<[u8]>,
 }
 
-/// The bounds of each object's trampolines, and its functions. An entry counts while its end is not 0.
-static AREAS: [([AtomicUsize; 2], AtomicPtr<Function>, AtomicUsize); 256] = [const {
-    (
-        [AtomicUsize::new(0), AtomicUsize::new(0)],
-        AtomicPtr::new(ptr::null_mut()),
-        AtomicUsize::new(0),
-    )
+/// One object's trampolines and its functions, in a form that a signal handler can read.
+struct Area {
+    start: AtomicUsize,
+    /// The end of the trampolines, or 0 if the entry is free.
+    end: AtomicUsize,
+    functions: AtomicPtr<Function>,
+    count: AtomicUsize,
+}
+
+static AREAS: [Area; 256] = [const {
+    Area {
+        start: AtomicUsize::new(0),
+        end: AtomicUsize::new(0),
+        functions: AtomicPtr::new(ptr::null_mut()),
+        count: AtomicUsize::new(0),
+    }
 }; _];
 
-/// For an address in a trampoline: its place in the function, which is exact up to the first branch, and how many
-/// bytes the trampoline has pushed.
+/// Maps an address in a trampoline to its place in the function, and to how many bytes the
+/// trampoline has pushed by then. The place is exact up to the first branch.
 pub fn original_of(address: usize) -> Option<(usize, usize)> {
     let mut areas = AREAS
         .iter()
-        .take_while(|([start, _], ..)| start.load(Acquire) != 0);
-    let (_, first, count) = areas
-        .find(|([start, end], ..)| address < end.load(Acquire) && address >= start.load(Acquire))?;
+        .take_while(|area| area.start.load(Acquire) != 0);
+    let area = areas
+        .find(|area| address < area.end.load(Acquire) && address >= area.start.load(Acquire))?;
     // SAFETY: a thread is in these trampolines, so their object is loaded, and its functions live.
-    let functions = unsafe { std::slice::from_raw_parts(first.load(Acquire), count.load(Acquire)) };
-    let function =
-        functions[..functions.partition_point(|it| it.body - PROLOGUE.len() <= address)].last()?;
+    let functions = unsafe {
+        std::slice::from_raw_parts(area.functions.load(Acquire), area.count.load(Acquire))
+    };
+    let function = functions
+        [..functions.partition_point(|function| function.body - PROLOGUE.len() <= address)]
+        .last()?;
     Some(match address.checked_sub(function.body) {
         Some(offset) => (function.address + offset.min(function.original.len()), 0),
         None => (
@@ -79,13 +96,15 @@ fn trampoline_bytes(patch: &Patch) -> usize {
     (WORDS_BYTES + PROLOGUE.len() + patch.moved.len()).next_multiple_of(16)
 }
 
+/// Encodes the displacement of a relative jump or operand.
 fn distance(from: usize, to: usize) -> Result<[u8; 4], Errno> {
     i32::try_from(to.wrapping_sub(from) as isize)
         .map(i32::to_le_bytes)
         .map_err(|_| Errno::RANGE)
 }
 
-/// False where a debugger, a relocation or an earlier plan has been at work.
+/// Whether the loaded code is what the patch expects. It is not where a debugger, a relocation or
+/// an earlier plan has been at work.
 pub fn fits(patch: &Patch, object: &Object) -> bool {
     let holds = |address: u64, bytes| {
         let loaded = object.rest_of_segment(object.bias().wrapping_add(address as usize));
@@ -95,20 +114,24 @@ pub fn fits(patch: &Patch, object: &Object) -> bool {
         && patch
             .springboard
             .iter()
-            .all(|it| holds(it.address, &it.original))
+            .all(|springboard| holds(springboard.address, &springboard.original))
 }
 
 impl Patches {
-    /// Each patch must [fit](fits), and none of the object's code may be running. On failure it is unchanged.
+    /// Builds the trampolines, and writes a jump to each over the start of its function. A function
+    /// that is too short for that gets a short jump to a springboard nearby.
+    ///
+    /// Each patch must [fit](fits), and none of the object's code may be running. On failure the
+    /// code is unchanged.
     pub fn apply(patches: &[Patch], object: &Object) -> Result<Self, Errno> {
         let bias = object.bias();
         let targets = patches.iter().flat_map(|patch| {
             patch
                 .references
                 .iter()
-                .map(|it| it.target)
+                .map(|reference| reference.target)
                 .chain([patch.address])
-                .map(|it| bias.wrapping_add(it as usize))
+                .map(|address| bias.wrapping_add(address as usize))
         });
         let reached = targets.clone().min().unwrap_or(bias)..targets.max().unwrap_or(bias) + PAGE;
         let trampolines = map_near(
@@ -137,15 +160,18 @@ impl Patches {
         let mut writes = Vec::new();
         for (patch, function) in patches.iter().zip(&this.functions) {
             write_trampoline(patch, function, bias)?;
-            let at = patch.springboard.as_ref().map_or(function.address, |it| {
-                bias.wrapping_add(it.address as usize)
-            });
-            let to_trampoline = distance(at + JUMP_BYTES, function.body - PROLOGUE.len())?;
-            writes.push((at, [&[0xe9], &to_trampoline[..]].concat()));
-            if at != function.address {
+            let jump_at = patch
+                .springboard
+                .as_ref()
+                .map_or(function.address, |springboard| {
+                    bias.wrapping_add(springboard.address as usize)
+                });
+            let to_trampoline = distance(jump_at + JUMP_BYTES, function.body - PROLOGUE.len())?;
+            writes.push((jump_at, [&[JUMP], &to_trampoline[..]].concat()));
+            if jump_at != function.address {
                 writes.push((
                     function.address,
-                    vec![0xeb, distance(function.address + 2, at)?[0]],
+                    vec![SHORT_JUMP, distance(function.address + 2, jump_at)?[0]],
                 ));
             }
         }
@@ -154,9 +180,10 @@ impl Patches {
 
         let segments = object
             .code_segments()
-            .filter(|code| writes.iter().any(|(at, _)| code.contains(at)));
+            .filter(|code| writes.iter().any(|(jump_at, _)| code.contains(jump_at)));
         let segments: Vec<_> = segments.collect();
-        let is_in_code = |(at, _): &(usize, _)| segments.iter().any(|code| code.contains(at));
+        let is_in_code =
+            |(jump_at, _): &(usize, _)| segments.iter().any(|code| code.contains(jump_at));
         let opened = writes
             .iter()
             .all(is_in_code)
@@ -167,9 +194,10 @@ impl Patches {
                     .iter()
                     .try_for_each(|code| protect(code, executable | MprotectFlags::WRITE))
             });
-        for (at, bytes) in writes.iter().filter(|_| opened.is_ok()) {
-            // SAFETY: the bytes are the object's code, which is writable now, and the plan says that they may go.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), *at as *mut u8, bytes.len()) };
+        for (jump_at, bytes) in writes.iter().filter(|_| opened.is_ok()) {
+            // SAFETY: the bytes are the object's code, which is writable now, and the plan says
+            // that they may go.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), *jump_at as *mut u8, bytes.len()) };
         }
         for code in segments
             .iter()
@@ -177,18 +205,18 @@ impl Patches {
         {
             let _ = protect(code, executable);
         }
-        if let Some(([start, end], first, count)) =
-            AREAS.iter().find(|([_, end], ..)| end.load(Acquire) == 0)
-        {
-            first.store(this.functions.as_ptr().cast_mut(), Release);
-            count.store(this.functions.len(), Release);
-            start.store(this.trampolines.start, Release);
-            end.store(this.trampolines.end, Release);
+        if let Some(area) = AREAS.iter().find(|area| area.end.load(Acquire) == 0) {
+            area.functions
+                .store(this.functions.as_ptr().cast_mut(), Release);
+            area.count.store(this.functions.len(), Release);
+            area.start.store(this.trampolines.start, Release);
+            area.end.store(this.trampolines.end, Release);
         }
         opened.map(|()| this)
     }
 
-    /// False for a library that has been unloaded, and then loaded again at the same place.
+    /// Whether the object still has these patches. It has not if it has been unloaded, and then
+    /// loaded again at the same place.
     pub fn are_in(&self, object: &Object) -> bool {
         const BREAKPOINT: u8 = 0xcc;
         self.functions.iter().any(|function| {
@@ -211,10 +239,10 @@ impl Patches {
 
 impl Drop for Patches {
     fn drop(&mut self) {
-        let mut ends = AREAS.iter().map(|([_, end], ..)| end);
+        let mut ends = AREAS.iter().map(|area| &area.end);
         ends.find(|end| end.load(Acquire) == self.trampolines.end)
             .inspect(|end| end.store(0, Release));
-        // SAFETY: nothing jumps there, or nothing any more.
+        // SAFETY: the object is unloaded or was never patched, so nothing jumps to the trampolines.
         let _ = unsafe {
             mm::munmap(
                 self.trampolines.start as *mut c_void,
@@ -245,7 +273,8 @@ fn write_trampoline(patch: &Patch, function: &Function, bias: usize) -> Result<(
     ]
     .concat();
     let start = function.body - PROLOGUE.len() - WORDS_BYTES;
-    // SAFETY: this is the room that was set aside for the function, in a mapping that is still writable.
+    // SAFETY: this is the room that was set aside for the function, in a mapping that is still
+    // writable.
     unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start as *mut u8, bytes.len()) };
     Ok(())
 }
@@ -256,7 +285,8 @@ fn protect(range: &Range<usize>, protection: MprotectFlags) -> Result<(), Errno>
     unsafe { mm::mprotect(start as *mut c_void, range.end - start, protection) }
 }
 
-/// Tries below the object before above it, where a program's heap grows.
+/// Maps memory from which a jump can reach all of `reached`. It tries below the object before above
+/// it, where a program's heap grows.
 fn map_near(
     object_start: usize,
     reached: Range<usize>,

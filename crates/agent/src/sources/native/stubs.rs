@@ -1,8 +1,9 @@
-//! The stubs that patched functions return through: one for each place that has called one, kept for ever.
+//! The stubs that patched functions return through: one for each place that has called one, kept
+//! for ever.
 //!
-//! A stub calls the function, so the processor's prediction of returns stays right. It then pushes the real
-//! return address and jumps to the exit gate. The stubs are part of the agent's own code, so every unwinder finds
-//! the one entry that describes them all.
+//! A stub calls the function, so the processor's prediction of returns stays right. It then pushes
+//! the real return address and jumps to the exit gate. The stubs are part of the agent's own code,
+//! so every unwinder finds the one entry that describes them all.
 
 use std::arch::global_asm;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,7 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 pub const COUNT: usize = 1 << 17;
 pub const STUB_BYTES: usize = 16;
 pub const HASH_FACTOR: usize = 0x9e37;
-/// A search runs on past the last place at which one may begin, and ends at the very last, which stays free.
+/// The stubs beyond `COUNT`. A search runs on past the last place at which one may begin, and ends
+/// at the very last stub, which stays free.
 const SPARE: usize = 256;
 pub const POOL_BYTES: usize = (COUNT + SPARE) * STUB_BYTES;
 
@@ -25,11 +27,13 @@ global_asm!(
     ".pushsection .text.lanescope_stubs,\"ax\",@progbits",
     ".balign 16",
     ".cfi_startproc simple",
-    // Unwinders tell frames apart by this address, and a stub has no stack of its own. So it is one that no
-    // frame can have, and the stack pointer is given apart: rsp + (rip & 8), since the push ends at byte 10.
+    // Unwinders tell frames apart by this address, and a stub has no stack of its own. So it is one
+    // that no frame can have, and the stack pointer is given apart: rsp + (rip & 8), since the push
+    // ends at byte 10.
     ".cfi_def_cfa rsp, 4",
     ".cfi_escape 0x16, 7, 7, 0x77, 0, 0x80, 0, 0x38, 0x1a, 0x22",
-    // The return address is what the push reads: with stub = rip & -16, *(stub + 10 + *(u32 *)(stub + 6)).
+    // The return address is what the push reads: with stub = rip & -16, *(stub + 10 + *(u32 *)(stub
+    // + 6)).
     ".cfi_escape 0x16, 16, 15, 0x80, 0, 0x09, 0xf0, 0x1a, 0x12, 0x23, 6, 0x94, 4, 0x22, 0x23, 10, 0x06, 0x96",
     // Unwinders look up the byte before an address.
     ".fill 16, 1, 0xcc",
@@ -59,19 +63,21 @@ pub fn is_stub(address: usize) -> bool {
     address.wrapping_sub(first_stub()) < POOL_BYTES
 }
 
-/// What a stub has put on the stack by the time that it is at `address`.
+/// Returns how many bytes a stub has pushed by the time that it is at `address`: none before its
+/// `push`, and a word after.
 pub fn pushed_bytes(address: usize) -> usize {
     address & 8
 }
 
-/// Where a return to `address` leads in the program. Safe in a signal handler.
+/// Returns where a return to `address` leads in the program. This is safe in a signal handler.
 pub fn real_return_address(address: usize) -> usize {
     RETURN_ADDRESSES
         .get(address.wrapping_sub(first_stub()) / STUB_BYTES)
         .map_or(address, |real| real.load(Relaxed))
 }
 
-/// `None` once most stubs are taken. The entry gate searches in the same way.
+/// Returns the stub for a return address, or `None` if it has none and most stubs are taken. The
+/// entry gate searches in the same way.
 pub fn find_or_take(return_address: usize) -> Option<usize> {
     static TAKEN: AtomicUsize = AtomicUsize::new(0);
     // Calls that lie close together get stubs that do, which spares the caches. A call takes five
