@@ -81,7 +81,7 @@ enum Python {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Api {
-    /// Those that launch, copy, allocate, compile or wait
+    /// The calls that launch, copy, allocate, compile or wait
     Work,
     /// Every call
     All,

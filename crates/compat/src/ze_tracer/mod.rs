@@ -51,7 +51,7 @@ struct Arguments {
     /// Sum up the device time of each kernel and transfer
     #[arg(short, long)]
     device_timing: bool,
-    /// The same, by SIMD width, group count and size, and bytes
+    /// Sum up the device time by SIMD width, group count and size, and bytes
     #[arg(short = 'v', long)]
     device_timing_verbose: bool,
     /// Sum up the append, submit and execute intervals

@@ -17,7 +17,7 @@ __attribute__((weak)) void lanescope_resume_thread(void);
 
 static rocprofsys_user_callbacks_t callbacks;
 
-/* They become arguments of the innermost open region. */
+/* The annotations become arguments of the innermost open region. */
 static void annotate(const rocprofsys_annotation_t *annotations, size_t count) {
     for (size_t index = 0; annotations && index < count; index++) {
         const char *name = annotations[index].name;

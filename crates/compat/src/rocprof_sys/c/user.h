@@ -45,7 +45,7 @@ typedef struct rocprofsys_annotation {
     void *value;
 } rocprofsys_annotation_t;
 
-/* For the whole process, and for the calling thread. */
+/* Start and stop the recording, for the whole process or for the calling thread. */
 int rocprofsys_user_start_trace(void);
 int rocprofsys_user_stop_trace(void);
 int rocprofsys_user_start_thread_trace(void);
@@ -57,7 +57,7 @@ int rocprofsys_user_pop_region(const char *name);
 int rocprofsys_user_push_annotated_region(const char *name, rocprofsys_annotation_t *annotations, size_t count);
 int rocprofsys_user_pop_annotated_region(const char *name, rocprofsys_annotation_t *annotations, size_t count);
 
-/* A mark, which is a throughput point. */
+/* Records a mark, which is also a throughput point. */
 int rocprofsys_user_progress(const char *name);
 int rocprofsys_user_annotated_progress(const char *name, rocprofsys_annotation_t *annotations, size_t count);
 

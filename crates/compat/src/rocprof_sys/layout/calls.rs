@@ -39,7 +39,7 @@ pub enum Lane {
 #[derive(Serialize, Deserialize)]
 pub struct Facts {
     pub correlation: Option<u64>,
-    /// As JSON.
+    /// The call's arguments, as JSON.
     arguments: Option<String>,
 }
 

@@ -7,7 +7,7 @@ import sys
 
 
 def interpreter() -> list[str]:
-    """This one, with its own options."""
+    """Returns the command that starts this interpreter with the same options."""
     with open("/proc/self/cmdline", "rb") as file:
         words = [os.fsdecode(word) for word in file.read().split(b"\0")[1:-1]]
     options = words[: len(words) - len(sys.argv[1:])]

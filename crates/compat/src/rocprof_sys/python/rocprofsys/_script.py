@@ -17,7 +17,7 @@ def compiled(path: str) -> CodeType:
 def run(start: str, setup: str, script: str, *arguments: str) -> None:
     package = os.path.dirname(os.path.realpath(__file__))
     has_script_folder = sys.path[0] == package
-    # Ours, even where AMD's is installed.
+    # This makes the import find our package, even where AMD's is installed.
     sys.path[:has_script_folder] = [os.path.dirname(package)]
     from rocprofsys import initialize, noprofile, profile
 
@@ -37,7 +37,7 @@ def run(start: str, setup: str, script: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    # It is about to lose its place in `sys.modules`.
+    # This module is about to lose its place in `sys.modules`, so it is kept alive here.
     this_module = sys.modules["__main__"]
     try:
         run(*sys.argv[1:])

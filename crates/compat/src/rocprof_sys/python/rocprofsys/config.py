@@ -52,7 +52,7 @@ class RocprofsysConfig:
         return os.pathsep.join(str(part) for part in parts if part)
 
     def get_target_executable(self, name: str) -> Path:
-        """A path as it is, or a name among the examples, the commands, or on PATH."""
+        """Finds a program by its path, or by its name among the examples, the commands or on PATH."""
         examples = self.rocprofsys_examples_dir
         folders = (
             examples,
@@ -86,7 +86,7 @@ class RocprofsysConfig:
 
 
 def _rocm() -> tuple[Path | None, tuple[int, int, int] | None]:
-    """Its folder and its version."""
+    """Finds ROCm's folder and its version."""
     places = [os.environ.get("ROCM_PATH"), "/opt/rocm", "/usr/local/rocm"]
     folder = next((Path(place).resolve() for place in places if place and os.path.isdir(place)), None)
     files = [folder / name for name in (".info/version", "share/rocm/version")] if folder else []
@@ -130,13 +130,13 @@ def _discover(root: Path, examples: Path, output_dir: Path | None, is_installed:
 def discover_install_config(
     install_dir: Path | None = None, output_dir: Path | None = None
 ) -> RocprofsysConfig:
-    """For the given folder, or ROCPROFSYS_INSTALL_DIR, or the stand-ins that this package is among."""
+    """Describes the given folder, or ROCPROFSYS_INSTALL_DIR, or the stand-ins around this package."""
     root = Path(install_dir or os.environ.get("ROCPROFSYS_INSTALL_DIR") or _STAND_INS).resolve()
     return _discover(root, root / "share/rocprofiler-systems/examples", output_dir, is_installed=True)
 
 
 def discover_build_config(build_dir: Path | None = None, output_dir: Path | None = None) -> RocprofsysConfig:
-    """For the folder of the programs under test, or ROCPROFSYS_BUILD_DIR. With neither, as installed."""
+    """Describes the test programs' folder, or ROCPROFSYS_BUILD_DIR, or else the installation."""
     given = build_dir or os.environ.get("ROCPROFSYS_BUILD_DIR")
     if not given or os.environ.get("ROCPROFSYS_INSTALL_DIR"):
         return discover_install_config(output_dir=output_dir)

@@ -48,7 +48,7 @@ def _categories(architecture: str, gpus: list[testing.Gpu]) -> list[str]:
         return ["nvidia"]
     if not architecture.startswith("gfx") and (present or testing.gpu_family(architecture) != "unknown"):
         return ["intel"]
-    # An MI300A is of two.
+    # An MI300A has two categories.
     families = [testing.gpu_family(architecture), *(gpu.family for gpu in present)]
     return list(dict.fromkeys(_CATEGORIES[family] for family in families))
 
@@ -69,7 +69,7 @@ def get_rocminfo(rocm_path: Path | None = None) -> Path | None:
 
 
 def get_offload_extractor(rocm_path: Path | None = None) -> tuple[Path | None, bool | None]:
-    """A recent llvm-objdump, or else roc-obj-ls; and whether llvm-objdump is too old, if there is one."""
+    """Finds a recent llvm-objdump or else roc-obj-ls, and says whether llvm-objdump is too old."""
     given = Path(os.environ.get("ROCM_LLVM_OBJDUMP", os.devnull))
     named = next((path for path in (given, given / "llvm-objdump") if path.is_file()), None)
     tool, is_too_old = named or testing.find_tool("llvm-objdump", *_roots(rocm_path)), None

@@ -27,7 +27,7 @@ _is_initialized = _is_finalized = False
 
 
 def _enter(records: bool | None) -> None:
-    """None changes nothing. Nothing is recorded anywhere within a `noprofile`."""
+    """Opens a block. `records` of None changes nothing, and nothing records within a `noprofile`."""
     if functions := agent():
         blocks = _thread.blocks
         was_on, is_barred = functions.is_tracing(True), records is False or bool(blocks and blocks[-1][1])
@@ -72,7 +72,7 @@ class Profiler(_Block):
 
     @staticmethod
     def condition(functor: Callable[[], object]) -> None:
-        """From now on a block records only if this gives true."""
+        """Makes each later block record only if `functor` returns true."""
         Profiler._condition = functor
 
     @staticmethod
@@ -102,7 +102,7 @@ profile, noprofile = Profiler, FakeProfiler
 
 
 def initialize(command: object = None) -> None:
-    """The recording began with the process."""
+    """Only notes the call, since the recording began with the process."""
     global _is_initialized
     _is_initialized = True
 

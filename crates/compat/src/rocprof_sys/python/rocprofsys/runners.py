@@ -56,7 +56,7 @@ class TestResult:
         return min(self.output_dir.glob(pattern), default=None)
 
     def cleanup(self, keep_on_failure: bool = True) -> None:
-        """Like the other ways to clean up, it does nothing unless ROCPROFSYS_KEEP_TEST_OUTPUT is 0."""
+        """Removes outputs if ROCPROFSYS_KEEP_TEST_OUTPUT is 0, as the other ways to clean up do."""
         if not _keeps_output() and (self.success or not keep_on_failure):
             self.cleanup_instrumented_binaries()
             shutil.rmtree(self.output_dir, ignore_errors=True)
@@ -104,7 +104,7 @@ class BaseRunner(ABC):
 
 
 class BaselineRunner(BaseRunner):
-    """The program by itself, or `command` in its place."""
+    """Runs the program by itself, or `command` in its place."""
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ def pop_region(label: str) -> None:
 
 
 class Region:
-    """A decorator and a context manager."""
+    """Marks a region, as a decorator or as a context manager."""
 
     def __init__(self, label: str) -> None:
         self._label = label

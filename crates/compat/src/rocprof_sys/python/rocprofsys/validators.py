@@ -61,7 +61,7 @@ def _result(validation: testing.Validation, lists_calls: bool = False) -> Valida
 def _expected(
     labels: list[str], counts: list[int] | None, depths: list[int] | None
 ) -> list[testing.Calls] | None:
-    """None if the lists are uneven. One that is left out matches anything."""
+    """Zips the lists, or returns None if they are uneven. A list that is left out matches anything."""
     if any(given and len(given) != len(labels) for given in (counts, depths)):
         return None
     return [
@@ -71,7 +71,7 @@ def _expected(
 
 
 def _lanescope() -> str:
-    """The command behind the stand-ins that this package is among, if there is no other."""
+    """Finds the lanescope command, or else the one behind the stand-ins around this package."""
     try:
         return find()
     except Error:
@@ -84,7 +84,7 @@ def validate_regex(
     fail_regex: list[str] | None = None,
     use_abort_fail_regex: bool = True,
 ) -> ValidationResult:
-    """It does not look at the exit status."""
+    """Checks the output against the patterns, whatever the exit status."""
     forbidden = [*(fail_regex or []), *(ROCPROFSYS_ABORT_FAIL_REGEX if use_abort_fail_regex else [])]
     return _result(testing.check_output(test_result.test_output, pass_regex or [], forbidden))
 
@@ -126,7 +126,7 @@ def validate_perfetto_trace(
 def validate_rocpd_database(
     db_path: Path, tests_dir: Path | None = None, rules_files: list[Path] | None = None, timeout: int = 60
 ) -> ValidationResult:
-    """With no rules it asks for kernels and regions, as AMD's default rules do."""
+    """Checks a rocpd database. With no rules it asks for kernels and regions, as AMD's defaults do."""
     if rules_files:
         return _result(testing.check_rocpd(db_path, *rules_files))
     return _result(testing.check_rocpd(db_path, sound_rules(least_kernels=1, least_regions=1)))

@@ -22,7 +22,7 @@ __all__ = [
     "version_info",
 ]
 
-# Of the interface that this follows. No ROCm and no compiler stand behind it.
+# The version is that of the interface which this follows. No ROCm or compiler stands behind it.
 version_info: dict[str, str | int] = {
     "version": "1.0.0",
     "major": 1,

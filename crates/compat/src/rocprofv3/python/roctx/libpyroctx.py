@@ -6,7 +6,7 @@ import ctypes
 import os
 from typing import Any
 
-# They are called with the GIL held, which is quicker for calls this short.
+# The functions are called with the GIL held, which is quicker for calls this short.
 _library = ctypes.PyDLL(
     os.path.join(os.path.dirname(os.path.realpath(__file__)), "../../lib/librocprofiler-sdk-roctx.so.1")
 )

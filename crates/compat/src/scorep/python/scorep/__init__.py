@@ -4,5 +4,5 @@ from . import instrumenter, user
 
 __all__ = ["instrumenter", "user"]
 
-# That of the bindings whose interface this follows.
+# The version is that of the bindings whose interface this follows.
 __version__ = "4.5.1"

@@ -7,7 +7,7 @@ import sys
 
 
 def runner() -> list[str]:
-    """This interpreter's own command line, with the runner for the module."""
+    """Returns this interpreter's own command line, with the runner in place of the module."""
     with open("/proc/self/cmdline", "rb") as file:
         words = [os.fsdecode(word) for word in file.read().split(b"\0")[1:-1]]
     options = words[: len(words) - len(sys.argv[1:])]

@@ -18,7 +18,7 @@ def compiled(path: str) -> CodeType:
 
 
 def show_only_the_programs_frames() -> None:
-    """For the exception that is about to end the interpreter."""
+    """Hides this runner's frames from the traceback that is about to end the interpreter."""
     hook, own = sys.excepthook, (globals(), vars(runpy))
 
     def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -56,14 +56,14 @@ def run(start: str, instrumenter_file: str, form: str, program: str, *arguments:
         if code:
             exec(code, vars(main))
         else:
-            # What `python -m` itself calls, so that the module's spec and the errors are the same.
+            # This is what `python -m` itself calls, so the module's spec and the errors are the same.
             vars(runpy)["_run_module_as_main"](program)
     finally:
         instrumenter.unregister()
 
 
 if __name__ == "__main__":
-    # It is about to lose its place in `sys.modules`.
+    # This module is about to lose its place in `sys.modules`, so it is kept alive here.
     this_module = sys.modules["__main__"]
     try:
         run(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Kept for the scripts that call it."""
+"""A helper of the original package, which scripts call."""
 
 import os
 

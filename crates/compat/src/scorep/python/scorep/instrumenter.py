@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Instrumenter:
-    """With no measurement under way, or with the type `dummy`, it does nothing."""
+    """Switches tracing. It does nothing with no measurement under way, or with the type `dummy`."""
 
     def register(self) -> None:
         if agent:
@@ -50,7 +50,7 @@ class _Switch:
 
     def __init__(self, region_name: str = "") -> None:
         self.region_name = region_name
-        # By thread: the region's token, for each use that changed the state.
+        # For each thread, the region's token of each use that changed the state.
         self._uses: dict[int, list[int | None]] = {}
 
     def _enter(self, file: str, line: int) -> int | None:

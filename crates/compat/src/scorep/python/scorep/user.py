@@ -85,13 +85,13 @@ class region:
 
 
 def instrument_function(fun: Function, instrumenter_fun: Callable[[], Any] = region) -> Function:
-    """`fun`, under `region`, or under `scorep.instrumenter.enable` or `disable`."""
+    """Wraps `fun` in `region`, or in `scorep.instrumenter.enable` or `disable`."""
     wrapped: Function = instrumenter_fun()(fun)
     return wrapped
 
 
 def instrument_module(module: ModuleType, instrumenter_fun: Callable[[], Any] = region) -> None:
-    """Does that in place to each plain function among the module's attributes."""
+    """Replaces each plain function among the module's attributes with its instrumented form."""
     for name, value in list(vars(module).items()):
         if isinstance(value, FunctionType):
             setattr(module, name, instrument_function(value, instrumenter_fun))
