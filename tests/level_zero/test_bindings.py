@@ -129,6 +129,8 @@ def test_level_zero_tables_have_just_the_slots_of_version_1_4():
 
 
 def test_opencl_functions_have_their_slots(tmp_path):
-    slots = re.findall(r"(\d+) (cl\w+)\(", (ROOT / "crates/agent/src/sources/opencl/generated.rs").read_text())
+    slots = re.findall(
+        r"(\d+) (cl\w+)\(", (ROOT / "crates/agent/src/sources/opencl/generated.rs").read_text()
+    )
     offsets = [f"offsetof(cl_icd_dispatch, {name}) / sizeof(void *)" for _, name in slots]
     assert printed_by_c(tmp_path, ["CL/cl_icd.h"], offsets) == [slot for slot, _ in slots]

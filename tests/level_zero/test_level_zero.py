@@ -102,7 +102,9 @@ def test_random_programs_lose_only_what_is_counted_and_misplace_nothing(record, 
     assert_at_true_times(ops, truth)
     lost = run.rows("SELECT reason LIKE '%reset, reused or destroyed%', count FROM losses")
     assert lost == ([(1, len(truth) - len(ops))] if len(truth) > len(ops) else [])
-    assert len(ops) == len(truth) or has_copy_engine
+    missing = Counter(map(identity, truth)) - Counter(map(identity, ops))
+    reset_by_a_copy_engine = Counter(run.stdout.split())
+    assert Counter(name for _, name, _, _ in missing.elements()) <= reset_by_a_copy_engine
 
 
 def test_threads_queues_and_tiles_each_have_their_own_clock(compare):

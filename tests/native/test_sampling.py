@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shutil
 import subprocess
 
@@ -356,6 +357,21 @@ def test_the_program_does_not_notice(sample, unsuspecting, case):
     assert run.losses() == []
 
 
-def test_a_thread_that_shuts_out_the_signal_is_sampled_without_it_or_is_a_loss(sample, unsuspecting):
-    run = sample(unsuspecting, "blocked_raw")
-    assert within(run, "work") > 800 or "blocked signal 33" in run.losses()[0]
+@pytest.mark.parametrize("ticks", ["timer", "perf signals", "perf copies"])
+def test_a_thread_that_blocks_the_signal_is_sampled_only_if_the_kernel_copies_its_stack(
+    record, forbid_perf, unsuspecting, ticks
+):
+    """The thread works for 300 ms, blocks every signal, and works for 800 ms more."""
+    options = {
+        "timer": ["--sample", forbid_perf, "error"],
+        "perf signals": ["--sample=2000"],  # Stacks are not copied at so high a rate.
+        "perf copies": ["--sample"],
+    }
+    run = record(*options[ticks], unsuspecting, "blocked_raw")
+    lockable_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    machine_can_copy = "a timer samples" not in run.stderr and not 0 <= lockable_bytes < 1 << 20
+    if ticks == "perf copies" and machine_can_copy:
+        assert (within(run, "work"), run.losses()) == (about(1100), [])
+    else:
+        assert within(run, "work") == about(300)
+        assert run.losses() == ["a thread was not sampled while it blocked signal 33 by a raw system call"]

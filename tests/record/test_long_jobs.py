@@ -1,14 +1,14 @@
 """`--keep`, `--max-size`, `--throttle`, and steering from another shell."""
 
+import contextlib
 import ctypes
 import os
 import shutil
 import signal
-import subprocess
 import time
 
 import pytest
-from support.harness import LANESCOPE, PYTHON, TESTS, Job, Run, lanescope, line_of, wait_until
+from support.harness import PYTHON, TESTS, Job, Run, lanescope, line_of, wait_until
 
 PROGRAMS = TESTS / "record/programs"
 LONG = PROGRAMS / "long_job.py"
@@ -30,14 +30,11 @@ def finish(job):
     return int(job.read_line())
 
 
-def disk_bytes(run):
-    total = 0
+def file_sizes(run):
+    """A live run may delete a file between the listing and the look at it."""
     for path in run.path.rglob("*.*"):
-        try:
-            total += path.stat().st_size
-        except FileNotFoundError:
-            continue
-    return total
+        with contextlib.suppress(FileNotFoundError):
+            yield path.stat().st_size
 
 
 def snapshot(run):
@@ -95,6 +92,7 @@ def test_a_short_run_under_keep_is_whole(record):
 
 def test_a_hung_process_keeps_what_led_up_to_it(tmp_path):
     with Job(tmp_path / "run", "--keep=500ms", PYTHON, LONG, 1) as job:
+        tell(job, "hello")
         time.sleep(1.5)
         tell(job, "hang")
         time.sleep(2)
@@ -116,11 +114,21 @@ def test_children_that_have_ended_leave_the_window_too(tmp_path):
 
 
 def test_a_script_whose_commands_record_nothing_stays_within_its_size(tmp_path):
-    with Job(
-        tmp_path / "run", "--max-size=1MB", "bash", "-c", "for _ in {1..600}; do /bin/true; done; echo; read"
-    ) as job:
+    """Each command leaves a tiny file that takes a whole block, so 600 of them would need 2.4 MB."""
+
+    def blocks_bytes():
+        return sum(-(-size // 4096) * 4096 for size in file_sizes(job.run))
+
+    script = "for _ in {1..600}; do /bin/true; done; /bin/echo; read; exit 0"
+    with Job(tmp_path / "run", "--max-size=1MB", "bash", "-c", script) as job:
         job.read_line()
-        wait_until(lambda: len(list(job.run.path.glob("*.lane"))) <= 1e6 / 4096)
+        wait_until(lambda: blocks_bytes() <= 1e6)
+        job.process.stdin.close()
+        assert job.process.wait() == 0
+    assert 0.25e6 < blocks_bytes() <= 1e6
+    commands = job.run.column("SELECT command FROM processes ORDER BY start_ns")
+    assert (commands[0].split()[0], commands[-2:]) == ("bash", ["/bin/true", "/bin/echo"])
+    assert job.run.column("SELECT code FROM losses") == ["window"]
 
 
 def test_the_parts_of_many_children_are_found_with_few_listings(record):
@@ -134,6 +142,7 @@ def test_the_parts_of_many_children_are_found_with_few_listings(record):
 
 def test_a_pause_holds_on_to_the_window(tmp_path):
     with Job(tmp_path / "run", "--keep=500ms", PYTHON, LONG, 1) as job:
+        tell(job, "hello")
         time.sleep(1)
         lanescope("pause", job.run.path)
         before = job.run.calls("tiny")
@@ -145,7 +154,8 @@ def test_a_pause_holds_on_to_the_window(tmp_path):
 def test_resume_reaches_a_process_whose_threads_come_and_go(build, tmp_path):
     with Job(tmp_path / "run", "--paused", build(PROGRAMS / "short_threads.c")) as job:
         job.read_line()
-        subprocess.run([LANESCOPE, "resume", job.run.path])
+        assert job.run.calls("here") == 0
+        assert lanescope("resume", job.run.path).stderr == "Recording is on in 1 process.\n"
         wait_until(lambda: job.run.calls("here") > 0)
 
 
@@ -160,7 +170,7 @@ def test_max_size_holds_at_full_rate(tmp_path):
     with Job(tmp_path / "run", "--max-size=2MB", PYTHON, LONG, 100_000) as job:
         sizes = []
         while tell(job, "count") < 100:
-            sizes.append(disk_bytes(job.run))
+            sizes.append(sum(file_sizes(job.run)))
         copy = snapshot(job.run)
         finish(job)
     assert 1e6 < max(sizes) <= 2e6

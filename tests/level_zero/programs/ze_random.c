@@ -1,12 +1,20 @@
 /* A random but valid program: ze_random SEED WITH_COPY_ENGINE. Each submission waits for the one before, and an
- * event is signalled only when it is reset. Every kernel has its own name, and every fill its own size. */
+ * event is signalled only when it is reset. Every kernel has its own name, and every fill its own size.
+ * It prints the name of a kernel each time that a copy engine overwrites its event. Only those may go untimed. */
 #include "ze_common.h"
 
 enum { EVENTS = 4, IMMEDIATES = 4, RECORDED = 6, STEPS = 150 };
 enum state { UNTOUCHED = -1, RESET, SIGNALLED };
 
+/* What a list does to events, in order: `kernel` is the number of the kernel that signals one, or else 0. */
+struct uses {
+    int count;
+    struct { int event, kernel; } list[8];
+};
+
 struct recorded {
     List list;
+    struct uses uses;
     int ordinal, needs_reset[EVENTS];
     enum state leaves[EVENTS];
 };
@@ -17,6 +25,8 @@ static int is_counter_based[EVENTS], has_copy_engine;
 static struct recorded recorded[RECORDED];
 static Queue queues[2];
 static void *memory;
+/* For each event, the kernel whose timestamps it holds, or 0. */
+static int holders[EVENTS];
 
 static int below(int limit) { return rand() % limit; }
 
@@ -27,17 +37,33 @@ static void make_event(int i) {
     states[i] = RESET;
 }
 
-static void append_op(List list, int ordinal, Event signal) {
+static void add_use(struct uses *uses, int event, int kernel) {
+    uses->list[uses->count].event = event;
+    uses->list[uses->count++].kernel = kernel;
+}
+
+static void note_submitted(const struct uses *uses, int ordinal) {
+    for (int i = 0; i < uses->count; i++) {
+        int *holder = &holders[uses->list[i].event];
+        if (*holder && ordinal != COMPUTE) printf("k%d\n", *holder);
+        *holder = uses->list[i].kernel;
+    }
+}
+
+/* Returns the number of the kernel, or 0 for a fill. */
+static int append_op(List list, int ordinal, Event signal) {
     static int count;
     char name[16];
     sprintf(name, "k%d", ++count);
     if (ordinal == COMPUTE) launch(list, name, signal, NULL);
     else OK(zeCommandListAppendMemoryFill(list, memory, "a", 1, 100000 + count, signal, 0, NULL));
+    return ordinal == COMPUTE ? count : 0;
 }
 
-static void append_some(List list, int ordinal, int is_in_order, enum state *known, int *needs_reset) {
+static struct uses append_some(List list, int ordinal, int is_in_order, enum state *known, int *needs_reset) {
+    struct uses uses = {0};
     for (int left = 1 + below(4); left--;) {
-        int i = below(EVENTS), choice = below(10);
+        int i = below(EVENTS), choice = below(10), kernel = 0;
         if (choice < 2 || (is_counter_based[i] && !is_in_order)) {
             append_op(list, ordinal, NULL);
             continue;
@@ -45,6 +71,7 @@ static void append_some(List list, int ordinal, int is_in_order, enum state *kno
         if (!is_counter_based[i] && (known[i] == SIGNALLED || (known[i] == UNTOUCHED && below(2)))) {
             OK(zeCommandListAppendBarrier(list, NULL, 0, NULL));
             OK(zeCommandListAppendEventReset(list, events[i]));
+            add_use(&uses, i, 0);
             known[i] = RESET;
             if (below(2)) continue;
         }
@@ -52,8 +79,10 @@ static void append_some(List list, int ordinal, int is_in_order, enum state *kno
         known[i] = SIGNALLED;
         if (choice == 2) OK(zeCommandListAppendSignalEvent(list, events[i]));
         else if (choice == 3) OK(zeCommandListAppendWriteGlobalTimestamp(list, memory, events[i], 0, NULL));
-        else append_op(list, ordinal, events[i]);
+        else kernel = append_op(list, ordinal, events[i]);
+        add_use(&uses, i, kernel);
     }
+    return uses;
 }
 
 static void append_wait(List list) {
@@ -68,7 +97,7 @@ static void run_recorded(struct recorded *it) {
         it->ordinal = has_copy_engine && below(3) == 0;
         it->list = regular(it->ordinal, is_in_order ? LIST_IN_ORDER : 0);
         for (int i = 0; i < EVENTS; i++) it->needs_reset[i] = 0, it->leaves[i] = UNTOUCHED;
-        append_some(it->list, it->ordinal, is_in_order, it->leaves, it->needs_reset);
+        it->uses = append_some(it->list, it->ordinal, is_in_order, it->leaves, it->needs_reset);
         OK(zeCommandListClose(it->list));
     }
     for (int i = 0; i < EVENTS; i++) {
@@ -80,6 +109,7 @@ static void run_recorded(struct recorded *it) {
     OK(zeCommandListClose(lists[0]));
     OK(zeCommandListClose(lists[2]));
     OK(zeCommandQueueExecuteCommandLists(queues[has_copy_engine ? it->ordinal : below(2)], 3, lists, NULL));
+    note_submitted(&it->uses, it->ordinal);
     for (int i = 0; i < EVENTS; i++) states[i] = it->leaves[i] == UNTOUCHED ? states[i] : it->leaves[i];
 }
 
@@ -99,9 +129,11 @@ static void change_event(int i) {
         }
         OK(zeEventDestroy(events[i]));
         make_event(i);
+        holders[i] = 0;
     } else if (!is_counter_based[i]) {
         OK(zeEventHostReset(events[i]));
         states[i] = RESET;
+        holders[i] = 0;
     }
 }
 
@@ -124,7 +156,8 @@ int main(int argc, char **argv) {
         if (!gate) previous = gate = event();
         if (choice < 7) {
             append_wait(immediates[i]);
-            append_some(immediates[i], has_copy_engine && i > 1, i % 2, states, NULL);
+            struct uses uses = append_some(immediates[i], has_copy_engine && i > 1, i % 2, states, NULL);
+            note_submitted(&uses, has_copy_engine && i > 1);
             append_signal(immediates[i]);
         } else if (choice < 16) {
             run_recorded(&recorded[below(RECORDED)]);

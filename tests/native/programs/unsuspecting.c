@@ -71,7 +71,7 @@ static void blocked(void) {
 
 static void blocked_raw(void) {
     unsigned long all = -1;
-    work(100);
+    work(300);
     syscall(SYS_rt_sigprocmask, SIG_BLOCK, &all, NULL, sizeof all);
     work(800);
 }

@@ -133,13 +133,14 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
         });
     }
     let share = share(settings, member);
-    // A part ends with the block that passes its size, so twice that is held free. The launcher must not count
-    // what has grown into that room since.
+    // A part ends with the block that passes its size, so a process holds twice the growth free.
+    // The launcher must not count what has grown into that room since. It leaves only a little,
+    // for the run's own files such as its roster.
     let limit = share.map_or(u64::MAX, |share| {
         if own.is_some() {
             share - 2 * growth(share)
         } else {
-            share
+            share - growth(share) / 2
         }
     });
     let excess = lanes
