@@ -1,10 +1,9 @@
 """A bound on memory never changes an answer. Each case passes one, and what matters comes after that."""
 
 import collections
-import time
 
 import pytest
-from support.harness import TESTS, Job, Run, lanescope
+from support.harness import TESTS, Job, Run, lanescope, wait_until
 from support.jobs import kill_job
 from support.kineto import Trace
 from support.viewer import Viewer
@@ -124,6 +123,6 @@ def test_a_hang_on_a_communicator_from_long_ago(mpi, tmp_path):
         tmp_path / "run", "--mpi", *mpi.run(2), mpi.build(PROGRAMS / "mpi_old_communicator.c"), env=mpi.env
     ) as job:
         assert job.read_line() == "waiting"
-        time.sleep(1.2)
+        wait_until(lambda: lanescope("last", job.run.path).stdout.startswith("Rank 1 has not reached"))
         kill_job(job)
     assert lanescope("last", job.run.path).stdout.startswith("Rank 1 never reached barrier #2")

@@ -1,12 +1,12 @@
 """Four ranks of real PyTorch under torchrun."""
 
 import subprocess
-import time
 
 import pytest
-from support.harness import LANESCOPE, TESTS, Job, Run, environment, lanescope, line_of
+from support.harness import LANESCOPE, TESTS, Job, Run, environment, eventually, lanescope, line_of
 from support.jobs import ON_LOOPBACK, TORCH_PYTHON, kill_job, torchrun
 
+pytestmark = pytest.mark.timeout(300)
 PROGRAMS = TESTS / "jobs/programs"
 TRAIN = PROGRAMS / "gloo_train.py"
 FOR_EVER = {"file": str(TRAIN), "line": line_of(TRAIN, "for ever"), "where": "load"}
@@ -82,8 +82,7 @@ def test_a_hang_is_explained_while_it_lasts_and_after_a_kill(tmp_path, options):
         try:
             while "stuck" not in job.read_line():
                 assert job.process.poll() is None
-            time.sleep(1.5)
-            assert_names_rank_2(job.run, "has not reached")
+            eventually(lambda: assert_names_rank_2(job.run, "has not reached"))
             assert job.run.last()["groups"][0]["running"]
         finally:
             kill_job(job)

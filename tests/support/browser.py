@@ -22,6 +22,9 @@ def chromium():
 
 def settle(page):
     """Waits until the timelines show the picture of their window, and the URL holds it."""
+    # A page that is still loading has no timeline, busy or not.
+    expect(page.locator(".timeline").first).to_be_attached()
     expect(page.locator(".timeline[aria-busy=true]")).to_have_count(0)
-    page.evaluate("new Promise((done) => setTimeout(done, 160))")
+    # The page writes its URL 150 ms after a change, which may itself wait for the next frame.
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done, 160)))")
     expect(page.locator(".timeline[aria-busy=true]")).to_have_count(0)

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 
-from .harness import ROOT, wait_until
+from .harness import ROOT, eventually, wait_until
 
 TORCH_PYTHON = ROOT / ".tools/torch/bin/python"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -45,3 +45,12 @@ def kill_job(job):
                 os.kill(pid, number)
     job.process.wait()
     wait_until(lambda: all(map(has_ended, pids)))
+
+
+def check_hang(job, check):
+    """Waits until the live run passes `check`, then kills the job. The run must still pass."""
+    try:
+        eventually(lambda: check(job.run))
+    finally:
+        kill_job(job)
+    check(job.run)

@@ -74,7 +74,14 @@ bool has(const char *trouble) { return getenv("MOCK_NVIDIA") == nullptr ? false 
 
 double ticks_per_ns() {
     static double rate = [] {
-        auto read = [] { return std::pair(replay_clock(), steady_clock::now()); };
+        // A thread that loses its core between the two clocks would spoil the rate, so it reads them again.
+        auto read = [] {
+            for (;;) {
+                auto before = steady_clock::now();
+                auto pair = std::pair(replay_clock(), steady_clock::now());
+                if (pair.second - before < 20us) return pair;
+            }
+        };
         auto first = read();
         std::this_thread::sleep_for(100ms);
         auto last = read();

@@ -7,7 +7,7 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int round = 0; round < 3; round++) {
-        if (rank == 0) usleep(100000);
+        if (rank == 0) usleep(300000);
         MPI_Barrier(MPI_COMM_WORLD);
     }
     return MPI_Finalize();
