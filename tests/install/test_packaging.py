@@ -36,10 +36,9 @@ def forget_our_crates():
         shutil.rmtree(fingerprint)
 
 
-def run(*command, cwd):
-    done = subprocess.run(
-        command, cwd=cwd, env={**ENVIRONMENT, "TMPDIR": str(cwd)}, capture_output=True, text=True
-    )
+def run(*command, cwd, **variables):
+    env = {**ENVIRONMENT, "TMPDIR": str(cwd), **variables}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -48,9 +47,9 @@ def assert_runs_demo(prefix):
     assert "train step" in run(*WITH_OWN_POOLS, prefix / "bin/lanescope", "demo", cwd=prefix)
 
 
-def pip_install(source, prefix):
+def pip_install(source, prefix, **variables):
     run(sys.executable, "-m", "venv", prefix, cwd=prefix)
-    run(prefix / "bin/pip", "install", source, cwd=prefix)
+    run(prefix / "bin/pip", "install", source, cwd=prefix, **variables)
     assert_runs_demo(prefix)
     lanescope = prefix / "bin/lanescope"
     run(
@@ -77,7 +76,9 @@ def test_cargo_install_from_git(tmp_path):
 
 
 def test_pip_install_from_git(tmp_path):
-    pip_install(f"git+{ROOT.as_uri()}", tmp_path)
+    # The other two tests build the agent, from a git checkout and under maturin. This one may reuse it.
+    built = AGENT_BUILD.glob("*/agent/liblanescope_agent.so")
+    pip_install(f"git+{ROOT.as_uri()}", tmp_path, **{"LANESCOPE_AGENT_PREBUILT": str(path) for path in built})
 
 
 def test_pip_install_of_a_wheel(tmp_path):

@@ -1,4 +1,4 @@
-"""Drives the real binary. LANESCOPE names another than the release build."""
+"""Drives the real binary. LANESCOPE names another than the one that scripts/test builds."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from lanescope import testing
 
 TESTS = Path(__file__).resolve().parent.parent
 ROOT = TESTS.parent
-LANESCOPE = os.environ.get("LANESCOPE", str(ROOT / "target/release/lanescope"))
+LANESCOPE = os.environ.get("LANESCOPE", str(ROOT / "target/testing/lanescope"))
 SHELL_WITH_OWN_MOUNTS = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 PYTHON = sys.executable
 VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
@@ -75,6 +75,18 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def eventually(check, seconds=60):
+    """Repeats a function of assertions until it passes, for a state that a live job has yet to reach."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return check()
+        except (AssertionError, LookupError, ValueError):
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
 
 
 class Run(testing.Run):
