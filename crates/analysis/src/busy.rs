@@ -1,4 +1,8 @@
-//! How long a device was busy: the union of its ops, which arrive only roughly in order of time.
+//! Measures how long a device was busy: the length of the union of its ops.
+//!
+//! Ops arrive only roughly in order of time. The latest busy intervals are merged in memory, where
+//! a late op can still join them. Older ones go to a temporary file, which is read again only if an
+//! op comes later even than that.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,16 +11,19 @@ use lanescope_spill::Sorter;
 
 use crate::intervals::{Interval, Union};
 
-/// How many disjoint intervals stay in memory. An op that arrives later than this many others is rare.
+/// The number of disjoint intervals that stay in memory. An op seldom arrives later than this many
+/// others.
 const MAX_RECENT: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct BusyTime {
-    /// Disjoint starts and ends in order, all after `horizon_ns`.
+    /// The starts and ends of disjoint intervals, in order, and all after `horizon_ns`.
     recent: VecDeque<(i64, i64)>,
-    /// What lies before the horizon. It is read again only if an op has come that late.
+    /// The intervals before `horizon_ns`.
     older: Sorter<Interval>,
+    /// The length of `older`, if there are no late ops.
     older_ns: i64,
+    /// The end of the last interval that has left memory.
     horizon_ns: Option<i64>,
     has_late_ops: bool,
     /// Why `older` is incomplete, which matters only if it is read.
@@ -68,7 +75,7 @@ impl BusyTime {
         }
     }
 
-    /// From the first op's start to the last one's end.
+    /// Returns the time from the first op's start to the last one's end.
     pub fn span_ns(&self) -> i64 {
         self.bounds.map_or(0, |(first, last)| last - first)
     }

@@ -1,10 +1,13 @@
-//! Makes a flame chart of one thread's samples: a function is one slice for as long as samples in a row show it.
+//! Makes a flame chart of one thread's samples: a function is one slice for as long as samples in a
+//! row show it.
 
 use lanescope_model::Sample;
 
-/// Samples are in a row unless the time between them is more than this many times the later one's weight.
+/// Samples are in a row unless the time between them is more than this many times the later one's
+/// weight.
 const MAX_STRETCH: i64 = 2;
 
+/// A stretch of time in which every sample had `function` at this depth.
 pub struct Slice<F> {
     pub function: F,
     pub depth: usize,
@@ -12,8 +15,9 @@ pub struct Slice<F> {
     pub end_ns: i64,
 }
 
+/// The chart of one thread as it is built. `F` identifies a function.
 pub struct Chart<F> {
-    /// From the root, each with its start.
+    /// The functions of the last sample, from the root, each with the start of its slice.
     open: Vec<(F, i64)>,
     end_ns: i64,
 }
@@ -28,7 +32,8 @@ impl<F> Default for Chart<F> {
 }
 
 impl<F: Copy + PartialEq> Chart<F> {
-    /// `stack` is the sample's, from the root. Returns the slices that it ends, the innermost first.
+    /// Takes the next sample and its `stack`, from the root. Returns the slices that it ends, the
+    /// innermost first.
     pub fn add(&mut self, sample: &Sample, stack: &[F]) -> Vec<Slice<F>> {
         if sample.time_ns <= self.end_ns {
             return Vec::new();
@@ -59,7 +64,8 @@ impl<F: Copy + PartialEq> Chart<F> {
     }
 
     fn close(&mut self, kept: usize) -> Vec<Slice<F>> {
-        let (end_ns, ended) = (self.end_ns, self.open.drain(kept..).enumerate().rev());
+        let end_ns = self.end_ns;
+        let ended = self.open.drain(kept..).enumerate().rev();
         let slice = |(index, (function, start_ns))| Slice {
             function,
             depth: kept + index,

@@ -3,7 +3,7 @@
 use lanescope_spill::Keyed;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -34,7 +34,8 @@ impl Default for Union {
 }
 
 impl Union {
-    /// Returns how much of the interval no earlier one covered. That part lies at its end.
+    /// Adds an interval, and returns how much of it no earlier one covered. That part lies at its
+    /// end.
     pub fn add(&mut self, start_ns: i64, end_ns: i64) -> i64 {
         let new_ns = end_ns.saturating_sub(start_ns.max(self.end_ns)).max(0);
         self.total_ns = self.total_ns.saturating_add(new_ns);

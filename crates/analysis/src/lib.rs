@@ -1,4 +1,5 @@
-//! Answers from a trace, each in bounded memory: summaries, idle causes, last states, differences and SQL.
+//! Draws answers from a trace, each in bounded memory: its summary, the causes of its idle time,
+//! where it stood at its end, and how it differs from another.
 
 mod busy;
 pub mod chart;

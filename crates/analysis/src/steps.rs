@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use lanescope_knowledge::role::{Role, StepSource};
 use lanescope_model::{Batch, SiteCache, SpanKind};
 
-/// Spans of one name, one to a step.
+/// A series of spans with one name, each of which is a step.
 #[derive(Clone, Debug)]
 pub struct Steps {
     pub name: String,
@@ -23,13 +23,13 @@ impl Steps {
         self.source == StepSource::Profiled
     }
 
-    /// Whether they are the main loop, given how much of all work they hold. A function or an optimizer may
-    /// also step in a corner of the program.
+    /// Whether these steps are the main loop, given how much of all work they hold. A marker is
+    /// taken at its word, but a function or an optimizer may step in some corner of the program.
     pub fn are_main_loop(&self, their_work: u64, all_work: u64) -> bool {
         self.source >= StepSource::Marker || their_work >= all_work / 4
     }
 
-    /// The steps after the first, which pays for start-up, and their number.
+    /// Returns the times and the number of the steady steps: all but one that pays for start-up.
     pub fn steady(&self) -> Option<(RangeInclusive<i64>, u64)> {
         if self.is_past_start_up() {
             return Some((self.start_ns..=self.last_end_ns, self.count));
@@ -37,7 +37,7 @@ impl Steps {
         (self.count > 1).then_some((self.first_end_ns..=self.last_end_ns, self.count - 1))
     }
 
-    /// The greater is the likelier to be the main loop.
+    /// Ranks a series. The one with the greatest merit is the likeliest to be the main loop.
     pub fn merit(&self) -> impl Ord + use<> {
         (self.count > 1, self.source, self.count)
     }
@@ -45,6 +45,7 @@ impl Steps {
 
 #[derive(Default)]
 pub struct StepFinder {
+    /// For a site that names a step, the index of its series and the kind of name that it is.
     sites: SiteCache<Option<(usize, StepSource)>>,
     series: Vec<Steps>,
 }
@@ -75,8 +76,9 @@ impl StepFinder {
             };
             let steps = &mut self.series[index];
             if span.end_ns < steps.first_end_ns {
-                (steps.source, steps.start_ns, steps.first_end_ns) =
-                    (source, span.start_ns, span.end_ns);
+                steps.source = source;
+                steps.start_ns = span.start_ns;
+                steps.first_end_ns = span.end_ns;
             }
             steps.last_end_ns = steps.last_end_ns.max(span.end_ns);
             steps.count += 1;
@@ -88,7 +90,8 @@ impl StepFinder {
     }
 }
 
-/// Names that differ only in their numbers are one series, so a program cannot make series without end.
+/// Finds a name's series, or adds it. Markers whose names differ only in their numbers are one
+/// series, so that a program cannot make series without end.
 fn index_of(series: &mut Vec<Steps>, name: &str, source: StepSource, kind: SpanKind) -> usize {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(char::is_ascii_alphabetic)

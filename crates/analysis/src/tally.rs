@@ -1,8 +1,8 @@
 //! Exact sums by key, in bounded memory.
 //!
-//! A program may invent names without end, as when it puts a request's number in a marker. When there are too
-//! many keys, their sums so far go to a temporary file, and are added up at the end. The largest then keep their
-//! own rows, whenever they first appeared, and the rest share one.
+//! A program may invent names without end, as when it puts a request's number in a marker. When
+//! there are too many keys, their sums so far go to a temporary file, and are added up at the end.
+//! The largest then keep their own rows, whenever they first appeared, and the rest share one.
 
 use std::cmp::Reverse;
 use std::hash::Hash;
@@ -18,15 +18,17 @@ use serde::{Deserialize, Serialize};
 const MAX_KEYS: usize = 200_000;
 pub const OVERFLOW_NAME: &str = "(all further names)";
 
+/// What a tally sums by. Keys with the same overflow row are of one kind.
 pub trait Key: Hash + Eq + Serialize + DeserializeOwned {
-    /// The row that this key shares with the other small ones of its kind, if there are too many.
+    /// Returns the row that this key shares with the other small ones of its kind, if there are too
+    /// many.
     fn overflow(&self) -> Self;
 }
 
 pub trait Sums: Default + Serialize + DeserializeOwned {
     fn merge(&mut self, other: Self);
 
-    /// What decides which rows are the largest.
+    /// Returns the figure that decides which rows are the largest.
     fn weight(&self) -> i64;
 }
 
@@ -46,7 +48,7 @@ impl<K: Key, V: Sums> Keyed for Partial<K, V> {
     }
 }
 
-/// A tally must be [settled](Self::settle) before it is serialized.
+/// Sums by key. A tally must be [settled](Self::settle) before it is serialized.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Key, V: Sums")]
 pub struct Tally<K, V> {
@@ -67,7 +69,8 @@ impl<K, V> Default for Tally<K, V> {
 }
 
 impl<K: Key, V: Sums> Tally<K, V> {
-    /// The index is good until [`Self::make_room`] returns true.
+    /// Returns the index of a key's row, for [`Self::add_at`]. It is good until [`Self::make_room`]
+    /// returns true.
     #[inline]
     pub fn index_of(&mut self, key: K) -> usize {
         *self.indices.entry(key).or_insert_with(|| {
@@ -87,7 +90,8 @@ impl<K: Key, V: Sums> Tally<K, V> {
         self.add_at(index, sums);
     }
 
-    /// Keeps the memory bounded, if it is called now and then. Returns true if all indices are now void.
+    /// Keeps the memory bounded, so call it now and then. Returns true if it has spilled the rows,
+    /// which makes all indices void.
     #[inline]
     pub fn make_room(&mut self) -> io::Result<bool> {
         let is_full = self.sums.len() > MAX_KEYS;
@@ -138,7 +142,7 @@ impl<K: Key, V: Sums> Tally<K, V> {
         Ok(())
     }
 
-    /// The rows, in no order.
+    /// Returns the rows, in no order.
     pub fn into_rows(mut self) -> io::Result<Vec<(K, V)>> {
         if self.spilled.is_none() && self.sums.len() <= MAX_KEYS {
             return Ok(self.take_rows().collect());
@@ -146,19 +150,20 @@ impl<K: Key, V: Sums> Tally<K, V> {
         self.spill()?;
         let mut parts = self.spilled.take().unwrap_or_default().into_sorted()?;
         let mut kinds = FxHashMap::<K, Largest<K, V>>::default();
-        let mut alike = Vec::<(K, V)>::new();
+        let mut same_hash = Vec::<(K, V)>::new();
         while let Some(Partial { hash, key, sums }) = parts.pop()? {
-            match alike.iter_mut().find(|(known, _)| *known == key) {
+            match same_hash.iter_mut().find(|(known, _)| *known == key) {
                 Some((_, total)) => total.merge(sums),
-                None => alike.push((key, sums)),
+                None => same_hash.push((key, sums)),
             }
             if parts.next_key() != Some(&hash) {
-                alike.drain(..).for_each(|(key, sums)| {
+                same_hash.drain(..).for_each(|(key, sums)| {
                     kinds.entry(key.overflow()).or_default().add(key, sums)
                 });
             }
         }
-        // A settled tally that was merged into this one may have brought an overflow row, which this sums up.
+        // A settled tally that was merged into this one may have brought an overflow row, which
+        // this sums up.
         for (overflow, mut largest) in kinds {
             largest.trim();
             largest

@@ -1,4 +1,5 @@
-//! What stands beside an answer: the losses that put it in doubt, and the crashes that cut the program short.
+//! Finds the caveats of an answer: the losses that put it in doubt, and the crashes that cut the
+//! program short.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,9 +7,9 @@ use lanescope_model::{Answer, Loss, Part, Process, ProcessId, parts};
 use lanescope_store::Trace;
 use serde::Serialize;
 
-/// The losses that put one of `answers` in doubt, summed over the processes. `losses` must be sorted.
+/// Returns the losses that put one of `answers` in doubt, summed over the processes.
 ///
-/// With a `process`, the losses of the other processes do not count.
+/// With a `process`, the losses of other processes do not count, and `losses` must be sorted.
 pub fn doubts(losses: &[Loss], answers: &[Answer], process: Option<ProcessId>) -> Vec<Loss> {
     let of = |process| {
         let first = losses.partition_point(|loss| loss.process < process);
@@ -25,7 +26,8 @@ pub fn doubts(losses: &[Loss], answers: &[Answer], process: Option<ProcessId>) -
         .filter(|loss| answers.iter().any(|answer| loss.code.doubts(*answer))))
 }
 
-/// One row for each reason, the most severe first. A row keeps its process only if no other has that loss.
+/// Sums losses into one row for each reason, the most severe first. A row keeps its process only if
+/// no other process has that loss.
 pub fn sum<'a>(losses: impl IntoIterator<Item = &'a Loss>) -> Vec<Loss> {
     let mut sums = BTreeMap::new();
     for loss in losses {
@@ -46,7 +48,8 @@ pub struct Failure {
     pub process: ProcessId,
     pub rank: Option<u32>,
     pub command: String,
-    /// Its status, or 128 plus the signal. `None` if it was killed together with everything that could have seen that.
+    /// Its status, or 128 plus the signal. `None` if it was killed together with everything that
+    /// could have seen that.
     pub exit: Option<u8>,
     pub end_ns: i64,
 }
@@ -66,8 +69,10 @@ impl Failure {
 /// The statuses of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
 const CRASHES: [u8; 5] = [132, 134, 135, 136, 139];
 
-/// The program, or a rank of it, fails with any status but 0. A helper fails only by a crash, since programs kill
-/// their workers and run commands whose status is an answer. The earliest failure comes first.
+/// Returns the processes that failed, the earliest first.
+///
+/// The program, or a rank of it, fails with any status but 0. A helper fails only by a crash, since
+/// programs kill their workers and run commands whose status is an answer.
 pub fn failures(trace: &Trace) -> Vec<Failure> {
     let processes = trace.processes();
     // An exec goes on under the same pid, so the last program of a process tells how it ended.
@@ -101,17 +106,20 @@ pub fn failures(trace: &Trace) -> Vec<Failure> {
     failed.into_values().map(Failure::of).collect()
 }
 
-/// The statuses of SIGHUP, SIGINT, SIGPIPE and SIGTERM, by which programs end the helpers that they are done with.
+/// The statuses of SIGHUP, SIGINT, SIGPIPE and SIGTERM, by which programs end the helpers that they
+/// are done with.
 const DISMISSALS: [u8; 4] = [129, 130, 141, 143];
 
 /// The processes of a run that ended with a status other than 0.
 ///
-/// A job script goes on after its main command has raised an exception or run out of memory. One run does not tell
-/// that from a command whose status is an answer, or from a worker that is always killed. A second run does.
+/// A job script goes on after its main command has raised an exception or run out of memory. One
+/// run does not tell that from a command whose status is an answer, or from a worker that is always
+/// killed. A second run does.
 pub struct BadEndings {
-    /// Each program's name, with a status that it ended with.
+    /// The name of each such program, with a status that it ended with.
     all: BTreeSet<(String, u8)>,
-    /// The failed processes that ran for a quarter of the run or more, and so may have been doing its work.
+    /// The failed processes that ran for a quarter of the run or more, and so may have been doing
+    /// its work.
     lasting: Vec<Failure>,
 }
 
@@ -135,7 +143,8 @@ impl BadEndings {
         }
     }
 
-    /// A lasting process that ended as the same program did in none of the `others`.
+    /// Returns a lasting process that ended badly, in a way that the same program did in none of
+    /// `others`.
     pub fn unlike<'a>(&self, others: impl Iterator<Item = &'a Self> + Clone) -> Option<&Failure> {
         self.lasting.iter().find(|failure| {
             let ending = (

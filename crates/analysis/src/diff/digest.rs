@@ -1,4 +1,5 @@
-//! All that a comparison needs of one run: its sums, whole and over its steady steps.
+//! Sums one run into all that a comparison needs of it: once as a whole, and once over its steady
+//! steps.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -18,6 +19,7 @@ use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 use crate::trust::{BadEndings, Failure, doubts, failures};
 use crate::{Error, Result};
 
+/// The lists of a diff. Items are matched only within one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Section {
     KernelFamily,
@@ -29,6 +31,7 @@ pub enum Section {
     Marker,
 }
 
+/// Something whose time is compared.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Item {
     pub section: Section,
@@ -68,7 +71,7 @@ impl Item {
         }
     }
 
-    /// Without what differs between vendors, checkouts and edits of a file.
+    /// Returns the item without what differs between vendors, checkouts and edits of a file.
     pub fn loosened(&self) -> Self {
         Self {
             section: self.section,
@@ -87,11 +90,12 @@ impl Item {
     }
 }
 
-/// As a diff matches it where the two sides differ.
+/// Returns the name by which a diff matches a span, where the two sides spell it differently.
 pub fn name_of_span(kind: SpanKind, site: &Site) -> Box<str> {
     Item::of_span(kind, site).loosened().name
 }
 
+/// Returns the name by which a diff matches an op, where the two sides spell it differently.
 pub fn name_of_op(op: &DeviceOp, site: &Site) -> Box<str> {
     match op.kind {
         OpKind::Kernel => Item::named(Section::Kernel, &site.name).loosened().name,
@@ -115,10 +119,8 @@ pub struct Amount {
 
 impl Sums for Amount {
     fn merge(&mut self, other: Self) {
-        (self.count, self.time_ns) = (
-            self.count + other.count,
-            self.time_ns.saturating_add(other.time_ns),
-        );
+        self.count += other.count;
+        self.time_ns = self.time_ns.saturating_add(other.time_ns);
     }
 
     fn weight(&self) -> i64 {
@@ -147,20 +149,23 @@ impl Measured {
     }
 }
 
+/// The sums of one run.
 pub struct Digest {
     whole: Measured,
-    /// With what names the steps.
+    /// The name of the steps and the sums over the steady ones, if the run has a main loop.
     pub(super) per_step: Option<(String, Measured)>,
     pub(super) devices: BTreeSet<String>,
     pub failures: Vec<Failure>,
     pub(super) bad_endings: BadEndings,
     /// The losses that put its times in doubt.
     pub(super) doubts: Vec<Loss>,
-    /// Its oldest events were dropped, so only its steps can be compared.
+    /// Whether its oldest events were dropped, so that only its steps can be compared.
     pub has_window: bool,
 }
 
 impl Digest {
+    /// Reads the trace once for its totals and its steps, and again for the steady steps if it has
+    /// any.
     pub fn of(trace: &Trace) -> Result<Self> {
         let kept_from_ns = trace
             .processes()
@@ -212,7 +217,7 @@ impl Digest {
     }
 }
 
-/// The best steps of any process.
+/// A fold that finds the likeliest steps of any process.
 struct MainLoop(Option<Steps>);
 
 impl Fold for MainLoop {
@@ -238,15 +243,17 @@ impl Fold for MainLoop {
     }
 }
 
+/// A fold that sums the spans within a window of time, and the ops that were launched in it.
 struct Within {
     window: RangeInclusive<i64>,
     items: Tally<Item, Amount>,
-    /// The most that any one process spent paused, and importing.
+    /// The longest that any one process was paused within the window.
     paused_ns: i64,
+    /// The longest that any one process spent importing modules within the window.
     import_ns: i64,
     ops: u64,
-    /// When all was done that had been launched by the window's start, and by its end. The host may be many
-    /// steps ahead of the device.
+    /// The times at which the device had finished all that was launched by the window's start, and
+    /// by its end. The host may be many steps ahead of the device.
     done_ns: [i64; 2],
     devices: BTreeSet<String>,
     losses: Vec<Loss>,
@@ -254,7 +261,7 @@ struct Within {
 
 #[derive(Default)]
 struct InProcess {
-    rows: Rows,
+    indices: TallyIndices,
     self_times: SelfTimes,
     paused_ns: i64,
     import_ns: i64,
@@ -262,24 +269,25 @@ struct InProcess {
 
 /// Where each site's time goes in the tally.
 #[derive(Default)]
-struct Rows {
-    spans: SiteCache<SpanRow>,
+struct TallyIndices {
+    spans: SiteCache<SpanEntry>,
     /// A kernel's own row, and its family's.
     kernels: SiteCache<[usize; 2]>,
     lines: SiteCache<Option<usize>>,
 }
 
 #[derive(Clone, Copy)]
-struct SpanRow {
+struct SpanEntry {
     index: usize,
-    /// Its section compares self time, and not total time.
+    /// Whether the span is compared by its self time, and not its total time.
     is_function: bool,
     is_import: bool,
 }
 
 impl Within {
     fn new(window: RangeInclusive<i64>) -> Self {
-        let (done_ns, devices) = ([*window.start(), *window.end()], BTreeSet::new());
+        let done_ns = [*window.start(), *window.end()];
+        let devices = BTreeSet::new();
         Self {
             window,
             items: Tally::default(),
@@ -299,7 +307,7 @@ impl Within {
     fn into_measured(self, rounds: u64) -> Result<Measured> {
         let recorded_ns = self.recorded_ns();
         let mut items = self.items.into_rows().map_err(Error::Spill)?;
-        items.sort_by(|a, b| a.0.cmp(&b.0));
+        items.sort_by(|(one, _), (other, _)| one.cmp(other));
         Ok(Measured {
             rounds,
             recorded_ns,
@@ -324,9 +332,9 @@ impl Fold for Within {
             .iter()
             .filter(|span| span.end_ns > from_ns && span.start_ns <= to_ns)
         {
-            let row = state.rows.spans.get(sites, span.site, |site| {
+            let row = state.indices.spans.get(sites, span.site, |site| {
                 let item = Item::of_span(span.kind, site);
-                SpanRow {
+                SpanEntry {
                     is_function: item.section == Section::Function,
                     is_import: site.span_name(span.kind).role() == Role::Import,
                     index: items.index_of(item),
@@ -363,7 +371,7 @@ impl Fold for Within {
                 time_ns: op.duration_ns(),
             };
             if op.kind == OpKind::Kernel {
-                let indices = state.rows.kernels.get(sites, op.site, |site| {
+                let indices = state.indices.kernels.get(sites, op.site, |site| {
                     let family = Item::named(Section::KernelFamily, site.kernel().family());
                     [Item::named(Section::Kernel, &site.name), family]
                         .map(|item| items.index_of(item))
@@ -377,7 +385,7 @@ impl Fold for Within {
                     amount,
                 );
             }
-            let line = state.rows.lines.get(sites, op.location, |site| {
+            let line = state.indices.lines.get(sites, op.location, |site| {
                 site.file
                     .is_some()
                     .then(|| items.index_of(Item::placed(Section::Line, "", site)))
@@ -394,7 +402,7 @@ impl Fold for Within {
             .extend(batch.devices.iter().map(|device| device.name.clone()));
         self.losses.extend_from_slice(&batch.losses);
         if self.items.make_room().map_err(Error::Spill)? {
-            state.rows = Rows::default();
+            state.indices = TallyIndices::default();
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! What changed between two sets of runs. These structures are `diff --json`, so their fields only ever grow.
+//! Tells what changed between two sets of runs.
+//!
+//! Each run is first summed into a [`Digest`], and [`compare`] then matches their items. The public
+//! structures here are the output of `diff --json`, so fields are only ever added.
 
 mod digest;
 mod self_time;
@@ -14,42 +17,44 @@ pub use self::digest::{Digest, name_of_op, name_of_span};
 use crate::noise;
 use crate::trust::{self, Failure};
 
-/// Every list has its largest change first.
+/// All that `diff` has to say. Every list has its largest change first.
 #[derive(Debug, Serialize)]
 pub struct Difference {
     pub before: Side,
     pub after: Side,
-    /// Every time and count is that of one steady step. Otherwise it is that of a whole run.
+    /// Whether every time and count is that of one steady step, and not that of a whole run.
     pub per_step: bool,
     /// The wall time, less pauses.
     pub time: Change,
-    /// That of the whole run, start-up included.
+    /// The wall time of the whole run, start-up included.
     pub run_time: Change,
     /// The sum of the ops' times.
     pub device_time: Change,
-    /// Kernels by what they do, which carries over between vendors.
+    /// Kernels grouped by what they do, which carries over between vendors.
     pub kernel_families: Vec<ItemChange>,
     pub kernels: Vec<ItemChange>,
-    /// Fills too.
+    /// Copies by their direction, and fills.
     pub copies: Vec<ItemChange>,
     /// Device time, by the line behind it.
     pub lines: Vec<ItemChange>,
-    /// Self time.
+    /// Functions and operators, by their self time.
     pub functions: Vec<ItemChange>,
     pub api_calls: Vec<ItemChange>,
     pub markers: Vec<ItemChange>,
-    /// False if the runs of one side failed as none of the other did. A run that crashed is quick, but not faster.
+    /// False if the runs of one side failed as none of the other did. A run that crashed is quick,
+    /// but not faster.
     pub comparable: bool,
-    /// What `--fail-over` made of it.
+    /// The verdict of `--fail-over`, if that was given.
     pub gate: Option<Gate>,
 }
 
+/// Whether a slowdown is large enough, and sure enough, to fail a build.
 #[derive(Debug, Serialize)]
 pub struct Gate {
     pub limit_percent: f64,
-    /// The time grew by more than both the limit and the noise.
+    /// Whether the time grew by more than both the limit and the noise.
     pub failed: bool,
-    /// It did not fail, but the noise is so large that a slowdown over the limit cannot be ruled out.
+    /// Whether it passed with so much noise that a slowdown over the limit cannot be ruled out.
     pub too_noisy: bool,
 }
 
@@ -72,14 +77,16 @@ impl Gate {
     }
 }
 
+/// The runs before the change, or those after it.
 #[derive(Debug, Serialize)]
 pub struct Side {
     pub runs: usize,
-    /// Of its first run: what names the steps, and how many were measured.
+    /// The marker or function that names the steps, in the first run.
     pub step_name: Option<String>,
+    /// The number of steps that were measured, in the first run.
     pub steps: Option<u64>,
     pub devices: BTreeSet<String>,
-    /// What [`Difference::time`] comes from.
+    /// The time of each run, from which [`Difference::time`] comes.
     pub times_ns: Vec<i64>,
     /// The first process that failed, of each run in which one did.
     pub failures: Vec<Failure>,
@@ -89,7 +96,7 @@ pub struct Side {
 }
 
 impl Side {
-    /// A failure of this side whose status no failure of the other side has.
+    /// Returns a failure of this side whose status no failure of the other side has.
     pub fn failure_unlike(&self, other: &Self) -> Option<&Failure> {
         self.failures.iter().find(|own| {
             other
@@ -100,17 +107,20 @@ impl Side {
     }
 }
 
+/// One time on both sides. With repeats, each side has the typical one of its runs.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Change {
     pub before_ns: i64,
     pub after_ns: i64,
     pub change_ns: i64,
     pub change_percent: Option<f64>,
-    /// Chance alone gives a larger change, either way, in one comparison of twenty. Unknown without repeats.
+    /// Chance alone gives a larger change than this, either way, in one comparison of twenty. It is
+    /// unknown without repeats.
     pub noise_ns: Option<i64>,
     pub noise_percent: Option<f64>,
 }
 
+/// The change in one kernel, copy, line, function, call or marker.
 #[derive(Debug, Serialize)]
 pub struct ItemChange {
     pub name: String,
@@ -133,7 +143,8 @@ pub enum Status {
 
 impl Change {
     fn between(before: &[f64], after: &[f64]) -> Self {
-        let (before_ns, after_ns) = (noise::typical(before), noise::typical(after));
+        let before_ns = noise::typical(before);
+        let after_ns = noise::typical(after);
         let noise_ns = noise::of_difference(before, after);
         let percent = |part: f64| (before_ns > 0.0).then(|| 100.0 * part / before_ns);
         Self {
@@ -146,13 +157,14 @@ impl Change {
         }
     }
 
-    /// Also where the noise is unknown.
+    /// Whether the change is larger than the noise. Where the noise is unknown, any change is.
     pub fn is_beyond_noise(&self) -> bool {
         self.change_ns.saturating_abs() > self.noise_ns.unwrap_or(0)
     }
 }
 
-/// Neither side may be empty.
+/// Compares two sets of runs, neither of which may be empty. It compares steps if every run has
+/// steps of the same name, and else whole runs.
 pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
     let step_names: BTreeSet<_> = before
         .iter()
@@ -212,7 +224,7 @@ pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
         run_time: {
             let times = |side: &[Digest]| {
                 side.iter()
-                    .map(|it| it.measured(false).time_ns())
+                    .map(|digest| digest.measured(false).time_ns())
                     .collect::<Vec<_>>()
             };
             Change::between(&times(before), &times(after))
@@ -229,14 +241,15 @@ pub fn compare(before: &[Digest], after: &[Digest]) -> Difference {
 }
 
 /// An item's counts and times, by side and run.
-struct Row<'a> {
-    /// As the later side has it.
+struct MatchedItem<'a> {
+    /// The item as the last run that has it names it.
     item: &'a Item,
     counts: [Vec<f64>; 2],
     times: [Vec<f64>; 2],
 }
 
-/// Items are matched as they are where both sides have them, and else by their loose identity.
+/// Returns the changes in one section. An item that both sides have is matched exactly, and any
+/// other by its [loosened](Item::loosened) form.
 fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
     let in_section = |(item, _): &&(Item, Amount)| item.section == section;
     let [in_before, in_after]: [BTreeSet<_>; 2] = runs.each_ref().map(|side| {
@@ -259,7 +272,7 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
                         item.loosened()
                     },
                 ));
-                let row = row.or_insert_with(|| Row {
+                let row = row.or_insert_with(|| MatchedItem {
                     item,
                     counts: zeros(),
                     times: zeros(),
@@ -270,15 +283,13 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
             }
         }
     }
-    let changes = rows.into_iter().map(
-        |(
-            (_, key),
-            Row {
-                item,
-                counts,
-                times,
-            },
-        )| ItemChange {
+    let changes = rows.into_iter().map(|((_, key), matched)| {
+        let MatchedItem {
+            item,
+            counts,
+            times,
+        } = matched;
+        ItemChange {
             name: if section == Section::Kernel {
                 key.name
             } else {
@@ -301,8 +312,8 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
             before_count: noise::typical(&counts[0]),
             after_count: noise::typical(&counts[1]),
             change: Change::between(&times[0], &times[1]),
-        },
-    );
+        }
+    });
     let mut changes: Vec<_> = changes.collect();
     changes.sort_by_key(|item| Reverse(item.change.change_ns.unsigned_abs()));
     changes

@@ -1,7 +1,8 @@
 //! The part of each call's self time that lies within a window.
 //!
-//! A call such as `main` spans both start-up and the steady steps. Its self time over the steps is its time in the
-//! window less its callees' time in the window, which can be far less than its whole self time.
+//! A call such as `main` spans both start-up and the steady steps. Its self time over the steps is
+//! its time in the window less its callees' time in the window, which can be far less than its
+//! whole self time.
 
 use lanescope_model::{Span, SpanKind};
 use rustc_hash::FxHashMap;
@@ -20,7 +21,8 @@ pub struct SelfTimes {
 }
 
 impl SelfTimes {
-    /// Takes the spans that touch the window in the order of their ends, each with its time in the window.
+    /// Returns a span's self time within the window, given its whole time there. Every span that
+    /// touches the window must be added, in order of their ends.
     pub fn add(&mut self, span: &Span, within_ns: i64) -> i64 {
         if span.kind == SpanKind::Marker || span.detached {
             return span.self_ns.min(within_ns);

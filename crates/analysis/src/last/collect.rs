@@ -1,4 +1,5 @@
-//! Builds a [`LastState`]. Processes are grouped as they are read, so ten thousand alike take the room of one.
+//! Builds a [`LastState`]. Processes are grouped as they are read, so ten thousand alike take the
+//! room of one.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -7,25 +8,28 @@ use lanescope_model::{Batch, Loss, LossCode, Part, Process, ProcessId, parts, sh
 use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::absences::{Standing, absences};
+use super::absences::{RankState, absences};
 use super::progress::Progress;
 use super::stacks::Stacks;
 use super::{Absence, Group, LastState, ThreadState};
 use crate::Result;
 use crate::fold::Fold;
 
-/// How many communicators are kept for all ranks together. One that was dropped is read again if a rank waits on it.
+/// The number of communicators that are kept for all ranks together. One that was dropped is read
+/// again if a rank waits on it.
 const MAX_COMMUNICATORS: usize = 200_000;
 
+/// The fold behind `last`. `why` uses it too, for the absences.
 pub struct Endings {
     trace: Trace,
+    /// The part that each process plays in the job, by its id.
     parts: Vec<Part>,
     communicators_each: usize,
-    /// Those that an exec has replaced.
+    /// The processes that an exec has replaced.
     replaced: FxHashSet<ProcessId>,
-    /// By a hash of all that their processes have in common.
+    /// The groups, by a hash of all that their processes have in common.
     groups: FxHashMap<u64, Group>,
-    standings: Vec<Standing>,
+    rank_states: Vec<RankState>,
     losses: Vec<Loss>,
 }
 
@@ -44,11 +48,12 @@ impl Fold for Endings {
         (mut stacks, mut progress): Self::InProcess,
         process: &Process,
     ) -> Result<()> {
-        let (pending_launches, oldest_launch) =
-            (stacks.pending_launches, stacks.oldest_launch.take());
+        let pending_launches = stacks.pending_launches;
+        let oldest_launch = stacks.oldest_launch.take();
         let (mut threads, mut streams) = stacks.finish(process);
         if process.exit == Some(0) {
-            (threads, streams) = (Vec::new(), Vec::new());
+            threads = Vec::new();
+            streams = Vec::new();
         }
         let part = self.parts[process.id.0 as usize];
         let is_member = part == Part::Main || !progress.is_empty();
@@ -82,7 +87,7 @@ impl Fold for Endings {
             let frames = || group.threads.iter().flat_map(|thread| &thread.frames);
             let own = frames().find(|frame| !frame.library && frame.place.file.is_some());
             let place = own.or(frames().next()).map(|frame| frame.place.clone());
-            self.standings.push(Standing {
+            self.rank_states.push(RankState {
                 process: process.clone(),
                 progress,
                 place,
@@ -97,11 +102,12 @@ impl Fold for Endings {
             .groups
             .into_iter()
             .for_each(|(key, group)| self.add_group(key, group));
-        self.standings.append(&mut other.standings);
+        self.rank_states.append(&mut other.rank_states);
         self.losses.append(&mut other.losses);
     }
 }
 
+/// Hashes what processes must have in common to be one group.
 fn likeness(group: &Group) -> u64 {
     let stack = |thread: &ThreadState| {
         shared_hash(
@@ -121,7 +127,7 @@ fn likeness(group: &Group) -> u64 {
     let collectives: Vec<_> = group
         .collectives
         .iter()
-        .map(|it| (it.kind, it.sequence, it.bytes))
+        .map(|collective| (collective.kind, collective.sequence, collective.bytes))
         .collect();
     shared_hash((
         stacks,
@@ -136,10 +142,9 @@ fn likeness(group: &Group) -> u64 {
 impl Endings {
     pub fn new(trace: &Trace) -> Self {
         let mut latest = FxHashMap::default();
-        let earlier = trace
-            .processes()
-            .iter()
-            .filter_map(|it| latest.insert((&it.host, it.pid, it.parent), it));
+        let earlier = trace.processes().iter().filter_map(|process| {
+            latest.insert((&process.host, process.pid, process.parent), process)
+        });
         Self {
             trace: trace.clone(),
             parts: parts(trace.processes()),
@@ -149,11 +154,12 @@ impl Endings {
                 .map(|process| process.id)
                 .collect(),
             groups: FxHashMap::default(),
-            standings: Vec::new(),
+            rank_states: Vec::new(),
             losses: Vec::new(),
         }
     }
 
+    /// Adds a group, or merges it with its like. The details of the lowest rank are kept.
     fn add_group(&mut self, key: u64, mut new: Group) {
         match self.groups.entry(key) {
             Entry::Vacant(entry) => _ = entry.insert(new),
@@ -169,17 +175,18 @@ impl Endings {
         }
     }
 
-    /// Reads again the processes that have dropped communicators, for those on which some rank is waiting.
+    /// Reads again the processes that have dropped communicators, for those on which some rank is
+    /// waiting.
     fn recall_awaited(&mut self) -> Result<()> {
         let awaited: BTreeSet<_> = self
-            .standings
+            .rank_states
             .iter()
-            .flat_map(Standing::awaited_communicators)
+            .flat_map(RankState::awaited_communicators)
             .cloned()
             .collect();
-        for Standing {
+        for RankState {
             process, progress, ..
-        } in &mut self.standings
+        } in &mut self.rank_states
         {
             if progress.has_dropped
                 && awaited
@@ -214,7 +221,7 @@ impl Endings {
             .chain(self.trace.known_losses())
             .filter(|loss| loss.code == LossCode::Damaged);
         Ok(absences(
-            &self.standings,
+            &self.rank_states,
             &damage.map(|loss| loss.process).collect(),
         ))
     }
@@ -225,22 +232,25 @@ impl Endings {
             .iter()
             .flat_map(|absence| &absence.processes)
             .collect();
-        let has_collectives = self.standings.iter().any(|it| !it.progress.is_empty());
-        let workers = self
-            .standings
+        let has_collectives = self
+            .rank_states
             .iter()
-            .filter(|it| !has_collectives || !it.progress.is_empty());
+            .any(|state| !state.progress.is_empty());
+        let workers = self
+            .rank_states
+            .iter()
+            .filter(|state| !has_collectives || !state.progress.is_empty());
         let workers: FxHashSet<_> = workers
-            .filter(|it| has_collectives || it.process.rank.is_some())
-            .map(|it| it.process.id)
+            .filter(|state| has_collectives || state.process.rank.is_some())
+            .map(|state| state.process.id)
             .collect();
         let is_worker = |group: &Group| workers.contains(&group.processes[0]);
 
         let mut groups: Vec<_> = self.groups.into_values().collect();
         let largest = groups
             .iter()
-            .filter(|it| is_worker(it))
-            .map(|it| it.processes.len())
+            .filter(|group| is_worker(group))
+            .map(|group| group.processes.len())
             .max()
             .unwrap_or(0);
         for group in &mut groups {
@@ -255,14 +265,14 @@ impl Endings {
             group.ranks.dedup();
             group.processes[1..].sort_unstable();
         }
-        groups.sort_by_key(|it| {
+        groups.sort_by_key(|group| {
             (
-                !it.odd,
-                !is_worker(it),
-                it.threads.is_empty(),
-                it.ranks.is_empty(),
-                it.processes.len(),
-                it.processes[0],
+                !group.odd,
+                !is_worker(group),
+                group.threads.is_empty(),
+                group.ranks.is_empty(),
+                group.processes.len(),
+                group.processes[0],
             )
         });
         self.losses.extend_from_slice(self.trace.known_losses());

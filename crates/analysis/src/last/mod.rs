@@ -1,5 +1,7 @@
-//! Where a dead or hung job stood: what each thread and stream was in, and which rank the others were waiting for.
-//! These structures are `last --json`, so their fields only ever grow.
+//! Tells where a dead or hung job stood: what each thread and stream was in, and which rank the
+//! others were waiting for.
+//!
+//! The public structures here are the output of `last --json`, so fields are only ever added.
 
 mod absences;
 mod collect;
@@ -18,11 +20,12 @@ pub fn last_state(trace: &Trace) -> Result<LastState> {
     fold::over_trace(trace, || Endings::new(trace))?.into_state()
 }
 
+/// All that `last` has to say of a trace.
 #[derive(Debug, Serialize)]
 pub struct LastState {
-    /// The longest wait first.
+    /// The ranks that others were waiting for, with the longest wait first.
     pub absences: Vec<Absence>,
-    /// The odd ones first: those that others wait for, and then the smallest.
+    /// The groups of like processes. The odd ones come first, and then the smallest.
     pub groups: Vec<Group>,
     #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
@@ -32,11 +35,12 @@ pub struct LastState {
 #[derive(Clone, Debug, Serialize)]
 pub struct Absence {
     pub ranks: Vec<u32>,
-    /// Empty if the trace has nothing reliable of those ranks, which are then suspects only because all others came.
+    /// The processes of those ranks. It is empty if the trace has nothing reliable of them; they
+    /// are then suspects only because all other ranks came.
     pub processes: Vec<ProcessId>,
-    /// They may still come.
+    /// Whether any of them is still running, and so may yet come.
     pub running: bool,
-    /// As the first to wait called it.
+    /// The collective, as the first rank to wait called it.
     pub collective: CollectiveCall,
     pub waiting_ranks: Vec<u32>,
     pub waited_ns: i64,
@@ -49,6 +53,7 @@ pub struct CollectiveCall {
     pub library: &'static str,
     pub kind: &'static str,
     pub communicator: String,
+    /// The collective's number among those of its communicator.
     pub sequence: Option<u64>,
     pub bytes: Option<u64>,
     pub start_ns: i64,
@@ -59,6 +64,8 @@ pub struct CollectiveCall {
 pub struct Group {
     pub ranks: Vec<u32>,
     pub processes: Vec<ProcessId>,
+    /// Whether others wait for these processes. If nobody waits, whether the group is at most half
+    /// as large as the largest.
     pub odd: bool,
     pub host: String,
     pub pid: u32,
@@ -66,12 +73,13 @@ pub struct Group {
     pub running: bool,
     pub exit: Option<u8>,
     pub end_ns: i64,
-    /// The first that it had not finished, on each communicator.
+    /// The first collective that the process had not finished, on each communicator.
     pub collectives: Vec<CollectiveCall>,
     pub threads: Vec<ThreadState>,
     pub streams: Vec<StreamState>,
-    /// Those whose work had not finished, and the oldest's line.
+    /// The number of launches whose work had not finished.
     pub pending_launches: u64,
+    /// The line of the oldest such launch.
     pub oldest_launch: Option<Place>,
 }
 
@@ -79,19 +87,19 @@ pub struct Group {
 pub struct ThreadState {
     pub tid: u32,
     pub name: Option<String>,
-    /// When it last began or ended a span.
+    /// The time at which the thread last began or ended a span.
     pub since_ns: Option<i64>,
-    /// The innermost first.
+    /// The thread's stack, the innermost frame first.
     pub frames: Vec<Frame>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Frame {
-    /// A span's, or `sample`.
+    /// The kind of the span that the frame comes from, or `sample`.
     pub kind: &'static str,
     #[serde(flatten)]
     pub place: Place,
-    /// The line is the one that it had reached, and not the first of its function.
+    /// Whether the line is the one that the thread had reached, and not the first of its function.
     pub reached: bool,
     pub library: bool,
     pub start_ns: Option<i64>,
@@ -101,15 +109,16 @@ pub struct Frame {
 pub struct StreamState {
     pub device: String,
     pub stream: u64,
-    /// The op that holds it up, where the runtime tells, with the line and the time of its launch.
+    /// The op that holds up the stream, where the runtime tells, with the line that launched it.
     pub pending: Option<Place>,
+    /// The time at which `pending` was launched.
     pub launch_ns: Option<i64>,
     pub last_finished: Option<Place>,
     pub last_end_ns: Option<i64>,
 }
 
 impl ThreadState {
-    /// The innermost, the user's own, and all but Python's.
+    /// Returns the frames worth showing: the innermost, and those that are not in a library.
     pub fn telling_frames(&self) -> impl Iterator<Item = &Frame> {
         let tells = |(index, frame): &(usize, &Frame)| *index == 0 || !frame.library;
         self.frames

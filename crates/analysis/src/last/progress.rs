@@ -1,4 +1,4 @@
-//! How far each rank has come on each communicator.
+//! Tracks how far one process has come on each of its communicators.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,8 +10,11 @@ use super::CollectiveCall;
 const MAX_COMMUNICATORS: usize = 4096;
 const MIN_COMMUNICATORS: usize = 16;
 
+/// How far the process has come on one communicator.
 pub struct Reached {
+    /// The collective with the highest sequence number.
     pub latest: Collective,
+    /// The earliest collective that never finished, unless the process has gone on since.
     pub first_unfinished: Option<Collective>,
     /// The start of the first pause that ended after `latest` began.
     pub next_pause_ns: Option<i64>,
@@ -20,7 +23,7 @@ pub struct Reached {
 #[derive(Default)]
 pub struct Progress {
     pub by_communicator: BTreeMap<Arc<str>, Reached>,
-    /// Some communicators were left out of `by_communicator`, to save memory.
+    /// Whether some communicators were left out of `by_communicator`, to save memory.
     pub has_dropped: bool,
     pub first_pause_ns: Option<i64>,
     pauses: Vec<Pause>,
@@ -37,8 +40,9 @@ pub fn call(collective: &Collective) -> CollectiveCall {
     }
 }
 
-/// MPI lists its communicators, which tells of a member that has yet to use one.
-fn making(communicator: &Communicator, time_ns: i64) -> Collective {
+/// Returns a collective that stands for the creation of an MPI communicator. It shows that the
+/// process is a member, even before the process has used it.
+fn creation(communicator: &Communicator, time_ns: i64) -> Collective {
     let member = communicator
         .members
         .iter()
@@ -62,7 +66,7 @@ fn making(communicator: &Communicator, time_ns: i64) -> Collective {
 }
 
 impl Progress {
-    /// Keeps only the communicators that were used last, if there are very many.
+    /// Takes a batch. If there are very many communicators, only those used last are kept.
     pub fn add(&mut self, batch: &Batch) {
         self.add_all(batch);
         if self.by_communicator.len() > MAX_COMMUNICATORS {
@@ -70,12 +74,13 @@ impl Progress {
         }
     }
 
+    /// Takes a batch, and keeps every communicator.
     pub fn add_all(&mut self, batch: &Batch) {
         let now_ns = batch.collectives.first().map_or(0, |row| row.start_ns);
         let made: Vec<_> = batch
             .communicators
             .iter()
-            .map(|it| making(it, now_ns))
+            .map(|communicator| creation(communicator, now_ns))
             .collect();
         let matters =
             |row: &&Collective| row.member.is_none_or(|(_, size)| size > 1) || row.unfinished;
@@ -124,18 +129,20 @@ impl Progress {
         }
     }
 
-    /// All that have not finished stay too.
+    /// Keeps the `count` communicators that were used last, and all that have an unfinished
+    /// collective.
     fn keep_latest(&mut self, count: usize) {
         let mut starts: Vec<_> = self
             .by_communicator
             .values()
-            .map(|it| it.latest.start_ns)
+            .map(|reached| reached.latest.start_ns)
             .collect();
         if let Some(surplus @ 1..) = starts.len().checked_sub(count.max(MIN_COMMUNICATORS)) {
             self.has_dropped = true;
             let from_ns = *starts.select_nth_unstable(surplus).1;
-            self.by_communicator
-                .retain(|_, it| it.latest.start_ns >= from_ns || it.first_unfinished.is_some());
+            self.by_communicator.retain(|_, reached| {
+                reached.latest.start_ns >= from_ns || reached.first_unfinished.is_some()
+            });
         }
     }
 
@@ -146,7 +153,7 @@ impl Progress {
     pub fn unfinished(&self) -> Vec<CollectiveCall> {
         self.by_communicator
             .values()
-            .filter_map(|it| it.first_unfinished.as_ref())
+            .filter_map(|reached| reached.first_unfinished.as_ref())
             .map(call)
             .collect()
     }

@@ -1,4 +1,7 @@
-//! What each thread and stream of one process was in at its end.
+//! Finds what each thread and stream of one process was in at its end.
+//!
+//! A thread's stack comes from its unfinished spans. Where the agent saw the thread stuck, it also
+//! noted the line that each Python frame had reached. A thread with neither has its last sample.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,17 +18,19 @@ const MAX_STREAMS: usize = 10_000;
 const SAMPLE_AGE_NS: i64 = 1_000_000_000;
 
 #[derive(Default)]
-struct Seen {
+struct ThreadEvidence {
     name: Option<String>,
     spans: Vec<Frame>,
-    /// When the frames were seen standing still. Both lists have the innermost first.
-    standstill: Option<(i64, Vec<Frame>)>,
+    /// The time at which the thread was seen stuck, and its Python frames then, the innermost
+    /// first.
+    stuck: Option<(i64, Vec<Frame>)>,
     sample: Vec<Frame>,
 }
 
 #[derive(Default)]
 pub struct Stacks {
-    threads: BTreeMap<u32, Seen>,
+    threads: BTreeMap<u32, ThreadEvidence>,
+    /// For each thread, the end of its latest finished span.
     last_ends: FxHashMap<u32, i64>,
     streams: BTreeMap<(Arc<str>, u64), StreamState>,
     pub pending_launches: u64,
@@ -33,10 +38,8 @@ pub struct Stacks {
 }
 
 fn place(sites: &Sites, name: SiteRef, location: SiteRef) -> Place {
-    let (file, line) = (
-        sites[location].file.as_deref().map(String::from),
-        sites[location].line,
-    );
+    let file = sites[location].file.as_deref().map(String::from);
+    let line = sites[location].line;
     Place {
         name: sites[name].name.to_string(),
         file,
@@ -66,7 +69,7 @@ impl Stacks {
         let open = batch
             .spans
             .iter()
-            .filter(|it| it.unfinished && !it.detached && it.end_ns >= process.end_ns);
+            .filter(|span| span.unfinished && !span.detached && span.end_ns >= process.end_ns);
         for span in open {
             let frame = Frame {
                 start_ns: Some(span.start_ns),
@@ -74,19 +77,17 @@ impl Stacks {
             };
             self.threads.entry(span.tid).or_default().spans.push(frame);
         }
-        for standstill in &batch.standstills {
-            let frames = standstill.frames.iter().map(|site| Frame {
+        for stuck in &batch.standstills {
+            let frames = stuck.frames.iter().map(|site| Frame {
                 reached: true,
                 ..frame(sites, SpanKind::Python.name(), *site, *site)
             });
-            self.threads.entry(standstill.tid).or_default().standstill =
-                Some((standstill.time_ns, frames.collect()));
+            self.threads.entry(stuck.tid).or_default().stuck =
+                Some((stuck.time_ns, frames.collect()));
         }
-        for sample in batch
-            .samples
-            .iter()
-            .filter(|it| process.exit != Some(0) && it.time_ns > process.end_ns - SAMPLE_AGE_NS)
-        {
+        for sample in batch.samples.iter().filter(|sample| {
+            process.exit != Some(0) && sample.time_ns > process.end_ns - SAMPLE_AGE_NS
+        }) {
             let lines = [sample.location]
                 .into_iter()
                 .map(Some)
@@ -102,7 +103,7 @@ impl Stacks {
         for thread in &batch.threads {
             self.threads
                 .entry(thread.tid)
-                .and_modify(|seen| seen.name = Some(thread.name.clone()));
+                .and_modify(|evidence| evidence.name = Some(thread.name.clone()));
         }
         self.add_ops(batch);
     }
@@ -154,26 +155,28 @@ impl Stacks {
         });
     }
 
-    /// The main thread comes first, and the streams that are held up.
+    /// Returns the threads with the main one first, and the streams with those that are held up
+    /// first.
     pub fn finish(self, process: &Process) -> (Vec<ThreadState>, Vec<StreamState>) {
-        let thread = |(tid, mut seen): (u32, Seen)| {
-            seen.spans
+        let thread = |(tid, mut evidence): (u32, ThreadEvidence)| {
+            evidence
+                .spans
                 .sort_by_key(|frame| std::cmp::Reverse(frame.start_ns));
-            let since_ns = seen
+            let since_ns = evidence
                 .spans
                 .first()
                 .and_then(|frame| frame.start_ns)
                 .max(self.last_ends.get(&tid).copied());
-            let mut frames = match seen.standstill {
-                Some((time_ns, lines)) => with_lines(seen.spans, lines, time_ns),
-                None => seen.spans,
+            let mut frames = match evidence.stuck {
+                Some((time_ns, lines)) => with_lines(evidence.spans, lines, time_ns),
+                None => evidence.spans,
             };
             if frames.is_empty() {
-                frames = seen.sample;
+                frames = evidence.sample;
             }
             ThreadState {
                 tid,
-                name: seen.name,
+                name: evidence.name,
                 since_ns,
                 frames,
             }
@@ -182,7 +185,7 @@ impl Stacks {
             .threads
             .into_iter()
             .map(thread)
-            .filter(|it| !it.frames.is_empty())
+            .filter(|thread| !thread.frames.is_empty())
             .collect();
         threads.sort_by_key(|thread| thread.tid != process.pid);
         let mut streams: Vec<_> = self.streams.into_values().collect();
@@ -196,7 +199,8 @@ impl Stacks {
     }
 }
 
-/// Gives the spans the lines that they had reached at `time_ns`, and adds the frames that have no span.
+/// Gives the spans the lines that they had reached at `time_ns`, and adds the frames that have no
+/// span. Both lists have the innermost first.
 fn with_lines(spans: Vec<Frame>, lines: Vec<Frame>, time_ns: i64) -> Vec<Frame> {
     let mut frames = spans.clone();
     let mut next = frames

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
+/// A reason for which a device was idle. docs/why.md gives the rule for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Cause {
     DataLoading,
@@ -13,7 +14,8 @@ pub enum Cause {
     GarbageCollection,
     WaitingForStream,
     WaitingForRank,
-    /// For another thread or process. Only a trace with no device has it.
+    /// The thread waits for another thread or process. Only a process with no device has this
+    /// cause.
     Waiting,
     StartUp,
     Paused,
@@ -21,6 +23,7 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Returns the name that users see, in text and in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::DataLoading => "data loading",
@@ -39,7 +42,7 @@ impl Cause {
         }
     }
 
-    /// Whether it belongs to the program's steady work.
+    /// Whether the cause belongs to the program's steady work, so that a longer job has more of it.
     pub fn is_steady(self) -> bool {
         !matches!(self, Self::StartUp | Self::Paused)
     }

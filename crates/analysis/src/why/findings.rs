@@ -22,6 +22,7 @@ use crate::{Error, Result};
 /// A device that is idle for less of its steady time than one part in this many is well fed.
 const WELL_FED_PARTS: i64 = 10;
 
+/// The fold behind `why`.
 pub struct Findings<O> {
     trace: Trace,
     explanation: Explanation,
@@ -36,10 +37,10 @@ impl<O: Observer> Fold for Findings<O> {
 
     fn add(
         &mut self,
-        (gathered, ending, seen): &mut Self::InProcess,
+        (gathered, ending, observed): &mut Self::InProcess,
         batch: &mut Batch,
     ) -> Result<()> {
-        self.observer.add(seen, batch)?;
+        self.observer.add(observed, batch)?;
         self.explanation.losses.extend_from_slice(&batch.losses);
         self.endings.add(ending, batch)?;
         gathered
@@ -55,13 +56,13 @@ impl<O: Observer> Fold for Findings<O> {
 
     fn end_process(
         &mut self,
-        (gathered, ending, mut seen): Self::InProcess,
+        (gathered, ending, mut observed): Self::InProcess,
         process: &Process,
     ) -> Result<()> {
         self.endings.end_process(ending, process)?;
-        self.explain(gathered, process, &mut seen)
+        self.explain(gathered, process, &mut observed)
             .map_err(Error::Spill)?;
-        self.observer.end_process(seen, process)
+        self.observer.end_process(observed, process)
     }
 
     fn merge(&mut self, mut other: Self) {
@@ -91,15 +92,16 @@ impl<O: Observer> Findings<O> {
         }
     }
 
+    /// Finds the gaps of a process whose batches have all been gathered, and charges their time.
     fn explain(
         &mut self,
         gathered: Gathered,
         process: &Process,
-        seen: &mut O::InProcess,
+        observed: &mut O::InProcess,
     ) -> io::Result<()> {
         let Gathered {
             places,
-            frames,
+            spans,
             ops,
             steps,
             arrivals,
@@ -111,11 +113,11 @@ impl<O: Observer> Findings<O> {
         let (devices, gaps) = gaps::find(ops, steps.as_ref(), |_, _| Ok(()))?;
         self.participants
             .extend(arrivals.into_participants(process, &devices, &places));
-        let sweep = Sweep::new(frames, &pauses, process)?;
+        let sweep = Sweep::new(spans, &pauses, process)?;
         let mut charge = |ledger: &mut Ledger, device, blame, start_ns: i64, end_ns: i64| {
             ledger.charge(blame, end_ns - start_ns)?;
             self.observer.blame(
-                seen,
+                observed,
                 Piece {
                     device,
                     start_ns,
@@ -170,9 +172,14 @@ impl<O: Observer> Findings<O> {
             ..
         } = self;
         explanation.absences = endings.absences()?;
-        explanation
-            .devices
-            .sort_by_key(|it| (it.rank, it.process, it.device.len(), it.device.clone()));
+        explanation.devices.sort_by_key(|idle| {
+            (
+                idle.rank,
+                idle.process,
+                idle.device.len(),
+                idle.device.clone(),
+            )
+        });
         explanation.hosts.retain(|_| explanation.devices.is_empty());
         explanation
             .hosts
@@ -224,12 +231,13 @@ impl<O: Observer> Findings<O> {
     }
 }
 
+/// Derives the device's steady figures. The caller fills in its label and name.
 fn device_idle(process: &Process, device: &Device, causes: Vec<CauseTime>) -> DeviceIdle {
     let sum_of = |is_wanted: fn(Cause) -> bool| -> i64 {
         causes
             .iter()
-            .filter(|it| is_wanted(it.cause))
-            .map(|it| it.idle_ns)
+            .filter(|cause| is_wanted(cause.cause))
+            .map(|cause| cause.idle_ns)
             .sum()
     };
     let steady_idle_ns = sum_of(Cause::is_steady);
@@ -237,7 +245,7 @@ fn device_idle(process: &Process, device: &Device, causes: Vec<CauseTime>) -> De
         .start_up
         .map_or(device.start_ns, |start_up| start_up.end_ns);
     let unsteady_ns =
-        sum_of(|cause| !cause.is_steady()) - device.start_up.map_or(0, |it| it.idle_ns);
+        sum_of(|cause| !cause.is_steady()) - device.start_up.map_or(0, |start_up| start_up.idle_ns);
     let steady_span_ns = device.end_ns - steady_start_ns - unsteady_ns;
     DeviceIdle {
         process: process.id,

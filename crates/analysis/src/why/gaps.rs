@@ -11,12 +11,14 @@ use super::start_up::{StartUp, StartUpFinder};
 use crate::intervals::Union;
 use crate::steps::Steps;
 
+/// An interval in which a device ran none of the process's ops.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Gap {
-    /// Which of the process's [`Device`]s.
+    /// An index into the list of [`Device`]s that [`find`] returns.
     pub device: usize,
-    /// The op whose end begins the gap, and the one whose start ends it.
+    /// The op whose end begins the gap.
     pub before: Op,
+    /// The op whose start ends the gap.
     pub after: Op,
 }
 
@@ -34,6 +36,7 @@ impl Keyed for Gap {
     }
 }
 
+/// The totals of one device, as one process used it.
 pub struct Device {
     pub name: DeviceId,
     pub ops: u64,
@@ -42,27 +45,30 @@ pub struct Device {
     pub idle_ns: i64,
     pub communication_ns: i64,
     pub unhidden_communication_ns: i64,
-    /// How many named steps fed it.
+    /// The number of named steps, if they launched enough of its ops to be its main loop.
     pub steps: Option<u64>,
     pub start_up: Option<StartUp>,
 }
 
-/// `on_busy` hears of each op, with the time from which it alone keeps the device busy.
+/// Returns the devices and the gaps of them all. `on_busy` gets each op, with the time from which
+/// no earlier op keeps the device busy.
 pub fn find(
     ops: Sorter<Op>,
     steps: Option<&Steps>,
     mut on_busy: impl FnMut(&Op, i64) -> io::Result<()>,
 ) -> io::Result<(Vec<Device>, Sorter<Gap>)> {
-    let (mut ops, mut devices, mut gaps) = (ops.into_sorted()?, Vec::new(), Sorter::default());
+    let mut ops = ops.into_sorted()?;
+    let mut devices = Vec::new();
+    let mut gaps = Sorter::default();
     while let Some(first) = ops.pop()? {
-        let (mut next, mut last_to_end) = (
-            Some(first),
-            Op {
-                end_ns: first.start_ns,
-                ..first
-            },
-        );
-        let (mut count, mut idle_ns, mut start_up) = (0, 0, StartUpFinder::new(steps));
+        let mut next = Some(first);
+        let mut last_to_end = Op {
+            end_ns: first.start_ns,
+            ..first
+        };
+        let mut count = 0;
+        let mut idle_ns = 0;
+        let mut start_up = StartUpFinder::new(steps);
         let [mut compute, mut communication, mut kernels] = [Union::default(); 3];
         while let Some(op) = next {
             if op.start_ns > last_to_end.end_ns {

@@ -11,23 +11,24 @@ use lanescope_model::{
 use lanescope_spill::{Keyed, Sorter};
 use serde::{Deserialize, Serialize};
 
-use super::places::{DeviceId, Line, Name, Places, Spot};
-use super::ranks::{Arrivals, Evidence, SeriesId};
+use super::places::{DeviceId, Line, Name, PlaceKey, Places};
+use super::ranks::{ArrivalLog, Evidence, SeriesId};
+use crate::intervals::Interval;
 use crate::steps::StepFinder;
 
-/// A span of a thread.
+/// What the rules need of a span.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Frame {
+pub struct HostSpan {
     pub start_ns: i64,
     pub end_ns: i64,
     pub tid: u32,
     depth: u32,
     pub kind: SpanKind,
     pub role: Role,
-    pub spot: Spot,
+    pub place_key: PlaceKey,
 }
 
-impl Keyed for Frame {
+impl Keyed for HostSpan {
     type Key = (i64, Reverse<i64>, u32);
 
     fn key(&self) -> Self::Key {
@@ -35,30 +36,39 @@ impl Keyed for Frame {
     }
 }
 
+/// What the rules need of a device op.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Op {
     pub device: DeviceId,
     pub start_ns: i64,
     pub end_ns: i64,
     pub stream: u64,
-    pub spot: Spot,
-    /// The thread, and when its call began.
-    pub launch: Option<(u32, i64)>,
+    pub place_key: PlaceKey,
+    pub launch: Option<Launch>,
     pub class: OpClass,
+}
+
+/// The thread that launched an op, and the start of its call.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Launch {
+    pub tid: u32,
+    pub time_ns: i64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OpClass {
     Compute,
+    /// A kernel of a collective.
     Communication,
     CopyToHost,
+    /// A fill, or a copy in any other direction.
     OtherTransfer,
 }
 
 impl Op {
-    /// Its start stands in for a launch that is not known.
+    /// Returns the time of the launch, or the op's own start if the launch is not known.
     pub fn launch_ns(&self) -> i64 {
-        self.launch.map_or(self.start_ns, |(_, time_ns)| time_ns)
+        self.launch.map_or(self.start_ns, |launch| launch.time_ns)
     }
 }
 
@@ -70,29 +80,38 @@ impl Keyed for Op {
     }
 }
 
+/// All that has been kept of one process's batches.
 #[derive(Default)]
 pub struct Gathered {
     pub places: Places,
-    pub frames: Sorter<Frame>,
+    pub spans: Sorter<HostSpan>,
     pub ops: Sorter<Op>,
     pub steps: StepFinder,
-    pub arrivals: Arrivals,
+    pub arrivals: ArrivalLog,
     pub pauses: Vec<Pause>,
     pub product_names: BTreeMap<DeviceId, String>,
     roles: SiteCache<Role>,
     span_names: SiteCache<Name>,
-    /// With whether it communicates, and its series of collectives.
-    op_names: SiteCache<(Name, bool, Option<SeriesId>)>,
+    op_names: SiteCache<OpName>,
     lines: SiteCache<Option<Line>>,
 }
 
-/// The time of a shorter span goes to its caller.
+/// What an op's name says of it.
+#[derive(Clone, Copy)]
+struct OpName {
+    name: Name,
+    communicates: bool,
+    /// The series of collectives that it belongs to.
+    series: Option<SeriesId>,
+}
+
+/// Returns the length of the shortest span that is kept. A shorter one counts as its caller.
 fn shortest_ns(kind: SpanKind, role: Role) -> i64 {
     match role {
         Role::Plain | Role::Wait | Role::Step(_) => 10_000,
         // Reading a value that is on the host already takes less.
         Role::Sync if kind != SpanKind::Api => 50_000,
-        // One that only starts the collective takes less.
+        // A call that only starts the collective takes less.
         Role::CollectiveCall if kind != SpanKind::Api => 1_000_000,
         Role::CollectiveCall => 10_000,
         _ => 1,
@@ -108,7 +127,7 @@ impl Gathered {
                 site.span_name(span.kind).role()
             });
             if span.duration_ns() >= shortest_ns(span.kind, role) {
-                self.add_frame(span, role, &batch.sites)?;
+                self.add_span(span, role, &batch.sites)?;
             }
         }
         let mut ops = batch
@@ -124,7 +143,7 @@ impl Gathered {
         self.places.flush()
     }
 
-    fn add_frame(&mut self, span: &Span, role: Role, sites: &Sites) -> io::Result<()> {
+    fn add_span(&mut self, span: &Span, role: Role, sites: &Sites) -> io::Result<()> {
         let Span {
             start_ns,
             end_ns,
@@ -138,11 +157,11 @@ impl Gathered {
         } else {
             span.location
         };
-        let spot = Spot {
+        let place_key = PlaceKey {
             name: self.span_names.get(sites, span.site, |site| {
                 self.places.name(site.span_name(kind).common_name())
             }),
-            // A profiler's step has the line that ended the step before.
+            // A profiler's step has the line that ended the step before, which would mislead.
             line: self
                 .lines
                 .get(sites, location, |site| self.places.line(site))
@@ -160,17 +179,21 @@ impl Gathered {
             } else {
                 Evidence::Name
             };
-            self.arrivals
-                .add_named(SeriesId::named(name), None, evidence, [start_ns, end_ns]);
+            self.arrivals.add_named(
+                SeriesId::named(name),
+                None,
+                evidence,
+                Interval { start_ns, end_ns },
+            );
         }
-        self.frames.push(Frame {
+        self.spans.push(HostSpan {
             start_ns,
             end_ns,
             tid,
             depth,
             kind,
             role,
-            spot,
+            place_key,
         })
     }
 
@@ -181,16 +204,20 @@ impl Gathered {
             stream,
             ..
         } = *op;
-        let (name, communicates, series) = self.op_names.get(sites, op.site, |site| {
+        let OpName {
+            name,
+            communicates,
+            series,
+        } = self.op_names.get(sites, op.site, |site| {
             let series = site
                 .kernel()
                 .collective_series()
                 .map(|series| SeriesId::named(&series));
-            (
-                self.places.name(&lanescope_symbols::shorten(&site.name)),
-                site.kernel().is_communication(),
+            OpName {
+                name: self.places.name(&lanescope_symbols::shorten(&site.name)),
+                communicates: site.kernel().is_communication(),
                 series,
-            )
+            }
         });
         let device = self.places.device(&op.device);
         if let Some(series) = series {
@@ -199,21 +226,28 @@ impl Gathered {
             } else {
                 Evidence::Name
             };
-            self.arrivals
-                .add_named(series, Some(device), evidence, [start_ns, end_ns]);
+            self.arrivals.add_named(
+                series,
+                Some(device),
+                evidence,
+                Interval { start_ns, end_ns },
+            );
         }
         self.ops.push(Op {
             device,
             start_ns,
             end_ns,
             stream,
-            spot: Spot {
+            place_key: PlaceKey {
                 name,
                 line: self
                     .lines
                     .get(sites, op.location, |site| self.places.line(site)),
             },
-            launch: op.launch.map(|launch| (launch.tid, launch.time_ns)),
+            launch: op.launch.map(|launch| Launch {
+                tid: launch.tid,
+                time_ns: launch.time_ns,
+            }),
             class: match op.kind {
                 OpKind::Kernel if communicates => OpClass::Communication,
                 OpKind::Kernel => OpClass::Compute,

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::io;
 
 use super::cause::Cause;
-use super::places::{Name, Places, Spot};
+use super::places::{Name, PlaceKey, Places};
 use super::{CauseTime, Place, PlaceTime};
 use crate::tally::{Key, Tally};
 
 const MAX_PLACES_SHOWN: usize = 10;
 
-pub type Blame = (Cause, Spot);
+/// What a piece of time is charged to.
+pub type Blame = (Cause, PlaceKey);
 
 impl Key for Blame {
     fn overflow(&self) -> Self {
@@ -19,6 +20,7 @@ impl Key for Blame {
     }
 }
 
+/// The time that has been charged to each cause and place, for one device or host.
 #[derive(Default)]
 pub struct Ledger(Tally<Blame, i64>);
 
@@ -31,15 +33,17 @@ impl Ledger {
         Ok(())
     }
 
+    /// Returns the causes with the largest first, each with its largest places.
     pub fn into_causes(self, places: &Places) -> io::Result<Vec<CauseTime>> {
         let mut rows = self.0.into_rows()?;
         // In this order, the texts that are in a file are read from it in one pass.
-        rows.sort_unstable_by_key(|((_, spot), _)| *spot);
+        rows.sort_unstable_by_key(|((_, place_key), _)| *place_key);
         let mut by_cause = BTreeMap::<Cause, BTreeMap<Place, Group>>::new();
-        for ((cause, spot), idle_ns) in rows {
-            let place = places.place(spot)?;
-            // One line launches many kernels, and one `.item()` makes several calls. They are one place.
-            let key = if spot.is_users() {
+        for ((cause, place_key), idle_ns) in rows {
+            let place = places.place(place_key)?;
+            // One line launches many kernels, and one `.item()` makes several calls. They are one
+            // place.
+            let key = if place_key.is_users() {
                 Place {
                     name: String::new(),
                     ..place.clone()

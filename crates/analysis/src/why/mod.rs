@@ -1,8 +1,12 @@
-//! Why each device was idle, and which rank the others waited for. These structures are `why --json`, so
-//! their fields only ever grow.
+//! Explains why each device was idle, and which rank the others waited for.
 //!
-//! For each process, `gather` sorts the ops and the spans that matter by time, `gaps` finds the idle intervals,
-//! and `sweep` walks both, with `threads` holding what the host was in and `rules` naming the cause.
+//! Each process goes through three stages. `gather` sorts its ops, and the spans that matter, by
+//! time. `gaps` finds the intervals in which a device ran nothing. `sweep` walks through the gaps
+//! and the spans together, while `threads` tracks what the host is in and `rules` names the cause
+//! of each piece. Every idle nanosecond gets exactly one cause. `ranks` then compares the
+//! processes.
+//!
+//! The public structures here are the output of `why --json`, so fields are only ever added.
 
 mod cause;
 mod findings;
@@ -30,26 +34,28 @@ use crate::last::Absence;
 use crate::trust::Failure;
 use crate::{Result, fold};
 
+/// Reads the whole trace once, and a straggler's processes a second time.
 pub fn explain(trace: &Trace) -> Result<Explanation> {
     Ok(fold::over_trace(trace, || Findings::new(trace, ()))?
         .into_explanation(trace)?
         .0)
 }
 
+/// All that `why` has to say of a trace.
 #[derive(Debug, Default, Serialize)]
 pub struct Explanation {
-    /// By rank, process and device.
+    /// The devices that ran ops, ordered by rank, process and device.
     pub devices: Vec<DeviceIdle>,
-    /// Those that took part in a collective or a message.
+    /// The ranks that took part in a collective or a message.
     pub ranks: Vec<Rank>,
     pub straggler: Option<Straggler>,
-    /// Only for a trace with no device ops; the longest first.
+    /// Where each process's wall time went, the longest first. It is empty if any device ran an op.
     pub hosts: Vec<HostTime>,
-    /// What could not be told, or had to be assumed.
+    /// Remarks on what could not be told about the ranks, or had to be assumed.
     pub notes: Vec<String>,
     #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
-    /// For a job that hung or was killed.
+    /// The ranks that others were still waiting for, in a job that hung or was killed.
     pub absences: Vec<Absence>,
     /// The losses that put `ranks` and `straggler` in doubt.
     #[serde(serialize_with = "Loss::serialize_list")]
@@ -57,46 +63,53 @@ pub struct Explanation {
     pub failures: Vec<Failure>,
 }
 
+/// The idle time of one device, as one process used it.
 #[derive(Debug, Serialize)]
 pub struct DeviceIdle {
     pub process: ProcessId,
     pub rank: Option<u32>,
+    /// The device's label in the trace, such as `0` or `ze:0`.
     pub device: String,
+    /// The product's name, where the trace gives it.
     pub name: Option<String>,
     pub ops: u64,
-    /// From the first op's start to the last one's end.
+    /// The time from the first op's start to the last one's end.
     pub span_ns: i64,
     pub idle_ns: i64,
-    /// What is left of those two without start-up and pauses.
+    /// What is left of `span_ns` without start-up and pauses.
     pub steady_span_ns: i64,
+    /// What is left of `idle_ns` without start-up and pauses.
     pub steady_idle_ns: i64,
-    /// How many lie in the steady part, where markers or functions name them.
+    /// The number of steps after start-up, where markers or functions name the steps.
     pub steps: Option<u64>,
-    /// Its steady part has too little idle time to be worth a look.
+    /// Whether the steady part has too little idle time to be worth a look.
     pub well_fed: bool,
-    /// The time in which collectives ran, and the part of it in which no other kernel did.
+    /// The time in which the kernel of a collective ran.
     pub communication_ns: i64,
+    /// The part of `communication_ns` in which no other kernel ran.
     pub unhidden_communication_ns: i64,
-    /// The largest first. They sum to `idle_ns`.
+    /// The causes of the idle time, the largest first. They sum to `idle_ns`.
     pub causes: Vec<CauseTime>,
     /// The losses that put these figures in doubt.
     #[serde(serialize_with = "Loss::serialize_list")]
     pub doubts: Vec<Loss>,
 }
 
+/// The time that went to one cause.
 #[derive(Debug, Serialize)]
 pub struct CauseTime {
     #[serde(serialize_with = "Cause::serialize_name")]
     pub cause: Cause,
-    /// That of the first of `places`.
+    /// A copy of the first of `places`.
     #[serde(flatten)]
     pub place: Place,
     pub idle_ns: i64,
     pub advice: &'static str,
-    /// The largest few.
+    /// The few places with the most time, the largest first.
     pub places: Vec<PlaceTime>,
 }
 
+/// Something in the program to which time is charged, and the source line behind it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
     /// A function, marker, API call or kernel.
@@ -113,37 +126,43 @@ pub struct PlaceTime {
     pub idle_ns: i64,
 }
 
+/// Where the wall time of a process with no device went.
 #[derive(Debug, Serialize)]
 pub struct HostTime {
     pub process: ProcessId,
     pub rank: Option<u32>,
     pub command: String,
     pub span_ns: i64,
-    /// The largest first. Their `idle_ns` is wall time here, and sums to `span_ns`.
+    /// The causes, the largest first. Their `idle_ns` is wall time here, and sums to `span_ns`.
     pub causes: Vec<CauseTime>,
     /// The losses that put in doubt these figures, or that there was no device work.
     #[serde(serialize_with = "Loss::serialize_list")]
     pub doubts: Vec<Loss>,
 }
 
+/// How long one rank waited for the others, and how long they waited for it.
+///
+/// Time that it spent in several collectives or messages at once counts only once.
 #[derive(Debug, Default, Serialize)]
 pub struct Rank {
     pub rank: u32,
     pub process: ProcessId,
-    /// Those that were matched with another rank's.
+    /// The number of its collectives that were matched with another rank's.
     pub collectives: u64,
+    /// The number of collectives that it entered after all other ranks.
     pub arrived_last: u64,
-    /// From this rank's arrival to the last rank's, or to its own end if that comes first. Time in
-    /// several collectives at once counts once, here and in the other figures.
+    /// The time from its entering each collective until the last rank entered, or until it left if
+    /// that came first.
     pub wait_ns: i64,
     /// The rest of the time that this rank spent in collectives.
     pub transfer_ns: i64,
-    /// The others' `wait_ns` in the collectives to which this rank came last, and their `message_wait_ns` for it.
+    /// The part of the other ranks' `wait_ns` and `message_wait_ns` in which they waited for this
+    /// one.
     pub caused_wait_ns: i64,
     pub unhidden_communication_ns: i64,
-    /// Its sends and receives that were matched.
+    /// The number of its sends and receives that were matched.
     pub messages: u64,
-    /// The time that it was blocked on one whose other side had not begun.
+    /// The time that it was blocked on a message whose other side had not begun.
     pub message_wait_ns: i64,
 }
 
@@ -157,6 +176,7 @@ pub struct Straggler {
     pub doing: Vec<Activity>,
 }
 
+/// One thing that the straggler did while others waited.
 #[derive(Debug, Serialize)]
 pub struct Activity {
     /// A cause of idle time, or `device work`.

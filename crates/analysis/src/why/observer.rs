@@ -1,4 +1,4 @@
-//! Lets another fold hear when each piece of idle time was, where the explanation has only their sums.
+//! Tells another fold when each piece of idle time was. The explanation itself has only their sums.
 
 use std::io;
 
@@ -7,8 +7,10 @@ use super::places::Places;
 use super::{Cause, Place};
 use crate::fold::Fold;
 
+/// A fold that shares its pass with `why`, and hears of each piece of time that is charged.
 pub trait Observer: Fold {
-    /// Called between a process's last batch and its end. The pieces of one device come in order of time.
+    /// Takes one piece, after its process's last batch and before that process ends. The pieces of
+    /// one device come in order of time.
     fn blame(&mut self, state: &mut Self::InProcess, piece: Piece) -> io::Result<()>;
 }
 
@@ -22,8 +24,9 @@ impl Observer for () {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct BlameId(pub(super) Blame);
 
+/// An interval that was charged to one cause and place.
 pub struct Piece<'a> {
-    /// `None` in a process with no device, all of whose time is explained.
+    /// The idle device, or `None` in a process with no device, all of whose time is explained.
     pub device: Option<&'a str>,
     pub start_ns: i64,
     pub end_ns: i64,

@@ -1,4 +1,7 @@
-//! Numbers for the names and lines of one process, which outlast the batches that they came in.
+//! Gives numbers to the names, source lines and devices of one process.
+//!
+//! A batch's sites last only as long as the batch, and the rows that `why` sorts must be small. So
+//! the rows hold numbers, which [`Places`] turns back into text at the end.
 
 use std::cell::RefCell;
 use std::io;
@@ -11,13 +14,16 @@ use serde::{Deserialize, Serialize};
 use super::Place;
 use crate::tally::OVERFLOW_NAME;
 
+/// The memory allowed for looking up the number of a text. Past it, the look-up starts afresh.
 const MAX_BYTES: usize = 16 << 20;
+/// An estimate of what the look-up spends on a text, beside the text itself.
 const BYTES_PER_ENTRY: usize = 64;
 
+/// The number of a name or a file's path in [`Places`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name(u32);
 
-/// Numbers the devices of one process.
+/// The number of a device in [`Places`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DeviceId(u32);
 
@@ -29,6 +35,7 @@ impl Name {
     pub const BEFORE_FIRST_CALL: Self = Self(4);
 }
 
+/// The texts of the constants of [`Name`], in the order of their numbers.
 const FIXED_NAMES: [&str; 5] = [
     "(host code that was not recorded)",
     "(ops with no launch record)",
@@ -37,32 +44,34 @@ const FIXED_NAMES: [&str; 5] = [
     "(before the first call)",
 ];
 
+/// A line of source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Line {
     file: Name,
     number: Option<u32>,
-    pub is_users: bool,
+    /// Whether the file is the user's own, and not a library's.
+    is_users: bool,
 }
 
-/// A [`Place`], in numbers.
+/// A [`Place`] in its compact form, with numbers for its texts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Spot {
+pub struct PlaceKey {
     pub name: Name,
     pub line: Option<Line>,
 }
 
-impl From<Name> for Spot {
+impl From<Name> for PlaceKey {
     fn from(name: Name) -> Self {
         Self { name, line: None }
     }
 }
 
-impl Spot {
+impl PlaceKey {
     pub fn is_users(self) -> bool {
         self.line.is_some_and(|line| line.is_users)
     }
 
-    /// Takes the line of `other`, unless its own is the user's.
+    /// Prefers a line of the user's: takes that of `other` if only `other` has one.
     pub fn or_line_of(self, other: Self) -> Self {
         if self.is_users() || !other.is_users() {
             self
@@ -75,8 +84,10 @@ impl Spot {
     }
 }
 
-/// A text keeps its number while it is remembered, and gets another if it comes again after [`MAX_BYTES`] of other
-/// texts. So sums are merged by text before they are shown.
+/// The texts behind the numbers of one process, which spill to a file when there are many.
+///
+/// A text gets a second number if it comes again after [`MAX_BYTES`] of other texts. So sums are
+/// merged by text before they are shown.
 pub struct Places {
     texts: List<Box<str>>,
     cursor: RefCell<Cursor<Box<str>>>,
@@ -111,7 +122,7 @@ impl Places {
         })
     }
 
-    /// Keeps the memory bounded, if it is called after each batch.
+    /// Keeps the memory bounded. Call it after each batch.
     pub fn flush(&mut self) -> io::Result<()> {
         if self.remembered_bytes > MAX_BYTES {
             self.remembered.clear();
@@ -157,7 +168,7 @@ impl Places {
         })
     }
 
-    pub fn place(&self, Spot { name, line }: Spot) -> io::Result<Place> {
+    pub fn place(&self, PlaceKey { name, line }: PlaceKey) -> io::Result<Place> {
         Ok(Place {
             name: self.text(name)?,
             file: line.map(|line| self.text(line.file)).transpose()?,
@@ -167,7 +178,7 @@ impl Places {
 }
 
 impl Place {
-    /// Whether it stands for all the places that were too small to keep apart.
+    /// Whether this place stands for all those that were too small to keep apart.
     pub(super) fn is_overflow(&self) -> bool {
         self.name == OVERFLOW_NAME
     }

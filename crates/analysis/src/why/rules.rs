@@ -1,63 +1,104 @@
-//! Names the cause of a piece of idle time in which no thread enters or leaves a frame.
+//! Names the cause of one piece of a device's idle time, during which no thread enters or leaves a
+//! span.
+//!
+//! Normally the host queues ops ahead of the device. A gap opens when that queue runs empty, or
+//! when something holds back the op at its head. So the rules look at the op that ends the gap, and
+//! at the thread that launched it. They ask five questions, and the first yes decides:
+//!
+//! 1. Is the op already waiting in its queue? Then the host has done its part, and the op waits for
+//!    another rank, another stream or something outside the trace.
+//! 2. Is the thread in something that is a cause by itself, such as loading data or compiling?
+//! 3. Was the op queued before the gap began? Then the gap is the device's own overhead between two
+//!    ops, which matters only where the ops are tiny.
+//! 4. Did a sync such as `.item()` empty the queue? Then the device idles until the host has
+//!    refilled it, and that time is charged to the sync.
+//! 5. Did the host take long between the two launches? Then the code that it ran is to blame.
+//!    Otherwise it launches as fast as it can, and the kernels are too small, unless an earlier
+//!    sync cost it the lead that would have hidden this gap.
 
 use super::cause::Cause;
 use super::gaps::Gap;
 use super::gather::{Op, OpClass};
 use super::ledger::Blame;
-use super::places::{Name, Spot};
+use super::places::{Name, PlaceKey};
 use super::threads::{Call, Thread, Threads};
+use crate::intervals::Interval;
 
-/// An op that waits longer in the queue of an idle device is held back by something.
+/// The longest that an idle device takes to start a queued op. An op that waits longer is held back
+/// by something.
 const MAX_LATENCY_NS: i64 = 50_000;
-/// A host that launches this often does little else.
+/// A host that launches at least this often does little else.
 const MAX_LAUNCH_PERIOD_NS: i64 = 200_000;
-/// How far the host's clock and the device's may disagree.
+/// The most by which the host's clock and the device's may disagree.
 const SKEW_NS: i64 = 5_000;
-/// How much of the host's work after a sync is the sync's fault: as much as it blocked for, within these bounds.
-/// Longer work is worth naming by itself.
-const MIN_AFTERMATH_NS: i64 = 100_000;
-const MAX_AFTERMATH_NS: i64 = 1_000_000;
+/// The host's work after a sync is charged to the sync for as long as the sync blocked, within
+/// these two bounds. Longer work is worth naming by itself.
+const MIN_REFILL_NS: i64 = 100_000;
+const MAX_REFILL_NS: i64 = 1_000_000;
 
-/// The lead over the device that a sync cost the host. With it, later small kernels would have been queued
-/// in time, so the gaps between them are the sync's until this is used up.
+/// The time by which the host was ahead of the device until a sync made it wait.
+///
+/// With that lead, the small kernels that follow would have been queued in time. So the gaps
+/// between them are charged to the sync, until they add up to the lead.
 #[derive(Clone, Copy)]
 pub struct LostLead {
-    spot: Spot,
+    place_key: PlaceKey,
     left_ns: i64,
 }
 
+/// A gap that the sweep is within.
 pub struct OpenGap {
     pub gap: Gap,
-    /// When the next op's launch returned, or the gap began if that was later.
+    /// The time from which the next op has lain in its queue: the return of its launch, or the
+    /// gap's start if that is later.
     queued_ns: Option<i64>,
     /// The start of the latest sync whose cost has been noted.
     noted_sync_ns: Option<i64>,
 }
 
-/// What the host was doing, with no regard to any device.
+/// The cause at one moment of a gap.
+struct Verdict {
+    blame: Blame,
+    /// The time at which it stops holding even if no thread has moved.
+    expires_ns: Option<i64>,
+}
+
+impl From<Blame> for Verdict {
+    fn from(blame: Blame) -> Self {
+        Self {
+            blame,
+            expires_ns: None,
+        }
+    }
+}
+
+/// Names what the host is doing, for a process that has no device.
 pub fn blame_host(threads: &Threads) -> Blame {
     let thread = threads.to_blame([]);
     activity(threads, thread).unwrap_or_else(|| match thread.and_then(Thread::context) {
-        Some(context) if context.is_waiting => (Cause::Waiting, context.spot),
+        Some(context) if context.is_waiting => (Cause::Waiting, context.place_key),
         _ => busy(thread),
     })
 }
 
+/// Returns what the thread is in, if that is a cause by itself. A garbage collection on any thread
+/// stops this one too, so it comes first.
 fn activity(threads: &Threads, thread: Option<&Thread>) -> Option<Blame> {
     match thread.and_then(|thread| thread.context()?.activity) {
-        // These make garbage that no setting of the user's is to blame for.
+        // A collection within these is their doing, and no setting of the user's would avoid it.
         Some(blame @ (Cause::Compilation | Cause::StartUp, _)) => Some(blame),
         other => threads
             .collection()
-            .map(|spot| (Cause::GarbageCollection, spot))
+            .map(|place_key| (Cause::GarbageCollection, place_key))
             .or(other),
     }
 }
 
+/// Blames the code that the thread is running.
 fn busy(thread: Option<&Thread>) -> Blame {
     let context = thread.and_then(Thread::context);
     context.map_or((Cause::Unknown, Name::NOTHING_RECORDED.into()), |context| {
-        (Cause::HostBusy, context.spot)
+        (Cause::HostBusy, context.place_key)
     })
 }
 
@@ -70,7 +111,8 @@ impl OpenGap {
         }
     }
 
-    /// The cause at `now_ns`, and until when it holds, which is later than that and at most `limit_ns`.
+    /// Returns the cause at `now_ns`, and the time until which it holds. That time is later than
+    /// `now_ns`, and at most `limit_ns`. The idle time until then is taken off `lead`.
     pub fn blame(
         &mut self,
         threads: &Threads,
@@ -78,111 +120,152 @@ impl OpenGap {
         now_ns: i64,
         limit_ns: i64,
     ) -> (Blame, i64) {
-        let launch_ns = self.gap.after.launch.map(|(_, time_ns)| time_ns);
-        let limit_ns = launch_ns
-            .filter(|time_ns| *time_ns > now_ns)
-            .map_or(limit_ns, |it| it.min(limit_ns));
-        let (blame, until_ns) = self.decide(threads, lead, now_ns);
-        let until_ns = until_ns.map_or(limit_ns, |until_ns| until_ns.min(limit_ns));
+        // The verdict may change as the next op is launched.
+        let coming_launch = self
+            .gap
+            .after
+            .launch
+            .filter(|launch| launch.time_ns > now_ns);
+        let limit_ns = coming_launch.map_or(limit_ns, |launch| launch.time_ns.min(limit_ns));
+        let verdict = self.decide(threads, lead, now_ns);
+        let until_ns = verdict
+            .expires_ns
+            .map_or(limit_ns, |expires_ns| expires_ns.min(limit_ns));
         lead.take_if(|lead| {
             lead.left_ns -= until_ns - now_ns;
             lead.left_ns <= 0
         });
-        (blame, until_ns)
+        (verdict.blame, until_ns)
     }
 
-    /// Whether the next op is in its queue by now, and will lie there for longer than the device's own latency.
+    /// Whether the next op is in its queue by now, and will lie there for longer than the device's
+    /// own latency.
     pub fn is_held_back(&self) -> bool {
         self.queued_ns
             .is_some_and(|queued_ns| self.gap.after.start_ns - queued_ns > MAX_LATENCY_NS)
     }
 
-    fn decide(
-        &mut self,
-        threads: &Threads,
-        lead: &mut Option<LostLead>,
-        now_ns: i64,
-    ) -> (Blame, Option<i64>) {
+    /// Asks the module's five questions in order.
+    fn decide(&mut self, threads: &Threads, lead: &mut Option<LostLead>, now_ns: i64) -> Verdict {
         let Gap { before, after, .. } = self.gap;
-        let launcher = after.launch.and_then(|(tid, _)| threads.get(tid));
-        let thread = threads.to_blame([after, before].iter().filter_map(|op| Some(op.launch?.0)));
+        let launcher = after.launch.and_then(|launch| threads.get(launch.tid));
+        let suspect =
+            threads.to_blame([after, before].iter().filter_map(|op| Some(op.launch?.tid)));
+        self.note_if_queued(launcher, now_ns);
 
-        let is_launching = |call: Call| call.is_launch_of(&after) && call.end_ns > now_ns;
-        if after.launch.is_some_and(|(_, time_ns)| time_ns <= now_ns)
-            && !launcher
-                .and_then(|thread| thread.last_call)
-                .is_some_and(is_launching)
-        {
-            self.queued_ns.get_or_insert(now_ns);
+        // 1. Is the next op already waiting in its queue?
+        if self.is_held_back() {
+            return self.blame_device(Cause::Unknown).into();
         }
-        let is_held_back = self.is_held_back();
-        let on_device = |otherwise| match after.class {
-            OpClass::Communication if is_held_back => (Cause::WaitingForRank, after.spot),
-            _ if after.stream != before.stream => (Cause::WaitingForStream, after.spot),
-            _ => (otherwise, after.spot),
-        };
-        if is_held_back {
-            return (on_device(Cause::Unknown), None);
+
+        // 2. Is the host in something that is a cause by itself?
+        if let Some(blame) = activity(threads, suspect) {
+            return blame.into();
         }
-        if let Some(blame) = activity(threads, thread) {
-            return (blame, None);
-        }
-        let was_queued = after
+
+        // 3. Was the op launched in time? A copy to the host may be, and still block its thread.
+        let is_short = after.start_ns - before.end_ns <= MAX_LATENCY_NS;
+        let was_queued_in_time = after
             .launch
-            .is_some_and(|(_, time_ns)| time_ns <= before.end_ns)
-            && self
-                .queued_ns
-                .is_some_and(|_| after.start_ns - before.end_ns <= MAX_LATENCY_NS);
-        if was_queued && after.class != OpClass::CopyToHost {
-            return (on_device(Cause::LaunchBound), None);
+            .is_some_and(|launch| launch.time_ns <= before.end_ns)
+            && self.queued_ns.is_some()
+            && is_short;
+        if was_queued_in_time && after.class != OpClass::CopyToHost {
+            return self.blame_device(Cause::LaunchBound).into();
         }
 
-        let sync = [launcher, thread]
+        // 4. Did a sync empty the queue?
+        let sync = [launcher, suspect]
             .into_iter()
             .flatten()
             .find_map(|thread| self.sync_on(thread));
-        if let Some(sync) = sync {
-            let blocked_ns = before.end_ns - sync.start_ns;
-            if self.noted_sync_ns.replace(sync.start_ns) != Some(sync.start_ns)
-                && blocked_ns > lead.map_or(0, |lead| lead.left_ns)
-            {
-                *lead = Some(LostLead {
-                    spot: sync.spot,
-                    left_ns: blocked_ns,
-                });
-            }
-            let lost_ns = lead.map_or(0, |lead| lead.left_ns + (now_ns - sync.end_ns).max(0));
-            let until_ns = sync.end_ns + lost_ns.clamp(MIN_AFTERMATH_NS, MAX_AFTERMATH_NS);
-            let function_ns = thread.and_then(|thread| thread.context()?.users_function_ns);
-            let is_own_work = function_ns.is_some_and(|(start_ns, end_ns)| {
-                start_ns >= sync.end_ns
-                    && end_ns.min(after.start_ns) - start_ns > MAX_LAUNCH_PERIOD_NS
-            });
-            if now_ns < until_ns && !is_own_work {
-                return ((Cause::BlockingSync, sync.spot), Some(until_ns));
-            }
+        if let Some(verdict) = sync.and_then(|sync| self.blame_sync(sync, suspect, lead, now_ns)) {
+            return verdict;
         }
 
-        let free_since_ns = before.launch.map_or(before.end_ns, |(_, time_ns)| time_ns);
-        let free_since_ns = sync.map_or(free_since_ns, |sync| sync.end_ns.max(free_since_ns));
-        let is_host_slow = after.start_ns - free_since_ns > MAX_LAUNCH_PERIOD_NS && !was_queued;
+        // 5. Was the host slow to launch again, or are the kernels too small to keep up with?
+        if after.launch.is_none() {
+            return if suspect.is_none() || is_short {
+                (Cause::Unknown, Name::NO_LAUNCH.into()).into()
+            } else {
+                busy(suspect).into()
+            };
+        }
+        let launched_ns = before.launch.map_or(before.end_ns, |launch| launch.time_ns);
+        let free_since_ns = sync.map_or(launched_ns, |sync| sync.end_ns.max(launched_ns));
+        if after.start_ns - free_since_ns > MAX_LAUNCH_PERIOD_NS && !was_queued_in_time {
+            return busy(suspect).into();
+        }
         match *lead {
-            _ if after.launch.is_none()
-                && (thread.is_none() || after.start_ns - before.end_ns <= MAX_LATENCY_NS) =>
-            {
-                ((Cause::Unknown, Name::NO_LAUNCH.into()), None)
+            Some(lead) => Verdict {
+                blame: (Cause::BlockingSync, lead.place_key),
+                expires_ns: Some(now_ns + lead.left_ns),
+            },
+            None if after.class == OpClass::CopyToHost => {
+                (Cause::BlockingSync, after.place_key).into()
             }
-            _ if is_host_slow || after.launch.is_none() => (busy(thread), None),
-            Some(lead) => (
-                (Cause::BlockingSync, lead.spot),
-                Some(now_ns + lead.left_ns),
-            ),
-            None if after.class == OpClass::CopyToHost => ((Cause::BlockingSync, after.spot), None),
-            None => ((Cause::LaunchBound, after.spot), None),
+            None => (Cause::LaunchBound, after.place_key).into(),
         }
     }
 
-    /// The thread's latest call that waited for the device, if it returned in this gap or has yet to.
+    /// Takes the next op for queued once the call that launches it has returned.
+    fn note_if_queued(&mut self, launcher: Option<&Thread>, now_ns: i64) {
+        let after = self.gap.after;
+        let has_launch_begun = after.launch.is_some_and(|launch| launch.time_ns <= now_ns);
+        let is_still_launching = launcher
+            .and_then(|thread| thread.last_call)
+            .is_some_and(|call| call.is_launch_of(&after) && call.end_ns > now_ns);
+        if has_launch_begun && !is_still_launching {
+            self.queued_ns.get_or_insert(now_ns);
+        }
+    }
+
+    /// Blames an op that the host has queued. It waits for another rank or another stream where it
+    /// can be seen to, and else the cause is `otherwise`.
+    fn blame_device(&self, otherwise: Cause) -> Blame {
+        let Gap { before, after, .. } = self.gap;
+        let cause = match after.class {
+            OpClass::Communication if self.is_held_back() => Cause::WaitingForRank,
+            _ if after.stream != before.stream => Cause::WaitingForStream,
+            _ => otherwise,
+        };
+        (cause, after.place_key)
+    }
+
+    /// Notes the lead that `sync` cost the host, and blames it while the host refills the queue.
+    /// Returns `None` once that is over, or while a long function of the user's runs instead.
+    fn blame_sync(
+        &mut self,
+        sync: Call,
+        suspect: Option<&Thread>,
+        lead: &mut Option<LostLead>,
+        now_ns: i64,
+    ) -> Option<Verdict> {
+        let Gap { before, after, .. } = self.gap;
+        // The device worked for this long after the sync began, so the host was that far ahead.
+        let blocked_ns = before.end_ns - sync.start_ns;
+        let is_new = self.noted_sync_ns.replace(sync.start_ns) != Some(sync.start_ns);
+        if is_new && blocked_ns > lead.map_or(0, |lead| lead.left_ns) {
+            *lead = Some(LostLead {
+                place_key: sync.place_key,
+                left_ns: blocked_ns,
+            });
+        }
+        // The lead shrinks as time passes. Adding that time back gives its size at the sync's end.
+        let lost_ns = lead.map_or(0, |lead| lead.left_ns + (now_ns - sync.end_ns).max(0));
+        let refilled_ns = sync.end_ns + lost_ns.clamp(MIN_REFILL_NS, MAX_REFILL_NS);
+        let function = suspect.and_then(|thread| thread.context()?.users_function);
+        let is_own_work = function.is_some_and(|Interval { start_ns, end_ns }| {
+            start_ns >= sync.end_ns && end_ns.min(after.start_ns) - start_ns > MAX_LAUNCH_PERIOD_NS
+        });
+        (now_ns < refilled_ns && !is_own_work).then_some(Verdict {
+            blame: (Cause::BlockingSync, sync.place_key),
+            expires_ns: Some(refilled_ns),
+        })
+    }
+
+    /// Returns the thread's latest call that waited for the device, if it returned in this gap or
+    /// has yet to. A copy counts if it goes to the host, or returned only after its op had ended.
     fn sync_on(&self, thread: &Thread) -> Option<Call> {
         let Gap { before, after, .. } = self.gap;
         let waits_for = |call: &Call, op: &Op| {
@@ -201,6 +284,6 @@ impl OpenGap {
 impl Call {
     fn is_launch_of(&self, op: &Op) -> bool {
         op.launch
-            .is_some_and(|(_, time_ns)| (self.start_ns..self.end_ns).contains(&time_ns))
+            .is_some_and(|launch| (self.start_ns..self.end_ns).contains(&launch.time_ns))
     }
 }

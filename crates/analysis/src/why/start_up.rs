@@ -1,41 +1,47 @@
-//! Tells a device's start-up from its steady work. Start-up lasts through the first step, or, where nothing
-//! names the steps, until each op of the main loop has run once. It counts only if it is slower than a step.
+//! Tells a device's start-up from its steady work.
+//!
+//! The first round of a loop compiles kernels and fills caches, and its idle time would hide that
+//! of the later rounds. Start-up lasts through the first step, or, where nothing names the steps,
+//! until each op of the main loop has run once. It counts only if it is much more idle than a later
+//! round.
 
 use rustc_hash::FxHashMap;
 
 use super::gather::Op;
-use super::places::Spot;
+use super::places::PlaceKey;
 use crate::steps::Steps;
 
 /// An op that runs fewer times is in no loop.
 const MIN_REPEATS: u64 = 3;
-/// How many steady steps' idle time start-up must exceed.
+/// Start-up must be idle for longer than this many later rounds together.
 const MIN_SLOWNESS: i64 = 2;
-/// Without named steps, the layers of one pass could look like a loop with a slow first round.
+/// The least idle time of a start-up where nothing names the steps. Without this bound, the layers
+/// of one pass could look like a loop with a slow first round.
 const MIN_UNNAMED_IDLE_NS: i64 = 10_000_000;
 
 #[derive(Clone, Copy)]
 pub struct StartUp {
-    /// The start of its last op.
+    /// The start of the last op that belongs to start-up.
     pub end_ns: i64,
     pub idle_ns: i64,
 }
 
-/// The ops of one name from one line.
+/// How often the ops of one name from one line ran. An index counts all of the device's ops.
 struct Recurrence {
     count: u64,
     first_index: u64,
     last_index: u64,
+    /// What start-up would be if it ended with the first of these ops.
     until_first: StartUp,
 }
 
 pub struct StartUpFinder<'a> {
     steps: Option<&'a Steps>,
-    /// Those that steady steps launched.
+    /// The number of ops that steady steps launched.
     ops_in_steps: u64,
     through_first_step: Option<StartUp>,
-    /// It grows with the kernels and lines of the program, and not with how long that runs.
-    recurrences: FxHashMap<Spot, Recurrence>,
+    /// This map grows with the program's kernels and lines, and not with how long the program runs.
+    recurrences: FxHashMap<PlaceKey, Recurrence>,
 }
 
 impl<'a> StartUpFinder<'a> {
@@ -48,7 +54,8 @@ impl<'a> StartUpFinder<'a> {
         }
     }
 
-    /// With the device's ops and idle time before this one.
+    /// Takes the device's next op. `index` ops ran before it, with `idle_ns` of gaps up to its
+    /// start.
     pub fn add(&mut self, op: &Op, index: u64, idle_ns: i64) {
         let so_far = StartUp {
             end_ns: op.start_ns,
@@ -63,8 +70,9 @@ impl<'a> StartUpFinder<'a> {
         let steady = self.steps.and_then(Steps::steady);
         self.ops_in_steps +=
             u64::from(steady.is_some_and(|(window, _)| window.contains(&op.launch_ns())));
-        if let Some(recurrence) = self.recurrences.get_mut(&op.spot) {
-            (recurrence.count, recurrence.last_index) = (recurrence.count + 1, index);
+        if let Some(recurrence) = self.recurrences.get_mut(&op.place_key) {
+            recurrence.count += 1;
+            recurrence.last_index = index;
         } else {
             let first = Recurrence {
                 count: 1,
@@ -72,15 +80,17 @@ impl<'a> StartUpFinder<'a> {
                 last_index: index,
                 until_first: so_far,
             };
-            self.recurrences.insert(op.spot, first);
+            self.recurrences.insert(op.place_key, first);
         }
     }
 
+    /// Returns the named steps, if they are the main loop of a device that ran `ops` ops in all.
     pub fn steps(&self, ops: u64) -> Option<&'a Steps> {
         self.steps
             .filter(|steps| self.ops_in_steps > 0 && steps.are_main_loop(self.ops_in_steps, ops))
     }
 
+    /// Returns the start-up, if there was one. `ops` and `idle_ns` are the device's totals.
     pub fn finish(self, ops: u64, idle_ns: i64) -> Option<StartUp> {
         let (start_up, rounds) = match self.steps(ops) {
             Some(steps) if steps.is_past_start_up() => return None,
@@ -93,16 +103,24 @@ impl<'a> StartUpFinder<'a> {
         (start_up.idle_ns / MIN_SLOWNESS > idle_per_round_ns).then_some(start_up)
     }
 
-    /// The main loop's ops are those that recur over half of all ops, less rare ones such as a periodic log's.
+    /// Guesses the main loop's first round and its number of rounds, where nothing names the steps.
+    ///
+    /// An op is in the main loop if its runs are spread over at least half of all ops. Ops that run
+    /// far less often than the median, such as those of a periodic log, are left out.
     fn first_round(&self, ops: u64) -> Option<(StartUp, u64)> {
-        let is_in_loop =
-            |it: &&Recurrence| it.count >= MIN_REPEATS && it.last_index - it.first_index >= ops / 2;
+        let is_in_loop = |recurrence: &&Recurrence| {
+            recurrence.count >= MIN_REPEATS
+                && recurrence.last_index - recurrence.first_index >= ops / 2
+        };
         let mut in_loop: Vec<_> = self.recurrences.values().filter(is_in_loop).collect();
         in_loop.sort_by_key(|recurrence| recurrence.count);
         let median = in_loop.get(in_loop.len() / 2)?.count;
         in_loop.retain(|recurrence| recurrence.count >= median / 8);
         Some((
-            in_loop.iter().max_by_key(|it| it.first_index)?.until_first,
+            in_loop
+                .iter()
+                .max_by_key(|recurrence| recurrence.first_index)?
+                .until_first,
             in_loop.first()?.count,
         ))
     }

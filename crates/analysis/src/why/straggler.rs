@@ -1,4 +1,5 @@
-//! Says what the rank that others waited for did meanwhile. This takes a second pass over that rank.
+//! Says what the rank that others waited for did meanwhile. This takes a second pass over that
+//! rank.
 
 use std::io;
 
@@ -7,7 +8,7 @@ use lanescope_store::Trace;
 
 use super::gather::Gathered;
 use super::ledger::Ledger;
-use super::places::{Name, Spot};
+use super::places::{Name, PlaceKey};
 use super::ranks::Culprit;
 use super::sweep::Sweep;
 use super::{Activity, CauseTime, Straggler, gaps};
@@ -45,14 +46,14 @@ pub fn explain(trace: &Trace, culprit: Culprit) -> Result<Straggler> {
     })
 }
 
-/// Counts only the time in which others waited for the culprit.
+/// Charges the culprit's time as `why` does, but only where others were waiting for it.
 struct WhileLate<'a> {
     trace: &'a Trace,
     culprit: Culprit,
     doing: Vec<Activity>,
 }
 
-impl Key for Spot {
+impl Key for PlaceKey {
     fn overflow(&self) -> Self {
         Name::FURTHER.into()
     }
@@ -83,22 +84,22 @@ impl WhileLate<'_> {
     fn explain(&mut self, gathered: Gathered, process: &Process) -> io::Result<()> {
         let Gathered {
             places,
-            frames,
+            spans,
             ops,
             steps,
             pauses,
             ..
         } = gathered;
         let lateness = &mut self.culprit.lateness;
-        let mut work = Tally::<Spot, i64>::default();
+        let mut work = Tally::<PlaceKey, i64>::default();
         let (devices, gaps) = gaps::find(ops, steps.finish().as_ref(), |op, from_ns| {
             if let time_ns @ 1.. = lateness.overlap_ns(from_ns, op.end_ns)? {
-                work.add(op.spot, time_ns);
+                work.add(op.place_key, time_ns);
                 work.make_room()?;
             }
             Ok(())
         })?;
-        let sweep = Sweep::new(frames, &pauses, process)?;
+        let sweep = Sweep::new(spans, &pauses, process)?;
         let mut ledger = Ledger::default();
         let mut charge =
             |blame, from_ns, to_ns| ledger.charge(blame, lateness.overlap_ns(from_ns, to_ns)?);
@@ -117,10 +118,10 @@ impl WhileLate<'_> {
                 time_ns: row.idle_ns,
             }));
         }
-        for (spot, time_ns) in work.into_rows()? {
+        for (place_key, time_ns) in work.into_rows()? {
             self.doing.push(Activity {
                 activity: "device work",
-                place: places.place(spot)?,
+                place: places.place(place_key)?,
                 time_ns,
             });
         }

@@ -1,4 +1,7 @@
 //! Moves through a process's time, from one change to the next, and charges each piece of each gap.
+//!
+//! A change is the start or end of a span, a pause or a gap. Between two changes the threads stand
+//! still, so the rules need only look at one moment.
 
 use std::io;
 
@@ -7,46 +10,57 @@ use lanescope_spill::{Sorted, Sorter};
 
 use super::cause::Cause;
 use super::gaps::{Device, Gap};
-use super::gather::Frame;
+use super::gather::HostSpan;
 use super::ledger::Blame;
-use super::places::{Name, Spot};
+use super::places::{Name, PlaceKey};
 use super::rules::{self, OpenGap};
 use super::threads::Threads;
 
 const PAUSED: Blame = (
     Cause::Paused,
-    Spot {
+    PlaceKey {
         name: Name::PAUSE,
         line: None,
     },
 );
 
 pub struct Sweep<'a> {
-    frames: Sorted<Frame>,
+    spans: Sorted<HostSpan>,
     threads: Threads,
-    /// Those that have not ended yet.
+    /// The pauses that have not ended yet, in order of time.
     pauses: &'a [Pause],
 }
 
+/// The state of the recording at the time that the sweep has reached.
+struct Moment {
+    is_paused: bool,
+    /// The time at which a span or a pause next starts or ends.
+    next_change_ns: i64,
+}
+
 impl<'a> Sweep<'a> {
-    pub fn new(frames: Sorter<Frame>, pauses: &'a [Pause], process: &Process) -> io::Result<Self> {
+    pub fn new(
+        spans: Sorter<HostSpan>,
+        pauses: &'a [Pause],
+        process: &Process,
+    ) -> io::Result<Self> {
         Ok(Self {
-            frames: frames.into_sorted()?,
+            spans: spans.into_sorted()?,
             threads: Threads::new(process.pid),
             pauses,
         })
     }
 
-    /// Returns whether recording was paused then, and when that or a thread next changes.
-    fn move_to(&mut self, now_ns: i64) -> io::Result<(bool, i64)> {
+    /// Brings the threads up to `now_ns`, which must not be earlier than in the last call.
+    fn move_to(&mut self, now_ns: i64) -> io::Result<Moment> {
         while self
-            .frames
+            .spans
             .next_key()
             .is_some_and(|(start_ns, ..)| *start_ns <= now_ns)
-            && let Some(frame) = self.frames.pop()?
+            && let Some(span) = self.spans.pop()?
         {
-            self.threads.close_until(frame.start_ns);
-            self.threads.open(frame);
+            self.threads.close_until(span.start_ns);
+            self.threads.open(span);
         }
         self.threads.close_until(now_ns);
         self.pauses = &self.pauses[self.pauses.partition_point(|pause| pause.end_ns <= now_ns)..];
@@ -55,7 +69,7 @@ impl<'a> Sweep<'a> {
             .first()
             .is_some_and(|pause| pause.start_ns <= now_ns);
         let changes = [
-            self.frames.next_key().map(|(start_ns, ..)| *start_ns),
+            self.spans.next_key().map(|(start_ns, ..)| *start_ns),
             self.threads.next_end_ns(),
             self.pauses.first().map(|pause| {
                 if is_paused {
@@ -65,13 +79,14 @@ impl<'a> Sweep<'a> {
                 }
             }),
         ];
-        Ok((
+        Ok(Moment {
             is_paused,
-            changes.into_iter().flatten().min().unwrap_or(i64::MAX),
-        ))
+            next_change_ns: changes.into_iter().flatten().min().unwrap_or(i64::MAX),
+        })
     }
 
-    /// Charges all of the process's time.
+    /// Charges all of the time of a process that has no device. `charge` gets the blame, the start
+    /// and the end of each piece.
     pub fn over_host(
         mut self,
         process: &Process,
@@ -79,7 +94,7 @@ impl<'a> Sweep<'a> {
     ) -> io::Result<()> {
         let from_ns = process.recorded_from_ns();
         let mut now_ns = self
-            .frames
+            .spans
             .next_key()
             .map_or(from_ns, |(start_ns, ..)| *start_ns);
         now_ns = self
@@ -93,8 +108,11 @@ impl<'a> Sweep<'a> {
             now_ns,
         )?;
         while now_ns < process.end_ns {
-            let (is_paused, change_ns) = self.move_to(now_ns)?;
-            let until_ns = change_ns.min(process.end_ns);
+            let Moment {
+                is_paused,
+                next_change_ns,
+            } = self.move_to(now_ns)?;
+            let until_ns = next_change_ns.min(process.end_ns);
             charge(
                 if is_paused {
                     PAUSED
@@ -109,15 +127,17 @@ impl<'a> Sweep<'a> {
         Ok(())
     }
 
-    /// `charge` is told which of the devices was idle.
+    /// Charges the gaps of all devices in one pass. `charge` gets the index of the idle device, and
+    /// then the blame, the start and the end of each piece.
     pub fn over_gaps(
         mut self,
         gaps: Sorter<Gap>,
         devices: &[Device],
         mut charge: impl FnMut(usize, Blame, i64, i64) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (mut gaps, mut open, mut leads) =
-            (gaps.into_sorted()?, Vec::new(), vec![None; devices.len()]);
+        let mut gaps = gaps.into_sorted()?;
+        let mut open = Vec::new();
+        let mut leads = vec![None; devices.len()];
         let mut now_ns = i64::MIN;
         loop {
             if open.is_empty() {
@@ -129,29 +149,34 @@ impl<'a> Sweep<'a> {
             while gaps.next_key() == Some(&now_ns) {
                 open.extend(gaps.pop()?.map(OpenGap::new));
             }
-            let (is_paused, change_ns) = self.move_to(now_ns)?;
+            let Moment {
+                is_paused,
+                next_change_ns,
+            } = self.move_to(now_ns)?;
             let ends = open.iter().map(|open| open.gap.until_ns());
             let limit_ns = ends
                 .chain(gaps.next_key().copied())
-                .fold(change_ns, i64::min);
+                .fold(next_change_ns, i64::min);
             for open in &mut open {
-                let (device, mut from_ns) = (open.gap.device, now_ns);
+                let device = open.gap.device;
+                let mut from_ns = now_ns;
                 let is_start_up = devices[device]
                     .start_up
-                    .is_some_and(|it| open.gap.until_ns() <= it.end_ns);
+                    .is_some_and(|start_up| open.gap.until_ns() <= start_up.end_ns);
                 while from_ns < limit_ns {
                     let (blame, until_ns) =
                         open.blame(&self.threads, &mut leads[device], from_ns, limit_ns);
                     let blame = match blame {
                         _ if is_paused => PAUSED,
-                        // With no named steps, start-up is a guess from the host's slow first round. An op that the
-                        // host has queued, and that something else holds back, is no sign of that.
+                        // With no named steps, start-up is a guess from the host's slow first
+                        // round. An op that the host has queued, and that something else holds
+                        // back, is no sign of that.
                         (Cause::WaitingForStream | Cause::Unknown, _)
                             if open.is_held_back() && devices[device].steps.is_none() =>
                         {
                             blame
                         }
-                        (_, spot) if is_start_up => (Cause::StartUp, spot),
+                        (_, place_key) if is_start_up => (Cause::StartUp, place_key),
                         _ => blame,
                     };
                     charge(device, blame, from_ns, until_ns)?;

@@ -1,4 +1,7 @@
-//! What each thread of a process is in, at the moment that the sweep has reached.
+//! Tracks the spans that each thread of a process is in, at the moment that the sweep has reached.
+//!
+//! The innermost span is seldom the one to tell the user of: it lies deep in some library. So each
+//! open span has a [`Context`], which inherits from the spans around it the best place to name.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -8,14 +11,15 @@ use lanescope_model::SpanKind;
 use rustc_hash::FxHashMap;
 
 use super::cause::Cause;
-use super::gather::Frame;
+use super::gather::HostSpan;
 use super::ledger::Blame;
-use super::places::{Name, Spot};
+use super::places::{Name, PlaceKey};
+use crate::intervals::Interval;
 
-/// Ending a frame may search its thread's stack, so only this many of the innermost frames are in it.
+/// Ending a span may search its thread's stack, so the stack holds only this many of the innermost.
 const MAX_SEARCHED_DEPTH: usize = 1 << 12;
 
-/// How well a frame tells the user where the host was, from the worst to the best.
+/// How well a span tells the user where the host was, from the worst to the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Clarity {
     Step,
@@ -24,19 +28,20 @@ enum Clarity {
     UsersCode,
 }
 
-/// A frame, with what it inherits from those around it.
+/// An open span, with what it inherits from those around it.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Context {
-    frame: Frame,
-    /// The clearest frame so far.
-    pub spot: Spot,
+    span: HostSpan,
+    /// The place of the clearest span on the stack up to here.
+    pub place_key: PlaceKey,
     clarity: Clarity,
     /// The start and end of the innermost function of the user's.
-    pub users_function_ns: Option<(i64, i64)>,
+    pub users_function: Option<Interval>,
     /// The outermost operator, whose name users know better than that of an API call within it.
     operator: Option<Name>,
-    /// The outermost frame that is a cause by itself.
+    /// The outermost span that is a cause by itself.
     pub activity: Option<Blame>,
+    /// Whether this span, or one around it, waits for another thread or process.
     pub is_waiting: bool,
 }
 
@@ -45,17 +50,18 @@ pub struct Context {
 pub struct Call {
     pub start_ns: i64,
     pub end_ns: i64,
-    pub spot: Spot,
+    pub place_key: PlaceKey,
 }
 
 #[derive(Default)]
 pub struct Thread {
     stack: Vec<Context>,
-    /// The outer frames of a very deep stack. They move back to `stack` when that is empty.
+    /// The outer spans of a very deep stack. They move back to `stack` when that is empty.
     buried: Vec<Context>,
+    /// The latest call that waits for a device.
     pub last_sync: Option<Call>,
     pub last_copy: Option<Call>,
-    /// Of any kind.
+    /// The latest API call of any kind, leaving out those within another.
     pub last_call: Option<Call>,
 }
 
@@ -64,20 +70,20 @@ impl Thread {
         self.stack.last()
     }
 
-    /// Ends the innermost frame that ends at this time. Markers need not nest with calls, so it may lie below
-    /// others, which then inherit afresh.
+    /// Ends the innermost span that ends at this time. Markers need not nest with calls, so it may
+    /// lie below others, which then inherit afresh.
     fn close(&mut self, end_ns: i64) {
         let Some(index) = self
             .stack
             .iter()
-            .rposition(|open| open.frame.end_ns == end_ns)
+            .rposition(|open| open.span.end_ns == end_ns)
         else {
             return;
         };
         self.stack.remove(index);
         for index in index..self.stack.len() {
             let outer = self.stack[..index].last().or(self.buried.last());
-            let renewed = Context::new(self.stack[index].frame, outer);
+            let renewed = Context::new(self.stack[index].span, outer);
             if std::mem::replace(&mut self.stack[index], renewed) == renewed {
                 break;
             }
@@ -87,61 +93,67 @@ impl Thread {
                 .buried
                 .drain(self.buried.len().saturating_sub(MAX_SEARCHED_DEPTH / 2)..);
             self.stack
-                .extend(innermost.filter(|open| open.frame.end_ns > end_ns));
+                .extend(innermost.filter(|open| open.span.end_ns > end_ns));
         }
     }
 }
 
 pub struct Threads {
     by_tid: FxHashMap<u32, Thread>,
-    /// The end and the thread of each open frame.
+    /// The end and the thread of each open span.
     ends: BinaryHeap<Reverse<(i64, u32)>>,
     main: u32,
-    /// The latest to enter the user's code without waiting.
+    /// The thread that last entered the user's code other than to wait.
     last_worker: u32,
-    /// Stops every Python thread, whichever it runs on.
+    /// The garbage collection in progress. It stops every Python thread, whichever it runs on.
     collection: Option<Call>,
 }
 
 impl Context {
-    fn new(frame: Frame, outer: Option<&Self>) -> Self {
-        let is_function = matches!(frame.kind, SpanKind::Python | SpanKind::Native);
+    fn new(span: HostSpan, outer: Option<&Self>) -> Self {
+        let is_function = matches!(span.kind, SpanKind::Python | SpanKind::Native);
         let is_users_function = is_function
-            && frame.spot.is_users()
-            && matches!(frame.role, Role::Plain | Role::Step(_));
-        let clarity = match (frame.kind, frame.role) {
+            && span.place_key.is_users()
+            && matches!(span.role, Role::Plain | Role::Step(_));
+        let clarity = match (span.kind, span.role) {
             _ if is_users_function => Clarity::UsersCode,
             (_, Role::Step(_)) => Clarity::Step,
             (SpanKind::Marker, _) => Clarity::UsersCode,
-            (SpanKind::Api, _) if frame.spot.is_users() => Clarity::UsersCode,
+            (SpanKind::Api, _) if span.place_key.is_users() => Clarity::UsersCode,
             (SpanKind::Operator, _) => Clarity::Operator,
             _ => Clarity::Library,
         };
-        let own = outer.map_or(frame.spot, |outer| frame.spot.or_line_of(outer.spot));
+        let own = outer.map_or(span.place_key, |outer| {
+            span.place_key.or_line_of(outer.place_key)
+        });
+        // Of nested operators the outermost is named, since that is the one that the user called.
         let clearer = outer.filter(|outer| {
             outer.clarity > clarity
                 || (outer.clarity, clarity) == (Clarity::Operator, Clarity::Operator)
         });
         let activity = match outer.and_then(|outer| outer.activity) {
             Some((Cause::DataLoading, _)) if is_users_function => Some((Cause::DataLoading, own)),
-            // A program may do all its work as it is imported.
+            // A program may do all its work as it is imported, and that is no start-up.
             Some((Cause::StartUp, _)) if is_users_function => None,
-            None => cause_of(frame.role).map(|cause| (cause, own)),
+            None => cause_of(span.role).map(|cause| (cause, own)),
             inherited => inherited,
         };
-        let is_operator = frame.kind == SpanKind::Operator && clarity == Clarity::Operator;
+        let is_operator = span.kind == SpanKind::Operator && clarity == Clarity::Operator;
         Self {
-            frame,
-            spot: clearer.map_or(own, |outer| outer.spot),
+            span,
+            place_key: clearer.map_or(own, |outer| outer.place_key),
             clarity: clearer.map_or(clarity, |outer| outer.clarity),
             operator: outer
                 .and_then(|outer| outer.operator)
-                .or(is_operator.then_some(frame.spot.name)),
-            users_function_ns: is_users_function
-                .then_some((frame.start_ns, frame.end_ns))
-                .or(outer.and_then(|outer| outer.users_function_ns)),
+                .or(is_operator.then_some(span.place_key.name)),
+            users_function: is_users_function
+                .then_some(Interval {
+                    start_ns: span.start_ns,
+                    end_ns: span.end_ns,
+                })
+                .or(outer.and_then(|outer| outer.users_function)),
             activity,
-            is_waiting: frame.role == Role::Wait || outer.is_some_and(|outer| outer.is_waiting),
+            is_waiting: span.role == Role::Wait || outer.is_some_and(|outer| outer.is_waiting),
         }
     }
 }
@@ -168,43 +180,43 @@ impl Threads {
         }
     }
 
-    pub fn open(&mut self, frame: Frame) {
-        let thread = self.by_tid.entry(frame.tid).or_default();
+    pub fn open(&mut self, span: HostSpan) {
+        let thread = self.by_tid.entry(span.tid).or_default();
         if thread.stack.len() == MAX_SEARCHED_DEPTH {
             thread
                 .buried
                 .extend(thread.stack.drain(..MAX_SEARCHED_DEPTH / 2));
         }
-        let context = Context::new(frame, thread.context());
-        let Frame {
+        let context = Context::new(span, thread.context());
+        let HostSpan {
             start_ns, end_ns, ..
-        } = frame;
-        let spot = frame.spot.or_line_of(context.spot);
+        } = span;
+        let place_key = span.place_key.or_line_of(context.place_key);
         let call = Call {
             start_ns,
             end_ns,
-            spot: Spot {
-                name: context.operator.unwrap_or(spot.name),
-                ..spot
+            place_key: PlaceKey {
+                name: context.operator.unwrap_or(place_key.name),
+                ..place_key
             },
         };
-        match frame.role {
+        match span.role {
             // The runtime's call within an operator that waits is part of the same wait.
             Role::Sync if thread.last_sync.is_some_and(|outer| outer.end_ns >= end_ns) => {}
             Role::Sync => thread.last_sync = Some(call),
             Role::Copy => thread.last_copy = Some(call),
-            Role::GarbageCollection => self.collection = Some(Call { spot, ..call }),
+            Role::GarbageCollection => self.collection = Some(Call { place_key, ..call }),
             _ => {}
         }
-        if frame.kind == SpanKind::Api && thread.last_call.is_none_or(|outer| outer.end_ns < end_ns)
+        if span.kind == SpanKind::Api && thread.last_call.is_none_or(|outer| outer.end_ns < end_ns)
         {
             thread.last_call = Some(call);
         }
         if context.clarity == Clarity::UsersCode && !context.is_waiting {
-            self.last_worker = frame.tid;
+            self.last_worker = span.tid;
         }
         thread.stack.push(context);
-        self.ends.push(Reverse((end_ns, frame.tid)));
+        self.ends.push(Reverse((end_ns, span.tid)));
     }
 
     pub fn next_end_ns(&self) -> Option<i64> {
@@ -222,22 +234,23 @@ impl Threads {
             .take_if(|collection| collection.end_ns <= time_ns);
     }
 
-    pub fn collection(&self) -> Option<Spot> {
-        self.collection.map(|collection| collection.spot)
+    pub fn collection(&self) -> Option<PlaceKey> {
+        self.collection.map(|collection| collection.place_key)
     }
 
     pub fn get(&self, tid: u32) -> Option<&Thread> {
         self.by_tid.get(&tid)
     }
 
-    /// The first of `suspects` that is in some frame, or else the main thread. If that only waits for
-    /// another thread, the one that is at work.
+    /// Picks the thread that answers for this moment: the first of `suspects` that is in some span,
+    /// or else the main thread. If that one only waits for another thread, the thread at work
+    /// answers instead.
     pub fn to_blame(&self, suspects: impl IntoIterator<Item = u32>) -> Option<&Thread> {
         let active = |tid| self.get(tid).filter(|thread| thread.context().is_some());
         let waits = |thread: &Thread| {
             thread
                 .context()
-                .is_some_and(|it| it.is_waiting && it.activity.is_none())
+                .is_some_and(|context| context.is_waiting && context.activity.is_none())
         };
         match suspects.into_iter().chain([self.main]).find_map(active) {
             Some(thread) if !waits(thread) => Some(thread),

@@ -1,4 +1,5 @@
-//! A set of times that need not fit in memory, and how much of an interval lies in it.
+//! A set of times that need not fit in memory, and that tells how much of an interval lies within
+//! it.
 
 use std::io;
 
@@ -20,12 +21,13 @@ pub struct Windows {
     list: List<Window>,
     union: Union,
     cursor: Cursor<Window>,
-    /// How many windows had started by the time last asked about. Questions come nearly in order of time.
+    /// The number of windows that had started by the time last asked about. Questions come nearly
+    /// in order of time, so each search begins here.
     started: usize,
 }
 
 impl Windows {
-    /// Intervals must come in order of their start, and may overlap.
+    /// Adds an interval. Intervals must come in order of their start, and may overlap.
     pub fn add(&mut self, Interval { start_ns, end_ns }: Interval) -> io::Result<()> {
         let before_ns = self.union.total_ns;
         match self.union.add(start_ns, end_ns) {
@@ -48,6 +50,7 @@ impl Windows {
         self.cursor.get(&self.list, index).copied()
     }
 
+    /// Returns how much of the set lies before `time_ns`.
     fn total_before(&mut self, time_ns: i64) -> io::Result<i64> {
         while self.started < self.list.len() && self.window(self.started)?.time.start_ns < time_ns {
             self.started += 1;

@@ -1,7 +1,8 @@
 //! Takes from one process its part in each collective and message.
 //!
-//! A trace may show one collective several times: as a row of `collectives`, as a row of `messages`, as a call and as
-//! a kernel. Each is kept with its [`Evidence`], and at the process's end the best kinds that it has are chosen.
+//! A trace may show one collective several times: as a row of `collectives`, as a row of
+//! `messages`, as a call and as a kernel. Each is kept with its [`Evidence`], and at the process's
+//! end the best kinds that it has are chosen.
 
 use std::collections::BTreeSet;
 
@@ -11,13 +12,16 @@ use lanescope_spill::Keyed;
 use serde::{Deserialize, Serialize};
 
 use super::Participant;
+use crate::intervals::Interval;
 use crate::why::gaps::Device;
 use crate::why::places::{DeviceId, Places};
 
-/// Names the collectives that all ranks of a group run in one order, or the messages that cannot overtake each other.
+/// Names the collectives that all ranks of a group run in one order, or the messages that cannot
+/// overtake each other.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SeriesId {
-    /// As bytes, since a hash makes a long varint.
+    /// A hash of the series' name. It is kept as bytes, since as a number it would make a long
+    /// varint.
     hash: [u8; 8],
     pub order: Order,
 }
@@ -25,11 +29,11 @@ pub struct SeriesId {
 /// How the parts of a series are matched.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Order {
-    /// By their sequence numbers.
+    /// Parts with the same sequence number belong together.
     Numbered,
     /// The n-th on one rank is the n-th on the others.
     Counted,
-    /// As `Counted`, where the trace does not say which ranks form the group.
+    /// Parts are counted too, but the trace does not say which ranks form the group.
     CountedWithoutGroup,
     /// The n-th send is the n-th receive.
     Messages,
@@ -61,19 +65,22 @@ impl SeriesId {
 pub enum Evidence {
     /// A row of `collectives`.
     Collective,
-    /// A row of `messages` that is a collective, and that no row of `collectives` gives the times of.
+    /// A row of `messages` that is a collective, and that no row of `collectives` gives the times
+    /// of.
     CollectiveMessage,
     Send,
     Receive,
     /// A span or a kernel, known by its name.
     Name,
+    /// The span of an MPI call, known by its name.
     MpiCallName,
     /// A kernel that a graph replayed. Only its capture is a row of `collectives`.
     ReplayedKernel,
 }
 
 impl Evidence {
-    /// Whether it is matched by counting from the program's start.
+    /// Whether it comes from a row of `messages`. Those are matched by counting from the program's
+    /// start.
     pub fn is_message(self) -> bool {
         matches!(self, Self::CollectiveMessage | Self::Send | Self::Receive)
     }
@@ -88,7 +95,8 @@ pub struct Arrival {
     pub evidence: Evidence,
     /// Its place in the series: its sequence number, or else the time at which it began.
     pub position: i64,
-    /// When the rank began to wait for it. A non-blocking one counts from the call that waits.
+    /// The time at which the rank began to wait. For a non-blocking call, that is the start of the
+    /// call that waits for it.
     pub start_ns: i64,
     pub end_ns: i64,
 }
@@ -101,20 +109,22 @@ impl Keyed for Arrival {
     }
 }
 
+/// Collects the arrivals of one process.
 #[derive(Default)]
-pub struct Arrivals {
+pub struct ArrivalLog {
     /// The arrivals of the latest batch, for the caller to take.
     pub rows: Vec<Arrival>,
+    /// The kinds of evidence that the process has shown, for each device and for the host.
     seen: BTreeSet<(Option<DeviceId>, Evidence)>,
     process: ProcessId,
     /// The process's rank in MPI, if the trace has its communicators.
     mpi_rank: Option<u32>,
-    /// Its MPI collectives are rows of `collectives` too.
+    /// Whether the process's MPI collectives are also rows of `collectives`, with sequence numbers.
     has_mpi_numbers: bool,
     has_pauses: bool,
 }
 
-impl Arrivals {
+impl ArrivalLog {
     /// Begins a batch, with the rows of its `collectives` and `messages`.
     pub fn begin(&mut self, batch: &Batch, process: &Process, places: &mut Places) {
         self.rows.clear();
@@ -157,6 +167,8 @@ impl Arrivals {
             .extend(self.rows.iter().map(|row| (row.device, row.evidence)));
     }
 
+    /// Returns the arrival of a row of `messages`, unless it cannot be matched or is known in a
+    /// better way.
     fn of_message(&self, message: &Message, rank: Option<u32>) -> Option<Arrival> {
         let Message {
             communicator,
@@ -200,9 +212,8 @@ impl Arrivals {
         series: SeriesId,
         device: Option<DeviceId>,
         evidence: Evidence,
-        times_ns: [i64; 2],
+        Interval { start_ns, end_ns }: Interval,
     ) {
-        let [start_ns, end_ns] = times_ns;
         // Where the messages are known, the spans of their calls would count them again.
         if evidence != Evidence::MpiCallName || self.mpi_rank.is_none() {
             self.seen.insert((device, evidence));
@@ -219,7 +230,8 @@ impl Arrivals {
         }
     }
 
-    /// One participant for each device that runs collectives, or else one for the host.
+    /// Ends the process, and chooses the evidence that counts. Returns one participant for each
+    /// device that ran collectives, or else one for the host.
     pub fn into_participants(
         self,
         process: &Process,
@@ -270,14 +282,17 @@ mod tests {
     fn a_kernel_from_a_graph_counts_beside_the_numbered_ones() {
         let mut places = Places::default();
         let device = Some(places.device("0"));
-        let mut arrivals = Arrivals::default();
+        let mut arrivals = ArrivalLog::default();
         arrivals.seen.insert((device, Evidence::Collective));
         for evidence in [Evidence::Name, Evidence::ReplayedKernel] {
             arrivals.add_named(
                 SeriesId::named("ncclDevKernel_AllReduce"),
                 device,
                 evidence,
-                [0, 1],
+                Interval {
+                    start_ns: 0,
+                    end_ns: 1,
+                },
             );
         }
         let participants = arrivals.into_participants(&Process::default(), &[], &places);

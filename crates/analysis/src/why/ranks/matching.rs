@@ -1,4 +1,5 @@
-//! Brings together the ranks' parts in each collective, and the two ends of each message, one series at a time.
+//! Brings together the ranks' parts in each collective, and the two ends of each message, one
+//! series at a time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -8,13 +9,14 @@ use lanescope_spill::{Cursor, List, Sorter};
 use serde::{Deserialize, Serialize};
 
 use super::arrivals::{Arrival, Evidence, Order};
-use super::members::{Members, Seat};
+use super::members::{Members, Membership};
 use super::waits::Waits;
 use crate::last::Absence;
 
 /// What matching needs of an [`Arrival`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Part {
+    /// An index into [`Members::list`].
     pub member: usize,
     /// The sequence number, or else the time at which it began.
     pub position: i64,
@@ -25,7 +27,7 @@ pub struct Part {
 /// One side's parts in a series that have not been matched yet.
 #[derive(Default)]
 struct Queue {
-    /// Where they lie in the series' list.
+    /// The indices of those parts in the series' list.
     ranges: VecDeque<Range<usize>>,
     len: usize,
     cursor: Cursor<Part>,
@@ -40,7 +42,7 @@ impl Queue {
         self.len += 1;
     }
 
-    /// The part that has `ahead` others before it. The queue must be longer than that.
+    /// Returns the part that has `ahead` others before it. The queue must be longer than that.
     fn peek(&mut self, parts: &List<Part>, ahead: usize) -> io::Result<Part> {
         let index = self
             .ranges
@@ -65,9 +67,11 @@ pub struct Matcher<'a> {
     members: &'a Members,
     pub waits: Waits,
     matched: u64,
-    /// Collectives that ended on one rank before they began on another.
+    /// The number of matched collectives that ended on one rank before they began on another.
     disjoint: u64,
+    /// The number of parts in collectives that found no match.
     lone_parts: usize,
+    /// The number of sends and receives that found no match.
     lone_ends: usize,
     guesses_groups: bool,
 }
@@ -85,10 +89,13 @@ impl<'a> Matcher<'a> {
         }
     }
 
+    /// Matches every series. The arrivals come sorted by series, so only one series is held at a
+    /// time. Its parts are dealt into a queue for each side, which is a rank of a collective or an
+    /// end of a message, and then the queues' heads are paired.
     pub fn match_all(&mut self, arrivals: Sorter<Arrival>) -> io::Result<()> {
         let mut arrivals = arrivals.into_sorted()?;
         let mut parts = List::default();
-        let mut queues = BTreeMap::<Seat, Queue>::new();
+        let mut queues = BTreeMap::<Membership, Queue>::new();
         let mut names_its_members = false;
         while let Some(arrival) = arrivals.pop()? {
             let Arrival {
@@ -99,19 +106,22 @@ impl<'a> Matcher<'a> {
                 end_ns,
                 ..
             } = arrival;
-            if let Some(seat) = self.members.seat_of(&arrival) {
+            if let Some(membership) = self.members.membership_of(&arrival) {
                 let side = match series.order {
-                    Order::Numbered => seat,
-                    Order::Counted if evidence == Evidence::CollectiveMessage => seat,
-                    Order::Counted | Order::CountedWithoutGroup => Seat { attempt: 0, ..seat },
-                    Order::Messages => Seat {
+                    Order::Numbered => membership,
+                    Order::Counted if evidence == Evidence::CollectiveMessage => membership,
+                    Order::Counted | Order::CountedWithoutGroup => Membership {
+                        attempt: 0,
+                        ..membership
+                    },
+                    Order::Messages => Membership {
                         attempt: 0,
                         member: usize::from(evidence == Evidence::Receive),
                     },
                 };
                 queues.entry(side).or_default().push(parts.len());
                 parts.push(Part {
-                    member: seat.member,
+                    member: membership.member,
                     position,
                     start_ns,
                     end_ns,
@@ -142,7 +152,8 @@ impl<'a> Matcher<'a> {
         Ok(())
     }
 
-    /// Skips a collective that some rank's window or pause has left out, since it would blame the wrong rank.
+    /// Pairs the parts that have the same sequence number. A collective that some rank's window or
+    /// pause has left out is skipped, since it would blame the wrong rank.
     fn match_by_number(&mut self, parts: &List<Part>, queues: &mut [&mut Queue]) -> io::Result<()> {
         let mut heads = Vec::new();
         while queues.len() > 1 && queues.iter().all(|queue| queue.len > 0) {
@@ -164,7 +175,8 @@ impl<'a> Matcher<'a> {
         Ok(())
     }
 
-    /// Where the trace holds more collectives of some ranks, those skip ahead to the one that ends nearest in time.
+    /// Pairs the n-th part of each rank. A rank with more parts than the others skips ahead, as far
+    /// as its surplus allows, to the part that ends nearest in time.
     fn match_by_count(&mut self, parts: &List<Part>, queues: &mut [&mut Queue]) -> io::Result<()> {
         let mut heads = Vec::new();
         while queues.len() > 1
@@ -194,7 +206,8 @@ impl<'a> Matcher<'a> {
     fn match_messages(&mut self, parts: &List<Part>, queues: &mut [&mut Queue]) -> io::Result<()> {
         while let [sends, receives] = queues
             && sends.len.min(receives.len) > 0
-            // If a pause has hidden one end, each later send would be paired with the wrong receive.
+            // If a pause has hidden one end, each later send would be paired with the wrong
+            // receive.
             && (sends.len == receives.len || !self.members.has_pauses)
         {
             self.waits
@@ -211,7 +224,7 @@ impl<'a> Matcher<'a> {
         self.waits.add_collective(parts)
     }
 
-    /// The wait for a rank that never came counts as any other.
+    /// Counts the wait for a rank that never came, like any other wait.
     pub fn add_absence(&mut self, absence: &Absence) -> io::Result<()> {
         let members = &self.members.list;
         let absent = absence.processes.first();
@@ -233,6 +246,7 @@ impl<'a> Matcher<'a> {
         )
     }
 
+    /// Returns what the user should know of the matching's guesses and leftovers.
     pub fn notes(&self) -> Vec<String> {
         let notes = [
             (

@@ -1,4 +1,5 @@
-//! Groups the processes and devices that took part in collectives into the members of a job, one for each rank.
+//! Groups the processes and devices that took part in collectives into the members of a job, one
+//! for each rank.
 
 use std::collections::BTreeSet;
 
@@ -17,16 +18,18 @@ pub struct Participant {
     pub device: Option<(DeviceId, String)>,
     /// The kinds of its arrivals that count.
     pub evidence: Vec<Evidence>,
-    /// Its oldest events were dropped.
+    /// Whether its oldest events were dropped.
     pub has_window: bool,
     pub has_pauses: bool,
     pub unhidden_ns: i64,
 }
 
+/// One rank of the job.
 pub struct Member {
     /// Its own rank, or its place in the list where the members do not each have one.
     pub rank: u32,
-    /// Several, if the job was started again, or a profiler wrote a file for each of its cycles.
+    /// The processes that were this rank, one after another. There are several if the job was
+    /// started again, or if a profiler wrote a file for each of its cycles.
     pub processes: Vec<ProcessId>,
     pub device: Option<String>,
     pub unhidden_ns: i64,
@@ -34,8 +37,9 @@ pub struct Member {
 
 /// Where the arrivals of one participant belong.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Seat {
-    /// Which of the run's jobs, or of a profiler's cycles, it took part in. Sequence numbers start afresh in each.
+pub struct Membership {
+    /// The index of the run's job, or of the profiler's cycle, that it took part in. Sequence
+    /// numbers start afresh in each.
     pub attempt: usize,
     /// An index into [`Members::list`].
     pub member: usize,
@@ -43,11 +47,13 @@ pub struct Seat {
 
 pub struct Members {
     pub list: Vec<Member>,
+    /// Whether the trace gives each member a rank, and no two the same.
     pub has_own_ranks: bool,
-    /// Some member has messages, and has lost its first ones to a window. No member's can be matched then.
+    /// Whether some member has lost its first messages to a window. No member's can be matched
+    /// then.
     pub lacks_first_messages: bool,
     pub has_pauses: bool,
-    seats: FxHashMap<(ProcessId, Option<DeviceId>), (Seat, Vec<Evidence>)>,
+    memberships: FxHashMap<(ProcessId, Option<DeviceId>), (Membership, Vec<Evidence>)>,
 }
 
 impl Participant {
@@ -58,11 +64,13 @@ impl Participant {
         )
     }
 
+    /// Whether `later` is the same rank in a later attempt.
     fn is_followed_by(&self, later: &Self) -> bool {
         self.rank.is_some() && self.identity() == later.identity() && self.end_ns <= later.start_ns
     }
 
-    /// The place among `others` of the one that ran beside it for longest, or else nearest to it in time.
+    /// Returns the index in `others` of the one that ran beside it for longest, or else nearest to
+    /// it in time.
     fn contemporary_among(&self, others: &[Self]) -> usize {
         let overlap_ns =
             |other: &Self| self.end_ns.min(other.end_ns) - self.start_ns.max(other.start_ns);
@@ -89,7 +97,7 @@ impl Members {
             has_pauses: participants
                 .iter()
                 .any(|participant| participant.has_pauses),
-            seats: FxHashMap::default(),
+            memberships: FxHashMap::default(),
         };
         let all_attempts = groups
             .iter()
@@ -98,7 +106,8 @@ impl Members {
             .unwrap_or_default();
         for (member, group) in groups.into_iter().enumerate() {
             for (place, participant) in group.iter().enumerate() {
-                // A script may run jobs of several sizes, so a high rank's first job need not be the run's first.
+                // A script may run jobs of several sizes, so a high rank's first job need not be
+                // the run's first.
                 let is_in_all = group.len() == all_attempts.len();
                 let attempt = if is_in_all {
                     place
@@ -109,9 +118,9 @@ impl Members {
                     participant.process,
                     participant.device.as_ref().map(|(name, _)| *name),
                 );
-                members.seats.insert(
+                members.memberships.insert(
                     key,
-                    (Seat { attempt, member }, participant.evidence.clone()),
+                    (Membership { attempt, member }, participant.evidence.clone()),
                 );
             }
             let (rank, device) = group[0].identity();
@@ -131,10 +140,11 @@ impl Members {
         members
     }
 
-    /// `None` if the arrival is of a kind that does not count for its process.
-    pub fn seat_of(&self, arrival: &Arrival) -> Option<Seat> {
-        let (seat, evidence) = self.seats.get(&(arrival.process, arrival.device))?;
+    /// Returns where an arrival belongs, or `None` if it is of a kind that does not count for its
+    /// process.
+    pub fn membership_of(&self, arrival: &Arrival) -> Option<Membership> {
+        let (membership, evidence) = self.memberships.get(&(arrival.process, arrival.device))?;
         let can_be_matched = !(self.lacks_first_messages && arrival.evidence.is_message());
-        (can_be_matched && evidence.contains(&arrival.evidence)).then_some(*seat)
+        (can_be_matched && evidence.contains(&arrival.evidence)).then_some(*membership)
     }
 }

@@ -1,8 +1,10 @@
 //! Finds which rank the others waited for.
 //!
-//! `arrivals` takes each process's part in each collective and message. `matching` brings together the parts that
-//! belong to one, and `waits` sums who waited for whom. Every row goes through an external sort, so the answer does
-//! not depend on how many ranks, collectives or messages there are.
+//! A collective cannot finish until its last rank has entered it, so the early ranks wait for that
+//! one. `arrivals` notes when each process entered and left each collective and message, `members`
+//! says which processes are one rank, `matching` brings together the ranks' parts in each
+//! collective, and `waits` sums who waited for whom. Every row goes through an external sort, so
+//! the answer does not depend on how many ranks, collectives or messages there are.
 
 mod arrivals;
 mod matching;
@@ -14,7 +16,7 @@ use std::io;
 use lanescope_model::ProcessId;
 use lanescope_spill::Sorter;
 
-pub use self::arrivals::{Arrival, Arrivals, Evidence, SeriesId};
+pub use self::arrivals::{Arrival, ArrivalLog, Evidence, SeriesId};
 use self::matching::Matcher;
 use self::members::Members;
 pub use self::members::Participant;
@@ -22,6 +24,7 @@ use super::Rank;
 use super::windows::Windows;
 use crate::last::Absence;
 
+/// What comparing the ranks has shown. It is empty for a trace with fewer than two.
 #[derive(Default)]
 pub struct Matching {
     pub ranks: Vec<Rank>,

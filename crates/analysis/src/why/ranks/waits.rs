@@ -1,8 +1,9 @@
 //! Sums how long each rank waited, and for whom.
 //!
-//! A rank may be in several collectives and messages at once: gloo runs them on two threads, NCCL on several streams,
-//! and one `MPI_Waitall` waits for many. A moment of a rank's time still counts only once. It goes to the rank that
-//! was awaited first, and the next one answers for the time after that one came.
+//! A rank may be in several collectives and messages at once: gloo runs them on two threads, NCCL
+//! on several streams, and one `MPI_Waitall` waits for many. A moment of a rank's time still counts
+//! only once. It goes to the rank that was awaited first, and the next one answers for the time
+//! after that one came.
 
 use std::io;
 
@@ -20,10 +21,10 @@ use crate::why::windows::Windows;
 struct Stay {
     member: usize,
     start_ns: i64,
-    /// How long it waited for `culprit`, from its start.
+    /// How long it waited for `culprit`, counted from `start_ns`.
     wait_ns: i64,
     culprit: usize,
-    /// How long a collective went on after that. `None` for a message.
+    /// How long a collective went on after the wait. It is `None` for a message.
     transfer_ns: Option<i64>,
 }
 
@@ -50,6 +51,7 @@ impl Keyed for Late {
     }
 }
 
+/// The times at which each member kept others waiting.
 #[derive(Default)]
 pub struct Lateness(Sorter<Late>);
 
@@ -65,6 +67,7 @@ impl Lateness {
         }
     }
 
+    /// Returns the times at which anybody waited for `member`.
     pub fn of(self, member: usize) -> io::Result<Windows> {
         let mut windows = Windows::default();
         self.0.drain(|late| {
@@ -79,7 +82,7 @@ impl Lateness {
 }
 
 pub struct Waits {
-    /// One for each member, in their order. They get their times in [`Self::sum_up`].
+    /// A row for each member, in their order. The rows get their times in [`Self::sum_up`].
     ranks: Vec<Rank>,
     stays: Sorter<Stay>,
     lateness: Lateness,
@@ -108,6 +111,7 @@ impl Waits {
         }
     }
 
+    /// Takes every rank's part in one collective. The rank that entered last is the culprit.
     pub fn add_collective(&mut self, parts: &[Part]) -> io::Result<()> {
         let Some(last) = parts.iter().max_by_key(|part| part.start_ns) else {
             return Ok(());
@@ -147,7 +151,8 @@ impl Waits {
     pub fn add_message(&mut self, send: Part, receive: Part) -> io::Result<()> {
         for (own, other) in [(send, receive), (receive, send)] {
             self.ranks[own.member].messages += 1;
-            // A send that is buffered returns before its receiver has come, and has waited for nobody.
+            // A send that is buffered returns before its receiver has come, and has waited for
+            // nobody.
             let other_began_ns = other.position;
             if own.member != other.member
                 && own.start_ns < other_began_ns
@@ -184,6 +189,7 @@ impl Waits {
         self.lateness.add(culprit, start_ns, end_ns)
     }
 
+    /// Adds up the stays in order of time, so that a moment in several of them counts once.
     pub fn sum_up(self) -> io::Result<(Vec<Rank>, Lateness)> {
         let Self {
             mut ranks,
