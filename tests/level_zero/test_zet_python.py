@@ -26,7 +26,7 @@ SCENES = json.loads(output_of(PYTHON, PROGRAMS / "zet"))
 @pytest.fixture(scope="module")
 def play(build, tmp_path_factory):
     """Plays a scene, which makes its own checks, and gives the functions that succeeded in it."""
-    kernels = build("zet/kernels.c", "-g", "-c", name="kernels.o")
+    kernels = build(PROGRAMS / "zet/kernels.c", "-g", "-c", name="kernels.o")
     (size,) = re.findall(r"(\w+) T work", subprocess.check_output(["nm", "-S", kernels], text=True))
 
     @functools.cache
