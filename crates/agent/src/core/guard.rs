@@ -1,20 +1,21 @@
-//! What stands between the agent and the program at each entry point.
+//! Keeps the agent's panics and its `errno` from reaching the program.
+//!
+//! An entry into the agent runs its work in [`run`]. The exceptions are the fast paths of calls,
+//! returns and ranges, which only store into a chunk that the thread holds already. They can neither
+//! panic nor fail, and they enter the guard when they need more.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use lanescope_format::loss::LossCode;
-use lanescope_format::run::note::MAX_TEXT_BYTES;
-use lanescope_sys::stack_text::StackText;
-
-/// Runs `work` with the program's `errno` kept, and gives `fallback` if it panics.
+/// Runs `work` and then restores `errno`. If `work` panics, this returns `fallback`.
 #[inline]
 pub fn run<T>(fallback: T, work: impl FnOnce() -> T) -> T {
-    // SAFETY: the address is this thread's `errno`, valid for as long as the thread.
-    let (errno, before) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    // SAFETY: the function has no preconditions.
+    let errno = unsafe { libc::__errno_location() };
+    // SAFETY: the address is this thread's `errno`, which lives as long as the thread.
+    let before = unsafe { *errno };
     let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(fallback);
-    // SAFETY: as above.
+    // SAFETY: this is still the same thread.
     unsafe { *errno = before };
     result
 }
@@ -24,22 +25,7 @@ pub fn set_errno(code: i32) {
     unsafe { *libc::__errno_location() = code };
 }
 
-/// Sends the first panic to the run, and none to the program's stderr.
-pub fn report_panics_as_losses() {
-    static REPORTED: AtomicBool = AtomicBool::new(false);
-    std::panic::set_hook(Box::new(|panic| {
-        if !REPORTED.swap(true, Ordering::Relaxed) {
-            let reason = StackText::<MAX_TEXT_BYTES>::formatted(format_args!("the agent {panic}"));
-            crate::core::recorder::report_loss(
-                LossCode::InternalError,
-                reason.as_bytes(),
-                "this is a bug in lanescope; please report it",
-            );
-        }
-    }));
-}
-
-/// Locks even after a panic: carrying on loses less than stopping would.
+/// Locks the mutex even if a thread has panicked in it: carrying on loses less than stopping would.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,85 +1,151 @@
-//! Notices the libraries that the agent must get into, as they are loaded.
+//! Takes a process through its part of a recording, and tells the sources of each step.
+//!
+//! The session begins when it is first needed, and the sources start in the agent's constructor. A
+//! forked child keeps the session and gets a recorder of its own. An exec loads the agent afresh.
 
+use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use lanescope_format::loss::LossCode;
+use lanescope_format::run::note::MAX_TEXT_BYTES;
 use lanescope_format::settings::{self, Settings};
+use lanescope_sys::stack_text::StackText;
 
+use crate::core::recorder::{self, Recorder, Thread, report_once};
 use crate::core::session::Session;
-use crate::core::{clock, filter, guard, process, recorder, standalone};
-use crate::hook::objects;
-use crate::sources::markers::roctx;
-use crate::sources::shared::{code, ticks};
-use crate::sources::{
-    causal, collectives, cuda, files, hip, level_zero, mpi, native, opencl, python,
+use crate::core::{
+    clock, filter, guard, mute, originals, sanitizer, side_stack, source, standalone, thread_exit,
 };
-
-/// The C runtime's start-up code calls this in each library that is loaded, before its constructors. It is
-/// the only notice of a `dlopen` that does not change how the `dlopen` searches.
-#[unsafe(no_mangle)]
-extern "C" fn __gmon_start__() {
-    unsafe extern "C" {
-        static environ: *const *const std::ffi::c_char;
-    }
-    // A library that needs no C library starts before it, when the settings cannot be read yet.
-    // SAFETY: only the C library's constructor sets this from null.
-    if !unsafe { environ }.is_null() {
-        guard::run((), look);
-    }
-}
-
-/// This may run before the agent's constructor, and uses the heap only if it finds something. An object is
-/// met again whenever another is loaded.
-pub fn look() {
-    static LOADS: AtomicU64 = AtomicU64::new(0);
-    ticks::flush_if_unloaded();
-    code::modules::refresh_if_used();
-    objects::each_if_changed(&LOADS, |object| {
-        if object.has_name(level_zero::LIBRARIES) {
-            level_zero::enter_library(object);
-        } else if roctx::LIBRARIES.iter().any(|name| object.has_name(name)) {
-            roctx::interpose(object);
-        } else if object.has_name(mpi::LIBRARY) {
-            mpi::enter_library(object);
-        } else {
-            python::watch_if_loaded_late(object);
-            cuda::enter_if_cupti(object);
-            hip::enter_if_part(object);
-            opencl::enter_if_part(object);
-            collectives::enter_if_library(object);
-        }
-    });
-    opencl::keep_loader_loaded();
-    files::enter_new_objects();
-    causal::enter_new_objects();
-    native::look();
-}
+use crate::hook::objects;
 
 static SESSION: OnceLock<Option<Session>> = OnceLock::new();
 
-/// `None` when nothing is being recorded. Other libraries' constructors run before the agent's and may call
-/// into it, so whoever comes first starts the session.
+/// Returns the session, or `None` if this process is not being recorded.
+///
+/// Other libraries' constructors run before the agent's and may call into it, so whoever asks first
+/// begins the session.
 pub fn session() -> Option<&'static Session> {
-    static STARTING: AtomicBool = AtomicBool::new(false);
-    // Not `get_or_init`: starting calls into the C library, which may call back in here.
-    if SESSION.get().is_none() && !STARTING.swap(true, Relaxed) {
-        guard::run((), start);
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    // `get_or_init` would deadlock: beginning calls the C library, which may call back in here.
+    if SESSION.get().is_none() && !HAS_BEGUN.swap(true, Relaxed) {
+        guard::run((), begin_session);
     }
     SESSION.get()?.as_ref()
 }
 
-fn start() {
-    process::find_originals();
+fn begin_session() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    // The wrappers that need these may run where the loader's lock cannot be taken.
+    originals::get();
     let settings = match std::env::var_os(settings::VARIABLE) {
         Some(value) => Settings::decode(&value),
         None => standalone::begin_run_if_rewritten(),
     };
-    if let Some(session) = SESSION.get_or_init(|| settings.and_then(Session::new)) {
-        guard::report_panics_as_losses();
-        clock::choose();
-        recorder::start(session);
-        filter::load(session);
-        causal::open_board(session);
-        process::follow();
+    let Some(session) = SESSION.get_or_init(|| settings.and_then(Session::new)) else {
+        return;
+    };
+    report_panics_as_losses();
+    clock::choose();
+    thread_exit::set_handler(end_thread);
+    recorder::start(session);
+    filter::load(session);
+    source::each(|source| source.prepare(session));
+    // SAFETY: the handlers have the right types, and the agent is never unloaded.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(restart_in_forked_child));
+        on_exit(stop_at_exit, std::ptr::null_mut());
     }
+}
+
+/// Sends the first panic to the run, and none to the program's stderr.
+fn report_panics_as_losses() {
+    std::panic::set_hook(Box::new(|panic| {
+        report_once!(
+            LossCode::InternalError,
+            StackText::<MAX_TEXT_BYTES>::formatted(format_args!("the agent {panic}")).as_bytes(),
+            "this is a bug in lanescope; please report it",
+        );
+    }));
+}
+
+/// Starts every source, if this process is to be recorded.
+pub fn start() {
+    if let Some(session) = session() {
+        sanitizer::hide_own_memory();
+        announce_libraries();
+        source::each(|source| source.start(session));
+    }
+}
+
+/// Offers the loaded objects to the sources. This may run before the session has begun.
+pub fn announce_libraries() {
+    static LOADS: AtomicU64 = AtomicU64::new(0);
+    objects::each_if_changed(&LOADS, |object| {
+        source::each(|source| source.library_loaded(object))
+    });
+    source::each(|source| source.libraries_changed());
+}
+
+extern "C" fn restart_in_forked_child() {
+    let restart = |session| {
+        recorder::restart_in_forked_child(session);
+        source::each(|source| source.after_fork(session));
+    };
+    mute::while_in_agent(|| guard::run(None, || session().map(restart)));
+}
+
+extern "C" fn end_thread(_: *mut c_void) {
+    mute::while_in_agent(|| {
+        source::each(|source| source.thread_ending());
+        guard::run((), || Thread::current().close());
+        side_stack::release();
+    });
+}
+
+/// Returns `None` in a `vfork` child, where the recorder in memory is the parent's.
+fn own_recorder() -> Option<&'static Recorder> {
+    recorder::current().filter(|recorder| recorder.is_this_process())
+}
+
+/// Runs `work` while neither the recorder nor any source has a thread that it can do without.
+pub(super) fn without_threads(work: &mut dyn FnMut()) {
+    fn nest(sources: source::List, work: &mut dyn FnMut()) {
+        match sources {
+            [] => work(),
+            [first, rest @ ..] => first.without_threads(&mut || nest(rest, work)),
+        }
+    }
+    match own_recorder() {
+        Some(recorder) => nest(source::all(), &mut || recorder.without_thread(&mut *work)),
+        None => work(),
+    }
+}
+
+/// Saves all that has been recorded, and goes on recording. It is safe in a signal handler.
+pub(super) fn flush() {
+    if let Some(recorder) = own_recorder() {
+        source::each_in_reverse(|source| source.flush());
+        recorder.save();
+    }
+}
+
+/// Exit handlers run in the reverse order of their registration. So in a preloaded agent this one
+/// follows the program's own and its destructors.
+extern "C" fn stop_at_exit(status: c_int, _: *mut c_void) {
+    source::each(|source| source.report_losses());
+    stop(status);
+}
+
+/// Stops every source, and saves the rest of the events with the exit status. It is safe in a signal
+/// handler.
+pub(super) fn stop(status: c_int) {
+    guard::run((), || {
+        if let Some(recorder) = own_recorder() {
+            source::each_in_reverse(|source| source.stop());
+            recorder.stop(status as u8);
+        }
+    });
 }

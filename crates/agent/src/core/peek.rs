@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_char;
 use std::ops::Range;
 
-use crate::arch::frames::system_call;
+use crate::arch::system_call;
 
 pub const PAGE_BYTES: usize = 4096;
 /// With no limit on the first thread's stack, the C library counts it down to the heap.

@@ -11,7 +11,7 @@ use lanescope_format::settings::environment;
 use lanescope_format::settings::{Options, Runtimes, Settings};
 use lanescope_patch::PLAN_TAG;
 
-use crate::core::{os, process};
+use crate::core::os;
 use crate::hook::objects;
 
 /// Names the folder for the run.
@@ -108,7 +108,7 @@ fn set_environment(settings: &Settings) {
     }
     // SAFETY: no constructor of the program has run, so this is its only thread. The new list is never freed.
     unsafe {
-        let mut entries: Vec<&CStr> = process::environment_entries(environ).collect();
+        let mut entries: Vec<&CStr> = os::strings(environ).collect();
         for variable in environment::variables(settings) {
             let prefix = [variable.name.as_bytes(), b"="].concat();
             let present = std::env::var_os(variable.name);

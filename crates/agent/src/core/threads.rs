@@ -1,24 +1,31 @@
-//! The agent's own threads. They are not the standard library's, whose start calls glibc's `malloc` on the new thread
-//! and so costs the program an arena: see [`crate::core::heap`].
+//! The agent's own threads, which take none of the program's signals and are never recorded.
+//!
+//! They are not the standard library's threads. Those call glibc's `malloc` as they start, which
+//! costs the program an arena of 64 MB of address space.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use lanescope_sys::address_space;
 use libc::{pthread_attr_t, pthread_t};
 
-use crate::core::guard;
-use crate::core::recorder::{self, Recorder, Thread};
+use crate::core::mute::{self, Mute};
+use crate::core::{guard, os};
 use crate::hook::libraries::Library;
-use crate::sources::native::Mute;
 
 /// Some of the threads call into drivers, whose needs are not known.
 const STACK_BYTES: usize = 2 << 20;
 const STACK_BYTES_WHEN_TIGHT: usize = 512 << 10;
+
+/// A new thread inherits this name from its creator. It may call the program's `malloc` before it has
+/// run any code of ours, and the name is then the only sign that it is the agent's.
+const BEING_SPAWNED: &CStr = c"lanescope-new";
+
+thread_local!(static IS_SPAWNING: Cell<bool> = const { Cell::new(false) });
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -39,10 +46,48 @@ impl Drop for JoinHandle {
     }
 }
 
-/// For [`threads::spawn`], which keeps the program's signals and hooks off the thread.
-pub fn start(work: Work) -> Option<JoinHandle> {
+/// Starts a thread of the agent's, or returns `None` if the system refuses one.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<JoinHandle> {
+    // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
+    let own_mask = unsafe {
+        let (mut all, mut own_mask) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut own_mask);
+        own_mask
+    };
+    let thread = mute::while_in_agent(|| {
+        let own_name = rustix::thread::name().unwrap_or_default();
+        let name = CString::new(name).unwrap_or_default();
+        let begin = move || {
+            Mute::ForGood.set(true);
+            let _ = rustix::thread::set_name(&name);
+            work();
+        };
+        let _ = rustix::thread::set_name(BEING_SPAWNED);
+        IS_SPAWNING.set(true);
+        let thread = create(Box::new(begin));
+        IS_SPAWNING.set(false);
+        let _ = rustix::thread::set_name(&own_name);
+        thread
+    });
+    // SAFETY: this restores the mask that was read above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &own_mask, null_mut()) };
+    thread
+}
+
+/// Whether the caller is inside [`spawn`], so that a thread which it creates is the agent's.
+pub fn is_spawning() -> bool {
+    IS_SPAWNING.get()
+}
+
+/// Whether the calling thread is one of the agent's that has not reached its work yet.
+pub(super) fn is_being_spawned() -> bool {
+    os::thread_name(&mut [0; _]) == BEING_SPAWNED.to_bytes()
+}
+
+fn create(work: Work) -> Option<JoinHandle> {
     extern "C" fn begin(work: *mut c_void) -> *mut c_void {
-        // SAFETY: this is the box that `start` made for this thread.
+        // SAFETY: this is the box that `create` made for this thread.
         guard::run((), unsafe { *Box::from_raw(work.cast::<Work>()) });
         null_mut()
     }
@@ -52,9 +97,11 @@ pub fn start(work: Work) -> Option<JoinHandle> {
         STACK_BYTES
     };
     let work = Box::into_raw(Box::new(work));
-    let (mut attributes, mut thread) = (MaybeUninit::uninit(), 0);
+    let mut thread = 0;
+    let mut attributes = MaybeUninit::uninit();
     let attributes = attributes.as_mut_ptr();
-    // SAFETY: the attributes are initialised before their use. The box goes to the thread, or is taken back.
+    // SAFETY: the attributes are initialised before their use. The box goes to the thread, or is
+    // taken back if there is none.
     unsafe {
         libc::pthread_attr_init(attributes);
         libc::pthread_attr_setstacksize(attributes, stack_bytes + thread_local_bytes(attributes));
@@ -67,29 +114,15 @@ pub fn start(work: Work) -> Option<JoinHandle> {
     }
 }
 
-/// For a program that is about to start a thread, which may be the first to record and so start the saver.
-///
-/// Starting a thread calls `malloc`, unless glibc has kept the stack of one that has ended. So where the new thread must
-/// not get an arena for the agent's sake, a stack of the right size is left ready.
-pub fn leave_stack_ready() {
-    static IS_DONE: AtomicBool = AtomicBool::new(false);
-    if !IS_DONE.swap(true, Relaxed)
-        && address_space::is_tight()
-        && !recorder::current().is_none_or(Recorder::has_thread)
-    {
-        let _ = spawn("lanescope", || {}).map(JoinHandle::join);
-    }
-}
-
-/// What glibc takes from a stack for the program's thread-locals, which may be megabytes.
+/// Returns what glibc takes from a stack for the program's thread-locals, which may be megabytes.
 ///
 /// # Safety
 /// The attributes must be initialised.
 unsafe fn thread_local_bytes(attributes: *const pthread_attr_t) -> usize {
     type MinimumStack = unsafe extern "C" fn(*const pthread_attr_t) -> usize;
     static BYTES: OnceLock<usize> = OnceLock::new();
-    // It is looked up outside the `OnceLock`, since the caller of a second lookup may hold the loader's lock.
-    // SAFETY: the type is that of the function, and the caller vouches for its argument.
+    // The lookup is outside the `OnceLock`, since a second caller may hold the loader's lock.
+    // SAFETY: the type is that of the function, and the attributes are initialised.
     let bytes = BYTES.get().copied().unwrap_or_else(|| unsafe {
         Library::NEXT
             .symbol::<MinimumStack>(c"__pthread_get_minstack")
@@ -98,49 +131,11 @@ unsafe fn thread_local_bytes(attributes: *const pthread_attr_t) -> usize {
     *BYTES.get_or_init(|| bytes)
 }
 
-/// Starts a thread that takes none of the program's signals.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<JoinHandle> {
-    // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
-    let before = unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        before
-    };
-    let thread = Thread::current().native.while_muted(|| {
-        let (own_name, name) = (
-            rustix::thread::name().unwrap_or_default(),
-            CString::new(name).unwrap_or_default(),
-        );
-        let _ = rustix::thread::set_name(BEING_SPAWNED);
-        let begin = move || {
-            Thread::current().native.set_muted(Mute::ForGood, true);
-            let _ = rustix::thread::set_name(&name);
-            work();
-        };
-        let thread = crate::sources::shared::ticks::unwatched(|| start(Box::new(begin)));
-        let _ = rustix::thread::set_name(&own_name);
-        thread
-    });
-    // SAFETY: restores the mask that was just read.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    thread
-}
-
-/// The name that such a thread inherits. It may call the program's `malloc` before it has run any code of ours.
-const BEING_SPAWNED: &CStr = c"lanescope-new";
-
-pub fn is_being_spawned() -> bool {
-    let mut name = [0_u8; 16];
-    // SAFETY: the kernel writes at most 16 bytes.
-    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-    name.starts_with(BEING_SPAWNED.to_bytes_with_nul())
-}
-
-/// Gives this thread an empty descriptor table of its own. The program then cannot see or close the thread's
-/// descriptors, nor be handed their numbers. Needs Linux 5.9.
+/// Gives the calling thread an empty descriptor table of its own, and returns whether that worked,
+/// which needs Linux 5.9. The program then cannot see or close the thread's descriptors, nor be handed
+/// their numbers.
 pub fn take_private_descriptor_table() -> bool {
-    // SAFETY: with this flag the call closes descriptors only in the copy that it makes for this thread.
+    // SAFETY: with this flag the call closes descriptors only in the copy that it makes.
     unsafe {
         libc::syscall(
             libc::SYS_close_range,
@@ -151,9 +146,10 @@ pub fn take_private_descriptor_table() -> bool {
     }
 }
 
-/// A join returns a little before the kernel takes the thread out of its group.
-pub fn until_gone(tid: u32) {
-    let (task, started) = (format!("/proc/self/task/{tid}"), Instant::now());
+/// Waits until the kernel no longer counts a thread as the process's. A join returns a little sooner.
+pub fn wait_until_gone(tid: u32) {
+    let task = format!("/proc/self/task/{tid}");
+    let started = Instant::now();
     while rustix::fs::stat(&task).is_ok() && started.elapsed() < Duration::from_secs(1) {
         std::thread::yield_now();
     }

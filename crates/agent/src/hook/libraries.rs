@@ -59,7 +59,7 @@ impl Library {
         // SAFETY: the handle is open, and the request writes one pointer.
         unsafe {
             libc::dlinfo(self.0, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0
-                && has_name(
+                && objects::has_name(
                     Path::new(OsStr::from_bytes(CStr::from_ptr((*map)[1]).to_bytes())),
                     prefix,
                 )
@@ -129,16 +129,11 @@ pub fn loaded_paths() -> Vec<PathBuf> {
     paths
 }
 
-pub fn has_name(path: &Path, prefix: &str) -> bool {
-    path.file_name()
-        .is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
-}
-
 /// The first loaded library whose file name starts with `prefix`.
 pub fn loaded(prefix: &str) -> Option<Library> {
     loaded_paths()
         .iter()
-        .find(|path| has_name(path, prefix))
+        .find(|path| objects::has_name(path, prefix))
         .and_then(|path| Library::if_loaded(path))
 }
 

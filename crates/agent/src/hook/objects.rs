@@ -84,6 +84,22 @@ pub fn each_if_changed(loads: &AtomicU64, mut visit: impl FnMut(&Object)) {
     });
 }
 
+/// Whether the agent was loaded ahead of the C library. If not, the program may have run without it.
+pub fn is_agent_preloaded() -> bool {
+    let mut is_agent = false;
+    find(|object| {
+        is_agent = object.contains(is_agent_preloaded as *const c_void);
+        is_agent || object.has_name("libc.so")
+    });
+    is_agent
+}
+
+/// Whether the file name in `path` starts with `prefix`.
+pub fn has_name(path: &Path, prefix: &str) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+}
+
 impl Object<'_> {
     /// Empty for the program itself.
     pub fn path(&self) -> &Path {
@@ -104,7 +120,7 @@ impl Object<'_> {
     }
 
     pub fn has_name(&self, prefix: &str) -> bool {
-        crate::hook::libraries::has_name(self.path(), prefix)
+        has_name(self.path(), prefix)
     }
 
     fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &Elf64_Phdr)> {

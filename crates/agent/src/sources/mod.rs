@@ -1,16 +1,62 @@
-//! The sources of events.
+//! The sources of events: one folder for each, and one list of them all.
+//!
+//! To add a source, give it a folder with a type that implements [`Source`](source::Source), and name
+//! the folder and the type here. `shared` has what several sources use.
 
-pub mod causal;
-pub mod collectives;
-pub mod cuda;
-pub mod files;
-pub mod hip;
-pub mod level_zero;
-pub mod markers;
-pub mod mpi;
+mod causal;
+mod collectives;
+mod cuda;
+mod files;
+mod hip;
+mod level_zero;
+mod markers;
+mod mpi;
 #[cfg_attr(not(target_arch = "x86_64"), path = "native/absent.rs")]
-pub mod native;
-pub mod opencl;
-pub mod python;
-pub mod sampling;
-pub mod shared;
+mod native;
+mod opencl;
+mod python;
+mod sampling;
+mod shared;
+
+use std::cell::Cell;
+
+use crate::core::{source, thread_block};
+
+// Sources start from the top and stop from the bottom. The order matters in two places.
+// - `shared` is first: it updates the table of modules before others use it, and it ends the ticks
+//   only after `causal` has settled its last delay.
+// - `native` precedes `sampling` and `causal`, so a forked child has its pool before their thread.
+source::register![
+    shared::Services,
+    python::Python,
+    markers::Markers,
+    mpi::Mpi,
+    collectives::Collectives,
+    hip::Hip,
+    opencl::OpenCl,
+    level_zero::LevelZero,
+    cuda::Cuda,
+    files::Files,
+    native::Native,
+    sampling::Sampling,
+    causal::Causal,
+];
+
+/// What sources keep for each thread where `thread_local!` will not do: because it is read on a hot
+/// path, in a signal handler, or after the thread's destructors. Zeros must be valid in each field.
+#[repr(C)]
+struct ThreadState {
+    native: native::ThreadCalls,
+    python_calls: Cell<python::switch::Switch>,
+    pushed_ranges: markers::PushedRanges,
+    delays: causal::delays::Account,
+}
+
+impl ThreadState {
+    #[inline(always)]
+    fn current() -> &'static Self {
+        const { assert!(thread_block::SOURCES.can_hold::<Self>()) };
+        // SAFETY: this is the part's only use, zeros are valid in each field, and cells are not `Sync`.
+        unsafe { thread_block::SOURCES.get() }
+    }
+}

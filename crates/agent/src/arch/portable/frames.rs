@@ -1,34 +1,68 @@
-//! For processors whose stacks the agent cannot walk. Only [`system_call`] is of use there.
+//! Stacks cannot be walked on these processors, so each step fails. Callers check [`CAN_UNWIND`].
+
+use std::marker::PhantomData;
+
+use crate::arch::{Registers, Step};
 
 pub const CAN_UNWIND: bool = false;
-pub const SAVED_REGISTERS: [usize; 3] = [0; 3];
+pub const SIGNAL_RETURN_BYTES: usize = 0;
+pub const CALL_BYTES: usize = 0;
 
-pub fn registers() -> [usize; 3] {
-    [0; 3]
+const UNKNOWN: Registers = Registers {
+    instruction: 0,
+    stack: 0,
+    frame: None,
+};
+
+pub fn current_registers() -> Registers {
+    UNKNOWN
 }
 
-/// Gives the negative of an error.
-///
-/// # Safety
-/// That of the system call.
-pub unsafe fn system_call(number: libc::c_long, [a, b, c, d]: [usize; 4]) -> isize {
-    // SAFETY: the caller's promise.
-    match unsafe { libc::syscall(number, a, b, c, d) } {
-        -1 => -(std::io::Error::last_os_error().raw_os_error().unwrap_or(0) as isize),
-        result => result as isize,
+pub fn registers_in_context(_: usize, _: impl FnMut(usize) -> Option<usize>) -> Option<Registers> {
+    None
+}
+
+pub fn registers_in_sample(_: [usize; 3]) -> Registers {
+    UNKNOWN
+}
+
+pub struct Unwinder<Section>(PhantomData<Section>);
+
+#[derive(Default)]
+pub struct UnwindCache(());
+
+impl<Section> Default for Unwinder<Section> {
+    fn default() -> Self {
+        Self(PhantomData)
     }
 }
 
-/// # Safety
-/// None here: it stays on the caller's stack.
-pub unsafe fn call_on_stack<T>(_top: usize, function: extern "C" fn(&T), argument: &T) {
-    function(argument);
+impl<Section> Unwinder<Section> {
+    pub fn add_module(&mut self, _: framehop::Module<Section>) {}
+
+    pub fn step(
+        &self,
+        _: &mut UnwindCache,
+        _: Registers,
+        _: bool,
+        _: impl FnMut(usize) -> Option<usize>,
+    ) -> Step {
+        Step::Failed
+    }
 }
 
-pub fn ends_with_call(_code: [u8; 7]) -> bool {
+pub fn leave_frameless(_: Registers, _: impl FnOnce(usize) -> Option<usize>) -> Option<Registers> {
+    None
+}
+
+pub fn return_address_slot(stack_pointer: usize) -> usize {
+    stack_pointer
+}
+
+pub fn ends_with_call(_: [u8; CALL_BYTES]) -> bool {
     false
 }
 
-pub fn frame_bytes(_prologue: &[u8]) -> usize {
-    0
+pub fn find_frame_pointer(_: usize, _: &[u8], _: impl FnMut(usize) -> bool) -> Option<usize> {
+    None
 }

@@ -8,25 +8,11 @@ use lanescope_format::settings;
 use lanescope_format::settings::environment::{PRELOAD, Variable};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::Strings;
+use crate::core::os::{self, Strings};
 
 const MAX_VARIABLES: usize = 10;
 /// Enough for an ordinary environment. A larger one is mapped, which a `vfork` child leaves behind.
 const STACK_WORDS: usize = 384;
-
-/// # Safety
-/// `list` must be null, or a null-terminated array of C strings that outlives the iterator.
-pub unsafe fn entries<'a>(list: Strings) -> impl Iterator<Item = &'a CStr> + Clone {
-    // SAFETY: the caller's promise; nothing is read past the null.
-    (0..).map_while(move |index| unsafe {
-        let entry = if list.is_null() {
-            ptr::null()
-        } else {
-            *list.add(index)
-        };
-        (!entry.is_null()).then(|| CStr::from_ptr(entry))
-    })
-}
 
 fn value_of<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
     entry
@@ -36,16 +22,16 @@ fn value_of<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
 }
 
 /// # Safety
-/// As for [`entries`].
+/// `list` must be null or a valid [`Strings`], and must not change while it is in use.
 pub unsafe fn lookup<'a>(list: Strings, name: &str) -> Option<&'a [u8]> {
     // SAFETY: the caller's promise.
-    unsafe { entries(list) }.find_map(|entry| value_of(entry, name))
+    unsafe { os::strings(list) }.find_map(|entry| value_of(entry, name))
 }
 
 /// Calls `start` with the mended environment. Unless `preload`, the agent is taken out of it.
 ///
 /// # Safety
-/// As for [`entries`].
+/// `list` must be null or a valid [`Strings`], and must not change while it is in use.
 #[inline(never)]
 pub unsafe fn with_mended<T>(
     variables: &[Variable],
@@ -84,7 +70,7 @@ pub unsafe fn with_mended<T>(
         return start(list);
     }
     // SAFETY: the caller's promise.
-    let kept = unsafe { entries(list) }.filter(|entry| {
+    let kept = unsafe { os::strings(list) }.filter(|entry| {
         changes
             .clone()
             .all(|(name, _)| value_of(entry, name).is_none())

@@ -9,20 +9,13 @@ use lanescope_sys::executable::{self, Obstacle};
 use lanescope_sys::stack_text::StackPath;
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
-use super::child_environment::{entries, lookup, with_mended};
-use super::{Originals, Strings, originals, own_recorder, unsupported};
+use super::child_environment::{lookup, with_mended};
+use super::wait::while_blocked;
+use crate::arch;
+use crate::core::originals::{self, Originals};
+use crate::core::os::{self, Strings};
 use crate::core::session::Session;
-use crate::core::{guard, life_cycle, os, recorder};
-use crate::sources::causal::delays::while_blocked;
-use crate::sources::shared::{collector, ticks};
-
-fn own_environment() -> Strings {
-    unsafe extern "C" {
-        static environ: Strings;
-    }
-    // SAFETY: the C library's variable, read as its own exec functions read it.
-    unsafe { environ }
-}
+use crate::core::{guard, life_cycle, recorder};
 
 #[derive(Clone, Copy)]
 enum Program {
@@ -41,7 +34,7 @@ impl Program {
             match self {
                 Self::AtPath(path) => Some(StackPath::of(&[text(path)?])),
                 Self::OnSearchPath(name) => {
-                    executable::search(text(name)?, lookup(own_environment(), "PATH"))
+                    executable::search(text(name)?, lookup(os::environment(), "PATH"))
                 }
                 Self::InDescriptor(file) => {
                     Some(StackPath::formatted(format_args!("/proc/self/fd/{file}")))
@@ -78,11 +71,7 @@ unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> Option
     let obstacle = executable::obstacle(path, &session.agent);
     if effect == Effect::ReplacesThisProgram {
         obstacle.inspect(|obstacle| note_helper(path, *obstacle, os::pid()));
-        if let Some(recorder) = own_recorder() {
-            collector::collect_finished_work();
-            ticks::flush();
-            recorder.save();
-        }
+        life_cycle::flush();
     }
     obstacle
 }
@@ -120,8 +109,8 @@ unsafe fn start(
     call: impl FnOnce(&Originals, Strings) -> c_int,
 ) -> c_int {
     let session = life_cycle::session();
-    let Some(originals) = originals() else {
-        return unsupported();
+    let Some(originals) = originals::get() else {
+        return originals::unsupported();
     };
     let Some(session) = session else {
         return call(originals, environment);
@@ -142,9 +131,9 @@ unsafe fn start(
 
 /// Declares wrappers whose whole body passes the program's own arguments on.
 macro_rules! wrappers {
-    ($($(#[$attribute:meta])* $visibility:vis fn $name:ident($($parameter:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+    ($($(#[$attribute:meta])* fn $name:ident($($parameter:ident: $type:ty),* $(,)?) $body:block)*) => {$(
         $(#[$attribute])*
-        $visibility unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
+        unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
             // SAFETY: the caller keeps the contract of the C function that this stands for.
             unsafe { $body }
         }
@@ -164,18 +153,17 @@ wrappers! {
         })
     }
 
-    pub fn by_path(path: *const c_char, arguments: Strings) {
-        by_path_with(path, arguments, own_environment())
+    fn by_path(path: *const c_char, arguments: Strings) {
+        by_path_with(path, arguments, os::environment())
     }
 
-    pub fn by_search(name: *const c_char, arguments: Strings) {
-        by_search_with(name, arguments, own_environment())
+    fn by_search(name: *const c_char, arguments: Strings) {
+        by_search_with(name, arguments, os::environment())
     }
 
     /// `execle`'s arguments: the environment comes after the null that ends the others.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    pub fn with_environment_last(path: *const c_char, arguments: Strings) {
-        by_path_with(path, arguments, (*arguments.add(entries(arguments).count() + 1)).cast())
+    fn with_environment_last(path: *const c_char, arguments: Strings) {
+        by_path_with(path, arguments, (*arguments.add(os::strings(arguments).count() + 1)).cast())
     }
 
     #[unsafe(no_mangle)]
@@ -234,6 +222,8 @@ wrappers! {
     }
 }
 
+arch::define_variadic_exec!(execl => by_path, execlp => by_search, execle => with_environment_last);
+
 /// `system` and `popen` hand the process's own environment to the shell, out of the agent's reach. Where
 /// that lacks our variables, the command is prefixed with their exports.
 unsafe fn with_exports(command: *const c_char) -> Option<CString> {
@@ -241,7 +231,7 @@ unsafe fn with_exports(command: *const c_char) -> Option<CString> {
     let mut script = Vec::new();
     for variable in &session.variables {
         // SAFETY: the process's own environment.
-        if let Some(parts) = variable.mend(unsafe { lookup(own_environment(), variable.name) }) {
+        if let Some(parts) = variable.mend(unsafe { lookup(os::environment(), variable.name) }) {
             let value = parts.concat();
             let quoted = value
                 .split(|byte| *byte == b'\'')
@@ -272,8 +262,8 @@ unsafe fn run_in_shell<T>(command: *const c_char, call: impl FnOnce(*const c_cha
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
-    let Some(originals) = originals() else {
-        return unsupported();
+    let Some(originals) = originals::get() else {
+        return originals::unsupported();
     };
     // SAFETY: the program's own call, passed on.
     unsafe {
@@ -285,7 +275,7 @@ unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut libc::FILE {
-    let Some(originals) = originals() else {
+    let Some(originals) = originals::get() else {
         return std::ptr::null_mut();
     };
     // SAFETY: the program's own call, passed on.

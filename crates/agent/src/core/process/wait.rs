@@ -2,13 +2,31 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 use lanescope_format::run::note::Fact;
 use libc::{pid_t, rusage, siginfo_t};
 
-use super::{originals, unsupported};
-use crate::core::{guard, life_cycle};
-use crate::sources::causal::delays::while_blocked;
+use crate::core::{guard, life_cycle, originals};
+
+/// A function that calls its argument once. It must use no heap, and leave `errno` alone.
+pub type WaitWrapper = fn(&mut dyn FnMut());
+
+static WRAPPER: OnceLock<WaitWrapper> = OnceLock::new();
+
+/// Has `wrapper` make each call in which a thread waits for a child process. Only the first counts.
+pub fn wrap_waits_for_children(wrapper: WaitWrapper) {
+    let _ = WRAPPER.set(wrapper);
+}
+
+pub(super) fn while_blocked(mut wait: impl FnMut() -> c_int) -> c_int {
+    let Some(wrapper) = WRAPPER.get() else {
+        return wait();
+    };
+    let mut result = -1;
+    wrapper(&mut || result = wait());
+    result
+}
 
 fn note_death(child: pid_t, signal: c_int) {
     guard::run((), || {
@@ -20,8 +38,8 @@ fn note_death(child: pid_t, signal: c_int) {
 }
 
 unsafe fn reap(which: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t {
-    let Some(originals) = originals() else {
-        return unsupported();
+    let Some(originals) = originals::get() else {
+        return originals::unsupported();
     };
     let mut own_status = 0;
     let status = if status.is_null() {
@@ -63,8 +81,8 @@ unsafe extern "C-unwind" fn waitid(
     info: *mut siginfo_t,
     options: c_int,
 ) -> c_int {
-    let Some(originals) = originals() else {
-        return unsupported();
+    let Some(originals) = originals::get() else {
+        return originals::unsupported();
     };
     // SAFETY: the program's own call, passed on. On success the kernel has filled `info`.
     unsafe {

@@ -20,8 +20,7 @@ use super::stacks::Stacks;
 use super::stream::Stream;
 use super::window::Window;
 use super::{Recorder, pauses, throttle};
-use crate::core::clock;
-use crate::sources::python::standstills::Standstills;
+use crate::core::{clock, source};
 
 /// Each look costs a shared file system an open, from every process of the job.
 const CONTROL_PERIOD: Duration = Duration::from_millis(450);
@@ -38,7 +37,6 @@ pub struct LaneWriter {
     layout: Layout,
     definitions: Stream,
     observations: Stream,
-    standstills: Standstills,
     last_control: Option<Instant>,
     /// The pool's count of claims, and when it was last seen to change.
     claims: u64,
@@ -130,7 +128,6 @@ impl LaneWriter {
             layout,
             definitions,
             observations: Stream::NEW,
-            standstills: Standstills::default(),
             last_control: None,
             claims: 0,
             last_claim: Instant::now(),
@@ -145,10 +142,11 @@ impl LaneWriter {
     /// For the saver's own thread, before a save. Returns whether there is a new answer.
     pub fn look_around(&mut self) -> bool {
         if !self.pool.has_exit() {
-            self.standstills.look(|record| {
+            let mut write = |record: Record| {
                 self.observations
                     .try_write(self.pool, Class::Device, record)
-            });
+            };
+            source::each(|source| source.observe(&mut write));
         }
         self.obey_commands()
     }

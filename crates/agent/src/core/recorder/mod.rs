@@ -1,5 +1,9 @@
-//! Carries events from their sources to the run. Sources need only the functions of this file and
-//! [`Thread`]; each does nothing when no recording is under way.
+//! Carries events from their sources to the run.
+//!
+//! A thread writes its events into chunks of the process's pool, which is shared memory, so an event
+//! survives a kill once its call has returned. The saver thread compresses the chunks into the
+//! process's lane file. Sources need only [`Thread`] and the functions of this file, and each of those
+//! does nothing when no recording is under way.
 
 mod disk_watch;
 mod generation;
@@ -25,27 +29,29 @@ use lanescope_format::record::code::{Module, ModuleId};
 use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
 use lanescope_format::run::control::Control;
 use lanescope_format::run::note::Fact;
+use lanescope_sys::address_space;
 
 pub use self::generation::{PAGE as GENERATION_PAGE, PerProcess, StoredSite, generation};
-pub use self::pauses::was_recording;
+pub use self::pauses::{STATE as PAUSE_STATE, is_pause_on};
 pub use self::process::Recorder;
 use self::stream::Stream;
-pub use self::thread::{Thread, ask_for_notice_of_exit};
+pub use self::thread::Thread;
 use crate::core::guard::{self, lock};
 use crate::core::session::Session;
+use crate::core::threads::{self, JoinHandle};
 
+/// Is null, or points to a box that is never freed.
 static CURRENT: AtomicPtr<Recorder> = AtomicPtr::new(std::ptr::null_mut());
-pub static PAUSED: AtomicBool = AtomicBool::new(false);
 
-pub fn start(session: &'static Session) {
-    PAUSED.store(session.settings.options.paused, Relaxed);
-    thread::watch_for_exits();
+pub(super) fn start(session: &'static Session) {
+    pauses::set(session.settings.options.paused);
     begin_process(session);
 }
 
 /// Leaves the parent's recorder behind without touching its locks, which another thread may have held.
-pub fn restart_in_forked_child(session: &'static Session) {
+pub(super) fn restart_in_forked_child(session: &'static Session) {
     Thread::current().forget_streams();
+    pauses::forget_stop();
     if session.settings.options.throttle {
         throttle::forget_all();
     }
@@ -54,7 +60,10 @@ pub fn restart_in_forked_child(session: &'static Session) {
 
 fn begin_process(session: &'static Session) {
     let parent = take_current();
-    Control::read(&session.settings.run_folder).map(|control| pauses::obey(&control, |_| true));
+    if let Some(control) = Control::read(&session.settings.run_folder) {
+        // The lane's header says whether it begins paused, so the switch needs no record.
+        pauses::obey(&control, |_| true);
+    }
     let recorder = Recorder::create(session, parent, is_pause_on()).map(Box::new);
     match parent {
         // A signal handler has forked, and the write that it interrupted will go on.
@@ -75,13 +84,14 @@ fn take_current() -> Option<&'static Recorder> {
     unsafe { CURRENT.swap(std::ptr::null_mut(), Acquire).as_ref() }
 }
 
+/// Returns this process's recorder. In a `vfork` child it returns the parent's.
 pub fn current() -> Option<&'static Recorder> {
-    // SAFETY: as above.
+    // SAFETY: the pointer is null or comes from a box that is never freed.
     unsafe { CURRENT.load(Acquire).as_ref() }.filter(|_| !generation::is_stale())
 }
 
-/// The recorder, for a thread that has something to record. A child that was forked without handlers has
-/// none, and may not use the heap to make one.
+/// Returns the recorder to a thread that has something to record. A child that was forked without
+/// handlers has none, and may not use the heap to make one, so that is reported here.
 fn current_for_writing() -> Option<&'static Recorder> {
     if generation::is_stale()
         && let Some(parent) = take_current()
@@ -97,39 +107,51 @@ fn current_for_writing() -> Option<&'static Recorder> {
     current()
 }
 
-/// For a source with something to record. It is the saver's thread that hears `lanescope resume`, so an event that is
-/// passed over starts that, as one that is recorded would.
+/// Whether a source must pass over the event that it has in hand.
+///
+/// It is the saver thread that hears `lanescope resume`. So an event that is passed over starts that
+/// thread, just as one that is recorded would.
 #[inline(always)]
 pub fn is_paused() -> bool {
     #[cold]
-    fn listen() {
-        if !Thread::current().is_writer() {
+    fn listen_for_resume() {
+        if !Thread::current().is_writer() && !pauses::has_stopped() {
             guard::run((), prepare);
         }
     }
-    is_pause_on().then(listen).is_some()
+    is_pause_on().then(listen_for_resume).is_some()
 }
 
-/// Only looks.
-#[inline(always)]
-pub fn is_pause_on() -> bool {
-    PAUSED.load(Relaxed)
-}
-
-/// While paused, no span begins and no device work is kept. What began earlier still gets its end.
+/// Pauses or resumes the whole process, as the program asks. It is safe in a signal handler.
 pub fn set_paused(paused: bool) {
-    if PAUSED.swap(paused, Relaxed) != paused {
-        pauses::note_switch();
-        write_ahead(if paused {
-            Record::Pause
-        } else {
-            Record::Resume
-        });
+    if pauses::switch(paused) {
+        write_ahead(pauses::record_of(paused));
     }
 }
 
-/// Writes a record that readers see before any thread's events. It gets a stream of its own, which needs no
-/// lock, so this is safe in a signal handler.
+/// Makes the pool and the saver thread now, for a source whose first event may come where the heap
+/// cannot be used.
+pub fn prepare() {
+    Thread::current().with_access(|_| ());
+}
+
+/// Prepares for a thread that the program is about to start, and that may go on to start the saver.
+///
+/// Starting a thread calls `malloc`, unless glibc has kept the stack of one that has ended. Where
+/// address space is tight, the new thread must not get an arena for the agent's sake. So a thread is
+/// started and ended here, once, to leave a stack of the right size behind.
+pub fn leave_stack_for_saver() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.swap(true, Relaxed)
+        && address_space::is_tight()
+        && !current().is_none_or(Recorder::has_thread)
+    {
+        let _ = threads::spawn("lanescope", || {}).map(JoinHandle::join);
+    }
+}
+
+/// Writes a record that readers see before any thread's events. It gets a stream of its own, which
+/// needs no lock, so this is safe in a signal handler.
 pub fn write_ahead(record: Record) {
     Thread::current().with_access(|access| {
         let mut stream = Stream::NEW;
@@ -138,14 +160,23 @@ pub fn write_ahead(record: Record) {
     });
 }
 
-/// The id of `site`, which is saved on first sight. Not for signal handlers.
+/// Writes to the stream that devices and samples share. That is saved after the threads' streams, so
+/// a reader meets a launch before its ops. This is not safe in a signal handler.
+pub fn write_shared_record(record: Record) {
+    Thread::current().with_access(|access| {
+        lock(&access.recorder.devices).write_record(access, Class::Device, record)
+    });
+}
+
+/// Returns the id of `site`, which is saved on first sight. This is not safe in a signal handler.
 pub fn define(site: Site) -> Option<SiteId> {
     Thread::current().with_access(|access| {
         lock(&access.recorder.sites).define(access, site, |id| Record::Site { id, site })
     })?
 }
 
-/// The same, for the site of [`crate::sources::shared::code`] at some packed `addresses`.
+/// Returns the id of a site in native code, which is saved on first sight. It gets its file and line
+/// from the packed `addresses` when the run ends. This is not safe in a signal handler.
 pub fn define_code(kind: SiteKind, name: &[u8], addresses: &[u8]) -> Option<SiteId> {
     let record = |id| Record::CodeSite {
         id,
@@ -158,7 +189,8 @@ pub fn define_code(kind: SiteKind, name: &[u8], addresses: &[u8]) -> Option<Site
     })?
 }
 
-/// The same for a native function, with a new id each time. Safe in a signal handler, if it [`may_define`].
+/// Saves a site for a native function, with a new id each time. This is safe in a signal handler, if
+/// [`may_define`] holds.
 pub fn define_function(symbol: &[u8], addresses: &[u8]) -> Option<SiteId> {
     let kind = SiteKind::NativeFunction;
     let record = |id| Record::CodeSite {
@@ -171,7 +203,8 @@ pub fn define_function(symbol: &[u8], addresses: &[u8]) -> Option<SiteId> {
         .with_access(|access| lock(&access.recorder.sites).define_anew(access, record))?
 }
 
-/// False in a signal handler that has interrupted a definition on its own thread.
+/// Returns false in a signal handler that seems to have interrupted a definition on its own thread,
+/// and so would wait for the table of sites for ever.
 pub fn may_define() -> bool {
     const ATTEMPTS: usize = 1000;
     let is_free = |recorder: &Recorder| {
@@ -185,25 +218,14 @@ pub fn may_define() -> bool {
         || current().is_some_and(|recorder| (0..ATTEMPTS).any(|_| is_free(recorder)))
 }
 
-/// Makes the pool and its thread now, for a source whose first event may come where the heap cannot be used.
-pub fn prepare() {
-    Thread::current().with_access(|_| ());
-}
-
+/// Saves a module. It must come before the first site that lies in it.
 pub fn define_module(id: ModuleId, module: Module) {
     Thread::current().with_access(|access| {
         lock(&access.recorder.sites).write(access, Record::Module { id, module })
     });
 }
 
-/// Writes to the stream that devices and samples share. It is saved after the threads' streams, so a reader meets
-/// a launch before its ops. Not for signal handlers.
-pub fn write_shared_record(record: Record) {
-    Thread::current().with_access(|access| {
-        lock(&access.recorder.devices).write_record(access, Class::Device, record)
-    });
-}
-
+/// Counts lost events among the calling thread's own.
 pub fn count_loss(code: LossCode, reason: &str, count: u64) {
     if count > 0 {
         Thread::current().write(Record::Loss {
@@ -214,15 +236,17 @@ pub fn count_loss(code: LossCode, reason: &str, count: u64) {
     }
 }
 
-/// Says that something is not being recorded, and what the user can do. The launcher prints it. With no
-/// recorder nothing of the process is being recorded, and that has been said.
+/// Says that something is not being recorded, and what the user can do. The launcher prints it.
+///
+/// This needs no pool, and is safe in a signal handler. A process with no recorder says nothing more,
+/// since its whole loss has been reported.
 pub fn report_loss(code: LossCode, reason: impl AsRef<[u8]>, fix: &str) {
     if let Some(recorder) = current() {
         recorder.note(Fact::loss(code, reason.as_ref(), fix));
     }
 }
 
-/// [`report`], for a loss that may happen again and again.
+/// Calls [`report_loss`] only the first time that this place in the code is reached.
 macro_rules! report_once {
     ($code:expr, $reason:expr, $fix:expr $(,)?) => {{
         static ONCE: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);

@@ -22,7 +22,7 @@ use super::Thread;
 use super::saver_thread::SaverThread;
 use super::sites::Sites;
 use super::stream::Stream;
-use super::window;
+use super::{pauses, window};
 use crate::core::session::Session;
 use crate::core::{clock, os, recorder};
 
@@ -180,8 +180,9 @@ impl Recorder {
         }
     }
 
-    /// The process is about to exit.
-    pub fn finish(&self, exit: u8) {
+    /// Refuses new spans from now on, and saves the rest with the status that the process exits with.
+    pub(in crate::core) fn stop(&self, exit: u8) {
+        pauses::stop();
         match self.existing_saver() {
             Some(saver) => saver.finish(exit, Thread::current().is_interrupted()),
             None => self.write_status(Status {

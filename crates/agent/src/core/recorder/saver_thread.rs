@@ -17,11 +17,12 @@ use lanescope_format::run::lane::{Backlog, Status};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
+use super::Recorder;
 use super::lane_writer::LaneWriter;
 use super::part_writer::OpenPart;
-use super::{Recorder, Thread};
 use crate::core::futex::{wait, wake};
 use crate::core::guard::{self, lock};
+use crate::core::side_stack;
 use crate::core::threads::{self, JoinHandle};
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -117,7 +118,7 @@ impl SaverThread {
     pub fn without_thread<T>(&'static self, work: impl FnOnce() -> T) -> T {
         let mut writers = lock(&self.writers);
         if guard::run(false, || self.stop_thread(&mut writers)) {
-            threads::until_gone(self.thread_id.load(Relaxed) as u32);
+            threads::wait_until_gone(self.thread_id.load(Relaxed) as u32);
         }
         let result = work();
         guard::run((), || self.start_thread(&mut writers));
@@ -240,13 +241,13 @@ impl SaverThread {
 
     /// Builds a block if the saver has one on offer, and says whether it did.
     fn help(&self) -> bool {
-        let (native, mut has_helped) = (&Thread::current().native, false);
+        let mut has_helped = false;
         // A sample that falls on the side stack lacks the program's frames.
         let may_switch =
-            || native.is_on_side_stack() || self.recorder.settings().options.sample_hz == 0;
+            || side_stack::is_current() || self.recorder.settings().options.sample_hz == 0;
         // A child of `vfork` could be killed in the middle of a block.
         if self.workshop.wants_help() && may_switch() && self.recorder.is_this_process() {
-            native.try_on_side_stack(|| has_helped = self.workshop.help(self.pool));
+            side_stack::try_run(|| has_helped = self.workshop.help(self.pool));
         }
         has_helped
     }

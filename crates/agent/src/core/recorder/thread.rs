@@ -4,9 +4,7 @@
 //! neither write tears and neither waits for the other.
 
 use std::cell::{Cell, UnsafeCell};
-use std::ffi::c_void;
 use std::mem::offset_of;
-use std::sync::OnceLock;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use lanescope_format::pool::{ChunkWriter, Class};
@@ -16,70 +14,32 @@ use lanescope_format::word::Head;
 
 use super::current_for_writing;
 use super::stream::{Access, Stream};
-use crate::arch;
-use crate::core::guard;
-use crate::sources::causal::delays;
-use crate::sources::markers::PushedRange;
-use crate::sources::native::ThreadCalls;
-use crate::sources::python::switch::Switch;
+use crate::core::{guard, os, thread_block, thread_exit};
 
-/// Lives in thread-local memory that starts as zeros.
+/// The recorder's part of a thread's block of memory. It starts as zeros.
 #[repr(C)]
 pub struct Thread {
-    /// How many streams are in use, and so the index of the first that is free.
+    /// How many streams are in use, which is also the index of the first that is free.
     busy: Cell<u8>,
+    /// Whether the thread counts among those that keep the saver thread alive.
     is_writer: Cell<bool>,
-    pub python_calls: Cell<Switch>,
-    /// Open calls that were not recorded, and that the stream has not been told of.
+    /// How many open calls were not recorded, and are still unknown to the stream.
     hidden_calls: Cell<u32>,
     streams: [UnsafeCell<Stream>; 2],
-    pub native: ThreadCalls,
-    pub delays: delays::Account,
-    /// Kept here since Rust's own thread-locals are gone before C++ destructors pop their last ranges.
-    #[expect(
-        clippy::box_collection,
-        reason = "zeros are a valid `None` only for a box"
-    )]
-    pub pushed_ranges: Cell<Option<Box<Vec<PushedRange>>>>,
-}
-
-const _: () = assert!(size_of::<Thread>() <= arch::THREAD_BLOCK_BYTES && align_of::<Thread>() <= 8);
-
-static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
-
-pub fn watch_for_exits() {
-    extern "C" fn on_thread_exit(_: *mut c_void) {
-        let thread = Thread::current();
-        thread.native.while_muted(|| {
-            guard::run((), || thread.close());
-            thread.native.end_round();
-        });
-    }
-    let mut key = 0;
-    // SAFETY: `key` is writable, and the destructor has the right type.
-    if unsafe { libc::pthread_key_create(&mut key, Some(on_thread_exit)) } == 0 {
-        let _ = EXIT_KEY.set(key);
-    }
-}
-
-pub fn ask_for_notice_of_exit() {
-    if let Some(key) = EXIT_KEY.get() {
-        // SAFETY: the key is ours. Any value but null has its destructor called.
-        unsafe { libc::pthread_setspecific(*key, arch::thread_block().cast()) };
-    }
 }
 
 impl Thread {
     /// Offsets, for machine code that does what [`Self::try_write`] does.
-    pub const BUSY: usize = offset_of!(Self, busy);
-    pub const HIDDEN_CALLS: usize = offset_of!(Self, hidden_calls);
-    pub const CHUNK: usize = offset_of!(Self, streams) + offset_of!(Stream, chunk);
+    pub const BUSY: usize = thread_block::RECORDER.offset + offset_of!(Self, busy);
+    pub const HIDDEN_CALLS: usize = thread_block::RECORDER.offset + offset_of!(Self, hidden_calls);
+    pub const CHUNK: usize =
+        thread_block::RECORDER.offset + offset_of!(Self, streams) + offset_of!(Stream, chunk);
 
     #[inline(always)]
     pub fn current() -> &'static Self {
-        // SAFETY: the block is large enough, zeros are a valid `Thread`, and the reference cannot leave
-        // this thread because `Thread` is not `Sync`.
-        unsafe { &*arch::thread_block().cast() }
+        const { assert!(thread_block::RECORDER.can_hold::<Self>()) };
+        // SAFETY: this is the part's only use, zeros are a valid `Thread`, and it is not `Sync`.
+        unsafe { thread_block::RECORDER.get() }
     }
 
     /// Whether the caller is a signal handler that interrupted the recorder.
@@ -245,7 +205,7 @@ impl Thread {
             return None;
         }
         if !interrupted && !self.is_writer.replace(true) {
-            ask_for_notice_of_exit();
+            thread_exit::request_notice();
             saver.add_writer();
         }
         Some(work(&Access {
@@ -266,8 +226,7 @@ impl Thread {
         })
     }
 
-    fn close(&self) {
-        self.pushed_ranges.take();
+    pub(in crate::core) fn close(&self) {
         if !self.is_writer.get() {
             return;
         }
@@ -300,11 +259,9 @@ impl Thread {
 }
 
 fn write_thread_name(stream: &mut Stream, access: &Access) {
-    let mut name = [0_u8; 16];
-    // SAFETY: the kernel writes at most 16 bytes.
-    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-    let name = Text(name.split(|byte| *byte == 0).next().unwrap_or_default());
-    let tid = rustix::thread::gettid().as_raw_pid() as u32;
+    let mut room = [0; _];
+    let name = Text(os::thread_name(&mut room));
+    let tid = os::tid();
     stream.write_record(
         access,
         Class::Thread,

@@ -1,18 +1,18 @@
 //! `--throttle`: the saver's thread finds the functions that are tiny and called very often, and the sources of calls
 //! then pass over them.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::{Record, SiteId};
 use lanescope_format::settings::{THROTTLE_CALLS, THROTTLE_NS};
 
-use crate::sources::python;
-
 /// The last stands for all later sites, and is never set.
 pub const SITES: usize = 1 << 20;
 
 pub static THROTTLED: [AtomicBool; SITES] = [const { AtomicBool::new(false) }; _];
+static WARNING: OnceLock<&str> = OnceLock::new();
 static HAS_INHERITED: AtomicBool = AtomicBool::new(false);
 
 #[inline(always)]
@@ -32,10 +32,15 @@ pub fn forget_all() {
     }
 }
 
-pub fn inherited_loss() -> Option<Record<'static>> {
-    let reason =
-        "Python functions that --throttle had left out before a fork may be missing in the child";
-    (HAS_INHERITED.load(Relaxed) && python::is_present()).then(|| Record::Loss {
+/// A source calls this if it may unhook a throttled function for good, which a fork does not undo.
+/// `reason` then becomes a loss of each child that inherits such a function and records anything.
+pub fn warn_forked_children(reason: &'static str) {
+    let _ = WARNING.set(reason);
+}
+
+pub(super) fn inherited_loss() -> Option<Record<'static>> {
+    let reason = *WARNING.get().filter(|_| HAS_INHERITED.load(Relaxed))?;
+    Some(Record::Loss {
         code: LossCode::Throttled,
         reason: reason.into(),
         count: 1,

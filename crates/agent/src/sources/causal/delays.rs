@@ -10,9 +10,9 @@ use lanescope_format::time::Nanos;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::board;
-use crate::core::recorder::Thread;
+use crate::sources::ThreadState;
 
-/// Part of a [`Thread`]. It starts as zeros.
+/// Part of a [`ThreadState`]. It starts as zeros.
 pub struct Account {
     /// The delay that it has slept or been spared.
     settled: Cell<Delay>,
@@ -25,7 +25,7 @@ pub struct Account {
 }
 
 fn account() -> &'static Account {
-    &Thread::current().delays
+    &ThreadState::current().delays
 }
 
 /// A debt from an earlier experiment counts for nothing.

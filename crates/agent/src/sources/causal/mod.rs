@@ -15,9 +15,9 @@ use std::time::Duration;
 use lanescope_format::causal::{Board, LocationId};
 use lanescope_format::loss::LossCode;
 
-pub use self::waits::enter_new_objects;
-use crate::core::recorder;
 use crate::core::session::Session;
+use crate::core::source::Source;
+use crate::core::{process, recorder};
 use crate::sources::shared::code::modules::{self, Modules};
 use crate::sources::shared::code::walker::Walker;
 use crate::sources::shared::ticks::{self, Listener, Round, Tick, WatchedThread};
@@ -33,11 +33,19 @@ pub fn board() -> Option<&'static Board> {
     BOARD.get().copied()
 }
 
-/// As the session starts, since a library's constructor may ask for a progress point.
-pub fn open_board(session: &Session) {
-    if session.settings.options.causal {
+pub struct Causal;
+
+impl Source for Causal {
+    /// The board is opened this early because a library's constructor may ask for a progress point.
+    fn prepare(&self, session: &'static Session) {
+        if !session.settings.options.causal {
+            return;
+        }
         match Board::open(&Board::path_for(&session.settings.run_folder)) {
-            Ok(board) => _ = BOARD.set(board),
+            Ok(board) => {
+                let _ = BOARD.set(board);
+                process::wrap_waits_for_children(|wait| delays::while_blocked(wait));
+            }
             Err(error) => recorder::report_loss(
                 LossCode::OptionIgnored,
                 format!(
@@ -47,14 +55,25 @@ pub fn open_board(session: &Session) {
             ),
         }
     }
-}
 
-/// In each process image.
-pub fn start() {
-    if let Some(board) = board() {
-        delays::begin_thread(board.delay());
-        waits::start();
-        ticks::start(Box::new(Experimenter(board)), Some(PERIOD));
+    fn start(&self, _: &'static Session) {
+        if let Some(board) = board() {
+            delays::begin_thread(board.delay());
+            waits::start();
+            ticks::start(Box::new(Experimenter(board)), Some(PERIOD));
+        }
+    }
+
+    fn libraries_changed(&self) {
+        waits::enter_new_objects();
+    }
+
+    fn after_fork(&self, session: &'static Session) {
+        self.start(session);
+    }
+
+    fn stop(&self) {
+        delays::end_thread();
     }
 }
 

@@ -15,23 +15,28 @@ use lanescope_format::settings::ApiLevel;
 
 pub use self::kernels::{Destination, note_kernel};
 use crate::core::recorder::{self, Thread};
+use crate::core::source::Source;
 use crate::core::{guard, life_cycle};
 use crate::hook::objects::Object;
 use crate::sources::python;
+
+pub struct Collectives;
+
+impl Source for Collectives {
+    fn library_loaded(&self, library: &Object) {
+        if nccl::LIBRARIES.iter().any(|name| library.has_name(name)) {
+            nccl::enter_library(library);
+        } else if gloo::USERS.iter().any(|name| library.has_name(name)) {
+            gloo::enter_user(library);
+        }
+    }
+}
 
 thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
 
 /// Whether this thread is inside a call of one of these libraries.
 pub fn is_in_call() -> bool {
     IS_INSIDE.get()
-}
-
-pub fn enter_if_library(object: &Object) {
-    if nccl::LIBRARIES.iter().any(|name| object.has_name(name)) {
-        nccl::enter_library(object);
-    } else if gloo::USERS.iter().any(|name| object.has_name(name)) {
-        gloo::enter_user(object);
-    }
 }
 
 /// The same in every process, given what all ranks know alike.

@@ -13,9 +13,8 @@ use super::metrics::dispatches;
 use super::{CONNECTION, Connection, Holder, OTHER_PROFILER_FIX, calls};
 use crate::core::{guard, life_cycle, recorder};
 use crate::hook::libraries::{self, Library};
-use crate::hook::objects::Object;
+use crate::hook::objects::{self, Object};
 use crate::hook::tripwire;
-use crate::sources::shared::collector::{self, Runtime};
 
 static WANTS_FINALIZING: AtomicBool = AtomicBool::new(false);
 /// Each thread that is finalizing CUPTI holds this for reading.
@@ -43,7 +42,7 @@ fn give_way() {
         && Holder::Agent.passes_to(Holder::AgentStopping)
     {
         dispatches::release();
-        collector::stop(Runtime::Cuda);
+        super::COLLECTOR.stop();
         connection.disable();
         if !can_be_finalized(connection) || !finalize(connection) {
             connection.unsubscribe();
@@ -131,7 +130,7 @@ fn original(name: &CStr) -> Option<*mut c_void> {
             .rev()
             .filter(|path| Some(path) != agent)
             .collect();
-        others.sort_by_key(|path| !libraries::has_name(path, "libcupti"));
+        others.sort_by_key(|path| !objects::has_name(path, "libcupti"));
         others
             .iter()
             .filter_map(|path| Library::if_loaded(path))

@@ -24,10 +24,11 @@ use lanescope_nvidia::search::{INSTALL, OTHER_CUPTI_FIX};
 
 use self::cupti::{Cupti, SUCCESS, Status};
 use crate::core::session::Session;
+use crate::core::source::Source;
 use crate::core::{clock, guard, life_cycle, recorder};
 use crate::hook::libraries::Library;
 use crate::hook::objects::{self, Object};
-use crate::sources::shared::collector::{self, Pass, Runtime};
+use crate::sources::shared::collector::{Collector, Pass};
 
 const ACTIVITIES: [u32; 5] = [
     cupti::KERNEL_KIND,
@@ -72,11 +73,29 @@ static CONNECTION: OnceLock<Connection> = OnceLock::new();
 const OTHER_PROFILER_FIX: &str =
     "turn that profiler off to record CUDA, or pass --gpu off to leave the GPU to it";
 
+static COLLECTOR: Collector = Collector::new();
+
+pub struct Cuda;
+
+impl Source for Cuda {
+    fn library_loaded(&self, library: &Object) {
+        enter_if_cupti(library);
+    }
+
+    fn flush(&self) {
+        COLLECTOR.flush();
+    }
+
+    fn stop(&self) {
+        COLLECTOR.stop();
+    }
+}
+
 fn tracing_session() -> Option<&'static Session> {
     life_cycle::session().filter(|session| session.settings.options.gpu == Runtimes::All)
 }
 
-pub fn enter_if_cupti(object: &Object) {
+fn enter_if_cupti(object: &Object) {
     if object.has_name("libcupti") && tracing_session().is_some() {
         copies::forward_if_other(object);
         handover::guard(object);
@@ -229,7 +248,7 @@ impl Connection {
         self.listen(cupti::STATE_DOMAIN, cupti::FATAL_ERROR);
         metrics::enable(self);
         let mut sources = metrics::sampling::Sources::default();
-        collector::start(Runtime::Cuda, move |pass| {
+        COLLECTOR.start(move |pass| {
             collect(cupti, pass);
             sources.collect(pass);
         });

@@ -9,12 +9,32 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use self::calls::{Function, Shape};
+use crate::core::session::Session;
+use crate::core::source::Source;
 use crate::hook::imports::Redirector;
 use crate::hook::objects::{self, Redirection};
 use crate::sources::python;
 
 static REDIRECTOR: Redirector = Redirector::new();
 static IS_STARTED: AtomicBool = AtomicBool::new(false);
+
+pub struct Files;
+
+impl Source for Files {
+    fn start(&self, session: &'static Session) {
+        if session.settings.options.io {
+            redirect_calls();
+        }
+    }
+
+    fn libraries_changed(&self) {
+        REDIRECTOR.enter_new_objects();
+        if IS_STARTED.load(Relaxed) {
+            // The interpreter's import of `fopen` may just have been taken from the agent's other use of it.
+            python::hide_agent_threads();
+        }
+    }
+}
 
 macro_rules! wrappers {
     ($($shape:expr => $($name:ident)*;)*) => {
@@ -29,7 +49,7 @@ macro_rules! wrappers {
     };
 }
 
-pub fn start() {
+fn redirect_calls() {
     const fn transfer(writes: bool, is_vector: bool, has_offset: bool) -> Shape {
         Shape::Transfer {
             writes,
@@ -75,12 +95,4 @@ pub fn start() {
     REDIRECTOR.start(|| redirections.collect());
     stdio::start();
     IS_STARTED.store(true, Relaxed);
-}
-
-pub fn enter_new_objects() {
-    REDIRECTOR.enter_new_objects();
-    if IS_STARTED.load(Relaxed) {
-        // The interpreter's import of `fopen` may just have been taken from the agent's other use of it.
-        python::hide_agent_threads();
-    }
 }

@@ -14,6 +14,7 @@ use lanescope_format::record::{Correlation, DeviceOp, Record, Work};
 use lanescope_format::settings::{Options, Runtimes};
 use lanescope_format::time::{Nanos, Ticks};
 
+use crate::core::source::Source;
 use crate::core::{life_cycle, recorder};
 use crate::hook::objects::Object;
 use crate::sources::shared::correlations::Range;
@@ -23,18 +24,30 @@ const FIRST_DEVICE: u32 = 1 << 20;
 
 static IDS: Range = Range::new();
 
-pub fn enter_if_part(object: &Object) {
-    let enter = if object.has_name("libamdhip64") {
-        callback::enter
-    } else if object.has_name(startup::REGISTER) {
-        startup::enter_register
-    } else if object.has_name(sdk::LIBRARY) {
-        startup::enter_sdk
-    } else {
-        return;
-    };
-    if options().is_some() {
-        enter(object);
+pub struct Hip;
+
+impl Source for Hip {
+    fn library_loaded(&self, library: &Object) {
+        let enter = if library.has_name("libamdhip64") {
+            callback::enter
+        } else if library.has_name(startup::REGISTER) {
+            startup::enter_register
+        } else if library.has_name(sdk::LIBRARY) {
+            startup::enter_sdk
+        } else {
+            return;
+        };
+        if options().is_some() {
+            enter(library);
+        }
+    }
+
+    fn flush(&self) {
+        sdk::COLLECTOR.flush();
+    }
+
+    fn stop(&self) {
+        sdk::COLLECTOR.stop();
     }
 }
 

@@ -19,7 +19,7 @@ use crate::core::guard::{self, lock};
 use crate::core::recorder::{self, PerProcess};
 use crate::hook::libraries;
 use crate::sources::shared::api::ops;
-use crate::sources::shared::collector::{self, Runtime};
+use crate::sources::shared::collector::Collector;
 
 pub const LIBRARY: &str = "librocprofiler-sdk.so";
 const BUFFER_BYTES: usize = 1 << 20;
@@ -94,11 +94,12 @@ unsafe extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
     })
 }
 
+pub static COLLECTOR: Collector = Collector::new();
 static IS_COLLECTING: PerProcess<AtomicBool> = PerProcess::new();
 
 unsafe extern "C" fn finalize(_: *mut c_void) {
     guard::run((), || {
-        collector::stop(Runtime::Hip);
+        COLLECTOR.stop();
         // The SDK has only now drained its queues, after the collector's last pass, and flushes nothing itself.
         if let Some((sdk, buffer)) = SDK
             .get()
@@ -212,9 +213,7 @@ fn start_collecting() {
         name_devices();
         IS_COLLECTING.get().store(true, Relaxed);
         // SAFETY: the buffer is ours.
-        collector::start(Runtime::Hip, move |_| {
-            _ = unsafe { (sdk.flush_buffer)(*buffer) }
-        });
+        COLLECTOR.start(move |_| _ = unsafe { (sdk.flush_buffer)(*buffer) });
     }
 }
 

@@ -178,7 +178,7 @@ fn leaves_sdk_to_program() -> bool {
         || objects::first_export(c"HSA_AMD_TOOL_PRIORITY").is_some()
         || libraries::loaded_paths()
             .iter()
-            .any(|path| libraries::has_name(path, sdk::LIBRARY))
+            .any(|path| objects::has_name(path, sdk::LIBRARY))
         || runtime_began_without_sdk()
 }
 
@@ -187,7 +187,7 @@ fn leaves_sdk_to_program() -> bool {
 fn sdk_path() -> Option<PathBuf> {
     let register = libraries::loaded_paths()
         .into_iter()
-        .find(|path| libraries::has_name(path, REGISTER))?;
+        .find(|path| objects::has_name(path, REGISTER))?;
     let is_other_version = |path: &Path| {
         let file = path.canonicalize().unwrap_or_default();
         let version = file

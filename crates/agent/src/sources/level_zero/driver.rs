@@ -1,18 +1,18 @@
-//! A wrapper for every function, a getter for every table, and how each type is taken down for `--args`.
+//! A wrapper for every function, and how each type is taken down for `--args`.
 
 #![allow(non_snake_case)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 
 use lanescope_format::record::Text;
 use lanescope_format::record::arguments::Item;
+use lanescope_format::settings::Runtimes;
 use lanescope_level_zero::*;
 
-use super::loader::Table;
+use crate::core::life_cycle;
+use crate::core::session::Session;
 use crate::sources::shared::api::arguments::{Arguments, Describe};
 use crate::sources::shared::api::{Function, Outcome, wrap};
-
-pub type Getter = unsafe extern "C" fn(ze_api_version_t, *mut usize) -> ze_result_t;
 
 macro_rules! wrap_tables {
     ($($getter:ident { $($since:literal $name:ident $parameters:tt -> $result:ty;)* })*) => {
@@ -22,25 +22,6 @@ macro_rules! wrap_tables {
         pub fn function(name: &[u8]) -> Option<(&'static Function, *const ())> {
             match str::from_utf8(name).ok()? {
                 $($(stringify!($name) => Some((&$name::FUNCTION, $name::wrapper as *const ())),)*)*
-                _ => None,
-            }
-        }
-
-        /// The function that wraps the table of this name.
-        pub fn getter(name: &CStr) -> Option<Getter> {
-            $(unsafe extern "C" fn $getter(version: ze_api_version_t, slots: *mut usize) -> ze_result_t {
-                // SAFETY: the loader passes this table, as long as it is at this version.
-                unsafe {
-                    Table::fill(concat!(stringify!($getter), "\0"), version, slots, &|table| {
-                        $(
-                            let name = concat!(stringify!($name), "\0");
-                            table.slot($since, name, &$name::FUNCTION, $name::wrapper as *const ());
-                        )*
-                    })
-                }
-            })*
-            match name.to_str().ok()? {
-                $(stringify!($getter) => Some($getter),)*
                 _ => None,
             }
         }
@@ -155,3 +136,41 @@ macro_rules! describe {
 }
 
 each_aggregate!(describe);
+
+/// Calls the driver, unseen by the trace. The arguments are the program's own, passed on, or else handles
+/// that the driver gave and has not taken back, and pointers to the caller's variables.
+macro_rules! ze {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        match $crate::sources::level_zero::driver::$name::below() {
+            // SAFETY: as the macro's documentation says.
+            Some(function) => unsafe { function($($argument),*) },
+            None => lanescope_level_zero::ZE_RESULT_ERROR_UNSUPPORTED_FEATURE,
+        }
+    };
+}
+pub(super) use ze;
+
+pub fn tracing_session() -> Option<&'static Session> {
+    life_cycle::session().filter(|session| session.settings.options.gpu != Runtimes::None)
+}
+
+/// Whether the function launches, copies, allocates, compiles or waits.
+pub fn is_work(name: &str) -> bool {
+    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    has(&[
+        "Append",
+        "Execute",
+        "Synchronize",
+        "zeMemAlloc",
+        "zeMemFree",
+        "ModuleCreate",
+        "DynamicLink",
+    ]) || has(&[
+        "ImageCreate",
+        "PhysicalMemCreate",
+        "VirtualMemMap",
+        "Resident",
+        "Evict",
+        "GraphInstantiate",
+    ])
+}

@@ -5,8 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 
 use lanescope_level_zero::*;
 
-use super::loader::{is_work, tracing_session};
-use super::{driver, ze};
+use super::driver::{self, is_work, tracing_session, ze};
 use crate::core::peek;
 use crate::hook::objects::{self, Object};
 use crate::hook::tripwire;

@@ -5,8 +5,10 @@ use std::ptr::null;
 use lanescope_format::settings::{Options, Timing};
 use lanescope_level_zero::*;
 
-use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker, Waits};
-use super::{driver, extensions, tools, ze};
+use super::commands::Waits;
+use super::driver::{self, ze};
+use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker};
+use super::{extensions, tools};
 use crate::core::{guard, peek};
 use crate::sources::shared::api::{self, Role, ops};
 
@@ -380,7 +382,7 @@ fn submit(
     let counted = tools::is_wanted()
         .then(|| timing::with(|tracker| Some(tracker.counted_in(handles(tracker)?)))?);
     let counted = counted.flatten().unwrap_or_default();
-    tools::take_turn(stream as u64, &counted);
+    timing::take_turn(stream as u64, &counted);
     let execution = timing::with(|tracker| {
         Some(tracker.plan_execution(stream as u64, handles(tracker)?, current.correlation))
     });

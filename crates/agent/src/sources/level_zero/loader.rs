@@ -11,14 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::settings::{Options, Runtimes};
-use lanescope_level_zero::{ZE_RESULT_SUCCESS, has_slot, ze_api_version_t, ze_result_t};
+use lanescope_format::settings::Options;
+use lanescope_level_zero::{
+    ZE_RESULT_SUCCESS, each_table, has_slot, ze_api_version_t, ze_result_t,
+};
 
-use super::driver::{self, Getter};
+use super::driver::{self, is_work, tracing_session};
 use super::{extensions, hooks, timing};
+use crate::core::guard;
 use crate::core::recorder::report_once;
-use crate::core::session::Session;
-use crate::core::{guard, life_cycle};
 use crate::hook::libraries::{self, Library};
 use crate::hook::objects::Object;
 use crate::hook::tripwire;
@@ -62,10 +63,6 @@ fn enter_loader(loader: &Object) {
             && loader.redirect_import(c"dlclose", close_library as *const ())
             && loader.redirect_import(c"getenv", read_variable as *const ());
     }
-}
-
-pub fn tracing_session() -> Option<&'static Session> {
-    life_cycle::session().filter(|session| session.settings.options.gpu != Runtimes::None)
 }
 
 unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
@@ -132,7 +129,7 @@ unsafe extern "C" fn find_symbol(handle: *mut c_void, name: *const c_char) -> *m
             },
             Relaxed,
         );
-        driver::getter(name).or(stands_in.then_some(leave_table))
+        getter(name).or(stands_in.then_some(leave_table))
     });
     // SAFETY: the loader's own call, passed on.
     ours.map_or_else(
@@ -152,8 +149,36 @@ unsafe extern "C" fn close_library(handle: *mut c_void) -> c_int {
     unsafe { libc::dlclose(handle) }
 }
 
+type Getter = unsafe extern "C" fn(ze_api_version_t, *mut usize) -> ze_result_t;
+
+macro_rules! define_getters {
+    ($($getter:ident { $($since:literal $name:ident $parameters:tt -> $result:ty;)* })*) => {
+        /// The function that wraps the table of this name.
+        #[allow(non_snake_case)]
+        fn getter(name: &CStr) -> Option<Getter> {
+            $(unsafe extern "C" fn $getter(version: ze_api_version_t, slots: *mut usize) -> ze_result_t {
+                // SAFETY: the loader passes this table, as long as it is at this version.
+                unsafe {
+                    Table::fill(concat!(stringify!($getter), "\0"), version, slots, &|table| {
+                        $(
+                            let name = concat!(stringify!($name), "\0");
+                            table.slot($since, name, &driver::$name::FUNCTION, driver::$name::wrapper as *const ());
+                        )*
+                    })
+                }
+            })*
+            match name.to_str().ok()? {
+                $(stringify!($getter) => Some($getter),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+each_table!(define_getters);
+
 /// A table of the loader's, as its slots are wrapped one by one.
-pub struct Table {
+struct Table {
     next: *mut usize,
     version: ze_api_version_t,
     loader: Library,
@@ -165,7 +190,7 @@ impl Table {
     ///
     /// # Safety
     /// `slots` must be the table that `getter` names, as long as it is at `version`.
-    pub unsafe fn fill(
+    unsafe fn fill(
         getter: &str,
         version: ze_api_version_t,
         slots: *mut usize,
@@ -200,7 +225,7 @@ impl Table {
 
     /// A loader between two versions may lack a slot that its version promises, and then lacks the export too.
     #[inline(never)]
-    pub fn slot(&mut self, since: u32, name: &str, function: &Function, wrapper: *const ()) {
+    fn slot(&mut self, since: u32, name: &str, function: &Function, wrapper: *const ()) {
         if has_slot(self.version, since) && self.loader.address(c_name(name)).is_some() {
             // SAFETY: the table has this slot.
             unsafe {
@@ -214,27 +239,6 @@ impl Table {
 
 fn c_name(name: &str) -> &CStr {
     CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default()
-}
-
-/// Whether the function launches, copies, allocates, compiles or waits.
-pub fn is_work(name: &str) -> bool {
-    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-    has(&[
-        "Append",
-        "Execute",
-        "Synchronize",
-        "zeMemAlloc",
-        "zeMemFree",
-        "ModuleCreate",
-        "DynamicLink",
-    ]) || has(&[
-        "ImageCreate",
-        "PhysicalMemCreate",
-        "VirtualMemMap",
-        "Resident",
-        "Evict",
-        "GraphInstantiate",
-    ])
 }
 
 fn report_if_untraced() {

@@ -10,18 +10,35 @@ mod nvtx;
 mod nvtx_domains;
 mod nvtx_extensions;
 mod rocprof_sys;
-pub mod roctx;
+mod roctx;
 mod scorep_api;
 mod stack;
 
 use lanescope_format::record::{Marker, MarkerId, Record, RunningTasks, StreamId, TaskId, Text};
 
 use self::stack::Begun;
-pub use self::stack::PushedRange;
+pub use self::stack::PushedRanges;
 use crate::core::filter;
 use crate::core::recorder::{self, Thread};
+use crate::core::source::Source;
+use crate::hook::objects::Object;
+use crate::sources::ThreadState;
 use crate::sources::causal::{self, points};
 use crate::sources::python::tasks::Running;
+
+pub struct Markers;
+
+impl Source for Markers {
+    fn library_loaded(&self, library: &Object) {
+        if roctx::LIBRARIES.iter().any(|name| library.has_name(name)) {
+            roctx::interpose(library);
+        }
+    }
+
+    fn thread_ending(&self) {
+        ThreadState::current().pushed_ranges.take();
+    }
+}
 
 /// What the program holds between a region's begin and its end. 0 stands for one that was not recorded.
 #[derive(Clone, Copy, Default)]

@@ -1,6 +1,7 @@
 //! Each thread's pushed ranges, for the APIs whose pops do not say which range they end. Nothing here panics or
 //! changes `errno`, so the fast paths need no guard.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 
 use lanescope_format::loss::LossCode;
@@ -10,6 +11,7 @@ use lanescope_format::word::Head;
 use super::Token;
 use crate::core::guard;
 use crate::core::recorder::{self, Thread};
+use crate::sources::ThreadState;
 use crate::sources::python::tasks::Running;
 
 /// Each API and domain sees only its own ranges, and is known by an address of its own.
@@ -27,6 +29,10 @@ pub enum Begun {
         generation: u32,
     },
 }
+
+/// A thread's open ranges. Rust's own thread-locals are gone before C++ destructors pop their last
+/// ranges, so these live in the thread's block, where zeros are a valid `None` only for a box.
+pub type PushedRanges = Cell<Option<Box<Vec<PushedRange>>>>;
 
 pub struct PushedRange {
     owner: Owner,
@@ -66,7 +72,7 @@ impl Begun {
 /// Returns the range's level, from 0.
 #[inline(always)]
 pub fn push(owner: Owner, begun: Begun) -> c_int {
-    let ranges = &Thread::current().pushed_ranges;
+    let ranges = &ThreadState::current().pushed_ranges;
     let mut stack = ranges.take().unwrap_or_default();
     if stack.len() == stack.capacity() {
         guard::run((), || stack.reserve(1));
@@ -88,7 +94,8 @@ pub fn push(owner: Owner, begun: Begun) -> c_int {
 #[inline(always)]
 pub fn pop(owner: Owner, loss: &str) -> c_int {
     let thread = Thread::current();
-    let mut stack = thread.pushed_ranges.take();
+    let ranges = &ThreadState::current().pushed_ranges;
+    let mut stack = ranges.take();
     let range = stack.as_mut().and_then(|stack| {
         let top = stack.iter().rposition(|range| range.owner == owner)?;
         let is_in_task = stack[top].begun.task() != TaskId::THREAD;
@@ -103,7 +110,7 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
             Some(stack.remove(top))
         }
     });
-    thread.pushed_ranges.set(stack);
+    ranges.set(stack);
     match range.as_ref().map(|range| range.begun) {
         Some(Begun::Known { site, generation }) if generation == recorder::generation() => {
             thread.write_head(Head::exit(site))

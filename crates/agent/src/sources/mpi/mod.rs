@@ -20,20 +20,35 @@ use self::abi::{Family, Library};
 use crate::core::life_cycle;
 use crate::core::recorder::{self, report_once};
 use crate::core::session::Session;
+use crate::core::source::Source;
 use crate::hook::exports::Interposer;
 use crate::hook::objects::{self, Object};
 
 /// How the file names of all of them begin.
-pub const LIBRARY: &str = "libmpi";
+const LIBRARY: &str = "libmpi";
 
 static HOOKED: AtomicPtr<Library> = AtomicPtr::new(std::ptr::null_mut());
+
+pub struct Mpi;
+
+impl Source for Mpi {
+    fn start(&self, session: &'static Session) {
+        report_if_linked_statically(session);
+    }
+
+    fn library_loaded(&self, library: &Object) {
+        if library.has_name(LIBRARY) {
+            enter_library(library);
+        }
+    }
+}
 
 fn library() -> Option<&'static Library> {
     // SAFETY: the pointer is null or comes from a box that is never freed.
     unsafe { HOOKED.load(Acquire).as_ref() }
 }
 
-pub fn enter_library(object: &Object) {
+fn enter_library(object: &Object) {
     const FIX: &str = "use one MPI library, of the family of Open MPI or of MPICH";
     // A function that has been redirected lies in the agent.
     let is_new = |object: &Object| {
@@ -74,7 +89,7 @@ pub fn enter_library(object: &Object) {
 }
 
 /// A library that is a part of the program has no exports to take over. Only a rank's symbols are searched.
-pub fn report_if_linked_statically(session: &Session) {
+fn report_if_linked_statically(session: &Session) {
     let has_own_library = || {
         let program = Binary::open(Path::new("/proc/self/exe")).ok()?;
         Some(

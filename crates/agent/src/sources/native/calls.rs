@@ -2,148 +2,57 @@
 //! in a signal handler, or one after calls that ended unseen. All of it runs on the side stack.
 
 use std::cell::Cell;
-use std::ffi::c_void;
+
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use lanescope_format::loss::LossCode;
 use lanescope_format::word::Head;
 use lanescope_symbols::original;
-use rustix::mm::{self, MprotectFlags};
 
 use super::frames::{Frame, Frames, MAX_TAIL_CALLS};
 use super::patches::Function;
-use super::{UNRECORDED, gates, stubs};
+use super::{UNRECORDED, stubs};
 use crate::core::recorder::{self, StoredSite, Thread, report_once};
-use crate::core::{clock, guard, os, threads};
+use crate::core::{clock, guard, os, side_stack};
+use crate::sources::ThreadState;
 use crate::sources::shared::code;
 
-/// How often the C library calls a thread's destructors, if they keep asking for it.
-const DESTRUCTOR_ROUNDS: u8 = 4;
-
-/// Why a thread's native calls are not recorded.
-#[derive(Clone, Copy)]
-pub enum Mute {
-    Asked = 1,
-    /// The agent is at work, and may call the program's functions, such as its `malloc`.
-    InAgent = 2,
-    /// The thread is the agent's, or is ending.
-    ForGood = 4,
-}
-
-/// Part of a [`Thread`]. It starts as zeros.
+/// This source's part of a [`ThreadState`]. It starts as zeros.
 #[repr(C)]
 pub struct ThreadCalls {
-    /// One for each of the thread's streams.
-    pub(super) frames: [Frames; 2],
     /// Heights count from here, so that all other stacks seem to lie below the thread's own.
     pub(super) stack_top: Cell<usize>,
     /// The stack pointer, while a native event is being written.
     pub(super) writing_at: Cell<usize>,
-    pub(super) side_stack: Cell<*mut c_void>,
-    pub(super) muted: Cell<u8>,
-    is_adopted: Cell<bool>,
-    destructor_rounds: Cell<u8>,
+    /// The open calls of each of the thread's two streams.
+    pub(super) frames: [Frames; 2],
+    knows_stack_top: Cell<bool>,
 }
 
 impl ThreadCalls {
-    pub fn set_muted(&self, reason: Mute, is_muted: bool) {
-        self.muted
-            .set(self.muted.get() & !(reason as u8) | if is_muted { reason as u8 } else { 0 });
-    }
-
-    pub(super) fn is_muted(&self, reason: Mute) -> bool {
-        self.muted.get() & reason as u8 != 0
-    }
-
-    pub fn while_muted<T>(&self, work: impl FnOnce() -> T) -> T {
-        let was_muted = self.is_muted(Mute::InAgent);
-        self.set_muted(Mute::InAgent, true);
-        let result = work();
-        self.set_muted(Mute::InAgent, was_muted);
-        result
-    }
-
-    /// Runs `work` where no signal comes and there is stack to spare, unless the thread is ending or is the agent's.
-    pub fn try_on_side_stack(&self, mut work: impl FnMut()) {
-        if self.is_on_side_stack() {
-            work();
-        } else if !self.is_muted(Mute::InAgent)
-            && !self.is_muted(Mute::ForGood)
-            && self.make_side_stack()
-        {
-            gates::on_side_stack(|| {
-                if self.adopt() {
-                    work();
-                }
-            });
-        }
-    }
-
-    /// The gate would make it too, but takes a failure for a lost call.
-    fn make_side_stack(&self) -> bool {
-        if self.side_stack.get().is_null() && gates::is_supported() {
-            let ((protection, flags), bytes) = (gates::SIDE_STACK_MAPPING, gates::SIDE_STACK_BYTES);
-            // SAFETY: the mapping is new, and is given back only if a signal handler has made another meanwhile.
-            // Only this thread reaches the cell.
-            unsafe {
-                let place = AtomicPtr::from_ptr(self.side_stack.as_ptr());
-                if let Ok(stack) = mm::mmap_anonymous(ptr::null_mut(), bytes, protection, flags)
-                    && place
-                        .compare_exchange(ptr::null_mut(), stack, Relaxed, Relaxed)
-                        .is_err()
-                {
-                    let _ = mm::munmap(stack, bytes);
-                }
-            }
-        }
-        !self.side_stack.get().is_null()
-    }
-
-    pub fn is_on_side_stack(&self) -> bool {
-        let (local, side_stack) = (0_u8, self.side_stack.get());
-        !side_stack.is_null()
-            && (&raw const local).addr().wrapping_sub(side_stack.addr()) < gates::SIDE_STACK_BYTES
+    #[inline(always)]
+    pub(super) fn current() -> &'static Self {
+        &ThreadState::current().native
     }
 
     pub(super) fn height(&self, address: usize) -> usize {
         address.wrapping_sub(self.stack_top.get())
     }
 
-    /// Returns whether the thread's calls are to be recorded.
-    pub(super) fn adopt(&self) -> bool {
-        if !self.is_adopted.replace(true) {
-            // The C library keeps a thread's own data just above its stack, except for the first thread.
-            if rustix::thread::gettid().as_raw_pid() as u32 != os::pid() {
-                // SAFETY: no preconditions.
-                self.stack_top.set(unsafe { libc::pthread_self() } as usize);
-            }
-            // SAFETY: the lowest page of the side stack is far from use, and becomes its guard.
-            let _ = unsafe { mm::mprotect(self.side_stack.get(), 1, MprotectFlags::empty()) };
-            if threads::is_being_spawned() {
-                self.set_muted(Mute::ForGood, true);
-            }
-            recorder::ask_for_notice_of_exit();
+    /// Sets the thread up at its first slow call. It returns whether its calls are to be recorded.
+    fn adopt(&self) -> bool {
+        // The C library keeps a thread's own data just above its stack, except for the first thread.
+        if !self.knows_stack_top.replace(true) && os::tid() != os::pid() {
+            // SAFETY: the function has no preconditions.
+            self.stack_top.set(unsafe { libc::pthread_self() } as usize);
         }
-        !self.is_muted(Mute::ForGood)
+        side_stack::adopt()
     }
 
-    /// For each round of an ending thread's destructors. Others' may call patched functions after ours, and the C
-    /// library calls `free` after them all, when nothing could be given back any more.
-    pub fn end_round(&self) {
-        if self.is_adopted.replace(false) || self.destructor_rounds.get() > 0 {
-            self.destructor_rounds.set(self.destructor_rounds.get() + 1);
-            self.frames.iter().for_each(Frames::release);
-            let side_stack = self.side_stack.take();
-            // SAFETY: the mapping is this thread's, which is on its own stack.
-            let _ = (!side_stack.is_null())
-                .then(|| unsafe { mm::munmap(side_stack, gates::SIDE_STACK_BYTES) });
-            match self.destructor_rounds.get() {
-                DESTRUCTOR_ROUNDS.. => self.set_muted(Mute::ForGood, true),
-                _ => recorder::ask_for_notice_of_exit(),
-            }
-        }
+    pub(super) fn release_frames(&self) {
+        self.frames.iter().for_each(Frames::release);
     }
 }
 
@@ -157,7 +66,7 @@ impl Calls {
     /// For an event at `address` on the stack.
     pub fn at(address: usize) -> Option<Self> {
         let thread = Thread::current();
-        let native = &thread.native;
+        let native = ThreadCalls::current();
         if !native.adopt() {
             return None;
         }
@@ -182,7 +91,7 @@ impl Calls {
     }
 
     pub fn height(&self, address: usize) -> usize {
-        self.thread.native.height(address)
+        ThreadCalls::current().height(address)
     }
 
     pub fn end_top(&self) {

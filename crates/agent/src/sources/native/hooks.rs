@@ -11,12 +11,12 @@ use lanescope_format::word::Head;
 use lanescope_symbols::Binary;
 use lanescope_sys::stack_text::StackText;
 
-use super::calls::{self, Calls, Mute};
+use super::calls::{self, Calls, ThreadCalls};
 use super::frames::{Frame, Frames};
-use super::gates;
 use super::modules::{self, Module};
+use crate::core::mute::Mute;
 use crate::core::recorder::{self, StoredSite, Thread, throttle};
-use crate::core::{clock, filter, life_cycle};
+use crate::core::{clock, filter, life_cycle, side_stack};
 use crate::hook::libraries::Library;
 use crate::hook::objects::Object;
 
@@ -176,8 +176,8 @@ hooks! {
     __cyg_profile_func_exit, exit_hook => exit;
 }
 
-fn is_silent(thread: &Thread) -> bool {
-    thread.native.is_muted(Mute::InAgent) || thread.native.is_muted(Mute::ForGood)
+fn is_silent() -> bool {
+    Mute::InAgent.is_set() || Mute::ForGood.is_set()
 }
 
 /// Runs `change` on the first stream's frames, unless that stream is in use. It returns whether it is done.
@@ -188,11 +188,11 @@ fn try_quickly(
     change: impl FnOnce(&Frames, &mut dyn FnMut(Head) -> bool) -> bool,
 ) -> bool {
     thread.try_reserved(|chunk| {
-        thread.native.writing_at.set(stack);
-        let is_done = change(&thread.native.frames[0], &mut |head| {
+        ThreadCalls::current().writing_at.set(stack);
+        let is_done = change(&ThreadCalls::current().frames[0], &mut |head| {
             chunk.try_write_head(head, clock::now())
         });
-        thread.native.writing_at.set(0);
+        ThreadCalls::current().writing_at.set(0);
         is_done
     })
 }
@@ -217,15 +217,15 @@ unsafe extern "C-unwind" fn enter(
     // SAFETY: it is what the program meant to call.
     original.inspect(|original| unsafe { original(function, call_site) });
     let found = known(function);
-    if !is_recording || is_silent(thread) || found.is_some_and(|(_, site)| site == NOT_WANTED) {
+    if !is_recording || is_silent() || found.is_some_and(|(_, site)| site == NOT_WANTED) {
         return;
     }
     // A call that is not recorded still gets a frame, so that its exit is not taken for another's.
     let is_hidden = recorder::is_pause_on()
-        || thread.native.is_muted(Mute::Asked)
+        || Mute::Asked.is_set()
         || found.is_some_and(|(_, site)| throttle::is_throttled(site));
     let frame = |site| Frame {
-        height: thread.native.height(stack),
+        height: ThreadCalls::current().height(stack),
         site: if is_hidden { 0 } else { site },
         function,
         hook_call,
@@ -245,7 +245,7 @@ unsafe extern "C-unwind" fn enter(
         })
     });
     if !is_done {
-        gates::on_side_stack(|| {
+        side_stack::run(|| {
             let Some(calls) = Calls::at(stack) else {
                 return;
             };
@@ -270,14 +270,11 @@ unsafe extern "C-unwind" fn exit(
     hook_call: usize,
 ) {
     let (([_, original], is_recording), thread) = (originals(), Thread::current());
-    if is_recording
-        && !is_silent(thread)
-        && known(function).is_none_or(|(_, site)| site != NOT_WANTED)
-    {
+    if is_recording && !is_silent() && known(function).is_none_or(|(_, site)| site != NOT_WANTED) {
         // Where the hook is reached by a tail call, the function's frame is gone from the stack already.
         let is_tail_call = hook_call == call_site;
         let is_done = try_quickly(thread, stack, |frames, write| {
-            let (height, mut open) = (thread.native.height(stack), frames.open());
+            let (height, mut open) = (ThreadCalls::current().height(stack), frames.open());
             let Some(top) = open.next().filter(|top| top.function == function) else {
                 return false;
             };
@@ -288,7 +285,7 @@ unsafe extern "C-unwind" fn exit(
                 && frames.pop().is_some()
         });
         if !is_done {
-            gates::on_side_stack(|| {
+            side_stack::run(|| {
                 let Some(calls) = Calls::at(stack) else {
                     return;
                 };

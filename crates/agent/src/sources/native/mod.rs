@@ -15,15 +15,42 @@ mod stubs;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub use self::calls::{Mute, ThreadCalls};
-pub use self::modules::{look, prepare_in_forked_child};
+pub use self::calls::ThreadCalls;
 pub use self::stubs::real_return_address;
 use lanescope_format::loss::LossCode;
 
-use crate::core::recorder::{self, Thread};
+use crate::core::mute::Mute;
+use crate::core::recorder::{self};
+use crate::core::session::Session;
+use crate::core::side_stack;
+use crate::core::source::Source;
 
 /// Calls for which there was no memory or no name.
 static UNRECORDED: AtomicU64 = AtomicU64::new(0);
+
+pub struct Native;
+
+impl Source for Native {
+    fn libraries_changed(&self) {
+        modules::look();
+    }
+
+    fn after_fork(&self, _: &'static Session) {
+        modules::prepare_in_forked_child();
+    }
+
+    fn thread_ending(&self) {
+        ThreadCalls::current().release_frames();
+    }
+
+    fn report_losses(&self) {
+        let reason =
+            "native calls were not recorded, for want of memory or in nested signal handlers";
+        let count = UNRECORDED.swap(0, Relaxed) + side_stack::take_failures();
+        recorder::count_loss(LossCode::NativeMissing, reason, count);
+        modules::report_unnoticed();
+    }
+}
 
 /// Where a thread that was interrupted in a trampoline or a stub would be without them, and its stack pointer
 /// there. A stub stands for its return address. Safe in a signal handler.
@@ -36,20 +63,13 @@ pub fn as_unpatched(instruction: usize, stack: usize) -> (usize, usize) {
     (instruction, stack + pushed)
 }
 
-/// The process is about to exit.
-pub fn report_losses() {
-    let reason = "native calls were not recorded, for want of memory or in nested signal handlers";
-    recorder::count_loss(LossCode::NativeMissing, reason, UNRECORDED.swap(0, Relaxed));
-    modules::report_unnoticed();
-}
-
 /// No native call of this thread is recorded until it resumes. What has begun still gets its end.
 #[unsafe(no_mangle)]
 extern "C" fn lanescope_pause_thread() {
-    Thread::current().native.set_muted(Mute::Asked, true);
+    Mute::Asked.set(true);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn lanescope_resume_thread() {
-    Thread::current().native.set_muted(Mute::Asked, false);
+    Mute::Asked.set(false);
 }

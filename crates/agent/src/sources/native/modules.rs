@@ -13,14 +13,14 @@ use lanescope_patch::{Matcher, Obstacle, PLAN_TAG, Patch, Plan, Refusal, Verdict
 use lanescope_symbols::Binary;
 use rustix::io::Errno;
 
-use super::calls::Mute;
+use super::hooks;
 use super::patches::{self, Patches};
-use super::{gates, hooks};
 use crate::core::filter::keeps_native;
+use crate::core::mute::Mute;
 use crate::core::process::forks;
-use crate::core::recorder::{self, Thread, report_once};
+use crate::core::recorder::{self, report_once};
 use crate::core::session::Session;
-use crate::core::{life_cycle, standalone};
+use crate::core::{life_cycle, side_stack, standalone};
 use crate::hook::objects::{self, Object};
 use crate::sources::shared::code;
 
@@ -51,8 +51,7 @@ static LOADS: AtomicU64 = AtomicU64::new(0);
 
 /// This may run before the agent's constructor, and uses the heap only if there is work to do.
 pub fn look() {
-    let native = &Thread::current().native;
-    if native.is_muted(Mute::InAgent) || !(IS_WATCHING.load(Relaxed) || is_asked_for()) {
+    if Mute::InAgent.is_set() || !(IS_WATCHING.load(Relaxed) || is_asked_for()) {
         return;
     }
     if life_cycle::session().is_some() && !on_side_stack(|| meet_new_objects(Module::patch)) {
@@ -89,8 +88,8 @@ fn hears_of_loads() -> bool {
 }
 
 fn on_side_stack(mut work: impl FnMut()) -> bool {
-    gates::on_side_stack(|| {
-        Thread::current().native.adopt();
+    side_stack::run(|| {
+        side_stack::adopt();
         work();
     })
 }
@@ -176,7 +175,11 @@ pub fn with_module_at<T>(address: usize, work: impl FnOnce(&mut Module, usize) -
 fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
     // Objects are listed as they were loaded. One that gave no notice may be running by now, unless it follows
     // one that is giving notice, or the program is only starting.
-    let (mut is_arriving, _hold) = (!IS_WATCHING.swap(true, Relaxed), forks::hold());
+    let mut is_arriving = !IS_WATCHING.swap(true, Relaxed);
+    // An agent that comes late finds code that is running already, unless it was loaded for a
+    // rewritten library.
+    let is_late = is_arriving && !objects::is_agent_preloaded();
+    let _hold = forks::hold();
     // All of it is under the loader's lock, which a thread may take twice.
     objects::find(|first| {
         let Ok(mut modules) = MODULES.try_lock() else {
@@ -198,6 +201,9 @@ fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
                 None => {
                     is_arriving = is_arriving || object.has_import(LOAD_NOTICE) && hears_of_loads();
                     match Module::new(object).map(|module| modules.push_mut(module)) {
+                        Some(module) if is_late && object.dynamic(PLAN_TAG).is_none() => {
+                            module.report_as_running()
+                        }
                         Some(module) if is_arriving => meet(module, object),
                         Some(module) => module.report_as_missed(object),
                         None => {}
@@ -250,14 +256,28 @@ impl Module {
             && identify(object).is_some_and(|(_, fingerprint)| fingerprint == self.fingerprint)
     }
 
-    fn report_as_missed(&mut self, object: &Object) {
-        let is_wanted = |matcher| {
+    /// Whether the user's selection has a function here that could have been patched.
+    fn has_chosen_function(&self) -> bool {
+        let find = |matcher| {
             let binary = Binary::open(&self.path).ok()?;
             let verdicts =
                 lanescope_patch::judge(&binary, &self.path, matcher, keeps_native).ok()?;
-            verdicts.iter().any(|it| it.patch.is_ok()).then_some(())
+            Some(verdicts.iter().any(|verdict| verdict.patch.is_ok()))
         };
-        if object.dynamic(PLAN_TAG).is_some() || matcher().and_then(is_wanted).is_some() {
+        matcher().and_then(find) == Some(true)
+    }
+
+    fn report_as_running(&self) {
+        if self.has_chosen_function() {
+            self.refuse(
+                "it was running before the recording began",
+                "record from the start, or use --sample",
+            );
+        }
+    }
+
+    fn report_as_missed(&mut self, object: &Object) {
+        if object.dynamic(PLAN_TAG).is_some() || self.has_chosen_function() {
             let fix = match hears_of_loads() {
                 true => "link it without -nostartfiles, or name it in LD_PRELOAD",
                 false => "link the program without -pg, or name the library in LD_PRELOAD",

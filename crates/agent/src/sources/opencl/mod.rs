@@ -9,7 +9,32 @@ mod pinned;
 mod queues;
 mod runtime;
 
-pub use self::loaders::{enter_if_part, keep_loader_loaded, report_if_untraced};
+use crate::core::source::Source;
+use crate::hook::objects::Object;
+
+pub struct OpenCl;
+
+impl Source for OpenCl {
+    fn library_loaded(&self, library: &Object) {
+        loaders::enter_if_part(library);
+    }
+
+    fn libraries_changed(&self) {
+        loaders::keep_loader_loaded();
+    }
+
+    fn report_losses(&self) {
+        loaders::report_if_untraced();
+    }
+
+    fn flush(&self) {
+        pending::COLLECTOR.flush();
+    }
+
+    fn stop(&self) {
+        pending::COLLECTOR.stop();
+    }
+}
 
 /// Calls the runtime, unseen by the trace. The arguments are the program's own, passed on, or else handles
 /// that the program or the agent still holds, and pointers to the caller's variables.

@@ -16,7 +16,7 @@ use crate::core::clock;
 use crate::core::guard::lock;
 use crate::core::recorder::{self, PerProcess};
 use crate::sources::shared::api::ops::{self, MAX_PENDING};
-use crate::sources::shared::collector::{self, Pass, Runtime};
+use crate::sources::shared::collector::{Collector, Pass};
 
 const DEVICE_NAME: u32 = 0x102b;
 const EVENT_STATUS: u32 = 0x11d3;
@@ -55,6 +55,7 @@ struct Device {
     offset_ns: Option<i64>,
 }
 
+pub static COLLECTOR: Collector = Collector::new();
 static PENDING: PerProcess<Mutex<Pending>> = PerProcess::new();
 
 /// Takes over a reference to the op's event.
@@ -70,7 +71,7 @@ pub fn add(op: Op) {
             number: number(),
             offset_ns: None,
         });
-        collector::start(Runtime::OpenCl, |pass| match pass {
+        COLLECTOR.start(|pass| match pass {
             Pass::Routine => collect(None, ROUTINE_PATIENCE),
             Pass::Thorough => collect(None, usize::MAX),
             Pass::Last => finish(),

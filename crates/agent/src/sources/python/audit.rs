@@ -9,10 +9,11 @@ use lanescope_format::settings::Runtimes;
 
 use super::api::{Allocator, Api, AuditHook, Object};
 use super::layout::Layout;
-use super::{INTERPRETER, autograd, profile_slot, qualified_names, stack};
+use super::{INTERPRETER, autograd, profile_slot, qualified_names, sampled, stack};
 use crate::core::guard;
-use crate::core::recorder::report_once;
+use crate::core::recorder::{self, report_once};
 use crate::core::session::Session;
+use crate::sources::shared::code::memory::SharedMemory;
 
 struct Watch {
     session: &'static Session,
@@ -31,8 +32,49 @@ pub fn install(session: &'static Session, api: Api, layout: &'static Layout) {
         layout,
         has_started: AtomicBool::new(false),
     });
-    // SAFETY: the function may be called before the interpreter starts.
-    unsafe { (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) };
+    // SAFETY: a hook may be added before the interpreter starts, and a pending call after that. Neither
+    // needs the GIL then.
+    unsafe {
+        if (watch.api.is_initialized)() == 0 {
+            (watch.api.add_audit_hook)(on_event, std::ptr::null_mut());
+        } else if (watch.api.add_pending_call)(join_running_interpreter, std::ptr::null_mut()) != 0
+        {
+            super::report_untraced(
+                session,
+                "the interpreter was running, and its queue of calls was full",
+            );
+        }
+    }
+}
+
+/// Adding a hook to a running interpreter needs the GIL, so its main thread does it, between bytecodes.
+extern "C" fn join_running_interpreter(_: *mut c_void) -> c_int {
+    guard::run(None, || {
+        let watch = WATCH.get()?;
+        // SAFETY: a pending call holds the GIL. The event is made up, and has no arguments to be read.
+        unsafe {
+            if (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) != 0 {
+                (watch.api.clear_error)();
+            }
+            watch.on_event(c"", std::ptr::null_mut());
+        }
+        // Before 3.12 each thread must be hooked by itself, which happens only as it starts.
+        let has_missed_threads = watch.session.settings.options.python_calls
+            && watch.layout.minor < 12
+            && sampled::get()?
+                .threads(&mut SharedMemory::open().ok()?)
+                .into_iter()
+                .count()
+                > 1;
+        has_missed_threads.then(|| {
+            recorder::report_loss(
+                LossCode::PythonMissing,
+                "Python calls were not recorded on threads that began before the recording",
+                "use Python 3.12 or later",
+            )
+        })
+    });
+    0
 }
 
 unsafe extern "C" fn on_event(event: *const c_char, arguments: Object, _: *mut c_void) -> c_int {

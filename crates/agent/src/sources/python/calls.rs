@@ -16,6 +16,7 @@ use super::switch::{self, Switch};
 use super::{Interpreter, field, names, qualified_names, sampled, stack};
 use crate::core::recorder::{self, Thread, throttle};
 use crate::core::{clock, filter, guard};
+use crate::sources::ThreadState;
 use crate::sources::shared::code::memory::OwnMemory;
 
 /// The stored value has the recorder's generation in its upper half, then two bits, then the site.
@@ -58,7 +59,10 @@ fn site_in<const LOWEST_FLAG: usize>(stored: usize) -> Option<SiteId> {
 pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) -> Verdict {
     // SAFETY: the caller's promise.
     let (stored, thread) = (unsafe { stored(interpreter, code) }, Thread::current());
-    match (site_in::<LANDMARK>(stored), thread.python_calls.get()) {
+    match (
+        site_in::<LANDMARK>(stored),
+        ThreadState::current().python_calls.get(),
+    ) {
         (Some(site), _) if throttle::is_throttled(site) => {
             // SAFETY: the caller's promise.
             return unsafe { enter_throttled(interpreter, code) };

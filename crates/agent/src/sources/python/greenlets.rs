@@ -20,6 +20,7 @@ use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TAKES_ONE_ARGUMENT}
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field, stack, switch};
 use crate::core::recorder::{self, Thread};
 use crate::core::{clock, guard, life_cycle};
+use crate::sources::shared::pause_history;
 
 /// `METH_VARARGS` and `METH_NOARGS`.
 const TAKES_TUPLE: c_int = 1;
@@ -278,7 +279,7 @@ unsafe fn record_switch(interpreter: &Interpreter) {
     let paused_now = recorder::is_paused().then(Nanos::now);
     // No call is open if the pause has lasted since the last switch, so a long one costs no space.
     if let Some((then, now)) = PAUSED_SWITCH.replace(paused_now).zip(paused_now)
-        && !recorder::was_recording(then, now)
+        && !pause_history::was_recording(then, now)
     {
         return;
     }

@@ -18,16 +18,16 @@ mod profile_slot;
 mod qualified_names;
 pub mod sampled;
 mod stack;
-pub mod standstills;
+mod standstills;
 pub mod switch;
 pub mod tasks;
 
 use std::ffi::{CStr, c_char};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::record::{Site, SiteId, SiteKind, Text};
+use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
 
 use lanescope_format::settings::SCOREP_RUNNER;
 
@@ -35,8 +35,11 @@ use self::api::{Api, Object};
 use self::layout::Layout;
 pub use self::names::absolute;
 use self::stack::{Line, Owner};
+use self::standstills::Standstills;
+use crate::core::recorder::{self, PerProcess, throttle};
 use crate::core::session::Session;
-use crate::core::{life_cycle, recorder};
+use crate::core::source::Source;
+use crate::core::{guard, life_cycle};
 use crate::hook::libraries::Library;
 use crate::hook::{objects, tripwire};
 
@@ -62,6 +65,25 @@ static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
 /// Like the one above, this is false until the agent has looked.
 static WAS_ABSENT_AT_START: AtomicBool = AtomicBool::new(false);
+
+pub struct Python;
+
+impl Source for Python {
+    fn start(&self, session: &'static Session) {
+        watch_for_start(session);
+    }
+
+    fn library_loaded(&self, library: &objects::Object) {
+        watch_if_loaded_late(library);
+    }
+
+    fn observe(&self, write: &mut dyn FnMut(Record) -> bool) {
+        static STANDSTILLS: PerProcess<Mutex<Standstills>> = PerProcess::new();
+        if is_present() {
+            guard::lock(STANDSTILLS.get()).look(write);
+        }
+    }
+}
 
 fn version() -> Option<String> {
     // SAFETY: the function takes nothing, returns a static C string, and may be called before the start.
@@ -95,9 +117,13 @@ fn report_untraced(session: &Session, reason: &str) {
     }
 }
 
-pub fn watch_for_start(session: &'static Session) {
+fn watch_for_start(session: &'static Session) {
     let Some(version) = version() else {
         WAS_ABSENT_AT_START.store(true, Relaxed);
+        objects::find(|library| {
+            watch_if_loaded_late(library);
+            false
+        });
         if Library::GLOBAL.address(c"pypy_main_startup").is_some() {
             report_untraced(session, "PyPy is not supported");
         }
@@ -122,7 +148,7 @@ pub fn watch_for_start(session: &'static Session) {
 
 /// An interpreter that the program opens by itself comes too late for the audit hook.
 /// That is a loss only if the program goes on to start it.
-pub fn watch_if_loaded_late(library: &objects::Object) {
+fn watch_if_loaded_late(library: &objects::Object) {
     let report = |_: &str| {
         recorder::report_once!(
             LossCode::PythonMissing,
@@ -181,6 +207,9 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             has_scorep_names: options.scorep_names,
         });
 
+        throttle::warn_forked_children(
+            "Python functions that --throttle had left out before a fork may be missing in the child",
+        );
         greenlets::watch_for_import(api);
         hide_agent_threads();
         if layout.minor < 12 {

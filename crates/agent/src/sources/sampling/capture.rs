@@ -8,11 +8,12 @@ use lanescope_format::record::code::CodeAddress;
 use lanescope_format::time::Nanos;
 use lanescope_sys::address_space;
 
+use crate::arch::Registers;
 use crate::sources::python::greenlets;
 use crate::sources::python::sampled::{self, MAX_DESCRIPTION_BYTES, PythonFrame, Sampled};
 use crate::sources::shared::code::memory::Memory;
 use crate::sources::shared::code::modules::{self, Modules};
-use crate::sources::shared::code::walker::{self, Registers, Walker};
+use crate::sources::shared::code::walker::{self, Walker};
 
 /// The most native frames in a sample, and also the most Python frames.
 const MAX_DEPTH: usize = 1024;
@@ -225,7 +226,7 @@ impl Capturer {
         batch: &mut Batch,
     ) {
         let module_at = |address| modules.at(address).map(|loaded| loaded.code.start);
-        let agent = module_at((super::start as *const ()).addr());
+        let agent = module_at((super::start_sampler as *const ()).addr());
         let interpreter = python.and_then(|python| module_at(python.evaluator.start));
         let greenlet = greenlets::code_address().and_then(module_at);
         let first = batch.frames.len();

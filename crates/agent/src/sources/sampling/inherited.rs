@@ -10,7 +10,6 @@ use crate::arch::frames;
 use crate::core::os;
 use crate::sources::python;
 use crate::sources::shared::code::memory::OwnMemory;
-use crate::sources::shared::code::walker::Registers;
 
 /// The frames of the thread that forked, as long as it has not returned from them.
 #[derive(Clone, Default)]
@@ -39,7 +38,7 @@ impl Inherited {
         if !frames::CAN_UNWIND {
             return Self::default();
         }
-        let registers = Registers::from(frames::registers());
+        let registers = frames::current_registers();
         let python_state = python::sampled::get().map(|python| python.own_thread_state());
         let subject = Subject {
             registers,

@@ -10,7 +10,7 @@ mod waiting;
 mod writer;
 
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -25,6 +25,8 @@ use self::waiting::{Wait, Waits};
 use self::writer::{Writer, Written};
 use crate::core::guard::lock;
 use crate::core::recorder;
+use crate::core::session::Session;
+use crate::core::source::Source;
 use crate::sources::python;
 use crate::sources::shared::ticks::{self, Listener, Round, Tick, WatchedThread};
 
@@ -68,17 +70,26 @@ struct PerThread {
     kept: Mutex<(Written, Wait)>,
 }
 
-/// In each process image.
-pub fn start(options: Options) {
-    // An exec starts afresh, so only a forked child finds this set.
-    static HAS_STARTED: AtomicBool = AtomicBool::new(false);
-    if options.sample_hz > 0 || options.usage_hz > 0 {
-        let is_forked = HAS_STARTED.swap(true, Relaxed);
-        let inherited = if is_forked && options.sample_hz > 0 {
+pub struct Sampling;
+
+impl Source for Sampling {
+    fn start(&self, session: &'static Session) {
+        start_sampler(session.settings.options, Inherited::default());
+    }
+
+    fn after_fork(&self, session: &'static Session) {
+        let options = session.settings.options;
+        let inherited = if options.sample_hz > 0 {
             Inherited::of_this_thread()
         } else {
             Inherited::default()
         };
+        start_sampler(options, inherited);
+    }
+}
+
+fn start_sampler(options: Options, inherited: Inherited) {
+    if options.sample_hz > 0 || options.usage_hz > 0 {
         let sampler = Sampler {
             options,
             inherited,

@@ -8,10 +8,10 @@ use lanescope_format::time::Nanos;
 
 use super::capture::{Batch, Capturer, Subject};
 use super::writer::{Stack, Writer, write_sample};
+use crate::arch::Registers;
 use crate::core::recorder::report_once;
 use crate::sources::python;
 use crate::sources::shared::code::memory::SharedMemory;
-use crate::sources::shared::code::walker::Registers;
 use crate::sources::shared::ticks::WatchedThread;
 
 /// The samples of one long wait are joined, up to this weight.

@@ -1,121 +1,127 @@
-//! A thread for each GPU runtime that collects its finished work, often enough that a kill loses under a
-//! second of it.
+//! A thread for each GPU runtime that collects its finished work, often enough that a kill loses less
+//! than a second of it.
 //!
-//! Others ask it, and wait a bounded time: they may be in a signal handler, and the driver may be stuck.
+//! Other threads never collect by themselves, since they may be in a signal handler and the driver may
+//! be stuck. They ask the collector, and wait for a bounded time.
 
+use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use lanescope_format::loss::LossCode;
+use rustix::time::Timespec;
 
 use crate::core::recorder::{self, PerProcess};
 use crate::core::{futex, guard, os, threads};
 
 const PERIOD: Duration = Duration::from_millis(100);
-const ROUNDS_PER_THOROUGH: u64 = 5;
-const PATIENCE: Duration = Duration::from_secs(5);
+const PASSES_PER_THOROUGH: u64 = 5;
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy)]
-pub enum Runtime {
-    Cuda,
-    LevelZero,
-    OpenCl,
-    Hip,
-}
-
+/// How hard a pass must look for finished work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pass {
+    /// It may give up early on a stream whose oldest ops are still running.
     Routine,
-    /// Must find all that has finished by now, even behind much that has not.
+    /// It must find all that has finished by now, even behind much that has not.
     Thorough,
-    /// The same, and what is still running is counted as lost.
+    /// It is thorough, and counts what is still running as lost. No pass follows.
     Last,
 }
 
+/// A source keeps one in a static. A forked child finds it not started.
+pub struct Collector(PerProcess<State>);
+
 #[derive(Default)]
-struct Collector {
-    /// The process that has the thread, which a `vfork` child is not. `None` if it could not start.
+struct State {
+    /// The process that has the thread, which a `vfork` child is not. It is `None` if the thread could
+    /// not start.
     pid: OnceLock<Option<u32>>,
-    /// A futex, on which the thread waits between rounds.
+    /// The number of the latest request. The thread waits on it, as a futex, between passes.
     requested: AtomicU32,
+    /// The number of the latest request that a whole pass has followed.
     served: AtomicU32,
     is_last: AtomicBool,
 }
 
-static COLLECTORS: PerProcess<[Collector; 4]> = PerProcess::new();
+impl Collector {
+    pub const fn new() -> Self {
+        Self(PerProcess::new())
+    }
 
-/// Does nothing if the runtime has had a collector in this process.
-pub fn start(runtime: Runtime, collect: impl FnMut(Pass) + Send + 'static) {
-    extern "C" fn at_exit<const INDEX: usize>() {
-        guard::run(None, || {
-            COLLECTORS
-                .existing()
-                .map(|collectors| collectors[INDEX].stop())
+    /// Starts the thread, which calls `collect` for each pass. Only a process's first call counts.
+    pub fn start(&'static self, collect: impl FnMut(Pass) + Send + 'static) {
+        let state = self.0.get();
+        state.pid.get_or_init(|| {
+            self.stop_at_exit();
+            let thread = threads::spawn("lanescope-gpu", move || state.serve(collect));
+            if thread.is_none() {
+                recorder::report_loss(
+                    LossCode::DeviceUnrecorded,
+                    "some device work was not recorded: the thread that collects it could not start",
+                    "raise the limit on threads (ulimit -u)",
+                );
+            }
+            thread.map(|_| os::pid())
         });
     }
-    let collector = &COLLECTORS.get()[runtime as usize];
-    collector.pid.get_or_init(|| {
-        // Registered now, it runs before the handlers that take the driver down.
-        // SAFETY: the handler has the right type, and the agent is never unloaded.
-        unsafe {
-            libc::atexit([at_exit::<0>, at_exit::<1>, at_exit::<2>, at_exit::<3>][runtime as usize])
-        };
-        let thread = threads::spawn("lanescope-gpu", move || collector.serve(collect));
-        if thread.is_none() {
-            let reason =
-                "some device work was not recorded: the thread that collects it could not start";
-            recorder::report_loss(
-                LossCode::DeviceUnrecorded,
-                reason,
-                "raise the limit on threads (ulimit -u)",
-            );
+
+    /// Sources stop last of all in `exit`, when the driver has been taken down. A handler that is
+    /// registered now runs before the driver's own.
+    fn stop_at_exit(&'static self) {
+        type Handler = unsafe extern "C" fn(*mut c_void);
+        unsafe extern "C" {
+            static mut __dso_handle: c_void;
+            fn __cxa_atexit(handler: Handler, argument: *mut c_void, library: *mut c_void)
+            -> c_int;
         }
-        thread.map(|_| os::pid())
-    });
-}
+        /// # Safety
+        /// `collector` must point to a static [`Collector`].
+        unsafe extern "C" fn stop(collector: *mut c_void) {
+            // SAFETY: the C library passes back the pointer that is registered below.
+            guard::run((), || unsafe { &*collector.cast::<Collector>() }.stop());
+        }
+        let argument = std::ptr::from_ref(self).cast_mut().cast();
+        // SAFETY: this is what `atexit` does, but with an argument, which lives for ever.
+        unsafe { __cxa_atexit(stop, argument, &raw mut __dso_handle) };
+    }
 
-/// Records all the work that any device has finished by now.
-pub fn collect_finished_work() {
-    COLLECTORS
-        .existing()
-        .into_iter()
-        .flatten()
-        .for_each(Collector::request);
-}
+    /// Waits for a thorough pass, if the thread has started. It is safe in a signal handler.
+    pub fn flush(&self) {
+        if let Some(state) = self.0.existing() {
+            state.request();
+        }
+    }
 
-pub fn stop(runtime: Runtime) {
-    if let Some(collectors) = COLLECTORS.existing() {
-        collectors[runtime as usize].stop();
+    /// Waits for the last pass, if the thread has started. It is safe in a signal handler.
+    pub fn stop(&self) {
+        if let Some(state) = self.0.existing() {
+            state.is_last.store(true, SeqCst);
+            state.request();
+        }
     }
 }
 
-pub fn stop_all() {
-    COLLECTORS
-        .existing()
-        .into_iter()
-        .flatten()
-        .for_each(Collector::stop);
-}
-
-impl Collector {
+impl State {
     fn serve(&self, mut collect: impl FnMut(Pass)) {
-        for round in 1_u64.. {
+        for number in 1_u64.. {
             futex::wait(&self.requested, self.served.load(SeqCst), PERIOD);
-            let (request, is_last) = (self.requested.load(SeqCst), self.is_last.load(SeqCst));
-            let is_routine =
-                request == self.served.load(SeqCst) && !round.is_multiple_of(ROUNDS_PER_THOROUGH);
-            let pass = if is_routine {
-                Pass::Routine
-            } else {
-                Pass::Thorough
-            };
-            guard::run((), || collect(if is_last { Pass::Last } else { pass }));
-            self.served
-                .store(if is_last { u32::MAX } else { request }, SeqCst);
-            if is_last {
-                return;
+            let request = self.requested.load(SeqCst);
+            if self.is_last.load(SeqCst) {
+                guard::run((), || collect(Pass::Last));
+                return self.served.store(u32::MAX, SeqCst);
             }
+            let is_routine =
+                request == self.served.load(SeqCst) && !number.is_multiple_of(PASSES_PER_THOROUGH);
+            guard::run((), || {
+                collect(if is_routine {
+                    Pass::Routine
+                } else {
+                    Pass::Thorough
+                })
+            });
+            self.served.store(request, SeqCst);
         }
     }
 
@@ -123,18 +129,14 @@ impl Collector {
         if self.pid.get() != Some(&Some(os::pid())) {
             return;
         }
-        let (request, started) = (self.requested.fetch_add(1, SeqCst) + 1, Instant::now());
+        let request = self.requested.fetch_add(1, SeqCst) + 1;
+        let started = Instant::now();
         futex::wake(&self.requested);
-        while self.served.load(SeqCst) < request && started.elapsed() < PATIENCE {
-            let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+        while self.served.load(SeqCst) < request && started.elapsed() < MAX_WAIT {
+            let _ = rustix::thread::nanosleep(&Timespec {
                 tv_sec: 0,
                 tv_nsec: 200_000,
             });
         }
-    }
-
-    fn stop(&self) {
-        self.is_last.store(true, SeqCst);
-        self.request();
     }
 }

@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use crate::core::guard::lock;
 use crate::core::life_cycle;
 use crate::core::recorder::{self, PerProcess};
+use crate::sources::shared::pause_history;
 
 /// No record holds more, so that it fits a chunk.
 const MAX_VALUES: usize = 2048;
@@ -58,7 +59,7 @@ pub fn write_sample(device: u32, start: Nanos, end: Nanos, values: &[(MetricId, 
     for values in values
         .chunks(MAX_VALUES)
         .map(pack)
-        .filter(|_| recorder::was_recording(start, end))
+        .filter(|_| pause_history::was_recording(start, end))
     {
         recorder::write_shared_record(Record::MetricSample(MetricSample {
             device,

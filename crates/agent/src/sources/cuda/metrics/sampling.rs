@@ -20,8 +20,8 @@ use super::{chip, choose, define, report, with_ids};
 use crate::core::guard::{self, lock};
 use crate::core::{clock, recorder};
 use crate::hook::libraries::Library;
-use crate::sources::cuda::search;
-use crate::sources::shared::collector::{self, Pass};
+use crate::sources::cuda::{COLLECTOR, search};
+use crate::sources::shared::collector::Pass;
 use crate::sources::shared::metrics;
 
 const OVERFLOWED: &str =
@@ -104,7 +104,7 @@ fn open_sensors(device: u32) -> Result<Source, Problem> {
 fn finish_before_destructors() {
     extern "C" fn finish() {
         if !IS_EXITING.swap(true, SeqCst) {
-            guard::run((), collector::collect_finished_work);
+            guard::run((), || COLLECTOR.flush());
         }
     }
     // SAFETY: the handler has the right type, and the agent is never unloaded.

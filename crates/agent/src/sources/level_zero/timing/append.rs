@@ -13,9 +13,10 @@ use super::events::Event;
 use super::list::{List, Step, UNKNOWN_LIST};
 use super::op::{Lookout, Op};
 use super::pending::Pending;
-use super::prologue::{NO_EVENT, Waits, append_barrier, append_clock, append_copies};
+use super::prologue::{append_clock, append_copies};
 use super::supplies::Slot;
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::commands::{NO_EVENT, Waits, append_barrier};
+use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::{Current, ops};
 
 pub const NO_SUPPLIES: &str =

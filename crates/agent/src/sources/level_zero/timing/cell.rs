@@ -16,7 +16,7 @@ use super::device::list_of;
 use super::op::{Lookout, Op};
 use super::prologue::Prologue;
 use super::supplies::{Slot, Supplies};
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::ops;
 
 /// Stamps from further before the submit than this are left over from earlier work.

@@ -1,13 +1,15 @@
 //! Puts queries around the program's kernels, for `--metrics-per-kernel`.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use lanescope_format::record::Correlation;
 use lanescope_level_zero::*;
 
-use super::{Request, Tracker, Waits, with};
+use super::{Request, Tracker, with};
 use crate::core::guard;
-use crate::sources::level_zero::tools::{Counted, Dispatch, count_refusal, take_turn};
+use crate::sources::level_zero::commands::Waits;
+use crate::sources::level_zero::tools::{Counted, Dispatch, count_refusal};
 
 /// The queries of one append.
 pub struct Counting {
@@ -96,5 +98,15 @@ impl Counting {
             (_, false) => counted.slot.spoil(),
         });
         status
+    }
+}
+
+/// Waits, with no lock held, until `stream` may run these kernels alone.
+pub fn take_turn(stream: u64, kernels: &[Arc<Counted>]) {
+    let Some(began) = (!kernels.is_empty()).then(Instant::now) else {
+        return;
+    };
+    while with(|tracker| tracker.counts.must_wait(stream, kernels, began)) == Some(true) {
+        std::thread::sleep(Duration::from_micros(50));
     }
 }

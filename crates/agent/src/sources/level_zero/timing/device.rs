@@ -8,10 +8,9 @@ use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
 use rustc_hash::FxHashMap;
 
-use super::clock::DeviceClock;
-use crate::core::clock;
+use crate::sources::level_zero::clock::{DeviceClock, sample_clock};
+use crate::sources::level_zero::driver::ze;
 use crate::sources::level_zero::tools::Target;
-use crate::sources::level_zero::ze;
 use crate::sources::shared::api::ops;
 
 /// A resolution below this is nanoseconds per tick, from a driver that ignores the newer structure type.
@@ -50,28 +49,6 @@ pub fn list_of<T: Clone>(blank: T, get: impl Fn(*mut u32, *mut T) -> ze_result_t
     let is_filled = !items.is_empty() && get(&mut count, items.as_mut_ptr()) == ZE_RESULT_SUCCESS;
     items.truncate(if is_filled { count as usize } else { 0 });
     items
-}
-
-/// A device's counter, and the time on the monotonic clock at which it was read. `read` gives the driver's stamp of
-/// the host, and the counter.
-pub fn sample_clock(read: impl Fn() -> Option<(u64, u64)>) -> Option<(u64, i64)> {
-    let attempt = |_| {
-        let before = Nanos::raw().0;
-        let (host, reading) = read()?;
-        let call = before..=Nanos::raw().0;
-        // The host's stamp should be on the raw clock, but the specification does not say so.
-        Some(match host as i64 {
-            host if call.contains(&host) => (0, reading, host),
-            _ => (call.end() - before, reading, before.midpoint(*call.end())),
-        })
-    };
-    let first = attempt(0)?;
-    let (_, reading, raw_ns) = if first.0 == 0 {
-        first
-    } else {
-        (0..3).filter_map(attempt).fold(first, Ord::min)
-    };
-    Some((reading, raw_ns + clock::monotonic_less_raw_ns()))
 }
 
 impl Devices {

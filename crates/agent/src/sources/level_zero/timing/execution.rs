@@ -16,7 +16,7 @@ use super::pending::Pending;
 use super::prologue::Prologue;
 use super::supplies::Slot;
 use crate::core::recorder::{self, Thread};
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::ops;
 
 /// What was done for one submission, in case it fails. It holds no `Rc`, since it leaves the lock.

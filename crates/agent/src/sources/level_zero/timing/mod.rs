@@ -5,7 +5,6 @@
 
 mod append;
 mod cell;
-mod clock;
 mod counting;
 mod device;
 mod events;
@@ -28,24 +27,22 @@ use rustc_hash::FxHashMap;
 
 pub use self::append::NO_SUPPLIES;
 use self::cell::Cell;
-pub use self::clock::DeviceClock;
+pub use self::counting::take_turn;
 use self::device::Devices;
-pub use self::device::sample_clock;
 pub use self::events::Kind;
 use self::events::{Event, Pool};
 pub use self::execution::count_graph_replay;
 use self::list::{Engine, List};
 use self::pending::Pending;
-pub use self::prologue::{Waits, append_barrier};
 use self::supplies::Supplies;
 use self::work::Catalog;
 pub use self::work::{Amount, End, Request};
+use super::driver::ze;
 use super::tools::{self, Counts};
-use super::ze;
 use crate::core::recorder::PerProcess;
 use crate::core::{guard, life_cycle};
 use crate::sources::shared::api::ops;
-use crate::sources::shared::collector::{self, Pass, Runtime};
+use crate::sources::shared::collector::{Collector, Pass};
 
 /// How many unfinished ops of a stream a routine pass looks past.
 const ROUTINE_PATIENCE: usize = 1024;
@@ -75,6 +72,7 @@ pub struct Tracker {
 // SAFETY: every `Rc` and pointer in it is reached only through the tracker.
 unsafe impl Send for Tracker {}
 
+pub static COLLECTOR: Collector = Collector::new();
 static TRACKER: PerProcess<Mutex<Tracker>> = PerProcess::new();
 
 /// `None` after a panic, and in a call that the driver makes from within one of the tracker's.
@@ -204,7 +202,7 @@ impl Tracker {
         self.lists.insert(handle, List::new(engine, is_immediate));
         self.pending.per_tile = life_cycle::session()
             .is_some_and(|session| session.settings.options.timing == Timing::Tiles);
-        collector::start(Runtime::LevelZero, |pass| {
+        COLLECTOR.start(|pass| {
             with(|tracker| tracker.collect(pass));
             tools::collect(pass);
         });

@@ -9,21 +9,8 @@ use lanescope_level_zero::*;
 use super::cell::Place;
 use super::list::Engine;
 use super::supplies::{Slot, Supplies};
-use crate::sources::level_zero::ze;
-
-pub const NO_EVENT: ze_event_handle_t = ze_event_handle_t::NULL;
-
-/// The events that one of the program's commands waits for.
-#[derive(Clone, Copy)]
-pub struct Waits(pub u32, pub *mut ze_event_handle_t);
-
-impl Waits {
-    pub const NONE: Self = Self(0, null_mut());
-}
-
-pub fn append_barrier(list: ze_command_list_handle_t) -> ze_result_t {
-    ze!(zeCommandListAppendBarrier(list, NO_EVENT, 0, null_mut()))
-}
+use crate::sources::level_zero::commands::{NO_EVENT, Waits, append_barrier};
+use crate::sources::level_zero::driver::ze;
 
 /// Copies each place's stamps to the slots from `first` on. The events come first.
 ///

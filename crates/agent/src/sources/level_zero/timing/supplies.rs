@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use lanescope_level_zero::*;
 
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::driver::ze;
 
 const EVENTS_PER_POOL: u32 = 1024;
 const SLOTS_PER_BLOCK: usize = 2048;

@@ -9,7 +9,8 @@ use lanescope_level_zero::*;
 use rustc_hash::FxHashMap;
 
 use crate::core::peek;
-use crate::sources::level_zero::{tools, ze};
+use crate::sources::level_zero::driver::ze;
+use crate::sources::level_zero::tools;
 use crate::sources::shared::api::ops;
 
 /// A command, as the program's arguments give it.

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use crate::core::guard::lock;
 use crate::core::recorder::{self, PerProcess, report_once};
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::ops;
 
 const MAX_DEBUG_BYTES: usize = 256 << 20;

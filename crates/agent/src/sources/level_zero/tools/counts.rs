@@ -15,7 +15,6 @@ use rustc_hash::FxHashMap;
 
 use super::queries::{Counter, Reading, Slot, Supply};
 use crate::core::recorder;
-use crate::sources::level_zero::timing;
 use crate::sources::shared::metrics;
 
 const OVERLAPPED: &str = "kernels were not counted: another ran on the device at the same time";
@@ -82,16 +81,6 @@ pub struct Counts {
     vain_waits: u32,
 }
 
-/// Waits, with no lock held, until `stream` may run these kernels alone.
-pub fn take_turn(stream: u64, kernels: &[Arc<Counted>]) {
-    let Some(began) = (!kernels.is_empty()).then(Instant::now) else {
-        return;
-    };
-    while timing::with(|tracker| tracker.counts.must_wait(stream, kernels, began)) == Some(true) {
-        std::thread::sleep(Duration::from_micros(50));
-    }
-}
-
 /// A kernel has gone to the driver with no queries around it after all.
 pub fn count_refusal() {
     recorder::count_loss(LossCode::MetricsMissing, REFUSED, 1);
@@ -143,7 +132,7 @@ impl Counts {
         }))
     }
 
-    fn must_wait(&mut self, stream: u64, kernels: &[Arc<Counted>], began: Instant) -> bool {
+    pub fn must_wait(&mut self, stream: u64, kernels: &[Arc<Counted>], began: Instant) -> bool {
         if self.vain_waits >= MAX_VAIN_WAITS {
             return false;
         }

@@ -23,7 +23,7 @@ use rustc_hash::FxHashMap;
 
 use self::choice::Chosen;
 pub use self::code::add_module;
-pub use self::counts::{Counted, Counts, Dispatch, count_refusal, take_turn};
+pub use self::counts::{Counted, Counts, Dispatch, count_refusal};
 use self::faults::Watcher;
 pub use self::queries::Counter;
 use self::streams::Stream;

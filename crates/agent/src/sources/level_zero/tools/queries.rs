@@ -9,8 +9,8 @@ use lanescope_level_zero::*;
 use super::Target;
 use super::choice::{self, Chosen};
 use crate::core::guard::lock;
-use crate::sources::level_zero::timing::{Waits, append_barrier};
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::commands::{Waits, append_barrier};
+use crate::sources::level_zero::driver::ze;
 
 const BATCH: u32 = 64;
 const MAX_SLOTS: u32 = 1 << 14;

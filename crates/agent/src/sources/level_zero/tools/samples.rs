@@ -10,8 +10,8 @@ use lanescope_level_zero::*;
 use super::Target;
 use super::choice::Chosen;
 use crate::core::recorder;
-use crate::sources::level_zero::timing::{DeviceClock, sample_clock};
-use crate::sources::level_zero::ze;
+use crate::sources::level_zero::clock::{DeviceClock, sample_clock};
+use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::metrics;
 
 const IMPLAUSIBLE: &str = "metric samples had a time from before sampling began";

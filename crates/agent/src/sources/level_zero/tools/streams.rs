@@ -12,6 +12,7 @@ use super::choice::{self, Chosen};
 use super::samples::Timeline;
 use super::stalls;
 use crate::core::recorder;
+use crate::sources::shared::pause_history;
 
 const OVERFLOW: &str =
     "times a device's buffer of metric samples overflowed, and samples were dropped";
@@ -139,7 +140,7 @@ impl Stream {
                 last_read,
             } => {
                 let now = Nanos::now();
-                if recorder::was_recording(std::mem::replace(last_read, now), now) {
+                if pause_history::was_recording(std::mem::replace(last_read, now), now) {
                     stalls::record(&self.target, &self.chosen, *position, reports);
                 }
             }

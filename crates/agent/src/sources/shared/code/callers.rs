@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 
 use super::memory::{Memory, OwnMemory};
 use super::modules;
-use super::walker::{Registers, Walker};
-use crate::arch::frames;
+use super::walker::Walker;
+use crate::arch::{Registers, frames};
 use crate::core::{peek, recorder};
 
 /// Those that lie in the user's binaries. Headers and static runtimes put some of a vendor's there too.
@@ -50,7 +50,7 @@ thread_local!(static TREE: RefCell<Option<Box<Tree>>> = const { RefCell::new(Non
 /// `None` if all the callers are libraries.
 #[inline(never)]
 pub fn site() -> Option<SiteId> {
-    let registers = Some(Registers::from(frames::registers())).filter(|_| frames::CAN_UNWIND)?;
+    let registers = Some(frames::current_registers()).filter(|_| frames::CAN_UNWIND)?;
     let find = |tree: &RefCell<Option<Box<Tree>>>| {
         let mut tree = tree.try_borrow_mut().ok()?;
         let tree = tree.get_or_insert_with(Tree::new);
@@ -105,7 +105,8 @@ impl Tree {
         let site = modules::with(|modules| {
             self.walker.walk(modules, &mut memory, registers, |frame| {
                 slots.extend(
-                    (frame.stack_pointer != registers.stack).then(|| frame.stack_pointer - 8),
+                    (frame.stack_pointer != registers.stack)
+                        .then(|| frames::return_address_slot(frame.stack_pointer)),
                 );
                 let is_users = modules
                     .at(frame.address)

@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{LazyLock, Mutex, Once};
 
-use framehop::Unwinder as _;
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::Text;
 use lanescope_format::record::code::{self, CodeAddress, ModuleId};

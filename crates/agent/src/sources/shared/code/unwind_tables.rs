@@ -6,16 +6,16 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use framehop::x86_64::UnwinderX86_64;
-use framehop::{ExplicitModuleSectionInfo, MustNotAllocateDuringUnwind};
+use framehop::ExplicitModuleSectionInfo;
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 
+use crate::arch::frames;
 use crate::hook::objects::Object;
 
 /// Larger tables are mapped from their file, which costs no memory.
 const MAX_COPIED_BYTES: usize = 256 << 10;
 
-pub type Unwinder = UnwinderX86_64<Section, MustNotAllocateDuringUnwind>;
+pub type Unwinder = frames::Unwinder<Section>;
 
 /// Runs on to the end of its segment, since the loader does not know where a section ends.
 #[derive(Clone)]

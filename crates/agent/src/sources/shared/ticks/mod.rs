@@ -18,7 +18,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-pub use self::thread_hooks::unwatched;
 use lanescope_format::loss::LossCode;
 use lanescope_sys::address_space;
 
@@ -26,13 +25,12 @@ pub use self::ring::{COPIED_BYTES, StackCopy};
 use self::tick_thread::TickThread;
 pub use self::watched::WatchedThread;
 use self::watched::{ByTid, Origin};
-use crate::arch::frames;
+use crate::arch::{Registers, frames};
 use crate::core::recorder::{self, PerProcess};
 use crate::core::{guard, os};
 use crate::hook::objects;
 use crate::sources::shared::code::memory::OwnMemory;
 use crate::sources::shared::code::modules;
-use crate::sources::shared::code::walker::Registers;
 
 /// All but [`Self::tick`] run on the tick thread, whose descriptors the program cannot see.
 pub trait Listener: Send + Sync {
@@ -187,12 +185,12 @@ pub fn hurry() {
 }
 
 /// Has the listener save what it holds, as before an exec.
-pub fn flush() {
+pub(super) fn flush() {
     own().inspect(|ticker| ticker.tick_thread.request(Round::Flush));
 }
 
 /// Copies that are not read yet may lie in a library that is gone, so this comes before the modules are refreshed.
-pub fn flush_if_unloaded() {
+pub(super) fn flush_if_unloaded() {
     static UNLOADS: AtomicU64 = AtomicU64::new(0);
     let mut has_unloaded = false;
     objects::find(|first| {
@@ -205,7 +203,7 @@ pub fn flush_if_unloaded() {
 }
 
 /// Has the listener save what it holds for the last time, before the process exits.
-pub fn finish() {
+pub(super) fn stop() {
     own().inspect(|ticker| ticker.tick_thread.request(Round::Last));
 }
 
@@ -214,7 +212,7 @@ pub fn has_thread() -> bool {
 }
 
 /// Runs `work` while the process has no tick thread.
-pub fn without_thread<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn without_thread<T>(work: impl FnOnce() -> T) -> T {
     let Some(ticker) = own() else { return work() };
     let running = guard::lock(&ticker.running);
     guard::run((), || ticker.tick_thread.stop());

@@ -10,9 +10,9 @@ use lanescope_sys::{address_space, perf};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::process::{Resource, getrlimit};
 
+use crate::arch::{Registers, frames};
 use crate::core::peek::PAGE_BYTES;
 use crate::sources::shared::code::memory::CopiedMemory;
-use crate::sources::shared::code::walker::Registers;
 
 pub const COPIED_BYTES: usize = 8 << 10;
 const DATA_BYTES: usize = 512 << 10;
@@ -101,10 +101,8 @@ impl Ring {
                 let word = |index: usize| usize::from_ne_bytes(record.as_chunks().0[index]);
                 let stack = &record[8 * WORDS_BEFORE_STACK..]
                     [..word(SAMPLE_BYTES / 8 - 1).min(COPIED_BYTES)];
-                let (registers, memory) = (
-                    [word(5), word(4), word(3)].into(),
-                    CopiedMemory::new(word(4), stack),
-                );
+                let registers = frames::registers_in_sample([3, 4, 5].map(word));
+                let memory = CopiedMemory::new(registers.stack, stack);
                 visit(StackCopy {
                     time: Nanos(word(1) as i64),
                     registers,

@@ -16,11 +16,11 @@ use memmap2::{MmapOptions, MmapRaw};
 use lanescope_format::loss::LossCode;
 
 use super::{Tick, Ticker, WatchedThread};
-use crate::arch::frames::{self, system_call};
+use crate::arch::{self, frames, system_call};
 use crate::core::guard;
 use crate::core::peek::PAGE_BYTES;
 use crate::sources::shared::code::memory::OwnMemory;
-use crate::sources::shared::code::walker::{Registers, SIGNAL_RETURN};
+use crate::sources::shared::code::walker::SIGNAL_RETURN;
 
 pub const SIGNAL: c_int = 33;
 /// `POLL_IN`.
@@ -116,7 +116,7 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mu
                 is_from_perf: code == FROM_PERF_EVENT,
                 context: context.cast(),
             };
-            frames::call_on_stack(
+            arch::call_on_stack(
                 stacks.0.as_ptr().addr() + stacks.0.len(),
                 deliver,
                 &delivery,
@@ -144,10 +144,9 @@ extern "C" fn deliver(
             false => thread.account.timer_tick(thread.tid),
         };
         (cpu_ns > 0 && thread.ending().is_none()).then_some(())?;
-        // SAFETY: the offsets are within the context.
-        let saved = frames::SAVED_REGISTERS
-            .map(|at| unsafe { context.byte_add(at).cast::<usize>().read() });
-        let registers = Registers::from(saved);
+        // SAFETY: each address is that of a register within the context.
+        let read = |address| Some(unsafe { (address as *const usize).read() });
+        let registers = frames::registers_in_context(context.expose_provenance(), read)?;
         let memory = OwnMemory::new(thread.stack.clone(), registers.stack);
         ticker.listener.tick(Tick {
             thread,

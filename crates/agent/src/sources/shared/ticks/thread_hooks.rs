@@ -1,6 +1,5 @@
 //! Hears of each thread's start and end, by standing in front of `pthread_create`.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
@@ -10,22 +9,12 @@ use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 
 use super::watched::{Ending, Origin};
 use super::{Ticker, WatchedThread};
-use crate::core::{guard, peek, threads};
+use crate::core::{guard, peek, recorder, threads};
 use crate::hook::libraries::Library;
 
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 type Create =
     unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
-
-thread_local!(static STARTS_AGENT_THREAD: Cell<bool> = const { Cell::new(false) });
-
-/// The threads that `work` starts are the agent's.
-pub fn unwatched<T>(work: impl FnOnce() -> T) -> T {
-    STARTS_AGENT_THREAD.set(true);
-    let result = work();
-    STARTS_AGENT_THREAD.set(false);
-    result
-}
 
 #[derive(Clone, Copy)]
 struct Start {
@@ -52,8 +41,8 @@ unsafe extern "C" fn pthread_create(
     let Some(create) = *ORIGINAL.get_or_init(|| known) else {
         return libc::EAGAIN;
     };
-    if !STARTS_AGENT_THREAD.get() {
-        guard::run((), threads::leave_stack_ready);
+    if !threads::is_spawning() {
+        guard::run((), recorder::leave_stack_for_saver);
     }
     // SAFETY: the attributes are the program's own for this call.
     let new_start = |ticker| {
@@ -104,7 +93,7 @@ impl Start {
         stack_bytes: usize,
     ) -> *mut Self {
         ticker.starting.fetch_add(1, SeqCst);
-        let (origin, number) = if STARTS_AGENT_THREAD.get() {
+        let (origin, number) = if threads::is_spawning() {
             (Origin::Agent, 0)
         } else {
             ticker.count_in();

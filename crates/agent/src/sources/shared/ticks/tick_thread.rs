@@ -63,7 +63,7 @@ impl TickThread {
         self.is_running.store(false, SeqCst);
         self.wake();
         if lock(&self.thread).take().map(JoinHandle::join).is_some() {
-            threads::until_gone(self.tid.load(Relaxed));
+            threads::wait_until_gone(self.tid.load(Relaxed));
         }
     }
 
@@ -149,6 +149,9 @@ impl Worker {
                     .served
                     .store(if is_last { u32::MAX } else { request }, SeqCst);
                 wake(&tick_thread.served);
+                if is_last {
+                    entries.iter_mut().for_each(Arming::disarm);
+                }
                 if is_stopping || is_last {
                     return;
                 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use lanescope_sys::perf;
 
 use super::signal::SIGNAL;
-use crate::arch::frames::system_call;
+use crate::arch::system_call;
 
 /// From `fcntl.h`.
 const SET_SIGNAL: libc::c_int = 10;

@@ -3,6 +3,10 @@
 
 use std::collections::VecDeque;
 
+use lanescope_format::time::Nanos;
+
+use crate::core::clock;
+
 const MAX_SAMPLES: usize = 256;
 /// Over a shorter stretch the samples' jitter outweighs the drift, and the nominal rate is better.
 const MIN_STRETCH_NS: i64 = 500_000;
@@ -141,6 +145,28 @@ impl DeviceClock {
             [start_ns, self.last_end.ns]
         })
     }
+}
+
+/// A device's counter, and the time on the monotonic clock at which it was read. `read` gives the driver's stamp of
+/// the host, and the counter.
+pub fn sample_clock(read: impl Fn() -> Option<(u64, u64)>) -> Option<(u64, i64)> {
+    let attempt = |_| {
+        let before = Nanos::raw().0;
+        let (host, reading) = read()?;
+        let call = before..=Nanos::raw().0;
+        // The host's stamp should be on the raw clock, but the specification does not say so.
+        Some(match host as i64 {
+            host if call.contains(&host) => (0, reading, host),
+            _ => (call.end() - before, reading, before.midpoint(*call.end())),
+        })
+    };
+    let first = attempt(0)?;
+    let (_, reading, raw_ns) = if first.0 == 0 {
+        first
+    } else {
+        (0..3).filter_map(attempt).fold(first, Ord::min)
+    };
+    Some((reading, raw_ns + clock::monotonic_less_raw_ns()))
 }
 
 #[cfg(test)]

@@ -1,0 +1,151 @@
+//! A second stack for each of the program's threads, on which the agent does its heavier work.
+//!
+//! A hook may be entered on a tiny stack, in a signal handler, or with values in vector registers.
+//! On the side stack there is room to spare, signals are blocked, all registers have been saved, and
+//! the thread is [muted](Mute::InAgent). A thread gets one when it first needs it.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::mem::offset_of;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
+
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+
+use crate::arch;
+use crate::core::mute::Mute;
+use crate::core::{guard, thread_block, thread_exit, threads};
+
+const BYTES: usize = 512 << 10;
+const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const MAP_FLAGS: MapFlags = MapFlags::PRIVATE
+    .union(MapFlags::NORESERVE)
+    .union(MapFlags::STACK);
+/// The C library calls a thread's destructors at most this often, if they keep asking for it.
+const DESTRUCTOR_ROUNDS: u8 = 4;
+
+static FAILURES: AtomicU64 = AtomicU64::new(0);
+
+struct State {
+    /// The lowest address of the stack, or null if the thread has none.
+    base: Cell<*mut c_void>,
+    is_adopted: Cell<bool>,
+    destructor_rounds: Cell<u8>,
+}
+
+arch::side_stack::define_switch! {
+    bytes: BYTES,
+    protection: PROTECTION.bits(),
+    map_flags: MAP_FLAGS.bits() | libc::MAP_ANONYMOUS as u32,
+    base: thread_block::SIDE_STACK.offset + offset_of!(State, base),
+    muted: thread_block::MUTE.offset,
+    in_agent: Mute::InAgent as u8,
+    failures: FAILURES,
+}
+
+fn state() -> &'static State {
+    const { assert!(thread_block::SIDE_STACK.can_hold::<State>()) };
+    // SAFETY: this is the part's only use, zeros are valid in each field, and cells are not `Sync`.
+    unsafe { thread_block::SIDE_STACK.get() }
+}
+
+/// Whether the caller is running on its side stack.
+pub fn is_current() -> bool {
+    let local = 0_u8;
+    let base = state().base.get();
+    !base.is_null() && (&raw const local).addr().wrapping_sub(base.addr()) < BYTES
+}
+
+/// Runs `work` on the side stack, and returns whether it could. The caller must not be on that stack
+/// already, and `work` must begin with [`adopt`].
+pub fn run(mut work: impl FnMut()) -> bool {
+    /// # Safety
+    /// `work` must be the address of a `&mut dyn FnMut()` that nothing else is using.
+    unsafe extern "C" fn call(work: usize) -> bool {
+        // SAFETY: `run` passes the address of its own reference, and waits for this call.
+        guard::run((), unsafe { &mut *(work as *mut &mut dyn FnMut()) });
+        true
+    }
+    let mut work: &mut dyn FnMut() = &mut work;
+    // SAFETY: the switch is supported, and the argument is what `call` expects.
+    arch::side_stack::is_supported()
+        && unsafe { arch::side_stack::switch((&raw mut work).expose_provenance(), call) }
+}
+
+/// Runs optional `work` on the side stack. It is left undone if the agent is at work on this thread's
+/// own stack, if the thread is ending or is the agent's, or if there is no memory.
+pub fn try_run(mut work: impl FnMut()) {
+    if is_current() {
+        work();
+    } else if !Mute::InAgent.is_set() && !Mute::ForGood.is_set() && map() {
+        run(|| {
+            if adopt() {
+                work();
+            }
+        });
+    }
+}
+
+/// Makes sure that the thread has a side stack. The switch would map one too, but counts a failure.
+fn map() -> bool {
+    let base = &state().base;
+    if base.get().is_null() && arch::side_stack::is_supported() {
+        // SAFETY: only this thread reaches the cell. The mapping is new, and is undone only if a
+        // signal handler has stored another meanwhile.
+        unsafe {
+            let place = AtomicPtr::from_ptr(base.as_ptr());
+            if let Ok(stack) = mm::mmap_anonymous(null_mut(), BYTES, PROTECTION, MAP_FLAGS)
+                && place
+                    .compare_exchange(null_mut(), stack, Relaxed, Relaxed)
+                    .is_err()
+            {
+                let _ = mm::munmap(stack, BYTES);
+            }
+        }
+    }
+    !base.get().is_null()
+}
+
+/// Finishes setting up a side stack that the thread has just switched to. It returns false if the
+/// thread is the agent's or is ending, and so is not to be recorded.
+pub fn adopt() -> bool {
+    let state = state();
+    if !state.is_adopted.replace(true) {
+        // SAFETY: the lowest page of the side stack is far from use, and becomes its guard page.
+        let _ = unsafe { mm::mprotect(state.base.get(), 1, MprotectFlags::empty()) };
+        if threads::is_being_spawned() {
+            Mute::ForGood.set(true);
+        }
+        thread_exit::request_notice();
+    }
+    !Mute::ForGood.is_set()
+}
+
+/// Frees the side stack of a thread that is ending.
+///
+/// Destructors that run after ours may call hooked functions and so make a new one. This therefore
+/// asks to run in each round of destructors. After the last it mutes the thread, because the C library
+/// still calls `free` then, when nothing could be given back any more.
+pub(super) fn release() {
+    let state = state();
+    if !state.is_adopted.replace(false) && state.destructor_rounds.get() == 0 {
+        return;
+    }
+    state
+        .destructor_rounds
+        .set(state.destructor_rounds.get() + 1);
+    let base = state.base.take();
+    if !base.is_null() {
+        // SAFETY: the mapping is this thread's, and the thread is on its own stack.
+        let _ = unsafe { mm::munmap(base, BYTES) };
+    }
+    match state.destructor_rounds.get() {
+        DESTRUCTOR_ROUNDS.. => Mute::ForGood.set(true),
+        _ => thread_exit::request_notice(),
+    }
+}
+
+/// Returns how many switches have failed for want of memory since the last call.
+pub fn take_failures() -> u64 {
+    FAILURES.swap(0, Relaxed)
+}
