@@ -1,5 +1,7 @@
-//! What each thread owes. A thread pays on its ticks, and before it wakes another; so one that has been woken
-//! owes nothing for the time that it was blocked.
+//! The delay that each thread owes, and pays by sleeping.
+//!
+//! A thread pays on its ticks, and before it wakes another. So one that has been woken owes nothing
+//! for the time that it was blocked.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,15 +14,17 @@ use rustix::time::{ClockId, clock_gettime};
 use super::board;
 use crate::sources::ThreadState;
 
-/// Part of a [`ThreadState`]. It starts as zeros.
+/// One thread's delays. It starts as zeros.
 pub struct Account {
-    /// The delay that it has slept or been spared.
+    /// The delay that the thread has slept or been spared.
     settled: Cell<Delay>,
-    /// The CPU time that its samples stand for, and where the last one was.
+    /// The CPU time that the thread's samples stand for.
     sampled_ns: Cell<u64>,
+    /// Where the last sample was.
     location: Cell<LocationId>,
     is_paying: Cell<bool>,
-    /// For coz.h's macros, which have nowhere to keep it.
+    /// The delay that was due when the thread blocked, kept for coz.h's macros, which have nowhere
+    /// to keep it.
     blocked_at: Cell<Delay>,
 }
 
@@ -28,7 +32,8 @@ fn account() -> &'static Account {
     &ThreadState::current().delays
 }
 
-/// A debt from an earlier experiment counts for nothing.
+/// Returns what the thread has settled in the experiment that `due` belongs to. What it settled in
+/// an earlier one counts for nothing.
 fn settled_as_of(due: Delay) -> Delay {
     Some(account().settled.get())
         .filter(|settled| settled.at_start() == due.at_start())
@@ -43,7 +48,7 @@ pub fn begin_thread(settled: Delay) {
     account().settled.set(settled);
 }
 
-/// What it has run since its last sample counts as that one did.
+/// Counts the time since the thread's last sample, at that sample's location.
 pub fn end_thread() {
     if let Some(board) = board() {
         let used = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
@@ -52,16 +57,19 @@ pub fn end_thread() {
     }
 }
 
+/// Counts a sample, whose `location` is `None` if its code is not resolved yet. One in the selected
+/// code makes every other thread owe the time that it would have saved.
 pub fn count_sample(board: &Board, location: Option<LocationId>, cpu_ns: u64) {
     let account = account();
     account.sampled_ns.set(account.sampled_ns.get() + cpu_ns);
     account.location.set(location.unwrap_or_default());
     location
-        .map_or(&board.unresolved_ns, |it| {
-            &board.sampled_ns[usize::from(it.0)]
+        .map_or(&board.unresolved_ns, |location| {
+            &board.sampled_ns[usize::from(location.0)]
         })
         .fetch_add(cpu_ns, Relaxed);
-    let (due, (selected, speedup_percent)) = (board.delay(), board.experiment());
+    let due = board.delay();
+    let (selected, speedup_percent) = board.experiment();
     if location == Some(selected) {
         // Threads that run the selected code at once cancel each other's debts.
         account.settled.set(Delay(
@@ -72,7 +80,8 @@ pub fn count_sample(board: &Board, location: Option<LocationId>, cpu_ns: u64) {
     pay();
 }
 
-/// Uses no heap and leaves `errno` alone. What it oversleeps is to its credit.
+/// Sleeps for what the thread owes, and credits it with any oversleeping. This uses no heap and
+/// leaves `errno` alone.
 #[inline]
 pub fn pay() {
     let Some(due) = board().map(Board::delay) else {
@@ -80,10 +89,8 @@ pub fn pay() {
     };
     let account = account();
     if settled_as_of(due) < due && !account.is_paying.replace(true) {
-        let (start, owed) = (
-            Nanos::now(),
-            Duration::from_nanos(due.0 - settled_as_of(due).0),
-        );
+        let start = Nanos::now();
+        let owed = Duration::from_nanos(due.0 - settled_as_of(due).0);
         let _ = owed.try_into().map(|owed| rustix::thread::nanosleep(&owed));
         account.settled.set(Delay(
             settled_as_of(due).0 + (Nanos::now().0 - start.0) as u64,
@@ -92,13 +99,14 @@ pub fn pay() {
     }
 }
 
-/// Returns what [`after_waking`] needs.
+/// Pays, and returns what [`after_waking`] needs.
 pub fn before_blocking() -> Delay {
     pay();
     board().map(Board::delay).unwrap_or_default()
 }
 
-/// For a thread that another has woken, and not a timeout.
+/// Spares the thread the delays that fell due while it was blocked. This is only for a thread that
+/// another has woken, and not for a timeout.
 pub fn after_waking(blocked_at: Delay) {
     if let Some(due) = board().map(Board::delay) {
         let spared = due.0
@@ -112,7 +120,7 @@ pub fn after_waking(blocked_at: Delay) {
     }
 }
 
-/// For a wait that only another thread or process ends.
+/// Runs a wait that only another thread or process can end.
 pub fn while_blocked<T>(wait: impl FnOnce() -> T) -> T {
     let blocked_at = before_blocking();
     let result = wait();

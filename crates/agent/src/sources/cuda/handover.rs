@@ -1,5 +1,6 @@
-//! CUPTI serves one client. When the program starts a profiler of its own, such as `torch.profiler`, the
-//! agent sees its first call to CUPTI coming, finishes up and gives way, so that profiler works as ever.
+//! CUPTI serves one client. When the program starts a profiler of its own, such as
+//! `torch.profiler`, the agent sees its first call to CUPTI coming, finishes up and gives way, so
+//! that profiler works as ever.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -17,25 +18,28 @@ use crate::hook::objects::{self, Object};
 use crate::hook::tripwire;
 
 static WANTS_FINALIZING: AtomicBool = AtomicBool::new(false);
-/// Each thread that is finalizing CUPTI holds this for reading.
+/// Whether CUPTI has been finalized. Each thread that is finalizing it holds the lock for reading.
 static FINALIZED: RwLock<AtomicBool> = RwLock::new(AtomicBool::new(false));
 
-/// The agent's own exports are not enough. Some profilers, such as Proton and XLA's, look CUPTI's functions up in the
-/// library itself, perhaps before CUDA starts, and a CUPTI in `LD_PRELOAD` comes before the agent.
+/// Makes the agent give way when the program calls one of [`ENTRY_POINTS`] in this copy of CUPTI.
 ///
-/// Every copy is guarded, since Proton brings its own and the driver serves only one.
+/// The agent's own exports are not enough. Some profilers, such as Proton and XLA's, look CUPTI's
+/// functions up in the library itself, perhaps before CUDA starts, and a CUPTI in `LD_PRELOAD`
+/// comes before the agent. Every copy is guarded, since Proton brings its own and the driver serves
+/// only one.
 pub fn guard(cupti: &Object) {
     // SAFETY: these functions take only integers and pointers.
-    unsafe { tripwire::on_exports(cupti, TAKEOVERS.iter().copied(), |_| give_way()) };
+    unsafe { tripwire::on_exports(cupti, ENTRY_POINTS.iter().copied(), |_| give_way()) };
 }
 
-/// The function of this name in `library`, and never the agent's stand-in for it.
+/// Returns the function of this name in `library`, and never the agent's stand-in for it.
 pub fn unguarded(library: Library, name: &CStr) -> Option<*mut c_void> {
     library
         .address(name)
         .map(|address| tripwire::original_of(address.cast()).cast_mut().cast())
 }
 
+/// Leaves CUPTI to the program, first stopping the agent's own use of it if that has begun.
 fn give_way() {
     if !Holder::Nobody.passes_to(Holder::Program)
         && let Some(connection) = CONNECTION.get()
@@ -54,7 +58,8 @@ fn give_way() {
     }
 }
 
-/// Before CUDA 12.6, a CUPTI that starts again after being finalized can crash a program that uses graphs.
+/// Before CUDA 12.6, a CUPTI that starts again after being finalized can crash a program that uses
+/// graphs.
 fn can_be_finalized(connection: &Connection) -> bool {
     const VERSION_OF_CUDA_12_6: u32 = 24;
     let mut version = VERSION_OF_CUDA_12_6;
@@ -68,11 +73,12 @@ fn can_be_finalized(connection: &Connection) -> bool {
     version >= VERSION_OF_CUDA_12_6
 }
 
-/// Until CUPTI is finalized, it converts the device's times by readings of the agent's clock, and it refuses its
-/// second interface, the `_v2` functions, because the agent has used the first.
+/// Finalizes CUPTI, and returns whether that worked.
 ///
-/// Other threads may be launching, so that is safe only in a callback at the exit of a CUDA call. This makes such
-/// a call, and returns whether CUPTI was finalized.
+/// Until then CUPTI converts the device's times by readings of the agent's clock, and it refuses
+/// its second interface, the `_v2` functions, because the agent has used the first. Other threads
+/// may be launching, so finalizing is safe only in a callback at the exit of a CUDA call. This
+/// function makes such a call.
 fn finalize(connection: &Connection) -> bool {
     const HARMLESS_CALL: &CStr = c"cuCtxGetCurrent";
     let is_harmless_call = |id: &u32| {
@@ -100,8 +106,9 @@ fn finalize(connection: &Connection) -> bool {
         .get_mut()
 }
 
-/// Runs at the exit of each CUDA call that the agent listens to. Every thread that comes by while CUPTI is being
-/// finalized must join in, so that CUPTI can hold it back. Returns whether this one did.
+/// Runs at the exit of each CUDA call that the agent listens to. Every thread that comes by while
+/// CUPTI is being finalized must join in, so that CUPTI can hold it back. Returns whether this one
+/// did.
 #[inline]
 pub fn finalize_if_wanted() -> bool {
     #[cold]
@@ -119,7 +126,8 @@ pub fn finalize_if_wanted() -> bool {
     WANTS_FINALIZING.load(Relaxed) && join_in().is_some()
 }
 
-/// Python loads its extensions, and so their CUPTI, outside the global scope.
+/// Finds the CUPTI function that the program would have called without the agent. Python loads its
+/// extensions, and so their CUPTI, outside the global scope, so every loaded library is searched.
 fn original(name: &CStr) -> Option<*mut c_void> {
     let in_library = |library| unguarded(library, name);
     let agent = life_cycle::session().map(|session| &session.settings.agent);
@@ -138,9 +146,10 @@ fn original(name: &CStr) -> Option<*mut c_void> {
     })
 }
 
-type Interposer = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
+type EntryPoint = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
 
-/// Gives way, and returns the function that the program's call would have reached. `found` remembers that.
+/// Gives way, and returns the function that the program's call would have reached. `found`
+/// remembers that.
 fn give_way_and_find(name: &CStr, found: &AtomicPtr<c_void>) -> Option<*mut c_void> {
     give_way();
     if found.load(Relaxed).is_null() {
@@ -151,11 +160,14 @@ fn give_way_and_find(name: &CStr, found: &AtomicPtr<c_void>) -> Option<*mut c_vo
     Some(found.load(Relaxed))
 }
 
-/// The calls with which a client takes CUPTI over. None has more than four arguments, all in registers.
-macro_rules! takeovers {
+/// Exports a stand-in for each call with which a client takes CUPTI over. None has more than four
+/// arguments, all in registers.
+macro_rules! entry_points {
     ($($name:ident $symbol:literal)*) => {
-    const TAKEOVERS: &[&CStr] = &[$($symbol),*];
+    const ENTRY_POINTS: &[&CStr] = &[$($symbol),*];
     $(
+        /// # Safety
+        /// The arguments must be valid for CUPTI's function of this name.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
             static FOUND: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
@@ -163,13 +175,14 @@ macro_rules! takeovers {
                 return NOT_INITIALIZED;
             };
             // SAFETY: the program's own call, passed on.
-            unsafe { std::mem::transmute::<*mut c_void, Interposer>(address)(a, b, c, d) }
+            unsafe { std::mem::transmute::<*mut c_void, EntryPoint>(address)(a, b, c, d) }
         }
     )*};
 }
 
-// XLA's profiler reads the clock before anything else, and while the agent has CUPTI that is the agent's clock.
-takeovers! {
+// XLA's profiler reads the clock before anything else, and while the agent has CUPTI that is the
+// agent's clock.
+entry_points! {
     cuptiSubscribe c"cuptiSubscribe"
     cuptiSubscribe_v2 c"cuptiSubscribe_v2"
     cuptiActivityEnable c"cuptiActivityEnable"

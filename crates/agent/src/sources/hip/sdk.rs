@@ -24,25 +24,29 @@ use crate::sources::shared::collector::Collector;
 pub const LIBRARY: &str = "librocprofiler-sdk.so";
 const BUFFER_BYTES: usize = 1 << 20;
 const MAX_KERNELS: usize = 1 << 20;
-/// The external correlation of work from a pause. Any other is its stream's number and 1, or 0 with no stream.
+/// The external correlation of work from a pause. Any other is its stream's number plus 1, or 0
+/// with no stream.
 const HIDDEN: u64 = u64::MAX;
 
-/// Its node, and its product name.
-type Gpu = (u32, Box<[u8]>);
+struct Gpu {
+    /// The GPU's node in the driver's topology.
+    node: u32,
+    product: Box<[u8]>,
+}
 
 struct Kernel {
     name: Box<[u8]>,
     registers: u32,
-    /// A library has thousands of kernels that never run, so each is defined when it does.
+    /// The site, once the kernel has run. A library has thousands of kernels that never do.
     site: Option<SiteId>,
 }
 
 static SDK: OnceLock<Sdk> = OnceLock::new();
 static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
 static KNOWS_STREAMS: AtomicBool = AtomicBool::new(false);
-/// This process, or the one that it was forked from, has given the GPU work.
+/// Whether this process, or the one that it was forked from, has given the GPU work.
 static HAS_USED_GPU: AtomicBool = AtomicBool::new(false);
-/// Set if device work is recorded.
+/// The SDK's buffer, which is set if device work is recorded.
 static BUFFER: OnceLock<Id> = OnceLock::new();
 static FUNCTIONS: Functions = Functions::new();
 static KERNELS: LazyLock<Mutex<FxHashMap<Id, Kernel>>> = LazyLock::new(Mutex::default);
@@ -54,7 +58,8 @@ pub fn is_active() -> bool {
     IS_ACTIVE.load(Relaxed)
 }
 
-/// Before version 1.0 the structures differ, and the runtime's own callback serves.
+/// The agent's `rocprofiler_configure`. It declines an SDK before version 1.0, whose structures
+/// differ, and the runtime's own callback then serves.
 ///
 /// # Safety
 /// `client` must be writable, as the SDK's is.
@@ -73,14 +78,15 @@ pub unsafe extern "C" fn configure(
     if version / 10_000 != 1 || startup::runtime_began_without_sdk() {
         return null();
     }
-    // When asked for streams, 1.0 throws an exception into a program that uses a per-thread or legacy one.
+    // When asked for streams, 1.0 throws an exception into a program that uses a per-thread or
+    // legacy one.
     KNOWS_STREAMS.store(version >= 10_100, Relaxed);
     // SAFETY: the SDK passes a client, whose name the tool sets.
     unsafe { (*client).name = c"lanescope".as_ptr() };
     &TOOL
 }
 
-unsafe extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
+extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
     guard::run(-1, || {
         let Err(cause) = start() else { return 0 };
         recorder::report_loss(
@@ -97,10 +103,11 @@ unsafe extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> c_int {
 pub static COLLECTOR: Collector = Collector::new();
 static IS_COLLECTING: PerProcess<AtomicBool> = PerProcess::new();
 
-unsafe extern "C" fn finalize(_: *mut c_void) {
+extern "C" fn finalize(_: *mut c_void) {
     guard::run((), || {
         COLLECTOR.stop();
-        // The SDK has only now drained its queues, after the collector's last pass, and flushes nothing itself.
+        // The SDK has only now drained its queues, after the collector's last pass, and flushes
+        // nothing itself.
         if let Some((sdk, buffer)) = SDK
             .get()
             .zip(BUFFER.get())
@@ -123,7 +130,8 @@ fn start() -> Result<(), String> {
             Err(format!("failed with status {status}"))
         }
     };
-    let (mut context, mut buffer) = (0, 0);
+    let mut context = 0;
+    let mut buffer = 0;
     let has_ops = super::options().is_some_and(|options| options.timing != Timing::Off);
     // SAFETY: each callback has the SDK's signature, and no operations means all of them.
     unsafe {
@@ -192,19 +200,21 @@ fn start() -> Result<(), String> {
     Ok(())
 }
 
-/// Comes with each image's first call, since a parent may start the SDK and leave the work to forked children.
+/// Records the GPUs' names at each process's first call, since a parent may start the SDK and leave
+/// the work to forked children.
 fn name_devices() {
     static HAS_NAMED: PerProcess<AtomicBool> = PerProcess::new();
     if !HAS_NAMED.get().load(Relaxed) && !HAS_NAMED.get().swap(true, Relaxed) {
         GPUS.get()
             .into_iter()
             .flatten()
-            .for_each(|(_, (node, product))| super::name_device(*node, product));
+            .for_each(|(_, gpu)| super::name_device(gpu.node, &gpu.product));
     }
 }
 
-/// Comes with the first work for the GPU. A child that is forked after that must leave the buffer alone: it holds
-/// the parent's records, and the fork may have come in the middle of a flush.
+/// Starts collecting records, at the first work for the GPU. A child that is forked after that must
+/// leave the buffer alone: it holds the parent's records, and the fork may have come in the middle
+/// of a flush.
 fn start_collecting() {
     if !HAS_USED_GPU.load(Relaxed)
         && !HAS_USED_GPU.swap(true, Relaxed)
@@ -220,7 +230,7 @@ fn start_collecting() {
 /// # Safety
 /// `text` must be null or a C string.
 unsafe fn bytes_of<'a>(text: *const c_char) -> &'a [u8] {
-    // SAFETY: the caller's promise.
+    // SAFETY: `text` is a C string.
     if text.is_null() {
         &[]
     } else {
@@ -228,6 +238,10 @@ unsafe fn bytes_of<'a>(text: *const c_char) -> &'a [u8] {
     }
 }
 
+/// Notes the GPUs among the SDK's agents.
+///
+/// # Safety
+/// `agents` must point to `count` pointers to agents.
 unsafe extern "C" fn on_agents(
     _: u32,
     agents: *const *const Agent,
@@ -240,13 +254,25 @@ unsafe extern "C" fn on_agents(
             .map(|index| &**agents.add(index))
             .filter(|agent| agent.kind == GPU_AGENT);
         let _ = GPUS.set(
-            gpus.map(|gpu| (gpu.id, (gpu.node, bytes_of(gpu.product).into())))
-                .collect(),
+            gpus.map(|gpu| {
+                (
+                    gpu.id,
+                    Gpu {
+                        node: gpu.node,
+                        product: bytes_of(gpu.product).into(),
+                    },
+                )
+            })
+            .collect(),
         );
     });
     SUCCESS
 }
 
+/// Records the entry to a call, or its exit.
+///
+/// # Safety
+/// Only the SDK may call this, with an event of a HIP call and the tool's word for it.
 unsafe extern "C" fn on_call(event: Event, memo: *mut u64, _: *mut c_void) {
     // SAFETY: the memo is the tool's own word for this call, and the data begins with its size.
     guard::run(None, || unsafe {
@@ -280,6 +306,10 @@ unsafe extern "C" fn on_call(event: Event, memo: *mut u64, _: *mut c_void) {
     });
 }
 
+/// Notes a kernel's name as its code is loaded.
+///
+/// # Safety
+/// Only the SDK may call this, with an event of a code object.
 unsafe extern "C" fn on_code_object(event: Event, _: *mut u64, _: *mut c_void) {
     // SAFETY: the operation says what the data is.
     guard::run((), || unsafe {
@@ -304,6 +334,10 @@ unsafe extern "C" fn on_code_object(event: Event, _: *mut u64, _: *mut c_void) {
     });
 }
 
+/// Notes the stream of the call that this thread is in.
+///
+/// # Safety
+/// Only the SDK may call this, with an event of a stream.
 unsafe extern "C" fn on_stream(event: Event, _: *mut u64, _: *mut c_void) {
     if event.operation == SET_STREAM_OPERATION {
         // SAFETY: the operation says what the data is.
@@ -314,7 +348,10 @@ unsafe extern "C" fn on_stream(event: Event, _: *mut u64, _: *mut c_void) {
     }
 }
 
-/// Runs on the launching thread.
+/// Gives new work its external correlation. This runs on the launching thread.
+///
+/// # Safety
+/// `external` must be writable.
 unsafe extern "C" fn on_request(
     _: u64,
     _: Id,
@@ -337,6 +374,10 @@ unsafe extern "C" fn on_request(
     0
 }
 
+/// Records a buffer of finished ops and allocations.
+///
+/// # Safety
+/// `headers` must point to `count` pointers to the SDK's headers.
 unsafe extern "C" fn on_records(
     _: Id,
     _: Id,
@@ -345,7 +386,10 @@ unsafe extern "C" fn on_records(
     _: *mut c_void,
     dropped: u64,
 ) {
-    /// A record that is shorter than expected is not read.
+    /// Returns the header's record, unless it is shorter than expected.
+    ///
+    /// # Safety
+    /// `T` must be the type for the header's kind.
     unsafe fn whole<T>(header: &Header) -> Option<&T> {
         // SAFETY: every record begins with its size.
         unsafe {
@@ -359,7 +403,7 @@ unsafe extern "C" fn on_records(
     guard::run((), || unsafe {
         let headers = (0..count)
             .map(|index| &**headers.add(index))
-            .filter(|it| it.category == TRACING_CATEGORY);
+            .filter(|header| header.category == TRACING_CATEGORY);
         let unread = headers.filter(|header| {
             match header.kind {
                 DISPATCH => whole(header).and_then(record_dispatch),
@@ -383,13 +427,15 @@ unsafe extern "C" fn on_records(
 }
 
 fn node_of(agent: Id) -> Option<u32> {
-    GPUS.get()?.get(&agent).map(|(node, _)| *node)
+    GPUS.get()?.get(&agent).map(|gpu| gpu.node)
 }
 
 fn correlation(id: u64) -> Option<Correlation> {
     (id > 0).then(|| IDS.at(id))
 }
 
+/// Records an op, unless a pause hid its launch. `queue` stands in for its stream where that is
+/// unknown.
 fn record_op(
     start: &OpStart,
     node: u32,
@@ -397,10 +443,8 @@ fn record_op(
     work: impl FnOnce() -> Option<Work>,
 ) -> Option<()> {
     if start.external != HIDDEN {
-        let (stream, correlation) = (
-            start.external.checked_sub(1).unwrap_or(queue),
-            correlation(start.correlation),
-        );
+        let stream = start.external.checked_sub(1).unwrap_or(queue);
+        let correlation = correlation(start.correlation);
         Finished {
             node,
             stream,
@@ -445,7 +489,8 @@ fn record_dispatch(dispatch: &Dispatch) -> Option<()> {
 }
 
 fn record_copy(copy: &Copy) -> Option<()> {
-    let (source, destination) = (node_of(copy.source), node_of(copy.destination));
+    let source = node_of(copy.source);
+    let destination = node_of(copy.destination);
     let by_agents = || match (source, destination) {
         (Some(source), Some(destination)) if source != destination => Ends {
             from: Memory::Device,
@@ -459,7 +504,7 @@ fn record_copy(copy: &Copy) -> Option<()> {
     };
     let Ends { from, to } =
         Ends::of_call(correlation(copy.start.correlation)).unwrap_or_else(by_agents);
-    let any_gpu = || GPUS.get()?.values().map(|(node, _)| *node).min();
+    let any_gpu = || GPUS.get()?.values().map(|gpu| gpu.node).min();
     record_op(
         &copy.start,
         source.or(destination).or_else(any_gpu)?,
@@ -476,7 +521,7 @@ fn record_copy(copy: &Copy) -> Option<()> {
 
 fn record_allocation(allocation: &Allocation) {
     const FREES: [u32; 2] = [3, 4];
-    // One that failed has a record too, with no address.
+    // An allocation that failed has a record too, with no address.
     if allocation.external != HIDDEN && allocation.address != 0 {
         let [start, end] = allocation.times_ns.map(super::monotonic);
         recorder::write_shared_record(Record::Allocation(record::Allocation {

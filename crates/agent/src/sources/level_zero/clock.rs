@@ -1,5 +1,6 @@
-//! Puts a device's timestamps on the host's clock. Both of its counters wrap, and its rate drifts, so the two
-//! clocks are read together now and then, and times are interpolated between those samples.
+//! Puts a device's timestamps on the host's clock. Both of its counters wrap, and its rate drifts,
+//! so the two clocks are read together now and then, and times are interpolated between those
+//! samples.
 
 use std::collections::VecDeque;
 
@@ -8,8 +9,10 @@ use lanescope_format::time::Nanos;
 use crate::core::clock;
 
 const MAX_SAMPLES: usize = 256;
-/// Over a shorter stretch the samples' jitter outweighs the drift, and the nominal rate is better.
+/// The shortest stretch over which the rate is measured. Over a shorter one the samples' jitter
+/// outweighs the drift, and the nominal rate is better.
 const MIN_STRETCH_NS: i64 = 500_000;
+/// The longest that a sample is relied on before another is taken.
 const MAX_AGE_NS: i64 = 50_000_000;
 /// How far after the present a stamp may seem to lie.
 const MAX_AHEAD_NS: f64 = 10e6;
@@ -24,23 +27,26 @@ struct Sample {
     ns: i64,
 }
 
+/// The mapping from one device's counter to the host's monotonic clock.
 pub struct DeviceClock {
+    /// The valid bits of the global counter.
     global_bits: u32,
+    /// The valid bits of a kernel's stamps, which may be fewer.
     kernel_bits: u32,
     ns_per_tick: f64,
-    /// Rising in both units, and never empty.
+    /// The samples, which rise in both units. There is always at least one.
     samples: VecDeque<Sample>,
     /// The latest end that was given out.
     last_end: Sample,
 }
 
-/// The value that is nearest to 0 among those with the same low `bits`.
+/// Returns the value that is nearest to 0 among those with the same low `bits`.
 fn signed(value: i64, bits: u32) -> i64 {
     value << (64 - bits) >> (64 - bits)
 }
 
 impl DeviceClock {
-    /// The first sample is the global counter's `reading` at `ns`.
+    /// Makes a clock whose first sample is the global counter's `reading` at `ns`.
     pub fn new(hertz: f64, global_bits: u32, kernel_bits: u32, reading: u64, ns: i64) -> Self {
         let sane = |bits| if (1..62).contains(&bits) { bits } else { 62 };
         let global_bits = sane(global_bits);
@@ -57,7 +63,7 @@ impl DeviceClock {
         }
     }
 
-    /// How long a kernel's stamps take to come round.
+    /// Returns how long a kernel's stamps take to wrap around.
     pub fn wrap_ns(&self) -> f64 {
         (1_u64 << self.kernel_bits) as f64 * self.ns_per_tick
     }
@@ -66,7 +72,7 @@ impl DeviceClock {
         self.samples[self.samples.len() - 1]
     }
 
-    /// The rate is trusted for half as long as it has been measured.
+    /// Whether a new sample is due. The rate is trusted for half as long as it has been measured.
     pub fn needs_sample(&self, now_ns: i64) -> bool {
         let latest_ns = self.latest().ns;
         now_ns - latest_ns
@@ -113,8 +119,8 @@ impl DeviceClock {
             .saturating_add((ticks.0.saturating_sub(from.ticks.0) as f64 * ns_per_tick) as i64)
     }
 
-    /// The times of an op that has ended by `now_ns`, and less than one wrap before. `None` if they fail
-    /// `is_plausible`.
+    /// Converts the stamps of an op that has ended by `now_ns`, and less than one wrap before.
+    /// Returns `None` if its start fails `is_plausible`.
     pub fn place(
         &mut self,
         [start, end]: [u64; 2],
@@ -132,7 +138,8 @@ impl DeviceClock {
                 .0
                 .saturating_sub(end.wrapping_sub(start) as i64 & mask),
         );
-        let (mut start_ns, end_ns) = (self.ns_at(start_ticks), self.ns_at(end_ticks));
+        let mut start_ns = self.ns_at(start_ticks);
+        let end_ns = self.ns_at(end_ticks);
         // A new sample moves times by a hair, which must not make neighbours overlap.
         if start_ticks >= self.last_end.ticks {
             start_ns = start_ns.max(self.last_end.ns);
@@ -176,7 +183,8 @@ mod tests {
     #[test]
     fn times_hold_across_wraps_of_both_counters_and_with_drift() {
         let ticks = |ns: i64| (ns as f64 * 0.012 * 1.0005) as u64 + 123_456_789;
-        let (global, kernel) = (|ns| ticks(ns) % (1 << 24), |ns| ticks(ns) % (1 << 21));
+        let global = |ns| ticks(ns) % (1 << 24);
+        let kernel = |ns| ticks(ns) % (1 << 21);
         let mut clock = DeviceClock::new(12e6, 24, 21, global(0), 0);
         for step in 1..2000 {
             let now_ns = step * step * 3000;

@@ -18,7 +18,7 @@ macro_rules! wrap_tables {
     ($($getter:ident { $($since:literal $name:ident $parameters:tt -> $result:ty;)* })*) => {
         $($(wrap!($name $parameters -> $result);)*)*
 
-        /// The state and the wrapper of the function of this name.
+        /// Returns the state and the wrapper of the function of this name.
         pub fn function(name: &[u8]) -> Option<(&'static Function, *const ())> {
             match str::from_utf8(name).ok()? {
                 $($(stringify!($name) => Some((&$name::FUNCTION, $name::wrapper as *const ())),)*)*
@@ -34,7 +34,7 @@ macro_rules! wrap_extensions {
     ($($name:ident $parameters:tt;)*) => {
         $(wrap!($name $parameters -> ze_result_t);)*
 
-        /// Like [`function`], for the functions that are in no table.
+        /// Returns the state and the wrapper of a function that is in no table.
         pub fn extension(name: &[u8]) -> Option<(&'static Function, *const ())> {
             match str::from_utf8(name).ok()? {
                 $(stringify!($name) => Some((&$name::FUNCTION, $name::wrapper as *const ())),)*
@@ -44,8 +44,8 @@ macro_rules! wrap_extensions {
     };
 }
 
-// Intel's extensions, by which SYCL makes its events and graphs. The descriptor of a counter-based event has the
-// layout and the flags of the standard one that followed it.
+// Intel's extensions, by which SYCL makes its events and graphs. The descriptor of a counter-based
+// event has the layout and the flags of the standard one that followed it.
 wrap_extensions! {
     zexCounterBasedEventCreate2(
         hContext: ze_context_handle_t,

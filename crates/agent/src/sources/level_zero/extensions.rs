@@ -1,5 +1,5 @@
-//! Functions that pass through none of the tables that the agent wraps: those that the program looks up by name,
-//! and those that are newer than the agent.
+//! Functions that pass through none of the tables that the agent wraps: those that the program
+//! looks up by name, and those that are newer than the agent.
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -25,7 +25,8 @@ fn gives_work(name: &str) -> bool {
         .is_some_and(|(_, command)| words.iter().any(|word| command.contains(word)))
 }
 
-/// Replaces the address that the driver has just given the program, by a wrapper or else by a tripwire.
+/// Replaces the address that the driver has just given the program, by a wrapper or else by a
+/// tripwire.
 pub fn on_lookup(
     owner: ze_driver_handle_t,
     name: *const c_char,
@@ -34,10 +35,12 @@ pub fn on_lookup(
     let name = str::from_utf8(peek::text(name, 200)?).ok()?;
     let found = peek::value(address).filter(|found| !found.is_null())?;
     if name.starts_with("zeCommandListBegin") {
-        // The agent must be able to ask whether a list is capturing, even if the program never does.
+        // The agent must be able to ask whether a list is capturing, even if the program never
+        // does.
         look_up(owner, c"zeCommandListIsGraphCaptureEnabledExp");
     }
-    // SAFETY: an append takes only integers and pointers, and the driver has just written to `address`.
+    // SAFETY: an append takes only integers and pointers, and the driver has just written to
+    // `address`.
     unsafe {
         let counted = || {
             gives_work(name)
@@ -48,6 +51,7 @@ pub fn on_lookup(
     Some(())
 }
 
+/// Asks the driver for an extension function, so that the agent can call it.
 fn look_up(owner: ze_driver_handle_t, name: &CStr) {
     let mut found = std::ptr::null_mut();
     if ze!(zeDriverGetExtensionFunctionAddress(
@@ -60,8 +64,8 @@ fn look_up(owner: ze_driver_handle_t, name: &CStr) {
     }
 }
 
-/// A wrapper can lead to one function only. So this is `None` if it already leads to another that is still loaded,
-/// such as a second driver's.
+/// Returns the wrapper for the function at `found`. A wrapper can lead to one function only, so
+/// this is `None` if it already leads to another that is still loaded, such as a second driver's.
 fn wrap(name: &str, found: *mut c_void) -> Option<*const ()> {
     let (function, wrapper) =
         driver::function(name.as_bytes()).or_else(|| driver::extension(name.as_bytes()))?;
@@ -78,7 +82,7 @@ fn wrap(name: &str, found: *mut c_void) -> Option<*const ()> {
     Some(function.stand_in(found.addr(), wrapper.addr(), is_work(name), options) as *const ())
 }
 
-/// Counts the calls of those of a loader's appends that are newer than the agent.
+/// Counts the calls of the loader's appends that are newer than the agent.
 pub fn watch_newer_functions(loader: &Object) {
     let is_newer_append = |symbol: &&CStr| {
         symbol

@@ -7,7 +7,7 @@ use lanescope_level_zero::*;
 
 use super::commands::Waits;
 use super::driver::{self, ze};
-use super::timing::{self, Amount, End, Kind, NewList, Request, Tracker};
+use super::timing::{self, Amount, End, EventKind, NewList, Request, Tracker};
 use super::{extensions, tools};
 use crate::core::{guard, peek};
 use crate::sources::shared::api::{self, Role, ops};
@@ -30,7 +30,8 @@ macro_rules! watch {
     }};
 }
 
-/// Hooks a function whose first parameter is a list, and whose last three are its event and its waits.
+/// Hooks a function whose first parameter is a list, and whose last three are its event and its
+/// waits.
 macro_rules! appends {
     ($($name:ident($($parameter:ident),*) => $request:expr;)*) => {$(
         driver::$name::set_hook(Role::Append, |list, $($parameter,)* signal, count, waits| {
@@ -41,7 +42,7 @@ macro_rules! appends {
     )*};
 }
 
-/// The same, for a function that gives no op.
+/// Hooks a function that has the same parameters as those of `appends!`, but gives no op.
 macro_rules! signals {
     ($($name:ident($($parameter:ident),*);)*) => {$(
         driver::$name::set_hook(Role::Chatter, |list, $($parameter,)* signal, count, waits| {
@@ -51,7 +52,8 @@ macro_rules! signals {
     )*};
 }
 
-/// Hooks functions that replay a graph. A replay inside a capture only adds to that capture's graph.
+/// Hooks functions that replay a graph. A replay inside a capture only adds to that capture's
+/// graph.
 macro_rules! replays {
     ($($name:ident),*) => {$(
         driver::$name::set_hook(Role::Chatter, |list, graph, next, signal, count, waits| {
@@ -65,6 +67,7 @@ macro_rules! replays {
     )*};
 }
 
+/// Sets the hooks that the options need.
 pub fn install(options: Options) {
     watch_drivers();
     if options.timing != Timing::Off {
@@ -82,7 +85,7 @@ pub fn install(options: Options) {
     }
 }
 
-/// What the driver has just read or written.
+/// Reads a value that the driver has just read or written.
 fn read<T: Copy + Default>(pointer: *const T) -> T {
     peek::value(pointer).unwrap_or_default()
 }
@@ -126,9 +129,9 @@ fn watch_objects() {
 
         zeEventCreate(pool, descriptor, event) after |tracker| tracker.add_pooled_event(read(event), pool);
         zeEventCounterBasedCreate(context, device, descriptor, event)
-            after |tracker| tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags));
+            after |tracker| tracker.add_event(read(event), context, EventKind::of_counter_based(read(descriptor).flags));
         zexCounterBasedEventCreate2(context, device, descriptor, event)
-            after |tracker| tracker.add_event(read(event), context, Kind::of_counter_based(read(descriptor).flags));
+            after |tracker| tracker.add_event(read(event), context, EventKind::of_counter_based(read(descriptor).flags));
         zeEventHostReset(event) before |tracker| tracker.save_event(event);
         zeEventHostSignal(event) before |tracker| tracker.note_host_signal(event);
         zeEventDestroy(event) before |tracker| tracker.remove_event(event);
@@ -153,7 +156,8 @@ fn watch_objects() {
         zeFenceHostSynchronize(fence, timeout) after |tracker| tracker.collect_fronts();
         zeDeviceSynchronize(device) after |tracker| tracker.collect_fronts();
     }
-    // Forgotten first, as another thread may be given the same handle at once. Its events are kept until after.
+    // The list is forgotten first, as another thread may be given the same handle at once. Its
+    // events are kept until the driver has destroyed it.
     driver::zeCommandListDestroy::set_hook(Role::Chatter, |list| {
         let ticket = timing::with(|tracker| tracker.retire_list(list)).unwrap_or_default();
         let status = ze!(zeCommandListDestroy(list));
@@ -162,6 +166,7 @@ fn watch_objects() {
     });
 }
 
+/// Adds timestamps to the program's event pools where that is harmless, and hides that from it.
 fn hook_event_pools() {
     driver::zeEventPoolCreate::set_hook(
         Role::Chatter,
@@ -174,9 +179,11 @@ fn hook_event_pools() {
                 status
             };
             let (asked, kind, with_stamps) = timing::with(|tracker| {
-                let (asked, has_clock) = (read(descriptor), tracker.devices.may_have_a_clock());
-                let kind = Kind::of_pool(&asked);
-                // With no clock the stamps would be useless, and on such a driver their events never signal.
+                let asked = read(descriptor);
+                let has_clock = tracker.devices.may_have_a_clock();
+                let kind = EventKind::of_pool(&asked);
+                // With no clock the stamps would be useless, and on such a driver their events
+                // never signal.
                 (
                     asked,
                     Some(kind),
@@ -230,7 +237,8 @@ fn hook_appends() {
             grid: [groups.groupCountX, groups.groupCountY, groups.groupCountZ],
             block: Some([size.groupSizeX, size.groupSizeY, size.groupSizeZ]),
         };
-        // The device reads these counts when it gets there. Several kernels share one event, and so one op.
+        // The device reads these counts when it gets there. Several kernels share one event, and so
+        // one op.
         zeCommandListAppendLaunchKernelIndirect(kernel, groups) => launch(kernel, null());
         zeCommandListAppendLaunchMultipleKernelsIndirect(most, kernels, number, groups) =>
             launch(read(kernels), null());
@@ -279,6 +287,7 @@ fn hook_appends() {
     replays!(zeCommandListAppendGraphExt, zeCommandListAppendGraphExp);
 }
 
+/// Saves an event's stamps ahead of a command that is no op, but will reset or signal it.
 fn before_change(
     list: ze_command_list_handle_t,
     event: ze_event_handle_t,
@@ -291,6 +300,8 @@ fn before_change(
     }
 }
 
+/// Makes the program's append, with whatever the agent needs around it to time and count the
+/// command. `call` makes the append with a given event to signal.
 fn append(
     list: ze_command_list_handle_t,
     signal: ze_event_handle_t,
@@ -328,7 +339,8 @@ fn append(
         return plan.after(list, signal);
     }
     timing::with(|tracker| tracker.cancel_op(list, &plan));
-    // In case it was our event that the driver refused. Other failures may come after the command has run.
+    // It may have been the agent's event that the driver refused, so try again with the program's.
+    // Other failures may come after the command has run, and are not retried.
     let refusals = [
         ZE_RESULT_ERROR_INVALID_ARGUMENT,
         ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT,
@@ -340,13 +352,14 @@ fn append(
         });
     }
     guard::run((), || match status {
-        ZE_RESULT_SUCCESS => ops::lose(current.correlation, timing::NO_SUPPLIES),
+        ZE_RESULT_SUCCESS => ops::lose(current.correlation, timing::NO_RESOURCES),
         _ => current.void(),
     });
     status
 }
 
-/// Hooks a function whose first parameters are a queue or an immediate list, and the lists to run on it.
+/// Hooks a function whose first parameters are a queue or an immediate list, and the lists to run
+/// on it.
 macro_rules! submits {
     ($($name:ident($($parameter:ident),*) $(signals $event:ident)?;)*) => {$(
         driver::$name::set_hook(Role::Submit, |stream, count, lists, $($parameter),*| {
@@ -366,6 +379,7 @@ fn hook_submissions() {
     }
 }
 
+/// Makes the program's submission of regular lists, with any prologues that save earlier stamps.
 fn submit(
     stream: usize,
     count: u32,

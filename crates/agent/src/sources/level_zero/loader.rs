@@ -1,9 +1,11 @@
-//! Gets the agent into the loader's tables, in the place that the loader keeps for its validation layer.
+//! Gets the agent into the loader's tables, in the place that the loader keeps for its validation
+//! layer.
 //!
-//! The loader's own imports of `getenv`, `dlopen`, `dlsym` and `dlclose` are redirected, so that it finds the
-//! layer switched on and the agent behind its name. That needs no variable and no second library, works under
-//! `ZEL_LIBRARY_PATH`, and lets tables pass that are newer than ours. Where the user has switched the real layer
-//! on, it is loaded as ever, and the wrappers go in front of it.
+//! The loader's own imports of `getenv`, `dlopen`, `dlsym` and `dlclose` are redirected, so that it
+//! finds the layer switched on and the agent behind its name. That needs no variable and no second
+//! library, works under `ZEL_LIBRARY_PATH`, and lets tables pass that are newer than ours. Where
+//! the user has switched the real layer on, it is loaded as ever, and the wrappers go in front of
+//! it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Once;
@@ -40,12 +42,14 @@ static STAND_IN: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 /// Whether the loader has had a table wrapped.
 static HAS_TABLES: AtomicBool = AtomicBool::new(false);
 
+/// Hooks a newly loaded loader, and watches any Level Zero library for work that bypasses it.
 pub fn enter_library(library: &Object) {
     if library.has_name(LOADER) {
         enter_loader(library);
     }
     if tracing_session().is_some() {
-        // Programs that only look for devices make no list, and lose nothing if the agent did not get in.
+        // Programs that only look for devices make no list, and lose nothing if the agent did not
+        // get in.
         let list_makers = [c"zeCommandListCreate", c"zeCommandListCreateImmediate"];
         // SAFETY: both functions take only pointers.
         unsafe { tripwire::on_exports(library, list_makers, |_| report_if_untraced()) };
@@ -65,8 +69,13 @@ fn enter_loader(loader: &Object) {
     }
 }
 
+/// Returns the session, if Level Zero is to be recorded.
+/// The loader's `getenv`, which says that the validation layer is switched on.
+///
+/// # Safety
+/// `name` must be a C string.
 unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
-    // SAFETY: the loader's own call, passed on.
+    // SAFETY: `name` is a C string, and this is the loader's own call of `getenv`.
     let (name, value) = unsafe { (CStr::from_ptr(name), libc::getenv(name).cast_const()) };
     if name != c"ZE_ENABLE_VALIDATION_LAYER" {
         return value;
@@ -84,7 +93,11 @@ unsafe extern "C" fn read_variable(name: *const c_char) -> *const c_char {
     if stands_in { c"1".as_ptr() } else { value }
 }
 
-/// Stands for one call only, since `dlopen` searches the paths of whichever library calls it.
+/// The loader's `dlopen`, which gives the agent's handle for the layer. It stands in only until
+/// then, since `dlopen` searches the paths of whichever library calls it.
+///
+/// # Safety
+/// `path` must be a C string.
 unsafe extern "C" fn open_layer(path: *const c_char, flags: c_int) -> *mut c_void {
     // SAFETY: the loader's own call, passed on with its own path or the agent's.
     unsafe {
@@ -111,6 +124,10 @@ fn is_layer(handle: *mut c_void) -> bool {
     is_library && (handle == STAND_IN.load(Relaxed) || Library(handle).has_name(LAYER))
 }
 
+/// The loader's `dlsym`, which finds the agent's getters in the layer.
+///
+/// # Safety
+/// The arguments must be valid for `dlsym`.
 unsafe extern "C" fn find_symbol(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     extern "C" fn leave_table(_: ze_api_version_t, _: *mut usize) -> ze_result_t {
         ZE_RESULT_SUCCESS
@@ -138,7 +155,11 @@ unsafe extern "C" fn find_symbol(handle: *mut c_void, name: *const c_char) -> *m
     )
 }
 
-/// The loader closes its layers before its drivers.
+/// The loader's `dlclose`. The loader closes its layers before its drivers, so this is the last
+/// moment to collect.
+///
+/// # Safety
+/// `handle` must be valid for `dlclose`.
 unsafe extern "C" fn close_library(handle: *mut c_void) -> c_int {
     guard::run((), || {
         if HAS_TABLES.load(Relaxed) && is_layer(handle) {
@@ -159,7 +180,7 @@ macro_rules! define_getters {
             $(unsafe extern "C" fn $getter(version: ze_api_version_t, slots: *mut usize) -> ze_result_t {
                 // SAFETY: the loader passes this table, as long as it is at this version.
                 unsafe {
-                    Table::fill(concat!(stringify!($getter), "\0"), version, slots, &|table| {
+                    DispatchTable::fill(concat!(stringify!($getter), "\0"), version, slots, &|table| {
                         $(
                             let name = concat!(stringify!($name), "\0");
                             table.slot($since, name, &driver::$name::FUNCTION, driver::$name::wrapper as *const ());
@@ -178,15 +199,16 @@ macro_rules! define_getters {
 each_table!(define_getters);
 
 /// A table of the loader's, as its slots are wrapped one by one.
-struct Table {
+struct DispatchTable {
     next: *mut usize,
     version: ze_api_version_t,
     loader: Library,
     options: Options,
 }
 
-impl Table {
-    /// Names end with a NUL.
+impl DispatchTable {
+    /// Lets the real layer fill a table, if there is one, and then wraps the table's slots.
+    /// `getter` must end with a NUL.
     ///
     /// # Safety
     /// `slots` must be the table that `getter` names, as long as it is at `version`.
@@ -223,7 +245,11 @@ impl Table {
         result
     }
 
-    /// A loader between two versions may lack a slot that its version promises, and then lacks the export too.
+    /// Wraps the next slot, which exists from the minor version `since`. `name` must end with a
+    /// NUL.
+    ///
+    /// A loader between two versions may lack a slot that its version promises, and then lacks the
+    /// export too.
     #[inline(never)]
     fn slot(&mut self, since: u32, name: &str, function: &Function, wrapper: *const ()) {
         if has_slot(self.version, since) && self.loader.address(c_name(name)).is_some() {

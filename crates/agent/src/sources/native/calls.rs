@@ -1,5 +1,6 @@
-//! What a thread does at an entry or a return that is out of the ordinary: its first, one that fills a chunk, one
-//! in a signal handler, or one after calls that ended unseen. All of it runs on the side stack.
+//! What a thread does at an entry or a return that is out of the ordinary: its first, one that
+//! fills a chunk, one in a signal handler, or one after calls that ended unseen. All of it runs on
+//! the side stack.
 
 use std::cell::Cell;
 
@@ -11,7 +12,7 @@ use lanescope_format::loss::LossCode;
 use lanescope_format::word::Head;
 use lanescope_symbols::original;
 
-use super::frames::{Frame, Frames, MAX_TAIL_CALLS};
+use super::call_stack::{CallStack, MAX_TAIL_CALLS, OpenCall};
 use super::patches::Function;
 use super::{UNRECORDED, stubs};
 use crate::core::recorder::{self, StoredSite, Thread, report_once};
@@ -27,7 +28,7 @@ pub struct ThreadCalls {
     /// The stack pointer, while a native event is being written.
     pub(super) writing_at: Cell<usize>,
     /// The open calls of each of the thread's two streams.
-    pub(super) frames: [Frames; 2],
+    pub(super) frames: [CallStack; 2],
     knows_stack_top: Cell<bool>,
 }
 
@@ -52,25 +53,28 @@ impl ThreadCalls {
     }
 
     pub(super) fn release_frames(&self) {
-        self.frames.iter().for_each(Frames::release);
+        self.frames.iter().for_each(CallStack::release);
     }
 }
 
-/// The thread's stream that is free, with its frames.
+/// The open calls of whichever of the thread's two streams is free. The second serves a signal
+/// handler that has interrupted a write to the first.
 pub struct Calls {
     thread: &'static Thread,
-    pub frames: &'static Frames,
+    pub frames: &'static CallStack,
 }
 
 impl Calls {
-    /// For an event at `address` on the stack.
+    /// Prepares for an event at `address` on the stack. Returns `None` if the thread's calls are
+    /// not recorded.
     pub fn at(address: usize) -> Option<Self> {
         let thread = Thread::current();
         let native = ThreadCalls::current();
         if !native.adopt() {
             return None;
         }
-        // A signal handler that interrupted a write has left by a jump, if the stack is back above that write.
+        // A signal handler that interrupted a write has left by a jump, if the stack is back above
+        // that write.
         let writing_at = native.writing_at.get();
         if writing_at != 0
             && native.height(address) >= native.height(writing_at)
@@ -94,6 +98,7 @@ impl Calls {
         ThreadCalls::current().height(address)
     }
 
+    /// Ends the innermost open call.
     pub fn end_top(&self) {
         if let Some(site) = self
             .frames
@@ -104,7 +109,8 @@ impl Calls {
         }
     }
 
-    pub fn end_while(&self, has_ended: impl Fn(Frame) -> bool) {
+    /// Ends open calls from the innermost out, for as long as `has_ended` holds.
+    pub fn end_while(&self, has_ended: impl Fn(OpenCall) -> bool) {
         while self.frames.open().next().is_some_and(&has_ended) {
             self.end_top();
         }
@@ -119,14 +125,15 @@ impl Calls {
             .next()
             .is_some_and(|top| top.height < height)
         {
-            // A signal's stack may be part of an outer frame, and then says nothing of the calls below it.
+            // A signal's stack may be part of an outer frame, and then says nothing of the calls
+            // below it.
             let floor = signal_stack(address).map_or(0, |stack| self.height(stack.start));
             self.end_while(|frame| (floor..height).contains(&frame.height));
         }
     }
 
-    /// Returns whether there was room for it.
-    pub fn begin(&self, frame: Frame) -> bool {
+    /// Opens a call and records its entry. Returns whether there was room for it.
+    pub fn begin(&self, frame: OpenCall) -> bool {
         let has_room = self.frames.make_room();
         self.frames.push(frame);
         if let Some(site) = StoredSite::if_current(frame.site).filter(|_| has_room) {
@@ -137,7 +144,7 @@ impl Calls {
     }
 }
 
-/// The thread's alternate stack for signals, if `address` is on it.
+/// Returns the thread's alternate stack for signals, if `address` is on it.
 fn signal_stack(address: usize) -> Option<Range<usize>> {
     // SAFETY: zeros are a valid description, which the call fills.
     let stack = unsafe {
@@ -149,12 +156,13 @@ fn signal_stack(address: usize) -> Option<Range<usize>> {
         .filter(|stack| stack.contains(&address))
 }
 
-/// Makes sure that `site` is of this process. Uses no heap, since any function may be a signal's handler.
+/// Defines a function's site, unless this process has done so, and returns it as stored. This uses
+/// no heap, since any function may be a signal's handler.
 pub fn define(site: &StoredSite, address: usize, symbol: &[u8]) -> Option<u64> {
     if site.get().is_none() {
         let id = code::define_function(
             address,
-            str::from_utf8(symbol).map_or(symbol, |it| original(it).as_bytes()),
+            str::from_utf8(symbol).map_or(symbol, |symbol| original(symbol).as_bytes()),
         );
         UNRECORDED.fetch_add(
             (id.is_none() && recorder::current().is_some()).into(),
@@ -172,12 +180,18 @@ pub struct Entry {
     return_address: usize,
 }
 
-/// Returns whether it has put a stub in the return address's place.
+/// Handles an entry that the gate could not. Returns whether it has put a stub in the return
+/// address's place.
+///
+/// Open calls deeper in the stack have ended unseen, and so have those at the same height, unless
+/// this is a tail call, which finds a stub already in place.
 pub extern "C" fn enter_slowly(entry: &mut Entry) -> bool {
     let mut enter = || {
-        let (address, function) = ((&raw const entry.return_address).addr(), entry.function);
+        let address = (&raw const entry.return_address).addr();
+        let function = entry.function;
         let calls = Calls::at(address)?;
-        let (height, is_tail_call) = (calls.height(address), stubs::is_stub(entry.return_address));
+        let height = calls.height(address);
+        let is_tail_call = stubs::is_stub(entry.return_address);
         calls.end_below(address);
         if !is_tail_call {
             calls.end_while(|frame| frame.height == height);
@@ -190,7 +204,7 @@ pub extern "C" fn enter_slowly(entry: &mut Entry) -> bool {
             calls.end_top();
         }
         let site = define(&function.site, function.address, &function.symbol)?;
-        if !calls.begin(Frame {
+        if !calls.begin(OpenCall {
             height,
             site,
             function: 0,
@@ -213,7 +227,7 @@ pub extern "C" fn enter_slowly(entry: &mut Entry) -> bool {
     guard::run(false, || enter().is_some())
 }
 
-/// `address` is where the return address lies.
+/// Handles a return that the gate could not. `address` is where the return address lies.
 pub extern "C" fn exit_slowly(address: usize) {
     guard::run(None, || {
         let calls = Calls::at(address)?;

@@ -1,8 +1,8 @@
 //! The machine code between a patched function and the recorder.
 //!
-//! A compiler that sees a callee relies on all that the callee leaves alone, so the gates change no register and
-//! no flag. They write the common event themselves, as [`Thread::enter`] would. All else is done in Rust, on a
-//! side stack, with the vector registers saved and signals blocked.
+//! A compiler that sees a callee relies on all that the callee leaves alone, so the gates change no
+//! register and no flag. They write the common event themselves, as [`Thread::enter`] would. All
+//! else is done in Rust, on a side stack, with the vector registers saved and signals blocked.
 
 use std::arch::global_asm;
 use std::mem::offset_of;
@@ -10,8 +10,8 @@ use std::mem::offset_of;
 use lanescope_format::pool::ChunkWriter;
 use lanescope_format::word::Tag;
 
+use super::call_stack::{CallStack, MAX_TAIL_CALLS, OpenCall};
 use super::calls::{self, ThreadCalls};
-use super::frames::{Frame, Frames, MAX_TAIL_CALLS};
 use super::patches::Function;
 use super::stubs;
 use crate::core::recorder::{self, Thread, throttle};
@@ -22,7 +22,7 @@ const CALLS: usize = thread_block::SOURCES.offset + offset_of!(ThreadState, nati
 const FRAMES: usize = CALLS + offset_of!(ThreadCalls, frames);
 
 unsafe extern "C" {
-    /// Is jumped to with a [`Function`] pushed above the return address.
+    /// The gate that a trampoline jumps to, with a [`Function`] pushed above the return address.
     pub fn lanescope_entry_gate();
 }
 
@@ -35,14 +35,14 @@ global_asm!(
     last_time = const Thread::CHUNK + ChunkWriter::LAST,
     len = const Thread::CHUNK + ChunkWriter::LEN,
     capacity = const Thread::CHUNK + ChunkWriter::CAPACITY,
-    top = const FRAMES + offset_of!(Frames, top),
-    last_frame = const FRAMES + offset_of!(Frames, last),
+    top = const FRAMES + offset_of!(CallStack, top),
+    last_frame = const FRAMES + offset_of!(CallStack, last),
     muted = const thread_block::MUTE.offset,
     stack_top = const CALLS + offset_of!(ThreadCalls, stack_top),
     writing_at = const CALLS + offset_of!(ThreadCalls, writing_at),
-    frame = const size_of::<Frame>(),
-    frame_site = const offset_of!(Frame, site),
-    frame_function = const offset_of!(Frame, function),
+    frame = const size_of::<OpenCall>(),
+    frame_site = const offset_of!(OpenCall, site),
+    frame_function = const offset_of!(OpenCall, function),
     max_tail_calls = const MAX_TAIL_CALLS,
     function_site = const offset_of!(Function, site),
     function_body = const offset_of!(Function, body),

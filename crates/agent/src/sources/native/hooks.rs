@@ -1,4 +1,5 @@
-//! The hooks that code built with `-finstrument-functions` calls. With no selection, every such call is recorded.
+//! The hooks that code built with `-finstrument-functions` calls. With no selection, every such
+//! call is recorded.
 
 use std::arch::naked_asm;
 use std::ffi::CStr;
@@ -11,8 +12,8 @@ use lanescope_format::word::Head;
 use lanescope_symbols::Binary;
 use lanescope_sys::stack_text::StackText;
 
+use super::call_stack::{CallStack, OpenCall};
 use super::calls::{self, Calls, ThreadCalls};
-use super::frames::{Frame, Frames};
 use super::modules::{self, Module};
 use crate::core::mute::Mute;
 use crate::core::recorder::{self, StoredSite, Thread, throttle};
@@ -21,14 +22,15 @@ use crate::hook::libraries::Library;
 use crate::hook::objects::Object;
 
 const NAMES: [&CStr; 2] = [c"__cyg_profile_func_enter", c"__cyg_profile_func_exit"];
-/// For a function that the selection or the filter leaves out.
+/// The site of a function that the selection or the filter leaves out.
 const NOT_WANTED: SiteId = SiteId(u32::MAX);
 const KNOWN_BITS: u32 = 16;
 const MAX_PROBES: usize = 16;
 
 type Hook = unsafe extern "C" fn(function: usize, call_site: usize);
 
-/// Functions by their address. It is written only under the loader's lock.
+/// An open-addressed table of functions' sites, by address. It is written only under the loader's
+/// lock.
 static KNOWN: [(AtomicUsize, StoredSite); 1 << KNOWN_BITS] =
     [const { (AtomicUsize::new(0), StoredSite::new()) }; _];
 
@@ -38,7 +40,8 @@ fn places_for(function: usize) -> impl Iterator<Item = &'static (AtomicUsize, St
     (start..start + MAX_PROBES).map(|index| &KNOWN[index % KNOWN.len()])
 }
 
-/// Its site in this process, as stored.
+/// Returns a function's site in this process, both as stored and as an id. The address is read
+/// again in case the entry changed meanwhile.
 #[inline(always)]
 fn known(function: usize) -> Option<(u64, SiteId)> {
     let (address, site) =
@@ -49,11 +52,12 @@ fn known(function: usize) -> Option<(u64, SiteId)> {
         .map(|site| (stored, site))
 }
 
+/// Empties the table, since an unloaded library's addresses may be reused.
 pub fn forget_functions() {
     KNOWN
         .iter()
         .filter(|(address, _)| address.load(Relaxed) != 0)
-        .for_each(|it| it.0.store(0, Release));
+        .for_each(|(address, _)| address.store(0, Release));
 }
 
 /// A module's functions in order of address, each with its symbol if it is wanted.
@@ -63,12 +67,12 @@ pub struct Symbols {
 }
 
 impl Symbols {
-    /// All that needs the heap is done here, at the module's first call.
+    /// Reads a module's symbols. All that needs the heap is done here, at the module's first call.
     fn read(module: &Module, bias: usize) -> Self {
         let is_wanted = |symbol: &[u8]| {
-            modules::matcher()
-                .is_none_or(|it| it.takes_module(&module.path) && it.takes_function(symbol))
-                && filter::keeps_native(symbol)
+            modules::matcher().is_none_or(|matcher| {
+                matcher.takes_module(&module.path) && matcher.takes_function(symbol)
+            }) && filter::keeps_native(symbol)
         };
         let binary = Binary::open(&module.path).ok();
         let symbols = binary
@@ -99,6 +103,7 @@ impl Symbols {
     }
 }
 
+/// Looks a function up in its module, defines its site, and enters it in the table.
 fn learn(function: usize) -> Option<(u64, SiteId)> {
     modules::with_module_at(function, |module, bias| {
         let symbols = module
@@ -134,7 +139,8 @@ fn learn(function: usize) -> Option<(u64, SiteId)> {
     })?
 }
 
-/// A rewritten library finds the C library's hooks ahead of the agent's.
+/// Points an object's imports of the hooks at the agent's. A rewritten library would otherwise find
+/// the C library's first.
 pub fn offer_to(object: &Object) {
     for (name, hook) in NAMES.into_iter().zip([enter_hook as Hook, exit_hook]) {
         // SAFETY: the hooks have the signatures that compilers call.
@@ -142,7 +148,7 @@ pub fn offer_to(object: &Object) {
     }
 }
 
-/// The hooks that the program would have called, and whether there is a recording.
+/// Returns the hooks that the program would have called, and whether there is a recording.
 #[inline(always)]
 fn originals() -> (&'static [Option<Hook>; 2], bool) {
     static ORIGINALS: OnceLock<([Option<Hook>; 2], bool)> = OnceLock::new();
@@ -155,14 +161,16 @@ fn originals() -> (&'static [Option<Hook>; 2], bool) {
     (hooks, *is_recording)
 }
 
-/// Each passes on its caller's stack pointer and its own return address. It has a second name because the
-/// exported one may stand for the C library's, even in here.
+/// Defines the hooks. Each passes on its caller's stack pointer and its own return address. It has
+/// a second name because the exported one may stand for the C library's, even in here.
 macro_rules! hooks {
     ($($exported:ident, $own:ident => $work:ident;)*) => {$(
         hooks!(#[unsafe(no_mangle)] $exported => $work);
         hooks!($own => $work);
     )*};
     ($(#[$attribute:meta])? $name:ident => $work:ident) => {
+        /// # Safety
+        /// Only instrumented code may call this, with its function and the place of its call.
         #[unsafe(naked)]
         $(#[$attribute])?
         unsafe extern "C" fn $name(function: usize, call_site: usize) {
@@ -180,12 +188,13 @@ fn is_silent() -> bool {
     Mute::InAgent.is_set() || Mute::ForGood.is_set()
 }
 
-/// Runs `change` on the first stream's frames, unless that stream is in use. It returns whether it is done.
+/// Runs `change` on the first stream's frames, unless that stream is in use. `change` gets a way to
+/// write an event, and returns whether it succeeded.
 #[inline(always)]
 fn try_quickly(
     thread: &Thread,
     stack: usize,
-    change: impl FnOnce(&Frames, &mut dyn FnMut(Head) -> bool) -> bool,
+    change: impl FnOnce(&CallStack, &mut dyn FnMut(Head) -> bool) -> bool,
 ) -> bool {
     thread.try_reserved(|chunk| {
         ThreadCalls::current().writing_at.set(stack);
@@ -197,24 +206,31 @@ fn try_quickly(
     })
 }
 
-/// Inlined functions call the hooks too, so several open calls may have one height. If one of them was entered
-/// from the very same place, a jump has ended it.
+/// Whether an open call at the same height was entered from the very same place, which means that a
+/// jump has ended it. Inlined functions call the hooks too, so several open calls may have one
+/// height.
 #[inline(always)]
-fn was_here_before(frames: &Frames, new: Frame) -> bool {
+fn was_here_before(frames: &CallStack, new: OpenCall) -> bool {
     frames
         .open()
         .take_while(|frame| frame.height == new.height)
         .any(|frame| frame.hook_call == new.hook_call)
 }
 
+/// Records an entry. `stack` is the caller's stack pointer, and `hook_call` is where it called the
+/// hook.
+///
+/// # Safety
+/// `function` and `call_site` must be what instrumented code passed to the hook.
 unsafe extern "C-unwind" fn enter(
     function: usize,
     call_site: usize,
     stack: usize,
     hook_call: usize,
 ) {
-    let (([original, _], is_recording), thread) = (originals(), Thread::current());
-    // SAFETY: it is what the program meant to call.
+    let ([original, _], is_recording) = originals();
+    let thread = Thread::current();
+    // SAFETY: this is the hook that the program meant to call, with its own arguments.
     original.inspect(|original| unsafe { original(function, call_site) });
     let found = known(function);
     if !is_recording || is_silent() || found.is_some_and(|(_, site)| site == NOT_WANTED) {
@@ -224,7 +240,7 @@ unsafe extern "C-unwind" fn enter(
     let is_hidden = recorder::is_pause_on()
         || Mute::Asked.is_set()
         || found.is_some_and(|(_, site)| throttle::is_throttled(site));
-    let frame = |site| Frame {
+    let frame = |site| OpenCall {
         height: ThreadCalls::current().height(stack),
         site: if is_hidden { 0 } else { site },
         function,
@@ -263,18 +279,25 @@ unsafe extern "C-unwind" fn enter(
     }
 }
 
+/// Records an exit. The arguments are as for [`enter`].
+///
+/// # Safety
+/// `function` and `call_site` must be what instrumented code passed to the hook.
 unsafe extern "C-unwind" fn exit(
     function: usize,
     call_site: usize,
     stack: usize,
     hook_call: usize,
 ) {
-    let (([_, original], is_recording), thread) = (originals(), Thread::current());
+    let ([_, original], is_recording) = originals();
+    let thread = Thread::current();
     if is_recording && !is_silent() && known(function).is_none_or(|(_, site)| site != NOT_WANTED) {
-        // Where the hook is reached by a tail call, the function's frame is gone from the stack already.
+        // Where the hook is reached by a tail call, the function's frame is gone from the stack
+        // already.
         let is_tail_call = hook_call == call_site;
         let is_done = try_quickly(thread, stack, |frames, write| {
-            let (height, mut open) = (ThreadCalls::current().height(stack), frames.open());
+            let height = ThreadCalls::current().height(stack);
+            let mut open = frames.open();
             let Some(top) = open.next().filter(|top| top.function == function) else {
                 return false;
             };
@@ -305,6 +328,6 @@ unsafe extern "C-unwind" fn exit(
             });
         }
     }
-    // SAFETY: it is what the program meant to call.
+    // SAFETY: this is the hook that the program meant to call, with its own arguments.
     original.inspect(|original| unsafe { original(function, call_site) });
 }

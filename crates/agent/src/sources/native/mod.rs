@@ -5,8 +5,8 @@
 //! through. So the program's control flow never depends on what is kept here of a thread's open calls, and
 //! exceptions, `longjmp` and switches of stacks need no repair.
 
+mod call_stack;
 mod calls;
-mod frames;
 mod gates;
 mod hooks;
 mod modules;

@@ -1,5 +1,5 @@
-//! Patches each object as it is loaded, before any of its code runs: by the plan that it carries, if it was
-//! rewritten, and by the user's selection.
+//! Patches each object as it is loaded, before any of its code runs: by the plan that it carries,
+//! if it was rewritten, and by the user's selection.
 
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
@@ -28,28 +28,31 @@ use crate::sources::shared::code;
 const MAX_NAMED: usize = 3;
 const LOAD_NOTICE: &CStr = c"__gmon_start__";
 
+/// A loaded object, and what has been done to it.
 pub struct Module {
     bias: usize,
-    /// As the loader has it.
+    /// The name that the loader has for the object.
     name: PathBuf,
     pub path: PathBuf,
-    /// Tells it from another file that is loaded in its place later.
+    /// What tells the file from another that is loaded in its place later.
     fingerprint: Vec<u8>,
     patches: Vec<Patches>,
-    /// Once it has called a hook.
+    /// The object's symbols, once it has called a hook.
     pub hooked: Option<hooks::Symbols>,
     is_loaded: bool,
-    /// How many objects had been unloaded when it was met.
+    /// How many objects had been unloaded when this one was met.
     unloads: u64,
 }
 
-/// Locked only under the loader's lock, so it is busy only where a thread was lost in a fork.
+/// The objects that have been met. This is locked only under the loader's lock, so it is busy only
+/// where a thread was lost in a fork.
 static MODULES: Mutex<Vec<Module>> = Mutex::new(Vec::new());
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 static IS_RECORDING: AtomicBool = AtomicBool::new(false);
 static LOADS: AtomicU64 = AtomicU64::new(0);
 
-/// This may run before the agent's constructor, and uses the heap only if there is work to do.
+/// Patches the objects that are new since the last look. This may run before the agent's
+/// constructor, and uses the heap only if there is work to do.
 pub fn look() {
     if Mute::InAgent.is_set() || !(IS_WATCHING.load(Relaxed) || is_asked_for()) {
         return;
@@ -63,7 +66,8 @@ pub fn look() {
     }
 }
 
-/// A library that lacks the C runtime's start-up code is noticed only when another is loaded, or now, at exit.
+/// Reports the libraries that should have been patched and were never noticed. One that lacks the C
+/// runtime's start-up code is noticed only when another is loaded, or now, at exit.
 pub fn report_unnoticed() {
     if IS_WATCHING.load(Relaxed) {
         on_side_stack(|| meet_new_objects(Module::report_as_missed));
@@ -77,7 +81,8 @@ pub fn report_unnoticed() {
     }
 }
 
-/// The program's own definition, which `-pg` brings, takes the place of the agent's.
+/// Whether objects call the agent's `__gmon_start__` as they are loaded. The program's own
+/// definition, which `-pg` brings, takes the place of the agent's.
 fn hears_of_loads() -> bool {
     let mut hears = false;
     objects::find(|object| {
@@ -99,13 +104,14 @@ fn is_asked_for() -> bool {
     let settings = unsafe {
         libc::getenv(settings::C_VARIABLE.as_ptr())
             .as_ref()
-            .map(|it| CStr::from_ptr(it))
+            .map(|value| CStr::from_ptr(value))
     };
     settings.is_some_and(|value| settings::asks_for_functions(value.to_bytes()))
         || standalone::has_plan_anywhere()
 }
 
-/// The first native call must find the pool made, since it may come from inside the program's `malloc`.
+/// Makes the pool ahead of the first native call, which may come from inside the program's
+/// `malloc`.
 pub fn prepare() {
     IS_RECORDING.store(true, Relaxed);
     recorder::prepare();
@@ -117,6 +123,7 @@ pub fn prepare_in_forked_child() {
     }
 }
 
+/// Returns the user's selection of functions, if there is one.
 pub fn matcher() -> Option<&'static Matcher> {
     static MATCHER: OnceLock<Option<Matcher>> = OnceLock::new();
     let load = |session: &Session| {
@@ -134,7 +141,7 @@ pub fn matcher() -> Option<&'static Matcher> {
     MATCHER
         .get_or_init(|| {
             life_cycle::session()
-                .filter(|it| it.settings.options.functions)
+                .filter(|session| session.settings.options.functions)
                 .and_then(load)
         })
         .as_ref()
@@ -152,10 +159,13 @@ pub fn note_match() {
     }
 }
 
-/// For the side stack.
+/// Runs `work` on the module that holds `address`, with its load bias. This must be called on the
+/// side stack.
 pub fn with_module_at<T>(address: usize, work: impl FnOnce(&mut Module, usize) -> T) -> Option<T> {
     meet_new_objects(Module::patch);
-    let (mut work, mut result, _hold) = (Some(work), None, forks::hold());
+    let mut work = Some(work);
+    let mut result = None;
+    let _hold = forks::hold();
     objects::find(|object| {
         if object.contains(address as *const _)
             && let Ok(mut modules) = MODULES.try_lock()
@@ -172,6 +182,8 @@ pub fn with_module_at<T>(address: usize, work: impl FnOnce(&mut Module, usize) -
     result
 }
 
+/// Brings the list of modules up to date, and calls `meet` for each new one whose code cannot have
+/// run yet.
 fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
     // Objects are listed as they were loaded. One that gave no notice may be running by now, unless it follows
     // one that is giving notice, or the program is only starting.
@@ -223,22 +235,25 @@ fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
     });
 }
 
-/// The full path and the fingerprint.
+/// Returns an object's full path and its fingerprint.
 fn identify(object: &Object) -> Option<(PathBuf, Vec<u8>)> {
     let address = object.code()?.start;
     code::modules::with(|modules| {
-        modules
-            .at(address)
-            .map(|it| (it.module.path.clone(), it.module.fingerprint.clone()))
+        modules.at(address).map(|loaded| {
+            (
+                loaded.module.path.clone(),
+                loaded.module.fingerprint.clone(),
+            )
+        })
     })
 }
 
 impl Module {
     fn new(object: &Object) -> Option<Self> {
-        let ((path, fingerprint), name) = (identify(object)?, object.path().into());
+        let (path, fingerprint) = identify(object)?;
         Some(Self {
             bias: object.bias(),
-            name,
+            name: object.path().into(),
             path,
             fingerprint,
             patches: Vec::new(),
@@ -248,6 +263,7 @@ impl Module {
         })
     }
 
+    /// Whether `object` is this module, and not a later load at the same place.
     fn is(&self, object: &Object) -> bool {
         self.bias == object.bias()
             && self.name == object.path()
@@ -298,7 +314,7 @@ impl Module {
                 Some(Plan(patches)) => self.apply(
                     patches
                         .into_iter()
-                        .filter(|it| keeps_native(&it.symbol))
+                        .filter(|patch| keeps_native(&patch.symbol))
                         .collect(),
                     Vec::new(),
                     object,
@@ -321,14 +337,15 @@ impl Module {
             return Err(Refusal::NoFile);
         }
         let binary = Binary::open(&self.path)?;
-        let (mut patches, mut left_out) = (Vec::new(), Vec::new());
+        let mut patches = Vec::new();
+        let mut left_out = Vec::new();
         let verdicts = lanescope_patch::judge(&binary, &self.path, matcher, keeps_native)?;
         if verdicts.iter().any(|verdict| {
             verdict
                 .patch
                 .as_ref()
                 .err()
-                .is_none_or(|it| *it != Obstacle::BelowLimit)
+                .is_none_or(|obstacle| *obstacle != Obstacle::BelowLimit)
         }) {
             note_match();
         }

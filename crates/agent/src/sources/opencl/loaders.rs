@@ -1,4 +1,5 @@
-//! Puts the wrappers into the process's ICD loaders. There may be several, as when pyopencl brings its own.
+//! Puts the wrappers into the process's ICD loaders. There may be several, as when pyopencl brings
+//! its own.
 
 use std::ffi::{CString, c_void};
 use std::sync::Once;
@@ -35,13 +36,15 @@ fn options() -> Option<Options> {
         .filter(|options| options.gpu == Runtimes::All)
 }
 
+/// An ICD loader whose calls are to be recorded.
 pub struct Loader {
     is_first: bool,
     options: Options,
 }
 
 impl Loader {
-    /// Begins to record the loader that holds this address. Returns `None` if OpenCL is not to be recorded.
+    /// Begins to record the loader that holds this address. Returns `None` if OpenCL is not to be
+    /// recorded.
     pub fn adopt(address: *const c_void) -> Option<Self> {
         let options = options()?;
         let mut is_first = false;
@@ -53,7 +56,8 @@ impl Loader {
         Some(Self { is_first, options })
     }
 
-    /// Returns what the program should call in the place of `original`, which is this loader's function.
+    /// Returns what the program should call in the place of `original`, which is this loader's
+    /// function.
     pub fn stand_in(
         &self,
         name: &str,
@@ -61,8 +65,8 @@ impl Loader {
         original: usize,
         wrapper: *const (),
     ) -> usize {
-        // A function that is given an object finds its driver through it, so any loader's will do. The others
-        // depend on the loader's own list of platforms.
+        // A function that is given an object finds its driver through it, so any loader's will do.
+        // The others depend on the loader's own list of platforms.
         let is_for_any_loader = ![
             "Platform",
             "ExtensionFunctionAddress",
@@ -97,8 +101,8 @@ fn is_work(name: &str) -> bool {
         || ["clBuildProgram", "clCompileProgram", "clLinkProgram"].contains(&name)
 }
 
-/// Every loader's calls go through the first one's functions, so that one must never be unloaded. This is a step
-/// of its own, because it cannot be done while the loaded objects are being listed.
+/// Every loader's calls go through the first one's functions, so that one must never be unloaded.
+/// This is a step of its own, because it cannot be done while the loaded objects are being listed.
 pub fn keep_loader_loaded() {
     let address = TO_KEEP_LOADED.swap(std::ptr::null_mut(), Relaxed);
     if !address.is_null() {
@@ -106,13 +110,15 @@ pub fn keep_loader_loaded() {
     }
 }
 
+/// Handles a newly loaded object, if it is a loader that takes no layers, or a driver.
 pub fn enter_if_part(object: &Object) {
     if object.has_name(LOADER) {
         if object.own_export(c"clCreateCommandQueue").is_none() || object.has_text(b"OPENCL_LAYERS")
         {
             return;
         }
-        // Drivers and other tools go by a loader's name too. Only a loader reads the list of vendors.
+        // Drivers and other tools go by a loader's name too. Only a loader reads the list of
+        // vendors.
         if object.has_text(b"OpenCL/vendors") {
             interpose(object)
         } else {
@@ -123,7 +129,8 @@ pub fn enter_if_part(object: &Object) {
     }
 }
 
-/// Stands in for the exports of a loader that takes no layers, such as the one in NVIDIA's CUDA toolkit.
+/// Stands in for the exports of a loader that takes no layers, such as the one in NVIDIA's CUDA
+/// toolkit.
 fn interpose(library: &Object) {
     let Some(loader) = Loader::adopt(library.some_address()) else {
         return;
@@ -141,7 +148,8 @@ fn interpose(library: &Object) {
     interposer.finish();
 }
 
-/// That a driver is loaded says nothing: CUPTI loads NVIDIA's into programs that know nothing of OpenCL.
+/// Notes when a driver is first called. That it is loaded says nothing, since CUPTI loads NVIDIA's
+/// into programs that know nothing of OpenCL.
 fn watch_driver(driver: &Object) {
     let first_calls = [
         c"clIcdGetPlatformIDsKHR",
@@ -159,7 +167,8 @@ fn watch_driver(driver: &Object) {
     }
 }
 
-/// Runs at exit, since a loader calls its drivers before it calls its layers.
+/// Reports a driver that was called with no loader in front. This must wait until exit, since a
+/// loader calls its drivers before it calls its layers.
 pub fn report_if_untraced() {
     if DRIVER_WAS_CALLED.load(Relaxed) && !FIRST_LOADER.is_completed() {
         recorder::report_loss(

@@ -20,15 +20,23 @@ use crate::sources::shared::collector::{Collector, Pass};
 
 const DEVICE_NAME: u32 = 0x102b;
 const EVENT_STATUS: u32 = 0x11d3;
-/// Queued, and then submit, start and end.
+/// `CL_PROFILING_COMMAND_QUEUED`. The next three numbers ask for the submission, the start and the
+/// end.
 const PROFILING_QUEUED: u32 = 0x1280;
+/// How far the raw clock's offset may lie outside an op's bounds, and still be taken for the
+/// device's.
 const MAX_CREEP_NS: i64 = 200_000;
+/// How much earlier than its call a barrier may seem to have been queued, before its times count as
+/// stale.
 const MAX_BARRIER_ERROR_NS: i64 = 20_000;
 const UNSOUND: &str = "device ops were not timed: the OpenCL runtime gave no sound times for them";
-const ROUTINE_PATIENCE: usize = 1024;
-/// Launching threads lend a hand from this many, so that a fast one cannot outrun the collector.
+/// How many unfinished ops of a queue a routine pass looks at.
+const ROUTINE_LOOKAHEAD: usize = 1024;
+/// Each time that this many more ops are pending, the launching thread collects too, so that a fast
+/// one cannot outrun the collector.
 const CROWDED: usize = 4096;
 
+/// A command that has been enqueued, and awaits its times.
 pub struct Op {
     pub event: Handle,
     pub queue: Handle,
@@ -42,7 +50,7 @@ pub struct Op {
 #[derive(Default)]
 struct Pending {
     queues: FxHashMap<Handle, VecDeque<Op>>,
-    /// Those that a thread has taken out to look at count too.
+    /// The number of ops, including those that a thread has taken out to look at.
     len: usize,
     threads_collecting: usize,
     devices: FxHashMap<Handle, Device>,
@@ -51,14 +59,15 @@ struct Pending {
 
 struct Device {
     number: u32,
-    /// From the device's clock to the monotonic one, where it is not the raw clock.
+    /// The offset from the device's clock to the monotonic one, where the device does not use the
+    /// raw clock.
     offset_ns: Option<i64>,
 }
 
 pub static COLLECTOR: Collector = Collector::new();
 static PENDING: PerProcess<Mutex<Pending>> = PerProcess::new();
 
-/// Takes over a reference to the op's event.
+/// Adds an op, and takes over a reference to its event.
 pub fn add(op: Op) {
     if !lock(PENDING.get()).devices.contains_key(&op.device) {
         let name = text_info(|size, room, out| {
@@ -72,7 +81,7 @@ pub fn add(op: Op) {
             offset_ns: None,
         });
         COLLECTOR.start(|pass| match pass {
-            Pass::Routine => collect(None, ROUTINE_PATIENCE),
+            Pass::Routine => collect(None, ROUTINE_LOOKAHEAD),
             Pass::Thorough => collect(None, usize::MAX),
             Pass::Last => finish(),
         });
@@ -93,8 +102,9 @@ pub fn add(op: Op) {
     }
 }
 
-/// Records the finished ops of one queue or of all, until `patience` of a queue have turned out not to be.
-pub fn collect(only: Option<Handle>, patience: usize) {
+/// Records the finished ops of one queue, or of all. It stops looking at a queue once `lookahead` of
+/// its ops have turned out to be unfinished.
+pub fn collect(only: Option<Handle>, lookahead: usize) {
     let Some(pending) = PENDING.existing() else {
         return;
     };
@@ -106,10 +116,12 @@ pub fn collect(only: Option<Handle>, patience: usize) {
             None => std::mem::take(&mut pending.queues),
         }
     };
-    let (mut gone, mut finished) = (0, Vec::new());
+    let mut gone = 0;
+    let mut finished = Vec::new();
     for queue in queues.values_mut() {
-        let (before, mut kept) = (queue.len(), Vec::new());
-        while kept.len() < patience
+        let before = queue.len();
+        let mut kept = Vec::new();
+        while kept.len() < lookahead
             && let Some(op) = queue.pop_front()
         {
             match op.stamps() {
@@ -137,20 +149,21 @@ pub fn collect(only: Option<Handle>, patience: usize) {
     lock(pending).threads_collecting -= 1;
 }
 
-/// What another thread has taken out is waited for, briefly.
-pub fn collect_all_threads(patience: usize) {
+/// Collects from every queue, after waiting briefly for the ops that other threads have taken out.
+pub fn collect_all_threads(lookahead: usize) {
     let deadline = Instant::now() + Duration::from_millis(100);
     while PENDING
         .existing()
-        .is_some_and(|it| lock(it).threads_collecting > 0)
+        .is_some_and(|pending| lock(pending).threads_collecting > 0)
         && Instant::now() < deadline
     {
         std::thread::yield_now();
     }
-    collect(None, patience);
+    collect(None, lookahead);
 }
 
-/// Counts what has not finished as lost. The second time, the runtime may be gone, and is not called.
+/// Collects for the last time, and counts what has not finished as lost. If this is called again
+/// the runtime may be gone, so it is not asked.
 pub fn finish() {
     let Some(pending) = PENDING.existing() else {
         return;
@@ -176,6 +189,8 @@ impl Op {
         _ = cl!(clReleaseEvent(self.event));
     }
 
+    /// Returns when the op was queued, submitted, started and ended, or `None` if it has not
+    /// finished. An error is the reason for a loss.
     fn stamps(&self) -> Result<Option<[i64; 4]>, &'static str> {
         let stamp = |step| {
             info(|size, room, out| {
@@ -206,25 +221,27 @@ impl Op {
 }
 
 impl Pending {
-    /// OpenCL does not say which clock a device has. But a command was queued during its call, and that bounds
-    /// the offset. The raw clock is taken if it fits, and else the offset moves only as far as the bounds force it.
+    /// Writes finished ops, with their times on the host's clock.
+    ///
+    /// OpenCL does not say which clock a device has. But a command was queued during its call, and
+    /// that bounds the offset. The raw clock is taken if it fits, and otherwise the offset moves
+    /// only as far as the bounds force it.
     fn record(&mut self, finished: &[(Op, [i64; 4])]) {
         let raw_offset_ns = if finished.is_empty() {
             return;
         } else {
             clock::monotonic_less_raw_ns()
         };
-        // The first round only tightens the offset, so that a slow first call does not misplace its op.
+        // The first round only tightens the offset, so that a slow first call does not misplace its
+        // op.
         for is_final in [false, true] {
             for (op, [queued, submit, start, end]) in finished {
                 let Some(device) = self.devices.get_mut(&op.device) else {
                     continue;
                 };
                 // Some runtimes leave out the earlier stamps.
-                let (has_queued, is_barrier) = (
-                    (1..=*start).contains(queued),
-                    op.command.work == Work::Barrier,
-                );
+                let has_queued = (1..=*start).contains(queued);
+                let is_barrier = op.command.work == Work::Barrier;
                 let queued = if has_queued { *queued } else { *start };
                 let [least, most] = op.call_ns.map(|ns| ns - queued);
                 let offset_ns = match device.offset_ns {
@@ -237,7 +254,8 @@ impl Pending {
                         .insert(known.unwrap_or(least).clamp(least, most)),
                     known => known.unwrap_or(least).max(least),
                 };
-                // NVIDIA's gives a barrier none, or those of an event that it has reused.
+                // NVIDIA's runtime gives a barrier no times, or those of an event that it has
+                // reused.
                 let is_stale = device
                     .offset_ns
                     .is_some_and(|known| known < least - MAX_BARRIER_ERROR_NS);

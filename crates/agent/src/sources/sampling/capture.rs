@@ -25,7 +25,7 @@ pub static KEY_EPOCH: AtomicU64 = AtomicU64::new(0);
 
 /// One frame of a sample.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Frame {
+pub enum SampleFrame {
     Native(CodeAddress),
     /// A Python function, known by its key.
     Python(u64),
@@ -40,7 +40,7 @@ pub enum Frame {
 }
 
 /// The state of the thread to sample, and the time and weight that its sample gets.
-pub struct Subject {
+pub struct SampleRequest {
     pub registers: Registers,
     /// The address of the thread's `PyThreadState`, if it has one.
     pub python_state: Option<usize>,
@@ -49,7 +49,7 @@ pub struct Subject {
 }
 
 /// A sample in a batch.
-pub struct Taken {
+pub struct CapturedSample {
     pub time: Nanos,
     pub weight_ns: u64,
     /// The line that the innermost frame has reached, if that frame is Python's, and otherwise 0.
@@ -71,8 +71,8 @@ pub struct Function {
 /// Samples that have been taken but not yet written. None of its lists ever grows past its first
 /// capacity, so adding to it allocates nothing.
 pub struct Batch {
-    pub samples: Vec<Taken>,
-    pub frames: Vec<Frame>,
+    pub samples: Vec<CapturedSample>,
+    pub frames: Vec<SampleFrame>,
     pub functions: Vec<Function>,
     pub text: Vec<u8>,
     /// The number of samples for which there was no room.
@@ -144,16 +144,16 @@ impl Capturer {
     /// end.
     pub fn capture(
         &mut self,
-        subject: Subject,
+        request: SampleRequest,
         memory: &mut impl Memory,
         batch: &mut Batch,
     ) -> Option<usize> {
-        let Subject {
+        let SampleRequest {
             registers,
             python_state,
             time,
             weight_ns,
-        } = subject;
+        } = request;
         let python = sampled::get();
         let start = batch.frames.len();
         self.python.clear();
@@ -170,15 +170,17 @@ impl Capturer {
             }
             batch.too_deep += u64::from(room(&self.native) == 0 || !has_all_python);
             self.merge(modules, python, is_whole, memory, batch);
-            batch.frames.extend((!has_all_python).then_some(Frame::Cut));
+            batch
+                .frames
+                .extend((!has_all_python).then_some(SampleFrame::Cut));
             let leaf = self
                 .python
                 .first()
-                .filter(|_| matches!(batch.frames.get(start), Some(Frame::Python(_))));
+                .filter(|_| matches!(batch.frames.get(start), Some(SampleFrame::Python(_))));
             let line = python
                 .zip(leaf)
                 .and_then(|(python, leaf)| python.line(*leaf, memory, &mut self.line_table));
-            batch.samples.push(Taken {
+            batch.samples.push(CapturedSample {
                 time,
                 weight_ns,
                 line: line.unwrap_or(0),
@@ -234,7 +236,7 @@ impl Capturer {
         let mut add_python = |frames: &[PythonFrame], batch: &mut Batch| {
             for (python, frame) in python.into_iter().cycle().zip(frames) {
                 let frame = describe(python, *frame, &mut self.described, memory, batch);
-                batch.frames.push(frame.unwrap_or(Frame::Unknown));
+                batch.frames.push(frame.unwrap_or(SampleFrame::Unknown));
             }
         };
         for (index, frame) in self.native.iter().enumerate() {
@@ -264,17 +266,17 @@ impl Capturer {
                 return;
             }
             if frame.is_signal {
-                batch.frames.push(Frame::Signal);
+                batch.frames.push(SampleFrame::Signal);
             } else if module != agent && (rest.len() == self.python.len() || module != interpreter)
             {
                 batch.frames.push(
                     modules
                         .locate(frame.address)
-                        .map_or(Frame::Unknown, Frame::Native),
+                        .map_or(SampleFrame::Unknown, SampleFrame::Native),
                 );
             }
         }
-        batch.frames.extend((!is_whole).then_some(Frame::Cut));
+        batch.frames.extend((!is_whole).then_some(SampleFrame::Cut));
         add_python(rest, batch);
     }
 }
@@ -287,7 +289,7 @@ fn describe(
     described: &mut [u64],
     memory: &mut impl Memory,
     batch: &mut Batch,
-) -> Option<Frame> {
+) -> Option<SampleFrame> {
     let key = frame.key.wrapping_add(KEY_EPOCH.load(Relaxed));
     let known = &mut described[(key >> 32) as usize % described.len()];
     if *known != key {
@@ -304,5 +306,5 @@ fn describe(
         });
         *known = key;
     }
-    Some(Frame::Python(key))
+    Some(SampleFrame::Python(key))
 }

@@ -1,11 +1,12 @@
 //! Leaves out of a forked child's samples the frames that it inherited from its parent.
 //!
-//! A worker's stack still holds `main` and all else that led to the fork. Were those kept, each worker's time
-//! would be added to functions that only the parent is running. A child's spans lack them too.
+//! A worker's stack still holds `main` and all else that led to the fork. Were those kept, each
+//! worker's time would be added to functions that only the parent is running. A child's spans lack
+//! them too.
 
 use lanescope_format::time::Nanos;
 
-use super::capture::{Batch, Capturer, Frame, Subject};
+use super::capture::{Batch, Capturer, SampleFrame, SampleRequest};
 use crate::arch::frames;
 use crate::core::os;
 use crate::sources::python;
@@ -15,24 +16,25 @@ use crate::sources::shared::code::memory::OwnMemory;
 #[derive(Clone, Default)]
 pub struct Inherited {
     tid: u32,
-    /// Outermost first. If there are any of Python's, only those, since the native ones between them come and go.
-    frames: Vec<Frame>,
+    /// The frames, outermost first. If there are any of Python's it holds only those, since the
+    /// native ones between them come and go.
+    frames: Vec<SampleFrame>,
 }
 
 /// The part of a stack that a sample keeps.
-pub struct Kept<'a> {
-    /// Innermost first.
-    pub frames: &'a [Frame],
-    /// The outermost of them began in the parent, and is kept because the child runs its code.
+pub struct TrimmedStack<'a> {
+    /// The frames, innermost first.
+    pub frames: &'a [SampleFrame],
+    /// Whether the outermost frame began in the parent. It is kept because the child runs its code.
     pub begins_in_parent: bool,
 }
 
-fn is_python(frame: &Frame) -> bool {
-    matches!(frame, Frame::Python(_))
+fn is_python(frame: &SampleFrame) -> bool {
+    matches!(frame, SampleFrame::Python(_))
 }
 
 impl Inherited {
-    /// For a child that has just been forked.
+    /// Takes the stack of a child that has just been forked.
     #[inline(never)]
     pub fn of_this_thread() -> Self {
         if !frames::CAN_UNWIND {
@@ -40,14 +42,14 @@ impl Inherited {
         }
         let registers = frames::current_registers();
         let python_state = python::sampled::get().map(|python| python.own_thread_state());
-        let subject = Subject {
+        let request = SampleRequest {
             registers,
             python_state,
             time: Nanos(0),
             weight_ns: 0,
         };
         let mut batch = Batch::default();
-        Capturer::default().capture(subject, &mut OwnMemory::new(0..0, 0), &mut batch);
+        Capturer::default().capture(request, &mut OwnMemory::new(0..0, 0), &mut batch);
         let has_python = batch.frames.iter().any(is_python);
         let frames = batch
             .frames
@@ -60,9 +62,10 @@ impl Inherited {
         }
     }
 
-    /// `stack` is innermost first. A thread's stacks must come in order of time.
-    pub fn trim<'a>(&mut self, tid: u32, stack: &'a [Frame]) -> Kept<'a> {
-        let whole = Kept {
+    /// Cuts the inherited frames from `stack`, which is innermost first. A thread's stacks must
+    /// come in order of time.
+    pub fn trim<'a>(&mut self, tid: u32, stack: &'a [SampleFrame]) -> TrimmedStack<'a> {
+        let whole = TrimmedStack {
             frames: stack,
             begins_in_parent: false,
         };
@@ -86,16 +89,17 @@ impl Inherited {
         // The others have returned, so a later call of one is the child's own.
         self.frames.truncate(shared);
         match outermost_first.next() {
-            Some(_) if in_python => Kept {
+            Some(_) if in_python => TrimmedStack {
                 frames: &stack[..last_shared],
                 begins_in_parent: false,
             },
-            // A native frame is a place in its function, so the first that differs is still an inherited call.
-            Some(first_changed) => Kept {
+            // A native frame is a place in its function, so the first that differs is still an
+            // inherited call.
+            Some(first_changed) => TrimmedStack {
                 frames: &stack[..=first_changed],
                 begins_in_parent: true,
             },
-            None => Kept {
+            None => TrimmedStack {
                 frames: &stack[..=last_shared],
                 begins_in_parent: true,
             },

@@ -18,11 +18,11 @@ use lanescope_format::settings::Options;
 use lanescope_format::settings::sampling::Window;
 use lanescope_format::time::Nanos;
 
-use self::capture::{Batch, Capturer, Subject};
+use self::capture::{Batch, Capturer, SampleRequest};
 use self::inherited::Inherited;
 use self::usage::Usage;
 use self::waiting::{Wait, Waits};
-use self::writer::{Writer, Written};
+use self::writer::{ThreadHistory, Writer};
 use crate::core::guard::lock;
 use crate::core::recorder;
 use crate::core::session::Session;
@@ -45,12 +45,12 @@ struct Sampler {
     start: Nanos,
     inherited: Inherited,
     usage: Mutex<Usage>,
-    work: Mutex<Option<Work>>,
+    work: Mutex<Option<TickThreadState>>,
 }
 
 /// The keeper's own.
 #[derive(Default)]
-struct Work {
+struct TickThreadState {
     writer: Writer,
     waits: Waits,
     capturer: Capturer,
@@ -67,7 +67,7 @@ struct PerThread {
     /// No stack is taken before this time.
     rests_until: AtomicI64,
     shallow_in_a_row: AtomicU32,
-    kept: Mutex<(Written, Wait)>,
+    kept: Mutex<(ThreadHistory, Wait)>,
 }
 
 pub struct Sampling;
@@ -110,8 +110,8 @@ impl Sampler {
         !recorder::is_pause_on() && window.contains((now.0 - self.start.0) as u64)
     }
 
-    fn collect(&self, thread: &WatchedThread, work: &mut Work, round: Round) {
-        let Work {
+    fn collect(&self, thread: &WatchedThread, work: &mut TickThreadState, round: Round) {
+        let TickThreadState {
             writer,
             waits,
             capturer,
@@ -119,7 +119,7 @@ impl Sampler {
         } = work;
         let Some(PerThread { running, kept, .. }) = thread.attachment() else {
             // It ended before it could be armed.
-            return writer.write_ending(thread, &mut Written::default(), self.wants(thread));
+            return writer.write_ending(thread, &mut ThreadHistory::default(), self.wants(thread));
         };
         let (written, wait) = &mut *lock(kept);
         let tries = if round == Round::Routine && thread.ending().is_none() {
@@ -143,7 +143,7 @@ impl Sampler {
                  mut memory,
              },
              weight_ns| {
-                let subject = Subject {
+                let request = SampleRequest {
                     registers,
                     python_state: None,
                     time,
@@ -153,7 +153,7 @@ impl Sampler {
                     .options
                     .sample_window
                     .contains((time.0 - self.start.0) as u64);
-                !is_due || capturer.capture(subject, &mut memory, spare).is_some()
+                !is_due || capturer.capture(request, &mut memory, spare).is_some()
             },
         );
         spare.samples.sort_by_key(|sample| sample.time);
@@ -192,7 +192,7 @@ impl Listener for Sampler {
     }
 
     fn attach(&self, thread: &WatchedThread) -> Box<dyn Any + Send + Sync> {
-        let kept = Mutex::new((Written::default(), Wait::beginning_now(thread)));
+        let kept = Mutex::new((ThreadHistory::default(), Wait::beginning_now(thread)));
         Box::new(PerThread {
             kept,
             ..PerThread::default()
@@ -221,14 +221,14 @@ impl Listener for Sampler {
                     .pthread
                     .and(python::sampled::get())
                     .map(|it| it.own_thread_state());
-                let subject = Subject {
+                let request = SampleRequest {
                     registers,
                     python_state,
                     time,
                     weight_ns: own.carried_ns.swap(0, Relaxed),
                 };
                 let is_shallow = capturer
-                    .capture(subject, &mut memory, batch)
+                    .capture(request, &mut memory, batch)
                     .is_some_and(|it| it < ticks::COPIED_BYTES / 2);
                 own.shallow_in_a_row.store(
                     if is_shallow {
@@ -251,9 +251,9 @@ impl Listener for Sampler {
     fn round(&self, threads: &[Arc<WatchedThread>], round: Round) {
         if self.options.sample_hz > 0 {
             let mut work = lock(&self.work);
-            let work = work.get_or_insert_with(|| Work {
+            let work = work.get_or_insert_with(|| TickThreadState {
                 writer: Writer::new(self.inherited.clone()),
-                ..Work::default()
+                ..TickThreadState::default()
             });
             threads
                 .iter()

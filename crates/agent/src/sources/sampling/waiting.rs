@@ -1,12 +1,12 @@
-//! Samples the threads that are off the CPU. A signal would cut their waits short, so the kernel is asked where
-//! they stand, and their stacks are read while they sleep.
+//! Samples the threads that are off the CPU. A signal would cut their waits short, so the kernel is
+//! asked where they stand, and their stacks are read while they sleep.
 
 use std::io::ErrorKind;
 
 use lanescope_format::loss::LossCode;
 use lanescope_format::time::Nanos;
 
-use super::capture::{Batch, Capturer, Subject};
+use super::capture::{Batch, Capturer, SampleRequest};
 use super::writer::{Stack, Writer, write_sample};
 use crate::arch::Registers;
 use crate::core::recorder::report_once;
@@ -20,18 +20,19 @@ const MAX_WEIGHT_NS: u64 = 100_000_000;
 /// What was last seen of one thread.
 #[derive(Default)]
 pub struct Wait {
-    /// When, and its CPU time then.
+    /// When the thread was last looked at, and its CPU time then.
     seen: Option<(Nanos, u64)>,
-    /// Its time off the CPU that no sample stands for.
+    /// The thread's time off the CPU that no sample stands for yet.
     unclaimed_ns: u64,
-    /// Where it was waiting, with the weight that is not written yet.
+    /// Where the thread was waiting, with the weight that is not written yet.
     stack: Option<(Stack, u64)>,
 }
 
+/// The sampler of waiting threads.
 #[derive(Default)]
 pub struct Waits {
     batch: Batch,
-    /// Open within a round.
+    /// The process's memory, which is kept open only during a round.
     memory: Option<SharedMemory>,
 }
 
@@ -43,6 +44,7 @@ impl Wait {
         }
     }
 
+    /// Writes the weight that has built up, as one sample.
     pub fn write(&mut self, tid: u32) {
         if let (Some((stack, weight_ns @ 1..)), Some((time, _))) = (&mut self.stack, self.seen) {
             write_sample(tid, stack, time, std::mem::take(weight_ns), false);
@@ -51,8 +53,8 @@ impl Wait {
 }
 
 impl Waits {
-    /// A thread that is found waiting is taken to have waited there since the round before. Unless it
-    /// `is_looked_at`, this only writes what is known.
+    /// Looks at one thread. One that is found waiting is taken to have waited there since the round
+    /// before. Unless the thread `is_looked_at`, this only writes what is already known.
     pub fn sample(
         &mut self,
         thread: &WatchedThread,
@@ -94,7 +96,8 @@ impl Waits {
         self.memory = None;
     }
 
-    /// `None` unless the thread is waiting. One that wakes while its stack is read gets another try.
+    /// Takes the thread's stack, if it is waiting. One that wakes while its stack is read gets
+    /// another try.
     fn stack_of(
         &mut self,
         thread: &WatchedThread,
@@ -109,15 +112,15 @@ impl Waits {
                 none => none.insert(checked(SharedMemory::open(), thread)?),
             };
             memory.forget_copies();
-            let python_state =
-                python::sampled::get().and_then(|it| it.thread_state_of(thread.pthread?, memory));
-            let subject = Subject {
+            let python_state = python::sampled::get()
+                .and_then(|python| python.thread_state_of(thread.pthread?, memory));
+            let request = SampleRequest {
                 registers,
                 python_state,
                 time: Nanos(0),
                 weight_ns: 0,
             };
-            capturer.capture(subject, memory, &mut self.batch);
+            capturer.capture(request, memory, &mut self.batch);
             if thread.cpu_ns() != Some(cpu_ns) {
                 self.batch.samples.clear();
             }
@@ -133,6 +136,8 @@ impl Waits {
     }
 }
 
+/// Reports an error that stands in the way of all such samples, but not one from a thread that has
+/// just ended.
 fn checked<T>(result: std::io::Result<T>, thread: &WatchedThread) -> Option<T> {
     let is_obstacle = |kind| matches!(kind, ErrorKind::PermissionDenied | ErrorKind::NotFound);
     if let Err(error) = &result
@@ -151,13 +156,14 @@ fn checked<T>(result: std::io::Result<T>, thread: &WatchedThread) -> Option<T> {
     result.ok()
 }
 
-/// The line is "running", or else it ends with the stack pointer and the instruction.
+/// Parses the thread's `syscall` file in /proc. Its line is "running", or else ends with the stack
+/// pointer and the instruction.
 fn waiting_at(line: &[u8]) -> Option<Registers> {
     let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace().rev();
     let mut next = || {
         usize::from_str_radix(fields.next()?.strip_prefix("0x")?, 16)
             .ok()
-            .filter(|it| *it != 0)
+            .filter(|address| *address != 0)
     };
     Some(Registers {
         instruction: next()?,

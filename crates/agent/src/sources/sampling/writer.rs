@@ -10,8 +10,8 @@ use lanescope_format::settings::sampling::INHERITED_FRAME;
 use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 
-use super::capture::{Batch, Frame, Function, KEY_EPOCH};
-use super::inherited::{Inherited, Kept};
+use super::capture::{Batch, Function, KEY_EPOCH, SampleFrame};
+use super::inherited::{Inherited, TrimmedStack};
 use crate::core::recorder;
 use crate::sources::python;
 use crate::sources::shared::code::modules;
@@ -31,7 +31,7 @@ pub struct Stack {
 
 /// What has been written of one thread.
 #[derive(Default)]
-pub struct Written {
+pub struct ThreadHistory {
     /// The stack of the thread's last sample on the CPU.
     last_running: Option<Stack>,
     /// The thread's name, and when it was read.
@@ -41,10 +41,10 @@ pub struct Written {
 
 #[derive(Default)]
 pub struct Writer {
-    sites: FxHashMap<Frame, SiteId>,
+    sites: FxHashMap<SampleFrame, SiteId>,
     /// The table from before the last fresh start, which the batches that are being filled may
     /// still need.
-    older_sites: FxHashMap<Frame, SiteId>,
+    older_sites: FxHashMap<SampleFrame, SiteId>,
     met_unknown_code: bool,
     inherited: Inherited,
 }
@@ -94,7 +94,7 @@ impl Writer {
                 ..Site::named(SiteKind::PythonFunction, &batch.text[name])
             };
             self.sites
-                .extend(recorder::define(site).map(|site| (Frame::Python(key), site)));
+                .extend(recorder::define(site).map(|site| (SampleFrame::Python(key), site)));
         }
         for taken in &batch.samples {
             visit(
@@ -117,7 +117,7 @@ impl Writer {
     pub fn write_batch(
         &mut self,
         thread: &WatchedThread,
-        written: &mut Written,
+        written: &mut ThreadHistory,
         batch: &mut Batch,
     ) {
         self.read_batch(thread.tid, batch, |stack, time, weight_ns| {
@@ -135,14 +135,19 @@ impl Writer {
     ///
     /// The time since its last tick goes to that tick's stack, or else to the function that the
     /// thread was made to run. So even threads that are shorter than a period add up.
-    pub fn write_ending(&mut self, thread: &WatchedThread, written: &mut Written, is_wanted: bool) {
+    pub fn write_ending(
+        &mut self,
+        thread: &WatchedThread,
+        written: &mut ThreadHistory,
+        is_wanted: bool,
+    ) {
         if let Some(ending) = thread.ending().filter(|_| is_wanted && !written.has_ended) {
             written.has_ended = true;
             let routine = || modules::with(|modules| modules.locate(thread.start_routine()?));
             let stack = written
                 .last_running
                 .take()
-                .or_else(|| Some(self.stack(thread.tid, &[Frame::Native(routine()?)], 0)));
+                .or_else(|| Some(self.stack(thread.tid, &[SampleFrame::Native(routine()?)], 0)));
             stack
                 .inspect(|stack| write_sample(thread.tid, stack, ending.time, ending.cpu_ns, true));
             self.write_name(thread, written, Round::Flush);
@@ -150,7 +155,7 @@ impl Writer {
     }
 
     /// Writes the thread's name, if it is due to be read and has changed.
-    pub fn write_name(&self, thread: &WatchedThread, written: &mut Written, round: Round) {
+    pub fn write_name(&self, thread: &WatchedThread, written: &mut ThreadHistory, round: Round) {
         let is_due = match &written.name {
             Some((_, read)) => round != Round::Routine || read.elapsed() > NAME_PERIOD,
             None => round == Round::Routine || written.last_running.is_some() || written.has_ended,
@@ -182,21 +187,21 @@ impl Writer {
         }
     }
 
-    fn stack(&mut self, tid: u32, frames: &[Frame], line: u32) -> Stack {
-        let Kept {
+    fn stack(&mut self, tid: u32, frames: &[SampleFrame], line: u32) -> Stack {
+        let TrimmedStack {
             frames,
             begins_in_parent,
         } = self.inherited.trim(tid, frames);
         let frames = if frames.is_empty() {
-            &[Frame::Unknown]
+            &[SampleFrame::Unknown]
         } else {
             frames
         };
         self.met_unknown_code |= frames
             .iter()
-            .any(|frame| matches!(frame, Frame::Unknown | Frame::Cut));
+            .any(|frame| matches!(frame, SampleFrame::Unknown | SampleFrame::Cut));
         let outermost_first = begins_in_parent
-            .then_some(Frame::Inherited)
+            .then_some(SampleFrame::Inherited)
             .into_iter()
             .chain(frames.iter().rev().copied());
         let sites: Vec<_> = outermost_first
@@ -208,7 +213,7 @@ impl Writer {
         }
     }
 
-    fn site(&mut self, frame: Frame) -> Option<SiteId> {
+    fn site(&mut self, frame: SampleFrame) -> Option<SiteId> {
         if let Some(site) = self
             .sites
             .get(&frame)
@@ -223,13 +228,13 @@ impl Writer {
             })
         };
         let site = match frame {
-            Frame::Native(address) => modules::with(|modules| {
+            SampleFrame::Native(address) => modules::with(|modules| {
                 crate::sources::shared::code::define(modules, SiteKind::Frame, b"", &[address])
             }),
-            Frame::Python(_) | Frame::Unknown => named("(unknown)"),
-            Frame::Signal => named("(signal)"),
-            Frame::Cut => named("(cut)"),
-            Frame::Inherited => named(INHERITED_FRAME),
+            SampleFrame::Python(_) | SampleFrame::Unknown => named("(unknown)"),
+            SampleFrame::Signal => named("(signal)"),
+            SampleFrame::Cut => named("(cut)"),
+            SampleFrame::Inherited => named(INHERITED_FRAME),
         }?;
         Some(*self.sites.entry(frame).or_insert(site))
     }

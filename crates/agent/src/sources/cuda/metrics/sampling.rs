@@ -1,6 +1,8 @@
-//! Metrics in time: counters that the GPU samples by itself, and sensors that are read at each collection.
+//! Metrics in time: counters that the GPU samples by itself, and sensors that are read at each
+//! collection.
 //!
-//! The program's thread starts them, so that its first kernel is covered. The collector owns them from then on.
+//! The program's thread starts them, so that its first kernel is covered. The collector owns them
+//! from then on.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -29,7 +31,7 @@ const OVERFLOWED: &str =
 /// How long an exit may wait for the sample that covers the last kernel's end.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
-/// Started, and not yet with the collector.
+/// The samplers that have started, and that the collector has not yet picked up.
 static NEW: Mutex<Vec<Source>> = Mutex::new(Vec::new());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -50,11 +52,11 @@ struct Counters {
     period_ns: i64,
     /// The end of the latest sample.
     covered_until: Nanos,
-    /// Samples are missing after that. How many shows when the next one comes.
+    /// Whether samples are missing after `covered_until`. How many shows when the next one comes.
     has_gap: bool,
 }
 
-/// Does nothing for a device that it has met.
+/// Starts sampling a device, unless it has been met before.
 pub fn watch(device: u32, request: &Request) {
     static MET: Mutex<Vec<u32>> = Mutex::new(Vec::new());
     let mut met = lock(&MET);
@@ -99,8 +101,10 @@ fn open_sensors(device: u32) -> Result<Source, Problem> {
     })
 }
 
-/// The profiler's libraries are loaded after the collector has registered its own handler, so their destructors
-/// would run before that. Each call puts the end of sampling ahead of all the destructors so far.
+/// Makes sampling end before the profiler's libraries are torn down at exit.
+///
+/// They are loaded after the collector has registered its own handler, so their destructors would
+/// run before that. Each call of this puts the end of sampling ahead of all the destructors so far.
 fn finish_before_destructors() {
     extern "C" fn finish() {
         if !IS_EXITING.swap(true, SeqCst) {
@@ -111,6 +115,7 @@ fn finish_before_destructors() {
     unsafe { libc::atexit(finish) };
 }
 
+/// The samplers that the collector owns.
 #[derive(Default)]
 pub struct Sources(Vec<Source>);
 
@@ -124,7 +129,7 @@ impl Sources {
 }
 
 impl Source {
-    /// Whether it still works.
+    /// Records what is new, and returns whether the sampler still works.
     fn collect(&mut self, is_last: bool) -> bool {
         match self {
             Self::Counters(counters) => {
@@ -141,7 +146,7 @@ impl Source {
                 let now = Nanos::now();
                 let values: Vec<_> = ids
                     .iter()
-                    .filter_map(|(id, it)| Some((*id, sensors.read(*it)?)))
+                    .filter_map(|(id, sensor)| Some((*id, sensors.read(*sensor)?)))
                     .collect();
                 recorder::count_loss(
                     LossCode::MetricsMissing,
@@ -156,7 +161,7 @@ impl Source {
 }
 
 impl Counters {
-    /// `None` if every name has been refused.
+    /// Starts sampling the named metrics. Returns `None` if every name has been refused.
     fn start(device: u32, names: &[&str], request: &Request) -> Result<Option<Self>, Problem> {
         if !request.per_kernel.is_empty() {
             let fix =
@@ -207,7 +212,8 @@ impl Counters {
             let end = nanos(sample.end);
             let start = sample.start.map_or(Nanos(end.0 - self.period_ns), nanos);
             self.count_gap(start);
-            (self.covered_until, self.period_ns) = (end, (end.0 - start.0).max(1));
+            self.covered_until = end;
+            self.period_ns = (end.0 - start.0).max(1);
             metrics::write_sample(self.device, start, end, &with_ids(&self.ids, sample.values));
         }
         self.has_gap |= batch.overflowed;
@@ -217,6 +223,7 @@ impl Counters {
         Ok(())
     }
 
+    /// Counts the samples that an overflow lost before `until`, if there was one.
     fn count_gap(&mut self, until: Nanos) {
         if std::mem::take(&mut self.has_gap) {
             let missing = (until.0 - self.covered_until.0 + self.period_ns / 2) / self.period_ns;

@@ -8,42 +8,46 @@ use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
 
 use super::Tracker;
-use super::cell::{Cell, Place};
+use super::cell::{Place, StampCell};
 use super::events::Event;
 use super::list::{List, Step, UNKNOWN_LIST};
-use super::op::{Lookout, Op};
+use super::op::{Op, StampSource};
 use super::pending::Pending;
 use super::prologue::{append_clock, append_copies};
-use super::supplies::Slot;
+use super::resources::Slot;
 use crate::sources::level_zero::commands::{NO_EVENT, Waits, append_barrier};
 use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::{Current, ops};
 
-pub const NO_SUPPLIES: &str =
+pub const NO_RESOURCES: &str =
     "device ops were not timed: the driver refused the event or memory for it";
 const NO_CLOCK: &str = "device ops were not timed: the driver cannot read the device's clock";
 const MUTABLE: &str =
     "device ops were not timed: they are in a command list that the program may rewrite";
 
-/// Each snapshot costs Intel's driver 64 KiB for as long as its list lasts. From the first of these numbers a
-/// list's ops are timed in ways that need none, and at the second there are no more.
+/// Each snapshot costs Intel's driver 64 KiB for as long as its list lasts. From this many, a
+/// list's ops are timed in ways that need none.
 const MANY_SNAPSHOTS: u32 = 64;
+/// The most snapshots in one list.
 const MAX_SNAPSHOTS: u32 = 256;
 
 /// Where an op's stamps come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Method {
+    /// The stamps are read from the event that the program gave.
     ProgramsEvent,
-    /// If the program gave an event too, that is signalled just after.
+    /// The op signals an event of the agent's. If the program gave one too, that is signalled just
+    /// after.
     OwnEvent,
-    /// A write of the device's clock before the op and one after. That is exact in a regular list. On an idle
-    /// immediate list it takes in the host's time between the appends.
+    /// The device's clock is written before the op and after it. That is exact in a regular list.
+    /// On an idle immediate list it takes in the host's time between the appends.
     Bracket,
-    /// The bracket serves if the event is reused before it could be read.
+    /// The program's event is read, and a bracket serves if the event is reused before that.
     EventOrBracket,
 }
 
 impl Method {
+    /// Picks the cheapest method whose stamps are sure to be readable.
     fn choose(list: &List, signal: ze_event_handle_t, event: Option<&Event>) -> Self {
         // A copy engine cannot save an event's stamps, as a list that runs again needs it to.
         let can_save = list.engine.can_compute;
@@ -82,21 +86,27 @@ impl Method {
     }
 }
 
-/// It is carried out with no lock held, since an append to a synchronous list waits for the device.
+/// The commands to add around one append. A plan is carried out with no lock held, since an append
+/// to a synchronous list waits for the device.
 #[derive(Clone, Copy, Default)]
 pub struct Plan {
+    /// The agent's event, for the command to signal in place of the program's.
     pub own_event: Option<ze_event_handle_t>,
+    /// Stamps to copy to a slot first, because the command would overwrite them.
     snapshot: Option<(Place, Slot)>,
+    /// The slot for the two writes of the clock.
     bracket: Option<Slot>,
     is_in_order: bool,
-    /// The op that was submitted, on an immediate list.
+    /// The serial of the op, if it goes to an immediate list.
     serial: Option<u64>,
     /// How many steps a regular list had before the op.
     steps_before: Option<usize>,
+    /// The reason why the op will not be timed.
     untimed: Option<&'static str>,
 }
 
 impl Plan {
+    /// Appends what must come before the program's command.
     pub fn before(&self, list: ze_command_list_handle_t, waits: Waits) {
         if let Some((place, slot)) = self.snapshot {
             append_copies(list, &[place], slot, waits);
@@ -106,7 +116,8 @@ impl Plan {
         }
     }
 
-    /// The append went through. `signal` is the program's event, and the status is that of signalling it.
+    /// Appends what must follow a command that went through. `signal` is the program's event, and
+    /// the result is the status of signalling it.
     pub fn after(&self, list: ze_command_list_handle_t, signal: ze_event_handle_t) -> ze_result_t {
         if let Some(slot) = self.bracket {
             (!self.is_in_order).then(|| append_barrier(list));
@@ -126,7 +137,8 @@ impl List {
     }
 }
 
-/// Saves the event's stamps from the next command of the list, and returns the copy to append for that.
+/// Saves the event's stamps from the next command of the list, and returns the copy to append for
+/// that.
 fn save_stamps(
     list: &mut List,
     Event { cell, kind, .. }: &Event,
@@ -146,13 +158,13 @@ fn save_stamps(
     let can_copy = list.can_snapshot() && !kind.is_counter_based && !has_fallback;
     list.snapshots += u32::from(can_copy);
     let slot = can_copy
-        .then(|| Cell::slot(&list.engine.supplies))
+        .then(|| StampCell::slot(&list.engine.resources))
         .flatten();
     let copy = slot
         .as_ref()
         .and_then(|slot| Some((cell.place, slot.as_slot()?)));
     match (slot, list.is_immediate) {
-        (Some(slot), true) => _ = cell.move_occupant(Lookout::private(slot)),
+        (Some(slot), true) => _ = cell.move_occupant(StampSource::private(slot)),
         (Some(slot), false) => list.steps.push(Step::Snapshot {
             event: cell.clone(),
             slot,
@@ -164,8 +176,8 @@ fn save_stamps(
 }
 
 impl Tracker {
-    /// Notes an op that is about to be appended. It is noted first, since another thread may see its event
-    /// signalled, and reset it, before the append returns.
+    /// Notes an op that is about to be appended. It is noted first, since another thread may see
+    /// its event signalled, and reset it, before the append returns.
     pub fn plan_op(
         &mut self,
         handle: ze_command_list_handle_t,
@@ -185,7 +197,8 @@ impl Tracker {
                 ..Plan::default()
             };
         };
-        let (event, pending) = (self.events.get(&signal), &mut self.pending);
+        let event = self.events.get(&signal);
+        let pending = &mut self.pending;
         let mut plan = Plan {
             is_in_order: list.engine.is_in_order,
             ..Plan::default()
@@ -196,7 +209,7 @@ impl Tracker {
         if list.is_immediate && current.correlation.is_none() && event.is_none() {
             return plan;
         }
-        if list.is_immediate && !list.engine.supplies.borrow().has_free_event() {
+        if list.is_immediate && !list.engine.resources.borrow().has_free_event() {
             pending.collect_front_of(stream);
         }
 
@@ -254,7 +267,7 @@ impl Tracker {
         plan
     }
 
-    /// The append went through.
+    /// Notes that the append went through.
     pub fn confirm_op(&self, handle: ze_command_list_handle_t, plan: &Plan, current: Current) {
         plan.serial
             .inspect(|serial| self.pending.confirm(handle.0 as u64, *serial));
@@ -262,7 +275,8 @@ impl Tracker {
             .inspect(|reason| ops::lose(current.correlation, reason));
     }
 
-    /// The append failed. A bracket's slot is left to the write that is already in the list.
+    /// Takes back an op whose append failed. A bracket's slot is left to the write that is already
+    /// in the list.
     pub fn cancel_op(&mut self, handle: ze_command_list_handle_t, plan: &Plan) {
         if let Some((list, len)) = self.lists.get_mut(&handle).zip(plan.steps_before) {
             for step in list.steps.drain(len.min(list.steps.len())..) {
@@ -278,7 +292,7 @@ impl Tracker {
             .inspect(|cell| cell.spoil());
     }
 
-    /// A command that is no op is about to be appended, and will reset the event or else signal it.
+    /// Plans for a command that is no op, but will reset the event or else signal it.
     pub fn plan_change(
         &mut self,
         handle: ze_command_list_handle_t,
@@ -310,26 +324,26 @@ impl Tracker {
     }
 }
 
-/// The op's cell, and its fallback.
+/// Returns the op's cell and its fallback, or the reason why it cannot be timed.
 fn cells_for(
     method: Method,
     list: &List,
     event: Option<&Event>,
     pending: &Pending,
-) -> Result<(Rc<Cell>, Option<Rc<Cell>>), &'static str> {
-    let supplies = &list.engine.supplies;
+) -> Result<(Rc<StampCell>, Option<Rc<StampCell>>), &'static str> {
+    let resources = &list.engine.resources;
     let programs = || event.map(|event| event.cell.clone());
     let (cell, fallback) = match method {
         _ if list.is_mutable => return Err(MUTABLE),
         _ if !list.engine.device.has_clock() => return Err(NO_CLOCK),
         _ if list.is_immediate && pending.is_full() => return Err(ops::TOO_MANY),
         Method::ProgramsEvent => (programs(), None),
-        Method::OwnEvent => (Cell::own_event(supplies), None),
-        Method::Bracket => (Cell::slot(supplies), None),
+        Method::OwnEvent => (StampCell::own_event(resources), None),
+        Method::Bracket => (StampCell::slot(resources), None),
         Method::EventOrBracket => (
             programs(),
-            Cell::slot(supplies).inspect(|slot| slot.reuse_only_once_written()),
+            StampCell::slot(resources).inspect(|slot| slot.reuse_only_once_written()),
         ),
     };
-    Ok((cell.ok_or(NO_SUPPLIES)?, fallback))
+    Ok((cell.ok_or(NO_RESOURCES)?, fallback))
 }

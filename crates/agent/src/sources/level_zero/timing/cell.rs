@@ -1,10 +1,11 @@
 //! A cell is a place where the device leaves an op's stamps: an event, or a slot of host memory.
 //!
-//! Several ops may await the same cell, when a list runs again or the program reuses an event. They take their
-//! turns in order, and stamps belong to an op only if they are newer than its predecessor's. Before a cell is
-//! overwritten the device copies it to a slot, where its op then looks. So nothing here ever waits.
+//! Several ops may await the same cell, when a list runs again or the program reuses an event. They
+//! take their turns in order, and stamps belong to an op only if they are newer than its
+//! predecessor's. Before a cell is overwritten the device copies it to a slot, where its op then
+//! looks. So nothing here ever waits.
 
-use std::cell::{Cell as Flag, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
@@ -13,15 +14,16 @@ use lanescope_format::time::Nanos;
 use lanescope_level_zero::*;
 
 use super::device::list_of;
-use super::op::{Lookout, Op};
+use super::op::{Op, StampSource};
 use super::prologue::Prologue;
-use super::supplies::{Slot, Supplies};
+use super::resources::{ContextResources, Slot};
 use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::ops;
 
-/// Stamps from further before the submit than this are left over from earlier work.
+/// Stamps from longer than this before the submission are left over from earlier work.
 const MAX_EARLY_NS: i64 = 10_000_000;
-/// Well under a wrap, after which stamps cannot be placed.
+/// How long a doubtful op may wait. This is well under a wrap of the counter, after which stamps
+/// cannot be placed.
 const MAX_DOUBT_NS: i64 = 100_000_000_000;
 
 pub const OVERWRITTEN: &str =
@@ -29,6 +31,7 @@ pub const OVERWRITTEN: &str =
 const DEVICE_LOST: &str = "device ops were not timed: the device was lost";
 const UNREADABLE: &str = "device ops were not timed: the driver failed to give their timestamps";
 
+/// Where a cell's stamps are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     ProgramsEvent(ze_event_handle_t),
@@ -46,69 +49,72 @@ impl Place {
     }
 }
 
-pub struct Cell {
+/// A place for stamps, and the ops that wait on it.
+pub struct StampCell {
     pub place: Place,
-    pub supplies: Rc<RefCell<Supplies>>,
-    /// The device may still write here, so it is not given back for reuse.
-    is_spoiled: Flag<bool>,
-    /// The device will write here, perhaps after the last reader has gone.
-    will_be_written: Flag<bool>,
-    /// Stamps that belong to no op are here, or will come. The next op takes that on as its doubt.
-    pub is_stale: Flag<bool>,
-    /// The driver is changing the event, and routine polls keep off.
-    pub is_in_append: Flag<bool>,
-    /// Has the memory of the slot, if the supplies do not.
+    pub resources: Rc<RefCell<ContextResources>>,
+    /// Whether the device may still write here, so that the place must not be reused.
+    is_spoiled: Cell<bool>,
+    /// Whether the device is sure to write here, perhaps after the last reader has gone.
+    will_be_written: Cell<bool>,
+    /// Whether stamps that belong to no op are here, or will come. That makes the next op doubtful.
+    pub is_stale: Cell<bool>,
+    /// Whether the driver is changing the event, so that routine polls must keep off.
+    pub is_in_append: Cell<bool>,
+    /// The prologue that owns the slot's memory, if the context's resources do not.
     prologue: Option<Rc<Prologue>>,
+    /// The ops that await stamps here, oldest first.
     pub waiting: RefCell<VecDeque<Op>>,
-    /// The stamps of the last op, and its start.
-    last: Flag<Option<([u64; 2], i64)>>,
+    /// The stamps of the last op that was read, and its start on the host's clock.
+    last: Cell<Option<([u64; 2], i64)>>,
 }
 
 enum Reading {
     NotYet,
+    /// The raw stamps, and the times that they stand for on the host's clock.
     Times([u64; 2], [i64; 2]),
     Lost(&'static str),
 }
 
-impl Cell {
-    pub fn new(place: Place, supplies: &Rc<RefCell<Supplies>>) -> Rc<Self> {
-        Self::with(place, supplies, None)
+impl StampCell {
+    pub fn new(place: Place, resources: &Rc<RefCell<ContextResources>>) -> Rc<Self> {
+        Self::with(place, resources, None)
     }
 
     pub fn in_prologue(prologue: &Rc<Prologue>, index: usize) -> Rc<Self> {
         Self::with(
             Place::Slot(prologue.slot(index)),
-            &prologue.supplies,
+            &prologue.resources,
             Some(prologue.clone()),
         )
     }
 
     fn with(
         place: Place,
-        supplies: &Rc<RefCell<Supplies>>,
+        resources: &Rc<RefCell<ContextResources>>,
         prologue: Option<Rc<Prologue>>,
     ) -> Rc<Self> {
         Rc::new(Self {
             place,
-            supplies: supplies.clone(),
-            is_spoiled: Flag::new(false),
-            will_be_written: Flag::new(false),
-            is_stale: Flag::new(false),
-            is_in_append: Flag::new(false),
+            resources: resources.clone(),
+            is_spoiled: Cell::new(false),
+            will_be_written: Cell::new(false),
+            is_stale: Cell::new(false),
+            is_in_append: Cell::new(false),
             prologue,
             waiting: RefCell::new(VecDeque::with_capacity(1)),
-            last: Flag::new(None),
+            last: Cell::new(None),
         })
     }
 
-    pub fn own_event(supplies: &Rc<RefCell<Supplies>>) -> Option<Rc<Self>> {
-        let event = supplies.borrow_mut().take_event()?;
-        Some(Self::new(Place::OwnEvent(event), supplies))
+    pub fn own_event(resources: &Rc<RefCell<ContextResources>>) -> Option<Rc<Self>> {
+        let event = resources.borrow_mut().take_event()?;
+        Some(Self::new(Place::OwnEvent(event), resources))
     }
 
-    pub fn slot(supplies: &Rc<RefCell<Supplies>>) -> Option<Rc<Self>> {
-        let slot = supplies.borrow_mut().take_slot()?;
-        Some(Self::new(Place::Slot(slot), supplies))
+    pub fn slot(resources: &Rc<RefCell<ContextResources>>) -> Option<Rc<Self>> {
+        let slot = resources.borrow_mut().take_slot()?;
+        Some(Self::new(Place::Slot(slot), resources))
     }
 
     pub fn as_slot(&self) -> Option<Slot> {
@@ -127,8 +133,9 @@ impl Cell {
         self.is_spoiled.set(true);
     }
 
+    /// Polls for the start and end stamps. An error is the reason for a loss.
     fn read(&self) -> Result<Option<[u64; 2]>, &'static str> {
-        if self.supplies.borrow().is_closed() {
+        if self.resources.borrow().is_closed() {
             return Err(OVERWRITTEN);
         }
         let event = match self.place {
@@ -149,12 +156,17 @@ impl Cell {
         }
     }
 
+    /// Decides whether the stamps that `op` can see are its own.
+    ///
+    /// They are if they differ from the last op's, and begin after it and not long before the
+    /// submission. A doubtful op looks only when `is_final`, since until then another command's
+    /// stamps may pass those tests.
     fn reading_for(&self, op: &Op, is_final: bool) -> Reading {
-        let Lookout {
-            refuge,
+        let StampSource {
+            copied_to,
             is_private,
             is_doubtful,
-        } = &op.lookout;
+        } = &op.source;
         if *is_doubtful && !is_final {
             let is_too_old = Nanos::now().0 - op.submit_ns > MAX_DOUBT_NS;
             return if is_too_old {
@@ -163,8 +175,8 @@ impl Cell {
                 Reading::NotYet
             };
         }
-        let stamps = match refuge.as_deref().unwrap_or(self).read() {
-            // What a copy of an event that was not signalled holds.
+        let stamps = match copied_to.as_deref().unwrap_or(self).read() {
+            // A copy of an event that was not signalled holds one of these.
             Ok(Some([0, 0] | [1, 1])) if *is_private => return Reading::Lost(OVERWRITTEN),
             Ok(Some([0, 0] | [1, 1])) => return Reading::NotYet,
             Ok(Some(stamps)) => stamps,
@@ -197,12 +209,13 @@ impl Cell {
         while self.collect_front(per_tile, false) {}
     }
 
-    /// The same, when the program has seen the end of its work here.
+    /// Records the ops whose stamps have come, doubtful ones included. This is for when the program
+    /// has seen the end of its work here.
     pub fn collect_finally(&self, per_tile: bool) {
         while self.collect_front(per_tile, true) {}
     }
 
-    /// Returns whether an op has gone.
+    /// Records or loses the oldest op, if its fate is known. Returns whether it was.
     fn collect_front(&self, per_tile: bool, is_final: bool) -> bool {
         let mut waiting = self.waiting.borrow_mut();
         let Some(op) = waiting.front() else {
@@ -215,7 +228,7 @@ impl Cell {
                 waiting.pop_front();
                 // Its stamps may yet come, and are not the next op's.
                 if let Some(next) = waiting.front_mut() {
-                    next.lookout.is_doubtful = !next.lookout.is_private;
+                    next.source.is_doubtful = !next.source.is_private;
                 }
             }
             Reading::Times(stamps, times) => {
@@ -229,31 +242,32 @@ impl Cell {
         true
     }
 
-    /// The host is about to reset the event. Returns whether that takes stamps which no op has read.
+    /// Collects before the host resets the event. Returns whether the reset will destroy stamps
+    /// that no op has read.
     pub fn collect_before_reset(&self, per_tile: bool) -> bool {
         self.collect_finally(per_tile);
         // If the first op's stamps have not been copied yet, then the event still has them.
-        let lookout = self.waiting.borrow_mut().front_mut().map(|op| {
-            let at_home = Lookout {
-                is_doubtful: op.lookout.is_doubtful,
-                ..Lookout::default()
+        let source = self.waiting.borrow_mut().front_mut().map(|op| {
+            let in_own_cell = StampSource {
+                is_doubtful: op.source.is_doubtful,
+                ..StampSource::default()
             };
-            std::mem::replace(&mut op.lookout, at_home)
+            std::mem::replace(&mut op.source, in_own_cell)
         });
-        let Some(lookout) = lookout else { return false };
+        let Some(source) = source else { return false };
         if self.collect_front(per_tile, true) {
-            lookout
-                .refuge
-                .filter(|_| lookout.is_private)
+            source
+                .copied_to
+                .filter(|_| source.is_private)
                 .inspect(|slot| slot.reuse_only_once_written());
             return false;
         }
-        self.waiting.borrow_mut()[0].lookout = lookout;
+        self.waiting.borrow_mut()[0].source = source;
         let Some(event) = self.place.as_event() else {
             return false;
         };
         // An op that has not signalled the event yet will do so after the reset.
-        self.waiting.borrow()[0].is_at_home()
+        self.waiting.borrow()[0].is_in_own_cell()
             && ze!(zeEventQueryStatus(event)) == ZE_RESULT_SUCCESS
             && self
                 .last
@@ -261,13 +275,14 @@ impl Cell {
                 .is_none_or(|(last, _)| self.read() != Ok(Some(last)))
     }
 
-    /// Returns false, having done nothing, unless the op is a kernel whose event has stamps for each tile.
+    /// Records a kernel once for each tile that ran it. Returns false, having done nothing, unless
+    /// the op is a kernel whose event has stamps for each tile.
     fn record_tiles(&self, op: &Op) -> bool {
         let Some(event) = self.place.as_event() else {
             return false;
         };
         if op.device.tiles.is_empty()
-            || !op.is_at_home()
+            || !op.is_in_own_cell()
             || !matches!(op.command.work, Work::Kernel { .. })
         {
             return false;
@@ -300,9 +315,10 @@ impl Cell {
         !shares.is_empty()
     }
 
+    /// Counts an op as lost. Its stamps may still come, so its places are never reused.
     pub fn lose(&self, op: &Op, reason: &str) {
         ops::lose(op.correlation, reason);
-        for cell in op.lookout.refuge.as_deref().into_iter().chain([self]) {
+        for cell in op.source.copied_to.as_deref().into_iter().chain([self]) {
             cell.spoil();
             cell.is_stale.set(true);
         }
@@ -317,14 +333,14 @@ impl Cell {
 
     /// Whether an op expects its stamps in this very place.
     pub fn is_occupied(&self) -> bool {
-        self.waiting.borrow().back().is_some_and(Op::is_at_home)
+        self.waiting.borrow().back().is_some_and(Op::is_in_own_cell)
     }
 
-    /// Has the op that occupies the cell look elsewhere, and returns its serial.
-    pub fn move_occupant(&self, lookout: Lookout) -> Option<u64> {
+    /// Tells the op that occupies the cell to look elsewhere, and returns its serial.
+    pub fn move_occupant(&self, source: StampSource) -> Option<u64> {
         let mut waiting = self.waiting.borrow_mut();
-        let op = waiting.back_mut().filter(|op| op.is_at_home())?;
-        op.move_to(lookout);
+        let op = waiting.back_mut().filter(|op| op.is_in_own_cell())?;
+        op.move_to(source);
         Some(op.serial)
     }
 
@@ -336,14 +352,14 @@ impl Cell {
     }
 }
 
-impl Drop for Cell {
+impl Drop for StampCell {
     fn drop(&mut self) {
         match self.place {
             _ if self.is_spoiled.get() || self.prologue.is_some() => {}
             Place::ProgramsEvent(_) => {}
-            Place::OwnEvent(event) => self.supplies.borrow_mut().give_back_event(event),
+            Place::OwnEvent(event) => self.resources.borrow_mut().give_back_event(event),
             Place::Slot(slot) => self
-                .supplies
+                .resources
                 .borrow_mut()
                 .give_back_slot(slot, self.will_be_written.get()),
         }

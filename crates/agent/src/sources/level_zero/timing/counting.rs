@@ -18,20 +18,24 @@ pub struct Counting {
 }
 
 impl Tracker {
+    /// Gives an append its queries, if it is of a kernel that is to be counted.
     pub fn plan_counting(
         &mut self,
         handle: ze_command_list_handle_t,
         request: Request,
     ) -> Option<Counting> {
-        let (Request::Kernel { kernel, .. }, true) = (request, self.counts.is_on()) else {
+        let Request::Kernel { kernel, .. } = request else {
             return None;
         };
-        let (list, (kernel, name)) = (self.lists.get(&handle)?, self.catalog.name(kernel)?);
-        let (context, is_immediate) = (list.engine.supplies.borrow().context(), list.is_immediate);
-        let (device, is_changeable) = (
-            list.engine.device.handle,
-            !list.is_mutable && !self.is_capturing(handle),
-        );
+        if !self.counts.is_on() {
+            return None;
+        }
+        let list = self.lists.get(&handle)?;
+        let (kernel, name) = self.catalog.name(kernel)?;
+        let context = list.engine.resources.borrow().context();
+        let is_immediate = list.is_immediate;
+        let device = list.engine.device.handle;
+        let is_changeable = !list.is_mutable && !self.is_capturing(handle);
         let counted = self.counts.prepare(Dispatch {
             context,
             device,
@@ -46,7 +50,7 @@ impl Tracker {
         })
     }
 
-    /// In the order in which they will run.
+    /// Returns the counted kernels of these lists, in the order in which they will run.
     pub fn counted_in(&self, lists: &[ze_command_list_handle_t]) -> Vec<Arc<Counted>> {
         lists
             .iter()
@@ -57,14 +61,15 @@ impl Tracker {
 }
 
 impl Counting {
-    /// Before anything of the append's goes into the list.
+    /// Waits for the kernel's turn on the device. This must come before anything of the append's
+    /// goes into the list.
     pub fn take_turn(&self, list: ze_command_list_handle_t) {
         if self.is_immediate {
             take_turn(list.0 as u64, std::slice::from_ref(&self.counted));
         }
     }
 
-    /// Makes the program's `append` between the begin and the end.
+    /// Makes the program's `append` between the beginning and the end of the queries.
     pub fn around(
         self,
         list: ze_command_list_handle_t,

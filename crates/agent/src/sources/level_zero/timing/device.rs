@@ -13,17 +13,18 @@ use crate::sources::level_zero::driver::ze;
 use crate::sources::level_zero::tools::Target;
 use crate::sources::shared::api::ops;
 
-/// A resolution below this is nanoseconds per tick, from a driver that ignores the newer structure type.
+/// A resolution below this is nanoseconds per tick, from a driver that ignores the newer structure
+/// type.
 const MIN_HERTZ: u64 = 100_000;
 
 pub struct Device {
     pub handle: ze_device_handle_t,
-    /// Itself, unless it is a tile.
+    /// The device that this is a tile of, or else the device itself.
     pub root: ze_device_handle_t,
     label: String,
     pub tiles: Vec<Rc<Device>>,
     number: OnceCell<u32>,
-    /// `None` if the driver cannot read it.
+    /// The device's clock, or `None` if the driver cannot read it.
     clock: OnceCell<Option<RefCell<DeviceClock>>>,
     /// When the last op of each recent stream ended.
     stream_ends_ns: RefCell<FxHashMap<u64, i64>>,
@@ -35,7 +36,7 @@ pub struct Devices {
     roots: Vec<Rc<Device>>,
 }
 
-/// Level Zero's idiom of one call for the count and one for the items.
+/// Gets a list by Level Zero's idiom of one call for the count and one for the items.
 pub fn list_of<T: Clone>(blank: T, get: impl Fn(*mut u32, *mut T) -> ze_result_t) -> Vec<T> {
     let mut count = 0;
     let mut items = vec![
@@ -52,7 +53,8 @@ pub fn list_of<T: Clone>(blank: T, get: impl Fn(*mut u32, *mut T) -> ze_result_t
 }
 
 impl Devices {
-    /// Devices are numbered in the order in which the program meets them.
+    /// Returns a device, which is added if it is new. Devices are numbered in the order in which
+    /// the program meets them.
     pub fn get(&mut self, handle: ze_device_handle_t) -> Rc<Device> {
         self.all.get(&handle).cloned().unwrap_or_else(|| {
             let root = self.add(handle, format!("ze:{}", self.roots.len()), handle);
@@ -112,7 +114,7 @@ impl Device {
             .unwrap_or_default()
     }
 
-    /// In the run, which learns of the device now if it has not yet.
+    /// Returns the device's number in the run, and defines it there the first time.
     pub fn number(&self) -> u32 {
         let name = || self.properties().name.map(|byte| byte as u8);
         *self
@@ -129,8 +131,8 @@ impl Device {
         }
     }
 
-    /// Takes note of an op's times, and returns whether it could have begun a whole wrap of the counter earlier.
-    /// Its stamps would be the same if it had.
+    /// Takes note of an op's times, and returns whether it could have begun a whole wrap of the
+    /// counter earlier. Its stamps would be the same if it had.
     pub fn may_have_wrapped(
         &self,
         stream: u64,
@@ -146,14 +148,16 @@ impl Device {
             .insert(stream, end_ns)
             .unwrap_or(submit_ns)
             .max(submit_ns);
-        // An op that began at once has waited for exactly one wrap, so the clocks' error needs some room.
+        // An op that began at once has waited for exactly one wrap, so the clocks' error needs some
+        // room.
         self.clock()
             .is_some_and(|clock| (start_ns - free_ns) as f64 > 0.99 * clock.borrow().wrap_ns())
     }
 
     fn sample(&self) -> Option<(u64, i64)> {
         sample_clock(|| {
-            let (mut host, mut reading) = (0, 0);
+            let mut host = 0;
+            let mut reading = 0;
             let status = ze!(zeDeviceGetGlobalTimestamps(
                 self.handle,
                 &mut host,
@@ -172,10 +176,8 @@ impl Device {
                 hertz => hertz as f64,
             };
             let (reading, ns) = self.sample()?;
-            let (global_bits, kernel_bits) = (
-                properties.timestampValidBits,
-                properties.kernelTimestampValidBits,
-            );
+            let global_bits = properties.timestampValidBits;
+            let kernel_bits = properties.kernelTimestampValidBits;
             Some(RefCell::new(DeviceClock::new(
                 hertz,
                 global_bits,
@@ -191,9 +193,10 @@ impl Device {
         self.clock().is_some()
     }
 
-    /// See [`DeviceClock::place`].
+    /// Converts stamps by [`DeviceClock::place`], after sampling the clock if that is due.
     pub fn place(&self, stamps: [u64; 2], is_plausible: impl Fn(i64) -> bool) -> Option<[i64; 2]> {
-        let (mut clock, now_ns) = (self.clock()?.borrow_mut(), Nanos::now().0);
+        let mut clock = self.clock()?.borrow_mut();
+        let now_ns = Nanos::now().0;
         if clock.needs_sample(now_ns)
             && let Some((reading, ns)) = self.sample()
         {
@@ -202,7 +205,8 @@ impl Device {
         clock.place(stamps, now_ns, is_plausible)
     }
 
-    /// A copy engine cannot run the kernel that queries timestamps.
+    /// Whether a group of queues can run kernels. A copy engine cannot, and so cannot run the one
+    /// that queries timestamps.
     pub fn can_compute(&self, ordinal: u32) -> bool {
         let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
         let groups = list_of(

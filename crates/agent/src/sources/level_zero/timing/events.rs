@@ -6,7 +6,7 @@ use std::rc::Rc;
 use lanescope_level_zero::*;
 
 use super::Tracker;
-use super::cell::{Cell, Place};
+use super::cell::{Place, StampCell};
 use crate::core::peek;
 
 const STAMP_FLAGS: u32 =
@@ -15,37 +15,40 @@ const MAX_EXTENSIONS: usize = 64;
 
 /// What the events of a pool are like.
 #[derive(Clone, Copy)]
-pub struct Kind {
+pub struct EventKind {
+    /// Whether the event has stamps that the host can read.
     pub has_stamps: bool,
-    /// The program asked for stamps, so its event must stay on its own command.
+    /// Whether the program asked for stamps, so that its event must stay on its own command.
     pub is_profiled: bool,
-    /// It loses its stamps as soon as it is submitted again, so no command can save them.
+    /// Whether the event loses its stamps as soon as it is submitted again, so that no command can
+    /// save them.
     pub is_counter_based: bool,
+    /// The flags that the agent has added to the pool's.
     pub added_flags: ze_event_pool_flags_t,
 }
 
 pub struct Pool {
     context: ze_context_handle_t,
-    kind: Kind,
+    kind: EventKind,
     live_events: usize,
 }
 
 pub struct Event {
-    pub cell: Rc<Cell>,
-    pub kind: Kind,
+    pub cell: Rc<StampCell>,
+    pub kind: EventKind,
     pool: ze_event_pool_handle_t,
-    /// A copy engine resets it, and cannot save its stamps first.
+    /// Whether a copy engine resets the event, and so cannot save its stamps first.
     pub is_reset_unseen: bool,
 }
 
-impl Kind {
-    /// Of a pool that is made as the program asked.
+impl EventKind {
+    /// Describes a pool that is made as the program asked.
     pub fn of_pool(descriptor: &ze_event_pool_desc_t) -> Self {
         let extension = |next: *const c_void| peek::value(next.cast::<ze_base_desc_t>());
         let is_counter_based =
-            std::iter::successors(extension(descriptor.pNext), |it| extension(it.pNext))
+            std::iter::successors(extension(descriptor.pNext), |link| extension(link.pNext))
                 .take(MAX_EXTENSIONS)
-                .any(|it| it.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC);
+                .any(|link| link.stype == ZE_STRUCTURE_TYPE_COUNTER_BASED_EVENT_POOL_EXP_DESC);
         let is_profiled = descriptor.flags & STAMP_FLAGS != 0;
         let is_readable = descriptor.flags
             & (ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_IPC)
@@ -58,7 +61,8 @@ impl Kind {
         }
     }
 
-    /// The same pool with stamps that the host can read. `None` if it must stay as it is.
+    /// Describes the same pool with stamps that the host can read, or returns `None` if it must
+    /// stay as it is.
     pub fn with_stamps(self, flags: ze_event_pool_flags_t) -> Option<Self> {
         let stamps = if self.is_profiled {
             0
@@ -91,7 +95,7 @@ impl Tracker {
         &mut self,
         pool: ze_event_pool_handle_t,
         context: ze_context_handle_t,
-        kind: Kind,
+        kind: EventKind,
     ) {
         self.pools.insert(
             pool,
@@ -137,9 +141,9 @@ impl Tracker {
         &mut self,
         handle: ze_event_handle_t,
         context: ze_context_handle_t,
-        kind: Kind,
+        kind: EventKind,
     ) -> &mut Event {
-        let cell = Cell::new(Place::ProgramsEvent(handle), &self.supplies(context));
+        let cell = StampCell::new(Place::ProgramsEvent(handle), &self.resources(context));
         let event = Event {
             cell,
             kind,
@@ -149,7 +153,7 @@ impl Tracker {
         self.events.entry(handle).insert_entry(event).into_mut()
     }
 
-    /// The host is about to reset the event.
+    /// Saves the stamps of an event that the host is about to reset.
     pub fn save_event(&mut self, handle: ze_event_handle_t) {
         if let Some(Event { cell, .. }) = self
             .events
@@ -163,7 +167,7 @@ impl Tracker {
         }
     }
 
-    /// The host is about to signal the event, which may give it stamps.
+    /// Notes that the host is about to signal the event, which may give it stamps.
     pub fn note_host_signal(&mut self, handle: ze_event_handle_t) {
         if let Some(Event { cell, .. }) = self.events.get(&handle) {
             cell.collect(self.pending.per_tile);
@@ -171,7 +175,8 @@ impl Tracker {
         }
     }
 
-    /// The event is about to be given to something that will signal it and is not timed: some lists, or a graph.
+    /// Notes that the event is about to be given to something that will signal it and is not timed:
+    /// some lists, or a graph.
     pub fn note_late_signal(&mut self, handle: ze_event_handle_t) {
         if let Some(Event { cell, .. }) = self.events.get(&handle) {
             self.pending.evict(cell);

@@ -9,31 +9,34 @@ use lanescope_level_zero::*;
 use rustc_hash::FxHashSet;
 
 use super::Tracker;
-use super::cell::{Cell, OVERWRITTEN, Place};
+use super::cell::{OVERWRITTEN, Place, StampCell};
 use super::list::{List, Step, UNKNOWN_LIST};
-use super::op::{Lookout, Op};
+use super::op::{Op, StampSource};
 use super::pending::Pending;
 use super::prologue::Prologue;
-use super::supplies::Slot;
+use super::resources::Slot;
 use crate::core::recorder::{self, Thread};
 use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::api::ops;
 
-/// What was done for one submission, in case it fails. It holds no `Rc`, since it leaves the lock.
+/// What was done for one submission, kept so that it can be undone if that fails. It holds no `Rc`,
+/// since it leaves the lock.
 #[derive(Default)]
 pub struct Execution {
     /// The program's lists, with any prologues among them.
     pub lists: Vec<ze_command_list_handle_t>,
+    /// The serials of the ops that were added.
     serials: Vec<u64>,
-    /// Ops of earlier submissions that were told to look elsewhere.
+    /// The serials of ops from earlier submissions that were told to look elsewhere.
     moved: Vec<u64>,
+    /// The reason for each op that will not be timed.
     untimed: Vec<&'static str>,
     /// The slots that show when the prologues have run.
     prologues: Vec<Slot>,
 }
 
 impl Execution {
-    /// The submission went through.
+    /// Counts the ops that are not timed, once the submission has gone through.
     pub fn count_untimed(&self, correlation: Option<Correlation>) {
         self.untimed
             .iter()
@@ -42,13 +45,15 @@ impl Execution {
 }
 
 impl Tracker {
+    /// Notes the ops of lists that are about to be submitted, and makes room for their stamps.
     pub fn plan_execution(
         &mut self,
         stream: u64,
         handles: &[ze_command_list_handle_t],
         correlation: Option<Correlation>,
     ) -> Execution {
-        let (mut execution, submit_ns) = (Execution::default(), Nanos::now().0);
+        let mut execution = Execution::default();
+        let submit_ns = Nanos::now().0;
         let submission = Submission {
             stream,
             correlation,
@@ -77,6 +82,7 @@ impl Tracker {
         execution
     }
 
+    /// Undoes the plan of a submission that failed.
     pub fn cancel_execution(&mut self, stream: u64, execution: &Execution) {
         execution
             .serials
@@ -92,9 +98,10 @@ impl Tracker {
     }
 }
 
-/// Frees every place that the list will write. Stamps that cannot be read yet are left to a prologue.
+/// Frees every place that the list will write. Stamps that cannot be read yet are left to a
+/// prologue.
 fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<Rc<Prologue>> {
-    // Each op that is in the way, with its cell and the place where it looks.
+    // These are the ops that are in the way, each with its cell and the place where it looks.
     let mut in_the_way = Vec::new();
     // The list itself saves what is in these, before it writes them.
     let mut saved = FxHashSet::default();
@@ -103,7 +110,7 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
             Step::Op { cell, .. } if saved.insert(Rc::as_ptr(cell)) => {
                 cell.collect(per_tile);
                 match (cell.waiting.borrow().back(), cell.place) {
-                    (Some(op), place) if op.is_at_home() => {
+                    (Some(op), place) if op.is_in_own_cell() => {
                         in_the_way.push((cell, op.serial, place))
                     }
                     (None, Place::OwnEvent(event)) if !cell.is_stale.get() => {
@@ -117,10 +124,10 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
                     event.collect(per_tile);
                 }
                 let is_there = |op: &&Op| {
-                    op.lookout
-                        .refuge
+                    op.source
+                        .copied_to
                         .as_ref()
-                        .is_some_and(|refuge| Rc::ptr_eq(refuge, slot))
+                        .is_some_and(|copied_to| Rc::ptr_eq(copied_to, slot))
                 };
                 in_the_way.extend(
                     event
@@ -150,7 +157,9 @@ fn make_room(list: &List, per_tile: bool, execution: &mut Execution) -> Option<R
             .iter_mut()
             .rfind(|op| op.serial == serial)
         {
-            op.move_to(Lookout::private(Cell::in_prologue(prologue, index)));
+            op.move_to(StampSource::private(StampCell::in_prologue(
+                prologue, index,
+            )));
             execution.moved.push(serial);
         }
     }
@@ -164,6 +173,7 @@ struct Submission {
 }
 
 impl Submission {
+    /// Plays the list's steps, as the device is about to.
     fn add_ops(&self, list: &List, pending: &mut Pending, execution: &mut Execution) {
         for step in &list.steps {
             match step {
@@ -188,9 +198,10 @@ impl Submission {
                 }
                 Step::Untimed(reason) => execution.untimed.push(reason),
                 Step::Snapshot { event, slot } if event.is_occupied() => {
-                    let (refuge, is_doubtful) = (Some(slot.clone()), slot.is_stale.take());
-                    execution.moved.extend(event.move_occupant(Lookout {
-                        refuge,
+                    let copied_to = Some(slot.clone());
+                    let is_doubtful = slot.is_stale.take();
+                    execution.moved.extend(event.move_occupant(StampSource {
+                        copied_to,
                         is_private: false,
                         is_doubtful,
                     }));
@@ -209,7 +220,7 @@ impl Submission {
     }
 }
 
-/// A graph's ops carry no event that the agent could add.
+/// Counts a graph's replay as a loss, since its ops carry no event that the agent could add.
 pub fn count_graph_replay() {
     recorder::count_loss(
         LossCode::DeviceOpsMissing,

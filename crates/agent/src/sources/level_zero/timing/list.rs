@@ -8,9 +8,9 @@ use lanescope_format::record::Command;
 use lanescope_level_zero::ze_event_handle_t;
 use rustc_hash::FxHashSet;
 
-use super::cell::Cell;
+use super::cell::StampCell;
 use super::device::Device;
-use super::supplies::Supplies;
+use super::resources::ContextResources;
 use crate::sources::level_zero::tools::Counted;
 
 pub const UNKNOWN_LIST: &str =
@@ -19,7 +19,7 @@ pub const UNKNOWN_LIST: &str =
 /// Where a list runs.
 #[derive(Clone)]
 pub struct Engine {
-    pub supplies: Rc<RefCell<Supplies>>,
+    pub resources: Rc<RefCell<ContextResources>>,
     pub device: Rc<Device>,
     pub ordinal: u32,
     pub can_compute: bool,
@@ -30,13 +30,13 @@ pub struct Engine {
 pub struct List {
     pub engine: Engine,
     pub is_immediate: bool,
-    /// Its commands have ids, which any command of ours would shift.
+    /// Whether the list's commands have ids, which any command of the agent's would shift.
     pub is_mutable: bool,
-    /// Empty for an immediate list.
+    /// What each run of a regular list does to cells, in order. It is empty for an immediate list.
     pub steps: Vec<Step>,
     /// The program's events whose stamps the steps leave in place.
     pub signalled: FxHashSet<ze_event_handle_t>,
-    /// Those that a [`Step::Bypass`] signals.
+    /// The program's events that a [`Step::Bypass`] signals.
     pub bypassed: FxHashSet<ze_event_handle_t>,
     pub snapshots: u32,
     /// The kernels that have queries around them.
@@ -45,35 +45,37 @@ pub struct List {
 
 impl List {
     pub fn new(engine: Engine, is_immediate: bool) -> Self {
-        let (is_mutable, steps, signalled, bypassed, snapshots, counted) = Default::default();
         Self {
             engine,
             is_immediate,
-            is_mutable,
-            steps,
-            signalled,
-            bypassed,
-            snapshots,
-            counted,
+            is_mutable: false,
+            steps: Vec::new(),
+            signalled: FxHashSet::default(),
+            bypassed: FxHashSet::default(),
+            snapshots: 0,
+            counted: Vec::new(),
         }
     }
 }
 
+/// One command of a regular list, as it bears on timing.
 #[derive(Clone)]
 pub enum Step {
+    /// The list runs an op, whose stamps go to `cell`.
     Op {
-        cell: Rc<Cell>,
+        cell: Rc<StampCell>,
         command: Command,
         append_ns: i64,
     },
+    /// The list runs an op that cannot be timed, for this reason.
     Untimed(&'static str),
     /// The list copies the event's stamps to the slot.
     Snapshot {
-        event: Rc<Cell>,
-        slot: Rc<Cell>,
+        event: Rc<StampCell>,
+        slot: Rc<StampCell>,
     },
     /// The list resets the event, and cannot copy its stamps first.
-    Overwrite(Rc<Cell>),
+    Overwrite(Rc<StampCell>),
     /// The list signals the event from something that is not timed by it.
-    Bypass(Rc<Cell>),
+    Bypass(Rc<StampCell>),
 }

@@ -1,7 +1,8 @@
 //! Times device work, by following the program's contexts, lists and events.
 //!
-//! All state is behind one lock, which is never held across a call that can block. Stamps are only ever
-//! polled: by the collector, after the program's own waits, and just before they would be lost.
+//! All state is behind one lock, which is never held across a call that can block. Stamps are only
+//! ever polled: by the collector, after the program's own waits, and just before they would be
+//! lost.
 
 mod append;
 mod cell;
@@ -13,10 +14,10 @@ mod list;
 mod op;
 mod pending;
 mod prologue;
-mod supplies;
+mod resources;
 mod work;
 
-use std::cell::{Cell as Flag, RefCell};
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -25,16 +26,16 @@ use lanescope_format::settings::Timing;
 use lanescope_level_zero::*;
 use rustc_hash::FxHashMap;
 
-pub use self::append::NO_SUPPLIES;
-use self::cell::Cell;
+pub use self::append::NO_RESOURCES;
+use self::cell::StampCell;
 pub use self::counting::take_turn;
 use self::device::Devices;
-pub use self::events::Kind;
+pub use self::events::EventKind;
 use self::events::{Event, Pool};
 pub use self::execution::count_graph_replay;
 use self::list::{Engine, List};
 use self::pending::Pending;
-use self::supplies::Supplies;
+use self::resources::ContextResources;
 use self::work::Catalog;
 pub use self::work::{Amount, End, Request};
 use super::driver::ze;
@@ -45,27 +46,31 @@ use crate::sources::shared::api::ops;
 use crate::sources::shared::collector::{Collector, Pass};
 
 /// How many unfinished ops of a stream a routine pass looks past.
-const ROUTINE_PATIENCE: usize = 1024;
-/// A write of the clock may trail the event that the program waited for.
+const ROUTINE_LOOKAHEAD: usize = 1024;
+/// How long to wait for a write of the clock, which may trail the event that the program waited
+/// for.
 const GRACE: Duration = Duration::from_millis(2);
-/// So may the end of a query, and nothing else can stand in for that.
+/// How long to wait for the end of a query, which may trail that event too. Nothing else can stand
+/// in for it.
 const QUERY_GRACE: Duration = Duration::from_millis(200);
 
+/// All that the agent knows of the program's Level Zero objects.
 #[derive(Default)]
 pub struct Tracker {
     pub devices: Devices,
     pub catalog: Catalog,
     pub counts: Counts,
-    contexts: FxHashMap<ze_context_handle_t, Rc<RefCell<Supplies>>>,
+    contexts: FxHashMap<ze_context_handle_t, Rc<RefCell<ContextResources>>>,
     pools: FxHashMap<ze_event_pool_handle_t, Pool>,
     events: FxHashMap<ze_event_handle_t, Event>,
     lists: FxHashMap<ze_command_list_handle_t, List>,
+    /// The lists that the driver is destroying, by ticket.
     retired: FxHashMap<u64, List>,
     last_ticket: u64,
     pending: Pending,
-    /// The program has begun to capture a graph, at some time.
+    /// Whether the program has ever begun to capture a graph.
     has_graphs: bool,
-    /// The process is exiting, and the driver may go at any moment.
+    /// Whether the process is exiting, so that the driver may go at any moment.
     is_ending: bool,
 }
 
@@ -75,9 +80,10 @@ unsafe impl Send for Tracker {}
 pub static COLLECTOR: Collector = Collector::new();
 static TRACKER: PerProcess<Mutex<Tracker>> = PerProcess::new();
 
-/// `None` after a panic, and in a call that the driver makes from within one of the tracker's.
+/// Runs `work` under the tracker's lock. Returns `None` after a panic, and in a call that the
+/// driver makes from within one of the tracker's.
 pub fn with<T>(work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
-    thread_local!(static IS_INSIDE: Flag<bool> = const { Flag::new(false) });
+    thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
     if IS_INSIDE.replace(true) {
         return None;
     }
@@ -86,42 +92,43 @@ pub fn with<T>(work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
     result
 }
 
-/// The loader is about to unload its drivers.
+/// Collects for the last time and forgets everything, since the loader is about to unload its
+/// drivers.
 pub fn finish() {
     with(|tracker| {
         if !tracker.is_ending {
             tracker.collect(Pass::Last);
             tools::collect(Pass::Last);
         }
-        // Their queries may be of contexts that the driver has taken down.
+        // The queries are leaked, since they may be of contexts that the driver has taken down.
         std::mem::forget((
             std::mem::take(&mut tracker.counts),
             tracker
                 .lists
                 .values()
-                .map(|it| it.counted.clone())
+                .map(|list| list.counted.clone())
                 .collect::<Vec<_>>(),
         ));
         tracker
             .contexts
             .values()
-            .for_each(|supplies| supplies.borrow_mut().close(false));
+            .for_each(|resources| resources.borrow_mut().close(false));
         *tracker = Tracker::default();
     });
 }
 
 impl Tracker {
-    fn supplies(&mut self, context: ze_context_handle_t) -> Rc<RefCell<Supplies>> {
+    fn resources(&mut self, context: ze_context_handle_t) -> Rc<RefCell<ContextResources>> {
         self.contexts
             .entry(context)
-            .or_insert_with(|| Rc::new(RefCell::new(Supplies::new(context))))
+            .or_insert_with(|| Rc::new(RefCell::new(ContextResources::new(context))))
             .clone()
     }
 
     fn collect(&mut self, pass: Pass) {
         self.is_ending |= pass == Pass::Last;
         match pass {
-            Pass::Routine => self.pending.collect(ROUTINE_PATIENCE),
+            Pass::Routine => self.pending.collect(ROUTINE_LOOKAHEAD),
             Pass::Thorough => self.pending.collect(usize::MAX),
             Pass::Last => {
                 self.counts.collect_for_the_last_time(None, QUERY_GRACE);
@@ -131,10 +138,11 @@ impl Tracker {
         self.counts.collect();
         self.contexts
             .values()
-            .for_each(|supplies| supplies.borrow_mut().destroy_old_prologues());
+            .for_each(|resources| resources.borrow_mut().destroy_old_prologues());
     }
 
-    /// After a wait of the program's, so that a crash cannot take what it has seen finish.
+    /// Collects the finished ops at the front of each stream. This follows a wait of the program's,
+    /// so that a crash cannot take what it has seen finish.
     pub fn collect_fronts(&mut self) {
         if !self.pending.is_empty() {
             self.pending.collect(1);
@@ -142,7 +150,9 @@ impl Tracker {
         self.counts.collect();
     }
 
-    fn collect_for_the_last_time(&mut self, is_affected: impl Fn(&Cell) -> bool) {
+    /// Gives the affected cells a moment to be written, and then counts their remaining ops as
+    /// lost.
+    fn collect_for_the_last_time(&mut self, is_affected: impl Fn(&StampCell) -> bool) {
         self.pending.collect(usize::MAX);
         if self.pending.cells().any(|cell| is_affected(cell)) {
             std::thread::sleep(GRACE);
@@ -161,17 +171,17 @@ impl Tracker {
     }
 
     pub fn remove_context(&mut self, context: ze_context_handle_t) {
-        let Some(supplies) = self.contexts.remove(&context) else {
+        let Some(resources) = self.contexts.remove(&context) else {
             return;
         };
         self.counts
             .collect_for_the_last_time(Some(context), QUERY_GRACE);
-        self.collect_for_the_last_time(|cell| Rc::ptr_eq(&cell.supplies, &supplies));
+        self.collect_for_the_last_time(|cell| Rc::ptr_eq(&cell.resources, &resources));
         self.lists
-            .retain(|_, list| !Rc::ptr_eq(&list.engine.supplies, &supplies));
+            .retain(|_, list| !Rc::ptr_eq(&list.engine.resources, &resources));
         self.events
-            .retain(|_, event| !Rc::ptr_eq(&event.cell.supplies, &supplies));
-        supplies.borrow_mut().close(true);
+            .retain(|_, event| !Rc::ptr_eq(&event.cell.resources, &resources));
+        resources.borrow_mut().close(true);
     }
 
     pub fn add_list(&mut self, handle: ze_command_list_handle_t, made: NewList) {
@@ -189,11 +199,11 @@ impl Tracker {
             let tiles: Vec<_> = device.tiles.iter().map(|tile| tile.target()).collect();
             tools::start(&device.target(), &tiles)
                 .into_iter()
-                .for_each(|it| self.counts.add_counter(context, it));
+                .for_each(|counter| self.counts.add_counter(context, counter));
         }
         let can_compute = device.can_compute(ordinal);
         let engine = Engine {
-            supplies: self.supplies(context),
+            resources: self.resources(context),
             device,
             ordinal,
             can_compute,
@@ -211,7 +221,7 @@ impl Tracker {
     pub fn context_of(&self, list: ze_command_list_handle_t) -> Option<ze_context_handle_t> {
         self.lists
             .get(&list)
-            .map(|list| list.engine.supplies.borrow().context())
+            .map(|list| list.engine.resources.borrow().context())
     }
 
     pub fn clone_list(
@@ -236,7 +246,8 @@ impl Tracker {
             .and_modify(|list| *list = List::new(list.engine.clone(), list.is_immediate));
     }
 
-    /// Sets the list aside while the driver destroys it, and returns a ticket for [`Self::settle_retired`].
+    /// Sets the list aside while the driver destroys it, and returns a ticket for
+    /// [`Self::settle_retired`].
     pub fn retire_list(&mut self, handle: ze_command_list_handle_t) -> u64 {
         self.last_ticket += 1;
         self.retired.extend(
@@ -261,13 +272,17 @@ impl Tracker {
         );
     }
 
-    /// A list that the agent does not know has a handle of the driver's own, which means that the loader translates
-    /// handles. The agent's handles are then of no use to the driver's extensions.
+    /// Notes that a list has begun to capture a graph.
+    ///
+    /// A list that the agent does not know has a handle of the driver's own, which means that the
+    /// loader translates handles. The agent's handles are then of no use to the driver's
+    /// extensions.
     pub fn note_capture(&mut self, list: ze_command_list_handle_t) {
         self.has_graphs |= self.lists.contains_key(&list);
     }
 
-    /// A list can join a capture by waiting for an event, so the driver is asked.
+    /// Whether the list is capturing a graph. It can join a capture by waiting for an event, so the
+    /// driver is asked.
     pub fn is_capturing(&self, list: ze_command_list_handle_t) -> bool {
         const ZE_RESULT_QUERY_TRUE_EXP: ze_result_t = 0x7fff_0000;
         self.has_graphs
@@ -277,6 +292,7 @@ impl Tracker {
     }
 }
 
+/// The arguments with which a list was made.
 pub struct NewList {
     pub context: ze_context_handle_t,
     pub device: ze_device_handle_t,

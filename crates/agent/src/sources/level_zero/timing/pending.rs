@@ -5,16 +5,18 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cell::{Cell, OVERWRITTEN};
-use super::op::{Lookout, Op};
+use super::cell::{OVERWRITTEN, StampCell};
+use super::op::{Op, StampSource};
 use crate::sources::shared::api::ops::MAX_PENDING;
 
-type Queue = VecDeque<(u64, Rc<Cell>)>;
+type Queue = VecDeque<(u64, Rc<StampCell>)>;
 
 #[derive(Default)]
 pub struct Pending {
+    /// Whether kernels are recorded once for each tile.
     pub per_tile: bool,
-    /// Each op's serial and cell. An entry stays for a while after its op has gone.
+    /// The serial and the cell of each stream's ops. An entry stays for a while after its op has
+    /// gone.
     streams: FxHashMap<u64, Queue>,
     entries: usize,
     last_serial: u64,
@@ -29,27 +31,27 @@ impl Pending {
         self.entries >= MAX_PENDING
     }
 
-    /// Returns the op's serial.
-    pub fn add(&mut self, cell: &Rc<Cell>, op: Op) -> u64 {
+    /// Puts an op in line for `cell`, and returns its serial.
+    pub fn add(&mut self, cell: &Rc<StampCell>, op: Op) -> u64 {
         self.last_serial += 1;
         self.entries += 1;
         self.streams
             .entry(op.stream)
             .or_default()
             .push_back((self.last_serial, cell.clone()));
-        let lookout = Lookout {
+        let source = StampSource {
             is_doubtful: cell.is_stale.take(),
-            ..Lookout::default()
+            ..StampSource::default()
         };
         cell.waiting.borrow_mut().push_back(Op {
             serial: self.last_serial,
-            lookout,
+            source,
             ..op
         });
         self.last_serial
     }
 
-    /// The driver has taken the op.
+    /// Notes that the driver has taken the op.
     pub fn confirm(&self, stream: u64, serial: u64) {
         let entry = self
             .streams
@@ -59,7 +61,7 @@ impl Pending {
     }
 
     /// Takes back an op that the driver refused.
-    pub fn remove(&mut self, stream: u64, serial: u64) -> Option<Rc<Cell>> {
+    pub fn remove(&mut self, stream: u64, serial: u64) -> Option<Rc<StampCell>> {
         let queue = self.streams.get_mut(&stream)?;
         let (_, cell) = queue.remove(
             queue
@@ -72,16 +74,20 @@ impl Pending {
             .borrow_mut()
             .pop_back_if(|op| op.serial == serial);
         cell.is_stale
-            .update(|is_stale| is_stale || removed.is_some_and(|op| op.lookout.is_doubtful));
+            .update(|is_stale| is_stale || removed.is_some_and(|op| op.source.is_doubtful));
         cell.is_in_append.set(false);
         Some(cell)
     }
 
-    /// The cell is about to be overwritten, and nothing can save its stamps. An op that cannot be read now
-    /// turns to its fallback, or is lost.
-    pub fn evict(&mut self, cell: &Cell) {
+    /// Clears a cell that is about to be overwritten, where nothing can save its stamps. An op that
+    /// cannot be read now turns to its fallback, or is lost.
+    pub fn evict(&mut self, cell: &StampCell) {
         cell.collect(self.per_tile);
-        let Some(mut op) = cell.waiting.borrow_mut().pop_back_if(|op| op.is_at_home()) else {
+        let Some(mut op) = cell
+            .waiting
+            .borrow_mut()
+            .pop_back_if(|op| op.is_in_own_cell())
+        else {
             return;
         };
         cell.is_stale.set(true);
@@ -106,17 +112,19 @@ impl Pending {
         }
     }
 
-    /// Records finished ops until `patience` have turned out not to be, and returns how many entries went.
-    fn collect_queue(queue: &mut Queue, patience: usize, per_tile: bool) -> usize {
-        let (before, mut kept) = (queue.len(), Vec::new());
-        while kept.len() < patience
+    /// Records a queue's finished ops, until `lookahead` ops have turned out to be unfinished.
+    /// Returns how many entries went.
+    fn collect_queue(queue: &mut Queue, lookahead: usize, per_tile: bool) -> usize {
+        let before = queue.len();
+        let mut kept = Vec::new();
+        while kept.len() < lookahead
             && let Some((serial, cell)) = queue.front()
         {
             if cell.holds(*serial) && !cell.is_in_append.get() {
                 cell.collect(per_tile);
             }
             match cell.holds(*serial) || cell.is_in_append.get() {
-                true if patience == 1 => break,
+                true if lookahead == 1 => break,
                 true => kept.extend(queue.pop_front()),
                 false => _ = queue.pop_front(),
             }
@@ -133,17 +141,18 @@ impl Pending {
         }
     }
 
-    /// `patience` is for each stream. Ops may end out of order, so the first that runs on is not the last word.
-    pub fn collect(&mut self, patience: usize) {
+    /// Records finished ops, and looks past up to `lookahead` unfinished ones in each stream, since
+    /// ops may end out of order.
+    pub fn collect(&mut self, lookahead: usize) {
         for queue in self.streams.values_mut() {
-            self.entries -= Self::collect_queue(queue, patience, self.per_tile);
+            self.entries -= Self::collect_queue(queue, lookahead, self.per_tile);
         }
-        if patience > 1 {
+        if lookahead > 1 {
             self.streams.retain(|_, queue| !queue.is_empty());
         }
     }
 
-    pub fn cells(&self) -> impl Iterator<Item = &Rc<Cell>> {
+    pub fn cells(&self) -> impl Iterator<Item = &Rc<StampCell>> {
         self.streams.values().flatten().map(|(_, cell)| cell)
     }
 }

@@ -8,14 +8,15 @@ use lanescope_level_zero::*;
 
 use super::cell::Place;
 use super::list::Engine;
-use super::supplies::{Slot, Supplies};
+use super::resources::{ContextResources, Slot};
 use crate::sources::level_zero::commands::{NO_EVENT, Waits, append_barrier};
 use crate::sources::level_zero::driver::ze;
 
-/// Copies each place's stamps to the slots from `first` on. The events come first.
+/// Appends commands that copy each place's stamps to the slots from `first` on. In `places` the
+/// events must come before the slots.
 ///
-/// That comes after all that is in the list and after `waits`, and before all that follows. It waits for no
-/// other event: the program could reset one first, and the list would hang.
+/// The copies come after all that is in the list and after `waits`, and before all that follows.
+/// They wait for no other event: the program could reset one first, and the list would hang.
 pub fn append_copies(
     list: ze_command_list_handle_t,
     places: &[Place],
@@ -23,15 +24,14 @@ pub fn append_copies(
     waits: Waits,
 ) -> bool {
     let mut events: Vec<_> = places.iter().map_while(|place| place.as_event()).collect();
-    let (count, to) = (events.len() as u32, first.0.cast());
+    let count = events.len() as u32;
+    let to = first.0.cast();
     let copy = |(index, place): (usize, &Place)| {
         let Place::Slot(Slot(from)) = *place else {
             return true;
         };
-        let (to, bytes) = (
-            first.nth(index).0.cast(),
-            size_of::<ze_kernel_timestamp_data_t>(),
-        );
+        let to = first.nth(index).0.cast();
+        let bytes = size_of::<ze_kernel_timestamp_data_t>();
         ze!(zeCommandListAppendMemoryCopy(
             list,
             to,
@@ -64,6 +64,7 @@ pub fn append_copies(
         && append_barrier(list) == ZE_RESULT_SUCCESS
 }
 
+/// Appends a write of the device's clock to a slot's start (`side` 0) or end (1).
 pub fn append_clock(
     list: ze_command_list_handle_t,
     slot: Slot,
@@ -79,11 +80,12 @@ pub fn append_clock(
     ))
 }
 
-/// A list of such copies, which runs ahead of one of the program's, with the memory that it copies to.
+/// A list of copies of stamps, which runs ahead of one of the program's, with the memory that it
+/// copies to.
 pub struct Prologue {
     pub list: ze_command_list_handle_t,
-    pub supplies: Rc<RefCell<Supplies>>,
-    /// The first slot is written last, which shows that the list has run.
+    pub resources: Rc<RefCell<ContextResources>>,
+    /// The memory. Its first slot is written last, which shows that the list has run.
     block: Slot,
 }
 
@@ -100,13 +102,11 @@ impl Prologue {
             },
         };
         let block = engine
-            .supplies
+            .resources
             .borrow_mut()
             .begin_prologue(1 + places.len())?;
-        let (context, mut list) = (
-            engine.supplies.borrow().context(),
-            ze_command_list_handle_t::NULL,
-        );
+        let context = engine.resources.borrow().context();
+        let mut list = ze_command_list_handle_t::NULL;
         let is_ready = ze!(zeCommandListCreate(
             context,
             engine.device.handle,
@@ -118,7 +118,7 @@ impl Prologue {
             && ze!(zeCommandListClose(list)) == ZE_RESULT_SUCCESS;
         let prologue = Rc::new(Self {
             list,
-            supplies: engine.supplies.clone(),
+            resources: engine.resources.clone(),
             block,
         });
         if !is_ready {
@@ -131,7 +131,8 @@ impl Prologue {
         self.block.nth(1 + index)
     }
 
-    /// Write it by hand if the list will not run.
+    /// Returns the slot that shows that the list has run. The host must write it if the list will
+    /// not run.
     pub fn marker(&self) -> Slot {
         self.block
     }
@@ -139,7 +140,7 @@ impl Prologue {
 
 impl Drop for Prologue {
     fn drop(&mut self) {
-        self.supplies
+        self.resources
             .borrow_mut()
             .retire_prologue(self.list, self.block);
     }

@@ -16,7 +16,7 @@ use crate::sources::shared::api::ops;
 /// A command, as the program's arguments give it.
 #[derive(Clone, Copy)]
 pub enum Request {
-    /// With no `block`, the size that was last set holds.
+    /// A kernel's launch. With no `block`, the size that was last set holds.
     Kernel {
         kernel: ze_kernel_handle_t,
         grid: [u32; 3],
@@ -31,6 +31,7 @@ pub enum Request {
     Barrier,
 }
 
+/// One end of a copy.
 #[derive(Clone, Copy)]
 pub enum End {
     Pointer(*const c_void),
@@ -38,26 +39,37 @@ pub enum End {
     Image,
 }
 
+/// The size of a copy.
 #[derive(Clone, Copy)]
 pub enum Amount {
     Bytes(usize),
     Region(*const ze_copy_region_t),
-    /// A null region is the whole image.
+    /// A region of an image, where null means all of it.
     Pixels(ze_image_handle_t, *const ze_image_region_t),
+}
+
+/// What the driver says of a kernel.
+#[derive(Clone, Copy)]
+struct KernelDetails {
+    name: SiteId,
+    simd_width: u32,
+    shared_bytes: u32,
 }
 
 #[derive(Default)]
 struct Kernel {
-    /// Only if metrics are being recorded.
+    /// The name as text, which is kept only if metrics are being recorded.
     name: Option<Arc<str>>,
     block: [u32; 3],
-    /// The name, SIMD width and shared bytes, once it has been launched.
-    facts: Option<(SiteId, u32, u32)>,
+    /// The details, which are asked for at the first launch.
+    details: Option<KernelDetails>,
 }
 
+/// The program's kernels and images.
 #[derive(Default)]
 pub struct Catalog {
     kernels: FxHashMap<ze_kernel_handle_t, Kernel>,
+    /// The bytes in a pixel of each image, and the region that is all of it.
     pub images: FxHashMap<ze_image_handle_t, (u64, ze_image_region_t)>,
 }
 
@@ -78,13 +90,14 @@ impl Catalog {
         self.kernels.entry(kernel).or_default().block = block;
     }
 
-    /// Of a kernel that has been described.
+    /// Returns the site and the name of a kernel that has been described.
     pub fn name(&self, kernel: ze_kernel_handle_t) -> Option<(SiteId, &Arc<str>)> {
         let kernel = self.kernels.get(&kernel)?;
-        Some((kernel.facts?.0, kernel.name.as_ref()?))
+        Some((kernel.details?.name, kernel.name.as_ref()?))
     }
 
-    /// With the SIMD width. A handle that was not seen being made may be wild, and is not shown to the driver.
+    /// Returns a command's work and its SIMD width. A handle that was not seen being made may be
+    /// wild, and is not shown to the driver.
     pub fn describe(
         &mut self,
         request: Request,
@@ -98,11 +111,15 @@ impl Catalog {
             } => {
                 let mut unknown = Kernel::default();
                 let kernel = match self.kernels.get_mut(&handle) {
-                    Some(kernel) if kernel.facts.is_some() => kernel,
+                    Some(kernel) if kernel.details.is_some() => kernel,
                     Some(kernel) => kernel.learn(Some(handle)),
                     None => unknown.learn(None),
                 };
-                let (name, simd_width, shared_bytes) = kernel.facts?;
+                let KernelDetails {
+                    name,
+                    simd_width,
+                    shared_bytes,
+                } = kernel.details?;
                 let shape = KernelShape {
                     grid,
                     block: block.unwrap_or(kernel.block),
@@ -128,7 +145,7 @@ impl Catalog {
         match amount {
             Amount::Bytes(bytes) => Some(bytes as u64),
             Amount::Region(region) => {
-                peek::value(region).map(|it| volume(it.width, it.height, it.depth))
+                peek::value(region).map(|region| volume(region.width, region.height, region.depth))
             }
             Amount::Pixels(image, region) => {
                 let (pixel_bytes, whole) = self.images.get(&image)?;
@@ -146,7 +163,8 @@ impl Kernel {
             stype: ZE_STRUCTURE_TYPE_KERNEL_PROPERTIES,
             ..Default::default()
         };
-        let (mut name, mut len) = (Vec::<u8>::new(), 0);
+        let mut name = Vec::<u8>::new();
+        let mut len = 0;
         if let Some(handle) = handle {
             ze!(zeKernelGetProperties(handle, &mut properties));
             ze!(zeKernelGetName(handle, &mut len, null_mut()));
@@ -155,8 +173,11 @@ impl Kernel {
         }
         self.name =
             tools::is_wanted().then(|| String::from_utf8_lossy(ops::until_nul(&name)).into());
-        self.facts = ops::define_kernel(&name)
-            .map(|name| (name, properties.maxSubgroupSize, properties.localMemSize));
+        self.details = ops::define_kernel(&name).map(|name| KernelDetails {
+            name,
+            simd_width: properties.maxSubgroupSize,
+            shared_bytes: properties.localMemSize,
+        });
         self
     }
 }

@@ -1,4 +1,4 @@
-//! From the names that the user gave to a device's groups, and from their metrics to the run's.
+//! Finds a device's groups for the names that the user gave, and maps their metrics to the run's.
 
 use lanescope_format::record::metrics::{Metric, MetricId, Role, Summing};
 use lanescope_knowledge::spelling::near_matches;
@@ -15,17 +15,18 @@ const PRESET: (&str, &str) = ("basic", "ComputeBasic");
 
 /// A group to collect.
 #[derive(Clone)]
-pub struct Chosen {
+pub struct ChosenGroup {
     pub group: MetricGroup,
     pub name: String,
-    /// In the order of a report's values.
+    /// All of the group's metrics, in the order of a report's values.
     pub metrics: Vec<MetricProperties>,
-    /// Those that go into the run.
-    pub columns: Vec<Column>,
+    /// The metrics that go into the run.
+    pub columns: Vec<RecordedMetric>,
 }
 
+/// A metric that goes into the run, with the index of its value in a report.
 #[derive(Clone, Copy)]
-pub struct Column {
+pub struct RecordedMetric {
     pub index: usize,
     pub id: MetricId,
     pub summing: Summing,
@@ -43,15 +44,18 @@ impl Candidate<'_> {
     }
 }
 
-/// Each name is a group's, or a metric's, which brings in a group that has it. `taken` holds the domain and name
-/// of each group so far. A name that cannot be had is reported, and the others are still taken.
+/// Chooses the groups to collect.
+///
+/// Each name is a group's, or a metric's, which brings in a group that has it. `taken` holds the
+/// domain and name of each group so far. A name that cannot be had is reported, and the others are
+/// still taken.
 pub fn choose(
     target: &Target,
     groups: &[MetricGroup],
     names: &[String],
     sampling: Sampling,
     taken: &mut Vec<(u32, String)>,
-) -> zet::Result<Vec<Chosen>> {
+) -> zet::Result<Vec<ChosenGroup>> {
     let candidate = |group| -> zet::Result<Candidate> {
         let metrics = MetricGroup::metrics(group)?
             .iter()
@@ -70,22 +74,22 @@ pub fn choose(
         .collect::<Result<_, _>>()?;
     let fitting = || {
         all.iter()
-            .filter(|it| it.properties.sampling.contains(&sampling))
+            .filter(|candidate| candidate.properties.sampling.contains(&sampling))
     };
-    // Each group, with the names that it answers.
+    // These are the groups so far, each with the names that it answers.
     let mut picks: Vec<(&Candidate, Vec<&str>)> = Vec::new();
     for name in names
         .iter()
         .map(|name| if name == PRESET.0 { PRESET.1 } else { name })
     {
         let refuse = |obstacle| target.report(&format!("{name} was"), obstacle);
-        let found = fitting().find(|it| it.properties.name == name);
+        let found = fitting().find(|candidate| candidate.properties.name == name);
         let found = found.or_else(|| {
             picks
                 .iter()
                 .map(|pick| pick.0)
                 .chain(fitting())
-                .find(|it| it.has_metric(name))
+                .find(|candidate| candidate.has_metric(name))
         });
         let Some(found) = found else {
             refuse(not_found(name, &all, sampling));
@@ -113,22 +117,22 @@ pub fn choose(
     }
     Ok(picks
         .into_iter()
-        .map(|(candidate, names)| Chosen::new(candidate, &names))
+        .map(|(candidate, names)| ChosenGroup::new(candidate, &names))
         .collect())
 }
 
 fn not_found(name: &str, all: &[Candidate], sampling: Sampling) -> Obstacle {
     if all
         .iter()
-        .any(|it| it.properties.name == name || it.has_metric(name))
+        .any(|candidate| candidate.properties.name == name || candidate.has_metric(name))
     {
         let (cause, fix) = match sampling {
             Sampling::Event => (
-                "the device cannot count it exactly for each kernel",
-                "sample it with --metrics",
+                "the device cannot count candidate exactly for each kernel",
+                "sample candidate with --metrics",
             ),
             _ => (
-                "the device cannot sample it in time",
+                "the device cannot sample candidate in time",
                 "see its use in `lanescope devices`",
             ),
         };
@@ -139,13 +143,15 @@ fn not_found(name: &str, all: &[Candidate], sampling: Sampling) -> Obstacle {
     }
     let fitting = || {
         all.iter()
-            .filter(|it| it.properties.sampling.contains(&sampling))
+            .filter(|candidate| candidate.properties.sampling.contains(&sampling))
     };
-    let mut near = near_matches(name, fitting().map(|it| &*it.properties.name));
+    let mut near = near_matches(name, fitting().map(|candidate| &*candidate.properties.name));
     if near.is_empty() {
         near = near_matches(
             name,
-            fitting().flat_map(|it| &it.metrics).map(|it| &*it.name),
+            fitting()
+                .flat_map(|candidate| &candidate.metrics)
+                .map(|metric| &*metric.name),
         );
     }
     let hint = if near.is_empty() {
@@ -159,20 +165,21 @@ fn not_found(name: &str, all: &[Candidate], sampling: Sampling) -> Obstacle {
     }
 }
 
+/// Says how the values of a metric add up over time.
 fn summing(metric: &MetricProperties) -> Summing {
     let unit = metric.unit.to_lowercase();
     let is_rate =
         unit == "percent" || unit.contains('/') || unit.ends_with("hz") || unit.ends_with("bps");
     match metric.kind {
         ZET_METRIC_TYPE_RAW | ZET_METRIC_TYPE_FLAG => Summing::Never,
-        // A mask of bits, which Intel's driver gives as an event.
+        // This is a mask of bits, which Intel's driver gives as an event.
         _ if metric.name == "ReportReason" => Summing::Never,
         kind if is_rate || kind == ZET_METRIC_TYPE_RATIO => Summing::Mean,
         _ => Summing::Sum,
     }
 }
 
-/// By the names of Intel's older generations, and of the newer.
+/// Says what a metric means, by its names in Intel's older generations and in the newer.
 fn role(name: &str) -> Role {
     match name {
         "GpuBusy" | "GPU_BUSY" => Role::Activity,
@@ -186,7 +193,7 @@ fn role(name: &str) -> Role {
     }
 }
 
-impl Chosen {
+impl ChosenGroup {
     fn new(
         Candidate {
             group,
@@ -202,12 +209,10 @@ impl Chosen {
                     .any(|name| *name == properties.name || *name == metric.name)
         };
         let column = |(index, metric): (usize, &MetricProperties)| {
-            let (name, unit, summing) = (
-                (*metric.name).into(),
-                (*metric.unit).into(),
-                summing(metric),
-            );
-            Column {
+            let name = (*metric.name).into();
+            let unit = (*metric.unit).into();
+            let summing = summing(metric);
+            RecordedMetric {
                 index,
                 summing,
                 id: metrics::define(Metric {
@@ -240,7 +245,8 @@ impl Chosen {
         self.metrics.iter().position(|metric| metric.name == name)
     }
 
-    /// The nanoseconds at which a report begins, on the device's clock, and those that it lasts if it says.
+    /// Returns when a report begins, in nanoseconds on the device's clock, and how long it lasts if
+    /// it says.
     pub fn stretch(&self, report: &[Value]) -> Option<(u64, Option<u64>)> {
         let begin = self
             .position_named("QueryBeginTime")
@@ -255,13 +261,14 @@ impl Chosen {
     pub fn values(&self, report: &[Value]) -> Vec<(MetricId, f64)> {
         self.columns
             .iter()
-            .map(|it| (it.id, report[it.index].as_f64()))
-            .filter(|it| it.1.is_finite())
+            .map(|column| (column.id, report[column.index].as_f64()))
+            .filter(|(_, value)| value.is_finite())
             .collect()
     }
 }
 
-/// A driver before version 1.2 cannot calculate sets.
+/// Turns raw reports into values, with a set for each tile. A driver before version 1.2 cannot
+/// calculate sets.
 pub fn calculate(reports: &zet::Reports) -> zet::Result<zet::Calculated> {
     match reports.calculate_sets(zet::Calculation::Values) {
         Err(error) if error.is_unsupported() => reports.calculate(zet::Calculation::Values),

@@ -1,6 +1,7 @@
 //! Which kernel and line an instruction on a device belongs to.
 //!
-//! The lock is never held across a call to the driver, which may be waiting for the thread that watches faults.
+//! The lock is never held across a call to the driver, which may be waiting for the thread that
+//! watches faults.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -24,20 +25,22 @@ const ASSUMED_SIZE: u64 = 1 << 20;
 
 /// What is known of an address.
 #[derive(Clone, Default)]
-pub struct Spot {
+pub struct CodeLocation {
     pub kernel: Option<(SiteId, Arc<str>)>,
-    /// From the kernel's start, or else the address.
+    /// The offset from the kernel's start, or the address itself if no kernel is known.
     pub offset: u64,
     pub line: Option<Line>,
 }
 
 type Line = (SiteId, Arc<Place>);
-/// A root device, and the low half of an address: all that the hardware gives, as code lies in one 4 GiB heap.
+/// A root device, and the low half of an address: all that the hardware gives, as code lies in one
+/// 4 GiB heap.
 type Key = (usize, u32);
 
 struct Module {
     root: ze_device_handle_t,
-    /// With its size in bytes, once a kernel has been made.
+    /// The debug info with its size in bytes, if there is any. It is read once a kernel has been
+    /// made.
     debug_info: Option<Option<(Arc<DeviceCode>, usize)>>,
 }
 
@@ -61,7 +64,8 @@ struct Code {
 
 static CODE: PerProcess<Mutex<Code>> = PerProcess::new();
 
-/// Nothing but stalls and faults has addresses, and which groups are of stalls is known only later.
+/// Whether addresses will have to be resolved. Only stalls and faults have them. Which groups are
+/// of stalls is known only later, so this goes by their names.
 fn is_needed() -> bool {
     let is_of_stalls = |name: &String| name.to_lowercase().contains("stall") || name == "Active";
     crate::sources::shared::metrics::request()
@@ -88,7 +92,8 @@ pub fn remove_module(module: ze_module_handle_t) {
     }
 }
 
-/// The module's device and debug info. That is read when its first kernel is made, by when it has been linked.
+/// Returns the module's device and debug info. That is read when its first kernel is made, by when
+/// it has been linked.
 fn learn(module: ze_module_handle_t) -> Option<(ze_device_handle_t, Option<Arc<DeviceCode>>)> {
     if lock(CODE.get()).modules.get(&module)?.debug_info.is_none() {
         // SAFETY: the program is in a call that uses the module.
@@ -106,12 +111,12 @@ fn learn(module: ze_module_handle_t) -> Option<(ze_device_handle_t, Option<Arc<D
         let parsed = fits
             .then(|| DeviceCode::parse(&bytes).ok())
             .flatten()
-            .map(|it| (Arc::new(it), bytes.len()));
+            .map(|parsed| (Arc::new(parsed), bytes.len()));
         let code = &mut *lock(CODE.get());
         code.modules
             .get_mut(&module)?
             .debug_info
-            .get_or_insert_with(|| parsed.inspect(|it| code.debug_bytes += it.1));
+            .get_or_insert_with(|| parsed.inspect(|(_, bytes)| code.debug_bytes += bytes));
     }
     let code = lock(CODE.get());
     let Module { root, debug_info } = code.modules.get(&module)?;
@@ -121,7 +126,8 @@ fn learn(module: ze_module_handle_t) -> Option<(ze_device_handle_t, Option<Arc<D
 pub fn add_kernel(module: ze_module_handle_t, name: &str) -> Option<()> {
     let (root, code) = learn(module)?;
     let described = code.as_ref().and_then(|code| code.kernel(name));
-    let (c_name, mut pointer) = (CString::new(name).ok()?, std::ptr::null_mut());
+    let c_name = CString::new(name).ok()?;
+    let mut pointer = std::ptr::null_mut();
     let address = match ze!(zeModuleGetFunctionPointer(
         module,
         c_name.as_ptr(),
@@ -151,13 +157,15 @@ pub fn add_kernel(module: ze_module_handle_t, name: &str) -> Option<()> {
     Some(())
 }
 
-pub fn locate(root: ze_device_handle_t, addresses: &[u64]) -> Vec<Spot> {
+/// Finds the kernel and the line of each address.
+pub fn locate(root: ze_device_handle_t, addresses: &[u64]) -> Vec<CodeLocation> {
     let code = &mut *lock(CODE.get());
     if code.known_lines > MAX_KNOWN_LINES {
         code.kernels
             .values_mut()
             .for_each(|kernel| kernel.lines.clear());
-        (code.sites, code.known_lines) = Default::default();
+        code.sites = FxHashMap::default();
+        code.known_lines = 0;
     }
     let find = |address: &u64| {
         let (key, kernel) = code
@@ -178,23 +186,23 @@ pub fn locate(root: ze_device_handle_t, addresses: &[u64]) -> Vec<Spot> {
     }
     new.into_iter()
         .for_each(|(key, offsets)| code.resolve(key, &offsets));
-    let spot = |(found, address): (Option<(Key, u64)>, &u64)| match found {
+    let location = |(found, address): (Option<(Key, u64)>, &u64)| match found {
         Some((key, offset)) => {
             let Kernel {
                 site, name, lines, ..
             } = &code.kernels[&key];
-            Spot {
+            CodeLocation {
                 kernel: site.map(|site| (site, name.clone())),
                 offset,
                 line: lines[&offset].clone(),
             }
         }
-        None => Spot {
+        None => CodeLocation {
             offset: *address,
-            ..Spot::default()
+            ..CodeLocation::default()
         },
     };
-    found.into_iter().zip(addresses).map(spot).collect()
+    found.into_iter().zip(addresses).map(location).collect()
 }
 
 impl Code {
@@ -214,7 +222,8 @@ impl Code {
         for (offset, place) in offsets.iter().zip(places) {
             let line = place.and_then(|place| {
                 if !self.sites.contains_key(&place) {
-                    let (file, line) = ((*place.file).into(), place.line?);
+                    let file = (*place.file).into();
+                    let line = place.line?;
                     let site = recorder::define(Site {
                         file,
                         line,

@@ -1,8 +1,8 @@
 //! Exact counts for each dispatch. It lives in the tracker, behind whose lock nothing waits.
 //!
-//! Counters belong to the whole device, so dispatches take turns. Within a list, barriers see to that. Between
-//! lists the host waits, since a wait on the device could deadlock a program whose queues depend on each other.
-//! Dispatches that overlap all the same give no counts.
+//! Counters belong to the whole device, so dispatches take turns. Within a list, barriers see to
+//! that. Between lists the host waits, since a wait on the device could deadlock a program whose
+//! queues depend on each other. Dispatches that overlap all the same give no counts.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use lanescope_format::record::{Correlation, SiteId};
 use lanescope_level_zero::*;
 use rustc_hash::FxHashMap;
 
-use super::queries::{Counter, Reading, Slot, Supply};
+use super::queries::{Counter, QuerySlot, QuerySupply, Reading};
 use crate::core::recorder;
 use crate::sources::shared::metrics;
 
@@ -28,14 +28,16 @@ const UNCHANGEABLE: &str =
 const UNREADABLE: &str = "kernels were not counted: the driver could not read their queries";
 const INVALID: &str = "kernels were not counted: the device marked their reports as invalid";
 
-/// How long the host waits for a dispatch's turn, and how often that may be in vain before it stops waiting.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the host waits for a dispatch's turn.
+const MAX_WAIT: Duration = Duration::from_secs(1);
+/// How many waits may time out before the host stops waiting.
 const MAX_VAIN_WAITS: u32 = 3;
+/// The most finished runs that are held back to be compared with later ones.
 const MAX_HELD: usize = 4096;
 
 /// A kernel in a list, with the queries around it.
 pub struct Counted {
-    pub slot: Slot,
+    pub slot: QuerySlot,
     kernel: SiteId,
     name: Arc<str>,
 }
@@ -47,7 +49,7 @@ pub struct Dispatch<'a> {
     pub kernel: SiteId,
     pub name: &'a Arc<str>,
     pub is_immediate: bool,
-    /// Commands of the agent's may be added to the list.
+    /// Whether commands of the agent's may be added to the list.
     pub is_changeable: bool,
 }
 
@@ -60,7 +62,7 @@ struct Run {
 }
 
 /// A run that has been read, and waits for those that it might overlap.
-struct Held {
+struct FinishedRun {
     stream: u64,
     device: u32,
     kernel: SiteId,
@@ -68,20 +70,21 @@ struct Held {
     is_wanted: bool,
     reading: Reading,
     overlaps: bool,
-    /// The last run that had been submitted by then.
+    /// The serial of the last run that had been submitted when this one was read.
     horizon: u64,
 }
 
+/// The state of exact counting: the queries, and the runs that use them.
 #[derive(Default)]
 pub struct Counts {
-    supplies: FxHashMap<(ze_context_handle_t, ze_device_handle_t), Supply>,
+    supplies: FxHashMap<(ze_context_handle_t, ze_device_handle_t), QuerySupply>,
     running: FxHashMap<u64, VecDeque<Run>>,
-    held: VecDeque<Held>,
+    held: VecDeque<FinishedRun>,
     last_serial: u64,
     vain_waits: u32,
 }
 
-/// A kernel has gone to the driver with no queries around it after all.
+/// Counts a kernel that has gone to the driver with no queries around it after all.
 pub fn count_refusal() {
     recorder::count_loss(LossCode::MetricsMissing, REFUSED, 1);
 }
@@ -90,14 +93,15 @@ impl Counts {
     pub fn add_counter(&mut self, context: ze_context_handle_t, counter: Counter) {
         self.supplies
             .entry((context, counter.target.handle))
-            .or_insert_with(|| Supply::new(counter, context));
+            .or_insert_with(|| QuerySupply::new(counter, context));
     }
 
     pub fn is_on(&self) -> bool {
         !self.supplies.is_empty()
     }
 
-    /// Gives a kernel its queries, if it is to be counted. A regular list's are chosen each time that it runs.
+    /// Gives a kernel its queries, if it is to be counted. A regular list's are chosen each time
+    /// that it runs.
     pub fn prepare(&mut self, dispatch: Dispatch) -> Option<Arc<Counted>> {
         let Dispatch {
             context,
@@ -148,7 +152,7 @@ impl Counts {
                     .is_some_and(|run| run.counted.slot.counter.target.root == root)
         };
         let is_blocked = self.running.iter().any(is_in_the_way) || kernels.iter().any(is_running);
-        let is_vain = is_blocked && began.elapsed() > PATIENCE;
+        let is_vain = is_blocked && began.elapsed() > MAX_WAIT;
         self.vain_waits += u32::from(is_vain);
         is_blocked && !is_vain
     }
@@ -160,7 +164,7 @@ impl Counts {
             .any(|run| Arc::ptr_eq(&run.counted, counted))
     }
 
-    /// The kernel has gone to an immediate list. One that the driver refused is not wanted.
+    /// Notes a run of a kernel that has been submitted. One that the driver refused is not wanted.
     pub fn add_run(
         &mut self,
         stream: u64,
@@ -178,7 +182,7 @@ impl Counts {
         self.running.entry(stream).or_default().push_back(run);
     }
 
-    /// Regular lists with these kernels have been submitted.
+    /// Notes a run of each kernel, in regular lists that have been submitted.
     pub fn add_runs(
         &mut self,
         stream: u64,
@@ -212,6 +216,8 @@ impl Counts {
             .for_each(|runs| runs.retain(|run| !is_affected(run)));
     }
 
+    /// Reads the runs that have finished, and records each once nothing that it might overlap is
+    /// still running.
     pub fn collect(&mut self) {
         for (stream, runs) in &mut self.running {
             while let Some(result) = runs.front().and_then(|run| run.counted.slot.read())
@@ -227,12 +233,10 @@ impl Counts {
                     recorder::count_loss(LossCode::MetricsMissing, UNREADABLE, is_wanted.into());
                     continue;
                 };
-                let (device, kernel, horizon) = (
-                    counted.slot.counter.target.number,
-                    counted.kernel,
-                    self.last_serial,
-                );
-                let mut new = Held {
+                let device = counted.slot.counter.target.number;
+                let kernel = counted.kernel;
+                let horizon = self.last_serial;
+                let mut new = FinishedRun {
                     stream: *stream,
                     device,
                     kernel,
@@ -254,11 +258,12 @@ impl Counts {
             if self.held.len() <= MAX_HELD && self.running.iter().any(may_overlap) {
                 break;
             }
-            self.held.pop_front().inspect(Held::record);
+            self.held.pop_front().inspect(FinishedRun::record);
         }
     }
 
-    /// Reads what is left of a context, or of all. A query ends just after the event that the program waited for.
+    /// Reads what is left of a context, or of all. It waits for up to `grace`, since a query ends
+    /// just after the event that the program waited for.
     pub fn collect_for_the_last_time(
         &mut self,
         context: Option<ze_context_handle_t>,
@@ -283,13 +288,15 @@ impl Counts {
     }
 }
 
-impl Held {
+impl FinishedRun {
+    /// Marks both runs if they overlapped, on different streams of one device.
     fn compare(&mut self, other: &mut Self) {
         if let Some((one, two)) = self.reading.stretch.zip(other.reading.stretch)
             && (self.device == other.device && self.stream != other.stream)
             && (one.0 < two.1 && two.0 < one.1)
         {
-            (self.overlaps, other.overlaps) = (true, true);
+            self.overlaps = true;
+            other.overlaps = true;
         }
     }
 

@@ -1,7 +1,9 @@
-//! Watches a device for exceptions and page faults, through a debug session of the process on itself.
+//! Watches a device for exceptions and page faults, through a debug session of the process on
+//! itself.
 //!
-//! The kernel lets whoever could ptrace a process attach to it, which a process always may. The session's thread
-//! takes no lock that the program holds in a call, so it can acknowledge what such a call waits for.
+//! The kernel lets whoever could ptrace a process attach to it, which a process always may. The
+//! session's thread takes no lock that the program holds in a call, so it can acknowledge what such
+//! a call waits for.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -22,7 +24,7 @@ use crate::core::{guard, life_cycle, os, recorder};
 
 /// How long one fault's events may lie apart, and how long the program's exit may wait.
 const QUIET: Duration = Duration::from_millis(20);
-/// Faults after these are only counted.
+/// The most faults that are listed. Later ones are only counted.
 const MAX_ROWS: usize = 256;
 const MAX_WARNINGS: usize = 8;
 /// A thread that stops at one instruction this often will never get past it.
@@ -31,7 +33,7 @@ const MAX_BURST: usize = 1 << 14;
 const MAX_REGISTER_TEXT: usize = 24_000;
 const UNLISTED: &str = "device faults came after the first 256, and were not listed";
 
-/// Intel's register sets, by their kind less one.
+/// The names of Intel's register sets, by their kind less one.
 const SETS: [&str; 21] = [
     "r",
     "a",
@@ -56,9 +58,12 @@ const SETS: [&str; 21] = [
     "direct",
 ];
 const GENERAL: u32 = 1;
-/// Its second word says why the thread stopped, and its third where, from the base that the next gives.
+/// The kind of the control register. Its second word says why the thread stopped, and its third
+/// says where, as an offset from the instruction base.
 const CONTROL: u32 = 6;
+/// The set and the index of the register that holds the instruction base.
 const INSTRUCTION_BASE: (u32, u32) = (11, 4);
+/// The bits of the control register's second word, and what each means.
 const CAUSES: [(u32, &str); 4] = [
     (16, "page fault"),
     (28, "illegal instruction"),
@@ -66,7 +71,7 @@ const CAUSES: [(u32, &str); 4] = [
     (31, "breakpoint"),
 ];
 
-/// Dropping it records what has happened, and detaches.
+/// The thread that watches one device. Dropping it records what has happened, and detaches.
 pub struct Watcher {
     is_ending: Arc<AtomicBool>,
     thread: Option<JoinHandle>,
@@ -109,23 +114,19 @@ impl Watcher {
             .map_err(|error| target.report("faults were", obstacle(error)))
             .ok()?;
         let is_ending = Arc::new(AtomicBool::new(false));
-        let (mut watch, flag) = (
-            Watch {
-                target: target.clone(),
-                session,
-                rows: 0,
-                stops: Default::default(),
-            },
-            is_ending.clone(),
-        );
+        let mut watch = Watch {
+            target: target.clone(),
+            session,
+            rows: 0,
+            stops: Default::default(),
+        };
+        let flag = is_ending.clone();
         let thread = threads::spawn("lanescope-debug", move || {
             guard::run((), || watch.run(&flag))
         });
         if thread.is_none() {
-            let (cause, fix) = (
-                "a thread could not start".into(),
-                "raise the limit on threads (ulimit -u)".into(),
-            );
+            let cause = "a thread could not start".into();
+            let fix = "raise the limit on threads (ulimit -u)".into();
             target.report("faults were", Obstacle { cause, fix });
         }
         Some(Self { is_ending, thread })
@@ -198,7 +199,8 @@ impl Watch {
         }
     }
 
-    /// Records a row for each place and cause, and resumes the threads. Returns whether they get anywhere.
+    /// Records a row for each place and cause, and resumes the threads. Returns whether they get
+    /// anywhere.
     fn settle(
         &mut self,
         Burst {
@@ -207,11 +209,13 @@ impl Watch {
             threads,
         }: Burst,
     ) -> bool {
-        let (mut places, mut is_moving) = (Vec::<(_, Vec<Thread>)>::new(), true);
+        let mut places = Vec::<(_, Vec<Thread>)>::new();
+        let mut is_moving = true;
         for thread in &threads {
             let place = self.cause_and_instruction(*thread).unzip();
             let (last, repeats) = self.stops.entry(*thread).or_default();
-            (*repeats, *last) = (if *last == place.1 { *repeats + 1 } else { 1 }, place.1);
+            *repeats = if *last == place.1 { *repeats + 1 } else { 1 };
+            *last = place.1;
             is_moving &= *repeats < MAX_REPEATS;
             match places.iter_mut().find(|(other, _)| *other == place) {
                 Some((_, threads)) => threads.push(*thread),
@@ -251,7 +255,8 @@ impl Watch {
         Some((cause, base.wrapping_add(offset.into())))
     }
 
-    /// A line for each, with its words from the lowest. The general ones come last, in case there is no room.
+    /// Formats a thread's registers, a line for each, with its words from the lowest. The general
+    /// ones come last, in case there is no room.
     fn registers(&self, thread: Thread) -> String {
         let mut sets = self
             .session
@@ -266,7 +271,7 @@ impl Watch {
         {
             let name = SETS
                 .get((set.kind as usize).wrapping_sub(1))
-                .map_or(format!("set{}_", set.kind), |it| (*it).into());
+                .map_or(format!("set{}_", set.kind), |name| (*name).into());
             let bytes = self
                 .session
                 .read_registers(thread, set.kind, 0..set.count)
@@ -311,7 +316,7 @@ impl Watch {
             Some(_) => "page fault",
             None => cause.unwrap_or("exception"),
         };
-        let spot = code::locate(self.target.root, instruction.as_slice())
+        let location = code::locate(self.target.root, instruction.as_slice())
             .pop()
             .unwrap_or_default();
         let thread = threads.first().map_or(
@@ -338,8 +343,8 @@ impl Watch {
             device: self.target.number,
             time,
             reason: reason.into(),
-            kernel: spot.kernel.as_ref().map(|kernel| kernel.0),
-            line: spot.line.as_ref().map(|line| line.0),
+            kernel: location.kernel.as_ref().map(|kernel| kernel.0),
+            line: location.line.as_ref().map(|line| line.0),
             address: access.map(|access| access.0),
             instruction,
             thread: (*thread).into(),
@@ -349,9 +354,11 @@ impl Watch {
             let parts = [
                 Some(format!("{} had a fault ({reason})", self.target.label)),
                 access.map(|(address, _)| format!(" at address {address:#x}")),
-                spot.kernel
+                location
+                    .kernel
                     .map(|(_, name)| format!(" in {}", lanescope_symbols::demangle(&name))),
-                spot.line
+                location
+                    .line
                     .map(|(_, place)| format!(" ({}:{})", place.file, place.line.unwrap_or(0))),
                 (!thread.is_empty()).then(|| format!(", on {thread}")),
             ];

@@ -1,5 +1,6 @@
-//! Metrics and device faults, through the Tools API. Each device is set up when the program first makes a command
-//! list for it, in a context of the agent's own, which no call of the program's can take away.
+//! Metrics and device faults, through the Tools API. Each device is set up when the program first
+//! makes a command list for it, in a context of the agent's own, which no call of the program's can
+//! take away.
 //!
 //! The tracker's lock comes before this module's, and that before the one of `code`.
 
@@ -21,7 +22,7 @@ use lanescope_level_zero::zet::{self, Activation, Api, Obstacle, Sampling};
 use lanescope_level_zero::*;
 use rustc_hash::FxHashMap;
 
-use self::choice::Chosen;
+use self::choice::ChosenGroup;
 pub use self::code::add_module;
 pub use self::counts::{Counted, Counts, Dispatch, count_refusal};
 use self::faults::Watcher;
@@ -48,27 +49,28 @@ pub struct Target {
 #[derive(Default)]
 struct Tools {
     drivers: FxHashMap<ze_device_handle_t, ze_driver_handle_t>,
-    /// `None` where nothing could be activated.
-    units: FxHashMap<ze_device_handle_t, Option<Unit>>,
+    /// What is active on each device, or `None` where nothing could be activated.
+    units: FxHashMap<ze_device_handle_t, Option<ActiveGroups>>,
     streams: FxHashMap<ze_device_handle_t, Vec<Stream>>,
     watchers: FxHashMap<ze_device_handle_t, Option<Watcher>>,
     has_ended: bool,
 }
 
 /// What is active on one device.
-struct Unit {
+struct ActiveGroups {
     activation: Activation,
-    sampled: Vec<Chosen>,
-    per_kernel: Arc<[Chosen]>,
+    sampled: Vec<ChosenGroup>,
+    per_kernel: Arc<[ChosenGroup]>,
 }
 
 static TOOLS: PerProcess<Mutex<Tools>> = PerProcess::new();
 
-/// The functions below the agent's wrappers, so that its own calls are not recorded.
+/// Returns the functions below the agent's wrappers, so that its own calls are not recorded.
 fn api() -> Api {
     let below =
         |name: &str| driver::function(name.as_bytes()).map_or(0, |(function, _)| function.below());
-    // SAFETY: each address comes from that function's slot, and `finish` ends all use before the loader goes.
+    // SAFETY: each address comes from that function's slot, and `finish` ends all use before the
+    // loader goes.
     unsafe { Api::from_lookup(&|name| below(name) as *const _) }
 }
 
@@ -99,9 +101,11 @@ pub fn add_devices(driver: ze_driver_handle_t, devices: &[ze_device_handle_t]) {
     }
 }
 
-/// The program is about to give work to `device`. Returns what counts its kernels.
+/// Starts the metrics and the watch for faults on a device that the program is about to give work.
+/// Returns what counts its kernels.
 pub fn start(device: &Target, tiles: &[Target]) -> Option<Counter> {
-    let (request, mut tools) = (metrics::request()?, lock(TOOLS.get()));
+    let request = metrics::request()?;
+    let mut tools = lock(TOOLS.get());
     if tools.has_ended {
         return None;
     }
@@ -126,10 +130,10 @@ pub fn start(device: &Target, tiles: &[Target]) -> Option<Counter> {
         tiles
     } {
         if !request.sampled.is_empty() && !tools.streams.contains_key(&target.handle) {
-            let open = |unit: &Unit| {
+            let open = |unit: &ActiveGroups| {
                 unit.sampled
                     .iter()
-                    .filter_map(|it| Stream::open(target, &unit.activation, it, request.hz))
+                    .filter_map(|chosen| Stream::open(target, &unit.activation, chosen, request.hz))
                     .collect()
             };
             let streams = tools.unit(target, request).map(open).unwrap_or_default();
@@ -140,14 +144,15 @@ pub fn start(device: &Target, tiles: &[Target]) -> Option<Counter> {
 }
 
 impl Tools {
-    fn unit(&mut self, target: &Target, request: &Request) -> Option<&Unit> {
+    fn unit(&mut self, target: &Target, request: &Request) -> Option<&ActiveGroups> {
         let driver = self
             .drivers
             .get(&target.root)
             .or(self.drivers.values().next())
             .copied();
         let activate = || {
-            Unit::activate(target, driver, request).map_err(|it| target.report("metrics were", it))
+            ActiveGroups::activate(target, driver, request)
+                .map_err(|obstacle| target.report("metrics were", obstacle))
         };
         self.units
             .entry(target.handle)
@@ -162,13 +167,14 @@ impl Tools {
     }
 }
 
-impl Unit {
+impl ActiveGroups {
     fn activate(
         target: &Target,
         driver: Option<ze_driver_handle_t>,
         request: &Request,
     ) -> Result<Option<Self>, Obstacle> {
-        let (device, behind) = (target.device(), |error| Obstacle::behind(&error));
+        let device = target.device();
+        let behind = |error| Obstacle::behind(&error);
         let groups = device.enabled_metric_groups()?;
         let mut taken = Vec::new();
         let mut choose =
@@ -191,7 +197,7 @@ impl Unit {
         let driver = unsafe { zet::Driver::from_raw(&api(), driver.ok_or_else(unknown)?) };
         let activation = driver
             .context()
-            .and_then(|it| it.activate(&device, &groups))
+            .and_then(|context| context.activate(&device, &groups))
             .map_err(behind)?;
         Ok(Some(Self {
             activation,
@@ -210,7 +216,7 @@ pub fn add_kernel(module: ze_module_handle_t, name: *const c_char) {
     }
 }
 
-/// Its addresses may go to another, so the samples that have them are read first.
+/// Forgets a module. Its addresses may go to another, so the samples that have them are read first.
 pub fn remove_module(module: ze_module_handle_t) {
     if let Some(tools) = TOOLS.existing() {
         lock(tools).drain();

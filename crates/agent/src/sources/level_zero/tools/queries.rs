@@ -7,7 +7,7 @@ use lanescope_level_zero::zet::{self, Activation, CommandList, Event, Query, Que
 use lanescope_level_zero::*;
 
 use super::Target;
-use super::choice::{self, Chosen};
+use super::choice::{self, ChosenGroup};
 use crate::core::guard::lock;
 use crate::sources::level_zero::commands::{Waits, append_barrier};
 use crate::sources::level_zero::driver::ze;
@@ -20,25 +20,25 @@ const MAX_SLOTS: u32 = 1 << 14;
 pub struct Counter {
     pub target: Target,
     activation: Activation,
-    groups: Arc<[Chosen]>,
+    groups: Arc<[ChosenGroup]>,
 }
 
 /// The slots of one device in one context of the program's.
-pub struct Supply {
+pub struct QuerySupply {
     counter: Counter,
     context: zet::Context,
     api: zet::Api,
     free: Arc<Mutex<Vec<Queries>>>,
     made: u32,
-    /// The driver has refused, and that has been said.
+    /// Whether the driver has refused to make more, which has been reported.
     is_refused: bool,
 }
 
-/// One for each group, and the event that the last one signals.
+/// A query for each group, and the event that the last one signals.
 struct Queries(Vec<Query>, Event);
 
 /// Room for the counts of one dispatch. It goes back to its supply when dropped.
-pub struct Slot {
+pub struct QuerySlot {
     queries: Mutex<Option<Queries>>,
     home: Weak<Mutex<Vec<Queries>>>,
     api: zet::Api,
@@ -49,9 +49,9 @@ pub struct Slot {
 /// What a slot's queries counted.
 pub struct Reading {
     pub values: Vec<(MetricId, f64)>,
-    /// On the device's clock, if the groups say.
+    /// The beginning and the end on the device's clock, if the groups say.
     pub stretch: Option<(u64, u64)>,
-    /// A report says that it should be ignored.
+    /// Whether a report says that it should be ignored.
     pub is_invalid: bool,
 }
 
@@ -59,7 +59,7 @@ impl Counter {
     pub(super) fn new(
         target: &Target,
         activation: &Activation,
-        groups: &Arc<[Chosen]>,
+        groups: &Arc<[ChosenGroup]>,
     ) -> Option<Self> {
         (!groups.is_empty()).then(|| Self {
             target: target.clone(),
@@ -69,10 +69,11 @@ impl Counter {
     }
 }
 
-impl Supply {
+impl QuerySupply {
     pub fn new(counter: Counter, context: ze_context_handle_t) -> Self {
         let api = super::api();
-        // SAFETY: the tracker drops every supply and slot of a context before the context is destroyed.
+        // SAFETY: the tracker drops every supply and slot of a context before the context is
+        // destroyed.
         let context = unsafe { zet::Context::from_raw(&api, context) };
         Self {
             counter,
@@ -88,7 +89,7 @@ impl Supply {
         self.made >= MAX_SLOTS && lock(&self.free).is_empty()
     }
 
-    pub fn take(&mut self) -> Option<Slot> {
+    pub fn take(&mut self) -> Option<QuerySlot> {
         if lock(&self.free).is_empty()
             && self.made < MAX_SLOTS
             && !self.is_refused
@@ -99,11 +100,9 @@ impl Supply {
                 .target
                 .report("counts for each kernel were", zet::Obstacle::behind(&error));
         }
-        let (queries, home) = (
-            Mutex::new(Some(lock(&self.free).pop()?)),
-            Arc::downgrade(&self.free),
-        );
-        Some(Slot {
+        let queries = Mutex::new(Some(lock(&self.free).pop()?));
+        let home = Arc::downgrade(&self.free);
+        Some(QuerySlot {
             queries,
             home,
             api: self.api.clone(),
@@ -116,7 +115,7 @@ impl Supply {
         let Counter {
             activation, groups, ..
         } = &self.counter;
-        let pool = |chosen: &Chosen| {
+        let pool = |chosen: &ChosenGroup| {
             activation.query_pool(&self.context, &chosen.group, QueryKind::Performance, BATCH)
         };
         let mut pools: Vec<_> = groups.iter().map(pool).collect::<Result<_, _>>()?;
@@ -132,26 +131,28 @@ impl Supply {
     }
 }
 
-impl Slot {
+impl QuerySlot {
+    /// Appends a barrier and then `work`. Returns whether both went through.
     fn append(
         &self,
         list: ze_command_list_handle_t,
         work: impl Fn(&CommandList, &Queries) -> zet::Result<()>,
     ) -> bool {
-        // SAFETY: the program is in an append to this list, and the slot is kept until the device is done with it.
+        // SAFETY: the program is in an append to this list, and the slot is kept until the device
+        // is done with it.
         let wrapped = unsafe { CommandList::from_raw(&self.api, list) };
         append_barrier(list) == ZE_RESULT_SUCCESS
             && lock(&self.queries)
                 .as_ref()
-                .is_some_and(|it| work(&wrapped, it).is_ok())
+                .is_some_and(|queries| work(&wrapped, queries).is_ok())
     }
 
-    /// Counting begins once all that the kernel waits for is over.
+    /// Appends the beginning of the queries, after all that the kernel waits for.
     pub fn begin(&self, list: ze_command_list_handle_t, Waits(count, events): Waits) -> bool {
         (count == 0
             || ze!(zeCommandListAppendWaitOnEvents(list, count, events)) == ZE_RESULT_SUCCESS)
             && self.append(list, |list, Queries(queries, _)| {
-                queries.iter().try_for_each(|it| list.begin_query(it))
+                queries.iter().try_for_each(|query| list.begin_query(query))
             })
     }
 
@@ -166,7 +167,7 @@ impl Slot {
         has_ended && append_barrier(list) == ZE_RESULT_SUCCESS
     }
 
-    /// The device may yet write to it, so it is never used again.
+    /// Leaks the queries, since the device may yet write to them.
     pub fn spoil(&self) {
         std::mem::forget(
             self.queries
@@ -182,7 +183,8 @@ impl Slot {
             .is_ok_and(|queries| queries.is_none())
     }
 
-    /// `None` while the device has not got past it. Otherwise it is ready for another run.
+    /// Reads the counts and makes the slot ready for another run. Returns `None` while the device
+    /// has not got past it.
     pub fn read(&self) -> Option<zet::Result<Reading>> {
         let mut guard = self.queries.try_lock().ok()?;
         let Queries(queries, event) = guard.as_mut()?;
@@ -207,7 +209,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for QuerySlot {
     fn drop(&mut self) {
         if let Some(free) = self.home.upgrade() {
             lock(&free).extend(lock(&self.queries).take());
@@ -216,8 +218,9 @@ impl Drop for Slot {
 }
 
 impl Reading {
-    /// Makes one report of those of all tiles: counts add up, shares are averaged, and times run side by side.
-    fn add(&mut self, chosen: &Chosen, sets: &[Vec<Value>]) -> zet::Result<()> {
+    /// Makes one report of those of all tiles: counts add up, shares are averaged, and times run
+    /// side by side.
+    fn add(&mut self, chosen: &ChosenGroup, sets: &[Vec<Value>]) -> zet::Result<()> {
         let reports: Vec<_> = sets
             .iter()
             .filter_map(|set| set.get(..chosen.metrics.len()))
@@ -226,7 +229,7 @@ impl Reading {
             .first()
             .ok_or(zet::Error::Invalid("the query has no report"))?;
         let error = chosen.position_named("ReportError");
-        if error.is_some_and(|index| reports.iter().any(|it| it[index].as_f64() != 0.0)) {
+        if error.is_some_and(|index| reports.iter().any(|report| report[index].as_f64() != 0.0)) {
             self.is_invalid = true;
             return Ok(());
         }
@@ -234,10 +237,8 @@ impl Reading {
             .stretch(first)
             .and_then(|(begin, ns)| Some((begin, begin.checked_add(ns?)?))));
         for column in &chosen.columns {
-            let (metric, values) = (
-                &chosen.metrics[column.index],
-                reports.iter().map(|it| it[column.index].as_f64()),
-            );
+            let metric = &chosen.metrics[column.index];
+            let values = reports.iter().map(|report| report[column.index].as_f64());
             let is_time = metric.kind == ZET_METRIC_TYPE_DURATION || metric.unit == "ns";
             let value = match column.summing {
                 Summing::Mean => values.sum::<f64>() / reports.len() as f64,

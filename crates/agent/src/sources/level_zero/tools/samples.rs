@@ -8,14 +8,15 @@ use lanescope_level_zero::zet::{MetricClock, Obstacle, Value};
 use lanescope_level_zero::*;
 
 use super::Target;
-use super::choice::Chosen;
+use super::choice::ChosenGroup;
 use crate::core::recorder;
 use crate::sources::level_zero::clock::{DeviceClock, sample_clock};
 use crate::sources::level_zero::driver::ze;
 use crate::sources::shared::metrics;
 
 const IMPLAUSIBLE: &str = "metric samples had a time from before sampling began";
-/// A report's stamp may have fewer bits than the counter that it comes from. This many last a minute or so.
+/// The most bits of a report's stamp that are trusted, since it may have fewer than the counter
+/// that it comes from. This many last a minute or so.
 const MAX_STAMP_BITS: u32 = 30;
 /// How far the two clocks may seem to disagree.
 const SLACK_NS: i64 = 10_000_000;
@@ -28,11 +29,12 @@ pub struct Timeline {
     began: Nanos,
 }
 
-fn sample(target: &Target, chosen: &Chosen, ratio: Option<u64>) -> Option<(u64, i64)> {
+fn sample(target: &Target, chosen: &ChosenGroup, ratio: Option<u64>) -> Option<(u64, i64)> {
     sample_clock(|| match ratio {
         None => chosen.group.host_and_metric_timestamps().ok(),
         Some(ratio) => {
-            let (mut host, mut ticks) = (0, 0);
+            let mut host = 0;
+            let mut ticks = 0;
             (ze!(zeDeviceGetGlobalTimestamps(
                 target.handle,
                 &mut host,
@@ -44,14 +46,14 @@ fn sample(target: &Target, chosen: &Chosen, ratio: Option<u64>) -> Option<(u64, 
 }
 
 impl Timeline {
-    pub fn new(target: &Target, chosen: &Chosen) -> Result<Self, Obstacle> {
+    pub fn new(target: &Target, chosen: &ChosenGroup) -> Result<Self, Obstacle> {
         let start = || {
             chosen.position_of(ZET_METRIC_TYPE_TIMESTAMP)?;
             let device = target
                 .device()
                 .properties()
                 .ok()
-                .filter(|it| it.timerResolution > 0)?;
+                .filter(|device| device.timerResolution > 0)?;
             let of_device = MetricClock {
                 hertz: device.timerResolution,
                 valid_bits: device.timestampValidBits.into(),
@@ -60,7 +62,7 @@ impl Timeline {
                 .group
                 .clock()
                 .ok()
-                .filter(|it| it.hertz > 0)
+                .filter(|clock| clock.hertz > 0)
                 .unwrap_or(of_device);
             let ratio = ((hertz + of_device.hertz / 2) / of_device.hertz).max(1);
             let ratio = sample(target, chosen, None).is_none().then_some(ratio);
@@ -89,14 +91,16 @@ impl Timeline {
     pub fn record<'a>(
         &mut self,
         target: &Target,
-        chosen: &Chosen,
+        chosen: &ChosenGroup,
         period: Duration,
         reports: impl Iterator<Item = &'a [Value]>,
     ) {
         if let Some((reading, ns)) = sample(target, chosen, self.ratio) {
             self.clock.add_sample(reading, ns);
         }
-        let (now, hertz, began) = (Nanos::now(), u128::from(self.hertz), self.began);
+        let now = Nanos::now();
+        let hertz = u128::from(self.hertz);
+        let began = self.began;
         let ticks = |ns: u64| ((u128::from(ns) * hertz + 500_000_000) / 1_000_000_000) as u64;
         let mut implausible = 0;
         for report in reports {

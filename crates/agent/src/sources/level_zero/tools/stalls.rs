@@ -5,44 +5,41 @@ use lanescope_format::record::metrics::Stalls;
 use lanescope_format::record::{Record, Text};
 use lanescope_level_zero::zet::Value;
 
-use super::choice::Chosen;
+use super::choice::ChosenGroup;
 use super::{Target, code};
 use crate::core::recorder;
 
 /// The hardware counts addresses in units of the smallest instruction.
 const ADDRESS_SHIFT: u32 = 3;
 
-/// `position` is that of the address in a report.
+/// Records the counts of each report at its instruction. `position` is the index of the address in
+/// a report.
 pub fn record<'a>(
     target: &Target,
-    chosen: &Chosen,
+    chosen: &ChosenGroup,
     position: usize,
     reports: impl Iterator<Item = &'a [Value]>,
 ) {
     let with_address =
         |report: &'a [Value]| Some((report[position].as_u64()? << ADDRESS_SHIFT, report));
     let (addresses, reports): (Vec<_>, Vec<_>) = reports.filter_map(with_address).unzip();
-    for (spot, report) in code::locate(target.root, &addresses)
+    for (location, report) in code::locate(target.root, &addresses)
         .into_iter()
         .zip(reports)
     {
         let mut values = chosen.values(report);
         values.retain(|(_, count)| *count > 0.0);
-        let (
-            device,
-            code::Spot {
-                kernel,
-                offset,
-                line,
-                ..
-            },
-        ) = (target.number, spot);
+        let code::CodeLocation {
+            kernel,
+            offset,
+            line,
+        } = location;
         if !values.is_empty() {
             let stalls = Stalls {
-                device,
-                kernel: kernel.map(|it| it.0),
+                device: target.number,
+                kernel: kernel.map(|(site, _)| site),
                 address: offset,
-                line: line.map(|it| it.0),
+                line: line.map(|(site, _)| site),
                 values: Text(&pack(&values)),
             };
             recorder::write_shared_record(Record::Stalls(stalls));

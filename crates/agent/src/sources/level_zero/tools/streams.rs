@@ -8,7 +8,7 @@ use lanescope_level_zero::ZET_METRIC_TYPE_IP;
 use lanescope_level_zero::zet::{self, Activation, Calculated, Obstacle, Streamer};
 
 use super::Target;
-use super::choice::{self, Chosen};
+use super::choice::{self, ChosenGroup};
 use super::samples::Timeline;
 use super::stalls;
 use crate::core::recorder;
@@ -16,16 +16,18 @@ use crate::sources::shared::pause_history;
 
 const OVERFLOW: &str =
     "times a device's buffer of metric samples overflowed, and samples were dropped";
-/// The driver is asked for room for this long, in which the collector comes many times.
+/// How many seconds of reports the driver is asked to have room for. The collector comes many times
+/// in that.
 const BUFFER_SECONDS: u32 = 2;
-/// The most that Intel's buffers of samples hold.
+/// The most reports that Intel's buffers hold.
 const MAX_REPORTS: u32 = 1 << 16;
-/// After an overflow of stalls, xe answers a read with that news alone, and the next with the buffer.
+/// The most reads in one pass. After an overflow of stalls, xe answers a read with that news alone,
+/// and the next with the buffer.
 const MAX_READS: usize = 4;
 
 pub struct Stream {
     target: Target,
-    chosen: Chosen,
+    chosen: ChosenGroup,
     streamer: Streamer,
     most_per_read: u32,
     sink: Sink,
@@ -35,7 +37,7 @@ enum Sink {
     Timeline(Timeline),
     /// Stalls have no time but that of the reads between which they came.
     Stalls {
-        /// Of the instruction's address in a report.
+        /// The index of the instruction's address in a report.
         position: usize,
         last_read: Nanos,
     },
@@ -45,12 +47,13 @@ impl Stream {
     pub fn open(
         target: &Target,
         activation: &Activation,
-        chosen: &Chosen,
+        chosen: &ChosenGroup,
         hz: u32,
     ) -> Option<Self> {
         let open = || {
             let (sink, batch, most_per_read) = match chosen.position_of(ZET_METRIC_TYPE_IP) {
-                // Their buffer's size follows from the device's, and xe refuses a batch that is larger.
+                // Their buffer's size follows from the device's, and xe refuses a batch that is
+                // larger.
                 Some(position) => (
                     Sink::Stalls {
                         position,

@@ -11,6 +11,7 @@ use crate::sources::level_zero::driver::ze;
 const EVENTS_PER_POOL: u32 = 1024;
 const SLOTS_PER_BLOCK: usize = 2048;
 const MAX_PROLOGUES: usize = 2048;
+/// How long a prologue is kept after its last write, since its list is still running for a moment.
 const LINGER: Duration = Duration::from_millis(2);
 
 /// Host memory that the device writes one op's stamps to.
@@ -24,27 +25,30 @@ impl Slot {
         Self(self.0.wrapping_add(index))
     }
 
-    /// The context must be alive, and the device must not be using the slot.
+    /// Writes the slot from the host. Its context must be alive, and the device must not be using
+    /// it.
     pub fn write(self, stamps: [u64; 2]) {
         // SAFETY: the slot is in a block of its context.
         unsafe { self.address_of(0).cast::<[u64; 2]>().write_volatile(stamps) };
     }
 
-    /// Of the start (0) or the end (1).
+    /// Returns the address of the start (`side` 0) or of the end (1).
     pub fn address_of(self, side: usize) -> *mut u64 {
         self.0.cast::<u64>().wrapping_add(side)
     }
 
-    /// The context must be alive.
+    /// Returns the stamps, once both have been written. The slot's context must be alive.
     pub fn read(self) -> Option<[u64; 2]> {
-        // SAFETY: the slot is in a block of its context. The end is read first, since it is written last.
+        // SAFETY: the slot is in a block of its context. The end is read first, since it is written
+        // last.
         let [end, start] = [1, 0].map(|side| unsafe { self.address_of(side).read_volatile() });
         (start != Self::UNWRITTEN && end != Self::UNWRITTEN).then_some([start, end])
     }
 }
 
+/// The events and the memory that the agent has made in one context.
 #[derive(Default)]
-pub struct Supplies {
+pub struct ContextResources {
     context: ze_context_handle_t,
     is_closed: bool,
     pools: Vec<ze_event_pool_handle_t>,
@@ -52,9 +56,9 @@ pub struct Supplies {
     free_events: Vec<ze_event_handle_t>,
     blocks: Vec<Slot>,
     free_slots: Vec<Slot>,
-    /// Free once the device has written them.
+    /// Slots that become free once the device has written them.
     late_slots: Vec<Slot>,
-    /// How many are in use or retired.
+    /// How many prologues are in use or retired.
     prologues: usize,
     retired: Vec<Retired>,
 }
@@ -63,6 +67,7 @@ pub struct Supplies {
 struct Retired {
     list: ze_command_list_handle_t,
     block: Slot,
+    /// When the list was first seen to have made its last write.
     seen_over: Option<Instant>,
 }
 
@@ -73,7 +78,7 @@ impl Retired {
     }
 }
 
-impl Supplies {
+impl ContextResources {
     pub fn new(context: ze_context_handle_t) -> Self {
         Self {
             context,
@@ -98,10 +103,8 @@ impl Supplies {
     }
 
     fn create_event(&mut self) -> Option<ze_event_handle_t> {
-        let (pool_index, index) = (
-            self.events.len() / EVENTS_PER_POOL as usize,
-            self.events.len() as u32 % EVENTS_PER_POOL,
-        );
+        let pool_index = self.events.len() / EVENTS_PER_POOL as usize;
+        let index = self.events.len() as u32 % EVENTS_PER_POOL;
         if pool_index == self.pools.len() {
             let flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE | ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP;
             let stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC;
@@ -122,7 +125,8 @@ impl Supplies {
             self.pools
                 .push((status == ZE_RESULT_SUCCESS).then_some(pool)?);
         }
-        let (stype, scope) = (ZE_STRUCTURE_TYPE_EVENT_DESC, ZE_EVENT_SCOPE_FLAG_HOST);
+        let stype = ZE_STRUCTURE_TYPE_EVENT_DESC;
+        let scope = ZE_EVENT_SCOPE_FLAG_HOST;
         let descriptor = ze_event_desc_t {
             stype,
             pNext: null(),
@@ -161,16 +165,14 @@ impl Supplies {
             .inspect(|slot| slot.write([Slot::UNWRITTEN; 2]))
     }
 
-    /// Returns the first.
+    /// Allocates a block of slots, and returns the first.
     fn allocate(&self, slots: usize) -> Option<Slot> {
         let descriptor = ze_host_mem_alloc_desc_t {
             stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC,
             ..Default::default()
         };
-        let (bytes, mut block) = (
-            slots * size_of::<ze_kernel_timestamp_result_t>(),
-            null_mut(),
-        );
+        let bytes = slots * size_of::<ze_kernel_timestamp_result_t>();
+        let mut block = null_mut();
         let status = ze!(zeMemAllocHost(
             self.context,
             &descriptor,
@@ -198,11 +200,11 @@ impl Supplies {
         }));
     }
 
-    /// A list is still running for a moment after its last write.
+    /// Destroys the retired prologues that have finished running.
     pub fn destroy_old_prologues(&mut self) {
         let now = Instant::now();
-        let is_old = |it: &mut Retired| {
-            it.block.read().is_some() && now - *it.seen_over.get_or_insert(now) > LINGER
+        let is_old = |retired: &mut Retired| {
+            retired.block.read().is_some() && now - *retired.seen_over.get_or_insert(now) > LINGER
         };
         for retired in self.retired.extract_if(.., is_old) {
             retired.destroy(self.context);
@@ -221,7 +223,7 @@ impl Supplies {
         }
     }
 
-    /// With `destroy` false the driver is gone, and is not called.
+    /// Ends all use of the context. With `destroy` false the driver is gone, and is not called.
     pub fn close(&mut self, destroy: bool) {
         let old = std::mem::replace(
             self,

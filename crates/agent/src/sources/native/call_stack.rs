@@ -13,7 +13,7 @@ const FIRST_BYTES: usize = 64 << 10;
 /// One open call.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Frame {
+pub struct OpenCall {
     /// The call's place on the stack. A callee's is lower than its caller's.
     pub height: usize,
     /// The site as a `StoredSite` holds it, or 0 for a call that is not being recorded.
@@ -29,22 +29,22 @@ pub struct Frame {
 /// At its bottom lie [`MAX_TAIL_CALLS`] sentinels of the greatest height, so the gates can look
 /// that far down with no check of bounds.
 #[repr(C)]
-pub struct Frames {
-    pub top: Cell<*mut Frame>,
+pub struct CallStack {
+    pub top: Cell<*mut OpenCall>,
     /// The last frame that there is room for.
-    pub last: Cell<*mut Frame>,
-    base: Cell<*mut Frame>,
+    pub last: Cell<*mut OpenCall>,
+    base: Cell<*mut OpenCall>,
 }
 
-impl Frames {
+impl CallStack {
     fn bytes(&self) -> usize {
-        self.last.get().addr() - self.base.get().addr() + size_of::<Frame>()
+        self.last.get().addr() - self.base.get().addr() + size_of::<OpenCall>()
     }
 
     /// Returns every frame, sentinels included, outermost first. No reference may outlive the next
     /// change.
     #[inline(always)]
-    fn all(&self) -> &[Frame] {
+    fn all(&self) -> &[OpenCall] {
         if self.base.get().is_null() {
             return &[];
         }
@@ -59,7 +59,7 @@ impl Frames {
 
     /// Iterates over the open calls, innermost first.
     #[inline(always)]
-    pub fn open(&self) -> impl Iterator<Item = Frame> {
+    pub fn open(&self) -> impl Iterator<Item = OpenCall> {
         self.all().iter().skip(MAX_TAIL_CALLS).rev().copied()
     }
 
@@ -91,7 +91,7 @@ impl Frames {
                 ),
                 false => mm::mremap(old.cast(), self.bytes(), bytes, MremapFlags::MAYMOVE),
             }?;
-            let base = base.cast::<Frame>();
+            let base = base.cast::<OpenCall>();
             (len..MAX_TAIL_CALLS).for_each(|index| (*base.add(index)).height = usize::MAX);
             self.base.set(base);
             self.top.set(base.add(len.max(MAX_TAIL_CALLS) - 1));
@@ -102,7 +102,7 @@ impl Frames {
 
     /// Pushes a frame if there is room, and otherwise does nothing.
     #[inline(always)]
-    pub fn push(&self, frame: Frame) {
+    pub fn push(&self, frame: OpenCall) {
         if self.has_room() {
             let top = self.top.get().wrapping_add(1);
             // SAFETY: `top` is at most `last`, which lies within the mapping.
@@ -112,7 +112,7 @@ impl Frames {
     }
 
     #[inline(always)]
-    pub fn pop(&self) -> Option<Frame> {
+    pub fn pop(&self) -> Option<OpenCall> {
         self.open()
             .next()
             .inspect(|_| self.top.set(self.top.get().wrapping_sub(1)))
