@@ -1,5 +1,5 @@
-//! The program's side of a causal profile. To see what would happen if some code were faster, each sample in it
-//! holds every other thread back by the time that it would have saved.
+//! The program's side of a causal profile. To see what would happen if some code were faster, each
+//! sample in it holds every other thread back by the time that it would have saved.
 
 pub mod delays;
 pub mod points;
@@ -27,12 +27,13 @@ const MAX_FRAMES: usize = 256;
 
 static BOARD: OnceLock<&'static Board> = OnceLock::new();
 
-/// `None` unless this is a causal profile.
+/// Returns the memory that is shared with the experiments' driver, if this is a causal profile.
 #[inline(always)]
 pub fn board() -> Option<&'static Board> {
     BOARD.get().copied()
 }
 
+/// The source that carries out a causal profile's experiments.
 pub struct Causal;
 
 impl Source for Causal {
@@ -82,12 +83,14 @@ struct Experimenter(&'static Board);
 #[derive(Default)]
 struct PerThread {
     walker: Mutex<Walker>,
-    /// What it has added to the board's.
+    /// The thread's time on a core and in the run queue, as far as it has been added to the
+    /// board's.
     scheduled_ns: [AtomicU64; 2],
 }
 
 impl Experimenter {
-    /// `Continue` for code that is out of scope, and `None` for code that is not resolved yet.
+    /// Decides whether a sample belongs to the frame at `address`. It continues past code that is
+    /// out of scope, and breaks with `None` at code that is not resolved yet.
     fn judge(&self, modules: &Modules, address: usize) -> ControlFlow<Option<LocationId>> {
         let Some((loaded, place)) = modules.at(address).zip(modules.locate(address)) else {
             return ControlFlow::Continue(());
@@ -100,7 +103,7 @@ impl Experimenter {
             self.0
                 .modules
                 .get(*module)
-                .is_some_and(|it| !it.is_out_of_scope.load(Relaxed))
+                .is_some_and(|entry| !entry.is_out_of_scope.load(Relaxed))
         };
         match module
             .filter(is_in_scope)
@@ -117,7 +120,8 @@ impl Listener for Experimenter {
         Duration::from_millis(100)
     }
 
-    /// Any other has no thread-locals in which to keep its debt.
+    /// Only the C library's threads take part, since any other has no thread-locals in which to
+    /// keep its debt.
     fn wants(&self, thread: &WatchedThread) -> bool {
         thread.pthread.is_some()
     }
@@ -142,7 +146,8 @@ impl Listener for Experimenter {
         else {
             return;
         };
-        let (mut location, mut frames) = (Some(LocationId(0)), 0..MAX_FRAMES);
+        let mut location = Some(LocationId(0));
+        let mut frames = 0..MAX_FRAMES;
         modules::with(|modules| {
             walker.walk(modules, &mut memory, registers, |frame| {
                 match frames.next() {

@@ -1,4 +1,5 @@
-//! The collectives of NCCL and of gloo. Like MPI's, their functions are taken over as the library is loaded.
+//! The collectives of NCCL and of gloo. Like MPI's, their functions are taken over as the library
+//! is loaded.
 
 mod gloo;
 mod kernels;
@@ -20,6 +21,7 @@ use crate::core::{guard, life_cycle};
 use crate::hook::objects::Object;
 use crate::sources::python;
 
+/// The source of NCCL's and gloo's collectives.
 pub struct Collectives;
 
 impl Source for Collectives {
@@ -39,7 +41,8 @@ pub fn is_in_call() -> bool {
     IS_INSIDE.get()
 }
 
-/// The same in every process, given what all ranks know alike.
+/// Derives a communicator's id from what all its ranks know alike, so that it is the same in every
+/// process.
 fn id_of(shared: impl Hash) -> CommunicatorId {
     CommunicatorId(lanescope_format::shared_hash(shared))
 }
@@ -47,13 +50,14 @@ fn id_of(shared: impl Hash) -> CommunicatorId {
 /// A call in progress. If an exception passes through it, it has failed.
 struct Call {
     span: Option<SiteId>,
-    /// `None` writes no end.
+    /// The outcome to write at the end, or `None` if no collective was recorded.
     outcome: Option<Outcome>,
     is_outermost: bool,
 }
 
 impl Call {
-    /// `describe` runs even in a pause, so that it can count, but not for the library's calls of itself.
+    /// Begins a call. `describe` runs even in a pause, so that it can count, but not for the
+    /// library's calls of itself.
     fn begin(name: &str, describe: impl FnOnce() -> Option<Collective>) -> Self {
         let mut call = Self {
             span: None,
@@ -72,7 +76,8 @@ impl Call {
             .settings
             .options
             .api;
-        let (thread, origin) = (Thread::current(), python::origin());
+        let thread = Thread::current();
+        let origin = python::origin();
         if level != ApiLevel::Off {
             let site = recorder::define(Site::named(SiteKind::ApiFunction, name.as_bytes()))?;
             let launch = Launch {
@@ -121,6 +126,7 @@ impl Drop for Call {
     }
 }
 
+/// Encodes a collective as the arguments of its span.
 fn arguments(collective: &Collective) -> Vec<u8> {
     let communicator = collective.library.name_of(collective.communicator);
     let named = [

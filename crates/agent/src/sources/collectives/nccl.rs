@@ -335,7 +335,8 @@ macro_rules! transfers {
         wrappers! { $visit, name, call; $(
             $symbol ($($buffer: usize,)* count: usize, datatype: c_int, $($op: c_int,)? $($peer: c_int,)? handle: Handle, stream: usize $(, $config: usize)?) => {
                 let peer = None$(.or(Some($peer)))?;
-                let (operation, count) = (Operation::$operation, Count::Each(count));
+                let operation = Operation::$operation;
+                let count = Count::Each(count);
                 transfer(name, Transfer { operation, handle, count, datatype, peer, stream }, call)
             };
         )*}
@@ -372,7 +373,8 @@ fn each_function(visit: Visit) {
             from: usize, counts: usize, offsets: usize, to: usize, their_counts: usize, their_offsets: usize,
             datatype: c_int, handle: Handle, stream: usize
         ) => {
-            let (operation, count) = (Operation::Alltoallv, Count::ByRank(counts as *const usize));
+            let operation = Operation::Alltoallv;
+            let count = Count::ByRank(counts as *const usize);
             transfer(name, Transfer { operation, handle, count, datatype, peer: None, stream }, call)
         };
         c"ncclGroupStart"() => {
@@ -393,7 +395,8 @@ fn each_function(visit: Visit) {
             join(name, place, guard::run(None, || peek::value(uniques as *const UniqueId)), [rank, size], call)
         };
         c"ncclCommInitAll"(places: usize, size: c_int, devices: usize) => create(name, |known| {
-            let (id, size) = (known.local_id(), (size as u32).min(MAX_AWAITED as u32));
+            let id = known.local_id();
+            let size = (size as u32).min(MAX_AWAITED as u32);
             let member = |rank| (places + rank as usize * size_of::<Handle>(), Communicator::new(id, Some((rank, size))));
             Some((member(0).1.collective(Operation::Create), (0..size).map(member).collect()))
         }, call);

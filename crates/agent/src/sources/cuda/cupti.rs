@@ -128,7 +128,8 @@ impl Cupti {
 
     /// Tells CUPTI whether the buffers that it gets are already filled with zeros.
     pub fn promise_zeroed_buffers(&self, promise: bool) {
-        let (mut value, mut size) = (u8::from(promise), 1);
+        let mut value = u8::from(promise);
+        let mut size = 1;
         // SAFETY: the attribute is one byte.
         unsafe { (self.set_attribute)(BUFFERS_COME_ZEROED, &mut size, (&raw mut value).cast()) };
     }

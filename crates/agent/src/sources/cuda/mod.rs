@@ -1,5 +1,6 @@
-//! CUDA, through CUPTI: callbacks give the API calls and their Python lines, and activity records give the
-//! device's work. The driver starts all this from `cuInit`, through `CUDA_INJECTION64_PATH`.
+//! CUDA, through CUPTI: callbacks give the API calls and their Python lines, and activity records
+//! give the device's work. The driver starts all this from `cuInit`, through
+//! `CUDA_INJECTION64_PATH`.
 
 mod activity;
 mod buffers;
@@ -55,6 +56,8 @@ impl Holder {
         HOLDER.load(SeqCst) == self as u8
     }
 
+    /// Hands CUPTI from this holder to `next`. Returns false, and does nothing, if another holds
+    /// it.
     fn passes_to(self, next: Self) -> bool {
         HOLDER
             .compare_exchange(self as u8, next as u8, SeqCst, SeqCst)
@@ -62,6 +65,7 @@ impl Holder {
     }
 }
 
+/// The agent's subscription to CUPTI.
 struct Connection {
     library: Library,
     cupti: Cupti,
@@ -75,6 +79,7 @@ const OTHER_PROFILER_FIX: &str =
 
 static COLLECTOR: Collector = Collector::new();
 
+/// The source of CUDA's calls and device work.
 pub struct Cuda;
 
 impl Source for Cuda {
@@ -91,6 +96,7 @@ impl Source for Cuda {
     }
 }
 
+/// Returns the session, if CUDA is to be recorded.
 fn tracing_session() -> Option<&'static Session> {
     life_cycle::session().filter(|session| session.settings.options.gpu == Runtimes::All)
 }
@@ -102,6 +108,8 @@ fn enter_if_cupti(object: &Object) {
     }
 }
 
+/// The entry point that the driver calls from `cuInit`. It always claims success, and reports a
+/// failure as a loss.
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> c_int {
     guard::run((), || {
@@ -159,7 +167,7 @@ fn start(session: &Session) -> Result<(), Problem> {
         })
 }
 
-/// The agent's copy of CUPTI may go by any name, and others may have been loaded already.
+/// Guards every copy of CUPTI that is loaded. The agent's own may go by any name.
 fn guard_all(connection: &Connection) {
     objects::find(|object| {
         if object.contains(connection.cupti.flush as *const _) {
@@ -184,8 +192,8 @@ fn check(cupti: &Cupti, status: Status) -> Result<(), Problem> {
     }
 }
 
-/// CUPTI converts the device's times to this clock. It cannot be taken back, so once the program has CUPTI
-/// it reads as CUPTI's own would.
+/// The clock to which CUPTI converts the device's times. It cannot be taken back, so once the
+/// program has CUPTI it reads as CUPTI's own would.
 extern "C" fn read_clock() -> u64 {
     if Holder::Program.is_current() {
         Nanos::since_unix_epoch().0 as u64
@@ -196,7 +204,8 @@ extern "C" fn read_clock() -> u64 {
 
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-/// CUPTI finalises itself after this, so the names that its records point to are gone.
+/// Stops collecting. CUPTI finalises itself after such an error, so the names that its records
+/// point to are gone.
 fn on_fatal_error(status: Status) {
     HAS_FAILED.store(true, SeqCst);
     let cause = CONNECTION
@@ -232,7 +241,8 @@ fn collect(cupti: &Cupti, pass: Pass) {
 impl Connection {
     fn enable(&'static self, session: &Session) -> Result<(), Problem> {
         let cupti = &self.cupti;
-        // SAFETY: the callbacks have CUPTI's signatures, and the clock is set before any activity is on.
+        // SAFETY: the callbacks have CUPTI's signatures, and the clock is set before any activity
+        // is on.
         unsafe {
             check(cupti, (cupti.set_clock)(read_clock))?;
             cupti.promise_zeroed_buffers(true);
@@ -247,14 +257,15 @@ impl Connection {
         calls::enable(self, session.settings.options.api);
         self.listen(cupti::STATE_DOMAIN, cupti::FATAL_ERROR);
         metrics::enable(self);
-        let mut sources = metrics::sampling::Sources::default();
+        let mut samplers = metrics::sampling::Samplers::default();
         COLLECTOR.start(move |pass| {
             collect(cupti, pass);
-            sources.collect(pass);
+            samplers.collect(pass);
         });
         Ok(())
     }
 
+    /// Turns on one of CUPTI's callbacks.
     fn listen(&self, domain: u32, id: u32) {
         // SAFETY: the subscriber is ours.
         unsafe { (self.cupti.enable_callback)(1, self.subscriber, domain, id) };

@@ -1,6 +1,6 @@
-//! HIP. Where rocprofiler-sdk 1.0 or later is installed, `sdk` hears of calls, kernels, copies and allocations.
-//! Anywhere else, `callback` hears of all but the last from the runtime itself. Both go through `calls`.
-//! `startup` chooses between the two.
+//! HIP. Where rocprofiler-sdk 1.0 or later is installed, `sdk` hears of calls, kernels, copies and
+//! allocations. Anywhere else, `callback` hears of all but the last from the runtime itself. Both
+//! go through `calls`. `startup` chooses between the two.
 
 mod arguments;
 mod callback;
@@ -19,11 +19,12 @@ use crate::core::{life_cycle, recorder};
 use crate::hook::objects::Object;
 use crate::sources::shared::correlations::Range;
 
-/// Above CUDA's numbers, and those that other runtimes get.
+/// The device number of node 0. It lies above CUDA's numbers, and those that other runtimes get.
 const FIRST_DEVICE: u32 = 1 << 20;
 
 static IDS: Range = Range::new();
 
+/// The source of HIP's calls and device work.
 pub struct Hip;
 
 impl Source for Hip {
@@ -51,21 +52,23 @@ impl Source for Hip {
     }
 }
 
-/// `None` if HIP is not to be recorded.
+/// Returns the options, if HIP is to be recorded.
 fn options() -> Option<Options> {
     life_cycle::session()
         .map(|session| session.settings.options)
         .filter(|options| options.gpu == Runtimes::All)
 }
 
-/// AMD's times are on the clock that counts suspensions too.
+/// Converts one of AMD's times, which are on the clock that counts suspensions too.
 fn monotonic(boot_time_ns: u64) -> Nanos {
     Nanos(boot_time_ns as i64 - Nanos::suspended().0)
 }
 
-/// A device goes by its node in the driver's topology, as in AMD's own tools.
+/// Records a device's name. It is labelled by its node in the driver's topology, as in AMD's own
+/// tools.
 fn name_device(node: u32, product: &[u8]) {
-    let (device, label) = (FIRST_DEVICE.wrapping_add(node), node.to_string());
+    let device = FIRST_DEVICE.wrapping_add(node);
+    let label = node.to_string();
     let name = lanescope_format::record::Text(product);
     recorder::write_shared_record(Record::DeviceLabel {
         device,
@@ -74,6 +77,7 @@ fn name_device(node: u32, product: &[u8]) {
     });
 }
 
+/// An op that has finished, as either route reports it.
 struct Finished {
     node: u32,
     stream: u64,

@@ -154,8 +154,11 @@ impl DeviceClock {
     }
 }
 
-/// A device's counter, and the time on the monotonic clock at which it was read. `read` gives the driver's stamp of
+/// Returns a device's counter, and the time on the monotonic clock at which it was read. `read` gives the driver's stamp of
 /// the host, and the counter.
+///
+/// If that stamp lies within the call it is exact. Otherwise the middle of the quickest of four
+/// calls is taken.
 pub fn sample_clock(read: impl Fn() -> Option<(u64, u64)>) -> Option<(u64, i64)> {
     let attempt = |_| {
         let before = Nanos::raw().0;

@@ -8,7 +8,7 @@ use super::driver::ze;
 
 pub const NO_EVENT: ze_event_handle_t = ze_event_handle_t::NULL;
 
-/// The events that one of the program's commands waits for.
+/// The events that one of the program's commands waits for: their number, and their array.
 #[derive(Clone, Copy)]
 pub struct Waits(pub u32, pub *mut ze_event_handle_t);
 

@@ -174,11 +174,14 @@ type Getter = unsafe extern "C" fn(ze_api_version_t, *mut usize) -> ze_result_t;
 
 macro_rules! define_getters {
     ($($getter:ident { $($since:literal $name:ident $parameters:tt -> $result:ty;)* })*) => {
-        /// The function that wraps the table of this name.
+        /// Returns the function that wraps the table of this name.
         #[allow(non_snake_case)]
         fn getter(name: &CStr) -> Option<Getter> {
-            $(unsafe extern "C" fn $getter(version: ze_api_version_t, slots: *mut usize) -> ze_result_t {
-                // SAFETY: the loader passes this table, as long as it is at this version.
+            $(
+            /// # Safety
+            /// `slots` must be the loader's table of this name, with the slots of `version`.
+            unsafe extern "C" fn $getter(version: ze_api_version_t, slots: *mut usize) -> ze_result_t {
+                // SAFETY: `slots` is this getter's table, at this version.
                 unsafe {
                     DispatchTable::fill(concat!(stringify!($getter), "\0"), version, slots, &|table| {
                         $(

@@ -1,5 +1,6 @@
-//! Level Zero. `loader` puts the wrappers of `driver` into the loader's tables, and `hooks` feeds `timing`.
-//! `extensions` does the same for functions that the program looks up by name. `tools` records metrics and faults.
+//! Level Zero. `loader` puts the wrappers of `driver` into the loader's tables, and `hooks` feeds
+//! `timing`. `extensions` does the same for functions that the program looks up by name. `tools`
+//! records metrics and faults.
 
 mod clock;
 mod commands;
@@ -13,6 +14,7 @@ mod tools;
 use crate::core::source::Source;
 use crate::hook::objects::Object;
 
+/// The source of Level Zero's calls, device work, metrics and faults.
 pub struct LevelZero;
 
 impl Source for LevelZero {

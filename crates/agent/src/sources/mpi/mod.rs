@@ -1,5 +1,6 @@
-//! MPI, for `--mpi`. The agent exports no MPI function: it takes the place of the library's own as that is
-//! loaded, under both names of each. So C, Fortran and mpi4py are all seen, and so is what a PMPI tool passes on.
+//! MPI, for `--mpi`. The agent exports no MPI function: it takes the place of the library's own as
+//! that is loaded, under both names of each. So C, Fortran and mpi4py are all seen, and so is what
+//! a PMPI tool passes on.
 
 mod abi;
 mod call;
@@ -24,11 +25,12 @@ use crate::core::source::Source;
 use crate::hook::exports::Interposer;
 use crate::hook::objects::{self, Object};
 
-/// How the file names of all of them begin.
+/// How the file name of every MPI library begins.
 const LIBRARY: &str = "libmpi";
 
 static HOOKED: AtomicPtr<Library> = AtomicPtr::new(std::ptr::null_mut());
 
+/// The source of MPI's calls and messages.
 pub struct Mpi;
 
 impl Source for Mpi {
@@ -63,7 +65,7 @@ fn enter_library(object: &Object) {
     }
     let mut has_another = false;
     objects::find(|other| {
-        has_another = library().is_some_and(|it| other.contains(it.some_address()))
+        has_another = library().is_some_and(|hooked| other.contains(hooked.some_address()))
             && is_new(other) == Some(false);
         has_another
     });
@@ -88,7 +90,8 @@ fn enter_library(object: &Object) {
     }
 }
 
-/// A library that is a part of the program has no exports to take over. Only a rank's symbols are searched.
+/// Reports an MPI library that is linked into the program, and so has no exports to take over. Only
+/// a rank's symbols are searched.
 fn report_if_linked_statically(session: &Session) {
     let has_own_library = || {
         let program = Binary::open(Path::new("/proc/self/exe")).ok()?;

@@ -1,4 +1,5 @@
-//! Takes the place of this source on processors other than x86-64, where no function can be patched.
+//! Takes the place of this source on processors other than x86-64, where no function can be
+//! patched.
 
 use lanescope_format::loss::LossCode;
 

@@ -3,7 +3,6 @@
 //! the side stack.
 
 use std::cell::Cell;
-
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,9 +1,9 @@
 //! Calls of native functions: those whose entries are patched, and those that call the hooks of
 //! `-finstrument-functions`.
 //!
-//! A patched function returns through a stub that knows the real return address, and that unwinders can see
-//! through. So the program's control flow never depends on what is kept here of a thread's open calls, and
-//! exceptions, `longjmp` and switches of stacks need no repair.
+//! A patched function returns through a stub that knows the real return address, and that unwinders
+//! can see through. So the program's control flow never depends on what is kept here of a thread's
+//! open calls, and exceptions, `longjmp` and switches of stacks need no repair.
 
 mod call_stack;
 mod calls;
@@ -25,9 +25,10 @@ use crate::core::session::Session;
 use crate::core::side_stack;
 use crate::core::source::Source;
 
-/// Calls for which there was no memory or no name.
+/// The number of calls for which there was no memory or no name.
 static UNRECORDED: AtomicU64 = AtomicU64::new(0);
 
+/// The source of native functions' calls.
 pub struct Native;
 
 impl Source for Native {
@@ -52,8 +53,8 @@ impl Source for Native {
     }
 }
 
-/// Where a thread that was interrupted in a trampoline or a stub would be without them, and its stack pointer
-/// there. A stub stands for its return address. Safe in a signal handler.
+/// Returns where a thread that was interrupted in a trampoline or a stub would be without them, and
+/// its stack pointer there. A stub stands for its return address. This is safe in a signal handler.
 pub fn as_unpatched(instruction: usize, stack: usize) -> (usize, usize) {
     let in_stub =
         stubs::is_stub(instruction).then(|| (instruction, stubs::pushed_bytes(instruction)));
@@ -63,7 +64,7 @@ pub fn as_unpatched(instruction: usize, stack: usize) -> (usize, usize) {
     (instruction, stack + pushed)
 }
 
-/// No native call of this thread is recorded until it resumes. What has begun still gets its end.
+/// Stops recording this thread's native calls until it resumes. What has begun still gets its end.
 #[unsafe(no_mangle)]
 extern "C" fn lanescope_pause_thread() {
     Mute::Asked.set(true);

@@ -1,5 +1,5 @@
-//! OpenCL, as a layer that the ICD loader finds through `OPENCL_LAYERS`. In a loader that takes no layers, the
-//! same wrappers stand in for the exports.
+//! OpenCL, as a layer that the ICD loader finds through `OPENCL_LAYERS`. In a loader that takes no
+//! layers, the same wrappers stand in for the exports.
 
 mod hooks;
 mod layer;
@@ -12,6 +12,7 @@ mod runtime;
 use crate::core::source::Source;
 use crate::hook::objects::Object;
 
+/// The source of OpenCL's calls and device work.
 pub struct OpenCl;
 
 impl Source for OpenCl {
@@ -36,11 +37,11 @@ impl Source for OpenCl {
     }
 }
 
-/// Calls the runtime, unseen by the trace. The arguments are the program's own, passed on, or else handles
-/// that the program or the agent still holds, and pointers to the caller's variables.
+/// Calls the runtime, unseen by the trace. The arguments are the program's own, passed on, or else
+/// handles that the program or the agent still holds, and pointers to the caller's variables.
 macro_rules! cl {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        // SAFETY: as the macro's documentation says.
+        // SAFETY: the macro is used only with such arguments, which are valid for the function.
         $crate::sources::opencl::runtime::$name::below().map_or($crate::sources::opencl::runtime::Returned::MISSING, |function| unsafe {
             function($($argument),*)
         })

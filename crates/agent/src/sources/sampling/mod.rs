@@ -1,7 +1,8 @@
 //! Samples of each thread's call stack, and readings of the process's CPU use and memory.
 //!
-//! A running thread takes its own stack on a tick, into a batch that the keeper collects and writes, or has
-//! the kernel copy it for the keeper. A thread that waits is never woken: the keeper reads its stack from outside.
+//! A running thread takes its own stack on a tick, into a batch that the tick thread collects and
+//! writes, or it has the kernel copy its stack for the tick thread. A thread that waits is never
+//! woken: the tick thread reads its stack from outside.
 
 mod capture;
 mod inherited;
@@ -30,12 +31,15 @@ use crate::core::source::Source;
 use crate::sources::python;
 use crate::sources::shared::ticks::{self, Listener, Round, Tick, WatchedThread};
 
-/// Waiting threads are sampled once a round, and so no more often than this.
+/// The shortest period of the tick thread's rounds. Waiting threads are sampled once a round, and
+/// so no more often than this.
 const ROUND_PERIOD: Duration = Duration::from_millis(10);
 const MAX_ROUND_PERIOD: Duration = Duration::from_millis(100);
-/// Taking stacks gets this share of a thread's time at most. With none, deep ones at a high rate would take all.
-const MAX_SHARE: i64 = 4;
-/// What takes longer was preempted.
+/// Taking stacks gets at most one part in this many of a thread's time. With no limit, deep stacks
+/// at a high rate would take all of it.
+const TIME_SHARE_DIVISOR: i64 = 4;
+/// The longest that taking a stack is believed to last. A thread that seems to take longer was
+/// preempted.
 const MAX_CAPTURE_NS: i64 = 1_000_000;
 /// After this many shallow stacks, a thread is taken to have no others.
 const ENOUGH_SHALLOW: u32 = 20;
@@ -48,28 +52,32 @@ struct Sampler {
     work: Mutex<Option<TickThreadState>>,
 }
 
-/// The keeper's own.
+/// The state that only the tick thread uses.
 #[derive(Default)]
 struct TickThreadState {
     writer: Writer,
     waits: Waits,
     capturer: Capturer,
-    /// Takes the place of the next batch that is collected.
+    /// An empty batch, to take the place of the next one that is collected.
     spare: Batch,
 }
 
 #[derive(Default)]
 struct PerThread {
-    /// Only ever tried, so neither side waits for the other.
+    /// What the thread samples itself with. This lock is only ever tried, so neither side waits for
+    /// the other.
     running: Mutex<(Capturer, Batch)>,
-    /// Of ticks that came too soon, or while the keeper had the batch.
+    /// The CPU time of ticks that came too soon, or while the tick thread had the batch. The next
+    /// sample gets it.
     carried_ns: AtomicU64,
     /// No stack is taken before this time.
     rests_until: AtomicI64,
     shallow_in_a_row: AtomicU32,
+    /// What the tick thread keeps about this thread.
     kept: Mutex<(ThreadHistory, Wait)>,
 }
 
+/// The source of stack samples, and of readings of CPU use and memory.
 pub struct Sampling;
 
 impl Source for Sampling {
@@ -106,10 +114,13 @@ fn period(hz: u32) -> Option<Duration> {
 }
 
 impl Sampler {
+    /// Whether `now` lies in the window, and recording is not paused.
     fn is_due(&self, window: Window, now: Nanos) -> bool {
         !recorder::is_pause_on() && window.contains((now.0 - self.start.0) as u64)
     }
 
+    /// Writes all that is new of one thread: its own samples, the kernel's copies of its stack, its
+    /// wait, its end and its name.
     fn collect(&self, thread: &WatchedThread, work: &mut TickThreadState, round: Round) {
         let TickThreadState {
             writer,
@@ -185,7 +196,8 @@ impl Listener for Sampler {
             && self.is_due(self.options.sample_window, Nanos::now())
     }
 
-    /// Python's frames are not on the stack.
+    /// A copy of the stack serves only where stacks are shallow, and never under Python, whose
+    /// frames are not on the stack.
     fn takes_copies(&self, thread: &WatchedThread) -> bool {
         let is_shallow = |own: &PerThread| own.shallow_in_a_row.load(Relaxed) >= ENOUGH_SHALLOW;
         !python::is_linked() && thread.attachment().is_some_and(is_shallow)
@@ -220,7 +232,7 @@ impl Listener for Sampler {
                 let python_state = thread
                     .pthread
                     .and(python::sampled::get())
-                    .map(|it| it.own_thread_state());
+                    .map(|python| python.own_thread_state());
                 let request = SampleRequest {
                     registers,
                     python_state,
@@ -229,7 +241,7 @@ impl Listener for Sampler {
                 };
                 let is_shallow = capturer
                     .capture(request, &mut memory, batch)
-                    .is_some_and(|it| it < ticks::COPIED_BYTES / 2);
+                    .is_some_and(|bytes| bytes < ticks::COPIED_BYTES / 2);
                 own.shallow_in_a_row.store(
                     if is_shallow {
                         own.shallow_in_a_row.load(Relaxed).saturating_add(1)
@@ -240,7 +252,7 @@ impl Listener for Sampler {
                 );
                 let spent_ns = (Nanos::now().0 - time.0).min(MAX_CAPTURE_NS);
                 own.rests_until
-                    .store(time.0 + MAX_SHARE * spent_ns, Relaxed);
+                    .store(time.0 + TIME_SHARE_DIVISOR * spent_ns, Relaxed);
                 if batch.is_filling() {
                     ticks::hurry();
                 }

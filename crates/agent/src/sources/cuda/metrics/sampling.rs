@@ -32,10 +32,10 @@ const OVERFLOWED: &str =
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 /// The samplers that have started, and that the collector has not yet picked up.
-static NEW: Mutex<Vec<Source>> = Mutex::new(Vec::new());
+static NEW: Mutex<Vec<DeviceSampler>> = Mutex::new(Vec::new());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
-enum Source {
+enum DeviceSampler {
     Counters(Counters),
     Sensors {
         device: u32,
@@ -77,13 +77,13 @@ pub fn watch(device: u32, request: &Request) {
     }
     if !counters.is_empty() {
         match Counters::start(device, &counters, request) {
-            Ok(counters) => lock(&NEW).extend(counters.map(Source::Counters)),
+            Ok(counters) => lock(&NEW).extend(counters.map(DeviceSampler::Counters)),
             Err(problem) => report(device, "was not sampled", problem),
         }
     }
 }
 
-fn open_sensors(device: u32) -> Result<Source, Problem> {
+fn open_sensors(device: u32) -> Result<DeviceSampler, Problem> {
     let driver = search::driver()
         .ok_or_else(|| Problem::new("libcuda.so is not loaded", "use NVIDIA's driver"))?;
     let library = Library::open(Path::new(nvml::LIBRARY));
@@ -94,7 +94,7 @@ fn open_sensors(device: u32) -> Result<Source, Problem> {
         .iter()
         .map(|(sensor, metric)| (define(metric), *sensor))
         .collect();
-    Ok(Source::Sensors {
+    Ok(DeviceSampler::Sensors {
         device,
         sensors,
         ids,
@@ -117,9 +117,9 @@ fn finish_before_destructors() {
 
 /// The samplers that the collector owns.
 #[derive(Default)]
-pub struct Sources(Vec<Source>);
+pub struct Samplers(Vec<DeviceSampler>);
 
-impl Sources {
+impl Samplers {
     pub fn collect(&mut self, pass: Pass) {
         let is_last = pass == Pass::Last || IS_EXITING.load(SeqCst);
         self.0.append(&mut lock(&NEW));
@@ -128,7 +128,7 @@ impl Sources {
     }
 }
 
-impl Source {
+impl DeviceSampler {
     /// Records what is new, and returns whether the sampler still works.
     fn collect(&mut self, is_last: bool) -> bool {
         match self {
