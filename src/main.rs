@@ -14,6 +14,7 @@ use lanescope_terminal as terminal;
 static AGENT: Agent = Agent {
     bytes: include_bytes!(env!("LANESCOPE_AGENT_PATH")),
     hash: env!("LANESCOPE_AGENT_HASH"),
+    hidden_python_files: lanescope_compat::hidden_python_files,
 };
 
 fn main() -> ExitCode {

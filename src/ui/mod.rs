@@ -21,12 +21,7 @@ fn source_line(file: &str, line: Option<u32>) -> String {
     let here = std::env::current_dir()
         .ok()
         .filter(|folder| folder.parent().is_some());
-    let after_python = || file.rsplit_once("/lib/python")?.1.split_once('/');
-    let installed = ["/site-packages/", "/dist-packages/"]
-        .iter()
-        .find_map(|root| file.rsplit_once(root));
-    let in_library = installed.or_else(after_python).map(|(_, rest)| rest);
-    let file = in_library
+    let file = lanescope_knowledge::ownership::within_python_library(file)
         .or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str())
         .unwrap_or(file);
     line.map_or(file.into(), |line| format!("{file}:{line}"))

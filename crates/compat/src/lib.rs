@@ -53,6 +53,16 @@ struct StandIn {
     commands: &'static [(&'static str, Main)],
     /// The path and the content of each library, header and Python file.
     files: &'static [(&'static str, &'static [u8])],
+    /// The files under `python/` that run between the program and the agent.
+    hidden_python_files: &'static [&'static str],
+}
+
+/// The ends of the paths of the stand-ins' Python files that the agent is to leave out of a trace.
+pub fn hidden_python_files() -> Vec<String> {
+    let files = STAND_INS
+        .into_iter()
+        .flat_map(|stand_in| stand_in.hidden_python_files);
+    files.map(|file| format!("/{file}")).collect()
 }
 
 fn commands() -> impl Iterator<Item = (&'static str, Main)> {

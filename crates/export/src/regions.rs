@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use lanescope_knowledge::api::{Api, DataFlow};
 use lanescope_model::{OpKind, Site, SiteCache, SiteRef, Sites, SpanKind};
 use lanescope_otf2::codes::{paradigm, role};
 use lanescope_otf2::meaning::Work;
@@ -117,46 +118,23 @@ impl Region {
     }
 }
 
-/// Parts of the names of MPI's functions, in lower case. The first row that matches decides.
-const MPI_ROLES: &[(u8, &[&str])] = &[
-    (role::BARRIER, &["barrier"]),
-    (
-        role::ALL_TO_ALL,
-        &["allgather", "allreduce", "alltoall", "reduce_scatter"],
-    ),
-    (role::ONE_TO_ALL, &["bcast", "scatter"]),
-    (role::ALL_TO_ONE, &["gather", "reduce"]),
-    (role::OTHER_COLLECTIVE, &["scan"]),
-    (role::POINT_TO_POINT, &["send", "recv", "probe"]),
-];
-
-/// The same for POSIX I/O, whose names have no capitals.
-const IO_ROLES: &[(u8, &[&str])] = &[
-    (role::FILE_IO_METADATA, &["open", "creat", "close", "seek"]),
-    (role::FILE_IO, &["read", "write", "sync"]),
-];
-
 fn of_api_function(name: &str) -> (u8, u8) {
-    let role_in = |table: &[(u8, &[&str])], name: &str| {
-        table
-            .iter()
-            .find(|(_, parts)| parts.iter().any(|part| name.contains(part)))
-            .map(|(role, _)| *role)
+    let (paradigm, plain_role) = match Api::of(name) {
+        Some(Api::Mpi) => (paradigm::MPI, role::FUNCTION),
+        Some(Api::Cuda) => (paradigm::CUDA, role::WRAPPER),
+        Some(Api::Hip) => (paradigm::HIP, role::WRAPPER),
+        Some(Api::OpenCl) => (paradigm::OPENCL, role::WRAPPER),
+        None => (paradigm::NONE, role::WRAPPER),
     };
-    if name.starts_with("MPI_") {
-        return (
-            paradigm::MPI,
-            role_in(MPI_ROLES, &name.to_lowercase()).unwrap_or(role::FUNCTION),
-        );
-    }
-    match name.find(char::is_uppercase).map(|at| &name[..at]) {
-        Some("cu" | "cuda") => (paradigm::CUDA, role::WRAPPER),
-        Some("hip") => (paradigm::HIP, role::WRAPPER),
-        Some("cl") => (paradigm::OPENCL, role::WRAPPER),
-        None if !name.contains("thread") => (
-            paradigm::NONE,
-            role_in(IO_ROLES, name).unwrap_or(role::WRAPPER),
-        ),
-        _ => (paradigm::NONE, role::WRAPPER),
-    }
+    let role = DataFlow::of(name).map_or(plain_role, |flow| match flow {
+        DataFlow::Barrier => role::BARRIER,
+        DataFlow::AllToAll => role::ALL_TO_ALL,
+        DataFlow::OneToAll => role::ONE_TO_ALL,
+        DataFlow::AllToOne => role::ALL_TO_ONE,
+        DataFlow::Scan => role::OTHER_COLLECTIVE,
+        DataFlow::PointToPoint => role::POINT_TO_POINT,
+        DataFlow::FileContents => role::FILE_IO,
+        DataFlow::FileMetadata => role::FILE_IO_METADATA,
+    });
+    (paradigm, role)
 }

@@ -12,7 +12,7 @@ use lanescope_format::block::{BlockHeader, BlockReader};
 use lanescope_format::pool::saver::{Saver, Store, Tail};
 use lanescope_format::pool::{ChunkWriter, Claim, Class, Mapping, Pool, Size};
 use lanescope_format::record::{
-    MAX_LABEL_BYTES, MAX_NAME_BYTES, Marker, Number, Record, SiteId, StreamId, Text,
+    MAX_LABEL_BYTES, MAX_NAME_BYTES, Marker, Number, Record, Scope, SiteId, StreamId, Text,
 };
 use lanescope_format::run::lane::PREAMBLE_LEN;
 use lanescope_format::time::{ClockPair, Ticks};
@@ -385,7 +385,7 @@ fn the_longest_record_fits_a_large_chunk() {
     };
     let mut record = Record::MarkerBegin {
         serial: u32::MAX,
-        detached: true,
+        scope: Scope::Process,
         marker,
     };
     assert_eq!(record.cut_to_limits(), 4);

@@ -15,6 +15,9 @@ use crate::{Error, Result};
 pub struct Agent {
     pub bytes: &'static [u8],
     pub hash: &'static str,
+    /// Lists the ends of the paths of the Python files that come with this agent, and that only pass
+    /// markers on to it. A program may import them under any recording.
+    pub hidden_python_files: fn() -> Vec<String>,
 }
 
 impl Agent {

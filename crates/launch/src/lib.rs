@@ -37,7 +37,7 @@ use lanescope_format::settings::environment::{self, CUDA_INJECTION, NVTX_INJECTI
 use lanescope_format::settings::filter::Filter;
 use lanescope_format::settings::metrics::{self, Request};
 use lanescope_format::settings::selection::{self, Selection};
-use lanescope_format::settings::{self, Options, Settings};
+use lanescope_format::settings::{self, Customization, Options, Settings};
 use lanescope_symbols::Binary;
 use lanescope_sys::executable::{self, Obstacle};
 
@@ -60,6 +60,7 @@ pub struct Recording<'a> {
     pub folder: &'a Path,
     pub force: bool,
     pub options: Options,
+    pub customization: Customization,
     /// Leaves stdin and stdout to the program for good, so that their far ends see it close them.
     pub hand_over_streams: bool,
     pub filter: Filter,
@@ -80,6 +81,10 @@ impl<'a> Recording<'a> {
             folder,
             force: false,
             options,
+            customization: Customization {
+                hidden_python_files: (agent.hidden_python_files)(),
+                ..Customization::default()
+            },
             hand_over_streams: false,
             filter: Filter::default(),
             functions: None,
@@ -155,6 +160,7 @@ pub fn record_with(
     let settings = Settings {
         run_id: run.id,
         options,
+        customization: recording.customization.clone(),
         ranks: recording.ranks.clone(),
         reserve: Reserve::for_run_in(&run.path),
         agent,

@@ -24,11 +24,6 @@ pub struct Site {
 }
 
 impl Site {
-    /// The category of a marker that is a phase of the program, in Score-P's sense.
-    pub const PHASE: &str = lanescope_format::record::PHASE;
-    /// The domain of the markers that come through rocprof-sys's user API.
-    pub const ROCPROF_SYS: &str = lanescope_format::record::ROCPROF_SYS;
-
     pub fn named(name: &str) -> Self {
         Self {
             name: name.into(),

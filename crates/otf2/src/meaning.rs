@@ -8,6 +8,8 @@ pub const CREATOR: &str = "lanescope";
 /// A location group's property whose name starts so holds a row that the format has no field for, as JSON. A number
 /// follows, since readers refuse two properties of one name.
 pub const RECORD_PREFIX: &str = "lanescope::row::";
+/// The category of a marker whose region is flagged as a phase of the program.
+pub const PHASE_CATEGORY: &str = "phase";
 pub const RANK_PREFIX: &str = "MPI Rank ";
 pub const MASTER_THREAD: &str = "Master thread";
 pub const SELF_COMMUNICATOR: &str = "MPI_COMM_SELF";

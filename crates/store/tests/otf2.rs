@@ -208,7 +208,7 @@ impl Rows {
         self.add_span(
             SpanKind::Marker,
             Site {
-                category: Some(Site::PHASE.into()),
+                category: Some("phase".into()),
                 ..placed("user:phase")
             },
             [3, 9],

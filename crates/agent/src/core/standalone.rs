@@ -49,6 +49,7 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
     let settings = Settings {
         run_id: manifest.run_id()?,
         options,
+        customization: Default::default(),
         ranks: None,
         reserve,
         agent,

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use lanescope_model::{Collective, Library, Process, ProcessId, RankSet};
+use lanescope_model::{Collective, Process, ProcessId, RankSet};
 
 use super::Absence;
 use super::progress::{Progress, Reached, call};
@@ -238,7 +238,7 @@ fn absence(ranks: Vec<u32>, waiters: &Waiters, by_rank: &ByRank) -> Option<Absen
         ranks.iter().filter_map(|rank| by_rank.get(rank)),
     );
     let waiter = &by_rank[&rank].process;
-    let is_queued = first.library == Library::Nccl || !first.unfinished;
+    let is_queued = first.library.runs_on_devices() || !first.unfinished;
     let waited_ns = (if is_queued {
         waiter.end_ns
     } else {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
+use lanescope_knowledge::api::Api;
 use lanescope_knowledge::role::{Role, StepSource};
 use lanescope_model::{
     Batch, Detail, DeviceOp, OpKind, Pause, Process, SiteCache, Sites, Span, SpanKind,
@@ -174,7 +175,7 @@ impl Gathered {
         };
         if role == Role::Collective && !span.unfinished {
             let name = &sites[span.site].name;
-            let evidence = if name.starts_with("MPI_") {
+            let evidence = if Api::of(name) == Some(Api::Mpi) {
                 Evidence::MpiCallName
             } else {
                 Evidence::Name

@@ -61,6 +61,13 @@ pub(crate) const STAND_IN: StandIn = StandIn {
         python_file!("rocprofsys/user.py"),
         python_file!("rocprofsys/validators.py"),
     ],
+    hidden_python_files: &[
+        "rocprofsys/__init__.py",
+        "rocprofsys/_agent.py",
+        "rocprofsys/_script.py",
+        "rocprofsys/profiler.py",
+        "rocprofsys/user.py",
+    ],
 };
 
 /// Unwraps the result of reading options or settings. An error ends the process with status 2, as

@@ -45,6 +45,11 @@ pub(crate) const STAND_IN: StandIn = StandIn {
         python_file!("roctx/context_decorators.py"),
         python_file!("roctx/libpyroctx.py"),
     ],
+    hidden_python_files: &[
+        "roctx/__init__.py",
+        "roctx/context_decorators.py",
+        "roctx/libpyroctx.py",
+    ],
 };
 
 fn run(tracer: Tracer) -> Result<u8> {

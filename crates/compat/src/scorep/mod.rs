@@ -12,7 +12,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use lanescope_format::settings::{Options, Runtimes};
+use lanescope_format::settings::{Options, PythonNames, Runtimes};
 use lanescope_launch::{LauncherGroup, Recording};
 use lanescope_terminal::{self as terminal, Warnings};
 
@@ -37,6 +37,14 @@ pub(crate) const STAND_IN: StandIn = StandIn {
         python_file!("scorep/subsystem.py"),
         python_file!("scorep/user.py"),
         python_file!("scorep_bindings.py"),
+    ],
+    hidden_python_files: &[
+        "scorep/__init__.py",
+        "scorep/_measurement.py",
+        "scorep/_script.py",
+        "scorep/instrumenter.py",
+        "scorep/scorep_bindings.py",
+        "scorep/user.py",
     ],
 };
 
@@ -109,12 +117,15 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
     );
     let folder = run.path();
     let verbose = settings.is_on("VERBOSE");
-    let recording = Recording {
+    let mut recording = Recording {
         hand_over_streams: !verbose,
         filter,
         launcher_group: launcher_group.as_ref(),
         ..Recording::new(tracer.agent, &command, &folder, options)
     };
+    recording.customization.python_runner = Some("scorep._script".into());
+    // Score-P's own bindings leave out every function of this name.
+    recording.customization.hidden_python_functions = vec!["_unsetprofile".into()];
     let progress = |line: String| verbose.then(|| writeln!(std::io::stdout(), "[Score-P] {line}"));
     progress(format!("recording into {}", path.display()));
     let write = |trace: &_| {
@@ -215,7 +226,8 @@ fn options(arguments: &Arguments, settings: &Settings) -> Options {
     Options {
         python_calls: !arguments.is_dummy,
         python_on_request: arguments.starts_off,
-        scorep_names: true,
+        python_names: PythonNames::ByModule,
+        garbage_collections: false,
         mpi: arguments.mpi,
         io: settings.is_on("IO_POSIX"),
         gpu: if arguments.gpu == Some(false) {

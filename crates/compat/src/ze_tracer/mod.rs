@@ -26,6 +26,7 @@ use crate::{StandIn, Tracer, unknown_option};
 pub(crate) const STAND_IN: StandIn = StandIn {
     commands: &[("bin/ze_tracer", run)],
     files: &[],
+    hidden_python_files: &[],
 };
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
@@ -180,7 +181,7 @@ impl Arguments {
                 (true, true) => Timing::Tiles,
             },
             paused: false,
-            conditional: self.conditional_collection,
+
             live: self.call_logging,
             wall_clock: self.clock == Clock::Wall,
             symbols: false,
@@ -241,10 +242,13 @@ fn run(tracer: Tracer) -> Result<u8> {
     });
     let run = ScratchRun::new(tracer, "ze_tracer")?;
     let folder = run.path();
-    let recording = Recording {
+    let mut recording = Recording {
         hand_over_streams: true,
         ..Recording::new(tracer.agent, &arguments.command, &folder, options)
     };
+    if arguments.conditional_collection {
+        recording.customization.enabling_variable = Some(c"PTI_ENABLE_COLLECTION".into());
+    }
 
     let mut warnings = Warnings::default();
     let (status, followed) = std::thread::scope(|scope| {

@@ -282,7 +282,7 @@ impl Archive {
             ..
         } = &*region.site;
         let (domain, category) = (domain.clone(), category.clone());
-        let flags = if category.as_deref() == Some(Site::PHASE) {
+        let flags = if category.as_deref() == Some(lanescope_otf2::meaning::PHASE_CATEGORY) {
             region_flag::PHASE
         } else {
             0

@@ -21,6 +21,11 @@ impl Library {
         }
     }
 
+    /// Whether its calls only queue a collective on a device, which then waits for the other ranks.
+    pub fn runs_on_devices(self) -> bool {
+        self == Self::Nccl
+    }
+
     /// What the tables call one of its communicators.
     pub fn name_of(self, communicator: CommunicatorId) -> String {
         match self {

@@ -1,36 +1,42 @@
-//! Every event that is more than a call or a return.
+//! Records: every event that is more than a call or a return.
 //!
-//! Records are encoded with postcard, which numbers variants and fields by position. So released variants
-//! never move or change: new ones go at the end.
+//! Records are encoded with postcard, which numbers variants and fields by position. So a released
+//! variant never moves or changes its bytes, and new ones go at the end. A variant that a newer one
+//! replaces becomes [`Retired`], which keeps its number taken.
 
 pub mod arguments;
 pub mod code;
 pub mod collective;
+mod devices;
 pub mod files;
+mod markers;
 pub mod metrics;
 pub mod mpi;
+mod sites;
+mod stacks;
 mod tasks;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use self::code::{Module, ModuleId};
+use self::collective::{Collective, Member, Outcome};
+pub use self::devices::{
+    Allocation, Command, Correlation, DeviceOp, KernelShape, Launch, Memory, QueuedOp, TimeUnit,
+    Work, Yield,
+};
+pub use self::markers::{Marker, MarkerId, Number, ParameterTask, Scope, Value};
+use self::metrics::{DeviceFault, KernelCounts, Metric, MetricId, MetricSample, Stalls};
+use self::mpi::{CommunicatorId, Members, Transfer};
+pub use self::sites::{Site, SiteId, SiteKind};
+pub use self::stacks::{PythonLine, Sample};
 pub use self::tasks::{RunningTasks, TaskId, TaskKind};
 use crate::loss::LossCode;
-use crate::record::code::{Module, ModuleId};
-use crate::record::collective::{Collective, Member, Outcome};
-use crate::record::files::Request;
-use crate::record::metrics::{DeviceFault, KernelCounts, Metric, MetricId, MetricSample, Stalls};
-use crate::record::mpi::{CommunicatorId, Members, Transfer};
-use crate::time::{Nanos, Ticks};
+use crate::time::Ticks;
 
-/// The longest name that is kept whole.
+/// A longer name is cut to this length.
 pub const MAX_NAME_BYTES: usize = 64 << 10;
-/// The same for a path, domain or category.
+/// A longer path, domain, category or unit is cut to this length.
 pub const MAX_LABEL_BYTES: usize = 4 << 10;
-
-/// The category of a marker that is a phase of the program, in Score-P's sense.
-pub const PHASE: &str = "phase";
-/// The domain of the markers that come through rocprof-sys's user API.
-pub const ROCPROF_SYS: &str = "rocprofsys";
 
 /// Bytes from the program, which need not be UTF-8.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
@@ -48,286 +54,82 @@ impl<'a> From<&'a str> for Text<'a> {
     }
 }
 
-/// Numbers a [`Site`] within one process image, from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SiteId(pub u32);
-
-/// Ties an API call to the device work that it caused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Correlation(pub u64);
-
-/// Numbers a stream, the events of one writer in order, within one process image.
+/// Numbers a stream within one process. A stream is the events of one writer, usually a thread, in
+/// the order in which they were written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StreamId(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct MarkerId {
-    pub stream: StreamId,
-    pub serial: u32,
-}
-
-/// Something in the program's code that events refer to by number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Site<'a> {
-    pub kind: SiteKind,
-    #[serde(borrow)]
-    pub name: Text<'a>,
-    pub file: Text<'a>,
-    pub line: u32,
-    /// The file is part of Python or of an installed package, not the user's own.
-    pub is_library: bool,
-}
-
-impl<'a> Site<'a> {
-    pub fn named(kind: SiteKind, name: &'a [u8]) -> Self {
-        Self {
-            kind,
-            name: Text(name),
-            file: Text::default(),
-            line: 0,
-            is_library: false,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum SiteKind {
-    PythonFunction,
-    ApiFunction,
-    Kernel,
-    /// A file and line with no name: where a launch came from.
-    Line,
-    /// Work of the language's own, such as a garbage collection.
-    Runtime,
-    /// A pushed marker, which begins and ends as a call does but need not nest with calls.
-    Range,
-    /// Its name is its symbol.
-    NativeFunction,
-    /// A place in a sampled stack.
-    Frame,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Marker<'a> {
-    #[serde(borrow)]
-    pub name: Text<'a>,
-    pub domain: Text<'a>,
-    pub category: Text<'a>,
-    pub file: Text<'a>,
-    pub line: u32,
-    pub payload: Option<Number>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Number {
-    Signed(i64),
-    Unsigned(u64),
-    Real(f64),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Value<'a> {
-    Number(Number),
-    Text(#[serde(borrow)] Text<'a>),
-}
-
-/// An API call, seen as the cause of device work.
+/// The content of a variant that is no longer written. It has no values, so such a variant cannot be
+/// made and does not decode. The reader's `run::legacy` module turns its bytes into today's variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
-    pub correlation: Option<Correlation>,
-    /// The user's line behind the call.
-    pub origin: Option<SiteId>,
-    pub yields: Yield,
-}
+pub enum Retired {}
 
-/// How many device ops a call leads to, which tells a reader when some are missing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Yield {
-    Nothing,
-    One,
-    AtLeastOne,
-    Any,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DeviceOp {
-    pub device: u32,
-    pub stream: u64,
-    pub start: Ticks,
-    pub ticks: u64,
-    pub correlation: Option<Correlation>,
-    /// The node that was replayed, for an op from a graph.
-    pub graph_node: Option<u64>,
-    pub work: Work,
-}
-
-/// An op that the agent timed by itself, from the call that put it in a queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QueuedOp {
-    pub device: u32,
-    pub stream: u64,
-    /// Of the call that submitted it.
-    pub correlation: Correlation,
-    pub command: Command,
-    pub start: Nanos,
-    pub append_to_submit_ns: i64,
-    pub submit_to_start_ns: i64,
-    pub duration_ns: u64,
-    /// This is one tile's share, and the op's last share is still to come.
-    pub has_more: bool,
-}
-
-/// Memory that a runtime took from a device or the host, or gave back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Allocation {
-    pub tid: u32,
-    pub device: Option<u32>,
-    pub is_free: bool,
-    pub address: u64,
-    pub bytes: u64,
-    pub start: Nanos,
-    pub end: Nanos,
-    pub correlation: Option<Correlation>,
-}
-
-/// A thread's stack at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sample<'a> {
-    pub tid: u32,
-    pub time: Nanos,
-    /// The time that it stands for.
-    pub weight_ns: u64,
-    pub on_cpu: bool,
-    /// What the last frame has reached, if that is Python's; else 0.
-    pub line: u32,
-    /// [Packed](crate::record::code::pack) site ids, from the root to the leaf.
-    #[serde(borrow)]
-    pub frames: Text<'a>,
-}
-
-/// What is known of an op once it is appended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Command {
-    /// The API function that appended it, and the user's line behind that call.
-    pub call: SiteId,
-    pub origin: Option<SiteId>,
-    /// 0 if unknown.
-    pub simd_width: u32,
-    pub work: Work,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Work {
-    Kernel {
-        name: SiteId,
-        shape: KernelShape,
-    },
-    Copy {
-        bytes: u64,
-        from: Memory,
-        to: Memory,
-    },
-    Fill {
-        bytes: u64,
-    },
-    Barrier,
-}
-
-/// A grid, block or count of registers that is not known is zeros.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KernelShape {
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-    /// Per thread.
-    pub registers: u32,
-    /// Per block, static and dynamic together.
-    pub shared_bytes: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Memory {
-    Unknown,
-    Pageable,
-    Pinned,
-    Device,
-    /// Another device's.
-    Peer,
-    /// Moves between the host and a device as it is used.
-    Shared,
-}
-
+/// One event. Its time and its thread come from the stream that holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record<'a> {
-    /// Defines a site. Saved before any event that uses it.
+    /// Defines a site. It is saved before any event that uses the site.
     Site {
         id: SiteId,
         #[serde(borrow)]
         site: Site<'a>,
     },
-    /// Recording stops, in every thread.
+    /// Recording stops in every thread, until the next [`Self::Resume`].
     Pause,
     Resume,
-    /// A loss as version 1 wrote it, with no code.
-    UncodedLoss {
-        reason: Text<'a>,
-        count: u64,
-    },
-    /// `chosen` names come from the program, and win over the operating system's.
+    Retired3(Retired),
+    /// Names a thread. A `chosen` name comes from the program, and wins over the operating system's.
     ThreadName {
         tid: u32,
         name: Text<'a>,
         chosen: bool,
     },
-    /// The last event of its stream.
+    /// This is the last event of its stream.
     StreamEnd,
-    /// This many calls began during a pause and are still open. Their returns will come.
+    /// This many calls began during a pause and are still open. Their exits will be in the stream.
     HiddenCalls(u32),
-    /// Events are missing here, so no open call will be seen to return.
+    /// Events are missing here, so no call that is open will be seen to return.
     Gap,
-    /// An API call begins. It ends with an ordinary exit.
-    ApiEnter {
-        site: SiteId,
-        launch: Launch,
-    },
-    /// A launch whose API call is not recorded.
+    Retired8(Retired),
+    /// The thread launches device work, by an API call that has no span.
     Launch(Launch),
-    /// No further op will come of the launch: it failed, went into a graph, or had its op counted as lost.
+    /// No further op will come of the launch: it failed, went into a graph, or had its op counted as
+    /// lost.
     LaunchVoid(Correlation),
-    /// A `detached` marker takes no part in its thread's nesting.
+    /// A region begins. The stream and the `serial` together are its [`MarkerId`].
     MarkerBegin {
         serial: u32,
-        detached: bool,
+        scope: Scope<'a>,
         marker: Marker<'a>,
     },
     MarkerEnd(MarkerId),
+    /// A marker with no duration.
     Mark(Marker<'a>),
     Counter {
         name: Text<'a>,
         unit: Text<'a>,
         value: f64,
     },
-    DeviceName {
-        device: u32,
-        name: Text<'a>,
-    },
-    DeviceOp(DeviceOp),
-    /// The line that put a node into a graph.
+    Retired15(Retired),
+    Retired16(Retired),
+    /// Gives the user's line that put a node into a graph.
     GraphNode {
         node: u64,
         origin: SiteId,
     },
+    /// The node is a copy of another, and so has the same line.
     GraphNodeCopy {
         node: u64,
         original: u64,
     },
-    /// [`Self::ApiEnter`], with a list of [`arguments`](crate::record::arguments).
-    ApiEnterWith {
+    /// An API call begins. Its list of [`arguments`] is empty unless they are recorded. It ends with
+    /// an ordinary exit, or with [`Self::ApiExit`].
+    ApiEnter {
         site: SiteId,
         launch: Launch,
         arguments: Text<'a>,
     },
-    /// The exit of such a call, with its outputs and its result.
-    ApiExitWith {
+    /// An API call returns, and `arguments` lists its outputs and its result.
+    ApiExit {
         site: SiteId,
         arguments: Text<'a>,
     },
@@ -336,34 +138,30 @@ pub enum Record<'a> {
         correlation: Correlation,
         count: u32,
     },
-    /// One of a launch's ops will not come, and is counted in a loss.
+    /// One of a launch's ops will not come, and has been counted in a loss.
     OpLost(Correlation),
-    /// [`Self::DeviceName`], for a device that the tables call `label` and not by its number.
-    DeviceLabel {
+    /// Gives a device's product name. The tables call the device by its `label`, or by its number
+    /// if that is empty.
+    DeviceName {
         device: u32,
         label: Text<'a>,
         name: Text<'a>,
     },
     QueuedOp(QueuedOp),
-    /// A call begins, with the user's line behind it. It ends with an ordinary exit.
+    /// A call begins, and `origin` is the user's line behind it. It ends with an ordinary exit.
     EnterFrom {
         site: SiteId,
         origin: Option<SiteId>,
     },
-    /// [`Self::DeviceOp`], whose ticks are nanoseconds on the monotonic clock.
-    DeviceOpInNanos(DeviceOp),
+    Retired26(Retired),
     Allocation(Allocation),
-    /// Belongs to the thread's innermost span.
-    Parameter {
-        name: Text<'a>,
-        value: Value<'a>,
-    },
-    /// The thread's calls, markers and parameters since `from` are to be dropped.
+    Retired28(Retired),
+    /// Readers are to drop the thread's calls, markers and parameters since `from`.
     Rewind {
         tid: u32,
         from: Ticks,
     },
-    /// Some members of a communicator, in order, and the process's own `rank`.
+    /// Lists some members of an MPI communicator, in order, and gives the process's own `rank`.
     Communicator {
         id: CommunicatorId,
         rank: u32,
@@ -371,27 +169,28 @@ pub enum Record<'a> {
         has_more: bool,
     },
     Transfer(Transfer),
-    /// An I/O call begins. An open has no descriptor yet, and the path as the program gave it.
+    /// An I/O call begins. An open has no descriptor yet, and has the path as the program gave it.
     FileCall {
         site: SiteId,
         origin: Option<SiteId>,
-        request: Request,
+        request: files::Request,
         descriptor: Option<u32>,
         path: Text<'a>,
     },
-    /// Its exit, with what it returned or its `errno`, and the full path of a file that it opened.
+    /// An I/O call returns a number or an `errno`. After an open, `path` is the file's full path.
     FileResult {
         site: SiteId,
         result: Result<u64, u32>,
         path: Text<'a>,
     },
-    /// Saved before any site that lies in it.
+    /// Defines a binary. It is saved before any site that lies in the binary.
     Module {
         id: ModuleId,
         module: Module<'a>,
     },
-    /// [`Self::Site`], for native code. Its [packed](crate::record::code::pack) addresses are a function's start, a
-    /// frame's place, or for a line the callers of a launch, innermost first.
+    /// Defines a site in native code, whose name the reader looks up. Its [packed](code::pack)
+    /// `addresses` depend on the kind: a function's start, a frame's instruction, or for a line the
+    /// callers of a launch, innermost first.
     CodeSite {
         id: SiteId,
         kind: SiteKind,
@@ -399,7 +198,7 @@ pub enum Record<'a> {
         addresses: Text<'a>,
     },
     Sample(Sample<'a>),
-    /// Comes before any value of it, on the same stream.
+    /// Defines a metric. It comes before any value of the metric, on the same stream.
     Metric {
         id: MetricId,
         metric: Metric<'a>,
@@ -409,20 +208,23 @@ pub enum Record<'a> {
     Stalls(Stalls<'a>),
     DeviceFault(DeviceFault<'a>),
     Collective(Collective),
+    /// The call of the thread's current collective returns.
     CollectiveEnd {
         outcome: Outcome,
         bytes: Option<u64>,
     },
-    /// The first op of its stream that has not finished, once it has held up the stream for a while. It has no times.
+    /// The op has held up its device stream for a while. It has not finished, so it has no times.
     PendingOp(DeviceOp),
-    /// A Python thread stands still in these [frames](PythonLine::pack). With none, it has moved on.
+    /// A Python thread has stayed in these [frames](PythonLine::pack) for a while. With no frames,
+    /// the record says that the thread has moved on.
     BlockedThread {
         tid: u32,
         frames: Text<'a>,
     },
     /// Later calls of this function are not recorded.
     Throttled(SiteId),
-    /// What came before on this stream only restates the spans that were open at this time.
+    /// The events before this on the stream were a [keyframe](crate::run::parts): they only repeat
+    /// the spans that were open at this time.
     KeyframeEnd,
     /// Something happened `count` times and was not recorded.
     Loss {
@@ -430,62 +232,39 @@ pub enum Record<'a> {
         reason: Text<'a>,
         count: u64,
     },
-    /// [`Self::MarkerBegin`], for a region that belongs to the innermost of these tasks.
-    MarkerBeginInTask {
-        serial: u32,
-        marker: Marker<'a>,
-        tasks: RunningTasks<'a>,
-    },
-    /// [`Self::Parameter`], from the innermost of these tasks. The innermost call `is_resumable` if it is of a
-    /// coroutine or a generator.
-    ParameterInTask {
-        name: Text<'a>,
-        value: Value<'a>,
-        tasks: RunningTasks<'a>,
-        is_resumable: bool,
-    },
-    /// The thread has switched to this greenlet. The calls that were open are suspended, and their spans end.
+    Retired49(Retired),
+    Retired50(Retired),
+    /// The thread has switched to this greenlet. The calls that were open are suspended, and their
+    /// spans end.
     GreenletSwitch(TaskId),
-    /// The calls that have begun since the last switch are no new ones, but those of the greenlet's stack.
+    /// The calls that have begun since the last switch are not new: they are the greenlet's stack.
     CallsResumed,
-    /// The launch that the thread has just begun, inside a collective's call, is of a kernel that serves this member.
+    /// The launch that the thread has just begun, inside a collective's call, is of a kernel that
+    /// serves this member.
     CollectiveKernel {
         correlation: Correlation,
         member: Member,
     },
-}
-
-/// A frame of a Python thread, with the line that it has reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PythonLine<'a> {
-    #[serde(borrow)]
-    pub name: Text<'a>,
-    pub file: Text<'a>,
-    pub line: u32,
-    pub is_library: bool,
-}
-
-impl<'a> PythonLine<'a> {
-    /// Frames lie end to end, the innermost first.
-    pub fn pack(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).unwrap_or_default()
-    }
-
-    pub fn unpack(Text(mut bytes): Text<'a>) -> impl Iterator<Item = Self> {
-        std::iter::from_fn(move || {
-            let frame;
-            (frame, bytes) = postcard::take_from_bytes(bytes).ok()?;
-            Some(frame)
-        })
-    }
+    /// A device has finished an op, and its runtime has reported the op's times in this `unit`.
+    DeviceOp {
+        op: DeviceOp,
+        unit: TimeUnit,
+    },
+    /// Attaches a value to the innermost span of the `task`, or else of the thread.
+    Parameter {
+        name: Text<'a>,
+        value: Value<'a>,
+        task: Option<ParameterTask<'a>>,
+    },
 }
 
 impl<'a> Record<'a> {
+    /// Returns `None` for damaged bytes, and for a [`Retired`] variant.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         postcard::from_bytes(bytes).ok()
     }
 
-    /// Returns the length, or `None` if `room` is too short.
+    /// Writes the record into `room` and returns its length, or `None` if it does not fit.
     pub fn encode(&self, room: &mut [u8]) -> Option<usize> {
         postcard::to_slice(self, room).ok().map(|used| used.len())
     }
@@ -499,21 +278,16 @@ impl<'a> Record<'a> {
             .unwrap_or(usize::MAX)
     }
 
-    /// Cuts each text to its limit, after which any record fits a large chunk. Returns how many were cut.
+    /// Cuts each text to its limit, after which any record fits a large chunk. Returns how many
+    /// texts were cut.
     pub fn cut_to_limits(&mut self) -> u64 {
         let (name, labels) = match self {
             Self::Site { site, .. } => (&mut site.name, [Some(&mut site.file), None, None]),
-            Self::MarkerBegin { marker, .. }
-            | Self::MarkerBeginInTask { marker, .. }
-            | Self::Mark(marker) => (
+            Self::MarkerBegin { marker, .. } | Self::Mark(marker) => (
                 &mut marker.name,
                 [&mut marker.domain, &mut marker.category, &mut marker.file].map(Some),
             ),
             Self::Parameter {
-                name,
-                value: Value::Text(text),
-            }
-            | Self::ParameterInTask {
                 name,
                 value: Value::Text(text),
                 ..
@@ -531,11 +305,9 @@ impl<'a> Record<'a> {
             } => (name, [Some(unit), None, None]),
             Self::Loss { reason: name, .. }
             | Self::Parameter { name, .. }
-            | Self::ParameterInTask { name, .. }
             | Self::CodeSite { name, .. }
             | Self::ThreadName { name, .. }
-            | Self::DeviceName { name, .. }
-            | Self::DeviceLabel { name, .. } => (name, [None, None, None]),
+            | Self::DeviceName { name, .. } => (name, [None, None, None]),
             _ => return 0,
         };
         let cut = |text: &mut Text, limit: usize| {
@@ -549,5 +321,64 @@ impl<'a> Record<'a> {
                 .flatten()
                 .map(|text| cut(text, MAX_LABEL_BYTES))
                 .sum::<u64>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The runs in `tests/data/runs` pin the bytes of all other variants.
+    #[test]
+    fn the_newest_variants_keep_their_bytes() {
+        let tasks = RunningTasks {
+            greenlet: TaskId(8),
+            within: Text::default(),
+        };
+        let marker = Marker {
+            name: "m".into(),
+            ..Marker::default()
+        };
+        let op = DeviceOp {
+            device: 1,
+            stream: 2,
+            start: Ticks(3),
+            ticks: 4,
+            correlation: None,
+            graph_node: None,
+            work: Work::Barrier,
+        };
+        let task = Some(ParameterTask {
+            tasks,
+            is_resumable: true,
+        });
+        for (record, bytes) in [
+            (
+                Record::MarkerBegin {
+                    serial: 7,
+                    scope: Scope::Task(tasks),
+                    marker,
+                },
+                &[11, 7, 2, 8, 0, 1, b'm', 0, 0, 0, 0, 0][..],
+            ),
+            (
+                Record::DeviceOp {
+                    op,
+                    unit: TimeUnit::Nanos,
+                },
+                &[54, 1, 2, 3, 4, 0, 0, 3, 1],
+            ),
+            (
+                Record::Parameter {
+                    name: "p".into(),
+                    value: Value::Text("v".into()),
+                    task,
+                },
+                &[55, 1, b'p', 1, 1, b'v', 1, 8, 0, 1],
+            ),
+        ] {
+            assert_eq!(record.to_vec(), bytes);
+            assert_eq!(Record::decode(bytes), Some(record));
+        }
     }
 }

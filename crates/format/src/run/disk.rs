@@ -6,6 +6,7 @@ use std::path::Path;
 
 use lanescope_sys::disk::{Space, quota_left};
 use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
 
 /// An empty file in the run, once events have been dropped for the reserve's sake.
 pub const MARKER_FILE_NAME: &str = "run.cramped";
@@ -21,7 +22,7 @@ pub const MIN_PART_BYTES: u64 = 32 << 10;
 const MIN_FILE_SIZE_LIMIT: u64 = 1 << 20;
 
 /// What a recording leaves free. It is fixed as the recording begins.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reserve {
     pub bytes: u64,
     /// Whether the user or their group has a quota on the disk, so that it is worth asking for it again.

@@ -66,9 +66,12 @@ impl Manifest {
     }
 
     pub fn has_wall_clock(&self) -> bool {
-        self.options
-            .split(',')
-            .any(|word| word == crate::settings::WALL_CLOCK)
+        let word = Options {
+            wall_clock: true,
+            ..Options::default()
+        }
+        .to_string();
+        self.options.split(',').any(|option| option == word)
     }
 
     pub fn run_id(&self) -> Option<u64> {

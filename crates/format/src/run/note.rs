@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::loss::LossCode;
-use crate::record::Text;
+use crate::record::{Retired, Text};
 use crate::run::roster;
 use crate::time::Nanos;
 use lanescope_sys::executable::Obstacle;
@@ -36,15 +36,11 @@ pub struct Note<'a> {
 pub enum Fact<'a> {
     /// As the process's parent saw it: the status, or 128 plus the signal.
     Exit(u8),
-    /// A loss as version 1 wrote it, with no code.
-    UncodedLoss {
-        #[serde(borrow)]
-        reason: Text<'a>,
-        fix: Text<'a>,
-    },
+    Retired1(Retired),
     /// Something was not recorded.
     Loss {
         code: LossCode,
+        #[serde(borrow)]
         reason: Text<'a>,
         fix: Text<'a>,
     },
@@ -112,10 +108,14 @@ impl<'a> Note<'a> {
         ))
     }
 
-    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let (crc, body) = bytes.split_first_chunk()?;
-        postcard::from_bytes(body)
-            .ok()
-            .filter(|_| crc32fast::hash(body) == u32::from_le_bytes(*crc))
+    /// Returns `None` for a damaged file, and for a [`Retired`] kind of fact.
+    pub fn decode(file: &'a [u8]) -> Option<Self> {
+        postcard::from_bytes(Self::checked_body(file)?).ok()
+    }
+
+    /// The encoded note in a file's bytes, if their checksum is right.
+    pub fn checked_body(file: &[u8]) -> Option<&[u8]> {
+        let (crc, body) = file.split_first_chunk()?;
+        (crc32fast::hash(body) == u32::from_le_bytes(*crc)).then_some(body)
     }
 }

@@ -1,6 +1,6 @@
 //! What is sampled, and when.
 
-use std::fmt;
+use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_HZ: u32 = 1000;
 pub const MAX_HZ: u32 = 10_000;
@@ -17,7 +17,7 @@ pub const VIRTUAL_COUNTER: &str = "virtual memory";
 pub const INHERITED_FRAME: &str = "(inherited)";
 
 /// A stretch of each process's life, from its start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub delay_ns: u64,
     /// 0 lasts to the end.
@@ -32,25 +32,12 @@ impl Window {
     pub fn contains(self, age_ns: u64) -> bool {
         age_ns >= self.delay_ns && !self.has_ended(age_ns)
     }
-
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        let (delay, duration) = text.split_once('+')?;
-        Some(Self {
-            delay_ns: delay.parse().ok()?,
-            duration_ns: duration.parse().ok()?,
-        })
-    }
-}
-
-impl fmt::Display for Window {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}+{}", self.delay_ns, self.duration_ns)
-    }
 }
 
 /// A choice among a process's threads, which are numbered in order of their start. The first is 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ThreadChoice(pub(crate) u128);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct ThreadChoice(u128);
 
 impl ThreadChoice {
     pub const ALL: Self = Self(0);
@@ -79,6 +66,29 @@ impl std::str::FromStr for ThreadChoice {
             .try_fold(0_u128, |bits, item| Some(bits | bits_of(item)?));
         bits.map(Self)
             .ok_or("give thread numbers from 0 to 127, as in 0,2-5")
+    }
+}
+
+/// JSON has no integer that is wide enough, so a choice is stored as its numbers with spaces between.
+impl From<ThreadChoice> for String {
+    fn from(ThreadChoice(bits): ThreadChoice) -> Self {
+        let numbers = (0..u128::BITS).filter(|number| bits >> number & 1 == 1);
+        numbers
+            .map(|number| number.to_string())
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+}
+
+impl TryFrom<String> for ThreadChoice {
+    type Error = &'static str;
+
+    fn try_from(numbers: String) -> Result<Self, Self::Error> {
+        if numbers.is_empty() {
+            Ok(Self::ALL)
+        } else {
+            numbers.replace(' ', ",").parse()
+        }
     }
 }
 

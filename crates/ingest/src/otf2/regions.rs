@@ -1,7 +1,9 @@
 //! What a region is in the tables' terms, and where in the source an event was.
 
+use lanescope_knowledge::ownership;
 use lanescope_model::{OpKind, Site, SpanKind};
 use lanescope_otf2::codes::{paradigm, region_flag, role};
+use lanescope_otf2::meaning::PHASE_CATEGORY;
 use lanescope_otf2::meaning::{Description, Fact, Work};
 use lanescope_otf2::{Definition, Value};
 use rustc_hash::FxHashMap;
@@ -110,7 +112,7 @@ fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option
     let line = Some(first_line).filter(|line| *line > 0);
     // In place of a file, Score-P gives its wrappers a word such as `MPI`.
     let file = file.filter(|_| span != SpanKind::Api || line.is_some());
-    let is_installed = file.as_deref().is_some_and(crate::frames::is_installed);
+    let is_installed = file.as_deref().is_some_and(ownership::is_library);
     let (is_library, domain, category) = ours.map_or((is_installed, None, None), |ours| {
         (ours.library, ours.domain, ours.category)
     });
@@ -126,7 +128,7 @@ fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option
         is_library,
         domain,
         category: category
-            .or_else(|| (flags & region_flag::PHASE != 0).then(|| Site::PHASE.into())),
+            .or_else(|| (flags & region_flag::PHASE != 0).then(|| PHASE_CATEGORY.into())),
     });
     Some(Region {
         name,

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use lanescope_format::FORMAT_VERSION;
 use lanescope_format::run::lane::{Backlog, Identity, LaneHeader, Status};
-use lanescope_format::run::note::{self, Fact, Note};
+use lanescope_format::run::note::{self, Fact};
 use lanescope_format::run::parts::{Index, LaneParts};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::clock::{Clock, Shift, TIME_LIMIT};
 use super::lane_file::Blocks;
-use super::version1;
+use super::legacy;
 use super::{COPY_AGAIN, Losses, read_small};
 use crate::run::{Error, Result};
 use lanescope_model::{LossCode, Process, ProcessId, text};
@@ -397,7 +397,7 @@ pub fn apply_notes<'a>(
     }
     for path in paths {
         let bytes = read_small(path, note::MAX_BYTES).unwrap_or_default();
-        let Some(note) = Note::decode(&bytes) else {
+        let Some(note) = legacy::decode_note(&bytes) else {
             losses.add(
                 None,
                 LossCode::Damaged,
@@ -430,17 +430,6 @@ pub fn apply_notes<'a>(
                     (Some(status), time_for(index).clamp(process.end_ns, limit));
             }
             (Fact::Exit(_) | Fact::Helper { .. }, _) => {}
-            (Fact::UncodedLoss { reason, fix }, _) => {
-                let process = subject.map(|index| processes[index].id);
-                let reason = text::from_bytes(reason.0);
-                losses.add(
-                    process,
-                    version1::loss_code(&reason),
-                    &reason,
-                    1,
-                    &text::from_bytes(fix.0),
-                );
-            }
             (Fact::Loss { code, reason, fix }, _) => {
                 let process = subject.map(|index| processes[index].id);
                 losses.add(

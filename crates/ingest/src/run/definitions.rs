@@ -16,7 +16,7 @@ use super::code::Code;
 use super::lane_file::Blocks;
 use super::markers::MAX_OPEN;
 use super::names::Names;
-use super::{COPY_AGAIN, Losses, version1};
+use super::{COPY_AGAIN, Losses, legacy};
 use lanescope_model::{LossCode, Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, text};
 
 /// Ids are handed out in order, so one further ahead than this is not to be allocated for.
@@ -66,7 +66,7 @@ pub fn each_record(
         while events.next_segment()?.is_some() {
             while let Some(event) = events.next_event()? {
                 if !event.record.is_empty() {
-                    visit(Record::decode(event.record).ok_or(Damaged)?, event.ticks)?;
+                    visit(legacy::decode_record(event.record)?, event.ticks)?;
                 }
             }
         }
@@ -129,16 +129,6 @@ impl Definitions {
                     count,
                     "",
                 ),
-                Record::UncodedLoss { reason, count } => {
-                    let reason = text::from_bytes(reason.0);
-                    losses.add(
-                        Some(process.id),
-                        version1::loss_code(&reason),
-                        &reason,
-                        count,
-                        "",
-                    )
-                }
                 Record::MarkerEnd(id) if this.handed_over_ends.len() < MAX_OPEN => {
                     this.handed_over_ends.insert(id, clock.nanos(ticks));
                 }

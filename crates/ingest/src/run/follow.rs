@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 use super::catalog::{self, Image};
 use super::clock::{Clock, Shift};
 use super::lane_file::Blocks;
+use super::legacy;
 use super::read_manifest;
 use crate::run::{Error, Result};
 use lanescope_model::text;
@@ -174,18 +175,18 @@ impl Lane {
         while let Some(segment) = events.next_segment()? {
             while let Some(event) = events.next_event()? {
                 let (site, is_entry, arguments) =
-                    match (event.head.tag(), Record::decode(event.record)) {
+                    match (event.head.tag(), legacy::decode_record(event.record).ok()) {
                         (tag @ (Tag::Enter | Tag::Exit), _) => {
                             (SiteId(event.head.argument()), tag == Tag::Enter, &[][..])
                         }
-                        (_, Some(Record::ApiEnter { site, .. })) => (site, true, &[][..]),
+
                         (
                             _,
-                            Some(Record::ApiEnterWith {
+                            Some(Record::ApiEnter {
                                 site, arguments, ..
                             }),
                         ) => (site, true, arguments.0),
-                        (_, Some(Record::ApiExitWith { site, arguments })) => {
+                        (_, Some(Record::ApiExit { site, arguments })) => {
                             (site, false, arguments.0)
                         }
                         (_, Some(Record::Site { id, site }))

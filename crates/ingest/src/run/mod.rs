@@ -16,13 +16,13 @@ mod exchanges;
 mod follow;
 mod hosts;
 mod lane_file;
+mod legacy;
 mod markers;
 mod metrics;
 mod names;
 mod open_markers;
 mod recent;
 mod samples;
-mod version1;
 
 use std::fs::File;
 use std::io;

@@ -233,11 +233,8 @@ unsafe fn with_exports(command: *const c_char) -> Option<CString> {
         // SAFETY: the process's own environment.
         if let Some(parts) = variable.mend(unsafe { lookup(os::environment(), variable.name) }) {
             let value = parts.concat();
-            let quoted = value
-                .split(|byte| *byte == b'\'')
-                .collect::<Vec<_>>()
-                .join(&b"'\\''"[..]);
-            script.extend([b"export ", variable.name.as_bytes(), b"='", &quoted, b"'; "].concat());
+            let quoted = shlex::bytes::try_quote(&value).ok()?;
+            script.extend([b"export ", variable.name.as_bytes(), b"=", &quoted, b"; "].concat());
         }
     }
     // SAFETY: the program's own argument.

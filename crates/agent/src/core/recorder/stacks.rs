@@ -112,10 +112,9 @@ impl Stacks {
             Record::Site { id, site } => define(id, site.kind),
             Record::CodeSite { id, kind, .. } => define(id, kind),
             Record::ApiEnter { site, .. }
-            | Record::ApiEnterWith { site, .. }
             | Record::EnterFrom { site, .. }
             | Record::FileCall { site, .. } => stack.enter(site, Some(bytes.into()), &self.kinds),
-            Record::ApiExitWith { site, .. } | Record::FileResult { site, .. } => {
+            Record::ApiExit { site, .. } | Record::FileResult { site, .. } => {
                 _ = stack.exit(site, &self.kinds)
             }
             Record::HiddenCalls(count) => stack

@@ -86,7 +86,7 @@ impl Call {
                 yields: Yield::Nothing,
             };
             let arguments = collective.as_ref().map(arguments).unwrap_or_default();
-            thread.enter_with(Record::ApiEnterWith {
+            thread.enter_with(Record::ApiEnter {
                 site,
                 launch,
                 arguments: Text(&arguments),
@@ -117,7 +117,7 @@ impl Drop for Call {
                 });
             }
             if let Some(site) = self.span {
-                Thread::current().exit_with(Record::ApiExitWith {
+                Thread::current().exit_with(Record::ApiExit {
                     site,
                     arguments: Text::default(),
                 });

@@ -7,7 +7,8 @@ use std::sync::{LazyLock, Mutex};
 
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::{
-    Correlation, DeviceOp, KernelShape, Memory, Record, Site, SiteId, SiteKind, Text, Work,
+    Correlation, DeviceOp, KernelShape, Memory, Record, Site, SiteId, SiteKind, Text, TimeUnit,
+    Work,
 };
 use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
@@ -257,6 +258,7 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
             let name = Text(unsafe { activity.text_at(offset::DEVICE_NAME) }.to_bytes());
             recorder::write_shared_record(Record::DeviceName {
                 device: activity.u32_at(offset::DEVICE_ID),
+                label: Text::default(),
                 name,
             });
         }
@@ -276,7 +278,10 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
                 .map(recorder::write_shared_record);
         // SAFETY: the record comes from CUPTI.
         } else if let Some(op) = unsafe { activity.op() } {
-            recorder::write_shared_record(Record::DeviceOp(op));
+            recorder::write_shared_record(Record::DeviceOp {
+                op,
+                unit: TimeUnit::Ticks,
+            });
         }
     }
     recorder::count_loss(

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
-use lanescope_format::record::{Launch, Record, Yield};
+use lanescope_format::record::{Launch, Record, Text, Yield};
 use lanescope_format::settings::ApiLevel;
 
 use super::correlations::{self, IDS};
@@ -232,7 +232,11 @@ fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
     if level == ApiLevel::Off {
         Thread::current().write(Record::Launch(launch));
     } else if let Some(site) = function.site.of_api_function(&function.name) {
-        Thread::current().enter_with(Record::ApiEnter { site, launch });
+        Thread::current().enter_with(Record::ApiEnter {
+            site,
+            launch,
+            arguments: Text::default(),
+        });
         memo |= Memo::HAS_SPAN;
     }
     Memo(memo)

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use lanescope_format::record::{Correlation, Launch, Record, Yield};
+use lanescope_format::record::{Correlation, Launch, Record, Text, Yield};
 use lanescope_format::settings::ApiLevel;
 
 use super::arguments::{self, ArgumentLayout, Route};
@@ -105,7 +105,11 @@ impl Function {
         if level == ApiLevel::Off {
             Thread::current().write(Record::Launch(launch));
         } else if let Some(site) = self.site.of_api_function(&self.name) {
-            Thread::current().enter_with(Record::ApiEnter { site, launch });
+            Thread::current().enter_with(Record::ApiEnter {
+                site,
+                launch,
+                arguments: Text::default(),
+            });
             memo |= Memo::HAS_SPAN;
         }
         Memo(memo)

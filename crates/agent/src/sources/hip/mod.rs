@@ -10,7 +10,7 @@ mod sdk_types;
 mod startup;
 
 use lanescope_format::loss::LossCode;
-use lanescope_format::record::{Correlation, DeviceOp, Record, Work};
+use lanescope_format::record::{Correlation, DeviceOp, Record, TimeUnit, Work};
 use lanescope_format::settings::{Options, Runtimes};
 use lanescope_format::time::{Nanos, Ticks};
 
@@ -70,7 +70,7 @@ fn name_device(node: u32, product: &[u8]) {
     let device = FIRST_DEVICE.wrapping_add(node);
     let label = node.to_string();
     let name = lanescope_format::record::Text(product);
-    recorder::write_shared_record(Record::DeviceLabel {
+    recorder::write_shared_record(Record::DeviceName {
         device,
         label: label[..].into(),
         name,
@@ -103,7 +103,7 @@ impl Finished {
                 1,
             );
         }
-        recorder::write_shared_record(Record::DeviceOpInNanos(DeviceOp {
+        let op = DeviceOp {
             device: FIRST_DEVICE.wrapping_add(node),
             stream,
             start: Ticks(monotonic(start_ns).0 as u64),
@@ -111,6 +111,10 @@ impl Finished {
             correlation,
             graph_node: None,
             work,
-        }));
+        };
+        recorder::write_shared_record(Record::DeviceOp {
+            op,
+            unit: TimeUnit::Nanos,
+        });
     }
 }

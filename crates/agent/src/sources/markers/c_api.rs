@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use lanescope_format::record::{Marker, Number, Record, Text, Value};
+use lanescope_format::record::{Marker, Number, ParameterTask, Record, Text, Value};
 
 use super::{Scope, Token, c_text};
 use crate::core::{guard, life_cycle, recorder};
@@ -133,7 +133,11 @@ unsafe extern "C" fn parameter(
         )
     };
     guard::run((), || {
-        super::write_unless_paused(Record::Parameter { name, value })
+        super::write_unless_paused(Record::Parameter {
+            name,
+            value,
+            task: None,
+        })
     });
 }
 
@@ -152,19 +156,18 @@ unsafe extern "C" fn parameter_in_task(
         )
     };
     let write = |scope: Scope| {
-        super::write_unless_paused(match scope {
+        let task = match scope {
             Scope::Task(tasks) => {
                 // SAFETY: the package calls with the GIL.
                 let is_resumable = unsafe { python::tasks::is_in_resumable_call() };
-                Record::ParameterInTask {
-                    name,
-                    value,
+                Some(ParameterTask {
                     tasks,
                     is_resumable,
-                }
+                })
             }
-            _ => Record::Parameter { name, value },
-        })
+            Scope::Thread | Scope::Process => None,
+        };
+        super::write_unless_paused(Record::Parameter { name, value, task })
     };
     guard::run((), || super::in_current_task(write));
 }

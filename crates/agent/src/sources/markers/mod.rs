@@ -6,15 +6,15 @@
 
 mod c_api;
 mod known_names;
+mod named_regions;
 mod nvtx;
 mod nvtx_domains;
 mod nvtx_extensions;
-mod rocprof_sys;
+mod python_api;
 mod roctx;
-mod scorep_api;
 mod stack;
 
-use lanescope_format::record::{Marker, MarkerId, Record, RunningTasks, StreamId, TaskId, Text};
+use lanescope_format::record::{Marker, MarkerId, Record, Scope, StreamId, TaskId, Text};
 
 use self::stack::Begun;
 pub use self::stack::PushedRanges;
@@ -45,18 +45,9 @@ impl Source for Markers {
 #[repr(transparent)]
 pub struct Token(u64);
 
-/// Score-P's filter files know the program's regions by this prefix.
+/// A filter's rules may name a marker with the prefix `user:`, or without it.
 fn is_kept(marker: &Marker) -> bool {
     filter::keeps_marker(b"user:", marker.name.0, marker.file.0)
-}
-
-/// What a region is a part of.
-#[derive(Clone, Copy)]
-enum Scope<'a> {
-    Process,
-    Thread,
-    /// The innermost of these.
-    Task(RunningTasks<'a>),
 }
 
 /// Calls `work` with the running Python task, or else the thread. It is not for signal handlers.
@@ -97,22 +88,10 @@ fn begin_unfiltered(marker: Marker, scope: Scope) -> Token {
     if let Some(board) = causal::board() {
         return Token(points::arrive(board, marker.name.0).into());
     }
-    let record = |serial| match scope {
-        Scope::Process => Record::MarkerBegin {
-            serial,
-            detached: true,
-            marker,
-        },
-        Scope::Thread => Record::MarkerBegin {
-            serial,
-            detached: false,
-            marker,
-        },
-        Scope::Task(tasks) => Record::MarkerBeginInTask {
-            serial,
-            marker,
-            tasks,
-        },
+    let record = |serial| Record::MarkerBegin {
+        serial,
+        scope,
+        marker,
     };
     let id = if recorder::is_paused() {
         None

@@ -151,7 +151,7 @@ impl<'a> Call<'a> {
                 Thread::current().write(Record::CollectiveEnd { outcome, bytes });
             }
             if let Some(site) = site {
-                Thread::current().exit_with(Record::ApiExitWith {
+                Thread::current().exit_with(Record::ApiExit {
                     site,
                     arguments: self.arguments.take(),
                 });
@@ -266,7 +266,7 @@ impl<'a> Call<'a> {
             origin: python::origin(),
             yields: Yield::Nothing,
         };
-        Thread::current().enter_with(Record::ApiEnterWith {
+        Thread::current().enter_with(Record::ApiEnter {
             site,
             launch,
             arguments: self.arguments.take(),

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
 use lanescope_format::time::Ticks;
 use lanescope_knowledge::functions::KnownFunction;
+use lanescope_knowledge::ownership::Owner;
 
 use super::api::Object;
 use super::layout::code_slot;
@@ -150,7 +151,7 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
         api,
         layout,
         site_slot,
-        has_scorep_names,
+        names_by_module,
         ..
     } = interpreter;
     // SAFETY: the caller passes a code object, and holds the GIL.
@@ -161,14 +162,13 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
         let mut name =
             derived_name.map_or_else(|| layout.text(field(code, layout.code.name)), Cow::from);
         let mut file = layout.text(field(code, layout.code.file));
-        let is_library =
-            stack::owner_of(&file, &interpreter.standard_library) == stack::Owner::Library;
+        let is_library = stack::owner_of(&file, &interpreter.standard_library) == Owner::Library;
         let landmark = KnownFunction::find_feature(&file, &name).map_or(0, |_| LANDMARK);
         let is_new = stored(interpreter, code) == 0;
         if stored(interpreter, code) == SKIPPED || stack::is_own_package(&file) {
             return store(SKIPPED);
         }
-        if *has_scorep_names || is_new && filter::is_set() {
+        if *names_by_module || is_new && filter::is_set() {
             let class = module
                 .is_none()
                 .then(|| names::class_of_self(interpreter, code))
@@ -178,9 +178,11 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
                 class.map_or_else(|| module.clone(), |class| [&module[..], &class].join(&b'.'));
             let bare = name.rsplit(|byte| *byte == b'.').next().unwrap_or_default();
             let (region, path) = ([&prefix, bare].join(&b':'), names::absolute(&file));
-            let is_kept = || match has_scorep_names {
+            let is_kept = || match names_by_module {
                 true => {
-                    bare != b"_unsetprofile" && filter::keeps_function(&[&[&region]], &[], &path)
+                    let mut hidden = interpreter.hidden_functions.iter();
+                    !hidden.any(|hidden| hidden.as_bytes() == bare)
+                        && filter::keeps_function(&[&[&region]], &[], &path)
                 }
                 false => {
                     filter::keeps_function(&[&[&region], &[&name]], &[&module, b":", &name], &path)
@@ -189,7 +191,7 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
             if is_new && !is_kept() {
                 return store(SKIPPED);
             }
-            if *has_scorep_names {
+            if *names_by_module {
                 (name, file) = (region.into(), path.into());
             }
         }

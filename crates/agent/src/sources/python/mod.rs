@@ -28,13 +28,13 @@ use std::sync::{Mutex, OnceLock};
 
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::{Record, Site, SiteId, SiteKind, Text};
-
-use lanescope_format::settings::SCOREP_RUNNER;
+use lanescope_format::settings::PythonNames;
+use lanescope_knowledge::ownership::Owner;
 
 use self::api::{Api, Object};
 use self::layout::Layout;
 pub use self::names::absolute;
-use self::stack::{Line, Owner};
+use self::stack::Line;
 use self::standstills::Standstills;
 use crate::core::recorder::{self, PerProcess, throttle};
 use crate::core::session::Session;
@@ -56,7 +56,10 @@ struct Interpreter {
     none: usize,
     /// With a trailing slash.
     standard_library: Vec<u8>,
-    has_scorep_names: bool,
+    /// Functions are named as [`PythonNames::ByModule`] says.
+    names_by_module: bool,
+    /// With such names, the functions that have one of these bare names are not recorded.
+    hidden_functions: &'static [String],
 }
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
@@ -204,7 +207,8 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             code_extra: layout.code.extra,
             none: api.none,
             standard_library,
-            has_scorep_names: options.scorep_names,
+            names_by_module: options.python_names == PythonNames::ByModule,
+            hidden_functions: &session.settings.customization.hidden_python_functions,
         });
 
         throttle::warn_forked_children(
@@ -226,18 +230,18 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             );
         }
         if options.python_calls {
-            if !options.scorep_names && garbage::install(interpreter).is_none() {
+            if options.garbage_collections && garbage::install(interpreter).is_none() {
                 recorder::report_loss(
                     LossCode::MarkersMissing,
                     "garbage collections were not recorded: this Python has no gc.callbacks",
                     FIX,
                 );
             }
-            let is_runner = session
-                .identity
-                .command
-                .iter()
-                .any(|word| word.ends_with(SCOREP_RUNNER.as_bytes()));
+            let runner = session.settings.customization.python_runner.as_ref();
+            let is_runner = runner.is_some_and(|runner| {
+                let mut words = session.identity.command.iter();
+                words.any(|word| word.ends_with(runner.as_bytes()))
+            });
             switch::set(!options.python_on_request && !is_runner);
         }
     }

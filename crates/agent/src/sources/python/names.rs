@@ -1,4 +1,5 @@
-//! Names a function as Score-P does: `MODULE:FUNCTION`, or `MODULE.CLASS:FUNCTION` where it has a `self`.
+//! Finds the parts of the name `MODULE:FUNCTION`, or `MODULE.CLASS:FUNCTION` where the function has a
+//! `self`. Filters match such names, and a recording can ask for them in place of Python's own.
 
 use std::ffi::{CStr, c_char};
 use std::os::unix::ffi::OsStringExt;

@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
+use lanescope_knowledge::ownership::Owner;
+
 use super::api::{Object, TYPE_OFFSET};
 use super::layout::{Instruction, Layout, encode_into};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, field, line_table, qualified_names, stack};
@@ -94,7 +96,7 @@ pub fn get() -> Option<&'static Sampled> {
 pub fn is_library(file: &[u8]) -> bool {
     INTERPRETER
         .get()
-        .is_some_and(|it| stack::owner_of(file, &it.standard_library) == stack::Owner::Library)
+        .is_some_and(|it| stack::owner_of(file, &it.standard_library) == Owner::Library)
 }
 
 fn pointer(memory: &mut impl Memory, base: usize, offset: usize) -> Option<usize> {

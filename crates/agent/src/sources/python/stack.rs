@@ -8,9 +8,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use lanescope_knowledge::ownership::{GENERATED_CODE_VARIABLE, Owner, PythonSetup};
+
 use super::api::Object;
 use super::layout::Instruction;
 use super::{Interpreter, field};
+use crate::core::life_cycle;
 
 /// Borrows from a frame, so it must not outlive the call that the program is in.
 #[derive(Default)]
@@ -20,69 +23,32 @@ pub struct Line<'a> {
     pub owner: Owner,
 }
 
-/// Whose code a file holds, from the least worth blaming to the most.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Owner {
-    #[default]
-    Library,
-    /// `<string>` under `python -c`: the user's command, or code that a library made.
-    Unclear,
-    User,
-}
-
 /// The interpreter was started with `-c`.
 pub static RUNS_COMMAND: AtomicBool = AtomicBool::new(false);
 
-/// Whether the file only passes markers on.
+/// Whether the file only passes markers on to the agent, so that its calls are not worth recording.
 pub fn is_own_package(file: &[u8]) -> bool {
-    let files = [
-        "/lanescope/_markers.py",
-        "/rocprofsys/__init__.py",
-        "/rocprofsys/_agent.py",
-        "/rocprofsys/_script.py",
-        "/rocprofsys/profiler.py",
-        "/rocprofsys/user.py",
-        "/roctx/__init__.py",
-        "/roctx/context_decorators.py",
-        "/roctx/libpyroctx.py",
-        "/scorep/__init__.py",
-        "/scorep/_measurement.py",
-        "/scorep/_script.py",
-        "/scorep/instrumenter.py",
-        "/scorep/scorep_bindings.py",
-        "/scorep/user.py",
-    ];
-    files.iter().any(|own| file.ends_with(own.as_bytes()))
+    let session = life_cycle::session();
+    let mut hidden = session
+        .iter()
+        .flat_map(|session| &session.settings.customization.hidden_python_files);
+    file.ends_with(b"/lanescope/_markers.py") || hidden.any(|end| file.ends_with(end.as_bytes()))
 }
 
+/// Says whose code a file holds. `standard_library` is the folder of this interpreter's.
 pub fn owner_of(file: &[u8], standard_library: &[u8]) -> Owner {
-    static COMPILER_CACHE: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
-        std::env::var_os("TORCHINDUCTOR_CACHE_DIR")
-            .map(OsStringExt::into_vec)
-            .filter(|path| !path.is_empty())
+    static GENERATED_CODE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        std::env::var_os(GENERATED_CODE_VARIABLE)
+            .unwrap_or_default()
+            .into_vec()
     });
-    let contains = |part: &[u8]| memchr::memmem::find(file, part).is_some();
-    if file == b"<string>" && RUNS_COMMAND.load(Relaxed) {
-        Owner::Unclear
-    } else if file.starts_with(b"<") {
-        let typed_in: [&[u8]; 3] = [b"<stdin", b"<python-input", b"<ipython-input"];
-        if typed_in.iter().any(|start| file.starts_with(start)) {
-            Owner::User
-        } else {
-            Owner::Library
-        }
-    } else if contains(b"/site-packages/")
-        || contains(b"/dist-packages/")
-        || contains(b"/torchinductor_")
-        || file.starts_with(standard_library)
-        || COMPILER_CACHE
-            .as_ref()
-            .is_some_and(|cache| file.starts_with(cache))
-        || is_own_package(file)
-    {
-        Owner::Library
-    } else {
-        Owner::User
+    let setup = PythonSetup {
+        library_folders: &[standard_library, &GENERATED_CODE],
+        runs_command: RUNS_COMMAND.load(Relaxed),
+    };
+    match setup.owner_of(file) {
+        Owner::User if is_own_package(file) => Owner::Library,
+        owner => owner,
     }
 }
 
@@ -190,38 +156,5 @@ pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
             line,
             owner,
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_users_files_are_worth_blaming() {
-        for (file, owner) in [
-            ("/home/ada/train.py", Owner::User),
-            ("<stdin>", Owner::User),
-            ("/usr/lib/python3.12-tools/run.py", Owner::User),
-            ("<string>", Owner::Library),
-            ("<eval_with_key>.3", Owner::Library),
-            ("<frozen runpy>", Owner::Library),
-            ("/usr/lib/python3.12/threading.py", Owner::Library),
-            (
-                "/home/ada/venv/lib/python3.12/site-packages/torch/optim/adam.py",
-                Owner::Library,
-            ),
-            (
-                "/usr/lib/python3/dist-packages/numpy/core.py",
-                Owner::Library,
-            ),
-            ("/tmp/torchinductor_ada/xy/cxy.py", Owner::Library),
-        ] {
-            assert_eq!(
-                owner_of(file.as_bytes(), b"/usr/lib/python3.12/"),
-                owner,
-                "{file}"
-            );
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Turns the recording of Python calls on and off while the program runs, as `scorep.instrumenter` asks.
+//! Turns the recording of Python calls on and off while the program runs, as the program asks.
 //!
 //! A switch holds for the calling thread and for threads that start later. An interpreter that starts with
 //! calls off gets no hook until they are first turned on, and so runs at full speed.

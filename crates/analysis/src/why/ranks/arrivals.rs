@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 
+use lanescope_knowledge::api::MPI_COMM_SELF;
 use lanescope_knowledge::kernels::UNKNOWN_GROUP;
 use lanescope_model::{Batch, Library, Message, Operation, Process, ProcessId, shared_hash};
 use lanescope_spill::Keyed;
@@ -159,7 +160,7 @@ impl ArrivalLog {
         for message in batch
             .messages
             .iter()
-            .filter(|message| &*message.communicator != "MPI_COMM_SELF")
+            .filter(|message| &*message.communicator != MPI_COMM_SELF)
         {
             self.rows.extend(self.of_message(message, rank));
         }

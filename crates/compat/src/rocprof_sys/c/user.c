@@ -5,11 +5,13 @@
 
 #include "lanescope.h"
 
-__attribute__((weak)) void lanescope_rocprofsys_push(const char *name);
-__attribute__((weak)) void lanescope_rocprofsys_pop(const char *name);
-__attribute__((weak)) void lanescope_rocprofsys_progress(const char *name);
+__attribute__((weak)) void lanescope_push_named(const char *domain, const char *name);
+__attribute__((weak)) void lanescope_pop_named(const char *name);
+__attribute__((weak)) void lanescope_mark_named(const char *domain, const char *name);
 __attribute__((weak)) void lanescope_pause_thread(void);
 __attribute__((weak)) void lanescope_resume_thread(void);
+
+#define MARKER_DOMAIN "rocprofsys"
 
 #define EACH_CALLBACK(X) \
     X(start_trace) X(stop_trace) X(start_thread_trace) X(stop_thread_trace) X(push_region) X(pop_region) \
@@ -45,9 +47,9 @@ static int start_thread_trace(void) { return lanescope_resume_thread(), 0; }
 static int stop_thread_trace(void) { return lanescope_pause_thread(), 0; }
 static int start_trace(void) { return lanescope_resume(), start_thread_trace(); }
 static int stop_trace(void) { return lanescope_pause(), 0; }
-static int push_region(const char *name) { return lanescope_rocprofsys_push(name), 0; }
-static int pop_region(const char *name) { return lanescope_rocprofsys_pop(name), 0; }
-static int progress(const char *name) { return lanescope_rocprofsys_progress(name), 0; }
+static int push_region(const char *name) { return lanescope_push_named(MARKER_DOMAIN, name), 0; }
+static int pop_region(const char *name) { return lanescope_pop_named(name), 0; }
+static int progress(const char *name) { return lanescope_mark_named(MARKER_DOMAIN, name), 0; }
 
 static int push_annotated_region(const char *name, rocprofsys_annotation_t *annotations, size_t count) {
     push_region(name);
@@ -67,7 +69,7 @@ static int annotated_progress(const char *name, rocprofsys_annotation_t *annotat
 
 __attribute__((constructor)) static void bind(void) {
 #define BIND(name) callbacks.name = name;
-    if (lanescope_is_recording() && lanescope_rocprofsys_push) { EACH_CALLBACK(BIND) }
+    if (lanescope_is_recording() && lanescope_push_named) { EACH_CALLBACK(BIND) }
 }
 
 #define CALL(name, ...) \

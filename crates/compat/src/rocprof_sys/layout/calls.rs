@@ -7,6 +7,7 @@ use anyhow::Result;
 use lanescope_export::each_batch;
 use lanescope_export::locations::row_of;
 use lanescope_export::nested::{Kind, Listener, Player, Row, Script};
+use lanescope_knowledge::api::Api;
 use lanescope_model::table::{Arguments, span_arguments};
 use lanescope_model::{
     Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind,
@@ -201,13 +202,16 @@ pub fn gather(
     })
 }
 
+/// The domain that `c/user.c` and the Python package give the regions of the user API.
+const USER_DOMAIN: &str = "rocprofsys";
+
 fn category_of(kind: SpanKind, site: &Site) -> &'static str {
     match kind {
         SpanKind::Python => category::PYTHON,
         SpanKind::Native | SpanKind::Operator => category::HOST,
-        SpanKind::Marker if site.domain.as_deref() == Some(Site::ROCPROF_SYS) => category::USER,
+        SpanKind::Marker if site.domain.as_deref() == Some(USER_DOMAIN) => category::USER,
         SpanKind::Marker => category::MARKER,
-        SpanKind::Api if site.name.starts_with("MPI_") => category::MPI,
+        SpanKind::Api if Api::of(&site.name) == Some(Api::Mpi) => category::MPI,
         SpanKind::Api => category::API,
     }
 }

@@ -79,9 +79,7 @@ impl Collectives {
                     None => self.finish(records, &fact(record)),
                 }
             }
-            Record::ApiEnter { launch, .. }
-            | Record::ApiEnterWith { launch, .. }
-            | Record::Launch(launch) => {
+            Record::ApiEnter { launch, .. } | Record::Launch(launch) => {
                 if let Some((calls, correlation)) =
                     self.in_calls.get_mut(&tid).zip(launch.correlation)
                     && launch.yields != Yield::Nothing
@@ -98,7 +96,7 @@ impl Collectives {
                     launch.push(fact(record));
                 }
             }
-            Record::DeviceOp(op) | Record::DeviceOpInNanos(op) => {
+            Record::DeviceOp { op, .. } => {
                 op.correlation.into_iter().for_each(|it| self.settle(it))
             }
             Record::LaunchVoid(correlation) => self.settle(correlation),

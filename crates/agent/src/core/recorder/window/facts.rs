@@ -69,14 +69,12 @@ impl Facts {
                 return self.forget([Key::Standstill { tid }]);
             }
             Record::BlockedThread { tid, .. } => Key::Standstill { tid },
-            Record::DeviceName { device, .. } | Record::DeviceLabel { device, .. } => {
-                Key::Device(device)
-            }
+            Record::DeviceName { device, .. } => Key::Device(device),
             Record::PendingOp(op) => Key::PendingOp {
                 device: op.device,
                 stream: op.stream,
             },
-            Record::DeviceOp(op) => {
+            Record::DeviceOp { op, .. } => {
                 return self.forget([Key::PendingOp {
                     device: op.device,
                     stream: op.stream,
@@ -95,7 +93,7 @@ impl Facts {
                 return self.last_switch =
                     self.last_switch.max(Some((time, record == Record::Pause)));
             }
-            Record::MarkerBegin { serial, .. } | Record::MarkerBeginInTask { serial, .. } => {
+            Record::MarkerBegin { serial, .. } => {
                 return self.begin_marker(
                     MarkerId {
                         stream: segment.stream,

@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use lanescope_format::record::arguments::Item;
-use lanescope_format::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Yield};
-use lanescope_format::settings::{ApiLevel, CONDITION, Options};
+use lanescope_format::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Text, Yield};
+use lanescope_format::settings::{ApiLevel, Options};
 
 use self::arguments::Arguments;
 use crate::core::recorder::{self, StoredSite, Thread};
@@ -133,13 +133,16 @@ impl Function {
     }
 
     fn try_enter(&self, name: &str, inputs: &dyn Fn(&mut Arguments)) -> Option<Open> {
-        let (options, role) = (life_cycle::session()?.settings.options, self.role());
+        let settings = &life_cycle::session()?.settings;
+        let options = settings.options;
+        let enabling_variable = settings.customization.enabling_variable.as_deref();
+        let role = self.role();
         let yields = match role {
             Role::Append => Yield::One,
             Role::Submit => Yield::Any,
             Role::Chatter | Role::Work => Yield::Nothing,
         };
-        let is_recorded = !recorder::is_paused() && (!options.conditional || is_condition_met());
+        let is_recorded = !recorder::is_paused() && enabling_variable.is_none_or(is_set);
         let has_span = is_recorded && self.has_span(options);
         if !has_span && yields == Yield::Nothing {
             return None;
@@ -147,7 +150,7 @@ impl Function {
         let site = self.site.get().or_else(|| {
             let site = recorder::define(Site::named(SiteKind::ApiFunction, name.as_bytes()))?;
             self.site.set(site);
-            if role == Role::Chatter && !options.arguments && !options.conditional {
+            if role == Role::Chatter && !options.arguments && enabling_variable.is_none() {
                 self.plain_site.set(site);
             }
             Some(site)
@@ -178,7 +181,11 @@ impl Function {
             enter_with_arguments(site, launch, inputs);
             Some(Open::SpanWithArguments(site))
         } else {
-            Thread::current().enter_with(Record::ApiEnter { site, launch });
+            Thread::current().enter_with(Record::ApiEnter {
+                site,
+                launch,
+                arguments: Text::default(),
+            });
             Some(Open::Span(site))
         }
     }
@@ -189,17 +196,18 @@ impl Function {
 fn enter_with_arguments(site: SiteId, launch: Launch, inputs: &dyn Fn(&mut Arguments)) {
     let mut arguments = Arguments::new();
     inputs(&mut arguments);
-    Thread::current().enter_with(Record::ApiEnterWith {
+    Thread::current().enter_with(Record::ApiEnter {
         site,
         launch,
         arguments: arguments.as_text(),
     });
 }
 
-fn is_condition_met() -> bool {
+/// Whether the environment variable has a value other than `0`.
+fn is_set(variable: &std::ffi::CStr) -> bool {
     // SAFETY: the result is null or a C string.
     unsafe {
-        let value = libc::getenv(CONDITION.as_ptr());
+        let value = libc::getenv(variable.as_ptr());
         !value.is_null() && !matches!(std::ffi::CStr::from_ptr(value).to_bytes(), b"" | b"0")
     }
 }
@@ -211,7 +219,7 @@ impl Open {
         fn with_arguments(site: SiteId, outputs: &dyn Fn(&mut Arguments)) {
             let mut arguments = Arguments::new();
             outputs(&mut arguments);
-            Thread::current().exit_with(Record::ApiExitWith {
+            Thread::current().exit_with(Record::ApiExit {
                 site,
                 arguments: arguments.as_text(),
             });

@@ -19,7 +19,7 @@ pub const UNFINISHED: &str =
 pub fn define_device(label: &str, name: &[u8]) -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1 << 10);
     let device = NEXT.fetch_add(1, Relaxed);
-    recorder::write_shared_record(Record::DeviceLabel {
+    recorder::write_shared_record(Record::DeviceName {
         device,
         label: label.into(),
         name: Text(name),

@@ -1,4 +1,4 @@
-"""The agent's C functions. It knows this package's files by name, and keeps them out of the trace."""
+"""The agent's C functions. The launcher has it keep this package's files out of the trace."""
 
 from __future__ import annotations
 
@@ -11,30 +11,33 @@ if TYPE_CHECKING:
 
     Function = TypeVar("Function", bound=Callable[..., Any])
 
+_DOMAIN = b"rocprofsys"
+
 
 def _connect() -> Any:
     """They are called with the GIL held. None if nothing is being recorded."""
     if "LANESCOPE_RECORDING" not in os.environ:
         return None
     import ctypes as c
+    from _functools import partial  # type: ignore[attr-defined]
     from types import SimpleNamespace
 
     process, function = c.PyDLL(None), c.PYFUNCTYPE
-    if not hasattr(process, "lanescope_rocprofsys_push"):
+    if not hasattr(process, "lanescope_push_named"):
         return None
     public, switches = (
         function(c.POINTER(c.c_void_p))((name, process))()
-        for name in ("lanescope_agent_api", "lanescope_agent_scorep_api")
+        for name in ("lanescope_agent_api", "lanescope_agent_python_api")
     )
     if not public:
         return None
-    # By their places in the tables of c_api.rs and scorep_api.rs.
+    # By their places in the tables of c_api.rs and python_api.rs.
     return SimpleNamespace(
         set_paused=function(None, c.c_uint32)(public[5]),
         set_tracing=function(None, c.c_bool)(switches[1]),
         is_tracing=function(c.c_bool, c.c_bool)(switches[2]),
-        push=function(None, c.c_char_p)(("lanescope_rocprofsys_push", process)),
-        pop=function(None, c.c_char_p)(("lanescope_rocprofsys_pop", process)),
+        push=partial(function(None, c.c_char_p, c.c_char_p)(("lanescope_push_named", process)), _DOMAIN),
+        pop=function(None, c.c_char_p)(("lanescope_pop_named", process)),
         pause_thread=function(None)(("lanescope_pause_thread", process)),
         resume_thread=function(None)(("lanescope_resume_thread", process)),
     )

@@ -1,6 +1,6 @@
 """Score-P's regions, parameters and rewinds, through the agent's C functions.
 
-The agent knows this package's files by name and keeps their functions out of the trace. Nothing here calls
+The launcher has the agent keep the functions of this package's files out of the trace. Nothing here calls
 other Python code once it is imported, since that would show.
 """
 
@@ -45,8 +45,8 @@ def _connect() -> Any:
             ("begin_in_task", c.c_void_p),
             ("parameter", function(None, *text, c.c_uint32, *text)),
         ],
-        "lanescope_agent_scorep_api": [
-            ("begin", function(token, *text, c.c_char_p, c.c_uint32, c.c_uint32)),
+        "lanescope_agent_python_api": [
+            ("begin", function(token, *text, c.c_char_p, c.c_uint32, c.c_void_p)),
             ("set_tracing", function(None, c.c_bool)),
             ("is_tracing", function(c.c_bool, c.c_bool)),
             ("enter_function", function(None, c.py_object, *text)),
@@ -65,7 +65,16 @@ def _connect() -> Any:
         if not (table := find()):
             return None
         functions.update({name: getattr(table.contents, name) for name, _ in fields})
-    return SimpleNamespace(**functions)
+
+    # The agent's `Style`: a domain, a category, whether the filter applies, and whether the file is a path.
+    style_types = (c.c_char_p, c.c_char_p, c.c_bool, c.c_bool)
+    style = type("Style", (c.Structure,), {"_fields_": list(zip("abcd", style_types))})
+    styles = [
+        [style(None, None, True, has_path), style(None, b"phase", True, has_path), style(b"error", None)]
+        for has_path in (False, True)
+    ]
+    addresses = [[c.addressof(each) for each in by_kind] for by_kind in styles]
+    return SimpleNamespace(**functions, styles=styles, style_addresses=addresses)
 
 
 agent = _connect()
@@ -121,7 +130,7 @@ def begin(name: str, file: str, line: int, kind: int = PLAIN) -> int:
         if len(_places) >= _MAX_PLACES:
             _places.clear()
         place = _places[name] = (*_encode(name), _encode(file)[0], line)
-    token: int = agent.begin(*place, kind)
+    token: int = agent.begin(*place, agent.style_addresses[place[2] != b"None"][kind])
     return token
 
 
