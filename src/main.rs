@@ -21,7 +21,7 @@ fn main() -> ExitCode {
     let outcome = match lanescope_compat::called_as() {
         Some(stand_in) => stand_in(Tracer {
             agent: AGENT,
-            open: input::open,
+            open: input::open_own_recording,
         }),
         None => commands::run(),
     };

@@ -7,13 +7,13 @@ use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 use std::{fs, io};
 
-use lanescope_analysis::{clocks, diff, last};
+use lanescope_analysis::{diff, last};
 use lanescope_compat::{rocprof_sys, rocprofv3};
 use lanescope_export::{LeftOut, chrome, cube, folded, otf2, perfetto};
 use lanescope_ingest::archive::Archive;
 use lanescope_model::table::TABLES;
 use lanescope_model::{Progress, SpanKind};
-use lanescope_store::{Error, Trace};
+use lanescope_store::Trace;
 use lanescope_viewer::Index;
 
 /// Before each file's name, which ends with the line.
@@ -125,12 +125,9 @@ pub fn read(case: &[u8]) -> Option<u64> {
     let path = unpacked
         .as_ref()
         .map_or(folder.path(), |unpacked| &unpacked.content);
-    let trace = match Trace::open_run(path) {
-        Err(Error::NotARun(_)) => {
-            Trace::new(lanescope_ingest::open(path, &Progress::default()).ok()?)
-        }
-        opened => opened.ok()?,
-    };
+    let trace = lanescope_store::open(path, &Progress::default())
+        .ok()?
+        .with_temporary_cache();
     let (mut batches, mut events) = (trace.batches(), 0);
     while let Some(batch) = batches.advance().ok()? {
         events += (batch.spans.len() + batch.device_ops.len()) as u64;
@@ -149,9 +146,6 @@ pub fn read(case: &[u8]) -> Option<u64> {
         None if case.len().is_multiple_of(3) => {
             let _ = last::last_state(&trace);
             let _ = diff::Digest::of(&trace);
-            if clocks::needs_fits(&trace) {
-                let _ = clocks::find_ties(&trace, 1).map(|ties| clocks::fit(&trace, vec![ties]));
-            }
         }
         None => _ = Index::build(&trace, tempfile::tempfile().ok()?, 0),
     }

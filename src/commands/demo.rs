@@ -49,7 +49,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         terminal::warn(&warning.message, &warning.fix)
     })?;
     report::print_one_screen(
-        &input::open(&folder)?,
+        &input::open_own_recording(&folder)?,
         &folder,
         &mut std::io::stdout().lock(),
     )?;

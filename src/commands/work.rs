@@ -5,10 +5,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use lanescope_analysis::clocks;
 use lanescope_analysis::summary::Totals;
 use lanescope_export::partitions::{self, Layout};
-use lanescope_store::Trace;
+use lanescope_store::{Trace, clocks};
 use serde::{Deserialize, Serialize};
 
 /// Tasks and results have no format of their own, so both ends must be one build.

@@ -17,18 +17,17 @@ fn current() -> MutexGuard<'static, Option<ProgressBar>> {
 }
 
 pub fn with_progress<T>(trace: &Trace, work: impl FnOnce() -> T) -> T {
-    with_progress_of(trace.progress(), trace.size_bytes(), work)
+    with_progress_of(trace.progress(), work)
 }
 
-pub fn with_progress_of<T>(progress: &Progress, size_bytes: u64, work: impl FnOnce() -> T) -> T {
+pub fn with_progress_of<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
     if !io::stderr().is_terminal() {
         return work();
     }
-    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%")
+    let style = ProgressStyle::with_template("reading {wide_bar} {percent}% {elapsed}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     *current() = Some(
-        ProgressBar::with_draw_target(Some(size_bytes), ProgressDrawTarget::stderr())
-            .with_style(style),
+        ProgressBar::with_draw_target(Some(100), ProgressDrawTarget::stderr()).with_style(style),
     );
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
@@ -36,8 +35,8 @@ pub fn with_progress_of<T>(progress: &Progress, size_bytes: u64, work: impl FnOn
             while done.recv_timeout(PERIOD) == Err(mpsc::RecvTimeoutError::Timeout)
                 && let Some(bar) = &*current()
             {
-                // Some work reads the trace more than once, and the bar then starts again.
-                bar.set_position(progress.bytes() % size_bytes.max(1));
+                bar.set_position(progress.percent());
+                bar.tick();
             }
             end_progress();
         });

@@ -1,7 +1,5 @@
 //! One pass over a trace, several processes at once, for any number of analyses.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use lanescope_model::{Batch, Process};
 use lanescope_store::Trace;
 
@@ -62,7 +60,7 @@ pub fn over_process<F: Fold>(trace: &Trace, process: &Process, fold: &mut F) -> 
 }
 
 pub fn over_trace<F: Fold>(trace: &Trace, new: impl Fn() -> F + Sync) -> Result<F> {
-    let folds = in_parallel(trace, MAX_WORKERS, &new, |fold, process| {
+    let folds = trace.share_out_processes(MAX_WORKERS, &new, |fold, process| {
         over_process(trace, process, fold)
     })?;
     let merge = |mut fold: F, other| {
@@ -72,38 +70,7 @@ pub fn over_trace<F: Fold>(trace: &Trace, new: impl Fn() -> F + Sync) -> Result<
     Ok(folds.into_iter().reduce(merge).unwrap_or_else(new))
 }
 
-fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// Whether [`over_trace`] does.
+/// Whether the trace has too few processes for [`over_trace`] to give one to every core.
 pub fn leaves_cores_idle(trace: &Trace) -> bool {
-    cores() > trace.processes().len().min(MAX_WORKERS)
-}
-
-/// Gives each process to one of a few workers, and returns their states.
-pub fn in_parallel<S: Send, E: Send>(
-    trace: &Trace,
-    max_workers: usize,
-    new: impl Fn() -> S + Sync,
-    work: impl Fn(&mut S, &Process) -> std::result::Result<(), E> + Sync,
-) -> std::result::Result<Vec<S>, E> {
-    let next = AtomicUsize::new(0);
-    let worker = || {
-        let mut state = new();
-        while let Some(process) = trace.processes().get(next.fetch_add(1, Relaxed)) {
-            work(&mut state, process)?;
-        }
-        Ok(state)
-    };
-    std::thread::scope(|scope| {
-        let helpers: Vec<_> = (1..cores().min(max_workers).min(trace.processes().len()))
-            .map(|_| scope.spawn(worker))
-            .collect();
-        let joined = helpers.into_iter().map(|it| {
-            it.join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        [worker()].into_iter().chain(joined).collect()
-    })
+    lanescope_store::cores() > trace.processes().len().min(MAX_WORKERS)
 }

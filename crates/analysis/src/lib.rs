@@ -3,7 +3,6 @@
 
 mod busy;
 pub mod chart;
-pub mod clocks;
 pub mod diff;
 pub mod durations;
 pub mod fold;

@@ -6,7 +6,6 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use lanescope_analysis::fold::in_parallel;
 use lanescope_model::table::{TABLES, Table};
 use lanescope_model::{Batch, Process};
 use lanescope_store::Trace;
@@ -103,13 +102,13 @@ pub fn write_processes(
     root: &Path,
     layout: Layout,
 ) -> Result<()> {
-    in_parallel(
-        trace,
-        MAX_THREADS,
-        || (),
-        |(), process| write_process(trace, process, window, root, layout),
-    )
-    .map(drop)
+    trace
+        .share_out_processes(
+            MAX_THREADS,
+            || (),
+            |(), process| write_process(trace, process, window, root, layout),
+        )
+        .map(drop)
 }
 
 fn write_process(

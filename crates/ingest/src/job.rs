@@ -6,8 +6,8 @@ use std::io;
 use lanescope_model::{Device, KernelShape, LossCode, OpKind, Process, Site, SpanKind, Thread};
 
 use crate::MAX_TIME_NS;
-use crate::store::{
-    Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, Store, What,
+use crate::collector::{
+    Collector, Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, What,
 };
 
 /// The most processes that one database may have. The records of further ones are counted as lost.
@@ -38,11 +38,11 @@ impl<Id: Ord> Jobs<Id> {
         }))
     }
 
-    pub fn finish(self, file_name: &str, store: &mut Store) {
+    pub fn finish(self, file_name: &str, collector: &mut Collector) {
         self.all
             .into_values()
-            .for_each(|job| _ = job.finish(file_name, store));
-        store.lose(
+            .for_each(|job| _ = job.finish(file_name, collector));
+        collector.lose(
             LossCode::ProcessMissing,
             format!("{file_name}: records of too many processes were skipped"),
             self.left_out,
@@ -121,9 +121,9 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn device(&mut self, label: &str, store: &mut Store) -> Name {
+    pub fn device(&mut self, label: &str, collector: &mut Collector) -> Name {
         self.used_devices.get(label).copied().unwrap_or_else(|| {
-            let name = store.name(Site::named(label));
+            let name = collector.name(Site::named(label));
             self.used_devices.extend(
                 self.product_names
                     .contains_key(label)
@@ -134,7 +134,11 @@ impl Job {
     }
 
     /// `None` is a record that could not be read.
-    pub fn add(&mut self, record: Option<(Stamp, Record)>, store: &mut Store) -> io::Result<()> {
+    pub fn add(
+        &mut self,
+        record: Option<(Stamp, Record)>,
+        collector: &mut Collector,
+    ) -> io::Result<()> {
         let Some((
             Stamp {
                 start_ns,
@@ -191,7 +195,7 @@ impl Job {
                 direction,
                 bytes,
             } => {
-                let name = store.name(Site::named(&format!("Memcpy {direction}")));
+                let name = collector.name(Site::named(&format!("Memcpy {direction}")));
                 (
                     None,
                     name,
@@ -207,7 +211,7 @@ impl Job {
                 bytes,
             } => (
                 None,
-                store.name(Site::named("Memset")),
+                collector.name(Site::named("Memset")),
                 What::Op(OpFacts {
                     bytes,
                     ..op(OpKind::Fill, device, stream)
@@ -222,7 +226,7 @@ impl Job {
                 end_ns,
                 what,
             },
-            store,
+            collector,
         )
     }
 
@@ -231,39 +235,39 @@ impl Job {
         &mut self,
         tid: Option<u32>,
         event: Event,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> io::Result<()> {
-        self.lane(tid, store)
-            .map_or(Ok(()), |lane| store.add_event(lane, event))
+        self.lane(tid, collector)
+            .map_or(Ok(()), |lane| collector.add_event(lane, event))
     }
 
-    /// For a detached span that nests with the others of its chain: see [`Store::add_chained`].
+    /// For a detached span that nests with the others of its chain: see [`Collector::add_chained`].
     pub fn add_chained(
         &mut self,
         tid: u32,
         chain: u64,
         event: Event,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> io::Result<()> {
-        self.lane(Some(tid), store)
-            .map_or(Ok(()), |lane| store.add_chained(lane, chain, event))
+        self.lane(Some(tid), collector)
+            .map_or(Ok(()), |lane| collector.add_chained(lane, chain, event))
     }
 
     /// Takes a row that one of our exports carried for this process, as JSON.
-    pub fn carry(&mut self, json: &str, store: &mut Store) -> io::Result<()> {
-        self.lane(None, store)
-            .map_or(Ok(()), |lane| store.carry(lane, json))
+    pub fn carry(&mut self, json: &str, collector: &mut Collector) -> io::Result<()> {
+        self.lane(None, collector)
+            .map_or(Ok(()), |lane| collector.carry(lane, json))
     }
 
     /// The thread was there at that time, though no row says so.
-    pub fn show_life(&mut self, tid: u32, time_ns: i64, store: &mut Store) {
-        if let Some(lane) = self.lane(Some(tid), store) {
-            store.widen(lane, time_ns, time_ns);
+    pub fn show_life(&mut self, tid: u32, time_ns: i64, collector: &mut Collector) {
+        if let Some(lane) = self.lane(Some(tid), collector) {
+            collector.widen(lane, time_ns, time_ns);
         }
     }
 
-    fn lane(&mut self, tid: Option<u32>, store: &mut Store) -> Option<Lane> {
-        if store.is_full_of_lanes() && !self.lanes.contains_key(&tid) {
+    fn lane(&mut self, tid: Option<u32>, collector: &mut Collector) -> Option<Lane> {
+        if collector.is_full_of_lanes() && !self.lanes.contains_key(&tid) {
             self.without_lane += 1;
             return None;
         }
@@ -271,18 +275,18 @@ impl Job {
             *self
                 .lanes
                 .entry(tid)
-                .or_insert_with(|| store.add_lane(tid.unwrap_or(0))),
+                .or_insert_with(|| collector.add_lane(tid.unwrap_or(0))),
         )
     }
 
-    pub fn finish(mut self, label: &str, store: &mut Store) -> Option<OwnerId> {
-        store.lose(
+    pub fn finish(mut self, label: &str, collector: &mut Collector) -> Option<OwnerId> {
+        collector.lose(
             LossCode::Damaged,
             format!("{label}: records are damaged, and were skipped"),
             self.damaged,
             "",
         );
-        store.lose(
+        collector.lose(
             LossCode::EventsDropped,
             format!("{label}: records of too many threads were skipped"),
             self.without_lane,
@@ -299,7 +303,7 @@ impl Job {
             .thread_names
             .into_iter()
             .filter(|(tid, _)| self.lanes.contains_key(&Some(*tid)));
-        store.add_owner(Owner {
+        collector.add_owner(Owner {
             process: self.process,
             parent: self.parent,
             membership: self.membership,

@@ -1,12 +1,16 @@
-//! Reads other tools' traces into the tables. A module for each format gives its events, in any order, to
-//! the `store`, which sorts, nests and links them in bounded memory.
+//! Reads every kind of input into the tables' rows.
+//!
+//! [`run`] decodes our own runs. Each of the other tools' formats has a module that gives its
+//! events, in any order, to the `collector`, which sorts, nests and links them in bounded memory.
 
 pub mod archive;
 mod arguments;
 mod chrome;
+mod collector;
 mod database;
 mod files;
 mod frames;
+mod header;
 mod job;
 mod json;
 mod nsight;
@@ -17,8 +21,6 @@ mod perfetto;
 mod rocprof;
 pub mod run;
 mod slices;
-mod source;
-mod store;
 mod tables;
 mod xla;
 
@@ -27,15 +29,19 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use lanescope_model::Progress;
+use lanescope_model::{Batch, Progress};
 
+use self::collector::Collector;
 use self::database::Database;
 use self::files::{Format, Input, folder, subfolders};
-use self::store::Store;
 
 pub use self::files::folder::entries;
 pub use self::files::subfolders::is_host_folder;
-pub use self::source::{Contents, Scan, Source};
+pub use self::header::Header;
+
+/// Takes the rows out of each batch that an importer makes. Batches of different processes may
+/// take turns.
+pub type Sink<'a> = &'a mut dyn FnMut(&mut Batch) -> io::Result<()>;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -107,9 +113,10 @@ const MAX_TIME_NS: u64 = 1 << 61;
 const MAX_REAL_ID: u32 = 1 << 22;
 const COPY_AGAIN: &str = "if this is a copy, copy it again";
 
-/// Opens a file, or a folder whose files belong to one job. `progress` counts the bytes as they lie on disk.
-pub fn open(path: &Path, progress: &Progress) -> Result<Contents> {
-    if let Some(outcome) = tables::read(path, progress) {
+/// Reads another tool's file, or a folder whose files belong to one job, and gives its rows to
+/// `sink`. `progress` counts the bytes as they lie on disk.
+pub fn import(path: &Path, progress: &Progress, sink: Sink) -> Result<Header> {
+    if let Some(outcome) = tables::read(path, progress, sink) {
         return outcome;
     }
     if !path.is_dir() {
@@ -117,21 +124,27 @@ pub fn open(path: &Path, progress: &Progress) -> Result<Contents> {
         let refusal = input
             .foreign
             .map_or_else(|| Error::unknown(path), |foreign| foreign.refuse(path));
-        return read(|_| Ok(vec![input]), progress)?.ok_or(refusal);
+        return read(|_| Ok(vec![input]), progress, sink)?.ok_or(refusal);
     }
-    if let Some(trace) = read(|store| folder::list(path, store), progress)? {
+    if let Some(trace) = read(|collector| folder::list(path, collector), progress, sink)? {
         return Ok(trace);
     }
-    read(|store| subfolders::list(path, store), progress)?.ok_or_else(|| Error::unknown(path))
+    read(
+        |collector| subfolders::list(path, collector),
+        progress,
+        sink,
+    )?
+    .ok_or_else(|| Error::unknown(path))
 }
 
 /// Reads the files that `list` gives as one job. Returns `None` if none of them is a trace.
 fn read(
-    list: impl FnOnce(&mut Store) -> Result<Vec<Input>>,
+    list: impl FnOnce(&mut Collector) -> Result<Vec<Input>>,
     progress: &Progress,
-) -> Result<Option<Contents>> {
-    let mut store = Store::default();
-    let mut inputs = list(&mut store)?;
+    sink: Sink,
+) -> Result<Option<Header>> {
+    let mut collector = Collector::default();
+    let mut inputs = list(&mut collector)?;
     inputs
         .iter_mut()
         .for_each(|input| input.progress = progress.clone());
@@ -141,29 +154,35 @@ fn read(
     for input in &inputs {
         let content = input.content()?;
         let is_trace = match input.format {
-            Format::Chrome => chrome::read(&input.name, [content, input.content()?], &mut store),
+            Format::Chrome => {
+                chrome::read(&input.name, [content, input.content()?], &mut collector)
+            }
             Format::RocprofJson => {
-                rocprof::json::read(&input.name, [content, input.content()?], &mut store)
+                rocprof::json::read(&input.name, [content, input.content()?], &mut collector)
                     .map(|()| true)
             }
             Format::RocprofCsv { delimiter, .. } => {
                 let job = csv_jobs
                     .entry(rocprof::outputs::prefix(&input.name))
                     .or_default();
-                rocprof::csv::read(&input.name, content, delimiter, job, &mut store).map(|()| true)
+                rocprof::csv::read(&input.name, content, delimiter, job, &mut collector)
+                    .map(|()| true)
             }
-            Format::Perfetto => perfetto::read(&input.name, content, &mut store).map(|()| true),
+            Format::Perfetto => perfetto::read(&input.name, content, &mut collector).map(|()| true),
             Format::Sqlite => match Database::open(input.unpacked()?.path()) {
-                Some(database) if rocprof::rocpd::is_one(&database) => {
-                    rocprof::rocpd::read(&input.name, &database, &mut rocpd_suffixes, &mut store)
-                        .map(|()| true)
-                }
-                Some(database) => nsight::read(&input.name, &database, &mut store),
+                Some(database) if rocprof::rocpd::is_one(&database) => rocprof::rocpd::read(
+                    &input.name,
+                    &database,
+                    &mut rocpd_suffixes,
+                    &mut collector,
+                )
+                .map(|()| true),
+                Some(database) => nsight::read(&input.name, &database, &mut collector),
                 None => Ok(false),
             },
-            Format::Otf2 => Ok(otf2::read(input, &mut store).map(|()| true)?),
+            Format::Otf2 => Ok(otf2::read(input, &mut collector).map(|()| true)?),
             Format::XPlane => {
-                xla::xplane::read(&input.name, [content, input.content()?], &mut store)
+                xla::xplane::read(&input.name, [content, input.content()?], &mut collector)
                     .map(|()| true)
             }
             Format::Unknown => Ok(false),
@@ -171,14 +190,14 @@ fn read(
         if is_trace.map_err(|stop| stop.in_file(input))? {
             *size_bytes.get_or_insert(0) += input.len;
         } else {
-            folder::report_left_out(input, &mut store);
+            folder::report_left_out(input, &mut collector);
         }
     }
     csv_jobs
         .into_iter()
-        .for_each(|(prefix, job)| _ = job.finish(prefix, &mut store));
+        .for_each(|(prefix, job)| _ = job.finish(prefix, &mut collector));
     size_bytes
-        .map(|size_bytes| store.finish(size_bytes).map_err(Error::Spill))
+        .map(|size_bytes| collector.finish(size_bytes, sink).map_err(Error::Spill))
         .transpose()
 }
 

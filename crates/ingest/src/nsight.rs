@@ -6,9 +6,9 @@ use std::io;
 
 use lanescope_model::{KernelShape, LossCode, Site};
 
+use crate::collector::{Collector, Name};
 use crate::database::{Database, Lookup, Row};
 use crate::job::{Job, Jobs, Record, Stamp};
-use crate::store::{Name, Store};
 use crate::{MAX_TIME_NS, Stop};
 
 const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
@@ -69,7 +69,7 @@ impl GlobalId {
 struct Reader<'a, 'b> {
     database: &'a Database,
     strings: &'b Lookup<'a>,
-    store: &'b mut Store,
+    collector: &'b mut Collector,
     /// What every job starts as.
     host: String,
     base_ns: i64,
@@ -80,7 +80,7 @@ struct Reader<'a, 'b> {
 }
 
 /// Returns false, having added nothing, if this is another database.
-pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<bool, Stop> {
+pub fn read(file_name: &str, database: &Database, collector: &mut Collector) -> Result<bool, Stop> {
     if !database.has("StringIds") {
         return Ok(false);
     }
@@ -88,7 +88,7 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
     let mut reader = Reader {
         database,
         strings: &strings,
-        store,
+        collector,
         host: String::new(),
         base_ns: 0,
         product_names: BTreeMap::new(),
@@ -107,8 +107,8 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
         unread_markers,
         ..
     } = reader;
-    jobs.finish(file_name, store);
-    store.lose(
+    jobs.finish(file_name, collector);
+    collector.lose(
         LossCode::NotRead,
         format!("{file_name}: NVTX events of other kinds are not read"),
         unread_markers,
@@ -130,7 +130,7 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
         .filter(|table| !known.contains(table))
         .filter(has_events)
     {
-        store.lose(
+        collector.lose(
             LossCode::NotRead,
             format!("{file_name}: records of {table} are not read"),
             database.count(table),
@@ -140,19 +140,23 @@ pub fn read(file_name: &str, database: &Database, store: &mut Store) -> Result<b
     let reason = format!(
         "{file_name}: graphs were timed as a whole, so each is one op, and its gaps count as busy"
     );
-    store.lose(
+    collector.lose(
         LossCode::DeviceOpsInexact,
         reason,
         database.count(GRAPHS),
         "record with --cuda-graph-trace=node",
     );
-    report_diagnostics(file_name, database, store)?;
-    store.lose_rest_if(database.is_damaged(), file_name);
+    report_diagnostics(file_name, database, collector)?;
+    collector.lose_rest_if(database.is_damaged(), file_name);
     Ok(true)
 }
 
 /// Keeps Nsight's own warnings and errors, which are the only sign that it dropped events.
-fn report_diagnostics(file_name: &str, database: &Database, store: &mut Store) -> io::Result<()> {
+fn report_diagnostics(
+    file_name: &str,
+    database: &Database,
+    collector: &mut Collector,
+) -> io::Result<()> {
     database.each_row("DIAGNOSTIC_EVENT", |row| {
         let Some(severity @ (WARNING | ERROR)) = row.number("severity") else {
             return Ok(());
@@ -169,7 +173,7 @@ fn report_diagnostics(file_name: &str, database: &Database, store: &mut Store) -
             LossCode::WriterLostData
         };
         let text = text.trim_end().trim_end_matches('.');
-        store.lose(
+        collector.lose(
             code,
             format!("{file_name}: Nsight Systems warns: {text}"),
             1,
@@ -210,7 +214,7 @@ impl Reader<'_, '_> {
         &mut self,
         row: &Row,
         end_ns: Option<i64>,
-        record: impl FnOnce(&mut Job, &mut Store) -> Option<Record>,
+        record: impl FnOnce(&mut Job, &mut Collector) -> Option<Record>,
     ) -> io::Result<()> {
         let process = GlobalId::of(row).process();
         let start = |job: &mut Job| {
@@ -226,8 +230,8 @@ impl Reader<'_, '_> {
             .zip(end_ns)
             .and_then(|(start, end)| Stamp::new(start, end, row.number("correlationId")));
         self.last_ns = self.last_ns.max(stamp.and(end_ns).unwrap_or(i64::MIN));
-        let record = record(job, self.store);
-        job.add(stamp.zip(record), self.store)
+        let record = record(job, self.collector);
+        job.add(stamp.zip(record), self.collector)
     }
 
     fn read_ops(&mut self) -> io::Result<()> {
@@ -236,8 +240,9 @@ impl Reader<'_, '_> {
             .into_iter()
             .try_for_each(|table| {
                 database.each_row(table, |row| {
-                    self.add(row, row.number("end"), |job, store| {
-                        let device = job.device(&row.number::<u32>("deviceId")?.to_string(), store);
+                    self.add(row, row.number("end"), |job, collector| {
+                        let device =
+                            job.device(&row.number::<u32>("deviceId")?.to_string(), collector);
                         let (stream, bytes) = (row.number("streamId")?, row.number("bytes"));
                         Some(match table {
                             KERNELS => {
@@ -247,7 +252,7 @@ impl Reader<'_, '_> {
                                 Record::Kernel {
                                     device,
                                     stream,
-                                    name: name_of(name, strings, store),
+                                    name: name_of(name, strings, collector),
                                     shape: shape(row),
                                 }
                             }
@@ -256,7 +261,7 @@ impl Reader<'_, '_> {
                                     "CUDA graph {}",
                                     row.number::<u64>("graphId").unwrap_or(0)
                                 );
-                                let name = store.name(Site::named(&name));
+                                let name = collector.name(Site::named(&name));
                                 Record::Kernel {
                                     device,
                                     stream,
@@ -288,12 +293,12 @@ impl Reader<'_, '_> {
             .chain(OTHER_CALLS)
             .try_for_each(|table| {
                 database.each_row(table, |row| {
-                    self.add(row, row.number("end"), |job, store| {
-                        let name = name_of(row.number("nameId"), strings, store);
+                    self.add(row, row.number("end"), |job, collector| {
+                        let name = name_of(row.number("nameId"), strings, collector);
                         let has_failed = row
                             .number::<i64>("returnValue")
                             .is_some_and(|status| status != 0);
-                        job.failed_launches += u64::from(has_failed && store.is_launch(name));
+                        job.failed_launches += u64::from(has_failed && collector.is_launch(name));
                         Some(Record::Call {
                             tid: GlobalId::of(row).tid(),
                             name,
@@ -314,7 +319,7 @@ impl Reader<'_, '_> {
         database.each_row("NVTX_EVENTS", |row| {
             if row.number("eventType") == Some(DOMAIN_CREATE) {
                 domains.extend(
-                    text(row).map(|name| (domain_of(row), self.store.name(Site::named(&name)))),
+                    text(row).map(|name| (domain_of(row), self.collector.name(Site::named(&name)))),
                 );
             }
             self.last_ns = self.last_ns.max(
@@ -334,11 +339,11 @@ impl Reader<'_, '_> {
                     return Ok(());
                 }
             };
-            self.add(row, end_ns.or(Some(self.last_ns)), |_, store| {
+            self.add(row, end_ns.or(Some(self.last_ns)), |_, collector| {
                 let domain = domains
                     .get(&domain_of(row))
-                    .map(|name| store.text(*name).into());
-                let name = store.name(Site {
+                    .map(|name| collector.text(*name).into());
+                let name = collector.name(Site {
                     domain,
                     ..Site::named(without_ids(&text(row).unwrap_or_default()))
                 });
@@ -378,7 +383,7 @@ impl Reader<'_, '_> {
 }
 
 /// Without the version that CUPTI adds to a function's, as in `cudaMalloc_v3020`.
-fn name_of(id: Option<i64>, strings: &Lookup, store: &mut Store) -> Name {
+fn name_of(id: Option<i64>, strings: &Lookup, collector: &mut Collector) -> Name {
     let name = strings
         .text(id, "value")
         .unwrap_or_else(|| "(unknown)".into());
@@ -387,7 +392,7 @@ fn name_of(id: Option<i64>, strings: &Lookup, store: &mut Store) -> Name {
     let plain = name
         .rsplit_once("_v")
         .filter(|(start, digits)| start.starts_with("cuda") && is_version(digits));
-    store.name(Site::named(plain.map_or(&name, |(start, _)| start)))
+    collector.name(Site::named(plain.map_or(&name, |(start, _)| start)))
 }
 
 /// PyTorch's `emit_nvtx` numbers every range, which would make each a marker of its own.

@@ -172,7 +172,7 @@ pub fn chrome_arguments(event: &str) -> Map<String, Value> {
     fields
 }
 
-/// Moves the arguments that stand for what the store cannot work out again back into the span's own fields.
+/// Moves the arguments that stand for what the collector cannot work out again back into the span's own fields.
 pub fn restore_span(
     span: &mut Span,
     arguments: &mut [Vec<u8>],

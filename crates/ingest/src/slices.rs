@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use lanescope_model::LossCode;
 
-use crate::store::{Store, What};
+use crate::collector::{Collector, What};
 
 /// The most slices that may be open at once on one track. Further ones are counted as lost.
 pub const MAX_OPEN: usize = 1 << 18;
@@ -43,11 +43,11 @@ impl Skipped {
         *self.0.entry(reason).or_default() += count;
     }
 
-    pub fn finish(self, file_name: &str, store: &mut Store) {
+    pub fn finish(self, file_name: &str, collector: &mut Collector) {
         self.0
             .into_iter()
             .for_each(|(Reason { code, text }, count)| {
-                store.lose(code, format!("{file_name}: {text}"), count, "")
+                collector.lose(code, format!("{file_name}: {text}"), count, "")
             });
     }
 }

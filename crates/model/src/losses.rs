@@ -26,6 +26,14 @@ impl Loss {
         self.code.severity()
     }
 
+    /// Returns the reasons of those losses that are more than a note.
+    pub fn reasons_worth_a_warning(losses: &[Self]) -> impl Iterator<Item = String> {
+        let serious = losses
+            .iter()
+            .filter(|loss| loss.severity() > Severity::Info);
+        serious.map(|loss| loss.reason.clone())
+    }
+
     /// Writes losses as users see them in JSON, where each has its severity beside its code.
     pub fn serialize_list<S: Serializer>(
         losses: &[Self],

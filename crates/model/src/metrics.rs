@@ -16,7 +16,7 @@ pub struct Metric {
 }
 
 /// What makes a [`Counter`](crate::Counter) a sample of a device's metric.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampled {
     pub metric: Arc<Metric>,
     /// The value is that of this stretch, from the counter's time on.

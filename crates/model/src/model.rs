@@ -1,6 +1,6 @@
 //! The rows. Times are nanoseconds on one clock, and names are references into the batch's [`Sites`].
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 
 pub use lanescope_format::record::{KernelShape, MAX_NAME_BYTES, Number};
@@ -108,6 +108,40 @@ impl SpanKind {
     }
 }
 
+/// Tells a span from all others of its trace.
+///
+/// A process's spans are numbered from 1 in the order in which they come, and the process's own id
+/// counts in trillions. So any process can be read alone, and an id can be read by eye.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SpanId(NonZeroU64);
+
+impl SpanId {
+    const PER_PROCESS: u64 = 1_000_000_000_000;
+
+    pub fn first_of(process: ProcessId) -> Self {
+        Self::new(
+            u64::from(process.0)
+                .saturating_mul(Self::PER_PROCESS)
+                .saturating_add(1),
+        )
+    }
+
+    #[inline]
+    pub fn new(id: u64) -> Self {
+        Self(NonZeroU64::new(id).unwrap_or(NonZeroU64::MIN))
+    }
+
+    #[inline]
+    pub fn get(self) -> u64 {
+        self.0.get()
+    }
+}
+
+/// The ways in which a copy can go, between the host, a device, a peer device and shared memory.
+pub const DIRECTIONS: [&str; 11] = [
+    "HtoD", "DtoH", "DtoD", "HtoH", "PtoP", "HtoS", "StoH", "DtoS", "StoD", "StoS", "unknown",
+];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span {
     pub tid: u32,
@@ -202,7 +236,7 @@ pub struct DeviceOp {
     pub start_ns: i64,
     pub end_ns: i64,
     pub bytes: Option<u64>,
-    /// As in `HtoD`.
+    /// One of [`DIRECTIONS`], for a copy.
     pub direction: Option<&'static str>,
     pub shape: Option<KernelShape>,
     pub correlation: Option<u64>,
@@ -349,7 +383,7 @@ pub struct Rewind {
 }
 
 /// A value that the program set within a span, whose arguments hold it too.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
     pub tid: u32,
     pub time_ns: i64,
@@ -357,7 +391,7 @@ pub struct Parameter {
     pub value: ParameterValue,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ParameterValue {
     Number(Number),
     Text(String),
@@ -393,6 +427,10 @@ pub struct Batch {
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     pub spans: Vec<Span>,
+    /// The [`SpanId`] of the first span. Those of the others follow one by one.
+    pub first_span_id: u64,
+    /// The parent of each span. It is empty unless the reader has asked for parents.
+    pub parents: Vec<Option<SpanId>>,
     /// Of calls, still in binary: see [`crate::arguments`].
     pub arguments: Vec<Vec<u8>>,
     pub devices: Vec<Device>,
@@ -418,6 +456,14 @@ pub struct Batch {
 }
 
 impl Batch {
+    pub fn of_process(process: ProcessId, sites: Sites) -> Self {
+        Self {
+            process,
+            sites,
+            ..Self::default()
+        }
+    }
+
     pub fn clear_rows(&mut self) {
         let Self {
             process: _,
@@ -425,6 +471,8 @@ impl Batch {
             processes,
             threads,
             spans,
+            first_span_id: _,
+            parents,
             arguments,
             devices,
             device_ops,
@@ -449,6 +497,7 @@ impl Batch {
         processes.clear();
         threads.clear();
         spans.clear();
+        parents.clear();
         arguments.clear();
         devices.clear();
         device_ops.clear();

@@ -125,7 +125,7 @@ pub struct Backlog {
 }
 
 /// What to add to a time of the trace, to have it on each clock.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ClockOffsets {
     pub monotonic_ns: i64,
     pub wall_ns: i64,

@@ -5,8 +5,9 @@
 
 use std::ops::Index;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Site {
@@ -24,6 +25,14 @@ pub struct Site {
 }
 
 impl Site {
+    /// Returns about how much memory it takes.
+    pub fn size_bytes(&self) -> usize {
+        let texts = [&self.symbol, &self.file, &self.domain, &self.category]
+            .into_iter()
+            .flatten();
+        size_of::<Self>() + self.name.len() + texts.map(|text| text.len()).sum::<usize>()
+    }
+
     pub fn named(name: &str) -> Self {
         Self {
             name: name.into(),
@@ -48,49 +57,85 @@ impl SiteRef {
     }
 }
 
-pub struct Sites {
+/// The sites that a batch's rows refer to. A clone shares them until one of the two is changed.
+#[derive(Clone)]
+pub struct Sites(Arc<Slots>);
+
+#[derive(Clone, Default)]
+struct Slots {
     sites: Vec<Site>,
-    /// Tells the tenants of a slot apart, in every table of this process.
+    /// Each site that is ever put into a slot of any table gets a new serial number, by which a
+    /// [`SiteCache`] sees that the slot has changed.
     serials: Vec<u64>,
     free: Vec<SiteRef>,
 }
 
+/// Returns the first of so many unused serial numbers.
+fn take_serials(count: usize) -> u64 {
+    static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+    NEXT_SERIAL.fetch_add(count as u64, Relaxed)
+}
+
 impl Default for Sites {
     fn default() -> Self {
-        let mut sites = Self {
-            sites: Vec::new(),
-            serials: Vec::new(),
-            free: Vec::new(),
-        };
-        sites.add(Site::named("(unknown)"));
-        sites
+        static ONLY_UNKNOWN: LazyLock<Sites> =
+            LazyLock::new(|| Sites::of(vec![Site::named("(unknown)")]));
+        ONLY_UNKNOWN.clone()
     }
 }
 
 impl Sites {
+    fn of(sites: Vec<Site>) -> Self {
+        let serials = (take_serials(sites.len())..).take(sites.len()).collect();
+        Self(Arc::new(Slots {
+            sites,
+            serials,
+            free: Vec::new(),
+        }))
+    }
+
     pub fn add(&mut self, site: Site) -> SiteRef {
-        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
-        let slot = self.free.pop().unwrap_or_else(|| {
-            self.sites.push(Site::default());
-            self.serials.push(0);
-            SiteRef(self.sites.len() as u32 - 1)
+        let Slots {
+            sites,
+            serials,
+            free,
+        } = Arc::make_mut(&mut self.0);
+        let slot = free.pop().unwrap_or_else(|| {
+            sites.push(Site::default());
+            serials.push(0);
+            SiteRef::at(sites.len() - 1)
         });
-        (self.sites[slot.index()], self.serials[slot.index()]) =
-            (site, NEXT_SERIAL.fetch_add(1, Relaxed));
+        sites[slot.index()] = site;
+        serials[slot.index()] = take_serials(1);
         slot
     }
 
+    /// Lets a later site take the slot.
     pub fn release(&mut self, slot: SiteRef) {
-        self.sites[slot.index()] = Site::default();
-        self.free.push(slot);
+        let slots = Arc::make_mut(&mut self.0);
+        slots.sites[slot.index()] = Site::default();
+        slots.free.push(slot);
     }
 }
 
 impl Index<SiteRef> for Sites {
     type Output = Site;
 
+    #[inline]
     fn index(&self, slot: SiteRef) -> &Site {
-        &self.sites[slot.index()]
+        &self.0.sites[slot.index()]
+    }
+}
+
+impl Serialize for Sites {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.sites.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Sites {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::deserialize(deserializer).map(Self::of)
     }
 }
 
@@ -106,7 +151,7 @@ impl<T> Default for SiteCache<T> {
 impl<T: Copy> SiteCache<T> {
     #[inline]
     pub fn get(&mut self, sites: &Sites, slot: SiteRef, derive: impl FnOnce(&Site) -> T) -> T {
-        let serial = sites.serials[slot.index()];
+        let serial = sites.0.serials[slot.index()];
         match self.0.get(slot.index()) {
             Some(Some((known, value))) if *known == serial => *value,
             _ => {

@@ -4,11 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use lanescope_export::otf2;
-use lanescope_ingest::{Contents, Scan, Source};
+use lanescope_ingest::Header;
 use lanescope_model::{
-    Batch, ClockOffsets, Communicator, Detail, FileOp, FileRequest, Message, Number, Operation,
-    Parameter, ParameterValue, Pause, Process, ProcessId, Progress, Rewind, Site, Span, SpanKind,
-    Wait,
+    Batch, Communicator, Detail, FileOp, FileRequest, Message, Number, Operation, Parameter,
+    ParameterValue, Pause, Process, ProcessId, Progress, Rewind, Site, Span, SpanKind, Wait,
 };
 use lanescope_store::Trace;
 
@@ -40,35 +39,18 @@ fn process(number: u32) -> Process {
     }
 }
 
-struct Jobs {
-    has_strays: bool,
-}
-
-impl Source for Jobs {
-    fn scan(&self, process: &Process, _: Progress) -> lanescope_store::Result<Box<dyn Scan>> {
-        Ok(Box::new(Rows {
-            process: process.clone(),
-            has_strays: self.has_strays,
-            batches: 0,
-        }))
-    }
-}
-
 struct Rows {
     process: Process,
     has_strays: bool,
-    batches: u32,
 }
 
-impl Scan for Rows {
-    fn fill(&mut self, batch: &mut Batch) -> lanescope_store::Result<bool> {
-        self.batches += 1;
-        match (self.process.id.0, self.process.rank, self.batches) {
-            (0, _, 1) => {}
-            (7, _, 1) => self.add_user_rows(batch),
-            (1..7, Some(rank), 1) => self.add_messages(rank, batch),
-            // After the messages that need them.
-            (1..7, Some(rank), 2) => {
+impl Rows {
+    fn into_batch(self) -> Batch {
+        let mut batch = Batch::of_process(self.process.id, Default::default());
+        match (self.process.id.0, self.process.rank) {
+            (7, _) => self.add_user_rows(&mut batch),
+            (1..7, Some(rank)) => {
+                self.add_messages(rank, &mut batch);
                 let all = [
                     (WORLD, vec![0, 1, 2]),
                     ("MPI_COMM_SELF", vec![rank]),
@@ -77,21 +59,18 @@ impl Scan for Rows {
                 let own = all
                     .into_iter()
                     .filter(|(_, members)| members.contains(&rank));
-                batch
-                    .communicators
-                    .extend(own.map(|(name, members)| Communicator {
-                        name: name.into(),
-                        rank,
-                        members,
-                    }));
+                let row = |(name, members): (&str, _)| Communicator {
+                    name: name.into(),
+                    rank,
+                    members,
+                };
+                batch.communicators.extend(own.map(row));
             }
-            _ => return Ok(false),
+            _ => {}
         }
-        Ok(true)
+        batch
     }
-}
 
-impl Rows {
     fn add_span(&self, kind: SpanKind, site: Site, times_ns: [i64; 2], batch: &mut Batch) {
         let (site, [start_ns, end_ns]) = (
             batch.sites.add(site),
@@ -308,14 +287,18 @@ impl Rows {
 }
 
 fn trace(processes: u32, has_strays: bool) -> Trace {
-    Trace::new(Contents {
+    let header = Header {
         processes: (0..processes).map(process).collect(),
-        losses: Vec::new(),
-        size_bytes: 0,
-        clock_offsets: ClockOffsets::default(),
-        clocks: Vec::new(),
-        source: Box::new(Jobs { has_strays }),
-    })
+        ..Header::default()
+    };
+    let batch = |id| {
+        Rows {
+            process: process(id),
+            has_strays,
+        }
+        .into_batch()
+    };
+    Trace::from_batches(header, (0..processes).map(batch)).unwrap()
 }
 
 /// A sorted line for each row.
@@ -386,9 +369,7 @@ fn with_archive(trace: &Trace, check: impl FnOnce(&Path, u64)) {
 
 fn assert_reads_as(anchor: &Path, expected: &Trace) {
     let (found, expected) = (
-        lines(&Trace::new(
-            lanescope_ingest::open(anchor, &Progress::default()).unwrap(),
-        )),
+        lines(&lanescope_store::open(anchor, &Progress::default()).unwrap()),
         lines(expected),
     );
     let first_difference = found

@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use lanescope_export::{Format, export};
-use lanescope_ingest::{Contents, Scan, Source};
+use lanescope_export::{chrome, otf2, perfetto};
+use lanescope_ingest::Header;
 use lanescope_model::table::Table;
 use lanescope_model::{
-    Batch, ClockOffsets, Counter, Detail, DeviceOp, KernelShape, OpKind, Process, ProcessId,
-    Progress, Site, SiteRef, Span, SpanKind, Thread,
+    Batch, ClockOffsets, Counter, Detail, DeviceOp, KernelShape, OpKind, Process, ProcessId, Site,
+    SiteRef, Span, SpanKind, Thread,
 };
 use lanescope_store::Trace;
 use proptest::prelude::*;
@@ -112,42 +112,24 @@ fn trace(processes: Vec<(u32, Option<u32>, Rows)>) -> Trace {
         command: format!("job {index}"),
         ..Process::default()
     };
-    Trace::new(Contents {
+    let header = Header {
         processes: (0..).zip(&processes).map(process).collect(),
-        losses: Vec::new(),
-        size_bytes: 0,
         clock_offsets: ClockOffsets {
             monotonic_ns: -EPOCH_NS,
             wall_ns: 0,
         },
-        clocks: Vec::new(),
-        source: Box::new(Drawn(
-            processes.into_iter().map(|(.., rows)| rows).collect(),
-        )),
-    })
-}
-
-struct Drawn(Vec<Rows>);
-
-impl Source for Drawn {
-    fn scan(&self, process: &Process, _: Progress) -> lanescope_store::Result<Box<dyn Scan>> {
-        Ok(Box::new(OneBatch(self.0[process.id.0 as usize].clone())))
-    }
-}
-
-struct OneBatch(Rows);
-
-impl Scan for OneBatch {
-    fn fill(&mut self, batch: &mut Batch) -> lanescope_store::Result<bool> {
-        let has_rows = !self.0.is_empty();
-        self.0
-            .drain(..)
-            .for_each(|(common, row)| add(common, row, batch));
+        ..Header::default()
+    };
+    let batches = (0..).zip(processes).map(|(id, (.., rows))| {
+        let mut batch = Batch::of_process(ProcessId(id), Default::default());
+        rows.into_iter()
+            .for_each(|(common, row)| add(common, row, &mut batch));
         batch
             .spans
             .sort_by_key(|span| (span.end_ns, Reverse(span.start_ns)));
-        Ok(has_rows)
-    }
+        batch
+    });
+    Trace::from_batches(header, batches).unwrap()
 }
 
 fn add(
@@ -295,14 +277,16 @@ proptest! {
     #[test]
     fn every_row_is_kept(processes in collection::vec((select(IDS), option::of(0..3_u32), rows()), 1..4)) {
         let (trace, folder) = (trace(processes), tempfile::tempdir()?);
-        for format in [Format::Chrome, Format::Perfetto, Format::Otf2] {
-            let (path, mut expected) = (folder.path().join(format!("{format:?}")), lines(&trace));
-            if format == Format::Otf2 {
+        let formats: [(_, fn(&_, &_, &_) -> _); _] =
+            [("chrome", chrome::export), ("perfetto", perfetto::export), ("otf2", otf2::export)];
+        for (format, export) in formats {
+            let (path, mut expected) = (folder.path().join(format), lines(&trace));
+            if format == "otf2" {
                 // Its strings end at a zero byte.
                 expected.iter_mut().for_each(|line| *line = line.replace(r"\0", r"\\x00"));
             }
-            export(&trace, format, &(i64::MIN..=i64::MAX), &path).unwrap();
-            let found = lines(&Trace::new(lanescope_ingest::open(&path, &Default::default())?));
+            export(&trace, &(i64::MIN..=i64::MAX), &path).unwrap();
+            let found = lines(&lanescope_store::open(&path, &Default::default())?);
             let first_difference = found.iter().zip(&expected).find(|(found, expected)| found != expected);
             prop_assert_eq!((first_difference, found.len()), (None, expected.len()), "{:?}", format);
         }

@@ -42,12 +42,24 @@ pub fn on_disk(name: &str) -> impl Iterator<Item = PathBuf> {
         .filter(|subfolder| prepare(subfolder).is_ok())
 }
 
+/// Returns those of [`on_disk`]'s folders that exist already, and makes none.
+pub fn existing(name: &str) -> impl Iterator<Item = PathBuf> {
+    folders()
+        .filter(|folder| check_is_private(folder).is_ok())
+        .map(move |folder| folder.join(name))
+        .filter(|subfolder| check_is_private(subfolder).is_ok())
+}
+
 /// Makes it if it is missing, and refuses one that is not private.
 pub fn prepare(folder: &Path) -> io::Result<()> {
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(folder)?;
+    check_is_private(folder)
+}
+
+fn check_is_private(folder: &Path) -> io::Result<()> {
     let metadata = fs::symlink_metadata(folder)?;
     if !metadata.is_dir() || metadata.uid() != user() || metadata.mode() & 0o022 != 0 {
         return Err(io::Error::other("others could change what is in it"));

@@ -8,13 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, bail};
 use lanescope_ingest::run::Run;
-use lanescope_launch::salvage::salvage;
 use lanescope_model::Process;
-use lanescope_store::{Error, Trace};
+use lanescope_store::{Trace, clocks};
 use serde::de::DeserializeOwned;
 
 use super::work::{Task, Work};
-use crate::{input, ui};
+use crate::ui;
 
 const DRIVER: &str = include_str!("driver.py");
 /// `python -c` looks there first, and many projects have a `distributed.py`.
@@ -57,9 +56,8 @@ impl Cluster {
     /// As [`crate::input::open`] does for a run, but that any pass over it is the workers'.
     pub fn open(&self, path: &Path) -> Result<Trace> {
         let path = std::path::absolute(path)?;
-        salvage(&path);
-        let trace = match Trace::open_run(&path) {
-            Err(Error::NotARun(_)) => {
+        let trace = match lanescope_store::open_without_fitting_clocks(&path) {
+            Err(error) if error.is_not_a_run() => {
                 bail!(
                     "{} is not a run\n  fix: read another tool's trace without --scheduler",
                     path.display()
@@ -67,17 +65,15 @@ impl Cluster {
             }
             opened => opened?,
         };
-        input::fit_clocks(trace, &path, |trace| {
-            let mut ties = Vec::new();
-            self.gather(
-                trace,
-                &Work::Ties {
-                    processes: trace.processes().len(),
-                },
-                |share| ties.push(share),
-            )?;
-            Ok(ties)
-        })
+        if !clocks::needs_fits(&trace) {
+            return Ok(trace);
+        }
+        let mut ties = Vec::new();
+        let work = Work::Ties {
+            processes: trace.processes().len(),
+        };
+        self.gather(&trace, &work, |share| ties.push(share))?;
+        Ok(Trace::open_run_with(&path, clocks::fit(&trace, ties))?)
     }
 
     /// `take` gets the result of each share, in the order of their processes.

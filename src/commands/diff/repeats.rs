@@ -29,10 +29,7 @@ pub fn digest_each<T>(
     mut digest: impl FnMut(&Trace, &Path) -> Result<T>,
 ) -> Result<Vec<T>> {
     let folder = input::on_disk(path)?;
-    let is_run = !matches!(
-        Trace::open_run(&folder),
-        Err(lanescope_store::Error::NotARun(_))
-    );
+    let is_run = !Trace::open_run(&folder).is_err_and(|error| error.is_not_a_run());
     let mut parts = Vec::new();
     let mut left_out = Vec::new();
     for on_disk in if is_run || !folder.is_dir() {

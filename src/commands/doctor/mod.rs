@@ -114,7 +114,10 @@ fn probe(command: &[&str], options: Options) -> Result<(u8, Summary)> {
     let command: Vec<_> = command.iter().map(OsString::from).collect();
     let recording = Recording::new(AGENT, &command, folder.path(), options);
     let status = lanescope_launch::record(&recording, &mut drop)?;
-    Ok((status, summarize(&input::open(folder.path())?)?))
+    Ok((
+        status,
+        summarize(&input::open_own_recording(folder.path())?)?,
+    ))
 }
 
 fn recording() -> Result<Finding> {

@@ -167,14 +167,16 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 
     // The status is the program's, whatever becomes of the summary.
     let shown = if arguments.quiet {
-        input::glance(&folder).map(|trace| {
-            trace
-                .known_losses()
-                .iter()
-                .for_each(|loss| warnings.say_loss(loss))
-        })
+        lanescope_store::open_without_fitting_clocks(&folder)
+            .map_err(Into::into)
+            .map(|trace| {
+                trace
+                    .known_losses()
+                    .iter()
+                    .for_each(|loss| warnings.say_loss(loss))
+            })
     } else {
-        input::open(&folder).and_then(|trace| {
+        input::open_own_recording(&folder).and_then(|trace| {
             report::print_one_screen(&trace, &folder, &mut std::io::stderr().lock())
         })
     };

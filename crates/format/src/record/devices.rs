@@ -101,7 +101,7 @@ pub enum Work {
 }
 
 /// How a kernel was launched. What is not known is zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KernelShape {
     pub grid: [u32; 3],
     pub block: [u32; 3],

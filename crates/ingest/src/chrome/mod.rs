@@ -17,15 +17,19 @@ use serde_json::Value;
 pub use self::event::dimensions;
 use self::owners::Header;
 use self::reader::Reader;
+use crate::collector::Collector;
 use crate::json::Values;
-use crate::store::Store;
 use crate::{Stop, number};
 
 /// Returns false, having added nothing, if this is no such trace. Both `inputs` are the same file, and the second is
 /// read only if metadata came after the events that it describes.
-pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Result<bool, Stop> {
+pub fn read(
+    file_name: &str,
+    inputs: [impl BufRead; 2],
+    collector: &mut Collector,
+) -> Result<bool, Stop> {
     let [input, again] = inputs;
-    let mut reader = Reader::new(store);
+    let mut reader = Reader::new(collector);
     let Some(mut header) = read_document(input, &mut reader)? else {
         return Ok(false);
     };
@@ -37,7 +41,7 @@ pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Re
         file_name: file_name.into(),
         ..header
     })?;
-    store.lose_rest_if(is_cut, file_name);
+    collector.lose_rest_if(is_cut, file_name);
     Ok(true)
 }
 

@@ -8,7 +8,7 @@ use lanescope_model::{Device, LossCode, Process, Thread};
 
 use super::dialect::Description;
 use super::labels::Labels;
-use crate::store::{Lane, Owner, Store};
+use crate::collector::{Collector, Lane, Owner};
 
 /// What stands around the events.
 #[derive(Default)]
@@ -47,9 +47,9 @@ pub struct Owners {
 }
 
 impl Owners {
-    pub fn use_of(&mut self, track: Track, store: &mut Store) -> &mut Use {
+    pub fn use_of(&mut self, track: Track, collector: &mut Collector) -> &mut Use {
         self.tracks.entry(track).or_insert_with(|| Use {
-            lane: store.add_lane(track.tid),
+            lane: collector.add_lane(track.tid),
             spans: 0,
             has_launches: false,
             device: None,
@@ -57,7 +57,7 @@ impl Owners {
     }
 
     /// Takes a row that one of our exports carried for the pid, as JSON.
-    pub fn carry(&mut self, pid: u32, json: &str, store: &mut Store) -> io::Result<()> {
+    pub fn carry(&mut self, pid: u32, json: &str, collector: &mut Collector) -> io::Result<()> {
         let lane = self
             .use_of(
                 Track {
@@ -65,10 +65,10 @@ impl Owners {
                     pid,
                     tid: CARRIER,
                 },
-                store,
+                collector,
             )
             .lane;
-        store.carry(lane, json)
+        collector.carry(lane, json)
     }
 
     /// Forgets all events, and keeps the carried rows.
@@ -85,11 +85,11 @@ impl Owners {
         header: &Header,
         labels: &Labels,
         descriptions: &BTreeMap<u32, Description>,
-        store: &mut Store,
+        collector: &mut Collector,
     ) {
         let borrows_base = self.is_kineto && header.is_cut && header.base_ns == 0;
         let reason = "may have lost its baseTimeNanoseconds in the cut; another file's stands in, if any has one";
-        store.lose(
+        collector.lose(
             LossCode::ClocksDisagree,
             format!("{} {reason}", header.file_name),
             borrows_base.into(),
@@ -118,7 +118,7 @@ impl Owners {
             let launchers: BTreeSet<_> = callers.filter(|pid| !device_pids.contains(pid)).collect();
             let reason =
                 "has launches of several processes and no ranks, so ops may have the wrong launch";
-            store.lose(
+            collector.lose(
                 LossCode::DeviceOpsInexact,
                 format!("{} {reason}", header.file_name),
                 (launchers.len() > 1).into(),
@@ -177,7 +177,7 @@ impl Owners {
             if let Some(origin) = labels.origins.get(&process.pid) {
                 origin.restore(&mut process);
             }
-            store.add_owner(Owner {
+            collector.add_owner(Owner {
                 process,
                 threads: threads.collect(),
                 devices: devices.collect(),

@@ -9,8 +9,8 @@ use lanescope_model::LossCode;
 use lanescope_spill::{Keyed, Sorter};
 use serde::{Deserialize, Serialize};
 
+use crate::collector::{Collector, Event, Lane};
 use crate::slices::{self, MAX_OPEN, Reason, Skipped};
-use crate::store::{Event, Lane, Store};
 
 const NO_BEGIN: Reason = Reason::new(
     LossCode::SpansInexact,
@@ -104,9 +104,9 @@ fn position(open: &[Begin], end: &Edge) -> Option<usize> {
 
 impl Begin {
     /// `depth` is the number of open spans that began before it.
-    fn close(mut self, depth: usize, end_ns: i64, store: &mut Store) -> io::Result<()> {
+    fn close(mut self, depth: usize, end_ns: i64, collector: &mut Collector) -> io::Result<()> {
         self.event.what.rank_in_ties(depth as u32);
-        store.add_chained(
+        collector.add_chained(
             self.lane,
             self.edge.key.chain(),
             Event {
@@ -136,7 +136,7 @@ impl Pairs {
         Ok(())
     }
 
-    pub fn end(&mut self, end: Edge, store: &mut Store) -> io::Result<()> {
+    pub fn end(&mut self, end: Edge, collector: &mut Collector) -> io::Result<()> {
         let found = self
             .open
             .get_mut(&end.key)
@@ -151,7 +151,7 @@ impl Pairs {
             self.open.remove(&end.key);
         }
         self.open_count -= 1;
-        begin.close(at, end.time_ns, store)
+        begin.close(at, end.time_ns, collector)
     }
 
     fn start_sorting(&mut self) -> io::Result<()> {
@@ -167,7 +167,7 @@ impl Pairs {
     pub fn finish(
         mut self,
         last_ns: i64,
-        store: &mut Store,
+        collector: &mut Collector,
         skipped: &mut Skipped,
     ) -> io::Result<()> {
         self.start_sorting()?;
@@ -179,14 +179,14 @@ impl Pairs {
                 Leftover::Begin(_) if open.len() == MAX_OPEN => skipped.add(TOO_DEEP),
                 Leftover::Begin(begin) => open.push(begin),
                 Leftover::End(end) => match position(&open, &end) {
-                    Some(at) => open.remove(at).close(at, end.time_ns, store)?,
+                    Some(at) => open.remove(at).close(at, end.time_ns, collector)?,
                     None => skipped.add(NO_BEGIN),
                 },
             }
             if leftovers.next_key().is_none_or(|(next, _)| *next != key) {
                 for (depth, mut begin) in open.drain(..).enumerate() {
                     if slices::keep_unfinished(&mut begin.event.what, skipped) {
-                        begin.close(depth, last_ns, store)?;
+                        begin.close(depth, last_ns, collector)?;
                     }
                 }
             }

@@ -1,4 +1,4 @@
-//! Gives each event of a file to the store.
+//! Gives each event of a file to the collector.
 //!
 //! What an event means may depend on metadata, which the format allows anywhere in the file. A track gets its
 //! [`Role`] when its first event comes. If later metadata would have given it another, the file is read again.
@@ -16,9 +16,9 @@ use super::event::{Arguments, Meaning, Record, id, text};
 use super::labels::Labels;
 use super::owners::{Header, Owners, Track, Use};
 use super::pairs::{Edge, Key, Pairs};
+use crate::collector::{Collector, Event, Lane, Name, OpFacts, SpanFacts, What};
 use crate::json::{self, Scalar};
 use crate::slices::{self, NOT_READ, Reason, Skipped};
-use crate::store::{Event, Lane, Name, OpFacts, SpanFacts, Store, What};
 use crate::{MAX_TIME_NS, frames, own_export};
 
 /// Why an event gives no row.
@@ -49,7 +49,7 @@ const UNKNOWN_OP: Reason = Reason::new(
 );
 
 pub struct Reader<'a> {
-    store: &'a mut Store,
+    collector: &'a mut Collector,
     labels: Labels,
     dialects: Dialects,
     /// The time from which the events count, where the metadata gives it.
@@ -79,9 +79,9 @@ struct Placed {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(store: &'a mut Store) -> Self {
+    pub fn new(collector: &'a mut Collector) -> Self {
         Self {
-            store,
+            collector,
             labels: Labels::default(),
             dialects: Dialects::default(),
             start_ns: None,
@@ -101,7 +101,10 @@ impl<'a> Reader<'a> {
         self.dialects.descriptions.clear();
         let mut is_misread = false;
         for (&(pid, tid), role) in &self.pass.roles {
-            is_misread |= self.dialects.role(pid, tid, &mut self.labels, self.store) != *role;
+            is_misread |= self
+                .dialects
+                .role(pid, tid, &mut self.labels, self.collector)
+                != *role;
         }
         if is_misread {
             let owners = std::mem::take(&mut self.pass.owners).with_only_carriers();
@@ -167,7 +170,7 @@ impl<'a> Reader<'a> {
             return if self.is_second_pass {
                 Ok(())
             } else {
-                Ok(self.pass.owners.carry(pid, json, self.store)?)
+                Ok(self.pass.owners.carry(pid, json, self.collector)?)
             };
         }
         let real_tid = || {
@@ -206,7 +209,7 @@ impl<'a> Reader<'a> {
             Role::Repeat => return Ok(()),
             Role::Unread(reason) => return Err(Skip::Because(reason)),
             // They only draw the samples, which any but our oldest exports carry as rows too.
-            Role::DrawnSamples if self.store.has_carried_rows() => return Ok(()),
+            Role::DrawnSamples if self.collector.has_carried_rows() => return Ok(()),
             Role::DrawnSamples => return Err(Skip::Because(own_export::SAMPLES_NOT_READ)),
         };
         let start_ns = usable_time(record.ts).ok_or(NO_TIME)?;
@@ -249,9 +252,11 @@ impl<'a> Reader<'a> {
     fn role(&mut self, pid: u32, tid: u32) -> Result<Role, Skip> {
         match self.pass.roles.get(&(pid, tid)) {
             Some(role) => Ok(*role),
-            None if self.store.is_full_of_lanes() => Err(NO_ROOM),
+            None if self.collector.is_full_of_lanes() => Err(NO_ROOM),
             None => {
-                let role = self.dialects.role(pid, tid, &mut self.labels, self.store);
+                let role = self
+                    .dialects
+                    .role(pid, tid, &mut self.labels, self.collector);
                 self.pass.roles.insert((pid, tid), role);
                 Ok(role)
             }
@@ -289,7 +294,7 @@ impl<'a> Reader<'a> {
             time_ns: times_ns[0],
         };
         let begin = match &*phase {
-            "E" | "e" | "F" => return Ok(self.pass.pairs.end(edge(), self.store)?),
+            "E" | "e" | "F" => return Ok(self.pass.pairs.end(edge(), self.collector)?),
             "C" => return self.add_counters(track, raw, times_ns[0]),
             "i" | "I" if arguments.total_allocated.is_some() => {
                 return self.add_memory(track, &arguments, times_ns[0]);
@@ -299,7 +304,7 @@ impl<'a> Reader<'a> {
             _ => return Err(Skip::Because(NOT_READ)),
         };
 
-        let Placed { lane, name, what } = match (role.read(raw, self.store), meaning) {
+        let Placed { lane, name, what } = match (role.read(raw, self.collector), meaning) {
             (Outcome::Read(mut reading), _) => {
                 times_ns = reading.times_ns.unwrap_or(times_ns);
                 let used = self.use_of(Track {
@@ -347,12 +352,12 @@ impl<'a> Reader<'a> {
         match begin {
             _ if end_ns < start_ns => Err(NO_TIME),
             Some(edge) => Ok(self.pass.pairs.begin(edge, lane, event)?),
-            None => Ok(self.store.add_event(lane, event)?),
+            None => Ok(self.collector.add_event(lane, event)?),
         }
     }
 
     fn use_of(&mut self, track: Track) -> &mut Use {
-        self.pass.owners.use_of(track, self.store)
+        self.pass.owners.use_of(track, self.collector)
     }
 
     fn place(&mut self, arguments: &Arguments) -> Option<Name> {
@@ -360,7 +365,7 @@ impl<'a> Reader<'a> {
             Some(file) => frames::site("", &file.text(), arguments.line.and_then(Scalar::parse)),
             None => frames::innermost(&arguments.call_stack?.text())?,
         };
-        Some(self.store.name(site))
+        Some(self.collector.name(site))
     }
 
     fn span(
@@ -389,12 +394,12 @@ impl<'a> Reader<'a> {
                 own_export::chrome_arguments(raw.source),
                 &mut site,
             );
-            span.arguments = self.store.arguments(&own.0)?;
+            span.arguments = self.collector.arguments(&own.0)?;
             // We write a call before its caller, unlike other tools.
             span.tie_rank = !(self.use_of(track).spans as u32);
         }
         let has_own_place = site.file.is_some();
-        let name = self.store.name(site);
+        let name = self.collector.name(site);
         span.location = if has_own_place {
             Some(name)
         } else {
@@ -420,7 +425,7 @@ impl<'a> Reader<'a> {
         let label = arguments
             .device
             .map_or_else(|| track.pid.to_string().into(), Scalar::id);
-        let device = self.store.name(Site::named(&label));
+        let device = self.collector.name(Site::named(&label));
         let stream = arguments
             .stream
             .or(arguments.sycl_queue)
@@ -451,7 +456,7 @@ impl<'a> Reader<'a> {
                 .map(|operation| operation.text().into()),
             ..Site::named(name)
         };
-        let name = self.store.name(site);
+        let name = self.collector.name(site);
         let used = self.use_of(track);
         used.device.get_or_insert_with(|| label.into());
         Placed {
@@ -469,7 +474,7 @@ impl<'a> Reader<'a> {
         what: What,
     ) -> Result<(), Skip> {
         let lane = self.use_of(track).lane;
-        Ok(self.store.add_event(
+        Ok(self.collector.add_event(
             lane,
             Event {
                 name,
@@ -497,19 +502,19 @@ impl<'a> Reader<'a> {
         } else {
             (None, raw.name)
         };
-        let device = device.map(|device| self.store.name(Site::named(device)));
+        let device = device.map(|device| self.collector.name(Site::named(device)));
         let outcomes = args.iter().map(|(series, value)| {
             let value = value.parse().ok_or(Skip::Because(NO_NUMBER))?;
             // One series is the counter itself, and its key can only be a unit.
             let is_alone = args.len() == 1;
             let unit =
-                (is_alone && series != "value").then(|| self.store.name(Site::named(series)));
+                (is_alone && series != "value").then(|| self.collector.name(Site::named(series)));
             let name = if is_alone {
                 name.into()
             } else {
                 format!("{name} {series}")
             };
-            let name = self.store.name(Site::named(&name));
+            let name = self.collector.name(Site::named(&name));
             self.add_moment(
                 track,
                 name,
@@ -538,9 +543,9 @@ impl<'a> Reader<'a> {
         let name = device.map_or("allocated on the host".into(), |device| {
             format!("allocated on device {device}")
         });
-        let name = self.store.name(Site::named(&name));
-        let device = device.map(|device| self.store.name(Site::named(&device.to_string())));
-        let unit = Some(self.store.name(Site::named("bytes")));
+        let name = self.collector.name(Site::named(&name));
+        let device = device.map(|device| self.collector.name(Site::named(&device.to_string())));
+        let unit = Some(self.collector.name(Site::named("bytes")));
         self.add_moment(
             track,
             name,
@@ -563,7 +568,7 @@ impl<'a> Reader<'a> {
             mut skipped,
             ..
         } = self.pass;
-        pairs.finish(last_ns.unwrap_or(0), self.store, &mut skipped)?;
+        pairs.finish(last_ns.unwrap_or(0), self.collector, &mut skipped)?;
         if header.base_ns.unsigned_abs() > MAX_TIME_NS {
             header.base_ns = 0;
             skipped.add(Reason::new(
@@ -586,7 +591,7 @@ impl<'a> Reader<'a> {
                 "{} stops at its writer's limit of {complete_events} events",
                 header.file_name
             );
-            self.store.lose(
+            self.collector.lose(
                 LossCode::WriterLostData,
                 reason,
                 1,
@@ -599,12 +604,12 @@ impl<'a> Reader<'a> {
             "the kernel's events in systemTraceEvents are not read",
         );
         skipped.add_many(system_events, header.has_system_events.into());
-        skipped.finish(&header.file_name, self.store);
+        skipped.finish(&header.file_name, self.collector);
         owners.finish(
             &header,
             &self.labels,
             &self.dialects.descriptions,
-            self.store,
+            self.collector,
         );
         Ok(())
     }

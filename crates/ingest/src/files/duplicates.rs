@@ -9,13 +9,13 @@ use std::path::Path;
 use lanescope_model::{LossCode, Progress};
 
 use super::{Format, Input, decompressed, plain_name};
+use crate::collector::Collector;
 use crate::rocprof;
-use crate::store::Store;
 
 /// Of `t.json`, `t.json.gz` and `t.json.zst`, keeps the first. `inputs` is in the order of their names.
 ///
 /// A twin with other content may be another recording or the same one edited, so it is left out with a warning.
-pub fn drop_compressed_twins(inputs: &mut Vec<Input>, store: &mut Store) {
+pub fn drop_compressed_twins(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let hash_of = |path: &Path| {
         decompressed(path, Progress::default())
             .and_then(content_hash)
@@ -31,20 +31,20 @@ pub fn drop_compressed_twins(inputs: &mut Vec<Input>, store: &mut Store) {
         }
         if hash_of(original) == hash_of(&input.path) {
             let reason = "compressed files were left out for those of the same name beside them";
-            store.lose(LossCode::Duplicate, reason.into(), 1, "");
+            collector.lose(LossCode::Duplicate, reason.into(), 1, "");
         } else {
             let reason = format!(
                 "{} differs from the file of the same name beside it, and was left out",
                 input.name
             );
-            store.lose(LossCode::NotRead, reason, 1, "to read both, rename one");
+            collector.lose(LossCode::NotRead, reason, 1, "to read both, rename one");
         }
         false
     });
 }
 
 /// Of files with the same bytes, such as `trace.json` and `trace (1).json`, keeps the first.
-pub fn drop_copies(inputs: &mut Vec<Input>, store: &mut Store) {
+pub fn drop_copies(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let mut count_by_len = BTreeMap::<u64, usize>::new();
     inputs
         .iter()
@@ -67,7 +67,7 @@ pub fn drop_copies(inputs: &mut Vec<Input>, store: &mut Store) {
             .or_insert_with(|| input.name.clone());
         let is_copy = *original != input.name;
         let reason = format!("{} is a copy of {original}, and was left out", input.name);
-        store.lose(LossCode::Duplicate, reason, is_copy.into(), "");
+        collector.lose(LossCode::Duplicate, reason, is_copy.into(), "");
         !is_copy
     });
 }

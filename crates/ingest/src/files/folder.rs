@@ -7,7 +7,7 @@ use lanescope_model::LossCode;
 use lanescope_otf2::Paths;
 
 use super::{Format, Input, duplicates, file_name, plain_name, unreadable};
-use crate::store::Store;
+use crate::collector::Collector;
 use crate::{Error, Result, rocprof, xla};
 
 /// A file with one of these endings is read whatever its first bytes suggest.
@@ -29,7 +29,7 @@ pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The files of the folder that may be traces, with each recording once.
-pub fn list(folder: &Path, store: &mut Store) -> Result<Vec<Input>> {
+pub fn list(folder: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
     // Without the permission to search a folder, its entries can be listed and none can be opened.
     if folder
         .join(".")
@@ -81,9 +81,9 @@ pub fn list(folder: &Path, store: &mut Store) -> Result<Vec<Input>> {
             // Nsight's report usually lies beside its export.
             Some(input) if input.foreign.is_some() && path.with_extension("sqlite").is_file() => {}
             Some(input) if input.foreign.is_some_and(|foreign| foreign.is_profile) => {
-                report_left_out(&input, store)
+                report_left_out(&input, collector)
             }
-            _ => store.lose(
+            _ => collector.lose(
                 LossCode::NotRead,
                 "subfolders, and files with neither the ending nor the start of a trace, were not read"
                     .into(),
@@ -92,20 +92,20 @@ pub fn list(folder: &Path, store: &mut Store) -> Result<Vec<Input>> {
             ),
         }
     }
-    duplicates::drop_compressed_twins(&mut inputs, store);
-    rocprof::outputs::keep_one_of_each(&mut inputs, store);
-    xla::outputs::keep_one_of_each(&mut inputs, store);
-    duplicates::drop_copies(&mut inputs, store);
+    duplicates::drop_compressed_twins(&mut inputs, collector);
+    rocprof::outputs::keep_one_of_each(&mut inputs, collector);
+    xla::outputs::keep_one_of_each(&mut inputs, collector);
+    duplicates::drop_copies(&mut inputs, collector);
     Ok(inputs)
 }
 
-pub fn report_left_out(input: &Input, store: &mut Store) {
+pub fn report_left_out(input: &Input, collector: &mut Collector) {
     let (what, fix) = input
         .foreign
         .map_or(("no trace that lanescope reads", ""), |it| {
             (it.what, it.fix)
         });
-    store.lose(
+    collector.lose(
         LossCode::NotRead,
         format!("{} is {what}, and was left out", input.name),
         1,

@@ -7,7 +7,7 @@ use lanescope_model::LossCode;
 
 use super::foreign::Foreign;
 use super::{Input, file_name, folder};
-use crate::store::Store;
+use crate::collector::Collector;
 use crate::{Error, Refusal, Result, rocprof, tables};
 
 /// No profiler writes deeper than this below the folder that it is given.
@@ -90,7 +90,7 @@ pub fn is_host_folder(folder: &Path) -> bool {
 }
 
 /// The files of the one recording below `root`, or of the newest if they are in dated folders.
-pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
+pub fn list(root: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
     let search = Search::below(root);
     if !search.runs.is_empty() {
         let what = if search.runs.len() == 1 {
@@ -119,13 +119,13 @@ pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
             "older recordings were left out for the newest, {}",
             last.display()
         );
-        store.lose(
+        collector.lose(
             LossCode::NotRead,
             reason,
             others.len() as u64,
             "to read another, give its own folder",
         );
-        return folder::list(last, store);
+        return folder::list(last, collector);
     }
     if !are_siblings || !search.holders.iter().all(|holder| holder.is_host_of_job) {
         return Err(refuse_choice(root, "traces in several subfolders", &paths));
@@ -137,7 +137,7 @@ pub fn list(root: &Path, store: &mut Store) -> Result<Vec<Input>> {
             name: format!("{}/{}", file_name(host), input.name),
             ..input
         };
-        inputs.extend(folder::list(host, store)?.into_iter().map(with_host));
+        inputs.extend(folder::list(host, collector)?.into_iter().map(with_host));
     }
     Ok(inputs)
 }

@@ -10,7 +10,7 @@ use lanescope_otf2::{Definition, Event, UNDEFINED_64};
 use super::catalog::Table;
 use super::location::Location;
 use super::pairs::Pairs;
-use crate::store::{Name, What};
+use crate::collector::{Name, What};
 
 pub struct Begun {
     tid: u32,
@@ -135,7 +135,7 @@ impl Location<'_, '_> {
             _ => "(unknown)".into(),
         };
         Outcome {
-            path: self.reader.store.name(Site::named(&path)),
+            path: self.reader.collector.name(Site::named(&path)),
             time_ns: self.now_ns,
             descriptor: self.facts.number(Fact::Descriptor).or(Some(handle)),
             result: self

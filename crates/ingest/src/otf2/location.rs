@@ -13,7 +13,7 @@ use super::local::Local;
 use super::process::Process;
 use super::stack::Stack;
 use crate::MAX_TIME_NS;
-use crate::store::{self, Name, What};
+use crate::collector::{self, Name, What};
 
 /// Whose events a location holds.
 pub struct Identity {
@@ -187,7 +187,7 @@ impl<'a, 'b> Location<'a, 'b> {
         end_ns: i64,
         what: What,
     ) -> io::Result<()> {
-        let event = store::Event {
+        let event = collector::Event {
             name,
             start_ns,
             end_ns: end_ns.max(start_ns),
@@ -195,7 +195,7 @@ impl<'a, 'b> Location<'a, 'b> {
         };
         self.process
             .job
-            .add_event(Some(tid), event, self.reader.store)
+            .add_event(Some(tid), event, self.reader.collector)
     }
 
     pub fn shifted(&self, time_ns: i64, by_ns: Option<i64>) -> i64 {
@@ -222,7 +222,7 @@ impl<'a, 'b> Location<'a, 'b> {
     fn show_life(&mut self) {
         self.process
             .job
-            .show_life(self.tid, self.now_ns, self.reader.store);
+            .show_life(self.tid, self.now_ns, self.reader.collector);
     }
 
     fn begin_program(&mut self, name: u32, arguments: Vec<u32>) {
@@ -249,7 +249,7 @@ impl<'a, 'b> Location<'a, 'b> {
         let Some((start_ns, dropped_ns)) = self.off.take() else {
             return Ok(());
         };
-        let name = self.reader.store.name(Site::default());
+        let name = self.reader.collector.name(Site::default());
         if start_ns == self.now_ns {
             self.add(
                 name,
@@ -306,11 +306,11 @@ impl<'a, 'b> Location<'a, 'b> {
             };
             let name = self
                 .reader
-                .store
+                .collector
                 .name(Site::named(&(thread + &catalog.name(name))));
             let unit = catalog
                 .filled_text(unit)
-                .map(|unit| self.reader.store.name(Site::named(&unit)));
+                .map(|unit| self.reader.collector.name(Site::named(&unit)));
             let base: f64 = if base == metric::BASE_BINARY {
                 2.0
             } else {

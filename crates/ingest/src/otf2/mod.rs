@@ -28,8 +28,8 @@ use self::location::Location;
 use self::process::{Member, Process};
 use self::ranks::Ranks;
 use self::regions::Regions;
+use crate::collector::Collector;
 use crate::files::{Counted, Input};
-use crate::store::Store;
 use crate::{COPY_AGAIN, Error, Result};
 
 const MAX_ANCHOR_LEN: u64 = 1 << 20;
@@ -49,7 +49,7 @@ pub fn files_beside(anchor: &Path) -> Vec<PathBuf> {
 
 /// What the locations of an archive share.
 struct Reader<'a> {
-    store: &'a mut Store,
+    collector: &'a mut Collector,
     anchor: Anchor,
     paths: Paths,
     progress: Progress,
@@ -63,7 +63,7 @@ struct Reader<'a> {
     too_deep: u64,
 }
 
-pub fn read(input: &Input, store: &mut Store) -> Result<()> {
+pub fn read(input: &Input, collector: &mut Collector) -> Result<()> {
     let (paths, anchor) = (Paths::of(&input.path), read_anchor(input)?);
     let definitions =
         open(&paths.definitions, &input.progress).map_err(|cause| Error::Unreadable {
@@ -80,8 +80,8 @@ pub fn read(input: &Input, store: &mut Store) -> Result<()> {
         locations.for_each(|id| catalog.assume_location(id));
     }
     let mut reader = Reader {
-        ranks: Ranks::new(&catalog, anchor.creator.starts_with(CREATOR), store),
-        store,
+        ranks: Ranks::new(&catalog, anchor.creator.starts_with(CREATOR), collector),
+        collector,
         anchor,
         paths,
         progress: input.progress.clone(),
@@ -134,7 +134,7 @@ pub fn read(input: &Input, store: &mut Store) -> Result<()> {
         ),
     ] {
         reader
-            .store
+            .collector
             .lose(code, format!("{}: {reason}", input.name), count, fix);
     }
     Ok(())
@@ -188,7 +188,7 @@ impl Reader<'_> {
                 .into_iter()
                 .try_for_each(|member| self.read_location(member, &mut process, catalog))?;
             for json in catalog.records(group) {
-                process.job.carry(&json, self.store)?;
+                process.job.carry(&json, self.collector)?;
             }
             self.unpaired += process.requests.unpaired() + process.transfers.unpaired();
             process.job.parent = process
@@ -198,7 +198,7 @@ impl Reader<'_> {
             owners.extend(
                 process
                     .job
-                    .finish(label, self.store)
+                    .finish(label, self.collector)
                     .map(|owner| (group, owner)),
             );
         }
@@ -223,7 +223,7 @@ impl Reader<'_> {
         }
         self.damaged += u64::from(local.is_damaged);
         let (identity, chunk_len) = (
-            process.identify(member, catalog, self.store),
+            process.identify(member, catalog, self.collector),
             self.anchor.event_chunk_len,
         );
         // In our own archives, a location's name is not its thread's.

@@ -9,7 +9,7 @@ use lanescope_otf2::{Event, UNDEFINED};
 
 use super::location::Location;
 use super::pairs::Pairs;
-use crate::store::{MessageFacts, Name, What};
+use crate::collector::{MessageFacts, Name, What};
 
 /// With its communicator.
 type Transfer = (Name, MessageFacts);
@@ -114,7 +114,7 @@ impl Location<'_, '_> {
                 let communicator = self.facts.text(Fact::Communicator, self.catalog);
                 let name = self
                     .reader
-                    .store
+                    .collector
                     .name(Site::named(communicator.as_deref().unwrap_or("(unknown)")));
                 self.complete(
                     request,

@@ -12,8 +12,8 @@ use super::location::Identity;
 use super::mpi::Requests;
 use super::ranks::Ranks;
 use crate::MAX_REAL_ID;
+use crate::collector::Collector;
 use crate::job::Job;
-use crate::store::Store;
 
 /// A location's definition.
 #[derive(Clone, Copy)]
@@ -110,7 +110,12 @@ impl Process {
         process
     }
 
-    pub fn identify(&mut self, member: Member, catalog: &Catalog, store: &mut Store) -> Identity {
+    pub fn identify(
+        &mut self,
+        member: Member,
+        catalog: &Catalog,
+        collector: &mut Collector,
+    ) -> Identity {
         let (name, facts) = (
             catalog.name(member.name),
             catalog.properties(Table::Location, member.id),
@@ -153,7 +158,7 @@ impl Process {
             is_tid_made_up: tid.is_none(),
             is_master: is_thread && !std::mem::replace(&mut self.has_master, true),
             is_thread,
-            device: device.map(|device| self.job.device(device, store)),
+            device: device.map(|device| self.job.device(device, collector)),
             stream: (member.kind == location::STREAM).then_some(stream),
         }
     }

@@ -9,7 +9,7 @@ use lanescope_otf2::meaning::RANK_PREFIX;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::{Catalog, Table};
-use crate::store::{Membership, Name, Store, Team};
+use crate::collector::{Collector, Membership, Name, Team};
 
 #[derive(Clone)]
 struct Group {
@@ -37,7 +37,7 @@ pub struct Ranks {
 
 impl Ranks {
     /// `has_unique_names` if those of each job's communicators are known to be.
-    pub fn new(catalog: &Catalog, has_unique_names: bool, store: &mut Store) -> Self {
+    pub fn new(catalog: &Catalog, has_unique_names: bool, collector: &mut Collector) -> Self {
         let mut ranks = Self::default();
         let locations = catalog.all(Table::Group).find_map(|group| match group {
             Definition::Group {
@@ -90,7 +90,7 @@ impl Ranks {
                 name => format!("{}-{id}", name.as_deref().unwrap_or("comm")).into(),
             };
             let communicator = Communicator {
-                name: store.name(Site::named(&name)),
+                name: collector.name(Site::named(&name)),
                 groups: sides,
             };
             let parts = communicator

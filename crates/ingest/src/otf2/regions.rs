@@ -9,7 +9,7 @@ use lanescope_otf2::{Definition, Value};
 use rustc_hash::FxHashMap;
 
 use super::catalog::{Catalog, Facts, Table};
-use crate::store::{Name, Store};
+use crate::collector::{Collector, Name};
 
 #[derive(Clone, Copy)]
 pub struct Region {
@@ -30,13 +30,13 @@ pub struct Regions {
 }
 
 impl Regions {
-    pub fn get(&mut self, id: u32, catalog: &Catalog, store: &mut Store) -> Region {
+    pub fn get(&mut self, id: u32, catalog: &Catalog, collector: &mut Collector) -> Region {
         let region = self.regions.get(&id).copied().or_else(|| {
-            let region = describe(catalog.get(Table::Region, id)?, catalog, store)?;
+            let region = describe(catalog.get(Table::Region, id)?, catalog, collector)?;
             Some(*self.regions.entry(id).or_insert(region))
         });
         region.unwrap_or_else(|| {
-            let name = store.name(Site::named("(unknown)"));
+            let name = collector.name(Site::named("(unknown)"));
             Region {
                 name,
                 place: None,
@@ -47,7 +47,12 @@ impl Regions {
     }
 
     /// The one that an event's attributes give.
-    pub fn place(&mut self, facts: &Facts, catalog: &Catalog, store: &mut Store) -> Option<Name> {
+    pub fn place(
+        &mut self,
+        facts: &Facts,
+        catalog: &Catalog,
+        collector: &mut Collector,
+    ) -> Option<Name> {
         let Value::Place(id) = facts.get(Fact::Place)? else {
             return None;
         };
@@ -61,7 +66,7 @@ impl Regions {
                 Some(catalog.text(*file)?.into()),
                 Some(*line).filter(|line| *line > 0),
             );
-            Some(*self.places.entry(id).or_insert(store.name(Site {
+            Some(*self.places.entry(id).or_insert(collector.name(Site {
                 file,
                 line,
                 ..Site::default()
@@ -70,7 +75,7 @@ impl Regions {
     }
 }
 
-fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option<Region> {
+fn describe(region: &Definition, catalog: &Catalog, collector: &mut Collector) -> Option<Region> {
     let Definition::Region {
         name,
         description,
@@ -117,7 +122,7 @@ fn describe(region: &Definition, catalog: &Catalog, store: &mut Store) -> Option
         (ours.library, ours.domain, ours.category)
     });
     let has_file = file.is_some();
-    let name = store.name(Site {
+    let name = collector.name(Site {
         symbol: catalog
             .filled_text(canonical_name)
             .filter(|symbol| *symbol != name)

@@ -9,7 +9,7 @@ use super::catalog::Facts;
 use super::location::Location;
 use super::regions::Region;
 use crate::arguments::Arguments;
-use crate::store::{Event, Name, OpFacts, Setting, SpanFacts, What};
+use crate::collector::{Event, Name, OpFacts, Setting, SpanFacts, What};
 
 const MAX_DEPTH: usize = 1 << 16;
 /// How far out a leave looks for its enter.
@@ -44,7 +44,10 @@ impl Location<'_, '_> {
         }
         self.stack.frames.push(Frame {
             id,
-            region: self.reader.regions.get(id, self.catalog, self.reader.store),
+            region: self
+                .reader
+                .regions
+                .get(id, self.catalog, self.reader.collector),
             start_ns: self.now_ns,
             facts: std::mem::take(&mut self.facts),
             parameters: Arguments::default(),
@@ -104,7 +107,7 @@ impl Location<'_, '_> {
         let place = self
             .reader
             .regions
-            .place(&facts, self.catalog, self.reader.store);
+            .place(&facts, self.catalog, self.reader.collector);
         let (location, correlation) = (place.or(region.place), facts.number(Fact::Correlation));
         if let Some((device, stream)) = self.stream {
             let Some(kind) = region.op else {
@@ -134,7 +137,10 @@ impl Location<'_, '_> {
                 end_ns: end_ns.max(start_ns),
                 what,
             };
-            return self.process.job.add_event(None, event, self.reader.store);
+            return self
+                .process
+                .job
+                .add_event(None, event, self.reader.collector);
         }
         let kind = facts
             .text(Fact::Kind, self.catalog)
@@ -147,7 +153,7 @@ impl Location<'_, '_> {
             correlation,
             arguments: self
                 .reader
-                .store
+                .collector
                 .arguments(&arguments.unwrap_or(parameters).0)?,
             unfinished: unfinished || facts.get(Fact::Unfinished).is_some(),
             detached: facts.get(Fact::Detached).is_some(),
@@ -163,9 +169,11 @@ impl Location<'_, '_> {
         }
         let setting = match value {
             ParameterValue::Number(number) => Setting::Number(number),
-            ParameterValue::Text(text) => Setting::Text(self.reader.store.name(Site::named(&text))),
+            ParameterValue::Text(text) => {
+                Setting::Text(self.reader.collector.name(Site::named(&text)))
+            }
         };
-        let name = self.reader.store.name(Site::named(name));
+        let name = self.reader.collector.name(Site::named(name));
         self.add(name, self.now_ns, self.now_ns, What::Parameter(setting))
     }
 

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::slice::{Resolved, Slice};
 use crate::chrome::dimensions;
+use crate::collector::{Collector, OpFacts, SpanFacts, What};
 use crate::rocprof::{copying_agent, direction, shape};
-use crate::store::{OpFacts, SpanFacts, Store, What};
 
 /// Kinds of records.
 const MARKER_CORE: u32 = 7;
@@ -29,7 +29,7 @@ pub struct Gaps {
     lacks_stream: bool,
 }
 
-pub fn slice(event: &Resolved, store: &mut Store) -> Option<Slice> {
+pub fn slice(event: &Resolved, collector: &mut Collector) -> Option<Slice> {
     let (category, is_sys) = event
         .category
         .strip_prefix("rocm_")
@@ -57,7 +57,7 @@ pub fn slice(event: &Resolved, store: &mut Store) -> Option<Slice> {
         };
         let what = What::Span(span(event, category, correlation));
         return Some(Slice {
-            name: store.name(Site::named(event.name())),
+            name: collector.name(Site::named(event.name())),
             what,
             amd: Some(gaps),
         });
@@ -80,7 +80,7 @@ pub fn slice(event: &Resolved, store: &mut Store) -> Option<Slice> {
     let device = agent.as_deref().map_or("unknown".into(), |it| {
         it.trim_start_matches("Agent-").replace('-', " ")
     });
-    let device = store.name(Site::named(&device));
+    let device = collector.name(Site::named(&device));
     let op = |kind| OpFacts::new(kind, device, stream.unwrap_or(0), correlation);
     let (name, op) = if is_copy {
         let bytes = first_of(&["copy_bytes", "bytes"]).and_then(|bytes| bytes.parse().ok());
@@ -123,14 +123,18 @@ pub fn slice(event: &Resolved, store: &mut Store) -> Option<Slice> {
         lacks_stream: stream.is_none(),
     };
     Some(Slice {
-        name: store.name(name),
+        name: collector.name(name),
         what: What::Op(op),
         amd: Some(gaps),
     })
 }
 
 /// rocprof-sys's spans keep their category and their annotations, which its users' checks go by.
-pub fn add_details(event: &Resolved, slice: &mut Slice, store: &mut Store) -> io::Result<()> {
+pub fn add_details(
+    event: &Resolved,
+    slice: &mut Slice,
+    collector: &mut Collector,
+) -> io::Result<()> {
     let What::Span(span) = &mut slice.what else {
         return Ok(());
     };
@@ -141,11 +145,11 @@ pub fn add_details(event: &Resolved, slice: &mut Slice, store: &mut Store) -> io
         category if category.starts_with("rocm_") => span.kind,
         _ => return Ok(()),
     };
-    slice.name = store.name(Site {
+    slice.name = collector.name(Site {
         category: Some((*event.category).into()),
         ..Site::named(event.name())
     });
-    span.arguments = store.arguments(&event.arguments().0)?;
+    span.arguments = collector.arguments(&event.arguments().0)?;
     Ok(())
 }
 
@@ -214,7 +218,7 @@ impl Hints {
         }
     }
 
-    pub fn fill(&self, gaps: Gaps, what: &mut What, store: &mut Store) {
+    pub fn fill(&self, gaps: Gaps, what: &mut What, collector: &mut Collector) {
         let correlation = gaps.flow.map(|flow| flow ^ self.process_uuid);
         match what {
             What::Span(span) if span.kind == SpanKind::Api => {
@@ -229,7 +233,8 @@ impl Hints {
                 if gaps.lacks_device {
                     let gpu = self.gpu.map(|gpu| format!("GPU {gpu}"));
                     let device = gpu.or_else(|| self.has_no_device.then(|| "unknown".into()));
-                    op.device = device.map_or(op.device, |device| store.name(Site::named(&device)));
+                    op.device =
+                        device.map_or(op.device, |device| collector.name(Site::named(&device)));
                 }
             }
             _ => {}

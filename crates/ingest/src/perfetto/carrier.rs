@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::slice::Resolved;
 use super::tracks::Tracks;
-use crate::store::Store;
+use crate::collector::Collector;
 
 #[derive(Default)]
 pub struct Carrier {
@@ -25,7 +25,7 @@ impl Carrier {
         &mut self,
         note: &LanescopeNote,
         tracks: &mut Tracks,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> io::Result<()> {
         self.awaits_end = !note.is_end_of_trace;
         if note.is_end_of_trace {
@@ -34,7 +34,7 @@ impl Carrier {
         tracks.carry(
             note.process_track_uuid,
             &String::from_utf8_lossy(&note.row_json),
-            store,
+            collector,
         )
     }
 
@@ -43,7 +43,7 @@ impl Carrier {
         &mut self,
         event: &Resolved,
         tracks: &mut Tracks,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> io::Result<bool> {
         let uuid = event.event.track_uuid.unwrap_or(0);
         if event.category != LABEL || !tracks.is_described(uuid) {
@@ -55,7 +55,7 @@ impl Carrier {
             .map(|(key, field)| (key.into(), value_of(field)))
             .collect();
         tracks
-            .carry(uuid, &Value::Object(fields).to_string(), store)
+            .carry(uuid, &Value::Object(fields).to_string(), collector)
             .map(|()| true)
     }
 }

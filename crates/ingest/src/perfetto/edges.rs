@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::clocks::{Clocks, Time};
 use super::slice::Slice;
 use super::tracks::{ThreadId, Track};
+use crate::collector::Name;
 use crate::slices::{Reason, Skipped};
-use crate::store::Name;
 
 #[derive(Serialize, Deserialize)]
 pub struct Edge {

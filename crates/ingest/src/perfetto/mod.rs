@@ -18,12 +18,12 @@ use std::io::BufRead;
 pub use self::packets::is_start;
 use self::reader::Reader;
 use crate::Stop;
-use crate::store::Store;
+use crate::collector::Collector;
 
-pub fn read(file_name: &str, input: impl BufRead, store: &mut Store) -> Result<(), Stop> {
-    let mut reader = Reader::new(store);
+pub fn read(file_name: &str, input: impl BufRead, collector: &mut Collector) -> Result<(), Stop> {
+    let mut reader = Reader::new(collector);
     let is_cut = packets::each(input, |packet| reader.add(packet))? || reader.lacks_end();
     reader.finish(file_name)?;
-    store.lose_rest_if(is_cut, file_name);
+    collector.lose_rest_if(is_cut, file_name);
     Ok(())
 }

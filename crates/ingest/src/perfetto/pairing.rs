@@ -1,4 +1,4 @@
-//! Joins each end to its begin, a track at a time, and gives the store the result.
+//! Joins each end to its begin, a track at a time, and gives the collector the result.
 
 use std::io;
 
@@ -8,13 +8,13 @@ use lanescope_spill::Sorter;
 use super::edges::{Edge, Kind};
 use super::slice::Slice;
 use super::tracks::{Place, ThreadId, Track, Tracks};
+use crate::collector::{Collector, Event, Name, What};
 use crate::own_export;
 use crate::slices::{self, MAX_OPEN, Reason, Skipped};
-use crate::store::{Event, Name, Store, What};
 
 pub struct Pairing<'a> {
     pub tracks: &'a mut Tracks,
-    pub store: &'a mut Store,
+    pub collector: &'a mut Collector,
     pub skipped: &'a mut Skipped,
     /// Where the slices end that never did.
     pub last_ns: i64,
@@ -29,7 +29,7 @@ struct Open {
 
 impl Pairing<'_> {
     pub fn run(mut self, edges: Sorter<Edge>) -> io::Result<()> {
-        self.tracks.find_gpus(self.store);
+        self.tracks.find_gpus(self.collector);
         let (mut edges, mut open) = (edges.into_sorted()?, Vec::<Open>::new());
         while let Some(Edge {
             track,
@@ -106,23 +106,23 @@ impl Pairing<'_> {
                 amd,
             },
             place,
-        ) = (slice, self.tracks.place(track, writer, self.store));
+        ) = (slice, self.tracks.place(track, writer, self.collector));
         if place
             .name
-            .is_some_and(|name| own_export::is_track_of_samples(&self.store.text(name)))
+            .is_some_and(|name| own_export::is_track_of_samples(&self.collector.text(name)))
         {
             self.skipped.add_many(
                 own_export::SAMPLES_NOT_READ,
-                (!self.store.has_carried_rows()).into(),
+                (!self.collector.has_carried_rows()).into(),
             );
             return Ok(());
         }
         if let Some(gaps) = amd {
-            place.hints.fill(gaps, &mut what, self.store);
+            place.hints.fill(gaps, &mut what, self.collector);
         }
         let mut tid = None;
         if let What::Span(span) = &mut what {
-            let (thread, detached) = self.tracks.thread(track, &place, self.store);
+            let (thread, detached) = self.tracks.thread(track, &place, self.collector);
             (tid, span.detached) = (
                 Some(thread),
                 span.detached || detached && span.kind == SpanKind::Marker,
@@ -140,7 +140,7 @@ impl Pairing<'_> {
             && amd.is_none();
         match (tid.filter(|_| is_chained), self.tracks.job(place.pid)) {
             (Some(tid), Some(job)) => {
-                job.add_chained(tid, shared_hash(track).max(1), event, self.store)
+                job.add_chained(tid, shared_hash(track).max(1), event, self.collector)
             }
             _ => self.add(&place, tid, event),
         }
@@ -153,10 +153,10 @@ impl Pairing<'_> {
         value: f64,
         time_ns: i64,
     ) -> io::Result<()> {
-        let place = self.tracks.place(track, None, self.store);
+        let place = self.tracks.place(track, None, self.collector);
         let text = name
             .or(place.name)
-            .map_or("(unknown)".into(), |name| self.store.text(name));
+            .map_or("(unknown)".into(), |name| self.collector.text(name));
         let (device, text) = if self.tracks.is_ours {
             own_export::device_and_name(&text)
         } else {
@@ -168,12 +168,12 @@ impl Pairing<'_> {
         };
         let device = device
             .map(Site::named)
-            .map(|device| self.store.name(device));
+            .map(|device| self.collector.name(device));
         let (value, unit) = place.scale.map_or((value, None), |scale| {
             (value * scale.multiplier, scale.unit)
         });
         let (name, what) = (
-            self.store.name(name),
+            self.collector.name(name),
             What::Counter {
                 device,
                 value,
@@ -200,6 +200,6 @@ impl Pairing<'_> {
             ));
             return Ok(());
         };
-        job.add_event(tid, event, self.store)
+        job.add_event(tid, event, self.collector)
     }
 }

@@ -15,15 +15,15 @@ use super::pairing::Pairing;
 use super::sequence::Sequence;
 use super::slice::Resolved;
 use super::tracks::{ThreadId, Track, Tracks};
+use crate::collector::Collector;
 use crate::slices::{NO_TIME, NOT_READ, Reason, Skipped};
-use crate::store::Store;
 
 const MAX_SEQUENCES: usize = 1 << 17;
 /// Of all sequences together.
 const MAX_STATE_BYTES: usize = 96 << 20;
 
 pub struct Reader<'a> {
-    store: &'a mut Store,
+    collector: &'a mut Collector,
     sequences: FxHashMap<u32, Box<Sequence>>,
     state_bytes: usize,
     tracks: Tracks,
@@ -69,9 +69,9 @@ fn unread(packet: &TracePacket) -> Option<Reason> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(store: &'a mut Store) -> Self {
+    pub fn new(collector: &'a mut Collector) -> Self {
         Self {
-            store,
+            collector,
             sequences: FxHashMap::default(),
             state_bytes: 0,
             tracks: Tracks::default(),
@@ -156,16 +156,17 @@ impl<'a> Reader<'a> {
             self.lost_chunks = self.lost_chunks.max(lost.fold(0, u64::saturating_add));
         }
         if let Some(note) = &packet.lanescope_note {
-            self.carrier.take_note(note, &mut self.tracks, self.store)?;
+            self.carrier
+                .take_note(note, &mut self.tracks, self.collector)?;
         }
         if let Some(track) = &packet.track_descriptor {
-            self.tracks.describe(track, self.store);
+            self.tracks.describe(track, self.collector);
         }
         if let Some(process) = &packet.process_descriptor {
             self.tracks.describe_process(process);
         }
         if let Some(thread) = &packet.thread_descriptor {
-            self.tracks.describe_thread(thread, None, self.store);
+            self.tracks.describe_thread(thread, None, self.collector);
         }
         let thread = packet
             .thread_descriptor
@@ -289,7 +290,7 @@ impl<'a> Reader<'a> {
         if self.tracks.is_ours
             && self
                 .carrier
-                .take_event(&resolved, &mut self.tracks, self.store)?
+                .take_event(&resolved, &mut self.tracks, self.collector)?
         {
             return Ok(());
         }
@@ -325,14 +326,14 @@ impl<'a> Reader<'a> {
         let (name_hash, is_ours) = (FxBuildHasher.hash_one(resolved.name()), self.tracks.is_ours);
         let mut kind = match phase {
             b'B' | b'b' | b'S' => Kind::Begin {
-                slice: resolved.slice(is_ours, self.store)?,
+                slice: resolved.slice(is_ours, self.collector)?,
                 name_hash,
             },
             b'E' | b'e' | b'F' => Kind::End {
                 name_hash: (!resolved.name().is_empty()).then_some(name_hash),
             },
             b'I' | b'i' | b'n' | b'R' => Kind::Whole {
-                slice: resolved.slice(is_ours, self.store)?,
+                slice: resolved.slice(is_ours, self.collector)?,
                 duration_ns: 0,
             },
             b'X' => match Time::new(
@@ -343,7 +344,7 @@ impl<'a> Reader<'a> {
                     ns: duration_ns @ 0..,
                     ..
                 }) => Kind::Whole {
-                    slice: resolved.slice(is_ours, self.store)?,
+                    slice: resolved.slice(is_ours, self.collector)?,
                     duration_ns,
                 },
                 _ => {
@@ -427,7 +428,7 @@ impl<'a> Reader<'a> {
             } else {
                 format!("{} {series}", counter.name())
             };
-            let name = Some(self.store.name(Site::named(&name)));
+            let name = Some(self.collector.name(Site::named(&name)));
             self.edges.add(
                 time.clock,
                 Edge::new(track, time, Kind::Value { name, value }),
@@ -443,7 +444,7 @@ impl<'a> Reader<'a> {
 
     pub fn finish(self, file_name: &str) -> io::Result<()> {
         let Self {
-            store,
+            collector,
             mut tracks,
             edges,
             mut skipped,
@@ -456,14 +457,14 @@ impl<'a> Reader<'a> {
         let (edges, last_ns) = edges.finish(&mut skipped)?;
         Pairing {
             tracks: &mut tracks,
-            store,
+            collector,
             skipped: &mut skipped,
             last_ns,
         }
         .run(edges)?;
 
         let mut lose = |code, reason, count, fix| {
-            store.lose(code, format!("{file_name}: {reason}"), count, fix)
+            collector.lose(code, format!("{file_name}: {reason}"), count, fix)
         };
         let larger_buffer = "record with a larger buffer";
         lose(
@@ -492,8 +493,8 @@ impl<'a> Reader<'a> {
             tracks.count_too_deep(),
             "",
         );
-        skipped.finish(file_name, store);
-        tracks.finish(file_name, store);
+        skipped.finish(file_name, collector);
+        tracks.finish(file_name, collector);
         Ok(())
     }
 }

@@ -12,9 +12,9 @@ use super::sequence::{Sequence, Table};
 use super::{amd, carrier};
 use crate::arguments::Arguments;
 use crate::chrome::dimensions;
+use crate::collector::{Collector, Name, OpFacts, SpanFacts, What};
 use crate::frames::site;
 use crate::own_export;
-use crate::store::{Name, OpFacts, SpanFacts, Store, What};
 
 /// All but its times and its track.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -128,11 +128,11 @@ impl<'a> Resolved<'a> {
     }
 
     /// `is_ours` if we wrote the file.
-    pub fn slice(&self, is_ours: bool, store: &mut Store) -> io::Result<Slice> {
+    pub fn slice(&self, is_ours: bool, collector: &mut Collector) -> io::Result<Slice> {
         let mut slice =
-            amd::slice(self, store).map_or_else(|| self.plain_slice(is_ours, store), Ok)?;
+            amd::slice(self, collector).map_or_else(|| self.plain_slice(is_ours, collector), Ok)?;
         if !is_ours {
-            amd::add_details(self, &mut slice, store)?;
+            amd::add_details(self, &mut slice, collector)?;
         }
         Ok(slice)
     }
@@ -154,12 +154,12 @@ impl<'a> Resolved<'a> {
         arguments
     }
 
-    fn plain_slice(&self, is_ours: bool, store: &mut Store) -> io::Result<Slice> {
+    fn plain_slice(&self, is_ours: bool, collector: &mut Collector) -> io::Result<Slice> {
         let (name, what) = match OpKind::named(&self.category)
             .and_then(|kind| Some((kind, self.text("device")?)))
         {
-            Some((kind, device)) => self.op(kind, &device, store),
-            None => self.span(is_ours, store)?,
+            Some((kind, device)) => self.op(kind, &device, collector),
+            None => self.span(is_ours, collector)?,
         };
         Ok(Slice {
             name,
@@ -168,7 +168,7 @@ impl<'a> Resolved<'a> {
         })
     }
 
-    fn span(&self, is_ours: bool, store: &mut Store) -> io::Result<(Name, What)> {
+    fn span(&self, is_ours: bool, collector: &mut Collector) -> io::Result<(Name, What)> {
         let kind = SpanKind::named(&self.category).unwrap_or(SpanKind::Marker);
         let is_function = matches!(kind, SpanKind::Python | SpanKind::Native);
         let function = is_function.then(|| self.placed(self.name())).flatten();
@@ -187,14 +187,14 @@ impl<'a> Resolved<'a> {
                 .map(|(key, annotation)| (key.into(), carrier::value_of(annotation)))
                 .collect();
             arguments =
-                store.arguments(&own_export::restore_arguments(kind, fields, &mut site).0)?;
+                collector.arguments(&own_export::restore_arguments(kind, fields, &mut site).0)?;
         }
-        let name = store.name(site);
+        let name = collector.name(site);
         let span = SpanFacts {
             location: if has_own_place {
                 Some(name)
             } else {
-                self.placed("").map(|place| store.name(place))
+                self.placed("").map(|place| collector.name(place))
             },
             correlation: (kind == SpanKind::Api)
                 .then(|| self.value("correlation"))
@@ -206,7 +206,7 @@ impl<'a> Resolved<'a> {
         Ok((name, What::Span(span)))
     }
 
-    fn op(&self, kind: OpKind, device: &str, store: &mut Store) -> (Name, What) {
+    fn op(&self, kind: OpKind, device: &str, collector: &mut Collector) -> (Name, What) {
         let size = |key| dimensions(&self.text(key).unwrap_or_default());
         let shape = self.value("shared_bytes").map(|shared_bytes| KernelShape {
             grid: size("grid"),
@@ -215,11 +215,11 @@ impl<'a> Resolved<'a> {
             shared_bytes,
         });
         let (device, stream) = (
-            store.name(Site::named(device)),
+            collector.name(Site::named(device)),
             self.value("stream").unwrap_or(0),
         );
         let op = OpFacts {
-            location: self.placed("").map(|place| store.name(place)),
+            location: self.placed("").map(|place| collector.name(place)),
             bytes: self.value("bytes"),
             shape,
             ..OpFacts::new(kind, device, stream, self.value("correlation"))
@@ -230,7 +230,7 @@ impl<'a> Resolved<'a> {
             ..Site::named(self.name())
         };
         (
-            store.name(site),
+            collector.name(site),
             What::Op(op.copying(&self.text("direction").unwrap_or_default())),
         )
     }

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::amd::{self, Hints};
 use crate::MAX_REAL_ID;
+use crate::collector::{Collector, Name};
 use crate::job::Job;
 use crate::own_export::{self, Origin};
-use crate::store::{Name, Store};
 
 const MAX_TRACKS: usize = 1 << 19;
 const MAX_PROCESSES: usize = 1 << 17;
@@ -92,7 +92,7 @@ fn label(bytes: &[u8]) -> String {
     text::from_bytes(&bytes[..bytes.len().min(MAX_LABEL_LEN)])
 }
 
-fn scale(counter: &CounterDescriptor, store: &mut Store) -> Scale {
+fn scale(counter: &CounterDescriptor, collector: &mut Collector) -> Scale {
     let builtin = match (counter.builtin, counter.unit) {
         (1, _) | (_, 1) => Some("ns".into()),
         (_, 3) => Some("bytes".into()),
@@ -104,7 +104,7 @@ fn scale(counter: &CounterDescriptor, store: &mut Store) -> Scale {
         .and_then(text::unless_empty::<String>)
         .or(builtin);
     Scale {
-        unit: unit.map(|unit| store.name(Site::named(&unit))),
+        unit: unit.map(|unit| collector.name(Site::named(&unit))),
         multiplier: if counter.unit_multiplier == 0 {
             1.0
         } else {
@@ -125,7 +125,7 @@ impl Tracks {
     }
 
     /// Writers describe a track again and again, and not always with its name.
-    pub fn describe(&mut self, track: &TrackDescriptor, store: &mut Store) {
+    pub fn describe(&mut self, track: &TrackDescriptor, collector: &mut Collector) {
         if self.described.len() == MAX_TRACKS && !self.described.contains_key(&track.uuid) {
             self.dropped += 1;
             return;
@@ -146,7 +146,7 @@ impl Tracks {
         let name = name
             .and_then(|name| text::unless_empty::<String>(name))
             .or(builtin);
-        let name = name.map(|name| store.name(Site::named(&name)));
+        let name = name.map(|name| collector.name(Site::named(&name)));
         let known = self.described.entry(track.uuid).or_default();
         *known = Described {
             parent: track.parent_uuid.or(known.parent),
@@ -161,11 +161,11 @@ impl Tracks {
             counter: track
                 .counter
                 .as_ref()
-                .map(|counter| scale(counter, store))
+                .map(|counter| scale(counter, collector))
                 .or(known.counter),
         };
         if let Some(thread) = &track.thread {
-            self.describe_thread(thread, name, store);
+            self.describe_thread(thread, name, collector);
         } else if let Some(process) = &track.process {
             self.describe_process(process);
             let origin = track
@@ -193,14 +193,14 @@ impl Tracks {
         &mut self,
         thread: &ThreadDescriptor,
         track_name: Option<Name>,
-        store: &mut Store,
+        collector: &mut Collector,
     ) {
         let name = thread
             .thread_name
             .as_deref()
             .filter(|name| !name.is_empty());
         let Some(name) = name
-            .map(|name| store.name(Site::named(&label(name))))
+            .map(|name| collector.name(Site::named(&label(name))))
             .or(track_name)
         else {
             return;
@@ -223,10 +223,10 @@ impl Tracks {
     }
 
     /// Gives a carried row to the process that a track is, or lies under.
-    pub fn carry(&mut self, uuid: u64, json: &str, store: &mut Store) -> io::Result<()> {
+    pub fn carry(&mut self, uuid: u64, json: &str, collector: &mut Collector) -> io::Result<()> {
         let pid = self.owner(uuid).and_then(|owner| owner.pid).unwrap_or(0);
         match self.job(pid) {
-            Some(job) => job.carry(json, store)?,
+            Some(job) => job.carry(json, collector)?,
             None => self.dropped += 1,
         }
         Ok(())
@@ -271,10 +271,10 @@ impl Tracks {
     }
 
     /// Call it once, when all tracks are described.
-    pub fn find_gpus(&mut self, store: &Store) {
+    pub fn find_gpus(&mut self, collector: &Collector) {
         let gpus = self.described.iter().filter_map(|(uuid, track)| {
             Some((
-                amd::gpu_of(&store.text(track.name?))?,
+                amd::gpu_of(&collector.text(track.name?))?,
                 self.owner(*uuid)?.pid?,
             ))
         });
@@ -286,7 +286,7 @@ impl Tracks {
     }
 
     /// A track that belongs to no process goes to the only one, or else to one with the pid 0.
-    pub fn place(&self, track: Track, writer: Option<ThreadId>, store: &Store) -> Place {
+    pub fn place(&self, track: Track, writer: Option<ThreadId>, collector: &Collector) -> Place {
         let (own, pid, thread) = match track {
             Track::Uuid(uuid) => {
                 let owner = self.owner(uuid).copied().unwrap_or_default();
@@ -325,7 +325,9 @@ impl Tracks {
                 .copied()
                 .filter(|_| member.gpus.len() == 1);
             Hints::new(
-                &own.name.map(|name| store.text(name)).unwrap_or_default(),
+                &own.name
+                    .map(|name| collector.text(name))
+                    .unwrap_or_default(),
                 member.uuid,
                 only_gpu,
             )
@@ -343,8 +345,8 @@ impl Tracks {
 
     /// The thread for a track's spans, and whether they are detached from it. A track with a name counts as a
     /// thread of its own, so that its name and its nesting stay.
-    pub fn thread(&mut self, track: Track, place: &Place, store: &Store) -> (u32, bool) {
-        let name = place.name.map(|name| store.text(name));
+    pub fn thread(&mut self, track: Track, place: &Place, collector: &Collector) -> (u32, bool) {
+        let name = place.name.map(|name| collector.text(name));
         let name = name.as_deref();
         if let Some(side) = name.and_then(own_export::side_track) {
             return (side.tid, side.detached);
@@ -400,10 +402,10 @@ impl Tracks {
         })
     }
 
-    pub fn finish(mut self, file_name: &str, store: &mut Store) {
+    pub fn finish(mut self, file_name: &str, collector: &mut Collector) {
         for (thread, name) in std::mem::take(&mut self.thread_names) {
             let tid = self.tid(thread);
-            self.name_thread(thread.pid, tid, &store.text(name));
+            self.name_thread(thread.pid, tid, &collector.text(name));
         }
         for (
             pid,
@@ -416,7 +418,7 @@ impl Tracks {
             if let Some(origin) = origin {
                 origin.restore(&mut job.process);
             }
-            job.finish(file_name, store);
+            job.finish(file_name, collector);
         }
     }
 }

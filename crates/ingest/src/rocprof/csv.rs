@@ -9,9 +9,9 @@ use csv::{ByteRecord, ReaderBuilder};
 use lanescope_model::{LossCode, Site, text};
 
 use super::{copying_agent, direction, shape};
+use crate::collector::Collector;
 use crate::job::{Job, Record, Stamp};
 use crate::json::{Limit, MAX_VALUE_LEN};
-use crate::store::Store;
 use crate::{Stop, number};
 
 /// The header's place and its delimiter, if the start of a file has one that we know.
@@ -212,7 +212,7 @@ pub fn read(
     input: impl BufRead,
     delimiter: u8,
     job: &mut Job,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Result<(), Stop> {
     let mut reader = ReaderBuilder::new()
         .delimiter(delimiter)
@@ -226,11 +226,11 @@ pub fn read(
             _ if reader.get_ref().limit() == 0 => return Err(Limit::Length.into()),
             Ok(true) => {}
             outcome => {
-                store.lose_rest_if(outcome.is_err(), file_name);
+                collector.lose_rest_if(outcome.is_err(), file_name);
                 let reason = format!(
                     "{file_name}: times were rounded, as a spreadsheet does, so durations are wrong"
                 );
-                store.lose(
+                collector.lose(
                     LossCode::BadTimes,
                     reason,
                     rounded,
@@ -251,13 +251,13 @@ pub fn read(
         {
             job.product_names.insert(agent_label(&node), name);
         } else if let Some(json) = row.text("lanescope_record") {
-            job.carry(&json, store)?;
+            job.carry(&json, collector)?;
         } else if !row.is_no_record() {
             // A spreadsheet pads rows with empty cells.
             let is_whole = fields.len() >= columns.len()
                 && fields.iter().skip(columns.len()).all(<[u8]>::is_empty);
-            let record = is_whole.then(|| record(&row, job, store)).flatten();
-            job.add(record.filter(|_| !row.has_bad_number.get()), store)?;
+            let record = is_whole.then(|| record(&row, job, collector)).flatten();
+            job.add(record.filter(|_| !row.has_bad_number.get()), collector)?;
             rounded += u64::from(row.is_rounded.get());
         }
     }
@@ -274,7 +274,7 @@ fn agent_label(cell: &str) -> String {
         .map_or_else(|| id.into(), |number| number.to_string())
 }
 
-fn record(row: &Row, job: &mut Job, store: &mut Store) -> Option<(Stamp, Record)> {
+fn record(row: &Row, job: &mut Job, collector: &mut Collector) -> Option<(Stamp, Record)> {
     // A row of sums has numbers wherever a record does, and may have any label or none.
     if row.has_kind() == Some(false)
         || row.has_kind().is_none() && row.name().is_some_and(<[u8]>::is_empty)
@@ -287,9 +287,9 @@ fn record(row: &Row, job: &mut Job, store: &mut Store) -> Option<(Stamp, Record)
         .number("stream_id")
         .or_else(|| row.number("queue_id"))
         .unwrap_or(0);
-    let mut device = |column, store: &mut Store| {
+    let mut device = |column, collector: &mut Collector| {
         let label = Some(agent_label(&row.text(column)?)).filter(|label| !label.is_empty())?;
-        Some(job.device(&label, store))
+        Some(job.device(&label, collector))
     };
     let record = if let Some(name) = row.text("kernel_name") {
         let [registers, shared_bytes] =
@@ -301,16 +301,16 @@ fn record(row: &Row, job: &mut Job, store: &mut Store) -> Option<(Stamp, Record)
             shared_bytes,
         );
         Record::Kernel {
-            device: device("agent_id", store)?,
+            device: device("agent_id", collector)?,
             stream,
-            name: store.name(Site::named(&name)),
+            name: collector.name(Site::named(&name)),
             shape,
         }
     } else if let Some(operation) = row.text("direction") {
         let direction = direction(operation.trim());
         let device = device(
             copying_agent(direction, "source_agent_id", "destination_agent_id"),
-            store,
+            collector,
         )?;
         Record::Copy {
             device,
@@ -321,7 +321,7 @@ fn record(row: &Row, job: &mut Job, store: &mut Store) -> Option<(Stamp, Record)
     } else {
         let (tid, name) = (
             row.number("thread_id")?,
-            store.name(Site::named(&row.text("function")?)),
+            collector.name(Site::named(&row.text("function")?)),
         );
         job.process.pid = row.number("process_id").unwrap_or(job.process.pid);
         let is_marker = row

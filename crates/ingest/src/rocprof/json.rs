@@ -12,10 +12,10 @@ use serde_json::value::RawValue;
 
 use super::{copying_agent, direction, is_process_range, shape};
 use crate::Stop;
+use crate::collector::{Collector, Name};
 use crate::job::{Job, Record, Stamp};
 use crate::json::Values;
 use crate::own_export::CarriedTables;
-use crate::store::{Name, Store};
 
 pub const ROOT_KEY: &str = "rocprofiler-sdk-tool";
 /// Of agents, and of kernels. Further rows are counted as damaged, since no real file has so many.
@@ -145,28 +145,27 @@ impl Keyed for MarkerPart {
 pub fn read<R: BufRead>(
     file_name: &str,
     [first, second]: [R; 2],
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Result<(), Stop> {
     let mut processes = BTreeMap::<usize, Tables>::new();
     each_section(first, |process, key, values| {
         processes
             .entry(process)
             .or_default()
-            .read(key, values, store)
+            .read(key, values, collector)
     })?;
     let is_cut = each_section(second, |process, key, values| {
         match processes.get_mut(&process) {
-            Some(tables) if key.ends_with("_records") => {
-                values.members(|list, values| tables.read_records(file_name, list, values, store))
-            }
+            Some(tables) if key.ends_with("_records") => values
+                .members(|list, values| tables.read_records(file_name, list, values, collector)),
             _ => Ok(values.skip()?),
         }
     })?;
     for mut tables in processes.into_values() {
-        tables.join_markers(store)?;
-        tables.job.finish(file_name, store);
+        tables.join_markers(collector)?;
+        tables.job.finish(file_name, collector);
     }
-    store.lose_rest_if(is_cut, file_name);
+    collector.lose_rest_if(is_cut, file_name);
     Ok(())
 }
 
@@ -195,7 +194,7 @@ impl Tables {
         &mut self,
         key: &str,
         values: &mut Values<impl BufRead>,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> Result<(), Stop> {
         let process = &mut self.job.process;
         match key {
@@ -213,7 +212,7 @@ impl Tables {
                     .insert(agent.logical_node_id.to_string(), agent.product_name);
             }),
             "kernel_symbols" => each_row(values, &mut self.job.damaged, |symbol: Symbol| {
-                let name = store.name(Site::named(&symbol.formatted_kernel_name));
+                let name = collector.name(Site::named(&symbol.formatted_kernel_name));
                 self.kernels
                     .insert(symbol.kernel_id, (name, symbol.arch_vgpr_count));
             }),
@@ -221,7 +220,7 @@ impl Tables {
                 let json: Option<Box<RawValue>> = values.parse()?;
                 let json = json.as_ref().map_or("", |json| json.get());
                 self.carried.note(json);
-                Ok(self.job.carry(json, store)?)
+                Ok(self.job.carry(json, collector)?)
             }),
             "strings" => values.members(|key, values| match key {
                 "buffer_records" => {
@@ -235,7 +234,7 @@ impl Tables {
                     };
                     Ok(self.markers.push(MarkerPart::Text {
                         correlation: key,
-                        name: store.name(Site::named(&value)),
+                        name: collector.name(Site::named(&value)),
                     })?)
                 }),
                 _ => Ok(values.skip()?),
@@ -249,13 +248,13 @@ impl Tables {
         file_name: &str,
         list: &str,
         values: &mut Values<impl BufRead>,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> Result<(), Stop> {
         if self.carried.cover(list) {
             return Ok(values.skip()?);
         }
         if !list.ends_with("_api") && !matches!(list, "kernel_dispatch" | "memory_copy") {
-            store.lose(
+            collector.lose(
                 LossCode::NotRead,
                 format!("{file_name}: records of {list} are not read"),
                 values.count_items()?,
@@ -264,28 +263,28 @@ impl Tables {
             return Ok(());
         }
         values.items(|values| match values.parse()? {
-            Some(entry) if list == "marker_api" => Ok(self.add_marker(entry, store)?),
+            Some(entry) if list == "marker_api" => Ok(self.add_marker(entry, collector)?),
             entry => {
-                let record = entry.and_then(|entry| self.record(list, entry, store));
-                Ok(self.job.add(record, store)?)
+                let record = entry.and_then(|entry| self.record(list, entry, collector));
+                Ok(self.job.add(record, collector)?)
             }
         })
     }
 
-    fn add_marker(&mut self, entry: Entry, store: &mut Store) -> io::Result<()> {
+    fn add_marker(&mut self, entry: Entry, collector: &mut Collector) -> io::Result<()> {
         let function = operation(&self.kinds, &entry);
         self.markers.push(MarkerPart::Record {
             correlation: entry.correlation_id.internal,
             tid: entry.thread_id,
             start_ns: entry.start_timestamp,
             end_ns: entry.end_timestamp,
-            function: store.name(Site::named(function)),
+            function: collector.name(Site::named(function)),
             detached: is_process_range(function),
         })
     }
 
     /// A record with no text is a call, such as one that pauses the profiler.
-    fn join_markers(&mut self, store: &mut Store) -> io::Result<()> {
+    fn join_markers(&mut self, collector: &mut Collector) -> io::Result<()> {
         let mut latest_text = None;
         std::mem::take(&mut self.markers).drain(|part| match part {
             MarkerPart::Text { correlation, name } => {
@@ -314,25 +313,30 @@ impl Tables {
                 };
                 self.job.add(
                     Stamp::new(start_ns, end_ns, Some(correlation)).zip(Some(record)),
-                    store,
+                    collector,
                 )
             }
         })
     }
 
-    fn record(&mut self, list: &str, entry: Entry, store: &mut Store) -> Option<(Stamp, Record)> {
+    fn record(
+        &mut self,
+        list: &str,
+        entry: Entry,
+        collector: &mut Collector,
+    ) -> Option<(Stamp, Record)> {
         let stamp = Stamp::new(
             entry.start_timestamp,
             entry.end_timestamp,
             Some(entry.correlation_id.internal),
         )?;
         let (operation, tid) = (operation(&self.kinds, &entry), entry.thread_id);
-        let mut device = |agent: Handle, store: &mut Store| {
+        let mut device = |agent: Handle, collector: &mut Collector| {
             let label = self
                 .agents
                 .get(&agent.handle)
                 .map_or(agent.handle, |node| u64::from(*node));
-            self.job.device(&label.to_string(), store)
+            self.job.device(&label.to_string(), collector)
         };
         let record = match list {
             "kernel_dispatch" => {
@@ -344,7 +348,12 @@ impl Tables {
                     workgroup_size,
                     grid_size,
                 } = entry.dispatch_info?;
-                let unknown = || (store.name(Site::named(&format!("kernel {kernel_id}"))), 0);
+                let unknown = || {
+                    (
+                        collector.name(Site::named(&format!("kernel {kernel_id}"))),
+                        0,
+                    )
+                };
                 let (name, registers) = self
                     .kernels
                     .get(&kernel_id)
@@ -352,7 +361,7 @@ impl Tables {
                     .unwrap_or_else(unknown);
                 let [items, block] = [grid_size, workgroup_size].map(|Size { x, y, z }| [x, y, z]);
                 Record::Kernel {
-                    device: device(agent_id, store),
+                    device: device(agent_id, collector),
                     stream: entry.stream_id.unwrap_or(queue_id).handle,
                     name,
                     shape: shape(items, block, registers, group_segment_size),
@@ -362,7 +371,7 @@ impl Tables {
                 let direction = direction(operation);
                 let device = device(
                     copying_agent(direction, entry.src_agent_id, entry.dst_agent_id)?,
-                    store,
+                    collector,
                 );
                 Record::Copy {
                     device,
@@ -373,7 +382,7 @@ impl Tables {
             }
             _ => Record::Call {
                 tid,
-                name: store.name(Site::named(operation)),
+                name: collector.name(Site::named(operation)),
             },
         };
         Some((stamp, record))

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use lanescope_model::LossCode;
 
 use super::json;
+use crate::collector::Collector;
 use crate::files::{Format, Input, plain_name};
-use crate::store::Store;
 use crate::{COPY_AGAIN, database};
 
 const STEMS: [&str; 10] = [
@@ -103,7 +103,7 @@ fn is_cut(input: &Input) -> bool {
     }
 }
 
-pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
+pub fn keep_one_of_each(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let mut by_writer = BTreeMap::<_, Vec<_>>::new();
     for (index, input) in inputs.iter().enumerate() {
         if let Some(place) = place_and_name(input.format) {
@@ -127,7 +127,7 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
             .count();
         let (best @ (_, was_read), _) = files[cut];
         for (_, index) in &files[..cut] {
-            store.lose(
+            collector.lose(
                 LossCode::Damaged,
                 format!("{} is cut short, so {was_read}", inputs[*index].name),
                 1,

@@ -9,10 +9,10 @@ use serde::Deserialize;
 
 use super::{copying_agent, direction, is_process_range, shape};
 use crate::Stop;
+use crate::collector::{Collector, Name};
 use crate::database::{Database, Lookup, Row};
 use crate::job::{Job, Jobs, Record, Stamp};
 use crate::own_export::CarriedTables;
-use crate::store::{Name, Store};
 
 const PROCESSES: &str = "rocpd_info_process";
 /// With the `info` tables. Any other is counted.
@@ -44,7 +44,7 @@ pub fn read(
     file_name: &str,
     database: &Database,
     seen: &mut BTreeSet<String>,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Result<(), Stop> {
     for suffix in
         suffixes(database).filter(|suffix| suffix.is_empty() || seen.insert((*suffix).into()))
@@ -52,7 +52,7 @@ pub fn read(
         let tables = Tables::new(database, suffix);
         let mut reader = Reader {
             tables: &tables,
-            store,
+            collector,
             jobs: Jobs::default(),
             unread: 0,
             carried: CarriedTables::default(),
@@ -64,16 +64,16 @@ pub fn read(
             carried,
             ..
         } = reader;
-        jobs.finish(file_name, store);
-        store.lose(
+        jobs.finish(file_name, collector);
+        collector.lose(
             LossCode::NotRead,
             format!("{file_name}: samples of stacks and counters are not read"),
             if carried.cover("sample") { 0 } else { unread },
             "",
         );
-        tables.count_the_rest(file_name, &carried, store)?;
+        tables.count_the_rest(file_name, &carried, collector)?;
     }
-    store.lose_rest_if(database.is_damaged(), file_name);
+    collector.lose_rest_if(database.is_damaged(), file_name);
     Ok(())
 }
 
@@ -194,7 +194,7 @@ impl<'a> Tables<'a> {
         tid.or_else(|| id?.try_into().ok())
     }
 
-    fn device(&self, id: Option<i64>, job: &mut Job, store: &mut Store) -> Option<Name> {
+    fn device(&self, id: Option<i64>, job: &mut Job, collector: &mut Collector) -> Option<Name> {
         let node = self.agents.find(id, |agent| {
             let node = agent.number::<u16>("logical_index")?.to_string();
             if !job.product_names.contains_key(&node) {
@@ -203,14 +203,14 @@ impl<'a> Tables<'a> {
             }
             Some(node)
         });
-        Some(job.device(&node.or_else(|| Some(id?.to_string()))?, store))
+        Some(job.device(&node.or_else(|| Some(id?.to_string()))?, collector))
     }
 
     fn count_the_rest(
         &self,
         file_name: &str,
         carried: &CarriedTables,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> io::Result<()> {
         for table in self.database.tables() {
             if let Some(name) = table.strip_prefix("rocpd_").and_then(|rest| rest.strip_suffix(self.suffix))
@@ -220,7 +220,7 @@ impl<'a> Tables<'a> {
                 // Every name ends in the empty suffix.
                 && (!self.suffix.is_empty() || suffixes(self.database).all(|it| it.is_empty() || !table.ends_with(it)))
             {
-                store.lose(
+                collector.lose(
                     LossCode::NotRead,
                     format!("{file_name}: records of {name} are not read"),
                     self.database.count(table),
@@ -235,7 +235,7 @@ impl<'a> Tables<'a> {
             {
                 let reason =
                     format!("{file_name} has rocpd's schema {version}, and was read as schema 3");
-                store.lose(
+                collector.lose(
                     LossCode::NotRead,
                     reason,
                     1,
@@ -249,7 +249,7 @@ impl<'a> Tables<'a> {
 
 struct Reader<'a, 'b> {
     tables: &'b Tables<'a>,
-    store: &'b mut Store,
+    collector: &'b mut Collector,
     /// By the id of the process's row.
     jobs: Jobs<Option<i64>>,
     unread: u64,
@@ -275,14 +275,14 @@ impl Reader<'_, '_> {
         &mut self,
         process: Option<i64>,
         stamp: Option<Stamp>,
-        record: impl FnOnce(&mut Job, &mut Store) -> Option<Record>,
+        record: impl FnOnce(&mut Job, &mut Collector) -> Option<Record>,
     ) -> io::Result<()> {
         let start = |job: &mut Job| job.process = self.tables.process(process);
         let Some(job) = self.jobs.of_record(process, start) else {
             return Ok(());
         };
-        let record = record(job, self.store);
-        job.add(stamp.zip(record), self.store)
+        let record = record(job, self.collector);
+        job.add(stamp.zip(record), self.collector)
     }
 
     fn add_carried(&mut self, row: &Row) -> io::Result<()> {
@@ -291,7 +291,7 @@ impl Reader<'_, '_> {
         let start = |job: &mut Job| job.process = self.tables.process(process);
         self.jobs
             .of_record(process, start)
-            .map_or(Ok(()), |job| job.carry(&json, self.store))
+            .map_or(Ok(()), |job| job.carry(&json, self.collector))
     }
 
     fn add_kernel(&mut self, row: &Row) -> io::Result<()> {
@@ -299,7 +299,7 @@ impl Reader<'_, '_> {
         self.add(
             row.number("pid"),
             stamp(row, &tables.details(row)),
-            |job, store| {
+            |job, collector| {
                 let symbol = tables.symbols.find(row.number("kernel_id"), |symbol| {
                     let name = symbol.text("display_name").filter(|name| !name.is_empty());
                     Some((
@@ -314,9 +314,9 @@ impl Reader<'_, '_> {
                 let block =
                     ["workgroup_size_x", "workgroup_size_y", "workgroup_size_z"].map(number);
                 Some(Record::Kernel {
-                    device: tables.device(row.number("agent_id"), job, store)?,
+                    device: tables.device(row.number("agent_id"), job, collector)?,
                     stream: stream(row),
-                    name: store.name(Site::named(&name)),
+                    name: collector.name(Site::named(&name)),
                     shape: shape(items, block, registers, number("group_segment_size")),
                 })
             },
@@ -328,11 +328,11 @@ impl Reader<'_, '_> {
         self.add(
             row.number("pid"),
             stamp(row, &tables.details(row)),
-            |job, store| {
+            |job, collector| {
                 let direction = direction(&tables.string(row, "name_id").unwrap_or_default());
                 let agent = row.number(copying_agent(direction, "src_agent_id", "dst_agent_id"));
                 let device =
-                    tables.device(agent.or_else(|| row.number("dst_agent_id")), job, store)?;
+                    tables.device(agent.or_else(|| row.number("dst_agent_id")), job, collector)?;
                 Some(Record::Copy {
                     device,
                     stream: stream(row),
@@ -349,11 +349,11 @@ impl Reader<'_, '_> {
             self.unread += 1;
             return Ok(());
         }
-        self.add(row.number("pid"), stamp(row, &details), |job, store| {
+        self.add(row.number("pid"), stamp(row, &details), |job, collector| {
             let function = tables
                 .string(row, "name_id")
                 .unwrap_or_else(|| "(unknown)".into());
-            Some(details.span(tables.tid(row.number("tid"), job)?, &function, store))
+            Some(details.span(tables.tid(row.number("tid"), job)?, &function, collector))
         })
     }
 
@@ -371,24 +371,24 @@ impl Reader<'_, '_> {
         let stamp = row
             .number("timestamp")
             .and_then(|time_ns| Stamp::new(time_ns, time_ns, details.correlation));
-        self.add(process, stamp, |job, store| {
-            Some(details.span(tables.tid(thread, job)?, &details.category, store))
+        self.add(process, stamp, |job, collector| {
+            Some(details.span(tables.tid(thread, job)?, &details.category, collector))
         })
     }
 }
 
 impl Details {
     /// What is no call to a library counts as a marker, such as rocprof-sys's functions and regions.
-    fn span(&self, tid: u32, function: &str, store: &mut Store) -> Record {
+    fn span(&self, tid: u32, function: &str, collector: &mut Collector) -> Record {
         let is_marker =
             self.category.starts_with("MARKER_CORE") || self.category == "ROCM_MARKER_API";
         if self.category.contains("_API") && !is_marker {
             return Record::Call {
                 tid,
-                name: store.name(Site::named(function)),
+                name: collector.name(Site::named(function)),
             };
         }
-        let name = store.name(Site::named(self.message.as_deref().unwrap_or(function)));
+        let name = collector.name(Site::named(self.message.as_deref().unwrap_or(function)));
         Record::Marker {
             tid,
             name,

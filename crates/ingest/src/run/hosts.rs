@@ -16,7 +16,7 @@ const MAX_FILE_BYTES: usize = 64 << 20;
 /// No clock that works is off by more.
 const MAX_DRIFT_PPM: f64 = 10_000.0;
 
-/// In the order of [`Trace::clocks`](lanescope_store::Trace::clocks).
+/// In the order of [`Header::clocks`](crate::Header::clocks).
 #[derive(Serialize, Deserialize)]
 pub struct Fits {
     /// They hold for as long as the lanes are this large, together.

@@ -37,13 +37,13 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use self::catalog::Image;
-use self::decoder::Decoder;
+pub use self::decoder::Decoder;
 pub use self::error::{Error, Result};
 pub use self::follow::{CallEvent, Follower};
 use self::hosts::Fits;
 use self::names::Names;
-use crate::{Contents, Scan, Source};
-use lanescope_model::{ClockOffsets, Fit, LossCode, Losses, Process, ProcessId, Progress};
+use crate::Header;
+use lanescope_model::{Fit, LossCode, Losses, Process, ProcessId, Progress};
 
 /// Some or all of a run's processes, as they stood when it was opened.
 #[derive(Serialize, Deserialize)]
@@ -56,22 +56,36 @@ pub struct Run {
     has_fits: bool,
 }
 
-impl Source for Run {
-    fn scan(&self, process: &Process, progress: Progress) -> Result<Box<dyn Scan>> {
-        Ok(Box::new(Decoder::new(
-            self.image(process.id),
-            &self.names,
-            process,
-            progress,
-        )?))
-    }
-
-    fn as_run(&self) -> Option<&Run> {
-        Some(self)
-    }
-}
-
 impl Run {
+    /// Opens a run as it stands, and keeps in it the names of any native code that has none yet.
+    /// Without `fits` for its clocks, it has those that it has kept.
+    pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Self)> {
+        open(folder, fits)
+    }
+
+    /// Opens what [`Self::share`] gave. Its processes keep their ids.
+    pub fn open_share(bytes: &[u8]) -> Option<(Header, Self)> {
+        let (processes, run, names): (_, Self, Option<Names>) = postcard::from_bytes(bytes).ok()?;
+        let size_bytes = run.images.iter().map(|(_, image)| image.size_bytes()).sum();
+        let names = names
+            .or_else(|| Names::read(&run.folder))
+            .unwrap_or_default();
+        Some((
+            Header {
+                processes,
+                size_bytes,
+                is_run: true,
+                ..Header::default()
+            },
+            Self { names, ..run },
+        ))
+    }
+
+    /// Begins a pass over one of its processes.
+    pub fn decoder(&self, process: &Process, progress: Progress) -> Result<Decoder> {
+        Decoder::new(self.image(process.id), &self.names, process, progress)
+    }
+
     fn image(&self, process: ProcessId) -> &Image {
         &self.images[self.images.partition_point(|(id, _)| *id < process)].1
     }
@@ -106,25 +120,12 @@ impl Run {
     }
 }
 
-pub fn open_share(bytes: &[u8]) -> Option<Contents> {
-    let (processes, run, names): (_, Run, Option<Names>) = postcard::from_bytes(bytes).ok()?;
-    Some(Contents {
-        processes,
-        losses: Vec::new(),
-        size_bytes: run.images.iter().map(|(_, image)| image.size_bytes()).sum(),
-        clock_offsets: ClockOffsets::default(),
-        clocks: Vec::new(),
-        source: Box::new(Run {
-            names: names
-                .or_else(|| Names::read(&run.folder))
-                .unwrap_or_default(),
-            ..run
-        }),
-    })
+/// Whether this is one of the files that readers add to a run, and can make again.
+pub fn is_derived_file(path: &Path) -> bool {
+    path.ends_with(NAMES_FILE) || path.ends_with(lanescope_format::run::CLOCKS_FILE)
 }
 
-/// With no `fits`, it has those that the run has kept.
-pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
+fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
     if folder.is_file() {
         return Err(Error::NotARun(folder.into()));
     }
@@ -200,19 +201,24 @@ pub fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<Contents> {
         .map_or(0, |file| file.len());
     let size_bytes = names_bytes + images.iter().map(Image::size_bytes).sum::<u64>();
     let images = (0..).map(ProcessId).zip(images).collect();
-    Ok(Contents {
+    let header = Header {
         processes,
         losses: losses.into_rows(),
         size_bytes,
         clock_offsets,
         clocks,
-        source: Box::new(Run {
+        is_run: true,
+        missing_binaries: names.missing_binaries(),
+    };
+    Ok((
+        header,
+        Run {
             folder: folder.into(),
             images,
             names,
             has_fits: fits.is_some(),
-        }),
-    })
+        },
+    ))
 }
 
 /// The version is checked first, since a newer manifest may have any shape.

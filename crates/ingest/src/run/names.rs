@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lanescope_format::record::Record;
 use lanescope_format::record::code::{self, CodeAddress, Module, NAMES_FILE};
@@ -129,6 +129,16 @@ fn gather_addresses(
 }
 
 impl Names {
+    pub fn missing_binaries(&self) -> Vec<PathBuf> {
+        let missing = self
+            .modules
+            .iter()
+            .filter(|(_, names)| names.obstacle.is_some());
+        missing
+            .map(|(module, _)| OsStr::from_bytes(&module.path).into())
+            .collect()
+    }
+
     pub fn module(&self, key: &ModuleKey) -> Option<&ModuleNames> {
         self.modules.get(key)
     }

@@ -1,4 +1,4 @@
-//! The rows of spans, ops and counters, as the store's events. Depths and self times are worked out anew.
+//! The rows of spans, ops and counters, as the collector's events. Depths and self times are worked out anew.
 
 use std::io;
 
@@ -8,8 +8,8 @@ use lanescope_model::{KernelShape, OpKind, Site, SpanKind};
 
 use super::files::Fields;
 use super::rows::{interval, place};
+use crate::collector::{Collector, Event, OpFacts, SpanFacts, What};
 use crate::own_export;
-use crate::store::{Event, OpFacts, SpanFacts, Store, What};
 
 pub struct Placed {
     /// Only a span has a thread.
@@ -17,7 +17,7 @@ pub struct Placed {
     pub event: Event,
 }
 
-pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
+pub fn span(fields: &Fields, collector: &mut Collector) -> io::Result<Option<Placed>> {
     let kind = SpanKind::named(fields.text_or_empty("kind"));
     let (Some(kind), Some(tid), Some([start_ns, end_ns])) =
         (kind, fields.number("tid"), interval(fields))
@@ -51,13 +51,13 @@ pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
         );
     }
     let arguments =
-        store.arguments(&own_export::restore_arguments(kind, arguments, &mut site).0)?;
-    let name = store.name(site);
+        collector.arguments(&own_export::restore_arguments(kind, arguments, &mut site).0)?;
+    let name = collector.name(site);
     let span = SpanFacts {
         location: if has_own_place {
             Some(name)
         } else {
-            place(fields, "").map(|place| store.name(place))
+            place(fields, "").map(|place| collector.name(place))
         },
         correlation: fields.bits("correlation"),
         arguments,
@@ -77,7 +77,7 @@ pub fn span(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
     }))
 }
 
-pub fn op(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
+pub fn op(fields: &Fields, collector: &mut Collector) -> io::Result<Option<Placed>> {
     let kind = OpKind::named(fields.text_or_empty("kind"));
     let (Some(kind), Some(stream), Some([start_ns, end_ns])) =
         (kind, fields.bits("stream"), interval(fields))
@@ -93,15 +93,15 @@ pub fn op(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
             registers: fields.number("registers").unwrap_or(0),
             shared_bytes,
         });
-    let device = store.name(Site::named(fields.text_or_empty("device")));
+    let device = collector.name(Site::named(fields.text_or_empty("device")));
     let op = OpFacts {
-        location: place(fields, "").map(|place| store.name(place)),
+        location: place(fields, "").map(|place| collector.name(place)),
         bytes: fields.bits("bytes"),
         shape,
         launch: fields.number("launch_tid").zip(fields.time("launch_ns")),
         ..OpFacts::new(kind, device, stream, fields.bits("correlation"))
     };
-    let name = store.name(Site {
+    let name = collector.name(Site {
         domain: fields.text("process_group").map(Into::into),
         category: fields.text("collective").map(Into::into),
         ..Site::named(fields.text_or_empty("name"))
@@ -118,16 +118,16 @@ pub fn op(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
     }))
 }
 
-pub fn counter(fields: &Fields, store: &mut Store) -> io::Result<Option<Placed>> {
+pub fn counter(fields: &Fields, collector: &mut Collector) -> io::Result<Option<Placed>> {
     let Some(time_ns) = fields.time("time_ns") else {
         return Ok(None);
     };
     let [device, unit] = ["device", "unit"].map(|column| {
         fields
             .text(column)
-            .map(|text| store.name(Site::named(text)))
+            .map(|text| collector.name(Site::named(text)))
     });
-    let name = store.name(Site::named(fields.text_or_empty("name")));
+    let name = collector.name(Site::named(fields.text_or_empty("name")));
     let what = What::Counter {
         device,
         value: fields.real("value"),

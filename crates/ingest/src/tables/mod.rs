@@ -1,6 +1,6 @@
 //! The folders of `export --format csv` and `--format parquet`, which have a file for each table.
 //!
-//! Spans, ops and counters go to the store as events, as any reader's do. The other rows go to it as carried records.
+//! Spans, ops and counters go to the collector as events, as any reader's do. The other rows go to it as carried records.
 
 mod events;
 mod files;
@@ -10,15 +10,15 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use crate::Contents;
+use crate::{Header, Sink};
 use lanescope_model::carried::{CarriedLoss, CarriedProcess, Identity, Record, Row};
 use lanescope_model::table::{PerTable, Table};
 use lanescope_model::{Loss, LossCode, Process, ProcessId, Progress, Sites};
 
 use self::events::Placed;
 use self::files::{Fields, Form};
+use crate::collector::Collector;
 use crate::job::Job;
-use crate::store::Store;
 use crate::{Error, Refusal, Result};
 
 /// What a table's row becomes. Each function gives `None` for a row that makes no sense.
@@ -27,7 +27,7 @@ enum Reading {
     /// It is read before all others, which refer to it.
     Process,
     Loss,
-    Event(fn(&Fields, &mut Store) -> io::Result<Option<Placed>>),
+    Event(fn(&Fields, &mut Collector) -> io::Result<Option<Placed>>),
     Record(fn(&Fields, &mut Sites) -> Option<Row>),
 }
 
@@ -76,7 +76,7 @@ struct Member {
 }
 
 struct Reader {
-    store: Store,
+    collector: Collector,
     /// By their number in the tables.
     members: BTreeMap<u32, Member>,
 }
@@ -106,12 +106,12 @@ fn refuse_single_table(path: &Path) -> Option<Error> {
 }
 
 /// `None` if the path is no such folder, nor a part of one.
-pub fn read(folder: &Path, progress: &Progress) -> Option<Result<Contents>> {
+pub fn read(folder: &Path, progress: &Progress, sink: Sink) -> Option<Result<Header>> {
     let Some(form) = Form::of(folder) else {
         return refuse_single_table(folder).map(Err);
     };
     let mut reader = Reader {
-        store: Store::default(),
+        collector: Collector::default(),
         members: BTreeMap::new(),
     };
     // Analyses expect a collective no later than its message.
@@ -126,7 +126,7 @@ pub fn read(folder: &Path, progress: &Progress) -> Option<Result<Contents>> {
         });
     Some(
         outcome
-            .and_then(|size_bytes| reader.finish(size_bytes))
+            .and_then(|size_bytes| reader.finish(size_bytes, sink))
             .map_err(Error::Spill),
     )
 }
@@ -148,18 +148,18 @@ impl Reader {
         })?;
         let name = form.file_name(table);
         let reason = format!("{name}: rows are damaged or were changed, and were skipped");
-        self.store.lose(
+        self.collector.lose(
             LossCode::Damaged,
             reason,
             outcome.skipped,
             "give the file as lanescope wrote it",
         );
-        self.store.lose_rest_if(outcome.is_cut, &name);
+        self.collector.lose_rest_if(outcome.is_cut, &name);
         if let Some((_, reason)) = INCOMPLETE
             .iter()
             .find(|(incomplete, _)| *incomplete == table.name)
         {
-            self.store.lose(
+            self.collector.lose(
                 LossCode::NotExported,
                 (*reason).into(),
                 kept,
@@ -191,13 +191,13 @@ impl Reader {
             Reading::Event(read) => {
                 let member = owner.and_then(|owner| self.members.get_mut(&owner));
                 let Some((member, Placed { tid, event })) =
-                    member.zip(read(fields, &mut self.store)?)
+                    member.zip(read(fields, &mut self.collector)?)
                 else {
                     return Ok(false);
                 };
                 return member
                     .job
-                    .add_event(tid, event, &mut self.store)
+                    .add_event(tid, event, &mut self.collector)
                     .map(|()| true);
             }
             Reading::Loss => rows::loss(fields).map(|loss| Record::from(self.carried_loss(loss))),
@@ -220,7 +220,7 @@ impl Reader {
         };
         member
             .job
-            .carry(&record.to_json(), &mut self.store)
+            .carry(&record.to_json(), &mut self.collector)
             .map(|()| true)
     }
 
@@ -235,7 +235,7 @@ impl Reader {
         })
     }
 
-    fn finish(mut self, size_bytes: u64) -> io::Result<Contents> {
+    fn finish(mut self, size_bytes: u64, sink: Sink) -> io::Result<Header> {
         let parents: Vec<_> = self
             .members
             .values()
@@ -243,9 +243,9 @@ impl Reader {
             .collect();
         for (Member { process, mut job }, parent) in self.members.into_values().zip(parents) {
             let record = Record::from(Row::Processes(CarriedProcess::whole(&process, parent)));
-            job.carry(&record.to_json(), &mut self.store)?;
-            job.finish(&process.command, &mut self.store);
+            job.carry(&record.to_json(), &mut self.collector)?;
+            job.finish(&process.command, &mut self.collector);
         }
-        self.store.finish(size_bytes)
+        self.collector.finish(size_bytes, sink)
     }
 }

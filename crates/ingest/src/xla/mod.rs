@@ -8,9 +8,9 @@ pub mod xplane;
 use lanescope_model::{KernelShape, LossCode, OpKind, Site, SpanKind};
 
 use crate::chrome::dimensions;
+use crate::collector::{Name, OpFacts, SpanFacts};
 use crate::frames;
 use crate::slices::Reason;
-use crate::store::{Name, OpFacts, SpanFacts};
 
 pub const LINE_NOT_READ: Reason = Reason::new(
     LossCode::NotRead,

@@ -4,8 +4,8 @@ use lanescope_model::LossCode;
 
 use super::xplane;
 use crate::COPY_AGAIN;
+use crate::collector::Collector;
 use crate::files::{Format, Input, plain_name};
-use crate::store::Store;
 
 const XPLANE: &str = ".xplane.pb";
 /// The JSON is cut off at a fixed number of events, and lacks the kernels' shapes.
@@ -35,7 +35,7 @@ pub fn is_digest(file_name: &str) -> bool {
     endings.iter().any(|ending| file_name.ends_with(ending))
 }
 
-pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
+pub fn keep_one_of_each(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let position = |inputs: &[Input], name: &str| {
         inputs
             .iter()
@@ -55,7 +55,7 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, store: &mut Store) {
             "{} is cut short, so the JSON beside it was read",
             inputs[whole].name
         );
-        store.lose(LossCode::Damaged, reason, is_cut.into(), COPY_AGAIN);
+        collector.lose(LossCode::Damaged, reason, is_cut.into(), COPY_AGAIN);
         inputs.remove(if is_cut { whole } else { json });
     }
     let is_original = |input: &Input| {

@@ -94,6 +94,8 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
     // Every field is named, so that a new table does not compile until it is given a place here.
     let Batch {
         process: _,
+        first_span_id: _,
+        parents: _,
         sites,
         // These are drawn.
         spans: _,

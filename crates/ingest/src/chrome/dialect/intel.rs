@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::super::event::{Field, dimensions};
 use super::super::labels::Labels;
 use super::{Description, Dialect, RawEvent, Role, Track};
-use crate::store::{Name, OpFacts, SpanFacts, Store};
+use crate::collector::{Collector, Name, OpFacts, SpanFacts};
 use crate::{MAX_REAL_ID, MAX_TIME_NS, number};
 
 /// The name of one of unitrace's pids: `RANK 3 HOST<node1>`, or `DEVICE<node1>[product] 0:1:0:0 #0.1`.
@@ -45,7 +45,7 @@ pub(super) fn unitrace_role(
     track: &Track,
     labels: &Labels,
     descriptions: &mut BTreeMap<u32, Description>,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Option<Role> {
     let label = Label::parse(track.process_name)?;
     let pid = if label.device.is_some() {
@@ -80,7 +80,7 @@ pub(super) fn unitrace_role(
     description
         .product_names
         .extend(product.map(|(product, _)| (device.into(), product.into())));
-    let device = store.name(Site::named(device));
+    let device = collector.name(Site::named(device));
     let stream = track.tid.saturating_sub(MAX_REAL_ID).into();
     Some(Role::Stream {
         dialect: Dialect::Unitrace,
@@ -146,7 +146,7 @@ pub fn ze_tracer_start_ns(event: &RawEvent) -> Option<i64> {
     )
 }
 
-pub(super) fn ze_tracer_role(track: &Track, store: &mut Store) -> Role {
+pub(super) fn ze_tracer_role(track: &Track, collector: &mut Collector) -> Role {
     if track.tid <= MAX_REAL_ID {
         return Role::Thread {
             dialect: Dialect::ZeTracer,
@@ -163,7 +163,7 @@ pub(super) fn ze_tracer_role(track: &Track, store: &mut Store) -> Role {
     Role::Stream {
         dialect: Dialect::ZeTracer,
         pid: track.pid,
-        device: store.name(Site::named("0")),
+        device: collector.name(Site::named("0")),
         stream,
     }
 }
@@ -219,7 +219,7 @@ pub fn op<'a>(
     event: &RawEvent<'a>,
     device: Name,
     stream: u64,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Option<(&'a str, OpFacts)> {
     if [" (Appended)", " (Submitted)", " (Queued)"]
         .iter()
@@ -233,12 +233,14 @@ pub fn op<'a>(
         .trim_end_matches(" (Executed)");
     let (name, tile) = split_tile(name);
     let (name, details) = split_details(name);
-    let parent = store.text(device).into_owned();
+    let parent = collector.text(device).into_owned();
     let device = match tile {
         _ if let Some(named) = event.arguments::<Arguments>().device => {
-            store.name(Site::named(&named.id()))
+            collector.name(Site::named(&named.id()))
         }
-        Some(tile) if !parent.contains('.') => store.name(Site::named(&format!("{parent}.{tile}"))),
+        Some(tile) if !parent.contains('.') => {
+            collector.name(Site::named(&format!("{parent}.{tile}")))
+        }
         _ => device,
     };
     let op = |kind| OpFacts::new(kind, device, stream, id(event));

@@ -12,9 +12,9 @@ use std::collections::BTreeMap;
 use lanescope_model::Site;
 
 use super::labels::Labels;
+use crate::collector::{Collector, Name, SpanFacts, What};
 use crate::own_export;
 use crate::slices::Reason;
-use crate::store::{Name, SpanFacts, Store, What};
 
 pub use self::intel::{launch_link, ze_tracer_start_ns};
 pub use self::xla::is_at_event_limit;
@@ -109,7 +109,13 @@ pub struct RawEvent<'a> {
 }
 
 impl Dialects {
-    pub fn role(&mut self, pid: u32, tid: u32, labels: &mut Labels, store: &mut Store) -> Role {
+    pub fn role(
+        &mut self,
+        pid: u32,
+        tid: u32,
+        labels: &mut Labels,
+        collector: &mut Collector,
+    ) -> Role {
         let tidy = |name: Option<&str>| {
             name.unwrap_or_default()
                 .split_whitespace()
@@ -134,23 +140,23 @@ impl Dialects {
             };
         }
         if self.is_ze_tracer {
-            return intel::ze_tracer_role(&track, store);
+            return intel::ze_tracer_role(&track, collector);
         }
         // Our export names a process by its command, which may hold any of the words below.
         if labels.origins.contains_key(&pid) {
             return Role::Plain;
         }
         let descriptions = &mut self.descriptions;
-        tensorflow::role(&track, labels, descriptions, store)
-            .or_else(|| xla::role(&track, labels, descriptions, store))
-            .or_else(|| intel::unitrace_role(&track, labels, descriptions, store))
+        tensorflow::role(&track, labels, descriptions, collector)
+            .or_else(|| xla::role(&track, labels, descriptions, collector))
+            .or_else(|| intel::unitrace_role(&track, labels, descriptions, collector))
             .or_else(|| rocprof::Section::named(&process_name).map(Role::RocprofV1))
             .unwrap_or(Role::Plain)
     }
 }
 
 impl Role {
-    pub fn read(self, event: &RawEvent, store: &mut Store) -> Outcome {
+    pub fn read(self, event: &RawEvent, collector: &mut Collector) -> Outcome {
         match self {
             Self::Thread { dialect, pid, tid } => {
                 let (site, span) = match dialect {
@@ -162,18 +168,18 @@ impl Role {
                     }
                     // Some versions number a queue as if it were a thread.
                     Dialect::ZeTracer => {
-                        let device = store.name(Site::named("0"));
+                        let device = collector.name(Site::named("0"));
                         return Self::Stream {
                             dialect,
                             pid,
                             device,
                             stream: tid.into(),
                         }
-                        .read(event, store);
+                        .read(event, collector);
                     }
                 };
                 let has_place = site.file.is_some();
-                let name = store.name(site);
+                let name = collector.name(site);
                 let what = What::Span(SpanFacts {
                     location: has_place.then_some(name),
                     ..span
@@ -198,11 +204,11 @@ impl Role {
                         Some((event.name, tensorflow::op(event, device, stream)))
                     }
                     Dialect::Unitrace | Dialect::ZeTracer => {
-                        intel::op(event, device, stream, store)
+                        intel::op(event, device, stream, collector)
                     }
                 };
                 op.map_or(Outcome::Repeat, |(name, op)| {
-                    let name = store.name(Site::named(name));
+                    let name = collector.name(Site::named(name));
                     Outcome::Read(Reading {
                         pid,
                         tid: 0,
@@ -213,7 +219,7 @@ impl Role {
                 })
             }
             Self::RocprofV1(section) => section
-                .read(event, store)
+                .read(event, collector)
                 .map_or(Outcome::Plain, Outcome::Read),
             _ => Outcome::Plain,
         }

@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::super::event::Field;
 use super::{RawEvent, Reading};
+use crate::collector::{Collector, OpFacts, SpanFacts, What};
 use crate::json::Scalar;
-use crate::store::{OpFacts, SpanFacts, Store, What};
 use crate::{MAX_TIME_NS, rocprof};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Section {
     }
 
     /// Returns `None` if the event lacks rocprof's arguments, as in another tool's section of the same name.
-    pub(super) fn read(self, event: &RawEvent, store: &mut Store) -> Option<Reading> {
+    pub(super) fn read(self, event: &RawEvent, collector: &mut Collector) -> Option<Reading> {
         let arguments: Arguments = event.arguments();
         let time_ns = |field: Field| {
             field?
@@ -71,7 +71,7 @@ impl Section {
                 What::Span(SpanFacts::new(kind)),
             ),
             Self::Ops(kind) => {
-                let device = store.name(Site::named(
+                let device = collector.name(Site::named(
                     &arguments.device.map_or("unknown".into(), Scalar::id),
                 ));
                 let stream = number(arguments.stream)
@@ -99,7 +99,7 @@ impl Section {
                 )
             }
         };
-        let name = store.name(Site::named(event.name));
+        let name = collector.name(Site::named(event.name));
         Some(Reading {
             pid: number(arguments.pid).unwrap_or(0),
             tid,

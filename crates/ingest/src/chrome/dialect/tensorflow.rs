@@ -13,7 +13,7 @@ use lanescope_model::{OpKind, Site, SpanKind};
 
 use super::super::labels::Labels;
 use super::{Description, Dialect, RawEvent, Role, Track};
-use crate::store::{Name, OpFacts, SpanFacts, Store};
+use crate::collector::{Collector, Name, OpFacts, SpanFacts};
 
 /// The file does not give the real one.
 const PID: u32 = 0;
@@ -58,7 +58,7 @@ pub(super) fn role(
     track: &Track,
     labels: &mut Labels,
     descriptions: &mut BTreeMap<u32, Description>,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Option<Role> {
     let places = || labels.named_processes().filter_map(|(_, name)| place(name));
     let is_memory = track.process_name == "Allocators" || track.process_name.ends_with(" Tensors");
@@ -84,7 +84,7 @@ pub(super) fn role(
     if stream.is_none() && has_streams() {
         return Some(Role::Repeat);
     }
-    let device = store.name(Site::named(&device_label(device)));
+    let device = collector.name(Site::named(&device_label(device)));
     Some(Role::Stream {
         dialect: Dialect::TensorFlow,
         pid: PID,

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::super::event::Field;
 use super::super::labels::Labels;
 use super::{Description, Dialect, RawEvent, Role, Track};
+use crate::collector::{Collector, Name, OpFacts, SpanFacts};
 use crate::json::Scalar;
-use crate::store::{Name, OpFacts, SpanFacts, Store};
 use crate::xla::{LINE_NOT_READ, Line, Plane, Stats};
 
 /// Whether a file with so many events was probably cut off. The writer keeps the first million, or in other
@@ -22,7 +22,7 @@ pub(super) fn role(
     track: &Track,
     labels: &mut Labels,
     descriptions: &mut BTreeMap<u32, Description>,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Option<Role> {
     let plane = Plane::named(track.process_name)?;
     // A file of several hosts has a host's name before each plane's.
@@ -57,7 +57,7 @@ pub(super) fn role(
         Line::Stream(stream) => Role::Stream {
             dialect: Dialect::Xla,
             pid,
-            device: store.name(Site::named(plane.device()?)),
+            device: collector.name(Site::named(plane.device()?)),
             stream: stream.unwrap_or(track.tid.into()),
         },
         Line::Summary => Role::Repeat,

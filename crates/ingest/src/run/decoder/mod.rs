@@ -33,7 +33,6 @@ use super::metrics::Metrics;
 use super::names::Names;
 use super::samples::Samples;
 use super::{COPY_AGAIN, Error, Losses, Result};
-use crate::Scan;
 
 pub struct Decoder {
     path: PathBuf,
@@ -93,7 +92,7 @@ struct ThreadName {
 
 impl Decoder {
     /// Reads the process's clock pairs and definitions, which any of its events may need.
-    pub fn new(
+    pub(super) fn new(
         image: &Image,
         names: &Names,
         process: &Process,
@@ -145,10 +144,10 @@ impl Decoder {
             "read a copy that `lanescope snapshot` has made",
         );
     }
-}
 
-impl Scan for Decoder {
-    fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
+    /// Adds the next rows to `batch`, whose rows have been cleared. Returns false, having added
+    /// nothing, at the end. Every call must be given the same batch, since it holds the sites.
+    pub fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
         let Some(mut state) = self.state.take() else {
             return Ok(false);
         };

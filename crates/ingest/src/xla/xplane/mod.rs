@@ -12,9 +12,9 @@ use self::messages::{
     END_OF_STREAM, Field, Fields, MetadataEntry, Stat, Value, line, plane, space,
 };
 use super::{LINE_NOT_READ, Line, Plane, Stats};
+use crate::collector::{Collector, Event, Name, SpanFacts, What};
 use crate::job::Job;
 use crate::slices::{NO_TIME, Skipped};
-use crate::store::{Event, Name, SpanFacts, Store, What};
 use crate::{MAX_REAL_ID, MAX_TIME_NS, Stop};
 
 /// The format has no magic number, but its first plane starts with one of a few names.
@@ -59,7 +59,7 @@ impl Catalog {
     fn read(
         fields: &mut Fields<impl BufRead>,
         whole: &Field,
-        store: &mut Store,
+        collector: &mut Collector,
     ) -> io::Result<Self> {
         let mut catalog = Self::default();
         fields.each(whole.end, |fields, field| {
@@ -69,10 +69,10 @@ impl Catalog {
                 plane::STAT => catalog.stats.extend(fields.decode(field)),
                 plane::EVENT_METADATA => catalog
                     .event_names
-                    .extend(named_entry(fields, field, store)),
-                plane::STAT_METADATA => {
-                    catalog.stat_names.extend(named_entry(fields, field, store))
-                }
+                    .extend(named_entry(fields, field, collector)),
+                plane::STAT_METADATA => catalog
+                    .stat_names
+                    .extend(named_entry(fields, field, collector)),
                 _ => {}
             }
             Ok(())
@@ -80,27 +80,27 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn value<'a>(&self, stats: &'a [Stat], key: &str, store: &Store) -> Option<&'a Value> {
+    fn value<'a>(&self, stats: &'a [Stat], key: &str, collector: &Collector) -> Option<&'a Value> {
         let has_key = |stat: &&Stat| {
             self.stat_names
                 .get(&stat.metadata_id)
-                .is_some_and(|it| store.text(*it) == key)
+                .is_some_and(|it| collector.text(*it) == key)
         };
         stats.iter().find(has_key)?.value.as_ref()
     }
 
-    fn number(&self, stats: &[Stat], key: &str, store: &Store) -> Option<u64> {
-        match self.value(stats, key, store)? {
+    fn number(&self, stats: &[Stat], key: &str, collector: &Collector) -> Option<u64> {
+        match self.value(stats, key, collector)? {
             Value::Unsigned(number) => Some(*number),
             Value::Signed(number) => u64::try_from(*number).ok(),
             Value::Text(_) | Value::Reference(_) => None,
         }
     }
 
-    fn text(&self, stats: &[Stat], key: &str, store: &Store) -> Option<String> {
-        match self.value(stats, key, store)? {
+    fn text(&self, stats: &[Stat], key: &str, collector: &Collector) -> Option<String> {
+        match self.value(stats, key, collector)? {
             Value::Text(bytes) => Some(text::from_bytes(bytes)),
-            Value::Reference(id) => Some(store.text(*self.stat_names.get(id)?).to_string()),
+            Value::Reference(id) => Some(collector.text(*self.stat_names.get(id)?).to_string()),
             Value::Unsigned(_) | Value::Signed(_) => None,
         }
     }
@@ -109,7 +109,7 @@ impl Catalog {
 fn named_entry(
     fields: &mut Fields<impl BufRead>,
     field: &Field,
-    store: &mut Store,
+    collector: &mut Collector,
 ) -> Option<(i64, Name)> {
     let MetadataEntry { id, metadata } = fields.decode(field)?;
     let name = if metadata.display_name.is_empty() {
@@ -117,7 +117,7 @@ fn named_entry(
     } else {
         metadata.display_name
     };
-    Some((id, store.name(Site::named(&text::from_bytes(&name)))))
+    Some((id, collector.name(Site::named(&text::from_bytes(&name)))))
 }
 
 impl LineHeader {
@@ -159,7 +159,7 @@ enum Target {
 }
 
 struct Reader<'a> {
-    store: &'a mut Store,
+    collector: &'a mut Collector,
     job: Job,
     skipped: Skipped,
     /// By the id of a line, which is often the thread's address.
@@ -168,10 +168,14 @@ struct Reader<'a> {
 }
 
 /// Both `inputs` are the same file.
-pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Result<(), Stop> {
+pub fn read(
+    file_name: &str,
+    inputs: [impl BufRead; 2],
+    collector: &mut Collector,
+) -> Result<(), Stop> {
     let [mut ahead, mut behind] = inputs.map(Fields::new);
     let mut reader = Reader {
-        store,
+        collector,
         job: Job::default(),
         skipped: Skipped::default(),
         made_up_tids: FxHashMap::default(),
@@ -183,13 +187,15 @@ pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Re
         };
         match field.number {
             space::PLANE => {
-                let catalog = Catalog::read(ahead, field, reader.store)?;
+                let catalog = Catalog::read(ahead, field, reader.collector)?;
                 reader.read_plane(&catalog, &mut behind, &same_field)?;
             }
             space::HOST => reader.job.process.host = ahead.text(field),
             space::ERROR | space::WARNING => {
                 let reason = format!("{file_name}: the profiler reports: {}", ahead.text(field));
-                reader.store.lose(LossCode::WriterLostData, reason, 1, "");
+                reader
+                    .collector
+                    .lose(LossCode::WriterLostData, reason, 1, "");
             }
             _ => {}
         }
@@ -206,9 +212,9 @@ pub fn read(file_name: &str, inputs: [impl BufRead; 2], store: &mut Store) -> Re
     if latest_line_ns > job.base_ns / 2 {
         job.base_ns = 0;
     }
-    skipped.finish(file_name, store);
-    job.finish(file_name, store);
-    store.lose_rest_if(ahead.is_cut, file_name);
+    skipped.finish(file_name, collector);
+    job.finish(file_name, collector);
+    collector.lose_rest_if(ahead.is_cut, file_name);
     Ok(())
 }
 
@@ -219,7 +225,7 @@ impl Reader<'_> {
         fields: &mut Fields<impl BufRead>,
         whole: &Field,
     ) -> io::Result<()> {
-        let number = |key| catalog.number(&catalog.stats, key, self.store);
+        let number = |key| catalog.number(&catalog.stats, key, self.collector);
         if let Some(start_ns) = number("profile_start_time").filter(|it| *it <= MAX_TIME_NS) {
             self.job.base_ns = start_ns as i64;
         }
@@ -227,7 +233,7 @@ impl Reader<'_> {
             self.job.process.pid = pid;
         }
         let plane = Plane::named(&catalog.name);
-        let product = catalog.text(&catalog.stats, "gpu_device_name", self.store);
+        let product = catalog.text(&catalog.stats, "gpu_device_name", self.collector);
         self.job
             .product_names
             .extend(plane.and_then(Plane::device).map(String::from).zip(product));
@@ -246,7 +252,7 @@ impl Reader<'_> {
                 Line::Thread => Some(Target::Thread(self.thread(header))),
                 Line::Stream(stream) => {
                     plane.and_then(Plane::device).map(|device| Target::Stream {
-                        device: self.job.device(device, self.store),
+                        device: self.job.device(device, self.collector),
                         stream: stream.unwrap_or(header.id),
                     })
                 }
@@ -289,14 +295,16 @@ impl Reader<'_> {
             self.skipped.add(NO_TIME);
             return Ok(());
         };
-        let text = |key| catalog.text(&event.stats, key, self.store);
+        let text = |key| catalog.text(&event.stats, key, self.collector);
         let kernel_details = text("kernel_details");
         let transfer_details = text("memcpy_details").or_else(|| text("memset_details"));
         let stats = Stats {
-            correlation: catalog.number(&event.stats, "correlation_id", self.store),
+            correlation: catalog.number(&event.stats, "correlation_id", self.collector),
             kernel_details: kernel_details.as_deref(),
             transfer_details: transfer_details.as_deref(),
-            is_hlo_op: catalog.value(&event.stats, "hlo_op", self.store).is_some(),
+            is_hlo_op: catalog
+                .value(&event.stats, "hlo_op", self.collector)
+                .is_some(),
         };
         let name = catalog
             .event_names
@@ -307,12 +315,12 @@ impl Reader<'_> {
             Target::Stream { device, stream } => (
                 None,
                 name,
-                What::Op(stats.op(&self.store.text(name), device, stream)),
+                What::Op(stats.op(&self.collector.text(name), device, stream)),
             ),
             Target::Thread(tid) => {
-                let (site, span) = stats.span(&self.store.text(name));
+                let (site, span) = stats.span(&self.collector.text(name));
                 let has_place = site.file.is_some();
-                let name = self.store.name(site);
+                let name = self.collector.name(site);
                 (
                     Some(tid),
                     name,
@@ -331,7 +339,7 @@ impl Reader<'_> {
                 end_ns,
                 what,
             },
-            self.store,
+            self.collector,
         )
     }
 }

@@ -5,8 +5,7 @@ use lanescope_model::{Batch, Collective, Operation, Process, ProcessId, shared_h
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
-use crate::fold::Fold;
+use crate::{Result, Trace};
 
 /// Over all processes.
 const MAX_TIES: usize = 1 << 21;
@@ -38,7 +37,7 @@ struct Route {
 }
 
 #[derive(Default)]
-pub struct InProcess {
+struct InProcess {
     sides: Vec<Side>,
     /// Only one in two to the power of this is kept. All ranks choose the same ones.
     thinning: u32,
@@ -83,12 +82,18 @@ impl Ties {
             state.sides.retain(|side| side.survives(state.thinning));
         }
     }
-}
 
-impl Fold for Ties {
-    type InProcess = InProcess;
+    pub(super) fn add_process(&mut self, trace: &Trace, process: &Process) -> Result<()> {
+        let mut state = InProcess::default();
+        let mut batches = trace.batches_of(process.id);
+        while let Some(batch) = batches.advance()? {
+            self.add_batch(&mut state, batch);
+        }
+        self.end_process(state, process);
+        Ok(())
+    }
 
-    fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
+    fn add_batch(&self, state: &mut InProcess, batch: &Batch) {
         for collective in batch.collectives.iter().filter(|it| synchronises(it)) {
             if let Some((number, (start_ns, end_ns))) =
                 collective.sequence.zip(collective.active_ns())
@@ -141,10 +146,9 @@ impl Fold for Ties {
                 );
             }
         }
-        Ok(())
     }
 
-    fn end_process(&mut self, mut state: InProcess, process: &Process) -> Result<()> {
+    fn end_process(&mut self, mut state: InProcess, process: &Process) {
         let is_whole = !state.has_gaps && process.kept_from_ns.is_none();
         state.sides.retain(|side| {
             state
@@ -154,10 +158,5 @@ impl Fold for Ties {
         });
         state.sides.shrink_to_fit();
         self.by_process.push((process.id, state.sides));
-        Ok(())
-    }
-
-    fn merge(&mut self, mut other: Self) {
-        self.by_process.append(&mut other.by_process);
     }
 }

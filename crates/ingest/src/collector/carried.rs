@@ -5,24 +5,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::Arc;
 
-use crate::run::{Error, Result};
-use crate::{Scan, Source};
 use lanescope_model::carried::{CarriedLoss, CarriedProcess, Identity, Record, Row, SpanPlace};
-use lanescope_model::{
-    Batch, Device, HostClock, Loss, Pause, Pauses, Process, Progress, Site, SiteRef, Sites, Thread,
-};
+use lanescope_model::{Device, HostClock, Loss, Pause, Pauses, Process, Thread};
 use lanescope_spill::{BLOCK_ROWS, Block, Spool};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::{Lane, Owner, OwnerId};
-use crate::{MAX_TIME_NS, own_export};
+use crate::MAX_TIME_NS;
 
 /// A block of records is written once it has this much text.
 const BLOCK_BYTES: usize = 1 << 20;
-/// Past this many sites a scan releases them all, so that a trace of many names is not held whole.
-const MAX_HELD_SITES: usize = 1 << 16;
 
 /// Whom a record belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,16 +36,16 @@ struct Share {
     rows: ProcessRows,
 }
 
-/// What a scan of one process adds to its batches.
+/// What is added to one process's own rows.
 #[derive(Default)]
-struct ProcessRows {
+pub struct ProcessRows {
     /// One of our exports wrote the process, so its spans' arguments may hold more than arguments.
-    is_ours: bool,
-    threads: Vec<Thread>,
-    pauses: Vec<Pause>,
-    unfinished: FxHashSet<SpanPlace>,
+    pub is_ours: bool,
+    pub threads: Vec<Thread>,
+    pub pauses: Vec<Pause>,
+    pub unfinished: FxHashSet<SpanPlace>,
     /// Each is a list of records, as JSON.
-    blocks: Vec<Block>,
+    pub blocks: Vec<Block>,
 }
 
 #[derive(Default)]
@@ -306,93 +299,19 @@ fn remove_replaced<T, K: Ord>(rows: &mut Vec<T>, carried: &[T], key: impl Fn(&T)
     rows.retain(|row| !replaced.contains(&key(row)));
 }
 
+/// The rows that were carried for each process.
 pub struct CarriedRows {
     spool: Spool,
-    by_process: Vec<ProcessRows>,
+    pub by_process: Vec<ProcessRows>,
 }
 
 impl CarriedRows {
-    /// A source that gives these rows together with those of `events`.
-    pub fn with(self, events: impl Source + 'static) -> Box<dyn Source> {
-        Box::new(Combined {
-            events,
-            carried: Arc::new(self),
-        })
-    }
-}
-
-struct Combined<S> {
-    events: S,
-    carried: Arc<CarriedRows>,
-}
-
-impl<S: Source> Source for Combined<S> {
-    fn scan(&self, process: &Process, progress: Progress) -> Result<Box<dyn Scan>> {
-        Ok(Box::new(CombinedScan {
-            events: Some(self.events.scan(process, progress)?),
-            carried: self.carried.clone(),
-            process: process.id.0 as usize,
-            next_block: 0,
-            sites: FxHashMap::default(),
-        }))
-    }
-}
-
-struct CombinedScan {
-    /// `None` once it has ended.
-    events: Option<Box<dyn Scan>>,
-    carried: Arc<CarriedRows>,
-    process: usize,
-    next_block: usize,
-    sites: FxHashMap<Site, SiteRef>,
-}
-
-impl Scan for CombinedScan {
-    fn fill(&mut self, batch: &mut Batch) -> Result<bool> {
-        let rows = &self.carried.by_process[self.process];
-        if self.sites.len() > MAX_HELD_SITES {
-            self.sites
-                .drain()
-                .for_each(|(_, slot)| batch.sites.release(slot));
-        }
-        let mut intern = |site, sites: &mut Sites| {
-            *self
-                .sites
-                .entry(site)
-                .or_insert_with_key(|site| sites.add(site.clone()))
-        };
-        // These come first, since analyses expect a communicator or a collective no later than the span of its call.
-        if let Some(block) = rows.blocks.get(self.next_block) {
-            self.next_block += 1;
-            let texts = self.carried.spool.read::<String>(*block);
-            let texts = texts.map_err(|cause| Error::Unreadable {
-                path: std::env::temp_dir(),
-                cause,
-            })?;
-            texts
-                .iter()
-                .filter_map(|json| parse(json))
-                .for_each(|record| record.add_to(batch, &mut intern));
-            return Ok(true);
-        }
-        let Some(events) = &mut self.events else {
-            return Ok(false);
-        };
-        if !events.fill(batch)? {
-            self.events = None;
-            // As in a run, these come last.
-            batch.threads.extend_from_slice(&rows.threads);
-            batch.pauses.extend_from_slice(&rows.pauses);
-            return Ok(!batch.threads.is_empty() || !batch.pauses.is_empty());
-        }
-        if rows.is_ours {
-            for span in &mut batch.spans {
-                span.unfinished |= rows.unfinished.contains(&SpanPlace::from(&*span));
-                own_export::restore_span(span, &mut batch.arguments, |line| {
-                    intern(line, &mut batch.sites)
-                });
-            }
-        }
-        Ok(true)
+    /// Returns the records of one of a process's `blocks`.
+    pub fn read(&self, block: Block) -> io::Result<impl Iterator<Item = Record> + use<>> {
+        Ok(self
+            .spool
+            .read::<String>(block)?
+            .into_iter()
+            .filter_map(|json| parse(&json)))
     }
 }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::launches::Audit;
 use super::names::Names;
 use super::nesting::Stack;
+use super::output::Output;
 use super::rows::{Nesting, OnLane, Row, What};
-use super::source::Writer;
 
 /// Whose a lane is.
 #[derive(Clone, Copy, Default)]
@@ -41,17 +41,17 @@ impl Keyed for Correlated {
     }
 }
 
-pub struct Assembly<'a> {
+pub struct Assembly<'a, 'o> {
     /// By lane. The events of a lane that has no home are dropped.
     pub homes: &'a [Option<Home>],
     /// By process.
     pub pauses: &'a [Pauses],
     pub names: &'a Names,
-    pub writer: &'a mut Writer,
+    pub output: &'a mut Output<'o>,
     pub audit: &'a mut Audit,
 }
 
-impl Assembly<'_> {
+impl Assembly<'_, '_> {
     /// Returns how many spans lay too deep to be nested.
     pub fn run(mut self, events: Sorter<OnLane>) -> io::Result<u64> {
         let mut correlated = Sorter::default();
@@ -81,7 +81,7 @@ impl Assembly<'_> {
             };
             stack
                 .close_until(until_ns)
-                .try_for_each(|row| self.writer.push(home.process, row))?;
+                .try_for_each(|row| self.output.push(home.process, row))?;
             home = new_home;
 
             let Home { process, tid } = home;
@@ -117,11 +117,11 @@ impl Assembly<'_> {
                 What::Op(op) => {
                     self.audit.add_op(process, &event, &op);
                     let Some(correlation) = op.correlation else {
-                        return self.writer.push(process, alone);
+                        return self.output.push(process, alone);
                     };
                     (correlation, alone)
                 }
-                _ => return self.writer.push(process, alone),
+                _ => return self.output.push(process, alone),
             };
             correlated.push(Correlated {
                 process,
@@ -131,7 +131,7 @@ impl Assembly<'_> {
         })?;
         stack
             .close_until(i64::MAX)
-            .try_for_each(|row| self.writer.push(home.process, row))?;
+            .try_for_each(|row| self.output.push(home.process, row))?;
         Ok(stack.too_deep)
     }
 
@@ -158,7 +158,7 @@ impl Assembly<'_> {
                     op.launch = Some((*tid, event.start_ns));
                     op.location = op.location.or(span.location);
                 }
-                self.writer.push(process, row)?;
+                self.output.push(process, row)?;
             }
             if let Some(call) = call {
                 self.audit

@@ -6,18 +6,16 @@ mod carried;
 mod launches;
 mod names;
 mod nesting;
+mod output;
 mod rows;
-mod source;
 mod teams;
 mod times;
 
 use std::borrow::Cow;
 use std::io;
 
-use crate::Contents;
-use lanescope_model::{
-    ClockOffsets, Device, LossCode, Losses, Pause, Process, ProcessId, Site, Thread,
-};
+use crate::{Header, Sink};
+use lanescope_model::{Device, LossCode, Losses, Pause, Process, ProcessId, Site, Thread};
 use lanescope_spill::{Block, Sorter, Spool};
 use serde::{Deserialize, Serialize};
 
@@ -26,9 +24,9 @@ use self::carried::{Carried, Restored};
 use self::launches::Audit;
 pub use self::names::Name;
 use self::names::Names;
+use self::output::Output;
 use self::rows::OnLane;
 pub use self::rows::{Event, MessageFacts, OpFacts, Setting, SpanFacts, What};
-use self::source::Writer;
 pub use self::teams::{Membership, Team};
 use self::times::{Extent, Times, Untimed};
 use crate::COPY_AGAIN;
@@ -49,7 +47,7 @@ impl Lane {
 #[derive(Clone, Copy)]
 pub struct OwnerId(usize);
 
-/// A process, with all that the file says of it. The store sets its id and its times.
+/// A process, with all that the file says of it. The collector sets its id and its times.
 #[derive(Default)]
 pub struct Owner {
     pub process: Process,
@@ -72,7 +70,7 @@ struct LaneFacts {
 }
 
 #[derive(Default)]
-pub struct Store {
+pub struct Collector {
     names: Names,
     lanes: Vec<LaneFacts>,
     owners: Vec<Owner>,
@@ -82,7 +80,7 @@ pub struct Store {
     losses: Losses,
 }
 
-impl Store {
+impl Collector {
     pub fn name(&mut self, site: Site) -> Name {
         self.names.add(site)
     }
@@ -175,7 +173,7 @@ impl Store {
         self.lose(LossCode::Damaged, reason, is_cut.into(), COPY_AGAIN);
     }
 
-    pub fn finish(mut self, size_bytes: u64) -> io::Result<Contents> {
+    pub fn finish(mut self, size_bytes: u64, sink: Sink) -> io::Result<Header> {
         let is_ours = |owner: &Owner| self.carried.has_process_of(owner);
         let untimed = times::drop_untimed(
             &mut self.events,
@@ -235,15 +233,16 @@ impl Store {
             rows: carried_rows,
         } = carried.finish(&mut owners);
 
-        let mut writer = Writer::new(owners.len());
+        let mut output = Output::new(&owners, &names, &arguments, carried_rows, sink);
         let assembly = Assembly {
             homes: &homes,
             pauses: &pauses,
             names: &names,
-            writer: &mut writer,
+            output: &mut output,
             audit: &mut audit,
         };
         let too_deep = assembly.run(events)?;
+        output.finish()?;
         audit.report(!carried_losses.is_empty(), &owners, &names, &mut losses)?;
         names.check()?;
 
@@ -259,13 +258,12 @@ impl Store {
             names.cut,
             "",
         );
-        Ok(Contents {
+        Ok(Header {
             processes: owners.iter().map(|owner| owner.process.clone()).collect(),
             losses: [carried_losses, losses.into_rows()].concat(),
             size_bytes,
-            clock_offsets: ClockOffsets::default(),
             clocks,
-            source: carried_rows.with(writer.finish(names, arguments, owners, size_bytes)?),
+            ..Header::default()
         })
     }
 

@@ -21,7 +21,7 @@ impl Name {
     pub const UNKNOWN: Self = Self(0);
 }
 
-/// What the store asks about the name of nearly every event, and so keeps in memory for all names.
+/// What the collector asks about the name of nearly every event, and so keeps in memory for all names.
 #[derive(Clone, Copy)]
 pub struct Traits {
     pub is_library: bool,

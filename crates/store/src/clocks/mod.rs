@@ -9,12 +9,12 @@ mod repair;
 mod ties;
 
 use lanescope_model::{Fit, shared_hash};
-use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::line::{Corridor, Line};
 pub use self::ties::Ties;
-use crate::{Result, fold};
+use crate::parallel::MAX_THREADS;
+use crate::{Result, Trace};
 
 const ERROR_PASSES: usize = 3;
 
@@ -24,7 +24,14 @@ pub fn needs_fits(trace: &Trace) -> bool {
 
 /// `trace` may be a share of one with so many processes.
 pub fn find_ties(trace: &Trace, processes: usize) -> Result<Ties> {
-    fold::over_trace(trace, || Ties::new(processes))
+    let new = || Ties::new(processes);
+    let shares = trace.share_out_processes(MAX_THREADS, new, |ties, process| {
+        ties.add_process(trace, process)
+    })?;
+    let mut ties = new();
+    ties.by_process
+        .extend(shares.into_iter().flat_map(|share| share.by_process));
+    Ok(ties)
 }
 
 /// What one host's ranks have of a tie: their last start and their first end, since the host's first process began.

@@ -1,8 +1,8 @@
-//! Events as they wait in the store, with numbers for their names.
+//! Events as they wait in the collector, with numbers for their names.
 
 use std::cmp::Reverse;
 
-use lanescope_model::{FileRequest, KernelShape, Number, OpKind, Operation, SpanKind};
+use lanescope_model::{DIRECTIONS, FileRequest, KernelShape, Number, OpKind, Operation, SpanKind};
 use lanescope_spill::{Block, Keyed};
 use serde::{Deserialize, Serialize};
 
@@ -116,7 +116,7 @@ pub struct SpanFacts {
     pub kind: SpanKind,
     pub location: Option<Name>,
     pub correlation: Option<u64>,
-    /// From [`super::Store::arguments`].
+    /// From [`super::Collector::arguments`].
     pub arguments: Option<Block>,
     pub unfinished: bool,
     pub detached: bool,
@@ -152,10 +152,6 @@ pub struct OpFacts {
     pub shape: Option<KernelShape>,
     pub launch: Option<(u32, i64)>,
 }
-
-pub const DIRECTIONS: [&str; 11] = [
-    "HtoD", "DtoH", "DtoD", "HtoH", "PtoP", "HtoS", "StoH", "DtoS", "StoD", "StoS", "unknown",
-];
 
 impl OpFacts {
     pub fn new(kind: OpKind, device: Name, stream: u64, correlation: Option<u64>) -> Self {

@@ -1,0 +1,307 @@
+//! Turns the finished events into batches of rows, and gives those to the sink.
+
+use std::io;
+use std::num::NonZeroU32;
+
+use lanescope_model::carried::SpanPlace;
+use lanescope_model::{
+    Batch, Counter, DIRECTIONS, Detail, DeviceOp, FileOp, Launch, Message, OpKind, Parameter,
+    ParameterValue, Pause, ProcessId, Rewind, Site, SiteRef, Sites, Span, SpanKind, Wait,
+};
+use lanescope_spill::{BLOCK_ROWS, Spool};
+use rustc_hash::FxHashMap;
+
+use super::carried::CarriedRows;
+use super::names::{Name, Names};
+use super::rows::{Event, Nesting, Row, Setting, SpanFacts, What};
+use super::{Membership, Owner};
+use crate::{Sink, own_export};
+
+/// Past this many sites all are forgotten, so that a trace of many names is not held twice.
+const MAX_SITES: usize = 1 << 16;
+
+/// What a site stands for. Analyses work out a site's meaning once, so a name that is both an
+/// operator's and a kernel's, as Triton's are, needs a site for each.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Use {
+    Span(SpanKind),
+    Op(OpKind),
+    Place,
+}
+
+impl Use {
+    /// A function is its own place.
+    fn place_of(span: &SpanFacts, name: Name) -> Self {
+        if span.location == Some(name) {
+            Self::Span(span.kind)
+        } else {
+            Self::Place
+        }
+    }
+}
+
+pub struct Output<'a> {
+    rows: RowMaker<'a>,
+    carried: CarriedRows,
+    carried_sites: FxHashMap<Site, SiteRef>,
+    sink: Sink<'a>,
+    batch: Batch,
+    /// How many events the batch holds.
+    events: usize,
+    has_begun: Vec<bool>,
+}
+
+fn intern(site: Site, known: &mut FxHashMap<Site, SiteRef>, sites: &mut Sites) -> SiteRef {
+    *known
+        .entry(site)
+        .or_insert_with_key(|site| sites.add(site.clone()))
+}
+
+impl<'a> Output<'a> {
+    /// The owners must be in order of their process's id.
+    pub fn new<'s: 'a>(
+        owners: &'a [Owner],
+        names: &'a Names,
+        arguments: &'a Spool,
+        carried: CarriedRows,
+        sink: Sink<'s>,
+    ) -> Self {
+        Self {
+            rows: RowMaker {
+                owners,
+                names,
+                arguments,
+                sites: FxHashMap::default(),
+            },
+            carried,
+            carried_sites: FxHashMap::default(),
+            sink,
+            batch: Batch::default(),
+            events: 0,
+            has_begun: vec![false; owners.len()],
+        }
+    }
+
+    pub fn push(&mut self, process: u32, row: Row) -> io::Result<()> {
+        if self.events == 0 || self.events == BLOCK_ROWS || self.batch.process.0 != process {
+            self.turn_to(ProcessId(process))?;
+        }
+        self.events += 1;
+        self.rows.add(row, &mut self.batch)
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        for position in 0..self.has_begun.len() {
+            self.turn_to(ProcessId(position as u32))?;
+            // As in a run, these come last.
+            let carried = &mut self.carried.by_process[position];
+            self.batch.threads.append(&mut carried.threads);
+            self.batch.pauses.append(&mut carried.pauses);
+            if !self.batch.threads.is_empty() || !self.batch.pauses.is_empty() {
+                self.flush()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Begins a batch. A process's first rows are those that were carried, since analyses expect a
+    /// communicator or a collective no later than the span of its call.
+    fn turn_to(&mut self, process: ProcessId) -> io::Result<()> {
+        if self.events > 0 {
+            self.flush()?;
+        }
+        self.batch.process = process;
+        let position = process.0 as usize;
+        if std::mem::replace(&mut self.has_begun[position], true) {
+            return Ok(());
+        }
+        for block in std::mem::take(&mut self.carried.by_process[position].blocks) {
+            for record in self.carried.read(block)? {
+                record.add_to(&mut self.batch, &mut |site, sites: &mut Sites| {
+                    intern(site, &mut self.carried_sites, sites)
+                });
+            }
+            self.flush()?;
+        }
+        let owner = &self.rows.owners[position];
+        self.batch.threads.clone_from(&owner.threads);
+        self.batch.devices.clone_from(&owner.devices);
+        self.batch
+            .communicators
+            .extend(owner.membership.iter().flat_map(Membership::rows));
+        self.flush()
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let Self {
+            batch,
+            carried_sites,
+            ..
+        } = self;
+        let carried = &self.carried.by_process[batch.process.0 as usize];
+        if carried.is_ours {
+            for span in &mut batch.spans {
+                span.unfinished |= carried.unfinished.contains(&SpanPlace::from(&*span));
+                own_export::restore_span(span, &mut batch.arguments, |line| {
+                    intern(line, carried_sites, &mut batch.sites)
+                });
+            }
+        }
+        (self.sink)(batch)?;
+        batch.clear_rows();
+        self.events = 0;
+        if self.rows.sites.len() + carried_sites.len() > MAX_SITES {
+            self.rows.sites.clear();
+            carried_sites.clear();
+            batch.sites = Sites::default();
+        }
+        Ok(())
+    }
+}
+
+/// Spells out the numbers that an event has for its names.
+struct RowMaker<'a> {
+    owners: &'a [Owner],
+    names: &'a Names,
+    arguments: &'a Spool,
+    sites: FxHashMap<(Name, Use), SiteRef>,
+}
+
+impl RowMaker<'_> {
+    fn site(&mut self, name: Option<Name>, usage: Use, sites: &mut Sites) -> SiteRef {
+        let Some(name) = name else {
+            return SiteRef::UNKNOWN;
+        };
+        *self
+            .sites
+            .entry((name, usage))
+            .or_insert_with(|| sites.add(self.names.site(name)))
+    }
+
+    fn text<T: for<'a> From<&'a str>>(&self, name: Name) -> T {
+        T::from(&self.names.text(name))
+    }
+
+    fn add(
+        &mut self,
+        Row {
+            tid,
+            event,
+            nesting,
+        }: Row,
+        batch: &mut Batch,
+    ) -> io::Result<()> {
+        let base_ns = self.owners[batch.process.0 as usize].base_ns;
+        let Event { name, what, .. } = event;
+        let Nesting {
+            self_ns,
+            depth,
+            recursive,
+            misnested,
+        } = nesting;
+        let start_ns = event.start_ns + base_ns;
+        let end_ns = event.end_ns + base_ns;
+        match what {
+            What::Span(span) => batch.spans.push(Span {
+                tid,
+                kind: span.kind,
+                site: self.site(Some(name), Use::Span(span.kind), &mut batch.sites),
+                location: self.site(span.location, Use::place_of(&span, name), &mut batch.sites),
+                start_ns,
+                end_ns,
+                self_ns,
+                depth,
+                detail: span.correlation.map_or(Detail::None, Detail::Correlation),
+                arguments: match span.arguments {
+                    Some(block) => {
+                        batch.arguments.push(self.arguments.read(block)?);
+                        NonZeroU32::new(batch.arguments.len() as u32)
+                    }
+                    None => None,
+                },
+                unfinished: span.unfinished,
+                recursive,
+                detached: span.detached,
+                misnested,
+            }),
+            What::Op(op) => batch.device_ops.push(DeviceOp {
+                device: self.text(op.device),
+                stream: op.stream,
+                kind: op.kind,
+                site: self.site(Some(name), Use::Op(op.kind), &mut batch.sites),
+                location: self.site(op.location, Use::Place, &mut batch.sites),
+                start_ns,
+                end_ns,
+                bytes: op.bytes,
+                direction: op.direction.map(|index| DIRECTIONS[usize::from(index)]),
+                shape: op.shape,
+                correlation: op.correlation,
+                launch: op.launch.map(|(tid, time_ns)| Launch {
+                    tid,
+                    time_ns: time_ns + base_ns,
+                    has_span: true,
+                }),
+                graph_node: None,
+                queued: None,
+            }),
+            What::Counter {
+                device,
+                value,
+                unit,
+            } => batch.counters.push(Counter {
+                device: device.map(|device| self.text(device)),
+                name: self.text(name),
+                time_ns: start_ns,
+                value,
+                unit: unit.map(|unit| self.text(unit)),
+                sampled: None,
+            }),
+            What::Parameter(setting) => batch.parameters.push(Parameter {
+                tid,
+                time_ns: start_ns,
+                name: self.text(name),
+                value: match setting {
+                    Setting::Number(number) => ParameterValue::Number(number),
+                    Setting::Text(text) => ParameterValue::Text(self.text(text)),
+                },
+            }),
+            What::Message(message) => batch.messages.push(Message {
+                tid,
+                operation: message.operation,
+                communicator: self.text(name),
+                peer: message.peer,
+                tag: message.tag,
+                sent_bytes: message.sent_bytes,
+                received_bytes: message.received_bytes,
+                start_ns,
+                end_ns,
+                wait: message.wait.map(|(tid, time_ns)| Wait {
+                    tid,
+                    start_ns: time_ns + base_ns,
+                }),
+                cancelled: message.cancelled,
+            }),
+            What::FileOp {
+                request,
+                descriptor,
+                result,
+            } => batch.file_ops.push(FileOp {
+                tid,
+                request,
+                path: self.text(name),
+                descriptor,
+                start_ns,
+                end_ns,
+                result,
+            }),
+            What::Pause => batch.pauses.push(Pause { start_ns, end_ns }),
+            What::Rewind => batch.rewinds.push(Rewind {
+                tid,
+                start_ns,
+                end_ns,
+            }),
+            What::Link { .. } => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,418 @@
+//! An open trace, and the ways to read it.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use lanescope_ingest::Header;
+use lanescope_ingest::archive::Unpacked;
+use lanescope_ingest::run::Run;
+use lanescope_model::table::Table;
+use lanescope_model::{
+    Batch, ClockOffsets, Fit, HostClock, Loss, Process, ProcessId, Progress, SpanId, TableSet,
+};
+
+use crate::cache::{self, Entry};
+use crate::file::{PartSet, Pick, TableFile, Writer};
+use crate::parallel::{self, InOrder};
+use crate::{Batches, Block, Error, Filter, Result, open};
+
+/// What the file of tables is built from.
+pub(crate) enum Origin {
+    Run(Run),
+    /// The file is there already, and the path is read again only if it turns out to be damaged.
+    Path(PathBuf),
+    /// The caller gave the rows.
+    Rows,
+}
+
+/// What opening a trace yields.
+pub(crate) struct Parts {
+    pub header: Header,
+    pub origin: Origin,
+    pub file: Option<TableFile>,
+    /// `None` if nothing of this trace is to stay in the cache.
+    pub entry: Option<Entry>,
+    /// The archive that the trace was unpacked from, which stays in the cache while this lives.
+    pub archive: Option<Unpacked>,
+}
+
+impl Parts {
+    pub fn of_run(header: Header, run: Run) -> Self {
+        Self {
+            header,
+            origin: Origin::Run(run),
+            file: None,
+            entry: None,
+            archive: None,
+        }
+    }
+
+    pub fn of_file(header: Header, file: TableFile, path: &Path, entry: Option<Entry>) -> Self {
+        Self {
+            header,
+            origin: Origin::Path(path.into()),
+            file: Some(file),
+            entry,
+            archive: None,
+        }
+    }
+
+    pub fn into_trace(self, progress: &Progress) -> Trace {
+        let Self {
+            header,
+            origin,
+            file,
+            entry,
+            archive,
+        } = self;
+        progress.begin(header.size_bytes);
+        let archive_losses = archive.iter().flat_map(|archive| &archive.losses);
+        let known_losses: Vec<_> = header
+            .losses
+            .iter()
+            .chain(archive_losses)
+            .cloned()
+            .collect();
+        let mut loss_reasons: BTreeSet<_> = Loss::reasons_worth_a_warning(&known_losses).collect();
+        loss_reasons.extend(file.iter().flat_map(|file| file.index.loss_reasons.clone()));
+        let shared = Shared {
+            header,
+            known_losses,
+            origin,
+            file: Mutex::new(file.map(Arc::new)),
+            was_read_before: OnceLock::new(),
+            loss_reasons: Mutex::new(loss_reasons),
+            _archive: archive,
+        };
+        Trace {
+            shared: Arc::new(shared),
+            entry: entry.map(Arc::new),
+            progress: progress.clone(),
+        }
+    }
+}
+
+struct Shared {
+    header: Header,
+    known_losses: Vec<Loss>,
+    origin: Origin,
+    /// It stays locked while the file is built, so that other threads wait for that one.
+    file: Mutex<Option<Arc<TableFile>>>,
+    was_read_before: OnceLock<bool>,
+    loss_reasons: Mutex<BTreeSet<String>>,
+    _archive: Option<Unpacked>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An open trace. A clone is a further handle to it, and any thread may use one.
+#[derive(Clone)]
+pub struct Trace {
+    shared: Arc<Shared>,
+    entry: Option<Arc<Entry>>,
+    progress: Progress,
+}
+
+/// The ways to get a trace other than [`crate::open`]. None of them leaves anything in the cache.
+impl Trace {
+    /// Opens a run as it stands, without salvaging its pools or fitting its clocks.
+    pub fn open_run(folder: &Path) -> Result<Self> {
+        Ok(Self::of_run(Run::open(folder, None)?))
+    }
+
+    /// Opens a run with a fit for each of its [clocks](Self::clocks), and keeps those in the run.
+    pub fn open_run_with(folder: &Path, fits: Vec<Fit>) -> Result<Self> {
+        Ok(Self::of_run(Run::open(folder, Some(fits))?))
+    }
+
+    /// Opens what [`Run::share`] gave. Its processes and spans keep their ids.
+    pub fn open_share(share: &[u8]) -> Option<Self> {
+        Run::open_share(share).map(Self::of_run)
+    }
+
+    fn of_run((header, run): (Header, Run)) -> Self {
+        Parts::of_run(header, run).into_trace(&Progress::default())
+    }
+
+    /// Makes a trace of rows. Each thread's spans must come in the order in which they end.
+    pub fn from_batches(header: Header, batches: impl IntoIterator<Item = Batch>) -> Result<Self> {
+        let mut writer = Writer::new();
+        let added = batches
+            .into_iter()
+            .try_for_each(|mut batch| writer.add(&mut batch));
+        let file = added
+            .and_then(|()| writer.finish(&header, None))
+            .map_err(Error::Cache)?;
+        let parts = Parts {
+            header,
+            origin: Origin::Rows,
+            file: Some(file),
+            entry: None,
+            archive: None,
+        };
+        Ok(parts.into_trace(&Progress::default()))
+    }
+
+    /// Returns a handle whose reading leaves nothing in the cache, for a run that is read only once.
+    pub fn with_temporary_cache(self) -> Self {
+        Self {
+            entry: None,
+            ..self
+        }
+    }
+}
+
+/// What is known without reading a row.
+impl Trace {
+    /// Whether lanescope recorded it.
+    pub fn is_run(&self) -> bool {
+        self.shared.header.is_run
+    }
+
+    /// Returns the run's files, if the trace was opened from those and not from the cache.
+    pub fn as_run(&self) -> Option<&Run> {
+        if let Origin::Run(run) = &self.shared.origin {
+            Some(run)
+        } else {
+            None
+        }
+    }
+
+    /// Returns the hosts' clocks if there are several. The first is the trace's own.
+    pub fn clocks(&self) -> &[HostClock] {
+        &self.shared.header.clocks
+    }
+
+    pub fn clock_offsets(&self) -> ClockOffsets {
+        self.shared.header.clock_offsets
+    }
+
+    pub fn processes(&self) -> &[Process] {
+        &self.shared.header.processes
+    }
+
+    /// The id must be one of this trace's.
+    pub fn process(&self, id: ProcessId) -> &Process {
+        id.find_in(self.processes())
+    }
+
+    /// Returns the losses that opening the trace has found. Batches may bring more.
+    pub fn known_losses(&self) -> &[Loss] {
+        &self.shared.known_losses
+    }
+
+    /// Returns the rows that belong to no block: the processes, the clocks and the known losses.
+    pub fn header_batch(&self) -> Batch {
+        Batch {
+            processes: self.processes().to_vec(),
+            losses: self.known_losses().to_vec(),
+            clocks: self.clocks().to_vec(),
+            ..Batch::default()
+        }
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.shared.header.size_bytes
+    }
+
+    pub fn start_ns(&self) -> i64 {
+        self.processes()
+            .first()
+            .map_or(0, |process| process.start_ns)
+    }
+
+    pub fn end_ns(&self) -> i64 {
+        self.processes()
+            .iter()
+            .map(|process| process.end_ns)
+            .max()
+            .unwrap_or(0)
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// Returns a handle for a pass that runs beside another, so that only one of them counts.
+    pub fn without_progress(&self) -> Self {
+        Self {
+            progress: Progress::default(),
+            ..self.clone()
+        }
+    }
+
+    /// Returns the reasons of the warnings and errors that opening or reading the trace has met.
+    pub fn loss_reasons_so_far(&self) -> BTreeSet<String> {
+        lock(&self.shared.loss_reasons).clone()
+    }
+
+    /// Adds reasons to [`Self::loss_reasons_so_far`], such as those that a share of the trace met.
+    pub fn add_loss_reasons(&self, reasons: impl IntoIterator<Item = String>) {
+        lock(&self.shared.loss_reasons).extend(reasons);
+    }
+}
+
+/// Passes over everything.
+impl Trace {
+    /// Returns every row of every table, beginning with the [header](Self::header_batch).
+    pub fn batches(&self) -> Batches {
+        Batches::whole(self, Some(self.header_batch()), 0..self.processes().len())
+    }
+
+    /// Returns every row of one process.
+    pub fn batches_of(&self, process: ProcessId) -> Batches {
+        let index = self.processes().partition_point(|other| other.id < process);
+        Batches::whole(self, None, index..index + 1)
+    }
+
+    /// Whether a seek can be answered without building the file of tables first.
+    pub fn is_cached(&self) -> bool {
+        lock(&self.shared.file).is_some()
+    }
+
+    /// Gives each process to one of at most `max_workers` threads, and returns the threads' states.
+    pub fn share_out_processes<S: Send, E: Send>(
+        &self,
+        max_workers: usize,
+        new_state: impl Fn() -> S + Sync,
+        work: impl Fn(&mut S, &Process) -> std::result::Result<(), E> + Sync,
+    ) -> std::result::Result<Vec<S>, E> {
+        parallel::share_out(self.processes(), max_workers, new_state, work)
+    }
+
+    /// Returns the run if a pass over everything should decode it, rather than read the file of
+    /// tables. Building that file takes longer than one pass, so the first command that reads a run
+    /// only leaves a note in the cache. A run that is read twice will likely be read again, so the
+    /// second command builds it.
+    pub(crate) fn run_to_decode(&self) -> Option<&Run> {
+        let run = self.as_run().filter(|_| !self.is_cached())?;
+        let was_read_before = self.entry.as_ref().is_some_and(|entry| {
+            *self.shared.was_read_before.get_or_init(|| {
+                let exists = entry.exists();
+                if !exists {
+                    entry.create();
+                }
+                exists
+            })
+        });
+        (!was_read_before).then_some(run)
+    }
+}
+
+/// Seeks, each of which builds the file of tables if there is none yet.
+impl Trace {
+    /// Returns the blocks that may hold a row that the filter wants, in order.
+    pub fn blocks(&self, filter: &Filter) -> Result<Vec<Block>> {
+        Ok(self
+            .with_file(|file| file.pick(filter))?
+            .into_iter()
+            .map(|pick| pick.block)
+            .collect())
+    }
+
+    /// Returns all of the block's rows of the filter's tables.
+    pub fn read(&self, block: &Block, filter: &Filter) -> Result<Batch> {
+        let parts = PartSet::of_tables(filter.tables);
+        self.with_file(|file| file.read(block.number(), parts, filter.wants_parents))
+    }
+
+    /// Returns the [header](Self::header_batch) and then the filter's blocks, which are decoded on
+    /// all cores. A table of which the block has no wanted row comes empty.
+    pub fn scan(&self, filter: &Filter) -> Result<Batches> {
+        Ok(Batches::of_blocks(
+            self,
+            self.decode(filter, |batch| batch)?,
+        ))
+    }
+
+    /// Calls `work` on all cores with each of the filter's blocks, and returns the results in order.
+    pub fn map_blocks<T: Send + 'static, F: Fn(Batch) -> T + Send + Sync + 'static>(
+        &self,
+        filter: &Filter,
+        work: F,
+    ) -> Result<impl Iterator<Item = Result<T>> + Send + use<T, F>> {
+        self.decode(filter, work)
+    }
+
+    pub(crate) fn decode<T: Send + 'static>(
+        &self,
+        filter: &Filter,
+        work: impl Fn(Batch) -> T + Send + Sync + 'static,
+    ) -> Result<InOrder<Result<T>>> {
+        let (picks, block_count) =
+            self.with_file(|file| Ok((file.pick(filter)?, file.index.blocks.len())))?;
+        let bytes_per_block = self.size_bytes() / block_count.max(1) as u64;
+        let trace = self.clone();
+        let wants_parents = filter.wants_parents;
+        Ok(InOrder::new(picks.len(), move |task| {
+            let Pick { block, parts } = &picks[task];
+            trace.progress.advance(bytes_per_block);
+            trace
+                .with_file(|file| file.read(block.number(), *parts, wants_parents))
+                .map(&work)
+        }))
+    }
+
+    /// Returns the spans of later blocks that may be parents of this block's spans, in order.
+    pub fn enclosing_later(&self, block: &Block) -> Result<Vec<SpanId>> {
+        self.with_file(|file| file.enclosing_later(block.number()))
+    }
+
+    pub fn row_count(&self, table: &Table) -> Result<u64> {
+        let mut count = (table.rows)(&self.header_batch());
+        if table.needs_scan() {
+            let blocks = self.blocks(&Filter::new(TableSet::of(&[table.name])))?;
+            count += blocks.iter().map(|block| block.rows(table)).sum::<usize>();
+        }
+        Ok(count as u64)
+    }
+
+    /// Returns a file that is derived from the trace, such as the viewer's summaries. It is kept,
+    /// checked and evicted with the tables. `write` makes it if the cache has no sound one, and is
+    /// called again with a file elsewhere if it fails for want of room.
+    pub fn cached_file(
+        &self,
+        name: &str,
+        write: impl FnMut(&File) -> io::Result<()>,
+    ) -> io::Result<File> {
+        cache::further_file(self.entry.as_deref(), name, write)
+    }
+
+    /// Reads from the file of tables. If that is damaged, builds it again and reads from the new one.
+    fn with_file<T>(&self, read: impl Fn(&TableFile) -> io::Result<T>) -> Result<T> {
+        let file = self.file(None)?;
+        read(&file).or_else(|_| read(&*self.file(Some(&file))?).map_err(Error::Cache))
+    }
+
+    fn file(&self, damaged: Option<&Arc<TableFile>>) -> Result<Arc<TableFile>> {
+        let mut current = lock(&self.shared.file);
+        let is_sound =
+            |file: &&Arc<TableFile>| damaged.is_none_or(|damaged| !Arc::ptr_eq(file, damaged));
+        if let Some(file) = current.as_ref().filter(is_sound) {
+            return Ok(file.clone());
+        }
+        let entry = self.entry.as_deref();
+        entry
+            .filter(|_| damaged.is_some())
+            .inspect(|entry| entry.remove_tables());
+        let file = match &self.shared.origin {
+            Origin::Run(run) => {
+                open::build_from_run(&self.shared.header, run, &self.progress, entry)?
+            }
+            Origin::Path(path) => open::build_from_path(path, &self.progress, entry)?,
+            Origin::Rows => return Err(Error::Cache(io::ErrorKind::InvalidData.into())),
+        };
+        // Readers hold the numbers of blocks, and have seen some of their rows.
+        if damaged.is_some_and(|damaged| !damaged.has_same_blocks(&file)) {
+            return Err(Error::Changed);
+        }
+        self.progress.begin(self.size_bytes());
+        self.add_loss_reasons(file.index.loss_reasons.iter().cloned());
+        Ok(current.insert(Arc::new(file)).clone())
+    }
+}
