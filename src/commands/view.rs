@@ -15,7 +15,7 @@ use lanescope_model::units;
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
 use lanescope_viewer::cache::{self, Key};
-use lanescope_viewer::server::{Content, Server, Side};
+use lanescope_viewer::server::{Server, Session, Side};
 use lanescope_viewer::{Index, Sources};
 
 use super::diff;
@@ -89,12 +89,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if !arguments.no_open {
         open_browser(&server.single_use_url());
     }
-    server.serve(&Content {
+    let Err(cause) = server.serve(Session {
         sides,
         difference,
         sources,
         sql_timeout: Duration::from_nanos(arguments.sql_timeout as u64),
-    })
+        export_perfetto: |trace, window, path| {
+            lanescope_export::perfetto::export(trace, window, path).map(drop)
+        },
+    });
+    Err(cause).context("cannot start the server")
 }
 
 /// Returns the first repeat of each side, and what changed.

@@ -5,6 +5,8 @@ import os
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -286,6 +288,29 @@ def test_a_query_stops_for_the_next_and_holds_up_nothing_else(view):
         assert viewer.ask("statistics", **ALL_TIME)["rows"]
         wait_until(lambda: viewer.request(viewer.target("sql"), b"SELECT 1") and endless.done())
     assert b"another took its place" in endless.result()[1]
+
+
+def test_a_query_stops_when_its_client_leaves(view):
+    viewer = view(GPU_RUN, "--sql-timeout=1h")
+    body = ENDLESS.format("max(i)")
+    head = f"POST {viewer.target('sql')} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", viewer.port), timeout=60) as connection:
+        connection.sendall((head + body).encode())
+        # To the server this looks like a close, but the answer can still be read.
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.makefile("rb").readline().startswith(b"HTTP/1.1 400")
+
+
+def test_one_connection_serves_many_requests(view):
+    viewer = view(GPU_RUN)
+    with closing(HTTPConnection("127.0.0.1", viewer.port, timeout=60)) as connection:
+        client_ports = set()
+        for route in ["session", "overview", "flames"]:
+            connection.request("GET", viewer.target(route))
+            response = connection.getresponse()
+            assert json.load(response) and response.getheader("Cache-Control") == "no-store"
+            client_ports.add(connection.sock.getsockname()[1])
+    assert len(client_ports) == 1
 
 
 def test_only_source_under_the_allowed_folders_is_served(view, tmp_path):

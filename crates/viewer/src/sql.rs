@@ -1,6 +1,6 @@
 //! The SQL box: the first rows of a query, within a time limit.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,9 @@ pub struct Answer {
     bytes: usize,
 }
 
+/// Why a query ended before its last row.
 pub enum Stop {
+    /// The answer is full.
     Enough,
     Failed(sql::Error),
 }
@@ -35,7 +37,8 @@ impl From<sql::Error> for Stop {
     }
 }
 
-/// Runs one query at a time, and stops it for a newer one.
+/// Runs one query at a time. A query stops for a newer one, at its time limit, or when its client
+/// has left.
 #[derive(Default)]
 pub struct Runner {
     newest: Arc<AtomicU64>,
@@ -43,11 +46,23 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn query(&self, trace: &Trace, sql: &str, time: Duration) -> Result<Answer, sql::Error> {
-        let (own, newest) = (self.newest.fetch_add(1, Relaxed) + 1, self.newest.clone());
+    pub fn query(
+        &self,
+        trace: &Trace,
+        sql: &str,
+        time_limit: Duration,
+        is_abandoned: Arc<AtomicBool>,
+    ) -> Result<Answer, sql::Error> {
+        let number = self.newest.fetch_add(1, Relaxed) + 1;
+        let newest = self.newest.clone();
         let _running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
-        let (started, mut answer) = (Instant::now(), Answer::default());
-        let halt = move || newest.load(Relaxed) != own || started.elapsed() > time;
+        let started = Instant::now();
+        let halt = move || {
+            newest.load(Relaxed) != number
+                || is_abandoned.load(Relaxed)
+                || started.elapsed() > time_limit
+        };
+        let mut answer = Answer::default();
         match sql::query_until(trace, sql, Arc::new(halt), &mut answer) {
             Ok(()) => Ok(answer),
             Err(Stop::Enough) => Ok(Answer {
@@ -82,7 +97,7 @@ impl sql::Sink for Answer {
         }
         let value = |cell: &Cell| match cell {
             Cell::Null => Value::Null,
-            // JavaScript would round it.
+            // JavaScript would round an integer this large.
             Cell::Integer(value) if value.unsigned_abs() > MAX_TIME_NS as u64 => {
                 json!({"digits": value.to_string()})
             }

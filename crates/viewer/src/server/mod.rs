@@ -1,29 +1,30 @@
 //! Serves the page and its data, on loopback.
 //!
-//! Other users of the machine can reach the port, so data needs the token. Other sites can point a name of their own
-//! at it, so the Host header must be one of loopback's.
+//! Other users of the machine can reach the port, so every request needs the token. Other sites can
+//! point a name of their own at the port, so the `Host` header must be one of loopback's names.
 
 mod http;
 mod routes;
 
+use std::convert::Infallible;
 use std::io;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::RangeInclusive;
+use std::path::Path;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use hyper::{Method, StatusCode};
 use lanescope_store::Trace;
 use serde::Deserialize;
+use subtle::ConstantTimeEq;
 
 use self::http::{Request, Response};
-use self::routes::Turns;
+use self::routes::Api;
 use crate::{Index, Sources, page};
 
-const MAX_CONNECTIONS: usize = 256;
-const PAUSE_WHEN_FULL: Duration = Duration::from_millis(10);
-
-/// One trace.
+/// One of the traces that the page shows.
 pub struct Side {
     pub title: String,
     pub index: Index,
@@ -32,64 +33,39 @@ pub struct Side {
     pub open: Box<dyn Fn() -> anyhow::Result<Trace> + Send + Sync>,
 }
 
-pub struct Content {
-    /// One, or the two of a comparison.
+/// Writes the events that touch a window of the trace to a file, in Perfetto's format.
+pub type ExportPerfetto = fn(&Trace, &RangeInclusive<i64>, &Path) -> anyhow::Result<()>;
+
+/// All that the server answers from.
+pub struct Session {
+    /// One trace, or the two of a comparison.
     pub sides: Vec<Side>,
+    /// What `diff` says of the two sides.
     pub difference: Option<serde_json::Value>,
     pub sources: Sources,
     pub sql_timeout: Duration,
+    pub export_perfetto: ExportPerfetto,
 }
 
 pub struct Server {
     listener: TcpListener,
     port: u16,
-    token: String,
-    /// Can be traded for the token, once.
-    ticket: String,
-    is_ticket_spent: AtomicBool,
-    turns: Turns,
-}
-
-fn secret() -> io::Result<String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
-}
-
-/// Its time does not tell how much of the guess was right.
-fn is_secret(guess: Option<&str>, secret: &str) -> bool {
-    let differences = |guess: &str| {
-        guess
-            .bytes()
-            .zip(secret.bytes())
-            .fold(0, |bits, (a, b)| std::hint::black_box(bits | a ^ b))
-    };
-    guess.is_some_and(|guess| guess.len() == secret.len() && differences(guess) == 0)
-}
-
-/// With any port, since ssh may forward another.
-fn is_loopback(host: &str) -> bool {
-    let name = host
-        .rsplit_once(':')
-        .filter(|(_, port)| port.parse::<u16>().is_ok())
-        .map_or(host, |(name, _)| name);
-    ["127.0.0.1", "localhost", "[::1]"]
-        .iter()
-        .any(|own| name.eq_ignore_ascii_case(own))
+    secrets: Secrets,
 }
 
 impl Server {
-    /// Port 0 is any that is free.
+    /// Listens on loopback. Port 0 stands for any port that is free.
     pub fn bind(port: u16) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-        let (port, token, ticket) = (listener.local_addr()?.port(), secret()?, secret()?);
-        Ok(Self {
-            listener,
-            port,
-            token,
-            ticket,
+        let secrets = Secrets {
+            token: random_secret()?,
+            ticket: random_secret()?,
             is_ticket_spent: AtomicBool::new(false),
-            turns: Turns::default(),
+        };
+        Ok(Self {
+            port: listener.local_addr()?.port(),
+            listener,
+            secrets,
         })
     }
 
@@ -98,82 +74,93 @@ impl Server {
     }
 
     pub fn url(&self) -> String {
-        format!("http://127.0.0.1:{}/?token={}", self.port, self.token)
+        format!(
+            "http://127.0.0.1:{}/?token={}",
+            self.port, self.secrets.token
+        )
     }
 
-    /// For a browser's command line, which all users of the machine can read.
+    /// A URL that works once. It is safe on a browser's command line, which all users can read.
     pub fn single_use_url(&self) -> String {
-        format!("http://127.0.0.1:{}/?ticket={}", self.port, self.ticket)
+        format!(
+            "http://127.0.0.1:{}/?ticket={}",
+            self.port, self.secrets.ticket
+        )
     }
 
-    pub fn serve(&self, content: &Content) -> ! {
-        let (connections, page) = (AtomicUsize::new(0), page::render(None));
-        std::thread::scope(|scope| {
-            loop {
-                let has_room = connections.load(Relaxed) < MAX_CONNECTIONS;
-                let Some((stream, _)) = has_room.then(|| self.listener.accept().ok()).flatten()
-                else {
-                    std::thread::sleep(PAUSE_WHEN_FULL);
-                    continue;
-                };
-                let (connections, page) = (&connections, &page);
-                connections.fetch_add(1, Relaxed);
-                let attend = move || {
-                    let _ = self.attend(&stream, page, content);
-                    connections.fetch_sub(1, Relaxed);
-                };
-                if std::thread::Builder::new()
-                    .spawn_scoped(scope, attend)
-                    .is_err()
-                {
-                    connections.fetch_sub(1, Relaxed);
-                }
+    /// Answers requests until the process ends. It returns only if it cannot start.
+    pub fn serve(self, session: Session) -> io::Result<Infallible> {
+        let page = page::render(None);
+        let api = Api::new(session);
+        let respond = move |request: &Request| {
+            self.secrets.admit(request)?;
+            if request.method == Method::GET && request.path == "/" {
+                return Ok(Response::new(
+                    "text/html; charset=utf-8",
+                    page.clone().into(),
+                ));
             }
+            api.answer(request)
+        };
+        http::serve(self.listener, move |request| {
+            respond(request).unwrap_or_else(|early| early)
         })
     }
+}
 
-    fn attend(&self, stream: &TcpStream, page: &str, content: &Content) -> io::Result<()> {
-        let respond =
-            || http::read(stream).and_then(|request| self.respond(&request, page, content));
-        let response = catch_unwind(AssertUnwindSafe(respond)).unwrap_or_else(|_| {
-            Err(Response::refusal(
-                500,
-                "this is a fault of lanescope's; its terminal says more",
-            ))
-        });
-        http::write(stream, response.unwrap_or_else(|refusal| refusal))
-    }
+struct Secrets {
+    token: String,
+    /// The ticket can be traded for the token, once.
+    ticket: String,
+    is_ticket_spent: AtomicBool,
+}
 
-    fn respond(
-        &self,
-        request: &Request,
-        page: &str,
-        content: &Content,
-    ) -> Result<Response, Response> {
+impl Secrets {
+    /// Fails with the response to send instead: a refusal, or the redirect that a ticket buys.
+    fn admit(&self, request: &Request) -> Result<(), Response> {
         #[derive(Deserialize)]
-        struct Secrets {
+        struct Given {
             token: Option<String>,
             ticket: Option<String>,
         }
         if !matches!(&request.hosts[..], [host] if is_loopback(host)) {
-            return Err(Response::refusal(
-                403,
+            return Err(Response::error(
+                StatusCode::FORBIDDEN,
                 "the viewer answers only to localhost\n  fix: forward its port with ssh -L",
             ));
         }
-        let Secrets { token, ticket } = routes::parameters(request)?;
-        if is_secret(ticket.as_deref(), &self.ticket) && !self.is_ticket_spent.swap(true, Relaxed) {
-            return Ok(Response::redirect(format!("/?token={}", self.token)));
+        let given: Given = routes::parameters(request)?;
+        if is_secret(given.ticket, &self.ticket) && !self.is_ticket_spent.swap(true, Relaxed) {
+            return Err(Response::redirect(format!("/?token={}", self.token)));
         }
-        if !is_secret(token.as_deref(), &self.token) {
-            return Err(Response::refusal(
-                403,
+        if !is_secret(given.token, &self.token) {
+            return Err(Response::error(
+                StatusCode::FORBIDDEN,
                 "the token is missing or wrong\n  fix: open the whole URL that `lanescope view` printed",
             ));
         }
-        match (&*request.method, &*request.path) {
-            ("GET", "/") => Ok(Response::new("text/html; charset=utf-8", page.into())),
-            _ => routes::answer(request, content, &self.turns),
-        }
+        Ok(())
     }
+}
+
+fn random_secret() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+/// Compares in constant time, so that the time taken does not tell how much of a guess was right.
+fn is_secret(guess: Option<String>, secret: &str) -> bool {
+    guess.is_some_and(|guess| guess.as_bytes().ct_eq(secret.as_bytes()).into())
+}
+
+/// Accepts any port, since ssh may forward another one to ours.
+fn is_loopback(host: &str) -> bool {
+    let name = match host.rsplit_once(':') {
+        Some((name, port)) if port.parse::<u16>().is_ok() => name,
+        _ => host,
+    };
+    ["127.0.0.1", "localhost", "[::1]"]
+        .iter()
+        .any(|own| name.eq_ignore_ascii_case(own))
 }

@@ -1,8 +1,11 @@
-//! What the page can ask. `page/server.js` is the other side.
+//! What the page can ask under `/api`. `page/server.js` is the other side.
 
+use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use hyper::{Method, StatusCode};
 use lanescope_model::ProcessId;
 use lanescope_model::table::TABLES;
 use lanescope_store::Trace;
@@ -11,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::http::{Request, Response};
-use super::{Content, Side};
+use super::{Session, Side};
 use crate::find::{self, Goal};
 use crate::flames::Flames;
 use crate::index::{Index, MAX_TIME_NS};
@@ -23,29 +26,37 @@ use crate::sql;
 const MAX_PIXELS: u32 = 1 << 14;
 const MAX_LEVELS_DRAWN: usize = 1024;
 
+/// A failure is the response that explains it.
 type Answer<T = Response> = Result<T, Response>;
 
-#[derive(Default)]
-pub struct Turns {
-    /// Held for the requests that may read a whole trace, whose memory would add up.
-    long_work: Mutex<()>,
-    sql: sql::Runner,
+impl From<io::Error> for Response {
+    fn from(error: io::Error) -> Self {
+        Self::error(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("cannot read the index: {error}\n  fix: start the viewer again with --reindex"),
+        )
+    }
 }
 
-fn bad(message: impl ToString) -> Response {
-    Response::refusal(400, message)
+fn bad_request(message: impl ToString) -> Response {
+    Response::error(StatusCode::BAD_REQUEST, message)
 }
 
 pub fn parameters<T: DeserializeOwned>(request: &Request) -> Answer<T> {
-    serde_urlencoded::from_str(&request.query).map_err(bad)
+    serde_urlencoded::from_str(&request.query).map_err(bad_request)
+}
+
+fn required<T>(value: Option<T>, name: &str) -> Answer<T> {
+    value.ok_or_else(|| bad_request(format!("`{name}` is missing or out of range")))
 }
 
 fn json(value: &impl Serialize) -> Answer {
     Ok(Response::json(
-        serde_json::to_vec(value).map_err(std::io::Error::from)?,
+        serde_json::to_vec(value).map_err(io::Error::from)?,
     ))
 }
 
+/// A time from the trace's start, small enough that a sum of a few cannot overflow.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "i64")]
 struct Time(i64);
@@ -60,15 +71,15 @@ impl TryFrom<i64> for Time {
     }
 }
 
-/// Those that are not a search's filter.
+/// The query parameters of all routes, apart from a search's [criteria](find::Criteria).
 #[derive(Deserialize)]
-struct Asked {
+struct Query {
     #[serde(default)]
     side: usize,
     from: Option<Time>,
     to: Option<Time>,
     pixels: Option<u32>,
-    /// As in `3:0-12,4:0-1`: lanes, each with its first level and the one after its last.
+    /// The lanes to draw, each with its first level and the one after its last: `3:0-12,4:0-1`.
     rows: Option<String>,
     process: Option<ProcessId>,
     label: Option<usize>,
@@ -76,52 +87,44 @@ struct Asked {
     at_lane: Option<usize>,
     at_level: Option<u32>,
     at: Option<Time>,
+    /// How far to either side of `at` a click may pick an item.
     reach: Option<Time>,
 }
 
-fn needed<T>(value: Option<T>, name: &str) -> Answer<T> {
-    value.ok_or_else(|| bad(format!("`{name}` is missing or out of range")))
-}
-
-impl Asked {
+impl Query {
     fn window(&self) -> Answer<(i64, i64)> {
-        let Time(from_ns) = needed(self.from, "from")?;
-        Ok((
-            from_ns,
-            needed(self.to.filter(|to| to.0 >= from_ns), "to")?.0,
-        ))
+        let Time(from_ns) = required(self.from, "from")?;
+        let Time(to_ns) = required(self.to.filter(|to| to.0 >= from_ns), "to")?;
+        Ok((from_ns, to_ns))
     }
 
     fn rows(&self, index: &Index) -> Answer<Vec<(usize, Range<u32>)>> {
         let parse = |text: &str| {
             let (lane, levels) = text.split_once(':')?;
             let (first, end) = levels.split_once('-')?;
-            Some((
-                lane.parse()
-                    .ok()
-                    .filter(|lane| *lane < index.lanes().len())?,
-                first.parse().ok()?..end.parse().ok()?,
-            ))
+            let lane = lane
+                .parse()
+                .ok()
+                .filter(|lane| *lane < index.lanes().len())?;
+            Some((lane, first.parse().ok()?..end.parse().ok()?))
         };
         let rows: Option<Vec<_>> = self
             .rows
             .as_ref()
             .and_then(|rows| rows.split_terminator(',').map(parse).collect());
-        needed(
-            rows.filter(|rows| {
-                rows.iter()
-                    .map(|(_, levels)| levels.len().max(1))
-                    .sum::<usize>()
-                    <= MAX_LEVELS_DRAWN
-            }),
-            "rows",
-        )
+        let is_few = |rows: &Vec<(usize, Range<u32>)>| {
+            rows.iter()
+                .map(|(_, levels)| levels.len().max(1))
+                .sum::<usize>()
+                <= MAX_LEVELS_DRAWN
+        };
+        required(rows.filter(is_few), "rows")
     }
 
     fn goal(&self) -> Answer<Goal> {
-        let position = || {
-            Ok::<_, Response>((
-                needed(self.at, "at")?.0,
+        let position = || -> Answer<_> {
+            Ok((
+                required(self.at, "at")?.0,
                 self.at_lane.unwrap_or(0),
                 self.at_level.unwrap_or(0),
             ))
@@ -129,7 +132,8 @@ impl Asked {
         match self.goal.as_deref() {
             Some("after") => position().map(Goal::After),
             Some("before") => position().map(Goal::Before),
-            goal => needed((goal == Some("longest")).then_some(Goal::Longest), "goal"),
+            Some("longest") => Ok(Goal::Longest),
+            _ => required(None, "goal"),
         }
     }
 }
@@ -139,119 +143,156 @@ impl Side {
         if let Some(trace) = self.trace.get() {
             return Ok(trace);
         }
-        let trace = (self.open)().map_err(|error| Response::refusal(410, format!("{error:#}")))?;
+        let trace = (self.open)()
+            .map_err(|error| Response::error(StatusCode::GONE, format!("{error:#}")))?;
         Ok(self.trace.get_or_init(|| trace))
     }
 }
 
-pub fn answer(request: &Request, content: &Content, turns: &Turns) -> Answer {
-    let asked: Asked = parameters(request)?;
-    let side @ Side { index, .. } = needed(content.sides.get(asked.side), "side")?;
-    let take_turn = || {
-        turns
-            .long_work
+pub struct Api {
+    session: Session,
+    /// Held by the requests that may read a whole trace, since their memory would add up.
+    long_work: Mutex<()>,
+    sql: sql::Runner,
+}
+
+impl Api {
+    pub fn new(session: Session) -> Self {
+        Self {
+            session,
+            long_work: Mutex::default(),
+            sql: sql::Runner::default(),
+        }
+    }
+
+    pub fn answer(&self, request: &Request) -> Answer {
+        let query: Query = parameters(request)?;
+        let side = required(self.session.sides.get(query.side), "side")?;
+        let index = &side.index;
+        let route = request.path.strip_prefix("/api/").unwrap_or_default();
+        match (&request.method, route) {
+            (&Method::GET, "session") => self.describe_session(),
+            (&Method::GET, "overview") => Ok(Response::json(index.overview()?)),
+            (&Method::GET, "picture") => draw(index, &query),
+            (&Method::GET, "pick") => pick(index, &query),
+            (&Method::GET, "find") => describe(
+                index,
+                find::find(index, &parameters(request)?, query.goal()?)?,
+            ),
+            (&Method::GET, "source") => {
+                let label = query.label.and_then(|id| index.labels().get(id));
+                json(&self.session.sources.excerpt(required(label, "label")?))
+            }
+            (&Method::GET, "flames") => self.flames(index, &query),
+            (&Method::GET, "statistics") => {
+                let (from_ns, to_ns) = query.window()?;
+                let _turn = self.wait_for_turn();
+                Ok(Response::json(profile::statistics(index, from_ns, to_ns)?))
+            }
+            (&Method::GET, "perfetto") => self.download(side.trace()?, query.window()?),
+            (&Method::POST, "sql") => {
+                let text = str::from_utf8(&request.body).map_err(bad_request)?;
+                let timeout = self.session.sql_timeout;
+                let rows =
+                    self.sql
+                        .query(side.trace()?, text, timeout, request.is_abandoned.clone());
+                json(&rows.map_err(bad_request)?)
+            }
+            (&Method::GET | &Method::POST, _) => Err(Response::error(
+                StatusCode::NOT_FOUND,
+                "there is no such route",
+            )),
+            _ => Err(Response::error(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "there is no such method",
+            )),
+        }
+    }
+
+    fn wait_for_turn(&self) -> MutexGuard<'_, ()> {
+        self.long_work
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-    };
-    let select = |found: Option<Found>| {
-        json(
-            &found
-                .map(|found| selection::describe(index, found))
-                .transpose()?,
-        )
-    };
-    match (
-        &*request.method,
-        request.path.strip_prefix("/api/").unwrap_or_default(),
-    ) {
-        ("GET", "session") => {
-            let titles: Vec<_> = content.sides.iter().map(|side| &side.title).collect();
-            let tables = TABLES
-                .iter()
-                .map(|it| (it.name, Vec::from_iter(it.columns.iter().map(|it| it.name))));
-            json(
-                &json!({"titles": titles, "difference": content.difference, "tables": Vec::from_iter(tables)}),
+    }
+
+    fn describe_session(&self) -> Answer {
+        let titles = self.session.sides.iter().map(|side| &side.title);
+        let tables = TABLES.iter().map(|table| {
+            (
+                table.name,
+                Vec::from_iter(table.columns.iter().map(|column| column.name)),
             )
-        }
-        ("GET", "overview") => Ok(Response::json(index.overview()?)),
-        ("GET", "picture") => {
-            let ((from_ns, to_ns), pixels) = (
-                asked.window()?,
-                needed(asked.pixels.filter(|it| *it <= MAX_PIXELS), "pixels")?,
-            );
-            json(&picture::draw(
-                index,
-                &asked.rows(index)?,
-                Window::covering(from_ns, to_ns, pixels),
-            )?)
-        }
-        ("GET", "pick") => {
-            let lane = needed(
-                asked.at_lane.filter(|lane| *lane < index.lanes().len()),
-                "at_lane",
-            )?;
-            let (level, Time(time_ns)) =
-                (needed(asked.at_level, "at_level")?, needed(asked.at, "at")?);
-            select(selection::pick(
-                index,
-                lane,
-                level,
-                time_ns,
-                asked.reach.map_or(0, |it| it.0.max(0)),
-            )?)
-        }
-        ("GET", "find") => select(find::find(index, &parameters(request)?, asked.goal()?)?),
-        ("GET", "source") => json(&content.sources.excerpt(needed(
-            asked.label.and_then(|id| index.labels().get(id)),
-            "label",
-        )?)),
-        ("GET", "flames") if asked.from.is_none() && asked.process.is_none() => {
-            Ok(Response::json(index.flames()?))
-        }
-        ("GET", "flames") => {
-            let (from_ns, to_ns) = if asked.from.is_some() {
-                asked.window()?
-            } else {
-                (-MAX_TIME_NS, MAX_TIME_NS)
-            };
-            let _turn = take_turn();
-            Ok(Response::json(
-                Flames::of(index, asked.process, from_ns, to_ns)?.into_json(index.labels())?,
-            ))
-        }
-        ("GET", "statistics") => {
-            let ((from_ns, to_ns), _turn) = (asked.window()?, take_turn());
-            Ok(Response::json(profile::statistics(index, from_ns, to_ns)?))
-        }
-        ("GET", "perfetto") => {
-            let (window, _turn) = (asked.window()?, take_turn());
-            download(side.trace()?, window).map_err(|error| {
-                Response::refusal(
-                    507,
-                    format!("cannot export: {error}\n  fix: set TMPDIR to a folder with room"),
-                )
-            })
-        }
-        ("POST", "sql") => {
-            let text = str::from_utf8(&request.body).map_err(bad)?;
-            json(
-                &turns
-                    .sql
-                    .query(side.trace()?, text, content.sql_timeout)
-                    .map_err(bad)?,
+        });
+        json(&json!({
+            "titles": Vec::from_iter(titles),
+            "difference": self.session.difference,
+            "tables": Vec::from_iter(tables),
+        }))
+    }
+
+    fn flames(&self, index: &Index, query: &Query) -> Answer {
+        let (from_ns, to_ns) = match (query.from, query.process) {
+            (None, None) => return Ok(Response::json(index.flames()?)),
+            (None, Some(_)) => (-MAX_TIME_NS, MAX_TIME_NS),
+            (Some(_), _) => query.window()?,
+        };
+        let _turn = self.wait_for_turn();
+        Ok(Response::json(
+            Flames::of(index, query.process, from_ns, to_ns)?.into_json(index.labels())?,
+        ))
+    }
+
+    fn download(&self, trace: &Trace, (from_ns, to_ns): (i64, i64)) -> Answer {
+        const NAME: &str = "window.pftrace";
+        let _turn = self.wait_for_turn();
+        let export = || -> anyhow::Result<_> {
+            let folder = tempfile::tempdir()?;
+            let path = folder.path().join(NAME);
+            let window =
+                trace.start_ns().saturating_add(from_ns)..=trace.start_ns().saturating_add(to_ns);
+            (self.session.export_perfetto)(trace, &window, &path)?;
+            Ok(Response::download(NAME, File::open(path)?)?)
+        };
+        export().map_err(|error| {
+            Response::error(
+                StatusCode::INSUFFICIENT_STORAGE,
+                format!("cannot export: {error}\n  fix: set TMPDIR to a folder with room"),
             )
-        }
-        ("GET" | "POST", _) => Err(Response::refusal(404, "there is no such route")),
-        _ => Err(Response::refusal(405, "there is no such method")),
+        })
     }
 }
 
-fn download(trace: &Trace, (from_ns, to_ns): (i64, i64)) -> anyhow::Result<Response> {
-    let (folder, name) = (tempfile::tempdir()?, "window.pftrace");
-    let window = trace.start_ns().saturating_add(from_ns)..=trace.start_ns().saturating_add(to_ns);
-    lanescope_export::perfetto::export(trace, &window, &folder.path().join(name))?;
-    Ok(Response::download(
-        name,
-        std::fs::File::open(folder.path().join(name))?,
-    ))
+fn draw(index: &Index, query: &Query) -> Answer {
+    let (from_ns, to_ns) = query.window()?;
+    let pixels = required(
+        query.pixels.filter(|pixels| *pixels <= MAX_PIXELS),
+        "pixels",
+    )?;
+    json(&picture::draw(
+        index,
+        &query.rows(index)?,
+        Window::covering(from_ns, to_ns, pixels),
+    )?)
+}
+
+fn pick(index: &Index, query: &Query) -> Answer {
+    let lane = required(
+        query.at_lane.filter(|lane| *lane < index.lanes().len()),
+        "at_lane",
+    )?;
+    let level = required(query.at_level, "at_level")?;
+    let Time(time_ns) = required(query.at, "at")?;
+    let reach_ns = query.reach.map_or(0, |Time(reach_ns)| reach_ns.max(0));
+    describe(
+        index,
+        selection::pick(index, lane, level, time_ns, reach_ns)?,
+    )
+}
+
+fn describe(index: &Index, found: Option<Found>) -> Answer {
+    json(
+        &found
+            .map(|found| selection::describe(index, found))
+            .transpose()?,
+    )
 }
