@@ -2,13 +2,16 @@
 //! where it stood at its end, and how it differs from another.
 
 mod busy;
+pub mod call_tree;
 pub mod chart;
 pub mod diff;
 pub mod durations;
 pub mod fold;
 mod intervals;
 pub mod last;
+pub mod nesting;
 pub mod noise;
+pub mod packing;
 mod steps;
 pub mod summary;
 pub mod tally;

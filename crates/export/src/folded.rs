@@ -6,13 +6,13 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_analysis::nesting::{Item, Listener, Playback};
 use lanescope_model::{Pauses, Process, Sample, text};
 use lanescope_otf2::meaning::Work;
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
 use crate::left_out::Rows;
-use crate::nested::{Listener, Row, Script};
 use crate::regions::Regions;
 use crate::{LeftOut, destination, fates};
 
@@ -102,8 +102,11 @@ fn add_spans(
     lines: &mut Lines,
     left_out: &mut LeftOut,
 ) -> Result<()> {
-    let (mut script, mut regions, mut pauses) =
-        (Script::<u32, ()>::default(), Regions::default(), Vec::new());
+    let (mut playback, mut regions, mut pauses) = (
+        Playback::<u32, ()>::default(),
+        Regions::default(),
+        Vec::new(),
+    );
     crate::each_batch(
         trace.batches_of(process.id).with_dropped_time_as_pause(),
         window,
@@ -116,7 +119,7 @@ fn add_spans(
             );
             for span in batch.spans.iter().filter(|span| !span.detached) {
                 let region = regions.of_site(&batch.sites, span.site, Work::Span(span.kind));
-                script.push(&span.tid, crate::locations::row_of(span, region))?;
+                playback.push(&span.tid, Item::of_span(span, region))?;
             }
             Ok(())
         },
@@ -131,7 +134,7 @@ fn add_spans(
         open: None,
         now_ns: 0,
     };
-    script.play(|player| player.play(&mut tree))?;
+    playback.play(|player| player.play(&mut tree))?;
     tree.flush()?;
     regions.check()
 }
@@ -210,9 +213,9 @@ impl Tree<'_, '_> {
 }
 
 impl Listener<()> for Tree<'_, '_> {
-    fn enter(&mut self, time_ns: i64, row: &Row<()>, _: bool) -> io::Result<()> {
+    fn enter(&mut self, time_ns: i64, row: &Item<()>, _: bool) -> io::Result<()> {
         self.advance_to(time_ns);
-        self.descend(row.region);
+        self.descend(row.label);
         if self.nodes.len().is_multiple_of(MAX_NODES) {
             self.flush()
         } else {
@@ -220,7 +223,7 @@ impl Listener<()> for Tree<'_, '_> {
         }
     }
 
-    fn leave(&mut self, time_ns: i64, _: &Row<()>, _: bool) -> io::Result<()> {
+    fn leave(&mut self, time_ns: i64, _: &Item<()>, _: bool) -> io::Result<()> {
         self.advance_to(time_ns);
         self.open = self.open.and_then(|open| self.nodes[open].parent);
         Ok(())

@@ -3,7 +3,6 @@
 //!
 //! No row is dropped in silence: `fates` says what each format does with each table, and [`LeftOut`] names the rest.
 
-pub mod call_tree;
 pub mod chrome;
 pub mod csv;
 pub mod cube;
@@ -12,13 +11,13 @@ pub mod fates;
 pub mod folded;
 mod left_out;
 pub mod locations;
-pub mod nested;
 pub mod notes;
 pub mod otf2;
 pub mod packets;
 pub mod parquet;
 pub mod partitions;
 pub mod perfetto;
+pub mod profile;
 pub mod query_result;
 pub mod regions;
 pub mod timeline;
@@ -45,7 +44,8 @@ pub fn cancel() {
     CANCELLED.store(true, Relaxed);
 }
 
-fn check_cancelled() -> io::Result<()> {
+/// Fails once [`cancel`] has been called.
+pub fn check_cancelled() -> io::Result<()> {
     if CANCELLED.load(Relaxed) {
         Err(io::Error::other("the export was interrupted"))
     } else {

@@ -3,20 +3,20 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use lanescope_model::{Batch, DeviceOp, Process, ProcessId, Span, SpanKind};
+use lanescope_model::{Batch, DeviceOp, Process, ProcessId};
 use lanescope_otf2::meaning::{MASTER_THREAD, RANK_PREFIX};
 use rustc_hash::FxHashMap;
 
-use crate::nested::{Kind, Note, Row, Script, Track};
+use lanescope_analysis::nesting::{Note, Playback, Track};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum Owner {
     Thread(u32),
     Stream { device: Arc<str>, stream: u64 },
     Counters { device: Option<Arc<str>> },
 }
 
-impl Lane {
+impl Owner {
     pub fn of_op(op: &DeviceOp) -> Self {
         Self::Stream {
             device: op.device.clone(),
@@ -31,18 +31,6 @@ impl Lane {
             Self::Counters { device } => device.as_ref(),
         }
     }
-}
-
-#[inline]
-pub fn row_of<N>(span: &Span, region: u32) -> Row<N> {
-    let kind = match span.kind {
-        _ if span.detached => Kind::Detached,
-        SpanKind::Marker => Kind::Marker,
-        _ => Kind::Call,
-    };
-    let mut row = Row::span(kind, region, span.start_ns, span.end_ns);
-    row.depth = span.depth.try_into().unwrap_or(u16::MAX);
-    row
 }
 
 /// The root of the system tree, where the caller gave it no name.
@@ -72,8 +60,8 @@ pub struct Locations<'a> {
 }
 
 impl<'a> Locations<'a> {
-    /// With a script whose first lane is the master thread's.
-    pub fn new<N: Note>(process: &'a Process) -> (Self, Script<Lane, N>) {
+    /// With a playback whose first owner is the master thread's.
+    pub fn new<N: Note>(process: &'a Process) -> (Self, Playback<Owner, N>) {
         let locations = Self {
             process,
             rank: None,
@@ -81,13 +69,13 @@ impl<'a> Locations<'a> {
             product_names: FxHashMap::default(),
             thread_numbers: ThreadNumbers::new(process.pid),
         };
-        let mut script = Script::default();
-        script.add_lane(&locations.master());
-        (locations, script)
+        let mut playback = Playback::default();
+        playback.add_owner(&locations.master());
+        (locations, playback)
     }
 
-    pub fn master(&self) -> Lane {
-        Lane::Thread(self.process.pid)
+    pub fn master(&self) -> Owner {
+        Owner::Thread(self.process.pid)
     }
 
     pub fn learn(&mut self, batch: &Batch) {
@@ -110,14 +98,14 @@ impl<'a> Locations<'a> {
     }
 
     /// The process's start and end, widened to cover its rows. `None` for one that is not worth writing.
-    pub fn times_ns<N: Note>(&self, script: &Script<Lane, N>) -> Option<[i64; 2]> {
+    pub fn times_ns<N: Note>(&self, playback: &Playback<Owner, N>) -> Option<[i64; 2]> {
         let Process {
             id,
             start_ns,
             end_ns,
             ..
         } = *self.process;
-        match script.times_ns() {
+        match playback.times_ns() {
             Some([first_ns, last_ns]) => Some([start_ns.min(first_ns), end_ns.max(last_ns)]),
             None => (id == ProcessId(0) || self.rank.is_some())
                 .then_some([start_ns, end_ns.max(start_ns)]),
@@ -129,21 +117,21 @@ impl<'a> Locations<'a> {
             .map_or("Process".into(), |rank| format!("{RANK_PREFIX}{rank}"))
     }
 
-    pub fn name(&mut self, track: &Track<Lane>) -> String {
-        let name = match &track.lane {
-            Lane::Thread(tid) => match self.thread_numbers.of(*tid) {
+    pub fn name(&mut self, track: &Track<Owner>) -> String {
+        let name = match &track.owner {
+            Owner::Thread(tid) => match self.thread_numbers.of(*tid) {
                 0 => MASTER_THREAD.into(),
                 number => format!("Pthread thread {number}"),
             },
             // A stream with a number this large is known by its address.
-            Lane::Stream { device, stream } if stream >> 16 > 0 => {
+            Owner::Stream { device, stream } if stream >> 16 > 0 => {
                 format!("Device {device}, queue {stream:#x}")
             }
-            Lane::Stream { device, stream } => format!("Device {device}, stream {stream}"),
-            Lane::Counters {
+            Owner::Stream { device, stream } => format!("Device {device}, stream {stream}"),
+            Owner::Counters {
                 device: Some(device),
             } => format!("Device {device}, counters"),
-            Lane::Counters { device: None } => "Counters".into(),
+            Owner::Counters { device: None } => "Counters".into(),
         };
         if track.side == 0 {
             name

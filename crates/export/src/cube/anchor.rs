@@ -10,7 +10,7 @@ use lanescope_otf2::codes::{paradigm, role};
 
 use super::Profile;
 use super::metrics::METRICS;
-use crate::call_tree::Label;
+use crate::profile::Label;
 
 struct Escaped<'a>(&'a str);
 
@@ -90,7 +90,7 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
 
 /// The numbers of the settings that have a node, in order.
 fn used_settings(profile: &Profile) -> Vec<u32> {
-    let labels = profile.tree.nodes.iter().map(|node| node.label);
+    let labels = profile.tree.nodes.labels();
     let numbers = labels.filter_map(|label| {
         if let Label::Setting(number) = label {
             Some(number)
@@ -196,9 +196,9 @@ fn role_name(role: u8) -> &'static str {
 
 fn write_tree(profile: &Profile, settings: &[u32], out: &mut impl Write) -> io::Result<()> {
     let mut open = 0;
-    for (id, (node, depth)) in profile.tree.depth_first().enumerate() {
+    for (id, (node, depth)) in profile.tree.nodes.depth_first().enumerate() {
         (depth..open).try_for_each(|_| writeln!(out, "</cnode>"))?;
-        let region = region_id(settings, profile.tree.nodes[node as usize].label);
+        let region = region_id(settings, profile.tree.nodes.label(node));
         writeln!(out, "<cnode id=\"{id}\" calleeId=\"{region}\">")?;
         open = depth + 1;
     }

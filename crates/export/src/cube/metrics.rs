@@ -3,11 +3,12 @@
 
 use std::io::{self, Write};
 
+use lanescope_analysis::call_tree::ROOT;
 use lanescope_spill::{Keyed, Sorter};
 use serde::{Deserialize, Serialize};
 
 use super::Profile;
-use crate::call_tree::measure::Cell;
+use crate::profile::measure::Cell;
 
 pub struct Metric {
     pub name: &'static str,
@@ -57,7 +58,7 @@ fn seconds(nanoseconds: u64) -> u64 {
 
 /// By id.
 pub const METRICS: [Metric; 8] = [
-    count("visits", "Visits", "occ", |cell| cell.visits),
+    count("visits", "Visits", "occ", |cell| cell.visits()),
     Metric {
         is_inclusive: true,
         ..time("time", "Time", "DOUBLE", |cell| {
@@ -65,10 +66,10 @@ pub const METRICS: [Metric; 8] = [
         })
     },
     time("min_time", "Minimum Inclusive Time", "MINDOUBLE", |cell| {
-        seconds(cell.inclusive.min_ns)
+        seconds(cell.inclusive.visits.min().unsigned_abs())
     }),
     time("max_time", "Maximum Inclusive Time", "MAXDOUBLE", |cell| {
-        seconds(cell.inclusive.max_ns)
+        seconds(cell.inclusive.visits.max().unsigned_abs())
     }),
     count("bytes_sent", "Bytes sent", "bytes", |cell| cell.bytes.sent),
     count("bytes_received", "Bytes received", "bytes", |cell| {
@@ -111,10 +112,14 @@ pub struct Matrix {
 impl Matrix {
     /// `None` for a metric that is zero everywhere, which needs no files.
     pub fn of(metric: &Metric, profile: &Profile) -> io::Result<Option<Self>> {
+        let tree = &profile.tree.nodes;
+        let depth_first = tree.depth_first().map(|(node, _)| node);
+        // Cube stores an inclusive metric with the children of each node side by side.
         let order: Vec<_> = if metric.is_inclusive {
-            profile.tree.siblings_together().collect()
+            let children = depth_first.flat_map(|node| tree.children(node));
+            [ROOT].into_iter().chain(children).collect()
         } else {
-            profile.tree.depth_first().map(|(node, _)| node).collect()
+            depth_first.collect()
         };
         let mut positions = vec![0; order.len()];
         (0..)

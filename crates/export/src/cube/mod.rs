@@ -8,17 +8,17 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
+use lanescope_analysis::nesting::{Item, Kind, Playback};
 use lanescope_model::{Batch, FileRequest, Loss, Pause, Pauses, Process, Site, SpanKind};
 use lanescope_otf2::meaning::Work;
 use lanescope_spill::{Block, Spool};
 use lanescope_store::Trace;
 
 use self::metrics::{METRICS, Matrix};
-use crate::call_tree::measure::{Bytes, Measure, Note};
-use crate::call_tree::settings::Settings;
-use crate::call_tree::{self, Tree};
-use crate::locations::{DEFAULT_MACHINE, Lane, Locations, row_of};
-use crate::nested::{Kind, Row, Script};
+use crate::locations::{DEFAULT_MACHINE, Locations, Owner};
+use crate::profile::measure::{Bytes, Measure, Note};
+use crate::profile::settings::Settings;
+use crate::profile::{self, Tree};
 use crate::regions::Regions;
 use crate::{LeftOut, destination, fates, notes};
 
@@ -59,7 +59,7 @@ fn write_within(
 ) -> Result<LeftOut> {
     destination::file(path, |out| {
         let (tree, mut sums) =
-            call_tree::grow(|tree| Sums::of(trace, window, options.max_depth, tree))?;
+            profile::grow(|tree| Sums::of(trace, window, options.max_depth, tree))?;
         sums.groups
             .sort_by(|a, b| (&a.host, a.rank).cmp(&(&b.host, b.rank)));
         let profile = Profile {
@@ -148,7 +148,7 @@ impl Sums {
         max_depth: usize,
         tree: &mut Tree,
     ) -> Result<()> {
-        let (mut locations, mut script) = Locations::new(process);
+        let (mut locations, mut playback) = Locations::new(process);
         let master = locations.master();
         let mut pauses = Vec::new();
         crate::each_batch(
@@ -159,11 +159,11 @@ impl Sums {
                 pauses.extend_from_slice(&batch.pauses);
                 self.losses.extend_from_slice(&batch.losses);
                 self.left_out.add_tables(&fates::CUBE, batch);
-                Ok(self.add_rows(batch, &mut script)?)
+                Ok(self.add_rows(batch, &mut playback)?)
             },
         )?;
-        self.add_pauses(&Pauses::new(pauses), &master, &mut script)?;
-        let Some(process_times_ns) = locations.times_ns(&script) else {
+        self.add_pauses(&Pauses::new(pauses), &master, &mut playback)?;
+        let Some(process_times_ns) = locations.times_ns(&playback) else {
             return Ok(());
         };
         let (host, name, rank) = (process.host.clone(), locations.group_name(), locations.rank);
@@ -175,11 +175,11 @@ impl Sums {
         };
         // Cube derives a node's own time from its children, so a pause is a child, and is not taken off.
         let no_pauses = Pauses::default();
-        script.play(|player| {
+        playback.play(|player| {
             let track = player.track;
             let mut measure = Measure::new(tree, max_depth, &no_pauses);
             player.play(&mut measure)?;
-            let is_master = track.lane == master && track.side == 0;
+            let is_master = track.owner == master && track.side == 0;
             let times_ns = if is_master {
                 process_times_ns
             } else {
@@ -188,7 +188,7 @@ impl Sums {
             let cells = measure.finish(times_ns, is_master, &mut self.left_out)?;
             group.locations.push(Location {
                 name: locations.name(track),
-                is_stream: track.lane.device().is_some(),
+                is_stream: track.owner.device().is_some(),
                 cells: self.cells.write(&Vec::from_iter(cells))?,
             });
             Ok(())
@@ -201,20 +201,20 @@ impl Sums {
     fn add_pauses(
         &mut self,
         pauses: &Pauses,
-        master: &Lane,
-        script: &mut Script<Lane, Note>,
+        master: &Owner,
+        playback: &mut Playback<Owner, Note>,
     ) -> io::Result<()> {
-        let threads = script
+        let threads = playback
             .tracks()
             .iter()
-            .filter(|track| matches!(track.lane, Lane::Thread(_)));
+            .filter(|track| matches!(track.owner, Owner::Thread(_)));
         let lifetimes = threads.map(|track| {
-            let lifetime = if track.lane == *master {
+            let lifetime = if track.owner == *master {
                 crate::WHOLE
             } else {
                 track.start_ns..=track.end_ns
             };
-            (track.lane.clone(), lifetime)
+            (track.owner.clone(), lifetime)
         });
         let lifetimes: Vec<_> = lifetimes.collect();
         for Pause { start_ns, end_ns } in pauses.iter() {
@@ -222,38 +222,38 @@ impl Sums {
                 &Site::named("MEASUREMENT OFF"),
                 Work::Span(SpanKind::Marker),
             );
-            for (lane, lifetime) in &lifetimes {
+            for (owner, lifetime) in &lifetimes {
                 let start_ns = start_ns.max(*lifetime.start());
                 let end_ns = end_ns.min(*lifetime.end());
                 if start_ns <= end_ns {
-                    script.push(lane, Row::span(Kind::Marker, region, start_ns, end_ns))?;
+                    playback.push(owner, Item::span(Kind::Marker, region, start_ns, end_ns))?;
                 }
             }
         }
         Ok(())
     }
 
-    fn add_rows(&mut self, batch: &Batch, script: &mut Script<Lane, Note>) -> io::Result<()> {
+    fn add_rows(&mut self, batch: &Batch, playback: &mut Playback<Owner, Note>) -> io::Result<()> {
         for span in &batch.spans {
             let region = self
                 .regions
                 .of_site(&batch.sites, span.site, Work::Span(span.kind));
-            script.push(&Lane::Thread(span.tid), row_of(span, region))?;
+            playback.push(&Owner::Thread(span.tid), Item::of_span(span, region))?;
         }
         for op in &batch.device_ops {
             let region = self
                 .regions
                 .of_site(&batch.sites, op.site, Work::Op(op.kind));
-            script.push(
-                &Lane::of_op(op),
-                Row::span(Kind::Op, region, op.start_ns, op.end_ns),
+            playback.push(
+                &Owner::of_op(op),
+                Item::span(Kind::Op, region, op.start_ns, op.end_ns),
             )?;
         }
         for parameter in &batch.parameters {
             let setting = Note::Setting(self.settings.of(parameter));
-            script.push(
-                &Lane::Thread(parameter.tid),
-                Row::point(parameter.time_ns, setting),
+            playback.push(
+                &Owner::Thread(parameter.tid),
+                Item::point(parameter.time_ns, setting),
             )?;
         }
         // As in Score-P, bytes count in the call that sends them, and in the one that completes their receipt.
@@ -262,18 +262,18 @@ impl Sums {
                 sent: message.sent_bytes,
                 ..Bytes::default()
             });
-            script.push(
-                &Lane::Thread(message.tid),
-                Row::point(message.start_ns, sent),
+            playback.push(
+                &Owner::Thread(message.tid),
+                Item::point(message.start_ns, sent),
             )?;
             let received = Note::Bytes(Bytes {
                 received: message.received_bytes,
                 ..Bytes::default()
             });
-            let lane = Lane::Thread(message.wait.map_or(message.tid, |wait| wait.tid));
-            script.push(
-                &lane,
-                Row::end_point(message.blocked_from_ns(), message.end_ns, received),
+            let owner = Owner::Thread(message.wait.map_or(message.tid, |wait| wait.tid));
+            playback.push(
+                &owner,
+                Item::end_point(message.blocked_from_ns(), message.end_ns, received),
             )?;
         }
         for op in &batch.file_ops {
@@ -288,9 +288,9 @@ impl Sums {
                 },
                 (_, None) => continue,
             };
-            script.push(
-                &Lane::Thread(op.tid),
-                Row::point(op.start_ns, Note::Bytes(bytes)),
+            playback.push(
+                &Owner::Thread(op.tid),
+                Item::point(op.start_ns, Note::Bytes(bytes)),
             )?;
         }
         Ok(())

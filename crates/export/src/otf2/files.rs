@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use lanescope_analysis::nesting::{Item, Playback};
 use lanescope_model::{FileOp, FileRequest};
 use lanescope_otf2::codes::{io_access, io_class, io_handle_flag, io_operation, io_paradigm_flag};
 use lanescope_otf2::meaning::{Fact, OpenFlags};
@@ -11,8 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::archive::{Archive, Id};
 use super::location::Note;
-use crate::locations::Lane;
-use crate::nested::{Row, Script};
+use crate::locations::Owner;
 
 const POSIX: u8 = 0;
 /// Past this, handles and files are forgotten, and one that comes again gets a second id.
@@ -42,14 +42,14 @@ impl Files {
         op: &FileOp,
         node: u32,
         archive: &mut Archive,
-        script: &mut Script<Lane, Note>,
+        playback: &mut Playback<Owner, Note>,
     ) -> io::Result<()> {
         // An open that failed has no handle. As with Score-P, the call's region is all there is of it.
         let Some(descriptor) = op.descriptor else {
             return Ok(());
         };
-        let (lane, handle) = (
-            Lane::Thread(op.tid),
+        let (owner, handle) = (
+            Owner::Thread(op.tid),
             self.handle(op, descriptor, node, archive),
         );
         let result = op.result.unwrap_or(UNDEFINED_64);
@@ -73,8 +73,8 @@ impl Files {
                 },
                 offset,
             );
-            script
-                .push(&lane, Row::point(op.start_ns, note))
+            playback
+                .push(&owner, Item::point(op.start_ns, note))
                 .map(|()| Event::IoComplete {
                     handle,
                     bytes: result,
@@ -109,9 +109,9 @@ impl Files {
         if !matches!(event, Event::IoComplete { .. }) {
             attributes.push(archive.number(Fact::Before, op.end_ns.abs_diff(op.start_ns)));
         }
-        script.push(
-            &lane,
-            Row::end_point(op.start_ns, op.end_ns, Note::of(event, attributes)),
+        playback.push(
+            &owner,
+            Item::end_point(op.start_ns, op.end_ns, Note::of(event, attributes)),
         )
     }
 

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io;
 
+use lanescope_analysis::nesting::{Item, Listener};
 use lanescope_otf2::meaning::Fact;
 use lanescope_otf2::{Attributes, Event, EventWriter, Value};
 use serde::{Deserialize, Serialize};
 
 use super::archive::Archive;
 use super::mpi::{Route, Routes};
-use crate::nested::{Listener, Row};
 
 /// A span's attributes, or a point's event.
 #[derive(Default, Serialize, Deserialize)]
@@ -75,9 +75,10 @@ pub struct Scribe<'a, 'b> {
 
 impl Listener<Note> for Scribe<'_, '_> {
     #[inline]
-    fn enter(&mut self, time_ns: i64, row: &Row<Note>, is_first: bool) -> io::Result<()> {
+    fn enter(&mut self, time_ns: i64, row: &Item<Note>, is_first: bool) -> io::Result<()> {
+        crate::check_cancelled()?;
         let (enter, archive) = (
-            Event::Enter { region: row.region },
+            Event::Enter { region: row.label },
             &mut *self.location.archive,
         );
         let attributes = row.note.as_ref().map_or(&[][..], |note| &note.attributes);
@@ -97,7 +98,7 @@ impl Listener<Note> for Scribe<'_, '_> {
     }
 
     #[inline]
-    fn leave(&mut self, time_ns: i64, row: &Row<Note>, is_first: bool) -> io::Result<()> {
+    fn leave(&mut self, time_ns: i64, row: &Item<Note>, is_first: bool) -> io::Result<()> {
         let is_early = is_first && time_ns < row.end_ns();
         let after = is_early.then(|| {
             self.location
@@ -107,7 +108,7 @@ impl Listener<Note> for Scribe<'_, '_> {
         self.location.write(
             time_ns,
             after.as_slice(),
-            &Event::Leave { region: row.region },
+            &Event::Leave { region: row.label },
         )
     }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use lanescope_analysis::nesting::{Item, Playback};
 use lanescope_model::{Communicator, Message, Operation};
 use lanescope_otf2::meaning::{COLLECTIVES, Fact};
 use lanescope_otf2::{Event, UNDEFINED};
@@ -13,8 +14,7 @@ use super::archive::Archive;
 use super::communicators::{Communicators, MAX_COMMUNICATORS, MAX_MEMBERS};
 use super::location::Note;
 use crate::left_out::{LeftOut, Rows};
-use crate::locations::Lane;
-use crate::nested::{Row, Script};
+use crate::locations::Owner;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Route {
@@ -101,7 +101,7 @@ impl Routes {
         &mut self,
         message: &Message,
         archive: &mut Archive,
-        script: &mut Script<Lane, Note>,
+        playback: &mut Playback<Owner, Note>,
     ) -> io::Result<()> {
         let Message {
             tid,
@@ -130,9 +130,9 @@ impl Routes {
             let after = last
                 .is_none()
                 .then(|| archive.number(Fact::After, end_ns.abs_diff(start_ns)));
-            script.push(
-                &Lane::Thread(tid),
-                Row::point(start_ns, note(event, Vec::from_iter(after))),
+            playback.push(
+                &Owner::Thread(tid),
+                Item::point(start_ns, note(event, Vec::from_iter(after))),
             )?;
         }
         let Some(event) = last else { return Ok(()) };
@@ -144,12 +144,12 @@ impl Routes {
         attributes.extend(
             is_cancelled_receive.then(|| archive.words(Fact::Communicator, &message.communicator)),
         );
-        let row = Row::end_point(
+        let row = Item::end_point(
             message.blocked_from_ns().max(start_ns),
             end_ns,
             note(event, attributes),
         );
-        script.push(&Lane::Thread(wait.map_or(tid, |wait| wait.tid)), row)
+        playback.push(&Owner::Thread(wait.map_or(tid, |wait| wait.tid)), row)
     }
 
     /// Fills in the communicator and the rank in it. Without them, neither event of the message is written.

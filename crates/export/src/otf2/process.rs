@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_analysis::nesting::{Playback, Player, Track};
 use lanescope_model::text;
 use lanescope_otf2::codes::{location, location_group};
 use lanescope_otf2::meaning::Fact;
@@ -15,8 +16,7 @@ use super::communicators::Communicators;
 use super::location::{Note, Scribe};
 use super::mpi::Routes;
 use crate::left_out::{LeftOut, Rows};
-use crate::locations::{Lane, Locations};
-use crate::nested::{Player, Script, Track};
+use crate::locations::{Locations, Owner};
 
 /// So that the event fits in a chunk. The group's property has the whole command.
 const MAX_ARGUMENTS: usize = 4096;
@@ -73,7 +73,7 @@ impl<'a> ProcessWriter<'a> {
 
     pub fn write(
         mut self,
-        script: Script<Lane, Note>,
+        playback: Playback<Owner, Note>,
         routes: &mut Routes,
         communicators: &mut Communicators,
         left_out: &mut LeftOut,
@@ -82,11 +82,11 @@ impl<'a> ProcessWriter<'a> {
             .locations
             .rank
             .map(|rank| (routes.join(rank, self.times_ns, communicators), rank));
-        script.play(|player| {
+        playback.play(|player| {
             if player.track.is_nested() {
                 return self.write_track(player, routes, communicators.next_id());
             }
-            let table = if player.track.lane.device().is_some() {
+            let table = if player.track.owner.device().is_some() {
                 "device_ops"
             } else {
                 "spans"
@@ -107,20 +107,20 @@ impl<'a> ProcessWriter<'a> {
     /// `threads` is the communicator of the process's threads.
     fn write_track(
         &mut self,
-        player: Player<Lane, Note>,
+        player: Player<Owner, Note>,
         routes: &mut Routes,
         threads: u32,
     ) -> io::Result<()> {
         let track = player.track;
         let (name, frame) = (self.locations.name(track), self.frame(track, threads));
         let group = track
-            .lane
+            .owner
             .device()
             .map_or(self.group, |device| self.device_group(device));
-        let kind = match track.lane {
-            Lane::Thread(_) => location::THREAD,
-            Lane::Stream { .. } => location::STREAM,
-            Lane::Counters { .. } => location::METRIC,
+        let kind = match track.owner {
+            Owner::Thread(_) => location::THREAD,
+            Owner::Stream { .. } => location::STREAM,
+            Owner::Counters { .. } => location::METRIC,
         };
         let id = self.archive.location(&name, kind, group, |location| {
             frame
@@ -132,8 +132,8 @@ impl<'a> ProcessWriter<'a> {
                 .try_for_each(|it| location.write(it.times_ns[1], &[], &it.end))
         })?;
         self.threads.extend(frame.map(|_| id));
-        match track.lane {
-            Lane::Thread(tid) => {
+        match track.owner {
+            Owner::Thread(tid) => {
                 self.archive
                     .location_property(id, Fact::Tid, Value::Unsigned(tid.into()));
                 if let Some(name) = self.locations.thread_names.get(&tid) {
@@ -141,17 +141,17 @@ impl<'a> ProcessWriter<'a> {
                     self.archive.location_property(id, Fact::Name, name);
                 }
             }
-            Lane::Stream { stream, .. } => {
+            Owner::Stream { stream, .. } => {
                 self.archive
                     .location_property(id, Fact::Stream, Value::Unsigned(stream))
             }
-            Lane::Counters { .. } => {}
+            Owner::Counters { .. } => {}
         }
         Ok(())
     }
 
-    fn frame(&mut self, track: &Track<Lane>, threads: u32) -> Option<Frame> {
-        let (Lane::Thread(tid), 0) = (&track.lane, track.side) else {
+    fn frame(&mut self, track: &Track<Owner>, threads: u32) -> Option<Frame> {
+        let (Owner::Thread(tid), 0) = (&track.owner, track.side) else {
             return None;
         };
         let (process, number) = (

@@ -1,7 +1,8 @@
-//! Turns the tables' rows into a script's, and defines what they refer to.
+//! Turns the tables' rows into a playback's, and defines what they refer to.
 
 use std::io;
 
+use lanescope_analysis::nesting::{Item, Kind, Playback};
 use lanescope_model::carried;
 use lanescope_model::table::span_arguments;
 use lanescope_model::{
@@ -15,8 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::archive::{Archive, Id};
 use super::location::Note;
-use crate::locations::{Lane, row_of};
-use crate::nested::{Kind, Row, Script};
+use crate::locations::Owner;
 use crate::regions::Regions;
 
 /// Of metrics, and of parameters. Past it they are forgotten, and one that comes again gets a second id.
@@ -33,49 +33,49 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// All but messages and file operations. Pauses go to the lane `master`.
+    /// All but messages and file operations. Pauses go to the owner `master`.
     pub fn add(
         &mut self,
         batch: &Batch,
-        master: &Lane,
+        master: &Owner,
         archive: &mut Archive,
-        script: &mut Script<Lane, Note>,
+        playback: &mut Playback<Owner, Note>,
     ) -> io::Result<()> {
         for span in &batch.spans {
-            script.push(&Lane::Thread(span.tid), self.span(span, batch, archive))?;
+            playback.push(&Owner::Thread(span.tid), self.span(span, batch, archive))?;
         }
         for op in &batch.device_ops {
-            script.push(&Lane::of_op(op), self.op(op, batch, archive))?;
+            playback.push(&Owner::of_op(op), self.op(op, batch, archive))?;
         }
         for counter in &batch.counters {
-            script.push(
-                &Lane::Counters {
+            playback.push(
+                &Owner::Counters {
                     device: counter.device.clone(),
                 },
                 self.counter(counter, archive),
             )?;
         }
         for parameter in &batch.parameters {
-            script.push(
-                &Lane::Thread(parameter.tid),
+            playback.push(
+                &Owner::Thread(parameter.tid),
                 self.parameter(parameter, archive),
             )?;
         }
         let switch = |time_ns, mode, after| {
-            Row::point(time_ns, Note::of(Event::Measurement { mode }, after))
+            Item::point(time_ns, Note::of(Event::Measurement { mode }, after))
         };
         for pause in &batch.pauses {
-            script.push(master, switch(pause.start_ns, measurement::OFF, None))?;
-            script.push(master, switch(pause.end_ns, measurement::ON, None))?;
+            playback.push(master, switch(pause.start_ns, measurement::OFF, None))?;
+            playback.push(master, switch(pause.end_ns, measurement::ON, None))?;
         }
         for rewind in &batch.rewinds {
             let after = archive.number(Fact::After, rewind.end_ns.abs_diff(rewind.start_ns));
-            script.push(
-                &Lane::Thread(rewind.tid),
+            playback.push(
+                &Owner::Thread(rewind.tid),
                 switch(rewind.start_ns, measurement::OFF, Some(after)),
             )?;
-            script.push(
-                &Lane::Thread(rewind.tid),
+            playback.push(
+                &Owner::Thread(rewind.tid),
                 switch(rewind.start_ns, measurement::ON, None),
             )?;
         }
@@ -83,10 +83,10 @@ impl Rows {
     }
 
     #[inline]
-    fn span(&mut self, span: &Span, batch: &Batch, archive: &mut Archive) -> Row<Note> {
+    fn span(&mut self, span: &Span, batch: &Batch, archive: &mut Archive) -> Item<Note> {
         let work = Work::Span(span.kind);
-        let mut row = row_of(span, self.regions.of_site(&batch.sites, span.site, work));
-        let has_regions_kind = self.regions.get(row.region).work == work;
+        let mut row = Item::of_span(span, self.regions.of_site(&batch.sites, span.site, work));
+        let has_regions_kind = self.regions.get(row.label).work == work;
         let is_ordinary = has_regions_kind
             && matches!(
                 span,
@@ -121,7 +121,7 @@ impl Rows {
         row
     }
 
-    fn op(&mut self, op: &DeviceOp, batch: &Batch, archive: &mut Archive) -> Row<Note> {
+    fn op(&mut self, op: &DeviceOp, batch: &Batch, archive: &mut Archive) -> Item<Note> {
         let region = self
             .regions
             .of_site(&batch.sites, op.site, Work::Op(op.kind));
@@ -141,7 +141,7 @@ impl Rows {
                 .flat_map(Fact::of_shape)
                 .map(|(fact, n)| archive.number(fact, n)),
         );
-        let mut row = Row::span(Kind::Op, region, op.start_ns, op.end_ns);
+        let mut row = Item::span(Kind::Op, region, op.start_ns, op.end_ns);
         row.note = note(attributes);
         row
     }
@@ -173,7 +173,7 @@ impl Rows {
         Some(archive.attribute(Fact::Place, Value::Place(id?)))
     }
 
-    fn counter(&mut self, counter: &Counter, archive: &mut Archive) -> Row<Note> {
+    fn counter(&mut self, counter: &Counter, archive: &mut Archive) -> Item<Note> {
         let [name, unit, description] = [
             &counter.name,
             counter.unit.as_deref().unwrap_or_default(),
@@ -202,7 +202,7 @@ impl Rows {
             });
             id
         });
-        Row::point(
+        Item::point(
             counter.time_ns,
             Note::of(
                 Event::Metric {
@@ -223,7 +223,7 @@ impl Rows {
             ..
         }: &Parameter,
         archive: &mut Archive,
-    ) -> Row<Note> {
+    ) -> Item<Note> {
         let kind = match value {
             ParameterValue::Number(Number::Signed(_)) => parameter::SIGNED,
             ParameterValue::Number(Number::Unsigned(_)) => parameter::UNSIGNED,
@@ -251,7 +251,7 @@ impl Rows {
             }
             _ => None,
         };
-        Row::point(*time_ns, Note::of(event, real))
+        Item::point(*time_ns, Note::of(event, real))
     }
 }
 

@@ -1,7 +1,6 @@
 //! Lays a trace out as tracks and slices, once for all the formats that draw a timeline. The importers
 //! read the names of tracks and counters back, so `own_export` there must follow any change to them.
 
-pub mod packing;
 mod rows;
 mod samples;
 
@@ -9,6 +8,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_analysis::packing::Tracks;
 use lanescope_model::carried::{self, CarriedProcess, Record, Row};
 use lanescope_model::table::{Arguments, span_arguments};
 use lanescope_model::{
@@ -17,7 +17,6 @@ use lanescope_model::{
 use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::packing::Tracks;
 pub use self::rows::Drawing;
 use self::samples::Charts;
 use crate::fates;

@@ -4,9 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
+use lanescope_analysis::nesting::{Item, Kind, Listener, Playback, Player};
 use lanescope_export::each_batch;
-use lanescope_export::locations::row_of;
-use lanescope_export::nested::{Kind, Listener, Player, Row, Script};
 use lanescope_knowledge::api::Api;
 use lanescope_model::table::{Arguments, span_arguments};
 use lanescope_model::{
@@ -105,7 +104,7 @@ impl Labels {
 pub struct Edge<'a> {
     pub is_enter: bool,
     pub time_ns: i64,
-    pub row: &'a Row<Facts>,
+    pub row: &'a Item<Facts>,
     pub is_first: bool,
 }
 
@@ -135,7 +134,7 @@ struct Gathering<'a> {
     choice: &'a Choice,
     labels: &'a mut Labels,
     is_for_profile: bool,
-    script: Script<Lane, Facts>,
+    playback: Playback<Lane, Facts>,
     of_spans: SiteCache<(SpanKind, Option<u32>)>,
     of_ops: SiteCache<u32>,
     of_frames: SiteCache<u32>,
@@ -144,12 +143,12 @@ struct Gathering<'a> {
 }
 
 pub struct Gathered {
-    pub script: Script<Lane, Facts>,
+    pub playback: Playback<Lane, Facts>,
     /// The pauses, which include the time that `--keep` or `--max-size` dropped.
     pub pauses: Pauses,
 }
 
-/// Reads a process's calls and samples into a script whose first lane is the main thread's. For a
+/// Reads a process's calls and samples into a playback whose first lane is the main thread's. For a
 /// profile, each stream gets a lane too.
 pub fn gather(
     trace: &Trace,
@@ -163,13 +162,13 @@ pub fn gather(
         choice,
         labels,
         is_for_profile,
-        script: Script::default(),
+        playback: Playback::default(),
         of_spans: SiteCache::default(),
         of_ops: SiteCache::default(),
         of_frames: SiteCache::default(),
         sampled_until_ns: FxHashMap::default(),
     };
-    gathering.script.add_lane(&Lane::Thread(process.pid));
+    gathering.playback.add_owner(&Lane::Thread(process.pid));
     let mut pauses = Vec::new();
     each_batch(
         trace.batches_of(process.id).with_dropped_time_as_pause(),
@@ -197,7 +196,7 @@ pub fn gather(
         gathering.add_root()?;
     }
     Ok(Gathered {
-        script: gathering.script,
+        playback: gathering.playback,
         pauses: Pauses::new(pauses),
     })
 }
@@ -263,7 +262,7 @@ impl Gathering<'_> {
         else {
             return Ok(());
         };
-        let mut row = row_of(span, label);
+        let mut row = Item::of_span(span, label);
         let arguments = self
             .choice
             .annotates
@@ -275,7 +274,7 @@ impl Gathering<'_> {
                 arguments,
             }));
         }
-        self.script.push(&Lane::Thread(span.tid), row)
+        self.playback.push(&Lane::Thread(span.tid), row)
     }
 
     fn add_sample(&mut self, sample: &Sample, sites: &Sites) -> io::Result<()> {
@@ -287,9 +286,9 @@ impl Gathering<'_> {
             let label = self.of_frames.get(sites, *function, |site| {
                 self.labels.number(&site.name, category::SAMPLING)
             });
-            let mut row = Row::span(Kind::Call, label, start_ns, *until_ns);
+            let mut row = Item::span(Kind::Call, label, start_ns, *until_ns);
             row.depth = depth;
-            self.script.push(
+            self.playback.push(
                 &Lane::Samples {
                     tid: sample.tid,
                     is_waiting: !sample.on_cpu && self.is_for_profile,
@@ -317,8 +316,8 @@ impl Gathering<'_> {
                     device: op.device.clone(),
                     stream: op.stream,
                 };
-                self.script
-                    .push(&lane, Row::span(Kind::Op, label, op.start_ns, op.end_ns))?;
+                self.playback
+                    .push(&lane, Item::span(Kind::Op, label, op.start_ns, op.end_ns))?;
             }
         }
         Ok(())
@@ -331,18 +330,18 @@ impl Gathering<'_> {
             end_ns,
             ..
         } = self.process;
-        let [first_ns, last_ns] = self.script.times_ns().unwrap_or([*start_ns, *end_ns]);
+        let [first_ns, last_ns] = self.playback.times_ns().unwrap_or([*start_ns, *end_ns]);
         let label = self
             .labels
             .number(&self.process.program_name(), category::HOST);
         // The root ends a nanosecond later, so that it encloses even what ends with the process.
-        let root = Row::span(
+        let root = Item::span(
             Kind::Call,
             label,
             first_ns.min(*start_ns),
             (last_ns + 1).max(*end_ns),
         );
-        self.script.push(&Lane::Thread(*pid), root)
+        self.playback.push(&Lane::Thread(*pid), root)
     }
 }
 
@@ -369,7 +368,8 @@ struct Hiding<'a, F> {
 impl<F: FnMut(Edge) -> Result<()>> Hiding<'_, F> {
     #[inline]
     fn pass_on(&mut self, edge: Edge) -> io::Result<()> {
-        match self.labels.category(edge.row.region) {
+        lanescope_export::check_cancelled()?;
+        match self.labels.category(edge.row.label) {
             HIDING if edge.is_enter => self.hiding += 1,
             HIDING => self.hiding = self.hiding.saturating_sub(1),
             category::PYTHON if self.hiding > 0 => {}
@@ -380,7 +380,7 @@ impl<F: FnMut(Edge) -> Result<()>> Hiding<'_, F> {
 }
 
 impl<F: FnMut(Edge) -> Result<()>> Listener<Facts> for Hiding<'_, F> {
-    fn enter(&mut self, time_ns: i64, row: &Row<Facts>, is_first: bool) -> io::Result<()> {
+    fn enter(&mut self, time_ns: i64, row: &Item<Facts>, is_first: bool) -> io::Result<()> {
         self.pass_on(Edge {
             is_enter: true,
             time_ns,
@@ -389,7 +389,7 @@ impl<F: FnMut(Edge) -> Result<()>> Listener<Facts> for Hiding<'_, F> {
         })
     }
 
-    fn leave(&mut self, time_ns: i64, row: &Row<Facts>, is_first: bool) -> io::Result<()> {
+    fn leave(&mut self, time_ns: i64, row: &Item<Facts>, is_first: bool) -> io::Result<()> {
         self.pass_on(Edge {
             is_enter: false,
             time_ns,

@@ -4,10 +4,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use lanescope_analysis::nesting::Track;
+use lanescope_analysis::packing::Tracks;
 use lanescope_export::locations::ThreadNumbers;
-use lanescope_export::nested::Track;
 use lanescope_export::packets::{Packets, Table, annotation};
-use lanescope_export::timeline::packing::Tracks;
 use lanescope_model::table::Arguments;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, LeanEvent, ThreadDescriptor, TrackDescriptor,
@@ -78,7 +78,12 @@ impl Writer<'_> {
         self.packets.child_track(self.uuid, name, counter)
     }
 
-    fn thread_track(&mut self, Track { lane, side, .. }: &Track<Lane>) -> Result<u64> {
+    fn thread_track(
+        &mut self,
+        Track {
+            owner: lane, side, ..
+        }: &Track<Lane>,
+    ) -> Result<u64> {
         let number = self.threads.of(lane.owner());
         match (lane, side) {
             (Lane::Thread(tid), 0) => {
@@ -141,15 +146,15 @@ impl Writer<'_> {
     }
 
     fn add_calls(&mut self, labels: &mut Labels) -> Result<()> {
-        let script = calls::gather(
+        let playback = calls::gather(
             self.data.trace,
             self.data.process,
             self.choice,
             labels,
             false,
         )?
-        .script;
-        script.play(|player| {
+        .playback;
+        playback.play(|player| {
             let track = player.track;
             let mut track_uuid = self.thread_track(track).map_err(io::Error::other)?;
             calls::play(player, labels, |edge| {
@@ -158,7 +163,7 @@ impl Writer<'_> {
                 }
                 if !track.is_nested() {
                     track_uuid = self.free_track(
-                        side_track_name(&track.lane),
+                        side_track_name(&track.owner),
                         edge.time_ns,
                         edge.row.end_ns(),
                     )?;
@@ -166,8 +171,8 @@ impl Writer<'_> {
                 self.begin(Begin {
                     track_uuid,
                     time_ns: edge.time_ns,
-                    category: labels.category(edge.row.region),
-                    name: &labels.label(edge.row.region),
+                    category: labels.category(edge.row.label),
+                    name: &labels.label(edge.row.label),
                     correlation: edge.correlation(),
                     arguments: edge.arguments().unwrap_or_default(),
                 })

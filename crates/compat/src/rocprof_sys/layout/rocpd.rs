@@ -33,10 +33,10 @@ impl Process<'_> {
     }
 
     fn add_calls(&mut self, choice: &Choice, labels: &mut Labels) -> Result<()> {
-        let script =
-            calls::gather(self.data.trace, self.data.process, choice, labels, false)?.script;
-        script.play(|player| {
-            let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = player.track.lane else {
+        let playback =
+            calls::gather(self.data.trace, self.data.process, choice, labels, false)?.playback;
+        playback.play(|player| {
+            let (Lane::Thread(tid) | Lane::Samples { tid, .. }) = player.track.owner else {
                 unreachable!("ops are not gathered")
             };
             calls::play(player, labels, |edge| {
@@ -45,10 +45,10 @@ impl Process<'_> {
                     return Ok(());
                 }
                 let event =
-                    self.plain_event(labels.category(edge.row.region), edge.correlation())?;
+                    self.plain_event(labels.category(edge.row.label), edge.correlation())?;
                 self.add_arguments(event, edge.arguments().as_ref())?;
                 let thread = self.thread(tid)?;
-                let name = self.database.string(&labels.label(edge.row.region))?;
+                let name = self.database.string(&labels.label(edge.row.label))?;
                 let values = params![
                     self.node,
                     self.id,

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use lanescope_export::nested::{Kind, Row, Script};
+use lanescope_analysis::nesting::{Item, Kind, Playback};
 use lanescope_export::notes::Notes;
 use lanescope_export::otf2::{Archive, Note, Routes, Scribe, Start, TOO_MANY_AT_ONCE};
 use lanescope_export::regions::Regions;
@@ -42,10 +42,10 @@ pub fn write(data: &ProcessData, anchor: &Path) -> Result<LeftOut> {
     };
     let mut left_out = LeftOut::default();
     Archive::write(anchor, &data.process.host, start, |archive| {
-        let mut script = Script::default();
+        let mut playback = Playback::default();
         let mut regions = Regions::default();
         let mut roles = Vec::new();
-        script.add_lane(&Lane {
+        playback.add_owner(&Lane {
             tid: data.process.pid,
             task: None,
         });
@@ -61,7 +61,7 @@ pub fn write(data: &ProcessData, anchor: &Path) -> Result<LeftOut> {
             } = record.stamp;
             let region = regions.number(&Site::named(record.name), work);
             roles.extend((region as usize == roles.len()).then_some(role));
-            let mut row = Row::span(
+            let mut row = Item::span(
                 if task.is_some() { Kind::Op } else { Kind::Call },
                 region,
                 start_ns,
@@ -72,7 +72,7 @@ pub fn write(data: &ProcessData, anchor: &Path) -> Result<LeftOut> {
                 attributes,
                 ..Note::default()
             }));
-            Ok(script.push(&Lane { tid, task }, row)?)
+            Ok(playback.push(&Lane { tid, task }, row)?)
         })?;
         for ((id, region), role) in (0..).zip(regions.iter()).zip(roles) {
             let is_marker = region.work == Work::Span(SpanKind::Marker);
@@ -90,7 +90,7 @@ pub fn write(data: &ProcessData, anchor: &Path) -> Result<LeftOut> {
             )?;
         }
         regions.check()?;
-        write_locations(data, script, archive, &mut left_out)
+        write_locations(data, playback, archive, &mut left_out)
     })?;
     Ok(left_out)
 }
@@ -129,7 +129,7 @@ fn classify(record: &Record) -> Option<Class> {
 
 fn write_locations(
     data: &ProcessData,
-    script: Script<Lane, Note>,
+    playback: Playback<Lane, Note>,
     archive: &mut Archive,
     left_out: &mut LeftOut,
 ) -> Result<()> {
@@ -137,8 +137,8 @@ fn write_locations(
     let node = archive.node(&program, &data.process.host, UNDEFINED);
     let process = archive.location_group(&program, location_group::PROCESS, node, UNDEFINED);
     let mut agent_groups = FxHashMap::default();
-    script.play(|player| {
-        let Lane { tid, task } = player.track.lane;
+    playback.play(|player| {
+        let Lane { tid, task } = player.track.owner;
         if !player.track.is_nested() {
             let table = if task.is_some() {
                 "device_ops"

@@ -4,10 +4,10 @@
 use std::io::Write;
 
 use anyhow::Result;
+use lanescope_analysis::packing::Tracks;
 use lanescope_export::locations::ThreadNumbers;
 use lanescope_export::packets::{Packets, Table, annotation};
 use lanescope_export::timeline::FIRST_SPARE_ID;
-use lanescope_export::timeline::packing::Tracks;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, DebugAnnotation, InternedData, LeanEvent,
 };

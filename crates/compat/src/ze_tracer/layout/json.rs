@@ -6,10 +6,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lanescope_analysis::packing::Tracks;
 use lanescope_export::chrome::{Micros, metadata_record};
 use lanescope_export::notes::Notes;
 use lanescope_export::timeline::FIRST_SPARE_ID;
-use lanescope_export::timeline::packing::Tracks;
 use lanescope_export::{LeftOut, WHOLE, destination, each_batch};
 use lanescope_model::carried::Row;
 use lanescope_model::{Batch, DeviceOp, Process, SpanKind};

@@ -1,6 +1,6 @@
 //! timemory's components that a trace can fill, and a node's numbers under each.
 
-use lanescope_export::call_tree::measure::Times;
+use lanescope_export::profile::measure::Times;
 use serde::Serialize;
 
 use super::{Options, Visit};
@@ -133,33 +133,33 @@ impl Metric {
 
     /// Computes a node's numbers from its inclusive or its exclusive `times`.
     pub(super) fn numbers(&self, visit: &Visit, times: Times, options: &Options) -> Numbers {
-        let laps = visit.cell.visits;
-        let (times, size) = match self.quantity {
-            Quantity::Time => (times, options.time_unit.1 as f64),
-            Quantity::Visits => (
-                Times {
-                    sum_ns: laps,
-                    min_ns: 1,
-                    max_ns: 1,
-                    sum_of_squares: laps as f64,
-                },
-                1.0,
-            ),
-            Quantity::Percent => (times, visit.total_ns.max(1) as f64 / 100.0),
+        let laps = visit.cell.visits();
+        let size = match self.quantity {
+            Quantity::Time => options.time_unit.1 as f64,
+            Quantity::Visits => 1.0,
+            Quantity::Percent => visit.total_ns.max(1) as f64 / 100.0,
         };
-        let [sum, min, max] =
-            [times.sum_ns, times.min_ns, times.max_ns].map(|raw| raw as f64 / size);
-        let sqr = times.sum_of_squares / size / size;
-        let mean = sum / laps.max(1) as f64;
-        let variance = if laps > 1 {
-            ((sqr - sum * mean) / (laps - 1) as f64).max(0.0)
+        let visits = &times.visits;
+        let raw_sum = if self.quantity == Quantity::Visits {
+            laps
         } else {
-            0.0
+            times.sum_ns
+        };
+        let sum = raw_sum as f64 / size;
+        let [min, max, sqr, stddev] = match self.quantity {
+            // Each visit counts as 1.
+            Quantity::Visits => [1.0, 1.0, laps as f64, 0.0],
+            _ => [
+                visits.min() as f64 / size,
+                visits.max() as f64 / size,
+                visits.sum_of_squares() / size / size,
+                visits.std_dev() / size,
+            ],
         };
         let value: serde_json::Value = if self.quantity == Quantity::Percent {
             sum.into()
         } else {
-            times.sum_ns.into()
+            raw_sum.into()
         };
         Numbers {
             entry: Entry {
@@ -175,8 +175,8 @@ impl Metric {
                 min,
                 max,
                 sqr,
-                mean,
-                stddev: variance.sqrt(),
+                mean: sum / laps.max(1) as f64,
+                stddev,
             },
         }
     }

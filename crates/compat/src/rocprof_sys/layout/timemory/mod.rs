@@ -12,9 +12,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use lanescope_export::call_tree::measure::{Cell, Measure};
-use lanescope_export::call_tree::{self, Label, Tree};
+use lanescope_analysis::call_tree::ROOT;
 use lanescope_export::locations::ThreadNumbers;
+use lanescope_export::profile::measure::{Cell, Measure};
+use lanescope_export::profile::{self, Label, Tree};
 use lanescope_export::{LeftOut, destination, each_batch, notes};
 use lanescope_model::{Loss, Pauses, Process};
 use lanescope_spill::{Block, Spool};
@@ -151,14 +152,14 @@ impl Sums {
         options: &Options,
         tree: &mut Tree,
     ) -> Result<()> {
-        let Gathered { script, pauses } =
+        let Gathered { playback, pauses } =
             calls::gather(trace, process, choice, &mut self.labels, true)?;
         let mut threads = ThreadNumbers::new(Lane::Thread(process.pid));
         let mut locations = Vec::new();
         // An op goes on through a pause, and a sample stands only for time that was recorded.
         let no_pauses = Pauses::default();
-        script.play(|player| {
-            let lane = &player.track.lane;
+        playback.play(|player| {
+            let lane = &player.track.owner;
             let thread = if options.collapses_threads {
                 0
             } else {
@@ -173,13 +174,13 @@ impl Sums {
             measure.is_flat = options.is_flat;
             calls::play(player, &self.labels, |edge| {
                 match edge.is_enter {
-                    true => measure.begin(edge.time_ns, edge.row.region, edge.is_first),
+                    true => measure.begin(edge.time_ns, edge.row.label, edge.is_first),
                     false => measure.end(edge.time_ns, edge.row, edge.is_first)?,
                 }
                 Ok(())
             })?;
             let mut cells = measure.finish([0; 2], false, &mut self.left_out)?;
-            cells.remove(&Tree::ROOT);
+            cells.remove(&ROOT);
             let sources: &[_] = match lane {
                 Lane::Samples {
                     is_waiting: true, ..
@@ -216,7 +217,7 @@ impl Profile {
         choice: &Choice,
         options: Options,
     ) -> Result<Self> {
-        let (tree, sums) = call_tree::grow(|tree| {
+        let (tree, sums) = profile::grow(|tree| {
             let mut sums = Sums::default();
             processes
                 .iter()
@@ -249,7 +250,7 @@ impl Profile {
     }
 
     fn label(&self, node: u32) -> Arc<str> {
-        match self.tree.nodes[node as usize].label {
+        match self.tree.nodes.label(node) {
             Label::Region(number) => self.sums.labels.label(number),
             _ => TOO_DEEP.into(),
         }
@@ -271,7 +272,7 @@ impl Profile {
             let mut children = FxHashMap::<u32, Vec<_>>::default();
             for (node, cell) in cells.iter().rev() {
                 children
-                    .entry(self.tree.nodes[*node as usize].parent)
+                    .entry(self.tree.nodes.parent(*node))
                     .or_default()
                     .push((*node, cell));
             }
@@ -282,7 +283,7 @@ impl Profile {
                     .flatten()
                     .map(move |child| (child, depth))
             };
-            let mut stack: Vec<_> = below(Tree::ROOT, 0).collect();
+            let mut stack: Vec<_> = below(ROOT, 0).collect();
             while let Some(((node, cell), depth)) = stack.pop() {
                 visit(Visit {
                     thread: *thread,
@@ -312,11 +313,7 @@ fn store(
         .position(|location| (location.source, location.thread) == (source, thread))
     {
         for (node, earlier) in spool.read::<(u32, Cell)>(locations.remove(at).cells)? {
-            cells.entry(node).or_default().add_visits(
-                earlier.visits,
-                earlier.inclusive,
-                earlier.exclusive,
-            );
+            cells.entry(node).or_default().merge(&earlier);
         }
     }
     if !cells.is_empty() {

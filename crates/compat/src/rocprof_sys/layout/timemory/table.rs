@@ -72,7 +72,7 @@ impl Profile {
         let number = |value: f64| format!("{value:.*}", self.options.precision);
         [
             label,
-            visit.cell.visits.to_string(),
+            visit.cell.visits().to_string(),
             visit.depth.to_string(),
             metric.name.into(),
             metric.unit(&self.options).0.into(),

@@ -1,8 +1,9 @@
-//! The call tree of a profile, which all its locations share, for Cube and timemory alike.
+//! Call-path profiles as Score-P and timemory have them: one tree that all threads and streams
+//! share, and for each of those the sums by node.
 //!
-//! The tree is bounded. A trace with more paths than fit is measured again, this time with the paths that took
-//! the most time, so that a program's start cannot crowd out its main loop. The rest are summed in a collapsed
-//! node under the last node of their path that stays.
+//! The tree is bounded. A trace with more paths than fit is measured again, this time with the
+//! paths that took the most time, so that a program's start cannot crowd out its main loop. The
+//! rest are summed in a collapsed node, under the last node of their path that stays.
 
 pub mod measure;
 pub mod settings;
@@ -12,7 +13,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 
 use anyhow::Result;
-use rustc_hash::FxHashMap;
+use lanescope_analysis::call_tree::{CallTree, NodeId};
 
 use self::settings::Setting;
 use self::survey::{Chosen, Key, Survey};
@@ -34,12 +35,12 @@ pub enum Label {
 
 /// Identifies a path whether or not it has a node, and from one measurement to the next.
 #[derive(Clone, Copy, Default)]
-struct Path {
+struct PathId {
     hash: u64,
     depth: u32,
 }
 
-impl Path {
+impl PathId {
     fn then(self, label: Label) -> Self {
         let mut hasher = DefaultHasher::new();
         (self.hash, label).hash(&mut hasher);
@@ -58,19 +59,17 @@ impl Path {
     }
 }
 
-pub struct Node {
-    pub label: Label,
-    /// It has a lower number. The root is its own.
-    pub parent: u32,
-    pub children: Vec<u32>,
-    path: Path,
-    /// With its children, over all locations.
+/// What decides whether a node stays, should the tree overflow.
+#[derive(Default)]
+struct Weight {
+    path: PathId,
+    /// The node's time with its children, over all tracks.
     total_ns: u64,
 }
 
 /// How it is decided which paths, or which values, get a node.
 enum Admission {
-    /// All that fit, while their times are noted in case there are too many.
+    /// All that fit get one, while their times are noted in case there are too many.
     Surveying(Survey),
     Chosen(Chosen),
 }
@@ -85,17 +84,19 @@ impl Admission {
     }
 }
 
+/// A call tree that admits only so many nodes.
 pub struct Tree {
-    pub nodes: Vec<Node>,
-    numbers: FxHashMap<(u32, Label), u32>,
+    pub nodes: CallTree<Label>,
+    /// There is one for each node.
+    weights: Vec<Weight>,
     max_paths: usize,
-    /// A path found no room while all were admitted.
+    /// Some path has found no room.
     has_overflowed: bool,
     paths: Admission,
     values: Admission,
 }
 
-/// Calls `measure` with an empty tree, and again for as long as that has to choose what to keep.
+/// Calls `measure` with an empty tree, and again for as long as the tree has to choose what to keep.
 pub fn grow<T>(measure: impl FnMut(&mut Tree) -> Result<T>) -> Result<(Tree, T)> {
     grow_within(MAX_PATHS, measure)
 }
@@ -119,12 +120,11 @@ fn grow_within<T>(
         }
         match tree.paths {
             Admission::Surveying(mut survey) if tree.has_overflowed => {
-                let mut listed = tree
-                    .nodes
-                    .iter()
-                    .skip(1)
-                    .filter(|node| node.label != Label::Collapse);
-                listed.try_for_each(|node| survey.add(node.path.key(), node.total_ns))?;
+                for (label, weight) in tree.nodes.labels().zip(&tree.weights).skip(1) {
+                    if label != Label::Collapse {
+                        survey.add(weight.path.key(), weight.total_ns)?;
+                    }
+                }
                 tree = Tree::new(
                     max_paths,
                     Admission::Chosen(survey.largest(max_paths)?),
@@ -137,19 +137,10 @@ fn grow_within<T>(
 }
 
 impl Tree {
-    pub const ROOT: u32 = 0;
-
     fn new(max_paths: usize, paths: Admission, values: Admission) -> Self {
-        let root = Node {
-            label: Label::Program,
-            parent: Self::ROOT,
-            children: Vec::new(),
-            path: Path::default(),
-            total_ns: 0,
-        };
         Self {
-            nodes: vec![root],
-            numbers: FxHashMap::default(),
+            nodes: CallTree::new(Label::Program),
+            weights: vec![Weight::default()],
             max_paths,
             has_overflowed: false,
             paths,
@@ -157,35 +148,25 @@ impl Tree {
         }
     }
 
-    /// `None` if the path gets no node.
+    /// Returns `None` if the path gets no node.
     #[inline]
-    fn child(&mut self, parent: u32, label: Label) -> Option<u32> {
-        self.numbers
-            .get(&(parent, label))
-            .copied()
+    fn child(&mut self, parent: NodeId, label: Label) -> Option<NodeId> {
+        self.nodes
+            .find_child(parent, label)
             .or_else(|| self.admit(parent, label))
     }
 
-    fn admit(&mut self, parent: u32, label: Label) -> Option<u32> {
-        let path = self.nodes[parent as usize].path.then(label);
+    fn admit(&mut self, parent: NodeId, label: Label) -> Option<NodeId> {
+        let path = self.weights[parent as usize].path.then(label);
         let is_admitted = label == Label::Collapse
             || match &self.paths {
-                Admission::Surveying(_) => self.nodes.len() <= self.max_paths,
+                Admission::Surveying(_) => self.nodes.node_count() <= self.max_paths,
                 Admission::Chosen(chosen) => chosen.has(0, path.hash),
             };
         self.has_overflowed |= !is_admitted;
         is_admitted.then(|| {
-            let number = self.nodes.len() as u32;
-            self.nodes.push(Node {
-                label,
-                parent,
-                children: Vec::new(),
-                path,
-                total_ns: 0,
-            });
-            self.nodes[parent as usize].children.push(number);
-            self.numbers.insert((parent, label), number);
-            number
+            self.weights.push(Weight { path, total_ns: 0 });
+            self.nodes.add_child(parent, label)
         })
     }
 
@@ -195,39 +176,16 @@ impl Tree {
             Admission::Chosen(chosen) => chosen.has(setting.parameter, setting.number.into()),
         }
     }
-
-    /// Each node before its children, with its depth. Cube stores exclusive metrics in this order.
-    pub fn depth_first(&self) -> impl Iterator<Item = (u32, usize)> {
-        let mut stack = vec![(Self::ROOT, 0)];
-        std::iter::from_fn(move || {
-            let (node, depth) = stack.pop()?;
-            stack.extend(
-                self.nodes[node as usize]
-                    .children
-                    .iter()
-                    .rev()
-                    .map(|child| (*child, depth + 1)),
-            );
-            Some((node, depth))
-        })
-    }
-
-    /// All children of a node side by side. Cube stores inclusive metrics in this order.
-    pub fn siblings_together(&self) -> impl Iterator<Item = u32> {
-        let children = self
-            .depth_first()
-            .flat_map(|(node, _)| &self.nodes[node as usize].children);
-        std::iter::once(Self::ROOT).chain(children.copied())
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use lanescope_analysis::nesting::{Item, Kind, Playback};
     use lanescope_model::Pauses;
+    use rustc_hash::FxHashMap;
 
     use super::measure::Measure;
     use super::*;
-    use crate::nested::{Kind, Row, Script};
 
     #[test]
     fn the_paths_with_the_most_time_stay_and_the_rest_are_summed_under_them() {
@@ -235,18 +193,18 @@ mod tests {
         const TRAIN: u32 = 1001;
         const STEP: u32 = 1002;
         let (tree, cells) = grow_within(4, |tree| {
-            let mut script = Script::default();
+            let mut playback = Playback::default();
             let mut call = |region, start_ns, end_ns| {
-                script.push(&(), Row::span(Kind::Call, region, start_ns, end_ns))
+                playback.push(&(), Item::span(Kind::Call, region, start_ns, end_ns))
             };
-            (0..50).try_for_each(|module| {
-                call(module, 2 * i64::from(module) + 1, 2 * i64::from(module) + 2)
-            })?;
+            for module in 0..50 {
+                call(module, 2 * i64::from(module) + 1, 2 * i64::from(module) + 2)?;
+            }
             call(IMPORTS, 0, 101)?;
             call(STEP, 201, 900)?;
             call(TRAIN, 200, 1000)?;
             let mut cells = FxHashMap::default();
-            script.play(|player| {
+            playback.play(|player| {
                 let pauses = Pauses::default();
                 let mut measure = Measure::new(tree, 100, &pauses);
                 player.play(&mut measure)?;
@@ -256,13 +214,13 @@ mod tests {
             Ok(cells)
         })
         .unwrap();
-        let own_ns = |label| {
+        let own_ns = |wanted| {
             let node = tree
                 .nodes
-                .iter()
-                .position(|node| node.label == label)
+                .labels()
+                .position(|label| label == wanted)
                 .unwrap();
-            cells[&(node as u32)].exclusive.sum_ns
+            cells[&(node as NodeId)].exclusive.sum_ns
         };
         let labels = [
             Label::Region(TRAIN),
