@@ -1,7 +1,8 @@
 //! The board: memory that a causal profile's launcher shares with every process under it.
 //!
-//! The launcher says which code an address belongs to, and chooses each experiment. The agents count samples and
-//! progress, and hold threads back. The board starts as zeros, and all of it is safe to use in a signal handler.
+//! The launcher says which code an address belongs to, and chooses each experiment. The agents
+//! count samples and progress, and hold threads back. The board starts as zeros, and all of it is
+//! safe to use in a signal handler.
 
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -12,18 +13,20 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use rustix::mm::{MapFlags, ProtFlags};
 
-/// Addresses are resolved this many at a time.
+/// The launcher resolves addresses in blocks of this size.
 pub const BLOCK_BYTES: u32 = 256;
 pub const MAX_LOCATIONS: usize = 1 << 16;
 const MAX_BLOCKS: usize = 1 << 15;
 const MAX_PROBES: usize = 64;
 const DELAY_BITS: u32 = 48;
 
-/// A line or a function that experiments may select, from 1. 0 is code that is out of scope.
+/// Numbers a line or a function that experiments may select, from 1. 0 stands for code that is out
+/// of scope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LocationId(pub u16);
 
-/// A number that is set once, by whoever comes first.
+/// Sets `key` to `wanted` if it is still 0. Returns whether this call set it, or `None` if it has
+/// another value.
 fn claim(key: &AtomicU64, wanted: u64) -> Option<bool> {
     match key.load(Acquire) {
         0 => key
@@ -36,27 +39,29 @@ fn claim(key: &AtomicU64, wanted: u64) -> Option<bool> {
 #[repr(C)]
 struct Named<T> {
     hash: AtomicU64,
-    /// Of the name, plus one, once that is written.
+    /// The name's length plus one. It is 0 until the name has been written.
     len: AtomicU32,
     name: [AtomicU8; 1012],
     value: T,
 }
 
-/// Values by name, in the order in which they came.
+/// Values by name, in the order in which they were added. It takes no lock.
 #[repr(C)]
-pub struct Table<T, const N: usize> {
+pub struct NamedValues<T, const N: usize> {
     entries: [Named<T>; N],
+    /// A name could not be added, because all entries were taken.
     pub has_overflowed: AtomicBool,
 }
 
-impl<T, const N: usize> Table<T, N> {
+impl<T, const N: usize> NamedValues<T, N> {
+    /// Returns the index of the entry for `name`, or `None` if there is no room for it.
     pub fn find_or_add(&self, name: &[u8]) -> Option<usize> {
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(name) | 1;
         let found = self
             .entries
             .iter()
             .enumerate()
-            .find_map(|(index, it)| Some((index, it, claim(&it.hash, hash)?)));
+            .find_map(|(index, entry)| Some((index, entry, claim(&entry.hash, hash)?)));
         let Some((index, entry, is_new)) = found else {
             self.has_overflowed.store(true, Relaxed);
             return None;
@@ -106,6 +111,8 @@ pub struct Counter {
     unused: u64,
 }
 
+/// The counters of one progress point. A mark is a visit; a region is an arrival and later a
+/// departure.
 #[repr(C)]
 pub struct Point {
     pub visits: Counter,
@@ -118,6 +125,7 @@ pub struct Module {
     pub is_out_of_scope: AtomicBool,
 }
 
+/// The locations of [`BLOCK_BYTES`] consecutive addresses of one module.
 #[repr(C)]
 pub struct Block {
     key: AtomicU64,
@@ -126,12 +134,13 @@ pub struct Block {
 }
 
 impl Block {
-    /// The module's index, and the first address.
+    /// Returns the module's index, and the block's first address in it.
     pub fn place(&self) -> (usize, u32) {
         let key = self.key.load(Acquire);
         ((key >> 32) as usize - 1, key as u32)
     }
 
+    /// Gives the agents the location of each address in the block.
     pub fn resolve(&self, locations: impl Iterator<Item = LocationId>) {
         self.locations
             .iter()
@@ -141,7 +150,8 @@ impl Block {
     }
 }
 
-/// The number of an experiment, above the nanoseconds of delay in it. It only ever rises.
+/// The virtual delay so far: nanoseconds in the low 48 bits, and the experiment's number above
+/// them. So it only ever rises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Delay(pub u64);
 
@@ -150,7 +160,7 @@ impl Delay {
         self.0 & ((1 << DELAY_BITS) - 1)
     }
 
-    /// As it was when its experiment began.
+    /// The value that the delay had when its experiment began.
     pub fn at_start(self) -> Self {
         Self(self.0 - self.nanos())
     }
@@ -158,27 +168,28 @@ impl Delay {
 
 #[repr(C)]
 pub struct Board {
-    /// The selected location, above the speedup in percent.
+    /// The speedup in percent in the low byte, and the selected location above it.
     experiment: AtomicU32,
-    /// What every thread is to have been held back by.
+    /// The [`Delay`] that every thread must have been held back by.
     delay: AtomicU64,
     /// The CPU time of samples whose code was not resolved yet.
     pub unresolved_ns: AtomicU64,
     /// How long threads have run, and how long they were ready to but had no core.
     pub scheduled_ns: [AtomicU64; 2],
-    pub points: Table<Point, 256>,
-    /// By path.
-    pub modules: Table<Module, 1024>,
+    pub points: NamedValues<Point, 256>,
+    /// The binaries that samples fell in, by path.
+    pub modules: NamedValues<Module, 1024>,
     /// The CPU time of each location's samples.
     pub sampled_ns: [AtomicU64; MAX_LOCATIONS],
-    /// The blocks' indices, each plus one, in the order in which they were first sampled.
+    /// The indices of the blocks that are to be resolved, each plus one, in the order in which they
+    /// were first sampled.
     requests: [AtomicU32; MAX_BLOCKS],
     request_count: AtomicU32,
     blocks: [Block; MAX_BLOCKS],
 }
 
 impl Board {
-    /// It lies beside the run, since it outlasts the runs of one profile.
+    /// The board's file lies beside the run, since one profile has many runs.
     pub fn path_for(run_folder: &Path) -> PathBuf {
         run_folder.with_extension("board")
     }
@@ -195,7 +206,8 @@ impl Board {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is a whole board, is never undone, and holds only atomics, for which any bytes do.
+        // SAFETY: the mapping is a whole board, is never undone, and holds only atomics, for which
+        // any bytes do.
         unsafe {
             let board = rustix::mm::mmap(
                 std::ptr::null_mut(),
@@ -209,7 +221,8 @@ impl Board {
         }
     }
 
-    /// Every thread's debt is forgiven.
+    /// Selects a location and a speedup. The delay that threads still owe from the last experiment
+    /// is forgiven.
     pub fn begin_experiment(&self, location: LocationId, speedup_percent: u8) {
         self.experiment.store(
             u32::from(location.0) << 8 | u32::from(speedup_percent),
@@ -220,6 +233,7 @@ impl Board {
         });
     }
 
+    /// Returns the selected location, and its speedup in percent.
     pub fn experiment(&self) -> (LocationId, u8) {
         let experiment = self.experiment.load(Relaxed);
         (LocationId((experiment >> 8) as u16), experiment as u8)
@@ -230,14 +244,15 @@ impl Board {
         Delay(self.delay.load(Acquire))
     }
 
-    /// Has no effect once another experiment has begun.
+    /// Raises the delay to `to`, unless it is higher already or another experiment has begun.
     pub fn raise_delay(&self, to: Delay) {
         let raise =
             |delay| (Delay(delay).at_start() == to.at_start() && delay < to.0).then_some(to.0);
         let _ = self.delay.fetch_update(AcqRel, Acquire, raise);
     }
 
-    /// `None` until the launcher has answered. The first call asks it.
+    /// Looks up an address. The first call for its block asks the launcher, and the result is
+    /// `None` until that has answered.
     pub fn location(&self, module: usize, address: u32) -> Option<LocationId> {
         let key = (module as u64 + 1) << 32 | u64::from(address / BLOCK_BYTES * BLOCK_BYTES);
         let start = (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize;
@@ -255,7 +270,7 @@ impl Board {
         ))
     }
 
-    /// The block that was asked for as this one in order, if there has been one.
+    /// The block that was the `number`th to be asked for, from 0, if so many have been.
     pub fn request(&self, number: usize) -> Option<&Block> {
         self.blocks
             .get(self.requests.get(number)?.load(Acquire).checked_sub(1)? as usize)

@@ -1,8 +1,8 @@
 //! What the agent, the launcher and the reader must agree on. `docs/format.md` describes the bytes.
 //!
 //! An event starts as a [`word`], perhaps followed by a [`record`], in a process's [`pool`] of
-//! shared memory. The pool's saver compresses events into [`block`]s, and appends those to the files
-//! of a [`run`]. The launcher tells the agent what to record through [`settings`].
+//! shared memory. The pool's saver compresses events into [`block`]s, and appends those to the
+//! files of a [`run`]. The launcher tells the agent what to record through [`settings`].
 //!
 //! Much of this runs inside other people's programs, at times in a signal handler or a `vfork`
 //! child. So system calls are made directly, which leaves `errno` alone and is no cancellation

@@ -1,14 +1,16 @@
 //! The kinds of loss. A loss is anything that the program did and the trace lacks or has wrong.
 //!
-//! Each loss has a code from the list below, which programs may rely on, and a reason, which is a sentence
-//! for people and may be reworded. Runs store a code by its position, so new codes go at the end.
+//! Each loss has a code from the list below, which programs may rely on, and a reason, which is a
+//! sentence for people and may be reworded. Runs store a code by its position, so new codes go at
+//! the end.
 
 use serde::{Deserialize, Serialize};
 
 /// How much a loss matters to someone who reads the trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Severity {
-    /// The user asked for this, or nothing of value is gone. It is listed, but no warning is printed.
+    /// The user asked for this, or nothing of value is gone. It is listed, but no warning is
+    /// printed.
     Info,
     /// Some detail is missing, and the times and counts of what remains are right.
     Warning,
@@ -104,7 +106,8 @@ loss_codes! {
     SpansInexact = "spans_inexact", Error doubts HostTime;
     /// A device's runtime was in use and was not recorded, or only for a part of the run.
     DeviceUnrecorded = "device_unrecorded", Error doubts DeviceTime;
-    /// Device work was launched and has no op with sound times, so the device looks more idle than it was.
+    /// Device work was launched and has no op with sound times, so the device looks more idle than
+    /// it was.
     DeviceOpsMissing = "device_ops_missing", Error doubts DeviceTime;
     /// Device ops are in the trace, but their launch or some other detail is missing or inexact.
     DeviceOpsInexact = "device_ops_inexact", Warning;
@@ -136,7 +139,8 @@ loss_codes! {
     BadTimes = "bad_times", Error doubts HostTime, DeviceTime, Ranks;
     /// lanescope itself failed.
     InternalError = "internal_error", Error doubts HostTime, DeviceTime, Ranks;
-    /// A loss from a run of format version 1, or from a later lanescope, whose kind is not known.
+    /// The kind is not known, because the loss comes from a run of format version 1 or from a later
+    /// lanescope.
     Other = "other", Warning;
     /// A recording inside this one took a program, which is in that recording's run.
     RecordedElsewhere = "recorded_elsewhere", Info;

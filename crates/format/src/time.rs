@@ -3,7 +3,8 @@
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// A reading of the agent's clock: the processor's counter, or nanoseconds where that is not to be trusted.
+/// A reading of the agent's clock: the processor's counter, or nanoseconds where that is not to be
+/// trusted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticks(pub u64);
 
@@ -20,8 +21,11 @@ impl Nanos {
         Self::on(ClockId::Realtime)
     }
 
-    /// How far `CLOCK_BOOTTIME`, which is AMD's clock, is ahead. Of a few tries the largest is the least delayed,
-    /// and with no suspension none is above 0.
+    /// How long the machine has been suspended, which is how far `CLOCK_BOOTTIME`, AMD's clock, is
+    /// ahead.
+    ///
+    /// The two clocks cannot be read at once, and the delay between the readings makes a try too
+    /// small. So the largest of a few is taken, and with no suspension none is above 0.
     pub fn suspended() -> Self {
         let attempt = || Self::on(ClockId::Boottime).0 - Self::now().0;
         Self(if attempt() > 0 {
@@ -31,7 +35,7 @@ impl Nanos {
         })
     }
 
-    /// The clock that GPU drivers use, which NTP does not steer.
+    /// Reads `CLOCK_MONOTONIC_RAW`, which GPU drivers use and NTP does not steer.
     pub fn raw() -> Self {
         Self::on(ClockId::MonotonicRaw)
     }

@@ -20,7 +20,8 @@ pub enum Tag {
 }
 
 impl Head {
-    /// An entry or an exit. The union of several heads' bits is one only if they all are.
+    /// Whether the event is an entry or an exit. This holds for the bitwise or of several heads
+    /// only if it holds for each.
     #[inline]
     pub const fn is_call(self) -> bool {
         self.0 & 2 == 0
@@ -68,6 +69,7 @@ impl Head {
     }
 }
 
+/// The unit of a chunk: an event's first eight bytes, or eight bytes of its record.
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(8))]
 pub struct Word {
@@ -79,6 +81,7 @@ pub struct Word {
 const _: () = assert!(size_of::<Word>() == 8);
 
 impl Word {
+    /// The ticks since the previous event.
     #[inline]
     pub const fn elapsed(self) -> u64 {
         match self.head.tag() {
@@ -101,7 +104,8 @@ pub fn events(mut words: &[Word]) -> impl Iterator<Item = (Word, &[Word])> {
 /// The time of the last of `words`, whose first delta counts from `base`.
 pub fn time_after(Ticks(mut ticks): Ticks, mut words: &[Word]) -> Ticks {
     while let Some((first, record)) = events(words).next() {
-        // A group of calls becomes vector code, where the walk must wait for each word to find the next.
+        // Walking event by event must wait for each word to find the next. A group of plain calls
+        // is summed by vector code instead.
         let calls = words.first_chunk::<32>().filter(|group| {
             first.head.is_call()
                 && Head(group.iter().fold(0, |all, word| all | word.head.0)).is_call()
@@ -113,12 +117,13 @@ pub fn time_after(Ticks(mut ticks): Ticks, mut words: &[Word]) -> Ticks {
             ),
             None => (first.elapsed(), 1 + record.len()),
         };
-        (ticks, words) = (ticks.wrapping_add(elapsed), &words[len..]);
+        ticks = ticks.wrapping_add(elapsed);
+        words = &words[len..];
     }
     Ticks(ticks)
 }
 
-/// The words of an event that is an encoded record.
+/// Lays out an encoded record as the words of an event.
 pub fn of_record(record: &[u8], delta: u32) -> impl Iterator<Item = Word> {
     let words = record.chunks(size_of::<Word>()).map(|chunk| {
         let mut halves = [[0; 4]; 2];

@@ -31,16 +31,20 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-// SAFETY: it is the system's.
+// SAFETY: each call is passed on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
+    /// # Safety
+    /// The caller must keep the contract of [`GlobalAlloc::alloc`].
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the system's allocator has the same contract as this function.
         unsafe { System.alloc(layout) }
     }
 
+    /// # Safety
+    /// The caller must keep the contract of [`GlobalAlloc::dealloc`].
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the system's allocator has the same contract as this function.
         unsafe { System.dealloc(block, layout) }
     }
 }
@@ -120,12 +124,11 @@ impl Writer {
 
 /// Each stream's events. Checks that its segments follow each other with no gap and no overlap.
 fn read(lane: &File) -> BTreeMap<u32, Vec<Event>> {
-    let (mut streams, mut positions) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-    let (mut offset, mut header, mut reader) = (
-        PREAMBLE_LEN as u64,
-        [0; BlockHeader::LEN],
-        BlockReader::default(),
-    );
+    let mut streams = BTreeMap::<_, Vec<_>>::new();
+    let mut positions = BTreeMap::new();
+    let mut offset = PREAMBLE_LEN as u64;
+    let mut header = [0; BlockHeader::LEN];
+    let mut reader = BlockReader::default();
     while lane.read_exact_at(&mut header, offset).is_ok() {
         let header = BlockHeader::decode(&header).unwrap();
         let mut payload = vec![0; header.payload_len as usize];
@@ -207,7 +210,8 @@ proptest! {
 
     #[test]
     fn the_time_after_words_is_the_sum_of_their_events(runs in prop::collection::vec((0..100_u32, any::<u32>(), 0..300_usize), 0..8)) {
-        let (mut words, mut sum) = (Vec::new(), 0);
+let mut words = Vec::new();
+let mut sum = 0;
         for (calls, delta, len) in runs {
             words.extend((0..calls).map(|site| Word { head: Head::exit(SiteId(site)), delta }));
             // A record's own words may look like calls.
@@ -220,8 +224,11 @@ proptest! {
 
     #[test]
     fn saves_and_salvages_write_each_event_once(steps in prop::collection::vec(step(), 0..40)) {
-        let (pool, lane, full_disk) = (new_pool(), tempfile::tempfile().unwrap(), File::create("/dev/full").unwrap());
-        let (mut writers, mut saver) = ([1, 2, 3].map(|stream| Writer::new(pool, stream)), Saver::new().unwrap());
+let pool = new_pool();
+let lane = tempfile::tempfile().unwrap();
+let full_disk = File::create("/dev/full").unwrap();
+let mut writers = [1, 2, 3].map(|stream| Writer::new(pool, stream));
+let mut saver = Saver::new().unwrap();
         for step in steps {
             match step {
                 Step::Calls { writer, count, delay, site } => (0..count).for_each(|_| writers[writer].call(delay, site)),
@@ -239,11 +246,9 @@ proptest! {
 
 #[test]
 fn writers_race_the_saver_through_many_turns_of_the_pool() {
-    let (pool, lane, mut saver) = (
-        new_pool(),
-        tempfile::tempfile().unwrap(),
-        Saver::new().unwrap(),
-    );
+    let pool = new_pool();
+    let lane = tempfile::tempfile().unwrap();
+    let mut saver = Saver::new().unwrap();
     let threads = [1, 2, 3].map(|stream| {
         std::thread::spawn(move || {
             let mut writer = Writer::new(pool, stream);
@@ -265,7 +270,7 @@ fn writers_race_the_saver_through_many_turns_of_the_pool() {
 #[test]
 fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_disk_comes_and_goes()
 {
-    /// Fails its third write, by when there are blocks on further benches.
+    /// Fails its third write, by when there are blocks in further jobs.
     struct Flaky<'a>(Tail<'a>, usize);
     impl Store for Flaky<'_> {
         fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno> {
@@ -278,19 +283,15 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
         }
     }
 
-    let (pool, lane, mut saver) = (
-        new_pool(),
-        tempfile::tempfile().unwrap(),
-        Saver::new().unwrap(),
-    );
-    let (mut writers, workshop) = (
-        [1, 2, 3, 4, 5].map(|stream| Writer::new(pool, stream)),
-        saver.compression.clone(),
-    );
+    let pool = new_pool();
+    let lane = tempfile::tempfile().unwrap();
+    let mut saver = Saver::new().unwrap();
+    let mut writers = [1, 2, 3, 4, 5].map(|stream| Writer::new(pool, stream));
+    let queue = saver.compression.clone();
     let is_over = AtomicBool::new(false);
     let help = || {
         while !is_over.load(Relaxed) {
-            workshop.help(pool);
+            queue.help(pool);
             std::thread::yield_now();
         }
         ALLOCATIONS.get()
@@ -317,7 +318,8 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
                     }))
                 });
             }
-            let (mut store, before) = (Flaky(Tail::whole(lane.as_fd()), 0), ALLOCATIONS.get());
+            let mut store = Flaky(Tail::whole(lane.as_fd()), 0);
+            let before = ALLOCATIONS.get();
             (
                 [(); 2].map(|()| saver.save(pool, &mut store, ClockPair::default)),
                 ALLOCATIONS.get() - before,
@@ -333,7 +335,7 @@ fn a_save_with_helpers_allocates_nothing_and_keeps_each_stream_whole_while_the_d
         (outcomes, allocations),
         ([([Err(Errno::NOSPC), Ok(())], 0); 4], [0; 7])
     );
-    assert!(workshop.wakeups.load(Relaxed) >= 4 && !workshop.wants_help());
+    assert!(queue.wakeups.load(Relaxed) >= 4 && !queue.wants_help());
     assert!(read(&lane) == expected(writers));
 }
 
@@ -350,11 +352,9 @@ fn only_a_saver_that_is_behind_offers_blocks_and_one_to_each_stream() {
     }
 
     for (streams, chunks_each, offers) in [(3, 7, 0), (1, 30, 1), (3, 10, 3)] {
-        let (pool, lane, mut saver) = (
-            new_pool(),
-            tempfile::tempfile().unwrap(),
-            Saver::new().unwrap(),
-        );
+        let pool = new_pool();
+        let lane = tempfile::tempfile().unwrap();
+        let mut saver = Saver::new().unwrap();
         let mut writers = Vec::from_iter((1..=streams).map(|stream| Writer::new(pool, stream)));
         for writer in &mut writers {
             (0..chunks_each).for_each(|_| {
@@ -364,8 +364,8 @@ fn only_a_saver_that_is_behind_offers_blocks_and_one_to_each_stream() {
                 }))
             });
         }
-        let workshop = saver.compression.clone();
-        let mut store = Helping(Tail::whole(lane.as_fd()), &|| workshop.help(pool), None);
+        let queue = saver.compression.clone();
+        let mut store = Helping(Tail::whole(lane.as_fd()), &|| queue.help(pool), None);
         saver.save(pool, &mut store, ClockPair::default).unwrap();
         assert_eq!(store.2, Some(offers));
         assert!(read(&lane) == expected(writers));

@@ -1,4 +1,5 @@
-//! Puts the embedded agent where the loader can find it: a private cache, under a name that is its hash.
+//! Puts the embedded agent where the loader can find it: a private cache, under a name that is its
+//! hash.
 
 use std::fs;
 use std::io::{self, Write};
@@ -11,22 +12,24 @@ use rustix::fs::StatVfsMountFlags;
 
 use crate::{Error, Result};
 
+/// The agent's library, as the binary embeds it.
 #[derive(Clone, Copy)]
 pub struct Agent {
     pub bytes: &'static [u8],
     pub hash: &'static str,
-    /// Lists the ends of the paths of the Python files that come with this agent, and that only pass
-    /// markers on to it. A program may import them under any recording.
+    /// Lists the ends of the paths of the Python files that come with this agent, and that only
+    /// pass markers on to it. A program may import them under any recording.
     pub hidden_python_files: fn() -> Vec<String>,
 }
 
 impl Agent {
+    /// Returns the path of a copy that can be preloaded, and writes one if there is none.
     pub fn unpack(&self) -> Result<PathBuf> {
-        let mut refusals = String::new();
+        let mut refusals = Vec::new();
         for folder in cache::folders() {
             match self.unpack_into(&folder) {
                 Ok(path) => return Ok(path),
-                Err(cause) => refusals += &format!("  {}: {cause}\n", folder.display()),
+                Err(cause) => refusals.push((folder, cause)),
             }
         }
         Err(Error::NoPlaceForAgent(refusals))

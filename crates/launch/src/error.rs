@@ -1,52 +1,106 @@
-//! Why a recording could not begin. Once the program runs, nothing is an error any more.
+//! Why a recording could not begin or be steered. Once the program runs, what goes wrong is a loss.
 
 use std::ffi::OsStr;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, thiserror::Error)]
+/// Each error states a problem, and has a [fix](Self::fix) that the user can apply.
+#[derive(Debug)]
 pub enum Error {
-    #[error("cannot run {program}: no such program\n  fix: {fix}")]
-    NotFound { program: String, fix: String },
-    #[error("cannot run {program}: {cause}\n  fix: {fix}")]
+    NotFound {
+        program: String,
+        fix: String,
+    },
     CannotStart {
         program: String,
         cause: io::Error,
-        fix: &'static str,
     },
-    #[error(
-        "{0} already holds a run\n  fix: choose another folder with -o, or replace the run with --force; \
-         if the ranks of one job are to share it, give them all the same --job NAME"
-    )]
     HoldsRun(PathBuf),
-    #[error(
-        "{0} is not empty\n  fix: choose a new folder with -o, or record beside its files with --force"
-    )]
     NotEmpty(PathBuf),
-    #[error(
-        "cannot record to {path}: {cause}\n  fix: choose a folder that you can write, on a disk with room, with -o"
-    )]
-    Unwritable { path: PathBuf, cause: io::Error },
-    #[error(
-        "cannot unpack the agent to a private folder:\n{0}  \
-         fix: point XDG_CACHE_HOME at a writable folder that allows execution, with no space or colon in its path"
-    )]
-    NoPlaceForAgent(String),
-    #[error("{0} is not a run\n  fix: give the folder that `lanescope record` is filling")]
+    Unwritable {
+        path: PathBuf,
+        cause: io::Error,
+    },
+    /// Lists each folder that was tried, with the reason why it would not do.
+    NoPlaceForAgent(Vec<(PathBuf, io::Error)>),
     NotARun(PathBuf),
-    #[error(
-        "nothing is being recorded to {0} any more\n  fix: read it with `lanescope report` or `lanescope last`"
-    )]
     NotLive(PathBuf),
-    #[error("cannot steer {path}: {cause}\n  fix: do it as the user who is recording")]
-    CannotSteer { path: PathBuf, cause: io::Error },
-    #[error("{0} is in the way\n  fix: choose a new folder with -o")]
+    CannotSteer {
+        path: PathBuf,
+        cause: io::Error,
+    },
     InTheWay(PathBuf),
 }
 
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}\n  fix: {}", self.problem(), self.fix())
+    }
+}
+
+impl std::error::Error for Error {}
+
 impl Error {
+    fn problem(&self) -> String {
+        match self {
+            Self::NotFound { program, .. } => format!("cannot run {program}: no such program"),
+            Self::CannotStart { program, cause } => format!("cannot run {program}: {cause}"),
+            Self::HoldsRun(path) => format!("{} already holds a run", path.display()),
+            Self::NotEmpty(path) => format!("{} is not empty", path.display()),
+            Self::Unwritable { path, cause } => {
+                format!("cannot record to {}: {cause}", path.display())
+            }
+            Self::NoPlaceForAgent(refusals) => {
+                let lines: String = refusals
+                    .iter()
+                    .map(|(folder, cause)| format!("\n  {}: {cause}", folder.display()))
+                    .collect();
+                format!("cannot unpack the agent to a private folder:{lines}")
+            }
+            Self::NotARun(path) => format!("{} is not a run", path.display()),
+            Self::NotLive(path) => {
+                format!("nothing is being recorded to {} any more", path.display())
+            }
+            Self::CannotSteer { path, cause } => {
+                format!("cannot steer {}: {cause}", path.display())
+            }
+            Self::InTheWay(path) => format!("{} is in the way", path.display()),
+        }
+    }
+
+    /// What the user can do about the problem.
+    pub fn fix(&self) -> &str {
+        match self {
+            Self::NotFound { fix, .. } => fix,
+            Self::CannotStart { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
+                "the file is there, so install the interpreter or loader that it names"
+            }
+            Self::CannotStart { .. } => {
+                "make it an executable file (chmod +x), or name its interpreter first"
+            }
+            Self::HoldsRun(_) => {
+                "choose another folder with -o, or replace the run with --force; \
+                 if the ranks of one job are to share it, give them all the same --job NAME"
+            }
+            Self::NotEmpty(_) => {
+                "choose a new folder with -o, or record beside its files with --force"
+            }
+            Self::Unwritable { .. } => {
+                "choose a folder that you can write, on a disk with room, with -o"
+            }
+            Self::NoPlaceForAgent(_) => {
+                "point XDG_CACHE_HOME at a writable folder that allows execution, \
+                 with no space or colon in its path"
+            }
+            Self::NotARun(_) => "give the folder that `lanescope record` is filling",
+            Self::NotLive(_) => "read it with `lanescope report` or `lanescope last`",
+            Self::CannotSteer { .. } => "do it as the user who is recording",
+            Self::InTheWay(_) => "choose a new folder with -o",
+        }
+    }
+
     pub(crate) fn not_found(program: &OsStr) -> Self {
         let name = program.display().to_string();
         let fix = match Path::new(program).is_file() {
@@ -58,20 +112,13 @@ impl Error {
     }
 
     pub(crate) fn cannot_start(program: &OsStr, cause: io::Error) -> Self {
-        let fix = match cause.kind() {
-            io::ErrorKind::NotFound => {
-                "the file is there, so install the interpreter or loader that it names"
-            }
-            _ => "make it an executable file (chmod +x), or name its interpreter first",
-        };
         Self::CannotStart {
             program: program.display().to_string(),
             cause,
-            fix,
         }
     }
 
-    /// As a shell would give it.
+    /// The status that a shell would exit with for this error.
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::NotFound { .. } => 127,

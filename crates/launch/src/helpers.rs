@@ -1,8 +1,9 @@
 //! Decides which of the programs that could not be traced are worth a warning.
 //!
-//! Libraries run small static programs all the time, as Python's `ctypes` runs `ldconfig`, and nobody misses those.
-//! So an agent that starts such a program leaves only a helper note. That becomes a loss if the user named the
-//! program, or if it is seen to take time, and is otherwise removed.
+//! Libraries run small static programs all the time, as Python's `ctypes` runs `ldconfig`, and
+//! nobody misses those. So an agent that starts such a program leaves only a helper note. That
+//! becomes a loss if the user named the program, or if it is seen to take time, and is otherwise
+//! removed.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -23,13 +24,14 @@ use crate::run_folder::{RunFolder, has_extension};
 /// A program that has taken this long, over all its runs, is part of the job.
 const SIGNIFICANT: Duration = Duration::from_millis(500);
 
+/// Tracks the time that untraced programs take.
 pub struct Helpers<'a> {
     run: &'a RunFolder,
     root: &'a Identity,
     agent: &'a CStr,
-    /// By program, the time that its runs which have ended were seen to take.
+    /// For each program, the time that its finished runs were seen to take.
     past_runs: HashMap<Vec<u8>, Duration>,
-    /// By pid, the same for the runs that were going on at the last look.
+    /// For each pid that was running at the last look, the time that it had taken.
     running: HashMap<u32, Duration>,
 }
 
@@ -84,13 +86,14 @@ impl<'a> Helpers<'a> {
             if is_removed && matters {
                 let reason = [program, b" was not traced: ", obstacle.reason().as_bytes()].concat();
                 let fact = Fact::loss(LossCode::ProcessUntraced, &reason, obstacle.fix());
-                // Readers report an empty note.
+                // If the write fails, readers report the empty file that it leaves.
                 let _ = Note { fact, ..note }.write_into(self.run.path.as_os_str().as_bytes());
             }
         }
     }
 
-    /// How much of the job this process has kept from the recording so far. `None` once it has ended.
+    /// How much of the job's time this process has kept out of the recording so far, or `None` once
+    /// it has ended.
     fn time_taken(&self, pid: u32, obstacle: Obstacle, started: Nanos) -> Option<Duration> {
         let stat = Stat::of(pid)?;
         if obstacle != Obstacle::Static {
@@ -99,7 +102,8 @@ impl<'a> Helpers<'a> {
                 (Nanos::now().0 - started.0).max(0) as u64
             ));
         }
-        // What a static program starts, or replaces itself with, is traced. So only its own work counts.
+        // What a static program starts, or replaces itself with, is traced. So only its own work
+        // counts.
         let executable = CString::new(format!("/proc/{pid}/exe")).ok()?;
         let is_still_static =
             executable::obstacle(&executable, self.agent) == Some(Obstacle::Static);
@@ -113,8 +117,9 @@ impl<'a> Helpers<'a> {
 
 /// Whether the recorded command names the program, as `mpirun ./app` and `sh -c './app > log'` do.
 ///
-/// Beside a Python program, a static one is only a wrapper, as in `uv run train.py`, or a word in Python's arguments.
-/// The system's own static tools, such as `ldconfig`, are the job only if they are the command itself.
+/// Beside a Python program, a static one is only a wrapper, as in `uv run train.py`, or a word in
+/// Python's arguments. The system's own static tools, such as `ldconfig`, are the job only if they
+/// are the command itself.
 fn is_the_job(command: &[Vec<u8>], program: &[u8], obstacle: Obstacle) -> bool {
     fn file_name(path: &[u8]) -> &[u8] {
         path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)

@@ -1,16 +1,20 @@
-//! What the launcher inherited and the program must inherit too. Rust's runtime changes some of it before
-//! `main`: it ignores SIGPIPE, and opens `/dev/null` on a standard descriptor that is closed.
+//! What the launcher inherited and the program must inherit too. Rust's runtime changes some of it
+//! before `main`: it ignores SIGPIPE, and opens `/dev/null` on a standard descriptor that is
+//! closed.
 
 use std::sync::OnceLock;
 
 struct Inheritance {
+    /// Whether each of the signals that the launcher changes was ignored.
     ignored: [(libc::c_int, bool); 2],
+    /// Whether each standard descriptor was closed.
     closed: [bool; 3],
     blocked: libc::sigset_t,
 }
 
 static INHERITED: OnceLock<Inheritance> = OnceLock::new();
 
+/// The loader calls this before Rust's runtime has changed anything.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = observe;
@@ -40,7 +44,7 @@ pub fn restore_signal_mask() {
     }
 }
 
-/// For the child, between fork and exec.
+/// Restores all that was inherited. The child calls this between fork and exec.
 pub fn restore_all() {
     let Some(inherited) = INHERITED.get() else {
         return;
@@ -67,7 +71,8 @@ pub fn restore_all() {
     restore_signal_mask();
 }
 
-/// Lets go of every inherited descriptor but stderr.
+/// Points every inherited descriptor but stderr at `/dev/null`, so that the program holds the only
+/// copy.
 pub fn let_go_of_streams() {
     let names = std::fs::read_dir("/proc/self/fd")
         .into_iter()

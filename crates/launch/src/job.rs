@@ -8,13 +8,13 @@ use lanescope_sys::processes::Stat;
 use lanescope_sys::ranks::{self, Convention};
 
 pub struct Job {
-    /// The same on all its ranks.
+    /// Identifies the job, alike on all its ranks.
     pub key: u64,
     /// Tells this launcher from the job's others.
     pub member: String,
-    /// 0 if unknown.
+    /// The number of ranks, or 0 if that is not known.
     pub size: u32,
-    /// No other job can have its key.
+    /// No other job can have the same key.
     pub is_unique: bool,
 }
 
@@ -25,8 +25,9 @@ struct Starter {
     job_names: &'static [&'static str],
 }
 
-/// Each comes before those that may have started it: the step of an `srun` under `mpirun` differs from host
-/// to host. Plain PMIx comes last, because `srun` offers it too and also knows the job's size.
+/// Each starter comes before those that may have started it: the step of an `srun` under `mpirun`
+/// differs from host to host. Plain PMIx comes last, because `srun` offers it too and also knows
+/// the job's size.
 const STARTERS: [Starter; 7] = [
     Starter {
         place: ranks::TORCH,
@@ -91,7 +92,7 @@ impl Starter {
 }
 
 impl Job {
-    /// For launchers that no variable ties together.
+    /// A job that the user has named, for launchers that no variable ties together.
     pub fn named(name: &str) -> Self {
         let member = format!("{}-{}", lanescope_sys::host::name(), std::process::id());
         Self {
@@ -102,10 +103,11 @@ impl Job {
         }
     }
 
-    /// `None` if the process is no rank, or its job's only one.
+    /// Returns `None` if the process is no rank, or is its job's only one.
     pub fn of_this_process() -> Option<Self> {
         let of_unknown_starter = || {
-            // Nothing names the job, so it is taken to be whichever ranks of this size aim at the folder.
+            // Nothing names the job, so it is taken to be whichever ranks of this size aim at the
+            // folder.
             let (rank, size) = ranks::of_this_process();
             Some(Self::of_rank(rank?, size?, &[], false))
         };
@@ -128,7 +130,8 @@ impl Job {
     }
 }
 
-/// MPICH's launcher names its job in no variable, but each of its proxies has the address that it listens on.
+/// The address of MPICH's launcher. That names its job in no variable, but each of its proxies has
+/// the address on its command line.
 fn hydra_address() -> Option<OsString> {
     let parent_of = |pid: &u32| Stat::of(pid).map(|stat| stat.parent_pid);
     std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of).find_map(|pid| {

@@ -1,7 +1,7 @@
 //! Makes the launcher stop when the program stops.
 //!
-//! A shell watches only the process that it started, which is the launcher. If the program stopped and the
-//! launcher kept waiting, the shell would never take the terminal back.
+//! A shell watches only the process that it started, which is the launcher. If the program stopped
+//! and the launcher kept waiting, the shell would never take the terminal back.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -11,8 +11,8 @@ use rustix::process::{Pid, WaitId, WaitIdOptions};
 
 use crate::signal_monitor::SignalMonitor;
 
-/// The signals that stop a process and that it may also catch or ignore. The launcher blocks them, so that
-/// the program alone decides whether the job stops.
+/// The signals that stop a process and that it may also catch or ignore. The launcher blocks them,
+/// so that the program alone decides whether the job stops.
 pub const STOP_REQUESTS: [c_int; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
 
 /// The signal that has stopped the launcher's child, if it is stopped now.
@@ -32,7 +32,8 @@ pub fn is_continue_pending() -> bool {
     }
 }
 
-/// If the program is stopped, stops the launcher by the same signal, and returns once either is continued.
+/// If the program is stopped, stops the launcher by the same signal, and returns once either is
+/// continued.
 pub fn stop_with(program: libc::pid_t, monitor: &mut SignalMonitor) {
     let Some(signal) = stopping_signal(program).filter(|_| !is_continue_pending()) else {
         return;
@@ -42,9 +43,11 @@ pub fn stop_with(program: libc::pid_t, monitor: &mut SignalMonitor) {
         .ok()
         .filter(|terminal| foreground_group(terminal) == program);
     monitor.while_watching(program, || stop_by(signal));
-    // SAFETY: these calls take only numbers. SIGTTOU is blocked, so the last cannot stop the launcher.
+    // SAFETY: these calls take only numbers. SIGTTOU is blocked, so the last cannot stop the
+    // launcher.
     unsafe {
-        // `fg` has given the terminal to the launcher's group, which is the only one that the shell knows.
+        // `fg` has given the terminal to the launcher's group, which is the only one that the shell
+        // knows.
         if let Some(terminal) =
             terminal.filter(|terminal| foreground_group(terminal) == libc::getpgrp())
         {
@@ -77,8 +80,8 @@ fn foreground_group(terminal: &File) -> libc::pid_t {
 
 /// Stops the calling process, even if it blocks or ignores `signal`.
 fn stop_by(signal: c_int) {
-    // SAFETY: zeros are an empty signal set, and the disposition and the mask are put back. For SIGSTOP,
-    // which needs neither change, both are refused harmlessly.
+    // SAFETY: zeros are an empty signal set, and the disposition and the mask are put back. For
+    // SIGSTOP, which needs neither change, both are refused harmlessly.
     unsafe {
         let (mut only_signal, mut mask) = std::mem::zeroed();
         libc::sigaddset(&mut only_signal, signal);

@@ -1,8 +1,8 @@
-//! Lets the launchers of one job's ranks fill one run. They meet in a folder, and need only what NFS makes
-//! atomic: `mkdir`, exclusive creation and rename.
+//! Lets the launchers of one job's ranks fill one run. They meet in a folder, and need only what
+//! NFS makes atomic: `mkdir`, exclusive creation and rename.
 //!
-//! The first to come prepares the run, and the last to leave reads it. None waits for another's program, so a
-//! rank that fails ends its job as it would untraced.
+//! The first to come prepares the run, and the last to leave reads it. None waits for another's
+//! program, so a rank that fails ends its job as it would untraced.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -17,29 +17,34 @@ use lanescope_format::run::lane::{Identity, LaneHeader, Status};
 use crate::job::Job;
 use crate::{Error, Result};
 
+/// Each launcher has a file with this extension while its program runs.
 const PRESENT: &str = "present";
+/// A launcher gives its file this extension once its program has ended.
 const LEFT: &str = "left";
-/// Holds the run's path, once that is prepared.
+/// This file holds the run's path, once the run is prepared.
 const READY: &str = "ready";
-/// The last launcher is reading the run, so no other may join.
+/// This file says that the last launcher is reading the run, so that no other may join.
 const CLOSED: &str = "closed";
 
+/// How long a launcher waits for the first one to prepare the run.
 const PATIENCE_WITH_FIRST: Duration = Duration::from_secs(60);
-/// From a launcher's start, how long the ranks that have not come yet may still take.
+/// How long after a launcher's start the job's other ranks may still come.
 const SPREAD_OF_STARTS: Duration = Duration::from_secs(3);
 /// Where a later job can have the same key, launchers show this often that they are alive.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
+/// This launcher's membership of the group that fills one run.
 pub struct LauncherGroup {
     pub folder: PathBuf,
-    /// The run that another launcher has prepared. With none, that is this one's task.
+    /// The run that another launcher has prepared. If there is none, this launcher must prepare it.
     pub prepared_run: Option<PathBuf>,
     job: Job,
     joined: Instant,
     last_beat: Cell<Instant>,
 }
 
-/// Looks less and less often, because thousands of ranks may be asking one file server.
+/// Waits until `holds` returns true, and returns false at the deadline. It asks less and less
+/// often, because thousands of ranks may be asking one file server.
 fn wait_until(deadline: Instant, mut holds: impl FnMut() -> bool) -> bool {
     const LONGEST_PAUSE: Duration = Duration::from_millis(200);
     let started = Instant::now();
@@ -53,8 +58,8 @@ fn wait_until(deadline: Instant, mut holds: impl FnMut() -> bool) -> bool {
 }
 
 impl LauncherGroup {
-    /// Meets the launchers that aim at the same `target`, in a folder beside it. `None` outside a job of
-    /// several ranks, unless it has a `name`.
+    /// Joins the launchers that aim at the same `target`, in a folder beside it. Returns `None`
+    /// outside a job of several ranks, unless the job is given a `name`.
     pub fn meet(target: &Path, name: Option<&str>) -> Result<Option<Self>> {
         let Some(job) = name.map(Job::named).or_else(Job::of_this_process) else {
             return Ok(None);
@@ -106,7 +111,8 @@ impl LauncherGroup {
         self.folder.join(format!("{}.{state}", self.job.member))
     }
 
-    /// Returns false if this round is over, or has had this rank.
+    /// Tries to join the round in `self.folder`. Returns false if that is over, or has had this
+    /// rank.
     fn join(&mut self) -> io::Result<bool> {
         let is_new = |made: io::Result<()>| match made {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
@@ -138,13 +144,15 @@ impl LauncherGroup {
         Ok(true)
     }
 
+    /// Tells the other launchers that `run` is prepared.
     pub(crate) fn announce(&self, run: &Path) -> io::Result<()> {
         let draft = self.folder.join(READY).with_extension("draft");
         fs::write(&draft, run.as_os_str().as_bytes())?;
         fs::rename(draft, self.folder.join(READY))
     }
 
-    /// NFS remembers for up to a minute that a name was absent. Opening the folder makes it ask the server.
+    /// Whether the group's folder has this file. NFS remembers for up to a minute that a name was
+    /// absent, but opening the folder makes it ask the server.
     fn has_file(&self, name: &str) -> bool {
         File::open(&self.folder).is_ok() && self.folder.join(name).exists()
     }
@@ -167,12 +175,14 @@ impl LauncherGroup {
         self.files(state).count()
     }
 
-    /// Stops listing the folder at the first launcher, so a large job's ranks do not each read all of it.
+    /// Whether any launcher's program still runs. It stops listing at the first, so that a large
+    /// job's ranks do not each read the whole folder.
     fn is_anyone_present(&self) -> bool {
         self.files(PRESENT).next().is_some()
     }
 
-    /// Whether this round is that of an earlier job with the same key.
+    /// Whether this round was left behind by an earlier job with the same key, whose launchers have
+    /// all died.
     fn was_killed(&self) -> bool {
         let is_dead = |path: PathBuf| match LaneHeader::of(&path)
             .filter(|(launcher, _)| launcher.is_on_this_host())
@@ -180,8 +190,8 @@ impl LauncherGroup {
             Some((launcher, _)) => !launcher.is_running() && path.exists(),
             None => path
                 .metadata()
-                .and_then(|it| it.modified())
-                .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > 4 * HEARTBEAT)),
+                .and_then(|file| file.modified())
+                .is_ok_and(|written| written.elapsed().is_ok_and(|age| age > 4 * HEARTBEAT)),
         };
         let mut present = self.files(PRESENT).peekable();
         !self.job.is_unique && present.peek().is_some() && present.all(is_dead)
@@ -193,7 +203,7 @@ impl LauncherGroup {
             let _ = File::options()
                 .write(true)
                 .open(self.own_file(PRESENT))
-                .and_then(|it| it.set_modified(SystemTime::now()));
+                .and_then(|file| file.set_modified(SystemTime::now()));
         }
     }
 
@@ -201,7 +211,8 @@ impl LauncherGroup {
         self.has_file(READY)
     }
 
-    /// [`Self::disband`], unless ranks are still to come. Those must find the run, or `--force` would have them replace it.
+    /// Calls [`Self::disband`], unless ranks are still to come. Those must find the run, or
+    /// `--force` would have them replace it.
     pub fn disband_if_complete(&self) {
         if self.job.is_unique && self.count(LEFT) < self.job.size as usize {
             let _ = fs::remove_file(self.folder.join(CLOSED));
@@ -210,7 +221,8 @@ impl LauncherGroup {
         }
     }
 
-    /// Returns whether this launcher is the last, and so is to read the run and then [`Self::disband`].
+    /// Leaves the group, and returns whether this launcher was the last. That one is to read the
+    /// run and then call [`Self::disband`].
     pub fn leave(&self) -> bool {
         let _ = fs::rename(self.own_file(PRESENT), self.own_file(LEFT));
         wait_until(self.joined + SPREAD_OF_STARTS, || {
@@ -230,7 +242,7 @@ impl LauncherGroup {
         false
     }
 
-    /// Removes the crew's own files, and the folder if that leaves it empty.
+    /// Removes the group's own files, and its folder if that leaves it empty.
     pub fn disband(&self) {
         let mut files: Vec<_> = self.all_files().collect();
         files.sort_by_key(|file| file.ends_with(CLOSED));

@@ -1,4 +1,5 @@
-//! Starts a program under the agent, stands in for it towards signals, and salvages what the dead leave.
+//! Starts a program under the agent, stands in for it towards signals, and salvages what the dead
+//! leave.
 //!
 //! The recording does not depend on the launcher: if this process is killed, the agents carry on.
 
@@ -53,11 +54,13 @@ use self::supervisor::Supervisor;
 /// Helpers such as multiprocessing's resource tracker end a moment after their parent.
 const GRACE_FOR_STRAGGLERS: Duration = Duration::from_millis(250);
 
+/// What to run, and how to record it.
 pub struct Recording<'a> {
     pub agent: Agent,
-    /// The program and its arguments. Not empty.
+    /// The program and its arguments. It must not be empty.
     pub command: &'a [OsString],
     pub folder: &'a Path,
+    /// An old run in `folder` is replaced.
     pub force: bool,
     pub options: Options,
     pub customization: Customization,
@@ -67,9 +70,10 @@ pub struct Recording<'a> {
     /// The native functions to patch. Its patterns have been checked.
     pub functions: Option<Selection>,
     pub metrics: Request,
-    /// `None` is all.
+    /// The ranks to record. `None` means all.
     pub ranks: Option<RankSet>,
-    /// If another of its launchers has prepared a run, that is the one to fill, and not `folder`.
+    /// The job's launchers, if each rank has its own. A run that another of them has prepared is
+    /// filled in place of `folder`.
     pub launcher_group: Option<&'a LauncherGroup>,
 }
 
@@ -134,14 +138,16 @@ pub struct Warning {
     pub fix: String,
 }
 
-/// Runs the program to its end, and returns its status as a shell would. Warnings come while it runs.
+/// Runs the program to its end, and returns its status as a shell would. Warnings come while it
+/// runs.
 ///
 /// The calling process must have one thread.
 pub fn record(recording: &Recording, warn: &mut dyn FnMut(Warning)) -> Result<u8> {
     record_with(recording, warn, || {})
 }
 
-/// Calls `started` once the program runs. It may start threads, which then take none of the program's signals.
+/// Does what [`record`] does, and calls `started` once the program runs. That may start threads,
+/// which then take none of the program's signals.
 pub fn record_with(
     recording: &Recording,
     warn: &mut dyn FnMut(Warning),
@@ -220,7 +226,7 @@ pub fn record_with(
 
     started();
 
-    // Of a job's many launchers, one speaks for all.
+    // Only the first of a job's launchers prints the agents' warnings.
     let speaks = recording
         .launcher_group
         .is_none_or(|launcher_group| launcher_group.prepared_run.is_none());
@@ -311,7 +317,8 @@ fn find_program(name: &OsStr) -> Result<CString> {
     }
 }
 
-/// Returns the variables that another tool holds, each with what is lost by that.
+/// Gives `command` the recording's variables. Returns those that another tool holds, each with the
+/// words for what is lost by that.
 fn set_environment(
     command: &mut Command,
     settings: &Settings,
@@ -354,7 +361,7 @@ fn set_environment(
     taken
 }
 
-/// Set if pools will not be in `/dev/shm`.
+/// Warns if pools will not be in `/dev/shm`.
 pub fn pool_warning() -> Option<Warning> {
     let error = pool::check_room(Path::new(pool::SHARED_FOLDER)).err()?;
     let (cause, fix) = match error {

@@ -1,5 +1,5 @@
-//! A recording that begins inside another. A process can write to only one run, so the inner recording takes
-//! its program, and the outer run gets a loss that says where the program went.
+//! A recording that begins inside another. A process can write to only one run, so the inner
+//! recording takes its program, and the outer run gets a loss that says where the program went.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -20,7 +20,8 @@ impl OuterRecording {
         Settings::decode(&std::env::var_os(settings::VARIABLE)?).map(Self)
     }
 
-    /// The variables that the outer recording set, each with what is left of its value without that.
+    /// The variables that the outer recording set, each with what is left of its value without
+    /// that.
     pub fn variables_undone(&self) -> Vec<(&'static str, OsString)> {
         let undo = |variable: environment::Variable| {
             let present = std::env::var_os(variable.name)?;
@@ -46,7 +47,7 @@ impl OuterRecording {
                 reason.as_bytes(),
                 "read that run, or record only once",
             );
-            // Readers report an empty note.
+            // If the write fails, readers report the empty file that it leaves.
             let _ = Note {
                 host: &root.host,
                 pid: root.parent_pid,

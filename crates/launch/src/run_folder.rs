@@ -34,6 +34,7 @@ pub fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|own| own == extension)
 }
 
+/// Whether a recording could have written a file of this name, so that `--force` may remove it.
 pub fn is_part_of_a_run(path: &Path) -> bool {
     let names = [
         manifest::FILE_NAME,
@@ -99,7 +100,8 @@ fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 impl RunFolder {
-    /// With `force`, an old run's files are removed. No other file ever is.
+    /// Prepares a new run in `given`. With `force`, an old run's files are removed first. No other
+    /// file ever is.
     pub fn create(given: &Path, force: bool, manifest: &Manifest) -> Result<Self> {
         let unwritable = |cause| Error::Unwritable {
             path: given.into(),
@@ -144,12 +146,12 @@ impl RunFolder {
                     unwritable(cause)
                 }
             })?;
-        // Without it the run can still be recorded.
+        // Without this file the run cannot be steered, but it can still be recorded.
         let _ = Control::default().write(&run.path);
         Ok(run)
     }
 
-    /// The run that another launcher has created.
+    /// Opens the run that another launcher has created.
     pub fn join(path: &Path) -> Result<Self> {
         let id = crate::salvage::read_manifest(path).and_then(|manifest| manifest.run_id());
         let cause = || io::Error::other("the run that another rank began is not there");
@@ -189,7 +191,7 @@ impl RunFolder {
         self.path.join(name).exists()
     }
 
-    /// For a run that never began.
+    /// Removes a run whose program never started.
     pub fn discard(&self) {
         let _ = fs::remove_file(self.path.join(control::FILE_NAME));
         let _ = fs::remove_file(self.path.join(filter::FILE_NAME));
@@ -201,7 +203,8 @@ impl RunFolder {
         }
     }
 
-    /// The first program as the launcher sees it, just before its start. The pid is yet to be filled in.
+    /// Describes the first program as the launcher sees it, just before its start. The pid is yet
+    /// to be filled in.
     pub fn describe_root(&self, command: &[OsString]) -> Identity {
         let own =
             Identity::of_this_process(self.id, command.iter().map(|word| word.as_bytes().to_vec()));
@@ -219,13 +222,13 @@ impl RunFolder {
             ..Status::default()
         });
         let file = File::create_new(self.path.join(root.file_name()));
-        // Readers report an empty lane file.
+        // If the write fails, readers report the empty file that it leaves.
         let _ = file.map(|file| write_all_at(file.as_fd(), &head, 0));
         roster::add(self.path.as_os_str().as_bytes(), &root.file_name());
     }
 
     pub fn note(&self, about: &Identity, fact: Fact) {
-        // Readers report an empty note.
+        // If the write fails, readers report the empty file that it leaves.
         let _ = Note {
             host: &about.host,
             pid: about.pid,

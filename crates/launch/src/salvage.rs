@@ -1,5 +1,5 @@
-//! Saves the pools of dead processes to their runs, and removes them. Safe at any time, and from several
-//! processes at once: a pool is touched only under the lock that its owner held.
+//! Saves the pools of dead processes to their runs, and removes them. Safe at any time, and from
+//! several processes at once: a pool is touched only under the lock that its owner held.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -16,12 +16,15 @@ use lanescope_format::run::parts::LaneParts;
 use lanescope_sys::processes;
 use rustix::io::Errno;
 
-/// A pool whose run is not where it was may belong to one that was moved, and is kept this long for that.
+/// A pool whose run is not where it was may belong to one that was moved, and is kept this long for
+/// that.
 const KEEP_ORPHANS: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// A killed process keeps its lock until the kernel has freed its memory, or for ever in a driver that hangs.
+/// How long to wait for a killed process. It keeps its lock until the kernel has freed its memory,
+/// or for ever in a driver that hangs.
 const WAIT_FOR_THE_DYING: Duration = Duration::from_secs(10);
-/// Shorter, since an owner that lives in another pid namespace looks the same.
+/// How long to wait for another salvager. This is shorter, since a live owner in another pid
+/// namespace looks the same.
 const WAIT_FOR_A_SALVAGER: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -48,13 +51,14 @@ fn pools(spare_folder: &Path, prefix: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Salvages the pools that the run in `folder` has left on this host, and waits for those that are about to be
-/// free. What could not be salvaged is not an error: the lane file says so, and readers pass that on.
+/// Salvages the pools that the run in `folder` has left on this host, and waits for those that are
+/// about to be free. What could not be salvaged is not an error: the lane file says so, and readers
+/// pass that on.
 pub fn salvage(folder: &Path) {
     salvage_with_grace(folder, Duration::ZERO);
 }
 
-/// The same, but that even a process that still runs has `grace` to end.
+/// Does what [`salvage`] does, but gives even a process that still runs the time `grace` to end.
 pub(crate) fn salvage_with_grace(folder: &Path, grace: Duration) {
     let start = Instant::now();
     let is_awaited =
@@ -72,7 +76,8 @@ fn patience_with(lane: &Path) -> Duration {
     else {
         return Duration::ZERO;
     };
-    // In this order, so that a process which ends in between is not taken for one that runs on.
+    // This is asked first, so that a process which ends in between is not taken for one that runs
+    // on.
     let is_dying = processes::is_dying(owner.pid);
     match (owner.is_running(), is_dying) {
         (true, true) => WAIT_FOR_THE_DYING,
@@ -81,7 +86,8 @@ fn patience_with(lane: &Path) -> Duration {
     }
 }
 
-/// Never waits. Returns the lane files whose pools are locked.
+/// Salvages the run's pools that are not locked, without waiting. Returns the lane files of those
+/// that are.
 pub(crate) fn salvage_free_pools(folder: &Path) -> Vec<PathBuf> {
     let mut locked = Vec::new();
     let Some((id, manifest)) = read_manifest(folder)
@@ -98,7 +104,8 @@ pub(crate) fn salvage_free_pools(folder: &Path) -> Vec<PathBuf> {
             Ok(Some(mapping)) => {
                 let (home, inode) = mapping.pool().home();
                 let lane = folder.join(home.file_name().unwrap_or_default());
-                // A copy of a run must not take the pool from the original. A run that was moved may.
+                // A copy of a run must not take the pool from the original. A run that was moved
+                // may.
                 if has_inode(&lane, inode) || !home.exists() {
                     let _ = save(&mapping, &path, &lane);
                 }
@@ -137,9 +144,8 @@ fn has_inode(path: &Path, inode: u64) -> bool {
 }
 
 fn save(mapping: &Mapping, pool_path: &Path, lane: &Path) -> io::Result<()> {
-    let (pool, open) = (mapping.pool(), |path: &Path| {
-        File::options().write(true).open(path)
-    });
+    let pool = mapping.pool();
+    let open = |path: &Path| File::options().write(true).open(path);
     let identity = LaneHeader::read(File::open(lane)?).and_then(|head| head.identity);
     let parts = identity
         .map(|identity| LaneParts::new(lane.parent().unwrap_or(lane), &identity))

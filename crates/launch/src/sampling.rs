@@ -6,7 +6,7 @@ use lanescope_sys::perf;
 
 use crate::Warning;
 
-/// Set if samples will come less often than `hz` times a second.
+/// Warns if samples will come less often than `hz` times a second.
 pub fn sampling_warning(hz: u32) -> Option<Warning> {
     let tick = perf::kernel_tick();
     Duration::from_secs(1)

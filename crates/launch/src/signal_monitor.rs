@@ -1,38 +1,40 @@
-//! Tells a signal to the launcher alone, which must be passed on, from one to the whole process group, which
-//! the program has had already. The signal itself does not say. So an idle process sits in the group with
-//! signals blocked, and the launcher asks it whether it got the signal too.
+//! Tells a signal to the launcher alone, which must be passed on, from one to the whole process
+//! group, which the program has had already. The signal itself does not say. So an idle process
+//! sits in the group with signals blocked, and the launcher asks it whether it got the signal too.
 //!
-//! The same process keeps watch while the launcher is stopped, since someone may continue or kill the program
-//! by its own pid, and a stopped launcher would never notice.
+//! The same process keeps watch while the launcher is stopped, since someone may continue or kill
+//! the program by its own pid, and a stopped launcher would never notice.
 
 use std::ffi::{c_char, c_int};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-/// A request that no signal's number can be mistaken for. The first is followed by the pid to watch, and the
-/// second ends the watch.
+/// A request is one byte: a signal's number, or this. The first `WATCH` is followed by the pid to
+/// watch, and the second ends the watch.
 const WATCH: u8 = 0;
 const WATCH_PERIOD: Duration = Duration::from_millis(20);
 
+/// The launcher's handle on the idle process.
 pub struct SignalMonitor {
     pid: libc::pid_t,
-    line: UnixStream,
+    socket: UnixStream,
 }
 
 impl SignalMonitor {
-    /// The caller must have one thread, and the signals of interest blocked.
+    /// Forks the monitor. The caller must have only one thread, and must have blocked the signals
+    /// of interest.
     pub fn start() -> Option<Self> {
-        let (line, far_end) = UnixStream::pair().ok()?;
-        line.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+        let (socket, far_end) = UnixStream::pair().ok()?;
+        socket.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
         // SAFETY: the process has one thread, so the child may go on running Rust.
         match unsafe { libc::fork() } {
             -1 => None,
             0 => {
-                drop(line);
-                testify(far_end)
+                drop(socket);
+                serve(far_end)
             }
-            pid => Some(Self { pid, line }),
+            pid => Some(Self { pid, socket }),
         }
     }
 
@@ -43,20 +45,21 @@ impl SignalMonitor {
     /// Calls `stop`, and has the launcher continued as soon as `program` is no longer stopped.
     pub fn while_watching(&mut self, program: libc::pid_t, stop: impl FnOnce()) {
         if self
-            .line
+            .socket
             .write_all(&[&[WATCH][..], &program.to_ne_bytes()].concat())
             .is_ok()
         {
             stop();
-            let _ = self.line.write_all(&[WATCH]);
+            let _ = self.socket.write_all(&[WATCH]);
         }
     }
 
+    /// Whether the monitor has `signal` pending too. Asking takes the signal.
     pub fn also_got(&mut self, signal: c_int) -> bool {
         let mut answer = [0];
-        self.line
+        self.socket
             .write_all(&[signal as u8])
-            .and_then(|()| self.line.read_exact(&mut answer))
+            .and_then(|()| self.socket.read_exact(&mut answer))
             .is_ok()
             && answer == [1]
     }
@@ -82,8 +85,8 @@ pub fn take_pending(signal: c_int) -> bool {
     }
 }
 
-/// Answers until the launcher is gone.
-fn testify(mut line: UnixStream) -> ! {
+/// The monitor's main loop, which answers requests until the launcher is gone.
+fn serve(mut socket: UnixStream) -> ! {
     unsafe extern "C" {
         static program_invocation_name: *mut c_char;
     }
@@ -96,28 +99,29 @@ fn testify(mut line: UnixStream) -> ! {
         libc::close(libc::STDERR_FILENO);
     }
     crate::inheritance::let_go_of_streams();
-    while answer(&mut line).is_ok() {}
+    while answer(&mut socket).is_ok() {}
     // SAFETY: ends the copy without running the launcher's exit handlers.
     unsafe { libc::_exit(0) }
 }
 
-fn answer(line: &mut UnixStream) -> io::Result<()> {
+fn answer(socket: &mut UnixStream) -> io::Result<()> {
     let mut request = [0];
-    line.read_exact(&mut request)?;
+    socket.read_exact(&mut request)?;
     match request {
-        [WATCH] => watch(line),
-        [signal] => line.write_all(&[take_pending(signal.into()).into()]),
+        [WATCH] => watch(socket),
+        [signal] => socket.write_all(&[take_pending(signal.into()).into()]),
     }
 }
 
-/// Repeats SIGCONT until the launcher ends the watch, because the first may come before it has stopped.
-fn watch(line: &mut UnixStream) -> io::Result<()> {
+/// Continues the launcher once the program is no longer stopped. It repeats SIGCONT until the
+/// launcher ends the watch, because the first may come before the launcher has stopped.
+fn watch(socket: &mut UnixStream) -> io::Result<()> {
     let mut program = [0; size_of::<libc::pid_t>()];
-    line.read_exact(&mut program)?;
+    socket.read_exact(&mut program)?;
     let program = libc::pid_t::from_ne_bytes(program);
     let launcher = rustix::process::getppid();
-    line.set_read_timeout(Some(WATCH_PERIOD))?;
-    while line
+    socket.set_read_timeout(Some(WATCH_PERIOD))?;
+    while socket
         .read_exact(&mut [0])
         .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     {
@@ -125,10 +129,10 @@ fn watch(line: &mut UnixStream) -> io::Result<()> {
             rustix::process::kill_process(launcher, rustix::process::Signal::CONT)?;
         }
     }
-    line.set_read_timeout(None)
+    socket.set_read_timeout(None)
 }
 
-/// A stopped process that a debugger has attached to has the state `t`.
+/// Whether the process is stopped. Its state is then `T`, or `t` if a debugger is attached.
 fn is_stopped(pid: libc::pid_t) -> bool {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     matches!(

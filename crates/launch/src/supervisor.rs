@@ -21,7 +21,8 @@ const PASSED_ON: [c_int; 9] = [
     libc::SIGURG,
 ];
 const CHORES_PERIOD: Duration = Duration::from_secs(1);
-/// Batch systems signal a job's processes one by one, so the monitor may get its turn a little later.
+/// Batch systems signal a job's processes one by one, so the monitor may get its turn a little
+/// later.
 const WAIT_FOR_MONITOR: Duration = Duration::from_millis(10);
 
 pub struct Supervisor {
@@ -30,8 +31,9 @@ pub struct Supervisor {
     signals: Blocked,
 }
 
-/// The signals that are passed on, SIGCONT and SIGCHLD, blocked until this is dropped. No disposition changes, so one that the
-/// launcher inherited as ignored, as under `nohup`, is ignored by the program too.
+/// Keeps SIGCONT, SIGCHLD and the signals that are passed on blocked until it is dropped. No
+/// disposition changes, so a signal that the launcher inherited as ignored, as under `nohup`, is
+/// ignored by the program too.
 struct Blocked(libc::sigset_t);
 
 fn passed_on() -> impl Iterator<Item = c_int> {
@@ -43,7 +45,8 @@ fn passed_on() -> impl Iterator<Item = c_int> {
 
 impl Blocked {
     fn new() -> Self {
-        // SAFETY: zeros are an empty set. Were SIGCHLD ignored, the program's status would be thrown away.
+        // SAFETY: zeros are an empty set. Were SIGCHLD ignored, the program's status would be
+        // thrown away.
         unsafe {
             let mut set = std::mem::zeroed();
             passed_on()
@@ -55,7 +58,7 @@ impl Blocked {
         }
     }
 
-    /// The signal, and who sent it.
+    /// Waits for one of the blocked signals, and returns it with its sender's pid.
     fn next(&self, within: Duration) -> Option<(c_int, libc::pid_t)> {
         let timeout = libc::timespec {
             tv_sec: within.as_secs() as _,
@@ -85,11 +88,9 @@ impl Supervisor {
             inheritance::restore_all();
             Ok(())
         };
+        let monitor = SignalMonitor::start();
         // SAFETY: `restore_all` is safe between fork and exec.
-        let (monitor, child) = (
-            SignalMonitor::start(),
-            unsafe { command.pre_exec(restore) }.spawn()?,
-        );
+        let child = unsafe { command.pre_exec(restore) }.spawn()?;
         Ok(Self {
             child,
             monitor,
@@ -101,8 +102,8 @@ impl Supervisor {
         self.child.id()
     }
 
-    /// Returns the exit status, or 128 plus the signal. `chores` is called now and then, and never takes
-    /// more than a small share of the time.
+    /// Waits for the program, and returns its exit status or 128 plus its signal. `chores` is
+    /// called now and then, and never takes more than a small share of the time.
     pub fn wait(mut self, mut chores: impl FnMut()) -> u8 {
         let mut due = Instant::now() + CHORES_PERIOD;
         loop {
@@ -140,13 +141,15 @@ impl Supervisor {
         }
     }
 
+    /// Whether a signal that the launcher got was sent to its whole process group.
     fn went_to_group(&mut self, signal: c_int) -> bool {
         std::thread::sleep(WAIT_FOR_MONITOR);
         let went_to_group = self
             .monitor
             .as_mut()
             .is_some_and(|monitor| monitor.also_got(signal));
-        // The monitor has merged a quick repeat into the signal that it reported, so the launcher does too.
+        // The monitor has merged a quick repeat into the signal that it reported, so the launcher
+        // does too.
         if went_to_group && signal < libc::SIGRTMIN() {
             signal_monitor::take_pending(signal);
         }

@@ -4,12 +4,13 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::processes::read_proc;
 
-/// Under a larger limit, all that the agent may map is about a hundredth of it at most.
+/// A limit below this is tight. Under a larger one, all that the agent may map is at most about a
+/// hundredth of the limit.
 const TIGHT_BYTES: u64 = 16 << 30;
-/// With less than this left, the agent takes no more for a further thread.
+/// The address space counts as used up when less than this is left.
 const LAST_BYTES: u64 = 8 << 20;
 
-/// Each limit, with the field of `/proc/self/statm` that it applies to.
+/// Pairs each limit with the field of `/proc/self/statm` that it applies to.
 const LIMITS: [(Resource, usize); 2] = [(Resource::As, 0), (Resource::Data, 5)];
 
 fn tight_limit(resource: Resource) -> Option<u64> {
@@ -25,6 +26,7 @@ pub fn is_tight() -> bool {
         .any(|(resource, _)| tight_limit(resource).is_some())
 }
 
+/// Whether the agent must map nothing more for a further thread.
 pub fn is_nearly_used_up() -> bool {
     let used_bytes = |field: usize| {
         let pages: u64 = read_proc("/proc/self/statm")?

@@ -9,7 +9,8 @@ fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-/// The home folder comes first, since a cluster's other nodes see it too.
+/// Lists the candidates for the cache, best first. The home folder leads, since a cluster's other
+/// nodes see it too.
 pub fn folders() -> impl Iterator<Item = PathBuf> {
     let own = [
         ("XDG_CACHE_HOME", "lanescope"),
@@ -29,7 +30,8 @@ pub fn folders() -> impl Iterator<Item = PathBuf> {
         .filter(|path| path.is_absolute())
 }
 
-/// The subfolder `name` of each usable folder, for files that are too large to keep in memory.
+/// Prepares the subfolder `name` in each usable candidate that is not in memory, for files that may
+/// be large.
 pub fn on_disk(name: &str) -> impl Iterator<Item = PathBuf> {
     let in_memory: Vec<PathBuf> = std::env::var_os("XDG_RUNTIME_DIR")
         .map(Into::into)
@@ -37,7 +39,11 @@ pub fn on_disk(name: &str) -> impl Iterator<Item = PathBuf> {
         .chain(["/dev/shm".into()])
         .collect();
     folders()
-        .filter(move |folder| !in_memory.iter().any(|it| folder.parent() == Some(it)))
+        .filter(move |folder| {
+            !in_memory
+                .iter()
+                .any(|parent| folder.parent() == Some(parent))
+        })
         .filter_map(move |folder| prepare(&folder).ok().map(|()| folder.join(name)))
         .filter(|subfolder| prepare(subfolder).is_ok())
 }
@@ -50,7 +56,7 @@ pub fn existing(name: &str) -> impl Iterator<Item = PathBuf> {
         .filter(|subfolder| check_is_private(subfolder).is_ok())
 }
 
-/// Makes it if it is missing, and refuses one that is not private.
+/// Creates the folder if it is missing. Fails if another user could change what is in it.
 pub fn prepare(folder: &Path) -> io::Result<()> {
     DirBuilder::new()
         .recursive(true)

@@ -1,4 +1,5 @@
-//! Tells, before a program starts, whether the agent can be preloaded into it. Needs no heap.
+//! Finds programs, and tells before one starts whether the agent can be preloaded into it. Only
+//! [`find`] uses the heap, since the agent calls the rest between `vfork` and `exec`.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -11,18 +12,21 @@ use serde::{Deserialize, Serialize};
 use crate::bytes_at;
 use crate::stack_text::StackPath;
 
+/// What keeps the agent out of a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Obstacle {
+    /// The program has no dynamic loader.
     Static,
+    /// The program is setuid or setgid to someone else.
     Privileged,
-    /// Built for another processor or C library.
+    /// The program is built for another processor or C library.
     Foreign,
-    /// After a change of user or root folder.
+    /// The agent's file cannot be read, as after a change of user or of root folder.
     AgentOutOfReach,
 }
 
 impl Obstacle {
-    /// Completes "PROGRAM was not traced: ".
+    /// The words that complete "PROGRAM was not traced: ".
     pub fn reason(self) -> &'static str {
         match self {
             Self::Static => "it is linked statically, so no library can be preloaded into it",
@@ -50,7 +54,8 @@ impl Obstacle {
     }
 }
 
-/// The file that `execvp` would run.
+/// The file that `execvp` would try to run, given the value of `PATH`. A name with a slash is
+/// returned as it is, unchecked.
 #[inline(never)]
 pub fn search(program: &[u8], path_variable: Option<&[u8]>) -> Option<StackPath> {
     if program.contains(&b'/') {
@@ -84,7 +89,8 @@ pub fn is_runnable(path: &CStr) -> bool {
         && rustix::fs::access(path, Access::EXEC_OK).is_ok()
 }
 
-/// What keeps `agent` out of the runnable file at `path`. A script is judged by its interpreter.
+/// Says what keeps `agent` out of the runnable file at `path`. A script is judged by its
+/// interpreter.
 #[inline(never)]
 pub fn obstacle(path: &CStr, agent: &CStr) -> Option<Obstacle> {
     if rustix::fs::access(agent, Access::READ_OK).is_err() {
@@ -124,6 +130,8 @@ fn binary_obstacle(path: &CStr, head: &[u8]) -> Option<Obstacle> {
     elf_obstacle(head).filter(|_| !file_name.starts_with(b"ld-linux") && file_name != b"ld.so")
 }
 
+/// Judges a binary by its first bytes. If its program headers lie beyond those, it is given the
+/// benefit of the doubt.
 fn elf_obstacle(head: &[u8]) -> Option<Obstacle> {
     const CLASS_64: u8 = 2;
     const THIS_MACHINE: u16 = if cfg!(target_arch = "aarch64") {

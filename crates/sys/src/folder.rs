@@ -1,10 +1,12 @@
-//! Lists folders without the C library, whose `opendir` calls `malloc` and so gives a thread an arena of 64 MB.
+//! Lists folders without the C library, whose `opendir` calls `malloc` and so gives a thread an
+//! arena of 64 MB.
 
 use std::path::Path;
 
 use rustix::fs::{self, Dir, Mode, OFlags};
 
-/// The names in `folder` that are UTF-8, as all of ours are. A folder that cannot be read has none.
+/// Lists the names in `folder` that are UTF-8, as all of lanescope's own are. A folder that cannot
+/// be read has none.
 pub fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
     let opened = fs::open(
         folder,

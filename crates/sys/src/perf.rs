@@ -7,16 +7,22 @@ use std::time::Duration;
 use perf_event_open_sys::{bindings, perf_event_open};
 use rustix::time::{ClockId, clock_getres};
 
-/// How often the kernel looks at a running thread, and so the shortest period of a timer on its CPU time.
+/// The mask of x86-64's frame, stack and instruction pointers in perf's numbering of registers.
+const X86_64_BP_SP_IP: u64 = 0b111 << 6;
+
+/// How often the kernel looks at a running thread, and so the shortest period of a timer on its CPU
+/// time.
 pub fn kernel_tick() -> Duration {
     clock_getres(ClockId::MonotonicCoarse)
         .try_into()
         .unwrap_or_default()
 }
 
-/// It overflows after each `period` that the thread has run, if the thread is in user code then. That needs no
-/// privilege, and no hardware counter. With `stack_bytes`, each overflow records its time, x86-64's frame, stack and
-/// instruction pointers, and that much of the stack.
+/// Opens an event that overflows after each `period` that the thread has run, if the thread is in
+/// user code then. That needs no privilege and no hardware counter.
+///
+/// If `stack_bytes` is not 0, each overflow records its time, x86-64's frame, stack and instruction
+/// pointers, and that much of the stack.
 pub fn open_cpu_clock(tid: u32, period: Duration, stack_bytes: u32) -> io::Result<OwnedFd> {
     let mut attributes = bindings::perf_event_attr {
         type_: bindings::PERF_TYPE_SOFTWARE,
@@ -32,7 +38,8 @@ pub fn open_cpu_clock(tid: u32, period: Duration, stack_bytes: u32) -> io::Resul
             | bindings::PERF_SAMPLE_REGS_USER
             | bindings::PERF_SAMPLE_STACK_USER)
             .into();
-        (attributes.sample_regs_user, attributes.sample_stack_user) = (0b111 << 6, stack_bytes);
+        attributes.sample_regs_user = X86_64_BP_SP_IP;
+        attributes.sample_stack_user = stack_bytes;
         attributes.clockid = libc::CLOCK_MONOTONIC;
         attributes.set_use_clockid(1);
         // Nobody waits to be woken.
@@ -54,10 +61,12 @@ pub fn open_cpu_clock(tid: u32, period: Duration, stack_bytes: u32) -> io::Resul
     }
 }
 
-/// Why the calling thread cannot open that event. A seccomp filter may kill for trying, so then a child tries.
+/// Says why the calling thread cannot [open the event](open_cpu_clock), if it cannot. A seccomp
+/// filter may kill a process for trying, so under one a child makes the attempt.
 pub fn obstacle() -> Option<io::Error> {
     let attempt = || open_cpu_clock(0, Duration::from_secs(1), 0).err();
-    // SAFETY: the child makes only system calls. It ends with no signal, and no ordinary wait finds it.
+    // SAFETY: the child makes only system calls. It ends with no signal, and no ordinary wait finds
+    // it.
     unsafe {
         if libc::prctl(libc::PR_GET_SECCOMP) == 0 {
             return attempt();

@@ -6,10 +6,10 @@ use rustix::fs::{self, Mode, OFlags};
 
 /// The kernel's `PF_EXITING` and `PF_SIGNALED`: the thread is on its way out.
 const LEAVING: u64 = 0x4 | 0x400;
-/// In a set of signals.
+/// The bit of SIGKILL in a set of signals.
 const SIGKILL: u64 = 1 << (9 - 1);
 
-/// The start of a small file, with no call into libc, whose I/O the agent may be recording.
+/// Reads the start of a small file with no call into libc, whose I/O the agent may be recording.
 pub(crate) fn read_proc(path: &str) -> Option<String> {
     let file = fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut bytes = [0; 1024];
@@ -17,17 +17,20 @@ pub(crate) fn read_proc(path: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes[..len]).into_owned())
 }
 
+/// Some fields of `/proc/PID/stat`.
 pub struct Stat {
     pub parent_pid: u32,
-    /// The kernel's start time, which exec keeps and a reused pid does not.
+    /// The time at which the process started, in the kernel's ticks. An exec keeps it, and a
+    /// process that reuses the pid has another.
     pub birth: u64,
-    /// What its own threads have used, in the program and in the kernel.
+    /// The time that its own threads have run, in the program and in the kernel.
     pub cpu_time: Duration,
     flags: u64,
 }
 
 impl Stat {
-    /// `process` is a folder of `/proc`. `None` if it has ended, even if it is still a zombie.
+    /// Reads the folder `process` of `/proc`, such as a pid or `self`. Returns `None` if the
+    /// process has ended, even if it is still a zombie.
     pub fn of(process: impl std::fmt::Display) -> Option<Self> {
         let text = read_proc(&format!("/proc/{process}/stat"))?;
         let mut fields = text.rsplit_once(") ")?.1.split(' ');
@@ -50,18 +53,20 @@ impl Stat {
     }
 }
 
-/// Whether no thread of the process will run the program again. To free a large one takes the kernel seconds.
+/// Whether no thread of the process will run the program again. The kernel can take seconds to free
+/// a large process, which exists until then.
 pub fn is_dying(pid: u32) -> bool {
     std::fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|threads| {
         threads.flatten().all(|thread| {
             let thread = format!("{pid}/task/{}", thread.file_name().display());
-            // In this order, since a thread takes the signal before it sets the flag.
+            // The signal is checked first, since a thread takes it before it sets the flag.
             awaits_kill(&thread) || Stat::of(&thread).is_none_or(|stat| stat.flags & LEAVING != 0)
         })
     })
 }
 
-/// The kernel turns every fatal signal into a SIGKILL for each thread.
+/// Whether the thread has a fatal signal pending. The kernel turns each of those into a SIGKILL for
+/// every thread.
 fn awaits_kill(thread: &str) -> bool {
     let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
     String::from_utf8_lossy(&status)

@@ -1,10 +1,11 @@
 //! A process's place in its job, as job launchers give it in environment variables.
 
-/// The variables in which one kind of job launcher gives a process its rank and the number of ranks.
+/// The variables in which one kind of job launcher gives a process its rank and the number of
+/// ranks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Convention {
     rank: &'static str,
-    /// `None` if the launcher does not say.
+    /// The variable with the number of ranks, if the launcher has one.
     size: Option<&'static str>,
 }
 
@@ -45,10 +46,11 @@ pub const SLURM: Convention = Convention {
     size: Some("SLURM_STEP_NUM_TASKS"),
 };
 
-/// Each comes before those that may have started it.
+/// A process can inherit several launchers' variables, as when `srun` starts `torchrun`. So each
+/// convention comes before those of the launchers that may have started it.
 const CONVENTIONS: [Convention; 9] = [TORCH, OPEN_MPI, PMIX, PMI, PALS, FLUX, MVAPICH, ALPS, SLURM];
 
-/// The first of these that holds a number gives a process's rank.
+/// The variables that may give a process's rank. The first that holds a number decides.
 pub const RANK_VARIABLES: [&str; CONVENTIONS.len()] = {
     let mut names = [""; CONVENTIONS.len()];
     let mut index = 0;

@@ -3,17 +3,20 @@
 use std::ffi::CStr;
 use std::fmt;
 
-/// Holds fewer than `N` bytes, so a NUL always follows. What does not fit is cut, and the cut is remembered.
+/// A string on the stack. It holds fewer than `N` bytes, so a NUL always follows. What does not fit
+/// is cut, and the cut is remembered.
 pub struct StackText<const N: usize> {
     bytes: [u8; N],
     len: usize,
     cut: bool,
 }
 
-/// Short of `PATH_MAX`, since a signal handler may have 16 KiB of stack in all.
+/// A path on the stack. It is shorter than `PATH_MAX`, since a signal handler may have only 16 KiB
+/// of stack in all.
 pub type StackPath = StackText<1024>;
 
 impl<const N: usize> StackText<N> {
+    /// Joins `parts` with nothing between them.
     pub fn of(parts: &[&[u8]]) -> Self {
         let mut text = Self {
             bytes: [0; N],
@@ -45,7 +48,7 @@ impl<const N: usize> StackText<N> {
         &self.bytes[..self.len]
     }
 
-    /// `None` if anything was cut, since a cut path names another file.
+    /// Returns `None` if anything was cut, since a cut path names another file.
     pub fn as_c_str(&self) -> Option<&CStr> {
         CStr::from_bytes_until_nul(&self.bytes)
             .ok()

@@ -1,4 +1,5 @@
-//! Bytes in a mapping of their own, which never grows. Pages cost nothing until they are touched.
+//! A buffer in a mapping of its own, so that using it calls no allocator. It never grows, and its
+//! pages cost nothing until they are touched.
 
 use std::io;
 use std::ops::Deref;
@@ -13,7 +14,8 @@ pub struct Buffer {
 impl Buffer {
     pub fn new(capacity: usize) -> io::Result<Self> {
         let memory = MmapMut::map_anon(capacity)?;
-        // A forked child makes buffers of its own, and its parent's would only take its address space.
+        // A forked child makes buffers of its own, and its parent's would only take its address
+        // space.
         memory.advise(Advice::DontFork)?;
         Ok(Self { memory, len: 0 })
     }
@@ -22,7 +24,7 @@ impl Buffer {
         self.len = 0;
     }
 
-    /// What is written here counts once it is [kept](Self::keep).
+    /// The unused rest of the buffer. What is written there counts once it is [kept](Self::keep).
     pub fn room(&mut self) -> &mut [u8] {
         &mut self.memory[self.len..]
     }
@@ -31,6 +33,7 @@ impl Buffer {
         self.len += bytes;
     }
 
+    /// Appends `bytes`. Panics if they do not fit.
     pub fn put(&mut self, bytes: &[u8]) {
         self.room()[..bytes.len()].copy_from_slice(bytes);
         self.keep(bytes.len());

@@ -1,4 +1,5 @@
-//! Makes blocks. It never calls an allocator, whose lock a thread that waits for a save may hold.
+//! Builds blocks from a pool's words. It never calls an allocator, whose lock may be held by a
+//! thread that is waiting for this very save.
 
 use std::io;
 
@@ -9,17 +10,20 @@ use crate::block::varint;
 use crate::time::ClockPair;
 use crate::word::{self, Head, Word};
 
-/// A block is closed once it holds this many words, or segments.
+/// A block is full once it holds this many words.
 pub(crate) const TARGET_WORDS: usize = 64 << 10;
+/// A block is also full once it holds this many segments.
 pub(crate) const MAX_SEGMENTS: usize = 2 << 10;
 pub const MAX_SEGMENT_WORDS: usize = 32 << 10;
 const MAX_WORDS: usize = TARGET_WORDS + MAX_SEGMENT_WORDS;
 const MAX_VARINT_BYTES: usize = 10;
+/// The most events that [`BlockBuilder::add_run`] takes at once.
 const RUN_EVENTS: usize = 1024;
 
 pub struct BlockBuilder {
     columns: Columns<Buffer>,
-    /// For a run: each head's bytes, with their number in the fourth.
+    /// Scratch space for a run of calls: four bytes for each head, of which the last says how many
+    /// of the others its varint takes.
     varints: Buffer,
     words: usize,
     segments: usize,
@@ -45,7 +49,8 @@ impl BlockBuilder {
             segments: 0,
             compressor: Compressor::new()?,
             frame: Buffer::new(zstd::compress_bound(size_of::<Word>() * MAX_WORDS))?,
-            // A word takes at most ten bytes of the columns, and the eleventh is for what compression adds.
+            // A word takes at most ten bytes of the columns, and the eleventh is for what
+            // compression adds.
             block: Buffer::new(segment_bytes + 11 * MAX_WORDS)?,
         })
     }
@@ -54,14 +59,16 @@ impl BlockBuilder {
         self.words >= TARGET_WORDS || self.segments >= MAX_SEGMENTS
     }
 
-    /// The builder must not be full, and the words no more than [`MAX_SEGMENT_WORDS`].
+    /// Adds a segment. The builder must not be full, and `words` must be no longer than
+    /// [`MAX_SEGMENT_WORDS`].
     pub fn add(&mut self, segment: Segment, words: &[Word]) {
-        let (before, mut rest) = (self.columns.low_deltas.len(), words);
+        let before = self.columns.low_deltas.len();
+        let mut rest = words;
         while !rest.is_empty() {
             if rest[0].head.is_call() {
                 rest = &rest[self.add_run(rest)..];
             }
-            // What ended the run, which may be anything.
+            // The event that ended the run may be of any kind, and takes the general way.
             let Some((word, record)) = word::events(rest).next() else {
                 break;
             };
@@ -90,17 +97,21 @@ impl BlockBuilder {
         ] {
             varint::put(&mut self.columns.segments, field);
         }
-        (self.words, self.segments) = (self.words + words.len(), self.segments + 1);
+        self.words += words.len();
+        self.segments += 1;
     }
 
-    /// Takes events for as long as they have no record, a head of up to three bytes and a delta of one more than the
-    /// low one, as nearly all do. Returns how many. Its loops are apart so that they can become vector code.
+    /// The fast path, for the calls and returns that are nearly all events. It takes events from
+    /// the front of `words` while they have no record, a head of at most three varint bytes and a
+    /// delta of at most 15 bits, and returns how many it took.
+    ///
+    /// The work is split into separate simple loops so that the compiler can vectorize them.
     fn add_run(&mut self, words: &[Word]) -> usize {
         let words = &words[..words.len().min(RUN_EVENTS)];
         let are_plain = |words: &[Word]| {
-            let (heads, deltas) = words
-                .iter()
-                .fold((0, 0), |all, it| (all.0 | it.head.0, all.1 | it.delta));
+            let (heads, deltas) = words.iter().fold((0, 0), |all, word| {
+                (all.0 | word.head.0, all.1 | word.delta)
+            });
             Head(heads).is_call() && heads >> 21 | deltas >> 15 == 0
         };
         let grouped = 16
@@ -108,12 +119,12 @@ impl BlockBuilder {
                 .as_chunks::<16>()
                 .0
                 .iter()
-                .take_while(|it| are_plain(*it))
+                .take_while(|group| are_plain(*group))
                 .count();
         let taken = grouped
             + words[grouped..]
                 .chunks(1)
-                .take_while(|it| are_plain(it))
+                .take_while(|single| are_plain(single))
                 .count();
 
         let Columns {
@@ -137,16 +148,19 @@ impl BlockBuilder {
             (low, high),
         ) in words.iter().zip(&mut *varints).zip(deltas)
         {
-            let (second, third) = (u32::from(head >> 7 != 0), u32::from(head >> 14 != 0));
+            let second = u32::from(head >> 7 != 0);
+            let third = u32::from(head >> 14 != 0);
             let bytes = head & 0x7f
                 | second << 7
                 | (head << 1) & 0x7f00
                 | third << 15
                 | (head << 2) & 0x7f_0000;
             *varint = (bytes | (1 + second + third) << 24).to_le_bytes();
-            (*low, *high) = (*delta as u8, (delta >> 8) as u8);
+            *low = *delta as u8;
+            *high = (delta >> 8) as u8;
         }
-        let (room, mut len) = (heads.room(), 0);
+        let room = heads.room();
+        let mut len = 0;
         for varint in varints {
             room[len..len + 4].copy_from_slice(varint);
             len += usize::from(varint[3]);
@@ -162,6 +176,7 @@ impl BlockBuilder {
         self.finish_as(definitions, false, clock)
     }
 
+    /// Does what [`Self::finish`] does, and can mark the block as part of a keyframe.
     pub fn finish_as(
         &mut self,
         definitions: bool,
@@ -170,7 +185,8 @@ impl BlockBuilder {
     ) -> io::Result<&[u8]> {
         self.block.clear();
         self.block.keep(BlockHeader::LEN);
-        (self.words, self.segments) = (0, 0);
+        self.words = 0;
+        self.segments = 0;
         let mut outcome = Ok(());
         for (index, column) in self.columns.each().into_iter().enumerate() {
             let content = if index == Columns::<Buffer>::LOW_DELTAS {
@@ -189,7 +205,8 @@ impl BlockBuilder {
         }
         outcome?;
         let (header, payload) = self.block.as_mut_slice().split_at_mut(BlockHeader::LEN);
-        let (payload_len, payload_crc) = (payload.len() as u32, crc32fast::hash(payload));
+        let payload_len = payload.len() as u32;
+        let payload_crc = crc32fast::hash(payload);
         header.copy_from_slice(
             &BlockHeader {
                 definitions,
@@ -224,7 +241,10 @@ mod tests {
             delta: (bits >> 32) as u32,
         };
         let record = |bits: &[u64]| {
-            let bytes: Vec<_> = bits[1..].iter().flat_map(|it| it.to_le_bytes()).collect();
+            let bytes: Vec<_> = bits[1..]
+                .iter()
+                .flat_map(|bits| bits.to_le_bytes())
+                .collect();
             Vec::from_iter(word::of_record(&bytes, 0))
         };
         let mut builder = BlockBuilder::new().unwrap();
@@ -237,7 +257,8 @@ mod tests {
                 } else {
                     bits.iter().map(event).collect()
                 };
-                let (stream, tid) = (StreamId(u32::MAX), u32::MAX);
+                let stream = StreamId(u32::MAX);
+                let tid = u32::MAX;
                 assert!(!builder.is_full());
                 builder.add(
                     Segment {
@@ -255,7 +276,8 @@ mod tests {
                 .unwrap()
                 .split_first_chunk()
                 .unwrap();
-            let (mut reader, mut heads) = (BlockReader::default(), Vec::new());
+            let mut reader = BlockReader::default();
+            let mut heads = Vec::new();
             let mut events = reader
                 .open(&BlockHeader::decode(header).unwrap(), payload)
                 .unwrap();

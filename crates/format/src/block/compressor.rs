@@ -1,4 +1,5 @@
-//! zstd in memory that is taken once. The `zstd` crate's contexts allocate as they go.
+//! Compresses with zstd in memory that is mapped once. The `zstd` crate's own contexts allocate as
+//! they go.
 
 use std::io;
 use std::ptr::NonNull;
@@ -13,10 +14,12 @@ const LEVEL: i32 = 1;
 const NOISE_LEVEL: i32 = -10_000;
 const LITERAL_COMPRESSION: Parameter = Parameter::ZSTD_c_experimentalParam5;
 
+/// What a column is like, which decides how it is compressed.
 #[derive(Clone, Copy)]
 pub enum Content {
     Repetitive,
-    /// A search for repeats would only waste time, so it gets little but Huffman coding.
+    /// The bytes are close to random. A search for repeats would only waste time, so they get
+    /// little but Huffman coding.
     Noise,
 }
 
@@ -30,7 +33,7 @@ unsafe impl Send for Compressor {}
 
 impl Compressor {
     pub fn new() -> io::Result<Self> {
-        // SAFETY: no preconditions.
+        // SAFETY: the function only computes a number.
         let bytes = unsafe { sys::ZSTD_estimateCCtxSize(LEVEL) };
         let mut memory = Buffer::new(bytes)?;
         // SAFETY: the memory is that long, begins at a page, and lives as long as the context.
@@ -41,6 +44,7 @@ impl Compressor {
         })
     }
 
+    /// Appends one zstd frame of `bytes` to `frame`.
     pub fn compress(
         &mut self,
         bytes: &[u8],
@@ -51,7 +55,8 @@ impl Compressor {
             Content::Repetitive => (LEVEL, Switch::ZSTD_ps_auto),
             Content::Noise => (NOISE_LEVEL, Switch::ZSTD_ps_enable),
         };
-        let (context, room) = (self.context.as_ptr(), frame.room());
+        let context = self.context.as_ptr();
+        let room = frame.room();
         // SAFETY: the context is valid, and both buffers are as long as is said.
         unsafe {
             sys::ZSTD_CCtx_reset(
@@ -86,10 +91,8 @@ mod tests {
         let bytes: Vec<_> = (0..MAX_BYTES as u32)
             .map(|index| (index.wrapping_mul(index) >> 9) as u8)
             .collect();
-        let (mut compressor, mut frame) = (
-            Compressor::new().unwrap(),
-            Buffer::new(2 * MAX_BYTES).unwrap(),
-        );
+        let mut compressor = Compressor::new().unwrap();
+        let mut frame = Buffer::new(2 * MAX_BYTES).unwrap();
         for len in (0..=MAX_BYTES.ilog2()).flat_map(|power| [1 << power, (1 << power >> 1) + 1]) {
             for content in [Content::Repetitive, Content::Noise] {
                 frame.clear();

@@ -1,7 +1,8 @@
 //! Blocks: the checksummed, compressed units that a lane file grows by. A block decodes alone.
 //!
-//! A block holds segments, each a run of events from one stream. Events are split into columns before
-//! compression: heads repeat as the program loops, while the low byte of a delta is close to noise.
+//! A block holds segments, each a run of events from one stream. Events are split into columns
+//! before compression: heads repeat as the program loops, while the low byte of a delta is close to
+//! noise.
 
 mod buffer;
 mod builder;
@@ -10,25 +11,31 @@ mod decompressor;
 mod reader;
 pub mod varint;
 
+use lanescope_sys::bytes_at;
+
 pub use self::builder::{BlockBuilder, MAX_SEGMENT_WORDS};
 pub(crate) use self::builder::{MAX_SEGMENTS, TARGET_WORDS};
 pub use self::reader::{BlockReader, Damaged, Event, Events};
 use crate::record::StreamId;
 use crate::time::{ClockPair, Nanos, Ticks};
-use lanescope_sys::bytes_at;
 
+/// The first bytes of every block, which a reader searches for after damage.
 pub const MAGIC: [u8; 4] = *b"\xf5LSB";
 /// No column, and no compressed block, is larger. Readers check this before they allocate.
 pub const MAX_BYTES: usize = 4 << 20;
 
+/// The fixed-size start of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockHeader {
-    /// Holds what must be known before any event is read: sites and pauses.
+    /// The block holds definitions, such as sites and pauses, which must be known before any event
+    /// is read.
     pub definitions: bool,
-    /// Repeats what was open as its [part](crate::run::parts) began, for a reader that has no earlier one.
+    /// The block is part of a [keyframe](crate::run::parts), and is read only if the blocks before
+    /// it are gone.
     pub is_keyframe: bool,
     pub payload_len: u32,
     payload_crc: u32,
+    /// Both clocks at the time of the save.
     pub clock: ClockPair,
 }
 
@@ -50,6 +57,7 @@ impl BlockHeader {
         bytes
     }
 
+    /// Returns `None` unless the bytes are a header with a sound checksum and a possible length.
     pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
         let field = |offset| u32::from_le_bytes(bytes_at(bytes, offset));
         let sound = bytes[..4] == MAGIC && field(32) == crc32fast::hash(&bytes[..32]);
@@ -66,17 +74,19 @@ impl BlockHeader {
     }
 }
 
+/// Says where a run of events from one stream belongs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
     pub stream: StreamId,
-    /// 0 for a stream that belongs to no thread.
+    /// The thread that wrote the events, or 0 for a stream that belongs to none.
     pub tid: u32,
-    /// Words of the stream before this segment. A jump shows that a block is missing.
+    /// How many words the stream had before this segment. A jump shows that a block is missing.
     pub position: u64,
-    /// What the first delta counts from.
+    /// The time that the first event's delta counts from.
     pub base: Ticks,
 }
 
+/// The parts of a block's payload, each compressed by itself.
 #[derive(Default)]
 struct Columns<T> {
     segments: T,
@@ -87,6 +97,7 @@ struct Columns<T> {
 }
 
 impl<T> Columns<T> {
+    /// The index of `low_deltas` in [`Self::each`].
     const LOW_DELTAS: usize = 2;
 
     fn each(&mut self) -> [&mut T; 5] {

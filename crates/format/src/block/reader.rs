@@ -11,6 +11,7 @@ use crate::word::{Head, Tag, Word};
 #[derive(Debug, PartialEq, Eq)]
 pub struct Damaged;
 
+/// Holds the buffers that one block after another is decompressed into.
 #[derive(Default)]
 pub struct BlockReader {
     columns: Columns<Vec<u8>>,
@@ -18,6 +19,7 @@ pub struct BlockReader {
 }
 
 impl BlockReader {
+    /// Checks and decompresses a block's payload.
     pub fn open(
         &mut self,
         header: &BlockHeader,
@@ -61,7 +63,7 @@ impl BlockReader {
 pub struct Event<'a> {
     pub head: Head,
     pub ticks: Ticks,
-    /// Empty unless the head says that a record follows.
+    /// The encoded record. It is empty unless the head says that one follows.
     pub record: &'a [u8],
 }
 
@@ -72,7 +74,9 @@ pub struct Events<'a> {
     low_deltas: &'a [u8],
     high_deltas: &'a [u8],
     records: &'a [u8],
+    /// How many events of the current segment have not been taken.
     left: u64,
+    /// The time of the last event that was taken.
     ticks: u64,
 }
 
@@ -93,11 +97,13 @@ impl<'a> Events<'a> {
         Ok(Some(segment))
     }
 
-    /// Offers `take` the calls and returns that come next in the segment, for as long as they are of the kind that the
-    /// builder takes in runs, and it takes them. Returns how many it took.
+    /// The fast path. It offers `take` the calls and returns that come next in the segment, until
+    /// one has a long head or delta, or `take` refuses it. Returns how many were taken.
     #[inline(always)]
     pub fn take_plain(&mut self, mut take: impl FnMut(Head, Ticks) -> bool) -> u64 {
-        let (mut heads, mut ticks, mut taken) = (self.heads, self.ticks, 0);
+        let mut heads = self.heads;
+        let mut ticks = self.ticks;
+        let mut taken = 0;
         let most = self
             .low_deltas
             .len()
@@ -118,14 +124,19 @@ impl<'a> Events<'a> {
             if head & 2 != 0 || *high >= 0x80 || !take(Head(head), Ticks(next)) {
                 break;
             }
-            (heads, ticks, taken) = (rest, next, taken + 1);
+            heads = rest;
+            ticks = next;
+            taken += 1;
         }
-        (self.heads, self.ticks, self.left) = (heads, ticks, self.left - taken as u64);
-        (self.low_deltas, self.high_deltas) =
-            (&self.low_deltas[taken..], &self.high_deltas[taken..]);
+        self.heads = heads;
+        self.ticks = ticks;
+        self.left -= taken as u64;
+        self.low_deltas = &self.low_deltas[taken..];
+        self.high_deltas = &self.high_deltas[taken..];
         taken as u64
     }
 
+    /// Takes the next event, or returns `None` at the end of the segment.
     #[inline(always)]
     pub fn next_event(&mut self) -> Result<Option<Event<'a>>, Damaged> {
         if self.left == 0 {

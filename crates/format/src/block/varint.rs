@@ -1,4 +1,4 @@
-//! Unsigned integers in seven bits to a byte, the lowest first.
+//! LEB128 varints: unsigned integers with seven bits to a byte, the lowest bits first.
 
 #[inline(always)]
 pub fn put(bytes: &mut impl Extend<u8>, mut value: u64) {
@@ -9,6 +9,7 @@ pub fn put(bytes: &mut impl Extend<u8>, mut value: u64) {
     bytes.extend([value as u8]);
 }
 
+/// Takes a varint off the front of `bytes`. Returns `None` if it is cut or too long.
 #[inline(always)]
 pub fn take(bytes: &mut &[u8]) -> Option<u64> {
     let mut value = 0;

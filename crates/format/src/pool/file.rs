@@ -1,7 +1,8 @@
 //! The file behind a pool.
 //!
-//! The process holds a `flock` on it for as long as it lives. The mapping keeps that lock, so no descriptor
-//! stays open, and whoever can take the lock knows that the owner has died or called exec.
+//! The process holds a `flock` on it for as long as it lives. The mapping keeps that lock, so no
+//! descriptor stays open, and whoever can take the lock knows that the owner has died or called
+//! exec.
 
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, OsStr};
@@ -21,14 +22,14 @@ use super::{POOL_BYTES, Pool};
 pub const SHARED_FOLDER: &str = "/dev/shm";
 pub const FILE_PREFIX: &str = "lanescope-";
 pub const FILE_SUFFIX: &str = ".pool";
-/// The last byte is the layout's version.
+/// Marks a pool as complete. The last byte is the version of the pool's layout.
 const MAGIC: u64 = u64::from_le_bytes(*b"LSPOOL\0\x02");
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// Which lane file a pool belongs to.
+/// Says which lane file a pool belongs to.
 #[repr(C)]
 pub(super) struct Home {
-    /// Stored last, so a pool with it is complete.
+    /// This is stored last, so a pool that has it is complete.
     magic: AtomicU64,
     inode: AtomicU64,
     path: StoredPath<4096>,
@@ -37,7 +38,7 @@ pub(super) struct Home {
 }
 
 impl Home {
-    /// `None` for a pool that has no file.
+    /// The folder of the pool's own file, or `None` if it has no file.
     pub fn folder(&self) -> Option<&CStr> {
         Some(self.folder.get()).filter(|folder| !folder.is_empty())
     }
@@ -51,7 +52,7 @@ impl<const BYTES: usize> StoredPath<BYTES> {
     /// # Safety
     /// Nothing else may refer to the pool yet.
     unsafe fn set(&self, path: &[u8]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing else refers to the pool, so this is the only reference to the bytes.
         let room = unsafe { &mut *self.0.get() };
         room.iter_mut().zip(path).for_each(|(to, from)| *to = *from);
     }
@@ -74,16 +75,17 @@ impl Default for Home {
     }
 }
 
-/// Where pools go when [`SHARED_FOLDER`] has no room.
+/// The folder that pools go to when [`SHARED_FOLDER`] has no room.
 pub fn spare_folder() -> std::path::PathBuf {
     let is_fit = |folder: &std::path::PathBuf| {
-        folder.is_absolute() && folder.to_str().is_some_and(|it| !it.contains(':'))
+        folder.is_absolute() && folder.to_str().is_some_and(|text| !text.contains(':'))
     };
     Some(std::env::temp_dir())
         .filter(is_fit)
         .unwrap_or_else(|| "/tmp".into())
 }
 
+/// The start of the names of all pools of one run.
 pub fn file_prefix(run_id: u64) -> String {
     format!("{FILE_PREFIX}{run_id:016x}-")
 }
@@ -92,7 +94,7 @@ pub fn file_name(run_id: u64, lane_stem: &str) -> String {
     format!("{}{lane_stem}{FILE_SUFFIX}", file_prefix(run_id))
 }
 
-/// What [`file_name`] made the name of `pool` from.
+/// Recovers the lane's stem from a path that ends in a [`file_name`].
 pub fn lane_stem(run_id: u64, pool: &Path) -> Option<&str> {
     pool.file_name()?
         .to_str()?
@@ -122,6 +124,7 @@ impl Mapping {
         }
     }
 
+    /// Makes a pool with no file, which cannot be salvaged.
     pub fn anonymous() -> Result<Self, Errno> {
         // SAFETY: a new mapping at an address of the kernel's choice.
         Self::at(unsafe {
@@ -144,8 +147,8 @@ impl Mapping {
         Ok(self)
     }
 
-    /// Opens a pool of this user whose owner is gone, and keeps other salvagers out. A file that its owner
-    /// never finished making holds nothing, and gives `None`.
+    /// Opens a pool of this user whose owner is gone, and keeps other salvagers out. A file that
+    /// its owner never finished making holds nothing, and gives `None`.
     pub fn open_abandoned(path: &Path) -> Result<Option<Self>, Errno> {
         let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = fs::open(path, flags, Mode::empty())?;
@@ -191,7 +194,7 @@ impl Mapping {
 
     /// Ties a new pool to its lane file, and keeps it for the rest of the process.
     pub fn start(self, lane_path: &CStr, lane_inode: u64, lane_length: u64) -> &'static Pool {
-        // SAFETY: as in `pool`, and the mapping is never undone.
+        // SAFETY: the mapping is a valid pool, and is never undone, so the reference may be static.
         let pool = unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() };
         // SAFETY: nothing else refers to the pool yet.
         unsafe { pool.home.path.set(lane_path.to_bytes()) };
@@ -210,7 +213,7 @@ impl Drop for Mapping {
 }
 
 impl Pool {
-    /// Where the lane file was when the pool was made, and its inode.
+    /// Returns the path that the lane file had when the pool was made, and its inode.
     pub fn home(&self) -> (&Path, u64) {
         (
             Path::new(OsStr::from_bytes(self.home.path.get().to_bytes())),
@@ -218,7 +221,7 @@ impl Pool {
         )
     }
 
-    /// For a forked child: lets go of the parent's lock, and of the address space.
+    /// Unmaps the parent's pool in a forked child, which lets go of its lock and its address space.
     ///
     /// # Safety
     /// No reference to the pool, and no writer of one of its chunks, may be used afterwards.
@@ -226,11 +229,12 @@ impl Pool {
         drop(Mapping(NonNull::from(self)));
     }
 
-    /// For a forked child that may still use the pool: swaps in private, empty pages. That lets go of the parent's lock, and makes any
-    /// pointer that is left over harmless.
+    /// Replaces the parent's pool with private, empty pages, in a forked child that may still have
+    /// pointers into it. That lets go of the parent's lock, and makes those pointers harmless.
     pub fn disown(&'static self) {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the range is this pool's own, every byte of which is interior-mutable; zeros are valid.
+        // SAFETY: the range is this pool's own, every byte of which is interior-mutable; zeros are
+        // valid.
         let _ = unsafe {
             mm::mmap_anonymous(
                 ptr::from_ref(self).cast_mut().cast(),

@@ -1,7 +1,8 @@
 //! A pool takes memory a chunk at a time as writers need it, and gives it back when they are idle.
 //!
-//! The pool's file is sparse. Touching a hole of it on a full file system raises SIGBUS, even for a read. So nothing
-//! may look at the slot or the words of a chunk that is `ABSENT`, and the kernel is asked for its pages first.
+//! The pool's file is sparse. Touching a hole of it on a full file system raises SIGBUS, even for a
+//! read. So nothing may look at the slot or the words of a chunk that is `ABSENT`, and the kernel
+//! is asked for its pages first.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,11 +13,13 @@ use super::room::{self, Need};
 use super::{ABSENT, CLAIMED, FREE, Pool, Size, pages};
 use crate::word::Word;
 
-/// Up to this size a pool can be saved in the background while writers go on. More only absorbs bursts.
+/// Up to this size a pool can be saved in the background while writers go on. More only absorbs
+/// bursts.
 const WORKING_BYTES: usize = 1 << 20;
 
 impl Size {
-    /// A pool always has this many chunks, so it can take any record even if it is never allowed to grow.
+    /// A pool always has this many chunks, so it can take any record even if it is never allowed to
+    /// grow.
     const fn base_chunks(self) -> usize {
         match self {
             _ if cfg!(test) => 0,
@@ -30,7 +33,8 @@ impl Size {
     }
 }
 
-/// How many of a pool's chunks writers may keep between events. The rest serve any number of further threads.
+/// How many of a pool's chunks writers may keep between events. The rest serve any number of
+/// further threads.
 fn most_kept(chunks: usize) -> usize {
     chunks * 3 / 4
 }
@@ -59,7 +63,8 @@ impl Pool {
             .sum()
     }
 
-    /// Whether writers hold so many chunks that further ones must give theirs back after each event.
+    /// Whether writers hold so many chunks that further ones must give theirs back after each
+    /// event.
     pub fn is_crowded(&self, size: Size) -> bool {
         self.owned(size) > most_kept(self.present(size))
     }
@@ -91,8 +96,9 @@ impl Pool {
         )
     }
 
+    /// Adds a free chunk if the file system can spare it for this need.
     fn grow_for(&self, size: Size, need: Need) -> bool {
-        // A folder that cannot be asked, as after a `chroot`, does not hold the pool back. Nor does having none.
+        // The pool may grow if it has no folder, or if that cannot be asked, as after a `chroot`.
         let is_short = || {
             self.home
                 .folder()
@@ -126,10 +132,13 @@ impl Pool {
 
     /// Gives the memory of free chunks back to the system.
     pub fn shrink(&self) {
-        // SAFETY: `shrink_with` passes only chunks that it has claimed, and whose words have been saved.
+        // SAFETY: `shrink_with` passes only chunks that it has claimed, and whose words have been
+        // saved.
         self.shrink_with(|start, bytes| unsafe { pages::release(start.cast(), bytes) });
     }
 
+    /// Shrinks the pool, and calls `release` with the start and the bytes of each piece of memory
+    /// that is no longer needed.
     pub(super) fn shrink_with(&self, release: impl Fn(*mut Word, usize)) {
         for size in Size::ALL
             .into_iter()
@@ -153,8 +162,8 @@ impl Pool {
         if taken == 0 {
             return;
         }
-        // A writer counts itself in and then looks at `present`, and this goes the other way round. So one of the two
-        // sees the other, and the chunks that are left are never all kept.
+        // A writer counts itself in and then looks at `present`, and this goes the other way round.
+        // So one of the two sees the other, and the chunks that are left are never all kept.
         let present = &self.present[size as usize];
         present.fetch_sub(taken as u32, SeqCst);
         let state = if taken == group.len() && !self.is_crowded(size) {

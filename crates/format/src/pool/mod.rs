@@ -1,8 +1,10 @@
-//! The pool: one bounded piece of shared memory per process image, cut into chunks.
+//! The pool: one bounded piece of shared memory for each process, cut into chunks that threads
+//! write their events to.
 //!
-//! A chunk goes round `FREE → CLAIMED → OWNED → FULL → FREE`. Its one writer makes the first three moves
-//! and the pool's one saver the last, so no chunk is ever taken from a writer that was merely slow. Every
-//! state is valid at any instruction, since the process may be killed there and the pool salvaged.
+//! A chunk goes round `FREE → CLAIMED → OWNED → FULL → FREE`. Its one writer makes the first three
+//! moves and the pool's one saver the last, so no chunk is ever taken from a writer that was merely
+//! slow. Every state is valid at any instruction, since the process may be killed there and the
+//! pool salvaged.
 //!
 //! A chunk that has no memory is `ABSENT`, as most are at first: see `growth`.
 
@@ -37,12 +39,12 @@ use crate::run::lane::{Backlog, Status};
 use crate::time::{ClockPair, Nanos, Ticks};
 use crate::word::{self, Word};
 
-/// The model checker gets a pool that is small enough to search.
+/// Unit tests check the pool with loom, and so get one that is small enough to search.
 const SMALL_CHUNKS: usize = if cfg!(test) { 2 } else { 1024 };
 const LARGE_CHUNKS: usize = if cfg!(test) { 0 } else { 72 };
 pub(crate) const CHUNKS: usize = SMALL_CHUNKS + LARGE_CHUNKS;
 const SMALL_WORDS: usize = 256;
-/// Enough for the longest record.
+/// A large chunk has room for the longest record.
 const LARGE_WORDS: usize = (MAX_NAME_BYTES + 4 * MAX_LABEL_BYTES) / size_of::<Word>();
 pub const POOL_BYTES: usize = size_of::<Pool>();
 const _: () = assert!(CHUNKS <= block::MAX_SEGMENTS && LARGE_WORDS <= block::MAX_SEGMENT_WORDS);
@@ -53,6 +55,8 @@ const CLAIMED: u8 = 2;
 const OWNED: u8 = 3;
 const FULL: u8 = 4;
 
+/// The two sizes of chunk. Small ones are cheap enough for thousands of quiet threads, and large
+/// ones serve busy threads and long records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
     Small,
@@ -76,6 +80,7 @@ impl Size {
         }
     }
 
+    /// How many full chunks of this size make it worth waking the saver.
     fn worth_saving(self) -> usize {
         self.indices().len() / 9
     }
@@ -89,7 +94,8 @@ impl Size {
     }
 }
 
-/// The order in which streams are saved. An event may refer to what an earlier class holds.
+/// The kinds of stream, in the order in which they are saved. An event may refer to what an earlier
+/// class holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
     Definitions,
@@ -97,7 +103,7 @@ pub enum Class {
     Device,
 }
 
-/// Who is to write a chunk, and where in their stream it falls.
+/// Says who is to write a chunk, and where in their stream it falls.
 #[derive(Clone, Copy, Debug)]
 pub struct Claim {
     pub class: Class,
@@ -111,57 +117,63 @@ pub struct Claim {
 #[repr(C, align(128))]
 #[cfg_attr(test, derive(Default))]
 struct Slot {
-    /// Words published.
+    /// How many words the writer has published.
     len: AtomicU32,
     class: AtomicU32,
     stream: AtomicU32,
     tid: AtomicU32,
-    /// Orders claims.
+    /// Counts the pool's claims, and so orders its chunks.
     ticket: AtomicU64,
     position: AtomicU64,
     ticks: AtomicU64,
     nanos: AtomicI64,
-    /// Words that are in the lane file.
+    /// How many words are in the lane file.
     saved: AtomicU32,
-    /// What `saved` becomes once the file has grown past `staged_at`. This makes the store of the file's
-    /// length the one commit point of a block, so that nothing is ever saved twice.
+    /// What `saved` becomes once the file has grown past `staged_at`. This makes the store of the
+    /// file's length the one commit point of a block, so that nothing is ever saved twice.
     staged: AtomicU32,
     staged_at: AtomicU64,
 }
 
-/// The words of all chunks. They begin at a page, so that those of a large chunk share no page with another's.
+/// The words of all chunks. They begin at a page, so that those of a large chunk share no page with
+/// another's.
 #[repr(C, align(4096))]
 struct Chunks {
     small: [UnsafeCell<[Word; SMALL_WORDS]>; SMALL_CHUNKS],
     large: [UnsafeCell<[Word; LARGE_WORDS]>; LARGE_CHUNKS],
 }
 
-/// All zeros is a valid, empty pool.
+/// The layout of the shared memory. All zeros is a valid, empty pool.
 #[repr(C)]
 pub struct Pool {
     home: file::Home,
-    /// Bytes of the lane file that hold whole blocks.
+    /// How many bytes of the lane hold whole blocks.
     pub(crate) lane_length: AtomicU64,
-    /// The offset of the lane's last [part](crate::run::parts), or 0 while blocks go to the lane file itself.
+    /// The offset of the lane's last [part](crate::run::parts), or 0 while blocks go to the lane
+    /// file itself.
     last_part: AtomicU64,
     pub(crate) last_seen: AtomicI64,
     pub(crate) last_salvaged: AtomicU64,
+    /// The `errno` of the last save that failed.
     error: AtomicI32,
     dropped: AtomicU64,
     unreported: AtomicU32,
     /// One more than the exit status, once there is one.
     exit: AtomicU32,
     next_ticket: AtomicU64,
-    /// For each size, how many chunks have memory, are held by writers, and wait to be saved.
+    /// How many chunks of each size have memory.
     present: [AtomicU32; 2],
+    /// How many chunks of each size are held by writers.
     owned: [AtomicU32; 2],
+    /// How many chunks of each size wait to be saved.
     full: [AtomicU32; 2],
     states: [AtomicU8; CHUNKS],
     slots: [Slot; CHUNKS],
     chunks: Chunks,
 }
 
-// SAFETY: a chunk's words are written by its one owner above `len`, and read by others only below it.
+// SAFETY: a chunk's words are written by its one owner above `len`, and read by others only below
+// it.
 unsafe impl Sync for Pool {}
 
 /// The published part of a chunk, as the saver found it.
@@ -175,7 +187,8 @@ pub(crate) struct Published {
 }
 
 impl Pool {
-    /// Takes the lowest free chunk, and grows the pool if there is none. Lock-free, for signal handlers.
+    /// Takes the lowest free chunk, and grows the pool if there is none. Lock-free, for signal
+    /// handlers.
     pub fn claim(&'static self, size: Size, claim: Claim) -> Option<ChunkWriter> {
         let index = loop {
             if let Some(index) = size.indices().find(|index| self.take(*index, FREE)) {
@@ -214,13 +227,15 @@ impl Pool {
         self.next_ticket.load(Relaxed)
     }
 
+    /// Whether enough chunks are full that the saver should not wait for its next round.
     pub fn needs_saving(&self) -> bool {
         Size::ALL
             .into_iter()
             .any(|size| self.full(size) >= size.worth_saving())
     }
 
-    /// Whether chunks have gone on filling faster than they are saved: a third of those that no writer holds.
+    /// Whether chunks are filling faster than they are saved: a third of those that no writer holds
+    /// are full.
     pub fn is_behind(&self) -> bool {
         Size::ALL.into_iter().any(|size| {
             let going_round = size.indices().len().saturating_sub(self.owned(size));
@@ -245,6 +260,7 @@ impl Pool {
         self.dropped.fetch_add(events, Relaxed);
     }
 
+    /// Counts a child or a note that could not reach the run.
     pub fn count_unreported(&self) {
         self.unreported.fetch_add(1, Relaxed);
     }
@@ -279,7 +295,7 @@ impl Pool {
         }
     }
 
-    /// Bytes of the lane that hold whole blocks.
+    /// How many bytes of the lane hold whole blocks.
     pub fn lane_length(&self) -> u64 {
         self.lane_length.load(Relaxed)
     }
@@ -289,12 +305,14 @@ impl Pool {
         self.last_part.load(Relaxed)
     }
 
-    /// For the saver, once it has made the file of a part at the lane's end, and before it commits any of that.
+    /// Notes that a new part begins at the lane's end. The saver calls this after it has made the
+    /// part's file, and before it commits anything to that.
     pub fn begin_part(&self) {
         self.last_part.store(self.lane_length(), Release);
     }
 
-    /// For the saver, once it has written this many bytes more.
+    /// Notes that the saver has written a block of this size. This one store is what makes the
+    /// block count as saved.
     pub fn commit(&self, bytes: u64) {
         self.lane_length.store(self.lane_length() + bytes, Release);
     }
@@ -306,8 +324,9 @@ impl Pool {
         }
     }
 
-    /// The chunks of one class. Each stream's chunks form a prefix of it, with no holes: a chunk that was
-    /// claimed during the scan is left out, because its predecessor may have been passed over.
+    /// Lists the chunks of one class that hold events. For each stream they form a prefix with no
+    /// holes: a chunk that was claimed during the scan is left out, because the scan may have
+    /// passed over its predecessor.
     pub(crate) fn published(&self, class: Class) -> impl Iterator<Item = Published> {
         let horizon = self.next_ticket.load(Acquire);
         (0..CHUNKS).filter_map(move |index| {
@@ -341,7 +360,8 @@ impl Pool {
     /// The words of a chunk that are not in the file yet.
     pub(crate) fn unsaved(&self, chunk: &Published) -> Option<(Segment, &[Word])> {
         let slot = &self.slots[chunk.index];
-        // SAFETY: the words below `len` were published, and stay as they are until the saver frees the chunk.
+        // SAFETY: the words below `len` were published, and stay as they are until the saver frees
+        // the chunk.
         let words = unsafe { std::slice::from_raw_parts(self.words_of(chunk.index), chunk.len) };
         let (saved, fresh) = words.split_at_checked(slot.saved.load(Relaxed) as usize)?;
         (!fresh.is_empty()).then(|| {
@@ -363,7 +383,8 @@ impl Pool {
         slot.staged.store(chunk.len as u32, Release);
     }
 
-    /// Keeps or undoes the staging, by whether its block was committed, and frees a chunk that is done.
+    /// Keeps or undoes the staging, by whether its block was committed, and frees a chunk that is
+    /// done.
     pub(crate) fn settle(&self, chunk: &Published) {
         let slot = &self.slots[chunk.index];
         if slot.staged_at.load(Relaxed) < self.lane_length.load(Relaxed) {
@@ -377,7 +398,7 @@ impl Pool {
         }
     }
 
-    /// The newest pair that the process itself took.
+    /// The newest clock pair that the process itself took. A salvager cannot take one for it.
     pub(crate) fn newest_clock_pair(&self) -> ClockPair {
         let complete = (0..CHUNKS)
             .filter(|index| !matches!(self.states[*index].load(Acquire), ABSENT | CLAIMED));

@@ -1,5 +1,6 @@
-//! Checks the pool and the saver with loom, which tries each order of their steps that the memory model allows.
-//! Each access to an atomic is a step, and the process may be killed before any of them.
+//! Checks the pool and the saver with loom, which tries each order of their steps that the memory
+//! model allows. Each access to an atomic is a step, and the process may be killed before any of
+//! them.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -29,14 +30,16 @@ thread_local! {
 
 struct Killed;
 
-/// One serves many models, since it is slow to make. A kill takes it along.
+/// Runs `work` with a saver. One saver serves many models, since it is slow to make, but a kill
+/// destroys it.
 fn with_saver(work: impl FnOnce(&mut Saver) -> Result<(), Errno>) {
     let mut saver = SAVER.take().unwrap_or_else(|| Saver::new().unwrap());
     work(&mut saver).unwrap();
     SAVER.set(Some(saver));
 }
 
-/// Only a store can leave a state that the salvager has not met already.
+/// Kills the modelled process if its time has come. Only a store can leave a state that the
+/// salvager has not met already.
 fn before_store() {
     match STEPS_LEFT.get().checked_sub(1) {
         Some(left) => STEPS_LEFT.set(left),
@@ -80,9 +83,9 @@ atomics!(AtomicU8 u8, AtomicI32 i32, AtomicU32 u32, AtomicI64 i64, AtomicU64 u64
 
 struct World {
     pool: Pool,
-    /// Stand for the first words of each chunk, so that loom sees a race on them.
+    /// These stand for the first words of each chunk, so that loom sees a race on them.
     shadows: [[loom::cell::UnsafeCell<()>; 2]; CHUNKS],
-    /// By stream.
+    /// How many events each stream's writer has finished writing.
     acknowledged: RefCell<BTreeMap<u32, u32>>,
 }
 
@@ -128,11 +131,13 @@ impl World {
         &self.shadows[index / SMALL_WORDS][index % SMALL_WORDS]
     }
 
-    /// Each event's site is its number in the stream. It stops if the pool is full.
+    /// Fills a chunk for each count, and stops if the pool is full. Each event's site is its number
+    /// in the stream.
     fn write(&'static self, stream: u32, events_by_chunk: &[u32]) {
         let mut count = 0;
         for events in events_by_chunk {
-            let (position, clock) = (count.into(), ClockPair::default());
+            let position = count.into();
+            let clock = ClockPair::default();
             let claim = Claim {
                 class: Class::Thread,
                 stream: StreamId(stream),
@@ -158,7 +163,8 @@ impl World {
         with_saver(|saver| saver.save(&self.pool, &mut Watched(self, &lane), ClockPair::default));
     }
 
-    /// Freed pages read as zeros, so an event that was in them would come out wrong.
+    /// Shrinks the pool. Freed pages read as zeros, so an event that was in them would come out
+    /// wrong.
     fn shrink(&self) {
         self.pool.shrink_with(|start, bytes| {
             self.shadows
@@ -170,9 +176,10 @@ impl World {
         });
     }
 
-    /// The lane must hold each stream's events once and in order, as far as they were acknowledged.
+    /// Salvages the pool, and checks that the lane holds each acknowledged event once and in order.
     fn salvage_and_check(&self) {
-        let (lane, mut counts) = (LANE.with(Rc::clone), BTreeMap::new());
+        let lane = LANE.with(Rc::clone);
+        let mut counts = BTreeMap::new();
         let salvage = || {
             with_saver(|saver| saver.salvage(&self.pool, lane.as_fd(), Tail::whole(lane.as_fd())))
         };
@@ -181,11 +188,12 @@ impl World {
         salvage();
         let mut bytes = vec![0; self.pool.lane_length() as usize];
         lane.read_exact_at(&mut bytes, 0).unwrap();
-        let (mut rest, mut reader) = (&bytes[PREAMBLE_LEN..], BlockReader::default());
+        let mut rest = &bytes[PREAMBLE_LEN..];
+        let mut reader = BlockReader::default();
         while let Some((bytes, after)) = rest.split_first_chunk() {
-            let (header, payload);
-            (header, rest) = (BlockHeader::decode(bytes).unwrap(), after);
-            (payload, rest) = rest.split_at(header.payload_len as usize);
+            let header = BlockHeader::decode(bytes).unwrap();
+            let payload;
+            (payload, rest) = after.split_at(header.payload_len as usize);
             let mut events = reader.open(&header, payload).unwrap();
             while let Some(segment) = events.next_segment().unwrap() {
                 let count: &mut u32 = counts.entry(segment.stream.0).or_default();
@@ -232,11 +240,12 @@ fn spawn(work: impl FnOnce() + 'static) -> loom::thread::JoinHandle<()> {
         .unwrap()
 }
 
-/// `LOOM_MAX_PREEMPTIONS` searches further.
+/// Runs `model` in every order with at most so many preemptions. Set `LOOM_MAX_PREEMPTIONS` to
+/// search further.
 fn check(preemptions: usize, model: impl Fn(&'static World) + Copy + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    (builder.preemption_bound, builder.max_branches) =
-        (builder.preemption_bound.or(Some(preemptions)), 10_000);
+    builder.preemption_bound = builder.preemption_bound.or(Some(preemptions));
+    builder.max_branches = 10_000;
     builder.check(move || {
         let run = move || {
             STEPS_LEFT.set(usize::MAX);
@@ -251,7 +260,7 @@ fn check(preemptions: usize, model: impl Fn(&'static World) + Copy + Send + Sync
     });
 }
 
-/// A writer for each list of chunks, beside one save.
+/// Runs a writer for each list of chunks beside one save, and checks the result.
 fn race(world: &'static World, writers: &[&'static [u32]]) {
     let start = |(stream, chunks): (u32, &&'static [u32])| {
         let chunks = *chunks;

@@ -1,18 +1,21 @@
-//! How much of `/dev/shm` pools may take. Programs need it too: PyTorch's data loaders pass each batch through it.
+//! How much of `/dev/shm` pools may take. Programs need it too: PyTorch's data loaders pass each
+//! batch through it.
 
 use std::path::Path;
 
 use lanescope_sys::disk::Space;
+use lanescope_sys::file::check_file_size_limit;
 use rustix::fs;
 use rustix::io::Errno;
 
 use super::POOL_BYTES;
-use lanescope_sys::file::check_file_size_limit;
 
-/// What more memory is wanted for. The less the recording needs it, the more must be left to the program.
+/// The reason for wanting more memory. The less the recording needs it, the more must be left to
+/// the program.
 #[derive(Clone, Copy)]
 pub(super) enum Need {
-    /// A small chunk for one more thread, which would otherwise wait for a save after every few events.
+    /// A small chunk for one more thread, which would otherwise wait for a save after every few
+    /// events.
     Thread,
     /// A new pool, or the chunks that let a busy thread go on while others are saved.
     Pool,
@@ -39,7 +42,7 @@ pub(super) fn has_room(folder: impl rustix::path::Arg, need: Need) -> Result<boo
     Ok(Space::of(folder)?.is_none_or(is_enough))
 }
 
-/// Whether a new pool may go into `folder`.
+/// Fails with the reason if a new pool may not go into `folder`.
 pub fn check_room(folder: &Path) -> Result<(), Errno> {
     check_file_size_limit(POOL_BYTES as u64)?;
     fs::access(folder, fs::Access::WRITE_OK)?;

@@ -9,7 +9,9 @@ use crate::record::Record;
 use crate::time::Ticks;
 use crate::word::{Head, Tag, Word};
 
-/// All zeros is [`ChunkWriter::NONE`]. Dropping a writer does not give its chunk back; `release` does.
+/// Appends events to the one chunk that it owns. All zeros is [`ChunkWriter::NONE`].
+///
+/// Dropping a writer does not give its chunk back; [`Self::release`] does.
 pub struct ChunkWriter {
     words: *mut Word,
     published: *const AtomicU32,
@@ -24,14 +26,15 @@ pub struct ChunkWriter {
 unsafe impl Send for ChunkWriter {}
 
 impl ChunkWriter {
-    /// Offsets, for machine code that does what [`Self::try_write_head`] does.
+    /// This offset and the next four are for the machine code that does what
+    /// [`Self::try_write_head`] does.
     pub const WORDS: usize = offset_of!(Self, words);
     pub const PUBLISHED: usize = offset_of!(Self, published);
     pub const LAST: usize = offset_of!(Self, last);
     pub const LEN: usize = offset_of!(Self, len);
     pub const CAPACITY: usize = offset_of!(Self, capacity);
 
-    /// Owns no chunk, so nothing fits.
+    /// A writer that owns no chunk, so that nothing fits.
     pub const NONE: Self = Self {
         words: ptr::null_mut(),
         published: ptr::null(),
@@ -67,19 +70,21 @@ impl ChunkWriter {
         }
     }
 
-    /// Returns false if the chunk is full.
+    /// Writes a call or a return, however long ago the last event was. Returns false if the chunk
+    /// is full.
     pub fn write_head(&mut self, head: Head, now: Ticks) -> bool {
         self.catch_up(now)
             .is_some_and(|now| self.try_write_head(head, now))
     }
 
-    /// Returns false if the record does not fit.
+    /// Writes a record, or returns false if it does not fit.
     pub fn write_record(&mut self, record: &Record, now: Ticks) -> bool {
         let Some(now) = self.catch_up(now) else {
             return false;
         };
         let free_bytes = (self.capacity - self.len - 1) as usize * size_of::<Word>();
-        // SAFETY: these are the unpublished words after the next one, which `catch_up` found to exist.
+        // SAFETY: these are the unpublished words after the next one, which `catch_up` found to
+        // exist.
         let room = unsafe {
             std::slice::from_raw_parts_mut(self.words.add(self.len as usize + 1).cast(), free_bytes)
         };
@@ -93,7 +98,8 @@ impl ChunkWriter {
         true
     }
 
-    /// Makes sure of a free word, and of a time for it whose delta fits 32 bits. Time never runs backwards.
+    /// Makes sure of a free word, and of a time for it whose delta fits 32 bits. Time never runs
+    /// backwards.
     fn catch_up(&mut self, now: Ticks) -> Option<Ticks> {
         let now = now.max(self.last);
         let elapsed = now.0 - self.last.0;
@@ -112,7 +118,8 @@ impl ChunkWriter {
 
     #[inline(always)]
     fn publish(&mut self, first: Word, words: u32) {
-        // SAFETY: every caller has checked that `len < capacity`, which also means that a chunk is owned.
+        // SAFETY: every caller has checked that `len < capacity`, which also means that a chunk is
+        // owned.
         unsafe {
             self.words.add(self.len as usize).write(first);
             self.len += words;

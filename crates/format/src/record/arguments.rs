@@ -1,4 +1,5 @@
-//! A call's arguments, as a list of items that describes itself: a reader needs no table of any API.
+//! A call's arguments, as a list of items that describes itself: a reader needs no table of any
+//! API.
 //!
 //! Each argument is a label and then a value. Like records, released items never move or change.
 
@@ -6,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::record::Text;
 
-/// What one call's arguments, or its outputs, may take.
+/// The most bytes that one call's arguments, or its outputs, may take.
 pub const MAX_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Item<'a> {
-    /// A label, with the name of a parameter or a field.
+    /// Names the parameter or field whose value follows.
     Label(Role, #[serde(borrow)] Text<'a>),
     Unsigned(u64),
     Signed(i64),
@@ -19,7 +20,7 @@ pub enum Item<'a> {
     Address(u64),
     Text(Text<'a>),
     Bytes(Text<'a>),
-    /// The name is empty for a code that the agent does not know.
+    /// A status code. The name is empty for one that the agent does not know.
     Status {
         code: i64,
         name: Text<'a>,
@@ -31,24 +32,25 @@ pub enum Item<'a> {
     /// Values follow, up to an [`Self::End`].
     List,
     End,
-    /// Stands for what did not fit.
+    /// Further items did not fit.
     More,
 }
 
+/// How the value after a label relates to the parameter that the label names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
-    /// The parameter or field itself.
+    /// The value is the parameter or field itself.
     Own,
-    /// What it points to.
+    /// The value is what the parameter points to.
     Target,
-    /// What an output's place held before the call.
+    /// The value is what an output's place held before the call.
     Before,
-    /// What the call returned.
+    /// The value is what the call returned.
     Result,
 }
 
 impl<'a> Item<'a> {
-    /// Returns the length, or `None` if `room` is too short.
+    /// Writes the item into `room` and returns its length, or `None` if it does not fit.
     pub fn encode(&self, room: &mut [u8]) -> Option<usize> {
         postcard::to_slice(self, room).ok().map(|used| used.len())
     }
@@ -57,7 +59,7 @@ impl<'a> Item<'a> {
         postcard::to_stdvec(self).unwrap_or_default()
     }
 
-    /// Stops at the first bytes that are no item.
+    /// Decodes a list of items, up to the first bytes that are no item.
     pub fn decode_all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let (item, rest) = postcard::take_from_bytes(bytes).ok()?;

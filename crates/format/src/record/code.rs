@@ -1,5 +1,5 @@
-//! Native code, known by its place in a binary. The agent reads no debug info: such places get their names,
-//! files and lines when the run ends.
+//! Native code, known by its place in a binary. The agent reads no debug info: such places get
+//! their names, files and lines when the run ends.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::record::Text;
 
-/// The file of a run that keeps those names.
+/// The file of a run that keeps the names, files and lines of native code.
 pub const NAMES_FILE: &str = "run.names";
 /// The path of the code that the kernel lends to every process.
 pub const VDSO: &str = "[vdso]";
 
-/// Numbers a [`Module`] within one process image.
+/// Numbers a [`Module`] within one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ModuleId(pub u16);
 
@@ -22,18 +22,20 @@ pub struct ModuleId(pub u16);
 pub struct Module<'a> {
     #[serde(borrow)]
     pub path: Text<'a>,
-    /// Tells the file from a later one at its path: its build id, or else its [`stamp`].
+    /// Tells the file from a later one at the same path. It is the build id, or else the file's
+    /// [`stamp`].
     pub fingerprint: Text<'a>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CodeAddress {
     pub module: ModuleId,
-    /// As the module's file has it, before the load bias. For a caller it is a byte of the call.
+    /// The address as the module's file has it, before the load bias. For a caller, it is the
+    /// address of a byte within the call instruction.
     pub address: u32,
 }
 
-/// A file's size and time of change.
+/// Encodes a file's size and time of change, as a fingerprint for one with no build id.
 pub fn stamp(path: &std::path::Path) -> Vec<u8> {
     let numbers = path
         .metadata()
@@ -45,12 +47,12 @@ pub fn stamp(path: &std::path::Path) -> Vec<u8> {
         .collect()
 }
 
-/// Records borrow, so a list travels in one as bytes.
+/// Encodes a list as bytes. A record borrows all that it holds, so this is how it carries a list.
 pub fn pack<T: Serialize>(items: &[T]) -> Vec<u8> {
     postcard::to_stdvec(items).unwrap_or_default()
 }
 
-/// The same without the heap. A list that does not fit gives nothing.
+/// Does what [`pack`] does, without the heap. A list that does not fit gives no bytes.
 pub fn pack_into<'a, T: Serialize>(items: &[T], room: &'a mut [u8]) -> &'a [u8] {
     postcard::to_slice(items, room).unwrap_or_default()
 }

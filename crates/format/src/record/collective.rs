@@ -26,7 +26,7 @@ impl Library {
         self == Self::Nccl
     }
 
-    /// What the tables call one of its communicators.
+    /// The name that the tables give one of this library's communicators.
     pub fn name_of(self, communicator: CommunicatorId) -> String {
         match self {
             Self::Mpi => communicator.to_string(),
@@ -35,24 +35,28 @@ impl Library {
     }
 }
 
-/// One rank's part in a collective. It is written before the call, so it is there if that never returns.
+/// One rank's part in a collective. It is written before the call, so it is there if that never
+/// returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Collective {
     pub library: Library,
     pub operation: Operation,
     pub communicator: CommunicatorId,
-    /// The same on all ranks, and rising: 0 makes the communicator. A send or a receive has none.
+    /// Counts the communicator's collectives, alike on all ranks. Number 0 makes the communicator,
+    /// and a send or a receive has none.
     pub sequence: Option<u64>,
-    /// Its own rank in the communicator, and how many that has.
+    /// The caller's rank in the communicator, and the communicator's size.
     pub member: Option<(u32, u32)>,
-    /// The root or the other end, by its rank in the communicator.
+    /// The rank in the communicator of the root, or of the other end.
     pub peer: Option<u32>,
-    /// Known at the entry, or else at the end.
+    /// The size of the data, if that is known at the entry. Otherwise it comes with the end.
     pub bytes: Option<u64>,
+    /// The user's line behind the call.
     pub origin: Option<SiteId>,
 }
 
-/// One rank of one communicator. A thread that drives several GPUs is several members of the same communicator.
+/// One rank of one communicator. A thread that drives several GPUs is several members of the same
+/// communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Member {
     pub communicator: CommunicatorId,
@@ -73,8 +77,9 @@ impl Member {
 pub enum Outcome {
     Done,
     Failed,
-    /// It goes on by itself, in the device ops that the call launched. So do the thread's `Grouped` ones.
+    /// The collective goes on in the device ops that the call launched, as do the thread's
+    /// `Grouped` ones.
     Started,
-    /// It starts when its group ends.
+    /// The collective starts when its group of calls ends.
     Grouped,
 }

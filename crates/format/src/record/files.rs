@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 /// What a call asked of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// With Linux's `O_` flags.
+    /// The flags are Linux's `O_` flags.
     Open {
         flags: u32,
     },
-    /// An `offset` is one that the call itself gave.
+    /// A read or a write has an `offset` only if the call itself gave one.
     Read {
         bytes: Option<u64>,
         offset: Option<i64>,

@@ -13,7 +13,8 @@ pub struct MarkerId {
     pub serial: u32,
 }
 
-/// Describes a region or a mark. Texts that the program did not give are empty, and such a line is 0.
+/// Describes a region or a mark. Texts that the program did not give are empty, and such a line is
+/// 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Marker<'a> {
     #[serde(borrow)]

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use crate::record::{Correlation, SiteId, Text};
 use crate::time::Nanos;
 
-/// Numbers a [`Metric`] within one process image.
+/// Numbers a [`Metric`] within one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MetricId(pub u32);
 
-/// How the values of several stretches of time make one.
+/// How a metric's values for several stretches of time combine into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Summing {
     /// A count, such as bytes.
@@ -20,19 +20,20 @@ pub enum Summing {
     Never,
 }
 
-/// What a metric says of a kernel's limit, whoever made the device. All but the bytes are in percent of the peak.
+/// What a metric says of a kernel's limit, whoever made the device. All but the bytes are in
+/// percent of the peak.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
     Other,
-    /// The cores that have any work.
+    /// The share of cores that have any work.
     Activity,
-    /// The places for threads that are taken.
+    /// The share of the slots for threads that are taken.
     Occupancy,
     /// The use of one kind of arithmetic unit. Of several, the busiest counts.
     Compute,
     /// The use of the bandwidth of memory or of a cache. Of several, the busiest counts.
     Bandwidth,
-    /// Read from or written to the device's memory. Several add up.
+    /// The bytes read from or written to the device's memory. Several such metrics add up.
     MemoryBytes,
 }
 
@@ -45,12 +46,14 @@ pub struct Metric<'a> {
     pub role: Role,
 }
 
-/// In each record, `device` is the number that its ops have, and `values` is a [packed](crate::record::code::pack) list of
-/// `(MetricId, f64)`.
+/// The values of some metrics over a stretch of time.
+///
+/// In this record and the next two, `device` is the number that the device's ops have, and `values`
+/// is a [packed](super::code::pack) list of `(MetricId, f64)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MetricSample<'a> {
     pub device: u32,
-    /// On the monotonic clock. A reading of one moment has no length.
+    /// A reading of a single moment has the same start and end.
     pub start: Nanos,
     pub end: Nanos,
     #[serde(borrow)]
@@ -62,39 +65,42 @@ pub struct MetricSample<'a> {
 pub struct KernelCounts<'a> {
     pub device: u32,
     pub kernel: SiteId,
-    /// The one that its op has. The dispatches of one launch come in their order.
+    /// The correlation of the dispatch's op. The dispatches of one launch come in their order.
     pub correlation: Option<Correlation>,
     #[serde(borrow)]
     pub values: Text<'a>,
 }
 
-/// How often a kernel's threads were found at one instruction, for each reason. The same place may come again.
+/// How often a kernel's threads were found at one instruction, for each reason. The same place may
+/// come again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stalls<'a> {
     pub device: u32,
     pub kernel: Option<SiteId>,
-    /// From the kernel's start, if the kernel is known.
+    /// The instruction's address. It counts from the kernel's start, if the kernel is known.
     pub address: u64,
-    /// A site with the file and line.
+    /// A site with the instruction's file and line.
     pub line: Option<SiteId>,
     #[serde(borrow)]
     pub values: Text<'a>,
 }
 
+/// A kernel's thread has been stopped by a fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceFault<'a> {
     pub device: u32,
     pub time: Nanos,
-    /// Such as `page fault: invalid access`.
+    /// Says what happened, as in `page fault: invalid access`.
     #[serde(borrow)]
     pub reason: Text<'a>,
     pub kernel: Option<SiteId>,
     pub line: Option<SiteId>,
-    /// The memory that was touched, and the instruction that was running.
+    /// The address of the memory that was touched.
     pub address: Option<u64>,
+    /// The address of the instruction that was running.
     pub instruction: Option<u64>,
-    /// Such as `slice 0, subslice 1, EU 3, thread 2`.
+    /// Says where the thread ran, as in `slice 0, subslice 1, EU 3, thread 2`.
     pub thread: Text<'a>,
-    /// A line for each, as `name: hex digits`.
+    /// The thread's registers, each on a line of the form `name: hex digits`.
     pub registers: Text<'a>,
 }

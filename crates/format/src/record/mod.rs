@@ -59,8 +59,9 @@ impl<'a> From<&'a str> for Text<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StreamId(pub u32);
 
-/// The content of a variant that is no longer written. It has no values, so such a variant cannot be
-/// made and does not decode. The reader's `run::legacy` module turns its bytes into today's variant.
+/// The content of a variant that is no longer written. It has no values, so such a variant cannot
+/// be made and does not decode. The reader's `run::legacy` module turns its bytes into today's
+/// variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Retired {}
 
@@ -77,7 +78,8 @@ pub enum Record<'a> {
     Pause,
     Resume,
     Retired3(Retired),
-    /// Names a thread. A `chosen` name comes from the program, and wins over the operating system's.
+    /// Names a thread. A `chosen` name comes from the program, and wins over the operating
+    /// system's.
     ThreadName {
         tid: u32,
         name: Text<'a>,
@@ -92,8 +94,8 @@ pub enum Record<'a> {
     Retired8(Retired),
     /// The thread launches device work, by an API call that has no span.
     Launch(Launch),
-    /// No further op will come of the launch: it failed, went into a graph, or had its op counted as
-    /// lost.
+    /// No further op will come of the launch: it failed, went into a graph, or had its op counted
+    /// as lost.
     LaunchVoid(Correlation),
     /// A region begins. The stream and the `serial` together are its [`MarkerId`].
     MarkerBegin {
@@ -121,8 +123,8 @@ pub enum Record<'a> {
         node: u64,
         original: u64,
     },
-    /// An API call begins. Its list of [`arguments`] is empty unless they are recorded. It ends with
-    /// an ordinary exit, or with [`Self::ApiExit`].
+    /// An API call begins. Its list of [`arguments`] is empty unless they are recorded. It ends
+    /// with an ordinary exit, or with [`Self::ApiExit`].
     ApiEnter {
         site: SiteId,
         launch: Launch,

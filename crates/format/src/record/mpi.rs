@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Ticks;
 
-/// The same on every rank of the communicator.
+/// Identifies a communicator. All of its ranks have the same id for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CommunicatorId(pub u64);
 
@@ -32,10 +32,12 @@ pub struct Members {
 }
 
 impl Members {
+    /// Splits a list of ranks into runs with a constant stride.
     pub fn runs_of(mut ranks: &[u32]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let step = |pair: &[u32]| pair[1].wrapping_sub(pair[0]) as i32;
-            let (first, stride) = (*ranks.first()?, ranks.get(..2).map_or(0, step));
+            let first = *ranks.first()?;
+            let stride = ranks.get(..2).map_or(0, step);
             let count = 1 + ranks
                 .windows(2)
                 .take_while(|pair| step(pair) == stride)
@@ -78,8 +80,9 @@ pub enum Operation {
     Scan,
     Exscan,
     ReduceScatterBlock,
-    /// Of a communicator.
+    /// Makes a communicator.
     Create,
+    /// Frees a communicator.
     Free,
 }
 
@@ -125,7 +128,7 @@ pub struct Transfer {
     pub tag: Option<i32>,
     pub sent_bytes: u64,
     pub received_bytes: u64,
-    /// The thread and the time of an earlier call that started it.
+    /// The thread and the time of the call that started the transfer, if that was an earlier one.
     pub posted: Option<(u32, Ticks)>,
     pub cancelled: bool,
 }

@@ -1,12 +1,13 @@
-//! The tasks that take turns on one thread of a Python program: greenlets, tasks of an event loop, and
-//! generators. Regions that overlap in time are nested only if their tasks are.
+//! The tasks that take turns on one thread of a Python program: greenlets, tasks of an event loop,
+//! and generators. Regions that overlap in time are nested only if their tasks are.
 
 use serde::{Deserialize, Serialize};
 
 use super::Text;
 
-/// The address of a greenlet, or of the frame of a generator or of a task's outermost coroutine. It tells the
-/// task from all others that are alive. The lowest two bits, which no such address has, hold its [`TaskKind`].
+/// The address of a greenlet, or of the frame of a generator or of a task's outermost coroutine. It
+/// tells the task from all others that are alive. The lowest two bits, which no such address has,
+/// hold its [`TaskKind`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TaskId(pub u64);
 

@@ -1,25 +1,25 @@
-//! `run.control`, through which another shell steers a live run. Agents read it as they save, and answer in the
-//! status of their lane.
+//! `run.control`, through which another shell steers a live run. Agents read it as they save, and
+//! answer in the status of their lane.
 
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
-
 use lanescope_sys::bytes_at;
 use lanescope_sys::file::write_all_at;
 use lanescope_sys::stack_text::StackPath;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 pub const FILE_NAME: &str = "run.control";
 const LEN: usize = 16;
 
+/// The state that the commands so far have asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Control {
     /// Counts the commands.
     pub serial: u32,
-    /// That of the last pause or resume; 0 if there has been none.
+    /// The `serial` of the last pause or resume, or 0 if there has been none.
     pub switched_at: u32,
     pub paused: bool,
 }
@@ -30,14 +30,13 @@ impl Control {
         (self.serial % 64) as u8
     }
 
-    /// `None` if there is no such file, or it is being written. Uses no heap, whose lock a waiting writer may hold.
+    /// Returns `None` if there is no such file, or it is being written. This uses no heap, whose
+    /// lock a waiting writer may hold.
     pub fn read(run: &Path) -> Option<Self> {
         let path = StackPath::of(&[run.as_os_str().as_bytes(), b"/", FILE_NAME.as_bytes()]);
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let (file, mut bytes) = (
-            rustix::fs::open(path.as_c_str()?, flags, Mode::empty()).ok()?,
-            [0; LEN],
-        );
+        let file = rustix::fs::open(path.as_c_str()?, flags, Mode::empty()).ok()?;
+        let mut bytes = [0; LEN];
         rustix::io::read(file, &mut bytes).ok()?;
         let [serial, switched_at, paused, crc] =
             [0, 4, 8, 12].map(|at| u32::from_le_bytes(bytes_at(&bytes, at)));
@@ -48,7 +47,8 @@ impl Control {
         })
     }
 
-    /// In place, because an NFS client checks a file's contents at each open, but may remember its name.
+    /// Rewrites the file in place. An NFS client checks a file's contents at each open, but might
+    /// not notice a rename.
     pub fn write(&self, run: &Path) -> Result<(), Errno> {
         let fields = [self.serial, self.switched_at, self.paused.into()].map(u32::to_le_bytes);
         let bytes = [

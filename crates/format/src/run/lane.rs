@@ -1,19 +1,20 @@
-//! The lane file, one per process image: a fixed preamble, the image's identity, then blocks.
+//! The lane file, which holds one process's events: a fixed preamble, the process's identity, and
+//! then blocks. An exec begins a new lane.
 //!
-//! The status is the only part that is ever rewritten. It sits in space that the file already has, so it
-//! can tell of a full disk.
+//! The status is the only part that is ever rewritten. It sits in space that the file already has,
+//! so it can tell of a full disk.
 
 use std::io::Read;
 use std::os::fd::BorrowedFd;
 
+use lanescope_sys::file::write_all_at;
+use lanescope_sys::processes::Stat;
+use lanescope_sys::{bytes_at, host, ranks};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::FORMAT_VERSION;
 use crate::time::{ClockPair, Nanos, Ticks};
-use lanescope_sys::file::write_all_at;
-use lanescope_sys::processes::Stat;
-use lanescope_sys::{bytes_at, host, ranks};
 
 pub const EXTENSION: &str = "lane";
 const MAGIC: [u8; 8] = *b"LANESCOP";
@@ -25,12 +26,13 @@ const MAX_IDENTITY_LEN: usize = 1 << 20;
 /// A longer command line is cut, and its last word is then `...`.
 const MAX_COMMAND_BYTES: usize = 64 << 10;
 
-/// Who a process image is. An image lasts from a fork or exec to the next exec or the end.
+/// Says which process a lane belongs to. A lane lasts from a fork or an exec to the next exec or
+/// the end.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub run_id: u64,
     pub host: String,
-    /// With the offset of any time namespace, so processes with one boot id share a monotonic clock.
+    /// Processes with the same [boot id](host::boot_id) share a monotonic clock.
     pub boot_id: String,
     pub pid: u32,
     pub parent_pid: u32,
@@ -40,22 +42,24 @@ pub struct Identity {
     pub command: Vec<Vec<u8>>,
     pub start: ClockPair,
     pub start_since_unix_epoch: Nanos,
+    /// The process began during a pause.
     pub paused: bool,
-    /// Follows the rest in the file, and may be absent.
+    /// These follow the other fields in the file, and may be absent.
     #[serde(skip)]
     pub extras: Extras,
 }
 
+/// The fields that were added to [`Identity`] later. A file without them has their defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extras {
-    /// How many ranks its job has.
+    /// How many ranks the process's job has.
     pub ranks: Option<u32>,
-    /// It was recorded with a window, so all of its blocks are in [parts](crate::run::parts).
+    /// The process was recorded with a window, so all of its blocks are in [parts](super::parts).
     pub has_parts: bool,
 }
 
 impl Identity {
-    /// The calling process, on the monotonic clock.
+    /// Describes the calling process, whose command line is `words`. Its ticks are nanoseconds.
     pub fn of_this_process(run_id: u64, words: impl IntoIterator<Item = Vec<u8>>) -> Self {
         let mut command = Vec::new();
         let mut room = MAX_COMMAND_BYTES;
@@ -115,7 +119,7 @@ impl Identity {
         self.boot_id == host::boot_id()
     }
 
-    /// The whole of a new lane file.
+    /// Encodes the whole of a new lane file, which has no blocks yet.
     pub fn encode_file(&self, mut status: Status) -> Vec<u8> {
         let identity = postcard::to_stdvec(&(self, self.extras)).unwrap_or_default();
         status.length = (PREAMBLE_LEN + identity.len()) as u64;
@@ -132,31 +136,35 @@ impl Identity {
 /// What a reader may be missing, as of the last save.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Backlog {
-    /// Nothing: the image has no pool, or the pool was saved to its end.
+    /// Nothing is missing: the process has no pool, or the pool was saved to its end.
     #[default]
     None,
-    /// Whatever is in a pool that can be salvaged on its host.
+    /// Events may be in a pool that can be salvaged on its host.
     InNamedPool,
-    /// Whatever is in a pool that dies with its process.
+    /// Events may be in a pool that dies with its process.
     InAnonymousPool,
 }
 
+/// How far a lane has come. It is rewritten after each save.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Bytes of the file that hold whole blocks. A shorter file was cut.
+    /// How many bytes of the lane hold whole blocks. A shorter file has been cut.
     pub length: u64,
+    /// The last time at which the process is known to have been alive.
     pub last_seen: Nanos,
-    /// The last salvaged event, which may be later than `last_seen`; else 0.
+    /// The time of the last salvaged event, which may be later than `last_seen`. It is 0 if none
+    /// was salvaged.
     pub last_salvaged: Ticks,
-    /// Events that could not be saved.
+    /// Counts the events that could not be saved.
     pub dropped: u64,
-    /// Why, as an `errno`; 0 if no save has failed.
+    /// The `errno` of the last save that failed, or 0 if none has.
     pub error: i32,
-    /// Children and notes that could not reach the run, up to 255.
+    /// Counts the children and notes that could not reach the run, up to 255.
     pub unreported: u8,
     pub exit: Option<u8>,
     pub backlog: Backlog,
-    /// To the last [`Control`](crate::run::control::Control) that the process has read.
+    /// The [answer](super::control::Control::answer) to the last command that the process has
+    /// obeyed.
     pub answer: u8,
 }
 
@@ -202,16 +210,18 @@ impl Status {
     }
 }
 
-/// All that comes before a lane file's blocks. Each part stands or falls alone.
+/// All that comes before a lane file's blocks. The status and the identity have a checksum each,
+/// and are `None` if that is wrong.
 pub struct LaneHeader {
     pub version: u32,
     pub status: Option<Status>,
     pub identity: Option<Identity>,
+    /// The offset of the first block.
     pub len: u64,
 }
 
 impl LaneHeader {
-    /// `None` unless the file starts as a lane file does.
+    /// Returns `None` unless the file starts as a lane file does.
     pub fn read(mut file: impl Read) -> Option<Self> {
         let mut preamble = [0; PREAMBLE_LEN];
         file.read_exact(&mut preamble)
@@ -240,7 +250,7 @@ impl LaneHeader {
         })
     }
 
-    /// Both parts, if both are sound.
+    /// Reads the identity and the status of a lane file, if both are sound.
     pub fn of(lane: &std::path::Path) -> Option<(Identity, Status)> {
         let head = Self::read(std::fs::File::open(lane).ok()?)?;
         head.identity.zip(head.status)

@@ -6,40 +6,41 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
+use lanescope_sys::file::write_all_at;
 use serde::{Deserialize, Serialize};
 
 use crate::settings::Options;
 use crate::time::Nanos;
-use lanescope_sys::file::write_all_at;
 
 pub const FILE_NAME: &str = "run.json";
 pub const FORMAT_NAME: &str = "lanescope run";
 
-/// Only `format` and `version` are sure to be there in every version.
+/// The contents of `run.json`. Only `format` and `version` are sure to be there in every version.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Manifest {
     pub format: String,
     pub version: u32,
-    /// Sixteen hex digits. Lane files and pools carry it too.
+    /// The run's id as sixteen hex digits. Lane files and pools carry it too.
     pub id: String,
     pub recorded_by: String,
+    /// The [`Options`] that differ from their defaults, as words with commas between.
     pub options: String,
-    /// Where pools go when `/dev/shm` has no room.
+    /// The folder that pools go to when `/dev/shm` has no room.
     pub spare_pool_folder: String,
-    /// Those that `--ranks` picked; empty for all.
+    /// The ranks that `--ranks` picked. It is empty if all were recorded.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub ranks: String,
-    /// Each rank was to bring a launcher of its own.
+    /// Each rank has a launcher of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
-    /// It is a copy of a live run, and no process writes to it.
+    /// The run is a copy of a live one, and no process writes to it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub snapshot: bool,
 }
 
 impl Manifest {
-    /// For a new run, with a new id.
+    /// Describes a new run, with a new id.
     pub fn new(options: Options, spare_pool_folder: &Path) -> Self {
         Self {
             format: FORMAT_NAME.into(),
@@ -55,16 +56,15 @@ impl Manifest {
         }
     }
 
-    /// Of two writers that aim at one path, this lets only one through.
+    /// Creates the file. If two writers aim at one path, only one succeeds.
     pub fn write_new(&self, path: &Path) -> io::Result<()> {
-        let (file, text) = (
-            File::create_new(path)?,
-            serde_json::to_string_pretty(self)? + "\n",
-        );
+        let file = File::create_new(path)?;
+        let text = serde_json::to_string_pretty(self)? + "\n";
         Ok(write_all_at(file.as_fd(), text.as_bytes(), 0)
             .inspect_err(|_| drop(std::fs::remove_file(path)))?)
     }
 
+    /// Whether the run was recorded with [`Options::wall_clock`].
     pub fn has_wall_clock(&self) -> bool {
         let word = Options {
             wall_clock: true,

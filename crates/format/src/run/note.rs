@@ -1,8 +1,11 @@
-//! Notes: small files for the rare facts that cannot go through a pool, because their writer has none, is
-//! another process, or is a `vfork` child. Writing one needs no heap and no lock.
+//! Notes: small files for the rare facts that cannot go through a pool, because their writer has
+//! none, is another process, or is a `vfork` child. Writing one needs no heap and no lock.
 
 use std::os::fd::AsFd;
 
+use lanescope_sys::executable::Obstacle;
+use lanescope_sys::file::write_all_at;
+use lanescope_sys::stack_text::{StackPath, StackText};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -11,15 +14,12 @@ use crate::loss::LossCode;
 use crate::record::{Retired, Text};
 use crate::run::roster;
 use crate::time::Nanos;
-use lanescope_sys::executable::Obstacle;
-use lanescope_sys::file::write_all_at;
-use lanescope_sys::stack_text::{StackPath, StackText};
 
 pub const EXTENSION: &str = "note";
 /// The extension of a note of [`Fact::Helper`], which is for the launcher and not for readers.
 pub const HELPER_EXTENSION: &str = "helper";
 pub const MAX_BYTES: usize = 2048;
-/// What a reason or a fix should stay under.
+/// A longer reason or fix is cut to this length.
 pub const MAX_TEXT_BYTES: usize = 900;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct Note<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact<'a> {
-    /// As the process's parent saw it: the status, or 128 plus the signal.
+    /// The process has ended with this status, or 128 plus its signal, as its parent saw.
     Exit(u8),
     Retired1(Retired),
     /// Something was not recorded.
@@ -44,7 +44,8 @@ pub enum Fact<'a> {
         reason: Text<'a>,
         fix: Text<'a>,
     },
-    /// The process started a program that the agent cannot enter. The launcher decides whether that is a loss.
+    /// The process started a program that the agent cannot enter. The launcher decides whether that
+    /// is a loss.
     Helper {
         pid: u32,
         program: Text<'a>,
@@ -53,6 +54,7 @@ pub enum Fact<'a> {
 }
 
 impl<'a> Fact<'a> {
+    /// Makes a loss whose texts are cut to fit a note.
     pub fn loss(code: LossCode, reason: &'a [u8], fix: &'a str) -> Self {
         let cut = |text: &'a [u8]| Text(&text[..text.len().min(MAX_TEXT_BYTES)]);
         Self::Loss {
@@ -64,6 +66,7 @@ impl<'a> Fact<'a> {
 }
 
 impl<'a> Note<'a> {
+    /// Writes the note as a new file of the run, and adds it to the host's roster.
     #[inline(never)]
     pub fn write_into(&self, run_folder: &[u8]) -> Result<(), Errno> {
         let mut bytes = [0; MAX_BYTES];

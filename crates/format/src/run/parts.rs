@@ -1,27 +1,34 @@
-//! A long lane is cut into parts, so that the oldest can be removed. A part is named after the offset that its first
-//! block would have in the lane file. There are two arrangements:
+//! A long lane is cut into parts, so that the oldest can be removed. A part is named after the
+//! offset that its first block would have in the lane file.
 //!
-//! - Under `--keep` and `--max-size`, all blocks are in parts, in the folder of the process's rank. Each part but the
-//!   first begins by restating what was open, and the lane file holds the names that earlier parts defined.
-//!   An empty summary marks where the parts that were not removed begin.
-//! - Otherwise the lane file has the first blocks, and any parts lie beside it. Nothing is restated unless the disk runs
-//!   short. The oldest blocks are then replaced by a *summary*: their names, and what was open at their end.
+//! A reader that begins in the middle needs a *keyframe*: blocks that repeat, as ordinary events
+//! with their old times, the spans that are open and the records that still hold. There are two
+//! arrangements:
+//!
+//! - Under `--keep` and `--max-size`, all blocks are in parts, in the folder of the process's rank.
+//!   Each part but the first begins with a keyframe, and the lane file holds the names that earlier
+//!   parts defined. An empty summary marks where the parts that were not removed begin.
+//! - Otherwise the lane file has the first blocks, and any parts lie beside it. There is no
+//!   keyframe unless the disk runs short. The oldest blocks are then replaced by a *summary*: their
+//!   names, and a keyframe for their end.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use lanescope_sys::folder;
 use serde::{Deserialize, Serialize};
 
 use crate::run::lane::Identity;
-use lanescope_sys::folder;
 
 pub const FOLDER: &str = "window";
-/// An empty file in the run, once whole processes have been removed from it as `--keep` or `--max-size` asks.
+/// This empty file appears in the run once whole processes have been removed from it, as `--keep`
+/// or `--max-size` asks.
 pub const TRIMMED_FILE_NAME: &str = "run.trimmed";
 pub const EXTENSION: &str = "part";
 pub const SUMMARY_EXTENSION: &str = "summary";
 
-/// A rank's processes share a folder, so that none has to list the whole job's.
+/// The folder for the parts of a rank's processes under a window. Each rank has its own, so that
+/// none has to list the whole job's.
 pub fn folder_of(run: &Path, rank: Option<u32>) -> PathBuf {
     run.join(FOLDER)
         .join(rank.map_or("no-rank".into(), |rank| format!("rank-{rank}")))
@@ -35,12 +42,13 @@ pub struct LaneParts {
     pub stem: String,
     /// The offsets of the parts, in order.
     pub offsets: Vec<u64>,
-    /// The offsets before which summaries replace all blocks, in order. Only the last counts; a kill can leave another.
+    /// The offsets before which summaries replace all blocks, in order. Only the last counts; a
+    /// kill can leave another.
     pub summaries: Vec<u64>,
 }
 
 impl LaneParts {
-    /// For a lane that has no parts yet.
+    /// Describes a lane that has no parts yet.
     pub fn new(run: &Path, identity: &Identity) -> Self {
         let folder = if identity.extras.has_parts {
             folder_of(run, identity.rank)
@@ -64,6 +72,7 @@ impl LaneParts {
             .join(format!("{}.{offset}.{SUMMARY_EXTENSION}", self.stem))
     }
 
+    /// The offset before which the current summary replaces all blocks, if there is a summary.
     pub fn summary(&self) -> Option<u64> {
         self.summaries.last().copied()
     }
@@ -75,14 +84,15 @@ impl LaneParts {
             .partition_point(|offset| Some(*offset) < self.summary())..]
     }
 
-    /// Without a window: where the oldest file with events ends, unless that is the last.
+    /// The offset at which the oldest file with events ends, or `None` if that is the last file.
+    /// This is for runs with no window.
     pub fn end_of_oldest(&self) -> Option<u64> {
         self.current_offsets()
             .get(usize::from(self.summary().is_some()))
             .copied()
     }
 
-    /// All files, the oldest first.
+    /// Lists the summaries and then the parts, the oldest first.
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
         let summaries = self
             .summaries
@@ -120,11 +130,11 @@ impl Index {
         index
     }
 
-    /// Does nothing for the name of any other kind of file.
+    /// Adds a part or a summary by its file's name, and ignores any other name.
     fn add(&mut self, folder: &Path, name: &str) -> Option<()> {
         let (rest, extension) = name
             .rsplit_once('.')
-            .filter(|(_, it)| [EXTENSION, SUMMARY_EXTENSION].contains(it))?;
+            .filter(|(_, extension)| [EXTENSION, SUMMARY_EXTENSION].contains(extension))?;
         let (stem, offset) = rest.rsplit_once('.')?;
         let offset = offset.parse().ok().filter(|offset| *offset < 1 << 62)?;
         let new = || LaneParts {
@@ -133,7 +143,8 @@ impl Index {
             ..LaneParts::default()
         };
         let lane = self.0.entry(stem.into()).or_insert_with(new);
-        // A copy may hold a folder twice, as in `rank-0 (1)`. The one with the shorter name is the original.
+        // A copy may hold a folder twice, as in `rank-0 (1)`. The one with the shorter name is the
+        // original.
         if folder.as_os_str().len() < lane.folder.as_os_str().len() {
             *lane = new();
         }

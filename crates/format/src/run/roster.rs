@@ -1,7 +1,8 @@
 //! Rosters name the lane files and notes of a run, so that a reader can tell when a copy lacks one.
 //!
-//! Each host has its own, because appends from several hosts of an NFS overwrite each other. A name is added only
-//! after its file has been made. A roster may thus lack a name, but never has one that the run should not.
+//! Each host has its own, because appends from several hosts of an NFS overwrite each other. A name
+//! is added only after its file has been made. A roster may thus lack a name, but never has one
+//! that the run should not.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,20 +11,22 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use lanescope_sys::file::check_file_size_limit;
+use lanescope_sys::folder;
+use lanescope_sys::stack_text::{StackPath, StackText};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::run::lane;
 use crate::run::{disk, note, parts};
-use lanescope_sys::file::check_file_size_limit;
-use lanescope_sys::folder;
-use lanescope_sys::stack_text::{StackPath, StackText};
 
 pub const EXTENSION: &str = "roster";
-/// Others may append between the check of the limit on file sizes and the write, whose passing raises a signal.
+/// Room that is left below `ulimit -f`. Others may append between the check and the write, and
+/// passing the limit raises a signal.
 const MARGIN_BYTES: u64 = 4096;
 
-/// The host of the lane file or note with this name, which is `HOST-PID-NS.EXTENSION`. `None` for any other name.
+/// The host of the lane file or note with this name, which is `HOST-PID-NS.EXTENSION`. `None` for
+/// any other name.
 pub fn host_of(name: &str) -> Option<&str> {
     let (stem, extension) = name.rsplit_once('.')?;
     stem.rsplitn(3, '-')
@@ -31,7 +34,8 @@ pub fn host_of(name: &str) -> Option<&str> {
         .filter(|_| [lane::EXTENSION, note::EXTENSION].contains(&extension))
 }
 
-/// Whether this is one of the files that say that whole processes were dropped, and that a copy must not lack either.
+/// Whether this is one of the files that say that whole processes were dropped, and that a copy
+/// must not lack either.
 fn is_marker(name: &str) -> bool {
     [parts::TRIMMED_FILE_NAME, disk::MARKER_FILE_NAME].contains(&name)
 }
@@ -46,7 +50,8 @@ fn open(run: &[u8], host: &str) -> Result<OwnedFd, Errno> {
     )
 }
 
-/// Each name comes after a line break of its own, so one that a full disk has cut spoils no other.
+/// Appends names that each come after a line break of their own, so that one which a full disk has
+/// cut spoils no other.
 fn append(roster: &OwnedFd, lines: &[u8]) -> Result<(), Errno> {
     check_file_size_limit(
         rustix::fs::fstat(roster)?.st_size as u64 + lines.len() as u64 + MARGIN_BYTES,
@@ -61,7 +66,8 @@ pub fn add(run: &[u8], name: &str) {
     let _ = host_of(name).map(|host| append(&open(run, host)?, line.as_bytes()));
 }
 
-/// Comes before files of the host are removed, and [`rewrite`] after.
+/// Removes the host's roster. Call this before removing any of the host's files, and [`rewrite`]
+/// afterwards.
 pub fn withdraw(run: &Path, host: &str) {
     let _ = fs::remove_file(run.join(format!("{host}.{EXTENSION}")));
 }
@@ -69,7 +75,8 @@ pub fn withdraw(run: &Path, host: &str) {
 /// Makes the host's roster anew from the files that are there.
 pub fn rewrite(run: &Path, host: &str) {
     withdraw(run, host);
-    // It is opened before the listing. If another process removes a listed file, it then withdraws this very roster.
+    // It is opened before the listing. If another process removes a listed file, it then withdraws
+    // this very roster.
     let Ok(roster) = open(run.as_os_str().as_bytes(), host) else {
         return;
     };

@@ -1,5 +1,5 @@
-//! The variables that put a program under the agent. The launcher sets them for the first program, and the
-//! agent restores them for any child that would start without them.
+//! The variables that put a program under the agent. The launcher sets them for the first program,
+//! and the agent restores them for any child that would start without them.
 
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
@@ -11,14 +11,17 @@ pub const NVTX_INJECTION: &str = "NVTX_INJECTION64_PATH";
 pub const ZE_METRICS: &str = "ZET_ENABLE_METRICS";
 pub const ZE_DEBUGGING: &str = "ZET_ENABLE_PROGRAM_DEBUGGING";
 
+/// An environment variable, with the value that the recording needs in it.
 pub struct Variable {
     pub name: &'static str,
     pub value: Vec<u8>,
-    /// A list that the user's own entries share, with colons between. Any other variable is theirs if set.
+    /// The value is a list with colons between, which the user's own entries share. Any other
+    /// variable is left alone if the user has set it.
     is_list: bool,
 }
 
-/// The loader splits [`PRELOAD`] at spaces and colons, and expands what begins with a dollar.
+/// Whether `path` can stand in [`PRELOAD`]. The loader splits that at spaces and colons, and
+/// expands what begins with a dollar.
 pub fn can_be_preloaded(path: &std::path::Path) -> bool {
     !path
         .as_os_str()
@@ -27,6 +30,7 @@ pub fn can_be_preloaded(path: &std::path::Path) -> bool {
         .any(|byte| b" :$".contains(byte))
 }
 
+/// Lists the variables that a recorded program must start with.
 pub fn variables(settings: &Settings) -> Vec<Variable> {
     if settings.options.alone {
         return Vec::new();
@@ -64,7 +68,8 @@ pub fn variables(settings: &Settings) -> Vec<Variable> {
 }
 
 impl Variable {
-    /// The parts of the value to set, given the present one; `None` if that will do.
+    /// Gives the value to set in place of the `present` one, or `None` if that will do. The value
+    /// comes in parts to be joined, since the caller may have no heap.
     pub fn mend<'a>(&'a self, present: Option<&'a [u8]>) -> Option<[&'a [u8]; 3]> {
         match present {
             None | Some([]) => Some([&[], &[], &self.value]),
@@ -75,17 +80,19 @@ impl Variable {
         }
     }
 
-    /// The parts of `list` with our entry taken out; `None` if it is not in there.
+    /// Gives the parts of `list` without our entry, or `None` if it has no such entry.
     pub fn remove_from<'a>(&self, list: &'a [u8]) -> Option<[&'a [u8]; 3]> {
         let start = self.position_in(list)?;
-        let (before, after) = (&list[..start], &list[start + self.value.len()..]);
+        let before = &list[..start];
+        let after = &list[start + self.value.len()..];
         Some(match before.split_last() {
             Some((_, before)) => [before, after, &[]],
             None => [after.get(1..).unwrap_or_default(), &[], &[]],
         })
     }
 
-    /// The parts of what the `present` value was before [`Self::mend`]; `None` if it has nothing of ours.
+    /// Gives the parts of what the `present` value was before [`Self::mend`], or `None` if it has
+    /// nothing of ours.
     pub fn undo<'a>(&self, present: &'a [u8]) -> Option<[&'a [u8]; 3]> {
         if self.is_list {
             self.remove_from(present)

@@ -1,4 +1,5 @@
-//! Which functions and markers a recording keeps. The launcher leaves it in the run, where each agent reads it.
+//! Which functions and markers a recording keeps. The launcher leaves it in the run, where each
+//! agent reads it.
 
 use std::ffi::CString;
 
@@ -8,19 +9,22 @@ pub const FILE_NAME: &str = "run.filter";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
+    /// What matches is kept. Otherwise it is dropped.
     pub includes: bool,
     /// A shell wildcard, in which `*` crosses `/`.
     pub pattern: CString,
-    /// It is for a native function's symbol, not its readable name.
+    /// The pattern is matched against a native function's symbol, not its readable name.
     pub is_mangled: bool,
 }
 
-/// In each list the last rule that matches decides, and whatever one list excludes is dropped.
+/// Three lists of rules. In each the last rule that matches decides, and whatever one list excludes
+/// is dropped.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
     pub files: Vec<Rule>,
     pub regions: Vec<Rule>,
-    /// For names and files alike. If the first includes, functions that none matches are dropped.
+    /// These rules match names and files alike. If the first one includes, functions that none
+    /// matches are dropped.
     pub patterns: Vec<Rule>,
 }
 

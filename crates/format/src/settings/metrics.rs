@@ -2,32 +2,36 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The launcher leaves the [`Request`] in the run, where each agent reads it.
+/// The file of the run in which the launcher leaves the [`Request`] for the agents.
 pub const FILE_NAME: &str = "run.metrics";
-/// An empty file, made by the first agent that meets a device which could answer it.
+/// This empty file is made by the first agent that meets a device which could answer the request.
 pub const HEARD_FILE_NAME: &str = "run.heard";
 pub const DEFAULT_HZ: u32 = 1000;
 
-/// Names are those of groups, presets or single metrics, as `lanescope devices` lists them.
+/// The metrics to collect. Names are those of groups, presets or single metrics, as `lanescope
+/// devices` lists them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
-    /// To be sampled in time, `hz` times a second.
+    /// The metrics to sample `hz` times a second.
     pub sampled: Vec<String>,
     pub hz: u32,
-    /// To be counted exactly, for each kernel that `kernels` takes.
+    /// The metrics to count exactly, for each kernel that `kernels` chooses.
     pub per_kernel: Vec<String>,
     pub kernels: KernelChoice,
+    /// Device faults are to be caught and described.
     pub faults: bool,
 }
 
-/// The default takes every dispatch.
+/// Chooses dispatches of kernels. The default chooses all.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelChoice {
+    /// The form of the name that `include` and `exclude` are matched against.
     pub names: KernelNames,
-    /// Regular expressions for the name in that form.
+    /// If this regular expression is given, a kernel must match it.
     pub include: Option<String>,
+    /// A kernel must not match this regular expression.
     pub exclude: Option<String>,
-    /// Of each kernel's dispatches, from 1; both ends are included.
+    /// Ranges of each kernel's dispatches, counted from 1, with both ends included.
     pub iterations: Vec<(u64, u64)>,
 }
 

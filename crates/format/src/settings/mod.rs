@@ -52,7 +52,7 @@ pub struct Settings {
     /// The path of the agent's library.
     #[serde(with = "any_path")]
     pub agent: PathBuf,
-    /// Where pools go when `/dev/shm` has no room.
+    /// The folder that pools go to when `/dev/shm` has no room.
     #[serde(with = "any_path")]
     pub spare_pool_folder: PathBuf,
     /// The run's path. It is absolute, since programs change their working folder.

@@ -45,7 +45,8 @@ pub enum Timing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum PythonNames {
-    /// A function has Python's qualified name, such as `Model.forward`, and its file as Python has it.
+    /// A function has Python's qualified name, such as `Model.forward`, and its file as Python has
+    /// it.
     Qualified,
     /// A function is named `module:function`, or `module.Class:function` after the class of its
     /// first `self`. Its file is made absolute.

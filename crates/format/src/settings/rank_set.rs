@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Disjoint ranges, in order. It reads and prints as `0,8-15`.
+/// A set of ranks, kept as disjoint ranges in order. It reads and prints as `0,8-15`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankSet(Vec<RangeInclusive<u32>>);
 
@@ -30,6 +30,7 @@ impl RankSet {
         self.0.iter().any(|range| range.contains(&rank))
     }
 
+    /// Counts the ranks of the set that exist in a job of this size.
     pub fn count_below(&self, size: u32) -> u32 {
         self.0
             .iter()
@@ -47,7 +48,7 @@ impl RankSet {
         self.0.is_empty()
     }
 
-    /// As in `rank 3` and `ranks 0-2,5`.
+    /// Names the set in a sentence, as in `rank 3` or `ranks 0-2,5`.
     pub fn phrase(&self) -> String {
         format!(
             "rank{} {self}",

@@ -8,7 +8,7 @@ pub const MAX_HZ: u32 = 10_000;
 pub const DEFAULT_USAGE_HZ: u32 = 10;
 pub const MAX_USAGE_HZ: u32 = 1000;
 
-/// The names of those counters.
+/// The name of the counter of a process's CPU use.
 pub const CPU_COUNTER: &str = "CPU use";
 pub const RESIDENT_COUNTER: &str = "resident memory";
 pub const VIRTUAL_COUNTER: &str = "virtual memory";
@@ -20,7 +20,7 @@ pub const INHERITED_FRAME: &str = "(inherited)";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub delay_ns: u64,
-    /// 0 lasts to the end.
+    /// A duration of 0 lasts to the process's end.
     pub duration_ns: u64,
 }
 
@@ -47,17 +47,15 @@ impl ThreadChoice {
     }
 }
 
-/// From a list such as `0,2-5`.
+/// Parses a list such as `0,2-5`.
 impl std::str::FromStr for ThreadChoice {
     type Err = &'static str;
 
     fn from_str(list: &str) -> Result<Self, Self::Err> {
         let bits_of = |item: &str| {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
-            let (first, last) = (
-                first.trim().parse::<u32>().ok()?,
-                last.trim().parse::<u32>().ok()?,
-            );
+            let first: u32 = first.trim().parse().ok()?;
+            let last: u32 = last.trim().parse().ok()?;
             (first <= last && last < u128::BITS)
                 .then(|| (first..=last).fold(0, |bits, number| bits | 1 << number))
         };
@@ -69,7 +67,8 @@ impl std::str::FromStr for ThreadChoice {
     }
 }
 
-/// JSON has no integer that is wide enough, so a choice is stored as its numbers with spaces between.
+/// JSON has no integer that is wide enough, so a choice is stored as its numbers with spaces
+/// between.
 impl From<ThreadChoice> for String {
     fn from(ThreadChoice(bits): ThreadChoice) -> Self {
         let numbers = (0..u128::BITS).filter(|number| bits >> number & 1 == 1);

@@ -1,27 +1,28 @@
-//! Which native functions a recording patches. The launcher leaves it in the run, where each agent reads it.
+//! Which native functions a recording patches. The launcher leaves it in the run, where each agent
+//! reads it.
 
 use serde::{Deserialize, Serialize};
 
 pub const FILE_NAME: &str = "run.functions";
-/// An empty file, made by the first agent that finds a function to record.
+/// This empty file is made by the first agent that finds a function to record.
 pub const MATCHED_FILE_NAME: &str = "run.matched";
 
 /// Regular expressions, each of which may match anywhere in a name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Patterns {
-    /// If there are any, what matches none is passed over.
+    /// If this is not empty, what matches none of it is passed over.
     pub only: Vec<String>,
     /// What matches is taken however small it is.
     pub always: Vec<String>,
     pub never: Vec<String>,
 }
 
-/// The default takes every function.
+/// Chooses native functions. The default chooses all.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selection {
-    /// For demangled names, with and without their parameters.
+    /// These are matched against demangled names, with and without their parameters.
     pub functions: Patterns,
-    /// For the paths of the program and its libraries.
+    /// These are matched against the paths of the program and its libraries.
     pub modules: Patterns,
     pub min_instructions: u32,
     pub min_bytes: u32,

@@ -16,7 +16,8 @@ use super::{files, is_lane, may_be_alive};
 use crate::is_part_of_a_run;
 use crate::run_folder::has_extension;
 
-/// How often a lane is copied again because its parts changed. After that the copy reads as damaged.
+/// How often a lane is copied again because its parts changed. After that the copy reads as
+/// damaged.
 const MAX_ATTEMPTS: usize = 5;
 
 pub fn copy_run(run: &Path, manifest: Manifest, copy: &Path) -> io::Result<()> {
@@ -102,7 +103,7 @@ fn copy_blocks(
     let opened: Vec<_> = parts
         .current_offsets()
         .iter()
-        .filter(|it| **it < status.length)
+        .filter(|offset| **offset < status.length)
         .filter_map(open_part)
         .collect();
 
@@ -121,7 +122,8 @@ fn copy_blocks(
         is_whole &= offset <= end;
         end = offset + copy_start(file, status.length - offset, &targets.part_path(offset))?;
     }
-    // Under a window this comes last, so that it has the names of all parts that were closed.
+    // Under a window the lane file is copied last, so that it has the names of all parts that were
+    // closed.
     if identity.extras.has_parts || parts.summary().is_some() {
         copy_start(File::open(lane)?, u64::MAX, lane_target)?;
     }

@@ -13,16 +13,18 @@ use lanescope_format::run::manifest::Manifest;
 use crate::salvage::{read_manifest, salvage, salvage_free_pools};
 use crate::{Error, Result};
 
-/// Processes look for commands twice a second.
+/// How long to wait for answers. Processes look for commands twice a second.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// How the run's processes took a command.
 #[derive(Default)]
 pub struct Answers {
     pub obeyed: usize,
-    /// Each with its host, pid and rank.
+    /// The processes that did not answer in time.
     pub silent: Vec<Identity>,
 }
 
+/// Pauses or resumes all processes of a live run, and waits for them to obey.
 pub fn set_paused(run: &Path, paused: bool) -> Result<Answers> {
     let is_live = |lane: &PathBuf| {
         LaneHeader::of(lane).is_some_and(|(identity, status)| may_be_alive(&identity, status))
@@ -94,6 +96,8 @@ fn may_be_alive(identity: &Identity, status: Status) -> bool {
     status.exit.is_none() && (identity.is_running() || !identity.is_on_this_host())
 }
 
+/// Has all processes save their events, and pause or resume if `paused` is given. Waits for their
+/// answers.
 fn command(run: &Path, paused: Option<bool>) -> Result<Answers> {
     let before = Control::read(run).unwrap_or_default();
     let serial = before.serial.wrapping_add(1);
@@ -107,7 +111,9 @@ fn command(run: &Path, paused: Option<bool>) -> Result<Answers> {
         cause: cause.into(),
     })?;
 
-    let (mut waiting, mut obeyed, deadline) = (lanes(run), 0, Instant::now() + PATIENCE);
+    let mut waiting = lanes(run);
+    let mut obeyed = 0;
+    let deadline = Instant::now() + PATIENCE;
     loop {
         let mut silent = Vec::new();
         waiting.retain(|lane| {

@@ -1,5 +1,6 @@
-//! Where blocks are built. That takes most of a save's time, and only reads the pool. So when the saver falls
-//! behind, the threads that outrun it each build one, while the saver alone writes and commits them, in order.
+//! Shares out the compression of blocks, which takes most of a save's time and only reads the pool.
+//! When the saver falls behind, each thread that outruns it builds a block, while the saver alone
+//! writes and commits them, in order.
 //!
 //! A helper never waits for a lock, and once the queue is made nobody calls an allocator.
 
@@ -8,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
+use lanescope_sys::address_space;
 use rustix::io::Errno;
 use rustix::thread::futex;
 
@@ -15,31 +17,32 @@ use crate::block::{BlockBuilder, TARGET_WORDS};
 use crate::pool::{CHUNKS, Class, Pool, Published};
 use crate::record::StreamId;
 use crate::time::ClockPair;
-use lanescope_sys::address_space;
 
 const MAX_JOBS: usize = 16;
-/// Smaller blocks compress worse.
+/// A save is not split into blocks with fewer words than this, since those compress worse.
 const MIN_SHARE_WORDS: usize = TARGET_WORDS / 2;
 
+/// The blocks of the current save, which the saver plans and any thread may build.
 pub struct CompressionQueue {
-    /// Those of the save at hand, in the order in which they are saved.
+    /// The chunks of the current save, in the order in which they are saved.
     chunks: RwLock<Vec<Published>>,
     jobs: Box<[OnceLock<Mutex<BlockJob>>]>,
-    /// Blocks that are planned for helpers, and that nobody has begun.
+    /// Counts the blocks that are planned for helpers and that nobody has begun.
     offers: AtomicUsize,
     /// A futex that changes when there are new offers.
     pub wakeups: AtomicU32,
 }
 
-/// The place of one block.
+/// One block of a save, with the memory to build it in.
 pub(super) struct BlockJob {
     builder: BlockBuilder,
+    /// The block's chunks, as indices into the queue's.
     pub chunks: Range<usize>,
     state: State,
 }
 
 enum State {
-    /// Its chunks, if it has any, hold nothing new.
+    /// The job's chunks, if it has any, hold nothing new.
     Empty,
     /// The first block of a plan is the saver's own, and the others are offered.
     Planned {
@@ -57,7 +60,7 @@ impl CompressionQueue {
             offers: AtomicUsize::new(0),
             wakeups: AtomicU32::new(0),
         };
-        // Now, since a program may later have no memory to spare.
+        // The saver's own job is made now, since the program may later have no memory to spare.
         queue.job(0).map(drop).ok_or(Errno::NOMEM)?;
         Ok(queue)
     }
@@ -66,8 +69,8 @@ impl CompressionQueue {
         self.offers.load(Relaxed) > 0
     }
 
-    /// Builds one block, if any is to be had. The saver waits for a block that has been begun, so nothing may hold the
-    /// thread up: it must take no signals.
+    /// Builds one offered block, and returns whether there was one. The saver waits for a block
+    /// that has been begun, so nothing may hold up the calling thread: it must take no signals.
     pub fn help(&self, pool: &Pool) -> bool {
         let free = self
             .jobs
@@ -92,11 +95,12 @@ impl CompressionQueue {
         let _ = futex::wake(&self.wakeups, futex::Flags::PRIVATE, i32::MAX as u32);
     }
 
-    /// Takes a new look at the pool. No block may be planned.
+    /// Lists the pool's chunks anew. No block may be planned at this time.
     pub(super) fn gather(&self, pool: &Pool) -> RwLockReadGuard<'_, Vec<Published>> {
         let mut chunks = self.chunks.write().unwrap_or_else(PoisonError::into_inner);
         chunks.clear();
-        // Last class first: whatever an event refers to was published before it, so a later look finds it.
+        // The last class is listed first. Whatever an event refers to was published before it, so
+        // the later scans find that.
         for class in [Class::Device, Class::Thread, Class::Definitions] {
             chunks.extend(pool.published(class));
         }
@@ -104,7 +108,8 @@ impl CompressionQueue {
         std::sync::RwLockWriteGuard::downgrade(chunks)
     }
 
-    /// For the saver. It is made if need be, unless there is no memory for it, or only a helper needs it and the program is short of address space.
+    /// Locks a job for the saver, and makes it if need be. Returns `None` if there is no memory for
+    /// it, or if only a helper needs it and the program is short of address space.
     fn job(&self, index: usize) -> Option<MutexGuard<'_, BlockJob>> {
         let place = self.jobs.get(index)?;
         let job = place.get().or_else(|| {
@@ -119,8 +124,11 @@ impl CompressionQueue {
         Some(job?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Plans the next blocks, from the chunk `next` on: one, and if the saver is behind, one more for each stream that
-    /// waits to be saved. Returns how many jobs it has used. The saver must then [finish](Self::finish) each one, and take its block.
+    /// Plans the next blocks, from the chunk `next` on. There is one block, and if the saver is
+    /// behind, one more for each stream that waits to be saved.
+    ///
+    /// Returns how many jobs it has used. The saver must then [finish](Self::finish) each of them,
+    /// and take its block.
     pub(super) fn plan(
         &self,
         chunks: &[Published],
@@ -135,7 +143,8 @@ impl CompressionQueue {
             1
         };
         let words: usize = rest.iter().map(|chunk| pool.unsaved_words(chunk)).sum();
-        let (share, mut used) = ((words / blocks).clamp(MIN_SHARE_WORDS, TARGET_WORDS), 0);
+        let share = (words / blocks).clamp(MIN_SHARE_WORDS, TARGET_WORDS);
+        let mut used = 0;
         while used < blocks
             && *next < chunks.len()
             && let Some(mut job) = self.job(used)
@@ -145,7 +154,8 @@ impl CompressionQueue {
                 job.state = State::Planned { clock, is_offered };
                 self.offers.fetch_add(is_offered.into(), Relaxed);
             }
-            (*next, used) = (job.chunks.end, used + 1);
+            *next = job.chunks.end;
+            used += 1;
         }
         if used > 1 {
             self.wake_helpers();
@@ -153,7 +163,8 @@ impl CompressionQueue {
         used
     }
 
-    /// A planned job with its block built, by the saver if nobody else has begun.
+    /// Returns a planned job with its block built. The saver builds it now, unless a helper has
+    /// begun.
     pub(super) fn finish(
         &self,
         index: usize,
@@ -183,13 +194,15 @@ impl CompressionQueue {
     }
 }
 
-/// The streams that have something to save, as far as there are jobs for them.
+/// Counts the streams that have something to save, up to the number of jobs for helpers.
 fn count_helpers(chunks: &[Published], pool: &Pool) -> usize {
-    let (mut streams, mut count) = ([StreamId(0); MAX_JOBS - 1], 0);
+    let mut streams = [StreamId(0); MAX_JOBS - 1];
+    let mut count = 0;
     for chunk in chunks.iter().filter(|chunk| pool.unsaved_words(chunk) > 0) {
         let stream = pool.stream_of(chunk);
         if count < streams.len() && !streams[..count].contains(&stream) {
-            (streams[count], count) = (stream, count + 1);
+            streams[count] = stream;
+            count += 1;
         }
     }
     count
@@ -200,7 +213,8 @@ fn defines(chunk: &Published) -> bool {
 }
 
 impl BlockJob {
-    /// Returns how many words they hold.
+    /// Takes chunks from `first` on until they hold `share` words, and returns how many they hold.
+    /// Definitions never share a block with other events.
     fn choose_chunks(
         &mut self,
         chunks: &[Published],
@@ -208,19 +222,21 @@ impl BlockJob {
         share: usize,
         pool: &Pool,
     ) -> usize {
-        let (mut words, mut end) = (0, first);
+        let mut words = 0;
+        let mut end = first;
         while words < share
             && chunks
                 .get(end)
                 .is_some_and(|chunk| defines(chunk) == defines(&chunks[first]))
         {
-            (words, end) = (words + pool.unsaved_words(&chunks[end]), end + 1);
+            words += pool.unsaved_words(&chunks[end]);
+            end += 1;
         }
         self.chunks = first..end;
         words
     }
 
-    /// `None` if it would be empty.
+    /// Takes the built block, or returns `None` if it would have been empty.
     pub fn take_block(&mut self) -> Result<Option<&[u8]>, Errno> {
         match std::mem::replace(&mut self.state, State::Empty) {
             State::Built(outcome) => outcome.map(|()| Some(self.builder.last_block())),

@@ -1,5 +1,5 @@
-//! Moves events from a pool to its lane file: for the agent while the process lives, and for the salvager
-//! afterwards. One saver works on a pool at a time, and it may be killed at any point.
+//! Moves events from a pool to its lane file: for the agent while the process lives, and for the
+//! salvager afterwards. One saver works on a pool at a time, and it may be killed at any point.
 
 mod compression;
 
@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use lanescope_sys::file::write_all_at;
 use rustix::io::Errno;
 
 pub use self::compression::CompressionQueue;
@@ -15,21 +16,23 @@ use crate::pool::{Pool, Published};
 use crate::run::lane::Backlog;
 use crate::time::ClockPair;
 use crate::word::{self, Word};
-use lanescope_sys::file::write_all_at;
 
-/// Where a lane's blocks go.
+/// The destination of a lane's blocks.
 pub trait Store {
-    /// `offset` counts from the start of the lane.
+    /// Writes a block at `offset`, which counts from the start of the lane.
     fn write(&mut self, block: &[u8], offset: u64) -> Result<(), Errno>;
 
-    /// A block is about to be written. The store may commit blocks of its own first.
+    /// Tells the store that a block is about to be written, so that it can commit blocks of its own
+    /// first.
     fn prepare(&mut self, _: ClockPair) {}
 
-    /// Hears of each event once, after it has been committed. Finding a segment takes time, so that is left to the store.
+    /// Shows the store each event once, after it has been committed. The iterator is lazy, since
+    /// finding a segment takes time and most stores do not look.
     fn note_saved<'a>(&mut self, _: impl Iterator<Item = (Segment, &'a [Word])>) {}
 }
 
-/// A file that holds a lane from `start` on: the lane file itself, or its last [part](crate::run::parts).
+/// A file that holds a lane from `start` on: the lane file itself, or its last
+/// [part](crate::run::parts).
 #[derive(Clone, Copy)]
 pub struct Tail<'a> {
     pub file: BorrowedFd<'a>,
@@ -37,6 +40,7 @@ pub struct Tail<'a> {
 }
 
 impl<'a> Tail<'a> {
+    /// The tail of a lane that has no parts.
     pub fn whole(file: BorrowedFd<'a>) -> Self {
         Self { file, start: 0 }
     }
@@ -66,13 +70,15 @@ impl Saver {
         store: &mut impl Store,
         now: impl Fn() -> ClockPair,
     ) -> Result<(), Errno> {
-        let (chunks, clock) = (self.compression.gather(pool), now());
+        let chunks = self.compression.gather(pool);
+        let clock = now();
         pool.last_seen.fetch_max(clock.nanos.0, Relaxed);
         self.write_blocks(&chunks, pool, store, clock)
             .inspect_err(|error| pool.set_error(*error))
     }
 
-    /// Saves what a dead process left, and closes its lane. What does not fit the disk is counted as dropped.
+    /// Saves what a dead process left, and closes its lane. What does not fit the disk is counted
+    /// as dropped.
     pub fn salvage(&mut self, pool: &Pool, lane: BorrowedFd, mut tail: Tail) -> Result<(), Errno> {
         let clock = pool.newest_clock_pair();
         self.compression
@@ -112,7 +118,8 @@ impl Saver {
         store: &mut impl Store,
         clock: ClockPair,
     ) -> Result<(), Errno> {
-        let (mut next, mut outcome) = (0, Ok(()));
+        let mut next = 0;
+        let mut outcome = Ok(());
         while next < chunks.len() && outcome.is_ok() {
             let used = self.compression.plan(chunks, &mut next, pool, clock);
             // Even after a failure each block is taken, so that no helper goes on reading the pool.
@@ -128,6 +135,8 @@ impl Saver {
     }
 }
 
+/// Writes one block, if its chunks gave one, and frees those that are done. A kill at any point
+/// leaves the chunks saved either wholly or not at all.
 fn append(
     block: Option<&[u8]>,
     chunks: &[Published],

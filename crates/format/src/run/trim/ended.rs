@@ -1,20 +1,24 @@
-//! When the disk runs short in a run with no window, the processes that have ended give up their events first.
+//! When the disk runs short in a run with no window, the processes that have ended give up their
+//! events first.
 
 use std::cmp::Reverse;
 use std::path::Path;
 use std::time::SystemTime;
 
+use lanescope_sys::folder;
+
 use super::removal::Removal;
-use super::{Fate, Lane, paced};
+use super::{Fate, LaneFiles, paced};
 use crate::run::disk::{self, Room};
 use crate::run::parts::{Index, LaneParts};
 use crate::run::{lane, roster};
-use lanescope_sys::folder;
 
-/// Removes the lanes of the processes of `host` that ended first, and before the time `before`, until the reserve is free.
+/// Removes the lanes of the processes of `host` that ended first, and before the time `before`,
+/// until the reserve is free.
 ///
-/// A lane that still has several parts is not removed whole, since its newest events may be the run's. The oldest
-/// such lane that is due is returned, for a caller that can replace its first part by a summary.
+/// A lane that still has several parts is not removed whole, since its newest events may be the
+/// run's. The oldest such lane that is due is returned, for a caller that can replace its first
+/// part by a summary.
 pub fn remove_oldest(
     run: &Path,
     host: &str,
@@ -32,7 +36,7 @@ fn sweep(run: &Path, host: &str, room: Room, before: Option<SystemTime>) -> Opti
             stem: stem.into(),
             ..LaneParts::default()
         });
-        Lane::of(run, parts)
+        LaneFiles::of(run, parts)
     };
     let names = folder::names(run).filter(|name| roster::host_of(name) == Some(host));
     let mut lanes: Vec<_> = names.filter_map(with_parts).collect();
@@ -41,8 +45,9 @@ fn sweep(run: &Path, host: &str, room: Room, before: Option<SystemTime>) -> Opti
     // Sweeps are spaced, so each frees a little more than is needed now.
     let mut wanted = room.shortfall() + room.reserve / 16;
     let protected_bytes = room.bytes_worth_keeping().max(room.free / 4);
-    let mut newer_bytes: u64 = lanes.iter().map(Lane::total_bytes).sum();
-    let (mut removal, mut to_shorten) = (Removal::new(run), None);
+    let mut newer_bytes: u64 = lanes.iter().map(LaneFiles::total_bytes).sum();
+    let mut removal = Removal::new(run);
+    let mut to_shorten = None;
     while wanted > 0
         && let Some(lane) =
             lanes.pop_if(|lane| before.is_none_or(|time| lane.last().written < time))

@@ -1,5 +1,5 @@
-//! Removes the oldest events of a run, for `--keep` and `--max-size` or to leave the disk's reserve free. The recording
-//! processes do this themselves, so no launcher is needed.
+//! Removes the oldest events of a run, for `--keep` and `--max-size` or to leave the disk's reserve
+//! free. The recording processes do this themselves, so no launcher is needed.
 //!
 //! Ages come from the file system's own times, which hold even where its clock is not this host's.
 
@@ -15,7 +15,7 @@ use crate::run::disk::Room;
 use crate::run::lane::{self, Backlog, LaneHeader};
 use crate::run::parts::LaneParts;
 
-/// Of the empty files whose times say when a folder may next be swept.
+/// The extension of the empty files whose times say when a folder may next be swept.
 pub const PACE_EXTENSION: &str = "swept";
 const DISK_BLOCK_BYTES: u64 = 4096;
 
@@ -36,11 +36,11 @@ impl File {
     }
 }
 
-/// The files of one process image.
-struct Lane {
+/// The files of one process's lane.
+struct LaneFiles {
     file: File,
     names: LaneParts,
-    /// The oldest first.
+    /// The lane's parts, the oldest first.
     parts: Vec<Part>,
     summary_bytes: u64,
 }
@@ -50,6 +50,7 @@ struct Part {
     offset: u64,
 }
 
+/// Whether a lane's process has ended, and how.
 #[derive(PartialEq)]
 enum Fate {
     MayGoOn,
@@ -57,7 +58,7 @@ enum Fate {
     Failed,
 }
 
-impl Lane {
+impl LaneFiles {
     fn of(run: &Path, names: LaneParts) -> Option<Self> {
         let file = File::at(run.join(format!("{}.{}", names.stem, lane::EXTENSION)))?;
         let part = |offset: &u64| {
@@ -78,7 +79,7 @@ impl Lane {
         })
     }
 
-    /// The file with its newest events.
+    /// The file that holds the lane's newest events.
     fn last(&self) -> &File {
         self.parts.last().map_or(&self.file, |part| &part.file)
     }
@@ -96,7 +97,8 @@ impl Lane {
         }
     }
 
-    /// For a window, whose next part restates all that is needed. An empty summary says that the part is gone on purpose.
+    /// Removes a part under a window, where the next part's keyframe has all that is needed. An
+    /// empty summary tells readers that the part is gone on purpose.
     fn remove_closed_part(&self, index: usize) -> std::io::Result<()> {
         let _ = fs::File::create(self.names.summary_path(self.parts[index + 1].offset));
         let _ = fs::remove_file(self.names.summary_path(self.parts[index].offset));
@@ -112,13 +114,15 @@ impl Lane {
 
 /// Runs `sweep`, unless some process has run one under this `name` a moment ago.
 ///
-/// A sweep looks at every process of a run, and every process may want one. So each is followed by a pause in
-/// proportion to its length, and a run with many processes spends no larger a share of its time on them.
+/// A sweep looks at every process of a run, and every process may want one. So each is followed by
+/// a pause in proportion to its length, and a run with many processes spends no larger a share of
+/// its time on them.
 fn paced<T>(run: &Path, name: &str, room: Room, sweep: impl FnOnce() -> T) -> Option<T> {
     const PAUSE_PER_SWEEP: u32 = 10;
     /// A time that is further ahead than this comes from a clock that is wrong.
     const MAX_PAUSE: Duration = Duration::from_secs(60);
-    /// With less than this free there is no time for a pause. Sweeps are short then, since they leave few processes.
+    /// With less than this free there is no time for a pause. Sweeps are short then, since they
+    /// leave few processes.
     const URGENT_BYTES: u64 = 8 << 20;
     let path = run.join(format!("{name}.{PACE_EXTENSION}"));
     let pause_left = path

@@ -4,16 +4,19 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use super::Lane;
+use lanescope_sys::folder;
+
+use super::LaneFiles;
 use crate::run::lane::LaneHeader;
 use crate::run::note::{self, Fact, Note};
 use crate::run::roster;
-use lanescope_sys::folder;
 
 pub(super) struct Removal<'a> {
     run: &'a Path,
+    /// The hosts whose rosters have been withdrawn, and must be rewritten.
     hosts: BTreeSet<String>,
-    /// `HOST-PID` of those that left no exit status, and that a parent may have seen killed.
+    /// The `HOST-PID` of each removed process that left no exit status, and so may have a note from
+    /// its parent.
     killed: BTreeSet<String>,
 }
 
@@ -26,7 +29,7 @@ impl<'a> Removal<'a> {
         }
     }
 
-    pub fn remove(&mut self, lane: &Lane) {
+    pub fn remove(&mut self, lane: &LaneFiles) {
         let Some((identity, status)) = LaneHeader::of(&lane.file.path) else {
             return;
         };

@@ -1,38 +1,40 @@
-//! Under `--keep` and `--max-size`, removes the oldest [parts](crate::run::parts) of one rank's processes. Each of them does
-//! so as it begins a part. The launcher does too, for a script whose commands record nothing.
+//! Under `--keep` and `--max-size`, removes the oldest [parts](crate::run::parts) of one rank's
+//! processes. Each of them does so as it begins a part. The launcher does too, for a script whose
+//! commands record nothing.
 
 use std::cmp::Reverse;
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use lanescope_sys::folder;
+
 use super::removal::Removal;
-use super::{DISK_BLOCK_BYTES, Fate, File, Lane, paced};
+use super::{DISK_BLOCK_BYTES, Fate, File, LaneFiles, paced};
 use crate::run::disk::{self, Room};
 use crate::run::lane::Identity;
 use crate::run::parts::{self, Index};
 use crate::settings::Settings;
-use lanescope_sys::folder;
 
 /// This many of the processes that failed keep their last moments, however long ago those were.
 const MAX_FAILED: usize = 8;
 /// A process that has written within this time is taken to go on.
 const BUSY: Duration = Duration::from_secs(2);
-/// Into so many parts is a window cut, for each busy process.
+/// A window is cut into this many parts for each busy process.
 pub const PARTS_PER_WINDOW: u32 = 8;
 const MIN_PART_BYTES: u64 = 16 << 10;
 
 /// What a process learns from trimming.
 #[derive(Clone, Copy)]
 pub struct Trimmed {
-    /// How large its last part may grow.
+    /// How large the process's last part may grow.
     pub part_bytes: u64,
-    /// What its own files took, before any were removed for their size.
+    /// The size of the process's own files, before any were removed for their size.
     pub own_bytes: u64,
 }
 
 impl Trimmed {
-    /// For a new process that has not counted the others of its rank.
+    /// A guess for a new process, which has not counted the others of its rank.
     pub fn assumed(settings: &Settings, member: &Identity) -> Self {
         const ASSUMED_BUSY: usize = 8;
         Self {
@@ -42,11 +44,13 @@ impl Trimmed {
     }
 }
 
+/// How far back events are kept, if that is limited.
 pub fn keep(settings: &Settings) -> Option<Duration> {
     Some(Duration::from_nanos(settings.options.keep_ns)).filter(|keep| !keep.is_zero())
 }
 
-/// What the processes of `member`'s rank may take together. Those with no rank count as one more.
+/// The bytes that the processes of `member`'s rank may take together, if that is limited. Processes
+/// with no rank count as one more rank.
 pub fn share(settings: &Settings, member: &Identity) -> Option<u64> {
     let bytes = Some(settings.options.max_bytes).filter(|bytes| *bytes > 0)?;
     let shares = match member.extras.ranks {
@@ -55,7 +59,7 @@ pub fn share(settings: &Settings, member: &Identity) -> Option<u64> {
                 settings
                     .ranks
                     .as_ref()
-                    .map_or(size, |it| it.count_below(size)),
+                    .map_or(size, |ranks| ranks.count_below(size)),
             ) + 1
         }
         None => folder::names(&settings.run_folder.join(parts::FOLDER)).count() as u64,
@@ -74,7 +78,7 @@ fn part_bytes(share: Option<u64>, busy_processes: usize) -> u64 {
     })
 }
 
-/// [`trim`], unless another process of the rank has done so a moment ago.
+/// Calls [`trim`], unless another process of the rank has done so a moment ago.
 pub fn trim_if_due(
     settings: &Settings,
     member: &Identity,
@@ -91,21 +95,27 @@ pub fn trim_if_due(
 }
 
 /// Trims the rank of `member`. `own` is the caller's last part, if it has one.
+///
+/// It removes what is older than `--keep`, then the oldest of the rest until the rank fits its
+/// share of `--max-size`, and then more if the disk's reserve is not free.
 pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Room) -> Trimmed {
     let run = &settings.run_folder;
     let index = Index::of_folders([parts::folder_of(run, member.rank)]);
     let mut lanes: Vec<_> = index
         .0
         .into_values()
-        .filter_map(|parts| Lane::of(run, parts))
+        .filter_map(|parts| LaneFiles::of(run, parts))
         .collect();
     lanes.retain(|lane| !lane.parts.is_empty());
     lanes.sort_by_key(|lane| Reverse(lane.last().written));
     let now = lanes
         .first()
         .map_or(SystemTime::UNIX_EPOCH, |lane| lane.last().written);
-    let is_older = |file: &File, age| now.duration_since(file.written).is_ok_and(|it| it > age);
-    let is_own = |lane: &Lane| Some(&*lane.last().path) == own;
+    let is_older = |file: &File, age| {
+        now.duration_since(file.written)
+            .is_ok_and(|elapsed| elapsed > age)
+    };
+    let is_own = |lane: &LaneFiles| Some(&*lane.last().path) == own;
 
     let mut removal = Removal::new(run);
     if let Some(keep) = keep(settings) {
@@ -145,7 +155,7 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
     });
     let excess = lanes
         .iter()
-        .map(Lane::total_bytes)
+        .map(LaneFiles::total_bytes)
         .sum::<u64>()
         .saturating_sub(limit);
     let mut oldest = OldestFirst::new(&lanes);
@@ -164,19 +174,19 @@ pub fn trim(settings: &Settings, member: &Identity, own: Option<&Path>, room: Ro
     removal.finish();
 
     let is_busy =
-        |lane: &&Lane| is_own(lane) || lane.last().bytes > 0 && !is_older(lane.last(), BUSY);
+        |lane: &&LaneFiles| is_own(lane) || lane.last().bytes > 0 && !is_older(lane.last(), BUSY);
     Trimmed {
         part_bytes: part_bytes(share, lanes.iter().filter(is_busy).count()),
         own_bytes: lanes
             .iter()
             .find(|lane| is_own(lane))
-            .map_or(0, Lane::total_bytes),
+            .map_or(0, LaneFiles::total_bytes),
     }
 }
 
 /// A part that could be removed. A lane's last part goes only together with its lane file.
 struct Candidate<'a> {
-    lane: &'a Lane,
+    lane: &'a LaneFiles,
     index: usize,
 }
 
@@ -185,7 +195,7 @@ impl Candidate<'_> {
         &self.lane.parts[self.index].file
     }
 
-    /// Returns how many bytes that has freed.
+    /// Removes the part if it may go, and returns how many bytes that has freed.
     fn remove(&self, removal: &mut Removal) -> u64 {
         if self.index + 1 < self.lane.parts.len() {
             self.lane
@@ -199,24 +209,24 @@ impl Candidate<'_> {
         }
     }
 
-    /// Leaves out names, and the disk block that even a part which only restates takes. A process that has recorded
-    /// nothing counts as one block.
+    /// Estimates the bytes of the part's own events. It leaves out names, and the one disk block
+    /// that even a bare keyframe takes. A process that has recorded nothing counts as one block.
     fn event_bytes(&self) -> u64 {
         self.file().bytes.abs_diff(DISK_BLOCK_BYTES)
     }
 }
 
 struct OldestFirst<'a> {
-    /// The oldest is last.
+    /// The parts that have not been tried, with the oldest last.
     candidates: Vec<Candidate<'a>>,
-    /// The sum over all of them.
+    /// The sum of the candidates' event bytes.
     event_bytes: u64,
 }
 
 impl<'a> OldestFirst<'a> {
-    fn new(lanes: &'a [Lane]) -> Self {
+    fn new(lanes: &'a [LaneFiles]) -> Self {
         let candidates_of =
-            |lane: &'a Lane| (0..lane.parts.len()).map(move |index| Candidate { lane, index });
+            |lane: &'a LaneFiles| (0..lane.parts.len()).map(move |index| Candidate { lane, index });
         let mut candidates: Vec<_> = lanes.iter().flat_map(candidates_of).collect();
         candidates.sort_by_key(|candidate| candidate.file().written);
         candidates.reverse();
@@ -226,7 +236,8 @@ impl<'a> OldestFirst<'a> {
         }
     }
 
-    /// Frees `wanted` bytes, but spares the newest `protected` bytes. Returns how many it has freed.
+    /// Frees `wanted` bytes, but spares the newest `protected` bytes. Returns how many it has
+    /// freed.
     fn remove(&mut self, wanted: u64, protected: u64, removal: &mut Removal) -> u64 {
         let mut freed = 0;
         while freed < wanted

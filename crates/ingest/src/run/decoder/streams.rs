@@ -26,7 +26,8 @@ impl State {
                 self.thread.position = segment.position;
             }
             loop {
-                // The fast path takes as many events as it can, and leaves the next one to this loop.
+                // The fast path takes as many events as it can, and leaves the next one to this
+                // loop.
                 self.thread.read_plain(
                     &mut events,
                     &self.clock,
