@@ -10,6 +10,7 @@
 mod environment;
 mod install;
 mod placeholders;
+mod processor;
 pub mod rocprof_sys;
 pub mod rocprofv3;
 pub mod scorep;

@@ -1,9 +1,11 @@
 //! The placeholders in the names of AMD's files and folders, each spelled `%key%` or `{key}`.
 
-use std::env;
 use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
 use std::sync::LazyLock;
+use std::{env, fs};
 
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use jiff::tz::TimeZone;
@@ -193,6 +195,23 @@ impl Values {
             .to_string_with_config(&config, format)
             .ok()
     }
+}
+
+/// Checks, before the program runs, that a folder can be written as far as its path has no
+/// placeholder. That part is created. `fix` says how the user chooses another.
+pub fn check_folder(pattern: &str, fix: &str) -> Result<()> {
+    let is_plain = |part: &Component| !part.as_os_str().to_string_lossy().contains(['%', '{', '$']);
+    let known: PathBuf = Path::new(pattern)
+        .components()
+        .take_while(is_plain)
+        .collect();
+    if known.as_os_str().is_empty() {
+        return Ok(());
+    }
+    let probe = fs::create_dir_all(&known).and_then(|()| tempfile::tempfile_in(&known));
+    probe
+        .map(drop)
+        .map_err(|cause| anyhow!("cannot write to {}: {cause}\n  fix: {fix}", known.display()))
 }
 
 fn in_file_name(argument: &str) -> String {

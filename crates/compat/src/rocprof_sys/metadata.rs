@@ -13,6 +13,7 @@ use super::config_file::{self, PROJECT};
 use super::layout::{Labels, timemory};
 use super::settings::Settings;
 use crate::placeholders::Values;
+use crate::processor::Processor;
 
 /// A file that was written, as `metadata.json` lists it.
 pub struct Written {
@@ -50,20 +51,13 @@ pub fn document(
     let environment = std::env::vars_os().filter_map(|(name, value)| {
         Some(json!({"key": name.to_str().filter(|name| name.starts_with(PREFIX))?, "value": value.to_string_lossy()}))
     });
-    let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let first = |key| {
-        processors
-            .lines()
-            .find(|line| line.starts_with(key))?
-            .split_once(": ")
-            .map(|(_, value)| value)
-    };
+    let processor = Processor::of_this_host();
     let info = json!({
         "LANESCOPE_VERSION": env!("CARGO_PKG_VERSION"),
         "COMMAND_LINE": process.command, "HOSTNAME": process.host, "PID": process.pid, "PWD": values.expand("%cwd%"),
         "LAUNCH_DATE": values.launch_time_as("%D"), "LAUNCH_TIME": values.launch_time_as("%H:%M"),
-        "CPU_MODEL": first("model name"), "CPU_VENDOR": first("vendor_id"),
-        "HW_CONCURRENCY": processors.lines().filter(|line| line.starts_with("processor")).count(),
+        "CPU_MODEL": processor.model, "CPU_VENDOR": processor.vendor,
+        "HW_CONCURRENCY": processor.cores,
     });
     json!({PROJECT: {"metadata": {
         "info": info, "output": output, "environment": Vec::from_iter(environment),

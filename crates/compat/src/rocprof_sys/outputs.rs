@@ -19,7 +19,7 @@ use super::layout::{Labels, Output};
 use super::metadata::{self, Written};
 use super::plan::{Plan, is_collection};
 use super::settings::Settings;
-use crate::placeholders::Values;
+use crate::placeholders::{self, Values};
 use crate::warn_of_left_out;
 
 pub struct Outputs<'a> {
@@ -98,17 +98,12 @@ fn has_events(trace: &Trace, process: &Process) -> Result<bool> {
 impl<'a> Outputs<'a> {
     /// Fails before the program has run, where it can tell that the files cannot be written.
     pub fn new(plan: &'a Plan) -> Result<Self> {
-        let parts = Path::new(plan.settings.text("OUTPUT_PATH")).components();
-        let known: PathBuf = parts
-            .take_while(|part| !part.as_os_str().to_string_lossy().contains(['%', '{', '$']))
-            .collect();
-        let known = Path::new(".").join(known);
-        fs::create_dir_all(&known).and_then(|()| tempfile::tempfile_in(&known)).map_err(|cause| {
-            anyhow!(
-                "cannot write to {}: {cause}\n  fix: set ROCPROFSYS_OUTPUT_PATH to another folder",
-                known.display()
-            )
-        })?;
+        // The default path begins with a placeholder, and lies in the working folder.
+        let folder = Path::new(".").join(plan.settings.text("OUTPUT_PATH"));
+        placeholders::check_folder(
+            &folder.to_string_lossy(),
+            "set ROCPROFSYS_OUTPUT_PATH to another folder",
+        )?;
         Ok(Self {
             plan,
             launch_time: Timestamp::now(),

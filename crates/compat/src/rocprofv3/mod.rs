@@ -28,7 +28,7 @@ use self::layout::{AgentIndex, Domain, KernelNames, Period, Selection};
 use self::outputs::Outputs;
 use crate::install::{self, library, python_file};
 use crate::scratch_run::ScratchRun;
-use crate::{StandIn, Tracer, environment};
+use crate::{StandIn, Tracer, environment, placeholders};
 
 pub use self::layout::{export_csv, export_json, export_pftrace, export_rocpd};
 
@@ -158,7 +158,7 @@ fn run_pass(
     inherited: &SearchPaths,
 ) -> Result<u8> {
     let mut outputs = Outputs::new(arguments, pass.as_deref());
-    outputs.check_folder()?;
+    placeholders::check_folder(&outputs.folder, "choose another folder with -d")?;
     let selection = selection(arguments, &outputs);
     let run = ScratchRun::new(tracer, "rocprofv3")?;
     install::write_files(&run.beside("compat"))

@@ -75,31 +75,6 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// Checks, before the application runs, that the folder can be written as far as its path has
-    /// no placeholder.
-    pub fn check_folder(&self) -> Result<()> {
-        let known = self
-            .folder
-            .split('/')
-            .take_while(|part| !part.contains(['%', '{', '$']))
-            .collect::<Vec<_>>()
-            .join("/");
-        let known = if known.is_empty() {
-            return Ok(());
-        } else {
-            Path::new(&known)
-        };
-        fs::create_dir_all(known)
-            .and_then(|()| tempfile::tempfile_in(known))
-            .map(drop)
-            .map_err(|cause| {
-                anyhow::anyhow!(
-                    "cannot write to {}: {cause}\n  fix: choose another folder with -d",
-                    known.display()
-                )
-            })
-    }
-
     /// Writes the files of each process, and returns the domains that had records. A failure for
     /// one process does not stop the others.
     pub fn write(

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
+use crate::processor::Processor;
+
 /// How the files name an agent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum AgentIndex {
@@ -41,25 +43,12 @@ pub struct Agent {
 /// only if the process ran on this host.
 pub fn list(devices: &BTreeMap<Arc<str>, String>, host: &str) -> Vec<Agent> {
     let is_here = lanescope_sys::host::name() == host;
-    let processors = std::fs::read_to_string("/proc/cpuinfo")
-        .ok()
-        .filter(|_| is_here)
-        .unwrap_or_default();
-    let values = |key| {
-        processors
-            .lines()
-            .filter(move |line| line.starts_with(key))
-            .filter_map(|line| line.split_once(": "))
-    };
-    let product = values("model name")
-        .next()
-        .map_or("CPU", |(_, name)| name)
-        .into();
+    let Processor { model, cores, .. } = is_here.then(Processor::of_this_host).unwrap_or_default();
     let cpu = Agent {
         node: 0,
         device: None,
-        product,
-        cores: values("processor").count().max(1),
+        product: model.unwrap_or("CPU".into()),
+        cores: cores.max(1),
     };
 
     let mut devices: Vec<_> = devices.iter().collect();
