@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use lanescope_model::{Batch, DeviceOp, SiteCache, SpanKind, Stats};
-use lanescope_store::Trace;
+use lanescope_model::{Batch, DeviceOp, SiteCache, SpanKind, Stats, TableSet};
+use lanescope_store::{Filter, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
@@ -50,13 +50,14 @@ impl Key for String {
     }
 }
 
-/// Sums what `add` takes from each batch. `add` may keep the tally's indices in the cache that it
-/// is given, which is emptied whenever they become void.
+/// Sums what `add` takes from each batch of one table. `add` may keep the tally's indices in the
+/// cache that it is given, which is emptied whenever they become void.
 fn tally(
     trace: &Trace,
+    table: &str,
     mut add: impl FnMut(&Batch, &mut Tally<String, Durations>, &mut SiteCache<usize>),
 ) -> Result<Rows> {
-    let mut batches = trace.batches();
+    let mut batches = trace.scan(&Filter::new(TableSet::of(&[table])))?;
     let mut tally = Tally::default();
     let mut indices = SiteCache::default();
     while let Some(batch) = batches.advance()? {
@@ -73,7 +74,7 @@ fn tally(
 }
 
 pub fn of_api_calls(trace: &Trace) -> Result<Rows> {
-    tally(trace, |batch, tally, indices| {
+    tally(trace, "spans", |batch, tally, indices| {
         for span in batch.spans.iter().filter(|span| span.kind == SpanKind::Api) {
             let index = indices.get(&batch.sites, span.site, |site| {
                 tally.index_of(site.name.to_string())
@@ -90,7 +91,7 @@ pub fn of_api_calls(trace: &Trace) -> Result<Rows> {
 }
 
 pub fn of_ops(trace: &Trace, name: impl Fn(&Batch, &DeviceOp) -> String) -> Result<Rows> {
-    tally(trace, |batch, tally, _| {
+    tally(trace, "device_ops", |batch, tally, _| {
         for op in &batch.device_ops {
             let [append_ns, submit_ns, start_ns, _] = op.stages_ns();
             let appended_ns = submit_ns - append_ns;

@@ -13,6 +13,7 @@ mod placeholders;
 mod processor;
 pub mod rocprof_sys;
 pub mod rocprofv3;
+mod scan;
 pub mod scorep;
 mod scratch_run;
 mod text_file;
@@ -43,6 +44,13 @@ pub struct Tracer {
     pub agent: Agent,
     /// Opens a run as the reading verbs do.
     pub open: fn(&Path) -> Result<Trace>,
+}
+
+impl Tracer {
+    /// Opens a run that is about to be deleted, so that reading it leaves nothing in the cache.
+    fn open_scratch(&self, run: &Path) -> Result<Trace> {
+        Ok((self.open)(run)?.with_temporary_cache())
+    }
 }
 
 /// Runs a stand-in on this process's command line, and returns the status to exit with.

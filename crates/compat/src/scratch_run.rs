@@ -10,7 +10,7 @@ use lanescope_sys::processes::{self, Stat};
 use lanescope_terminal::{self as terminal, Warnings};
 use tempfile::TempDir;
 
-use crate::Tracer;
+use crate::{Tracer, scan};
 
 pub struct ScratchRun {
     pub tracer: Tracer,
@@ -94,8 +94,8 @@ impl ScratchRun {
         warnings: &mut Warnings,
         write: impl FnOnce(&Trace, &[Loss]) -> Result<()>,
     ) -> u8 {
-        let written = (self.tracer.open)(&self.path()).and_then(|trace| {
-            let losses = lanescope_analysis::summary::summarize(&trace)?.losses;
+        let written = self.tracer.open_scratch(&self.path()).and_then(|trace| {
+            let losses = scan::losses(&trace)?;
             let written = write(&trace, &losses);
             losses.iter().for_each(|loss| warnings.say_loss(loss));
             written.map(|()| trace.processes().iter().any(is_running))

@@ -5,11 +5,11 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use lanescope_export::destination;
 use lanescope_export::notes::{self, Notes};
-use lanescope_model::{Loss, Process, text};
+use lanescope_model::{Loss, Process, Span, TableSet, text};
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
 
@@ -20,7 +20,7 @@ use super::metadata::{self, Written};
 use super::plan::{Plan, is_collection};
 use super::settings::Settings;
 use crate::placeholders::{self, Values};
-use crate::warn_of_left_out;
+use crate::{scan, warn_of_left_out};
 
 pub struct Outputs<'a> {
     plan: &'a Plan,
@@ -82,17 +82,11 @@ pub fn write_text(settings: &Settings, path: &Path, text: &str) -> Result<()> {
 /// Whether the process has calls, device ops or samples. Counters and garbage collections do not
 /// count, since a mere wrapper has those too.
 fn has_events(trace: &Trace, process: &Process) -> Result<bool> {
-    let mut batches = trace.batches_of(process.id);
-    while let Some(batch) = batches.advance()? {
-        let has_calls = batch
-            .spans
-            .iter()
-            .any(|span| !is_collection(&batch.sites[span.site]));
-        if has_calls || !batch.device_ops.is_empty() || !batch.samples.is_empty() {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    let tables = TableSet::of(&["spans", "device_ops", "samples"]);
+    scan::any(trace, process, tables, |batch| {
+        let is_call = |span: &Span| !is_collection(&batch.sites[span.site]);
+        batch.spans.iter().any(is_call) || !batch.device_ops.is_empty() || !batch.samples.is_empty()
+    })
 }
 
 impl<'a> Outputs<'a> {

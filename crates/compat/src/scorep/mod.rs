@@ -134,7 +134,7 @@ fn launch(tracer: Tracer, mut command: Vec<OsString>, arguments: Result<Argument
             .map_or(Ok(()), |experiment| experiment.write(trace))
     };
     let write_now = || {
-        if let Err(error) = (tracer.open)(&folder).and_then(|trace| write(&trace)) {
+        if let Err(error) = tracer.open_scratch(&folder).and_then(|trace| write(&trace)) {
             terminal::warn(
                 &format!("force_finalize could not write the results: {error:#}"),
                 "",

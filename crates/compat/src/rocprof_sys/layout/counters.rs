@@ -1,11 +1,11 @@
 //! A process's counters, under rocprof-sys's names where it has them.
 
 use anyhow::Result;
-use lanescope_export::each_batch;
-use lanescope_model::{CPU_COUNTER, Counter, RESIDENT_COUNTER, VIRTUAL_COUNTER};
+use lanescope_model::{CPU_COUNTER, Counter, RESIDENT_COUNTER, TableSet, VIRTUAL_COUNTER};
 
 use super::{Choice, category};
 use crate::rocprofv3::layout::ProcessData;
+use crate::scan;
 
 /// Past this many names, a writer's table starts afresh, and a name that comes again gets a second
 /// track.
@@ -67,8 +67,10 @@ pub fn each(
     if !choice.has(category::PROCESS_SAMPLING) {
         return Ok(());
     }
-    each_batch(
-        data.trace.batches_of(data.process.id),
+    scan::each(
+        data.trace,
+        data.process,
+        TableSet::of(&["counters"]),
         &choice.selection.window,
         |batch| batch.counters.iter().map(reading).try_for_each(&mut visit),
     )

@@ -88,9 +88,21 @@ pub struct Names {
     /// Each device's label, with its product name.
     pub devices: BTreeMap<Arc<str>, String>,
     pub threads: BTreeMap<u32, String>,
-    pub last_correlation: u64,
+    /// The largest correlation in the process.
+    last_correlation: u64,
+    spans_without_correlation: u64,
+    ops_without_correlation: u64,
     pub counts: Counts,
     seen: SiteCache<()>,
+}
+
+/// Every record of AMD's has a correlation, so a row that has none gets a spare one. Each table
+/// counts in a range of its own, above the real ones, so that a row gets the same number whichever
+/// other tables are read with it. A field holds the last number that was taken.
+pub struct SpareCorrelations {
+    pub spans: u64,
+    pub ops: u64,
+    pub allocations: u64,
 }
 
 pub fn is_pushed_range(span: &Span) -> bool {
@@ -100,6 +112,11 @@ pub fn is_pushed_range(span: &Span) -> bool {
 impl Names {
     pub fn add(&mut self, batch: &Batch, selection: &Selection) -> io::Result<()> {
         let sites = &batch.sites;
+        let is_record = |span: &&Span| matches!(span.kind, SpanKind::Api | SpanKind::Marker);
+        let spans = batch.spans.iter().filter(is_record).map(Span::correlation);
+        let ops = batch.device_ops.iter().map(|op| op.correlation);
+        self.spans_without_correlation += spans.filter(Option::is_none).count() as u64;
+        self.ops_without_correlation += ops.filter(Option::is_none).count() as u64;
         for span in &batch.spans {
             let numbering = match span.kind {
                 SpanKind::Api => &mut self.functions,
@@ -158,6 +175,16 @@ impl Names {
                 .map(|thread| (thread.tid, thread.name.clone())),
         );
         self.counts.add(batch)
+    }
+
+    pub fn spare_correlations(&self) -> SpareCorrelations {
+        let spans = self.last_correlation;
+        let ops = spans.wrapping_add(self.spans_without_correlation);
+        SpareCorrelations {
+            spans,
+            ops,
+            allocations: ops.wrapping_add(self.ops_without_correlation),
+        }
     }
 
     /// Fails if a name could not be kept. Call it after each pass.

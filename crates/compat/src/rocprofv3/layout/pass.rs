@@ -1,15 +1,15 @@
 //! One pass over a process, which turns its spans, ops and allocations into AMD's records.
 
 use anyhow::Result;
-use lanescope_export::each_batch;
 use lanescope_model::table::span_arguments;
-use lanescope_model::{Allocation, Batch, DeviceOp, OpKind, SiteCache, Span, SpanKind};
+use lanescope_model::{Allocation, Batch, DeviceOp, OpKind, SiteCache, Span, SpanKind, TableSet};
 use rustc_hash::FxHashMap;
 
-use super::names::{Kernel, is_pushed_range};
+use super::names::{Kernel, SpareCorrelations, is_pushed_range};
 use super::records::{self, Dispatch, Domain, Record, Stamp, What};
 use super::renaming::Renaming;
 use super::{ProcessData, counts};
+use crate::scan;
 
 impl ProcessData<'_> {
     /// Visits the records of `domains`. Calls and markers come as they end. A record is the same in
@@ -19,21 +19,33 @@ impl ProcessData<'_> {
         domains: &[Domain],
         visit: impl FnMut(&Record) -> Result<()>,
     ) -> Result<()> {
+        let wants = |any: &[Domain]| any.iter().any(|domain| domains.contains(domain));
+        let renames = self.selection.renames_kernels && wants(&[Domain::Kernel]);
+        let tables = [
+            ("spans", renames || wants(&[Domain::HipApi, Domain::Marker])),
+            ("device_ops", wants(&[Domain::Kernel, Domain::Copy])),
+            ("allocations", wants(&[Domain::Allocation])),
+        ];
+        let tables = tables
+            .into_iter()
+            .filter_map(|(name, is_wanted)| is_wanted.then_some(name));
+        let tables = TableSet::of(&Vec::from_iter(tables));
         let mut pass = Pass {
             data: self,
             domains,
             visit,
-            last_correlation: self.names.last_correlation,
+            spare_correlations: self.names.spare_correlations(),
             dispatches: 0,
             iterations: FxHashMap::default(),
             counted: counts::Progress::default(),
             functions: SiteCache::default(),
             kernels: SiteCache::default(),
-            renaming: (self.selection.renames_kernels && domains.contains(&Domain::Kernel))
-                .then(Renaming::default),
+            renaming: renames.then(Renaming::default),
         };
-        each_batch(
-            self.trace.batches_of(self.process.id),
+        scan::each(
+            self.trace,
+            self.process,
+            tables,
             &self.selection.window,
             |batch| {
                 batch
@@ -57,12 +69,19 @@ impl ProcessData<'_> {
     }
 }
 
+/// Gives a row's own correlation, or else the next spare one.
+fn or_next(own: Option<u64>, last_spare: &mut u64) -> u64 {
+    own.unwrap_or_else(|| {
+        *last_spare = last_spare.wrapping_add(1);
+        *last_spare
+    })
+}
+
 struct Pass<'a, F> {
     data: &'a ProcessData<'a>,
     domains: &'a [Domain],
     visit: F,
-    /// A record that has no correlation gets the number after this.
-    last_correlation: u64,
+    spare_correlations: SpareCorrelations,
     dispatches: u64,
     iterations: FxHashMap<usize, u64>,
     counted: counts::Progress,
@@ -76,24 +95,22 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
     /// Gives a record's stamp, or `None` if what began at `began_ns` is outside the collection
     /// periods.
     fn stamp(
-        &mut self,
+        &self,
         tid: u32,
         times_ns: [i64; 2],
         began_ns: i64,
-        correlation: Option<u64>,
+        correlation: u64,
     ) -> Option<Stamp> {
         let ProcessData {
             selection, process, ..
         } = self.data;
-        self.last_correlation = self
-            .last_correlation
-            .wrapping_add(correlation.is_none().into());
+
         let [start_ns, end_ns] = times_ns.map(|time_ns| time_ns + selection.shift_ns);
         let stamp = Stamp {
             tid,
             start_ns,
             end_ns,
-            correlation: correlation.unwrap_or(self.last_correlation),
+            correlation,
         };
         selection
             .collects_at((began_ns - process.start_ns).max(0))
@@ -132,7 +149,8 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
         if let Some(renaming) = self.renaming.as_mut().filter(|_| is_pushed_range(span)) {
             renaming.add_range(span, names.ranges.number(&name.to_string()))?;
         }
-        let stamp = self.stamp(tid, [start_ns, end_ns], start_ns, span.correlation());
+        let correlation = or_next(span.correlation(), &mut self.spare_correlations.spans);
+        let stamp = self.stamp(tid, [start_ns, end_ns], start_ns, correlation);
         let arguments = span.arguments.and_then(|_| span_arguments(batch, span));
         stamp.map_or(Ok(()), |stamp| {
             self.give(Record {
@@ -155,8 +173,8 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
         let (tid, began_ns) = op.launch.map_or((process.pid, op.start_ns), |launch| {
             (launch.tid, launch.time_ns)
         });
-        let Some(stamp) = self.stamp(tid, [op.start_ns, op.end_ns], began_ns, op.correlation)
-        else {
+        let correlation = or_next(op.correlation, &mut self.spare_correlations.ops);
+        let Some(stamp) = self.stamp(tid, [op.start_ns, op.end_ns], began_ns, correlation) else {
             return Ok(());
         };
         let agent = self.data.node_of(&op.device);
@@ -259,6 +277,7 @@ impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
             correlation,
             ..
         } = *allocation;
+        let correlation = or_next(correlation, &mut self.spare_correlations.allocations);
         let Some(stamp) = self.stamp(tid, [start_ns, end_ns], start_ns, correlation) else {
             return Ok(());
         };

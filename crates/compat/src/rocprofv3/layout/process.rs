@@ -3,9 +3,10 @@
 use anyhow::Result;
 use lanescope_export::fates::Fates;
 use lanescope_export::notes::{Notes, Purpose};
-use lanescope_export::{LeftOut, Rows, each_batch};
+use lanescope_export::{LeftOut, Rows};
 use lanescope_model::carried::{self, Row};
-use lanescope_model::{Batch, Metric, OpKind, Process, SpanKind};
+use lanescope_model::table::TABLES;
+use lanescope_model::{Batch, Metric, OpKind, Process, SpanKind, TableSet};
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
@@ -15,6 +16,7 @@ use super::names::Names;
 use super::records::Domain;
 use super::selection::Selection;
 use super::stats::{Statistics, Tallies};
+use crate::scan;
 
 /// The spans that rocprofv3 has no record for.
 pub const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
@@ -28,6 +30,14 @@ pub struct Carrying {
     pub allocations: bool,
     pub samples: bool,
     pub counters: bool,
+}
+
+/// The tables whose rows may be carried. Spans and ops, the largest, have records of AMD's.
+fn carried_tables() -> TableSet {
+    let names = TABLES.iter().map(|table| table.name);
+    TableSet::of(&Vec::from_iter(
+        names.filter(|name| !["spans", "device_ops"].contains(name)),
+    ))
 }
 
 impl Carrying {
@@ -158,7 +168,7 @@ impl<'a> ProcessData<'a> {
         let mut notes = Notes::new(trace, process, &selection.window);
         let mut left_out = LeftOut::default();
         let mut has_carried_events = false;
-        each_batch(trace.batches_of(process.id), &selection.window, |batch| {
+        scan::each(trace, process, TableSet::ALL, &selection.window, |batch| {
             notes.add(trace, batch);
             left_out.add_tables(fates, batch);
             let functions = batch
@@ -255,8 +265,10 @@ impl<'a> ProcessData<'a> {
         if !self.has_carried_events {
             return Ok(());
         }
-        each_batch(
-            self.trace.batches_of(self.process.id),
+        scan::each(
+            self.trace,
+            self.process,
+            carried_tables(),
             &self.selection.window,
             |batch| {
                 self.carrying

@@ -12,11 +12,12 @@ use lanescope_export::notes::Notes;
 use lanescope_export::timeline::FIRST_SPARE_ID;
 use lanescope_export::{LeftOut, WHOLE, destination, each_batch};
 use lanescope_model::carried::Row;
-use lanescope_model::{Batch, DeviceOp, Process, SpanKind};
+use lanescope_model::{Batch, DeviceOp, Process, SpanKind, TableSet};
 use lanescope_store::Trace;
 use serde_json::{Value, json};
 
 use super::{Layout, fates};
+use crate::scan;
 
 const STAGES: [(&str, &str); 3] = [
     ("Appended", "thread_state_runnable"),
@@ -59,10 +60,13 @@ impl Layout {
     ) -> Result<Vec<PathBuf>> {
         let mut pids = BTreeSet::new();
         for process in trace.processes() {
-            let mut batches = trace.batches_of(process.id);
-            while let Some(batch) = batches.advance()?.filter(|_| !pids.contains(&process.pid)) {
-                let has_calls = batch.spans.iter().any(|span| span.kind == SpanKind::Api);
-                pids.extend((has_calls || !batch.device_ops.is_empty()).then_some(process.pid));
+            let tables = TableSet::of(&["spans", "device_ops"]);
+            let uses_api = |batch: &Batch| {
+                batch.spans.iter().any(|span| span.kind == SpanKind::Api)
+                    || !batch.device_ops.is_empty()
+            };
+            if scan::any(trace, process, tables, uses_api)? {
+                pids.insert(process.pid);
             }
         }
         if pids.is_empty() {

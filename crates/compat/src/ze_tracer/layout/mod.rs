@@ -8,9 +8,9 @@ mod tables;
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_export::each_batch;
-use lanescope_model::{Batch, DeviceOp, OpKind, text};
-use lanescope_store::Trace;
+use lanescope_export::{WHOLE, each_batch};
+use lanescope_model::{Batch, DeviceOp, OpKind, TableSet, text};
+use lanescope_store::{Filter, Trace};
 
 pub use self::json::{DeviceTracks, JsonContent};
 pub use self::tables::Table;
@@ -102,7 +102,8 @@ impl Layout {
             trace.start_ns()
         )?;
         let origin_ns = self.origin_ns(trace.start_ns());
-        each_batch(trace.batches(), &(i64::MIN..=i64::MAX), |batch| {
+        let ops = trace.scan(&Filter::new(TableSet::of(&["device_ops"])))?;
+        each_batch(ops, &WHOLE, |batch| {
             for op in &batch.device_ops {
                 let [append, submit, start, end] = op.stages_ns().map(|ns| ns - origin_ns);
                 writeln!(

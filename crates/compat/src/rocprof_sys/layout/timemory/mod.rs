@@ -13,19 +13,21 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_analysis::call_tree::ROOT;
+use lanescope_export::fates::Fate;
 use lanescope_export::locations::ThreadNumbers;
 use lanescope_export::profile::measure::{Cell, Measure};
 use lanescope_export::profile::{self, Label, Tree};
 use lanescope_export::{LeftOut, destination, each_batch, notes};
-use lanescope_model::{Loss, Pauses, Process};
+use lanescope_model::{Loss, Pauses, Process, TableSet};
 use lanescope_spill::{Block, Spool};
-use lanescope_store::Trace;
+use lanescope_store::{Filter, Trace};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::metrics::Source;
 use crate::rocprof_sys::layout::calls::{self, Gathered, Labels, Lane};
 use crate::rocprof_sys::layout::{Choice, fates};
 use crate::rocprofv3::layout::Selection;
+use crate::scan;
 
 pub use self::metrics::{METRICS, Metric, TIME_UNITS};
 
@@ -127,12 +129,16 @@ pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Resul
     processes.sort_by_key(|process| (process.rank.is_none(), process.rank));
     destination::file(path, |out| {
         let mut left_out = LeftOut::default();
-        let mut losses = Vec::new();
-        each_batch(trace.batches(), window, |batch| {
+        let without_place = fates::TIMEMORY
+            .iter()
+            .filter(|(_, fate)| **fate == Fate::NoPlace);
+        let without_place =
+            TableSet::of(&Vec::from_iter(without_place.map(|(table, _)| table.name)));
+        each_batch(trace.scan(&Filter::new(without_place))?, window, |batch| {
             left_out.add_tables(&fates::TIMEMORY, batch);
-            losses.extend_from_slice(&batch.losses);
             Ok(())
         })?;
+        let losses = scan::losses(trace)?;
         let mut profile = Profile::new(trace, &processes, &losses, &choice, Options::default())?;
         profile.sums.ranks.retain(|rank| !rank.locations.is_empty());
         let metrics = METRICS.iter().filter(|metric| profile.has(metric));
