@@ -22,8 +22,9 @@ fn stem(path: &Path) -> &str {
     path.file_stem().unwrap().to_str().unwrap()
 }
 
-/// Reads a Rust file, or all those in a folder, without comments and unit tests. Each `super::` that
-/// leaves the module becomes the full path, for which `depth` counts the folders entered so far.
+/// Reads a Rust file, or all those in a folder, without comments and unit tests. Each `super::`
+/// that leaves the module becomes the full path, for which `depth` counts the folders entered so
+/// far.
 fn code_of(path: &Path, layer: &str, depth: usize) -> String {
     if path.is_dir() {
         let read =

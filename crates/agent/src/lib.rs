@@ -30,7 +30,8 @@ extern "C" fn construct() {
 }
 
 /// The C runtime's start-up code calls this in each library that is loaded, before the library's
-/// constructors. It is the only notice of a `dlopen` that does not change how the `dlopen` searches.
+/// constructors. It is the only notice of a `dlopen` that does not change how the `dlopen`
+/// searches.
 #[unsafe(no_mangle)]
 extern "C" fn __gmon_start__() {
     // A library that needs no C library starts before it, when the settings cannot be read yet.

@@ -1,4 +1,5 @@
-//! The agent's clock: the processor's counter where the kernel trusts it, else the monotonic clock.
+//! The clock of events: the processor's counter where the kernel trusts it, and otherwise the
+//! monotonic clock. Readers turn ticks into nanoseconds by the [`pair`]s that are saved with them.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -9,7 +10,7 @@ use crate::arch;
 
 pub static USES_COUNTER: AtomicBool = AtomicBool::new(false);
 
-/// Called once, before the first reading.
+/// Chooses between the two clocks. This must come before the first reading.
 pub fn choose() {
     USES_COUNTER.store(arch::COUNTER_CLOCK_SOURCE == Some(&clock_source()), Relaxed);
 }
@@ -28,10 +29,12 @@ fn monotonic() -> u64 {
     Nanos::now().0 as u64
 }
 
-/// What to add to a time on the raw clock, as of now.
+/// Returns what must be added to a time on the raw clock, at present, to get the monotonic time.
 pub fn monotonic_less_raw_ns() -> i64 {
     let attempt = |_| {
-        let (before, raw, after) = (Nanos::now().0, Nanos::raw().0, Nanos::now().0);
+        let before = Nanos::now().0;
+        let raw = Nanos::raw().0;
+        let after = Nanos::now().0;
         (after - before, before.midpoint(after) - raw)
     };
     (0..3).map(attempt).min().unwrap_or_default().1
@@ -42,7 +45,8 @@ pub fn ns_per_tick(from: ClockPair, to: ClockPair) -> f64 {
         / to.ticks.0.saturating_sub(from.ticks.0).max(1) as f64
 }
 
-/// The tightest of a few tries, since any one may be cut by an interrupt.
+/// Reads the ticks and the monotonic time together. An interrupt may come between the two readings,
+/// so this takes the tightest of a few tries.
 pub fn pair() -> ClockPair {
     if !USES_COUNTER.load(Relaxed) {
         let ticks = monotonic();

@@ -33,7 +33,8 @@ pub fn is_set() -> bool {
     FILTER.get().is_some()
 }
 
-/// Uses no heap unless the text is very long, since markers may come from signal handlers.
+/// Joins `parts` into a C string for `work`. It uses no heap unless the text is very long, since
+/// markers may come from signal handlers.
 fn with_c_text<T: Default>(parts: &[&[u8]], work: impl FnOnce(&CStr) -> T) -> T {
     match StackText::<512>::of(parts).as_c_str() {
         Some(text) => work(text),
@@ -43,7 +44,7 @@ fn with_c_text<T: Default>(parts: &[&[u8]], work: impl FnOnce(&CStr) -> T) -> T 
     }
 }
 
-/// The place of the last rule that matches the text.
+/// Returns the index of the last rule that matches the text.
 fn last_match(rules: &[Rule], parts: &[&[u8]]) -> Option<usize> {
     last_match_among(rules, parts, |_| true)
 }
@@ -53,7 +54,7 @@ fn last_match_among(
     parts: &[&[u8]],
     applies: impl Fn(&Rule) -> bool,
 ) -> Option<usize> {
-    // SAFETY: both are C strings.
+    // SAFETY: the pattern and the text are both C strings.
     let matches = |rule: &Rule, text: &CStr| unsafe {
         libc::fnmatch(rule.pattern.as_ptr(), text.as_ptr(), 0) == 0
     };
@@ -64,10 +65,18 @@ fn last_match_among(
     })
 }
 
-/// A text in parts.
+/// A name that is given in parts, so that nothing need be allocated to join them.
 type Name<'a> = &'a [&'a [u8]];
 
-/// A rule may match any of the `names`, or the `symbol` if it is for symbols. A pattern may match the `alias` too.
+/// Decides whether a function or a marker is recorded.
+///
+/// The filter has three lists of rules: for files, for regions, and patterns, which apply to both.
+/// In each list the last rule that matches decides, and all three must agree to keep. What no rule
+/// matches is kept, except that if the first pattern includes, functions that match no pattern are
+/// left out.
+///
+/// A rule may match any of the `names`. A rule for mangled names sees the `symbol` instead, if
+/// there is one. A pattern may also match the `alias`.
 fn keeps(
     filter: &Filter,
     names: &[Name],
@@ -111,13 +120,14 @@ pub fn keeps_function(names: &[Name], alias: Name, file: &[u8]) -> bool {
         .is_none_or(|filter| keeps(filter, names, alias, file, None, true))
 }
 
-/// Its file is not known yet.
+/// Decides for a native function by its symbol alone, since its file is not known until the run
+/// ends.
 pub fn keeps_native(symbol: &[u8]) -> bool {
     FILTER.get().is_none_or(|filter| {
         let text = String::from_utf8_lossy(symbol);
         let spellings = lanescope_symbols::spellings(&text);
         let [whole, bare] = [spellings.first(), spellings.last()]
-            .map(|name| name.map_or(symbol, |it| it.as_bytes()));
+            .map(|name| name.map_or(symbol, |name| name.as_bytes()));
         keeps(
             filter,
             &[&[whole], &[bare]],
@@ -129,9 +139,11 @@ pub fn keeps_native(symbol: &[u8]) -> bool {
     })
 }
 
-/// Rules see the name by itself, and after `prefix`.
+/// Decides for a marker. Rules see its name both by itself and after `prefix`.
 #[inline]
 pub fn keeps_marker(prefix: &[u8], name: &[u8], file: &[u8]) -> bool {
+    // Matching is slow and markers repeat, so verdicts are cached. An entry holds the marker's
+    // hash, and in its two low bits 1 for dropped or 2 for kept.
     static VERDICTS: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
     FILTER.get().is_none_or(|filter| {
         let key = FxBuildHasher.hash_one((prefix, name, file)) << 2;

@@ -1,8 +1,8 @@
 //! Keeps the agent's panics and its `errno` from reaching the program.
 //!
 //! An entry into the agent runs its work in [`run`]. The exceptions are the fast paths of calls,
-//! returns and ranges, which only store into a chunk that the thread holds already. They can neither
-//! panic nor fail, and they enter the guard when they need more.
+//! returns and ranges, which only store into a chunk that the thread holds already. They can
+//! neither panic nor fail, and they enter the guard when they need more.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,10 +1,12 @@
 //! The agent's heap, which is neither the program's `malloc` nor glibc's.
 //!
-//! A thread may wait for the saver while it holds the lock of the program's allocator. And glibc gives each thread that
-//! calls it an arena of 64 MB of address space, which a program under `ulimit -v` cannot spare.
+//! A thread may wait for the saver while it holds the lock of the program's allocator. And glibc
+//! gives each thread that calls it an arena of 64 MB of address space, which a program under
+//! `ulimit -v` cannot spare.
 //!
-//! No call ever waits for another. There are several heaps, and a caller takes the first that is not in use. So a signal
-//! handler that has interrupted an allocation goes on, and so does a child that was forked during one.
+//! No call ever waits for another. There are several heaps, and a caller takes the first that is
+//! not in use. So a signal handler that has interrupted an allocation goes on, and so does a child
+//! that was forked during one.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
@@ -21,8 +23,8 @@ use crate::core::peek::PAGE_BYTES;
 const HEAPS: usize = 8;
 const RESERVE_BYTES: usize = 2 << 20;
 
-/// Rust aborts when an allocation fails, and a program may well run out of memory and carry on. So heaps can grow into
-/// this reserve, which costs no memory until it is touched.
+/// Rust aborts when an allocation fails, and a program may well run out of memory and carry on. So
+/// heaps can grow into this reserve, which costs no memory until it is touched.
 #[repr(align(4096))]
 struct Reserve(UnsafeCell<[u8; RESERVE_BYTES]>);
 
@@ -49,7 +51,7 @@ impl Reserve {
     }
 }
 
-/// Where heaps get their memory: from the kernel, or else from the reserve.
+/// The heaps' supply of pages: the kernel, or else the reserve.
 struct Pages;
 
 // SAFETY: what it hands out is zeroed, begins at a page, and belongs to nobody else.
@@ -57,7 +59,7 @@ unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, bytes: usize) -> (*mut u8, usize, u32) {
         let bytes = bytes.next_multiple_of(PAGE_BYTES);
         let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice.
+        // SAFETY: the mapping is new, at an address of the kernel's choice.
         let mapped =
             unsafe { mm::mmap_anonymous(null_mut(), bytes, protection, MapFlags::PRIVATE) };
         let start = mapped
@@ -101,7 +103,8 @@ unsafe impl dlmalloc::Allocator for Pages {
 
 struct Heap {
     blocks: Mutex<Dlmalloc<Pages>>,
-    /// A list of the blocks that were freed while the heap was in use. Each begins with the address of the next.
+    /// A list of the blocks that were freed while the heap was in use. Each begins with the address
+    /// of the next.
     freed_meanwhile: AtomicPtr<u8>,
 }
 
@@ -113,7 +116,7 @@ impl Heap {
         }
     }
 
-    /// `None` if the heap is in use, or has no room and cannot grow.
+    /// Returns `None` if the heap is in use, or has no room and cannot grow.
     fn allocate(&self, bytes: usize, alignment: usize) -> Option<*mut u8> {
         let mut blocks = self.blocks.try_lock().ok()?;
         let is_any_freed = !self.freed_meanwhile.load(Relaxed).is_null();
@@ -122,7 +125,8 @@ impl Heap {
         } else {
             null_mut()
         };
-        // SAFETY: the list holds blocks of this heap that nobody uses, and the alignment is a layout's.
+        // SAFETY: the list holds blocks of this heap that nobody uses, and the alignment is a
+        // layout's.
         unsafe {
             while !freed.is_null() {
                 let next = freed.cast::<*mut u8>().read();
@@ -133,16 +137,18 @@ impl Heap {
     }
 
     /// # Safety
-    /// The block must come from this heap's `allocate`, have room for an address, and be used no more.
+    /// The block must come from this heap's `allocate`, have room for an address, and be used no
+    /// more.
     unsafe fn free(&self, block: *mut u8) {
         if let Ok(mut blocks) = self.blocks.try_lock() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the block is this heap's, and is used no more.
             return unsafe { blocks.c_free(block) };
         }
         let _ = self
             .freed_meanwhile
             .fetch_update(Release, Relaxed, |first| {
-                // SAFETY: the caller's promise. A heap aligns every block for an address.
+                // SAFETY: the block is free and has room for an address, and a heap aligns every
+                // block for one.
                 unsafe { block.cast::<*mut u8>().write(first) };
                 Some(block)
             });
@@ -154,13 +160,16 @@ struct Heaps([Heap; HEAPS]);
 #[global_allocator]
 static ALLOCATOR: Heaps = Heaps([const { Heap::new() }; _]);
 
-/// Each block is followed by a byte with the index of its heap, or with [`HEAPS`] if it has pages of its own.
+/// Returns the offset of the byte after a block's contents. That byte holds the index of the
+/// block's heap, or [`HEAPS`] if the block has pages of its own.
 fn owner_offset(layout: Layout) -> usize {
     layout.size().max(size_of::<*mut u8>())
 }
 
 // SAFETY: a block is as large and as aligned as was asked, and goes back to where it came from.
 unsafe impl GlobalAlloc for Heaps {
+    /// # Safety
+    /// The layout's size must not be zero, as for any global allocator.
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let bytes = owner_offset(layout) + 1;
         let from_heap =
@@ -179,8 +188,10 @@ unsafe impl GlobalAlloc for Heaps {
         block
     }
 
+    /// # Safety
+    /// `block` must have come from `alloc` with this layout, and must be used no more.
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise that `alloc` gave this block for this layout.
+        // SAFETY: `alloc` wrote the owner's byte for this layout, and the block is used no more.
         unsafe {
             match self
                 .0

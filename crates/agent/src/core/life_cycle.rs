@@ -139,8 +139,8 @@ extern "C" fn stop_at_exit(status: c_int, _: *mut c_void) {
     stop(status);
 }
 
-/// Stops every source, and saves the rest of the events with the exit status. It is safe in a signal
-/// handler.
+/// Stops every source, and saves the rest of the events with the exit status. It is safe in a
+/// signal handler.
 pub(super) fn stop(status: c_int) {
     guard::run((), || {
         if let Some(recorder) = own_recorder() {

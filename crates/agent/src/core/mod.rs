@@ -1,8 +1,8 @@
 //! What every recording needs, whatever its sources.
 //!
-//! [`life_cycle`] takes the process from start to exit, and calls each [`source::Source`] on the way.
-//! [`recorder`] carries events to the run. [`process`] stands in front of the C library's exec, wait
-//! and exit. The rest serves those three and the sources. Nothing here names a source.
+//! [`life_cycle`] takes the process from start to exit, and calls each [`source::Source`] on the
+//! way. [`recorder`] carries events to the run. [`process`] stands in front of the C library's
+//! exec, wait and exit. The rest serves those three and the sources. Nothing here names a source.
 
 pub mod clock;
 pub mod filter;

@@ -1,4 +1,5 @@
-//! Facts about this process and thread. All of it is safe in a signal handler and in a `vfork` child.
+//! Facts about this process and thread. All of it is safe in a signal handler and in a `vfork`
+//! child.
 
 use std::ffi::{CStr, c_char};
 

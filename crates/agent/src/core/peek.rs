@@ -1,4 +1,5 @@
-//! Reads through the program's pointers, which may be null or wild.
+//! Reads through the program's pointers, which may be null or wild. Each page is checked before it
+//! is read, so a bad argument to a traced call does not make the agent fault.
 
 use std::cell::Cell;
 use std::ffi::c_char;
@@ -7,11 +8,12 @@ use std::ops::Range;
 use crate::arch::system_call;
 
 pub const PAGE_BYTES: usize = 4096;
-/// With no limit on the first thread's stack, the C library counts it down to the heap.
+/// If the first thread's stack has no limit, the C library counts all the way down to the heap as
+/// part of it. Stacks are therefore taken to end after this many bytes.
 const MAX_STACK_BYTES: usize = 256 << 20;
 
-/// Has the kernel try the address: with an invalid `how`, this call reads the set and then changes nothing.
-/// Sandboxes that forbid `process_vm_readv` allow it.
+/// Has the kernel try to read the address. Given an invalid `how`, `rt_sigprocmask` reads the set
+/// and then changes nothing. Sandboxes that forbid `process_vm_readv` allow this call.
 pub fn kernel_can_read(address: usize) -> bool {
     // SAFETY: the kernel checks the pointer.
     let result = unsafe {
@@ -25,12 +27,12 @@ pub fn kernel_can_read(address: usize) -> bool {
 
 thread_local!(static BOUNDS: Cell<Option<(usize, usize)>> = const { Cell::new(None) });
 
-/// Tells [`thread_stack`] the size with which the calling thread was created, on x86-64. It then need not ask the C
-/// library, which would call `malloc` and so give the thread an arena of 64 MB.
+/// Tells [`thread_stack`] the size with which the calling thread was created, on x86-64. It then
+/// need not ask the C library, which would call `malloc` and so give the thread an arena of 64 MB.
 pub fn note_stack_size(bytes: usize) {
     /// The thread's descriptor lies at the top of its stack, and takes less than this.
     const DESCRIPTOR_BYTES: usize = 8 << 10;
-    // SAFETY: no preconditions.
+    // SAFETY: the function has no preconditions.
     let top = unsafe { libc::pthread_self() } as usize;
     BOUNDS.set(Some((
         top - bytes.saturating_sub(DESCRIPTOR_BYTES).min(MAX_STACK_BYTES),
@@ -38,11 +40,13 @@ pub fn note_stack_size(bytes: usize) {
     )));
 }
 
-/// The calling thread's stack, or nothing.
+/// Returns the calling thread's stack, or an empty range if that cannot be told.
 pub fn thread_stack() -> Range<usize> {
     // SAFETY: the attributes are filled before they are read, and destroyed after.
     let (low, high) = BOUNDS.get().unwrap_or_else(|| unsafe {
-        let (mut attributes, mut start, mut size) = (std::mem::zeroed(), std::ptr::null_mut(), 0);
+        let mut attributes = std::mem::zeroed();
+        let mut start = std::ptr::null_mut();
+        let mut size = 0;
         if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
             libc::pthread_attr_getstack(&attributes, &mut start, &mut size);
             libc::pthread_attr_destroy(&mut attributes);
@@ -57,7 +61,8 @@ pub fn thread_stack() -> Range<usize> {
     low..high
 }
 
-/// That stack, from this frame up. Most descriptors are there, and that spares the system call.
+/// Returns the part of the thread's stack that is in use. Most arguments lie there, and need no
+/// system call to check them.
 fn live_stack() -> Range<usize> {
     let stack = thread_stack();
     let here = (&raw const stack).addr();
@@ -80,13 +85,14 @@ fn is_readable(start: usize, len: usize) -> bool {
             .all(kernel_can_read)
 }
 
-/// `T` is a type of C's, for which any bytes are a value.
+/// Copies a value of the program's. `T` must be a type of C's, for which any bytes are valid.
 pub fn value<T: Copy>(pointer: *const T) -> Option<T> {
     // SAFETY: the memory is readable.
     is_readable(pointer.addr(), size_of::<T>()).then(|| unsafe { pointer.read_unaligned() })
 }
 
-/// Borrows from the program, so it must not outlive the call that the program is in.
+/// Borrows an array from the program, so the result must not outlive the call that the program is
+/// in.
 pub fn slice<'a, T: Copy>(pointer: *const T, len: usize) -> Option<&'a [T]> {
     let is_sound =
         pointer.is_aligned() && is_readable(pointer.addr(), len.checked_mul(size_of::<T>())?);
@@ -94,7 +100,7 @@ pub fn slice<'a, T: Copy>(pointer: *const T, len: usize) -> Option<&'a [T]> {
     is_sound.then(|| unsafe { std::slice::from_raw_parts(pointer, len) })
 }
 
-/// A C string, up to `limit` bytes or the end of readable memory. It borrows as [`slice`] does.
+/// Borrows a C string as [`slice`] does, up to `limit` bytes or the end of readable memory.
 pub fn text<'a>(pointer: *const c_char, limit: usize) -> Option<&'a [u8]> {
     let start = pointer.cast::<u8>();
     let mut len = 0;
@@ -108,11 +114,11 @@ pub fn text<'a>(pointer: *const c_char, limit: usize) -> Option<&'a [u8]> {
         let found = unsafe { libc::strnlen(next.cast(), to_page_end) };
         len += found;
         if found < to_page_end {
-            // SAFETY: as above.
+            // SAFETY: each of these bytes was found readable.
             return Some(unsafe { std::slice::from_raw_parts(start, len) });
         }
     }
-    // SAFETY: as above.
+    // SAFETY: each of these bytes was found readable.
     (len > 0).then(|| unsafe { std::slice::from_raw_parts(start, len) })
 }
 
@@ -122,12 +128,10 @@ mod tests {
 
     #[test]
     fn reads_stop_where_memory_does() {
-        // SAFETY: two fresh pages, of which the second is then closed.
+        // SAFETY: this maps two fresh pages, and then closes the second.
         let edge = unsafe {
-            let (protection, flags) = (
-                libc::PROT_READ | libc::PROT_WRITE,
-                libc::MAP_PRIVATE | libc::MAP_ANON,
-            );
+            let protection = libc::PROT_READ | libc::PROT_WRITE;
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANON;
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
             let edge = libc::mmap(std::ptr::null_mut(), 2 * page, protection, flags, -1, 0)
                 .cast::<u8>()

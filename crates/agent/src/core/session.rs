@@ -1,4 +1,5 @@
-//! What a process knows of the recording that it is part of. Set up once per exec, and kept by fork.
+//! What a process knows of the recording that it is part of. It is set up once after each exec,
+//! never changes, and is kept by a fork.
 
 use std::ffi::CString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -11,17 +12,21 @@ use lanescope_format::time::Nanos;
 
 pub struct Session {
     pub settings: Settings,
+    /// The path of this library.
     pub agent: CString,
+    /// The environment variables that a new program needs in order to be recorded.
     pub variables: Vec<Variable>,
-    /// As of the exec. A forked child derives its own from it.
+    /// The identity of the process as of its exec. A forked child derives its own from it.
     pub identity: Identity,
 }
 
 impl Session {
-    pub fn new(settings: Settings) -> Option<Self> {
+    /// Returns `None` if the settings leave this process's rank out.
+    pub(super) fn new(settings: Settings) -> Option<Self> {
         let mut command: Vec<_> = std::env::args_os().map(OsStringExt::into_vec).collect();
         if command.is_empty() {
-            // The standard library learns the arguments in a constructor, which may not have run yet.
+            // The standard library learns the arguments in a constructor, which may not have run
+            // yet.
             let words = std::fs::read("/proc/self/cmdline").unwrap_or_default();
             let words = words.strip_suffix(b"\0").unwrap_or(&words);
             command = words.split(|byte| *byte == 0).map(Vec::from).collect();
@@ -37,7 +42,8 @@ impl Session {
         })
     }
 
-    /// Safe in a signal handler and in a `vfork` child.
+    /// Leaves a note in the run about the process `pid`. This is safe in a signal handler and in a
+    /// `vfork` child.
     pub fn note(&self, pid: u32, fact: Fact) -> Result<(), rustix::io::Errno> {
         let note = Note {
             host: &self.identity.host,

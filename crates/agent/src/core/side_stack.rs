@@ -1,8 +1,8 @@
 //! A second stack for each of the program's threads, on which the agent does its heavier work.
 //!
 //! A hook may be entered on a tiny stack, in a signal handler, or with values in vector registers.
-//! On the side stack there is room to spare, signals are blocked, all registers have been saved, and
-//! the thread is [muted](Mute::InAgent). A thread gets one when it first needs it.
+//! On the side stack there is room to spare, signals are blocked, all registers have been saved,
+//! and the thread is [muted](Mute::InAgent). A thread gets one when it first needs it.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -56,8 +56,8 @@ pub fn is_current() -> bool {
     !base.is_null() && (&raw const local).addr().wrapping_sub(base.addr()) < BYTES
 }
 
-/// Runs `work` on the side stack, and returns whether it could. The caller must not be on that stack
-/// already, and `work` must begin with [`adopt`].
+/// Runs `work` on the side stack, and returns whether it could. The caller must not be on that
+/// stack already, and `work` must begin with [`adopt`].
 pub fn run(mut work: impl FnMut()) -> bool {
     /// # Safety
     /// `work` must be the address of a `&mut dyn FnMut()` that nothing else is using.
@@ -72,8 +72,8 @@ pub fn run(mut work: impl FnMut()) -> bool {
         && unsafe { arch::side_stack::switch((&raw mut work).expose_provenance(), call) }
 }
 
-/// Runs optional `work` on the side stack. It is left undone if the agent is at work on this thread's
-/// own stack, if the thread is ending or is the agent's, or if there is no memory.
+/// Runs optional `work` on the side stack. It is left undone if the agent is at work on this
+/// thread's own stack, if the thread is ending or is the agent's, or if there is no memory.
 pub fn try_run(mut work: impl FnMut()) {
     if is_current() {
         work();
@@ -124,8 +124,8 @@ pub fn adopt() -> bool {
 /// Frees the side stack of a thread that is ending.
 ///
 /// Destructors that run after ours may call hooked functions and so make a new one. This therefore
-/// asks to run in each round of destructors. After the last it mutes the thread, because the C library
-/// still calls `free` then, when nothing could be given back any more.
+/// asks to run in each round of destructors. After the last it mutes the thread, because the C
+/// library still calls `free` then, when nothing could be given back any more.
 pub(super) fn release() {
     let state = state();
     if !state.is_adopted.replace(false) && state.destructor_rounds.get() == 0 {

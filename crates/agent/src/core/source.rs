@@ -28,8 +28,9 @@ pub trait Source: Sync {
     /// Offers a loaded object. After each load all objects are offered, so hooking one twice must
     /// change nothing. A new library's constructors have usually not run yet.
     ///
-    /// This runs under the loader's lock, so it must not call `dlopen`. It may come before the session
-    /// has begun, and must not use the heap unless the library is one that the source wants.
+    /// This runs under the loader's lock, so it must not call `dlopen`. It may come before the
+    /// session has begun, and must not use the heap unless the library is one that the source
+    /// wants.
     fn library_loaded(&self, _library: &Object) {}
 
     /// A library has given notice of its loading, and all objects have been offered. The list of
@@ -39,8 +40,8 @@ pub trait Source: Sync {
     /// Runs in a forked child, which has one thread and already has its own recorder.
     fn after_fork(&self, _session: &'static Session) {}
 
-    /// Recording has been paused. The flag that hot paths test has been set already. This may run in
-    /// a signal handler or on the saver thread, and must not write events.
+    /// Recording has been paused. The flag that hot paths test has been set already. This may run
+    /// in a signal handler or on the saver thread, and must not write events.
     fn pause(&self) {}
 
     /// Recording has been resumed. The limits of [`Self::pause`] hold here too.
@@ -50,8 +51,8 @@ pub trait Source: Sync {
     /// go through `write`, which never waits, and returns false if the pool had no room.
     fn observe(&self, _write: &mut dyn FnMut(Record) -> bool) {}
 
-    /// The calling thread is ending, and the source must free its part of the thread block. This comes
-    /// only to threads that have recorded or have a side stack, and may come several times.
+    /// The calling thread is ending, and the source must free its part of the thread block. This
+    /// comes only to threads that have recorded or have a side stack, and may come several times.
     fn thread_ending(&self) {}
 
     /// Calls `work` once, at a time when the source has no thread of its own.
@@ -59,16 +60,16 @@ pub trait Source: Sync {
         work();
     }
 
-    /// Writes out all that the source holds, and goes on recording. An exec is about to be tried. This
-    /// may run in a signal handler, so it must not use the heap or wait without limit.
+    /// Writes out all that the source holds, and goes on recording. An exec is about to be tried.
+    /// This may run in a signal handler, so it must not use the heap or wait without limit.
     fn flush(&self) {}
 
-    /// Reports the losses that show only at the end. It comes before [`Self::stop`] in `exit`, but not
-    /// in `_exit`, so it may use the heap and the loader.
+    /// Reports the losses that show only at the end. It comes before [`Self::stop`] in `exit`, but
+    /// not in `_exit`, so it may use the heap and the loader.
     fn report_losses(&self) {}
 
-    /// Writes out all that the source holds, and ends the work that it does by itself, on its threads
-    /// or timers. The limits of [`Self::flush`] hold here too, and it may be called twice.
+    /// Writes out all that the source holds, and ends the work that it does by itself, on its
+    /// threads or timers. The limits of [`Self::flush`] hold here too, and it may be called twice.
     ///
     /// Once all sources have stopped, the recorder reads as paused for good. So a source that only
     /// writes from its hooks, and obeys pauses, has nothing to do here.
@@ -79,9 +80,9 @@ pub type List = &'static [&'static dyn Source];
 
 /// Makes the list of sources, from a value of each. The agent has exactly one.
 ///
-/// The linker hands the list to the core, as it hands a global allocator to the standard library. So
-/// the core has it even when the program calls in before any constructor has run. The symbol is made
-/// in assembly because Rust would export it from the library.
+/// The linker hands the list to the core, as it hands a global allocator to the standard library.
+/// So the core has it even when the program calls in before any constructor has run. The symbol is
+/// made in assembly because Rust would export it from the library.
 macro_rules! register {
     ($($source:expr),* $(,)?) => {
         static LIST: $crate::core::source::List = &[$(&$source),*];
@@ -106,7 +107,8 @@ pub(super) fn all() -> List {
     lanescope_sources
 }
 
-/// Calls each source in the order of the list. One that panics does not keep the others from running.
+/// Calls each source in the order of the list. One that panics does not keep the others from
+/// running.
 pub(super) fn each(mut call: impl FnMut(&dyn Source)) {
     for source in all() {
         guard::run((), || call(*source));

@@ -1,4 +1,5 @@
-//! A rewritten binary that no launcher has started begins a run of its own.
+//! Begins a run for a binary that `lanescope instrument` has rewritten, when no launcher has
+//! started it.
 
 use std::ffi::{CStr, CString, OsStr, c_char};
 use std::io;
@@ -17,12 +18,16 @@ use crate::hook::objects;
 /// Names the folder for the run.
 const OUTPUT: &str = "LANESCOPE_OUTPUT";
 
-/// `None` where nothing is rewritten. A rewritten library records only its own process.
+/// Creates the run, or returns `None` if no loaded object is rewritten.
+///
+/// A rewritten program is recorded in full, with its children. A rewritten library records only its
+/// own process, without Python calls or devices.
 pub fn begin_run_if_rewritten() -> Option<Settings> {
     if !has_plan_anywhere() {
         return None;
     }
-    let (mut is_program, mut agent) = (false, PathBuf::new());
+    let mut is_program = false;
+    let mut agent = PathBuf::new();
     objects::find(|object| {
         is_program |= object.path().as_os_str().is_empty() && object.dynamic(PLAN_TAG).is_some();
         if object.contains(wanted_folder as *const _) {
@@ -40,7 +45,8 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
             ..Options::default()
         },
     };
-    let (wanted, spare_pool_folder) = (wanted_folder(), lanescope_format::pool::spare_folder());
+    let wanted = wanted_folder();
+    let spare_pool_folder = lanescope_format::pool::spare_folder();
     let manifest = Manifest::new(options, &spare_pool_folder);
     let run_folder = create(&wanted, &manifest)
         .inspect_err(|cause| complain(&wanted, cause))
@@ -102,12 +108,14 @@ fn complain(folder: &Path, cause: &io::Error) {
     let _ = rustix::io::write(io::stderr(), message.as_bytes());
 }
 
-/// As a launcher would have. Not by `setenv`, since a shell has its own, which is not ready yet.
+/// Sets the variables that a launcher would have set. It does not use `setenv`, since a shell has
+/// its own, which is not ready yet.
 fn set_environment(settings: &Settings) {
     unsafe extern "C" {
         static mut environ: *const *const c_char;
     }
-    // SAFETY: no constructor of the program has run, so this is its only thread. The new list is never freed.
+    // SAFETY: no constructor of the program has run, so this is its only thread. The new list is
+    // never freed.
     unsafe {
         let mut entries: Vec<&CStr> = os::strings(environ).collect();
         for variable in environment::variables(settings) {
@@ -127,6 +135,7 @@ fn set_environment(settings: &Settings) {
     }
 }
 
+/// Whether any loaded object has been rewritten. This uses no heap.
 pub fn has_plan_anywhere() -> bool {
     let mut found = false;
     objects::find(|object| {

@@ -41,8 +41,8 @@ impl Part {
     /// Returns the calling thread's copy of the part.
     ///
     /// # Safety
-    /// The part must always be used as a `T`, and [be able to hold one](Self::can_hold). Zeros must be
-    /// a valid `T`. `T` must not be `Sync`, so that the reference cannot leave its thread.
+    /// The part must always be used as a `T`, and [be able to hold one](Self::can_hold). Zeros must
+    /// be a valid `T`. `T` must not be `Sync`, so that the reference cannot leave its thread.
     #[inline(always)]
     pub unsafe fn get<T>(self) -> &'static T {
         // SAFETY: the part lies inside the block, which lives as long as the thread.

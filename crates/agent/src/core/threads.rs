@@ -21,8 +21,8 @@ use crate::hook::libraries::Library;
 const STACK_BYTES: usize = 2 << 20;
 const STACK_BYTES_WHEN_TIGHT: usize = 512 << 10;
 
-/// A new thread inherits this name from its creator. It may call the program's `malloc` before it has
-/// run any code of ours, and the name is then the only sign that it is the agent's.
+/// A new thread inherits this name from its creator. It may call the program's `malloc` before it
+/// has run any code of ours, and the name is then the only sign that it is the agent's.
 const BEING_SPAWNED: &CStr = c"lanescope-new";
 
 thread_local!(static IS_SPAWNING: Cell<bool> = const { Cell::new(false) });
@@ -132,8 +132,8 @@ unsafe fn thread_local_bytes(attributes: *const pthread_attr_t) -> usize {
 }
 
 /// Gives the calling thread an empty descriptor table of its own, and returns whether that worked,
-/// which needs Linux 5.9. The program then cannot see or close the thread's descriptors, nor be handed
-/// their numbers.
+/// which needs Linux 5.9. The program then cannot see or close the thread's descriptors, nor be
+/// handed their numbers.
 pub fn take_private_descriptor_table() -> bool {
     // SAFETY: with this flag the call closes descriptors only in the copy that it makes.
     unsafe {
@@ -146,7 +146,8 @@ pub fn take_private_descriptor_table() -> bool {
     }
 }
 
-/// Waits until the kernel no longer counts a thread as the process's. A join returns a little sooner.
+/// Waits until the kernel no longer counts a thread as the process's. A join returns a little
+/// sooner.
 pub fn wait_until_gone(tid: u32) {
     let task = format!("/proc/self/task/{tid}");
     let started = Instant::now();

@@ -1,5 +1,7 @@
-//! Puts the agent's wrappers in the place of a library's functions, for those who look them up later and for those
-//! who have already.
+//! Puts the agent's wrappers in the place of a library's functions.
+//!
+//! Changing the library's symbol table serves whoever looks a function up from now on, by the
+//! loader or by `dlsym`. Objects that are bound to it already need their imports changed as well.
 
 use std::ffi::{CStr, CString};
 
@@ -7,9 +9,12 @@ use rustc_hash::FxHashMap;
 
 use crate::hook::objects::{self, Object, Redirection};
 
+/// Redirects several functions of one library. Objects that are already bound follow only at
+/// [`Self::finish`].
 pub struct Interposer<'a> {
     library: &'a Object<'a>,
     imports: FxHashMap<CString, Redirection>,
+    /// Whether each export so far could be changed.
     is_whole: bool,
 }
 
@@ -22,7 +27,7 @@ impl<'a> Interposer<'a> {
         }
     }
 
-    /// Passes over a function that the library lacks.
+    /// Redirects the function `name`, if the library has it.
     ///
     /// # Safety
     /// `wrapper` must have the function's signature.
@@ -40,14 +45,15 @@ impl<'a> Interposer<'a> {
                 },
             );
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the wrapper has the function's signature.
         self.is_whole &= unsafe { self.library.redirect_export(name, wrapper) };
     }
 
-    /// Returns whether every function could be redirected.
+    /// Redirects the imports of all loaded objects. It returns whether every export could be
+    /// redirected.
     pub fn finish(self) -> bool {
         objects::find(|object| {
-            // SAFETY: as was promised for each.
+            // SAFETY: each wrapper has its function's signature, as `redirect` demands.
             unsafe { object.redirect_imports(|name| self.imports.get(name).copied()) };
             false
         });

@@ -8,13 +8,16 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::core::guard::lock;
 use crate::hook::objects::{self, Redirection};
 
-/// By name. Each replacement must pass on all the arguments that its function takes.
+/// Maps a function's name to its redirection. Each replacement must pass on all the arguments that
+/// its function takes.
 pub type Redirections = FxHashMap<&'static [u8], Redirection>;
 
+/// A source keeps one in a static, and calls [`Self::enter_new_objects`] after each load.
 pub struct Redirector {
     redirections: OnceLock<Redirections>,
     loads: AtomicU64,
-    /// With how many objects had been unloaded then: a new one may lie where an old one did.
+    /// The objects that are done, each as its address and the number of unloads so far. After an
+    /// unload, a new object may lie where an old one did.
     entered: Mutex<Option<FxHashSet<(usize, u64)>>>,
 }
 
@@ -27,12 +30,15 @@ impl Redirector {
         }
     }
 
-    /// Only the first call counts.
+    /// Redirects the imports of the objects that are loaded now. Only the first call's
+    /// `redirections` count.
     pub fn start(&self, redirections: impl FnOnce() -> Redirections) {
         self.redirections.get_or_init(redirections);
         self.enter_new_objects();
     }
 
+    /// Redirects the imports of the objects that have been loaded since. It does nothing before
+    /// [`Self::start`].
     pub fn enter_new_objects(&self) {
         let Some(redirections) = self.redirections.get() else {
             return;
@@ -42,7 +48,7 @@ impl Redirector {
             if lock(&self.entered).get_or_insert_default().insert(key)
                 && !object.contains(Self::new as *const _)
             {
-                // SAFETY: as `Redirections` demands.
+                // SAFETY: each replacement passes on all the arguments of its function.
                 unsafe {
                     object.redirect_imports(|name| redirections.get(name.to_bytes()).copied())
                 };

@@ -1,4 +1,5 @@
-//! Finding things in the libraries that the process has loaded. The agent links to none but the C library.
+//! Finds libraries and their functions through the dynamic loader, since the agent links to no
+//! vendor's library. No failure here shows in the program's `dlerror`.
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -6,18 +7,19 @@ use std::path::{Path, PathBuf};
 
 use crate::hook::objects;
 
+/// A handle from `dlopen`, or one of the loader's special handles. Dropping it closes nothing.
 #[derive(Clone, Copy)]
 pub struct Library(pub *mut c_void);
 
 // SAFETY: a loader's handle may be used from any thread.
 unsafe impl Send for Library {}
-// SAFETY: as above.
+// SAFETY: the loader locks for itself, so threads may share a handle.
 unsafe impl Sync for Library {}
 
 impl Library {
-    /// The program and everything that it linked or opened globally.
+    /// Searches the program and everything that it linked or opened globally.
     pub const GLOBAL: Self = Self(libc::RTLD_DEFAULT);
-    /// The same, from just after the agent.
+    /// Searches as [`Self::GLOBAL`] does, but only the objects after the agent.
     pub const NEXT: Self = Self(libc::RTLD_NEXT);
 
     pub fn open(path: &Path) -> Option<Self> {
@@ -38,10 +40,11 @@ impl Library {
     /// # Safety
     /// If that was the last reference, nothing of the library may be used afterwards.
     pub unsafe fn close(self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller no longer uses the library under this reference.
         unsafe { libc::dlclose(self.0) };
     }
 
+    /// Takes a reference to a library that is loaded already, and loads nothing.
     pub fn if_loaded(path: &Path) -> Option<Self> {
         Self::open_with(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD)
     }
@@ -52,7 +55,8 @@ impl Library {
         checked(unsafe { libc::dlopen(path.as_ptr(), flags) }).map(Self)
     }
 
-    /// Not for [`Self::GLOBAL`] or [`Self::NEXT`].
+    /// Whether the library's file name starts with `prefix`. The handle must not be
+    /// [`Self::GLOBAL`] or [`Self::NEXT`].
     pub fn has_name(self, prefix: &str) -> bool {
         // A `link_map` starts with the load address and the path.
         let mut map: *const [*const libc::c_char; 2] = std::ptr::null();
@@ -75,22 +79,24 @@ impl Library {
     /// `T` must be the type of a pointer to the symbol.
     pub unsafe fn symbol<T: Copy>(self, name: &CStr) -> Option<T> {
         const { assert!(size_of::<T>() == size_of::<*mut c_void>()) };
-        // SAFETY: the caller's promise.
+        // SAFETY: `T` is the type of a pointer to this symbol, and has a pointer's size.
         self.address(name)
             .map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 }
 
-/// A failure of ours must not turn up in the program's next `dlerror`.
+/// Turns a null result into `None`, and clears the error so that the program's next `dlerror` does
+/// not return it.
 fn checked(result: *mut c_void) -> Option<*mut c_void> {
     if result.is_null() {
-        // SAFETY: no preconditions.
+        // SAFETY: the function has no preconditions.
         unsafe { libc::dlerror() };
     }
     Some(result).filter(|result| !result.is_null())
 }
 
-/// Declares a struct of functions from one library, and a `load` that gives the first missing name on failure.
+/// Declares a struct of functions from one library. Its `load` fails with the first name that is
+/// missing. A function may have several names, of which the first that is found serves.
 macro_rules! functions {
     ($(#[$meta:meta])* $visibility:vis struct $name:ident {
         $($field:ident = $($symbol:literal)|+ : $type:ty;)*
@@ -129,7 +135,7 @@ pub fn loaded_paths() -> Vec<PathBuf> {
     paths
 }
 
-/// The first loaded library whose file name starts with `prefix`.
+/// Takes a reference to the first loaded library whose file name starts with `prefix`.
 pub fn loaded(prefix: &str) -> Option<Library> {
     loaded_paths()
         .iter()
@@ -151,7 +157,8 @@ pub fn keep_loaded(address: *const c_void) {
     }
 }
 
-/// [`loaded`], for as long as `work` runs, so that the program can still unload it.
+/// Runs `work` with the library that [`loaded`] finds, and then gives the reference back, so that
+/// the program can still unload it.
 pub fn with_loaded<T>(prefix: &str, work: impl FnOnce(Library) -> T) -> Option<T> {
     let library = loaded(prefix)?;
     let result = work(library);
@@ -160,15 +167,15 @@ pub fn with_loaded<T>(prefix: &str, work: impl FnOnce(Library) -> T) -> Option<T
     Some(result)
 }
 
-/// Makes the one object that contains `address` call `replacement` where it imports `name`. Unlike an
-/// exported wrapper, this touches no other library. Returns whether there was such an import.
+/// Makes the one object that contains `address` call `replacement` where it imports `name`. Unlike
+/// an exported wrapper, this touches no other library. Returns whether there was such an import.
 ///
 /// # Safety
 /// `replacement` must have the signature of the function that it replaces.
 pub unsafe fn redirect_import(address: *const c_void, name: &CStr, replacement: *const ()) -> bool {
     let mut redirected = false;
     objects::find(|object| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the replacement has the signature of the function.
         redirected =
             object.contains(address) && unsafe { object.redirect_import(name, replacement) };
         object.contains(address)

@@ -1,4 +1,7 @@
-//! The ELF objects that the process has loaded, read in place, so that no constructor of theirs is run early.
+//! Reads and edits the ELF objects that the process has loaded.
+//!
+//! They are read in place, because `dlopen` would run a library's constructors early. None of it
+//! uses the heap, so it can be done in every process and before the agent has started.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::ops::Range;
@@ -8,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libc::{Elf64_Phdr, Elf64_Sym};
 
-/// Tags of the dynamic section.
+// These are tags of the dynamic section.
 const PLT_SIZE: usize = 2;
 const HASH: usize = 4;
 const STRINGS: usize = 5;
@@ -19,18 +22,22 @@ const STRINGS_SIZE: usize = 10;
 const PLT_RELOCATIONS: usize = 23;
 const GNU_HASH: usize = 0x6fff_fef5;
 
+/// A loaded executable or library. It exists only during a [`find`], while nothing can be unloaded.
 pub struct Object<'a>(&'a libc::dl_phdr_info);
 
 struct Import<'a> {
     name: &'a CStr,
+    /// The address of the word that the loader fills in.
     slot: usize,
-    /// Its slot serves only calls, and may not be bound yet.
+    /// Whether the slot serves only calls, in which case it may not be bound yet.
     is_call: bool,
 }
 
 /// Calls `visit` for each loaded object until it returns true. It runs under the loader's lock.
 pub fn find(mut visit: impl FnMut(&Object) -> bool) {
     type Visit<'a> = &'a mut dyn FnMut(&Object) -> bool;
+    /// # Safety
+    /// `object` must be the loader's description, and `visit` must point to a `Visit`.
     unsafe extern "C" fn each(
         object: *mut libc::dl_phdr_info,
         _: usize,
@@ -44,7 +51,8 @@ pub fn find(mut visit: impl FnMut(&Object) -> bool) {
     unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
 }
 
-/// The definition that the loader finds first. Unlike `dlsym`, this never gives a stub of the program's.
+/// Returns the definition that the loader finds first. Unlike `dlsym`, this never gives a stub of
+/// the program's.
 pub fn first_export(name: &CStr) -> Option<*const ()> {
     let mut found = None;
     find(|object| {
@@ -56,9 +64,11 @@ pub fn first_export(name: &CStr) -> Option<*const ()> {
 
 /// Whether `dlmopen` has loaded objects, which [`find`] does not visit.
 pub fn has_other_namespaces() -> bool {
-    let (mut visited, mut loaded) = (0, 0);
+    let mut visited = 0;
+    let mut loaded = 0;
     find(|object| {
-        (visited, loaded) = (visited + 1, object.loads().wrapping_sub(object.unloads()));
+        visited += 1;
+        loaded = object.loads().wrapping_sub(object.unloads());
         false
     });
     visited != loaded
@@ -71,7 +81,7 @@ pub struct Redirection {
     pub replacement: usize,
 }
 
-/// Visits every object, unless none has been loaded since `loads` was last passed.
+/// Visits every object, unless none has been loaded since the last call with this counter.
 pub fn each_if_changed(loads: &AtomicU64, mut visit: impl FnMut(&Object)) {
     let mut is_first = true;
     find(|object| {
@@ -84,7 +94,8 @@ pub fn each_if_changed(loads: &AtomicU64, mut visit: impl FnMut(&Object)) {
     });
 }
 
-/// Whether the agent was loaded ahead of the C library. If not, the program may have run without it.
+/// Whether the agent was loaded ahead of the C library. If not, the program may have run without
+/// it.
 pub fn is_agent_preloaded() -> bool {
     let mut is_agent = false;
     find(|object| {
@@ -101,7 +112,7 @@ pub fn has_name(path: &Path, prefix: &str) -> bool {
 }
 
 impl Object<'_> {
-    /// Empty for the program itself.
+    /// Returns the path as the loader has it, which is empty for the program itself.
     pub fn path(&self) -> &Path {
         // SAFETY: the loader names every object.
         Path::new(OsStr::from_bytes(
@@ -109,12 +120,12 @@ impl Object<'_> {
         ))
     }
 
-    /// How many objects the process has loaded so far.
+    /// Returns how many objects the process has loaded so far.
     pub fn loads(&self) -> u64 {
         self.0.dlpi_adds
     }
 
-    /// How many objects the process has unloaded so far.
+    /// Returns how many objects the process has unloaded so far.
     pub fn unloads(&self) -> u64 {
         self.0.dlpi_subs
     }
@@ -124,7 +135,7 @@ impl Object<'_> {
     }
 
     fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &Elf64_Phdr)> {
-        // SAFETY: the loader's own copy of the program headers.
+        // SAFETY: the loader keeps this many program headers there.
         let headers =
             unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
         headers
@@ -136,12 +147,12 @@ impl Object<'_> {
             })
     }
 
-    /// What is added to the addresses of its file.
+    /// Returns what must be added to an address in the file to get the address in memory.
     pub fn bias(&self) -> usize {
         self.0.dlpi_addr as usize
     }
 
-    /// From its first byte to its last.
+    /// Returns the addresses from the object's first byte to its last.
     pub fn extent(&self) -> Range<usize> {
         let ranges = self.segments(libc::PT_LOAD).map(|(range, _)| range);
         ranges
@@ -155,7 +166,7 @@ impl Object<'_> {
             .map(|(range, _)| range)
     }
 
-    /// From its first executable byte to its last.
+    /// Returns the addresses from the object's first executable byte to its last.
     pub fn code(&self) -> Option<Range<usize>> {
         self.code_segments()
             .reduce(|first, last| first.start..last.end)
@@ -166,14 +177,15 @@ impl Object<'_> {
             .any(|(range, header)| range.contains(&address) && header.p_flags & libc::PF_W != 0)
     }
 
-    /// The address of `.eh_frame_hdr`.
+    /// Returns the address of `.eh_frame_hdr`.
     pub fn unwind_index(&self) -> Option<usize> {
         self.segments(libc::PT_GNU_EH_FRAME)
             .next()
             .map(|(range, _)| range.start)
     }
 
-    /// What was loaded from `address` to the end of its segment, and where the file has that.
+    /// Returns the bytes that were loaded from `address` to the end of its segment, and their
+    /// offset in the file.
     pub fn rest_of_segment(&self, address: usize) -> Option<(&[u8], u64)> {
         let (range, header) = self
             .segments(libc::PT_LOAD)
@@ -190,7 +202,7 @@ impl Object<'_> {
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
-        // What follows the length of the id in its note: its type, and its owner.
+        // In its note, the id's length is followed by this type and owner, and then by the id.
         const KIND: &[u8] = b"\x03\0\0\0GNU\0";
         self.segments(libc::PT_NOTE).find_map(|(range, _)| {
             let notes = self.rest_of_segment(range.start)?.0.get(..range.len())?;
@@ -199,6 +211,7 @@ impl Object<'_> {
         })
     }
 
+    /// Returns an address inside the object, by which it can be found again.
     pub fn some_address(&self) -> *const c_void {
         self.segments(libc::PT_LOAD)
             .next()
@@ -210,7 +223,8 @@ impl Object<'_> {
             .any(|(range, _)| range.contains(&address.addr()))
     }
 
-    /// glibc has added the load address already, unless the section is read-only, as the vDSO's is.
+    /// Returns the address of the table with this tag. glibc has added the load address already,
+    /// unless the dynamic section is read-only, as the vDSO's is.
     fn table(&self, tag: usize) -> Option<usize> {
         let address = self.dynamic(tag)?;
         Some(if self.contains(address as *const _) {
@@ -220,6 +234,7 @@ impl Object<'_> {
         })
     }
 
+    /// Returns the value of the dynamic section's entry with this tag.
     pub fn dynamic(&self, tag: usize) -> Option<usize> {
         let (section, _) = self.segments(libc::PT_DYNAMIC).next()?;
         // SAFETY: the dynamic segment is an array of tags and values.
@@ -233,9 +248,10 @@ impl Object<'_> {
             .map(|entry| entry[1])
     }
 
-    /// Gives the symbol at an index of the object's own, if it has this name.
+    /// Returns a function that gives the symbol at an index, if that symbol has this name.
     fn symbols_named(&self, name: &CStr) -> Option<impl Fn(usize) -> Option<*mut Elf64_Sym>> {
-        let (symbols, strings) = (self.table(SYMBOLS)? as *mut Elf64_Sym, self.table(STRINGS)?);
+        let symbols = self.table(SYMBOLS)? as *mut Elf64_Sym;
+        let strings = self.table(STRINGS)?;
         // SAFETY: the loader follows the same indices.
         Some(move |index| unsafe {
             let symbol = symbols.add(index);
@@ -244,7 +260,10 @@ impl Object<'_> {
         })
     }
 
-    /// The indices among which a definition of `name` must be.
+    /// Returns the indices of the symbols among which a definition of `name` must be.
+    ///
+    /// With a GNU hash table that is the chain of the name's bucket, whose last entry has its
+    /// lowest bit set. With only the older kind of table, it is all the symbols.
     fn candidates(&self, name: &CStr) -> Option<Range<usize>> {
         // SAFETY: both kinds of hash table are read as the loader reads them.
         unsafe {
@@ -258,7 +277,7 @@ impl Object<'_> {
                 hash.wrapping_mul(33).wrapping_add((*byte).into())
             });
             let start = Some(*buckets.add((hash as usize).checked_rem(bucket_count)?) as usize)
-                .filter(|it| *it >= first.max(1))?;
+                .filter(|index| *index >= first.max(1))?;
             let last =
                 (start..).find(|index| *buckets.add(bucket_count + index - first) & 1 != 0)?;
             Some(start..last + 1)
@@ -273,18 +292,20 @@ impl Object<'_> {
     }
 
     pub fn export(&self, name: &CStr) -> Option<*const ()> {
-        // SAFETY: as above.
+        // SAFETY: the symbol is an entry of the object's own table.
         self.definition(name)
             .map(|symbol| self.0.dlpi_addr.wrapping_add(unsafe { (*symbol).st_value }) as *const ())
     }
 
-    /// Like [`Self::export`], but `None` once the agent has redirected the export.
+    /// Returns the function that the object exports as `name`, or `None` once that has been
+    /// redirected out of the object.
     pub fn own_export(&self, name: &CStr) -> Option<*const ()> {
         self.export(name)
             .filter(|address| self.contains(address.cast()))
     }
 
-    /// The names of all its dynamic symbols, both those that it defines and those that it imports.
+    /// Lists the names of the object's dynamic symbols, both those that it defines and those that
+    /// it imports.
     pub fn symbol_names(&self) -> impl Iterator<Item = &CStr> {
         let strings = self
             .table(STRINGS)
@@ -296,7 +317,7 @@ impl Object<'_> {
         names.filter_map(|name| CStr::from_bytes_with_nul(name).ok())
     }
 
-    /// Whether these bytes are anywhere among its code and constants.
+    /// Whether these bytes are anywhere among the object's code and constants.
     pub fn has_text(&self, text: &[u8]) -> bool {
         let constant = self
             .segments(libc::PT_LOAD)
@@ -317,24 +338,27 @@ impl Object<'_> {
         })
     }
 
-    /// Makes this object call `replacement` where it imports `name`. Returns whether there was such an import.
+    /// Makes this object call `replacement` where it imports `name`. It returns whether there was
+    /// such an import, and it could be changed.
     ///
     /// # Safety
-    /// As for [`Self::redirect_export`].
+    /// `replacement` must have the signature of the function that it replaces.
     pub unsafe fn redirect_import(&self, name: &CStr, replacement: *const ()) -> bool {
         let mut slots = self
             .imports()
             .filter(|import| import.name == name)
             .peekable();
-        // SAFETY: the slots are the object's imports of `name`, and the caller vouches for the rest.
+        // SAFETY: the slots are the object's imports of `name`, and the caller vouches for the
+        // rest.
         slots.peek().is_some()
             && slots.all(|import| unsafe { self.store(import.slot, replacement.addr()) })
     }
 
-    /// The same for many names, in one pass. A pointer in the object's data that leads elsewhere by now stays.
+    /// Redirects many imports in one pass. A pointer in the object's data is left alone if it no
+    /// longer leads to the original.
     ///
     /// # Safety
-    /// As for [`Self::redirect_export`].
+    /// Each replacement must have the signature of the function that it replaces.
     pub unsafe fn redirect_imports(&self, redirection: impl Fn(&CStr) -> Option<Redirection>) {
         for Import {
             name,
@@ -362,11 +386,10 @@ impl Object<'_> {
 
     fn imports(&self) -> impl Iterator<Item = Import<'_>> {
         let table = move |(start, size)| {
-            let (symbols, strings) = (
-                self.table(SYMBOLS)? as *const Elf64_Sym,
-                self.table(STRINGS)?,
-            );
-            // SAFETY: a table of relocations, each an offset, a symbol with a type, and an addend.
+            let symbols = self.table(SYMBOLS)? as *const Elf64_Sym;
+            let strings = self.table(STRINGS)?;
+            // SAFETY: this is a table of relocations, each an offset, a symbol with a type, and an
+            // addend.
             let relocations = unsafe {
                 std::slice::from_raw_parts(
                     self.table(start)? as *const [usize; 3],
@@ -398,10 +421,13 @@ impl Object<'_> {
             .flatten()
     }
 
+    /// Writes one word of the object, even on a read-only page, and returns whether it could.
+    ///
     /// # Safety
-    /// `address` must be that of an aligned word of this object, which may take `value`.
+    /// `address` must be that of an aligned word of this object, and `value` must be valid there.
     pub unsafe fn store(&self, address: usize, value: usize) -> bool {
-        let (word, page_size) = (address as *mut usize, rustix::param::page_size());
+        let word = address as *mut usize;
+        let page_size = rustix::param::page_size();
         let page_of = |address: usize| address & !(page_size - 1);
         let Some((_, segment)) = self
             .segments(libc::PT_LOAD)

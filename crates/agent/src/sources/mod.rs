@@ -1,7 +1,7 @@
 //! The sources of events: one folder for each, and one list of them all.
 //!
-//! To add a source, give it a folder with a type that implements [`Source`](source::Source), and name
-//! the folder and the type here. `shared` has what several sources use.
+//! To add a source, give it a folder with a type that implements [`Source`](source::Source), and
+//! name the folder and the type here. `shared` has what several sources use.
 
 mod causal;
 mod collectives;
@@ -56,7 +56,8 @@ impl ThreadState {
     #[inline(always)]
     fn current() -> &'static Self {
         const { assert!(thread_block::SOURCES.can_hold::<Self>()) };
-        // SAFETY: this is the part's only use, zeros are valid in each field, and cells are not `Sync`.
+        // SAFETY: this is the part's only use, zeros are valid in each field, and cells are not
+        // `Sync`.
         unsafe { thread_block::SOURCES.get() }
     }
 }

@@ -148,8 +148,8 @@ pub fn ends_with_call(code: [u8; CALL_BYTES]) -> bool {
 
 /// Guesses the frame pointer of a function that begins with `prologue`.
 ///
-/// A frame pointer points just below the return address. The function's locals may hold stale return
-/// addresses, so the search starts above as many bytes as the prologue reserves.
+/// A frame pointer points just below the return address. The function's locals may hold stale
+/// return addresses, so the search starts above as many bytes as the prologue reserves.
 pub fn find_frame_pointer(
     stack_pointer: usize,
     prologue: &[u8],

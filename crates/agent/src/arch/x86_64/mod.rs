@@ -16,8 +16,8 @@ pub fn read_counter() -> u64 {
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
-// In a shared library, Rust's own thread-locals go through `__tls_get_addr`, which is a call and may
-// allocate. This block uses the initial-exec model instead.
+// In a shared library, Rust's own thread-locals go through `__tls_get_addr`, which is a call and
+// may allocate. This block uses the initial-exec model instead.
 global_asm!(
     ".pushsection .tbss.lanescope_thread,\"awT\",@nobits",
     ".balign 64",

@@ -1,5 +1,5 @@
-//! x86-64: the switch to a thread's side stack, which saves all that a patched function's caller may
-//! rely on. The code is in `side_stack.s`.
+//! x86-64: the switch to a thread's side stack, which saves all that a patched function's caller
+//! may rely on. The code is in `side_stack.s`.
 
 /// Selects the state that XSAVE keeps: x87, SSE, AVX, AVX-512 and APX.
 pub const STATE_MASK: u32 = 0x8_00e7;
@@ -23,9 +23,9 @@ pub fn is_supported() -> bool {
 
 /// Emits [`switch`], once.
 ///
-/// `base` is the offset in the thread block of the pointer to the stack, which the code maps if that
-/// is null. `muted` is the offset of a byte in which `in_agent` is set during the work. `failures` is
-/// a 64-bit count of the mappings that failed.
+/// `base` is the offset in the thread block of the pointer to the stack, which the code maps if
+/// that is null. `muted` is the offset of a byte in which `in_agent` is set during the work.
+/// `failures` is a 64-bit count of the mappings that failed.
 macro_rules! define_switch {
     (
         bytes: $bytes:expr,

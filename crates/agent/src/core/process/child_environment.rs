@@ -1,5 +1,6 @@
-//! The environment for a program that is about to start: the one asked for, with the agent's variables put
-//! back if they were cleared.
+//! Makes the environment for a program that is about to start: the one that was asked for, with the
+//! agent's variables put back if they were cleared. It uses no heap, since it may run in a `vfork`
+//! child.
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
@@ -11,7 +12,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use crate::core::os::{self, Strings};
 
 const MAX_VARIABLES: usize = 10;
-/// Enough for an ordinary environment. A larger one is mapped, which a `vfork` child leaves behind.
+/// This much stack is enough for an ordinary environment. A larger one is mapped, and a `vfork`
+/// child leaves that mapping behind in its parent.
 const STACK_WORDS: usize = 384;
 
 fn value_of<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
@@ -24,11 +26,12 @@ fn value_of<'a>(entry: &'a CStr, name: &str) -> Option<&'a [u8]> {
 /// # Safety
 /// `list` must be null or a valid [`Strings`], and must not change while it is in use.
 pub unsafe fn lookup<'a>(list: Strings, name: &str) -> Option<&'a [u8]> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the list is valid, and does not change meanwhile.
     unsafe { os::strings(list) }.find_map(|entry| value_of(entry, name))
 }
 
-/// Calls `start` with the mended environment. Unless `preload`, the agent is taken out of it.
+/// Calls `start` with the mended environment. If `preload` is false, the agent is taken out of it
+/// instead.
 ///
 /// # Safety
 /// `list` must be null or a valid [`Strings`], and must not change while it is in use.
@@ -40,9 +43,10 @@ pub unsafe fn with_mended<T>(
     start: impl FnOnce(Strings) -> T,
 ) -> T {
     debug_assert!(variables.len() <= MAX_VARIABLES);
-    // A recording inside this one has set the variables for its own agent, and a process can have only one.
+    // A recording inside this one has set the variables for its own agent, and a process can have
+    // only one.
     let is_taken_over = |variable: &Variable| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the list is valid for the whole of this call.
         let present = || unsafe { lookup(list, variable.name) }.unwrap_or_default();
         variable.name == settings::VARIABLE && !present().is_empty() && present() != variable.value
     };
@@ -51,7 +55,7 @@ pub unsafe fn with_mended<T>(
     }
     let mut changes = [None; MAX_VARIABLES];
     for (change, variable) in changes.iter_mut().zip(variables) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the list is valid for the whole of this call.
         let present = unsafe { lookup(list, variable.name) };
         let parts = match (preload, variable.name) {
             (true, _) => variable.mend(present),
@@ -69,7 +73,7 @@ pub unsafe fn with_mended<T>(
     if changes.clone().next().is_none() {
         return start(list);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the list is valid for the whole of this call.
     let kept = unsafe { os::strings(list) }.filter(|entry| {
         changes
             .clone()
@@ -88,7 +92,8 @@ pub unsafe fn with_mended<T>(
             let Some(table) = scratch else {
                 return start(list);
             };
-            // SAFETY: the scratch is zeroed, and holds the pointers and then the texts, as measured above.
+            // SAFETY: the scratch is zeroed, and holds the pointers and then the texts, as measured
+            // above.
             unsafe {
                 let mut text = table.add(pointers).cast::<u8>();
                 let written = changes.clone().map(|(_, parts)| {
@@ -109,16 +114,15 @@ pub unsafe fn with_mended<T>(
     )
 }
 
+/// Gives `work` this many zeroed words, or `None` if there is no memory.
 #[inline(never)]
 fn with_scratch<T>(words: usize, work: impl FnOnce(Option<*mut *const c_char>) -> T) -> T {
     if words <= STACK_WORDS {
         return work(Some([ptr::null(); STACK_WORDS].as_mut_ptr()));
     }
-    let (bytes, protection) = (
-        words * size_of::<usize>(),
-        ProtFlags::READ | ProtFlags::WRITE,
-    );
-    // SAFETY: a new mapping, which only `work` uses before it is undone.
+    let bytes = words * size_of::<usize>();
+    let protection = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new, and only `work` uses it before it is undone.
     unsafe {
         let mapping =
             mm::mmap_anonymous(ptr::null_mut(), bytes, protection, MapFlags::PRIVATE).ok();

@@ -1,5 +1,5 @@
-//! Every way to start a program. Each gets the agent's variables back, and the launcher is told of a program
-//! that the agent cannot enter.
+//! Wraps each of the C library's ways to start a program. The new program gets the agent's
+//! variables back, and the launcher is told of a program that the agent cannot enter.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 
@@ -17,6 +17,7 @@ use crate::core::os::{self, Strings};
 use crate::core::session::Session;
 use crate::core::{guard, life_cycle, recorder};
 
+/// The ways in which a call names the program to run.
 #[derive(Clone, Copy)]
 enum Program {
     AtPath(*const c_char),
@@ -25,8 +26,10 @@ enum Program {
 }
 
 impl Program {
+    /// # Safety
+    /// A pointer in `self` must be null or a C string.
     unsafe fn path(self) -> Option<StackPath> {
-        // SAFETY: the program's own arguments, which the C library is about to read too.
+        // SAFETY: these are the program's own arguments, which the C library is about to read too.
         unsafe {
             let text = |pointer: *const c_char| {
                 (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_bytes())
@@ -51,21 +54,22 @@ enum Effect {
     MakesAChild(*mut pid_t),
 }
 
-/// The file that is about to be run. Shells and Python try every folder of the search path in turn, and most of
-/// those tries fail.
+/// Returns the path if its file can be run. Shells and Python try every folder of the search path
+/// in turn, and most of those tries fail.
 fn runnable(path: &Option<StackPath>) -> Option<&CStr> {
     path.as_ref()?
         .as_c_str()
         .filter(|path| executable::is_runnable(path))
 }
 
-/// Returns what keeps the agent out of the program, if anything does.
+/// Saves the recording if this program is about to be replaced. It returns what keeps the agent out
+/// of the new program, if anything does.
 ///
 /// # Safety
-/// `program` must hold the program's own argument.
+/// A pointer in `program` must be null or a C string.
 #[inline(never)]
 unsafe fn prepare(session: &Session, program: Program, effect: Effect) -> Option<Obstacle> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the program's name is null or a C string.
     let path = unsafe { program.path() };
     let path = runnable(&path)?;
     let obstacle = executable::obstacle(path, &session.agent);
@@ -87,14 +91,15 @@ fn note_helper(path: &CStr, obstacle: Obstacle, pid: u32) {
 }
 
 /// # Safety
-/// `program` must hold the program's own argument, and `child` must be null or where the child's pid was stored.
+/// `program` must hold the program's own argument, and `child` must be null or where the child's
+/// pid was stored.
 #[inline(never)]
 unsafe fn note_spawned_helper(
     program: Program,
     obstacle: Obstacle,
     child: *const pid_t,
 ) -> Option<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the program's name is null or a C string, and `child` is null or holds the pid.
     let (path, pid) = unsafe { (program.path(), child.as_ref()) };
     note_helper(runnable(&path)?, obstacle, pid.map_or(0, |pid| *pid as u32));
     Some(())
@@ -115,7 +120,7 @@ unsafe fn start(
     let Some(session) = session else {
         return call(originals, environment);
     };
-    // SAFETY: the program's own arguments.
+    // SAFETY: these are the program's own arguments, and they stay valid until its call returns.
     unsafe {
         let obstacle = guard::run(None, || prepare(session, program, effect));
         let preload = !obstacle.is_some_and(Obstacle::forbids_preload);
@@ -161,7 +166,8 @@ wrappers! {
         by_search_with(name, arguments, os::environment())
     }
 
-    /// `execle`'s arguments: the environment comes after the null that ends the others.
+    /// Takes `execle`'s arguments, in which the environment comes after the null that ends the
+    /// others.
     fn with_environment_last(path: *const c_char, arguments: Strings) {
         by_path_with(path, arguments, (*arguments.add(os::strings(arguments).count() + 1)).cast())
     }
@@ -224,29 +230,37 @@ wrappers! {
 
 arch::define_variadic_exec!(execl => by_path, execlp => by_search, execle => with_environment_last);
 
-/// `system` and `popen` hand the process's own environment to the shell, out of the agent's reach. Where
-/// that lacks our variables, the command is prefixed with their exports.
+/// `system` and `popen` hand the process's own environment to the shell, out of the agent's reach.
+/// Where that lacks our variables, the command is prefixed with their exports.
+///
+/// # Safety
+/// `command` must be null or a C string.
 unsafe fn with_exports(command: *const c_char) -> Option<CString> {
     let session = life_cycle::session().filter(|_| !command.is_null())?;
     let mut script = Vec::new();
     for variable in &session.variables {
-        // SAFETY: the process's own environment.
+        // SAFETY: the C library keeps the process's environment valid.
         if let Some(parts) = variable.mend(unsafe { lookup(os::environment(), variable.name) }) {
             let value = parts.concat();
             let quoted = shlex::bytes::try_quote(&value).ok()?;
             script.extend([b"export ", variable.name.as_bytes(), b"=", &quoted, b"; "].concat());
         }
     }
-    // SAFETY: the program's own argument.
+    // SAFETY: the command is a C string, since it is not null.
     let command = unsafe { CStr::from_ptr(command) };
     CString::new([&script, command.to_bytes()].concat())
         .ok()
         .filter(|_| !script.is_empty())
 }
 
-/// A raw pointer holds the prefixed command, so that a cancelled thread unwinds past nothing to drop.
+/// Calls `call` with the command for the shell. A raw pointer holds the prefixed command, so that a
+/// cancelled thread unwinds past nothing to drop.
+///
+/// # Safety
+/// `command` must be null or a C string.
 unsafe fn run_in_shell<T>(command: *const c_char, call: impl FnOnce(*const c_char) -> T) -> T {
-    // SAFETY: the program's own argument, and a string that is freed once, after its last use.
+    // SAFETY: the command is null or a C string. The prefixed one is freed once, after its last
+    // use.
     unsafe {
         let prefixed = guard::run(None, || with_exports(command).map(CString::into_raw));
         let result = call(prefixed.map_or(command, <*mut c_char>::cast_const));
@@ -257,12 +271,14 @@ unsafe fn run_in_shell<T>(command: *const c_char, call: impl FnOnce(*const c_cha
     }
 }
 
+/// # Safety
+/// The caller must keep the contract of the C library's `system`.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
     let Some(originals) = originals::get() else {
         return originals::unsupported();
     };
-    // SAFETY: the program's own call, passed on.
+    // SAFETY: this is the program's own call, passed on.
     unsafe {
         run_in_shell(command, |command| {
             while_blocked(|| (originals.system)(command))
@@ -270,11 +286,13 @@ unsafe extern "C-unwind" fn system(command: *const c_char) -> c_int {
     }
 }
 
+/// # Safety
+/// The caller must keep the contract of the C library's `popen`.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn popen(command: *const c_char, mode: *const c_char) -> *mut libc::FILE {
     let Some(originals) = originals::get() else {
         return std::ptr::null_mut();
     };
-    // SAFETY: the program's own call, passed on.
+    // SAFETY: this is the program's own call, passed on.
     unsafe { run_in_shell(command, |command| (originals.popen)(command, mode)) }
 }

@@ -1,7 +1,8 @@
 //! Follows the program through exec, wait and exit, by exporting the C library's functions.
 //!
-//! Most of these wrappers may run in a signal handler or a `vfork` child, so they use no heap. Those
-//! that are cancellation points let the unwinding through, and hold nothing that needs dropping.
+//! Most of these wrappers may run in a signal handler or a `vfork` child, so they use no heap.
+//! Those that are cancellation points let the unwinding through, and hold nothing that needs
+//! dropping.
 
 mod child_environment;
 mod exec;

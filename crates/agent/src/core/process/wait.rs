@@ -1,4 +1,5 @@
-//! A process that a signal kills cannot say so. Its parent does, as it reaps it.
+//! Wraps the calls that wait for a child. A process that a signal kills cannot say so, and its
+//! parent therefore notes that as it reaps it.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -37,6 +38,8 @@ fn note_death(child: pid_t, signal: c_int) {
     });
 }
 
+/// # Safety
+/// `status` and `usage` must each be null or writable.
 unsafe fn reap(which: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t {
     let Some(originals) = originals::get() else {
         return originals::unsupported();
@@ -47,7 +50,8 @@ unsafe fn reap(which: pid_t, status: *mut c_int, options: c_int, usage: *mut rus
     } else {
         status
     };
-    // SAFETY: the program's own call, passed on. On success the kernel has written the status.
+    // SAFETY: this is the program's own call, passed on. On success the kernel has written the
+    // status.
     unsafe {
         let child = while_blocked(|| (originals.wait4)(which, status, options, usage));
         if child > 0 && libc::WIFSIGNALED(*status) {
@@ -74,6 +78,8 @@ forms_of_wait4! {
     wait4(which: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) = (which, status, options, usage);
 }
 
+/// # Safety
+/// `info` must be null or writable.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn waitid(
     kind: c_int,
@@ -84,7 +90,7 @@ unsafe extern "C-unwind" fn waitid(
     let Some(originals) = originals::get() else {
         return originals::unsupported();
     };
-    // SAFETY: the program's own call, passed on. On success the kernel has filled `info`.
+    // SAFETY: this is the program's own call, passed on. On success the kernel has filled `info`.
     unsafe {
         let result = while_blocked(|| (originals.waitid)(kind, id, info, options));
         if result == 0

@@ -1,14 +1,16 @@
-//! Tells a process recorder from its parent's, whose site ids and chunks mean nothing after a fork.
+//! Tells a forked child from its parent, whose site ids and chunks mean nothing after the fork.
 //!
-//! The number lives in a page that the kernel wipes in every child. So even a fork that runs no handlers,
-//! such as `_Fork` or a raw `clone`, cannot write into its parent's pool.
+//! Each process has a number, its generation, that is higher than its parent's. The number lives in
+//! a page that the kernel wipes in every child. So even a fork that runs no handlers, such as
+//! `_Fork` or a raw `clone`, leaves a sign that the pool is the parent's.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use lanescope_format::record::{Site, SiteId, SiteKind};
 
-/// Holds the complement, so that a wiped page reads as a number that no recorder has.
+/// Holds the complement of the generation, so that a wiped page reads as a number that no process
+/// has.
 #[repr(align(4096))]
 pub struct Page(AtomicU32);
 
@@ -29,18 +31,19 @@ pub fn begin_next() {
     PAGE.0.store(!(LAST.fetch_add(1, Relaxed) + 1), Relaxed);
 }
 
-/// Never 0.
+/// Returns this process's generation, which is never 0.
 #[inline(always)]
 pub fn generation() -> u32 {
     !PAGE.0.load(Relaxed)
 }
 
-/// True in a child that has not begun an recorder of its own.
+/// Whether this is a child that has no recorder of its own yet.
 pub fn is_stale() -> bool {
     generation() == u32::MAX
 }
 
-/// A site with the generation that defined it, so that a forked child finds none. It starts as zeros.
+/// A site with the generation that defined it, so that a forked child finds none. It starts as
+/// zeros.
 #[repr(transparent)]
 pub struct StoredSite(AtomicU64);
 
@@ -49,11 +52,13 @@ impl StoredSite {
         Self(AtomicU64::new(0))
     }
 
+    /// Returns the raw value: the generation in the upper half, and the site in the lower.
     #[inline(always)]
     pub fn stored(&self) -> u64 {
         self.0.load(Relaxed)
     }
 
+    /// Returns the site in a [raw value](Self::stored), if this process defined it.
     #[inline(always)]
     pub fn if_current(stored: u64) -> Option<SiteId> {
         (stored >> 32 == u64::from(generation())).then_some(SiteId(stored as u32))
@@ -64,7 +69,7 @@ impl StoredSite {
         Self::if_current(self.0.load(Relaxed))
     }
 
-    /// The site of an API's function, which is defined on first use.
+    /// Returns the site of an API's function, which is defined on first use.
     #[inline]
     pub fn of_api_function(&self, name: &str) -> Option<SiteId> {
         let define = || super::define(Site::named(SiteKind::ApiFunction, name.as_bytes()));
@@ -82,7 +87,8 @@ impl StoredSite {
     }
 }
 
-/// A static that starts afresh in a forked child. The parent's value, with any lock in it, is left untouched.
+/// A static that starts afresh in a forked child. The parent's value, with any lock in it, is left
+/// untouched.
 pub struct PerProcess<T>(AtomicPtr<(u32, T)>);
 
 impl<T: Default + Sync + 'static> PerProcess<T> {
@@ -97,11 +103,12 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
             .map(|(_, value)| value)
     }
 
-    /// Safe in a signal handler.
+    /// Returns the value if this process has made it. This is safe in a signal handler.
     pub fn existing(&self) -> Option<&'static T> {
         Self::if_current(self.0.load(Acquire))
     }
 
+    /// Returns the value, which is made on this process's first call and never dropped.
     pub fn get(&self) -> &'static T {
         loop {
             let seen = self.0.load(Acquire);

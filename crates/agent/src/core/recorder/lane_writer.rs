@@ -1,5 +1,5 @@
-//! All that a save does besides moving events: it obeys `run.control`, notes where Python stands still, throttles, and
-//! moves the window. Its own records never wait for room, which only it could make.
+//! Does each save, and all that goes with one: it obeys `run.control`, lets the sources observe,
+//! throttles, and drops old events. Its own records never wait for room, which only it could make.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use super::window::Window;
 use super::{Recorder, pauses, throttle};
 use crate::core::{clock, source};
 
-/// Each look costs a shared file system an open, from every process of the job.
+/// Each read of `run.control` costs a shared file system an open, from every process of the job.
 const CONTROL_PERIOD: Duration = Duration::from_millis(450);
 
 /// A pool in which no chunk has been claimed for this long gives its free chunks back.
@@ -32,21 +32,25 @@ pub struct LaneWriter {
     recorder: &'static Recorder,
     pool: &'static Pool,
     saver: Saver,
-    /// Only where something needs them.
+    /// The open calls are followed only for a window or for throttling.
     stacks: Option<Stacks>,
     layout: Layout,
     definitions: Stream,
     observations: Stream,
     last_control: Option<Instant>,
-    /// The pool's count of claims, and when it was last seen to change.
+    /// The pool's count of claimed chunks, which was last seen to change at `last_claim`.
     claims: u64,
     last_claim: Instant,
+    /// Tells `lanescope pause` and its kin which command was last obeyed. It is saved in the lane's
+    /// status.
     pub answer: u8,
 }
 
 /// How a lane's blocks are laid out in files.
 enum Layout {
+    /// Everything is kept for as long as the disk has room.
     Plain(Box<Overflow>),
+    /// Only the newest events are kept, as `--keep` or `--max-size` asks.
     Window(Box<Window>),
 }
 
@@ -75,6 +79,7 @@ impl Layout {
     }
 }
 
+/// The destination of one save's blocks.
 struct Lane<'a> {
     file: Tail<'a>,
     stacks: &'a mut Option<Stacks>,
@@ -110,7 +115,8 @@ impl Store for Lane<'_> {
 
 impl LaneWriter {
     pub fn new(recorder: &'static Recorder, pool: &'static Pool) -> Result<Self, Errno> {
-        let (settings, options) = (recorder.settings(), recorder.settings().options);
+        let settings = recorder.settings();
+        let options = recorder.settings().options;
         let layout = match options.has_window() {
             true => Layout::Window(Box::new(Window::new(settings, recorder.identity(), pool))),
             false => Layout::Plain(Box::new(Overflow::new(settings, recorder.identity(), pool))),
@@ -135,12 +141,13 @@ impl LaneWriter {
         })
     }
 
-    pub fn workshop(&self) -> Arc<CompressionQueue> {
+    pub fn compression(&self) -> Arc<CompressionQueue> {
         self.saver.compression.clone()
     }
 
-    /// For the saver's own thread, before a save. Returns whether there is a new answer.
-    pub fn look_around(&mut self) -> bool {
+    /// Runs on the saver thread before a save. It returns whether there is a new
+    /// [answer](Self::answer).
+    pub fn before_save(&mut self) -> bool {
         if !self.pool.has_exit() {
             let mut write = |record: Record| {
                 self.observations
@@ -151,7 +158,8 @@ impl LaneWriter {
         self.obey_commands()
     }
 
-    /// Returns whether there is a new answer.
+    /// Reads `run.control` if that is due. It returns whether there is a new
+    /// [answer](Self::answer).
     pub fn obey_commands(&mut self) -> bool {
         if self
             .last_control
@@ -171,8 +179,8 @@ impl LaneWriter {
         })
     }
 
-    /// For the saver's own thread, after a save: gives back memory and disk space that the program may need. Returns
-    /// whether there is more to give back at once.
+    /// Runs on the saver thread after a save, and gives back memory and disk space that the program
+    /// may need. It returns whether there is more to give back at once.
     pub fn give_back_room(&mut self, part: &mut Option<OpenPart>) -> bool {
         self.shrink_pool_if_idle();
         self.layout.begin_turn(part.take());
@@ -189,6 +197,8 @@ impl LaneWriter {
         }
     }
 
+    /// Saves all that the pool has published. `part` is the file that the calling thread has kept
+    /// open, if any.
     pub fn save(
         &mut self,
         file: BorrowedFd,

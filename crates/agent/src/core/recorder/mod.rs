@@ -1,9 +1,9 @@
 //! Carries events from their sources to the run.
 //!
-//! A thread writes its events into chunks of the process's pool, which is shared memory, so an event
-//! survives a kill once its call has returned. The saver thread compresses the chunks into the
-//! process's lane file. Sources need only [`Thread`] and the functions of this file, and each of those
-//! does nothing when no recording is under way.
+//! A thread writes its events into chunks of the process's pool, which is shared memory, so an
+//! event survives a kill once its call has returned. The saver thread compresses the chunks into
+//! the process's lane file. Sources need only [`Thread`] and the functions of this file, and each
+//! of those does nothing when no recording is under way.
 
 mod disk_watch;
 mod generation;
@@ -48,7 +48,8 @@ pub(super) fn start(session: &'static Session) {
     begin_process(session);
 }
 
-/// Leaves the parent's recorder behind without touching its locks, which another thread may have held.
+/// Leaves the parent's recorder behind without touching its locks, which another thread may have
+/// held.
 pub(super) fn restart_in_forked_child(session: &'static Session) {
     Thread::current().forget_streams();
     pauses::forget_stop();
@@ -109,8 +110,8 @@ fn current_for_writing() -> Option<&'static Recorder> {
 
 /// Whether a source must pass over the event that it has in hand.
 ///
-/// It is the saver thread that hears `lanescope resume`. So an event that is passed over starts that
-/// thread, just as one that is recorded would.
+/// It is the saver thread that hears `lanescope resume`. So an event that is passed over starts
+/// that thread, just as one that is recorded would.
 #[inline(always)]
 pub fn is_paused() -> bool {
     #[cold]
@@ -138,8 +139,8 @@ pub fn prepare() {
 /// Prepares for a thread that the program is about to start, and that may go on to start the saver.
 ///
 /// Starting a thread calls `malloc`, unless glibc has kept the stack of one that has ended. Where
-/// address space is tight, the new thread must not get an arena for the agent's sake. So a thread is
-/// started and ended here, once, to leave a stack of the right size behind.
+/// address space is tight, the new thread must not get an arena for the agent's sake. So a thread
+/// is started and ended here, once, to leave a stack of the right size behind.
 pub fn leave_stack_for_saver() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if !IS_DONE.swap(true, Relaxed)
@@ -160,8 +161,8 @@ pub fn write_ahead(record: Record) {
     });
 }
 
-/// Writes to the stream that devices and samples share. That is saved after the threads' streams, so
-/// a reader meets a launch before its ops. This is not safe in a signal handler.
+/// Writes to the stream that devices and samples share. That is saved after the threads' streams,
+/// so a reader meets a launch before its ops. This is not safe in a signal handler.
 pub fn write_shared_record(record: Record) {
     Thread::current().with_access(|access| {
         lock(&access.recorder.devices).write_record(access, Class::Device, record)
@@ -175,8 +176,8 @@ pub fn define(site: Site) -> Option<SiteId> {
     })?
 }
 
-/// Returns the id of a site in native code, which is saved on first sight. It gets its file and line
-/// from the packed `addresses` when the run ends. This is not safe in a signal handler.
+/// Returns the id of a site in native code, which is saved on first sight. It gets its file and
+/// line from the packed `addresses` when the run ends. This is not safe in a signal handler.
 pub fn define_code(kind: SiteKind, name: &[u8], addresses: &[u8]) -> Option<SiteId> {
     let record = |id| Record::CodeSite {
         id,
@@ -189,8 +190,8 @@ pub fn define_code(kind: SiteKind, name: &[u8], addresses: &[u8]) -> Option<Site
     })?
 }
 
-/// Saves a site for a native function, with a new id each time. This is safe in a signal handler, if
-/// [`may_define`] holds.
+/// Saves a site for a native function, with a new id each time. This is safe in a signal handler,
+/// if [`may_define`] holds.
 pub fn define_function(symbol: &[u8], addresses: &[u8]) -> Option<SiteId> {
     let kind = SiteKind::NativeFunction;
     let record = |id| Record::CodeSite {
@@ -238,8 +239,8 @@ pub fn count_loss(code: LossCode, reason: &str, count: u64) {
 
 /// Says that something is not being recorded, and what the user can do. The launcher prints it.
 ///
-/// This needs no pool, and is safe in a signal handler. A process with no recorder says nothing more,
-/// since its whole loss has been reported.
+/// This needs no pool, and is safe in a signal handler. A process with no recorder says nothing
+/// more, since its whole loss has been reported.
 pub fn report_loss(code: LossCode, reason: impl AsRef<[u8]>, fix: &str) {
     if let Some(recorder) = current() {
         recorder.note(Fact::loss(code, reason.as_ref(), fix));

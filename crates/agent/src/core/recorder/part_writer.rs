@@ -13,20 +13,23 @@ use rustix::io::Errno;
 
 pub struct PartWriter {
     pub path: PathBuf,
+    /// The offset in the lane at which this part begins.
     pub offset: u64,
-    /// Open during a save only, since the next may be another thread's, with another descriptor table.
+    /// The file is open only during a save, since the next may be another thread's, with another
+    /// descriptor table.
     file: Option<File>,
 }
 
-/// A part that a thread keeps open between its saves. Writing can then go on when the part can no longer be opened,
-/// as after `setuid` or `chroot`, or once the run has been moved.
+/// A part that a thread keeps open between its saves. Writing can then go on when the part can no
+/// longer be opened, as after `setuid` or `chroot`, or once the run has been moved.
 pub struct OpenPart {
     offset: u64,
     file: File,
 }
 
 impl OpenPart {
-    /// Shows what has been written to the other hosts of an NFS, which happens whenever a descriptor is closed.
+    /// Shows what has been written to the other hosts of an NFS, which happens whenever a
+    /// descriptor is closed.
     pub fn publish(&self) {
         drop(self.file.try_clone());
     }
@@ -79,7 +82,7 @@ impl PartWriter {
         .write(block, offset)
     }
 
-    /// Closes the file, unless the caller keeps it.
+    /// Hands the open file to the caller, who may keep it for its next save.
     pub fn take_file(&mut self) -> Option<OpenPart> {
         self.file.take().map(|file| OpenPart {
             offset: self.offset,

@@ -1,6 +1,7 @@
 //! The switch that pauses recording, which the program and `lanescope pause` both work.
 //!
-//! While it is off, no span begins and no device work is kept. What began earlier still gets its end.
+//! While it is off, no span begins and no device work is kept. What began earlier still gets its
+//! end.
 
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 
@@ -16,8 +17,8 @@ const STOPPED: u8 = 2;
 /// Holds the reasons not to record. Hot paths, in Rust and in machine code, only test it for zero.
 pub static STATE: AtomicU8 = AtomicU8::new(0);
 
-/// Whether recording is paused or has stopped. Unlike [`is_paused`](super::is_paused), it has no side
-/// effect, so it suits a caller that has no event in hand.
+/// Whether recording is paused or has stopped. Unlike [`is_paused`](super::is_paused), it has no
+/// side effect, so it suits a caller that has no event in hand.
 #[inline(always)]
 pub fn is_pause_on() -> bool {
     STATE.load(Relaxed) != 0

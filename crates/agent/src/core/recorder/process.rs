@@ -1,4 +1,4 @@
-//! One process recorder's part of the run: a lane file from the start, and a pool from the first event. So a
+//! One process's part of the run: a lane file from the start, and a pool from the first event. So a
 //! shell or a utility that records nothing gets no pool and no thread.
 
 use std::ffi::CString;
@@ -26,14 +26,17 @@ use super::{pauses, window};
 use crate::core::session::Session;
 use crate::core::{clock, os, recorder};
 
+/// A process has one from its fork or exec to its exit or next exec. It is never freed.
 pub struct Recorder {
     session: &'static Session,
     identity: Identity,
     lane_path: CString,
-    /// Of the lane file before its first block.
+    /// The length of the lane file before its first block.
     lane_length: u64,
+    /// It is set at the first event, to `None` if no pool could be made.
     saver: OnceLock<Option<SaverThread>>,
     pub(super) sites: Mutex<Sites>,
+    /// The stream that devices and samples share.
     pub(super) devices: Mutex<Stream>,
 }
 
@@ -97,18 +100,20 @@ impl Recorder {
         &self.session.settings
     }
 
+    /// Whether a reader follows the run as it is written, as with `--live`.
     pub(super) fn is_followed(&self) -> bool {
         self.session.settings.options.live
     }
 
-    /// Safe in a signal handler and in a `vfork` child.
+    /// Leaves a note in the run about this process. This is safe in a signal handler and in a
+    /// `vfork` child.
     pub fn note(&self, fact: Fact) {
         if let Err(error) = self.session.note(self.pid(), fact) {
             admit_unreported(Some(self), &self.session.settings.run_folder, error);
         }
     }
 
-    /// False in a `vfork` child, which shares this memory and must leave it alone.
+    /// Returns false in a `vfork` child, which shares this memory and must leave it alone.
     pub fn is_this_process(&self) -> bool {
         self.pid() == os::pid()
     }
@@ -173,14 +178,15 @@ impl Recorder {
             .and_then(|lane| status.write_to(lane.as_fd()));
     }
 
-    /// Before an exec, which may fail: saves, and leaves the pool working.
+    /// Saves all events so far. The pool goes on working, as it must if an exec then fails.
     pub fn save(&self) {
         if let Some(saver) = self.existing_saver() {
             saver.save_before_leaving(Thread::current().is_interrupted());
         }
     }
 
-    /// Refuses new spans from now on, and saves the rest with the status that the process exits with.
+    /// Refuses new spans from now on, and saves the rest with the status that the process exits
+    /// with.
     pub(in crate::core) fn stop(&self, exit: u8) {
         pauses::stop();
         match self.existing_saver() {
@@ -195,8 +201,8 @@ impl Recorder {
         }
     }
 
-    /// Runs `work` while the process has no thread of the recorder's.
-    pub fn without_thread<T>(&'static self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work` while the process has no saver thread.
+    pub(in crate::core) fn without_thread<T>(&'static self, work: impl FnOnce() -> T) -> T {
         match self.existing_saver() {
             Some(saver) => saver.without_thread(work),
             None => work(),
@@ -207,17 +213,21 @@ impl Recorder {
         self.existing_saver().is_some_and(SaverThread::has_thread)
     }
 
-    /// For a forked child, of its parent's recorder.
+    /// Unmaps the pool that a forked child has inherited with its parent's recorder.
     ///
     /// # Safety
-    /// The child's one thread must have forgotten its streams, and must not be in the middle of a write.
+    /// The child's one thread must have forgotten its streams, and must not be in the middle of a
+    /// write.
     pub(super) unsafe fn unmap_pool(&self) {
         if let Some(saver) = self.existing_saver() {
-            // SAFETY: the caller's promise, and nothing else leads to a parent's recorder.
+            // SAFETY: no stream holds a chunk of the pool, and nothing else leads to a parent's
+            // recorder.
             unsafe { saver.pool.unmap() };
         }
     }
 
+    /// Detaches a forked child from its parent's pool, where that cannot be unmapped because chunks
+    /// of it are still held.
     pub(super) fn disown(&self) {
         if let Some(saver) = self.existing_saver() {
             saver.pool.disown();
@@ -225,7 +235,8 @@ impl Recorder {
     }
 }
 
-/// A script can fill a disk with children, each of which is too short to have anything of its own to drop.
+/// Drops old events of other processes if the disk is short. A script can fill a disk with
+/// children, each of which is too short to have anything of its own to drop.
 fn keep_reserve_free(settings: &Settings, identity: &Identity) {
     let room = settings.reserve.measure(&settings.run_folder);
     match (room.shortfall(), identity.extras.has_parts) {
@@ -241,8 +252,9 @@ fn c_path(path: PathBuf) -> CString {
     CString::new(path.into_os_string().into_vec()).unwrap_or_default()
 }
 
-/// The run is out of reach, as after a change of user or root folder. A pool can still take a count there,
-/// and failing that, the program's stderr is the last way to say anything.
+/// Says that the run is out of reach, as it may be after a change of user or root folder. A pool
+/// can still take a count there. Failing that, the program's stderr is the last way to say
+/// anything.
 fn admit_unreported(reachable: Option<&Recorder>, folder: &Path, error: Errno) {
     if let Some(saver) = reachable.and_then(Recorder::existing_saver) {
         return saver.pool.count_unreported();

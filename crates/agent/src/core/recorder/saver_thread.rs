@@ -1,8 +1,8 @@
 //! The thread that saves the pool: four times a second, and sooner when it fills.
 //!
-//! It lives only while some thread of the program is recording, so it never keeps a process alive. Where
-//! it cannot be started, whoever needs a save does it inline. Threads that record faster than it can save help it to
-//! compress.
+//! It lives only while some thread of the program is recording, so it never keeps a process alive.
+//! Where it cannot be started, whoever needs a save does it inline. Threads that record faster than
+//! it can save help it to compress.
 
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
@@ -27,36 +27,42 @@ use crate::core::threads::{self, JoinHandle};
 
 const PERIOD: Duration = Duration::from_millis(250);
 const PERIOD_WHEN_FOLLOWED: Duration = Duration::from_millis(30);
-const PATIENCE_WITH_FOLLOWER: Duration = Duration::from_secs(1);
-/// How long an exit or exec waits for the disk. What is still unsaved then is left for the salvager.
-const PATIENCE_WHEN_LEAVING: Duration = Duration::from_secs(10);
+const MAX_WAIT_FOR_FOLLOWER: Duration = Duration::from_secs(1);
+/// How long an exit or exec waits for the disk. What is still unsaved then is left for the
+/// salvager.
+const MAX_WAIT_WHEN_LEAVING: Duration = Duration::from_secs(10);
 
 pub struct SaverThread {
     recorder: &'static Recorder,
     pub pool: &'static Pool,
     pool_path: Option<CString>,
     lane_writer: Mutex<LaneWriter>,
-    /// Its bell rings at the end of each save too.
-    workshop: Arc<CompressionQueue>,
+    /// Offers blocks for writers to compress. Those who wait on it are also woken at the end of
+    /// each save.
+    compression: Arc<CompressionQueue>,
     writers: Mutex<Writers>,
     /// The thread runs for as long as this is set.
     running: AtomicBool,
     thread_id: AtomicI32,
-    /// An urgent save has failed, and none has worked since.
+    /// Whether an urgent save has failed, and none has worked since. Writers then drop events
+    /// instead of waiting.
     stalled: AtomicBool,
-    /// A futex. A save that starts after request number N ends by setting `served` to N or more.
+    /// The number of the latest request, on which the thread waits as a futex. A save that starts
+    /// after request number N ends by setting `served` to N or more.
     requested: AtomicU32,
     served: AtomicU32,
 }
 
+/// Counts the program's threads that record. The saver thread runs while there are any.
 #[derive(Default)]
 struct Writers {
     count: usize,
     thread: Option<JoinHandle>,
 }
 
-/// The files that one thread keeps open between its saves. The lane_writer must hold none, because the saver's thread has a
-/// descriptor table of its own: on any other thread the same numbers stand for the program's files.
+/// The files that one thread keeps open between its saves. The [`LaneWriter`] must hold none,
+/// because the saver thread has a descriptor table of its own. On any other thread the same numbers
+/// stand for the program's files.
 #[derive(Default)]
 struct OpenFiles {
     lane: Option<OwnedFd>,
@@ -74,7 +80,7 @@ impl SaverThread {
             recorder,
             pool,
             pool_path,
-            workshop: lane_writer.workshop(),
+            compression: lane_writer.compression(),
             lane_writer: Mutex::new(lane_writer),
             writers: Mutex::default(),
             running: AtomicBool::new(false),
@@ -85,6 +91,7 @@ impl SaverThread {
         })
     }
 
+    /// Says where unsaved events would be found if the process died now.
     pub fn backlog(&self) -> Backlog {
         if self.pool_path.is_some() {
             Backlog::InNamedPool
@@ -136,6 +143,7 @@ impl SaverThread {
         }
     }
 
+    /// Ends the thread after a last save, and returns whether there was one.
     fn stop_thread(&self, writers: &mut Writers) -> bool {
         self.running.store(false, Release);
         self.request();
@@ -163,7 +171,7 @@ impl SaverThread {
             }
             let request = self.requested.load(SeqCst);
             let is_last = !self.has_thread();
-            let has_answer = lock(&self.lane_writer).look_around();
+            let has_answer = lock(&self.lane_writer).before_save();
             let is_awaited = has_answer || is_last || request != self.served.load(Relaxed);
             let is_urgent = is_awaited || self.pool.needs_saving() || self.is_stalled();
             self.save(&mut lock(&self.lane_writer), &mut files, is_urgent);
@@ -171,7 +179,7 @@ impl SaverThread {
             files.lane.take_if(|_| has_answer || !may_keep_files_open);
             files.part.take_if(|_| !may_keep_files_open);
             self.served.store(request, Release);
-            self.workshop.wake_helpers();
+            self.compression.wake_helpers();
             if is_last {
                 return;
             }
@@ -181,7 +189,8 @@ impl SaverThread {
         }
     }
 
-    /// If a save that is not urgent fails, its events wait in the pool, and writers go on as before.
+    /// Saves once. If a save that is not urgent fails, its events wait in the pool, and writers go
+    /// on as before.
     fn save(
         &self,
         lane_writer: &mut LaneWriter,
@@ -231,10 +240,12 @@ impl SaverThread {
         }
     }
 
-    /// For a writer between two chunks. Helping now costs less than standing still once the pool is full.
+    /// Has a writer that is between two chunks compress a block. Helping now costs less than
+    /// standing still once the pool is full.
     pub fn help_if_behind(&self) {
         if !self.help() && self.pool.is_behind() && !self.is_stalled() {
-            // The saver may be waiting for this very core, and the pool can fill within one time slice.
+            // The saver may be waiting for this very core, and the pool can fill within one time
+            // slice.
             std::thread::yield_now();
         }
     }
@@ -246,19 +257,21 @@ impl SaverThread {
         let may_switch =
             || side_stack::is_current() || self.recorder.settings().options.sample_hz == 0;
         // A child of `vfork` could be killed in the middle of a block.
-        if self.workshop.wants_help() && may_switch() && self.recorder.is_this_process() {
-            side_stack::try_run(|| has_helped = self.workshop.help(self.pool));
+        if self.compression.wants_help() && may_switch() && self.recorder.is_this_process() {
+            side_stack::try_run(|| has_helped = self.compression.help(self.pool));
         }
         has_helped
     }
 
-    /// Waits until all that is published now has been saved, and says whether it was. An `interrupted`
-    /// caller is a signal handler, whose own thread may hold any of the agent's locks.
-    pub fn save_now(&self, interrupted: bool, patience: Duration) -> bool {
-        self.save_until(|| false, interrupted, patience)
+    /// Waits until all that is published now has been saved, and says whether it was. An
+    /// `interrupted` caller is a signal handler, whose own thread may hold any of the agent's
+    /// locks.
+    pub fn save_now(&self, interrupted: bool, max_wait: Duration) -> bool {
+        self.save_until(|| false, interrupted, max_wait)
     }
 
-    /// Returns false if saving fails, so that there will be none.
+    /// Waits for a save or a free chunk. It returns false if saving fails, so that no room will
+    /// come.
     pub fn wait_for_room(&self, size: Size, interrupted: bool) -> bool {
         self.save_until(|| self.pool.has_free(size), interrupted, Duration::MAX)
     }
@@ -267,11 +280,12 @@ impl SaverThread {
         &self,
         is_enough: impl Fn() -> bool,
         interrupted: bool,
-        patience: Duration,
+        max_wait: Duration,
     ) -> bool {
-        let (request, started) = (self.request(), Instant::now());
+        let request = self.request();
+        let started = Instant::now();
         loop {
-            let rings = self.workshop.wakeups.load(SeqCst);
+            let wakeups = self.compression.wakeups.load(SeqCst);
             if self.served.load(Acquire).wrapping_sub(request) as i32 >= 0 || is_enough() {
                 return !self.is_stalled();
             }
@@ -288,19 +302,24 @@ impl SaverThread {
                     .is_some()
                     && !self.is_stalled();
             }
-            if started.elapsed() > patience {
+            if started.elapsed() > max_wait {
                 return false;
             }
             if !self.help() {
-                wait(&self.workshop.wakeups, rings, Duration::from_millis(20));
+                wait(
+                    &self.compression.wakeups,
+                    wakeups,
+                    Duration::from_millis(20),
+                );
             }
         }
     }
 
     pub fn save_before_leaving(&self, interrupted: bool) -> bool {
-        self.save_now(interrupted, PATIENCE_WHEN_LEAVING)
+        self.save_now(interrupted, MAX_WAIT_WHEN_LEAVING)
     }
 
+    /// Saves for the last time, and removes the pool's file unless the salvager will need it.
     pub fn finish(&self, exit: u8, interrupted: bool) {
         self.pool.set_exit(exit);
         if self.save_before_leaving(interrupted)
@@ -311,12 +330,13 @@ impl SaverThread {
     }
 }
 
-/// A follower locks the lane while it is behind. The program is then held to its pace, so that the last call
-/// before a hang does not wait behind a backlog.
+/// Waits for a reader that follows the run, which locks the lane while it is behind. The program is
+/// then held to that reader's pace, so that the last call before a hang does not wait behind a
+/// backlog.
 fn wait_for_follower(lane: &OwnedFd) {
     let started = Instant::now();
     while flock(lane, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK)
-        && started.elapsed() < PATIENCE_WITH_FOLLOWER
+        && started.elapsed() < MAX_WAIT_FOR_FOLLOWER
     {
         let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
             tv_sec: 0,

@@ -11,11 +11,11 @@ use rustc_hash::FxHashMap;
 use super::stream::{Access, Stream};
 use crate::core::recorder::report_once;
 
-/// Past this many the table starts afresh, and a site that comes again gets a second id.
+/// Past this many sites the table starts afresh, and a site that comes again gets a second id.
 const MAX_REMEMBERED: usize = 200_000;
 
 pub struct Sites {
-    /// Keyed by a 64-bit hash, so that no names are kept.
+    /// The key is a 64-bit hash of the site, so that no names are kept.
     ids: FxHashMap<u64, SiteId>,
     count: u32,
     stream: Stream,
@@ -55,7 +55,8 @@ impl Sites {
         Some(id)
     }
 
-    /// For a caller that remembers the id by itself. Uses no heap.
+    /// Saves a site under a new id, for a caller that remembers the id by itself. This uses no
+    /// heap.
     pub fn define_anew<'a>(
         &mut self,
         access: &Access,

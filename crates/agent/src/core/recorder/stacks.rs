@@ -1,5 +1,5 @@
-//! The calls that are open on each stream, as of the last event that was saved. It pairs entries with exits by the
-//! reader's rules, on the saver's thread, so the program pays nothing for it.
+//! Follows which calls are open on each stream, as of the last event that was saved. It pairs
+//! entries with exits by the reader's rules, while saving, so the program pays nothing for it.
 
 use lanescope_format::block::Segment;
 use lanescope_format::record::{Record, SiteId, SiteKind, StreamId};
@@ -9,21 +9,22 @@ use rustc_hash::FxHashMap;
 
 use super::throttle::Durations;
 
-/// Of one stream: more are a leak in the program, and the later ones are not followed.
+/// One stream's open ranges are followed up to this many. More are a leak in the program.
 const MAX_RANGES: usize = 10_000;
 
 pub struct Open {
     pub site: SiteId,
     pub start: Ticks,
-    /// The record that began it, unless a plain head did.
+    /// The record that began the span, unless a plain head did.
     pub record: Option<Box<[u8]>>,
+    /// How many calls that were not recorded are open directly inside this one.
     pub hidden_above: u32,
 }
 
 #[derive(Default)]
 pub struct Stack {
     pub tid: u32,
-    /// Of the stream's next event, in words.
+    /// The position of the stream's next event, in words.
     pub position: u64,
     pub now: Ticks,
     pub calls: Vec<Open>,
@@ -34,11 +35,11 @@ pub struct Stack {
 pub struct Stacks {
     pub by_stream: FxHashMap<StreamId, Stack>,
     kinds: Kinds,
-    /// Only under `--throttle`.
+    /// The durations of calls are summed only under `--throttle`.
     pub durations: Option<Durations>,
 }
 
-/// By site.
+/// The kind of each site, indexed by its id.
 #[derive(Default)]
 struct Kinds(Vec<SiteKind>);
 
@@ -57,7 +58,8 @@ impl Kinds {
 }
 
 impl Stacks {
-    /// Passes each record on to `visit`, with its bytes and its time.
+    /// Follows the events of one saved segment, and passes each record on to `visit` with its bytes
+    /// and its time.
     pub fn add(
         &mut self,
         segment: Segment,
@@ -65,7 +67,8 @@ impl Stacks {
         mut visit: impl FnMut(Record, &[u8], Ticks),
     ) {
         let mut stack = self.by_stream.remove(&segment.stream).unwrap_or_default();
-        (stack.tid, stack.now) = (segment.tid, segment.base);
+        stack.tid = segment.tid;
+        stack.now = segment.base;
         stack.position = segment.position + words.len() as u64;
         let mut is_thread = segment.tid != 0;
         for (word, record) in word::events(words) {
@@ -152,6 +155,8 @@ impl Stack {
         top.or_else(|| self.exit_out_of_turn(site, kinds))
     }
 
+    /// Handles an exit that is not that of the innermost recorded call. It may end a range, a
+    /// hidden call, or an outer call together with those inside it.
     #[cold]
     fn exit_out_of_turn(&mut self, site: SiteId, kinds: &Kinds) -> Option<Open> {
         let top = self.calls.last_mut();

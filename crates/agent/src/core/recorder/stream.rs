@@ -1,4 +1,5 @@
-//! A stream: one writer's events, in order, across as many chunks as they take.
+//! A stream is one writer's events, in order, across as many chunks as they take. When there is no
+//! room the writer waits, and it drops events, which are counted, only while saving fails.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,29 +12,31 @@ use lanescope_format::word::{Head, Word};
 
 use super::Recorder;
 use super::saver_thread::SaverThread;
-use crate::core::clock;
+use crate::core::{clock, os};
 
 /// The right to write, which [`Thread::with_access`](super::Thread::with_access) grants.
 pub struct Access {
     pub recorder: &'static Recorder,
     pub saver: &'static SaverThread,
-    /// This is a signal handler that interrupted the agent.
+    /// Whether the writer is a signal handler that has interrupted the recorder.
     pub interrupted: bool,
 }
 
-/// All zeros is [`Stream::NEW`].
+/// Zeroed memory is a valid stream, equal to [`Stream::NEW`].
 pub struct Stream {
     pub chunk: ChunkWriter,
+    /// How many words the stream wrote before its present chunk.
     position: u64,
-    /// 0 until first used.
+    /// The id is 0 until the stream is first used.
     id: u32,
     markers: u32,
-    /// Events were dropped, and no [`Record::Gap`] says so yet.
+    /// Whether events were dropped, and no [`Record::Gap`] says so yet.
     has_gap: bool,
     pace: Pace,
 }
 
-/// Room for a gap record and a wait, which may come before the event itself.
+/// A new chunk needs this much room for a gap record and a wait, which may come before the event
+/// itself.
 const SLACK_WORDS: usize = 4;
 
 /// Tells a busy stream, which gets large chunks, from one that would only leave them mostly empty.
@@ -132,7 +135,8 @@ impl Stream {
         })
     }
 
-    /// For the saver itself, which must not wait for room. The record must fit a small chunk.
+    /// Writes a record if there is room at once, and returns whether there was. This is for the
+    /// saver itself, which must not wait. The record must fit a small chunk.
     pub fn try_write(&mut self, pool: &'static Pool, class: Class, record: Record) -> bool {
         self.chunk.write_record(&record, clock::now()) || {
             self.position += self.chunk.release();
@@ -175,8 +179,9 @@ impl Stream {
         written
     }
 
-    /// Waits for room for as long as saving works. Small chunks serve a stream until it proves busy, and
-    /// always in a run that is followed, where they keep the backlog short.
+    /// Claims a new chunk, and waits for room for as long as saving works. Small chunks serve a
+    /// stream until it proves busy, and always in a run that is followed, where they keep the
+    /// backlog short.
     fn claim(&mut self, access: &Access, class: Class, words: usize) -> Option<(Size, Ticks)> {
         let Access {
             recorder,
@@ -213,11 +218,7 @@ impl Stream {
         let Access {
             saver, interrupted, ..
         } = *access;
-        let tid = if class == Class::Thread {
-            rustix::thread::gettid().as_raw_pid() as u32
-        } else {
-            0
-        };
+        let tid = if class == Class::Thread { os::tid() } else { 0 };
         loop {
             let claim = Claim {
                 class,

@@ -1,7 +1,10 @@
-//! Each thread's end of the recorder, and the fast path.
+//! Each thread's end of the recorder, with the fast path of calls and returns.
 //!
-//! A thread has two streams. The second is for a signal handler that interrupts a write to the first, so
-//! neither write tears and neither waits for the other.
+//! A thread has two streams. The second is for a signal handler that interrupts a write to the
+//! first, so neither write tears and neither waits for the other.
+//!
+//! A hidden call is one that began but was not recorded, as in a pause. Sources report its return
+//! like any other, so the thread counts hidden calls, and passes over that many returns.
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::offset_of;
@@ -29,7 +32,8 @@ pub struct Thread {
 }
 
 impl Thread {
-    /// Offsets, for machine code that does what [`Self::try_write`] does.
+    /// This and the next two are offsets in the thread's block, for machine code that does what
+    /// [`Self::try_write`] does.
     pub const BUSY: usize = thread_block::RECORDER.offset + offset_of!(Self, busy);
     pub const HIDDEN_CALLS: usize = thread_block::RECORDER.offset + offset_of!(Self, hidden_calls);
     pub const CHUNK: usize =
@@ -51,7 +55,7 @@ impl Thread {
         self.is_writer.get()
     }
 
-    /// A call begins. The caller has checked for a pause.
+    /// Records the start of a call. The caller has checked for a pause.
     #[inline(always)]
     pub fn enter(&self, site: SiteId, now: Ticks) {
         if self.hidden_calls.get() > 0 || !self.try_write(Head::enter(site), now) {
@@ -59,19 +63,19 @@ impl Thread {
         }
     }
 
-    /// A call begins that needs more than its site.
+    /// Records the start of a call that needs more than its site.
     pub fn enter_with(&self, record: Record) {
         self.declare_hidden_calls();
         self.write(record);
     }
 
-    /// A call ends that began with a record, or all calls end.
+    /// Records the end of a call that began with a record, or the end of all calls.
     pub fn exit_with(&self, record: Record) {
         self.hidden_calls.set(0);
         self.write(record);
     }
 
-    /// A call begins that is not to be recorded. Its exit must still come.
+    /// Counts the start of a call that is not to be recorded. Its exit must still be reported.
     #[inline(always)]
     pub fn enter_hidden(&self) {
         self.hidden_calls
@@ -87,7 +91,8 @@ impl Thread {
         }
     }
 
-    /// A call ends whose function has no site. Readers match that only to a hidden call.
+    /// Records the end of a call whose function has no site. Readers match that only to a hidden
+    /// call.
     #[cold]
     pub fn exit_unknown(&self) {
         match self.hidden_calls.get() {
@@ -96,13 +101,14 @@ impl Thread {
         }
     }
 
-    /// No open call will be seen to return.
+    /// Tells readers that no open call will be seen to return.
     pub fn abandon_calls(&self) {
         self.hidden_calls.set(0);
         self.write(Record::Gap);
     }
 
-    /// For what does not nest with calls, and so has no part in the count of hidden ones.
+    /// Records a start or an end that does not nest with calls, and so has no part in the count of
+    /// hidden ones.
     #[inline(always)]
     pub fn write_head(&self, head: Head) {
         if !self.try_write(head, crate::core::clock::now()) {
@@ -114,7 +120,7 @@ impl Thread {
         self.with_stream(|stream, access| stream.write_record(access, Class::Thread, record));
     }
 
-    /// `record` makes the marker's first record, given its serial.
+    /// Begins a marker. `record` makes its first record, given its serial.
     pub fn begin_marker<'a>(&self, record: impl FnOnce(u32) -> Record<'a>) -> Option<MarkerId> {
         self.with_stream(|stream, access| {
             let id = stream.next_marker();
@@ -124,7 +130,7 @@ impl Thread {
         })?
     }
 
-    /// Returns whether the marker began on the same stream.
+    /// Ends a marker, and returns whether it began on the same stream.
     pub fn end_marker(&self, id: MarkerId) -> bool {
         let end = |stream: &mut Stream, access: &Access| {
             stream.write_record(access, Class::Thread, Record::MarkerEnd(id));
@@ -150,13 +156,16 @@ impl Thread {
         written
     }
 
-    /// For a source that keeps state of its own in step with its calls. False if it must go the slow way.
+    /// Runs `write` on the first stream's chunk with signal handlers kept off it, for a source that
+    /// keeps state of its own in step with its calls. It returns false if the source must go the
+    /// slow way.
     #[inline(always)]
     pub fn try_reserved(&self, write: impl FnOnce(&mut ChunkWriter) -> bool) -> bool {
         self.hidden_calls.get() == 0 && self.try_with_chunk(write)
     }
 
-    /// The write that was interrupted will never go on. What it had published is whole.
+    /// Frees the first stream, after a signal handler has left an interrupted write by a jump. What
+    /// that write had published is whole.
     pub fn give_up_write(&self) {
         self.set_busy(0);
     }
@@ -191,7 +200,8 @@ impl Thread {
             }
         }
 
-        let (recorder, busy) = (current_for_writing()?, self.busy.get());
+        let recorder = current_for_writing()?;
+        let busy = self.busy.get();
         let interrupted = busy > 0;
         let _restore = Restore(self, busy);
         self.set_busy(busy.saturating_add(1));
@@ -226,6 +236,8 @@ impl Thread {
         })
     }
 
+    /// Ends the streams of a thread that is ending. The last thread to do so also ends the saver
+    /// thread.
     pub(in crate::core) fn close(&self) {
         if !self.is_writer.get() {
             return;
@@ -247,7 +259,7 @@ impl Thread {
         });
     }
 
-    /// In a forked child: the chunks are the parent's.
+    /// Empties the streams in a forked child, where their chunks are the parent's.
     pub(super) fn forget_streams(&self) {
         self.is_writer.set(false);
         self.hidden_calls.set(0);

@@ -1,5 +1,5 @@
-//! `--throttle`: the saver's thread finds the functions that are tiny and called very often, and the sources of calls
-//! then pass over them.
+//! `--throttle`: the saver's thread finds the functions that are tiny and called very often, and
+//! the sources of calls then pass over them.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -8,7 +8,8 @@ use lanescope_format::loss::LossCode;
 use lanescope_format::record::{Record, SiteId};
 use lanescope_format::settings::{THROTTLE_CALLS, THROTTLE_NS};
 
-/// The last stands for all later sites, and is never set.
+/// The number of sites that have a flag. The last flag stands for all later sites, and is never
+/// set.
 pub const SITES: usize = 1 << 20;
 
 pub static THROTTLED: [AtomicBool; SITES] = [const { AtomicBool::new(false) }; _];
@@ -20,12 +21,12 @@ pub fn is_throttled(site: SiteId) -> bool {
     THROTTLED[(site.0 as usize).min(SITES - 1)].load(Relaxed)
 }
 
-pub fn set(site: SiteId) {
+pub(super) fn set(site: SiteId) {
     THROTTLED[site.0 as usize].store(true, Relaxed);
 }
 
-/// For a forked child, whose sites have ids of their own. Python functions that were dropped for good stay so.
-pub fn forget_all() {
+/// Clears the flags in a forked child, whose sites have ids of their own.
+pub(super) fn forget_all() {
     for flag in THROTTLED.iter().filter(|flag| flag.load(Relaxed)) {
         flag.store(false, Relaxed);
         HAS_INHERITED.store(true, Relaxed);
@@ -47,10 +48,12 @@ pub(super) fn inherited_loss() -> Option<Record<'static>> {
     })
 }
 
+/// Sums the time of each function's calls, in batches of [`THROTTLE_CALLS`].
 #[derive(Default)]
-pub struct Durations {
-    /// By site: the calls and their ticks, since the last full count.
+pub(super) struct Durations {
+    /// The number of calls in each site's present batch, and their ticks.
     running: Vec<(u32, u64)>,
+    /// The site and the ticks of each batch that is complete.
     full_counts: Vec<(SiteId, u64)>,
 }
 
@@ -69,6 +72,8 @@ impl Durations {
         }
     }
 
+    /// Returns the sites that are not throttled yet, and whose last batch had a mean below
+    /// [`THROTTLE_NS`].
     pub fn take_tiny(&mut self, ns_per_tick: f64) -> impl Iterator<Item = SiteId> {
         let limit = f64::from(THROTTLE_CALLS) * f64::from(THROTTLE_NS) / ns_per_tick;
         let tiny = self

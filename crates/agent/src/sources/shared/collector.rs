@@ -1,8 +1,8 @@
-//! A thread for each GPU runtime that collects its finished work, often enough that a kill loses less
-//! than a second of it.
+//! A thread for each GPU runtime that collects its finished work, often enough that a kill loses
+//! less than a second of it.
 //!
-//! Other threads never collect by themselves, since they may be in a signal handler and the driver may
-//! be stuck. They ask the collector, and wait for a bounded time.
+//! Other threads never collect by themselves, since they may be in a signal handler and the driver
+//! may be stuck. They ask the collector, and wait for a bounded time.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -35,8 +35,8 @@ pub struct Collector(PerProcess<State>);
 
 #[derive(Default)]
 struct State {
-    /// The process that has the thread, which a `vfork` child is not. It is `None` if the thread could
-    /// not start.
+    /// The process that has the thread, which a `vfork` child is not. It is `None` if the thread
+    /// could not start.
     pid: OnceLock<Option<u32>>,
     /// The number of the latest request. The thread waits on it, as a futex, between passes.
     requested: AtomicU32,

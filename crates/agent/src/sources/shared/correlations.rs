@@ -1,4 +1,5 @@
-//! Keeps correlations unique in a process that uses several GPU runtimes, and small in one that does not.
+//! Gives out correlations, the ids that join a launch to its ops. They are unique in a process that
+//! uses several GPU runtimes, and small in one that does not.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -25,7 +26,7 @@ impl Range {
     }
 }
 
-/// For the calls that the agent numbers by itself.
+/// Returns a new correlation for a call that the agent numbers by itself.
 pub fn next() -> Correlation {
     static RANGE: Range = Range::new();
     static NEXT: AtomicU64 = AtomicU64::new(1);

@@ -1,4 +1,5 @@
-//! What every vendor's metrics share: the user's request, and the way into the run. Not for signal handlers.
+//! What every vendor's metrics share: the user's request, and the way into the run. None of it is
+//! safe in a signal handler.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
@@ -17,11 +18,11 @@ use crate::core::life_cycle;
 use crate::core::recorder::{self, PerProcess};
 use crate::sources::shared::pause_history;
 
-/// No record holds more, so that it fits a chunk.
+/// No record holds more values than this, so that it fits a chunk.
 const MAX_VALUES: usize = 2048;
 const MAX_COUNTED_KERNELS: usize = 100_000;
 
-/// `None` unless something is asked for.
+/// Returns the user's request, or `None` if no metrics are asked for.
 pub fn request() -> Option<&'static Request> {
     static REQUEST: OnceLock<Option<Request>> = OnceLock::new();
     let load = || {
@@ -40,14 +41,15 @@ pub fn request() -> Option<&'static Request> {
     REQUEST.get_or_init(load).as_ref()
 }
 
-/// Tells the launcher that a device has had the request, whatever came of it. Without this it warns that none has.
+/// Tells the launcher that a device has had the request, whatever came of it. Without this it warns
+/// that none has.
 pub fn note_device() {
     if let Some(session) = life_cycle::session() {
         let _ = std::fs::File::create(session.settings.run_folder.join(metrics::HEARD_FILE_NAME));
     }
 }
 
-/// Each call gives a new id, which holds until a fork.
+/// Saves a metric's description. Each call gives a new id, which holds until a fork.
 pub fn define(metric: Metric) -> MetricId {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let id = MetricId(NEXT.fetch_add(1, Relaxed));
@@ -92,19 +94,23 @@ pub fn wants_kernel(kernel: &str) -> bool {
     with_choice(kernel, |_, _| true)
 }
 
-/// Whether its next dispatch is to be counted. Ask once for each dispatch.
+/// Whether the kernel's next dispatch is to be counted. Ask once for each dispatch.
 pub fn wants_dispatch(kernel: &str) -> bool {
     with_choice(kernel, |KernelChoice { iterations, .. }, count| {
         *count += u64::from(!recorder::is_paused());
         !recorder::is_paused()
-            && (iterations.is_empty() || iterations.iter().any(|it| (it.0..=it.1).contains(count)))
+            && (iterations.is_empty()
+                || iterations
+                    .iter()
+                    .any(|(first, last)| (*first..=*last).contains(count)))
     })
 }
 
-/// False if the kernel is not wanted by its name. Else `decide` is told how often it has been dispatched.
+/// Returns false if the kernel is not wanted by its name. Otherwise `decide` gets the count of its
+/// dispatches, and decides.
 fn with_choice(kernel: &str, decide: impl FnOnce(&KernelChoice, &mut u64) -> bool) -> bool {
     static PATTERNS: OnceLock<[Option<Regex>; 2]> = OnceLock::new();
-    /// Whether each is wanted by its name, and how often it has been dispatched.
+    /// Maps a kernel to whether its name is wanted, and how often it has been dispatched.
     type Kernels = FxHashMap<Box<str>, (bool, u64)>;
     static KERNELS: PerProcess<Mutex<Kernels>> = PerProcess::new();
     let Some(Request {
@@ -113,8 +119,9 @@ fn with_choice(kernel: &str, decide: impl FnOnce(&KernelChoice, &mut u64) -> boo
     else {
         return false;
     };
-    let [include, exclude] = PATTERNS
-        .get_or_init(|| [&choice.include, &choice.exclude].map(|it| Regex::new(it.as_ref()?).ok()));
+    let [include, exclude] = PATTERNS.get_or_init(|| {
+        [&choice.include, &choice.exclude].map(|pattern| Regex::new(pattern.as_ref()?).ok())
+    });
     let mut kernels = lock(KERNELS.get());
     if kernels.len() == MAX_COUNTED_KERNELS {
         kernels.clear();

@@ -17,7 +17,8 @@ pub struct Services;
 
 impl Source for Services {
     fn libraries_changed(&self) {
-        // Stacks that are still unread may lie in a library that has gone, so they need the old table.
+        // Stacks that are still unread may lie in a library that has gone, so they need the old
+        // table.
         ticks::flush_if_unloaded();
         code::modules::refresh_if_used();
     }

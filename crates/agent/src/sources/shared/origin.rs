@@ -5,7 +5,7 @@ use lanescope_format::record::SiteId;
 use crate::sources::python;
 use crate::sources::shared::code::callers;
 
-/// The line to blame for a launch on this thread: Python's, or else the native caller's.
+/// Returns the line to blame for a launch on this thread: Python's, or else the native caller's.
 pub fn of_launch() -> Option<SiteId> {
     python::origin().or_else(callers::site)
 }

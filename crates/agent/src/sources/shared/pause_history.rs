@@ -1,4 +1,5 @@
-//! Remembers when recording was last paused and resumed, for data that is read long after it was taken.
+//! Remembers when recording was last paused and resumed, for data that is read long after it was
+//! taken.
 
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 

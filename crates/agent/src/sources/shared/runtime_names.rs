@@ -1,8 +1,10 @@
-//! What a function of CUDA or HIP does, which name their functions alike.
+//! Tells what a function of CUDA or HIP does from its name, since the two name their functions
+//! alike.
 
 use lanescope_format::record::Yield;
 
-/// `None` for chatter. By name, so that a function newer than this list is still sorted well.
+/// Returns how many device ops a call gives, or `None` if it does no work that is worth a span.
+/// Going by words in the name also sorts functions that are newer than the agent.
 pub fn work_of(name: &str) -> Option<Yield> {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     if has(&["GraphLaunch", "MultiDevice"]) {

@@ -1,7 +1,9 @@
-//! Saves a lane that has no window, and turns it into a flight recorder when the disk's reserve is reached.
+//! Saves a lane that has no window, and turns it into a flight recorder when the disk's reserve is
+//! reached.
 //!
-//! Until then this costs nothing for each event: a long lane is only cut into parts. Once the disk is short, the oldest
-//! part is read back and replaced by a [`summary`] of what later events need from it.
+//! Until then this costs nothing for each event: a long lane is only cut into parts. Once the disk
+//! is short, the oldest part is read back and replaced by a [`summary`] of what later events need
+//! from it.
 
 mod claim;
 mod summary;
@@ -22,9 +24,11 @@ use self::summary::{Cut, Summariser};
 use super::disk_watch::{DiskWatch, LaneSize};
 use super::part_writer::{OpenPart, PartWriter};
 
-/// While the disk is short, this many old bytes are read for each new one, so that dropping outruns writing.
+/// While the disk is short, this many old bytes are read for each new one, so that dropping outruns
+/// writing.
 const READ_PER_WRITTEN: u64 = 8;
-/// Between two saves this much is read. It takes some tens of milliseconds, for which the pool has room.
+/// Between two saves this much is read. It takes some tens of milliseconds, for which the pool has
+/// room.
 const READ_BETWEEN_SAVES: u64 = 2 << 20;
 const MAX_SWEEP_PAUSE: Duration = Duration::from_secs(60);
 
@@ -34,12 +38,12 @@ pub struct Overflow {
     pool: &'static Pool,
     disk: DiskWatch,
     parts: LaneParts,
-    /// `None` while blocks go to the lane file itself.
+    /// This is `None` while blocks go to the lane file itself.
     last_part: Option<PartWriter>,
     /// When each file that is still there was closed, the oldest first.
     closed_at: VecDeque<SystemTime>,
     summary_bytes: u64,
-    /// The work in hand, on this lane or on that of a process that has ended.
+    /// The summary that is being made, of this lane or of that of a process that has ended.
     summariser: Option<Summariser>,
     /// When the processes that have ended were last found to have no part to drop.
     fruitless_sweep: Option<Instant>,
@@ -77,7 +81,8 @@ impl Overflow {
         self.pool.lane_length() - self.last_part.as_ref().map_or(0, |part| part.offset)
     }
 
-    /// If the disk is full, old events go only for a save that `is_urgent`. The disk may soon have room again.
+    /// Writes one block. If the disk is full, old events are dropped only for a save that
+    /// `is_urgent`, since the disk may soon have room again.
     pub fn write(
         &mut self,
         mut lane: Tail,
@@ -101,30 +106,35 @@ impl Overflow {
         }
     }
 
-    /// Comes before [`Self::write`] and [`Self::between_saves`], with what the same thread had from [`Self::end_turn`].
+    /// Must come before [`Self::write`] and [`Self::between_saves`]. It takes what the same thread
+    /// had from [`Self::end_turn`].
     pub fn begin_turn(&mut self, kept: Option<OpenPart>) {
         if let Some(part) = &mut self.last_part {
             part.reuse_file(kept);
         }
     }
 
-    /// Hands over the only descriptor that is open. Its number would mean another file to the next thread.
+    /// Hands over the only descriptor that is open. Its number would mean another file to the next
+    /// thread.
     pub fn end_turn(&mut self) -> Option<OpenPart> {
         self.last_part.as_mut()?.take_file()
     }
 
-    /// Gives room back even when there is nothing to save, since the program may be filling the disk. Returns whether
-    /// there is more to do.
+    /// Gives room back even when there is nothing to save, since the program may be filling the
+    /// disk. Returns whether there is more to do.
     pub fn between_saves(&mut self) -> bool {
         self.keep_reserve_free(0, READ_BETWEEN_SAVES);
         self.summariser.is_some()
     }
 
-    /// Reads about `budget` bytes of old blocks at most. A block of `coming_bytes` is about to be written.
+    /// Begins a new part if the last is full, and drops old events if the disk is short. It reads
+    /// about `budget` bytes of old blocks at most. A block of `coming_bytes` is about to be
+    /// written.
     fn keep_reserve_free(&mut self, coming_bytes: u64, mut budget: u64) {
         while self.size().bytes >= MIN_PART_BYTES {
             let room = self.disk.room(self.size());
-            // Each summary copies all names, which must not come to outweigh the events that it replaces.
+            // Each summary copies all names, which must not come to outweigh the events that it
+            // replaces.
             let is_full = self.last_file_bytes()
                 >= room
                     .part_bytes(self.size().bytes)
@@ -148,7 +158,8 @@ impl Overflow {
         }
     }
 
-    /// The disk is full after all. Old events go at once so that the newest can be saved. Returns whether any went.
+    /// Drops old events at once after a write has failed for want of room, so that the newest can
+    /// be saved. It returns whether any were dropped.
     fn make_room_after(&mut self, error: Errno, coming_bytes: u64) -> bool {
         let room = self.disk.room_after_failure(error, self.size());
         let Some(room) = room.filter(|_| self.size().bytes >= MIN_PART_BYTES) else {
@@ -167,7 +178,8 @@ impl Overflow {
         self.summarise(&mut { u64::MAX })
     }
 
-    /// If this fails the present file goes on, and a save says what is wrong with the disk.
+    /// Begins a new part. If that fails, the present file goes on, and a save says what is wrong
+    /// with the disk.
     fn begin_part(&mut self) {
         if let Ok(part) = PartWriter::begin(&self.parts, self.pool, &[]) {
             self.parts.offsets.push(part.offset);
@@ -176,6 +188,8 @@ impl Overflow {
         }
     }
 
+    /// Chooses the lane to summarise next. Older events of processes that have ended go before this
+    /// lane's own.
     fn choose_what_to_drop(
         &mut self,
         mut room: Room,
@@ -213,13 +227,15 @@ impl Overflow {
             })
     }
 
-    /// Returns a lane of theirs that has a part to drop.
+    /// Removes old lanes of processes that have ended, and returns one of theirs that has a part to
+    /// drop.
     fn sweep_ended_processes(
         &mut self,
         room: Room,
         before: Option<SystemTime>,
     ) -> Option<LaneParts> {
-        // A shared file system can stay under the reserve for days, and must not be listed by every rank all that time.
+        // A shared file system can stay under the reserve for days, and must not be listed by every
+        // rank all that time.
         let pause = Duration::from_millis(room.free >> 20).min(MAX_SWEEP_PAUSE);
         if self
             .fruitless_sweep
@@ -233,7 +249,7 @@ impl Overflow {
         found
     }
 
-    /// Returns whether a summary was finished, and so some room made.
+    /// Works on the summary in hand. It returns whether that was finished, and so some room made.
     fn summarise(&mut self, budget: &mut u64) -> bool {
         let Some(mut summariser) = self.summariser.take() else {
             return false;

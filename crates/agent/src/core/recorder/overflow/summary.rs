@@ -1,8 +1,10 @@
-//! Replaces the oldest file of a lane by a summary: the names that it defined, and the spans and facts that were still
-//! open at its end, all as ordinary blocks. An earlier summary is read first, as if it were the lane's beginning.
+//! Replaces the oldest file of a lane by a summary: the names that it defined, and the spans and
+//! facts that were still open at its end, all as ordinary blocks. An earlier summary is read first,
+//! as if it were the lane's beginning.
 //!
-//! The work needs only the files, so it can be done a little at a time, and for a process that has ended. No file stays
-//! open between two steps, since the next may be taken by a thread that has another descriptor table.
+//! The work needs only the files, so it can be done a little at a time, and for a process that has
+//! ended. No file stays open between two steps, since the next may be taken by a thread that has
+//! another descriptor table.
 
 use std::fs::{self, File};
 use std::io;
@@ -26,15 +28,16 @@ use crate::core::os;
 use crate::core::recorder::stacks::Stacks;
 use crate::core::recorder::window::History;
 
-/// The last blocks of the replaced file are copied into its summary if they are among the newest, up to this size.
+/// The last blocks of the replaced file are copied into its summary if they are among the newest,
+/// up to this size.
 const MAX_CARRIED_BYTES: u64 = 1 << 20;
 
 /// How much of a lane may go.
 #[derive(Clone, Copy)]
 pub struct Cut {
-    /// This much of its newest blocks stays.
+    /// This many bytes of the lane's newest blocks stay.
     pub keep_bytes: u64,
-    /// The disk is full, so one block goes even if less stays.
+    /// Whether the disk is full, so that one block goes even if less stays.
     pub is_forced: bool,
 }
 
@@ -55,7 +58,7 @@ impl Blocks {
         }
     }
 
-    /// The header at `offset` and the end of its block. `None` at the end, and at damage.
+    /// Returns the header at `offset` and the end of its block, or `None` at the end and at damage.
     fn header_at(&self, file: &File, offset: u64) -> io::Result<Option<(BlockHeader, u64)>> {
         let mut bytes = [0; BlockHeader::LEN];
         if offset + BlockHeader::LEN as u64 <= self.unread.end {
@@ -72,7 +75,7 @@ impl Blocks {
             .filter(|(_, end)| *end <= self.unread.end))
     }
 
-    /// Where the blocks that may be dropped end, if the last `spared_bytes` must stay.
+    /// Returns where the blocks that may be dropped end, if the last `spared_bytes` must stay.
     fn end_of_dropped(&self, file: &File, spared_bytes: u64, drops_first: bool) -> io::Result<u64> {
         let mut offset = if spared_bytes == 0 {
             self.unread.end
@@ -107,7 +110,7 @@ pub struct Summariser {
     reader: BlockReader,
     stacks: Stacks,
     history: History,
-    /// That of the last block that was read. No event after it is dropped.
+    /// The clock pair of the last block that was read. No event after it is dropped.
     clock: ClockPair,
 }
 
@@ -118,8 +121,8 @@ pub struct Replaced {
 }
 
 impl Summariser {
-    /// `None` if the lane has nothing to drop, or another process is at work on it. `lane_length` is given for a live
-    /// lane, and counts a block that is about to be written.
+    /// Returns `None` if the lane has nothing to drop, or another process is at work on it.
+    /// `lane_length` is given for a live lane, and counts a block that is about to be written.
     pub fn new(parts: LaneParts, lane_length: Option<u64>, cut: Cut) -> Option<Self> {
         let lane_path = parts
             .folder
@@ -162,7 +165,7 @@ impl Summariser {
         let earlier_summary = parts.summary().map(summary_blocks).transpose().ok()?;
         let identity = head.identity?;
         Some(Self {
-            // A summary restates a pause that lasts.
+            // An earlier summary has its own record of a pause that lasts.
             history: History::new(
                 identity.start.ticks,
                 identity.paused && earlier_summary.is_none(),
@@ -180,7 +183,8 @@ impl Summariser {
         })
     }
 
-    /// Reads blocks, and takes their bytes from `budget` until that is used up. Returns whether all have been read.
+    /// Reads blocks, and takes their bytes from `budget` until that is used up. Returns whether all
+    /// have been read.
     pub fn read(&mut self, budget: &mut u64) -> io::Result<bool> {
         while *budget > 0 && self.read_present_file(budget)? {
             if self.earlier_summary.take().is_none() {
@@ -190,8 +194,8 @@ impl Summariser {
         Ok(false)
     }
 
-    /// Replays about `budget` bytes of the earlier summary, or of the oldest file once the summary has been read.
-    /// Returns whether it reached the end of that file.
+    /// Replays about `budget` bytes of the earlier summary, or of the oldest file once the summary
+    /// has been read. Returns whether it reached the end of that file.
     fn read_present_file(&mut self, budget: &mut u64) -> io::Result<bool> {
         let file = self
             .earlier_summary
@@ -215,7 +219,8 @@ impl Summariser {
 
     /// Turns a block back into the words that were saved, and follows them as a window does.
     fn replay(&mut self, header: &BlockHeader, payload: &[u8]) -> Result<(), Damaged> {
-        let (mut events, mut words) = (self.reader.open(header, payload)?, Vec::new());
+        let mut events = self.reader.open(header, payload)?;
+        let mut words = Vec::new();
         while let Some(segment) = events.next_segment()? {
             let mut last = segment.base;
             words.clear();
@@ -254,7 +259,8 @@ impl Summariser {
         let is_written = write_summary(&self.parts, self.end_offset, &summary).is_ok()
             || self.write_over_oldest_part(&file, &summary).is_ok();
         if self.parts.summary().is_none() {
-            // Cutting the lane file frees no inode, and its names must not go unless there is a file to take them.
+            // Cutting the lane file frees no inode, and its names must not go unless there is a
+            // file to take them.
             if !is_written {
                 File::create(draft_path(&self.parts))?;
             }
@@ -277,8 +283,8 @@ impl Summariser {
         .paths()
         .for_each(|path| _ = fs::remove_file(path));
         disk::mark_cramped(&self.parts.folder);
-        // On a full disk the old files had to go first. If the room is gone again, the lane reads as damaged for want of
-        // its names, but its later parts can still be dropped in turn.
+        // On a full disk the old files had to go first. If the room is gone again, the lane reads
+        // as damaged for want of its names, but its later parts can still be dropped in turn.
         if !is_written && write_summary(&self.parts, self.end_offset, &summary).is_err() {
             File::create(self.parts.summary_path(self.end_offset))?;
         }
@@ -289,7 +295,8 @@ impl Summariser {
         })
     }
 
-    /// Needs no free room, which on a full disk another writer may take the moment that there is any.
+    /// Writes the summary in the place of the oldest part. That needs no free room, which on a full
+    /// disk another writer may take the moment that there is any.
     fn write_over_oldest_part(&self, file: &File, summary: &[u8]) -> io::Result<()> {
         let offset = self.parts.summary().ok_or(io::ErrorKind::NotFound)?;
         write_all_at(file.as_fd(), summary, 0)?;
@@ -309,7 +316,7 @@ fn draft_path(parts: &LaneParts) -> PathBuf {
     ))
 }
 
-/// The summary appears whole, by a rename.
+/// Writes the summary as a draft and renames it, so that it appears whole.
 fn write_summary(parts: &LaneParts, offset: u64, summary: &[u8]) -> io::Result<()> {
     let draft = draft_path(parts);
     write_all_at(File::create(&draft)?.as_fd(), summary, 0)

@@ -1,5 +1,6 @@
-//! The records that tell how far a rank has come: of each collective that has not finished, and of each
-//! communicator's last.
+//! Keeps the records that tell how far a rank has come: those of each collective that has not
+//! finished, and those of each communicator's last. `lanescope last` needs them however old they
+//! are.
 
 use std::collections::BTreeMap;
 
@@ -11,24 +12,27 @@ use rustc_hash::FxHashMap;
 
 use super::facts::Fact;
 
-/// Of each kind below.
+/// The limit on the records of one call, on queued collectives, and on communicators.
 const MAX_KEPT: usize = 4096;
 
-/// One call's records, or one group's.
+/// The records of one call, or of one group of calls.
 #[derive(Default)]
 struct Calls {
     records: Vec<Fact>,
-    /// The last launch among them, with the records that say whose kernel it is, until its op has finished.
+    /// The last launch among them, with the records that say whose kernel it is, until its op has
+    /// finished.
     launch: Option<(Correlation, Vec<Fact>)>,
 }
 
 #[derive(Default)]
 pub struct Collectives {
-    /// By tid.
+    /// The call that each thread is in, by its tid.
     in_calls: FxHashMap<u32, Calls>,
-    /// By the correlation that they wait for. The oldest is the one that hangs.
+    /// The collectives that a device has yet to finish, by the correlation that they wait for. The
+    /// oldest is the one that hangs.
     queued: BTreeMap<u64, Vec<Fact>>,
-    /// With its sequence: its beginning and its end.
+    /// Each communicator's last finished collective: its sequence number, and its first and last
+    /// records.
     last: FxHashMap<CommunicatorId, (u64, [Fact; 2])>,
 }
 
@@ -96,9 +100,10 @@ impl Collectives {
                     launch.push(fact(record));
                 }
             }
-            Record::DeviceOp { op, .. } => {
-                op.correlation.into_iter().for_each(|it| self.settle(it))
-            }
+            Record::DeviceOp { op, .. } => op
+                .correlation
+                .into_iter()
+                .for_each(|correlation| self.settle(correlation)),
             Record::LaunchVoid(correlation) => self.settle(correlation),
             _ => {}
         }

@@ -1,4 +1,5 @@
-//! The records that still hold long after they were written, and so must outlive their part.
+//! Keeps the facts: records that still hold long after they were written, such as a thread's name,
+//! and so must outlive their part.
 
 use lanescope_format::block::Segment;
 use lanescope_format::record::metrics::MetricId;
@@ -9,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::collectives::Collectives;
 
-/// Of the kinds that a program can make without end.
+/// Past this many facts, the kinds that a program can make without end are no longer kept.
 const MAX_FACTS: usize = 100_000;
 const MAX_MARKERS: usize = 10_000;
 
@@ -17,7 +18,7 @@ const MAX_MARKERS: usize = 10_000;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
     ThreadName { tid: u32, chosen: bool },
-    Standstill { tid: u32 },
+    BlockedThread { tid: u32 },
     Device(u32),
     PendingOp { device: u32, stream: u64 },
     GraphNode(u64),
@@ -39,9 +40,9 @@ pub struct Facts {
     /// One thread's end may be saved before another's beginning.
     early_ends: FxHashSet<MarkerId>,
     collectives: Collectives,
-    /// With whether it paused.
+    /// The time of the last pause or resume, and whether it was a pause.
     pub last_switch: Option<(Ticks, bool)>,
-    /// Some did not fit.
+    /// Whether some facts were left out because there were too many.
     pub is_partial: bool,
 }
 
@@ -57,18 +58,19 @@ impl Facts {
     }
 
     pub fn add(&mut self, segment: Segment, record: Record, bytes: &[u8], time: Ticks) {
-        let (tid, fact) = (segment.tid, || Fact {
-            tid: segment.tid,
+        let tid = segment.tid;
+        let fact = || Fact {
+            tid,
             time,
             record: bytes.into(),
-        });
+        };
         self.collectives.add(tid, &record, time);
         let key = match record {
             Record::ThreadName { tid, chosen, .. } => Key::ThreadName { tid, chosen },
             Record::BlockedThread { tid, frames } if frames.0.is_empty() => {
-                return self.forget([Key::Standstill { tid }]);
+                return self.forget([Key::BlockedThread { tid }]);
             }
-            Record::BlockedThread { tid, .. } => Key::Standstill { tid },
+            Record::BlockedThread { tid, .. } => Key::BlockedThread { tid },
             Record::DeviceName { device, .. } => Key::Device(device),
             Record::PendingOp(op) => Key::PendingOp {
                 device: op.device,
@@ -88,7 +90,8 @@ impl Facts {
             Record::StreamEnd => {
                 return self.forget([false, true].map(|chosen| Key::ThreadName { tid, chosen }));
             }
-            // A pause from another shell has a stream of its own, so the two kinds may come in either order.
+            // A pause from another shell has a stream of its own, so the two kinds may come in
+            // either order.
             Record::Pause | Record::Resume => {
                 return self.last_switch =
                     self.last_switch.max(Some((time, record == Record::Pause)));

@@ -1,4 +1,4 @@
-//! What must outlive the blocks that told of it: names, and facts that still hold.
+//! Keeps what must outlive the blocks that told of it: names, and facts that still hold.
 
 use std::io;
 
@@ -55,7 +55,7 @@ impl History {
         self.facts.paused_since().is_some()
     }
 
-    /// Blocks that define the names again. There are none if there is no name.
+    /// Encodes blocks that define the names again. There are none if there is no name.
     pub fn name_blocks(&self, clock: ClockPair) -> io::Result<Vec<u8>> {
         if self.names.is_empty() {
             return Ok(Vec::new());
@@ -72,7 +72,7 @@ impl History {
         self.names = Vec::new();
     }
 
-    /// Blocks with which a reader can begin, given the names.
+    /// Encodes a keyframe: blocks with which a reader can begin, given the names.
     pub fn keyframe_blocks(&self, stacks: &Stacks, clock: ClockPair) -> io::Result<Vec<u8>> {
         let mut encoder = Encoder::new()?;
         let pause = Vec::from_iter(

@@ -1,4 +1,5 @@
-//! Writes what is open and what still holds as ordinary events, with which a reader can begin at any part.
+//! Writes a keyframe: the spans that are open and the facts that still hold, as ordinary events.
+//! Each part opens with one, so a reader can begin at any part.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use crate::core::recorder::stacks::Stacks;
 
 /// A thread's facts get a stream of their own, whose id is its tid with this bit.
 const FACTS_STREAM: u32 = 1 << 31;
-/// With room for the longest record after them.
+/// A segment ends after this many words, which leaves room for the longest record.
 const SEGMENT_WORDS: usize = MAX_SEGMENT_WORDS / 2;
 
 pub enum Event<'a> {
@@ -29,6 +30,7 @@ impl From<Record<'_>> for Event<'_> {
     }
 }
 
+/// The events that a keyframe has for one stream.
 #[derive(Default)]
 pub struct Script<'a> {
     pub tid: u32,
@@ -37,6 +39,7 @@ pub struct Script<'a> {
     pub events: Vec<(Ticks, Event<'a>)>,
 }
 
+/// Returns the events that bring a reader to the given state, each stream's in order of time.
 pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Script<'a>)> {
     let mut scripts = BTreeMap::<u32, Script>::new();
     let mut add = |stream, tid, time, event| {
@@ -81,7 +84,7 @@ pub fn of_state<'a>(stacks: &'a Stacks, facts: &'a Facts) -> Vec<(StreamId, Scri
             Event::Record(marker.record[..].into()),
         );
     }
-    // The facts of an earlier restatement have streams too, if that has been read back.
+    // The facts of an earlier keyframe have streams too, if that has been read back.
     let threads = stacks
         .by_stream
         .iter()
@@ -131,12 +134,12 @@ impl Encoder {
         })
     }
 
-    /// At least one block, so that the clock pair is there.
+    /// Encodes the scripts. There is always at least one block, so that the clock pair is saved.
     pub fn blocks(
         &mut self,
         scripts: &[(StreamId, Script)],
         definitions: bool,
-        restates: bool,
+        is_keyframe: bool,
         clock: ClockPair,
     ) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
@@ -147,7 +150,7 @@ impl Encoder {
                 .wrapping_sub(pieces.iter().map(|(_, words)| words.len() as u64).sum());
             for (base, words) in pieces {
                 if self.builder.is_full() {
-                    bytes.extend(self.builder.finish_as(definitions, restates, clock)?);
+                    bytes.extend(self.builder.finish_as(definitions, is_keyframe, clock)?);
                 }
                 self.builder.add(
                     Segment {
@@ -161,15 +164,17 @@ impl Encoder {
                 position = position.wrapping_add(words.len() as u64);
             }
         }
-        bytes.extend(self.builder.finish_as(definitions, restates, clock)?);
+        bytes.extend(self.builder.finish_as(definitions, is_keyframe, clock)?);
         Ok(bytes)
     }
 }
 
 impl Script<'_> {
-    /// Each with the time that its first delta counts from. A new piece serves where a delta would not fit.
+    /// Cuts the events into segments, each with the time that its first delta counts from. A new
+    /// one begins where a delta would not fit.
     fn pieces(&self) -> Vec<(Ticks, Vec<Word>)> {
-        let (mut pieces, mut last) = (Vec::<(Ticks, Vec<Word>)>::new(), Ticks(0));
+        let mut pieces = Vec::<(Ticks, Vec<Word>)>::new();
+        let mut last = Ticks(0);
         for (time, event) in &self.events {
             let elapsed = u32::try_from(time.0 - std::mem::replace(&mut last, *time).0).ok();
             let (delta, words) = match elapsed.zip(pieces.last_mut()) {

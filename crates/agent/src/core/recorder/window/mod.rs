@@ -1,4 +1,5 @@
-//! `--keep` and `--max-size`: saves a lane as [parts](lanescope_format::run::parts), and lets the oldest go.
+//! `--keep` and `--max-size`: saves a lane as [parts](lanescope_format::run::parts), and lets the
+//! oldest go.
 
 mod collectives;
 mod facts;
@@ -32,20 +33,21 @@ pub struct Window {
     identity: &'static Identity,
     pool: &'static Pool,
     disk: DiskWatch,
-    /// It only names the parts, since any process of the rank may remove them.
+    /// This serves only to name the parts, since any process of the rank may remove them.
     parts: LaneParts,
     part: PartWriter,
     began: Instant,
-    /// Where the part's own events begin.
+    /// The offset in the lane at which the part's own events begin, after its keyframe.
     events_offset: u64,
-    /// `None` before the first block.
+    /// The result of the last trim, which is `None` before the first block.
     trimmed: Option<Trimmed>,
     /// The length of the lane file, to which a part's names move when it is closed.
     archive_len: u64,
     pub history: History,
 }
 
-/// A process has its first part from its start, so that the others of its rank find it.
+/// Creates a lane's first part. A process has one from its start, so that the others of its rank
+/// find it.
 pub fn create_first_part(run: &Path, identity: &Identity, offset: u64) -> io::Result<()> {
     let parts = LaneParts::new(run, identity);
     fs::create_dir_all(&parts.folder)?;
@@ -78,7 +80,8 @@ impl Window {
         let length = self.pool.lane_length();
         LaneSize {
             length,
-            bytes: self.trimmed.map_or(0, |it| it.own_bytes) + length - self.events_offset,
+            bytes: self.trimmed.map_or(0, |trimmed| trimmed.own_bytes) + length
+                - self.events_offset,
         }
     }
 
@@ -98,7 +101,9 @@ impl Window {
         self.part.write(block, offset)
     }
 
-    /// A process that is paused or has nothing new to save begins no part, and so keeps what led up to that.
+    /// Begins a new part if the present one is old or full, and lets the oldest go. A process that
+    /// has nothing new to save begins no part, and a paused one none for age, so each keeps what
+    /// led up to that.
     pub fn before_block(&mut self, stacks: &Stacks, lane: Tail, clock: ClockPair) {
         let room = self.disk.room(self.size());
         let Some(trimmed) = self.trimmed else {
@@ -128,7 +133,8 @@ impl Window {
         drop(self.part.take_file());
     }
 
-    /// Gives room back even when there is nothing to save, since the program may be filling the disk.
+    /// Gives room back even when there is nothing to save, since the program may be filling the
+    /// disk.
     pub fn between_saves(&mut self) {
         let room = self.disk.room(self.size());
         if room.shortfall() > 0 {

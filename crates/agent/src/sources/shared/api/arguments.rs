@@ -1,4 +1,4 @@
-//! Takes down a call's arguments for `--args`. Every pointer is checked before it is followed.
+//! Encodes a call's arguments for `--args`. Every pointer is checked before it is followed.
 
 use std::ffi::c_char;
 
@@ -9,18 +9,18 @@ use crate::core::peek;
 
 const MAX_ELEMENTS: usize = 32;
 const MAX_TEXT_BYTES: usize = 1024;
-/// Kept free for the last items: a [`Item::More`] and the result.
+/// This much is kept free for the last items: an [`Item::More`] and the result.
 const RESERVED_BYTES: usize = 128;
 
 pub struct Arguments {
     bytes: [u8; MAX_BYTES],
     len: usize,
     limit: usize,
-    /// An item of the argument at hand did not fit.
+    /// Whether an item of the argument at hand did not fit.
     is_full: bool,
 }
 
-/// A value that can be taken down.
+/// A type whose values can be encoded as arguments.
 pub trait Describe: Copy {
     /// Whether it is one number, which is worth noting even before a call fills it in.
     const IS_SCALAR: bool = true;
@@ -32,7 +32,7 @@ pub trait Describe: Copy {
     }
 }
 
-/// How many elements a parameter says that an array has.
+/// A parameter that says how many elements an array has.
 pub trait Length {
     fn length(self) -> usize;
 }
@@ -62,7 +62,8 @@ impl Arguments {
         }
     }
 
-    /// An argument is there whole, or as its label and [`Item::More`], or at worst not at all.
+    /// Adds an argument whole if it fits. Otherwise it adds the label and [`Item::More`], or at
+    /// worst nothing.
     #[inline(never)]
     fn argument(&mut self, role: Role, name: &str, describe: &dyn Fn(&mut Self)) {
         let start = self.len;
@@ -76,6 +77,7 @@ impl Arguments {
         }
     }
 
+    /// Adds a parameter's own value.
     #[inline(never)]
     pub fn own<T: Describe>(&mut self, name: &str, value: T) {
         self.argument(Role::Own, name, &|out| value.describe(out));
@@ -112,11 +114,13 @@ impl Arguments {
         });
     }
 
+    /// Adds what a pointer leads to: one value, or an array of `length`.
     #[inline(never)]
     pub fn target<T: Describe>(&mut self, name: &str, pointer: *const T, length: Option<usize>) {
         self.follow(Role::Target, name, pointer, length);
     }
 
+    /// Adds the value that an output has before the call, if that is a single number.
     #[inline(never)]
     pub fn before<T: Describe>(&mut self, name: &str, pointer: *const T) {
         if T::IS_SCALAR {
@@ -170,7 +174,7 @@ describe_numbers! {
     Real: f32, f64;
 }
 
-/// An array of these is an id or a blob.
+/// An array of `u8` is an id or a blob.
 impl Describe for u8 {
     fn describe(&self, out: &mut Arguments) {
         out.push(Item::Unsigned((*self).into()));
@@ -181,7 +185,7 @@ impl Describe for u8 {
     }
 }
 
-/// An array of these is a name.
+/// An array of `i8` is a name.
 impl Describe for i8 {
     fn describe(&self, out: &mut Arguments) {
         out.push(Item::Signed((*self).into()));
@@ -235,7 +239,8 @@ macro_rules! lengths {
     )*};
 }
 
-/// The room in a list, and where a call says how many items there are. If it is not asked to, only one is sure.
+/// The pair is the room in a list, and the place where the call says how many items there are. If
+/// it is not asked to say, only one item is sure.
 impl Length for (u32, *mut u32) {
     fn length(self) -> usize {
         peek::value(self.1).unwrap_or(1).min(self.0) as usize

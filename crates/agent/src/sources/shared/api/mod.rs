@@ -1,7 +1,8 @@
-//! Tracing for the APIs whose calls go through a table of functions: Level Zero and OpenCL.
+//! Records the APIs whose calls go through a table of functions: Level Zero and OpenCL.
 //!
-//! [`wrap!`] makes a module for each function. A call goes from its wrapper, which records the span, to its
-//! hook, if it has one, and then to the function below. Hooks time device work, and read [`current`].
+//! [`wrap!`] makes a module for each function. A call goes from its wrapper, which records the
+//! span, to its hook, if it has one, and then to the function below, which is the loader's or the
+//! driver's. Hooks time device work, and read [`current`].
 
 pub mod arguments;
 pub mod ops;
@@ -22,31 +23,34 @@ use crate::sources::shared::{correlations, origin};
 /// What a function is to the trace.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
+    /// It only asks or sets something, and gets a span only under `--api all`.
     Chatter,
     /// It launches, copies, allocates, compiles or waits, so its line is worth knowing.
     Work,
-    /// Its hook gives one op, or says that none will come.
+    /// It appends a command, and its hook gives one op or says that none will come.
     Append,
-    /// Its hook says how many ops will come.
+    /// It submits a list, and its hook says how many ops will come.
     Submit,
 }
 
 const ROLES: [Role; 4] = [Role::Chatter, Role::Work, Role::Append, Role::Submit];
 
-/// All zeros until it is used, so that hundreds of these cost a starting process nothing.
+/// The state of one wrapped function. It is all zeros until it is used, so that hundreds of these
+/// cost a starting process nothing.
 pub struct Function {
+    /// The address of the function that the wrapper stands in front of.
     below: AtomicUsize,
     hook: AtomicUsize,
     role: AtomicU8,
     site: StoredSite,
-    /// The same, but set only if a call needs nothing more than an entry and an exit.
+    /// A copy of `site` that is set only if a call needs nothing more than an entry and an exit.
     plain_site: StoredSite,
 }
 
 /// What a hook needs to know of the call that it is in.
 #[derive(Clone, Copy)]
 pub struct Current {
-    /// `None` if the call is not being recorded.
+    /// This is `None` if the call is not being recorded.
     pub correlation: Option<Correlation>,
     pub site: SiteId,
     pub origin: Option<SiteId>,
@@ -54,7 +58,8 @@ pub struct Current {
 
 thread_local!(static CURRENT: Cell<Option<Current>> = const { Cell::new(None) });
 
-/// For the hook of an append or a submit, before it calls anything.
+/// Returns the call that the hook of an append or a submit is in. The hook must ask once, before it
+/// calls anything.
 pub fn current() -> Option<Current> {
     CURRENT.take()
 }
@@ -89,7 +94,7 @@ impl Function {
         self.hook.load(Relaxed)
     }
 
-    /// Before any table is filled.
+    /// Sets the hook. This must come before any table is filled.
     pub fn set_hook(&self, role: Role, hook: usize) {
         self.role.store(role as u8, Relaxed);
         self.hook.store(hook, Relaxed);
@@ -99,8 +104,8 @@ impl Function {
         ROLES[usize::from(self.role.load(Relaxed))]
     }
 
-    /// Takes `below` as the function to call, and returns what to put in its place: `wrapper`, unless the
-    /// function is neither hooked nor wanted. Doing so twice changes nothing.
+    /// Takes `below` as the function to call, and returns what to put in its place: `wrapper`,
+    /// unless the function is neither hooked nor wanted. Doing so twice changes nothing.
     pub fn stand_in(&self, below: usize, wrapper: usize, is_work: bool, options: Options) -> usize {
         if below == 0 || below == wrapper {
             return below;
@@ -121,7 +126,7 @@ impl Function {
             || options.api == ApiLevel::Work && self.role() != Role::Chatter
     }
 
-    /// The site, if this call needs nothing more than an entry and an exit.
+    /// Returns the site, if this call needs nothing more than an entry and an exit.
     #[inline(always)]
     pub fn plain_site(&self) -> Option<SiteId> {
         self.plain_site.get().filter(|_| !recorder::is_paused())
@@ -162,7 +167,7 @@ impl Function {
         };
         let correlation = (is_recorded && yields != Yield::Nothing).then(correlations::next);
         if yields != Yield::Nothing {
-            // Even in a pause: a list that is filled now may run later.
+            // This is needed even in a pause, since a list that is filled now may run later.
             CURRENT.set(Some(Current {
                 correlation,
                 site,
@@ -191,7 +196,7 @@ impl Function {
     }
 }
 
-/// Apart, since the arguments take a page of the stack.
+/// This is a function of its own because the arguments take a page of the stack.
 #[inline(never)]
 fn enter_with_arguments(site: SiteId, launch: Launch, inputs: &dyn Fn(&mut Arguments)) {
     let mut arguments = Arguments::new();
@@ -232,7 +237,7 @@ impl Open {
     }
 }
 
-/// Takes down what one pointer leads to, before or after the call.
+/// Encodes what one pointer leads to, before or after the call.
 macro_rules! follow {
     (target $out:ident $parameter:ident) => { $out.target(stringify!($parameter), $parameter, None) };
     (target $out:ident $parameter:ident $length:tt) => {
@@ -248,8 +253,8 @@ macro_rules! follow {
     ($when:ident $out:ident $parameter:ident $($other:tt)*) => {};
 }
 
-/// Makes a module for one function. A trait `Returned` must be in scope, whose `outcome` turns a result and
-/// the name of its type into an [`Outcome`].
+/// Makes a module for one function. A trait `Returned` must be in scope, whose `outcome` turns a
+/// result and the name of its type into an [`Outcome`].
 macro_rules! wrap {
     ($name:ident($($parameter:ident: $type:ty $([$($target:tt)*])?),*) -> $result:ty) => {
         #[allow(non_snake_case, dead_code, unused_variables, clippy::too_many_arguments, clippy::unused_unit)]
@@ -263,7 +268,7 @@ macro_rules! wrap {
 
             pub static FUNCTION: Function = Function::new();
 
-            /// `None` if the loader or the driver lacks the function.
+            /// Returns `None` if the loader or the driver lacks the function.
             pub fn below() -> Option<Below> {
                 // SAFETY: the address is 0, or comes from this function's slot.
                 unsafe { std::mem::transmute::<usize, Option<Below>>(FUNCTION.below()) }
@@ -275,8 +280,8 @@ macro_rules! wrap {
 
             #[inline(always)]
             fn pass_on($($parameter: $type),*) -> $result {
-                // SAFETY: the hook was set with its type, the wrapper stands only where there is a function
-                // below, and this is the program's own call.
+                // SAFETY: the hook was set with its type, the wrapper stands only where there is a
+                // function below, and this is the program's own call.
                 unsafe {
                     match std::mem::transmute::<usize, Option<Hook>>(FUNCTION.hook()) {
                         Some(hook) => hook($($parameter),*),
@@ -285,6 +290,8 @@ macro_rules! wrap {
                 }
             }
 
+            /// # Safety
+            /// The arguments must be valid for the function below, which must have been set.
             pub unsafe extern "C-unwind" fn wrapper($($parameter: $type),*) -> $result {
                 let Some(site) = FUNCTION.plain_site() else { return in_full($($parameter),*) };
                 let thread = $crate::core::recorder::Thread::current();

@@ -1,4 +1,4 @@
-//! What the hooks of both APIs write about devices and their ops.
+//! Writes the records about devices and their ops that several GPU sources have in common.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -8,14 +8,14 @@ use lanescope_format::record::{Command, Correlation, Record, Site, SiteId, SiteK
 use super::Current;
 use crate::core::recorder::{self, Thread};
 
-/// Ops that await their times. More than this are not timed, so memory stays bounded.
+/// At most this many ops await their times. Further ones are not timed, so memory stays bounded.
 pub const MAX_PENDING: usize = 1 << 17;
 pub const TOO_MANY: &str =
     "device ops were not timed: 131,072 earlier ones still awaited their timestamps";
 pub const UNFINISHED: &str =
     "device ops had not finished, or their timestamps never came, when recording ended";
 
-/// Returns the device's number in the run, which is above any of CUDA's.
+/// Saves a device, and returns its number in the run, which is above any of CUDA's.
 pub fn define_device(label: &str, name: &[u8]) -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1 << 10);
     let device = NEXT.fetch_add(1, Relaxed);
@@ -27,7 +27,7 @@ pub fn define_device(label: &str, name: &[u8]) -> u32 {
     device
 }
 
-/// Takes a C string with or without its NUL.
+/// Returns the site of a kernel, whose name may come with or without its NUL.
 pub fn define_kernel(name: &[u8]) -> Option<SiteId> {
     recorder::define(Site::named(
         SiteKind::Kernel,
@@ -80,7 +80,7 @@ impl Current {
         }
     }
 
-    /// Takes back the promise of an op: the call failed, or only added to a list.
+    /// Tells readers to expect no op from this call, because it failed or only added to a list.
     pub fn void(&self) {
         if let Some(correlation) = self.correlation {
             Thread::current().write(Record::LaunchVoid(correlation));

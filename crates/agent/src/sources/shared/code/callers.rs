@@ -1,7 +1,8 @@
-//! The native callers of a launch, as a site that becomes the user's line when the run ends.
+//! Finds the native callers of a launch, as a site that becomes the user's line when the run ends.
 //!
-//! A walk is too slow for every launch. But from one stack pointer, the same return addresses in the same
-//! slots are the same callers. So each thread keeps a tree of the slots to read, which ends in the site.
+//! A stack walk is too slow for every launch. But from one stack pointer, the same return addresses
+//! in the same slots mean the same callers. So each thread keeps a tree of the slots to read, whose
+//! leaves are the sites.
 
 use std::cell::RefCell;
 use std::ops::{ControlFlow, Range};
@@ -15,10 +16,11 @@ use super::walker::Walker;
 use crate::arch::{Registers, frames};
 use crate::core::{peek, recorder};
 
-/// Those that lie in the user's binaries. Headers and static runtimes put some of a vendor's there too.
+/// A site keeps this many callers that lie in the user's binaries. One would not do, since headers
+/// and static runtimes put some of a vendor's code there too.
 const MAX_CALLERS: usize = 12;
 const MAX_FRAMES: usize = 64;
-/// Past this many the tree starts afresh.
+/// Past this many nodes the tree starts afresh.
 const MAX_NODES: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
@@ -34,10 +36,11 @@ enum Node {
 
 #[derive(Default)]
 struct Tree {
-    /// The image and the modules that it holds for.
+    /// The generation and the version of the modules for which the tree holds.
     epoch: (u32, u64),
     nodes: Vec<Node>,
-    /// By the node before and what its slot holds, or by [`ROOT`] and the stack pointer.
+    /// Maps a node and the address in its slot to the next node. The first node is under [`ROOT`]
+    /// and the stack pointer.
     branches: FxHashMap<(u32, usize), u32>,
     walker: Walker,
     stack: Range<usize>,
@@ -47,7 +50,7 @@ const ROOT: u32 = u32::MAX;
 
 thread_local!(static TREE: RefCell<Option<Box<Tree>>> = const { RefCell::new(None) });
 
-/// `None` if all the callers are libraries.
+/// Returns the site of the present callers, or `None` if they all lie in libraries.
 #[inline(never)]
 pub fn site() -> Option<SiteId> {
     let registers = Some(frames::current_registers()).filter(|_| frames::CAN_UNWIND)?;
@@ -81,8 +84,9 @@ impl Tree {
         loop {
             index = match self.nodes[index as usize] {
                 Node::Found(site) => return Some(site),
-                // SAFETY: the frames so far are those of an earlier walk, which read this slot of the next.
                 Node::Read { slot, usual, next } => {
+                    // SAFETY: the frames so far are those of an earlier walk, which read this slot
+                    // of the next.
                     match unsafe { (slot as *const usize).read_volatile() } {
                         address if address == usual => next,
                         address => *self.branches.get(&(index, address))?,
@@ -101,7 +105,8 @@ impl Tree {
             self.branches.clear();
         }
         let mut memory = OwnMemory::new(self.stack.clone(), registers.stack);
-        let (mut slots, mut callers) = (Vec::new(), Vec::new());
+        let mut slots = Vec::new();
+        let mut callers = Vec::new();
         let site = modules::with(|modules| {
             self.walker.walk(modules, &mut memory, registers, |frame| {
                 slots.extend(
@@ -130,18 +135,18 @@ impl Tree {
         site
     }
 
-    /// `path` has each slot with its address. A frame whose size varies may not fit the tree, and is left out.
+    /// Adds a walk to the tree. `path` has each slot with the address in it. A frame whose size
+    /// varies may not fit the tree, and is left out.
     fn insert(&mut self, stack_pointer: usize, mut path: &[(usize, usize)], site: Option<SiteId>) {
-        let (mut branch, mut index) = (
-            (ROOT, stack_pointer),
-            self.branches.get(&(ROOT, stack_pointer)).copied(),
-        );
+        let mut branch = (ROOT, stack_pointer);
+        let mut index = self.branches.get(&(ROOT, stack_pointer)).copied();
         while let Some(at) = index {
             match (self.nodes[at as usize], path) {
                 (Node::Read { slot, usual, next }, [(wanted, address), rest @ ..])
                     if slot == *wanted =>
                 {
-                    (branch, path) = ((at, *address), rest);
+                    branch = (at, *address);
+                    path = rest;
                     index = if *address == usual {
                         Some(next)
                     } else {

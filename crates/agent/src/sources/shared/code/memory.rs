@@ -1,4 +1,5 @@
-//! Reads the process's memory through pointers that may be wild, without a fault, a lock or the heap.
+//! Reads the process's memory through pointers that may be wild, without a fault, a lock or the
+//! heap.
 
 use std::fs::File;
 use std::ops::Range;
@@ -6,6 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::core::peek::{PAGE_BYTES, kernel_can_read};
 
+/// A way to read memory, in which a bad address gives `None`.
 pub trait Memory {
     fn read(&mut self, address: usize, into: &mut [u8]) -> Option<()>;
 
@@ -19,7 +21,8 @@ pub trait Memory {
     }
 }
 
-/// For what the calling thread is using, which nobody unmaps meanwhile. It serves one walk.
+/// Reads what the calling thread is using, which nobody unmaps meanwhile. It remembers readable
+/// pages, so it serves only one walk.
 pub struct OwnMemory {
     live_stack: Range<usize>,
     /// The numbers of some pages that were found readable.
@@ -27,7 +30,8 @@ pub struct OwnMemory {
 }
 
 impl OwnMemory {
-    /// `stack` is the thread's, if known. A coroutine or a signal handler may be running on another.
+    /// `stack` is the thread's, if known. A coroutine or a signal handler may be running on
+    /// another.
     pub fn new(stack: Range<usize>, stack_pointer: usize) -> Self {
         let live_stack = if stack.contains(&stack_pointer) {
             stack_pointer..stack.end
@@ -54,7 +58,8 @@ impl Memory for OwnMemory {
         let end = address.checked_add(into.len())?;
         let is_readable = self.live_stack.start <= address && end <= self.live_stack.end
             || (address / PAGE_BYTES..end.div_ceil(PAGE_BYTES)).all(|page| self.has_page(page));
-        // SAFETY: the memory is readable, and any bytes will do. A sanitizer would check a call of `memcpy`.
+        // SAFETY: the memory is readable, and any bytes will do. A sanitizer would check a call of
+        // `memcpy`.
         let byte = |at: usize| unsafe { (at as *const u8).read_volatile() };
         is_readable.then(|| {
             into.iter_mut()
@@ -64,7 +69,8 @@ impl Memory for OwnMemory {
     }
 }
 
-/// For what another thread is using, which it may unmap at any moment. The kernel makes copies of it.
+/// Reads what another thread is using, and may unmap at any moment. The kernel makes copies of it,
+/// of which the last few pages are cached.
 pub struct SharedMemory {
     file: File,
     numbers: [usize; 16],
@@ -73,8 +79,9 @@ pub struct SharedMemory {
 
 impl SharedMemory {
     pub fn open() -> std::io::Result<Self> {
-        // The process's file stops working when its first thread ends. The thread's own is the second choice, because
-        // the parent of a process that has used it can spin in `wait` for milliseconds while the kernel forgets it.
+        // The process's file stops working when its first thread ends. The thread's own is the
+        // second choice, because the parent of a process that has used it can spin in `wait` for
+        // milliseconds while the kernel forgets it.
         let works = |file: &File| {
             file.read_exact_at(&mut [0], std::ptr::from_ref(file).addr() as u64)
                 .is_ok()
@@ -123,7 +130,7 @@ impl Memory for SharedMemory {
     }
 }
 
-/// A copy of one stretch, and nothing else.
+/// Reads from a copy of one stretch of memory, and from nothing else.
 pub struct CopiedMemory<'a> {
     start: usize,
     bytes: &'a [u8],

@@ -1,5 +1,5 @@
-//! The process's native code: which module an address lies in, the sites that stand for addresses, and the
-//! stacks that lead to them.
+//! The process's native code: which module an address lies in, the sites that stand for addresses,
+//! and the stacks that lead to them.
 
 pub mod callers;
 pub mod memory;
@@ -13,12 +13,14 @@ use lanescope_format::record::{SiteId, SiteKind};
 use self::modules::Modules;
 use crate::core::recorder;
 
-/// A new site for the function that begins at `address`, in a module that [`modules::refresh`] has seen. It gets
-/// its file and line when the run ends. Safe in a signal handler.
+/// Saves a new site for the function that begins at `address`, in a module that
+/// [`modules::refresh`] has seen. The site gets its file and line when the run ends. This is safe
+/// in a signal handler.
 pub fn define_function(address: usize, symbol: &[u8]) -> Option<SiteId> {
     recorder::may_define().then_some(())?;
     modules::with(|modules| {
-        let (place, mut room) = (modules.locate(address), [0; 16]);
+        let place = modules.locate(address);
+        let mut room = [0; 16];
         place
             .and_then(|place| modules.get(place.module))
             .inspect(|module| module.define());
@@ -26,7 +28,8 @@ pub fn define_function(address: usize, symbol: &[u8]) -> Option<SiteId> {
     })
 }
 
-/// Not for signal handlers.
+/// Returns the site of some addresses, and saves their modules first. This is not safe in a signal
+/// handler.
 pub fn define(
     modules: &Modules,
     kind: SiteKind,

@@ -1,6 +1,7 @@
 //! The loaded executables and libraries, as a table that a signal handler may read.
 //!
-//! A table never changes. A load or unload makes a new one, and the old is freed once nobody reads any.
+//! A table never changes. A load or unload makes a new one, and the old is freed once nobody reads
+//! any.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -23,29 +24,32 @@ use crate::hook::objects::{self, Object};
 pub struct Module {
     id: ModuleId,
     pub path: PathBuf,
+    /// The build id, or else a stamp of the file, which tells it from another file of the same
+    /// path.
     pub fingerprint: Vec<u8>,
-    /// The system's, a vendor's or the agent itself.
+    /// Whether the module is the system's, a vendor's or the agent itself, and so not the user's.
     pub is_library: bool,
-    /// The generation of the image that last saved it.
+    /// The generation of the process that last saved the module.
     defined_in: AtomicU32,
 }
 
+/// A module at the place where it is loaded now.
 #[derive(Clone)]
 pub struct Loaded {
     pub module: &'static Module,
-    /// From its first executable byte to its last.
+    /// The addresses from its first executable byte to its last.
     pub code: Range<usize>,
     pub bias: usize,
     pub tables: Option<UnwindTables>,
-    /// As the loader has them, to know it again.
+    /// The loader's name and build id for it, by which the next table knows it again.
     name_and_build_id: (PathBuf, Option<Vec<u8>>),
 }
 
 #[derive(Default)]
 pub struct Modules {
-    /// By id.
+    /// Every module that was ever loaded, indexed by its id.
     known: Vec<&'static Module>,
-    /// By address.
+    /// The modules that are loaded now, in order of address.
     loaded: Vec<Loaded>,
     pub unwinder: Unwinder,
 }
@@ -54,7 +58,8 @@ static CURRENT: AtomicPtr<Modules> = AtomicPtr::new(std::ptr::null_mut());
 static VERSION: AtomicU64 = AtomicU64::new(0);
 static READERS: AtomicUsize = AtomicUsize::new(0);
 
-/// Safe in a signal handler, once there has been a [`refresh`].
+/// Runs `work` with the current table. This is safe in a signal handler, once there has been a
+/// [`refresh`].
 pub fn with<T>(work: impl FnOnce(&Modules) -> T) -> T {
     static NONE: LazyLock<Modules> = LazyLock::new(Modules::default);
     struct Reader;
@@ -69,12 +74,13 @@ pub fn with<T>(work: impl FnOnce(&Modules) -> T) -> T {
     work(unsafe { CURRENT.load(SeqCst).as_ref() }.unwrap_or_else(|| &NONE))
 }
 
-/// It rises with each new table, and is 0 before the first.
+/// Returns a number that rises with each new table, and is 0 before the first.
 pub fn version() -> u64 {
     VERSION.load(Relaxed)
 }
 
-/// Readies the table for signal handlers and the agent's threads, in this process and those that it forks.
+/// Readies the table for signal handlers and the agent's threads, in this process and those that it
+/// forks.
 pub fn share() {
     static ONCE: Once = Once::new();
     // A child has none of the threads that were reading.
@@ -112,7 +118,8 @@ pub fn refresh() {
     });
 }
 
-/// [`refresh`], for a thread of the agent's.
+/// Calls [`refresh`] unless a fork is under way. The agent's own threads must use this, or a child
+/// could inherit the loader's lock.
 pub fn refresh_between_forks() {
     if let Some(_hold) = forks::try_hold() {
         crate::core::guard::run((), refresh);
@@ -141,6 +148,7 @@ impl Modules {
         })
     }
 
+    /// Makes the table for the objects that are loaded now, and reuses all that has not changed.
     fn successor(&self) -> Self {
         let mut next = Self {
             known: self.known.clone(),
@@ -218,23 +226,23 @@ impl Modules {
 }
 
 impl Module {
-    /// Saves it, ahead of the first site that lies in it.
+    /// Saves the module, once in each process. This must come before the first site that lies in
+    /// it.
     pub fn define(&self) {
         let generation = recorder::generation();
         if self.defined_in.load(SeqCst) != generation {
-            let (path, fingerprint) = (
-                Text(self.path.as_os_str().as_bytes()),
-                Text(&self.fingerprint),
-            );
+            let path = Text(self.path.as_os_str().as_bytes());
+            let fingerprint = Text(&self.fingerprint);
             recorder::define_module(self.id, code::Module { path, fingerprint });
             self.defined_in.store(generation, SeqCst);
         }
     }
 }
 
-/// The loader has no name for the program, and keeps a library's as it was given.
+/// Returns an object's absolute path. The loader has no name for the program, and keeps a library's
+/// as it was given.
 fn full_path(object: &Object, address: usize) -> PathBuf {
-    // SAFETY: no preconditions.
+    // SAFETY: the function has no preconditions.
     let vdso = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) };
     match object.path() {
         _ if object.contains(vdso as *const _) => code::VDSO.into(),

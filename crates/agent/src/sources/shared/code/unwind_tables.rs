@@ -1,5 +1,5 @@
-//! A module's `.eh_frame` and its index, in memory of the agent's own. The loader's copy may be unmapped at
-//! any moment, even while a signal handler reads it.
+//! A module's `.eh_frame` and its index, in memory of the agent's own. The loader's copy may be
+//! unmapped at any moment, even while a signal handler reads it.
 
 use std::fs::File;
 use std::ops::{Deref, Range};
@@ -17,12 +17,13 @@ const MAX_COPIED_BYTES: usize = 256 << 10;
 
 pub type Unwinder = frames::Unwinder<Section>;
 
-/// Runs on to the end of its segment, since the loader does not know where a section ends.
+/// The bytes of a section. They run on to the end of its segment, since the loader does not know
+/// where a section ends.
 #[derive(Clone)]
 pub struct Section {
     segment: Arc<dyn Deref<Target = [u8]> + Send + Sync>,
     start: usize,
-    /// Before the load bias.
+    /// The section's address in the file, before the load bias.
     address: u64,
 }
 
@@ -40,7 +41,7 @@ pub struct UnwindTables {
     frames: Section,
 }
 
-/// Needs the loader's lock.
+/// Copies or maps the tables of an object whose file is at `path`.
 pub fn of(object: &Object, path: &Path) -> Option<UnwindTables> {
     let index_at = object.unwind_index()?;
     let bases = BaseAddresses::default().set_eh_frame_hdr(index_at as u64);
@@ -68,7 +69,8 @@ pub fn of(object: &Object, path: &Path) -> Option<UnwindTables> {
     })
 }
 
-/// `None` if the file no longer holds what was loaded.
+/// Maps large tables from their file. It returns `None` for small ones, and if the file no longer
+/// holds what was loaded.
 fn map(path: &Path, offset: u64, loaded: &[u8]) -> Option<memmap2::Mmap> {
     let file = File::open(Some(path).filter(|_| loaded.len() > MAX_COPIED_BYTES)?).ok()?;
     file.metadata()
@@ -113,7 +115,8 @@ impl UnwindTables {
         )
     }
 
-    /// Where the function that holds `address` begins. Both are before the load bias.
+    /// Returns where the function that holds `address` begins. Both addresses are before the load
+    /// bias.
     pub fn function_start(&self, address: u64) -> Option<u64> {
         let Self { index, frames } = self;
         lanescope_symbols::function_start((index.address, index), (frames.address, frames), address)

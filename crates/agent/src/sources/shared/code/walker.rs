@@ -45,8 +45,8 @@ impl Walker {
             is_caller |= std::mem::replace(&mut registers.instruction, instruction) != instruction;
             let is_signal =
                 instruction.wrapping_sub(SIGNAL_RETURN.load(Relaxed)) < frames::SIGNAL_RETURN_BYTES;
-            // A return address may already belong to the next line or function. The byte before it is
-            // part of the call.
+            // A return address may already belong to the next line or function. The byte before it
+            // is part of the call.
             let address = instruction.wrapping_sub(is_caller.into());
             if visit(NativeFrame {
                 address,

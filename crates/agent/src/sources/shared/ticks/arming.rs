@@ -1,4 +1,4 @@
-//! The tick thread's record of one thread: which sources of ticks it has at present.
+//! The timer and the perf event that make one thread's ticks. Only the tick thread changes them.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -20,20 +20,21 @@ use crate::core::recorder::report_once;
 
 /// A thread that runs this long with no tick may have the signal blocked.
 const MAX_UNTICKED: Duration = Duration::from_millis(200);
-/// For the files that a round opens.
+/// This many descriptors are left for the files that a round opens.
 const SPARE_DESCRIPTORS: u64 = 16;
 
 pub struct Arming {
     pub thread: Arc<WatchedThread>,
     timer: Option<Timer>,
     perf_event: Option<OwnedFd>,
-    /// The listener has not wanted its ticks since they were last armed.
+    /// Whether the listener has stopped wanting the thread's ticks since they were last armed.
     is_resting: bool,
-    /// It is not to be given a perf event again.
+    /// Whether the thread must not be given a perf event again.
     is_refused: bool,
-    /// It has been in its last round.
+    /// Whether the thread has been in its last round.
     pub is_retired: bool,
-    /// Its CPU time when it was last checked, and what its ticks had stood for by then.
+    /// The thread's CPU time when it was last checked. `ticked_ns` is what its ticks had stood for
+    /// by then.
     checked_ns: u64,
     ticked_ns: u64,
 }
@@ -61,7 +62,8 @@ impl Arming {
         if lock(&self.thread.ring).take().is_some() {
             self.thread.account.end_perf(self.thread.tid);
         }
-        (self.timer, self.is_resting) = (None, true);
+        self.timer = None;
+        self.is_resting = true;
     }
 
     pub fn stop_perf_signals(&mut self) {
@@ -70,6 +72,7 @@ impl Arming {
         }
     }
 
+    /// Starts the timer if the listener wants the thread's ticks, and disarms the thread if not.
     pub fn set_timer(&mut self, ticker: &Ticker, period: Duration) {
         let thread = self.thread.clone();
         if thread.origin == Origin::Agent
@@ -104,7 +107,8 @@ impl Arming {
         }
     }
 
-    /// A ring where that will do, and else signals.
+    /// Gives the thread a perf event: one that fills a ring where that will do, and otherwise one
+    /// that sends signals.
     pub fn set_perf_event(&mut self, ticker: &Ticker, period: Duration) {
         let Self {
             thread, perf_event, ..
@@ -129,8 +133,9 @@ impl Arming {
         }
     }
 
-    /// A raw system call can block the signal. A perf event's would then pile up.
-    pub fn check_hearing(&mut self, cpu_ns: u64) {
+    /// Reports a thread that has blocked the signal by a raw system call. It loses its perf event,
+    /// whose signals would pile up.
+    pub fn check_signal_mask(&mut self, cpu_ns: u64) {
         if self.timer.is_none() || cpu_ns < self.checked_ns + MAX_UNTICKED.as_nanos() as u64 {
             return;
         }
@@ -142,7 +147,8 @@ impl Arming {
                 "a thread was not sampled while it blocked signal 33 by a raw system call",
                 "block signals with pthread_sigmask, which leaves that one alone",
             );
-            (self.perf_event, self.is_refused) = (None, true);
+            self.perf_event = None;
+            self.is_refused = true;
             self.thread.account.end_perf(self.thread.tid);
         }
     }

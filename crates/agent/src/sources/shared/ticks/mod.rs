@@ -1,8 +1,9 @@
-//! Interrupts each of the program's threads, so often in its CPU time, for a [`Listener`].
+//! Interrupts each of the program's threads at a steady rate in its CPU time, for a [`Listener`].
 //!
-//! A tick is a signal from a perf event or a timer (`sources`), which comes only as a thread runs and so cuts
-//! no wait short. It is handled on a stack of the agent's (`signal`). A thread of the agent, the `tick thread`,
-//! arms the sources of the threads that the program starts (`hooks`), and does the listener's other work.
+//! A tick is a signal from a timer or a perf event (`timers`). It comes only while a thread runs,
+//! and so cuts no wait short. It is handled on a stack of the agent's (`signal`). The agent's
+//! `tick_thread` arms the threads that the program starts (`thread_hooks`), and now and then runs a
+//! round, in which the listener does the work that a signal handler cannot.
 
 mod arming;
 mod ring;
@@ -32,27 +33,32 @@ use crate::hook::objects;
 use crate::sources::shared::code::memory::OwnMemory;
 use crate::sources::shared::code::modules;
 
-/// All but [`Self::tick`] run on the tick thread, whose descriptors the program cannot see.
+/// A source that uses ticks. All methods but [`Self::tick`] run on the tick thread, whose
+/// descriptors the program cannot see.
 pub trait Listener: Send + Sync {
-    /// How long it may be from one round to the next.
+    /// Returns the time that should pass from one round to the next.
     fn round_period(&self) -> Duration;
 
     /// Whether the thread's ticks are of use at present.
     fn wants(&self, thread: &WatchedThread) -> bool;
 
-    /// Whether its ticks in user code may come as [copies](WatchedThread::each_copy) instead, which cost it less.
+    /// Whether the thread's ticks in user code may come as [copies](WatchedThread::each_copy)
+    /// instead, which cost it less.
     fn takes_copies(&self, _thread: &WatchedThread) -> bool {
         false
     }
 
-    /// What to keep with a thread, from before its first tick: see [`WatchedThread::attachment`].
+    /// Makes the listener's own state for a thread, before its first tick.
+    /// [`WatchedThread::attachment`] returns it.
     fn attach(&self, thread: &WatchedThread) -> Box<dyn Any + Send + Sync>;
 
-    /// Runs on the thread, in a handler with all signals blocked. It may walk the stack and sleep, but not use
-    /// the heap or a lock, nor thread-locals unless the thread has a [`WatchedThread::pthread`].
+    /// Runs on the thread, in a handler with all signals blocked. It may walk the stack and sleep,
+    /// but not use the heap or a lock, nor thread-locals unless the thread has a
+    /// [`WatchedThread::pthread`].
     fn tick(&self, tick: Tick);
 
-    /// A thread that has ended is among the `threads` once more.
+    /// Does the listener's periodic work. A thread that has ended is among the `threads` one last
+    /// time.
     fn round(&self, threads: &[Arc<WatchedThread>], round: Round);
 }
 
@@ -60,50 +66,54 @@ pub struct Tick<'a> {
     pub thread: &'a WatchedThread,
     pub registers: Registers,
     pub memory: OwnMemory,
-    /// The CPU time that it stands for. A timer's ticks come no faster than the kernel's own.
+    /// The CPU time that the tick stands for. It may be several periods, since a timer's ticks come
+    /// no faster than the kernel's own.
     pub cpu_ns: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Round {
     Routine,
-    /// Nothing may be left for later: an exec or a stop of the tick thread follows.
+    /// Nothing may be left for later, because an exec follows or the tick thread is about to end.
     Flush,
-    /// The same, as the process exits.
+    /// Nothing may be left for later, and no round follows.
     Last,
 }
 
 struct Ticker {
     listener: Box<dyn Listener>,
-    /// `None` if the listener wants only its rounds.
+    /// This is `None` if the listener wants only its rounds.
     period: Option<Duration>,
     pid: u32,
     by_tid: ByTid,
-    /// Threads that the tick thread has not met yet.
+    /// The threads that have registered, and that the tick thread has not met yet.
     new_threads: Mutex<Vec<Arc<WatchedThread>>>,
     next_number: AtomicU32,
-    /// Threads that `pthread_create` has made and that have not arrived.
+    /// How many threads `pthread_create` has made that have not registered yet.
     starting: AtomicU32,
-    /// The program's threads that are sure to say when they end. The tick thread must not outlive them.
+    /// How many of the program's threads are running that are sure to say when they end. The tick
+    /// thread must not outlive them.
     running: Mutex<u32>,
-    /// The tick thread could not be started.
+    /// Whether the tick thread could not be started.
     is_off: AtomicBool,
     tick_thread: TickThread,
 }
 
 static TICKER: PerProcess<OnceLock<Ticker>> = PerProcess::new();
 
-/// Safe in a signal handler.
+/// Returns this process's ticker, or in a `vfork` child the parent's. This is safe in a signal
+/// handler.
 fn current() -> Option<&'static Ticker> {
     TICKER.existing()?.get()
 }
 
-/// `None` in a `vfork` child too.
+/// Returns the ticker if it works and this is not a `vfork` child.
 fn own() -> Option<&'static Ticker> {
     current().filter(|ticker| ticker.pid == os::pid() && !ticker.is_off.load(Relaxed))
 }
 
-/// Called on the first thread, in each process image. There can be one listener.
+/// Starts the ticks, once in each process, for its only listener. Threads that are running already
+/// are found in the first round.
 pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
     if crate::core::sanitizer::watches_threads() {
         let reason = "nothing was sampled: ThreadSanitizer would take the samples for races";
@@ -139,7 +149,7 @@ pub fn start(listener: Box<dyn Listener>, period: Option<Duration>) {
     });
     ticker.starting.fetch_add(1, SeqCst);
     ticker.count_in();
-    thread_hooks::arrive(ticker, Origin::First, ticker.next_number());
+    thread_hooks::register(ticker, Origin::First, ticker.next_number());
     // Only now, when the process has had a second thread, is the C library's own handler in place.
     if period.is_some() && own().is_some() {
         signal::install();
@@ -179,7 +189,7 @@ impl Ticker {
     }
 }
 
-/// Brings the next round forward. Safe in a tick.
+/// Brings the next round forward. This is safe in a tick.
 pub fn hurry() {
     current().inspect(|ticker| ticker.tick_thread.hurry());
 }
@@ -189,7 +199,8 @@ pub(super) fn flush() {
     own().inspect(|ticker| ticker.tick_thread.request(Round::Flush));
 }
 
-/// Copies that are not read yet may lie in a library that is gone, so this comes before the modules are refreshed.
+/// Flushes if a library has been unloaded, since copies of stacks that are still unread may lie in
+/// it. This must come before the modules are refreshed.
 pub(super) fn flush_if_unloaded() {
     static UNLOADS: AtomicU64 = AtomicU64::new(0);
     let mut has_unloaded = false;
@@ -202,7 +213,7 @@ pub(super) fn flush_if_unloaded() {
     }
 }
 
-/// Has the listener save what it holds for the last time, before the process exits.
+/// Has the listener save what it holds for the last time, and ends the ticks.
 pub(super) fn stop() {
     own().inspect(|ticker| ticker.tick_thread.request(Round::Last));
 }

@@ -1,5 +1,6 @@
-//! Ticks that interrupt nothing: the kernel copies the thread's registers and the top of its stack into a ring,
-//! for the tick thread to read. That spares the thread a signal and a walk, but serves only shallow stacks.
+//! Ticks that interrupt nothing: the kernel copies the thread's registers and the top of its stack
+//! into a ring, for the tick thread to read. That spares the thread a signal and a walk, but serves
+//! only shallow stacks.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -16,28 +17,29 @@ use crate::sources::shared::code::memory::CopiedMemory;
 
 pub const COPIED_BYTES: usize = 8 << 10;
 const DATA_BYTES: usize = 512 << 10;
-/// At a higher rate a ring would not last a few rounds.
+/// A ring needs at least this period, or it would not last a few rounds.
 const MIN_PERIOD: Duration = Duration::from_micros(800);
 const MAX_RINGS: u64 = 256;
 
-/// In `perf_event_mmap_page`.
+/// `HEAD` and `TAIL` are the offsets of the ring's two positions in `perf_event_mmap_page`.
 const HEAD: usize = 1024;
 const TAIL: usize = 1032;
-/// `PERF_RECORD_SAMPLE`. Its words are a header, the time, the ABI, three registers, a size, the stack, and how much
-/// of that there was.
+/// `PERF_RECORD_SAMPLE`. Its words are a header, the time, the ABI, three registers, a size, the
+/// stack, and how much of that there was.
 const SAMPLE: u32 = 9;
 const WORDS_BEFORE_STACK: usize = 7;
 const SAMPLE_BYTES: usize = 8 * (WORDS_BEFORE_STACK + 1) + COPIED_BYTES;
 
 static RINGS: AtomicUsize = AtomicUsize::new(0);
 
+/// A thread's registers and the top of its stack at one tick.
 pub struct StackCopy<'a> {
     pub time: Nanos,
     pub registers: Registers,
     pub memory: CopiedMemory<'a>,
 }
 
-/// Its mapping keeps the perf event open.
+/// The ring of one thread's perf event. The mapping keeps the event open.
 pub struct Ring(MmapRaw);
 
 pub fn is_in_use() -> bool {
@@ -45,7 +47,8 @@ pub fn is_in_use() -> bool {
 }
 
 impl Ring {
-    /// Rings are locked memory, and the program is left half of what it may lock. One that is short of address space gets none.
+    /// Opens a ring, if the process can afford one. Rings are locked memory, and the program is
+    /// left half of what it may lock. One that is short of address space gets none.
     pub fn open(tid: u32, period: Duration) -> Option<Self> {
         let most = getrlimit(Resource::Memlock)
             .current
@@ -62,13 +65,13 @@ impl Ring {
         Some(Self(ring))
     }
 
-    /// A forked child has none of its parent's.
+    /// Resets the count of rings, since a forked child has none of its parent's.
     pub fn forget_all() {
         RINGS.store(0, Relaxed);
     }
 
     fn position(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: a field of the first page, which the kernel too treats as an atomic.
+        // SAFETY: this is a field of the first page, which the kernel too treats as an atomic.
         unsafe { &*self.0.as_ptr().add(offset).cast() }
     }
 
@@ -76,7 +79,8 @@ impl Ring {
         let start = position as usize % DATA_BYTES;
         let (first, wrapped) = into.split_at_mut(into.len().min(DATA_BYTES - start));
         for (part, start) in [(first, start), (wrapped, 0)] {
-            // SAFETY: the bytes are within the ring, between its tail and its head, where the kernel does not write.
+            // SAFETY: the bytes are within the ring, between its tail and its head, where the
+            // kernel does not write.
             unsafe {
                 part.as_mut_ptr()
                     .copy_from(self.0.as_ptr().add(PAGE_BYTES + start), part.len())
@@ -84,12 +88,10 @@ impl Ring {
         }
     }
 
-    /// Returns false if the ring had filled up.
+    /// Visits and frees each copy in the ring. It returns false if the ring had filled up.
     pub fn drain(&self, mut visit: impl FnMut(StackCopy)) -> bool {
-        let (head, mut tail) = (
-            self.position(HEAD).load(Acquire),
-            self.position(TAIL).load(Relaxed),
-        );
+        let head = self.position(HEAD).load(Acquire);
+        let mut tail = self.position(TAIL).load(Relaxed);
         let had_room = (head - tail) as usize + SAMPLE_BYTES < DATA_BYTES;
         let mut record = [0; SAMPLE_BYTES];
         while tail < head {

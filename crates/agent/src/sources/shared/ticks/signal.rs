@@ -1,7 +1,8 @@
 //! The signal that carries ticks, and the stacks that it is handled on.
 //!
-//! It is the one that glibc keeps for `setuid`. glibc lets no program block, handle or wait for that, so every
-//! signal that a program can name stays its own. What glibc itself sends is passed on.
+//! It is the one that glibc keeps for `setuid`. glibc lets no program block, handle or wait for
+//! that, so every signal that a program can name stays its own. What glibc itself sends is passed
+//! on.
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,10 +24,11 @@ use crate::sources::shared::code::memory::OwnMemory;
 use crate::sources::shared::code::walker::SIGNAL_RETURN;
 
 pub const SIGNAL: c_int = 33;
-/// `POLL_IN`.
+/// A perf event's signal has the code `POLL_IN`.
 const FROM_PERF_EVENT: c_int = 1;
 
-/// Those of the program's handlers that ask for such a stack run on it too. The odd size marks it as ours.
+/// The size of the stack for signals. The program's own handlers run on it too, if they ask for
+/// such a stack. The odd size marks it as ours.
 static SIGNAL_STACK_BYTES: LazyLock<usize> =
     LazyLock::new(|| if address_space::is_tight() { 128 << 10 } else { 512 << 10 } - 48);
 const WORK_STACK_BYTES: usize = 128 << 10;
@@ -35,7 +37,7 @@ const SIGNAL_FRAME_BYTES: c_ulong = 51;
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// The kernel's form, since glibc refuses this signal.
+/// A signal's action in the kernel's own form, since glibc's `sigaction` refuses this signal.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Action {
@@ -50,10 +52,8 @@ static ORIGINAL: OnceLock<Action> = OnceLock::new();
 
 pub fn install() {
     let exchange = |new: Option<&Action>| {
-        let (mut old, new) = (
-            Action::default(),
-            new.map_or(0, |new| std::ptr::from_ref(new).expose_provenance()),
-        );
+        let mut old = Action::default();
+        let new = new.map_or(0, |new| std::ptr::from_ref(new).expose_provenance());
         // SAFETY: the kernel reads one action and writes another.
         unsafe {
             system_call(
@@ -83,7 +83,7 @@ pub fn install() {
     }
 }
 
-/// No source may be armed before this.
+/// Whether the handler is in place. No thread may be armed before that.
 pub fn is_installed() -> bool {
     IS_INSTALLED.load(SeqCst)
 }
@@ -95,10 +95,14 @@ struct Delivery<'a> {
     context: *mut ucontext_t,
 }
 
-/// It may be on the program's own stack for signals, so it needs little room until it has left that.
+/// Handles the signal. It may be on the program's own stack for signals, so it needs little room
+/// until it has left that.
+///
+/// # Safety
+/// Only the kernel may call it, as the handler of [`SIGNAL`].
 unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel's arguments; the original is a handler of this kind; and the work stack is free, since
-    // this handler does not nest.
+    // SAFETY: the kernel's arguments are valid, and the original is a handler of this kind. The
+    // work stack is free, since this handler does not nest.
     unsafe {
         let code = (*info).si_code;
         if code != libc::SI_TIMER && code != FROM_PERF_EVENT {
@@ -134,7 +138,8 @@ extern "C" fn deliver(
     }: &Delivery,
 ) {
     let tick = || {
-        // SAFETY: the context is this handler's to change. The kernel sets the stack from it on the way out.
+        // SAFETY: the context is this handler's to change. The kernel sets the stack from it on the
+        // way out.
         let signal_stack = unsafe { &mut (*context).uc_stack };
         if signal_stack.ss_size == 0 {
             *signal_stack = thread.signal_stacks.as_ref()?.for_signals();
@@ -163,7 +168,8 @@ extern "C" fn deliver(
     }
 }
 
-/// From the lowest address: a guard, the stack that the kernel delivers signals on, and the one for our work.
+/// One thread's mapping. From the lowest address it holds a guard page, the stack that the kernel
+/// delivers signals on, and the stack for the agent's work.
 pub struct Stacks(MmapRaw);
 
 impl Stacks {
@@ -196,7 +202,7 @@ impl Stacks {
         }
     }
 
-    /// For the calling thread, unless the program has given it one.
+    /// Makes this the calling thread's stack for signals, unless the program has given it one.
     pub fn take_signals(&self) {
         let mut present = NO_STACK;
         // SAFETY: the stack lives for as long as the thread.
@@ -215,20 +221,29 @@ const NO_STACK: stack_t = stack_t {
     ss_size: 0,
 };
 
+/// Makes the system call `sigaltstack`, which the export below hides.
+///
+/// # Safety
+/// `old` must be null or writable, and a stack that `new` describes must outlive its use.
 unsafe fn exchange_stack(new: *const stack_t, old: *mut stack_t) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel checks both pointers, and the caller vouches for what they lead to.
     unsafe { libc::syscall(libc::SYS_sigaltstack, new, old) as c_int }
 }
 
-/// Shows the program no stack of ours, which some runtimes would adopt and later unmap. Ours stays in place of
-/// none, and of one that has no room for a tick.
+/// Shows the program no stack of ours, which some runtimes would adopt and later unmap. Ours stays
+/// in place of none, and of one that has no room for a tick.
+///
+/// # Safety
+/// The caller must keep the contract of the C library's `sigaltstack`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int {
     let thread = super::own().and_then(|ticker| ticker.by_tid.this_thread());
-    // SAFETY: the program's own call, whose pointers the kernel has tried before they are followed here.
+    // SAFETY: this is the program's own call, whose pointers the kernel has tried before they are
+    // followed here.
     unsafe {
         let result = exchange_stack(new, old);
-        let Some((thread, stacks)) = thread.and_then(|it| Some((it, it.signal_stacks.as_ref()?)))
+        let Some((thread, stacks)) =
+            thread.and_then(|thread| Some((thread, thread.signal_stacks.as_ref()?)))
         else {
             return result;
         };

@@ -9,13 +9,14 @@ use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 
 use super::watched::{Ending, Origin};
 use super::{Ticker, WatchedThread};
-use crate::core::{guard, peek, recorder, threads};
+use crate::core::{guard, os, peek, recorder, threads};
 use crate::hook::libraries::Library;
 
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 type Create =
     unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
 
+/// What a new thread needs in order to register itself and run the program's routine.
 #[derive(Clone, Copy)]
 struct Start {
     ticker: &'static Ticker,
@@ -26,6 +27,8 @@ struct Start {
     stack_bytes: usize,
 }
 
+/// # Safety
+/// The caller must keep the contract of the C library's `pthread_create`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pthread_create(
     thread: *mut pthread_t,
@@ -33,7 +36,8 @@ unsafe extern "C" fn pthread_create(
     routine: Routine,
     argument: *mut c_void,
 ) -> c_int {
-    // Looked up without a lock, since a library's constructor may get here while it holds the loader's.
+    // The lookup takes no lock of ours, since a library's constructor may get here while it holds
+    // the loader's.
     static ORIGINAL: OnceLock<Option<Create>> = OnceLock::new();
     // SAFETY: the type is that of the function.
     let find = || guard::run(None, || unsafe { Library::NEXT.symbol(c"pthread_create") });
@@ -44,14 +48,14 @@ unsafe extern "C" fn pthread_create(
     if !threads::is_spawning() {
         guard::run((), recorder::leave_stack_for_saver);
     }
-    // SAFETY: the attributes are the program's own for this call.
     let new_start = |ticker| {
-        Some(Start::new(ticker, routine, argument, unsafe {
-            stack_bytes(attributes)
-        }))
+        // SAFETY: the attributes are the program's own for this call.
+        let stack_bytes = unsafe { stack_bytes(attributes) };
+        Some(Start::new(ticker, routine, argument, stack_bytes))
     };
     let start = super::own().and_then(|ticker| guard::run(None, || new_start(ticker)));
-    // SAFETY: the program's own call. The box goes to the new thread, or is taken back if there is none.
+    // SAFETY: this is the program's own call. The box goes to the new thread, or is taken back if
+    // there is none.
     unsafe {
         let Some(start) = start else {
             return create(thread, attributes, routine, argument);
@@ -64,13 +68,15 @@ unsafe extern "C" fn pthread_create(
     }
 }
 
-/// The size of the stack that a thread with these attributes gets.
+/// Returns the size of the stack that a thread with these attributes gets.
 ///
 /// # Safety
-/// They must be initialised, or null for the defaults.
+/// `attributes` must be initialised, or null for the defaults.
 unsafe fn stack_bytes(attributes: *const pthread_attr_t) -> usize {
-    let (mut defaults, mut bytes) = (std::mem::MaybeUninit::uninit(), 0);
-    // SAFETY: the caller's promise. The defaults own no memory, so they need not be destroyed.
+    let mut defaults = std::mem::MaybeUninit::uninit();
+    let mut bytes = 0;
+    // SAFETY: the attributes that are read are initialised. The defaults own no memory, so they
+    // need not be destroyed.
     unsafe {
         libc::pthread_attr_init(defaults.as_mut_ptr());
         libc::pthread_attr_getstacksize(
@@ -117,9 +123,14 @@ impl Start {
     }
 }
 
-/// It holds nothing to drop, so a thread that exits or is cancelled unwinds past it.
+/// Runs a new thread. It holds nothing to drop, so a thread that exits or is cancelled unwinds past
+/// it.
+///
+/// # Safety
+/// `start` must come from [`Start::new`], and nothing else may use it.
 unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
-    // SAFETY: the box that `pthread_create` made for this thread, and the program's own routine.
+    // SAFETY: `pthread_create` made the box for this thread, with the program's own routine and
+    // argument.
     unsafe {
         let Start {
             ticker,
@@ -132,15 +143,15 @@ unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
         if ticker.period.is_some() {
             peek::note_stack_size(stack_bytes);
         }
-        guard::run((), || arrive(ticker, origin, number));
+        guard::run((), || register(ticker, origin, number));
         routine(argument)
     }
 }
 
-/// Tells the tick thread of the calling thread.
-pub fn arrive(ticker: &Ticker, origin: Origin, number: u32) {
+/// Registers the calling thread, which the tick thread then arms.
+pub fn register(ticker: &Ticker, origin: Origin, number: u32) {
     static EXIT_KEY: OnceLock<Option<pthread_key_t>> = OnceLock::new();
-    let tid = rustix::thread::gettid().as_raw_pid() as u32;
+    let tid = os::tid();
     let thread = Arc::new(WatchedThread::new(
         tid,
         origin,

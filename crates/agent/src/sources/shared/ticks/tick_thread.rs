@@ -1,4 +1,5 @@
-//! The agent's thread behind the ticks. It lives only while some thread of the program does.
+//! The agent's thread that arms the program's threads and runs the listener's rounds. It lives only
+//! while some thread of the program does, so it never keeps a process alive.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -13,14 +14,17 @@ use super::watched::Origin;
 use super::{Round, Ticker, WatchedThread, signal, timers};
 use crate::core::futex::{wait, wake};
 use crate::core::guard::{self, lock};
+use crate::core::os;
 use crate::core::threads::{self, JoinHandle};
 
-/// An exit may come from a signal handler whose thread holds a lock that the tick thread needs.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// With many threads, rounds are spaced so that they take this share of a core at most.
+/// A request waits only this long, since it may come from a signal handler whose thread holds a
+/// lock that the tick thread needs.
+const MAX_WAIT: Duration = Duration::from_secs(2);
+/// With many threads, rounds are spaced so that they take at most one part in this many of a core.
 const MAX_SHARE: u32 = 20;
 const MAX_PAUSE: Duration = Duration::from_millis(200);
-/// A perf event whose signal cannot be queued sends `SIGIO`, which kills.
+/// Perf events are used only if this many signals can be queued. One whose signal cannot be sends
+/// `SIGIO`, which kills.
 const MIN_PENDING_SIGNALS: u64 = 4096;
 
 #[derive(Default)]
@@ -30,11 +34,12 @@ pub struct TickThread {
     is_running: AtomicBool,
     is_last: AtomicBool,
     is_hurried: AtomicBool,
-    /// Futexes: the first rises whenever there is work, and a flush ends by setting `served` to `requested`.
+    /// The thread waits on this futex, which rises whenever there is work.
     calls: AtomicU32,
+    /// The number of the latest request for a flush. A flush ends by setting `served` to it.
     requested: AtomicU32,
     served: AtomicU32,
-    /// They outlast the thread, which steps out for an `unshare`.
+    /// These outlast the thread, which ends for a while during an `unshare`.
     entries: Mutex<Vec<Arming>>,
 }
 
@@ -78,35 +83,33 @@ impl TickThread {
         }
     }
 
-    /// Waits for a round of this kind. Safe in a signal handler.
+    /// Asks for a round of this kind, and waits for it. This is safe in a signal handler.
     pub fn request(&self, round: Round) {
         self.is_last.fetch_or(round == Round::Last, SeqCst);
-        let (request, started) = (self.requested.fetch_add(1, SeqCst) + 1, Instant::now());
+        let request = self.requested.fetch_add(1, SeqCst) + 1;
+        let started = Instant::now();
         self.wake();
         while let served = self.served.load(SeqCst)
             && served < request
             && self.is_running()
-            && started.elapsed() < PATIENCE
+            && started.elapsed() < MAX_WAIT
         {
             wait(&self.served, served, Duration::from_millis(20));
         }
     }
 }
 
-/// One life of the tick thread's thread.
+/// The state of the tick thread from one start to its end.
 struct Worker {
     ticker: &'static Ticker,
     has_own_descriptors: bool,
-    /// Found out when first needed.
+    /// This is found out when it is first needed.
     can_use_perf: Option<bool>,
 }
 
 impl Worker {
     fn new(ticker: &'static Ticker) -> Self {
-        ticker
-            .tick_thread
-            .tid
-            .store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);
+        ticker.tick_thread.tid.store(os::tid(), Relaxed);
         Self {
             ticker,
             has_own_descriptors: threads::take_private_descriptor_table(),
@@ -120,18 +123,15 @@ impl Worker {
             listener,
             ..
         } = self.ticker;
-        let (mut entries, mut next_round) = (
-            lock(&tick_thread.entries),
-            Instant::now() + listener.round_period(),
-        );
-        let (mut armed, mut spent_before_ns) = (0, 0);
+        let mut entries = lock(&tick_thread.entries);
+        let mut next_round = Instant::now() + listener.round_period();
+        let mut armed = 0;
+        let mut spent_before_ns = 0;
         loop {
-            let (calls, request) = (
-                tick_thread.calls.load(SeqCst),
-                tick_thread.requested.load(SeqCst),
-            );
-            let (is_stopping, is_last) =
-                (!tick_thread.is_running(), tick_thread.is_last.load(SeqCst));
+            let calls = tick_thread.calls.load(SeqCst);
+            let request = tick_thread.requested.load(SeqCst);
+            let is_stopping = !tick_thread.is_running();
+            let is_last = tick_thread.is_last.load(SeqCst);
             let is_ready = signal::is_installed();
             entries.extend(
                 std::mem::take(&mut *lock(&self.ticker.new_threads))
@@ -194,7 +194,7 @@ impl Worker {
             if !entry.is_retired && entry.thread.origin != Origin::Agent {
                 threads.push(entry.thread.clone());
                 entry.is_retired = entry.thread.ending().is_some();
-                cpu_ns.inspect(|cpu_ns| entry.check_hearing(*cpu_ns));
+                cpu_ns.inspect(|cpu_ns| entry.check_signal_mask(*cpu_ns));
             }
             if cpu_ns.is_none() {
                 by_tid.remove(&entry.thread);
@@ -204,7 +204,8 @@ impl Worker {
         listener.round(&threads, round);
     }
 
-    /// A thread that is about to arrive must not be taken for one that never will.
+    /// Finds the threads that `pthread_create` did not report. A thread that is about to register
+    /// itself must not be taken for one of them.
     fn find_other_threads(&self, entries: &mut Vec<Arming>) {
         const FOLDER: &str = "/proc/self/task";
         let Ticker {
@@ -215,7 +216,8 @@ impl Worker {
         } = self.ticker;
         // The folder has two links, and one for each thread.
         if period.is_none()
-            || rustix::fs::stat(FOLDER).is_ok_and(|it| it.st_nlink as usize == entries.len() + 2)
+            || rustix::fs::stat(FOLDER)
+                .is_ok_and(|folder| folder.st_nlink as usize == entries.len() + 2)
         {
             return;
         }
@@ -241,7 +243,8 @@ impl Worker {
         }
     }
 
-    /// Timers first, since the first perf event on a machine takes milliseconds to open.
+    /// Arms threads. All get their timers first, since the first perf event on a machine takes
+    /// milliseconds to open.
     fn arm(&mut self, entries: &mut [Arming]) {
         let Some(period) = self.ticker.period.filter(|_| signal::is_installed()) else {
             return;

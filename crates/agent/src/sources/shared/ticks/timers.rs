@@ -1,8 +1,8 @@
 //! What makes a thread's ticks, and how much of its time each stands for.
 //!
-//! Every thread has a timer on its CPU clock, which the kernel looks at only on its own ticks, some 250 times a
-//! second. Where more is wanted and allowed, a perf event gives the ticks in user code, and the timer's are left
-//! to stand for the time in the kernel.
+//! Every thread has a timer on its CPU clock, which the kernel looks at only on its own ticks, some
+//! 250 times a second. Where more is wanted and allowed, a perf event gives the ticks in user code,
+//! and the timer's are left to stand for the time in the kernel.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -15,7 +15,7 @@ use lanescope_sys::perf;
 use super::signal::SIGNAL;
 use crate::arch::system_call;
 
-/// From `fcntl.h`.
+/// This and the next two are `F_SETSIG`, `F_SETOWN_EX` and `F_OWNER_TID`.
 const SET_SIGNAL: libc::c_int = 10;
 const SET_OWNER: libc::c_int = 15;
 const OWNER_IS_THREAD: libc::c_int = 0;
@@ -67,7 +67,7 @@ fn kernel_ns(tid: u32) -> Option<u64> {
 pub struct Account {
     ticked_ns: AtomicU64,
     kernel_ns: AtomicU64,
-    /// The perf event's ticks have begun.
+    /// Whether the perf event's ticks have begun.
     has_perf: AtomicBool,
 }
 
@@ -83,12 +83,13 @@ impl Account {
         self.ticked_ns.load(Relaxed)
     }
 
-    /// What no tick has stood for yet.
-    pub fn owed_ns(&self, tid: u32) -> u64 {
+    /// Returns the CPU time that no tick has stood for yet.
+    fn owed_ns(&self, tid: u32) -> u64 {
         cpu_ns(tid).unwrap_or(0).saturating_sub(self.ticked_ns())
     }
 
-    /// The same, less what the ticks of a perf event drift by over a long life.
+    /// Returns what is owed as the thread ends. With a perf event that is one period at most, since
+    /// its ticks drift over a long life.
     pub fn last_owed_ns(&self, tid: u32, period: Duration) -> u64 {
         let most = if self.has_perf.load(Relaxed) {
             period.as_nanos() as u64
@@ -98,7 +99,7 @@ impl Account {
         self.owed_ns(tid).min(most)
     }
 
-    /// Leaves out all that has gone before.
+    /// Leaves all the thread's time so far out of later ticks.
     pub fn write_off(&self, tid: u32) {
         self.ticked_ns.store(cpu_ns(tid).unwrap_or(0), Relaxed);
     }
@@ -122,7 +123,7 @@ impl Account {
         self.charge(self.owed_ns(tid).min(most.unwrap_or(u64::MAX)))
     }
 
-    /// The next tick stands for all that is owed.
+    /// Makes the next tick stand for all that is owed.
     pub fn settle_at_next_tick(&self) {
         self.has_perf.store(false, Relaxed);
     }
@@ -146,7 +147,8 @@ unsafe impl Send for Timer {}
 
 impl Timer {
     pub fn start(tid: u32, period: Duration) -> io::Result<Self> {
-        // Before Linux 5.10 a timer may fire within a system call, and cut it short, unless it counts user time.
+        // Before Linux 5.10 a timer may fire within a system call, and cut it short, unless it
+        // counts user time.
         static FIRES_ON_RETURN: LazyLock<bool> = LazyLock::new(|| {
             let release = rustix::system::uname()
                 .release()
@@ -171,16 +173,15 @@ impl Timer {
         unsafe {
             let (mut event, mut id): (libc::sigevent, _) =
                 (std::mem::zeroed(), std::ptr::null_mut());
-            (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, SIGNAL);
+            event.sigev_notify = libc::SIGEV_THREAD_ID;
+            event.sigev_signo = SIGNAL;
             event.sigev_notify_thread_id = tid as _;
             checked(libc::timer_create(clock.id(tid), &mut event, &mut id))?;
-            let (timer, times) = (
-                Self(id),
-                libc::itimerspec {
-                    it_interval: period,
-                    it_value: period,
-                },
-            );
+            let timer = Self(id);
+            let times = libc::itimerspec {
+                it_interval: period,
+                it_value: period,
+            };
             checked(libc::timer_settime(id, 0, &times, std::ptr::null_mut())).map(|()| timer)
         }
     }
@@ -193,12 +194,13 @@ impl Drop for Timer {
     }
 }
 
-/// A round period would keep meeting the kernel's ticks, and whatever the program does each millisecond.
+/// Makes a period slightly odd. A round one would keep meeting the kernel's ticks, and whatever the
+/// program does each millisecond.
 pub fn out_of_step(period: Duration) -> Duration {
     period + period / 137
 }
 
-/// It ticks for as long as it is open.
+/// Opens a perf event that signals the thread for as long as it is open.
 pub fn open_perf_event(tid: u32, period: Duration) -> io::Result<OwnedFd> {
     let event = perf::open_cpu_clock(tid, out_of_step(period), 0)?;
     // SAFETY: each request gets the argument that it expects.

@@ -1,4 +1,5 @@
-//! What is known of one thread. Only the tick thread lets go of it, once the kernel says that the thread is gone.
+//! What is known of one thread. Only the tick thread lets go of it, once the kernel says that the
+//! thread is gone.
 
 use std::any::Any;
 use std::ops::Range;
@@ -12,7 +13,7 @@ use super::ring::{Ring, StackCopy};
 use super::signal::Stacks;
 use super::timers::{self, Account};
 use crate::core::guard::lock;
-use crate::core::peek;
+use crate::core::{os, peek};
 
 /// The most that `kernel.pid_max` can be.
 const MAX_TID: usize = 1 << 22;
@@ -20,11 +21,12 @@ const TIDS_PER_PAGE: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
-    /// The thread that the process image began with.
+    /// The thread that started the ticks, which is usually the process's first.
     First,
-    /// Made by `pthread_create`, to run the function at this address.
+    /// `pthread_create` made it, to run the function at this address.
     Created(usize),
-    /// Found in `/proc`: it was made by a raw `clone`, within the C library, or before the agent started.
+    /// It was found in `/proc`. It was made by a raw `clone`, within the C library, or before the
+    /// agent started.
     Found,
     Agent,
 }
@@ -39,14 +41,15 @@ pub struct Ending {
 
 pub struct WatchedThread {
     pub tid: u32,
-    /// From 0, in order of start.
+    /// Threads are numbered from 0, in order of their start.
     pub number: u32,
+    /// This is `None` for a thread that was only found, and so may have no thread-locals.
     pub pthread: Option<usize>,
     pub(super) origin: Origin,
     pub(super) stack: Range<usize>,
     pub(super) signal_stacks: Option<Stacks>,
     pub(super) account: Account,
-    /// Stands in for the perf event's signals, until it proves too small.
+    /// The ring takes the place of the perf event's signals, until it proves too small.
     pub(super) ring: Mutex<Option<Ring>>,
     pub(super) has_outgrown_ring: AtomicBool,
     pub(super) attachment: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -56,14 +59,14 @@ pub struct WatchedThread {
 }
 
 impl WatchedThread {
-    /// Unless it was found, the thread is the caller.
+    /// The thread must be the caller if its origin is `First` or `Created`.
     pub(super) fn new(tid: u32, origin: Origin, number: u32, has_ticks: bool) -> Self {
         let is_caller = matches!(origin, Origin::First | Origin::Created(_));
         let is_new = matches!(origin, Origin::Created(_));
         Self {
             tid,
             number,
-            // SAFETY: no preconditions.
+            // SAFETY: the function has no preconditions.
             pthread: is_caller.then(|| unsafe { libc::pthread_self() } as usize),
             origin,
             stack: if is_caller && has_ticks {
@@ -87,7 +90,8 @@ impl WatchedThread {
         }
     }
 
-    /// What [`Listener::attach`](super::Listener::attach) gave, if the thread has been wanted.
+    /// Returns what [`Listener::attach`](super::Listener::attach) made, if the thread has been
+    /// wanted.
     pub fn attachment<T: Any>(&self) -> Option<&T> {
         self.attachment.get()?.downcast_ref()
     }
@@ -96,7 +100,7 @@ impl WatchedThread {
         self.ending.get()
     }
 
-    /// The function that it was made to run.
+    /// Returns the function that the thread was made to run.
     pub fn start_routine(&self) -> Option<usize> {
         if let Origin::Created(address) = self.origin {
             Some(address)
@@ -105,13 +109,14 @@ impl WatchedThread {
         }
     }
 
-    /// `None` once the thread is gone.
+    /// Returns `None` once the thread is gone.
     pub fn cpu_ns(&self) -> Option<u64> {
         timers::cpu_ns(self.tid)
     }
 
-    /// Visits the ticks that came as copies, each with the CPU time that it stands for. If `visit` says that a copy
-    /// was not enough, the later ticks come as signals again. Only for the tick thread.
+    /// Visits the ticks that came as copies, each with the CPU time that it stands for. If `visit`
+    /// says that a copy was not enough, the later ticks come as signals again. Only the tick thread
+    /// may call this.
     pub fn each_copy(&self, mut visit: impl FnMut(StackCopy, u64) -> bool) {
         let ring = lock(&self.ring);
         let Some((ring, period)) = ring
@@ -120,9 +125,11 @@ impl WatchedThread {
         else {
             return;
         };
-        let (mut is_enough, mut in_handlers) = (true, 0);
+        let mut is_enough = true;
+        let mut in_handlers = 0;
         let had_room = ring.drain(|copy| {
-            // Now and then one meets a tick of the timer. Any more are in a handler of the program's.
+            // Now and then one meets a tick of the timer. Any more are in a handler of the
+            // program's.
             if self
                 .signal_stacks
                 .as_ref()
@@ -140,12 +147,13 @@ impl WatchedThread {
             .fetch_or(!had_room || !is_enough || in_handlers > 2, Relaxed);
     }
 
-    /// One of its files in `/proc`. Only for the tick thread.
+    /// Reads one of the thread's files in `/proc`. Only the tick thread may call this, since it
+    /// opens a file.
     pub fn read_file(&self, name: &str) -> std::io::Result<Vec<u8>> {
         std::fs::read(format!("/proc/self/task/{}/{name}", self.tid))
     }
 
-    /// Only for the tick thread.
+    /// Returns the thread's name. Only the tick thread may call this, since it opens a file.
     pub fn name(&self) -> Option<Vec<u8>> {
         let current = || {
             self.read_file("comm")
@@ -160,7 +168,8 @@ impl WatchedThread {
 
 type Slots = [AtomicPtr<WatchedThread>; TIDS_PER_PAGE];
 
-/// Leads a signal handler to its thread without thread-locals. A page of the table is made when a tid first needs it.
+/// Leads a signal handler to its thread without thread-locals. A page of the table is made when a
+/// tid first needs it.
 pub(super) struct ByTid(Box<[OnceLock<Box<Slots>>]>);
 
 impl ByTid {
@@ -176,7 +185,7 @@ impl ByTid {
         &self.0[tid as usize % MAX_TID / TIDS_PER_PAGE]
     }
 
-    /// Safe in a signal handler.
+    /// This is safe in a signal handler.
     fn get(&self, tid: u32) -> *const WatchedThread {
         self.page(tid).get().map_or(std::ptr::null(), |page| {
             page[tid as usize % TIDS_PER_PAGE].load(Acquire)
@@ -195,7 +204,7 @@ impl ByTid {
             .store(std::ptr::from_ref(thread).cast_mut(), Release);
     }
 
-    /// A newer thread may have taken its id.
+    /// Removes the thread, unless a newer one has taken its id.
     pub fn remove(&self, thread: &WatchedThread) {
         let own = std::ptr::from_ref(thread).cast_mut();
         let _ = self
@@ -207,16 +216,13 @@ impl ByTid {
         !self.get(tid).is_null()
     }
 
-    /// Whether a newer thread has taken its id.
+    /// Whether a newer thread has taken this one's id.
     pub fn has_replaced(&self, thread: &WatchedThread) -> bool {
         !std::ptr::eq(self.get(thread.tid), thread)
     }
 
     pub fn this_thread(&self) -> Option<&WatchedThread> {
         // SAFETY: an entry lives for as long as its thread does.
-        unsafe {
-            self.get(rustix::thread::gettid().as_raw_pid() as u32)
-                .as_ref()
-        }
+        unsafe { self.get(os::tid()).as_ref() }
     }
 }
