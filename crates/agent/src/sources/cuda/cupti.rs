@@ -30,7 +30,7 @@ pub const KERNEL_KIND: u32 = 10;
 pub const PEER_COPY_KIND: u32 = 22;
 
 /// `CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER`.
-pub const BUFFERS_COME_ZEROED: c_int = 5;
+const BUFFERS_COME_ZEROED: c_int = 5;
 pub const FORCED_FLUSH: u32 = 1;
 
 pub type Handle = *mut c_void;

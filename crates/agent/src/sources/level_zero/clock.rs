@@ -154,8 +154,8 @@ impl DeviceClock {
     }
 }
 
-/// Returns a device's counter, and the time on the monotonic clock at which it was read. `read` gives the driver's stamp of
-/// the host, and the counter.
+/// Returns a device's counter, and the time on the monotonic clock at which it was read. `read`
+/// gives the driver's stamp of the host, and the counter.
 ///
 /// If that stamp lies within the call it is exact. Otherwise the middle of the quickest of four
 /// calls is taken.

@@ -137,8 +137,8 @@ macro_rules! describe {
 
 each_aggregate!(describe);
 
-/// Calls the driver, unseen by the trace. The arguments are the program's own, passed on, or else handles
-/// that the driver gave and has not taken back, and pointers to the caller's variables.
+/// Calls the driver, unseen by the trace. The arguments are the program's own, passed on, or else
+/// handles that the driver gave and has not taken back, and pointers to the caller's variables.
 macro_rules! ze {
     ($name:ident($($argument:expr),* $(,)?)) => {
         match $crate::sources::level_zero::driver::$name::below() {

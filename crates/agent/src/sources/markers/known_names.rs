@@ -1,5 +1,5 @@
-//! Sites for the first names that native code pushes. A range of such a name costs no more than a call: one
-//! word at each end.
+//! Sites for the first names that native code pushes. A range of such a name costs no more than a
+//! call: one word at each end.
 
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
@@ -11,7 +11,8 @@ use rustc_hash::FxHashMap;
 
 use crate::core::recorder::{self, PerProcess, Thread};
 
-/// A program may put a step's number in each name, and later ones then travel in their records.
+/// The most names that get a site. A program may put a step's number in each name, and the later
+/// ones then travel in their records.
 const MAX_NAMES: usize = 4096;
 const MAX_NAME_BYTES: usize = 256;
 
@@ -21,7 +22,8 @@ struct Known {
     site: SiteId,
 }
 
-/// What was last found at each address, which is mostly that of a literal. Entries are never freed.
+/// A cache of the name that was last found at each address, which is mostly the address of a
+/// literal. Entries are never freed.
 static HINTS: [AtomicPtr<Known>; 512] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
 static ALL: PerProcess<Mutex<FxHashMap<&'static CStr, &'static Known>>> = PerProcess::new();
 
@@ -30,7 +32,8 @@ fn hint_for(name: *const c_char) -> &'static AtomicPtr<Known> {
     &HINTS[(name.addr() ^ name.addr() >> 9) % HINTS.len()]
 }
 
-/// The fast path, which cannot panic and leaves `errno` alone.
+/// Returns the site of a name that was last seen at this address. This is the fast path, which
+/// cannot panic and leaves `errno` alone.
 ///
 /// # Safety
 /// `name` must be a C string.
@@ -44,7 +47,8 @@ pub unsafe fn recall(name: *const c_char) -> Option<SiteId> {
     }
 }
 
-/// It waits for no lock, since a signal handler may have interrupted the holder.
+/// Gives a name a site, if it qualifies for one. This waits for no lock, since a signal handler may
+/// have interrupted the holder.
 pub fn learn(name: &CStr) -> Option<SiteId> {
     let is_fit = name.count_bytes() <= MAX_NAME_BYTES
         && !Thread::current().is_interrupted()

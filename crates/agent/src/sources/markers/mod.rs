@@ -1,8 +1,8 @@
 //! Regions, marks and counters that the program itself asks for, whichever API it uses.
 //!
-//! Their names travel inside their records. That takes no lock and no table, so it is safe in a signal
-//! handler, and a program that puts a step number in every name costs no memory. Only ROCTx's pushes take a
-//! shorter way, through `known_names`.
+//! Their names travel inside their records. That takes no lock and no table, so it is safe in a
+//! signal handler, and a program that puts a step number in every name costs no memory. Only
+//! ROCTx's pushes take a shorter way, through `known_names`.
 
 mod c_api;
 mod known_names;
@@ -26,6 +26,7 @@ use crate::sources::ThreadState;
 use crate::sources::causal::{self, points};
 use crate::sources::python::tasks::Running;
 
+/// The source of the program's own regions, marks and counters.
 pub struct Markers;
 
 impl Source for Markers {
@@ -40,12 +41,15 @@ impl Source for Markers {
     }
 }
 
-/// What the program holds between a region's begin and its end. 0 stands for one that was not recorded.
+/// What the program holds between a region's begin and its end: the marker's stream in the upper
+/// half and its serial in the lower, or in a causal profile its progress point. 0 stands for a
+/// region that was not recorded.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Token(u64);
 
-/// A filter's rules may name a marker with the prefix `user:`, or without it.
+/// Whether the filter keeps a marker. Its rules may name a marker with the prefix `user:`, or
+/// without it.
 fn is_kept(marker: &Marker) -> bool {
     filter::keeps_marker(b"user:", marker.name.0, marker.file.0)
 }
@@ -101,6 +105,8 @@ fn begin_unfiltered(marker: Marker, scope: Scope) -> Token {
     Token(id.map_or(0, |id| u64::from(id.stream.0) << 32 | u64::from(id.serial)))
 }
 
+/// Ends a region. One that is `detached` began in the scope of the process, and so nests in no
+/// thread.
 fn end(Token(token): Token, detached: bool) {
     if let Some(board) = causal::board() {
         return points::depart(board, token as u32);
@@ -109,8 +115,8 @@ fn end(Token(token): Token, detached: bool) {
         stream: StreamId((token >> 32) as u32),
         serial: token as u32,
     };
-    // A region that moves to another thread leaves its own thread's nesting. Readers must know that from its
-    // beginning, since they may reach the end much later.
+    // A region that moves to another thread leaves its own thread's nesting. Readers must know that
+    // from its beginning, since they may reach the end much later.
     if id.stream.0 != 0 && !Thread::current().end_marker(id) && !detached {
         recorder::write_ahead(Record::MarkerEnd(id));
     }
@@ -137,10 +143,10 @@ fn counter(name: Text, value: f64, unit: Text) {
 /// # Safety
 /// `text` must be null, or a C string that outlives the result.
 unsafe fn c_text<'a>(text: *const std::ffi::c_char) -> Text<'a> {
-    // SAFETY: the caller's promise.
     if text.is_null() {
         Text::default()
     } else {
+        // SAFETY: `text` is not null, so it is a C string.
         Text(unsafe { std::ffi::CStr::from_ptr(text) }.to_bytes())
     }
 }

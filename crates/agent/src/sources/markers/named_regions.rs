@@ -23,8 +23,9 @@ unsafe fn marker<'a>(domain: *const c_char, name: *const c_char) -> Marker<'a> {
     }
 }
 
-/// A pop ends the latest region of its name, so each name is a stack of its own. The top bit, which
-/// no address has, keeps these stacks apart from those of other APIs.
+/// Returns the stack that a region belongs to. A pop ends the latest region of its name, so each
+/// name is a stack of its own. The top bit, which no address has, keeps these stacks apart from
+/// those of other APIs.
 fn owner(marker: &Marker) -> stack::Owner {
     std::ptr::without_provenance(
         FxBuildHasher.hash_one(marker.name.0) as usize | !(usize::MAX >> 1),

@@ -1,5 +1,5 @@
-//! NVTX's core API. Each library that uses NVTX finds the agent through `NVTX_INJECTION64_PATH`, and
-//! lets it fill a table of functions.
+//! NVTX's core API. Each library that uses NVTX finds the agent through `NVTX_INJECTION64_PATH`,
+//! and lets it fill a table of functions.
 
 use std::borrow::Cow;
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -31,6 +31,7 @@ struct Attributes {
 
 const _: () = assert!(size_of::<Attributes>() == 48);
 
+/// What the agent records of an event's description.
 #[derive(Default)]
 struct Event<'a> {
     message: Cow<'a, [u8]>,
@@ -38,8 +39,8 @@ struct Event<'a> {
     payload: Option<Number>,
 }
 
-/// The three ways to describe an event: the `A`, `W` and `Ex` forms of each function.
-trait Describes: Copy {
+/// One of the three ways to describe an event: the `A`, `W` and `Ex` forms of each function.
+trait Description: Copy {
     /// # Safety
     /// The pointer must be null, or what NVTX's header says it is.
     unsafe fn event<'a>(self) -> Event<'a>;
@@ -49,9 +50,11 @@ type Narrow = *const c_char;
 type Wide = *const libc::wchar_t;
 type Full = *const Attributes;
 
-impl Describes for Narrow {
+impl Description for Narrow {
+    /// # Safety
+    /// The pointer must be null, or point to what NVTX's header says.
     unsafe fn event<'a>(self) -> Event<'a> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is null or a C string.
         Event {
             message: unsafe { c_text(self) }.0.into(),
             ..Event::default()
@@ -59,12 +62,14 @@ impl Describes for Narrow {
     }
 }
 
-impl Describes for Wide {
+impl Description for Wide {
+    /// # Safety
+    /// The pointer must be null, or point to what NVTX's header says.
     unsafe fn event<'a>(self) -> Event<'a> {
         if self.is_null() {
             return Event::default();
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is a wide string, which `wcslen` measures.
         let units = unsafe { std::slice::from_raw_parts(self, libc::wcslen(self)) };
         let characters = units
             .iter()
@@ -79,9 +84,12 @@ impl Describes for Wide {
 /// `NVTX_PAYLOAD_TYPE_EXT`.
 const EXTENDED_PAYLOAD: u32 = 0xdfbd_0009;
 
-impl Describes for Full {
+impl Description for Full {
+    /// # Safety
+    /// The pointer must be null, or point to what NVTX's header says.
     unsafe fn event<'a>(self) -> Event<'a> {
-        // SAFETY: the caller's promise. The message's type says what it points to.
+        // SAFETY: the pointer is null or points to attributes, whose message type says what the
+        // message is.
         unsafe {
             let Some(attributes) = self.as_ref() else {
                 return Event::default();
@@ -92,6 +100,7 @@ impl Describes for Full {
                 category,
                 ..
             } = *attributes;
+            // These are the values of `nvtxMessageType_t`: ASCII, Unicode and registered.
             let message = match attributes.message_type {
                 1 => message.cast::<c_char>().event().message,
                 2 => message.cast::<libc::wchar_t>().event().message,
@@ -110,6 +119,8 @@ impl Describes for Full {
                     Cow::default()
                 }
             };
+            // These are the values of `nvtxPayloadType_t`: three types of 64 bits, then the same
+            // three of 32.
             let payload = match attributes.payload_type {
                 1 => Some(Number::Unsigned(payload)),
                 2 => Some(Number::Signed(payload as i64)),
@@ -128,10 +139,13 @@ impl Describes for Full {
     }
 }
 
-/// Describes the event, unless a pause would throw the description away.
+/// Reads an event's description and passes it to `write`, unless recording is paused.
+///
+/// # Safety
+/// The description must be null, or point to what NVTX's header says.
 unsafe fn record<T: Default>(
     domain: DomainHandle,
-    what: impl Describes,
+    description: impl Description,
     write: impl FnOnce(Marker) -> T,
 ) -> T {
     if recorder::is_paused() {
@@ -139,8 +153,8 @@ unsafe fn record<T: Default>(
     }
     guard::run(T::default(), || {
         let domain = Domain::of(domain);
-        // SAFETY: the caller's promise.
-        let event = unsafe { what.event() };
+        // SAFETY: NVTX passes a valid description, or null.
+        let event = unsafe { description.event() };
         let category = domain.category(event.category);
         let caller = python::caller().unwrap_or_default();
         write(Marker {
@@ -154,70 +168,94 @@ unsafe fn record<T: Default>(
     })
 }
 
+/// Each domain has its own stack of ranges.
 fn owner(domain: DomainHandle) -> stack::Owner {
     ptr::from_ref(Domain::of(domain)).cast()
 }
 
+/// Pushes a range that has already begun, and returns its level.
 pub(super) fn push_begun(domain: DomainHandle, begun: stack::Begun) -> c_int {
     stack::push(owner(domain), begun)
 }
 
-unsafe extern "C" fn domain_mark<T: Describes>(domain: DomainHandle, what: T) {
-    // SAFETY: NVTX's contract.
-    unsafe { record(domain, what, super::mark) }
+/// # Safety
+/// The text or description must be null, or point to what NVTX's header says.
+unsafe extern "C" fn domain_mark<T: Description>(domain: DomainHandle, description: T) {
+    // SAFETY: NVTX passes a valid description, or null.
+    unsafe { record(domain, description, super::mark) }
 }
 
-unsafe extern "C" fn domain_start<T: Describes>(domain: DomainHandle, what: T) -> Token {
-    // SAFETY: NVTX's contract.
-    unsafe { record(domain, what, |marker| super::begin(marker, Scope::Process)) }
+/// # Safety
+/// The text or description must be null, or point to what NVTX's header says.
+unsafe extern "C" fn domain_start<T: Description>(domain: DomainHandle, description: T) -> Token {
+    // SAFETY: NVTX passes a valid description, or null.
+    unsafe {
+        record(domain, description, |marker| {
+            super::begin(marker, Scope::Process)
+        })
+    }
 }
 
 pub(super) extern "C" fn domain_end(_: DomainHandle, token: Token) {
     guard::run((), || super::end(token, true));
 }
 
-unsafe extern "C" fn domain_push<T: Describes>(domain: DomainHandle, what: T) -> c_int {
-    // SAFETY: NVTX's contract.
-    push_begun(domain, unsafe { record(domain, what, super::begin_pushed) })
+/// # Safety
+/// The text or description must be null, or point to what NVTX's header says.
+unsafe extern "C" fn domain_push<T: Description>(domain: DomainHandle, description: T) -> c_int {
+    // SAFETY: NVTX passes a valid description, or null.
+    push_begun(domain, unsafe {
+        record(domain, description, super::begin_pushed)
+    })
 }
 
 pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
     stack::pop(owner(domain), "NVTX pops had no range to end")
 }
 
-unsafe extern "C" fn domain_name_category<T: Describes>(domain: DomainHandle, id: u32, name: T) {
-    // SAFETY: NVTX's contract.
+/// # Safety
+/// The text or description must be null, or point to what NVTX's header says.
+unsafe extern "C" fn domain_name_category<T: Description>(domain: DomainHandle, id: u32, name: T) {
+    // SAFETY: NVTX passes a valid description, or null.
     guard::run((), || {
         Domain::of(domain).name_category(id, &unsafe { name.event() }.message)
     });
 }
 
-/// The handle is the string itself. NVTX has no call that releases one.
-unsafe extern "C" fn register_string<T: Describes>(_: DomainHandle, text: T) -> *const Vec<u8> {
+/// Registers a string, and returns the address of its copy as the handle. NVTX has no call that
+/// releases one.
+///
+/// # Safety
+/// The text must be null, or a string of the type that NVTX's header says.
+unsafe extern "C" fn register_string<T: Description>(_: DomainHandle, text: T) -> *const Vec<u8> {
     guard::run(ptr::null(), || {
-        // SAFETY: NVTX's contract.
+        // SAFETY: NVTX passes a valid description, or null.
         Box::into_raw(Box::new(unsafe { text.event() }.message.into_owned())).cast_const()
     })
 }
 
-unsafe extern "C" fn create_domain<T: Describes>(name: T) -> DomainHandle {
-    // SAFETY: NVTX's contract.
+/// # Safety
+/// The text or description must be null, or point to what NVTX's header says.
+unsafe extern "C" fn create_domain<T: Description>(name: T) -> DomainHandle {
+    // SAFETY: NVTX passes a valid description, or null.
     guard::run(None, || {
         Some(Domain::named(&unsafe { name.event() }.message))
     })
 }
 
-unsafe extern "C" fn name_thread<T: Describes>(tid: u32, name: T) {
+/// # Safety
+/// The text or description must be null, or point to what NVTX's header says.
+unsafe extern "C" fn name_thread<T: Description>(tid: u32, name: T) {
     guard::run((), || {
         // Many callers pass `pthread_self()`, cut to 32 bits, where the kernel's id belongs.
-        // SAFETY: no preconditions.
+        // SAFETY: `pthread_self` has no preconditions.
         let is_own_handle = tid == unsafe { libc::pthread_self() } as u32;
         let tid = if is_own_handle {
             rustix::thread::gettid().as_raw_pid() as u32
         } else {
             tid
         };
-        // SAFETY: NVTX's contract.
+        // SAFETY: NVTX passes a valid description, or null.
         let name = unsafe { name.event() }.message;
         Thread::current().write(Record::ThreadName {
             tid,
@@ -229,17 +267,19 @@ unsafe extern "C" fn name_thread<T: Describes>(tid: u32, name: T) {
 
 macro_rules! in_default_domain {
     ($($name:ident = $in_domain:ident($($parameter:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        unsafe extern "C" fn $name<T: Describes>($($parameter: $type),*) -> $result {
-            // SAFETY: NVTX's contract.
+        /// # Safety
+        /// The description must be null, or point to what NVTX's header says.
+        unsafe extern "C" fn $name<T: Description>($($parameter: $type),*) -> $result {
+            // SAFETY: the arguments are passed on unchanged, and a null domain is the default one.
             unsafe { $in_domain(None, $($parameter),*) }
         }
     )*};
 }
 
 in_default_domain! {
-    mark = domain_mark(what: T) -> ();
-    start = domain_start(what: T) -> Token;
-    push = domain_push(what: T) -> c_int;
+    mark = domain_mark(description: T) -> ();
+    start = domain_start(description: T) -> Token;
+    push = domain_push(description: T) -> c_int;
     name_category = domain_name_category(id: u32, name: T) -> ();
 }
 
@@ -264,6 +304,10 @@ macro_rules! by_id {
 }
 pub(super) use by_id;
 
+/// Fills a library's tables of NVTX functions. Returns 0 if nothing is being recorded.
+///
+/// # Safety
+/// Only NVTX may call this, with its function that returns export tables.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn InitializeInjectionNvtx2(
     export_table: unsafe extern "C" fn(u32) -> *const Callbacks,
@@ -287,8 +331,8 @@ unsafe extern "C" fn InitializeInjectionNvtx2(
         10 => register_string::<Narrow>, 11 => register_string::<Wide>,
         12 => create_domain::<Narrow>, 13 => create_domain::<Wide>,
     };
-    // SAFETY: NVTX's contract. A module's table holds the address of each function pointer, by callback id;
-    // ids start at 1, and `count` of them are valid in every version.
+    // SAFETY: a module's table holds the address of each function pointer, by callback id. Ids
+    // start at 1, and `count` of them are valid in every version.
     unsafe {
         let Some(callbacks) =
             life_cycle::session().and_then(|_| export_table(CALLBACKS_TABLE).as_ref())
@@ -296,7 +340,8 @@ unsafe extern "C" fn InitializeInjectionNvtx2(
             return 0;
         };
         for (module, functions) in [(CORE_MODULE, &core[..]), (DOMAINS_MODULE, &domains[..])] {
-            let (mut table, mut count) = (ptr::null(), 0);
+            let mut table = ptr::null();
+            let mut count = 0;
             if (callbacks.module_table)(module, &mut table, &mut count) != 0 {
                 for (id, function) in functions.iter().filter(|(id, _)| *id <= count as usize) {
                     if let Some(slot) = (*table.add(*id)).as_mut() {

@@ -28,7 +28,8 @@ impl<T> Registry<T> {
     }
 }
 
-/// Domains of one name are one domain, also across libraries, so none is ever destroyed.
+/// An NVTX domain. Domains of one name are one domain, even across libraries, so none is ever
+/// destroyed.
 pub struct Domain {
     pub name: Vec<u8>,
     categories: Registry<(u32, Vec<u8>)>,
@@ -64,7 +65,7 @@ impl Domain {
         );
     }
 
-    /// Its name, or else its number. Category 0 is none.
+    /// Returns a category's latest name, or else its number. Category 0 means none.
     pub fn category(&self, id: u32) -> Cow<'_, [u8]> {
         match self.categories.iter().filter(|known| known.0 == id).last() {
             Some((_, name)) => name.into(),
@@ -73,7 +74,8 @@ impl Domain {
         }
     }
 
-    /// With an `id` of 0 the tool chooses one, from the range that NVTX leaves to it.
+    /// Names a counter, and returns its id. With an `id` of 0 the tool chooses one, from the range
+    /// that NVTX leaves to it.
     pub fn register_counter(&self, id: u64, name: &[u8]) -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(1 << 32);
         let id = if id == 0 {

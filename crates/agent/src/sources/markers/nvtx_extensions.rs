@@ -1,5 +1,5 @@
-//! NVTX's extensions. Scalar counters are recorded. Events that are described only by a binary schema are
-//! counted as losses, and still take their place on the stack of ranges.
+//! NVTX's extensions. Scalar counters are recorded. Events that are described only by a binary
+//! schema are counted as losses, and still take their place on the stack of ranges.
 
 use std::ffi::{c_char, c_int};
 
@@ -22,6 +22,7 @@ struct Module {
     segments: *const Segment,
 }
 
+/// `nvtxExtModuleSegment_t`.
 #[repr(C)]
 struct Segment {
     id: usize,
@@ -41,6 +42,10 @@ struct CounterAttributes {
     id: u64,
 }
 
+/// Fills the slots of an extension's functions. Returns 0 if nothing is being recorded.
+///
+/// # Safety
+/// Only NVTX may call this, with the description of one of its modules.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &Module) -> c_int {
     const PAYLOADS: u16 = 2;
@@ -56,7 +61,7 @@ unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &Module) -> c_int 
         }
         _ => &[],
     };
-    // SAFETY: NVTX's contract. Both modules have one segment, whose slots are indexed by callback id.
+    // SAFETY: both modules have one segment, whose `slot_count` slots are indexed by callback id.
     unsafe {
         if let Some(segment) = module
             .segments
@@ -71,6 +76,7 @@ unsafe extern "C" fn InitializeInjectionNvtxExtension(module: &Module) -> c_int 
     1
 }
 
+/// Stands in for any function whose event has a binary schema, and counts the loss.
 extern "C" fn skip() -> Token {
     if !recorder::is_paused() {
         guard::run((), || {
@@ -89,6 +95,8 @@ extern "C" fn skip_push(domain: DomainHandle) -> c_int {
     nvtx::push_begun(domain, Default::default())
 }
 
+/// # Safety
+/// The name in `attributes` must be null or a C string.
 unsafe extern "C" fn register_counter(
     domain: DomainHandle,
     attributes: Option<&CounterAttributes>,
@@ -97,7 +105,7 @@ unsafe extern "C" fn register_counter(
         let Some(attributes) = attributes else {
             return 0;
         };
-        // SAFETY: NVTX's contract.
+        // SAFETY: the name is null or a C string.
         Domain::of(domain).register_counter(attributes.id, unsafe { c_text(attributes.name) }.0)
     })
 }

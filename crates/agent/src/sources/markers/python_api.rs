@@ -7,7 +7,7 @@ use std::ffi::{c_char, c_void};
 use lanescope_format::record::{Marker, Record, Text};
 use lanescope_format::time::Ticks;
 
-use super::c_api::{marker, name_of};
+use super::c_api::{marker, text_of};
 use super::{Token, c_text};
 use crate::core::{clock, filter, guard, life_cycle, recorder};
 use crate::sources::python;
@@ -31,13 +31,13 @@ struct Style {
     /// The domain and the category are each null or a C string.
     domain: *const c_char,
     category: *const c_char,
-    /// The user's filter may drop the region. Its rules see the name with no prefix.
+    /// Whether the user's filter may drop the region. Its rules see the name with no prefix.
     is_filtered: bool,
-    /// The file is a path, which is to be made absolute.
+    /// Whether the file is a path, which is to be made absolute.
     has_path: bool,
 }
 
-/// Returns null when nothing is being recorded.
+/// Returns the table, or null when nothing is being recorded.
 #[unsafe(no_mangle)]
 extern "C" fn lanescope_agent_python_api() -> Option<&'static Api> {
     static API: Api = Api {
@@ -111,11 +111,11 @@ extern "C" fn is_tracing(on_this_thread: bool) -> bool {
 /// Begins a call on behalf of a decorated function, even where Python calls are off.
 ///
 /// # Safety
-/// The caller must hold the GIL. `code` must be a code object, and `module` must have `len` readable
-/// bytes.
+/// The caller must hold the GIL. `code` must be a code object, and `module` must have `len`
+/// readable bytes.
 unsafe extern "C" fn enter_function(code: *mut c_void, module: *const c_char, len: usize) {
     // SAFETY: the caller holds the GIL, and passes a code object and a name of that length.
-    unsafe { python::enter_function(code, name_of(module, len).0) }
+    unsafe { python::enter_function(code, text_of(module, len).0) }
 }
 
 /// # Safety

@@ -1,5 +1,5 @@
-//! ROCTx. The agent's functions come before a linked library's, and take the place of those of a library that
-//! the program opens by itself.
+//! ROCTx. The agent's functions come before a linked library's, and take the place of those of a
+//! library that the program opens by itself.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::Mutex;
@@ -17,11 +17,14 @@ use crate::hook::objects::Object;
 use crate::sources::python;
 
 pub const LIBRARIES: [&str; 2] = ["libroctx64", "librocprofiler-sdk-roctx"];
+/// The most ranges from `roctxRangeStartA` that may be open at once.
 const MAX_STARTED: usize = 1 << 20;
 
 static LAST_ID: AtomicU64 = AtomicU64::new(0);
+/// The open ranges from `roctxRangeStartA`, by id.
 static STARTED: PerProcess<Mutex<FxHashMap<u64, Token>>> = PerProcess::new();
 
+/// All ROCTx ranges share one stack, for which any address of this module's will do as a name.
 fn owner() -> stack::Owner {
     (&raw const LAST_ID).cast()
 }
@@ -52,6 +55,8 @@ pub fn interpose(library: &Object) {
     }
 }
 
+/// Describes a message as a marker and passes that to `write`, unless recording is paused.
+///
 /// # Safety
 /// `message` must be null or a C string.
 #[inline(always)]
@@ -68,7 +73,7 @@ unsafe fn describe<T: Default>(message: *const c_char, write: impl FnOnce(Marker
     let (file, line) = caller
         .as_ref()
         .map_or((&[][..], 0), |caller| (&caller.file, caller.line));
-    // SAFETY: the caller's promise.
+    // SAFETY: `message` is null or a C string.
     write(Marker {
         name: unsafe { c_text(message) },
         file: Text(file),
@@ -77,17 +82,21 @@ unsafe fn describe<T: Default>(message: *const c_char, write: impl FnOnce(Marker
     })
 }
 
+/// # Safety
+/// `message` must be null or a C string.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn roctxMarkA(message: *const c_char) {
-    // SAFETY: ROCTx's contract.
+    // SAFETY: `message` is null or a C string.
     guard::run((), || unsafe { describe(message, super::mark) });
 }
 
+/// # Safety
+/// `message` must be null or a C string.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
     // Under Python a range has its line too, which a known name cannot carry.
     let is_plain = !message.is_null() && !recorder::is_paused() && !python::is_present();
-    // SAFETY: ROCTx's contract.
+    // SAFETY: `message` is null or a C string.
     let begun = unsafe {
         let site = if is_plain {
             known_names::recall(message)
@@ -99,6 +108,10 @@ unsafe extern "C" fn roctxRangePushA(message: *const c_char) -> c_int {
     stack::push(owner(), begun)
 }
 
+/// Begins a range whose name has no site yet, or cannot have one.
+///
+/// # Safety
+/// `message` must be a C string, or null if `is_plain` is false.
 #[cold]
 unsafe fn begin_slowly(message: *const c_char, is_plain: bool) -> Begun {
     // SAFETY: the caller passes null or a C string, and only the latter is plain.
@@ -115,11 +128,13 @@ extern "C" fn roctxRangePop() -> c_int {
     stack::pop(owner(), "ROCTx pops had no range to end")
 }
 
+/// # Safety
+/// `message` must be null or a C string.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn roctxRangeStartA(message: *const c_char) -> u64 {
     let id = LAST_ID.fetch_add(1, Relaxed) + 1;
     guard::run((), || {
-        // SAFETY: ROCTx's contract.
+        // SAFETY: `message` is null or a C string.
         let token = unsafe { describe(message, |marker| super::begin(marker, Scope::Process)) };
         let mut started = lock(STARTED.get());
         if started.len() < MAX_STARTED {
@@ -162,11 +177,13 @@ extern "C" fn roctxProfilerResume(_thread: u64) -> c_int {
     0
 }
 
+/// # Safety
+/// `name` must be null or a C string.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn roctxNameOsThread(name: *const c_char) -> c_int {
     guard::run((), || {
         let tid = rustix::thread::gettid().as_raw_pid() as u32;
-        // SAFETY: ROCTx's contract.
+        // SAFETY: `name` is null or a C string.
         Thread::current().write(Record::ThreadName {
             tid,
             name: unsafe { c_text(name) },

@@ -1,5 +1,5 @@
-//! Each thread's pushed ranges, for the APIs whose pops do not say which range they end. Nothing here panics or
-//! changes `errno`, so the fast paths need no guard.
+//! Each thread's pushed ranges, for the APIs whose pops do not say which range they end. Nothing
+//! here panics or changes `errno`, so the fast paths need no guard.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -14,33 +14,32 @@ use crate::core::recorder::{self, Thread};
 use crate::sources::ThreadState;
 use crate::sources::python::tasks::Running;
 
-/// Each API and domain sees only its own ranges, and is known by an address of its own.
+/// Identifies a stack of ranges. Each API and domain sees only its own ranges, and is known by an
+/// address of its own.
 pub type Owner = *const ();
 
+/// How a range's beginning was recorded, which says how to record its end.
 #[derive(Clone, Copy)]
 pub enum Begun {
-    Marker {
-        token: Token,
-        task: TaskId,
-    },
-    /// A site means nothing to a forked child, which has another generation.
-    Known {
-        site: SiteId,
-        generation: u32,
-    },
+    /// The range began with a record of its own, in `task`.
+    Marker { token: Token, task: TaskId },
+    /// The range began as a call of a known name. A site means nothing to a forked child, which has
+    /// another generation.
+    Known { site: SiteId, generation: u32 },
 }
 
 /// A thread's open ranges. Rust's own thread-locals are gone before C++ destructors pop their last
 /// ranges, so these live in the thread's block, where zeros are a valid `None` only for a box.
 pub type PushedRanges = Cell<Option<Box<Vec<PushedRange>>>>;
 
+/// An open range on a thread's stack.
 pub struct PushedRange {
     owner: Owner,
     level: c_int,
     begun: Begun,
 }
 
-/// A range that is not recorded.
+/// The default is a range that is not recorded.
 impl Default for Begun {
     fn default() -> Self {
         Self::Marker {
@@ -59,6 +58,7 @@ impl Begun {
         }
     }
 
+    /// Begins a range whose name has a site.
     #[inline(always)]
     pub fn known(site: SiteId) -> Self {
         Thread::current().write_head(Head::enter(site));
@@ -69,7 +69,7 @@ impl Begun {
     }
 }
 
-/// Returns the range's level, from 0.
+/// Pushes a range, and returns its level among its owner's, from 0.
 #[inline(always)]
 pub fn push(owner: Owner, begun: Begun) -> c_int {
     let ranges = &ThreadState::current().pushed_ranges;
@@ -90,7 +90,8 @@ pub fn push(owner: Owner, begun: Begun) -> c_int {
     level
 }
 
-/// Ends the range, and returns its level. With none open, it counts a loss and returns -1.
+/// Ends the owner's latest range, and returns its level. With none open, it counts `loss` and
+/// returns -1.
 #[inline(always)]
 pub fn pop(owner: Owner, loss: &str) -> c_int {
     let thread = Thread::current();
@@ -124,7 +125,8 @@ pub fn pop(owner: Owner, loss: &str) -> c_int {
     range.map_or(-1, |range| range.level)
 }
 
-/// Tasks that take turns push and pop out of step with each other, and each means its own range.
+/// Finds the latest range that the running Python task pushed. Tasks that take turns push and pop
+/// out of step with each other, and each means its own range.
 #[cold]
 fn last_of_current_task(stack: &[PushedRange], owner: Owner) -> Option<usize> {
     let current = guard::run(None, || Some(Running::now()?.tasks().innermost()));

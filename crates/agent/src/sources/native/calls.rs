@@ -43,7 +43,8 @@ impl ThreadCalls {
 
     /// Sets the thread up at its first slow call. It returns whether its calls are to be recorded.
     fn adopt(&self) -> bool {
-        // The C library keeps a thread's own data just above its stack, except for the first thread.
+        // The C library keeps a thread's own data just above its stack, except for the first
+        // thread.
         if !self.knows_stack_top.replace(true) && os::tid() != os::pid() {
             // SAFETY: the function has no preconditions.
             self.stack_top.set(unsafe { libc::pthread_self() } as usize);
@@ -109,7 +110,7 @@ impl Calls {
     }
 
     /// Ends open calls from the innermost out, for as long as `has_ended` holds.
-    pub fn end_while(&self, has_ended: impl Fn(OpenCall) -> bool) {
+    fn end_while(&self, has_ended: impl Fn(OpenCall) -> bool) {
         while self.frames.open().next().is_some_and(&has_ended) {
             self.end_top();
         }

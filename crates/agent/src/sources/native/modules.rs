@@ -185,8 +185,8 @@ pub fn with_module_at<T>(address: usize, work: impl FnOnce(&mut Module, usize) -
 /// Brings the list of modules up to date, and calls `meet` for each new one whose code cannot have
 /// run yet.
 fn meet_new_objects(mut meet: impl FnMut(&mut Module, &Object)) {
-    // Objects are listed as they were loaded. One that gave no notice may be running by now, unless it follows
-    // one that is giving notice, or the program is only starting.
+    // Objects are listed as they were loaded. One that gave no notice may be running by now, unless
+    // it follows one that is giving notice, or the program is only starting.
     let mut is_arriving = !IS_WATCHING.swap(true, Relaxed);
     // An agent that comes late finds code that is running already, unless it was loaded for a
     // rewritten library.

@@ -9,7 +9,7 @@ use std::arch::global_asm;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub const COUNT: usize = 1 << 17;
-pub const STUB_BYTES: usize = 16;
+const STUB_BYTES: usize = 16;
 pub const HASH_FACTOR: usize = 0x9e37;
 /// The stubs beyond `COUNT`. A search runs on past the last place at which one may begin, and ends
 /// at the very last stub, which stays free.

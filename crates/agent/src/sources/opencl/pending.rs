@@ -102,8 +102,8 @@ pub fn add(op: Op) {
     }
 }
 
-/// Records the finished ops of one queue, or of all. It stops looking at a queue once `lookahead` of
-/// its ops have turned out to be unfinished.
+/// Records the finished ops of one queue, or of all. It stops looking at a queue once `lookahead`
+/// of its ops have turned out to be unfinished.
 pub fn collect(only: Option<Handle>, lookahead: usize) {
     let Some(pending) = PENDING.existing() else {
         return;

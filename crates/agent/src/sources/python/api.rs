@@ -1,20 +1,15 @@
-//! The functions of CPython that the agent calls, found at run time so that one library serves every version.
+//! The functions of CPython that the agent calls, found at run time so that one library serves
+//! every version.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::field;
+use super::layout::TYPE_OFFSET;
+use super::{Interpreter, field};
 use crate::hook::libraries::functions;
 
-/// A `PyObject`, or any other structure of the interpreter's.
+/// A pointer to a `PyObject`, or to any other structure of the interpreter's.
 pub type Object = *mut c_void;
 pub type AuditHook = unsafe extern "C" fn(*const c_char, Object, *mut c_void) -> c_int;
-
-pub const TYPE_OFFSET: usize = 8;
-/// `METH_FASTCALL`.
-pub const TAKES_ARRAY: c_int = 0x80;
-/// `METH_O`.
-pub const TAKES_ONE_ARGUMENT: c_int = 8;
-const TUPLE_LEN_OFFSET: usize = 16;
 
 /// `PyMemAllocatorEx`.
 #[derive(Clone, Copy, Default)]
@@ -78,9 +73,12 @@ functions! {
     }
 }
 
-/// Each of these needs the GIL, and live objects.
+/// Helpers for the calls that the agent makes in several places.
 impl Api {
-    /// Turns a null result into `None`, and forgets its exception.
+    /// Turns a null result into `None`, and clears the exception that came with it.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL.
     pub unsafe fn checked(&self, result: Object) -> Option<Object> {
         if result.is_null() {
             // SAFETY: the caller holds the GIL.
@@ -89,7 +87,10 @@ impl Api {
         Some(result).filter(|result| !result.is_null())
     }
 
-    /// A module that is already imported.
+    /// Returns a borrowed reference to a module, if it is already imported.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL.
     pub unsafe fn module(&self, name: &CStr) -> Option<Object> {
         // SAFETY: the caller holds the GIL; both references are borrowed.
         unsafe {
@@ -98,12 +99,20 @@ impl Api {
         }
     }
 
-    /// The reference is kept for good: these are a few objects, each looked up once.
+    /// Returns a new reference to an attribute. Most callers never release it, since they look up a
+    /// few objects, once each.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `object` must be live.
     pub unsafe fn attribute(&self, object: Object, name: &CStr) -> Option<Object> {
         // SAFETY: the caller holds the GIL.
         unsafe { self.checked((self.get_attribute)(object, name.as_ptr())) }
     }
 
+    /// Runs `work` on an attribute, and then releases it.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `object` must be live.
     pub unsafe fn with_attribute<T>(
         &self,
         object: Object,
@@ -119,40 +128,56 @@ impl Api {
         }
     }
 
-    /// The definition behind a built-in function that has these calling `flags`. It is read at each call, so
-    /// changing its function wraps the built-in for every caller.
+    /// Whether the object's type is exactly the one at `type_address`. This needs no GIL.
+    ///
+    /// # Safety
+    /// `object` must be a live object.
+    pub unsafe fn has_type(&self, object: Object, type_address: usize) -> bool {
+        // SAFETY: every object has its type at this offset.
+        unsafe { field::<usize>(object, TYPE_OFFSET) == type_address }
+    }
+
+    /// Whether the object is exactly a `str`.
+    ///
+    /// # Safety
+    /// `object` must be a live object.
+    pub unsafe fn is_text(&self, object: Object) -> bool {
+        // SAFETY: the object is live.
+        unsafe { self.has_type(object, self.text_type) }
+    }
+}
+
+impl Interpreter {
+    /// Returns the definition behind a built-in function that has these calling `flags`. Python
+    /// reads it at each call, so changing its function wraps the built-in for every caller.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `function` must be a live object.
     pub unsafe fn definition_of(
         &self,
         function: Object,
         flags: c_int,
     ) -> Option<&'static mut MethodDefinition> {
-        const DEFINITION_OFFSET: usize = 16;
+        let offset = self.layout.object.built_in_definition;
         // SAFETY: a built-in points to its definition, which is static and writable.
         unsafe {
-            let definition = self
-                .has_type(function, self.built_in_type)
-                .then(|| field::<*mut MethodDefinition>(function, DEFINITION_OFFSET));
+            let is_built_in = self.api.has_type(function, self.api.built_in_type);
+            let definition = is_built_in.then(|| field::<*mut MethodDefinition>(function, offset));
             definition?
                 .as_mut()
                 .filter(|definition| definition.flags == flags)
         }
     }
 
+    /// Iterates over borrowed references to a tuple's items.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `tuple` must be a tuple that outlives the iterator.
     pub unsafe fn items(&self, tuple: Object) -> impl Iterator<Item = Object> {
-        // SAFETY: the caller passes a tuple, and the indices are within it.
+        // SAFETY: the indices are below the tuple's length.
         unsafe {
-            (0..field(tuple, TUPLE_LEN_OFFSET)).map(move |index| (self.tuple_item)(tuple, index))
+            (0..field(tuple, self.layout.object.len))
+                .map(move |index| (self.api.tuple_item)(tuple, index))
         }
-    }
-
-    /// Needs no GIL.
-    pub unsafe fn has_type(&self, object: Object, type_address: usize) -> bool {
-        // SAFETY: every object starts with its count and its type.
-        unsafe { field::<usize>(object, TYPE_OFFSET) == type_address }
-    }
-
-    pub unsafe fn is_text(&self, object: Object) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.has_type(object, self.text_type) }
     }
 }

@@ -1,4 +1,5 @@
-//! The audit hook, through which the agent learns that the interpreter is up, and what the program is doing.
+//! The audit hook, through which the agent learns that the interpreter is up, and what the program
+//! is doing.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
@@ -8,37 +9,39 @@ use lanescope_format::loss::LossCode;
 use lanescope_format::settings::Runtimes;
 
 use super::api::{Allocator, Api, AuditHook, Object};
-use super::layout::Layout;
-use super::{INTERPRETER, autograd, profile_slot, qualified_names, sampled, stack};
+use super::layout::{Layout, PYMEM_DOMAIN_RAW};
+use super::{INTERPRETER, Interpreter, autograd, profile_slot, qualified_names, sampled, stack};
 use crate::core::guard;
 use crate::core::recorder::{self, report_once};
 use crate::core::session::Session;
 use crate::sources::shared::code::memory::SharedMemory;
 
-struct Watch {
+/// The state of the audit hook.
+struct Hook {
     session: &'static Session,
     api: Api,
     layout: &'static Layout,
+    /// Whether the hook has seen the interpreter finish its initialisation.
     has_started: AtomicBool,
 }
 
-static WATCH: OnceLock<Watch> = OnceLock::new();
-const RAW_DOMAIN: c_int = 0;
+static HOOK: OnceLock<Hook> = OnceLock::new();
 
+/// Adds the audit hook, at once if the interpreter has not started, and otherwise through a pending
+/// call.
 pub fn install(session: &'static Session, api: Api, layout: &'static Layout) {
-    let watch = WATCH.get_or_init(|| Watch {
+    let hook = HOOK.get_or_init(|| Hook {
         session,
         api,
         layout,
         has_started: AtomicBool::new(false),
     });
-    // SAFETY: a hook may be added before the interpreter starts, and a pending call after that. Neither
-    // needs the GIL then.
+    // SAFETY: a hook may be added before the interpreter starts, and a pending call after that.
+    // Neither needs the GIL then.
     unsafe {
-        if (watch.api.is_initialized)() == 0 {
-            (watch.api.add_audit_hook)(on_event, std::ptr::null_mut());
-        } else if (watch.api.add_pending_call)(join_running_interpreter, std::ptr::null_mut()) != 0
-        {
+        if (hook.api.is_initialized)() == 0 {
+            (hook.api.add_audit_hook)(on_event, std::ptr::null_mut());
+        } else if (hook.api.add_pending_call)(join_running_interpreter, std::ptr::null_mut()) != 0 {
             super::report_untraced(
                 session,
                 "the interpreter was running, and its queue of calls was full",
@@ -47,20 +50,22 @@ pub fn install(session: &'static Session, api: Api, layout: &'static Layout) {
     }
 }
 
-/// Adding a hook to a running interpreter needs the GIL, so its main thread does it, between bytecodes.
+/// Adding a hook to a running interpreter needs the GIL, so its main thread does it, between
+/// bytecodes.
 extern "C" fn join_running_interpreter(_: *mut c_void) -> c_int {
     guard::run(None, || {
-        let watch = WATCH.get()?;
-        // SAFETY: a pending call holds the GIL. The event is made up, and has no arguments to be read.
+        let hook = HOOK.get()?;
+        // SAFETY: a pending call holds the GIL. The event is made up, and has no arguments to be
+        // read.
         unsafe {
-            if (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) != 0 {
-                (watch.api.clear_error)();
+            if (hook.api.add_audit_hook)(on_event, std::ptr::null_mut()) != 0 {
+                (hook.api.clear_error)();
             }
-            watch.on_event(c"", std::ptr::null_mut());
+            hook.on_event(c"", std::ptr::null_mut());
         }
         // Before 3.12 each thread must be hooked by itself, which happens only as it starts.
-        let has_missed_threads = watch.session.settings.options.python_calls
-            && watch.layout.minor < 12
+        let has_missed_threads = hook.session.settings.options.python_calls
+            && hook.layout.minor < 12
             && sampled::get()?
                 .threads(&mut SharedMemory::open().ok()?)
                 .into_iter()
@@ -77,107 +82,137 @@ extern "C" fn join_running_interpreter(_: *mut c_void) -> c_int {
     0
 }
 
+/// The audit hook itself. It never raises.
+///
+/// # Safety
+/// Only the interpreter may call this, with an event's name and its tuple of arguments.
 unsafe extern "C" fn on_event(event: *const c_char, arguments: Object, _: *mut c_void) -> c_int {
     guard::run((), || {
         // SAFETY: the interpreter passes a C string and a tuple, and holds the GIL.
-        WATCH.get().map_or((), |watch| unsafe {
-            watch.on_event(CStr::from_ptr(event), arguments)
+        HOOK.get().map_or((), |hook| unsafe {
+            hook.on_event(CStr::from_ptr(event), arguments)
         })
     });
     0
 }
 
-impl Watch {
+impl Hook {
+    /// Attaches to the interpreter at the first event after it is up, and then acts on the few
+    /// events that matter.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `arguments` must be the event's tuple, if it has a name.
     unsafe fn on_event(&'static self, event: &CStr, arguments: Object) {
-        let (api, records_calls) = (&self.api, self.session.settings.options.python_calls);
-        // SAFETY: the caller holds the GIL.
-        unsafe {
-            if super::HAS_ENDED.load(Relaxed) {
-                if records_calls && (api.is_initialized)() != 0 {
-                    report_once!(
-                        LossCode::PythonMissing,
-                        "Python calls were not recorded after the program restarted its interpreter",
-                        "start each interpreter in a process of its own",
-                    );
-                }
-                return;
-            }
-            if !self.has_started.load(Relaxed) && (api.is_initialized)() != 0 {
-                self.has_started.store(true, Relaxed);
-                super::attach(self.session, api, self.layout);
-            }
-            match (event.to_bytes(), INTERPRETER.get()) {
-                (b"cpython._PySys_ClearAuditHooks", _) => {
-                    keep_hook_entry(api);
-                    super::HAS_ENDED.store(true, Relaxed);
-                    (api.at_exit)(watch_for_restart);
-                }
-                (b"cpython.run_command", _) => stack::RUNS_COMMAND.store(true, Relaxed),
-                (b"import", Some(interpreter))
-                    if self.session.settings.options.gpu != Runtimes::None =>
-                {
-                    let name = api
-                        .items(arguments)
-                        .next()
-                        .filter(|name| api.is_text(*name));
-                    if name
-                        .is_some_and(|name| self.layout.text(name).starts_with(b"torch.autograd"))
-                        && (api.current_interpreter)() == (api.main_interpreter)()
-                    {
-                        autograd::install(interpreter);
-                    }
-                }
-                // With no calls to hear of, this is where the functions of a module get their names.
-                (b"exec", Some(interpreter)) if self.session.settings.options.sample_hz > 0 => {
-                    let code = api
-                        .items(arguments)
-                        .next()
-                        .filter(|code| api.has_type(*code, api.code_type));
-                    code.and_then(|code| qualified_names::of(interpreter, code));
-                }
-                (b"sys.setprofile", Some(interpreter))
-                    if records_calls && self.layout.minor < 12 =>
-                {
-                    profile_slot::on_takeover(interpreter);
-                }
-                _ => {}
-            }
-            if event == c"import"
-                && records_calls
-                && (api.current_interpreter)() != (api.main_interpreter)()
-            {
+        let api = &self.api;
+        let options = &self.session.settings.options;
+        // SAFETY: the function only reads a flag.
+        let is_initialized = || unsafe { (api.is_initialized)() } != 0;
+        if super::HAS_ENDED.load(Relaxed) {
+            if options.python_calls && is_initialized() {
                 report_once!(
                     LossCode::PythonMissing,
-                    "Python calls in subinterpreters were not recorded",
-                    "use threads or processes to see them"
+                    "Python calls were not recorded after the program restarted its interpreter",
+                    "start each interpreter in a process of its own",
                 );
             }
+            return;
+        }
+        if !self.has_started.load(Relaxed) && is_initialized() {
+            self.has_started.store(true, Relaxed);
+            // SAFETY: the caller holds the GIL.
+            unsafe { super::attach(self.session, api, self.layout) };
+        }
+
+        // SAFETY: the caller holds the GIL, so there is a current interpreter.
+        let is_in_main = || unsafe { (api.current_interpreter)() == (api.main_interpreter)() };
+        // SAFETY: the caller holds the GIL, and this is used only for named events, whose arguments
+        // are a tuple of live objects.
+        let first_argument = |interpreter: &Interpreter, type_address| unsafe {
+            interpreter
+                .items(arguments)
+                .next()
+                .filter(|first| api.has_type(*first, type_address))
+        };
+        match (event.to_bytes(), INTERPRETER.get()) {
+            (b"cpython._PySys_ClearAuditHooks", _) => {
+                // SAFETY: the caller holds the GIL, and the event says that the hooks are about to
+                // be cleared.
+                unsafe { keep_hook_entry(api) };
+                super::HAS_ENDED.store(true, Relaxed);
+                // SAFETY: the function has the type of an exit function.
+                unsafe { (api.at_exit)(watch_for_restart) };
+            }
+            (b"cpython.run_command", _) => stack::RUNS_COMMAND.store(true, Relaxed),
+            (b"import", Some(interpreter)) if options.gpu != Runtimes::None => {
+                let name = first_argument(interpreter, api.text_type);
+                // SAFETY: the name is a `str`, which the tuple keeps alive.
+                let name = name.map(|name| unsafe { self.layout.text(name) });
+                if name.is_some_and(|name| name.starts_with(b"torch.autograd")) && is_in_main() {
+                    // SAFETY: the caller holds the GIL.
+                    unsafe { autograd::install(interpreter) };
+                }
+            }
+            // Samples need qualified names even when no calls are recorded, and those can be worked
+            // out only while a module's code object lives.
+            (b"exec", Some(interpreter)) if options.sample_hz > 0 => {
+                if let Some(code) = first_argument(interpreter, api.code_type) {
+                    // SAFETY: `code` is a code object, and the caller holds the GIL.
+                    unsafe { qualified_names::of(interpreter, code) };
+                }
+            }
+            (b"sys.setprofile", Some(interpreter))
+                if options.python_calls && self.layout.minor < 12 =>
+            {
+                // SAFETY: the caller holds the GIL.
+                unsafe { profile_slot::on_replacement(interpreter) };
+            }
+            _ => {}
+        }
+        if event == c"import" && options.python_calls && !is_in_main() {
+            report_once!(
+                LossCode::PythonMissing,
+                "Python calls in subinterpreters were not recorded",
+                "use threads or processes to see them"
+            );
         }
     }
 }
 
-/// Runs last in the interpreter's finalisation. A hook that is added then is kept for the next start.
+/// Adds the hook again, last in the interpreter's finalisation. A hook that is added then is kept
+/// for the next start, so the agent can report a restart.
+///
+/// # Safety
+/// Only the interpreter may call this, as an exit function.
 unsafe extern "C" fn watch_for_restart() {
     // SAFETY: the function may be called while no interpreter runs.
-    WATCH
-        .get()
-        .map(|watch| unsafe { (watch.api.add_audit_hook)(on_event, std::ptr::null_mut()) });
+    HOOK.get()
+        .map(|hook| unsafe { (hook.api.add_audit_hook)(on_event, std::ptr::null_mut()) });
 }
 
-/// The interpreter is about to free its list of hooks. Our entry was allocated before options such as
-/// `-X dev` chose the allocator, and the debug allocator aborts on memory that it did not hand out. So the
-/// entry, which comes first, is left where it is.
+/// Keeps the interpreter from freeing the agent's entry in its list of hooks.
+///
+/// That entry was allocated before options such
+/// as `-X dev` chose the allocator, and the debug allocator aborts on memory that it did not hand
+/// out. So the entry, which comes first, is left where it is.
+///
+/// # Safety
+/// The caller must hold the GIL, and the interpreter must be about to clear its audit hooks.
 unsafe fn keep_hook_entry(api: &Api) {
     static ORIGINAL: OnceLock<Allocator> = OnceLock::new();
 
+    /// Frees a block, unless it is the agent's entry, at which it puts the original allocator back.
+    ///
+    /// # Safety
+    /// `block` must be null, or a block from the raw allocator.
     unsafe extern "C" fn free_all_but_entry(context: usize, block: *mut c_void) {
-        let (Some(original), Some(watch)) = (ORIGINAL.get(), WATCH.get()) else {
+        let (Some(original), Some(hook)) = (ORIGINAL.get(), HOOK.get()) else {
             return;
         };
-        // SAFETY: an entry is a link and then the hook, and no block of the C library's is shorter than that.
+        // SAFETY: an entry is a link and then the hook (its type is in no header from 3.14), and no
+        // block of the C library's is shorter than that.
         unsafe {
             if !block.is_null() && *block.cast::<usize>().add(1) == on_event as AuditHook as usize {
-                (watch.api.set_allocator)(RAW_DOMAIN, original);
+                (hook.api.set_allocator)(PYMEM_DOMAIN_RAW, original);
             } else if let Some(free) = original.free {
                 free(context, block);
             }
@@ -187,10 +222,10 @@ unsafe fn keep_hook_entry(api: &Api) {
     let mut allocator = Allocator::default();
     // SAFETY: the replacement differs only in `free`, which passes everything else on.
     unsafe {
-        (api.get_allocator)(RAW_DOMAIN, &mut allocator);
+        (api.get_allocator)(PYMEM_DOMAIN_RAW, &mut allocator);
         if ORIGINAL.set(allocator).is_ok() {
             allocator.free = Some(free_all_but_entry);
-            (api.set_allocator)(RAW_DOMAIN, &allocator);
+            (api.set_allocator)(PYMEM_DOMAIN_RAW, &allocator);
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Carries the line of a `.backward()` call to the thread that launches its kernels.
 //!
-//! PyTorch runs backward passes on a thread per device, which has no Python frames and may serve several
-//! callers at once. It does copy each caller's `c10::ThreadLocalDebugInfo` to that thread for each piece of
-//! work. So the agent wraps the engine's entry point, and puts the caller's site there.
+//! PyTorch runs backward passes on a thread per device, which has no Python frames and may serve
+//! several callers at once. It does copy each caller's `c10::ThreadLocalDebugInfo` to that thread
+//! for each piece of work. So the agent wraps the engine's entry point, and puts the caller's site
+//! there.
 
 use std::ffi::c_int;
 use std::sync::OnceLock;
@@ -11,15 +12,16 @@ use lanescope_format::loss::LossCode;
 use lanescope_format::record::SiteId;
 
 use super::api::{MethodDefinition, Object};
+use super::layout::{METH_KEYWORDS, METH_VARARGS};
 use super::{Interpreter, field};
 use crate::core::guard;
 use crate::core::recorder::report_once;
 use crate::hook::libraries::{self, functions};
 
-/// A `DebugInfoKind` that PyTorch does not use, so nothing else ever looks at what is stored under it.
+/// A `DebugInfoKind` that PyTorch does not use, so nothing else ever looks at what is stored under
+/// it.
 const KIND: usize = 0x4c;
-const DESCRIPTOR_DEFINITION: usize = 40;
-const TAKES_TUPLE_AND_KEYWORDS: c_int = 3;
+const TAKES_TUPLE_AND_KEYWORDS: c_int = METH_VARARGS | METH_KEYWORDS;
 
 /// A `std::shared_ptr` that owns nothing, and so is only a number that copies carry along.
 #[repr(C)]
@@ -28,7 +30,7 @@ struct Carrier {
     control_block: usize,
 }
 
-/// Ample room for a `c10::DebugInfoGuard`.
+/// Room for a `c10::DebugInfoGuard`, with plenty to spare.
 type Guard = [usize; 16];
 type RunBackward = unsafe extern "C-unwind" fn(Object, Object, Object) -> Object;
 
@@ -41,15 +43,20 @@ functions! {
     }
 }
 
+/// PyTorch's functions and the original `run_backward`, or `None` if this PyTorch is not known.
 static ENGINE: OnceLock<Option<(DebugInfo, RunBackward)>> = OnceLock::new();
 
-/// Needs the GIL. Does nothing until `torch._C` has its engine, and nothing after the first time that it has.
-pub unsafe fn install(Interpreter { api, .. }: &Interpreter) {
+/// Wraps the engine's `run_backward`. This does nothing until `torch._C` has its engine, and
+/// nothing after the first time that it has.
+///
+/// # Safety
+/// The caller must hold the GIL.
+pub unsafe fn install(Interpreter { api, layout, .. }: &Interpreter) {
     if ENGINE.get().is_some() {
         return;
     }
-    // SAFETY: the caller holds the GIL. A method descriptor points to its definition, which is read at each
-    // call, and lies in torch's writable data.
+    // SAFETY: the caller holds the GIL. A method descriptor points to its definition, which is read
+    // at each call, and lies in torch's writable data.
     unsafe {
         let Some(engine) = api
             .module(c"torch._C")
@@ -60,7 +67,7 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) {
         let method = api.attribute(engine, c"run_backward");
         let descriptor = method.filter(|method| api.has_type(*method, api.method_descriptor_type));
         let definition = descriptor.map(|descriptor| {
-            &mut *field::<*mut MethodDefinition>(descriptor, DESCRIPTOR_DEFINITION)
+            &mut *field::<*mut MethodDefinition>(descriptor, layout.object.descriptor_definition)
         });
         let debug_info =
             libraries::loaded("libc10.so").and_then(|library| DebugInfo::load(library).ok());
@@ -85,14 +92,19 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) {
     }
 }
 
-/// Holds nothing to drop, since Python ends a daemon thread by unwinding it.
+/// Runs a backward pass with the caller's line stored in PyTorch's debug info. It holds nothing to
+/// drop, since Python ends a daemon thread by unwinding it.
+///
+/// # Safety
+/// Only the interpreter may call this, in place of the original method.
 unsafe extern "C-unwind" fn run_backward(
     engine: Object,
     arguments: Object,
     keywords: Object,
 ) -> Object {
-    // SAFETY: this function is installed only after `ENGINE` is filled. The guard is built and destroyed in
-    // place, in order, on one thread; C++ passes a `shared_ptr` argument by its address.
+    // SAFETY: this function is installed only after `ENGINE` is filled. The guard is built and
+    // destroyed in place, in order, on one thread; C++ passes a `shared_ptr` argument by its
+    // address.
     unsafe {
         let (debug_info, original) = ENGINE.get().and_then(Option::as_ref).unwrap_unchecked();
         let Some(SiteId(site)) = guard::run(None, super::origin) else {
@@ -113,7 +125,7 @@ unsafe extern "C-unwind" fn run_backward(
     }
 }
 
-/// The line that asked for the backward pass which this thread is working on.
+/// Returns the line that asked for the backward pass which this thread is working on.
 pub fn backward_caller() -> Option<SiteId> {
     let (debug_info, _) = ENGINE.get()?.as_ref()?;
     // SAFETY: the function only walks this thread's own list.

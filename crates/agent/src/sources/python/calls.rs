@@ -1,7 +1,8 @@
 //! What happens at each Python call and return, whichever hook reports it.
 //!
-//! A code object carries its site in its extra data, so the common case is two loads and no lookup, and a
-//! new object at a freed one's address is never mistaken for it. The filter's verdict lies there too.
+//! A code object carries its site in its extra data, so the common case is two loads and no lookup,
+//! and a new object at a freed one's address is never mistaken for it. The filter's verdict lies
+//! there too.
 
 use std::borrow::Cow;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -20,23 +21,72 @@ use crate::core::{clock, filter, guard};
 use crate::sources::ThreadState;
 use crate::sources::shared::code::memory::OwnMemory;
 
-/// The stored value has the recorder's generation in its upper half, then two bits, then the site.
-const LANDMARK: usize = 1 << 30;
-/// These two have no generation, so they hold in a forked child as well.
-const SKIPPED: usize = 1 << 31;
-const KEPT_BUT_UNDEFINED: usize = 1;
+/// What the agent keeps in a code object's extra data, packed into one word.
+///
+/// | bits | meaning |
+/// |---|---|
+/// | 32 to 63 | the recorder's generation, so that a forked child does not use its parent's site |
+/// | 31 | set only in [`Self::SKIPPED`] |
+/// | 30 | the function is a known one, whose calls also record the line that made them |
+/// | 0 to 29 | the site |
+///
+/// The three constants have no generation, so they hold in a forked child as well.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+struct PackedSite(usize);
 
-/// Whether a function is worth hearing of again.
+impl PackedSite {
+    /// The function has not been called yet.
+    const UNSEEN: Self = Self(0);
+    /// The filter keeps the function, but no call of it has been recorded, so it has no site.
+    const KEPT_BUT_UNDEFINED: Self = Self(1);
+    /// The function's calls are left out for good.
+    const SKIPPED: Self = Self(1 << 31);
+    const NEEDS_ORIGIN: usize = 1 << 30;
+
+    fn new(site: SiteId, needs_origin: bool) -> Self {
+        let flag = if needs_origin { Self::NEEDS_ORIGIN } else { 0 };
+        Self((recorder::generation() as usize) << 32 | flag | site.0 as usize)
+    }
+
+    /// Returns the site, if this process defined one.
+    #[inline(always)]
+    fn site(self) -> Option<SiteId> {
+        self.site_if_below(Self::SKIPPED.0)
+    }
+
+    /// Returns the site, if this process defined one and its calls need no origin.
+    #[inline(always)]
+    fn plain_site(self) -> Option<SiteId> {
+        self.site_if_below(Self::NEEDS_ORIGIN)
+    }
+
+    /// The exclusive or clears the upper half only if the generation is this process's, so one
+    /// comparison checks both the generation and every flag from `lowest_flag` up.
+    #[inline(always)]
+    fn site_if_below(self, lowest_flag: usize) -> Option<SiteId> {
+        let is_valid = (self.0 ^ (recorder::generation() as usize) << 32) < lowest_flag;
+        is_valid.then_some(SiteId((self.0 % Self::NEEDS_ORIGIN) as u32))
+    }
+
+    fn needs_origin(self) -> bool {
+        self.0 & Self::NEEDS_ORIGIN != 0
+    }
+}
+
+/// Whether the hook should go on reporting a function's calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Kept,
     Skipped,
 }
 
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
 #[inline(always)]
-unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
+unsafe fn stored(interpreter: &Interpreter, code: Object) -> PackedSite {
     // SAFETY: the caller passes a code object, and holds the GIL.
-    unsafe { code_slot(code, interpreter.code_extra, interpreter.site_slot) }
+    PackedSite(unsafe { code_slot(code, interpreter.code_extra, interpreter.site_slot) })
 }
 
 /// Whether the function's calls are left out, by a filter or because it only passes markers on.
@@ -44,89 +94,104 @@ unsafe fn stored(interpreter: &Interpreter, code: Object) -> usize {
 /// # Safety
 /// `code` must be a code object, and the caller must hold the GIL.
 pub unsafe fn is_skipped(interpreter: &Interpreter, code: Object) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe { stored(interpreter, code) == SKIPPED }
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
+    unsafe { stored(interpreter, code) == PackedSite::SKIPPED }
 }
 
-/// The site, if the value is from this process image and has no bit from `LOWEST_FLAG` up.
-#[inline(always)]
-fn site_in<const LOWEST_FLAG: usize>(stored: usize) -> Option<SiteId> {
-    let is_plain = (stored ^ (recorder::generation() as usize) << 32) < LOWEST_FLAG;
-    is_plain.then_some(SiteId((stored % LANDMARK) as u32))
-}
-
-/// Needs a code object, and the GIL.
+/// Records the entry to a Python function.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
 #[inline(always)]
 pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) -> Verdict {
-    // SAFETY: the caller's promise.
-    let (stored, thread) = (unsafe { stored(interpreter, code) }, Thread::current());
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
+    let stored = unsafe { stored(interpreter, code) };
+    let thread = Thread::current();
     match (
-        site_in::<LANDMARK>(stored),
+        stored.plain_site(),
         ThreadState::current().python_calls.get(),
     ) {
         (Some(site), _) if throttle::is_throttled(site) => {
-            // SAFETY: the caller's promise.
+            // SAFETY: `code` is a code object, and the caller holds the GIL.
             return unsafe { enter_throttled(interpreter, code) };
         }
         (Some(site), Switch::On) if !recorder::is_paused() => thread.enter(site, now),
-        _ if stored == SKIPPED => return Verdict::Skipped,
-        (_, switch) if stored != 0 && (switch == Switch::Off || recorder::is_paused()) => {
+        _ if stored == PackedSite::SKIPPED => return Verdict::Skipped,
+        (_, switch)
+            if stored != PackedSite::UNSEEN && (switch == Switch::Off || recorder::is_paused()) =>
+        {
             thread.enter_hidden()
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `code` is a code object, and the caller holds the GIL.
         _ => return unsafe { enter_slowly(interpreter, code, None) },
     }
     Verdict::Kept
 }
 
-/// Needs a code object, and the GIL.
+/// Records the exit from a Python function.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
 #[inline(always)]
 pub unsafe fn exit(interpreter: &Interpreter, code: Object, now: Ticks) -> Verdict {
-    // SAFETY: the caller's promise.
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
     let stored = unsafe { stored(interpreter, code) };
-    match site_in::<SKIPPED>(stored) {
+    match stored.site() {
         Some(site) => Thread::current().exit(site, now),
-        None if stored == SKIPPED => return Verdict::Skipped,
+        None if stored == PackedSite::SKIPPED => return Verdict::Skipped,
         None => Thread::current().exit_unknown(),
     }
     Verdict::Kept
 }
 
-/// The function is dropped for good only once no other call of it is open, since each of those still needs its exit.
-/// Needs a code object, and the GIL.
+/// Hides a call of a function that the throttle has dropped.
+///
+/// Now and then it tries to skip the function for good. That is possible only once no other call of
+/// it is open, since each of those still needs its exit.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
 #[cold]
 unsafe fn enter_throttled(interpreter: &Interpreter, code: Object) -> Verdict {
-    /// A prime, so that functions which take turns all get one.
+    /// This is a prime, so that functions which take turns all get a try.
     const CALLS_PER_TRY: u32 = 10_007;
     static CALLS: AtomicU32 = AtomicU32::new(0);
     CALLS.store((CALLS.load(Relaxed) + 1) % CALLS_PER_TRY, Relaxed);
-    let open = || sampled::get()?.count_frames_of(code, &mut OwnMemory::new(0..0, 0));
-    if CALLS.load(Relaxed) == 0 && guard::run(None, open) == Some(1) {
-        // SAFETY: the caller's promise.
-        unsafe { (interpreter.api.set_code_slot)(code, interpreter.site_slot, SKIPPED) };
+    let open_calls = || sampled::get()?.count_frames_of(code, &mut OwnMemory::new(0..0, 0));
+    if CALLS.load(Relaxed) == 0 && guard::run(None, open_calls) == Some(1) {
+        // SAFETY: `code` is a code object, and the caller holds the GIL.
+        unsafe {
+            (interpreter.api.set_code_slot)(code, interpreter.site_slot, PackedSite::SKIPPED.0)
+        };
         return Verdict::Skipped;
     }
     Thread::current().enter_hidden();
     Verdict::Kept
 }
 
-/// With a `module`, this is a decorator's call on behalf of a function that has no frame yet, and is recorded
-/// even where calls are off. Needs a code object, and the GIL.
+/// Records an entry that the fast path cannot: a function's first, a thread's first, or one that
+/// needs its origin.
+///
+/// With a `module`, this is a decorator's call on behalf of a function that has no frame yet, and
+/// it is recorded even where calls are off.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
 #[cold]
 pub unsafe fn enter_slowly(
     interpreter: &Interpreter,
     code: Object,
     module: Option<&[u8]>,
 ) -> Verdict {
-    // SAFETY: the caller's promise.
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
     unsafe {
         let entered = guard::run(None, || {
             let is_recorded = (switch::is_on() || module.is_some()) && !recorder::is_paused();
-            if site_in::<SKIPPED>(stored(interpreter, code)).is_none() {
+            if stored(interpreter, code).site().is_none() {
                 decide(interpreter, code, module, is_recorded);
             }
-            let site = site_in::<SKIPPED>(stored(interpreter, code)).filter(|_| is_recorded)?;
-            if stored(interpreter, code) & LANDMARK == 0 {
+            let site = stored(interpreter, code).site().filter(|_| is_recorded)?;
+            if !stored(interpreter, code).needs_origin() {
                 Thread::current().enter(site, clock::now());
             } else {
                 Thread::current().enter_with(Record::EnterFrom {
@@ -137,7 +202,7 @@ pub unsafe fn enter_slowly(
             Some(())
         });
         match entered {
-            None if stored(interpreter, code) == SKIPPED => return Verdict::Skipped,
+            None if stored(interpreter, code) == PackedSite::SKIPPED => return Verdict::Skipped,
             None => Thread::current().enter_hidden(),
             Some(()) => {}
         }
@@ -145,7 +210,11 @@ pub unsafe fn enter_slowly(
     }
 }
 
-/// Stores the verdict, which every call needs so that its entry and its exit agree; and the site if `defines`.
+/// Stores the filter's verdict in the code object, and the function's site too if `defines` is set.
+/// Even a call that is not recorded needs the verdict, so that its entry and its exit agree.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
 unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>, defines: bool) {
     let Interpreter {
         api,
@@ -156,17 +225,18 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
     } = interpreter;
     // SAFETY: the caller passes a code object, and holds the GIL.
     unsafe {
-        let store = |value| _ = (api.set_code_slot)(code, *site_slot, value);
-        // Even in a pause: a module's names can be worked out only while its code object lives.
+        let store = |PackedSite(value)| _ = (api.set_code_slot)(code, *site_slot, value);
+        // This runs even in a pause, since a module's names can be worked out only while its code
+        // object lives.
         let derived_name = qualified_names::of(interpreter, code);
         let mut name =
             derived_name.map_or_else(|| layout.text(field(code, layout.code.name)), Cow::from);
         let mut file = layout.text(field(code, layout.code.file));
         let is_library = stack::owner_of(&file, &interpreter.standard_library) == Owner::Library;
-        let landmark = KnownFunction::find_feature(&file, &name).map_or(0, |_| LANDMARK);
-        let is_new = stored(interpreter, code) == 0;
-        if stored(interpreter, code) == SKIPPED || stack::is_own_package(&file) {
-            return store(SKIPPED);
+        let needs_origin = KnownFunction::find_feature(&file, &name).is_some();
+        let is_new = stored(interpreter, code) == PackedSite::UNSEEN;
+        if stored(interpreter, code) == PackedSite::SKIPPED || stack::is_own_package(&file) {
+            return store(PackedSite::SKIPPED);
         }
         if *names_by_module || is_new && filter::is_set() {
             let class = module
@@ -177,7 +247,8 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
             let prefix =
                 class.map_or_else(|| module.clone(), |class| [&module[..], &class].join(&b'.'));
             let bare = name.rsplit(|byte| *byte == b'.').next().unwrap_or_default();
-            let (region, path) = ([&prefix, bare].join(&b':'), names::absolute(&file));
+            let region = [&prefix, bare].join(&b':');
+            let path = names::absolute(&file);
             let is_kept = || match names_by_module {
                 true => {
                     let mut hidden = interpreter.hidden_functions.iter();
@@ -189,10 +260,11 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
                 }
             };
             if is_new && !is_kept() {
-                return store(SKIPPED);
+                return store(PackedSite::SKIPPED);
             }
             if *names_by_module {
-                (name, file) = (region.into(), path.into());
+                name = region.into();
+                file = path.into();
             }
         }
         let line = field::<i32>(code, layout.code.first_line).max(0) as u32;
@@ -203,8 +275,8 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
             ..Site::named(SiteKind::PythonFunction, &name)
         };
         store(match defines.then(|| recorder::define(site)).flatten() {
-            Some(site) => (recorder::generation() as usize) << 32 | landmark | site.0 as usize,
-            None => KEPT_BUT_UNDEFINED,
+            Some(site) => PackedSite::new(site, needs_origin),
+            None => PackedSite::KEPT_BUT_UNDEFINED,
         });
     }
 }

@@ -1,5 +1,6 @@
-//! From 3.12, `os.fork` warns if the process has other threads, and it counts them in `/proc/self/stat`.
-//! The agent's threads are safe to fork over, so the interpreter is shown that file without them.
+//! From 3.12, `os.fork` warns if the process has other threads, and it counts them in
+//! `/proc/self/stat`. The agent's threads are safe to fork over, so the interpreter is shown that
+//! file without them.
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -8,9 +9,10 @@ use crate::core::{guard, recorder};
 use crate::hook::libraries;
 use crate::sources::shared::ticks;
 
-/// Counted from 0, among the fields that follow the process's name.
+/// The index of the number of threads, among the fields that follow the process's name.
 const THREAD_COUNT_FIELD: usize = 17;
 
+/// Redirects the interpreter's own calls of `fopen`.
 pub fn hide_agent_thread(api: &Api) {
     for name in [c"fopen64", c"fopen"] {
         // SAFETY: `open` has the signature of both.
@@ -20,8 +22,13 @@ pub fn hide_agent_thread(api: &Api) {
     }
 }
 
+/// Opens a file as `fopen` does, but serves `/proc/self/stat` from an edited copy.
+///
+/// # Safety
+/// `path` and `mode` must be C strings.
 unsafe extern "C" fn open(path: *const c_char, mode: *const c_char) -> *mut libc::FILE {
-    // SAFETY: the interpreter's own arguments. A stream made with no buffer owns one, and frees it on close.
+    // SAFETY: the interpreter's own arguments. A stream made with no buffer owns one, and frees it
+    // on close.
     unsafe {
         if CStr::from_ptr(path) == c"/proc/self/stat"
             && let Some(stat) = guard::run(None, stat_without_agent_thread)

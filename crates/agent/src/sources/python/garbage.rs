@@ -6,7 +6,8 @@ use std::ptr::{null, null_mut};
 use lanescope_format::record::{Record, Site, SiteKind};
 use lanescope_knowledge::functions::GARBAGE_COLLECTION;
 
-use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY};
+use super::api::{Api, MethodDefinition, Object};
+use super::layout::METH_FASTCALL;
 use super::{INTERPRETER, Interpreter};
 use crate::core::recorder::{self, StoredSite, Thread};
 use crate::core::{clock, guard};
@@ -28,18 +29,22 @@ functions! {
     }
 }
 
-/// Collections never overlap.
+/// The site of the collection that is running. Collections never overlap.
 static UNDER_WAY: StoredSite = StoredSite::new();
 
-/// Needs the GIL.
+/// Adds the agent's callback to `gc.callbacks`.
+///
+/// # Safety
+/// The caller must hold the GIL.
 pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Option<()> {
     let definition = MethodDefinition {
         name: c"lanescope".as_ptr(),
         function: on_phase as *const (),
-        flags: TAKES_ARRAY,
+        flags: METH_FASTCALL,
         documentation: null(),
     };
-    // SAFETY: the caller holds the GIL, the definition is never freed, and the format matches its argument.
+    // SAFETY: the caller holds the GIL, the definition is never freed, and the format matches its
+    // argument.
     unsafe {
         let callbacks = api.attribute(unimported_module(api, c"gc")?, c"callbacks")?;
         let callback = api.checked((api.new_function)(
@@ -57,7 +62,11 @@ pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Option<()> {
     }
 }
 
-/// An import would show in `sys.modules`, in audit hooks and under `-X importtime`.
+/// Makes a built-in module without importing it. An import would show in `sys.modules`, in audit
+/// hooks and under `-X importtime`.
+///
+/// # Safety
+/// The caller must hold the GIL.
 unsafe fn unimported_module(api: &Api, name: &CStr) -> Option<Object> {
     let modules = Modules::load(Library::GLOBAL).ok()?;
     // SAFETY: the caller holds the GIL, and the table ends with a null name.
@@ -69,6 +78,8 @@ unsafe fn unimported_module(api: &Api, name: &CStr) -> Option<Object> {
         let made = api.checked(entries
             .find(|entry| CStr::from_ptr(entry.name) == name)?
             .initialize?())?;
+        // A module with multi-phase initialisation returns only its definition, which must be
+        // executed.
         if !api.has_type(made, modules.definition_type) {
             return Some(made);
         }
@@ -81,17 +92,23 @@ unsafe fn unimported_module(api: &Api, name: &CStr) -> Option<Object> {
     }
 }
 
+/// The callback, which Python calls with `"start"` or `"stop"` and a dictionary about the
+/// collection.
+///
+/// # Safety
+/// Only the interpreter may call this, with `count` live objects at `arguments`.
 unsafe extern "C" fn on_phase(_: Object, arguments: *const Object, count: isize) -> Object {
-    // SAFETY: the callback is installed only after `INTERPRETER` is set, and is called with the GIL. A
-    // program can pass it anything, so each type is checked.
+    // SAFETY: the callback is installed only after `INTERPRETER` is set, and is called with the
+    // GIL. A program can pass it anything, so each type is checked.
     unsafe {
         let Interpreter {
             api, layout, none, ..
         } = INTERPRETER.get().unwrap_unchecked();
         guard::run(None, || {
-            let &[phase, facts] = (count == 2).then(|| &*arguments.cast::<[Object; 2]>())?;
+            let &[phase, details] = (count == 2).then(|| &*arguments.cast::<[Object; 2]>())?;
             if api.is_text(phase) && *layout.text(phase) == *b"start" {
-                let generation = api.checked((api.dictionary_item)(facts, c"generation".as_ptr()));
+                let generation =
+                    api.checked((api.dictionary_item)(details, c"generation".as_ptr()));
                 let generation =
                     generation.filter(|number| api.has_type(*number, api.integer_type))?;
                 begin((api.as_size)(generation, null_mut()))

@@ -1,14 +1,16 @@
-//! Follows the switches between greenlets, on which gevent, eventlet and SQLAlchemy's asyncio are built.
+//! Follows the switches between greenlets, on which gevent, eventlet and SQLAlchemy's asyncio are
+//! built.
 //!
-//! A switch replaces the thread's whole stack, and Python's hooks say nothing of it. greenlet has a trace
-//! function of its own for that, one for each thread. At each switch the agent ends the open calls and begins
-//! those of the new stack again, so a greenlet's calls look like a coroutine's: a span for each resumption.
+//! A switch replaces the thread's whole stack, and Python's hooks say nothing of it. greenlet has a
+//! trace function of its own for that, one for each thread. At each switch the agent ends the open
+//! calls and begins those of the new stack again, so a greenlet's calls look like a coroutine's: a
+//! span for each resumption.
 //!
-//! Nothing here runs in a program that does not import greenlet. The program's own trace function still gets
-//! every event, and `settrace` and `gettrace` show it nothing of ours.
+//! Nothing here runs in a program that does not import greenlet. The program's own trace function
+//! still gets every event, and `settrace` and `gettrace` show it nothing of ours.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,30 +18,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use lanescope_format::record::{Record, TaskId};
 use lanescope_format::time::Nanos;
 
-use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TAKES_ONE_ARGUMENT};
+use super::api::{MethodDefinition, Object};
+use super::layout::{METH_FASTCALL, METH_NOARGS, METH_O, METH_VARARGS};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field, stack, switch};
 use crate::core::recorder::{self, Thread};
 use crate::core::{clock, guard, life_cycle};
 use crate::sources::shared::pause_history;
-
-/// `METH_VARARGS` and `METH_NOARGS`.
-const TAKES_TUPLE: c_int = 1;
-const TAKES_NOTHING: c_int = 4;
-/// Where a type has `tp_new`, and where a built-in function has `m_self`.
-const TYPE_NEW_OFFSET: usize = 312;
-const BOUND_OBJECT_OFFSET: usize = 24;
 
 type Method = unsafe extern "C-unwind" fn(Object, Object) -> Object;
 type Constructor = unsafe extern "C-unwind" fn(Object, Object, Object) -> Object;
 
 /// greenlet's own functions, which the wrappers below stand in front of.
 struct Greenlet {
-    api: &'static Api,
+    interpreter: &'static Interpreter,
     module: usize,
     set_trace: Method,
     get_trace: Method,
     new: Constructor,
-    /// The definition of the agent's trace function. Each instance is bound to the program's own, or to `None`.
+    /// The definition of the agent's trace function. Each instance is bound to the program's own,
+    /// or to `None`.
     tracer: usize,
 }
 
@@ -55,25 +52,27 @@ thread_local! {
     static PAUSED_SWITCH: Cell<Option<Nanos>> = const { Cell::new(None) };
 }
 
-/// The greenlet that is running on this thread.
+/// Returns the greenlet that is running on this thread.
 pub fn current() -> TaskId {
     CURRENT.get()
 }
 
-/// An address in greenlet's code, once it is imported. Safe in a signal handler.
+/// Returns an address in greenlet's code, once it is imported. This is safe in a signal handler.
 pub fn code_address() -> Option<usize> {
     GREENLET.get().map(|greenlet| greenlet.new as usize)
 }
 
-/// Has the agent told of each extension module as it is imported. The audit hook comes too early for that.
+/// Wraps `_imp.exec_dynamic`, so that the agent sees each extension module once it has been
+/// executed. The audit hook's `import` event comes too early for that.
 ///
 /// # Safety
 /// The caller must hold the GIL.
-pub unsafe fn watch_for_import(api: &Api) -> Option<()> {
+pub(super) unsafe fn watch_for_import(interpreter: &Interpreter) -> Option<()> {
+    let api = interpreter.api;
     // SAFETY: the caller holds the GIL, and the flags say what the function's signature is.
     unsafe {
         let execute = api.attribute(api.module(c"_imp")?, c"exec_dynamic")?;
-        let definition = api.definition_of(execute, TAKES_ONE_ARGUMENT)?;
+        let definition = interpreter.definition_of(execute, METH_O)?;
         EXECUTE_EXTENSION
             .set(std::mem::transmute::<*const (), Method>(
                 definition.function,
@@ -84,10 +83,15 @@ pub unsafe fn watch_for_import(api: &Api) -> Option<()> {
     Some(())
 }
 
+/// Executes an extension module, and hooks it if it is greenlet's.
+///
+/// # Safety
+/// Only the interpreter may call this, in place of `_imp.exec_dynamic`.
 unsafe extern "C-unwind" fn execute_extension(importer: Object, module: Object) -> Object {
-    // SAFETY: this is installed only after both are set, and is called as the original would be.
+    // SAFETY: this is installed only after `INTERPRETER` and `EXECUTE_EXTENSION` are set, and is
+    // called as the original would be.
     unsafe {
-        let (Interpreter { api, layout, .. }, original) = INTERPRETER
+        let (interpreter @ Interpreter { api, layout, .. }, original) = INTERPRETER
             .get()
             .zip(EXECUTE_EXTENSION.get())
             .unwrap_unchecked();
@@ -101,61 +105,70 @@ unsafe extern "C-unwind" fn execute_extension(importer: Object, module: Object) 
             && is_ours
             && api.with_attribute(module, c"__name__", names_greenlet) == Some(true)
         {
-            guard::run(None, || install(api, module));
+            guard::run(None, || install(interpreter, module));
         }
         result
     }
 }
 
-/// If this fails, readers count the calls that never return.
+/// Wraps greenlet's `settrace`, `gettrace` and constructor. If this fails, readers count the calls
+/// that never return.
 ///
 /// # Safety
 /// `module` must be greenlet's extension, and the caller must hold the GIL.
-unsafe fn install(api: &'static Api, module: Object) -> Option<()> {
+unsafe fn install(interpreter: &'static Interpreter, module: Object) -> Option<()> {
+    let Interpreter { api, layout, .. } = interpreter;
     let tracer = MethodDefinition {
         name: c"lanescope".as_ptr(),
         function: on_switch as *const (),
-        flags: TAKES_ARRAY,
+        flags: METH_FASTCALL,
         documentation: null(),
     };
-    // SAFETY: the caller's promise, and the flags say what the signatures are. The type has no subclass yet
-    // that could have copied its constructor.
+    // SAFETY: the caller holds the GIL, and the flags say what the signatures are. The type has no
+    // subclass yet that could have copied its constructor.
     unsafe {
         let definition_of =
-            |name: &CStr, flags| api.definition_of(api.attribute(module, name)?, flags);
-        let setter = definition_of(c"settrace", TAKES_TUPLE)?;
-        let getter = definition_of(c"gettrace", TAKES_NOTHING)?;
+            |name: &CStr, flags| interpreter.definition_of(api.attribute(module, name)?, flags);
+        let setter = definition_of(c"settrace", METH_VARARGS)?;
+        let getter = definition_of(c"gettrace", METH_NOARGS)?;
         let class = api.attribute(module, c"greenlet")?;
         let greenlet = Greenlet {
-            api,
+            interpreter,
             module: module.addr(),
             set_trace: std::mem::transmute::<*const (), Method>(setter.function),
             get_trace: std::mem::transmute::<*const (), Method>(getter.function),
-            new: field(class, TYPE_NEW_OFFSET),
+            new: field(class, layout.object.type_new),
             tracer: Box::into_raw(Box::new(tracer)).addr(),
         };
         GREENLET.set(greenlet).ok()?;
         (api.retain)(module);
         setter.function = set_trace as *const ();
         getter.function = get_trace as *const ();
-        set_field::<Constructor>(class, TYPE_NEW_OFFSET, new_greenlet);
+        set_field::<Constructor>(class, layout.object.type_new, new_greenlet);
         GREENLET.get()?.follow_this_thread()
     }
 }
 
-/// # Safety
-/// Each of these needs the GIL, and live objects.
 impl Greenlet {
+    /// Whether `tracer` is an instance of the agent's trace function.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `tracer` must be live.
     unsafe fn is_ours(&self, tracer: Object) -> bool {
-        // SAFETY: the caller's promise.
-        let definition = unsafe { self.api.definition_of(tracer, TAKES_ARRAY) };
+        // SAFETY: the caller holds the GIL, and `tracer` is live.
+        let definition = unsafe { self.interpreter.definition_of(tracer, METH_FASTCALL) };
         definition.is_some_and(|definition| std::ptr::from_mut(definition).addr() == self.tracer)
     }
 
-    /// Sets the agent's trace function in front of the program's. Returns the one before, or null on an error.
+    /// Sets the agent's trace function in front of the program's. Returns the one before, or null
+    /// on an error.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `programs_tracer` must be live.
     unsafe fn set_in_front_of(&self, programs_tracer: Object) -> Object {
-        let api = self.api;
-        // SAFETY: the caller's promise. Each new reference is given back, and releasing null does nothing.
+        let api = self.interpreter.api;
+        // SAFETY: the caller holds the GIL. Each new reference is released, and releasing null does
+        // nothing.
         unsafe {
             let tracer = (api.new_function)(self.tracer as *const _, programs_tracer, null_mut());
             let arguments = if tracer.is_null() {
@@ -174,44 +187,59 @@ impl Greenlet {
         }
     }
 
-    /// Exchanges a reference to a trace function for one to what the program had set.
-    unsafe fn as_the_program_knows(&self, tracer: Object) -> Object {
-        // SAFETY: the caller's promise. The agent's function is always bound to an object.
+    /// Exchanges a reference to the agent's trace function for one to the program's own, which it
+    /// is bound to. Anything else is returned as it is.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `tracer` must be null or a reference that it owns.
+    unsafe fn unwrap_tracer(&self, tracer: Object) -> Object {
+        // SAFETY: the caller holds the GIL, and the agent's function is always bound to an object.
         unsafe {
             if tracer.is_null() || !self.is_ours(tracer) {
                 return tracer;
             }
-            let programs_tracer = field(tracer, BOUND_OBJECT_OFFSET);
-            (self.api.retain)(programs_tracer);
-            (self.api.release)(tracer);
+            let programs_tracer = field(tracer, self.interpreter.layout.object.built_in_self);
+            (self.interpreter.api.retain)(programs_tracer);
+            (self.interpreter.api.release)(tracer);
             programs_tracer
         }
     }
 
+    /// Sets the agent's trace function on the calling thread, unless it is set already.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL.
     unsafe fn follow_this_thread(&self) -> Option<()> {
-        // SAFETY: the caller's promise, and each new reference is given back.
+        // SAFETY: the caller holds the GIL, and each new reference is released.
         unsafe {
             let tracer = self
+                .interpreter
                 .api
                 .checked((self.get_trace)(self.module as Object, null_mut()))?;
             if !self.is_ours(tracer) {
-                self.api
+                self.interpreter
+                    .api
                     .checked(self.set_in_front_of(tracer))
-                    .inspect(|before| (self.api.release)(*before));
+                    .inspect(|before| (self.interpreter.api.release)(*before));
             }
-            (self.api.release)(tracer);
+            (self.interpreter.api.release)(tracer);
         }
         Some(())
     }
 }
 
-/// A thread makes a greenlet before its first switch, so this is where the agent meets each thread.
+/// Constructs a greenlet. A thread makes one before its first switch, so this is where the agent
+/// meets each thread.
+///
+/// # Safety
+/// Only the interpreter may call this, in place of the type's `tp_new`.
 unsafe extern "C-unwind" fn new_greenlet(
     class: Object,
     arguments: Object,
     keywords: Object,
 ) -> Object {
-    // SAFETY: this is installed only after `GREENLET` is set, and is called as the original would be.
+    // SAFETY: this is installed only after `GREENLET` is set, and is called as the original would
+    // be.
     unsafe {
         let greenlet = GREENLET.get().unwrap_unchecked();
         greenlet.follow_this_thread();
@@ -219,27 +247,40 @@ unsafe extern "C-unwind" fn new_greenlet(
     }
 }
 
+/// Sets the program's trace function behind the agent's.
+///
+/// # Safety
+/// Only the interpreter may call this, in place of `greenlet.settrace`.
 unsafe extern "C-unwind" fn set_trace(module: Object, arguments: Object) -> Object {
-    // SAFETY: as above. The original raises the error for a wrong number of arguments.
+    // SAFETY: this is installed only after `GREENLET` is set. The original raises the error for a
+    // wrong number of arguments.
     unsafe {
         let greenlet = GREENLET.get().unwrap_unchecked();
-        let mut items = greenlet.api.items(arguments);
+        let mut items = greenlet.interpreter.items(arguments);
         match (items.next(), items.next()) {
-            (Some(tracer), None) => greenlet.as_the_program_knows(greenlet.set_in_front_of(tracer)),
+            (Some(tracer), None) => greenlet.unwrap_tracer(greenlet.set_in_front_of(tracer)),
             _ => (greenlet.set_trace)(module, arguments),
         }
     }
 }
 
+/// Returns the program's own trace function.
+///
+/// # Safety
+/// Only the interpreter may call this, in place of `greenlet.gettrace`.
 unsafe extern "C-unwind" fn get_trace(module: Object, nothing: Object) -> Object {
-    // SAFETY: as above.
+    // SAFETY: this is installed only after `GREENLET` is set, and is called as the original would
+    // be.
     unsafe {
         let greenlet = GREENLET.get().unwrap_unchecked();
-        greenlet.as_the_program_knows((greenlet.get_trace)(module, nothing))
+        greenlet.unwrap_tracer((greenlet.get_trace)(module, nothing))
     }
 }
 
-/// greenlet calls this on the new stack, with the kind of event and a tuple of the old greenlet and the new.
+/// The agent's trace function, which runs on the new stack.
+///
+/// # Safety
+/// Only greenlet may call this, with the kind of event and a tuple of the old greenlet and the new.
 unsafe extern "C-unwind" fn on_switch(
     programs_tracer: Object,
     arguments: *const Object,
@@ -249,10 +290,8 @@ unsafe extern "C-unwind" fn on_switch(
     unsafe {
         let interpreter @ Interpreter { api, none, .. } = INTERPRETER.get().unwrap_unchecked();
         let [event, greenlets] = *arguments.cast::<[Object; 2]>();
-        let (origin, target) = (
-            (api.tuple_item)(greenlets, 0),
-            (api.tuple_item)(greenlets, 1),
-        );
+        let origin = (api.tuple_item)(greenlets, 0);
+        let target = (api.tuple_item)(greenlets, 1);
         let main = MAIN.get().unwrap_or(origin.addr());
         MAIN.set(Some(main));
         CURRENT.set(if target.addr() == main {
@@ -273,6 +312,8 @@ unsafe extern "C-unwind" fn on_switch(
     }
 }
 
+/// Ends the calls of the old greenlet, and begins those of the new one again.
+///
 /// # Safety
 /// The caller must hold the GIL.
 unsafe fn record_switch(interpreter: &Interpreter) {

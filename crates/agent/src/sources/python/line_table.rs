@@ -1,15 +1,18 @@
-//! Reads a code object's table of lines, in each of its three forms. Any bytes are safe.
+//! Reads a code object's table of lines, in each of its three forms. No table, however damaged,
+//! causes a panic.
 
-/// How many lines past the function's first lies the instruction at `offset` bytes.
+/// Returns how many lines past the function's first lies the instruction at `offset` bytes.
 pub fn lines_from_start(minor: u32, table: &[u8], offset: usize) -> Option<i32> {
-    let (mut end, mut line) = (0, 0_i32);
+    let mut end = 0;
+    let mut line = 0_i32;
     let pairs = table
         .as_chunks()
         .0
         .iter()
         .map(|[bytes, lines]| (usize::from(*bytes), *lines as i8));
     let mut covers = |(bytes, lines): (usize, i32)| {
-        (end, line) = (end + bytes, line.wrapping_add(lines));
+        end += bytes;
+        line = line.wrapping_add(lines);
         (offset < end).then_some(line)
     };
     match minor {
@@ -30,7 +33,12 @@ pub fn lines_from_start(minor: u32, table: &[u8], offset: usize) -> Option<i32> 
     }
 }
 
-/// Its bytes of code, and the step to its line.
+/// Decodes an entry of the format of 3.11, into the bytes of code that it covers and the step to
+/// its line.
+///
+/// Bits 3 to 6 of the first byte give the entry's kind. Kinds 10 to 12 step by 0 to 2 lines, kinds
+/// 13 and 14 are followed by the step as a signed varint of six bits a byte, and the rest stay on
+/// the line.
 fn entry(bytes: &[u8]) -> (usize, i32) {
     let lines = match bytes[0] >> 3 & 15 {
         kind @ 10..=12 => i32::from(kind - 10),

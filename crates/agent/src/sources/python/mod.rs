@@ -1,11 +1,12 @@
 //! Python calls, on CPython 3.9 to 3.14, and the Python line behind any other event.
 //!
-//! The agent gets in through an audit hook, added before the interpreter starts. That needs no module and
-//! no search path, so it works under `-I` and `-S` and leaves `sitecustomize` alone.
+//! The agent gets in through an audit hook, added before the interpreter starts. That needs no
+//! module and no search path, so it works under `-I` and `-S` and leaves `sitecustomize` alone.
 
 mod api;
 mod audit;
 mod autograd;
+mod blocked_threads;
 mod calls;
 mod fork_warning;
 mod garbage;
@@ -18,9 +19,9 @@ mod profile_slot;
 mod qualified_names;
 pub mod sampled;
 mod stack;
-mod standstills;
 pub mod switch;
 pub mod tasks;
+mod text;
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -32,10 +33,10 @@ use lanescope_format::settings::PythonNames;
 use lanescope_knowledge::ownership::Owner;
 
 use self::api::{Api, Object};
+use self::blocked_threads::BlockedThreads;
 use self::layout::Layout;
 pub use self::names::absolute;
 use self::stack::Line;
-use self::standstills::Standstills;
 use crate::core::recorder::{self, PerProcess, throttle};
 use crate::core::session::Session;
 use crate::core::source::Source;
@@ -51,24 +52,30 @@ struct Interpreter {
     layout: &'static Layout,
     /// The slot of a code object's extra data that holds its site.
     site_slot: isize,
-    /// Copies, which spare each call a load that the next would wait for.
+    /// A copy of `layout.code.extra`, which spares each call a load that the next load would wait
+    /// for.
     code_extra: usize,
+    /// A copy of `api.none`, for the same reason as `code_extra`.
     none: usize,
-    /// With a trailing slash.
+    /// The folder of the standard library, with a trailing slash.
     standard_library: Vec<u8>,
-    /// Functions are named as [`PythonNames::ByModule`] says.
+    /// Whether functions are named as [`PythonNames::ByModule`] says.
     names_by_module: bool,
     /// With such names, the functions that have one of these bare names are not recorded.
     hidden_functions: &'static [String],
 }
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
-/// The first interpreter has been finalised, and nothing known of it holds for the next.
+/// Whether the first interpreter has been finalised. Nothing that is known of it holds for the
+/// next.
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
-/// Like the one above, this is false until the agent has looked.
+/// Whether the agent looked for an interpreter at the start and found none. Both this and
+/// `WAS_THERE_AT_START` are false until it has looked.
 static WAS_ABSENT_AT_START: AtomicBool = AtomicBool::new(false);
 
+/// The source of Python's calls and garbage collections, and of the lines where threads are
+/// blocked.
 pub struct Python;
 
 impl Source for Python {
@@ -81,15 +88,17 @@ impl Source for Python {
     }
 
     fn observe(&self, write: &mut dyn FnMut(Record) -> bool) {
-        static STANDSTILLS: PerProcess<Mutex<Standstills>> = PerProcess::new();
+        static BLOCKED_THREADS: PerProcess<Mutex<BlockedThreads>> = PerProcess::new();
         if is_present() {
-            guard::lock(STANDSTILLS.get()).look(write);
+            guard::lock(BLOCKED_THREADS.get()).look(write);
         }
     }
 }
 
+/// Returns the version of the Python that is linked in, such as `3.13.1`.
 fn version() -> Option<String> {
-    // SAFETY: the function takes nothing, returns a static C string, and may be called before the start.
+    // SAFETY: the function takes nothing, returns a static C string, and may be called before the
+    // start.
     unsafe {
         let version: unsafe extern "C" fn() -> *const c_char =
             Library::GLOBAL.symbol(c"Py_GetVersion")?;
@@ -103,6 +112,7 @@ fn version() -> Option<String> {
     }
 }
 
+/// Reports that Python cannot be followed, for each part of the recording that needs it.
 fn report_untraced(session: &Session, reason: &str) {
     if session.settings.options.python_calls {
         recorder::report_loss(
@@ -120,6 +130,7 @@ fn report_untraced(session: &Session, reason: &str) {
     }
 }
 
+/// Adds the audit hook if the process has a supported Python, and reports any other Python.
 fn watch_for_start(session: &'static Session) {
     let Some(version) = version() else {
         WAS_ABSENT_AT_START.store(true, Relaxed);
@@ -136,8 +147,11 @@ fn watch_for_start(session: &'static Session) {
     let is_free_threaded = Library::GLOBAL
         .address(c"_Py_MergeZeroLocalRefcount")
         .is_some();
-    match (Layout::of(&version), Api::load(Library::GLOBAL)) {
-        _ if is_free_threaded => report_untraced(
+    match (
+        Layout::of(&version, is_free_threaded),
+        Api::load(Library::GLOBAL),
+    ) {
+        (None, _) if is_free_threaded => report_untraced(
             session,
             &format!("free-threaded Python {version} is not supported"),
         ),
@@ -149,7 +163,7 @@ fn watch_for_start(session: &'static Session) {
     }
 }
 
-/// An interpreter that the program opens by itself comes too late for the audit hook.
+/// Watches a libpython that the program opens by itself, which comes too late for the audit hook.
 /// That is a loss only if the program goes on to start it.
 fn watch_if_loaded_late(library: &objects::Object) {
     let report = |_: &str| {
@@ -163,7 +177,8 @@ fn watch_if_loaded_late(library: &objects::Object) {
         && library.has_name("libpython")
         && life_cycle::session().is_some_and(|session| session.settings.options.python_calls)
     {
-        // `Py_InitializeFromConfig` returns a structure, which no tripwire can. But its callers make a configuration.
+        // `Py_InitializeFromConfig` returns a structure, which no tripwire can. But its callers
+        // make a configuration.
         let starts = [
             c"Py_Initialize",
             c"Py_InitializeEx",
@@ -178,7 +193,11 @@ fn watch_if_loaded_late(library: &objects::Object) {
     }
 }
 
-/// Called once, with the GIL, as soon as the interpreter can run code.
+/// Checks the layout and installs the hooks. This runs once, as soon as the interpreter can run
+/// code.
+///
+/// # Safety
+/// The caller must hold the GIL.
 unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static Layout) {
     let options = session.settings.options;
     // SAFETY: the caller holds the GIL.
@@ -214,7 +233,7 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
         throttle::warn_forked_children(
             "Python functions that --throttle had left out before a fork may be missing in the child",
         );
-        greenlets::watch_for_import(api);
+        greenlets::watch_for_import(interpreter);
         hide_agent_threads();
         if layout.minor < 12 {
             profile_slot::prepare();
@@ -262,6 +281,7 @@ pub fn is_linked() -> bool {
     WAS_THERE_AT_START.load(Relaxed)
 }
 
+/// Whether an interpreter has started, and the agent has attached to it.
 #[inline(always)]
 pub fn is_present() -> bool {
     INTERPRETER.get().is_some()
@@ -270,30 +290,33 @@ pub fn is_present() -> bool {
 /// Begins the span of a function of `module` that is about to be called with Python calls off.
 ///
 /// # Safety
-/// Needs a code object, and the GIL.
+/// `code` must be a live code object, and the caller must hold the GIL.
 pub unsafe fn enter_function(code: Object, module: &[u8]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
     INTERPRETER
         .get()
         .map(|interpreter| unsafe { calls::enter_slowly(interpreter, code, Some(module)) });
 }
 
+/// Ends the span that [`enter_function`] began.
+///
 /// # Safety
-/// As for [`enter_function`].
+/// `code` must be a live code object, and the caller must hold the GIL.
 pub unsafe fn exit_function(code: Object) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
     INTERPRETER
         .get()
         .map(|interpreter| unsafe { calls::exit(interpreter, code, crate::core::clock::now()) });
 }
 
-/// The innermost line of the user's own code on this thread, or else the innermost line of all.
+/// Returns the innermost line of the user's own code on this thread, or else the innermost line of
+/// all.
 pub fn caller() -> Option<Line<'static>> {
     stack::innermost(INTERPRETER.get()?)
 }
 
-/// The line to blame for a launch on this thread. On a thread that runs a backward pass for another, that
-/// is the other's line.
+/// Returns the line to blame for a launch on this thread. On a thread that runs a backward pass for
+/// another, that is the other's line.
 pub fn origin() -> Option<SiteId> {
     match stack::innermost(INTERPRETER.get()?) {
         Some(line) if line.owner == Owner::User => define_line(&line),
@@ -317,13 +340,15 @@ fn define_line(line: &Line) -> Option<SiteId> {
 /// There must be a `T` at `offset` from `base`.
 #[inline(always)]
 unsafe fn field<T: Copy>(base: Object, offset: usize) -> T {
-    // SAFETY: the caller's promise.
+    // SAFETY: there is a `T` at that offset.
     unsafe { base.byte_add(offset).cast::<T>().read() }
 }
 
+/// Writes a field of one of the interpreter's structures.
+///
 /// # Safety
-/// As for [`field`], and nothing else may be using the field.
+/// There must be a `T` at `offset` from `base`, and nothing else may be using it.
 unsafe fn set_field<T>(base: Object, offset: usize, value: T) {
-    // SAFETY: the caller's promise.
+    // SAFETY: there is a `T` at that offset.
     unsafe { base.byte_add(offset).cast::<T>().write(value) }
 }

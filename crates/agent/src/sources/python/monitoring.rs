@@ -1,4 +1,5 @@
-//! The hook from 3.12: `sys.monitoring`, which serves every thread, beside any other tool.
+//! The hook for calls from Python 3.12: `sys.monitoring`, which serves every thread, beside any
+//! other tool.
 
 use std::ffi::{c_int, c_long};
 use std::ptr::{null, null_mut};
@@ -7,53 +8,69 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering::Relaxed};
 
 use lanescope_format::loss::LossCode;
 
-use super::api::{Api, MethodDefinition, Object, TAKES_ARRAY, TYPE_OFFSET};
+use super::api::{Api, MethodDefinition, Object};
 use super::calls::Verdict;
+use super::layout::{METH_FASTCALL, TYPE_OFFSET};
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
 use crate::core::clock;
 use crate::core::recorder::{self, Thread};
 
-/// Debuggers, coverage, profilers and optimisers have 0, 1, 2 and 5; tools with no number tend to take 3.
+/// The tool ids to try, in order. Debuggers, coverage, profilers and optimisers have 0, 1, 2 and 5,
+/// and tools with no number tend to take 3.
 const TOOL_IDS: [c_int; 3] = [4, 3, 5];
 const NO_FREE_ID: &str = "other tools took the spare ids of sys.monitoring";
-/// Where a type says where its instances keep their vectorcall function.
-const TYPE_VECTORCALL_OFFSET: usize = 56;
 
 type Vectorcall = unsafe extern "C" fn(Object, *const Object, usize, Object) -> Object;
 
-type TakeToolId = unsafe extern "C-unwind" fn(Object, *const Object, isize) -> Object;
+type UseToolId = unsafe extern "C-unwind" fn(Object, *const Object, isize) -> Object;
 
-/// The agent's id, or -1.
+/// The agent's tool id, or -1 while it has none.
 static TOOL: AtomicI32 = AtomicI32::new(-1);
+/// `sys.monitoring.DISABLE`, which a callback returns to hear no more of an instruction.
 static DISABLE: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(null_mut());
 /// What `sys.monitoring.use_tool_id` called before the agent wrapped it.
-static TAKE_TOOL_ID: OnceLock<TakeToolId> = OnceLock::new();
+static USE_TOOL_ID: OnceLock<UseToolId> = OnceLock::new();
 
-/// Needs the GIL.
-pub unsafe fn install(Interpreter { api, .. }: &Interpreter) -> Result<(), &'static str> {
+/// Takes a tool id and registers the callbacks. The error says why that failed.
+///
+/// # Safety
+/// The caller must hold the GIL.
+pub unsafe fn install(interpreter: &Interpreter) -> Result<(), &'static str> {
+    let api = interpreter.api;
     // SAFETY: the caller holds the GIL, and the flags say what the function's signature is.
     unsafe {
         let monitoring = api
             .checked((api.system_object)(c"monitoring".as_ptr()))
             .ok_or("sys.monitoring is missing")?;
-        let taker = api.attribute(monitoring, c"use_tool_id");
-        if let Some(definition) = taker.and_then(|taker| api.definition_of(taker, TAKES_ARRAY))
-            && TAKE_TOOL_ID
-                .set(std::mem::transmute::<*const (), TakeToolId>(
+        let function = api.attribute(monitoring, c"use_tool_id");
+        if let Some(definition) =
+            function.and_then(|function| interpreter.definition_of(function, METH_FASTCALL))
+            && USE_TOOL_ID
+                .set(std::mem::transmute::<*const (), UseToolId>(
                     definition.function,
                 ))
                 .is_ok()
         {
-            definition.function = take_tool_id as *const ();
+            definition.function = use_tool_id as *const ();
         }
-        start(api, monitoring, TOOL_IDS.into_iter()).ok_or(NO_FREE_ID)
+        start(interpreter, monitoring, TOOL_IDS.into_iter()).ok_or(NO_FREE_ID)
     }
 }
 
-unsafe fn start(api: &Api, monitoring: Object, mut ids: impl Iterator<Item = c_int>) -> Option<()> {
+/// Registers the callbacks under the first of `ids` that is free.
+///
+/// # Safety
+/// The caller must hold the GIL, and `monitoring` must be `sys.monitoring`.
+unsafe fn start(
+    interpreter: &Interpreter,
+    monitoring: Object,
+    mut ids: impl Iterator<Item = c_int>,
+) -> Option<()> {
+    let api = interpreter.api;
     // SAFETY: the caller holds the GIL, and the format matches its arguments.
     unsafe {
-        let (method, name) = (c"use_tool_id".as_ptr(), c"lanescope".as_ptr());
+        let method = c"use_tool_id".as_ptr();
+        let name = c"lanescope".as_ptr();
         let tool = ids.find(|id| {
             api.checked((api.call_method)(
                 monitoring,
@@ -72,21 +89,27 @@ unsafe fn start(api: &Api, monitoring: Object, mut ids: impl Iterator<Item = c_i
             on_event::<false, true>,
             on_event::<false, false>,
         ];
-        let [enter, throw, exit, unwind] = functions.map(|function| callable(api, function));
+        let [enter, throw, exit, unwind] =
+            functions.map(|function| callable(interpreter, function));
         register(api, monitoring, tool, [enter?, throw?, exit?, unwind?])
     }
 }
 
-/// If the program asks for the agent's id, the agent moves to another first.
-unsafe extern "C-unwind" fn take_tool_id(
+/// Gives the program the tool id that it asks for. If that is the agent's, the agent moves to
+/// another first.
+///
+/// # Safety
+/// Only the interpreter may call this, in place of `sys.monitoring.use_tool_id`.
+unsafe extern "C-unwind" fn use_tool_id(
     monitoring: Object,
     arguments: *const Object,
     count: isize,
 ) -> Object {
-    // SAFETY: this is installed only after both are set, and is called as the original would be.
+    // SAFETY: this is installed only after `INTERPRETER` and `USE_TOOL_ID` are set, and is called
+    // as the original would be.
     unsafe {
-        let (Interpreter { api, none, .. }, original) =
-            INTERPRETER.get().zip(TAKE_TOOL_ID.get()).unwrap_unchecked();
+        let (interpreter @ Interpreter { api, none, .. }, original) =
+            INTERPRETER.get().zip(USE_TOOL_ID.get()).unwrap_unchecked();
         let tool = TOOL.load(Relaxed);
         let is_ours = tool >= 0
             && !HAS_ENDED.load(Relaxed)
@@ -105,7 +128,7 @@ unsafe extern "C-unwind" fn take_tool_id(
                 tool,
             ));
             if start(
-                api,
+                interpreter,
                 monitoring,
                 TOOL_IDS.into_iter().filter(|id| *id != tool),
             )
@@ -123,7 +146,11 @@ unsafe extern "C-unwind" fn take_tool_id(
     }
 }
 
-/// With `None` for the callbacks, the events are turned off.
+/// Sets the callbacks for an entry, a throw, an exit and an unwind. A callback that is `None` turns
+/// its events off.
+///
+/// # Safety
+/// The caller must hold the GIL, and `monitoring` must be `sys.monitoring`.
 unsafe fn register(
     api: &Api,
     monitoring: Object,
@@ -169,17 +196,23 @@ unsafe fn register(
     }
 }
 
-/// A built-in function whose vectorcall is `function` itself, which spares each event the generic
-/// dispatcher and its recursion check.
-unsafe fn callable(api: &Api, function: Vectorcall) -> Option<Object> {
-    let (name, documentation) = (c"lanescope".as_ptr(), null());
+/// Makes a built-in function whose vectorcall is `function` itself, which spares each event the
+/// generic dispatcher and its recursion check.
+///
+/// # Safety
+/// The caller must hold the GIL.
+unsafe fn callable(
+    Interpreter { api, layout, .. }: &Interpreter,
+    function: Vectorcall,
+) -> Option<Object> {
     let definition = MethodDefinition {
-        name,
+        name: c"lanescope".as_ptr(),
         function: function as *const (),
-        flags: TAKES_ARRAY,
-        documentation,
+        flags: METH_FASTCALL,
+        documentation: null(),
     };
-    // SAFETY: the definition is never freed, and the new object's type says where its vectorcall is.
+    // SAFETY: the definition is never freed, and the new object's type says where its vectorcall
+    // is.
     unsafe {
         let object = api.checked((api.new_function)(
             Box::leak(Box::new(definition)),
@@ -188,27 +221,37 @@ unsafe fn callable(api: &Api, function: Vectorcall) -> Option<Object> {
         ))?;
         set_field(
             object,
-            field(field(object, TYPE_OFFSET), TYPE_VECTORCALL_OFFSET),
+            field(
+                field(object, TYPE_OFFSET),
+                layout.object.type_vectorcall_offset,
+            ),
             function,
         );
         Some(object)
     }
 }
 
-/// Python lets a tool drop the events of one instruction for good, but not those of exceptions.
+/// The callback for every event: an entry if `ENTERS`, and otherwise an exit.
+///
+/// Python lets a tool drop the events of one instruction for good, but not those of exceptions, for
+/// which `MAY_DISABLE` is false.
+///
+/// # Safety
+/// Only the interpreter may call this, as a vectorcall.
 unsafe extern "C" fn on_event<const ENTERS: bool, const MAY_DISABLE: bool>(
     _: Object,
     arguments: *const Object,
     count: usize,
     _: Object,
 ) -> Object {
-    // First, so that the loads below overlap it.
+    // The clock is read first, so that the loads below overlap it.
     let now = clock::now();
-    // SAFETY: the hook is installed only after `INTERPRETER` is set, and is called with the GIL. `None` is
-    // immortal in these versions, so it needs no new reference.
+    // SAFETY: the hook is installed only after `INTERPRETER` is set, and is called with the GIL.
+    // `None` is immortal in these versions, so it needs no new reference.
     unsafe {
         let interpreter = INTERPRETER.get().unwrap_unchecked();
-        // The top bit of the count is a flag. A program can get hold of the callback and pass anything.
+        // The top bit of the count is a flag. A program can get hold of the callback and pass
+        // anything.
         if count << 1 != 0
             && interpreter
                 .api

@@ -1,19 +1,19 @@
-//! Finds the parts of the name `MODULE:FUNCTION`, or `MODULE.CLASS:FUNCTION` where the function has a
-//! `self`. Filters match such names, and a recording can ask for them in place of Python's own.
+//! Finds the parts of the name `MODULE:FUNCTION`, or `MODULE.CLASS:FUNCTION` where the function has
+//! a `self`. Filters match such names, and a recording can ask for them in place of Python's own.
 
 use std::ffi::{CStr, c_char};
 use std::os::unix::ffi::OsStringExt;
 
-use super::api::{Object, TYPE_OFFSET};
+use super::api::Object;
+use super::layout::{CO_OPTIMIZED, TYPE_OFFSET};
 use super::{Interpreter, field};
 
-const TYPE_NAME_OFFSET: usize = 24;
-/// `CO_OPTIMIZED`: a function, as against a class body or a module.
-const IS_FUNCTION: std::ffi::c_long = 1;
-
-/// Needs the GIL, and the function's frame on top.
+/// Returns the name of the module whose code is running.
+///
+/// # Safety
+/// The caller must hold the GIL, and the function's frame must be the innermost.
 pub unsafe fn module(Interpreter { api, layout, .. }: &Interpreter, file: &[u8]) -> Vec<u8> {
-    // SAFETY: the caller's promise; the references are borrowed.
+    // SAFETY: the caller holds the GIL, and the references are borrowed.
     unsafe {
         let globals = api.checked((api.current_globals)());
         let module = globals
@@ -28,7 +28,10 @@ pub unsafe fn module(Interpreter { api, layout, .. }: &Interpreter, file: &[u8])
     }
 }
 
-/// Needs the same.
+/// Returns the bare name of the class of the running function's `self`, if it has one.
+///
+/// # Safety
+/// The caller must hold the GIL, and the frame of `code` must be the innermost.
 pub unsafe fn class_of_self(
     Interpreter { api, layout, .. }: &Interpreter,
     code: Object,
@@ -36,16 +39,17 @@ pub unsafe fn class_of_self(
     // SAFETY: the caller holds the GIL, and each new reference is given back.
     unsafe {
         let flags = api.with_attribute(code, c"co_flags", |flags| (api.as_long)(flags))?;
+        // Only a function has this flag, and not a class body or a module.
         let frame = api
             .checked((api.current_frame)())
-            .filter(|_| flags & IS_FUNCTION != 0)?;
+            .filter(|_| flags & std::ffi::c_long::from(CO_OPTIMIZED) != 0)?;
         api.with_attribute(frame, c"f_locals", |locals| {
             let class = api
                 .checked((api.mapping_item)(locals, c"self".as_ptr()))
                 .map(|instance| {
                     let name = CStr::from_ptr(field::<*const c_char>(
                         field(instance, TYPE_OFFSET),
-                        TYPE_NAME_OFFSET,
+                        layout.object.type_name,
                     ));
                     let short = name
                         .to_bytes()
@@ -56,7 +60,8 @@ pub unsafe fn class_of_self(
                     (api.release)(instance);
                     short
                 });
-            // Before 3.13 this is a copy that the frame keeps, and it would keep the arguments alive.
+            // Before 3.13 this is a copy that the frame keeps, and it would keep the arguments
+            // alive.
             if layout.minor < 13 {
                 (api.clear_dictionary)(locals);
             }
@@ -65,7 +70,7 @@ pub unsafe fn class_of_self(
     }
 }
 
-/// As `os.path.abspath`: tidied as text, with no link followed.
+/// Makes a path absolute as `os.path.abspath` does: tidied as text, with no link followed.
 pub fn absolute(file: &[u8]) -> Vec<u8> {
     let folder = if file.starts_with(b"/") {
         None

@@ -1,26 +1,25 @@
-//! Before 3.11 a code object knows only its bare name. But a module runs before its functions do, and holds
-//! their code among its constants, so their qualified names follow from the nesting.
+//! Works out qualified names, such as `Trainer.step`, before Python 3.11.
+//!
+//! In those versions a code object knows only its bare name. But a module runs before its functions
+//! do, and holds their code among its constants, so their qualified names follow from the nesting.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use super::api::Object;
-use super::layout::code_slot;
+use super::layout::{CO_OPTIMIZED, code_slot};
 use super::{Interpreter, field};
 
-const CODE_FLAGS: usize = 36;
-const CODE_CONSTANTS: usize = 56;
-/// `CO_OPTIMIZED`: a function, as against a class body or a module.
-const IS_FUNCTION: i32 = 1;
-
-/// The slot of a code object's extra data that holds a boxed name. Unset where Python has the names.
+/// The slot of a code object's extra data that holds a boxed name. It is unset where Python has the
+/// names itself.
 static SLOT: OnceLock<isize> = OnceLock::new();
 
-/// A sample reads the first two fields, as it reads the interpreter's own.
+/// A qualified name. The sampler reads `start` and `len` by address, as it reads the interpreter's
+/// own fields.
 #[repr(C)]
-struct Name {
-    start: *const u8,
-    len: usize,
+pub struct StoredName {
+    pub start: *const u8,
+    pub len: usize,
     bytes: Vec<u8>,
 }
 
@@ -28,11 +27,18 @@ pub fn slot() -> Option<usize> {
     SLOT.get().map(|slot| *slot as usize)
 }
 
-/// Needs the GIL.
+/// Reserves a slot for the names, if this Python needs them.
+///
+/// # Safety
+/// The caller must hold the GIL.
 pub unsafe fn prepare(interpreter: &Interpreter) {
+    /// Frees a name when its code object dies.
+    ///
+    /// # Safety
+    /// `name` must be the value of the slot.
     unsafe extern "C" fn free_name(name: *mut c_void) {
         // SAFETY: the slot holds null, or a box from `assign`.
-        drop((!name.is_null()).then(|| unsafe { Box::from_raw(name.cast::<Name>()) }));
+        drop((!name.is_null()).then(|| unsafe { Box::from_raw(name.cast::<StoredName>()) }));
     }
     if interpreter.layout.minor < 11
         // SAFETY: the caller holds the GIL.
@@ -42,13 +48,16 @@ pub unsafe fn prepare(interpreter: &Interpreter) {
     }
 }
 
-/// Needs a code object that outlives the result, and the GIL.
+/// Returns the qualified name of `code`, or `None` where Python has the names itself.
+///
+/// # Safety
+/// `code` must be a code object that outlives the result, and the caller must hold the GIL.
 pub unsafe fn of<'a>(interpreter: &Interpreter, code: Object) -> Option<&'a [u8]> {
     let slot = *SLOT.get()?;
-    // SAFETY: the caller's promise; the slot holds null, or a box from `assign`.
+    // SAFETY: `code` is a code object, and the slot holds null or a box from `assign`.
     unsafe {
         let name =
-            || (code_slot(code, interpreter.layout.code.extra, slot) as *const Name).as_ref();
+            || (code_slot(code, interpreter.layout.code.extra, slot) as *const StoredName).as_ref();
         if name().is_none() {
             assign(interpreter, slot, code);
         }
@@ -57,7 +66,11 @@ pub unsafe fn of<'a>(interpreter: &Interpreter, code: Object) -> Option<&'a [u8]
 }
 
 /// Names `root` and all the code nested in it.
-unsafe fn assign(Interpreter { api, layout, .. }: &Interpreter, slot: isize, root: Object) {
+///
+/// # Safety
+/// `root` must be a live code object, and the caller must hold the GIL.
+unsafe fn assign(interpreter: &Interpreter, slot: isize, root: Object) {
+    let Interpreter { api, layout, .. } = interpreter;
     let mut pending = vec![(root, Vec::new())];
     while let Some((code, prefix)) = pending.pop() {
         // SAFETY: `root` keeps every nested code object alive, and the caller holds the GIL.
@@ -65,20 +78,21 @@ unsafe fn assign(Interpreter { api, layout, .. }: &Interpreter, slot: isize, roo
             let bare = layout.text(field(code, layout.code.name));
             let name = [&prefix, &*bare].concat();
             let is_comprehension = bare.starts_with(b"<") && *bare != *b"<lambda>";
-            let inner_prefix = match field::<i32>(code, CODE_FLAGS) & IS_FUNCTION {
+            // Only a function has this flag, and not a class body or a module.
+            let inner_prefix = match field::<i32>(code, layout.code.flags) & CO_OPTIMIZED {
                 0 if *bare == *b"<module>" => Vec::new(),
-                IS_FUNCTION if !is_comprehension => [&name[..], b".<locals>."].concat(),
+                CO_OPTIMIZED if !is_comprehension => [&name[..], b".<locals>."].concat(),
                 _ => [&name[..], b"."].concat(),
             };
-            let nested = api
-                .items(field(code, CODE_CONSTANTS))
+            let nested = interpreter
+                .items(field(code, layout.code.constants))
                 .filter(|constant| api.has_type(*constant, api.code_type));
             let unnamed = nested.filter(|code| code_slot(*code, layout.code.extra, slot) == 0);
             pending.extend(unnamed.map(|code| (code, inner_prefix.clone())));
             (api.set_code_slot)(
                 code,
                 slot,
-                Box::into_raw(Box::new(Name {
+                Box::into_raw(Box::new(StoredName {
                     start: name.as_ptr(),
                     len: name.len(),
                     bytes: name,

@@ -1,7 +1,7 @@
 //! Walks the calling thread's own frames, and finds the user's line among them.
 //!
-//! This works without the GIL, which torch releases around every operator: while a thread is in C code its
-//! frames stand still, and they keep their code objects alive.
+//! This works without the GIL, which torch releases around every operator: while a thread is in C
+//! code its frames stand still, and they keep their code objects alive.
 
 use std::borrow::Cow;
 use std::os::unix::ffi::OsStringExt;
@@ -15,7 +15,8 @@ use super::layout::Instruction;
 use super::{Interpreter, field};
 use crate::core::life_cycle;
 
-/// Borrows from a frame, so it must not outlive the call that the program is in.
+/// A line of Python. It borrows from a frame, so it must not outlive the call that the program is
+/// in.
 #[derive(Default)]
 pub struct Line<'a> {
     pub file: Cow<'a, [u8]>,
@@ -23,7 +24,7 @@ pub struct Line<'a> {
     pub owner: Owner,
 }
 
-/// The interpreter was started with `-c`.
+/// Whether the interpreter was started with `-c`.
 pub static RUNS_COMMAND: AtomicBool = AtomicBool::new(false);
 
 /// Whether the file only passes markers on to the agent, so that its calls are not worth recording.
@@ -52,17 +53,21 @@ pub fn owner_of(file: &[u8], standard_library: &[u8]) -> Owner {
     }
 }
 
-/// A stack has dozens of frames and a step has thousands of launches, so the answers are cached. A stale
-/// hit would need a code object and its file name both to be reborn at their old addresses and length.
+/// Returns whose file `code` is from.
+///
+/// A stack has dozens of frames and a step has thousands of launches, so the answers are cached. An
+/// entry is a hash of the code, with the owner plus one in its low two bits. A stale hit would need
+/// a code object and its file name both to be reborn at their old addresses and length.
+///
+/// # Safety
+/// `code` must be a live code object.
 unsafe fn cached_owner(interpreter: &Interpreter, code: Object) -> Owner {
     static CACHE: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
     let layout = interpreter.layout;
-    // SAFETY: the caller passes a live code object.
+    // SAFETY: `code` is a code object, and its file name is a `str`.
     let (file, len) = unsafe {
-        (
-            field::<Object>(code, layout.code.file),
-            layout.text_len(field(code, layout.code.file)),
-        )
+        let file: Object = field(code, layout.code.file);
+        (file, layout.text_len(file))
     };
     let mix = |hash: u64, value: usize| {
         (hash.rotate_left(29) ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -89,15 +94,22 @@ pub struct OwnFrame {
     pub code: Object,
 }
 
-/// The frames that run Python code, innermost first. The interpreter's own shims are left out.
+/// Iterates over the calling thread's frames that run Python code, innermost first. The
+/// interpreter's own shims are left out.
 pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterator<Item = OwnFrame> {
     let non_null = |pointer: Object| Some(pointer).filter(|pointer| !pointer.is_null());
-    // SAFETY: the frames are this thread's own. Other threads' states are freed once finalisation begins,
-    // which is also when `is_initialized` turns false.
+    // SAFETY: the frames are this thread's own. Other threads' states are freed once finalisation
+    // begins, which is also when `is_initialized` turns false.
     unsafe {
         let state = non_null((api.this_thread_state)()).filter(|_| (api.is_initialized)() != 0);
         let follow = |base, offset: &usize| non_null(field(base, *offset));
-        let top = state.and_then(|state| layout.path_to_top_frame.iter().try_fold(state, follow));
+        let top = state.and_then(|state| {
+            layout
+                .thread
+                .path_to_top_frame
+                .iter()
+                .try_fold(state, follow)
+        });
         let addresses = std::iter::successors(top, move |frame| {
             non_null(field(*frame, layout.frame.previous))
         });
@@ -105,13 +117,13 @@ pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterato
             if layout
                 .frame
                 .owner
-                .is_some_and(|owner| field::<u8>(address, owner) >= 3)
+                .is_some_and(|owner| field::<u8>(address, owner.offset) >= owner.first_shim)
             {
                 return None;
             }
-            // From 3.14 the low bits of the reference are a tag.
             let code = non_null(
-                field::<Object>(address, layout.frame.code).map_addr(|address| address & !3),
+                field::<Object>(address, layout.frame.code)
+                    .map_addr(|address| address & !layout.frame.code_tag_mask),
             )?;
             let has_line =
                 api.has_type(code, api.code_type) && field::<i32>(code, layout.code.first_line) > 0;
@@ -120,7 +132,7 @@ pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterato
     }
 }
 
-/// The innermost frame among those most worth blaming.
+/// Returns the line of the innermost frame among those most worth blaming.
 pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
     let Interpreter { api, layout, .. } = interpreter;
     // SAFETY: the frames are this thread's own, and keep their code objects alive.
@@ -143,7 +155,7 @@ pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
             owner,
         ) = best?;
         let address = match layout.frame.instruction {
-            Instruction::Index { offset, bytes } => field::<i32>(frame, offset) * bytes,
+            Instruction::Index { offset, unit_bytes } => field::<i32>(frame, offset) * unit_bytes,
             Instruction::Pointer { offset, bytecode } => {
                 field::<usize>(frame, offset).wrapping_sub(code as usize + bytecode) as i32
             }

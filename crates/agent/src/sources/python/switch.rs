@@ -1,7 +1,7 @@
 //! Turns the recording of Python calls on and off while the program runs, as the program asks.
 //!
-//! A switch holds for the calling thread and for threads that start later. An interpreter that starts with
-//! calls off gets no hook until they are first turned on, and so runs at full speed.
+//! A switch holds for the calling thread and for threads that start later. An interpreter that
+//! starts with calls off gets no hook until they are first turned on, and so runs at full speed.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,7 +10,7 @@ use super::{INTERPRETER, Interpreter, monitoring, profile_slot};
 use crate::core::life_cycle;
 use crate::sources::ThreadState;
 
-/// Whether a thread's Python calls are recorded. Zero is undecided.
+/// Whether a thread's Python calls are recorded.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Switch {
@@ -22,10 +22,11 @@ pub enum Switch {
 
 static FOR_NEW_THREADS: AtomicBool = AtomicBool::new(false);
 static HAS_BEEN_SET: AtomicBool = AtomicBool::new(false);
-/// Set once the hook is in, to the threads that ran with calls off before then.
+/// The tids of the threads that ran with calls off before the hook was installed. It is unset until
+/// then.
 static EARLIER_THREADS: OnceLock<Vec<i32>> = OnceLock::new();
 
-/// Decides for a new thread.
+/// Whether the calling thread's calls are recorded. The first time, this decides it for the thread.
 pub fn is_on() -> bool {
     let switch = &ThreadState::current().python_calls;
     if !matches!(switch.get(), Switch::On | Switch::Off) {
@@ -41,7 +42,10 @@ pub fn is_on_for_new_threads() -> bool {
     FOR_NEW_THREADS.load(Relaxed)
 }
 
-/// Needs the GIL.
+/// Turns calls on or off, for the calling thread and for threads that start later.
+///
+/// # Safety
+/// The caller must hold the GIL.
 pub unsafe fn set(is_on: bool) {
     let Some((interpreter, session)) = INTERPRETER.get().zip(life_cycle::session()) else {
         return;
@@ -58,6 +62,11 @@ pub unsafe fn set(is_on: bool) {
     }
 }
 
+/// Installs the hook the first time. Before 3.12 each thread has its own, so later calls hook the
+/// calling thread.
+///
+/// # Safety
+/// The caller must hold the GIL.
 unsafe fn hook(interpreter: &Interpreter, is_at_start: bool) -> Result<(), &'static str> {
     let is_first = EARLIER_THREADS.get().is_none();
     EARLIER_THREADS.get_or_init(|| {
@@ -77,7 +86,7 @@ unsafe fn hook(interpreter: &Interpreter, is_at_start: bool) -> Result<(), &'sta
             (12.., true) => return monitoring::install(interpreter),
             (12.., false) => {}
             (_, true) => profile_slot::install(interpreter),
-            (_, false) => profile_slot::step_in(interpreter),
+            (_, false) => profile_slot::take_slot(interpreter),
         }
     }
     Ok(())

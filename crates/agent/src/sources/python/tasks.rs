@@ -1,17 +1,14 @@
-//! Finds the tasks that are running on the calling thread, from its frames alone. So it works alike for
-//! asyncio, trio and any other event loop, and costs nothing until the program begins a region.
+//! Finds the tasks that are running on the calling thread, from its frames alone. So it works alike
+//! for asyncio, trio and any other event loop, and costs nothing until the program begins a region.
 
 use lanescope_format::record::{RunningTasks, TaskId, TaskKind, Text};
 
+use super::layout::{CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_ITERABLE_COROUTINE};
 use super::stack::{self, OwnFrame};
 use super::{INTERPRETER, Interpreter, calls, field, greenlets};
 
-/// Bits of `co_flags`.
-const GENERATOR: i32 = 0x20;
-const COROUTINE: i32 = 0x80;
-const ITERABLE_COROUTINE: i32 = 0x100;
-const ASYNC_GENERATOR: i32 = 0x200;
-const CAN_AWAIT: i32 = COROUTINE | ITERABLE_COROUTINE | ASYNC_GENERATOR;
+/// The bits of `co_flags` that mark code which can `await`.
+const CAN_AWAIT: i32 = CO_COROUTINE | CO_ITERABLE_COROUTINE | CO_ASYNC_GENERATOR;
 
 /// The owned form of [`RunningTasks`].
 pub struct Running {
@@ -20,7 +17,8 @@ pub struct Running {
 }
 
 impl Running {
-    /// `None` if no interpreter runs. It needs no GIL, but is not for signal handlers.
+    /// Finds the calling thread's tasks, or returns `None` if no interpreter runs. This needs no
+    /// GIL, but it allocates, so it is not for signal handlers.
     pub fn now() -> Option<Self> {
         let interpreter = INTERPRETER.get()?;
         let mut frames = stack::own_frames(interpreter).peekable();
@@ -31,7 +29,7 @@ impl Running {
             if is_task(interpreter, frame, frames.peek().copied()) {
                 let kind = match flags(interpreter, frame) & CAN_AWAIT {
                     0 => TaskKind::Generator,
-                    ASYNC_GENERATOR => TaskKind::AsyncGenerator,
+                    CO_ASYNC_GENERATOR => TaskKind::AsyncGenerator,
                     _ => TaskKind::Coroutine,
                 };
                 within.extend(TaskId::of_frame(frame.address.addr(), kind).0.to_le_bytes());
@@ -58,27 +56,30 @@ fn flags(interpreter: &Interpreter, frame: OwnFrame) -> i32 {
 
 /// Whether the frame can be suspended while its caller goes on with other work.
 ///
-/// An awaited coroutine cannot, since whatever awaits it is suspended too. A generator can, unless it is the
-/// body of a context manager: a region that is open at its `yield` is meant to enclose the `with` block.
+/// An awaited coroutine cannot, since whatever awaits it is suspended too. A generator can, unless
+/// it is the body of a context manager: a region that is open at its `yield` is meant to enclose
+/// the `with` block.
 fn is_task(interpreter: &Interpreter, frame: OwnFrame, caller: Option<OwnFrame>) -> bool {
     let own_flags = flags(interpreter, frame);
-    if own_flags & (COROUTINE | ITERABLE_COROUTINE) != 0 {
+    if own_flags & (CO_COROUTINE | CO_ITERABLE_COROUTINE) != 0 {
         caller.is_none_or(|caller| flags(interpreter, caller) & CAN_AWAIT == 0)
     } else {
-        own_flags & (GENERATOR | ASYNC_GENERATOR) != 0
+        own_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR) != 0
             && !caller.is_some_and(|caller| is_context_manager_method(interpreter, caller))
     }
 }
 
 fn is_context_manager_method(Interpreter { layout, .. }: &Interpreter, frame: OwnFrame) -> bool {
-    // SAFETY: a frame of the calling thread keeps its code object alive, and that has a `str` for a name.
+    // SAFETY: a frame of the calling thread keeps its code object alive, and that has a `str` for a
+    // name.
     let name = unsafe { layout.text(field(frame.code, layout.code.name)) };
     ["__enter__", "__exit__", "__aenter__", "__aexit__"]
         .iter()
         .any(|method| name.ends_with(method.as_bytes()))
 }
 
-/// Whether the innermost recorded call is of a coroutine or a generator, whose span is only one resumption.
+/// Whether the innermost recorded call is of a coroutine or a generator, whose span is only one
+/// resumption.
 ///
 /// # Safety
 /// The caller must hold the GIL.
@@ -87,6 +88,6 @@ pub unsafe fn is_in_resumable_call() -> bool {
         // SAFETY: the caller holds the GIL, and the frame has a code object.
         let is_recorded = |frame: &OwnFrame| !unsafe { calls::is_skipped(interpreter, frame.code) };
         let innermost = stack::own_frames(interpreter).find(is_recorded);
-        innermost.is_some_and(|frame| flags(interpreter, frame) & (GENERATOR | CAN_AWAIT) != 0)
+        innermost.is_some_and(|frame| flags(interpreter, frame) & (CO_GENERATOR | CAN_AWAIT) != 0)
     })
 }

@@ -1,5 +1,8 @@
-//! Notes the lines at which a Python thread stands still, so that a hung job shows them even once it has been killed.
-//! A span has only its function's first line.
+//! Notes the lines at which a Python thread is blocked, so that a hung job shows them even once it
+//! has been killed. A span alone would give only its function's first line.
+//!
+//! A thread is blocked if two looks in a row find it at the same instructions. The run gets one
+//! record when that begins, and an empty one when it ends.
 
 use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
@@ -11,23 +14,33 @@ use super::sampled::{self, PythonFrame, Sampled};
 use crate::core::recorder;
 use crate::sources::shared::code::memory::SharedMemory;
 
+/// The shortest time between looks.
 const PERIOD: Duration = Duration::from_millis(200);
 /// Looking takes at most one part in this many of a core, however many threads there are.
-const SPARING: u32 = 200;
+const TIME_SHARE_DIVISOR: u32 = 200;
 const MAX_FRAMES: usize = 512;
-/// The record must fit a small chunk.
+/// The limit on a packed stack, which keeps the record within a small chunk.
 const MAX_PACKED_BYTES: usize = 1900;
 const MAX_LINE_TABLE_BYTES: usize = 256 << 10;
 
-#[derive(Default)]
-pub struct Standstills {
-    due: Option<Instant>,
-    /// By tid: a hash of the stack at the last look, and whether the run has that.
-    seen: FxHashMap<u32, (u64, bool)>,
+/// What the last look found on one thread.
+#[derive(Clone, Copy)]
+struct LastLook {
+    stack_hash: u64,
+    /// Whether the run has a record that says that the thread is blocked.
+    is_recorded: bool,
 }
 
-impl Standstills {
-    /// `write` returns whether it had room.
+/// The detector of blocked threads.
+#[derive(Default)]
+pub struct BlockedThreads {
+    due: Option<Instant>,
+    /// The last look at each thread, by tid.
+    seen: FxHashMap<u32, LastLook>,
+}
+
+impl BlockedThreads {
+    /// Looks at every thread, if a look is due. `write` returns whether it had room for the record.
     pub fn look(&mut self, mut write: impl FnMut(Record) -> bool) {
         let started = Instant::now();
         let Some(python) = sampled::get().filter(|_| self.due.is_none_or(|due| due <= started))
@@ -35,10 +48,8 @@ impl Standstills {
             return;
         };
         if let Ok(memory) = &mut SharedMemory::open() {
-            let (mut before, mut frames) = (
-                std::mem::take(&mut self.seen),
-                Vec::with_capacity(MAX_FRAMES),
-            );
+            let mut before = std::mem::take(&mut self.seen);
+            let mut frames = Vec::with_capacity(MAX_FRAMES);
             for (tid, state) in python.threads(memory) {
                 frames.clear();
                 python.frames(state, memory, &mut frames);
@@ -46,40 +57,47 @@ impl Standstills {
                     .iter()
                     .map(|frame| (frame.key, python.instruction_offset(*frame, memory)));
                 let hash = places.fold(0, |hash: u64, place| FxBuildHasher.hash_one((hash, place)));
-                let is_told = match before.remove(&tid) {
-                    Some((same, true)) if same == hash => true,
-                    Some((same, false)) if same == hash && !recorder::is_pause_on() => {
+                let is_recorded = match before.remove(&tid) {
+                    Some(last) if last.is_recorded => {
+                        last.stack_hash == hash
+                            || !write(Record::BlockedThread {
+                                tid,
+                                frames: Text::default(),
+                            })
+                    }
+                    Some(last) if last.stack_hash == hash && !recorder::is_pause_on() => {
                         write(Record::BlockedThread {
                             tid,
                             frames: Text(&pack(python, &frames, memory)),
                         })
                     }
-                    Some((_, true)) => !write(Record::BlockedThread {
-                        tid,
-                        frames: Text::default(),
-                    }),
                     _ => false,
                 };
-                self.seen.insert(tid, (hash, is_told));
+                self.seen.insert(
+                    tid,
+                    LastLook {
+                        stack_hash: hash,
+                        is_recorded,
+                    },
+                );
             }
-            for (tid, _) in before.into_iter().filter(|(_, (_, is_told))| *is_told) {
+            for (tid, _) in before.into_iter().filter(|(_, last)| last.is_recorded) {
                 write(Record::BlockedThread {
                     tid,
                     frames: Text::default(),
                 });
             }
         }
-        self.due = Some(started + PERIOD.max(started.elapsed().min(PERIOD / 20) * SPARING));
+        self.due =
+            Some(started + PERIOD.max(started.elapsed().min(PERIOD / 20) * TIME_SHARE_DIVISOR));
     }
 }
 
-/// The innermost frame, and as many of the user's own as fit.
+/// Packs the innermost frame, and as many of the user's own as fit.
 fn pack(python: &Sampled, frames: &[PythonFrame], memory: &mut SharedMemory) -> Vec<u8> {
-    let (mut packed, mut text, mut table) = (
-        Vec::new(),
-        Vec::new(),
-        Vec::with_capacity(MAX_LINE_TABLE_BYTES),
-    );
+    let mut packed = Vec::new();
+    let mut text = Vec::new();
+    let mut table = Vec::with_capacity(MAX_LINE_TABLE_BYTES);
     for frame in frames {
         text.clear();
         let Some((name_len, first_line)) = python.describe(*frame, memory, &mut text) else {
