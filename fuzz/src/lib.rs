@@ -147,7 +147,7 @@ pub fn read(case: &[u8]) -> Option<u64> {
             let _ = last::last_state(&trace);
             let _ = diff::Digest::of(&trace);
         }
-        None => _ = Index::build(&trace, tempfile::tempfile().ok()?, 0),
+        None => _ = Index::open(trace),
     }
     Some(events)
 }

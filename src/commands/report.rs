@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use lanescope_analysis::fold::Fold;
+use lanescope_analysis::summarize_and_explain;
 use lanescope_analysis::summary::{Totals, summarize};
-use lanescope_analysis::{Error, summarize_and_explain};
 use lanescope_export::destination;
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
-use lanescope_viewer::Index;
 
 use super::work::Work;
 use super::{cluster, export};
@@ -68,16 +67,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 fn write_page(path: &Path, page: &Path) -> Result<()> {
     export::refuse_part_of_the_trace(path, page)?;
     let trace = input::open(path)?;
-    let built = tempfile::tempfile()
-        .map_err(Error::Output)
-        .and_then(|file| ui::with_progress(&trace, || Index::build(&trace, file, 0)));
-    let index = built.map_err(|error| {
-        if let Error::Output(cause) = error {
-            Error::Spill(cause)
-        } else {
-            error
-        }
-    })?;
+    let index = super::view::open_index(&trace)?;
     let title = std::path::absolute(path)?
         .file_name()
         .unwrap_or(path.as_os_str())

@@ -3,18 +3,12 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lanescope_analysis::Error;
-use lanescope_format::record::code::NAMES_FILE;
-use lanescope_format::run::CLOCKS_FILE;
-use lanescope_launch::salvage::salvage;
 use lanescope_model::units;
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
-use lanescope_viewer::cache::{self, Key};
 use lanescope_viewer::server::{Server, Session, Side};
 use lanescope_viewer::{Index, Sources};
 
@@ -61,10 +55,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
             )
         })?;
     }
-    // Under the root lies every file.
+    // The root folder would expose every file, so it is never the default.
     let working_folder = std::env::current_dir()
         .ok()
-        .filter(|it| arguments.source.is_empty() && it.parent().is_some());
+        .filter(|folder| arguments.source.is_empty() && folder.parent().is_some());
     let sources = Sources::under(arguments.source.iter().cloned().chain(working_folder))?;
     let port = arguments.port.unwrap_or(0);
     let server = Server::bind(port).map_err(|cause| {
@@ -124,72 +118,24 @@ fn compare(before: &Path, after: &Path) -> Result<(Vec<PathBuf>, serde_json::Val
 }
 
 fn side(path: PathBuf, reindex: bool) -> Result<Side> {
-    salvage(&path);
-    let (key, trace) = (key_of(&path)?, OnceLock::new());
-    let index = match cache_folders()
-        .filter(|_| !reindex)
-        .find_map(|folder| cache::load(&folder, &key))
-    {
-        Some(index) => index,
-        None => {
-            let opened = input::open(&path)?;
-            build_index(trace.get_or_init(|| opened), &key)?
-        }
-    };
-    let title = path.display().to_string();
-    let open = move || {
-        ensure!(
-            key_of(&path)? == key,
-            "the trace has changed\n  fix: start `lanescope view` again"
-        );
-        input::open(&path)
-    };
+    if reindex {
+        lanescope_store::forget(&path);
+    }
     Ok(Side {
-        title,
-        index,
-        trace,
-        open: Box::new(open),
+        title: path.display().to_string(),
+        index: open_index(&input::open(&path)?)?,
     })
 }
 
-fn key_of(path: &Path) -> Result<Key> {
-    let path = path.canonicalize()?;
-    let mut sources = lanescope_ingest::paths_of(&path);
-    // To open a run may change those two.
-    sources.retain(|it| {
-        !(*it == path && path.is_dir() || it.ends_with(CLOCKS_FILE) || it.ends_with(NAMES_FILE))
-    });
-    Ok(Key::of(&path, sources))
-}
-
-fn cache_folders() -> impl Iterator<Item = PathBuf> {
-    lanescope_sys::cache::on_disk("views")
-}
-
-/// A home folder's quota is often small, so each of the others is tried too.
-fn build_index(trace: &Trace, key: &Key) -> Result<Index> {
-    // SAFETY: past `ulimit -f` a write should fail, not kill.
+/// Opens the viewer's index of a trace, with a progress bar if it must be built.
+pub fn open_index(trace: &Trace) -> Result<Index> {
+    // SAFETY: ignoring a signal installs no handler. Past `ulimit -f` a write then fails, and the
+    // store tries another place.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    let mut tried = Vec::new();
-    for folder in cache_folders() {
-        if tried.contains(&folder) {
-            continue;
-        }
-        match ui::with_progress(trace, || cache::build(&folder, key, trace)) {
-            Err(Error::Output(cause)) => terminal::warn(
-                &format!("cannot keep the index in {}: {cause}", folder.display()),
-                "",
-            ),
-            built => return Ok(built?),
-        }
-        tried.push(folder);
-    }
-    Err(anyhow!(
-        "no folder can take the index\n  fix: set XDG_CACHE_HOME to one of your own, with room"
-    ))
+    ui::with_progress(trace, || Index::open(trace.clone()))
 }
 
-/// As in `ada@node17`.
+/// The user and the host, as in `ada@node17`.
 fn own_address() -> String {
     std::env::var("USER")
         .map(|user| user + "@")
@@ -200,7 +146,9 @@ fn own_address() -> String {
 /// With no display, xdg-open would start a text browser in this terminal.
 fn open_browser(url: &str) {
     let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    let chosen = std::env::var("BROWSER").ok().filter(|it| !it.is_empty());
+    let chosen = std::env::var("BROWSER")
+        .ok()
+        .filter(|program| !program.is_empty());
     let Some(program) = chosen.or_else(|| {
         ["DISPLAY", "WAYLAND_DISPLAY"]
             .iter()

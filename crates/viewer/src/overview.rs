@@ -1,4 +1,5 @@
-//! What the page opens on: the summary and the causes, cut to what a person can read, and the list of lanes.
+//! What the page opens on: the summary and the causes, cut to what a person can read, and the list
+//! of lanes.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,12 +13,14 @@ use lanescope_store::Trace;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::index::{Index, Label, LabelId, Lane, ThreadPart, Track};
+use crate::index::{Label, LabelId, Lane, LaneKey, ThreadPart};
 
+/// The rows of each of the summary's lists.
 const MAX_ROWS: usize = 2000;
-/// Of devices or hosts, each of which comes with its causes.
+/// The devices, and the hosts, whose causes are sent.
 const MAX_EXPLAINED: usize = 16;
 
+/// `undrawn` is the number of items that passed a limit of the timeline.
 pub fn to_json(
     trace: &Trace,
     summary: Summary,
@@ -32,30 +35,20 @@ pub fn to_json(
     // A launcher or a shell tells less than the program that it waits for.
     why.hosts.sort_by_key(|host| {
         (
-            host.causes.iter().all(|it| it.cause == Cause::Unknown),
+            host.causes
+                .iter()
+                .all(|share| share.cause == Cause::Unknown),
             host.rank.is_none(),
         )
     });
     why.hosts.truncate(MAX_EXPLAINED);
     why.losses.clear();
     why.failures.clear();
-    let losses = trust::sum(&summary.losses);
+    let mut losses = trust::sum(&summary.losses);
+    losses.truncate(MAX_ROWS);
 
-    let (mut summary, mut row_counts) = (json!(summary), BTreeMap::new());
-    for (name, list) in summary.as_object_mut().into_iter().flatten() {
-        if let Value::Array(rows) = list {
-            row_counts.insert(name.clone(), rows.len());
-            rows.truncate(MAX_ROWS);
-            for row in rows
-                .iter_mut()
-                .filter(|row| name == "kernels" || row["kind"] == "native")
-            {
-                if let Some(short) = row["name"].as_str().and_then(shortened) {
-                    row["short"] = short.into();
-                }
-            }
-        }
-    }
+    let mut summary = json!(summary);
+    let row_counts = shorten_lists(&mut summary);
     let shown: BTreeSet<_> = lanes.iter().map(|lane| lane.process).collect();
     let overview = json!({
         "zero_ns": trace.start_ns(),
@@ -63,7 +56,7 @@ pub fn to_json(
         "end_ns": lanes.iter().map(|lane| lane.end_ns).fold(trace.end_ns() - trace.start_ns(), i64::max),
         "summary": summary,
         "row_counts": row_counts,
-        "losses": Loss::serialize_list(&losses[..losses.len().min(MAX_ROWS)], serde_json::value::Serializer).ok(),
+        "losses": Loss::serialize_list(&losses, serde_json::value::Serializer).ok(),
         "why": why,
         "explained": explained,
         "undrawn": undrawn,
@@ -73,64 +66,84 @@ pub fn to_json(
     overview.to_string().into_bytes()
 }
 
+/// Cuts the summary's lists, and adds short names for compiled code. Returns each list's full length.
+fn shorten_lists(summary: &mut Value) -> BTreeMap<String, usize> {
+    let mut row_counts = BTreeMap::new();
+    for (name, list) in summary.as_object_mut().into_iter().flatten() {
+        let Value::Array(rows) = list else { continue };
+        row_counts.insert(name.clone(), rows.len());
+        rows.truncate(MAX_ROWS);
+        for row in rows
+            .iter_mut()
+            .filter(|row| name == "kernels" || row["kind"] == "native")
+        {
+            if let Some(short) = row["name"].as_str().and_then(shortened) {
+                row["short"] = short.into();
+            }
+        }
+    }
+    row_counts
+}
+
 fn describe(lane: &Lane) -> Value {
-    let named = |what: &str, tid: &u32| match lane.name.as_deref().unwrap_or_default() {
-        "" => format!("{what} {tid}"),
-        // PyTorch's profiler has the number in the name.
-        name => format!(
-            "{what} {tid} {}",
-            name.trim_start_matches(&format!("thread {tid} "))
-        ),
+    let device = if let LaneKey::Device { device, .. } = &lane.key {
+        Some(device)
+    } else {
+        None
     };
-    let (name, device, unit) = match &lane.track {
-        Track::Device { device, stream } => {
-            let name = match stream {
-                None => format!("Device {device} idle"),
-                // A stream with a number this large is known by its address.
-                Some(stream) if stream >> 16 > 0 => format!("Device {device}, queue {stream:#x}"),
-                Some(stream) => format!("Device {device}, stream {stream}"),
-            };
-            (name, Some(device), None)
-        }
-        Track::Causes => ("Time by cause".into(), None, None),
-        Track::Thread {
-            tid,
-            part: ThreadPart::Spans,
-        } => (named("Thread", tid), None, None),
-        Track::Thread {
-            tid,
-            part: ThreadPart::Overlapping,
-        } => (format!("Ranges of {tid}"), None, None),
-        Track::Thread {
-            tid,
-            part: ThreadPart::Samples,
-        } => (named("Samples of", tid), None, None),
-        Track::FurtherThreads { part, .. } => {
-            let name = match part {
-                ThreadPart::Spans => "Further threads",
-                ThreadPart::Overlapping => "Ranges of further threads",
-                ThreadPart::Samples => "Samples of further threads",
-            };
-            (name.into(), None, None)
-        }
-        Track::Counter {
-            device: None,
-            name,
-            unit,
-        } => (name.to_string(), None, unit.as_ref()),
-        Track::Counter {
+    let unit = if let LaneKey::Counter { unit, .. } = &lane.key {
+        unit.as_ref()
+    } else {
+        None
+    };
+    json!({
+        "process": lane.process,
+        "kind": lane.key.kind(),
+        "name": name_of(lane),
+        "levels": lane.levels,
+        "device": device,
+        "unit": unit,
+        "readings": lane.readings,
+    })
+}
+
+fn name_of(lane: &Lane) -> String {
+    let with_thread_name =
+        |what: &str, tid: &u32| match lane.thread_name.as_deref().unwrap_or_default() {
+            "" => format!("{what} {tid}"),
+            // PyTorch's profiler repeats the number in the name.
+            name => format!(
+                "{what} {tid} {}",
+                name.trim_start_matches(&format!("thread {tid} "))
+            ),
+        };
+    match &lane.key {
+        LaneKey::Device { device, stream } => match stream {
+            None => format!("Device {device} idle"),
+            // A stream with a number this large is known by its address.
+            Some(stream) if stream >> 16 > 0 => format!("Device {device}, queue {stream:#x}"),
+            Some(stream) => format!("Device {device}, stream {stream}"),
+        },
+        LaneKey::Causes => "Time by cause".into(),
+        LaneKey::Thread { tid, part } => match part {
+            ThreadPart::Spans => with_thread_name("Thread", tid),
+            ThreadPart::Overlapping => format!("Ranges of {tid}"),
+            ThreadPart::Samples => with_thread_name("Samples of", tid),
+        },
+        LaneKey::FurtherThreads { part, .. } => match part {
+            ThreadPart::Spans => "Further threads".into(),
+            ThreadPart::Overlapping => "Ranges of further threads".into(),
+            ThreadPart::Samples => "Samples of further threads".into(),
+        },
+        LaneKey::Counter {
+            device: None, name, ..
+        } => name.to_string(),
+        LaneKey::Counter {
             device: Some(device),
             name,
-            unit,
-        } => (format!("{name}, device {device}"), None, unit.as_ref()),
-    };
-    let Lane {
-        process,
-        levels,
-        readings,
-        ..
-    } = lane;
-    json!({"process": process, "kind": lane.track.kind(), "name": name, "levels": levels, "device": device, "unit": unit, "readings": readings})
+            ..
+        } => format!("{name}, device {device}"),
+    }
 }
 
 fn shortened(name: &str) -> Option<String> {
@@ -138,16 +151,16 @@ fn shortened(name: &str) -> Option<String> {
 }
 
 #[derive(Serialize)]
-pub struct Shown<'a> {
+pub struct LegendEntry<'a> {
     #[serde(flatten)]
     label: &'a Label,
-    /// The name, for where room is short.
+    /// A shorter form of the name, for where room is scarce.
     #[serde(skip_serializing_if = "Option::is_none")]
     short: Option<String>,
 }
 
 /// The labels that an answer refers to, by id.
-pub type Legend<'a> = BTreeMap<u32, Shown<'a>>;
+pub type Legend<'a> = BTreeMap<u32, LegendEntry<'a>>;
 
 pub fn legend(labels: &[Label], ids: impl IntoIterator<Item = LabelId>) -> io::Result<Legend<'_>> {
     let mut legend = Legend::new();
@@ -155,17 +168,11 @@ pub fn legend(labels: &[Label], ids: impl IntoIterator<Item = LabelId>) -> io::R
         let label = labels.get(id as usize).ok_or(io::ErrorKind::InvalidData)?;
         legend.entry(id).or_insert_with(|| {
             let is_compiled = matches!(&*label.kind, "kernel" | "native" | "sample");
-            Shown {
+            LegendEntry {
                 label,
-                short: shortened(&label.name).filter(|_| is_compiled),
+                short: is_compiled.then(|| shortened(&label.name)).flatten(),
             }
         });
     }
     Ok(legend)
-}
-
-impl Index {
-    pub(crate) fn legend(&self, ids: impl IntoIterator<Item = LabelId>) -> io::Result<Legend<'_>> {
-        legend(self.labels(), ids)
-    }
 }

@@ -1,19 +1,34 @@
-//! One item, with all that explains it: its arguments, the stack that it ran under or was launched from, and its ops.
+//! One item, with all that explains it: its arguments, the stack that it ran under or was launched
+//! from, and the ops that it launched.
 
-use std::io;
-
+use anyhow::Result;
 use lanescope_analysis::why::Cause;
+use lanescope_model::table::span_arguments;
+use lanescope_model::{Batch, DeviceOp, Launch, ProcessId, Span, TableSet};
+use lanescope_store::{Filter, Key};
 use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
 
-use crate::find::{Filter, Goal, Position, find};
-use crate::index::{Extra, Index, Item, Lane, MAX_TIME_NS, ThreadPart, Track};
-use crate::overview::Legend;
+use crate::find::{Criteria, Goal, find};
+use crate::index::{
+    Direction, Index, Item, Label, LaneKey, LaneKind, StoreRow, Summary, ThreadPart,
+};
+use crate::overview::{Legend, legend};
+use crate::time::Window;
 
+/// The threads that are searched for the place that a gap is blamed on.
 const MAX_THREADS_TRIED: usize = 64;
 const MAX_OPS_SHOWN: usize = 20;
-/// In each row of a stream, from a call's start on. No queue is as deep as this.
-const MAX_OPS_TRIED: usize = 1 << 13;
 
+/// Puts all items in one order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub start_ns: i64,
+    pub lane: usize,
+    pub level: u32,
+}
+
+/// An item, and where it is drawn.
 #[derive(Clone, Copy)]
 pub struct Found {
     pub lane: usize,
@@ -23,25 +38,30 @@ pub struct Found {
 
 impl Found {
     pub fn position(&self) -> Position {
-        (self.item.start_ns, self.lane, self.level)
+        Position {
+            start_ns: self.item.start_ns,
+            lane: self.lane,
+            level: self.level,
+        }
     }
 }
 
 impl Serialize for Found {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self {
-            lane,
-            level,
-            item:
-                Item {
-                    start_ns,
-                    end_ns,
-                    label,
-                    ..
-                },
-        } = *self;
-        serde_json::json!({"lane": lane, "level": level, "start_ns": start_ns, "end_ns": end_ns, "label": label})
-            .serialize(serializer)
+        let Item {
+            start_ns,
+            end_ns,
+            label,
+            ..
+        } = self.item;
+        let fields = json!({
+            "lane": self.lane,
+            "level": self.level,
+            "start_ns": start_ns,
+            "end_ns": end_ns,
+            "label": label,
+        });
+        fields.serialize(serializer)
     }
 }
 
@@ -50,49 +70,65 @@ pub struct Selection<'a> {
     item: Found,
     unfinished: bool,
     reading: Option<f64>,
+    /// Each is a name and a text, since JavaScript would round a large integer.
     arguments: Vec<(String, String)>,
-    /// For an op, when its launch began.
+    /// When the call began that launched an op.
     launch_ns: Option<i64>,
-    /// From the root: the spans around it, around an op's launch, or around the middle of a gap.
+    /// The spans around the item, an op's launch or the middle of a gap. The outermost comes first.
     stack: Vec<Found>,
-    /// What a call launched.
+    /// The ops that a call launched.
     ops: Vec<Found>,
     labels: Legend<'a>,
 }
 
-/// The item under a pointer, which is `reach_ns` wide to either side.
+/// Finds the item under a pointer that reaches `reach_ns` to either side of `time_ns`.
+///
+/// The best is an item right under the pointer that is wide enough to be seen. Next is the longest
+/// short item near it, which gave its crowd the colour. A long item that is only near comes last.
 pub fn pick(
     index: &Index,
     lane: usize,
     level: u32,
     time_ns: i64,
     reach_ns: i64,
-) -> io::Result<Option<Found>> {
-    let (from_ns, to_ns, mut best) = (time_ns - reach_ns, time_ns + reach_ns, None::<Item>);
-    // One that can be seen under the pointer; else the longest near it, which gave its crowd the colour.
-    let merit = |item: &Item| {
-        let is_hit =
-            (item.start_ns..=item.end_ns).contains(&time_ns) && item.duration_ns() >= reach_ns / 2;
-        if is_hit {
-            (2, item.start_ns)
-        } else {
-            (i64::from(item.duration_ns() < reach_ns), item.duration_ns())
+) -> Result<Option<Found>> {
+    #[derive(PartialEq, PartialOrd)]
+    enum Merit {
+        LongAndNear { duration_ns: i64 },
+        ShortAndNear { duration_ns: i64 },
+        Hit { start_ns: i64 },
+    }
+    let merit = |item: &Item| match item.duration_ns() {
+        duration_ns if item.touches(Window::at(time_ns)) && duration_ns >= reach_ns / 2 => {
+            Merit::Hit {
+                start_ns: item.start_ns,
+            }
         }
+        duration_ns if duration_ns < reach_ns => Merit::ShortAndNear { duration_ns },
+        duration_ns => Merit::LongAndNear { duration_ns },
     };
-    for row in index.lanes()[lane]
-        .rows(&index.file)?
+    let near = Window {
+        from_ns: time_ns - reach_ns,
+        to_ns: time_ns + reach_ns,
+    };
+    let could_win = |summary: &Summary, best: Option<Item>| {
+        let at_most = Merit::ShortAndNear {
+            duration_ns: summary.longest_ns,
+        };
+        summary.touches(Window::at(time_ns))
+            || summary.touches(near) && best.is_none_or(|best| merit(&best) < at_most)
+    };
+    let mut best = None;
+    for strip in index
+        .strips(lane)?
         .iter()
-        .filter(|row| row.level == level)
+        .filter(|strip| strip.level == level)
     {
-        let mut cursor = row.forwards(&index.file);
-        while let Some(item) = cursor.next(|group| {
-            let may_win = group.touches(time_ns, time_ns)
-                || best.is_none_or(|best| merit(&best) < (1, group.longest_ns));
-            may_win && group.touches(from_ns, to_ns)
+        let mut cursor = index.cursor(strip, Direction::Forwards);
+        while let Some(item) = cursor.next_item(|summary| could_win(summary, best), &|burst| {
+            index.events.items_of(burst)
         })? {
-            if item.as_group().touches(from_ns, to_ns)
-                && best.is_none_or(|best| merit(&item) > merit(&best))
-            {
+            if item.touches(near) && best.is_none_or(|best| merit(&item) > merit(&best)) {
                 best = Some(item);
             }
         }
@@ -100,153 +136,221 @@ pub fn pick(
     Ok(best.map(|item| Found { lane, level, item }))
 }
 
-pub fn describe(index: &Index, found: Found) -> io::Result<Selection<'_>> {
-    let (Found { item, level, .. }, lane, detail) = (
-        found,
-        &index.lanes()[found.lane],
-        index.detail(&found.item)?,
-    );
-    let siblings = || {
-        index
-            .lanes()
-            .iter()
-            .enumerate()
-            .filter(|(_, other)| other.process == lane.process)
-    };
-    let (mut stack, mut ops) = (Vec::new(), Vec::new());
-    match (&lane.track, detail.launch) {
-        (Track::Device { .. }, Some((tid, time_ns))) => {
-            if let Some((thread, _)) = siblings().find(|(_, it)| {
-                it.track
-                    == Track::Thread {
-                        tid,
-                        part: ThreadPart::Spans,
-                    }
-            }) {
-                stack = spans_around(index, thread, time_ns, time_ns + 1)?;
-            }
-        }
-        (
-            Track::Thread {
-                part: ThreadPart::Spans | ThreadPart::Samples,
-                ..
-            }
-            | Track::FurtherThreads {
-                part: ThreadPart::Spans | ThreadPart::Samples,
-                ..
-            },
-            _,
-        ) => {
-            stack = spans_around(index, found.lane, item.start_ns, item.end_ns)?;
-            stack.retain(|outer| outer.level < level);
-            let streams = siblings().filter(|(_, it)| {
-                matches!(
-                    it.track,
-                    Track::Device {
-                        stream: Some(_),
-                        ..
-                    }
-                )
-            });
-            for (stream, correlation) in
-                streams.filter_map(|stream| Some((stream, detail.correlation?)))
-            {
-                add_launched(index, stream, item.start_ns, correlation, &mut ops)?;
-            }
-            ops.sort_by_key(Found::position);
-            ops.truncate(MAX_OPS_SHOWN);
-        }
-        (Track::Device { stream: None, .. } | Track::Causes, _) => {
-            let name = |item: &Item| {
-                index
-                    .labels()
-                    .get(item.label.0 as usize)
-                    .map(|label| &label.name)
-            };
-            let middle_ns = item.start_ns.midpoint(item.end_ns);
-            // The thread that is in the place to blame, or else the first that is in any.
-            for (thread, _) in siblings()
-                .filter(|(_, it)| it.track.kind() == "thread")
-                .take(MAX_THREADS_TRIED)
-            {
-                let around = spans_around(index, thread, middle_ns, middle_ns + 1)?;
-                let is_blamed = around.iter().any(|span| name(&span.item) == name(&item));
-                if is_blamed || stack.is_empty() {
-                    stack = around;
-                }
-                if is_blamed {
-                    break;
-                }
-            }
-            // That call has returned by the time of the gap which it causes.
-            if let Some(label) = index.labels().get(item.label.0 as usize)
-                && label.cause.as_deref() == Some(Cause::BlockingSync.name())
-                && !stack.iter().any(|span| name(&span.item) == name(&item))
-                && let filter = Filter::of_name(lane.process, "api,operator,python", &label.name)
-                && let Some(call) = find(index, &filter, Goal::Before((middle_ns, 0, 0)))?
-            {
-                stack = spans_around(index, call.lane, call.item.start_ns, call.item.end_ns)?;
-                stack.retain(|span| span.level <= call.level);
-            }
-        }
-        _ => {}
-    }
-    Ok(Selection {
+pub fn describe(index: &Index, found: Found) -> Result<Selection<'_>> {
+    let lane = &index.lanes[found.lane];
+    let mut selection = Selection {
         item: found,
-        unfinished: detail.unfinished,
-        reading: if let Extra::Reading(value) = item.extra {
-            Some(value)
-        } else {
-            None
-        },
-        arguments: detail.arguments(),
-        launch_ns: detail.launch.map(|(_, time_ns)| time_ns),
-        labels: index.legend(
-            stack
-                .iter()
-                .chain(&ops)
-                .chain([&found])
-                .map(|it| it.item.label),
-        )?,
-        stack,
-        ops,
-    })
+        unfinished: false,
+        reading: found.item.reading,
+        arguments: Vec::new(),
+        launch_ns: None,
+        stack: Vec::new(),
+        ops: Vec::new(),
+        labels: Legend::new(),
+    };
+    match found
+        .item
+        .event
+        .map(|event| index.events.row(event))
+        .transpose()?
+    {
+        Some((batch, StoreRow::Span(row))) => {
+            let span = &batch.spans[row];
+            selection.unfinished = span.unfinished;
+            selection.arguments = arguments_of_span(span, &batch);
+            selection.ops = ops_launched_by(index, lane.process, span)?;
+        }
+        Some((batch, StoreRow::Op(row))) => {
+            let op = &batch.device_ops[row];
+            selection.arguments = arguments_of_op(op);
+            if let Some(launch) = op.launch {
+                selection.launch_ns = Some(index.origin().to_page(launch.time_ns));
+                selection.stack = stack_of_launch(index, lane.process, launch)?;
+            }
+        }
+        Some((_, StoreRow::Counter(_))) | None => {}
+    }
+    match lane.key.kind() {
+        LaneKind::Thread | LaneKind::Samples => {
+            selection.stack =
+                items_around(index, found.lane, found.item.start_ns, found.item.end_ns)?;
+            selection.stack.retain(|outer| outer.level < found.level);
+        }
+        LaneKind::Idle | LaneKind::Causes => {
+            selection.stack = stack_of_gap(index, lane.process, &found.item)?
+        }
+        LaneKind::Stream | LaneKind::Ranges | LaneKind::Counter => {}
+    }
+    let shown = selection.stack.iter().chain(&selection.ops).chain([&found]);
+    selection.labels = legend(index.labels(), shown.map(|found| found.item.label))?;
+    Ok(selection)
 }
 
-fn spans_around(index: &Index, lane: usize, start_ns: i64, end_ns: i64) -> io::Result<Vec<Found>> {
+fn arguments_of_span(span: &Span, batch: &Batch) -> Vec<(String, String)> {
+    let arguments = span_arguments(batch, span).into_iter().flatten();
+    let texts = arguments.map(|(name, value)| match value {
+        Value::String(text) => (name, text),
+        other => (name, other.to_string()),
+    });
+    texts
+        .chain(
+            span.correlation()
+                .map(|id| ("correlation".into(), id.to_string())),
+        )
+        .collect()
+}
+
+fn arguments_of_op(op: &DeviceOp) -> Vec<(String, String)> {
+    let shape = op.shape.unwrap_or_default();
+    let size = |[x, y, z]: [u32; 3]| (x > 0).then(|| format!("{x} × {y} × {z}"));
+    let amount = |amount: u32| (amount > 0).then(|| amount.to_string());
+    let number = |number: Option<u64>| number.map(|number| number.to_string());
+    let arguments = [
+        ("grid", size(shape.grid)),
+        ("block", size(shape.block)),
+        ("registers", amount(shape.registers)),
+        ("shared bytes", amount(shape.shared_bytes)),
+        ("SIMD width", op.simd_width().and_then(amount)),
+        ("bytes", number(op.bytes)),
+        ("graph node", number(op.graph_node)),
+        ("correlation", number(op.correlation)),
+    ];
+    arguments
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.into(), value?)))
+        .collect()
+}
+
+fn lane_with(index: &Index, process: ProcessId, key: &LaneKey) -> Option<usize> {
+    index
+        .lanes
+        .iter()
+        .position(|lane| lane.process == process && lane.key == *key)
+}
+
+/// The items of a lane that cover an interval, the outermost first.
+fn items_around(index: &Index, lane: usize, start_ns: i64, end_ns: i64) -> Result<Vec<Found>> {
     let mut stack = Vec::new();
-    for row in index.lanes()[lane].rows(&index.file)? {
-        let item = row.backwards(&index.file).next_within(start_ns, start_ns)?;
-        stack.extend(item.filter(|item| item.end_ns >= end_ns).map(|item| Found {
+    for strip in index.strips(lane)? {
+        let mut cursor = index.cursor(&strip, Direction::Backwards);
+        let item =
+            cursor.next_within(Window::at(start_ns), &|burst| index.events.items_of(burst))?;
+        let item = item.filter(|item| item.end_ns >= end_ns);
+        stack.extend(item.map(|item| Found {
             lane,
-            level: row.level,
+            level: strip.level,
             item,
         }));
     }
     Ok(stack)
 }
 
-fn add_launched(
-    index: &Index,
-    (number, lane): (usize, &Lane),
-    from_ns: i64,
-    correlation: u64,
-    ops: &mut Vec<Found>,
-) -> io::Result<()> {
-    for row in lane.rows(&index.file)? {
-        let mut cursor = row.forwards(&index.file);
-        for _ in 0..MAX_OPS_TRIED {
-            let Some(item) = cursor.next_within(from_ns, MAX_TIME_NS)? else {
-                break;
-            };
-            if index.detail(&item)?.correlation == Some(correlation) {
-                ops.push(Found {
-                    lane: number,
-                    level: row.level,
-                    item,
-                });
+fn stack_of_launch(index: &Index, process: ProcessId, launch: Launch) -> Result<Vec<Found>> {
+    let thread = lane_with(
+        index,
+        process,
+        &LaneKey::Thread {
+            tid: launch.tid,
+            part: ThreadPart::Spans,
+        },
+    );
+    let time_ns = index.origin().to_page(launch.time_ns);
+    thread.map_or(Ok(Vec::new()), |lane| {
+        items_around(index, lane, time_ns, time_ns + 1)
+    })
+}
+
+/// Gives the stack of the thread that is in the blamed place in the middle of the gap, or else that
+/// of the first thread that is in any call.
+fn stack_of_gap(index: &Index, process: ProcessId, gap: &Item) -> Result<Vec<Found>> {
+    let label_of = |item: &Item| index.labels().get(item.label.0 as usize);
+    let Some(Label { name, cause, .. }) = label_of(gap) else {
+        return Ok(Vec::new());
+    };
+    let is_blamed = |span: &Found| label_of(&span.item).is_some_and(|label| label.name == *name);
+    let middle_ns = gap.start_ns.midpoint(gap.end_ns);
+    let lanes = index.lanes.iter().enumerate();
+    let threads =
+        lanes.filter(|(_, lane)| lane.process == process && lane.key.kind() == LaneKind::Thread);
+    let mut stack = Vec::new();
+    for (thread, _) in threads.take(MAX_THREADS_TRIED) {
+        let around = items_around(index, thread, middle_ns, middle_ns + 1)?;
+        if around.iter().any(is_blamed) {
+            return Ok(around);
+        }
+        if stack.is_empty() {
+            stack = around;
+        }
+    }
+    // A blocking sync has returned by the time of the gap that it causes.
+    if cause.as_deref() == Some(Cause::BlockingSync.name()) {
+        let criteria = Criteria::of_name(process, "api,operator,python", name);
+        let goal = Goal::Before(Position {
+            start_ns: middle_ns,
+            lane: 0,
+            level: 0,
+        });
+        if let Some(call) = find(index, &criteria, goal)? {
+            stack = items_around(index, call.lane, call.item.start_ns, call.item.end_ns)?;
+            stack.retain(|span| span.level <= call.level);
+        }
+    }
+    Ok(stack)
+}
+
+/// The first ops that have the call's correlation.
+fn ops_launched_by(index: &Index, process: ProcessId, call: &Span) -> Result<Vec<Found>> {
+    let Some(correlation) = call.correlation() else {
+        return Ok(Vec::new());
+    };
+    let filter = Filter::new(TableSet::of(&["device_ops"]))
+        .processes(process.0..=process.0)
+        .within(
+            Key::Correlation,
+            correlation.cast_signed()..=correlation.cast_signed(),
+        )
+        .touching(call.start_ns..=i64::MAX);
+    let mut launched = Vec::new();
+    for block in index.trace.blocks(&filter)? {
+        let ops = index
+            .trace
+            .read(&block, &filter)?
+            .device_ops
+            .into_iter()
+            .enumerate();
+        let own =
+            ops.filter(|(_, op)| op.correlation == Some(correlation) && op.end_ns >= call.start_ns);
+        launched.extend(own.map(|(row, op)| (op, block.clone(), row)));
+        launched.sort_by_key(|(op, ..)| op.start_ns);
+        launched.truncate(MAX_OPS_SHOWN);
+    }
+    let mut ops = Vec::new();
+    for (op, block, row) in launched {
+        let key = LaneKey::Device {
+            device: (*op.device).into(),
+            stream: Some(op.stream),
+        };
+        if let Some(lane) = lane_with(index, process, &key)
+            && let Some(item) = index.events.item_of_row(&block, StoreRow::Op(row))?
+        {
+            ops.extend(level_of(index, lane, &item)?.map(|level| Found { lane, level, item }));
+        }
+    }
+    ops.sort_by_key(Found::position);
+    Ok(ops)
+}
+
+/// Returns `None` for an event that passed a limit, and is not drawn.
+fn level_of(index: &Index, lane: usize, event: &Item) -> Result<Option<u32>> {
+    for strip in index.strips(lane)? {
+        let mut cursor = index.cursor(&strip, Direction::Forwards);
+        while let Some(item) = cursor.next_within(Window::at(event.start_ns), &|burst| {
+            index.events.items_of(burst)
+        })? {
+            if item.event == event.event {
+                return Ok(Some(strip.level));
             }
         }
     }
-    Ok(())
+    Ok(None)
 }

@@ -10,7 +10,7 @@ use lanescope_store::Trace;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::index::MAX_TIME_NS;
+use crate::time::MAX_TIME_NS;
 
 const MAX_ROWS: usize = 2000;
 const MAX_BYTES: usize = 8 << 20;

@@ -2,10 +2,14 @@
 //!
 //! The tree holds only the shape. Its users keep their sums in lists of their own, by node.
 
+mod times;
+
 use std::hash::Hash;
 use std::iter::successors;
 
 use rustc_hash::FxHashMap;
+
+pub use self::times::{Edges, Sink, SpanSink, Times, sum_playback, sum_spans};
 
 /// Nodes are numbered from the root's 0, and a node has a higher number than its parent.
 pub type NodeId = u32;

@@ -4,10 +4,11 @@
 //! Calls and ops keep their times, so one that cannot nest moves to a side track. Markers stay on
 //! their thread's track, and are cut into pieces where they cross a call or another marker.
 //!
-//! [`Stack`] does the nesting, and needs its items in order of their start. [`SpansByStart`] reads
+//! `Stack` does the nesting, and needs its items in order of their start. `SpansByStart` reads
 //! a process's spans from the store in that order, with all threads interleaved. [`Playback`] is
 //! for writers that must finish one track before the next, or that add items of their own.
 
+mod by_start;
 mod playback;
 mod stack;
 
@@ -19,8 +20,9 @@ use lanescope_spill::Keyed;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::by_start::{SpansByStart, Visitor};
 pub use self::playback::{Playback, Player, Track};
-use self::stack::Stack;
+pub(crate) use self::stack::Stack;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {

@@ -1,4 +1,5 @@
-//! The index's file: pages that are only ever appended, and a trailer that points at the catalogue.
+//! The index's file: pages that are only ever appended, then the catalogue, then the catalogue's
+//! offset. The store keeps the file's checksum.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -8,9 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The catalogue's offset and checksum.
-const TRAILER_BYTES: u64 = 12;
-
+/// Some bytes of the file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extent {
     pub offset: u64,
@@ -25,11 +24,6 @@ impl Extent {
 
 pub fn damaged() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the index is damaged")
-}
-
-fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::serialize_with_flavor(value, lanescope_spill::Bytes(Vec::with_capacity(64)))
-        .expect("a Vec takes any value")
 }
 
 pub struct Reader {
@@ -63,24 +57,22 @@ impl Reader {
     }
 
     pub fn catalogue<T: DeserializeOwned>(&self) -> io::Result<T> {
-        let end = self.len.checked_sub(TRAILER_BYTES).ok_or_else(damaged)?;
-        let (mut offset, mut checksum) = ([0; 8], [0; 4]);
+        let mut offset = [0; size_of::<u64>()];
+        let end = self
+            .len
+            .checked_sub(offset.len() as u64)
+            .ok_or_else(damaged)?;
         self.file.read_exact_at(&mut offset, end)?;
-        self.file.read_exact_at(&mut checksum, end + 8)?;
         let offset = u64::from_le_bytes(offset);
-        let bytes = self.bytes(Extent {
+        self.value(Extent {
             offset,
             len: end.checked_sub(offset).ok_or_else(damaged)?,
-        })?;
-        let is_whole = crc32fast::hash(&bytes) == u32::from_le_bytes(checksum);
-        is_whole
-            .then(|| postcard::from_bytes(&bytes).ok())
-            .flatten()
-            .ok_or_else(damaged)
+        })
     }
 }
 
-/// Shared by the workers. It keeps its first failure for [`Self::check`], so that adding an event cannot fail.
+/// Appends for all workers. It keeps its first failure for [`Self::check`], so that adding an item
+/// cannot fail.
 pub struct Writer(Mutex<Appending>);
 
 struct Appending {
@@ -90,6 +82,7 @@ struct Appending {
 }
 
 impl Writer {
+    /// The file must be empty, and open for reading too.
     pub fn new(file: File) -> Self {
         Self(Mutex::new(Appending {
             out: BufWriter::with_capacity(1 << 20, file),
@@ -116,18 +109,19 @@ impl Writer {
     }
 
     pub fn append_value(&self, value: &impl Serialize) -> Extent {
-        self.append(&encode(value))
+        self.append(&postcard::to_stdvec(value).expect("a Vec takes any value"))
     }
 
     pub fn check(&self) -> io::Result<()> {
-        self.lock()
+        let state = self.lock();
+        state
             .outcome
             .as_ref()
             .copied()
             .map_err(|error| io::Error::new(error.kind(), error.to_string()))
     }
 
-    /// Of all that has been appended so far.
+    /// Gives a reader of all that has been appended so far.
     pub fn reader(&self) -> io::Result<Reader> {
         self.check()?;
         let mut state = self.lock();
@@ -135,11 +129,10 @@ impl Writer {
         Reader::new(state.out.get_ref().try_clone()?)
     }
 
-    pub fn finish(self, catalogue: &impl Serialize) -> io::Result<Reader> {
-        let bytes = encode(catalogue);
-        let offset = self.append(&bytes).offset;
+    pub fn finish(self, catalogue: &impl Serialize) -> io::Result<()> {
+        let offset = self.append_value(catalogue).offset;
         self.append(&offset.to_le_bytes());
-        self.append(&crc32fast::hash(&bytes).to_le_bytes());
-        self.reader()
+        self.check()?;
+        self.lock().out.flush()
     }
 }

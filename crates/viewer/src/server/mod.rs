@@ -11,7 +11,6 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::RangeInclusive;
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -28,9 +27,6 @@ use crate::{Index, Sources, page};
 pub struct Side {
     pub title: String,
     pub index: Index,
-    /// Only SQL and downloads need it, and another tool's file takes long to open.
-    pub trace: OnceLock<Trace>,
-    pub open: Box<dyn Fn() -> anyhow::Result<Trace> + Send + Sync>,
 }
 
 /// Writes the events that touch a window of the trace to a file, in Perfetto's format.

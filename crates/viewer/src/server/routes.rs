@@ -2,26 +2,24 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use hyper::{Method, StatusCode};
 use lanescope_model::ProcessId;
 use lanescope_model::table::TABLES;
-use lanescope_store::Trace;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::Session;
 use super::http::{Request, Response};
-use super::{Session, Side};
 use crate::find::{self, Goal};
 use crate::flames::Flames;
-use crate::index::{Index, MAX_TIME_NS};
-use crate::picture::{self, Window};
-use crate::profile;
-use crate::selection::{self, Found};
-use crate::sql;
+use crate::index::Index;
+use crate::picture::{self, Grid, Wanted};
+use crate::selection::{self, Found, Position};
+use crate::time::{MAX_TIME_NS, Window};
+use crate::{sql, statistics};
 
 const MAX_PIXELS: u32 = 1 << 14;
 const MAX_LEVELS_DRAWN: usize = 1024;
@@ -29,12 +27,23 @@ const MAX_LEVELS_DRAWN: usize = 1024;
 /// A failure is the response that explains it.
 type Answer<T = Response> = Result<T, Response>;
 
+impl From<anyhow::Error> for Response {
+    fn from(error: anyhow::Error) -> Self {
+        // The store's errors name their own fix.
+        let message = match error.downcast::<io::Error>() {
+            Ok(cause) => format!(
+                "cannot read the index, or write a temporary file: {cause}\n  \
+                 fix: start the viewer again with --reindex, and with TMPDIR in a folder with room"
+            ),
+            Err(error) => error.to_string(),
+        };
+        Self::error(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+}
+
 impl From<io::Error> for Response {
     fn from(error: io::Error) -> Self {
-        Self::error(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            format!("cannot read the index: {error}\n  fix: start the viewer again with --reindex"),
-        )
+        anyhow::Error::from(error).into()
     }
 }
 
@@ -92,42 +101,42 @@ struct Query {
 }
 
 impl Query {
-    fn window(&self) -> Answer<(i64, i64)> {
+    fn window(&self) -> Answer<Window> {
         let Time(from_ns) = required(self.from, "from")?;
         let Time(to_ns) = required(self.to.filter(|to| to.0 >= from_ns), "to")?;
-        Ok((from_ns, to_ns))
+        Ok(Window { from_ns, to_ns })
     }
 
-    fn rows(&self, index: &Index) -> Answer<Vec<(usize, Range<u32>)>> {
+    fn wanted_levels(&self, index: &Index) -> Answer<Vec<Wanted>> {
         let parse = |text: &str| {
             let (lane, levels) = text.split_once(':')?;
             let (first, end) = levels.split_once('-')?;
-            let lane = lane
-                .parse()
-                .ok()
-                .filter(|lane| *lane < index.lanes().len())?;
-            Some((lane, first.parse().ok()?..end.parse().ok()?))
+            Some(Wanted {
+                lane: lane.parse().ok().filter(|lane| *lane < index.lanes.len())?,
+                levels: first.parse().ok()?..end.parse().ok()?,
+            })
         };
-        let rows: Option<Vec<_>> = self
-            .rows
-            .as_ref()
-            .and_then(|rows| rows.split_terminator(',').map(parse).collect());
-        let is_few = |rows: &Vec<(usize, Range<u32>)>| {
-            rows.iter()
-                .map(|(_, levels)| levels.len().max(1))
+        let is_few = |lanes: &Vec<Wanted>| {
+            lanes
+                .iter()
+                .map(|lane| lane.levels.len().max(1))
                 .sum::<usize>()
                 <= MAX_LEVELS_DRAWN
         };
-        required(rows.filter(is_few), "rows")
+        let wanted = self
+            .rows
+            .as_ref()
+            .and_then(|rows| rows.split_terminator(',').map(parse).collect());
+        required(wanted.filter(is_few), "rows")
     }
 
     fn goal(&self) -> Answer<Goal> {
         let position = || -> Answer<_> {
-            Ok((
-                required(self.at, "at")?.0,
-                self.at_lane.unwrap_or(0),
-                self.at_level.unwrap_or(0),
-            ))
+            Ok(Position {
+                start_ns: required(self.at, "at")?.0,
+                lane: self.at_lane.unwrap_or(0),
+                level: self.at_level.unwrap_or(0),
+            })
         };
         match self.goal.as_deref() {
             Some("after") => position().map(Goal::After),
@@ -135,17 +144,6 @@ impl Query {
             Some("longest") => Ok(Goal::Longest),
             _ => required(None, "goal"),
         }
-    }
-}
-
-impl Side {
-    fn trace(&self) -> Answer<&Trace> {
-        if let Some(trace) = self.trace.get() {
-            return Ok(trace);
-        }
-        let trace = (self.open)()
-            .map_err(|error| Response::error(StatusCode::GONE, format!("{error:#}")))?;
-        Ok(self.trace.get_or_init(|| trace))
     }
 }
 
@@ -172,7 +170,7 @@ impl Api {
         let route = request.path.strip_prefix("/api/").unwrap_or_default();
         match (&request.method, route) {
             (&Method::GET, "session") => self.describe_session(),
-            (&Method::GET, "overview") => Ok(Response::json(index.overview()?)),
+            (&Method::GET, "overview") => Ok(Response::json(index.overview_json()?)),
             (&Method::GET, "picture") => draw(index, &query),
             (&Method::GET, "pick") => pick(index, &query),
             (&Method::GET, "find") => describe(
@@ -185,17 +183,17 @@ impl Api {
             }
             (&Method::GET, "flames") => self.flames(index, &query),
             (&Method::GET, "statistics") => {
-                let (from_ns, to_ns) = query.window()?;
+                let window = query.window()?;
                 let _turn = self.wait_for_turn();
-                Ok(Response::json(profile::statistics(index, from_ns, to_ns)?))
+                Ok(Response::json(statistics::to_json(index, window)?))
             }
-            (&Method::GET, "perfetto") => self.download(side.trace()?, query.window()?),
+            (&Method::GET, "perfetto") => self.download(index, query.window()?),
             (&Method::POST, "sql") => {
                 let text = str::from_utf8(&request.body).map_err(bad_request)?;
                 let timeout = self.session.sql_timeout;
                 let rows =
                     self.sql
-                        .query(side.trace()?, text, timeout, request.is_abandoned.clone());
+                        .query(&index.trace, text, timeout, request.is_abandoned.clone());
                 json(&rows.map_err(bad_request)?)
             }
             (&Method::GET | &Method::POST, _) => Err(Response::error(
@@ -231,26 +229,24 @@ impl Api {
     }
 
     fn flames(&self, index: &Index, query: &Query) -> Answer {
-        let (from_ns, to_ns) = match (query.from, query.process) {
-            (None, None) => return Ok(Response::json(index.flames()?)),
-            (None, Some(_)) => (-MAX_TIME_NS, MAX_TIME_NS),
+        let window = match (query.from, query.process) {
+            (None, None) => return Ok(Response::json(index.flames_json()?)),
+            (None, Some(_)) => Window::ALL,
             (Some(_), _) => query.window()?,
         };
         let _turn = self.wait_for_turn();
         Ok(Response::json(
-            Flames::of(index, query.process, from_ns, to_ns)?.into_json(index.labels())?,
+            Flames::of(index, query.process, window)?.into_json(index.labels())?,
         ))
     }
 
-    fn download(&self, trace: &Trace, (from_ns, to_ns): (i64, i64)) -> Answer {
+    fn download(&self, index: &Index, window: Window) -> Answer {
         const NAME: &str = "window.pftrace";
         let _turn = self.wait_for_turn();
         let export = || -> anyhow::Result<_> {
             let folder = tempfile::tempdir()?;
             let path = folder.path().join(NAME);
-            let window =
-                trace.start_ns().saturating_add(from_ns)..=trace.start_ns().saturating_add(to_ns);
-            (self.session.export_perfetto)(trace, &window, &path)?;
+            (self.session.export_perfetto)(&index.trace, &index.origin().to_trace(window), &path)?;
             Ok(Response::download(NAME, File::open(path)?)?)
         };
         export().map_err(|error| {
@@ -263,21 +259,17 @@ impl Api {
 }
 
 fn draw(index: &Index, query: &Query) -> Answer {
-    let (from_ns, to_ns) = query.window()?;
     let pixels = required(
         query.pixels.filter(|pixels| *pixels <= MAX_PIXELS),
         "pixels",
     )?;
-    json(&picture::draw(
-        index,
-        &query.rows(index)?,
-        Window::covering(from_ns, to_ns, pixels),
-    )?)
+    let grid = Grid::covering(query.window()?, pixels);
+    json(&picture::draw(index, &query.wanted_levels(index)?, grid)?)
 }
 
 fn pick(index: &Index, query: &Query) -> Answer {
     let lane = required(
-        query.at_lane.filter(|lane| *lane < index.lanes().len()),
+        query.at_lane.filter(|lane| *lane < index.lanes.len()),
         "at_lane",
     )?;
     let level = required(query.at_level, "at_level")?;
