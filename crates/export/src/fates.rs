@@ -18,6 +18,12 @@ pub enum Fate {
 
 pub type Fates = PerTable<Fate>;
 
+/// The names of the tables that a format has no place for.
+pub fn without_place(fates: &Fates) -> Vec<&'static str> {
+    let left_out = fates.iter().filter(|(_, fate)| **fate == NoPlace);
+    left_out.map(|(table, _)| table.name).collect()
+}
+
 /// Perfetto's format and Chrome's.
 pub const TIMELINE: Fates = PerTable {
     processes: Carried,

@@ -16,6 +16,7 @@ pub mod otf2;
 pub mod packets;
 pub mod parquet;
 pub mod partitions;
+mod pass;
 pub mod perfetto;
 pub mod profile;
 pub mod query_result;
@@ -33,6 +34,7 @@ use lanescope_model::table::{TABLES, Table};
 use lanescope_store::{Batches, Trace};
 
 pub use self::left_out::{LeftOut, Rows};
+pub use self::pass::Pass;
 
 /// The window that leaves nothing out.
 pub const WHOLE: RangeInclusive<i64> = i64::MIN..=i64::MAX;

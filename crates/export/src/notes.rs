@@ -10,6 +10,7 @@ use lanescope_store::Trace;
 use serde_json::{Value, json};
 
 use crate::LeftOut;
+use crate::Pass;
 
 /// Why a file is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +46,7 @@ impl Notes {
         let mut all = Self::default();
         for process in processes {
             let mut notes = Self::new(trace, process, &crate::WHOLE);
-            crate::each_batch(trace.batches_of(process.id), &crate::WHOLE, |batch| {
+            Pass::over_process(trace, process.id, &crate::WHOLE).each_batch(|batch| {
                 notes.add(trace, batch);
                 Ok(())
             })?;

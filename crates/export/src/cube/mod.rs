@@ -15,6 +15,7 @@ use lanescope_spill::{Block, Spool};
 use lanescope_store::Trace;
 
 use self::metrics::{METRICS, Matrix};
+use crate::Pass;
 use crate::locations::{DEFAULT_MACHINE, Locations, Owner};
 use crate::profile::measure::{Bytes, Measure, Note};
 use crate::profile::settings::Settings;
@@ -128,11 +129,8 @@ impl Sums {
             losses: trace.known_losses().to_vec(),
             ..Self::default()
         };
-        trace
-            .batches()
-            .advance()?
-            .into_iter()
-            .for_each(|first| sums.left_out.add_tables(&fates::CUBE, first));
+        sums.left_out
+            .add_tables(&fates::CUBE, &trace.header_batch());
         trace
             .processes()
             .iter()
@@ -151,17 +149,15 @@ impl Sums {
         let (mut locations, mut playback) = Locations::new(process);
         let master = locations.master();
         let mut pauses = Vec::new();
-        crate::each_batch(
-            trace.batches_of(process.id).with_dropped_time_as_pause(),
-            window,
-            |batch| {
+        Pass::over_process(trace, process.id, window)
+            .with_dropped_time_as_pause()
+            .each_batch(|batch| {
                 locations.learn(batch);
                 pauses.extend_from_slice(&batch.pauses);
                 self.losses.extend_from_slice(&batch.losses);
                 self.left_out.add_tables(&fates::CUBE, batch);
                 Ok(self.add_rows(batch, &mut playback)?)
-            },
-        )?;
+            })?;
         self.add_pauses(&Pauses::new(pauses), &master, &mut playback)?;
         let Some(process_times_ns) = locations.times_ns(&playback) else {
             return Ok(());

@@ -27,6 +27,7 @@ pub use self::location::{Note, Scribe};
 pub use self::mpi::Routes;
 use self::process::ProcessWriter;
 use self::rows::Rows;
+use crate::Pass;
 use crate::left_out::{self, LeftOut};
 use crate::locations::{DEFAULT_MACHINE, Locations};
 use crate::notes::{Notes, Purpose};
@@ -141,10 +142,9 @@ impl<'a> Writer<'a> {
             (Locations::new(process), Routes::default());
         let node = self.node(&process.host);
         let mut notes = Notes::new(trace, process, window);
-        crate::each_batch(
-            trace.batches_of(process.id).with_dropped_time_as_pause(),
-            window,
-            |batch| {
+        Pass::over_process(trace, process.id, window)
+            .with_dropped_time_as_pause()
+            .each_batch(|batch| {
                 locations.learn(batch);
                 batch
                     .communicators
@@ -172,8 +172,7 @@ impl<'a> Writer<'a> {
                     failed_opens as u64,
                 );
                 Ok(())
-            },
-        )?;
+            })?;
         self.files.define_handles(self.archive);
         notes.retain(|row| !matches!(row, Row::Pauses(_)));
         if let Some(times_ns) = locations.times_ns(&script) {

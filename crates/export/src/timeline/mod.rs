@@ -19,6 +19,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::rows::Drawing;
 use self::samples::Charts;
+use crate::Pass;
 use crate::fates;
 use crate::left_out::{LeftOut, Rows};
 
@@ -107,7 +108,7 @@ pub fn write(trace: &Trace, window: &RangeInclusive<i64>, canvas: impl Canvas) -
         charts: Charts::default(),
     };
     layout.add_processes(trace.processes())?;
-    crate::each_batch(trace.batches(), window, |batch| layout.add_batch(batch))?;
+    Pass::over_trace(trace, window).each_batch(|batch| layout.add_batch(batch))?;
     std::mem::take(&mut layout.charts).finish(&mut layout.canvas)?;
     for loss in layout.left_out.clone().to_losses() {
         layout
