@@ -22,7 +22,8 @@ impl<G, Id> Default for Tracks<G, Id> {
 }
 
 impl<G: Clone + Eq + Hash, Id: Copy> Tracks<G, Id> {
-    /// Returns `None` if the interval needs a new track, which the caller must then [add](Self::add).
+    /// Returns `None` if the interval needs a new track, which the caller must then
+    /// [add](Self::add).
     pub fn place(&mut self, group: &G, nests: bool, start_ns: i64, end_ns: i64) -> Option<Id> {
         let (packing, ids) = self
             .0

@@ -27,12 +27,14 @@ pub struct Micros(pub i64);
 
 impl fmt::Display for Micros {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let (sign, nanos) = (if self.0 < 0 { "-" } else { "" }, self.0.unsigned_abs());
+        let sign = if self.0 < 0 { "-" } else { "" };
+        let nanos = self.0.unsigned_abs();
         write!(formatter, "{sign}{}.{:03}", nanos / 1000, nanos % 1000)
     }
 }
 
-/// A metadata event that carries a record. Viewers skip it, since they do not know its name.
+/// Returns a metadata event that carries a record. Viewers skip it, since they do not know its
+/// name.
 pub fn metadata_record(pid: Pid, record: &Record) -> String {
     format!(
         r#"{{"ph":"M","pid":{pid},"tid":{pid},"name":"lanescope_row","cat":"{LABEL}","args":{}}}"#,
@@ -43,12 +45,14 @@ pub fn metadata_record(pid: Pid, record: &Record) -> String {
 pub struct Writer<'a> {
     out: &'a mut dyn Write,
     separator: &'static str,
+    /// The number of arrows from launches to ops so far, which gives each its id.
     arrows: u64,
     base_ns: i64,
 }
 
 impl<'a> Writer<'a> {
-    /// Times count from `base_ns`, since viewers read them as doubles, which cannot hold the wall clock's.
+    /// Times count from `base_ns`, since viewers read them as doubles, which cannot hold the wall
+    /// clock's.
     pub fn new(out: &'a mut dyn Write, base_ns: i64) -> Result<Self> {
         write!(
             out,
@@ -125,18 +129,17 @@ impl Canvas for Writer<'_> {
                 .map(|file| ("file".into(), file.into())),
         );
         arguments.extend(location.line.map(|line| ("line".into(), line.into())));
-        let (start, duration, arguments) = (
-            Micros(start_ns - self.base_ns),
-            Micros(end_ns - start_ns),
-            Value::Object(arguments),
-        );
+        let start = Micros(start_ns - self.base_ns);
+        let duration = Micros(end_ns - start_ns);
+        let arguments = Value::Object(arguments);
         let rest =
             format_args!(r#""cat":"{category}","ts":{start},"dur":{duration},"args":{arguments}"#);
         self.event('X', track, &sites[slice.site].name, rest)?;
 
         if let Some((launcher, launch_ns)) = slice.launched_from {
             self.arrows += 1;
-            let (id, base_ns) = (self.arrows, self.base_ns);
+            let id = self.arrows;
+            let base_ns = self.base_ns;
             self.event(
                 's',
                 launcher,

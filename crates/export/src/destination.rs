@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use lanescope_otf2::{FILE_START, Paths};
 
-/// The target behind any symbolic link, and the folder that holds it.
+/// Returns the target behind any symbolic link, and the folder that holds it.
 fn resolve(path: &Path) -> (PathBuf, PathBuf) {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let parent = target
@@ -22,7 +22,7 @@ fn resolve(path: &Path) -> (PathBuf, PathBuf) {
     (target, parent)
 }
 
-/// The umask then applies, as for any new file.
+/// Prepares a draft with this mode, to which the umask applies as it does to any new file.
 fn draft(mode: u32) -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
     builder
@@ -31,6 +31,7 @@ fn draft(mode: u32) -> tempfile::Builder<'static, 'static> {
     builder
 }
 
+/// Writes one file. The path `-` stands for stdout.
 pub fn file<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
     let fill = |file: &File| -> Result<T> {
         let mut out = BufWriter::with_capacity(1 << 20, file);
@@ -55,7 +56,7 @@ pub fn file<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> 
     }
 }
 
-/// For a writer that opens the file by itself.
+/// Writes one file through a writer that opens the path by itself.
 pub fn named_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if path == Path::new("-")
         || path == Path::new("/dev/stdout")
@@ -78,7 +79,7 @@ fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
         .collect()
 }
 
-/// An old folder is replaced only if each of its files `is_ours` by its name.
+/// Writes a folder. An old one is replaced only if `is_ours` accepts the name of each of its files.
 pub fn folder(
     path: &Path,
     is_ours: impl Fn(&str) -> bool,
@@ -132,7 +133,8 @@ fn is_file_or_table(path: &Path) -> bool {
     !path.is_dir() || names_in(path).is_ok_and(|names| names.iter().all(is_ours))
 }
 
-/// For an output that may lie among other files. A folder that was made for it goes again if it fails.
+/// Writes an output that may lie among other files. If that fails, a folder that was made for it is
+/// removed again.
 pub fn shared_folder<T>(path: &Path, write: impl FnOnce() -> Result<T>) -> Result<T> {
     if path == Path::new("-") || path.exists() && !path.is_dir() {
         bail!("it is not a folder, and this format is a folder of files");
@@ -144,7 +146,8 @@ pub fn shared_folder<T>(path: &Path, write: impl FnOnce() -> Result<T>) -> Resul
     write().inspect_err(|_| drop(fs::remove_dir(path)))
 }
 
-/// An OTF2 archive's two files and its folder. They replace only those of an earlier archive.
+/// Writes an OTF2 archive's two files and its folder. They replace only those of an earlier
+/// archive.
 pub fn archive(anchor: &Path, write: impl FnOnce(Paths) -> Result<()>) -> Result<()> {
     ensure!(
         Paths::is_anchor(anchor),

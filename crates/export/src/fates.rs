@@ -1,4 +1,5 @@
-//! What each format does with each table. A new table does not compile until it has a line in each list here.
+//! What each format does with each table. A new table does not compile until it has a line in each
+//! list here.
 
 use lanescope_model::table::PerTable;
 
@@ -6,7 +7,8 @@ use self::Fate::{Carried, Native, NoPlace, Summed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// The format has fields of its own for the rows. Its writer counts any row that still does not fit.
+    /// The format has fields of its own for the rows. Its writer counts any row that still does not
+    /// fit.
     Native,
     /// The rows are stored as [records](lanescope_model::carried), which lanescope reads back.
     Carried,
@@ -24,7 +26,7 @@ pub fn without_place(fates: &Fates) -> Vec<&'static str> {
     left_out.map(|(table, _)| table.name).collect()
 }
 
-/// Perfetto's format and Chrome's.
+/// Perfetto's format and Chrome's have a place for every table.
 pub const TIMELINE: Fates = PerTable {
     processes: Carried,
     threads: Carried,
@@ -48,7 +50,8 @@ pub const TIMELINE: Fates = PerTable {
     clocks: Carried,
 };
 
-/// OTF2 has room for text only in its definitions, which readers hold in memory, so it carries no large table.
+/// OTF2 has room for text only in its definitions, which readers hold in memory, so it carries no
+/// large table.
 pub const OTF2: Fates = PerTable {
     processes: Carried,
     threads: Carried,

@@ -11,7 +11,7 @@ use crate::fates::{Fate, Fates};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rows {
     pub table: &'static str,
-    /// Says which, if they are not all of the table's.
+    /// This says which rows are meant, if they are not all of the table's.
     pub which: Option<&'static str>,
 }
 
@@ -32,6 +32,7 @@ impl fmt::Display for Rows {
     }
 }
 
+/// How many rows of each sort an export left out.
 #[derive(Clone, Debug, Default)]
 pub struct LeftOut(BTreeMap<Rows, u64>);
 
@@ -71,7 +72,7 @@ impl LeftOut {
         self.0.values().sum()
     }
 
-    /// What tells a later reader of the export that these rows are missing.
+    /// Returns the losses that tell a later reader of the export that these rows are missing.
     pub fn to_losses(&self) -> impl Iterator<Item = Loss> {
         self.iter().map(|(rows, count)| Loss {
             process: None,
@@ -91,7 +92,7 @@ impl LeftOut {
             .then(|| format!("{what} has no place for {total}: {}", tables.join(", ")))
     }
 
-    /// An object with each count under the name of its rows.
+    /// Returns an object with each count under the name of its rows.
     pub fn to_json(&self) -> serde_json::Value {
         self.iter()
             .map(|(rows, count)| (rows.to_string(), count))

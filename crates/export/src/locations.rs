@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use lanescope_analysis::nesting::{Note, Playback, Track};
 
+/// Whose events a track has.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Owner {
     Thread(u32),
@@ -52,7 +53,8 @@ impl<K: Hash + Eq> ThreadNumbers<K> {
 
 pub struct Locations<'a> {
     pub process: &'a Process,
-    /// In `MPI_COMM_WORLD`. A child inherits the process's own `rank`, but is none.
+    /// The rank in `MPI_COMM_WORLD`. A rank's child process inherits `Process::rank`, but has none
+    /// here.
     pub rank: Option<u32>,
     pub thread_names: FxHashMap<u32, String>,
     pub product_names: FxHashMap<Arc<str>, String>,
@@ -60,7 +62,7 @@ pub struct Locations<'a> {
 }
 
 impl<'a> Locations<'a> {
-    /// With a playback whose first owner is the master thread's.
+    /// Also returns an empty playback, whose first track is the master thread's.
     pub fn new<N: Note>(process: &'a Process) -> (Self, Playback<Owner, N>) {
         let locations = Self {
             process,
@@ -78,6 +80,7 @@ impl<'a> Locations<'a> {
         Owner::Thread(self.process.pid)
     }
 
+    /// Notes the rank and the names of threads and devices that a batch has.
     pub fn learn(&mut self, batch: &Batch) {
         self.rank = self.rank.or(batch
             .communicators
@@ -97,7 +100,8 @@ impl<'a> Locations<'a> {
         );
     }
 
-    /// The process's start and end, widened to cover its rows. `None` for one that is not worth writing.
+    /// The process's start and end, widened to cover its items. This is `None` for a process that
+    /// is not worth writing.
     pub fn times_ns<N: Note>(&self, playback: &Playback<Owner, N>) -> Option<[i64; 2]> {
         let Process {
             id,

@@ -1,5 +1,5 @@
-//! What a file must say beside its events, so that a damaged run does not read back as clean: how each process
-//! ended, its losses, its pauses, and the spans that were still open.
+//! What a file must say beside its events, so that a damaged run does not read back as clean: how
+//! each process ended, its losses, its pauses, and the spans that were still open.
 
 use std::ops::RangeInclusive;
 
@@ -15,18 +15,20 @@ use crate::Pass;
 /// Why a file is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// It stands for the whole trace. So it lists every process, and what it has no place for is a loss.
+    /// The file stands for the whole trace. So it lists every process, and what it has no place for
+    /// is a loss.
     Export,
-    /// It is the output of another tool, and holds what that tool was asked for.
+    /// The file stands in for the output of another tool, and holds what that tool was asked for.
     StandIn,
 }
 
-/// The records of one process, and of the guests that it holds for processes with no file of their own.
+/// The records of one process, and of its guests: the processes that have no file of their own.
 #[derive(Clone, Default)]
 pub struct Notes(Vec<Record>);
 
 impl Notes {
-    /// Begins with the notes that are known without a scan: the process's own row, and its known losses.
+    /// Begins with the notes that are known without a scan: the process's own row, and its known
+    /// losses.
     pub fn new(trace: &Trace, process: &Process, window: &RangeInclusive<i64>) -> Self {
         let own = CarriedProcess::new(process, trace.processes(), window).map(Row::Processes);
         let mut notes = Self(own.into_iter().map(Record::from).collect());
@@ -38,7 +40,8 @@ impl Notes {
         notes
     }
 
-    /// For the stand-ins: the processes that get no file, as guests, if they failed or have losses.
+    /// Gathers the notes of processes that get no file from a stand-in, if they failed or have
+    /// losses.
     pub fn of_guests<'a>(
         trace: &Trace,
         processes: impl IntoIterator<Item = &'a Process>,
@@ -62,12 +65,14 @@ impl Notes {
             .extend(unfinished.map(|span| Record::from(Row::UnfinishedSpans(span.into()))));
     }
 
-    /// For a format that marks unfinished spans by itself.
+    /// Adds the batch's notes without its unfinished spans, for a format that marks those by
+    /// itself.
     pub fn add_context(&mut self, trace: &Trace, batch: &Batch) {
         self.0.extend(carried::context_of(batch, trace.processes()));
     }
 
-    /// Adds what belongs to no one process. Each file of a job gets it, since a file may be read by itself.
+    /// Adds what belongs to no one process. Each file of a job gets it, since a file may be read by
+    /// itself.
     pub fn add_whole_trace(&mut self, trace: &Trace) {
         self.add_losses(
             trace,
@@ -131,8 +136,8 @@ fn has_failed(exit: Option<u8>) -> bool {
     exit.is_some_and(|status| status != 0)
 }
 
-/// The losses and the failed processes as JSON, for a profile, which has no room for records. It is `None` for
-/// a clean run.
+/// Returns the losses and the failed processes as JSON, for a profile, which has no room for
+/// records. It is `None` for a clean run.
 pub fn troubles(trace: &Trace, losses: &[Loss]) -> Option<Value> {
     let failed = trace
         .processes()
@@ -156,7 +161,8 @@ pub fn troubles(trace: &Trace, losses: &[Loss]) -> Option<Value> {
     Some(json!({"losses": losses, "failed_processes": failed}))
 }
 
-/// A line for each loss that is worth a warning, to end a text file with. It is empty for a clean run.
+/// Returns a line for each loss that is worth a warning, to end a text file with. It is empty for a
+/// clean run.
 pub fn loss_lines(losses: &[Loss]) -> String {
     let line = |Loss {
                     code,

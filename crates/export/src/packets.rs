@@ -10,11 +10,13 @@ use lanescope_perfetto::{
 use rustc_hash::FxHashMap;
 use serde_json::Value;
 
-/// Past this many, the table of interned strings starts afresh, and one that comes again gets a second id.
+/// Past this many bytes, the interned strings are forgotten, and one that comes again gets a second
+/// id.
 const MAX_INTERNED_BYTES: usize = 8 << 20;
 
+/// The kinds of strings that Perfetto interns, each under ids of its own.
 #[derive(Clone, Copy)]
-pub enum Table {
+pub enum Interned {
     Categories,
     Names,
     Keys,
@@ -39,34 +41,36 @@ impl<'a> Packets<'a> {
         }
     }
 
-    /// For tracks and interned strings alike. Small numbers take fewer bytes in every event.
+    /// Tracks and interned strings share one series of ids. Small numbers take fewer bytes in every
+    /// event.
     pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
     }
 
-    pub fn intern(&mut self, table: Table, text: &str, fresh: &mut InternedData) -> u64 {
-        if let Some(id) = self.interned[table as usize].get(text) {
+    /// Returns the string's id. A new string is added to `fresh`, which must go with the next
+    /// event.
+    pub fn intern(&mut self, kind: Interned, text: &str, fresh: &mut InternedData) -> u64 {
+        if let Some(id) = self.interned[kind as usize].get(text) {
             return *id;
         }
         self.interned_bytes += text.len() + size_of::<(Box<str>, u64)>();
         if self.interned_bytes > MAX_INTERNED_BYTES {
-            (self.interned, self.interned_bytes) = Default::default();
+            self.interned = Default::default();
+            self.interned_bytes = 0;
         }
         let iid = self.next_id();
-        self.interned[table as usize].insert(text.into(), iid);
+        self.interned[kind as usize].insert(text.into(), iid);
         let InternedData {
             event_categories,
             event_names,
             debug_annotation_names,
             ..
         } = fresh;
-        [event_categories, event_names, debug_annotation_names][table as usize].push(
-            InternedName {
-                iid,
-                name: text.into(),
-            },
-        );
+        [event_categories, event_names, debug_annotation_names][kind as usize].push(InternedName {
+            iid,
+            name: text.into(),
+        });
         iid
     }
 
@@ -82,7 +86,7 @@ impl<'a> Packets<'a> {
         Ok(self.out.write_all(&self.buffer)?)
     }
 
-    /// Returns the track's uuid, which is a new one unless it has its own.
+    /// Announces a track. Returns its uuid, which is a new one unless it has its own.
     pub fn describe(&mut self, track: TrackDescriptor) -> Result<u64> {
         let uuid = if track.uuid == 0 {
             self.next_id()
@@ -115,7 +119,8 @@ impl<'a> Packets<'a> {
         name: &str,
         counter: Option<CounterDescriptor>,
     ) -> Result<u64> {
-        let (name, parent_uuid) = (Some(name.into()), Some(parent));
+        let name = Some(name.into());
+        let parent_uuid = Some(parent);
         self.describe(TrackDescriptor {
             name,
             parent_uuid,
@@ -140,7 +145,8 @@ impl<'a> Packets<'a> {
         })
     }
 
-    /// Marks the end, so that a file that was cut between two packets does not pass for a shorter trace.
+    /// Marks the end, so that a file that was cut between two packets does not pass for a shorter
+    /// trace.
     pub fn finish(mut self) -> Result<()> {
         self.write_note(LanescopeNote {
             is_end_of_trace: true,
@@ -200,7 +206,7 @@ pub fn annotation(name_iid: u64, value: Value) -> DebugAnnotation {
     annotation
 }
 
-/// Like [`annotation`], but a reader can tell the value's type from it.
+/// Makes an [`annotation`] from which a reader can tell the value's type.
 pub fn exact_annotation(name_iid: u64, value: Value) -> DebugAnnotation {
     let named = DebugAnnotation {
         name_iid,

@@ -23,7 +23,8 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// A pass over all processes. Its first batch holds the processes, the clocks and the known losses.
+    /// A pass over all processes. Its first batch holds the processes, the clocks and the known
+    /// losses.
     pub fn over_trace(trace: &'a Trace, window: &'a RangeInclusive<i64>) -> Self {
         Self {
             trace,

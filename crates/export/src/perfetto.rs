@@ -1,5 +1,5 @@
-//! Perfetto's protobuf format, a packet at a time. Perfetto sorts by time as it loads, so a slice's begin
-//! and end are written together.
+//! Perfetto's protobuf format, a packet at a time. Perfetto sorts by time as it loads, so a slice's
+//! begin and end are written together.
 
 use std::io::Write;
 use std::ops::RangeInclusive;
@@ -15,7 +15,7 @@ use lanescope_perfetto::{
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
 
-use crate::packets::{Packets, Table, annotation, exact_annotation};
+use crate::packets::{Interned, Packets, annotation, exact_annotation};
 use crate::timeline::{self, Canvas, Drawing, Pid, Slice, Track};
 use crate::{LeftOut, destination};
 
@@ -24,14 +24,14 @@ pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Resul
     destination::file(path, |out| timeline::write(trace, window, Writer::new(out)))
 }
 
-/// Past this many names the table starts afresh, and a name that comes again gets a second track.
+/// Past this many counters they are forgotten, and one that comes again gets a second track.
 const MAX_COUNTERS: usize = 100_000;
 
 pub struct Writer<'a> {
     packets: Packets<'a>,
-    /// A process's own track has the tid 0.
+    /// Each track's uuid. A process's own track has the tid 0.
     tracks: FxHashMap<Track, u64>,
-    /// By name and unit.
+    /// The uuid of each counter's track, by its process, name and unit.
     counters: FxHashMap<(Pid, String, Option<String>), u64>,
     names: SiteCache<u64>,
     locations: SiteCache<Option<u64>>,
@@ -63,7 +63,8 @@ impl Canvas for Writer<'_> {
             process_name: name.into(),
             cmdline: Vec::new(),
         });
-        let (uuid, description) = (self.uuid(Track { pid, tid: 0 }), Some(origin.into()));
+        let uuid = self.uuid(Track { pid, tid: 0 });
+        let description = Some(origin.into());
         self.packets
             .describe(TrackDescriptor {
                 uuid,
@@ -92,10 +93,8 @@ impl Canvas for Writer<'_> {
     }
 
     fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()> {
-        let (uuid, parent_uuid) = (
-            self.uuid(track),
-            Some(self.uuid(under.unwrap_or(Track { tid: 0, ..track }))),
-        );
+        let uuid = self.uuid(track);
+        let parent_uuid = Some(self.uuid(under.unwrap_or(Track { tid: 0, ..track })));
         self.packets
             .describe(TrackDescriptor {
                 uuid,
@@ -108,7 +107,8 @@ impl Canvas for Writer<'_> {
 
     fn slice(&mut self, slice: Slice) -> Result<()> {
         let track_uuid = self.uuid(slice.track);
-        let (mut fresh, packets) = (InternedData::default(), &mut self.packets);
+        let mut fresh = InternedData::default();
+        let packets = &mut self.packets;
         let name_iid = self.names.get(slice.sites, slice.site, |site| {
             fresh
                 .event_names
@@ -126,10 +126,11 @@ impl Canvas for Writer<'_> {
             };
             Some(fresh.source_locations.push_mut(location).iid)
         });
-        let category_iid = packets.intern(Table::Categories, slice.category, &mut fresh);
+        let category_iid = packets.intern(Interned::Categories, slice.category, &mut fresh);
         let arguments = slice.arguments.into_iter();
-        let annotations = arguments
-            .map(|(name, value)| annotation(packets.intern(Table::Keys, &name, &mut fresh), value));
+        let annotations = arguments.map(|(name, value)| {
+            annotation(packets.intern(Interned::Keys, &name, &mut fresh), value)
+        });
         let has_length = slice.end_ns > slice.start_ns;
         let begin = LeanEvent {
             kind: if has_length {
@@ -178,7 +179,7 @@ impl Canvas for Writer<'_> {
     fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()> {
         let track_uuid = self.uuid(track);
         let mut fresh = InternedData::default();
-        let mut intern = |table, text: &str| self.packets.intern(table, text, &mut fresh);
+        let mut intern = |kind, text: &str| self.packets.intern(kind, text, &mut fresh);
         let fields = record.to_fields().into_iter();
         let has_length = drawing.length_ns > 0;
         let begin = LeanEvent {
@@ -188,10 +189,10 @@ impl Canvas for Writer<'_> {
                 proto::INSTANT
             },
             track_uuid,
-            name_iid: Some(intern(Table::Names, drawing.name)),
-            category_iid: Some(intern(Table::Categories, LABEL)),
+            name_iid: Some(intern(Interned::Names, drawing.name)),
+            category_iid: Some(intern(Interned::Categories, LABEL)),
             debug_annotations: fields
-                .map(|(key, value)| exact_annotation(intern(Table::Keys, &key), value))
+                .map(|(key, value)| exact_annotation(intern(Interned::Keys, &key), value))
                 .collect(),
             ..LeanEvent::default()
         };

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Region {
     pub site: Arc<Site>,
-    /// Of its first row. A function may come as a call and as a marker.
+    /// What the region was when it was first seen. A function may come as a call and as a marker.
     pub work: Work,
     pub symbol: Option<Box<str>>,
     pub is_library: bool,
@@ -32,18 +32,18 @@ impl Default for Region {
 
 #[derive(Default)]
 pub struct Regions {
-    table: Table,
+    numbered: Numbered,
     /// The region of each site, with the work that it was asked for.
     of_sites: SiteCache<(Work, u32)>,
 }
 
-type Table = Interner<(Arc<Site>, Option<OpKind>), Region>;
+type Numbered = Interner<(Arc<Site>, Option<OpKind>), Region>;
 
 impl Regions {
     #[inline]
     pub fn of_site(&mut self, sites: &Sites, site: SiteRef, work: Work) -> u32 {
         match self.of_sites.get(sites, site, |site| {
-            (work, number_in(&mut self.table, site, work))
+            (work, number_in(&mut self.numbered, site, work))
         }) {
             (known_work, number) if known_work == work => number,
             _ => self.number(&sites[site], work),
@@ -51,26 +51,26 @@ impl Regions {
     }
 
     pub fn number(&mut self, site: &Site, work: Work) -> u32 {
-        number_in(&mut self.table, site, work)
+        number_in(&mut self.numbered, site, work)
     }
 
     #[inline]
     pub fn get(&self, number: u32) -> Cow<'_, Region> {
-        self.table.get(number)
+        self.numbered.get(number)
     }
 
-    /// In the order of their numbers.
+    /// Gives the regions in the order of their numbers.
     pub fn iter(&self) -> impl Iterator<Item = Cow<'_, Region>> {
-        self.table.iter()
+        self.numbered.iter()
     }
 
     /// Fails if a name could not be kept. Call it after the last use.
     pub fn check(&self) -> anyhow::Result<()> {
-        Ok(self.table.check()?)
+        Ok(self.numbered.check()?)
     }
 }
 
-fn number_in(table: &mut Table, site: &Site, work: Work) -> u32 {
+fn number_in(table: &mut Numbered, site: &Site, work: Work) -> u32 {
     let shared = Arc::new(Site {
         symbol: None,
         is_library: false,

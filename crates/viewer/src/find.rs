@@ -62,7 +62,8 @@ impl Criteria {
         };
         move |label| {
             let words = match &label.cause {
-                // The name is that of the kernel or call to blame. A search for those must not stop here.
+                // The name is that of the kernel or call to blame. A search for those must not stop
+                // here.
                 Some(cause) => [Some(cause), None],
                 None => [Some(&label.name), label.file.as_ref()],
             };

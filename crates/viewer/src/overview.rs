@@ -66,7 +66,8 @@ pub fn to_json(
     overview.to_string().into_bytes()
 }
 
-/// Cuts the summary's lists, and adds short names for compiled code. Returns each list's full length.
+/// Cuts the summary's lists, and adds short names for compiled code. Returns each list's full
+/// length.
 fn shorten_lists(summary: &mut Value) -> BTreeMap<String, usize> {
     let mut row_counts = BTreeMap::new();
     for (name, list) in summary.as_object_mut().into_iter().flatten() {

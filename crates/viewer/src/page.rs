@@ -12,11 +12,12 @@ const MODULES: &[(&str, &str)] = &modules!(
     "state" "table" "tables" "timeline" "timeline_view" "trust" "units"
 );
 
-/// No markup can load or send anything, should a name ever get in as such.
+/// Should a name from a trace ever be taken for markup, this policy keeps it from loading or
+/// sending anything.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'";
 const UNSAFE_IN_URL: &AsciiSet = &CONTROLS.add(b'%').add(b'#').add(b' ').add(b'?');
 
-/// With a `snapshot`, which is JSON, it needs no server.
+/// Returns the HTML. With a `snapshot`, which is JSON, the page needs no server.
 pub fn render(snapshot: Option<&str>) -> String {
     // A module in a data URL has no folder for its imports to be relative to.
     let imports = MODULES.iter().map(|(name, source)| {
@@ -27,7 +28,8 @@ pub fn render(snapshot: Option<&str>) -> String {
         );
         (format!("lanescope/{name}.js"), url.into())
     });
-    // In JSON a `<` can only be within a string, where its escape means the same and cannot end the element.
+    // In JSON a `<` can only be within a string, where its escape means the same and cannot end the
+    // element.
     let inert = |json: &str| json.replace('<', "\\u003c");
     format!(
         include_str!("../page/index.html"),

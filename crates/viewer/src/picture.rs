@@ -1,7 +1,8 @@
 //! What a window of some lanes looks like, at one resolution.
 //!
 //! Time is cut into steps of about a pixel. An item of a step or longer is sent as it is. Shorter
-//! ones become a crowd, which has the label of its longest and tells how much of its time they fill.
+//! ones become a crowd, which has the label of its longest and tells how much of its time they
+//! fill.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! The lines around a place in the source. A trace can name any path, so only files under allowed folders are read.
+//! The lines around a place in the source. A trace can name any path, so only files under allowed
+//! folders are read.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,14 +14,15 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const LINES_AROUND: usize = 40;
 const MAX_LINE_BYTES: usize = 1000;
 
+/// The folders whose files the page may show.
 pub struct Sources {
-    /// Canonical.
+    /// The paths are canonical.
     folders: Vec<PathBuf>,
 }
 
 #[derive(Serialize)]
 pub struct Excerpt {
-    /// On this machine.
+    /// The path on this machine, which may differ from that in the trace.
     path: String,
     first_line: usize,
     lines: Vec<String>,
@@ -36,7 +38,8 @@ impl Sources {
         })
     }
 
-    /// A link counts as its target.
+    /// Returns the canonical path if it is a file under an allowed folder. A link counts as its
+    /// target.
     fn allow(&self, path: &Path) -> Option<PathBuf> {
         let is_allowed = |path: &PathBuf| {
             self.folders.iter().any(|folder| path.starts_with(folder)) && path.is_file()
@@ -44,17 +47,18 @@ impl Sources {
         path.canonicalize().ok().filter(is_allowed)
     }
 
-    /// The user's own code may have run in another folder, so the ends of its path are tried too, the longest first.
+    /// The user's own code may have run in another folder, so the ends of its path are tried too,
+    /// the longest first.
     fn locate(&self, file: &Path, is_library: bool) -> Option<PathBuf> {
         let names: Vec<_> = file
             .components()
-            .filter(|it| matches!(it, Component::Normal(_)))
+            .filter(|part| matches!(part, Component::Normal(_)))
             .collect();
         let ends = (0..names.len())
             .map(|skipped| PathBuf::from_iter(&names[skipped..]))
             .take_while(|_| !is_library);
         let moved = ends.flat_map(|end| self.folders.iter().map(move |folder| folder.join(&end)));
-        // A file that is here, but not allowed, is not the one of the same name that is.
+        // If the file is here but is not allowed, an allowed one of the same name is another file.
         self.allow(file).or_else(|| {
             moved
                 .take_while(|_| !file.exists())
@@ -63,10 +67,8 @@ impl Sources {
     }
 
     pub(crate) fn excerpt(&self, label: &Label) -> Option<Excerpt> {
-        let (path, mut bytes) = (
-            self.locate(Path::new(label.file.as_deref()?), label.library)?,
-            Vec::new(),
-        );
+        let path = self.locate(Path::new(label.file.as_deref()?), label.library)?;
+        let mut bytes = Vec::new();
         File::open(&path)
             .ok()?
             .take(MAX_FILE_BYTES)

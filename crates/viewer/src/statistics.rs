@@ -77,7 +77,7 @@ pub fn to_json(index: &Index, window: Window) -> Result<Vec<u8>> {
 
 #[derive(Default)]
 struct DeviceTimes {
-    /// From the start of the device's first op to the end of its last.
+    /// The time from the start of the device's first op to the end of its last.
     active: Option<Window>,
     idle_ns: i64,
 }

@@ -41,7 +41,7 @@ pub struct Item<N> {
     pub start_ns: i64,
     /// A point has no length, and uses this to sort before or after the spans that start with it.
     length_ns: i64,
-    /// Of two spans with the same times, the one with the lower depth encloses the other.
+    /// The lower depth encloses the higher, where two spans have the same times.
     pub depth: u16,
     kind: Kind,
     /// The caller's number for the item's name.

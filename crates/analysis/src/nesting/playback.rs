@@ -59,7 +59,8 @@ impl<O: Clone + Eq + Hash, N: Note> Playback<O, N> {
         self.items.add_lane()
     }
 
-    /// Makes sure that the owner has a track. Owners are played in the order of their first mention.
+    /// Makes sure that the owner has a track. Owners are played in the order of their first
+    /// mention.
     pub fn add_owner(&mut self, owner: &O) -> usize {
         self.main_tracks.get(owner).copied().unwrap_or_else(|| {
             let number = self.add_track(owner.clone(), 0);

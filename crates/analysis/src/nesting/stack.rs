@@ -61,7 +61,8 @@ impl<N> Default for Stack<N> {
 }
 
 impl<N> Stack<N> {
-    /// Leaves what ends before the item, and adds it. Gives it back if it has no place on this track.
+    /// Leaves what ends before the item, and adds it. Gives it back if it has no place on this
+    /// track.
     #[inline(always)]
     pub fn play(
         &mut self,

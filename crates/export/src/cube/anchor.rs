@@ -1,5 +1,5 @@
-//! `anchor.xml`: the metrics, the regions, the call tree and the system tree. Cube's own parser is no general
-//! one, so this keeps to the elements, the order and the escapes of Score-P's files.
+//! `anchor.xml`: the metrics, the regions, the call tree and the system tree. Cube's own parser is
+//! no general one, so this keeps to the elements, the order and the escapes of Score-P's files.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
@@ -12,6 +12,7 @@ use super::Profile;
 use super::metrics::METRICS;
 use crate::profile::Label;
 
+/// Text for an XML element or attribute.
 struct Escaped<'a>(&'a str);
 
 impl Display for Escaped<'_> {
@@ -88,7 +89,7 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "<topologies>\n</topologies>\n</system>\n</cube>")
 }
 
-/// The numbers of the settings that have a node, in order.
+/// Returns the numbers of the settings that have a node, in order.
 fn used_settings(profile: &Profile) -> Vec<u32> {
     let labels = profile.tree.nodes.labels();
     let numbers = labels.filter_map(|label| {
@@ -101,7 +102,7 @@ fn used_settings(profile: &Profile) -> Vec<u32> {
     BTreeSet::from_iter(numbers).into_iter().collect()
 }
 
-/// In the order in which [`write_regions`] gives them.
+/// Regions are numbered in the order in which [`write_regions`] writes them.
 fn region_id(settings: &[u32], label: Label) -> usize {
     match label {
         Label::Program => 0,
@@ -114,10 +115,8 @@ fn region_id(settings: &[u32], label: Label) -> usize {
 fn write_regions(profile: &Profile, settings: &[u32], out: &mut impl Write) -> io::Result<()> {
     let mut ids = 0..;
     let mut write = |site: &Site, symbol: &str, (paradigm, role)| {
-        let (file, line) = (
-            Escaped(site.file.as_deref().unwrap_or_default()),
-            site.line.map_or(-1, i64::from),
-        );
+        let file = Escaped(site.file.as_deref().unwrap_or_default());
+        let line = site.line.map_or(-1, i64::from);
         writeln!(
             out,
             "<region id=\"{}\" mod=\"{file}\" begin=\"{line}\" end=\"-1\">",
@@ -214,7 +213,8 @@ fn write_system(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
             ("class", "machine"),
         ],
     )?;
-    let (mut group_ids, mut location_ids) = (0.., 0..);
+    let mut group_ids = 0..;
+    let mut location_ids = 0..;
     for (id, groups) in (1..).zip(profile.sums.groups.chunk_by(|a, b| a.host == b.host)) {
         writeln!(out, "<systemtreenode Id=\"{id}\">")?;
         elements(

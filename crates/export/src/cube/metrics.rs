@@ -1,5 +1,5 @@
-//! The metrics, under Score-P's names, and their two files. An index lists the nodes that have values, and the
-//! data has a row for each of those, with a value for every location.
+//! The metrics, under Score-P's names, and their two files. An index lists the nodes that have
+//! values, and the data has a row for each of those, with a value for every location.
 
 use std::io::{self, Write};
 
@@ -16,7 +16,7 @@ pub struct Metric {
     pub is_inclusive: bool,
     pub data_type: &'static str,
     pub unit: &'static str,
-    /// The bits of its value.
+    /// Gives the bits of a cell's value, which is a `u64` or an `f64` as `data_type` says.
     value: fn(&Cell) -> u64,
 }
 
@@ -56,7 +56,7 @@ fn seconds(nanoseconds: u64) -> u64 {
     (nanoseconds as f64 / 1e9).to_bits()
 }
 
-/// By id.
+/// A metric's place in this list is its id in the file.
 pub const METRICS: [Metric; 8] = [
     count("visits", "Visits", "occ", |cell| cell.visits()),
     Metric {
@@ -84,7 +84,8 @@ pub const METRICS: [Metric; 8] = [
 ];
 
 const DATA_START: &[u8] = b"CUBEX.DATA";
-/// With a 1 that shows the byte order, the version, and the code of a sparse index.
+/// An index starts with its name, a 1 that shows the byte order, the version, and the code for a
+/// sparse index.
 const INDEX_START: &[u8] = b"CUBEX.INDEX\x01\0\0\0\0\0\x01";
 
 #[derive(Serialize, Deserialize)]
@@ -102,15 +103,16 @@ impl Keyed for Entry {
     }
 }
 
+/// One metric's values, with a row for each node and a column for each location.
 pub struct Matrix {
-    /// Of the nodes that have a row, in the metric's order of the tree.
+    /// The nodes that have a row, each given by its place in the metric's order of the tree.
     positions: Vec<u32>,
     columns: u64,
     entries: Sorter<Entry>,
 }
 
 impl Matrix {
-    /// `None` for a metric that is zero everywhere, which needs no files.
+    /// Returns `None` for a metric that is zero everywhere, which needs no files.
     pub fn of(metric: &Metric, profile: &Profile) -> io::Result<Option<Self>> {
         let tree = &profile.tree.nodes;
         let depth_first = tree.depth_first().map(|(node, _)| node);
@@ -126,11 +128,9 @@ impl Matrix {
             .zip(&order)
             .for_each(|(position, node)| positions[*node as usize] = position);
         // Readers expect visits and times for every node.
-        let (mut has_row, mut entries, mut columns) = (
-            vec![metric.unit != "bytes"; order.len()],
-            Sorter::default(),
-            0,
-        );
+        let mut has_row = vec![metric.unit != "bytes"; order.len()];
+        let mut entries = Sorter::default();
+        let mut columns = 0;
         for location in profile
             .sums
             .groups
@@ -138,7 +138,8 @@ impl Matrix {
             .flat_map(|group| &group.locations)
         {
             for (node, cell) in profile.sums.cells.read::<(u32, Cell)>(location.cells)? {
-                let (position, bits) = (positions[node as usize], (metric.value)(&cell));
+                let position = positions[node as usize];
+                let bits = (metric.value)(&cell);
                 if bits != 0 {
                     has_row[position as usize] = true;
                     entries.push(Entry {

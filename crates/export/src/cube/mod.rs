@@ -1,4 +1,5 @@
-//! Cube 4, Score-P's call-path profile: a tar file with `anchor.xml`, and two files for each metric.
+//! Cube 4, Score-P's call-path profile: a tar file with `anchor.xml`, and two files for each
+//! metric.
 
 mod anchor;
 mod metrics;
@@ -29,7 +30,7 @@ const TAR_BLOCK_LEN: u64 = 512;
 pub struct Options {
     /// Deeper calls become one node, `COLLAPSE`.
     pub max_depth: usize,
-    /// Names the root of the system tree.
+    /// The name for the root of the system tree.
     pub machine: Option<String>,
 }
 
@@ -42,7 +43,7 @@ impl Default for Options {
     }
 }
 
-/// Returns the rows that had no place.
+/// Writes the profile of the whole trace. Returns the rows that had no place.
 pub fn write(trace: &Trace, path: &Path, options: &Options) -> Result<LeftOut> {
     write_within(trace, &crate::WHOLE, path, options)
 }
@@ -84,6 +85,7 @@ fn write_within(
     })
 }
 
+/// A process, which Cube calls a location group.
 struct Group {
     host: String,
     name: String,
@@ -91,10 +93,11 @@ struct Group {
     locations: Vec<Location>,
 }
 
+/// A thread, a stream, or a side track of one.
 struct Location {
     name: String,
     is_stream: bool,
-    /// Pairs of a node and its cell.
+    /// Where the location's pairs of a node and its cell lie in [`Sums::cells`].
     cells: Block,
 }
 
@@ -156,20 +159,23 @@ impl Sums {
                 pauses.extend_from_slice(&batch.pauses);
                 self.losses.extend_from_slice(&batch.losses);
                 self.left_out.add_tables(&fates::CUBE, batch);
-                Ok(self.add_rows(batch, &mut playback)?)
+                Ok(self.add_items(batch, &mut playback)?)
             })?;
         self.add_pauses(&Pauses::new(pauses), &master, &mut playback)?;
         let Some(process_times_ns) = locations.times_ns(&playback) else {
             return Ok(());
         };
-        let (host, name, rank) = (process.host.clone(), locations.group_name(), locations.rank);
+        let host = process.host.clone();
+        let name = locations.group_name();
+        let rank = locations.rank;
         let mut group = Group {
             host,
             name,
             rank,
             locations: Vec::new(),
         };
-        // Cube derives a node's own time from its children, so a pause is a child, and is not taken off.
+        // Cube derives a node's own time from its children, so a pause is a child, and is not taken
+        // off.
         let no_pauses = Pauses::default();
         playback.play(|player| {
             let track = player.track;
@@ -193,7 +199,8 @@ impl Sums {
         Ok(())
     }
 
-    /// Puts each pause on the master thread, and on every other thread that lived through some of it.
+    /// Puts each pause on the master thread, and on every other thread that lived through some of
+    /// it.
     fn add_pauses(
         &mut self,
         pauses: &Pauses,
@@ -229,7 +236,7 @@ impl Sums {
         Ok(())
     }
 
-    fn add_rows(&mut self, batch: &Batch, playback: &mut Playback<Owner, Note>) -> io::Result<()> {
+    fn add_items(&mut self, batch: &Batch, playback: &mut Playback<Owner, Note>) -> io::Result<()> {
         for span in &batch.spans {
             let region = self
                 .regions
@@ -252,7 +259,8 @@ impl Sums {
                 Item::point(parameter.time_ns, setting),
             )?;
         }
-        // As in Score-P, bytes count in the call that sends them, and in the one that completes their receipt.
+        // As in Score-P, bytes count in the call that sends them, and in the one that completes
+        // their receipt.
         for message in batch.messages.iter().filter(|message| !message.cancelled) {
             let sent = Note::Bytes(Bytes {
                 sent: message.sent_bytes,
@@ -306,7 +314,7 @@ impl Profile {
                 })?;
             }
         }
-        // Its length comes before it.
+        // A tar header has the member's length, so the XML is first written to a temporary file.
         let mut xml = BufWriter::new(tempfile::tempfile()?);
         anchor::write(self, &mut xml)?;
         let mut xml = xml.into_inner()?;
@@ -318,7 +326,7 @@ impl Profile {
     }
 }
 
-/// `tar::Builder` would need to seek, or to be given a reader.
+/// Appends one member to the tar file. `tar::Builder` would need to seek, or to be given a reader.
 fn add_member(
     out: &mut dyn Write,
     name: &str,

@@ -1,4 +1,5 @@
-//! An archive that is being written. Definitions go to their file as they are made, so none is kept.
+//! An archive that is being written. Definitions go to their file as they are made, so none is
+//! kept.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -18,10 +19,11 @@ use super::location::Location;
 use crate::destination;
 use crate::regions::Region;
 
-/// The least that the library allows. Its readers hold one for every location.
+/// This is the least that libotf2 allows. Its readers hold a chunk for every location.
 const EVENT_CHUNK_LEN: usize = 256 << 10;
 const DEFINITION_CHUNK_LEN: usize = 4 << 20;
-/// So that any fits in a chunk, even if each of its bytes must be spelled out.
+/// Longer strings are cut, so that any string fits in a chunk even if each of its bytes must be
+/// spelled out.
 const MAX_STRING_LEN: usize = DEFINITION_CHUNK_LEN / 8;
 /// Past this, strings are forgotten, and one that comes again gets a second id.
 const MAX_REMEMBERED_BYTES: usize = 16 << 20;
@@ -45,20 +47,22 @@ pub enum Id {
 pub struct Archive {
     paths: Paths,
     definitions: DefinitionWriter<File>,
-    /// The first, kept until a location or the archive is finished.
+    /// The first failure to write a definition. It is reported when a location or the archive is
+    /// finished.
     failure: io::Result<()>,
     counts: FxHashMap<Id, u32>,
     locations: u64,
     strings: FxHashMap<Box<str>, u32>,
     string_bytes: usize,
     attributes: FxHashMap<Fact, u32>,
-    /// The format has no times below 0.
+    /// This is added to every time, since the format has none below 0.
     shift_ns: i64,
     first_tick: u64,
     last_tick: u64,
 }
 
-/// When the archive's time starts, on the trace's clock and, if that is known, since the Unix epoch.
+/// When the archive's time starts, on the trace's clock and, if that is known, since the Unix
+/// epoch.
 #[derive(Clone, Copy)]
 pub struct Start {
     pub time_ns: i64,
@@ -141,13 +145,14 @@ impl Archive {
         }
     }
 
-    /// Returns its id.
+    /// Defines the next of its kind, and returns the id.
     pub fn add(&mut self, kind: Id, definition: impl FnOnce(u32) -> Definition) -> u32 {
         let id = self.next_id(kind);
         self.define(definition(id));
         id
     }
 
+    /// Returns the id of a string, which it defines if it is new.
     pub fn string(&mut self, text: &str) -> u32 {
         let text = &text[..text.floor_char_boundary(MAX_STRING_LEN)];
         if let Some(id) = self.strings.get(text) {
@@ -155,7 +160,8 @@ impl Archive {
         }
         self.string_bytes += text.len() + 2 * size_of::<(Box<str>, u32)>();
         if self.string_bytes > MAX_REMEMBERED_BYTES {
-            (self.strings, self.string_bytes) = Default::default();
+            self.strings.clear();
+            self.string_bytes = 0;
         }
         let id = self.add(Id::String, |id| Definition::String {
             id,
@@ -169,10 +175,12 @@ impl Archive {
         Value::Text(self.string(text))
     }
 
+    /// Pairs a value with the id of the fact's attribute, which it defines on first use.
     pub fn attribute(&mut self, fact: Fact, value: Value) -> (u32, Value) {
         let id = self.attributes.get(&fact).copied().unwrap_or_else(|| {
             let [name, description] = fact.name_and_description().map(|text| self.string(text));
-            let (value_type, description) = (value.value_type(), Some(description));
+            let value_type = value.value_type();
+            let description = Some(description);
             let id = self.add(Id::Attribute, |id| Definition::Attribute {
                 id,
                 name,
@@ -185,17 +193,21 @@ impl Archive {
         (id, value)
     }
 
+    /// Makes an attribute whose value is a number.
     pub fn number(&mut self, fact: Fact, value: impl Into<u64>) -> (u32, Value) {
         self.attribute(fact, Value::Unsigned(value.into()))
     }
 
+    /// Makes an attribute whose value is a text.
     pub fn words(&mut self, fact: Fact, text: &str) -> (u32, Value) {
         let text = self.text(text);
         self.attribute(fact, text)
     }
 
+    /// Defines a node of the system tree.
     pub fn node(&mut self, name: &str, class: &str, parent: u32) -> u32 {
-        let (name, class) = (self.string(name), self.string(class));
+        let name = self.string(name);
+        let class = self.string(class);
         self.add(Id::Node, |id| Definition::SystemNode {
             id,
             name,
@@ -205,7 +217,8 @@ impl Archive {
     }
 
     pub fn location_group(&mut self, name: &str, kind: u8, node: u32, creator: u32) -> u32 {
-        let (name, creator) = (self.string(name), Some(creator));
+        let name = self.string(name);
+        let creator = Some(creator);
         self.add(Id::LocationGroup, |id| Definition::LocationGroup {
             id,
             name,
@@ -228,7 +241,7 @@ impl Archive {
         })
     }
 
-    /// The name, and the value as version 1 had it.
+    /// Returns the id of a property's name, and the value for the field that OTF2 version 1 had.
     fn property(&mut self, fact: Fact, value: Value) -> (u32, u32) {
         (
             self.string(fact.name_and_description()[0]),
@@ -281,7 +294,8 @@ impl Archive {
             category,
             ..
         } = &*region.site;
-        let (domain, category) = (domain.clone(), category.clone());
+        let domain = domain.clone();
+        let category = category.clone();
         let flags = if category.as_deref() == Some(lanescope_otf2::meaning::PHASE_CATEGORY) {
             region_flag::PHASE
         } else {
@@ -320,7 +334,8 @@ impl Archive {
     ) -> io::Result<u64> {
         let id = self.locations;
         self.locations += 1;
-        // All ids are global, but readers want the file.
+        // All ids are global, so a location's own definitions are empty. Readers still want the
+        // file.
         DefinitionWriter::new(
             File::create(self.paths.local_definitions(id))?,
             DEFINITION_CHUNK_LEN,
@@ -331,10 +346,8 @@ impl Archive {
         let mut location = Location::new(self, events, shift_ns);
         fill(&mut location)?;
         let (events, [first_tick, last_tick]) = location.finish()?;
-        (self.first_tick, self.last_tick) = (
-            self.first_tick.min(first_tick),
-            self.last_tick.max(last_tick),
-        );
+        self.first_tick = self.first_tick.min(first_tick);
+        self.last_tick = self.last_tick.max(last_tick);
         let name = self.string(name);
         self.define(Definition::Location {
             id,

@@ -1,5 +1,5 @@
-//! The communicators of all processes. They name their members by a place in one list of locations for each
-//! paradigm, so they are defined last.
+//! The communicators of all processes. They name their members by a place in one list of locations
+//! for each paradigm, so they are defined last.
 
 use std::io;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::archive::Archive;
 
 pub const MAX_COMMUNICATORS: usize = 1 << 17;
-/// Over all distinct groups.
+/// The members of all distinct groups together.
 pub const MAX_MEMBERS: usize = 1 << 22;
 
 /// One `mpirun`. A run may hold several.
@@ -25,7 +25,7 @@ struct Job {
 struct Communicator {
     name: Arc<str>,
     paradigm: u8,
-    /// Places in the paradigm's list. `MPI_COMM_SELF` has none.
+    /// The members' places in the paradigm's list. `MPI_COMM_SELF` has none.
     members: Arc<[u64]>,
 }
 
@@ -36,15 +36,17 @@ pub struct Communicators {
     groups: FxHashSet<Arc<[u64]>>,
     members: usize,
     jobs: Vec<Job>,
-    /// By job and rank.
+    /// Each rank's place in MPI's list of locations, by its job and its rank.
     places: FxHashMap<(usize, u32), usize>,
-    /// By place: the rank, and its master thread's location.
+    /// That list: each rank, with its master thread's location if it was recorded.
     ranks: Vec<(u32, Option<u64>)>,
+    /// The list of locations for the paradigm of threads.
     threads: Vec<u64>,
 }
 
 impl Communicators {
-    /// Returns the number of the job: the first of that size which lacks the rank, and still runs as it starts.
+    /// Returns the number of the job: the first of that size which lacks the rank, and still runs
+    /// as it starts.
     pub fn join(&mut self, rank: u32, size: usize, [start_ns, end_ns]: [i64; 2]) -> usize {
         let awaits =
             |job: &Job| job.size == size && start_ns <= job.end_ns && !job.ranks.contains(&rank);
@@ -74,7 +76,7 @@ impl Communicators {
         self.ranks[place].1 = Some(location);
     }
 
-    /// `None` if there are too many.
+    /// Returns the id of a job's communicator, or `None` if there are too many.
     pub fn id(&mut self, job: usize, name: &Arc<str>, ranks: &[u32]) -> Option<u32> {
         let is_self = &**name == SELF_COMMUNICATOR;
         let key = (if is_self { 0 } else { job }, name.clone());
@@ -103,12 +105,12 @@ impl Communicators {
         self.ids.get(&key).copied()
     }
 
-    /// The one that [`Self::add_threads`] will use.
+    /// The id that the next call of [`Self::add_threads`] will use.
     pub fn next_id(&self) -> u32 {
         self.all.len() as u32
     }
 
-    /// Of one process.
+    /// Adds the communicator of one process's threads.
     pub fn add_threads(&mut self, locations: Vec<u64>) {
         let members = (self.threads.len() as u64..)
             .take(locations.len())
@@ -123,7 +125,7 @@ impl Communicators {
 
     /// A rank that was not recorded gets an empty location under the node `machine`.
     pub fn define(self, archive: &mut Archive, machine: u32) -> io::Result<()> {
-        let mut stand_in = |rank| {
+        let mut empty_location = |rank| {
             let name = format!("{RANK_PREFIX}{rank}");
             let group = archive.location_group(&name, location_group::PROCESS, machine, UNDEFINED);
             archive.location(MASTER_THREAD, location::THREAD, group, |_| Ok(()))
@@ -131,7 +133,7 @@ impl Communicators {
         let masters = self
             .ranks
             .iter()
-            .map(|(rank, master)| master.map_or_else(|| stand_in(*rank), Ok));
+            .map(|(rank, master)| master.map_or_else(|| empty_location(*rank), Ok));
         for (paradigm, name, class, locations) in [
             (
                 paradigm::MPI,

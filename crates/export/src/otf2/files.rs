@@ -1,4 +1,5 @@
-//! POSIX I/O as events. A handle is a descriptor of one process and a path, however often that is opened.
+//! POSIX I/O as events. A handle is a descriptor of one process and a path, however often that is
+//! opened.
 
 use std::io;
 use std::sync::Arc;
@@ -29,8 +30,9 @@ struct Handle {
 #[derive(Default)]
 pub struct Files {
     has_paradigm: bool,
-    /// By the node of their host.
+    /// Each file's id, by its host's node and its path.
     files: FxHashMap<(u32, Arc<str>), u32>,
+    /// The handles of the process at hand, by descriptor and path.
     handles: FxHashMap<(u32, Arc<str>), Handle>,
     bytes: usize,
     operations: u64,
@@ -44,14 +46,13 @@ impl Files {
         archive: &mut Archive,
         playback: &mut Playback<Owner, Note>,
     ) -> io::Result<()> {
-        // An open that failed has no handle. As with Score-P, the call's region is all there is of it.
+        // An open that failed has no handle. As with Score-P, the call's region is all there is of
+        // it.
         let Some(descriptor) = op.descriptor else {
             return Ok(());
         };
-        let (owner, handle) = (
-            Owner::Thread(op.tid),
-            self.handle(op, descriptor, node, archive),
-        );
+        let owner = Owner::Thread(op.tid);
+        let handle = self.handle(op, descriptor, node, archive);
         let result = op.result.unwrap_or(UNDEFINED_64);
         let mut attributes = vec![archive.number(Fact::Descriptor, descriptor)];
         attributes.extend(
@@ -61,7 +62,8 @@ impl Files {
         );
         let mut begin = |mode, bytes: Option<u64>, offset: Option<i64>| {
             self.operations += 1;
-            let (bytes, matching) = (bytes.unwrap_or(UNDEFINED_64), self.operations);
+            let bytes = bytes.unwrap_or(UNDEFINED_64);
+            let matching = self.operations;
             let offset = offset.map(|offset| archive.number(Fact::Offset, offset.cast_unsigned()));
             let note = Note::of(
                 Event::IoBegin {
@@ -118,7 +120,8 @@ impl Files {
     fn handle(&mut self, op: &FileOp, descriptor: u32, node: u32, archive: &mut Archive) -> u32 {
         if self.bytes > MAX_REMEMBERED_BYTES {
             self.define_handles(archive);
-            (self.files, self.bytes) = Default::default();
+            self.files.clear();
+            self.bytes = 0;
         }
         let first = (op.start_ns, matches!(op.request, FileRequest::Open { .. }));
         let handle = self
@@ -143,17 +146,15 @@ impl Files {
         handle.id
     }
 
-    /// Call after each process.
+    /// Defines the handles that have been used. Call it after each process.
     pub fn define_handles(&mut self, archive: &mut Archive) {
         let mut handles: Vec<_> = self.handles.drain().map(|(_, handle)| handle).collect();
         handles.sort_by_key(|handle| handle.id);
         if !handles.is_empty() && !std::mem::replace(&mut self.has_paradigm, true) {
             let [identification, name] = ["POSIX", "POSIX I/O"].map(|text| archive.string(text));
-            let (class, flags, properties) = (
-                io_class::SERIAL,
-                io_paradigm_flag::OPERATING_SYSTEM,
-                Few(Vec::new()),
-            );
+            let class = io_class::SERIAL;
+            let flags = io_paradigm_flag::OPERATING_SYSTEM;
+            let properties = Few(Vec::new());
             archive.define(Definition::IoParadigm {
                 id: POSIX,
                 identification,
@@ -170,7 +171,9 @@ impl Files {
         } in handles
         {
             // Readers name a handle that has no name after its paradigm and its file.
-            let (name, comm, parent) = (archive.string(""), UNDEFINED, UNDEFINED);
+            let name = archive.string("");
+            let comm = UNDEFINED;
+            let parent = UNDEFINED;
             let flags = if was_opened {
                 0
             } else {

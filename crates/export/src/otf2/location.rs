@@ -30,6 +30,7 @@ impl Note {
     }
 }
 
+/// The file of events of one thread or stream.
 pub struct Location<'a> {
     pub archive: &'a mut Archive,
     events: EventWriter<File>,
@@ -68,27 +69,25 @@ impl<'a> Location<'a> {
 }
 
 /// Turns a track into events. The first piece of a marker says when the whole began and ended.
-pub struct Scribe<'a, 'b> {
+pub struct TrackWriter<'a, 'b> {
     pub location: &'a mut Location<'b>,
     pub routes: &'a mut Routes,
 }
 
-impl Listener<Note> for Scribe<'_, '_> {
+impl Listener<Note> for TrackWriter<'_, '_> {
     #[inline]
-    fn enter(&mut self, time_ns: i64, row: &Item<Note>, is_first: bool) -> io::Result<()> {
+    fn enter(&mut self, time_ns: i64, item: &Item<Note>, is_first: bool) -> io::Result<()> {
         crate::check_cancelled()?;
-        let (enter, archive) = (
-            Event::Enter { region: row.label },
-            &mut *self.location.archive,
-        );
-        let attributes = row.note.as_ref().map_or(&[][..], |note| &note.attributes);
-        if is_first && time_ns == row.start_ns {
+        let enter = Event::Enter { region: item.label };
+        let archive = &mut *self.location.archive;
+        let attributes = item.note.as_ref().map_or(&[][..], |note| &note.attributes);
+        if is_first && time_ns == item.start_ns {
             return self.location.write(time_ns, attributes, &enter);
         }
         let attributes = if is_first {
             [
                 attributes,
-                &[archive.number(Fact::Before, time_ns.abs_diff(row.start_ns))],
+                &[archive.number(Fact::Before, time_ns.abs_diff(item.start_ns))],
             ]
             .concat()
         } else {
@@ -98,17 +97,17 @@ impl Listener<Note> for Scribe<'_, '_> {
     }
 
     #[inline]
-    fn leave(&mut self, time_ns: i64, row: &Item<Note>, is_first: bool) -> io::Result<()> {
-        let is_early = is_first && time_ns < row.end_ns();
+    fn leave(&mut self, time_ns: i64, item: &Item<Note>, is_first: bool) -> io::Result<()> {
+        let is_early = is_first && time_ns < item.end_ns();
         let after = is_early.then(|| {
             self.location
                 .archive
-                .number(Fact::After, row.end_ns().abs_diff(time_ns))
+                .number(Fact::After, item.end_ns().abs_diff(time_ns))
         });
         self.location.write(
             time_ns,
             after.as_slice(),
-            &Event::Leave { region: row.label },
+            &Event::Leave { region: item.label },
         )
     }
 
@@ -122,7 +121,7 @@ impl Listener<Note> for Scribe<'_, '_> {
         }: Note,
     ) -> io::Result<()> {
         let event = if let Some(route) = route {
-            event.and_then(|it| self.routes.address(it, route))
+            event.and_then(|event| self.routes.address(event, route))
         } else {
             event
         };

@@ -3,10 +3,10 @@
 mod archive;
 mod communicators;
 mod files;
+mod items;
 mod location;
 mod mpi;
 mod process;
-mod rows;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -23,24 +23,25 @@ use rustc_hash::FxHashMap;
 pub use self::archive::{Archive, Start};
 use self::communicators::Communicators;
 use self::files::Files;
-pub use self::location::{Note, Scribe};
+use self::items::Items;
+pub use self::location::{Note, TrackWriter};
 pub use self::mpi::Routes;
 use self::process::ProcessWriter;
-use self::rows::Rows;
 use crate::Pass;
 use crate::left_out::{self, LeftOut};
 use crate::locations::{DEFAULT_MACHINE, Locations};
 use crate::notes::{Notes, Purpose};
 use crate::{destination, fates};
 
-/// Groups are defined after each so many regions, and a name that comes again gets a second group. So a group
-/// fits in a chunk.
+/// Groups are defined after each so many regions, and a name that comes again gets a second group.
+/// So a group fits in a chunk.
 const REGIONS_PER_ROUND: u32 = 1 << 18;
 /// Readers open a file for each location, so rows that overlap without end cannot each get one.
 pub const TOO_MANY_AT_ONCE: &str = "over 512 overlap on one thread or stream";
 
-/// Writes the archive whose anchor is `anchor`, such as `DIR/traces.otf2`, in place of any earlier one of that
-/// name. `machine` names the root of the system tree. Returns the rows that had no place.
+/// Writes the archive whose anchor is `anchor`, such as `DIR/traces.otf2`, in place of any earlier
+/// one of that name. `machine` names the root of the system tree. Returns the rows that had no
+/// place.
 pub fn write(trace: &Trace, anchor: &Path, machine: Option<&str>) -> Result<LeftOut> {
     write_within(
         trace,
@@ -69,7 +70,8 @@ fn write_within(
     machine: &str,
     purpose: Purpose,
 ) -> Result<LeftOut> {
-    let (time_ns, wall_ns) = (trace.start_ns(), trace.clock_offsets().wall_ns);
+    let time_ns = trace.start_ns();
+    let wall_ns = trace.clock_offsets().wall_ns;
     let start = Start {
         time_ns,
         date_ns: (wall_ns != 0).then(|| time_ns.saturating_add(wall_ns)),
@@ -81,7 +83,7 @@ fn write_within(
             .processes()
             .iter()
             .try_for_each(|process| writer.add(trace, process, window))?;
-        writer.finish(trace).map(|rows| left_out = rows)
+        writer.finish(trace).map(|counts| left_out = counts)
     })?;
     Ok(left_out)
 }
@@ -91,7 +93,7 @@ struct Writer<'a> {
     machine: u32,
     hosts: FxHashMap<String, u32>,
     groups: FxHashMap<ProcessId, u32>,
-    rows: Rows,
+    items: Items,
     files: Files,
     communicators: Communicators,
     purpose: Purpose,
@@ -112,7 +114,7 @@ impl<'a> Writer<'a> {
             machine,
             hosts: FxHashMap::default(),
             groups: FxHashMap::default(),
-            rows: Rows::default(),
+            items: Items::default(),
             files: Files::default(),
             communicators: Communicators::default(),
             purpose,
@@ -150,7 +152,7 @@ impl<'a> Writer<'a> {
                     .communicators
                     .iter()
                     .for_each(|communicator| routes.learn(communicator));
-                self.rows
+                self.items
                     .add(batch, &locations.master(), self.archive, &mut script)?;
                 batch
                     .messages
@@ -216,7 +218,7 @@ impl<'a> Writer<'a> {
                 archive.group(&name, group::REGIONS, paradigm::USER, members);
             }
         };
-        for (id, region) in (0_u32..).zip(self.rows.regions.iter()) {
+        for (id, region) in (0_u32..).zip(self.items.regions.iter()) {
             self.archive
                 .region(id, &region, region.paradigm_and_role())?;
             if let Some(name) = region.group() {
@@ -227,7 +229,7 @@ impl<'a> Writer<'a> {
             }
         }
         define_groups(self.archive, &mut groups);
-        self.rows.regions.check()?;
+        self.items.regions.check()?;
         Ok(self.left_out)
     }
 }

@@ -16,14 +16,16 @@ use super::location::Note;
 use crate::left_out::{LeftOut, Rows};
 use crate::locations::Owner;
 
+/// Where a message goes, in terms that need no definition of its communicator yet.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Route {
-    /// By its number in the [`Routes`].
+    /// The communicator's number in the [`Routes`].
     communicator: usize,
-    /// In `MPI_COMM_WORLD`.
+    /// The peer's rank in `MPI_COMM_WORLD`.
     peer: Option<u32>,
 }
 
+/// A communicator that has been named. Its members and its id may come later.
 struct Known {
     name: Arc<str>,
     members: Option<Vec<u32>>,
@@ -37,9 +39,9 @@ pub struct Routes {
     known: Vec<Known>,
     members: usize,
     requests: u64,
-    /// Messages whose communicator or peer is not known.
+    /// The number of messages whose communicator or peer is not known.
     left_out: u64,
-    /// The rows of communicators that were given, whether or not they fit.
+    /// The number of rows of `communicators` that were given, whether or not they fit.
     learned: u64,
 }
 
@@ -67,7 +69,8 @@ impl Routes {
         }
     }
 
-    /// Call it after the process has been written.
+    /// Counts the messages and communicators that were not written. Call it after the process has
+    /// been written.
     pub fn count_left_out(&self, left_out: &mut LeftOut) {
         left_out.add(
             Rows::some("messages", "with no known peer or communicator"),
@@ -144,15 +147,16 @@ impl Routes {
         attributes.extend(
             is_cancelled_receive.then(|| archive.words(Fact::Communicator, &message.communicator)),
         );
-        let row = Item::end_point(
+        let item = Item::end_point(
             message.blocked_from_ns().max(start_ns),
             end_ns,
             note(event, attributes),
         );
-        playback.push(&Owner::Thread(wait.map_or(tid, |wait| wait.tid)), row)
+        playback.push(&Owner::Thread(wait.map_or(tid, |wait| wait.tid)), item)
     }
 
-    /// Fills in the communicator and the rank in it. Without them, neither event of the message is written.
+    /// Fills in the communicator and the rank in it. Without them, neither event of the message is
+    /// written.
     pub fn address(&mut self, mut event: Event, route: Route) -> Option<Event> {
         let address = self.resolve(route);
         if let Event::Send { comm, peer, .. }
@@ -184,18 +188,20 @@ impl Routes {
     }
 }
 
-/// At the message's start and at its end, with no address yet.
+/// Returns the events at the message's start and at its end, with no address yet.
 fn events(message: &Message, request: u64) -> (Option<Event>, Option<Event>) {
     let Message {
         sent_bytes: sent,
         received_bytes: received,
         ..
     } = *message;
-    let (comm, peer, root) = (UNDEFINED, UNDEFINED, UNDEFINED);
+    let comm = UNDEFINED;
+    let peer = UNDEFINED;
+    let root = UNDEFINED;
     let tag = message.tag.map_or(UNDEFINED, i32::cast_unsigned);
     let collective = COLLECTIVES
         .iter()
-        .position(|it| *it == message.operation)
+        .position(|operation| *operation == message.operation)
         .map(|number| number as u8);
     let is_send = message.operation == Operation::Send;
     if message.wait.is_none() {

@@ -13,16 +13,17 @@ use rustc_hash::FxHashMap;
 
 use super::archive::Archive;
 use super::communicators::Communicators;
-use super::location::{Note, Scribe};
+use super::location::{Note, TrackWriter};
 use super::mpi::Routes;
 use crate::left_out::{LeftOut, Rows};
 use crate::locations::{Locations, Owner};
 
-/// So that the event fits in a chunk. The group's property has the whole command.
+/// Further words of a command are left out, so that its event fits in a chunk. The group's property
+/// has the whole command.
 const MAX_ARGUMENTS: usize = 4096;
 
-/// The events around all others of a thread.
-struct Frame {
+/// The two events that begin and end a thread, around all its others.
+struct Lifetime {
     times_ns: [i64; 2],
     attributes: Attributes,
     begin: Event,
@@ -36,7 +37,7 @@ pub struct ProcessWriter<'a> {
     node: u32,
     pub group: u32,
     device_groups: FxHashMap<Arc<str>, u32>,
-    /// Their locations, the master's first.
+    /// The locations of the process's threads, the master's first.
     threads: Vec<u64>,
 }
 
@@ -48,7 +49,8 @@ impl<'a> ProcessWriter<'a> {
         node: u32,
         parent: Option<u32>,
     ) -> Self {
-        let (name, process) = (locations.group_name(), locations.process);
+        let name = locations.group_name();
+        let process = locations.process;
         let group = archive.location_group(
             &name,
             location_group::PROCESS,
@@ -112,7 +114,8 @@ impl<'a> ProcessWriter<'a> {
         threads: u32,
     ) -> io::Result<()> {
         let track = player.track;
-        let (name, frame) = (self.locations.name(track), self.frame(track, threads));
+        let name = self.locations.name(track);
+        let lifetime = self.lifetime(track, threads);
         let group = track
             .owner
             .device()
@@ -123,15 +126,15 @@ impl<'a> ProcessWriter<'a> {
             Owner::Counters { .. } => location::METRIC,
         };
         let id = self.archive.location(&name, kind, group, |location| {
-            frame
+            lifetime.iter().try_for_each(|ends| {
+                location.write(ends.times_ns[0], &ends.attributes, &ends.begin)
+            })?;
+            player.play(&mut TrackWriter { location, routes })?;
+            lifetime
                 .iter()
-                .try_for_each(|it| location.write(it.times_ns[0], &it.attributes, &it.begin))?;
-            player.play(&mut Scribe { location, routes })?;
-            frame
-                .iter()
-                .try_for_each(|it| location.write(it.times_ns[1], &[], &it.end))
+                .try_for_each(|ends| location.write(ends.times_ns[1], &[], &ends.end))
         })?;
-        self.threads.extend(frame.map(|_| id));
+        self.threads.extend(lifetime.map(|_| id));
         match track.owner {
             Owner::Thread(tid) => {
                 self.archive
@@ -150,16 +153,14 @@ impl<'a> ProcessWriter<'a> {
         Ok(())
     }
 
-    fn frame(&mut self, track: &Track<Owner>, threads: u32) -> Option<Frame> {
+    fn lifetime(&mut self, track: &Track<Owner>, threads: u32) -> Option<Lifetime> {
         let (Owner::Thread(tid), 0) = (&track.owner, track.side) else {
             return None;
         };
-        let (process, number) = (
-            self.locations.process,
-            self.locations.thread_numbers.of(*tid) as u64,
-        );
+        let process = self.locations.process;
+        let number = self.locations.thread_numbers.of(*tid) as u64;
         if number > 0 {
-            return Some(Frame {
+            return Some(Lifetime {
                 times_ns: [track.start_ns, track.end_ns],
                 attributes: vec![self.archive.number(Fact::Tid, *tid)],
                 begin: Event::ThreadBegin { threads, number },
@@ -176,7 +177,7 @@ impl<'a> ProcessWriter<'a> {
             .take(MAX_ARGUMENTS)
             .map(|word| self.archive.string(word))
             .collect();
-        Some(Frame {
+        Some(Lifetime {
             times_ns: self.times_ns,
             attributes: vec![self.archive.number(Fact::Pid, process.pid)],
             begin: Event::ProgramBegin {

@@ -89,7 +89,8 @@ impl Cell {
         self.bytes.merge(other.bytes);
     }
 
-    /// `visit_ns` is the length of the whole visit, which a marker's further pieces do not count again.
+    /// `visit_ns` is the length of the whole visit, which a marker's further pieces do not count
+    /// again.
     #[inline]
     fn add(&mut self, time_ns: u64, own_ns: u64, visit_ns: Option<u64>) {
         self.inclusive.add(time_ns, visit_ns);
@@ -283,7 +284,8 @@ impl<'a> Measure<'a> {
         Ok(())
     }
 
-    /// A parameter that is set again in the same span ends its earlier node, or a loop would nest them.
+    /// A parameter that is set again in the same span ends its earlier node, or a loop would nest
+    /// them.
     fn begin_setting(&mut self, time_ns: i64, setting: Setting) -> io::Result<()> {
         let settings = self
             .open

@@ -20,7 +20,8 @@ use self::survey::{Chosen, Key, Survey};
 
 /// How many paths get a node of their own.
 const MAX_PATHS: usize = 1 << 18;
-/// How many values of one parameter get nodes. What runs under any other counts as if none were set.
+/// How many values of one parameter get nodes. What runs under any other counts as if none were
+/// set.
 const MAX_VALUES_PER_PARAMETER: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,7 +97,8 @@ pub struct Tree {
     values: Admission,
 }
 
-/// Calls `measure` with an empty tree, and again for as long as the tree has to choose what to keep.
+/// Calls `measure` with an empty tree, and again for as long as the tree has to choose what to
+/// keep.
 pub fn grow<T>(measure: impl FnMut(&mut Tree) -> Result<T>) -> Result<(Tree, T)> {
     grow_within(MAX_PATHS, measure)
 }

@@ -5,10 +5,11 @@ use lanescope_model::Parameter;
 use lanescope_spill::Interner;
 use serde::{Deserialize, Serialize};
 
+/// A parameter with one of its values.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Setting {
     pub number: u32,
-    /// The same for all values of a parameter.
+    /// The parameter's own number, which all its values share.
     pub parameter: u32,
 }
 
@@ -28,7 +29,7 @@ impl Settings {
         }
     }
 
-    /// As in `size=8`.
+    /// Returns a setting's text, as in `size=8`.
     pub fn label(&self, number: u32) -> String {
         self.labels.get(number).into_owned()
     }

@@ -15,7 +15,7 @@ const MAX_HELD_KEYS: usize = 1 << 16;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub group: u32,
-    /// Of two keys with the same time, the one with the lower depth and then the lower id wins. So a path is
+    /// The lower depth wins a tie, and then the lower id. So a path is
     /// never chosen without the path that leads to it.
     pub depth: u32,
     pub id: u64,

@@ -1,5 +1,6 @@
-//! Lays a trace out as tracks and slices, once for all the formats that draw a timeline. The importers
-//! read the names of tracks and counters back, so `own_export` there must follow any change to them.
+//! Lays a trace out as tracks and slices, once for all the formats that draw a timeline. The
+//! importers read the names of tracks and counters back, so `own_export` there must follow any
+//! change to them.
 
 mod rows;
 mod samples;
@@ -23,10 +24,11 @@ use crate::Pass;
 use crate::fates;
 use crate::left_out::{LeftOut, Rows};
 
-/// Above every real pid and tid, for the ids that have to be made up.
+/// The ids that have to be made up start here, above every real pid and tid.
 pub const FIRST_SPARE_ID: u32 = 1 << 23;
 
-/// Unique in the export, which a real pid is not: an exec keeps it, and another host may have it too.
+/// A process's id in the export. It is unique there, which a real pid is not: an exec keeps it, and
+/// another host may have it too.
 pub type Pid = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +38,7 @@ pub struct Track {
     pub tid: u32,
 }
 
+/// A span, an op, or a function's stretch in a flame chart of samples.
 pub struct Slice<'a> {
     pub track: Track,
     pub category: &'static str,
@@ -45,29 +48,31 @@ pub struct Slice<'a> {
     pub start_ns: i64,
     pub end_ns: i64,
     pub arguments: Arguments,
-    /// Shared by a launch and its ops, and unique in the export.
+    /// An id that a launch shares with its ops, and with nothing else in the export.
     pub flow: Option<u64>,
-    /// For an op whose launch is in the export: where and when that began.
+    /// Where and when an op's launch began, if the launch is in the export.
     pub launched_from: Option<(Track, i64)>,
 }
 
-/// A track is announced before its first slice. Only a thread's name may come later.
+/// A format that draws a timeline. A track is announced before its first slice. Only a thread's
+/// name may come later.
 pub trait Canvas {
     /// `origin` has what the format has no place for: the real pid, the rank and the host.
     fn process(&mut self, pid: Pid, name: &str, origin: &str) -> Result<()>;
     fn thread(&mut self, track: Track, name: Option<&str>) -> Result<()>;
-    /// A track that is no thread, but may belong under one.
+    /// Announces a track that is no thread, but may belong under one.
     fn track(&mut self, track: Track, name: &str, under: Option<Track>) -> Result<()>;
     fn slice(&mut self, slice: Slice) -> Result<()>;
     /// Returns false if the format has no number for its value.
     fn counter(&mut self, pid: Pid, name: &str, counter: &Counter) -> Result<bool>;
-    /// A row of another table, as an event whose arguments are the record's fields.
+    /// Draws a row of another table, as an event whose arguments are the record's fields.
     fn draw_record(&mut self, track: Track, drawing: &Drawing, record: &Record) -> Result<()>;
-    /// A row that only lanescope reads, where viewers do not show it.
+    /// Keeps a row that only lanescope reads, where viewers do not show it.
     fn store_record(&mut self, pid: Pid, record: &Record) -> Result<()>;
     fn finish(self) -> Result<()>;
 }
 
+/// Slices that may overlap, and so are spread over as many tracks as they need.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Group {
     Markers { tid: u32 },
@@ -86,7 +91,7 @@ struct Layout<'a, C> {
     /// Each process's real pid, and the one that it has in the export.
     pids: Vec<(u32, Pid)>,
     next_spare_id: u32,
-    /// The rest is for the process at hand.
+    /// The process at hand, which the remaining fields belong to.
     process: ProcessId,
     threads: FxHashSet<u32>,
     groups: Tracks<Group, Track>,
@@ -202,7 +207,8 @@ impl<C: Canvas> Layout<'_, C> {
     }
 
     fn add_record(&mut self, record: Record) -> Result<()> {
-        // A loss may come with the batch of another process, and one of the whole trace is shown with the first.
+        // A loss may come with the batch of another process, and one of the whole trace is shown
+        // with the first.
         let owner = match &record.row {
             Row::Losses(carried) => carried.loss.process.unwrap_or_default(),
             _ => self.process,
@@ -309,11 +315,9 @@ impl<C: Canvas> Layout<'_, C> {
             "unfinished",
             span.unfinished.then_some(true),
         );
-        let (category, sites, flow) = (
-            span.kind.name(),
-            &batch.sites,
-            self.flow(span.correlation()),
-        );
+        let category = span.kind.name();
+        let sites = &batch.sites;
+        let flow = self.flow(span.correlation());
         self.canvas.slice(Slice {
             track,
             category,
@@ -330,13 +334,11 @@ impl<C: Canvas> Layout<'_, C> {
 
     fn add_sample(&mut self, batch: &Batch, sample: &Sample) -> Result<()> {
         if !self.charts.has_thread(sample.tid) {
-            let (track, thread) = (
-                Track {
-                    pid: self.pid(),
-                    tid: self.spare_id(),
-                },
-                self.thread(sample.tid)?,
-            );
+            let track = Track {
+                pid: self.pid(),
+                tid: self.spare_id(),
+            };
+            let thread = self.thread(sample.tid)?;
             self.canvas.track(
                 track,
                 &format!("samples of thread {}", sample.tid),
@@ -401,11 +403,9 @@ impl<C: Canvas> Layout<'_, C> {
         let launched_from = launch
             .map(|launch| self.thread(launch.tid).map(|track| (track, launch.time_ns)))
             .transpose()?;
-        let (category, sites, flow) = (
-            op.kind.name(),
-            &batch.sites,
-            launch.and(self.flow(op.correlation)),
-        );
+        let category = op.kind.name();
+        let sites = &batch.sites;
+        let flow = launch.and(self.flow(op.correlation));
         self.canvas.slice(Slice {
             track,
             category,

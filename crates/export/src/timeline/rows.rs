@@ -3,16 +3,18 @@
 use lanescope_model::carried::Row;
 
 pub struct Drawing<'a> {
-    /// Names the track.
+    /// The row's table, whose name its track has too.
     pub table: &'static str,
     pub name: &'a str,
     pub start_ns: i64,
-    /// Only a pause has a length. Other rows may overlap, so they are instants with their end as an argument.
+    /// Only a pause has a length. Other rows may overlap, so they are instants with their end as an
+    /// argument.
     pub length_ns: i64,
 }
 
 impl<'a> Drawing<'a> {
-    /// `None` for a row that has no time, or that shows in some other way. A loss is put at `process_start_ns`.
+    /// Returns `None` for a row that has no time, or that shows in some other way. A loss is put at
+    /// `process_start_ns`.
     pub fn of(row: &'a Row, process_start_ns: i64) -> Option<Self> {
         let instant = |table, name, start_ns| {
             Some(Self {

@@ -10,7 +10,7 @@ use super::{Canvas, Slice, Track};
 
 pub struct Charts {
     by_thread: FxHashMap<u32, (Track, Chart<SiteRef>)>,
-    /// Copies, since a slice may outlast its batch.
+    /// These are copies of the functions' sites, since a slice may outlast its batch.
     sites: Sites,
     copies: SiteCache<SiteRef>,
     waiting: SiteRef,

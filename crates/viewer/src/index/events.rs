@@ -1,4 +1,5 @@
-//! The spans, ops and counter readings of the store, a block at a time, as the index refers to them.
+//! The spans, ops and counter readings of the store, a block at a time, as the index refers to
+//! them.
 //!
 //! A block's events are arranged by series, so that the neighbours in a strip are neighbours in the
 //! block too. The arrangement depends only on the block, so it is the same when the index is built

@@ -1,4 +1,5 @@
-//! What items are called. One list serves all processes, since the ranks of a job run the same code.
+//! What items are called. One list serves all processes, since the ranks of a job run the same
+//! code.
 
 use std::ops::Deref;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -137,7 +138,8 @@ impl Interner {
 /// The labels of a finished index, as a slice in order of their ids.
 pub struct Labels {
     by_id: Vec<Label>,
-    /// The ids in order of their labels. They are sorted when an event is first read from the store.
+    /// The ids in order of their labels. They are sorted when an event is first read from the
+    /// store.
     sorted: OnceLock<Vec<LabelId>>,
 }
 

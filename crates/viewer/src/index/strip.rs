@@ -120,7 +120,7 @@ pub struct Strip {
 #[derive(Default)]
 struct Page {
     bytes: Vec<u8>,
-    /// Their extents count from the start of `bytes`.
+    /// The groups' extents count from the start of `bytes`.
     groups: Vec<Group>,
     /// How many more members the last group takes.
     room: usize,

@@ -7,7 +7,7 @@ use anyhow::Result;
 use lanescope_analysis::nesting::Track;
 use lanescope_analysis::packing::Tracks;
 use lanescope_export::locations::ThreadNumbers;
-use lanescope_export::packets::{Packets, Table, annotation};
+use lanescope_export::packets::{Interned, Packets, annotation};
 use lanescope_model::table::Arguments;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, InternedData, LeanEvent, ThreadDescriptor, TrackDescriptor,
@@ -130,13 +130,13 @@ impl Writer<'_> {
             .into_iter()
             .chain(correlation.map(|id| ("corr_id".into(), id.into()))))
         .filter(|_| self.choice.annotates)
-        .map(|(key, value)| annotation(intern(Table::Keys, &key), value));
+        .map(|(key, value)| annotation(intern(Interned::Keys, &key), value));
         let event = LeanEvent {
             kind: proto::SLICE_BEGIN,
             track_uuid,
             debug_annotations: annotations.collect(),
-            name_iid: Some(intern(Table::Names, name)),
-            category_iid: Some(intern(Table::Categories, category)),
+            name_iid: Some(intern(Interned::Names, name)),
+            category_iid: Some(intern(Interned::Categories, category)),
             // Perfetto's library mixes the two like this, and readers get the correlation back from
             // it.
             flow_id: correlation.map(|id| id ^ self.uuid),

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use lanescope_analysis::nesting::{Item, Kind, Playback};
 use lanescope_export::notes::Notes;
-use lanescope_export::otf2::{Archive, Note, Routes, Scribe, Start, TOO_MANY_AT_ONCE};
+use lanescope_export::otf2::{Archive, Note, Routes, Start, TOO_MANY_AT_ONCE, TrackWriter};
 use lanescope_export::regions::Regions;
 use lanescope_export::{LeftOut, Rows};
 use lanescope_model::{OpKind, Site, SpanKind};
@@ -171,7 +171,7 @@ fn write_locations(
         let routes = &mut Routes::default();
         archive
             .location(&name, kind, group, |location| {
-                player.play(&mut Scribe { location, routes })
+                player.play(&mut TrackWriter { location, routes })
             })
             .map(drop)
     })?;

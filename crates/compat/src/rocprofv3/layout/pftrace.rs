@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::Result;
 use lanescope_analysis::packing::Tracks;
 use lanescope_export::locations::ThreadNumbers;
-use lanescope_export::packets::{Packets, Table, annotation};
+use lanescope_export::packets::{Interned, Packets, annotation};
 use lanescope_export::timeline::FIRST_SPARE_ID;
 use lanescope_perfetto::{
     self as proto, CounterDescriptor, DebugAnnotation, InternedData, LeanEvent,
@@ -278,22 +278,25 @@ impl Process<'_, '_> {
         let track_uuid = self.track(lane, stamp)?;
         let mut fresh = InternedData::default();
         let keyed = |(key, fact)| DebugAnnotation {
-            name_iid: self.packets.intern(Table::Keys, key, &mut fresh),
+            name_iid: self.packets.intern(Interned::Keys, key, &mut fresh),
             ..fact
         };
         let mut debug_annotations: Vec<_> = facts.into_iter().map(keyed).collect();
         for (key, value) in record.arguments.iter().flatten() {
-            let key = self.packets.intern(Table::Keys, key, &mut fresh);
+            let key = self.packets.intern(Interned::Keys, key, &mut fresh);
             debug_annotations.push(annotation(key, value.clone()));
         }
         let begin = LeanEvent {
             kind: proto::SLICE_BEGIN,
             track_uuid,
             debug_annotations,
-            name_iid: Some(self.packets.intern(Table::Names, record.name, &mut fresh)),
+            name_iid: Some(
+                self.packets
+                    .intern(Interned::Names, record.name, &mut fresh),
+            ),
             category_iid: Some(
                 self.packets
-                    .intern(Table::Categories, words.list, &mut fresh),
+                    .intern(Interned::Categories, words.list, &mut fresh),
             ),
             flow_id: Some((u64::from(self.data.process.id.0) + 1) << 48 ^ correlation),
             ..LeanEvent::default()

@@ -1,4 +1,4 @@
-//! Turns the tables' rows into a playback's, and defines what they refer to.
+//! Turns the tables' rows into items to play, and defines what they refer to.
 
 use std::io;
 
@@ -19,21 +19,23 @@ use super::location::Note;
 use crate::locations::Owner;
 use crate::regions::Regions;
 
-/// Of metrics, and of parameters. Past it they are forgotten, and one that comes again gets a second id.
+/// Past this many metrics, or parameters, they are forgotten, and one that comes again gets a
+/// second id.
 const MAX_REMEMBERED: usize = 1 << 16;
 
 #[derive(Default)]
-pub struct Rows {
+pub struct Items {
     pub regions: Regions,
     places: SiteCache<Option<u32>>,
-    /// By the ids of the name and the unit.
+    /// Each metric's id, by the ids of its name and its unit.
     metrics: FxHashMap<(u32, u32), u32>,
-    /// By the id of the name, and the type.
+    /// Each parameter's id, by the id of its name and by its type.
     parameters: FxHashMap<(u32, u8), u32>,
 }
 
-impl Rows {
-    /// All but messages and file operations. Pauses go to the owner `master`.
+impl Items {
+    /// Adds all of the batch's events but messages and file operations. Pauses go to the track of
+    /// `master`.
     pub fn add(
         &mut self,
         batch: &Batch,
@@ -85,8 +87,8 @@ impl Rows {
     #[inline]
     fn span(&mut self, span: &Span, batch: &Batch, archive: &mut Archive) -> Item<Note> {
         let work = Work::Span(span.kind);
-        let mut row = Item::of_span(span, self.regions.of_site(&batch.sites, span.site, work));
-        let has_regions_kind = self.regions.get(row.label).work == work;
+        let mut item = Item::of_span(span, self.regions.of_site(&batch.sites, span.site, work));
+        let has_regions_kind = self.regions.get(item.label).work == work;
         let is_ordinary = has_regions_kind
             && matches!(
                 span,
@@ -116,9 +118,9 @@ impl Rows {
             attributes.extend(span.detached.then(|| archive.number(Fact::Detached, true)));
             attributes
                 .extend(arguments(span, batch).map(|json| archive.words(Fact::Arguments, &json)));
-            row.note = note(attributes);
+            item.note = note(attributes);
         }
-        row
+        item
     }
 
     fn op(&mut self, op: &DeviceOp, batch: &Batch, archive: &mut Archive) -> Item<Note> {
@@ -141,12 +143,12 @@ impl Rows {
                 .flat_map(Fact::of_shape)
                 .map(|(fact, n)| archive.number(fact, n)),
         );
-        let mut row = Item::span(Kind::Op, region, op.start_ns, op.end_ns);
-        row.note = note(attributes);
-        row
+        let mut item = Item::span(Kind::Op, region, op.start_ns, op.end_ns);
+        item.note = note(attributes);
+        item
     }
 
-    /// For a row whose place is not its region's.
+    /// Returns an attribute with the file and line of `place`, if those differ from the region's.
     fn place(
         &mut self,
         site: SiteRef,
@@ -160,10 +162,8 @@ impl Rows {
             return None;
         }
         let id = self.places.get(&batch.sites, place, |place| {
-            let (file, line) = (
-                archive.string(place.file.as_ref()?),
-                place.line.unwrap_or(0),
-            );
+            let file = archive.string(place.file.as_ref()?);
+            let line = place.line.unwrap_or(0);
             Some(archive.add(Id::Place, |id| Definition::SourceCodeLocation {
                 id,
                 file,
@@ -193,7 +193,8 @@ impl Rows {
                 exponent: 0,
                 unit,
             });
-            let (occurrence, recorder_kind) = (metric::ASYNCHRONOUS, Some(recorder::ABSTRACT));
+            let occurrence = metric::ASYNCHRONOUS;
+            let recorder_kind = Some(recorder::ABSTRACT);
             archive.define(Definition::MetricClass {
                 id,
                 members: Few(vec![id]),
@@ -270,7 +271,8 @@ fn note(attributes: Attributes) -> Option<Box<Note>> {
     })
 }
 
-/// As JSON, but for those that are written anyway: parameters as events, and a category with its region.
+/// Returns a span's arguments as JSON, unless it has only those that are written anyway:
+/// parameters, which become events, and a category, which goes with its region.
 fn arguments(span: &Span, batch: &Batch) -> Option<String> {
     let mut nesting = carried::marker_nesting(span).peekable();
     let has_others = matches!(
