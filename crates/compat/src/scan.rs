@@ -1,33 +1,8 @@
-//! Reads from the store only the tables that a file needs, one process at a time.
-
-use std::ops::RangeInclusive;
+//! Small questions that the stand-ins ask of the store before they write a file.
 
 use anyhow::Result;
-use lanescope_export::check_cancelled;
 use lanescope_model::{Batch, Loss, Process, TableSet};
 use lanescope_store::{Filter, Trace};
-
-fn filter(process: &Process, tables: TableSet) -> Filter {
-    Filter::new(tables).processes(process.id.0..=process.id.0)
-}
-
-/// Visits, in order, the process's rows of `tables` that touch `window`.
-pub fn each(
-    trace: &Trace,
-    process: &Process,
-    tables: TableSet,
-    window: &RangeInclusive<i64>,
-    mut visit: impl FnMut(&Batch) -> Result<()>,
-) -> Result<()> {
-    let filter = filter(process, tables).touching(window.clone());
-    for batch in trace.map_blocks(&filter, |batch| batch)? {
-        check_cancelled()?;
-        let mut batch = batch?;
-        batch.keep_within(window);
-        visit(&batch)?;
-    }
-    Ok(())
-}
 
 /// Whether some batch of the process's `tables` passes the test. It stops at the first that does.
 pub fn any(
@@ -36,7 +11,7 @@ pub fn any(
     tables: TableSet,
     test: impl Fn(&Batch) -> bool,
 ) -> Result<bool> {
-    let filter = filter(process, tables);
+    let filter = Filter::new(tables).processes(process.id.0..=process.id.0);
     for block in trace.blocks(&filter)? {
         if test(&trace.read(&block, &filter)?) {
             return Ok(true);

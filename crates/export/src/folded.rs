@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use lanescope_analysis::call_tree::{self, CallTree, Edges, Sink, SpanSink, Times};
 use lanescope_model::table::Table;
-use lanescope_model::{Sample, SiteCache, Sites, Span, text};
+use lanescope_model::{Sample, SiteCache, Sites, Span, TableSet, text};
 use lanescope_spill::Interner;
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
@@ -37,7 +37,7 @@ fn write(trace: &Trace, window: &RangeInclusive<i64>, out: &mut dyn Write) -> Re
     };
     let mut left_out = LeftOut::default();
     Pass::over_trace(trace, window)
-        .needing(&tables)
+        .needing(TableSet::of(&tables))
         .each_batch(|batch| {
             left_out.add_tables(&fates::FOLDED, batch);
             if has_samples {

@@ -11,14 +11,14 @@ use crate::{WHOLE, check_cancelled};
 /// One pass over the events that touch a window, and over all rows that have no time, such as
 /// threads, devices and losses.
 ///
-/// For a window it reads only the blocks that the store's index points to. A pass over all time
+/// It reads only the blocks that the store's index points to. A pass over all tables and all time
 /// does not wait for that index: where there is none yet, it decodes the run itself.
 #[must_use]
 pub struct Pass<'a> {
     trace: &'a Trace,
     window: &'a RangeInclusive<i64>,
     process: Option<ProcessId>,
-    tables: TableSet,
+    tables: Option<TableSet>,
     has_dropped_time_as_pause: bool,
 }
 
@@ -30,7 +30,7 @@ impl<'a> Pass<'a> {
             trace,
             window,
             process: None,
-            tables: TableSet::ALL,
+            tables: None,
             has_dropped_time_as_pause: false,
         }
     }
@@ -46,10 +46,11 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Names the tables that the caller looks at. Rows of the others may or may not come.
-    pub fn needing(self, tables: &[&str]) -> Self {
+    /// Reads only these tables, and always from the store's columns. That suits a writer that makes
+    /// several passes, even if it names every table.
+    pub fn needing(self, tables: TableSet) -> Self {
         Self {
-            tables: TableSet::of(tables),
+            tables: Some(tables),
             ..self
         }
     }
@@ -79,12 +80,13 @@ impl<'a> Pass<'a> {
     }
 
     fn batches(&self) -> Result<Batches> {
-        if *self.window == WHOLE && !self.trace.is_cached() {
+        if self.tables.is_none() && *self.window == WHOLE && !self.trace.is_cached() {
             return Ok(self
                 .process
                 .map_or_else(|| self.trace.batches(), |id| self.trace.batches_of(id)));
         }
-        let filter = Filter::new(self.tables).touching(self.window.clone());
+        let filter =
+            Filter::new(self.tables.unwrap_or(TableSet::ALL)).touching(self.window.clone());
         let Some(ProcessId(id)) = self.process else {
             return Ok(self.trace.scan(&filter)?);
         };

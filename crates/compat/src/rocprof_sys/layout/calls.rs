@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_analysis::nesting::{Item, Kind, Listener, Playback, Player};
-use lanescope_export::each_batch;
+use lanescope_export::Pass;
 use lanescope_knowledge::api::Api;
 use lanescope_model::table::{Arguments, span_arguments};
 use lanescope_model::{
-    Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind,
+    Batch, OpKind, Pauses, Process, Sample, Site, SiteCache, Sites, Span, SpanKind, TableSet,
 };
 use lanescope_spill::Interner;
 use lanescope_store::Trace;
@@ -170,10 +170,10 @@ pub fn gather(
     };
     gathering.playback.add_owner(&Lane::Thread(process.pid));
     let mut pauses = Vec::new();
-    each_batch(
-        trace.batches_of(process.id).with_dropped_time_as_pause(),
-        &choice.selection.window,
-        |batch| {
+    Pass::over_process(trace, process.id, &choice.selection.window)
+        .needing(TableSet::of(&["spans", "device_ops", "samples", "pauses"]))
+        .with_dropped_time_as_pause()
+        .each_batch(|batch| {
             pauses.extend_from_slice(&batch.pauses);
             batch
                 .spans
@@ -190,8 +190,7 @@ pub fn gather(
             } else {
                 Ok(())
             }?)
-        },
-    )?;
+        })?;
     if choice.has_root && choice.has(category::HOST) {
         gathering.add_root()?;
     }

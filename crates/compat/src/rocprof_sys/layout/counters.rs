@@ -1,11 +1,11 @@
 //! A process's counters, under rocprof-sys's names where it has them.
 
 use anyhow::Result;
+use lanescope_export::Pass;
 use lanescope_model::{CPU_COUNTER, Counter, RESIDENT_COUNTER, TableSet, VIRTUAL_COUNTER};
 
 use super::{Choice, category};
 use crate::rocprofv3::layout::ProcessData;
-use crate::scan;
 
 /// Past this many names, a writer's table starts afresh, and a name that comes again gets a second
 /// track.
@@ -67,11 +67,7 @@ pub fn each(
     if !choice.has(category::PROCESS_SAMPLING) {
         return Ok(());
     }
-    scan::each(
-        data.trace,
-        data.process,
-        TableSet::of(&["counters"]),
-        &choice.selection.window,
-        |batch| batch.counters.iter().map(reading).try_for_each(&mut visit),
-    )
+    Pass::over_process(data.trace, data.process.id, &choice.selection.window)
+        .needing(TableSet::of(&["counters"]))
+        .each_batch(|batch| batch.counters.iter().map(reading).try_for_each(&mut visit))
 }

@@ -1,6 +1,7 @@
 //! One pass over a process, which turns its spans, ops and allocations into AMD's records.
 
 use anyhow::Result;
+use lanescope_export::Pass;
 use lanescope_model::table::span_arguments;
 use lanescope_model::{Allocation, Batch, DeviceOp, OpKind, SiteCache, Span, SpanKind, TableSet};
 use rustc_hash::FxHashMap;
@@ -9,7 +10,6 @@ use super::names::{Kernel, SpareCorrelations, is_pushed_range};
 use super::records::{self, Dispatch, Domain, Record, Stamp, What};
 use super::renaming::Renaming;
 use super::{ProcessData, counts};
-use crate::scan;
 
 impl ProcessData<'_> {
     /// Visits the records of `domains`. Calls and markers come as they end. A record is the same in
@@ -30,7 +30,7 @@ impl ProcessData<'_> {
             .into_iter()
             .filter_map(|(name, is_wanted)| is_wanted.then_some(name));
         let tables = TableSet::of(&Vec::from_iter(tables));
-        let mut pass = Pass {
+        let mut pass = Conversion {
             data: self,
             domains,
             visit,
@@ -42,12 +42,9 @@ impl ProcessData<'_> {
             kernels: SiteCache::default(),
             renaming: renames.then(Renaming::default),
         };
-        scan::each(
-            self.trace,
-            self.process,
-            tables,
-            &self.selection.window,
-            |batch| {
+        Pass::over_process(self.trace, self.process.id, &self.selection.window)
+            .needing(tables)
+            .each_batch(|batch| {
                 batch
                     .spans
                     .iter()
@@ -60,8 +57,7 @@ impl ProcessData<'_> {
                     .allocations
                     .iter()
                     .try_for_each(|allocation| pass.add_allocation(allocation))
-            },
-        )?;
+            })?;
         if let Some(renaming) = pass.renaming.take() {
             renaming.finish(|stamp, kernel| pass.give_kernel(stamp, kernel))?;
         }
@@ -77,7 +73,7 @@ fn or_next(own: Option<u64>, last_spare: &mut u64) -> u64 {
     })
 }
 
-struct Pass<'a, F> {
+struct Conversion<'a, F> {
     data: &'a ProcessData<'a>,
     domains: &'a [Domain],
     visit: F,
@@ -91,7 +87,7 @@ struct Pass<'a, F> {
     renaming: Option<Renaming>,
 }
 
-impl<F: FnMut(&Record) -> Result<()>> Pass<'_, F> {
+impl<F: FnMut(&Record) -> Result<()>> Conversion<'_, F> {
     /// Gives a record's stamp, or `None` if what began at `began_ns` is outside the collection
     /// periods.
     fn stamp(

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use lanescope_export::fates::Fates;
 use lanescope_export::notes::{Notes, Purpose};
-use lanescope_export::{LeftOut, Rows};
+use lanescope_export::{LeftOut, Pass, Rows};
 use lanescope_model::carried::{self, Row};
 use lanescope_model::table::TABLES;
 use lanescope_model::{Batch, Metric, OpKind, Process, SpanKind, TableSet};
@@ -16,7 +16,6 @@ use super::names::Names;
 use super::records::Domain;
 use super::selection::Selection;
 use super::stats::{Statistics, Tallies};
-use crate::scan;
 
 /// The spans that rocprofv3 has no record for.
 pub const FUNCTIONS: Rows = Rows::some("spans", "Python calls, native calls and operators");
@@ -168,25 +167,28 @@ impl<'a> ProcessData<'a> {
         let mut notes = Notes::new(trace, process, &selection.window);
         let mut left_out = LeftOut::default();
         let mut has_carried_events = false;
-        scan::each(trace, process, TableSet::ALL, &selection.window, |batch| {
-            notes.add(trace, batch);
-            left_out.add_tables(fates, batch);
-            let functions = batch
-                .spans
-                .iter()
-                .filter(|span| !matches!(span.kind, SpanKind::Api | SpanKind::Marker));
-            left_out.add(FUNCTIONS, functions.count() as u64);
-            let barriers = batch
-                .device_ops
-                .iter()
-                .filter(|op| op.kind == OpKind::Barrier);
-            left_out.add(
-                Rows::some("device_ops", "barriers"),
-                barriers.count() as u64,
-            );
-            has_carried_events = has_carried_events || carrying.records_of(batch).next().is_some();
-            Ok(names.add(batch, selection)?)
-        })?;
+        Pass::over_process(trace, process.id, &selection.window)
+            .needing(TableSet::ALL)
+            .each_batch(|batch| {
+                notes.add(trace, batch);
+                left_out.add_tables(fates, batch);
+                let functions = batch
+                    .spans
+                    .iter()
+                    .filter(|span| !matches!(span.kind, SpanKind::Api | SpanKind::Marker));
+                left_out.add(FUNCTIONS, functions.count() as u64);
+                let barriers = batch
+                    .device_ops
+                    .iter()
+                    .filter(|op| op.kind == OpKind::Barrier);
+                left_out.add(
+                    Rows::some("device_ops", "barriers"),
+                    barriers.count() as u64,
+                );
+                has_carried_events =
+                    has_carried_events || carrying.records_of(batch).next().is_some();
+                Ok(names.add(batch, selection)?)
+            })?;
         names.counts.sort()?;
         let agents = agents::list(&names.devices, &process.host);
         let nodes = agents
@@ -265,17 +267,13 @@ impl<'a> ProcessData<'a> {
         if !self.has_carried_events {
             return Ok(());
         }
-        scan::each(
-            self.trace,
-            self.process,
-            carried_tables(),
-            &self.selection.window,
-            |batch| {
+        Pass::over_process(self.trace, self.process.id, &self.selection.window)
+            .needing(carried_tables())
+            .each_batch(|batch| {
                 self.carrying
                     .records_of(batch)
                     .try_for_each(|record| visit(&self.json_of(record, index)))
-            },
-        )
+            })
     }
 
     fn json_of(&self, mut record: carried::Record, index: AgentIndex) -> String {

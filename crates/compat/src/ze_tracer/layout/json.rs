@@ -10,7 +10,7 @@ use lanescope_analysis::packing::Tracks;
 use lanescope_export::chrome::{Micros, metadata_record};
 use lanescope_export::notes::Notes;
 use lanescope_export::timeline::FIRST_SPARE_ID;
-use lanescope_export::{LeftOut, WHOLE, destination, each_batch};
+use lanescope_export::{LeftOut, Pass, WHOLE, destination};
 use lanescope_model::carried::Row;
 use lanescope_model::{Batch, DeviceOp, Process, SpanKind, TableSet};
 use lanescope_store::Trace;
@@ -130,7 +130,7 @@ impl Writer<'_> {
         let mut left_out = LeftOut::default();
         for process in processes {
             notes.append(Notes::new(trace, process, &WHOLE));
-            each_batch(trace.batches_of(process.id), &WHOLE, |batch| {
+            Pass::over_process(trace, process.id, &WHOLE).each_batch(|batch| {
                 notes.add(trace, batch);
                 left_out.add_tables(&fates::ZE_TRACER, batch);
                 self.write_batch(batch)

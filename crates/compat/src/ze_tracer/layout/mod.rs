@@ -8,9 +8,9 @@ mod tables;
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_export::{WHOLE, each_batch};
+use lanescope_export::{Pass, WHOLE};
 use lanescope_model::{Batch, DeviceOp, OpKind, TableSet, text};
-use lanescope_store::{Filter, Trace};
+use lanescope_store::Trace;
 
 pub use self::json::{DeviceTracks, JsonContent};
 pub use self::tables::Table;
@@ -102,20 +102,21 @@ impl Layout {
             trace.start_ns()
         )?;
         let origin_ns = self.origin_ns(trace.start_ns());
-        let ops = trace.scan(&Filter::new(TableSet::of(&["device_ops"])))?;
-        each_batch(ops, &WHOLE, |batch| {
-            for op in &batch.device_ops {
-                let [append, submit, start, end] = op.stages_ns().map(|ns| ns - origin_ns);
-                writeln!(
-                    out,
-                    "{}Device Timeline (queue: {}): {} [ns] = \
+        Pass::over_trace(trace, &WHOLE)
+            .needing(TableSet::of(&["device_ops"]))
+            .each_batch(|batch| {
+                for op in &batch.device_ops {
+                    let [append, submit, start, end] = op.stages_ns().map(|ns| ns - origin_ns);
+                    writeln!(
+                        out,
+                        "{}Device Timeline (queue: {}): {} [ns] = \
                      {append} (append) {submit} (submit) {start} (start) {end} (end)",
-                    self.pid_tag(trace.processes()[batch.process.0 as usize].pid),
-                    self.queue_name(op),
-                    text::printable(&self.op_name(batch, op)),
-                )?;
-            }
-            Ok(())
-        })
+                        self.pid_tag(trace.processes()[batch.process.0 as usize].pid),
+                        self.queue_name(op),
+                        text::printable(&self.op_name(batch, op)),
+                    )?;
+                }
+                Ok(())
+            })
     }
 }

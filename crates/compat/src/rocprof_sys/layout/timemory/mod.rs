@@ -13,14 +13,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_analysis::call_tree::ROOT;
-use lanescope_export::fates::Fate;
+use lanescope_export::fates::without_place;
 use lanescope_export::locations::ThreadNumbers;
 use lanescope_export::profile::measure::{Cell, Measure};
 use lanescope_export::profile::{self, Label, Tree};
-use lanescope_export::{LeftOut, destination, each_batch, notes};
+use lanescope_export::{LeftOut, Pass, destination, notes};
 use lanescope_model::{Loss, Pauses, Process, TableSet};
 use lanescope_spill::{Block, Spool};
-use lanescope_store::{Filter, Trace};
+use lanescope_store::Trace;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::metrics::Source;
@@ -129,15 +129,13 @@ pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Resul
     processes.sort_by_key(|process| (process.rank.is_none(), process.rank));
     destination::file(path, |out| {
         let mut left_out = LeftOut::default();
-        let without_place = fates::TIMEMORY
-            .iter()
-            .filter(|(_, fate)| **fate == Fate::NoPlace);
-        let without_place =
-            TableSet::of(&Vec::from_iter(without_place.map(|(table, _)| table.name)));
-        each_batch(trace.scan(&Filter::new(without_place))?, window, |batch| {
-            left_out.add_tables(&fates::TIMEMORY, batch);
-            Ok(())
-        })?;
+        let without_place = TableSet::of(&without_place(&fates::TIMEMORY));
+        Pass::over_trace(trace, window)
+            .needing(without_place)
+            .each_batch(|batch| {
+                left_out.add_tables(&fates::TIMEMORY, batch);
+                Ok(())
+            })?;
         let losses = scan::losses(trace)?;
         let mut profile = Profile::new(trace, &processes, &losses, &choice, Options::default())?;
         profile.sums.ranks.retain(|rank| !rank.locations.is_empty());
