@@ -1,15 +1,16 @@
 //! Rows that need not fit in memory. The files have no name, so even a kill leaves nothing behind.
 
+#![forbid(unsafe_code)]
+
 mod interner;
 mod lanes;
 mod list;
+mod scratch;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,23 +18,23 @@ use serde::{Deserialize, Serialize};
 pub use self::interner::Interner;
 pub use self::lanes::{Lanes, SortedLanes};
 pub use self::list::{Cursor, List};
+pub use self::scratch::{Place, ScratchFile};
 
 pub const BLOCK_ROWS: usize = 1024;
 const RUN_ROWS: usize = 128 * BLOCK_ROWS;
 
+/// Where a list of rows lies in a [`Spool`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Block {
     offset: u64,
     len: usize,
 }
 
+/// A temporary file of lists of rows, each of which can be read back by its [`Block`].
 #[derive(Default)]
-pub struct Spool {
-    file: Option<File>,
-    len: u64,
-}
+pub struct Spool(ScratchFile);
 
-/// postcard's own calls `memcpy` for each field, which then takes most of a sort's time.
+/// An output for postcard. Its own calls `memcpy` for each field, which takes most of a sort's time.
 pub struct Bytes(pub Vec<u8>);
 
 impl postcard::ser_flavors::Flavor for Bytes {
@@ -65,22 +66,14 @@ impl Spool {
         let bytes =
             postcard::serialize_with_flavor(rows, Bytes(Vec::with_capacity(size_of_val(rows) / 2)))
                 .map_err(io::Error::other)?;
-        let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
-        let block = Block {
-            offset: self.len,
+        Ok(Block {
+            offset: self.0.append(&bytes)?,
             len: bytes.len(),
-        };
-        self.file.insert(file).write_all_at(&bytes, block.offset)?;
-        self.len += bytes.len() as u64;
-        Ok(block)
+        })
     }
 
     pub fn read<T: DeserializeOwned>(&self, block: Block) -> io::Result<Vec<T>> {
-        let mut bytes = vec![0; block.len];
-        self.file
-            .as_ref()
-            .ok_or(io::ErrorKind::NotFound)?
-            .read_exact_at(&mut bytes, block.offset)?;
+        let bytes = self.0.read(block.offset, block.len as u64)?;
         postcard::from_bytes(&bytes).map_err(io::Error::other)
     }
 }

@@ -5,22 +5,23 @@
 //! and not in the trace, which may be read-only or a stranger's. A file gets there by a rename once
 //! it is whole, so any number of commands may read and build at once, and none waits for another.
 
-mod draft;
 mod eviction;
 mod fingerprint;
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use lanescope_format::run::disk::Reserve;
 use lanescope_model::shared_hash;
+use lanescope_spill::{Place, ScratchFile};
 use lanescope_sys::cache;
+use lanescope_sys::file::write_all_at;
 use rustix::fs::{MemfdFlags, memfd_create};
-use tempfile::TempPath;
+use tempfile::{NamedTempFile, TempPath};
 
-use self::draft::new_locked_file;
-pub use self::draft::{Draft, Storage};
 pub use self::fingerprint::FileStamp;
 use self::fingerprint::Fingerprint;
 
@@ -34,6 +35,26 @@ const MIN_TRACE_BYTES: u64 = 64 << 10;
 /// The folders that can take entries, the preferred one first. Each is made as it is reached.
 fn folders() -> impl Iterator<Item = PathBuf> {
     cache::on_disk(SUBFOLDER)
+}
+
+/// Makes a file in each cache folder in turn. Its lock tells other commands that its writer lives.
+fn drafts() -> impl Iterator<Item = NamedTempFile> {
+    let files = folders().filter_map(|folder| NamedTempFile::new_in(folder).ok());
+    files.inspect(|file| _ = file.as_file().try_lock())
+}
+
+/// Begins a file of tables, which [`Entry::keep_tables`] can give its place.
+pub fn new_draft() -> ScratchFile {
+    ScratchFile::new(drafts().map(|draft| {
+        let (file, path) = draft.into_parts();
+        // Like a recording, the cache never takes the last of a disk.
+        let room_bytes = Reserve::for_run_in(&path).measure(&path).headroom();
+        Place {
+            file,
+            path: Some(path),
+            room_bytes,
+        }
+    }))
 }
 
 /// Removes what the cache holds of the trace at this path.
@@ -128,13 +149,18 @@ impl Entry {
         })
     }
 
-    pub fn tables(&self) -> impl Iterator<Item = Storage> {
-        self.open(TABLES_FILE).filter_map(|(_, file)| {
-            Some(Storage::Disk {
-                len: file.metadata().ok()?.len(),
-                file,
-            })
-        })
+    pub fn tables(&self) -> impl Iterator<Item = ScratchFile> {
+        self.open(TABLES_FILE)
+            .filter_map(|(_, file)| ScratchFile::of_file(file).ok())
+    }
+
+    /// Keeps a finished draft if it can. The draft stays readable either way.
+    pub fn keep_tables(&self, draft: &mut ScratchFile) {
+        if self.is_still_valid()
+            && let Some(path) = draft.take_path()
+        {
+            _ = self.keep(path, TABLES_FILE);
+        }
     }
 
     pub fn remove(&self) {
@@ -150,8 +176,8 @@ impl Entry {
 }
 
 fn write_small(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
-    let draft = tempfile::NamedTempFile::new_in(folder)?;
-    lanescope_sys::file::write_all_at(std::os::fd::AsFd::as_fd(draft.as_file()), bytes, 0)?;
+    let draft = NamedTempFile::new_in(folder)?;
+    write_all_at(draft.as_fd(), bytes, 0)?;
     draft.persist(folder.join(name))?;
     Ok(())
 }
@@ -186,7 +212,7 @@ pub fn further_file(
     {
         return Ok(file);
     }
-    for draft in folders().filter_map(|folder| new_locked_file(&folder).ok()) {
+    for draft in drafts() {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         match write(draft.as_file()) {
             Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge) => {

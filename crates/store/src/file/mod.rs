@@ -12,6 +12,7 @@ use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use lanescope_model::{Batch, SiteCache, SiteRef, Sites, SpanId, TableSet};
+use lanescope_spill::ScratchFile;
 use serde::de::DeserializeOwned;
 
 pub use self::index::Block;
@@ -19,7 +20,6 @@ use self::index::{BlockEntry, Chunk, Extent, Index};
 pub use self::parts::PartSet;
 use self::parts::{PartId, Visitor};
 pub use self::writer::Writer;
-use crate::cache::Storage;
 use crate::codec::{StoredRow, Unpacker};
 use crate::filter::{Bounds, Filter, Key};
 use crate::parents::{self, Encloser};
@@ -28,7 +28,7 @@ use crate::parents::{self, Encloser};
 const RECENT_SITE_TABLES: usize = 16;
 
 pub struct TableFile {
-    storage: Storage,
+    storage: ScratchFile,
     pub index: Arc<Index>,
     /// The most recently used table comes last.
     recent_sites: Mutex<VecDeque<(Extent, Sites)>>,
@@ -40,7 +40,7 @@ pub struct Pick {
     pub parts: PartSet,
 }
 
-fn read_checked(storage: &Storage, extent: Extent) -> io::Result<Vec<u8>> {
+fn read_checked(storage: &ScratchFile, extent: Extent) -> io::Result<Vec<u8>> {
     let bytes = storage.read(extent.offset, extent.len)?;
     if crc32fast::hash(&bytes) != extent.crc {
         return Err(io::Error::new(
@@ -51,12 +51,12 @@ fn read_checked(storage: &Storage, extent: Extent) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read_value<T: DeserializeOwned>(storage: &Storage, extent: Extent) -> io::Result<T> {
+fn read_value<T: DeserializeOwned>(storage: &ScratchFile, extent: Extent) -> io::Result<T> {
     Unpacker(&read_checked(storage, extent)?).value()
 }
 
 impl TableFile {
-    fn new(storage: Storage, index: Index) -> Self {
+    fn new(storage: ScratchFile, index: Index) -> Self {
         Self {
             storage,
             index: Arc::new(index),
@@ -64,8 +64,8 @@ impl TableFile {
         }
     }
 
-    pub fn open(storage: Storage) -> io::Result<Self> {
-        let trailer_offset = storage.len().saturating_sub(Extent::BYTES as u64);
+    pub fn open(storage: ScratchFile) -> io::Result<Self> {
+        let trailer_offset = storage.size_bytes().saturating_sub(Extent::BYTES as u64);
         let trailer = storage.read(trailer_offset, Extent::BYTES as u64)?;
         let index = read_value(
             &storage,
@@ -213,7 +213,7 @@ impl TableFile {
 }
 
 struct ChunkReader<'a> {
-    storage: &'a Storage,
+    storage: &'a ScratchFile,
     block: &'a BlockEntry,
     parts: PartSet,
 }

@@ -8,13 +8,14 @@ use std::thread;
 use lanescope_ingest::Header;
 use lanescope_ingest::run::{Decoder, Run};
 use lanescope_model::{Batch, Process, ProcessId, Progress, Sites, SpanId};
+use lanescope_spill::ScratchFile;
 use serde::Serialize;
 
 use super::TableFile;
 use super::blocks::{FullBlock, Gatherer};
 use super::index::{BlockEntry, Chunk, Extent, Index, StoredHeader};
 use super::parts::{self, PartId, Visitor};
-use crate::cache::{Draft, Entry};
+use crate::cache::{self, Entry};
 use crate::codec::{Packer, StoredRow};
 use crate::filter::KeyBounds;
 use crate::parallel::{self, MAX_THREADS, SpareCore};
@@ -22,7 +23,7 @@ use crate::parents::Enclosers;
 use crate::{Error, Result};
 
 /// The file's bytes so far. Several processes are written at once, so their chunks interleave.
-struct Output(Mutex<Draft>);
+struct Output(Mutex<ScratchFile>);
 
 impl Output {
     fn append(&self, bytes: &[u8]) -> io::Result<Extent> {
@@ -56,7 +57,7 @@ pub struct Writer {
 impl Writer {
     pub fn new() -> Self {
         Self {
-            output: Output(Mutex::new(Draft::new())),
+            output: Output(Mutex::new(cache::new_draft())),
             processes: BTreeMap::new(),
             gathering: None,
         }
@@ -122,12 +123,17 @@ impl Writer {
         let trailer =
             postcard::to_stdvec(&self.output.append_value(&index)?).map_err(io::Error::other)?;
         self.output.append(&trailer)?;
-        let draft = self
+        let mut draft = self
             .output
             .0
             .into_inner()
             .unwrap_or_else(PoisonError::into_inner);
-        Ok(TableFile::new(draft.finish(entry), index))
+        if let Some(entry) = entry {
+            entry.keep_tables(&mut draft);
+        }
+        // A draft that was not kept loses its name, so that even a kill leaves nothing behind.
+        draft.unlink();
+        Ok(TableFile::new(draft, index))
     }
 }
 
