@@ -356,7 +356,7 @@ fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
                     time(process.end_ns - process.start_ns),
                     Field::Number(process.pid.to_string()),
                     exit,
-                    Field::Text(process.command.clone()),
+                    Field::Text(process.command.to_string()),
                 ]
             },
         ),

@@ -59,7 +59,7 @@ impl Failure {
         Self {
             process: process.id,
             rank: process.rank,
-            command: process.command.clone(),
+            command: process.command.to_string(),
             exit: process.exit,
             end_ns: process.end_ns,
         }

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use jiff::tz::TimeZone;
-use lanescope_model::{Process, text};
+use lanescope_model::{CommandLine, Process};
 use regex_lite::{Captures, Regex};
 use rustix::process::{Pid, getpgrp, getsid};
 
@@ -64,7 +64,7 @@ impl Values {
     /// Gives the values for files that belong to no recorded process. They get this process's pid.
     pub fn of_command(command: &[OsString], launch_time: Timestamp) -> Self {
         let host = lanescope_sys::host::name();
-        let command = text::command_line(command.iter().map(|word| word.as_encoded_bytes()));
+        let command = CommandLine::from_words(command.iter().map(|word| word.as_encoded_bytes()));
         Self::of(
             &Process {
                 host,
@@ -98,7 +98,7 @@ impl Values {
                 .or(rank)
                 .or_else(|| first_number(&RANK_VARIABLES)),
             size: size.unwrap_or(last_rank.map_or(1, |rank| rank.saturating_add(1))),
-            words: text::words(&process.command),
+            words: process.command.words().to_vec(),
             launch_time,
         }
     }

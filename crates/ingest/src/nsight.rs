@@ -368,7 +368,9 @@ impl Reader<'_, '_> {
                         return Ok(());
                     };
                     match table {
-                        "PROCESSES" => job.process.command = row.text("name").unwrap_or_default(),
+                        "PROCESSES" => {
+                            job.process.command = row.text("name").unwrap_or_default().into()
+                        }
                         "MPI_RANKS" => job.process.rank = row.number("rank"),
                         _ => job.thread_names.extend(
                             self.strings

@@ -4,6 +4,7 @@
 
 pub mod arguments;
 pub mod carried;
+mod command_line;
 mod exchanges;
 mod losses;
 mod meaning;
@@ -22,6 +23,7 @@ pub mod values;
 
 pub use lanescope_format::shared_hash;
 
+pub use self::command_line::CommandLine;
 pub use self::exchanges::*;
 pub use self::losses::{Answer, Loss, LossCode, Losses, Severity};
 pub use self::metrics::*;

@@ -37,7 +37,7 @@ pub struct Process {
     pub pid: u32,
     pub parent: Option<ProcessId>,
     pub rank: Option<u32>,
-    pub command: String,
+    pub command: crate::CommandLine,
     pub start_ns: i64,
     pub end_ns: i64,
     /// 128 plus the signal, for a process that one killed.
@@ -55,7 +55,8 @@ pub struct Process {
 impl Process {
     /// Without its folder.
     pub fn program_name(&self) -> String {
-        crate::text::words(&self.command)[0]
+        self.command
+            .program()
             .rsplit('/')
             .next()
             .unwrap_or_default()

@@ -34,7 +34,10 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Words as a shell would need them.
+/// Joins words into a line that a shell would split into the same words.
+///
+/// This is the text of the `command` column, so it must not change. `shlex` would also quote words
+/// such as `--lr=0.1`, and is free to choose other quotes in each release.
 pub fn command_line<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
     let is_plain =
         |character: char| character.is_alphanumeric() || "_-+=/.,:@%".contains(character);
@@ -53,21 +56,6 @@ pub fn command_line<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> String {
         .join(" ")
 }
 
-/// The words of a [`command_line`].
-pub fn words(command: &str) -> Vec<String> {
-    let (mut words, mut is_quoted, mut characters) = (vec![String::new()], false, command.chars());
-    while let Some(character) = characters.next() {
-        let last = words.len() - 1;
-        match character {
-            '\'' => is_quoted = !is_quoted,
-            '\\' if !is_quoted => words[last].extend(characters.next()),
-            ' ' if !is_quoted => words.push(String::new()),
-            _ => words[last].push(character),
-        }
-    }
-    words
-}
-
 /// Whether a spreadsheet would run it. Our CSV files put an apostrophe before such text.
 pub fn is_formula(text: &str) -> bool {
     text.starts_with(['=', '+', '-', '@', '\t', '\r'])
@@ -80,12 +68,6 @@ mod tests {
     #[test]
     fn bad_bytes_are_spelled_out() {
         assert_eq!(from_bytes(b"caf\xc3\xa9 \xff\xc3"), r"café \xff\xc3");
-    }
-
-    #[test]
-    fn a_command_gives_its_words_back() {
-        let given = ["sh", "-c", r"echo 'a b' \n", ""];
-        assert_eq!(words(&command_line(given.map(str::as_bytes))), given);
     }
 
     #[test]

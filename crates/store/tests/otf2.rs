@@ -31,7 +31,7 @@ fn process(number: u32) -> Process {
         rank: number
             .checked_sub(1)
             .map(|it| it.min(2 * RANKS - 1) % RANKS),
-        command: format!("./app 'a b' {number}"),
+        command: format!("./app 'a b' {number}").into(),
         start_ns,
         end_ns: start_ns + 500,
         exit: (number != 2).then_some(number as u8),

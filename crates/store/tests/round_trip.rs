@@ -109,7 +109,7 @@ fn trace(processes: Vec<(u32, Option<u32>, Rows)>) -> Trace {
         host: format!("node{}", index % 2),
         pid: *pid,
         rank: *rank,
-        command: format!("job {index}"),
+        command: format!("job {index}").into(),
         ..Process::default()
     };
     let header = Header {

@@ -73,7 +73,7 @@ impl Fold for Endings {
             odd: false,
             host: process.host.clone(),
             pid: process.pid,
-            command: process.command.clone(),
+            command: process.command.to_string(),
             running: process.is_running,
             exit: process.exit,
             end_ns: process.end_ns,

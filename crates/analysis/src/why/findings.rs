@@ -135,7 +135,7 @@ impl<O: Observer> Findings<O> {
             self.explanation.hosts.push(HostTime {
                 process: process.id,
                 rank: process.rank,
-                command: process.command.clone(),
+                command: process.command.to_string(),
                 span_ns: process.end_ns - process.recorded_from_ns(),
                 causes: ledger.into_causes(&places)?,
                 doubts: Vec::new(),

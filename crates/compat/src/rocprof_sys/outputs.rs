@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use lanescope_export::destination;
 use lanescope_export::notes::{self, Notes};
-use lanescope_model::{Loss, Process, Span, TableSet, text};
+use lanescope_model::{Loss, Process, Span, TableSet};
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
 
@@ -132,7 +132,7 @@ impl<'a> Outputs<'a> {
             self.plan
                 .programs
                 .as_ref()
-                .is_none_or(|pattern| pattern.is_match(&text::words(&process.command)[0]))
+                .is_none_or(|pattern| pattern.is_match(process.command.program()))
         };
         let wanted: Vec<_> = trace.processes().iter().filter(is_wanted).collect();
         let Some(first) = wanted.first() else {

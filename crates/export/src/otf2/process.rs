@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use lanescope_analysis::nesting::{Playback, Player, Track};
-use lanescope_model::text;
 use lanescope_otf2::codes::{location, location_group};
 use lanescope_otf2::meaning::Fact;
 use lanescope_otf2::{Attributes, Event, UNDEFINED, UNDEFINED_64, Value};
@@ -171,7 +170,7 @@ impl<'a> ProcessWriter<'a> {
                 },
             });
         }
-        let words = text::words(&process.command);
+        let words = process.command.words();
         let mut words: Vec<_> = words
             .iter()
             .take(MAX_ARGUMENTS)

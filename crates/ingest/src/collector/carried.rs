@@ -216,7 +216,7 @@ impl Carried {
             process.has_vanished = carried.has_vanished;
             process.kept_from_ns = carried.kept_from_ns;
             if let Some(command) = &carried.command {
-                process.command.clone_from(command);
+                process.command = command.as_str().into();
             }
         }
         Ok(())

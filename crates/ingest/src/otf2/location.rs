@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use lanescope_model::{Number, ParameterValue, Site, text};
+use lanescope_model::{CommandLine, Number, ParameterValue, Site};
 use lanescope_otf2::codes::{mapping, measurement, metric};
 use lanescope_otf2::meaning::Fact;
 use lanescope_otf2::{Definition, Entry, Event, Reading, Value};
@@ -238,7 +238,7 @@ impl<'a, 'b> Location<'a, 'b> {
                 });
             let words: Vec<_> = words.collect();
             self.process.job.process.command =
-                text::command_line(words.iter().map(String::as_bytes));
+                CommandLine::from_words(words.iter().map(String::as_bytes));
         }
         self.process.job.process.pid = self.facts.number(Fact::Pid).unwrap_or(0);
         self.show_life();

@@ -98,6 +98,7 @@ impl Process {
         job.process.command = facts
             .text(Fact::Command, catalog)
             .unwrap_or_default()
+            .into_owned()
             .into();
         if let Some(Definition::LocationGroup { node, creator, .. }) =
             catalog.get(Table::LocationGroup, group)

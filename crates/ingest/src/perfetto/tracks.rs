@@ -185,7 +185,7 @@ impl Tracks {
             words => label(text::command_line(words.iter().map(Vec::as_slice)).as_bytes()),
         };
         if let Some(job) = self.job(process.pid).filter(|_| !command.is_empty()) {
-            job.process.command = command;
+            job.process.command = command.into();
         }
     }
 

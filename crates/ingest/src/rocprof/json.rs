@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead};
 
-use lanescope_model::{LossCode, Site, carried, text};
+use lanescope_model::{CommandLine, LossCode, Site, carried};
 use lanescope_spill::{Keyed, Sorter};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -201,7 +201,7 @@ impl Tables {
             "metadata" => {
                 if let Some(Metadata { pid, node, command }) = values.parse()? {
                     (process.pid, process.host) = (pid, node.hostname);
-                    process.command = text::command_line(command.iter().map(String::as_bytes));
+                    process.command = CommandLine::from_words(command.iter().map(String::as_bytes));
                 }
                 Ok(())
             }

@@ -168,7 +168,7 @@ impl<'a> Tables<'a> {
                 rank: RANK_VARIABLES
                     .iter()
                     .find_map(|name| environment.get(*name)?.parse().ok()),
-                command: label(row, "command").unwrap_or_default(),
+                command: label(row, "command").unwrap_or_default().into(),
                 ..Process::default()
             })
         });

@@ -17,7 +17,7 @@ use super::lane_file::Blocks;
 use super::legacy;
 use super::{COPY_AGAIN, Losses, read_small};
 use crate::run::{Error, Result};
-use lanescope_model::{LossCode, Process, ProcessId, text};
+use lanescope_model::{CommandLine, LossCode, Process, ProcessId, text};
 
 /// A process that died is known to have lived until its last save, and cannot have outlived that by more
 /// than this. Within that, its parent's word is taken.
@@ -345,7 +345,7 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
             host,
             pid,
             rank,
-            command: text::command_line(command.iter().map(Vec::as_slice)),
+            command: CommandLine::from_words(command.iter().map(Vec::as_slice)),
             start_ns: image.start_ns(),
             end_ns: image.last_known_ns().map_err(Error::reading(&image.path))?,
             exit: image.status.and_then(|status| status.exit),

@@ -79,7 +79,7 @@ impl CarriedProcess {
             parent,
             host: process.host.clone(),
             rank: process.rank,
-            command: Some(process.command.clone())
+            command: Some(process.command.to_string())
                 .filter(|command| command.len() <= MAX_NAME_BYTES),
             start_ns: process.start_ns,
             end_ns: process.end_ns,

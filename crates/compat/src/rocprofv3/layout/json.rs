@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use lanescope_model::{Metric, Stats, carried, text};
+use lanescope_model::{Metric, Stats, carried};
 use serde_json::{Value, json};
 
 use super::counts::Count;
@@ -42,7 +42,7 @@ fn write_process(data: &ProcessData, out: &mut dyn Write) -> Result<()> {
             "version": "", "hardware_name": "", "domain_name": "",
         },
         "pid": process.pid, "init_time": start_ns, "fini_time": end_ns,
-        "command": text::words(&process.command), "config": data.config,
+        "command": process.command.words(), "config": data.config,
     });
     write!(
         out,

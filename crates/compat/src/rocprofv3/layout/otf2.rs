@@ -133,9 +133,9 @@ fn write_locations(
     archive: &mut Archive,
     left_out: &mut LeftOut,
 ) -> Result<()> {
-    let program = lanescope_model::text::words(&data.process.command).swap_remove(0);
-    let node = archive.node(&program, &data.process.host, UNDEFINED);
-    let process = archive.location_group(&program, location_group::PROCESS, node, UNDEFINED);
+    let program = data.process.command.program();
+    let node = archive.node(program, &data.process.host, UNDEFINED);
+    let process = archive.location_group(program, location_group::PROCESS, node, UNDEFINED);
     let mut agent_groups = FxHashMap::default();
     playback.play(|player| {
         let Lane { tid, task } = player.track.owner;

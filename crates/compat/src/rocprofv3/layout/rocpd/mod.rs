@@ -198,7 +198,7 @@ impl<'a> Process<'a> {
                 end_ns,
                 start_ns,
                 end_ns,
-                process.command,
+                &*process.command,
                 environment,
                 config
             ],
