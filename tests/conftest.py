@@ -7,6 +7,26 @@ from pathlib import Path
 
 import pytest
 from support.harness import LANESCOPE, ROOT, VERSIONS, Run, interpreter, lanescope
+from support.tiers import IS_QUICK, needs
+
+# Nearly every test in these needs a tool of the full tier, or the file imports one.
+FULL_TIER_ONLY = [
+    "amd",
+    "analysis/test_doubts.py",
+    "compat/test_ze_tracer.py",
+    "export/test_cube.py",
+    "export/test_otf2.py",
+    "export/test_timemory.py",
+    "gpu",
+    "importers/test_import_otf2.py",
+    "install/test_packaging.py",
+    "jobs/test_cluster.py",
+    "jobs/test_gloo.py",
+    "level_zero",
+    "opencl",
+    "viewer/test_view_page.py",
+]
+collect_ignore = FULL_TIER_ONLY if IS_QUICK else []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,7 +67,7 @@ def python(request):
     return interpreter(request.param)
 
 
-@pytest.fixture(params=["3.11", "3.13"])
+@pytest.fixture(params=VERSIONS if IS_QUICK else ["3.11", "3.13"])
 def python_of_each_hook(request):
     return interpreter(request.param)
 
@@ -57,6 +77,10 @@ def build(tmp_path_factory):
     """Compiles a source file, with warnings as errors, and returns the path of the output."""
 
     def build(source, *flags, compiler="cc", name=None, libraries=()):
+        if compiler != "cc":
+            needs(compiler)
+        if any(str(flag).startswith(("-static", "-fsanitize")) for flag in flags):
+            needs("static libraries and sanitizers")
         output = tmp_path_factory.mktemp("build") / (name or source.stem)
         strict = ["-O1", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include"]
         subprocess.run(

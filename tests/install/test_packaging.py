@@ -77,8 +77,9 @@ def test_cargo_install_from_git(tmp_path):
 
 def test_pip_install_from_git(tmp_path):
     # The other two tests build the agent, from a git checkout and under maturin. This one may reuse it.
-    built = AGENT_BUILD.glob("*/agent/liblanescope_agent.so")
-    pip_install(f"git+{ROOT.as_uri()}", tmp_path, **{"LANESCOPE_AGENT_PREBUILT": str(path) for path in built})
+    built = next(AGENT_BUILD.glob("*/agent/liblanescope_agent.so"), None)
+    variables = {"LANESCOPE_AGENT_PREBUILT": str(built)} if built else {}
+    pip_install(f"git+{ROOT.as_uri()}", tmp_path, **variables)
 
 
 def test_pip_install_of_a_wheel(tmp_path):

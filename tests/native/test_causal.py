@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from support.harness import TESTS, lanescope, line_of
+from support.tiers import needs
 
 PROGRAMS = TESTS / "native/programs"
 SOURCE = PROGRAMS / "two_threads.c"
@@ -14,6 +15,7 @@ WORK = ["3000", "1500"]
 
 @pytest.fixture(scope="module")
 def program(build):
+    needs("coz.h")
     return build(PROGRAMS / "two_threads.c", "-O2", "-g")
 
 
@@ -54,7 +56,8 @@ def test_each_kind_of_point_gives_experiments_whose_delays_fit_their_samples(pro
 
 def test_functions_end_to_end_through_a_shell_and_a_second_profile_is_added(program, tmp_path):
     words = ["--end-to-end", "--by", "function", "--speedups", "100", "-n", "4", "--functions", "^longer$"]
-    words += ["sh", "-c", f"{program} none 20 {' '.join(WORK)}; true"]
+    # A run is dropped if 3% of its samples are at new addresses, so it needs some hundreds of them.
+    words += ["sh", "-c", f"{program} none 100 {' '.join(WORK)}; true"]
     Profile(tmp_path, *words)
     profile = Profile(tmp_path, *words)
     assert [[each["virtual_speedup"] for each in it["experiments"]] for it in profile.records] == [

@@ -7,6 +7,7 @@ import sysconfig
 import pytest
 
 from .harness import PYTHON, TESTS
+from .tiers import needs
 
 PROGRAMS = TESTS / "cuda/programs"
 
@@ -26,6 +27,7 @@ def replay(record, build):
 @pytest.fixture(scope="session")
 def nvidia(build, tmp_path_factory):
     """The variables that put the mock in the place of CUPTI, the driver and NVML."""
+    needs("CUPTI headers")
     headers = os.environ.get(
         "LANESCOPE_TEST_CUPTI_HEADERS", sysconfig.get_path("purelib") + "/nvidia/cu13/include"
     )

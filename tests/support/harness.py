@@ -12,12 +12,15 @@ from pathlib import Path
 import pytest
 from lanescope import testing
 
+from .tiers import IS_QUICK, needs
+
 TESTS = Path(__file__).resolve().parent.parent
 ROOT = TESTS.parent
 LANESCOPE = os.environ.get("LANESCOPE", str(ROOT / "target/testing/lanescope"))
 SHELL_WITH_OWN_MOUNTS = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 PYTHON = sys.executable
-VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+OWN_VERSION = sysconfig.get_python_version()
+VERSIONS = [OWN_VERSION] if IS_QUICK else ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 PUBLIC_TRACES = ROOT.parent / "shared/traces"
 IMPORT_ERRORS = "SELECT name, value FROM stats WHERE value > 0 AND severity IN ('error', 'data_loss')"
 
@@ -25,6 +28,7 @@ needs_public_traces = pytest.mark.skipif(not PUBLIC_TRACES.is_dir(), reason="nee
 
 
 def perfetto(trace, *queries, version=52):
+    needs("trace processor")
     engines = (
         ROOT / ".tools/perfetto-v47"
         if version == 47
@@ -36,6 +40,9 @@ def perfetto(trace, *queries, version=52):
 
 
 def interpreter(version):
+    if IS_QUICK and version == OWN_VERSION:
+        return PYTHON
+    needs(f"Python {version}")
     path = ROOT / ".tools/python" / version / "bin/python"
     assert path.exists(), f"Python {version} is missing: run scripts/setup"
     return str(path)
@@ -60,6 +67,7 @@ def lanescope(*arguments, status=0, env=None, **options):
 
 def with_own_mounts(script, folder):
     """Runs a shell script in which `lanescope` is the binary, and mounts are private."""
+    needs("user namespaces")
     prelude = f'set -e; lanescope() {{ "{LANESCOPE}" "$@"; }}; mkdir -p small\n'
     command = [*SHELL_WITH_OWN_MOUNTS, prelude + script]
     return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)

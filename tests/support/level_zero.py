@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from .harness import LANESCOPE, ROOT, TESTS
+from .tiers import needs
 
 PROGRAMS = TESTS / "level_zero/programs"
 SIMULATOR = Path(LANESCOPE).with_name("libze_sim.so")
@@ -14,6 +15,7 @@ LOADERS = {"1.8": "", "1.33": str(ROOT / ".tools/level-zero/lib")}
 
 class Simulator:
     def __init__(self, loader, folder):
+        needs("Level Zero loader")
         self.loader, self.log = loader, folder / "truth.jsonl"
 
     def environment(self, settings="", **more):
@@ -38,6 +40,7 @@ def simulator(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def ze_programs(build):
+    needs("Level Zero loader")
     sources = {
         "work": PROGRAMS / "ze_work.c",
         "trouble": PROGRAMS / "ze_trouble.c",

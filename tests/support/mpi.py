@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from .tiers import needs
+
 FAMILIES = ["openmpi", "mpich"]
 LIBRARIES = {"openmpi": "libmpi.so.40", "mpich": "libmpi.so.12"}
 
 
 class Mpi:
     def __init__(self, family, folder):
+        needs("MPI")
         self.family, self.folder = family, folder
         # Shared memory alone, so that no test opens a port on the network.
         # Over TCP, MPICH 4.0 now and then hangs in MPI_Finalize, traced or not.

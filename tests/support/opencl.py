@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from .harness import TESTS, environment
+from .tiers import needs
 
 PROGRAMS = TESTS / "opencl/programs"
 ONE_QUEUE = [
@@ -59,6 +60,7 @@ def check_client(record, counter, command, env):
 
 @pytest.fixture(scope="session")
 def cl_work(build):
+    needs("OpenCL")
     return build(PROGRAMS / "cl_work.c", libraries=["-lOpenCL"])
 
 
@@ -69,6 +71,7 @@ def cl_counter(build):
 
 @pytest.fixture(scope="session")
 def pocl(tmp_path_factory):
+    needs("OpenCL")
     vendors = tmp_path_factory.mktemp("vendors")
     (vendors / "pocl.icd").write_text(Path("/etc/OpenCL/vendors/pocl.icd").read_text())
     return {"OCL_ICD_VENDORS": str(vendors), "POCL_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from .harness import ROOT, TESTS, environment
+from .tiers import needs
 
 PROGRAMS = TESTS / "amd/programs"
 ALL_FORMATS = ["-f", "csv", "json", "pftrace", "rocpd"]
@@ -22,6 +23,7 @@ def read_csv(path):
 
 def sqlite3(path, sql):
     """Through SQLite's own shell."""
+    needs("SQLite shell")
     output = subprocess.check_output(["sqlite3", "-json", "-readonly", path, sql], text=True)
     return [tuple(row.values()) for row in json.loads(output or "[]")]
 
@@ -58,6 +60,8 @@ class Rocprofv3:
 
 
 def build_mocks(folder):
+    needs("AMD headers")
+
     def library(name, part, *libraries):
         flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-D__HIP_PLATFORM_AMD__", f"-DMOCK_{part}"]
         source = [f"-isystem{ROOT}/.tools/amd-headers", PROGRAMS / "mock_rocm.cpp", "-Wl,-rpath,$ORIGIN"]

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from .harness import PYTHON, environment
+from .tiers import needs
 
 
 class Scorep:
@@ -68,6 +69,7 @@ class Printed:
 
     @staticmethod
     def print(*words):
+        needs("otf2-print")
         done = subprocess.run(["otf2-print", "-Werror", *words], capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout
