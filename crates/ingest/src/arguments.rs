@@ -1,11 +1,11 @@
-//! A span's arguments, in the binary form that a recording gives them.
+//! Encodes an imported span's arguments in the binary form that a recording gives them.
 
 use lanescope_format::record::Text;
 use lanescope_format::record::arguments::{Item, MAX_BYTES, Role};
 use lanescope_model::{Number, ParameterValue};
 use serde_json::{Map, Value};
 
-/// Enough for an item's tag and its number or length.
+/// The most bytes that an item takes for its tag and its number or length.
 const ITEM_OVERHEAD: usize = 16;
 
 #[derive(Default)]
@@ -22,7 +22,8 @@ impl Arguments {
         arguments
     }
 
-    /// A span that has too many keeps its first. Their rows are in `parameters` either way.
+    /// Adds a parameter, unless the span already has too many. It is a row of `parameters` either
+    /// way.
     pub fn add_parameter(&mut self, name: &str, value: &ParameterValue) {
         if self.0.len() < MAX_BYTES {
             self.add(Item::Label(Role::Own, Text(name.as_bytes())));

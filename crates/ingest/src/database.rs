@@ -1,5 +1,8 @@
-//! A SQLite file from elsewhere. Its columns differ between versions, so rows are read by name. Only plain
-//! tables are read, since a view could run any query.
+//! Reads a SQLite file that another tool wrote, and that may be damaged or hostile.
+//!
+//! Columns differ between versions, so rows are read by name. Only plain tables are read, since a
+//! view could run any query. An error of SQLite's is never returned: it marks the database as
+//! damaged, and the reader gets the rows that came before it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -20,12 +23,13 @@ pub struct Database {
     is_damaged: Cell<bool>,
 }
 
-pub struct Row<'a> {
+/// A row whose columns are read by name. One that is absent, or of the wrong type, gives `None`.
+pub struct NamedRow<'a> {
     columns: &'a [String],
     row: &'a rusqlite::Row<'a>,
 }
 
-impl Row<'_> {
+impl NamedRow<'_> {
     fn value(&self, column: &str) -> Option<ValueRef<'_>> {
         self.row
             .get_ref(self.columns.iter().position(|name| name == column)?)
@@ -55,7 +59,7 @@ impl Database {
         connection
             .set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_VALUE_LEN as i32)
             .ok()?;
-        // The first lets a file be read that is shorter than its header says.
+        // `writable_schema` lets a file be read that is shorter than its header says.
         connection
             .execute_batch("PRAGMA writable_schema = ON; PRAGMA trusted_schema = OFF")
             .ok()?;
@@ -74,6 +78,7 @@ impl Database {
         self.is_damaged.get()
     }
 
+    /// Returns the value, or notes the error as damage.
     fn unless_damaged<T>(&self, outcome: rusqlite::Result<T>) -> Option<T> {
         let is_damage = |error: &rusqlite::Error| *error != rusqlite::Error::QueryReturnedNoRows;
         outcome
@@ -113,7 +118,8 @@ impl Database {
         Some((statement, self.unless_damaged(self.columns(table))?))
     }
 
-    /// Not from the statement, which panics on a name that is not UTF-8.
+    /// Asks the schema for a table's columns. A statement knows them too, but panics on a name that
+    /// is not UTF-8.
     fn columns(&self, table: &str) -> rusqlite::Result<Vec<String>> {
         let mut columns = self
             .connection
@@ -125,18 +131,18 @@ impl Database {
             .collect()
     }
 
-    /// A table that is absent has no rows.
+    /// Visits each row of a table. A table that is absent has no rows.
     pub fn each_row(
         &self,
         table: &str,
-        mut visit: impl FnMut(&Row) -> io::Result<()>,
+        mut visit: impl FnMut(&NamedRow) -> io::Result<()>,
     ) -> io::Result<()> {
         let Some((mut statement, columns)) = self.select(table, "") else {
             return Ok(());
         };
         let mut rows = statement.raw_query();
         while let Some(Some(row)) = self.unless_damaged(rows.next()) {
-            visit(&Row {
+            visit(&NamedRow {
                 columns: &columns,
                 row,
             })?;
@@ -144,7 +150,7 @@ impl Database {
         Ok(())
     }
 
-    /// Of the rows that can be read.
+    /// Counts those rows of a table that can be read.
     pub fn count(&self, table: &str) -> u64 {
         let Some((mut statement, _)) = self.select(table, "") else {
             return 0;
@@ -155,7 +161,8 @@ impl Database {
 
     pub fn lookup(&self, table: &str) -> Lookup<'_> {
         const BY_ID: &str = "WHERE id = ?";
-        let (name, index) = (quoted(table), quoted(&format!("{table} by id")));
+        let name = quoted(table);
+        let index = quoted(&format!("{table} by id"));
         let plan = format!("EXPLAIN QUERY PLAN SELECT * FROM {name} WHERE id = 0");
         let scans = || {
             self.connection
@@ -183,12 +190,13 @@ pub struct Lookup<'a> {
 }
 
 impl Lookup<'_> {
-    /// `read` must not use this table.
-    pub fn find<T>(&self, id: Option<i64>, read: impl FnOnce(&Row) -> Option<T>) -> Option<T> {
+    /// Returns what `read` makes of the row with this id. `read` must not use this look-up itself.
+    pub fn find<T>(&self, id: Option<i64>, read: impl FnOnce(&NamedRow) -> Option<T>) -> Option<T> {
         let mut query = self.query.borrow_mut();
         let (statement, columns) = query.as_mut()?;
-        self.database
-            .unless_damaged(statement.query_row([id?], |row| Ok(read(&Row { columns, row }))))?
+        self.database.unless_damaged(
+            statement.query_row([id?], |row| Ok(read(&NamedRow { columns, row }))),
+        )?
     }
 
     pub fn text(&self, id: Option<i64>, column: &str) -> Option<String> {

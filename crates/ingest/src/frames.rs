@@ -1,4 +1,4 @@
-//! Python frames, which other tools write as one string.
+//! Parses Python frames, which other tools write as one string.
 
 use lanescope_knowledge::ownership::is_python_library;
 use lanescope_model::Site;
@@ -12,7 +12,7 @@ pub fn site(name: &str, file: &str, line: Option<u32>) -> Site {
     }
 }
 
-/// From Kineto's `file(line): name` or viztracer's `name (file:line)`.
+/// Parses Kineto's `file(line): name` or viztracer's `name (file:line)`.
 pub fn parse(text: &str) -> Option<Site> {
     let kineto = || {
         let (place, name) = text.split_once("): ")?;
@@ -27,7 +27,8 @@ pub fn parse(text: &str) -> Option<Site> {
     kineto().or_else(viztracer)
 }
 
-/// Of a stack that starts with its innermost frame: the first of the user's, or else the first.
+/// Returns the first frame of the user's in a stack that starts with its innermost, or else the
+/// first frame.
 pub fn innermost(stack: &str) -> Option<Site> {
     let frames = || stack.split(';').filter_map(parse);
     frames()
@@ -35,7 +36,8 @@ pub fn innermost(stack: &str) -> Option<Site> {
         .or_else(|| frames().next())
 }
 
-/// A built-in method's name holds its object's address, which would make each call a function of its own.
+/// Drops the object's address from a built-in method's name. It would make each call a function of
+/// its own.
 pub fn without_address(name: &str) -> Site {
     match name.rsplit_once(" at 0x") {
         Some((start, _)) if name.starts_with('<') => Site {

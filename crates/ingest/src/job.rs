@@ -1,4 +1,5 @@
-//! One process of a vendor's profiler, whose records are calls, markers and ops that are already whole.
+//! Collects the processes of a vendor's profiler, such as Nsight Systems or rocprofv3, whose
+//! records are calls, markers and ops that already have a start and an end.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,7 +14,7 @@ use crate::collector::{
 /// The most processes that one database may have. The records of further ones are counted as lost.
 const MAX_PROCESSES: usize = 1 << 20;
 
-/// Those of one database, by its ids for them.
+/// The processes of one database, by the ids that it gives them.
 #[derive(Default)]
 pub struct Jobs<Id> {
     all: BTreeMap<Id, Job>,
@@ -25,7 +26,8 @@ impl<Id: Ord> Jobs<Id> {
         self.all.get_mut(id)
     }
 
-    /// The job of a record. If there are too many, the record is counted as lost.
+    /// Returns the process of a record, which `start` sets up if it is new. If there are too many,
+    /// the record is counted as lost.
     pub fn of_record(&mut self, id: Id, start: impl FnOnce(&mut Job)) -> Option<&mut Job> {
         if self.all.len() == MAX_PROCESSES && !self.all.contains_key(&id) {
             self.left_out += 1;
@@ -51,7 +53,7 @@ impl<Id: Ord> Jobs<Id> {
     }
 }
 
-/// What every record has.
+/// The times and the correlation, which every record has.
 #[derive(Clone, Copy)]
 pub struct Stamp {
     start_ns: i64,
@@ -60,6 +62,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    /// Returns `None` for times that cannot be right. A correlation of 0 means none.
     pub fn new(start_ns: i64, end_ns: i64, correlation: Option<u64>) -> Option<Self> {
         let fits = |time_ns: i64| time_ns.unsigned_abs() <= MAX_TIME_NS;
         (start_ns <= end_ns && fits(start_ns) && fits(end_ns)).then_some(Self {
@@ -70,6 +73,7 @@ impl Stamp {
     }
 }
 
+/// What a record is, apart from its [`Stamp`].
 pub enum Record {
     Call {
         tid: u32,
@@ -106,21 +110,23 @@ pub struct Job {
     pub process: Process,
     pub parent: Option<OwnerId>,
     pub membership: Option<Membership>,
-    /// Is added to every time.
+    /// The offset that is added to every time.
     pub base_ns: i64,
     pub thread_names: BTreeMap<u32, String>,
-    /// Of every device of the host; the used ones become rows.
+    /// The product's name for each device of the host, by its label. Only the used ones become
+    /// rows.
     pub product_names: BTreeMap<String, String>,
     used_devices: BTreeMap<String, Name>,
-    /// By tid. All ops share one.
+    /// Where each thread's events go, by tid. All ops share the entry for `None`.
     lanes: BTreeMap<Option<u32>, Lane>,
-    /// Launches that returned an error, and so rightly have no op.
+    /// The number of launches that returned an error, and so rightly have no op.
     pub failed_launches: u64,
     pub damaged: u64,
     without_lane: u64,
 }
 
 impl Job {
+    /// Returns the name of a device's label, and notes that the process used it.
     pub fn device(&mut self, label: &str, collector: &mut Collector) -> Name {
         self.used_devices.get(label).copied().unwrap_or_else(|| {
             let name = collector.name(Site::named(label));
@@ -133,7 +139,7 @@ impl Job {
         })
     }
 
-    /// `None` is a record that could not be read.
+    /// Adds a record, or counts `None` as one that could not be read.
     pub fn add(
         &mut self,
         record: Option<(Stamp, Record)>,
@@ -230,7 +236,7 @@ impl Job {
         )
     }
 
-    /// Ops have no `tid`.
+    /// Adds a thread's event, or with no `tid` a device's op.
     pub fn add_event(
         &mut self,
         tid: Option<u32>,
@@ -241,7 +247,8 @@ impl Job {
             .map_or(Ok(()), |lane| collector.add_event(lane, event))
     }
 
-    /// For a detached span that nests with the others of its chain: see [`Collector::add_chained`].
+    /// Adds a detached span that nests with the others of its chain: see
+    /// [`Collector::add_chained`].
     pub fn add_chained(
         &mut self,
         tid: u32,
@@ -259,7 +266,7 @@ impl Job {
             .map_or(Ok(()), |lane| collector.carry(lane, json))
     }
 
-    /// The thread was there at that time, though no row says so.
+    /// Notes that the thread existed at this time, though no row says so.
     pub fn show_life(&mut self, tid: u32, time_ns: i64, collector: &mut Collector) {
         if let Some(lane) = self.lane(Some(tid), collector) {
             collector.widen(lane, time_ns, time_ns);

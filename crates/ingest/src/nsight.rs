@@ -1,5 +1,7 @@
-//! The SQLite export of Nsight Systems. Its times count from the session's start, which we add, so that the
-//! files of several ranks line up.
+//! Reads the SQLite export of Nsight Systems.
+//!
+//! Its times count from the session's start. That start is added to them, so that the files of
+//! several ranks line up.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,7 +9,7 @@ use std::io;
 use lanescope_model::{KernelShape, LossCode, Site};
 
 use crate::collector::{Collector, Name};
-use crate::database::{Database, Lookup, Row};
+use crate::database::{Database, Lookup, NamedRow};
 use crate::job::{Job, Jobs, Record, Stamp};
 use crate::{MAX_TIME_NS, Stop};
 
@@ -16,7 +18,7 @@ const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
 const FILLS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
 /// Nsight's default is to time each launch of a graph as a whole.
 const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
-/// Of CUDA's runtime and its driver alike.
+/// This table has the calls of CUDA's driver as well as its runtime.
 const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
 /// Tables with times that hold no events of the program, or only repeat those that we read.
@@ -30,26 +32,27 @@ const PASSED_OVER: [&str; 7] = [
     "PROFILER_OVERHEAD",
 ];
 
-/// `severity` in `DIAGNOSTIC_EVENT`. The other levels only inform.
+/// Values of `severity` in `DIAGNOSTIC_EVENT`. The other levels only inform.
 const WARNING: u8 = 2;
 const ERROR: u8 = 3;
 
-/// `eventType` in `NVTX_EVENTS`.
+/// Values of `eventType` in `NVTX_EVENTS`.
 const MARK: u32 = 34;
 const PUSH_POP_RANGE: u32 = 59;
 const START_END_RANGE: u32 = 60;
 const DOMAIN_CREATE: u32 = 75;
-/// These name a category, a thread, a domain, a device, a context or a stream.
+/// The types of NVTX event that only name a category, a thread, a domain, a device, a context or a
+/// stream.
 const NAMINGS: [u32; 7] = [33, 39, DOMAIN_CREATE, 76, 97, 98, 99];
 
-/// A host, a pid and a tid, of which the last two take 24 bits each.
+/// Nsight's id for a thread: a host, a pid and a tid, of which the last two take 24 bits each.
 #[derive(Clone, Copy)]
 struct GlobalId(i64);
 
 impl GlobalId {
     const MASK: i64 = (1 << 24) - 1;
 
-    fn of(row: &Row) -> Self {
+    fn of(row: &NamedRow) -> Self {
         Self(
             row.number("globalTid")
                 .or_else(|| row.number("globalPid"))
@@ -70,16 +73,17 @@ struct Reader<'a, 'b> {
     database: &'a Database,
     strings: &'b Lookup<'a>,
     collector: &'b mut Collector,
-    /// What every job starts as.
+    /// The host, the time base and the devices that every process of the file shares.
     host: String,
     base_ns: i64,
     product_names: BTreeMap<String, String>,
     jobs: Jobs<i64>,
+    /// The latest time so far, at which a range that never ended is taken to end.
     last_ns: i64,
     unread_markers: u64,
 }
 
-/// Returns false, having added nothing, if this is another database.
+/// Reads the database. Returns false, having added nothing, if it is not Nsight's.
 pub fn read(file_name: &str, database: &Database, collector: &mut Collector) -> Result<bool, Stop> {
     if !database.has("StringIds") {
         return Ok(false);
@@ -162,8 +166,8 @@ fn report_diagnostics(
             return Ok(());
         };
         let text = row.text("text").unwrap_or_default();
-        // Nsight says these of nearly every recording: of each API that a process did not use, and of its
-        // own view of the scheduler, which we do not read.
+        // Nsight says these of nearly every recording: of each API that a process did not use, and
+        // of its own view of the scheduler, which we do not read.
         let is_routine = severity == WARNING
             && (text.contains("Does the process use")
                 || text.starts_with("Scheduling information is absent"));
@@ -189,7 +193,7 @@ impl Reader<'_, '_> {
             .each_row("TARGET_INFO_SESSION_START_TIME", |row| {
                 self.base_ns = row
                     .number::<u64>("utcEpochNs")
-                    .filter(|it| *it <= MAX_TIME_NS)
+                    .filter(|time_ns| *time_ns <= MAX_TIME_NS)
                     .unwrap_or(0) as i64;
                 Ok(())
             })?;
@@ -212,15 +216,16 @@ impl Reader<'_, '_> {
     /// Adds what `record` makes of the row, to the row's process.
     fn add(
         &mut self,
-        row: &Row,
+        row: &NamedRow,
         end_ns: Option<i64>,
         record: impl FnOnce(&mut Job, &mut Collector) -> Option<Record>,
     ) -> io::Result<()> {
         let process = GlobalId::of(row).process();
         let start = |job: &mut Job| {
-            (job.process.pid, job.process.host) =
-                ((process & GlobalId::MASK) as u32, self.host.clone());
-            (job.base_ns, job.product_names) = (self.base_ns, self.product_names.clone());
+            job.process.pid = (process & GlobalId::MASK) as u32;
+            job.process.host = self.host.clone();
+            job.base_ns = self.base_ns;
+            job.product_names = self.product_names.clone();
         };
         let Some(job) = self.jobs.of_record(process, start) else {
             return Ok(());
@@ -235,7 +240,8 @@ impl Reader<'_, '_> {
     }
 
     fn read_ops(&mut self) -> io::Result<()> {
-        let (database, strings) = (self.database, self.strings);
+        let database = self.database;
+        let strings = self.strings;
         [KERNELS, GRAPHS, COPIES, FILLS]
             .into_iter()
             .try_for_each(|table| {
@@ -243,7 +249,8 @@ impl Reader<'_, '_> {
                     self.add(row, row.number("end"), |job, collector| {
                         let device =
                             job.device(&row.number::<u32>("deviceId")?.to_string(), collector);
-                        let (stream, bytes) = (row.number("streamId")?, row.number("bytes"));
+                        let stream = row.number("streamId")?;
+                        let bytes = row.number("bytes");
                         Some(match table {
                             KERNELS => {
                                 let name = row
@@ -287,7 +294,8 @@ impl Reader<'_, '_> {
     }
 
     fn read_calls(&mut self) -> io::Result<()> {
-        let (database, strings) = (self.database, self.strings);
+        let database = self.database;
+        let strings = self.strings;
         [CUDA_CALLS]
             .into_iter()
             .chain(OTHER_CALLS)
@@ -309,12 +317,14 @@ impl Reader<'_, '_> {
     }
 
     fn read_markers(&mut self) -> io::Result<()> {
-        let (database, strings) = (self.database, self.strings);
-        let text = |row: &Row| {
+        let database = self.database;
+        let strings = self.strings;
+        let text = |row: &NamedRow| {
             row.text("text")
                 .or_else(|| strings.text(row.number("textId"), "value"))
         };
-        let domain_of = |row: &Row| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
+        let domain_of =
+            |row: &NamedRow| (GlobalId::of(row).process(), row.number::<i64>("domainId"));
         let mut domains = BTreeMap::<_, Name>::new();
         database.each_row("NVTX_EVENTS", |row| {
             if row.number("eventType") == Some(DOMAIN_CREATE) {
@@ -347,7 +357,8 @@ impl Reader<'_, '_> {
                     domain,
                     ..Site::named(without_ids(&text(row).unwrap_or_default()))
                 });
-                let (detached, unfinished) = (kind == START_END_RANGE, end_ns.is_none());
+                let detached = kind == START_END_RANGE;
+                let unfinished = end_ns.is_none();
                 Some(Record::Marker {
                     tid: GlobalId::of(row).tid(),
                     name,
@@ -384,7 +395,8 @@ impl Reader<'_, '_> {
     }
 }
 
-/// Without the version that CUPTI adds to a function's, as in `cudaMalloc_v3020`.
+/// Returns the string with this id, less the version that CUPTI adds to a function's name, as in
+/// `cudaMalloc_v3020`.
 fn name_of(id: Option<i64>, strings: &Lookup, collector: &mut Collector) -> Name {
     let name = strings
         .text(id, "value")
@@ -397,7 +409,8 @@ fn name_of(id: Option<i64>, strings: &Lookup, collector: &mut Collector) -> Name
     collector.name(Site::named(plain.map_or(&name, |(start, _)| start)))
 }
 
-/// PyTorch's `emit_nvtx` numbers every range, which would make each a marker of its own.
+/// Drops the numbers that PyTorch's `emit_nvtx` gives to every range, which would make each a
+/// marker of its own.
 fn without_ids(text: &str) -> &str {
     let end = [", seq = ", ", op_id = "]
         .iter()
@@ -406,7 +419,7 @@ fn without_ids(text: &str) -> &str {
     &text[..end.unwrap_or(text.len())]
 }
 
-fn shape(row: &Row) -> KernelShape {
+fn shape(row: &NamedRow) -> KernelShape {
     let number = |column| row.number::<u32>(column).unwrap_or(0);
     KernelShape {
         grid: ["gridX", "gridY", "gridZ"].map(number),
@@ -416,7 +429,7 @@ fn shape(row: &Row) -> KernelShape {
     }
 }
 
-/// By `ENUM_CUDA_MEMCPY_OPER`, where an array counts as device memory.
+/// Translates a value of `ENUM_CUDA_MEMCPY_OPER`. A CUDA array counts as device memory.
 fn direction(copy_kind: Option<u8>) -> &'static str {
     match copy_kind {
         Some(1 | 3 | 11) => "HtoD",

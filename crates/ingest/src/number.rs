@@ -1,5 +1,7 @@
-//! Numbers as tools, pandas and spreadsheets write them. All arithmetic is on the digits, since a double would
-//! round a time since the epoch to a quarter of a microsecond.
+//! Parses numbers as tools, pandas and spreadsheets write them.
+//!
+//! All arithmetic is on the digits, since a double would round a time since the epoch to a quarter
+//! of a microsecond.
 
 use std::str::FromStr;
 
@@ -47,12 +49,13 @@ pub fn scaled(text: &str, shift: u32) -> Option<Scaled> {
     })
 }
 
-/// Parses a number. An integer may be written as `5.0` or `5e0`, as pandas does in a column that has gaps.
+/// Parses a number. An integer may be written as `5.0` or `5e0`, as pandas does in a column that
+/// has gaps.
 pub fn parse<T: FromStr>(text: &str) -> Option<T> {
     let text = text.trim();
     text.parse().ok().or_else(|| {
         scaled(text, 0)
-            .filter(|it| it.is_exact)?
+            .filter(|number| number.is_exact)?
             .value
             .to_string()
             .parse()

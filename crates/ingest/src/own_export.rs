@@ -1,4 +1,5 @@
-//! What our own timelines say in words, because neither Chrome's format nor Perfetto's has a field for it.
+//! Reads back what our own timelines say in words, because neither Chrome's format nor Perfetto's
+//! has a field for it.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +29,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// From `lanescope: pid 12, rank 3, host node1`.
+    /// Parses text such as `lanescope: pid 12, rank 3, host node1`.
     pub fn parse(text: &str) -> Option<Self> {
         let (numbers, host) = text
             .strip_prefix("lanescope: pid ")?
@@ -41,6 +42,7 @@ impl Origin {
         })
     }
 
+    /// Returns the true tid of a thread that the export wrote under these ids.
     pub fn tid(&self, written_pid: u32, written_tid: u32) -> u32 {
         match written_tid {
             _ if written_tid == written_pid => self.pid,
@@ -50,7 +52,9 @@ impl Origin {
     }
 
     pub fn restore(&self, process: &mut Process) {
-        (process.pid, process.rank, process.host) = (self.pid, self.rank, self.host.clone());
+        process.pid = self.pid;
+        process.rank = self.rank;
+        process.host = self.host.clone();
         if let Some(command) = self
             .rank
             .and_then(|rank| process.command.strip_prefix(&format!("rank {rank}: ")))
@@ -60,7 +64,7 @@ impl Origin {
     }
 }
 
-/// Holds those of a thread's spans that do not nest with its calls.
+/// A track for those spans of a thread that do not nest with its calls.
 pub struct SideTrack {
     pub tid: u32,
     pub detached: bool,
@@ -75,7 +79,8 @@ pub fn side_track(name: &str) -> Option<SideTrack> {
     matches!(what, "markers" | "overlapping calls" | "ranges").then_some(side)
 }
 
-/// For the exports of version 0.1, which drew samples and did not carry them.
+/// The loss for an export of version 0.1, which drew samples as slices and did not carry their
+/// rows.
 pub const SAMPLES_NOT_READ: Reason = Reason::new(
     LossCode::NotRead,
     "slices that were drawn from samples are not read",
@@ -85,7 +90,7 @@ pub fn is_track_of_samples(name: &str) -> bool {
     name.starts_with("samples of thread ")
 }
 
-/// Of a counter, as in `device 0: power`.
+/// Splits the name of a counter's track, such as `device 0: power`.
 pub fn device_and_name(counter: &str) -> (Option<&str>, &str) {
     let parts = counter
         .strip_prefix("device ")
@@ -93,7 +98,7 @@ pub fn device_and_name(counter: &str) -> (Option<&str>, &str) {
     parts.map_or((None, counter), |(device, name)| (Some(device), name))
 }
 
-/// The row that one of Chrome's events carries as its arguments.
+/// Returns the row that one of Chrome's events carries as its arguments.
 pub fn carried_record(event: &str) -> Option<&str> {
     #[derive(Deserialize)]
     struct Carrier<'a> {
@@ -105,8 +110,8 @@ pub fn carried_record(event: &str) -> Option<&str> {
         .map(|carrier| carrier.args.get())
 }
 
-/// The names of the tables that one of our files has carried rows of. AMD's formats have lists of their own for
-/// some, which we do not read, and which are then no loss.
+/// The names of the tables that one of our files has carried rows of. AMD's formats have lists of
+/// their own for some, which we do not read, and which are then no loss.
 #[derive(Default)]
 pub struct CarriedTables(BTreeSet<String>);
 
@@ -140,14 +145,15 @@ impl CarriedTables {
     }
 }
 
-/// Undoes [`lanescope_model::table::span_arguments`]: moves what belongs to the span's site there, and returns the rest.
+/// Undoes [`lanescope_model::table::span_arguments`]: moves what belongs to the span's site there,
+/// and returns the rest.
 pub fn restore_arguments(
     kind: SpanKind,
     mut fields: Map<String, Value>,
     site: &mut Site,
 ) -> Arguments {
-    // A timeline marks a library's function that has no file to tell by. A table does not, but there a native call
-    // with a caller's line is a garbage collection.
+    // A timeline marks a library's function that has no file to tell by. A table does not, but
+    // there a native call with a caller's line is a garbage collection.
     let is_collection =
         kind == SpanKind::Native && site.file.is_none() && fields.contains_key(CALLED_FROM);
     site.is_library |= fields.remove(IN_LIBRARY).is_some() || is_collection;
@@ -158,12 +164,13 @@ pub fn restore_arguments(
     Arguments::of_fields(&fields)
 }
 
-/// The arguments that a timeline gives a slice for the span's own columns.
+/// Whether a timeline gives a slice this argument for one of the span's own columns.
 pub fn is_column(key: &str) -> bool {
     ["domain", "correlation", "unfinished"].contains(&key)
 }
 
-/// The arguments of one of Chrome's events, but for those that stand for a span's own columns.
+/// Returns the arguments of one of Chrome's events, but for those that stand for a span's own
+/// columns.
 pub fn chrome_arguments(event: &str) -> Map<String, Value> {
     let mut fields: Map<_, _> = carried_record(event)
         .and_then(|json| serde_json::from_str(json).ok())
@@ -172,7 +179,8 @@ pub fn chrome_arguments(event: &str) -> Map<String, Value> {
     fields
 }
 
-/// Moves the arguments that stand for what the collector cannot work out again back into the span's own fields.
+/// Moves the arguments that stand for what the collector cannot work out again back into the span's
+/// own fields.
 pub fn restore_span(
     span: &mut Span,
     arguments: &mut [Vec<u8>],

@@ -1,4 +1,5 @@
-//! What the readers of Chrome's and Perfetto's formats share: both have slices that come as a begin and an end.
+//! What the readers of Chrome's and Perfetto's formats share. Both have slices that come as a begin
+//! and an end.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +31,7 @@ impl Reason {
     }
 }
 
-/// Counts by reason.
+/// The numbers of events that one file's reader skipped, by reason.
 #[derive(Default)]
 pub struct Skipped(BTreeMap<Reason, u64>);
 
@@ -52,13 +53,14 @@ impl Skipped {
     }
 }
 
-/// The slice that an end belongs to: the latest of its name, or else the latest.
+/// Removes the open slice that an end belongs to: the latest of its name, or else the latest.
 pub fn take_ended<T>(open: &mut Vec<T>, is_named: impl Fn(&T) -> bool) -> Option<T> {
     let later = open.iter().rev().position(is_named).unwrap_or(0);
     Some(open.remove(open.len().checked_sub(1 + later)?))
 }
 
-/// For a slice that never ended. Returns whether it gives a row, as only a span can say that it is unfinished.
+/// Marks a slice that never ended. Returns whether it gives a row: a span can say that it is
+/// unfinished, and an op is counted as lost.
 pub fn keep_unfinished(what: &mut What, skipped: &mut Skipped) -> bool {
     match what {
         What::Span(span) => span.unfinished = true,

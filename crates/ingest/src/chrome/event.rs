@@ -27,7 +27,7 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// With its text, if that is valid.
+    /// Returns the event and its text, if that is a valid JSON object.
     pub fn parse(bytes: &'a [u8]) -> Option<(Self, &'a str)> {
         let source = str::from_utf8(bytes)
             .ok()
@@ -36,6 +36,7 @@ impl<'a> Record<'a> {
     }
 }
 
+/// The arguments that mean something to us, under the names that Kineto and our export give them.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(bound = "'de: 'a")]
 pub struct Arguments<'a> {
@@ -87,12 +88,12 @@ pub fn id(field: Field<'_>) -> Cow<'_, str> {
 pub enum Meaning {
     Span(SpanKind),
     Op(OpKind),
-    /// Says again what other events say, or speaks of the profiler itself.
+    /// The event repeats what others say, or speaks of the profiler itself.
     Redundant,
 }
 
-/// These are also known in another letter case or with stray punctuation, since to take one for a marker would
-/// change the device's idle time or a call's self time.
+/// The categories that are also known in another letter case or with stray punctuation. To take one
+/// of them for a marker would change the device's idle time or a call's self time.
 const RESPELLABLE: [&str; 8] = [
     "api",
     "cpu_op",
@@ -104,7 +105,7 @@ const RESPELLABLE: [&str; 8] = [
     "operator",
 ];
 
-/// The lower-case ASCII form of a letter, also of a full-width one.
+/// Returns the lower-case ASCII form of a letter, even of a full-width one.
 fn plain_letter(letter: char) -> char {
     const FULL_WIDTH_OFFSET: u32 = 0xfee0;
     let narrow = ('\u{ff01}'..='\u{ff5e}')
@@ -117,7 +118,8 @@ fn plain_letter(letter: char) -> char {
 }
 
 impl Arguments<'_> {
-    /// Also returns whether only Kineto writes such an event.
+    /// Returns what an event of this category and name is, and whether only Kineto writes such an
+    /// event.
     pub fn meaning(&self, category: &str, name: &str) -> (Meaning, bool) {
         use Meaning::{Op, Redundant, Span};
         let is_on_device = self.device.or(self.stream).or(self.sycl_queue).is_some();
@@ -151,7 +153,7 @@ impl Arguments<'_> {
             // Kineto's plug-ins for other devices choose their own categories.
             _ if self.grid.is_some() && self.suggest_an_op() => (Op(OpKind::Kernel), true),
             _ => {
-                let word = category.trim_matches(|it: char| !it.is_alphanumeric());
+                let word = category.trim_matches(|letter: char| !letter.is_alphanumeric());
                 let is_respelled = |known: &&str| {
                     *known != category && word.chars().map(plain_letter).eq(known.chars())
                 };
@@ -184,10 +186,10 @@ impl Arguments<'_> {
     }
 }
 
-/// From `[8, 1, 1]` or `8x1x1`.
+/// Parses `[8, 1, 1]` or `8x1x1`.
 pub fn dimensions(text: &str) -> [u32; 3] {
     let mut numbers = text
-        .split(|it: char| !it.is_ascii_digit() && it != '.')
+        .split(|letter: char| !letter.is_ascii_digit() && letter != '.')
         .filter_map(number::parse);
     numbers.next().map_or([0; 3], |x| {
         [x, numbers.next().unwrap_or(1), numbers.next().unwrap_or(1)]

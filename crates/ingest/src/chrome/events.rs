@@ -1,5 +1,5 @@
-//! Reads the array of events on two threads. While one cuts the next stretch out of the file and parses half of
-//! it, the other gives the last stretch to the reader.
+//! Reads the array of events on two threads. While one cuts the next stretch out of the file and
+//! parses half of it, the other gives the last stretch to the reader.
 
 use std::io::{self, BufRead};
 
@@ -8,10 +8,11 @@ use super::reader::Reader;
 use crate::Stop;
 use crate::json::Values;
 
-/// Small enough to stay in the cache, and large enough to be worth a thread.
+/// The size of a stretch: small enough to stay in the CPU's cache, and large enough to be worth a
+/// thread.
 const STRETCH_BYTES: usize = 256 << 10;
 
-/// Each event's text, and the first events parsed.
+/// Some events in a row: the text of each, and the first half of them parsed.
 struct Stretch<'a> {
     texts: Vec<&'a [u8]>,
     parsed: Vec<Option<(Record<'a>, &'a str)>>,
@@ -19,7 +20,8 @@ struct Stretch<'a> {
 }
 
 pub fn read(values: &mut Values<impl BufRead>, reader: &mut Reader) -> Result<(), Stop> {
-    let (mut one_buffer, mut other_buffer) = (Vec::new(), Vec::new());
+    let mut one_buffer = Vec::new();
+    let mut other_buffer = Vec::new();
     let mut one = cut(values, &mut one_buffer)?;
     while !one.is_last {
         let other = while_adding(one, reader, || cut(values, &mut other_buffer))?;
@@ -31,7 +33,7 @@ pub fn read(values: &mut Values<impl BufRead>, reader: &mut Reader) -> Result<()
     Ok(add(&one, reader)?)
 }
 
-/// The format lets the array stay open.
+/// Takes the next stretch from the file. The format allows the array to lack its closing bracket.
 fn cut<'a>(
     values: &mut Values<impl BufRead>,
     buffer: &'a mut Vec<u8>,
@@ -71,6 +73,7 @@ fn add(stretch: &Stretch, reader: &mut Reader) -> io::Result<()> {
         })
 }
 
+/// Does `work` while another thread gives `stretch` to the reader.
 fn while_adding<T>(
     stretch: Stretch,
     reader: &mut Reader,

@@ -16,6 +16,7 @@ const MAX_LABEL_LEN: usize = 4096;
 
 #[derive(Default)]
 pub struct Labels {
+    /// The number that stands for each pid or tid that is a word, or too large to be real.
     made_up_ids: FxHashMap<Box<str>, u32>,
     /// The text of each made-up id, in the order of the ids.
     written_ids: Vec<Box<str>>,
@@ -24,7 +25,7 @@ pub struct Labels {
     pub origins: FxHashMap<u32, Origin>,
 }
 
-/// A text that is cut ends with its hash, so that two long ones stay apart.
+/// Cuts a text that is too long. It then ends with its hash, so that two long ones stay apart.
 fn label(text: &str) -> Cow<'_, str> {
     if text.len() <= MAX_LABEL_LEN {
         return text.into();
@@ -42,8 +43,8 @@ impl Labels {
         self.written_ids.len() + self.process_names.len() + self.thread_names.len() >= MAX_ENTRIES
     }
 
-    /// The number for a pid or a tid. One that is a word, or larger than Linux allows, gets a number above those.
-    /// Returns `None` if there is no room for another.
+    /// Returns the number for a pid or a tid, or `None` if there is no room for another. One that
+    /// is a word, or larger than Linux allows, gets a number above all real ones.
     pub fn id(&mut self, text: &str) -> Option<u32> {
         let text = if text.is_empty() {
             "0".into()
@@ -77,7 +78,7 @@ impl Labels {
             .map(|text| &**text)
     }
 
-    /// The name that the metadata gives, or else the word that stands for the pid.
+    /// Returns the name that the metadata gives, or else the word that stands for the pid.
     pub fn process_name(&self, pid: u32) -> Option<&str> {
         self.process_names
             .get(&pid)
@@ -85,7 +86,7 @@ impl Labels {
             .or(self.written_id(pid))
     }
 
-    /// The name that the metadata gives, or else the word that stands for the tid.
+    /// Returns the name that the metadata gives, or else the word that stands for the tid.
     pub fn thread_name(&self, pid: u32, tid: u32) -> Option<&str> {
         self.thread_names
             .get(&(pid, tid))
@@ -93,7 +94,7 @@ impl Labels {
             .or(self.written_id(tid))
     }
 
-    /// In the order of their pids.
+    /// Returns the pids that the metadata names, in order, with their names.
     pub fn named_processes(&self) -> impl Iterator<Item = (u32, &str)> {
         self.process_names
             .iter()

@@ -1,5 +1,9 @@
-//! Chrome's trace event JSON, as the PyTorch profiler (Kineto), viztracer, our own export and the tools in `dialect`
-//! write it. This file walks the document; the keys around `traceEvents` may come before or after it.
+//! Reads Chrome's trace event JSON, as the PyTorch profiler (Kineto), viztracer, our own export and
+//! the tools in `dialect` write it.
+//!
+//! This file walks the document, whose other keys may come before or after `traceEvents`. `events`
+//! cuts that array into events, `reader` interprets each, `pairs` joins begins to ends, and
+//! `owners` groups the tracks into processes at the end.
 
 mod dialect;
 mod event;
@@ -21,8 +25,10 @@ use crate::collector::Collector;
 use crate::json::Values;
 use crate::{Stop, number};
 
-/// Returns false, having added nothing, if this is no such trace. Both `inputs` are the same file, and the second is
-/// read only if metadata came after the events that it describes.
+/// Reads one file. Returns false, having added nothing, if it is no such trace.
+///
+/// Both `inputs` are the same file. The second is read only if metadata came after the events that
+/// it describes.
 pub fn read(
     file_name: &str,
     inputs: [impl BufRead; 2],
@@ -83,14 +89,17 @@ fn read_header(
     match key {
         "baseTimeNanoseconds" => {
             header.base_ns = {
-                let base = values.parse()?.map(|it| text(&it)).unwrap_or_default();
+                let base = values
+                    .parse()?
+                    .map(|value| text(&value))
+                    .unwrap_or_default();
                 number::parse(&base).unwrap_or_else(|| base.parse::<f64>().unwrap_or(0.0) as i64)
             }
         }
         "distributedInfo" => {
             header.rank = values
                 .parse()?
-                .and_then(|it: Value| number::parse(&text(&it["rank"])))
+                .and_then(|info: Value| number::parse(&text(&info["rank"])))
         }
         "samples" => header.samples = values.count_items()?,
         "systemTraceEvents" => header.has_system_events = values.skip_content()?,
@@ -101,7 +110,7 @@ fn read_header(
                 |id: String| number::parse::<u32>(&id).map_or(id, |number| number.to_string());
             header.device_names = devices
                 .into_iter()
-                .map(|it| (label(text(&it.id)), it.name))
+                .map(|device| (label(text(&device.id)), device.name))
                 .collect();
         }
         _ => values.skip()?,

@@ -1,5 +1,7 @@
-//! Decides which process each lane belongs to. In plain Chrome JSON a pid is a process. Kineto gives each
-//! device a pid of its own, and writes one process to a file, so there a rank is a process.
+//! Decides which process each track belongs to.
+//!
+//! In plain Chrome JSON a pid is a process. Kineto gives each device a pid of its own, and writes
+//! one process to a file, so there a rank is a process.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,7 +12,7 @@ use super::dialect::Description;
 use super::labels::Labels;
 use crate::collector::{Collector, Lane, Owner};
 
-/// What stands around the events.
+/// What the document says beside its events.
 #[derive(Default)]
 pub struct Header {
     pub file_name: String,
@@ -30,7 +32,8 @@ pub struct Track {
     pub tid: u32,
 }
 
-pub struct Use {
+/// What has been seen on one track.
+pub struct TrackContents {
     pub lane: Lane,
     pub spans: u64,
     pub has_launches: bool,
@@ -43,12 +46,12 @@ const CARRIER: u32 = u32::MAX;
 #[derive(Default)]
 pub struct Owners {
     pub is_kineto: bool,
-    tracks: BTreeMap<Track, Use>,
+    tracks: BTreeMap<Track, TrackContents>,
 }
 
 impl Owners {
-    pub fn use_of(&mut self, track: Track, collector: &mut Collector) -> &mut Use {
-        self.tracks.entry(track).or_insert_with(|| Use {
+    pub fn contents_of(&mut self, track: Track, collector: &mut Collector) -> &mut TrackContents {
+        self.tracks.entry(track).or_insert_with(|| TrackContents {
             lane: collector.add_lane(track.tid),
             spans: 0,
             has_launches: false,
@@ -59,7 +62,7 @@ impl Owners {
     /// Takes a row that one of our exports carried for the pid, as JSON.
     pub fn carry(&mut self, pid: u32, json: &str, collector: &mut Collector) -> io::Result<()> {
         let lane = self
-            .use_of(
+            .contents_of(
                 Track {
                     rank: None,
                     pid,
@@ -80,6 +83,8 @@ impl Owners {
         }
     }
 
+    /// Groups the tracks into processes. Each takes the pid of its main track: the one that
+    /// launches, or else has the most spans.
     pub fn finish(
         self,
         header: &Header,
@@ -96,24 +101,24 @@ impl Owners {
             "",
         );
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (track, used) in &self.tracks {
+        for (track, contents) in &self.tracks {
             let key = if self.is_kineto {
                 (track.rank.or(header.rank), None)
             } else {
                 (header.rank, Some(track.pid))
             };
-            groups.entry(key).or_default().push((track, used));
+            groups.entry(key).or_default().push((track, contents));
         }
         for ((rank, _), tracks) in groups {
             // MTIA puts some calls under the device's pid.
             let device_pids: BTreeSet<_> = tracks
                 .iter()
-                .filter(|(_, used)| used.device.is_some())
+                .filter(|(_, contents)| contents.device.is_some())
                 .map(|(track, _)| track.pid)
                 .collect();
             let callers = tracks
                 .iter()
-                .filter(|(_, used)| used.has_launches)
+                .filter(|(_, contents)| contents.has_launches)
                 .map(|(track, _)| track.pid);
             let launchers: BTreeSet<_> = callers.filter(|pid| !device_pids.contains(pid)).collect();
             let reason =
@@ -126,31 +131,32 @@ impl Owners {
             );
             let main = tracks
                 .iter()
-                .max_by_key(|(_, used)| (used.has_launches, used.spans));
+                .max_by_key(|(_, contents)| (contents.has_launches, contents.spans));
             let pid = main
-                .filter(|(_, used)| used.spans > 0 || !self.is_kineto)
+                .filter(|(_, contents)| contents.spans > 0 || !self.is_kineto)
                 .map(|(track, _)| track.pid);
             let description = pid.and_then(|pid| descriptions.get(&pid));
 
-            let threads =
-                tracks
-                    .iter()
-                    .filter(|(_, used)| used.spans > 0)
-                    .filter_map(|(track, _)| {
-                        let name = match description {
-                            Some(description) => description
-                                .thread_names
-                                .get(&track.tid)
-                                .filter(|it| !it.is_empty())?,
-                            None => labels.thread_name(track.pid, track.tid)?,
-                        };
-                        Some(Thread {
-                            tid: track.tid,
-                            name: name.into(),
-                        })
-                    });
-            let used_devices: BTreeSet<_> =
-                tracks.iter().flat_map(|(_, used)| &used.device).collect();
+            let threads = tracks
+                .iter()
+                .filter(|(_, contents)| contents.spans > 0)
+                .filter_map(|(track, _)| {
+                    let name = match description {
+                        Some(description) => description
+                            .thread_names
+                            .get(&track.tid)
+                            .filter(|name| !name.is_empty())?,
+                        None => labels.thread_name(track.pid, track.tid)?,
+                    };
+                    Some(Thread {
+                        tid: track.tid,
+                        name: name.into(),
+                    })
+                });
+            let used_devices: BTreeSet<_> = tracks
+                .iter()
+                .flat_map(|(_, contents)| &contents.device)
+                .collect();
             let devices = (header.device_names.iter())
                 .filter(|(device, name)| used_devices.contains(device) && !name.is_empty())
                 .chain(
@@ -181,7 +187,7 @@ impl Owners {
                 process,
                 threads: threads.collect(),
                 devices: devices.collect(),
-                lanes: tracks.iter().map(|(_, used)| used.lane).collect(),
+                lanes: tracks.iter().map(|(_, contents)| contents.lane).collect(),
                 base_ns: header.base_ns,
                 borrows_base,
                 ..Owner::default()

@@ -1,6 +1,6 @@
-//! Joins each end to its begin. Nearly all writers give a begin before its end, so they are paired in the order of
-//! the file. Once an end shows that the file is out of order, as when threads flush their buffers in turn, the
-//! remaining edges are sorted by time and paired at the end.
+//! Joins each end to its begin. Nearly all writers give a begin before its end, so they are paired
+//! in the order of the file. Once an end shows that the file is out of order, as when threads flush
+//! their buffers in turn, the remaining edges are sorted by time and paired at the end.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,14 +21,15 @@ const TOO_DEEP: Reason = Reason::new(
     "spans began while too many were open on their thread, and were skipped",
 );
 
-/// An end belongs to a begin with the same key.
+/// What an end has in common with its begin.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Key {
     Thread {
         pid: u32,
         tid: u32,
     },
-    /// `chain` is a hash of the category, the scope and the id, and never 0. A global id has no pid.
+    /// An async span. `chain` is a hash of its category, scope and id, and is never 0. A global id
+    /// has no pid.
     Async {
         pid: Option<u32>,
         chain: u64,
@@ -45,11 +46,12 @@ impl Key {
     }
 }
 
+/// A begin or an end.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Edge {
     pub key: Key,
     pub tid: u32,
-    /// `None` if the event has no name.
+    /// The hash of the event's name, or `None` if it has none.
     pub name_hash: Option<u64>,
     pub time_ns: i64,
 }
@@ -61,6 +63,7 @@ struct Begin {
     event: Event,
 }
 
+/// An edge that waits to be paired at the end.
 #[derive(Serialize, Deserialize)]
 enum Leftover {
     Begin(Begin),
@@ -81,11 +84,12 @@ pub struct Pairs {
     open: BTreeMap<Key, Vec<Begin>>,
     open_count: usize,
     leftovers: Sorter<Leftover>,
-    /// The file is out of order, or has too many spans open to hold in memory.
+    /// Whether the file is out of order, or has too many spans open to hold in memory.
     sorts_all: bool,
 }
 
-/// The begin that an end belongs to: the latest of its name on its own thread, or the latest of its name, or the latest.
+/// Finds the begin that an end belongs to: the latest of its name on its own thread, or else the
+/// latest of its name, or else the latest.
 fn position(open: &[Begin], end: &Edge) -> Option<usize> {
     let last = open.len().checked_sub(1)?;
     let is_namesake = |begin: &Begin| {
@@ -103,7 +107,7 @@ fn position(open: &[Begin], end: &Edge) -> Option<usize> {
 }
 
 impl Begin {
-    /// `depth` is the number of open spans that began before it.
+    /// Adds the finished span. `depth` is the number of open spans that began before it.
     fn close(mut self, depth: usize, end_ns: i64, collector: &mut Collector) -> io::Result<()> {
         self.event.what.rank_in_ties(depth as u32);
         collector.add_chained(
@@ -163,7 +167,7 @@ impl Pairs {
             .try_for_each(|begin| self.leftovers.push(Leftover::Begin(begin)))
     }
 
-    /// Spans that never ended are kept as unfinished, up to `last_ns`.
+    /// Pairs the leftovers. A span that never ended is kept as unfinished, up to `last_ns`.
     pub fn finish(
         mut self,
         last_ns: i64,

@@ -1,7 +1,8 @@
-//! Gives each event of a file to the collector.
+//! Interprets each event of a file, and gives it to the collector.
 //!
-//! What an event means may depend on metadata, which the format allows anywhere in the file. A track gets its
-//! [`Role`] when its first event comes. If later metadata would have given it another, the file is read again.
+//! What an event means may depend on metadata, which the format allows anywhere in the file. A
+//! track gets its [`Role`] when its first event comes. If later metadata would have given it
+//! another, the file is read again.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -14,7 +15,7 @@ use serde::Deserialize;
 use super::dialect::{self, Dialect, Dialects, Outcome, RawEvent, Role};
 use super::event::{Arguments, Meaning, Record, id, text};
 use super::labels::Labels;
-use super::owners::{Header, Owners, Track, Use};
+use super::owners::{Header, Owners, Track, TrackContents};
 use super::pairs::{Edge, Key, Pairs};
 use crate::collector::{Collector, Event, Lane, Name, OpFacts, SpanFacts, What};
 use crate::json::{self, Scalar};
@@ -62,7 +63,7 @@ pub struct Reader<'a> {
 #[derive(Default)]
 struct Pass {
     owners: Owners,
-    /// By the pid and tid that the file has.
+    /// The role of each track, by the pid and tid that the file has.
     roles: FxHashMap<(u32, u32), Role>,
     pairs: Pairs,
     last_ns: Option<i64>,
@@ -94,8 +95,8 @@ impl<'a> Reader<'a> {
         self.pass.has_events
     }
 
-    /// If metadata came too late for the events that it describes, drops all events and returns true. The caller
-    /// must then give them again.
+    /// If metadata came too late for the events that it describes, drops all events and returns
+    /// true. The caller must then give them again.
     pub fn restart_if_misread(&mut self) -> bool {
         // The descriptions are made anew, from all the metadata.
         self.dialects.descriptions.clear();
@@ -117,7 +118,8 @@ impl<'a> Reader<'a> {
         is_misread
     }
 
-    /// `parsed` is what [`Record::parse`] makes of `bytes`.
+    /// Takes one event, and mends its JSON if need be. `parsed` is what [`Record::parse`] makes of
+    /// `bytes`.
     pub fn add(&mut self, bytes: &[u8], parsed: &Option<(Record, &str)>) -> io::Result<()> {
         let mut outcome = self.add_if_valid(parsed);
         // Writers end an array with `{}`, to have something after the last comma.
@@ -145,8 +147,12 @@ impl<'a> Reader<'a> {
         Some(self.add_record(record, source))
     }
 
+    /// Handles the phases that have no time, such as metadata, and finds the track and the times of
+    /// the others.
     fn add_record(&mut self, record: &Record, source: &str) -> Result<(), Skip> {
-        let (phase, name, category) = (record.ph.text(), text(record.name), text(record.cat));
+        let phase = record.ph.text();
+        let name = text(record.name);
+        let category = text(record.cat);
         let raw = RawEvent {
             name: &name,
             category: &category,
@@ -157,7 +163,8 @@ impl<'a> Reader<'a> {
         } else {
             None
         };
-        // Arrows are made again from correlations. Kineto's notes on its own window have words for pids.
+        // Arrows are made again from correlations. Kineto's notes on its own window have words for
+        // pids.
         if matches!(&*phase, "s" | "t" | "f") && link.is_none()
             || is_profilers_note(record, &category)
         {
@@ -217,7 +224,7 @@ impl<'a> Reader<'a> {
             return self.add_moment(track, Name::UNKNOWN, start_ns, What::Link { correlation });
         }
         let duration_ns = if phase == "X" {
-            usable_time(record.dur).filter(|it| *it >= 0)
+            usable_time(record.dur).filter(|duration_ns| *duration_ns >= 0)
         } else {
             Some(0)
         };
@@ -263,6 +270,8 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Handles an event by its phase. A span or an op is read by its track's dialect if there is
+    /// one, and else by its category.
     fn add_timed(
         &mut self,
         record: &Record,
@@ -271,11 +280,13 @@ impl<'a> Reader<'a> {
         mut track: Track,
         mut times_ns: [i64; 2],
     ) -> Result<(), Skip> {
-        let (phase, arguments) = (record.ph.text(), record.args.unwrap_or_default());
+        let phase = record.ph.text();
+        let arguments = record.args.unwrap_or_default();
         let (meaning, is_kineto) = arguments.meaning(raw.category, raw.name);
         if matches!(role, Role::Plain | Role::Side { .. }) {
             self.pass.owners.is_kineto |= is_kineto;
-            // Any span may have an argument called `rank`, but only tools that merge Kineto's files mean ours.
+            // Any span may have an argument called `rank`, but only tools that merge Kineto's files
+            // mean ours.
             let is_ranked = self.pass.owners.is_kineto || matches!(meaning, Meaning::Op(_));
             track.rank = arguments.rank.filter(|_| is_ranked).and_then(Scalar::parse);
         }
@@ -307,17 +318,17 @@ impl<'a> Reader<'a> {
         let Placed { lane, name, what } = match (role.read(raw, self.collector), meaning) {
             (Outcome::Read(mut reading), _) => {
                 times_ns = reading.times_ns.unwrap_or(times_ns);
-                let used = self.use_of(Track {
+                let contents = self.contents_of(Track {
                     rank: None,
                     pid: reading.pid,
                     tid: reading.tid,
                 });
                 if let What::Span(span) = &mut reading.what {
-                    used.spans += 1;
+                    contents.spans += 1;
                     span.detached = is_async;
                 }
                 Placed {
-                    lane: used.lane,
+                    lane: contents.lane,
                     name: reading.name,
                     what: reading.what,
                 }
@@ -356,10 +367,11 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn use_of(&mut self, track: Track) -> &mut Use {
-        self.pass.owners.use_of(track, self.collector)
+    fn contents_of(&mut self, track: Track) -> &mut TrackContents {
+        self.pass.owners.contents_of(track, self.collector)
     }
 
+    /// Returns the source line that an event's arguments give.
     fn place(&mut self, arguments: &Arguments) -> Option<Name> {
         let site = match arguments.file {
             Some(file) => frames::site("", &file.text(), arguments.line.and_then(Scalar::parse)),
@@ -396,7 +408,7 @@ impl<'a> Reader<'a> {
             );
             span.arguments = self.collector.arguments(&own.0)?;
             // We write a call before its caller, unlike other tools.
-            span.tie_rank = !(self.use_of(track).spans as u32);
+            span.tie_rank = !(self.contents_of(track).spans as u32);
         }
         let has_own_place = site.file.is_some();
         let name = self.collector.name(site);
@@ -411,11 +423,11 @@ impl<'a> Reader<'a> {
             .and_then(Scalar::parse);
         span.unfinished = text(arguments.unfinished) == "true";
 
-        let used = self.use_of(track);
-        used.spans += 1;
-        used.has_launches |= span.correlation.is_some();
+        let contents = self.contents_of(track);
+        contents.spans += 1;
+        contents.has_launches |= span.correlation.is_some();
         Ok(Placed {
-            lane: used.lane,
+            lane: contents.lane,
             name,
             what: What::Span(span),
         })
@@ -457,10 +469,10 @@ impl<'a> Reader<'a> {
             ..Site::named(name)
         };
         let name = self.collector.name(site);
-        let used = self.use_of(track);
-        used.device.get_or_insert_with(|| label.into());
+        let contents = self.contents_of(track);
+        contents.device.get_or_insert_with(|| label.into());
         Placed {
-            lane: used.lane,
+            lane: contents.lane,
             name,
             what: What::Op(op),
         }
@@ -473,7 +485,7 @@ impl<'a> Reader<'a> {
         time_ns: i64,
         what: What,
     ) -> Result<(), Skip> {
-        let lane = self.use_of(track).lane;
+        let lane = self.contents_of(track).lane;
         Ok(self.collector.add_event(
             lane,
             Event {
@@ -529,6 +541,7 @@ impl<'a> Reader<'a> {
         outcomes.collect::<Vec<_>>().into_iter().collect()
     }
 
+    /// Turns one of Kineto's memory events into a counter of the bytes allocated.
     fn add_memory(
         &mut self,
         track: Track,

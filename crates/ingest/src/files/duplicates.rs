@@ -12,9 +12,11 @@ use super::{Format, Input, decompressed, plain_name};
 use crate::collector::Collector;
 use crate::rocprof;
 
-/// Of `t.json`, `t.json.gz` and `t.json.zst`, keeps the first. `inputs` is in the order of their names.
+/// Keeps only the first of `t.json`, `t.json.gz` and `t.json.zst`. `inputs` must be in the order of
+/// their names.
 ///
-/// A twin with other content may be another recording or the same one edited, so it is left out with a warning.
+/// A twin with other content may be another recording or the same one edited, so it is left out
+/// with a warning.
 pub fn drop_compressed_twins(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let hash_of = |path: &Path| {
         decompressed(path, Progress::default())
@@ -43,7 +45,7 @@ pub fn drop_compressed_twins(inputs: &mut Vec<Input>, collector: &mut Collector)
     });
 }
 
-/// Of files with the same bytes, such as `trace.json` and `trace (1).json`, keeps the first.
+/// Keeps only the first of files with the same bytes, such as `trace.json` and `trace (1).json`.
 pub fn drop_copies(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let mut count_by_len = BTreeMap::<u64, usize>::new();
     inputs

@@ -14,10 +14,11 @@ use crate::{Error, Result, rocprof, xla};
 const ENDINGS: [&str; 7] = [
     ".json", ".csv", ".tsv", ".sqlite", ".sqlite3", ".db", ".otf2",
 ];
-/// Our export to rocprofv3's CSV has the rows of these files in its notes too, from where they are read.
+/// Our export to rocprofv3's CSV has the rows of these files in its notes too, from where they are
+/// read.
 const CARRIED_IN_NOTES: [&str; 2] = ["memory_allocation_trace.csv", "counter_collection.csv"];
 
-/// The folder's entries in order, without the hidden ones.
+/// Returns the folder's entries in order, without the hidden ones.
 pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut entries = folder
         .read_dir()?
@@ -28,7 +29,7 @@ pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(entries)
 }
 
-/// The files of the folder that may be traces, with each recording once.
+/// Returns the files of the folder that may be traces, with each recording once.
 pub fn list(folder: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
     // Without the permission to search a folder, its entries can be listed and none can be opened.
     if folder
@@ -39,7 +40,8 @@ pub fn list(folder: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
         return Err(Error::NotSearchable(folder.into()));
     }
     let entries = entries(folder).map_err(unreadable(folder))?;
-    // An archive has a folder and a file of its own, and Score-P adds its profile and its settings.
+    // An OTF2 archive has a folder and a file of its own, and Score-P adds its profile and its
+    // settings.
     let has_archive = entries.iter().any(|path| Paths::is_anchor(path));
     let is_rocprof_sys = entries
         .iter()
@@ -55,7 +57,7 @@ pub fn list(folder: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
     for path in &entries {
         let name = file_name(path).to_lowercase();
         let name = plain_name(&name);
-        // These only sum up or repeat the traces beside them.
+        // These files only sum up or repeat the traces beside them.
         if ["_stats.csv", ".stats.csv", ".sysinfo.txt"]
             .iter()
             .any(|ending| name.ends_with(ending))
@@ -75,7 +77,7 @@ pub fn list(folder: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
             continue;
         }
         match Input::open(path).ok() {
-            // The writers of these agree on no ending.
+            // The writers of these formats agree on no ending.
             Some(input) if matches!(input.format, Format::Perfetto | Format::XPlane) => inputs.push(input),
             _ if has_archive => {}
             // Nsight's report usually lies beside its export.
@@ -102,8 +104,8 @@ pub fn list(folder: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
 pub fn report_left_out(input: &Input, collector: &mut Collector) {
     let (what, fix) = input
         .foreign
-        .map_or(("no trace that lanescope reads", ""), |it| {
-            (it.what, it.fix)
+        .map_or(("no trace that lanescope reads", ""), |foreign| {
+            (foreign.what, foreign.fix)
         });
     collector.lose(
         LossCode::NotRead,

@@ -1,4 +1,5 @@
-//! Formats that users may take for a trace and that we do not read: how to know each, and what to give instead.
+//! Recognises the formats that users may take for a trace and that we do not read, and says what to
+//! give instead.
 
 use std::path::Path;
 
@@ -8,12 +9,12 @@ use self::Sign::{Column, Contains, Ends, Named, Passes, Starts};
 use crate::{Error, Refusal, archive};
 
 pub struct Foreign {
-    /// Completes "the file is".
+    /// Words that complete the sentence "the file is".
     pub what: &'static str,
     pub fix: &'static str,
     /// Whether a profiler wrote it, so that it is probably what the user meant by its folder.
     pub is_profile: bool,
-    /// Any one of these identifies the format.
+    /// The signs of the format. Any one of them identifies it.
     signs: &'static [Sign],
 }
 
@@ -24,6 +25,7 @@ enum Sign {
     Contains(&'static str),
     /// It is a CSV file or a SQLite database with this column.
     Column(&'static str),
+    /// The first few kilobytes pass this test.
     Passes(fn(&[u8]) -> bool),
     /// The file's name ends so.
     Ends(&'static str),
@@ -71,7 +73,7 @@ const NESTED_ARCHIVE: Foreign = other(
     &[],
 );
 
-/// The first that matches decides.
+/// The formats that we know. The first that matches decides.
 #[rustfmt::skip]
 const FORMATS: &[Foreign] = &[
     other("a Git LFS pointer, not the file that it stands for", "fetch the file with `git lfs pull`",
@@ -162,7 +164,8 @@ const FORMATS: &[Foreign] = &[
     other("a program or a core dump", RECORD, &[Starts(b"\x7fELF")]),
 ];
 
-/// `start` is the first few kilobytes of the content, after any decompression.
+/// Tells which of these formats a file has. `start` is the first few kilobytes of its content,
+/// after any decompression.
 pub fn identify(file_name: &str, start: &[u8]) -> Option<&'static Foreign> {
     let file_name = file_name.to_lowercase();
     let is_shown = |sign: &Sign| match sign {
@@ -182,7 +185,7 @@ pub fn identify(file_name: &str, start: &[u8]) -> Option<&'static Foreign> {
     }
 }
 
-/// The part of a table's file that names its columns.
+/// Returns the part of a table's file that names its columns.
 fn header(start: &[u8]) -> &[u8] {
     if start.starts_with(super::SQLITE_MAGIC) {
         return start;

@@ -1,4 +1,5 @@
-//! Opens a trace's files and tells their formats. The first bytes decide, since names are often wrong.
+//! Opens a trace's files and tells their formats. The first bytes decide, since names are often
+//! wrong.
 
 mod duplicates;
 pub mod folder;
@@ -25,7 +26,7 @@ const SNIFFED_LEN: u64 = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
-    /// Any other JSON, which only reading it can tell from a trace.
+    /// Any JSON that is not rocprofv3's. Only reading it tells whether it is a trace.
     Chrome,
     RocprofJson,
     RocprofCsv {
@@ -34,12 +35,13 @@ pub enum Format {
     },
     Perfetto,
     Sqlite,
-    /// The anchor of an archive.
+    /// The anchor file of an OTF2 archive.
     Otf2,
     XPlane,
     Unknown,
 }
 
+/// A file that may be a trace, with what its first bytes say of it.
 pub struct Input {
     pub path: PathBuf,
     /// What messages call the file.
@@ -64,7 +66,7 @@ fn file_name(path: &Path) -> String {
     text::from_bytes(path.file_name().unwrap_or_default().as_encoded_bytes())
 }
 
-/// The name that a file has once it is decompressed.
+/// Returns the name that a file has once it is decompressed.
 pub fn plain_name(name: &str) -> &str {
     [".gz", ".zst", ".zstd"]
         .iter()
@@ -101,7 +103,8 @@ impl Input {
         })
     }
 
-    /// The file's bytes, from where the format's own text begins. Text comes as UTF-8 with no byte order mark.
+    /// Returns the file's bytes, from where the format's own text begins. Text comes as UTF-8 with
+    /// no byte order mark.
     pub fn content(&self) -> Result<Box<dyn BufRead>> {
         let mut content =
             decoded(&self.path, self.progress.clone()).map_err(unreadable(&self.path))?;
@@ -112,7 +115,7 @@ impl Input {
         Ok(content)
     }
 
-    /// The content as a file, for SQLite, which must seek.
+    /// Returns the content as a plain file, for SQLite, which must seek.
     pub fn unpacked(&self) -> Result<Unpacked<'_>> {
         let mut start = [0; SQLITE_MAGIC.len()];
         File::open(&self.path)
@@ -152,7 +155,7 @@ impl Unpacked<'_> {
     }
 }
 
-/// The first few kilobytes of the file's content, or as many as come before any damage.
+/// Returns the first few kilobytes of the file's content, or as many as come before any damage.
 pub fn start_of(path: &Path) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     let _ = decoded(path, Progress::default())?
@@ -207,7 +210,8 @@ pub fn decompressed(path: &Path, progress: Progress) -> io::Result<Box<dyn Read>
     })
 }
 
-/// Content with no byte order mark, and so every binary format, passes unchanged.
+/// Decompresses the file, and converts text with a byte order mark to UTF-8. Content with no such
+/// mark, and so every binary format, passes unchanged.
 fn decoded(path: &Path, progress: Progress) -> io::Result<Box<dyn BufRead>> {
     let content = decompressed(path, progress)?;
     let content = DecodeReaderBytesBuilder::new()

@@ -1,5 +1,6 @@
-//! Looks below a folder that holds no trace itself. Profilers seldom write into the folder that they are given:
-//! JAX adds `plugins/profile/DATE`, rocprof-sys a date, and rocprofv3 the host's name.
+//! Looks below a folder that holds no trace itself. Profilers seldom write into the folder that
+//! they are given: JAX adds `plugins/profile/DATE`, rocprof-sys a date, and rocprofv3 the host's
+//! name.
 
 use std::path::{Path, PathBuf};
 
@@ -16,17 +17,18 @@ const MAX_DEPTH: usize = 5;
 const MAX_ENTRIES: usize = 100_000;
 
 /// A folder with traces in it.
-struct Holder {
+struct TraceFolder {
     path: PathBuf,
-    /// rocprofv3 names its files by pid unless it is told otherwise, and then makes a folder for each host.
+    /// Whether its files are named by pid. rocprofv3 names them so by default, and then makes a
+    /// folder for each host.
     is_host_of_job: bool,
 }
 
 #[derive(Default)]
 struct Search {
-    /// Runs, and our exports of their tables.
+    /// The runs that were found, and our exports of their tables.
     runs: Vec<PathBuf>,
-    holders: Vec<Holder>,
+    trace_folders: Vec<TraceFolder>,
     /// The first file in a format that we know and do not read.
     foreign: Option<(PathBuf, &'static Foreign)>,
     seen_entries: usize,
@@ -47,7 +49,7 @@ impl Search {
         self.seen_entries += entries.len();
         let is_lane = |path: &PathBuf| {
             path.extension()
-                .is_some_and(|it| it == lanescope_format::run::lane::EXTENSION)
+                .is_some_and(|extension| extension == lanescope_format::run::lane::EXTENSION)
         };
         if entries.iter().any(is_lane) || tables::is_export(folder) {
             return self.runs.push(folder.into());
@@ -56,7 +58,7 @@ impl Search {
             // The root has been read already, and held no trace.
             if input.looks_like_trace && depth > 0 {
                 let is_host_of_job = rocprof::outputs::prefix(&input.name).parse::<u32>().is_ok();
-                return self.holders.push(Holder {
+                return self.trace_folders.push(TraceFolder {
                     path: folder.into(),
                     is_host_of_job,
                 });
@@ -72,13 +74,13 @@ impl Search {
     }
 }
 
-/// The run at or below `root`, if there is just one and no other trace.
+/// Returns the run at or below `root`, if there is just one and no other trace.
 pub fn only_run(root: &Path) -> Option<PathBuf> {
     let mut search = Search::below(root);
     search
         .runs
         .pop()
-        .filter(|_| search.runs.is_empty() && search.holders.is_empty())
+        .filter(|_| search.runs.is_empty() && search.trace_folders.is_empty())
 }
 
 /// Whether the folder holds files as rocprofv3 writes them for one host of a job.
@@ -86,10 +88,11 @@ pub fn is_host_folder(folder: &Path) -> bool {
     let mut search = Search::default();
     search.visit(folder, 1);
     !is_dated(folder)
-        && matches!(&search.holders[..], [only] if only.is_host_of_job && only.path == folder)
+        && matches!(&search.trace_folders[..], [only] if only.is_host_of_job && only.path == folder)
 }
 
-/// The files of the one recording below `root`, or of the newest if they are in dated folders.
+/// Returns the files of the one recording below `root`, or of the newest if they are in dated
+/// folders.
 pub fn list(root: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
     let search = Search::below(root);
     if !search.runs.is_empty() {
@@ -104,14 +107,15 @@ pub fn list(root: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
         return Err(Error::unknown(root));
     }
     let paths: Vec<_> = search
-        .holders
+        .trace_folders
         .iter()
-        .map(|holder| holder.path.clone())
+        .map(|found| found.path.clone())
         .collect();
     let Some((last, others)) = paths.split_last() else {
-        return Err(search
-            .foreign
-            .map_or_else(|| Error::unknown(root), |(path, it)| it.refuse(&path)));
+        return Err(search.foreign.map_or_else(
+            || Error::unknown(root),
+            |(path, foreign)| foreign.refuse(&path),
+        ));
     };
     let are_siblings = others.iter().all(|path| path.parent() == last.parent());
     if others.is_empty() || are_siblings && paths.iter().all(|path| is_dated(path)) {
@@ -127,7 +131,12 @@ pub fn list(root: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
         );
         return folder::list(last, collector);
     }
-    if !are_siblings || !search.holders.iter().all(|holder| holder.is_host_of_job) {
+    if !are_siblings
+        || !search
+            .trace_folders
+            .iter()
+            .all(|found| found.is_host_of_job)
+    {
         return Err(refuse_choice(root, "traces in several subfolders", &paths));
     }
     let mut inputs = Vec::new();
@@ -142,7 +151,8 @@ pub fn list(root: &Path, collector: &mut Collector) -> Result<Vec<Input>> {
     Ok(inputs)
 }
 
-/// Whether the name starts with a year, a month and a day, so that the newest of such names sorts last.
+/// Whether the name starts with a year, a month and a day, so that the newest of such names sorts
+/// last.
 fn is_dated(folder: &Path) -> bool {
     let digits: Vec<_> = file_name(folder)
         .bytes()

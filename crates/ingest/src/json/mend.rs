@@ -1,5 +1,5 @@
-//! Makes JSON of what tracers write with `printf`: `inf` and `NaN`, and strings with control characters,
-//! lone backslashes or bytes that are not UTF-8.
+//! Makes valid JSON of what tracers write with `printf`: `inf` and `NaN`, and strings with control
+//! characters, lone backslashes or bytes that are not UTF-8.
 
 use std::fmt::Write;
 

@@ -1,5 +1,5 @@
-//! Cuts a stream of JSON into values, for serde to parse one at a time. So one damaged event costs only
-//! itself, a cut file gives what it holds, and the limits apply before anything is allocated.
+//! Cuts a stream of JSON into values, for serde to parse one at a time. So one damaged event costs
+//! only itself, a cut file gives what it holds, and the limits apply before anything is allocated.
 
 mod mend;
 mod scalar;
@@ -14,6 +14,7 @@ pub use self::scalar::Scalar;
 const MAX_DEPTH: usize = 128;
 pub const MAX_VALUE_LEN: usize = 16 << 20;
 
+/// A limit on input that a file has passed.
 #[derive(Debug, thiserror::Error)]
 pub enum Limit {
     #[error("it nests deeper than the limit of {MAX_DEPTH}")]
@@ -22,10 +23,12 @@ pub enum Limit {
     Length,
 }
 
+/// A cursor in a JSON document. It takes commas and colons for white space, so a missing one does
+/// no harm.
 pub struct Values<R> {
     input: R,
     value: Vec<u8>,
-    /// Of the value that was last taken or skipped.
+    /// The length of the value that was last taken or skipped.
     value_len: u64,
     is_cut: bool,
 }
@@ -40,12 +43,12 @@ impl<R: BufRead> Values<R> {
         }
     }
 
-    /// The input ended within a value, or could not be read to its end.
+    /// Whether the input ended within a value, or could not be read to its end.
     pub fn is_cut(&self) -> bool {
         self.is_cut
     }
 
-    /// The next byte that is neither space nor separator.
+    /// Returns the next byte that is neither space nor separator.
     pub fn peek(&mut self) -> Option<u8> {
         loop {
             let bytes = buffered(&mut self.input, &mut self.is_cut)?;
@@ -65,7 +68,7 @@ impl<R: BufRead> Values<R> {
         is_next
     }
 
-    /// The text of the next value, which need not be valid.
+    /// Returns the text of the next value, which need not be valid.
     pub fn take(&mut self) -> Result<Option<&[u8]>, Limit> {
         Ok(self.advance(true)?.then_some(&self.value))
     }
@@ -80,7 +83,7 @@ impl<R: BufRead> Values<R> {
         self.skip().map(|()| self.value_len > "null".len() as u64)
     }
 
-    /// The next value, if it is a `T`.
+    /// Takes the next value, and returns it if it is a `T`.
     pub fn parse<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Limit> {
         let parse = |text| {
             serde_json::from_slice(text)
@@ -134,6 +137,7 @@ impl<R: BufRead> Values<R> {
         Ok(())
     }
 
+    /// Passes the next value, and with `keeps` copies it. Returns false if the input ends first.
     fn advance(&mut self, keeps: bool) -> Result<bool, Limit> {
         self.value.clear();
         self.value_len = 0;
@@ -141,6 +145,8 @@ impl<R: BufRead> Values<R> {
             return Ok(false);
         };
         let mut end = ValueEnd {
+            /// Whether the value is a number or a word such as `null`, which has no closing bracket
+            /// or quote.
             is_word: !matches!(first, b'{' | b'[' | b'"'),
             ..ValueEnd::default()
         };
@@ -197,6 +203,8 @@ struct ValueEnd {
 }
 
 impl ValueEnd {
+    /// Takes the next buffer, and returns how many of its bytes belong to the value if that ends
+    /// within it.
     fn find(&mut self, bytes: &[u8]) -> Result<Option<usize>, Limit> {
         if self.is_word {
             // A word takes its first byte whatever that is, so that a stray bracket is passed.
@@ -251,8 +259,8 @@ impl ValueEnd {
     }
 }
 
-/// How many bytes of a string come before its first quote, backslash or newline. Most strings are keys of a few
-/// bytes, for which a plain loop is done before a vector search has started.
+/// How many bytes of a string come before its first quote, backslash or newline. Most strings are
+/// keys of a few bytes, for which a plain loop is done before a vector search has started.
 fn plain_text_len(bytes: &[u8]) -> usize {
     const SHORT_LEN: usize = 16;
     let (head, tail) = bytes.split_at(bytes.len().min(SHORT_LEN));

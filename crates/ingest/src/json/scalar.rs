@@ -24,7 +24,7 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    /// The text of an id. The number `5.0` gives `5`, while a string stays as it is.
+    /// Returns the text of an id. The number `5.0` gives `5`, while a string stays as it is.
     pub fn id(self) -> Cow<'a, str> {
         let raw = self.0.get();
         if raw.starts_with('"') {
@@ -39,7 +39,7 @@ impl<'a> Scalar<'a> {
         number::parse(&self.text())
     }
 
-    /// Of a time in microseconds.
+    /// Reads a time in microseconds, and returns it in nanoseconds.
     pub fn nanos(self) -> Option<i64> {
         micros_to_nanos(self.text().trim())
     }

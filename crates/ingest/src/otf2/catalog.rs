@@ -1,5 +1,7 @@
-//! An archive's global definitions, by their ids. They refer to each other only when they are used, so neither
-//! their order nor a missing one matters.
+//! Holds an archive's global definitions, by their ids.
+//!
+//! References between them are followed only when they are used, so neither their order nor a
+//! missing one matters.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,14 +12,16 @@ use lanescope_otf2::{Definition, Entry, Reader, UNDEFINED, Value};
 use lanescope_spill::{Block, Spool};
 use rustc_hash::FxHashMap;
 
-/// Further strings wait in a file.
+/// The memory in which strings are held. Further ones go to a temporary file.
 const MAX_STRING_BYTES: usize = 24 << 20;
+/// The memory allowed for all definitions. Further ones are dropped and counted.
 const MAX_BYTES: usize = 128 << 20;
 const BYTES_PER_STRING: usize = 48;
 const BYTES_PER_DEFINITION: usize = 2 * size_of::<Definition>();
 
+/// The kinds of definition that each have their own range of ids.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Table {
+pub enum DefinitionKind {
     Attribute,
     Node,
     LocationGroup,
@@ -70,14 +74,14 @@ pub struct Catalog {
     pub first_tick: u64,
     strings: FxHashMap<u32, Text>,
     spool: Spool,
-    definitions: BTreeMap<(Table, u64), Definition>,
-    /// The ids of their names, and their values.
-    properties: FxHashMap<(Table, u64), Vec<(u32, Value)>>,
-    /// By the id of the attribute.
+    definitions: BTreeMap<(DefinitionKind, u64), Definition>,
+    /// Each definition's properties, as the id of a name and a value.
+    properties: FxHashMap<(DefinitionKind, u64), Vec<(u32, Value)>>,
+    /// What each attribute that we know means, by its id.
     facts: FxHashMap<u32, Fact>,
     bytes: usize,
     pub is_damaged: bool,
-    /// For want of memory.
+    /// The number of definitions that were dropped for want of memory.
     pub dropped: u64,
 }
 
@@ -98,7 +102,10 @@ impl Catalog {
             }
             _ => None,
         };
-        catalog.facts = catalog.all(Table::Attribute).filter_map(fact).collect();
+        catalog.facts = catalog
+            .all(DefinitionKind::Attribute)
+            .filter_map(fact)
+            .collect();
         Ok(catalog)
     }
 
@@ -110,7 +117,8 @@ impl Catalog {
                 first_tick,
                 ..
             } => {
-                (self.ticks_per_second, self.first_tick) = (ticks_per_second, first_tick.0);
+                self.ticks_per_second = ticks_per_second;
+                self.first_tick = first_tick.0;
                 return Ok(());
             }
             Definition::LocationGroupProperty {
@@ -120,7 +128,7 @@ impl Catalog {
                 value,
             } => {
                 self.add_property(
-                    (Table::LocationGroup, group.into()),
+                    (DefinitionKind::LocationGroup, group.into()),
                     name,
                     value.unwrap_or(Value::Text(legacy)),
                 );
@@ -133,41 +141,41 @@ impl Catalog {
                 value,
             } => {
                 self.add_property(
-                    (Table::Location, location),
+                    (DefinitionKind::Location, location),
                     name,
                     value.unwrap_or(Value::Text(legacy)),
                 );
                 return Ok(());
             }
-            Definition::Location { id, .. } => (Table::Location, id),
-            Definition::Attribute { id, .. } => (Table::Attribute, id.into()),
-            Definition::SystemNode { id, .. } => (Table::Node, id.into()),
-            Definition::LocationGroup { id, .. } => (Table::LocationGroup, id.into()),
-            Definition::Region { id, .. } => (Table::Region, id.into()),
+            Definition::Location { id, .. } => (DefinitionKind::Location, id),
+            Definition::Attribute { id, .. } => (DefinitionKind::Attribute, id.into()),
+            Definition::SystemNode { id, .. } => (DefinitionKind::Node, id.into()),
+            Definition::LocationGroup { id, .. } => (DefinitionKind::LocationGroup, id.into()),
+            Definition::Region { id, .. } => (DefinitionKind::Region, id.into()),
             Definition::Group {
                 id, ref members, ..
             } => {
                 self.bytes += size_of_val(&members[..]);
-                (Table::Group, id.into())
+                (DefinitionKind::Group, id.into())
             }
-            Definition::MetricMember { id, .. } => (Table::MetricMember, id.into()),
+            Definition::MetricMember { id, .. } => (DefinitionKind::MetricMember, id.into()),
             Definition::MetricClass {
                 id, ref members, ..
             } => {
                 self.bytes += size_of_val(&members.0[..]);
-                (Table::Metric, id.into())
+                (DefinitionKind::Metric, id.into())
             }
-            Definition::MetricInstance { id, .. } => (Table::Metric, id.into()),
+            Definition::MetricInstance { id, .. } => (DefinitionKind::Metric, id.into()),
             Definition::Comm { id, .. } | Definition::InterComm { id, .. } => {
-                (Table::Comm, id.into())
+                (DefinitionKind::Comm, id.into())
             }
-            Definition::Parameter { id, .. } => (Table::Parameter, id.into()),
-            Definition::SourceCodeLocation { id, .. } => (Table::Place, id.into()),
-            Definition::CallingContext { id, .. } => (Table::Context, id.into()),
+            Definition::Parameter { id, .. } => (DefinitionKind::Parameter, id.into()),
+            Definition::SourceCodeLocation { id, .. } => (DefinitionKind::Place, id.into()),
+            Definition::CallingContext { id, .. } => (DefinitionKind::Context, id.into()),
             Definition::IoFile { id, .. } | Definition::IoDirectory { id, .. } => {
-                (Table::File, id.into())
+                (DefinitionKind::File, id.into())
             }
-            Definition::IoHandle { id, .. } => (Table::Handle, id.into()),
+            Definition::IoHandle { id, .. } => (DefinitionKind::Handle, id.into()),
             _ => return Ok(()),
         };
         self.bytes += BYTES_PER_DEFINITION;
@@ -187,7 +195,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn add_property(&mut self, owner: (Table, u64), name: u32, value: Value) {
+    fn add_property(&mut self, owner: (DefinitionKind, u64), name: u32, value: Value) {
         self.bytes += BYTES_PER_DEFINITION;
         self.properties
             .entry(owner)
@@ -195,7 +203,8 @@ impl Catalog {
             .push((name, value));
     }
 
-    /// For a location whose events are there, but whose definition was lost.
+    /// Makes up a definition for a location whose events are there, but whose own definition was
+    /// lost.
     pub fn assume_location(&mut self, id: u64) {
         let location = Definition::Location {
             id,
@@ -205,20 +214,20 @@ impl Catalog {
             group: UNDEFINED,
         };
         self.definitions
-            .entry((Table::Location, id))
+            .entry((DefinitionKind::Location, id))
             .or_insert(location);
     }
 
-    pub fn get(&self, table: Table, id: u32) -> Option<&Definition> {
+    pub fn get(&self, table: DefinitionKind, id: u32) -> Option<&Definition> {
         self.definitions.get(&(table, id.into()))
     }
 
     pub fn location(&self, id: u64) -> Option<&Definition> {
-        self.definitions.get(&(Table::Location, id))
+        self.definitions.get(&(DefinitionKind::Location, id))
     }
 
-    /// In the order of their ids.
-    pub fn all(&self, table: Table) -> impl Iterator<Item = &Definition> {
+    /// Returns the definitions of one kind, in the order of their ids.
+    pub fn all(&self, table: DefinitionKind) -> impl Iterator<Item = &Definition> {
         self.definitions
             .range((table, 0)..=(table, u64::MAX))
             .map(|(_, definition)| definition)
@@ -240,7 +249,7 @@ impl Catalog {
         self.text(id).unwrap_or("(unknown)".into())
     }
 
-    /// `None` for an empty one too.
+    /// Returns a string, unless it is missing or empty.
     pub fn filled_text(&self, id: u32) -> Option<Cow<'_, str>> {
         self.text(id).filter(|text| !text.is_empty())
     }
@@ -249,11 +258,12 @@ impl Catalog {
         self.facts.get(&attribute).copied()
     }
 
-    /// The rows that one of our exports carried for the process that is this location group, as JSON.
+    /// Returns, as JSON, the rows that one of our exports carried for the process that is this
+    /// location group.
     pub fn records(&self, group: u32) -> impl Iterator<Item = Cow<'_, str>> {
         let properties = self
             .properties
-            .get(&(Table::LocationGroup, group.into()))
+            .get(&(DefinitionKind::LocationGroup, group.into()))
             .into_iter()
             .flatten();
         properties.filter_map(|(name, value)| match value {
@@ -262,7 +272,7 @@ impl Catalog {
         })
     }
 
-    pub fn properties(&self, table: Table, id: u64) -> Facts {
+    pub fn properties(&self, table: DefinitionKind, id: u64) -> Facts {
         let properties = self.properties.get(&(table, id)).into_iter().flatten();
         Facts(
             properties

@@ -1,4 +1,4 @@
-//! The events of I/O, as file operations.
+//! Turns the events of I/O into file operations.
 
 use std::io;
 
@@ -7,7 +7,7 @@ use lanescope_otf2::codes::{io_operation, mapping};
 use lanescope_otf2::meaning::{Fact, OpenFlags};
 use lanescope_otf2::{Definition, Event, UNDEFINED_64};
 
-use super::catalog::Table;
+use super::catalog::DefinitionKind;
 use super::location::Location;
 use super::pairs::Pairs;
 use crate::collector::{Name, What};
@@ -25,7 +25,8 @@ pub struct Outcome {
     result: Result<u64, u32>,
 }
 
-/// By the handle and the matching id.
+/// The reads and writes that lack their begin or their completion, by the handle and the matching
+/// id.
 pub type Transfers = Pairs<(u32, u64), Begun, Outcome>;
 
 impl Location<'_, '_> {
@@ -108,7 +109,7 @@ impl Location<'_, '_> {
         self.add_on(tid, outcome.path, time_ns, outcome.time_ns, what)
     }
 
-    /// For an operation that is one event.
+    /// Makes both halves of an operation that OTF2 has as one event.
     fn whole(&mut self, handle: u32, request: FileRequest, result: u64) -> (Begun, Outcome) {
         (
             Begun {
@@ -120,12 +121,14 @@ impl Location<'_, '_> {
         )
     }
 
-    /// Other writers say neither the descriptor, for which the handle's id stands in, nor why a call failed.
+    /// Describes how an operation ended. Only our export gives the descriptor and why a call
+    /// failed; for other writers, the handle's id stands in for the descriptor.
     fn outcome(&mut self, handle: u32, result: u64) -> Outcome {
-        let (handle, catalog) = (self.local.id(mapping::IO_HANDLE, handle), self.catalog);
-        let path = match catalog.get(Table::Handle, handle) {
+        let handle = self.local.id(mapping::IO_HANDLE, handle);
+        let catalog = self.catalog;
+        let path = match catalog.get(DefinitionKind::Handle, handle) {
             Some(Definition::IoHandle { name, file, .. }) => {
-                match catalog.get(Table::File, *file) {
+                match catalog.get(DefinitionKind::File, *file) {
                     Some(
                         Definition::IoFile { name, .. } | Definition::IoDirectory { name, .. },
                     ) => catalog.name(*name),

@@ -1,4 +1,4 @@
-//! What one location means by its ids and its ticks.
+//! Translates one location's own ids and ticks into the archive's ids and nanoseconds.
 
 use std::io::Read;
 
@@ -9,18 +9,18 @@ use rustc_hash::FxHashMap;
 use super::catalog::Catalog;
 use crate::MAX_TIME_NS;
 
-/// Of ids, and of clock offsets.
+/// The most mapped ids and clock offsets that one location may have together.
 const MAX_ENTRIES: usize = 1 << 22;
 const NS_PER_SECOND: i128 = 1_000_000_000;
 
 #[derive(Default)]
 pub struct Local {
-    /// By the kind of mapping and the location's own id.
+    /// The global id for each kind of mapping and local id, where the two differ.
     ids: FxHashMap<(u8, u32), u32>,
     /// Times in ticks, rising, with what to add at each.
     offsets: Vec<(u64, i64)>,
     ticks_per_second: i128,
-    /// Is taken from every time, where they would not fit otherwise.
+    /// The tick that is subtracted from every time. It is 0 unless times would not fit otherwise.
     zero: i128,
     pub is_damaged: bool,
 }
@@ -62,7 +62,7 @@ impl Local {
         }
     }
 
-    /// The global one.
+    /// Returns the global id for a local one.
     pub fn id(&self, kind: u8, own: u32) -> u32 {
         self.ids.get(&(kind, own)).copied().unwrap_or(own)
     }
@@ -75,7 +75,7 @@ impl Local {
         }
     }
 
-    /// `None` for a time that cannot be right.
+    /// Converts a time, or returns `None` if it cannot be right.
     pub fn nanoseconds(&self, tick: u64) -> Option<i64> {
         let ticks = i128::from(tick) + self.offset(tick) - self.zero;
         let time_ns = if self.ticks_per_second == NS_PER_SECOND {
@@ -86,7 +86,8 @@ impl Local {
         (time_ns.unsigned_abs() <= MAX_TIME_NS.into()).then_some(time_ns as i64)
     }
 
-    /// On the line through the two nearest. As in the library, a single offset has no effect.
+    /// Returns the clock's offset at a time, on the line through the two nearest that were
+    /// measured. As in libotf2, a single offset has no effect.
     fn offset(&self, tick: u64) -> i128 {
         if self.offsets.len() < 2 {
             return 0;

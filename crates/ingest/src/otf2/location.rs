@@ -1,4 +1,6 @@
-//! Reads one location's events, in their order. `stack`, `mpi` and `files` each take some kinds of them.
+//! Reads the events of one location, which is OTF2's word for a thread or a stream, in their order.
+//!
+//! `stack`, `mpi` and `files` each handle some kinds of event.
 
 use std::io::{self, Read};
 
@@ -8,7 +10,7 @@ use lanescope_otf2::meaning::Fact;
 use lanescope_otf2::{Definition, Entry, Event, Reading, Value};
 
 use super::Reader;
-use super::catalog::{Catalog, Facts, Table};
+use super::catalog::{Catalog, DefinitionKind, Facts};
 use super::local::Local;
 use super::process::Process;
 use super::stack::Stack;
@@ -18,15 +20,16 @@ use crate::collector::{self, Name, What};
 /// Whose events a location holds.
 pub struct Identity {
     pub tid: u32,
-    /// The definitions give no tid, so the first event's attributes may.
+    /// Whether the definitions gave no tid. The first event's attributes may yet give one.
     pub is_tid_made_up: bool,
-    /// The first thread of its process.
+    /// Whether it is the first thread of its process.
     pub is_master: bool,
     pub is_thread: bool,
     pub device: Option<Name>,
     pub stream: Option<u64>,
 }
 
+/// The state of reading one location.
 pub struct Location<'a, 'b> {
     pub catalog: &'a Catalog,
     pub reader: &'a mut Reader<'b>,
@@ -34,14 +37,14 @@ pub struct Location<'a, 'b> {
     pub local: Local,
     identity: Identity,
     pub tid: u32,
-    /// With its device.
+    /// The device and the stream, if the location is one.
     pub stream: Option<(Name, u64)>,
     pub now_ns: i64,
-    /// Of the event at hand.
+    /// The attributes of the event at hand.
     pub facts: Facts,
     pub stack: Stack,
     pub collective_start_ns: Option<i64>,
-    /// When measurement went off, and how long the stretch was that a rewind dropped.
+    /// The time at which measurement went off, and the length of the stretch that a rewind dropped.
     off: Option<(i64, Option<i64>)>,
 }
 
@@ -69,15 +72,17 @@ impl<'a, 'b> Location<'a, 'b> {
         }
     }
 
-    /// Returns whether the file was whole.
+    /// Reads the location's file of events. Returns whether it was whole.
     pub fn read(&mut self, input: impl Read, chunk_len: usize) -> io::Result<bool> {
-        let (mut is_whole, mut has_time) = (true, false);
+        let mut is_whole = true;
+        let mut has_time = false;
         for entry in lanescope_otf2::Reader::of_events(input, chunk_len) {
             match entry {
                 Entry::Time(tick) => {
                     let time_ns = self.local.nanoseconds(tick);
                     is_whole &= time_ns.is_some_and(|time_ns| !has_time || time_ns >= self.now_ns);
-                    (has_time, self.now_ns) = (time_ns.is_some(), time_ns.unwrap_or(self.now_ns));
+                    has_time = time_ns.is_some();
+                    self.now_ns = time_ns.unwrap_or(self.now_ns);
                     continue;
                 }
                 Entry::Record(Event::Attributes { values }) => {
@@ -94,7 +99,8 @@ impl<'a, 'b> Location<'a, 'b> {
                 Entry::Unknown => self.reader.without_table += 1,
                 Entry::Record(_) => is_whole = false,
                 Entry::Damage => {
-                    (is_whole, has_time) = (false, false);
+                    is_whole = false;
+                    has_time = false;
                     self.leave_all()?;
                 }
             }
@@ -162,7 +168,7 @@ impl<'a, 'b> Location<'a, 'b> {
             | IoSeek { .. }
             | IoBegin { .. }
             | IoComplete { .. } => self.read_io(event)?,
-            // The calls around these say as much.
+            // The calls around these events say as much as they do.
             Attributes { .. }
             | RequestTest { .. }
             | ThreadCreate { .. }
@@ -198,6 +204,7 @@ impl<'a, 'b> Location<'a, 'b> {
             .add_event(Some(tid), event, self.reader.collector)
     }
 
+    /// Moves a time by an offset from an event's attributes, unless that would put it out of range.
     pub fn shifted(&self, time_ns: i64, by_ns: Option<i64>) -> i64 {
         let shifted_ns = by_ns.and_then(|by_ns| time_ns.checked_add(by_ns));
         shifted_ns
@@ -211,7 +218,7 @@ impl<'a, 'b> Location<'a, 'b> {
 
     fn region_of(&self, context: u32) -> u32 {
         match self.catalog.get(
-            Table::Context,
+            DefinitionKind::Context,
             self.local.id(mapping::CALLING_CONTEXT, context),
         ) {
             Some(Definition::CallingContext { region, .. }) => *region,
@@ -244,7 +251,8 @@ impl<'a, 'b> Location<'a, 'b> {
         self.show_life();
     }
 
-    /// Score-P marks a rewind by switching off and on at one time.
+    /// Ends a stretch in which measurement was off. That is a pause, unless it took no time, which
+    /// is how Score-P marks a rewind.
     fn switch_on(&mut self) -> io::Result<()> {
         let Some((start_ns, dropped_ns)) = self.off.take() else {
             return Ok(());
@@ -263,10 +271,10 @@ impl<'a, 'b> Location<'a, 'b> {
     }
 
     fn read_parameter(&mut self, id: u32, value: ParameterValue) -> io::Result<()> {
-        let name = match self
-            .catalog
-            .get(Table::Parameter, self.local.id(mapping::PARAMETER, id))
-        {
+        let name = match self.catalog.get(
+            DefinitionKind::Parameter,
+            self.local.id(mapping::PARAMETER, id),
+        ) {
             Some(Definition::Parameter { name, .. }) => *name,
             _ => lanescope_otf2::UNDEFINED,
         };
@@ -275,8 +283,10 @@ impl<'a, 'b> Location<'a, 'b> {
 
     fn read_metric(&mut self, id: u32, readings: &[Reading]) -> io::Result<()> {
         let catalog = self.catalog;
-        let class = match catalog.get(Table::Metric, self.local.id(mapping::METRIC, id)) {
-            Some(Definition::MetricInstance { class, .. }) => catalog.get(Table::Metric, *class),
+        let class = match catalog.get(DefinitionKind::Metric, self.local.id(mapping::METRIC, id)) {
+            Some(Definition::MetricInstance { class, .. }) => {
+                catalog.get(DefinitionKind::Metric, *class)
+            }
             class => class,
         };
         let members = if let Some(Definition::MetricClass { members, .. }) = class {
@@ -287,7 +297,7 @@ impl<'a, 'b> Location<'a, 'b> {
         for (index, Reading(value)) in readings.iter().enumerate() {
             let member = members
                 .get(index)
-                .and_then(|member| catalog.get(Table::MetricMember, *member));
+                .and_then(|member| catalog.get(DefinitionKind::MetricMember, *member));
             let Some(&Definition::MetricMember {
                 name,
                 base,

@@ -1,5 +1,7 @@
-//! OTF2 archives: Score-P's, rocprofv3's and our own. The global definitions are read first, and then the
-//! locations, a process at a time.
+//! Reads OTF2 archives: Score-P's, rocprofv3's and our own.
+//!
+//! The global definitions are read first, into the `catalog`, and then the locations, a process at
+//! a time.
 
 mod catalog;
 mod files;
@@ -22,7 +24,7 @@ use lanescope_otf2::meaning::{CREATOR, Fact};
 use lanescope_otf2::{Anchor, BadAnchor, Paths};
 use rustc_hash::FxHashMap;
 
-use self::catalog::{Catalog, Table};
+use self::catalog::{Catalog, DefinitionKind};
 use self::local::Local;
 use self::location::Location;
 use self::process::{Member, Process};
@@ -34,7 +36,7 @@ use crate::{COPY_AGAIN, Error, Result};
 
 const MAX_ANCHOR_LEN: u64 = 1 << 20;
 
-/// Those that are read with an anchor. Any other file has none.
+/// Returns the files that are read with an anchor. A file that is no anchor has none.
 pub fn files_beside(anchor: &Path) -> Vec<PathBuf> {
     if !Paths::is_anchor(anchor) {
         return Vec::new();
@@ -55,7 +57,7 @@ struct Reader<'a> {
     progress: Progress,
     ranks: Ranks,
     regions: Regions,
-    /// Counts of files, and then of events.
+    /// The number of files that were damaged. The fields after it count events that were left out.
     damaged: u64,
     without_table: u64,
     unpaired: u64,
@@ -64,7 +66,8 @@ struct Reader<'a> {
 }
 
 pub fn read(input: &Input, collector: &mut Collector) -> Result<()> {
-    let (paths, anchor) = (Paths::of(&input.path), read_anchor(input)?);
+    let paths = Paths::of(&input.path);
+    let anchor = read_anchor(input)?;
     let definitions =
         open(&paths.definitions, &input.progress).map_err(|cause| Error::Unreadable {
             path: paths.definitions.clone(),
@@ -171,7 +174,7 @@ fn read_anchor(input: &Input) -> Result<Anchor> {
     })
 }
 
-/// A pipe in a file's place would never end.
+/// Opens a plain file. A pipe in its place would never end.
 fn open(path: &Path, progress: &Progress) -> io::Result<Counted> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a plain file"));
@@ -222,13 +225,11 @@ impl Reader<'_> {
             Err(cause) => local.is_damaged = cause.kind() != io::ErrorKind::NotFound,
         }
         self.damaged += u64::from(local.is_damaged);
-        let (identity, chunk_len) = (
-            process.identify(member, catalog, self.collector),
-            self.anchor.event_chunk_len,
-        );
+        let identity = process.identify(member, catalog, self.collector);
+        let chunk_len = self.anchor.event_chunk_len;
         // In our own archives, a location's name is not its thread's.
         let own_name = catalog
-            .properties(Table::Location, member.id)
+            .properties(DefinitionKind::Location, member.id)
             .text(Fact::Name, catalog);
         let name = own_name.or_else(|| {
             catalog
@@ -237,7 +238,8 @@ impl Reader<'_> {
         });
         let name = name.filter(|_| identity.is_thread);
         let mut location = Location::new(catalog, self, process, local, identity);
-        let (is_whole, tid) = (location.read(events, chunk_len)?, location.tid);
+        let is_whole = location.read(events, chunk_len)?;
+        let tid = location.tid;
         self.damaged += u64::from(!is_whole);
         process
             .job

@@ -1,4 +1,7 @@
-//! MPI's events, as messages.
+//! Turns MPI's events into messages.
+//!
+//! A blocking operation is one event, and takes its other time from the call around it. A
+//! non-blocking one is two events, which are joined by the id of its request.
 
 use std::io;
 
@@ -11,13 +14,13 @@ use super::location::Location;
 use super::pairs::Pairs;
 use crate::collector::{MessageFacts, Name, What};
 
-/// With its communicator.
+/// The name of a message's communicator, and its other facts.
 type Transfer = (Name, MessageFacts);
 
 pub struct Posted {
     tid: u32,
     time_ns: i64,
-    /// Only a send is known from its start.
+    /// What is known of the message at its start. Only a send is known so early.
     transfer: Option<Transfer>,
 }
 
@@ -29,7 +32,7 @@ pub struct Completed {
     cancelled: bool,
 }
 
-/// By the id of the request.
+/// The non-blocking operations that lack their start or their completion, by the id of the request.
 pub type Requests = Pairs<u64, Posted, Completed>;
 
 impl Location<'_, '_> {

@@ -1,10 +1,11 @@
-//! Joins the event that starts an operation to the one that completes it. They may be on different threads,
-//! which are read one after the other, so either may come first.
+//! Joins the event that starts an operation to the one that completes it. They may be on different
+//! threads, which are read one after the other, so either may come first.
 
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
+/// The most events that may wait for their partner. Further ones are counted as unpaired.
 const MAX_WAITING: usize = 1 << 18;
 
 enum Half<S, E> {
@@ -50,7 +51,7 @@ impl<K: Eq + Hash, S, E> Pairs<K, S, E> {
         None
     }
 
-    /// How many events have found no partner.
+    /// Returns how many events have found no partner.
     pub fn unpaired(&self) -> u64 {
         self.lost + self.waiting.len() as u64
     }

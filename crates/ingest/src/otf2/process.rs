@@ -6,7 +6,7 @@ use lanescope_otf2::codes::{location, location_group};
 use lanescope_otf2::meaning::Fact;
 use lanescope_otf2::{Definition, UNDEFINED};
 
-use super::catalog::{Catalog, Table};
+use super::catalog::{Catalog, DefinitionKind};
 use super::files::Transfers;
 use super::location::Identity;
 use super::mpi::Requests;
@@ -25,10 +25,11 @@ pub struct Member {
     group: u32,
 }
 
-/// By the location group of their process. A device's belong to the process that created its group.
+/// Returns the locations of each process, by its location group. A device's locations belong to the
+/// process that created the device's group.
 pub fn members(catalog: &Catalog) -> BTreeMap<u32, Vec<Member>> {
     let first_process = catalog
-        .all(Table::LocationGroup)
+        .all(DefinitionKind::LocationGroup)
         .find_map(|group| match group {
             Definition::LocationGroup {
                 id,
@@ -38,7 +39,7 @@ pub fn members(catalog: &Catalog) -> BTreeMap<u32, Vec<Member>> {
             _ => None,
         });
     let mut processes = BTreeMap::<_, Vec<_>>::new();
-    for definition in catalog.all(Table::Location) {
+    for definition in catalog.all(DefinitionKind::Location) {
         let Definition::Location {
             id,
             name,
@@ -49,7 +50,7 @@ pub fn members(catalog: &Catalog) -> BTreeMap<u32, Vec<Member>> {
         else {
             continue;
         };
-        let owner = match catalog.get(Table::LocationGroup, group) {
+        let owner = match catalog.get(DefinitionKind::LocationGroup, group) {
             Some(Definition::LocationGroup {
                 kind: location_group::ACCELERATOR,
                 creator,
@@ -86,10 +87,8 @@ pub struct Process {
 
 impl Process {
     pub fn new(group: u32, catalog: &Catalog, ranks: &Ranks) -> Self {
-        let (mut process, facts) = (
-            Self::default(),
-            catalog.properties(Table::LocationGroup, group.into()),
-        );
+        let mut process = Self::default();
+        let facts = catalog.properties(DefinitionKind::LocationGroup, group.into());
         let job = &mut process.job;
         job.membership = ranks.membership(group);
         job.process.rank = facts
@@ -101,36 +100,38 @@ impl Process {
             .into_owned()
             .into();
         if let Some(Definition::LocationGroup { node, creator, .. }) =
-            catalog.get(Table::LocationGroup, group)
+            catalog.get(DefinitionKind::LocationGroup, group)
         {
             process.creator = *creator;
-            if let Some(Definition::SystemNode { name, .. }) = catalog.get(Table::Node, *node) {
+            if let Some(Definition::SystemNode { name, .. }) =
+                catalog.get(DefinitionKind::Node, *node)
+            {
                 job.process.host = catalog.name(*name).into();
             }
         }
         process
     }
 
+    /// Works out which thread or stream a location is, from our own properties or else from its
+    /// name.
     pub fn identify(
         &mut self,
         member: Member,
         catalog: &Catalog,
         collector: &mut Collector,
     ) -> Identity {
-        let (name, facts) = (
-            catalog.name(member.name),
-            catalog.properties(Table::Location, member.id),
-        );
+        let name = catalog.name(member.name);
+        let facts = catalog.properties(DefinitionKind::Location, member.id);
         let is_thread = !matches!(member.kind, location::STREAM | location::METRIC);
-        // rocprofv3's are `Thread 12`, and Score-P's streams `CUDA[0:7]`.
+        // rocprofv3 names a thread `Thread 12`, and Score-P names a stream `CUDA[0:7]`.
         let tid = facts
             .number(Fact::Tid)
             .or_else(|| name.strip_prefix("Thread ")?.parse().ok());
         let in_name = name
             .split_once('[')
             .and_then(|(_, rest)| rest.strip_suffix(']')?.split_once(':'));
-        let group_facts = catalog.properties(Table::LocationGroup, member.group.into());
-        let group_name = match catalog.get(Table::LocationGroup, member.group) {
+        let group_facts = catalog.properties(DefinitionKind::LocationGroup, member.group.into());
+        let group_name = match catalog.get(DefinitionKind::LocationGroup, member.group) {
             Some(Definition::LocationGroup {
                 name,
                 kind: location_group::ACCELERATOR,

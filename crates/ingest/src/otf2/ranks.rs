@@ -1,4 +1,7 @@
-//! MPI's ranks and communicators. A group names its members by their place in one list of locations.
+//! Resolves MPI's ranks and communicators.
+//!
+//! An archive has one list of the locations that take part in MPI. A group names its members by
+//! their index in that list, which is called a place here.
 
 use std::sync::Arc;
 
@@ -8,46 +11,52 @@ use lanescope_otf2::codes::{group, group_flag, paradigm};
 use lanescope_otf2::meaning::RANK_PREFIX;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::catalog::{Catalog, Table};
+use super::catalog::{Catalog, DefinitionKind};
 use crate::collector::{Collector, Membership, Name, Team};
 
 #[derive(Clone)]
 struct Group {
     places: Arc<[u32]>,
     ranks: Arc<[u32]>,
-    /// Events give places, and not positions in the group.
+    /// Whether events name a member by its place, and not by its position in the group.
     has_global_members: bool,
 }
 
 struct Communicator {
     name: Name,
-    /// An intercommunicator has two, and `MPI_COMM_SELF` one with no members.
+    /// The communicator's groups. An intercommunicator has two, and `MPI_COMM_SELF` has one with no
+    /// members.
     groups: Vec<Group>,
 }
 
 #[derive(Default)]
 pub struct Ranks {
-    /// In `MPI_COMM_WORLD`, by place. The two differ where an archive holds several jobs.
+    /// The rank in `MPI_COMM_WORLD` of each place. The two differ where an archive holds several
+    /// jobs.
     ranks: Vec<u32>,
-    /// By location group.
+    /// The place of each process, by its location group.
     places: FxHashMap<u32, u32>,
     communicators: FxHashMap<u32, Communicator>,
     teams: Arc<[Team]>,
 }
 
 impl Ranks {
-    /// `has_unique_names` if those of each job's communicators are known to be.
+    /// Reads the definitions of groups and communicators. A name that comes again gets the
+    /// communicator's id added, unless `has_unique_names` says that names are unique within each
+    /// job.
     pub fn new(catalog: &Catalog, has_unique_names: bool, collector: &mut Collector) -> Self {
         let mut ranks = Self::default();
-        let locations = catalog.all(Table::Group).find_map(|group| match group {
-            Definition::Group {
-                kind: group::COMM_LOCATIONS,
-                paradigm: paradigm::MPI,
-                members,
-                ..
-            } => Some(members),
-            _ => None,
-        });
+        let locations = catalog
+            .all(DefinitionKind::Group)
+            .find_map(|group| match group {
+                Definition::Group {
+                    kind: group::COMM_LOCATIONS,
+                    paradigm: paradigm::MPI,
+                    members,
+                    ..
+                } => Some(members),
+                _ => None,
+            });
         for (place, location) in (0..).zip(locations.into_iter().flatten()) {
             let group = match catalog.location(*location) {
                 Some(Definition::Location { group, .. }) => Some(*group),
@@ -61,11 +70,12 @@ impl Ranks {
             );
         }
         let groups: FxHashMap<_, _> = catalog
-            .all(Table::Group)
+            .all(DefinitionKind::Group)
             .filter_map(|group| ranks.group(group))
             .collect();
-        let (mut teams, mut names) = (Vec::new(), FxHashSet::default());
-        for definition in catalog.all(Table::Comm) {
+        let mut teams = Vec::new();
+        let mut names = FxHashSet::default();
+        for definition in catalog.all(DefinitionKind::Comm) {
             let (id, name, sides) = match *definition {
                 Definition::Comm {
                     id, name, group, ..
@@ -136,7 +146,7 @@ impl Ranks {
         ))
     }
 
-    /// Of the process that is this location group.
+    /// Returns the MPI identity of the process that is this location group.
     pub fn membership(&self, group: u32) -> Option<Membership> {
         let place = *self.places.get(&group)?;
         Some(Membership {
@@ -146,7 +156,8 @@ impl Ranks {
         })
     }
 
-    /// The communicator's name, and who has `rank` in it, by their rank in `MPI_COMM_WORLD`.
+    /// Returns the communicator's name, and the rank in `MPI_COMM_WORLD` of whoever has `rank` in
+    /// it.
     pub fn resolve(
         &self,
         comm: u32,
@@ -173,7 +184,9 @@ impl Ranks {
 }
 
 fn rank_in_name(group: u32, catalog: &Catalog) -> Option<u32> {
-    let Definition::LocationGroup { name, .. } = catalog.get(Table::LocationGroup, group)? else {
+    let Definition::LocationGroup { name, .. } =
+        catalog.get(DefinitionKind::LocationGroup, group)?
+    else {
         return None;
     };
     catalog.text(*name)?.strip_prefix(RANK_PREFIX)?.parse().ok()

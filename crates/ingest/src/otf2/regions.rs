@@ -1,4 +1,4 @@
-//! What a region is in the tables' terms, and where in the source an event was.
+//! Tells what an OTF2 region is in the tables' terms, and where in the source an event was.
 
 use lanescope_knowledge::ownership;
 use lanescope_model::{OpKind, Site, SpanKind};
@@ -8,7 +8,7 @@ use lanescope_otf2::meaning::{Description, Fact, Work};
 use lanescope_otf2::{Definition, Value};
 use rustc_hash::FxHashMap;
 
-use super::catalog::{Catalog, Facts, Table};
+use super::catalog::{Catalog, DefinitionKind, Facts};
 use crate::collector::{Collector, Name};
 
 #[derive(Clone, Copy)]
@@ -16,13 +16,14 @@ pub struct Region {
     pub name: Name,
     /// The name again, if it comes with a source file.
     pub place: Option<Name>,
-    /// On a thread.
+    /// What the region is when a thread enters it.
     pub span: SpanKind,
-    /// On a stream. `None` for what is no work of the device, such as its idle time.
+    /// What the region is when a stream enters it. It is `None` for what is no work of the device,
+    /// such as its idle time.
     pub op: Option<OpKind>,
 }
 
-/// Those that are defined, once they have been used.
+/// A cache of the regions and source locations that events have used.
 #[derive(Default)]
 pub struct Regions {
     regions: FxHashMap<u32, Region>,
@@ -32,7 +33,7 @@ pub struct Regions {
 impl Regions {
     pub fn get(&mut self, id: u32, catalog: &Catalog, collector: &mut Collector) -> Region {
         let region = self.regions.get(&id).copied().or_else(|| {
-            let region = describe(catalog.get(Table::Region, id)?, catalog, collector)?;
+            let region = describe(catalog.get(DefinitionKind::Region, id)?, catalog, collector)?;
             Some(*self.regions.entry(id).or_insert(region))
         });
         region.unwrap_or_else(|| {
@@ -46,7 +47,7 @@ impl Regions {
         })
     }
 
-    /// The one that an event's attributes give.
+    /// Returns the source location that an event's attributes give.
     pub fn place(
         &mut self,
         facts: &Facts,
@@ -58,14 +59,12 @@ impl Regions {
         };
         self.places.get(&id).copied().or_else(|| {
             let Definition::SourceCodeLocation { file, line, .. } =
-                catalog.get(Table::Place, id)?
+                catalog.get(DefinitionKind::Place, id)?
             else {
                 return None;
             };
-            let (file, line) = (
-                Some(catalog.text(*file)?.into()),
-                Some(*line).filter(|line| *line > 0),
-            );
+            let file = Some(catalog.text(*file)?.into());
+            let line = Some(*line).filter(|line| *line > 0);
             Some(*self.places.entry(id).or_insert(collector.name(Site {
                 file,
                 line,
@@ -90,7 +89,8 @@ fn describe(region: &Definition, catalog: &Catalog, collector: &mut Collector) -
     else {
         return None;
     };
-    let (name, file) = (catalog.name(name), catalog.filled_text(file));
+    let name = catalog.name(name);
+    let file = catalog.filled_text(file);
     let ours = catalog
         .text(description)
         .and_then(|text| serde_json::from_str::<Description>(&text).ok());

@@ -1,4 +1,4 @@
-//! A location's enters and leaves, as spans or as device ops.
+//! Turns a location's enters and leaves into spans, or on a stream into device ops.
 
 use std::io;
 
@@ -13,36 +13,36 @@ use crate::collector::{Event, Name, OpFacts, Setting, SpanFacts, What};
 
 const MAX_DEPTH: usize = 1 << 16;
 /// How far out a leave looks for its enter.
-const MAX_STRIDE: usize = 256;
+const MAX_SEARCHED_DEPTH: usize = 256;
 /// How many rows may wait for the end of their call, over all open calls.
 const MAX_WAITING_ROWS: usize = 1 << 18;
 
-struct Frame {
+struct OpenRegion {
     id: u32,
     region: Region,
     start_ns: i64,
     facts: Facts,
     parameters: Arguments,
-    /// Rows that end with it.
+    /// The rows that end when this region does, each with its name and its start.
     rows: Vec<(Name, i64, What)>,
 }
 
 #[derive(Default)]
 pub struct Stack {
-    frames: Vec<Frame>,
-    /// Open regions beyond the deepest frame.
+    open: Vec<OpenRegion>,
+    /// The number of open regions that lie deeper than [`MAX_DEPTH`].
     hidden: u64,
     waiting_rows: usize,
 }
 
 impl Location<'_, '_> {
     pub fn enter(&mut self, id: u32) {
-        if self.stack.frames.len() == MAX_DEPTH {
+        if self.stack.open.len() == MAX_DEPTH {
             self.stack.hidden += 1;
             self.reader.too_deep += 1;
             return;
         }
-        self.stack.frames.push(Frame {
+        self.stack.open.push(OpenRegion {
             id,
             region: self
                 .reader
@@ -55,7 +55,7 @@ impl Location<'_, '_> {
         });
     }
 
-    /// Regions within it that were not left end with it, unfinished.
+    /// Leaves a region. Any within it that were not left end with it, as unfinished.
     pub fn leave(&mut self, id: u32) -> io::Result<()> {
         if self.stack.hidden > 0 {
             self.stack.hidden -= 1;
@@ -63,11 +63,11 @@ impl Location<'_, '_> {
         }
         let Some(within) = self
             .stack
-            .frames
+            .open
             .iter()
             .rev()
-            .take(MAX_STRIDE)
-            .position(|frame| frame.id == id)
+            .take(MAX_SEARCHED_DEPTH)
+            .position(|region| region.id == id)
         else {
             self.reader.unpaired += 1;
             return Ok(());
@@ -82,18 +82,18 @@ impl Location<'_, '_> {
 
     pub fn leave_all(&mut self) -> io::Result<()> {
         self.stack.hidden = 0;
-        (0..self.stack.frames.len()).try_for_each(|_| self.close(self.now_ns, true))
+        (0..self.stack.open.len()).try_for_each(|_| self.close(self.now_ns, true))
     }
 
     fn close(&mut self, end_ns: i64, unfinished: bool) -> io::Result<()> {
-        let Some(Frame {
+        let Some(OpenRegion {
             region,
             start_ns,
             facts,
             parameters,
             rows,
             ..
-        }) = self.stack.frames.pop()
+        }) = self.stack.open.pop()
         else {
             return Ok(());
         };
@@ -108,16 +108,15 @@ impl Location<'_, '_> {
             .reader
             .regions
             .place(&facts, self.catalog, self.reader.collector);
-        let (location, correlation) = (place.or(region.place), facts.number(Fact::Correlation));
+        let location = place.or(region.place);
+        let correlation = facts.number(Fact::Correlation);
         if let Some((device, stream)) = self.stream {
             let Some(kind) = region.op else {
                 self.reader.without_table += 1;
                 return Ok(());
             };
-            let (bytes, shape) = (
-                facts.number(Fact::Bytes),
-                Fact::shape(|fact| facts.number(fact)),
-            );
+            let bytes = facts.number(Fact::Bytes);
+            let shape = Fact::shape(|fact| facts.number(fact));
             let op = OpFacts {
                 location,
                 bytes,
@@ -157,15 +156,15 @@ impl Location<'_, '_> {
                 .arguments(&arguments.unwrap_or(parameters).0)?,
             unfinished: unfinished || facts.get(Fact::Unfinished).is_some(),
             detached: facts.get(Fact::Detached).is_some(),
-            tie_rank: self.stack.frames.len() as u32,
+            tie_rank: self.stack.open.len() as u32,
             ..SpanFacts::new(kind.unwrap_or(region.span))
         };
         self.add(region.name, start_ns, end_ns, What::Span(span))
     }
 
     pub fn set_parameter(&mut self, name: &str, value: ParameterValue) -> io::Result<()> {
-        if let Some(frame) = self.stack.frames.last_mut() {
-            frame.parameters.add_parameter(name, &value);
+        if let Some(region) = self.stack.open.last_mut() {
+            region.parameters.add_parameter(name, &value);
         }
         let setting = match value {
             ParameterValue::Number(number) => Setting::Number(number),
@@ -177,17 +176,19 @@ impl Location<'_, '_> {
         self.add(name, self.now_ns, self.now_ns, What::Parameter(setting))
     }
 
-    /// When what this event ends began: with the API call around it, unless the event knows better.
+    /// Returns the start of the operation that the event at hand ends. That is the start of the API
+    /// call around it, unless the event's attributes know better.
     pub fn began_ns(&self) -> i64 {
-        match (self.facts.number(Fact::Before), self.stack.frames.last()) {
+        match (self.facts.number(Fact::Before), self.stack.open.last()) {
             (None, Some(call)) if call.region.span == SpanKind::Api => call.start_ns,
             (before_ns, _) => self.shifted(self.now_ns, before_ns.map(i64::wrapping_neg)),
         }
     }
 
-    /// Adds a row that starts with this event, and ends as [`Self::began_ns`] has one begin.
+    /// Adds a row that starts with the event at hand. It ends with the API call around it, unless
+    /// the event's attributes know better.
     pub fn add_from_now(&mut self, name: Name, what: What) -> io::Result<()> {
-        match (self.facts.number(Fact::After), self.stack.frames.last_mut()) {
+        match (self.facts.number(Fact::After), self.stack.open.last_mut()) {
             (None, Some(call)) if call.region.span == SpanKind::Api => {
                 if self.stack.waiting_rows == MAX_WAITING_ROWS {
                     self.reader.unpaired += 1;

@@ -1,5 +1,7 @@
-//! The slices of rocprofv3, `rocpd convert` and rocprof-sys. The last has `rocm_` before its categories, and
-//! may have no annotations, so that only tracks and flows are left to go by.
+//! Interprets the slices of rocprofv3, `rocpd convert` and rocprof-sys.
+//!
+//! rocprof-sys has `rocm_` before its categories. It may write no annotations, so that only the
+//! names of tracks and the flows are left to go by.
 
 use std::io;
 
@@ -11,7 +13,7 @@ use crate::chrome::dimensions;
 use crate::collector::{Collector, OpFacts, SpanFacts, What};
 use crate::rocprof::{copying_agent, direction, shape};
 
-/// Kinds of records.
+/// Values of the annotation `kind`, which are rocprofiler-sdk's kinds of record.
 const MARKER_CORE: u32 = 7;
 const MARKER_CONTROL: u32 = 8;
 const MARKER_NAME: u32 = 9;
@@ -23,17 +25,19 @@ const PROCESS_RANGES: [(u32, u32); 3] =
 /// What a slice takes from its track, which may not be described yet.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Gaps {
-    /// Stands in for the correlation, which the writer mixed with the uuid of the process's track.
+    /// The flow's id, which stands in for the correlation. The writer made it by XOR with the uuid
+    /// of the process's track.
     flow: Option<u64>,
     lacks_device: bool,
     lacks_stream: bool,
 }
 
+/// Returns the call, marker or op that an event is, or `None` if it is none of AMD's.
 pub fn slice(event: &Resolved, collector: &mut Collector) -> Option<Slice> {
     let (category, is_sys) = event
         .category
         .strip_prefix("rocm_")
-        .map_or((&*event.category, false), |it| (it, true));
+        .map_or((&*event.category, false), |category| (category, true));
     let is_op = matches!(category, "kernel_dispatch" | "memory_copy" | "hip_stream");
     if !is_op && !category.ends_with("_api") {
         return None;
@@ -77,8 +81,8 @@ pub fn slice(event: &Resolved, collector: &mut Collector) -> Option<Slice> {
         )),
         false => event.text("agent"),
     };
-    let device = agent.as_deref().map_or("unknown".into(), |it| {
-        it.trim_start_matches("Agent-").replace('-', " ")
+    let device = agent.as_deref().map_or("unknown".into(), |agent| {
+        agent.trim_start_matches("Agent-").replace('-', " ")
     });
     let device = collector.name(Site::named(&device));
     let op = |kind| OpFacts::new(kind, device, stream.unwrap_or(0), correlation);
@@ -129,7 +133,7 @@ pub fn slice(event: &Resolved, collector: &mut Collector) -> Option<Slice> {
     })
 }
 
-/// rocprof-sys's spans keep their category and their annotations, which its users' checks go by.
+/// Gives rocprof-sys's spans their category and their annotations, which its users' checks go by.
 pub fn add_details(
     event: &Resolved,
     slice: &mut Slice,
@@ -164,7 +168,7 @@ fn span(event: &Resolved, category: &str, correlation: Option<u64>) -> SpanFacts
     }
     let detached = kind
         .zip(event.value("operation"))
-        .is_some_and(|it| PROCESS_RANGES.contains(&it));
+        .is_some_and(|operation| PROCESS_RANGES.contains(&operation));
     SpanFacts {
         kind: SpanKind::Marker,
         correlation: None,
@@ -173,7 +177,7 @@ fn span(event: &Resolved, category: &str, correlation: Option<u64>) -> SpanFacts
     }
 }
 
-/// From rocprofv3's `THREAD 1 (4242)`.
+/// Parses the name of one of rocprofv3's tracks, such as `THREAD 1 (4242)`.
 pub fn tid_of(track_name: &str) -> Option<u32> {
     track_name
         .strip_prefix("THREAD ")?
@@ -184,7 +188,7 @@ pub fn tid_of(track_name: &str) -> Option<u32> {
         .ok()
 }
 
-/// From rocprof-sys's `GPU Kernel Dispatch [0] Queue 3`.
+/// Parses the name of one of rocprof-sys's tracks, such as `GPU Kernel Dispatch [0] Queue 3`.
 pub fn gpu_of(track_name: &str) -> Option<u32> {
     track_name
         .strip_prefix("GPU Kernel Dispatch [")?
@@ -204,8 +208,11 @@ pub struct Hints {
 }
 
 impl Hints {
-    /// rocprof-sys counts GPUs for kernels and all agents for copies, and does not say which is which. That is
-    /// plain only where the process has kernels on `only_gpu`.
+    /// Reads the hints in a track's name.
+    ///
+    /// rocprof-sys counts GPUs for kernels but all agents for copies, and does not say which agent
+    /// is which GPU. So a copy's device is known only if the process has all its kernels on one,
+    /// `only_gpu`.
     pub fn new(track_name: &str, process_uuid: u64, only_gpu: Option<u32>) -> Self {
         let stream = ["] Queue ", "HIP Activity Stream "]
             .iter()

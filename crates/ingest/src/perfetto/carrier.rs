@@ -16,7 +16,7 @@ use crate::collector::Collector;
 pub struct Carrier {
     /// The tracks that draw rows. The ends of their slices say nothing more.
     drawing_tracks: FxHashSet<u64>,
-    /// A row has been seen, and no end mark since.
+    /// Whether a carried row has been seen, and no end mark since.
     pub awaits_end: bool,
 }
 
@@ -38,7 +38,7 @@ impl Carrier {
         )
     }
 
-    /// Returns false for any other event.
+    /// Takes an event that carries or draws a row. Returns false for any other event.
     pub fn take_event(
         &mut self,
         event: &Resolved,

@@ -1,4 +1,5 @@
-//! Brings times onto the trace's clock. A snapshot reads several clocks at one moment, and so relates them.
+//! Brings times onto the trace's clock. A snapshot reads several clocks at one moment, and so
+//! relates them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,16 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::MAX_TIME_NS;
 
-/// A packet that names no clock is on the trace's.
+/// The id that stands for the trace's own clock. A packet that names no clock is on it.
 pub const TRACE_CLOCK: u32 = 0;
 pub const MONOTONIC: u32 = 3;
 const BOOTTIME: u32 = 6;
-/// Each sequence has its own clocks of these ids.
+/// Each sequence has its own clocks with these ids.
 const PRIVATE: Range<u32> = 64..128;
-/// Past this many, the last offset of each clock stays in force.
+/// The most readings that are kept. Past it, the last offset of each clock stays in force.
 const MAX_ENTRIES: usize = 1 << 18;
 
-/// On a clock that all sequences share.
+/// A time on one of the clocks that all sequences share.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Time {
     pub clock: u32,
@@ -30,11 +31,11 @@ impl Time {
     }
 }
 
-struct Private {
+struct PrivateClock {
     unit_ns: u64,
-    /// For a clock whose times are steps from the one before.
+    /// The last reading, if each time is given as a step from the one before.
     last_ns: Option<i64>,
-    /// Its zero.
+    /// The time at which this clock read zero.
     origin: Time,
 }
 
@@ -44,9 +45,9 @@ pub struct Clocks {
     units_ns: BTreeMap<u32, u64>,
     /// What to add to reach the trace's clock, by clock and the time from which that holds.
     offsets_ns: BTreeMap<(u32, i64), i64>,
-    /// By sequence and id.
-    private: BTreeMap<(u32, u32), Private>,
-    /// Readings of clocks that came after [`MAX_ENTRIES`] others.
+    /// The private clocks, by sequence and id.
+    private: BTreeMap<(u32, u32), PrivateClock>,
+    /// The number of readings that came after [`MAX_ENTRIES`] others.
     pub ignored: u64,
 }
 
@@ -58,6 +59,8 @@ fn nanos(timestamp: u64, unit_ns: u64) -> Option<i64> {
 }
 
 impl Clocks {
+    /// Takes a snapshot. Its clocks are related to the trace's by way of the one among them that is
+    /// nearest to that.
     pub fn add(&mut self, sequence: u32, snapshot: &ClockSnapshot) {
         if self.primary.is_none() && snapshot.primary_trace_clock != 0 {
             self.primary = Some(snapshot.primary_trace_clock);
@@ -99,17 +102,15 @@ impl Clocks {
             if self.private.len() < MAX_ENTRIES
                 || self.private.contains_key(&(sequence, time.clock))
             {
-                let (unit_ns, last_ns) = (
-                    clock.unit_multiplier_ns,
-                    clock.is_incremental.then_some(time.ns),
-                );
+                let unit_ns = clock.unit_multiplier_ns;
+                let last_ns = clock.is_incremental.then_some(time.ns);
                 let origin = Time {
                     ns: anchor.ns - time.ns,
                     ..anchor
                 };
                 self.private.insert(
                     (sequence, time.clock),
-                    Private {
+                    PrivateClock {
                         unit_ns,
                         last_ns,
                         origin,
@@ -119,7 +120,8 @@ impl Clocks {
         }
     }
 
-    /// Call it once for every packet that has a time, since that may be a step.
+    /// Converts a packet's timestamp. Call it exactly once for every packet that has one, since it
+    /// may be a step.
     pub fn read(&mut self, sequence: u32, clock: u32, timestamp: u64) -> Option<Time> {
         if !PRIVATE.contains(&clock) {
             return Time::new(
@@ -127,7 +129,7 @@ impl Clocks {
                 nanos(timestamp, self.units_ns.get(&clock).copied().unwrap_or(1))?,
             );
         }
-        let Private {
+        let PrivateClock {
             unit_ns,
             last_ns,
             origin,
@@ -141,7 +143,7 @@ impl Clocks {
         clock == TRACE_CLOCK || clock == self.primary.unwrap_or(BOOTTIME)
     }
 
-    /// By the last snapshot before that time, or else the first.
+    /// Converts a time by the last snapshot before it, or else by the first.
     pub fn on_trace_clock(&self, Time { clock, ns }: Time) -> Option<i64> {
         if self.is_primary(clock) {
             return Some(ns);

@@ -1,4 +1,5 @@
-//! Collects the begins, ends and values of a file on the trace's clock, to be sorted by track and time.
+//! Collects the begins, ends and values of a file on the trace's clock, to be sorted by track and
+//! time.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,11 +14,12 @@ use super::tracks::{ThreadId, Track};
 use crate::collector::Name;
 use crate::slices::{Reason, Skipped};
 
+/// The begin or the end of a slice, a whole slice, or a counter's value.
 #[derive(Serialize, Deserialize)]
 pub struct Edge {
     pub track: Track,
     pub time_ns: i64,
-    /// Says whose an asynchronous legacy event is.
+    /// The thread that wrote it, for an asynchronous legacy event.
     pub writer: Option<ThreadId>,
     pub kind: Kind,
 }
@@ -35,7 +37,7 @@ pub enum Kind {
         slice: Slice,
         duration_ns: i64,
     },
-    /// Only a legacy counter has a name that is not its track's.
+    /// A counter's value. Only a legacy counter has a name that is not its track's.
     Value {
         name: Option<Name>,
         value: f64,
@@ -62,7 +64,7 @@ impl Edge {
     }
 }
 
-/// Its time is still on this clock.
+/// An edge whose time is still on the clock with this id.
 #[derive(Serialize, Deserialize)]
 struct OnClock(u32, Edge);
 
@@ -76,9 +78,9 @@ impl Keyed for OnClock {
 pub struct Edges {
     pub clocks: Clocks,
     placed: Sorter<Edge>,
-    /// They wait for a snapshot of their clock.
+    /// The edges that wait for a snapshot of their clock.
     early: Sorter<OnClock>,
-    /// By sequence, a begin whose end should come next.
+    /// For each sequence, a begin whose end should come next.
     held: BTreeMap<u32, OnClock>,
     last_ns: Option<i64>,
 }
@@ -104,8 +106,10 @@ impl Edges {
         self.placed.push(edge)
     }
 
-    /// Some writers put each end right after its begin. Their slices may half overlap on one track, and would
-    /// swap ends if they were paired by time.
+    /// Adds an edge, and with `writes_pairs` joins it at once to a begin that came just before.
+    ///
+    /// Some writers put each end right after its begin. Their slices may half overlap on one track,
+    /// and would swap ends if they were paired by time.
     pub fn add_from(
         &mut self,
         sequence: u32,
@@ -138,7 +142,7 @@ impl Edges {
         self.add(clock, edge)
     }
 
-    /// Also returns the last time.
+    /// Returns all edges, and the last time that any reaches.
     pub fn finish(mut self, skipped: &mut Skipped) -> io::Result<(Sorter<Edge>, i64)> {
         for OnClock(clock, begin) in std::mem::take(&mut self.held).into_values() {
             self.add(clock, begin)?;
@@ -149,7 +153,8 @@ impl Edges {
             self.clocks.ignored,
         );
         // A file that is all on one clock needs no snapshot.
-        let (is_alone, mut first_clock) = (self.last_ns.is_none(), None);
+        let is_alone = self.last_ns.is_none();
+        let mut first_clock = None;
         std::mem::take(&mut self.early).drain(|OnClock(clock, edge)| {
             let time_ns = self.clocks.on_trace_clock(Time { clock, ns: edge.time_ns });
             let is_only_clock = *first_clock.get_or_insert(clock) == clock && is_alone;

@@ -1,6 +1,8 @@
-//! Perfetto's track events. A slice's begin and end may come in any order and from different writers, and a
-//! track may be described after its events. So `reader` turns packets into edges, and `pairing` joins those
-//! once they are sorted by track and time, as Perfetto itself does.
+//! Reads Perfetto's track events.
+//!
+//! A slice's begin and end may come in any order and from different writers, and a track may be
+//! described after its events. So `reader` turns packets into edges, and `pairing` joins those once
+//! they are sorted by track and time, as Perfetto itself does.
 
 mod amd;
 mod carrier;

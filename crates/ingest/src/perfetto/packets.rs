@@ -1,5 +1,5 @@
-//! Cuts a stream into packets, and unpacks the compressed ones. One damaged packet costs only itself, and the
-//! limits apply before anything is allocated.
+//! Cuts a stream into packets, and unpacks the compressed ones. One damaged packet costs only
+//! itself, and the limits apply before anything is allocated.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -12,15 +12,18 @@ use crate::Stop;
 use crate::json::{Limit, MAX_VALUE_LEN};
 
 const PACKET_KEY: u8 = (PACKET_FIELD as u8) << 3 | WireType::LengthDelimited as u8;
-/// A field of two bytes may take a hundred once it is decoded.
+/// The most fields that a packet may have. A field of two bytes may take a hundred once it is
+/// decoded.
 const MAX_FIELDS: usize = 1 << 19;
 
-/// Whether a file that starts so is a trace. The format has no magic number, and a packet's key is a newline.
+/// Whether a file that starts so is a trace. The format has no magic number, and a packet's key is
+/// a newline.
 pub fn is_start(start: &[u8]) -> bool {
     let is_binary = start
         .iter()
         .any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace());
-    // A time, a sequence, an event, a track or compressed packets, which other protobuf files number otherwise.
+    // A time, a sequence, an event, a track or compressed packets, which other protobuf files
+    // number otherwise.
     let is_telling = |field: Field| match field.content {
         None => matches!(field.number, 8 | 10),
         Some(_) => matches!(field.number, 11 | 50 | 60 | 133),
@@ -32,7 +35,7 @@ pub fn is_start(start: &[u8]) -> bool {
 
 struct Field<'a> {
     number: u32,
-    /// Of a message or a string, as far as it is there.
+    /// The bytes of a message or a string, as far as they are there.
     content: Option<&'a [u8]>,
 }
 
@@ -54,7 +57,8 @@ fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Field<'_>> {
     })
 }
 
-/// The fields of a packet's events, descriptors, snapshots and interned data, which is where lists are.
+/// Counts the fields of a packet's events, descriptors, snapshots and interned data, which is where
+/// its lists are.
 fn count_fields(packet: &[u8]) -> usize {
     let within = |message, numbers: &'static [u32]| {
         fields(message)
@@ -92,7 +96,7 @@ fn unpacked(packet: &TracePacket) -> Option<io::Result<Box<dyn Read + '_>>> {
     match (&packet.compressed_packets, &packet.zstd_compressed_packets) {
         (Some(bytes), _) => Some(Ok(Box::new(ZlibDecoder::new(&bytes[..])))),
         (_, Some(bytes)) => {
-            Some(zstd::Decoder::with_buffer(&bytes[..]).map(|it| Box::new(it) as _))
+            Some(zstd::Decoder::with_buffer(&bytes[..]).map(|decoder| Box::new(decoder) as _))
         }
         _ => None,
     }

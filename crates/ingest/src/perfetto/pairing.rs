@@ -16,7 +16,7 @@ pub struct Pairing<'a> {
     pub tracks: &'a mut Tracks,
     pub collector: &'a mut Collector,
     pub skipped: &'a mut Skipped,
-    /// Where the slices end that never did.
+    /// The time given as the end of slices that never ended.
     pub last_ns: i64,
 }
 
@@ -30,7 +30,8 @@ struct Open {
 impl Pairing<'_> {
     pub fn run(mut self, edges: Sorter<Edge>) -> io::Result<()> {
         self.tracks.find_gpus(self.collector);
-        let (mut edges, mut open) = (edges.into_sorted()?, Vec::<Open>::new());
+        let mut edges = edges.into_sorted()?;
+        let mut open = Vec::<Open>::new();
         while let Some(Edge {
             track,
             time_ns,
@@ -58,12 +59,15 @@ impl Pairing<'_> {
                     })
                 }
                 Kind::End { name_hash } => {
-                    match slices::take_ended(&mut open, |it| {
-                        name_hash.is_none_or(|hash| hash == it.name_hash)
+                    match slices::take_ended(&mut open, |begin| {
+                        name_hash.is_none_or(|hash| hash == begin.name_hash)
                     }) {
-                        Some(it) => {
-                            self.add_slice(track, it.writer, it.slice, (it.start_ns, time_ns))?
-                        }
+                        Some(begin) => self.add_slice(
+                            track,
+                            begin.writer,
+                            begin.slice,
+                            (begin.start_ns, time_ns),
+                        )?,
                         None => self.skipped.add(Reason::new(
                             LossCode::SpansInexact,
                             "ends of slices have no begin, and were skipped",
@@ -123,10 +127,8 @@ impl Pairing<'_> {
         let mut tid = None;
         if let What::Span(span) = &mut what {
             let (thread, detached) = self.tracks.thread(track, &place, self.collector);
-            (tid, span.detached) = (
-                Some(thread),
-                span.detached || detached && span.kind == SpanKind::Marker,
-            );
+            tid = Some(thread);
+            span.detached = span.detached || detached && span.kind == SpanKind::Marker;
         }
         let event = Event {
             name,
@@ -172,14 +174,12 @@ impl Pairing<'_> {
         let (value, unit) = place.scale.map_or((value, None), |scale| {
             (value * scale.multiplier, scale.unit)
         });
-        let (name, what) = (
-            self.collector.name(name),
-            What::Counter {
-                device,
-                value,
-                unit,
-            },
-        );
+        let name = self.collector.name(name);
+        let what = What::Counter {
+            device,
+            value,
+            unit,
+        };
         self.add(
             &place,
             None,

@@ -19,7 +19,7 @@ use crate::collector::Collector;
 use crate::slices::{NO_TIME, NOT_READ, Reason, Skipped};
 
 const MAX_SEQUENCES: usize = 1 << 17;
-/// Of all sequences together.
+/// The memory allowed for the state of all sequences together.
 const MAX_STATE_BYTES: usize = 96 << 20;
 
 pub struct Reader<'a> {
@@ -29,13 +29,15 @@ pub struct Reader<'a> {
     tracks: Tracks,
     edges: Edges,
     skipped: Skipped,
+    /// The number of places at which a writer says that it dropped packets.
     writer_gaps: u64,
     lost_chunks: u64,
     carrier: Carrier,
+    /// The number of slices so far in a file of our own, which orders those with equal times.
     own_slices: u32,
 }
 
-/// The kinds of packets that have events other than track events.
+/// Returns the loss for a packet that has events other than track events.
 fn unread(packet: &TracePacket) -> Option<Reason> {
     let samples = [
         &packet.perf_sample,
@@ -84,6 +86,7 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Takes the next packet, or `None` for a damaged one.
     pub fn add(&mut self, packet: Option<&TracePacket>) -> io::Result<()> {
         let packet = match packet {
             None => Err("packets are damaged, and were skipped"),
@@ -151,7 +154,7 @@ impl<'a> Reader<'a> {
             let lost = stats
                 .buffer_stats
                 .iter()
-                .flat_map(|it| [it.chunks_overwritten, it.chunks_discarded]);
+                .flat_map(|buffer| [buffer.chunks_overwritten, buffer.chunks_discarded]);
             // Each report counts from the start.
             self.lost_chunks = self.lost_chunks.max(lost.fold(0, u64::saturating_add));
         }
@@ -179,13 +182,11 @@ impl<'a> Reader<'a> {
             ..
         }) = thread
         {
-            (sequence.thread, sequence.last_us) = (
-                Some(ThreadId {
-                    pid: *pid,
-                    tid: *tid,
-                }),
-                *reference_timestamp_us,
-            );
+            sequence.thread = Some(ThreadId {
+                pid: *pid,
+                tid: *tid,
+            });
+            sequence.last_us = *reference_timestamp_us;
         }
         if packet.sequence_flags & proto::NEEDS_STATE != 0 && !sequence.is_whole {
             if packet.track_event.is_some() {
@@ -224,7 +225,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// A counter's own, and those that ride on any event.
+    /// Adds a counter's own value, and the extra values that any event may carry.
     fn add_values(
         &mut self,
         sequence: &mut Sequence,
@@ -283,10 +284,8 @@ impl<'a> Reader<'a> {
         event: &TrackEvent,
         time: Time,
     ) -> io::Result<()> {
-        let (resolved, legacy) = (
-            Resolved::new(event, sequence),
-            event.legacy_event.as_deref(),
-        );
+        let resolved = Resolved::new(event, sequence);
+        let legacy = event.legacy_event.as_deref();
         if self.tracks.is_ours
             && self
                 .carrier
@@ -307,9 +306,10 @@ impl<'a> Reader<'a> {
         let track = asynchronous
             .and_then(|legacy| async_track(legacy, writer, &resolved))
             .unwrap_or_else(|| {
-                // The uuid 0 is the global track, but a legacy event gives it to be on its writer's thread.
-                let names_thread =
-                    legacy.is_some_and(|it| it.pid_override.or(it.tid_override).is_some());
+                // The uuid 0 is the global track, but a legacy event gives it to be on its writer's
+                // thread.
+                let names_thread = legacy
+                    .is_some_and(|legacy| legacy.pid_override.or(legacy.tid_override).is_some());
                 let may_be_on_thread =
                     event.track_uuid.is_none() || event.kind == 0 || names_thread;
                 match (
@@ -323,7 +323,8 @@ impl<'a> Reader<'a> {
                     (uuid, _) => Track::Uuid(uuid),
                 }
             });
-        let (name_hash, is_ours) = (FxBuildHasher.hash_one(resolved.name()), self.tracks.is_ours);
+        let name_hash = FxBuildHasher.hash_one(resolved.name());
+        let is_ours = self.tracks.is_ours;
         let mut kind = match phase {
             b'B' | b'b' | b'S' => Kind::Begin {
                 slice: resolved.slice(is_ours, self.collector)?,
@@ -338,7 +339,9 @@ impl<'a> Reader<'a> {
             },
             b'X' => match Time::new(
                 time.clock,
-                legacy.map_or(0, |it| it.duration_us).saturating_mul(1000),
+                legacy
+                    .map_or(0, |legacy| legacy.duration_us)
+                    .saturating_mul(1000),
             ) {
                 Some(Time {
                     ns: duration_ns @ 0..,
@@ -382,7 +385,7 @@ impl<'a> Reader<'a> {
             .add_from(id, time.clock, edge, is_amds || self.tracks.is_ours)
     }
 
-    /// The thread that a legacy event speaks for.
+    /// Returns the thread that a legacy event speaks for.
     fn writer(&self, sequence: &Sequence, legacy: Option<&LegacyEvent>) -> Option<ThreadId> {
         let own = sequence
             .defaults
@@ -403,7 +406,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Its annotations are its series.
+    /// Adds a value for each annotation, which in a legacy counter is a series.
     fn add_legacy_counter(
         &mut self,
         track: Track,
@@ -411,12 +414,12 @@ impl<'a> Reader<'a> {
         time: Time,
     ) -> io::Result<()> {
         let is_alone = counter.event.debug_annotations.len() == 1;
-        for (series, it) in counter.annotations() {
-            let integer = it
+        for (series, annotation) in counter.annotations() {
+            let integer = annotation
                 .int_value
                 .map(|value| value as f64)
-                .or(it.uint_value.map(|value| value as f64));
-            let Some(value) = it.double_value.or(integer) else {
+                .or(annotation.uint_value.map(|value| value as f64));
+            let Some(value) = annotation.double_value.or(integer) else {
                 self.skipped.add(Reason::new(
                     LossCode::MarkersMissing,
                     "counters have values that are no numbers",

@@ -10,7 +10,7 @@ use super::tracks::ThreadId;
 const ENTRY_BYTES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Table {
+pub enum Interned {
     Categories,
     Names,
     AnnotationNames,
@@ -20,28 +20,29 @@ pub enum Table {
 
 #[derive(Default)]
 pub struct Sequence {
-    /// It was cleared, and no packet has been lost since.
+    /// Whether the state was cleared, and no packet has been lost since.
     pub is_whole: bool,
     pub clock: Option<u32>,
     pub defaults: TrackEventDefaults,
     pub thread: Option<ThreadId>,
-    /// For legacy events, whose times are steps.
+    /// The time of the last legacy event. The next one's is a step from it.
     pub last_us: i64,
+    /// An estimate of the memory that the state takes.
     pub bytes: usize,
-    /// A file comes with a line.
-    interned: FxHashMap<(Table, u64), (Box<str>, Option<u32>)>,
-    /// Of the counters whose values are steps, by track.
+    /// The texts that the writer has numbered. A file comes with a line.
+    interned: FxHashMap<(Interned, u64), (Box<str>, Option<u32>)>,
+    /// The running total of each counter whose values are steps, by track.
     totals: FxHashMap<u64, f64>,
 }
 
 impl Sequence {
     pub fn intern(&mut self, data: &InternedData) {
         for (table, entries) in [
-            (Table::Categories, &data.event_categories),
-            (Table::Names, &data.event_names),
-            (Table::AnnotationNames, &data.debug_annotation_names),
+            (Interned::Categories, &data.event_categories),
+            (Interned::Names, &data.event_names),
+            (Interned::AnnotationNames, &data.debug_annotation_names),
             (
-                Table::AnnotationValues,
+                Interned::AnnotationValues,
                 &data.debug_annotation_string_values,
             ),
         ] {
@@ -55,31 +56,31 @@ impl Sequence {
             line_number,
         } in &data.source_locations
         {
-            self.insert((Table::Files, *iid), file_name, *line_number);
+            self.insert((Interned::Files, *iid), file_name, *line_number);
         }
     }
 
-    fn insert(&mut self, key: (Table, u64), bytes: &[u8], line: Option<u32>) {
+    fn insert(&mut self, key: (Interned, u64), bytes: &[u8], line: Option<u32>) {
         let text = text::from_bytes(bytes);
         self.bytes += ENTRY_BYTES + text.len();
         let old = self.interned.insert(key, (text.into(), line));
         self.bytes -= old.map_or(0, |(text, _)| ENTRY_BYTES + text.len());
     }
 
-    pub fn text(&self, table: Table, iid: u64) -> Option<&str> {
+    pub fn text(&self, table: Interned, iid: u64) -> Option<&str> {
         self.interned.get(&(table, iid)).map(|(text, _)| &**text)
     }
 
     pub fn file_and_line(&self, iid: u64) -> Option<(&str, Option<u32>)> {
         self.interned
-            .get(&(Table::Files, iid))
+            .get(&(Interned::Files, iid))
             .map(|(file, line)| (&**file, *line))
     }
 
     pub fn set_defaults(&mut self, defaults: TrackEventDefaults) {
-        let bytes = |it: &TrackEventDefaults| {
-            size_of_val(&it.extra_counter_track_uuids[..])
-                + size_of_val(&it.extra_double_counter_track_uuids[..])
+        let bytes = |defaults: &TrackEventDefaults| {
+            size_of_val(&defaults.extra_counter_track_uuids[..])
+                + size_of_val(&defaults.extra_double_counter_track_uuids[..])
         };
         self.bytes = self.bytes + bytes(&defaults) - bytes(&self.defaults);
         self.defaults = defaults;

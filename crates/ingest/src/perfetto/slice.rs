@@ -1,4 +1,4 @@
-//! What a slice is, by its category and annotations.
+//! Tells what a slice is, by its category and annotations.
 
 use std::borrow::Cow;
 use std::io;
@@ -8,7 +8,7 @@ use lanescope_model::{KernelShape, Number, OpKind, ParameterValue, Site, SpanKin
 use lanescope_perfetto::{DebugAnnotation, Text, TrackEvent};
 use serde::{Deserialize, Serialize};
 
-use super::sequence::{Sequence, Table};
+use super::sequence::{Interned, Sequence};
 use super::{amd, carrier};
 use crate::arguments::Arguments;
 use crate::chrome::dimensions;
@@ -16,7 +16,7 @@ use crate::collector::{Collector, Name, OpFacts, SpanFacts, What};
 use crate::frames::site;
 use crate::own_export;
 
-/// All but its times and its track.
+/// All of a slice but its times and its track.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Slice {
     pub name: Name,
@@ -28,7 +28,7 @@ pub struct Slice {
 pub struct Resolved<'a> {
     pub event: &'a TrackEvent,
     sequence: &'a Sequence,
-    /// It is empty if there is none, and `None` if its number is unknown.
+    /// The event's name. It is empty if there is none, and `None` if its number is unknown.
     name: Option<Cow<'a, str>>,
     pub category: Cow<'a, str>,
 }
@@ -45,13 +45,13 @@ impl<'a> Resolved<'a> {
             .name_iid
             .or_else(|| event.legacy_event.as_ref()?.name_iid)
         {
-            Some(iid) => sequence.text(Table::Names, iid).map(Cow::from),
+            Some(iid) => sequence.text(Interned::Names, iid).map(Cow::from),
             None => Some(inline(&event.name).unwrap_or_default()),
         };
         let category = event
             .category_iids
             .first()
-            .and_then(|iid| sequence.text(Table::Categories, *iid));
+            .and_then(|iid| sequence.text(Interned::Categories, *iid));
         let category = category
             .map(Cow::from)
             .or_else(|| inline(&event.category))
@@ -76,7 +76,7 @@ impl<'a> Resolved<'a> {
         self.event.debug_annotations.iter().map(|annotation| {
             let interned = || {
                 self.sequence
-                    .text(Table::AnnotationNames, annotation.name_iid)
+                    .text(Interned::AnnotationNames, annotation.name_iid)
                     .map(Cow::from)
             };
             (
@@ -88,7 +88,7 @@ impl<'a> Resolved<'a> {
         })
     }
 
-    /// Writers differ in the types that they give one annotation, so each is read as text.
+    /// Returns an annotation as text, since writers differ in the types that they give it.
     pub fn text(&self, key: &str) -> Option<Cow<'a, str>> {
         self.text_of(self.annotations().find(|(name, _)| name == key)?.1)
     }
@@ -101,7 +101,7 @@ impl<'a> Resolved<'a> {
         inline(&value.string_value)
             .or_else(|| {
                 self.sequence
-                    .text(Table::AnnotationValues, value.string_value_iid?)
+                    .text(Interned::AnnotationValues, value.string_value_iid?)
                     .map(Cow::from)
             })
             .or_else(|| integer.map(|integer| integer.to_string().into()))
@@ -112,7 +112,7 @@ impl<'a> Resolved<'a> {
         self.text(key)?.parse().ok()
     }
 
-    /// With the event's file and line, if it has them.
+    /// Returns a site with this name and the event's file and line, if it has them.
     fn placed(&self, name: &str) -> Option<Site> {
         match &self.event.source_location {
             Some(place) => Some(site(
@@ -127,7 +127,7 @@ impl<'a> Resolved<'a> {
         }
     }
 
-    /// `is_ours` if we wrote the file.
+    /// Interprets the event. `is_ours` says whether lanescope wrote the file.
     pub fn slice(&self, is_ours: bool, collector: &mut Collector) -> io::Result<Slice> {
         let mut slice =
             amd::slice(self, collector).map_or_else(|| self.plain_slice(is_ours, collector), Ok)?;
@@ -137,17 +137,17 @@ impl<'a> Resolved<'a> {
         Ok(slice)
     }
 
-    /// Its annotations, as a span holds them.
+    /// Returns the annotations, as a span holds them.
     pub fn arguments(&self) -> Arguments {
         let mut arguments = Arguments::default();
-        for (name, it) in self.annotations() {
-            let number = it
+        for (name, annotation) in self.annotations() {
+            let number = annotation
                 .int_value
                 .map(Number::Signed)
-                .or(it.uint_value.map(Number::Unsigned));
-            let text = || ParameterValue::Text(self.text_of(it).unwrap_or_default().into());
+                .or(annotation.uint_value.map(Number::Unsigned));
+            let text = || ParameterValue::Text(self.text_of(annotation).unwrap_or_default().into());
             let value = number
-                .or(it.double_value.map(Number::Real))
+                .or(annotation.double_value.map(Number::Real))
                 .map_or_else(text, ParameterValue::Number);
             arguments.add_parameter(&name, &value);
         }
@@ -214,10 +214,8 @@ impl<'a> Resolved<'a> {
             registers: self.value("registers").unwrap_or(0),
             shared_bytes,
         });
-        let (device, stream) = (
-            collector.name(Site::named(device)),
-            self.value("stream").unwrap_or(0),
-        );
+        let device = collector.name(Site::named(device));
+        let stream = self.value("stream").unwrap_or(0);
         let op = OpFacts {
             location: self.placed("").map(|place| collector.name(place)),
             bytes: self.value("bytes"),

@@ -1,4 +1,4 @@
-//! The tree of tracks, which says whose each event is.
+//! Holds the tree of tracks, which says to which process and thread each event belongs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -18,21 +18,21 @@ const MAX_TRACKS: usize = 1 << 19;
 const MAX_PROCESSES: usize = 1 << 17;
 const MAX_ANCESTORS: usize = 128;
 const MAX_LABEL_LEN: usize = 4096;
-/// Leaves room below the ids that the export makes up.
+/// The most tids that are made up. It leaves room below those that the export makes up.
 const MAX_MADE_UP_IDS: usize = 1 << 18;
 
-/// As the file has it.
+/// A thread's ids, as the file has them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ThreadId {
     pub pid: i32,
     pub tid: i64,
 }
 
-/// Within one of these, an end belongs to the latest begin.
+/// A row of slices, within which an end belongs to the latest begin.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Track {
     Uuid(u64),
-    /// The rest are those of legacy events.
+    /// A thread that a legacy event names. Such events also have `Async` tracks.
     Thread(ThreadId),
     Async {
         pid: Option<i32>,
@@ -41,6 +41,7 @@ pub enum Track {
     },
 }
 
+/// What the descriptors have said of one track.
 #[derive(Clone, Copy, Default)]
 struct Described {
     parent: Option<u64>,
@@ -57,6 +58,7 @@ pub struct Scale {
     is_incremental: bool,
 }
 
+/// One process of the file.
 #[derive(Default)]
 struct Member {
     job: Job,
@@ -68,7 +70,7 @@ struct Member {
 /// Where a track's events go.
 pub struct Place {
     pub pid: i32,
-    /// Of the thread that the track is, or lies under.
+    /// The tid of the thread that the track is, or lies under.
     pub thread: Option<i64>,
     pub name: Option<Name>,
     pub scale: Option<Scale>,
@@ -82,9 +84,9 @@ pub struct Tracks {
     members: BTreeMap<i32, Member>,
     thread_names: FxHashMap<ThreadId, Name>,
     made_up_ids: FxHashMap<Track, u32>,
-    /// Descriptions beyond the limits.
+    /// The number of descriptions that were beyond the limits.
     pub dropped: u64,
-    /// We wrote the file.
+    /// Whether lanescope wrote the file.
     pub is_ours: bool,
 }
 
@@ -124,7 +126,8 @@ impl Tracks {
         self.member(pid).map(|member| &mut member.job)
     }
 
-    /// Writers describe a track again and again, and not always with its name.
+    /// Takes a descriptor, and keeps what earlier ones said. Writers describe a track again and
+    /// again, and not always with its name.
     pub fn describe(&mut self, track: &TrackDescriptor, collector: &mut Collector) {
         if self.described.len() == MAX_TRACKS && !self.described.contains_key(&track.uuid) {
             self.dropped += 1;
@@ -154,8 +157,8 @@ impl Tracks {
             pid: track
                 .thread
                 .as_ref()
-                .map(|it| it.pid)
-                .or(track.process.as_ref().map(|it| it.pid))
+                .map(|thread| thread.pid)
+                .or(track.process.as_ref().map(|process| process.pid))
                 .or(known.pid),
             tid: track.thread.as_ref().map(|thread| thread.tid).or(known.tid),
             counter: track
@@ -174,7 +177,8 @@ impl Tracks {
                 .and_then(|text| Origin::parse(&label(text)));
             self.is_ours |= origin.is_some();
             if let Some(member) = self.member(process.pid) {
-                (member.uuid, member.origin) = (track.uuid, origin);
+                member.uuid = track.uuid;
+                member.origin = origin;
             }
         }
     }
@@ -232,7 +236,8 @@ impl Tracks {
         Ok(())
     }
 
-    /// How many tracks lie so deep, or in such a loop, that the process above them cannot be found.
+    /// Counts the tracks that lie so deep, or in such a loop, that the process above them cannot be
+    /// found.
     pub fn count_too_deep(&self) -> u64 {
         let is_too_deep = |uuid: &&u64| {
             self.ancestors(**uuid).nth(MAX_ANCESTORS).is_some() && self.owner(**uuid).is_none()
@@ -256,21 +261,21 @@ impl Tracks {
         })
     }
 
-    /// The thread or process that a track is, or lies under.
+    /// Returns the thread or process that a track is, or lies under.
     fn owner(&self, uuid: u64) -> Option<&Described> {
         self.ancestors(uuid)
             .take(MAX_ANCESTORS)
             .find(|track| track.pid.is_some())
     }
 
-    /// Starts with the track itself.
+    /// Returns the track itself, and then those above it. A damaged file can make this endless.
     fn ancestors(&self, uuid: u64) -> impl Iterator<Item = &Described> {
         std::iter::successors(self.described.get(&uuid), |track| {
             self.described.get(&track.parent?)
         })
     }
 
-    /// Call it once, when all tracks are described.
+    /// Notes which GPUs each process has tracks for. Call it once, when all tracks are described.
     pub fn find_gpus(&mut self, collector: &Collector) {
         let gpus = self.described.iter().filter_map(|(uuid, track)| {
             Some((
@@ -285,7 +290,8 @@ impl Tracks {
         }
     }
 
-    /// A track that belongs to no process goes to the only one, or else to one with the pid 0.
+    /// Tells where a track's events go. A track that belongs to no process goes to the only one, or
+    /// else to one with the pid 0.
     pub fn place(&self, track: Track, writer: Option<ThreadId>, collector: &Collector) -> Place {
         let (own, pid, thread) = match track {
             Track::Uuid(uuid) => {
@@ -306,8 +312,8 @@ impl Tracks {
             ),
             Track::Async { pid, .. } => (
                 Described::default(),
-                pid.or(writer.map(|it| it.pid)),
-                writer.map(|it| it.tid),
+                pid.or(writer.map(|thread| thread.pid)),
+                writer.map(|thread| thread.tid),
             ),
         };
         let only_pid = || {
@@ -332,7 +338,8 @@ impl Tracks {
                 only_gpu,
             )
         });
-        let (name, is_thread) = (own.name.filter(|_| own.pid.is_none()), own.tid.is_some());
+        let name = own.name.filter(|_| own.pid.is_none());
+        let is_thread = own.tid.is_some();
         Place {
             pid,
             thread,
@@ -343,8 +350,8 @@ impl Tracks {
         }
     }
 
-    /// The thread for a track's spans, and whether they are detached from it. A track with a name counts as a
-    /// thread of its own, so that its name and its nesting stay.
+    /// Returns the thread for a track's spans, and whether they are detached from it. A track with
+    /// a name counts as a thread of its own, so that its name and its nesting stay.
     pub fn thread(&mut self, track: Track, place: &Place, collector: &Collector) -> (u32, bool) {
         let name = place.name.map(|name| collector.text(name));
         let name = name.as_deref();

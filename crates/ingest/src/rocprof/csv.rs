@@ -1,5 +1,6 @@
-//! The CSV files, also as a spreadsheet saves them again. The columns tell what a file holds, and the front
-//! of its name whose it is.
+//! Reads rocprofv3's CSV files, also as a spreadsheet or pandas saves them again.
+//!
+//! The columns tell what a file holds, and the front of its name tells whose it is.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -14,7 +15,7 @@ use crate::job::{Job, Record, Stamp};
 use crate::json::{Limit, MAX_VALUE_LEN};
 use crate::{Stop, number};
 
-/// The header's place and its delimiter, if the start of a file has one that we know.
+/// Returns the offset of the header and its delimiter, if the start of a file has one that we know.
 pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
     let mut at = 0;
     start
@@ -38,33 +39,34 @@ pub fn find_header(start: &[u8]) -> Option<(usize, u8)> {
         })
 }
 
-/// Without quotes, in lower case, and with underscores for spaces.
+/// Normalises a header's cell: without quotes, in lower case, and with underscores for spaces.
 fn column_name(cell: &[u8]) -> String {
     let cell = text::from_bytes(cell).to_lowercase();
-    cell.trim_matches(|it: char| !it.is_alphanumeric())
+    cell.trim_matches(|letter: char| !letter.is_alphanumeric())
         .replace(char::is_whitespace, "_")
 }
 
-struct Row<'a> {
+struct CsvRow<'a> {
     columns: &'a [String],
     fields: &'a ByteRecord,
-    /// A cell that should hold an integer holds something else.
+    /// Whether a cell that should hold an integer was found to hold something else.
     has_bad_number: Cell<bool>,
     is_rounded: Cell<bool>,
 }
 
-/// Undoes what spreadsheets do to an integer: `1,024`, `1.024`, `1 024`, `1'024` and `1024,00`. These columns hold
-/// only integers, so groups of three digits are no fraction, unless their separator is the row's `decimal_mark`.
+/// Undoes what spreadsheets do to an integer: `1,024`, `1.024`, `1 024`, `1'024` and `1024,00`.
+/// These columns hold only integers, so groups of three digits are no fraction, unless their
+/// separator is the row's `decimal_mark`.
 fn plain_number(text: &str, decimal_mark: impl FnOnce() -> Option<char>) -> Cow<'_, str> {
     let text = text.trim();
     let Some(separator) = text
         .chars()
-        .find(|it| ",.' \u{a0}\u{202f}\u{2019}".contains(*it))
+        .find(|letter| ",.' \u{a0}\u{202f}\u{2019}".contains(*letter))
     else {
         return text.into();
     };
     let whole = text
-        .split(|it| matches!(it, ',' | '.') && it != separator)
+        .split(|letter| matches!(letter, ',' | '.') && letter != separator)
         .next()
         .unwrap_or_default();
     let groups: Vec<_> = whole.split(separator).collect();
@@ -82,13 +84,13 @@ fn plain_number(text: &str, decimal_mark: impl FnOnce() -> Option<char>) -> Cow<
     .into()
 }
 
-impl Row<'_> {
+impl CsvRow<'_> {
     fn cell(&self, column: &str) -> Option<&[u8]> {
         self.fields
             .get(self.columns.iter().position(|name| name == column)?)
     }
 
-    /// The cell's number if it is plain digits, as rocprofv3 writes it.
+    /// Returns the cell's number if it is plain digits, as rocprofv3 writes it.
     fn as_written<T: std::str::FromStr>(&self, column: &str) -> Option<T> {
         str::from_utf8(self.cell(column)?).ok()?.parse().ok()
     }
@@ -98,7 +100,7 @@ impl Row<'_> {
         Some(
             field
                 .strip_prefix('\'')
-                .filter(|it| text::is_formula(it))
+                .filter(|rest| text::is_formula(rest))
                 .map(Into::into)
                 .unwrap_or(field),
         )
@@ -116,7 +118,8 @@ impl Row<'_> {
         number
     }
 
-    /// A time is too long to have just one separator of thousands, so a mark that it has once is the decimal one.
+    /// Tells the row's decimal mark from its time. That is too long to have just one separator of
+    /// thousands, so a mark that it has once is the decimal one.
     fn decimal_mark(&self) -> Option<char> {
         let time = self.text("start_timestamp")?;
         ['.', ',']
@@ -124,7 +127,8 @@ impl Row<'_> {
             .find(|mark| time.matches(*mark).count() == 1)
     }
 
-    /// Whether a spreadsheet's user added the row to sum up the others, or it is the header of an appended file.
+    /// Whether a spreadsheet's user added the row to sum up the others, or it is the header of an
+    /// appended file.
     fn is_no_record(&self) -> bool {
         const LABELS: [&str; 7] = [
             "total",
@@ -159,13 +163,15 @@ impl Row<'_> {
         }
         match self.has_kind() {
             Some(false) => cells.any(is_label),
-            // A kernel or a marker may itself be called `sum`, and its column may have been moved to the front.
+            // A kernel or a marker may itself be called `sum`, and its column may have been moved
+            // to the front.
             Some(true) if self.name().is_some_and(|name| name.trim_ascii() == first) => false,
             _ => is_label(first),
         }
     }
 
-    /// Whether the row has a kind such as `KERNEL_DISPATCH`, as every record does. `None` if the file lacks the column.
+    /// Whether the row has a kind such as `KERNEL_DISPATCH`, as every record does. `None` if the
+    /// file lacks the column.
     fn has_kind(&self) -> Option<bool> {
         const FIRST_WORDS: [&str; 7] = ["kernel", "memory", "marker", "hip", "hsa", "roc", "rccl"];
         let kind = self
@@ -192,7 +198,7 @@ impl Row<'_> {
             .or_else(|| self.respelled_time(column))
     }
 
-    /// A spreadsheet writes a long number as `3.42331E+14`, or with a decimal comma.
+    /// Reads a time that a spreadsheet wrote as `3.42331E+14`, or with a decimal comma.
     fn respelled_time(&self, column: &str) -> Option<i64> {
         let text = self.text(column)?;
         let time = number::scaled(&plain_number(&text, || None), 0)?;
@@ -206,7 +212,7 @@ impl Row<'_> {
     }
 }
 
-/// `input` starts with the header.
+/// Reads one file into its process. `input` must start with the header.
 pub fn read(
     file_name: &str,
     input: impl BufRead,
@@ -219,7 +225,9 @@ pub fn read(
         .has_headers(false)
         .flexible(true)
         .from_reader(input.take(0));
-    let (mut fields, mut columns, mut rounded) = (ByteRecord::new(), Vec::new(), 0);
+    let mut fields = ByteRecord::new();
+    let mut columns = Vec::new();
+    let mut rounded = 0;
     loop {
         reader.get_mut().set_limit(MAX_VALUE_LEN as u64);
         match reader.read_byte_record(&mut fields) {
@@ -239,7 +247,7 @@ pub fn read(
                 return Ok(());
             }
         }
-        let row = Row {
+        let row = CsvRow {
             columns: &columns,
             fields: &fields,
             has_bad_number: false.into(),
@@ -263,7 +271,7 @@ pub fn read(
     }
 }
 
-/// `1` for `Agent 1` or `1.0`.
+/// Returns `1` for `Agent 1` or `1.0`.
 fn agent_label(cell: &str) -> String {
     let cell = cell.trim();
     let id = cell
@@ -274,14 +282,15 @@ fn agent_label(cell: &str) -> String {
         .map_or_else(|| id.into(), |number| number.to_string())
 }
 
-fn record(row: &Row, job: &mut Job, collector: &mut Collector) -> Option<(Stamp, Record)> {
+fn record(row: &CsvRow, job: &mut Job, collector: &mut Collector) -> Option<(Stamp, Record)> {
     // A row of sums has numbers wherever a record does, and may have any label or none.
     if row.has_kind() == Some(false)
         || row.has_kind().is_none() && row.name().is_some_and(<[u8]>::is_empty)
     {
         return None;
     }
-    let (start_ns, end_ns) = (row.time("start_timestamp")?, row.time("end_timestamp")?);
+    let start_ns = row.time("start_timestamp")?;
+    let end_ns = row.time("end_timestamp")?;
     let stamp = Stamp::new(start_ns, end_ns, row.number("correlation_id"))?;
     let stream = row
         .number("stream_id")
@@ -293,7 +302,7 @@ fn record(row: &Row, job: &mut Job, collector: &mut Collector) -> Option<(Stamp,
     };
     let record = if let Some(name) = row.text("kernel_name") {
         let [registers, shared_bytes] =
-            ["vgpr_count", "lds_block_size"].map(|it| row.number(it).unwrap_or(0));
+            ["vgpr_count", "lds_block_size"].map(|column| row.number(column).unwrap_or(0));
         let shape = shape(
             row.size("grid_size"),
             row.size("workgroup_size"),
@@ -319,10 +328,8 @@ fn record(row: &Row, job: &mut Job, collector: &mut Collector) -> Option<(Stamp,
             bytes: None,
         }
     } else {
-        let (tid, name) = (
-            row.number("thread_id")?,
-            collector.name(Site::named(&row.text("function")?)),
-        );
+        let tid = row.number("thread_id")?;
+        let name = collector.name(Site::named(&row.text("function")?));
         job.process.pid = row.number("process_id").unwrap_or(job.process.pid);
         let is_marker = row
             .text("domain")?

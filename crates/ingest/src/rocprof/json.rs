@@ -1,4 +1,6 @@
-//! `*_results.json`. Records name things by number, and the tables may stand anywhere in the file, so it is
+//! Reads rocprofv3's `*_results.json`.
+//!
+//! Records name things by number, and the tables of those may stand anywhere in the file. So it is
 //! read twice: for the tables, and then for the records.
 
 use std::collections::BTreeMap;
@@ -18,7 +20,8 @@ use crate::json::Values;
 use crate::own_export::CarriedTables;
 
 pub const ROOT_KEY: &str = "rocprofiler-sdk-tool";
-/// Of agents, and of kernels. Further rows are counted as damaged, since no real file has so many.
+/// The most agents, and the most kernels. Further rows are counted as damaged, since no real file
+/// has so many.
 const MAX_TABLE_ROWS: usize = 1 << 22;
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -103,15 +106,16 @@ struct Size {
     z: u32,
 }
 
-/// Of one process.
+/// One process, with the tables that its records refer to.
 #[derive(Default)]
 struct Tables {
     job: Job,
     agents: FxHashMap<u64, u32>,
-    /// Names and registers, by id.
+    /// Each kernel's name and number of registers, by its id.
     kernels: FxHashMap<u64, (Name, u32)>,
     kinds: Vec<Option<Kind>>,
-    /// There is a text for each marker, so the two are joined by a sort.
+    /// The markers' texts and records. There are as many of each, too many to hold, so they are
+    /// joined by a sort.
     markers: Sorter<MarkerPart>,
     carried: CarriedTables,
 }
@@ -178,7 +182,8 @@ fn each_section<R: BufRead>(
     input: R,
     mut visit: impl FnMut(usize, &str, &mut Values<R>) -> Result<(), Stop>,
 ) -> Result<bool, Stop> {
-    let (mut values, mut process) = (Values::new(input), 0);
+    let mut values = Values::new(input);
+    let mut process = 0;
     values.members(|key, values| match key {
         ROOT_KEY => values.items(|values| {
             process += 1;
@@ -200,7 +205,8 @@ impl Tables {
         match key {
             "metadata" => {
                 if let Some(Metadata { pid, node, command }) = values.parse()? {
-                    (process.pid, process.host) = (pid, node.hostname);
+                    process.pid = pid;
+                    process.host = node.hostname;
                     process.command = CommandLine::from_words(command.iter().map(String::as_bytes));
                 }
                 Ok(())
@@ -283,7 +289,8 @@ impl Tables {
         })
     }
 
-    /// A record with no text is a call, such as one that pauses the profiler.
+    /// Gives each marker's record its text. A record with no text is a call, such as one that
+    /// pauses the profiler.
     fn join_markers(&mut self, collector: &mut Collector) -> io::Result<()> {
         let mut latest_text = None;
         std::mem::take(&mut self.markers).drain(|part| match part {
@@ -330,7 +337,8 @@ impl Tables {
             entry.end_timestamp,
             Some(entry.correlation_id.internal),
         )?;
-        let (operation, tid) = (operation(&self.kinds, &entry), entry.thread_id);
+        let operation = operation(&self.kinds, &entry);
+        let tid = entry.thread_id;
         let mut device = |agent: Handle, collector: &mut Collector| {
             let label = self
                 .agents

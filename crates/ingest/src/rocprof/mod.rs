@@ -1,4 +1,5 @@
-//! AMD's rocprofv3, whose database, results JSON and CSV files hold the same records.
+//! Reads the files of AMD's rocprofv3, whose database, results JSON and CSV files hold the same
+//! records.
 
 pub mod csv;
 pub mod json;
@@ -7,7 +8,7 @@ pub mod rocpd;
 
 use lanescope_model::KernelShape;
 
-/// AMD's grid counts work-items, and ours counts blocks.
+/// Converts a kernel's sizes. AMD's grid counts work-items, and ours counts blocks.
 pub fn shape(items: [u32; 3], block: [u32; 3], registers: u32, shared_bytes: u32) -> KernelShape {
     let grid = [0, 1, 2].map(|axis| items[axis].div_ceil(block[axis].max(1)));
     KernelShape {
@@ -18,7 +19,7 @@ pub fn shape(items: [u32; 3], block: [u32; 3], registers: u32, shared_bytes: u32
     }
 }
 
-/// From a name such as `MEMORY_COPY_HOST_TO_DEVICE`.
+/// Tells a copy's direction from a name such as `MEMORY_COPY_HOST_TO_DEVICE`.
 pub fn direction(operation: &str) -> &'static str {
     match operation.to_uppercase().trim_start_matches("MEMORY_COPY_") {
         "HOST_TO_DEVICE" => "HtoD",
@@ -37,7 +38,8 @@ fn is_process_range(function: &str) -> bool {
     )
 }
 
-/// A copy counts for the device at its end, or else for its source.
+/// Picks the device that a copy counts for: the destination of a copy from the host, and else the
+/// source.
 pub fn copying_agent<T>(direction: &str, source: T, destination: T) -> T {
     if direction == "HtoD" {
         destination

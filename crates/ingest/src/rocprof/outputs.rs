@@ -1,5 +1,7 @@
-//! AMD's profilers write the same records in several formats, side by side. The names tell which files are of
-//! one process, and only the fullest format is read.
+//! Chooses among the files of AMD's profilers, which write the same records in several formats,
+//! side by side.
+//!
+//! The names tell which files are of one process, and only the fullest format is read.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +32,8 @@ const RESULTS: [&str; 4] = [
     "results.otf2",
 ];
 
-/// What the files of one process share: `out` of `out_kernel_trace.csv` and of `out_results.json`.
+/// Returns what the names of one process's files share: `out` of `out_kernel_trace.csv` and of
+/// `out_results.json`.
 pub fn prefix(file_name: &str) -> &str {
     let lower = file_name.to_ascii_lowercase();
     let stem = STEMS
@@ -82,9 +85,9 @@ pub fn is_digest(file_name: &str) -> bool {
     stems.iter().any(|stem| file_name.starts_with(stem))
 }
 
-/// The fullest comes first. CSV has no sizes for copies, Perfetto's has moved the kernels that overlap, and
-/// OTF2 has no marks.
-fn place_and_name(format: Format) -> Option<(u8, &'static str)> {
+/// Ranks a format, the fullest first, and gives the words for having read it. CSV has no sizes for
+/// copies, Perfetto's has moved the kernels that overlap, and OTF2 has no marks.
+fn preference(format: Format) -> Option<(u8, &'static str)> {
     match format {
         Format::RocprofJson => Some((0, "the JSON beside it was read")),
         Format::Sqlite => Some((1, "the database beside it was read")),
@@ -103,10 +106,11 @@ fn is_cut(input: &Input) -> bool {
     }
 }
 
+/// Keeps, for each process, the files of the fullest format that is not cut short.
 pub fn keep_one_of_each(inputs: &mut Vec<Input>, collector: &mut Collector) {
     let mut by_writer = BTreeMap::<_, Vec<_>>::new();
     for (index, input) in inputs.iter().enumerate() {
-        if let Some(place) = place_and_name(input.format) {
+        if let Some(place) = preference(input.format) {
             by_writer
                 .entry(writer(&input.name))
                 .or_default()

@@ -1,5 +1,7 @@
-//! The rocpd database of rocprofv3 and rocprof-sys. A file has a set of tables for each recording in it, whose
-//! names end in its GUID. Rows name things by id, and each is looked up when it is needed.
+//! Reads the rocpd database of rocprofv3 and rocprof-sys.
+//!
+//! A file has a set of tables for each recording in it, whose names end in the recording's GUID.
+//! Rows name things by id, and each is looked up when it is needed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,12 +12,12 @@ use serde::Deserialize;
 use super::{copying_agent, direction, is_process_range, shape};
 use crate::Stop;
 use crate::collector::{Collector, Name};
-use crate::database::{Database, Lookup, Row};
+use crate::database::{Database, Lookup, NamedRow};
 use crate::job::{Job, Jobs, Record, Stamp};
 use crate::own_export::CarriedTables;
 
 const PROCESSES: &str = "rocpd_info_process";
-/// With the `info` tables. Any other is counted.
+/// The tables that are read, beside the `info` ones. The rows of any other are counted as a loss.
 const READ: [&str; 9] = [
     "metadata",
     "string",
@@ -39,7 +41,8 @@ pub fn is_one(database: &Database) -> bool {
     suffixes(database).next().is_some()
 }
 
-/// `seen` has the suffixes of the files before, since a merged database may lie beside its parts.
+/// Reads each recording whose GUID is not yet in `seen`, since a merged database may lie beside its
+/// parts.
 pub fn read(
     file_name: &str,
     database: &Database,
@@ -93,14 +96,14 @@ struct Tables<'a> {
 /// What a record's row in `event` adds.
 #[derive(Default)]
 struct Details {
-    /// In upper case, which rocprof-sys's are not.
+    /// The category, in upper case. rocprof-sys writes it in lower case.
     category: String,
     correlation: Option<u64>,
     /// A marker's text.
     message: Option<String>,
 }
 
-fn label(row: &Row, column: &str) -> Option<String> {
+fn label(row: &NamedRow, column: &str) -> Option<String> {
     row.text(column)
         .map(|text| text[..text.floor_char_boundary(MAX_LABEL_LEN)].into())
 }
@@ -122,16 +125,20 @@ impl<'a> Tables<'a> {
         }
     }
 
-    fn each_row(&self, name: &str, visit: impl FnMut(&Row) -> io::Result<()>) -> io::Result<()> {
+    fn each_row(
+        &self,
+        name: &str,
+        visit: impl FnMut(&NamedRow) -> io::Result<()>,
+    ) -> io::Result<()> {
         self.database
             .each_row(&format!("rocpd_{name}{}", self.suffix), visit)
     }
 
-    fn string(&self, row: &Row, column: &str) -> Option<String> {
+    fn string(&self, row: &NamedRow, column: &str) -> Option<String> {
         self.strings.text(row.number(column), "string")
     }
 
-    fn details(&self, row: &Row) -> Details {
+    fn details(&self, row: &NamedRow) -> Details {
         #[derive(Deserialize)]
         struct Extra {
             message: String,
@@ -147,7 +154,7 @@ impl<'a> Tables<'a> {
                 correlation: event.number("stack_id"),
                 message: extra
                     .and_then(|json| serde_json::from_str(&json).ok())
-                    .map(|it: Extra| it.message),
+                    .map(|extra: Extra| extra.message),
             })
         });
         details.unwrap_or_default()
@@ -178,7 +185,8 @@ impl<'a> Tables<'a> {
         })
     }
 
-    /// Where the thread's row is lost, its id stands in: rocprofv3 uses the tid.
+    /// Returns the tid of the thread with this row id. Where the row is lost the id stands in,
+    /// since rocprofv3 uses the tid for it.
     fn tid(&self, id: Option<i64>, job: &mut Job) -> Option<u32> {
         let tid = self.threads.find(id, |thread| {
             let tid = thread.number("tid")?;
@@ -206,6 +214,7 @@ impl<'a> Tables<'a> {
         Some(job.device(&node.or_else(|| Some(id?.to_string()))?, collector))
     }
 
+    /// Reports the tables that were not read, and a schema that we do not know.
     fn count_the_rest(
         &self,
         file_name: &str,
@@ -218,7 +227,7 @@ impl<'a> Tables<'a> {
                 && !READ.contains(&name)
                 && !carried.cover(name)
                 // Every name ends in the empty suffix.
-                && (!self.suffix.is_empty() || suffixes(self.database).all(|it| it.is_empty() || !table.ends_with(it)))
+                && (!self.suffix.is_empty() || suffixes(self.database).all(|suffix| suffix.is_empty() || !table.ends_with(suffix)))
             {
                 collector.lose(
                     LossCode::NotRead,
@@ -231,7 +240,7 @@ impl<'a> Tables<'a> {
         self.each_row("metadata", |row| {
             if row.text("tag").as_deref() == Some("schema_version")
                 && let Some(version) =
-                    label(row, "value").filter(|it| it.split('.').next() != Some("3"))
+                    label(row, "value").filter(|version| version.split('.').next() != Some("3"))
             {
                 let reason =
                     format!("{file_name} has rocpd's schema {version}, and was read as schema 3");
@@ -250,7 +259,7 @@ impl<'a> Tables<'a> {
 struct Reader<'a, 'b> {
     tables: &'b Tables<'a>,
     collector: &'b mut Collector,
-    /// By the id of the process's row.
+    /// The processes, by the id of their row.
     jobs: Jobs<Option<i64>>,
     unread: u64,
     carried: CarriedTables,
@@ -285,8 +294,9 @@ impl Reader<'_, '_> {
         job.add(stamp.zip(record), self.collector)
     }
 
-    fn add_carried(&mut self, row: &Row) -> io::Result<()> {
-        let (process, json) = (row.number("pid"), row.text("record").unwrap_or_default());
+    fn add_carried(&mut self, row: &NamedRow) -> io::Result<()> {
+        let process = row.number("pid");
+        let json = row.text("record").unwrap_or_default();
         self.carried.note(&json);
         let start = |job: &mut Job| job.process = self.tables.process(process);
         self.jobs
@@ -294,7 +304,7 @@ impl Reader<'_, '_> {
             .map_or(Ok(()), |job| job.carry(&json, self.collector))
     }
 
-    fn add_kernel(&mut self, row: &Row) -> io::Result<()> {
+    fn add_kernel(&mut self, row: &NamedRow) -> io::Result<()> {
         let tables = self.tables;
         self.add(
             row.number("pid"),
@@ -323,7 +333,7 @@ impl Reader<'_, '_> {
         )
     }
 
-    fn add_copy(&mut self, row: &Row) -> io::Result<()> {
+    fn add_copy(&mut self, row: &NamedRow) -> io::Result<()> {
         let tables = self.tables;
         self.add(
             row.number("pid"),
@@ -343,8 +353,9 @@ impl Reader<'_, '_> {
         )
     }
 
-    fn add_region(&mut self, row: &Row) -> io::Result<()> {
-        let (tables, details) = (self.tables, self.tables.details(row));
+    fn add_region(&mut self, row: &NamedRow) -> io::Result<()> {
+        let tables = self.tables;
+        let details = self.tables.details(row);
         if details.category.ends_with("SAMPLING") {
             self.unread += 1;
             return Ok(());
@@ -357,9 +368,10 @@ impl Reader<'_, '_> {
         })
     }
 
-    /// A mark, or a call that took no time. The call's name is not in the file.
-    fn add_sample(&mut self, row: &Row) -> io::Result<()> {
-        let (tables, details) = (self.tables, self.tables.details(row));
+    /// Adds a mark, or a call that took no time. The call's name is not in the file.
+    fn add_sample(&mut self, row: &NamedRow) -> io::Result<()> {
+        let tables = self.tables;
+        let details = self.tables.details(row);
         if !details.category.contains("_API") {
             self.unread += 1;
             return Ok(());
@@ -378,7 +390,8 @@ impl Reader<'_, '_> {
 }
 
 impl Details {
-    /// What is no call to a library counts as a marker, such as rocprof-sys's functions and regions.
+    /// Makes a region's record. What is no call to a library counts as a marker, such as
+    /// rocprof-sys's functions and regions.
     fn span(&self, tid: u32, function: &str, collector: &mut Collector) -> Record {
         let is_marker =
             self.category.starts_with("MARKER_CORE") || self.category == "ROCM_MARKER_API";
@@ -398,7 +411,7 @@ impl Details {
     }
 }
 
-fn stamp(row: &Row, details: &Details) -> Option<Stamp> {
+fn stamp(row: &NamedRow, details: &Details) -> Option<Stamp> {
     Stamp::new(
         row.number("start")?,
         row.number("end")?,
@@ -406,7 +419,7 @@ fn stamp(row: &Row, details: &Details) -> Option<Stamp> {
     )
 }
 
-fn stream(row: &Row) -> u64 {
+fn stream(row: &NamedRow) -> u64 {
     row.number("stream_id")
         .or_else(|| row.number("queue_id"))
         .unwrap_or(0)

@@ -1,4 +1,5 @@
-//! The rows of spans, ops and counters, as the collector's events. Depths and self times are worked out anew.
+//! Turns the rows of spans, ops and counters into the collector's events. Depths and self times are
+//! worked out anew.
 
 use std::io;
 
@@ -12,7 +13,7 @@ use crate::collector::{Collector, Event, OpFacts, SpanFacts, What};
 use crate::own_export;
 
 pub struct Placed {
-    /// Only a span has a thread.
+    /// The thread of a span. Ops and counters have none.
     pub tid: Option<u32>,
     pub event: Event,
 }

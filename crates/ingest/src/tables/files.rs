@@ -1,5 +1,6 @@
-//! Gives the rows of one table from its CSV or Parquet files, with each cell checked against its column's type.
-//! So a number that a spreadsheet has rounded or respelled makes its row count as damaged, and is never misread.
+//! Gives the rows of one table from its CSV or Parquet files, with each cell checked against its
+//! column's type. So a number that a spreadsheet has rounded or respelled makes its row count as
+//! damaged, and is never misread.
 
 use std::fs::File;
 use std::io;
@@ -27,7 +28,7 @@ pub struct Fields {
 #[derive(Default)]
 pub struct Outcome {
     pub skipped: u64,
-    /// A file is missing, or could not be read to its end.
+    /// Whether a file is missing, or could not be read to its end.
     pub is_cut: bool,
     pub size_bytes: u64,
 }
@@ -47,7 +48,7 @@ impl Fields {
         }
     }
 
-    /// For ids and addresses, whose upper half a table shows as negative.
+    /// Reads an id or an address, the upper half of whose range a table shows as negative.
     pub fn bits(&self, column: &str) -> Option<u64> {
         self.number(column).map(i64::cast_unsigned)
     }
@@ -61,7 +62,7 @@ impl Fields {
         self.number(column) == Some(1)
     }
 
-    /// A table has null for NaN.
+    /// Reads a real number. A table has null for NaN.
     pub fn real(&self, column: &str) -> f64 {
         if let Some(Cell::Real(value)) = self.cell(column) {
             *value
@@ -70,7 +71,7 @@ impl Fields {
         }
     }
 
-    /// `None` for an empty one too, since CSV does not tell that from null.
+    /// Reads a text, unless it is null or empty. CSV does not tell those two apart.
     pub fn text(&self, column: &str) -> Option<&str> {
         if let Cell::Text(text) = self.cell(column)? {
             Some(&**text).filter(|text| !text.is_empty())
@@ -115,7 +116,7 @@ impl Form {
         format!("{}.{}", table.name, self.extension())
     }
 
-    /// `visit` returns whether the row made sense.
+    /// Visits each row of a table, in all of its files. `visit` returns whether the row made sense.
     pub fn each_row(
         self,
         folder: &Path,
@@ -143,7 +144,7 @@ impl Form {
     }
 }
 
-/// The file itself, or for a partitioned table the files in that folder and so many levels below it.
+/// Returns the file itself, or for a partitioned table the files up to `levels` below that folder.
 fn files_at(path: PathBuf, levels: u32) -> Vec<PathBuf> {
     if path.is_file() {
         return vec![path];
@@ -158,7 +159,8 @@ fn files_at(path: PathBuf, levels: u32) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Where each of a file's columns goes. `None` unless it starts with the table's first, as every version does.
+/// Returns the table's column for each of a file's, or `None` if no version of lanescope would have
+/// written those.
 fn positions<'a>(
     table: &Table,
     names: impl Iterator<Item = &'a str>,

@@ -1,6 +1,8 @@
-//! The folders of `export --format csv` and `--format parquet`, which have a file for each table.
+//! Reads the folders of `export --format csv` and `--format parquet`, which have a file for each
+//! table.
 //!
-//! Spans, ops and counters go to the collector as events, as any reader's do. The other rows go to it as carried records.
+//! Spans, ops and counters go to the collector as events, as any reader's do. The other rows go to
+//! it as carried records.
 
 mod events;
 mod files;
@@ -24,7 +26,7 @@ use crate::{Error, Refusal, Result};
 /// What a table's row becomes. Each function gives `None` for a row that makes no sense.
 #[derive(Clone, Copy)]
 enum Reading {
-    /// It is read before all others, which refer to it.
+    /// A process. These are read before all other rows, which refer to them.
     Process,
     Loss,
     Event(fn(&Fields, &mut Collector) -> io::Result<Option<Placed>>),
@@ -77,7 +79,7 @@ struct Member {
 
 struct Reader {
     collector: Collector,
-    /// By their number in the tables.
+    /// The processes, by their number in the tables.
     members: BTreeMap<u32, Member>,
 }
 
@@ -85,7 +87,8 @@ pub fn is_export(folder: &Path) -> bool {
     Form::of(folder).is_some()
 }
 
-/// One table makes no trace without the others.
+/// Returns the error for a path that is one table of an export, which makes no trace without the
+/// others.
 fn refuse_single_table(path: &Path) -> Option<Error> {
     let folder = path
         .parent()
@@ -105,7 +108,7 @@ fn refuse_single_table(path: &Path) -> Option<Error> {
     })
 }
 
-/// `None` if the path is no such folder, nor a part of one.
+/// Reads an export. Returns `None` if the path is no such folder, nor a part of one.
 pub fn read(folder: &Path, progress: &Progress, sink: Sink) -> Option<Result<Header>> {
     let Some(form) = Form::of(folder) else {
         return refuse_single_table(folder).map(Err);
@@ -132,7 +135,7 @@ pub fn read(folder: &Path, progress: &Progress, sink: Sink) -> Option<Result<Hea
 }
 
 impl Reader {
-    /// Returns the size of its files.
+    /// Reads one table, and returns the size of its files.
     fn read_table(
         &mut self,
         folder: &Path,
@@ -169,7 +172,7 @@ impl Reader {
         Ok(outcome.size_bytes)
     }
 
-    /// Returns whether the row made sense.
+    /// Takes one row, and returns whether it made sense.
     fn add(&mut self, fields: &Fields, reading: Reading) -> io::Result<bool> {
         let owner: Option<u32> = fields.number("process");
         let record = match reading {

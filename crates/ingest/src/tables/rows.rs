@@ -1,4 +1,5 @@
-//! The rows of all other tables, from their columns. Each function undoes one entry of `lanescope_model::table`.
+//! Rebuilds the rows of all tables but spans, ops and counters from their columns. Each function
+//! undoes one entry of `lanescope_model::table`.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ pub fn interval(fields: &Fields) -> Option<[i64; 2]> {
         .filter(|[start_ns, end_ns]| start_ns <= end_ns)
 }
 
-/// The row's file and line, under this name.
+/// Returns a site with this name and the row's file and line.
 pub fn place(fields: &Fields, name: &str) -> Option<Site> {
     Some(frames::site(
         name,
@@ -45,7 +46,7 @@ fn operation(fields: &Fields) -> Option<Operation> {
     all.find(|operation| Some(operation.name()) == fields.text("kind"))
 }
 
-/// The tables do not say how a metric adds up, so it is never summed.
+/// Makes a metric that is never summed, since the tables do not say how it adds up.
 fn metric(name: &str, unit: Option<&str>) -> Arc<Metric> {
     Arc::new(Metric {
         name: name.into(),

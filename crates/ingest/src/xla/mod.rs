@@ -1,6 +1,7 @@
-//! The profiler of JAX and TensorFlow 2. It writes a recording as `HOST.xplane.pb`, and again as Chrome JSON.
-//! In both, a *plane* is the host or a device, and a *line* is a thread, a stream, or a summary of the streams.
-//! This file says what their names mean.
+//! What the names mean in a recording of the profiler of JAX and TensorFlow 2.
+//!
+//! It writes a recording as `HOST.xplane.pb`, and again as Chrome JSON. In both, a *plane* is the
+//! host or a device, and a *line* is a thread, a stream, or a summary of the streams.
 
 pub mod outputs;
 pub mod xplane;
@@ -17,7 +18,8 @@ pub const LINE_NOT_READ: Reason = Reason::new(
     "events on a device's lines that are not its streams are not read",
 );
 
-/// The lines that the profiler derives from a device's streams. They repeat the ops in larger units.
+/// The lines that the profiler derives from a device's streams. They repeat the ops in larger
+/// units.
 #[rustfmt::skip]
 const SUMMARY_LINES: [&str; 12] = [
     "Framework Name Scope", "Framework Ops", "Launch Stats", "Source code", "Steps", "TensorFlow Name Scope",
@@ -27,7 +29,7 @@ const SUMMARY_LINES: [&str; 12] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Plane<'a> {
     Host,
-    /// With the device's number.
+    /// A GPU, with its number.
     Gpu(&'a str),
     Tpu(&'a str),
 }
@@ -35,19 +37,20 @@ pub enum Plane<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Line {
     Thread,
-    /// With the stream's number, if the name has one.
+    /// A stream, with its number if the name has one.
     Stream(Option<u64>),
     Summary,
     Unknown,
 }
 
 impl<'a> Plane<'a> {
-    /// From a name such as `/device:GPU:0`. Viewers may put the host's name before it, and a remark after it.
+    /// Parses a name such as `/device:GPU:0`. Viewers may put the host's name before it, and a
+    /// remark after it.
     pub fn named(name: &'a str) -> Option<Self> {
         let number_after = |prefix| {
             name.split_once(prefix)?
                 .1
-                .split(|it: char| !it.is_ascii_digit())
+                .split(|letter: char| !letter.is_ascii_digit())
                 .next()
         };
         let device = number_after("/device:GPU:")
@@ -67,7 +70,7 @@ impl<'a> Plane<'a> {
         match self {
             Self::Host => Line::Thread,
             Self::Gpu(_) if name.is_empty() || name.starts_with("Stream") => Line::Stream(
-                name.split(|it: char| !it.is_ascii_digit())
+                name.split(|letter: char| !letter.is_ascii_digit())
                     .find_map(|digits| digits.parse().ok()),
             ),
             // A TPU has no streams, and these are what it runs.
@@ -87,9 +90,9 @@ impl<'a> Plane<'a> {
 #[derive(Default)]
 pub struct Stats<'a> {
     pub correlation: Option<u64>,
-    /// As in `regs:32 grid:4,1,1 block:64,1,1`.
+    /// A kernel's shape, as in `regs:32 grid:4,1,1 block:64,1,1`.
     pub kernel_details: Option<&'a str>,
-    /// As in `kind_src:pinned kind_dst:device size:4096`, of a copy or a fill.
+    /// The facts of a copy or a fill, as in `kind_src:pinned kind_dst:device size:4096`.
     pub transfer_details: Option<&'a str>,
     pub is_hlo_op: bool,
 }
@@ -106,7 +109,7 @@ impl Stats<'_> {
         if let Some(details) = self.kernel_details {
             let number = |key| {
                 detail(details, key)
-                    .and_then(|it| it.parse::<u32>().ok())
+                    .and_then(|digits| digits.parse::<u32>().ok())
                     .unwrap_or(0)
             };
             let shared_bytes = ["static_shared", "dynamic_shared", "group_mem"].map(number);
@@ -144,7 +147,7 @@ impl Stats<'_> {
         }
     }
 
-    /// What an event on one of the host's threads is.
+    /// Tells what an event on one of the host's threads is.
     pub fn span(&self, name: &str) -> (Site, SpanFacts) {
         let span = SpanFacts::new;
         match name.strip_prefix('$') {
@@ -162,7 +165,7 @@ impl Stats<'_> {
     }
 }
 
-/// From `train.py:12 step`, or from `builtins len` for a function that is written in C.
+/// Parses `train.py:12 step`, or `builtins len` for a function that is written in C.
 fn python_site(frame: &str) -> Site {
     let located = || {
         let (place, name) = frame.rsplit_once(' ')?;

@@ -1,4 +1,5 @@
-//! JAX and TensorFlow write each host's recording in up to three forms, side by side. Only the fullest is read.
+//! JAX and TensorFlow write each host's recording in up to three forms, side by side. Only the
+//! fullest is read.
 
 use lanescope_model::LossCode;
 
@@ -43,7 +44,7 @@ pub fn keep_one_of_each(inputs: &mut Vec<Input>, collector: &mut Collector) {
     };
     let hosts = inputs.iter().filter(|input| input.format == Format::XPlane);
     let hosts: Vec<_> = hosts
-        .filter_map(|it| Some(plain_name(&it.name).strip_suffix(XPLANE)?.to_owned()))
+        .filter_map(|input| Some(plain_name(&input.name).strip_suffix(XPLANE)?.to_owned()))
         .collect();
     for host in &hosts {
         let whole = position(inputs, &format!("{host}{XPLANE}"));

@@ -1,8 +1,10 @@
-//! Intel's unitrace and ze_tracer, and our stand-in for the latter. Both put an op's details into its name, as in
-//! `blur[SIMD32 {4; 1; 1} {8; 1; 1}]` and `zeCommandListAppendMemoryCopy(M2D)[4096]`.
+//! The dialects of Intel's unitrace and ze_tracer, and of our stand-in for the latter. Both put an
+//! op's details into its name, as in `blur[SIMD32 {4; 1; 1} {8; 1; 1}]` and
+//! `zeCommandListAppendMemoryCopy(M2D)[4096]`.
 //!
-//! unitrace gives each device a pid, and joins a call to its ops by flow events. ze_tracer has one pid, in which a
-//! queue is a tid that no thread could have, and gives a call and its op the same `id`.
+//! unitrace gives each device a pid, and joins a call to its ops by flow events. ze_tracer has one
+//! pid, in which a queue is a tid that no thread could have, and gives a call and its op the same
+//! `id`.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +17,8 @@ use super::{Description, Dialect, RawEvent, Role, Track};
 use crate::collector::{Collector, Name, OpFacts, SpanFacts};
 use crate::{MAX_REAL_ID, MAX_TIME_NS, number};
 
-/// The name of one of unitrace's pids: `RANK 3 HOST<node1>`, or `DEVICE<node1>[product] 0:1:0:0 #0.1`.
+/// The name of one of unitrace's pids: `RANK 3 HOST<node1>`, or `DEVICE<node1>[product] 0:1:0:0
+/// #0.1`.
 struct Label<'a> {
     rank: Option<u32>,
     host: &'a str,
@@ -90,8 +93,9 @@ pub(super) fn unitrace_role(
     })
 }
 
-/// The pid of the process that used a device. A merged file may have several on one host. Then the engine's name,
-/// as in `Thread 500 L0 Compute Engine`, tells which: Linux numbers a process's threads upwards from its pid.
+/// Returns the pid of the process that used a device. A merged file may have several on one host.
+/// Then the engine's name, as in `Thread 500 L0 Compute Engine`, tells which: Linux numbers a
+/// process's threads upwards from its pid.
 fn host_pid(track: &Track, device: &Label, labels: &Labels) -> u32 {
     let is_its_host =
         |host: Label| host.device.is_none() && host.host == device.host && host.rank == device.rank;
@@ -141,7 +145,7 @@ pub fn ze_tracer_start_ns(event: &RawEvent) -> Option<i64> {
             .base
             .or(clocks.wall)
             .and_then(|time| time.parse::<u64>())
-            .filter(|it| *it <= MAX_TIME_NS)
+            .filter(|time_ns| *time_ns <= MAX_TIME_NS)
             .unwrap_or(0) as i64,
     )
 }
@@ -186,8 +190,11 @@ struct Arguments<'a> {
     device: Field<'a>,
 }
 
-/// ze_tracer writes `7.2` for the second run of the op that was appended as 7, and `0` for none. A call that
-/// runs a whole list has all their ids, and is given none, so that each op is joined to its own append.
+/// Returns the correlation of one of ze_tracer's calls or ops.
+///
+/// It writes `7.2` for the second run of the op that was appended as 7, and `0` for none. A call
+/// that runs a whole list has all their ids. That call gets none here, so that each op is joined to
+/// its own append.
 pub fn id(event: &RawEvent) -> Option<u64> {
     let id = event.arguments::<Arguments>().id?.id();
     id.split('.')
@@ -199,7 +206,7 @@ pub fn id(event: &RawEvent) -> Option<u64> {
 }
 
 pub fn span(event: &RawEvent, correlation: Option<u64>) -> (Site, SpanFacts) {
-    // The others are the ranges that libraries and PyTorch mark through ITT.
+    // What is neither a call nor an operator is a range that a library has marked through ITT.
     let kind = match event.name {
         name if is_api_call(name) => SpanKind::Api,
         name if name.starts_with("aten::") => SpanKind::Operator,
@@ -280,7 +287,7 @@ pub fn op<'a>(
     Some((name, op))
 }
 
-/// From unitrace's `Tile #1: name` or ze_tracer's `name(1T)`.
+/// Takes the tile's number off unitrace's `Tile #1: name` or ze_tracer's `name(1T)`.
 fn split_tile(name: &str) -> (&str, Option<u32>) {
     let in_front = || {
         let (tile, name) = name.strip_prefix("Tile #")?.split_once(": ")?;

@@ -1,6 +1,8 @@
-//! The profilers that do not mark a kernel by its category, but by the names of the pid and the tid that it is on.
-//! They also spread one process over several pids. Each such pair of ids is given a [`Role`], which says which
-//! process its events belong to and how to read them.
+//! Reads the profilers that mark a kernel not by its category, but by the names of the pid and the
+//! tid that it is on.
+//!
+//! They also spread one process over several pids. So each pair of a pid and a tid, called a track,
+//! is given a [`Role`], which says which process its events belong to and how to read them.
 
 mod intel;
 mod rocprof;
@@ -27,6 +29,7 @@ pub enum Dialect {
     ZeTracer,
 }
 
+/// What the events of one track are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// Each event's category says what it is.
@@ -38,7 +41,7 @@ pub enum Role {
     },
     /// Our own export's drawing of a thread's samples.
     DrawnSamples,
-    /// Its events repeat those of other tracks.
+    /// The track's events repeat those of other tracks.
     Repeat,
     Unread(Reason),
     Thread {
@@ -52,7 +55,7 @@ pub enum Role {
         device: Name,
         stream: u64,
     },
-    /// Each event names its own process and thread.
+    /// A section of rocprof v1, in which each event names its own process and thread.
     RocprofV1(rocprof::Section),
 }
 
@@ -62,21 +65,21 @@ pub struct Description {
     pub host: String,
     pub rank: Option<u32>,
     pub thread_names: BTreeMap<u32, String>,
-    /// By the label of the device.
+    /// The product's name for each device, by the device's label.
     pub product_names: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
 pub struct Dialects {
     pub is_ze_tracer: bool,
-    /// By pid.
+    /// What the dialects have found out about each process, by its pid.
     pub descriptions: BTreeMap<u32, Description>,
 }
 
 /// An event as a dialect understands it.
 pub struct Reading {
     pub pid: u32,
-    /// Is 0 for an op.
+    /// The thread of a span. It is 0 for an op.
     pub tid: u32,
     pub name: Name,
     pub what: What,
@@ -109,6 +112,7 @@ pub struct RawEvent<'a> {
 }
 
 impl Dialects {
+    /// Works out a track's role from the names that the file has given so far.
     pub fn role(
         &mut self,
         pid: u32,

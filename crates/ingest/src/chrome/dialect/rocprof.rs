@@ -1,5 +1,7 @@
-//! The `results.json` of rocprof v1. Its pids are sections of the timeline, and an event's real process, thread and
-//! times in nanoseconds are among its arguments. It has no correlations, so its ops have no launch.
+//! The dialect of rocprof v1's `results.json`.
+//!
+//! Its pids are sections of the timeline. An event's real process, thread and times in nanoseconds
+//! are among its arguments. It has no correlations, so its ops have no launch.
 
 use lanescope_model::{OpKind, Site, SpanKind};
 use serde::Deserialize;
@@ -10,6 +12,7 @@ use crate::collector::{Collector, OpFacts, SpanFacts, What};
 use crate::json::Scalar;
 use crate::{MAX_TIME_NS, rocprof};
 
+/// What all the events of one pid are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Section {
     Spans(SpanKind),
@@ -25,7 +28,7 @@ struct Arguments<'a> {
     end_ns: Field<'a>,
     pid: Field<'a>,
     tid: Field<'a>,
-    /// The second name is that of a trace of HSA alone.
+    /// A trace of HSA alone calls this `gpu-id`.
     #[serde(rename = "dev-id", alias = "gpu-id")]
     device: Field<'a>,
     #[serde(rename = "queue-id")]
@@ -43,7 +46,7 @@ impl Section {
         let is_numbered = |start| {
             process_name
                 .strip_prefix(start)
-                .is_some_and(|it: &str| it.parse::<u32>().is_ok())
+                .is_some_and(|number: &str| number.parse::<u32>().is_ok())
         };
         match process_name {
             "CPU HIP API" | "CPU HSA API" | "CPU KFD API" => Some(Self::Spans(SpanKind::Api)),
@@ -55,13 +58,14 @@ impl Section {
         }
     }
 
-    /// Returns `None` if the event lacks rocprof's arguments, as in another tool's section of the same name.
+    /// Returns `None` if the event lacks rocprof's arguments, as in another tool's section of the
+    /// same name.
     pub(super) fn read(self, event: &RawEvent, collector: &mut Collector) -> Option<Reading> {
         let arguments: Arguments = event.arguments();
         let time_ns = |field: Field| {
             field?
                 .parse::<i64>()
-                .filter(|it| it.unsigned_abs() <= MAX_TIME_NS)
+                .filter(|time_ns| time_ns.unsigned_abs() <= MAX_TIME_NS)
         };
         let times_ns = [time_ns(arguments.start_ns)?, time_ns(arguments.end_ns)?];
         let number = |field: Field| field.and_then(Scalar::parse::<u32>);

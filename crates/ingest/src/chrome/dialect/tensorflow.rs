@@ -15,7 +15,7 @@ use super::super::labels::Labels;
 use super::{Description, Dialect, RawEvent, Role, Track};
 use crate::collector::{Collector, Name, OpFacts, SpanFacts};
 
-/// The file does not give the real one.
+/// The pid of the one process. The file does not give the real one.
 const PID: u32 = 0;
 
 fn place(process_name: &str) -> Option<&str> {
@@ -24,26 +24,28 @@ fn place(process_name: &str) -> Option<&str> {
         .filter(|place| place.starts_with('/'))
 }
 
-/// The device's part of a place, and the stream's number unless the place sums up several streams.
+/// Returns the device's part of a place, and the stream's number unless the place sums up several
+/// streams.
 fn device_and_stream(place: &str) -> Option<(&str, Option<u64>)> {
     let (device, stream) = place
         .split_once("/stream")
         .or_else(|| place.split_once("/memcpy"))?;
     let stream = stream
         .trim_start_matches([':', '#'])
-        .split(|it: char| !it.is_ascii_digit())
+        .split(|letter: char| !letter.is_ascii_digit())
         .next();
     Some((device, stream.and_then(|digits| digits.parse().ok())))
 }
 
-/// `0` for `/device:GPU:0` or `/gpu:0`. The devices of a cluster's tasks keep the task's name.
+/// Returns `0` for `/device:GPU:0` or `/gpu:0`. The devices of a cluster's tasks keep the task's
+/// name.
 fn device_label(device: &str) -> String {
     let lower = device.to_ascii_lowercase();
     let Some((task, rest)) = lower.split_once("gpu:") else {
         return device.into();
     };
     let number = rest
-        .split(|it: char| !it.is_ascii_digit())
+        .split(|letter: char| !letter.is_ascii_digit())
         .next()
         .unwrap_or_default();
     let task = task.trim_end_matches("device:").trim_matches('/');
@@ -97,7 +99,7 @@ pub fn span(event: &RawEvent) -> (Site, SpanFacts) {
     (Site::named(event.name), SpanFacts::new(SpanKind::Operator))
 }
 
-/// A kernel has the name of the operator that launched it.
+/// Tells an op's kind by its name. A kernel has the name of the operator that launched it.
 pub fn op(event: &RawEvent, device: Name, stream: u64) -> OpFacts {
     let op = |kind| OpFacts::new(kind, device, stream, None);
     match event.name.to_ascii_lowercase() {

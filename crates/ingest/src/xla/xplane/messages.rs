@@ -1,5 +1,5 @@
-//! The parts of XLA's `xplane.proto` that we read. The large messages, which are the space, its planes and their
-//! lines, are never decoded whole: [`Fields`] walks them in the stream.
+//! The parts of XLA's `xplane.proto` that we read. The large messages, which are the space, its
+//! planes and their lines, are never decoded whole: [`Fields`] walks them in the stream.
 
 use std::io::{self, BufRead, Read};
 
@@ -39,7 +39,7 @@ pub mod line {
 pub struct Event {
     #[prost(int64, tag = "1")]
     pub metadata_id: i64,
-    /// Counts from the line's timestamp.
+    /// The start, counted from the line's timestamp.
     #[prost(int64, tag = "2")]
     pub offset_ps: i64,
     #[prost(int64, tag = "3")]
@@ -72,7 +72,8 @@ pub enum Value {
     Reference(i64),
 }
 
-/// An entry in a plane's map of event metadata or of stat metadata, which both have their name in field 2.
+/// An entry in a plane's map of event metadata or of stat metadata, which both have their name in
+/// field 2.
 #[derive(Message)]
 pub struct MetadataEntry {
     #[prost(int64, tag = "1")]
@@ -85,7 +86,7 @@ pub struct MetadataEntry {
 pub struct Metadata {
     #[prost(bytes, tag = "2")]
     pub name: Vec<u8>,
-    /// Of an event. If it has one, its name is the whole text of an instruction.
+    /// An event's short name. If there is one, `name` is the whole text of an instruction.
     #[prost(bytes, tag = "4")]
     pub display_name: Vec<u8>,
 }
@@ -97,7 +98,7 @@ pub struct Field {
     pub number: u32,
     /// The value of a field that is an integer, and otherwise 0.
     pub integer: u64,
-    /// Where the field ends in the stream.
+    /// The position in the stream at which the field ends.
     pub end: u64,
 }
 
@@ -119,7 +120,8 @@ impl<R: BufRead> Fields<R> {
         }
     }
 
-    /// Visits the fields of the message that ends at `end`. What `visit` does not read of a field is skipped.
+    /// Visits the fields of the message that ends at `end`. What `visit` does not read of a field
+    /// is skipped.
     pub fn each(
         &mut self,
         end: u64,
@@ -184,7 +186,7 @@ impl<R: BufRead> Fields<R> {
         }
     }
 
-    /// The field's content, unless it is cut or over the limit for one event.
+    /// Returns the field's content, unless it is cut or over the limit for one event.
     pub fn bytes(&mut self, field: &Field) -> Option<&[u8]> {
         let len = Some(field.end - self.position).filter(|len| *len <= MAX_VALUE_LEN as u64)?;
         self.buffer.clear();

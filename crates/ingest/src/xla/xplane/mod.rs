@@ -1,5 +1,6 @@
-//! Reads `HOST.xplane.pb`, which is one process. A plane's names come after its events, and a plane may be larger
-//! than memory. So two readers go through the file: one gathers a plane's names, and the other then takes its events.
+//! Reads `HOST.xplane.pb`, which is one process. A plane's names come after its events, and a plane
+//! may be larger than memory. So two readers go through the file: one gathers a plane's names, and
+//! the other then takes its events.
 
 mod messages;
 
@@ -17,7 +18,8 @@ use crate::job::Job;
 use crate::slices::{NO_TIME, Skipped};
 use crate::{MAX_REAL_ID, MAX_TIME_NS, Stop};
 
-/// The format has no magic number, but its first plane starts with one of a few names.
+/// Whether a file that starts so is one. The format has no magic number, but its first plane starts
+/// with one of a few names.
 pub fn is_start(start: &[u8]) -> bool {
     let mut fields = Fields::new(start);
     let first_name = fields
@@ -50,12 +52,13 @@ struct Catalog {
     name: String,
     lines: Vec<LineHeader>,
     event_names: FxHashMap<i64, Name>,
-    /// These also hold the texts that stats refer to.
+    /// The names of stats, and also the texts that stats refer to.
     stat_names: FxHashMap<i64, Name>,
     stats: Vec<Stat>,
 }
 
 impl Catalog {
+    /// Reads one file, of which `inputs` are two readers.
     fn read(
         fields: &mut Fields<impl BufRead>,
         whole: &Field,
@@ -84,7 +87,7 @@ impl Catalog {
         let has_key = |stat: &&Stat| {
             self.stat_names
                 .get(&stat.metadata_id)
-                .is_some_and(|it| collector.text(*it) == key)
+                .is_some_and(|name| collector.text(*name) == key)
         };
         stats.iter().find(has_key)?.value.as_ref()
     }
@@ -137,7 +140,8 @@ impl LineHeader {
         Ok(header)
     }
 
-    /// The start and the end of one of the line's events, each rounded to the nearest nanosecond.
+    /// Returns the start and the end of one of the line's events, each rounded to the nearest
+    /// nanosecond.
     fn times_ns(&self, event: &messages::Event) -> Option<[i64; 2]> {
         let time_ns = |offset_ps: i64| {
             let time_ns = self
@@ -162,7 +166,7 @@ struct Reader<'a> {
     collector: &'a mut Collector,
     job: Job,
     skipped: Skipped,
-    /// By the id of a line, which is often the thread's address.
+    /// The tid for each line whose id is no real one. Such an id is often the thread's address.
     made_up_tids: FxHashMap<u64, u32>,
     latest_line_ns: i64,
 }
@@ -208,7 +212,8 @@ pub fn read(
         latest_line_ns,
         ..
     } = reader;
-    // Older versions give the lines' times since the epoch, and newer ones since the profile's start.
+    // Older versions give the lines' times since the epoch, and newer ones since the profile's
+    // start.
     if latest_line_ns > job.base_ns / 2 {
         job.base_ns = 0;
     }
@@ -226,7 +231,9 @@ impl Reader<'_> {
         whole: &Field,
     ) -> io::Result<()> {
         let number = |key| catalog.number(&catalog.stats, key, self.collector);
-        if let Some(start_ns) = number("profile_start_time").filter(|it| *it <= MAX_TIME_NS) {
+        if let Some(start_ns) =
+            number("profile_start_time").filter(|start_ns| *start_ns <= MAX_TIME_NS)
+        {
             self.job.base_ns = start_ns as i64;
         }
         if let Some(pid) = number("process_id").and_then(|pid| pid.try_into().ok()) {
