@@ -1,4 +1,5 @@
-//! A lane file without its checksums and compression, which would stop nearly every mutation at the door.
+//! Turns a lane file into a form without checksums and compression, and back. Those would have the
+//! reader reject nearly every mutation before it decoded anything.
 
 use lanescope_format::block::{BlockBuilder, BlockHeader, BlockReader, MAX_SEGMENT_WORDS, Segment};
 use lanescope_format::record::StreamId;
@@ -6,25 +7,29 @@ use lanescope_format::run::lane::PREAMBLE_LEN;
 use lanescope_format::time::{ClockPair, Ticks};
 use lanescope_format::word::{self, Head, Tag, Word};
 
-/// Before each piece but the first, which is the preamble and the identity. A piece's first byte is its kind.
+/// The bytes before each piece but the first, which is the preamble and the identity. A piece's
+/// first byte is its kind.
 const MARK: &[u8] = b"\xfe\xfd";
 const SEGMENT: u8 = 0;
 const WORD: u8 = 1;
 const RECORD: u8 = 2;
 const BLOCK_END: u8 = 3;
-/// Of those in a row that are only calls, which teach the fuzzer nothing.
+/// The most events in a row that are kept if they are only calls. More of those teach the fuzzer
+/// nothing.
 const MAX_WORDS_KEPT: usize = 12;
 const IDENTITY_LEN: std::ops::Range<usize> = 12..16;
 const IDENTITY_CHECKSUM: std::ops::Range<usize> = 16..20;
 const STATUS: std::ops::Range<usize> = 20..60;
 
+/// Returns the plain form of a lane file.
 pub fn unseal(file: &[u8]) -> Vec<u8> {
     let identity_len = file
         .get(IDENTITY_LEN)
-        .and_then(|it| it.try_into().ok())
+        .and_then(|bytes| bytes.try_into().ok())
         .map_or(0, u32::from_le_bytes);
     let (head, mut rest) = file.split_at(file.len().min(PREAMBLE_LEN + identity_len as usize));
-    let (mut plain, mut reader) = (head.to_vec(), BlockReader::default());
+    let mut plain = head.to_vec();
+    let mut reader = BlockReader::default();
     let mut add = |kind: u8, fields: postcard::Result<Vec<u8>>, tail: &[u8]| {
         plain.extend([MARK, &[kind], &fields.unwrap_or_default(), tail].concat())
     };
@@ -38,7 +43,8 @@ pub fn unseal(file: &[u8]) -> Vec<u8> {
         })) = events.next_segment()
         {
             add(SEGMENT, postcard::to_stdvec(&(stream.0, tid, base.0)), &[]);
-            let (mut before, mut words) = (base.0, 0);
+            let mut before = base.0;
+            let mut words = 0;
             while let Ok(Some(event)) = events.next_event() {
                 let delta = event.ticks.0.wrapping_sub(before) as u32;
                 words = if event.head.tag() == Tag::Record {
@@ -66,26 +72,26 @@ pub fn unseal(file: &[u8]) -> Vec<u8> {
     plain
 }
 
+/// Makes a lane file with valid checksums from a plain form, however that was mutated.
 pub fn seal(plain: &[u8]) -> Vec<u8> {
     let mut pieces = crate::split(plain, MARK);
     let mut file = pieces.next().unwrap_or_default().to_vec();
     let (Some(identity), Ok(mut builder)) = (file.get(PREAMBLE_LEN..), BlockBuilder::new()) else {
         return file;
     };
-    let (len, checksum) = (identity.len() as u32, crc32fast::hash(identity));
+    let len = identity.len() as u32;
+    let checksum = crc32fast::hash(identity);
     file[IDENTITY_LEN].copy_from_slice(&len.to_le_bytes());
     file[IDENTITY_CHECKSUM].copy_from_slice(&checksum.to_le_bytes());
 
     let mut positions = std::collections::BTreeMap::<u32, u64>::new();
-    let (mut segment, mut words) = (
-        Segment {
-            stream: StreamId(1),
-            tid: 1,
-            position: 0,
-            base: Ticks(0),
-        },
-        Vec::new(),
-    );
+    let mut segment = Segment {
+        stream: StreamId(1),
+        tid: 1,
+        position: 0,
+        base: Ticks(0),
+    };
+    let mut words = Vec::new();
     for (kind, fields) in pieces.filter_map(<[u8]>::split_first) {
         if matches!(*kind, SEGMENT | BLOCK_END) && !words.is_empty() {
             let position = positions.entry(segment.stream.0).or_default();
@@ -116,14 +122,14 @@ pub fn seal(plain: &[u8]) -> Vec<u8> {
                         head: Head(head),
                         delta,
                     })
-                    .filter(|it| it.head.tag() != Tag::Record),
+                    .filter(|word| word.head.tag() != Tag::Record),
                 )
             }),
             BLOCK_END => postcard::from_bytes::<(_, _, ClockPair)>(fields).map(
-                |(definitions, restates, clock)| {
+                |(definitions, is_keyframe, clock)| {
                     file.extend(
                         builder
-                            .finish_as(definitions, restates, clock)
+                            .finish_as(definitions, is_keyframe, clock)
                             .unwrap_or_default(),
                     )
                 },

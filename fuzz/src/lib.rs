@@ -1,5 +1,9 @@
-//! A case is a folder of files in one string of bytes, so one target serves runs and every importer. Reading it may
-//! fail, but must not panic, hang or take much memory.
+//! Runs one fuzz case through the readers.
+//!
+//! A case is a folder of files in one string of bytes, so one target serves runs and every
+//! importer. Reading it may fail, but must not panic, hang or take much memory.
+
+#![forbid(unsafe_code)]
 
 mod lane;
 
@@ -16,7 +20,7 @@ use lanescope_model::{Progress, SpanKind};
 use lanescope_store::Trace;
 use lanescope_viewer::Index;
 
-/// Before each file's name, which ends with the line.
+/// The bytes before each file's name, which ends with the line.
 const FILE_MARK: &[u8] = b"\n\xfeFILE ";
 type Export = fn(&Trace, &RangeInclusive<i64>, &Path) -> anyhow::Result<LeftOut>;
 /// The exports that are fuzzed, each with a name for its output.
@@ -32,11 +36,11 @@ const FORMATS: [(Export, &str); 10] = [
     (folded::export, "t.folded"),
     (rocprof_sys::export_timemory, "t.timemory"),
 ];
-/// The first so many of those can be read back.
+/// The number of [`FORMATS`], from the first, that can be read back.
 const IMPORTED_FORMATS: usize = 7;
 const MAX_SEED_EVENTS: usize = 40;
 
-/// Marks survive a mutation that adds or removes bytes, as lengths would not.
+/// Splits at a mark. Marks survive a mutation that adds or removes bytes, as lengths would not.
 fn split<'a>(bytes: &'a [u8], mark: &'static [u8]) -> impl Iterator<Item = &'a [u8]> {
     let mut start = 0;
     memchr::memmem::find_iter(bytes, mark)
@@ -46,26 +50,25 @@ fn split<'a>(bytes: &'a [u8], mark: &'static [u8]) -> impl Iterator<Item = &'a [
 
 fn is_lane(path: &Path) -> bool {
     path.extension()
-        .is_some_and(|it| it == lanescope_format::run::lane::EXTENSION)
+        .is_some_and(|extension| extension == lanescope_format::run::lane::EXTENSION)
 }
 
-/// Of a file or a folder.
+/// Makes a case of a file or a folder.
 pub fn pack(path: &Path) -> io::Result<Vec<u8>> {
-    let (root, mut pending, mut case) = (
-        if path.is_dir() {
-            path
-        } else {
-            path.parent().unwrap_or(path)
-        },
-        vec![path.to_owned()],
-        Vec::new(),
-    );
+    let root = if path.is_dir() {
+        path
+    } else {
+        path.parent().unwrap_or(path)
+    };
+    let mut pending = vec![path.to_owned()];
+    let mut case = Vec::new();
     while let Some(path) = pending.pop() {
         if path.is_dir() {
             pending.extend(path.read_dir()?.flatten().map(|entry| entry.path()));
             pending.sort();
         } else {
-            let (name, bytes) = (path.strip_prefix(root).unwrap_or(&path), fs::read(&path)?);
+            let name = path.strip_prefix(root).unwrap_or(&path);
+            let bytes = fs::read(&path)?;
             let bytes = if is_lane(name) {
                 lane::unseal(&bytes)
             } else {
@@ -107,9 +110,10 @@ fn unpack(case: &[u8], folder: &Path) {
     }
 }
 
-/// Returns how many spans and ops it has, if it opens.
+/// Reads a case. Returns how many spans and ops it has, if it opens.
 pub fn read(case: &[u8]) -> Option<u64> {
-    let (folder, output) = (tempfile::tempdir().ok()?, tempfile::tempdir().ok()?);
+    let folder = tempfile::tempdir().ok()?;
+    let output = tempfile::tempdir().ok()?;
     unpack(case, folder.path());
     let cache = tempfile::tempdir().ok()?;
     let archive = folder
@@ -128,12 +132,13 @@ pub fn read(case: &[u8]) -> Option<u64> {
     let trace = lanescope_store::open(path, &Progress::default())
         .ok()?
         .with_temporary_cache();
-    let (mut batches, mut events) = (trace.batches(), 0);
+    let mut batches = trace.batches();
+    let mut events = 0;
     while let Some(batch) = batches.advance().ok()? {
         events += (batch.spans.len() + batch.device_ops.len()) as u64;
         for (table, column) in TABLES
             .iter()
-            .flat_map(|table| table.columns.iter().map(move |it| (table, it)))
+            .flat_map(|table| table.columns.iter().map(move |column| (table, column)))
         {
             (0..(table.rows)(batch)).for_each(|row| _ = (column.cell)(batch, row));
         }
@@ -152,8 +157,8 @@ pub fn read(case: &[u8]) -> Option<u64> {
     Some(events)
 }
 
-/// The kept runs, and a little of each in every format that can be imported, and the files in `seeds/` for the
-/// formats that we do not write. Each has its kind in front.
+/// Returns the first cases, each with its kind. They are the kept runs, a little of each in every
+/// format that can be imported, and the files in `seeds/` for the formats that we do not write.
 pub fn seeds() -> Vec<(String, Vec<u8>)> {
     let runs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/runs");
     let mut runs: Vec<_> = runs
@@ -167,7 +172,8 @@ pub fn seeds() -> Vec<(String, Vec<u8>)> {
     for run in runs {
         seeds.push(("run".into(), pack(&run).expect("a kept run")));
         let trace = Trace::open_run(&run).expect("a kept run");
-        let (mut batches, mut starts) = (trace.batches(), Vec::new());
+        let mut batches = trace.batches();
+        let mut starts = Vec::new();
         while let Some(batch) = batches.advance().expect("a kept run") {
             starts.extend(batch.device_ops.iter().map(|op| op.start_ns));
             starts.extend(
@@ -180,8 +186,10 @@ pub fn seeds() -> Vec<(String, Vec<u8>)> {
         }
         starts.sort_unstable();
         let middle = &starts[starts.len() / 2..];
-        let window = middle.first().map_or(i64::MIN, |it| *it)
-            ..=middle.get(MAX_SEED_EVENTS).map_or(i64::MAX, |it| *it);
+        let window = middle.first().map_or(i64::MIN, |start_ns| *start_ns)
+            ..=middle
+                .get(MAX_SEED_EVENTS)
+                .map_or(i64::MAX, |start_ns| *start_ns);
         for (export, name) in &FORMATS[..IMPORTED_FORMATS] {
             let folder = tempfile::tempdir().expect("a temporary folder");
             export(&trace, &window, &folder.path().join(name)).expect("an export");

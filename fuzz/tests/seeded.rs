@@ -16,7 +16,8 @@ const ODD: [&[u8]; 6] = [
 
 #[test]
 fn every_format_has_a_seed_with_events_and_no_mutant_panics() {
-    let (mut chance, mut events) = (fastrand::Rng::with_seed(1), BTreeMap::<_, u64>::new());
+    let mut chance = fastrand::Rng::with_seed(1);
+    let mut events = BTreeMap::<_, u64>::new();
     for (kind, seed) in seeds() {
         *events.entry(kind).or_default() += read(&seed).unwrap_or(0);
         for _ in 0..MUTANTS_PER_SEED {

@@ -1,5 +1,5 @@
-//! Level Zero's types and constants under their C names, and lists of its functions for macros to expand.
-//! Nothing here links to the loader. `scripts/bindings/level_zero.py` writes `generated/`.
+//! Level Zero's types and constants under their C names, and lists of its functions for macros to
+//! expand. Nothing here links to the loader. `scripts/bindings/level_zero.py` writes `generated/`.
 //!
 //! Each list is a macro that hands its entries to the macro that it is given:
 //!
@@ -38,7 +38,8 @@ macro_rules! define {
 
         impl Default for $name {
             fn default() -> Self {
-                // SAFETY: zeros are valid for integers, floats and raw pointers, and it holds nothing else.
+                // SAFETY: zeros are valid for integers, floats and raw pointers, and it holds
+                // nothing else.
                 unsafe { std::mem::zeroed() }
             }
         }
@@ -47,7 +48,8 @@ macro_rules! define {
 
 each_aggregate!(define);
 
-/// A prologue or an epilogue of the API tracer. `params` leads to a pointer to each of the call's arguments.
+/// A prologue or an epilogue of the API tracer. `params` leads to a pointer to each of the call's
+/// arguments.
 pub type ze_callback_t = unsafe extern "C" fn(
     params: *mut c_void,
     result: ze_result_t,
@@ -60,7 +62,8 @@ pub const fn has_slot(version: ze_api_version_t, minor: u32) -> bool {
     version >= ZE_API_VERSION_1_0 + minor
 }
 
-/// `None` for the planar and packed video formats, whose pixels have no one size.
+/// Returns the size of a pixel, or `None` for the planar and packed video formats, whose pixels
+/// have no one size.
 pub fn pixel_bytes(layout: ze_image_format_layout_t) -> Option<u64> {
     Some(match layout {
         ZE_IMAGE_FORMAT_LAYOUT_8 | ZE_IMAGE_FORMAT_LAYOUT_Y8 => 1,
@@ -85,7 +88,7 @@ pub fn pixel_bytes(layout: ze_image_format_layout_t) -> Option<u64> {
 }
 
 impl ze_image_desc_t {
-    /// The whole image, with the sides that its type does not have as 1.
+    /// Returns the whole image as a region. A side that its type does not have is 1.
     pub fn region(&self) -> ze_image_region_t {
         let (height, depth) = match self.type_ {
             ZE_IMAGE_TYPE_1DARRAY => (self.arraylevels, 1),

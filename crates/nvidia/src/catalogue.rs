@@ -1,4 +1,5 @@
-//! The metrics that a chip has. A name is a base and a suffix, as in `dram__bytes_read` and `.sum`.
+//! Lists the metrics that a chip has. A metric's name is a base and a suffix, as in
+//! `dram__bytes_read` and `.sum`.
 
 use std::ffi::{CString, c_char, c_int};
 
@@ -11,21 +12,24 @@ use crate::presets::{self, SHARE_OF_PEAK};
 use crate::profiler::{Image, Profiler};
 use crate::{Metric, Problem, text};
 
-/// What a bare name means, by CUPTI's kinds of metric: counters, ratios and throughputs.
+/// The suffix that a bare base gets, for each of CUPTI's kinds of metric: counters, ratios and
+/// throughputs.
 const USUAL_SUFFIXES: [&str; 3] = [".sum", ".ratio", SHARE_OF_PEAK];
 
-/// Each has its own metrics. The numbers are CUPTI's.
+/// The two ways to read counters, each of which has its own metrics. The numbers are CUPTI's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
     PerKernel = 0,
     Sampled = 1,
 }
 
+/// The GPU chip of one device.
 pub struct Chip<'a> {
     pub(crate) profiler: &'a Profiler,
     pub(crate) device: usize,
-    /// As in `GH100`.
+    /// The chip's name, such as `GH100`.
     pub(crate) name: CString,
+    /// CUPTI's record of which counters can be sampled, once [`Self::check_counters`] has asked.
     availability: Option<Image>,
 }
 
@@ -90,13 +94,14 @@ impl<'a> Chip<'a> {
     }
 }
 
+/// One chip's metrics for one method. It owns what CUPTI calls a host object.
 pub struct Catalogue<'a> {
     pub(crate) profiler: &'a Profiler,
     pub(crate) host: Handle,
 }
 
 impl Catalogue<'_> {
-    /// Every base, with its usual suffix.
+    /// Returns every base, with its usual suffix.
     pub fn names(&self) -> Vec<String> {
         let of_kind = |(kind, suffix): (c_int, &'static str)| {
             // SAFETY: the host is open, and lists `count` C strings.
@@ -114,7 +119,7 @@ impl Catalogue<'_> {
         (0..).zip(USUAL_SUFFIXES).flat_map(of_kind).collect()
     }
 
-    /// Every full name with the same base as this one.
+    /// Returns every full name that has the same base as this one.
     pub fn siblings(&self, name: &str) -> Vec<String> {
         let (base, _) = split(name);
         let (Some(Properties { kind, .. }), Ok(name)) = (self.properties(base), CString::new(base))
@@ -140,7 +145,7 @@ impl Catalogue<'_> {
             .collect()
     }
 
-    /// A bare base gets its usual suffix.
+    /// Looks up a metric. A bare base gets its usual suffix.
     pub fn find(&self, name: &str) -> Option<Metric> {
         let properties = self.properties(name)?;
         let (_, suffix) = split(name);
@@ -198,7 +203,8 @@ impl Drop for Catalogue<'_> {
     }
 }
 
-/// The base and the suffix. A base may have dots too, as in `TPC.TriageCompute.sm__cycles_active`.
+/// Splits a name into its base and its suffix. A base may have dots too, as in
+/// `TPC.TriageCompute.sm__cycles_active`.
 pub(crate) fn split(name: &str) -> (&str, &str) {
     let unit_end = name.find("__").unwrap_or(0);
     name.split_at(
@@ -208,8 +214,11 @@ pub(crate) fn split(name: &str) -> (&str, &str) {
     )
 }
 
+/// # Safety
+///
+/// `list` must point to `count` pointers, each of which is null or a C string.
 unsafe fn texts(list: *const *const c_char, count: usize) -> Vec<String> {
-    // SAFETY: the caller has `count` C strings there.
+    // SAFETY: the index is below `count`, so it reads one of the list's C strings.
     (0..count)
         .map(|index| unsafe { text(*list.add(index)) })
         .collect()

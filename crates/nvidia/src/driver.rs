@@ -1,11 +1,11 @@
-//! What the CUDA driver says of its devices. None of it needs a context.
+//! Asks the CUDA driver about its devices. None of this needs a context.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 
 use crate::{Lookup, function};
 
 const NO_DEVICE: c_int = 100;
-/// The toolkit's `libcuda.so`, which is there to be linked against.
+/// The status from the toolkit's stub of `libcuda.so`, which is only there to be linked against.
 const ONLY_A_STUB: c_int = 34;
 
 type TextQuery = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int;
@@ -36,14 +36,14 @@ impl Driver {
         }
     }
 
-    /// The newest CUDA that it can run, as in 13.
+    /// Returns the newest major version of CUDA that the driver can run, such as 13.
     pub fn major_version(&self) -> Option<u32> {
         let mut version = 0;
         // SAFETY: it writes one number.
         (unsafe { (self.version)(&mut version) } == 0).then_some(version as u32 / 1000)
     }
 
-    /// Gives the number of devices, or CUDA's error.
+    /// Initialises the driver. Returns the number of devices, or CUDA's error.
     pub fn start(&self) -> Result<u32, c_int> {
         let mut count = 0;
         // SAFETY: the first takes no pointer, and the second writes one number.
@@ -64,7 +64,8 @@ impl Driver {
         ask(self.name, device).map(|name| name.to_string_lossy().into())
     }
 
-    /// NVML numbers devices in its own way, and knows them by this.
+    /// Returns the device's PCI address. NVML numbers devices in its own way, and finds them by
+    /// this.
     pub fn bus_id(&self, device: u32) -> Option<CString> {
         ask(self.bus_id, device)
     }

@@ -1,4 +1,5 @@
-//! Power, clocks, memory and use, through NVML. It comes with the driver and needs no privilege.
+//! Reads power, clocks, memory and use through NVML, which comes with the driver and needs no
+//! privilege.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -7,7 +8,7 @@ use lanescope_format::record::metrics::{Role, Summing};
 use crate::driver::Driver;
 use crate::{Lookup, Metric, Problem, function};
 
-/// The name by which a user asks for all of these.
+/// The name by which a user asks for all the sensors.
 pub const GROUP: &str = "power";
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
 
@@ -44,18 +45,24 @@ struct Memory {
 
 type Reading = fn(&Sensors) -> Option<f64>;
 
-/// The name, the unit and what it means.
+/// Each sensor's name, unit and meaning, and how to read it.
 const SENSORS: [(&str, &str, &str, Reading); 7] = [
     ("power", "W", "What the board draws", Sensors::watts),
-    ("sm_clock", "MHz", "The clock of the SMs", |it| {
-        it.indexed(it.clock, SM_CLOCK)
+    ("sm_clock", "MHz", "The clock of the SMs", |sensors| {
+        sensors.indexed(sensors.clock, SM_CLOCK)
     }),
-    ("memory_clock", "MHz", "The clock of the memory", |it| {
-        it.indexed(it.clock, MEMORY_CLOCK)
-    }),
-    ("temperature", "°C", "The temperature of the die", |it| {
-        it.indexed(it.temperature, DIE)
-    }),
+    (
+        "memory_clock",
+        "MHz",
+        "The clock of the memory",
+        |sensors| sensors.indexed(sensors.clock, MEMORY_CLOCK),
+    ),
+    (
+        "temperature",
+        "°C",
+        "The temperature of the die",
+        |sensors| sensors.indexed(sensors.temperature, DIE),
+    ),
     (
         "memory_used",
         "bytes",
@@ -66,13 +73,13 @@ const SENSORS: [(&str, &str, &str, Reading); 7] = [
         "gpu_use",
         "percent",
         "The share of recent time in which a kernel ran",
-        |it| it.usage(0),
+        |sensors| sensors.usage(0),
     ),
     (
         "memory_use",
         "percent",
         "The share of recent time in which memory was read or written",
-        |it| it.usage(1),
+        |sensors| sensors.usage(1),
     ),
 ];
 
@@ -90,7 +97,7 @@ pub struct Sensors {
 unsafe impl Send for Sensors {}
 
 impl Sensors {
-    /// `device` is CUDA's number for it.
+    /// Opens the sensors of the device that has this number in CUDA.
     ///
     /// # Safety
     /// `lookup` must search [`LIBRARY`], which must stay loaded, or find nothing.
@@ -134,7 +141,8 @@ impl Sensors {
         }
     }
 
-    /// Those that this device has, each with the number to [`read`](Self::read) it by.
+    /// Returns the sensors that this device has, each with the number to [`read`](Self::read) it
+    /// by.
     pub fn metrics(&self) -> Vec<(usize, Metric)> {
         let describe = |(index, (name, unit, description, _)): (usize, (&str, &str, &str, _))| {
             let [name, unit, description] = [name, unit, description].map(String::from);
@@ -161,7 +169,8 @@ impl Sensors {
         SENSORS[sensor].3(self)
     }
 
-    /// The older query gives the mean of the last second.
+    /// Reads the present power, or where the driver is too old for that, the mean of the last
+    /// second.
     fn watts(&self) -> Option<f64> {
         let mut field = Field {
             id: POWER_NOW,

@@ -1,5 +1,5 @@
-//! The functions of CUPTI's profiler. Each takes one structure, which starts with its own size. These are the
-//! layouts of CUDA 12.6, which later versions accept.
+//! The functions of CUPTI's profiler. Each takes one structure, which starts with its own size.
+//! These are the layouts of CUDA 12.6, which later versions accept.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::offset_of;
@@ -8,7 +8,7 @@ pub type Handle = *mut c_void;
 type Name = *const c_char;
 
 pub trait Parameters {
-    /// Where its function is in [`FUNCTIONS`].
+    /// The index of the structure's function in [`FUNCTIONS`].
     const INDEX: usize;
 }
 

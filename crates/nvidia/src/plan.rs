@@ -1,4 +1,8 @@
-//! Turns the names that a user gave into a configuration of the counters, and their readings into values.
+//! Turns the names that a user gave into a configuration of the counters, and their readings into
+//! values.
+//!
+//! A chip can count only so much at once. Metrics that do not fit take further *passes*, each of
+//! which runs the kernel again. Sampling cannot run anything again, so it has just one.
 
 use std::ffi::{CString, c_char};
 
@@ -18,7 +22,8 @@ pub struct Choice {
     pub refusals: Vec<Problem>,
 }
 
-/// `names` are presets or metrics. Samples allow one pass, and the earlier names get it.
+/// Chooses the metrics for `names`, which are presets or metrics. Where not all fit one pass of
+/// sampling, the earlier names get it.
 pub fn choose(chip: &Chip, method: Method, names: &[&str]) -> Result<Choice, Problem> {
     let mut chooser = Chooser {
         chip,
@@ -52,6 +57,7 @@ struct Chooser<'a> {
     method: Method,
     catalogue: Catalogue<'a>,
     choice: Choice,
+    /// The number of passes that the metrics so far need.
     passes: usize,
 }
 
@@ -92,7 +98,8 @@ impl Chooser<'_> {
         .passes()
     }
 
-    /// Whether one of these forms of a quantity has been taken, now or before.
+    /// Takes the first of a quantity's forms that needs no further pass. Returns whether one has
+    /// been taken, now or before.
     fn add_for_free(&mut self, forms: &[Metric]) -> bool {
         if self
             .choice
@@ -194,9 +201,10 @@ impl Chooser<'_> {
     }
 }
 
+/// A set of metrics, with the configuration of the counters that CUPTI made for it.
 pub(crate) struct Plan<'a> {
     catalogue: Catalogue<'a>,
-    /// Holds what `names` points to.
+    /// The strings that `names` points to.
     _texts: Vec<CString>,
     pub names: Vec<*const c_char>,
     pub config: Image,
@@ -210,10 +218,11 @@ impl<'a> Plan<'a> {
     ) -> Result<Self, Problem> {
         // Metrics cannot be taken out of a host again, so each plan has its own.
         let catalogue = chip.catalogue(method)?;
-        let (profiler, host) = (catalogue.profiler, catalogue.host);
+        let profiler = catalogue.profiler;
+        let host = catalogue.host;
         let texts: Vec<_> = metrics
             .into_iter()
-            .map(|it| CString::new(&*it.name).unwrap_or_default())
+            .map(|metric| CString::new(&*metric.name).unwrap_or_default())
             .collect();
         let names: Vec<_> = texts.iter().map(|text| text.as_ptr()).collect();
         // SAFETY: the host is open, and each pointer has the length that is given with it.
@@ -258,13 +267,13 @@ impl<'a> Plan<'a> {
         Ok(unsafe { self.catalogue.profiler.call(query) }?.passes)
     }
 
-    /// A value for each metric, of one sample or range.
+    /// Returns a value for each metric, from the sample or range with this index.
     ///
     /// # Safety
     /// CUPTI must have decoded this plan's counters into `image`.
     pub unsafe fn evaluate(&self, image: &Image, index: usize) -> Result<Vec<f64>, Error> {
         let mut values = vec![f64::NAN; self.names.len()];
-        // SAFETY: the caller's promise, and there is a value for each name.
+        // SAFETY: `image` holds this plan's counters, and there is room for a value for each name.
         unsafe {
             self.catalogue.profiler.call(Evaluate {
                 host: self.catalogue.host,

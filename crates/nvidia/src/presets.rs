@@ -1,4 +1,5 @@
-//! The named sets of counters. Chips differ in their names for a quantity, so each lists those it may have.
+//! The named sets of counters. Chips differ in their names for a quantity, so each lists those it
+//! may have.
 
 use lanescope_format::record::metrics::Role;
 
@@ -9,9 +10,10 @@ pub(crate) const SHARE_OF_PEAK: &str = ".avg.pct_of_peak_sustained_elapsed";
 pub struct Preset {
     pub name: &'static str,
     pub description: &'static str,
-    /// Those that come first get the counters, if there are too few for all.
+    /// What the preset measures. The first ones get the counters, if there are too few for all.
     pub(crate) quantities: &'static [Quantity],
-    /// Taken, without a word, if they cost no further pass.
+    /// Further quantities, which are taken only if they cost no further pass. Their absence is no
+    /// problem to report.
     pub(crate) extras: &'static [Quantity],
 }
 
@@ -82,7 +84,8 @@ pub const PRESETS: [Preset; 5] = [
 ];
 
 impl Quantity {
-    /// The best first. NVIDIA makes the `_realtime` counters for sampling, and more of them fit a pass.
+    /// Returns the full names that the quantity may have, the best first. NVIDIA makes the
+    /// `_realtime` counters for sampling, and more of them fit a pass.
     pub(crate) fn names(&self, method: Method) -> Vec<String> {
         let suffix = if self.role == Role::MemoryBytes {
             ".sum"

@@ -1,4 +1,4 @@
-//! The way into CUPTI's profiler, and what its errors mean to a user.
+//! Calls CUPTI's profiler, and explains its errors to a user.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -57,12 +57,13 @@ impl Profiler {
         }
     }
 
-    /// Gives the parameters back with their outputs.
+    /// Calls the function that takes these parameters, and gives them back with their outputs.
     ///
     /// # Safety
     /// Their pointers and handles must be what the function expects.
     pub(crate) unsafe fn call<P: Parameters>(&self, mut parameters: P) -> Result<P, Error> {
-        // SAFETY: the caller's promise; and a status's name is a static C string.
+        // SAFETY: `P::INDEX` picks the function that takes this structure, whose pointers the
+        // caller vouches for. A status's name is a static C string.
         unsafe {
             let status = self.functions[P::INDEX]((&raw mut parameters).cast());
             if status == 0 {
@@ -122,7 +123,7 @@ impl From<Error> for Problem {
     }
 }
 
-/// Memory that CUPTI lays out.
+/// A buffer whose layout only CUPTI knows, aligned to eight bytes.
 #[derive(Default)]
 pub(crate) struct Image {
     words: Vec<u64>,

@@ -1,5 +1,7 @@
-//! The range profiler. Between `begin` and `end` it runs each kernel of its context alone and inside the launch,
-//! once for each pass, with the device's memory put back in between.
+//! Counts single kernels exactly, with CUPTI's range profiler.
+//!
+//! Between `begin` and `end` it runs each kernel of its context alone and inside the launch, once
+//! for each pass, with the device's memory put back in between.
 
 use std::ffi::{c_int, c_void};
 
@@ -15,20 +17,21 @@ use crate::{Metric, Problem};
 const RANGE_FOR_EACH_KERNEL: c_int = 1;
 /// The other modes leave the instructions that time a kernel for its activity record in the counts.
 const KERNEL_REPLAY: c_int = 2;
-/// More than the one that is wanted, so that a stray kernel shows.
+/// Room for more ranges than the one that is wanted, so that a stray kernel shows.
 const MAX_RANGES: u32 = 4;
 const DURATION: &str = "gpu__time_duration.sum";
 
 pub struct Counts {
-    /// One for each metric.
+    /// A value for each metric.
     pub values: Vec<f64>,
-    /// The kernel's activity record has no times.
+    /// The kernel's duration, which its activity record lacks.
     pub duration_ns: f64,
 }
 
 pub struct KernelCounter<'a> {
     profiler: &'a Profiler,
     plan: Plan<'a>,
+    /// The number of metrics that were asked for. The plan may have the duration after them.
     wanted: usize,
     duration_at: usize,
     ranges: Handle,
@@ -48,7 +51,8 @@ impl<'a> KernelCounter<'a> {
         context: *mut c_void,
         metrics: &[Metric],
     ) -> Result<Self, Problem> {
-        let (profiler, wanted) = (chip.profiler, metrics.len());
+        let profiler = chip.profiler;
+        let wanted = metrics.len();
         let duration_at = metrics
             .iter()
             .position(|metric| metric.name == DURATION)
@@ -58,7 +62,8 @@ impl<'a> KernelCounter<'a> {
             .find(DURATION)
             .filter(|_| duration_at == wanted);
         let plan = Plan::new(chip, Method::PerKernel, metrics.iter().chain(&duration))?;
-        // SAFETY: the caller's promise, and the names have the length given with them.
+        // SAFETY: the context is on this chip and outlives the counter, and the names have the
+        // length given with them.
         unsafe {
             let ranges = profiler
                 .call(RangesOpen {
@@ -87,9 +92,12 @@ impl<'a> KernelCounter<'a> {
         }
     }
 
-    /// No graph may be launched before `end`: CUPTI would run only a part of it.
+    /// Starts counting. No graph may be launched before `end`, since CUPTI would run only a part of
+    /// it.
     pub fn begin(&mut self) -> Result<(), Problem> {
-        let (ranges, bytes, image) = (self.ranges, self.image.bytes, self.image.start_mut());
+        let ranges = self.ranges;
+        let bytes = self.image.bytes;
+        let image = self.image.start_mut();
         // SAFETY: the profiler is open, and both images last as long as it does.
         unsafe {
             self.profiler.call(RangesClear {
@@ -120,9 +128,11 @@ impl<'a> KernelCounter<'a> {
         Ok(())
     }
 
-    /// `None` unless exactly one kernel ran, in all of its passes.
+    /// Stops counting. Returns `None` unless exactly one kernel ran, in all of its passes.
     pub fn end(&mut self) -> Result<Option<Counts>, Problem> {
-        let (ranges, bytes, image) = (self.ranges, self.image.bytes, self.image.start());
+        let ranges = self.ranges;
+        let bytes = self.image.bytes;
+        let image = self.image.start();
         // SAFETY: the profiler is open, and decodes into the image that `begin` gave it.
         let mut values = unsafe {
             let is_whole = self

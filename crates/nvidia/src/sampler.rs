@@ -1,4 +1,5 @@
-//! PM sampling: the GPU writes its counters to a buffer at a fixed rate, whatever runs on it.
+//! Samples counters in time, with CUPTI's PM sampling: the GPU writes its counters to a buffer at a
+//! fixed rate, whatever runs on it.
 
 use std::ffi::c_int;
 
@@ -16,25 +17,27 @@ const BY_TIME: c_int = 1;
 const IMAGE_IS_FULL: c_int = 1;
 /// Turing and the A100 can count only the cycles of a clock that varies, and is about this fast.
 const USUAL_CYCLES_PER_SECOND: u64 = 1_400_000_000;
-/// An H200 writes under half of this.
+/// The room for one sample in the device's buffer. An H200 writes under half of this.
 const BUFFER_BYTES_PER_SAMPLE: usize = 32 << 10;
-/// While the program loads a large library, the loader's lock can keep the reader away for seconds.
+/// How long samples may gather. While the program loads a large library, the loader's lock can keep
+/// the reader away for seconds.
 const SECONDS_OF_ROOM: u32 = 4;
 const MIN_SAMPLES: u32 = 256;
 const MAX_SAMPLES: u32 = 4096;
 
 pub struct Sample {
-    /// On the clock of CUPTI's activity records. A sampler's first has none, and counts from the sampler's own start.
+    /// The start, on the clock of CUPTI's activity records. A sampler's first sample has none, and
+    /// counts from the sampler's own start.
     pub start: Option<u64>,
     pub end: u64,
-    /// One for each metric.
+    /// A value for each metric.
     pub values: Vec<f64>,
 }
 
 #[derive(Default)]
 pub struct Batch {
     pub samples: Vec<Sample>,
-    /// What came after them found no room, and is lost.
+    /// Whether later samples found no room, and are lost.
     pub overflowed: bool,
 }
 
@@ -42,10 +45,11 @@ pub struct Sampler<'a> {
     profiler: &'a Profiler,
     device: usize,
     plan: Plan<'a>,
+    /// What triggers a sample, and after how many cycles or nanoseconds.
     trigger: (c_int, u64),
     /// How many samples may gather between two takes.
     room: u32,
-    /// Null while it is closed.
+    /// CUPTI's sampler, or null while it is closed.
     sampler: Handle,
     image: Image,
     is_running: bool,
@@ -56,7 +60,7 @@ pub struct Sampler<'a> {
 unsafe impl Send for Sampler<'_> {}
 
 impl<'a> Sampler<'a> {
-    /// There is room for some seconds' samples, up to a limit.
+    /// Starts sampling at `hz`, with room for some seconds' samples.
     pub fn start(chip: &Chip<'a>, metrics: &[Metric], hz: u32) -> Result<Self, Problem> {
         let counts_cycles =
             chip.name.to_bytes().starts_with(b"TU") || chip.name.to_bytes() == b"GA100";
@@ -85,7 +89,8 @@ impl<'a> Sampler<'a> {
     fn open(&mut self) -> Result<(), Error> {
         let (profiler, Plan { names, config, .. }) = (self.profiler, &self.plan);
         let (trigger, interval) = self.trigger;
-        // SAFETY: the sampler is open from the first call on, and each pointer has the length given with it.
+        // SAFETY: the sampler is open from the first call on, and each pointer has the length given
+        // with it.
         unsafe {
             let sampler = profiler
                 .call(SamplerOpen {
@@ -103,7 +108,9 @@ impl<'a> Sampler<'a> {
                 trigger,
                 ..<_>::default()
             })?;
-            let (names, count, samples) = (names.as_ptr(), names.len(), self.room);
+            let count = names.len();
+            let names = names.as_ptr();
+            let samples = self.room;
             let size = profiler.call(SamplerImageSize {
                 sampler,
                 names,
@@ -118,12 +125,15 @@ impl<'a> Sampler<'a> {
                 ..<_>::default()
             })?;
         }
-        (self.is_running, self.awaits_first) = (true, true);
+        self.is_running = true;
+        self.awaits_first = true;
         Ok(())
     }
 
     fn clear(&mut self) -> Result<(), Error> {
-        let (sampler, bytes, image) = (self.sampler, self.image.bytes, self.image.start_mut());
+        let sampler = self.sampler;
+        let bytes = self.image.bytes;
+        let image = self.image.start_mut();
         // SAFETY: the image has the size that this sampler asked for.
         unsafe {
             self.profiler
@@ -137,9 +147,11 @@ impl<'a> Sampler<'a> {
         }
     }
 
-    /// The samples that have gathered since the last take.
+    /// Returns the samples that have gathered since the last take.
     pub fn take(&mut self) -> Result<Batch, Problem> {
-        let (sampler, bytes, image) = (self.sampler, self.image.bytes, self.image.start_mut());
+        let sampler = self.sampler;
+        let bytes = self.image.bytes;
+        let image = self.image.start_mut();
         // SAFETY: the image is this sampler's, and only indexes below its count are read.
         unsafe {
             let decoded = match self.profiler.call(SamplerDecode {
@@ -187,7 +199,8 @@ impl<'a> Sampler<'a> {
         }
     }
 
-    /// Once its buffer has overflowed a sampler gives nothing more, even if it is stopped and started.
+    /// Opens the sampler anew. Once its buffer has overflowed a sampler gives nothing more, even if
+    /// it is stopped and started.
     fn recover(&mut self) -> Result<Batch, Problem> {
         if self.is_running {
             self.close();
@@ -199,7 +212,7 @@ impl<'a> Sampler<'a> {
         })
     }
 
-    /// What it has sampled can still be taken.
+    /// Stops sampling. What has been sampled can still be taken.
     pub fn stop(&mut self) {
         if std::mem::take(&mut self.is_running) {
             // SAFETY: a running sampler is open.

@@ -1,5 +1,7 @@
-//! Where CUPTI may be. Two copies in one process clash, so the one that the program would load comes first: the
-//! copy that was installed with its CUDA runtime.
+//! Finds CUPTI.
+//!
+//! Two copies in one process clash, so the one that the program would load comes first: the copy
+//! that was installed with its CUDA runtime.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +16,8 @@ pub const OTHER_CUPTI_FIX: &str = "use a CUPTI that supports this GPU and is no 
 const OVERRIDE: &str = "LANESCOPE_CUPTI";
 const KNOWN_MAJORS: [u32; 2] = [13, 12];
 
-/// The first copy that `open` can load, for a program that was started by this path and has these libraries.
+/// Returns the first copy that `open` can load, for a program that was started by this path and has
+/// these libraries.
 pub fn find_cupti<T>(
     program: &Path,
     loaded: &[PathBuf],
@@ -25,7 +28,8 @@ pub fn find_cupti<T>(
         let cause = || format!("{OVERRIDE} is {}, which cannot be loaded", path.display());
         return open(Path::new(&path)).ok_or_else(|| Problem::new(cause(), INSTALL));
     }
-    let (near, far) = (folders_near(loaded, program), toolkit_folders());
+    let near = folders_near(loaded, program);
+    let far = toolkit_folders();
     let found = majors(loaded, driver).into_iter().find_map(|major| {
         let name = format!("libcupti.so.{major}");
         let within =
@@ -37,7 +41,8 @@ pub fn find_cupti<T>(
     found.ok_or_else(|| Problem::new("CUPTI was not found", INSTALL))
 }
 
-/// The loaded runtime's version first, and none that is newer than the driver.
+/// Returns the major versions to try: the loaded runtime's first, and none that is newer than the
+/// driver.
 fn majors(loaded: &[PathBuf], driver: Option<&Driver>) -> Vec<u32> {
     let newest = driver.and_then(Driver::major_version).unwrap_or(u32::MAX);
     let mut majors: Vec<_> = KNOWN_MAJORS
@@ -52,7 +57,7 @@ fn majors(loaded: &[PathBuf], driver: Option<&Driver>) -> Vec<u32> {
     majors
 }
 
-/// Beside the runtime, and in the Python environment.
+/// Returns the folders beside the CUDA runtime, and those in the Python environment.
 fn folders_near(loaded: &[PathBuf], program: &Path) -> Vec<PathBuf> {
     let runtimes = loaded
         .iter()

@@ -6,11 +6,12 @@ use crate::field::{Field, Fixed};
 
 const START: &[u8] = b"\x03\x42OTF2\0";
 const BIG_ENDIAN_START: &[u8] = b"\x03\x23OTF2\0";
-/// Of the anchor, of the records, and of the library that first had them all.
+/// The version of the anchor, that of the records, and the three numbers of the first libotf2 that
+/// had all of those records.
 const VERSIONS: [u8; 5] = [3, 2, 3, 0, 0];
 const PLAIN_FILES: u8 = 1;
 const UNCOMPRESSED: u8 = 1;
-/// The library's own limit.
+/// The largest chunk that libotf2 allows.
 const MAX_CHUNK_LEN: u64 = 16 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,10 +37,12 @@ impl Anchor {
         bytes.starts_with(START) || bytes.starts_with(BIG_ENDIAN_START)
     }
 
-    /// `identifier` tells this archive from others.
+    /// Encodes the anchor. `identifier` tells this archive from others.
     pub fn to_bytes(&self, identifier: u64) -> Vec<u8> {
-        let (description, properties, snapshots_and_thumbnails, end) =
-            ([0], [0; 4], [0; 8], [2, 1, 0]);
+        let description = [0];
+        let properties = [0; 4];
+        let snapshots_and_thumbnails = [0; 8];
+        let end = [2, 1, 0];
         let mut out = [START, &VERSIONS].concat();
         (
             Fixed(self.event_chunk_len as u64),
@@ -67,7 +70,7 @@ impl Anchor {
         }
     }
 
-    /// With its substrate and its compression.
+    /// Decodes the anchor, and the codes of its substrate and its compression.
     fn take(bytes: &[u8]) -> Option<(Self, (u8, u8))> {
         let bytes = &mut bytes.strip_prefix(START)?.get(VERSIONS.len()..)?;
         let mut chunk_len = || {
@@ -75,7 +78,8 @@ impl Anchor {
                 .filter(|len| (1..=MAX_CHUNK_LEN).contains(&len.0))
                 .map(|len| len.0 as usize)
         };
-        let (event_chunk_len, definition_chunk_len) = (chunk_len()?, chunk_len()?);
+        let event_chunk_len = chunk_len()?;
+        let definition_chunk_len = chunk_len()?;
         let storage = Field::take(bytes)?;
         let (Fixed(locations), Fixed(definitions)) = Field::take(bytes)?;
         let (machine, creator) = Field::take(bytes).unwrap_or_default();
@@ -96,7 +100,7 @@ impl Anchor {
 pub struct Paths {
     pub anchor: PathBuf,
     pub definitions: PathBuf,
-    /// Holds the locations' files.
+    /// The folder that holds the locations' files.
     pub folder: PathBuf,
 }
 
@@ -124,7 +128,7 @@ impl Paths {
         self.folder.join(format!("{location}.def"))
     }
 
-    /// The location that a file of the [`Self::folder`] belongs to.
+    /// Returns the location that a file of the [`Self::folder`] belongs to.
     pub fn location_of(file_name: &str) -> Option<u64> {
         let (number, extension) = file_name.split_once('.')?;
         number

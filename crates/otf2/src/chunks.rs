@@ -1,5 +1,6 @@
-//! Files of records, in chunks of one size. No record crosses from one to the next, so reading can go on
-//! after a damaged chunk.
+//! Writes and reads files of records, in chunks of one size.
+//!
+//! No record crosses from one chunk to the next, so reading can go on after a damaged one.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::marker::PhantomData;
@@ -8,7 +9,7 @@ use crate::field::{Field, Fixed, Value};
 use crate::record::{Record, Unread, put_with_length, take_fields};
 use crate::{Definition, Event, FILE_START};
 
-/// With the numbers of the chunk's first and last event.
+/// The length of a chunk's header, which holds the numbers of its first and last event.
 const HEADER_LEN: usize = FILE_START.len() + 16;
 const END_OF_CHUNK: u8 = 0x00;
 const END_OF_FILE: [u8; 2] = [0x02, 0x01];
@@ -95,12 +96,14 @@ impl<W: Write> DefinitionWriter<W> {
         self.chunks.finish().map(drop)
     }
 
-    /// Writes `first` over the first definition, which must be as long. Returns how many there are.
+    /// Ends the file, and writes `first` over the first definition, which must be as long. Returns
+    /// the number of definitions.
     pub fn finish_with_first(self, first: &Definition) -> io::Result<u64>
     where
         W: Seek,
     {
-        let (mut out, mut bytes) = (self.chunks.finish()?, Vec::new());
+        let mut out = self.chunks.finish()?;
+        let mut bytes = Vec::new();
         first.put(&mut bytes);
         out.seek(SeekFrom::Start(HEADER_LEN as u64))?;
         out.write_all(&bytes).map(|()| self.count)
@@ -120,7 +123,7 @@ impl<W: Write> EventWriter<W> {
         }
     }
 
-    /// Times must not go back.
+    /// Writes an event with its attributes. Times must not go back.
     #[inline(always)]
     pub fn write(
         &mut self,
@@ -128,7 +131,8 @@ impl<W: Write> EventWriter<W> {
         attributes: &[(u32, Value)],
         event: &Event,
     ) -> io::Result<()> {
-        let (len, chunk) = (self.chunks.chunk.len(), &mut self.chunks.chunk);
+        let len = self.chunks.chunk.len();
+        let chunk = &mut self.chunks.chunk;
         let has_timestamp = self.time.replace(time) != Some(time);
         if has_timestamp {
             chunk.extend_from_slice(&timestamp(time));
@@ -174,7 +178,7 @@ fn put_attributes(attributes: &[(u32, Value)], out: &mut Vec<u8>) {
 
 #[derive(Debug, PartialEq)]
 pub enum Entry<R> {
-    /// Of the events that follow.
+    /// The time of the events that follow.
     Time(u64),
     Record(R),
     /// A record that was passed over by its length.
@@ -183,12 +187,13 @@ pub enum Entry<R> {
     Damage,
 }
 
+/// An iterator over a file's entries. It reports damage and goes on, and never fails.
 pub struct Reader<R, I> {
     input: I,
     chunk_len: usize,
     has_times: bool,
     chunk: Vec<u8>,
-    /// In the chunk. `None` between two.
+    /// The offset of the next record in the chunk, or `None` between two chunks.
     position: Option<usize>,
     has_ended: bool,
     records: PhantomData<R>,
@@ -216,7 +221,7 @@ impl<R: Record, I: Read> Reader<R, I> {
         }
     }
 
-    /// Returns where its records start.
+    /// Reads the next chunk, and returns the offset of its first record.
     fn read_chunk(&mut self) -> Option<usize> {
         self.chunk.clear();
         let read = self
@@ -256,7 +261,8 @@ impl<R: Record, I: Read> Iterator for Reader<R, I> {
             };
             let (code, mut rest) = match &self.chunk[position..] {
                 rest if rest.starts_with(&END_OF_FILE) => break,
-                // The library leaves room for one more record, at its largest, and fills that with zeros.
+                // The library leaves room for one more record, at its largest, and fills that with
+                // zeros.
                 rest @ [END_OF_CHUNK, ..] if rest.iter().all(|byte| *byte == END_OF_CHUNK) => {
                     continue;
                 }
@@ -295,7 +301,9 @@ mod tests {
 
     /// The regions, and how much damage there was.
     fn read(bytes: &[u8]) -> (Vec<u32>, usize) {
-        let (mut regions, mut damage, mut now) = (Vec::new(), 0, 0);
+        let mut regions = Vec::new();
+        let mut damage = 0;
+        let mut now = 0;
         for entry in Reader::of_events(bytes, CHUNK_LEN) {
             match entry {
                 Entry::Time(time) => now = time,

@@ -1,5 +1,6 @@
-//! The definitions that lanescope writes or reads. Names are ids of strings, and a `legacy` field serves only
-//! readers of version 1. Each kind counts from 0, and comes before whatever refers to it.
+//! The definitions that lanescope writes or reads. Names are ids of strings, and a `legacy` field
+//! serves only readers of version 1. Each kind counts from 0, and comes before whatever refers to
+//! it.
 
 use crate::field::{Few, Fixed, IdMap, Value, Wide};
 use crate::record::records;
@@ -21,13 +22,13 @@ records! {
             canonical_name: u32, role: u8, paradigm: u8, flags: u32
         },
         0x12 Group { id: u32, name: u32, legacy: u8, members: Vec<u64>, kind: u8, paradigm: u8, flags: u32 },
-        /// Its values are to be multiplied by `base` to the power of `exponent`.
+        /// One metric, whose values are to be multiplied by `base` to the power of `exponent`.
         0x13 MetricMember {
             id: u32, name: u32, description: u32, kind: u8, mode: u8, value_type: u8, base: u8, exponent: i64,
             unit: u32
         },
         0x14 MetricClass { id: u32, members: Few<u32>, occurrence: u8, recorder_kind: Option<u8> },
-        /// Shares its ids with the classes.
+        /// An instance shares its range of ids with the classes.
         0x15 MetricInstance { id: u32, class: u32, recorder: u64, scope_kind: u8, scope: u64 },
         0x16 Comm { id: u32, name: u32, group: u32, parent: u32, flags: Option<u32> },
         0x17 Parameter { id: u32, name: u32, kind: u8 },
@@ -37,11 +38,11 @@ records! {
         0x21 SourceCodeLocation { id: u32, file: u32, line: u32 },
         0x22 CallingContext { id: u32, region: u32, place: u32, parent: u32 },
         0x26 IoFile { id: u32, name: u32, node: u32 },
-        /// Shares its ids with the files.
+        /// A directory shares its range of ids with the files.
         0x27 IoDirectory { id: u32, name: u32, node: u32 },
         0x28 IoHandle { id: u32, name: u32, file: u32, paradigm: u8, flags: u32, comm: u32, parent: u32 },
         0x29 IoPreCreatedHandle { handle: u32, mode: u8, status_flags: u32 },
-        /// Shares its ids with the other communicators.
+        /// An intercommunicator shares its range of ids with the other communicators.
         0x2b InterComm { id: u32, name: u32, first_group: u32, second_group: u32 },
     }
 }

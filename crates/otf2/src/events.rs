@@ -6,13 +6,13 @@ use crate::codes::value_type;
 use crate::field::{Few, Field, Value};
 use crate::record::records;
 
-/// Values by the id of their attribute.
+/// An event's attributes, each as its id and its value.
 pub type Attributes = Vec<(u32, Value)>;
 
 records! {
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     pub enum Event {
-        /// No event itself: it belongs to the next.
+        /// The attributes of the next event. This record is no event itself.
         0x06 Attributes { values: Attributes },
         0x0b Measurement { mode: u8 },
         0x0c Enter { region: u32 },

@@ -1,4 +1,5 @@
-//! The fields of records. Most integers are packed: a count of bytes, and then that many low-order ones.
+//! Encodes the fields of records. Most integers are packed: a count of bytes, and then that many
+//! low-order ones.
 
 use lanescope_model::text;
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,7 @@ const ALL_BITS: u8 = 0xff;
 
 pub trait Field: Sized {
     fn put(&self, out: &mut Vec<u8>);
-    /// Moves `bytes` past the field.
+    /// Decodes a field, and moves `bytes` past it.
     fn take(bytes: &mut &[u8]) -> Option<Self>;
 }
 
@@ -93,7 +94,7 @@ impl Field for i64 {
     }
 }
 
-/// Eight bytes, with no count.
+/// An integer in eight bytes, with no count.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fixed(pub u64);
 
@@ -108,7 +109,8 @@ impl Field for Fixed {
     }
 }
 
-/// Packed in all its eight bytes, so that another value can be written over it.
+/// A packed integer that always takes all its eight bytes, so that another value can be written
+/// over it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Wide(pub u64);
 
@@ -123,7 +125,7 @@ impl Field for Wide {
     }
 }
 
-/// Ends in a zero byte, so any within it is spelled out.
+/// A string ends in a zero byte, so any within it is spelled out.
 impl Field for String {
     fn put(&self, out: &mut Vec<u8>) {
         out.extend(self.replace('\0', r"\x00").bytes().chain([0]));
@@ -135,7 +137,7 @@ impl Field for String {
     }
 }
 
-/// A last field, which earlier versions of the format lack.
+/// An optional field is the last of its record, and earlier versions of the format lack it.
 impl<T: Field> Field for Option<T> {
     fn put(&self, out: &mut Vec<u8>) {
         self.iter().for_each(|value| value.put(out));
@@ -217,7 +219,7 @@ impl Field for IdMap {
     }
 }
 
-/// Of an attribute or a property. Narrow numbers are read as wide ones.
+/// The value of an attribute or a property. Narrow numbers are read as wide ones.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Value {
     Unsigned(u64),

@@ -1,8 +1,10 @@
-//! The bytes of the Open Trace Format 2, for the importer and the export: its uncompressed, little-endian
-//! form, with a file for each location.
+//! The bytes of the Open Trace Format 2, for the importer and the export: its uncompressed,
+//! little-endian form, with a file for each location.
 //!
-//! An archive `NAME` is an [`Anchor`] in `NAME.otf2`, the global [`Definition`]s in `NAME.def`, and for location
-//! N its [`Event`]s in `NAME/N.evt` and its [`LocalDefinition`]s in `NAME/N.def`.
+//! An archive `NAME` is an [`Anchor`] in `NAME.otf2`, the global [`Definition`]s in `NAME.def`, and
+//! for location N its [`Event`]s in `NAME/N.evt` and its [`LocalDefinition`]s in `NAME/N.def`.
+
+#![forbid(unsafe_code)]
 
 mod anchor;
 mod chunks;
@@ -20,9 +22,9 @@ pub use self::events::{Attributes, Event, Reading};
 pub use self::field::{Few, Fixed, IdMap, Value, Wide};
 pub use self::record::{Record, Unread};
 
-/// Of every file and every chunk. The second byte says that numbers are little-endian.
+/// The first bytes of every file and every chunk. The second says that numbers are little-endian.
 pub const FILE_START: [u8; 2] = [0x03, 0x42];
-/// In place of a reference, a rank or a tag.
+/// What stands for a missing reference, rank or tag.
 pub const UNDEFINED: u32 = u32::MAX;
-/// In place of a size, an offset or a count.
+/// What stands for a missing size, offset or count.
 pub const UNDEFINED_64: u64 = u64::MAX;

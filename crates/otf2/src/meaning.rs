@@ -1,12 +1,13 @@
-//! How the tables' columns are said in OTF2, where both the export and the importer must know.
+//! The conventions by which the tables' columns are written in OTF2, which the export and the
+//! importer must share.
 
 use lanescope_model::{KernelShape, OpKind, Operation, SpanKind};
 use serde::{Deserialize, Serialize};
 
-/// How the anchor's name of its creator starts, in our archives.
+/// The start of the creator's name in the anchor of our own archives.
 pub const CREATOR: &str = "lanescope";
-/// A location group's property whose name starts so holds a row that the format has no field for, as JSON. A number
-/// follows, since readers refuse two properties of one name.
+/// A location group's property whose name starts so holds a row that the format has no field for,
+/// as JSON. A number follows, since readers refuse two properties of one name.
 pub const RECORD_PREFIX: &str = "lanescope::row::";
 /// The category of a marker whose region is flagged as a phase of the program.
 pub const PHASE_CATEGORY: &str = "phase";
@@ -16,7 +17,8 @@ pub const SELF_COMMUNICATOR: &str = "MPI_COMM_SELF";
 
 macro_rules! facts {
     ($($variant:ident $name:literal $description:literal,)*) => {
-        /// What the format has no field for: an attribute of an event, or a property of a location or a group.
+        /// What the format has no field for: an attribute of an event, or a property of a location
+        /// or a group.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Fact {
             $(#[doc = $description] $variant,)*
@@ -100,9 +102,9 @@ impl Fact {
     }
 
     pub fn shape(number: impl Fn(Self) -> Option<u32>) -> Option<KernelShape> {
-        let [a, b, c, x, y, z, registers, shared_bytes] = Self::OF_SHAPE.map(number);
+        let [grid_x, grid_y, grid_z, x, y, z, registers, shared_bytes] = Self::OF_SHAPE.map(number);
         Some(KernelShape {
-            grid: [a?, b?, c?],
+            grid: [grid_x?, grid_y?, grid_z?],
             block: [x?, y?, z?],
             registers: registers?,
             shared_bytes: shared_bytes?,
@@ -130,7 +132,7 @@ pub struct Description {
     pub category: Option<Box<str>>,
 }
 
-/// By the format's numbers.
+/// The collective operations, in the order of the format's numbers for them.
 pub const COLLECTIVES: [Operation; 19] = {
     use Operation::*;
     [
@@ -165,7 +167,7 @@ pub struct OpenFlags {
 }
 
 impl OpenFlags {
-    /// Linux's flags, by the format's bits.
+    /// Linux's flags, in the order of the format's bits for them.
     const CREATION: [i32; 8] = {
         use libc::*;
         [

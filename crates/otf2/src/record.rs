@@ -1,4 +1,5 @@
-//! A record is a code, a length and its fields. One table gives each its type, its writer and its reader.
+//! A record is a code, a length and its fields. One table gives each its type, its writer and its
+//! reader.
 
 use crate::field::{Field, Fixed};
 
@@ -12,12 +13,12 @@ pub enum Unread {
 }
 
 pub trait Record: Sized {
-    /// The codes of those that are one packed integer, and have no length.
+    /// The codes of the records that are one packed integer, and have no length.
     const BARE: &[u8] = &[];
 
     fn code(&self) -> u8;
     fn put_fields(&self, out: &mut Vec<u8>);
-    /// Fields that a later version of the format adds are passed over.
+    /// Decodes a record. Fields that a later version of the format adds are passed over.
     fn from_fields(code: u8, fields: &[u8]) -> Result<Self, Unread>;
 
     #[inline(always)]
@@ -41,7 +42,7 @@ pub(crate) fn put_with_length(out: &mut Vec<u8>, put_fields: impl FnOnce(&mut Ve
     }
 }
 
-/// The fields of the record whose `code` was just taken from `bytes`.
+/// Returns the fields of the record whose `code` was just taken from `bytes`.
 pub(crate) fn take_fields<'a, R: Record>(code: u8, bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     if R::BARE.contains(&code) {
         let whole = *bytes;

@@ -1,7 +1,9 @@
-//! Words that a mangled symbol must hold if its name is to match a pattern. They spare the demangling of the
-//! million symbols that a large program loads.
+//! Finds words that a mangled symbol must hold if its name is to match a pattern.
+//!
+//! A large program loads a million symbols. Looking for such a word is far cheaper than demangling
+//! each of them.
 
-/// What demanglers write that a symbol does not spell out.
+/// The words that demanglers write though a symbol does not spell them out.
 const IMPLIED: &str = "void wchar_t bool unsigned signed short int long __int128 __float128 double decimal half \
     char8_t char16_t char32_t auto decltype nullptr_t const volatile restrict complex imaginary __vector _Float \
     _BitInt _Accum _Fract _Sat bfloat16_t std allocator basic_string basic_istream basic_ostream basic_iostream \
@@ -11,26 +13,29 @@ const IMPLIED: &str = "void wchar_t bool unsigned signed short int long __int128
     typeinfo name transaction transaction_safe string literal default arg abi parm this true false ull template \
     closure shim dyn mut unsafe extern str usize isize constant global constructors destructors keyed";
 
-/// One for each alternative of `pattern`. `None` if any has none, or is written in a way that is not followed here.
+/// Returns a word for each alternative of `pattern`, or `None` if any has none or uses syntax that
+/// is not followed here.
 pub fn of(pattern: &str) -> Option<Vec<String>> {
     if pattern.replace("(?:", "").contains("(?") || pattern.contains('[') && pattern.contains('|') {
         return None;
     }
     // Whatever is optional, grouped or special becomes a space.
-    let (mut plain, mut depth, mut rest) = (String::new(), 0_usize, pattern.chars());
+    let mut plain = String::new();
+    let mut depth = 0_usize;
+    let mut rest = pattern.chars();
     while let Some(character) = rest.next() {
         match character {
             '[' => break,
-            '\\' if rest
-                .next()
-                .is_some_and(|it| it.is_alphanumeric() && !"bBdDsSwW".contains(it)) =>
+            '\\' if rest.next().is_some_and(|escaped| {
+                escaped.is_alphanumeric() && !"bBdDsSwW".contains(escaped)
+            }) =>
             {
                 return None;
             }
             '(' => depth += 1,
             ')' => depth = depth.checked_sub(1)?,
             '?' | '*' => _ = plain.pop(),
-            '{' => _ = (plain.pop(), rest.find(|it| *it == '}')),
+            '{' => _ = (plain.pop(), rest.find(|skipped| *skipped == '}')),
             _ => {}
         }
         let is_kept = depth == 0 && (character.is_ascii_alphabetic() || "_|".contains(character));

@@ -12,7 +12,7 @@ const MAX_ALIGNMENT: u64 = 64;
 pub struct Code<'a> {
     /// Each loaded segment's address and bytes.
     segments: Vec<(u64, &'a [u8])>,
-    /// In order.
+    /// The addresses of the sections that hold code, in order.
     pub sections: Vec<Range<u64>>,
 }
 
@@ -37,7 +37,7 @@ impl<'a> Code<'a> {
         Ok(code)
     }
 
-    /// To the end of the segment, which may hold data too.
+    /// Returns the bytes from `address` to the end of its segment, which may hold data too.
     pub fn bytes_from(&self, address: u64) -> &'a [u8] {
         let within = |(start, bytes): &(u64, &'a [u8])| {
             bytes
@@ -67,7 +67,7 @@ impl<'a> Code<'a> {
         )
     }
 
-    /// The filler that follows code which ends at `end`.
+    /// Returns the addresses of the filler that follows code which ends at `end`.
     pub fn padding_after(&self, end: u64) -> Range<u64> {
         let limit = self.section_of(end).map_or(end, |section| section.end);
         let decoder = self.decoder(end..limit.min(end.next_multiple_of(MAX_ALIGNMENT)));
@@ -96,7 +96,7 @@ pub fn is_call(instruction: &Instruction) -> bool {
     instruction.mnemonic() == Mnemonic::Call
 }
 
-/// Of a jump or a call that names its target.
+/// Returns the target of a jump or a call that names it.
 pub fn branch_target(instruction: &Instruction) -> Option<u64> {
     Some(instruction.near_branch_target()).filter(|target| *target != 0)
 }

@@ -1,4 +1,8 @@
 //! Makes room for a jump at a function's entry, by moving the instructions that it displaces.
+//!
+//! The moved copy does what those instructions did, and then jumps back to the rest of the
+//! function. Whatever in it was relative to the instruction pointer becomes a [`Reference`], which
+//! the agent fills in once it knows where the copy lies.
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Register};
 
@@ -12,9 +16,10 @@ const MAX_MOVED_BYTES: u64 = 512;
 
 pub struct Function<'a> {
     pub symbol: &'a [u8],
-    /// Not empty.
+    /// The function's instructions, of which there is at least one.
     pub instructions: &'a [Instruction],
-    /// Not where a thread may be cancelled in a loop, since moved code has no unwind table.
+    /// Whether a loop may be moved. It may not where a thread can be cancelled in one, since moved
+    /// code has no unwind table.
     pub may_move_loops: bool,
 }
 
@@ -23,26 +28,28 @@ impl Function<'_> {
         self.instructions[0].ip()
     }
 
-    /// The instructions that must move if `room` bytes are overwritten.
+    /// Returns the instructions that must move if `room` bytes are overwritten.
     fn displaced(
         &self,
         room: u64,
         code: &Code,
         survey: &Survey,
     ) -> Result<&[Instruction], Obstacle> {
-        let (all, start) = (self.instructions, self.start());
-        let mut count = all.partition_point(|it| it.ip() < start + room);
+        let all = self.instructions;
+        let start = self.start();
+        let mut count = all.partition_point(|instruction| instruction.ip() < start + room);
         let last = &all[count - 1];
         let padding = code.padding_after(last.next_ip());
         if last.next_ip() < start + room && !(is_dead_end(last) && padding.end >= start + room) {
             return Err(Obstacle::TooShort);
         }
-        let leads_back = |it: &Instruction, end: u64| {
-            !is_call(it) && branch_target(it).is_some_and(|target| (start..end).contains(&target))
+        let leads_back = |instruction: &Instruction, end: u64| {
+            !is_call(instruction)
+                && branch_target(instruction).is_some_and(|target| (start..end).contains(&target))
         };
         while let Some(index) = all[count..]
             .iter()
-            .rposition(|it| leads_back(it, all[count - 1].next_ip()))
+            .rposition(|instruction| leads_back(instruction, all[count - 1].next_ip()))
         {
             if !self.may_move_loops {
                 return Err(Obstacle::EnteredEarly);
@@ -50,7 +57,8 @@ impl Function<'_> {
             count += index + 1;
         }
 
-        let (displaced, end) = (&all[..count], all[count - 1].next_ip());
+        let displaced = &all[..count];
+        let end = all[count - 1].next_ip();
         // Nothing may return into moved code, since no unwind table covers it.
         let returns_into_it = displaced[..count - 1].iter().any(is_call)
             || is_call(&displaced[count - 1]) && end < start + room;
@@ -67,21 +75,23 @@ impl Function<'_> {
         Ok(displaced)
     }
 
-    /// Bytes that it takes count as targets from then on, so that no other patch takes them.
+    /// Plans the function's patch. With `may_spring`, the entry gets only a short jump to a
+    /// [`Springboard`].
+    ///
+    /// The bytes that the patch takes count as targets from then on, so that no other patch takes
+    /// them.
     pub fn patch(
         &self,
         code: &Code,
         survey: &mut Survey,
         may_spring: bool,
     ) -> Result<Patch, Obstacle> {
-        let (start, room) = (
-            self.start(),
-            if may_spring {
-                SHORT_JUMP_BYTES
-            } else {
-                JUMP_BYTES as u64
-            },
-        );
+        let start = self.start();
+        let room = if may_spring {
+            SHORT_JUMP_BYTES
+        } else {
+            JUMP_BYTES as u64
+        };
         let displaced = self.displaced(room, code, survey)?;
         let Moved {
             bytes: moved,
@@ -94,7 +104,7 @@ impl Function<'_> {
             .transpose()?;
         let spring = springboard
             .iter()
-            .flat_map(|it| it.address..it.address + JUMP_BYTES as u64);
+            .flat_map(|springboard| springboard.address..springboard.address + JUMP_BYTES as u64);
         (start..start + room)
             .chain(spring)
             .for_each(|address| _ = survey.mark(address));
@@ -113,6 +123,7 @@ impl Function<'_> {
     }
 }
 
+/// Finds room for a whole jump in padding that a short jump from `entry` can reach.
 fn find_springboard(entry: u64, code: &Code, survey: &Survey) -> Result<Springboard, Obstacle> {
     let from = entry + SHORT_JUMP_BYTES;
     let reach = from.saturating_add_signed(i8::MIN.into())..from + 128;
@@ -123,7 +134,8 @@ fn find_springboard(entry: u64, code: &Code, survey: &Survey) -> Result<Springbo
         .take_while(|end| reach.contains(end))
         .filter_map(|end| {
             let padding = code.padding_after(*end);
-            let is_taken = |it: &u64| survey.is_target(*it) || (entry..from).contains(it);
+            let is_taken =
+                |address: &u64| survey.is_target(*address) || (entry..from).contains(address);
             let free_end = padding.clone().find(is_taken).unwrap_or(padding.end);
             free_end
                 .checked_sub(JUMP_BYTES as u64)
@@ -143,7 +155,7 @@ fn find_springboard(entry: u64, code: &Code, survey: &Survey) -> Result<Springbo
 struct Moved {
     bytes: Vec<u8>,
     references: Vec<Reference>,
-    /// Those of jumps, which may lead to an instruction that has moved too.
+    /// The references of jumps, which may lead to an instruction that has moved too.
     jumps: Vec<Reference>,
 }
 
@@ -160,7 +172,10 @@ impl Moved {
             moved.add_relative(&[0xe9], last.next_ip());
         }
         for jump in std::mem::take(&mut moved.jumps) {
-            match displaced.iter().position(|it| it.ip() == jump.target) {
+            match displaced
+                .iter()
+                .position(|instruction| instruction.ip() == jump.target)
+            {
                 Some(index) => {
                     let distance = offsets[index] - i32::from(jump.from);
                     moved.bytes[jump.offset.into()..][..4].copy_from_slice(&distance.to_le_bytes());
@@ -174,6 +189,7 @@ impl Moved {
         Ok(moved)
     }
 
+    /// Appends code that does at the new place what the instruction did at its old one.
     fn add(&mut self, instruction: &Instruction, code: &Code) -> Result<(), Obstacle> {
         match (instruction.flow_control(), branch_target(instruction)) {
             (FlowControl::UnconditionalBranch, Some(target)) => self.add_jump(&[0xe9], target),
@@ -207,7 +223,8 @@ impl Moved {
     }
 
     fn copy(&mut self, instruction: &Instruction, code: &Code) -> Result<(), Obstacle> {
-        let (range, start) = (instruction.ip()..instruction.next_ip(), self.bytes.len());
+        let range = instruction.ip()..instruction.next_ip();
+        let start = self.bytes.len();
         self.bytes
             .extend(code.bytes(range.clone()).ok_or(Obstacle::Undecodable)?);
         if instruction.memory_base() == Register::EIP {
@@ -240,7 +257,8 @@ impl Moved {
         self.jumps.extend(self.references.pop());
     }
 
-    /// A moved call must return to where it would have, and may change no register on its way.
+    /// Appends code that pushes `address` and changes no register. A moved call must return to
+    /// where it would have.
     fn push_address(&mut self, address: u64) {
         // push rax; push rax; lea rax, [rip + ...]
         self.add_relative(&[0x50, 0x50, 0x48, 0x8d, 0x05], address);

@@ -1,4 +1,5 @@
-//! Where a function's return address lies at each of its instructions, and whether it touches it there.
+//! Finds where a function's return address lies at each of its instructions, and whether the
+//! function touches it.
 
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
@@ -12,7 +13,7 @@ use crate::Obstacle;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
-/// A register and an offset from it.
+/// Where the return address lies: a register, and an offset from it.
 type Place = (Register, i64);
 
 const AT_ENTRY: Place = (Register::RSP, 0);
@@ -29,10 +30,11 @@ impl<'a> UnwindTables<'a> {
         let section = |name| {
             let section = elf.section_by_name(name);
             section
-                .and_then(|it| Some((it.address(), it.data().ok()?)))
+                .and_then(|section| Some((section.address(), section.data().ok()?)))
                 .unwrap_or_default()
         };
-        let (frames, index) = (section(".eh_frame"), section(".eh_frame_hdr"));
+        let frames = section(".eh_frame");
+        let index = section(".eh_frame_hdr");
         let bases = BaseAddresses::default()
             .set_eh_frame(frames.0)
             .set_eh_frame_hdr(index.0);
@@ -55,7 +57,8 @@ impl<'a> UnwindTables<'a> {
         self.entry(address).map(|entry| entry.end_address())
     }
 
-    /// Each place holds up to its address.
+    /// Returns where the return address lies in the function at `start`. Each place holds up to the
+    /// address given with it.
     fn places(&mut self, start: u64) -> Option<Vec<(u64, Option<Place>)>> {
         let entry = self.entry(start)?;
         let mut rows = entry
@@ -78,7 +81,8 @@ impl<'a> UnwindTables<'a> {
         Some(places)
     }
 
-    /// A patched function returns through a stub, so it must have a return address and must leave it alone.
+    /// Checks that a function can be patched. It will return through a stub, so it must have a
+    /// return address and must leave that alone.
     pub fn check(&mut self, instructions: &[Instruction]) -> Result<(), Obstacle> {
         let start = instructions.first().ok_or(Obstacle::NoSize)?.ip();
         let places = self
@@ -97,7 +101,8 @@ impl<'a> UnwindTables<'a> {
         }
     }
 
-    /// Also for a part of a function, which does not begin with the return address on top.
+    /// Whether the code touches its return address. It may be a part of a function, which does not
+    /// begin with that address on top.
     pub fn uses_return_address(&mut self, instructions: &[Instruction]) -> bool {
         instructions.first().is_some_and(|first| {
             touches_any(
@@ -126,10 +131,11 @@ fn general_register(dwarf: gimli::Register) -> Option<Register> {
     by_number.get(usize::from(dwarf.0)).copied()
 }
 
-/// For code with no unwind table. It follows the stack pointer in the order of addresses, until a frame pointer
-/// takes over.
+/// Guesses the places for code with no unwind table. It follows the stack pointer in the order of
+/// addresses, until a frame pointer takes over.
 fn guess_places(instructions: &[Instruction]) -> Vec<(u64, Option<Place>)> {
-    let (mut depth, mut deepest) = (0, 0);
+    let mut depth = 0;
+    let mut deepest = 0;
     let mut places = Vec::new();
     for instruction in instructions {
         places.push((instruction.next_ip(), Some((Register::RSP, depth))));
@@ -161,7 +167,7 @@ fn touches(instruction: &Instruction, place: Place) -> bool {
     match instruction.mnemonic() {
         Mnemonic::Pop => place == AT_ENTRY,
         Mnemonic::Lea | Mnemonic::Nop => false,
-        // This is how it makes that copy.
+        // A function that realigns its stack makes its copy of the return address in this way.
         Mnemonic::Push if !matches!(place.0, Register::RSP | Register::RBP) => false,
         // Compilers write a fence as a locked `or` of 0 into the top of the stack.
         _ if instruction.has_lock_prefix() => false,

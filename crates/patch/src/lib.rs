@@ -1,7 +1,11 @@
-//! Plans how to hook the entries of an x86-64 binary's functions, and writes binaries that carry such a plan.
+//! Plans how to hook the entries of an x86-64 binary's functions, and writes binaries that carry
+//! such a plan.
 //!
-//! A plan changes five bytes of a function at most, and moves only the instructions that those bytes held. All
-//! other code stays where its unwind tables and debug info say that it is. The agent carries plans out.
+//! A plan changes five bytes of a function at most, and moves only the instructions that those
+//! bytes held. All other code stays where its unwind tables and debug info say that it is. The
+//! agent carries plans out.
+
+#![forbid(unsafe_code)]
 
 mod clues;
 mod code;

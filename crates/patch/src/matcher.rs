@@ -1,4 +1,4 @@
-//! A [`Selection`], with its patterns compiled.
+//! Tells which functions and modules a [`Selection`] takes.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ pub struct BadPattern {
     cause: regex_lite::Error,
 }
 
-/// How far a name is wanted.
+/// How much a selection wants a function or a module.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wanted {
     No,
@@ -50,7 +50,8 @@ impl Compiled {
         })
     }
 
-    /// A symbol or a name that is pasted whole matches too, whatever it means as a pattern.
+    /// Judges something by all its names. A symbol or a name that is pasted whole matches too,
+    /// whatever it means as a pattern.
     fn judge(&self, symbol: &str, names: &[impl AsRef<str>]) -> Wanted {
         let matches = |regex: &Regex| {
             regex.as_str() == symbol
@@ -69,6 +70,7 @@ impl Compiled {
     }
 }
 
+/// A [`Selection`], with its patterns compiled.
 pub struct Matcher {
     functions: Compiled,
     modules: Compiled,
@@ -84,7 +86,7 @@ impl Matcher {
             .functions
             .only
             .iter()
-            .map(|it| crate::clues::of(it))
+            .map(|pattern| crate::clues::of(pattern))
             .collect();
         Ok(Self {
             functions: Compiled::new(&selection.functions)?,

@@ -1,6 +1,6 @@
 //! The reasons for which a binary or a function is left as it is.
 
-/// Each completes "cannot patch PATH: ".
+/// Why a whole binary is left out. Each message completes "cannot patch PATH: ".
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error(transparent)]

@@ -1,24 +1,26 @@
 //! What the planner hands to the agent. Addresses are the file's own, before any load bias.
 //!
-//! Rewritten binaries carry a plan, and any later agent may be asked to read it. So its encoding never changes
-//! under one [`PLAN_TAG`].
+//! Rewritten binaries carry a plan, and any later agent may be asked to read it. So its encoding
+//! never changes under one [`PLAN_TAG`].
 
 use serde::{Deserialize, Serialize};
 
 /// The length of the jump that leads to a trampoline.
 pub const JUMP_BYTES: usize = 5;
 
-/// In a dynamic section, in the range that is left to operating systems: the address of an encoded [`Plan`].
+/// The tag of the entry in a dynamic section that holds the address of an encoded [`Plan`]. It is
+/// in the range that is left to operating systems.
 pub const PLAN_TAG: usize = 0x6c73_0001;
 
+/// How to hook one function.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Patch {
     pub symbol: Vec<u8>,
     pub address: u64,
-    /// What must be at `address` for the patch to be right.
+    /// The bytes that must be at `address` for the patch to be right.
     pub original: Vec<u8>,
     pub springboard: Option<Springboard>,
-    /// Does what the function's first instructions did, and goes on with the rest.
+    /// Code that does what the function's first instructions did, and goes on with the rest.
     pub moved: Vec<u8>,
     pub references: Vec<Reference>,
 }
@@ -30,7 +32,8 @@ pub struct Springboard {
     pub original: [u8; JUMP_BYTES],
 }
 
-/// Four bytes of the moved code, at `offset`, that are to hold the distance from `from` in it to `target`.
+/// Four bytes of the moved code, at `offset`, that are to hold the distance from its offset `from`
+/// to the address `target`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reference {
     pub offset: u16,

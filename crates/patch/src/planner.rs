@@ -14,10 +14,10 @@ use crate::matcher::{Matcher, Wanted};
 use crate::survey::Survey;
 use crate::{Obstacle, Patch, Refusal};
 
-/// What code that is built with `-finstrument-functions` calls first.
+/// The function that code built with `-finstrument-functions` calls first.
 pub const ENTRY_HOOK: &str = "__cyg_profile_func_enter";
 
-/// How the names of its files begin.
+/// The beginnings of the names of the C runtime's files.
 const C_RUNTIME: [&str; 17] = [
     "ld-",
     "linux-vdso",
@@ -49,7 +49,8 @@ const START_UP_CODE: [&[u8]; 8] = [
     b"__do_global_dtors_aux",
 ];
 
-/// Each with a function by which it is known.
+/// The runtimes that find their way through the stack by return addresses, each with a function by
+/// which it is known.
 const STACK_WALKERS: [(&str, &[u8]); 7] = [
     ("Go", b"crosscall2"),
     ("Go", b"runtime.goexit"),
@@ -97,14 +98,16 @@ pub(crate) fn check_kind(elf: &Elf, path: &Path) -> Result<(), Refusal> {
     }
 }
 
-/// In order of address. `keeps` has the last word on each symbol that the matcher takes.
+/// Returns a verdict on each function that the matcher takes, in order of address. `keeps` has the
+/// last word on each symbol.
 pub fn judge<'a>(
     binary: &'a Binary,
     path: &Path,
     matcher: &Matcher,
     keeps: impl Fn(&[u8]) -> bool,
 ) -> Result<Vec<Verdict<'a>>, Refusal> {
-    let (elf, symbols) = (binary.elf()?, binary.functions()?);
+    let elf = binary.elf()?;
+    let symbols = binary.functions()?;
     check_kind(&elf, path)?;
     let module = matcher.judge_module(path);
     let choose = |aliases: &[Symbol<'a>]| {
@@ -132,13 +135,14 @@ pub fn judge<'a>(
 
     let imports = |name| {
         elf.dynamic_symbols()
-            .any(|it| it.is_undefined() && it.name() == Ok(name))
+            .any(|symbol| symbol.is_undefined() && symbol.name() == Ok(name))
     };
     if ["mcount", "_mcount", "__fentry__"].into_iter().any(imports) {
         return Err(Refusal::Profiled);
     }
 
-    let (code, mut tables) = (Code::new(&elf)?, UnwindTables::new(&elf));
+    let code = Code::new(&elf)?;
+    let mut tables = UnwindTables::new(&elf);
     let is_sanitizers = |symbol: &&Symbol| {
         str::from_utf8(symbol.name)
             .is_ok_and(|name| SANITIZERS.iter().any(|part| name.contains(part)))
@@ -151,18 +155,20 @@ pub fn judge<'a>(
         may_move_loops: !imports("pthread_setcanceltype"),
         sanitizers: symbols
             .iter()
-            .filter(|it| has_sanitizer && is_sanitizers(it))
-            .map(|it| it.address)
+            .filter(|symbol| has_sanitizer && is_sanitizers(symbol))
+            .map(|symbol| symbol.address)
             .collect(),
         code,
         matcher,
+
         instructions: Vec::new(),
     };
     let mut verdicts: Vec<_> = chosen
         .iter()
         .map(|(symbol, wanted)| planner.judge(*symbol, *wanted, false))
         .collect();
-    // Only now is it known which padding the functions beside it do not need.
+    // Those that did not fit may get a springboard. Only now is it known which padding the
+    // functions beside them do not need.
     for (verdict, (symbol, wanted)) in verdicts.iter_mut().zip(chosen) {
         if matches!(
             verdict.patch,
@@ -181,10 +187,10 @@ struct Planner<'a> {
     tables: UnwindTables<'a>,
     has_hooks: bool,
     may_move_loops: bool,
-    /// The addresses of their functions, in order.
+    /// The addresses of the sanitizers' functions, in order.
     sanitizers: Vec<u64>,
     matcher: &'a Matcher,
-    /// Of the function at hand.
+    /// The instructions of the function at hand.
     instructions: Vec<Instruction>,
 }
 

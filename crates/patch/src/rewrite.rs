@@ -1,5 +1,5 @@
-//! Makes a binary load the agent and carry a plan. It gains one segment at its end, with new copies of its program
-//! headers, dynamic section and strings; nothing that it held moves.
+//! Makes a binary load the agent and carry a plan. It gains one segment at its end, with new copies
+//! of its program headers, dynamic section and strings; nothing that it held moves.
 
 use std::path::Path;
 
@@ -12,17 +12,20 @@ use crate::code::Code;
 use crate::planner::check_kind;
 use crate::{PLAN_TAG, Plan, Refusal};
 
-/// The agent's soname, so that one which is loaded already will do.
+/// The agent's soname. A rewritten binary asks for that, so an agent that is loaded already will
+/// do.
 pub const AGENT_NAME: &str = "liblanescope-agent.so";
-/// Beside the binary. It has a folder to itself, so that the search for other libraries finds what it did.
+/// The folder beside the binary that holds the agent. Nothing else is in it, so the search for
+/// other libraries finds what it did before.
 pub const AGENT_FOLDER: &str = "lanescope.libs";
 
 const PAGE: u64 = 4096;
 const LITTLE: Endianness = Endianness::Little;
 
-/// A tag and its value.
+/// An entry of the dynamic section: a tag and its value.
 type Entry = (i64, u64);
 
+/// The new file, which is `head`, then zeros up to `tail_offset`, and then `tail`.
 pub struct Rewritten {
     /// The original, with its headers changed.
     pub head: Vec<u8>,
@@ -49,9 +52,11 @@ impl Dynamic {
         let entries = section
             .ok_or(Refusal::Static)??
             .iter()
-            .map(|it| (it.d_tag(LITTLE), it.d_val(LITTLE)));
+            .map(|entry| (entry.d_tag(LITTLE), entry.d_val(LITTLE)));
         let mut this = Self {
-            entries: entries.take_while(|it| it.0 != elf::DT_NULL).collect(),
+            entries: entries
+                .take_while(|entry| entry.0 != elf::DT_NULL)
+                .collect(),
             strings: Vec::new(),
         };
         let (start, len) = this
@@ -105,7 +110,8 @@ impl Dynamic {
     }
 
     fn need_agent(&mut self) {
-        // Ahead of the C library, whose functions the agent wraps, but behind a sanitizer, which must be first.
+        // The agent goes ahead of the C library, whose functions it wraps, but behind a sanitizer,
+        // which must be first.
         let is_libc = |(tag, name): &Entry| {
             *tag == elf::DT_NEEDED && self.string(*name).starts_with(b"libc.so")
         };
@@ -154,14 +160,19 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
         .next()
         .map(|first| first.p_vaddr(LITTLE).wrapping_sub(first.p_offset(LITTLE)));
     let end = loads()
-        .map(|it| it.p_vaddr(LITTLE).saturating_add(it.p_memsz(LITTLE)))
+        .map(|header| {
+            header
+                .p_vaddr(LITTLE)
+                .saturating_add(header.p_memsz(LITTLE))
+        })
         .max();
     let span = end
         .zip(base)
         .and_then(|(end, base)| end.checked_sub(base))
         .filter(|span| *span < 1 << 47);
     let (base, span) = base.zip(span).ok_or(damaged("impossible segments"))?;
-    // Before 5.18, Linux takes the program headers to lie as far into memory as they do into the file.
+    // Before 5.18, Linux takes the program headers to lie as far into memory as they do into the
+    // file.
     let tail_offset = span.max(binary.bytes().len() as u64).next_multiple_of(PAGE);
 
     dynamic.need_agent();
@@ -192,10 +203,8 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
         .rposition(|header| header.p_type(LITTLE) == elf::PT_LOAD)
         .unwrap_or(0);
     let mut load = headers[last_load];
-    (load.p_flags, load.p_align) = (
-        U32::new(LITTLE, elf::PF_R | elf::PF_W),
-        U64::new(LITTLE, PAGE),
-    );
+    load.p_flags = U32::new(LITTLE, elf::PF_R | elf::PF_W);
+    load.p_align = U64::new(LITTLE, PAGE);
     Part {
         len: next - tail_offset,
         ..of_headers
@@ -255,7 +264,7 @@ pub fn rewrite(binary: &Binary, plan: &Plan) -> Result<Rewritten, Refusal> {
     })
 }
 
-/// Of the new segment.
+/// A part of the new segment.
 #[derive(Clone, Copy)]
 struct Part {
     offset: u64,
@@ -270,7 +279,8 @@ impl Part {
 
     fn place_segment(self, header: &mut ProgramHeader64<Endianness>) {
         [header.p_offset, header.p_vaddr, header.p_filesz] = self.fields();
-        (header.p_paddr, header.p_memsz) = (header.p_vaddr, header.p_filesz);
+        header.p_paddr = header.p_vaddr;
+        header.p_memsz = header.p_filesz;
     }
 
     fn place_section(self, header: &mut SectionHeader64<Endianness>) {

@@ -1,5 +1,7 @@
-//! One pass over all of a binary's code, for what the rest of it does to each function: where it jumps in, and
-//! what its tail calls lead to. In doubt an address counts as a target, which only ever leaves a function out.
+//! Makes one pass over all of a binary's code, to learn where other code jumps into each function
+//! and what its tail calls lead to.
+//!
+//! In doubt an address counts as a target, which can only ever leave a function unpatched.
 
 use std::ops::Range;
 
@@ -11,17 +13,20 @@ use rustc_hash::FxHashSet;
 use crate::code::{Code, branch_target, is_call, is_dead_end, is_filler};
 use crate::frames::UnwindTables;
 
-/// They act on where they were called from.
+/// The imports that act on where they were called from.
 const USE_THEIR_CALLER: [&[u8]; 4] = [b"dlopen", b"dlmopen", b"dlsym", b"dlvsym"];
 const MAX_TABLE_ENTRIES: usize = 1 << 16;
 
 pub struct Survey {
-    /// A bit for each byte of each section, set if it is reached other than by its own function's direct jumps.
+    /// A bit for each byte of each section, set if it is reached other than by its own function's
+    /// direct jumps.
     targets: Vec<(Range<u64>, Vec<u64>)>,
-    /// Functions, and slots of imports, that lead by tail calls to one that uses its return address.
+    /// Functions, and slots of imports, that lead by tail calls to one that uses its return
+    /// address.
     pub pass_return_address: FxHashSet<u64>,
+    /// Each tail call, as the address of its function and that of its target.
     tail_calls: Vec<(u64, u64)>,
-    /// In order: what follows each function that does not run on.
+    /// The end of each function whose last instruction does not run on, in order.
     pub dead_ends: Vec<u64>,
 }
 
@@ -70,7 +75,7 @@ impl Survey {
             })
     }
 
-    /// Returns whether the address is in code.
+    /// Notes an address as a target. Returns whether it is in code.
     pub fn mark(&mut self, address: u64) -> bool {
         let section = self
             .targets
@@ -91,7 +96,7 @@ impl Survey {
                 RelocationTarget::Symbol(index) => {
                     let Some(symbol) = imports
                         .as_ref()
-                        .and_then(|it| it.symbol_by_index(index).ok())
+                        .and_then(|table| table.symbol_by_index(index).ok())
                     else {
                         continue;
                     };
@@ -107,16 +112,21 @@ impl Survey {
         }
     }
 
-    /// Code that no symbol covers holds the stubs of imports, and a stripped binary's own functions.
+    /// Notes the targets and tail calls of some code. What no symbol covers is not `is_function`:
+    /// it holds the stubs of imports, and a stripped binary's own functions.
     fn scan(&mut self, code: &Code, range: Range<u64>, is_function: bool) {
-        let (mut decoder, mut instruction) = (code.decoder(range.clone()), Instruction::default());
-        let (mut tables, mut has_switch) = (Vec::new(), false);
-        let (mut start, mut is_between) = (range.start, false);
+        let mut decoder = code.decoder(range.clone());
+        let mut instruction = Instruction::default();
+        let mut tables = Vec::new();
+        let mut has_switch = false;
+        let mut start = range.start;
+        let mut is_between = false;
         while decoder.can_decode() {
             decoder.decode_out(&mut instruction);
             is_between = is_dead_end(&instruction) || is_between && is_filler(&instruction);
             if let Some(target) = branch_target(&instruction) {
-                let (is_call, leaves) = (is_call(&instruction), !range.contains(&target));
+                let is_call = is_call(&instruction);
+                let leaves = !range.contains(&target);
                 if is_call || leaves {
                     self.mark(target);
                 }
@@ -147,23 +157,28 @@ impl Survey {
             .for_each(|table| self.mark_table(code, table, &range));
     }
 
-    /// Reads what may be a switch's table, both as offsets and as addresses, for as long as it leads into code.
+    /// Reads what may be a switch's table, both as offsets and as addresses, for as long as it
+    /// leads into code.
     fn mark_table(&mut self, code: &Code, table: u64, function: &Range<u64>) {
         let bytes = code.bytes_from(table);
         let offsets = bytes
             .as_chunks()
             .0
             .iter()
-            .map(|it| table.wrapping_add_signed(i32::from_le_bytes(*it).into()));
-        let addresses = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it));
+            .map(|entry| table.wrapping_add_signed(i32::from_le_bytes(*entry).into()));
+        let addresses = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|entry| u64::from_le_bytes(*entry));
         let is_code = |target: &u64| code.section_of(*target).is_some();
         let entries = offsets
             .take_while(is_code)
             .chain(addresses.take_while(is_code));
         entries
             .take(MAX_TABLE_ENTRIES)
-            .filter(|it| function.contains(it))
-            .for_each(|it| _ = self.mark(it));
+            .filter(|target| function.contains(target))
+            .for_each(|target| _ = self.mark(target));
     }
 
     fn find_users_of_return_address(

@@ -1,16 +1,20 @@
-//! The messages and fields of Perfetto's trace format that the export writes or the import reads. Text is
-//! bytes, since other writers' names need not be UTF-8. No message holds itself, so decoding never recurses.
+//! The messages and fields of Perfetto's trace format that the export writes or the importer reads.
+//!
+//! Text is bytes, since other writers' names need not be UTF-8. No message holds itself, so
+//! decoding never recurses.
+
+#![forbid(unsafe_code)]
 
 use prost::Message;
 
 /// The one field of a trace, which repeats.
 pub const PACKET_FIELD: u32 = 1;
 
-/// `sequence_flags`.
+/// The bits of a packet's `sequence_flags`.
 pub const STATE_CLEARED: u32 = 1;
 pub const NEEDS_STATE: u32 = 2;
 
-/// A track event's `kind`. With none, it is a legacy event.
+/// The values of a track event's `kind`. An event with none is a legacy event.
 pub const SLICE_BEGIN: i32 = 1;
 pub const SLICE_END: i32 = 2;
 pub const INSTANT: i32 = 3;
@@ -60,7 +64,8 @@ messages! {
         "135" stack_sample: [message, optional] Option<Unread>,
         "50017" lanescope_note: [message, optional, boxed] Option<Box<LanescopeNote>>,
     }
-    // Our own addition to the format. Its field's number is far beyond Perfetto's, whose readers skip it.
+    // Our own addition to the format. Its field's number is far beyond Perfetto's, whose readers
+    // skip it.
     LanescopeNote {
         "1" process_track_uuid: [uint64] u64,
         "2" row_json: [bytes = "vec"] Text,
@@ -183,7 +188,8 @@ messages! {
     }
 }
 
-// A packet and an event with only what the export writes. Fields cost time even when they are empty.
+// A packet and an event with only what the export writes. Fields cost time even when they are
+// empty.
 messages! {
     LeanPacket {
         "8" timestamp: [uint64, optional] Option<u64>,

@@ -15,7 +15,7 @@ const DEBUG_ROOT: &str = "/usr/lib/debug";
 
 pub type Elf<'a> = ElfFile64<'a, Endianness>;
 
-/// Each completes "cannot read PATH: ".
+/// Why a binary cannot be read. Each message completes "cannot read PATH: ".
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -33,7 +33,7 @@ pub struct Binary {
     debug_file: Option<Mmap>,
     /// The debug info that `dwz` found in common among several binaries.
     shared_debug_file: Option<Mmap>,
-    /// Of the file that has the DWARF, and of the shared one.
+    /// The decompressed sections of the file that has the DWARF, and those of the shared one.
     pub(crate) inflated: [Inflated; 2],
 }
 
@@ -41,7 +41,7 @@ pub struct Binary {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Symbol<'a> {
     pub address: u64,
-    /// 0 if unknown.
+    /// The function's size in bytes, or 0 if that is unknown.
     pub size: u64,
     pub name: &'a [u8],
     pub is_global: bool,
@@ -75,7 +75,7 @@ impl Binary {
         })
     }
 
-    /// The library that this machine's kernel lends to every process.
+    /// Returns the library that this machine's kernel lends to every process.
     pub fn vdso() -> Result<Self, Error> {
         // SAFETY: the kernel maps the whole file there, and its section headers come last.
         let image = unsafe {
@@ -88,7 +88,7 @@ impl Binary {
         Self::from_bytes(image)
     }
 
-    /// A copy of a file that is in memory.
+    /// Copies a file that is in memory.
     pub fn from_bytes(image: &[u8]) -> Result<Self, Error> {
         Elf::parse(image)?;
         let mut bytes = memmap2::MmapMut::map_anon(image.len())?;
@@ -118,7 +118,8 @@ impl Binary {
         Ok(Elf::parse(&self.bytes[..])?)
     }
 
-    /// The file that has the symbol table and the DWARF: the debug file, or else the binary itself.
+    /// Returns the file that has the symbol table and the DWARF: the debug file, or else the binary
+    /// itself.
     pub fn debug_elf(&self) -> Result<Elf<'_>, Error> {
         Ok(Elf::parse(
             &self.debug_file.as_ref().unwrap_or(&self.bytes)[..],
@@ -133,9 +134,11 @@ impl Binary {
             .all(|elf| elf.symbol_table().is_none())
     }
 
-    /// In order of address. Of several names for one function, the one that its author would know comes first.
+    /// Returns the functions' symbols in order of address. Of several names for one function, the
+    /// one that its author would know comes first.
     pub fn functions(&self) -> Result<Vec<Symbol<'_>>, Error> {
-        let (own, debug) = (self.elf()?, self.debug_elf()?);
+        let own = self.elf()?;
+        let debug = self.debug_elf()?;
         let table = if debug.symbol_table().is_some() {
             &debug
         } else {
@@ -166,16 +169,16 @@ impl Binary {
             })
             .collect();
         let underscores = |name: &[u8]| name.iter().take_while(|byte| **byte == b'_').count();
-        symbols.sort_unstable_by_key(|it| {
+        symbols.sort_unstable_by_key(|symbol| {
             (
-                it.address,
-                underscores(it.name),
-                !it.is_global,
-                it.name.len(),
-                it.name,
+                symbol.address,
+                underscores(symbol.name),
+                !symbol.is_global,
+                symbol.name.len(),
+                symbol.name,
             )
         });
-        symbols.dedup_by_key(|it| (it.address, it.name));
+        symbols.dedup_by_key(|symbol| (symbol.address, symbol.name));
         Ok(symbols)
     }
 }
@@ -202,14 +205,13 @@ fn find_shared_debug_file(path: &Path, elf: &Elf) -> Option<Mmap> {
         .find(|bytes| has_build_id(bytes, id))
 }
 
-/// By build id, and then by the name that `.gnu_debuglink` gives, in the places where gdb looks.
+/// Looks for the debug file where gdb does: by build id, and then by the name that `.gnu_debuglink`
+/// gives.
 fn find_debug_file(path: &Path, elf: &Elf) -> Option<(PathBuf, Mmap)> {
     let build_id = elf.build_id().ok().flatten();
     let by_id = build_id.and_then(path_by_build_id);
-    let (link, path) = (
-        elf.gnu_debuglink().ok().flatten(),
-        path.canonicalize().ok()?,
-    );
+    let link = elf.gnu_debuglink().ok().flatten();
+    let path = path.canonicalize().ok()?;
     let folder = path.parent()?;
     let folders = [
         folder.into(),

@@ -1,4 +1,5 @@
-//! The debug info of a Level Zero module: one ELF file, or Intel's `CTNI` container with one for each kernel.
+//! The debug info of a Level Zero module: one ELF file, or Intel's `CTNI` container with one for
+//! each kernel.
 
 use object::{Object, ObjectSection};
 
@@ -17,7 +18,8 @@ pub struct DeviceCode {
 
 pub struct DeviceKernel {
     pub name: String,
-    /// In its file: on the device if the driver has placed it there, and else 0.
+    /// The kernel's address in its file. That is its address on the device if the driver has placed
+    /// it there, and else 0.
     pub address: u64,
     pub size: u64,
     binary: usize,
@@ -27,15 +29,14 @@ fn take_word(rest: &mut &[u8]) -> Option<usize> {
     Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?) as usize)
 }
 
-/// Each entry is three sizes, and then what they measure: the name, the ELF file, and data of the compiler's.
+/// Returns the name and the ELF file of each kernel in a container. An entry is three sizes, and
+/// then what they measure: the name, the file, and data of the compiler's.
 fn entries(container: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
     let mut rest = container.get(COUNT_OFFSET..)?;
     let entry = |rest: &mut _| {
         let [name, elf, other] = [take_word(rest)?, take_word(rest)?, take_word(rest)?];
-        let (name, elf) = (
-            rest.split_off(..name.next_multiple_of(4))?,
-            rest.split_off(..elf)?,
-        );
+        let name = rest.split_off(..name.next_multiple_of(4))?;
+        let elf = rest.split_off(..elf)?;
         rest.split_off(..other)?;
         Some((name.split(|byte| *byte == 0).next()?, elf))
     };
@@ -63,9 +64,11 @@ impl DeviceCode {
         Ok(code)
     }
 
-    /// A file of the container has just the kernel `only`, and no symbol for it.
+    /// Adds the kernels of one ELF file. A file from a container has just the kernel `only`, and
+    /// may have no symbol for it.
     fn add(&mut self, only: Option<&[u8]>, elf: &[u8]) -> Result<(), Error> {
-        let (file, binary) = (Binary::from_bytes(elf)?, self.binaries.len());
+        let file = Binary::from_bytes(elf)?;
+        let binary = self.binaries.len();
         let kernel = |name, address, size| DeviceKernel {
             name: String::from_utf8_lossy(name).into(),
             address,
@@ -74,13 +77,13 @@ impl DeviceCode {
         };
         let functions = file.functions()?;
         match only.zip(file.elf()?.section_by_name(".text")) {
-            Some((name, text)) if functions.iter().all(|it| it.name != name) => {
+            Some((name, text)) if functions.iter().all(|function| function.name != name) => {
                 self.kernels.push(kernel(name, text.address(), text.size()));
             }
             _ => self.kernels.extend(
                 functions
                     .iter()
-                    .map(|it| kernel(it.name, it.address, it.size)),
+                    .map(|function| kernel(function.name, function.address, function.size)),
             ),
         }
         self.binaries.push(file);
@@ -91,8 +94,8 @@ impl DeviceCode {
         self.kernels.iter().find(|kernel| kernel.name == name)
     }
 
-    /// The line of each instruction at these offsets into the kernel. Code that was inlined from an installed
-    /// header counts as the line that called it.
+    /// Returns the line of each instruction at these offsets into the kernel. Code that was inlined
+    /// from an installed header counts as the line that called it.
     pub fn places(&self, kernel: &DeviceKernel, offsets: &[u64]) -> Vec<Option<Place>> {
         let symbolizer = Symbolizer::new(&self.binaries[kernel.binary]).ok();
         let place = |offset: &u64| {
@@ -101,7 +104,7 @@ impl DeviceCode {
                 .frames(kernel.address.wrapping_add(*offset));
             let places: Vec<_> = frames
                 .into_iter()
-                .filter_map(|it| it.place.filter(|it| it.line.is_some()))
+                .filter_map(|frame| frame.place.filter(|place| place.line.is_some()))
                 .collect();
             places
                 .iter()

@@ -12,7 +12,8 @@ use crate::{Binary, Elf, Error};
 
 pub type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
-/// Those that lead from an address to a line. The others, such as variables' locations, stay compressed.
+/// The sections that lead from an address to a line. The others, such as variables' locations, stay
+/// compressed.
 const NEEDED: [SectionId; 10] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
@@ -40,7 +41,8 @@ pub fn load(binary: &Binary) -> Result<Dwarf<Reader<'_>>, Error> {
     Ok(dwarf)
 }
 
-/// Where the function that holds `address` begins, by `.eh_frame_hdr` and `.eh_frame`, each with its address.
+/// Returns where the function that holds `address` begins. `index` is `.eh_frame_hdr` and `frames`
+/// is `.eh_frame`, each with its address.
 pub fn function_start(index: (u64, &[u8]), frames: (u64, &[u8]), address: u64) -> Option<u64> {
     let bases = BaseAddresses::default()
         .set_eh_frame_hdr(index.0)

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-/// The C++, Rust or gfortran name behind `symbol`, or `symbol` itself if it is not mangled or cannot be read.
+/// Returns the C++, Rust or gfortran name behind `symbol`, or `symbol` itself if it is not mangled
+/// or cannot be read.
 pub fn demangle(symbol: &str) -> Cow<'_, str> {
     let in_module = symbol
         .strip_prefix("__")
@@ -38,8 +39,8 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
         .into()
 }
 
-/// A symbol without what a compiler has added for its copy of a whole function. A part that was split off keeps
-/// its suffix, since the rest calls it.
+/// Returns a symbol without what a compiler has added for its copy of a whole function. A part that
+/// was split off keeps its suffix, since the rest calls it.
 pub fn original(symbol: &str) -> &str {
     const COPIES: [&str; 5] = [
         ".isra.",
@@ -56,23 +57,25 @@ pub fn original(symbol: &str) -> &str {
     &symbol[..end.unwrap_or(symbol.len())]
 }
 
-/// The ways in which a user may write a function: as [`demangle`] does, and with no return type, parameters or
-/// suffix of a compiler's copy.
+/// Returns the ways in which a user may write a function: as [`demangle`] does, and with no return
+/// type, parameters or suffix of a compiler's copy.
 pub fn spellings(symbol: &str) -> Vec<Cow<'_, str>> {
-    let (whole, plain) = (demangle(symbol), symbol.split('.').next().unwrap_or(symbol));
+    let whole = demangle(symbol);
+    let plain = symbol.split('.').next().unwrap_or(symbol);
     let options = cpp_demangle::DemangleOptions::new()
         .no_params()
         .no_return_type();
     let bare = match whole.contains('(') {
         true => cpp_demangle::Symbol::new(plain)
             .ok()
-            .and_then(|it| it.demangle_with_options(&options).ok()),
+            .and_then(|parsed| parsed.demangle_with_options(&options).ok()),
         false => (plain != symbol).then(|| demangle(plain).into_owned()),
     };
     [whole].into_iter().chain(bare.map(Cow::from)).collect()
 }
 
-/// A C++ name without its return type, template arguments and parameters, for where room is short.
+/// Returns a C++ name without its return type, template arguments and parameters, for where room is
+/// short.
 pub fn shorten(name: &str) -> String {
     let name = name.replace("(anonymous namespace)::", "");
     let mut depth = 0_usize;
@@ -94,7 +97,7 @@ pub fn shorten(name: &str) -> String {
     }
 }
 
-/// The same, without its namespaces.
+/// Shortens a name as [`shorten`] does, and drops its namespaces too.
 pub fn truncate(name: &str) -> String {
     shorten(name).rsplit("::").next().unwrap_or_default().into()
 }

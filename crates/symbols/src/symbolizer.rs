@@ -1,4 +1,4 @@
-//! From an address to the functions, files and lines behind it.
+//! Finds the functions, files and lines behind an address.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -22,7 +22,8 @@ const CLONE_SUFFIXES: [&str; 7] = [
     ".llvm.",
     ".localalias",
 ];
-/// An instance refers to its abstract origin, and that to its declaration.
+/// How many DWARF entries are followed to a function's definition. An instance refers to its
+/// abstract origin, and that to its declaration.
 const MAX_REFERENCES: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -34,14 +35,16 @@ pub struct Place {
 /// One function at an address. Inlining puts several there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
-    /// Its symbol, still mangled. `None` where the binary is stripped.
+    /// The function's symbol, still mangled, or `None` where the binary is stripped.
     pub function: Option<String>,
     /// The line that it has reached: for all but the innermost, the call that was inlined.
     pub place: Option<Place>,
+    /// The line at which the function is defined.
     pub definition: Option<Place>,
 }
 
-/// Addresses are the file's own, before any load bias. Debug info is parsed as addresses lead to it.
+/// Looks up addresses in one binary, and parses its debug info as they lead to it. Addresses are
+/// the file's own, before any load bias.
 pub struct Symbolizer<'a> {
     binary: &'a Binary,
     symbols: OnceCell<Vec<Symbol<'a>>>,
@@ -49,7 +52,7 @@ pub struct Symbolizer<'a> {
 }
 
 impl<'a> Symbolizer<'a> {
-    /// Debug info that is damaged counts as none.
+    /// Prepares the look-ups. Debug info that is damaged counts as none.
     pub fn new(binary: &'a Binary) -> Result<Self, Error> {
         let context = addr2line::Context::from_dwarf(dwarf::load(binary)?).ok();
         Ok(Self {
@@ -59,7 +62,8 @@ impl<'a> Symbolizer<'a> {
         })
     }
 
-    /// Innermost first, and never empty. For a return address, ask for the byte before it.
+    /// Returns the functions at an address: the innermost first, and at least one. For a return
+    /// address, ask for the byte before it, which lies within the call.
     pub fn frames(&self, address: u64) -> Vec<Frame> {
         let mut frames = self.frames_in_debug_info(address).unwrap_or_default();
         if frames.is_empty() {
@@ -84,7 +88,7 @@ impl<'a> Symbolizer<'a> {
         frames
     }
 
-    /// The symbol of the function that holds `address`.
+    /// Returns the symbol of the function that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<Symbol<'a>> {
         let symbols = self
             .symbols
@@ -93,22 +97,24 @@ impl<'a> Symbolizer<'a> {
         let start = before.last()?.address;
         let aliases = &before[before.partition_point(|symbol| symbol.address < start)..];
         let size = aliases.iter().map(|symbol| symbol.size).max()?;
-        // Assembly may give no size, but a stripped binary's few symbols say nothing of what follows them.
+        // Assembly may give no size, but a stripped binary's few symbols say nothing of what
+        // follows them.
         let holds = match size {
             0 => self
                 .function_start(address)
-                .map_or(!self.binary.is_stripped(), |it| it == start),
+                .map_or(!self.binary.is_stripped(), |found| found == start),
             _ => address - start < size,
         };
         holds.then(|| aliases[0])
     }
 
-    /// Where the function that holds `address` begins, by the unwind tables, which even a stripped binary has.
+    /// Returns where the function that holds `address` begins, by the unwind tables, which even a
+    /// stripped binary has.
     pub fn function_start(&self, address: u64) -> Option<u64> {
         let elf = self.binary.elf().ok()?;
         let section = |name| {
             elf.section_by_name(name)
-                .and_then(|it| Some((it.address(), it.data().ok()?)))
+                .and_then(|section| Some((section.address(), section.data().ok()?)))
         };
         dwarf::function_start(section(".eh_frame_hdr")?, section(".eh_frame")?, address)
     }
@@ -117,7 +123,7 @@ impl<'a> Symbolizer<'a> {
         let sections = self.binary.elf().into_iter().flat_map(|elf| {
             [".plt", ".plt.got", ".plt.sec"].map(|name| {
                 elf.section_by_name(name)
-                    .map(|it| (it.address(), it.size()))
+                    .map(|section| (section.address(), section.size()))
             })
         });
         sections
@@ -128,10 +134,8 @@ impl<'a> Symbolizer<'a> {
     fn frames_in_debug_info(&self, address: u64) -> Option<Vec<Frame>> {
         let context = self.context.as_ref()?;
         let unit = context.find_dwarf_and_unit(address).skip_all_loads();
-        let (mut found, mut frames) = (
-            context.find_frames(address).skip_all_loads().ok()?,
-            Vec::new(),
-        );
+        let mut found = context.find_frames(address).skip_all_loads().ok()?;
+        let mut frames = Vec::new();
         while let Some(frame) = found.next().ok()? {
             frames.push(Frame {
                 function: frame
@@ -169,7 +173,8 @@ impl Place {
 }
 
 fn definition(unit: UnitRef<Reader>, mut offset: UnitOffset) -> Option<Place> {
-    let (mut file, mut line) = (None, None);
+    let mut file = None;
+    let mut line = None;
     for _ in 0..MAX_REFERENCES {
         let entry = unit.entry(offset).ok()?;
         file = file.or(entry.attr_value(gimli::DW_AT_decl_file));

@@ -52,10 +52,8 @@ fn both_forms_resolve_to_the_kernels_lines() {
         );
     }
     let driver = Api::open().unwrap().drivers().unwrap().remove(0);
-    let (device, kernels) = (
-        driver.devices().unwrap().remove(0),
-        [("scale", 1..=3, 2), ("total", 4..=7, 6)],
-    );
+    let device = driver.devices().unwrap().remove(0);
+    let kernels = [("scale", 1..=3, 2), ("total", 4..=7, 6)];
     // Debian 12's compiler leaves the DWARF out of a single ELF file that has several kernels.
     for (flags, magic, stem, kernels) in [
         ("-g", b"CTNI", "two", &kernels[..]),

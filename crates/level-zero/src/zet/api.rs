@@ -20,9 +20,12 @@ macro_rules! define_functions {
         }
 
         impl Functions {
+            /// # Safety
+            ///
+            /// `address_of` must give null or the function of that name.
             #[allow(clippy::missing_transmute_annotations)]
             unsafe fn find(address_of: &dyn Fn(&str) -> *const c_void) -> Self {
-                // SAFETY: by the caller's promise, each address is null or that of the function.
+                // SAFETY: each address is null or that of the function whose type it is given.
                 unsafe { Self { $($($name: std::mem::transmute(address_of(stringify!($name))),)*)* } }
             }
         }
@@ -48,7 +51,8 @@ impl Api {
     /// The file, if there is one, must be a Level Zero loader.
     pub unsafe fn open_at(path: &Path) -> Result<Self> {
         let path = c_string(path.as_os_str().as_bytes(), usize::MAX)?;
-        // SAFETY: all names are C strings, `dlerror` has one after a failure, and the rest is promised.
+        // SAFETY: all names are C strings, `dlerror` has one after a failure, and a loader that is
+        // never closed gives each function under its name.
         unsafe {
             let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL);
             if library.is_null() {
@@ -62,26 +66,30 @@ impl Api {
         }
     }
 
-    /// Takes the functions from elsewhere: a layer passes those below it, so that its calls are not traced.
+    /// Takes the functions from elsewhere: a layer passes those below it, so that its calls are not
+    /// traced.
     ///
     /// # Safety
-    /// `address_of` must give null or the function of that name, which must outlive all that is made from this.
+    /// `address_of` must give null or the function of that name, which must outlive all that is
+    /// made from this.
     pub unsafe fn from_lookup(address_of: &dyn Fn(&str) -> *const c_void) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `address_of` gives null or the named function, which outlives this.
         Self(Arc::new(unsafe { Functions::find(address_of) }))
     }
 
-    /// For the core and sysman calls that have no safe form here.
+    /// Returns the raw functions, for the core and sysman calls that have no safe form here.
     pub fn functions(&self) -> &Functions {
         &self.0
     }
 }
 
-/// Calls a function. Its handles must be held by live objects, and its pointers lead to as much as it is told.
+/// Calls a function. Its handles must be held by live objects, and its pointers lead to as much as
+/// it is told.
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
         match $api.functions().$name {
-            // SAFETY: as the macro's documentation says.
+            // SAFETY: each use of this macro passes handles that live objects hold, and pointers to
+            // as much memory as it tells the function of.
             Some(function) => match unsafe { function($($argument),*) } {
                 $crate::ZE_RESULT_SUCCESS => Ok(()),
                 status => Err($crate::zet::Error::Failed { function: stringify!($name), status }),
@@ -92,12 +100,12 @@ macro_rules! call {
 }
 pub(super) use call;
 
-/// What a call writes over `blank`.
+/// Returns what a call writes over `blank`.
 pub(super) fn output<T>(mut blank: T, get: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     get(&mut blank).map(|()| blank)
 }
 
-/// One call for the count, and one for the items.
+/// Gets a list in Level Zero's way: one call for the count, and one for the items.
 pub(super) fn list<T: Clone>(
     blank: T,
     get: impl Fn(*mut u32, *mut T) -> Result<()>,
@@ -105,7 +113,7 @@ pub(super) fn list<T: Clone>(
     known_list(blank, output(0, |count| get(count, null_mut()))?, get)
 }
 
-/// The second of those calls.
+/// Gets a list whose count is known.
 pub(super) fn known_list<T: Clone>(
     blank: T,
     mut count: u32,
@@ -119,7 +127,7 @@ pub(super) fn known_list<T: Clone>(
     Ok(items)
 }
 
-/// One call for the size, and one for the bytes.
+/// Gets bytes in Level Zero's way: one call for the size, and one for the content.
 pub(super) fn bytes(mut get: impl FnMut(*mut usize, *mut u8) -> Result<()>) -> Result<Vec<u8>> {
     let mut size = output(0, |size| get(size, null_mut()))?;
     let mut bytes = vec![0; size];
@@ -142,13 +150,13 @@ pub(super) fn split<T>(items: impl IntoIterator<Item = T>, lengths: &[u32]) -> V
 pub(super) fn text(characters: &[c_char]) -> String {
     let bytes: Vec<_> = characters
         .iter()
-        .map(|it| *it as u8)
+        .map(|character| *character as u8)
         .take_while(|byte| *byte != 0)
         .collect();
     String::from_utf8_lossy(&bytes).into()
 }
 
-/// `capacity` counts the NUL.
+/// Makes a C string, which with its NUL must fit `capacity`.
 pub(super) fn c_string(text: impl AsRef<[u8]>, capacity: usize) -> Result<CString> {
     let text = CString::new(text.as_ref())
         .ok()
@@ -158,7 +166,7 @@ pub(super) fn c_string(text: impl AsRef<[u8]>, capacity: usize) -> Result<CStrin
     ))
 }
 
-/// A timeout in the API's units, where the largest means for ever.
+/// Converts a timeout. In the API, the largest one means for ever.
 pub(super) fn saturated(timeout: u128) -> u64 {
     timeout.try_into().unwrap_or(u64::MAX)
 }

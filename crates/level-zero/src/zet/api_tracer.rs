@@ -11,7 +11,8 @@ use crate::*;
 
 type Observer = Box<dyn Fn(Call) + Send + Sync>;
 
-/// Reports calls of [`TRACED_FUNCTIONS`]. It starts disabled, and dropping it waits for callbacks that are running.
+/// Reports calls of [`TRACED_FUNCTIONS`]. It starts disabled, and dropping it waits for callbacks
+/// that are running.
 pub struct ApiTracer {
     handle: Arc<Handle<zet_tracer_exp_handle_t>>,
 }
@@ -21,17 +22,23 @@ raw_handles!(ApiTracer: zet_tracer_exp_handle_t);
 /// One side of a call.
 #[derive(Debug)]
 pub struct Call<'a> {
-    /// Its C name.
+    /// The function's C name.
     pub function: &'static str,
-    /// `None` before the call.
+    /// What the call returned, or `None` before the call.
     pub result: Option<ze_result_t>,
-    /// Leads to a pointer to each argument.
+    /// The address of an array with a pointer to each argument.
     pub parameters: *mut c_void,
     /// What the observer leaves here before a call, it finds here after.
     pub note: &'a mut usize,
 }
 
-/// A callback is not told its function, so each slot has its own.
+/// Calls the observer for the function in one slot. A callback is not told its function, so each
+/// slot has its own.
+///
+/// # Safety
+///
+/// `observer` must point to a live [`Observer`], and `note` must be null or point to a word that
+/// belongs to this call.
 unsafe extern "C" fn callback<const TENS: usize, const ONES: usize, const IS_AFTER: bool>(
     parameters: *mut c_void,
     result: ze_result_t,
@@ -39,7 +46,8 @@ unsafe extern "C" fn callback<const TENS: usize, const ONES: usize, const IS_AFT
     note: *mut *mut c_void,
 ) {
     let mut spare = 0;
-    // SAFETY: the driver passes the tracer's observer, which outlives it, and null or a word for this call.
+    // SAFETY: the driver passes the tracer's observer, which outlives it, and null or a word for
+    // this call.
     let (observer, note) =
         unsafe { (&*observer.cast::<Observer>(), note.cast::<usize>().as_mut()) };
     let function = TRACED_FUNCTIONS
@@ -66,14 +74,13 @@ fn callbacks<const IS_AFTER: bool>() -> ze_callbacks_t {
 }
 
 impl Context {
-    /// Makes a tracer, whose `observer` runs on the calling thread. Intel's driver has one only under
-    /// `ZET_ENABLE_API_TRACING_EXP=1`.
+    /// Makes a tracer, whose `observer` runs on the calling thread. Intel's driver has one only
+    /// under `ZET_ENABLE_API_TRACING_EXP=1`.
     pub fn api_tracer(&self, observer: impl Fn(Call) + Send + Sync + 'static) -> Result<ApiTracer> {
-        let (api, observer) = (self.api(), Arc::<Observer>::new(Box::new(observer)));
-        let (stype, pUserData) = (
-            ZET_STRUCTURE_TYPE_TRACER_EXP_DESC,
-            Arc::as_ptr(&observer).cast_mut().cast(),
-        );
+        let api = self.api();
+        let observer = Arc::<Observer>::new(Box::new(observer));
+        let stype = ZET_STRUCTURE_TYPE_TRACER_EXP_DESC;
+        let pUserData = Arc::as_ptr(&observer).cast_mut().cast();
         let descriptor = zet_tracer_exp_desc_t {
             stype,
             pNext: null(),

@@ -10,7 +10,8 @@ use super::handle::{Handle, raw_handles};
 use super::{Api, CommandList, Context, Device, Error, Event, MetricGroup, Reports, Result};
 use crate::*;
 
-/// The groups that a device counts. They stay active until this, and all that collects them, has been dropped.
+/// The groups that a device counts. They stay active until this, and all that collects them, has
+/// been dropped.
 #[derive(Clone)]
 pub struct Activation {
     _handle: Arc<Handle<ze_device_handle_t>>,
@@ -56,8 +57,9 @@ raw_handles! {
 }
 
 impl Context {
-    /// Makes the device count `groups`, which must be of different domains. A device has one activation at a time,
-    /// since the driver would take the groups of the first from under its streamers.
+    /// Makes the device count `groups`, which must be of different domains. A device has one
+    /// activation at a time, since the driver would take the groups of the first from under its
+    /// streamers.
     pub fn activate(&self, device: &Device, groups: &[MetricGroup]) -> Result<Activation> {
         let mut active = self.active.lock().unwrap_or_else(PoisonError::into_inner);
         if active.contains(&device.raw()) {
@@ -66,13 +68,15 @@ impl Context {
             ));
         }
         let mut handles: Vec<_> = groups.iter().map(MetricGroup::raw).collect();
-        let (count, handles) = (handles.len() as u32, handles.as_mut_ptr());
+        let count = handles.len() as u32;
+        let handles = handles.as_mut_ptr();
         call!(
             self.api(),
             zetContextActivateMetricGroups(self.raw(), device.raw(), count, handles)
         )?;
         active.insert(device.raw());
-        let (context, groups) = (self.clone(), Arc::<[_]>::from(groups));
+        let context = self.clone();
+        let groups = Arc::<[_]>::from(groups);
         let deactivate = move |api: &Api, device| {
             let mut active = context
                 .active
@@ -95,8 +99,8 @@ impl Context {
 }
 
 impl Activation {
-    /// Starts to sample one of the groups. The driver keeps room for at least `batch` reports, and signals `event`
-    /// when it has that many.
+    /// Starts to sample one of the groups. The driver keeps room for at least `batch` reports, and
+    /// signals `event` when it has that many.
     pub fn streamer(
         &self,
         group: &MetricGroup,
@@ -110,7 +114,9 @@ impl Activation {
             notifyEveryNReports: batch,
             samplingPeriod: period.as_nanos().try_into().unwrap_or(u32::MAX),
         };
-        let (api, context, device) = (group.api(), self.context.raw(), self.device.raw());
+        let api = group.api();
+        let context = self.context.raw();
+        let device = self.device.raw();
         let signal = Event::raw_or_null(event);
         let raw = output(Default::default(), |raw| {
             call!(
@@ -144,7 +150,8 @@ impl Activation {
             type_: kind as u32,
             count,
         };
-        let (api, device) = (group.api(), self.device.raw());
+        let api = group.api();
+        let device = self.device.raw();
         let raw = output(Default::default(), |raw| {
             call!(
                 api,
@@ -209,7 +216,7 @@ impl QueryPool {
 }
 
 impl Query {
-    /// What it counted. Wait for the event of [`CommandList::end_query`] first.
+    /// Returns what it counted. Wait for the event of [`CommandList::end_query`] first.
     pub fn read(&self) -> Result<Reports> {
         let bytes =
             bytes(|size, to| call!(self.api(), zetMetricQueryGetData(self.raw(), size, to)))?;
@@ -235,7 +242,8 @@ impl CommandList {
         )
     }
 
-    /// Puts `value` among the data of the source that `group` belongs to, which must be a group of markers.
+    /// Puts `value` among the data of the source that `group` belongs to, which must be a group of
+    /// markers.
     pub fn mark(&self, group: &MetricGroup, value: u32) -> Result<()> {
         call!(
             self.api(),
@@ -254,7 +262,8 @@ impl CommandList {
     /// Stops counting, and signals `event` once the data can be read.
     pub fn end_query(&self, query: &Query, event: Option<&Event>) -> Result<()> {
         // The specification allows no events to wait for here.
-        let (signal, waits) = (Event::raw_or_null(event), std::ptr::null_mut());
+        let signal = Event::raw_or_null(event);
+        let waits = std::ptr::null_mut();
         call!(
             self.api(),
             zetCommandListAppendMetricQueryEnd(self.raw(), query.raw(), signal, 0, waits)

@@ -77,7 +77,7 @@ impl Driver {
         }
     }
 
-    /// Its root devices.
+    /// Returns the driver's root devices.
     pub fn devices(&self) -> Result<Vec<Device>> {
         Device::list(self.api(), |count, devices| {
             call!(self.api(), zeDeviceGet(self.raw(), count, devices))
@@ -86,7 +86,8 @@ impl Driver {
 
     /// Makes a context for all its devices.
     pub fn context(&self) -> Result<Context> {
-        let (api, stype) = (self.api(), ZE_STRUCTURE_TYPE_CONTEXT_DESC);
+        let api = self.api();
+        let stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC;
         let descriptor = ze_context_desc_t {
             stype,
             ..Default::default()
@@ -123,14 +124,14 @@ impl Device {
             .collect())
     }
 
-    /// Its tiles. A device of one tile has none.
+    /// Returns the device's tiles. A device of one tile has none.
     pub fn sub_devices(&self) -> Result<Vec<Self>> {
         Self::list(self.api(), |count, tiles| {
             call!(self.api(), zeDeviceGetSubDevices(self.raw(), count, tiles))
         })
     }
 
-    /// `timerResolution` is in hertz.
+    /// Returns the device's properties, with `timerResolution` in hertz.
     pub fn properties(&self) -> Result<ze_device_properties_t> {
         let blank = ze_device_properties_t {
             stype: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2,
@@ -146,7 +147,7 @@ impl Device {
         Ok(text(&self.properties()?.name))
     }
 
-    /// The size of all its own memory.
+    /// Returns the size of all the device's own memory.
     pub fn memory_bytes(&self) -> Result<u64> {
         let stype = ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES;
         let memories = list(
@@ -164,7 +165,7 @@ impl Device {
         Ok(memories.iter().map(|memory| memory.totalSize).sum())
     }
 
-    /// The ordinal of its first engine that can run kernels.
+    /// Returns the ordinal of the device's first engine that can run kernels.
     fn compute_ordinal(&self) -> Result<u32> {
         let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
         let groups = list(
@@ -181,7 +182,7 @@ impl Device {
         )?;
         let found = groups
             .iter()
-            .position(|it| it.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0);
+            .position(|group| group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0);
         Ok(found.unwrap_or(0) as u32)
     }
 }
@@ -198,7 +199,8 @@ impl Context {
 
     /// Makes events that the host can see, in one pool.
     pub fn events(&self, count: u32) -> Result<Vec<Event>> {
-        let (api, stype) = (self.api(), ZE_STRUCTURE_TYPE_EVENT_POOL_DESC);
+        let api = self.api();
+        let stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC;
         let descriptor = ze_event_pool_desc_t {
             stype,
             pNext: null(),
@@ -215,7 +217,8 @@ impl Context {
             call!(api, zeEventPoolDestroy(raw))
         });
         let event = |index| {
-            let (stype, signal) = (ZE_STRUCTURE_TYPE_EVENT_DESC, ZE_EVENT_SCOPE_FLAG_HOST);
+            let stype = ZE_STRUCTURE_TYPE_EVENT_DESC;
+            let signal = ZE_EVENT_SCOPE_FLAG_HOST;
             let descriptor = ze_event_desc_t {
                 stype,
                 index,
@@ -268,7 +271,7 @@ impl Event {
         }
     }
 
-    /// Whether it was signalled within `timeout`.
+    /// Waits for up to `timeout`, and returns whether the event was signalled.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let timeout = saturated(timeout.as_nanos());
         Ok(!gave(
@@ -297,8 +300,9 @@ impl Event {
 
 impl CommandList {
     /// # Safety
-    /// `raw` must be a list of `api`'s that outlives this, and no other thread may append to it meanwhile. The
-    /// streamers, queries and events that are appended must live until the device is done with the list.
+    /// `raw` must be a list of `api`'s that outlives this, and no other thread may append to it
+    /// meanwhile. The streamers, queries and events that are appended must live until the device is
+    /// done with the list.
     pub unsafe fn from_raw(api: &Api, raw: ze_command_list_handle_t) -> Self {
         Self {
             handle: Handle::borrowed(api, raw, ()),

@@ -37,7 +37,7 @@ pub enum Happening {
     Detached(zet_debug_detach_reason_t),
     /// The process made its first queue on the device.
     ProcessEntry,
-    /// It destroyed its last.
+    /// The process destroyed its last queue on the device.
     ProcessExit,
     /// A module was put on the device.
     ModuleLoad {
@@ -46,20 +46,20 @@ pub enum Happening {
         /// Where its code is.
         load: u64,
     },
-    /// It is about to be taken off.
+    /// A module is about to be taken off the device.
     ModuleUnload {
-        /// As it was loaded.
+        /// Where its ELF file was loaded, in [`MemorySpace::Elf`].
         elf: Range<u64>,
-        /// As it was loaded.
+        /// Where its code was loaded.
         load: u64,
     },
-    /// By an exception or an interrupt. It stays so until it is resumed.
+    /// An exception or an interrupt stopped the thread. It stays so until it is resumed.
     ThreadStopped(Thread),
-    /// An interrupt found it idle.
+    /// An interrupt found the thread idle.
     ThreadUnavailable(Thread),
     /// An access that the device could not make.
     PageFault {
-        /// Of the access.
+        /// The address that was accessed.
         address: u64,
         /// The bits of `address` that are known.
         mask: u64,
@@ -102,13 +102,13 @@ pub struct RegisterSet {
     pub is_readable: bool,
     /// Whether it can be written.
     pub is_writable: bool,
-    /// The vendor's own.
+    /// Flags whose meaning is the vendor's own.
     pub device_flags: u32,
     /// How many registers it has.
     pub count: u32,
-    /// The width of each.
+    /// The width of each register.
     pub bits: u32,
-    /// What each takes in a buffer.
+    /// The room that each register takes in a buffer.
     pub bytes: u32,
 }
 
@@ -147,7 +147,7 @@ impl Thread {
     }
 }
 
-/// As `slice.subslice.eu.thread`, with `*` for all.
+/// A thread is shown as `slice.subslice.eu.thread`, with `*` for all.
 impl fmt::Display for Thread {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let part = |part: u32| {
@@ -217,7 +217,8 @@ impl Device {
 
     /// Attaches to a process, which must have started with `ZET_ENABLE_PROGRAM_DEBUGGING=1`.
     pub fn attach(&self, pid: u32) -> Result<DebugSession> {
-        let (api, config) = (self.api(), zet_debug_config_t { pid });
+        let api = self.api();
+        let config = zet_debug_config_t { pid };
         let raw = output(Default::default(), |raw| {
             call!(api, zetDebugAttach(self.raw(), &config, raw))
         })?;
@@ -232,7 +233,8 @@ impl Device {
 impl DebugSession {
     /// The next event, or `None` if none came within `timeout`.
     pub fn next_event(&self, timeout: Duration) -> Result<Option<DebugEvent<'_>>> {
-        let (mut raw, timeout) = (zet_debug_event_t::default(), saturated(timeout.as_millis()));
+        let mut raw = zet_debug_event_t::default();
+        let timeout = saturated(timeout.as_millis());
         let is_late = gave(
             ZE_RESULT_NOT_READY,
             call!(self.api(), zetDebugReadEvent(self.raw(), timeout, &mut raw)),
@@ -263,7 +265,8 @@ impl DebugSession {
         address: u64,
         into: &mut [u8],
     ) -> Result<()> {
-        let (place, to) = (space.at(address), into.as_mut_ptr().cast());
+        let place = space.at(address);
+        let to = into.as_mut_ptr().cast();
         call!(
             self.api(),
             zetDebugReadMemory(self.raw(), thread.raw(), &place, into.len(), to)
@@ -281,7 +284,8 @@ impl DebugSession {
         address: u64,
         bytes: &[u8],
     ) -> Result<()> {
-        let (place, from) = (space.at(address), bytes.as_ptr().cast());
+        let place = space.at(address);
+        let from = bytes.as_ptr().cast();
         call!(
             self.api(),
             zetDebugWriteMemory(self.raw(), thread.raw(), &place, bytes.len(), from)
@@ -316,7 +320,8 @@ impl DebugSession {
         registers: Range<u32>,
     ) -> Result<Vec<u8>> {
         let mut values = vec![0_u8; self.register_bytes(kind)? * registers.len()];
-        let (count, to) = (registers.len() as u32, values.as_mut_ptr().cast());
+        let count = registers.len() as u32;
+        let to = values.as_mut_ptr().cast();
         call!(
             self.api(),
             zetDebugReadRegisters(self.raw(), thread.raw(), kind, registers.start, count, to)
@@ -332,11 +337,13 @@ impl DebugSession {
         first: u32,
         values: &[u8],
     ) -> Result<()> {
-        let (size, mut values) = (self.register_bytes(kind)?, values.to_vec());
+        let size = self.register_bytes(kind)?;
+        let mut values = values.to_vec();
         if !values.len().is_multiple_of(size) {
             return Err(Error::Invalid("registers are written whole"));
         }
-        let (count, from) = ((values.len() / size) as u32, values.as_mut_ptr().cast());
+        let count = (values.len() / size) as u32;
+        let from = values.as_mut_ptr().cast();
         call!(
             self.api(),
             zetDebugWriteRegisters(self.raw(), thread.raw(), kind, first, count, from)
@@ -357,17 +364,15 @@ impl MemorySpace {
 }
 
 impl DebugEvent<'_> {
-    /// What it says.
+    /// Returns what the event says.
     pub fn happening(&self) -> Happening {
         let info = self.raw.info;
         // SAFETY: it began as zeros, and every member is made of integers.
         let (detached, module, thread, fault) =
             unsafe { (info.detached, info.module, info.thread, info.page_fault) };
-        let (elf, load, thread) = (
-            module.moduleBegin..module.moduleEnd,
-            module.load,
-            Thread::from_raw(thread.thread),
-        );
+        let elf = module.moduleBegin..module.moduleEnd;
+        let load = module.load;
+        let thread = Thread::from_raw(thread.thread);
         match self.raw.type_ {
             ZET_DEBUG_EVENT_TYPE_DETACHED => Happening::Detached(detached.reason),
             ZET_DEBUG_EVENT_TYPE_PROCESS_ENTRY => Happening::ProcessEntry,

@@ -16,7 +16,7 @@ pub enum Error {
     Missing(&'static str),
     /// The loader or the driver refused.
     Failed {
-        /// Its C name.
+        /// The function's C name.
         function: &'static str,
         /// What it returned.
         status: ze_result_t,

@@ -7,7 +7,8 @@ use super::handle::{Handle, raw_handles};
 use super::{Device, Error, Obstacle, Result};
 use crate::*;
 
-/// Metrics that are collected together. A device may have two of one name, which are sampled differently.
+/// Metrics that are collected together. A device may have two of one name, which are sampled
+/// differently.
 #[derive(Clone)]
 pub struct MetricGroup {
     pub(super) handle: Arc<Handle<zet_metric_group_handle_t>>,
@@ -25,11 +26,11 @@ raw_handles!(MetricGroup: zet_metric_group_handle_t, Metric: zet_metric_handle_t
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Sampling {
-    /// By a [`Query`](super::Query) around commands.
+    /// A [`Query`](super::Query) counts it around commands.
     Event = ZET_METRIC_GROUP_SAMPLING_TYPE_FLAG_EVENT_BASED,
-    /// By a [`Streamer`](super::Streamer).
+    /// A [`Streamer`](super::Streamer) samples it in time.
     Time = ZET_METRIC_GROUP_SAMPLING_TYPE_FLAG_TIME_BASED,
-    /// By a [`MetricTracer`](super::MetricTracer).
+    /// A [`MetricTracer`](super::MetricTracer) records its events.
     Tracer = ZET_METRIC_GROUP_SAMPLING_TYPE_FLAG_EXP_TRACER_BASED,
 }
 
@@ -45,53 +46,54 @@ impl Sampling {
 /// What a group says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupProperties {
-    /// Such as `ComputeBasic`.
+    /// The group's name, such as `ComputeBasic`.
     pub name: String,
-    /// For people.
+    /// A description for people.
     pub description: String,
     /// The ways in which it can be collected.
     pub sampling: Vec<Sampling>,
-    /// One group of a domain can be active at a time.
+    /// The group's domain. Only one group of a domain can be active at a time.
     pub domain: u32,
-    /// The values in each of its reports.
+    /// The number of values in each of its reports.
     pub metric_count: u32,
 }
 
 /// What a metric says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MetricProperties {
-    /// Such as `GpuTime`.
+    /// The metric's name, such as `GpuTime`.
     pub name: String,
-    /// For people.
+    /// A description for people.
     pub description: String,
     /// The part of the device that it measures.
     pub component: String,
-    /// Lower tiers are more general.
+    /// The metric's tier. Lower tiers are more general.
     pub tier: u32,
     /// A `ZET_METRIC_TYPE_`.
     pub kind: zet_metric_type_t,
     /// A `ZET_VALUE_TYPE_`.
     pub value_type: zet_value_type_t,
-    /// Such as `ns` or `percent`.
+    /// The unit, such as `ns` or `percent`.
     pub unit: String,
 }
 
 /// The counter that stamps a group's reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MetricClock {
-    /// 0 if the driver does not say.
+    /// The counter's rate, or 0 if the driver does not say.
     pub hertz: u64,
-    /// It wraps beyond these. 0 if the driver does not say.
+    /// The counter's width, beyond which it wraps, or 0 if the driver does not say.
     pub valid_bits: u64,
 }
 
 impl Device {
-    /// Switches metrics on for it and its sub-devices, as `ZET_ENABLE_METRICS=1` does for all at the start.
+    /// Switches metrics on for it and its sub-devices, as `ZET_ENABLE_METRICS=1` does for all at
+    /// the start.
     pub fn enable_metrics(&self) -> Result<()> {
         call!(self.api(), zetDeviceEnableMetricsExp(self.raw()))
     }
 
-    /// Switches them off again. The driver refuses while any are being collected.
+    /// Switches metrics off again. The driver refuses while any are being collected.
     pub fn disable_metrics(&self) -> Result<()> {
         call!(self.api(), zetDeviceDisableMetricsExp(self.raw()))
     }
@@ -110,7 +112,8 @@ impl Device {
             .collect())
     }
 
-    /// Enables metrics where that can be done at run time, and gives the groups, or else why there are none.
+    /// Enables metrics where that can be done at run time, and gives the groups, or else why there
+    /// are none.
     pub fn enabled_metric_groups(&self) -> std::result::Result<Vec<MetricGroup>, Obstacle> {
         let enabling = self
             .enable_metrics()
@@ -134,10 +137,12 @@ impl Device {
         Ok(None)
     }
 
-    /// Sorts `groups` into sets that can be collected at once. Each set needs its own run of the work.
+    /// Sorts `groups` into sets that can be collected at once. Each set needs its own run of the
+    /// work.
     pub fn concurrent_groups(&self, groups: &[MetricGroup]) -> Result<Vec<Vec<MetricGroup>>> {
         let mut order: Vec<_> = groups.iter().map(MetricGroup::raw).collect();
-        let (count, sorted) = (order.len() as u32, order.as_mut_ptr());
+        let count = order.len() as u32;
+        let sorted = order.as_mut_ptr();
         let lengths = list(0, |sets, lengths| {
             call!(
                 self.api(),
@@ -154,7 +159,8 @@ impl Device {
 }
 
 impl MetricGroup {
-    /// `extension` is null, or a structure for the driver to fill in as well.
+    /// Asks for the properties. `extension` is null, or a structure for the driver to fill in as
+    /// well.
     fn raw_properties(&self, extension: *mut c_void) -> Result<zet_metric_group_properties_t> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_GROUP_PROPERTIES;
         let blank = zet_metric_group_properties_t {
@@ -167,7 +173,7 @@ impl MetricGroup {
         })
     }
 
-    /// Its name, domain and so on.
+    /// Returns the group's name, domain and other properties.
     pub fn properties(&self) -> Result<GroupProperties> {
         let raw = self.raw_properties(std::ptr::null_mut())?;
         Ok(GroupProperties {
@@ -179,7 +185,8 @@ impl MetricGroup {
         })
     }
 
-    /// Its `ZET_METRIC_GROUP_TYPE_EXP_FLAG_`s, which say whether it is user-made or takes markers.
+    /// Returns the group's `ZET_METRIC_GROUP_TYPE_EXP_FLAG_`s, which say whether it is user-made or
+    /// takes markers.
     pub fn type_flags(&self) -> Result<zet_metric_group_type_exp_flags_t> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_GROUP_TYPE_EXP;
         let blank = zet_metric_group_type_exp_t {
@@ -213,7 +220,7 @@ impl MetricGroup {
         })
     }
 
-    /// The host's time in nanoseconds, and that counter at the same moment.
+    /// Returns the host's time in nanoseconds, and the group's counter at the same moment.
     pub fn host_and_metric_timestamps(&self) -> Result<(u64, u64)> {
         self.timestamps(true)
     }
@@ -224,7 +231,8 @@ impl MetricGroup {
     }
 
     fn timestamps(&self, of_host: bool) -> Result<(u64, u64)> {
-        let (mut global, mut metric) = (0, 0);
+        let mut global = 0;
+        let mut metric = 0;
         call!(
             self.api(),
             zetMetricGroupGetGlobalTimestampsExp(
@@ -237,7 +245,7 @@ impl MetricGroup {
         Ok((global, metric))
     }
 
-    /// In the order of a report's values.
+    /// Returns the group's metrics, in the order of a report's values.
     pub fn metrics(&self) -> Result<Vec<Metric>> {
         let api = self.api();
         let metrics = list(Default::default(), |count, to| {
@@ -253,7 +261,7 @@ impl MetricGroup {
 }
 
 impl Metric {
-    /// Its name, unit and so on.
+    /// Returns the metric's name, unit and other properties.
     pub fn properties(&self) -> Result<MetricProperties> {
         let blank = zet_metric_properties_t {
             stype: ZET_STRUCTURE_TYPE_METRIC_PROPERTIES,

@@ -14,7 +14,8 @@ pub struct Handle<H: Copy> {
 }
 
 impl<H: Copy> Handle<H> {
-    /// One that somebody else releases, or nobody.
+    /// Wraps a handle that somebody else releases, or nobody. `parents` are kept alive as long as
+    /// it.
     pub fn borrowed(api: &Api, raw: H, parents: impl Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             api: api.clone(),
@@ -24,6 +25,8 @@ impl<H: Copy> Handle<H> {
         })
     }
 
+    /// Wraps a handle that `release` is called on when the last clone is dropped, before `parents`
+    /// are.
     pub fn owned(
         api: &Api,
         raw: H,
@@ -50,7 +53,8 @@ impl<H: Copy> Drop for Handle<H> {
     }
 }
 
-/// Gives each type, whose `handle` field is an `Arc<Handle>`, its `raw` method and a `Debug` that shows it.
+/// Gives each type, whose `handle` field is an `Arc<Handle>`, its `raw` method and a `Debug` that
+/// shows it.
 macro_rules! raw_handles {
     ($($name:ident: $type:ty),* $(,)?) => {$(
         impl $name {

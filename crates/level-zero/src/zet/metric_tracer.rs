@@ -1,4 +1,5 @@
-//! Metric tracers, which record events as they happen on the device, and the decoders of their data.
+//! Metric tracers, which record events as they happen on the device, and the decoders of their
+//! data.
 
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -26,18 +27,18 @@ raw_handles!(MetricTracer: zet_metric_tracer_exp_handle_t, Decoder: zet_metric_d
 pub struct TraceData {
     tracer: Arc<Handle<zet_metric_tracer_exp_handle_t>>,
     bytes: Vec<u8>,
-    /// A buffer overflowed, so events are missing.
+    /// Whether a buffer overflowed, so that events are missing.
     pub has_dropped: bool,
 }
 
 /// One event.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Entry {
-    /// Its position among the metrics that [`Decoder::decode`] was given.
+    /// The index of its metric among those that [`Decoder::decode`] was given.
     pub metric: usize,
-    /// What the metric was.
+    /// The metric's value.
     pub value: Value,
-    /// On the device's clock.
+    /// The time, on the device's clock.
     pub timestamp: u64,
     /// Where it happened, on a device that has several.
     pub sub_device: Option<u32>,
@@ -67,12 +68,12 @@ impl Activation {
             notifyEveryNBytes: batch_bytes,
         };
         let mut handles: Vec<_> = groups.iter().map(MetricGroup::raw).collect();
-        let (count, handles, signal) = (
-            handles.len() as u32,
-            handles.as_mut_ptr(),
-            Event::raw_or_null(event),
-        );
-        let (api, context, device) = (self.context.api(), self.context.raw(), self.device.raw());
+        let count = handles.len() as u32;
+        let handles = handles.as_mut_ptr();
+        let signal = Event::raw_or_null(event);
+        let api = self.context.api();
+        let context = self.context.raw();
+        let device = self.device.raw();
         let raw = output(Default::default(), |raw| {
             call!(
                 api,
@@ -136,7 +137,7 @@ impl MetricTracer {
 }
 
 impl TraceData {
-    /// Empty once it has all been decoded.
+    /// Returns the bytes that have yet to be decoded.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -160,7 +161,8 @@ impl Decoder {
             .collect())
     }
 
-    /// Decodes at most `limit` entries of `metrics`, and takes the bytes that it used out of `data`.
+    /// Decodes at most `limit` entries of `metrics`, and takes the bytes that it used out of
+    /// `data`.
     pub fn decode(
         &mut self,
         data: &mut TraceData,
@@ -175,11 +177,13 @@ impl Decoder {
         }
         let types: Vec<_> = metrics
             .iter()
-            .map(|it| Ok(it.properties()?.value_type))
+            .map(|metric| Ok(metric.properties()?.value_type))
             .collect::<Result<_>>()?;
         let mut handles: Vec<_> = metrics.iter().map(Metric::raw).collect();
-        let (count, handles) = (handles.len() as u32, handles.as_mut_ptr());
-        let (len, bytes) = (data.bytes.len(), data.bytes.as_mut_ptr());
+        let count = handles.len() as u32;
+        let handles = handles.as_mut_ptr();
+        let len = data.bytes.len();
+        let bytes = data.bytes.as_mut_ptr();
         let decode = |sets: &mut u32, lengths, total: &mut u32, entries| {
             output(len, |used| {
                 call!(
@@ -198,13 +202,12 @@ impl Decoder {
                 )
             })
         };
-        let (mut sets, mut total) = (0, 0);
+        let mut sets = 0;
+        let mut total = 0;
         decode(&mut sets, null_mut(), &mut total, null_mut())?;
         total = total.min(limit);
-        let (mut lengths, mut entries) = (
-            vec![0; sets as usize],
-            vec![zet_metric_entry_exp_t::default(); total as usize],
-        );
+        let mut lengths = vec![0; sets as usize];
+        let mut entries = vec![zet_metric_entry_exp_t::default(); total as usize];
         let used = match sets.min(total) {
             0 => len,
             _ => decode(

@@ -34,7 +34,8 @@ pub struct ProfileInfo {
 impl Context {
     /// Compiles SPIR-V. The flag `-g` asks for debug info.
     pub fn module(&self, device: &Device, spirv: &[u8], flags: &str) -> Result<Module> {
-        let (api, flags) = (self.api(), c_string(flags, usize::MAX)?);
+        let api = self.api();
+        let flags = c_string(flags, usize::MAX)?;
         let descriptor = ze_module_desc_t {
             stype: ZE_STRUCTURE_TYPE_MODULE_DESC,
             format: ZE_MODULE_FORMAT_IL_SPIRV,
@@ -66,7 +67,8 @@ impl Module {
         }
     }
 
-    /// An ELF file with DWARF, or from Intel's older compilers a `CTNI` container of one for each kernel.
+    /// An ELF file with DWARF, or from Intel's older compilers a `CTNI` container of one for each
+    /// kernel.
     pub fn debug_info(&self) -> Result<Vec<u8>> {
         let format = ZET_MODULE_DEBUG_INFO_FORMAT_ELF_DWARF;
         bytes(|size, to| {
@@ -77,13 +79,11 @@ impl Module {
         })
     }
 
-    /// Its kernel of this name.
+    /// Makes the module's kernel of this name.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let (api, name, stype) = (
-            self.api(),
-            c_string(name, usize::MAX)?,
-            ZE_STRUCTURE_TYPE_KERNEL_DESC,
-        );
+        let api = self.api();
+        let name = c_string(name, usize::MAX)?;
+        let stype = ZE_STRUCTURE_TYPE_KERNEL_DESC;
         let descriptor = ze_kernel_desc_t {
             stype,
             pNext: null(),
@@ -110,7 +110,7 @@ impl Kernel {
         }
     }
 
-    /// What it offers to instrumentation.
+    /// Returns what the kernel offers to instrumentation.
     pub fn profile_info(&self) -> Result<ProfileInfo> {
         let blank = zet_profile_properties_t {
             stype: ZET_STRUCTURE_TYPE_PROFILE_PROPERTIES,

@@ -1,9 +1,11 @@
-//! Why a device gives no metrics, in words for its user. Intel's driver says little more than that it failed.
+//! Why a device gives no metrics, in words for its user. Intel's driver says little more than that
+//! it failed.
 
 use super::Error;
 use crate::*;
 
-/// Those of the kernel drivers i915 and xe. Unless it is 0, only root may read counters.
+/// The settings of the kernel drivers i915 and xe. Unless its setting is 0, a driver lets only root
+/// read counters.
 const SETTINGS: [&str; 2] = [
     "dev.i915.perf_stream_paranoid",
     "dev.xe.observation_paranoid",
@@ -12,7 +14,7 @@ const SETTINGS: [&str; 2] = [
 /// What stands in the way of metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Obstacle {
-    /// A clause, in lower case.
+    /// What is wrong, as a clause in lower case.
     pub cause: String,
     /// What to do.
     pub fix: String,
@@ -21,7 +23,7 @@ pub struct Obstacle {
 fn forbidding_setting() -> Option<&'static str> {
     let forbids = |name: &&str| {
         std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
-            .is_ok_and(|it| it.trim() != "0")
+            .is_ok_and(|value| value.trim() != "0")
     };
     // SAFETY: the call has no conditions.
     SETTINGS
@@ -31,7 +33,7 @@ fn forbidding_setting() -> Option<&'static str> {
 }
 
 impl Obstacle {
-    /// For a device that lists no groups.
+    /// Explains why a device lists no groups.
     pub fn no_metrics() -> Self {
         let fix = "install Intel's metrics-discovery and metrics-library packages; not every device has counters";
         forbidding_setting().map_or_else(
@@ -51,7 +53,7 @@ impl Obstacle {
         }
     }
 
-    /// For an error from enabling, listing, activating or starting to collect.
+    /// Explains an error from enabling, listing, activating or starting to collect.
     pub fn behind(error: &Error) -> Self {
         let new = |cause: &str, fix: &str| Self {
             cause: format!("{cause} ({error})"),

@@ -17,7 +17,8 @@ pub struct Programmable {
 /// A group that metrics can still be added to and removed from.
 pub struct GroupBuilder {
     handle: Arc<Handle<zet_metric_group_handle_t>>,
-    /// After the handle, as a metric cannot be destroyed while it is in a group.
+    /// The metrics in the group. They are dropped after the handle, since a metric cannot be
+    /// destroyed while it is in a group.
     metrics: Vec<Metric>,
 }
 
@@ -26,45 +27,45 @@ raw_handles!(Programmable: zet_metric_programmable_exp_handle_t, GroupBuilder: z
 /// What a template says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProgrammableProperties {
-    /// The template's own. Its metrics get theirs when they are made.
+    /// The template's name. Its metrics get their own when they are made.
     pub name: String,
-    /// For people.
+    /// A description for people.
     pub description: String,
     /// The part of the device that it measures.
     pub component: String,
-    /// Lower tiers are more general.
+    /// The template's tier. Lower tiers are more general.
     pub tier: u32,
-    /// As in [`GroupProperties`](super::GroupProperties).
+    /// The domain, as in [`GroupProperties`](super::GroupProperties).
     pub domain: u32,
-    /// How many it has.
+    /// The number of its parameters.
     pub parameter_count: u32,
     /// The ways in which its metrics can be collected.
     pub sampling: Vec<Sampling>,
-    /// Metrics of different sources cannot share a group.
+    /// The source of its metrics. Metrics of different sources cannot share a group.
     pub source: u32,
 }
 
 /// A parameter of a template.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
-    /// For people.
+    /// A name for people.
     pub name: String,
     /// A `ZET_METRIC_PROGRAMMABLE_PARAM_TYPE_EXP_`.
     pub kind: zet_metric_programmable_param_type_exp_t,
-    /// Other values must be of the same variant.
+    /// The default value. Any other must be of the same variant.
     pub default: Value,
-    /// What it may be.
+    /// The values that it may have.
     pub choices: Vec<Choice>,
 }
 
 /// A range of values for a parameter. A single value is both its ends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
-    /// The least.
+    /// The least value.
     pub min: Value,
-    /// The greatest.
+    /// The greatest value.
     pub max: Value,
-    /// For people.
+    /// A description for people.
     pub description: String,
 }
 
@@ -87,7 +88,7 @@ fn destroy_group(api: &Api, raw: zet_metric_group_handle_t) -> Result<()> {
 }
 
 impl Device {
-    /// Its templates.
+    /// Returns the device's templates.
     pub fn programmables(&self) -> Result<Vec<Programmable>> {
         let api = self.api();
         let all = list(Default::default(), |count, to| {
@@ -111,8 +112,11 @@ impl Device {
         let prefix = c_string(prefix, ZET_MAX_METRIC_GROUP_NAME_PREFIX_EXP)?;
         let description = c_string(description, ZET_MAX_METRIC_GROUP_DESCRIPTION)?;
         let mut handles: Vec<_> = metrics.iter().map(Metric::raw).collect();
-        let (api, len, handles) = (self.api(), handles.len() as u32, handles.as_mut_ptr());
-        let (prefix, description) = (prefix.as_ptr(), description.as_ptr());
+        let api = self.api();
+        let len = handles.len() as u32;
+        let handles = handles.as_mut_ptr();
+        let prefix = prefix.as_ptr();
+        let description = description.as_ptr();
         let groups = list(Default::default(), |count, to| {
             call!(
                 api,
@@ -140,7 +144,8 @@ impl Device {
         description: &str,
         sampling: Sampling,
     ) -> Result<GroupBuilder> {
-        let (api, name) = (self.api(), c_string(name, ZET_MAX_METRIC_GROUP_NAME)?);
+        let api = self.api();
+        let name = c_string(name, ZET_MAX_METRIC_GROUP_NAME)?;
         let description = c_string(description, ZET_MAX_METRIC_GROUP_DESCRIPTION)?;
         let raw = output(Default::default(), |raw| {
             call!(
@@ -162,7 +167,7 @@ impl Device {
 }
 
 impl Programmable {
-    /// Its name, domain and so on.
+    /// Returns the template's name, domain and other properties.
     pub fn properties(&self) -> Result<ProgrammableProperties> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_PROGRAMMABLE_EXP_PROPERTIES;
         let blank = zet_metric_programmable_exp_properties_t {
@@ -187,7 +192,7 @@ impl Programmable {
         })
     }
 
-    /// In the order in which [`Self::metrics`] takes their values.
+    /// Returns the parameters, in the order in which [`Self::metrics`] takes their values.
     pub fn parameters(&self) -> Result<Vec<Parameter>> {
         let stype = ZET_STRUCTURE_TYPE_METRIC_PROGRAMMABLE_PARAM_INFO_EXP;
         let blank = zet_metric_programmable_param_info_exp_t {
@@ -250,20 +255,23 @@ impl Programmable {
         Ok(choices.iter().map(choice).collect())
     }
 
-    /// Makes its metrics for these values of the parameters. A driver before 1.11 is asked in the older way.
+    /// Makes its metrics for these values of the parameters. A driver before 1.11 is asked in the
+    /// older way.
     pub fn metrics(&self, values: &[Value], name: &str, description: &str) -> Result<Vec<Metric>> {
-        let (name, about) = (
-            c_string(name, ZET_MAX_METRIC_NAME)?,
-            c_string(description, ZET_MAX_METRIC_DESCRIPTION)?,
-        );
+        let name = c_string(name, ZET_MAX_METRIC_NAME)?;
+        let about = c_string(description, ZET_MAX_METRIC_DESCRIPTION)?;
         let mut values: Vec<_> = values
             .iter()
             .map(|value| zet_metric_programmable_param_value_exp_t {
                 value: value.to_raw(),
             })
             .collect();
-        let (api, len, values) = (self.api(), values.len() as u32, values.as_mut_ptr());
-        let (raw, name, about) = (self.raw(), name.as_ptr(), about.as_ptr());
+        let api = self.api();
+        let len = values.len() as u32;
+        let values = values.as_mut_ptr();
+        let raw = self.raw();
+        let name = name.as_ptr();
+        let about = about.as_ptr();
         let metrics = list(Default::default(), |count, to| {
             match call!(
                 api,
@@ -293,7 +301,8 @@ impl Programmable {
 }
 
 impl GroupBuilder {
-    /// Adds a metric that was made from a template. [`Error::Rejected`] has the driver's reason, if it gives one.
+    /// Adds a metric that was made from a template. [`Error::Rejected`] has the driver's reason, if
+    /// it gives one.
     pub fn add(&mut self, metric: &Metric) -> Result<()> {
         let add = |size, to| {
             call!(
@@ -329,7 +338,8 @@ impl GroupBuilder {
     /// Ends the changes. The driver may add metrics of its own, such as a timestamp.
     pub fn close(self) -> Result<MetricGroup> {
         call!(self.api(), zetMetricGroupCloseExp(self.raw()))?;
-        let (api, raw) = (self.api().clone(), self.raw());
+        let api = self.api().clone();
+        let raw = self.raw();
         Ok(MetricGroup {
             handle: Handle::borrowed(&api, raw, self),
         })

@@ -18,7 +18,7 @@ pub enum Value {
     F32(f32),
     F64(f64),
     Bool(bool),
-    /// Of this `ZET_VALUE_TYPE_`, which `zet_value_t` has no member for.
+    /// A value of this `ZET_VALUE_TYPE_`, which `zet_value_t` has no member for.
     Other(zet_value_type_t),
 }
 
@@ -45,7 +45,7 @@ pub struct Reports {
 pub struct Calculated {
     /// A set for each sub-device.
     pub sets: Vec<Vec<Value>>,
-    /// A buffer overflowed, so reports are missing.
+    /// Whether a buffer overflowed, so that reports are missing.
     pub has_dropped: bool,
 }
 
@@ -54,7 +54,7 @@ pub struct Calculated {
 pub struct ExportData(Vec<u8>);
 
 impl Value {
-    /// `raw` must have begun as zeros.
+    /// Reads the member that the type names. `raw` must have begun as zeros.
     pub(super) fn from_raw(value_type: zet_value_type_t, raw: zet_value_t) -> Self {
         // SAFETY: all its bytes are set, and any bits are a valid number.
         unsafe {
@@ -81,7 +81,7 @@ impl Value {
         raw
     }
 
-    /// `None` unless it is an integer or a flag.
+    /// Returns the value if it is an integer or a flag.
     pub fn as_u64(self) -> Option<u64> {
         match self {
             Self::U8(value) => Some(value.into()),
@@ -93,7 +93,7 @@ impl Value {
         }
     }
 
-    /// NaN if it is no number.
+    /// Returns the value as a real number, or NaN if it is of an unknown type.
     pub fn as_f64(self) -> f64 {
         match self {
             Self::F32(value) => value.into(),
@@ -103,19 +103,19 @@ impl Value {
     }
 }
 
-/// `get` takes the numbers of sets and of values, and then where to put each set's length and the values.
+/// Runs a calculation in two calls. `get` takes the numbers of sets and of values, and then where
+/// to put each set's length and the values.
 fn calculate(
     get: impl Fn(*mut u32, *mut u32, *mut u32, *mut zet_typed_value_t) -> Result<()>,
 ) -> Result<Calculated> {
-    let (mut sets, mut total) = (0, 0);
+    let mut sets = 0;
+    let mut total = 0;
     let mut has_dropped = gave(
         ZE_RESULT_WARNING_DROPPED_DATA,
         get(&mut sets, &mut total, null_mut(), null_mut()),
     )?;
-    let (mut lengths, mut values) = (
-        vec![0; sets as usize],
-        vec![zet_typed_value_t::default(); total as usize],
-    );
+    let mut lengths = vec![0; sets as usize];
+    let mut values = vec![zet_typed_value_t::default(); total as usize];
     if sets > 0 && total > 0 {
         let result = get(
             &mut sets,
@@ -129,7 +129,7 @@ fn calculate(
     let values = values
         .iter()
         .take(total as usize)
-        .map(|it| Value::from_raw(it.type_, it.value));
+        .map(|typed| Value::from_raw(typed.type_, typed.value));
     Ok(Calculated {
         sets: split(values, &lengths),
         has_dropped,
@@ -149,12 +149,13 @@ impl Reports {
         }
     }
 
-    /// Empty if there was nothing to read.
+    /// Returns the raw bytes, which are empty if there was nothing to read.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// Whether the read said that a buffer had overflowed. A calculation may be the first to say so.
+    /// Whether the read said that a buffer had overflowed. A calculation may be the first to say
+    /// so.
     pub fn has_dropped(&self) -> bool {
         self.has_dropped
     }
@@ -171,9 +172,11 @@ impl Reports {
         })
     }
 
-    /// One set, for a device that has no sub-devices.
+    /// Calculates the values as one set, for a device that has no sub-devices.
     pub fn calculate(&self, what: Calculation) -> Result<Calculated> {
-        let (group, size, data) = (&self.group, self.bytes.len(), self.bytes.as_ptr());
+        let group = &self.group;
+        let size = self.bytes.len();
+        let data = self.bytes.as_ptr();
         self.unless_empty(|| {
             calculate(|sets, total, lengths, values| {
                 let result = call!(
@@ -187,7 +190,8 @@ impl Reports {
                         values
                     )
                 );
-                // SAFETY: `calculate` passes its own two counts, and null or room for the length of each set.
+                // SAFETY: `calculate` passes its own two counts, and null or room for the length of
+                // each set.
                 unsafe {
                     *sets = 1;
                     lengths
@@ -200,14 +204,12 @@ impl Reports {
         })
     }
 
-    /// A set for each sub-device.
+    /// Calculates the values, in a set for each sub-device.
     pub fn calculate_sets(&self, what: Calculation) -> Result<Calculated> {
-        let (group, what, size, data) = (
-            self.group.raw(),
-            what as u32,
-            self.bytes.len(),
-            self.bytes.as_ptr(),
-        );
+        let group = self.group.raw();
+        let what = what as u32;
+        let size = self.bytes.len();
+        let data = self.bytes.as_ptr();
         self.unless_empty(|| {
             calculate(|sets, total, lengths, values| {
                 call!(
@@ -220,9 +222,11 @@ impl Reports {
         })
     }
 
-    /// Packs them with the group's definition.
+    /// Packs the reports with the group's definition.
     pub fn export(&self) -> Result<ExportData> {
-        let (group, len, data) = (&self.group, self.bytes.len(), self.bytes.as_ptr());
+        let group = &self.group;
+        let len = self.bytes.len();
+        let data = self.bytes.as_ptr();
         bytes(|size, to| {
             call!(
                 group.api(),
@@ -242,14 +246,17 @@ impl ExportData {
         Self(bytes)
     }
 
-    /// For saving.
+    /// Returns the bytes to save.
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
-    /// A set for each sub-device, without the first `skip` reports. It needs no device.
+    /// Calculates a set of values for each sub-device, without the first `skip` reports. It needs
+    /// no device.
     pub fn calculate(&self, driver: &Driver, what: Calculation, skip: u32) -> Result<Calculated> {
-        let (what, size, data) = (what as u32, self.0.len(), self.0.as_ptr());
+        let what = what as u32;
+        let size = self.0.len();
+        let data = self.0.as_ptr();
         calculate(|sets, total, lengths, values| {
             let stype = ZET_STRUCTURE_TYPE_METRIC_CALCULATE_EXP_DESC;
             let how = &mut zet_metric_calculate_exp_desc_t {
