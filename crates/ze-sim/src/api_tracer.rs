@@ -11,7 +11,7 @@ use crate::{Result, at, clock, implement, lock, objects, out, require};
 
 struct Tracer {
     user_data: usize,
-    /// The prologues and the epilogues.
+    /// The table of prologues, and that of epilogues.
     callbacks: Mutex<[ze_callbacks_t; 2]>,
 }
 
@@ -20,7 +20,7 @@ static ENABLED: Mutex<Vec<Arc<Tracer>>> = Mutex::new(Vec::new());
 static ENABLED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    /// The calls that a callback makes are not traced.
+    /// Whether this thread is in a callback. The calls that a callback makes are not traced.
     static IS_IN_CALLBACK: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
@@ -59,7 +59,7 @@ impl Tracer {
 }
 
 impl Call {
-    /// The prologues may change the arguments.
+    /// Runs the prologues of the enabled tracers, which may change the arguments.
     #[inline(never)]
     pub fn enter(function: &str, arguments: &[*mut c_void]) -> Option<Self> {
         if ENABLED_COUNT.load(Relaxed) == 0 || IS_IN_CALLBACK.get() {
@@ -95,7 +95,8 @@ fn set_callbacks(
 
 implement! {
     zetTracerExpCreate(context, descriptor, tracer) {
-        let (descriptor, tracer) = (objects::get::<Context>(context.0).and(at(descriptor))?, out(tracer)?);
+        let descriptor = objects::get::<Context>(context.0).and(at(descriptor))?;
+        let tracer = out(tracer)?;
         require(!descriptor.pUserData.is_null(), ZE_RESULT_ERROR_INVALID_NULL_POINTER)?;
         let callbacks = Mutex::new([[None; TRACED_FUNCTIONS.len()]; 2]);
         tracer.0 = objects::add(Arc::new(Tracer { user_data: descriptor.pUserData.expose_provenance(), callbacks }));
@@ -111,7 +112,8 @@ implement! {
     zetTracerExpSetPrologues(tracer, table) { set_callbacks(tracer, 0, table) }
     zetTracerExpSetEpilogues(tracer, table) { set_callbacks(tracer, 1, table) }
     zetTracerExpSetEnabled(tracer, is_wanted) {
-        let (tracer, mut enabled) = (objects::get::<Tracer>(tracer.0)?, lock(&ENABLED));
+        let tracer = objects::get::<Tracer>(tracer.0)?;
+        let mut enabled = lock(&ENABLED);
         enabled.retain(|other| !Arc::ptr_eq(other, &tracer));
         enabled.extend((is_wanted != 0).then_some(tracer));
         ENABLED_COUNT.store(enabled.len(), Relaxed);

@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::{Result, require, settings};
 
-/// No two devices or tiles have the same counter.
+/// The offset from one device's or tile's counter to the next, so that no two agree.
 const TICKS_BETWEEN_DEVICES: u64 = 1_234_567;
 
 fn read(clock: ClockId) -> i64 {
@@ -16,22 +16,26 @@ fn read(clock: ClockId) -> i64 {
     time.tv_sec * 1_000_000_000 + time.tv_nsec
 }
 
-/// All the simulator's times are on the monotonic clock.
+/// Reads the monotonic clock, on which all the simulator's times are.
 pub fn now_ns() -> i64 {
     read(ClockId::Monotonic)
 }
 
-/// One moment on that clock and on the raw one, which the API speaks of.
+/// Reads one moment on the monotonic clock and on the raw one, which the API speaks of. Of three
+/// tries, the one that took least time counts.
 pub fn now_on_both() -> (i64, i64) {
     let attempt = |_| {
-        let (before, raw, after) = (now_ns(), read(ClockId::MonotonicRaw), now_ns());
+        let before = now_ns();
+        let raw = read(ClockId::MonotonicRaw);
+        let after = now_ns();
         (after - before, before.midpoint(after), raw)
     };
     let (_, monotonic, raw) = (0..3).map(attempt).min().unwrap_or_default();
     (monotonic, raw)
 }
 
-/// The first device's counter reads the `offset` setting at the first call.
+/// Returns a device's counter at a time, cut to `bits`. The first device's reads the `offset`
+/// setting at the first call.
 pub fn ticks(device: usize, time_ns: i64, bits: u32) -> u64 {
     static START_NS: LazyLock<i64> = LazyLock::new(now_ns);
     let settings = settings::get();

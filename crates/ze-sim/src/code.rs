@@ -1,4 +1,5 @@
-//! Where a module's code lies on the device, and its debug info. An ELF file's functions are its kernels.
+//! Where a module's code lies on the device, and its debug info. An ELF file's functions are its
+//! kernels.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -8,24 +9,25 @@ use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 use crate::{lock, settings};
 
-/// As on Intel's devices, all code lies in one heap of 4 GiB, and instruction pointers count from its start.
+/// As on Intel's devices, all code lies in one heap of 4 GiB, and instruction pointers count from
+/// its start.
 pub const INSTRUCTION_BASE: u64 = 0x8000_0000_0000;
 const HEAP_BYTES: u64 = 4 << 30;
 const MODULE_ALIGNMENT: u64 = 64 << 10;
 /// A section that asks for a higher address is placed after the others.
 const MAX_SECTION_ADDRESS: u64 = 16 << 20;
-/// A kernel that the module does not hold is given this much, from room after the module's own code.
+/// The size of a kernel that the module does not hold. It is placed after the module's own code.
 const INVENTED_BYTES: u64 = 256;
 const MAX_INVENTED: u64 = 1024;
 const CONTAINER_MAGIC: &[u8] = b"CTNI";
 
 pub struct Code {
-    /// What the module was made from.
+    /// The bytes that the module was made from.
     pub file: Vec<u8>,
     pub addresses: Range<u64>,
     /// The bytes at the first addresses, which a debugger may change. The rest are zeros.
     pub image: Mutex<Vec<u8>>,
-    /// With offsets in the image.
+    /// Each function's name, and its offsets in the image.
     pub functions: Vec<(std::ffi::CString, Range<u64>)>,
     invented_from: u64,
     invented: Mutex<Vec<Box<[u8]>>>,
@@ -33,7 +35,8 @@ pub struct Code {
 
 impl Code {
     pub fn load(file: Vec<u8>) -> Self {
-        let (mut image, mut functions) = (Vec::new(), Vec::new());
+        let mut image = Vec::new();
+        let mut functions = Vec::new();
         if let Ok(elf) = object::File::parse(&*file) {
             for section in elf
                 .sections()
@@ -76,7 +79,8 @@ impl Code {
             (invented_from + INVENTED_BYTES * MAX_INVENTED).next_multiple_of(MODULE_ALIGNMENT);
         let start =
             INSTRUCTION_BASE + MODULE_ALIGNMENT + USED.fetch_add(bytes, Relaxed) % (HEAP_BYTES / 2);
-        let (image, invented) = (Mutex::new(image), Mutex::default());
+        let image = Mutex::new(image);
+        let invented = Mutex::default();
         Self {
             file,
             addresses: start..start + bytes,
@@ -89,8 +93,10 @@ impl Code {
 
     pub fn addresses_of(&self, kernel: &std::ffi::CStr) -> Range<u64> {
         let known = self.functions.iter().find(|(name, _)| **name == *kernel);
-        let Range { start, end } =
-            known.map_or_else(|| self.invent(kernel.to_bytes()), |it| it.1.clone());
+        let Range { start, end } = known.map_or_else(
+            || self.invent(kernel.to_bytes()),
+            |(_, offsets)| offsets.clone(),
+        );
         self.addresses.start + start..self.addresses.start + end
     }
 
@@ -107,7 +113,8 @@ impl Code {
         start..start + INVENTED_BYTES
     }
 
-    /// Empty for a module that was made from neither an ELF file nor a container.
+    /// Returns the debug info, which is empty for a module that was made from neither an ELF file
+    /// nor a container.
     pub fn debug_info(&self) -> Vec<u8> {
         let is_elf = self.file.starts_with(b"\x7fELF");
         if is_elf && settings::get().wraps_debug_info {
@@ -119,7 +126,8 @@ impl Code {
         }
     }
 
-    /// The older form of Intel's compiler: seven words that end with the count, and then each kernel's name and file.
+    /// Wraps the file as Intel's older compiler does: seven words that end with the count, and then
+    /// each kernel's name and file.
     fn container(&self) -> Vec<u8> {
         let words = |words: &[usize]| {
             words

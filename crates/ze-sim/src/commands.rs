@@ -12,7 +12,7 @@ use crate::module::{self, Kernel};
 use crate::work::Launch;
 use crate::{Result, array, at, implement, lock, objects, require};
 
-/// With no `block`, it takes the kernel's own.
+/// Appends a kernel. With no `block`, it has the kernel's own group size.
 fn launch(
     list: ze_command_list_handle_t,
     kernel: ze_kernel_handle_t,
@@ -20,7 +20,8 @@ fn launch(
     block: Option<[u32; 3]>,
     events: Events,
 ) -> Result {
-    let (list, kernel) = (List::get(list)?, objects::get::<Kernel>(kernel.0)?);
+    let list = List::get(list)?;
+    let kernel = objects::get::<Kernel>(kernel.0)?;
     list.check_computes().and(require(
         kernel.is_in(&list.context),
         ZE_RESULT_ERROR_INVALID_ARGUMENT,
@@ -42,7 +43,7 @@ fn launch(
     )
 }
 
-/// The box of this `extent` at `origin`, in memory that has these `pitches`.
+/// Returns the box of this `extent` at `origin`, in memory that has these `pitches`.
 fn area(
     context: &Context,
     base: *const c_void,
@@ -75,10 +76,8 @@ fn copy(
     bytes: usize,
     events: Events,
 ) -> Result {
-    let (from, to) = (
-        linear(context, from, bytes)?,
-        linear(&list.context, to, bytes)?,
-    );
+    let from = linear(context, from, bytes)?;
+    let to = linear(&list.context, to, bytes)?;
     require(
         from.start.abs_diff(to.start) >= bytes,
         ZE_RESULT_ERROR_OVERLAPPING_REGIONS,
@@ -115,17 +114,15 @@ fn fill(
     )
 }
 
-/// With its extent. A null region is the whole image.
+/// Returns a region of an image, and its extent. A null region is the whole image.
 fn image_area(
     image: ze_image_handle_t,
     region: *const ze_image_region_t,
 ) -> Result<(Area, [usize; 3])> {
     let image = objects::get::<Image>(image.0)?;
-    let (region, whole, pixel) = (
-        at(region).copied().unwrap_or(image.whole),
-        image.whole,
-        image.pixel_bytes,
-    );
+    let region = at(region).copied().unwrap_or(image.whole);
+    let whole = image.whole;
+    let pixel = image.pixel_bytes;
     let [origin, size, limit] = [
         [region.originX, region.originY, region.originZ],
         [region.width, region.height.max(1), region.depth.max(1)],
@@ -148,7 +145,7 @@ fn image_area(
     ))
 }
 
-/// Memory with no gaps between its rows.
+/// Returns an area with no gaps between its rows.
 fn packed(list: &List, start: *const c_void, extent: [usize; 3]) -> Result<Area> {
     area(
         &list.context,
@@ -200,7 +197,8 @@ implement! {
         copy(&list, to, (&list.context, from), bytes, Events(signal, count, waits))
     }
     zeCommandListAppendMemoryCopyFromContext(list, to, context, from, bytes, signal, count, waits) {
-        let (list, context) = (List::get(list)?, objects::get::<Context>(context.0)?);
+        let list = List::get(list)?;
+        let context = objects::get::<Context>(context.0)?;
         copy(&list, to, (&context, from), bytes, Events(signal, count, waits))
     }
     zeCommandListAppendMemoryCopyRegion(
@@ -208,15 +206,15 @@ implement! {
     ) {
         let list = List::get(list)?;
         let extent_of =
-            |it: &ze_copy_region_t| [it.width, it.height, it.depth.max(1)].map(|side| side as usize);
+            |region: &ze_copy_region_t| [region.width, region.height, region.depth.max(1)].map(|side| side as usize);
         let extent = extent_of(at(region)?);
         require(extent == extent_of(at(to_region)?), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
-        let within = |base, it: &ze_copy_region_t, pitches: [u32; 2]| {
-            let origin = [it.originX, it.originY, it.originZ].map(|side| side as usize);
+        let within = |base, region: &ze_copy_region_t, pitches: [u32; 2]| {
+            let origin = [region.originX, region.originY, region.originZ].map(|side| side as usize);
             area(&list.context, base, origin, extent, pitches.map(|pitch| pitch as usize))
         };
-        let (from, to) =
-            (within(from, at(region)?, [row, slice])?, within(to, at(to_region)?, [to_row, to_slice])?);
+        let from = within(from, at(region)?, [row, slice])?;
+        let to = within(to, at(to_region)?, [to_row, to_slice])?;
         list.append(Action::Copy { from, to, extent }, Events(signal, count, waits))
     }
     zeCommandListAppendMemoryFill(list, to, pattern, pattern_bytes, bytes, signal, count, waits) {
@@ -281,7 +279,8 @@ implement! {
         )
     }
     zeCommandListAppendQueryKernelTimestamps(list, number, events, to, offsets, signal, count, waits) {
-        let (list, bytes) = (List::get(list)?, size_of::<ze_kernel_timestamp_result_t>());
+        let list = List::get(list)?;
+        let bytes = size_of::<ze_kernel_timestamp_result_t>();
         list.check_computes().and(at(to))?;
         let pair = |(index, event): (usize, &ze_event_handle_t)| {
             let event = list.event(*event)?;

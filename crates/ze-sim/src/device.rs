@@ -11,7 +11,7 @@ use crate::{
     tables, text,
 };
 
-/// The queue groups: one that does everything, and one that only copies.
+/// The queue group that does everything. The other one only copies.
 pub const COMPUTE_GROUP: u32 = 0;
 pub const QUEUES_PER_GROUP: [u32; 2] = [4, 2];
 pub const MAX_GROUP_SIZE: u32 = 1024;
@@ -26,9 +26,9 @@ pub struct Driver {
 }
 
 pub struct Device {
-    /// Among all devices and tiles.
+    /// The device's number among all devices and tiles.
     pub number: usize,
-    /// As in `0` and `0.1`.
+    /// The device's label in the log, such as `0` or `0.1`.
     pub label: String,
     pub tile: Option<u32>,
     pub tiles: Vec<usize>,
@@ -36,7 +36,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// The numbers of what does its work: its tiles, or else itself.
+    /// Returns the numbers of the units that do the device's work: its tiles, or else itself.
     pub fn units(&self) -> Range<usize> {
         self.number + usize::from(!self.tiles.is_empty())..self.number + 1 + self.tiles.len()
     }
@@ -111,7 +111,8 @@ implement! {
     zeDriverGetProperties(driver, properties) {
         objects::get::<Driver>(driver.0)?;
         let properties = out(properties)?;
-        (properties.uuid.id, properties.driverVersion) = (*b"lanescope ze-sim", 0x0103_8000);
+        properties.uuid.id = *b"lanescope ze-sim";
+        properties.driverVersion = 0x0103_8000;
         Ok(())
     }
     zeDriverGetIpcProperties(_, properties) { out(properties).map(|properties| properties.flags = 0) }
@@ -132,7 +133,8 @@ implement! {
             ZET_PROGRAMMABLE_METRICS_EXP_NAME,
         ];
         enumerate(count, extensions, names.len(), |index, extension| {
-            (extension.name, extension.version) = (name(names[index]), ZE_API_VERSION_1_0);
+            extension.name = name(names[index]);
+            extension.version = ZE_API_VERSION_1_0;
         })
     }
     zeDriverGetExtensionFunctionAddress(_, name, address) {
@@ -167,7 +169,8 @@ implement! {
         Ok(())
     }
     zeDeviceGetProperties(handle, properties) {
-        let (device, settings) = (objects::get::<Device>(handle.0)?, settings::get());
+        let device = objects::get::<Device>(handle.0)?;
+        let settings = settings::get();
         let is_in_hertz = at(properties)?.stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
         describe!(handle, out(properties)?, {
             type_: ZE_DEVICE_TYPE_GPU,
@@ -254,14 +257,18 @@ implement! {
         enumerate(count, groups, QUEUES_PER_GROUP.len(), |index, group| {
             group.flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY
                 | if index as u32 == COMPUTE_GROUP { computing } else { 0 };
-            (group.maxMemoryFillPatternSize, group.numQueues) = (MAX_PATTERN_BYTES, QUEUES_PER_GROUP[index]);
+            group.maxMemoryFillPatternSize = MAX_PATTERN_BYTES;
+            group.numQueues = QUEUES_PER_GROUP[index];
         })
     }
     zeDeviceGetMemoryProperties(device, count, memories) {
         objects::get::<Device>(device.0)?;
         enumerate(count, memories, 1, |_, memory| {
-            (memory.flags, memory.maxClockRate, memory.maxBusWidth) = (0, 1000, 64);
-            (memory.totalSize, memory.name) = (4 * MAX_ALLOCATION_BYTES, name("host memory"));
+            memory.flags = 0;
+            memory.maxClockRate = 1000;
+            memory.maxBusWidth = 64;
+            memory.totalSize = 4 * MAX_ALLOCATION_BYTES;
+            memory.name = name("host memory");
         })
     }
     zeDeviceGetCacheProperties(device, count, caches) {

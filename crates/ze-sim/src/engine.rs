@@ -42,7 +42,7 @@ pub struct Area {
 #[derive(Clone)]
 pub enum Action {
     Kernel(Launch),
-    /// The bytes of a row, the rows and the slices.
+    /// A copy. Its extent is the bytes of a row, the rows and the slices.
     Copy {
         from: Area,
         to: Area,
@@ -54,7 +54,7 @@ pub enum Action {
         bytes: usize,
     },
     Barrier,
-    /// These take no time, and are not logged.
+    /// This action and those below take no time, and are not logged.
     Nothing,
     Reset(Arc<Signal>),
     WriteClock(Area),
@@ -76,10 +76,10 @@ pub struct Task {
 
 pub struct Engine {
     device: Arc<Device>,
-    /// The queue's or the list's, for the log.
+    /// The handle of the queue or the list, for the log.
     pub handle: OnceLock<usize>,
     thread: OnceLock<Thread>,
-    /// With whether the thread must be woken.
+    /// The tasks that wait, and whether the thread must be woken for them.
     tasks: Mutex<(Vec<Task>, bool)>,
     submitted: AtomicU64,
     finished: AtomicU64,
@@ -109,7 +109,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Returns a number for [`Self::check_finished`].
+    /// Queues tasks, and returns a number for [`Self::check_finished`].
     pub fn submit(&self, new: impl IntoIterator<Item = Task>) -> Result<u64> {
         check_not_lost()?;
         let (tasks, is_asleep) = &mut *lock(&self.tasks);
@@ -170,7 +170,8 @@ impl Engine {
         Ok(time)
     }
 
-    /// Returns the task's end.
+    /// Runs a task once the engine is free and its events are signalled. Returns the time of its
+    /// end.
     fn run(
         &self,
         Task {
@@ -209,7 +210,8 @@ impl Engine {
         }
         check_not_lost()?;
         if let Some(((kind, name, _), mut log)) = op.zip(settings.log.as_ref()) {
-            let (device, queue) = (&self.device.label, self.handle.get());
+            let device = &self.device.label;
+            let queue = self.handle.get();
             let line = serde_json::json!({
                 "kind": kind, "name": name, "bytes": action.bytes(), "device": device, "queue": queue,
                 "submit_ns": submit_ns, "start_ns": start_ns, "end_ns": end_ns,
@@ -234,7 +236,9 @@ impl Engine {
 }
 
 fn serve(engine: &Weak<Engine>) {
-    let (mut free_ns, mut idle_polls, mut batch) = (i64::MIN, 0, Vec::new());
+    let mut free_ns = i64::MIN;
+    let mut idle_polls = 0;
+    let mut batch = Vec::new();
     let mut queries = OpenQueries::default();
     while let Some(engine) = engine.upgrade() {
         let mut guard = lock(&engine.tasks);
@@ -292,7 +296,7 @@ impl Action {
         }
     }
 
-    /// The kind, name and duration of an action that takes time.
+    /// Returns the kind, name and duration of an action that takes time.
     fn as_op(&self) -> Option<(&'static str, Option<&str>, i64)> {
         let transfer_ns = TRANSFER_NS + (self.bytes().unwrap_or(0) / BYTES_PER_NS) as i64;
         match self {
@@ -309,7 +313,8 @@ impl Action {
     }
 
     fn take_effect(&self, clock: impl Fn() -> u64) {
-        // SAFETY: each area was checked against its block, or else is memory that the program vouches for.
+        // SAFETY: each area was checked against its block, or else is memory that the program
+        // vouches for.
         unsafe {
             match self {
                 Self::Copy {

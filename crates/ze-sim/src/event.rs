@@ -45,16 +45,16 @@ pub struct Pool {
     context: Arc<Context>,
     flags: ze_event_pool_flags_t,
     is_counter_based: bool,
-    /// By index.
+    /// Whether each index has an event.
     is_taken: Mutex<Vec<bool>>,
 }
 
 pub struct Event {
     pool: Arc<Pool>,
     index: usize,
-    /// It was last appended to an in-order immediate list.
+    /// Whether the event was last appended to an in-order immediate list.
     pub is_in_order: AtomicBool,
-    /// A counter-based event takes a new one each time that it is submitted.
+    /// The event's state. A counter-based event takes a new one each time that it is submitted.
     signal: Mutex<Arc<Signal>>,
 }
 
@@ -64,7 +64,7 @@ pub struct Fence {
 }
 
 impl Event {
-    /// A counter-based event starts complete.
+    /// Makes an event, and returns its handle. A counter-based event starts complete.
     fn create(pool: Arc<Pool>, index: usize) -> usize {
         let signal = Arc::new(Signal(Mutex::new(
             pool.is_counter_based.then(Signalled::default),
@@ -81,7 +81,7 @@ impl Event {
         lock(&self.signal).clone()
     }
 
-    /// The signal that a command which is being submitted will set.
+    /// Returns the signal that a command which is being submitted will set.
     pub fn next_signal(&self) -> Arc<Signal> {
         let mut signal = lock(&self.signal);
         if self.pool.is_counter_based {
@@ -175,8 +175,9 @@ implement! {
         Ok(())
     }
     zeEventCreate(pool, descriptor, event) {
-        let (pool, index, event) =
-            (objects::get::<Pool>(pool.0)?, at(descriptor)?.index as usize, out(event)?);
+        let pool = objects::get::<Pool>(pool.0)?;
+        let index = at(descriptor)?.index as usize;
+        let event = out(event)?;
         let was_taken = lock(&pool.is_taken).get_mut(index).map(|is_taken| std::mem::replace(is_taken, true));
         require(was_taken == Some(false), ZE_RESULT_ERROR_INVALID_ARGUMENT)
             .map(|()| event.0 = Event::create(pool, index))
@@ -187,7 +188,8 @@ implement! {
             ZE_EVENT_COUNTER_BASED_FLAG_DEVICE_TIMESTAMP | ZE_EVENT_COUNTER_BASED_FLAG_HOST_TIMESTAMP;
         let stamps =
             if at(descriptor)?.flags & stamped == 0 { 0 } else { ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP };
-        let (flags, is_taken) = (stamps | ZE_EVENT_POOL_FLAG_HOST_VISIBLE, Mutex::new(vec![true]));
+        let flags = stamps | ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
+        let is_taken = Mutex::new(vec![true]);
         let pool = Pool { context: objects::get(context.0)?, flags, is_counter_based: true, is_taken };
         out(event).map(|event| event.0 = Event::create(Arc::new(pool), 0))
     }
@@ -215,10 +217,8 @@ implement! {
     }
     zeEventQueryTimestampsExp(event, device, count, results) {
         let [start, end] = objects::get::<Event>(event.0)?.stamps()?;
-        let (tiles, mask) = (
-            objects::get::<Device>(device.0)?.tiles.len().max(1),
-            u64::MAX >> (64 - settings::get().kernel_bits),
-        );
+        let tiles = objects::get::<Device>(device.0)?.tiles.len().max(1);
+        let mask = u64::MAX >> (64 - settings::get().kernel_bits);
         // The tiles start together, and the first is the last to end.
         enumerate(count, results, tiles, |tile, result| {
             *result = stamp_result([

@@ -1,7 +1,7 @@
 //! Graphs, which capture what is appended to an immediate list, events and all, and replay it.
 //!
-//! As in Intel's driver, the experimental functions that came first are the standard ones with their parameters in
-//! another order, and can only be looked up by name.
+//! As in Intel's driver, the experimental functions that came first are the standard ones with
+//! their parameters in another order, and can only be looked up by name.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -50,14 +50,15 @@ implement! {
     }
     zeExecutableGraphDestroyExt(graph) { objects::remove::<ExecutableGraph>(graph.0) }
     zeCommandListAppendGraphExt(list, graph, _, signal, count, waits) {
-        let (list, graph) = (List::get(list)?, objects::get::<ExecutableGraph>(graph.0)?);
+        let list = List::get(list)?;
+        let graph = objects::get::<ExecutableGraph>(graph.0)?;
         list.append(Action::Nothing, Events(ze_event_handle_t::NULL, count, waits))?;
         graph.0.iter().try_for_each(|command| list.append_command(command.clone()))?;
         list.append(Action::Nothing, Events(signal, 0, null_mut()))
     }
 }
 
-/// The experimental function of this name.
+/// Returns the experimental function of this name.
 pub fn experimental(name: &[u8]) -> Option<*mut c_void> {
     Some(match name {
         b"zeGraphCreateExp" => create as _,

@@ -1,9 +1,10 @@
 //! A simulated Level Zero driver, which the real loader takes through `ZE_ENABLE_ALT_DRIVERS`.
-//! `docs/level-zero.md` lists its settings.
+//! `docs/simulator.md` lists its settings.
 //!
-//! Each queue is a thread that really copies and fills. Kernels compute nothing, but take time. Times are
-//! worked out, not measured: a command starts once its queue is free and its events are signalled, and takes
-//! effect when the real clock has passed its end. So the log of true times is exact, however busy the host is.
+//! Each queue is a thread that really copies and fills. Kernels compute nothing, but take time.
+//! Times are worked out, not measured: a command starts once its queue is free and its events are
+//! signalled, and takes effect when the real clock has passed its end. So the log of true times is
+//! exact, however busy the host is.
 
 mod api_tracer;
 mod clock;
@@ -28,7 +29,8 @@ use lanescope_level_zero::*;
 
 type Result<T = ()> = std::result::Result<T, ze_result_t>;
 
-/// Implements functions of the API, each with a body that gives a [`Result`]. Their types come from the bindings.
+/// Implements functions of the API, each with a body that gives a [`Result`]. Their types come from
+/// the bindings.
 macro_rules! implement {
     ($($name:ident($($parameter:pat),*) $body:block)*) => {
         pub fn register() {
@@ -42,24 +44,25 @@ fn require(condition: bool, error: ze_result_t) -> Result {
     if condition { Ok(()) } else { Err(error) }
 }
 
-/// What a caller's pointer leads to. As in any driver, only null is caught.
+/// Returns what a caller's pointer leads to. As in any driver, only null is caught.
 fn at<'a, T>(pointer: *const T) -> Result<&'a T> {
     // SAFETY: the API makes the caller vouch for its pointers, for the length of the call.
     unsafe { pointer.as_ref() }.ok_or(ZE_RESULT_ERROR_INVALID_NULL_POINTER)
 }
 
 fn out<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
-    // SAFETY: as above.
+    // SAFETY: the API makes the caller vouch for its outputs, which nothing else uses during the
+    // call.
     unsafe { pointer.as_mut() }.ok_or(ZE_RESULT_ERROR_INVALID_NULL_POINTER)
 }
 
 fn text<'a>(pointer: *const std::ffi::c_char) -> Result<&'a std::ffi::CStr> {
-    // SAFETY: as above.
+    // SAFETY: the pointer is not null, and the API makes the caller vouch that it is a C string.
     at(pointer).map(|_| unsafe { std::ffi::CStr::from_ptr(pointer) })
 }
 
 fn array<'a, T>(pointer: *const T, len: usize) -> Result<&'a [T]> {
-    // SAFETY: as above.
+    // SAFETY: the pointer is not null, and the API makes the caller vouch for `len` items there.
     if len == 0 {
         Ok(&[])
     } else {
@@ -67,7 +70,7 @@ fn array<'a, T>(pointer: *const T, len: usize) -> Result<&'a [T]> {
     }
 }
 
-/// The idiom of one call for the count and one for the items.
+/// Gives a list in Level Zero's way: one call for the count, and one for the items.
 fn enumerate<T>(
     count: *mut u32,
     items: *mut T,
@@ -86,7 +89,7 @@ fn enumerate<T>(
         .try_for_each(|index| out(items.wrapping_add(index)).map(|item| fill(index, item)))
 }
 
-/// The same for bytes.
+/// Gives bytes in Level Zero's way: one call for the size, and one for the content.
 fn give_bytes(size: *mut usize, room: *mut u8, bytes: &[u8]) -> Result {
     let size = out(size)?;
     let is_question = *size == 0 || room.is_null();
@@ -96,7 +99,7 @@ fn give_bytes(size: *mut usize, room: *mut u8, bytes: &[u8]) -> Result {
         bytes.len().min(*size)
     };
     if !is_question {
-        // SAFETY: as for `at`.
+        // SAFETY: the API makes the caller vouch for as much room as it gave in `size`.
         unsafe { room.copy_from(bytes.as_ptr(), *size) };
     }
     Ok(())

@@ -25,7 +25,7 @@ pub struct List {
     pub device: Arc<Device>,
     ordinal: u32,
     is_in_order: bool,
-    /// An immediate list's own.
+    /// The queue of an immediate list.
     queue: Option<Queue>,
     contents: Mutex<Contents>,
     /// The graph that takes what is appended, in the place of the queue.
@@ -36,7 +36,7 @@ pub struct List {
 struct Contents {
     commands: Vec<Command>,
     is_closed: bool,
-    /// Where it last ran, and its number there.
+    /// The engine on which the list last ran, and the number of its last task there.
     last_run: Option<(Arc<Engine>, u64)>,
 }
 
@@ -72,7 +72,8 @@ impl Queue {
         device: ze_device_handle_t,
         descriptor: &ze_command_queue_desc_t,
     ) -> Result<Self> {
-        let (context, device) = (objects::get(context.0)?, objects::get::<Device>(device.0)?);
+        let context = objects::get(context.0)?;
+        let device = objects::get::<Device>(device.0)?;
         let ze_command_queue_desc_t {
             ordinal,
             index,
@@ -89,10 +90,8 @@ impl Queue {
                 .is_some_and(|count| index < *count),
             ZE_RESULT_ERROR_INVALID_ARGUMENT,
         )?;
-        let (is_synchronous, engine) = (
-            mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS,
-            Engine::new(device.clone())?,
-        );
+        let is_synchronous = mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
+        let engine = Engine::new(device.clone())?;
         debug::queue_made(&device);
         Ok(Self {
             context,
@@ -111,7 +110,7 @@ impl Queue {
         }
     }
 
-    /// Either every list is submitted, between `first` and `last`, or none is.
+    /// Submits the lists between `first` and `last`. Either every list is submitted, or none is.
     fn execute(
         &self,
         handles: &[ze_command_list_handle_t],
@@ -240,7 +239,8 @@ impl List {
 
 implement! {
     zeCommandQueueCreate(context, device, descriptor, handle) {
-        let (queue, handle) = (Arc::new(Queue::new(context, device, at(descriptor)?)?), out(handle)?);
+        let queue = Arc::new(Queue::new(context, device, at(descriptor)?)?);
+        let handle = out(handle)?;
         handle.0 = *queue.engine.handle.get_or_init(|| objects::add(queue.clone()));
         Ok(())
     }
@@ -249,20 +249,22 @@ implement! {
         objects::get::<Queue>(queue.0)?.engine.synchronize(timeout_ns)
     }
     zeCommandQueueExecuteCommandLists(queue, count, lists, fence) {
-        let (queue, fence) = (objects::get::<Queue>(queue.0)?, objects::optional::<Fence>(fence.0)?);
+        let queue = objects::get::<Queue>(queue.0)?;
+        let fence = objects::optional::<Fence>(fence.0)?;
         let is_its_own = fence.as_ref().is_none_or(|fence| Arc::ptr_eq(&fence.queue, &queue));
         require(is_its_own, ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT)?;
-        let last = fence.map(|it| Task {
+        let last = fence.map(|fence| Task {
             action: Action::Nothing,
             waits: Vec::new(),
-            signal: Some(it.signal.clone()),
+            signal: Some(fence.signal.clone()),
             submit_ns: 0,
         });
         queue.execute(array(lists, count as usize)?, None, last)
     }
 
     zeCommandListCreate(context, device, descriptor, list) {
-        let (context, device) = (objects::get(context.0)?, objects::get(device.0)?);
+        let context = objects::get(context.0)?;
+        let device = objects::get(device.0)?;
         let ze_command_list_desc_t { commandQueueGroupOrdinal: ordinal, flags, .. } = *at(descriptor)?;
         require((ordinal as usize) < QUEUES_PER_GROUP.len(), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         let is_in_order = flags & ZE_COMMAND_LIST_FLAG_IN_ORDER != 0;
@@ -270,10 +272,13 @@ implement! {
         out(list).map(|list| list.0 = objects::add(Arc::new(made)))
     }
     zeCommandListCreateImmediate(context, device, descriptor, list) {
-        let (queue, list) = (Queue::new(context, device, at(descriptor)?)?, out(list)?);
-        let (context, device, engine) = (queue.context.clone(), queue.device.clone(), queue.engine.clone());
-        let (ordinal, is_in_order) =
-            (queue.ordinal, at(descriptor)?.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0);
+        let queue = Queue::new(context, device, at(descriptor)?)?;
+        let list = out(list)?;
+        let context = queue.context.clone();
+        let device = queue.device.clone();
+        let engine = queue.engine.clone();
+        let ordinal = queue.ordinal;
+        let is_in_order = at(descriptor)?.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0;
         let made =
             List { context, device, ordinal, is_in_order, queue: Some(queue), contents: Mutex::default(), capture: Mutex::default() };
         list.0 = *engine.handle.get_or_init(|| objects::add(Arc::new(made)));

@@ -12,7 +12,7 @@ use crate::{Result, at, engine, implement, lock, objects, out, require};
 
 #[derive(Default)]
 pub struct Context {
-    /// By address.
+    /// The context's allocations, by address.
     allocations: Mutex<BTreeMap<usize, Allocation>>,
 }
 
@@ -22,7 +22,8 @@ struct Allocation {
     device: ze_device_handle_t,
 }
 
-/// Commands hold the blocks that they use, so one that is freed too early is not written after.
+/// Allocated memory. Commands hold the blocks that they use, so one that is freed too early is not
+/// written after.
 pub struct Block {
     pub start: usize,
     layout: Layout,
@@ -71,7 +72,7 @@ impl Context {
         (pointer.addr() < allocation.block.end()).then(|| read(allocation))
     }
 
-    /// The block that holds these bytes, or `None` for the program's own memory.
+    /// Returns the block that holds these bytes, or `None` for the program's own memory.
     pub fn block_of(&self, pointer: *const c_void, bytes: usize) -> Result<Option<Arc<Block>>> {
         require(!pointer.is_null(), ZE_RESULT_ERROR_INVALID_NULL_POINTER)?;
         let block = self.find(pointer, |allocation| allocation.block.clone());
@@ -91,7 +92,8 @@ fn allocate(
     [bytes, alignment]: [usize; 2],
     pointer: *mut *mut c_void,
 ) -> Result {
-    let (context, pointer) = (objects::get::<Context>(context.0)?, out(pointer)?);
+    let context = objects::get::<Context>(context.0)?;
+    let pointer = out(pointer)?;
     objects::optional::<Device>(device.0)?;
     let block = Block::new(bytes, alignment)?;
     *pointer = block.start as *mut c_void;
@@ -154,9 +156,11 @@ implement! {
     zeMemGetAllocProperties(context, pointer, properties, device) {
         require(!pointer.is_null(), ZE_RESULT_ERROR_INVALID_NULL_POINTER)?;
         let found =
-            objects::get::<Context>(context.0)?.find(pointer, |it| (it.kind, it.block.start, it.device));
+            objects::get::<Context>(context.0)?.find(pointer, |found| (found.kind, found.block.start, found.device));
         let ((kind, start, owner), properties) = (found.unwrap_or_default(), out(properties)?);
-        (properties.type_, properties.id, properties.pageSize) = (kind, start as u64, 4096);
+        properties.type_ = kind;
+        properties.id = start as u64;
+        properties.pageSize = 4096;
         out(device).into_iter().for_each(|device| *device = owner);
         Ok(())
     }
@@ -170,7 +174,8 @@ implement! {
 
     zeImageCreate(context, device, descriptor, image) {
         objects::get::<Context>(context.0).and(objects::get::<Device>(device.0))?;
-        let (descriptor, image) = (at(descriptor)?, out(image)?);
+        let descriptor = at(descriptor)?;
+        let image = out(image)?;
         let pixel_bytes =
             pixel_bytes(descriptor.format.layout).ok_or(ZE_RESULT_ERROR_UNSUPPORTED_IMAGE_FORMAT)? as usize;
         let whole = descriptor.region();

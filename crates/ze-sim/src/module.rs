@@ -37,7 +37,7 @@ pub struct Kernel {
 pub struct Program {
     /// The name as the log and the settings have it.
     pub label: String,
-    /// `None` if it never ends.
+    /// How long the kernel runs, or `None` if it never ends.
     pub duration_ns: Option<i64>,
     pub profile: Profile,
     pub trap: Option<Trap>,
@@ -88,7 +88,9 @@ pub extern "C" fn zexKernelGetBaseAddress(
 
 implement! {
     zeModuleCreate(context, device, descriptor, module, log) {
-        let (context, descriptor, module) = (objects::get(context.0)?, at(descriptor)?, out(module)?);
+        let context = objects::get(context.0)?;
+        let descriptor = at(descriptor)?;
+        let module = out(module)?;
         let device = at(descriptor.pInputModule).and(objects::get::<Device>(device.0))?;
         require(descriptor.inputSize > 0, ZE_RESULT_ERROR_INVALID_SIZE)?;
         let profile_flags = profile_flags(&text(descriptor.pBuildFlags).unwrap_or_default().to_string_lossy())?;
@@ -130,14 +132,17 @@ implement! {
     zeModuleBuildLogDestroy(log) { objects::remove::<BuildLog>(log.0) }
 
     zeKernelCreate(module, descriptor, kernel) {
-        let (module, kernel) = (objects::get::<Module>(module.0)?, out(kernel)?);
+        let module = objects::get::<Module>(module.0)?;
+        let kernel = out(kernel)?;
         let name = CString::from(text(at(descriptor)?.pKernelName)?);
         require(!name.is_empty(), ZE_RESULT_ERROR_INVALID_KERNEL_NAME)?;
         let (label, settings): (String, _) = (name.to_string_lossy().into(), settings::get());
         let duration_ns = (settings.hang.as_deref() != Some(&label))
             .then(|| settings.kernel_ns_by_name.get(&*label).copied().unwrap_or(settings.kernel_ns));
-        let (profile, trap) = (settings.profile(&label), settings.traps.get(&label).copied());
-        let (module_address, code) = (module.code.addresses.start, module.code.addresses_of(&name));
+        let profile = settings.profile(&label);
+        let trap = settings.traps.get(&label).copied();
+        let module_address = module.code.addresses.start;
+        let code = module.code.addresses_of(&name);
         let program = Arc::new(Program { label, duration_ns, profile, trap, module_address, code });
         kernel.0 = objects::add(Arc::new(Kernel { module, name, program, block: Mutex::new([1; 3]) }));
         Ok(())
@@ -153,14 +158,17 @@ implement! {
         give_bytes(size, room, &code.clone().map(byte_at).collect::<Vec<_>>())
     }
     zetKernelGetProfileInfo(kernel, properties) {
-        let (flags, properties) = (objects::get::<Kernel>(kernel.0)?.module.profile_flags, out(properties)?);
+        let flags = objects::get::<Kernel>(kernel.0)?.module.profile_flags;
+        let properties = out(properties)?;
         // Tokens would follow the structure, where the caller has no way to say that it left room.
-        (properties.flags, properties.numTokens) = (flags, 0);
+        properties.flags = flags;
+        properties.numTokens = 0;
         Ok(())
     }
     zeKernelGetProperties(kernel, properties) {
         let properties = objects::get::<Kernel>(kernel.0).and(out(properties))?;
-        let (maxSubgroupSize, maxNumSubgroups) = (SIMD_WIDTH, MAX_GROUP_SIZE / SIMD_WIDTH);
+        let maxSubgroupSize = SIMD_WIDTH;
+        let maxNumSubgroups = MAX_GROUP_SIZE / SIMD_WIDTH;
         let ze_kernel_properties_t { stype, pNext, .. } = *properties;
         *properties =
             ze_kernel_properties_t { stype, pNext, maxSubgroupSize, maxNumSubgroups, ..Default::default() };

@@ -1,4 +1,5 @@
-//! Every live object, by handle. So a stale handle, or one of another kind, is an error and not a crash.
+//! Keeps every live object by its handle, so that a stale handle, or one of another kind, is an
+//! error and not a crash.
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
@@ -11,7 +12,7 @@ use crate::{Result, require};
 pub static LIVE: LazyLock<RwLock<FxHashMap<usize, Arc<dyn Any + Send + Sync>>>> =
     LazyLock::new(RwLock::default);
 
-/// The handle is the object's address, so handles are reused as a real driver's are.
+/// Registers an object. Its handle is its address, so handles are reused as a real driver's are.
 pub fn add<T: Any + Send + Sync>(object: Arc<T>) -> usize {
     let handle = Arc::as_ptr(&object).addr();
     LIVE.write()
@@ -32,14 +33,15 @@ pub fn get<T: Any + Send + Sync>(handle: usize) -> Result<Arc<T>> {
         .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)
 }
 
-/// For a handle that may be null.
+/// Looks up a handle that may be null.
 pub fn optional<T: Any + Send + Sync>(handle: usize) -> Result<Option<Arc<T>>> {
     (handle != 0).then(|| get(handle)).transpose()
 }
 
 pub fn all<T: Any + Send + Sync>() -> Vec<Arc<T>> {
     let live = LIVE.read().unwrap_or_else(PoisonError::into_inner);
-    // Others are not cloned, even briefly, since a module's count of references says whether it is in use.
+    // Others are not cloned, even briefly, since a module's count of references says whether it is
+    // in use.
     live.values()
         .filter(|object| (***object).is::<T>())
         .filter_map(|object| object.clone().downcast().ok())

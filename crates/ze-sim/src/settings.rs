@@ -1,4 +1,4 @@
-//! `ZE_SIM`: words such as `hertz=19200000,kernel.gemm=2000000`.
+//! Parses the settings in `ZE_SIM`, which are words such as `hertz=19200000,kernel.gemm=2000000`.
 
 use std::fs::File;
 use std::sync::LazyLock;
@@ -9,11 +9,11 @@ use rustc_hash::FxHashMap;
 /// What a kernel does to the counters.
 #[derive(Clone, Copy)]
 pub struct Profile {
-    /// These three are percentages.
+    /// This field and the next two are percentages.
     pub active: u64,
     pub stalled: u64,
     pub occupancy: u64,
-    /// These two are for each work item.
+    /// This field and the next are for each work item.
     pub read_bytes: u64,
     pub written_bytes: u64,
 }
@@ -47,7 +47,8 @@ pub struct Settings {
     pub kernel_bits: u32,
     /// What a metric group claims of its stamps, if not the truth.
     pub metric_bits: Option<u32>,
-    /// From a submit to the start on an idle queue. Below zero, work is stamped before its submit.
+    /// The time from a submit to the start on an idle queue. Below zero, work is stamped before its
+    /// submit.
     pub latency_ns: i64,
     pub kernel_ns: i64,
     pub kernel_ns_by_name: FxHashMap<String, i64>,
@@ -61,12 +62,12 @@ pub struct Settings {
     pub enables_metrics: bool,
     pub tools_fault: Option<ToolsFault>,
     pub buffer_reports: usize,
-    /// By a setting's name, as in `active` and `active.gemm`.
+    /// The settings for [`Profile`], by names such as `active` and `active.gemm`.
     profile_values: FxHashMap<String, u64>,
     pub enables_debugging: bool,
     pub has_debugger: bool,
     pub wraps_debug_info: bool,
-    /// By kernel.
+    /// The trap at the end of a kernel, by the kernel's name.
     pub traps: FxHashMap<String, Trap>,
     pub fault_address: u64,
 }
@@ -75,12 +76,12 @@ static SETTINGS: LazyLock<Option<Settings>> = LazyLock::new(|| {
     let parsed = Settings::parse(&std::env::var("ZE_SIM").unwrap_or_default());
     parsed
         .inspect_err(|word| {
-            eprintln!("ze-sim: cannot use {word:?} in ZE_SIM\n  fix: see docs/level-zero.md")
+            eprintln!("ze-sim: cannot use {word:?} in ZE_SIM\n  fix: see docs/simulator.md")
         })
         .ok()
 });
 
-/// `zeInit` fails unless this holds, so nothing else meets bad settings.
+/// Whether `ZE_SIM` could be parsed. `zeInit` fails otherwise, so nothing else meets bad settings.
 pub fn are_sound() -> bool {
     SETTINGS.is_some()
 }
@@ -141,7 +142,7 @@ impl Settings {
         }
     }
 
-    /// Gives the first bad word on failure.
+    /// Parses the settings, or returns the first bad word.
     fn parse(words: &str) -> Result<Self, String> {
         let mut settings = Self::default();
         words

@@ -1,4 +1,5 @@
-//! The tables that the loader asks for. A function with no implementation says that it is unsupported.
+//! The tables that the loader asks for. A function with no implementation says that it is
+//! unsupported.
 
 #![allow(non_snake_case, unused_variables, dead_code)]
 
@@ -28,6 +29,10 @@ impl Returned for ze_context_handle_t {}
 impl Returned for ze_device_handle_t {}
 
 /// Writes only the slots that the loader's table has.
+///
+/// # Safety
+///
+/// `slots` must be null, or a table that has a slot for each of `functions` that `version` has.
 unsafe fn fill(
     version: ze_api_version_t,
     slots: *mut usize,
@@ -94,6 +99,9 @@ macro_rules! export_tables {
             }
         })*
 
+        /// # Safety
+        ///
+        /// `slots` must be null, or this table as it is at `version`.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $getter(version: ze_api_version_t, slots: *mut usize) -> ze_result_t {
             // SAFETY: the loader passes this table.

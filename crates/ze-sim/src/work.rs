@@ -1,7 +1,7 @@
 //! What ops do to the counters, and the ledger of those that are running or not yet sampled.
 //!
-//! No op starts before the time up to which its device has been sampled. So samples agree exactly with the log,
-//! however late an engine's thread is.
+//! No op starts before the time up to which its device has been sampled. So samples agree exactly
+//! with the log, however late an engine's thread is.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -28,7 +28,7 @@ pub enum Load {
 
 #[derive(Clone)]
 pub struct Work {
-    /// Those that it runs on, as in [`Device::units`].
+    /// The units that it runs on, as in [`Device::units`].
     pub units: Range<usize>,
     pub time: Range<i64>,
     pub load: Load,
@@ -81,7 +81,7 @@ impl Work {
         }
     }
 
-    /// The part of `total` that is done at this time, at an even pace.
+    /// Returns the part of `total` that is done at this time, at an even pace.
     pub fn done_at(&self, time_ns: i64, total: u64) -> u64 {
         let Range { start, end } = self.time;
         if time_ns >= end {
@@ -91,12 +91,14 @@ impl Work {
         (part / (end - start).max(1) as u128) as u64
     }
 
-    /// Adds what it does on one unit in a stretch of time. Tiles share amounts evenly, and are all busy throughout.
+    /// Adds what it does on one unit in a stretch of time. Tiles share amounts evenly, and are all
+    /// busy throughout.
     pub fn add_to(&self, counts: &mut Counts, unit: usize, during: Range<i64>) {
         if !self.units.contains(&unit) || self.time.start >= during.end {
             return;
         }
-        let (units, place) = (self.units.len() as u64, (unit - self.units.start) as u64);
+        let units = self.units.len() as u64;
+        let place = (unit - self.units.start) as u64;
         let mut add = |counter: usize, total: u64| {
             let share = total / units + u64::from(place < total % units);
             let before = if during.start <= self.time.start {
@@ -118,7 +120,8 @@ impl Work {
                 groups,
                 group_size,
             }) => {
-                let (profile, items) = (&program.profile, groups.saturating_mul(*group_size));
+                let profile = &program.profile;
+                let items = groups.saturating_mul(*group_size);
                 add(counter::READ, items.saturating_mul(profile.read_bytes));
                 add(
                     counter::WRITTEN,
@@ -138,7 +141,7 @@ impl Work {
         }
     }
 
-    /// The instruction that a kernel has reached: it goes through its code once.
+    /// Returns the instruction that a kernel has reached. It goes through its code once.
     pub fn address_at(&self, time_ns: i64) -> Option<u64> {
         let code = &self.launch()?.program.code;
         let first = code.start.next_multiple_of(8);

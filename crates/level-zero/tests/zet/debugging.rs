@@ -122,8 +122,8 @@ fn a_stray_access_has_an_address() {
             let session = rig.device.attach(std::process::id()).unwrap();
             std::thread::scope(|scope| {
                 scope.spawn(|| rig.try_launch(&rig.list(), "bad", 1));
-                let fault = |it| {
-                    if let Happening::PageFault { address, .. } = it {
+                let fault = |happening| {
+                    if let Happening::PageFault { address, .. } = happening {
                         Some(address)
                     } else {
                         None
@@ -141,9 +141,9 @@ fn a_fault_stops_a_thread_until_it_is_resumed() {
         let session = rig.device.attach(std::process::id()).unwrap();
         std::thread::scope(|scope| {
             let program = scope.spawn(|| rig.try_launch(&rig.list(), "bad", 1));
-            let thread = wait_for(&session, |it| {
-                if let Happening::ThreadStopped(it) = it {
-                    Some(it)
+            let thread = wait_for(&session, |happening| {
+                if let Happening::ThreadStopped(happening) = happening {
+                    Some(happening)
                 } else {
                     None
                 }

@@ -64,7 +64,7 @@ fn groups_describe_themselves_once_enabled() {
         );
         rig.device.enable_metrics().unwrap();
         let groups = ["ComputeBasic", "MemoryProfile", "EuStallSampling"]
-            .map(|it| rig.group(it, Sampling::Time));
+            .map(|name| rig.group(name, Sampling::Time));
         let metrics = groups[0].metrics().unwrap();
         assert_eq!(
             groups[0].properties().unwrap().metric_count as usize,
@@ -120,10 +120,8 @@ fn groups_describe_themselves_once_enabled() {
 #[test]
 fn a_streamer_sees_work_and_markers_on_each_tile() {
     on(BOTH, &[ENABLED, ("ZE_SIM", "tiles=2")], |rig| {
-        let (group, event) = (
-            rig.group("ComputeBasic", Sampling::Time),
-            rig.context.events(1).unwrap().remove(0),
-        );
+        let group = rig.group("ComputeBasic", Sampling::Time);
+        let event = rig.context.events(1).unwrap().remove(0);
         let activation = rig
             .context
             .activate(&rig.device, std::slice::from_ref(&group))
@@ -175,10 +173,8 @@ fn overflow_is_a_flag() {
 #[test]
 fn a_query_counts_and_can_be_used_again() {
     on(BOTH, &[ENABLED], |rig| {
-        let (group, event) = (
-            rig.group("ComputeBasic", Sampling::Event),
-            rig.context.events(1).unwrap().remove(0),
-        );
+        let group = rig.group("ComputeBasic", Sampling::Event);
+        let event = rig.context.events(1).unwrap().remove(0);
         let activation = rig
             .context
             .activate(&rig.device, std::slice::from_ref(&group))
@@ -186,7 +182,8 @@ fn a_query_counts_and_can_be_used_again() {
         let mut pool = activation
             .query_pool(&rig.context, &group, QueryKind::Performance, 1)
             .unwrap();
-        let (mut query, list) = (pool.query().unwrap(), rig.list());
+        let mut query = pool.query().unwrap();
+        let list = rig.list();
         assert!(matches!(pool.query(), Err(Error::Invalid(_))));
         for items in [10, 25] {
             list.begin_query(&query).unwrap();
@@ -212,10 +209,8 @@ fn a_query_counts_and_can_be_used_again() {
 fn exported_data_gives_the_same_values() {
     on(NEW, &[ENABLED], |rig| {
         let reports = count(&rig, &rig.group("MemoryProfile", Sampling::Event));
-        let (exported, expected) = (
-            reports.export().unwrap(),
-            reports.calculate_sets(Calculation::Values).unwrap(),
-        );
+        let exported = reports.export().unwrap();
+        let expected = reports.calculate_sets(Calculation::Values).unwrap();
         assert!(!expected.sets[0].is_empty());
         assert_eq!(
             exported
@@ -261,7 +256,8 @@ fn handles_outlive_their_parents_and_are_all_released() {
                 .unwrap();
             drop((context, activation, group));
             query.reset().unwrap();
-            // The simulator refuses this while there is a pool or an active group, and keeps a pool that has a query.
+            // The simulator refuses this while there is a pool or an active group, and keeps a pool
+            // that has a query.
             assert_eq!(
                 device.disable_metrics().unwrap_err().status(),
                 Some(ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)
@@ -291,10 +287,8 @@ fn users_make_metrics_and_groups() {
         let make = |template: &Programmable, value, name| {
             template.metrics(&[value], name, "").unwrap().remove(0)
         };
-        let (stored, quarter) = (
-            make(bytes, written.min, "stored"),
-            make(groups, Value::U64(4), "quarter"),
-        );
+        let stored = make(bytes, written.min, "stored");
+        let quarter = make(groups, Value::U64(4), "quarter");
         let mut builder = rig
             .device
             .group_builder("mine", "", Sampling::Event)
@@ -315,7 +309,8 @@ fn users_make_metrics_and_groups() {
             .and(builder.add(&quarter))
             .and(builder.remove(&stored))
             .unwrap();
-        let (mine, raw) = (builder.close().unwrap(), quarter.raw());
+        let mine = builder.close().unwrap();
+        let raw = quarter.raw();
         drop(quarter);
         assert_eq!(
             count(&rig, &mine)
@@ -367,7 +362,8 @@ fn a_tracer_is_decoded_in_parts() {
         sleep(PERIOD);
         tracer.disable(true).unwrap();
 
-        let (mut data, mut decoder) = (tracer.read().unwrap().unwrap(), tracer.decoder().unwrap());
+        let mut data = tracer.read().unwrap().unwrap();
+        let mut decoder = tracer.decoder().unwrap();
         assert!(tracer.read().unwrap().is_none());
         let metrics = decoder.metrics().unwrap();
         let name = |entry: &Entry| metrics[entry.metric].properties().unwrap().name;

@@ -25,15 +25,14 @@ pub struct Rig {
     pub context: Context,
 }
 
-/// A loader and a driver start once in a process, so the calling test runs again in a child for each loader.
+/// A loader and a driver start once in a process, so the calling test runs again in a child for
+/// each loader.
 pub fn on(loaders: &[Loader], variables: &[(&str, &str)], test: impl FnOnce(Rig)) {
     if std::env::var_os(CHILD).is_some() {
         let api = Api::open().unwrap();
         let driver = api.drivers().unwrap().remove(0);
-        let (device, context) = (
-            driver.devices().unwrap().remove(0),
-            driver.context().unwrap(),
-        );
+        let device = driver.devices().unwrap().remove(0);
+        let context = driver.context().unwrap();
         return test(Rig {
             api,
             driver,
@@ -41,7 +40,8 @@ pub fn on(loaders: &[Loader], variables: &[(&str, &str)], test: impl FnOnce(Rig)
             context,
         });
     }
-    let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+    let program = std::env::current_exe().unwrap();
+    let thread = std::thread::current();
     let newer = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.tools/level-zero/lib");
     assert!(
         newer.exists(),
@@ -126,7 +126,7 @@ pub fn column(group: &MetricGroup, values: &[Value], name: &str) -> Vec<f64> {
         .metrics()
         .unwrap()
         .iter()
-        .map(|it| it.properties().unwrap().name)
+        .map(|metric| metric.properties().unwrap().name)
         .collect();
     let index = names.iter().position(|other| other == name).unwrap();
     values

@@ -21,7 +21,8 @@ impl Buffer {
     /// # Safety
     /// `device` must lead to this many bytes, which are writable unless they are only read.
     unsafe fn copy(self, device: *mut u8, bytes: usize) -> Result {
-        // SAFETY: as above, and the API makes the caller vouch for its buffer.
+        // SAFETY: `device` has this many bytes, and the API makes the debugger vouch for its
+        // buffer.
         unsafe {
             match self {
                 Self::Into(to) => at(to).map(|_| device.copy_to(to.cast(), bytes)),
@@ -30,7 +31,8 @@ impl Buffer {
         }
     }
 
-    /// `memory` holds the first of `limit` bytes, and the rest are zeros.
+    /// Copies to or from a space of `limit` bytes. `memory` holds its first bytes, and the rest are
+    /// zeros.
     fn copy_within(self, memory: &mut Vec<u8>, limit: u64, offset: u64, bytes: usize) -> Result {
         let end = offset.checked_add(bytes as u64).filter(|end| *end <= limit);
         memory.resize(
@@ -49,7 +51,8 @@ fn with_stopped<T>(
     thread: ze_device_thread_t,
     task: impl FnOnce(&mut Stopped) -> Result<T>,
 ) -> Result<T> {
-    let (session, thread) = (session(handle)?, thread::pattern(thread)?);
+    let session = session(handle)?;
+    let thread = thread::pattern(thread)?;
     require(!thread.contains(&ANY), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
     task(
         lock(&session.state)
@@ -59,7 +62,7 @@ fn with_stopped<T>(
     )
 }
 
-/// Code, and what any context has allocated.
+/// Copies to or from code, a context's allocation or a module's file.
 fn access_global(address: u64, bytes: usize, buffer: Buffer) -> Result {
     if let Some((_, code)) = lock(&WORLD)
         .modules
@@ -72,7 +75,7 @@ fn access_global(address: u64, bytes: usize, buffer: Buffer) -> Result {
     let pointer = address as *mut u8;
     let block = objects::all::<Context>()
         .iter()
-        .find_map(|it| it.block_of(pointer.cast(), bytes).ok()?);
+        .find_map(|context| context.block_of(pointer.cast(), bytes).ok()?);
     // SAFETY: the block holds these bytes, and is kept for the copy.
     block.map_or_else(
         || access_file(address, bytes, buffer),
@@ -80,7 +83,7 @@ fn access_global(address: u64, bytes: usize, buffer: Buffer) -> Result {
     )
 }
 
-/// The file of a module, at the addresses that its event gives.
+/// Reads the file of a module, at the addresses that its event gives.
 fn access_file(address: u64, bytes: usize, buffer: Buffer) -> Result {
     let world = lock(&WORLD);
     let part = world.modules.iter().find_map(|(_, code)| {
@@ -156,11 +159,13 @@ fn describe_registers(count: *mut u32, sets: *mut zet_debug_regset_properties_t)
         } else {
             0
         };
-        (properties.type_, properties.version) = (set.kind, 0);
-        (properties.generalFlags, properties.deviceFlags) =
-            (ZET_DEBUG_REGSET_FLAG_READABLE | writing, 0);
-        (properties.count, properties.bitSize, properties.byteSize) =
-            (set.count, set.bytes * 8, set.bytes);
+        properties.type_ = set.kind;
+        properties.version = 0;
+        properties.generalFlags = ZET_DEBUG_REGSET_FLAG_READABLE | writing;
+        properties.deviceFlags = 0;
+        properties.count = set.count;
+        properties.bitSize = set.bytes * 8;
+        properties.byteSize = set.bytes;
     })
 }
 

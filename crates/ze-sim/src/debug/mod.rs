@@ -1,4 +1,5 @@
-//! Debug sessions: their events, and stopping and resuming threads. Only a process's own work can be debugged.
+//! Debug sessions: their events, and stopping and resuming threads. Only a process's own work can
+//! be debugged.
 
 pub mod access;
 mod thread;
@@ -16,7 +17,7 @@ use crate::work::{LEDGER, Work};
 use crate::{Result, at, clock, engine, implement, lock, objects, out, require};
 
 const PAGE_MASK: u64 = !0xfff;
-/// The one that a kernel's trap stops.
+/// The thread that a kernel's trap stops.
 const TRAPPED: Thread = [0, 1, 2, 3];
 
 struct Session {
@@ -32,7 +33,7 @@ struct State {
     stopped: BTreeMap<Thread, Stopped>,
 }
 
-/// What a debugger is told of, even one that comes later.
+/// The sessions, and all that a debugger is told of, even one that attaches later.
 pub struct World {
     sessions: Vec<Arc<Session>>,
     /// The device of each queue.
@@ -60,7 +61,7 @@ impl World {
             .count()
     }
 
-    /// Tells those for whom the queue on this device is the only one.
+    /// Sends an event to the sessions for which the queue on this device is the only one.
     fn tell_if_alone(&self, device: &Device, kind: zet_debug_event_type_t) {
         for session in self
             .watching(device)
@@ -153,7 +154,8 @@ pub fn module_gone(code: &Arc<Code>) {
     }
 }
 
-/// Waits while a debugger of this device holds something up. If one did, it gives the time at which that ended.
+/// Waits while a debugger of this device holds something up. If one did, returns the time at which
+/// that ended.
 fn wait_while(device: &Device, holds: impl Fn(&State) -> bool) -> Option<i64> {
     let is_held = || {
         lock(&WORLD)
@@ -166,12 +168,13 @@ fn wait_while(device: &Device, holds: impl Fn(&State) -> bool) -> Option<i64> {
     })
 }
 
-/// A kernel does not start before its module's event is acknowledged.
+/// Holds a kernel back until its module's event is acknowledged.
 pub fn wait_for_module(device: &Device, load: u64) -> Option<i64> {
     wait_while(device, |state| state.unacknowledged.contains(&load))
 }
 
-/// Called when a kernel's time is up. It does not end while any of its threads is stopped, and a trap loses the device.
+/// Ends a kernel whose time is up. It does not end while any of its threads is stopped, and a trap
+/// loses the device.
 pub fn finish(device: &Device, work: &Work) -> Result<Option<i64>> {
     let trap = work.launch().and_then(|launch| launch.program.trap);
     if let Some(trap) = trap {
@@ -220,11 +223,14 @@ implement! {
         Ok(())
     }
     zetDebugAttach(device, configuration, handle) {
-        let (device, pid, handle) = (objects::get::<Device>(device.0)?, at(configuration)?.pid, out(handle)?);
+        let device = objects::get::<Device>(device.0)?;
+        let pid = at(configuration)?.pid;
+        let handle = out(handle)?;
         require(can_attach() && pid == std::process::id(), ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)?;
         let is_denied = settings::get().tools_fault == Some(settings::ToolsFault::NoPermission);
         require(!is_denied, ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS)?;
-        let (mut world, mut state) = (lock(&WORLD), State::default());
+        let mut world = lock(&WORLD);
+        let mut state = State::default();
         require(world.watching(&device).next().is_none(), ZE_RESULT_ERROR_NOT_AVAILABLE)?;
         if world.queues_on(&device) > 0 {
             state.tell(ZET_DEBUG_EVENT_TYPE_PROCESS_ENTRY, 0, Default::default());
@@ -247,14 +253,16 @@ implement! {
         let event = session(handle).and(out(event))?;
         *event = clock::wait(timeout_ms.saturating_mul(1_000_000), || {
             let next = lock(&session(handle)?.state).events.pop_front();
-            // The events from before a loss are still given, and only an endless wait is cut short by it.
+            // The events from before a loss are still given, and only an endless wait is cut short
+            // by it.
             let loss = engine::check_not_lost().err().filter(|_| timeout_ms == u64::MAX);
             next.ok_or(loss.unwrap_or(ZE_RESULT_NOT_READY))
         })?;
         Ok(())
     }
     zetDebugAcknowledgeEvent(handle, event) {
-        let (session, event) = (session(handle)?, at(event)?);
+        let session = session(handle)?;
+        let event = at(event)?;
         require(event.type_ == ZET_DEBUG_EVENT_TYPE_MODULE_LOAD, ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         // SAFETY: this is the member for that type.
         let load = unsafe { event.info.module.load };
@@ -265,13 +273,17 @@ implement! {
     }
 
     zetDebugInterrupt(handle, wanted) {
-        let (session, wanted) = (session(handle)?, thread::pattern(wanted)?);
-        // An engine takes this lock after a kernel's end, so no kernel ends between the look and the stop.
+        let session = session(handle)?;
+        let wanted = thread::pattern(wanted)?;
+        // An engine takes this lock after a kernel's end, so no kernel ends between the look and
+        // the stop.
         let mut state = lock(&session.state);
-        let asked: Vec<_> = thread::matching(wanted).filter(|(_, it)| !state.stopped.contains_key(it)).collect();
+        let asked: Vec<_> = thread::matching(wanted).filter(|(_, thread)| !state.stopped.contains_key(thread)).collect();
         require(!asked.is_empty(), ZE_RESULT_ERROR_NOT_AVAILABLE)?;
-        let (ledger, now_ns, before) = (lock(&LEDGER), clock::now_ns(), state.stopped.len());
-        let is_here = |work: &&Work| work.time.contains(&now_ns) && session.device.units().any(|it| work.units.contains(&it));
+        let ledger = lock(&LEDGER);
+        let now_ns = clock::now_ns();
+        let before = state.stopped.len();
+        let is_here = |work: &&Work| work.time.contains(&now_ns) && session.device.units().any(|unit| work.units.contains(&unit));
         for (number, thread) in asked {
             let uses_it = |work: &&Work| work.launch().is_some_and(|launch| number < launch.groups);
             let Some(work) = ledger.work.iter().filter(is_here).find(uses_it) else { continue };
@@ -286,7 +298,8 @@ implement! {
         Ok(())
     }
     zetDebugResume(handle, wanted) {
-        let (session, wanted) = (session(handle)?, thread::pattern(wanted)?);
+        let session = session(handle)?;
+        let wanted = thread::pattern(wanted)?;
         let stopped = &mut lock(&session.state).stopped;
         let resumed = thread::matching(wanted).filter_map(|(_, thread)| stopped.remove(&thread)).count();
         require(resumed > 0, ZE_RESULT_ERROR_NOT_AVAILABLE)

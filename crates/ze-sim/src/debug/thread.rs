@@ -1,4 +1,5 @@
-//! A device's threads, and the registers of one that has stopped, which are numbered as Intel's driver does.
+//! A device's threads, and the registers of one that has stopped, which are numbered as Intel's
+//! driver does.
 
 use std::ops::Range;
 
@@ -21,7 +22,7 @@ pub struct RegisterSet {
     pub is_writable: bool,
 }
 
-/// General, channel enable, status, control, and base addresses.
+/// The sets of registers: general, channel enable, status, control, and base addresses.
 pub const REGISTER_SETS: [RegisterSet; 5] = [
     RegisterSet {
         kind: 1,
@@ -62,10 +63,10 @@ pub enum Cause {
 }
 
 pub struct Stopped {
-    /// Those of its kernel, which tell that from others.
+    /// The time and the units of the thread's kernel, which tell that kernel from others.
     time: Range<i64>,
     units: Range<usize>,
-    /// In the order of [`REGISTER_SETS`].
+    /// The bytes of each set, in the order of [`REGISTER_SETS`].
     pub registers: [Vec<u8>; REGISTER_SETS.len()],
     /// Shared local memory, as far as it has been touched.
     pub local: Vec<u8>,
@@ -121,7 +122,8 @@ pub fn pattern(
     require(exists, ZE_RESULT_ERROR_INVALID_ARGUMENT).map(|()| pattern)
 }
 
-/// Each with its number. A kernel has a thread for each of its work groups, from number 0.
+/// Returns the threads that match a pattern, each with its number. A kernel has a thread for each
+/// of its work groups, from number 0.
 pub fn matching(pattern: Thread) -> impl Iterator<Item = (u64, Thread)> {
     let size_from = |level: usize| THREAD_SHAPE[level..].iter().product::<u32>();
     let thread = move |number: u32| {
@@ -130,6 +132,9 @@ pub fn matching(pattern: Thread) -> impl Iterator<Item = (u64, Thread)> {
     (0..size_from(0))
         .map(move |number| (number.into(), thread(number)))
         .filter(move |(_, thread): &(_, Thread)| {
-            pattern.iter().zip(thread).all(|(a, b)| *a == ANY || a == b)
+            pattern
+                .iter()
+                .zip(thread)
+                .all(|(wanted, part)| *wanted == ANY || wanted == part)
         })
 }

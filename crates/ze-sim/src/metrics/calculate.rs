@@ -1,4 +1,4 @@
-//! From raw data to values, here or, by way of exported data, anywhere.
+//! Calculates values from raw data, either on the device or, by way of exported data, anywhere.
 
 use std::collections::BTreeMap;
 
@@ -39,7 +39,8 @@ impl Recipe {
             .iter()
             .map(|metric| metric.formula)
             .collect();
-        let (sets, hertz) = (group.device.units().len(), settings::get().hertz);
+        let sets = group.device.units().len();
+        let hertz = settings::get().hertz;
         Ok(Self {
             source: group.source as u64,
             sets,
@@ -56,7 +57,7 @@ impl Recipe {
         require(are_ours, ZE_RESULT_ERROR_INVALID_ARGUMENT).map(|()| reports)
     }
 
-    /// It leaves out the first `skipped` reports of each set.
+    /// Calculates the values, leaving out the first `skipped` reports of each set.
     fn calculate(
         &self,
         kind: zet_metric_group_calculation_type_t,
@@ -112,7 +113,8 @@ fn sum_by_instruction(reports: impl Iterator<Item = Report>) -> Vec<Report> {
     sums.into_values().collect()
 }
 
-/// Gives items that come in sets, in the idiom of two calls: the sets' sizes, and all their items in one row.
+/// Gives items that come in sets, in the idiom of two calls: the sets' sizes, and all their items
+/// in one row.
 pub fn give_sets<T: Copy>(
     sets: &[Vec<T>],
     (set_count, sizes): (*mut u32, *mut u32),
@@ -155,7 +157,9 @@ implement! {
         Recipe::of(group)?.calculate(kind, array(raw, size)?, 0)?.give((set_count, sizes), (total, values))
     }
     zetMetricGroupGetExportDataExp(group, raw, raw_size, size, room) {
-        let (recipe, raw, size) = (Recipe::of(group)?, array(raw, raw_size)?, out(size)?);
+        let recipe = Recipe::of(group)?;
+        let raw = array(raw, raw_size)?;
+        let size = out(size)?;
         recipe.reports(raw)?;
         let line = serde_json::to_vec(&recipe).or(Err(ZE_RESULT_ERROR_UNKNOWN))?;
         let exported = [&line, &b"\n"[..], raw].concat();
@@ -169,7 +173,7 @@ implement! {
         let mut parts = array(exported, size)?.splitn(2, |byte| *byte == b'\n');
         let recipe = parts.next().and_then(|line| serde_json::from_slice::<Recipe>(line).ok());
         let (recipe, raw) =
-            recipe.filter(|it| it.sets <= MAX_SETS).zip(parts.next()).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
+            recipe.filter(|recipe| recipe.sets <= MAX_SETS).zip(parts.next()).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         recipe.calculate(kind, raw, at(descriptor)?.rawReportSkipCount)?.give((set_count, sizes), (total, values))
     }
 }

@@ -1,4 +1,5 @@
-//! The groups that every device has, under the names that Intel's driver uses where it has such a group.
+//! The groups that every device has, under the names that Intel's driver uses where it has such a
+//! group.
 
 use lanescope_level_zero::*;
 
@@ -9,7 +10,7 @@ use super::report::{Event, Source};
 pub const EVENT_BASED: u32 = ZET_METRIC_GROUP_SAMPLING_TYPE_FLAG_EVENT_BASED;
 pub const TIME_BASED: u32 = ZET_METRIC_GROUP_SAMPLING_TYPE_FLAG_TIME_BASED;
 pub const TRACER_BASED: u32 = ZET_METRIC_GROUP_SAMPLING_TYPE_FLAG_EXP_TRACER_BASED;
-/// Places in the counts of [`Source::Stalls`].
+/// Indices into the counts of [`Source::Stalls`].
 pub const STALL_IP: usize = 0;
 pub const STALL_ACTIVE: usize = 1;
 pub const STALL_SCOREBOARD: usize = 6;
@@ -19,7 +20,7 @@ const EVENT: u32 = ZET_METRIC_TYPE_EVENT;
 const THROUGHPUT: u32 = ZET_METRIC_TYPE_THROUGHPUT;
 
 /// A metric's name, description, unit, type and formula.
-pub type Row = (
+pub type MetricDefinition = (
     &'static str,
     &'static str,
     &'static str,
@@ -31,12 +32,12 @@ pub struct Entry {
     pub name: &'static str,
     pub description: &'static str,
     pub source: Source,
-    /// It is listed once for each.
+    /// The ways in which the group can be collected. It is listed once for each.
     pub samplings: &'static [u32],
-    pub metrics: &'static [&'static [Row]],
+    pub metrics: &'static [&'static [MetricDefinition]],
 }
 
-const TIMES: &[Row] = &[
+const TIMES: &[MetricDefinition] = &[
     (
         "GpuTime",
         "Length of the report",
@@ -66,7 +67,7 @@ const TIMES: &[Row] = &[
         Percent(BUSY),
     ),
 ];
-const ENGINES: &[Row] = &[
+const ENGINES: &[MetricDefinition] = &[
     (
         "GPGPU_THREADGROUP_COUNT",
         "Work groups run",
@@ -103,7 +104,7 @@ const ENGINES: &[Row] = &[
         Percent(OCCUPIED),
     ),
 ];
-const MEMORY: &[Row] = &[
+const MEMORY: &[MetricDefinition] = &[
     (
         "GPU_MEMORY_BYTE_READ",
         "Bytes read from memory",
@@ -119,7 +120,7 @@ const MEMORY: &[Row] = &[
         Count(WRITTEN),
     ),
 ];
-const RATES: &[Row] = &[
+const RATES: &[MetricDefinition] = &[
     (
         "GPU_MEMORY_BYTE_READ_RATE",
         "Rate of reading memory",
@@ -135,7 +136,7 @@ const RATES: &[Row] = &[
         PerNanosecond(WRITTEN),
     ),
 ];
-const PLACE: &[Row] = &[
+const PLACE: &[MetricDefinition] = &[
     (
         "QueryBeginTime",
         "Start of the report",
@@ -151,14 +152,14 @@ const PLACE: &[Row] = &[
         Count(MARKER),
     ),
 ];
-const FLAGS: &[Row] = &[(
+const FLAGS: &[MetricDefinition] = &[(
     "ReportError",
     "The report is to be ignored",
     "",
     ZET_METRIC_TYPE_FLAG,
     Count(ERROR),
 )];
-const STALLS: &[Row] = &[
+const STALLS: &[MetricDefinition] = &[
     (
         "IP",
         "Offset of the instruction, over 8",
@@ -235,7 +236,7 @@ const fn event(event: Event) -> Formula {
     Formula::Event(event as u64)
 }
 
-const KERNELS: &[Row] = &[
+const KERNELS: &[MetricDefinition] = &[
     (
         "KernelStart",
         "A kernel began",
@@ -252,7 +253,7 @@ const KERNELS: &[Row] = &[
     ),
     ("Marker", "A marker ran", "", EVENT, event(Event::Marker)),
 ];
-const TRANSFERS: &[Row] = &[(
+const TRANSFERS: &[MetricDefinition] = &[(
     "Transfer",
     "A copy or a fill began",
     "bytes",

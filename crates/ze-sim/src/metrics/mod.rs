@@ -21,7 +21,7 @@ use crate::settings::{self, ToolsFault};
 use crate::work::LEDGER;
 use crate::{Result, array, at, clock, engine, enumerate, implement, lock, objects, out, require};
 
-/// What a device keeps.
+/// The metric state of one device.
 #[derive(Default)]
 pub struct State {
     was_enabled: AtomicBool,
@@ -37,7 +37,8 @@ pub struct Group {
     source: Source,
     sampling: zet_metric_group_sampling_type_flags_t,
     is_user_made: bool,
-    /// One that a user has changed must be closed before it is activated.
+    /// Whether the group is ready. One that a user has changed must be closed before it is
+    /// activated.
     is_closed: AtomicBool,
     metrics: Mutex<Vec<Arc<Metric>>>,
 }
@@ -66,7 +67,7 @@ impl Group {
         objects::get(handle.0)
     }
 
-    /// For collecting on this device, in this way.
+    /// Returns the group, if it can be collected on this device in this way.
     fn get_for(
         handle: zet_metric_group_handle_t,
         device: &Arc<Device>,
@@ -89,7 +90,8 @@ impl Group {
             .any(|group| Arc::ptr_eq(group, self))
     }
 
-    /// The specification names no result for this. This is the one of Intel's driver.
+    /// Refuses a group that is not active. The specification names no result for that, so this
+    /// gives the one that Intel's driver does.
     fn check_active(self: &Arc<Self>) -> Result {
         require(self.is_active(), ZE_RESULT_NOT_READY)
     }
@@ -149,7 +151,7 @@ fn with_tiles(handle: zet_device_handle_t) -> Result<Vec<Arc<Device>>> {
 }
 
 fn make_groups(device: &Arc<Device>) -> Vec<usize> {
-    let make_metric = |&(name, description, unit, kind, formula): &catalog::Row| {
+    let make_metric = |&(name, description, unit, kind, formula): &catalog::MetricDefinition| {
         Metric {
             name: name.into(),
             description: description.into(),
@@ -214,7 +216,7 @@ fn turns(groups: &[Arc<Group>]) -> Vec<usize> {
     let turn = |index: usize| {
         groups[..index]
             .iter()
-            .filter(|it| it.source == groups[index].source)
+            .filter(|earlier| earlier.source == groups[index].source)
             .count()
     };
     (0..groups.len()).map(turn).collect()
@@ -241,9 +243,12 @@ implement! {
         enumerate(count, groups, all.len(), |index, group| group.0 = all[index])
     }
     zetMetricGroupGetProperties(group, properties) {
-        let (group, properties) = (Group::get(group)?, out(properties)?);
-        (properties.name, properties.description) = (name(&group.name), name(&group.description));
-        (properties.samplingType, properties.domain) = (group.sampling, group.source as u32);
+        let group = Group::get(group)?;
+        let properties = out(properties)?;
+        properties.name = name(&group.name);
+        properties.description = name(&group.description);
+        properties.samplingType = group.sampling;
+        properties.domain = group.source as u32;
         properties.metricCount = lock(&group.metrics).len() as u32;
         let mut next = properties.pNext.cast::<zet_base_properties_t>();
         while !next.is_null() {
@@ -258,10 +263,14 @@ implement! {
         enumerate(count, metrics, all.len(), |index, metric| metric.0 = Arc::as_ptr(&all[index]).addr())
     }
     zetMetricGetProperties(metric, properties) {
-        let (metric, properties) = (objects::get::<Metric>(metric.0)?, out(properties)?);
-        (properties.name, properties.description) = (name(&metric.name), name(&metric.description));
-        (properties.component, properties.tierNumber) = (name("GPU"), 1);
-        (properties.metricType, properties.resultType) = (metric.kind, metric.formula.value_type());
+        let metric = objects::get::<Metric>(metric.0)?;
+        let properties = out(properties)?;
+        properties.name = name(&metric.name);
+        properties.description = name(&metric.description);
+        properties.component = name("GPU");
+        properties.tierNumber = 1;
+        properties.metricType = metric.kind;
+        properties.resultType = metric.formula.value_type();
         properties.resultUnits = name(metric.unit);
         Ok(())
     }
@@ -287,13 +296,14 @@ implement! {
         Ok(())
     }
     zetDeviceGetConcurrentMetricGroupsExp(device, count, handles, sizes, set_count) {
-        let (groups, set_count) = (groups_of(&enabled_device(device)?, handles, count)?, out(set_count)?);
+        let groups = groups_of(&enabled_device(device)?, handles, count)?;
+        let set_count = out(set_count)?;
         let mut sorted: Vec<_> = turns(&groups).into_iter().zip(&groups).collect();
         sorted.sort_by_key(|(turn, _)| *turn);
         for (index, (_, group)) in sorted.iter().enumerate() {
             out(handles.wrapping_add(index))?.0 = Arc::as_ptr(group).addr();
         }
-        let sets: Vec<_> = sorted.chunk_by(|a, b| a.0 == b.0).collect();
+        let sets: Vec<_> = sorted.chunk_by(|one, next| one.0 == next.0).collect();
         enumerate(set_count, sizes, sets.len(), |index, size| *size = sets[index].len() as u32)
     }
 }

@@ -16,9 +16,9 @@ use crate::{Result, array, enumerate, give_bytes, implement, lock, objects, out,
 const MAX_METRICS: usize = 4;
 
 enum Values {
-    /// Numbered from 0, which is the default.
+    /// One of these, numbered from 0, which is the default.
     Choices(&'static [&'static str]),
-    /// From 1, which is the default.
+    /// A number from 1, which is the default, up to this.
     UpTo(u64),
 }
 
@@ -111,7 +111,7 @@ fn template(programmable: zet_metric_programmable_exp_handle_t) -> Result<&'stat
     objects::get::<Programmable>(programmable.0).map(|programmable| programmable.template)
 }
 
-/// `room` counts the final zero.
+/// Reads a C string that must fit `room` with its final zero.
 fn short_text(pointer: *const c_char, room: usize) -> Result<String> {
     let text = text(pointer)?;
     require(text.count_bytes() < room, ZE_RESULT_ERROR_INVALID_ARGUMENT)
@@ -156,7 +156,7 @@ fn make_metric(
     })
 }
 
-/// One with metrics is closed.
+/// Makes a user's group, which starts closed if it has metrics.
 fn make_group(
     device: &Arc<Device>,
     name: String,
@@ -188,7 +188,7 @@ fn place_in(metrics: &[Arc<Metric>], metric: &Arc<Metric>) -> Option<usize> {
         .position(|member| Arc::ptr_eq(member, metric))
 }
 
-/// Fails with the reason.
+/// Adds a metric to a group, or returns the reason for refusing it.
 fn add_metric(
     group: &Group,
     metric: Arc<Metric>,
@@ -216,10 +216,14 @@ implement! {
         enumerate(count, programmables, all.len(), |index, programmable| programmable.0 = all[index])
     }
     zetMetricProgrammableGetPropertiesExp(programmable, properties) {
-        let (template, properties) = (template(programmable)?, out(properties)?);
-        (properties.name, properties.description) = (name(template.name), name(template.description));
-        (properties.component, properties.tierNumber) = (name("GPU"), 1);
-        (properties.domain, properties.sourceId) = (Source::Counters as u32, Source::Counters as u32);
+        let template = template(programmable)?;
+        let properties = out(properties)?;
+        properties.name = name(template.name);
+        properties.description = name(template.description);
+        properties.component = name("GPU");
+        properties.tierNumber = 1;
+        properties.domain = Source::Counters as u32;
+        properties.sourceId = Source::Counters as u32;
         properties.parameterCount = template.parameters.len() as u32;
         properties.samplingType = TIME_BASED | EVENT_BASED;
         Ok(())
@@ -228,7 +232,9 @@ implement! {
         let parameters = template(programmable)?.parameters;
         enumerate(count, infos, parameters.len(), |index, info| {
             let Parameter { name: title, kind, values } = &parameters[index];
-            (info.type_, info.name, info.valueInfoCount) = (*kind, name(title), values.count() as u32);
+            info.type_ = *kind;
+            info.name = name(title);
+            info.valueInfoCount = values.count() as u32;
             info.defaultValue.ui64 = values.default();
             info.valueInfoType = match values {
                 Values::Choices(_) => ZET_VALUE_INFO_TYPE_EXP_UINT32,
@@ -262,7 +268,8 @@ implement! {
     }
 
     zetDeviceCreateMetricGroupsFromMetricsExp(device, given, metrics, prefix, description, count, groups) {
-        let (device, count) = (enabled_device(device)?, out(count)?);
+        let device = enabled_device(device)?;
+        let count = out(count)?;
         let prefix = short_text(prefix, ZET_MAX_METRIC_GROUP_NAME_PREFIX_EXP)?;
         let description = short_text(description, ZET_MAX_METRIC_GROUP_DESCRIPTION)?;
         let metrics = array(metrics, given as usize)?.iter().map(|metric| objects::get::<Metric>(metric.0));
@@ -276,7 +283,8 @@ implement! {
         })
     }
     zetMetricGroupCreateExp(device, name, description, sampling, group) {
-        let (device, group) = (enabled_device(device)?, out(group)?);
+        let device = enabled_device(device)?;
+        let group = out(group)?;
         require((1..=TIME_BASED | EVENT_BASED).contains(&sampling), ZE_RESULT_ERROR_INVALID_ENUMERATION)?;
         let name = short_text(name, ZET_MAX_METRIC_GROUP_NAME)?;
         let description = short_text(description, ZET_MAX_METRIC_GROUP_DESCRIPTION)?;
@@ -284,7 +292,8 @@ implement! {
         Ok(())
     }
     zetMetricGroupAddMetricExp(group, metric, size, room) {
-        let (group, metric) = (changeable(group)?, objects::get(metric.0)?);
+        let group = changeable(group)?;
+        let metric = objects::get(metric.0)?;
         let refusal = add_metric(&group, metric).err();
         if !size.is_null() {
             give_bytes(size, room.cast(), refusal.map_or(&[], |reason| reason.to_bytes_with_nul()))?;
@@ -292,7 +301,8 @@ implement! {
         require(refusal.is_none(), ZE_RESULT_ERROR_INVALID_ARGUMENT)
     }
     zetMetricGroupRemoveMetricExp(group, metric) {
-        let (group, metric) = (changeable(group)?, objects::get(metric.0)?);
+        let group = changeable(group)?;
+        let metric = objects::get(metric.0)?;
         let mut metrics = lock(&group.metrics);
         let place = place_in(&metrics, &metric).ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         metrics.remove(place);

@@ -37,7 +37,7 @@ enum Progress {
     Done(Vec<Report>),
 }
 
-/// Those that have begun on an engine, each with its start and its counts for each tile.
+/// The queries that have begun on an engine, each with its start and its counts for each tile.
 #[derive(Default)]
 pub struct OpenQueries(Vec<(Arc<Query>, i64, Vec<Counts>)>);
 
@@ -127,7 +127,9 @@ pub fn has_pool(device: &Device) -> bool {
 
 implement! {
     zetMetricQueryPoolCreate(context, device, group, descriptor, pool) {
-        let (context, device, pool) = (objects::get(context.0)?, objects::get(device.0)?, out(pool)?);
+        let context = objects::get(context.0)?;
+        let device = objects::get(device.0)?;
+        let pool = out(pool)?;
         let zet_metric_query_pool_desc_t { type_: kind, count: size, .. } = *at(descriptor)?;
         require(kind <= ZET_METRIC_QUERY_POOL_TYPE_EXECUTION, ZE_RESULT_ERROR_INVALID_ENUMERATION)?;
         require(size > 0, ZE_RESULT_ERROR_INVALID_SIZE)?;
@@ -140,7 +142,8 @@ implement! {
         objects::remove_unless::<Pool>(pool.0, |pool| !lock(&pool.taken).is_empty())
     }
     zetMetricQueryCreate(pool, index, query) {
-        let (pool, query) = (objects::get::<Pool>(pool.0)?, out(query)?);
+        let pool = objects::get::<Pool>(pool.0)?;
+        let query = out(query)?;
         require(index < pool.size && lock(&pool.taken).insert(index), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         query.0 = objects::add(Arc::new(Query { pool, index, progress: Mutex::new(Progress::Fresh) }));
         Ok(())
@@ -152,7 +155,8 @@ implement! {
     }
     zetMetricQueryReset(query) { Query::get_idle(query).map(|query| *lock(&query.progress) = Progress::Fresh) }
     zetMetricQueryGetData(query, size, room) {
-        let (query, size) = (objects::get::<Query>(query.0)?, out(size)?);
+        let query = objects::get::<Query>(query.0)?;
+        let size = out(size)?;
         if *size == 0 || room.is_null() {
             *size = query.device().units().len() * REPORT_BYTES;
             return Ok(());

@@ -1,4 +1,5 @@
-//! Raw data, which is a row of reports of one size, and the formulas that turn a report into a metric's value.
+//! Raw data, which is a row of reports of one size, and the formulas that turn a report into a
+//! metric's value.
 
 use lanescope_level_zero::*;
 
@@ -10,10 +11,10 @@ const CORE_MEGAHERTZ: u64 = 1000;
 
 pub type Counts = [u64; WORDS - 4];
 
-/// Places in the counts of [`Source::Counters`].
+/// Indices into the counts of [`Source::Counters`].
 pub mod counter {
     pub const TIME: usize = 0;
-    /// These four are nanoseconds times percent.
+    /// This count and the next three are in nanoseconds times percent.
     pub const BUSY: usize = 1;
     pub const ACTIVE: usize = 2;
     pub const STALLED: usize = 3;
@@ -26,11 +27,12 @@ pub mod counter {
     pub const ERROR: usize = 10;
 }
 
-/// A part of the hardware that collects for one group at a time. The number is its domain and its id.
+/// A part of the hardware that collects for one group at a time. The number is its domain and its
+/// id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     Counters = 1,
-    /// These two count an [`Event`] and its value.
+    /// This source and the next count an [`Event`] and its value.
     KernelEvents = 2,
     TransferEvents = 3,
     /// It counts an instruction pointer, and then the threads in each state.
@@ -51,7 +53,7 @@ pub struct Report {
     /// The tile, counted in the device that collects.
     pub set: usize,
     pub ticks: u64,
-    /// Reports just before it were dropped.
+    /// Whether the reports just before this one were dropped.
     pub follows_gap: bool,
     pub counts: Counts,
 }
@@ -120,7 +122,7 @@ impl Report {
 
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub enum Formula {
-    /// In nanoseconds of the device's counter.
+    /// The report's start, in nanoseconds of the device's counter.
     BeginTime,
     Megahertz,
     Count(usize),
@@ -128,7 +130,7 @@ pub enum Formula {
     Part(usize, u64),
     Percent(usize),
     PerNanosecond(usize),
-    /// It is decoded, and never calculated. The number is an [`Event`].
+    /// The value of an [`Event`] with this number, which is decoded and never calculated.
     Event(u64),
 }
 
@@ -141,7 +143,8 @@ impl Formula {
         }
     }
 
-    /// The maximum is what the value could have been at most, which is known only of a percentage.
+    /// Calculates the value, or with `is_maximum` the most that it could have been. That is known
+    /// only of a percentage.
     pub fn apply(self, report: &Report, hertz: u64, is_maximum: bool) -> zet_typed_value_t {
         let count = |index: usize| report.counts.get(index).copied().unwrap_or(0);
         let rate = |index| (count(index) as f64 / count(counter::TIME).max(1) as f64) as f32;

@@ -1,4 +1,5 @@
-//! The buffer behind a streamer or a metric tracer, and the thread that fills all such buffers from the ledger.
+//! The buffer behind a streamer or a metric tracer, and the thread that fills all such buffers from
+//! the ledger.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -21,22 +22,22 @@ use crate::{Result, clock, give_bytes, lock, out, require, settings};
 const FILL_PERIOD: Duration = Duration::from_millis(1);
 
 pub struct Stream {
-    /// The streamer's or the tracer's.
+    /// The handle of the streamer or the tracer.
     handle: usize,
     pub device: Arc<Device>,
     pub groups: Vec<Arc<Group>>,
-    /// A tracer has none.
+    /// The streamer's period. A tracer has none.
     period_ns: Option<i64>,
     pub is_enabled: bool,
     pub sampled_ns: i64,
     reports: VecDeque<Report>,
     has_dropped: bool,
-    /// It is signalled when this many reports are waiting.
+    /// An event to signal when this many reports are waiting.
     notification: Option<(Arc<Event>, usize)>,
 }
 
 impl Stream {
-    /// Brings `every` into the range that the buffer allows.
+    /// Makes a stream, and brings `every` into the range that the buffer allows.
     pub fn new(
         context: &Arc<Context>,
         groups: Vec<Arc<Group>>,
@@ -53,7 +54,7 @@ impl Stream {
             .then(|| event::for_host(event))
             .transpose()?;
         require(
-            event.iter().all(|it| it.is_in(context)),
+            event.iter().all(|event| event.is_in(context)),
             ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT,
         )?;
         *every = (*every).clamp(1, settings::get().buffer_reports as u32);
@@ -70,7 +71,8 @@ impl Stream {
         })
     }
 
-    /// Starts it under the handle that `register` gives, unless another has one of its sources.
+    /// Starts the stream under the handle that `register` gives, unless another has one of its
+    /// sources.
     pub fn open(mut self, register: impl FnOnce() -> usize) -> Result<usize> {
         let mut ledger = lock(&LEDGER);
         let neighbours = ledger
@@ -82,7 +84,8 @@ impl Stream {
             taken.any(|other| self.groups.iter().any(|group| group.source == other.source));
         require(!is_busy, ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)?;
         let handle = register();
-        (self.handle, self.sampled_ns) = (handle, clock::now_ns());
+        self.handle = handle;
+        self.sampled_ns = clock::now_ns();
         ledger.streams.push(self);
         let fill = move || {
             while with(handle, |_| ()).is_ok() {
@@ -103,7 +106,8 @@ impl Stream {
 
     /// Takes as many whole reports as fit. With no room, it gives the size of those that wait.
     pub fn read(&mut self, most: usize, size: *mut usize, room: *mut u8) -> Result {
-        let (size, waiting) = (out(size)?, self.reports.len().min(most));
+        let size = out(size)?;
+        let waiting = self.reports.len().min(most);
         if *size == 0 || room.is_null() {
             *size = waiting * REPORT_BYTES;
             return Ok(());
@@ -174,7 +178,8 @@ impl Stream {
         found.into_iter().map(|(_, report)| report).collect()
     }
 
-    /// A full buffer loses its oldest. As with i915, lost stall samples show only in the calculation.
+    /// Adds a report. A full buffer loses its oldest. As with i915, lost stall samples show only in
+    /// the calculation.
     fn push(&mut self, report: Report) {
         self.reports.push_back(report);
         if self.reports.len() > settings::get().buffer_reports {
@@ -207,7 +212,7 @@ pub fn with<T>(handle: usize, task: impl FnOnce(&mut Stream) -> T) -> Result<T> 
     let Ledger { work, streams } = &mut *ledger;
     let stream = streams
         .iter_mut()
-        .find(|it| it.handle == handle)
+        .find(|stream| stream.handle == handle)
         .ok_or(ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
     stream.catch_up(work, clock::now_ns());
     let outcome = task(stream);
@@ -235,7 +240,7 @@ fn reading(time_ns: i64, values: &[(usize, u64)]) -> Reading {
     (time_ns, counts)
 }
 
-/// One for the period, and one of no length for each marker.
+/// Returns a reading for the period, and one of no length for each marker.
 fn counters(work: &[&Work], unit: usize, during: &Range<i64>) -> Vec<Reading> {
     let mut stretches: Vec<_> = work
         .iter()

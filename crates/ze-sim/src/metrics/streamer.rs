@@ -37,11 +37,14 @@ fn append_marker(list: &List, group: &Group, value: u32) -> Result {
 
 implement! {
     zetMetricStreamerOpen(context, device, group, descriptor, event, handle) {
-        let (context, device) = (objects::get(context.0)?, objects::get(device.0)?);
-        let (descriptor, handle) = (out(descriptor)?, out(handle)?);
+        let context = objects::get(context.0)?;
+        let device = objects::get(device.0)?;
+        let descriptor = out(descriptor)?;
+        let handle = out(handle)?;
         let group = Group::get_for(group, &device, TIME_BASED)?;
         descriptor.samplingPeriod = (descriptor.samplingPeriod / PERIOD_STEP_NS).max(1) * PERIOD_STEP_NS;
-        let (period_ns, every) = (descriptor.samplingPeriod.into(), &mut descriptor.notifyEveryNReports);
+        let period_ns = descriptor.samplingPeriod.into();
+        let every = &mut descriptor.notifyEveryNReports;
         let stream = Stream::new(&context, vec![group.clone()], Some(period_ns), (event, every))?;
         handle.0 = stream.open(|| objects::add(Arc::new(Streamer { context, group })))?;
         Ok(())
@@ -57,13 +60,15 @@ implement! {
     }
 
     zetCommandListAppendMetricStreamerMarker(list, streamer, value) {
-        let (list, streamer) = (List::get(list)?, objects::get::<Streamer>(streamer.0)?);
+        let list = List::get(list)?;
+        let streamer = objects::get::<Streamer>(streamer.0)?;
         require(Arc::ptr_eq(&list.context, &streamer.context), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
         require(streamer.group.source == Source::Counters, ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)?;
         append_marker(&list, &streamer.group, value)
     }
     zetCommandListAppendMarkerExp(list, group, value) {
-        let (list, group) = (List::get(list)?, Group::get(group)?);
+        let list = List::get(list)?;
+        let group = Group::get(group)?;
         require(group.takes_markers(), ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)?;
         append_marker(&list, &group, value)
     }

@@ -19,12 +19,12 @@ struct Tracer {
 
 struct Decoder {
     device: Arc<Device>,
-    /// Its own, whose handles differ from those of the groups' metrics.
+    /// The decoder's own metrics, whose handles differ from those of the groups' metrics.
     metrics: Vec<Arc<Metric>>,
 }
 
 impl Decoder {
-    /// The event that each of these metrics stands for.
+    /// Returns the event that each of these metrics stands for.
     fn events_of(&self, handles: &[zet_metric_handle_t]) -> Result<Vec<u64>> {
         let event_of = |handle: &zet_metric_handle_t| match self
             .metrics
@@ -69,8 +69,10 @@ fn with_stream<T>(
 
 implement! {
     zetMetricTracerCreateExp(context, device, count, groups, descriptor, event, handle) {
-        let (context, device) = (objects::get(context.0)?, objects::get(device.0)?);
-        let (descriptor, handle) = (out(descriptor)?, out(handle)?);
+        let context = objects::get(context.0)?;
+        let device = objects::get(device.0)?;
+        let descriptor = out(descriptor)?;
+        let handle = out(handle)?;
         let groups = array(groups, count as usize)?.iter().map(|group| Group::get_for(*group, &device, TRACER_BASED));
         let groups = groups.collect::<Result<Vec<_>>>()?;
         require(turns(&groups).iter().all(|turn| *turn == 0), ZE_RESULT_ERROR_INVALID_ARGUMENT)?;
@@ -95,7 +97,8 @@ implement! {
     }
 
     zetMetricDecoderCreateExp(tracer, decoder) {
-        let (tracer, decoder) = (objects::get::<Tracer>(tracer.0)?, out(decoder)?);
+        let tracer = objects::get::<Tracer>(tracer.0)?;
+        let decoder = out(decoder)?;
         let originals = tracer.groups.iter().flat_map(|group| lock(&group.metrics).clone());
         let metrics = originals.map(|metric| Metric::clone(&metric).register()).collect();
         decoder.0 = objects::add(Arc::new(Decoder { device: tracer.device.clone(), metrics }));
@@ -112,13 +115,14 @@ implement! {
         enumerate(count, metrics, all.len(), |index, metric| metric.0 = Arc::as_ptr(&all[index]).addr())
     }
     zetMetricTracerDecodeExp(decoder, size, raw, count, metrics, set_count, sizes, total, entries) {
-        let (decoder, size) = (objects::get::<Decoder>(decoder.0)?, out(size)?);
+        let decoder = objects::get::<Decoder>(decoder.0)?;
+        let size = out(size)?;
         let events = decoder.events_of(array(metrics, count as usize)?)?;
         let mut sets = vec![Vec::new(); decoder.device.units().len()];
         let reports = Report::parse_all(array(raw, *size)?, sets.len())?;
         let Ok(&room) = at(total) else { return out(set_count).map(|count| *count = sets.len() as u32) };
         let room = if room == 0 || entries.is_null() { usize::MAX } else { room as usize };
-        let decoded = reports.iter().enumerate().filter_map(|(at, it)| Some((at, decoder.decode(it, &events)?)));
+        let decoded = reports.iter().enumerate().filter_map(|(at, report)| Some((at, decoder.decode(report, &events)?)));
         for (taken, (index, entry)) in decoded.enumerate() {
             if taken == room {
                 *size = index * REPORT_BYTES;
