@@ -13,6 +13,7 @@ from support.tiers import IS_QUICK, needs
 FULL_TIER_ONLY = [
     "amd",
     "analysis/test_doubts.py",
+    "compat/test_scorep.py",
     "compat/test_ze_tracer.py",
     "export/test_cube.py",
     "export/test_otf2.py",
@@ -24,6 +25,7 @@ FULL_TIER_ONLY = [
     "jobs/test_gloo.py",
     "level_zero",
     "opencl",
+    "python/test_layouts.py",
     "viewer/test_view_page.py",
 ]
 collect_ignore = FULL_TIER_ONLY if IS_QUICK else []

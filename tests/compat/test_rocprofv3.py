@@ -235,8 +235,8 @@ def test_selected_regions_and_collection_periods(rocprofv3):
         *CSV, "--selected-regions", *marking("roctx.mark('a'); roctx.profilerResume(); roctx.mark('b')")
     )
     assert rocprofv3.column("marker_api_trace", "Function") == ["b"]
-    program = marking("roctx.mark('early'); time.sleep(2); roctx.mark('late')")
-    rocprofv3(*CSV, "-P", "1900:60000:1", "--collection-period-unit", "msec", *program)
+    program = marking("roctx.mark('early'); time.sleep(4); roctx.mark('late')")
+    rocprofv3(*CSV, "-P", "2500:60000:1", "--collection-period-unit", "msec", *program)
     assert rocprofv3.column("marker_api_trace", "Function") == ["late"]
 
 

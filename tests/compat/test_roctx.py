@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from support.harness import LANESCOPE, PYTHON, ROOT, TESTS, environment, line_of
+from support.tiers import needs
 
 PROGRAMS = TESTS / "compat/programs"
 DEBIAN = ROOT / ".tools/roctx/usr/lib/x86_64-linux-gnu"
@@ -27,6 +28,8 @@ def untraced(*command, **env):
     ],
 )
 def test_a_linked_program_gets_the_same_values_and_is_recorded(record, build, compat, linked_to, runs_with):
+    if "debian" in (linked_to, runs_with):
+        needs("ROCTx of AMD")
     library = DEBIAN / "libroctx64.so.4" if linked_to == "debian" else compat / "lib" / linked_to
     program = build(PROGRAMS / "roctx_client.c", f"-I{compat}/include", libraries=[library])
     env = {"LD_LIBRARY_PATH": str(DEBIAN if runs_with == "debian" else compat / "lib")}
@@ -47,6 +50,7 @@ def test_a_linked_program_gets_the_same_values_and_is_recorded(record, build, co
 
 
 def test_a_program_that_opens_amds_library_is_recorded_with_its_lines(record):
+    needs("ROCTx of AMD")
     program = f"import ctypes\nlib = ctypes.CDLL('{DEBIAN}/libroctx64.so.4')\nlib.roctxMarkA(b'a')"
     assert record(PYTHON, "-c", program).rows("SELECT name, line FROM spans WHERE kind = 'marker'") == [
         ("a", 3)

@@ -13,6 +13,7 @@ from lanescope.testing import Gpu, Runner, Setup, Speedup
 from support.harness import LANESCOPE, PYTHON, TESTS, lanescope, wait_until
 from support.jobs import has_ended
 from support.pftrace import BEGIN, END, event, process, thread
+from support.tiers import needs
 
 RUN = TESTS / "data/runs/v1"
 
@@ -288,6 +289,7 @@ def test_gpus_of_all_three_vendors(amd, tmp_path, monkeypatch):
 
 
 def test_the_architectures_in_a_binary(amd, tmp_path, monkeypatch):
+    needs("CUPTI")
     monkeypatch.setenv("PATH", "/nowhere")
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     cupti = next(Path(sysconfig.get_path("purelib"), "nvidia").rglob("libcupti.so.13"))

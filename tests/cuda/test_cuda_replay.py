@@ -8,6 +8,7 @@ import sysconfig
 import pytest
 from support import one_of_each
 from support.harness import PYTHON, TESTS
+from support.tiers import needs
 
 PROGRAMS = TESTS / "cuda/programs"
 START_CUDA = (
@@ -133,6 +134,7 @@ def test_a_missing_cupti_is_said_once_and_the_program_runs(record):
 
 
 def test_the_real_cupti_of_the_python_environment_is_found(record):
+    needs("CUPTI")
     run = record(PYTHON, "-c", START_CUDA + "; print(open('/proc/self/maps').read())")
     assert sysconfig.get_path("purelib") + "/nvidia/cu13/lib/libcupti.so.13" in run.stdout
     # With no driver it refuses, but only after every function of ours was found in it.

@@ -198,9 +198,9 @@ def test_profiles_tell_of_troubles_and_give_a_pause_to_no_function(troubled, tmp
             *(s for child in tree["children"] for s in own_seconds(child)),
         ]
 
-    own_ns = troubled.value("SELECT sum(self_ns) FROM spans WHERE kind = 'python'")
+    own_ns = troubled.value("SELECT sum(self_ns) FROM spans WHERE kind != 'marker'")
     assert sum(own_seconds(profile["timemory"]["wall_clock"]["mpi"][0][0])) == pytest.approx(
-        own_ns / 1e9, abs=1e-3
+        own_ns / 1e9, abs=1e-6
     )
 
     export(troubled, "cube", tmp_path / "profile.cubex")

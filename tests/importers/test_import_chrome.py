@@ -9,6 +9,7 @@ import sys
 import pytest
 from support import pftrace
 from support.harness import IMPORT_ERRORS, PUBLIC_TRACES, TESTS, Run, lanescope, needs_public_traces, perfetto
+from support.tiers import needs
 
 BASE = 1_751_410_836_000_000_000
 SPANS = "SELECT tid, kind, name, start_ns, end_ns, depth, file, line, correlation FROM spans ORDER BY 4, 6, 3"
@@ -368,6 +369,7 @@ def test_our_own_export_comes_back_whole(tmp_path, name):
 
 
 def test_a_trace_by_viztracer(tmp_path):
+    needs("viztracer")
     (tmp_path / "job.py").write_text("def work():\n    pass\n\nfor _ in range(5):\n    work()\n")
     subprocess.run(
         [sys.executable, "-m", "viztracer", "--quiet", "-o", "out.json", "job.py"], cwd=tmp_path, check=True

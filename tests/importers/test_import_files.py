@@ -15,6 +15,7 @@ import zipfile
 import pytest
 from support.chrome_json import loss_counts, span, write
 from support.harness import LANESCOPE, TESTS, Run, environment, lanescope
+from support.tiers import needs
 
 KEPT_RUN = TESTS / "data/runs/v1"
 NAMES = "SELECT name FROM spans ORDER BY 1"
@@ -195,6 +196,7 @@ def test_the_parent_of_a_run_names_the_run(tmp_path):
 
 
 def test_a_run_that_cannot_be_searched_says_so(tmp_path):
+    needs("user namespaces")
     shutil.copytree(KEPT_RUN, tmp_path / "run").chmod(0o600)
     # In a user namespace that maps no user, even root has only the permissions of the folder's owner.
     command = ["unshare", "--user", LANESCOPE, "report", tmp_path / "run"]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.harness import TESTS, lanescope
+from support.tiers import needs
 
 PROGRAMS = TESTS / "native/programs"
 
@@ -61,6 +62,7 @@ def test_huge_data_and_a_sanitizer_that_is_linked_in_are_no_obstacle(record, bui
     ("flag", "reason"), [("-pg", "built with -pg"), ("-fsanitize=thread", "ThreadSanitizer")]
 )
 def test_what_patches_would_mislead_is_refused(record, build, tmp_path, flag, reason):
+    needs("setarch")
     run = record(
         "--functions", "^t_first$", "setarch", "-R", build(PROGRAMS / "awkward.c", "-O2", flag), cwd=tmp_path
     )

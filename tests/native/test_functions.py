@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.harness import TESTS, interpreter, lanescope, line_of
+from support.tiers import needs
 
 PROGRAMS = TESTS / "native/programs"
 SOURCE = PROGRAMS / "native_cases.cpp"
@@ -115,6 +116,7 @@ def test_threads_that_outrun_the_saver_help_it_and_lose_nothing(record, build):
 
 @pytest.mark.parametrize("flags", [[], ["-fsanitize=address"], ["-fsanitize=thread"]])
 def test_threads_with_no_native_calls_help_too(record, build, flags):
+    needs("setarch")
     run = record(
         "setarch",
         "-R",
@@ -198,6 +200,7 @@ def test_pythons_calls_stay_whole_while_its_own_functions_are_recorded(record, p
 
 def test_a_real_cpp_program_with_every_function_patched(record, tmp_path):
     """Debian's gold, whose symbols are in a separate debug file, links the same bytes."""
+    needs("c++")
     subprocess.run(["c++", "-O1", "-g", "-fPIC", "-c", SOURCE, "-o", tmp_path / "cases.o"], check=True)
     link = ["x86_64-linux-gnu-ld.gold", "-shared", "--threads", "--build-id", tmp_path / "cases.o", "-o"]
     subprocess.run([*link, tmp_path / "plain.so"], check=True)

@@ -51,7 +51,7 @@ def test_self_time_leaves_out_only_the_regions_of_the_same_task(record, python_o
 
 
 def test_an_eager_task_is_no_part_of_the_one_that_makes_it(record):
-    run = record(PYTHON, TASKS, "fan_out")
+    run = record(interpreter("3.13"), TASKS, "fan_out")
     lengths_ns = check_requests(run, 7)
     assert run.value("SELECT self_ns FROM spans WHERE args ->> 'id' = 0") == lengths_ns[0]
 

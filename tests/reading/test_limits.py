@@ -12,6 +12,7 @@ import zlib
 import pytest
 from support.harness import LANESCOPE, PYTHON, TESTS, Run, environment
 from support.lanes import sealed, varint
+from support.tiers import needs
 
 GIGABYTE = 1 << 30
 EVENT = b'{"ph":"X","pid":1,"tid":1,"ts":1,"dur":1,"name":"f"}'
@@ -95,6 +96,7 @@ def test_a_name_is_no_escape_sequence_and_no_formula(tmp_path):
 
 
 def test_every_verb_works_with_no_privileges_and_a_home_that_is_read_only(tmp_path):
+    needs("user namespaces")
     home, scratch = tmp_path / "home", tmp_path / "scratch"
     home.mkdir(0o555), scratch.mkdir()
     script = f"""set -e; lanescope() {{ {LANESCOPE} "$@"; }}

@@ -5,6 +5,7 @@ import sysconfig
 
 import pytest
 from support.harness import PYTHON, TESTS, environment, line_of
+from support.tiers import needs
 
 PROGRAMS = TESTS / "record/programs"
 MARKERS = "SELECT {} FROM spans WHERE kind = 'marker' ORDER BY start_ns"
@@ -133,6 +134,7 @@ def test_names_without_end_are_all_kept(record, build):
 
 
 def test_nvtx_from_c(record, build):
+    needs("NVTX headers")
     run = record(
         build(PROGRAMS / "nvtx_forms.c", "-isystem", sysconfig.get_path("purelib") + "/nvidia/cu13/include")
     )
