@@ -87,9 +87,10 @@ impl<'a> Chip<'a> {
             ..<_>::default()
         };
         // SAFETY: the name and the image are CUPTI's own.
+        let host = unsafe { self.profiler.call(open) }?.host;
         Ok(Catalogue {
             profiler: self.profiler,
-            host: unsafe { self.profiler.call(open) }?.host,
+            host,
         })
     }
 }

@@ -62,10 +62,10 @@ fn text<'a>(pointer: *const std::ffi::c_char) -> Result<&'a std::ffi::CStr> {
 }
 
 fn array<'a, T>(pointer: *const T, len: usize) -> Result<&'a [T]> {
-    // SAFETY: the pointer is not null, and the API makes the caller vouch for `len` items there.
     if len == 0 {
         Ok(&[])
     } else {
+        // SAFETY: the pointer is not null, and the API makes the caller vouch for `len` items.
         at(pointer).map(|_| unsafe { std::slice::from_raw_parts(pointer, len) })
     }
 }

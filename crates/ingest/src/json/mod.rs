@@ -145,8 +145,6 @@ impl<R: BufRead> Values<R> {
             return Ok(false);
         };
         let mut end = ValueEnd {
-            /// Whether the value is a number or a word such as `null`, which has no closing bracket
-            /// or quote.
             is_word: !matches!(first, b'{' | b'[' | b'"'),
             ..ValueEnd::default()
         };
@@ -192,6 +190,8 @@ fn is_separator(byte: u8) -> bool {
 /// The search for a value's end, which may go on over many buffers.
 #[derive(Default)]
 struct ValueEnd {
+    /// Whether the value is a number or a word such as `null`, which has no closing bracket or
+    /// quote.
     is_word: bool,
     has_begun: bool,
     depth: usize,

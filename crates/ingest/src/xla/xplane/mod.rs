@@ -58,7 +58,6 @@ struct Catalog {
 }
 
 impl Catalog {
-    /// Reads one file, of which `inputs` are two readers.
     fn read(
         fields: &mut Fields<impl BufRead>,
         whole: &Field,
@@ -171,7 +170,7 @@ struct Reader<'a> {
     latest_line_ns: i64,
 }
 
-/// Both `inputs` are the same file.
+/// Reads one file, of which `inputs` are two readers.
 pub fn read(
     file_name: &str,
     inputs: [impl BufRead; 2],
