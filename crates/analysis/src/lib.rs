@@ -1,6 +1,8 @@
 //! Draws answers from a trace, each in bounded memory: its summary, the causes of its idle time,
 //! where it stood at its end, and how it differs from another.
 
+#![forbid(unsafe_code)]
+
 mod busy;
 pub mod call_tree;
 pub mod chart;

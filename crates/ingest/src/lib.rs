@@ -3,6 +3,8 @@
 //! [`run`] decodes our own runs. Each of the other tools' formats has a module that gives its
 //! events, in any order, to the `collector`, which sorts, nests and links them in bounded memory.
 
+#![forbid(unsafe_code)]
+
 pub mod archive;
 mod arguments;
 mod chrome;
