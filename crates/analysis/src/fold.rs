@@ -31,7 +31,7 @@ impl Fold for () {
     fn merge(&mut self, (): ()) {}
 }
 
-/// The second sees what the first leaves of each batch.
+/// Runs two folds in one pass. The second sees what the first leaves of each batch.
 impl<A: Fold, B: Fold> Fold for (A, B) {
     type InProcess = (A::InProcess, B::InProcess);
 
@@ -52,7 +52,8 @@ impl<A: Fold, B: Fold> Fold for (A, B) {
 }
 
 pub fn over_process<F: Fold>(trace: &Trace, process: &Process, fold: &mut F) -> Result<()> {
-    let (mut batches, mut state) = (trace.batches_of(process.id), F::InProcess::default());
+    let mut batches = trace.batches_of(process.id);
+    let mut state = F::InProcess::default();
     while let Some(batch) = batches.advance()? {
         fold.add(&mut state, batch)?;
     }

@@ -203,7 +203,8 @@ fn read(
         .transpose()
 }
 
-/// A file, or a folder and its entries, with what belongs to an OTF2 anchor or a database among them.
+/// A file, or a folder and its entries, with what belongs to an OTF2 anchor or a database among
+/// them.
 pub fn paths_of(path: &Path) -> BTreeSet<PathBuf> {
     let entries = path
         .read_dir()
@@ -222,7 +223,7 @@ pub fn size_on_disk(path: &Path) -> u64 {
     paths_of(path)
         .iter()
         .filter_map(|path| path.metadata().ok())
-        .filter(|it| it.is_file())
+        .filter(|file| file.is_file())
         .map(|file| file.len())
         .sum()
 }
@@ -232,7 +233,8 @@ pub fn is_anchor(path: &Path) -> bool {
     lanescope_otf2::Paths::is_anchor(path)
 }
 
-/// Whether two files are parts or forms of what rocprofv3 wrote for one process, or JAX for one job.
+/// Whether two files are parts or forms of what rocprofv3 wrote for one process, or JAX for one
+/// job.
 pub fn are_one_output(a: &Path, b: &Path) -> bool {
     let [a, b] = [a, b].map(|path| path.file_name().unwrap_or_default().to_string_lossy());
     let is_xla = xla::outputs::is_recording(&a) || xla::outputs::is_recording(&b);

@@ -32,7 +32,7 @@ pub enum Value {
     List(Vec<Value>),
 }
 
-/// As far as the bytes make sense.
+/// Decodes the arguments for as far as the bytes make sense.
 pub fn decode(bytes: &[u8]) -> Vec<Argument> {
     fields(&mut Item::decode_all(bytes), 0)
 }

@@ -9,15 +9,18 @@ use serde::{Deserialize, Serialize};
 /// One process's view of an MPI communicator. It comes before the process's last batch ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Communicator {
-    /// The same on all its ranks, and unique among a job's communicators but for `MPI_COMM_SELF`.
+    /// The name is the same on all its ranks, and unique among a job's communicators but for
+    /// `MPI_COMM_SELF`.
     pub name: Arc<str>,
-    /// The process's own, in `MPI_COMM_WORLD`.
+    /// The process's own rank in `MPI_COMM_WORLD`.
     pub rank: u32,
-    /// Their ranks in `MPI_COMM_WORLD`, in the communicator's order. An intercommunicator has both groups, sorted.
+    /// Their ranks in `MPI_COMM_WORLD`, in the communicator's order. An intercommunicator has both
+    /// groups, sorted.
     pub members: Vec<u32>,
 }
 
-/// One rank's part in a message or a collective. Its times lie within the calls that started and completed it.
+/// One rank's part in a message or a collective. Its times lie within the calls that started and
+/// completed it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     /// The thread that started it.
@@ -31,7 +34,7 @@ pub struct Message {
     pub received_bytes: u64,
     pub start_ns: i64,
     pub end_ns: i64,
-    /// `None` if the call that started it also completed it.
+    /// It is `None` if the call that started the message also completed it.
     pub wait: Option<Wait>,
     pub cancelled: bool,
 }
@@ -44,7 +47,7 @@ pub struct Wait {
 }
 
 impl Message {
-    /// From when its thread could do nothing else.
+    /// Returns the time from which its thread could do nothing else.
     pub fn blocked_from_ns(&self) -> i64 {
         self.wait.map_or(self.start_ns, |wait| wait.start_ns)
     }
@@ -56,7 +59,7 @@ pub struct FileOp {
     pub tid: u32,
     pub request: FileRequest,
     pub path: Arc<str>,
-    /// `None` for an open that failed.
+    /// It is `None` for an open that failed.
     pub descriptor: Option<u32>,
     pub start_ns: i64,
     pub end_ns: i64,

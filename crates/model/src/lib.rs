@@ -1,4 +1,5 @@
-//! A trace as tables, whatever it came from. Nothing downstream of this crate knows a vendor or a format.
+//! A trace as tables, whatever it came from. Nothing downstream of this crate knows a vendor or a
+//! format.
 //!
 //! Rows are never all in memory: a trace is read process by process, in [`Batch`]es.
 

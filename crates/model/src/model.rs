@@ -1,4 +1,5 @@
-//! The rows. Times are nanoseconds on one clock, and names are references into the batch's [`Sites`].
+//! The rows. Times are nanoseconds on one clock, and names are references into the batch's
+//! [`Sites`].
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
@@ -12,8 +13,8 @@ pub use lanescope_sys::ranks::RANK_VARIABLES;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backlog, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric, Loss, Message,
-    Sampled, SiteRef, Sites, Stall, Standstill,
+    Backlog, BlockedThread, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric,
+    Loss, Message, Sampled, SiteRef, Sites, Stall,
 };
 
 #[derive(
@@ -40,20 +41,21 @@ pub struct Process {
     pub command: crate::CommandLine,
     pub start_ns: i64,
     pub end_ns: i64,
-    /// 128 plus the signal, for a process that one killed.
+    /// The exit status, or 128 plus the signal for a process that was killed by one.
     pub exit: Option<u8>,
-    /// Where its oldest events were dropped: the time from which none is missing.
+    /// The time from which no event is missing, if the oldest ones were dropped.
     pub kept_from_ns: Option<i64>,
-    /// As far as the host that reads it can tell.
+    /// Whether it is still running, as far as the host that reads the trace can tell.
     #[serde(skip)]
     pub is_running: bool,
-    /// It was recorded, and ended with no exit status: it was killed together with all that could have seen one.
+    /// It was recorded, and ended with no exit status: it was killed together with all that could
+    /// have seen one.
     #[serde(skip)]
     pub has_vanished: bool,
 }
 
 impl Process {
-    /// Without its folder.
+    /// Returns the name of the program, without its folder.
     pub fn program_name(&self) -> String {
         self.command
             .program()
@@ -95,7 +97,7 @@ impl SpanKind {
             Self::Operator,
         ]
         .into_iter()
-        .find(|it| it.name() == name)
+        .find(|kind| kind.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -153,18 +155,21 @@ pub struct Span {
     pub location: SiteRef,
     pub start_ns: i64,
     pub end_ns: i64,
-    /// A call's time less its callees', or a marker's less the markers within it. Pauses do not count.
+    /// A call's time less its callees', or a marker's less the markers within it. Pauses do not
+    /// count.
     pub self_ns: i64,
     pub depth: u32,
     pub detail: Detail,
-    /// Counts from 1 in the batch's `arguments`.
+    /// The span's entry in the batch's `arguments`, counted from 1.
     pub arguments: Option<NonZeroU32>,
     pub unfinished: bool,
     /// A span of the same site encloses this one, and so already counts its time.
     pub recursive: bool,
-    /// A marker that is no part of its thread's nesting: it belongs to the process, or to a suspended task.
+    /// A marker that is no part of its thread's nesting: it belongs to the process, or to a
+    /// suspended task.
     pub detached: bool,
-    /// A call that starts with its caller, or half overlaps another. Only other tools' traces have these.
+    /// A call that starts with its caller, or half overlaps another. Only other tools' traces have
+    /// these.
     pub misnested: bool,
 }
 
@@ -173,7 +178,8 @@ pub enum Detail {
     None,
     Correlation(u64),
     Payload(Number),
-    /// The user's line behind a garbage collection, or a call of a library function that loads data or compiles.
+    /// The user's line behind a garbage collection, or a call of a library function that loads data
+    /// or compiles.
     Caller(SiteRef),
     /// The span is no new call, but goes on with one whose greenlet was suspended.
     Resumed,
@@ -213,7 +219,7 @@ impl OpKind {
     pub fn named(name: &str) -> Option<Self> {
         [Self::Kernel, Self::Copy, Self::Fill, Self::Barrier]
             .into_iter()
-            .find(|it| it.name() == name)
+            .find(|kind| kind.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -257,7 +263,8 @@ pub struct Queued {
 }
 
 impl DeviceOp {
-    /// Append, submit, start and end. None is later than the next, as two clocks could make it.
+    /// Returns the times of append, submit, start and end. None is later than the next, although
+    /// the two clocks could make it so.
     pub fn stages_ns(&self) -> [i64; 4] {
         let submit_ns = self
             .queued
@@ -327,7 +334,7 @@ pub struct Allocation {
     pub correlation: Option<u64>,
 }
 
-/// A thread's come in order of time.
+/// A thread's call stack at one moment. Each thread's samples come in order of time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub tid: u32,
@@ -348,7 +355,7 @@ impl Sample {
     /// What an export puts on top of a stack that was off the CPU.
     pub const WAITING: &str = "(off CPU)";
 
-    /// A `;` within a name becomes a `,`.
+    /// Joins names into a `stack`. A `;` within a name becomes a `,`.
     pub fn join<'a>(names: impl Iterator<Item = &'a str>) -> String {
         names
             .map(|name| name.replace(';', ","))
@@ -432,7 +439,7 @@ pub struct Batch {
     pub first_span_id: u64,
     /// The parent of each span. It is empty unless the reader has asked for parents.
     pub parents: Vec<Option<SpanId>>,
-    /// Of calls, still in binary: see [`crate::arguments`].
+    /// The spans' arguments, still in the binary form of [`crate::arguments`].
     pub arguments: Vec<Vec<u8>>,
     pub devices: Vec<Device>,
     pub device_ops: Vec<DeviceOp>,
@@ -451,8 +458,9 @@ pub struct Batch {
     pub device_faults: Vec<DeviceFault>,
     pub collectives: Vec<Collective>,
     pub clocks: Vec<HostClock>,
-    /// These two come with a process's last batch, and are no tables.
-    pub standstills: Vec<Standstill>,
+    /// The state at the process's end. This and `backlog` come with its last batch, and are no
+    /// tables.
+    pub blocked_threads: Vec<BlockedThread>,
     pub backlog: Option<Backlog>,
 }
 
@@ -492,7 +500,7 @@ impl Batch {
             device_faults,
             collectives,
             clocks,
-            standstills,
+            blocked_threads,
             backlog,
         } = self;
         processes.clear();
@@ -517,11 +525,11 @@ impl Batch {
         device_faults.clear();
         collectives.clear();
         clocks.clear();
-        standstills.clear();
+        blocked_threads.clear();
         *backlog = None;
     }
 
-    /// How many rows it has of exact counts, stalls and faults, for which most formats have no place.
+    /// Counts the rows of exact counts, stalls and faults, for which most formats have no place.
     pub fn hardware_rows(&self) -> usize {
         self.kernel_metrics.len() + self.stalls.len() + self.device_faults.len()
     }
@@ -547,10 +555,12 @@ impl Batch {
             .retain(|rewind| touches(rewind.start_ns, rewind.end_ns));
         self.messages
             .retain(|message| touches(message.start_ns, message.end_ns));
-        self.collectives.retain(|it| {
+        self.collectives.retain(|collective| {
             touches(
-                it.start_ns,
-                it.active_ns().map_or(it.end_ns, |(_, end_ns)| end_ns),
+                collective.start_ns,
+                collective
+                    .active_ns()
+                    .map_or(collective.end_ns, |(_, end_ns)| end_ns),
             )
         });
         self.file_ops.retain(|op| touches(op.start_ns, op.end_ns));

@@ -1,5 +1,7 @@
 //! How much of a stretch of time was recorded, given the pauses of its process.
 
+use std::ops::Range;
+
 use crate::Pause;
 
 struct Entry {
@@ -46,6 +48,17 @@ impl Pauses {
         end_ns - start_ns - (self.paused_until(end_ns) - self.paused_until(start_ns))
     }
 
+    /// Returns the stretch from the end of the last pause that has begun by then to the start of the
+    /// next.
+    pub fn gap_at(&self, time_ns: i64) -> Range<i64> {
+        let (begun, later) = self.0.split_at(
+            self.0
+                .partition_point(|entry| entry.pause.start_ns <= time_ns),
+        );
+        begun.last().map_or(i64::MIN, |entry| entry.pause.end_ns)
+            ..later.first().map_or(i64::MAX, |entry| entry.pause.start_ns)
+    }
+
     fn paused_until(&self, time_ns: i64) -> i64 {
         let started = &self.0[..self
             .0
@@ -57,7 +70,8 @@ impl Pauses {
 }
 
 impl Entry {
-    /// All paused time up to a moment that lies after this pause's start, and before the next one's.
+    /// All paused time up to a moment that lies after this pause's start, and before the next
+    /// one's.
     fn paused_until(&self, time_ns: i64) -> i64 {
         self.paused_before_ns + (time_ns.min(self.pause.end_ns) - self.pause.start_ns)
     }

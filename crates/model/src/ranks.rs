@@ -1,4 +1,5 @@
-//! The rows for a job of many ranks: its collectives, its hosts' clocks, and where it stood at its end.
+//! The rows for a job of many ranks: its collectives, its hosts' clocks, and where it stood at its
+//! end.
 
 use std::sync::Arc;
 
@@ -10,18 +11,18 @@ use crate::{DeviceOp, Operation, Process, ProcessId, SiteRef};
 /// What a process is to its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// It starts processes of other ranks. Any rank of its own is from an outer launcher, such as `sbatch`.
+    /// It starts processes of other ranks. Any rank of its own is from an outer launcher, such as
+    /// `sbatch`.
     Launcher,
-    /// The first of its rank, or of a trace with none.
+    /// It is the first process of its rank, or of a trace that has no ranks.
     Main,
     Helper,
 }
 
-/// By id. The processes must be all of a trace's.
+/// Returns the part of each process, by its id. The processes must be all of a trace's.
 pub fn parts(processes: &[Process]) -> Vec<Part> {
-    let (mut parts, index) = (vec![Part::Helper; processes.len()], |id: ProcessId| {
-        id.0 as usize
-    });
+    let mut parts = vec![Part::Helper; processes.len()];
+    let index = |id: ProcessId| id.0 as usize;
     let parent = |process: &Process| process.parent.and_then(|id| processes.get(index(id)));
     for process in processes.iter().rev() {
         if let Some(parent) = parent(process)
@@ -32,8 +33,9 @@ pub fn parts(processes: &[Process]) -> Vec<Part> {
         }
     }
     for process in processes {
-        let is_first = parent(process)
-            .is_none_or(|it| parts[index(it.id)] == Part::Launcher && process.rank.is_some());
+        let is_first = parent(process).is_none_or(|parent| {
+            parts[index(parent.id)] == Part::Launcher && process.rank.is_some()
+        });
         if is_first && parts[index(process.id)] == Part::Helper {
             parts[index(process.id)] = Part::Main;
         }
@@ -48,15 +50,15 @@ pub struct Collective {
     pub library: Library,
     pub operation: Operation,
     pub communicator: Arc<str>,
-    /// The same on all ranks: 0 makes the communicator, and its collectives count from 1.
+    /// The collective's number, which is the same on all ranks. Number 0 makes the communicator.
     pub sequence: Option<u64>,
-    /// Its own rank in the communicator, and how many that has.
+    /// The process's rank in the communicator, and the communicator's size.
     pub member: Option<(u32, u32)>,
     /// The root or the other end, by its rank in the communicator.
     pub peer: Option<u32>,
     pub bytes: Option<u64>,
     pub location: SiteRef,
-    /// Of the call.
+    /// The start and end of the call, which for NCCL only queues the work.
     pub start_ns: i64,
     pub end_ns: i64,
     /// The call returned only once its part was done.
@@ -68,7 +70,7 @@ pub struct Collective {
 }
 
 impl Collective {
-    /// From this rank's arrival until its part was done, where both are known.
+    /// Returns the time from this rank's arrival until its part was done, where both are known.
     pub fn active_ns(&self) -> Option<(i64, i64)> {
         let on_device = self
             .on_device
@@ -93,31 +95,32 @@ pub struct HostClock {
 /// What is added to the times that a host's own wall clock gave.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fit {
-    /// At the start of its first process.
+    /// The offset at the start of the host's first process.
     pub offset_ns: i64,
     pub drift_ppm: f64,
-    /// The most by which it may differ from the first host's, from its first tie to its last. `None` if they do not
-    /// bound that.
+    /// The most by which it may differ from the first host's, from its first tie to its last.
+    /// `None` if they do not bound that.
     pub error_ns: Option<i64>,
-    /// The collectives and messages that it was fitted to, and those that still end before they begin elsewhere.
+    /// The collectives and messages that it was fitted to, and those that still end before they
+    /// begin elsewhere.
     pub ties: u64,
     pub violations: u64,
 }
 
-/// The Python frames in which a thread stood still at the process's end.
+/// A thread that was not moving at the process's end, with its Python frames.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Standstill {
+pub struct BlockedThread {
     pub tid: u32,
-    /// When that was first seen.
+    /// The time at which it was first seen there.
     pub time_ns: i64,
-    /// The innermost, and then the user's own, each with the line that it had reached.
+    /// The innermost frame and then the user's own, each with the line that it had reached.
     pub frames: Vec<SiteRef>,
 }
 
 /// The device work that had not finished at the process's end.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Backlog {
-    /// The first of each stream, where the runtime tells. They have no times.
+    /// The first unfinished op of each stream, where the runtime tells. They have no times.
     pub ops: Vec<DeviceOp>,
     pub launches: u64,
     /// The time and the line of the oldest launch.

@@ -1,7 +1,7 @@
 //! The names and places that rows share.
 //!
-//! A program may invent names without end, so a slot is reused once no row needs it. A reference is good
-//! for the batch that holds it; [`SiteCache`] keeps derived values right across batches.
+//! A program may invent names without end, so a slot is reused once no row needs it. A reference is
+//! good for the batch that holds it; [`SiteCache`] keeps derived values right across batches.
 
 use std::ops::Index;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Site {
     pub name: Box<str>,
-    /// What the name was demangled from.
+    /// The symbol that the name was demangled from.
     pub symbol: Option<Box<str>>,
     pub file: Option<Box<str>>,
     pub line: Option<u32>,
@@ -45,7 +45,7 @@ impl Site {
 pub struct SiteRef(u32);
 
 impl SiteRef {
-    /// Has no file and no line, and a name that says so.
+    /// The site that has no file and no line, and a name that says so.
     pub const UNKNOWN: Self = Self(0);
 
     pub fn at(index: usize) -> Self {

@@ -1,5 +1,5 @@
-//! Numbers distinct names, however many there are. The first ones stay in memory, and the rest go to a
-//! temporary database, so the bound on memory costs time and never a name.
+//! Numbers distinct names, however many there are. The first ones stay in memory, and the rest go
+//! to a temporary database, so the bound on memory costs time and never a name.
 
 use std::borrow::{Borrow, Cow};
 use std::error::Error;
@@ -21,8 +21,8 @@ const BYTES_PER_ENTRY: usize = 256;
 
 /// Gives each key the next number from 0, and keeps a value for it.
 ///
-/// Lookups sit in the innermost loops and cannot fail there. A failure of the database is kept instead, so
-/// [`Self::check`] must be called before an output is taken for good.
+/// Lookups sit in the innermost loops and cannot fail there. A failure of the database is kept
+/// instead, so [`Self::check`] must be called before an output is taken for good.
 pub struct Interner<K, V> {
     numbers: FxHashMap<K, u32>,
     held: Vec<V>,
@@ -57,7 +57,8 @@ impl<K, V> Interner<K, V> {
 }
 
 impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned> Interner<K, V> {
-    /// `value` is asked only for a new key. `text_bytes` is the length of the text that the two hold.
+    /// `value` is asked only for a new key. `text_bytes` is the length of the text that the two
+    /// hold.
     pub fn number(&mut self, key: K, text_bytes: usize, value: impl FnOnce(&K) -> V) -> u32 {
         self.find(&key)
             .unwrap_or_else(|| self.add(key, text_bytes, value))
@@ -83,7 +84,8 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
         let database = match &self.spilled {
             Some(database) => database,
             None => {
-                // With no name, SQLite keeps the database in a temporary file that it removes by itself.
+                // With no name, SQLite keeps the database in a temporary file that it removes by
+                // itself.
                 let database = Connection::open("")?;
                 database.execute_batch(
                     "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16384;
@@ -141,7 +143,7 @@ impl<K: Eq + Hash + Serialize, V: Clone + Default + Serialize + DeserializeOwned
         )?)
     }
 
-    /// In the order of their numbers.
+    /// Gives the values in the order of their numbers.
     pub fn iter(&self) -> impl Iterator<Item = Cow<'_, V>> {
         (0..self.len).map(|number| self.get(number))
     }

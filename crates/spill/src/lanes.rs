@@ -1,6 +1,6 @@
-//! A stable sort of many lanes, for rows that come nearly in order. Each block is sorted by itself and added
-//! to its lane's one run. Only the few rows that belong in an earlier block go through a [`Sorter`].
-//! Another thread sorts, writes and reads the blocks, which is near half of the work.
+//! A stable sort of many lanes, for rows that come nearly in order. Each block is sorted by itself
+//! and added to its lane's one run. Only the few rows that belong in an earlier block go through a
+//! [`Sorter`]. Another thread sorts, writes and reads the blocks, which is near half of the work.
 
 use std::io;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -165,7 +165,8 @@ impl<T: Keyed + Send> SortedLanes<T> {
             return Ok(());
         };
         pending.sort_by_key(T::key);
-        let (spool, stragglers) = (&self.spool, &mut self.stragglers);
+        let spool = &self.spool;
+        let stragglers = &mut self.stragglers;
         thread::scope(|scope| {
             let (sender, received) = sync_channel(BLOCKS_IN_FLIGHT);
             let has_blocks = !blocks.is_empty();
@@ -205,22 +206,23 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+            #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-        #[test]
-        fn each_lane_sorts_as_memory_does(mut rows in prop::collection::vec((0..3_usize, any::<(u8, u16)>()), 0..2000), block_rows in 1..300_usize) {
-            let mut lanes = Lanes { block_rows, ..Lanes::default() };
-            (0..3).for_each(|_| _ = lanes.add_lane());
-            rows.iter().try_for_each(|(lane, row)| lanes.push(*lane, *row))?;
-            let (mut lanes, mut sorted) = (lanes.into_sorted()?, Vec::new());
-            for lane in 0..3 {
-                lanes.drain_lane(|row| {
-                    sorted.push((lane, row));
-                    Ok(())
-                })?;
+            #[test]
+            fn each_lane_sorts_as_memory_does(mut rows in prop::collection::vec((0..3_usize, any::<(u8, u16)>()), 0..2000), block_rows in 1..300_usize) {
+                let mut lanes = Lanes { block_rows, ..Lanes::default() };
+                (0..3).for_each(|_| _ = lanes.add_lane());
+                rows.iter().try_for_each(|(lane, row)| lanes.push(*lane, *row))?;
+    let mut lanes = lanes.into_sorted()?;
+    let mut sorted = Vec::new();
+                for lane in 0..3 {
+                    lanes.drain_lane(|row| {
+                        sorted.push((lane, row));
+                        Ok(())
+                    })?;
+                }
+                rows.sort_by_key(|(lane, row)| (*lane, row.key()));
+                prop_assert_eq!(sorted, rows);
             }
-            rows.sort_by_key(|(lane, row)| (*lane, row.key()));
-            prop_assert_eq!(sorted, rows);
         }
-    }
 }

@@ -34,7 +34,8 @@ pub struct Block {
 #[derive(Default)]
 pub struct Spool(ScratchFile);
 
-/// An output for postcard. Its own calls `memcpy` for each field, which takes most of a sort's time.
+/// An output for postcard. Its own calls `memcpy` for each field, which takes most of a sort's
+/// time.
 pub struct Bytes(pub Vec<u8>);
 
 impl postcard::ser_flavors::Flavor for Bytes {
@@ -192,7 +193,7 @@ pub struct Sorted<T: Keyed> {
 }
 
 impl<T: Keyed> Sorted<T> {
-    /// Of the row that [`Self::pop`] will give.
+    /// Returns the key of the row that [`Self::pop`] will give.
     pub fn next_key(&self) -> Option<&T::Key> {
         self.heads.peek().map(|Reverse((key, _))| key)
     }

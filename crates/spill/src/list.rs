@@ -62,7 +62,8 @@ impl<T: Serialize> List<T> {
     }
 }
 
-/// Reads one [`List`]. It keeps the last block that it read, so rows that lie close together are cheap.
+/// Reads one [`List`]. It keeps the last block that it read, so rows that lie close together are
+/// cheap.
 pub struct Cursor<T> {
     block: Option<usize>,
     rows: Vec<T>,

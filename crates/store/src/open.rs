@@ -17,7 +17,8 @@ use crate::{Error, Result, Trace, clocks};
 /// Opens a trace. The path may lead into an archive, as `repeats.zip/1.json` does.
 ///
 /// Whatever dead processes of a run left on this host is saved into it first, and a run of several
-/// hosts is read once to fit their clocks. Another tool's file is read now, unless the cache has it.
+/// hosts is read once to fit their clocks. Another tool's file is read now, unless the cache has
+/// it.
 pub fn open(path: &Path, progress: &Progress) -> Result<Trace> {
     let Some(Member { path, archive }) = Member::at(path, progress)? else {
         salvage_if_folder(path);
@@ -45,7 +46,8 @@ pub fn on_disk(path: &Path, progress: &Progress) -> Result<PathBuf> {
     let Some(Member { path, archive }) = Member::at(path, progress)? else {
         return Ok(path.into());
     };
-    // The caller goes on to read the files, so they stay locked in the cache until this process ends.
+    // The caller goes on to read the files, so they stay locked in the cache until this process
+    // ends.
     std::mem::forget(archive);
     Ok(path)
 }

@@ -158,7 +158,8 @@ impl Trace {
         Ok(parts.into_trace(&Progress::default()))
     }
 
-    /// Returns a handle whose reading leaves nothing in the cache, for a run that is read only once.
+    /// Returns a handle whose reading leaves nothing in the cache, for a run that is read only
+    /// once.
     pub fn with_temporary_cache(self) -> Self {
         Self {
             entry: None,
@@ -330,7 +331,8 @@ impl Trace {
         ))
     }
 
-    /// Calls `work` on all cores with each of the filter's blocks, and returns the results in order.
+    /// Calls `work` on all cores with each of the filter's blocks, and returns the results in
+    /// order.
     pub fn map_blocks<T: Send + 'static, F: Fn(Batch) -> T + Send + Sync + 'static>(
         &self,
         filter: &Filter,
@@ -383,7 +385,8 @@ impl Trace {
         cache::further_file(self.entry.as_deref(), name, write)
     }
 
-    /// Reads from the file of tables. If that is damaged, builds it again and reads from the new one.
+    /// Reads from the file of tables. If that is damaged, builds it again and reads from the new
+    /// one.
     fn with_file<T>(&self, read: impl Fn(&TableFile) -> io::Result<T>) -> Result<T> {
         let file = self.file(None)?;
         read(&file).or_else(|_| read(&*self.file(Some(&file))?).map_err(Error::Cache))

@@ -1,4 +1,5 @@
-//! Two MPI jobs with a row of every kind come back from an OTF2 archive, which the library's own reader accepts.
+//! Two MPI jobs with a row of every kind come back from an OTF2 archive, which the library's own
+//! reader accepts.
 
 use std::path::Path;
 use std::process::Command;
@@ -30,7 +31,7 @@ fn process(number: u32) -> Process {
             .map(|before| ProcessId(if is_rank { 0 } else { before })),
         rank: number
             .checked_sub(1)
-            .map(|it| it.min(2 * RANKS - 1) % RANKS),
+            .map(|position| position.min(2 * RANKS - 1) % RANKS),
         command: format!("./app 'a b' {number}").into(),
         start_ns,
         end_ns: start_ns + 500,
@@ -74,7 +75,7 @@ impl Rows {
     fn add_span(&self, kind: SpanKind, site: Site, times_ns: [i64; 2], batch: &mut Batch) {
         let (site, [start_ns, end_ns]) = (
             batch.sites.add(site),
-            times_ns.map(|it| self.process.start_ns + it),
+            times_ns.map(|time_ns| self.process.start_ns + time_ns),
         );
         batch.spans.push(Span {
             tid: self.process.pid,
@@ -95,7 +96,8 @@ impl Rows {
     }
 
     fn add_messages(&self, rank: u32, batch: &mut Batch) {
-        let (tid, base_ns) = (self.process.pid, self.process.start_ns);
+        let tid = self.process.pid;
+        let base_ns = self.process.start_ns;
         let message = |operation, communicator: &str, peer, [start_ns, end_ns]: [i64; 2]| Message {
             tid,
             operation,
@@ -176,7 +178,8 @@ impl Rows {
     }
 
     fn add_user_rows(&self, batch: &mut Batch) {
-        let (tid, base_ns) = (self.process.pid, self.process.start_ns);
+        let tid = self.process.pid;
+        let base_ns = self.process.start_ns;
         let placed = |name| Site {
             file: Some("/app.py".into()),
             line: Some(3),
@@ -303,15 +306,16 @@ fn trace(processes: u32, has_strays: bool) -> Trace {
 
 /// A sorted line for each row.
 fn lines(trace: &Trace) -> Vec<String> {
-    let (mut lines, mut batches) = (Vec::new(), trace.batches());
+    let mut lines = Vec::new();
+    let mut batches = trace.batches();
     while let Some(batch) = batches.advance().unwrap() {
-        let spans = batch.spans.iter().map(|it| {
+        let spans = batch.spans.iter().map(|span| {
             (
-                it.tid,
-                it.kind,
-                &batch.sites[it.site],
-                it.start_ns,
-                it.end_ns,
+                span.tid,
+                span.kind,
+                &batch.sites[span.site],
+                span.start_ns,
+                span.end_ns,
             )
         });
         macro_rules! add {
@@ -368,10 +372,8 @@ fn with_archive(trace: &Trace, check: impl FnOnce(&Path, u64)) {
 }
 
 fn assert_reads_as(anchor: &Path, expected: &Trace) {
-    let (found, expected) = (
-        lines(&lanescope_store::open(anchor, &Progress::default()).unwrap()),
-        lines(expected),
-    );
+    let found = lines(&lanescope_store::open(anchor, &Progress::default()).unwrap());
+    let expected = lines(expected);
     let first_difference = found
         .iter()
         .zip(&expected)
@@ -390,7 +392,8 @@ fn every_row_comes_back() {
 #[test]
 fn what_has_no_place_is_counted_and_leaves_no_half() {
     with_archive(&trace(8, true), |anchor, left_out| {
-        // Each of the six ranks has two messages with no route, and one process has an open that failed.
+        // Each of the six ranks has two messages with no route, and one process has an open that
+        // failed.
         assert_eq!(left_out, 2 * 6 + 1);
         assert_reads_as(anchor, &trace(8, false));
     });

@@ -1,4 +1,5 @@
-//! Any trace comes back from both timelines and from OTF2. Ids and times are drawn from few values, so that they collide.
+//! Any trace comes back from both timelines and from OTF2. Ids and times are drawn from few values,
+//! so that they collide.
 
 use std::cmp::Reverse;
 
@@ -148,7 +149,8 @@ fn add(
         line: Some(line),
         ..Site::named(name)
     };
-    let (placed, plain) = (batch.sites.add(placed), batch.sites.add(Site::named(name)));
+    let placed = batch.sites.add(placed);
+    let plain = batch.sites.add(Site::named(name));
     match row {
         Row::Span {
             tid,
@@ -168,8 +170,10 @@ fn add(
                 _ => (plain, placed),
             };
             let clashes = |other: &Span| {
-                let (this, that) = ((start_ns, end_ns), (other.start_ns, other.end_ns));
-                let (first, second) = (this.min(that), this.max(that));
+                let this = (start_ns, end_ns);
+                let that = (other.start_ns, other.end_ns);
+                let first = this.min(that);
+                let second = this.max(that);
                 other.tid == tid
                     && (first.0 == second.0 || second.0 < first.1 && first.1 < second.1)
             };
@@ -241,7 +245,8 @@ fn add(
 
 /// A sorted line for each row. Processes are numbered anew, so their commands tell them apart.
 fn lines(trace: &Trace) -> Vec<String> {
-    let (mut lines, mut batches) = (Vec::new(), trace.batches());
+    let mut lines = Vec::new();
+    let mut batches = trace.batches();
     while let Some(batch) = batches.advance().unwrap() {
         assert_eq!(batch.losses, []);
         let owner = if batch.processes.is_empty() {
@@ -255,7 +260,7 @@ fn lines(trace: &Trace) -> Vec<String> {
                 table
                     .columns
                     .iter()
-                    .filter(|column| kept.split(' ').any(|it| it == column.name))
+                    .filter(|column| kept.split(' ').any(|name| name == column.name))
             };
             let cells = |row| {
                 columns()
@@ -276,11 +281,13 @@ proptest! {
 
     #[test]
     fn every_row_is_kept(processes in collection::vec((select(IDS), option::of(0..3_u32), rows()), 1..4)) {
-        let (trace, folder) = (trace(processes), tempfile::tempdir()?);
+let trace = trace(processes);
+let folder = tempfile::tempdir()?;
         let formats: [(_, fn(&_, &_, &_) -> _); _] =
             [("chrome", chrome::export), ("perfetto", perfetto::export), ("otf2", otf2::export)];
         for (format, export) in formats {
-            let (path, mut expected) = (folder.path().join(format), lines(&trace));
+let path = folder.path().join(format);
+let mut expected = lines(&trace);
             if format == "otf2" {
                 // Its strings end at a zero byte.
                 expected.iter_mut().for_each(|line| *line = line.replace(r"\0", r"\\x00"));

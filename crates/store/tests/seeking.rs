@@ -59,7 +59,7 @@ impl Dump {
         }
         add_tables! {
             threads devices device_ops allocations samples counters pauses losses parameters rewinds
-            communicators messages file_ops kernel_metrics stalls device_faults collectives standstills backlog
+            communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads backlog
         }
     }
 

@@ -77,7 +77,7 @@ impl Stacks {
             };
             self.threads.entry(span.tid).or_default().spans.push(frame);
         }
-        for stuck in &batch.standstills {
+        for stuck in &batch.blocked_threads {
             let frames = stuck.frames.iter().map(|site| Frame {
                 reached: true,
                 ..frame(sites, SpanKind::Python.name(), *site, *site)

@@ -30,7 +30,8 @@ enum Section {
     Line,
 }
 
-/// Only those parts of a site that tell the section's rows apart.
+/// The key of a row of the summary. It has only those parts of a site that tell the section's rows
+/// apart.
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Row(Section, Site);
 
@@ -183,7 +184,8 @@ impl Fold for Totals {
     }
 
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
-        let (sites, times) = (&batch.sites, &mut self.times);
+        let sites = &batch.sites;
+        let times = &mut self.times;
         for span in &batch.spans {
             let index = state.names.get(sites, span.site, |site| {
                 times.index_of(Row::new(Section::Span(span.kind), site))
@@ -282,7 +284,8 @@ impl Fold for Totals {
         self.sampled.merge(other.sampled);
         self.hardware.merge(other.hardware);
         self.short_spans.merge(other.short_spans);
-        let (mine, theirs) = (&mut self.summary, &mut other.summary);
+        let mine = &mut self.summary;
+        let theirs = &mut other.summary;
         mine.paused_ns = mine.paused_ns.max(theirs.paused_ns);
         mine.threads += theirs.threads;
         mine.spans += theirs.spans;
@@ -294,7 +297,8 @@ impl Fold for Totals {
 }
 
 impl Totals {
-    /// Reads all that they need, so the trace may be a share of the one that they are summed up for.
+    /// Reads all that the totals need, so the trace may be a share of the one that they are summed
+    /// up for.
     pub fn of(trace: &Trace) -> Result<Self> {
         let mut totals = fold::over_trace(trace, Self::default)?;
         totals.hardware.share_out_samples(trace)?;
@@ -365,7 +369,9 @@ impl Totals {
             },
         ) in rows
         {
-            let (name, file, line) = (site.name.into(), site.file.map(String::from), site.line);
+            let name = site.name.into();
+            let file = site.file.map(String::from);
+            let line = site.line;
             match section {
                 Section::Span(SpanKind::Marker) => summary.markers.push(Marker {
                     name,

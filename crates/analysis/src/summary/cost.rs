@@ -1,7 +1,8 @@
 //! Estimates what recording cost the program, from the run itself.
 //!
-//! A span of a function that does next to nothing holds the end of one hook and the start of another, and a call has
-//! two hooks. So a call costs about twice the shortest spans, on whatever machine, clock and interpreter.
+//! A span of a function that does next to nothing holds the end of one hook and the start of
+//! another, and a call has two hooks. So a call costs about twice the shortest spans, on whatever
+//! machine, clock and interpreter.
 
 use lanescope_model::Span;
 use serde::{Deserialize, Serialize};
@@ -10,10 +11,12 @@ use super::{Cost, Summary};
 
 const BINS: usize = 64;
 const BIN_NS: i64 = 8;
-/// The shortest spans are those under one part in this many of the short ones, which passes over flukes of the clock.
+/// The shortest spans are those under one part in this many of the short ones, which passes over
+/// flukes of the clock.
 const SHORTEST_PARTS: u64 = 20;
 const MIN_SHORT_SPANS: u64 = 100;
-/// What no run can tell of itself, from docs/performance.md: for a run with no short spans, a launch, and a sample.
+/// What no run can tell of itself, from docs/performance.md: for a run with no short spans, a
+/// launch, and a sample.
 const USUAL_SPAN_NS: i64 = 50;
 const DEVICE_OP_NS: i64 = 4000;
 const SAMPLE_NS: i64 = 40_000;
@@ -45,7 +48,8 @@ impl ShortSpans {
 
     pub fn into_cost(self, summary: &Summary) -> Cost {
         let short = &self.0[..BINS - 1];
-        let (all, mut shorter) = (short.iter().sum::<u64>(), 0);
+        let all = short.iter().sum::<u64>();
+        let mut shorter = 0;
         let shortest = short.iter().position(|count| {
             shorter += count;
             all >= MIN_SHORT_SPANS && shorter * SHORTEST_PARTS >= all

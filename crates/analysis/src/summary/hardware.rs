@@ -20,7 +20,7 @@ pub struct StalledLine {
     #[serde(flatten)]
     pub place: StallPlace,
     pub samples: u64,
-    /// The most frequent first.
+    /// The reasons, with the most frequent first.
     pub reasons: Vec<StallReason>,
 }
 
@@ -37,7 +37,7 @@ pub struct StallReason {
     pub samples: u64,
 }
 
-/// Its registers are in the table `device_faults`.
+/// A fault of a device. Its registers are only in the table `device_faults`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Fault {
     pub process: ProcessId,
@@ -76,7 +76,8 @@ impl Sums for u64 {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Hardware {
     kernels: Kernels,
-    /// Those with samples to share out, which takes a pass of its own.
+    /// The processes whose time samples must be shared out among kernels, which takes a pass of its
+    /// own.
     sampled: Vec<ProcessId>,
     stalls: Tally<(StallPlace, String), u64>,
     faults: Vec<Fault>,
@@ -90,7 +91,7 @@ impl Hardware {
             .iter()
             .filter_map(|counter| counter.sampled.as_ref());
         if self.sampled.last() != Some(&batch.process)
-            && samples.any(|it| it.metric.summing != Summing::Never)
+            && samples.any(|sampled| sampled.metric.summing != Summing::Never)
         {
             self.sampled.push(batch.process);
         }
@@ -153,7 +154,7 @@ impl Hardware {
             .try_for_each(|id| fold::over_process(trace, trace.process(id), &mut self.kernels))
     }
 
-    /// The summary has its kernels already.
+    /// Adds the metrics, stalls and faults to a summary that has its kernels already.
     pub fn complete(mut self, summary: &mut Summary) -> io::Result<()> {
         summary.kernel_metrics = self.kernels.into_rows(&summary.kernels);
 

@@ -8,13 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use super::Named;
 
-/// In percent of the peak. A unit this busy is the limit, if no other is known to be busier.
+/// A unit that is this busy, in percent of its peak, is the limit if no other is known to be
+/// busier.
 const BUSY: f64 = 60.0;
-/// The same, even if the other kind of unit was not measured.
+/// A unit that is this busy is the limit even if the other kind of unit was not measured.
 const SATURATED: f64 = 80.0;
-/// With less than this of the cores or of their places for threads in use, a kernel is too small to fill the device.
+/// With less than this of the cores or of their places for threads in use, a kernel is too small to
+/// fill the device.
 const SPARSE: f64 = 35.0;
-/// A kernel that fills the device leans on a unit that is this busy, and twice as busy as the other kind.
+/// A kernel that fills the device leans on a unit that is this busy, and twice as busy as the other
+/// kind.
 const LEANING: f64 = 35.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -37,11 +40,11 @@ pub enum Withheld {
 #[derive(Debug, Serialize)]
 pub struct KernelMetrics {
     pub name: String,
-    /// `None` where the metrics do not tell.
+    /// It is `None` where the metrics do not tell.
     pub limit: Option<Limit>,
-    /// Some of it comes from time samples.
+    /// Whether any of the values comes from time samples.
     pub estimate: bool,
-    /// Why the samples say nothing of it.
+    /// The reason why the time samples say nothing of this kernel.
     pub withheld: Option<Withheld>,
     pub bandwidth_percent: Option<f64>,
     pub compute_percent: Option<f64>,
@@ -66,12 +69,13 @@ pub enum Evidence {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Known {
-    /// By the metric's name: a total, and what to divide it by.
+    /// A total and what to divide it by, for each metric's name and kind of evidence.
     values: BTreeMap<(String, Evidence), (Arc<Metric>, f64, f64)>,
     withheld: Option<Withheld>,
 }
 
-/// It grows with the kernels that the program has, and not with how long that runs.
+/// What is known of each kernel. It grows with the program's kernels, and not with how long that
+/// runs.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Kernels(BTreeMap<String, Known>);
 
@@ -109,7 +113,8 @@ impl Kernels {
             .values
             .entry((metric.name.clone(), evidence))
             .or_insert((metric.clone(), 0.0, 0.0));
-        (sums.1, sums.2) = (sums.1 + total, sums.2 + weight);
+        sums.1 = sums.1 + total;
+        sums.2 = sums.2 + weight;
     }
 
     pub fn withhold(&mut self, kernel: &str, reason: Withheld) {
@@ -127,7 +132,8 @@ impl Kernels {
         }
     }
 
-    /// In the order of `kernels`, and then those that were counted but never timed.
+    /// Returns the rows in the order of `kernels`, and then those that were counted but never
+    /// timed.
     pub fn into_rows(mut self, kernels: &[Named]) -> Vec<KernelMetrics> {
         let timed: Vec<_> = kernels
             .iter()
@@ -198,7 +204,8 @@ impl Known {
     }
 }
 
-/// `filled` is the lesser of the shares of the cores and of their places for threads.
+/// Decides what limits a kernel, from percentages of the peak. `filled` is the lesser of the shares
+/// in use of the cores and of their places for threads.
 fn limit(bandwidth: Option<f64>, compute: Option<f64>, filled: Option<f64>) -> Option<Limit> {
     let (busier, most, other) = match bandwidth >= compute {
         true => (Limit::Memory, bandwidth?, compute),

@@ -26,30 +26,30 @@ pub struct Summary {
     pub device_ops: u64,
     pub processes: Vec<Process>,
     pub devices: Vec<DeviceUse>,
-    /// By self time.
+    /// The functions, by self time.
     pub functions: Vec<Function>,
     pub api_calls: Vec<Named>,
     pub kernels: Vec<Named>,
-    /// Fills too.
+    /// The copies and the fills.
     pub copies: Vec<Transfer>,
     /// Device time, by the line behind it.
     pub lines: Vec<Line>,
     pub markers: Vec<Marker>,
-    /// By name.
+    /// The counters, by name.
     pub counters: Vec<Counter>,
     #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
     pub samples: u64,
-    /// By self time on the CPU.
+    /// The sampled functions, by self time on the CPU.
     pub sampled_functions: Vec<SampledFunction>,
-    /// In the order of `kernels`.
+    /// The kernels' metrics, in the order of `kernels`.
     pub kernel_metrics: Vec<KernelMetrics>,
     pub stalls: Vec<StalledLine>,
-    /// The first ones, in order of time.
+    /// The first faults, in order of time.
     pub device_faults: Vec<Fault>,
-    /// Only where the processes have several.
+    /// The hosts' clocks, if the processes have several.
     pub clocks: Vec<HostClock>,
-    /// `None` for another tool's trace.
+    /// It is `None` for another tool's trace.
     pub cost: Option<Cost>,
     /// The losses that put the times and counts in doubt, summed over the processes.
     #[serde(serialize_with = "Loss::serialize_list")]
@@ -62,7 +62,7 @@ pub struct Summary {
 #[derive(Debug, Serialize)]
 pub struct Cost {
     pub span_ns: i64,
-    /// Of all spans, device ops and samples.
+    /// The cost of all spans, device ops and samples together.
     pub total_ns: i64,
 }
 
@@ -73,7 +73,7 @@ pub struct DeviceUse {
     pub device: String,
     pub name: Option<String>,
     pub ops: u64,
-    /// From the first op's start to the last one's end.
+    /// The time from the first op's start to the last one's end.
     pub span_ns: i64,
     pub busy_ns: i64,
 }
@@ -92,7 +92,7 @@ pub struct Function {
     pub name: String,
     pub file: Option<String>,
     pub line: Option<u32>,
-    /// Part of the language or of an installed package, not the user's own code.
+    /// Whether it is part of the language or of an installed package, and not the user's own code.
     pub library: bool,
     pub self_ns: i64,
     #[serde(flatten)]

@@ -18,7 +18,7 @@ impl Key for Function {
     }
 }
 
-/// Each time is off the CPU, and then on it.
+/// The samples of one function. Each pair has the time off the CPU, and then the time on it.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Weights {
     samples: u64,
@@ -30,10 +30,8 @@ impl Sums for Weights {
     fn merge(&mut self, other: Self) {
         let add = |a: [i64; 2], b: [i64; 2]| [a[0].saturating_add(b[0]), a[1].saturating_add(b[1])];
         self.samples += other.samples;
-        (self.total_ns, self.self_ns) = (
-            add(self.total_ns, other.total_ns),
-            add(self.self_ns, other.self_ns),
-        );
+        self.total_ns = add(self.total_ns, other.total_ns);
+        self.self_ns = add(self.self_ns, other.self_ns);
     }
 
     fn weight(&self) -> i64 {
@@ -44,8 +42,8 @@ impl Sums for Weights {
 #[derive(Default, Serialize, Deserialize)]
 pub struct SampledFunctions(Tally<Function, Weights>);
 
-/// A forked child's stack without the call that it inherited, which the parent's samples already count. That
-/// call stays where it is the leaf.
+/// Returns a sample's functions. A forked child's stack loses the call that it inherited, which the
+/// parent's samples already count, unless that call is the leaf.
 fn own_functions<'a>(sample: &'a Sample, sites: &Sites) -> &'a [SiteRef] {
     match &*sample.functions {
         [root, inherited @ ..] if &*sites[*root].name == INHERITED_FRAME => {
@@ -120,11 +118,11 @@ impl SampledFunctions {
             self_off_cpu_ns: self_ns[0],
         };
         let mut rows: Vec<_> = self.0.into_rows()?.into_iter().map(row).collect();
-        rows.sort_by_cached_key(|it| {
+        rows.sort_by_cached_key(|function| {
             (
-                Reverse((it.self_cpu_ns, it.cpu_ns, it.off_cpu_ns)),
-                it.name.clone(),
-                it.file.clone(),
+                Reverse((function.self_cpu_ns, function.cpu_ns, function.off_cpu_ns)),
+                function.name.clone(),
+                function.file.clone(),
             )
         });
         Ok(rows)

@@ -53,7 +53,7 @@ impl<'a> Drawing<'a> {
             | Row::KernelMetrics(_)
             | Row::Stalls(_)
             | Row::Clocks(_)
-            | Row::Standstills(_)
+            | Row::BlockedThreads(_)
             | Row::Backlog(_) => None,
         }
     }

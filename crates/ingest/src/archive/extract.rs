@@ -1,5 +1,5 @@
-//! Writes an archive's members into a folder. Only plain files are made, and only below that folder. Each member's
-//! size is checked against the limits before any of it is written.
+//! Writes an archive's members into a folder. Only plain files are made, and only below that
+//! folder. Each member's size is checked against the limits before any of it is written.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -55,7 +55,8 @@ impl Extraction<'_> {
         let mut archive = zip::ZipArchive::new(BufReader::new(File::open(archive)?))?;
         for index in 0..archive.len() {
             let member = archive.by_index(index)?;
-            let (size, packed_size) = (member.size(), member.compressed_size());
+            let size = member.size();
+            let packed_size = member.compressed_size();
             self.admit(size)?;
             match member.enclosed_name() {
                 _ if member.is_dir() => {}
@@ -77,7 +78,8 @@ impl Extraction<'_> {
                 self.skipped.is_damaged = true;
                 break;
             };
-            let (size, kind) = (member.size(), member.header().entry_type());
+            let size = member.size();
+            let kind = member.header().entry_type();
             self.admit(size)?;
             match member.path().map(|path| path.into_owned()) {
                 _ if kind.is_dir() || kind.is_pax_global_extensions() => {}
@@ -87,7 +89,8 @@ impl Extraction<'_> {
                 _ => self.skipped.members += 1,
             }
         }
-        // A whole archive ends with blocks of zeros, after which gzip and zstd test their checksums.
+        // A whole archive ends with blocks of zeros, after which gzip and zstd test their
+        // checksums.
         let mut rest = archive.into_inner();
         self.skipped.is_damaged |= !io::copy(&mut rest, &mut io::sink()).is_ok_and(|len| len > 0);
         if rest.limit() == 0 {
@@ -129,7 +132,8 @@ impl Extraction<'_> {
         Ok(())
     }
 
-    /// Returns `None` if the name cannot be used. Of two members with one name the later wins, as with `tar -x`.
+    /// Returns `None` if the name cannot be used. Of two members with one name the later wins, as
+    /// with `tar -x`.
     fn create(&self, name: &Path) -> io::Result<Option<File>> {
         use io::ErrorKind::{
             AlreadyExists, InvalidFilename, InvalidInput, IsADirectory, NotADirectory,

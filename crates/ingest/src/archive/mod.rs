@@ -1,7 +1,9 @@
-//! Unpacks a zip or tar archive into the user's cache, where the run or the traces in it are read as in any folder.
+//! Unpacks a zip or tar archive into the user's cache, where the run or the traces in it are read
+//! as in any folder.
 //!
-//! An unpacked archive stays for the next command. Its readers hold a shared lock on it, and whoever unpacks
-//! another removes all that are not locked, so the cache holds little more than what is in use.
+//! An unpacked archive stays for the next command. Its readers hold a shared lock on it, and
+//! whoever unpacks another removes all that are not locked, so the cache holds little more than
+//! what is in use.
 
 mod extract;
 
@@ -23,7 +25,8 @@ const MAX_MEMBERS: usize = 200_000;
 
 /// The folder with the members, within an archive's folder in the cache.
 const MEMBERS: &str = "members";
-/// The file beside it that lists what was skipped. It is written last, and so shows that the unpacking finished.
+/// The file beside it that lists what was skipped. It is written last, and so shows that the
+/// unpacking finished.
 const SKIPPED: &str = "skipped.json";
 
 #[derive(Debug, thiserror::Error)]
@@ -116,7 +119,8 @@ impl Archive {
         cache: &Path,
         progress: &Progress,
     ) -> std::result::Result<Unpacked, Problem> {
-        // Commands take turns here, so that none sees or removes a folder that another is still filling.
+        // Commands take turns here, so that none sees or removes a folder that another is still
+        // filling.
         let turn = File::create(cache.join(".lock"))?;
         turn.lock()?;
         let file = self.path.metadata()?;
@@ -184,7 +188,8 @@ impl Archive {
 }
 
 impl Unpacked {
-    /// Makes the error speak of the archive, since its place in the cache means nothing to the user.
+    /// Makes the error speak of the archive, since its place in the cache means nothing to the
+    /// user.
     pub fn explain(&self, error: Error) -> Error {
         let Error::Unknown(mut refusal) = error else {
             return error;
@@ -214,7 +219,8 @@ impl Unpacked {
 fn remove_unused(cache: &Path) -> io::Result<()> {
     for home in folder::entries(cache)? {
         if !File::open(home.join(SKIPPED)).is_ok_and(|lock| lock.try_lock().is_err()) {
-            // The mark goes first, so that a folder which is only half removed is never taken for whole.
+            // The mark goes first, so that a folder which is only half removed is never taken for
+            // whole.
             let _ = fs::remove_file(home.join(SKIPPED));
             let _ = fs::remove_dir_all(home);
         }

@@ -1,4 +1,5 @@
-//! Makes rows of the sorted events: nests each lane's spans, and joins each op to the call that launched it.
+//! Makes rows of the sorted events: nests each lane's spans, and joins each op to the call that
+//! launched it.
 
 use std::io;
 
@@ -12,7 +13,7 @@ use super::nesting::Stack;
 use super::output::Output;
 use super::rows::{Nesting, OnLane, Row, What};
 
-/// Whose a lane is.
+/// The process and thread that a lane belongs to.
 #[derive(Clone, Copy, Default)]
 pub struct Home {
     pub process: u32,
@@ -42,9 +43,9 @@ impl Keyed for Correlated {
 }
 
 pub struct Assembly<'a, 'o> {
-    /// By lane. The events of a lane that has no home are dropped.
+    /// The home of each lane. The events of a lane that has none are dropped.
     pub homes: &'a [Option<Home>],
-    /// By process.
+    /// The pauses of each process.
     pub pauses: &'a [Pauses],
     pub names: &'a Names,
     pub output: &'a mut Output<'o>,

@@ -1,7 +1,9 @@
-//! Takes back the rows that one of our exports [carried](lanescope_model::carried) beside its events.
+//! Takes back the rows that one of our exports [carried](lanescope_model::carried) beside its
+//! events.
 //!
-//! A reader gives each record with any lane of the process that it was stored with. The few that describe a
-//! process are applied to its owner. The others wait in a file, and come before the process's own batches.
+//! A reader gives each record with any lane of the process that it was stored with. The few that
+//! describe a process are applied to its owner. The others wait in a file, and come before the
+//! process's own batches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -31,7 +33,8 @@ struct Share {
     /// There are several where a format has one process for a pid, and an exec made more.
     processes: Vec<CarriedProcess>,
     devices: Vec<Device>,
-    /// The pauses that the format itself has. Like all its events, they count from the owner's `base_ns`.
+    /// The pauses that the format itself has. Like all its events, they count from the owner's
+    /// `base_ns`.
     own_pauses: Vec<Pause>,
     rows: ProcessRows,
 }
@@ -51,7 +54,7 @@ pub struct ProcessRows {
 #[derive(Default)]
 pub struct Carried {
     shares: BTreeMap<Holder, Share>,
-    /// A set, since each file of a job repeats the losses of the whole run.
+    /// The losses are a set, since each file of a job repeats those of the whole run.
     losses: BTreeSet<CarriedLoss>,
     clocks: Vec<HostClock>,
     spool: Spool,
@@ -65,7 +68,7 @@ pub struct Carried {
 
 /// What [`Carried::finish`] gives.
 pub struct Restored {
-    /// By process, on the clock of its events.
+    /// The pauses of each process, on the clock of its events.
     pub pauses: Vec<Pauses>,
     pub losses: Vec<Loss>,
     pub clocks: Vec<HostClock>,
@@ -108,7 +111,8 @@ impl Carried {
         Ok(())
     }
 
-    /// For a pause that is an event of the format's own. It is only noted, so that self times leave it out.
+    /// For a pause that is an event of the format's own. It is only noted, so that self times leave
+    /// it out.
     pub fn note_pause(&mut self, lane: Lane, pause: Pause) {
         self.shares
             .entry(Holder::Lane(lane))
@@ -154,7 +158,8 @@ impl Carried {
         self.processes_of(&owner.lanes).next().is_some()
     }
 
-    /// The start and end of each process that was carried for the owner, on the clock of its events.
+    /// The start and end of each process that was carried for the owner, on the clock of its
+    /// events.
     pub fn lifetimes<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = [i64; 2]> {
         let processes = self.processes_of(&owner.lanes);
         processes.map(|process| {
@@ -165,7 +170,8 @@ impl Carried {
         })
     }
 
-    /// Gives each owner what was carried of its process, and adds the processes that have no events.
+    /// Gives each owner what was carried of its process, and adds the processes that have no
+    /// events.
     pub fn describe(
         &mut self,
         owners: &mut Vec<Owner>,

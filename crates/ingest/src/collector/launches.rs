@@ -1,8 +1,9 @@
-//! Counts the launches that have no device op. Profilers drop ops when a buffer fills or a graph is replayed, and
-//! say nothing. The time of those ops would then be read as idle time.
+//! Counts the launches that have no device op. Profilers drop ops when a buffer fills or a graph is
+//! replayed, and say nothing. The time of those ops would then be read as idle time.
 //!
-//! Only launches of kernels and graphs are judged, since a copy or a fill of no bytes rightly has no op. A launch is
-//! also excused if it was captured into a graph, or if the trace ended before its op could have.
+//! Only launches of kernels and graphs are judged, since a copy or a fill of no bytes rightly has
+//! no op. A launch is also excused if it was captured into a graph, or if the trace ended before
+//! its op could have.
 
 use std::cmp::Reverse;
 use std::io;
@@ -38,7 +39,8 @@ impl Call {
     }
 
     pub fn of(site: &Site) -> Self {
-        /// How the launches of Level Zero, OpenCL, SYCL's runtimes and MTIA begin, and the older ones of CUDA and HIP.
+        /// How the launches of Level Zero, OpenCL, SYCL's runtimes and MTIA begin, and the older
+        /// ones of CUDA and HIP.
         const LAUNCHES: [&str; 10] = [
             "zeCommandListAppendLaunch",
             "clEnqueueNDRangeKernel",
@@ -71,7 +73,7 @@ impl Call {
     }
 }
 
-/// Of calls that lie within each other, the one with the greatest outcome speaks for all.
+/// Where calls lie within each other, the one with the greatest outcome speaks for all.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Outcome {
     /// The call has no correlation, so only the number of ops can tell.
@@ -107,7 +109,8 @@ struct Facts {
     has_launches: bool,
     has_doubtful_launches: bool,
     kernels: u64,
-    /// Kernels that have no correlation or no time. Any of them may belong to a launch that seems to have no op.
+    /// Kernels that have no correlation or no time. Any of them may belong to a launch that seems
+    /// to have no op.
     unclaimed_kernels: u64,
     last_op_end_ns: Option<i64>,
     /// The start of the last call that has an op.
@@ -116,7 +119,7 @@ struct Facts {
 }
 
 pub struct Audit {
-    /// By process.
+    /// The counts of each process.
     facts: Vec<Facts>,
     attempts: Sorter<Attempt>,
 }
@@ -146,7 +149,8 @@ impl Audit {
         facts.unclaimed_kernels += u64::from(op.kind == OpKind::Kernel && op.correlation.is_none());
     }
 
-    /// Takes every API call. One that has a correlation comes again, through [`Self::add_correlated`].
+    /// Takes every API call. One that has a correlation comes again, through
+    /// [`Self::add_correlated`].
     pub fn add_call(
         &mut self,
         process: u32,
@@ -168,7 +172,8 @@ impl Audit {
         Ok(())
     }
 
-    /// Takes the outermost of the calls that share a correlation. `is_launch` is whether any of them is one.
+    /// Takes the outermost of the calls that share a correlation. `is_launch` is whether any of
+    /// them is one.
     pub fn add_correlated(
         &mut self,
         process: u32,
@@ -215,8 +220,8 @@ impl Audit {
         })
     }
 
-    /// Our exports are judged only where they have no op and no loss that says why, as when a stand-in was asked for
-    /// calls alone.
+    /// Our exports are judged only where they have no op and no loss that says why, as when a
+    /// stand-in was asked for calls alone.
     pub fn report(
         self,
         has_carried_losses: bool,
@@ -269,10 +274,10 @@ struct Counts {
 /// Goes through one process's attempts in order of time.
 struct Tally {
     facts: Facts,
-    /// On the clock of the events.
+    /// The process's end, on the clock of its events.
     end_ns: i64,
-    /// By thread: the outermost call so far, which takes in those within it. A runtime's launch may call a
-    /// driver's, and either may have the op's correlation.
+    /// By thread: the outermost call so far, which takes in those within it. A runtime's launch may
+    /// call a driver's, and either may have the op's correlation.
     open: FxHashMap<u32, Attempt>,
     /// `None` until the first capture begins or ends.
     open_captures: Option<u32>,

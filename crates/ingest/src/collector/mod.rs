@@ -56,11 +56,11 @@ pub struct Owner {
     pub threads: Vec<Thread>,
     pub devices: Vec<Device>,
     pub lanes: Vec<Lane>,
-    /// Is added to every time.
+    /// The offset from the clock of the owner's events to the trace's.
     pub base_ns: i64,
-    /// A cut took its base, so another file's stands in.
+    /// Whether the file was cut before it gave its base, so that another file's stands in.
     pub borrows_base: bool,
-    /// Launches that returned an error, and so rightly have no op.
+    /// Counts the launches that returned an error, and so rightly have no op.
     pub failed_launches: u64,
 }
 
@@ -108,8 +108,8 @@ impl Collector {
         self.add_chained(lane, 0, event)
     }
 
-    /// Adds a detached span that nests with the others of its `chain`, such as the async spans that share an id.
-    /// Spans of different chains run beside each other. The chain 0 is none.
+    /// Adds a detached span that nests with the others of its `chain`, such as the async spans that
+    /// share an id. Spans of different chains run beside each other. The chain 0 is none.
     pub fn add_chained(&mut self, lane: Lane, chain: u64, event: Event) -> io::Result<()> {
         self.lanes[lane.index()].times.add(&event, &self.names);
         if let What::Pause = event.what {
@@ -124,7 +124,8 @@ impl Collector {
         self.events.push(OnLane { lane, chain, event })
     }
 
-    /// Takes a [record](lanescope_model::carried::Record) as JSON, for the process that the lane will be given to.
+    /// Takes a [record](lanescope_model::carried::Record) as JSON, for the process that the lane
+    /// will be given to.
     pub fn carry(&mut self, lane: Lane, json: &str) -> io::Result<()> {
         self.carried.add(lane, json)
     }
@@ -139,14 +140,14 @@ impl Collector {
         times.life = times.life.with(Extent { start_ns, end_ns });
     }
 
-    /// Keeps a span's, in the form of [`lanescope_model::arguments`].
+    /// Keeps a span's arguments, which are in the form of [`lanescope_model::arguments`].
     pub fn arguments(&mut self, bytes: &[u8]) -> io::Result<Option<Block>> {
         (!bytes.is_empty())
             .then(|| self.arguments.write(bytes))
             .transpose()
     }
 
-    /// Comes after its events. One that has none is left out.
+    /// Adds a process, after all its events. One that has none is left out.
     pub fn add_owner(&mut self, owner: Owner) -> Option<OwnerId> {
         (!self.lifetime(&owner).is_empty()).then(|| {
             self.owners.push(owner);
@@ -154,7 +155,7 @@ impl Collector {
         })
     }
 
-    /// On the clock of the owner's events.
+    /// Returns the owner's start and end, on the clock of its events.
     fn lifetime(&self, owner: &Owner) -> Extent {
         let carried = self
             .carried
@@ -163,7 +164,7 @@ impl Collector {
         carried.fold(Times::of(owner, &self.lanes).extent(), Extent::with)
     }
 
-    /// An empty `fix` is none.
+    /// Counts a loss of the whole trace. An empty `fix` means that there is none.
     pub fn lose(&mut self, code: LossCode, reason: String, count: u64, fix: &'static str) {
         self.losses.add(None, code, &reason, count, fix);
     }
@@ -279,7 +280,7 @@ impl Collector {
             .iter()
             .map(|lifetime| lifetime.start_ns)
             .min()
-            .filter(|it| *it < i64::MAX);
+            .filter(|start_ns| *start_ns < i64::MAX);
         let moment = Extent {
             start_ns: first_ns.unwrap_or(0),
             end_ns: first_ns.unwrap_or(0),
@@ -313,7 +314,8 @@ fn new_lane(lanes: &mut Vec<LaneFacts>, tid: u32) -> Lane {
     Lane(lanes.len() as u32 - 1)
 }
 
-/// Sorts the owners by their start and numbers their processes. Returns the ids, in the owners' earlier order.
+/// Sorts the owners by their start and numbers their processes. Returns the ids, in the owners'
+/// earlier order.
 fn number_by_start(owners: &mut [Owner]) -> Vec<ProcessId> {
     let mut order: Vec<_> = (0..owners.len()).collect();
     order.sort_by_key(|position| {

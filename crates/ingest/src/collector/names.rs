@@ -1,5 +1,5 @@
-//! Each distinct name and place, once. A program may put a counter into its names, so those that do not fit in
-//! memory go to a temporary database.
+//! Each distinct name and place, once. A program may put a counter into its names, so those that do
+//! not fit in memory go to a temporary database.
 
 use std::borrow::Cow;
 use std::io;
@@ -21,7 +21,8 @@ impl Name {
     pub const UNKNOWN: Self = Self(0);
 }
 
-/// What the collector asks about the name of nearly every event, and so keeps in memory for all names.
+/// What the collector asks about the name of nearly every event, and so keeps in memory for all
+/// names.
 #[derive(Clone, Copy)]
 pub struct Traits {
     pub is_library: bool,

@@ -1,5 +1,6 @@
-//! Nests the spans of one thread, or of one chain of async spans. They go in by start, the longer first, and come
-//! out by end. Other tools' spans may half overlap, and then neither encloses the other.
+//! Nests the spans of one thread, or of one chain of async spans. They go in by start, the longer
+//! first, and come out by end. Other tools' spans may half overlap, and then neither encloses the
+//! other.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -10,8 +11,8 @@ use rustc_hash::FxHashMap;
 use super::names::{Name, Names};
 use super::rows::{Event, Nesting, Row, SpanFacts, What};
 
-/// The most spans that may be open at once. Further ones are kept and counted, but enclose nothing. A thread's stack
-/// overflows long before its calls get this deep.
+/// The most spans that may be open at once. Further ones are kept and counted, but enclose nothing.
+/// A thread's stack overflows long before its calls get this deep.
 pub const MAX_DEPTH: usize = 1 << 18;
 
 struct Open {
@@ -23,7 +24,7 @@ struct Open {
 
 #[derive(Default)]
 pub struct Stack {
-    /// The last to end comes first.
+    /// The open spans, with the last to end first.
     open: VecDeque<Open>,
     open_markers: usize,
     /// When the last of the open spans of each name ends.
@@ -34,8 +35,8 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// Call [`Self::close_until`] with the span's start first. Returns the span with what is known so far.
-    /// The row comes with its whole recorded time as its self time.
+    /// Call [`Self::close_until`] with the span's start first. Returns the span with what is known
+    /// so far. The row comes with its whole recorded time as its self time.
     pub fn open(&mut self, mut row: Row, mut span: SpanFacts, names: &Names) -> Row {
         let Event {
             name,
@@ -109,7 +110,8 @@ impl Stack {
         nests
     }
 
-    /// Returns the innermost span if it is an API call, which also gets the correlation unless it has one.
+    /// Returns the innermost span if it is an API call, which also gets the correlation unless it
+    /// has one.
     pub fn link_innermost_call(&mut self, correlation: u64) -> Option<Row> {
         let row = &mut self.open.back_mut()?.row;
         let What::Span(
@@ -125,7 +127,8 @@ impl Stack {
         Some(*row)
     }
 
-    /// With `i64::MAX`, leaves the stack ready for another thread.
+    /// Returns the spans that have ended by then. With `i64::MAX`, it leaves the stack ready for
+    /// another thread.
     pub fn close_until(&mut self, time_ns: i64) -> impl Iterator<Item = Row> {
         if time_ns == i64::MAX {
             self.strict.clear();

@@ -12,7 +12,8 @@ use super::names::Name;
 #[derive(Serialize, Deserialize)]
 pub struct OnLane {
     pub lane: Lane,
-    /// Async spans nest with those of the same chain, and with no others. It is 0 for all other events.
+    /// Async spans nest with those of the same chain, and with no others. It is 0 for all other
+    /// events.
     pub chain: u64,
     pub event: Event,
 }
@@ -64,7 +65,8 @@ pub enum What {
     },
     Pause,
     Rewind,
-    /// Says that the API call which is running at this time launched the ops with this correlation. It gives no row.
+    /// Says that the API call which is running at this time launched the ops with this correlation.
+    /// It gives no row.
     Link {
         correlation: u64,
     },
@@ -116,12 +118,12 @@ pub struct SpanFacts {
     pub kind: SpanKind,
     pub location: Option<Name>,
     pub correlation: Option<u64>,
-    /// From [`super::Collector::arguments`].
+    /// The place of its arguments, which [`super::Collector::arguments`] gave.
     pub arguments: Option<Block>,
     pub unfinished: bool,
     pub detached: bool,
-    /// Of two spans with the same start and end, the one with the lower rank encloses the other. With equal ranks,
-    /// the one that was added first does.
+    /// Of two spans with the same start and end, the one with the lower rank encloses the other.
+    /// With equal ranks, the one that was added first does.
     pub tie_rank: u32,
 }
 
@@ -176,7 +178,8 @@ impl OpFacts {
         Self { direction, ..self }
     }
 
-    /// Finds the direction within any vendor's words, such as `Memcpy HtoD`, `MemcpyH2D` or `HOST_TO_DEVICE`.
+    /// Finds the direction within any vendor's words, such as `Memcpy HtoD`, `MemcpyH2D` or
+    /// `HOST_TO_DEVICE`.
     pub fn copying_as(self, words: &str) -> Self {
         // Level Zero's tools write M for the host's pageable memory.
         const SHORT_FORMS: [(&str, &str); 9] = [

@@ -1,4 +1,5 @@
-//! MPI's communicators. All ranks share one list of them, since a row for each would grow as the square.
+//! MPI's communicators. All ranks share one list of them, since a row for each would grow as the
+//! square.
 
 use std::sync::Arc;
 

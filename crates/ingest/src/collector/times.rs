@@ -1,12 +1,13 @@
-//! Finds the events whose times cannot be true. A profiler that fails to time an event writes zero or garbage, and
-//! one such event would stretch the trace over decades.
+//! Finds the events whose times cannot be true. A profiler that fails to time an event writes zero
+//! or garbage, and one such event would stretch the trace over decades.
 //!
 //! An event is judged by the other events of its process. It is left out if
 //! - it starts at exactly zero, and the others start long after zero;
 //! - it is cut off from most of the others by weeks in which nothing happens; or
 //! - it is a device op far outside the life of the host that launched the ops.
 //!
-//! The extents that each lane keeps show whether any event can be such a one. Only then are the events gone through.
+//! The extents that each lane keeps show whether any event can be such a one. Only then are the
+//! events gone through.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -24,9 +25,11 @@ const HOUR_NS: i64 = 3600 * SECOND_NS;
 const ERA_BITS: u32 = 51;
 /// How long before the host's first event an op may start. This allows for clocks that disagree.
 const MAX_EARLY_NS: i64 = 60 * SECOND_NS;
-/// How long after the host's last event an op may end. This allows for a long queue that the host never waited for.
+/// How long after the host's last event an op may end. This allows for a long queue that the host
+/// never waited for.
 const MAX_LATE_NS: i64 = HOUR_NS;
-/// A call or an op with no length that lies at zero is believed only if the others start within this time.
+/// A call or an op with no length that lies at zero is believed only if the others start within
+/// this time.
 const EMPTY_CALL_TOLERANCE_NS: i64 = 1_000_000;
 /// A gap is only taken as a sign if it is this many times as long as all the rest.
 const MIN_GAP_RATIO: i64 = 100;
@@ -79,7 +82,8 @@ impl Extent {
 /// When the events of a lane or a process happened.
 #[derive(Clone, Copy, Default)]
 pub struct Times {
-    /// Of spans and counters, and of ops. Neither has the events that start at zero.
+    /// The extents of the spans and counters, and of the ops. Both leave out the events that start
+    /// at zero.
     host: Extent,
     ops: Extent,
     from_zero: Extent,
@@ -91,8 +95,8 @@ pub struct Times {
     pub life: Extent,
 }
 
-/// An event that starts at zero is believed if the others start within this time. Many tools count from their first
-/// event, so only a call or an op that also has no length is doubted early.
+/// An event that starts at zero is believed if the others start within this time. Many tools count
+/// from their first event, so only a call or an op that also has no length is doubted early.
 fn zero_tolerance_ns(event: &Event) -> i64 {
     match event.what {
         What::Span(span) if span.kind == SpanKind::Marker => HOUR_NS,
@@ -162,7 +166,8 @@ impl Times {
         self.host.with(self.ops)
     }
 
-    /// Whether there are ops at zero that no call can have launched, since all else starts seconds later.
+    /// Whether there are ops at zero that no call can have launched, since all else starts seconds
+    /// later.
     fn has_unlaunched_ops_at_zero(&self) -> bool {
         let has_only_ops_at_zero = !self.from_zero.is_empty() && !self.has_host_event_at_zero;
         has_only_ops_at_zero && self.has_launches && self.timed().start_ns > SECOND_NS
@@ -180,7 +185,8 @@ impl Times {
 
 /// The times that are believed for the events of one process.
 struct Window {
-    /// The run of eras around the one with the most events. An event may also end in the era after them.
+    /// The run of eras around the one with the most events. An event may also end in the era after
+    /// them.
     eras: Extent,
     ops: Option<Extent>,
     /// The extent of the events within these bounds. An unfinished span ends here at the latest.
@@ -248,12 +254,12 @@ impl Window {
 pub struct Untimed {
     pub host_events: u64,
     pub ops: u64,
-    /// Of those ops.
+    /// How many of the ops that were left out are kernels.
     pub kernels: u64,
 }
 
-/// Leaves out the events whose times cannot be true, and takes them out of their lanes' extents. `is_trusted` exempts
-/// an owner. Returns the counts by the owners' positions.
+/// Leaves out the events whose times cannot be true, and takes them out of their lanes' extents.
+/// `is_trusted` exempts an owner. Returns the counts by the owners' positions.
 pub fn drop_untimed(
     events: &mut Sorter<OnLane>,
     lanes: &mut [LaneFacts],
@@ -359,7 +365,8 @@ pub fn drop_untimed(
     Ok(untimed)
 }
 
-/// Such a span was given the end of the whole file, which an event with a false time may have moved.
+/// Such a span was given the end of the whole file, which an event with a false time may have
+/// moved.
 fn is_unfinished(event: &Event) -> bool {
     matches!(event.what, What::Span(span) if span.unfinished)
 }

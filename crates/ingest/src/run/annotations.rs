@@ -9,18 +9,18 @@ use rustc_hash::FxHashMap;
 use super::markers::MAX_OPEN;
 use lanescope_model::{Batch, Rewind, SpanKind};
 
-/// Of one span's names. The `parameters` table has them all.
+/// A span keeps at most this many named arguments. The `parameters` table has them all.
 const MAX_NAMES: usize = 64;
 
-/// No two spans of a thread begin at the same time.
+/// A span's thread and start, which tell it apart, since no two spans of a thread begin together.
 pub type SpanKey = (u32, i64);
 
-/// Arguments of spans that are still open.
+/// The arguments that the program has given to spans which are still open.
 #[derive(Default)]
 pub struct LateArguments {
     /// Each argument is a label and its value.
     by_span: FxHashMap<SpanKey, Vec<[Vec<u8>; 2]>>,
-    /// How many found no room.
+    /// Counts the arguments that found no room.
     pub left_out: u64,
 }
 
@@ -67,7 +67,7 @@ impl LateArguments {
     }
 }
 
-/// By thread, disjoint and in order.
+/// The rewinds of each thread, disjoint and in order of time.
 #[derive(Default)]
 pub struct Rewinds {
     by_tid: FxHashMap<u32, Vec<Rewind>>,
@@ -80,7 +80,7 @@ impl Rewinds {
         self.count += 1;
     }
 
-    /// Call once all are added. One that lies within another is dropped with the rest.
+    /// Puts the rewinds in order and merges those that overlap. Call it once all are added.
     pub fn sort(&mut self) {
         for rewinds in self.by_tid.values_mut() {
             rewinds.sort_by_key(|rewind| rewind.start_ns);
@@ -104,13 +104,14 @@ impl Rewinds {
 
     pub fn cover(&self, tid: u32, start_ns: i64, end_ns: i64) -> bool {
         self.by_tid.get(&tid).is_some_and(|all| {
-            all[..all.partition_point(|it| it.start_ns <= start_ns)]
+            all[..all.partition_point(|rewind| rewind.start_ns <= start_ns)]
                 .last()
-                .is_some_and(|it| end_ns <= it.end_ns)
+                .is_some_and(|rewind| end_ns <= rewind.end_ns)
         })
     }
 
-    /// API calls stay, since ops, messages and open files depend on them.
+    /// Drops the spans that were rewound. API calls stay, since ops, messages and open files depend
+    /// on them.
     pub fn drop_spans(&self, batch: &mut Batch) {
         if self.count > 0 {
             batch.spans.retain(|span| {

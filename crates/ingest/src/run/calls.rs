@@ -1,7 +1,8 @@
 //! A thread's open spans, and the rows that they become as they end.
 //!
-//! Calls nest, but markers need not: one begins inside `push_range` and ends inside `pop_range`. So each has
-//! its own stack, and a span's depth is the number of spans on both that began before it and outlast it.
+//! Calls nest, but markers need not: one begins inside `push_range` and ends inside `pop_range`. So
+//! each has its own stack, and a span's depth is the number of spans on both that began before it
+//! and outlast it.
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -23,11 +24,11 @@ pub struct Open {
     pub location: SiteRef,
     pub detail: Detail,
     pub start_ns: i64,
-    /// They are on its thread's stack of arguments.
+    /// Whether the call has an entry on its thread's stack of arguments.
     has_arguments: bool,
     /// The recorded time of the spans that have ended directly within it.
     pub inner_ns: i64,
-    /// Calls above this one that began in a pause.
+    /// Counts the calls above this one that began in a pause, whose exits must not end it.
     hidden_above: u32,
 }
 
@@ -46,12 +47,13 @@ impl Open {
         }
     }
 
-    /// A garbage collection is native too, but has a caller's line.
+    /// Whether this is a call of a native function. A garbage collection is native too, but has a
+    /// caller's line.
     fn is_native_function(&self) -> bool {
         self.kind == SpanKind::Native && matches!(self.detail, Detail::None)
     }
 
-    /// The row, and how much of its time was recorded.
+    /// Returns the span's row, and how much of its time was recorded.
     #[inline(always)]
     pub fn close(
         self,
@@ -61,7 +63,7 @@ impl Open {
         definitions: &Definitions,
     ) -> (Span, i64) {
         let end_ns = end_ns.max(self.start_ns);
-        let recorded_ns = definitions.recorded_ns(self.start_ns, end_ns);
+        let recorded_ns = definitions.pauses.recorded_ns(self.start_ns, end_ns);
         (self.row(tid, end_ns, depth, recorded_ns), recorded_ns)
     }
 
@@ -125,12 +127,13 @@ pub struct Output<'a> {
 
 pub struct ThreadState {
     pub tid: u32,
-    /// Words of the stream that have been read.
+    /// How many words of the stream have been read.
     pub position: u64,
     /// The time of the latest event.
     pub now_ns: i64,
     calls: Vec<Open>,
-    /// The sites and starts of native calls that have ended with their caller, and whose exits are still to come.
+    /// The sites and starts of native calls that have ended with their caller, and whose exits are
+    /// still to come.
     ended_early: Vec<(SiteRef, i64)>,
     arguments: Vec<Vec<u8>>,
     pub markers: OpenMarkers,
@@ -149,7 +152,8 @@ impl ThreadState {
         }
     }
 
-    /// No two events of a thread share a nanosecond, so their order shows in their times.
+    /// Returns the time of the next event. No two events of a thread share a nanosecond, so their
+    /// order shows in their times.
     #[inline(always)]
     pub fn advance_to(&mut self, time_ns: i64) -> i64 {
         self.now_ns = time_ns.max(self.now_ns + 1);
@@ -162,8 +166,9 @@ impl ThreadState {
         self.calls.push(call);
     }
 
-    /// Reads on while events are calls that nest and have nothing but a site, as nearly all do. It does what
-    /// [`Self::enter`] and [`Self::exit`] would, in a loop that is small enough to keep its state in registers.
+    /// Reads on while events are calls that nest and have nothing but a site, as nearly all do. It
+    /// does what [`Self::enter`] and [`Self::exit`] would, in a loop that is small enough to keep
+    /// its state in registers.
     #[inline(never)]
     pub fn read_plain(
         &mut self,
@@ -183,12 +188,13 @@ impl ThreadState {
             ref markers,
             ..
         } = *self;
-        let (to_nanos, marker_depth) = (clock.along_line(), markers.depth());
+        let to_nanos = clock.along_line();
+        let marker_depth = markers.depth();
         // A call that began later lies within every open marker, and outside every pause.
         let Range {
             start,
             end: plain_until_ns,
-        } = definitions.between_pauses(now_ns);
+        } = definitions.pauses.gap_at(now_ns);
         let plain_from_ns = markers
             .last_start_ns()
             .map_or(start, |marker_ns| marker_ns.max(start));
@@ -233,10 +239,11 @@ impl ThreadState {
             now_ns = time_ns;
             true
         });
-        (self.now_ns, self.position) = (now_ns, self.position.wrapping_add(taken));
+        self.now_ns = now_ns;
+        self.position = self.position.wrapping_add(taken);
     }
 
-    /// Adds to those of the innermost call, if that is of `site`.
+    /// Adds arguments to the innermost call, if that is a call of `site`.
     pub fn add_arguments(&mut self, site: SiteRef, bytes: &[u8]) {
         if let Some(call) = self.calls.last_mut().filter(|call| call.site == site) {
             self.arguments
@@ -254,8 +261,8 @@ impl ThreadState {
         }
     }
 
-    /// Returns how many calls above the one that ends were never seen to end themselves. An exit with no
-    /// entry is from a call that began before the recording, the fork, or a gap.
+    /// Returns how many calls above the one that ends were never seen to end themselves. An exit
+    /// with no entry is from a call that began before the recording, the fork, or a gap.
     #[inline(always)]
     pub fn exit(&mut self, site: SiteRef, kind: SpanKind, output: &mut Output) -> u64 {
         let is_top = self
@@ -269,8 +276,9 @@ impl ThreadState {
         self.exit_out_of_turn(site, kind, output)
     }
 
-    /// Native calls nest among themselves, but not always with the others: an interpreter's own functions lead to
-    /// its hooks and back, and a call that an exception has ended is seen to end only later.
+    /// Native calls nest among themselves, but not always with the others: an interpreter's own
+    /// functions lead to its hooks and back, and a call that an exception has ended is seen to end
+    /// only later.
     #[cold]
     fn exit_out_of_turn(&mut self, site: SiteRef, kind: SpanKind, output: &mut Output) -> u64 {
         if let Some(top) = self
@@ -303,8 +311,8 @@ impl ThreadState {
         }
         let owes_exit =
             |call: &Open| call.is_native_function() && !self.calls[index].is_native_function();
-        // A resumed frame may be one that Python gives no exit, as it only passes on an exception that was
-        // thrown into it.
+        // A resumed frame may be one that Python gives no exit, as it only passes on an exception
+        // that was thrown into it.
         let unfinished: Vec<_> = inner
             .iter()
             .rev()
@@ -358,8 +366,8 @@ impl ThreadState {
         }
     }
 
-    /// Ends the spans of the greenlet that is left. Returns how many are of native or API calls, which will not
-    /// be resumed.
+    /// Ends the spans of the greenlet that is left. Returns how many are of native or API calls,
+    /// which will not be resumed.
     pub fn switch_greenlet(&mut self, greenlet: TaskId, output: &mut Output) -> u64 {
         let cut_short = self
             .calls
@@ -395,12 +403,13 @@ impl ThreadState {
         }
     }
 
-    /// What the open spans did until now was dropped, so none of that is their own time.
+    /// Notes that what the open spans did until now was dropped, so that none of it counts as their
+    /// own time.
     pub fn forget_past(&mut self, definitions: &Definitions) {
         let now_ns = self.now_ns;
         let forget = |innermost_first: &mut dyn Iterator<Item = &mut Open>| {
             innermost_first.fold(now_ns, |until_ns, open| {
-                open.inner_ns = definitions.recorded_ns(open.start_ns, until_ns);
+                open.inner_ns = definitions.pauses.recorded_ns(open.start_ns, until_ns);
                 open.start_ns
             });
         };
@@ -408,15 +417,17 @@ impl ThreadState {
         self.markers.for_each_stack(forget);
     }
 
-    /// The start of the innermost call.
+    /// Returns the start of the innermost call.
     pub fn call_start_ns(&self) -> Option<i64> {
         self.calls.last().map(|call| call.start_ns)
     }
 
-    /// The start of the span that a parameter belongs to, which is the innermost one that is running.
+    /// The start of the span that a parameter belongs to, which is the innermost one that is
+    /// running.
     ///
-    /// A call that `is_resumable` gets a new span at each resumption, so it would seem to lie within a region
-    /// that it began itself. It leaves the parameter to its task's region, if there is one.
+    /// A call that `is_resumable` gets a new span at each resumption, so it would seem to lie
+    /// within a region that it began itself. It leaves the parameter to its task's region, if there
+    /// is one.
     pub fn parameter_holder_ns(&self, is_resumable: bool) -> Option<i64> {
         let prefers_region = is_resumable
             || self
@@ -472,7 +483,8 @@ impl ThreadState {
         }
     }
 
-    /// The thread is gone: ends its calls, and gives what its markers will be unless another thread ends them.
+    /// The thread is gone: ends its calls, and gives what its markers will be unless another thread
+    /// ends them.
     pub fn finish(&mut self, end_ns: i64, output: &mut Output) -> Vec<(MarkerId, Span)> {
         let end_ns = end_ns.max(self.now_ns);
         // A copy is ended, since the markers still enclose the calls that began after them.
@@ -489,5 +501,9 @@ impl ThreadState {
 }
 
 fn recorded_until(end_ns: i64, definitions: &Definitions) -> impl Fn(&Open) -> i64 {
-    move |open| definitions.recorded_ns(open.start_ns, end_ns.max(open.start_ns))
+    move |open| {
+        definitions
+            .pauses
+            .recorded_ns(open.start_ns, end_ns.max(open.start_ns))
+    }
 }

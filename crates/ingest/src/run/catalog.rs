@@ -1,4 +1,5 @@
-//! Works out a run's processes from the heads of its lane files and from its notes. No event is decoded.
+//! Works out a run's processes from the heads of its lane files and from its notes. No event is
+//! decoded.
 
 use std::cmp::Reverse;
 use std::fs::File;
@@ -19,22 +20,22 @@ use super::{COPY_AGAIN, Losses, read_small};
 use crate::run::{Error, Result};
 use lanescope_model::{CommandLine, LossCode, Process, ProcessId, text};
 
-/// A process that died is known to have lived until its last save, and cannot have outlived that by more
-/// than this. Within that, its parent's word is taken.
+/// A process that died is known to have lived until its last save, and cannot have outlived that by
+/// more than this. Within that, its parent's word is taken.
 const MAX_UNSEEN_NS: i64 = 1_000_000_000;
 
 const DUPLICATES: &str = "files are in the run twice, and were read once";
 
-/// One lane.
+/// The files in which one process was recorded: its lane file, and any further parts of its lane.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Image {
+pub struct Recording {
     pub path: PathBuf,
     pub version: u32,
     pub identity: Identity,
-    /// `None` if damaged.
+    /// It is `None` if the file's status is damaged.
     pub status: Option<Status>,
     pub first_block: u64,
-    /// With parts, the offset at which the last ends.
+    /// The length of the lane. For a lane in parts, this is the offset at which the last one ends.
     pub file_len: u64,
     pub parts: Option<Parts>,
     pub shift: Shift,
@@ -43,7 +44,7 @@ pub struct Image {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Parts {
     pub lane_len: u64,
-    /// It stands for all blocks before its offset.
+    /// The part that stands for all dropped blocks, which are those before its offset.
     pub summary: Option<PartFile>,
     pub files: Vec<PartFile>,
 }
@@ -55,10 +56,11 @@ pub struct PartFile {
     pub len: u64,
 }
 
-impl Image {
+impl Recording {
     /// Reads the lane file alone, and [`find_parts`] must follow.
     ///
-    /// `None` if the file's head is damaged. The manifest's version, which is checked already, outranks the file's.
+    /// `None` if the file's head is damaged. The manifest's version, which is checked already,
+    /// outranks the file's.
     pub fn read(path: &Path, version_is_known: bool) -> Result<Option<Self>> {
         let file = File::open(path).map_err(Error::reading(path))?;
         let Some(head) = LaneHeader::read(&file) else {
@@ -83,7 +85,8 @@ impl Image {
             identity,
             status: head.status,
             first_block: head.len,
-            // After the head, so that a live file is never shorter than its status says.
+            // The length is read after the header, so that a live file is never shorter than its
+            // status says.
             file_len: file.metadata().map_err(Error::reading(path))?.len(),
             parts: None,
             shift: Shift::default(),
@@ -93,7 +96,7 @@ impl Image {
     fn set_parts(&mut self, found: &LaneParts) {
         let file = |path: PathBuf, offset: u64| {
             Some(PartFile {
-                len: path.metadata().ok().filter(|it| it.is_file())?.len(),
+                len: path.metadata().ok().filter(|file| file.is_file())?.len(),
                 path,
                 offset,
             })
@@ -106,7 +109,7 @@ impl Image {
             .iter()
             .filter_map(|offset| file(found.part_path(*offset), *offset))
             .collect();
-        // Last, so that a live file has the names of its closed parts.
+        // This is read last, so that a live lane file has the names of its closed parts.
         let lane_len = self
             .path
             .metadata()
@@ -133,7 +136,8 @@ impl Image {
                 .is_some_and(|parts| parts.summary.is_some())
     }
 
-    /// Whether the first part that its window had kept is gone. Version 1 did not say which that is.
+    /// Whether the first part that its window had kept is gone. Version 1 did not say which that
+    /// is.
     pub fn has_lost_first_part(&self) -> bool {
         let has_lost = |parts: &Parts| {
             let expected = parts
@@ -203,7 +207,7 @@ impl Image {
         !self.has_blocks() && self.status.is_some_and(is_whole)
     }
 
-    /// When the monotonic clock read 0, since the Unix epoch.
+    /// Returns the moment at which the host's monotonic clock read 0, since the Unix epoch.
     pub fn boot_ns(&self) -> i64 {
         (self.identity.start_since_unix_epoch.0 - self.identity.start.nanos.0).min(3 * TIME_LIMIT)
     }
@@ -212,7 +216,8 @@ impl Image {
         self.shift.of(self.identity.start.nanos)
     }
 
-    /// The last time at which the image is known to have been alive, and which its events reach.
+    /// Returns the last time at which the process is known to have been alive, and which its events
+    /// reach.
     fn last_known_ns(&self) -> io::Result<i64> {
         let status = self
             .status
@@ -231,40 +236,43 @@ impl Image {
     }
 }
 
-/// Gives the images their parts. This comes after their heads are read, so that a live lane is never shorter than its
-/// status says.
-pub fn find_parts(run: &Path, images: &mut [Image]) {
+/// Gives the recordings their parts. This comes after their heads are read, so that a live lane is
+/// never shorter than its status says.
+pub fn find_parts(run: &Path, recordings: &mut [Recording]) {
     let mut index = Index::of_run(run);
-    for image in images {
-        let found = index.take(&image.path, &image.identity);
-        if found.is_some() || image.identity.extras.has_parts {
-            image.set_parts(&found.unwrap_or_default());
+    for recording in recordings {
+        let found = index.take(&recording.path, &recording.identity);
+        if found.is_some() || recording.identity.extras.has_parts {
+            recording.set_parts(&found.unwrap_or_default());
         }
     }
 }
 
-/// A copy may hold a lane under two names, as in `x (1).lane`. The one that has come furthest is kept.
-fn drop_duplicates(images: &mut Vec<Image>, losses: &mut Losses) {
-    let before = images.len();
-    let progress = |image: &Image| {
+/// A copy may hold a lane under two names, as in `x (1).lane`. The one that has come furthest is
+/// kept.
+fn drop_duplicates(recordings: &mut Vec<Recording>, losses: &mut Losses) {
+    let before = recordings.len();
+    let progress = |recording: &Recording| {
         (
-            image.file_len,
-            image.status.map(|status| (status.length, status.last_seen)),
+            recording.file_len,
+            recording
+                .status
+                .map(|status| (status.length, status.last_seen)),
         )
     };
-    images.sort_by_cached_key(|image| {
+    recordings.sort_by_cached_key(|recording| {
         (
-            image.identity.file_name(),
-            Reverse(progress(image)),
-            image.path.as_os_str().len(),
+            recording.identity.file_name(),
+            Reverse(progress(recording)),
+            recording.path.as_os_str().len(),
         )
     });
-    images.dedup_by_key(|image| image.identity.file_name());
+    recordings.dedup_by_key(|recording| recording.identity.file_name());
     losses.add(
         None,
         LossCode::Duplicate,
         DUPLICATES,
-        (before - images.len()) as u64,
+        (before - recordings.len()) as u64,
         "",
     );
 }
@@ -274,17 +282,17 @@ pub fn read_lanes<'a>(
     paths: impl Iterator<Item = &'a PathBuf>,
     run_id: Option<u64>,
     losses: &mut Losses,
-) -> Result<Vec<Image>> {
-    let mut images = Vec::new();
+) -> Result<Vec<Recording>> {
+    let mut recordings = Vec::new();
     for path in paths {
-        let image = match Image::read(path, run_id.is_some()) {
+        let recording = match Recording::read(path, run_id.is_some()) {
             // A live run's window has moved past it.
             Err(_) if !path.exists() => continue,
             read => read?,
         };
-        match image {
-            Some(image) if run_id.is_none_or(|id| id == image.identity.run_id) => {
-                images.push(image)
+        match recording {
+            Some(recording) if run_id.is_none_or(|id| id == recording.identity.run_id) => {
+                recordings.push(recording)
             }
             Some(_) => losses.add(
                 None,
@@ -316,18 +324,18 @@ pub fn read_lanes<'a>(
             }
         }
     }
-    drop_duplicates(&mut images, losses);
-    find_parts(run, &mut images);
-    Ok(images)
+    drop_duplicates(&mut recordings, losses);
+    find_parts(run, &mut recordings);
+    Ok(recordings)
 }
 
-/// In order of their start, each with its image.
-pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
-    images.sort_by_key(Image::start_ns);
+/// Returns the processes in order of their start, and the recording of each.
+pub fn processes(mut recordings: Vec<Recording>) -> Result<(Vec<Process>, Vec<Recording>)> {
+    recordings.sort_by_key(Recording::start_ns);
 
-    let mut rows: Vec<(Process, Image)> = Vec::new();
+    let mut rows: Vec<(Process, Recording)> = Vec::new();
     let mut latest: FxHashMap<(String, u32), usize> = FxHashMap::default();
-    for mut image in images {
+    for mut recording in recordings {
         let Identity {
             host,
             pid,
@@ -335,8 +343,8 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
             rank,
             birth,
             ..
-        } = image.identity.clone();
-        let command = std::mem::take(&mut image.identity.command);
+        } = recording.identity.clone();
+        let command = std::mem::take(&mut recording.identity.command);
         let mut process = Process {
             id: ProcessId(rows.len() as u32),
             parent: latest
@@ -346,10 +354,14 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
             pid,
             rank,
             command: CommandLine::from_words(command.iter().map(Vec::as_slice)),
-            start_ns: image.start_ns(),
-            end_ns: image.last_known_ns().map_err(Error::reading(&image.path))?,
-            exit: image.status.and_then(|status| status.exit),
-            kept_from_ns: image.kept_from_ns().map_err(Error::reading(&image.path))?,
+            start_ns: recording.start_ns(),
+            end_ns: recording
+                .last_known_ns()
+                .map_err(Error::reading(&recording.path))?,
+            exit: recording.status.and_then(|status| status.exit),
+            kept_from_ns: recording
+                .kept_from_ns()
+                .map_err(Error::reading(&recording.path))?,
             is_running: false,
             has_vanished: false,
         };
@@ -368,30 +380,31 @@ pub fn processes(mut images: Vec<Image>) -> Result<(Vec<Process>, Vec<Image>)> {
                         start_ns: before_exec.0.start_ns,
                         ..process
                     },
-                    image,
+                    recording,
                 );
                 continue;
             }
             before_exec.0.end_ns = before_exec.0.end_ns.max(process.start_ns);
         }
         latest.insert(key, rows.len());
-        rows.push((process, image));
+        rows.push((process, recording));
     }
     Ok(rows.into_iter().unzip())
 }
 
-/// Returns the names that the notes were written under, which a copy may have changed.
+/// Gives the processes the exits and losses that were noted for them. Returns the names that the
+/// notes were written under, which a copy may have changed.
 pub fn apply_notes<'a>(
     paths: impl Iterator<Item = &'a PathBuf>,
     processes: &mut [Process],
-    images: &[Image],
+    recordings: &[Recording],
     losses: &mut Losses,
 ) -> FxHashSet<String> {
     let mut names = FxHashSet::default();
     let mut by_pid: FxHashMap<(&str, u32), Vec<usize>> = FxHashMap::default();
-    for (index, image) in images.iter().enumerate() {
+    for (index, recording) in recordings.iter().enumerate() {
         by_pid
-            .entry((&image.identity.host, image.identity.pid))
+            .entry((&recording.identity.host, recording.identity.pid))
             .or_default()
             .push(index);
     }
@@ -411,27 +424,27 @@ pub fn apply_notes<'a>(
             losses.add(None, LossCode::Duplicate, DUPLICATES, 1, "");
             continue;
         }
-        let time_for = |index: usize| images[index].shift.of(note.time);
+        let time_for = |index: usize| recordings[index].shift.of(note.time);
         let mut candidates = by_pid
             .get(&(note.host, note.pid))
             .into_iter()
             .flatten()
             .copied();
-        let subject = candidates.rfind(|index| processes[*index].start_ns <= time_for(*index));
-        match (note.fact, subject) {
+        let position = candidates.rfind(|index| processes[*index].start_ns <= time_for(*index));
+        match (note.fact, position) {
             (Fact::Exit(status), Some(index)) if processes[index].exit.is_none() => {
                 let process = &mut processes[index];
-                let limit = if images[index].has_blocks() {
+                let limit = if recordings[index].has_blocks() {
                     process.end_ns + MAX_UNSEEN_NS
                 } else {
                     i64::MAX
                 };
-                (process.exit, process.end_ns) =
-                    (Some(status), time_for(index).clamp(process.end_ns, limit));
+                process.exit = Some(status);
+                process.end_ns = time_for(index).clamp(process.end_ns, limit);
             }
             (Fact::Exit(_) | Fact::Helper { .. }, _) => {}
             (Fact::Loss { code, reason, fix }, _) => {
-                let process = subject.map(|index| processes[index].id);
+                let process = position.map(|index| processes[index].id);
                 losses.add(
                     process,
                     code,

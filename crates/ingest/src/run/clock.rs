@@ -1,23 +1,25 @@
-//! Converts an image's ticks to the trace's nanoseconds, along straight lines between recorded pairs.
+//! Converts a process's clock ticks to the trace's nanoseconds. Each block records a pair of
+//! readings of both clocks, and times are interpolated along straight lines between those pairs.
 
 use std::io;
 
 use lanescope_format::time::{ClockPair, Nanos, Ticks};
 use serde::{Deserialize, Serialize};
 
-use super::catalog::Image;
+use super::catalog::Recording;
 use super::lane_file::Blocks;
 
 const MIN_SPACING_NS: i64 = 100_000_000;
 const MAX_PAIRS: usize = 1 << 16;
-/// Each part of a time (a reading, an offset, an extrapolation) is within this of zero, or within three times
-/// this for the Unix epoch, so that sums and differences of times cannot overflow.
+/// Each part of a time (a reading, an offset, an extrapolation) is within this of zero, or within
+/// three times this for the Unix epoch, so that sums and differences of times cannot overflow.
 pub const TIME_LIMIT: i64 = 1 << 60;
 
-/// From a host's monotonic clock to the trace's: one straight line, so no event moves against its neighbours.
+/// Maps a host's monotonic clock to the trace's. It is one straight line, so no event moves against
+/// its neighbours.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Shift {
-    /// As the clock reads `anchor_ns`.
+    /// The offset at the moment when the host's clock reads `anchor_ns`.
     pub offset_ns: i64,
     pub drift: f64,
     pub anchor_ns: i64,
@@ -31,23 +33,23 @@ impl Shift {
 }
 
 pub struct Clock {
-    /// Rising in both units, and never empty.
+    /// The pairs rise in both units, and there is at least one.
     pairs: Vec<ClockPair>,
     shift: Shift,
     /// The line last used: it holds for `len` ticks from `from`.
     from: u64,
     len: u64,
     from_ns: i64,
-    /// Nanoseconds per tick, with 48 bits after the point.
+    /// The line's slope in nanoseconds per tick, with 48 bits after the point.
     slope: u64,
 }
 
 impl Clock {
-    /// Reads the pair of every block. Those that come close together are thinned, since their jitter would
-    /// show as a change of rate.
-    pub fn read(image: &Image) -> io::Result<Self> {
-        let mut blocks = Blocks::open(image)?;
-        let mut clock = Self::new(image.identity.start, image.shift);
+    /// Reads the pair of every block. Those that come close together are thinned, since their
+    /// jitter would show as a change of rate.
+    pub fn read(recording: &Recording) -> io::Result<Self> {
+        let mut blocks = Blocks::open(recording)?;
+        let mut clock = Self::new(recording.identity.start, recording.shift);
         let mut spacing_ns = MIN_SPACING_NS;
         while let Some(header) = blocks.next_header()? {
             clock.add(header.clock, spacing_ns);
@@ -70,7 +72,7 @@ impl Clock {
         }
     }
 
-    /// For a reader that follows a run, and so meets the pairs one by one.
+    /// Adds one pair, for a reader that follows a live run and so meets them one by one.
     pub fn extend(&mut self, pair: ClockPair) {
         if self.pairs.len() == MAX_PAIRS {
             self.pairs.drain(1..MAX_PAIRS / 2);
@@ -79,7 +81,7 @@ impl Clock {
         self.len = 0;
     }
 
-    /// A time that the agent took on the monotonic clock.
+    /// Converts a time that the agent took on the monotonic clock.
     pub fn shift(&self, nanos: Nanos) -> i64 {
         self.shift.of(nanos)
     }
@@ -95,7 +97,7 @@ impl Clock {
         }
     }
 
-    /// The time of the last block.
+    /// Returns the time of the last block.
     pub fn last_ns(&self) -> i64 {
         self.shift(self.pairs[self.pairs.len() - 1].nanos)
     }
@@ -109,7 +111,8 @@ impl Clock {
         self.from_ns + elapsed.min(TIME_LIMIT as u128) as i64
     }
 
-    /// The same for as long as the line last used holds, and with less to work out.
+    /// Returns a cheaper form of [`Self::nanos`], which gives `None` once the line last used no
+    /// longer holds.
     #[inline(always)]
     pub fn along_line(&self) -> impl Fn(Ticks) -> Option<i64> + use<> {
         let Self {
@@ -126,20 +129,23 @@ impl Clock {
         }
     }
 
-    /// After the last pair the rate is that of the whole run. Before the first, time stands still.
+    /// Finds the line for a reading. After the last pair the rate is that of the whole run, and
+    /// before the first, time stands still.
     #[cold]
     fn choose_line(&mut self, ticks: u64) {
         let index = self
             .pairs
             .partition_point(|pair| pair.ticks.0 <= ticks)
             .saturating_sub(1);
-        let (from, next) = (self.pairs[index], self.pairs.get(index + 1));
+        let from = self.pairs[index];
+        let next = self.pairs.get(index + 1);
         let (a, b) = next.map_or((self.pairs[0], from), |next| (from, *next));
         let slope = (((self.shift(b.nanos) - self.shift(a.nanos)) as u128) << 48)
             .checked_div((b.ticks.0 - a.ticks.0).into());
         self.slope = slope.map_or(1 << 48, |slope| slope.try_into().unwrap_or(u64::MAX));
         self.len = next.map_or(u64::MAX, |next| next.ticks.0) - from.ticks.0;
-        (self.from, self.from_ns) = (from.ticks.0, self.shift(from.nanos));
+        self.from = from.ticks.0;
+        self.from_ns = self.shift(from.nanos);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Makes sites of an image's code addresses, with the run's [`Names`].
+//! Turns a process's code addresses into sites, with the run's [`Names`].
 
 use lanescope_format::record::code::{CodeAddress, Module, ModuleId};
 use lanescope_knowledge::ownership::is_library;
@@ -22,7 +22,7 @@ struct ModuleState<'a> {
 }
 
 /// One function at an address.
-struct Frame<'a> {
+struct NamedFunction<'a> {
     symbol: String,
     place: Option<(&'a str, Option<u32>)>,
     definition: Option<(&'a str, Option<u32>)>,
@@ -32,11 +32,11 @@ struct Frame<'a> {
 pub struct Code<'a> {
     names: &'a Names,
     modules: FxHashMap<ModuleId, ModuleState<'a>>,
-    /// Many addresses share a function, and many a line.
+    /// The sites made so far. Many addresses share a function or a line, and so a site.
     shared: FxHashMap<Site, SiteRef>,
 }
 
-impl Frame<'_> {
+impl NamedFunction<'_> {
     fn line(&self, at: Option<(&str, Option<u32>)>) -> Site {
         Site {
             file: at.map(|(file, _)| file.into()),
@@ -72,7 +72,8 @@ impl<'a> Code<'a> {
     }
 
     pub fn add_module(&mut self, id: ModuleId, module: Module) {
-        let (key, is_library) = (module.into(), is_library(&text::from_bytes(module.path.0)));
+        let key = module.into();
+        let is_library = is_library(&text::from_bytes(module.path.0));
         self.modules.entry(id).or_insert(ModuleState {
             names: self.names.module(&key),
             key,
@@ -81,8 +82,8 @@ impl<'a> Code<'a> {
         });
     }
 
-    /// Innermost first.
-    fn frames(&mut self, CodeAddress { module, address }: CodeAddress) -> Vec<Frame<'a>> {
+    /// Returns the functions at an address, the innermost inlined one first.
+    fn frames(&mut self, CodeAddress { module, address }: CodeAddress) -> Vec<NamedFunction<'a>> {
         let Some(module) = self.modules.get_mut(&module) else {
             return Vec::new();
         };
@@ -92,7 +93,7 @@ impl<'a> Code<'a> {
             .and_then(|names| Some((names, names.frames(address)?)))
         else {
             module.unnamed += 1;
-            return vec![Frame {
+            return vec![NamedFunction {
                 symbol: module.key.label(address.into()),
                 place: None,
                 definition: None,
@@ -100,7 +101,7 @@ impl<'a> Code<'a> {
             }];
         };
         let spell = |(file, line)| (names.text(file), line);
-        let frames = frames.iter().map(|frame| Frame {
+        let frames = frames.iter().map(|frame| NamedFunction {
             symbol: names.text(frame.function).into(),
             place: frame.place.map(spell),
             definition: frame.definition.map(spell),
@@ -116,16 +117,16 @@ impl<'a> Code<'a> {
             .or_insert_with_key(|site| sites.add(site.clone()))
     }
 
-    /// The function that begins at the address, under the symbol that the agent knew it by.
+    /// Returns the function that begins at the address, under the symbol that the agent knew it by.
     pub fn function(&mut self, symbol: String, address: Option<CodeAddress>) -> Site {
         match address.and_then(|address| self.frames(address).pop()) {
-            Some(frame) => Frame {
+            Some(frame) => NamedFunction {
                 symbol,
                 definition: frame.definition.or(frame.place),
                 ..frame
             }
             .function(),
-            None => Frame {
+            None => NamedFunction {
                 symbol,
                 place: None,
                 definition: None,
@@ -135,13 +136,15 @@ impl<'a> Code<'a> {
         }
     }
 
-    /// The innermost line of the user's among these callers, or else the innermost line of all.
+    /// Returns the innermost of these callers that is a line of the user's, or else the innermost
+    /// that has a line.
     pub fn origin(&mut self, callers: &[CodeAddress], sites: &mut Sites) -> SiteRef {
         let mut frames = callers.iter().flat_map(|address| self.frames(*address));
         let mut best = None;
         while let Some(frame) = frames.next() {
             if frame.symbol.contains(LAUNCH_STUB) {
-                // nvcc's is called by a second one, which has the name and the line of the kernel.
+                // nvcc's stub is called by a second one, which has the name and the line of the
+                // kernel.
                 frame
                     .place
                     .filter(|(file, _)| file.ends_with(".stub.c"))
@@ -158,7 +161,7 @@ impl<'a> Code<'a> {
         best.map_or(SiteRef::UNKNOWN, |line| self.share(line, sites))
     }
 
-    /// The line at an address of a stack, and the functions there, outermost first.
+    /// Returns the line at an address of a stack, and the functions there, outermost first.
     pub fn frame(&mut self, address: CodeAddress, sites: &mut Sites) -> (SiteRef, Box<[SiteRef]>) {
         let frames = self.frames(address);
         let line = frames.first().map_or(SiteRef::UNKNOWN, |frame| {

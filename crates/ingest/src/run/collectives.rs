@@ -1,4 +1,5 @@
-//! Turns the records of collectives into rows, and joins those that only queue work to their device ops.
+//! Turns the records of collectives into rows, and joins those that only queue work to their device
+//! ops.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use lanescope_model::{Collective, DeviceOp, Library, SiteRef};
 
-/// More than this are not queued at once, so their ops have been lost.
+/// No program has more collectives queued at once, so beyond this the oldest must have lost their
+/// ops.
 const MAX_WAITING: usize = 100_000;
 
 /// A device, and when work began and ended on it.
@@ -20,9 +22,9 @@ type OnDevice = (Arc<str>, i64, i64);
 struct OnThread {
     open: Option<(Member, Collective)>,
     grouped: Vec<(Member, Collective)>,
-    /// The correlations of the launches since the first of those began.
+    /// The correlations of the launches since the call or group began.
     launches: Vec<u64>,
-    /// Those of them that are a member's kernels.
+    /// The correlations of those launches that are known to be each member's kernels.
     kernels: FxHashMap<Member, Vec<u64>>,
 }
 
@@ -35,7 +37,8 @@ struct Queued {
 }
 
 impl Queued {
-    /// NCCL does not say which kernel does which of a group's collectives, so each lasts for all of them.
+    /// NCCL does not say which kernel does which of a group's collectives, so each lasts for all of
+    /// them.
     fn add_op(&mut self, op: Option<OnDevice>) {
         self.on_device = self.on_device.take().into_iter().chain(op).reduce(
             |(device, start_ns, end_ns), later| {
@@ -56,12 +59,12 @@ impl Queued {
 #[derive(Default)]
 pub struct Collectives {
     threads: BTreeMap<u32, OnThread>,
-    /// By a number that rises.
+    /// The collectives that wait for ops, under numbers that rise, so that the oldest is first.
     queued: BTreeMap<u64, Queued>,
     last_queued: u64,
-    /// The numbers of those that wait for each correlation.
+    /// The keys in `queued` of the collectives that wait for each correlation.
     waiting_for: FxHashMap<u64, Vec<u64>>,
-    /// Ops that came before the call that launched them had returned.
+    /// The launches of calls that have not returned yet, each with its op if that has come already.
     early: FxHashMap<u64, Option<OnDevice>>,
     last_name: Option<(CommunicatorId, Arc<str>)>,
 }
@@ -127,7 +130,7 @@ impl Collectives {
         }
     }
 
-    /// The thread's last launch is a kernel of this member's.
+    /// Notes that the thread's last launch is a kernel of this member's.
     pub fn note_kernel(&mut self, tid: u32, correlation: u64, member: Member) {
         if let Some(thread) = self
             .threads
@@ -138,7 +141,7 @@ impl Collectives {
         }
     }
 
-    /// The launch failed, or went into a graph.
+    /// Notes that a launch will have no op, because it failed or went into a graph.
     pub fn note_void(&mut self, correlation: u64, rows: &mut Vec<Collective>) {
         self.early.remove(&correlation);
         self.settle(correlation, None, rows);
@@ -186,7 +189,8 @@ impl Collectives {
                 by_member.push((member, vec![row]));
             }
         }
-        // A communicator of one rank copies its data, with no kernel. Whatever sets a communicator up comes earlier.
+        // A communicator of one rank copies its data, with no kernel. Whatever sets a communicator
+        // up comes earlier.
         let last_launch = thread
             .launches
             .iter()

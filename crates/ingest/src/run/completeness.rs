@@ -10,11 +10,12 @@ use lanescope_format::run::parts::TRIMMED_FILE_NAME;
 use lanescope_format::run::{disk, roster};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::catalog::Image;
+use super::catalog::Recording;
 use super::{COPY_AGAIN, Losses};
 use lanescope_model::{LossCode, Process, RankSet, text};
 
-/// Reports the files that the run's rosters name and that are not among its `paths`, nor were `read` under another name.
+/// Reports the files that the run's rosters name and that are not among its `paths`, nor were
+/// `read` under another name.
 pub fn check_rosters(
     folder: &Path,
     paths: &[PathBuf],
@@ -23,11 +24,12 @@ pub fn check_rosters(
 ) {
     let is_missing = |name: &str| !read.contains(name) && !folder.join(name).exists();
     let mut missing = BTreeSet::new();
-    for path in paths
-        .iter()
-        .filter(|path| path.extension().is_some_and(|it| it == roster::EXTENSION))
-    {
-        // A live run withdraws its roster before it removes a file, so a second reading no longer has that name.
+    for path in paths.iter().filter(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == roster::EXTENSION)
+    }) {
+        // A live run withdraws its roster before it removes a file, so a second reading no longer
+        // has that name.
         let suspects = roster::read(path, is_missing);
         missing.extend(
             (!suspects.is_empty())
@@ -58,7 +60,12 @@ pub fn check_rosters(
     }
 }
 
-pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &mut Losses) {
+pub fn check_run(
+    folder: &Path,
+    manifest: &Manifest,
+    recordings: &[Recording],
+    losses: &mut Losses,
+) {
     if folder.join(TRIMMED_FILE_NAME).exists() {
         losses.add(
             None,
@@ -68,7 +75,8 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
             "",
         );
     }
-    if folder.join(disk::MARKER_FILE_NAME).exists() || images.iter().any(Image::has_summary) {
+    if folder.join(disk::MARKER_FILE_NAME).exists() || recordings.iter().any(Recording::has_summary)
+    {
         losses.add(
             None,
             LossCode::DiskReserve,
@@ -77,7 +85,11 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
             disk::LOSS_FIX,
         );
     }
-    if !manifest.ranks.is_empty() && images.iter().all(|image| image.identity.rank.is_none()) {
+    if !manifest.ranks.is_empty()
+        && recordings
+            .iter()
+            .all(|recording| recording.identity.rank.is_none())
+    {
         let reason = format!(
             "no process had a rank among those of --ranks {}",
             manifest.ranks
@@ -91,24 +103,29 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
         );
     }
     // A launcher such as torchrun may itself be a rank, of a smaller job.
-    let Some(size) = images
+    let Some(size) = recordings
         .iter()
-        .filter_map(|image| image.identity.extras.ranks)
+        .filter_map(|recording| recording.identity.extras.ranks)
         .max()
     else {
         return;
     };
-    let of_the_job = images
+    let of_the_job = recordings
         .iter()
-        .filter(|image| image.identity.extras.ranks == Some(size));
-    let present: FxHashSet<_> = of_the_job.filter_map(|image| image.identity.rank).collect();
+        .filter(|recording| recording.identity.extras.ranks == Some(size));
+    let present: FxHashSet<_> = of_the_job
+        .filter_map(|recording| recording.identity.rank)
+        .collect();
     // A rank may also be recorded by itself.
     let is_whole_job = manifest.shared
         || present.len() > 1
-        || images.iter().any(|image| image.identity.rank.is_none());
+        || recordings
+            .iter()
+            .any(|recording| recording.identity.rank.is_none());
     let picked = manifest.ranks.parse::<RankSet>().ok();
-    let is_missing =
-        |rank: &u32| !present.contains(rank) && picked.as_ref().is_none_or(|it| it.contains(*rank));
+    let is_missing = |rank: &u32| {
+        !present.contains(rank) && picked.as_ref().is_none_or(|ranks| ranks.contains(*rank))
+    };
     let missing: RankSet = (0..size.min(RankSet::MAX_SIZE))
         .filter(is_missing)
         .collect();
@@ -131,40 +148,50 @@ pub fn check_run(folder: &Path, manifest: &Manifest, images: &[Image], losses: &
 pub fn check_lanes(
     folder: &Path,
     processes: &mut [Process],
-    images: &[Image],
+    recordings: &[Recording],
     losses: &mut Losses,
 ) {
     // It is then not known whether a window or the disk's reserve has dropped a process's events.
     let is_cramped = folder.join(disk::MARKER_FILE_NAME).exists();
     let mut last_images = FxHashMap::default();
-    for (process, image) in processes.iter().zip(images) {
+    for (process, recording) in processes.iter().zip(recordings) {
         last_images.insert(
-            (&image.identity.host, process.pid, image.identity.birth),
+            (
+                &recording.identity.host,
+                process.pid,
+                recording.identity.birth,
+            ),
             process.id,
         );
     }
-    for (process, image) in processes.iter_mut().zip(images) {
-        let was_replaced =
-            last_images[&(&image.identity.host, process.pid, image.identity.birth)] != process.id;
+    for (process, recording) in processes.iter_mut().zip(recordings) {
+        let was_replaced = last_images[&(
+            &recording.identity.host,
+            process.pid,
+            recording.identity.birth,
+        )] != process.id;
         process.has_vanished = process.exit.is_none() && !was_replaced;
         let mut add = |code, reason: &str, count, fix: &str| {
             losses.add(Some(process.id), code, reason, count, fix)
         };
-        if image.has_lost_all_parts() {
+        if recording.has_lost_all_parts() {
             add(
                 LossCode::Damaged,
                 "the process's events are missing with their folder, `window`",
                 1,
                 COPY_AGAIN,
             );
-        } else if image.has_lost_first_part() && !image.identity.is_running() {
+        } else if recording.has_lost_first_part() && !recording.identity.is_running() {
             add(
                 LossCode::Damaged,
                 "the oldest part that the window had kept is missing",
                 1,
                 COPY_AGAIN,
             );
-        } else if process.kept_from_ns.is_some() && image.identity.extras.has_parts && !is_cramped {
+        } else if process.kept_from_ns.is_some()
+            && recording.identity.extras.has_parts
+            && !is_cramped
+        {
             add(
                 LossCode::Window,
                 "the oldest events were dropped, as --keep or --max-size asks",
@@ -172,7 +199,7 @@ pub fn check_lanes(
                 "",
             );
         }
-        let Some(status) = image.status else {
+        let Some(status) = recording.status else {
             add(
                 LossCode::Damaged,
                 "the lane file's status is damaged, so it is not known whether the file is whole",
@@ -184,7 +211,7 @@ pub fn check_lanes(
         add(
             LossCode::Damaged,
             "bytes are missing from the end of the lane file",
-            image.missing_bytes(),
+            recording.missing_bytes(),
             COPY_AGAIN,
         );
         add(
@@ -212,7 +239,7 @@ pub fn check_lanes(
         }
         match status.backlog {
             Backlog::None => {}
-            _ if !was_replaced && image.identity.is_running() => {
+            _ if !was_replaced && recording.identity.is_running() => {
                 process.is_running = true;
                 process.has_vanished = false;
                 add(

@@ -1,5 +1,5 @@
-//! What must be known before an image's events are read: its sites, its pauses and rewinds, and the regions that
-//! changed thread.
+//! Reads what must be known before a process's events: its sites, its pauses and rewinds, and the
+//! regions that one thread began and another ended.
 
 use std::io;
 
@@ -10,24 +10,27 @@ use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::annotations::Rewinds;
-use super::catalog::Image;
+use super::catalog::Recording;
 use super::clock::Clock;
 use super::code::Code;
 use super::lane_file::Blocks;
 use super::markers::MAX_OPEN;
 use super::names::Names;
 use super::{COPY_AGAIN, Losses, legacy};
-use lanescope_model::{LossCode, Pause, Process, Rewind, Site, SiteRef, Sites, SpanKind, text};
+use lanescope_model::{
+    LossCode, Pause, Pauses, Process, Rewind, Site, SiteRef, Sites, SpanKind, text,
+};
 
-/// Ids are handed out in order, so one further ahead than this is not to be allocated for.
+/// Ids are handed out in order, so one that is further ahead than this is damage.
 const MAX_ID_JUMP: usize = 1 << 20;
 
 const UNKNOWN: (SiteRef, SpanKind) = (SiteRef::UNKNOWN, SpanKind::Python);
 const MAX_PAUSES: usize = 500_000;
-/// Each word covers 64 consecutive regions of one thread.
+/// Bounds the memory of `handed_over`. Each of its words covers 64 consecutive regions of one
+/// thread.
 const MAX_HANDED_OVER_WORDS: usize = 3_000_000;
 
-/// The key of the word that has a region's bit, and that bit.
+/// Returns the key of the word that has a region's bit, and that bit.
 fn place_of(id: MarkerId) -> (MarkerId, u64) {
     (
         MarkerId {
@@ -42,26 +45,28 @@ fn place_of(id: MarkerId) -> (MarkerId, u64) {
 pub struct Definitions {
     /// Some pauses were left out, so it is not known whether the last one lasted.
     is_cut_short: bool,
-    /// Each with the kind of span that a call of it is.
+    /// Each site, with the kind of span that a call of it is.
     by_id: Vec<(SiteRef, SpanKind)>,
-    /// For each native frame of a stack, whose own site is its line: the functions there, outermost first.
+    /// The functions at each native frame of a stack, outermost first. The frame's own site is its
+    /// line.
     frames: FxHashMap<SiteId, Box<[SiteRef]>>,
-    /// In order, each with the paused time before it.
-    pauses: Vec<(Pause, i64)>,
-    /// When each region ended, of the first that another thread ended than began them.
+    pub pauses: Pauses,
+    /// The end of each region that was ended by another thread than began it, for as many as fit.
     handed_over_ends: FxHashMap<MarkerId, i64>,
-    /// A bit for each further one, whose end is then taken from the other thread's events: see [`place_of`].
+    /// A bit for each further such region, whose end is then taken from the other thread's events.
+    /// See [`place_of`].
     handed_over: FxHashMap<MarkerId, u64>,
     pub rewinds: Rewinds,
 }
 
-/// Visits the records of the image's blocks of definitions. Returns how many of those are damaged.
+/// Visits the records of the recording's blocks of definitions. Returns how many of those are damaged.
 pub fn each_record(
-    image: &Image,
+    recording: &Recording,
     mut visit: impl FnMut(Record, Ticks) -> Result<(), Damaged>,
 ) -> io::Result<u64> {
-    let (mut blocks, mut reader, mut payload) =
-        (Blocks::open(image)?, BlockReader::default(), Vec::new());
+    let mut blocks = Blocks::open(recording)?;
+    let mut reader = BlockReader::default();
+    let mut payload = Vec::new();
     let mut read_block = |mut events: Events| {
         while events.next_segment()?.is_some() {
             while let Some(event) = events.next_event()? {
@@ -89,7 +94,7 @@ pub fn each_record(
 
 impl Definitions {
     pub fn read(
-        image: &Image,
+        recording: &Recording,
         names: &Names,
         process: &Process,
         clock: &mut Clock,
@@ -98,11 +103,11 @@ impl Definitions {
     ) -> io::Result<Self> {
         let mut this = Self::default();
         let mut switches = Vec::from_iter(
-            (image.identity.paused && process.kept_from_ns.is_none())
+            (recording.identity.paused && process.kept_from_ns.is_none())
                 .then_some((process.start_ns, true)),
         );
         let mut code = Code::new(names);
-        let damaged = each_record(image, |record, ticks| {
+        let damaged = each_record(recording, |record, ticks| {
             match record {
                 Record::Site { id, site } => this.define(id, site, sites)?,
                 Record::Pause | Record::Resume if switches.len() == 2 * MAX_PAUSES => {
@@ -267,16 +272,17 @@ impl Definitions {
     fn set_pauses(&mut self, mut switches: Vec<(i64, bool)>, end_ns: i64) {
         switches.sort_by_key(|(time_ns, _)| *time_ns);
         switches.extend((!self.is_cut_short).then_some((end_ns, false)));
-        let (mut since, mut total) = (None, 0);
+        let mut since = None;
+        let mut pauses = Vec::new();
         for (time_ns, paused) in switches {
             if paused {
                 since.get_or_insert(time_ns);
             } else if let Some(start_ns) = since.take() {
                 let end_ns = time_ns.max(start_ns);
-                self.pauses.push((Pause { start_ns, end_ns }, total));
-                total += end_ns - start_ns;
+                pauses.push(Pause { start_ns, end_ns });
             }
         }
+        self.pauses = Pauses::new(pauses);
     }
 
     #[inline(always)]
@@ -288,7 +294,8 @@ impl Definitions {
         self.function(id).0
     }
 
-    /// What a frame of a stack stands for: several functions, where some were inlined.
+    /// Returns the functions that a frame of a stack stands for. There are several where some were
+    /// inlined.
     pub fn functions_at(&self, id: SiteId) -> &[SiteRef] {
         let alone = || std::slice::from_ref(&self.by_id.get(id.0 as usize).unwrap_or(&UNKNOWN).0);
         self.frames.get(&id).map_or_else(alone, AsRef::as_ref)
@@ -308,38 +315,5 @@ impl Definitions {
         self.handed_over
             .get(&word)
             .is_some_and(|word| word & bit != 0)
-    }
-
-    pub fn pauses(&self) -> impl Iterator<Item = Pause> {
-        self.pauses.iter().map(|(pause, _)| *pause)
-    }
-
-    /// The time between two moments, less what was paused.
-    #[inline(always)]
-    pub fn recorded_ns(&self, start_ns: i64, end_ns: i64) -> i64 {
-        if self.pauses.is_empty() {
-            end_ns - start_ns
-        } else {
-            end_ns - start_ns - self.paused_before(end_ns) + self.paused_before(start_ns)
-        }
-    }
-
-    /// From the end of the last pause that has begun by then, to the start of the next.
-    pub fn between_pauses(&self, time_ns: i64) -> std::ops::Range<i64> {
-        let (begun, later) = self.pauses.split_at(
-            self.pauses
-                .partition_point(|(pause, _)| pause.start_ns <= time_ns),
-        );
-        begun.last().map_or(i64::MIN, |it| it.0.end_ns)
-            ..later.first().map_or(i64::MAX, |it| it.0.start_ns)
-    }
-
-    fn paused_before(&self, time_ns: i64) -> i64 {
-        let started = &self.pauses[..self
-            .pauses
-            .partition_point(|(pause, _)| pause.start_ns < time_ns)];
-        started.last().map_or(0, |(pause, before)| {
-            before + time_ns.min(pause.end_ns) - pause.start_ns
-        })
     }
 }

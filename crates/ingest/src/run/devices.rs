@@ -1,4 +1,5 @@
-//! Joins device ops to the launches and graph nodes that they came from, and counts what never arrived.
+//! Joins device ops to the launches and graph nodes that they came from, and counts what never
+//! arrived.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ pub struct Pending {
     launch: Launch,
     location: SiteRef,
     yields: Yield,
-    /// Ops that it has yet to give. A launch of no fixed number owes its first.
+    /// How many ops the launch has yet to give. One that gives no fixed number owes only its first.
     owed: u32,
 }
 
@@ -29,12 +30,14 @@ pub struct Devices {
     pending: Recent<Correlation, Pending>,
     graph_nodes: Recent<u64, SiteRef>,
     labels: FxHashMap<u32, Arc<str>>,
-    /// The names of copies and fills.
+    /// The sites of copies, fills and barriers, by their kind or direction and whether the memory
+    /// is pageable.
     sites: FxHashMap<(&'static str, bool), SiteRef>,
-    /// Launches that have had no op yet: those that may rightly have none, and those that must have one.
+    /// Counts the launches that have had no op yet: first those that may rightly have none, then
+    /// those that must have one.
     unanswered: [u64; 2],
     ahead_of_launch: u64,
-    /// By device and stream.
+    /// The op that each device and stream was last seen waiting for.
     holding_up: BTreeMap<(u32, u64), DeviceOp>,
 }
 
@@ -72,7 +75,7 @@ impl Devices {
         self.pending.insert(correlation, pending);
     }
 
-    /// Removes a launch, and its promise.
+    /// Forgets a launch, which then owes no op.
     pub fn settle(&mut self, correlation: Correlation) {
         self.take(correlation);
     }
@@ -109,7 +112,8 @@ impl Devices {
             .clone()
     }
 
-    /// The launch that an op came of. Unless the op `has_more` parts, the launch now owes one fewer.
+    /// Returns the launch that an op came from. Unless the op `has_more` parts, the launch now owes
+    /// one fewer.
     pub fn answer(&mut self, correlation: Correlation, has_more: bool) -> Option<Pending> {
         let pending = self.take(correlation)?;
         match (
@@ -137,7 +141,8 @@ impl Devices {
         self.row(op, [start_ns, end_ns], cause, definitions, sites)
     }
 
-    /// It holds up its stream until the next op of that comes.
+    /// Notes an op that had not finished. It counts as holding up its stream until the stream's
+    /// next op comes.
     pub fn add_pending_op(
         &mut self,
         op: record::DeviceOp,
@@ -150,11 +155,11 @@ impl Devices {
     }
 
     pub fn backlog(&mut self) -> Option<Backlog> {
-        // Only now, since a window may restate an op before its launch.
+        // Launches are looked up only now, since a keyframe may repeat an op before its launch.
         for op in self.holding_up.values_mut() {
             if let Some(cause) = op
                 .correlation
-                .and_then(|it| self.pending.get(Correlation(it)))
+                .and_then(|id| self.pending.get(Correlation(id)))
             {
                 op.launch = Some(cause.launch);
                 op.location = if op.location == SiteRef::UNKNOWN {
@@ -214,10 +219,8 @@ impl Devices {
             simd_width,
             work,
         } = op.command;
-        let (cause, start_ns) = (
-            self.answer(op.correlation, op.has_more),
-            clock.shift(op.start),
-        );
+        let cause = self.answer(op.correlation, op.has_more);
+        let start_ns = clock.shift(op.start);
         let bounded = |ns: i64| ns.clamp(-TIME_LIMIT / 2, TIME_LIMIT / 2);
         let submit_ns = start_ns - bounded(op.submit_to_start_ns);
         DeviceOp {
@@ -258,7 +261,7 @@ impl Devices {
         }
     }
 
-    /// What both kinds of record give alike.
+    /// Makes the part of a row that both kinds of record give alike.
     fn common(
         &mut self,
         device: u32,
@@ -288,10 +291,8 @@ impl Devices {
             Work::Fill { bytes } => (plain(OpKind::Fill), Some(bytes), None, None),
             Work::Barrier => (plain(OpKind::Barrier), None, None, None),
             Work::Copy { bytes, from, to } => {
-                let (direction, is_pageable) = (
-                    direction(from, to),
-                    from == Memory::Pageable || to == Memory::Pageable,
-                );
+                let direction = direction(from, to);
+                let is_pageable = from == Memory::Pageable || to == Memory::Pageable;
                 let name = || {
                     format!(
                         "copy {direction}{}",
@@ -324,7 +325,8 @@ impl Devices {
         }
     }
 
-    /// At an exit the agent counts the ops that are still running, so a copy with no op was an empty one.
+    /// Counts the ops that never came. At an exit the agent itself counts those that are still
+    /// running, so a copy with no op was then an empty one.
     pub fn finish(&self, process: ProcessId, has_exited: bool, losses: &mut Losses) {
         let [maybe, surely] = self.unanswered;
         let reason = "launches have no device op: their work was not finished or not collected when recording ended";

@@ -1,4 +1,5 @@
-//! Why a trace cannot be read at all. Damage is not among these: it becomes a loss, and reading goes on.
+//! Why a trace cannot be read at all. Damage is not among these: it becomes a loss, and reading
+//! goes on.
 
 use std::path::PathBuf;
 

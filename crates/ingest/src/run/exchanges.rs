@@ -11,18 +11,19 @@ use super::annotations::{LateArguments, SpanKey};
 use super::recent::Recent;
 use lanescope_model::{Communicator, FileOp, FileRequest, Message, Wait, text};
 
-/// Far more ranks than any machine has: a longer list is damage.
+/// No machine has nearly this many ranks, so a longer list of members is damage.
 const MAX_MEMBERS: usize = 1 << 24;
 
 #[derive(Default)]
 pub struct Exchanges {
-    /// The members so far, by the thread that is listing them.
+    /// The members of the communicator that each thread is listing.
     members: FxHashMap<u32, Vec<u32>>,
-    /// Most messages are on the same communicator as the one before.
+    /// The name that was last spelled out. Most messages are on the same communicator as the one
+    /// before.
     last_name: Option<(CommunicatorId, Arc<str>)>,
     file_calls: Recent<SpanKey, FileOp>,
     pub members_left_out: u64,
-    /// How many I/O calls ended whose beginning is not known.
+    /// Counts the I/O calls that ended and whose beginning is not known.
     pub unmatched_results: u64,
 }
 
@@ -50,7 +51,8 @@ impl Exchanges {
         }
     }
 
-    /// `call` is the one that completed it, and `posted` any earlier one's thread and time.
+    /// Makes the row of a transfer that `call` completed. `posted` is the earlier call that started
+    /// it, if it was non-blocking.
     pub fn message(
         &mut self,
         transfer: Transfer,
@@ -139,7 +141,10 @@ impl Exchanges {
         }
         let facts = [
             ("bytes", op.bytes().map(Item::Unsigned)),
-            ("errno", result.err().map(|it| Item::Unsigned(it.into()))),
+            (
+                "errno",
+                result.err().map(|errno| Item::Unsigned(errno.into())),
+            ),
         ];
         for (name, value) in facts
             .into_iter()

@@ -1,5 +1,5 @@
-//! Follows a run while it is being recorded, and gives each API call's entry and exit as they are saved. So a
-//! call that never returns shows while it hangs.
+//! Follows a run while it is being recorded, and gives each API call's entry and exit as they are
+//! saved. So a call that never returns shows while it hangs.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,7 +13,7 @@ use lanescope_format::run::lane::{self, Backlog};
 use lanescope_format::word::Tag;
 use rustc_hash::FxHashMap;
 
-use super::catalog::{self, Image};
+use super::catalog::{self, Recording};
 use super::clock::{Clock, Shift};
 use super::lane_file::Blocks;
 use super::legacy;
@@ -21,27 +21,30 @@ use super::read_manifest;
 use crate::run::{Error, Result};
 use lanescope_model::text;
 
-/// A poll takes no further block of a lane once it has this many of its events, so memory is bounded.
+/// A poll takes no further block of a lane once it has this many of its events, so memory is
+/// bounded.
 const MAX_EVENTS_PER_LANE: usize = 20_000;
 
 pub struct CallEvent {
     pub pid: u32,
     pub tid: u32,
     pub name: Arc<str>,
-    /// On the run's clock.
+    /// The time, on the run's clock.
     pub time_ns: i64,
-    /// `None` for an entry.
+    /// The length of the call, for an exit. It is `None` for an entry.
     pub duration_ns: Option<i64>,
-    /// The inputs of an entry, or the outputs and result of an exit: see [`lanescope_model::arguments`].
+    /// The inputs of an entry, or the outputs and result of an exit: see
+    /// [`lanescope_model::arguments`].
     pub arguments: Vec<u8>,
 }
 
 pub struct Follower {
     folder: PathBuf,
     wall_clock: bool,
-    /// The first process's start, and what is added to the monotonic clock. It follows one host.
+    /// The first process's start, and the offset from the monotonic clock to the run's. Only one
+    /// host is followed.
     origin: Option<(i64, i64)>,
-    /// `None` for a lane that has ended, and has been read to its end.
+    /// The state of each lane, or `None` once it has ended and has been read to its end.
     lanes: BTreeMap<PathBuf, Option<Lane>>,
     reader: BlockReader,
 }
@@ -49,7 +52,8 @@ pub struct Follower {
 struct Lane {
     pid: u32,
     offset: u64,
-    /// Held while the follower is behind, which makes the writer wait.
+    /// A lock on the lane file. It is held while the follower is behind, which makes the writer
+    /// wait.
     lock: Option<File>,
     clock: Clock,
     names: FxHashMap<SiteId, Arc<str>>,
@@ -70,48 +74,57 @@ impl Follower {
         })
     }
 
-    /// When the first process started, once a poll has seen one.
+    /// Returns when the first process started, once a poll has seen one.
     pub fn start_ns(&self) -> Option<i64> {
         self.origin.map(|(start_ns, _)| start_ns)
     }
 
-    /// Events that are new since the last poll, in order of time. Poll until there are none to catch up.
-    /// Damage is passed over here, and is reported when the run is opened.
+    /// Returns the events that are new since the last poll, in order of time. To catch up, poll
+    /// until there are none. Damage is passed over here, and is reported when the run is opened.
     pub fn poll(&mut self) -> Result<Vec<CallEvent>> {
-        let mut images = Vec::new();
+        let mut recordings = Vec::new();
         for entry in std::fs::read_dir(&self.folder)
             .map_err(Error::reading(&self.folder))?
             .flatten()
         {
             let path = entry.path();
-            if path.extension().is_some_and(|it| it == lane::EXTENSION)
+            if path
+                .extension()
+                .is_some_and(|extension| extension == lane::EXTENSION)
                 && !matches!(self.lanes.get(&path), Some(None))
             {
                 // A head or a status that is being written reads as damaged, and is tried again.
-                images.extend(Image::read(&path, true)?.filter(|image| image.status.is_some()));
+                recordings.extend(
+                    Recording::read(&path, true)?.filter(|recording| recording.status.is_some()),
+                );
             }
         }
-        catalog::find_parts(&self.folder, &mut images);
-        images.sort_by_key(|image| image.identity.start.nanos);
+        catalog::find_parts(&self.folder, &mut recordings);
+        recordings.sort_by_key(|recording| recording.identity.start.nanos);
         let mut events = Vec::new();
-        for image in &images {
-            let own_offset_ns = if self.wall_clock { image.boot_ns() } else { 0 };
-            let (_, offset_ns) = *self
-                .origin
-                .get_or_insert((image.identity.start.nanos.0 + own_offset_ns, own_offset_ns));
+        for recording in &recordings {
+            let own_offset_ns = if self.wall_clock {
+                recording.boot_ns()
+            } else {
+                0
+            };
+            let (_, offset_ns) = *self.origin.get_or_insert((
+                recording.identity.start.nanos.0 + own_offset_ns,
+                own_offset_ns,
+            ));
             let slot = self
                 .lanes
-                .entry(image.path.clone())
-                .or_insert_with(|| Some(Lane::new(image, offset_ns)));
+                .entry(recording.path.clone())
+                .or_insert_with(|| Some(Lane::new(recording, offset_ns)));
             let Some(lane) = slot else { continue };
-            lane.read(image, &mut self.reader, &mut events)
-                .map_err(Error::reading(&image.path))?;
+            lane.read(recording, &mut self.reader, &mut events)
+                .map_err(Error::reading(&recording.path))?;
             let has_ended = |status: lane::Status| {
                 status.exit.is_some()
                     && status.backlog == Backlog::None
-                    && !image.identity.is_running()
+                    && !recording.identity.is_running()
             };
-            if lane.offset >= image.file_len && image.status.is_some_and(has_ended) {
+            if lane.offset >= recording.file_len && recording.status.is_some_and(has_ended) {
                 *slot = None;
             }
         }
@@ -121,16 +134,16 @@ impl Follower {
 }
 
 impl Lane {
-    fn new(image: &Image, offset_ns: i64) -> Self {
+    fn new(recording: &Recording, offset_ns: i64) -> Self {
         let clock = Clock::new(
-            image.identity.start,
+            recording.identity.start,
             Shift {
                 offset_ns,
                 ..Shift::default()
             },
         );
         Self {
-            pid: image.identity.pid,
+            pid: recording.identity.pid,
             offset: 0,
             lock: None,
             clock,
@@ -141,11 +154,12 @@ impl Lane {
 
     fn read(
         &mut self,
-        image: &Image,
+        recording: &Recording,
         reader: &mut BlockReader,
         out: &mut Vec<CallEvent>,
     ) -> io::Result<()> {
-        let (mut blocks, mut payload) = (Blocks::resume(image, self.offset)?, Vec::new());
+        let mut blocks = Blocks::resume(recording, self.offset)?;
+        let mut payload = Vec::new();
         let before = out.len();
         while out.len() - before < MAX_EVENTS_PER_LANE
             && let Some(header) = blocks.next_header()?
@@ -159,7 +173,7 @@ impl Lane {
         if out.len() == before {
             self.lock = None;
         } else if self.lock.is_none() {
-            self.lock = File::open(&image.path)
+            self.lock = File::open(&recording.path)
                 .ok()
                 .filter(|file| file.try_lock().is_ok());
         }
@@ -204,10 +218,8 @@ impl Lane {
                 let Some(name) = self.names.get(&site).cloned() else {
                     continue;
                 };
-                let (time_ns, open) = (
-                    self.clock.nanos(event.ticks),
-                    self.open_calls.entry(segment.stream).or_default(),
-                );
+                let time_ns = self.clock.nanos(event.ticks);
+                let open = self.open_calls.entry(segment.stream).or_default();
                 let duration_ns = if is_entry {
                     open.push((site, time_ns));
                     None

@@ -1,4 +1,5 @@
-//! Walks the blocks of a lane, through its parts if it has any, and finds the next sound one after damage.
+//! Walks the blocks of a lane, through its parts if it has any, and finds the next sound one after
+//! damage.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -9,122 +10,134 @@ use std::os::unix::fs::FileExt;
 use lanescope_format::block::{self, BlockHeader};
 use lanescope_format::time::{ClockPair, Nanos};
 
-use super::catalog::{Image, PartFile};
+use super::catalog::{PartFile, Recording};
 
 /// A stretch of one file. Its offsets are the lane's, unless it is a prelude.
 struct Piece {
     file: File,
-    /// What the file's first byte stands for.
+    /// The offset in the lane of the file's first byte.
     base: u64,
-    /// Where the next header should be.
+    /// The offset at which the next block's header should be.
     offset: u64,
-    /// As it was when the run was opened, so that every scan of a live run sees the same.
+    /// The end as it was when the run was opened, so that every pass over a live run sees the same.
     end: u64,
     /// Bytes after this may be half a block, which the writer never vouched for.
     committed: u64,
-    /// The end of a cut file is reported as that, and not again as damage.
+    /// Whether the file was cut short. That is reported once, and not again as damage.
     is_cut: bool,
-    /// The names in later blocks are in the parts too.
+    /// Blocks after this time are passed over, since the parts repeat their names.
     until: Option<Nanos>,
     needs_restating: bool,
-    /// It stands for blocks that were dropped, and has no place among the lane's offsets.
+    /// Whether the piece stands for blocks that were dropped, and so has no place among the lane's
+    /// offsets.
     is_prelude: bool,
 }
 
-/// This many files of a lane are open at once. An open file stays readable when a live process removes it.
+/// This many files of a lane are open at once. An open file stays readable when a live process
+/// removes it.
 const MAX_OPEN_FILES: usize = 16;
 
 pub struct Blocks {
     pieces: VecDeque<Piece>,
     /// The parts that are not open yet.
     later_parts: VecDeque<PartFile>,
-    /// As in each piece, for the whole lane.
+    /// The lane's committed length and whether it was cut short, from which each piece gets its
+    /// own.
     committed: u64,
     is_cut: bool,
-    /// Where the last piece so far ends. `None` if the lane may begin anywhere, as it does under a window.
+    /// The offset at which the last piece so far ends. It is `None` if the lane may begin anywhere,
+    /// as it does under a window.
     end: Option<u64>,
-    /// Where an earlier walk ended, if this one goes on from there.
+    /// The offset at which an earlier walk ended, if this one goes on from there.
     resumed_at: Option<u64>,
     offset: u64,
-    /// Where the earliest parts are gone: the time from which no event is missing.
+    /// The time from which no event is missing, if the earliest parts are gone.
     pub kept_from: Option<ClockPair>,
-    /// Stretches that were no block.
+    /// Counts the stretches that were skipped because they were no block.
     pub damaged: u64,
-    /// Parts that a live process has removed since the run was opened.
+    /// Counts the parts that a live process has removed since the run was opened.
     pub vanished: u64,
 }
 
 impl Blocks {
-    pub fn open(image: &Image) -> io::Result<Self> {
-        Self::open_from(image, None)
+    pub fn open(recording: &Recording) -> io::Result<Self> {
+        Self::open_from(recording, None)
     }
 
-    /// From `offset`, where an earlier walk ended, and only as far as the writer has vouched for.
-    pub fn resume(image: &Image, offset: u64) -> io::Result<Self> {
-        let blocks = Self::open_from(image, Some(offset))?;
+    /// Goes on from `offset`, where an earlier walk ended, and only as far as the writer has
+    /// committed.
+    pub fn resume(recording: &Recording, offset: u64) -> io::Result<Self> {
+        let blocks = Self::open_from(recording, Some(offset))?;
         Ok(Self {
             offset: offset.max(blocks.offset),
             ..blocks
         })
     }
 
-    fn open_from(image: &Image, resumed_at: Option<u64>) -> io::Result<Self> {
+    fn open_from(recording: &Recording, resumed_at: Option<u64>) -> io::Result<Self> {
         let mut this = Self {
             pieces: VecDeque::new(),
-            later_parts: image
+            later_parts: recording
                 .parts
                 .iter()
                 .flat_map(|parts| parts.files.clone())
                 .collect(),
-            committed: image.status.map_or(image.file_len, |status| status.length),
-            is_cut: image.missing_bytes() > 0,
+            committed: recording
+                .status
+                .map_or(recording.file_len, |status| status.length),
+            is_cut: recording.missing_bytes() > 0,
             end: None,
             resumed_at,
-            offset: image.first_block,
+            offset: recording.first_block,
             kept_from: None,
             damaged: 0,
             vanished: 0,
         };
-        let lane_len = image
+        let lane_len = recording
             .parts
             .as_ref()
-            .map_or(image.file_len, |parts| parts.lane_len);
-        if image.identity.extras.has_parts {
+            .map_or(recording.file_len, |parts| parts.lane_len);
+        if recording.identity.extras.has_parts {
             this.open_parts()?;
-            this.begin_at_oldest_part(image, lane_len)?;
-        } else if let Some(summary) = image
+            this.begin_at_oldest_part(recording, lane_len)?;
+        } else if let Some(summary) = recording
             .parts
             .as_ref()
             .and_then(|parts| parts.summary.as_ref())
         {
             this.begin_with_summary(summary)?;
         } else {
-            let file = File::open(&image.path)?;
+            let file = File::open(&recording.path)?;
             let next_offset = this.later_parts.front().map(|part| part.offset);
             // The process may have replaced these blocks by a summary since the run was opened.
             let has_vanished = next_offset.is_some() && file.metadata()?.len() < lane_len;
             this.vanished += u64::from(has_vanished);
             if !has_vanished {
-                this.push(Piece::of(file, 0, image.first_block..lane_len));
+                this.push(Piece::of(file, 0, recording.first_block..lane_len));
             }
         }
         this.open_parts()?;
         Ok(this)
     }
 
-    /// Under a window, the first part that is left restates what was open, and the lane file has the names before it.
-    fn begin_at_oldest_part(&mut self, image: &Image, lane_len: u64) -> io::Result<()> {
+    /// Under a window, the first part that is left begins with a keyframe of what was open, and the
+    /// lane file has the names before it.
+    fn begin_at_oldest_part(&mut self, recording: &Recording, lane_len: u64) -> io::Result<()> {
         let Some(first) = self
             .pieces
             .front_mut()
-            .filter(|first| first.base > image.first_block)
+            .filter(|first| first.base > recording.first_block)
         else {
             return Ok(());
         };
         first.needs_restating = true;
         self.offset = first.base;
         self.kept_from = first.first_clock()?;
-        let names = Piece::of(File::open(&image.path)?, 0, image.first_block..lane_len);
+        let names = Piece::of(
+            File::open(&recording.path)?,
+            0,
+            recording.first_block..lane_len,
+        );
         let until = self.kept_from.map(|pair| pair.nanos);
         self.push_prelude(Piece {
             is_cut: true,

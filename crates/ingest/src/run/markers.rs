@@ -10,14 +10,15 @@ use lanescope_model::{Detail, Site, SiteRef, Sites, Span, SpanKind, text};
 
 /// More open markers than this, on one thread or on none, are a leak in the program.
 pub const MAX_OPEN: usize = 250_000;
-/// Of names, before those that no open marker has are forgotten.
+/// The memory allowed for markers' names. Past it, those that no open marker has are forgotten.
 const MAX_NAME_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct Markers {
-    /// Each as the row that it will be if no end comes.
+    /// The open markers that no thread holds, each as the row that it will be if no end comes.
     loose: FxHashMap<MarkerId, Span>,
-    /// One thread's end may be saved before another's beginning.
+    /// The ends that came before their beginning, since one thread's events may be saved before
+    /// another's.
     early_ends: Recent<MarkerId, i64>,
     sites: FxHashMap<Box<[u8]>, SiteRef>,
     name_bytes: usize,
@@ -59,7 +60,8 @@ impl Markers {
         open
     }
 
-    /// Call between batches. `on_threads` are the sites that threads still need.
+    /// Releases the sites of ended markers once they take too much memory. Call it between batches,
+    /// with the sites that threads still need.
     pub fn forget_old_names(
         &mut self,
         on_threads: impl Iterator<Item = SiteRef>,
@@ -99,8 +101,8 @@ impl Markers {
             return None;
         };
         let end_ns = end_ns.max(span.start_ns);
-        let inner_ns = definitions.recorded_ns(span.start_ns, span.end_ns) - span.self_ns;
-        let self_ns = (definitions.recorded_ns(span.start_ns, end_ns) - inner_ns).max(0);
+        let inner_ns = definitions.pauses.recorded_ns(span.start_ns, span.end_ns) - span.self_ns;
+        let self_ns = (definitions.pauses.recorded_ns(span.start_ns, end_ns) - inner_ns).max(0);
         Some(Span {
             end_ns,
             self_ns,
@@ -109,7 +111,7 @@ impl Markers {
         })
     }
 
-    /// Those that never ended, innermost first.
+    /// Returns the markers that never ended, innermost first.
     pub fn finish(&mut self) -> Vec<Span> {
         let mut spans: Vec<_> = self.loose.drain().map(|(_, span)| span).collect();
         spans.sort_by_key(|span| std::cmp::Reverse((span.start_ns, span.tid)));

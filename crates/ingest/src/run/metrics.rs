@@ -17,7 +17,7 @@ const MAX_METRICS: usize = 1 << 16;
 pub struct Metrics {
     by_id: FxHashMap<MetricId, Arc<Metric>>,
     dispatches: u64,
-    /// Values whose metric was not defined, or that could not be read.
+    /// Counts the values whose metric was not defined, or that could not be read.
     pub unreadable: u64,
 }
 
@@ -33,7 +33,8 @@ impl Metrics {
         }: metrics::Metric,
     ) {
         if self.by_id.len() < MAX_METRICS {
-            let (name, unit) = (text::from_bytes(name.0), text::unless_empty(unit.0));
+            let name = text::from_bytes(name.0);
+            let unit = text::unless_empty(unit.0);
             self.by_id.insert(
                 id,
                 Arc::new(Metric {
@@ -92,7 +93,8 @@ impl Metrics {
         batch: &mut Batch,
     ) {
         self.dispatches += 1;
-        let (dispatch, kernel) = (self.dispatches, definitions.site(counts.kernel));
+        let dispatch = self.dispatches;
+        let kernel = definitions.site(counts.kernel);
         batch
             .kernel_metrics
             .extend(

@@ -1,5 +1,5 @@
-//! Decodes a run: the folder that `lanescope record` fills. Whatever is cut or damaged becomes a loss, and
-//! all the rest is read.
+//! Decodes a run: the folder that `lanescope record` fills. Whatever is cut or damaged becomes a
+//! loss, and all the rest is read.
 
 mod annotations;
 mod calls;
@@ -36,7 +36,7 @@ use lanescope_format::run::{lane, note};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use self::catalog::Image;
+use self::catalog::Recording;
 pub use self::decoder::Decoder;
 pub use self::error::{Error, Result};
 pub use self::follow::{CallEvent, Follower};
@@ -49,8 +49,8 @@ use lanescope_model::{Fit, LossCode, Losses, Process, ProcessId, Progress};
 #[derive(Serialize, Deserialize)]
 pub struct Run {
     folder: PathBuf,
-    /// In order.
-    images: Vec<(ProcessId, Image)>,
+    /// The files of each process, in order of its id.
+    recordings: Vec<(ProcessId, Recording)>,
     #[serde(skip)]
     names: Names,
     has_fits: bool,
@@ -66,7 +66,11 @@ impl Run {
     /// Opens what [`Self::share`] gave. Its processes keep their ids.
     pub fn open_share(bytes: &[u8]) -> Option<(Header, Self)> {
         let (processes, run, names): (_, Self, Option<Names>) = postcard::from_bytes(bytes).ok()?;
-        let size_bytes = run.images.iter().map(|(_, image)| image.size_bytes()).sum();
+        let size_bytes = run
+            .recordings
+            .iter()
+            .map(|(_, recording)| recording.size_bytes())
+            .sum();
         let names = names
             .or_else(|| Names::read(&run.folder))
             .unwrap_or_default();
@@ -83,11 +87,11 @@ impl Run {
 
     /// Begins a pass over one of its processes.
     pub fn decoder(&self, process: &Process, progress: Progress) -> Result<Decoder> {
-        Decoder::new(self.image(process.id), &self.names, process, progress)
+        Decoder::new(self.recording(process.id), &self.names, process, progress)
     }
 
-    fn image(&self, process: ProcessId) -> &Image {
-        &self.images[self.images.partition_point(|(id, _)| *id < process)].1
+    fn recording(&self, process: ProcessId) -> &Recording {
+        &self.recordings[self.recordings.partition_point(|(id, _)| *id < process)].1
     }
 
     /// Whether its clocks have been fitted to what the ranks exchanged.
@@ -96,18 +100,18 @@ impl Run {
     }
 
     pub fn size_bytes_of(&self, process: ProcessId) -> u64 {
-        self.image(process).size_bytes()
+        self.recording(process).size_bytes()
     }
 
-    /// All that another machine needs to read these processes, given the same file system.
+    /// Serialises all that another machine with the same file system needs to read these processes.
     pub fn share(&self, processes: &[Process]) -> io::Result<Vec<u8>> {
-        let images = processes
+        let recordings = processes
             .iter()
-            .map(|process| (process.id, self.image(process.id).clone()))
+            .map(|process| (process.id, self.recording(process.id).clone()))
             .collect();
         let part = Self {
             folder: self.folder.clone(),
-            images,
+            recordings,
             names: Names::default(),
             has_fits: true,
         };
@@ -132,7 +136,8 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
     let entries = std::fs::read_dir(folder)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = entries.map_err(Error::reading(folder))?;
-    // macOS keeps a file's attributes in a file named `._NAME`, in archives and on disks of other systems.
+    // macOS keeps a file's attributes in a file named `._NAME`, in archives and on disks of other
+    // systems.
     let is_attributes = |path: &Path| {
         path.file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"))
@@ -142,7 +147,7 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
     let with_extension = |extension| {
         paths
             .iter()
-            .filter(move |path| path.extension().is_some_and(|it| it == extension))
+            .filter(move |path| path.extension().is_some_and(|own| own == extension))
     };
 
     let manifest = read_manifest(folder)?;
@@ -161,13 +166,13 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
     }
 
     let manifest = manifest.unwrap_or_default();
-    let mut images = catalog::read_lanes(
+    let mut recordings = catalog::read_lanes(
         folder,
         with_extension(lane::EXTENSION),
         manifest.run_id(),
         &mut losses,
     )?;
-    let lane_bytes = images.iter().map(|image| image.file_len).sum();
+    let lane_bytes = recordings.iter().map(|recording| recording.file_len).sum();
     let fits = fits
         .map(|fits| Fits { lane_bytes, fits })
         .inspect(|fits| fits.write(folder));
@@ -175,32 +180,32 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
         .or_else(|| Fits::read(folder))
         .filter(|fits| fits.lane_bytes == lane_bytes);
     let (clock_offsets, clocks) = hosts::align(
-        &mut images,
+        &mut recordings,
         manifest.has_wall_clock(),
         fits.as_ref().map_or(&[], |fits| &fits.fits),
     );
-    let mut names_read: FxHashSet<_> = images
+    let mut names_read: FxHashSet<_> = recordings
         .iter()
-        .map(|image| image.identity.file_name())
+        .map(|recording| recording.identity.file_name())
         .collect();
-    let (mut processes, images) = catalog::processes(images)?;
+    let (mut processes, recordings) = catalog::processes(recordings)?;
     names_read.extend(catalog::apply_notes(
         with_extension(note::EXTENSION),
         &mut processes,
-        &images,
+        &recordings,
         &mut losses,
     ));
     completeness::check_rosters(folder, &paths, &names_read, &mut losses);
-    completeness::check_lanes(folder, &mut processes, &images, &mut losses);
-    completeness::check_run(folder, &manifest, &images, &mut losses);
-    let clocks = hosts::rows(clocks, &images, &mut losses);
-    let names = names::update(folder, &images);
+    completeness::check_lanes(folder, &mut processes, &recordings, &mut losses);
+    completeness::check_run(folder, &manifest, &recordings, &mut losses);
+    let clocks = hosts::rows(clocks, &recordings, &mut losses);
+    let names = names::update(folder, &recordings);
     let names_bytes = folder
         .join(NAMES_FILE)
         .metadata()
         .map_or(0, |file| file.len());
-    let size_bytes = names_bytes + images.iter().map(Image::size_bytes).sum::<u64>();
-    let images = (0..).map(ProcessId).zip(images).collect();
+    let size_bytes = names_bytes + recordings.iter().map(Recording::size_bytes).sum::<u64>();
+    let recordings = (0..).map(ProcessId).zip(recordings).collect();
     let header = Header {
         processes,
         losses: losses.into_rows(),
@@ -214,14 +219,15 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
         header,
         Run {
             folder: folder.into(),
-            images,
+            recordings,
             names,
             has_fits: fits.is_some(),
         },
     ))
 }
 
-/// The version is checked first, since a newer manifest may have any shape.
+/// Returns `None` if the manifest is missing or damaged. The version is checked first, since a
+/// newer manifest may have any shape.
 fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
     let bytes = read_small(&folder.join(manifest::FILE_NAME), 1 << 20).unwrap_or_default();
     let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
@@ -254,10 +260,8 @@ fn replace_file(folder: &Path, name: &str, value: &impl Serialize) -> io::Result
     let mut encoder = zstd::Encoder::new(Vec::new(), 0)?;
     encoder.include_checksum(true)?;
     postcard::to_io(value, &mut encoder).map_err(io::Error::other)?;
-    let (bytes, draft) = (
-        encoder.finish()?,
-        folder.join(format!(".{}.{name}", std::process::id())),
-    );
+    let bytes = encoder.finish()?;
+    let draft = folder.join(format!(".{}.{name}", std::process::id()));
     // This fails under `ulimit -f`, where an ordinary write would raise a signal.
     lanescope_sys::file::write_all_at(File::create_new(&draft)?.as_fd(), &bytes, 0)
         .map_err(io::Error::from)

@@ -1,5 +1,5 @@
-//! `run.names`: the functions, files and lines behind a run's code addresses. They are looked up while the
-//! binaries are at hand, and kept so that the run can be read without them.
+//! `run.names`: the functions, files and lines behind a run's code addresses. They are looked up
+//! while the binaries are at hand, and kept so that the run can be read without them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -14,13 +14,14 @@ use lanescope_symbols::{Binary, Symbolizer};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::catalog::Image;
+use super::catalog::Recording;
 use super::{definitions, replace_file};
 use lanescope_model::text;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// To search so many for addresses takes long enough that it is worth noting that they have none.
-const MANY_IMAGES: usize = 64;
+/// Searching this many processes for addresses takes so long that it is worth noting in the run
+/// that they have none.
+const MANY_PROCESSES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ModuleKey {
@@ -41,8 +42,8 @@ impl From<Module<'_>> for ModuleKey {
 pub type Place = (u32, Option<u32>);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Frame {
-    /// Its symbol, as an index into the module's texts.
+pub struct FunctionAt {
+    /// The function's symbol, as an index into the module's texts.
     pub function: u32,
     pub place: Option<Place>,
     pub definition: Option<Place>,
@@ -51,27 +52,27 @@ pub struct Frame {
 #[derive(Default, Serialize, Deserialize)]
 pub struct ModuleNames {
     texts: Vec<String>,
-    /// Innermost first.
-    frames: BTreeMap<u32, Vec<Frame>>,
-    /// Why some of its addresses are not here.
+    /// The functions at each address, the innermost inlined one first.
+    frames: BTreeMap<u32, Vec<FunctionAt>>,
+    /// The reason why some of the module's addresses have no names.
     pub obstacle: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Names {
-    /// How large the lane files were, together, when they were last searched for addresses.
+    /// The total size of the lane files when they were last searched for addresses.
     lane_bytes: u64,
     modules: BTreeMap<ModuleKey, ModuleNames>,
-    /// It has more than the file does.
+    /// Whether there are names here that the file lacks.
     #[serde(skip)]
     pub is_unsaved: bool,
 }
 
-/// Looks up the addresses that the run in `folder` has no names for yet. If the folder cannot take the result,
-/// that serves only this once.
-pub fn update(folder: &Path, images: &[Image]) -> Names {
+/// Looks up the addresses that the run in `folder` has no names for yet. If the folder cannot take
+/// the result, that serves only this once.
+pub fn update(folder: &Path, recordings: &[Recording]) -> Names {
     let mut names = Names::read(folder).unwrap_or_default();
-    let lane_bytes = images.iter().map(|image| image.file_len).sum();
+    let lane_bytes = recordings.iter().map(|recording| recording.file_len).sum();
     if lane_bytes == names.lane_bytes
         && names
             .modules
@@ -82,9 +83,9 @@ pub fn update(folder: &Path, images: &[Image]) -> Names {
     }
     let mut wanted = BTreeMap::new();
     // Whatever is unreadable is reported by the scan.
-    images
+    recordings
         .iter()
-        .for_each(|image| _ = gather_addresses(image, &mut wanted));
+        .for_each(|recording| _ = gather_addresses(recording, &mut wanted));
     let mut has_changed = std::mem::replace(&mut names.lane_bytes, lane_bytes) != lane_bytes;
     for (key, mut addresses) in wanted {
         let module = names.modules.entry(key.clone()).or_default();
@@ -95,18 +96,18 @@ pub fn update(folder: &Path, images: &[Image]) -> Names {
             names.is_unsaved = true;
         }
     }
-    if has_changed && (!names.modules.is_empty() || images.len() >= MANY_IMAGES) {
+    if has_changed && (!names.modules.is_empty() || recordings.len() >= MANY_PROCESSES) {
         names.is_unsaved &= replace_file(folder, NAMES_FILE, &names).is_err();
     }
     names
 }
 
 fn gather_addresses(
-    image: &Image,
+    recording: &Recording,
     wanted: &mut BTreeMap<ModuleKey, BTreeSet<u32>>,
 ) -> io::Result<()> {
     let mut modules: FxHashMap<_, (ModuleKey, Vec<u32>)> = FxHashMap::default();
-    definitions::each_record(image, |record, _| {
+    definitions::each_record(recording, |record, _| {
         match record {
             Record::Module { id, module } => {
                 _ = modules.entry(id).or_insert((module.into(), Vec::new()))
@@ -156,7 +157,7 @@ impl Names {
 }
 
 impl ModuleNames {
-    pub fn frames(&self, address: u32) -> Option<&[Frame]> {
+    pub fn frames(&self, address: u32) -> Option<&[FunctionAt]> {
         self.frames
             .get(&address)
             .map(Vec::as_slice)
@@ -201,7 +202,7 @@ impl ModuleNames {
             let frames = symbolizer
                 .frames(address.into())
                 .into_iter()
-                .map(|frame| Frame {
+                .map(|frame| FunctionAt {
                     function: index_of(frame.function.unwrap_or_else(unnamed)),
                     place: frame.place.map(|place| (index_of(place.file), place.line)),
                     definition: frame
@@ -215,7 +216,7 @@ impl ModuleNames {
 }
 
 impl ModuleKey {
-    /// The name of code that has no other.
+    /// Returns a name for code that has no symbol.
     pub fn label(&self, address: u64) -> String {
         let name = self
             .path

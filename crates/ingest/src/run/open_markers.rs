@@ -1,16 +1,18 @@
 //! One thread's open markers, and how they nest.
 //!
-//! Tasks take turns on a thread, so a marker that lies within another in time need not be a part of it. Each
-//! task has a stack of its own. A marker's recursion and self time involve only that stack, and those of the
-//! tasks that were running around it when it began. Its depth is a matter of time alone.
+//! Tasks take turns on a thread, so a marker that lies within another in time need not be a part of
+//! it. Each task has a stack of its own. A marker's recursion and self time involve only that
+//! stack, and those of the tasks that were running around it when it began. Its depth is a matter
+//! of time alone.
 //!
-//! Nothing is recorded when a coroutine or a generator is suspended. That shows only when the thread next
-//! begins a region or sets a parameter, and the task is not among those that are running. The task's open
-//! markers are then detached, since other work lies within them. The exception is a generator that has yielded
-//! to a loop: a region around its `yield` is meant to enclose the loop's body, so it counts as still running.
+//! Nothing is recorded when a coroutine or a generator is suspended. That shows only when the
+//! thread next begins a region or sets a parameter, and the task is not among those that are
+//! running. The task's open markers are then detached, since other work lies within them. The
+//! exception is a generator that has yielded to a loop: a region around its `yield` is meant to
+//! enclose the loop's body, so it counts as still running.
 //!
-//! Native code has no tasks that the agent can see. But recursion never ends an outer region before an inner
-//! one, so once a site's regions have done that, they are known to be concurrent.
+//! Native code has no tasks that the agent can see. But recursion never ends an outer region before
+//! an inner one, so once a site's regions have done that, they are known to be concurrent.
 
 use std::collections::VecDeque;
 
@@ -20,10 +22,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::calls::Open;
 use lanescope_model::SiteRef;
 
-/// In the id of a range that only its own thread can end.
+/// This stands in the id of a range that only its own thread can end.
 pub const NO_STREAM: StreamId = StreamId(0);
 
-/// Up to this many markers of a stack are searched for a site. The rest are counted by site instead.
+/// Up to this many markers of a stack are searched for a site. The rest are counted by site
+/// instead.
 const SEARCHED: usize = 32;
 const MAX_CONCURRENT_SITES: usize = 10_000;
 
@@ -34,7 +37,7 @@ struct Entry {
     is_counted: bool,
 }
 
-/// In the order of their starts and of their serials. They may end in any order.
+/// The markers are in order of their starts and of their serials. They may end in any order.
 #[derive(Clone, Default)]
 struct Stack {
     entries: VecDeque<Entry>,
@@ -82,8 +85,8 @@ impl Stack {
         self.entries.back().map(|entry| entry.marker.start_ns)
     }
 
-    /// Counts the markers of the same site on either side of one that is not in the stack. Only the shorter
-    /// side is searched, so a long stack is cheap to end from either end.
+    /// Counts the markers of the same site on either side of one that is not in the stack. Only the
+    /// shorter side is searched, so a long stack is cheap to end from either end.
     fn namesakes(&self, marker: &Open) -> Namesakes {
         let is_namesake = |entry: &&Entry| entry.marker.site == marker.site;
         let uncounted = self
@@ -139,7 +142,8 @@ impl Task {
 pub struct Ended {
     pub id: MarkerId,
     pub marker: Open,
-    /// How many open markers began before it. `None` if its greenlet was suspended, and so it has no depth.
+    /// How many open markers began before it. `None` if its greenlet was suspended, and so it has
+    /// no depth.
     pub depth: Option<usize>,
     pub is_recursive: bool,
     pub was_suspended: bool,
@@ -147,14 +151,15 @@ pub struct Ended {
 
 #[derive(Clone, Default)]
 pub struct OpenMarkers {
-    /// Those of [`TaskId::THREAD`], which are all that most programs have.
+    /// The markers of [`TaskId::THREAD`], which are all that most programs have.
     own: Stack,
     last_serial: u32,
     tasks: FxHashMap<TaskId, Task>,
     task_by_serial: FxHashMap<u32, TaskId>,
     /// The starts of the tasks' markers, in order, less those whose greenlet has been suspended.
     task_starts_ns: VecDeque<i64>,
-    /// As last heard, innermost first. It begins with any generators that have yielded to `current`.
+    /// As last heard, innermost first. It begins with any generators that have yielded to
+    /// `current`.
     running: Vec<TaskId>,
     /// The innermost task that is really on the stack.
     current: TaskId,
@@ -167,7 +172,8 @@ impl OpenMarkers {
         self.own.entries.len() + self.task_by_serial.len()
     }
 
-    /// The sites that must keep their meaning: those of open markers, and those known to be concurrent.
+    /// The sites that must keep their meaning: those of open markers, and those known to be
+    /// concurrent.
     pub fn sites_in_use(&self) -> impl Iterator<Item = SiteRef> {
         let stacks = self
             .tasks
@@ -185,7 +191,7 @@ impl OpenMarkers {
         self.own.entries.len() + self.task_starts_ns.len()
     }
 
-    /// The same, for a span that began at `start_ns` and ends now.
+    /// Returns how many markers enclose a span that began at `start_ns` and ends now.
     pub fn depth_at(&self, start_ns: i64) -> usize {
         self.own.count_before(start_ns)
             + self
@@ -299,7 +305,8 @@ impl OpenMarkers {
         );
     }
 
-    /// `recorded_ns` gives a marker's length, which is taken from the self time of the marker around it.
+    /// `recorded_ns` gives a marker's length, which is taken from the self time of the marker
+    /// around it.
     pub fn end(&mut self, id: MarkerId, recorded_ns: impl Fn(&Open) -> i64) -> Option<Ended> {
         let owner = self
             .task_by_serial
@@ -395,7 +402,8 @@ impl OpenMarkers {
         })
     }
 
-    /// The task and the index of the open marker whose self time excludes that of a marker of `owner`'s.
+    /// The task and the index of the open marker whose self time excludes that of a marker of
+    /// `owner`'s.
     fn parent(&self, owner: TaskId, start_ns: i64, was_suspended: bool) -> Option<(TaskId, usize)> {
         let task = self.tasks.get(&owner);
         // A marker from native code is the thread's own, even within a task's region.

@@ -43,7 +43,7 @@ impl<K: Hash + Eq + Copy, V> Recent<K, V> {
         self.young.values().chain(self.old.values())
     }
 
-    /// An entry that is in use counts as new again.
+    /// Returns the value, and counts its entry as new again.
     pub fn get(&mut self, key: K) -> Option<V>
     where
         V: Copy,

@@ -1,4 +1,4 @@
-//! Turns an image's stack samples into rows.
+//! Turns a process's stack samples into rows.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use lanescope_model::{Sample, SiteRef, Sites};
 
 /// Past this many bytes of stacks the table of them starts afresh.
 const MAX_REMEMBERED_BYTES: usize = 32 << 20;
-/// A line is a site for good, so there is a limit to how many are told apart.
+/// The site of a sampled line is never released, so only this many lines are told apart.
 const MAX_PYTHON_LINES: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -24,11 +24,11 @@ struct Stack {
 
 #[derive(Default)]
 pub struct Samples {
-    /// By the bytes of the record.
+    /// The stacks that have been spelled out, by their bytes in a record.
     stacks: FxHashMap<Box<[u8]>, Stack>,
     remembered_bytes: usize,
     python_lines: FxHashMap<(SiteRef, u32), SiteRef>,
-    /// How many samples had a line that found no room.
+    /// Counts the samples whose line found no room.
     pub without_line: u64,
 }
 

@@ -1,8 +1,9 @@
-//! Rows as self-contained JSON objects, for the export formats that have no field of their own for them.
+//! Rows as self-contained JSON objects, for the export formats that have no field of their own for
+//! them.
 //!
-//! An export stores each [`Record`] wherever its format has room for text, with the process that it belongs to.
-//! The importers hand the text back, so the row returns as it was. Released files hold these objects: a field
-//! may be added, with a default, but never renamed.
+//! An export stores each [`Record`] wherever its format has room for text, with the process that it
+//! belongs to. The importers hand the text back, so the row returns as it was. Released files hold
+//! these objects: a field may be added, with a default, but never renamed.
 
 mod rows;
 
@@ -15,9 +16,9 @@ use serde_json::{Map, Value};
 use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
 pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
 use crate::{
-    Allocation, Batch, Collective, Communicator, Counter, Device, DeviceFault, FileOp, HostClock,
-    KernelMetric, Message, Pause, Process, Rewind, Site, SiteRef, Sites, Span, SpanKind, Stall,
-    Standstill, Thread,
+    Allocation, Batch, BlockedThread, Collective, Communicator, Counter, Device, DeviceFault,
+    FileOp, HostClock, KernelMetric, Message, Pause, Process, Rewind, Site, SiteRef, Sites, Span,
+    SpanKind, Stall, Thread,
 };
 
 /// The category, key or tag under which a format holds records.
@@ -25,7 +26,8 @@ pub const LABEL: &str = "lanescope";
 
 /// The argument of a function that is a library's, and has no file that would show it.
 pub const IN_LIBRARY: &str = "in_library";
-/// The arguments of a kernel that takes part in a collective, named as the PyTorch profiler names them.
+/// The arguments of a kernel that takes part in a collective, named as the PyTorch profiler names
+/// them.
 pub const COLLECTIVE: &str = "Collective name";
 pub const PROCESS_GROUP: &str = "Process Group Name";
 /// The keys of [`marker_nesting`].
@@ -39,7 +41,8 @@ const SAMPLES_PER_RECORD: usize = 512;
 pub struct Record {
     #[serde(flatten)]
     pub row: Row,
-    /// The process that the row belongs to, if that has no events in the file and so is a guest of another.
+    /// The process that the row belongs to, if that has no events in the file and so is a guest of
+    /// another.
     pub guest: Option<Identity>,
     /// The names and places that the row refers to, by numbers from 1.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -70,12 +73,12 @@ pub enum Row {
     DeviceFaults(DeviceFault),
     Collectives(Collective),
     Clocks(HostClock),
-    Standstills(Standstill),
+    BlockedThreads(BlockedThread),
     Backlog(CarriedBacklog),
 }
 
-/// The few rows of a batch that say whether its events can be trusted and whose they are. Every format that
-/// lanescope reads back has room for these.
+/// The few rows of a batch that say whether its events can be trusted and whose they are. Every
+/// format that lanescope reads back has room for these.
 pub fn context_of(batch: &Batch, processes: &[Process]) -> impl Iterator<Item = Record> {
     let losses = batch
         .losses
@@ -120,7 +123,7 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         stalls,
         device_faults,
         collectives,
-        standstills,
+        blocked_threads,
         backlog,
     } = batch;
     let rows = (samples
@@ -141,13 +144,13 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
     .chain(kernel_metrics.iter().cloned().map(Row::KernelMetrics))
     .chain(stalls.iter().cloned().map(Row::Stalls))
     .chain(device_faults.iter().cloned().map(Row::DeviceFaults))
-    .chain(standstills.iter().cloned().map(Row::Standstills))
+    .chain(blocked_threads.iter().cloned().map(Row::BlockedThreads))
     .chain(backlog.iter().map(|backlog| Row::Backlog(backlog.into())));
     rows.map(|row| Record::new(row, sites))
 }
 
-/// Further arguments for a marker. Markers nest by their task or their id, which their times alone do not tell a
-/// reader.
+/// Further arguments for a marker. Markers nest by their task or their id, which their times alone
+/// do not tell a reader.
 pub fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
     let is_marker = span.kind == SpanKind::Marker;
     let reentered = (is_marker && span.recursive).then(|| (REENTERED.into(), true.into()));
@@ -157,7 +160,7 @@ pub fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
         .chain(encloses_others.then(|| (SELF_NS.into(), span.self_ns.into())))
 }
 
-/// For a row that refers to no site.
+/// Makes the record of a row that refers to no site.
 impl From<Row> for Record {
     fn from(row: Row) -> Self {
         Self {
@@ -207,7 +210,8 @@ impl Record {
 
     /// Puts the row into its table. `intern` gives each of its sites a slot.
     ///
-    /// Rows that are about a process or the whole trace are left to the caller, who must know them before any scan.
+    /// Rows that are about a process or the whole trace are left to the caller, who must know them
+    /// before any scan.
     pub fn add_to(
         mut self,
         batch: &mut Batch,
@@ -241,7 +245,7 @@ impl Record {
             Row::Stalls(stall) => batch.stalls.push(stall),
             Row::DeviceFaults(fault) => batch.device_faults.push(fault),
             Row::Collectives(collective) => batch.collectives.push(collective),
-            Row::Standstills(standstill) => batch.standstills.push(standstill),
+            Row::BlockedThreads(blocked_thread) => batch.blocked_threads.push(blocked_thread),
             Row::Backlog(backlog) => batch.backlog = Some(backlog.into()),
         }
     }
@@ -270,7 +274,7 @@ impl Row {
                 kernel, location, ..
             }) => kernel.iter_mut().chain([location]).collect(),
             Self::Collectives(collective) => vec![&mut collective.location],
-            Self::Standstills(standstill) => standstill.frames.iter_mut().collect(),
+            Self::BlockedThreads(blocked_thread) => blocked_thread.frames.iter_mut().collect(),
             Self::Backlog(backlog) => backlog.sites_mut().collect(),
             Self::Processes(_)
             | Self::Threads(_)
@@ -289,7 +293,8 @@ impl Row {
         }
     }
 
-    /// The label of the device that the row is about, for a format that numbers devices in its own way.
+    /// The label of the device that the row is about, for a format that numbers devices in its own
+    /// way.
     pub fn device_mut(&mut self) -> Option<&mut Arc<str>> {
         match self {
             Self::Devices(Device { device, .. })
@@ -304,8 +309,8 @@ impl Row {
         }
     }
 
-    /// Every time in the row, to move it to another clock or to check its range. An interval's start and end
-    /// come first.
+    /// Every time in the row, to move it to another clock or to check its range. An interval's
+    /// start and end come first.
     pub fn times_mut(&mut self) -> Vec<&mut i64> {
         match self {
             Self::Processes(CarriedProcess {
@@ -350,7 +355,7 @@ impl Row {
             Self::Counters(Counter { time_ns, .. })
             | Self::Parameters(CarriedParameter { time_ns, .. })
             | Self::DeviceFaults(DeviceFault { time_ns, .. })
-            | Self::Standstills(Standstill { time_ns, .. }) => vec![time_ns],
+            | Self::BlockedThreads(BlockedThread { time_ns, .. }) => vec![time_ns],
             Self::Samples(samples) => samples.times_mut().collect(),
             Self::Backlog(backlog) => backlog.times_mut().collect(),
             Self::Threads(_)

@@ -11,7 +11,8 @@ use crate::{
     ParameterValue, Process, Sample, SiteRef, Span,
 };
 
-/// Tells a process from all others. Its id would not do, since a folder may hold files of several traces.
+/// Tells a process from all others. Its id would not do, since a folder may hold files of several
+/// traces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Identity {
     process: u32,
@@ -50,7 +51,8 @@ pub struct CarriedProcess {
 }
 
 impl CarriedProcess {
-    /// The part of the process that lies in the window, if any does. It has an exit status only if its end does.
+    /// The part of the process that lies in the window, if any does. It has an exit status only if
+    /// its end does.
     pub fn new(
         process: &Process,
         processes: &[Process],

@@ -91,8 +91,8 @@ impl Entry {
         })
     }
 
-    /// Returns the entry of a run that has just been opened, which may have added names or clocks to
-    /// it. Returns `None` if the recording itself changed meanwhile.
+    /// Returns the entry of a run that has just been opened, which may have added names or clocks
+    /// to it. Returns `None` if the recording itself changed meanwhile.
     pub fn after_opening(&self) -> Option<Self> {
         Self::of(&self.source).filter(|now| now.fingerprint.has_same_recording(&self.fingerprint))
     }

@@ -1,4 +1,5 @@
-//! Fits one line, `offset + slope × time`, that passes above some points and below others. All are in nanoseconds.
+//! Fits one line, `offset + slope × time`, that passes above some points and below others. All are
+//! in nanoseconds.
 
 use std::ops::RangeInclusive;
 
@@ -25,10 +26,11 @@ impl Line {
     }
 }
 
-/// Only the points on their hulls can touch a line.
+/// The room between a floor and a ceiling of points. Only their convex hulls are kept, since no
+/// other point can touch a line.
 pub struct Corridor {
     floor: Vec<Point>,
-    /// Upside down.
+    /// The ceiling is kept upside down, so that both are upper hulls.
     ceiling: Vec<Point>,
 }
 
@@ -49,10 +51,11 @@ fn upper_hull(points: impl Iterator<Item = Point>) -> Vec<Point> {
     hull
 }
 
-/// Where a concave function is greatest.
+/// Returns where a concave function is greatest, by ternary search.
 fn peak(range: RangeInclusive<f64>, function: impl Fn(f64) -> f64) -> f64 {
     let narrow = |(low, high): (f64, f64), _| {
-        let (left, right) = (low + (high - low) / 3.0, high - (high - low) / 3.0);
+        let left = low + (high - low) / 3.0;
+        let right = high - (high - low) / 3.0;
         if function(left) < function(right) {
             (left, high)
         } else {
@@ -68,21 +71,20 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     Some(*values.select_nth_unstable_by(middle, f64::total_cmp).1)
 }
 
-/// From the medians of the first third to those of the last.
+/// Returns the slope from the medians of the first third of the hints to those of the last.
 fn trend(hints: &mut [Point]) -> Option<f64> {
     hints.sort_by(|a, b| a.0.total_cmp(&b.0));
     let third = Some(hints.len() / 3).filter(|third| *third >= 3)?;
-    let middle =
-        |part: &[Point]| median(part.iter().map(|it| it.0)).zip(median(part.iter().map(|it| it.1)));
-    let (early, late) = (
-        middle(&hints[..third])?,
-        middle(&hints[hints.len() - third..])?,
-    );
+    let middle = |part: &[Point]| {
+        median(part.iter().map(|point| point.0)).zip(median(part.iter().map(|point| point.1)))
+    };
+    let early = middle(&hints[..third])?;
+    let late = middle(&hints[hints.len() - third..])?;
     (late.0 - early.0 >= MIN_SPAN_FOR_SLOPE).then(|| (late.1 - early.1) / (late.0 - early.0))
 }
 
-/// `wanted` if it lies within, and with none, 0 if that does. Else the nearest that is clear of the bounds, or with none
-/// the middle.
+/// Picks a value within the bounds: the nearest to `wanted` that is clear of them. If nothing is
+/// wanted, that is 0, or the middle if 0 lies outside.
 fn choose(wanted: Option<f64>, (low, high): (f64, f64), clearance: f64) -> f64 {
     let clearance = clearance.min((high - low) / 4.0);
     match wanted {
@@ -104,7 +106,7 @@ impl Corridor {
         }
     }
 
-    /// The least and the greatest offset that go with a slope.
+    /// Returns the least and the greatest offset with which a line of this slope passes.
     fn offsets(&self, slope: f64) -> (f64, f64) {
         let top = |hull: &[Point], slope: f64| {
             hull.iter()
@@ -119,7 +121,7 @@ impl Corridor {
         high - low
     }
 
-    /// The slopes that pass; or, if none does, the one that comes nearest.
+    /// Returns the slopes that pass, or, if none does, the one that comes nearest.
     fn slopes(&self) -> RangeInclusive<f64> {
         let widest = peak(-MAX_SLOPE..=MAX_SLOPE, |slope| self.width(slope));
         let edge = |outside: f64| {
@@ -136,8 +138,8 @@ impl Corridor {
         edge(-MAX_SLOPE)..=edge(MAX_SLOPE)
     }
 
-    /// `hints` lie near the true line, on either side. They matter where one bound is loose, as for a rank that always
-    /// comes late.
+    /// Returns a line that passes. `hints` lie near the true line, on either side. They matter
+    /// where one bound is loose, as for a rank that always comes late.
     pub fn fit(&self, hints: &mut [Point]) -> Line {
         let (least, most) = self.slopes().into_inner();
         let slope = choose(trend(hints), (least, most), (most - least) / 20.0);
@@ -148,7 +150,8 @@ impl Corridor {
         }
     }
 
-    /// For a corridor with one side: the line along that, as if the quickest messages took no time.
+    /// Returns the line along a corridor's only side, as if the quickest messages took no time.
+    /// Returns `None` if it has two sides.
     pub fn hug(&self) -> Option<Line> {
         let (hull, sign) = match (&self.floor[..], &self.ceiling[..]) {
             (hull, []) => (hull, 1.0),
@@ -168,7 +171,8 @@ impl Corridor {
         })
     }
 
-    /// How far below `line` and how far above it any line that passes can be, within `times`.
+    /// Returns how far below `line` and how far above it any line that passes can be, within
+    /// `times`.
     pub fn errors_of(&self, line: Line, times: [f64; 2]) -> [f64; 2] {
         let slopes = self.slopes();
         let furthest = |distance: &dyn Fn(f64, f64) -> f64| {

@@ -1,8 +1,9 @@
-//! Fits each host's clock to the first host's, with one offset and one drift, from what their ranks exchanged.
+//! Fits each host's clock to the first host's, with one offset and one drift, from what their ranks
+//! exchanged.
 //!
-//! Hosts are placed one by one, each within the bounds that its `ties` to those before it set. Where ties among many
-//! hosts still disagree, whole clocks are then moved, and if need be tilted, until none does. No single event is ever
-//! moved.
+//! Hosts are placed one by one, each within the bounds that its `ties` to those before it set.
+//! Where ties among many hosts still disagree, whole clocks are then moved, and if need be tilted,
+//! until none does. No single event is ever moved.
 
 mod line;
 mod repair;
@@ -22,7 +23,7 @@ pub fn needs_fits(trace: &Trace) -> bool {
     !trace.clocks().is_empty() && trace.as_run().is_some_and(|run| !run.has_fits())
 }
 
-/// `trace` may be a share of one with so many processes.
+/// Reads the ties of a trace, which may be a share of one that has this many `processes`.
 pub fn find_ties(trace: &Trace, processes: usize) -> Result<Ties> {
     let new = || Ties::new(processes);
     let shares = trace.share_out_processes(MAX_THREADS, new, |ties, process| {
@@ -34,7 +35,8 @@ pub fn find_ties(trace: &Trace, processes: usize) -> Result<Ties> {
     Ok(ties)
 }
 
-/// What one host's ranks have of a tie: their last start and their first end, since the host's first process began.
+/// What one host's ranks have of a tie: their last start and their first end, since the host's
+/// first process began.
 #[derive(Clone, Copy)]
 struct Side {
     tie: u64,
@@ -43,12 +45,12 @@ struct Side {
     end: f64,
 }
 
-/// One host's, each with the index of its tie.
+/// One host's sides, each with the index of its tie.
 type Sides<'a> = Vec<(usize, &'a Side)>;
 
 #[derive(Clone, Default)]
 struct Host {
-    /// When its first process began, since the trace did.
+    /// The start of the host's first process, counted from the start of the trace.
     anchor: f64,
     line: Line,
 }
@@ -89,13 +91,14 @@ impl Host {
     }
 }
 
-/// One for each of the trace's clocks.
+/// Returns a fit for each of the trace's clocks.
 pub fn fit(trace: &Trace, shares: Vec<Ties>) -> Vec<Fit> {
     let anchors: Vec<_> = trace
         .clocks()
         .iter()
-        .map(|it| {
-            it.processes
+        .map(|clock| {
+            clock
+                .processes
                 .first()
                 .map_or(trace.start_ns(), |id| trace.process(*id).start_ns)
         })
@@ -117,10 +120,12 @@ fn sides(trace: &Trace, shares: Vec<Ties>, anchors: &[i64]) -> Vec<Side> {
         .flat_map(|share| share.by_process)
         .collect();
     by_process.sort_by_key(|(process, _)| *process);
-    let (mut sides, mut attempts) = (Vec::new(), FxHashMap::<_, u32>::default());
+    let mut sides = Vec::new();
+    let mut attempts = FxHashMap::<_, u32>::default();
     for (process, own) in by_process {
         // A job that is started again has the same series again.
-        let (host, rank) = (hosts[&process], trace.process(process).rank.ok_or(process));
+        let host = hosts[&process];
+        let rank = trace.process(process).rank.ok_or(process);
         for series in own.iter().map(|side| side.series).collect::<FxHashSet<_>>() {
             *attempts.entry((rank, series)).or_default() += 1;
         }
@@ -143,7 +148,8 @@ fn solve(mut sides: Vec<Side>, mut hosts: Vec<Host>) -> Vec<Fit> {
     sides.dedup_by(|other, side| {
         let is_same = (other.tie, other.host) == (side.tie, side.host);
         if is_same {
-            (side.start, side.end) = (side.start.max(other.start), side.end.min(other.end));
+            side.start = side.start.max(other.start);
+            side.end = side.end.min(other.end);
         }
         is_same
     });
@@ -176,21 +182,26 @@ fn solve(mut sides: Vec<Side>, mut hosts: Vec<Host>) -> Vec<Fit> {
     hosts.iter().zip(&by_host).zip(errors).map(fit).collect()
 }
 
-/// Returns the order: next is always the host with the most ties to those before it.
+/// Fits the hosts one by one, and returns their order. The next is always the host with the most
+/// ties to those before it.
 fn place_all(ties: &[&[Side]], by_host: &[Sides], hosts: &mut [Host]) -> Vec<usize> {
-    let (mut windows, mut is_met) = (vec![Window::OPEN; ties.len()], vec![false; ties.len()]);
-    let (mut met, mut order) = (vec![Some(0_usize); hosts.len()], Vec::new());
+    let mut windows = vec![Window::OPEN; ties.len()];
+    let mut is_met = vec![false; ties.len()];
+    let mut met = vec![Some(0_usize); hosts.len()];
+    let mut order = Vec::new();
     while let Some(index) = (0..hosts.len())
         .rev()
-        .max_by_key(|it| met[*it])
-        .filter(|it| met[*it].take().is_some())
+        .max_by_key(|host| met[*host])
+        .filter(|host| met[*host].take().is_some())
     {
-        let (host, sides) = (&mut hosts[index], &by_host[index]);
+        let host = &mut hosts[index];
+        let sides = &by_host[index];
         // The ranks of a collective leave it at about the same time.
         let hints = sides.iter().filter(|(_, side)| side.start.is_finite());
         let hints = hints.map(|(tie, side)| (side.end, windows[*tie].1 - host.anchor - side.end));
         let mut hints: Vec<_> = hints.filter(|(_, value)| value.is_finite()).collect();
-        // In a ring its other bound comes by way of later hosts. With none to come, its wall clock is the better guess.
+        // In a ring its other bound comes by way of later hosts. With none to come, its wall clock
+        // is the better guess.
         let has_both = sides.iter().any(|(_, it)| it.start.is_finite())
             && sides.iter().any(|(_, it)| it.end.is_finite());
         let corridor = host.corridor(sides, &windows);
@@ -211,15 +222,15 @@ fn place_all(ties: &[&[Side]], by_host: &[Sides], hosts: &mut [Host]) -> Vec<usi
     order
 }
 
-/// How far below and above its line each host's true one can lie. Bounds spread from the first host, to and fro.
+/// Returns how far below and above its line each host's true one can lie. The bounds spread from
+/// the first host, to and fro.
 fn errors(ties: usize, by_host: &[Sides], hosts: &[Host], mut order: Vec<usize>) -> Vec<[f64; 2]> {
-    let (mut sure_windows, mut errors) = (
-        vec![Window::OPEN; ties],
-        vec![[f64::INFINITY; 2]; hosts.len()],
-    );
+    let mut sure_windows = vec![Window::OPEN; ties];
+    let mut errors = vec![[f64::INFINITY; 2]; hosts.len()];
     for _ in 0..ERROR_PASSES {
         for index in order.iter().copied() {
-            let (host, sides) = (&hosts[index], &by_host[index]);
+            let host = &hosts[index];
+            let sides = &by_host[index];
             let times = sides
                 .iter()
                 .flat_map(|(_, side)| [side.start, side.end])
@@ -265,42 +276,45 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..Config::default() })]
+            #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..Config::default() })]
 
-        #[test]
-        fn skewed_hosts_line_up_within_the_stated_error(
-            skews in prop::collection::vec((-5e9..5e9, -1e-4..1e-4), 1..6),
-            delays in prop::collection::vec(2e3..3e5, 97),
-            is_ring in any::<bool>(),
-            lateness in prop::sample::select(vec![0.0, 5e7]),
-        ) {
-            let truth: Vec<_> = [(0.0, 0.0)].into_iter().chain(skews).map(|(offset, slope)| Line { offset, slope }).collect();
-            let (mut sides, mut delays) = (Vec::new(), delays.into_iter().cycle());
-            let mut add = |tie: usize, host: usize, start: f64, end: f64| {
-                sides.push(Side { tie: tie as u64, host, start: reading(truth[host], start), end: reading(truth[host], end) })
-            };
-            for (round, host) in (0..200).flat_map(|round| (0..truth.len()).map(move |host| (round, host))) {
-                let (now, delay) = (round as f64 * ROUND, delays.next().unwrap());
-                if is_ring {
-                    add(round * 8 + host, host, now, f64::INFINITY);
-                    add(round * 8 + host, (host + 1) % truth.len(), f64::NEG_INFINITY, now + delay);
-                } else {
-                    add(round, host, now - delay - if host == 1 { 0.0 } else { lateness }, now + delays.next().unwrap());
+            #[test]
+            fn skewed_hosts_line_up_within_the_stated_error(
+                skews in prop::collection::vec((-5e9..5e9, -1e-4..1e-4), 1..6),
+                delays in prop::collection::vec(2e3..3e5, 97),
+                is_ring in any::<bool>(),
+                lateness in prop::sample::select(vec![0.0, 5e7]),
+            ) {
+                let truth: Vec<_> = [(0.0, 0.0)].into_iter().chain(skews).map(|(offset, slope)| Line { offset, slope }).collect();
+    let mut sides = Vec::new();
+    let mut delays = delays.into_iter().cycle();
+                let mut add = |tie: usize, host: usize, start: f64, end: f64| {
+                    sides.push(Side { tie: tie as u64, host, start: reading(truth[host], start), end: reading(truth[host], end) })
+                };
+                for (round, host) in (0..200).flat_map(|round| (0..truth.len()).map(move |host| (round, host))) {
+    let now = round as f64 * ROUND;
+    let delay = delays.next().unwrap();
+                    if is_ring {
+                        add(round * 8 + host, host, now, f64::INFINITY);
+                        add(round * 8 + host, (host + 1) % truth.len(), f64::NEG_INFINITY, now + delay);
+                    } else {
+                        add(round, host, now - delay - if host == 1 { 0.0 } else { lateness }, now + delays.next().unwrap());
+                    }
+                }
+                let fits = solve(sides, vec![Host::default(); truth.len()]);
+                for (fit, truth) in fits.iter().zip(&truth) {
+                    let line = Line { offset: fit.offset_ns as f64, slope: fit.drift_ppm / 1e6 };
+                    let miss = [0.0, 199.0 * ROUND].map(|time| (line.at(reading(*truth, time)) - truth.at(reading(*truth, time))).abs());
+                    let miss = miss[0].max(miss[1]);
+                    prop_assert_eq!(fit.violations, 0);
+                    prop_assert!(miss <= fit.error_ns.unwrap() as f64 + 2.0, "{} {:?}", miss, fit);
+                    prop_assert!(miss < 1e6, "{} {:?}", miss, fit);
                 }
             }
-            let fits = solve(sides, vec![Host::default(); truth.len()]);
-            for (fit, truth) in fits.iter().zip(&truth) {
-                let line = Line { offset: fit.offset_ns as f64, slope: fit.drift_ppm / 1e6 };
-                let miss = [0.0, 199.0 * ROUND].map(|time| (line.at(reading(*truth, time)) - truth.at(reading(*truth, time))).abs());
-                let miss = miss[0].max(miss[1]);
-                prop_assert_eq!(fit.violations, 0);
-                prop_assert!(miss <= fit.error_ns.unwrap() as f64 + 2.0, "{} {:?}", miss, fit);
-                prop_assert!(miss < 1e6, "{} {:?}", miss, fit);
-            }
         }
-    }
 
-    /// The first host is slow to leave each collective, so it bounds the drift of the others far less than they do.
+    /// The first host is slow to leave each collective, so it bounds the drift of the others far
+    /// less than they do.
     #[test]
     fn hosts_that_are_tied_closely_to_each_other_and_loosely_to_the_first_line_up() {
         for seed in 0..60_u64 {

@@ -6,17 +6,19 @@ use super::{Host, Side, latest_start};
 const MAX_SHIFTS: usize = 64;
 /// How many sides [`tilt`] may look at, over all its rounds.
 const TILT_BUDGET: usize = 1 << 23;
-/// For the rounding of times to nanoseconds.
+/// Ties are kept by this much more, to allow for the rounding of times to nanoseconds.
 const MARGIN: f64 = 10.0;
-/// A step past the bound that is broken finds a narrow corridor in far fewer rounds. It must be under 2.
+/// A step past the bound that is broken finds a narrow corridor in far fewer rounds. It must be
+/// under 2.
 const OVERSHOOT: f64 = 1.8;
 
-/// `None` if no lines were found that keep every tie, as when a clock has stepped.
+/// Returns `None` if no lines were found that keep every tie, as when a clock has stepped.
 pub fn settle(ties: &[&[Side]], hosts: &[Host]) -> Option<Vec<Host>> {
     let mut hosts = shift(ties, hosts.to_vec()).or_else(|| tilt(ties, hosts.to_vec()))?;
     let first = hosts.first()?.clone();
     for Host { anchor, line } in &mut hosts {
-        let (since_first, rate) = (*anchor - first.anchor, 1.0 + first.line.slope);
+        let since_first = *anchor - first.anchor;
+        let rate = 1.0 + first.line.slope;
         *line = Line {
             offset: (since_first + line.offset - first.line.offset) / rate - since_first,
             slope: (line.slope - first.line.slope) / rate,
@@ -44,7 +46,8 @@ fn shift(ties: &[&[Side]], mut hosts: Vec<Host>) -> Option<Vec<Host>> {
     Some(hosts)
 }
 
-/// The relaxation method for linear inequalities: each broken tie pushes its two hosts' lines apart at its own time.
+/// The relaxation method for linear inequalities: each broken tie pushes its two hosts' lines apart
+/// at its own time.
 fn tilt(ties: &[&[Side]], mut hosts: Vec<Host>) -> Option<Vec<Host>> {
     let mut spans = vec![(f64::INFINITY, f64::NEG_INFINITY); hosts.len()];
     for side in ties.iter().copied().flatten() {
@@ -59,10 +62,12 @@ fn tilt(ties: &[&[Side]], mut hosts: Vec<Host>) -> Option<Vec<Host>> {
     // The least change to a line, over its host's span, that raises it so much at that time.
     let raise = |hosts: &mut [Host], host: usize, time: f64, amount: f64| {
         let (first, last) = spans[host];
-        let (middle, reach) = (first.midpoint(last), ((last - first) / 2.0).max(1.0));
+        let middle = first.midpoint(last);
+        let reach = ((last - first) / 2.0).max(1.0);
         let lever = (time - middle) / reach;
         let lift = amount / (1.0 + lever * lever);
-        let (line, slope) = (&mut hosts[host].line, lift * lever / reach);
+        let line = &mut hosts[host].line;
+        let slope = lift * lever / reach;
         *line = Line {
             offset: line.offset + lift - slope * middle,
             slope: line.slope + slope,

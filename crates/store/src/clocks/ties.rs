@@ -1,5 +1,6 @@
-//! Ties: moments on one host that must come before moments on another. No rank leaves a synchronising collective
-//! before the last has entered it, and no message arrives before it is sent.
+//! Ties: moments on one host that must come before moments on another. No rank leaves a
+//! synchronising collective before the last has entered it, and no message arrives before it is
+//! sent.
 
 use lanescope_model::{Batch, Collective, Operation, Process, ProcessId, shared_hash};
 use rustc_hash::FxHashMap;
@@ -7,17 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, Trace};
 
-/// Over all processes.
+/// The most ties that are kept over all processes. More would not make a fit better.
 const MAX_TIES: usize = 1 << 21;
 const MIN_TIES_EACH: usize = 256;
 const MAX_ROUTES: usize = 1 << 18;
 
-/// One process's side. The sides of a tie have the same series and number.
+/// One process's side of a tie. The sides of a tie have the same series and number.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Side {
     pub series: u64,
     pub number: u64,
-    /// The least and the greatest time where it has none.
+    /// A side that has no start has the least time here, and one that has no end the greatest
+    /// below.
     pub start_ns: i64,
     pub end_ns: i64,
 }
@@ -39,7 +41,7 @@ struct Route {
 #[derive(Default)]
 struct InProcess {
     sides: Vec<Side>,
-    /// Only one in two to the power of this is kept. All ranks choose the same ones.
+    /// Only one tie in two to the power of this is kept. All ranks choose the same ones.
     thinning: u32,
     routes: FxHashMap<u64, Route>,
     mpi_rank: Option<u32>,
@@ -65,7 +67,7 @@ impl Side {
 }
 
 impl Ties {
-    /// For some of a trace's so many processes.
+    /// Makes room for some of the processes of a trace that has this many.
     pub fn new(processes: usize) -> Self {
         Self {
             most_each: (MAX_TIES / processes.max(1)).max(MIN_TIES_EACH),
@@ -94,7 +96,7 @@ impl Ties {
     }
 
     fn add_batch(&self, state: &mut InProcess, batch: &Batch) {
-        for collective in batch.collectives.iter().filter(|it| synchronises(it)) {
+        for collective in batch.collectives.iter().filter(|row| synchronises(row)) {
             if let Some((number, (start_ns, end_ns))) =
                 collective.sequence.zip(collective.active_ns())
             {
@@ -109,14 +111,15 @@ impl Ties {
                 );
             }
         }
-        state.mpi_rank = state
-            .mpi_rank
-            .or(batch.communicators.first().map(|it| it.rank));
+        state.mpi_rank = state.mpi_rank.or(batch
+            .communicators
+            .first()
+            .map(|communicator| communicator.rank));
         state.has_gaps |= !batch.pauses.is_empty() || !batch.losses.is_empty();
         for message in batch
             .messages
             .iter()
-            .filter(|it| !it.operation.is_collective() && !it.cancelled)
+            .filter(|message| !message.operation.is_collective() && !message.cancelled)
         {
             let Some((own, peer)) = state
                 .mpi_rank

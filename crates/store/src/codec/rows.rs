@@ -3,9 +3,9 @@
 use std::io;
 
 use lanescope_model::{
-    Allocation, Backlog, Collective, Communicator, Counter, Device, DeviceFault, DeviceOp, FileOp,
-    KernelMetric, Loss, Message, Parameter, Pause, Rewind, Sampled, SiteRef, Stall, Standstill,
-    Thread,
+    Allocation, Backlog, BlockedThread, Collective, Communicator, Counter, Device, DeviceFault,
+    DeviceOp, FileOp, KernelMetric, Loss, Message, Parameter, Pause, Rewind, Sampled, SiteRef,
+    Stall, Thread,
 };
 
 use super::{Packer, StoredRow, Unpacker};
@@ -55,7 +55,7 @@ serialised! {
     KernelMetric: |row| KeyBounds::ANY.correlated(row.correlation), sites: [[&mut row.kernel]];
     Stall: |row| KeyBounds::ANY, sites: [row.kernel.as_mut(), [&mut row.location]];
     DeviceFault: |row| KeyBounds::moment(row.time_ns), sites: [row.kernel.as_mut(), [&mut row.location]];
-    Standstill: |row| KeyBounds::ANY, sites: [row.frames.iter_mut()];
+    BlockedThread: |row| KeyBounds::ANY, sites: [row.frames.iter_mut()];
 }
 
 /// A collective touches a window until its op on the device has ended, which may be long after its

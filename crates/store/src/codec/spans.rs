@@ -3,7 +3,8 @@
 //! Spans come in the order in which they end, so a span's children come just before it. A span
 //! without children begins soon after the previous one ended. One with children begins just before
 //! the first of them, ends just after the last, and has the self time that they leave. Only the
-//! distances from these predictions are kept. Spans that nest in no such way are still kept exactly.
+//! distances from these predictions are kept. Spans that nest in no such way are still kept
+//! exactly.
 
 use std::io;
 use std::num::NonZeroU32;

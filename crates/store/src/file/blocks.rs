@@ -42,8 +42,8 @@ struct SiteTable {
 }
 
 impl Gatherer {
-    /// Takes the batch's rows. Returns the block that was full before they came, if one was, so that
-    /// the last block is never empty.
+    /// Takes the batch's rows. Returns the block that was full before they came, if one was, so
+    /// that the last block is never empty.
     pub fn add(&mut self, batch: &mut Batch) -> Option<FullBlock> {
         let is_full = self.row_count >= BLOCK_ROWS || self.argument_bytes >= BLOCK_ARGUMENT_BYTES;
         let full = is_full.then(|| self.take_block(self.sites.bytes >= SITE_TABLE_BYTES));
@@ -59,7 +59,8 @@ impl Gatherer {
         full
     }
 
-    /// Puts the arguments in the order of their spans, so that a span need not say which are its own.
+    /// Puts the arguments in the order of their spans, so that a span need not say which are its
+    /// own.
     fn take_arguments(&mut self, batch: &mut Batch) {
         if batch.arguments.is_empty() {
             return;

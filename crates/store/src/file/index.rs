@@ -87,7 +87,8 @@ impl BlockEntry {
 #[derive(Serialize, Deserialize)]
 pub struct Index {
     pub header: StoredHeader,
-    /// The blocks are in order of their process, and then in the order in which the source gave them.
+    /// The blocks are in order of their process, and then in the order in which the source gave
+    /// them.
     pub blocks: Vec<BlockEntry>,
     /// The reasons of the warnings and errors among the blocks' losses.
     pub loss_reasons: BTreeSet<String>,

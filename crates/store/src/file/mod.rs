@@ -159,7 +159,8 @@ impl TableFile {
         Ok(picks)
     }
 
-    /// The bounds of a block's parents reach to the outermost call, so this looks at them one by one.
+    /// The bounds of a block's parents reach to the outermost call, so this looks at them one by
+    /// one.
     fn may_have_parent(
         &self,
         block: &BlockEntry,

@@ -54,7 +54,7 @@ macro_rules! parts {
 
 parts! {
     spans arguments threads devices device_ops allocations samples counters pauses losses parameters
-    rewinds communicators messages file_ops kernel_metrics stalls device_faults collectives standstills
+    rewinds communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads
 }
 
 pub const SPANS: PartId = 0;
@@ -73,7 +73,8 @@ pub fn of_table(table: &Table) -> Option<PartId> {
 pub struct PartSet(u32);
 
 impl PartSet {
-    /// What belongs to no table, such as the state at a process's end, is read only with all tables.
+    /// What belongs to no table, such as the state at a process's end, is read only with all
+    /// tables.
     pub fn of_tables(tables: TableSet) -> Self {
         if tables == TableSet::ALL {
             return Self(!(1 << ARGUMENTS));

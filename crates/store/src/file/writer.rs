@@ -63,7 +63,8 @@ impl Writer {
         }
     }
 
-    /// Takes the rows of a batch. Processes may take turns, but each change of process ends a block.
+    /// Takes the rows of a batch. Processes may take turns, but each change of process ends a
+    /// block.
     pub fn add(&mut self, batch: &mut Batch) -> io::Result<()> {
         if self
             .gathering

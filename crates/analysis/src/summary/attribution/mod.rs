@@ -1,7 +1,8 @@
 //! Shares a process's time samples of device metrics out among its kernels.
 //!
-//! A sample counts for a kernel only if nothing else ran on the device in it, and the kernel's dispatches there
-//! were each longer than two samples. The rest of the sample was idle, and so added nothing.
+//! A sample counts for a kernel only if nothing else ran on the device in it, and the kernel's
+//! dispatches there were each longer than two samples. The rest of the sample was idle, and so
+//! added nothing.
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -18,9 +19,9 @@ use crate::{Error, Result};
 
 const LEAST_SAMPLES_A_DISPATCH: i64 = 2;
 const LEAST_SAMPLES: u64 = 3;
-/// Of a kernel's time, so much must lie in samples that count for it.
+/// A kernel gets an estimate only if this share of its time lies in samples that count for it.
 const LEAST_COVERED: f64 = 1.0 / 3.0;
-/// Of a sample, ops may seem to overlap for so much, since their clock is not exact.
+/// Ops may seem to overlap for this share of a sample, since their clock is not exact.
 const SLACK: f64 = 0.02;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -91,7 +92,7 @@ pub struct InProcess {
 struct Covered {
     samples: u64,
     busy_ns: i64,
-    /// For a mean, times the samples' length.
+    /// The sum of the values. Those of a mean are weighted by their sample's length.
     total: f64,
 }
 
@@ -128,21 +129,18 @@ impl Fold for Kernels {
             .iter()
             .filter(|counter| counter.value.is_finite())
         {
-            let sampled = counter
-                .sampled
-                .as_ref()
-                .filter(|it| it.metric.summing != Summing::Never && it.duration_ns > 0);
+            let sampled = counter.sampled.as_ref().filter(|sampled| {
+                sampled.metric.summing != Summing::Never && sampled.duration_ns > 0
+            });
             if let Some((sampled, device)) = sampled.zip(counter.device.as_ref()) {
                 let device = state.devices.of(device, || device.clone());
                 let metric = state.metrics.of(&sampled.metric, || sampled.metric.clone());
                 state.longest_sample_ns = state.longest_sample_ns.max(sampled.duration_ns);
-                let (start_ns, what) = (
-                    counter.time_ns,
-                    What::Value {
-                        metric,
-                        value: counter.value,
-                    },
-                );
+                let start_ns = counter.time_ns;
+                let what = What::Value {
+                    metric,
+                    value: counter.value,
+                };
                 let end_ns = start_ns.saturating_add(sampled.duration_ns);
                 state
                     .events
@@ -242,14 +240,14 @@ impl Fold for Kernels {
 struct Sweep<'a> {
     devices: &'a [Arc<str>],
     longest_sample_ns: i64,
-    /// In order of start: the ops that a sample to come may still touch.
+    /// The ops that a sample to come may still touch, in order of their start.
     recent: Vec<Event>,
-    /// How many those were when they were last thinned out.
+    /// The length of `recent` when it was last thinned out.
     kept: usize,
     /// The last sample's device and times, with its kernel and that one's time in it.
     window: (usize, i64, i64),
     owner: Option<(usize, i64)>,
-    /// By kernel, metric and device.
+    /// What the samples hold, by kernel, metric and device.
     covered: BTreeMap<(usize, usize, usize), Covered>,
     is_overlapped: rustc_hash::FxHashSet<usize>,
     /// The count and the length of all samples.
@@ -276,10 +274,8 @@ impl Sweep<'_> {
         let What::Value { metric, value } = event.what else {
             return self.recent.push(event);
         };
-        let (window, length_ns) = (
-            (event.device, event.start_ns, event.end_ns),
-            event.end_ns - event.start_ns,
-        );
+        let window = (event.device, event.start_ns, event.end_ns);
+        let length_ns = event.end_ns - event.start_ns;
         if std::mem::replace(&mut self.window, window) != window {
             self.owner = self.find_owner(event);
             self.sampled = (self.sampled.0 + 1, self.sampled.1.saturating_add(length_ns));
@@ -299,7 +295,7 @@ impl Sweep<'_> {
         }
     }
 
-    /// The kernel that the sample counts for, and how long that ran in it.
+    /// Returns the kernel that the sample counts for, and how long that ran in it.
     fn find_owner(&mut self, sample: Event) -> Option<(usize, i64)> {
         let length_ns = sample.end_ns - sample.start_ns;
         let touches = |op: &&Event| {
@@ -308,12 +304,12 @@ impl Sweep<'_> {
                 && self.reaches(op.device, sample.device)
         };
         let ops: Vec<_> = self.recent.iter().filter(touches).copied().collect();
-        let (mut busy_ns, mut at_once_ns, mut until_ns) = (0, 0, sample.start_ns);
+        let mut busy_ns = 0;
+        let mut at_once_ns = 0;
+        let mut until_ns = sample.start_ns;
         for op in &ops {
-            let (start_ns, end_ns) = (
-                op.start_ns.max(sample.start_ns),
-                op.end_ns.min(sample.end_ns),
-            );
+            let start_ns = op.start_ns.max(sample.start_ns);
+            let end_ns = op.end_ns.min(sample.end_ns);
             busy_ns += (end_ns - start_ns.max(until_ns)).max(0);
             at_once_ns += if op.device == ops[0].device {
                 (end_ns.min(until_ns) - start_ns).max(0)

@@ -5,10 +5,12 @@ use crate::summary::{KernelMetrics, Limit};
 
 const SAMPLE_NS: i64 = 1000;
 
-/// A kernel's name, its start and end, and the bytes that it moves in a nanosecond, of a peak of 10.
+/// A kernel's name, its start and end, and the bytes that it moves in a nanosecond, of a peak of
+/// 10.
 type Dispatch = (&'static str, i64, i64, f64);
 
-/// The ops are on device 0, and each of the `tiles` has its share of their bytes in its own samples.
+/// The ops are on device 0, and each of the `tiles` has its share of their bytes in its own
+/// samples.
 fn estimate(dispatches: &[Dispatch], tiles: &[&str]) -> Vec<KernelMetrics> {
     let mut batch = Batch::default();
     for (name, start_ns, end_ns, _) in dispatches.iter().copied() {
@@ -57,7 +59,8 @@ fn estimate(dispatches: &[Dispatch], tiles: &[&str]) -> Vec<KernelMetrics> {
                 metric: metric.clone(),
                 duration_ns: SAMPLE_NS,
             });
-            let (device, name) = (Some((*tile).into()), metric.name.clone());
+            let device = Some((*tile).into());
+            let name = metric.name.clone();
             batch.counters.push(Counter {
                 device,
                 name,
@@ -68,7 +71,8 @@ fn estimate(dispatches: &[Dispatch], tiles: &[&str]) -> Vec<KernelMetrics> {
             });
         }
     }
-    let (mut kernels, mut state) = (Kernels::default(), InProcess::default());
+    let mut kernels = Kernels::default();
+    let mut state = InProcess::default();
     kernels.add(&mut state, &mut batch).unwrap();
     kernels.end_process(state, &Process::default()).unwrap();
     kernels.into_rows(&[])

@@ -2,7 +2,7 @@
 //! all of a process's events.
 
 use lanescope_format::record::{PythonLine, Text};
-use lanescope_model::{Batch, LossCode, Site, Span, Standstill, Thread, text};
+use lanescope_model::{Batch, BlockedThread, LossCode, Site, Span, Thread, text};
 
 use super::State;
 use crate::run::COPY_AGAIN;
@@ -36,7 +36,7 @@ impl State {
         batch.spans.extend(self.markers.finish());
         self.annotate(batch);
         batch.rewinds = self.definitions.rewinds.rows();
-        batch.pauses.extend(self.definitions.pauses());
+        batch.pauses.extend(self.definitions.pauses.iter());
         self.count_decoding_losses();
         self.devices
             .finish(self.process.id, self.has_exited, &mut self.losses);
@@ -64,7 +64,7 @@ impl State {
                     ..Site::named(&text::from_bytes(frame.name.0))
                 })
             });
-            batch.standstills.push(Standstill {
+            batch.blocked_threads.push(BlockedThread {
                 tid: *tid,
                 time_ns: thread.seen_ns,
                 frames: frames.collect(),

@@ -21,7 +21,7 @@ use rustc_hash::FxHashMap;
 
 use super::annotations::LateArguments;
 use super::calls::{OpenCounts, ThreadState};
-use super::catalog::Image;
+use super::catalog::Recording;
 use super::clock::Clock;
 use super::collectives::Collectives;
 use super::definitions::Definitions;
@@ -65,7 +65,7 @@ struct State {
     exchanges: Exchanges,
     collectives: Collectives,
     /// The Python threads that have not moved since the agent last looked, by tid.
-    blocked_threads: BTreeMap<u32, BlockedThread>,
+    blocked_threads: BTreeMap<u32, SeenBlocked>,
     samples: Samples,
     metrics: Metrics,
     late_arguments: LateArguments,
@@ -78,7 +78,7 @@ struct State {
     losses: Losses,
 }
 
-struct BlockedThread {
+struct SeenBlocked {
     seen_ns: i64,
     packed_frames: Vec<u8>,
 }
@@ -93,18 +93,18 @@ struct ThreadName {
 impl Decoder {
     /// Reads the process's clock pairs and definitions, which any of its events may need.
     pub(super) fn new(
-        image: &Image,
+        recording: &Recording,
         names: &Names,
         process: &Process,
         progress: Progress,
     ) -> Result<Self> {
         let open = || -> io::Result<Self> {
             let mut sites = Sites::default();
-            let state = State::new(image, names, process, &mut sites)?;
-            progress.advance(image.first_block);
+            let state = State::new(recording, names, process, &mut sites)?;
+            progress.advance(recording.first_block);
             Ok(Self {
-                path: image.path.clone(),
-                blocks: Blocks::open(image)?,
+                path: recording.path.clone(),
+                blocks: Blocks::open(recording)?,
                 reader: BlockReader::default(),
                 payload: Vec::new(),
                 progress,
@@ -112,7 +112,7 @@ impl Decoder {
                 state: Some(state),
             })
         };
-        open().map_err(Error::reading(&image.path))
+        open().map_err(Error::reading(&recording.path))
     }
 
     /// Adds the rows of the next block to `batch`. Returns false if there was no block left.
@@ -170,13 +170,19 @@ impl Decoder {
 }
 
 impl State {
-    fn new(image: &Image, names: &Names, process: &Process, sites: &mut Sites) -> io::Result<Self> {
+    fn new(
+        recording: &Recording,
+        names: &Names,
+        process: &Process,
+        sites: &mut Sites,
+    ) -> io::Result<Self> {
         let mut losses = Losses::default();
-        let mut clock = Clock::read(image)?;
-        let definitions = Definitions::read(image, names, process, &mut clock, sites, &mut losses)?;
+        let mut clock = Clock::read(recording)?;
+        let definitions =
+            Definitions::read(recording, names, process, &mut clock, sites, &mut losses)?;
         Ok(Self {
             process: process.clone(),
-            has_exited: image.status.is_some_and(|status| status.exit.is_some()),
+            has_exited: recording.status.is_some_and(|status| status.exit.is_some()),
             clock,
             definitions,
             stream: StreamId(0),

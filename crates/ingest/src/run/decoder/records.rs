@@ -5,7 +5,7 @@ use lanescope_format::record::{self, Record, Sample, SiteId, Text, TimeUnit, Yie
 use lanescope_format::time::{Nanos, Ticks};
 use lanescope_model::{Batch, Counter, Detail, Device, FileRequest, Launch, SpanKind, text};
 
-use super::{BlockedThread, State, ThreadName};
+use super::{SeenBlocked, State, ThreadName};
 use crate::run::calls::Open;
 use crate::run::metrics;
 
@@ -45,7 +45,7 @@ impl State {
                 });
             }
             Record::CallsResumed => self.thread.mark_calls_resumed(),
-            Record::BlockedThread { tid, frames } => self.note_blocked_thread(tid, frames),
+            Record::SeenBlocked { tid, frames } => self.note_blocked_thread(tid, frames),
             Record::Sample(sample) => self.add_sample(sample, batch),
             Record::Loss {
                 code,
@@ -243,7 +243,7 @@ impl State {
         if frames.is_empty() {
             self.blocked_threads.remove(&tid);
         } else {
-            let thread = BlockedThread {
+            let thread = SeenBlocked {
                 seen_ns: self.thread.now_ns,
                 packed_frames: frames.into(),
             };
@@ -254,7 +254,7 @@ impl State {
     fn add_sample(&mut self, sample: Sample, batch: &mut Batch) {
         let time_ns = self.clock.shift(sample.time);
         // The kernel goes on copying stacks for a moment after a pause has begun.
-        if self.definitions.recorded_ns(time_ns - 1, time_ns) > 0 {
+        if self.definitions.pauses.recorded_ns(time_ns - 1, time_ns) > 0 {
             let row = self
                 .samples
                 .row(sample, time_ns, &self.definitions, &mut batch.sites);
