@@ -45,7 +45,7 @@ impl State {
                 });
             }
             Record::CallsResumed => self.thread.mark_calls_resumed(),
-            Record::SeenBlocked { tid, frames } => self.note_blocked_thread(tid, frames),
+            Record::BlockedThread { tid, frames } => self.note_blocked_thread(tid, frames),
             Record::Sample(sample) => self.add_sample(sample, batch),
             Record::Loss {
                 code,
