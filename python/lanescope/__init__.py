@@ -13,12 +13,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._binary import Error as Error
     from ._reading import LossWarning as LossWarning
+    from ._reading import Scan as Scan
     from ._reading import Trace as Trace
     from ._reading import open as open
 else:
 
     def __getattr__(name):
-        if name not in ("Error", "LossWarning", "Trace", "open"):
+        if name not in ("Error", "LossWarning", "Scan", "Trace", "open"):
             raise AttributeError(f"module 'lanescope' has no attribute {name!r}")
         from . import _reading
 

@@ -1,14 +1,15 @@
-"""Reads the command's Parquet as Arrow. Only this module needs pyarrow."""
+"""Reads the Arrow stream that the command writes to a pipe. Only this module needs pyarrow."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import IO
+
+from ._binary import Command
 
 try:
     import pyarrow
-    import pyarrow.parquet
+    import pyarrow.ipc
 except ImportError as cause:
     message = f"lanescope's tables need pyarrow: {cause}\n  fix: pip install 'lanescope[arrow]'"
     raise ImportError(message, name="pyarrow") from cause
@@ -24,19 +25,22 @@ def _for_pandas(schema: pyarrow.Schema) -> pyarrow.Schema:
     return schema.with_metadata({"pandas": json.dumps({"index_columns": [], "columns": columns})})
 
 
-def table(file: IO[bytes]) -> pyarrow.Table:
-    with file:
-        whole = pyarrow.parquet.ParquetFile(file).read()
-    return whole.replace_schema_metadata(_for_pandas(whole.schema).metadata)
+def reader(command: Command) -> pyarrow.RecordBatchReader:
+    """Returns once the schema is known. Dropping the reader ends the command."""
+    schema_and_batches = _read(command)
+    return pyarrow.RecordBatchReader.from_batches(next(schema_and_batches), schema_and_batches)
 
 
-def reader(file: IO[bytes], batch_size: int) -> pyarrow.RecordBatchReader:
-    parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
-    schema = _for_pandas(parquet.schema_arrow)
-
-    def batches() -> Iterator[pyarrow.RecordBatch]:
-        with file:
-            for batch in parquet.iter_batches(batch_size):
+def _read(command: Command) -> Iterator[pyarrow.Schema | pyarrow.RecordBatch]:
+    with command:
+        try:
+            stream = pyarrow.ipc.open_stream(command.output)
+            schema = _for_pandas(stream.schema)
+            yield schema
+            for batch in stream:
                 yield batch.replace_schema_metadata(schema.metadata)
-
-    return pyarrow.RecordBatchReader.from_batches(schema, batches())
+        except (pyarrow.ArrowInvalid, OSError):
+            # The stream was cut short, and the command knows why.
+            command.finish()
+            raise
+        command.finish()

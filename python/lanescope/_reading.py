@@ -1,19 +1,21 @@
-"""A trace's tables, queries and reports. Each call runs the command, which reads the trace anew."""
+"""A trace's tables, queries and reports. Each call runs the command, and reads its output from a pipe."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-import tempfile
 import warnings
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from . import _binary
 from ._binary import Error as Error
 
 if TYPE_CHECKING:
     import pyarrow
+
+_BATCH_SIZE = 65536
 
 
 class LossWarning(UserWarning):
@@ -23,7 +25,7 @@ class LossWarning(UserWarning):
 
 
 class _Table:
-    """The table that has the attribute's name."""
+    """An attribute of `Trace` that reads the table of its own name."""
 
     def __set_name__(self, owner: type[Trace], name: str) -> None:
         self._name = name
@@ -64,71 +66,124 @@ class Trace:
         self.path = os.path.abspath(os.fsdecode(path))
         self._binary = _binary.find()
         self._warned: set[str] = set()
-        self._run("query", "--", self.path, "SELECT 1").close()
+        self._output("query", "--", self.path, "SELECT 1")
 
     def __repr__(self) -> str:
         return f"lanescope.open({self.path!r})"
 
     def table(self, name: str) -> pyarrow.Table:
-        """All of one of `tables`."""
-        if name not in self.tables:
-            raise KeyError(f"there is no table {name!r}; the tables are {', '.join(self.tables)}")
-        return self.query(f"SELECT * FROM {name}")
+        """Reads the whole of one of `tables`."""
+        return self._scan(self._request(name)).read_all()
 
     __getitem__ = table
 
-    def query(self, sql: str) -> pyarrow.Table:
-        """The result of one SELECT statement, in SQLite's dialect."""
-        from . import _arrow
+    def scan(
+        self,
+        table: str,
+        columns: Iterable[str] = (),
+        filters: Iterable[tuple[str, str, Any]] = (),
+        batch_size: int = _BATCH_SIZE,
+    ) -> Scan:
+        """Chooses columns and rows of a table, to be read in batches. With no columns, all are read.
 
-        return _arrow.table(self._parquet(sql))
+        A row must pass every filter, such as `("name", "==", "step")` or `("depth", "in", [0, 1])`.
+        """
+        columns = [columns] if isinstance(columns, str) else list(columns)
+        request = self._request(table, columns=columns, filters=list(filters), batch_size=batch_size)
+        return Scan(self, request)
+
+    def query(self, sql: str) -> pyarrow.Table:
+        """Runs one SELECT statement, in SQLite's dialect."""
+        return self.stream(sql).read_all()
 
     sql = query
 
-    def stream(self, sql: str, batch_size: int = 65536) -> pyarrow.RecordBatchReader:
-        """The same in batches of at most that many rows, for a result that does not fit in memory."""
+    def stream(self, sql: str, batch_size: int = _BATCH_SIZE) -> pyarrow.RecordBatchReader:
+        """Runs a statement, and gives a result too large for memory in batches of at most that size."""
         from . import _arrow
 
-        return _arrow.reader(self._parquet(sql), batch_size)
+        options = ["--format=arrow", f"--batch-size={batch_size}"]
+        return _arrow.reader(self._start("query", *options, "--", self.path, sql))
 
     def report(self) -> dict[str, Any]:
-        """What `lanescope report --json` gives."""
+        """Returns what `lanescope report --json` prints."""
         return self._json("report")
 
     def why(self) -> dict[str, Any]:
-        """What `lanescope why --json` gives."""
+        """Returns what `lanescope why --json` prints."""
         return self._json("why")
 
-    def _parquet(self, sql: str) -> IO[bytes]:
-        return self._run("query", "--format", "parquet", "--", self.path, sql)
+    def _request(self, table: str, **choices: object) -> dict[str, object]:
+        """Makes a request for `lanescope scan`."""
+        if table not in self.tables:
+            raise KeyError(f"there is no table {table!r}; the tables are {', '.join(self.tables)}")
+        whole = {"columns": [], "filters": [], "batch_size": _BATCH_SIZE, "schema_only": False}
+        return {"table": table, **whole, **choices}
+
+    def _scan(self, request: dict[str, object]) -> pyarrow.RecordBatchReader:
+        from . import _arrow
+
+        encoded = json.dumps(request, default=_as_plain).encode()
+        return _arrow.reader(self._start("scan", "--", self.path, request=encoded))
 
     def _json(self, verb: str) -> dict[str, Any]:
-        with self._run(verb, "--json", "--", self.path) as output:
-            document: dict[str, Any] = json.load(output)
+        document: dict[str, Any] = json.loads(self._output(verb, "--json", "--", self.path))
         # A report lists its losses, so the command does not warn of them.
         if document.get("losses") and not self._warned:
             self._warn(f"the trace has losses: {document['losses'][0]['reason']}")
         return document
 
-    def _run(self, *arguments: str) -> IO[bytes]:
-        output = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            messages = _binary.run([self._binary, *arguments], output)
-            for message in messages.split("lanescope: warning: ")[1:]:
-                self._warn(message.strip())
-        except BaseException:
-            output.close()
-            raise
-        return output
+    def _start(self, *arguments: str, request: bytes = b"") -> _binary.Command:
+        return _binary.Command([self._binary, *arguments], self._warn, request)
+
+    def _output(self, *arguments: str) -> bytes:
+        return _binary.run([self._binary, *arguments], self._warn)
 
     def _warn(self, message: str) -> None:
-        """Once, and at the caller's line."""
+        """Gives each warning once, at the line that called into this package."""
         if message not in self._warned:
             self._warned.add(message)
-            level, frame = 1, sys._getframe()
-            while frame.f_globals is globals() and frame.f_back:
-                level, frame = level + 1, frame.f_back
+            level = 1
+            frame = sys._getframe()
+            while frame.f_globals.get("__package__") == __package__ and frame.f_back:
+                level += 1
+                frame = frame.f_back
             warnings.warn(message, LossWarning, stacklevel=level)
+
+
+class Scan:
+    """Some columns and rows of a table, which are read anew each time that they are used.
+
+    DuckDB, polars, pandas and pyarrow take it as it is, through Arrow's PyCapsule interface.
+    """
+
+    __module__ = "lanescope"
+
+    def __init__(self, trace: Trace, request: dict[str, object]) -> None:
+        self._trace = trace
+        self._request = request
+        self.schema: pyarrow.Schema = trace._scan({**request, "schema_only": True}).read_all().schema
+
+    def to_reader(self) -> pyarrow.RecordBatchReader:
+        """Starts to read. Only a few batches are in memory at a time."""
+        return self._trace._scan(self._request)
+
+    def to_table(self) -> pyarrow.Table:
+        return self.to_reader().read_all()
+
+    def __iter__(self) -> Iterator[pyarrow.RecordBatch]:
+        return iter(self.to_reader())
+
+    def __arrow_c_schema__(self) -> object:
+        return self.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_reader().__arrow_c_stream__(requested_schema)
+
+
+def _as_plain(value: Any) -> object:
+    """Makes JSON's types of NumPy's numbers, and of arrays, sets and ranges."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
 def open(path: str | os.PathLike[str]) -> Trace:

@@ -16,6 +16,7 @@ mod pause;
 mod query;
 mod record;
 mod report;
+mod scan;
 mod snapshot;
 mod view;
 mod why;
@@ -58,6 +59,8 @@ enum Verb {
     Completions(completions::Arguments),
     #[command(hide = true)]
     Work,
+    #[command(hide = true)]
+    Scan(scan::Arguments),
 }
 
 /// Runs the verb on the command line, and returns the status to exit with.
@@ -72,6 +75,7 @@ pub fn run() -> anyhow::Result<u8> {
         Verb::Resume(arguments) => pause::run(arguments, false),
         Verb::Snapshot(arguments) => snapshot::run(arguments).map(|()| 0),
         Verb::Work => work::run().map(|()| 0),
+        Verb::Scan(arguments) => scan::run(arguments).map(|()| 0),
         Verb::Diff(arguments) => diff::run(arguments),
         Verb::Query(arguments) => query::run(arguments).map(|()| 0),
         Verb::Export(arguments) => export::run(arguments).map(|()| 0),

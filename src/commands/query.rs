@@ -1,12 +1,13 @@
-//! `lanescope query`.
+//! `lanescope query`, and the formats in which it prints a result.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use lanescope_export::csv;
-use lanescope_export::query_result::QueryResult;
+use lanescope_export::tables::csv;
+use lanescope_export::tables::query_result::QueryResult;
 use lanescope_model::table::{Cell, TABLES};
 use lanescope_sql as sql;
 use lanescope_store::Trace;
@@ -28,9 +29,12 @@ pub struct Arguments {
     /// One SELECT statement, in SQLite's dialect
     #[arg(allow_hyphen_values = true)]
     sql: String,
-    /// JSON is a list of objects
+    /// JSON is a list of objects, and arrow is Arrow's streaming format
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
+    /// The most rows in each of Arrow's batches, which the Python package chooses
+    #[arg(long, hide = true, default_value = "65536")]
+    batch_size: NonZeroUsize,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -39,30 +43,23 @@ enum Format {
     Csv,
     Json,
     Parquet,
+    Arrow,
 }
 
 fn help() -> String {
+    const EXAMPLE: &str = "lanescope query run 'SELECT name, sum(self_ns) FROM spans GROUP BY 1 ORDER BY 2 DESC LIMIT 5'";
     let tables = TABLES.iter().map(|table| {
-        format!(
-            "  {}: {}\n",
-            table.name,
-            table
-                .columns
-                .iter()
-                .map(|column| column.name)
-                .collect::<Vec<_>>()
-                .join(", ")
-        )
+        let columns: Vec<_> = table.columns.iter().map(|column| column.name).collect();
+        format!("  {}: {}\n", table.name, columns.join(", "))
     });
-    let example = "lanescope query run 'SELECT name, sum(self_ns) FROM spans GROUP BY 1 ORDER BY 2 DESC LIMIT 5'";
     format!(
-        "Tables:\n{}\nExample: {example}",
+        "Tables:\n{}\nExample: {EXAMPLE}",
         tables.collect::<String>()
     )
 }
 
-/// SQLite ends a `--` comment only at a line feed, so in a file with CR line ends, a comment would swallow the
-/// rest of the statement. A CR within quotes is part of a value, and stays.
+/// SQLite ends a `--` comment only at a line feed, so in a file with CR line ends, a comment would
+/// swallow the rest of the statement. A CR within quotes is part of a value, and stays.
 fn with_line_feeds(sql: &str) -> String {
     let tokens = Regex::new(r#"(?s)'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|/\*.*?\*/|--[^\r\n]*(\r)?"#);
     let end_comment = |token: &Captures| match token.get(1) {
@@ -75,49 +72,36 @@ fn with_line_feeds(sql: &str) -> String {
         .into_owned()
 }
 
-pub fn run(mut arguments: Arguments) -> Result<()> {
-    arguments.sql = with_line_feeds(&arguments.sql);
-    if matches!(arguments.format, Format::Parquet) && io::stdout().is_terminal() {
-        let message = "Parquet is not text\n  fix: send it to a file, as in: > result.parquet\n";
-        clap::Error::raw(ErrorKind::ValueValidation, message).exit();
+pub fn run(arguments: Arguments) -> Result<()> {
+    match arguments.format {
+        Format::Parquet => refuse_terminal("Parquet", "result.parquet"),
+        Format::Arrow => refuse_terminal("Arrow", "result.arrows"),
+        Format::Table | Format::Csv | Format::Json => {}
     }
-    let trace = input::open(&arguments.trace)?;
+    let sql = &with_line_feeds(&arguments.sql);
+    let trace = &input::open(&arguments.trace)?;
     let out = BufWriter::new(io::stdout());
     match arguments.format {
-        Format::Table => print(
-            &trace,
-            &arguments.sql,
-            AsTable {
-                out,
-                table: Table::default(),
-            },
-        ),
-        Format::Csv => print(&trace, &arguments.sql, AsCsv(csv::Rows::new(out))),
-        Format::Json => print(
-            &trace,
-            &arguments.sql,
-            AsJson {
-                out,
-                keys: Vec::new(),
-                is_first: true,
-            },
-        ),
-        Format::Parquet => print(
-            &trace,
-            &arguments.sql,
-            AsParquet {
-                out,
-                sql: &arguments.sql,
-                result: QueryResult::default(),
-            },
-        ),
+        Format::Table => print(trace, sql, AsTable::new(out)),
+        Format::Csv => print(trace, sql, AsCsv(csv::Rows::new(out))),
+        Format::Json => print(trace, sql, AsJson::new(out)),
+        Format::Parquet => collect(trace, sql)?.write_parquet(out),
+        Format::Arrow => collect(trace, sql)?.write_arrow(out, arguments.batch_size.get()),
     }?;
-    input::mention_losses(&trace, &arguments.trace);
+    input::mention_losses(trace, &arguments.trace);
     Ok(())
+}
+
+fn refuse_terminal(format: &str, file: &str) {
+    if io::stdout().is_terminal() {
+        let message = format!("{format} is not text\n  fix: send it to a file, as in: > {file}\n");
+        clap::Error::raw(ErrorKind::ValueValidation, message).exit();
+    }
 }
 
 type Out = BufWriter<io::Stdout>;
 
+/// Takes a result row by row, and may hold some of it back until the end.
 trait Printer: sql::Sink<Error = anyhow::Error> {
     fn finish(self) -> Result<()>;
 }
@@ -127,7 +111,7 @@ fn print(trace: &Trace, sql: &str, mut printer: impl Printer) -> Result<()> {
     printer.finish()
 }
 
-/// A name that repeats, as in a join, gets a number, since readers keep only one of two equal keys.
+/// Numbers a name that repeats, as in a join, since readers keep only one of two equal keys.
 fn distinct(names: &[&str]) -> Vec<String> {
     let mut keys = Vec::new();
     for name in names {
@@ -141,6 +125,13 @@ fn distinct(names: &[&str]) -> Vec<String> {
 struct AsTable {
     out: Out,
     table: Table,
+}
+
+impl AsTable {
+    fn new(out: Out) -> Self {
+        let table = Table::default();
+        Self { out, table }
+    }
 }
 
 impl sql::Sink for AsTable {
@@ -200,6 +191,16 @@ struct AsJson {
     is_first: bool,
 }
 
+impl AsJson {
+    fn new(out: Out) -> Self {
+        Self {
+            out,
+            keys: Vec::new(),
+            is_first: true,
+        }
+    }
+}
+
 impl sql::Sink for AsJson {
     type Error = anyhow::Error;
 
@@ -243,27 +244,32 @@ impl Printer for AsJson {
     }
 }
 
-struct AsParquet<'a> {
-    out: Out,
+/// Runs the query to its end, for a format that must know each column's type before its first row.
+fn collect(trace: &Trace, sql: &str) -> Result<QueryResult> {
+    let mut collector = Collector {
+        sql,
+        result: QueryResult::default(),
+    };
+    ui::with_progress(trace, || sql::query(trace, sql, &mut collector))?;
+    Ok(collector.result)
+}
+
+struct Collector<'a> {
     sql: &'a str,
     result: QueryResult,
 }
 
-impl sql::Sink for AsParquet<'_> {
+impl sql::Sink for Collector<'_> {
     type Error = anyhow::Error;
 
     fn columns(&mut self, names: &[&str]) -> Result<()> {
-        self.result = QueryResult::new(self.sql, distinct(names));
+        // A PRAGMA or an EXPLAIN declares no types.
+        let types = sql::declared_types(self.sql).unwrap_or_default();
+        self.result = QueryResult::new(distinct(names), types);
         Ok(())
     }
 
     fn row(&mut self, cells: &[Cell]) -> Result<()> {
         self.result.push(cells)
-    }
-}
-
-impl Printer for AsParquet<'_> {
-    fn finish(self) -> Result<()> {
-        self.result.write_parquet(self.out)
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use lanescope_analysis::summary::Totals;
-use lanescope_export::partitions::{self, Layout};
+use lanescope_export::tables::partitions::{self, Layout};
 use lanescope_store::{Trace, clocks};
 use serde::{Deserialize, Serialize};
 

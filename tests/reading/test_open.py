@@ -1,13 +1,17 @@
-"""`lanescope.open`, with real pyarrow, pandas and polars."""
+"""`lanescope.open`, with real pyarrow, pandas, polars and DuckDB."""
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
+import duckdb
+import numpy
 import polars
 import pyarrow
 import pyarrow.parquet
@@ -96,6 +100,90 @@ def test_a_stream_whose_last_row_decides_a_type(trace):
     assert {batch.num_rows for batch in batches} == {1000}
     assert pyarrow.Table.from_batches(batches)["n"].to_pylist() == list(range(1, 300_001))
     assert batches[-1]["note"][-1].as_py() == "last"
+
+
+@pytest.mark.parametrize(
+    ("filters", "where"),
+    [
+        ([], "1"),
+        ([("name", "like", "ZE%"), ("depth", "<", 0.5)], "name LIKE 'ZE%' AND depth < 0.5"),
+        ([("correlation", "in", numpy.arange(20))], "correlation < 20"),
+        ([("correlation", "not in", {1, 2, 3})], "correlation NOT IN (1, 2, 3)"),
+        (
+            [("correlation", "==", None), ("unfinished", "==", False)],
+            "correlation IS NULL AND NOT unfinished",
+        ),
+        ([("name", "!=", "zeInit"), ("id", ">=", numpy.int64(7))], "name != 'zeInit' AND id >= 7"),
+    ],
+)
+def test_a_scan_has_the_rows_of_sql(trace, filters, where):
+    scan = trace.scan("spans", ["id", "name", "correlation"], filters, batch_size=5)
+    expected = Run(RUN).objects(f"SELECT id, name, correlation FROM spans WHERE {where} ORDER BY id")
+    assert scan.to_table().to_pylist() == expected != []
+    assert scan.schema.names == ["id", "name", "correlation"]
+    assert max(batch.num_rows for batch in scan) <= 5
+
+
+def test_duckdb_and_polars_read_one_scan_many_times(trace):
+    ops = trace.scan("device_ops")
+    sql = "SELECT name, count(*), max(end_ns) FROM {} GROUP BY name ORDER BY name"
+    for _ in range(2):
+        assert duckdb.sql(sql.format("ops")).fetchall() == Run(RUN).rows(sql.format("device_ops"))
+        assert polars.DataFrame(ops).equals(polars.from_arrow(trace.device_ops))
+    nothing = trace.scan("device_ops", filters=[("process", "==", -1)]).to_table()
+    assert (nothing.num_rows, nothing.schema) == (0, ops.schema)
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"columns": ["nme"]}, "no such column: nme\n  fix: spans has"),
+        ({"filters": [("name", "~", "a")]}, "cannot filter by name ~"),
+        ({"filters": [("depth", "==", "1")]}, "with a number"),
+        ({"filters": ["depth == 1"]}, "filters as a list like"),
+        ({"batch_size": 0}, "batch size of 1 or more"),
+    ],
+)
+def test_a_wrong_scan_fails_at_once(lanescope, trace, choices, message):
+    with pytest.raises(lanescope.Error, match=message):
+        trace.scan("spans", **choices)
+
+
+def children_of(pid):
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+
+def test_a_reader_that_is_dropped_ends_the_command(trace):
+    before = children_of(os.getpid())
+    reader = trace.stream(f"{NUMBERS} SELECT n FROM numbers", 1000)
+    assert len(children_of(os.getpid())) == len(before) + 1
+    del reader
+    assert children_of(os.getpid()) == before
+
+
+def test_a_command_that_dies_is_no_short_result(lanescope, trace):
+    before = children_of(os.getpid())
+    reader = trace.stream(f"{NUMBERS} SELECT n FROM numbers", 1000)
+    (command,) = set(children_of(os.getpid())) - set(before)
+    os.kill(int(command), signal.SIGKILL)
+    with pytest.raises(lanescope.Error, match="ended by signal 9"):
+        reader.read_all()
+
+
+def test_an_interrupt_ends_an_endless_query(lanescope):
+    endless = "WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n"
+    code = "import sys, lanescope; t = lanescope.open(sys.argv[1]); t.threads; print(flush=True)"
+    code += f"; t.query({endless!r})"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, RUN], env=environment(), **pipes) as python:
+        python.stdout.readline()
+        # Python has then started the command, and waits for its output.
+        while not children_of(python.pid) or "pipe" not in Path(f"/proc/{python.pid}/wchan").read_text():
+            time.sleep(0.01)
+        (command,) = children_of(python.pid)
+        python.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in python.stderr.read()
+    assert not Path(f"/proc/{command}").exists()
 
 
 def test_the_report_and_the_causes(trace):

@@ -124,10 +124,11 @@ pub fn folder(
     Ok(moved.inspect_err(|_| _ = move_all(&old, replaced.path(), &target))?)
 }
 
-/// A folder must hold nothing but the [partitions](crate::partitions) of a table.
+/// A folder must hold nothing but the [partitions](crate::tables::partitions) of a table.
 fn is_file_or_table(path: &Path) -> bool {
     let is_ours = |name: &OsString| {
-        name.to_str().is_some_and(crate::partitions::is_own_name)
+        name.to_str()
+            .is_some_and(crate::tables::partitions::is_own_name)
             && is_file_or_table(&path.join(name))
     };
     !path.is_dir() || names_in(path).is_ok_and(|names| names.iter().all(is_ours))

@@ -4,7 +4,6 @@
 //! No row is dropped in silence: `fates` says what each format does with each table, and [`LeftOut`] names the rest.
 
 pub mod chrome;
-pub mod csv;
 pub mod cube;
 pub mod destination;
 pub mod fates;
@@ -14,24 +13,20 @@ pub mod locations;
 pub mod notes;
 pub mod otf2;
 pub mod packets;
-pub mod parquet;
-pub mod partitions;
 mod pass;
 pub mod perfetto;
 pub mod profile;
-pub mod query_result;
 pub mod regions;
+pub mod tables;
 pub mod timeline;
 
 use std::io;
 use std::ops::RangeInclusive;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
 use lanescope_model::Batch;
-use lanescope_model::table::{TABLES, Table};
-use lanescope_store::{Batches, Trace};
+use lanescope_store::Batches;
 
 pub use self::left_out::{LeftOut, Rows};
 pub use self::pass::Pass;
@@ -53,45 +48,6 @@ pub fn check_cancelled() -> io::Result<()> {
     } else {
         Ok(())
     }
-}
-
-/// Writes one table to one file.
-trait TableWriter: Sized {
-    const EXTENSION: &str;
-
-    fn create(table: &'static Table, path: &Path) -> Result<Self>;
-    fn write(&mut self, batch: &Batch) -> Result<()>;
-    fn finish(self) -> Result<()>;
-}
-
-fn is_table_file<W: TableWriter>(name: &str) -> bool {
-    TABLES
-        .iter()
-        .any(|table| name == format!("{}.{}", table.name, W::EXTENSION))
-}
-
-fn write_tables<W: TableWriter>(
-    trace: &Trace,
-    window: &RangeInclusive<i64>,
-    path: &Path,
-) -> Result<()> {
-    let names: Vec<_> = TABLES
-        .iter()
-        .map(|table| format!("{}.{}", table.name, W::EXTENSION))
-        .collect();
-    destination::folder(path, is_table_file::<W>, |folder| {
-        let writers = TABLES
-            .iter()
-            .zip(&names)
-            .map(|(table, name)| W::create(table, &folder.join(name)));
-        let mut writers = writers.collect::<Result<Vec<_>>>()?;
-        each_batch(trace.batches(), window, |batch| {
-            writers
-                .iter_mut()
-                .try_for_each(|writer| writer.write(batch))
-        })?;
-        writers.into_iter().try_for_each(W::finish)
-    })
 }
 
 /// Visits each batch with the rows that touch `window`. It fails once the export is cancelled.

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use crate::values::{Gatherer, Values};
-use crate::{Batch, Detail, Number, ProcessId, Site, Span};
+use crate::{Batch, Detail, Number, ProcessId, Site, Span, SpanId};
 
 /// The value of one column in one row.
 #[derive(Clone, Debug, PartialEq)]
@@ -135,7 +135,7 @@ impl<'a, T: Into<Cell<'a>>> From<Option<T>> for Cell<'a> {
 /// Defines [`TABLES`] and [`PerTable`]. A table is named after the batch's field that holds its
 /// rows, and each column is an expression of the batch, the row and the row's index.
 macro_rules! tables {
-    ($($table:ident |$batch:ident, $row:ident, $index:tt| {
+    ($($table:ident |$batch:ident, $row:ident, $index:ident| {
         $($column:ident: $kind:ident = $value:expr,)*
     })*) => {
         pub static TABLES: &[Table] = &[$(Table {
@@ -143,9 +143,8 @@ macro_rules! tables {
             rows: |batch| batch.$table.len(),
             columns: &[$({
                 #[inline(always)]
-                fn cell($batch: &Batch, index: usize) -> Cell<'_> {
-                    let $index = index;
-                    let $row = &$batch.$table[index];
+                fn cell($batch: &Batch, $index: usize) -> Cell<'_> {
+                    let $row = &$batch.$table[$index];
                     let _ = $row;
                     $value.into()
                 }
@@ -175,7 +174,7 @@ macro_rules! tables {
 }
 
 tables! {
-    processes |batch, row, _| {
+    processes |batch, row, index| {
         process: Integer = row.id,
         host: Text = &*row.host,
         pid: Integer = row.pid,
@@ -187,12 +186,12 @@ tables! {
         exit: Integer = row.exit,
         kept_from_ns: Integer = row.kept_from_ns,
     }
-    threads |batch, row, _| {
+    threads |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         name: Text = &*row.name,
     }
-    spans |batch, row, _| {
+    spans |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         kind: Text = row.kind.name(),
@@ -209,13 +208,15 @@ tables! {
         args: Text = arguments_as_json(batch, row),
         reentered: Integer = row.recursive,
         detached: Integer = row.detached,
+        id: Integer = batch.first_span_id + index as u64,
+        parent: Integer = batch.parents.get(index).copied().flatten().map(SpanId::get),
     }
-    devices |batch, row, _| {
+    devices |batch, row, index| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         name: Text = &*row.name,
     }
-    device_ops |batch, row, _| {
+    device_ops |batch, row, index| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         stream: Integer = row.stream,
@@ -246,7 +247,7 @@ tables! {
         collective: Text = batch.sites[row.site].category.as_deref(),
         process_group: Text = batch.sites[row.site].domain.as_deref(),
     }
-    samples |batch, row, _| {
+    samples |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         time_ns: Integer = row.time_ns,
@@ -256,7 +257,7 @@ tables! {
         file: Text = batch.sites[row.location].file.as_deref(),
         line: Integer = batch.sites[row.location].line,
     }
-    counters |batch, row, _| {
+    counters |batch, row, index| {
         process: Integer = batch.process,
         device: Text = row.device.as_deref(),
         name: Text = &*row.name,
@@ -265,12 +266,12 @@ tables! {
         unit: Text = row.unit.as_deref(),
         duration_ns: Integer = row.sampled.as_ref().map(|sampled| sampled.duration_ns),
     }
-    pauses |batch, row, _| {
+    pauses |batch, row, index| {
         process: Integer = batch.process,
         start_ns: Integer = row.start_ns,
         end_ns: Integer = row.end_ns,
     }
-    losses |batch, row, _| {
+    losses |batch, row, index| {
         process: Integer = row.process,
         reason: Text = &*row.reason,
         count: Integer = row.count,
@@ -278,7 +279,7 @@ tables! {
         code: Text = row.code.name(),
         severity: Text = row.severity().name(),
     }
-    allocations |batch, row, _| {
+    allocations |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         device: Text = row.device.as_deref(),
@@ -289,7 +290,7 @@ tables! {
         end_ns: Integer = row.end_ns,
         correlation: Integer = row.correlation,
     }
-    parameters |batch, row, _| {
+    parameters |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         time_ns: Integer = row.time_ns,
@@ -297,20 +298,20 @@ tables! {
         kind: Text = row.value.type_name(),
         value: Text = row.value.to_string(),
     }
-    rewinds |batch, row, _| {
+    rewinds |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         start_ns: Integer = row.start_ns,
         end_ns: Integer = row.end_ns,
     }
-    communicators |batch, row, _| {
+    communicators |batch, row, index| {
         process: Integer = batch.process,
         communicator: Text = &*row.name,
         rank: Integer = row.rank,
         size: Integer = row.members.len() as u64,
         members: Text = serde_json::json!(row.members).to_string(),
     }
-    messages |batch, row, _| {
+    messages |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         kind: Text = row.operation.name(),
@@ -324,7 +325,7 @@ tables! {
         wait_start_ns: Integer = row.wait.map(|wait| wait.start_ns),
         cancelled: Integer = row.cancelled,
     }
-    file_ops |batch, row, _| {
+    file_ops |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         kind: Text = row.request.name(),
@@ -336,7 +337,7 @@ tables! {
         position: Integer = row.offset(),
         errno: Integer = row.result.err(),
     }
-    kernel_metrics |batch, row, _| {
+    kernel_metrics |batch, row, index| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         dispatch: Integer = row.dispatch,
@@ -346,7 +347,7 @@ tables! {
         value: Real = row.value,
         unit: Text = row.metric.unit.as_deref(),
     }
-    stalls |batch, row, _| {
+    stalls |batch, row, index| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         kernel: Text = row.kernel.map(|kernel| &*batch.sites[kernel].name),
@@ -356,7 +357,7 @@ tables! {
         reason: Text = &*row.reason.name,
         count: Integer = row.count,
     }
-    device_faults |batch, row, _| {
+    device_faults |batch, row, index| {
         process: Integer = batch.process,
         device: Text = &*row.device,
         time_ns: Integer = row.time_ns,
@@ -369,7 +370,7 @@ tables! {
         thread: Text = row.thread.as_deref(),
         registers: Text = row.registers.as_deref(),
     }
-    collectives |batch, row, _| {
+    collectives |batch, row, index| {
         process: Integer = batch.process,
         tid: Integer = row.tid,
         library: Text = row.library.name(),
@@ -390,7 +391,7 @@ tables! {
         unfinished: Integer = row.unfinished,
         blocking: Integer = row.blocking,
     }
-    clocks |batch, row, _| {
+    clocks |batch, row, index| {
         host: Text = &*row.host,
         offset_ns: Integer = row.fit.offset_ns,
         drift_ppm: Real = row.fit.drift_ppm,

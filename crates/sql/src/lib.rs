@@ -1,35 +1,51 @@
 //! SQL over a trace's tables, through SQLite. Nothing can be changed, attached or written.
 //!
-//! A query over one table streams it. A join would scan one side again for each row of the other, so there
-//! the columns in use are first copied to temporary tables, on disk, which SQLite can index.
+//! Each table is a virtual table that hands filters, limits and used columns to the store, and
+//! gives just the results that a plain SQLite table would. A request takes this path:
+//!
+//! - `plan` decides what the table takes over from SQLite, and `estimate` what that costs.
+//! - `access` carries the plan out, as a `scan` the first time and through `lookup` after that.
+//! - `sort` groups rows for `GROUP BY`, and for look-ups that the store's order does not serve.
 
+mod access;
+mod chunk;
+mod condition;
+mod error;
+mod estimate;
+mod lookup;
+mod plan;
+mod scan;
+mod selection;
+mod session;
+mod sort;
+#[cfg(test)]
+mod tests;
 mod virtual_table;
+mod zones;
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use lanescope_model::table::{Cell, TABLES, Table, Type};
 use lanescope_model::text;
 use lanescope_store::Trace;
+use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 use rusqlite::functions::FunctionFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::limits::Limit;
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, ErrorCode};
 
-use self::virtual_table::{Needs, Usage};
+pub use self::error::{Error, Result};
+pub use self::selection::{RowFilter, Selection};
+use self::session::Session;
 
-/// Of SQLite's machine, between two looks at the clock.
-const STEPS_PER_LOOK: i32 = 100;
-const MAX_LIMITED_VALUE_BYTES: i32 = 1 << 20;
-const MAX_LIMITED_HEAP_BYTES: i32 = 256 << 20;
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot run the query: {cause}\n  fix: {fix}")]
-pub struct Error {
-    cause: String,
-    fix: String,
-}
+/// The memory allowed for each sort, and for each cache of decoded blocks.
+const MEMORY_BYTES: usize = 32 << 20;
+/// How many steps SQLite's machine takes between two calls of a [`Halt`].
+const STEPS_PER_CHECK: i32 = 100;
+const MAX_SERVED_VALUE_BYTES: i32 = 1 << 20;
+const MAX_SERVED_HEAP_BYTES: i32 = 256 << 20;
 
 /// Takes a query's result.
 pub trait Sink {
@@ -39,53 +55,49 @@ pub trait Sink {
     fn row(&mut self, cells: &[Cell]) -> Result<(), Self::Error>;
 }
 
-pub fn query<S: Sink>(trace: &Trace, sql: &str, sink: &mut S) -> Result<(), S::Error> {
-    run(trace, sql, None, sink)
-}
-
 /// Says whether a query is to stop.
 pub type Halt = Arc<dyn Fn() -> bool + Send + Sync + std::panic::RefUnwindSafe>;
 
-/// For a server. From then on, all of SQLite in this process has a limit on its memory too.
+pub fn query<S: Sink>(trace: &Trace, sql: &str, sink: &mut S) -> Result<(), S::Error> {
+    run(Session::new(trace, None, MEMORY_BYTES), sql, sink)
+}
+
+/// Runs a query for a server, until `halt` says to stop. From then on, all of SQLite in this
+/// process has a limit on its memory.
 pub fn query_until<S: Sink>(
     trace: &Trace,
     sql: &str,
     halt: Halt,
     sink: &mut S,
 ) -> Result<(), S::Error> {
-    run(trace, sql, Some(halt), sink)
+    run(Session::new(trace, Some(halt), MEMORY_BYTES), sql, sink)
 }
 
-fn run<S: Sink>(
-    trace: &Trace,
-    sql: &str,
-    halt: Option<Halt>,
-    sink: &mut S,
-) -> Result<(), S::Error> {
-    let explain = |error| match halt.as_ref().is_some_and(|halt| halt()) {
-        true => Error {
-            cause: "it ran past the time limit, or another took its place".into(),
-            fix: "raise --sql-timeout, or run it with `lanescope query`".into(),
-        },
-        false => explain(error, sql),
+fn run<S: Sink>(session: Rc<Session>, sql: &str, sink: &mut S) -> Result<(), S::Error> {
+    let explain = |error| {
+        let known = session.failure.take().or_else(|| session.check().err());
+        known.unwrap_or_else(|| Error::of_sqlite(&error, sql))
     };
-    let connection = connect(trace, sql, halt.clone()).map_err(explain)?;
+    let connection = connect(&session).map_err(explain)?;
+    // A table learns that it is part of a join only after it has offered its first plan. So the
+    // statement is planned twice, and the second time the table knows from the start.
+    connection.prepare(sql).map_err(explain)?;
     let mut statement = connection.prepare(sql).map_err(explain)?;
     let width = statement.column_count();
     if width == 0 {
-        return Err(Error {
+        return Err(S::Error::from(Error::Query {
             cause: "it has no SELECT statement".into(),
-            fix: EXAMPLE.into(),
-        }
-        .into());
+            fix: error::EXAMPLE.into(),
+        }));
     }
     sink.columns(&statement.column_names().collect::<Vec<_>>())?;
     let mut rows = statement.query([]).map_err(explain)?;
     while let Some(row) = rows.next().map_err(explain)? {
-        let cells: rusqlite::Result<Vec<_>> = (0..width)
-            .map(|index| row.get_ref(index).map(to_cell))
-            .collect();
-        sink.row(&cells.map_err(explain)?)?;
+        let mut cells = Vec::with_capacity(width);
+        for index in 0..width {
+            cells.push(to_cell(row.get_ref(index).map_err(explain)?));
+        }
+        sink.row(&cells)?;
     }
     Ok(())
 }
@@ -101,44 +113,34 @@ fn to_cell(value: ValueRef) -> Cell {
     }
 }
 
-const TYPE_NAMES: [(Type, &str); 3] = [
-    (Type::Integer, "INTEGER"),
-    (Type::Real, "REAL"),
-    (Type::Text, "TEXT"),
-];
-
-fn schema(table: &Table) -> String {
-    let name_of = |kind| {
-        TYPE_NAMES
-            .iter()
-            .find(|it| it.0 == kind)
-            .map_or("", |it| it.1)
-    };
-    let columns = table
-        .columns
-        .iter()
-        .map(|column| format!("\"{}\" {}", column.name, name_of(column.kind)));
-    format!(
-        "CREATE TABLE {} ({})",
-        table.name,
-        columns.collect::<Vec<_>>().join(", ")
-    )
+fn type_name(kind: Type) -> &'static str {
+    match kind {
+        Type::Integer => "INTEGER",
+        Type::Real => "REAL",
+        Type::Text => "TEXT",
+    }
 }
 
-/// What SQLite knows of a result without a row: the types of tables' columns and of casts. Any other is an integer.
-/// The statement is only made a view over empty tables, and never runs.
+fn schema(table: &Table) -> String {
+    let columns: Vec<_> = (table.columns.iter())
+        .map(|column| format!("\"{}\" {}", column.name, type_name(column.kind)))
+        .collect();
+    format!("CREATE TABLE {} ({})", table.name, columns.join(", "))
+}
+
+/// The types that SQLite knows for a result before it has a row: those of tables' columns and of
+/// casts. Any other column is taken for an integer. The statement is never run.
 pub fn declared_types(sql: &str) -> rusqlite::Result<Vec<Type>> {
     let connection = Connection::open_in_memory()?;
     add_math(&connection)?;
-    TABLES
-        .iter()
-        .try_for_each(|table| connection.execute_batch(&schema(table)))?;
+    for table in TABLES {
+        connection.execute_batch(&schema(table))?;
+    }
     connection.execute(&format!("CREATE VIEW result AS {sql}"), [])?;
     let type_of = |name: String| {
-        TYPE_NAMES
-            .iter()
-            .find(|it| it.1.eq_ignore_ascii_case(&name))
-            .map_or(Type::Integer, |it| it.0)
+        let mut kinds = [Type::Real, Type::Text].into_iter();
+        let kind = kinds.find(|kind| type_name(*kind).eq_ignore_ascii_case(&name));
+        kind.unwrap_or(Type::Integer)
     };
     connection
         .prepare("PRAGMA table_info(result)")?
@@ -146,81 +148,20 @@ pub fn declared_types(sql: &str) -> rusqlite::Result<Vec<Type>> {
         .collect()
 }
 
-/// A connection that is ready for `sql`.
-fn connect(trace: &Trace, sql: &str, halt: Option<Halt>) -> rusqlite::Result<Connection> {
+fn connect(session: &Rc<Session>) -> rusqlite::Result<Connection> {
     let mut connection = Connection::open_in_memory()?;
-    connection.execute_batch("PRAGMA temp_store = FILE; PRAGMA temp.cache_size = -65536")?;
-    // Or a misspelt "column" would quietly be a string.
+    connection.execute_batch("PRAGMA temp_store = FILE")?;
+    // Otherwise a misspelt "column" would quietly be a string.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
-    if let Some(halt) = halt.clone() {
-        connection.progress_handler(STEPS_PER_LOOK, Some(move || halt()))?;
-        connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_LIMITED_VALUE_BYTES)?;
-        connection.pragma_update(None, "hard_heap_limit", MAX_LIMITED_HEAP_BYTES)?;
+    if let Some(halt) = session.halt.clone() {
+        connection.progress_handler(STEPS_PER_CHECK, Some(move || halt()))?;
+        connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_SERVED_VALUE_BYTES)?;
+        connection.pragma_update(None, "hard_heap_limit", MAX_SERVED_HEAP_BYTES)?;
     }
     add_math(&connection)?;
-    let usage = Usage::default();
-    virtual_table::register_all(&connection, trace, &usage, halt)?;
+    virtual_table::register_all(&connection, session)?;
     connection.authorizer(Some(allow_only_reads))?;
-
-    let is_query = connection
-        .prepare(sql)
-        .map(|statement| statement.column_count() > 0 && statement.is_explain() == 0)?;
-    if is_query && scans_repeatedly(&connection, sql)? {
-        connection.authorizer(None::<fn(AuthContext) -> Authorization>)?;
-        copy_tables(&connection, &usage.take())?;
-        connection.authorizer(Some(allow_only_reads))?;
-    }
     Ok(connection)
-}
-
-fn copy_tables(connection: &Connection, tables: &[(&Table, Needs)]) -> rusqlite::Result<()> {
-    // SQLite makes an index for an equality by itself, and takes it to be selective. Next to a range that
-    // guess picks a quadratic plan, so there it gets only the indexes on times and correlations.
-    let has_range_join = tables.iter().any(|(_, needs)| needs.has_range_join);
-    for (Table { name, columns, .. }, needs) in tables {
-        let used: Vec<_> = (0..)
-            .zip(*columns)
-            .filter(|(bit, _)| needs.columns >> bit & 1 == 1)
-            .map(|(_, column)| column.name)
-            .collect();
-        // Unused columns stay, empty, so that the statement means the same.
-        let list = columns.iter().map(|column| {
-            format!(
-                "{}\"{}\"",
-                if used.contains(&column.name) {
-                    ""
-                } else {
-                    "NULL AS "
-                },
-                column.name
-            )
-        });
-        let list = list.collect::<Vec<_>>().join(", ");
-        connection.execute_batch(&format!(
-            "CREATE TEMP TABLE {name} AS SELECT {list} FROM main.{name}"
-        ))?;
-
-        let is_key =
-            |column: &&str| ["start_ns", "launch_ns", "time_ns", "correlation"].contains(column);
-        let mut keys: Vec<_> = used
-            .iter()
-            .copied()
-            .filter(is_key)
-            .map(|column| format!("\"{column}\""))
-            .collect();
-        keys.extend(
-            (used.contains(&"tid") && used.contains(&"start_ns")).then(|| "tid, start_ns".into()),
-        );
-        for (number, key) in keys.iter().enumerate() {
-            connection.execute_batch(&format!(
-                "CREATE INDEX temp.{name}_{number} ON {name} ({key})"
-            ))?;
-        }
-    }
-    connection.execute_batch(&format!(
-        "ANALYZE temp; PRAGMA automatic_index = {}",
-        !has_range_join
-    ))
 }
 
 fn allow_only_reads(context: AuthContext) -> Authorization {
@@ -228,8 +169,8 @@ fn allow_only_reads(context: AuthContext) -> Authorization {
         AuthAction::Select
         | AuthAction::Read { .. }
         | AuthAction::Function { .. }
-        | AuthAction::Recursive => Authorization::Allow,
-        AuthAction::Pragma {
+        | AuthAction::Recursive
+        | AuthAction::Pragma {
             pragma_name: "table_info",
             ..
         } => Authorization::Allow,
@@ -237,90 +178,23 @@ fn allow_only_reads(context: AuthContext) -> Authorization {
     }
 }
 
-fn scans_repeatedly(connection: &Connection, sql: &str) -> rusqlite::Result<bool> {
-    let explain = |how: &str, column: &str| -> rusqlite::Result<Vec<String>> {
-        connection
-            .prepare(&format!("{how} {sql}"))?
-            .query_map([], |row| row.get(column))?
-            .collect()
-    };
-    let scans = explain("EXPLAIN", "opcode")?
-        .iter()
-        .filter(|opcode| *opcode == "VOpen")
-        .count();
-    let loops = |step: &String| step.starts_with("CORRELATED") || step.starts_with("RECURSIVE");
-    Ok(scans > 1 || explain("EXPLAIN QUERY PLAN", "detail")?.iter().any(loops))
-}
-
-/// The bundled SQLite is built without these.
+/// Adds the mathematical functions that the bundled SQLite is built without.
 fn add_math(connection: &Connection) -> rusqlite::Result<()> {
     let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC;
-    let names = ["sqrt", "floor", "ceil", "exp", "ln", "log2", "log10"];
-    for (name, function) in names.into_iter().zip([
-        f64::sqrt,
-        f64::floor,
-        f64::ceil,
-        f64::exp,
-        f64::ln,
-        f64::log2,
-        f64::log10,
-    ]) {
+    let add = |name: &str, function: fn(f64) -> f64| {
         connection.create_scalar_function(name, 1, flags, move |call| {
             Ok(call.get::<Option<f64>>(0)?.map(function))
-        })?;
-    }
+        })
+    };
+    add("sqrt", f64::sqrt)?;
+    add("floor", f64::floor)?;
+    add("ceil", f64::ceil)?;
+    add("exp", f64::exp)?;
+    add("ln", f64::ln)?;
+    add("log2", f64::log2)?;
+    add("log10", f64::log10)?;
     connection.create_scalar_function("power", 2, flags, |call| {
-        Ok(call
-            .get::<Option<f64>>(0)?
-            .zip(call.get(1)?)
-            .map(|(base, exponent)| base.powf(exponent)))
+        let operands = call.get::<Option<f64>>(0)?.zip(call.get(1)?);
+        Ok(operands.map(|(base, exponent)| base.powf(exponent)))
     })
-}
-
-const EXAMPLE: &str = "give one statement, such as: SELECT name, count(*) FROM spans GROUP BY name";
-
-fn explain(error: rusqlite::Error, sql: &str) -> Error {
-    let cause = match &error {
-        rusqlite::Error::SqlInputError { msg, .. } => msg.clone(),
-        other => other.to_string(),
-    };
-    let names = |table: &Table| {
-        table
-            .columns
-            .iter()
-            .map(|column| column.name)
-            .collect::<Vec<_>>()
-            .join(", ")
-    };
-    let fix = if cause.starts_with("no such table") {
-        format!(
-            "the tables are {}",
-            TABLES
-                .iter()
-                .map(|table| table.name)
-                .collect::<Vec<_>>()
-                .join(", ")
-        )
-    } else if cause.starts_with("no such column") {
-        let mentioned = TABLES
-            .iter()
-            .filter(|table| sql.to_lowercase().contains(table.name));
-        let lists: Vec<_> = mentioned
-            .map(|table| format!("{} has {}", table.name, names(table)))
-            .collect();
-        if lists.is_empty() {
-            EXAMPLE.into()
-        } else {
-            lists.join("\n       ")
-        }
-    } else if cause.contains("integer overflow") {
-        "use total() in place of sum(), or subtract the trace's start from the times first".into()
-    } else if error.sqlite_error_code() == Some(ErrorCode::DiskFull) {
-        "sorts and joins spill to disk; point TMPDIR at one with room".into()
-    } else if cause.contains("not authorized") || cause.contains("may not be modified") {
-        "a trace can only be read, so use SELECT".into()
-    } else {
-        format!("the dialect is SQLite's; {EXAMPLE}")
-    };
-    Error { cause, fix }
 }

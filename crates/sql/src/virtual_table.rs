@@ -1,83 +1,93 @@
-//! Shows each table of a trace to SQLite, a batch at a time.
+//! Shows each table of a trace to SQLite, as a virtual table.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_int};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::rc::Rc;
 
-use lanescope_model::table::{Cell, TABLES, Table};
-use lanescope_store::{Batches, Trace};
+use lanescope_model::table::{TABLES, Table, Type};
+use lanescope_model::values::{Data, Values};
 use rusqlite::types::Null;
 use rusqlite::vtab::{Context, Filters, IndexInfo, Module, VTab, VTabConnection, VTabCursor};
-use rusqlite::{Connection, Error, Result, ffi};
+use rusqlite::{Connection, ffi};
+use rustc_hash::FxHashSet;
 
-/// What the statements so far have asked of a table.
-#[derive(Clone, Copy, Default)]
-pub struct Needs {
-    /// A bit for each.
-    pub columns: u64,
-    /// One of its columns is bounded by another row's, as in "the ops within each marker".
-    pub has_range_join: bool,
-}
+use crate::access::{Access, Rows};
+use crate::chunk::Chunk;
+use crate::condition::Condition;
+use crate::estimate::{Estimate, Size};
+use crate::lookup::Stretch;
+use crate::plan::{Mention, Plan, awaits_other_table};
+use crate::scan::Scan;
+use crate::session::Session;
+use crate::{Result, schema};
 
-#[derive(Clone, Default)]
-pub struct Usage(Arc<Mutex<BTreeMap<&'static str, Needs>>>);
-
-impl Usage {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, Needs>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn take(&self) -> Vec<(&'static Table, Needs)> {
-        let used = std::mem::take(&mut *self.lock());
-        used.into_iter()
-            .filter_map(|(name, needs)| Some((Table::named(name)?, needs)))
-            .collect()
-    }
-}
-
-#[derive(Clone)]
+/// What a table's module is registered with.
 struct Binding {
-    trace: Trace,
+    session: Rc<Session>,
     table: &'static Table,
-    usage: Usage,
-    halt: Option<super::Halt>,
 }
 
-pub fn register_all(
-    connection: &Connection,
-    trace: &Trace,
-    usage: &Usage,
-    halt: Option<super::Halt>,
-) -> Result<()> {
+// SAFETY: rusqlite asks for this because a connection may move to another thread. Ours is made,
+// used and dropped within one call, so nothing in it ever leaves that call's thread.
+unsafe impl Send for Binding {}
+// SAFETY: only the connection holds a binding, and the connection stays on one thread.
+unsafe impl Sync for Binding {}
+// A panic ends the query, so nobody sees the state that it leaves.
+impl std::panic::RefUnwindSafe for Binding {}
+
+/// The connection must stay on this thread.
+pub fn register_all(connection: &Connection, session: &Rc<Session>) -> rusqlite::Result<()> {
     const MODULE: Module<TraceTable> = Module::eponymous_only_module();
     TABLES.iter().try_for_each(|table| {
-        connection.create_module(
-            table.name,
-            &MODULE,
-            Some(Binding {
-                trace: trace.clone(),
-                table,
-                usage: usage.clone(),
-                halt: halt.clone(),
-            }),
-        )
+        let session = session.clone();
+        connection.create_module(table.name, &MODULE, Some(Binding { session, table }))
     })
 }
 
 #[repr(C)]
 struct TraceTable {
     base: ffi::sqlite3_vtab,
-    binding: Binding,
+    session: Rc<Session>,
+    table: &'static Table,
+    /// Every plan that SQLite has been offered. It names the one that it chose by its position.
+    offers: RefCell<Vec<Offer>>,
+    /// The mentions of this table that have been seen to be part of a join.
+    joined: RefCell<FxHashSet<Mention>>,
+    sizes: RefCell<Vec<(Vec<Condition>, Size)>>,
 }
 
-// SAFETY: the pointers in `base` are SQLite's, which uses them from one thread at a time.
+struct Offer {
+    plan: Rc<Plan>,
+    /// It outlives the cursors, since SQLite may open a new one for each run of a subquery.
+    access: Option<Access>,
+}
+
+// SAFETY: only the connection holds a table, and the connection stays on one thread.
 unsafe impl Send for TraceTable {}
+
+impl TraceTable {
+    fn size_of(&self, conditions: &[Condition]) -> Result<Size> {
+        let mut sizes = self.sizes.borrow_mut();
+        if let Some((_, size)) = sizes.iter().find(|(known, _)| known == conditions) {
+            return Ok(*size);
+        }
+        let scan = Scan::new(
+            &self.session.trace,
+            self.table,
+            Vec::new(),
+            conditions.into(),
+        );
+        let size = Size::of(&scan)?;
+        sizes.push((scan.conditions, size));
+        Ok(size)
+    }
+}
 
 // SAFETY: the struct is `repr(C)`, and starts with SQLite's own.
 unsafe impl VTab for TraceTable {
     type Aux = Binding;
-    type Cursor<'a> = Cursor;
+    type Cursor<'a> = Cursor<'a>;
 
     fn connect(
         _: &mut VTabConnection,
@@ -86,115 +96,137 @@ unsafe impl VTab for TraceTable {
         _: &str,
         _: &str,
         _: &[&str],
-    ) -> Result<(Cow<'static, CStr>, Self)> {
-        let binding = binding.ok_or(Error::InvalidQuery)?.clone();
-        let schema = CString::new(super::schema(binding.table))?;
-        Ok((
-            schema.into(),
-            Self {
-                base: ffi::sqlite3_vtab::default(),
-                binding,
-            },
-        ))
+    ) -> rusqlite::Result<(Cow<'static, CStr>, Self)> {
+        let Binding { session, table } = binding.ok_or(rusqlite::Error::InvalidQuery)?;
+        let virtual_table = Self {
+            base: ffi::sqlite3_vtab::default(),
+            session: session.clone(),
+            table,
+            offers: RefCell::default(),
+            joined: RefCell::default(),
+            sizes: RefCell::default(),
+        };
+        Ok((CString::new(schema(table))?.into(), virtual_table))
     }
 
-    fn best_index(&self, plan: &mut IndexInfo) -> Result<bool> {
-        use rusqlite::vtab::IndexConstraintOp as Op;
-        let ranges = [
-            Op::SQLITE_INDEX_CONSTRAINT_GT,
-            Op::SQLITE_INDEX_CONSTRAINT_GE,
-            Op::SQLITE_INDEX_CONSTRAINT_LT,
-            Op::SQLITE_INDEX_CONSTRAINT_LE,
-        ];
-        let mut usage = self.binding.usage.lock();
-        let needs = usage.entry(self.binding.table.name).or_default();
-        needs.columns |= plan.col_used();
-        // A bound that comes from another row has no value yet.
-        let is_literal = |index| matches!(plan.rhs_value(index), Ok(Some(_)));
-        needs.has_range_join |= (plan.constraints().enumerate())
-            .any(|(index, bound)| ranges.contains(&bound.operator()) && !is_literal(index));
-        // Dear enough that SQLite makes this the outer loop wherever it can.
-        plan.set_estimated_cost(1e12);
+    fn best_index(&self, info: &mut IndexInfo) -> rusqlite::Result<bool> {
+        let mut joined = self.joined.borrow_mut();
+        if awaits_other_table(info) {
+            joined.insert(Mention::of(info));
+        }
+        let is_joined = joined.contains(&Mention::of(info));
+        let plan = Plan::new(self.table, info, is_joined)?;
+        let size = self.size_of(&plan.conditions);
+        let size = size.map_err(|error| self.session.fail(error))?;
+        let estimate = Estimate::new(&plan, size, self.session.trace.processes().len());
+        info.set_estimated_rows(estimate.rows.ceil() as i64);
+        info.set_estimated_cost(estimate.cost);
+        info.set_idx_str(&plan.describe())?;
+        let mut offers = self.offers.borrow_mut();
+        info.set_idx_num(offers.len() as c_int);
+        offers.push(Offer {
+            plan: plan.into(),
+            access: None,
+        });
         Ok(true)
     }
 
-    fn open(&self) -> Result<Cursor> {
+    fn open(&self) -> rusqlite::Result<Cursor<'_>> {
         Ok(Cursor {
             base: ffi::sqlite3_vtab_cursor::default(),
-            binding: self.binding.clone(),
-            batches: None,
-            row: 0,
-            rows: 0,
-            id: 0,
+            owner: self,
+            offer: None,
+            slots: vec![0; self.table.columns.len()],
+            current: Chunk::new(&[Type::Integer]).into(),
+            rest: Box::new(std::iter::empty()),
         })
     }
 }
 
 #[repr(C)]
-struct Cursor {
+struct Cursor<'a> {
     base: ffi::sqlite3_vtab_cursor,
-    binding: Binding,
-    /// `None` at the end.
-    batches: Option<Batches>,
-    row: usize,
-    rows: usize,
-    id: i64,
+    owner: &'a TraceTable,
+    /// The number of the offer that `slots` is for.
+    offer: Option<c_int>,
+    /// Where each of the table's columns lies in a chunk.
+    slots: Vec<usize>,
+    /// The cursor stands on the first of these rows. There is none only at the end.
+    current: Stretch,
+    rest: Rows,
 }
 
-impl Cursor {
-    fn skip_spent_batches(&mut self) -> Result<()> {
-        let table = self.binding.table;
-        while self.row >= self.rows
-            && let Some(batches) = &mut self.batches
+impl Cursor<'_> {
+    fn start(&mut self, number: c_int, arguments: &Filters) -> Result<()> {
+        let mut offers = self.owner.offers.borrow_mut();
+        let Offer { plan, access } = &mut offers[number as usize];
+        let access = match access {
+            Some(access) => access,
+            none => none.insert(Access::new(self.owner.session.clone(), plan.clone())?),
+        };
+        if self.offer.replace(number) != Some(number) {
+            for (slot, column) in access.columns().iter().enumerate() {
+                self.slots[*column] = slot;
+            }
+        }
+        self.current.rows = 0..0;
+        self.rest = access.rows(arguments)?;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_next_stretch(&mut self) -> rusqlite::Result<()> {
+        while self.current.rows.is_empty()
+            && let Some(stretch) = self.rest.next()
         {
-            // SQLite takes no step while a table with few rows is searched for the next.
-            if self.binding.halt.as_ref().is_some_and(|halt| halt()) {
-                return Err(Error::InvalidQuery);
-            }
-            let batch = batches
-                .advance()
-                .map_err(|error| Error::ModuleError(error.to_string()))?;
-            (self.row, self.rows) = (0, batch.as_deref().map_or(0, table.rows));
-            if batch.is_none() || self.rows == 0 && !table.needs_scan() {
-                self.batches = None;
-            }
+            self.current = stretch.map_err(|error| self.owner.session.fail(error))?;
         }
         Ok(())
     }
 }
 
 // SAFETY: the struct is `repr(C)`, and starts with SQLite's own.
-unsafe impl VTabCursor for Cursor {
-    fn filter(&mut self, _: c_int, _: Option<&CStr>, _: &Filters) -> Result<()> {
-        (self.batches, self.row, self.rows, self.id) =
-            (Some(self.binding.trace.batches()), 0, 0, 1);
-        self.skip_spent_batches()
+unsafe impl VTabCursor for Cursor<'_> {
+    fn filter(
+        &mut self,
+        number: c_int,
+        _: Option<&CStr>,
+        arguments: &Filters,
+    ) -> rusqlite::Result<()> {
+        let started = self.start(number, arguments);
+        started.map_err(|error| self.owner.session.fail(error))?;
+        self.take_next_stretch()
     }
 
-    fn next(&mut self) -> Result<()> {
-        self.row += 1;
-        self.id += 1;
-        if self.row == self.rows && !self.binding.table.needs_scan() {
-            self.batches = None;
+    #[inline]
+    fn next(&mut self) -> rusqlite::Result<()> {
+        self.current.rows.start += 1;
+        if self.current.rows.is_empty() {
+            return self.take_next_stretch();
         }
-        self.skip_spent_batches()
+        Ok(())
     }
 
+    #[inline]
     fn eof(&self) -> bool {
-        self.batches.is_none()
+        self.current.rows.is_empty()
     }
 
-    fn column(&self, context: &mut Context, index: c_int) -> Result<()> {
-        let batch = self.batches.as_ref().ok_or(Error::InvalidQuery)?.current();
-        match (self.binding.table.columns[index as usize].cell)(batch, self.row) {
-            Cell::Null => context.set_result(Null),
-            Cell::Integer(value) => context.set_result(value),
-            Cell::Real(value) => context.set_result(value),
-            Cell::Text(value) => context.set_result(&*value),
+    /// SQLite copies a text, as it may keep one, for `max` say, after the chunk is gone.
+    #[inline]
+    fn column(&self, context: &mut Context, column: c_int) -> rusqlite::Result<()> {
+        let Values { nulls, data } = &self.current.chunk.columns[self.slots[column as usize]];
+        let row = self.current.rows.start;
+        match data {
+            _ if nulls[row] => context.set_result(Null),
+            Data::Integer(numbers) => context.set_result(numbers[row]),
+            Data::Real(numbers) => context.set_result(numbers[row]),
+            Data::Text { codes, words } => context.set_result(words.get(codes[row])),
         }
     }
 
-    fn rowid(&self) -> Result<i64> {
-        Ok(self.id)
+    fn rowid(&self) -> rusqlite::Result<i64> {
+        let rowid = self.current.chunk.rowids().cell(self.current.rows.start);
+        rowid.as_integer().ok_or(rusqlite::Error::InvalidQuery)
     }
 }

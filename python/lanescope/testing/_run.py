@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, Union
 
@@ -29,9 +28,7 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def _json(self, *arguments: str) -> Any:
-        with tempfile.TemporaryFile() as output:
-            _binary.run([os.fspath(self._lanescope or _binary.find()), *arguments], output)
-            return json.load(output)
+        return json.loads(_binary.run([os.fspath(self._lanescope or _binary.find()), *arguments]))
 
     def objects(self, sql: str) -> list[dict[str, Any]]:
         """The rows of one SELECT statement, each by its columns' names."""

@@ -6,18 +6,20 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use lanescope_model::Batch;
 use lanescope_model::table::{Cell, Table};
+use lanescope_model::text::is_formula;
 use lanescope_store::Trace;
 
-use crate::{LeftOut, TableWriter};
+use super::{Format, Selected};
+use crate::LeftOut;
 
-/// Writes a folder with a file for each table, so no row is left out.
+/// Writes a folder with a file for each table.
 pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
-    crate::write_tables::<Writer>(trace, window, path)?;
+    super::write_folder::<Csv>(trace, window, path)?;
     Ok(LeftOut::default())
 }
 
+/// Writes cells as lines of CSV.
 pub struct Rows<W: Write> {
     csv: csv::Writer<W>,
     field: Vec<u8>,
@@ -37,13 +39,14 @@ impl<W: Write> Rows<W> {
             self.field.clear();
             match cell {
                 Cell::Null => {}
-                // As in SQL, where it is null.
+                // SQL shows it as null too.
                 Cell::Real(value) if value.is_nan() => {}
-                Cell::Integer(value) => write!(self.field, "{value}")?,
+                Cell::Integer(value) => self
+                    .field
+                    .extend(itoa::Buffer::new().format(value).as_bytes()),
                 Cell::Real(value) => write!(self.field, "{value:?}")?,
                 Cell::Text(text) => {
-                    self.field
-                        .extend(lanescope_model::text::is_formula(&text).then_some(b'\''));
+                    self.field.extend(is_formula(&text).then_some(b'\''));
                     self.field.extend(text.as_bytes());
                 }
             }
@@ -65,33 +68,45 @@ fn into_io(error: csv::Error) -> io::Error {
     }
 }
 
-pub(crate) struct Writer {
-    table: &'static Table,
-    rows: Rows<File>,
-}
+struct Csv(&'static Table);
 
-impl TableWriter for Writer {
+impl Format for Csv {
     const EXTENSION: &str = "csv";
+    /// Lines are large, so a stretch is one block.
+    const STRETCH_ROWS: usize = 1;
+    type Encoded = Vec<u8>;
+    type File = File;
 
-    fn create(table: &'static Table, path: &Path) -> Result<Self> {
-        let mut rows = Rows::new(File::create(path)?);
-        rows.write(table.columns.iter().map(|column| column.name.into()))?;
-        Ok(Self { table, rows })
+    fn new(table: &'static Table) -> Result<Self> {
+        Ok(Self(table))
     }
 
-    fn write(&mut self, batch: &Batch) -> Result<()> {
-        for row in 0..(self.table.rows)(batch) {
-            self.rows.write(
-                self.table
-                    .columns
-                    .iter()
-                    .map(|column| (column.cell)(batch, row)),
-            )?;
+    fn encode(&self, stretch: impl Iterator<Item = Result<Selected>>) -> Result<Vec<u8>> {
+        let mut lines = Rows::new(Vec::new());
+        for selected in stretch {
+            let Selected { batch, rows } = selected?;
+            for row in rows {
+                let columns = self.0.columns.iter();
+                lines.write(columns.map(|column| (column.cell)(&batch, row as usize)))?;
+            }
         }
-        Ok(())
+        Ok(lines.csv.into_inner()?)
     }
 
-    fn finish(mut self) -> Result<()> {
-        Ok(self.rows.flush()?)
+    fn create(&self, path: &Path) -> Result<File> {
+        let mut heading = Rows::new(File::create(path)?);
+        heading.write(self.0.columns.iter().map(|column| column.name.into()))?;
+        Ok(heading
+            .csv
+            .into_inner()
+            .map_err(|error| error.into_error())?)
+    }
+
+    fn append(file: &mut File, lines: Vec<u8>) -> Result<()> {
+        Ok(file.write_all(&lines)?)
+    }
+
+    fn finish(_: File) -> Result<()> {
+        Ok(())
     }
 }
