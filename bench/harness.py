@@ -23,6 +23,9 @@ LANESCOPE = os.environ.get("LANESCOPE", str(PROGRAMS.parent.parent / "target/rel
 
 # For the rounds of one comparison.
 most_seconds = float("inf")
+# The benchmarks of the store multiply their inputs' sizes by this, and time an older build if there is one.
+scale = 1.0
+older: str | None = None
 
 # What a program printed, with `wall_s` and `disk_bytes`.
 Result = dict[str, Any]

@@ -20,6 +20,7 @@ import overall
 import python_calls
 import sampling
 import scale
+import store
 import viewer
 import ze_calls
 
@@ -37,6 +38,7 @@ def main() -> None:
         imports,
         gate,
         scale,
+        store,
         viewer,
     ]
     benchmarks = {name: run for module in modules for name, run in module.BENCHMARKS.items()}
@@ -48,7 +50,11 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=harness.most_seconds, help="start no round that would end later"
     )
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the inputs' sizes in store-*")
+    parser.add_argument("--older", type=os.path.abspath, metavar="PATH", help="a build to compare in store-*")
     arguments = parser.parse_args()
+    harness.scale = arguments.scale
+    harness.older = arguments.older
     harness.most_seconds = arguments.seconds
     if unknown := set(arguments.names) - benchmarks.keys():
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")

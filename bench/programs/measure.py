@@ -1,4 +1,4 @@
-"""Runs a command that prints a JSON object, and adds its time and peak memory to that."""
+"""Runs a command that prints JSON, and adds its time, CPU time and peak memory. A list becomes `rows`."""
 
 import json
 import resource
@@ -9,6 +9,10 @@ import time
 started = time.perf_counter_ns()
 output = subprocess.check_output(sys.argv[1:], text=True)
 ns = time.perf_counter_ns() - started
-mb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
-printed = json.loads(output[output.index("{") :]) if "{" in output else {}
-print(json.dumps({**printed, "ns": ns, "mb": mb}))
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+costs = {"ns": ns, "cpu_s": usage.ru_utime + usage.ru_stime, "mb": usage.ru_maxrss * 1024 / 1e6}
+if output.startswith("["):
+    printed = {"rows": [list(row.values()) for row in json.loads(output)]}
+else:
+    printed = json.loads(output[output.index("{") :]) if "{" in output else {}
+print(json.dumps({**printed, **costs}))
