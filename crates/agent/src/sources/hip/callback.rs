@@ -181,10 +181,10 @@ unsafe extern "C" fn on_event(domain: u32, operation: u32, data: *mut c_void) ->
             {
                 // With 0 the runtime asks whether to time such ops, and with 1 newer ones promise a
                 // record.
-                // SAFETY: any other pointer is to a record.
                 if data.addr() <= 1 {
                     Some(())
                 } else {
+                    // SAFETY: any other pointer is to a record.
                     unsafe { record(&*data.cast::<Activity>()) }
                 }
             }

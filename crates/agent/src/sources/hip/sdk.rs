@@ -230,10 +230,10 @@ fn start_collecting() {
 /// # Safety
 /// `text` must be null or a C string.
 unsafe fn bytes_of<'a>(text: *const c_char) -> &'a [u8] {
-    // SAFETY: `text` is a C string.
     if text.is_null() {
         &[]
     } else {
+        // SAFETY: `text` is a C string.
         unsafe { CStr::from_ptr(text) }.to_bytes()
     }
 }

@@ -83,8 +83,8 @@ unsafe extern "C" fn begin(
     file: *const c_char,
     line: u32,
 ) -> Token {
-    // SAFETY: `name` has `len` bytes and `file` is a C string, unless they are null.
     guard::run(Token::default(), || {
+        // SAFETY: `name` has `len` bytes and `file` is a C string, unless they are null.
         super::begin(unsafe { marker(name, len, file, line) }, Scope::Thread)
     })
 }

@@ -54,8 +54,8 @@ impl Description for Narrow {
     /// # Safety
     /// The pointer must be null, or point to what NVTX's header says.
     unsafe fn event<'a>(self) -> Event<'a> {
-        // SAFETY: the pointer is null or a C string.
         Event {
+            // SAFETY: the pointer is null or a C string.
             message: unsafe { c_text(self) }.0.into(),
             ..Event::default()
         }
@@ -216,8 +216,8 @@ pub(super) extern "C" fn domain_pop(domain: DomainHandle) -> c_int {
 /// # Safety
 /// The text or description must be null, or point to what NVTX's header says.
 unsafe extern "C" fn domain_name_category<T: Description>(domain: DomainHandle, id: u32, name: T) {
-    // SAFETY: NVTX passes a valid description, or null.
     guard::run((), || {
+        // SAFETY: NVTX passes a valid description, or null.
         Domain::of(domain).name_category(id, &unsafe { name.event() }.message)
     });
 }
@@ -237,8 +237,8 @@ unsafe extern "C" fn register_string<T: Description>(_: DomainHandle, text: T) -
 /// # Safety
 /// The text or description must be null, or point to what NVTX's header says.
 unsafe extern "C" fn create_domain<T: Description>(name: T) -> DomainHandle {
-    // SAFETY: NVTX passes a valid description, or null.
     guard::run(None, || {
+        // SAFETY: NVTX passes a valid description, or null.
         Some(Domain::named(&unsafe { name.event() }.message))
     })
 }

@@ -73,8 +73,8 @@ unsafe fn describe<T: Default>(message: *const c_char, write: impl FnOnce(Marker
     let (file, line) = caller
         .as_ref()
         .map_or((&[][..], 0), |caller| (&caller.file, caller.line));
-    // SAFETY: `message` is null or a C string.
     write(Marker {
+        // SAFETY: `message` is null or a C string.
         name: unsafe { c_text(message) },
         file: Text(file),
         line,
@@ -183,9 +183,9 @@ extern "C" fn roctxProfilerResume(_thread: u64) -> c_int {
 unsafe extern "C" fn roctxNameOsThread(name: *const c_char) -> c_int {
     guard::run((), || {
         let tid = rustix::thread::gettid().as_raw_pid() as u32;
-        // SAFETY: `name` is null or a C string.
         Thread::current().write(Record::ThreadName {
             tid,
+            // SAFETY: `name` is null or a C string.
             name: unsafe { c_text(name) },
             chosen: true,
         });

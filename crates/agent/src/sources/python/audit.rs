@@ -68,8 +68,7 @@ extern "C" fn join_running_interpreter(_: *mut c_void) -> c_int {
             && hook.layout.minor < 12
             && sampled::get()?
                 .threads(&mut SharedMemory::open().ok()?)
-                .into_iter()
-                .count()
+                .len()
                 > 1;
         has_missed_threads.then(|| {
             recorder::report_loss(

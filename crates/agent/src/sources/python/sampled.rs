@@ -102,8 +102,8 @@ pub(super) unsafe fn prepare(interpreter: &'static Interpreter) -> Option<()> {
 
 /// Returns the reader while an interpreter is running.
 pub fn get() -> Option<&'static Sampled> {
-    // SAFETY: `Py_IsInitialized` only reads a flag.
     SAMPLED.get().filter(|reader| {
+        // SAFETY: `Py_IsInitialized` only reads a flag.
         !HAS_ENDED.load(Relaxed) && unsafe { (reader.interpreter.api.is_initialized)() } != 0
     })
 }
