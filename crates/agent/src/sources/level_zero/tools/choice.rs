@@ -128,11 +128,11 @@ fn not_found(name: &str, all: &[Candidate], sampling: Sampling) -> Obstacle {
     {
         let (cause, fix) = match sampling {
             Sampling::Event => (
-                "the device cannot count candidate exactly for each kernel",
-                "sample candidate with --metrics",
+                "the device cannot count it exactly for each kernel",
+                "sample it with --metrics",
             ),
             _ => (
-                "the device cannot sample candidate in time",
+                "the device cannot sample it in time",
                 "see its use in `lanescope devices`",
             ),
         };
