@@ -63,7 +63,7 @@ def time_index(run: Path) -> dict[str, float]:
     started = time.perf_counter()
     with viewing(run, "--reindex") as (server, _):
         assert server.stderr and "ssh" in server.stderr.readline()
-        seconds, size = time.perf_counter() - started, next(run.parent.rglob("*.index")).stat().st_size
+        seconds, size = time.perf_counter() - started, next(run.parent.rglob("viewer")).stat().st_size
         return {"index": seconds, "building_mb": peak_mb(server), "index_bytes": size}
 
 

@@ -160,22 +160,33 @@ def test_the_download_is_the_window_for_perfetto(view, tmp_path):
     assert perfetto(tmp_path / "window", "SELECT name FROM slice") == [[("seen",)]]
 
 
+def cached_indexes(tmp_path):
+    return list((tmp_path / "cache").rglob("viewer"))
+
+
 def test_the_index_is_built_once_and_again_when_the_trace_changes(view, tmp_path):
+    def write(name):
+        # A small trace is not worth a place in the cache.
+        trace = kineto.Trace()
+        for start in range(0, 20_000, 10):
+            trace.function(name, start, start + 5)
+        trace.write(tmp_path / "t.json")
+
     def first_name_and_index(*options):
         viewer = view(tmp_path / "t.json", *options)
         name = viewer.ask("overview")["summary"]["functions"][0]["name"]
         viewer.stop()
-        (index,) = (tmp_path / "cache/lanescope/views").iterdir()
+        (index,) = cached_indexes(tmp_path)
         # A link keeps the number of a replaced index from being used again.
         os.link(index, tmp_path / f"link{len(list(tmp_path.iterdir()))}")
         return name, index.stat().st_ino
 
-    kineto.Trace().function("old", 0, 10).write(tmp_path / "t.json")
+    write("old")
     first = first_name_and_index()
     assert first[0] == "old" and first_name_and_index() == first != first_name_and_index("--reindex")
-    kineto.Trace().function("new", 0, 10).write(tmp_path / "t.json")
+    write("new")
     assert first_name_and_index()[0] == "new"
-    os.truncate(next((tmp_path / "cache/lanescope/views").iterdir()), 100)
+    os.truncate(*cached_indexes(tmp_path), 100)
     assert first_name_and_index()[0] == "new"
 
 
@@ -186,8 +197,8 @@ def test_the_cache_knows_the_files_of_an_archive_and_a_changed_trace_is_not_mixe
     cached = view(anchor)
     cached.ask("session")
     max(anchor.parent.glob("traces/*.evt"), key=os.path.getsize).unlink()
-    assert cached.request(cached.target("sql"), b"SELECT 1")[1].startswith(b"the trace has changed")
     assert view(anchor).ask("overview")["summary"]["spans"] == Run(anchor).report()["spans"] < whole
+    assert cached.ask("sql", b"SELECT count(*) FROM spans")["rows"] == [[whole]]
 
 
 def test_a_device_is_busy_in_a_range_only_while_its_ops_run(view, tmp_path):
@@ -223,7 +234,7 @@ def test_a_live_run_opens_and_is_not_cached(view, tmp_path):
         job.read_line()
         wait_until(lambda: job.run.value("SELECT count(*) FROM spans"))
         assert view(job.run.path).ask("overview")["summary"]["spans"] > 0
-        assert list((tmp_path / "cache/lanescope/views").iterdir()) == []
+        assert cached_indexes(tmp_path) == []
 
 
 def test_data_needs_the_token_and_a_loopback_name(view):

@@ -21,7 +21,7 @@ const CAUSES = {
   unknown: ["#d0d0d0", true],
 };
 
-/** A hue in OKLCH. @type {Record<string, number>} */
+/** The hue of each kind, in OKLCH. @type {Record<string, number>} */
 const KINDS = {
   python: 245,
   native: 165,
@@ -60,7 +60,7 @@ const probe = /** @type {OffscreenCanvasRenderingContext2D} */ (
   new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true })
 );
 
-/** Red, green and blue, which a canvas takes faster than OKLCH. @param {Label} label */
+/** Gives red, green and blue, which a canvas takes faster than OKLCH. @param {Label} label */
 export function channelsOf(label) {
   const colour = colourOf(label);
   let channels = converted.get(colour);
@@ -79,12 +79,12 @@ export const inkOn = ({ cause }) =>
 /** @param {Label} label */
 const isHatched = ({ cause }) => Boolean(cause && ofCause(cause)[1]);
 
-/** For CSS. @param {Label} label */
+/** Gives a label's background in CSS. @param {Label} label */
 export const backgroundOf = (label) =>
   (isHatched(label) ? "repeating-linear-gradient(135deg, #fff9 0 2px, transparent 2px 5px), " : "") +
   colourOf(label);
 
-/** For a canvas. @param {Label} label @param {CanvasRenderingContext2D} context */
+/** Gives a label's fill style for a canvas. @param {Label} label @param {CanvasRenderingContext2D} context */
 export function fillOf(label, context) {
   const tile = isHatched(label) && element("canvas", { width: 8, height: 8 }).getContext("2d");
   if (!tile) return `rgb(${channelsOf(label)})`;

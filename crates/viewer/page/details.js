@@ -33,7 +33,9 @@ export function details(timeline, selected) {
     );
   };
   const owner = timeline.lanes.processes.size > 1 && timeline.lanes.processes.get(lane.process);
-  const causes = [...source.overview.why.devices, ...source.overview.why.hosts].flatMap((it) => it.causes);
+  const causes = [...source.overview.why.devices, ...source.overview.why.hosts].flatMap(
+    (explained) => explained.causes,
+  );
   /** @type {[string, Child][]} */
   const facts = [
     ["value", selected.reading !== null && reading(selected.reading, lane.unit)],
@@ -45,11 +47,13 @@ export function details(timeline, selected) {
     ["lane", `${owner ? `${processName(owner)}, ` : ""}${lane.name}`],
     ["line", label.file && element("span", { title: fullPlace(label) }, shortPlace(label))],
     ["launched", launch_ns !== null && `${duration(item.start_ns - launch_ns)} before it ran`],
-    ["advice", causes.find((it) => it.cause === label.cause)?.advice],
+    ["advice", causes.find((share) => share.cause === label.cause)?.advice],
     ...selected.arguments,
     ["full name", label.short && label.name],
   ];
-  const withCode = [item, ...stack.toReversed()].find((it) => labels[it.label].file && labels[it.label].line);
+  const withCode = [item, ...stack.toReversed()].find(
+    (span) => labels[span.label].file && labels[span.label].line,
+  );
   if (withCode) showCode(withCode.label);
   return [
     element(

@@ -1,4 +1,4 @@
-// The comparison's tab: both timelines on one scale, and what changed. A row leads each to its longest instance.
+// The comparison's tab: both timelines on one scale, and what changed. A row leads to its longest instance in both.
 
 import { announce, box, element, faint, fill, link } from "./dom.js";
 import { followKeys } from "./gestures.js";
@@ -9,7 +9,7 @@ import { Timeline } from "./timeline.js";
 import { crash, doubts } from "./trust.js";
 import { counted, duration, shortName, shortPlace } from "./units.js";
 
-/** Each with its title, and the kinds of item that it has. */
+/** The lists of a diff, each with its key, its title and the kinds of item that it has. */
 const SECTIONS = [
   ["kernels", "Kernels", "kernel"],
   ["functions", "Functions", FUNCTION_KINDS],
@@ -77,9 +77,12 @@ export function diffView(sources, titles, difference) {
         timeline.select(Promise.resolve(answers[side]), answers[side] ? "frame" : "stay"),
       ),
     );
-    const length = Math.max(...answers.map((it) => (it ? it.item.end_ns - it.item.start_ns : 0)), 500);
-    const starts = answers.map((it, side) =>
-      it ? it.item.start_ns - length / 2 : timelines[side].window[0],
+    const length = Math.max(
+      ...answers.map((found) => (found ? found.item.end_ns - found.item.start_ns : 0)),
+      500,
+    );
+    const starts = answers.map((found, side) =>
+      found ? found.item.start_ns - length / 2 : timelines[side].window[0],
     );
     apart(() => starts.forEach((start, side) => timelines[side].show([start, start + 2 * length])));
   };
@@ -118,7 +121,7 @@ export function diffView(sources, titles, difference) {
     );
     const [name, title, kinds] = present.find(([name]) => name === state.get("changes")) ?? present[0] ?? [];
     if (!name) return;
-    for (const it of buttons) it.ariaPressed = String(it.name === name);
+    for (const tab of buttons) tab.ariaPressed = String(tab.name === name);
     /** @param {Fields} row */
     const nameOf = (row) => (name === "lines" ? shortPlace(row) : row.name);
     /** The two sides may have been recorded in different folders. @param {Fields} row */

@@ -48,7 +48,7 @@ export function choice(label, options, change) {
 /** @param {unknown} error */
 export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
 
-/** For what has no place of its own on the page. @param {string} message */
+/** Shows a message that has no place of its own on the page. @param {string} message */
 export function announce(message) {
   document.querySelector(".toast")?.remove();
   const toast = element("div", { className: "toast", role: "alert" }, message);

@@ -8,7 +8,7 @@ import { doubts } from "./trust.js";
 import { counted, duration, fullPlace, processName, share, shortName, shortPlace } from "./units.js";
 
 const LEVEL_HEIGHT = 19;
-/** Of the width. */
+/** A frame that has less of the width than this is not drawn. */
 const NARROWEST = 0.0015;
 const STEP = "ProfilerStep";
 const MAX_PROCESSES_LISTED = 2000;
@@ -90,7 +90,7 @@ export function flameView(source, goTo) {
   );
   const processes = overview.processes
     .slice(0, MAX_PROCESSES_LISTED)
-    .map((it) => [String(it.process), processName(it)]);
+    .map((process) => [String(process.process), processName(process)]);
   const process = choice("Process", [["", "All processes"], ...processes], setting("process"));
   const own = element("input", { type: "checkbox", onchange: () => setting("own")(own.checked ? "1" : "") });
   const search = element("input", { type: "search", placeholder: "Highlight", ariaLabel: "Highlight" });
@@ -128,7 +128,7 @@ export function flameView(source, goTo) {
   const draw = () => {
     const ids = state.get("frame").split("_").map(parseFloat);
     const focus = ids.reduce(
-      (frame, id) => [...frame.children.values()].find((it) => it.id === id) ?? frame,
+      (frame, id) => [...frame.children.values()].find((child) => child.id === id) ?? frame,
       root,
     );
     const [text, hadFocus] = [search.value.toLowerCase(), graph.contains(document.activeElement)];
@@ -148,7 +148,7 @@ export function flameView(source, goTo) {
         state.go({
           frame: pathTo(frame)
             .slice(1)
-            .map((it) => it.id),
+            .map((step) => step.id),
         });
       const made = button(
         width > 0.015 && shortName(label),
@@ -163,10 +163,10 @@ export function flameView(source, goTo) {
       });
       made.classList.toggle("unmatched", !mentions(label, text));
       made.onkeydown = (event) => {
-        const siblings = [...shown.keys()].filter((it) => it.parent === frame.parent);
+        const siblings = [...shown.keys()].filter((other) => other.parent === frame.parent);
         const [place, callee] = [
           siblings.indexOf(frame),
-          [...shown.keys()].find((it) => it.parent === frame),
+          [...shown.keys()].find((other) => other.parent === frame),
         ];
         const next = {
           ArrowUp: frame.parent,
@@ -182,7 +182,7 @@ export function flameView(source, goTo) {
     };
     /** @param {Frame} frame @param {number} level @param {number} left @param {number} width */
     const addCallees = (frame, level, left, width) => {
-      // A marker and the call that begins it overlap a little.
+      // Callees never reach beyond their caller, whatever their times add up to.
       const scale = width / Math.max(frame.total, calleeTime(frame));
       for (const child of [...frame.children.values()].sort((a, b) => b.total - a.total)) {
         if (!(child.total * scale >= NARROWEST)) break;

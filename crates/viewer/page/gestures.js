@@ -5,7 +5,7 @@ import { RULER_HEIGHT } from "./paint.js";
 
 const CLICK_SLOP = 4;
 const ZOOM_PER_WHEEL_PIXEL = 0.002;
-/** While a key is held: doublings a second, and widths a second. */
+/** A held key zooms by this many doublings a second, and pans by this many widths. */
 const [ZOOM_RATE, PAN_RATE] = [4, 1.2];
 /** A tap moves as far as holding for this long does. */
 const TAP_SECONDS = 0.08;
@@ -60,7 +60,7 @@ export function followPointer(timeline) {
 export function followKeys(timeline, listens) {
   /** @param {number} seconds */
   const widths = (seconds) => PAN_RATE * seconds * timeline.width * timeline.nanosPerPixel;
-  /** By their place on the keyboard, whatever its layout. @type {Record<string, (seconds: number) => void>} */
+  /** Keys go by their place on the keyboard, whatever its layout. @type {Record<string, (seconds: number) => void>} */
   const moves = {
     KeyW: (seconds) => timeline.zoom(2 ** (-ZOOM_RATE * seconds)),
     KeyS: (seconds) => timeline.zoom(2 ** (ZOOM_RATE * seconds)),
@@ -86,7 +86,7 @@ export function followKeys(timeline, listens) {
     ArrowUp: () => timeline.stepAcross("up"),
     ArrowDown: () => timeline.stepAcross("down"),
   };
-  /** With the time up to which each has been applied. @type {Map<string, number>} */
+  /** The keys that are held, each with the time up to which it has been applied. @type {Map<string, number>} */
   const held = new Map();
   let frame = 0;
   const glide = () => {

@@ -1,4 +1,4 @@
-// The frame of the page: its tabs, its theme and its keys.
+// The shell of the page: its tabs, its theme and its keys.
 
 import { isDark } from "./colours.js";
 import { diffView } from "./diff.js";
@@ -51,7 +51,7 @@ async function load() {
 
 async function start() {
   const { titles, difference, tables, sources } = await load();
-  /** By tab and side. @type {Map<string, View>} */
+  /** The views that have been shown, by tab and side. @type {Map<string, View>} */
   const views = new Map();
   const side = () => Number(state.get("side") === "after" && sources.length > 1);
   /** @type {Promise<void> | void} */
@@ -127,7 +127,7 @@ async function start() {
 
   const show = () => {
     const tab = Object.hasOwn(tabs, state.get("tab")) ? state.get("tab") : buttons[0].name;
-    for (const it of buttons) it.ariaCurrent = it.name === tab ? "page" : null;
+    for (const control of buttons) control.ariaCurrent = control.name === tab ? "page" : null;
     Object.assign(sides, { selectedIndex: side(), hidden: tab === "diff" });
     const view = viewOf(tab);
     if (!view.element.isConnected) fill(main, view.element);

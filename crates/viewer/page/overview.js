@@ -45,7 +45,10 @@ export function overviewView(overview, goTo) {
     [summary.device_ops, "device op"],
     [summary.samples, "sample"],
   ]).flatMap(([number, one, many]) => (number > 0 ? [counted(number, one, many)] : []));
-  const cards = [...why.devices.map((it) => device(it, goTo)), ...why.hosts.map((it) => host(it, goTo))];
+  const cards = [
+    ...why.devices.map((entry) => device(entry, goTo)),
+    ...why.hosts.map((entry) => host(entry, goTo)),
+  ];
   const rest = element(
     "summary",
     {},
@@ -92,7 +95,7 @@ const rankList = (ranks) =>
 function alerts({ summary, why, losses, row_counts, undrawn, left_out, zero_ns, processes: drawn }, goTo) {
   /** A process that recorded nothing has no place to go to. @param {string} text @param {number} top @param {Interval} [range] */
   const about = (text, top, range) =>
-    range || drawn.some((it) => it.process === top) ? link(text, () => goTo({ top, range })) : text;
+    range || drawn.some((other) => other.process === top) ? link(text, () => goTo({ top, range })) : text;
   return [
     crash(/** @type {Failure[]} */ (summary.failures)),
     why.absences
@@ -149,18 +152,18 @@ function alerts({ summary, why, losses, row_counts, undrawn, left_out, zero_ns, 
 function straggler({ why }, goTo) {
   if (!why.straggler) return null;
   const { rank, late_ns, doing } = why.straggler;
-  const process = why.ranks.find((it) => it.rank === rank)?.process;
-  const rows = doing.slice(0, MAX_PLACES).map((it) => {
+  const process = why.ranks.find((entry) => entry.rank === rank)?.process;
+  const rows = doing.slice(0, MAX_PLACES).map((place) => {
     const filter =
-      it.activity === "device work"
-        ? { kinds: OP_KINDS, text: it.where }
-        : { cause: it.activity, ...placeFilter(it) };
+      place.activity === "device work"
+        ? { kinds: OP_KINDS, text: place.where }
+        : { cause: place.activity, ...placeFilter(place) };
     const go = () => goTo({ process, ...filter });
     return causeRow(
-      share(it.time_ns, late_ns),
-      duration(it.time_ns),
-      link([swatch(causeLabel(it.activity)), it.activity], go),
-      placeLink(it, go),
+      share(place.time_ns, late_ns),
+      duration(place.time_ns),
+      link([swatch(causeLabel(place.activity)), place.activity], go),
+      placeLink(place, go),
     );
   });
   return card(
@@ -255,16 +258,16 @@ const bar = (causes, whole, where, goTo, first) =>
 /** @param {CauseTime[]} causes @param {CauseTime[]} counting Those that make up the whole. @param {number} whole @param {boolean} advises @param {Filter} where @param {GoTo} goTo */
 function causeList(causes, counting, whole, advises, where, goTo) {
   const shown = [
-    ...counting.filter((it) => it.idle_ns >= NEGLIGIBLE * whole),
-    ...causes.filter((it) => !counting.includes(it)),
+    ...counting.filter((entry) => entry.idle_ns >= NEGLIGIBLE * whole),
+    ...causes.filter((entry) => !counting.includes(entry)),
   ];
-  const rows = shown.map((it, rank) => {
-    const { cause, idle_ns, advice } = it;
-    const places = it.places
-      .slice(0, counting.includes(it) ? MAX_PLACES : 1)
+  const rows = shown.map((entry, rank) => {
+    const { cause, idle_ns, advice } = entry;
+    const places = entry.places
+      .slice(0, counting.includes(entry) ? MAX_PLACES : 1)
       .filter((place, index) => !index || place.idle_ns >= 5 * NEGLIGIBLE * idle_ns);
     return causeRow(
-      counting.includes(it) ? share(idle_ns, whole) : "",
+      counting.includes(entry) ? share(idle_ns, whole) : "",
       duration(idle_ns),
       link([swatch(causeLabel(cause)), cause], () => goTo({ ...where, cause })),
       places.map((place) =>
@@ -274,7 +277,7 @@ function causeList(causes, counting, whole, advises, where, goTo) {
           places.length > 1 && faint(` ${duration(place.idle_ns)}`),
         ),
       ),
-      advises && rank < MAX_PLACES && counting.includes(it) && box("advice", advice),
+      advises && rank < MAX_PLACES && counting.includes(entry) && box("advice", advice),
     );
   });
   return box("causes", rows);

@@ -1,4 +1,4 @@
-// Paints one frame of a timeline. The picture may be of an earlier window, and is then stretched to this one.
+// Paints a timeline once. The picture may be of an earlier window, and is then stretched to this one.
 
 import { channelsOf, colourOf, fillOf, inkOn } from "./colours.js";
 import { LEVEL_HEIGHT, Lanes } from "./lanes.js";
@@ -19,7 +19,7 @@ export class Painter {
   /** @type {Map<number, Look>} */
   #looks = new Map();
   #looksKey = "";
-  /** One pixel high. A row has too many crowds to paint one by one, so they are put in this and stretched. */
+  /** A level has too many crowds to paint one by one, so they are put in this line of pixels and stretched. */
   #line = /** @type {OffscreenCanvasRenderingContext2D} */ (new OffscreenCanvas(1, 1).getContext("2d"));
 
   /** @param {import("./timeline.js").Timeline} timeline */
@@ -104,7 +104,7 @@ export class Painter {
     };
   }
 
-  /** Cut to a little more than the canvas, which loses precision far from it. @param {number} start @param {number} end */
+  /** Cuts an interval to a little more than the canvas, which loses precision far outside. @param {number} start @param {number} end */
   #extent(start, end) {
     const { timeline } = this;
     const [left, right] = [

@@ -23,8 +23,8 @@ export class Snapshot {
     };
     this.items = rows
       .flatMap((strip) => [
-        strip.slices.map((it) => item(strip, it)),
-        strip.crowds.map((it) => item(strip, it, step_ns)),
+        strip.slices.map((slice) => item(strip, slice)),
+        strip.crowds.map((crowd) => item(strip, crowd, step_ns)),
       ])
       .flat()
       .sort(order);
@@ -75,10 +75,10 @@ export class Snapshot {
   #describe(item) {
     if (!item) return null;
     const nests = ["thread", "samples"].includes(this.overview.lanes[item.lane].kind);
-    const above = this.items.filter((it) => nests && it.lane === item.lane && it.level < item.level);
+    const above = this.items.filter((other) => nests && other.lane === item.lane && other.level < item.level);
     return {
       item,
-      stack: above.filter((it) => it.start_ns <= item.start_ns && it.end_ns >= item.end_ns),
+      stack: above.filter((other) => other.start_ns <= item.start_ns && other.end_ns >= item.end_ns),
       arguments: item.isCrowd
         ? [["note", "These are the times of a run of short events, of which this is the longest."]]
         : [],

@@ -8,7 +8,8 @@ const ROWS_AT_ONCE = 200;
 
 /** @param {string} title @param {(row: Fields) => Maybe<number>} value @param {(value: number) => string} format @returns {Column<Fields>} */
 export function numberColumn(title, value, format) {
-  const show = (/** @type {Fields} */ row) => [value(row)].map((it) => typeof it === "number" && format(it));
+  const show = (/** @type {Fields} */ row) =>
+    [value(row)].map((cell) => typeof cell === "number" && format(cell));
   return { title, isNumber: true, value, show };
 }
 

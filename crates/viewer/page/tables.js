@@ -39,7 +39,7 @@ export function lists(goTo, isBrief = false) {
     numberColumn(
       title,
       (row) => row[field],
-      (it) => reading(it, null),
+      (value) => reading(value, null),
     );
   /** @type {Column<Fields>} */
   const line = {
@@ -166,14 +166,14 @@ export function tablesView({ summary, why, row_counts }, goTo) {
     const [name, { columns } = { columns: [] }] =
       present.find(([name]) => name === state.get("table")) ?? present[0] ?? [];
     if (!name) return fill(body, element("p", { className: "empty" }, "This trace holds no events."));
-    for (const it of buttons) it.ariaPressed = String(it.name === name);
+    for (const control of buttons) control.ariaPressed = String(control.name === name);
     const wanted = (filter.value = state.get("filter")).toLowerCase();
     const rows = rowsOf(name).filter(
       (row) =>
         columns.some(
-          (it) =>
-            !it.isNumber &&
-            String(it.value(row) ?? "")
+          (entry) =>
+            !entry.isNumber &&
+            String(entry.value(row) ?? "")
               .toLowerCase()
               .includes(wanted),
         ) || !wanted,

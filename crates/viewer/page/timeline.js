@@ -24,9 +24,9 @@ export class Timeline {
   search = "";
   width = 1;
   height = 1;
-  /** Of the window, the scrolling or the lanes. @type {() => unknown} */
+  /** Called when the window, the scrolling or the lanes change. @type {() => unknown} */
   onMove = () => {};
-  /** Of an item or a range. @type {() => unknown} */
+  /** Called when an item or a range is selected. @type {() => unknown} */
   onSelect = () => {};
   canvas = element("canvas", {
     tabIndex: 0,
@@ -195,7 +195,7 @@ export class Timeline {
       announce("There is nothing further on this row.");
   }
 
-  /** To the caller or a callee, or else to the next lane. @param {"up" | "down"} direction */
+  /** Selects the caller or a callee, or else an item of the next lane. @param {"up" | "down"} direction */
   async stepAcross(direction) {
     if (!this.selected) return this.stepAlong("after");
     const [{ lane, level, start_ns, end_ns }, step] = [this.selected.item, direction === "up" ? -1 : 1];
@@ -238,7 +238,7 @@ export class Timeline {
     const { from_ns, step_ns, rows, labels } = this.picture;
     const [time, strips] = [
       this.timeAt(x) - from_ns,
-      rows.filter((it) => it.lane === row.lane && it.level === row.level),
+      rows.filter((other) => other.lane === row.lane && other.level === row.level),
     ];
     /** @param {number} at @returns {(extent: number[]) => boolean} */
     const holds =
@@ -248,7 +248,7 @@ export class Timeline {
     const values = strips[0]?.readings.find(holds(time / step_ns));
     if (values)
       return [...new Set(values.slice(2))]
-        .map((it) => reading(it, this.lanes.lanes[row.lane].unit))
+        .map((value) => reading(value, this.lanes.lanes[row.lane].unit))
         .join(" to ");
     const slice = strips.flatMap((strip) => strip.slices).findLast(holds(time));
     const hit = slice ?? strips.flatMap((strip) => strip.crowds).findLast(holds(time / step_ns));
@@ -286,7 +286,7 @@ export class Timeline {
     });
   }
 
-  /** One at a time: when it comes, the next is asked for if the view has moved on. @param {import("./lanes.js").Band[]} bands */
+  /** Fetches one picture at a time. When it comes, the next is asked for if the view has moved on. @param {import("./lanes.js").Band[]} bands */
   async #fetch(bands) {
     const [[from, to], top] = [this.window, this.scrollTop];
     /** @type {Parameters<Source["picture"]>} */

@@ -19,7 +19,7 @@ export class TimelineView {
     const timeline = (this.timeline = new Timeline(source));
     const { why, lanes } = source.overview;
     const causes = new Set(
-      [...why.devices, ...why.hosts].flatMap((it) => it.causes.map(({ cause }) => cause)),
+      [...why.devices, ...why.hosts].flatMap((explained) => explained.causes.map(({ cause }) => cause)),
     );
     const { server } = source;
     const download =
@@ -119,7 +119,7 @@ export class TimelineView {
     );
   }
 
-  /** Goes round at the ends. @param {"after" | "before"} goal */
+  /** Selects the next match, and wraps around at the ends. @param {"after" | "before"} goal */
   async #find(goal) {
     const { timeline } = this;
     if (!timeline.search) return this.#search.focus();

@@ -95,7 +95,7 @@ interface Overview {
   end_ns: number;
   summary: Record<string, Fields[]> &
     Record<"duration_ns" | "threads" | "spans" | "device_ops" | "samples", number>;
-  /** Of the summary's lists, before they were cut. */
+  /** The lengths of the summary's lists, before they were cut. */
   row_counts: Record<string, number>;
   why: {
     devices: DeviceIdle[];
@@ -106,12 +106,12 @@ interface Overview {
     rank_doubts: Loss[];
     notes: string[];
   };
-  /** One for each reason, the most severe first. */
+  /** There is one for each reason, the most severe first. */
   losses: Loss[];
   /** How many devices or hosts `why` had, before it was cut. */
   explained: number;
   undrawn: number;
-  /** By a report. */
+  /** What an HTML report had no room for. */
   left_out?: { lanes: number; levels: number };
   processes: Process[];
   lanes: Lane[];
@@ -160,7 +160,7 @@ interface Filter extends Located {
   device?: string;
   lane?: number;
   level?: number;
-  /** Its name in a diff. */
+  /** The name of a row of a diff. */
   alike?: string;
   from?: number;
   to?: number;
@@ -208,7 +208,7 @@ interface Source {
   pick(lane: number, level: number, time: number, reach: number): Promise<Selected | null>;
   find(filter: Filter, goal: "longest" | "after" | "before", from?: Position): Promise<Selected | null>;
   flames(window?: Interval, process?: number): Promise<Flames>;
-  /** What only the server can. */
+  /** What only the server can tell. A report has none. */
   server: import("./server.js").Server | null;
 }
 
@@ -224,10 +224,10 @@ type GoTo = (goal: Filter | { top: number; range?: Interval }) => void;
 interface Column<Row> {
   title: string;
   value(row: Row): Maybe<string | number>;
-  /** The value as it is, if this is left out. */
+  /** Without this, the value is shown as it is. */
   show?(row: Row): Child;
   isNumber?: boolean;
-  /** It takes the width that the others leave, and is cut to it. */
+  /** The column takes the width that the others leave, and is cut to it. */
   isWide?: boolean;
   hasBar?: boolean;
 }

@@ -35,7 +35,7 @@ export function share(part, whole) {
   return `${fixed(percent, 1)}%`;
 }
 
-/** With as many decimals as tell apart moments that lie `step` apart. @param {number} nanos */
+/** Writes a time with as many decimals as tell apart moments that lie `step` apart. @param {number} nanos */
 export function moment(nanos, step = 1) {
   const decimals = Math.min(9, Math.max(0, 9 - Math.floor(Math.log10(step))));
   return `${(nanos / 1e9).toFixed(decimals).replace(/(?<=\.(?:\d{3})+)(?=\d)/g, "\u202f")} s`;
