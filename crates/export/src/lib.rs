@@ -1,7 +1,10 @@
 //! Writes a trace in other tools' formats, a module to each. All of them stream, and all appear by
 //! rename. A format's `export` writes the events that touch a window of time, each of them whole.
 //!
-//! No row is dropped in silence: `fates` says what each format does with each table, and [`LeftOut`] names the rest.
+//! No row is dropped in silence: `fates` says what each format does with each table, and [`LeftOut`]
+//! names the rest. A [`Pass`] reads from the store only the tables and the blocks that are needed.
+
+#![forbid(unsafe_code)]
 
 pub mod chrome;
 pub mod cube;
@@ -24,10 +27,6 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::Result;
-use lanescope_model::Batch;
-use lanescope_store::Batches;
-
 pub use self::left_out::{LeftOut, Rows};
 pub use self::pass::Pass;
 
@@ -36,7 +35,7 @@ pub const WHOLE: RangeInclusive<i64> = i64::MIN..=i64::MAX;
 
 static CANCELLED: AtomicBool = AtomicBool::new(false);
 
-/// Makes exports fail at their next batch, which removes their drafts. Safe in a signal handler.
+/// Makes exports fail at their next batch, which removes their drafts. A signal handler may call it.
 pub fn cancel() {
     CANCELLED.store(true, Relaxed);
 }
@@ -48,18 +47,4 @@ pub fn check_cancelled() -> io::Result<()> {
     } else {
         Ok(())
     }
-}
-
-/// Visits each batch with the rows that touch `window`. It fails once the export is cancelled.
-pub fn each_batch(
-    mut batches: Batches,
-    window: &RangeInclusive<i64>,
-    mut write: impl FnMut(&Batch) -> Result<()>,
-) -> Result<()> {
-    while let Some(batch) = batches.advance()? {
-        check_cancelled()?;
-        batch.keep_within(window);
-        write(batch)?;
-    }
-    Ok(())
 }
