@@ -18,6 +18,7 @@ static AGENT: Agent = Agent {
 };
 
 fn main() -> ExitCode {
+    lanescope_sys::heap::keep_freed_memory();
     let outcome = match lanescope_compat::called_as() {
         Some(stand_in) => stand_in(Tracer {
             agent: AGENT,

@@ -186,10 +186,12 @@ pub enum Detail {
 }
 
 impl Span {
+    #[inline]
     pub fn duration_ns(&self) -> i64 {
         self.end_ns - self.start_ns
     }
 
+    #[inline]
     pub fn correlation(&self) -> Option<u64> {
         if let Detail::Correlation(correlation) = self.detail {
             Some(correlation)

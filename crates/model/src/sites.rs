@@ -52,6 +52,7 @@ impl SiteRef {
         Self(index as u32)
     }
 
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -154,12 +155,13 @@ impl<T: Copy> SiteCache<T> {
         let serial = sites.0.serials[slot.index()];
         match self.0.get(slot.index()) {
             Some(Some((known, value))) if *known == serial => *value,
-            _ => {
-                self.0.resize(self.0.len().max(slot.index() + 1), None);
-                self.0[slot.index()]
-                    .insert((serial, derive(&sites[slot])))
-                    .1
-            }
+            _ => self.fill(slot, serial, || derive(&sites[slot])),
         }
+    }
+
+    #[cold]
+    fn fill(&mut self, slot: SiteRef, serial: u64, derive: impl FnOnce() -> T) -> T {
+        self.0.resize(self.0.len().max(slot.index() + 1), None);
+        self.0[slot.index()].insert((serial, derive())).1
     }
 }

@@ -17,6 +17,7 @@ pub struct Family {
 }
 
 impl Family {
+    #[inline]
     pub fn new(tid: u32, kind: SpanKind) -> Self {
         Self {
             tid,
@@ -40,73 +41,65 @@ pub struct Encloser {
     opening: Opening,
 }
 
+impl Opening {
+    #[inline]
+    fn of(span: &Span) -> Self {
+        Self {
+            start_ns: span.start_ns,
+            depth: span.depth,
+        }
+    }
+}
+
+/// Cuts a block's spans into stretches of one family. Each comes with its rows and its spans that
+/// nest, which are those that are not detached.
+fn stretches(
+    spans: &[Span],
+) -> impl Iterator<Item = (Family, impl Iterator<Item = (usize, &Span)>)> {
+    let family_of = |span: &Span| Family::new(span.tid, span.kind);
+    let mut next_row = 0;
+    spans
+        .chunk_by(move |one, next| family_of(one) == family_of(next))
+        .map(move |stretch| {
+            let rows = next_row..next_row + stretch.len();
+            next_row = rows.end;
+            (
+                family_of(&stretch[0]),
+                rows.zip(stretch).filter(|(_, span)| !span.detached),
+            )
+        })
+}
+
 /// A span whose parent has not come yet.
 struct Orphan {
     row: usize,
     opening: Opening,
 }
 
-/// The orphans of each family, in the order in which they began.
-type Orphans = FxHashMap<Family, Vec<Orphan>>;
-
-fn adopt(orphans: &mut Vec<Orphan>, opening: Opening, mut on_child: impl FnMut(usize)) {
-    while let Some(child) = orphans.pop_if(|orphan| orphan.opening > opening) {
-        on_child(child.row);
-    }
-}
-
-/// Links the spans of one block. `on_parent` gets a row and its parent, and `on_outermost` each
-/// span that began before all of its family that came earlier in the block.
-fn link(
-    spans: &[Span],
-    first_id: u64,
-    mut on_parent: impl FnMut(usize, SpanId),
-    mut on_outermost: impl FnMut(Encloser),
-) -> Orphans {
-    let mut all_orphans = Orphans::default();
-    let mut rows = 0..;
-    let family_of = |span: &Span| Family::new(span.tid, span.kind);
-    for neighbours in spans.chunk_by(|one, next| family_of(one) == family_of(next)) {
-        let family = family_of(&neighbours[0]);
-        let orphans = all_orphans.entry(family).or_default();
-        for (span, row) in neighbours
-            .iter()
-            .zip(&mut rows)
-            .filter(|(span, _)| !span.detached)
-        {
-            let id = SpanId::new(first_id + row as u64);
-            let opening = Opening {
-                start_ns: span.start_ns,
-                depth: span.depth,
-            };
-            adopt(orphans, opening, |child| on_parent(child, id));
-            if orphans.is_empty() {
-                on_outermost(Encloser {
-                    id,
-                    family,
-                    opening,
-                });
-            }
-            orphans.push(Orphan { row, opening });
-        }
-    }
-    all_orphans
-}
-
 /// Returns the parent of each span of a block, given the block's list of enclosers.
 pub fn of_block(spans: &[Span], first_id: u64, enclosers: &[Encloser]) -> Vec<Option<SpanId>> {
     let mut parents = vec![None; spans.len()];
-    let mut orphans = link(
-        spans,
-        first_id,
-        |child, parent| parents[child] = Some(parent),
-        |_| {},
-    );
+    let mut adopt = |orphans: &mut Vec<Orphan>, opening: Opening, parent: SpanId| {
+        while let Some(child) = orphans.pop_if(|orphan| orphan.opening > opening) {
+            parents[child.row] = Some(parent);
+        }
+    };
+    // The orphans of each family are in the order in which they began.
+    let mut all_orphans = FxHashMap::<Family, Vec<Orphan>>::default();
+    for (family, stretch) in stretches(spans) {
+        let orphans = all_orphans.entry(family).or_default();
+        for (row, span) in stretch {
+            let opening = Opening::of(span);
+            adopt(orphans, opening, SpanId::new(first_id + row as u64));
+            orphans.push(Orphan { row, opening });
+        }
+    }
     for encloser in enclosers {
-        let orphans = orphans.entry(encloser.family).or_default();
-        adopt(orphans, encloser.opening, |child| {
-            parents[child] = Some(encloser.id)
-        });
+        adopt(
+            all_orphans.entry(encloser.family).or_default(),
+            encloser.opening,
+            encloser.id,
+        );
     }
     parents
 }
@@ -127,18 +120,40 @@ pub struct Enclosers {
 }
 
 impl Enclosers {
+    /// Only a span that began before all others of its family so far in the block can enclose one of
+    /// an earlier block. The last such span is also the block's first orphan, and the last span of
+    /// all is its last orphan.
     pub fn add_block(&mut self, spans: &[Span], first_id: u64) {
-        for (family, orphans) in link(spans, first_id, |_, _| {}, |span| self.offer(span)) {
-            if let Some((first, last)) = orphans.first().zip(orphans.last()) {
-                self.orphans
-                    .entry(family)
-                    .or_default()
-                    .push(WrittenOrphans {
-                        block: self.by_block.len(),
-                        first: first.opening,
-                        last: last.opening,
+        const NEVER: Opening = Opening {
+            start_ns: i64::MAX,
+            depth: u32::MAX,
+        };
+        let block = self.by_block.len();
+        let mut all_orphans = FxHashMap::default();
+        for (family, stretch) in stretches(spans) {
+            let orphans = all_orphans.entry(family).or_insert(WrittenOrphans {
+                block,
+                first: NEVER,
+                last: NEVER,
+            });
+            for (row, span) in stretch {
+                let opening = Opening::of(span);
+                orphans.last = opening;
+                if opening < orphans.first {
+                    orphans.first = opening;
+                    self.offer(Encloser {
+                        id: SpanId::new(first_id + row as u64),
+                        family,
+                        opening,
                     });
+                }
             }
+        }
+        for (family, orphans) in all_orphans
+            .into_iter()
+            .filter(|(_, orphans)| orphans.first < NEVER)
+        {
+            self.orphans.entry(family).or_default().push(orphans);
         }
         self.by_block.push(Vec::new());
     }

@@ -10,6 +10,7 @@ pub mod disk;
 pub mod executable;
 pub mod file;
 pub mod folder;
+pub mod heap;
 pub mod host;
 pub mod perf;
 pub mod processes;

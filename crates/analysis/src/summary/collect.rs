@@ -152,11 +152,18 @@ struct Counts {
 }
 
 #[derive(Default)]
+struct DeviceSoFar {
+    name: Option<String>,
+    ops: u64,
+    time: BusyTime,
+}
+
+#[derive(Default)]
 pub struct InProcess {
     names: SiteCache<usize>,
     lines: SiteCache<Option<usize>>,
     sampled: SiteCache<usize>,
-    devices: BTreeMap<Arc<str>, (Option<String>, u64, BusyTime)>,
+    devices: BTreeMap<Arc<str>, DeviceSoFar>,
     paused_ns: i64,
 }
 
@@ -168,8 +175,8 @@ impl Fold for Totals {
         let used = state
             .devices
             .into_iter()
-            .filter(|(_, (_, ops, _))| *ops > 0);
-        for (device, (name, ops, time)) in used {
+            .filter(|(_, device)| device.ops > 0);
+        for (device, DeviceSoFar { name, ops, time }) in used {
             self.summary.devices.push(DeviceUse {
                 process: process.id,
                 rank: process.rank,
@@ -235,10 +242,15 @@ impl Fold for Totals {
                     },
                 );
             }
-            if op.kind != OpKind::Barrier {
-                let (_, ops, time) = state.devices.entry(op.device.clone()).or_default();
-                *ops += 1;
-                time.add(op.start_ns, op.end_ns);
+        }
+        for ops in batch
+            .device_ops
+            .chunk_by(|one, next| Arc::ptr_eq(&one.device, &next.device))
+        {
+            let device = state.devices.entry(ops[0].device.clone()).or_default();
+            for op in ops.iter().filter(|op| op.kind != OpKind::Barrier) {
+                device.ops += 1;
+                device.time.add(op.start_ns, op.end_ns);
             }
         }
         self.sampled
@@ -246,7 +258,7 @@ impl Fold for Totals {
             .map_err(Error::Spill)?;
         self.hardware.add(batch).map_err(Error::Spill)?;
         for device in batch.devices.drain(..) {
-            state.devices.entry(device.device).or_default().0 = Some(device.name);
+            state.devices.entry(device.device).or_default().name = Some(device.name);
         }
         for counter in batch.counters.drain(..) {
             let value = counter.value;

@@ -82,7 +82,9 @@ impl Entry {
         let source = std::path::absolute(trace).ok()?;
         let fingerprint =
             Fingerprint::of(&source).filter(|files| files.total_bytes() >= MIN_TRACE_BYTES)?;
-        let binary = FileStamp::of("/proc/self/exe".into());
+        // Another binary may read the trace differently, or lay the tables out differently.
+        let binary = fs::metadata("/proc/self/exe").ok()?;
+        let binary = (binary.len(), binary.modified().ok()?);
         let name = format!("{:016x}", shared_hash((&source, &fingerprint, binary)));
         Some(Self {
             source,

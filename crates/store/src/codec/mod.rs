@@ -30,14 +30,8 @@ pub trait StoredRow: Sized {
         KeyBounds::ANY
     }
 
-    /// Returns the site of the name by which a filter can find this row. Either all rows of a table
-    /// have one, or none has.
-    fn name(&self) -> Option<SiteRef> {
-        None
-    }
-
     /// Replaces every reference to a site in the rows, which move to another table of sites.
-    fn map_sites(_rows: &mut [Self], _map: &mut impl FnMut(&mut SiteRef)) {}
+    fn map_sites(_rows: &mut [Self], _map: &mut impl FnMut(SiteRef) -> SiteRef) {}
 }
 
 /// Numbers distinct values in the order in which they first come.

@@ -121,6 +121,9 @@ impl StoredRow for DeviceOp {
                 submits.push(residual(queued.submit_ns, queued.append_ns));
             }
         }
+        packer
+            .names
+            .extend(shapes.values.iter().map(|shape| shape.site));
         packer.value(&(devices.values, shapes.values))?;
         let [correlations, launches, graph_nodes] =
             [correlations, launches, graph_nodes].map(|column| column.residuals);
@@ -205,17 +208,13 @@ impl StoredRow for DeviceOp {
             .with(Key::Launch, self.launch.map(|launch| launch.time_ns))
     }
 
-    fn name(&self) -> Option<SiteRef> {
-        Some(self.site)
-    }
-
-    fn map_sites(ops: &mut [Self], map: &mut impl FnMut(&mut SiteRef)) {
+    fn map_sites(ops: &mut [Self], map: &mut impl FnMut(SiteRef) -> SiteRef) {
         for op in ops {
-            map(&mut op.site);
-            map(&mut op.location);
+            op.site = map(op.site);
+            op.location = map(op.location);
             op.queued
                 .iter_mut()
-                .for_each(|queued| map(&mut queued.call));
+                .for_each(|queued| queued.call = map(queued.call));
         }
     }
 }

@@ -3,18 +3,38 @@
 use std::cell::RefCell;
 use std::io;
 
+use lanescope_model::SiteRef;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zstd::bulk::{Compressor, Decompressor};
+use zstd::zstd_safe::CParameter;
 
 /// A column is widened by a byte once more than one value in this many needs it.
 const VALUES_PER_OUTLIER: usize = 128;
+/// Outliers are looked for in groups of this many values, most of which have none.
+const GROUP: usize = 16;
 
 thread_local! {
     // A context takes longer to make than a small column takes to compress.
     static COMPRESSOR: RefCell<Compressor<'static>> =
-        RefCell::new(Compressor::new(1).expect("zstd has a level 1"));
+        RefCell::new(compressor().expect("zstd has these settings"));
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+}
+
+/// Returns how many bytes nearly all values fit in. A sample of a long column tells well enough.
+fn usual_width(values: &[u64]) -> u32 {
+    let sample = || values.iter().step_by(1 + values.len() / 2000);
+    let allowed = sample().len() / VALUES_PER_OUTLIER;
+    let is_enough =
+        |width: &u32| sample().filter(|value| **value >> (8 * width) != 0).count() <= allowed;
+    (0..8).find(is_enough).unwrap_or(8)
+}
+
+fn compressor() -> io::Result<Compressor<'static>> {
+    let mut compressor = Compressor::new(1)?;
+    // Short matches in the noise of times cost more to find than they save.
+    compressor.set_parameter(CParameter::MinMatch(7))?;
+    Ok(compressor)
 }
 
 fn invalid(cause: postcard::Error) -> io::Error {
@@ -22,13 +42,17 @@ fn invalid(cause: postcard::Error) -> io::Error {
 }
 
 #[derive(Default)]
-pub struct Packer(Vec<u8>);
+pub struct Packer {
+    bytes: Vec<u8>,
+    /// The sites of the names by which a filter can find the rows, if their table has such.
+    pub names: Vec<SiteRef>,
+}
 
 impl Packer {
     pub fn bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
         let frame = COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(bytes))?;
-        postcard::to_io(&(bytes.len(), frame.len()), &mut self.0).map_err(invalid)?;
-        self.0.extend_from_slice(&frame);
+        postcard::to_io(&(bytes.len(), frame.len()), &mut self.bytes).map_err(invalid)?;
+        self.bytes.extend_from_slice(&frame);
         Ok(())
     }
 
@@ -40,22 +64,15 @@ impl Packer {
     /// Compresses the lowest byte of all values, then the second, and so on, since each of these
     /// planes has a distribution of its own. The few values that need more bytes are listed apart.
     pub fn integers(&mut self, values: &[u64]) -> io::Result<()> {
-        let count_wider = |width: u32| {
-            values
-                .iter()
-                .filter(|value| **value >> (8 * width) != 0)
-                .count()
-        };
-        let is_enough = |width: &u32| count_wider(*width) <= values.len() / VALUES_PER_OUTLIER;
-        let width = (0..8).find(is_enough).unwrap_or(8);
+        let width = usual_width(values);
         let mask = u64::MAX.checked_shl(8 * width).unwrap_or(0);
-        let outliers: Vec<(usize, u64)> = values
-            .iter()
-            .copied()
-            .enumerate()
-            .filter(|(_, value)| value & mask != 0)
-            .collect();
-        postcard::to_io(&(values.len(), width, outliers), &mut self.0).map_err(invalid)?;
+        let mut outliers = Vec::new();
+        for (group, first) in values.chunks(GROUP).zip((0_usize..).step_by(GROUP)) {
+            if group.iter().fold(0, |bits, value| bits | value) & mask != 0 {
+                outliers.extend((first..).zip(group).filter(|(_, value)| *value & mask != 0));
+            }
+        }
+        postcard::to_io(&(values.len(), width, outliers), &mut self.bytes).map_err(invalid)?;
         (0..width).try_for_each(|plane| {
             self.bytes(
                 &values
@@ -67,7 +84,7 @@ impl Packer {
     }
 
     pub fn into_bytes(self) -> Vec<u8> {
-        self.0
+        self.bytes
     }
 }
 

@@ -29,9 +29,9 @@ macro_rules! serialised {
                 $keys
             }
 
-            $(fn map_sites(rows: &mut [Self], map: &mut impl FnMut(&mut SiteRef)) {
+            $(fn map_sites(rows: &mut [Self], map: &mut impl FnMut(SiteRef) -> SiteRef) {
                 for $row in rows {
-                    $($sites.into_iter().for_each(&mut *map);)*
+                    $($sites.into_iter().for_each(|site| *site = map(*site));)*
                 }
             })?
         }
@@ -119,10 +119,13 @@ impl StoredRow for Backlog {
         (0..count).map(unpack_one).collect()
     }
 
-    fn map_sites(rows: &mut [Self], map: &mut impl FnMut(&mut SiteRef)) {
+    fn map_sites(rows: &mut [Self], map: &mut impl FnMut(SiteRef) -> SiteRef) {
         for backlog in rows {
             DeviceOp::map_sites(&mut backlog.ops, map);
-            backlog.oldest.iter_mut().for_each(|(_, line)| map(line));
+            backlog
+                .oldest
+                .iter_mut()
+                .for_each(|(_, line)| *line = map(*line));
         }
     }
 }

@@ -93,21 +93,17 @@ impl StoredRow for Sample {
         KeyBounds::moment(self.time_ns).on_thread(self.tid)
     }
 
-    fn map_sites(samples: &mut [Self], map: &mut impl FnMut(&mut SiteRef)) {
+    fn map_sites(samples: &mut [Self], map: &mut impl FnMut(SiteRef) -> SiteRef) {
         let mut mapped = FxHashMap::default();
         for sample in samples {
-            map(&mut sample.location);
-            let map_one = |mut function: SiteRef| {
-                map(&mut function);
-                function
-            };
+            sample.location = map(sample.location);
             // The entry keeps the old list alive, so that no other can get its address.
             let (_, functions): &(_, Arc<[SiteRef]>) = mapped
                 .entry(Arc::as_ptr(&sample.functions))
                 .or_insert_with(|| {
                     (
                         sample.functions.clone(),
-                        sample.functions.iter().copied().map(map_one).collect(),
+                        sample.functions.iter().copied().map(&mut *map).collect(),
                     )
                 });
             sample.functions = functions.clone();

@@ -216,6 +216,7 @@ impl StoredRow for Span {
                 Detail::None | Detail::Caller(_) | Detail::Resumed => {}
             }
         }
+        packer.names.extend(shapes.iter().map(|shape| shape.site));
         packer.value(&(shapes, payloads))?;
         [
             codes,
@@ -284,16 +285,17 @@ impl StoredRow for Span {
             .correlated(self.correlation())
     }
 
-    fn name(&self) -> Option<SiteRef> {
-        Some(self.site)
-    }
-
-    fn map_sites(spans: &mut [Self], map: &mut impl FnMut(&mut SiteRef)) {
+    fn map_sites(spans: &mut [Self], map: &mut impl FnMut(SiteRef) -> SiteRef) {
         for span in spans {
-            map(&mut span.site);
-            map(&mut span.location);
+            let site = map(span.site);
+            span.location = if span.location == span.site {
+                site
+            } else {
+                map(span.location)
+            };
+            span.site = site;
             if let Detail::Caller(line) = &mut span.detail {
-                map(line);
+                *line = map(*line);
             }
         }
     }

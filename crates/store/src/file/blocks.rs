@@ -115,15 +115,22 @@ impl PairVisitor for Mover<'_> {
             bytes,
             places,
         } = self.table;
-        R::map_sites(from, &mut |site: &mut SiteRef| {
-            if *site != SiteRef::UNKNOWN {
-                *site = places.get(self.source_sites, *site, |site| {
-                    *bytes += site.size_bytes();
-                    sites.add(site.clone())
-                });
+        let mut add = |site: SiteRef| {
+            if site == SiteRef::UNKNOWN {
+                return site;
             }
+            *bytes += self.source_sites[site].size_bytes();
+            sites.add(self.source_sites[site].clone())
+        };
+        R::map_sites(from, &mut |site| {
+            places.get(self.source_sites, site, |_| add(site))
         });
         self.moved += from.len();
-        to.append(from);
+        // Most batches of a run fill a block alone, and need not be copied.
+        if to.is_empty() {
+            mem::swap(from, to);
+        } else {
+            to.append(from);
+        }
     }
 }

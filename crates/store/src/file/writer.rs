@@ -260,22 +260,15 @@ impl Visitor for ChunkWriter<'_> {
         if rows.is_empty() {
             return Ok(());
         }
-        let mut bounds = KeyBounds::EMPTY;
-        let mut names = Vec::new();
-        let mut is_listed = Vec::new();
-        for row in rows.iter() {
-            bounds = bounds.union(row.keys());
-            if let Some(name) = row
-                .name()
-                .filter(|name| is_listed.get(name.index()) != Some(&true))
-            {
-                is_listed.resize(is_listed.len().max(name.index() + 1), false);
-                is_listed[name.index()] = true;
-                names.push(name);
-            }
-        }
+        let bounds = rows
+            .iter()
+            .map(R::keys)
+            .fold(KeyBounds::EMPTY, KeyBounds::union);
         let mut packer = Packer::default();
         R::pack(rows, &mut packer)?;
+        let mut names = std::mem::take(&mut packer.names);
+        names.sort_unstable_by_key(|site| site.index());
+        names.dedup();
         self.chunks.push(Chunk {
             part,
             rows: rows.len(),
