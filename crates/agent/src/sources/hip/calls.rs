@@ -11,7 +11,7 @@ use crate::core::clock;
 use crate::core::recorder::{self, StoredSite, Thread};
 use crate::sources::shared::{origin, runtime_names};
 
-/// Well above the highest number of any function.
+/// A bound well above the highest number of any function.
 const MAX_OPERATIONS: usize = 2048;
 
 /// How many streams are being captured. Their launches go into a graph, and give no op.

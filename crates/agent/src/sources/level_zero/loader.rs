@@ -29,7 +29,7 @@ use crate::sources::shared::api::Function;
 
 /// How the file names of the loader, its layers and its drivers begin.
 pub const LIBRARIES: &str = "libze_";
-/// A wheel may add a hash to this name.
+/// How the loader's file name begins. A wheel may add a hash to it.
 const LOADER: &str = "libze_loader";
 const LAYER: &str = "libze_validation_layer.so";
 

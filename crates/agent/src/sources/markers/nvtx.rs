@@ -168,7 +168,7 @@ unsafe fn record<T: Default>(
     })
 }
 
-/// Each domain has its own stack of ranges.
+/// Returns the stack that a domain's ranges go on. Each domain has its own.
 fn owner(domain: DomainHandle) -> stack::Owner {
     ptr::from_ref(Domain::of(domain)).cast()
 }

@@ -1,5 +1,5 @@
 // The gates that gates.rs describes. Names in braces are given there.
-// In both, rsi is the thread, rcx its top frame, and rdi the height of the call at hand.
+// In both gates, rsi is the thread, rcx its top frame, and rdi the height of the call at hand.
 
 .macro save register
     push \register
@@ -11,7 +11,8 @@
     .cfi_adjust_cfa_offset -8
 .endm
 
-// Takes 64 bytes. The flags go by way of ah and al, which is far quicker than pushf and popf.
+// Saves the scratch registers and the flags, in 64 bytes of stack.
+// The flags go by way of ah and al, which is far quicker than pushf and popf.
 .macro save_scratch
     .irp register, rax, rcx, rdx, rsi, rdi, r8, r9
     save \register
@@ -91,8 +92,9 @@
 
 .pushsection .text.lanescope_gates, "ax", @progbits
 
-// Goes on to the function's moved instructions, whose address takes the function's place on the stack. If the call
-// is to return through a stub, the stub's address takes the return address's place, and the stub makes the call.
+// Goes on to the function's moved instructions, whose address takes the function's place on the
+// stack. If the call is to return through a stub, the stub's address takes the return address's
+// place, and the stub makes the call.
 begin_gate lanescope_entry_gate
     .cfi_def_cfa_offset 16
     save_scratch
@@ -164,7 +166,7 @@ begin_gate lanescope_entry_gate
     jmp qword ptr [rsp - 8]
     .cfi_restore_state
 
-// Unless the site is that of a forked child's parent.
+// A throttled call is not recorded, unless its site is one that a forked child has inherited.
 .Lthrottled:
     mov rcx, [rsp + 64]
     mov ecx, [rcx + {function_site} + 4]
@@ -210,8 +212,8 @@ begin_gate lanescope_entry_gate
     jmp qword ptr [rsp - 8]
     .cfi_endproc
 
-// Is jumped to with the real return address where the function had it. Ends the call, and those that led to it by
-// tail calls.
+// A stub jumps here, with the real return address where the function had it. This ends the call,
+// and those that led to it by tail calls.
 begin_gate lanescope_exit_gate
     save_scratch
     load_thread rsi
