@@ -20,7 +20,7 @@ pub struct Account {
     settled: Cell<Delay>,
     /// The CPU time that the thread's samples stand for.
     sampled_ns: Cell<u64>,
-    /// Where the last sample was.
+    /// The location of the thread's last sample.
     location: Cell<LocationId>,
     is_paying: Cell<bool>,
     /// The delay that was due when the thread blocked, kept for coz.h's macros, which have nowhere

@@ -44,10 +44,10 @@ struct OptionsLayout {
     bytes: Bytes,
 }
 
-/// Where the options say how many bytes a collective moves.
+/// The way to read from a collective's options how many bytes it moves.
 enum Bytes {
     None,
-    /// At this offset lie a count of elements and then the size of each.
+    /// A count of elements lies at this offset, and the size of each follows it.
     Elements(usize),
     /// The size is that of the first buffer, of those at these offsets, that is not null.
     Buffers(&'static [usize]),

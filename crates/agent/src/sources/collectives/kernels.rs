@@ -11,7 +11,7 @@ use lanescope_format::record::{Correlation, Record};
 
 use crate::core::recorder::Thread;
 
-/// Where work goes. What is unknown matches anything.
+/// The device and stream that work goes to. A part that is unknown matches anything.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
     pub device: Option<u32>,

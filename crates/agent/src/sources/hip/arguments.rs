@@ -28,7 +28,7 @@ pub enum Route {
     Callback,
 }
 
-/// Where a call names one end of a copy. The numbers count words.
+/// The place in a call's arguments that names one end of a copy. The numbers count words.
 #[derive(Clone, Copy)]
 pub enum End {
     /// The end is at the address in this word of the arguments.

@@ -9,7 +9,7 @@ use super::field;
 use super::layout::{Layout, TextLayout};
 use crate::sources::shared::code::memory::Memory;
 
-/// Where the characters of a `str` lie.
+/// The memory that holds the characters of a `str`.
 pub struct Characters {
     pub address: usize,
     /// The size of each character, in bytes.

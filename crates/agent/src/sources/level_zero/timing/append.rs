@@ -31,7 +31,7 @@ const MANY_SNAPSHOTS: u32 = 64;
 /// The most snapshots in one list.
 const MAX_SNAPSHOTS: u32 = 256;
 
-/// Where an op's stamps come from.
+/// The way in which an op gets its stamps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Method {
     /// The stamps are read from the event that the program gave.

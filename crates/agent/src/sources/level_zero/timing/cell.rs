@@ -31,7 +31,7 @@ pub const OVERWRITTEN: &str =
 const DEVICE_LOST: &str = "device ops were not timed: the device was lost";
 const UNREADABLE: &str = "device ops were not timed: the driver failed to give their timestamps";
 
-/// Where a cell's stamps are.
+/// The event or the memory that holds a cell's stamps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     ProgramsEvent(ze_event_handle_t),

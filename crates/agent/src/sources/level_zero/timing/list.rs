@@ -16,7 +16,7 @@ use crate::sources::level_zero::tools::Counted;
 pub const UNKNOWN_LIST: &str =
     "device ops were not timed: their command list was not seen being made";
 
-/// Where a list runs.
+/// The context, device and group of queues on which a list runs.
 #[derive(Clone)]
 pub struct Engine {
     pub resources: Rc<RefCell<ContextResources>>,

@@ -30,7 +30,7 @@ pub struct Op {
     pub fallback: Option<Rc<StampCell>>,
 }
 
-/// Where an op looks for its stamps.
+/// The place in which an op looks for its stamps.
 #[derive(Clone, Default)]
 pub struct StampSource {
     /// The slot that the stamps are copied to. With none, the op looks in its own cell.

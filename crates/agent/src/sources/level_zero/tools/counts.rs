@@ -42,7 +42,7 @@ pub struct Counted {
     name: Arc<str>,
 }
 
-/// Where a kernel is being appended.
+/// A kernel that is being appended, and the list that it goes to.
 pub struct Dispatch<'a> {
     pub context: ze_context_handle_t,
     pub device: ze_device_handle_t,

@@ -155,7 +155,8 @@ pub struct ThreadLayout {
     pub c_frames: Option<CFrameLayout>,
 }
 
-/// Where `use_tracing` is. `c_frame` is the offset of the state's pointer to its current C frame.
+/// The place and type of `use_tracing`. `c_frame` is the offset of the state's pointer to its
+/// current C frame.
 #[derive(Clone, Copy)]
 pub enum TracingFlag {
     IntInState { offset: usize },
