@@ -3,22 +3,22 @@
 import pytest
 from support.harness import PYTHON, Run, lanescope
 
-# The named thread ends, and the run gets its loss, far from the window.
+# One thread ends, and a name is cut, far from the window.
 PROGRAM = """
-import os, threading
+import lanescope, threading
 def leaf(): pass
 def phase():
     for _ in range(30_000): leaf()
 early = threading.Thread(target=leaf, name="early")
 early.start(); early.join()
+lanescope.mark("x" * 100_000)
 for _ in range(6): phase()
-os.kill(os.getpid(), 9)
 """
 
 
 @pytest.mark.parametrize(("form", "name"), [("perfetto", "w.pftrace"), ("chrome", "w.json"), ("otf2", "w")])
 def test_a_window_has_the_spans_that_touch_it_and_all_threads_and_losses(record, tmp_path, form, name):
-    run = record(PYTHON, "-c", PROGRAM, status=137)
+    run = record(PYTHON, "-c", PROGRAM)
     zero_ns = run.value("SELECT min(start_ns) FROM processes")
     starts = run.column("SELECT start_ns FROM spans WHERE name = 'leaf' ORDER BY 1")
     first_ns, last_ns = starts[75_000], starts[75_100]
